@@ -1,0 +1,71 @@
+import pytest
+
+from tellback import InputError
+from tellback.utils.records import by_id, read_rows
+from tellback.utils.text import read_json
+
+CLEAN = "id\tcaption\tscore\n7\tسوق, قديم\t0.5\n8\tdhow\t1\n"
+LINES = '{"id": 7, "caption": "سوق, قديم", "score": 0.5}\n'
+LINES += '{"ID": 8.0, "caption": "dhow", "score": "1"}'
+
+
+def read(path):
+    rows = by_id(read_rows(path, ["id", "caption"]))
+    return {name: (row.text("caption"), row.number("score")) for name, row in rows.items()}
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.encode(),
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.encode("utf-16-le"),
+        CLEAN.replace("\n", "\r\n").encode(),
+        CLEAN.replace("\t", ";").replace("0.5", "0,5").encode(),
+        CLEAN.replace("id\tcaption", " ID \tCaption").encode(),
+        ("My results\n\n" + CLEAN.replace("\n8", "\n\t\t\n8")).encode(),
+        'id,caption,score\n7,"سوق, قديم",0.5\n8,dhow,1'.encode(),
+        LINES.encode(),
+        f"[{LINES.replace(chr(10), ',')}]".encode("utf-16"),
+    ],
+)
+def test_every_form_gives_the_clean_rows(tmp_path, content):
+    (path := tmp_path / "rows.json").write_bytes(content)
+    assert read(path) == {"7": ("سوق, قديم", 0.5), "8": ("dhow", 1.0)}
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"id,caption,score\n7,a, b,0.5", "line 2: 4 cells under 3 columns"),
+        (b'id,caption,score\n7,"a,0.5\n8,b,1', "Close or double the quotes"),
+        (b"id,caption,score\n7,a,high", "line 2: 'score' is 'high'"),
+        (b"id,caption,score\n7,a,nan", "line 2: 'score' is 'nan'"),
+        (b"id,caption,score\n7,a,1\n7,b,1", "line 3: 1 duplicate id"),
+        (b"id,text\n7,a", r"column\(s\) caption"),
+        (b"id,caption,caption\n7,a,b", "appears twice"),
+        (b"id,caption,score\n7,caf\xe9,1", "line 2: not UTF-8"),
+        (b'{"id": 7, "caption": "a", "score": 1}\n{"id": 8,', "line 2: not valid JSON"),
+        (b'{"id": 7, "score": 1}', "line 1: no value for 'caption'"),
+        (b"[" * 100_000, "nested more than 64"),
+        (b"[" * 70 + b"]" * 70, "nested more than 64"),
+        (b"", "holds no rows"),
+        (b"PAR1broken", "damaged Parquet"),
+    ],
+)
+def test_bad_files_are_named_with_their_cause(tmp_path, content, message):
+    (path := tmp_path / "rows.csv").write_bytes(content)
+    with pytest.raises(InputError, match=rf"rows\.csv.*{message}"):
+        read(path)
+
+
+def test_a_quote_in_an_unquoted_tsv_is_text(tmp_path):
+    (path := tmp_path / "rows.tsv").write_text('id\tcaption\tscore\n1\t"Doha" at night\t1\n')
+    assert read(path) == {"1": ('"Doha" at night', 1.0)}
+
+
+def test_duplicate_json_keys_are_refused(tmp_path):
+    (path := tmp_path / "captions.json").write_text('{"a": "x", "b": "y", "a": "z"}')
+    with pytest.raises(InputError, match=r"1 duplicate key\(s\): a"):
+        read_json(path)

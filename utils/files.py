@@ -1,0 +1,109 @@
+"""Atomic writes, digests, and the download cache."""
+
+import hashlib
+import json
+import os
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from tellback.utils.errors import InputError, RunError
+
+
+def cache_folder() -> Path:
+    """Where downloads and images unpacked from data files are kept."""
+    if chosen := os.environ.get("TELLBACK_CACHE"):
+        return Path(chosen).expanduser().absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tellback"
+
+
+def make_folder(path: Path) -> Path:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except (FileExistsError, NotADirectoryError, PermissionError) as error:
+        raise InputError(
+            f"{path}: cannot be used as a folder ({error.strerror}). Choose another path."
+        ) from None
+    return path
+
+
+@contextmanager
+def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
+    """Write a file that appears whole or not at all."""
+    if path.is_dir():
+        raise InputError(f"{path}: is a folder. Give the name of a file to write.")
+    draft = make_folder(path.parent) / f".{path.name}.{uuid.uuid4().hex[:8]}.partial"
+    try:
+        with draft.open("wb") as stream:
+            yield stream
+            if durable:
+                stream.flush()
+                os.fsync(stream.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def to_json(value: object, indent: int | None = None) -> str:
+    return json.dumps(value, indent=indent, ensure_ascii=False, allow_nan=False, default=str)
+
+
+def write_text(path: Path, text: str) -> None:
+    write_lines(path, [text], end="")
+
+
+def write_lines(path: Path, lines: Iterable[str], end: str = "\n") -> None:
+    with replacing(path) as stream:
+        for line in lines:
+            stream.write((line + end).encode("utf-8", "backslashreplace"))
+
+
+def write_json(path: Path, value: object) -> None:
+    write_lines(path, [to_json(value, indent=1)])
+
+
+def write_json_lines(path: Path, rows: Iterable[object]) -> None:
+    write_lines(path, map(to_json, rows))
+
+
+def digest(value: Any) -> str:
+    """A short stable hash of a JSON-like value."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:32]
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def git_blob_id(path: Path) -> str:
+    header = f"blob {path.stat().st_size}\0".encode()
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, lambda: hashlib.sha1(header)).hexdigest()
+
+
+def download(url: str, blob_id: str, name: str) -> Path:
+    """Fetch a file once into the cache, checking it against its git blob id at every use."""
+    import requests
+    from tqdm import tqdm
+
+    path = cache_folder() / "downloads" / blob_id / name
+    if path.is_file() and git_blob_id(path) == blob_id:
+        return path
+    remedy = "Download it yourself and give its path as the option `data` (--data)."
+    try:
+        with requests.get(url, stream=True, timeout=30) as response:
+            response.raise_for_status()
+            size = int(response.headers.get("Content-Length", 0)) or None
+            with replacing(path) as stream, tqdm(total=size, desc=name, unit="B") as bar:
+                for chunk in response.iter_content(1 << 20):
+                    bar.update(stream.write(chunk))
+    except requests.RequestException as error:
+        cause = type(error).__name__ if error.response is None else error.response.status_code
+        raise RunError(f"Could not download {url} ({cause}). {remedy}") from None
+    if (found := git_blob_id(path)) != blob_id:
+        path.unlink()
+        raise RunError(f"{url} has the checksum {found}, not {blob_id}. {remedy}")
+    return path

@@ -1,0 +1,200 @@
+"""Images as every back end should see them: upright, RGB, and decoded only while in use."""
+
+import hashlib
+import threading
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, Protocol
+
+from PIL import Image, ImageOps
+
+from tellback.utils import limits
+from tellback.utils.errors import InputError
+from tellback.utils.files import cache_folder, file_digest, replacing
+from tellback.utils.records import Row
+
+# Formats that Pillow decodes itself; others, such as EPS, would start an outside program.
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
+_PIXELS_KEPT_DECODED = 40_000_000
+
+
+class Source(Protocol):
+    """Where one image comes from."""
+
+    def decode(self) -> Image.Image: ...
+
+    def digest(self) -> str:
+        """A hash of the content. Raises `InputError` if the source cannot be decoded."""
+
+
+Stamp = tuple[int, int]
+
+
+def file_stamp(path: Path) -> Stamp:
+    """What changes when a file does, so that nothing cached outlives its content."""
+    try:
+        status = path.stat()
+    except (OSError, ValueError):
+        raise InputError(f"{path}: no such file. Restore it or correct its path.") from None
+    if not path.is_file():
+        raise InputError(f"{path}: not a file. Correct the path.")
+    return status.st_size, status.st_ctime_ns
+
+
+@dataclass(frozen=True)
+class ImageFile:
+    path: Path
+    stamp: Stamp
+
+    def decode(self) -> Image.Image:
+        with _opened(self.path) as image:
+            return _as_rgb(ImageOps.exif_transpose(image))
+
+    def digest(self) -> str:
+        return _checked_digest(self)
+
+
+@cache
+def _checked_digest(file: ImageFile) -> str:
+    with _opened(file.path) as image:
+        image.draft(None, (1, 1))  # a JPEG is read to its end, at an eighth of its size
+        image.load()
+    return file_digest(file.path)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
+    too_large = InputError(f"{path}: more than {limits.IMAGE_PIXELS:,} pixels. Scale it down.")
+    Image.init()
+    try:
+        with Image.open(path, formats=[name for name in _FORMATS if name in Image.OPEN]) as image:
+            if image.width * image.height > limits.IMAGE_PIXELS:
+                raise too_large
+            yield image
+    except InputError:
+        raise
+    except Image.DecompressionBombError:
+        raise too_large from None
+    except (OSError, SyntaxError, ValueError, EOFError) as error:
+        raise InputError(f"{path}: not a readable image ({error}). Replace the file.") from None
+
+
+def _as_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I"):  # 16 bits, which `convert` would clip to white
+        image = image.convert("I").point(lambda level: level / 257 + 0.5).convert("L")
+    if image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+class _RecentImages:
+    """The last few decoded images, since a processor reads each one several times."""
+
+    def __init__(self) -> None:
+        self._images: OrderedDict[Source, Image.Image] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def get(self, source: Source) -> Image.Image:
+        with self._lock:
+            if source in self._images:
+                self._images.move_to_end(source)
+                return self._images[source]
+        image = source.decode()
+        with self._lock:
+            self._images[source] = image
+            while sum(i.width * i.height for i in self._images.values()) > _PIXELS_KEPT_DECODED:
+                if len(self._images) == 1:
+                    break
+                self._images.popitem(last=False)
+        return image
+
+
+_recent = _RecentImages()
+
+
+class LazyImage(Image.Image):
+    """A read-only Pillow image that holds no pixels.
+
+    The harness keeps every request's images for the whole run, so real ones exhaust memory.
+    """
+
+    def __init__(self, source: Source) -> None:
+        super().__init__()
+        self.source = source
+        self._mode = "RGB"
+        self.readonly = 0
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return _recent.get(self.source).size
+
+    @property
+    def im(self) -> Any:
+        return _recent.get(self.source).im
+
+    @im.setter
+    def im(self, _: Any) -> None:
+        raise TypeError("This image is read-only; change a copy() of it.")
+
+    def load(self) -> Any:
+        return _recent.get(self.source).load()
+
+    def __reduce_ex__(self, _: Any) -> tuple[Any, ...]:
+        # Another process may not share this one's disk, so a pickle carries the pixels.
+        return Image.frombytes, (self.mode, self.size, self.tobytes())
+
+
+def open_lazily(path: str | Path) -> LazyImage:
+    return LazyImage(ImageFile(Path(path), file_stamp(Path(path))))
+
+
+def check_images(images: Iterable[LazyImage]) -> None:
+    """Name every source that cannot be decoded, before a model's time is spent."""
+
+    def problem(source: Source) -> str | None:
+        try:
+            source.digest()
+        except InputError as error:
+            return str(error)
+        return None
+
+    with ThreadPoolExecutor(max_workers=8) as pool:
+        found = pool.map(problem, dict.fromkeys(image.source for image in images))
+        problems = list(dict.fromkeys(filter(None, found)))
+    if problems:
+        rest = [f"{len(problems) - 5} more files cannot be read."] if len(problems) > 5 else []
+        raise InputError("\n".join(problems[:5] + rest))
+
+
+def image_path(entry: object, folder: Path, row: Row) -> str:
+    """The file for a row's image: a path relative to `folder`, or a `{bytes, path}` struct."""
+    content = entry.get("bytes") if isinstance(entry, Mapping) else entry
+    if isinstance(content, bytes):
+        return str(_unpack(content))
+    name = entry.get("path") if isinstance(entry, Mapping) else entry
+    if not isinstance(name, str) or not name.strip():
+        raise row.error("an image has neither a path nor bytes. Give the path of an image file.")
+    return str(resolve_path(name, folder))
+
+
+def resolve_path(name: str, folder: Path) -> Path:
+    """A path from a data file, which may have been written on Windows."""
+    path = folder.absolute() / name.strip()
+    if "\\" in name and not path.exists():
+        return folder.absolute() / name.strip().replace("\\", "/")
+    return path
+
+
+def _unpack(content: bytes) -> Path:
+    name = hashlib.sha256(content).hexdigest()
+    path = cache_folder() / "images" / name[:2] / name
+    if not path.is_file() or path.stat().st_size != len(content):
+        with replacing(path, durable=False) as stream:
+            stream.write(content)
+    return path

@@ -1,0 +1,215 @@
+"""One reader for every file of rows: JSON, JSON Lines, CSV, TSV and Parquet."""
+
+import ast
+import csv
+import io
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from tellback.utils import limits
+from tellback.utils.errors import InputError, excerpt, first_few
+from tellback.utils.text import json_values, read_text, well_formed
+
+_ROWS_ABOVE_HEADER = 20
+_NUMBER = re.compile(r"[+-]?(?:\d+[.,]?\d*|[.,]\d+)(?:[eE][+-]?\d+)?")
+
+
+@lru_cache(maxsize=4096)
+def column_name(header: str) -> str:
+    """`Image ID`, `image-id` and `imageId` all name the column `image_id`."""
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", header.strip(" \t\xa0\ufeff"))
+    return re.sub(r"[\s_-]+", "_", words).lower()
+
+
+class Row:
+    """One record, which knows where it came from so that errors can say so."""
+
+    def __init__(self, where: str, fields: object) -> None:
+        self.where = where
+        if not isinstance(fields, Mapping):
+            raise self.error(f"expected an object with named fields, not {excerpt(fields)}.")
+        self.fields: dict[str, Any] = {column_name(str(k)): v for k, v in fields.items()}
+        if len(self.fields) < len(fields):
+            raise self.error("two fields differ only in case or spacing. Remove one.")
+
+    def error(self, problem: str) -> InputError:
+        return InputError(f"{self.where}: {problem}")
+
+    def has(self, name: str) -> bool:
+        return self.fields.get(name) not in (None, "", [])
+
+    def value(self, name: str) -> Any:
+        if self.fields.get(name) is None:
+            raise self.error(f"no value for '{name}'. Add it (found: {first_few(self.fields, 8)}).")
+        return self.fields[name]
+
+    def text(self, name: str, default: str | None = None) -> str:
+        """A field as text, untrimmed. Without a default it must be there, but may be empty."""
+        if default is not None and not self.has(name):
+            return default
+        return self.as_text(name, self.value(name))
+
+    def as_text(self, name: str, value: object) -> str:
+        if isinstance(value, str):
+            return well_formed(value)
+        if isinstance(value, int | float) and not isinstance(value, bool) and value == value:
+            return str(value)
+        raise self.error(f"'{name}' must be text, not {excerpt(value)}. Write it as a string.")
+
+    def label(self, name: str, default: str | None = None) -> str:
+        """An id or a category: trimmed and not empty, with 7 and 7.0 both giving `7`."""
+        value = self.fields.get(name)
+        if isinstance(value, float) and value.is_integer():
+            return str(int(value))
+        if label := self.text(name, default).strip():
+            return label
+        if default is None:
+            raise self.error(f"'{name}' is empty. Fill it in.")
+        return default
+
+    def number(self, name: str) -> float:
+        """A finite number, written with a decimal point or a decimal comma."""
+        written = self.text(name).strip().replace("−", "-")
+        if _NUMBER.fullmatch(written) and math.isfinite(number := float(written.replace(",", "."))):
+            return number
+        raise self.error(f"'{name}' is {excerpt(written)}. Write a plain number.")
+
+    def texts(self, name: str) -> list[str]:
+        """A list of strings. A table cell spells it as a JSON or Python list, or holds just one."""
+        return [self.as_text(name, entry) for entry in self.entries(name)]
+
+    def entries(self, name: str) -> list[Any]:
+        if not self.has(name):
+            return []
+        value = self.fields[name]
+        if isinstance(value, str) and value.strip()[:1] + value.strip()[-1:] == "[]":
+            try:
+                value = ast.literal_eval(value.strip())
+            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                raise self.error(f'\'{name}\' is no list. Write it as ["a", "b"].') from None
+        return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def read_rows(path: Path, required: Sequence[str], skip: Sequence[str] = ()) -> Iterator[Row]:
+    """Read any supported file, by its content.
+
+    A table's header is the first line that holds the `required` columns. Parquet columns in
+    `skip` are not read.
+    """
+    if is_parquet(path):
+        rows = _parquet_rows(path, skip)
+    elif is_json(text := read_text(path)):
+        rows = json_rows(json_values(text, path), path)
+    else:
+        rows = table_rows(text, path, required)
+    first = next(rows, None)
+    if first is None:
+        raise InputError(f"{path}: holds no rows. Give a file with {', '.join(required)}.")
+    yield first
+    yield from rows
+
+
+def by_id(rows: Iterable[Row]) -> dict[str, Row]:
+    """Index rows by their `id`, refusing duplicates."""
+    listed = [(row.label("id"), row) for row in rows]
+    repeated = [name for name, count in Counter(name for name, _ in listed).items() if count > 1]
+    if repeated:
+        second = [row for name, row in listed if name == repeated[0]][1]
+        raise second.error(
+            f"{len(repeated)} duplicate id(s): {first_few(repeated)}. Keep one row for each."
+        )
+    return dict(listed)
+
+
+def is_json(text: str) -> bool:
+    return re.match(r'\s*(?:\{|\[\s*[\[\]{"])', text) is not None
+
+
+def is_parquet(path: Path) -> bool:
+    try:
+        with path.open("rb") as stream:
+            return stream.read(4) == b"PAR1"
+    except OSError:
+        return False
+
+
+def json_rows(values: Iterable[tuple[int, Any]], path: Path) -> Iterator[Row]:
+    for line, value in values:
+        if isinstance(value, list):
+            for number, entry in enumerate(value, 1):
+                yield Row(f"{path}, row {number}", entry)
+        else:
+            yield Row(f"{path}, line {line}", value)
+
+
+def _parquet_rows(path: Path, skip: Sequence[str]) -> Iterator[Row]:
+    import pyarrow
+    from pyarrow import parquet
+
+    try:
+        file = parquet.ParquetFile(path)
+        columns = [name for name in file.schema_arrow.names if name not in skip]
+        batches = file.iter_batches(batch_size=32, columns=columns)
+        for index, fields in enumerate(row for batch in batches for row in batch.to_pylist()):
+            yield Row(f"{path}, row index {index}", fields)
+    except (pyarrow.ArrowException, OSError) as error:
+        raise InputError(f"{path}: damaged Parquet file ({error}). Copy it again.") from None
+
+
+def table_rows(text: str, path: Path, required: Sequence[str]) -> Iterator[Row]:
+    if not text.strip():
+        return
+    csv.field_size_limit(max(csv.field_size_limit(), 4 * limits.REPLY_CHARACTERS))
+    lines = text.split("\n")
+    delimiter, header_index = _find_header(lines, path, required)
+    body = _cells("\n".join(lines[header_index:]), delimiter, path, header_index)
+    header = [column_name(cell) for cell in body[0][1]]
+    if repeated := [name for name, count in Counter(header).items() if name and count > 1]:
+        raise InputError(f"{path}: the column '{repeated[0]}' appears twice. Remove one.")
+    for line, cells in body[1:]:
+        if not any(cell.strip() for cell in cells):
+            continue
+        if any(cell.strip() for cell in cells[len(header) :]):
+            raise InputError(
+                f"{path}, line {line}: {len(cells)} cells under {len(header)} columns. "
+                f"Put quotes around values that hold {delimiter!r}."
+            )
+        fields = {name: cell for name, cell in zip(header, cells, strict=False) if name}
+        yield Row(f"{path}, line {line}", fields)
+
+
+def _find_header(lines: list[str], path: Path, required: Sequence[str]) -> tuple[str, int]:
+    nearest: set[str] = set()
+    for index, line in enumerate(islice(lines, _ROWS_ABOVE_HEADER)):
+        for delimiter in sorted("\t,;|", key=line.count, reverse=True):
+            names = {column_name(cell.strip(' "')) for cell in line[:10_000].split(delimiter)}
+            if names.issuperset(required):
+                return delimiter, index
+            nearest = max(nearest, names.intersection(required), key=len)
+    missing = [name for name in required if name not in nearest]
+    raise InputError(
+        f"{path}: no header with the column(s) {', '.join(missing)}. "
+        f"Start the table with a row that names {', '.join(required)}."
+    )
+
+
+def _cells(text: str, delimiter: str, path: Path, offset: int) -> list[tuple[int, list[str]]]:
+    spaced = f'{delimiter} "' in text and f'{delimiter}"' not in text
+    reader = csv.reader(
+        io.StringIO(text), delimiter=delimiter, strict=True, skipinitialspace=spaced
+    )
+    try:
+        return [(reader.line_num + offset, cells) for cells in reader]
+    except csv.Error as error:
+        if delimiter != "\t":
+            raise InputError(
+                f"{path}, line {reader.line_num + offset}: {error}. Close or double the quotes."
+            ) from None
+    # Tab-separated files are often written with no quoting, so a quote is just a character.
+    return [(number, line.split("\t")) for number, line in enumerate(text.split("\n"), offset + 1)]

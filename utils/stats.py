@@ -1,0 +1,108 @@
+"""Estimates and their standard errors, for observations that come in clusters.
+
+Questions about one image are not independent, so every error here takes the cluster as its unit.
+A value that is undefined is None, never 0 or NaN.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+
+def mean(values: Sequence[float]) -> float | None:
+    return math.fsum(values) / len(values) if values else None
+
+
+def mean_stderr(values: Sequence[float], clusters: Sequence[str]) -> float | None:
+    """The cluster-robust error: sqrt(G / (G − 1) · Σ_g (Σ_{i in g} (x_i − mean))²) / n."""
+    centre = mean(values) or 0.0
+    return _error_from_influences([(x - centre) / len(values) for x in values], clusters)
+
+
+def macro_mean(pairs: Sequence[tuple[float, str]]) -> float | None:
+    """The mean of the strata's means, from (value, stratum) pairs."""
+    return mean([math.fsum(values) / len(values) for values in _strata(pairs).values()])
+
+
+def macro_stderr(pairs: Sequence[tuple[float, str]], clusters: Sequence[str]) -> float | None:
+    """As `mean_stderr`, within fixed strata. Undefined if a stratum has only one cluster."""
+    strata = _strata(pairs)
+    seen = {(stratum, cluster) for (_, stratum), cluster in zip(pairs, clusters, strict=True)}
+    sizes = {name: len(ones) for name, ones in _strata([(1, name) for name, _ in seen]).items()}
+    if not strata or min(sizes.values()) < 2:
+        return None
+    centres = {name: math.fsum(values) / len(values) for name, values in strata.items()}
+    influences = [
+        (x - centres[name])
+        / (len(strata) * len(strata[name]))
+        * math.sqrt(sizes[name] / (sizes[name] - 1))
+        for x, name in pairs
+    ]
+    return math.sqrt(math.fsum(total**2 for total in _totals(influences, clusters)))
+
+
+def spearman(pairs: Sequence[Sequence[float]]) -> float | None:
+    """Rank correlation with average ranks for ties. Undefined when either side is constant."""
+    first, second = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+    if len(set(first)) < 2 or len(set(second)) < 2:
+        return None
+    from scipy.stats import spearmanr
+
+    return round(float(spearmanr(first, second).statistic), 12)
+
+
+def jackknife_stderr(
+    statistic: Callable[[Sequence[Any]], float | None],
+    observations: Sequence[Any],
+    clusters: Sequence[str],
+) -> float | None:
+    """The error of any statistic, by leaving out one cluster at a time."""
+    names = set(clusters)
+    estimates = []
+    for left_out in names:
+        kept = [x for x, name in zip(observations, clusters, strict=True) if name != left_out]
+        if (estimate := statistic(kept)) is None:
+            return None
+        estimates.append(estimate)
+    if len(names) < 2:
+        return None
+    centre = math.fsum(estimates) / len(names)
+    return math.sqrt((1 - 1 / len(names)) * math.fsum((x - centre) ** 2 for x in estimates))
+
+
+def _strata(pairs: Sequence[tuple[float, str]]) -> dict[str, list[float]]:
+    strata = defaultdict(list)
+    for value, stratum in pairs:
+        strata[stratum].append(value)
+    return strata
+
+
+def _totals(values: Sequence[float], clusters: Sequence[str]) -> list[float]:
+    return [math.fsum(v) for v in _strata(list(zip(values, clusters, strict=True))).values()]
+
+
+def _error_from_influences(influences: Sequence[float], clusters: Sequence[str]) -> float | None:
+    totals = _totals(influences, clusters)
+    if len(totals) < 2:
+        return None
+    return math.sqrt(len(totals) / (len(totals) - 1) * math.fsum(total**2 for total in totals))
+
+
+@dataclass(frozen=True)
+class Estimator:
+    """How per-document observations become one number, and that number's error."""
+
+    value: Callable[[Sequence[Any]], float | None]
+    stderr: Callable[[Sequence[Any], Sequence[str]], float | None] | None = None
+
+
+def jackknifed(statistic: Callable[[Sequence[Any]], float | None]) -> Estimator:
+    return Estimator(statistic, lambda xs, clusters: jackknife_stderr(statistic, xs, clusters))
+
+
+MEAN = Estimator(mean, mean_stderr)
+MACRO_MEAN = Estimator(macro_mean, macro_stderr)
+SPEARMAN = jackknifed(spearman)
+COUNT = Estimator(sum)

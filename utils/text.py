@@ -1,0 +1,115 @@
+"""Text and JSON files, as editors and spreadsheets save them."""
+
+import codecs
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tellback.utils import limits
+from tellback.utils.errors import InputError, first_few
+
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.?)*+"?|[\[\]{}]', re.DOTALL)
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_BLANK = re.compile(r"[\s\ufeff]*")
+
+
+def read_text(path: Path) -> str:
+    """Decode UTF-8 or UTF-16, with or without a byte-order mark. Line ends become `\\n`."""
+    try:
+        raw = path.read_bytes()
+    except FileNotFoundError:
+        raise InputError(f"{path}: no such file. Check the path.") from None
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}. Give a readable file.") from None
+    if raw.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise InputError(f"{path}: is a workbook or an archive. Save it as CSV or TSV in UTF-8.")
+    try:
+        text = raw.decode(_encoding(raw))
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8.") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+
+
+def _encoding(raw: bytes) -> str:
+    for mark, encoding in _BYTE_ORDER_MARKS:
+        if raw.startswith(mark):
+            return encoding
+    if b"\0" in raw[:2]:
+        return "utf-16-be" if raw[0] == 0 else "utf-16-le"
+    return "utf-8-sig"
+
+
+def well_formed(text: str) -> str:
+    """Replace lone surrogates, which JSON can spell but no tokenizer or file accepts."""
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
+
+
+def read_json(path: Path) -> Any:
+    """The one JSON value in a file."""
+    values = list(json_values(read_text(path), path))
+    if len(values) != 1:
+        raise InputError(f"{path}: holds {len(values)} JSON values. Give a file with exactly one.")
+    return values[0][1]
+
+
+def json_values(text: str, path: Path) -> Iterator[tuple[int, Any]]:
+    """Each top-level value with its line: one for JSON, many for JSON Lines."""
+    decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
+    line, previous, start = 1, 0, _skip_blank(text, 0)
+    while start < len(text):
+        line += text.count("\n", previous, start)
+        try:
+            value, end = decoder.raw_decode(text, start)
+            if nested_too_deeply(text[start:end]):
+                raise RecursionError
+        except json.JSONDecodeError as error:
+            raise InputError(
+                f"{path}, line {error.lineno}: not valid JSON ({error.msg}, column {error.colno}). "
+                "Correct that line."
+            ) from None
+        except RecursionError:
+            raise InputError(
+                f"{path}, line {line}: JSON nested more than {limits.JSON_DEPTH} deep. Flatten it."
+            ) from None
+        except ValueError as error:
+            raise InputError(f"{path}, line {line}: {error}") from None
+        yield line, value
+        previous, start = start, _skip_blank(text, end)
+
+
+def nested_too_deeply(json_text: str) -> bool:
+    if json_text.count("[") + json_text.count("{") <= limits.JSON_DEPTH:
+        return False
+    depth = 0
+    for token in _STRING_OR_BRACKET.finditer(json_text):
+        first = json_text[token.start()]
+        depth += (first in "[{") - (first in "]}")
+        if depth > limits.JSON_DEPTH:
+            return True
+    return False
+
+
+def _skip_blank(text: str, start: int) -> int:
+    blank = _BLANK.match(text, start)
+    return blank.end() if blank else start
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    # The standard decoder keeps the last of two equal keys, which would drop a caption unseen.
+    members = dict(pairs)
+    if len(members) < len(pairs):
+        repeated = [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]
+        raise ValueError(
+            f"{len(repeated)} duplicate key(s): {first_few(repeated)}. Keep one entry for each."
+        )
+    return members
