@@ -1,0 +1,1 @@
+"""CaptionQA (Yang et al., arXiv:2511.21025)."""

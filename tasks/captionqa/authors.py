@@ -1,0 +1,54 @@
+"""The result file of the authors' script: for each image id, a list of its marked questions."""
+
+from pathlib import Path
+from string import ascii_uppercase
+
+from tellback.tasks.captionqa.scoring import official_letter
+from tellback.tasks.documents import Doc, Documents, grouped
+from tellback.tasks.mcqa import is_cannot_answer
+from tellback.tasks.scored import Replies
+from tellback.utils.records import Row, is_json, is_parquet
+from tellback.utils.text import json_values, read_text
+
+
+def read_results(path: Path, docs: Documents) -> Replies | None:
+    if is_parquet(path) or not is_json(text := read_text(path)):
+        return None
+    _, results = next(json_values(text, path))
+    if not isinstance(results, dict) or not all(isinstance(v, list) for v in results.values()):
+        return None
+    by_image = grouped(docs, lambda doc: doc["cluster"])
+    replies, picks, same_order = {}, {}, True
+    for image, entries in results.items():
+        asked = by_image.get(image)
+        for index, entry in enumerate(entries if asked else []):
+            row = Row(f"{path}, {image}, entry {index}", entry)
+            if not asked or index >= len(asked) or not _is_same(row, asked[index]):
+                raise row.error("this question is not the data's. Give the matching --data.")
+            doc = asked[index]
+            reply, pick = row.text("model_response", ""), _recorded_pick(row, doc)
+            same_order &= official_letter(reply, len(doc["options"])) == pick
+            replies[doc["id"]], picks[doc["id"]] = [reply], [pick or ""]
+    if same_order:
+        return replies
+    docs.notes.append(
+        "This file's options were in another order (its script shuffles only the chosen split), "
+        "so both filters use its recorded model_answer in place of the reply."
+    )
+    return picks
+
+
+def _is_same(row: Row, doc: Doc) -> bool:
+    return bool(row.text("question") == doc["question"] and row.texts("choices") == doc["choices"])
+
+
+def _recorded_pick(row: Row, doc: Doc) -> str | None:
+    if "model_answer" not in row.fields:
+        raise row.error("no 'model_answer'. Give the file as the authors' script wrote it.")
+    if row.fields["model_answer"] is None:
+        return None
+    picked = row.text("model_answer")
+    for letter, option in zip(ascii_uppercase, doc["options"], strict=False):
+        if option == picked or (is_cannot_answer(option) and is_cannot_answer(picked)):
+            return letter
+    raise row.error("its model_answer is none of the options. Check the option yes_no.")

@@ -1,0 +1,27 @@
+task: captionqa
+include: ../defaults.yml
+options: !function tellback.tasks.captionqa.data.CaptionQAOptions
+documents: !function tellback.tasks.captionqa.hooks.question_documents
+# The authors' system message (Yang et al., arXiv:2511.21025).
+description: >-
+  You are given a caption describing an image, and a question about the image.
+  Answer with a SINGLE LETTER (A, B, C, ...), no explanation.
+doc_to_text: !function tellback.tasks.mcqa.reader_prompt
+generation_kwargs:
+  until: []
+  temperature: 0.0
+  max_gen_toks: 4
+filter_list:
+  - name: official
+    filter:
+      - function: custom
+        filter_fn: !function tellback.tasks.captionqa.hooks.official
+  - name: flexible
+    filter:
+      - function: custom
+        filter_fn: !function tellback.tasks.mcqa.flexible
+process_results: !function tellback.tasks.captionqa.hooks.outcome
+metrics: !function tellback.tasks.captionqa.hooks.metrics
+headline: score,official
+metadata:
+  version: 1

@@ -1,0 +1,1 @@
+"""CRAI-Bench (ImageEval 2026, task 2)."""

@@ -1,0 +1,20 @@
+task: crai
+include: ../defaults.yml
+options: !function tellback.tasks.crai.data.CraiOptions
+documents: !function tellback.tasks.crai.hooks.documents
+doc_to_image: !function tellback.tasks.documents.images
+doc_to_text: !function tellback.tasks.crai.hooks.json_prompt
+generation_kwargs:
+  until: []
+  temperature: 0.0
+  max_gen_toks: 512
+filter_list:
+  - name: flexible
+    filter:
+      - function: custom
+        filter_fn: !function tellback.tasks.crai.hooks.json_scores
+process_results: !function tellback.tasks.crai.hooks.json_outcome
+metrics: !function tellback.tasks.crai.hooks.metrics
+headline: spearman,flexible
+metadata:
+  version: 1

@@ -1,0 +1,16 @@
+task: crai_dimensions
+include: crai.yaml
+doc_to_text: !function tellback.tasks.crai.hooks.dimension_prompts
+requests_per_document: 5
+generation_kwargs:
+  until: []
+  temperature: 0.0
+  max_gen_toks: 8
+filter_list:
+  - name: flexible
+    filter:
+      - function: custom
+        filter_fn: !function tellback.tasks.crai.hooks.rating
+process_results: !function tellback.tasks.crai.hooks.ratings_outcome
+metadata:
+  version: 1

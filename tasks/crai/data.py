@@ -1,0 +1,98 @@
+"""CRAI-Bench in the organisers' folder layout."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from tellback.tasks.crai.tables import read_dimensions
+from tellback.tasks.options import Options, user_path
+from tellback.utils.errors import InputError, first_few, unknown
+from tellback.utils.records import Row, by_id, read_rows
+
+_IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg")
+
+
+class CraiOptions(Options):
+    split: str = "dev"
+    culture: str = "Qatari"
+    rubric: str | None = None
+
+
+@dataclass(frozen=True)
+class Triple:
+    id: str
+    image_id: str
+    caption: str
+    labels: dict[str, str]  # version, category, and the tables' other columns
+    gold: dict[str, float] | None  # the five dimensions and the composite
+    row: Row
+
+
+def split_folder(data: str | Path | None, split: str) -> Path:
+    if data is None:
+        raise InputError(
+            "CRAI-Bench is not public. Get it from the organisers of ImageEval 2026 and give its "
+            "folder as the option `data` (--data)."
+        )
+    root = user_path(data)
+    splits = [path.parent.name for path in root.glob("*/captions.tsv")]
+    if split in splits:
+        return root / split
+    if splits:
+        raise unknown(f"split of {root}:", split, splits)
+    if (root / "captions.tsv").is_file():
+        raise InputError(
+            f"{root}: is one split. Give its parent as the data, and {root.name} as the split."
+        )
+    raise InputError(f"{root}: holds no {split}/captions.tsv. Give the organisers' data folder.")
+
+
+def load(folder: Path, *, gold: bool = True) -> list[Triple]:
+    """One split's triples. With `gold` off, no human score is read."""
+    captions = by_id(read_rows(folder / "captions.tsv", ["id", "image_id", "caption"]))
+    gold_path = folder / "gold_human.tsv"
+    rated = by_id(read_rows(gold_path, ["id"])) if gold_path.exists() else {}
+    if rated and (unmatched := sorted(captions.keys() ^ rated.keys())):
+        raise InputError(
+            f"{gold_path}: {len(unmatched)} id(s) are not in both this file and captions.tsv: "
+            f"{first_few(unmatched)}. Make the two agree."
+        )
+    return [
+        Triple(
+            id=name,
+            image_id=row.label("image_id"),
+            caption=row.text("caption").strip(),
+            labels=(_labels(rated[name]) if rated else {}) | _labels(row),
+            gold=_gold(rated[name]) if rated and gold else None,
+            row=row,
+        )
+        for name, row in captions.items()
+    ]
+
+
+def _labels(row: Row) -> dict[str, str]:
+    names = [n for n in row.fields if n not in ("id", "caption") and not n.startswith("crai_")]
+    return {name: label for name in names if (label := row.label(name, ""))}
+
+
+def _gold(row: Row) -> dict[str, float]:
+    stated = row.number("crai_composite")
+    if not -0.1 <= stated <= 1:
+        raise row.error(f"CRAI_composite is {stated}. It must be from -0.1 to 1.")
+    return read_dimensions(row) | {"composite": stated}
+
+
+def image_pair(folder: Path, triple: Triple) -> list[str]:
+    """The reference photo, then the generated image."""
+    return [
+        _find(folder, "ref", triple.image_id, triple),
+        _find(folder, "generated", triple.id, triple),
+    ]
+
+
+def _find(folder: Path, kind: str, stem: str, triple: Triple) -> str:
+    suffixes = [*_IMAGE_SUFFIXES, *map(str.upper, _IMAGE_SUFFIXES)]
+    for base in (folder, folder.parent):
+        for suffix in suffixes:
+            if (path := base / "imgs" / kind / f"{stem}{suffix}").is_file():
+                return str(path.absolute())
+    raise triple.row.error(f"no image imgs/{kind}/{stem}.png, .jpg or .jpeg in {folder}. Add it.")

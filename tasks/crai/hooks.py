@@ -1,0 +1,144 @@
+"""What CRAI's YAML files name."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from tellback.tasks.benchmark import Benchmark
+from tellback.tasks.crai import data, prompts, scoring
+from tellback.tasks.crai.scoring import DIMENSIONS, Scores
+from tellback.tasks.crai.tables import is_score_table, read_judgements, to_tsv
+from tellback.tasks.definition import reading
+from tellback.tasks.documents import Doc, Documents
+from tellback.tasks.metrics import Metric, Outcome
+from tellback.tasks.scored import Replies, Scored, Table
+from tellback.utils.errors import first_few
+from tellback.utils.stats import COUNT, SPEARMAN
+
+
+def documents(options: data.CraiOptions, inputs: bool) -> Documents:
+    folder = data.split_folder(options.data, options.split)
+    rubric = prompts.load_rubric(options)
+    docs = Documents([])
+    for triple in data.load(folder):
+        doc: Doc = {
+            "id": triple.id,
+            "cluster": triple.image_id,
+            "groups": {k: v for k, v in triple.labels.items() if k in ("version", "category")},
+            "split": options.split,
+            "caption": triple.caption,
+            "target": triple.gold,
+        }
+        if inputs:
+            doc["inputs"] = {"images": data.image_pair(folder, triple), "rubric": rubric}
+        docs.append(doc)
+    return docs
+
+
+def json_prompt(doc: Doc) -> str:
+    return prompts.json_prompt(doc["inputs"]["rubric"], doc["caption"])
+
+
+def dimension_prompts(doc: Doc) -> list[str]:
+    return prompts.dimension_prompts(doc["inputs"]["rubric"], doc["caption"])
+
+
+@reading
+def json_scores(reply: str, _: Doc) -> Scores | None:
+    return scoring.read_scores(reply)
+
+
+@reading
+def rating(reply: str, _: Doc) -> float | None:
+    return scoring.read_rating(reply)
+
+
+def json_outcome(doc: Doc, readings: Sequence[Scores | None]) -> Outcome:
+    return _outcome(doc["target"], readings[0])
+
+
+def ratings_outcome(doc: Doc, ratings: Sequence[float | None]) -> Outcome:
+    scores = {name: x for name, x in zip(DIMENSIONS, ratings, strict=False) if x is not None}
+    return _outcome(doc["target"], scores if len(scores) == len(DIMENSIONS) else None)
+
+
+def _outcome(gold: Scores | None, scores: Scores | None) -> Outcome:
+    outcome: Outcome = {
+        "picked": scores,
+        "unparsed": int(scores is None),
+        "n_scored": int(bool(scores and gold)),
+    }
+    judged = scores and scores | {"composite": scoring.composite(scores)}
+    for name in ("composite", *DIMENSIONS):
+        suffix = "" if name == "composite" else f"_{name}"
+        pair = (judged[name], gold[name]) if judged and gold else None
+        outcome[f"spearman{suffix}"] = pair
+        outcome[f"mae{suffix}"] = pair and abs(pair[0] - pair[1])
+        outcome[f"bias{suffix}"] = pair and pair[0] - pair[1]
+    return outcome
+
+
+def metrics(_: Sequence[Doc]) -> list[Metric]:
+    def agreement(suffix: str) -> list[Metric]:
+        return [
+            Metric(f"spearman{suffix}", SPEARMAN),
+            Metric(f"mae{suffix}", higher_is_better=False),
+            Metric(f"bias{suffix}", higher_is_better=None),
+        ]
+
+    return [
+        *agreement(""),
+        Metric("unparsed", higher_is_better=False),
+        Metric("n_unparsed", COUNT, higher_is_better=False, source="unparsed"),
+        Metric("n_scored", COUNT, higher_is_better=None),
+        *(metric for name in DIMENSIONS for metric in agreement(f"_{name}")),
+    ]
+
+
+def tables(scored: Scored) -> list[Table]:
+    if not scored.values["n_scored,flexible"]:
+        return []
+    kinds = ["spearman", "mae", "bias"]
+    rows = [
+        [name.upper(), *(scored.values[f"{kind}_{name},flexible"] for kind in kinds)]
+        for name in DIMENSIONS
+    ]
+    return [
+        Table(title="By dimension", columns=["dimension", *kinds], rows=rows),
+        scored.group_table("category", kinds),
+    ]
+
+
+def remarks(scored: Scored) -> list[str]:
+    notes = []
+    if unparsed := [doc["id"] for doc, outcome in scored.marked() if outcome["unparsed"]]:
+        notes.append(
+            f"{len(unparsed)} of {len(scored.docs)} items are unparsed and nothing is filled in "
+            f"for them ({first_few(unparsed)}). The metrics stand on "
+            f"{scored.values['n_scored,flexible']} items."
+        )
+    if scored.docs[0]["target"] is None:
+        notes.append("This split has no gold_human.tsv: there are predictions, and no metrics.")
+    return notes
+
+
+def read_table(path: Path, docs: Documents) -> Replies | None:
+    """A table's rows become the replies that the `crai` task would have read them from."""
+    if docs[0]["tellback"]["task"] != "crai" or not is_score_table(path):
+        return None
+    return {name: [json.dumps(scores)] for name, scores in read_judgements(path).items()}
+
+
+def outputs(scored: Scored) -> dict[str, str]:
+    return {"predictions.tsv": to_tsv({d["id"]: o["picked"] for d, o in scored.marked()})}
+
+
+BENCHMARK = Benchmark(
+    name="crai",
+    tasks=["crai", "crai_dimensions"],
+    tables=tables,
+    remarks=remarks,
+    read_native=read_table,
+    outputs=outputs,
+    summary=["spearman", "mae", "bias", "unparsed", "n_scored"],
+)

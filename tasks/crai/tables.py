@@ -1,0 +1,50 @@
+"""Tables of CRAI scores: `id`, then a `CRAI_` column for each dimension and the composite."""
+
+import csv
+import io
+from collections.abc import Mapping
+from pathlib import Path
+
+from tellback.tasks.crai.scoring import DIMENSIONS, Scores, composite
+from tellback.utils.records import Row, by_id, read_rows
+
+SCORE_COLUMNS = [f"CRAI_{name.upper()}" for name in DIMENSIONS]
+COLUMNS = ["id", *SCORE_COLUMNS, "CRAI_composite"]
+
+Judgements = Mapping[str, Scores | None]  # by id; None where the judge's reply was unparsed
+
+
+def read_dimensions(row: Row) -> Scores:
+    scores = {name: row.number(f"crai_{name}") for name in DIMENSIONS}
+    for name, score in scores.items():
+        if not 0 <= score <= 1:
+            raise row.error(f"CRAI_{name.upper()} is {score}. It must be from 0 to 1.")
+    return scores
+
+
+def is_score_table(path: Path) -> bool:
+    names = next(read_rows(path, ["id"])).fields
+    return any(name.startswith("crai_") for name in names) and "response" not in names
+
+
+def read_judgements(path: Path) -> dict[str, Scores | None]:
+    """A row whose five scores are all blank stands for an unparsed reply."""
+    required = [column.lower() for column in COLUMNS[:-1]]
+    rows = by_id(read_rows(path, required))
+    return {
+        name: read_dimensions(row) if any(map(row.has, required[1:])) else None
+        for name, row in rows.items()
+    }
+
+
+def to_tsv(judgements: Judgements) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text, delimiter="\t", lineterminator="\n")
+    writer.writerow(COLUMNS)
+    for name, scores in judgements.items():
+        if scores is None:
+            writer.writerow([name] + [""] * (len(COLUMNS) - 1))
+        else:
+            rounded = [round(scores[dimension], 6) for dimension in DIMENSIONS]
+            writer.writerow([name, *(f"{x:.6f}" for x in rounded), f"{composite(scores):.4f}"])
+    return text.getvalue()

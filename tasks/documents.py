@@ -1,0 +1,52 @@
+"""Documents: the plain JSON records that a task asks about and the harness logs.
+
+Every document has `id`, `cluster` (the image, chart or clip that it shares with others), `groups`
+(labels to break results down by) and `target`. What only a model needs, such as image paths or a
+caption, is under `inputs`, which is absent when saved replies are scored.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from itertools import chain, zip_longest
+from typing import Any, TypeVar
+
+from tellback.utils.media import LazyImage, open_lazily
+
+Doc = dict[str, Any]
+T = TypeVar("T")
+
+
+class Documents(list[Doc]):
+    """A task's documents, with anything that the user should be told about them."""
+
+    def __init__(self, docs: Iterable[Doc], notes: Iterable[str] = ()) -> None:
+        super().__init__(docs)
+        self.notes = list(notes)
+
+    @property
+    def features(self) -> dict[str, None]:
+        """The column names: all that the harness needs of a `datasets.Dataset`."""
+        return dict.fromkeys(self[0])
+
+
+def essence(doc: Doc) -> Doc:
+    """What must be equal for two documents to be the same question."""
+    return {key: value for key, value in doc.items() if key not in ("inputs", "tellback")}
+
+
+def images(doc: Doc) -> list[LazyImage]:
+    """The `doc_to_image` hook of tasks whose documents name image files."""
+    return [open_lazily(path) for path in doc["inputs"]["images"]]
+
+
+def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> dict[Any, list[T]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return dict(groups)
+
+
+def interleave(items: Sequence[T], key: Callable[[T], Hashable]) -> list[T]:
+    """Take one item of each group in turn, so that the first N, as `--limit` takes, cover them."""
+    turns = zip_longest(*grouped(items, key).values())
+    return [item for item in chain.from_iterable(turns) if item is not None]

@@ -1,0 +1,1 @@
+"""EncQA (Mukherjee et al., arXiv:2508.04650)."""

@@ -1,0 +1,147 @@
+"""EncQA's questions: the released Parquet file, a saved data set, or the generator's JSON files."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from hashlib import sha256
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from tellback.tasks.options import user_path
+from tellback.utils.errors import InputError, excerpt
+from tellback.utils.files import download
+from tellback.utils.hub import dataset_rows, is_saved_dataset, looks_like_hub_name
+from tellback.utils.media import image_path, resolve_path
+from tellback.utils.records import Row, read_rows
+
+RELEASE_URL = (
+    "https://raw.githubusercontent.com/apple/ml-encqa/"
+    "93fde0f5697d0cd5bcc491c37fd38d42c030965d/data/encqa_v1.parquet"
+)
+RELEASE_BLOB_ID = "587d48636d19dfd5db4551f71fdeb2574bc5ed91"
+
+ENCODINGS = ("position", "length", "area", "color_quantitative", "color_nominal", "shape")
+TASKS = (
+    "retrieve_value",
+    "find_extrema",
+    "find_anomaly",
+    "filter_values",
+    "compute_derived_value_exact",
+    "compute_derived_value_relative",
+    "correlate_values",
+    "correlate_values_relative",
+)
+ANSWER_TYPES = ("multiple_choice", "numeric", "set")
+_COLUMNS = ("question", "true_label", "answer_type", "task", "encoding")
+
+Answer = str | float | list[str]
+
+
+@dataclass(frozen=True)
+class ChartQuestion:
+    index: int
+    chart: str  # the same for questions about one picture
+    text: str
+    options: tuple[str, ...]
+    answer_type: str
+    answer: Answer
+    task: str
+    encoding: str
+    details: dict[str, Any]
+    image: str | None
+
+
+def load(source: str | None, *, images: bool) -> list[ChartQuestion]:
+    rows, folder = _rows(source)
+    questions = [_question(index, row, folder, images) for index, row in enumerate(rows)]
+    if not questions:
+        raise InputError(f"{source}: holds no rows. Give a set in EncQA's schema.")
+    return questions
+
+
+def _rows(source: str | None) -> tuple[Iterator[Row], Path]:
+    """The rows, and the folder that their image paths start from."""
+    if source is None:
+        path = download(RELEASE_URL, RELEASE_BLOB_ID, "encqa_v1.parquet")
+    else:
+        path = user_path(source)
+        if not path.exists() and looks_like_hub_name(source):
+            return dataset_rows(source), Path()
+    if is_saved_dataset(path):
+        return dataset_rows(str(path)), path
+    files = _files_in(path) if path.is_dir() else [path]
+    rows = chain.from_iterable(read_rows(file, _COLUMNS, skip=["chart_spec"]) for file in files)
+    return rows, files[0].parent
+
+
+def _files_in(folder: Path) -> Sequence[Path]:
+    for pattern in ("*.parquet", "synthetic_data/*.json", "*.json"):
+        if files := sorted(folder.glob(pattern)):
+            if len(files) > 1 and pattern == "*.parquet":
+                raise InputError(f"{folder}: holds several Parquet files. Name one of them.")
+            return files
+    raise InputError(f"{folder}: holds no Parquet file, saved data set or JSON. Name the file.")
+
+
+def _question(index: int, row: Row, folder: Path, images: bool) -> ChartQuestion:
+    answer_type = row.label("answer_type")
+    if answer_type not in ANSWER_TYPES:
+        raise row.error(f"answer_type is {excerpt(answer_type)}. Use {', '.join(ANSWER_TYPES)}.")
+    options = () if answer_type == "numeric" else tuple(row.texts("options"))
+    if answer_type != "numeric" and not options:
+        raise row.error(f"a {answer_type} question has no 'options'. List them.")
+    embedded = row.fields.get("image")
+    return ChartQuestion(
+        index=index,
+        chart=row.label("image_path", "") or _embedded_name(embedded) or f"row {index}",
+        text=row.text("question"),
+        options=options,
+        answer_type=answer_type,
+        answer=_answer(row, answer_type, options),
+        task=row.label("task"),
+        encoding=row.label("encoding"),
+        details=_details(row),
+        image=_image(row, folder) if images else None,
+    )
+
+
+def _answer(row: Row, answer_type: str, options: Sequence[str]) -> Answer:
+    if answer_type == "numeric":
+        return row.number("true_label")
+    if answer_type == "set" and "true_label" in row.fields:
+        members = row.texts("true_label")
+    else:
+        members = [row.text("true_label")]
+    offered = {option.strip().lower() for option in options}
+    if foreign := [member for member in members if member.strip().lower() not in offered]:
+        raise row.error(f"true_label {excerpt(foreign[0])} is not among the options. Correct one.")
+    return (
+        sorted(m.strip().lower() for m in members) if answer_type == "set" else members[0].strip()
+    )
+
+
+def _details(row: Row) -> dict[str, Any]:
+    details = row.fields.get("task_details") or {}
+    try:
+        details = json.loads(details) if isinstance(details, str) else details
+    except (ValueError, RecursionError):
+        return {}  # only a breakdown depends on them
+    return details if isinstance(details, dict) else {}
+
+
+def _embedded_name(image: object) -> str | None:
+    content = (image.get("bytes") or image.get("path")) if isinstance(image, dict) else image
+    if isinstance(content, bytes):
+        return sha256(content).hexdigest()[:16]
+    return content if isinstance(content, str) else None
+
+
+def _image(row: Row, folder: Path) -> str:
+    if row.has("image"):
+        return image_path(row.value("image"), folder, row)
+    # The generator's paths start at the folder above its JSON files.
+    candidates = [
+        resolve_path(row.text("image_path"), f) for f in (folder, folder.absolute().parent)
+    ]
+    return str(next((path for path in candidates if path.is_file()), candidates[0]))

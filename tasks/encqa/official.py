@@ -1,0 +1,77 @@
+"""The authors' reading of a reply, quirks included."""
+
+import ast
+import math
+import re
+import warnings
+
+from tellback.tasks.encqa.data import Answer
+
+_LEAD_IN = re.compile(r"answer:|is ", re.IGNORECASE)
+_TAIL = re.compile(r"(rationale:)|for", re.IGNORECASE)
+_NUMBER_WORDS = (
+    "zero",
+    "one",
+    "two",
+    "three",
+    "four",
+    "five",
+    "six",
+    "seven",
+    "eight",
+    "nine",
+    "ten",
+)
+_NUMBER_WORD = re.compile(rf"\b(?:{'|'.join(_NUMBER_WORDS)})\b")
+_DECIMAL = re.compile(r"(?<!\d)\d++\.\d*")
+_LEADING_WORDS = re.compile(r"\[?([A-Za-z]++(?:,\s*+[A-Za-z]++)*+)")
+_LONGEST_LITERAL = 10_000
+
+
+def parse(reply: str, answer_type: str) -> Answer | None:
+    text = _answer_text(reply)
+    if answer_type == "numeric":
+        return _number(text)
+    return _members(text) if answer_type == "set" else text
+
+
+def _answer_text(reply: str) -> str:
+    text = reply.strip(". ")
+    if lead_in := _LEAD_IN.search(text.partition("\n")[0]):
+        text = text[lead_in.end() :].lstrip()
+    last_line = text.removesuffix("\n").rfind("\n") + 1
+    if tail := _TAIL.search(text, last_line):
+        text = text[: tail.start()]
+        if tail.group(1):
+            text = text.rstrip().removesuffix(".")
+    return text.strip()
+
+
+def _number(text: str) -> float | None:
+    if word := _NUMBER_WORD.search(text.lower()):
+        return float(_NUMBER_WORDS.index(word.group()))
+    decimal = _DECIMAL.search(text)
+    try:
+        number = float(decimal.group() if decimal else text)
+    except ValueError:
+        return None
+    return number if math.isfinite(number) else None
+
+
+def _members(text: str) -> list[str]:
+    members = _literal_members(text)
+    if members is None:
+        words = _LEADING_WORDS.match(text)
+        members = words.group(1).split(",") if words else [text]
+    return [member.strip().lower() for member in members]
+
+
+def _literal_members(text: str) -> list[str] | None:
+    if len(text) > _LONGEST_LITERAL:
+        return None
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            value = ast.literal_eval(text)  # parses literals only; nothing is run
+        return [str(x) for x in (value if isinstance(value, list) else [value]) if x is not None]
+    except (ValueError, SyntaxError, TypeError, OverflowError, RecursionError, MemoryError):
+        return None

@@ -1,0 +1,119 @@
+"""Multiple-choice questions that a text-only reader answers from a caption."""
+
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from string import ascii_uppercase
+
+from tellback.tasks.definition import reading
+from tellback.tasks.documents import Doc
+from tellback.utils.answers import read_choice
+from tellback.utils.errors import first_few
+from tellback.utils.records import Row
+
+# The option and the prompt's layout are CaptionQA's (Yang et al., arXiv:2511.21025).
+CANNOT_ANSWER = "Cannot answer from the caption"
+_READER_PROMPT = "Caption:\n{caption}\n\nQuestion:\n{question}\n\nOptions:\n{options}\n\nAnswer:"
+
+
+@dataclass(frozen=True)
+class Question:
+    item: str  # the id of the image or clip
+    index: int
+    text: str
+    choices: tuple[str, ...]
+    answer: str
+    category: str
+
+    @property
+    def id(self) -> str:
+        return f"{self.item}/{self.index}"
+
+    @property
+    def answer_index(self) -> int | None:
+        trimmed = [choice.strip() for choice in self.choices]
+        return trimmed.index(self.answer.strip()) if self.answer.strip() in trimmed else None
+
+    @property
+    def is_usable(self) -> bool:
+        return len(self.choices) >= 2 and self.answer_index is not None
+
+
+def read_questions(row: Row, item: str, first_index: int = 0) -> Iterator[Question]:
+    """A row's `questions`, or the one question in its flat columns."""
+    nested = enumerate(row.entries("questions"))
+    entries = [Row(f"{row.where}, question {index}", entry) for index, entry in nested]
+    if not entries and row.has("question"):
+        entries = [row]
+    elif "questions" not in row.fields:
+        raise row.error("no 'questions'. Add a list of them, each with question, choices, answer.")
+    for index, entry in enumerate(entries, first_index):
+        for name in ("choices", "answer"):
+            if name not in entry.fields:
+                raise entry.error(f"no '{name}'. Each question needs question, choices and answer.")
+        choices = entry.texts("choices")
+        if len(choices) >= len(ascii_uppercase):
+            raise entry.error(f"{len(choices)} choices. Keep to 25, since each needs a letter.")
+        category = next(iter(entry.texts("category")), "").strip()
+        answer = entry.text("answer", "")
+        yield Question(item, index, entry.text("question"), tuple(choices), answer, category)
+
+
+def left_out_note(questions: Sequence[Question]) -> list[str]:
+    unusable = [question.id for question in questions if not question.is_usable]
+    if not unusable:
+        return []
+    return [
+        f"{len(unusable)} question(s) have fewer than two choices, or an answer that is not one "
+        f"of them, and are left out: {first_few(unusable)}."
+    ]
+
+
+def question_document(question: Question, rng: random.Random, *, abstention: bool) -> Doc:
+    """The question with its options in the order that one draw from `rng` gives."""
+    offered = [*question.choices, CANNOT_ANSWER] if abstention else list(question.choices)
+    order = list(range(len(offered)))
+    rng.shuffle(order)
+    assert question.answer_index is not None
+    return {
+        "id": question.id,
+        "cluster": question.item,
+        "groups": {"category": question.category.split(" - ")[0].strip() or "none"},
+        "question": question.text,
+        "category": question.category,
+        "choices": list(question.choices),
+        "options": [offered[index] for index in order],
+        "target": ascii_uppercase[order.index(question.answer_index)],
+    }
+
+
+def with_captions(docs: Sequence[Doc], captions: dict[str, str]) -> list[Doc]:
+    return [
+        doc | {"inputs": {"caption": captions[doc["cluster"]]}}
+        for doc in docs
+        if doc["cluster"] in captions
+    ]
+
+
+def lettered(options: Sequence[str]) -> str:
+    return "\n".join(f"{ascii_uppercase[i]}. {option}" for i, option in enumerate(options))
+
+
+def reader_prompt(doc: Doc) -> str:
+    return _READER_PROMPT.format(
+        caption=doc["inputs"]["caption"], question=doc["question"], options=lettered(doc["options"])
+    )
+
+
+def option_text(doc: Doc, letter: str | None) -> str | None:
+    return None if letter is None else str(doc["options"][ascii_uppercase.index(letter)])
+
+
+def is_cannot_answer(option: str | None) -> bool:
+    return option is not None and option.removesuffix(".") == CANNOT_ANSWER
+
+
+@reading
+def flexible(reply: str, doc: Doc) -> str | None:
+    index = read_choice(reply, doc["options"])
+    return None if index is None else ascii_uppercase[index]

@@ -1,0 +1,70 @@
+import os
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import settings
+
+from support import data
+from support.server import ChatServer, serving
+from tellback.cli import main
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def private_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("TELLBACK_CACHE", str(tmp_path_factory.mktemp("cache")))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+
+
+@pytest.fixture(scope="session")
+def reference_data():
+    if not os.environ.get("TELLBACK_TEST_DATA"):
+        pytest.skip("TELLBACK_TEST_DATA does not name the reference data")
+    return Path(os.environ["TELLBACK_TEST_DATA"])
+
+
+@pytest.fixture
+def captionqa(tmp_path):
+    return data.write_captionqa(tmp_path / "captionqa")
+
+
+@pytest.fixture
+def encqa(tmp_path):
+    return data.write_encqa(tmp_path / "encqa.parquet")
+
+
+@pytest.fixture
+def crai(tmp_path):
+    return data.write_crai(tmp_path / "crai")
+
+
+@pytest.fixture
+def serve():
+    with ExitStack() as stack:
+
+        def start(script):
+            server = ChatServer(script)
+            server.url = stack.enter_context(serving(server.handler()))
+            return server
+
+        yield start
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """The command, in this process."""
+
+    def invoke(*arguments):
+        monkeypatch.setattr(sys, "argv", ["tellback", *map(str, arguments)])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as ended:
+            main()
+        stdout, stderr = capsys.readouterr()
+        return SimpleNamespace(returncode=ended.value.code, stdout=stdout, stderr=stderr)
+
+    return invoke

@@ -1,0 +1,85 @@
+import base64
+import io
+import json
+import threading
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from PIL import Image
+
+from support.models import Seen
+
+
+@dataclass
+class Raw:
+    """A response that is not an ordinary completion."""
+
+    status: int = 200
+    body: object = ""
+    headers: dict = field(default_factory=dict)
+
+
+def completion(text, ending="stop"):
+    choice = {"index": 0, "message": {"content": text}, "finish_reason": ending}
+    return {"choices": [choice], "usage": {"prompt_tokens": 10, "completion_tokens": 2}}
+
+
+@contextmanager
+def serving(handler):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), handler, bind_and_activate=False)
+    server.request_queue_size = 64
+    server.server_bind()
+    server.server_activate()
+    server.handle_error = lambda *_: None  # clients are killed on purpose
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    try:
+        yield f"http://127.0.0.1:{server.server_port}"
+    finally:
+        server.shutdown()
+        server.server_close()
+
+
+class ChatServer:
+    """An OpenAI-compatible server on loopback whose replies come from `script`."""
+
+    def __init__(self, script):
+        self.script, self.seen, self.keys, self.url = script, [], [], None
+
+    @property
+    def args(self):
+        return f"base_url={self.url}/v1/chat/completions,model=scripted"
+
+    def handler(self):
+        owner = self
+
+        class Handler(BaseHTTPRequestHandler):
+            def do_POST(self):
+                payload = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+                seen = _seen(payload)
+                owner.seen.append(seen)
+                owner.keys.append(self.headers.get("Authorization"))
+                answer = owner.script(seen)
+                raw = answer if isinstance(answer, Raw) else Raw(body=completion(answer))
+                body = (raw.body if isinstance(raw.body, str) else json.dumps(raw.body)).encode()
+                with suppress(OSError):
+                    self.send_response(raw.status)
+                    for name, value in {"Content-Type": "application/json", **raw.headers}.items():
+                        self.send_header(name, value)
+                    self.send_header("Content-Length", str(len(body)))
+                    self.end_headers()
+                    self.wfile.write(body)
+
+            def log_message(self, *_):
+                pass
+
+        return Handler
+
+
+def _seen(payload):
+    messages, images = payload.pop("messages"), []
+    if isinstance(parts := messages[-1]["content"], list):
+        urls = [part["image_url"]["url"] for part in parts if part["type"] == "image_url"]
+        images = [Image.open(io.BytesIO(base64.b64decode(url.split(",")[1]))) for url in urls]
+        messages[-1]["content"] = parts[-1]["text"]
+    return Seen.of(messages, images, payload)

@@ -1,0 +1,156 @@
+"""The contract with the stock harness, and the runs that a task refuses there."""
+
+import json
+
+import pytest
+from lm_eval.api.model import CachingLM
+from lm_eval.evaluator import evaluate
+from lm_eval.models.openai_completions import LocalChatCompletion
+from lm_eval.tasks import TaskManager
+from lm_eval.utils import make_table
+
+import tellback
+from support import command, read_lines, write_json
+from support.data import answer_charts, judge, name_colors, read_colors
+from support.models import ScriptedLM, load_tasks, stock
+from tellback import InputError
+from tellback.tasks.benchmark import benchmark_names, load_benchmark
+
+TASKS = {"captionqa", "captionqa_caption", "crai", "crai_dimensions", "encqa", "encqa_cot"}
+
+
+def served(server, **arguments):
+    return LocalChatCompletion(base_url=f"{server.url}/v1/chat/completions", model="m", **arguments)
+
+
+def test_the_exact_set_of_tasks_is_registered():
+    manager = TaskManager(include_path=str(tellback.path()), include_defaults=False)
+    assert set(manager.all_tasks) == TASKS
+    assert {task for name in benchmark_names() for task in load_benchmark(name).all_tasks} == TASKS
+
+
+def test_the_lm_eval_command_captions_then_reads(captionqa, serve, tmp_path):
+    def lm_eval(task, script, options):
+        done = command(
+            *("--include_path", tellback.path(), "--tasks", task, "--apply_chat_template"),
+            *("--model", "local-chat-completions", "--log_samples"),
+            *("--model_args", serve(script).args + ",max_images=2"),
+            *("--metadata", json.dumps({"tellback": {"data": str(captionqa)} | options})),
+            *("--output_path", tmp_path / task),
+            module="lm_eval",
+        )
+        assert done.returncode == 0, done.stderr
+        return next((tmp_path / task).rglob("samples_*.jsonl"))
+
+    captions = lm_eval("captionqa_caption", lambda s: f"<think>gray</think>{name_colors(s)}", {})
+    samples = lm_eval("captionqa", read_colors, {"captions": str(captions)})
+    logged = json.loads(next(samples.parent.glob("results_*.json")).read_text())
+    assert logged["results"]["captionqa"]["score,official"] == 1
+    assert len(read_lines(samples)) == 12
+    rescored = tellback.score("captionqa", samples)["metrics"]
+    assert rescored == {
+        key: None if value == "N/A" else value
+        for key, value in logged["results"]["captionqa"].items()
+        if "," in key and "_stderr_stderr" not in key
+    }
+
+
+def test_undefined_values_print_and_stay_valid_json(crai):
+    loaded = load_tasks(["crai"], {"tellback": {"data": str(crai)}, "api_key": "sk-private"})
+    results = evaluate(lm=ScriptedLM(), task_dict=loaded)
+    assert "spearman_hp" in make_table(results)
+    assert "sk-private" not in json.dumps(results, allow_nan=False, default=str)
+
+
+@pytest.mark.parametrize(
+    ("metadata", "message"),
+    [
+        ({"tellback": {"caption": "x"}}, "Unknown option 'caption'. Did you mean 'captions'"),
+        ({"tellback": {"yes_no": "maybe"}}, "Option 'yes_no' is 'maybe'"),
+        ({"data": "mine.jsonl"}, "key 'data' is not understood"),
+        ({"telback": {}}, "key 'telback' is not understood"),
+    ],
+)
+def test_wrong_options_are_refused(metadata, message):
+    with pytest.raises(InputError, match=message):
+        load_tasks(["captionqa"], metadata)
+
+
+def test_a_server_that_would_get_one_image_of_two_is_refused(crai, serve):
+    server = serve(judge)
+    with pytest.raises(InputError, match="max_images=2"):
+        stock("crai", served(server), {"data": str(crai)})
+    assert not server.seen
+    metrics, _ = stock("crai", served(server, max_images=2), {"data": str(crai)})
+    assert metrics["spearman,flexible"] == 1
+    assert "<image>" not in server.seen[0].text
+
+
+def test_a_server_needs_the_chat_template(encqa, serve):
+    with pytest.raises(InputError, match="--apply_chat_template"):
+        stock("encqa", served(serve(answer_charts)), {"data": str(encqa)}, chat=False)
+
+
+def test_text_and_image_tasks_cannot_share_a_call(captionqa):
+    options = {"data": str(captionqa), "captions": str(captionqa / "captions.json")}
+    loaded = load_tasks(["captionqa", "captionqa_caption"], {"tellback": options})
+    with pytest.raises(InputError, match="Run them separately"):
+        evaluate(lm=ScriptedLM(), task_dict=loaded)
+
+
+def test_few_shot_is_refused(encqa):
+    loaded = load_tasks(["encqa"], {"tellback": {"data": str(encqa)}})
+    loaded["tasks"]["encqa"].set_config("num_fewshot", 2)
+    with pytest.raises(InputError, match="Leave out --num_fewshot"):
+        evaluate(lm=ScriptedLM(), task_dict=loaded)
+
+
+def test_other_spellings_of_decoding_settings_take_effect(encqa):
+    settings = {"max_tokens": 7, "temperature": 0.7}
+    stock("encqa", lm := ScriptedLM(), {"data": str(encqa)}, gen_kwargs=settings)
+    assert lm.seen[0].settings == {
+        "until": [],
+        "max_gen_toks": 7,
+        "temperature": 0.7,
+        "do_sample": True,
+    }
+
+
+def test_mostly_unparsed_replies_are_shown(encqa, caplog):
+    stock("encqa", ScriptedLM(lambda _: "zzz"), {"data": str(encqa)})
+    assert "MOST REPLIES ARE UNPARSED (6 of 6" in caplog.text
+    assert "0: 'zzz'" in caplog.text
+
+
+def test_samples_keep_their_documents_and_the_request_cache_is_off(encqa, monkeypatch):
+    monkeypatch.setattr("lm_eval.api.task.save_to_cache", lambda **_: pytest.fail("cached"))
+    chosen = {"samples": {"encqa": [2, 0]}, "cache_requests": True}
+    _, samples = stock("encqa", ScriptedLM(answer_charts), {"data": str(encqa)}, **chosen)
+    assert {s["doc_id"]: (s["doc"]["id"], s["resps"]) for s in samples} == {
+        0: ("0", [["b."]]),
+        2: ("3", [["96"]]),
+    }
+
+
+def test_the_reply_cache_draws_a_warning(encqa, tmp_path, caplog):
+    stock("encqa", CachingLM(ScriptedLM(), str(tmp_path / "cache.db")), {"data": str(encqa)})
+    assert "--use_cache does not record which model" in caplog.text
+
+
+def test_predict_only(encqa):
+    loaded = load_tasks(["encqa"], {"tellback": {"data": str(encqa)}})
+    loaded["tasks"]["encqa"].override_metric("bypass")
+    assert len(evaluate(lm=ScriptedLM(), task_dict=loaded)["samples"]["encqa"]) == 12
+
+
+def test_a_template_without_a_system_role_keeps_the_instruction(captionqa):
+    class NoSystemRole(ScriptedLM):
+        def apply_chat_template(self, chat_history, add_generation_prompt=True):
+            return json.dumps(chat_history[-1:])
+
+    write_json(
+        captionqa / "captions.json", dict.fromkeys(["nat_1", "nat_2", "emb_1"], "<image>{{x}}")
+    )
+    options = {"data": str(captionqa), "captions": str(captionqa / "captions.json")}
+    stock("captionqa", lm := NoSystemRole(), options)
+    assert "no explanation.\n\nCaption:\n<\u200bimage>{{x}}\n" in lm.seen[0].text
