@@ -1,0 +1,3 @@
+from tellback.cli import main
+
+main()

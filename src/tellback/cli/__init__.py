@@ -1,0 +1,43 @@
+"""The `tellback` command."""
+
+import logging
+import os
+import sys
+import traceback
+
+import typer
+
+from tellback.cli import evaluate
+from tellback.cli.output import printable
+from tellback.utils.errors import TellbackError
+from tellback.utils.secrets import redact
+
+app = typer.Typer(
+    help="Measure what a vision-language model really saw.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (evaluate.demo, evaluate.path, evaluate.run, evaluate.score):
+    app.command()(command)
+
+
+class _RedactingFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(redact(super().format(record)))
+
+
+def main() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_RedactingFormatter("%(message)s"))
+    logging.basicConfig(handlers=[handler], level=logging.WARNING)
+    logging.getLogger("tellback").setLevel(logging.INFO)
+    try:
+        app(prog_name="tellback")
+    except Exception as error:
+        expected = isinstance(error, TellbackError | OSError)
+        detailed = not expected or os.environ.get("TELLBACK_TRACEBACK")
+        message = traceback.format_exc() if detailed else f"Error: {error}"
+        print(printable(redact(message)), file=sys.stderr)
+        sys.exit(getattr(error, "exit_status", 1))

@@ -1,0 +1,126 @@
+"""The commands that produce scores."""
+
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import tellback
+from tellback.cli import flags
+from tellback.cli.output import emit, say, show_results
+from tellback.pipeline.result import Result
+from tellback.tasks.benchmark import benchmark_names
+
+_BENCHMARKS = ", ".join(benchmark_names())
+_EACH = " With several benchmarks: BENCHMARK=VALUE, repeated."
+
+
+def path(as_json: flags.Json = False) -> None:
+    """Print the folder for lm_eval's --include_path."""
+    emit(lambda: str(tellback.path()), print, as_json=as_json)
+
+
+def run(
+    benchmarks: Annotated[list[str], Argument(metavar="BENCHMARK...", help=_BENCHMARKS)],
+    output_path: flags.OutputFolder,
+    model: flags.Model = None,
+    model_args: flags.ModelArgs = None,
+    reader: flags.Reader = None,
+    reader_args: flags.ReaderArgs = None,
+    captions: Annotated[
+        list[str] | None, Option("--captions", help="Read these; caption nothing." + _EACH)
+    ] = None,
+    data: Annotated[
+        list[str] | None, Option("--data", help="A file, folder or hub name." + _EACH)
+    ] = None,
+    split: Annotated[
+        list[str] | None, Option("--split", help="A CaptionQA domain or a CRAI split." + _EACH)
+    ] = None,
+    task: Annotated[
+        list[str] | None, Option("--task", help="A variant, such as encqa_cot; may be repeated.")
+    ] = None,
+    option: flags.TaskOptions = None,
+    metadata: flags.Metadata = None,
+    processor_args: flags.ProcessorArgs = None,
+    gen_kwargs: flags.GenKwargs = None,
+    reader_gen_kwargs: flags.ReaderGenKwargs = None,
+    batch_size: flags.BatchSize = None,
+    device: flags.Device = None,
+    limit: flags.Limit = None,
+    seed: flags.Seed = 1234,
+    chat_template: Annotated[
+        bool,
+        Option(
+            "--apply_chat_template/--no_chat_template",
+            help="Use each model's chat template if it has one.",
+        ),
+    ] = True,
+    as_json: flags.Json = False,
+) -> None:
+    """Run all stages of one or more benchmarks. Run it again to resume."""
+    work = partial(
+        tellback.run,
+        benchmarks,
+        model=model,
+        model_args=model_args,
+        reader=reader,
+        reader_args=reader_args,
+        captions=flags.per_benchmark(captions, "--captions"),
+        data=flags.per_benchmark(data, "--data"),
+        split=flags.per_benchmark(split, "--split"),
+        task=task,
+        options=flags.task_options(option, metadata),
+        processor_args=processor_args,
+        gen_kwargs=gen_kwargs,
+        reader_gen_kwargs=reader_gen_kwargs,
+        batch_size=batch_size,
+        device=device,
+        limit=limit,
+        seed=seed,
+        chat_template=chat_template,
+        output_path=output_path,
+    )
+    emit(work, show_results, as_json=as_json)
+
+
+def score(
+    benchmark: Annotated[str, Argument(help=_BENCHMARKS)],
+    predictions: Annotated[
+        Path, Option("--predictions", help="Saved replies, a samples file or a run folder.")
+    ],
+    data: flags.Data = None,
+    split: flags.Split = None,
+    task: Annotated[str | None, Option("--task", help="A variant, such as encqa_cot.")] = None,
+    option: flags.TaskOptions = None,
+    metadata: flags.Metadata = None,
+    output_path: flags.OptionalFolder = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Score saved replies, with no model."""
+    work = partial(
+        tellback.score,
+        benchmark,
+        predictions,
+        data=data,
+        split=split,
+        task=task,
+        options=flags.task_options(option, metadata),
+        output_path=output_path,
+    )
+    emit(work, show_results, as_json=as_json)
+
+
+def demo(
+    output_path: flags.OutputFolder = Path("tellback-demo"),
+    device: flags.Device = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Run real small models on small built-in sets, with no account or key."""
+    from tellback.demo import DISCLAIMER, run_demo
+
+    def show(results: list[Result]) -> None:
+        show_results(results)
+        say(f"\n{DISCLAIMER}", "bold")
+
+    emit(partial(run_demo, output_path, device), show, as_json=as_json)

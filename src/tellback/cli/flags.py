@@ -1,0 +1,66 @@
+"""Flags that several commands share. Those that the harness has keep its spelling."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from tellback.tasks.benchmark import benchmark_names
+from tellback.tasks.options import options_in
+from tellback.utils.arguments import parse_arguments
+from tellback.utils.errors import InputError
+
+
+def _text(name: str, description: str, metavar: str = "TEXT") -> Any:
+    return Option(name, help=description, metavar=metavar, show_default=False)
+
+
+Model = Annotated[str | None, _text("--model", "Harness back end. [default: hf-multimodal]")]
+ModelArgs = Annotated[str | None, _text("--model_args", "As for lm_eval: pretrained=NAME,…")]
+Reader = Annotated[str | None, _text("--reader", "Back end of the text-only reader. [default: hf]")]
+ReaderArgs = Annotated[str | None, _text("--reader_args", "The reader's model arguments.")]
+ProcessorArgs = Annotated[
+    str | None, _text("--processor_args", "For the model's processor: do_image_splitting=False,…")
+]
+GenKwargs = Annotated[str | None, _text("--gen_kwargs", "The model's decoding: max_gen_toks=256,…")]
+ReaderGenKwargs = Annotated[str | None, _text("--reader_gen_kwargs", "The reader's decoding.")]
+BatchSize = Annotated[str | None, _text("--batch_size", "Requests in a batch, or auto.", "N")]
+Device = Annotated[str | None, _text("--device", "cpu, cuda, cuda:1… [default: a GPU if any]")]
+Limit = Annotated[
+    float | None, _text("--limit", "Only the first N documents, or this share of them.", "N")
+]
+Seed = Annotated[int, Option("--seed", help="Seed for everything random.")]
+Data = Annotated[str | None, _text("--data", "A file, folder or hub name to use.", "PATH")]
+Split = Annotated[str | None, _text("--split", "A CaptionQA domain or a CRAI split.")]
+TaskOptions = Annotated[
+    list[str] | None, _text("--option", "A task option; may be repeated.", "[BENCHMARK.]NAME=VALUE")
+]
+Metadata = Annotated[
+    str | None, _text("--metadata", 'Task options as for lm_eval: {"tellback": {…}}.', "JSON")
+]
+OutputFolder = Annotated[Path, _text("--output_path", "The folder to write to.", "DIR")]
+OptionalFolder = Annotated[Path | None, _text("--output_path", "A folder to write to.", "DIR")]
+Json = Annotated[bool, Option("--json", help="Print one JSON value and nothing else.")]
+
+
+def task_options(pairs: list[str] | None, metadata: str | None) -> dict[str, Any]:
+    parsed = parse_arguments(metadata, "--metadata")
+    options = dict(options_in(parsed, dict.fromkeys(parsed.keys() - {"tellback"})))
+    for pair in pairs or []:
+        name, equals, value = pair.partition("=")
+        if not equals:
+            raise InputError(f"--option {pair} has no value. Write it as NAME=VALUE.")
+        benchmark, _, name = name.strip().rpartition(".")
+        (options.setdefault(benchmark, {}) if benchmark else options)[name] = value
+    return options
+
+
+def per_benchmark(values: list[str] | None, flag: str) -> str | dict[str, str] | None:
+    """One value, or several written as BENCHMARK=VALUE."""
+    parts = [value.partition("=") for value in values or []]
+    named = {name: value for name, equals, value in parts if equals and name in benchmark_names()}
+    if len(named) == len(parts):
+        return named or None
+    if values and len(values) == 1:
+        return values[0]
+    raise InputError(f"Give {flag} once, or once for each benchmark as {flag} BENCHMARK=VALUE.")

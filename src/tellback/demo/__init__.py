@@ -1,0 +1,39 @@
+"""`tellback demo`: real small models on small sets that are made on the spot."""
+
+from pathlib import Path
+
+from tellback.demo import sets
+from tellback.pipeline.result import Result
+from tellback.pipeline.running import run
+
+MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+READER = "google/flan-t5-base"
+DISCLAIMER = (
+    "These are demo sets, not the benchmarks: drawn charts and scenes with computed labels, and "
+    "two photographs with model-labelled questions. Their numbers show that the pipeline works, "
+    "and nothing more."
+)
+
+
+def run_demo(folder: Path, device: str | None = None) -> list[Result]:
+    results = run(
+        ["captionqa", "encqa", "crai"],
+        task="crai_dimensions",
+        data={
+            "captionqa": sets.write_captionqa(folder / "data" / "captionqa"),
+            "encqa": sets.write_encqa(folder / "data" / "encqa"),
+            "crai": sets.write_crai(folder / "data" / "crai"),
+        },
+        options={"culture": "geometric folk-art"},
+        model_args={"pretrained": MODEL, "dtype": "float32"},
+        processor_args={"do_image_splitting": False},  # 64 tokens an image, not about 860
+        reader_args={"pretrained": READER},
+        gen_kwargs={"max_gen_toks": 8, "captionqa_caption": {"max_gen_toks": 96}},
+        batch_size=4,
+        device=device,
+        output_path=folder / "run",
+    )
+    assert isinstance(results, list)
+    for result in results:
+        result["notes"].insert(0, f"This is a demo set, so this is no {result['benchmark']} score.")
+    return results

@@ -1,0 +1,131 @@
+"""The demo's data, written in the same formats as a user's own."""
+
+import random
+import shutil
+from dataclasses import replace
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from PIL import Image, ImageDraw
+
+from tellback.demo.scenes import COLORS, SHAPES, Scene
+from tellback.tasks.crai.scoring import DIMENSIONS, composite
+from tellback.tasks.crai.tables import SCORE_COLUMNS
+from tellback.utils.files import make_folder, write_json_lines, write_lines
+from tellback.utils.text import read_json
+
+_SCENES = (
+    Scene(1, "red", "circle"),
+    Scene(2, "blue", "square"),
+    Scene(1, "yellow", "triangle", "black"),
+)
+
+
+def _question(text: str, answer: str, choices: Any, category: str) -> dict[str, Any]:
+    return {"question": text, "choices": list(choices), "answer": answer, "category": category}
+
+
+def scene_questions(scene: Scene) -> list[dict[str, Any]]:
+    backgrounds = ("white", "black", "purple")
+    return [
+        _question("What shape is shown?", scene.shape, SHAPES, "Object"),
+        _question(f"What color is the {scene.shape}?", scene.color, COLORS, "Attribute"),
+        _question("What color is the background?", scene.background, backgrounds, "Attribute"),
+    ]
+
+
+def write_captionqa(folder: Path) -> Path:
+    make_folder(folder)
+    rows = []
+    # Each entry is a question, its answer, then the distractors.
+    for name, entries in read_json(Path(__file__).with_name("photo_questions.json"))[
+        "questions"
+    ].items():
+        shutil.copyfile(str(files("sklearn") / "datasets" / "images" / name), folder / name)
+        questions = [_question(entry[0], entry[1], entry[1:], "Photograph") for entry in entries]
+        rows.append({"id": name, "domain": "photographs", "images": [name], "questions": questions})
+    for index, scene in enumerate(_SCENES):
+        name = f"scene_{index}.png"
+        scene.draw().save(folder / name)
+        rows.append(
+            {"id": name, "domain": "scenes", "images": [name], "questions": scene_questions(scene)}
+        )
+    write_json_lines(folder / "questions.jsonl", rows)
+    return folder
+
+
+def write_encqa(folder: Path) -> Path:
+    make_folder(folder)
+    rng, rows, labels = random.Random(0), [], list("ABCD")
+    for index, encoding in enumerate(["length", "position"]):
+        values = dict(zip(labels, rng.sample([20, 40, 60, 80], 4), strict=True))
+        _draw_chart(values, encoding).save(folder / f"{index}.png")
+        above = str([label for label in labels if values[label] > 50])
+        for task, answer_type, question, answer in [
+            (
+                "find_extrema",
+                "multiple_choice",
+                "Which is the highest?",
+                max(labels, key=lambda k: values[k]),
+            ),
+            ("retrieve_value", "numeric", "What is the value of B?", str(values["B"])),
+            ("filter_values", "set", "Which are above 50?", above),
+        ]:
+            rows.append(
+                {
+                    "image_path": f"{index}.png",
+                    "task": task,
+                    "encoding": encoding,
+                    "options": labels,
+                }
+                | {"question": question, "answer_type": answer_type, "true_label": answer}
+            )
+    write_json_lines(folder / "questions.jsonl", rows)
+    return folder / "questions.jsonl"
+
+
+def _draw_chart(values: dict[str, int], encoding: str) -> Image.Image:
+    image = Image.new("RGB", (384, 384), "white")
+    pen = ImageDraw.Draw(image)
+    for tick in range(0, 101, 20):
+        pen.text((36, 340 - 3 * tick), str(tick), "black", anchor="rm", font_size=16)
+        pen.line((42, 340 - 3 * tick, 374, 340 - 3 * tick), "lightgray")
+    for index, (label, value) in enumerate(values.items()):
+        x, y = 90 + 80 * index, 340 - 3 * value
+        pen.text((x, 360), label, "black", anchor="mm", font_size=20)
+        if encoding == "length":
+            pen.rectangle((x - 25, y, x + 25, 340), "steelblue")
+        else:
+            pen.circle((x, y), 10, "steelblue")
+    return image
+
+
+def write_crai(folder: Path) -> Path:
+    """Each "generated" image is its reference with faults added, and its gold counts them."""
+    split = folder / "dev"
+    captions = ["id\timage_id\tversion\tcaption"]
+    gold = ["\t".join(["id", *SCORE_COLUMNS, "CRAI_composite"])]
+    for number, scene in enumerate(_SCENES[:2], 1):
+        image_id = f"img_{number:03}"
+        scene.draw().save(make_folder(split / "imgs" / "ref") / f"{image_id}.png")
+        wrong = replace(scene, color="green", shape="triangle", background="black", count=3)
+        for version, generated in enumerate([scene, wrong], 1):
+            name = f"{image_id}_v{version}"
+            generated.draw().save(make_folder(split / "imgs" / "generated") / f"{name}.png")
+            scores = scene_scores(scene, generated)
+            captions.append(f"{name}\t{image_id}\tv{version}\t{scene.caption}")
+            gold.append("\t".join(map(str, [name, *scores.values(), composite(scores)])))
+    write_lines(split / "captions.tsv", captions)
+    write_lines(split / "gold_human.tsv", gold)
+    return folder
+
+
+def scene_scores(reference: Scene, generated: Scene) -> dict[str, float]:
+    shape, color = reference.shape == generated.shape, reference.color == generated.color
+    setting, invented = (
+        reference.background == generated.background,
+        generated.count > reference.count,
+    )
+    scores = [(shape + color) / 2, setting, shape, color, invented]
+    return dict(zip(DIMENSIONS, map(float, scores), strict=True))

@@ -1,0 +1,1 @@
+"""Running tasks on the harness, with every reply stored as it arrives."""

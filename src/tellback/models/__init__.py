@@ -1,0 +1,1 @@
+"""Loading harness models, and getting replies from them."""

@@ -1,0 +1,116 @@
+"""Replies from a harness model's own `generate_until`, a batch at a time."""
+
+import inspect
+import logging
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from copy import deepcopy
+from typing import Any
+
+from lm_eval.api.instance import Instance
+
+from tellback.models.engine import Engine, Reply, Request
+from tellback.utils.errors import RunError, first_few
+from tellback.utils.files import digest
+from tellback.utils.prompts import is_a
+
+logger = logging.getLogger(__name__)
+
+
+class BatchedEngine(Engine):
+    def __init__(self, lm: Any, batch_size: int) -> None:
+        super().__init__(lm)
+        self.batch_size = batch_size
+
+    def generate(
+        self, requests: Sequence[Request], settings: dict[str, Any], seed: int
+    ) -> Iterator[list[Reply]]:
+        ordered = self.in_order(requests)
+        start = 0
+        while start < len(ordered):
+            batch = ordered[start : start + self.batch_size]
+            # Seeded by its content, a sampled batch comes out the same in a resumed run.
+            with _seeded([seed, [request.key for request in batch]], settings["do_sample"]):
+                texts = self.within_memory(batch, settings)
+            if texts is not None:
+                yield [self.reply(r, text, settings) for r, text in zip(batch, texts, strict=True)]
+                start += len(batch)
+
+    def in_order(self, requests: Sequence[Request]) -> list[Request]:
+        if not is_a(self.lm, "HFLM"):
+            return list(requests)  # a caption's questions stay together, for prefix caches
+        # The harness's own order, so that the batches, and so the replies, are the stock ones.
+        return sorted(requests, key=lambda r: (-len(self.lm.tok_encode(r.context)), r.context))
+
+    def within_memory(self, batch: list[Request], settings: dict[str, Any]) -> list[Any] | None:
+        """The batch's texts, or None after halving a batch size that did not fit."""
+        try:
+            return self.generate_batch(batch, settings)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+        # Outside the handler, whose traceback still holds the tensors.
+        free_device_memory()
+        if len(batch) == 1:
+            raise RunError(
+                f"Out of memory on {first_few(r.id for r in batch)} alone. Use a smaller dtype, "
+                "fewer pixels (--processor_args) or more devices; the replies so far are kept."
+            )
+        self.batch_size = len(batch) // 2
+        logger.warning("Out of memory: going on with batches of %d.", self.batch_size)
+        return None
+
+    def generate_batch(self, batch: list[Request], settings: dict[str, Any]) -> list[Any]:
+        instances = [
+            Instance(
+                request_type="generate_until",
+                doc={"id": request.id},
+                arguments=(request.context, deepcopy(settings))
+                + (({"visual": list(request.images)},) if request.images else ()),
+                idx=0,
+            )
+            for request in batch
+        ]
+        quiet = "disable_tqdm" in inspect.signature(self.lm.generate_until).parameters
+        return list(self.lm.generate_until(instances, **({"disable_tqdm": True} if quiet else {})))
+
+    def reply(self, request: Request, text: object, settings: dict[str, Any]) -> Reply:
+        if not isinstance(text, str):
+            return Reply(request, failure=f"the model returned {type(text).__name__}, not text")
+        if not (is_a(self.lm, "HFLM") or is_a(self.lm, "VLLM")):
+            return Reply(request, text)
+        # The harness returns only text, so the counts come from tokenizing it again.
+        asked, said = (
+            len(self.lm.tokenizer.encode(part, add_special_tokens=False))
+            for part in (request.context, text)
+        )
+        return Reply(request, text, cut_off=said >= settings["max_gen_toks"], tokens=(asked, said))
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    words = ("out of memory", "can't allocate memory")
+    named = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+    return named or any(phrase in str(error).lower() for phrase in words)
+
+
+def free_device_memory() -> None:
+    import gc
+
+    gc.collect()
+    if "torch" in sys.modules:
+        from accelerate.utils.memory import clear_device_cache
+
+        clear_device_cache()
+
+
+@contextmanager
+def _seeded(content: object, sampled: bool) -> Iterator[None]:
+    if not sampled or "torch" not in sys.modules:
+        yield
+        return
+    import torch
+
+    with torch.random.fork_rng(devices=range(torch.cuda.device_count())):
+        torch.manual_seed(int(digest(content)[:15], 16))
+        yield

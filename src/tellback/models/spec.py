@@ -1,0 +1,137 @@
+"""A model as the user named it, and its identity, both known before any weights load."""
+
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from tellback.utils.errors import InputError, RunError
+from tellback.utils.files import digest
+from tellback.utils.secrets import is_secret, without_secrets
+
+# These change how fast or where a model runs, and are not meant to change what it says.
+_OPERATIONAL = frozenset(
+    {
+        *("batch_size", "max_batch_size", "device", "device_map", "parallelize", "offload_folder"),
+        *("max_memory_per_gpu", "max_cpu_memory", "gpu_memory_utilization", "trust_remote_code"),
+        *("tensor_parallel_size", "data_parallel_size", "max_images", "cache_dir"),
+        *("num_concurrent", "max_retries", "timeout", "verify_certificate", "ca_cert_path"),
+    }
+)
+_CHECKPOINT_ARGUMENTS = ("pretrained", "peft", "delta", "tokenizer", "lora_local_path")
+_HUB_BACKENDS = ("hf", "huggingface", "vllm", "sglang")
+
+
+@dataclass
+class ModelSpec:
+    backend: Any  # a harness model's name, or a model in memory
+    args: Mapping[str, Any] = field(default_factory=dict)
+    role: str = "model"  # or "reader": the flags' prefix, for messages
+    batch_size: int | str | None = None
+    device: str | None = None
+    processor_args: Mapping[str, Any] = field(default_factory=dict)
+    chat_template: bool = True
+
+    def __post_init__(self) -> None:
+        self.safe_args = without_secrets(self.args)
+        self.batch_size = self.args.get("batch_size", self.batch_size)
+        self.device = self.args.get("device", self.device)
+        size = str(self.batch_size or "auto").partition(":")[0]
+        if self.batch_size == 0 or not (size == "auto" or (size.isdigit() and int(size) > 0)):
+            raise InputError(f"The batch size is '{self.batch_size}'. Give 1 or more, or auto.")
+
+    @property
+    def in_memory(self) -> bool:
+        return not isinstance(self.backend, str)
+
+    @property
+    def name(self) -> str:
+        for key in ("peft", "model", "pretrained"):
+            if isinstance(self.safe_args.get(key), str):
+                return str(self.safe_args[key])
+        return type(self.backend).__name__ if self.in_memory else str(self.backend)
+
+    @cached_property
+    def revisions(self) -> dict[str, str]:
+        """What the weights are now: a hub commit, or a digest of a folder or of the tensors."""
+        if self.in_memory:
+            return {"weights": _in_memory_revision(self.backend, named=bool(self.args))}
+        if not self.backend.startswith(_HUB_BACKENDS):
+            return {}
+        named = {key: self.args[key] for key in _CHECKPOINT_ARGUMENTS if self.args.get(key)}
+        return {key: self._revision(key, str(name)) for key, name in named.items()}
+
+    @cached_property
+    def identity(self) -> str:
+        """Equal for two specs only if one's replies can stand for the other's."""
+        args = {
+            k: v for k, v in self.safe_args.items() if k not in _OPERATIONAL and not is_secret(k)
+        }
+        backend = type(self.backend).__name__ if self.in_memory else self.backend
+        return digest([backend, args, self.revisions, self.processor_args, self.chat_template])
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "backend": "in memory" if self.in_memory else self.backend,
+            "args": self.safe_args,
+            "processor_args": dict(self.processor_args),
+            "revisions": self.revisions,
+            "identity": self.identity,
+        }
+
+    def _revision(self, key: str, name: str) -> str:
+        if (path := Path(name).expanduser()).exists():
+            return _files_revision(path / str(self.args.get("subfolder", "")))
+        from huggingface_hub import errors, hf_hub_download
+
+        small_file = {"peft": "adapter_config.json", "tokenizer": "tokenizer_config.json"}
+        try:
+            fetched = hf_hub_download(
+                name,
+                self.args.get("gguf_file") or small_file.get(key, "config.json"),
+                subfolder=self.args.get("subfolder") or None,
+                revision=str(self.args.get("revision") or "main"),
+                token=self.args.get("token"),
+                cache_dir=self.args.get("cache_dir"),
+            )
+        except Exception as error:  # the hub client's errors share no base class
+            causes = (error, error.__cause__)
+            refused = any(isinstance(e, errors.HfHubHTTPError | ValueError) for e in causes)
+            raise (InputError if refused else RunError)(
+                f"{key}={name} in --{self.role}_args is no folder here, and the hub did not give "
+                f"it ({type(error).__name__}). Check the name, the revision and your access."
+            ) from None
+        parts = Path(fetched).parts
+        return parts[len(parts) - parts[::-1].index("snapshots")]
+
+
+def _files_revision(path: Path) -> str:
+    """Hashing tens of gigabytes would take minutes, so weights count by size, time and start."""
+    files = [path] if path.is_file() else sorted(p for p in path.glob("*") if p.is_file())
+    described = []
+    for file in files:
+        with file.open("rb") as stream:
+            start = stream.read(1 << 16).hex()
+        described.append([file.name, file.stat().st_size, file.stat().st_mtime_ns, start])
+    return digest(described)
+
+
+def _in_memory_revision(model: Any, *, named: bool) -> str:
+    """A training loop changes the weights under one name, so they are hashed."""
+    network = model if hasattr(model, "state_dict") else getattr(model, "model", None)
+    if not hasattr(network, "state_dict"):
+        return "named by its arguments" if named else uuid.uuid4().hex
+    import torch
+    import xxhash
+
+    hashed = xxhash.xxh3_128()
+    for tensor in network.state_dict().values():  # type: ignore[union-attr]
+        if type(tensor) is not torch.Tensor or tensor.is_meta:  # sharded, quantised or offloaded
+            return uuid.uuid4().hex
+        hashed.update(tensor.detach().reshape(-1).contiguous().view(torch.uint8).cpu().numpy().data)
+    image_processor = getattr(getattr(model, "processor", None), "image_processor", None)
+    hashed.update(f"{image_processor} {getattr(network, 'generation_config', None)}".encode())
+    return hashed.hexdigest()

@@ -1,0 +1,1 @@
+"""What the commands do: run a benchmark, or score saved replies."""

@@ -1,0 +1,114 @@
+"""`tellback run`: every stage in order, each model loaded once."""
+
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from tellback.models.checks import check_spec
+from tellback.models.spec import ModelSpec
+from tellback.pipeline.planning import Planner, Stage, options_by_benchmark
+from tellback.pipeline.result import Result
+from tellback.tasks.benchmark import load_benchmark
+from tellback.tasks.options import user_path
+from tellback.utils.arguments import Arguments, parse_arguments
+from tellback.utils.errors import InputError, unknown
+
+PerBenchmark = str | Path | Mapping[str, str | Path] | None
+
+
+def run(
+    benchmark: str | Sequence[str],
+    *,
+    model: Any = None,
+    model_args: Arguments = None,
+    reader: Any = None,
+    reader_args: Arguments = None,
+    captions: PerBenchmark = None,
+    data: PerBenchmark = None,
+    split: PerBenchmark = None,
+    task: str | Sequence[str] | None = None,
+    options: Mapping[str, Any] | None = None,
+    processor_args: Arguments = None,
+    gen_kwargs: Arguments = None,
+    reader_gen_kwargs: Arguments = None,
+    batch_size: int | str | None = None,
+    device: str | None = None,
+    limit: float | None = None,
+    seed: int = 1234,
+    chat_template: bool = True,
+    output_path: str | Path | None = None,
+) -> Result | list[Result]:
+    """Run one or more benchmarks. Several results come as a list.
+
+    `model` and `reader` are each a harness back end's name, a harness model, or a transformers
+    model in memory, which stays usable. Without `output_path` nothing is kept.
+    """
+    if limit is not None and not limit > 0:
+        raise InputError(f"--limit is {limit}. Give a count, or a share between 0 and 1.")
+    benchmarks = [load_benchmark(name) for name in dict.fromkeys(_listed(benchmark))]
+    known_tasks = [name for chosen in benchmarks for name in chosen.all_tasks]
+    task_names = list(dict.fromkeys(_listed(task)))
+    for name in set(task_names).difference(known_tasks):
+        raise unknown("task", name, known_tasks)
+    flags = {"data": data, "split": split, "captions": captions}
+    shares = options_by_benchmark(benchmarks, options or {}, flags)
+    planner = Planner(
+        limit,
+        parse_arguments(gen_kwargs, "--gen_kwargs"),
+        parse_arguments(reader_gen_kwargs, "--reader_gen_kwargs"),
+    )
+    stages = [s for b in benchmarks for s in planner.stages(b, task_names, shares[b.name])]
+
+    common: dict[str, Any] = {
+        "batch_size": batch_size,
+        "device": device,
+        "chat_template": chat_template,
+    }
+    model_spec = reader_spec = None
+    if model is not None or model_args:
+        model_spec = ModelSpec(
+            "hf-multimodal" if model is None else model,
+            parse_arguments(model_args, "--model_args"),
+            processor_args=parse_arguments(processor_args, "--processor_args"),
+            **common,
+        )
+    if reader is not None or reader_args:
+        arguments = parse_arguments(reader_args, "--reader_args")
+        reader_spec = ModelSpec("hf" if reader is None else reader, arguments, "reader", **common)
+    _check_models(stages, model_spec, reader_spec)
+
+    from tellback.pipeline.execution import execute  # imports the harness, which takes a second
+
+    with ExitStack() as stack:
+        scratch = None if output_path else stack.enter_context(tempfile.TemporaryDirectory())
+        folder = user_path(output_path or str(scratch))
+        results = execute(stages, model_spec, reader_spec, folder, seed)
+    for result in results if scratch else []:
+        result["files"] = {}
+    return results[0] if len(results) == 1 else results
+
+
+def _listed(names: str | Sequence[str] | None) -> list[str]:
+    given = [names] if isinstance(names, str) else names or []
+    return [name.strip() for entry in given for name in entry.split(",")]
+
+
+def _check_models(stages: list[Stage], model: ModelSpec | None, reader: ModelSpec | None) -> None:
+    looking = [stage for stage in stages if not stage.is_reading]
+    reading = [stage for stage in stages if stage.is_reading]
+    if looking and model is None:
+        raise InputError(
+            f"{looking[0].task.name} needs a model. Add --model hf-multimodal "
+            "--model_args pretrained=NAME."
+        )
+    if reading and reader is None:
+        raise InputError(
+            f"{reading[0].task.name} needs a text-only reader. Add --reader hf --reader_args "
+            f"pretrained=NAME, or only caption with --task {reading[0].benchmark.caption_task}."
+        )
+    if reader is not None and reading:
+        check_spec(reader, shows_images=False)
+    if model is not None and looking:
+        check_spec(model, shows_images=any(stage.task.shows_images for stage in looking))

@@ -1,0 +1,1 @@
+"""The run folder: a stored format that every later release must open."""

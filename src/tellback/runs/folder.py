@@ -1,0 +1,122 @@
+"""A run folder and its index, `run.json`."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Any, Self
+
+from filelock import FileLock, Timeout
+
+from tellback.runs.replies import ReplyStore
+from tellback.utils.errors import InputError, first_few
+from tellback.utils.files import make_folder, write_json
+from tellback.utils.text import read_json
+
+FORMAT_VERSION = 1
+INDEX = "run.json"
+_PACKAGES = ("tellback", "lm_eval", "transformers", "datasets", "torch", "accelerate", "vllm")
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.tasks: dict[str, dict[str, Any]] = {}
+        if (path / INDEX).exists():
+            self.tasks = _read_index(path / INDEX)["tasks"]
+
+    @classmethod
+    def existing(cls, path: Path) -> Self:
+        if not (path / INDEX).is_file():
+            raise InputError(f"{path}: holds no {INDEX}. Give the --output_path of a tellback run.")
+        return cls(path)
+
+    @classmethod
+    @contextmanager
+    def locked(cls, path: Path) -> Iterator[Self]:
+        """Open a folder for writing. The lock goes with the process, however that ends."""
+        lock = FileLock(make_folder(path) / ".lock")
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            raise InputError(
+                f"{path}: another process is running in this folder. Wait for it to end, or "
+                "choose another --output_path."
+            ) from None
+        try:
+            for leftover in path.glob(".*.partial"):
+                leftover.unlink()
+            yield cls(path)
+        finally:
+            lock.release()
+
+    def replies(self, stage: str) -> ReplyStore:
+        return ReplyStore(self.path / "replies" / f"{stage}.jsonl")
+
+    def begin(self, entries: Mapping[str, dict[str, Any]]) -> None:
+        """Record the tasks about to run, and withdraw their old results, which may be another
+        model's. The replies stay, so the old command gives them back without a model."""
+        old_files = [
+            n for task in entries for n in self.tasks.get(task, {}).get("files", {}).values()
+        ]
+        for name in old_files:
+            (self.path / Path(name).name).unlink(missing_ok=True)
+        self.tasks |= {task: entry | {"status": "running"} for task, entry in entries.items()}
+        self._save()
+
+    def claim(self, task: str, kind: str, name: str) -> Path:
+        """The path for one of a task's files. A name that is taken gets the task's name added."""
+        files = self.tasks[task].setdefault("files", {})
+        if kind not in files:
+            taken = (self.path / name).exists()
+            files[kind] = f"{Path(name).stem}_{task}{Path(name).suffix}" if taken else name
+            self._save()  # first, so that no crash leaves a file that the index does not know
+        return self.path / str(files[kind])
+
+    def update(self, task: str, **fields: Any) -> None:
+        self.tasks[task] |= fields
+        self._save()
+
+    def mark_incomplete(self, reason: str) -> None:
+        for entry in self.tasks.values():
+            if entry["status"] == "running":
+                entry |= {"status": "incomplete", "error": reason}
+        with suppress(OSError):  # the disk may be what failed
+            self._save()
+
+    def file(self, task: str, kind: str) -> Path:
+        """One of the files of a task that is complete."""
+        entry = self.tasks.get(task)
+        if entry is None:
+            raise InputError(f"{self.path}: has no run of {task}, only of {first_few(self.tasks)}.")
+        if entry["status"] != "complete":
+            raise InputError(f"{self.path}: {task} is incomplete. Run its command again to finish.")
+        return self.path / Path(entry["files"][kind]).name
+
+    def _save(self) -> None:
+        statuses = {entry["status"] for entry in self.tasks.values()}
+        index = {
+            "format_version": FORMAT_VERSION,
+            "status": next((s for s in ("running", "incomplete") if s in statuses), "complete"),
+            "packages": _package_versions(),
+            "tasks": self.tasks,
+        }
+        write_json(self.path / INDEX, index)
+
+
+def _read_index(path: Path) -> dict[str, Any]:
+    index = read_json(path)
+    version = index.get("format_version") if isinstance(index, dict) else None
+    if not isinstance(version, int) or not isinstance(index.get("tasks"), dict):
+        raise InputError(f"{path}: not written by tellback. Choose another folder.")
+    if version > FORMAT_VERSION:
+        raise InputError(f"{path}: has format {version}, from a later release. Upgrade tellback.")
+    return dict(index)
+
+
+def _package_versions() -> dict[str, str]:
+    versions = {}
+    for package in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return versions

@@ -1,0 +1,96 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from support import command, write_json, write_lines
+from support.data import ENCQA_REPLIES, captionqa_rows, name_colors, read_colors
+
+REPLIES = [{"id": i, "response": text} for i, text in enumerate(ENCQA_REPLIES.values())]
+
+
+def test_path(cli):
+    assert (Path(cli("path").stdout.strip()) / "encqa/encqa.yaml").is_file()
+
+
+def test_quick_commands_import_no_torch(encqa, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
+    predictions = write_lines(tmp_path / "p.jsonl", REPLIES)
+    for arguments in (
+        ["--help"],
+        ["path"],
+        ["score", "encqa", "--predictions", predictions, "--data", encqa],
+    ):
+        done = command(*arguments)
+        imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+        assert done.returncode == 0
+        assert "tellback.cli" in imported
+        assert "torch" not in imported
+
+
+@pytest.mark.parametrize("form", ["jsonl", "list", "object", "csv"])
+def test_score_reads_each_form_and_prints_strict_json(cli, encqa, tmp_path, form):
+    path = tmp_path / "replies"
+    if form == "csv":
+        path.write_text(
+            "id,response\n" + "".join(f'{r["id"]},"{r["response"]}"\n' for r in REPLIES)
+        )
+    elif form == "jsonl":
+        write_lines(path, REPLIES)
+    else:
+        write_json(path, REPLIES if form == "list" else {r["id"]: r["response"] for r in REPLIES})
+    done = cli("score", "encqa", "--predictions", path, "--data", encqa, "--json")
+    result = json.loads(done.stdout, parse_constant=pytest.fail)
+    assert (result["benchmark"], result["n"], result["metrics"]["acc,flexible"]) == (
+        "encqa",
+        6,
+        0.5,
+    )
+    assert result["metrics"]["smape_stderr,official"] is None
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        (REPLIES[:5], "no reply for 1 of 6 ids: 5"),
+        ([*REPLIES[:5], {"id": 5, "response": None}], "no reply for 1 of 6 ids: 5"),
+        ([*REPLIES, {"id": 6, "response": "A"}], "1 id(s) are not in the data: 6"),
+        ([*REPLIES, REPLIES[0]], "line 7: 1 duplicate id(s): 0"),
+        ([{"id": 0, "answer": "A"}], "line 1: no value for 'response'"),
+        ([{"id": 0, "response": "A" * 500_001}], "line 1: a text of more than 500,000"),
+    ],
+)
+def test_bad_input_exits_2_with_one_line(cli, encqa, tmp_path, rows, message):
+    done = cli(
+        "score", "encqa", "--predictions", write_lines(tmp_path / "p.jsonl", rows), "--data", encqa
+    )
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
+    assert "p.jsonl" in done.stderr
+    assert message in done.stderr
+
+
+def test_a_subset_is_scored_on_request_and_says_so(cli, encqa, tmp_path):
+    path = write_lines(tmp_path / "p.jsonl", REPLIES[:5])
+    done = cli(
+        "score", "encqa", "--predictions", path, "--data", encqa, "--option", "allow_missing=true"
+    )
+    assert "n = 5" in done.stdout
+    assert "This is a subset" in done.stdout
+
+
+def test_run_prints_tables_in_which_data_stays_text(cli, captionqa, serve, tmp_path):
+    rows = captionqa_rows()
+    rows[0]["questions"][0]["category"] = "[/bold]\x1b[2J"
+    write_lines(captionqa / "questions.jsonl", rows)
+    captioner = serve(name_colors)
+    done = cli(
+        *("run", "captionqa", "--data", captionqa, "--output_path", tmp_path / "run"),
+        *("--model", "local-chat-completions", "--model_args", captioner.args),
+        *("--reader", "local-chat-completions", "--reader_args", serve(read_colors).args),
+        *("--metadata", '{"tellback": {"prompt": "short"}}'),
+    )
+    assert done.returncode == 0, done.stderr
+    assert "score,official = 1.0000" in done.stdout
+    assert "[/bold]\ufffd[2J" in done.stdout
+    assert "100%" in done.stderr
+    assert captioner.seen[0].text == "Write a very short caption for the given image."

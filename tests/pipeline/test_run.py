@@ -1,0 +1,168 @@
+import gc
+import json
+import weakref
+
+import pytest
+from lm_eval.api.registry import model_registry, register_model
+
+import tellback
+from support import write_json, write_lines
+from support.data import answer_charts, judge, name_colors, read_colors
+from support.models import ScriptedLM, stock
+from tellback import InputError
+
+SCRIPTS = {
+    "reader": read_colors,
+    "vlm": lambda seen: (
+        name_colors if "Describe" in seen.text else judge if "dhow" in seen.text else answer_charts
+    )(seen),
+}
+
+
+class Counted(ScriptedLM):
+    """Records each load, with the number of models still in memory at that moment."""
+
+    loads, alive = [], weakref.WeakSet()
+
+    def __init__(self, script, **_):
+        super().__init__(SCRIPTS[script])
+        self.loads.append((script, len(self.alive)))
+        self.alive.add(self)
+
+
+@pytest.fixture
+def models():
+    if "counted" not in model_registry:
+        register_model("counted")(Counted)
+    gc.collect()
+    Counted.loads.clear()
+    return {
+        "model": "counted",
+        "model_args": "script=vlm",
+        "reader": "counted",
+        "reader_args": "script=reader",
+    }
+
+
+def test_each_model_loads_once_after_the_last_is_released(models, captionqa, encqa, crai, tmp_path):
+    data = {"captionqa": captionqa, "encqa": encqa, "crai": crai}
+    results = tellback.run(list(data), data=data, output_path=tmp_path / "run", **models)
+    assert Counted.loads == [("vlm", 0), ("reader", 0)]
+    assert [r["metrics"][r["headline"]] for r in results] == pytest.approx([1, 2 / 6, 1])
+    captions = json.loads((tmp_path / "run/captions.json").read_text())
+    assert captions == {"nat_1": "red", "nat_2": "green", "emb_1": "blue red"}
+
+    again = tellback.run(list(data), data=data, output_path=tmp_path / "run", **models)
+    assert len(Counted.loads) == 2
+    assert [r["metrics"] for r in again] == [r["metrics"] for r in results]
+    assert len(list((tmp_path / "run").glob("samples_*"))) == 4
+
+
+def test_run_score_and_the_harness_agree(encqa, tmp_path):
+    result = tellback.run(
+        "encqa", model=ScriptedLM(answer_charts), data=encqa, output_path=tmp_path / "run"
+    )
+    harness, _ = stock("encqa", ScriptedLM(answer_charts), {"data": str(encqa)})
+    assert result["metrics"] == {
+        k: None if v == "N/A" else v
+        for k, v in harness.items()
+        if "," in k and "_stderr_stderr" not in k
+    }
+    assert (
+        json.loads(next((tmp_path / "run").glob("results_*")).read_text())["results"]["encqa"]
+        == harness
+    )
+    for given in ({}, {"data": encqa}):
+        assert tellback.score("encqa", tmp_path / "run", **given)["metrics"] == result["metrics"]
+
+
+def test_a_limit_counts_the_documents_of_the_first_task(captionqa):
+    captioner, reader = ScriptedLM(name_colors), ScriptedLM(read_colors)
+    result = tellback.run("captionqa", model=captioner, reader=reader, data=captionqa, limit=2)
+    assert (len(captioner.seen), result["n"]) == (2, 4)
+    captions = captionqa / "captions.json"
+    assert (
+        tellback.run("captionqa", reader=reader, captions=captions, data=captionqa, limit=3)["n"]
+        == 3
+    )
+
+
+def test_gen_kwargs_leave_the_reader_alone(captionqa):
+    captioner, reader = ScriptedLM(name_colors), ScriptedLM(read_colors)
+    tellback.run(
+        "captionqa", model=captioner, reader=reader, data=captionqa, gen_kwargs="max_gen_toks=9"
+    )
+    assert [lm.seen[0].settings["max_gen_toks"] for lm in (captioner, reader)] == [9, 4]
+
+
+def test_captioning_alone_keeps_a_users_own_captions_file(captionqa):
+    before = (captionqa / "captions.json").read_text()
+    result = tellback.run(
+        "captionqa",
+        task="captionqa_caption",
+        model=ScriptedLM(),
+        data=captionqa,
+        output_path=captionqa,
+    )
+    assert (captionqa / "captions.json").read_text() == before
+    assert result["files"]["captions"].endswith("captions_captionqa_caption.json")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"reader": None, "reader_args": None}, "needs a text-only reader"),
+        ({"reader": "hff"}, "Did you mean 'hf'"),
+        ({"reader": "hf", "reader_args": "pretraind=x"}, "Use 'pretrained'"),
+        ({"reader": "hf", "reader_args": "pretrained=/no/such/folder"}, "is no folder here"),
+        ({"reader": "hf", "reader_args": "pretrained=x,dtype=float33"}, "Unknown dtype"),
+        ({"reader": "hf", "reader_args": "pretrained=x,device=cuda:99"}, "no device cuda:99"),
+        (
+            {"reader": "local-chat-completions", "reader_args": "model=x"},
+            "needs the server's address",
+        ),
+        ({"reader_args": "gpt2"}, "Part 1 of --reader_args has no '='"),
+        ({"model": "hf"}, "takes no images"),
+        ({"processor_args": "size=3"}, "--processor_args need"),
+        ({"split": "natral"}, "Did you mean 'natural'"),
+        ({"task": "encqa_cot"}, "Unknown task"),
+        ({"options": {"promt": "short"}}, "Did you mean 'prompt'"),
+        ({"options": {"prompt": "taxonomy"}}, "go together"),
+        ({"gen_kwargs": "max_gen_toks=many"}, "max_gen_toks is 'many'"),
+        ({"batch_size": "0"}, "batch size"),
+        ({"limit": 0}, "--limit is 0"),
+    ],
+)
+def test_mistakes_are_found_before_any_model_loads(models, captionqa, change, message):
+    with pytest.raises(InputError, match=message):
+        tellback.run("captionqa", data=captionqa, **models | change)
+    assert not Counted.loads
+
+
+def test_a_broken_image_is_named_before_any_model_loads(models, captionqa):
+    (captionqa / "green.png").write_text("password=hunter2")
+    with pytest.raises(InputError, match=r"green\.png: not a readable image"):
+        tellback.run("captionqa", data=captionqa, **models)
+    assert not Counted.loads
+
+
+def test_samples_are_not_scored_against_another_option_order(captionqa, tmp_path):
+    row = {
+        "id": "nat_1",
+        "question": "Is it red or tan?",
+        "choices": ["red", "tan"],
+        "answer": "red",
+    }
+    data = write_lines(tmp_path / "set.jsonl", [row])
+    captions = write_json(tmp_path / "captions.json", {"nat_1": "red"})
+    options = {"yes_no": "paper"}
+    tellback.run(
+        "captionqa",
+        reader=ScriptedLM(),
+        captions=captions,
+        data=data,
+        options=options,
+        output_path=tmp_path / "run",
+    )
+    with pytest.raises(InputError, match="asked differently"):
+        tellback.score("captionqa", tmp_path / "run", data=data)
