@@ -18,6 +18,7 @@ class Benchmark:
     tables: Callable[[Scored], list[Table]]
     summary: Sequence[str]  # the metrics of the first table that a result shows
     caption_task: str | None = None  # runs first, and its replies are the option `captions`
+    keeps_splits_apart: bool = False  # a run folder holds a result for each split
     official_reader: str | None = None
     remarks: Callable[[Scored], list[str]] = lambda _: []
     # Reads the benchmark's own format of predictions, or returns None for any other.

@@ -38,6 +38,14 @@ class Options(BaseModel):
             )
             raise InputError(f"{subject}: {first['msg'].removeprefix('Value error, ')}.") from None
 
+    def with_whole_paths(self) -> dict[str, Any]:
+        """The options as a record that stays true in another working folder."""
+        values = self.model_dump()
+        for name in ("data", "captions", "taxonomy", "rubric", "videos"):
+            if values.get(name) and user_path(values[name]).exists():
+                values[name] = str(user_path(values[name]).absolute())
+        return values
+
     @classmethod
     def from_metadata(cls, metadata: Mapping[str, Any]) -> Self:
         return cls.parse(options_in(metadata, cls.model_fields))

@@ -46,7 +46,8 @@ class Row:
 
     def value(self, name: str) -> Any:
         if self.fields.get(name) is None:
-            raise self.error(f"no value for '{name}'. Add it (found: {first_few(self.fields, 8)}).")
+            found = first_few((key for key in self.fields if key != name), 8)
+            raise self.error(f"no value for '{name}'. Add it (found: {found}).")
         return self.fields[name]
 
     def text(self, name: str, default: str | None = None) -> str:
@@ -192,6 +193,8 @@ def _find_header(lines: list[str], path: Path, required: Sequence[str]) -> tuple
             if names.issuperset(required):
                 return delimiter, index
             nearest = max(nearest, names.intersection(required), key=len)
+    if path.suffix in (".json", ".jsonl"):
+        raise InputError(f"{path}, line 1: not valid JSON. Remove what stands before the data.")
     missing = [name for name in required if name not in nearest]
     raise InputError(
         f"{path}: no header with the column(s) {', '.join(missing)}. "

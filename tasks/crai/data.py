@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from tellback.tasks.crai.scoring import composite
 from tellback.tasks.crai.tables import read_dimensions
 from tellback.tasks.options import Options, user_path
 from tellback.utils.errors import InputError, first_few, unknown
@@ -75,10 +76,11 @@ def _labels(row: Row) -> dict[str, str]:
 
 
 def _gold(row: Row) -> dict[str, float]:
-    stated = row.number("crai_composite")
+    scores = read_dimensions(row)
+    stated = row.number("crai_composite") if "crai_composite" in row.fields else composite(scores)
     if not -0.1 <= stated <= 1:
         raise row.error(f"CRAI_composite is {stated}. It must be from -0.1 to 1.")
-    return read_dimensions(row) | {"composite": stated}
+    return scores | {"composite": stated}
 
 
 def image_pair(folder: Path, triple: Triple) -> list[str]:
@@ -89,10 +91,14 @@ def image_pair(folder: Path, triple: Triple) -> list[str]:
     ]
 
 
-def _find(folder: Path, kind: str, stem: str, triple: Triple) -> str:
+def find_image(folder: Path, kind: str, stem: str) -> Path | None:
     suffixes = [*_IMAGE_SUFFIXES, *map(str.upper, _IMAGE_SUFFIXES)]
-    for base in (folder, folder.parent):
-        for suffix in suffixes:
-            if (path := base / "imgs" / kind / f"{stem}{suffix}").is_file():
-                return str(path.absolute())
+    bases = (folder, folder.parent)
+    paths = (base / "imgs" / kind / f"{stem}{suffix}" for base in bases for suffix in suffixes)
+    return next((path for path in paths if path.is_file()), None)
+
+
+def _find(folder: Path, kind: str, stem: str, triple: Triple) -> str:
+    if path := find_image(folder, kind, stem):
+        return str(path.absolute())
     raise triple.row.error(f"no image imgs/{kind}/{stem}.png, .jpg or .jpeg in {folder}. Add it.")

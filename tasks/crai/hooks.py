@@ -136,6 +136,7 @@ def outputs(scored: Scored) -> dict[str, str]:
 BENCHMARK = Benchmark(
     name="crai",
     tasks=["crai", "crai_dimensions"],
+    keeps_splits_apart=True,
     tables=tables,
     remarks=remarks,
     read_native=read_table,

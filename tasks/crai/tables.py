@@ -45,6 +45,6 @@ def to_tsv(judgements: Judgements) -> str:
         if scores is None:
             writer.writerow([name] + [""] * (len(COLUMNS) - 1))
         else:
-            rounded = [round(scores[dimension], 6) for dimension in DIMENSIONS]
-            writer.writerow([name, *(f"{x:.6f}" for x in rounded), f"{composite(scores):.4f}"])
+            written = [f"{scores[dimension]:.10g}" for dimension in DIMENSIONS]
+            writer.writerow([name, *written, f"{composite(scores):.4f}"])
     return text.getvalue()

@@ -7,7 +7,7 @@ import traceback
 
 import typer
 
-from tellback.cli import evaluate
+from tellback.cli import analyse, evaluate
 from tellback.cli.output import printable
 from tellback.utils.errors import TellbackError
 from tellback.utils.secrets import redact
@@ -19,7 +19,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (evaluate.demo, evaluate.path, evaluate.run, evaluate.score):
+for command in (
+    *(evaluate.demo, evaluate.path, evaluate.run, evaluate.score),
+    *(analyse.calibrate, analyse.export),
+):
     app.command()(command)
 
 

@@ -56,6 +56,11 @@ def run(
             help="Use each model's chat template if it has one.",
         ),
     ] = True,
+    calibrate: Annotated[
+        bool, Option("--calibrate", help="CRAI: judge train too, fit to it, and predict the split.")
+    ] = False,
+    alpha: flags.Alpha = None,
+    covariate: flags.Covariate = None,
     as_json: flags.Json = False,
 ) -> None:
     """Run all stages of one or more benchmarks. Run it again to resume."""
@@ -79,6 +84,9 @@ def run(
         limit=limit,
         seed=seed,
         chat_template=chat_template,
+        calibrate=calibrate,
+        alpha=alpha,
+        covariate=covariate,
         output_path=output_path,
     )
     emit(work, show_results, as_json=as_json)
@@ -91,7 +99,7 @@ def score(
     ],
     data: flags.Data = None,
     split: flags.Split = None,
-    task: Annotated[str | None, Option("--task", help="A variant, such as encqa_cot.")] = None,
+    task: flags.Task = None,
     option: flags.TaskOptions = None,
     metadata: flags.Metadata = None,
     output_path: flags.OptionalFolder = None,

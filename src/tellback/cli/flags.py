@@ -40,6 +40,13 @@ Metadata = Annotated[
 ]
 OutputFolder = Annotated[Path, _text("--output_path", "The folder to write to.", "DIR")]
 OptionalFolder = Annotated[Path | None, _text("--output_path", "A folder to write to.", "DIR")]
+Task = Annotated[str | None, _text("--task", "A variant, such as encqa_cot.")]
+Alpha = Annotated[
+    float | None, _text("--alpha", "The ridge penalty. [default: by grouped cross-validation]", "A")
+]
+Covariate = Annotated[
+    str | None, _text("--covariate", "The column that the control knows. [default: version]")
+]
 Json = Annotated[bool, Option("--json", help="Print one JSON value and nothing else.")]
 
 

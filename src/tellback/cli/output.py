@@ -3,9 +3,9 @@
 import json
 import re
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import redirect_stdout
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from rich import box
 from rich.console import Console
@@ -59,15 +59,23 @@ def show_table(table: Table) -> None:
     console().print(shown)
 
 
-def show_all(tables: Iterable[Table], notes: Sequence[str] = (), files: Iterable[str] = ()) -> None:
-    for table in tables:
+def show_sections(result: Mapping[str, Any]) -> None:
+    """The tables, verdict, notes and files that any command's result may have."""
+    for table in result["tables"]:
         show_table(table)
     say("")
-    for note in notes:
+    if "verdict" in result:
+        say(result["verdict"], "bold")
+    for note in result["notes"]:
         loud = note.startswith("WARNING")
         say(note if loud else f"Note: {note}", "bold red" if loud else "")
-    for path in files:
+    for path in result["files"].values():
         say(f"Wrote {path}", "dim")
+
+
+def show_calibration(result: Mapping[str, Any]) -> None:
+    say(f"\ncrai calibration · {result['split']} · n = {result['n']}", "bold")
+    show_sections(result)
 
 
 def show_results(results: Result | list[Result]) -> None:
@@ -75,4 +83,6 @@ def show_results(results: Result | list[Result]) -> None:
         model = f" · {result['model']}" if "model" in result else ""
         headline = f"{result['headline']} = {cell(result['metrics'][result['headline']])}"
         say(f"\n{result['task']}{model} · n = {result['n']} · {headline}", "bold")
-        show_all(result["tables"], result["notes"], result["files"].values())
+        show_sections(result)
+        if "calibration" in result:
+            show_calibration(result["calibration"])

@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from tellback.demo import sets
+from tellback.demo import ratings, sets
+from tellback.pipeline.calibrating import calibrate
 from tellback.pipeline.result import Result
 from tellback.pipeline.running import run
 
@@ -36,4 +37,11 @@ def run_demo(folder: Path, device: str | None = None) -> list[Result]:
     assert isinstance(results, list)
     for result in results:
         result["notes"].insert(0, f"This is a demo set, so this is no {result['benchmark']} score.")
+    simulated = ratings.write_ratings(folder / "data" / "ratings")
+    calibration = calibrate(
+        data=simulated, train=simulated / "train/judge.tsv", apply=simulated / "dev/judge.tsv"
+    )
+    calibration["split"] = "synthetic dev"
+    calibration["notes"].insert(0, ratings.NOTE)
+    results[-1]["calibration"] = calibration
     return results

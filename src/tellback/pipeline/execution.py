@@ -12,6 +12,7 @@ from tellback.models.checks import model_class
 from tellback.models.loading import load
 from tellback.models.served import ServedEngine
 from tellback.models.spec import ModelSpec
+from tellback.pipeline.calibrating import CalibrationStep
 from tellback.pipeline.planning import Stage
 from tellback.pipeline.result import Result, result_of
 from tellback.runs.folder import RunFolder
@@ -25,7 +26,12 @@ logger = logging.getLogger(__name__)
 
 
 def execute(
-    stages: list[Stage], model: ModelSpec | None, reader: ModelSpec | None, path: Path, seed: int
+    stages: list[Stage],
+    calibrations: list[CalibrationStep],
+    model: ModelSpec | None,
+    reader: ModelSpec | None,
+    path: Path,
+    seed: int,
 ) -> list[Result]:
     """All the model's stages, then all the reader's. Results come in the order of `stages`."""
     specs = {s.label: spec for s in stages if (spec := reader if s.is_reading else model)}
@@ -40,6 +46,8 @@ def execute(
                 if stage.is_reading:
                     asker.before_first_request.clear()
                 results[stage.label] = _run_stage(stage, specs[stage.label], asker, results)
+            for step in calibrations:
+                results[step.target.label]["calibration"] = step.run(folder)
         except BaseException as error:
             folder.mark_incomplete(redact(str(error)) or type(error).__name__)
             if isinstance(error, OSError) and not isinstance(error, InputError):
@@ -51,6 +59,7 @@ def execute(
         finally:
             asker.slot.release()
     feeding = {stage.captioner.label for stage in stages if stage.captioner}
+    feeding |= {step.train.label for step in calibrations}
     return [results[stage.label] for stage in stages if stage.label not in feeding]
 
 

@@ -31,9 +31,14 @@ class Stage:
         return self.benchmark.caption_task not in (None, self.task.name)
 
     @property
+    def split(self) -> str | None:
+        return getattr(self.task.options.parse(self.options), "split", None)
+
+    @property
     def label(self) -> str:
         """Its name in the run folder."""
-        return self.task.name
+        apart = self.benchmark.keeps_splits_apart
+        return f"{self.task.name}@{self.split}" if apart else self.task.name
 
     def describe(self) -> dict[str, Any]:
         images = [i.source.digest() for doc in self.docs for i in self.task.images(doc)]
@@ -41,9 +46,10 @@ class Stage:
             "benchmark": self.benchmark.name,
             "task": self.task.name,
             "version": self.task.version,
-            "options": self.task.options.parse(self.options).model_dump(),
+            "options": self.task.options.parse(self.options).with_whole_paths(),
             "generation_kwargs": self.gen_kwargs,
             "limit": self.limit,
+            "preparatory": self.task.name == self.benchmark.caption_task or self.split == "train",
             "data_digest": digest([[essence(doc) for doc in self.docs], images]),
         }
 

@@ -32,12 +32,13 @@ def score(
 ) -> Result:
     """Score a file of replies, a harness samples file or a run folder."""
     chosen = load_benchmark(benchmark)
-    given = dict(options or {}) | {k: v for k, v in {"data": data, "split": split}.items() if v}
+    flags: Given = {"data": data, "split": split}
+    given = dict(options or {}) | {name: value for name, value in flags.items() if value}
     path = user_path(predictions)
     if path.is_dir():
         folder = RunFolder.existing(path)
-        ran = [name for name in chosen.tasks if name in folder.tasks] or list(chosen.tasks)
-        path = folder.file(task or ran[0], "samples")
+        of_split = given.get("split") if chosen.keeps_splits_apart else None
+        path = folder.file(folder.find(benchmark, task, of_split), "samples")
     scored, notes = (_samples if is_samples_file(path) else _rows)(chosen, task, path, given)
     result = result_of(chosen, scored, notes)
     for alarm in scored.alarms():

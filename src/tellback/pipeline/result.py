@@ -1,7 +1,7 @@
 """The result of one task, as `--json` prints it and the Python functions return it."""
 
 from collections.abc import Sequence
-from typing import NotRequired, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from tellback.tasks.benchmark import Benchmark
 from tellback.tasks.scored import Scored, Table
@@ -17,6 +17,7 @@ class Result(TypedDict):
     notes: list[str]
     files: dict[str, str]
     model: NotRequired[str]
+    calibration: NotRequired[dict[str, Any]]
 
 
 def result_of(benchmark: Benchmark, scored: Scored, notes: Sequence[str]) -> Result:

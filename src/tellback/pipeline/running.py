@@ -8,6 +8,7 @@ from typing import Any
 
 from tellback.models.checks import check_spec
 from tellback.models.spec import ModelSpec
+from tellback.pipeline.calibrating import plan_calibrations
 from tellback.pipeline.planning import Planner, Stage, options_by_benchmark
 from tellback.pipeline.result import Result
 from tellback.tasks.benchmark import load_benchmark
@@ -38,6 +39,9 @@ def run(
     limit: float | None = None,
     seed: int = 1234,
     chat_template: bool = True,
+    calibrate: bool = False,
+    alpha: float | None = None,
+    covariate: str | None = None,
     output_path: str | Path | None = None,
 ) -> Result | list[Result]:
     """Run one or more benchmarks. Several results come as a list.
@@ -60,6 +64,10 @@ def run(
         parse_arguments(reader_gen_kwargs, "--reader_gen_kwargs"),
     )
     stages = [s for b in benchmarks for s in planner.stages(b, task_names, shares[b.name])]
+    if not calibrate and (alpha is not None or covariate):
+        raise InputError("--alpha and --covariate belong to --calibrate. Add it.")
+    calibrations = plan_calibrations(planner, stages, covariate, alpha) if calibrate else []
+    stages += [step.train for step in calibrations]
 
     common: dict[str, Any] = {
         "batch_size": batch_size,
@@ -84,7 +92,7 @@ def run(
     with ExitStack() as stack:
         scratch = None if output_path else stack.enter_context(tempfile.TemporaryDirectory())
         folder = user_path(output_path or str(scratch))
-        results = execute(stages, model_spec, reader_spec, folder, seed)
+        results = execute(stages, calibrations, model_spec, reader_spec, folder, seed)
     for result in results if scratch else []:
         result["files"] = {}
     return results[0] if len(results) == 1 else results

@@ -84,11 +84,32 @@ class RunFolder:
         with suppress(OSError):  # the disk may be what failed
             self._save()
 
+    def labels(
+        self, benchmark: str | None = None, task: str | None = None, split: str | None = None
+    ) -> list[str]:
+        """The results that match. Unless asked for, captioning and train count only if alone."""
+        matching = {
+            label: entry
+            for label, entry in self.tasks.items()
+            if benchmark in (None, entry["benchmark"])
+            and task in (None, entry["task"])
+            and split in (None, entry["options"].get("split"))
+        }
+        final = [label for label, entry in matching.items() if not entry["preparatory"]]
+        if not matching:
+            wanted = " ".join(filter(None, [task or benchmark, split and f"on {split}"]))
+            raise InputError(f"{self.path}: has no run of {wanted}, only {first_few(self.tasks)}.")
+        return final or list(matching)
+
+    def find(self, benchmark: str | None, task: str | None = None, split: str | None = None) -> str:
+        labels = self.labels(benchmark, task, split)
+        if len(labels) > 1:
+            raise InputError(f"{self.path}: holds {first_few(labels)}. Add --task or --split.")
+        return labels[0]
+
     def file(self, task: str, kind: str) -> Path:
         """One of the files of a task that is complete."""
-        entry = self.tasks.get(task)
-        if entry is None:
-            raise InputError(f"{self.path}: has no run of {task}, only of {first_few(self.tasks)}.")
+        entry = self.tasks[task]
         if entry["status"] != "complete":
             raise InputError(f"{self.path}: {task} is incomplete. Run its command again to finish.")
         return self.path / Path(entry["files"][kind]).name

@@ -1,0 +1,1 @@
+"""Calibrating a CRAI judge to human scores, and checking a submission."""

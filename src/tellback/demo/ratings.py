@@ -1,0 +1,33 @@
+"""Simulated human and judge scores, enough of them to show a calibration."""
+
+import random
+from pathlib import Path
+
+from tellback.tasks.crai.scoring import DIMENSIONS, Scores
+from tellback.tasks.crai.tables import to_tsv
+from tellback.utils.files import write_lines, write_text
+
+NOTE = "This table is from a synthetic set: its human and judge scores are simulated, by no model."
+_SPLITS = {"train": range(1, 25), "dev": range(25, 33)}
+
+
+def write_ratings(folder: Path) -> Path:
+    """Quality falls with the version. The judge sees it through noise, and overrates everything."""
+    rng = random.Random(0)
+
+    def scores(centre: float, noise: float, penalty: float) -> Scores:
+        noisy = {name: min(1, max(0, rng.gauss(centre, noise))) for name in DIMENSIONS}
+        return noisy | {"hp": penalty}
+
+    for split, photos in _SPLITS.items():
+        captions, human, judge = ["id\timage_id\tversion\tcategory\tcaption"], {}, {}
+        for photo, version in ((photo, version) for photo in photos for version in range(1, 6)):
+            name, quality = f"img_{photo:03}_v{version}", rng.gauss(0.9 - 0.13 * version, 0.15)
+            category = ("objects", "people")[photo % 2]
+            captions.append(f"{name}\timg_{photo:03}\tv{version}\t{category}\tsimulated")
+            human[name] = scores(quality, 0.1, penalty=0.0)
+            judge[name] = scores(rng.gauss(quality + 0.2, 0.25), 0.1, penalty=0.3 * rng.random())
+        write_lines(folder / split / "captions.tsv", captions)
+        write_text(folder / split / "gold_human.tsv", to_tsv(human))
+        write_text(folder / split / "judge.tsv", to_tsv(judge))
+    return folder
