@@ -1,14 +1,14 @@
 """Multiple-choice questions that a text-only reader answers from a caption."""
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from string import ascii_uppercase
 
 from tellback.tasks.definition import reading
 from tellback.tasks.documents import Doc
 from tellback.utils.answers import read_choice
-from tellback.utils.errors import first_few
+from tellback.utils.errors import InputError, first_few
 from tellback.utils.records import Row
 
 # The option and the prompt's layout are CaptionQA's (Yang et al., arXiv:2511.21025).
@@ -59,14 +59,23 @@ def read_questions(row: Row, item: str, first_index: int = 0) -> Iterator[Questi
         yield Question(item, index, entry.text("question"), tuple(choices), answer, category)
 
 
-def left_out_note(questions: Sequence[Question]) -> list[str]:
+def question_notes(
+    questions: Sequence[Question], labels: Iterable[str], source: object
+) -> list[str]:
+    """What to say of a set: who labelled it, where its rows tell, and which questions are lost."""
     unusable = [question.id for question in questions if not question.is_usable]
-    if not unusable:
-        return []
-    return [
-        f"{len(unusable)} question(s) have fewer than two choices, or an answer that is not one "
-        f"of them, and are left out: {first_few(unusable)}."
-    ]
+    if len(unusable) == len(questions):
+        raise InputError(
+            f"{source}: no usable question. Each needs two or more choices, and an answer that is "
+            "the text of one of them."
+        )
+    notes = [f"The questions are {label}." for label in sorted(set(filter(None, labels)))[:3]]
+    if unusable:
+        notes.append(
+            f"{len(unusable)} question(s) have fewer than two choices, or an answer that is not "
+            f"one of them, and are left out: {first_few(unusable)}."
+        )
+    return notes
 
 
 def question_document(question: Question, rng: random.Random, *, abstention: bool) -> Doc:

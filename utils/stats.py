@@ -43,6 +43,21 @@ def macro_stderr(pairs: Sequence[tuple[float, str]], clusters: Sequence[str]) ->
     return math.sqrt(math.fsum(total**2 for total in _totals(influences, clusters)))
 
 
+def ratio(pairs: Sequence[Sequence[float]]) -> float | None:
+    """The sum of the numerators over the sum of the denominators."""
+    below = math.fsum(pair[1] for pair in pairs)
+    return math.fsum(pair[0] for pair in pairs) / below if below else None
+
+
+def ratio_stderr(pairs: Sequence[Sequence[float]], clusters: Sequence[str]) -> float | None:
+    if (centre := ratio(pairs)) is None:
+        return None
+    below = math.fsum(pair[1] for pair in pairs)
+    return _error_from_influences(
+        [(pair[0] - centre * pair[1]) / below for pair in pairs], clusters
+    )
+
+
 def spearman(pairs: Sequence[Sequence[float]]) -> float | None:
     """Rank correlation with average ranks for ties. Undefined when either side is constant."""
     first, second = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
@@ -104,5 +119,6 @@ def jackknifed(statistic: Callable[[Sequence[Any]], float | None]) -> Estimator:
 
 MEAN = Estimator(mean, mean_stderr)
 MACRO_MEAN = Estimator(macro_mean, macro_stderr)
+RATIO = Estimator(ratio, ratio_stderr)
 SPEARMAN = jackknifed(spearman)
 COUNT = Estimator(sum)

@@ -32,6 +32,7 @@ class Item:
     id: str
     domain: str
     images: tuple[str, ...]
+    labels: str  # who wrote its questions, where the row says
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,8 @@ def load(source: str | None, *, images: bool) -> QuestionSet:
             raise row.error(f"duplicate id {name}. Give each item its own.")
         if name not in items:
             domain = row.label("domain", DOMAINS.get(name.split("_")[0], OTHER_DOMAIN))
-            items[name] = Item(name, domain, _images(row, folder) if images else ())
+            paths = _images(row, folder) if images else ()
+            items[name] = Item(name, domain, paths, str(row.fields.get("labels") or ""))
         asked = list(read_questions(row, name, counts.get(name, 0)))
         counts[name] = counts.get(name, 0) + len(asked)
         questions += asked

@@ -10,7 +10,6 @@ from tellback.tasks.definition import reading
 from tellback.tasks.documents import Doc, Documents, grouped
 from tellback.tasks.metrics import Metric, Outcome, per_group
 from tellback.tasks.scored import Scored, Table
-from tellback.utils.errors import InputError
 
 
 def image_documents(options: data.CaptionQAOptions, inputs: bool) -> Documents:
@@ -31,12 +30,9 @@ def question_documents(options: data.CaptionQAOptions, inputs: bool) -> Document
         for item in items
         for doc in asked[item.id]
     ]
-    notes = mcqa.left_out_note(loaded.questions)
-    if not docs:
-        raise InputError(
-            f"{options.data}: no usable question. Each needs two or more choices, and an answer "
-            "that is the text of one of them."
-        )
+    chosen = {item.id for item in loaded.in_split(options.split)}
+    questions = [question for question in loaded.questions if question.item in chosen]
+    notes = mcqa.question_notes(questions, (item.labels for item in items), options.data)
     if options.data in (None, data.HUB_NAME):
         notes.append("These are the public questions only, so this is not a leaderboard score.")
     if options.yes_no == "paper":

@@ -16,7 +16,16 @@ from support.models import ScriptedLM, load_tasks, stock
 from tellback import InputError
 from tellback.tasks.benchmark import benchmark_names, load_benchmark
 
-TASKS = {"captionqa", "captionqa_caption", "crai", "crai_dimensions", "encqa", "encqa_cot"}
+TASKS = {
+    "captionqa",
+    "captionqa_caption",
+    "crai",
+    "crai_dimensions",
+    "encqa",
+    "encqa_cot",
+    "video_caption",
+    "video_fidelity",
+}
 
 
 def served(server, **arguments):

@@ -7,7 +7,7 @@ import traceback
 
 import typer
 
-from tellback.cli import analyse, evaluate
+from tellback.cli import analyse, author, evaluate
 from tellback.cli.output import printable
 from tellback.utils.errors import TellbackError
 from tellback.utils.secrets import redact
@@ -21,9 +21,15 @@ app = typer.Typer(
 )
 for command in (
     *(evaluate.demo, evaluate.path, evaluate.run, evaluate.score),
-    *(analyse.calibrate, analyse.export),
+    *(analyse.calibrate, analyse.export, author.questions),
 ):
     app.command()(command)
+audit = typer.Typer(no_args_is_help=True, rich_markup_mode=None)
+audit.command("reader")(author.audit_reader)
+audit.command("questions")(author.audit_questions)
+app.add_typer(
+    audit, name="audit", help="Is this reader, or this question set, fit to measure with?"
+)
 
 
 class _RedactingFormatter(logging.Formatter):

@@ -4,7 +4,7 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 import tellback
 from tellback.cli import flags
@@ -12,6 +12,7 @@ from tellback.cli.output import emit, show_calibration, show_sections
 
 
 def calibrate(
+    context: Context,
     data: Annotated[Path, Option("--data", help="The folder of splits, with human scores.")],
     apply: Annotated[
         list[Path],
@@ -33,21 +34,11 @@ def calibrate(
     as_json: flags.Json = False,
 ) -> None:
     """Fit a CRAI judge to human scores, and show it beside its controls."""
-    work = partial(
-        tellback.calibrate,
-        data=data,
-        apply=apply,
-        train=train or (),
-        calibrator=calibrator,
-        split=split,
-        alpha=alpha,
-        covariate=covariate,
-        output_path=output_path,
-    )
-    emit(work, show_calibration, as_json=as_json)
+    emit(partial(tellback.calibrate, **flags.keywords(context)), show_calibration, as_json=as_json)
 
 
 def export(
+    context: Context,
     source: Annotated[Path, Argument(metavar="RUN", help="A run folder, or a CRAI .tsv or .zip.")],
     output_path: flags.OptionalFolder = None,
     data: flags.Data = None,
@@ -58,14 +49,4 @@ def export(
     as_json: flags.Json = False,
 ) -> None:
     """Write checked submission files. Without --output_path, only check."""
-    work = partial(
-        tellback.export,
-        source,
-        output_path=output_path,
-        data=data,
-        split=split,
-        task=task,
-        snap_cs=snap_cs,
-        raw=raw,
-    )
-    emit(work, show_sections, as_json=as_json)
+    emit(partial(tellback.export, **flags.keywords(context)), show_sections, as_json=as_json)

@@ -4,7 +4,7 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 import tellback
 from tellback.cli import flags
@@ -13,6 +13,7 @@ from tellback.pipeline.result import Result
 from tellback.tasks.benchmark import benchmark_names
 
 _BENCHMARKS = ", ".join(benchmark_names())
+_PER_BENCHMARK = ("captions", "data", "split")
 _EACH = " With several benchmarks: BENCHMARK=VALUE, repeated."
 
 
@@ -22,7 +23,8 @@ def path(as_json: flags.Json = False) -> None:
 
 
 def run(
-    benchmarks: Annotated[list[str], Argument(metavar="BENCHMARK...", help=_BENCHMARKS)],
+    context: Context,
+    benchmark: Annotated[list[str], Argument(metavar="BENCHMARK...", help=_BENCHMARKS)],
     output_path: flags.OutputFolder,
     model: flags.Model = None,
     model_args: flags.ModelArgs = None,
@@ -64,35 +66,13 @@ def run(
     as_json: flags.Json = False,
 ) -> None:
     """Run all stages of one or more benchmarks. Run it again to resume."""
-    work = partial(
-        tellback.run,
-        benchmarks,
-        model=model,
-        model_args=model_args,
-        reader=reader,
-        reader_args=reader_args,
-        captions=flags.per_benchmark(captions, "--captions"),
-        data=flags.per_benchmark(data, "--data"),
-        split=flags.per_benchmark(split, "--split"),
-        task=task,
-        options=flags.task_options(option, metadata),
-        processor_args=processor_args,
-        gen_kwargs=gen_kwargs,
-        reader_gen_kwargs=reader_gen_kwargs,
-        batch_size=batch_size,
-        device=device,
-        limit=limit,
-        seed=seed,
-        chat_template=chat_template,
-        calibrate=calibrate,
-        alpha=alpha,
-        covariate=covariate,
-        output_path=output_path,
-    )
-    emit(work, show_results, as_json=as_json)
+    given = flags.keywords(context)
+    given |= {name: flags.per_benchmark(given[name], f"--{name}") for name in _PER_BENCHMARK}
+    emit(partial(tellback.run, **given), show_results, as_json=as_json)
 
 
 def score(
+    context: Context,
     benchmark: Annotated[str, Argument(help=_BENCHMARKS)],
     predictions: Annotated[
         Path, Option("--predictions", help="Saved replies, a samples file or a run folder.")
@@ -106,17 +86,7 @@ def score(
     as_json: flags.Json = False,
 ) -> None:
     """Score saved replies, with no model."""
-    work = partial(
-        tellback.score,
-        benchmark,
-        predictions,
-        data=data,
-        split=split,
-        task=task,
-        options=flags.task_options(option, metadata),
-        output_path=output_path,
-    )
-    emit(work, show_results, as_json=as_json)
+    emit(partial(tellback.score, **flags.keywords(context)), show_results, as_json=as_json)
 
 
 def demo(

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Context, Option
 
 from tellback.tasks.benchmark import benchmark_names
 from tellback.tasks.options import options_in
@@ -50,7 +50,7 @@ Covariate = Annotated[
 Json = Annotated[bool, Option("--json", help="Print one JSON value and nothing else.")]
 
 
-def task_options(pairs: list[str] | None, metadata: str | None) -> dict[str, Any]:
+def _task_options(pairs: list[str] | None, metadata: str | None) -> dict[str, Any]:
     parsed = parse_arguments(metadata, "--metadata")
     options = dict(options_in(parsed, dict.fromkeys(parsed.keys() - {"tellback"})))
     for pair in pairs or []:
@@ -71,3 +71,14 @@ def per_benchmark(values: list[str] | None, flag: str) -> str | dict[str, str] |
     if values and len(values) == 1:
         return values[0]
     raise InputError(f"Give {flag} once, or once for each benchmark as {flag} BENCHMARK=VALUE.")
+
+
+def keywords(context: Context) -> dict[str, Any]:
+    """A command's flags as the keywords of its Python function, which has the same names."""
+    given: dict[str, Any] = {
+        k: list(v) if isinstance(v, tuple) else v for k, v in context.params.items()
+    }
+    del given["as_json"]
+    if "option" in given:
+        given["options"] = _task_options(given.pop("option"), given.pop("metadata", None))
+    return given

@@ -64,13 +64,13 @@ def show_sections(result: Mapping[str, Any]) -> None:
     for table in result["tables"]:
         show_table(table)
     say("")
-    if "verdict" in result:
-        say(result["verdict"], "bold")
     for note in result["notes"]:
         loud = note.startswith("WARNING")
         say(note if loud else f"Note: {note}", "bold red" if loud else "")
     for path in result["files"].values():
         say(f"Wrote {path}", "dim")
+    if "verdict" in result:
+        say(result["verdict"], "bold")
 
 
 def show_calibration(result: Mapping[str, Any]) -> None:

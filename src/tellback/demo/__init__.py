@@ -10,26 +10,28 @@ from tellback.pipeline.running import run
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 READER = "google/flan-t5-base"
 DISCLAIMER = (
-    "These are demo sets, not the benchmarks: drawn charts and scenes with computed labels, and "
-    "two photographs with model-labelled questions. Their numbers show that the pipeline works, "
-    "and nothing more."
+    "These are demo sets, not the benchmarks: drawn charts, scenes and clips with computed "
+    "labels, and two photographs with model-labelled questions. Their numbers show that the "
+    "pipeline works, and nothing more."
 )
 
 
 def run_demo(folder: Path, device: str | None = None) -> list[Result]:
+    captions = {"max_gen_toks": 96}  # the reader takes 512 tokens in all
     results = run(
-        ["captionqa", "encqa", "crai"],
+        ["captionqa", "encqa", "video", "crai"],
         task="crai_dimensions",
         data={
             "captionqa": sets.write_captionqa(folder / "data" / "captionqa"),
             "encqa": sets.write_encqa(folder / "data" / "encqa"),
+            "video": sets.write_video(folder / "data" / "video"),
             "crai": sets.write_crai(folder / "data" / "crai"),
         },
-        options={"culture": "geometric folk-art"},
+        options={"culture": "geometric folk-art", "frames": 2},
         model_args={"pretrained": MODEL, "dtype": "float32"},
         processor_args={"do_image_splitting": False},  # 64 tokens an image, not about 860
         reader_args={"pretrained": READER},
-        gen_kwargs={"max_gen_toks": 8, "captionqa_caption": {"max_gen_toks": 96}},
+        gen_kwargs={"max_gen_toks": 8, "captionqa_caption": captions, "video_caption": captions},
         batch_size=4,
         device=device,
         output_path=folder / "run",

@@ -7,9 +7,11 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
+import av
+import numpy as np
 from PIL import Image, ImageDraw
 
-from tellback.demo.scenes import COLORS, SHAPES, Scene
+from tellback.demo.scenes import COLORS, SHAPES, SIDE, Scene
 from tellback.tasks.crai.scoring import DIMENSIONS, composite
 from tellback.tasks.crai.tables import SCORE_COLUMNS
 from tellback.utils.files import make_folder, write_json_lines, write_lines
@@ -129,3 +131,33 @@ def scene_scores(reference: Scene, generated: Scene) -> dict[str, float]:
     )
     scores = [(shape + color) / 2, setting, shape, color, invented]
     return dict(zip(DIMENSIONS, map(float, scores), strict=True))
+
+
+def write_video(folder: Path) -> Path:
+    """Two short clips in which a shape slides across the picture."""
+    make_folder(folder)
+    rows = []
+    for index, scene in enumerate([_SCENES[0], _SCENES[2]]):
+        direction = ("right", "left")[index]
+        shifts = range(-80, 81, 16) if direction == "right" else range(80, -81, -16)
+        with av.open(str(folder / f"{index}.mp4"), "w") as container:
+            stream = container.add_stream("mpeg4", rate=5, width=SIDE, height=SIDE)
+            for shift in shifts:
+                frame = av.VideoFrame.from_ndarray(np.asarray(scene.draw(shift)))
+                container.mux(stream.encode(frame))
+            container.mux(stream.encode())
+        movement = _question(
+            "Which way does it move?", direction, ["left", "right", "up", "down"], "Motion"
+        )
+        reference = f"{scene.caption} It moves to the {direction}."
+        asked = [*scene_questions(scene), movement]
+        rows.append(
+            {
+                "id": f"clip_{index}",
+                "video": f"{index}.mp4",
+                "reference": reference,
+                "questions": asked,
+            }
+        )
+    write_json_lines(folder / "questions.jsonl", rows)
+    return folder

@@ -2,14 +2,17 @@
 
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from tqdm import tqdm
 
 from tellback.models.engine import Engine, Reply, Request
-from tellback.models.loading import ModelSlot, chat_template_of
+from tellback.models.loading import ModelSlot, chat_template_of, check_server
 from tellback.models.spec import ModelSpec
 from tellback.runs.folder import RunFolder
 from tellback.runs.replies import ReplyStore, StoredReply
@@ -49,8 +52,11 @@ class Asker:
         self.folder, self.seed = folder, seed
         self.slot = ModelSlot()
         self.spent: dict[str, Spending] = {}
-        # Last checks, worth making only if a model's time is about to be spent.
-        self.before_first_request: list[Callable[[], None]] = []
+        self._to_probe: ModelSpec | None = None
+
+    def probe_before_spending(self, later: ModelSpec) -> None:
+        """If another model is about to be asked anything, first see that `later`'s server works."""
+        self._to_probe = later
 
     def ask(
         self, stage: str, spec: ModelSpec, asks: Sequence[Ask], settings: dict[str, Any]
@@ -82,8 +88,9 @@ class Asker:
         settings: dict[str, Any],
         store: ReplyStore,
     ) -> None:
-        while self.before_first_request:
-            self.before_first_request.pop()()
+        later, self._to_probe = self._to_probe, None
+        if later is not None and later is not spec:
+            check_server(later)
         spent = self.spent[stage]
         engine = self.slot.engine(spec, shows_images=any(ask.images for ask in pending.values()))
         requests = _rendered(engine, spec, pending, settings)
@@ -112,6 +119,22 @@ class Asker:
                 f"requests failed: {first_few(r.request.id for r in failed)} ({failed[0].failure})."
                 " The other replies are kept; the same command sends only these again."
             )
+
+
+@contextmanager
+def asking_in(path: Path | None, seed: int = 1234) -> Iterator[Asker]:
+    """Hold a folder, or a temporary one, and release any model at the end."""
+    with ExitStack() as stack:
+        path = path or Path(stack.enter_context(TemporaryDirectory()))
+        asker = Asker(stack.enter_context(RunFolder.locked(path)), seed)
+        stack.callback(asker.slot.release)
+        try:
+            yield asker
+        except OSError as error:
+            raise RunError(
+                f"Could not go on in {path}: {error}. The replies so far are kept; put this right "
+                "and run the same command again."
+            ) from error
 
 
 def _rendered(

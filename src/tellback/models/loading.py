@@ -69,11 +69,23 @@ def load(spec: ModelSpec, *, shows_images: bool) -> Engine:
             f"Could not load {spec.name} ({type(error).__name__}: {str(error).strip()[:400]}). "
             f"Check --{spec.role} and --{spec.role}_args."
         ) from error
-    if is_a(lm, "LocalChatCompletion") and not is_a(lm, "LiteLLMChatCompletion"):
+    if _is_chat_server(lm):
         from tellback.models.served import ServedEngine
 
         return ServedEngine(lm, trust_timeout="timeout" in spec.args)
     return BatchedEngine(lm, _batch_size(spec, lm))
+
+
+def check_server(spec: ModelSpec) -> None:
+    """Send one tiny request, if this is a model on a chat server."""
+    if _is_chat_server(spec.backend if spec.in_memory else model_class(spec)):
+        from tellback.models.served import ServedEngine
+
+        ServedEngine(_harness_model(spec, shows_images=False)).check_reachable()
+
+
+def _is_chat_server(lm: object) -> bool:
+    return is_a(lm, "LocalChatCompletion") and not is_a(lm, "LiteLLMChatCompletion")
 
 
 def chat_template_of(spec: ModelSpec, lm: Any) -> ChatTemplate | None:

@@ -22,7 +22,7 @@ def calibrate(
     *,
     data: str | Path,
     apply: Sources,
-    train: Sources = (),
+    train: Sources | None = None,
     calibrator: str | Path | None = None,
     split: str = "dev",
     alpha: float | None = None,
@@ -61,8 +61,8 @@ def calibrate(
     return result
 
 
-def _paths(sources: Sources) -> list[Path]:
-    return [user_path(s) for s in ([sources] if isinstance(sources, str | Path) else sources)]
+def _paths(sources: Sources | None) -> list[Path]:
+    return [user_path(s) for s in ([sources] if isinstance(sources, str | Path) else sources or [])]
 
 
 def _output_paths(path: Path, *, with_calibrator: bool) -> dict[str, Path]:

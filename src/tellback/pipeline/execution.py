@@ -1,28 +1,20 @@
 """Carry out a run's stages in its folder."""
 
-import logging
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tellback.harness.asking import Asker, Spending
+from tellback.harness.asking import Asker, Spending, asking_in
 from tellback.harness.evaluation import evaluate_task
-from tellback.models.checks import model_class
-from tellback.models.loading import load
-from tellback.models.served import ServedEngine
 from tellback.models.spec import ModelSpec
 from tellback.pipeline.calibrating import CalibrationStep
 from tellback.pipeline.planning import Stage
 from tellback.pipeline.result import Result, result_of
 from tellback.runs.folder import RunFolder
 from tellback.tasks.scored import Scored
-from tellback.utils.errors import InputError, RunError, first_few
+from tellback.utils.errors import first_few
 from tellback.utils.files import write_json, write_text
-from tellback.utils.prompts import is_served
 from tellback.utils.secrets import redact
-
-logger = logging.getLogger(__name__)
 
 
 def execute(
@@ -30,44 +22,27 @@ def execute(
     calibrations: list[CalibrationStep],
     model: ModelSpec | None,
     reader: ModelSpec | None,
-    path: Path,
+    path: Path | None,
     seed: int,
 ) -> list[Result]:
     """All the model's stages, then all the reader's. Results come in the order of `stages`."""
     specs = {s.label: spec for s in stages if (spec := reader if s.is_reading else model)}
-    with RunFolder.locked(path) as folder:
-        asker = Asker(folder, seed)
+    results: dict[str, Result] = {}
+    with asking_in(path, seed) as asker:
         if reader is not None and any(stage.captioner for stage in stages):
-            asker.before_first_request.append(partial(_check_server, reader))
-        results: dict[str, Result] = {}
+            asker.probe_before_spending(reader)
         try:
-            folder.begin({s.label: _entry(s, specs, seed) for s in stages})
+            asker.folder.begin({stage.label: _entry(stage, specs, seed) for stage in stages})
             for stage in sorted(stages, key=lambda stage: stage.is_reading):
-                if stage.is_reading:
-                    asker.before_first_request.clear()
                 results[stage.label] = _run_stage(stage, specs[stage.label], asker, results)
             for step in calibrations:
-                results[step.target.label]["calibration"] = step.run(folder)
+                results[step.target.label]["calibration"] = step.run(asker.folder)
         except BaseException as error:
-            folder.mark_incomplete(redact(str(error)) or type(error).__name__)
-            if isinstance(error, OSError) and not isinstance(error, InputError):
-                raise RunError(
-                    f"Could not go on in {path}: {error}. The replies so far are kept; put this "
-                    "right and run the same command again."
-                ) from error
+            asker.folder.mark_incomplete(redact(str(error)) or type(error).__name__)
             raise
-        finally:
-            asker.slot.release()
     feeding = {stage.captioner.label for stage in stages if stage.captioner}
     feeding |= {step.train.label for step in calibrations}
     return [results[stage.label] for stage in stages if stage.label not in feeding]
-
-
-def _check_server(reader: ModelSpec) -> None:
-    if is_served(reader.backend if reader.in_memory else model_class(reader)):
-        engine = load(reader, shows_images=False)
-        if isinstance(engine, ServedEngine):
-            engine.check_reachable()
 
 
 def _entry(stage: Stage, specs: dict[str, ModelSpec], seed: int) -> dict[str, Any]:

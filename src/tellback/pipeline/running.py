@@ -1,8 +1,6 @@
 """`tellback run`: every stage in order, each model loaded once."""
 
-import tempfile
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +9,7 @@ from tellback.models.spec import ModelSpec
 from tellback.pipeline.calibrating import plan_calibrations
 from tellback.pipeline.planning import Planner, Stage, options_by_benchmark
 from tellback.pipeline.result import Result
+from tellback.pipeline.specs import Specs
 from tellback.tasks.benchmark import load_benchmark
 from tellback.tasks.options import user_path
 from tellback.utils.arguments import Arguments, parse_arguments
@@ -69,31 +68,16 @@ def run(
     calibrations = plan_calibrations(planner, stages, covariate, alpha) if calibrate else []
     stages += [step.train for step in calibrations]
 
-    common: dict[str, Any] = {
-        "batch_size": batch_size,
-        "device": device,
-        "chat_template": chat_template,
-    }
-    model_spec = reader_spec = None
-    if model is not None or model_args:
-        model_spec = ModelSpec(
-            "hf-multimodal" if model is None else model,
-            parse_arguments(model_args, "--model_args"),
-            processor_args=parse_arguments(processor_args, "--processor_args"),
-            **common,
-        )
-    if reader is not None or reader_args:
-        arguments = parse_arguments(reader_args, "--reader_args")
-        reader_spec = ModelSpec("hf" if reader is None else reader, arguments, "reader", **common)
+    specs = Specs(batch_size, device, chat_template)
+    model_spec = specs.model(model, model_args, processor_args)
+    reader_spec = specs.reader(reader, reader_args)
     _check_models(stages, model_spec, reader_spec)
 
     from tellback.pipeline.execution import execute  # imports the harness, which takes a second
 
-    with ExitStack() as stack:
-        scratch = None if output_path else stack.enter_context(tempfile.TemporaryDirectory())
-        folder = user_path(output_path or str(scratch))
-        results = execute(stages, calibrations, model_spec, reader_spec, folder, seed)
-    for result in results if scratch else []:
+    folder = user_path(output_path) if output_path else None
+    results = execute(stages, calibrations, model_spec, reader_spec, folder, seed)
+    for result in [] if folder else results:
         result["files"] = {}
     return results[0] if len(results) == 1 else results
 

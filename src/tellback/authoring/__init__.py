@@ -1,0 +1,1 @@
+"""Writing question sets, and auditing them and their readers."""

@@ -1,0 +1,57 @@
+"""A user's folder of clips or images, with any reference captions."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from tellback.tasks.documents import grouped
+from tellback.tasks.saved import read_saved
+from tellback.utils.errors import InputError, first_few
+from tellback.utils.media import LazyImage, check_images, open_lazily
+from tellback.utils.video import VIDEO_SUFFIXES, Sampling, sample_frames
+
+_IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".avif", ".gif")
+
+
+@dataclass(frozen=True)
+class Collection:
+    is_video: bool
+    files: dict[str, Path]  # by id: the path below the folder, without its suffix
+    references: dict[str, str]
+    notes: list[str]
+
+    @property
+    def noun(self) -> str:
+        return "video" if self.is_video else "image"
+
+    def media(self, sampling: Sampling) -> dict[str, list[LazyImage]]:
+        media = {
+            name: sample_frames(path, sampling) if self.is_video else [open_lazily(path)]
+            for name, path in self.files.items()
+        }
+        check_images(image for images in media.values() for image in images)
+        return media
+
+
+def collect(folder: Path, references: Path | None) -> Collection:
+    paths = [path for path in sorted(folder.rglob("*")) if not path.name.startswith(".")]
+    clips = [path for path in paths if path.suffix.lower() in VIDEO_SUFFIXES]
+    images = [path for path in paths if path.suffix.lower() in _IMAGE_SUFFIXES]
+    if bool(clips) == bool(images):
+        found = "both clips and images" if clips else "no clips or images"
+        raise InputError(f"{folder}: holds {found}. Give a folder with one kind.")
+    named = grouped(
+        clips or images, lambda p: "_".join(p.relative_to(folder).with_suffix("").parts)
+    )
+    if clashing := [name for name, same in named.items() if len(same) > 1]:
+        raise InputError(f"{folder}: several files are named {first_few(clashing)}. Rename them.")
+    files = {name: same[0].absolute() for name, same in named.items()}
+    if references is None:
+        return Collection(bool(clips), files, {}, [])
+    texts = read_saved(references, "caption").replies
+    keys = {n: next((k for k in (n, path.name) if k in texts), None) for n, path in files.items()}
+    matched = {name: texts[key][0].strip() for name, key in keys.items() if key}
+    if not matched:
+        raise InputError(f"{references}: no id is the name of a file in {folder}. Use their names.")
+    lacking = [name for name in files if name not in matched]
+    note = f"{len(lacking)} item(s) have no reference caption: {first_few(lacking)}."
+    return Collection(bool(clips), files, matched, [note] if lacking else [])

@@ -1,0 +1,145 @@
+"""A question while it is being written: its prompts, their replies, and checks on its text."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from tellback.utils.answers import plain
+
+DEFAULT_ASPECTS = {
+    "Object": "the main object",
+    "Attribute": "the color of something",
+    "Action": "what is happening",
+    "Setting": "the place",
+    "Count": "the number of things",
+}
+DISTRACTORS = 3
+_LONGEST_OPTION, _LONGEST_QUESTION = 120, 300
+_LABEL = re.compile(r"^(?:[-•]|\(?(?:\d|[A-Da-d])[.):](?=\s)|(?:wrong )?answers? ?\d?:)\s*", re.I)
+_QUESTION_LABEL = re.compile(r"^(?:\d[.)]\s*)?(?:(?:question|q) ?\d?:)?\s*", re.IGNORECASE)
+_FILLERS = frozenset({"a", "an", "the", "is", "are", "of", "in", "this"})
+
+
+@dataclass
+class Draft:
+    item: str
+    index: int
+    category: str
+    aspect: str
+    question: str = ""
+    answer: str = ""
+    distractors: list[str] = field(default_factory=list)
+    replies: dict[str, str] = field(default_factory=dict)  # by stage, for the rejects file
+    rejection: tuple[str, str] | None = None  # the reason, and its particulars
+
+    @property
+    def id(self) -> str:
+        return f"{self.item}/{self.index}"
+
+
+def question_prompt(draft: Draft, noun: str, reference: str, round_number: int) -> str:
+    context = f"The {noun} shows: {reference}\n" if reference else ""
+    another = f" Make it a less obvious one (variation {round_number})." if round_number else ""
+    return (
+        f"{context}Ask one short question about {draft.aspect} in this {noun}.{another} "
+        "Then give its short answer on a new line."
+    )
+
+
+def answer_prompt(draft: Draft, noun: str, reference: str) -> str:
+    context = f"The {noun} shows: {reference}\n" if reference else ""
+    return f"{context}{draft.question} Answer in a few words."
+
+
+def distractor_prompt(draft: Draft, noun: str) -> str:
+    return (
+        f"Question: {draft.question}\nTrue answer: {draft.answer}\n"
+        f"List three other short answers that would fit this scene but are false for this {noun}, "
+        "separated by commas."
+    )
+
+
+def truth_prompt(draft: Draft, distractor: str) -> str:
+    return f'{draft.question} Is "{distractor}" a true answer? Answer yes or no.'
+
+
+def read_question(reply: str) -> tuple[str, str]:
+    """The first question in a reply and the answer after it. Either may be empty."""
+    before, mark, after = plain(reply).replace("؟", "?").partition("?")
+    if not mark:
+        return "", ""
+    question = _QUESTION_LABEL.sub("", before.rsplit("\n", 1)[-1].strip()).strip('"“')
+    answer = read_answer(after.lstrip('"”'))
+    return f"{question}?", "" if "?" in answer else answer
+
+
+def read_answer(reply: str) -> str:
+    return _option(plain(reply).partition("\n")[0])
+
+
+def read_distractors(reply: str, answer: str) -> list[str]:
+    lines = [line for line in plain(reply).split("\n") if line.strip() and line.strip()[-1] != ":"]
+    parts = lines if len(lines) >= DISTRACTORS else re.split(r"[,;\n]", "\n".join(lines))
+    distinct = {_words(answer): answer}
+    for option in filter(_words, map(_option, parts)):
+        distinct.setdefault(_words(option), option)
+    return list(distinct.values())[1 : DISTRACTORS + 1]
+
+
+def _option(text: str) -> str:
+    """Evenly capitalised and unpunctuated, so that style cannot mark out the answer."""
+    bare = re.sub(r"^(?:and|or) ", "", _LABEL.sub("", text.strip())).strip(' ."“”[]')
+    return bare[:1].upper() + bare[1:]
+
+
+def _words(text: str) -> tuple[str, ...]:
+    words = re.findall(r"\w+", text.lower())
+    return tuple([word for word in words if word not in _FILLERS] or words)
+
+
+def _contains(text: str, part: str) -> bool:
+    return f" {' '.join(_words(part))} " in f" {' '.join(_words(text))} "
+
+
+def malformed_question(draft: Draft) -> str | None:
+    if len(draft.question.split()) < 2 or len(draft.question) > _LONGEST_QUESTION:
+        return "no question, or an overlong one"
+    if not _words(draft.answer) or len(draft.answer) > _LONGEST_OPTION:
+        return "no answer, or an overlong one"
+    is_yes_no = re.match(r"(?:yes|no)(?:,|$)", draft.answer, re.IGNORECASE)
+    return "a yes/no question cannot have three distractors" if is_yes_no else None
+
+
+def malformed_options(draft: Draft) -> str | None:
+    if len(draft.distractors) < DISTRACTORS:
+        return f"{len(draft.distractors)} distinct distractor(s)"
+    return "an overlong distractor" if max(map(len, draft.distractors)) > _LONGEST_OPTION else None
+
+
+def duplicate(draft: Draft, earlier: Sequence[Draft]) -> str | None:
+    """The same words, or mostly the same words with the same answer."""
+    own = set(_words(draft.question))
+    for other in earlier:
+        theirs = set(_words(other.question))
+        overlap = len(own & theirs) / (len(own | theirs) or 1)
+        if overlap == 1 or (overlap >= 0.6 and _words(other.answer) == _words(draft.answer)):
+            return f"repeats {other.question!r}"
+    return None
+
+
+def giveaway(draft: Draft) -> str | None:
+    quoted = [_contains(draft.question, option) for option in (draft.answer, *draft.distractors)]
+    if quoted[0] and not any(quoted[1:]):
+        return "the question repeats the answer"
+    for option in draft.distractors:
+        if _contains(option, draft.answer) or _contains(draft.answer, option):
+            return f"{option!r} repeats the answer"
+    own, others = len(draft.answer), [len(option) for option in draft.distractors]
+    if own > max(2 * max(others), max(others) + 8) or min(others) > max(2 * own, own + 8):
+        return "the answer stands out by its length"
+    return None
+
+
+def without_cut_end(reply: str) -> str:
+    """What a reply said in full before the token limit ended it."""
+    return reply[: max(reply.rfind(mark) for mark in "?,;.\n") + 1]

@@ -1,0 +1,104 @@
+"""Put multiple-choice documents to a reader or a VLM, outside a scored task."""
+
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from string import ascii_uppercase
+
+from tellback.harness.asking import Ask, Asker
+from tellback.models.spec import ModelSpec
+from tellback.tasks import mcqa
+from tellback.tasks.definition import TaskDefinition
+from tellback.tasks.documents import Doc
+from tellback.utils.answers import read_choice
+from tellback.utils.media import LazyImage
+from tellback.utils.prompts import Prompt, decoding_settings
+
+SHUFFLES = 3
+SHORT_REPLY = decoding_settings({"until": [], "max_gen_toks": 8})
+Media = Mapping[str, Sequence[LazyImage]]  # by item
+Letters = list[str | None]
+
+
+def rearranged(doc: Doc, turn: int, *, abstention: bool | None = None) -> Doc:
+    """The options in another order, with the cannot-answer option added, removed or left alone.
+
+    Each turn moves the right answer on by one place, so a reader that always gives the same
+    letter is not right twice.
+    """
+    answer = doc["options"][ascii_uppercase.index(doc["target"])]
+    others = list(doc["options"])
+    others.remove(answer)
+    if abstention is not None:
+        others = [option for option in others if not mcqa.is_cannot_answer(option)]
+        others += [mcqa.CANNOT_ANSWER] * abstention
+    random.Random(f"{doc['id']} {turn}").shuffle(others)
+    place = (ascii_uppercase.index(doc["target"]) + turn) % (len(others) + 1)
+    others.insert(place, answer)
+    return doc | {"options": others, "target": ascii_uppercase[place]}
+
+
+def captioned(docs: Sequence[Doc], captions: Mapping[str, str] | None) -> list[Doc]:
+    """With these captions, or with empty ones."""
+    return [d | {"inputs": {"caption": captions[d["cluster"]] if captions else ""}} for d in docs]
+
+
+@dataclass(frozen=True)
+class BlindResult:
+    right: int
+    unparsed: int
+    guessable: bool
+
+
+@dataclass(frozen=True)
+class Quiz:
+    asker: Asker
+    task: TaskDefinition  # the reader's: its system message, decoding and way of reading replies
+
+    def read(self, stage: str, reader: ModelSpec, docs: Sequence[Doc]) -> Letters:
+        system = self.task.config["description"]
+        asks = [Ask(d["id"], d["cluster"], Prompt(self.task.texts(d)[0], system)) for d in docs]
+        settings = decoding_settings(self.task.config["generation_kwargs"])
+        replies = self.asker.ask(stage, reader, asks, settings)
+        filter_name = self.task.headline[1]
+        return [self.task.read(filter_name, d, [r])[0] for d, r in zip(docs, replies, strict=True)]
+
+    def guess_blind(self, reader: ModelSpec, docs: Sequence[Doc]) -> list[BlindResult]:
+        """With no caption and no way to abstain. Guessable is right in two of three shuffles, or
+        in all three where there are only two options, since a coin manages two half the time."""
+        turns = [rearranged(d, t, abstention=False) for d in docs for t in range(SHUFFLES)]
+        letters = self.read("blind", reader, captioned(turns, None))
+        results = []
+        for start in range(0, len(turns), SHUFFLES):
+            own = range(start, start + SHUFFLES)
+            right = sum(letters[i] == turns[i]["target"] for i in own)
+            needed = 2 if len(turns[start]["options"]) > 2 else SHUFFLES
+            results.append(
+                BlindResult(right, sum(letters[i] is None for i in own), right >= needed)
+            )
+        return results
+
+    def look(self, model: ModelSpec, docs: Sequence[Doc], media: Media) -> Letters:
+        """The VLM's answers from the media itself."""
+        texts = [
+            f"{doc['question']}\n{mcqa.lettered(doc['options'])}\nAnswer with the letter."
+            for doc in docs
+        ]
+        asks = [about(media, d["cluster"], d["id"], t) for d, t in zip(docs, texts, strict=True)]
+        replies = self.asker.ask("look", model, asks, SHORT_REPLY)
+        picks = [read_choice(r, doc["options"]) for doc, r in zip(docs, replies, strict=True)]
+        return [None if pick is None else ascii_uppercase[pick] for pick in picks]
+
+
+def about(media: Media, item: str, name: str, text: str) -> Ask:
+    return Ask(name, item, Prompt(text, images=len(media[item])), media[item])
+
+
+def blind_alarm(results: Sequence[BlindResult]) -> list[str]:
+    unparsed, asked = sum(result.unparsed for result in results), SHUFFLES * len(results)
+    if 2 * unparsed <= asked:
+        return []
+    return [
+        f"WARNING: {unparsed} of the reader's {asked} blind replies are unparsed, so guessable "
+        "questions were not found. Use a reader that answers with a letter."
+    ]

@@ -1,0 +1,91 @@
+"""The commands that make and check question sets."""
+
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Context, Option
+
+import tellback
+from tellback.cli import flags
+from tellback.cli.output import emit, show_sections
+
+_Benchmark = Annotated[str | None, Argument(help="captionqa or video. [default: as the data says]")]
+_Captions = Annotated[
+    Path | None, Option("--captions", help="Captions by id. [default: a video set's references]")
+]
+
+
+def questions(
+    context: Context,
+    media: Annotated[Path, Argument(help="A folder of clips, or of images.")],
+    output_path: flags.OptionalFolder = None,
+    model: flags.Model = None,
+    model_args: flags.ModelArgs = None,
+    reader: flags.Reader = None,
+    reader_args: flags.ReaderArgs = None,
+    references: Annotated[
+        Path | None, Option("--references", help="Reference captions, by file name.")
+    ] = None,
+    taxonomy: Annotated[
+        Path | None, Option("--taxonomy", help="Nested JSON of aspects to ask about.")
+    ] = None,
+    per_item: Annotated[int, Option("--per_item", help="Drafts for each clip or image.")] = 5,
+    frames: Annotated[int | None, Option("--frames", help="Frames a clip, or their cap.")] = None,
+    fps: Annotated[float | None, Option("--fps", help="Sample frames at this rate.")] = None,
+    processor_args: flags.ProcessorArgs = None,
+    gen_kwargs: flags.GenKwargs = None,
+    batch_size: flags.BatchSize = None,
+    device: flags.Device = None,
+    seed: flags.Seed = 1234,
+    dry_run: Annotated[bool, Option("--dry_run", help="Only estimate the calls.")] = False,
+    as_json: flags.Json = False,
+) -> None:
+    """Write and validate questions for your own videos or images. Run it again to resume."""
+    emit(partial(tellback.questions, **flags.keywords(context)), show_sections, as_json=as_json)
+
+
+def audit_reader(
+    context: Context,
+    benchmark: _Benchmark = None,
+    data: flags.Data = None,
+    captions: _Captions = None,
+    reader: flags.Reader = None,
+    reader_args: flags.ReaderArgs = None,
+    second_reader: Annotated[
+        str | None, Option("--second_reader", help="Back end of a reader to compare with.")
+    ] = None,
+    second_reader_args: Annotated[
+        str | None, Option("--second_reader_args", help="Its model arguments.")
+    ] = None,
+    option: flags.TaskOptions = None,
+    batch_size: flags.BatchSize = None,
+    device: flags.Device = None,
+    limit: flags.Limit = None,
+    output_path: flags.OptionalFolder = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Measure a reader with true, empty and swapped captions, and call it fit or unfit."""
+    emit(partial(tellback.audit_reader, **flags.keywords(context)), show_sections, as_json=as_json)
+
+
+def audit_questions(
+    context: Context,
+    benchmark: _Benchmark = None,
+    data: flags.Data = None,
+    captions: _Captions = None,
+    reader: flags.Reader = None,
+    reader_args: flags.ReaderArgs = None,
+    model: flags.Model = None,
+    model_args: flags.ModelArgs = None,
+    processor_args: flags.ProcessorArgs = None,
+    option: flags.TaskOptions = None,
+    batch_size: flags.BatchSize = None,
+    device: flags.Device = None,
+    limit: flags.Limit = None,
+    output_path: flags.OptionalFolder = None,
+    as_json: flags.Json = False,
+) -> None:
+    """List the questions that can be guessed blind; with a VLM, give the caption's gap."""
+    work = partial(tellback.audit_questions, **flags.keywords(context))
+    emit(work, show_sections, as_json=as_json)

@@ -1,0 +1,1 @@
+"""Video caption fidelity: questions about a clip, answered from its caption."""

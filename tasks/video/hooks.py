@@ -1,0 +1,115 @@
+"""What the video tasks' YAML files name."""
+
+import random
+from collections.abc import Sequence
+
+from tellback.tasks import mcqa
+from tellback.tasks.benchmark import Benchmark
+from tellback.tasks.captions import read_captions
+from tellback.tasks.documents import Doc, Documents, grouped
+from tellback.tasks.metrics import Metric, Outcome, per_group
+from tellback.tasks.scored import Scored, Table
+from tellback.tasks.video import data, scoring
+from tellback.utils.media import LazyImage
+from tellback.utils.stats import RATIO, Estimator
+from tellback.utils.video import Sampling, sample_frames
+
+CAPTION_PROMPT = "These images are frames of one video, in order. Describe the video in detail."
+_DISAGREEMENTS_SHOWN = 5
+
+
+def clip_documents(options: data.VideoOptions, inputs: bool) -> Documents:
+    items = data.load(options)
+    docs = Documents(
+        {"id": i.id, "cluster": i.id, "groups": {}, "target": i.reference} for i in items
+    )
+    if inputs:
+        paths = data.clip_paths(options, items)
+        for doc in docs:
+            doc["inputs"] = {
+                "video": paths[doc["id"]],
+                "sampling": vars(options.sampling),
+                "instruction": options.prompt_text or CAPTION_PROMPT,
+            }
+    return docs
+
+
+def frames(doc: Doc) -> list[LazyImage]:
+    return sample_frames(doc["inputs"]["video"], Sampling(**doc["inputs"]["sampling"]))
+
+
+def question_documents(options: data.VideoOptions, inputs: bool) -> Documents:
+    items = data.load(options)
+    docs: list[Doc] = []
+    for item in items:
+        usable = [question for question in item.questions if question.is_usable]
+        for question in usable:
+            # Seeded by its own id, a question keeps its order in any subset.
+            rng = random.Random(question.id)
+            doc = mcqa.question_document(question, rng, abstention=options.abstention)
+            reference = item.reference if question is usable[0] else ""  # once for each clip
+            docs.append(doc | {"abstention": options.abstention, "reference": reference})
+    questions = [question for item in items for question in item.questions]
+    notes = mcqa.question_notes(questions, (item.labels for item in items), options.data)
+    if not (inputs or options.captions):
+        return Documents(docs, notes)
+    captions, caption_notes = read_captions(options, list(grouped(docs, lambda d: d["cluster"])))
+    return Documents(mcqa.with_captions(docs, captions), notes + caption_notes)
+
+
+def outcome(doc: Doc, letters: Sequence[str | None]) -> Outcome:
+    picked = mcqa.option_text(doc, letters[0])
+    correct, abstained = int(letters[0] == doc["target"]), mcqa.is_cannot_answer(picked)
+    committed = picked is not None and not abstained
+    has_both = doc["reference"] and "inputs" in doc
+    return {
+        "fidelity": correct,
+        "cannot": int(abstained),
+        "unparsed": int(picked is None),
+        "factuality": correct if committed else None,
+        "f1": (2 * correct, 1 + committed),  # the harmonic mean of factuality and coverage
+        "captions": (doc["inputs"]["caption"], doc["reference"]) if has_both else None,
+        "picked": picked,
+    }
+
+
+def metrics(docs: Sequence[Doc]) -> list[Metric]:
+    fidelity = Metric("fidelity")
+    listed = [fidelity, Metric("unparsed", higher_is_better=False)]
+    if docs[0]["abstention"]:
+        listed += [Metric("factuality"), Metric("coverage", source="fidelity"), Metric("f1", RATIO)]
+        listed.append(Metric("cannot", higher_is_better=False))
+    if any(doc["reference"] and "inputs" in doc for doc in docs):
+        listed.append(Metric("bleu", Estimator(scoring.bleu), source="captions"))
+        listed.append(Metric("chrf", Estimator(scoring.chrf), source="captions"))
+    return listed + per_group(fidelity, docs, "category", infix="category_")
+
+
+def disagreements(scored: Scored) -> Table:
+    """The clips whose fidelity and chrF, both from 0 to 1, lie furthest apart."""
+    gaps = []
+    for clip, marked in grouped(scored.marked(), lambda pair: pair[0]["cluster"]).items():
+        if pair := next((o["captions"] for _, o in marked if o["captions"]), None):
+            fidelity = sum(outcome["fidelity"] for _, outcome in marked) / len(marked)
+            overlap = scoring.chrf([pair]) or 0.0
+            row = [clip, fidelity, scoring.bleu([pair]), overlap, " ".join(pair[0].split())[:90]]
+            gaps.append((-abs(fidelity - overlap / 100), row))
+    return Table(
+        title="Where fidelity and n-gram overlap disagree most",
+        columns=["clip", "fidelity", "bleu", "chrf", "caption"],
+        rows=[row for _, row in sorted(gaps)[:_DISAGREEMENTS_SHOWN]],
+    )
+
+
+def tables(scored: Scored) -> list[Table]:
+    shown = [name for name in ("fidelity", "factuality", "cannot") if name in scored.metrics]
+    return [scored.group_table("category", shown), disagreements(scored)]
+
+
+BENCHMARK = Benchmark(
+    name="video",
+    tasks=["video_fidelity"],
+    caption_task="video_caption",
+    tables=tables,
+    summary=["fidelity", "factuality", "coverage", "f1", "cannot", "unparsed", "bleu", "chrf"],
+)

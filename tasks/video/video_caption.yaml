@@ -1,0 +1,20 @@
+task: video_caption
+include: ../defaults.yml
+options: !function tellback.tasks.video.data.VideoOptions
+documents: !function tellback.tasks.video.hooks.clip_documents
+doc_to_image: !function tellback.tasks.video.hooks.frames
+doc_to_text: !function tellback.tasks.captions.instruction
+generation_kwargs:
+  until: [] # the default would end a caption at its first blank line
+  temperature: 0.0
+  max_gen_toks: 1024
+filter_list:
+  - name: flexible
+    filter:
+      - function: custom
+        filter_fn: !function tellback.tasks.captions.caption
+process_results: !function tellback.tasks.captions.outcome
+metrics: !function tellback.tasks.captions.metrics
+headline: words,flexible
+metadata:
+  version: 1

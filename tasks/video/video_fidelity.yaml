@@ -1,0 +1,22 @@
+task: video_fidelity
+include: ../defaults.yml
+options: !function tellback.tasks.video.data.VideoOptions
+documents: !function tellback.tasks.video.hooks.question_documents
+description: >-
+  You are given a caption describing a video, and a question about the video.
+  Answer with a SINGLE LETTER (A, B, C, ...), no explanation.
+doc_to_text: !function tellback.tasks.mcqa.reader_prompt
+generation_kwargs:
+  until: []
+  temperature: 0.0
+  max_gen_toks: 8
+filter_list:
+  - name: flexible
+    filter:
+      - function: custom
+        filter_fn: !function tellback.tasks.mcqa.flexible
+process_results: !function tellback.tasks.video.hooks.outcome
+metrics: !function tellback.tasks.video.hooks.metrics
+headline: fidelity,flexible
+metadata:
+  version: 1
