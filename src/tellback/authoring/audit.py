@@ -131,8 +131,8 @@ def _verdict(figures: Figures, faults: Sequence[str]) -> str:
     abstains = figures["cannot_answer_on_empty"]
     caveat = f" It is lenient, though: it abstains on only {abstains:.0%} of empty captions."
     return (
-        f"{figures['reader']} is fit: true captions gain {figures['gain']['value']:+.2f} over the "
-        f"better control, and {figures['shuffle_agreement']:.0%} of its picks survive reshuffling."
+        f"{figures['reader']} is fit: true captions gain {figures['gain']['value']:+.2f} over "
+        f"the better control, and {figures['shuffle_agreement']:.0%} of its picks survive reshuffling."
     ) + (caveat if abstains < LEAST_ABSTENTION else "")
 
 
