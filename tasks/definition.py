@@ -33,7 +33,7 @@ def reading(read: Callable[[str, Doc], Any]) -> Filter:
     return apply
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class TaskDefinition:
     config: Mapping[str, Any]
 

@@ -1,7 +1,7 @@
 """What a task can learn of the harness run that hosts it, and the runs that it must refuse."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -53,4 +53,19 @@ def host_warnings(host: Host) -> list[str]:
             "--use_cache does not record which model gave a reply: a cache file filled by another "
             "checkpoint returns that checkpoint's answers. `tellback run` resumes safely."
         )
+    if is_a(host.lm, "OpenAIChatCompletion") and "5" in str(host.lm.model):
+        warnings.append(
+            "openai-chat-completions samples at temperature 1 from any model with a 5 in its name. "
+            "For a served open model, use local-chat-completions."
+        )
     return warnings
+
+
+def empty_reply_alarm(replies: Mapping[str, Sequence[str]]) -> list[str]:
+    """For the harness's own server client, which turns a failed request into an empty reply."""
+    if not (empty := [name for name, texts in replies.items() if "" in texts]):
+        return []
+    return [
+        f"WARNING: {len(empty)} of {len(replies)} items have an empty reply: {first_few(empty)}. "
+        "The harness scores a failed request as one; `tellback run` does not."
+    ]

@@ -9,7 +9,7 @@ from lm_eval.api.task import ConfigurableTask
 
 from tellback.tasks.definition import OWN_KEYS, TaskDefinition
 from tellback.tasks.documents import Doc, grouped
-from tellback.tasks.host import check_host, find_host, host_warnings
+from tellback.tasks.host import check_host, empty_reply_alarm, find_host, host_warnings
 from tellback.tasks.metrics import aggregations, observations
 from tellback.tasks.options import METADATA_KEY
 from tellback.tasks.scored import Scored
@@ -28,6 +28,7 @@ class TellbackTask(ConfigurableTask):
         self.documents = self.definition.documents(self.options, inputs=True)
         self._metrics = self.definition.metrics(self.documents)
         self._lm: Any = None
+        self._served = False
         # The harness merges model_args into the metadata, and they may hold a key.
         metadata = {"version": self.definition.version, METADATA_KEY: self.options.model_dump()}
         own = {key: value for key, value in config.items() if key not in OWN_KEYS}
@@ -57,7 +58,7 @@ class TellbackTask(ConfigurableTask):
         for note in [*self.documents.notes, *host_warnings(host)]:
             logger.warning("%s: %s", self.task_name, note)
         self.config.generation_kwargs = prompts.decoding_settings(self.config.generation_kwargs)
-        self._lm = host.lm
+        self._lm, self._served = host.lm, prompts.is_served(host.lm)
         try:
             # The request cache ignores options, so it would serve another run's prompts.
             super().build_all_requests(**settings | {"cache_requests": False})
@@ -95,7 +96,8 @@ class TellbackTask(ConfigurableTask):
             for request in self.instances:
                 digests = [image.source.digest() for image in request.args[2]["visual"]]
                 request.arguments = (*request.args[:2], {"visual": digests})
-        for alarm in self.scored().alarms():
+        scored = self.scored()
+        for alarm in scored.alarms() + (empty_reply_alarm(scored.replies) if self._served else []):
             logger.warning("%s: %s", self.task_name, alarm)
 
     def scored(self) -> Scored:

@@ -13,6 +13,7 @@ import tellback
 from support import command, read_lines, write_json
 from support.data import answer_charts, judge, name_colors, read_colors
 from support.models import ScriptedLM, load_tasks, stock
+from support.server import Raw
 from tellback import InputError
 from tellback.tasks.benchmark import benchmark_names, load_benchmark
 
@@ -163,3 +164,9 @@ def test_a_template_without_a_system_role_keeps_the_instruction(captionqa):
     options = {"data": str(captionqa), "captions": str(captionqa / "captions.json")}
     stock("captionqa", lm := NoSystemRole(), options)
     assert "no explanation.\n\nCaption:\n<\u200bimage>{{x}}\n" in lm.seen[0].text
+
+
+def test_empty_replies_from_the_harnesss_own_client_are_named(encqa, serve, caplog):
+    server = serve(lambda s: Raw(200, {"error": "busy"}) if "longest" in s.text else "A")
+    stock("encqa", served(server), {"data": str(encqa)})
+    assert "1 of 6 items have an empty reply: 0" in caplog.text

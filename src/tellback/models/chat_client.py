@@ -15,6 +15,7 @@ from tellback.utils.errors import excerpt
 from tellback.utils.secrets import redact
 
 _CONNECT_SECONDS = 5
+_LIVENESS_SECONDS = 15
 _LONGEST_WAIT = 120.0
 _LONGEST_BODY = 16 * limits.REPLY_CHARACTERS
 
@@ -61,7 +62,9 @@ class ChatClient:
         """Whether the server gives any HTTP answer at all."""
         url = self._lm.base_url.replace("/chat/completions", "/models")
         try:
-            requests.get(url, headers=self._headers(), timeout=15, verify=self._verify).close()
+            requests.get(
+                url, headers=self._headers(), timeout=_LIVENESS_SECONDS, verify=self._verify
+            ).close()
         except requests.RequestException:
             return False
         return True

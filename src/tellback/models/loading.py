@@ -72,7 +72,7 @@ def load(spec: ModelSpec, *, shows_images: bool) -> Engine:
     if _is_chat_server(lm):
         from tellback.models.served import ServedEngine
 
-        return ServedEngine(lm, trust_timeout="timeout" in spec.args)
+        return ServedEngine(lm, trust_timeout="timeout" in spec.args, image_max_side=spec.args.get("image_max_side"))
     return BatchedEngine(lm, _batch_size(spec, lm))
 
 

@@ -12,6 +12,7 @@ from copy import deepcopy
 from typing import Any
 
 from lm_eval.models.api_models import create_image_prompt
+from lm_eval.models.utils import resize_image
 
 from tellback.models.chat_client import ChatClient, Failure
 from tellback.models.engine import Engine, Reply, Request
@@ -25,10 +26,11 @@ _SILENCE_BEFORE_PROBE = 30.0  # seconds
 class ServedEngine(Engine):
     path = "served"
 
-    def __init__(self, lm: Any, *, trust_timeout: bool = False) -> None:
+    def __init__(self, lm: Any, *, trust_timeout: bool = False, image_max_side: int | None = None) -> None:
         super().__init__(lm)
         self._client = ChatClient(lm)
         self._trust_timeout = trust_timeout
+        self._image_max_side = image_max_side  # the harness's own client ignores it
 
     def generate(
         self, requests: Sequence[Request], settings: dict[str, Any], seed: int
@@ -112,7 +114,8 @@ class ServedEngine(Engine):
     ) -> Reply:
         messages = json.loads(request.context.prompt)
         if request.images:
-            messages = create_image_prompt(list(request.images), messages)
+            images = [resize_image(i, max_dimension=self._image_max_side) for i in request.images]
+            messages = create_image_prompt(images, messages)
         answer = self._client.complete(self._payload(messages, settings, seed), stop)
         if isinstance(answer, Failure):
             return Reply(request, failure=redact(answer.reason))

@@ -1,0 +1,80 @@
+"""A fake model and made-up sets of any size, for measuring tellback's own costs."""
+
+import hashlib
+import io
+import json
+import random
+from fractions import Fraction
+from pathlib import Path
+
+import av
+import numpy as np
+from lm_eval.api.model import LM
+from PIL import Image
+
+DOMAINS = ("nat", "doc", "ecom", "emb")
+
+
+def reply_to(text: str) -> str:
+    """Varied, but always the same for one prompt."""
+    rng = random.Random(hashlib.sha256(text.encode()).digest())
+    if "JSON object" in text:
+        return json.dumps({key: round(rng.random(), 2) for key in ("CEA", "CC", "CS", "CI", "HP")})
+    return f"Scene {rng.random()}" if "Describe" in text else rng.choice("ABC")
+
+
+class FakeModel(LM):
+    """Answers at once, after reading every image's pixels as a processor would."""
+
+    MULTIMODAL = True
+
+    def generate_until(self, requests: list) -> list[str]:
+        for request in requests:
+            for image in request.args[2]["visual"] if len(request.args) > 2 else []:
+                image.getpixel((0, 0))
+        return [reply_to(request.args[0]) for request in requests]
+
+    def loglikelihood(self, requests: list) -> list:
+        raise NotImplementedError
+
+    loglikelihood_rolling = loglikelihood
+
+
+def write_questions(folder: Path, items: int, questions: int) -> Path:
+    """`questions` spread over `items`, in 24 categories, with a 250-word caption for each item."""
+    folder.mkdir(parents=True, exist_ok=True)
+    rng, rows = random.Random(0), []
+    for index in range(items):
+        asked = [
+            {"question": f"What is number {number} of the things in the picture?"}
+            | {"choices": ["a cat", "a dog", "a lamp", "a tree"], "answer": "a cat"}
+            | {"category": [f"Category {number % 24} - Part"]}
+            for number in range(index, questions, items)
+        ]
+        media = {"images": [f"{index}.jpg"], "video": f"{index}.mp4"}
+        rows.append({"id": f"{DOMAINS[index % 4]}_{index}", **media, "questions": asked})
+    (folder / "questions.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    words = ["light", "table", "green", "beside", "small", "the"]
+    captions = {row["id"]: " ".join(rng.choices(words, k=250)) for row in rows}
+    (folder / "captions.json").write_text(json.dumps(captions))
+    return folder
+
+
+def write_images(folder: Path, count: int, side: int) -> None:
+    content = io.BytesIO()
+    Image.radial_gradient("L").resize((side, side)).convert("RGB").save(content, "JPEG")
+    for index in range(count):  # the trailing bytes make each a different file
+        (folder / f"{index}.jpg").write_bytes(content.getvalue() + str(index).encode())
+
+
+def write_clip(path: Path, seconds: int, size: tuple[int, int] = (64, 64), rate: int = 30) -> None:
+    picture = np.asarray(Image.radial_gradient("L").resize(size).convert("RGB"))
+    frames = [av.VideoFrame.from_ndarray(np.roll(picture, 8 * i, 1)) for i in range(rate)]
+    frames = [frame.reformat(format="yuv420p") for frame in frames]
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream("libx264", rate, {"preset": "ultrafast", "g": "250"})
+        stream.width, stream.height = size
+        for number in range(seconds * rate):
+            frames[number % rate].pts, frames[number % rate].time_base = number, Fraction(1, rate)
+            container.mux(stream.encode(frames[number % rate]))
+        container.mux(stream.encode())
