@@ -89,9 +89,7 @@ def interrupt(benchmark: str, data: Path, root: Path) -> bool:
                 killed += run.poll() is None
                 run.kill()
         same = finish(line) == expected
-    print(
-        f"{benchmark}: {killed} kills; {len(server.seen)} requests for {needed}; same: {same}"
-    )
+    print(f"{benchmark}: {killed} kills; {len(server.seen)} requests for {needed}; same: {same}")
     return same
 
 
@@ -106,9 +104,7 @@ def time_dead_servers(data: Path, root: Path) -> None:
             done = subprocess.run(
                 command("encqa", data, arguments, root / "dead"), capture_output=True
             )
-        print(
-            f"It {kind}: exit {done.returncode} after {time.perf_counter() - started:.0f} s"
-        )
+        print(f"It {kind}: exit {done.returncode} after {time.perf_counter() - started:.0f} s")
 
 
 if __name__ == "__main__":

@@ -38,6 +38,10 @@ class Options(BaseModel):
             )
             raise InputError(f"{subject}: {first['msg'].removeprefix('Value error, ')}.") from None
 
+    def generation_kwargs(self, task_name: str) -> dict[str, Any]:
+        """Decoding settings that these options call for."""
+        return {}
+
     def with_whole_paths(self) -> dict[str, Any]:
         """The options as a record that stays true in another working folder."""
         values = self.model_dump()

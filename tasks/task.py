@@ -57,6 +57,9 @@ class TellbackTask(ConfigurableTask):
         check_host(host, chat_template=templated, shows_images=self.definition.shows_images)
         for note in [*self.documents.notes, *host_warnings(host)]:
             logger.warning("%s: %s", self.task_name, note)
+        if not getattr(host.lm, "RENDERS_PROMPTS", False):
+            called_for = self.options.generation_kwargs(self.definition.name)
+            prompts.refuse_expected_ratings(called_for, "the stock lm_eval")
         self.config.generation_kwargs = prompts.decoding_settings(self.config.generation_kwargs)
         self._lm, self._served = host.lm, prompts.is_served(host.lm)
         try:

@@ -37,7 +37,21 @@ PIECES = [
         "/",
         "=",
     ),
-    *("0", "1", "96", "1e308", "e9", "٣", "²", "\u017fix", "ten", "hundred", "point", "star", "None"),
+    *(
+        "0",
+        "1",
+        "96",
+        "1e308",
+        "e9",
+        "٣",
+        "²",
+        "\u017fix",
+        "ten",
+        "hundred",
+        "point",
+        "star",
+        "None",
+    ),
     *('"CEA": 0.5', '"CC": 1, "CS": 0, "CI": 1, "HP": 0,', "Rationale:", "?", "\0"),
 ]
 replies = st.one_of(st.text(), st.lists(st.sampled_from(PIECES), max_size=12).map("".join))

@@ -9,6 +9,8 @@ from tellback.utils.errors import InputError, first_few
 from tellback.utils.files import to_json
 
 PLACEHOLDER = "<image>"
+# A generation setting: reply with the mean of these ratings under the model's probabilities.
+EXPECTED_OVER = "expected_over"
 ChatTemplate = Callable[[list[dict[str, str]]], Any]
 
 
@@ -106,4 +108,12 @@ def check_lengths(lm: Any, contexts: Iterable[tuple[str, Any]], max_gen_toks: in
             f"{len(too_long)} prompt(s) of up to {max(lengths.values())} tokens exceed the {room} "
             f"that the model has room for, and would lose their start: {first_few(too_long)}. "
             "Raise max_length in the model's arguments, or shorten the captions or max_gen_toks."
+        )
+
+
+def refuse_expected_ratings(settings: dict[str, Any], path: str) -> None:
+    if EXPECTED_OVER in settings:
+        raise InputError(
+            "The option `expected` needs the model's probabilities, which only the packed path of "
+            f"`tellback run --model hf-multimodal` gives; this is {path}. Leave the option out."
         )

@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from tellback.tasks.crai.scoring import composite
+from tellback.tasks.crai.scoring import TOP_RATING, composite
 from tellback.tasks.crai.tables import read_dimensions
 from tellback.tasks.options import Options, user_path
 from tellback.utils.errors import InputError, first_few, unknown
+from tellback.utils.prompts import EXPECTED_OVER
 from tellback.utils.records import Row, by_id, read_rows
 
 _IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg")
@@ -16,6 +18,12 @@ class CraiOptions(Options):
     split: str = "dev"
     culture: str = "Qatari"
     rubric: str | None = None
+    expected: bool = False
+
+    def generation_kwargs(self, task_name: str) -> dict[str, Any]:
+        if self.expected and task_name != "crai_dimensions":
+            raise InputError("The option `expected` belongs to crai_dimensions. Use that task.")
+        return {EXPECTED_OVER: list(range(TOP_RATING + 1))} if self.expected else {}
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,8 @@ def documents(options: data.CraiOptions, inputs: bool) -> Documents:
             "caption": triple.caption,
             "target": triple.gold,
         }
+        if options.expected:
+            doc["expected"] = True
         if inputs:
             doc["inputs"] = {"images": data.image_pair(folder, triple), "rubric": rubric}
         docs.append(doc)
@@ -49,8 +51,8 @@ def json_scores(reply: str, _: Doc) -> Scores | None:
 
 
 @reading
-def rating(reply: str, _: Doc) -> float | None:
-    return scoring.read_rating(reply)
+def rating(reply: str, doc: Doc) -> float | None:
+    return scoring.read_rating(reply, whole=not doc.get("expected"))
 
 
 def json_outcome(doc: Doc, readings: Sequence[Scores | None]) -> Outcome:

@@ -56,10 +56,10 @@ def read_scores(reply: str) -> Scores | None:
     return {name: scores[name] for name in DIMENSIONS}
 
 
-def read_rating(reply: str) -> float | None:
-    """A whole rating from 0 to 4, as a score from 0 to 1. "0.75" could mean either scale."""
+def read_rating(reply: str, *, whole: bool = True) -> float | None:
+    """A rating from 0 to 4 as a score from 0 to 1. A model's "0.75" could mean either scale."""
     text = _OUT_OF_TOP.sub("", plain(reply))
     rating = None if re.search(r"\d ?(?:/|out of) ?\d", text) else read_number(text)
-    if rating is None or not rating.is_integer() or not 0 <= rating <= TOP_RATING:
+    if rating is None or (whole and not rating.is_integer()) or not 0 <= rating <= TOP_RATING:
         return None
     return rating / TOP_RATING

@@ -189,7 +189,9 @@ def test_a_real_server_replies_as_the_local_model_does(captionqa, tmp_path):
 
     def replies(**reader):
         captions, folder = captionqa / "captions.json", tmp_path / reader["reader"]
-        result = tellback.run("captionqa", data=captionqa, captions=captions, output_path=folder, **reader)
+        result = tellback.run(
+            "captionqa", data=captionqa, captions=captions, output_path=folder, **reader
+        )
         return [sample["resps"] for sample in read_lines(result["files"]["samples"])]
 
     with subprocess.Popen(line) as server:

@@ -132,7 +132,7 @@ def _verdict(figures: Figures, faults: Sequence[str]) -> str:
     caveat = f" It is lenient, though: it abstains on only {abstains:.0%} of empty captions."
     return (
         f"{figures['reader']} is fit: true captions gain {figures['gain']['value']:+.2f} over "
-        f"the better control, and {figures['shuffle_agreement']:.0%} of its picks survive reshuffling."
+        f"the better control, and {figures['shuffle_agreement']:.0%} of picks survive reshuffling."
     ) + (caveat if abstains < LEAST_ABSTENTION else "")
 
 
@@ -153,7 +153,7 @@ def compare_readers(audits: Sequence[tuple[Figures, Answers]]) -> Figures:
 def audit_questions(
     quiz: Quiz, reader: ModelSpec, docs: Sequence[Doc], looker: tuple[ModelSpec, Media] | None
 ) -> Figures:
-    """Documents with captions also give the caption's score, and with a VLM its gap to the media."""
+    """With captions this also gives their score, and with a VLM their gap to the media."""
     scores: dict[str, list[float]] = {}
     if looker is not None:
         plain = [rearranged(doc, 0, abstention=False) for doc in docs]

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from string import ascii_uppercase
 
-from tellback.harness.asking import Ask, Asker
+from tellback.harness.asking import Asker
+from tellback.harness.workers import Ask
 from tellback.models.spec import ModelSpec
 from tellback.tasks import mcqa
 from tellback.tasks.definition import TaskDefinition

@@ -9,8 +9,10 @@ from typer import Argument, Context, Option
 import tellback
 from tellback.cli import flags
 from tellback.cli.output import emit, say, show_results
+from tellback.harness import ranks
 from tellback.pipeline.result import Result
 from tellback.tasks.benchmark import benchmark_names
+from tellback.utils.errors import InputError
 
 _BENCHMARKS = ", ".join(benchmark_names())
 _PER_BENCHMARK = ("captions", "data", "split")
@@ -63,12 +65,28 @@ def run(
     ] = False,
     alpha: flags.Alpha = None,
     covariate: flags.Covariate = None,
+    stock: Annotated[
+        bool, Option("--stock", help="Generate as the stock harness does, without packing.")
+    ] = False,
+    ray_address: Annotated[
+        str | None, Option("--ray_address", help="A Ray cluster. [default: one on this machine]")
+    ] = None,
+    workers: Annotated[
+        int | None, Option("--workers", help="Ray workers, each with its own copy of the model.")
+    ] = None,
     as_json: flags.Json = False,
 ) -> None:
     """Run all stages of one or more benchmarks. Run it again to resume."""
     given = flags.keywords(context)
     given |= {name: flags.per_benchmark(given[name], f"--{name}") for name in _PER_BENCHMARK}
-    emit(partial(tellback.run, **given), show_results, as_json=as_json)
+    if not ranks.is_launched():
+        emit(partial(tellback.run, **given), show_results, as_json=as_json)
+        return
+    if workers is not None:
+        raise InputError("--workers starts Ray workers. Leave it out under torchrun.")
+    with ranks.launched_team() as team:
+        if team is not None:
+            emit(partial(tellback.run, **given | {"workers": team}), show_results, as_json=as_json)
 
 
 def score(

@@ -5,7 +5,8 @@ from typing import Any
 
 from lm_eval.api.model import LM
 
-from tellback.harness.asking import Ask, Asker
+from tellback.harness.asking import Asker
+from tellback.harness.workers import Ask
 from tellback.models.spec import ModelSpec
 from tellback.utils.prompts import Prompt
 

@@ -11,9 +11,9 @@ from typing import Any
 from lm_eval.api.instance import Instance
 
 from tellback.models.engine import Engine, Reply, Request
-from tellback.utils.errors import RunError, first_few
+from tellback.utils.errors import RunError
 from tellback.utils.files import digest
-from tellback.utils.prompts import is_a
+from tellback.utils.prompts import is_a, refuse_expected_ratings
 
 logger = logging.getLogger(__name__)
 
@@ -26,6 +26,7 @@ class BatchedEngine(Engine):
     def generate(
         self, requests: Sequence[Request], settings: dict[str, Any], seed: int
     ) -> Iterator[list[Reply]]:
+        refuse_expected_ratings(settings, self.path)
         ordered = self.in_order(requests)
         start = 0
         while start < len(ordered):
@@ -53,10 +54,7 @@ class BatchedEngine(Engine):
         # Outside the handler, whose traceback still holds the tensors.
         free_device_memory()
         if len(batch) == 1:
-            raise RunError(
-                f"Out of memory on {first_few(r.id for r in batch)} alone. Use a smaller dtype, "
-                "fewer pixels (--processor_args) or more devices; the replies so far are kept."
-            )
+            raise out_of_memory(batch[0])
         self.batch_size = len(batch) // 2
         logger.warning("Out of memory: going on with batches of %d.", self.batch_size)
         return None
@@ -86,6 +84,13 @@ class BatchedEngine(Engine):
             for part in (request.context, text)
         )
         return Reply(request, text, cut_off=said >= settings["max_gen_toks"], tokens=(asked, said))
+
+
+def out_of_memory(request: Request) -> RunError:
+    return RunError(
+        f"Out of memory on {request.id} alone. Use a smaller dtype, fewer pixels "
+        "(--processor_args) or more devices; the replies so far are kept."
+    )
 
 
 def is_out_of_memory(error: BaseException) -> bool:

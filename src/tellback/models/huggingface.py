@@ -21,6 +21,8 @@ class TextModel(HFLM):
     def _create_model(self, *args: Any, **kwargs: Any) -> None:
         super()._create_model(*args, **kwargs)
         self._own_head = _head_weight(self._model)
+        if getattr(self._model, "generation_config", None) is not None:
+            self._model.generation_config.max_new_tokens = None  # it would override max_gen_toks
 
     def _model_generate(self, context: Any, max_length: int, stop: Any, **settings: Any) -> Any:
         if self.backend == "seq2seq":  # the limit covers the decoder alone, and its start token

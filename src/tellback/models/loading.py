@@ -72,7 +72,13 @@ def load(spec: ModelSpec, *, shows_images: bool) -> Engine:
     if _is_chat_server(lm):
         from tellback.models.served import ServedEngine
 
-        return ServedEngine(lm, trust_timeout="timeout" in spec.args, image_max_side=spec.args.get("image_max_side"))
+        return ServedEngine(
+            lm, trust_timeout="timeout" in spec.args, image_max_side=spec.args.get("image_max_side")
+        )
+    if type(lm).__module__ == "tellback.models.huggingface" and not spec.stock:
+        from tellback.models.packed.engine import PackedEngine
+
+        return PackedEngine(lm, _batch_size(spec, lm))
     return BatchedEngine(lm, _batch_size(spec, lm))
 
 

@@ -17,6 +17,7 @@ from lm_eval.models.utils import resize_image
 from tellback.models.chat_client import ChatClient, Failure
 from tellback.models.engine import Engine, Reply, Request
 from tellback.utils.errors import RunError
+from tellback.utils.prompts import refuse_expected_ratings
 from tellback.utils.secrets import redact
 
 _FAILURES_BEFORE_PROBE = 3
@@ -26,7 +27,9 @@ _SILENCE_BEFORE_PROBE = 30.0  # seconds
 class ServedEngine(Engine):
     path = "served"
 
-    def __init__(self, lm: Any, *, trust_timeout: bool = False, image_max_side: int | None = None) -> None:
+    def __init__(
+        self, lm: Any, *, trust_timeout: bool = False, image_max_side: int | None = None
+    ) -> None:
         super().__init__(lm)
         self._client = ChatClient(lm)
         self._trust_timeout = trust_timeout
@@ -35,6 +38,7 @@ class ServedEngine(Engine):
     def generate(
         self, requests: Sequence[Request], settings: dict[str, Any], seed: int
     ) -> Iterator[list[Reply]]:
+        refuse_expected_ratings(settings, "a server")
         waiting: queue.SimpleQueue[Request] = queue.SimpleQueue()
         finished: queue.SimpleQueue[Reply | Exception] = queue.SimpleQueue()
         stop = threading.Event()

@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Mapping
+from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -33,6 +34,7 @@ class ModelSpec:
     device: str | None = None
     processor_args: Mapping[str, Any] = field(default_factory=dict)
     chat_template: bool = True
+    stock: bool = False  # keep to the harness's own generation
 
     def __post_init__(self) -> None:
         self.safe_args = without_secrets(self.args)
@@ -70,7 +72,16 @@ class ModelSpec:
             k: v for k, v in self.safe_args.items() if k not in _OPERATIONAL and not is_secret(k)
         }
         backend = type(self.backend).__name__ if self.in_memory else self.backend
-        return digest([backend, args, self.revisions, self.processor_args, self.chat_template])
+        settings = [self.processor_args, self.chat_template, self.stock]
+        return digest([backend, args, self.revisions, *settings])
+
+    def on_device(self, device: str | None) -> "ModelSpec":
+        """The same model on a worker's own GPU, unless the user chose the CPU."""
+        if device is None or self.device == "cpu":
+            return self
+        moved = copy(self)
+        moved.device = device
+        return moved
 
     def describe(self) -> dict[str, Any]:
         return {

@@ -6,6 +6,7 @@ from typing import Any
 
 from tellback.harness.asking import Asker, Spending, asking_in
 from tellback.harness.evaluation import evaluate_task
+from tellback.harness.workers import Worker
 from tellback.models.spec import ModelSpec
 from tellback.pipeline.calibrating import CalibrationStep
 from tellback.pipeline.planning import Stage
@@ -24,11 +25,12 @@ def execute(
     reader: ModelSpec | None,
     path: Path | None,
     seed: int,
+    worker: Worker | None,
 ) -> list[Result]:
     """All the model's stages, then all the reader's. Results come in the order of `stages`."""
     specs = {s.label: spec for s in stages if (spec := reader if s.is_reading else model)}
     results: dict[str, Result] = {}
-    with asking_in(path, seed) as asker:
+    with asking_in(path, seed, worker) as asker:
         if reader is not None and any(stage.captioner for stage in stages):
             asker.probe_before_spending(reader)
         try:

@@ -95,7 +95,10 @@ class Planner:
         overrides = self.reader_gen_kwargs if stage.is_reading else self.gen_kwargs
         shared = {key: value for key, value in overrides.items() if key not in task_files()}
         stage.gen_kwargs = decoding_settings(
-            task.config["generation_kwargs"] | shared | overrides.get(name, {})
+            task.config["generation_kwargs"]
+            | parsed.generation_kwargs(name)
+            | shared
+            | overrides.get(name, {})
         )
         return stage
 

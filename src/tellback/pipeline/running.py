@@ -1,9 +1,12 @@
 """`tellback run`: every stage in order, each model loaded once."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
+from tellback.harness.cluster import ray_team
+from tellback.harness.workers import Worker
 from tellback.models.checks import check_spec
 from tellback.models.spec import ModelSpec
 from tellback.pipeline.calibrating import plan_calibrations
@@ -41,6 +44,9 @@ def run(
     calibrate: bool = False,
     alpha: float | None = None,
     covariate: str | None = None,
+    stock: bool = False,
+    ray_address: str | None = None,
+    workers: int | Worker | None = None,
     output_path: str | Path | None = None,
 ) -> Result | list[Result]:
     """Run one or more benchmarks. Several results come as a list.
@@ -68,7 +74,7 @@ def run(
     calibrations = plan_calibrations(planner, stages, covariate, alpha) if calibrate else []
     stages += [step.train for step in calibrations]
 
-    specs = Specs(batch_size, device, chat_template)
+    specs = Specs(batch_size, device, chat_template, stock)
     model_spec = specs.model(model, model_args, processor_args)
     reader_spec = specs.reader(reader, reader_args)
     _check_models(stages, model_spec, reader_spec)
@@ -76,10 +82,21 @@ def run(
     from tellback.pipeline.execution import execute  # imports the harness, which takes a second
 
     folder = user_path(output_path) if output_path else None
-    results = execute(stages, calibrations, model_spec, reader_spec, folder, seed)
+    with _team(ray_address, workers) as team:
+        results = execute(stages, calibrations, model_spec, reader_spec, folder, seed, team)
     for result in [] if folder else results:
         result["files"] = {}
     return results[0] if len(results) == 1 else results
+
+
+def _team(
+    address: str | None, workers: int | Worker | None
+) -> AbstractContextManager[Worker | None]:
+    if isinstance(workers, int):
+        return ray_team(address or "local", workers)
+    if address is not None:
+        raise InputError("--ray_address needs --workers N, and does not go with torchrun.")
+    return nullcontext(workers)
 
 
 def _listed(names: str | Sequence[str] | None) -> list[str]:

@@ -14,6 +14,7 @@ class Specs:
     batch_size: int | str | None = None
     device: str | None = None
     chat_template: bool = True
+    stock: bool = False
 
     def model(self, backend: Any, args: Arguments, processor_args: Arguments) -> ModelSpec | None:
         if backend is None and not args:

@@ -21,6 +21,7 @@ class StoredReply:
     text: str
     cut_off: bool = False
     tokens: Sequence[int] | None = None
+    path: str = ""  # how it was computed
 
 
 class ReplyStore:

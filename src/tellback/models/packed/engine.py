@@ -1,0 +1,165 @@
+"""Replies from a Hugging Face model: packed where that is exact, else by the stock path."""
+
+import logging
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from copy import deepcopy
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from tellback.models.batched import (
+    BatchedEngine,
+    free_device_memory,
+    is_out_of_memory,
+    out_of_memory,
+)
+from tellback.models.engine import Reply, Request
+from tellback.models.packed import support, vision
+from tellback.models.packed.decoding import Rules, Sizes, decode
+from tellback.models.packed.group import Group, Prompts
+from tellback.models.packed.rating import ExpectedRating
+from tellback.utils.prompts import EXPECTED_OVER
+
+logger = logging.getLogger(__name__)
+
+_PROMPTS_IN_A_GROUP = 64
+_GROUPS_PREPARED_AHEAD = 2
+# Tokens in a step and in an attention block. A CPU wants them to stay in its cache.
+_CPU_SIZES, _ACCELERATOR_SIZES = (1024, 64), (8192, 1024)
+Prepared = tuple[list[list[int]], list[vision.Picture]]
+
+
+class PackedEngine(BatchedEngine):
+    """Here the batch size counts captions or images in flight, each with all its questions."""
+
+    def __init__(self, lm: Any, batch_size: int) -> None:
+        super().__init__(lm, batch_size)
+        step, block = _CPU_SIZES if lm.device.type == "cpu" else _ACCELERATOR_SIZES
+        self.sizes = Sizes(batch_size, _PROMPTS_IN_A_GROUP, step, block)
+
+    @cached_property
+    def _tower(self) -> vision.VisionTower:
+        return vision.VisionTower(self.lm)
+
+    @cached_property
+    def _detokenizer(self) -> Any:
+        return deepcopy(self.lm.tokenizer)  # the original is busy in the preparing thread
+
+    def generate(
+        self, requests: Sequence[Request], settings: dict[str, Any], seed: int
+    ) -> Iterator[list[Reply]]:
+        if reason := support.obstacle(self.lm, settings):
+            self.path = f"stock, because {reason}"
+            logger.info("Taking the stock path, because %s.", reason)
+            yield from super().generate(requests, settings, seed)
+            return
+        self.path = "packed"
+        pending = {request.key: request for request in requests}
+        while pending:
+            try:
+                for replies in self._packed(list(pending.values()), settings):
+                    for reply in replies:
+                        del pending[reply.request.key]
+                    yield replies
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+            if pending:
+                self._shrink(next(iter(pending.values())))
+
+    def _shrink(self, first: Request) -> None:
+        vars(self).pop("_tower", None)  # with the features that it keeps
+        free_device_memory()
+        if (smaller := self.sizes.halved()) is None:
+            raise out_of_memory(first)
+        self.sizes = smaller
+        logger.warning("Out of memory: going on with %s.", smaller)
+
+    def _packed(self, requests: list[Request], settings: dict[str, Any]) -> Iterator[list[Reply]]:
+        rating = None
+        if EXPECTED_OVER in settings:
+            rating = ExpectedRating(self._detokenizer, settings[EXPECTED_OVER])
+        defaults = self.lm.model.generation_config
+        endings = defaults.eos_token_id
+        rules = Rules(
+            most_tokens=settings["max_gen_toks"],
+            ending_tokens=frozenset(
+                [*(endings if isinstance(endings, list) else [endings]), self.lm.eot_token_id]
+            ),
+            repetition_penalty=defaults.repetition_penalty or 1.0,
+            watched_tokens=rating.tokens if rating else (),
+        )
+        room, tokenizer = self.lm.max_length - rules.most_tokens, self._detokenizer
+        prepared = _ahead(
+            lambda own: self._prepare(own, room), _grouped(requests, self.sizes.prompts)
+        )
+        groups = (self._group(own, *ready, rating) for own, ready in prepared)
+        for finished in decode(self.lm.model, groups, self.sizes, rules):
+            if rating:
+                yield [reply for group in finished for reply in _ratings(group, rating)]
+            else:
+                yield [reply for group in finished for reply in _texts(group, tokenizer, rules)]
+
+    def _prepare(self, requests: list[Request], room: int) -> Prepared:
+        if requests[0].images:
+            return vision.preprocess(self.lm, requests, room)
+        ids, real = self.lm.tok_batch_encode([request.context for request in requests])
+        return [row[mask.bool()].tolist() for row, mask in zip(ids, real, strict=True)], []
+
+    def _group(
+        self,
+        requests: list[Request],
+        tokens: list[list[int]],
+        pictures: list[vision.Picture],
+        rating: ExpectedRating | None,
+    ) -> Group:
+        if rating:
+            tokens = [[*prompt, *stem] for prompt in tokens for stem in rating.stems]
+        if not pictures:
+            return Group(requests, Prompts(tokens, [torch.arange(len(p))[None] for p in tokens]))
+        features, image_token = self._tower.features(pictures), self.lm.image_token_id
+        if any(prompt.count(image_token) != len(features) for prompt in tokens):
+            raise ValueError(f"the image tokens of {requests[0].id} do not match its images")
+        positions = [self._tower.positions(prompt, pictures) for prompt in tokens]
+        return Group(requests, Prompts(tokens, positions, image_token, features))
+
+
+def _grouped(requests: Sequence[Request], most: int) -> list[list[Request]]:
+    """Requests with the same group and images, with a group's parts next to each other."""
+    groups: dict[str, dict[Any, list[Request]]] = defaultdict(lambda: defaultdict(list))
+    for request in requests:
+        images = tuple(getattr(image, "source", id(image)) for image in request.images)
+        groups[request.group][images].append(request)
+    alike = [own for by_images in groups.values() for own in by_images.values()]
+    return [own[start : start + most] for own in alike for start in range(0, len(own), most)]
+
+
+def _ahead(
+    prepare: Callable[[list[Request]], Prepared], groups: list[list[Request]]
+) -> Iterator[tuple[list[Request], Prepared]]:
+    """Decode, resize and tokenize the next groups while the model works on this one."""
+    with ThreadPoolExecutor(max_workers=1) as pool:
+        futures: deque[Future[Prepared]] = deque()
+        for index, group in enumerate(groups):
+            for coming in groups[index + len(futures) : index + _GROUPS_PREPARED_AHEAD + 1]:
+                futures.append(pool.submit(prepare, coming))
+            yield group, futures.popleft().result()
+
+
+def _texts(group: Group, tokenizer: Any, rules: Rules) -> Iterator[Reply]:
+    for request, prompt, reply in zip(group.tag, group.prompts.tokens, group.replies, strict=True):
+        text = tokenizer.decode(reply, skip_special_tokens=True)
+        # As the harness does, in case the model spelt out its end token.
+        text = text.split(tokenizer.eos_token)[0] if tokenizer.eos_token else text
+        cut_off = reply[-1] not in rules.ending_tokens
+        yield Reply(request, text, cut_off=cut_off, tokens=(len(prompt), len(reply)))
+
+
+def _ratings(group: Group, rating: ExpectedRating) -> Iterator[Reply]:
+    watched, each = [row for row in group.watched if row is not None], len(rating.stems)
+    for index, request in enumerate(group.tag):
+        mean = rating.mean(watched[index * each : (index + 1) * each])
+        yield Reply(request, f"{mean:.6f}", tokens=(len(group.prompts.tokens[index * each]), 1))

@@ -1,0 +1,61 @@
+"""Where packing gives exactly the stock replies. Everything else takes the stock path."""
+
+from typing import Any
+
+from tellback.utils.prompts import EXPECTED_OVER
+
+# Each is compared with the stock path in the tests. Their logits are the head's plain output.
+TEXT_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+TILED_FAMILIES = ("idefics3", "smolvlm")
+GRID_FAMILIES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl")
+
+_SETTINGS = {"until", "max_gen_toks", "do_sample", "temperature", EXPECTED_OVER}
+# A checkpoint's generation defaults that packing applies, or that greedy decoding ignores.
+_HARMLESS_DEFAULTS = {
+    *("eos_token_id", "bos_token_id", "pad_token_id", "repetition_penalty", "max_length"),
+    *("do_sample", "temperature", "top_k", "top_p", "min_p", "use_cache"),
+    *("output_attentions", "output_hidden_states", "transformers_version", "_from_model_config"),
+}
+
+
+def obstacle(lm: Any, settings: dict[str, Any]) -> str | None:
+    """Why this model, with these settings, cannot be packed."""
+    return _in_architecture(lm) or _in_loading(lm) or _in_decoding(lm, settings)
+
+
+def _in_architecture(lm: Any) -> str | None:
+    family, text = lm.config.model_type, lm.model.config.get_text_config()
+    layer_types = set(getattr(text, "layer_types", None) or [])
+    rope = str((getattr(text, "rope_parameters", None) or {}).get("rope_type"))
+    if lm.backend != "causal":
+        return "it is an encoder-decoder"
+    if layer_types - {"full_attention"} or (not layer_types and getattr(text, "sliding_window", 0)):
+        return "it has sliding-window, recurrent or hybrid layers"
+    known = family in TEXT_FAMILIES + GRID_FAMILIES
+    if not (known or (family in TILED_FAMILIES and text.model_type in TEXT_FAMILIES)):
+        return f"the {family} family has not been checked against the stock path"
+    if not type(lm.model.get_decoder()).__module__.startswith("transformers.models."):
+        return "it runs its own code"
+    return (
+        "its positions depend on the prompt's length" if rope in ("dynamic", "longrope") else None
+    )
+
+
+def _in_loading(lm: Any) -> str | None:
+    places = set(map(str, (getattr(lm.model, "hf_device_map", None) or {}).values()))
+    adapters = getattr(lm.model, "peft_config", {}).values()
+    if "disk" in places or ("cpu" in places and len(places) > 1):
+        return "some of its weights are offloaded"
+    if any(a.peft_type != "LORA" or getattr(a, "alora_invocation_tokens", None) for a in adapters):
+        return "its adapter is not plain LoRA"
+    if lm.mixed_precision_dtype is not None or lm.think_end_token is not None:
+        return "mixed_precision_dtype or think_end_token is set"
+    return None
+
+
+def _in_decoding(lm: Any, settings: dict[str, Any]) -> str | None:
+    if settings["do_sample"] or settings.get("until"):
+        return "decoding is sampled or has stop strings"
+    defaults = lm.model.generation_config.to_diff_dict().keys() - _HARMLESS_DEFAULTS
+    others = sorted(defaults | (settings.keys() - _SETTINGS))
+    return f"decoding sets {', '.join(others)}" if others else None

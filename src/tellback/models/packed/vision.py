@@ -1,0 +1,126 @@
+"""Prompts with images: each set of images is preprocessed once, and each image encoded once."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import xxhash
+from lm_eval.models.utils import resize_image
+from torch import Tensor
+
+from tellback.models.engine import Request
+from tellback.models.packed.support import GRID_FAMILIES
+
+_FEATURE_BYTES_KEPT = 256 << 20
+
+
+@dataclass(frozen=True)
+class Picture:
+    """What the vision tower takes on its own: an image, or one tile of it."""
+
+    pixels: Tensor
+    layout: Tensor  # its grid of patches, or its mask of real pixels
+    key: str
+
+
+def preprocess(
+    lm: Any, requests: Sequence[Request], room: int
+) -> tuple[list[list[int]], list[Picture]]:
+    """The tokens of requests that share their images, and those images' pictures."""
+    sizes = (lm.image_width, lm.image_height, lm.image_max_side)
+    images = [resize_image(image, *sizes) for image in requests[0].images]
+
+    def encode(context: str) -> Any:
+        return lm.tok_batch_multimodal_encode([context], [images], left_truncate_len=room)
+
+    def split(context: str) -> tuple[str, list[int]]:
+        head, marker, tail = context.rpartition(lm.image_token)
+        own = lm.tokenizer.encode(marker + tail, add_special_tokens=False)[1:]
+        return head, own
+
+    encoded = encode(requests[0].context)
+    first = encoded["input_ids"][0].tolist()
+    first_head, first_tail = split(requests[0].context)
+    opening = first[: len(first) - len(first_tail)]
+    tokens = [first]
+    for request in requests[1:]:
+        head, tail = split(request.context)
+        # Only the text after the last image may differ, and it must tokenize on its own.
+        reusable = (
+            head == first_head and opening + first_tail == first and len(opening + tail) <= room
+        )
+        reusable = reusable and first_tail[:1] == tail[:1] != []
+        tokens.append(
+            opening + tail if reusable else encode(request.context)["input_ids"][0].tolist()
+        )
+    return tokens, _pictures(lm.config.model_type, encoded)
+
+
+def _pictures(family: str, encoded: Any) -> list[Picture]:
+    if family in GRID_FAMILIES:
+        layouts = encoded["image_grid_thw"]
+        pixels = encoded["pixel_values"].split(layouts.prod(dim=1).tolist())
+    else:
+        pixels, layouts = encoded["pixel_values"][0], encoded["pixel_attention_mask"][0]
+    return [
+        Picture(own, layout, _key(own, layout)) for own, layout in zip(pixels, layouts, strict=True)
+    ]
+
+
+def _key(*tensors: Tensor) -> str:
+    hashed = xxhash.xxh3_128()
+    for tensor in tensors:
+        hashed.update(tensor.cpu().contiguous().view(torch.uint8).numpy().data)
+    return hashed.hexdigest()
+
+
+class VisionTower:
+    def __init__(self, lm: Any) -> None:
+        self._model, self._has_grid = lm.model, lm.config.model_type in GRID_FAMILIES
+        self._image_token = lm.image_token_id
+        # On a CPU one picture at a time stays in the cache; an accelerator wants them together.
+        self._together = 1 if lm.device.type == "cpu" else 32
+        self._features: OrderedDict[str, Tensor] = OrderedDict()
+
+    def features(self, pictures: Sequence[Picture]) -> Tensor:
+        """Image tokens × levels × width."""
+        new = list({p.key: p for p in pictures if p.key not in self._features}.values())
+        for start in range(0, len(new), self._together):
+            part = new[start : start + self._together]
+            self._features.update(zip((p.key for p in part), self._encode(part), strict=True))
+        for picture in pictures:
+            self._features.move_to_end(picture.key)
+        wanted = torch.cat([self._features[picture.key] for picture in pictures])
+        while sum(kept.nbytes for kept in self._features.values()) > _FEATURE_BYTES_KEPT:
+            self._features.popitem(last=False)
+        return wanted
+
+    @torch.inference_mode()
+    def _encode(self, pictures: Sequence[Picture]) -> list[Tensor]:
+        pixels, layouts = [p.pixels for p in pictures], torch.stack([p.layout for p in pictures])
+        if self._has_grid:
+            output = self._model.get_image_features(torch.cat(pixels), layouts, return_dict=True)
+        else:
+            tiles = torch.stack(pixels)[:, None]
+            output = self._model.get_image_features(tiles, layouts[:, None], return_dict=True)
+        levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or [])]
+        return [
+            torch.stack([x.to(own[0].device) for x in own], dim=1)
+            for own in zip(*levels, strict=True)
+        ]
+
+    def positions(self, tokens: list[int], pictures: Sequence[Picture]) -> Tensor:
+        if not self._has_grid:
+            return torch.arange(len(tokens))[None]
+        ids = torch.tensor([tokens])
+        base = (
+            self._model.get_base_model() if hasattr(self._model, "get_base_model") else self._model
+        )
+        positions: Tensor = base.model.get_rope_index(
+            ids,
+            mm_token_type_ids=(ids == self._image_token).int(),
+            image_grid_thw=torch.stack([picture.layout for picture in pictures]).cpu(),
+        )[0]
+        return positions[:, 0]
