@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import chain, zip_longest
 from typing import Any, TypeVar
 
+from tellback.utils.files import digest
 from tellback.utils.media import LazyImage, open_lazily
 
 Doc = dict[str, Any]
@@ -32,6 +33,11 @@ class Documents(list[Doc]):
 def essence(doc: Doc) -> Doc:
     """What must be equal for two documents to be the same question."""
     return {key: value for key, value in doc.items() if key not in ("inputs", "tellback")}
+
+
+def items_digest(docs: Iterable[Doc]) -> str:
+    """Equal for the same questions, in any order."""
+    return digest(sorted(map(essence, docs), key=lambda doc: doc["id"]))
 
 
 def images(doc: Doc) -> list[LazyImage]:

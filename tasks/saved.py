@@ -1,7 +1,7 @@
 """Replies saved earlier: a harness samples file, or rows of an id and a text."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from tellback.utils.text import json_values, read_text
 class Saved:
     replies: dict[str, list[str]]
     docs: list[Doc] | None = None  # a samples file carries the documents that were asked
+    media: dict[str, Any] = field(default_factory=dict)  # and the digests of their images
 
     @property
     def task_name(self) -> str | None:
@@ -62,6 +63,7 @@ def _rows(path: Path, column: str) -> Iterator[Row]:
 def _samples(rows: Iterable[Row]) -> Saved:
     docs: dict[str, Doc] = {}
     replies: dict[str, list[str]] = {}
+    media: dict[str, Any] = {}
     seen: set[tuple[str, Any]] = set()
     for row in rows:
         doc, repeats = row.value("doc"), row.value("resps")
@@ -72,8 +74,9 @@ def _samples(rows: Iterable[Row]) -> Saved:
             raise row.error(f"duplicate id {doc['id']}. Give the samples file of a single run.")
         seen.add(key)
         docs.setdefault(doc["id"], doc)
+        media[doc["id"]] = row.fields.get("arguments", {}).get("gen_args_0", {}).get("arg_2")
         replies[doc["id"]] = [_within_limit(row, row.as_text("resps", r[0])) for r in repeats]
-    return Saved(replies, list(docs.values()))
+    return Saved(replies, list(docs.values()), media)
 
 
 def _within_limit(row: Row, text: str) -> str:

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any, TypedDict
 
 from tellback.tasks.definition import TaskDefinition
-from tellback.tasks.documents import Doc, grouped
+from tellback.tasks.documents import Doc, grouped, items_digest
 from tellback.tasks.metrics import Metric, Outcome
 from tellback.utils.errors import excerpt
 
@@ -47,6 +47,19 @@ class Scored:
                 values[f"{name},{filter_name}"] = value
                 values[f"{name}_stderr,{filter_name}"] = stderr
         return values
+
+    def value(self, name: str) -> float | None:
+        """One metric under the headline filter."""
+        return estimate(self.metrics[name], self.marked())[0] if name in self.metrics else None
+
+    @property
+    def title(self) -> str:
+        """The task's name, which must never pass off a generated set as the benchmark."""
+        return self.task.name + (" (generated charts)" if self.docs[0].get("generated") else "")
+
+    @cached_property
+    def items_digest(self) -> str:
+        return items_digest(self.docs)
 
     def by_group(self, group: str) -> dict[str, list[Marked]]:
         labelled = [pair for pair in self.marked() if group in pair[0]["groups"]]

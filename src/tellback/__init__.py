@@ -2,6 +2,7 @@
 
 from tellback.pipeline.auditing import audit_questions, audit_reader
 from tellback.pipeline.calibrating import calibrate
+from tellback.pipeline.comparing import compare, report
 from tellback.pipeline.exporting import export
 from tellback.pipeline.questioning import questions
 from tellback.pipeline.rescoring import score
@@ -16,9 +17,11 @@ __all__ = [
     "audit_questions",
     "audit_reader",
     "calibrate",
+    "compare",
     "export",
     "path",
     "questions",
+    "report",
     "run",
     "score",
 ]

@@ -53,14 +53,14 @@ class ChartQuestion:
 
 
 def load(source: str | None, *, images: bool) -> list[ChartQuestion]:
-    rows, folder = _rows(source)
+    rows, folder = source_rows(source)
     questions = [_question(index, row, folder, images) for index, row in enumerate(rows)]
     if not questions:
         raise InputError(f"{source}: holds no rows. Give a set in EncQA's schema.")
     return questions
 
 
-def _rows(source: str | None) -> tuple[Iterator[Row], Path]:
+def source_rows(source: str | None) -> tuple[Iterator[Row], Path]:
     """The rows, and the folder that their image paths start from."""
     if source is None:
         path = download(RELEASE_URL, RELEASE_BLOB_ID, "encqa_v1.parquet")

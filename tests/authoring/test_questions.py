@@ -37,12 +37,12 @@ REASONS = {
 
 def vlm(seen):
     text = seen.text
-    if "Ask one short question" in text:
+    if "Write a question" in text:
         return SCRIPT[text.split("question about ")[1].split()[0]][0]
-    if "Answer in a few words" in text:
+    if "one to three words" in text:
         return "Square"
-    if "List three other" in text:
-        question = text.split("Question: ")[1].split("\n")[0]
+    if "Name three other" in text:
+        question = text.split(">")[-1].split("?")[0]
         return next(wrong for written, wrong in SCRIPT.values() if question in written)
     if "yes or no" in text:
         return "Yes." if '"Flat"' in text else "No."
@@ -77,7 +77,15 @@ def test_each_check_drops_its_own_kind(write, tmp_path):
     } == REASONS
     assert [step["left"] for step in result["funnel"]] == [9, 8, 7, 5, 4, 3, 2]
     calls = {stage: cost["calls"] for stage, cost in result["spent"].items()}
-    assert calls == {"write": 10, "answer": 1, "distract": 8, "blind": 15, "look": 4, "check": 9}
+    assert calls == {
+        "write": 10,
+        "answer": 1,
+        "distract": 8,
+        "top_up": 1,
+        "blind": 15,
+        "look": 4,
+        "check": 9,
+    }
     assert all(calls[stage] <= most for stage, most in write(dry_run=True)["calls"].items())
     (row,) = read_lines(tmp_path / "set/questions.jsonl")
     assert row["labels"] == "model-labelled: written by ScriptedLM, filtered by ScriptedLM"
@@ -86,7 +94,7 @@ def test_each_check_drops_its_own_kind(write, tmp_path):
         ("Square", ["Circle", "Heart", "Square", "Star"]),
     ]
     assert all(seen.colors == [RED] for seen in model.seen)
-    assert ["A red square." in seen.text for seen in model.seen] == [True] * 11 + [False] * 21
+    assert ["A red square." in seen.text for seen in model.seen] == [True] * 11 + [False] * 22
 
 
 @pytest.mark.parametrize("benchmark", ["captionqa", "video"])
@@ -102,7 +110,7 @@ def test_the_set_runs_unchanged(write, tmp_path, benchmark):
 
 def test_a_failed_stage_resumes(write):
     def failing(seen):
-        return None if "Who made it?\nTrue" in seen.text else vlm(seen)
+        return None if "Who made it? Ann is" in seen.text else vlm(seen)
 
     with pytest.raises(RunError, match="distract is incomplete"):
         write(ScriptedLM(failing), model_args="model=m")
@@ -129,7 +137,7 @@ def test_an_edited_set_is_not_overwritten(write, tmp_path):
 
 def test_a_dry_run_needs_no_model(write, cli, tmp_path):
     done = cli("questions", tmp_path / "media", "--dry_run", "--per_item", 2, "--json")
-    assert sum(json.loads(done.stdout)["calls"].values()) == 20
+    assert sum(json.loads(done.stdout)["calls"].values()) == 22
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ DEFAULT_ASPECTS = {
 }
 DISTRACTORS = 3
 _LONGEST_OPTION, _LONGEST_QUESTION = 120, 300
-_LABEL = re.compile(r"^(?:[-•]|\(?(?:\d|[A-Da-d])[.):](?=\s)|(?:wrong )?answers? ?\d?:)\s*", re.I)
+_LABEL = re.compile(r"^(?:[-•]|\(?(?:\d|[A-Da-d])[.):](?=\s|$)|(?:wrong )?answers? ?\d?:)\s*", re.I)
 _QUESTION_LABEL = re.compile(r"^(?:\d[.)]\s*)?(?:(?:question|q) ?\d?:)?\s*", re.IGNORECASE)
 _FILLERS = frozenset({"a", "an", "the", "is", "are", "of", "in", "this"})
 
@@ -38,24 +38,26 @@ class Draft:
 
 
 def question_prompt(draft: Draft, noun: str, reference: str, round_number: int) -> str:
-    context = f"The {noun} shows: {reference}\n" if reference else ""
-    another = f" Make it a less obvious one (variation {round_number})." if round_number else ""
+    context = f"{reference}\n" if reference else ""
+    another = (
+        f" Ask about a less obvious detail (variation {round_number})." if round_number else ""
+    )
     return (
-        f"{context}Ask one short question about {draft.aspect} in this {noun}.{another} "
-        "Then give its short answer on a new line."
+        f"{context}Write a question about {draft.aspect} in this {noun}, and its answer."
+        f"{another}\nQuestion:"
     )
 
 
-def answer_prompt(draft: Draft, noun: str, reference: str) -> str:
-    context = f"The {noun} shows: {reference}\n" if reference else ""
-    return f"{context}{draft.question} Answer in a few words."
+def answer_prompt(draft: Draft, reference: str) -> str:
+    context = f"{reference}\n" if reference else ""
+    return f"{context}{draft.question} Answer in one to three words."
 
 
-def distractor_prompt(draft: Draft, noun: str) -> str:
+def distractor_prompt(draft: Draft) -> str:
+    taken = f" Do not use {' or '.join(draft.distractors)}." if draft.distractors else ""
     return (
-        f"Question: {draft.question}\nTrue answer: {draft.answer}\n"
-        f"List three other short answers that would fit this scene but are false for this {noun}, "
-        "separated by commas."
+        f"{draft.question} {draft.answer} is right. Name three other possible answers, which fit "
+        f"this scene but are wrong.{taken} Use a numbered list."
     )
 
 
@@ -74,14 +76,15 @@ def read_question(reply: str) -> tuple[str, str]:
 
 
 def read_answer(reply: str) -> str:
-    return _option(plain(reply).partition("\n")[0])
+    line = plain(reply).partition("\n")[0]
+    return _option(line.rstrip(". "))  # "3." is an answer here, not a list's label
 
 
-def read_distractors(reply: str, answer: str) -> list[str]:
+def read_distractors(reply: str, answer: str, known: Sequence[str] = ()) -> list[str]:
     lines = [line for line in plain(reply).split("\n") if line.strip() and line.strip()[-1] != ":"]
     parts = lines if len(lines) >= DISTRACTORS else re.split(r"[,;\n]", "\n".join(lines))
     distinct = {_words(answer): answer}
-    for option in filter(_words, map(_option, parts)):
+    for option in filter(_words, map(_option, [*known, *parts])):
         distinct.setdefault(_words(option), option)
     return list(distinct.values())[1 : DISTRACTORS + 1]
 

@@ -19,6 +19,7 @@ MOST_CALLS = {
     "write": 1,
     "answer": 1,
     "distract": 1,
+    "top_up": 1,
     "blind": SHUFFLES,
     "look": 1,
     "check": drafts.DISTRACTORS,
@@ -64,8 +65,10 @@ class Workshop:
         self._drop("malformed_question", drafts.malformed_question)
         by_item = grouped(self.kept, lambda draft: draft.item)
         self._drop("duplicate", lambda d: drafts.duplicate(d, _kept_before(d, by_item[d.item])))
-        for draft, reply in self._ask("distract", self.kept, self._distractor_prompt):
-            draft.distractors = drafts.read_distractors(reply, draft.answer)
+        for stage in ("distract", "top_up"):
+            lacking = [draft for draft in self.kept if len(draft.distractors) < drafts.DISTRACTORS]
+            for draft, reply in self._ask(stage, lacking, drafts.distractor_prompt):
+                draft.distractors = drafts.read_distractors(reply, draft.answer, draft.distractors)
         self._drop("malformed_options", drafts.malformed_options)
         self._drop("giveaway", drafts.giveaway)
         self._drop_guessable()
@@ -81,7 +84,7 @@ class Workshop:
             return drafts.question_prompt(draft, noun, reference, draft.index // aspects)
 
         def answer(draft: Draft) -> str:
-            return drafts.answer_prompt(draft, noun, references.get(draft.item, ""))
+            return drafts.answer_prompt(draft, references.get(draft.item, ""))
 
         for draft, reply in self._ask("write", self.drafts, question):
             draft.question, draft.answer = drafts.read_question(reply)
@@ -89,9 +92,6 @@ class Workshop:
         unanswered = [draft for draft in self.drafts if draft.question and not draft.answer]
         for draft, reply in self._ask("answer", unanswered, answer):
             draft.answer = drafts.read_answer(reply)
-
-    def _distractor_prompt(self, draft: Draft) -> str:
-        return drafts.distractor_prompt(draft, self.collection.noun)
 
     def _ask(
         self, stage: str, asked: Sequence[Draft], prompt: Callable[[Draft], str]

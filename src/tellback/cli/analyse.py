@@ -2,13 +2,18 @@
 
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Context, Option
 
 import tellback
 from tellback.cli import flags
-from tellback.cli.output import emit, show_calibration, show_sections
+from tellback.cli.output import emit, printable, show_calibration, show_sections
+from tellback.pipeline.comparing import formatted
+
+_Runs = Annotated[
+    list[Path], Argument(metavar="RUN...", help="Run folders, or outputs of lm_eval --log_samples.")
+]
 
 
 def calibrate(
@@ -49,4 +54,54 @@ def export(
     as_json: flags.Json = False,
 ) -> None:
     """Write checked submission files. Without --output_path, only check."""
-    emit(partial(tellback.export, **flags.keywords(context)), show_sections, as_json=as_json)
+
+    def show(exported: Any) -> None:
+        for one in exported if isinstance(exported, list) else [exported]:
+            show_sections(one)
+
+    emit(partial(tellback.export, **flags.keywords(context)), show, as_json=as_json)
+
+
+def compare(
+    runs: _Runs,
+    allow_different: Annotated[
+        bool, Option("--allow_different", help="Compare though data, reader or prompts differ.")
+    ] = False,
+    text_format: Annotated[
+        str | None, Option("--format", help="table, markdown, csv, latex or json.")
+    ] = None,
+    output_path: Annotated[
+        Path | None, Option("--output_path", help="A .md, .csv, .tex or .json file to write.")
+    ] = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Paired differences between checkpoints, with intervals that respect clusters."""
+
+    def show(compared: Any) -> None:
+        if text_format in (None, "table") or output_path:
+            show_sections(compared)
+        else:
+            print(printable(formatted(compared, str(text_format)).replace("\r", "")), end="")
+
+    settings: dict[str, Any] = {"allow_different": allow_different, "format": text_format}
+    emit(
+        partial(tellback.compare, runs, output_path=output_path, **settings), show, as_json=as_json
+    )
+
+
+def report(
+    runs: _Runs,
+    output_path: Annotated[Path, Option("--output_path", help="The HTML file to write.")],
+    include_crai_data: Annotated[
+        bool, Option("--include_crai_data", help="Embed CRAI's images, captions and gold labels.")
+    ] = False,
+    as_json: flags.Json = False,
+) -> None:
+    """Write one HTML page, which works offline, for one run or several."""
+
+    def work() -> str:
+        return str(
+            tellback.report(runs, output_path=output_path, include_crai_data=include_crai_data)
+        )
+
+    emit(work, print, as_json=as_json)

@@ -1,8 +1,9 @@
 """The commands that produce scores."""
 
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Context, Option
 
@@ -12,7 +13,7 @@ from tellback.cli.output import emit, say, show_results
 from tellback.harness import ranks
 from tellback.pipeline.result import Result
 from tellback.tasks.benchmark import benchmark_names
-from tellback.utils.errors import InputError
+from tellback.utils.errors import InputError, RunError
 
 _BENCHMARKS = ", ".join(benchmark_names())
 _PER_BENCHMARK = ("captions", "data", "split")
@@ -28,8 +29,15 @@ def run(
     context: Context,
     benchmark: Annotated[list[str], Argument(metavar="BENCHMARK...", help=_BENCHMARKS)],
     output_path: flags.OutputFolder,
-    model: flags.Model = None,
-    model_args: flags.ModelArgs = None,
+    model: Annotated[
+        list[str] | None, Option("--model", help="Harness back end. [default: hf-multimodal]")
+    ] = None,
+    model_args: Annotated[
+        list[str] | None, Option("--model_args", help="As for lm_eval. Repeat it to compare.")
+    ] = None,
+    models: Annotated[
+        Path | None, Option("--models", help="A YAML list of checkpoints to compare.")
+    ] = None,
     reader: flags.Reader = None,
     reader_args: flags.ReaderArgs = None,
     captions: Annotated[
@@ -68,6 +76,7 @@ def run(
     stock: Annotated[
         bool, Option("--stock", help="Generate as the stock harness does, without packing.")
     ] = False,
+    report: Annotated[bool, Option("--report/--no_report", help="Write report.html.")] = True,
     ray_address: Annotated[
         str | None, Option("--ray_address", help="A Ray cluster. [default: one on this machine]")
     ] = None,
@@ -79,14 +88,17 @@ def run(
     """Run all stages of one or more benchmarks. Run it again to resume."""
     given = flags.keywords(context)
     given |= {name: flags.per_benchmark(given[name], f"--{name}") for name in _PER_BENCHMARK}
-    if not ranks.is_launched():
-        emit(partial(tellback.run, **given), show_results, as_json=as_json)
-        return
-    if workers is not None:
+    launched = ranks.is_launched()
+    if workers is not None and launched:
         raise InputError("--workers starts Ray workers. Leave it out under torchrun.")
-    with ranks.launched_team() as team:
-        if team is not None:
-            emit(partial(tellback.run, **given | {"workers": team}), show_results, as_json=as_json)
+    with ranks.launched_team() if launched else nullcontext(workers) as team:
+        if team is None and launched:
+            return  # rank 0 prints the results
+        given["workers"] = team
+        work = partial(tellback.run, **given)
+        results: Any = emit(work, show_results, as_json=as_json)
+    if results.get("failed"):
+        raise RunError(" ".join(f"{name} failed: {why}" for name, why in results["failed"].items()))
 
 
 def score(

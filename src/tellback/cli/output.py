@@ -12,20 +12,21 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from tellback.pipeline.result import Result
+from tellback.analysis.tabular import cell
 from tellback.tasks.scored import Table
 
 T = TypeVar("T")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def emit(work: Callable[[], T], show: Callable[[T], None], *, as_json: bool) -> None:
+def emit(work: Callable[[], T], show: Callable[[T], None], *, as_json: bool) -> T:
     with redirect_stdout(sys.stderr):  # libraries print as they load
         result = work()
     if as_json:
         print(json.dumps(result, allow_nan=False))
     else:
         show(result)
+    return result
 
 
 def printable(text: str) -> str:
@@ -39,12 +40,6 @@ def console() -> Console:
 
 def say(text: str, style: str = "") -> None:
     console().print(Text(printable(text), style=style), soft_wrap=True)
-
-
-def cell(value: object) -> str:
-    if value is None:
-        return "undefined"
-    return f"{value:.4f}" if isinstance(value, float) else str(value)
 
 
 def show_table(table: Table) -> None:
@@ -78,11 +73,16 @@ def show_calibration(result: Mapping[str, Any]) -> None:
     show_sections(result)
 
 
-def show_results(results: Result | list[Result]) -> None:
+def show_results(results: Any) -> None:
+    """One result, a list of them, or several checkpoints' with their comparison."""
+    if "runs" in results:
+        show_results(results["runs"])
+        show_sections({"tables": [], "notes": []} | results)
+        return
     for result in results if isinstance(results, list) else [results]:
         model = f" · {result['model']}" if "model" in result else ""
         headline = f"{result['headline']} = {cell(result['metrics'][result['headline']])}"
-        say(f"\n{result['task']}{model} · n = {result['n']} · {headline}", "bold")
+        say(f"\n{result['title']}{model} · n = {result['n']} · {headline}", "bold")
         show_sections(result)
         if "calibration" in result:
             show_calibration(result["calibration"])

@@ -62,7 +62,7 @@ class LocalWorker:
 
     def answer(self, job: Job) -> Iterator[Answers]:
         asks, spec = job.asks, job.spec.on_device(self._device)
-        engine = self._slot.engine(spec, shows_images=any(ask.images for ask in asks.values()))
+        engine = self._slot.engine(spec)
         template = chat_template_of(spec, engine.lm)
         prompts.check_image_count(engine.lm, max(len(ask.images) for ask in asks.values()))
         requests = [

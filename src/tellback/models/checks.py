@@ -26,6 +26,10 @@ def model_class(spec: ModelSpec) -> Any:
         ) from None
 
 
+def has_vision(network: Any) -> bool:
+    return hasattr(getattr(network, "config", None), "vision_config")
+
+
 def check_spec(spec: ModelSpec, *, shows_images: bool) -> None:
     kind = type(spec.backend) if spec.in_memory else model_class(spec)
     is_network = is_a(kind, "Module")
@@ -34,7 +38,8 @@ def check_spec(spec: ModelSpec, *, shows_images: bool) -> None:
             f"The {spec.role} is a {kind.__name__}. Give a back end's name, a harness model or a "
             "transformers model."
         )
-    sees = is_network or getattr(spec.backend if spec.in_memory else kind, "MULTIMODAL", False)
+    model = spec.backend if spec.in_memory else kind
+    sees = has_vision(model) if is_network else getattr(model, "MULTIMODAL", False)
     if shows_images and not sees:
         raise InputError(
             f"--{spec.role} {spec.backend if not spec.in_memory else kind.__name__} takes no "

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from tellback.models.batched import BatchedEngine, free_device_memory
-from tellback.models.checks import model_class
+from tellback.models.checks import has_vision, model_class
 from tellback.models.engine import Engine
 from tellback.models.spec import ModelSpec
 from tellback.utils.errors import InputError, RunError, TellbackError
@@ -24,17 +24,16 @@ class ModelSlot:
 
     def __init__(self) -> None:
         self._engine: Engine | None = None
-        self._held: tuple[str, bool] | None = None
+        self._held: str | None = None
         self._borrowed = ExitStack()
 
-    def engine(self, spec: ModelSpec, *, shows_images: bool) -> Engine:
-        wanted = (spec.identity, shows_images and spec.in_memory)
-        if self._engine is None or self._held != wanted:
+    def engine(self, spec: ModelSpec) -> Engine:
+        if self._engine is None or self._held != spec.identity:
             self.release()
             logger.info("Loading %s", spec.name)
             if is_a(spec.backend, "Module"):
                 self._borrowed.enter_context(_modes_restored(spec.backend))
-            self._engine, self._held = load(spec, shows_images=shows_images), wanted
+            self._engine, self._held = load(spec), spec.identity
         return self._engine
 
     def release(self) -> None:
@@ -56,9 +55,9 @@ def _modes_restored(network: Any) -> Iterator[None]:
             module.training = training
 
 
-def load(spec: ModelSpec, *, shows_images: bool) -> Engine:
+def load(spec: ModelSpec) -> Engine:
     try:
-        lm = _harness_model(spec, shows_images)
+        lm = _harness_model(spec)
     except TellbackError:
         raise
     except Exception as error:
@@ -87,7 +86,7 @@ def check_server(spec: ModelSpec) -> None:
     if _is_chat_server(spec.backend if spec.in_memory else model_class(spec)):
         from tellback.models.served import ServedEngine
 
-        ServedEngine(_harness_model(spec, shows_images=False)).check_reachable()
+        ServedEngine(_harness_model(spec)).check_reachable()
 
 
 def _is_chat_server(lm: object) -> bool:
@@ -106,13 +105,14 @@ def chat_template_of(spec: ModelSpec, lm: Any) -> ChatTemplate | None:
     return lm.apply_chat_template if has_template and spec.chat_template else None
 
 
-def _harness_model(spec: ModelSpec, shows_images: bool) -> Any:
+def _harness_model(spec: ModelSpec) -> Any:
     if is_a(spec.backend, "LM"):
         return spec.backend
     args = {k: v for k, v in spec.args.items() if k not in ("batch_size", "device")}
     kind = None if spec.in_memory else model_class(spec)
     if kind is None or kind.__name__ in ("HFLM", "HFMultimodalLM"):
-        return _hugging_face_model(spec, args, vision=getattr(kind, "MULTIMODAL", shows_images))
+        sees = getattr(kind, "MULTIMODAL", False) if kind else has_vision(spec.backend)
+        return _hugging_face_model(spec, args, vision=sees)
     if is_a(kind, "TemplateAPI"):
         if key := args.pop("api_key", None) or args.get("auth_token"):
             args.setdefault("header", {"Authorization": f"Bearer {key}"})

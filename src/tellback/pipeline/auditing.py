@@ -12,11 +12,12 @@ from tellback.models.checks import check_spec
 from tellback.models.spec import ModelSpec
 from tellback.pipeline.specs import Specs
 from tellback.tasks.benchmark import Benchmark, load_benchmark
-from tellback.tasks.documents import Doc
+from tellback.tasks.documents import Doc, items_digest
 from tellback.tasks.options import Options, user_path
 from tellback.tasks.scored import Table
 from tellback.utils.arguments import Arguments
 from tellback.utils.errors import InputError
+from tellback.utils.files import write_json
 from tellback.utils.media import check_images
 from tellback.utils.records import read_rows
 
@@ -146,6 +147,9 @@ def audit_questions(
         found = audit.audit_questions(
             Quiz(asker, loaded.benchmark.task()), guesser, loaded.docs, looker
         )
+    if output_path:  # a report of the run in this folder shows the blind score as a control
+        record = found | {"items": items_digest(loaded.docs), "reader": guesser.name}
+        write_json(user_path(output_path) / "audit_questions.json", record)
     scores = Table(
         title="Score from each source (gap: media minus caption)",
         columns=["source", "score", "stderr"],

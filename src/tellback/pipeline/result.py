@@ -10,6 +10,7 @@ from tellback.tasks.scored import Scored, Table
 class Result(TypedDict):
     benchmark: str
     task: str
+    title: str  # the task, marked if its set was generated
     n: int
     headline: str  # the key in `metrics` to quote
     metrics: dict[str, float | None]
@@ -27,6 +28,7 @@ def result_of(benchmark: Benchmark, scored: Scored, notes: Sequence[str]) -> Res
     return Result(
         benchmark=benchmark.name,
         task=scored.task.name,
+        title=scored.title,
         n=len(scored.docs),
         headline=",".join(scored.task.headline),
         metrics=scored.values,

@@ -7,10 +7,9 @@ from typing import Any
 
 from tellback.harness.cluster import ray_team
 from tellback.harness.workers import Worker
-from tellback.models.checks import check_spec
-from tellback.models.spec import ModelSpec
 from tellback.pipeline.calibrating import plan_calibrations
-from tellback.pipeline.planning import Planner, Stage, options_by_benchmark
+from tellback.pipeline.checkpoints import read_checkpoints
+from tellback.pipeline.planning import Planner, options_by_benchmark
 from tellback.pipeline.result import Result
 from tellback.pipeline.specs import Specs
 from tellback.tasks.benchmark import load_benchmark
@@ -25,7 +24,8 @@ def run(
     benchmark: str | Sequence[str],
     *,
     model: Any = None,
-    model_args: Arguments = None,
+    model_args: Arguments | Sequence[Arguments] = None,
+    models: str | Path | None = None,
     reader: Any = None,
     reader_args: Arguments = None,
     captions: PerBenchmark = None,
@@ -45,14 +45,17 @@ def run(
     alpha: float | None = None,
     covariate: str | None = None,
     stock: bool = False,
+    report: bool = True,
     ray_address: str | None = None,
     workers: int | Worker | None = None,
     output_path: str | Path | None = None,
-) -> Result | list[Result]:
+) -> Result | list[Result] | dict[str, Any]:
     """Run one or more benchmarks. Several results come as a list.
 
     `model` and `reader` are each a harness back end's name, a harness model, or a transformers
-    model in memory, which stays usable. Without `output_path` nothing is kept.
+    model in memory, which stays usable. Without `output_path` nothing is kept. Several
+    checkpoints, as lists or in the YAML file `models`, give their `runs`, those that `failed`, and
+    the comparison.
     """
     if limit is not None and not limit > 0:
         raise InputError(f"--limit is {limit}. Give a count, or a share between 0 and 1.")
@@ -75,17 +78,29 @@ def run(
     stages += [step.train for step in calibrations]
 
     specs = Specs(batch_size, device, chat_template, stock)
-    model_spec = specs.model(model, model_args, processor_args)
-    reader_spec = specs.reader(reader, reader_args)
-    _check_models(stages, model_spec, reader_spec)
+    checkpoints = read_checkpoints(specs, model, model_args, processor_args, models)
+    several = checkpoints[0].name is not None
+    if several and any(stage.is_reading and not stage.captioner for stage in stages):
+        raise InputError("--captions are one model's. Leave them out, or name only one model.")
 
-    from tellback.pipeline.execution import execute  # imports the harness, which takes a second
+    # These import the harness, which takes a second that other commands should not pay.
+    from tellback.pipeline.execution import Plan, executing, write_report
+    from tellback.pipeline.sweeping import sweep
 
+    plan = Plan(stages, calibrations, specs.reader(reader, reader_args), seed, report)
+    plan.check_reader()
     folder = user_path(output_path) if output_path else None
-    with _team(ray_address, workers) as team:
-        results = execute(stages, calibrations, model_spec, reader_spec, folder, seed, team)
-    for result in [] if folder else results:
-        result["files"] = {}
+    if several:
+        with _team(ray_address, workers) as team:
+            return sweep(plan, checkpoints, folder, team)
+    plan.check_model(checkpoints[0].spec)
+    with _team(ray_address, workers) as team, executing(plan, checkpoints[0], folder, team) as own:
+        own.run(reading=False)
+        own.run(reading=True)
+    results = own.results()
+    page = write_report(plan, [folder], folder / "report.html") if folder else {}
+    for result in results:
+        result["files"] = result["files"] | page if folder else {}
     return results[0] if len(results) == 1 else results
 
 
@@ -102,22 +117,3 @@ def _team(
 def _listed(names: str | Sequence[str] | None) -> list[str]:
     given = [names] if isinstance(names, str) else names or []
     return [name.strip() for entry in given for name in entry.split(",")]
-
-
-def _check_models(stages: list[Stage], model: ModelSpec | None, reader: ModelSpec | None) -> None:
-    looking = [stage for stage in stages if not stage.is_reading]
-    reading = [stage for stage in stages if stage.is_reading]
-    if looking and model is None:
-        raise InputError(
-            f"{looking[0].task.name} needs a model. Add --model hf-multimodal "
-            "--model_args pretrained=NAME."
-        )
-    if reading and reader is None:
-        raise InputError(
-            f"{reading[0].task.name} needs a text-only reader. Add --reader hf --reader_args "
-            f"pretrained=NAME, or only caption with --task {reading[0].benchmark.caption_task}."
-        )
-    if reader is not None and reading:
-        check_spec(reader, shows_images=False)
-    if model is not None and looking:
-        check_spec(model, shows_images=any(stage.task.shows_images for stage in looking))

@@ -14,7 +14,7 @@ from tellback.utils.files import make_folder, write_json
 from tellback.utils.text import read_json
 
 FORMAT_VERSION = 1
-INDEX = "run.json"
+INDEX, REPORT = "run.json", "report.html"
 _PACKAGES = ("tellback", "lm_eval", "transformers", "datasets", "torch", "accelerate", "vllm")
 
 
@@ -61,6 +61,8 @@ class RunFolder:
         ]
         for name in old_files:
             (self.path / Path(name).name).unlink(missing_ok=True)
+        if self.tasks:
+            (self.path / REPORT).unlink(missing_ok=True)
         self.tasks |= {task: entry | {"status": "running"} for task, entry in entries.items()}
         self._save()
 

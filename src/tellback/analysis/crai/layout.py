@@ -1,8 +1,9 @@
 """A calibration's figures as tables."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
+from tellback.analysis.tabular import bracketed
 from tellback.tasks.crai.scoring import DIMENSIONS
 from tellback.tasks.scored import Table
 from tellback.utils import stats
@@ -55,10 +56,6 @@ def calibration_tables(result: Mapping[str, Any], system: str, control: str) -> 
         {f"{label} {kind}": (name, kind) for kind in kinds[:2] for label, name in shown.items()},
     )
     return [table for table in (main, dimensions, within, categories) if table["rows"]]
-
-
-def bracketed(bounds: Sequence[float] | None) -> str | None:
-    return None if bounds is None else f"[{bounds[0]:.3f}, {bounds[1]:.3f}]"
 
 
 def _with_intervals(figures: Mapping[str, Any]) -> list[Any]:

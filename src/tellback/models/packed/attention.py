@@ -101,7 +101,7 @@ def _attend(
     output = queries.new_empty(queries.shape)
     for block in blocks:
         views, height = block.rows.shape
-        seen = stored.index_select(0, block.slots.flatten()).unflatten(0, (views, -1))
+        seen = stored.index_select(0, block.slots.flatten()).view(views, -1, 2, key_heads, width)
         # Heads that share keys become extra rows, which every kernel can do without copying keys.
         asking = queries.index_select(0, block.rows.flatten())
         asking = asking.view(views, height, key_heads, heads_per_key, width).transpose(1, 2)
@@ -112,7 +112,7 @@ def _attend(
             attn_mask=block.mask,
             scale=options["scaling"],
         )
-        attended = attended.unflatten(2, (height, heads_per_key)).transpose(1, 2)
+        attended = attended.reshape(views, key_heads, height, heads_per_key, width).transpose(1, 2)
         output.index_copy_(0, block.rows.flatten(), attended.reshape(views * height, -1, width))
     return output[None], None
 

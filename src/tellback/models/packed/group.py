@@ -62,7 +62,7 @@ class Group:
         start, stop = self._read, min(self._read + count, len(self._tree))
         self._read, self.slots = stop, torch.cat([self.slots, pool.take(stop - start)])
         views = []
-        for nodes in torch.arange(start, stop).split(block_rows):
+        for nodes in torch.split(torch.arange(start, stop), block_rows):
             seen = self._tree.seen_by(int(nodes[0]), int(nodes[-1]) + 1)
             views.append(
                 View(nodes - start + first_row, self.slots[seen], self._tree.sees(nodes, seen))
@@ -77,7 +77,7 @@ class Group:
 
     def _image_part(self, part: slice, first_row: int) -> tuple[Tensor | None, Tensor | None]:
         features, token = self.prompts.image_features, self.prompts.image_token
-        if features is None:
+        if features is None or token is None:
             return None, None
         counts = [(torch.tensor(prompt) == token).cumsum(0) - 1 for prompt in self.prompts.tokens]
         rows = (self._tokens[part] == token).nonzero()[:, 0]

@@ -29,7 +29,8 @@ def _in_architecture(lm: Any) -> str | None:
     rope = str((getattr(text, "rope_parameters", None) or {}).get("rope_type"))
     if lm.backend != "causal":
         return "it is an encoder-decoder"
-    if layer_types - {"full_attention"} or (not layer_types and getattr(text, "sliding_window", 0)):
+    slides = not layer_types and vars(text).get("sliding_window")
+    if slides or layer_types - {"full_attention"}:
         return "it has sliding-window, recurrent or hybrid layers"
     known = family in TEXT_FAMILIES + GRID_FAMILIES
     if not (known or (family in TILED_FAMILIES and text.model_type in TEXT_FAMILIES)):

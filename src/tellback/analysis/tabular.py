@@ -1,0 +1,85 @@
+"""Tables as Markdown, CSV and LaTeX, in which data and replies stay text."""
+
+import csv
+import io
+import re
+from collections.abc import Callable, Iterable, Sequence
+
+from tellback.tasks.scored import Table
+
+_PLAIN_NUMBER = re.compile(r"[+-]?[0-9.]+(?:[eE][+-]?[0-9]+)?[. ]*")
+_LATEX = {symbol: f"\\{symbol}" for symbol in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",  # after a row's end it would be read as an argument
+    "*": "{*}",
+    "−": "$-$",
+    "×": r"$\times$",
+}
+
+
+def cell(value: object) -> str:
+    if value is None:
+        return "undefined"
+    return f"{value:.4f}" if isinstance(value, float) else str(value)
+
+
+def bracketed(bounds: Sequence[float] | None) -> str | None:
+    return None if bounds is None else f"[{bounds[0]:.3f}, {bounds[1]:.3f}]"
+
+
+def _one_line(value: object) -> str:
+    return re.sub(r"[\s\x00-\x1f]+", " ", cell(value))
+
+
+def _markdown(value: object) -> str:
+    return re.sub(r"[\\`*_\[\]<>|&!~$#]|:(?=//)", r"\\\g<0>", _one_line(value))
+
+
+def to_markdown(tables: Sequence[Table], notes: Sequence[str] = ()) -> str:
+    parts = []
+    for table in tables:
+        header, *body = ([*map(_markdown, row)] for row in [table["columns"], *table["rows"]])
+        rows = [f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *body]]
+        parts.append("\n".join([f"**{_markdown(table['title'])}**", "", *rows]))
+    return "\n\n".join([*parts, *map(_markdown, notes)]) + "\n"
+
+
+def _latex(value: object) -> str:
+    return "".join(_LATEX.get(character, character) for character in _one_line(value))
+
+
+def to_latex(tables: Sequence[Table], notes: Sequence[str] = ()) -> str:
+    lines = [f"% {_one_line(note)}" for note in notes]
+    for table in tables:
+        header, *body = (
+            " & ".join(map(_latex, row)) + r" \\" for row in [table["columns"], *table["rows"]]
+        )
+        lines += [r"\begin{table}", rf"\caption{{{_latex(table['title'])}}}"]
+        lines += [rf"\begin{{tabular}}{{l{'r' * (len(table['columns']) - 1)}}}", r"\hline", header]
+        lines += [r"\hline", *body, r"\hline", r"\end{tabular}", r"\end{table}", ""]
+    return "\n".join(lines)
+
+
+def to_csv(rows: Iterable[Sequence[object]]) -> str:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+
+    def inert(value: object) -> object:
+        is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+        return (
+            f"'{value}" if is_formula and not _PLAIN_NUMBER.fullmatch(str(value).strip()) else value
+        )
+
+    text = io.StringIO()
+    csv.writer(text).writerows([inert(value) for value in row] for row in rows)
+    return text.getvalue()
+
+
+TEXT_FORMATS: dict[str, Callable[[Sequence[Table], Sequence[str]], str]] = {
+    "markdown": to_markdown,
+    "latex": to_latex,
+}

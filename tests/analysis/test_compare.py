@@ -1,0 +1,244 @@
+import csv
+import io
+import json
+import shutil
+
+import numpy as np
+import pytest
+from scipy import stats as scipy_stats
+
+import tellback
+from support import command, write_json, write_lines
+from support.data import GREEN, answer_charts, judge, name_colors, png, read_colors
+from support.models import ScriptedLM
+from support.server import Raw
+from tellback import InputError
+from tellback.analysis import inference, tabular
+from tellback.utils import stats
+
+
+def clustered_trial(rng, true_difference):
+    """40 images of 5 to 80 questions. Most variance, also of the difference, is between images."""
+    sizes = rng.integers(5, 81, size=40)
+    clusters = np.repeat(np.arange(40), sizes)
+    base = rng.choice([0.25, 0.65], size=40)[clusters]
+    effect = true_difference + rng.choice([-0.2, 0.2], size=40)[clusters]
+    a, b = (rng.random(len(clusters)) < chance for chance in (base, base + effect))
+    names = clusters.astype(str)
+    pairs = list(zip(a.astype(int).tolist(), b.astype(int).tolist(), strict=True))
+    return inference.estimate(stats.MEAN, a.tolist(), names), inference.difference(
+        stats.MEAN, pairs, names
+    )
+
+
+def test_intervals_cover_and_tests_keep_their_level_with_strong_clustering():
+    rng = np.random.default_rng(0)
+    real, null = ([clustered_trial(rng, gap) for _ in range(1000)] for gap in (0.1, 0))
+
+    def covers(estimate, truth):
+        return estimate.interval()[0] <= truth <= estimate.interval()[1]
+
+    scores = np.mean([covers(score, 0.45) for score, _ in real + null])
+    differences = np.mean([covers(gap, 0.1) for _, gap in real])
+    false_positives = np.mean([gap.p_value() < 0.05 for _, gap in null])
+    print(
+        f"scores {scores:.3f}, differences {differences:.3f}, false positives {false_positives:.3f}"
+    )
+    assert 0.93 <= scores <= 0.97
+    assert 0.93 <= differences <= 0.97
+    assert false_positives <= 0.07
+    detectable = np.median([gap.detectable() for _, gap in null])
+    power = np.mean([clustered_trial(rng, detectable)[1].p_value() < 0.05 for _ in range(300)])
+    assert power == pytest.approx(0.8, abs=0.08)
+
+
+@pytest.fixture
+def charts(encqa, tmp_path):
+    def run(name, script=answer_charts, **settings):
+        given = {"data": encqa, "output_path": tmp_path / name, "report": False} | settings
+        tellback.run("encqa", model=ScriptedLM(script), model_args={"model": name}, **given)
+        return tmp_path / name
+
+    return run
+
+
+def better(seen):
+    return {"shortest": "C", "largest": "A"}.get(
+        seen.text.split("?")[0].split()[-1]
+    ) or answer_charts(seen)
+
+
+def test_a_pair_matches_a_t_test_on_the_clusters(charts):
+    runs = [charts("old"), charts("new", better)]
+    (pair,) = tellback.compare(*runs)["pairs"]
+    expected = scipy_stats.ttest_1samp([0.5, 0.5, 0], 0)  # the gain on each chart
+    assert [pair[key] for key in ("a", "b", "benchmark", "metric")] == [
+        "old",
+        "new",
+        "encqa",
+        "acc,official",
+    ]
+    assert [pair["diff"], pair["p"]] == pytest.approx([1 / 3, expected.pvalue])
+    assert pair["ci95"] == pytest.approx([expected.confidence_interval().low, 1])
+
+    three = tellback.compare([*runs, charts("same")])
+    assert [pair["p"] for pair in three["pairs"]] == pytest.approx(
+        [3 * expected.pvalue, 1, 3 * expected.pvalue]
+    )
+    cells = {
+        g["label"]: g["diff"] for g in three["groups"] if g["group"] == "cell" and g["b"] == "new"
+    }
+    assert cells["find_extrema/area"] == 1
+
+
+def test_judges_are_compared_on_spearman(crai, tmp_path):
+    def contrary(seen):
+        return judge(seen).replace("0.4", "1").replace("0.9", "0")
+
+    for script in (judge, contrary):
+        tellback.run(
+            "crai",
+            model=ScriptedLM(script),
+            data=crai,
+            output_path=tmp_path / script.__name__,
+            report=False,
+        )
+    (pair,) = tellback.compare(tmp_path / "judge", tmp_path / "contrary")["pairs"]
+    assert pair["diff"] == pytest.approx(
+        scipy_stats.spearmanr([6, 2, 3, 4, 5, 1], range(6)).statistic - 1
+    )
+    assert (pair["a"], pair["b"]) == ("judge", "contrary")
+
+
+def test_other_data_prompts_or_versions_are_refused_by_name(charts):
+    first, later = charts("first"), charts("later")
+    samples = next(later.glob("samples_*"))
+    samples.write_text(samples.read_text().replace('"version": 1', '"version": 2'))
+    for other, named in [
+        (charts("part", limit=4), r"data \(2 item\(s\) are in only one"),
+        (charts("reasoning", task="encqa_cot"), r"task \(encqa against encqa_cot\)"),
+        (later, r"version \(1 against 2\)"),
+    ]:
+        with pytest.raises(InputError, match=named):
+            tellback.compare(first, other)
+        assert "WARNING" in tellback.compare(first, other, allow_different=True)["notes"][0]
+    mixed = tellback.compare(first, first.with_name("reasoning"), allow_different=True)
+    assert mixed["pairs"][0]["metric"] == "acc,flexible"
+
+
+def test_other_images_or_rubrics_are_refused(crai, tmp_path):
+    def run(name, **options):
+        tellback.run(
+            "crai",
+            model=ScriptedLM(judge),
+            data=crai,
+            options=options,
+            output_path=tmp_path / name,
+            report=False,
+        )
+        return tmp_path / name
+
+    first, omani = run("first"), run("omani", culture="Omani")
+    (crai / "dev/imgs/ref/img_001.png").write_bytes(png(GREEN))
+    with pytest.raises(InputError, match="differ in prompts"):
+        tellback.compare(first, omani)
+    with pytest.raises(InputError, match=r"2 item\(s\) differ: img_001_v1"):
+        tellback.compare(first, run("retouched"))
+
+
+def test_stock_outputs_compare_with_run_folders_of_the_same_reader(captionqa, serve, tmp_path):
+    reader = serve(read_colors)
+    options = {"data": str(captionqa), "captions": str(captionqa / "captions.json")}
+    command(
+        *("--include_path", tellback.path(), "--tasks", "captionqa", "--apply_chat_template"),
+        *("--model", "local-chat-completions", "--model_args", reader.args, "--log_samples"),
+        *("--metadata", json.dumps({"tellback": options}), "--output_path", tmp_path / "stock"),
+        module="lm_eval",
+        check=True,
+    )
+    options["captions"] = write_json(
+        tmp_path / "red.json", dict.fromkeys(["nat_1", "nat_2", "emb_1"], "red")
+    )
+    for name, suffix in (("same", ""), ("other", "-large")):
+        tellback.run(
+            "captionqa",
+            reader="local-chat-completions",
+            reader_args=reader.args + suffix,
+            options=options,
+            output_path=tmp_path / name,
+            report=False,
+        )
+    (pair,) = tellback.compare(tmp_path / "stock", tmp_path / "same")["pairs"]
+    assert (pair["a"], pair["b"], pair["diff"]) == ("captions", "red", pytest.approx(-2 / 3))
+    with pytest.raises(InputError, match=r"readers \(scripted against scripted-large\)"):
+        tellback.compare(tmp_path / "stock", tmp_path / "other")
+
+
+def test_every_format_keeps_names_as_text(charts, cli):
+    runs = [charts("a"), charts("b", better)]
+    index = runs[1] / "run.json"
+    index.write_text(index.read_text().replace('"name": "b"', r'"name": "=x|<b>\\input{y}_%"'))
+
+    def printed(name):
+        return cli("compare", *runs, "--format", name).stdout
+
+    assert r"| =x\|\<b\>\\input{y}\_% |" in printed("markdown")
+    assert r"=x\textbar{}\textless{}b\textgreater{}\textbackslash{}input\{y\}\_\% &" in printed(
+        "latex"
+    )
+    pair = next(
+        row for row in csv.DictReader(io.StringIO(printed("csv"))) if row["kind"] == "pairs"
+    )
+    assert (pair["b"], float(pair["diff"])) == (r"'=x|<b>\input{y}_%", pytest.approx(1 / 3))
+    assert json.loads(printed("json"))["pairs"][0]["b"] == r"=x|<b>\input{y}_%"
+    assert tabular.to_csv([["-3.5", "-x", -1]]) == "-3.5,'-x,-1\r\n"
+
+
+def test_many_checkpoints_load_the_reader_once_and_outlive_a_failure(
+    captionqa, serve, cli, tmp_path, caplog
+):
+    scripts = {"good": name_colors, "broken": lambda _: Raw(400), "poor": lambda _: "red"}
+    listing = [{"name": name, "model_args": serve(script).args} for name, script in scripts.items()]
+    listing.append({"model": "hf-multimodal", "model_args": "pretrained=/no/such/step-9"})
+    done = cli(
+        *("run", "captionqa", "--data", captionqa, "--output_path", tmp_path / "runs", "--json"),
+        *(
+            "--model",
+            "local-chat-completions",
+            "--models",
+            write_json(tmp_path / "models.yaml", listing),
+        ),
+        *(
+            "--reader",
+            "local-chat-completions",
+            "--reader_args",
+            serve(read_colors).args + "-reader",
+        ),
+    )
+    result = json.loads(done.stdout)
+    assert (done.returncode, sorted(result["failed"])) == (1, ["broken", "step-9"])
+    assert [(pair["a"], pair["b"], round(pair["diff"], 3)) for pair in result["pairs"]] == [
+        ("good", "poor", -0.667)
+    ]
+    assert caplog.messages.count("Loading scripted-reader") == 1
+    assert (tmp_path / "runs/report.html").is_file()
+    shutil.rmtree(tmp_path / "runs/broken")
+    assert tellback.compare(tmp_path / "runs")["pairs"] == result["pairs"]
+
+
+def test_repeated_arguments_name_several_checkpoints(encqa, serve, cli, tmp_path):
+    done = cli(
+        *("run", "encqa", "--data", encqa, "--model", "local-chat-completions", "--no_report"),
+        *("--model_args", serve(answer_charts).args, "--model_args", serve(better).args),
+        *("--output_path", tmp_path / "runs"),
+    )
+    assert done.stdout.splitlines()[-1].startswith(
+        "encqa: no clear difference between scripted-1 and scripted-2"
+    )
+
+
+def test_a_file_that_is_no_run_is_refused(charts, tmp_path):
+    with pytest.raises(InputError, match="is no samples file"):
+        tellback.compare(
+            charts("a"), write_lines(tmp_path / "p.jsonl", [{"id": 0, "response": "A"}])
+        )

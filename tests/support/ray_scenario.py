@@ -1,0 +1,48 @@
+"""Runs inside a network namespace that has only loopback, and prints what happened as JSON."""
+
+import fcntl
+import json
+import socket
+import struct
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import psutil
+
+from support import command_line
+from support.data import name_colors, read_colors
+from support.server import ChatServer, serving
+
+SET_INTERFACE_FLAGS, UP = 0x8914, 1
+
+
+def main(data, folder):
+    with socket.socket() as handle:
+        fcntl.ioctl(handle, SET_INTERFACE_FLAGS, struct.pack("16sH14x", b"lo", UP))
+    killed, lock = [], threading.Lock()
+
+    def script(seen):
+        with lock:
+            if seen.colors and not killed:
+                own = psutil.Process().children(recursive=True)
+                busy = [p for p in own if "ray::_Actor.answer" in " ".join(p.cmdline())]
+                killed.append(busy[0].pid)
+                busy[0].kill()
+        return name_colors(seen) if seen.colors else read_colors(seen)
+
+    server = ChatServer(script)
+    with serving(server.handler()) as server.url:
+        line = command_line(
+            *("run", "captionqa", "--data", data, "--output_path", folder, "--json", "--no_report"),
+            *("--model", "local-chat-completions", "--model_args", server.args),
+            *("--reader", "local-chat-completions", "--reader_args", server.args + "-reader"),
+            *("--ray_address", "local", "--workers", 2),
+        )
+        done = subprocess.run(line, capture_output=True, text=True)
+    print(json.dumps({"killed": killed, "stdout": done.stdout, "stderr": done.stderr}))
+
+
+if __name__ == "__main__":
+    main(*map(Path, sys.argv[1:]))
