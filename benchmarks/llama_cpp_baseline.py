@@ -71,4 +71,6 @@ def time_server(program: Path, lm: object, asked: list) -> tuple[float, list[str
                 seconds = time.perf_counter() - started
             finally:
                 server.kill()
+    computed = sum(reply["timings"]["prompt_n"] for reply in replies.values())
+    print(f"llama.cpp computed {computed} of {sum(map(len, prompts))} prompt tokens")
     return seconds, [replies[index]["content"] for index in range(len(prompts))]

@@ -26,6 +26,7 @@ from tellback.models.packed import decoding
 from tellback.models.packed.engine import PackedEngine
 from tellback.tasks.captionqa.scoring import official_letter
 from tellback.tasks.definition import load_definition
+from tellback.tasks.documents import grouped
 from tellback.utils.prompts import Prompt, decoding_settings, render
 
 READER, VLM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -142,13 +143,20 @@ def time_vision(given: argparse.Namespace) -> None:
         write_triples(given.data / "captionqa/images", Path(root) / "dev")
         asked = requests_of(pair[0], "crai_dimensions", list, data=root)
         compare("crai_dimensions", pair, *asked, [1, 5], trial=5)
-    charts = given.data / "encqa/encqa_small.parquet"
-    asked = requests_of(pair[0], "encqa", lambda docs: docs[::7], data=charts)
+    charts = given.data / "encqa/encqa_regenerated.parquet"
+    asked = requests_of(pair[0], "encqa", some_charts, data=charts)
     compare("EncQA", pair, *asked, [1, 4], trial=4)
     requests, settings = requests_of(
         pair[0], "captionqa_caption", list, data=given.data / "captionqa"
     )
     compare("Captions", pair, requests, settings | {"max_gen_toks": 256}, [3, 6], trial=6)
+
+
+def some_charts(docs: list) -> list:
+    """14 charts with all their questions: three have two, as in the whole set (22%)."""
+    charts = list(grouped(docs, lambda doc: doc["cluster"]).values())
+    single, double = ([own for own in charts if len(own) == count] for count in (1, 2))
+    return [doc for own in single[:11] + double[:3] for doc in own]
 
 
 def write_triples(photos: Path, split: Path) -> None:

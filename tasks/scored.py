@@ -55,7 +55,11 @@ class Scored:
     @property
     def title(self) -> str:
         """The task's name, which must never pass off a generated set as the benchmark."""
-        return self.task.name + (" (generated charts)" if self.docs[0].get("generated") else "")
+        return self.task.name + (" (generated charts)" if self.is_generated else "")
+
+    @cached_property
+    def is_generated(self) -> bool:
+        return any(doc.get("generated") for doc in self.docs)
 
     @cached_property
     def items_digest(self) -> str:

@@ -26,6 +26,8 @@ class TellbackTask(ConfigurableTask):
         self.definition = TaskDefinition(config)
         self.options = self.definition.options.from_metadata(config["metadata"])
         self.documents = self.definition.documents(self.options, inputs=True)
+        if any(doc.get("generated") for doc in self.documents):
+            config["task_alias"] = f"{self.definition.name} (generated charts)"
         self._metrics = self.definition.metrics(self.documents)
         self._lm: Any = None
         self._served = False

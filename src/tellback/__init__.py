@@ -2,6 +2,7 @@
 
 from tellback.pipeline.auditing import audit_questions, audit_reader
 from tellback.pipeline.calibrating import calibrate
+from tellback.pipeline.charting import charts
 from tellback.pipeline.comparing import compare, report
 from tellback.pipeline.exporting import export
 from tellback.pipeline.questioning import questions
@@ -17,6 +18,7 @@ __all__ = [
     "audit_questions",
     "audit_reader",
     "calibrate",
+    "charts",
     "compare",
     "export",
     "path",

@@ -32,6 +32,7 @@ TASKS = (
     "correlate_values",
     "correlate_values_relative",
 )
+GENERATOR = "tellback"  # in the task_details of generated rows
 ANSWER_TYPES = ("multiple_choice", "numeric", "set")
 _COLUMNS = ("question", "true_label", "answer_type", "task", "encoding")
 

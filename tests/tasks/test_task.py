@@ -24,6 +24,7 @@ TASKS = {
     "crai_dimensions",
     "encqa",
     "encqa_cot",
+    "encqa_blind",
     "video_caption",
     "video_fidelity",
 }

@@ -41,7 +41,7 @@ def _both_differ(first: object, second: object) -> bool:
 
 
 def _prompts(result: Finished, doc: Doc) -> list[str]:
-    return result.scored.task.texts(doc | {"inputs": doc["inputs"] | {"caption": ""}})
+    return result.scored.task.texts(doc | {"inputs": doc.get("inputs", {}) | {"caption": ""}})
 
 
 def _settings(prefix: str, a: Mapping[str, Any], b: Mapping[str, Any], keys: Any) -> Iterator[str]:

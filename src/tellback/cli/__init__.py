@@ -21,7 +21,14 @@ app = typer.Typer(
 )
 for command in (
     *(evaluate.demo, evaluate.path, evaluate.run, evaluate.score),
-    *(analyse.calibrate, analyse.compare, analyse.report, analyse.export, author.questions),
+    *(
+        analyse.calibrate,
+        analyse.compare,
+        analyse.report,
+        analyse.export,
+        author.questions,
+        author.charts,
+    ),
 ):
     app.command()(command)
 audit = typer.Typer(no_args_is_help=True, rich_markup_mode=None)

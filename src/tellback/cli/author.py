@@ -89,3 +89,32 @@ def audit_questions(
     """List the questions that can be guessed blind; with a VLM, give the caption's gap."""
     work = partial(tellback.audit_questions, **flags.keywords(context))
     emit(work, show_sections, as_json=as_json)
+
+
+def charts(
+    context: Context,
+    output_path: Annotated[Path, Option("--output_path", help="The Parquet file to write.")],
+    seed: flags.Seed = 0,
+    per_cell: Annotated[int, Option("--per_cell", help="Questions in each cell.")] = 50,
+    cells: Annotated[
+        list[str] | None,
+        Option("--cells", help="Tasks, encodings or task/encoding. [default: all]"),
+    ] = None,
+    marks: Annotated[
+        list[int] | None, Option("--marks", help="Marks in a chart, 4 to 12. [default: 5]")
+    ] = None,
+    min_difference: Annotated[
+        list[float] | None,
+        Option("--min_difference", help="The gap to be seen, 0.01 to 0.3. [default: 0.15]"),
+    ] = None,
+    size: Annotated[
+        list[int] | None, Option("--size", help="The longer side in pixels. [default: 512]")
+    ] = None,
+    workers: Annotated[int | None, Option("--workers", help="Processes. [default: cores]")] = None,
+    contact_sheet: Annotated[
+        Path | None, Option("--contact_sheet", help="Also draw one question a cell to this PNG.")
+    ] = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Draw a fresh chart set in EncQA's schema. Repeat a difficulty flag for several levels."""
+    emit(partial(tellback.charts, **flags.keywords(context)), show_sections, as_json=as_json)

@@ -4,11 +4,17 @@ from pathlib import Path
 
 from tellback.demo import ratings, sets
 from tellback.pipeline.calibrating import calibrate
+from tellback.pipeline.charting import charts
 from tellback.pipeline.result import Result
 from tellback.pipeline.running import run
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 READER = "google/flan-t5-base"
+_CELLS = [
+    f"{task}/{encoding}"
+    for task in ("retrieve_value", "find_extrema", "filter_values", "find_anomaly")
+    for encoding in ("length", "area", "shape")
+]
 DISCLAIMER = (
     "These are demo sets, not the benchmarks: drawn charts, scenes and clips with computed "
     "labels, and two photographs with model-labelled questions. Their numbers show that the "
@@ -17,17 +23,18 @@ DISCLAIMER = (
 
 
 def run_demo(folder: Path, device: str | None = None) -> list[Result]:
+    drawn = charts(output_path=folder / "data" / "charts.parquet", per_cell=1, cells=_CELLS)
     captions = {"max_gen_toks": 96}  # the reader takes 512 tokens in all
     results = run(
         ["captionqa", "encqa", "video", "crai"],
         task="crai_dimensions",
         data={
             "captionqa": sets.write_captionqa(folder / "data" / "captionqa"),
-            "encqa": sets.write_encqa(folder / "data" / "encqa"),
+            "encqa": drawn["files"]["charts"],
             "video": sets.write_video(folder / "data" / "video"),
             "crai": sets.write_crai(folder / "data" / "crai"),
         },
-        options={"culture": "geometric folk-art", "frames": 2},
+        options={"culture": "geometric folk-art", "frames": 2, "expected": True},
         model_args={"pretrained": MODEL, "dtype": "float32"},
         processor_args={"do_image_splitting": False},  # 64 tokens an image, not about 860
         reader_args={"pretrained": READER},

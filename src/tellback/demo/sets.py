@@ -1,6 +1,5 @@
 """The demo's data, written in the same formats as a user's own."""
 
-import random
 import shutil
 from dataclasses import replace
 from importlib.resources import files
@@ -9,7 +8,6 @@ from typing import Any
 
 import av
 import numpy as np
-from PIL import Image, ImageDraw
 
 from tellback.demo.scenes import COLORS, SHAPES, SIDE, Scene
 from tellback.tasks.crai.scoring import DIMENSIONS, composite
@@ -55,52 +53,6 @@ def write_captionqa(folder: Path) -> Path:
         )
     write_json_lines(folder / "questions.jsonl", rows)
     return folder
-
-
-def write_encqa(folder: Path) -> Path:
-    make_folder(folder)
-    rng, rows, labels = random.Random(0), [], list("ABCD")
-    for index, encoding in enumerate(["length", "position"]):
-        values = dict(zip(labels, rng.sample([20, 40, 60, 80], 4), strict=True))
-        _draw_chart(values, encoding).save(folder / f"{index}.png")
-        above = str([label for label in labels if values[label] > 50])
-        for task, answer_type, question, answer in [
-            (
-                "find_extrema",
-                "multiple_choice",
-                "Which is the highest?",
-                max(labels, key=lambda k: values[k]),
-            ),
-            ("retrieve_value", "numeric", "What is the value of B?", str(values["B"])),
-            ("filter_values", "set", "Which are above 50?", above),
-        ]:
-            rows.append(
-                {
-                    "image_path": f"{index}.png",
-                    "task": task,
-                    "encoding": encoding,
-                    "options": labels,
-                }
-                | {"question": question, "answer_type": answer_type, "true_label": answer}
-            )
-    write_json_lines(folder / "questions.jsonl", rows)
-    return folder / "questions.jsonl"
-
-
-def _draw_chart(values: dict[str, int], encoding: str) -> Image.Image:
-    image = Image.new("RGB", (384, 384), "white")
-    pen = ImageDraw.Draw(image)
-    for tick in range(0, 101, 20):
-        pen.text((36, 340 - 3 * tick), str(tick), "black", anchor="rm", font_size=16)
-        pen.line((42, 340 - 3 * tick, 374, 340 - 3 * tick), "lightgray")
-    for index, (label, value) in enumerate(values.items()):
-        x, y = 90 + 80 * index, 340 - 3 * value
-        pen.text((x, 360), label, "black", anchor="mm", font_size=20)
-        if encoding == "length":
-            pen.rectangle((x - 25, y, x + 25, 340), "steelblue")
-        else:
-            pen.circle((x, y), 10, "steelblue")
-    return image
 
 
 def write_crai(folder: Path) -> Path:

@@ -133,7 +133,7 @@ def _run_stage(stage: Stage, spec: ModelSpec, asker: Asker, earlier: dict[str, R
         *_stage_notes(stage, spec, spent),
         *(captioning["notes"] if captioning else []),
     ]
-    result = result_of(stage.benchmark, scored, list(dict.fromkeys(notes)))
+    result = result_of(stage.benchmark, scored, notes)
     result["model"] = captioning["model"] if captioning else spec.name
     _write_outputs(stage, scored, folder)
     cost = asdict(spent) | {"cut_off": len(spent.cut_off)}

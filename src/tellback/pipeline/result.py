@@ -25,6 +25,7 @@ def result_of(benchmark: Benchmark, scored: Scored, notes: Sequence[str]) -> Res
     captioning = scored.task.name == benchmark.caption_task
     names = list(scored.metrics) if captioning else benchmark.summary
     tables = [_summary(scored, names), *([] if captioning else benchmark.tables(scored))]
+    remarks = [] if captioning else benchmark.remarks(scored)
     return Result(
         benchmark=benchmark.name,
         task=scored.task.name,
@@ -33,7 +34,7 @@ def result_of(benchmark: Benchmark, scored: Scored, notes: Sequence[str]) -> Res
         headline=",".join(scored.task.headline),
         metrics=scored.values,
         tables=[table for table in tables if table["rows"]],
-        notes=[*scored.alarms(), *([] if captioning else benchmark.remarks(scored)), *notes],
+        notes=list(dict.fromkeys([*scored.alarms(), *remarks, *notes])),
         files={},
     )
 

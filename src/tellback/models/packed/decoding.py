@@ -47,7 +47,7 @@ def decode(
         for group in (group for group in active if not group.unread):
             parts.append((group, group.extend(pool, rows)))
             rows += len(parts[-1][1].tokens)
-        batches = [[piece.views[0] for _, piece in parts]] if parts else []
+        batches = [[view for _, piece in parts for view in piece.views]] if parts else []
         full = rows + sizes.step
         while rows < full and (reading := _next_to_read(active, waiting, sizes)):
             parts.append((reading, reading.read(pool, full - rows, rows, sizes.block)))

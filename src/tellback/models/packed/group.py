@@ -1,6 +1,5 @@
 """The prompts of one caption or image, as they pass through the model together."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +8,8 @@ from torch import Tensor
 
 from tellback.models.packed.attention import SlotPool, View
 from tellback.models.packed.tree import PrefixTree
+
+_REPLIES_IN_A_VIEW = 17  # fewer skip more of their siblings' tokens, but copy the prefix more often
 
 
 @dataclass(frozen=True)
@@ -85,13 +86,17 @@ class Group:
 
     def extend(self, pool: SlotPool, first_row: int) -> Piece:
         """One more token for every reply that has not ended."""
-        going: Sequence[int] = sorted(self.open)
+        going = sorted(self.open, key=self._tree.leaves.__getitem__)
         chosen, slots = torch.tensor(going), pool.take(len(going))
         own = torch.arange(len(self.replies))[:, None] == chosen
         self.slots = torch.cat([self.slots, slots])
         self._visible = torch.cat([self._visible, own], dim=1)
         positions = self._next_positions[chosen].expand(len(self._positions), -1)
         self._next_positions += 1
-        view = View(torch.arange(len(going)) + first_row, self.slots, self._visible[chosen])
+        views = []
+        for rows in torch.split(torch.arange(len(going)), _REPLIES_IN_A_VIEW):
+            visible = self._visible[chosen[rows]]
+            needed = visible.any(dim=0)
+            views.append(View(rows + first_row, self.slots[needed], visible[:, needed]))
         tokens = torch.tensor([self.replies[index][-1] for index in going])
-        return Piece(tokens, positions, slots, [view], list(enumerate(going, first_row)))
+        return Piece(tokens, positions, slots, views, list(enumerate(going, first_row)))

@@ -1,0 +1,1 @@
+"""Fresh charts and questions for EncQA's 44 cells, with labels computed from the data."""
