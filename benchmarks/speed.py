@@ -124,6 +124,10 @@ def time_reader(given: argparse.Namespace) -> None:
     print(f"  {sum(a == b for a, b in zip(*picks, strict=True))} picks are the same")
     rate, peak = operations[0] / seconds, matrix_rate(pair[1].model.dtype, pair[1].device)
     print(f"  {rate / 1e9:.0f} GFLOP/s, {rate / peak:.0%} of a matrix multiply's {peak / 1e9:.0f}")
+    if given.profile:
+        with torch.profiler.profile() as profile:
+            packed(pair[1], requests[:50], settings)
+        print(profile.key_averages().table(sort_by="self_cpu_time_total", row_limit=6))
     if given.llama_server:
         import llama_cpp_baseline
 
@@ -179,6 +183,7 @@ if __name__ == "__main__":
     parser.add_argument(
         "--trial", type=int, default=16, help="questions that choose the batch size"
     )
+    parser.add_argument("--profile", action="store_true")
     parser.add_argument("--llama_server", type=Path)
     arguments = parser.parse_args()
     {"reader": time_reader, "vision": time_vision}[arguments.work](arguments)

@@ -137,7 +137,10 @@ def _correlated(
     count = 2 * design.difficulty.marks
 
     def fragility(pair: NDArray[np.float64]) -> float:
-        return max(abs(float(np.corrcoef(np.delete(pair, i, 1))[0, 1]) - r) for i in range(count))
+        """How far the correlation moves, at most, when one point is left out."""
+        products = pair[:, None] * pair  # the variables are centred
+        without = products.sum(axis=2, keepdims=True) - products * count / (count - 1)
+        return float(np.abs(without[0, 1] / np.sqrt(without[0, 0] * without[1, 1]) - r).max())
 
     # A trend that one stray point cancels has r = 0, but nobody would call it uncorrelated.
     first, second = min((_pair(count, r, rng) for _ in range(_CANDIDATES)), key=fragility)

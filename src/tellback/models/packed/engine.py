@@ -18,6 +18,7 @@ from tellback.models.batched import (
 )
 from tellback.models.engine import Reply, Request
 from tellback.models.packed import support, vision
+from tellback.models.packed.allocator import freed_memory_kept
 from tellback.models.packed.decoding import Rules, Sizes, decode
 from tellback.models.packed.group import Group, Prompts
 from tellback.models.packed.rating import ExpectedRating
@@ -97,11 +98,12 @@ class PackedEngine(BatchedEngine):
             lambda own: self._prepare(own, room), _grouped(requests, self.sizes.prompts)
         )
         groups = (self._group(own, *ready, rating) for own, ready in prepared)
-        for finished in decode(self.lm.model, groups, self.sizes, rules):
-            if rating:
-                yield [reply for group in finished for reply in _ratings(group, rating)]
-            else:
-                yield [reply for group in finished for reply in _texts(group, tokenizer, rules)]
+        with freed_memory_kept(self.lm.device.type):
+            for finished in decode(self.lm.model, groups, self.sizes, rules):
+                if rating:
+                    yield [reply for group in finished for reply in _ratings(group, rating)]
+                else:
+                    yield [reply for group in finished for reply in _texts(group, tokenizer, rules)]
 
     def _prepare(self, requests: list[Request], room: int) -> Prepared:
         if requests[0].images:
