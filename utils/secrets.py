@@ -47,10 +47,10 @@ def _safe_url(url: str) -> str:
     return parts._replace(netloc=parts.netloc.rpartition("@")[2], query=kept).geturl()
 
 
-def redact(text: str) -> str:
+def redact(text: str, shortest: int = _SHORTEST_SECRET) -> str:
     """Hide every key given in model arguments or the environment."""
     from_environment = {v for name, v in os.environ.items() if _SECRET_VARIABLE.search(name)}
     for secret in sorted(_known | from_environment, key=len, reverse=True):
-        if len(secret) >= _SHORTEST_SECRET:
+        if len(secret) >= shortest:
             text = text.replace(secret, HIDDEN)
     return text

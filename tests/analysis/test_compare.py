@@ -1,7 +1,6 @@
 import csv
 import io
 import json
-import shutil
 
 import numpy as np
 import pytest
@@ -222,8 +221,8 @@ def test_many_checkpoints_load_the_reader_once_and_outlive_a_failure(
     ]
     assert caplog.messages.count("Loading scripted-reader") == 1
     assert (tmp_path / "runs/report.html").is_file()
-    shutil.rmtree(tmp_path / "runs/broken")
     assert tellback.compare(tmp_path / "runs")["pairs"] == result["pairs"]
+    assert "captionqa is incomplete, and is left out" in caplog.text
 
 
 def test_repeated_arguments_name_several_checkpoints(encqa, serve, cli, tmp_path):

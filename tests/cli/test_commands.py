@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from support import command, write_json, write_lines
+from support import REPOSITORY, command, write_json, write_lines
 from support.data import ENCQA_REPLIES, captionqa_rows, name_colors, read_colors
 
 REPLIES = [{"id": i, "response": text} for i, text in enumerate(ENCQA_REPLIES.values())]
@@ -16,7 +16,10 @@ def test_path(cli):
 def test_quick_commands_import_no_torch(encqa, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
     predictions = write_lines(tmp_path / "p.jsonl", REPLIES)
+    run = REPOSITORY / "tests/stored/run-1"
     for arguments in (
+        ["compare", run, run],
+        ["report", run, "--output_path", tmp_path / "report.html"],
         ["--help"],
         ["path"],
         ["score", "encqa", "--predictions", predictions, "--data", encqa],

@@ -176,3 +176,16 @@ def test_the_expected_rating_is_refused_where_it_cannot_be_had(crai):
             data=crai,
             options={"expected": True},
         )
+
+
+def test_processor_arguments_reach_qwens_processor(photos, tmp_path):
+    given = photos | {
+        "model_args": f"pretrained={tiny.vision_model(tmp_path / 'model', 'qwen2_vl')}"
+    }
+
+    def prompt_tokens(name, **settings):
+        tellback.run("crai", output_path=tmp_path / name, report=False, **given | settings)
+        (entry,) = json.loads((tmp_path / name / "run.json").read_text())["tasks"].values()
+        return entry["replies"]["prompt_tokens"]
+
+    assert prompt_tokens("small", processor_args="max_pixels=3136") < prompt_tokens("default")

@@ -206,3 +206,21 @@ def test_a_real_server_replies_as_the_local_model_does(captionqa, tmp_path):
             assert replies(reader=SERVED, reader_args=arguments) == local
         finally:
             server.kill()
+
+
+def test_a_stand_in_key_that_is_a_word_stays_in_replies(serve, run):
+    result = run(serve(lambda _: "a secret garden"), ",api_key=secret", limit=1)
+    assert read_lines(result["files"]["samples"])[0]["resps"] == [["a secret garden"]]
+
+
+def test_another_api_back_ends_empty_reply_is_a_failure(serve, captionqa):
+    server = serve(lambda _: Raw(200, {"choices": [{"index": 0, "text": None}]}))
+    arguments = server.args + ",tokenizer_backend=none,tokenized_requests=False"
+    with pytest.raises(RunError, match="6 of 6 requests failed"):
+        tellback.run(
+            "captionqa",
+            reader="local-completions",
+            reader_args=arguments,
+            data=captionqa,
+            captions=captionqa / "captions.json",
+        )

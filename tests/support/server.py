@@ -77,7 +77,7 @@ class ChatServer:
 
 
 def _seen(payload):
-    messages, images = payload.pop("messages"), []
+    messages, images = payload.pop("messages", [{"content": ""}]), []
     if isinstance(parts := messages[-1]["content"], list):
         urls = [part["image_url"]["url"] for part in parts if part["type"] == "image_url"]
         images = [Image.open(io.BytesIO(base64.b64decode(url.split(",")[1]))) for url in urls]

@@ -1,5 +1,6 @@
 """Finished results, from run folders or from the stock `lm_eval --log_samples`."""
 
+import logging
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -14,9 +15,11 @@ from tellback.tasks.definition import task_files
 from tellback.tasks.saved import Saved, read_saved
 from tellback.tasks.scored import Scored
 from tellback.utils.arguments import parse_arguments
-from tellback.utils.errors import InputError, first_few
+from tellback.utils.errors import InputError
 from tellback.utils.secrets import without_secrets
 from tellback.utils.text import read_json
+
+logger = logging.getLogger(__name__)
 
 _SAMPLES_NAME = re.compile(r"samples_(?P<task>\w+?)_(?P<date>\d{4}-.+)\.jsonl")
 
@@ -82,10 +85,11 @@ def _runs_at(path: Path) -> list[list[Finished]]:
         raise InputError(f"{path}: no such file or folder. Give a run's --output_path.")
     if path.is_file():
         return [[_stock_result(path)]]
-    if (path / INDEX).is_file():
-        return [_folder_results(RunFolder(path))]
-    if inner := sorted(path.glob(f"*/{INDEX}")):
-        return [_folder_results(RunFolder(index.parent)) for index in inner]
+    if indexes := list(path.glob(INDEX)) or sorted(path.glob(f"*/{INDEX}")):
+        runs = [_folder_results(RunFolder(index.parent)) for index in indexes]
+        if not any(runs):
+            raise InputError(f"{path}: has no complete score. Run its command again to finish.")
+        return [run for run in runs if run]
     latest: dict[Path, dict[str, Path]] = {}
     for samples in sorted(path.rglob("samples_*.jsonl")):
         named = _SAMPLES_NAME.fullmatch(samples.name)
@@ -104,14 +108,12 @@ def _folder_results(folder: RunFolder) -> list[Finished]:
     results = []
     for label in folder.labels():
         entry = folder.tasks[label]
-        if _is_scored(entry["task"]):
+        if entry["status"] != "complete":
+            logger.warning("%s: %s is incomplete, and is left out.", folder.path, label)
+        elif _is_scored(entry["task"]):
             name = entry.get("name") or _tested_model(entry)
             samples = folder.file(label, "samples")
             results.append(Finished(name, samples, entry, folder, list(entry["notes"])))
-    if not results:
-        raise InputError(
-            f"{folder.path}: has no scores, only {first_few(folder.tasks)}. Read them."
-        )
     return results
 
 

@@ -5,8 +5,10 @@ from pathlib import Path
 from tellback.demo import ratings, sets
 from tellback.pipeline.calibrating import calibrate
 from tellback.pipeline.charting import charts
+from tellback.pipeline.comparing import report
 from tellback.pipeline.result import Result
 from tellback.pipeline.running import run
+from tellback.runs.folder import REPORT, RunFolder
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 READER = "google/flan-t5-base"
@@ -20,6 +22,10 @@ DISCLAIMER = (
     "labels, and two photographs with model-labelled questions. Their numbers show that the "
     "pipeline works, and nothing more."
 )
+
+
+def _note(benchmark: str) -> str:
+    return f"This is a demo set, so this is no {benchmark} score."
 
 
 def run_demo(folder: Path, device: str | None = None) -> list[Result]:
@@ -41,11 +47,17 @@ def run_demo(folder: Path, device: str | None = None) -> list[Result]:
         gen_kwargs={"max_gen_toks": 8, "captionqa_caption": captions, "video_caption": captions},
         batch_size=4,
         device=device,
+        report=False,
         output_path=folder / "run",
     )
     assert isinstance(results, list)
+    with RunFolder.locked(folder / "run") as kept:
+        for label, entry in kept.tasks.items():
+            kept.update(label, notes=[_note(entry["benchmark"]), *entry["notes"]])
+    page = report(folder / "run", output_path=folder / "run" / REPORT, include_crai_data=True)
     for result in results:
-        result["notes"].insert(0, f"This is a demo set, so this is no {result['benchmark']} score.")
+        result["notes"].insert(0, _note(result["benchmark"]))
+        result["files"] = {"report": str(page)}
     simulated = ratings.write_ratings(folder / "data" / "ratings")
     calibration = calibrate(
         data=simulated, train=simulated / "train/judge.tsv", apply=simulated / "dev/judge.tsv"

@@ -13,7 +13,7 @@ from lm_eval.api.instance import Instance
 from tellback.models.engine import Engine, Reply, Request
 from tellback.utils.errors import RunError
 from tellback.utils.files import digest
-from tellback.utils.prompts import is_a, refuse_expected_ratings
+from tellback.utils.prompts import is_a, is_served, refuse_expected_ratings
 
 logger = logging.getLogger(__name__)
 
@@ -76,6 +76,8 @@ class BatchedEngine(Engine):
     def reply(self, request: Request, text: object, settings: dict[str, Any]) -> Reply:
         if not isinstance(text, str):
             return Reply(request, failure=f"the model returned {type(text).__name__}, not text")
+        if not text and is_served(self.lm):
+            return Reply(request, failure="an empty reply, which this back end gives for failures")
         if not (is_a(self.lm, "HFLM") or is_a(self.lm, "VLLM")):
             return Reply(request, text)
         # The harness returns only text, so the counts come from tokenizing it again.

@@ -21,6 +21,7 @@ from tellback.utils.prompts import refuse_expected_ratings
 from tellback.utils.secrets import redact
 
 _FAILURES_BEFORE_PROBE = 3
+_SHORTEST_KEY_IN_A_REPLY = 12  # a stand-in key such as "secret" is also a word in captions
 _SILENCE_BEFORE_PROBE = 30.0  # seconds
 
 
@@ -126,4 +127,9 @@ class ServedEngine(Engine):
         text = answer.text
         if end_of_reasoning := getattr(self.lm, "think_end_token", None):
             text = text.split(end_of_reasoning)[-1].lstrip()
-        return Reply(request, redact(text), cut_off=answer.cut_off, tokens=answer.tokens)
+        return Reply(
+            request,
+            redact(text, _SHORTEST_KEY_IN_A_REPLY),
+            cut_off=answer.cut_off,
+            tokens=answer.tokens,
+        )

@@ -51,6 +51,6 @@ def sweep(
         return {
             "runs": [result for run in done.values() for result in run.results()],
             "failed": failed,
-            **(compare(folders) if comparable else {"pairs": []}),
+            **(compare(folders, allow_different=True) if comparable else {"pairs": []}),
             "files": write_report(plan, folders, root / "report.html") if path else {},
         }
