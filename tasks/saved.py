@@ -1,6 +1,8 @@
 """Replies saved earlier: a harness samples file, or rows of an id and a text."""
 
+import sys
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import Path
@@ -10,7 +12,7 @@ from tellback.tasks.documents import Doc
 from tellback.utils import limits
 from tellback.utils.errors import InputError, first_few
 from tellback.utils.records import Row, by_id, is_json, is_parquet, json_rows, read_rows
-from tellback.utils.text import json_values, read_text
+from tellback.utils.text import json_lines, json_values, read_text
 
 
 @dataclass(frozen=True)
@@ -25,10 +27,19 @@ class Saved:
 
 
 def is_samples_file(path: Path) -> bool:
+    if _starts_as_written(path):
+        return True
     if is_parquet(path) or not is_json(text := read_text(path)):
         return False
     _, first = next(json_values(text, path))
     return isinstance(first, dict) and "resps" in first and "doc" in first
+
+
+def _starts_as_written(path: Path) -> bool:
+    """Whether this is a samples file that no editor has saved again, so one row a line."""
+    with suppress(OSError), path.open("rb") as stream:
+        return stream.read(11) == b'{"doc_id": '
+    return False
 
 
 def read_saved(path: Path, column: str) -> Saved:
@@ -50,6 +61,8 @@ def read_saved(path: Path, column: str) -> Saved:
 
 
 def _rows(path: Path, column: str) -> Iterator[Row]:
+    if _starts_as_written(path):  # it may be hundreds of megabytes
+        return json_rows(json_lines(path), path)
     if is_parquet(path) or not is_json(text := read_text(path)):
         return read_rows(path, ["id", column])
     values = json_values(text, path)
@@ -73,6 +86,8 @@ def _samples(rows: Iterable[Row]) -> Saved:
         if (key := (doc["id"], row.fields.get("filter"))) in seen:
             raise row.error(f"duplicate id {doc['id']}. Give the samples file of a single run.")
         seen.add(key)
+        if "caption" in doc.get("inputs", {}):  # one copy for all of its questions
+            doc["inputs"]["caption"] = sys.intern(doc["inputs"]["caption"])
         docs.setdefault(doc["id"], doc)
         media[doc["id"]] = row.fields.get("arguments", {}).get("gen_args_0", {}).get("arg_2")
         replies[doc["id"]] = [_within_limit(row, row.as_text("resps", r[0])) for r in repeats]

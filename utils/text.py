@@ -62,10 +62,17 @@ def read_json(path: Path) -> Any:
     return values[0][1]
 
 
-def json_values(text: str, path: Path) -> Iterator[tuple[int, Any]]:
+def json_lines(path: Path) -> Iterator[tuple[int, Any]]:
+    """The values of a UTF-8 JSON Lines file, without holding all of it."""
+    with path.open(encoding="utf-8", errors="replace", newline="\n") as lines:
+        for number, line in enumerate(lines, 1):
+            yield from json_values(line.rstrip(), path, number)
+
+
+def json_values(text: str, path: Path, first_line: int = 1) -> Iterator[tuple[int, Any]]:
     """Each top-level value with its line: one for JSON, many for JSON Lines."""
     decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
-    line, previous, start = 1, 0, _skip_blank(text, 0)
+    line, previous, start = first_line, 0, _skip_blank(text, 0)
     while start < len(text):
         line += text.count("\n", previous, start)
         try:
@@ -73,8 +80,9 @@ def json_values(text: str, path: Path) -> Iterator[tuple[int, Any]]:
             if nested_too_deeply(text[start:end]):
                 raise RecursionError
         except json.JSONDecodeError as error:
+            line = error.lineno + first_line - 1
             raise InputError(
-                f"{path}, line {error.lineno}: not valid JSON ({error.msg}, column {error.colno}). "
+                f"{path}, line {line}: not valid JSON ({error.msg}, column {error.colno}). "
                 "Correct that line."
             ) from None
         except RecursionError:

@@ -1,6 +1,7 @@
 import gc
 import json
 import weakref
+from pathlib import Path
 
 import pytest
 from lm_eval.api.registry import model_registry, register_model
@@ -166,3 +167,13 @@ def test_samples_are_not_scored_against_another_option_order(captionqa, tmp_path
     )
     with pytest.raises(InputError, match="asked differently"):
         tellback.score("captionqa", tmp_path / "run", data=data)
+
+
+def test_a_torn_samples_file_is_refused_with_its_line(encqa, tmp_path):
+    result = tellback.run(
+        "encqa", model=ScriptedLM(), data=encqa, output_path=tmp_path / "run", report=False
+    )
+    samples = Path(result["files"]["samples"])
+    samples.write_text(samples.read_text()[:-50])
+    with pytest.raises(InputError, match="line 12: not valid JSON"):
+        tellback.score("encqa", samples)

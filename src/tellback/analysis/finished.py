@@ -45,7 +45,7 @@ class Finished:
     def task(self) -> str:
         return str(self.entry.get("task") or self.saved.task_name)
 
-    @property
+    @cached_property
     def benchmark(self) -> Benchmark:
         return benchmark_of(self.task)
 

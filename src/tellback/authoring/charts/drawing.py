@@ -48,7 +48,7 @@ def _valued(encoding: str, rows: list[dict[str, Any]]) -> Spec:
         {"field": "variable", "type": "nominal", "title": None},
     )
     step = 28 if paired else 52
-    channels = {
+    channels: Spec = {
         "x": {"field": "label", "type": "ordinal", "title": None, "axis": {"labelAngle": 0}}
     }
     view = {"width": {"step": step}, "encoding": channels}

@@ -39,7 +39,7 @@ def unpictured_row(design: Design) -> dict[str, Any]:
     is_nominal = design.encoding in NOMINAL
     puzzle = (counts if is_nominal else quantities).PUZZLES[design.task](design, design.rng("data"))
     details = {"generator": GENERATOR, "generator_version": GENERATOR_VERSION, "seed": design.seed}
-    kinds = {str: "multiple_choice", list: "set"}
+    kinds: dict[type, str] = {str: "multiple_choice", list: "set"}
     name = f"{design.index}_{digest([design.seed, asdict(design.difficulty)])[:8]}.png"
     return {
         "image_path": f"generated/{design.task}/{design.encoding}/{name}",
