@@ -51,6 +51,12 @@ def test_intervals_cover_and_tests_keep_their_level_with_strong_clustering():
     assert power == pytest.approx(0.8, abs=0.08)
 
 
+def test_clusters_that_all_agree_still_leave_doubt():
+    none_right = inference.estimate(stats.MEAN, [0] * 10, list("abcdefghij"))
+    exact = scipy_stats.binomtest(0, 10).proportion_ci()
+    assert none_right.interval(bounds=(0, 1)) == pytest.approx([exact.low, exact.high])
+
+
 @pytest.fixture
 def charts(encqa, tmp_path):
     def run(name, script=answer_charts, **settings):

@@ -85,10 +85,10 @@ def score_record(result: Finished, filter_name: str | None = None) -> Record:
     observed = list(_observed(result, filter_name).values())
     clusters = [doc["cluster"] for doc, _ in observed]
     estimate = inference.estimate(_estimator(result), [value for _, value in observed], clusters)
-    bounds = estimate.interval(lowest=0 if _estimator(result) is stats.MEAN else -1)
+    lowest = 0 if _estimator(result) is stats.MEAN else -1
     return {"run": result.name, **_heading(result, filter_name), "n": len(observed)} | {
         "value": estimate.value,
-        "ci95": bounds and [bounds[0], min(1.0, bounds[1])],
+        "ci95": estimate.interval(bounds=(float(lowest), 1.0)),
     }
 
 
@@ -102,13 +102,12 @@ def _shared(a: Finished, b: Finished, filter_name: str) -> list[tuple[Doc, tuple
 def _difference(result: Finished, shared: Sequence[tuple[Doc, Any]], tests: int) -> Record:
     clusters = [doc["cluster"] for doc, _ in shared]
     gap = inference.difference(_estimator(result), [pair for _, pair in shared], clusters)
-    bounds = gap.interval(tests)
     widest = 1.0 if _estimator(result) is stats.MEAN else 2.0
     return {
         "n": len(shared),
         "clusters": gap.clusters,
         "diff": gap.value,
-        "ci95": bounds and [max(-widest, bounds[0]), min(widest, bounds[1])],
+        "ci95": gap.interval(tests, (-widest, widest)),
         "p": gap.p_value(tests),
         "p_uncorrected": gap.p_value(),
         "detectable": gap.detectable(tests),

@@ -3,7 +3,6 @@
 One method serves means and rank correlations, and it stays honest when clusters differ in size.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +11,7 @@ import numpy as np
 
 from tellback.utils import stats
 
-_POWER = 0.8
+_POWER, _NO_SPREAD = 0.8, 1e-12
 
 
 @dataclass(frozen=True)
@@ -26,20 +25,24 @@ class Estimate:
 
         return float(t.ppf(1 - 0.025 / tests, self.clusters - 1))
 
-    def interval(self, tests: int = 1, lowest: float = -math.inf) -> list[float] | None:
-        """95% for all of `tests` intervals together (Bonferroni)."""
+    def interval(self, tests: int = 1, bounds: tuple[float, float] = (-1, 1)) -> list[float] | None:
+        """95% for all of `tests` intervals together (Bonferroni), within the possible `bounds`."""
         if self.value is None or self.stderr is None:
             return None
+        if self.stderr < _NO_SPREAD:
+            # That all these clusters agree still leaves room for a share that would not.
+            share = 1 - (0.025 / tests) ** (1 / self.clusters)
+            return [self.value + share * (bound - self.value) for bound in bounds]
         margin = self._critical(tests) * self.stderr
-        return [max(lowest, self.value - margin), self.value + margin]
+        return [max(bounds[0], self.value - margin), min(bounds[1], self.value + margin)]
 
     def p_value(self, tests: int = 1) -> float | None:
         from scipy.stats import t
 
         if self.value is None or self.stderr is None:
             return None
-        if self.stderr < 1e-12:  # every cluster agrees, which is as likely as that many coin tosses
-            p = 1.0 if abs(self.value) < 1e-12 else 2.0 ** (1 - min(self.clusters, 1000))
+        if self.stderr < _NO_SPREAD:  # as likely as that many coins agreeing
+            p = 1.0 if abs(self.value) < _NO_SPREAD else 2.0 ** (1 - min(self.clusters, 1000))
         else:
             p = 2 * float(t.sf(abs(self.value) / self.stderr, self.clusters - 1))
         return min(1.0, p * tests)
@@ -48,7 +51,7 @@ class Estimate:
         """The true difference that would be found significant four times in five."""
         from scipy.stats import t
 
-        if self.stderr is None or self.stderr < 1e-12:
+        if self.stderr is None or self.stderr < _NO_SPREAD:
             return None
         return (self._critical(tests) + float(t.ppf(_POWER, self.clusters - 1))) * self.stderr
 
