@@ -54,11 +54,16 @@ def answer_prompt(draft: Draft, reference: str) -> str:
 
 
 def distractor_prompt(draft: Draft) -> str:
-    taken = f" Do not use {' or '.join(draft.distractors)}." if draft.distractors else ""
     return (
         f"{draft.question} {draft.answer} is right. Name three other possible answers, which fit "
-        f"this scene but are wrong.{taken} Use a numbered list."
+        "this scene but are wrong. Use a numbered list."
     )
+
+
+def top_up_prompt(draft: Draft) -> str:
+    """Simpler, for a model that the first wording was too much for."""
+    request = "Name three other possible answers. Use a numbered list."
+    return f"{draft.question} {draft.answer} is right. {request}"
 
 
 def truth_prompt(draft: Draft, distractor: str) -> str:
@@ -81,7 +86,8 @@ def read_answer(reply: str) -> str:
 
 
 def read_distractors(reply: str, answer: str, known: Sequence[str] = ()) -> list[str]:
-    lines = [line for line in plain(reply).split("\n") if line.strip() and line.strip()[-1] != ":"]
+    listed = re.sub(r"(?<=[.,;]) (?=[2-9]\. \S)", "\n", plain(reply))  # a list run into one line
+    lines = [line for line in listed.split("\n") if line.strip() and line.strip()[-1] != ":"]
     parts = lines if len(lines) >= DISTRACTORS else re.split(r"[,;\n]", "\n".join(lines))
     distinct = {_words(answer): answer}
     for option in filter(_words, map(_option, [*known, *parts])):
@@ -91,7 +97,7 @@ def read_distractors(reply: str, answer: str, known: Sequence[str] = ()) -> list
 
 def _option(text: str) -> str:
     """Evenly capitalised and unpunctuated, so that style cannot mark out the answer."""
-    bare = re.sub(r"^(?:and|or) ", "", _LABEL.sub("", text.strip())).strip(' ."“”[]')
+    bare = re.sub(r"^(?:and|or) ", "", _LABEL.sub("", text.strip())).strip(' .,;"“”[]')
     return bare[:1].upper() + bare[1:]
 
 

@@ -65,9 +65,12 @@ class Workshop:
         self._drop("malformed_question", drafts.malformed_question)
         by_item = grouped(self.kept, lambda draft: draft.item)
         self._drop("duplicate", lambda d: drafts.duplicate(d, _kept_before(d, by_item[d.item])))
-        for stage in ("distract", "top_up"):
+        for stage, prompt in {
+            "distract": drafts.distractor_prompt,
+            "top_up": drafts.top_up_prompt,
+        }.items():
             lacking = [draft for draft in self.kept if len(draft.distractors) < drafts.DISTRACTORS]
-            for draft, reply in self._ask(stage, lacking, drafts.distractor_prompt):
+            for draft, reply in self._ask(stage, lacking, prompt):
                 draft.distractors = drafts.read_distractors(reply, draft.answer, draft.distractors)
         self._drop("malformed_options", drafts.malformed_options)
         self._drop("giveaway", drafts.giveaway)
