@@ -56,7 +56,7 @@ def read_questions(row: Row, item: str, first_index: int = 0) -> Iterator[Questi
             raise entry.error(f"{len(choices)} choices. Keep to 25, since each needs a letter.")
         category = next(iter(entry.texts("category")), "").strip()
         answer = entry.text("answer", "")
-        yield Question(item, index, entry.text("question"), tuple(choices), answer, category)
+        yield Question(item, index, entry.filled_text("question"), tuple(choices), answer, category)
 
 
 def question_notes(

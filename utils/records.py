@@ -56,6 +56,11 @@ class Row:
             return default
         return self.as_text(name, self.value(name))
 
+    def filled_text(self, name: str) -> str:
+        """Text that is not blank, untrimmed."""
+        self.label(name)
+        return self.text(name)
+
     def as_text(self, name: str, value: object) -> str:
         if isinstance(value, str):
             return well_formed(value)
@@ -174,7 +179,7 @@ def table_rows(text: str, path: Path, required: Sequence[str]) -> Iterator[Row]:
     if repeated := [name for name, count in Counter(header).items() if name and count > 1]:
         raise InputError(f"{path}: the column '{repeated[0]}' appears twice. Remove one.")
     for line, cells in body[1:]:
-        if not any(cell.strip() for cell in cells):
+        if "".join(cells).strip() in ("", "```"):
             continue
         if any(cell.strip() for cell in cells[len(header) :]):
             raise InputError(
@@ -203,7 +208,8 @@ def _find_header(lines: list[str], path: Path, required: Sequence[str]) -> tuple
 
 
 def _cells(text: str, delimiter: str, path: Path, offset: int) -> list[tuple[int, list[str]]]:
-    spaced = f'{delimiter} "' in text and f'{delimiter}"' not in text
+    header = text.partition("\n")[0]
+    spaced = header.count(delimiter) == header.count(f"{delimiter} ")  # typed as "a, b, c"
     reader = csv.reader(
         io.StringIO(text), delimiter=delimiter, strict=True, skipinitialspace=spaced
     )

@@ -96,7 +96,7 @@ def _question(index: int, row: Row, folder: Path, images: bool) -> ChartQuestion
     return ChartQuestion(
         index=index,
         chart=row.label("image_path", "") or _embedded_name(embedded) or f"row {index}",
-        text=row.text("question"),
+        text=row.filled_text("question"),
         options=options,
         answer_type=answer_type,
         answer=_answer(row, answer_type, options),

@@ -85,7 +85,9 @@ def _next_qa_question(row: Row, item: str, index: int) -> Question:
     if answer not in range(len(choices)) or len(choices) > 25:
         raise row.error(f"answer is {answer:g}. Give a choice's index, 0 to {len(choices) - 1}.")
     category = row.label("type", "")
-    return Question(item, index, row.text("question"), choices, choices[int(answer)], category)
+    return Question(
+        item, index, row.filled_text("question"), choices, choices[int(answer)], category
+    )
 
 
 def clip_paths(options: VideoOptions, items: Iterable[Item]) -> dict[str, str]:

@@ -97,3 +97,9 @@ def test_run_prints_tables_in_which_data_stays_text(cli, captionqa, serve, tmp_p
     assert "[/bold]\ufffd[2J" in done.stdout
     assert "100%" in done.stderr
     assert captioner.seen[0].text == "Write a very short caption for the given image."
+
+
+def test_tables_print_in_an_ascii_locale(monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    done = command("score", "encqa", "--predictions", REPOSITORY / "tests/stored/run-1")
+    assert "acc,official = 0.3333" in done.stdout

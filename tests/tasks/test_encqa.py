@@ -126,6 +126,7 @@ def test_the_release_is_downloaded_once_and_checked(encqa, tmp_path, monkeypatch
         ({"answer_type": "essay"}, "answer_type is 'essay'"),
         ({"true_label": "Z"}, "true_label 'Z' is not among the options"),
         ({"answer_type": "numeric"}, "'true_label' is 'B'"),
+        ({"question": " "}, "'question' is empty"),
         ({"options": None}, "a multiple_choice question has no 'options'"),
     ],
 )

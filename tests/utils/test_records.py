@@ -26,6 +26,8 @@ def read(path):
         CLEAN.replace("id\tcaption", " ID \tCaption").encode(),
         ("My results\n\n" + CLEAN.replace("\n8", "\n\t\t\n8")).encode(),
         'id,caption,score\n7,"سوق, قديم",0.5\n8,dhow,1'.encode(),
+        'id, caption, score\n7, "سوق, قديم", 0.5\n8, dhow, 1'.encode(),
+        f"```\n{CLEAN}```".encode(),
         LINES.encode(),
         f"[{LINES.replace(chr(10), ',')}]".encode("utf-16"),
     ],

@@ -1,5 +1,6 @@
 """The `tellback` command."""
 
+import io
 import logging
 import os
 import sys
@@ -45,6 +46,8 @@ class _RedactingFormatter(logging.Formatter):
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a narrow locale must not cost the result
     handler = logging.StreamHandler()
     handler.setFormatter(_RedactingFormatter("%(message)s"))
     logging.basicConfig(handlers=[handler], level=logging.WARNING)
