@@ -1,6 +1,7 @@
 import base64
 import re
 import shutil
+from xml.etree import ElementTree
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -17,6 +18,7 @@ from support.data import (
     write_crai,
 )
 from support.models import ScriptedLM
+from tellback.analysis.report import plots
 
 HOSTILE = "</script><script>window.ran = 1</script><img src=http://127.0.0.1:9/x onerror=ran=1>"
 
@@ -135,3 +137,11 @@ def test_a_measured_blind_score_is_a_control(captionqa, tmp_path):
     tellback.audit_questions(reader=ScriptedLM(lambda _: "?"), **given)
     tellback.run("captionqa", reader=ScriptedLM(read_colors), **given)
     assert "made to guess</td><td></td><td>0.0000" in (tmp_path / "run/report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    "label", ["\x1b[2J", "a\0b", "\uffff", "]]>&#0;'\"", "سوق 🐪", "x" * 9000], ids=range(6)
+)
+def test_any_label_can_be_drawn(label):
+    (plot,) = plots.bars("Title", [{"label": label, "run": label, "value": 1}], "score")
+    assert ElementTree.fromstring(base64.b64decode(plot.source.split(",")[1])).tag.endswith("svg")

@@ -37,9 +37,17 @@ def _plot(title: str, rows: Rows, spec: dict[str, Any]) -> list[Plot]:
 
     if not rows:
         return []
-    whole = {"data": {"values": list(rows)}, "config": _CONFIG} | spec
+    values = [{key: _drawable(value) for key, value in row.items()} for row in rows]
+    whole = {"data": {"values": values}, "config": _CONFIG} | spec
     svg = vl_convert.vegalite_to_svg(whole, allowed_base_urls=[])
     return [Plot(title, "data:image/svg+xml;base64," + base64.b64encode(svg.encode()).decode())]
+
+
+def _drawable(value: Any) -> Any:
+    """The renderer aborts the whole process on a character that XML forbids."""
+    if not isinstance(value, str):
+        return value
+    return "".join(c if c.isprintable() else "\ufffd" for c in value[:200])
 
 
 def _number(name: str, title: str | None = None, **more: Any) -> dict[str, Any]:
