@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import threading
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -57,7 +58,9 @@ def test_a_killed_process_loses_only_the_request_in_flight(encqa, serve, tmp_pat
         *("run", "encqa", "--data", encqa, "--output_path", tmp_path / "run", "--json"),
         *("--model", "local-chat-completions", "--model_args", server.args + ",num_concurrent=1"),
     )
-    with subprocess.Popen(line, stderr=subprocess.DEVNULL) as process:
+    # A shell's background job ignores SIGINT, and its children would inherit that.
+    interruptible = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(line, stderr=subprocess.DEVNULL, preexec_fn=interruptible) as process:
         assert arrived.wait(120)
         second = subprocess.run(line, capture_output=True, text=True)
         process.send_signal(signal_number)
@@ -86,7 +89,7 @@ def test_a_full_disk_is_an_error_and_the_run_goes_on_later(run, monkeypatch):
     def add_until_full(store, replies):
         if not room:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        room.pop()
+        del room[: len(replies)]
         add(store, replies)
 
     with monkeypatch.context() as patched, pytest.raises(RunError, match="No space left"):
@@ -97,7 +100,7 @@ def test_a_full_disk_is_an_error_and_the_run_goes_on_later(run, monkeypatch):
 
 def test_a_model_that_raises_leaves_its_replies(run):
     with pytest.raises(RunError, match="ValueError: boom"):
-        run(stopping_at("shortest", ValueError("boom")))
+        run(stopping_at("Which?", ValueError("boom")))  # the third chart's first question
     assert run()[1] == 2
 
 
