@@ -101,7 +101,9 @@ def scatter(
 ) -> list[Plot]:
     """Rows of run, x and y."""
     encoding = {
-        "x": _number("x", x, scale={"type": "log"} if log_x else {}, axis={"tickCount": 5}),
+        "x": _number(
+            "x", x, scale={"type": "log"} if log_x else {}, axis={"tickCount": 2 if facet else 5}
+        ),
         "y": _number("y", y, scale={"domainMax": 1}),
         "color": _RUN,
     } | ({"facet": _label(facet, columns=3)} if facet else {})
