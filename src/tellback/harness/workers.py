@@ -2,7 +2,6 @@
 
 import queue
 import threading
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
@@ -11,6 +10,7 @@ from tellback.models.engine import Reply, Request
 from tellback.models.loading import ModelSlot, chat_template_of
 from tellback.models.spec import ModelSpec
 from tellback.runs.replies import StoredReply
+from tellback.tasks.documents import grouped
 from tellback.utils import limits, prompts
 from tellback.utils.errors import InputError, RunError
 from tellback.utils.media import LazyImage
@@ -96,10 +96,7 @@ def _sorted_out(batch: Sequence[Reply], path: str) -> Answers:
 
 def _groups(asks: dict[str, Ask]) -> list[dict[str, Ask]]:
     """A group's requests together, which is what makes any prefix cache hit."""
-    groups: dict[str, dict[str, Ask]] = defaultdict(dict)
-    for key, ask in asks.items():
-        groups[ask.group][key] = ask
-    return list(groups.values())
+    return list(map(dict, grouped(asks.items(), lambda keyed: keyed[1].group).values()))
 
 
 class Team:

@@ -35,12 +35,10 @@ def verdict(outcome: Outcome) -> str:
     )
 
 
-def headline(results: Sequence[Finished], everything: Sequence[Finished]) -> list[Plot]:
+def headline(results: Sequence[Finished], controls: dict[str, float | None]) -> list[Plot]:
     records = [score_record(result) for result in results]
     rows = [_interval_row(record["run"], record, record["run"]) for record in records]
-    rows += [
-        {"label": name, "value": value} for name, value in controls(results, everything).items()
-    ]
+    rows += [{"label": name, "value": value} for name, value in controls.items()]
     lowest = -1 if results[0].benchmark.name == "crai" else 0
     return plots.intervals(
         "Scores with 95% intervals, and controls", rows, records[0]["metric"], lowest

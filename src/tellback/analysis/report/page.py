@@ -52,7 +52,8 @@ def render(runs: Sequence[Sequence[Finished]], *, with_gold: bool) -> str:
 
 def _section(results: list[Finished], everything: list[Finished], with_gold: bool) -> Section:
     first = results[0]
-    tables, details, verdicts = [_scores(results, everything)], [], []
+    controls = figures.controls(results, everything)
+    tables, details, verdicts = [_scores(results, controls)], [], []
     notes = [
         note if len(results) == 1 else f"{result.name}: {note}"
         for result in results
@@ -73,7 +74,7 @@ def _section(results: list[Finished], everything: list[Finished], with_gold: boo
             verdicts.append(calibration["verdict"])
             notes += calibration["notes"]
         details += [_named(table, result) for table in own if table["rows"]]
-    drawn = figures.headline(results, everything)
+    drawn = figures.headline(results, controls)
     if first.benchmark.caption_task:
         drawn += figures.for_captions(results)
     elif first.benchmark.name == "encqa":
@@ -92,7 +93,7 @@ def _named(table: Table, result: Finished) -> Table:
     )
 
 
-def _scores(results: list[Finished], everything: list[Finished]) -> Table:
+def _scores(results: list[Finished], controls: dict[str, float | None]) -> Table:
     metric, filter_name = results[0].scored.task.headline
     others = [
         name
@@ -104,7 +105,7 @@ def _scores(results: list[Finished], everything: list[Finished]) -> Table:
         record = comparison.score_record(result)
         values = [result.scored.value(name) for name in others]
         rows.append([result.name, record["n"], record["value"], bracketed(record["ci95"]), *values])
-    for name, value in figures.controls(results, everything).items():
+    for name, value in controls.items():
         rows.append([name, "", value, "", *[""] * len(others)])
     return Table(
         title=f"Scores ({filter_name})", columns=["run", "n", metric, "95%", *others], rows=rows
