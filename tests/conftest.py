@@ -44,6 +44,16 @@ def crai(tmp_path):
 
 
 @pytest.fixture
+def clips(tmp_path):
+    return data.write_video(tmp_path)
+
+
+@pytest.fixture
+def suite(tmp_path):
+    return data.write_suite(tmp_path / "data")
+
+
+@pytest.fixture
 def serve():
     with ExitStack() as stack:
 

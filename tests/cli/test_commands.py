@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from support import REPOSITORY, command, write_json, write_lines
-from support.data import ENCQA_REPLIES, captionqa_rows, name_colors, read_colors
+from support.data import ENCQA_REPLIES, answer_anything, captionqa_rows, name_colors, read_colors
 
 REPLIES = [{"id": i, "response": text} for i, text in enumerate(ENCQA_REPLIES.values())]
 
@@ -103,3 +103,19 @@ def test_tables_print_in_an_ascii_locale(monkeypatch):
     monkeypatch.setenv("PYTHONIOENCODING", "ascii")
     done = command("score", "encqa", "--predictions", REPOSITORY / "tests/stored/run-1")
     assert "acc,official = 0.3333" in done.stdout
+
+
+def test_several_benchmarks_run_in_one_command(cli, suite, serve, tmp_path):
+    server = serve(answer_anything)
+    arguments = [
+        *("run", *suite, "--output_path", tmp_path / "run"),
+        *(part for name, path in suite.items() for part in ("--data", f"{name}={path}")),
+        *("--model", "local-chat-completions", "--model_args", server.args),
+        *("--reader", "local-chat-completions", "--reader_args", server.args),
+    ]
+    printed, dumped = cli(*arguments), cli(*arguments, "--json")
+    assert (printed.returncode, dumped.returncode) == (0, 0), printed.stderr
+    headlines = {r["benchmark"]: r["metrics"][r["headline"]] for r in json.loads(dumped.stdout)}
+    assert headlines == pytest.approx({"captionqa": 1, "encqa": 2 / 6, "crai": 1, "video": 1})
+    assert "acc,official = 0.3333" in printed.stdout
+    assert "fidelity,flexible = 1.0000" in printed.stdout

@@ -7,6 +7,7 @@ from PIL import Image
 from pyarrow import parquet
 
 from support import write_json, write_lines
+from support.clips import nearest_primary, write_clip
 
 RED, GREEN, BLUE = (255, 0, 0), (0, 255, 0), (0, 0, 255)
 COLOR_NAMES = {RED: "red", GREEN: "green", BLUE: "blue"}
@@ -130,3 +131,55 @@ def judge(seen):
     """Overrates each of the first four dimensions by 0.1, up to 1."""
     score = min(1, seen.colors[1][1] / 200 + 0.1)
     return f'{{"CEA": {score}, "CC": {score}, "CS": {score}, "CI": {score}, "HP": 0}}'
+
+
+def write_video(folder):
+    """Two clips that each show one colour and then another."""
+    folder.mkdir(parents=True, exist_ok=True)
+    rows = []
+    for name, colors in {"a": (RED, BLUE), "b": (GREEN, RED)}.items():
+        write_clip(folder / f"{name}.mp4", [(color, 500) for color in colors])
+        first, last = map(nearest_primary, colors)
+        questions = [
+            {"question": f"Which is {when}?", "choices": ["red", "green", "blue", "gray"]}
+            | {"answer": answer, "category": when}
+            for when, answer in (("first", first), ("last", last))
+        ]
+        reference = f"It is {first} and then it is {last}"
+        rows.append(
+            {"id": name, "video": f"{name}.mp4", "reference": reference, "questions": questions}
+        )
+    return write_lines(folder / "questions.jsonl", rows)
+
+
+def name_frames(seen):
+    return " then ".join(map(nearest_primary, seen.colors))
+
+
+def read_frames(seen):
+    words = seen.text.split("\n")[1].split()
+    return seen.letter_of(words[0] if "first?" in seen.text else words[-1])
+
+
+def write_suite(folder):
+    """A set for each benchmark, by its name."""
+    write_crai(folder / "crai", "train", photos=[7, 8, 9])
+    return {
+        "captionqa": write_captionqa(folder / "captionqa"),
+        "encqa": write_encqa(folder / "encqa.parquet"),
+        "crai": write_crai(folder / "crai"),
+        "video": write_video(folder / "video").parent,
+    }
+
+
+def answer_anything(seen):
+    """The model and the reader of every benchmark in one."""
+    if "Caption:\n" in seen.text:
+        return (read_frames if "a video" in seen.system + seen.text else read_colors)(seen)
+    if "frames of one video" in seen.text:
+        return name_frames(seen)
+    if "dhow" in seen.text:
+        return judge(seen) if "JSON" in seen.text else str(seen.colors[1][1] // 50)
+    if seen.text.partition("\n")[2].partition("\n")[0] in ENCQA_REPLIES:
+        return answer_charts(seen)
+    return name_colors(seen) or "OK"

@@ -2,45 +2,16 @@ import pytest
 import sacrebleu
 
 import tellback
-from support import FLAN, read_lines, write_json, write_lines
-from support.clips import nearest_primary, write_clip
-from support.data import BLUE, GREEN, RED
+from support import FLAN, read_lines, write_json
+from support.data import name_frames, read_frames
 from support.models import ScriptedLM, stock
 from tellback import InputError
 
 CANNOT = "Cannot answer from the caption"
-CLIPS = {"a": (RED, BLUE), "b": (GREEN, RED)}
-
-
-@pytest.fixture
-def clips(tmp_path):
-    rows = []
-    for name, colors in CLIPS.items():
-        write_clip(tmp_path / f"{name}.mp4", [(color, 500) for color in colors])
-        first, last = map(nearest_primary, colors)
-        questions = [
-            {"question": f"Which is {when}?", "choices": ["red", "green", "blue", "gray"]}
-            | {"answer": answer, "category": when}
-            for when, answer in (("first", first), ("last", last))
-        ]
-        reference = f"It is {first} and then it is {last}"
-        rows.append(
-            {"id": name, "video": f"{name}.mp4", "reference": reference, "questions": questions}
-        )
-    return write_lines(tmp_path / "questions.jsonl", rows)
-
-
-def caption(seen):
-    return " then ".join(map(nearest_primary, seen.colors))
-
-
-def read(seen):
-    words = seen.text.split("\n")[1].split()
-    return seen.letter_of(words[0] if "first?" in seen.text else words[-1])
 
 
 def test_a_paraphrase_has_high_fidelity_and_low_bleu(clips):
-    captioner, reader = ScriptedLM(caption), ScriptedLM(read)
+    captioner, reader = ScriptedLM(name_frames), ScriptedLM(read_frames)
     result = tellback.run("video", model=captioner, reader=reader, data=clips)
     references = [row["reference"] for row in read_lines(clips)]
     chrf = sacrebleu.corpus_chrf(["red then blue", "green then red"], [references]).score
@@ -57,7 +28,9 @@ def test_a_paraphrase_has_high_fidelity_and_low_bleu(clips):
 def test_abstention_separates_factuality_from_coverage(clips, tmp_path):
     captions = write_json(tmp_path / "c.json", {"a": "red blue", "b": "gray"})
     lm = ScriptedLM(
-        lambda s: s.letter_of(CANNOT) if "gray\n\nQuestion:\nWhich is last" in s.text else read(s)
+        lambda s: (
+            s.letter_of(CANNOT) if "gray\n\nQuestion:\nWhich is last" in s.text else read_frames(s)
+        )
     )
     metrics, _ = stock(
         "video_fidelity", lm, {"data": str(clips), "captions": str(captions), "abstention": True}
@@ -81,7 +54,7 @@ def test_next_qa_with_a_folder_of_clips(clips, tmp_path):
         "401,which is first?,1,TP,tan,red,blue,pink,gray\n"
         "401,which is last?,2,TN,tan,red,blue,pink,gray\n"
     )
-    settings = {"model": ScriptedLM(caption), "reader": ScriptedLM(read), "data": table}
+    settings = {"model": ScriptedLM(name_frames), "reader": ScriptedLM(read_frames), "data": table}
     result = tellback.run("video", options={"videos": tmp_path / "clips"}, **settings)
     assert (result["n"], result["metrics"]["fidelity_category_tn,flexible"]) == (2, 1)
     table.write_text(table.read_text().replace(",2,TN", ",5,TN"))
@@ -90,7 +63,7 @@ def test_next_qa_with_a_folder_of_clips(clips, tmp_path):
 
 
 def test_every_frame_reaches_a_server_in_order(clips, serve):
-    server = serve(caption)
+    server = serve(name_frames)
     tellback.run(
         "video",
         task="video_caption",
@@ -98,7 +71,7 @@ def test_every_frame_reaches_a_server_in_order(clips, serve):
         model_args=server.args,
         data=clips,
     )
-    assert sorted(map(caption, server.seen)) == ["green then red", "red then blue"]
+    assert sorted(map(name_frames, server.seen)) == ["green then red", "red then blue"]
 
 
 def test_too_many_frames_are_refused(clips):

@@ -3,7 +3,7 @@
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Context, Option
 
@@ -96,9 +96,9 @@ def run(
             return  # rank 0 prints the results
         given["workers"] = team
         work = partial(tellback.run, **given)
-        results: Any = emit(work, show_results, as_json=as_json)
-    if results.get("failed"):
-        raise RunError(" ".join(f"{name} failed: {why}" for name, why in results["failed"].items()))
+        results = emit(work, show_results, as_json=as_json)
+    if isinstance(results, dict) and isinstance(failed := results.get("failed"), dict) and failed:
+        raise RunError(" ".join(f"{name} failed: {why}" for name, why in failed.items()))
 
 
 def score(
