@@ -19,6 +19,7 @@ import torch
 from lm_eval.api.instance import Instance
 from lm_eval.models.hf_vlms import HFMultimodalLM
 from lm_eval.models.huggingface import HFLM
+from more_itertools import map_reduce
 
 from tellback.models.engine import Request
 from tellback.models.huggingface import TextModel, VisionModel
@@ -26,7 +27,6 @@ from tellback.models.packed import decoding
 from tellback.models.packed.engine import PackedEngine
 from tellback.tasks.captionqa.scoring import official_letter
 from tellback.tasks.definition import load_definition
-from tellback.tasks.documents import grouped
 from tellback.utils.prompts import Prompt, decoding_settings, render
 
 READER, VLM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -158,7 +158,7 @@ def time_vision(given: argparse.Namespace) -> None:
 
 def some_charts(docs: list) -> list:
     """14 charts with all their questions: three have two, as in the whole set (22%)."""
-    charts = list(grouped(docs, lambda doc: doc["cluster"]).values())
+    charts = list(map_reduce(docs, lambda doc: doc["cluster"]).values())
     single, double = ([own for own in charts if len(own) == count] for count in (1, 2))
     return [doc for own in single[:11] + double[:3] for doc in own]
 

@@ -5,10 +5,10 @@ Every document has `id`, `cluster` (the image, chart or clip that it shares with
 caption, is under `inputs`, which is absent when saved replies are scored.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from itertools import chain, zip_longest
 from typing import Any, TypeVar
+
+from more_itertools import interleave_longest, map_reduce
 
 from tellback.utils.files import digest
 from tellback.utils.media import LazyImage, open_lazily
@@ -45,14 +45,6 @@ def images(doc: Doc) -> list[LazyImage]:
     return [open_lazily(path) for path in doc["inputs"]["images"]]
 
 
-def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> dict[Any, list[T]]:
-    groups = defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return dict(groups)
-
-
 def interleave(items: Sequence[T], key: Callable[[T], Hashable]) -> list[T]:
     """Take one item of each group in turn, so that the first N, as `--limit` takes, cover them."""
-    turns = zip_longest(*grouped(items, key).values())
-    return [item for item in chain.from_iterable(turns) if item is not None]
+    return list(interleave_longest(*map_reduce(items, key).values()))

@@ -2,17 +2,15 @@
 
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from tellback.tasks.documents import Doc
 from tellback.utils import limits
 from tellback.utils.errors import InputError, first_few
-from tellback.utils.records import Row, by_id, is_json, is_parquet, json_rows, read_rows
-from tellback.utils.text import json_lines, json_values, read_text
+from tellback.utils.records import DataFile, Row, by_id
 
 
 @dataclass(frozen=True)
@@ -27,19 +25,8 @@ class Saved:
 
 
 def is_samples_file(path: Path) -> bool:
-    if _starts_as_written(path):
-        return True
-    if is_parquet(path) or not is_json(text := read_text(path)):
-        return False
-    _, first = next(json_values(text, path))
-    return isinstance(first, dict) and "resps" in first and "doc" in first
-
-
-def _starts_as_written(path: Path) -> bool:
-    """Whether this is a samples file that no editor has saved again, so one row a line."""
-    with suppress(OSError), path.open("rb") as stream:
-        return stream.read(11) == b'{"doc_id": '
-    return False
+    file = DataFile(path)
+    return file.format in ("log", "json") and {"resps", "doc"} <= next(file.rows([])).fields.keys()
 
 
 def read_saved(path: Path, column: str) -> Saved:
@@ -61,16 +48,10 @@ def read_saved(path: Path, column: str) -> Saved:
 
 
 def _rows(path: Path, column: str) -> Iterator[Row]:
-    if _starts_as_written(path):  # it may be hundreds of megabytes
-        return json_rows(json_lines(path), path)
-    if is_parquet(path) or not is_json(text := read_text(path)):
-        return read_rows(path, ["id", column])
-    values = json_values(text, path)
-    head = list(islice(values, 2))
-    whole = head[0][1]
-    if len(head) == 1 and isinstance(whole, dict) and not {"id", "resps"} & whole.keys():
+    file = DataFile(path)
+    if (whole := file.mapping) is not None and not {"id", "resps"} & whole.keys():
         return (Row(f"{path}, id {key}", {"id": key, column: whole[key]}) for key in whole)
-    return json_rows(chain(head, values), path)
+    return file.rows(["id", column])
 
 
 def _samples(rows: Iterable[Row]) -> Saved:

@@ -4,8 +4,10 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, TypedDict
 
+from more_itertools import map_reduce
+
 from tellback.tasks.definition import TaskDefinition
-from tellback.tasks.documents import Doc, grouped, items_digest
+from tellback.tasks.documents import Doc, items_digest
 from tellback.tasks.metrics import Metric, Outcome
 from tellback.utils.errors import excerpt
 
@@ -67,7 +69,7 @@ class Scored:
 
     def by_group(self, group: str) -> dict[str, list[Marked]]:
         labelled = [pair for pair in self.marked() if group in pair[0]["groups"]]
-        return dict(sorted(grouped(labelled, lambda pair: pair[0]["groups"][group]).items()))
+        return dict(sorted(map_reduce(labelled, lambda pair: pair[0]["groups"][group]).items()))
 
     def group_table(self, group: str, names: Sequence[str]) -> Table:
         """A row for each label: the first metric with its error, then the others."""

@@ -6,9 +6,10 @@ from typing import Any
 
 from lm_eval.api.instance import Instance
 from lm_eval.api.task import ConfigurableTask
+from more_itertools import map_reduce
 
 from tellback.tasks.definition import OWN_KEYS, TaskDefinition
-from tellback.tasks.documents import Doc, grouped
+from tellback.tasks.documents import Doc
 from tellback.tasks.host import check_host, empty_reply_alarm, find_host, host_warnings
 from tellback.tasks.metrics import aggregations, observations
 from tellback.tasks.options import METADATA_KEY
@@ -107,7 +108,7 @@ class TellbackTask(ConfigurableTask):
 
     def scored(self) -> Scored:
         """This process's replies, once the model has answered."""
-        requests = grouped(self.instances, lambda request: request.doc["id"])
+        requests = map_reduce(self.instances, lambda request: request.doc["id"])
         replies = {name: [request.resps[0] for request in made] for name, made in requests.items()}
         return Scored(self.definition, [made[0].doc for made in requests.values()], replies)
 

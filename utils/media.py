@@ -2,7 +2,6 @@
 
 import hashlib
 import threading
-from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -11,6 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Protocol
 
+from cachetools import LRUCache, cached
 from PIL import Image, ImageOps
 
 from tellback.utils import limits
@@ -93,29 +93,14 @@ def _as_rgb(image: Image.Image) -> Image.Image:
     return image.convert("RGB")
 
 
-class _RecentImages:
-    """The last few decoded images, since a processor reads each one several times."""
-
-    def __init__(self) -> None:
-        self._images: OrderedDict[Source, Image.Image] = OrderedDict()
-        self._lock = threading.Lock()
-
-    def get(self, source: Source) -> Image.Image:
-        with self._lock:
-            if source in self._images:
-                self._images.move_to_end(source)
-                return self._images[source]
-        image = source.decode()
-        with self._lock:
-            self._images[source] = image
-            while sum(i.width * i.height for i in self._images.values()) > _PIXELS_KEPT_DECODED:
-                if len(self._images) == 1:
-                    break
-                self._images.popitem(last=False)
-        return image
+def _pixels(image: Image.Image) -> int:
+    return min(image.width * image.height, _PIXELS_KEPT_DECODED)
 
 
-_recent = _RecentImages()
+@cached(LRUCache(_PIXELS_KEPT_DECODED, _pixels), lock=threading.Lock())
+def _decoded(source: Source) -> Image.Image:
+    """The last few images are kept, since a processor reads each one several times."""
+    return source.decode()
 
 
 class LazyImage(Image.Image):
@@ -132,18 +117,18 @@ class LazyImage(Image.Image):
 
     @property
     def size(self) -> tuple[int, int]:
-        return _recent.get(self.source).size
+        return _decoded(self.source).size
 
     @property
     def im(self) -> Any:
-        return _recent.get(self.source).im
+        return _decoded(self.source).im
 
     @im.setter
     def im(self, _: Any) -> None:
         raise TypeError("This image is read-only; change a copy() of it.")
 
     def load(self) -> Any:
-        return _recent.get(self.source).load()
+        return _decoded(self.source).load()
 
     def __reduce_ex__(self, _: Any) -> tuple[Any, ...]:
         # Another process may not share this one's disk, so a pickle carries the pixels.

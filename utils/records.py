@@ -5,16 +5,18 @@ import csv
 import io
 import math
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import lru_cache
-from itertools import islice
+from contextlib import suppress
+from functools import cached_property, lru_cache
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
+
+from more_itertools import duplicates_everseen, map_reduce
 
 from tellback.utils import limits
 from tellback.utils.errors import InputError, excerpt, first_few
-from tellback.utils.text import json_values, read_text, well_formed
+from tellback.utils.text import json_lines, json_values, read_text, well_formed
 
 _ROWS_ABOVE_HEADER = 20
 _NUMBER = re.compile(r"[+-]?(?:\d+[.,]?\d*|[.,]\d+)(?:[eE][+-]?\d+)?")
@@ -102,50 +104,66 @@ class Row:
         return list(value) if isinstance(value, list | tuple) else [value]
 
 
-def read_rows(path: Path, required: Sequence[str], skip: Sequence[str] = ()) -> Iterator[Row]:
-    """Read any supported file, by its content.
+class DataFile:
+    """A file of rows. Its content decides how it is read, whatever its suffix."""
 
-    A table's header is the first line that holds the `required` columns. Parquet columns in
-    `skip` are not read.
-    """
-    if is_parquet(path):
-        rows = _parquet_rows(path, skip)
-    elif is_json(text := read_text(path)):
-        rows = json_rows(json_values(text, path), path)
-    else:
-        rows = table_rows(text, path, required)
-    first = next(rows, None)
-    if first is None:
-        raise InputError(f"{path}: holds no rows. Give a file with {', '.join(required)}.")
-    yield first
-    yield from rows
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @cached_property
+    def format(self) -> Literal["parquet", "log", "json", "table"]:
+        start = b""
+        with suppress(OSError), self.path.open("rb") as stream:
+            start = stream.read(16)
+        if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+            raise InputError(f"{self.path}: is a workbook or an archive. Save it as CSV or TSV.")
+        if start.startswith(b"PAR1"):
+            return "parquet"
+        if start.startswith(b'{"doc_id": '):  # a samples file, perhaps of hundreds of megabytes
+            return "log"
+        return "json" if re.match(r'\s*(?:\{|\[\s*[\[\]{"])', self.text) else "table"
+
+    @cached_property
+    def text(self) -> str:
+        return read_text(self.path)
+
+    @cached_property
+    def mapping(self) -> dict[str, Any] | None:
+        """The file's content, if that is one JSON object."""
+        values = list(islice(json_values(self.text, self.path), 2)) if self.format == "json" else []
+        return values[0][1] if len(values) == 1 and isinstance(values[0][1], dict) else None
+
+    def rows(self, required: Sequence[str], skip: Sequence[str] = ()) -> Iterator[Row]:
+        """A table's header is the first line that holds the `required` columns. Parquet columns
+        in `skip` are not read."""
+        if self.format == "parquet":
+            rows = _parquet_rows(self.path, skip)
+        elif self.format == "table":
+            rows = _table_rows(self.text, self.path, required)
+        elif self.format == "log":
+            rows = _json_rows(json_lines(self.path), self.path)
+        else:
+            rows = _json_rows(json_values(self.text, self.path), self.path)
+        if (first := next(rows, None)) is None:
+            raise InputError(f"{self.path}: holds no rows. Give a file with {', '.join(required)}.")
+        return chain([first], rows)
+
+
+def read_rows(path: Path, required: Sequence[str], skip: Sequence[str] = ()) -> Iterator[Row]:
+    return DataFile(path).rows(required, skip)
 
 
 def by_id(rows: Iterable[Row]) -> dict[str, Row]:
     """Index rows by their `id`, refusing duplicates."""
-    listed = [(row.label("id"), row) for row in rows]
-    repeated = [name for name, count in Counter(name for name, _ in listed).items() if count > 1]
-    if repeated:
-        second = [row for name, row in listed if name == repeated[0]][1]
-        raise second.error(
+    named = map_reduce(rows, lambda row: row.label("id"))
+    if repeated := [name for name, same in named.items() if len(same) > 1]:
+        raise named[repeated[0]][1].error(
             f"{len(repeated)} duplicate id(s): {first_few(repeated)}. Keep one row for each."
         )
-    return dict(listed)
+    return {name: same[0] for name, same in named.items()}
 
 
-def is_json(text: str) -> bool:
-    return re.match(r'\s*(?:\{|\[\s*[\[\]{"])', text) is not None
-
-
-def is_parquet(path: Path) -> bool:
-    try:
-        with path.open("rb") as stream:
-            return stream.read(4) == b"PAR1"
-    except OSError:
-        return False
-
-
-def json_rows(values: Iterable[tuple[int, Any]], path: Path) -> Iterator[Row]:
+def _json_rows(values: Iterable[tuple[int, Any]], path: Path) -> Iterator[Row]:
     for line, value in values:
         if isinstance(value, list):
             for number, entry in enumerate(value, 1):
@@ -168,7 +186,7 @@ def _parquet_rows(path: Path, skip: Sequence[str]) -> Iterator[Row]:
         raise InputError(f"{path}: damaged Parquet file ({error}). Copy it again.") from None
 
 
-def table_rows(text: str, path: Path, required: Sequence[str]) -> Iterator[Row]:
+def _table_rows(text: str, path: Path, required: Sequence[str]) -> Iterator[Row]:
     if not text.strip():
         return
     csv.field_size_limit(max(csv.field_size_limit(), 4 * limits.REPLY_CHARACTERS))
@@ -176,7 +194,7 @@ def table_rows(text: str, path: Path, required: Sequence[str]) -> Iterator[Row]:
     delimiter, header_index = _find_header(lines, path, required)
     body = _cells("\n".join(lines[header_index:]), delimiter, path, header_index)
     header = [column_name(cell) for cell in body[0][1]]
-    if repeated := [name for name, count in Counter(header).items() if name and count > 1]:
+    if repeated := list(duplicates_everseen(filter(None, header))):
         raise InputError(f"{path}: the column '{repeated[0]}' appears twice. Remove one.")
     for line, cells in body[1:]:
         if "".join(cells).strip() in ("", "```"):

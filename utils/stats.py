@@ -5,10 +5,11 @@ A value that is undefined is None, never 0 or NaN.
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+from more_itertools import map_reduce
 
 
 def mean(values: Sequence[float]) -> float | None:
@@ -88,10 +89,7 @@ def jackknife_stderr(
 
 
 def _strata(pairs: Sequence[tuple[float, str]]) -> dict[str, list[float]]:
-    strata = defaultdict(list)
-    for value, stratum in pairs:
-        strata[stratum].append(value)
-    return strata
+    return map_reduce(pairs, lambda pair: pair[1], lambda pair: pair[0])
 
 
 def _totals(values: Sequence[float], clusters: Sequence[str]) -> list[float]:

@@ -1,52 +1,39 @@
 """Text and JSON files, as editors and spreadsheets save them."""
 
-import codecs
 import json
+import logging
 import re
-from collections import Counter
 from collections.abc import Iterator
+from math import inf
 from pathlib import Path
 from typing import Any
+
+from charset_normalizer import from_path
+from more_itertools import duplicates_everseen
 
 from tellback.utils import limits
 from tellback.utils.errors import InputError, first_few
 
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+logger = logging.getLogger(__name__)
+
+# With every encoding allowed, short Western files are taken for Central European or Japanese ones.
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252", "cp1256", "gb18030"]
 _STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.?)*+"?|[\[\]{}]', re.DOTALL)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _BLANK = re.compile(r"[\s\ufeff]*")
 
 
 def read_text(path: Path) -> str:
-    """Decode UTF-8 or UTF-16, with or without a byte-order mark. Line ends become `\\n`."""
+    """A file's text, with `\\n` for line ends."""
     try:
-        raw = path.read_bytes()
-    except FileNotFoundError:
-        raise InputError(f"{path}: no such file. Check the path.") from None
+        found = from_path(path, cp_isolation=_ENCODINGS, threshold=inf, preemptive_behaviour=False)
     except OSError as error:
-        raise InputError(f"{path}: {error.strerror}. Give a readable file.") from None
-    if raw.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise InputError(f"{path}: is a workbook or an archive. Save it as CSV or TSV in UTF-8.")
-    try:
-        text = raw.decode(_encoding(raw))
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8.") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
-
-
-def _encoding(raw: bytes) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if raw.startswith(mark):
-            return encoding
-    if b"\0" in raw[:2]:
-        return "utf-16-be" if raw[0] == 0 else "utf-16-le"
-    return "utf-8-sig"
+        raise InputError(f"{path}: {error.strerror}. Give the path of a readable file.") from None
+    # Its own first choice garbles many short UTF-8 files. A zero byte is UTF-16's.
+    match = min(found, key=lambda m: "utf_8" not in m.could_be_from_charset or "\0" in str(m))
+    if not match.encoding.startswith(("utf", "ascii")):
+        logger.warning("%s is not UTF-8, so it is being read as %s.", path, match.encoding)
+    return str(match).replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
 
 
 def well_formed(text: str) -> str:
@@ -116,7 +103,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     # The standard decoder keeps the last of two equal keys, which would drop a caption unseen.
     members = dict(pairs)
     if len(members) < len(pairs):
-        repeated = [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]
+        repeated = dict.fromkeys(duplicates_everseen(key for key, _ in pairs))
         raise ValueError(
             f"{len(repeated)} duplicate key(s): {first_few(repeated)}. Keep one entry for each."
         )

@@ -3,21 +3,20 @@
 from pathlib import Path
 from string import ascii_uppercase
 
+from more_itertools import map_reduce
+
 from tellback.tasks.captionqa.scoring import official_letter
-from tellback.tasks.documents import Doc, Documents, grouped
+from tellback.tasks.documents import Doc, Documents
 from tellback.tasks.mcqa import is_cannot_answer
 from tellback.tasks.scored import Replies
-from tellback.utils.records import Row, is_json, is_parquet
-from tellback.utils.text import json_values, read_text
+from tellback.utils.records import DataFile, Row
 
 
 def read_results(path: Path, docs: Documents) -> Replies | None:
-    if is_parquet(path) or not is_json(text := read_text(path)):
+    results = DataFile(path).mapping
+    if results is None or not all(isinstance(v, list) for v in results.values()):
         return None
-    _, results = next(json_values(text, path))
-    if not isinstance(results, dict) or not all(isinstance(v, list) for v in results.values()):
-        return None
-    by_image = grouped(docs, lambda doc: doc["cluster"])
+    by_image = map_reduce(docs, lambda doc: doc["cluster"])
     replies, picks, same_order = {}, {}, True
     for image, entries in results.items():
         asked = by_image.get(image)

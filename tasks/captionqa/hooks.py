@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 
+from more_itertools import map_reduce
+
 from tellback.tasks import mcqa
 from tellback.tasks.benchmark import Benchmark
 from tellback.tasks.captionqa import authors, data, prompts, scoring
 from tellback.tasks.captions import read_captions
 from tellback.tasks.definition import reading
-from tellback.tasks.documents import Doc, Documents, grouped
+from tellback.tasks.documents import Doc, Documents
 from tellback.tasks.metrics import Metric, Outcome, per_group
 from tellback.tasks.scored import Scored, Table
 
@@ -23,7 +25,9 @@ def image_documents(options: data.CaptionQAOptions, inputs: bool) -> Documents:
 
 def question_documents(options: data.CaptionQAOptions, inputs: bool) -> Documents:
     loaded = data.load(options.data, images=False)
-    asked = grouped(prompts.shuffled(loaded.questions, options.yes_no), lambda doc: doc["cluster"])
+    asked = map_reduce(
+        prompts.shuffled(loaded.questions, options.yes_no), lambda doc: doc["cluster"]
+    )
     items = [item for item in loaded.in_split(options.split) if item.id in asked]
     docs = [
         doc | {"groups": {"domain": item.domain} | doc["groups"]}

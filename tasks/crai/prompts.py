@@ -10,8 +10,8 @@ from tellback.tasks.crai.data import CraiOptions
 from tellback.tasks.crai.scoring import DIMENSIONS, NAMES, TOP_RATING
 from tellback.tasks.options import user_path
 from tellback.utils.errors import InputError, unknown
-from tellback.utils.records import is_json
-from tellback.utils.text import read_json, read_text
+from tellback.utils.records import DataFile
+from tellback.utils.text import read_json
 
 _SCENE = (
     "The first image is a real photograph of a scene from {culture} culture. The second image was "
@@ -44,11 +44,11 @@ def load_rubric(options: CraiOptions) -> dict[str, str]:
     """The scene and each dimension's question, or a user's free text under `all`."""
     rubric = dict(_QUESTIONS)
     if options.rubric is not None:
-        path = user_path(options.rubric)
-        if is_json(text := read_text(path)):
+        file = DataFile(path := user_path(options.rubric))
+        if file.format != "table":
             rubric |= _dimension_texts(read_json(path), str(path))
-        elif text.strip():
-            rubric = {"all": text.strip()}
+        elif file.text.strip():
+            rubric = {"all": file.text.strip()}
         else:
             raise InputError(f"{path}: is empty. Write the rubric in it.")
     texts = {"scene": _SCENE} | rubric

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from itertools import count, takewhile
 from pathlib import Path
 
+from more_itertools import map_reduce
 from pydantic import Field
 
 from tellback.tasks.captions import CaptionOptions
-from tellback.tasks.documents import grouped
 from tellback.tasks.mcqa import Question, read_questions
 from tellback.tasks.options import user_path
 from tellback.utils import limits
@@ -74,7 +74,7 @@ def load(options: VideoOptions) -> list[Item]:
 def _next_qa(rows: Iterable[Row]) -> list[Item]:
     return [
         Item(name, name, own[0], [_next_qa_question(row, name, i) for i, row in enumerate(own)])
-        for name, own in grouped(rows, lambda row: row.label("video")).items()
+        for name, own in map_reduce(rows, lambda row: row.label("video")).items()
     ]
 
 
@@ -100,7 +100,7 @@ def clip_paths(options: VideoOptions, items: Iterable[Item]) -> dict[str, str]:
         if not path.is_file() and not path.suffix:
             if by_stem is None:
                 clips = (p for p in sorted(folder.rglob("*")) if p.suffix.lower() in VIDEO_SUFFIXES)
-                by_stem = grouped(clips, lambda clip: clip.stem)
+                by_stem = map_reduce(clips, lambda clip: clip.stem)
             if len(found := by_stem.get(path.name, [path])) > 1:
                 raise item.row.error(f"several clips have this name: {first_few(found)}. Keep one.")
             path = found[0].absolute()

@@ -3,10 +3,12 @@
 import random
 from collections.abc import Sequence
 
+from more_itertools import map_reduce
+
 from tellback.tasks import mcqa
 from tellback.tasks.benchmark import Benchmark
 from tellback.tasks.captions import read_captions
-from tellback.tasks.documents import Doc, Documents, grouped
+from tellback.tasks.documents import Doc, Documents
 from tellback.tasks.metrics import Metric, Outcome, per_group
 from tellback.tasks.scored import Scored, Table
 from tellback.tasks.video import data, scoring
@@ -53,7 +55,7 @@ def question_documents(options: data.VideoOptions, inputs: bool) -> Documents:
     notes = mcqa.question_notes(questions, (item.labels for item in items), options.data)
     if not (inputs or options.captions):
         return Documents(docs, notes)
-    captions, caption_notes = read_captions(options, list(grouped(docs, lambda d: d["cluster"])))
+    captions, caption_notes = read_captions(options, list(map_reduce(docs, lambda d: d["cluster"])))
     return Documents(mcqa.with_captions(docs, captions), notes + caption_notes)
 
 
@@ -88,7 +90,7 @@ def metrics(docs: Sequence[Doc]) -> list[Metric]:
 def disagreements(scored: Scored) -> Table:
     """The clips whose fidelity and chrF, both from 0 to 1, lie furthest apart."""
     gaps = []
-    for clip, marked in grouped(scored.marked(), lambda pair: pair[0]["cluster"]).items():
+    for clip, marked in map_reduce(scored.marked(), lambda pair: pair[0]["cluster"]).items():
         if pair := next((o["captions"] for _, o in marked if o["captions"]), None):
             fidelity = sum(outcome["fidelity"] for _, outcome in marked) / len(marked)
             overlap = scoring.chrf([pair]) or 0.0

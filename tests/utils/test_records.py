@@ -1,8 +1,10 @@
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from tellback import InputError
 from tellback.utils.records import by_id, read_rows
-from tellback.utils.text import read_json
+from tellback.utils.text import read_json, read_text
 
 CLEAN = "id\tcaption\tscore\n7\tسوق, قديم\t0.5\n8\tdhow\t1\n"
 LINES = '{"id": 7, "caption": "سوق, قديم", "score": 0.5}\n'
@@ -47,7 +49,8 @@ def test_every_form_gives_the_clean_rows(tmp_path, content):
         (b"id,caption,score\n7,a,1\n7,b,1", "line 3: 1 duplicate id"),
         (b"id,text\n7,a", r"column\(s\) caption"),
         (b"id,caption,caption\n7,a,b", "appears twice"),
-        (b"id,caption,score\n7,caf\xe9,1", "line 2: not UTF-8"),
+        (b"PK\x03\x04sheet", "is a workbook"),
+        (b"\x89PNG" + bytes(range(32)) * 9 + b"\xff", "no header"),
         (b'{"id": 7, "caption": "a", "score": 1}\n{"id": 8,', "line 2: not valid JSON"),
         (b'{"id": 7, "score": 1}', "line 1: no value for 'caption'"),
         (b"[" * 100_000, "nested more than 64"),
@@ -71,3 +74,26 @@ def test_duplicate_json_keys_are_refused(tmp_path):
     (path := tmp_path / "captions.json").write_text('{"a": "x", "b": "y", "a": "z"}')
     with pytest.raises(InputError, match=r"1 duplicate key\(s\): a"):
         read_json(path)
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("Un café très chaud à côté d’une crème brûlée", "cp1252"),
+        ("El niño está en la montaña", "cp1252"),
+        ("سوق قديم في مدينة الدوحة مع قوارب خشبية عند الغروب", "cp1256"),
+        ("一只猫坐在窗户旁边的垫子上看着外面的街道", "gb18030"),
+    ],
+)
+def test_an_older_encoding_is_read_and_named(tmp_path, caplog, text, encoding):
+    (path := tmp_path / "rows.csv").write_text(f"id,caption,score\n7,{text},1\n", encoding)
+    assert read(path) == {"7": (text, 1.0)}
+    assert f"read as {encoding}" in caplog.text
+
+
+@settings(max_examples=300)
+@given(st.sampled_from(["", "A cat", 'charset="cp1251" ']), st.text("aé’“–°×🐪猫س→", min_size=1))
+def test_utf_8_is_never_taken_for_another_encoding(tmp_path_factory, start, rest):
+    text = f'{{"1": "{start}{rest}"}}'
+    (path := tmp_path_factory.getbasetemp() / "short.json").write_text(text, "utf-8")
+    assert read_text(path) == text

@@ -4,12 +4,14 @@ from collections.abc import Iterator, Sequence
 from itertools import combinations
 from typing import Any
 
+from more_itertools import map_reduce
+
 from tellback.analysis import inference
 from tellback.analysis.comparability import differences
 from tellback.analysis.finished import Finished
 from tellback.analysis.resampling import TRUSTED_CLUSTERS
 from tellback.analysis.tabular import bracketed
-from tellback.tasks.documents import Doc, grouped
+from tellback.tasks.documents import Doc
 from tellback.tasks.scored import Table
 from tellback.utils import stats
 from tellback.utils.errors import InputError
@@ -19,10 +21,10 @@ Record = dict[str, Any]
 
 def line_ups(runs: Sequence[Sequence[Finished]]) -> list[list[Finished]]:
     """The results to set against each other: of one task if possible, else of one benchmark."""
-    found = []
+    found: list[list[Finished]] = []
     results = [result for run in runs for result in run]
-    for own in grouped(results, lambda result: result.benchmark.name).values():
-        alike = [same for same in grouped(own, lambda r: r.kind).values() if len(same) > 1]
+    for own in map_reduce(results, lambda result: result.benchmark.name).values():
+        alike = [same for same in map_reduce(own, lambda r: r.kind).values() if len(same) > 1]
         matched = {result.name for same in alike for result in same}
         left_out = {result.name for result in own} - matched
         one_each = len({result.name for result in own}) == len(own) > 1
@@ -122,7 +124,7 @@ def _pair(a: Finished, b: Finished, filter_name: str, tests: int) -> Record:
 def _by_group(a: Finished, b: Finished, filter_name: str, pairs: int) -> Iterator[Record]:
     shared = _shared(a, b, filter_name)
     for group in dict.fromkeys(group for doc, _ in shared for group in doc["groups"]):
-        parts = grouped(shared, lambda item, group=group: item[0]["groups"].get(group))  # type: ignore[misc]
+        parts = map_reduce(shared, lambda item, group=group: item[0]["groups"].get(group))  # type: ignore[misc]
         labels = sorted(filter(None, parts))
         for label in labels if len(labels) > 1 else []:
             names = {"a": a.name, "b": b.name, **_heading(a, filter_name), "group": group}
@@ -151,7 +153,7 @@ def _tables(scores: list[Record], pairs: list[Record], groups: list[Record]) -> 
                 columns=[group, *columns],
                 rows=[[record["label"], *figures(record)] for record in own],
             )
-            for (a, b, group), own in grouped(
+            for (a, b, group), own in map_reduce(
                 groups, lambda r: (r["a"], r["b"], r["group"])
             ).items()
         ),

@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from more_itertools import map_reduce
+
 from tellback.tasks.captionqa.data import HUB_NAME
-from tellback.tasks.documents import grouped
 from tellback.tasks.scored import Scored, Table, estimate
 from tellback.utils.errors import InputError, first_few
 from tellback.utils.records import Row
@@ -65,7 +66,7 @@ def authors_results(scored: Scored) -> dict[str, list[dict[str, Any]]]:
             }
             for doc, outcome in marked
         ]
-        for image, marked in grouped(scored.marked(), lambda pair: pair[0]["cluster"]).items()
+        for image, marked in map_reduce(scored.marked(), lambda pair: pair[0]["cluster"]).items()
     }
 
 

@@ -5,6 +5,8 @@ import io
 import re
 from collections.abc import Callable, Iterable, Sequence
 
+from tabulate import tabulate
+
 from tellback.tasks.scored import Table
 
 _PLAIN_NUMBER = re.compile(r"[+-]?[0-9.]+(?:[eE][+-]?[0-9]+)?[. ]*")
@@ -40,12 +42,14 @@ def _markdown(value: object) -> str:
     return re.sub(r"[\\`*_\[\]<>|&!~$#]|:(?=//)", r"\\\g<0>", _one_line(value))
 
 
+def _laid_out(table: Table, escape: Callable[[object], str], layout: str) -> str:
+    header, *body = ([*map(escape, row)] for row in [table["columns"], *table["rows"]])
+    sides = ["left"] + ["right"] * (len(header) - 1)
+    return tabulate(body, header, layout, disable_numparse=True, colalign=sides if body else None)
+
+
 def to_markdown(tables: Sequence[Table], notes: Sequence[str] = ()) -> str:
-    parts = []
-    for table in tables:
-        header, *body = ([*map(_markdown, row)] for row in [table["columns"], *table["rows"]])
-        rows = [f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *body]]
-        parts.append("\n".join([f"**{_markdown(table['title'])}**", "", *rows]))
+    parts = [f"**{_markdown(t['title'])}**\n\n{_laid_out(t, _markdown, 'pipe')}" for t in tables]
     return "\n\n".join([*parts, *map(_markdown, notes)]) + "\n"
 
 
@@ -56,12 +60,8 @@ def _latex(value: object) -> str:
 def to_latex(tables: Sequence[Table], notes: Sequence[str] = ()) -> str:
     lines = [f"% {_one_line(note)}" for note in notes]
     for table in tables:
-        header, *body = (
-            " & ".join(map(_latex, row)) + r" \\" for row in [table["columns"], *table["rows"]]
-        )
         lines += [r"\begin{table}", rf"\caption{{{_latex(table['title'])}}}"]
-        lines += [rf"\begin{{tabular}}{{l{'r' * (len(table['columns']) - 1)}}}", r"\hline", header]
-        lines += [r"\hline", *body, r"\hline", r"\end{tabular}", r"\end{table}", ""]
+        lines += [_laid_out(table, _latex, "latex_raw"), r"\end{table}", ""]
     return "\n".join(lines)
 
 

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from tellback.tasks.documents import grouped
+from more_itertools import map_reduce
+
 from tellback.tasks.saved import read_saved
 from tellback.utils.errors import InputError, first_few
 from tellback.utils.media import LazyImage, check_images, open_lazily
@@ -39,7 +40,7 @@ def collect(folder: Path, references: Path | None) -> Collection:
     if bool(clips) == bool(images):
         found = "both clips and images" if clips else "no clips or images"
         raise InputError(f"{folder}: holds {found}. Give a folder with one kind.")
-    named = grouped(
+    named = map_reduce(
         clips or images, lambda p: "_".join(p.relative_to(folder).with_suffix("").parts)
     )
     if clashing := [name for name, same in named.items() if len(same) > 1]:

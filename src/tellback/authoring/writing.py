@@ -5,12 +5,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from more_itertools import map_reduce
+
 from tellback.authoring import drafts
 from tellback.authoring.collection import Collection
 from tellback.authoring.drafts import Draft
 from tellback.authoring.quiz import SHORT_REPLY, SHUFFLES, Media, Quiz, about, blind_alarm
 from tellback.models.spec import ModelSpec
-from tellback.tasks.documents import Doc, grouped
+from tellback.tasks.documents import Doc
 from tellback.tasks.mcqa import Question, option_text, question_document
 from tellback.utils.answers import read_choice
 
@@ -63,7 +65,7 @@ class Workshop:
         """Cheap checks come first, so that no call is spent on a draft that they would drop."""
         self._write()
         self._drop("malformed_question", drafts.malformed_question)
-        by_item = grouped(self.kept, lambda draft: draft.item)
+        by_item = map_reduce(self.kept, lambda draft: draft.item)
         self._drop("duplicate", lambda d: drafts.duplicate(d, _kept_before(d, by_item[d.item])))
         for stage, prompt in {
             "distract": drafts.distractor_prompt,

@@ -6,11 +6,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
+from more_itertools import chunked, map_reduce
+from tenacity import Retrying, retry_if_exception_type, stop_after_attempt
+
 from tellback.models.engine import Reply, Request
 from tellback.models.loading import ModelSlot, chat_template_of
 from tellback.models.spec import ModelSpec
 from tellback.runs.replies import StoredReply
-from tellback.tasks.documents import grouped
 from tellback.utils import limits, prompts
 from tellback.utils.errors import InputError, RunError
 from tellback.utils.media import LazyImage
@@ -96,7 +98,7 @@ def _sorted_out(batch: Sequence[Reply], path: str) -> Answers:
 
 def _groups(asks: dict[str, Ask]) -> list[dict[str, Ask]]:
     """A group's requests together, which is what makes any prefix cache hit."""
-    return list(map(dict, grouped(asks.items(), lambda keyed: keyed[1].group).values()))
+    return list(map(dict, map_reduce(asks.items(), lambda keyed: keyed[1].group).values()))
 
 
 class Team:
@@ -143,10 +145,8 @@ class Team:
         groups, named = _groups(job.asks), str(job.spec.batch_size or 1)
         worthwhile = max(_LEAST_SHARE, 2 * int(named) if named.isdigit() else 64)
         size = max(1, min(worthwhile, len(groups) // (2 * len(self._workers))))
-        for start in range(0, len(groups), size):
-            asks = {
-                key: ask for group in groups[start : start + size] for key, ask in group.items()
-            }
+        for part in chunked(groups, size):
+            asks = {key: ask for group in part for key, ask in group.items()}
             yield replace(job, asks=_with_shared_images(asks))
 
 
@@ -158,10 +158,7 @@ def _with_shared_images(asks: dict[str, Ask]) -> dict[str, Ask]:
 
 def _persistently(worker: Worker, share: Job) -> Iterator[Answers]:
     """A remote worker answers a share whole or not at all, so another try repeats no reply."""
-    for tries_left in reversed(range(_TRIES)):
-        try:
+    lost = retry_if_exception_type(WorkerLostError)
+    for attempt in Retrying(retry=lost, stop=stop_after_attempt(_TRIES), reraise=True):
+        with attempt:
             yield from worker.answer(share)
-            return
-        except WorkerLostError:
-            if not tries_left:
-                raise

@@ -1,7 +1,6 @@
 """One chat completion over HTTP, with retries. Anything but a real answer is a failure."""
 
 import json
-import random
 import threading
 import time
 from dataclasses import dataclass
@@ -9,6 +8,14 @@ from email.utils import parsedate_to_datetime
 from typing import Any
 
 import requests
+from tenacity import (
+    RetryCallState,
+    Retrying,
+    retry_if_result,
+    stop_after_attempt,
+    wait_exponential,
+    wait_random,
+)
 
 from tellback.utils import limits
 from tellback.utils.errors import excerpt
@@ -17,6 +24,7 @@ from tellback.utils.secrets import redact
 _CONNECT_SECONDS = 5
 _LIVENESS_SECONDS = 15
 _LONGEST_WAIT = 120.0
+_BACK_OFF = wait_exponential(0.5, max=8) + wait_random(0, 0.25)
 _LONGEST_BODY = 16 * limits.REPLY_CHARACTERS
 
 
@@ -48,15 +56,14 @@ class ChatClient:
         tries: int | None = None,
         timeout: float | None = None,
     ) -> Completion | Failure:
-        answer = self._post(payload, timeout or self._lm.timeout)
-        for attempt in range((tries or self._lm.max_retries) - 1):
-            if not (isinstance(answer, Failure) and answer.may_pass):
-                break
-            back_off = min(0.5 * 2**attempt, 8) * random.uniform(1, 1.25)
-            if stop.wait(min(max(back_off, answer.retry_after), _LONGEST_WAIT)):
-                break
-            answer = self._post(payload, timeout or self._lm.timeout)
-        return answer
+        retrying = Retrying(
+            retry=retry_if_result(lambda answer: isinstance(answer, Failure) and answer.may_pass),
+            stop=stop_after_attempt(tries or self._lm.max_retries),
+            wait=_pause,
+            sleep=stop.wait,  # type: ignore[arg-type]
+            retry_error_callback=_last_answer,
+        )
+        return retrying(self._post, payload, timeout or self._lm.timeout, stop)
 
     def is_alive(self) -> bool:
         """Whether the server gives any HTTP answer at all."""
@@ -72,7 +79,11 @@ class ChatClient:
     def _headers(self) -> dict[str, str]:
         return {name: v for name, v in self._lm.header.items() if v.strip() != "Bearer"}
 
-    def _post(self, payload: dict[str, Any], timeout: float) -> Completion | Failure:
+    def _post(
+        self, payload: dict[str, Any], timeout: float, stop: threading.Event
+    ) -> Completion | Failure:
+        if stop.is_set():
+            return Failure("the run was stopped", may_pass=False)
         if not hasattr(self._threads, "session"):
             self._threads.session = requests.Session()
         try:
@@ -103,6 +114,14 @@ class ChatClient:
             is_fatal=status in (401, 403, 404, 405),
             retry_after=_seconds(response.headers.get("Retry-After", "0")),
         )
+
+
+def _last_answer(state: RetryCallState) -> Any:
+    return state.outcome and state.outcome.result()
+
+
+def _pause(state: RetryCallState) -> float:
+    return float(min(max(_BACK_OFF(state), _last_answer(state).retry_after), _LONGEST_WAIT))
 
 
 def _completion(body: str) -> Completion | Failure:

@@ -7,6 +7,8 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
+from more_itertools import map_reduce
+
 from tellback.authoring.collection import collect
 from tellback.authoring.drafts import DEFAULT_ASPECTS
 from tellback.authoring.quiz import Quiz
@@ -15,7 +17,6 @@ from tellback.harness.asking import Spending, asking_in
 from tellback.models.checks import check_spec
 from tellback.pipeline.specs import Specs
 from tellback.tasks.definition import load_definition
-from tellback.tasks.documents import grouped
 from tellback.tasks.options import user_path
 from tellback.tasks.scored import Table
 from tellback.tasks.taxonomy import read_aspects
@@ -161,7 +162,7 @@ def _save(workshop: Workshop, folder: Path, result: Mapping[str, Any]) -> dict[s
 def _rows(workshop: Workshop, folder: Path) -> Iterator[dict[str, Any]]:
     collection = workshop.collection
     labels = f"model-labelled: written by {workshop.model.name}, filtered by {workshop.reader.name}"
-    for name, kept in grouped(workshop.kept, lambda draft: draft.item).items():
+    for name, kept in map_reduce(workshop.kept, lambda draft: draft.item).items():
         path = Path(os.path.relpath(collection.files[name].resolve(), folder.resolve())).as_posix()
         asked = [
             {"question": d.question, "choices": as_document(d)["options"]}

@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from more_itertools import map_reduce
 
 from tellback.analysis import resampling
 from tellback.analysis.crai.calibrator import CONTROL, SYSTEM, Item
 from tellback.analysis.resampling import Floats
 from tellback.tasks.crai.scoring import DIMENSIONS, Scores, composite
-from tellback.tasks.documents import grouped
 from tellback.utils import stats
 
 Figures = dict[str, Any]
@@ -61,7 +61,7 @@ class Evaluation:
 
     def by_label(self, labels: Sequence[str | None]) -> dict[str, dict[str, Figures]]:
         """For each label, each system's agreement on the items that carry it."""
-        parts = grouped(range(len(labels)), labels.__getitem__)
+        parts = map_reduce(range(len(labels)), labels.__getitem__)
         return {
             label: {
                 n: agreement(x[parts[label]], self.human[parts[label]])

@@ -5,13 +5,15 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from more_itertools import map_reduce
+
 from tellback.analysis.comparison import score_record
 from tellback.analysis.finished import Finished
 from tellback.analysis.report import plots
 from tellback.analysis.report.plots import Plot
 from tellback.tasks.crai.scoring import DIMENSIONS
 from tellback.tasks.crai.tables import Judgements, read_judgements
-from tellback.tasks.documents import Doc, grouped
+from tellback.tasks.documents import Doc
 from tellback.tasks.encqa.data import ENCODINGS, TASKS
 from tellback.tasks.metrics import Outcome
 from tellback.tasks.scored import estimate
@@ -85,7 +87,7 @@ def for_captions(results: Sequence[Finished]) -> list[Plot]:
         rows = [{"label": c, "verdict": v, "count": n} for (c, v), n in sorted(counts.items())]
         drawn += plots.verdict_shares(f"By category: {result.name}", rows)
         metric = result.scored.metrics[result.scored.task.headline[0]]
-        for marked in grouped(result.scored.marked(), lambda pair: pair[0]["cluster"]).values():
+        for marked in map_reduce(result.scored.marked(), lambda pair: pair[0]["cluster"]).values():
             words = len(marked[0][0]["inputs"]["caption"].split())
             points.append({"run": result.name, "x": words, "y": estimate(metric, marked)[0]})
     return drawn + plots.scatter("Score against caption length", points, "words", "score")

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from more_itertools import map_reduce
+
 from tellback.analysis import comparison
 from tellback.analysis.finished import Finished
 from tellback.analysis.report import figures
 from tellback.analysis.report.items import browser_data
 from tellback.analysis.report.plots import Plot
 from tellback.analysis.tabular import bracketed, cell
-from tellback.tasks.documents import grouped
 from tellback.tasks.scored import Table
 from tellback.utils.text import read_json
 
@@ -35,7 +36,7 @@ def render(runs: Sequence[Sequence[Finished]], *, with_gold: bool) -> str:
     from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
     everything = [result for run in runs for result in run]
-    alike = grouped(everything, lambda result: result.kind).values()
+    alike = map_reduce(everything, lambda result: result.kind).values()
     script = (_FOLDER / "browser.js").read_text(encoding="utf-8")
     environment = Environment(
         loader=FileSystemLoader(_FOLDER), autoescape=True, undefined=StrictUndefined

@@ -1,7 +1,7 @@
 """Replies from a Hugging Face model: packed where that is exact, else by the stock path."""
 
 import logging
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from copy import deepcopy
@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from more_itertools import chunked, map_reduce
 
 from tellback.models.batched import (
     BatchedEngine,
@@ -131,12 +132,16 @@ class PackedEngine(BatchedEngine):
 
 def _grouped(requests: Sequence[Request], most: int) -> list[list[Request]]:
     """Requests with the same group and images, with a group's parts next to each other."""
-    groups: dict[str, dict[Any, list[Request]]] = defaultdict(lambda: defaultdict(list))
-    for request in requests:
-        images = tuple(getattr(image, "source", id(image)) for image in request.images)
-        groups[request.group][images].append(request)
-    alike = [own for by_images in groups.values() for own in by_images.values()]
-    return [own[start : start + most] for own in alike for start in range(0, len(own), most)]
+
+    def sources(request: Request) -> tuple[object, ...]:
+        return tuple(getattr(image, "source", id(image)) for image in request.images)
+
+    return [
+        part
+        for group in map_reduce(requests, lambda request: request.group).values()
+        for alike in map_reduce(group, sources).values()
+        for part in chunked(alike, most)
+    ]
 
 
 def _ahead(

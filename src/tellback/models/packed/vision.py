@@ -1,13 +1,14 @@
 """Prompts with images: each set of images is preprocessed once, and each image encoded once."""
 
-from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import xxhash
+from cachetools import LRUCache
 from lm_eval.models.utils import resize_image
+from more_itertools import chunked
 from torch import Tensor
 
 from tellback.models.engine import Request
@@ -82,20 +83,18 @@ class VisionTower:
         self._image_token = lm.image_token_id
         # On a CPU one picture at a time stays in the cache; an accelerator wants them together.
         self._together = 1 if lm.device.type == "cpu" else 32
-        self._features: OrderedDict[str, Tensor] = OrderedDict()
+        self._features: LRUCache[str, Tensor] = LRUCache(
+            _FEATURE_BYTES_KEPT, lambda features: min(features.nbytes, _FEATURE_BYTES_KEPT)
+        )
 
     def features(self, pictures: Sequence[Picture]) -> Tensor:
         """Image tokens × levels × width."""
-        new = list({p.key: p for p in pictures if p.key not in self._features}.values())
-        for start in range(0, len(new), self._together):
-            part = new[start : start + self._together]
-            self._features.update(zip((p.key for p in part), self._encode(part), strict=True))
-        for picture in pictures:
-            self._features.move_to_end(picture.key)
-        wanted = torch.cat([self._features[picture.key] for picture in pictures])
-        while sum(kept.nbytes for kept in self._features.values()) > _FEATURE_BYTES_KEPT:
-            self._features.popitem(last=False)
-        return wanted
+        known = {p.key: self._features[p.key] for p in pictures if p.key in self._features}
+        new = {p.key: p for p in pictures if p.key not in known}
+        for part in chunked(new.values(), self._together):
+            known.update(zip((p.key for p in part), self._encode(part), strict=True))
+        self._features.update(known)
+        return torch.cat([known[picture.key] for picture in pictures])
 
     @torch.inference_mode()
     def _encode(self, pictures: Sequence[Picture]) -> list[Tensor]:
