@@ -25,9 +25,9 @@ from tellback.models.engine import Request
 from tellback.models.huggingface import TextModel, VisionModel
 from tellback.models.packed import decoding
 from tellback.models.packed.engine import PackedEngine
+from tellback.models.prompt import Prompt, decoding_settings, render
 from tellback.tasks.captionqa.scoring import official_letter
 from tellback.tasks.definition import load_definition
-from tellback.utils.prompts import Prompt, decoding_settings, render
 
 READER, VLM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from tellback.models.prompt import is_a, is_served
 from tellback.utils.errors import InputError, first_few
-from tellback.utils.prompts import is_a, is_served
 
 
 @dataclass(frozen=True)

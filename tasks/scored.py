@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any, TypedDict
 
 from more_itertools import map_reduce
 
@@ -10,15 +9,10 @@ from tellback.tasks.definition import TaskDefinition
 from tellback.tasks.documents import Doc, items_digest
 from tellback.tasks.metrics import Metric, Outcome
 from tellback.utils.errors import excerpt
+from tellback.utils.tables import Table as Table
 
 Replies = Mapping[str, Sequence[str]]  # by document id, one reply for each of its prompts
 Marked = tuple[Doc, Outcome]
-
-
-class Table(TypedDict):
-    title: str
-    columns: list[str]
-    rows: list[list[Any]]
 
 
 class Scored:

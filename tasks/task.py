@@ -8,13 +8,13 @@ from lm_eval.api.instance import Instance
 from lm_eval.api.task import ConfigurableTask
 from more_itertools import map_reduce
 
+from tellback.models import prompt as prompts
 from tellback.tasks.definition import OWN_KEYS, TaskDefinition
 from tellback.tasks.documents import Doc
 from tellback.tasks.host import check_host, empty_reply_alarm, find_host, host_warnings
 from tellback.tasks.metrics import aggregations, observations
 from tellback.tasks.options import METADATA_KEY
 from tellback.tasks.scored import Scored
-from tellback.utils import prompts
 from tellback.utils.errors import InputError
 from tellback.utils.media import check_images
 

@@ -1,13 +1,13 @@
 """Tasks for lm-evaluation-harness that measure what a vision-language model really saw."""
 
-from tellback.pipeline.auditing import audit_questions, audit_reader
-from tellback.pipeline.calibrating import calibrate
-from tellback.pipeline.charting import charts
-from tellback.pipeline.comparing import compare, report
-from tellback.pipeline.exporting import export
-from tellback.pipeline.questioning import questions
-from tellback.pipeline.rescoring import score
-from tellback.pipeline.running import run
+from tellback.commands.audit import audit_questions, audit_reader
+from tellback.commands.calibrate import calibrate
+from tellback.commands.charts import charts
+from tellback.commands.compare import compare, report
+from tellback.commands.export import export
+from tellback.commands.questions import questions
+from tellback.commands.run import run
+from tellback.commands.score import score
 from tellback.tasks.definition import tasks_path as path
 from tellback.utils.errors import InputError, RunError, TellbackError
 

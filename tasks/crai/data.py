@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tellback.models.prompt import EXPECTED_OVER
 from tellback.tasks.crai.scoring import TOP_RATING, composite
 from tellback.tasks.crai.tables import read_dimensions
 from tellback.tasks.options import Options, user_path
 from tellback.utils.errors import InputError, first_few, unknown
-from tellback.utils.prompts import EXPECTED_OVER
 from tellback.utils.records import Row, by_id, read_rows
 
 _IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg")

@@ -12,8 +12,7 @@ from support.data import GREEN, answer_charts, judge, name_colors, png, read_col
 from support.models import ScriptedLM
 from support.server import Raw
 from tellback import InputError
-from tellback.analysis import inference, tabular
-from tellback.utils import stats
+from tellback.utils import inference, stats, tables
 
 
 def clustered_trial(rng, true_difference):
@@ -196,7 +195,7 @@ def test_every_format_keeps_names_as_text(charts, cli):
     )
     assert (pair["b"], float(pair["diff"])) == (r"'=x|<b>\input{y}_%", pytest.approx(1 / 3))
     assert json.loads(printed("json"))["pairs"][0]["b"] == r"=x|<b>\input{y}_%"
-    assert tabular.to_csv([["-3.5", "-x", -1]]) == "-3.5,'-x,-1\r\n"
+    assert tables.to_csv([["-3.5", "-x", -1]]) == "-3.5,'-x,-1\r\n"
 
 
 def test_many_checkpoints_load_the_reader_once_and_outlive_a_failure(

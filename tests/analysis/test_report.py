@@ -18,7 +18,7 @@ from support.data import (
     write_crai,
 )
 from support.models import ScriptedLM
-from tellback.analysis.report import plots
+from tellback.utils import plots
 
 HOSTILE = "</script><script>window.ran = 1</script><img src=http://127.0.0.1:9/x onerror=ran=1>"
 

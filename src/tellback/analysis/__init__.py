@@ -1,1 +1,1 @@
-"""What is made of finished runs: calibration, comparison, reports and submissions."""
+"""What is made of finished runs: comparisons and reports."""

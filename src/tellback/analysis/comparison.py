@@ -6,15 +6,14 @@ from typing import Any
 
 from more_itertools import map_reduce
 
-from tellback.analysis import inference
-from tellback.analysis.comparability import differences
 from tellback.analysis.finished import Finished
-from tellback.analysis.resampling import TRUSTED_CLUSTERS
-from tellback.analysis.tabular import bracketed
+from tellback.analysis.mismatches import differences
 from tellback.tasks.documents import Doc
 from tellback.tasks.scored import Table
-from tellback.utils import stats
+from tellback.utils import inference, stats
 from tellback.utils.errors import InputError
+from tellback.utils.resampling import TRUSTED_CLUSTERS
+from tellback.utils.tables import bracketed
 
 Record = dict[str, Any]
 

@@ -5,15 +5,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from string import ascii_uppercase
 
-from tellback.harness.asking import Asker
-from tellback.harness.workers import Ask
+from tellback.models.prompt import Prompt, decoding_settings
 from tellback.models.spec import ModelSpec
+from tellback.runner.dispatch import Asker
 from tellback.tasks import mcqa
 from tellback.tasks.definition import TaskDefinition
 from tellback.tasks.documents import Doc
 from tellback.utils.answers import read_choice
 from tellback.utils.media import LazyImage
-from tellback.utils.prompts import Prompt, decoding_settings
+from tellback.workers.local import Ask
 
 SHUFFLES = 3
 SHORT_REPLY = decoding_settings({"until": [], "max_gen_toks": 8})

@@ -9,7 +9,7 @@ from typer import Argument, Context, Option
 import tellback
 from tellback.cli import flags
 from tellback.cli.output import emit, printable, show_calibration, show_sections
-from tellback.pipeline.comparing import formatted
+from tellback.commands.compare import formatted
 
 _Runs = Annotated[
     list[Path], Argument(metavar="RUN...", help="Run folders, or outputs of lm_eval --log_samples.")

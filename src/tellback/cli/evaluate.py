@@ -10,10 +10,10 @@ from typer import Argument, Context, Option
 import tellback
 from tellback.cli import flags
 from tellback.cli.output import emit, say, show_results
-from tellback.harness import ranks
-from tellback.pipeline.result import Result
+from tellback.runner.result import Result
 from tellback.tasks.benchmark import benchmark_names
 from tellback.utils.errors import InputError, RunError
+from tellback.workers import torchrun
 
 _BENCHMARKS = ", ".join(benchmark_names())
 _PER_BENCHMARK = ("captions", "data", "split")
@@ -88,10 +88,10 @@ def run(
     """Run all stages of one or more benchmarks. Run it again to resume."""
     given = flags.keywords(context)
     given |= {name: flags.per_benchmark(given[name], f"--{name}") for name in _PER_BENCHMARK}
-    launched = ranks.is_launched()
+    launched = torchrun.is_launched()
     if workers is not None and launched:
         raise InputError("--workers starts Ray workers. Leave it out under torchrun.")
-    with ranks.launched_team() if launched else nullcontext(workers) as team:
+    with torchrun.launched_team() if launched else nullcontext(workers) as team:
         if team is None and launched:
             return  # rank 0 prints the results
         given["workers"] = team

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
+from tellback.commands.calibrate import calibrate
+from tellback.commands.charts import charts
+from tellback.commands.compare import report
+from tellback.commands.run import run
 from tellback.demo import ratings, sets
-from tellback.pipeline.calibrating import calibrate
-from tellback.pipeline.charting import charts
-from tellback.pipeline.comparing import report
-from tellback.pipeline.result import Result
-from tellback.pipeline.running import run
+from tellback.runner.result import Result
 from tellback.runs.folder import REPORT, RunFolder
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"

@@ -11,9 +11,9 @@ from typing import Any
 from lm_eval.api.instance import Instance
 
 from tellback.models.engine import Engine, Reply, Request
+from tellback.models.prompt import is_a, is_served, refuse_expected_ratings
 from tellback.utils.errors import RunError
 from tellback.utils.files import digest
-from tellback.utils.prompts import is_a, is_served, refuse_expected_ratings
 
 logger = logging.getLogger(__name__)
 

@@ -5,9 +5,9 @@ from difflib import get_close_matches
 from typing import Any
 from urllib.parse import urlsplit
 
+from tellback.models.prompt import is_a
 from tellback.models.spec import ModelSpec
 from tellback.utils.errors import InputError, unknown
-from tellback.utils.prompts import is_a
 
 _OWN_ARGUMENTS = {"api_key", "token", "attn_implementation", "device_map", "cache_dir"}
 

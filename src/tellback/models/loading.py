@@ -8,9 +8,9 @@ from typing import Any
 from tellback.models.batched import BatchedEngine, free_device_memory
 from tellback.models.checks import has_vision, model_class
 from tellback.models.engine import Engine
+from tellback.models.prompt import ChatTemplate, is_a
 from tellback.models.spec import ModelSpec
 from tellback.utils.errors import InputError, RunError, TellbackError
-from tellback.utils.prompts import ChatTemplate, is_a
 
 logger = logging.getLogger(__name__)
 

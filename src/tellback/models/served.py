@@ -16,8 +16,8 @@ from lm_eval.models.utils import resize_image
 
 from tellback.models.chat_client import ChatClient, Failure
 from tellback.models.engine import Engine, Reply, Request
+from tellback.models.prompt import refuse_expected_ratings
 from tellback.utils.errors import RunError
-from tellback.utils.prompts import refuse_expected_ratings
 from tellback.utils.secrets import redact
 
 _FAILURES_BEFORE_PROBE = 3

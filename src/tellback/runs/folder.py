@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from filelock import FileLock, Timeout
 
-from tellback.runs.replies import ReplyStore
+from tellback.runner.cache import ReplyStore
 from tellback.utils.errors import InputError, first_few
 from tellback.utils.files import make_folder, write_json
 from tellback.utils.text import read_json

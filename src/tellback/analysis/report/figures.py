@@ -9,15 +9,14 @@ from more_itertools import map_reduce
 
 from tellback.analysis.comparison import score_record
 from tellback.analysis.finished import Finished
-from tellback.analysis.report import plots
-from tellback.analysis.report.plots import Plot
 from tellback.tasks.crai.scoring import DIMENSIONS
 from tellback.tasks.crai.tables import Judgements, read_judgements
 from tellback.tasks.documents import Doc
 from tellback.tasks.encqa.data import ENCODINGS, TASKS
 from tellback.tasks.metrics import Outcome
 from tellback.tasks.scored import estimate
-from tellback.utils import stats
+from tellback.utils import plots, stats
+from tellback.utils.plots import Plot
 from tellback.utils.text import read_json
 
 _SMAPE_EDGES = (0.05, 0.1, 0.25, 0.5, 1, 2)

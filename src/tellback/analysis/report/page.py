@@ -13,9 +13,9 @@ from tellback.analysis import comparison
 from tellback.analysis.finished import Finished
 from tellback.analysis.report import figures
 from tellback.analysis.report.items import browser_data
-from tellback.analysis.report.plots import Plot
-from tellback.analysis.tabular import bracketed, cell
 from tellback.tasks.scored import Table
+from tellback.utils.plots import Plot
+from tellback.utils.tables import bracketed, cell
 from tellback.utils.text import read_json
 
 _FOLDER = Path(__file__).parent

@@ -23,7 +23,7 @@ from tellback.models.packed.allocator import freed_memory_kept
 from tellback.models.packed.decoding import Rules, Sizes, decode
 from tellback.models.packed.group import Group, Prompts
 from tellback.models.packed.rating import ExpectedRating
-from tellback.utils.prompts import EXPECTED_OVER
+from tellback.models.prompt import EXPECTED_OVER
 
 logger = logging.getLogger(__name__)
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tellback.utils.prompts import EXPECTED_OVER
+from tellback.models.prompt import EXPECTED_OVER
 
 # Each is compared with the stock path in the tests. Their logits are the head's plain output.
 TEXT_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")

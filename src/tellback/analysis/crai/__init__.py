@@ -1,1 +1,0 @@
-"""Calibrating a CRAI judge to human scores, and checking a submission."""

@@ -1,0 +1,188 @@
+"""`tellback questions`: a validated question set from one's own clips or images."""
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+from more_itertools import map_reduce
+
+from tellback.authoring.collection import collect
+from tellback.authoring.drafts import DEFAULT_ASPECTS
+from tellback.authoring.quiz import Quiz
+from tellback.authoring.writing import MOST_CALLS, Workshop, as_document, plan_drafts
+from tellback.models.checks import check_spec
+from tellback.models.prompt import decoding_settings
+from tellback.runner.dispatch import Spending, asking_in
+from tellback.runner.specs import Specs
+from tellback.tasks.definition import load_definition
+from tellback.tasks.options import user_path
+from tellback.tasks.scored import Table
+from tellback.tasks.taxonomy import read_aspects
+from tellback.tasks.video.data import VideoOptions
+from tellback.utils.arguments import Arguments, parse_arguments
+from tellback.utils.errors import InputError, RunError
+from tellback.utils.files import file_digest, to_json, write_json, write_json_lines, write_text
+from tellback.utils.text import read_json
+
+
+def questions(
+    media: str | Path,
+    *,
+    output_path: str | Path | None = None,
+    model: Any = None,
+    model_args: Arguments = None,
+    reader: Any = None,
+    reader_args: Arguments = None,
+    references: str | Path | None = None,
+    taxonomy: str | Path | None = None,
+    per_item: int = 5,
+    frames: int | None = None,
+    fps: float | None = None,
+    processor_args: Arguments = None,
+    gen_kwargs: Arguments = None,
+    batch_size: int | str | None = None,
+    device: str | None = None,
+    seed: int = 1234,
+    dry_run: bool = False,
+) -> dict[str, Any]:
+    """Write `questions.jsonl`, which `video` or `captionqa` runs unchanged, and its rejects."""
+    if per_item < 1:
+        raise InputError(f"--per_item is {per_item}. Give 1 or more.")
+    collection = collect(user_path(media), user_path(references) if references else None)
+    sampling = VideoOptions.parse({"frames": frames, "fps": fps}).sampling
+    drafts = plan_drafts(list(collection.files), _aspects(taxonomy), per_item)
+    result: dict[str, Any] = {
+        "benchmark": "video" if collection.is_video else "captionqa",
+        "items": len(collection.files),
+        "drafts": len(drafts),
+    }
+    if dry_run:
+        calls = {stage: each * len(drafts) for stage, each in MOST_CALLS.items()}
+        rows: list[list[Any]] = [*map(list, calls.items()), ["all", sum(calls.values())]]
+        table = Table(
+            title="Calls, if no draft is dropped", columns=["stage", "at most"], rows=rows
+        )
+        return result | {"calls": calls, "tables": [table], "notes": collection.notes, "files": {}}
+
+    specs = Specs(batch_size, device)
+    writer, guesser = (
+        specs.model(model, model_args, processor_args),
+        specs.reader(reader, reader_args),
+    )
+    if writer is None or guesser is None or output_path is None:
+        raise InputError(
+            "Writing questions needs --model_args for a VLM, --reader_args for a text-only reader, "
+            "and --output_path. Add them, or --dry_run."
+        )
+    settings = {"until": [], "max_gen_toks": 96} | parse_arguments(gen_kwargs, "--gen_kwargs")
+    folder = user_path(output_path)
+    _refuse_to_overwrite(folder)
+    images = collection.media(sampling)
+    check_spec(guesser, shows_images=False)
+    check_spec(writer, shows_images=True)
+    with asking_in(folder, seed) as asker:
+        asker.probe_before_spending(guesser)
+        quiz = Quiz(
+            asker, load_definition("video_fidelity" if collection.is_video else "captionqa")
+        )
+        workshop = Workshop(
+            quiz, writer, guesser, collection, images, decoding_settings(settings), drafts
+        )
+        workshop.run()
+        spent = {stage: _cost(spending) for stage, spending in asker.spent.items()}
+        result |= {"kept": len(workshop.kept), "funnel": workshop.funnel, "spent": spent}
+        files = _save(workshop, folder, result)
+    if not workshop.kept:
+        why = ", ".join(f"{s['dropped']} {s['check']}" for s in workshop.funnel if s["dropped"])
+        raise RunError(
+            f"None of the {len(drafts)} drafts survived ({why}). {files['rejects']} has each "
+            "reason and reply. Try a larger model, reference captions, or a higher --per_item."
+        )
+    notes = [
+        f"The {len(workshop.kept)} questions are model-labelled.",
+        *workshop.notes,
+        *collection.notes,
+    ]
+    return result | {"tables": _tables(result), "notes": notes, "files": files}
+
+
+def _aspects(taxonomy: str | Path | None) -> list[tuple[str, str]]:
+    """Each aspect's category, and its wording in the prompt."""
+    if taxonomy is None:
+        return list(DEFAULT_ASPECTS.items())
+    return [
+        (" - ".join(aspect.levels), str(aspect)) for aspect in read_aspects(user_path(taxonomy))
+    ]
+
+
+def _refuse_to_overwrite(folder: Path) -> None:
+    existing, record = folder / "questions.jsonl", folder / "funnel.json"
+    if existing.exists() and not (
+        record.exists() and file_digest(existing) in read_json(record).get("digests", [])
+    ):
+        raise InputError(
+            f"{existing}: was edited, or not written by this command. Choose another --output_path."
+        )
+
+
+def _cost(spending: Spending) -> dict[str, int | None]:
+    return {
+        "calls": spending.requests,
+        "reused": spending.requests - spending.sent,
+        "prompt_tokens": spending.prompt_tokens,
+        "reply_tokens": spending.reply_tokens,
+    }
+
+
+def _save(workshop: Workshop, folder: Path, result: Mapping[str, Any]) -> dict[str, str]:
+    paths = {name: folder / f"{name}.jsonl" for name in ("questions", "rejects")}
+    rejects = (
+        {"id": draft.id, "reason": draft.rejection[0], "detail": draft.rejection[1]}
+        | {k: v for k, v in asdict(draft).items() if k not in ("rejection", "index", "aspect")}
+        for draft in workshop.drafts
+        if draft.rejection
+    )
+    write_json_lines(paths["rejects"], rejects)
+    # The record goes first and knows the old set too, so that a crash between them is harmless.
+    text = "".join(to_json(row) + "\n" for row in _rows(workshop, folder))
+    digests = [sha256(text.encode()).hexdigest()]
+    digests += [file_digest(paths["questions"])] if paths["questions"].exists() else []
+    models = {"model": workshop.model.describe(), "reader": workshop.reader.describe()}
+    write_json(folder / "funnel.json", {**result, **models, "digests": digests})
+    if text:
+        write_text(paths["questions"], text)
+    else:
+        paths.pop("questions").unlink(missing_ok=True)
+    return {name: str(path) for name, path in paths.items()}
+
+
+def _rows(workshop: Workshop, folder: Path) -> Iterator[dict[str, Any]]:
+    collection = workshop.collection
+    labels = f"model-labelled: written by {workshop.model.name}, filtered by {workshop.reader.name}"
+    for name, kept in map_reduce(workshop.kept, lambda draft: draft.item).items():
+        path = Path(os.path.relpath(collection.files[name].resolve(), folder.resolve())).as_posix()
+        asked = [
+            {"question": d.question, "choices": as_document(d)["options"]}
+            | {"answer": d.answer, "category": [d.category]}
+            for d in kept
+        ]
+        yield {
+            "id": name,
+            **({"video": path} if collection.is_video else {"images": [path]}),
+            **({"reference": collection.references[name]} if name in collection.references else {}),
+            "labels": labels,
+            "questions": asked,
+        }
+
+
+def _tables(result: Mapping[str, Any]) -> list[Table]:
+    steps = [["drafted", "", result["drafts"]], *(list(s.values()) for s in result["funnel"])]
+    costs = [[stage, *cost.values()] for stage, cost in result["spent"].items() if cost["calls"]]
+    columns = ["stage", "calls", "reused", "prompt tokens", "reply tokens"]
+    return [
+        Table(title="Funnel", columns=["check", "dropped", "left"], rows=steps),
+        Table(title="Spent", columns=columns, rows=costs),
+    ]

@@ -1,1 +1,0 @@
-"""Running tasks on the harness, with every reply stored as it arrives."""

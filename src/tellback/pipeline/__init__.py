@@ -1,1 +1,0 @@
-"""What the commands do: run a benchmark, or score saved replies."""

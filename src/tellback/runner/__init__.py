@@ -1,0 +1,1 @@
+"""`tellback run`: plan the stages, get their replies, and hand them to the harness."""

@@ -1,0 +1,90 @@
+"""The models under test in one command: repeated arguments, or a YAML file."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from tellback.models.spec import ModelSpec
+from tellback.runner.specs import Specs
+from tellback.tasks.options import user_path
+from tellback.utils.arguments import Arguments
+from tellback.utils.errors import InputError, unknown
+from tellback.utils.text import read_text
+
+_KEYS = ("name", "model", "model_args", "processor_args")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    spec: ModelSpec | None  # None when only a reader runs
+    name: str | None = None  # its folder, when there are several
+
+
+def read_checkpoints(
+    specs: Specs,
+    model: Any,
+    model_args: Arguments | Sequence[Arguments],
+    processor_args: Arguments,
+    listing: str | Path | None,
+) -> list[Checkpoint]:
+    backends = list(model) if isinstance(model, list | tuple) else [model]
+    arguments: list[Any] = (
+        list(model_args) if isinstance(model_args, list | tuple) else [model_args]
+    )
+    backends, arguments = backends or [None], arguments or [None]
+    count = max(len(backends), len(arguments))
+    if {len(backends), len(arguments)} - {1, count}:
+        raise InputError("Give --model once, or once for each --model_args.")
+    entries: list[Mapping[str, Any]] = [
+        {"model": backends[i % len(backends)], "model_args": arguments[i % len(arguments)]}
+        for i in range(count)
+    ]
+    if listing is not None:
+        if count > 1 or arguments[0]:
+            raise InputError("--models lists the checkpoints. Leave out --model_args.")
+        entries = [{"model": backends[0], **entry} for entry in _listed(user_path(listing))]
+    found = [
+        specs.model(e["model"], e["model_args"], e.get("processor_args", processor_args))
+        for e in entries
+    ]
+    if listing is None and count == 1:
+        return [Checkpoint(found[0])]
+    wanted = [
+        str(e.get("name") or (spec and spec.name)) for e, spec in zip(entries, found, strict=True)
+    ]
+    return list(map(Checkpoint, found, _folder_names(wanted)))
+
+
+def _listed(path: Path) -> list[dict[str, Any]]:
+    try:
+        entries = yaml.safe_load(read_text(path))
+    except (yaml.YAMLError, RecursionError) as error:
+        line = getattr(getattr(error, "problem_mark", None), "line", 0) + 1
+        raise InputError(f"{path}, line {line}: not valid YAML. Correct that line.") from None
+    entries = entries.get("models") if isinstance(entries, dict) else entries
+    if not (isinstance(entries, list) and entries):
+        raise InputError(f"{path}: lists no models. Write a list whose entries have model_args.")
+    for number, entry in enumerate(entries, 1):
+        for key in entry.keys() - set(_KEYS) if isinstance(entry, dict) else []:
+            raise unknown(f"key in {path}, entry {number}:", key, _KEYS)
+        if not isinstance(entry, dict) or not isinstance(entry.get("model_args"), str | dict):
+            raise InputError(f"{path}, entry {number}: has no model_args. Add them.")
+    return entries
+
+
+def _folder_names(names: Sequence[str]) -> list[str]:
+    """The last part of each name, or more of it, or a number, until they differ."""
+    plain = [
+        [re.sub(r"[^\w.+-]+", "_", p).strip(".") for p in name.split("/") if p] for name in names
+    ]
+    for parts in (1, 2):
+        folders = ["__".join(name[-parts:]) or "model" for name in plain]
+        if len({folder.lower() for folder in folders}) == len(folders):
+            return folders
+    repeats = Counter(folder.lower() for folder in folders)
+    return [f"{f}-{n}" if repeats[f.lower()] > 1 else f for n, f in enumerate(folders, 1)]

@@ -1,0 +1,1 @@
+"""Who answers requests: this process, the ranks of torchrun, or Ray actors."""

@@ -1,0 +1,1 @@
+"""Fitting a judge to human scores, and showing it beside its controls."""

@@ -1,0 +1,191 @@
+"""Fit a calibrator on train, apply it to another split, and lay out what came of it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tellback.tasks.crai import data
+from tellback.tasks.crai.calibration import controls
+from tellback.tasks.crai.calibration.calibrator import (
+    CONTROL,
+    SYSTEM,
+    Calibrator,
+    Item,
+    fit_systems,
+    out_of_fold,
+)
+from tellback.tasks.crai.calibration.layout import calibration_tables
+from tellback.tasks.crai.scoring import DIMENSIONS, Scores
+from tellback.tasks.crai.tables import Judgements
+from tellback.utils.errors import InputError, first_few
+from tellback.utils.files import file_digest
+from tellback.utils.resampling import few_clusters_note
+
+TRAIN_SPLIT = "train"
+_LEAST_ALPHA = 1e-6  # a full one-hot beside an intercept is singular without a penalty
+Calibration = dict[str, Any]  # as `tellback calibrate --json` prints it
+
+
+@dataclass(frozen=True)
+class Judge:
+    source: str  # where its scores came from, for messages
+    scores: Judgements
+    name: str | None = None
+
+
+@dataclass(frozen=True)
+class Split:
+    folder: Path
+    triples: list[data.Triple]
+
+    @classmethod
+    def load(cls, root: str | Path | None, name: str, limit: int | None = None) -> "Split":
+        folder = data.split_folder(root, name)
+        return cls(folder, data.load(folder)[:limit])
+
+    def photos(self) -> dict[str, str | None]:
+        found = {t.image_id: data.find_image(self.folder, "ref", t.image_id) for t in self.triples}
+        return {name: file_digest(path) if path else None for name, path in found.items()}
+
+    def levels(self, covariate: str) -> list[str]:
+        for triple in self.triples:
+            if covariate not in triple.labels:
+                raise triple.row.error(
+                    f"no value for the covariate '{covariate}'. Add it, or choose another column "
+                    f"with --covariate ({first_few(triple.labels, 8)})."
+                )
+        return [triple.labels[covariate] for triple in self.triples]
+
+    def items(self, judges: Sequence[Judge], covariate: str) -> list[Item]:
+        for judge in judges:
+            if missing := [t.id for t in self.triples if t.id not in judge.scores]:
+                raise InputError(
+                    f"{judge.source}: no scores for {len(missing)} of the {len(self.triples)} ids "
+                    f"of {self.folder.name}: {first_few(missing)}. Judge the whole split."
+                )
+        return [
+            Item(t.id, t.image_id, level, tuple(judge.scores[t.id] for judge in judges))
+            for t, level in zip(self.triples, self.levels(covariate), strict=True)
+        ]
+
+
+def check_train(train: Split, covariate: str, alpha: float | None) -> None:
+    if alpha is not None and not _LEAST_ALPHA <= alpha < math.inf:
+        raise InputError(f"--alpha is {alpha}. Give a number of {_LEAST_ALPHA:g} or more.")
+    if train.triples[0].gold is None:
+        raise InputError(f"{train.folder}: has no gold_human.tsv to fit to. Add it.")
+    train.levels(covariate)
+
+
+def refuse_leakage(train_photos: dict[str, str | None], split: Split) -> None:
+    digests = set(filter(None, train_photos.values()))
+    if shared := [n for n, d in split.photos().items() if n in train_photos or d in digests]:
+        raise InputError(
+            f"{split.folder}: leakage: {len(shared)} reference image(s) are also in train, by id "
+            f"or by content: {first_few(shared)}. Keep each image's items within one split."
+        )
+
+
+def fit(
+    train: Split, judges: Sequence[Judge], covariate: str, alpha: float | None
+) -> tuple[Calibrator, list[str]]:
+    check_train(train, covariate, alpha)
+    items = train.items(judges, covariate)
+    if len({item.photo for item in items if item.is_parsed}) < 2:
+        raise InputError(
+            f"{judges[0].source}: parsed scores for fewer than two reference images of train, too "
+            "few to fit. For a judge that cannot keep to JSON, use --task crai_dimensions."
+        )
+    human = [triple.gold for triple in train.triples if triple.gold]
+    gold = np.array([[scores[name] for name in DIMENSIONS] for scores in human])
+    systems = fit_systems(items, gold, alpha)
+    stated = np.array([scores["composite"] for scores in human])
+    validated = {
+        name: controls.agreement(controls.composites(predicted), stated)
+        for name, predicted in (out_of_fold(items, gold, systems) or {}).items()
+    }
+    if validated:  # a constant differs between folds, which is no ranking
+        validated["train_mean"]["spearman"] = None
+    calibrator = Calibrator(
+        covariate=covariate,
+        levels=sorted({item.level for item in items}),
+        judges=[judge.name for judge in judges],
+        train_photos=train.photos(),
+        systems=systems,
+        cross_validation={n: {k: f[k] for k in ("spearman", "mae")} for n, f in validated.items()},
+    )
+    unparsed = [item.id for item in items if not item.is_parsed]
+    note = f"{len(unparsed)} train item(s) are unparsed and fit only the controls: "
+    return calibrator, [f"{note}{first_few(unparsed)}."] if unparsed else []
+
+
+def apply(
+    calibrator: Calibrator, split: Split, judges: Sequence[Judge]
+) -> tuple[dict[str, Scores], Calibration]:
+    """The system's predictions for every item of the split, and the figures around them."""
+    _check_judges(calibrator, judges)
+    refuse_leakage(calibrator.train_photos, split)
+    items = split.items(judges, calibrator.covariate)
+    predicted = calibrator.predict(items)
+    result: Calibration = {
+        "split": split.folder.name,
+        "n": len(items),
+        "covariate": calibrator.covariate,
+        "systems": {
+            name: {"spearman": None, "mae": None}
+            | {"alpha": calibrator.systems[name].alpha if name != "raw" else None}
+            | {"cv": calibrator.cross_validation.get(name, {})}
+            for name in predicted
+        },
+        "verdict": "This split has no gold, so it cannot tell whether the judge beats the control.",
+        "from_covariate_alone": [item.id for item in items if not item.is_parsed],
+        "unseen_levels": sorted({item.level for item in items} - set(calibrator.levels)),
+    }
+    result["notes"] = _notes(result)
+    if gold := [triple.gold for triple in split.triples if triple.gold]:
+        _evaluate(result, controls.Evaluation(items, predicted, gold), split)
+    result["tables"] = calibration_tables(result, SYSTEM, CONTROL)
+    scores = map(controls.as_scores, predicted[SYSTEM])
+    return dict(zip((item.id for item in items), scores, strict=True)), result
+
+
+def _check_judges(calibrator: Calibrator, judges: Sequence[Judge]) -> None:
+    if len(judges) != len(calibrator.judges):
+        raise InputError(
+            f"The fit has {len(calibrator.judges)} judge(s) and --apply has {len(judges)}. "
+            "Give one file for each, in the same order."
+        )
+    for fitted, judge in zip(calibrator.judges, judges, strict=True):
+        if fitted and judge.name and fitted != judge.name:
+            raise InputError(
+                f"{judge.source}: was judged by {judge.name}, but the fit is for {fitted}. "
+                "Give the same judges in the same order."
+            )
+
+
+def _evaluate(result: Calibration, evaluation: controls.Evaluation, split: Split) -> None:
+    for name, figures in result["systems"].items():
+        figures |= evaluation.system(name)
+    result["difference"] = evaluation.against_control()
+    result["verdict"] = controls.verdict(result["difference"], result["covariate"])
+    result["within"] = evaluation.by_label([item.level for item in evaluation.items])
+    result["categories"] = evaluation.by_label([t.labels.get("category") for t in split.triples])
+    result["notes"] += few_clusters_note(evaluation.photos, "reference images")
+
+
+def _notes(result: Calibration) -> list[str]:
+    covariate, notes = result["covariate"], []
+    if alone := result["from_covariate_alone"]:
+        notes.append(
+            f"{len(alone)} item(s) had an unparsed reply, are predicted from their {covariate} "
+            f"alone, and are left out of raw: {first_few(alone, len(alone))}."
+        )
+    if unseen := result["unseen_levels"]:
+        notes.append(
+            f"Train lacks the {covariate} {first_few(unseen)}, which therefore has no effect."
+        )
+    return notes
