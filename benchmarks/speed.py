@@ -21,29 +21,31 @@ from lm_eval.models.hf_vlms import HFMultimodalLM
 from lm_eval.models.huggingface import HFLM
 from more_itertools import map_reduce
 
-from tellback.models.engine import Request
-from tellback.models.huggingface import TextModel, VisionModel
+from tellback.models.engine import RenderedRequest
+from tellback.models.generation import Decoding
+from tellback.models.huggingface import RepairedHFLM, RepairedMultimodalLM
 from tellback.models.packed import decoding
 from tellback.models.packed.engine import PackedEngine
-from tellback.models.prompt import Prompt, decoding_settings, render
+from tellback.models.prompt import render
 from tellback.tasks.captionqa.scoring import official_letter
-from tellback.tasks.definition import load_definition
+from tellback.tasks.registry import Registry
 
 READER, VLM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
-def requests_of(lm: HFLM, name: str, keep, **options) -> tuple[list[Request], dict]:
-    task = load_definition(name)
-    requests = []
-    for doc in keep(task.documents(task.options.parse(options), inputs=True)):
-        images, system = task.images(doc), task.config.get("description", "")
-        for text in task.texts(doc):
-            context = render(Prompt(text, system, len(images)), lm, lm.apply_chat_template)
-            requests.append(Request(str(len(requests)), doc["id"], doc["cluster"], context, images))
-    return requests, decoding_settings(task.config["generation_kwargs"])
+def requests_of(lm: HFLM, name: str, keep, **options) -> tuple[list[RenderedRequest], dict]:
+    task = Registry().find(name).task(name)
+    parsed, requests = task.options.parse(options), []
+    for doc in keep(task.documents(parsed, inputs=True)):
+        for r in task.requests(doc):
+            context = render(r.prompt, lm, lm.apply_chat_template)
+            requests.append(RenderedRequest(str(len(requests)), r.id, r.group, context, r.images))
+    return requests, task.decoding(parsed, {}).as_kwargs()
 
 
-def stock(lm: HFLM, requests: Sequence[Request], settings: dict, size: int) -> tuple[float, list]:
+def stock(
+    lm: HFLM, requests: Sequence[RenderedRequest], settings: dict, size: int
+) -> tuple[float, list]:
     lm.batch_size_per_gpu, instances = size, []
     for r in requests:
         arguments = (r.context, dict(settings), *([{"visual": r.images}] if r.images else []))
@@ -53,9 +55,9 @@ def stock(lm: HFLM, requests: Sequence[Request], settings: dict, size: int) -> t
     return time.perf_counter() - started, replies
 
 
-def packed(lm: HFLM, requests: Sequence[Request], settings: dict) -> tuple[float, list]:
-    engine, started = PackedEngine(lm, 8), time.perf_counter()
-    texts = {r.request.key: r.text for done in engine.generate(requests, settings, 0) for r in done}
+def packed(lm: HFLM, requests: Sequence[RenderedRequest], settings: dict) -> tuple[float, list]:
+    engine, decoding, started = PackedEngine(lm, 8), Decoding.parse(settings), time.perf_counter()
+    texts = {k: r for done in engine.generate(requests, decoding, 0) for k, r in done.items()}
     assert engine.path == "packed"
     return time.perf_counter() - started, [texts[request.key] for request in requests]
 
@@ -105,7 +107,9 @@ def count_arithmetic(model: torch.nn.Module) -> list[float]:
 
 
 def time_reader(given: argparse.Namespace) -> None:
-    pair = tuple(kind(READER, dtype=given.dtype, device=given.device) for kind in (HFLM, TextModel))
+    pair = tuple(
+        kind(READER, dtype=given.dtype, device=given.device) for kind in (HFLM, RepairedHFLM)
+    )
     folder = given.data / "reader-workload"
     lines = (folder / "questions.jsonl").read_text().splitlines()[: given.items]
     items = [json.loads(line)["id"] for line in lines]
@@ -138,7 +142,8 @@ def time_reader(given: argparse.Namespace) -> None:
 
 def time_vision(given: argparse.Namespace) -> None:
     pair = tuple(
-        k(VLM, dtype=given.dtype, device=given.device) for k in (HFMultimodalLM, VisionModel)
+        k(VLM, dtype=given.dtype, device=given.device)
+        for k in (HFMultimodalLM, RepairedMultimodalLM)
     )
     for lm in pair:
         lm.processor.image_processor.do_image_splitting = False

@@ -1,54 +1,157 @@
-"""A benchmark: the tasks of one folder, and how their results are read and shown."""
+"""A benchmark: the tasks of one folder, and the hooks by which shared code serves it."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from importlib import import_module
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, Literal
 
-from tellback.tasks.definition import TASKS_FOLDER, TaskDefinition, load_definition
-from tellback.tasks.documents import Documents
-from tellback.tasks.scored import Replies, Scored, Table
+from tellback.tasks.definition import TaskDefinition
+from tellback.tasks.documents import Doc, Documents
+from tellback.tasks.metrics import Outcome
+from tellback.tasks.scored import Replies, Scored
+from tellback.tasks.stage import Stage
+from tellback.tasks.task_run import TaskRun
 from tellback.utils.errors import unknown
+from tellback.utils.files import to_json
+from tellback.utils.media import LazyImage
+from tellback.utils.plots import Plot
+from tellback.utils.tables import Printable, Table, to_csv
+
+
+@dataclass(frozen=True)
+class ItemView:
+    """How the report's item browser shows a document."""
+
+    question: Callable[[Doc], str] | None = None  # by default its `question`, or else its prompt
+    spell: Callable[[Any], str] = str  # a target or a reading
+    verdict: Callable[[Outcome], str] | None = None  # by default from the headline metric
+    pictures: Callable[[Doc], list[LazyImage]] | None = None  # by default the model's images
+    hidden_groups: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Section:
+    """The runs of one task in a report."""
+
+    runs: Sequence[TaskRun]
+    everything: Sequence[TaskRun]  # all of the report's runs, of any task
+    shows_data: bool  # false where the data is private and was not asked for
+
+
+@dataclass(frozen=True)
+class ExportFlags:
+    data: str | Path | None = None
+    split: str | None = None
+    output: Path | None = None  # None where the command only checks
+    snap_cs: bool = False
+    raw: bool = False
+
+
+@dataclass(frozen=True)
+class Submission:
+    n: int
+    files: Mapping[str, str | bytes]  # their contents, by name
+    notes: Sequence[str] = ()
+    tables: Sequence[Table] = ()
+
+
+@dataclass(frozen=True)
+class CalibrationFlags:
+    alpha: float | None
+    covariate: str | None
+
+
+class Summary(Printable):
+    title: str
+    verdict: str
+
+
+@dataclass(frozen=True)
+class FollowUp:
+    """Work that follows a stage, once it and the further `stages` have their replies."""
+
+    stages: Sequence[Stage]
+    # From the stage's run and theirs, a summary and the texts of files to keep, by name.
+    finish: Callable[[TaskRun, Sequence[TaskRun]], tuple[Summary, Mapping[str, str]]]
+
+
+def tables_by_group(scored: Scored) -> list[Table]:
+    return [scored.group_table(group, [scored.metric.name]) for group in scored.groups]
+
+
+def export_responses(run: TaskRun, _: ExportFlags) -> Submission:
+    rows = [
+        {"id": doc["id"], "response": reply, "picked": outcome.get("picked")}
+        for doc, outcome in run.scored.marked()
+        for reply in run.scored.replies[doc["id"]]
+    ]
+    return response_files(run, rows, "response")
+
+
+def response_files(run: TaskRun, rows: Sequence[Mapping[str, Any]], column: str) -> Submission:
+    columns = list(dict.fromkeys(name for row in rows for name in row))
+    files = {
+        f"{run.output.label}_responses.csv": to_csv(
+            [columns, *([*map(r.get, columns)] for r in rows)]
+        ),
+        f"{run.output.label}_responses.jsonl": "".join(to_json(row) + "\n" for row in rows),
+    }
+    note = f"{run.scored.title}: {len(rows)} replies, in the column {column}."
+    return Submission(len(rows), files, [note])
 
 
 @dataclass(frozen=True)
 class Benchmark:
+    """docs/adding-a-benchmark.md describes each hook."""
+
     name: str
     tasks: Sequence[str]  # the scored variants; the first is the default
-    tables: Callable[[Scored], list[Table]]
-    summary: Sequence[str]  # the metrics of the first table that a result shows
-    caption_task: str | None = None  # runs first, and its replies are the option `captions`
+    tables: Callable[[Scored], list[Table]] = tables_by_group
+    summary: Sequence[str] = ()  # the metrics of a result's first table
+    caption_task: str | None = None  # runs first, and a reader answers from its replies
     keeps_splits_apart: bool = False  # a run folder holds a result for each split
     official_reader: str | None = None
     remarks: Callable[[Scored], list[str]] = lambda _: []
     # Reads the benchmark's own format of predictions, or returns None for any other.
     read_native: Callable[[Path, Documents], Replies | None] = lambda *_: None
-    # Files to write beside the results, by name.
-    outputs: Callable[[Scored], dict[str, str]] = lambda _: {}
+    outputs: Callable[[Scored], dict[str, str]] = lambda _: {}  # files to keep, by name
+    export: Callable[[TaskRun, ExportFlags], Submission] | None = export_responses
+    export_file: Callable[[Path, ExportFlags], Submission] | None = None
+    figures: Callable[[Section], list[Plot]] | None = None
+    chance: Callable[[Scored], float | None] = lambda _: None
+    controls: Callable[[Section], dict[str, float | None]] = lambda _: {}
+    items: ItemView = field(default_factory=ItemView)
+    # Options that compared runs must share, each with the value that leaving it out stands for.
+    must_match: Mapping[str, Any] = field(default_factory=dict)
+    follow_up: Callable[[Stage, CalibrationFlags], FollowUp] | None = None  # for --calibrate
+    preparatory_splits: Sequence[str] = ()  # commands pass over these unless asked
+    is_private: bool = False
+    question_media: Literal["image", "video"] | None = None  # it runs `tellback questions`' sets
+    # The registry fills these in.
+    definitions: Mapping[str, TaskDefinition] = field(default_factory=dict)
+    base: "Benchmark | None" = None  # the benchmark that this one is a variant of
 
     @property
     def all_tasks(self) -> list[str]:
         return [*self.tasks, *filter(None, [self.caption_task])]
 
+    @property
+    def family(self) -> str:
+        return self.base.family if self.base else self.name
+
     def task(self, name: str | None = None) -> TaskDefinition:
         if name is not None and name not in self.all_tasks:
             raise unknown(f"{self.name} task", name, self.all_tasks)
-        return load_definition(name or self.tasks[0])
+        return self.definitions[name or self.tasks[0]]
 
+    def borrows(self, task: str) -> bool:
+        return self.base is not None and task in self.base.all_tasks
 
-def benchmark_names() -> list[str]:
-    return sorted(path.parent.name for path in TASKS_FOLDER.glob("*/hooks.py"))
+    def title(self, scored: Scored) -> str:
+        return scored.title + (f" ({self.name})" if self.borrows(scored.task.name) else "")
 
-
-def load_benchmark(name: str) -> Benchmark:
-    if name not in benchmark_names():
-        raise unknown("benchmark", name, benchmark_names())
-    benchmark: Benchmark = import_module(f"tellback.tasks.{name}.hooks").BENCHMARK
-    return benchmark
-
-
-def benchmark_of(task_name: str) -> Benchmark:
-    benchmarks = {task: b for b in map(load_benchmark, benchmark_names()) for task in b.all_tasks}
-    if task_name not in benchmarks:
-        raise unknown("task", task_name, benchmarks)
-    return benchmarks[task_name]
+    def summary_of(self, scored: Scored) -> list[str]:
+        """The metrics that a result shows first. By default, all that are not of one group."""
+        listed = self.summary if scored.task.name in self.tasks else ()
+        names = listed or [name for name, metric in scored.metrics.items() if not metric.only]
+        return [name for name in names if name in scored.metrics]

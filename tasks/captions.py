@@ -1,23 +1,26 @@
 """Captioning, as the benchmarks with a reader share it: its hooks, and captions files."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from math import inf
+from pathlib import Path
 
+from tellback.runs.entry import Entry
+from tellback.runs.outputs import Output, outputs_at, owner_of
+from tellback.runs.samples import first_document, read_samples
 from tellback.tasks.definition import reading
-from tellback.tasks.documents import Doc
-from tellback.tasks.metrics import Metric, Outcome
-from tellback.tasks.options import Options, user_path
-from tellback.tasks.saved import check_coverage, read_saved
+from tellback.tasks.documents import Doc, Documents
+from tellback.tasks.metrics import Metric, Outcome, share
+from tellback.tasks.options import Options, PathOption, user_path
 from tellback.utils.answers import without_reasoning
 from tellback.utils.errors import InputError, first_few
+from tellback.utils.keyed_texts import check_coverage, read_texts
+from tellback.utils.records import DataFile
 
 
 class CaptionOptions(Options):
-    captions: str | None = None
+    captions: PathOption = None
     prompt_text: str | None = None
-
-
-def instruction(doc: Doc) -> str:
-    return str(doc["inputs"]["instruction"])
 
 
 @reading
@@ -30,29 +33,79 @@ def outcome(_: Doc, captions: Sequence[str]) -> Outcome:
 
 
 def metrics(_: Sequence[Doc]) -> list[Metric]:
-    return [Metric("words", higher_is_better=None), Metric("empty", higher_is_better=False)]
+    return [Metric("words", higher_is_better=None, bounds=(0, inf)), share("empty", False)]
 
 
-def read_captions(options: CaptionOptions, ids: Sequence[str]) -> tuple[dict[str, str], list[str]]:
-    """The captions of `ids` from the option `captions`, and notes about them."""
+@dataclass(frozen=True)
+class Captions:
+    source: Path
+    texts: dict[str, str]
+    made_by: Entry | None = None
+
+
+def load_captions(path: Path, caption_task: str | None = None) -> Captions:
+    """From a file of captions, a captioning task's samples, or the folder of a run."""
+    if path.is_dir():
+        found = _captioning_in(path, caption_task)
+        path = found.file("captions") or found.samples
+    file = DataFile(path)
+    if (first := first_document(file)) is None:
+        texts = {name: _as_read(text) for name, text in read_texts(file, "caption").items()}
+        owner = owner_of(path)
+        return Captions(path, texts, owner.entry if owner else None)
+    samples = read_samples(file)
+    if not _is_captioning(first):
+        raise InputError(f"{path}: samples of {samples.task}. Give a captioning task's samples.")
+    texts = {name: without_reasoning(replies[0]) for name, replies in samples.replies.items()}
+    return Captions(path, texts, outputs_at(path)[0][0].entry)
+
+
+def _is_captioning(doc: Doc) -> bool:
+    return "instruction" in doc.get("inputs", {})
+
+
+def _captioning_in(folder: Path, caption_task: str | None) -> Output:
+    outputs = [output for run in outputs_at(folder) for output in run]
+    found = [output for output in outputs if output.entry.task == caption_task] or [
+        output for output in outputs if _is_captioning(first_document(DataFile(output.samples)))
+    ]
+    if not found:
+        raise InputError(
+            f"{folder}: holds no finished captions. Give the --output_path of a run that "
+            "captioned; under lm_eval that run needs --log_samples."
+        )
+    if len(found) > 1:
+        raise InputError(
+            f"{folder}: holds the captions of several runs. Give one of these files: "
+            f"{first_few(output.file('captions') or output.samples for output in found)}."
+        )
+    return found[0]
+
+
+def with_given_captions(docs: Documents, options: CaptionOptions, caption_task: str) -> Documents:
+    """The documents with their captions from the option `captions`."""
     if options.captions is None:
         raise InputError(
             "The reader needs captions. Give the option `captions`: "
             """--metadata '{"tellback": {"captions": "captions.json"}}'."""
         )
-    path = user_path(options.captions)
-    saved = read_saved(path, "caption")
-    if saved.docs and "instruction" not in saved.docs[0].get("inputs", {}):
-        raise InputError(f"{path}: samples of {saved.task_name}. Give a captioning task's samples.")
-    notes = check_coverage(
-        ids, saved.replies, path, what="caption", allow_missing=options.allow_missing
+    captions = load_captions(user_path(options.captions), caption_task)
+    return with_captions(docs, captions, allow_missing=options.allow_missing)
+
+
+def with_captions(docs: Documents, captions: Captions, *, allow_missing: bool) -> Documents:
+    """A document's caption is the one whose id is its cluster."""
+    ids, texts = list(dict.fromkeys(doc["cluster"] for doc in docs)), captions.texts
+    notes = check_coverage(ids, texts, captions.source, what="caption", allow_missing=allow_missing)
+    present = [name for name in ids if name in texts]
+    if empty := [name for name in present if not texts[name].strip()]:
+        notes.append(f"{len(empty)} of {len(present)} captions are empty: {first_few(empty)}.")
+    kept = (doc for doc in docs if doc["cluster"] in texts)
+    captioned = Documents(
+        (doc | {"inputs": {"caption": texts[doc["cluster"]]}} for doc in kept), docs.notes + notes
     )
-    captions = {name: _as_read(saved.replies[name][0]) for name in ids if name in saved.replies}
-    if saved.docs:
-        captions = {name: text.strip() for name, text in captions.items()}
-    if empty := [name for name, text in captions.items() if not text.strip()]:
-        notes.append(f"{len(empty)} of {len(captions)} captions are empty: {first_few(empty)}.")
-    return captions, notes
+    captioned.captioning = captions.made_by
+    return captioned
 
 
 def _as_read(text: str) -> str:

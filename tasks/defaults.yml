@@ -1,7 +1,3 @@
 # Included by every task. The harness indexes only *.yaml, so this file is no task itself.
 class: !function tellback.tasks.task.TellbackTask
 output_type: generate_until
-test_split: test
-doc_to_target: target
-fewshot_config:
-  samples: []

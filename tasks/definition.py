@@ -1,25 +1,42 @@
-"""A task's YAML file, read without the harness, so that saved replies are scored in a moment."""
+"""A task as its YAML file defines it: its documents, prompts, filters and metrics."""
 
+from ast import literal_eval
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cache, wraps
-from pathlib import Path
-from pkgutil import resolve_name
+from functools import cache, cached_property, wraps
 from typing import Any
 
-import yaml
+from more_itertools import always_iterable, collapse, duplicates_everseen
 
+from tellback.models.generation import Decoding
+from tellback.models.prompt import Prompt, Request
 from tellback.tasks.documents import Doc, Documents
 from tellback.tasks.metrics import Metric, Outcome
-from tellback.tasks.options import Options
-from tellback.utils.errors import unknown
-from tellback.utils.media import LazyImage
+from tellback.tasks.options import Options, options_in
+from tellback.tasks.task_file import TaskFile
+from tellback.utils.errors import InputError, first_few, unknown
+from tellback.utils.media import LazyImage, open_lazily
 
-TASKS_FOLDER = Path(__file__).resolve().parent
-# YAML keys that are tellback's own; the rest are the harness's.
-OWN_KEYS = ("class", "options", "documents", "metrics", "headline", "requests_per_document")
+Filter = Callable[[Sequence[Sequence[str]], Sequence[Doc]], Any]
 
-Filter = Callable[[Sequence[Sequence[str]], Sequence[Doc]], list[Any]]
+_OWN_KEYS = ("class", "options", "documents", "metrics", "headline", "requests_per_document")
+HARNESS_KEYS = (
+    *("task", "task_alias", "description", "doc_to_text", "doc_to_image", "doc_to_target"),
+    *("generation_kwargs", "filter_list", "process_results", "metadata", "unsafe_code"),
+)
+# These have no effect on a task that generates with no examples in its prompt.
+_IDLE_KEYS = ("tag", "test_split", "fewshot_config", "fewshot_delimiter", "target_delimiter")
+_FIXED = {"output_type": "generate_until", "num_fewshot": 0, "repeats": 1}
+_REPLACEMENTS = {
+    "documents": (
+        "dataset_path",
+        "dataset_name",
+        "dataset_kwargs",
+        "custom_dataset",
+        "process_docs",
+    ),
+    "metrics": ("metric_list",),
+    "doc_to_text": ("doc_to_choice", "gen_prefix", "use_prompt"),
+}
 
 
 def reading(read: Callable[[str, Doc], Any]) -> Filter:
@@ -33,101 +50,159 @@ def reading(read: Callable[[str, Doc], Any]) -> Filter:
     return apply
 
 
-@dataclass(frozen=True, eq=False)
 class TaskDefinition:
-    config: Mapping[str, Any]
+    def __init__(self, config: Mapping[str, Any], files: Sequence[TaskFile] = ()) -> None:
+        self.config, self.files, self.name = config, files, str(config["task"])
+        self._where = str(files[-1].path) if files else self.name
+        self._check_keys()
+        versions = [file.metadata for file in files] or [config.get("metadata") or {}]
+        self.version: int | float | str = next(
+            (metadata["version"] for metadata in reversed(versions) if "version" in metadata), 1
+        )
+        self.options: type[Options] = config.get("options", Options)
+        self.requests_per_document: int = config.get("requests_per_document", 1)
+        self.shows_images = config.get("doc_to_image") is not None
+
+    def error(self, problem: str) -> InputError:
+        return InputError(f"{self._where}: {problem}")
+
+    def _check_keys(self) -> None:
+        known = (*_OWN_KEYS, "qualifier", *HARNESS_KEYS, *_IDLE_KEYS, *_FIXED)
+        for key, value in self.config.items():
+            for instead in (own for own, replaced in _REPLACEMENTS.items() if key in replaced):
+                raise self.error(f"tellback tasks do not take `{key}`. Use `{instead}` instead.")
+            if key not in known:
+                raise self.error(str(unknown("key", key, known)))
+            if value != _FIXED.get(key, value):
+                raise self.error(f"tellback tasks only support `{key}: {_FIXED[key]}`.")
+        if self.config.get("doc_to_text") is None:
+            raise self.error("has no `doc_to_text`. Add the prompt.")
+        for key in ("documents", "process_results", "metrics"):
+            if not callable(self.config.get(key)):
+                raise self.error(f"needs a hook, such as `{key}: !function hooks.{key}`.")
 
     @property
-    def name(self) -> str:
-        return str(self.config["task"])
+    def included_benchmarks(self) -> list[str]:
+        return [file.path.parent.name for file in self.files[:-1] if "task" in file.keys]
 
     @property
-    def version(self) -> int:
-        return int(self.config["metadata"]["version"])
-
-    @property
-    def options(self) -> type[Options]:
-        options: type[Options] = self.config["options"]
+    def default_options(self) -> dict[str, Any]:
+        """Those under `metadata.tellback`. Their paths start at the folder of their YAML file."""
+        options: dict[str, Any] = {}
+        for file in self.files:
+            own = options_in(file.metadata, self.options.model_fields)
+            options |= self.options.with_paths_from(file.path.parent, own)
         return options
 
-    @property
-    def headline(self) -> tuple[str, str]:
-        """The metric to quote, and its filter."""
-        metric, filter_name = self.config["headline"].split(",")
-        return metric, filter_name
+    @cached_property
+    def filters(self) -> dict[str, list[Filter]]:
+        """The steps of each filter. Without any, a reply stands as it is."""
+        as_it_is: Any = [{"name": "none", "filter": [{"function": "take_first"}]}]
+        try:
+            listed = self.config.get("filter_list") or as_it_is
+            return {own["name"]: [_step(**step) for step in own["filter"]] for own in listed}
+        except (KeyError, TypeError) as error:
+            raise self.error(f"`filter_list` is not understood ({error}).") from None
 
-    @property
-    def filters(self) -> dict[str, Filter]:
-        return {f["name"]: f["filter"][0]["filter_fn"] for f in self.config["filter_list"]}
+    def headline(self, metrics: Sequence[str]) -> tuple[str, str]:
+        """The metric to quote and its filter, by default the first of each."""
+        metric, _, name = str(self.config.get("headline") or metrics[0]).partition(",")
+        chosen = metric.strip(), name.strip() or next(iter(self.filters))
+        for kind, own, known in zip(
+            ("metric", "filter"), chosen, (metrics, self.filters), strict=True
+        ):
+            if own not in known:
+                raise self.error(str(unknown(f"headline {kind}", own, known)))
+        return chosen
 
-    @property
-    def shows_images(self) -> bool:
-        return self.config.get("doc_to_image") is not None
+    def title(self, docs: Sequence[Doc]) -> str:
+        """Its name, with anything that keeps these documents from being the benchmark's own."""
+        qualifier = self.config["qualifier"](docs) if self.config.get("qualifier") else None
+        return f"{self.name} ({qualifier})" if qualifier else self.name
+
+    def decoding(self, options: Options, overrides: Mapping[str, Any]) -> Decoding:
+        own = self.config.get("generation_kwargs") or {}
+        return Decoding.parse({**own, **options.generation_kwargs(self), **overrides})
 
     def documents(self, options: Options, *, inputs: bool) -> Documents:
-        docs: Documents = self.config["documents"](options, inputs)
+        made = self.config["documents"](options, inputs)
+        docs = made if isinstance(made, Documents) else Documents(made)
         stamp = {"task": self.name, "version": self.version}
         for doc in docs:
-            doc["tellback"] = stamp
+            if missing := {"id", "cluster", "groups", "target"} - doc.keys():
+                raise self.error(f"a document has no {first_few(sorted(missing))}. Add each.")
+            doc["id"], doc["cluster"], doc["tellback"] = str(doc["id"]), str(doc["cluster"]), stamp
+            doc["groups"] = {group: str(label) for group, label in doc["groups"].items()}
+        if repeated := list(duplicates_everseen(doc["id"] for doc in docs)):
+            raise self.error(f"several documents have the id {first_few(repeated)}.")
+        if not docs:
+            raise self.error("its data gave no documents. Check the option `data`.")
         return docs
 
     def images(self, doc: Doc) -> list[LazyImage]:
-        return list(self.config["doc_to_image"](doc)) if self.shows_images else []
+        named = [self._field(doc, own) for own in always_iterable(self.config.get("doc_to_image"))]
+        # A template spells a list of paths as Python does.
+        named = [literal_eval(x) if isinstance(x, str) and x[:2] == "['" else x for x in named]
+        try:
+            return [
+                own if isinstance(own, LazyImage) else open_lazily(own) for own in collapse(named)
+            ]
+        except TypeError:
+            raise self.error("`doc_to_image` must give the paths of image files.") from None
 
-    def texts(self, doc: Doc) -> list[str]:
-        """The prompt of each request that a document makes."""
-        text = self.config["doc_to_text"](doc)
-        return [text] if isinstance(text, str) else list(text)
+    def prompts(self, doc: Doc) -> list[tuple[str, str]]:
+        """The text and the system message of each request that a document makes."""
+        system = self._field(doc, self.config.get("description") or "")
+        texts = always_iterable(self._field(doc, self.config["doc_to_text"]))
+        return [(text, system) for text in texts]
 
-    def metrics(self, docs: Sequence[Doc]) -> list[Metric]:
-        return list(self.config["metrics"](docs))
+    def requests(self, doc: Doc, instruction: str | None = None) -> list[Request]:
+        """`instruction` goes before the task's own system message."""
+        images = self.images(doc)
+        prompts = [
+            Prompt(text, "\n\n".join(filter(None, [instruction, system])), len(images))
+            for text, system in self.prompts(doc)
+        ]
+        return [Request(doc["id"], doc["cluster"], prompt, images) for prompt in prompts]
 
-    def read(self, filter_name: str, doc: Doc, replies: Sequence[str]) -> list[Any]:
-        return self.filters[filter_name]([[reply] for reply in replies], [doc] * len(replies))
+    def metrics(self, docs: Sequence[Doc]) -> dict[str, Metric]:
+        return {metric.name: metric for metric in self.config["metrics"](docs)}
+
+    def read(self, filter_name: str, docs: Sequence[Doc], replies: Sequence[str]) -> list[Any]:
+        """The reading of each reply, which stands beside its document."""
+        readings: Any = [[reply] for reply in replies]
+        for step in self.filters[filter_name]:
+            readings = list(step(readings, docs))
+        return list(readings)
 
     def outcome(self, doc: Doc, readings: Sequence[Any]) -> Outcome:
         outcome: Outcome = self.config["process_results"](doc, readings)
         return outcome
 
+    def _field(self, doc: Doc, source: Any) -> Any:
+        """As the harness reads `doc_to_text`: a function, a field's name, or a Jinja template."""
+        if callable(source):
+            return source(doc)
+        if source in doc or "{" not in source:
+            return doc.get(source, source)
+        from jinja2 import TemplateError
 
-def tasks_path() -> Path:
-    """The folder for the harness's `--include_path`."""
-    return TASKS_FOLDER
-
-
-def task_files() -> dict[str, Path]:
-    return {path.stem: path for path in sorted(TASKS_FOLDER.glob("*/*.yaml"))}
+        try:
+            return _template(source).render(**doc)
+        except TemplateError as error:
+            raise self.error(f"a template fails on the document {doc['id']} ({error}).") from None
 
 
 @cache
-def load_definition(name: str) -> TaskDefinition:
-    if name not in task_files():
-        raise unknown("task", name, task_files())
-    config = _load_yaml(task_files()[name])
-    del config["class"]  # importing it would import the harness
-    return TaskDefinition(_with_functions(config))
+def _template(source: str) -> Any:
+    from lm_eval.utils import env
+
+    return env.from_string(source)
 
 
-class _FunctionName(str):
-    pass
+def _step(function: str, **settings: Any) -> Any:
+    if function == "custom":
+        return settings["filter_fn"]
+    from lm_eval.filters import get_filter
 
-
-class _Loader(yaml.SafeLoader):
-    pass
-
-
-_Loader.add_constructor("!function", lambda _, node: _FunctionName(node.value))
-
-
-def _load_yaml(path: Path) -> dict[str, Any]:
-    config: dict[str, Any] = yaml.load(path.read_text(encoding="utf-8"), _Loader)
-    included = config.pop("include", None)
-    return (_load_yaml(path.parent / included) if included else {}) | config
-
-
-def _with_functions(value: Any) -> Any:
-    if isinstance(value, _FunctionName):
-        return resolve_name(":".join(value.rsplit(".", 1)))
-    if isinstance(value, dict):
-        return {key: _with_functions(entry) for key, entry in value.items()}
-    return [_with_functions(entry) for entry in value] if isinstance(value, list) else value
+    return get_filter(function)(**settings).apply

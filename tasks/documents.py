@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from more_itertools import interleave_longest, map_reduce
 
+from tellback.runs.entry import Entry
 from tellback.utils.files import digest
 from tellback.utils.media import LazyImage, open_lazily
 
@@ -23,6 +24,7 @@ class Documents(list[Doc]):
     def __init__(self, docs: Iterable[Doc], notes: Iterable[str] = ()) -> None:
         super().__init__(docs)
         self.notes = list(notes)
+        self.captioning: Entry | None = None  # the task that made their captions, where known
 
     @property
     def features(self) -> dict[str, None]:
@@ -30,14 +32,14 @@ class Documents(list[Doc]):
         return dict.fromkeys(self[0])
 
 
-def essence(doc: Doc) -> Doc:
+def question_fields(doc: Doc) -> Doc:
     """What must be equal for two documents to be the same question."""
     return {key: value for key, value in doc.items() if key not in ("inputs", "tellback")}
 
 
 def items_digest(docs: Iterable[Doc]) -> str:
     """Equal for the same questions, in any order."""
-    return digest(sorted(map(essence, docs), key=lambda doc: doc["id"]))
+    return digest(sorted(map(question_fields, docs), key=lambda doc: doc["id"]))
 
 
 def images(doc: Doc) -> list[LazyImage]:

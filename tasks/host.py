@@ -1,64 +1,96 @@
-"""What a task can learn of the harness run that hosts it, and the runs that it must refuse."""
+"""What a task learns of the stock `lm_eval` from its stack, and the runs that it must refuse.
+
+The harness hands a task neither its model nor its group, yet both can make a score wrong. Contract
+tests pin the names read here. Under a harness that changes them, tasks warn and go on.
+"""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tellback.models.prompt import is_a, is_served
+from tellback.models.backends import abilities
 from tellback.utils.errors import InputError, first_few
 
 
+def _callers(module: str, function: str) -> Iterator[Mapping[str, Any]]:
+    """The variables of each such call that is under way, from the innermost."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if (frame.f_globals.get("__name__"), frame.f_code.co_name) == (module, function):
+            yield frame.f_locals
+        frame = frame.f_back
+
+
 @dataclass(frozen=True)
-class Host:
-    lm: Any = None
+class Loading:
+    metadata: list[Mapping[str, Any]]  # of the task's groups and its entry in them, outermost first
+    names: set[str]  # of the tasks under --include_path, and of their folders
+
+
+def find_loading() -> Loading:
+    found = Loading([], set())
+    for call in reversed(list(_callers("lm_eval.tasks._factory", "build"))):
+        config = getattr(call.get("entry"), "cfg", None) or {}
+        for own in (config if "group" in config else {}, call.get("overrides") or {}):
+            found.metadata.append(own.get("metadata") or {})
+        for name, entry in call.get("registry", {}).items():
+            if "documents" in (getattr(entry, "cfg", None) or {}):
+                found.names.update([name, entry.yaml_path.parent.name])
+    return found
+
+
+def results_being_recorded(task: object) -> dict[str, Any] | None:
+    """The harness has no hook through which a task could leave a key out of its results."""
+    call = next(_callers("lm_eval.evaluator_utils", "_collect_results"), {})
+    return call.get("agg_metrics") if call.get("task") is task else None
+
+
+@dataclass(frozen=True)
+class Call:
+    """The harness's `evaluate`."""
+
+    lm: Any
     tasks: Mapping[str, Any] = field(default_factory=dict)
     caches_replies: bool = False
 
+    def check(self, *, templated: bool, shows_images: bool) -> None:
+        generating = {n: t for n, t in self.tasks.items() if t.OUTPUT_TYPE == "generate_until"}
+        with_images = [name for name, t in generating.items() if getattr(t, "MULTIMODAL", False)]
+        if without := [name for name in generating if with_images and name not in with_images]:
+            raise InputError(
+                f"Image tasks ({first_few(with_images)}) and text tasks ({first_few(without)}) "
+                "cannot share one call: the back end would drop the images. Run them separately."
+            )
+        can = abilities(self.lm)
+        if (can.needs_messages or (shows_images and can.is_served)) and not templated:
+            raise InputError("This back end takes chat messages. Add --apply_chat_template.")
 
-def find_host(chat_template: object = None) -> Host:
-    """Read the model and the task list from the calling `evaluate`.
-
-    The harness hands a task neither, yet both decide whether its images arrive. Nothing is
-    changed there, and a contract test pins the names.
-    """
-    frame = inspect.currentframe()
-    while frame is not None:
-        called = (frame.f_globals.get("__name__"), frame.f_code.co_name)
-        if called == ("lm_eval.evaluator", "evaluate"):
-            lm, tasks = frame.f_locals.get("lm"), frame.f_locals.get("eval_tasks", {})
-            cached = is_a(lm, "CachingLM")
-            return Host(vars(lm)["lm"] if cached else lm, tasks, cached)
-        frame = frame.f_back
-    return Host(getattr(chat_template, "__self__", None))
-
-
-def check_host(host: Host, *, chat_template: bool, shows_images: bool) -> None:
-    generating = {n: t for n, t in host.tasks.items() if t.OUTPUT_TYPE == "generate_until"}
-    with_images = [name for name, task in generating.items() if getattr(task, "MULTIMODAL", False)]
-    if without := [name for name in generating if with_images and name not in with_images]:
-        raise InputError(
-            f"Image tasks ({first_few(with_images)}) and text tasks ({first_few(without)}) cannot "
-            "share one call: the back end would drop the images. Run them separately."
-        )
-    needs_messages = is_a(host.lm, "LocalChatCompletion") or (shows_images and is_served(host.lm))
-    if needs_messages and not chat_template:
-        raise InputError("This back end takes chat messages. Add --apply_chat_template.")
+    def warnings(self) -> list[str]:
+        warnings = []
+        if not self.tasks:
+            warnings.append(
+                "tellback cannot see the model and the other tasks under this version of lm-eval, "
+                "so it cannot check that every image arrives. `tellback run` checks this itself."
+            )
+        if self.caches_replies:
+            warnings.append(
+                "--use_cache does not record which model gave a reply: a cache file filled by "
+                "another checkpoint returns that one's answers. `tellback run` resumes safely."
+            )
+        if abilities(self.lm).samples_if_named_5 and "5" in str(self.lm.model):
+            warnings.append(
+                "openai-chat-completions samples at temperature 1 from any model with a 5 in its "
+                "name. For a served open model, use local-chat-completions."
+            )
+        return warnings
 
 
-def host_warnings(host: Host) -> list[str]:
-    warnings = []
-    if host.caches_replies:
-        warnings.append(
-            "--use_cache does not record which model gave a reply: a cache file filled by another "
-            "checkpoint returns that checkpoint's answers. `tellback run` resumes safely."
-        )
-    if is_a(host.lm, "OpenAIChatCompletion") and "5" in str(host.lm.model):
-        warnings.append(
-            "openai-chat-completions samples at temperature 1 from any model with a 5 in its name. "
-            "For a served open model, use local-chat-completions."
-        )
-    return warnings
+def find_call(chat_template: object) -> Call:
+    call = next(_callers("lm_eval.evaluator", "evaluate"), {})
+    lm = call.get("lm") or getattr(chat_template, "__self__", None)
+    cached = abilities(lm).caches_replies
+    return Call(vars(lm)["lm"] if cached else lm, call.get("eval_tasks", {}), cached)
 
 
 def empty_reply_alarm(replies: Mapping[str, Sequence[str]]) -> list[str]:

@@ -11,9 +11,8 @@ from tellback.utils.answers import read_choice
 from tellback.utils.errors import InputError, first_few
 from tellback.utils.records import Row
 
-# The option and the prompt's layout are CaptionQA's (Yang et al., arXiv:2511.21025).
+# The wording is CaptionQA's (Yang et al., arXiv:2511.21025).
 CANNOT_ANSWER = "Cannot answer from the caption"
-_READER_PROMPT = "Caption:\n{caption}\n\nQuestion:\n{question}\n\nOptions:\n{options}\n\nAnswer:"
 
 
 @dataclass(frozen=True)
@@ -96,22 +95,8 @@ def question_document(question: Question, rng: random.Random, *, abstention: boo
     }
 
 
-def with_captions(docs: Sequence[Doc], captions: dict[str, str]) -> list[Doc]:
-    return [
-        doc | {"inputs": {"caption": captions[doc["cluster"]]}}
-        for doc in docs
-        if doc["cluster"] in captions
-    ]
-
-
 def lettered(options: Sequence[str]) -> str:
     return "\n".join(f"{ascii_uppercase[i]}. {option}" for i, option in enumerate(options))
-
-
-def reader_prompt(doc: Doc) -> str:
-    return _READER_PROMPT.format(
-        caption=doc["inputs"]["caption"], question=doc["question"], options=lettered(doc["options"])
-    )
 
 
 def option_text(doc: Doc, letter: str | None) -> str | None:

@@ -1,16 +1,15 @@
 """Metrics: how the per-document outcomes of a task become its reported numbers."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 from tellback.tasks.documents import Doc
 from tellback.utils.stats import MEAN, Estimator
 
 Outcome = dict[str, Any]
-UNDEFINED_STDERR = "N/A"  # the harness's table crashes on None in this column
+SHARE = (0.0, 1.0)
 _MOST_GROUP_METRICS = 64
 
 
@@ -23,11 +22,18 @@ class Metric:
     higher_is_better: bool | None = True
     source: str | None = None  # the outcome's key, where it is not the metric's name
     only: tuple[str, str] | None = None  # a group and the label that a document must have in it
+    bounds: tuple[float, float] | None = None  # the lowest and highest values that it can take
 
     def observe(self, doc: Doc, outcome: Outcome) -> Any:
         if self.only and doc["groups"].get(self.only[0]) != self.only[1]:
             return None
         return outcome[self.source or self.name]
+
+    def limits(self, observations: Iterable[Any]) -> tuple[float, float]:
+        """Its bounds. Where none are given, a mean of right and wrong answers is a share."""
+        is_mean = self.estimator is MEAN and self.higher_is_better
+        is_share = not self.bounds and is_mean and all(x in (0, 1) for x in observations)
+        return self.bounds or (SHARE if is_share else self.estimator.bounds)
 
     def value(self, observations: Iterable[Any]) -> float | None:
         return self.estimator.value([x for x in observations if x is not None])
@@ -38,6 +44,11 @@ class Metric:
         if self.estimator.stderr is None:
             return None
         return self.estimator.stderr([pair[0] for pair in pairs], [pair[1] for pair in pairs])
+
+
+def share(name: str, higher_is_better: bool = True) -> Metric:
+    """A mean from 0 to 1."""
+    return Metric(name, higher_is_better=higher_is_better, bounds=SHARE)
 
 
 def per_group(metric: Metric, docs: Sequence[Doc], group: str, infix: str = "") -> list[Metric]:
@@ -51,26 +62,3 @@ def per_group(metric: Metric, docs: Sequence[Doc], group: str, infix: str = "") 
         source = metric.source or metric.name
         metrics[name] = replace(metric, name=name, source=source, only=(group, label))
     return list(metrics.values())
-
-
-def observations(metrics: Sequence[Metric], doc: Doc, outcome: Outcome) -> dict[str, Any]:
-    """What the harness collects from one document: every key, and each error after its metric."""
-    row: dict[str, Any] = {}
-    for metric in metrics:
-        observed = row[metric.name] = metric.observe(doc, outcome)
-        row[f"{metric.name}_stderr"] = None if observed is None else (observed, doc["cluster"])
-    return row
-
-
-def aggregations(metrics: Sequence[Metric]) -> dict[str, Callable[[Sequence[Any]], Any]]:
-    """The harness's aggregation for each key of `observations`."""
-    table: dict[str, Callable[[Sequence[Any]], Any]] = {}
-    for metric in metrics:
-        table[metric.name] = metric.value
-        table[f"{metric.name}_stderr"] = partial(_stderr_cell, metric)
-    return table
-
-
-def _stderr_cell(metric: Metric, clustered: Sequence[Any]) -> float | str:
-    stderr = metric.stderr(clustered)
-    return UNDEFINED_STDERR if stderr is None else stderr

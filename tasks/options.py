@@ -1,16 +1,28 @@
 """Task options, which travel under the one metadata key `tellback`."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Annotated, Any, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError
 
+from tellback.utils import limits
 from tellback.utils.errors import InputError, excerpt, unknown
+from tellback.utils.video import Sampling
+
+if TYPE_CHECKING:
+    from tellback.tasks.definition import TaskDefinition
 
 METADATA_KEY = "tellback"
+_DEFAULT_FRAMES, _DEFAULT_CAP = 8, 32
+
+
+_IS_PATH = "path"
+# An option that may name a file. A run records its whole path.
+PathOption = Annotated[str | None, _IS_PATH]
+T = TypeVar("T")
 
 
 class Options(BaseModel):
@@ -18,8 +30,9 @@ class Options(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
 
-    data: str | None = None
+    data: PathOption = None
     allow_missing: bool = False
+    _loaded: dict[str, Any] = PrivateAttr(default_factory=dict)
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:
@@ -38,21 +51,36 @@ class Options(BaseModel):
             )
             raise InputError(f"{subject}: {first['msg'].removeprefix('Value error, ')}.") from None
 
-    def generation_kwargs(self, task_name: str) -> dict[str, Any]:
-        """Decoding settings that these options call for."""
-        return {}
+    @classmethod
+    def with_paths_from(cls, folder: Path, values: Mapping[str, Any]) -> dict[str, Any]:
+        """The values, with the whole path of each file that they name from `folder`."""
+        named = {n for n, field in cls.model_fields.items() if _IS_PATH in field.metadata}
+        paths = {n: folder / user_path(str(values[n])) for n in named if values.get(n)}
+        return {**values, **{n: str(path.absolute()) for n, path in paths.items() if path.exists()}}
 
     def with_whole_paths(self) -> dict[str, Any]:
         """The options as a record that stays true in another working folder."""
-        values = self.model_dump()
-        for name in ("data", "captions", "taxonomy", "rubric", "videos"):
-            if values.get(name) and user_path(values[name]).exists():
-                values[name] = str(user_path(values[name]).absolute())
-        return values
+        return self.with_paths_from(Path(), self.model_dump())
 
-    @classmethod
-    def from_metadata(cls, metadata: Mapping[str, Any]) -> Self:
-        return cls.parse(options_in(metadata, cls.model_fields))
+    def generation_kwargs(self, task: "TaskDefinition") -> dict[str, Any]:
+        """Decoding settings that these options call for."""
+        return {}
+
+    def once(self, name: str, load: Callable[[], T]) -> T:
+        """What `load` gives, kept for the other stages that share these options."""
+        if name not in self._loaded:
+            self._loaded[name] = load()
+        loaded: T = self._loaded[name]
+        return loaded
+
+
+class FrameOptions(Options):
+    frames: int | None = Field(None, ge=1, le=limits.FRAMES)
+    fps: float | None = Field(None, gt=0, allow_inf_nan=False)
+
+    @property
+    def sampling(self) -> Sampling:
+        return Sampling(self.frames or (_DEFAULT_CAP if self.fps else _DEFAULT_FRAMES), self.fps)
 
 
 def options_in(metadata: Mapping[str, Any], known: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -66,6 +94,33 @@ def options_in(metadata: Mapping[str, Any], known: Mapping[str, Any]) -> Mapping
             """Write options as --metadata '{"tellback": {"name": "value"}}'."""
         )
     return given
+
+
+def resolve_options(
+    tasks: Sequence["TaskDefinition"], names: Sequence[str], *layers: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The options that are meant for the `tasks` of one benchmark, which goes by `names`.
+
+    From the weakest: those under the name of a benchmark that the tasks include, those in their
+    YAML files, and then each layer's plain options and those under one of their own names.
+    """
+
+    def under(layer: Mapping[str, Any], keys: Sequence[str]) -> list[Mapping[str, Any]]:
+        return [layer[key] for key in keys if key in addressed(layer, tasks[0].options)]
+
+    included = [name for task in tasks for name in task.included_benchmarks]
+    parts = [part for layer in layers for part in under(layer, included)]
+    parts += [task.default_options for task in tasks]
+    for layer in layers:
+        others = addressed(layer, tasks[0].options)
+        parts.append({name: value for name, value in layer.items() if name not in others})
+        parts += under(layer, [*names, *(task.name for task in tasks)])
+    return {name: value for part in parts for name, value in part.items() if value is not None}
+
+
+def addressed(given: Mapping[str, Any], options: type[Options] = Options) -> list[str]:
+    """The keys that name a benchmark or a task, with its own options below them."""
+    return [k for k, v in given.items() if isinstance(v, Mapping) and k not in options.model_fields]
 
 
 def user_path(name: str | Path) -> Path:

@@ -1,13 +1,19 @@
 """Replies that have been read and marked, and the numbers and tables made of them."""
 
+import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
+from typing import Any
 
 from more_itertools import map_reduce
 
+from tellback.models.reply import Reply
 from tellback.tasks.definition import TaskDefinition
 from tellback.tasks.documents import Doc, items_digest
 from tellback.tasks.metrics import Metric, Outcome
+from tellback.utils import inference
 from tellback.utils.errors import excerpt
 from tellback.utils.tables import Table as Table
 
@@ -15,23 +21,64 @@ Replies = Mapping[str, Sequence[str]]  # by document id, one reply for each of i
 Marked = tuple[Doc, Outcome]
 
 
-class Scored:
-    """Applies the same hooks as the harness does, to replies from anywhere."""
+@dataclass(frozen=True)
+class Score:
+    n: int
+    value: float | None
+    ci95: list[float] | None
 
-    def __init__(self, task: TaskDefinition, docs: Sequence[Doc], replies: Replies) -> None:
-        self.task, self.docs, self.replies = task, docs, replies
-        self.metrics = {metric.name: metric for metric in task.metrics(docs)}
+
+class Scored:
+    """The one scoring path. Each reply is read once for each filter, when that is first needed."""
+
+    def __init__(
+        self,
+        task: TaskDefinition,
+        docs: Sequence[Doc],
+        replies: Replies,
+        media: Mapping[str, Sequence[str]] | None = None,
+    ) -> None:
+        self.task, self.docs = task, docs
+        self.replies = {
+            doc["id"]: [own if isinstance(own, Reply) else Reply(own) for own in replies[doc["id"]]]
+            for doc in docs
+        }
+        self.media = media or {}  # the digests of each document's images, where they are known
+        self.metrics = task.metrics(docs)
+        self.headline = task.headline(list(self.metrics))
+        self.metric = self.metrics[self.headline[0]]
+        self.title = task.title(docs)
+        self._readings: dict[str, list[list[Any]]] = {}
         self._marked: dict[str, list[Marked]] = {}
+
+    def readings(self, filter_name: str) -> list[list[Any]]:
+        """For each document, what the filter made of each of its replies."""
+        if filter_name not in self._readings:
+            own = list(self.replies.values())
+            docs = [doc for doc, replies in zip(self.docs, own, strict=True) for _ in replies]
+            read = iter(self.task.read(filter_name, docs, [r for replies in own for r in replies]))
+            self._readings[filter_name] = [list(islice(read, len(replies))) for replies in own]
+        return self._readings[filter_name]
 
     def marked(self, filter_name: str | None = None) -> list[Marked]:
         """Each document with its outcome, under the headline filter unless one is named."""
-        name = filter_name or self.task.headline[1]
+        name = filter_name or self.headline[1]
         if name not in self._marked:
+            needed = {metric.source or metric.name for metric in self.metrics.values()}
             self._marked[name] = [
-                (doc, self.task.outcome(doc, self.task.read(name, doc, self.replies[doc["id"]])))
-                for doc in self.docs
+                (doc, self._checked(doc, self.task.outcome(doc, readings), needed))
+                for doc, readings in zip(self.docs, self.readings(name), strict=True)
             ]
         return self._marked[name]
+
+    def _checked(self, doc: Doc, outcome: Outcome, needed: set[str]) -> Outcome:
+        for key in needed:
+            if isinstance(value := outcome.get(key, math.nan), float) and not math.isfinite(value):
+                raise self.task.error(
+                    f"`process_results` gave no finite `{key}` for the document {doc['id']}. "
+                    "Give a number, or None to leave the document out of that metric."
+                )
+        return outcome
 
     @cached_property
     def values(self) -> dict[str, float | None]:
@@ -48,18 +95,29 @@ class Scored:
         """One metric under the headline filter."""
         return estimate(self.metrics[name], self.marked())[0] if name in self.metrics else None
 
-    @property
-    def title(self) -> str:
-        """The task's name, which must never pass off a generated set as the benchmark."""
-        return self.task.name + (" (generated charts)" if self.is_generated else "")
+    def observed(self, filter_name: str | None = None) -> list[tuple[Doc, Any]]:
+        """The documents that count towards the headline metric, with their observations."""
+        pairs = ((doc, self.metric.observe(doc, own)) for doc, own in self.marked(filter_name))
+        return [(doc, observed) for doc, observed in pairs if observed is not None]
 
     @cached_property
-    def is_generated(self) -> bool:
-        return any(doc.get("generated") for doc in self.docs)
+    def limits(self) -> tuple[float, float]:
+        return self.metric.limits(observed for _, observed in self.observed())
+
+    def score(self, filter_name: str | None = None) -> Score:
+        """The headline metric with its interval."""
+        pairs = self.observed(filter_name)
+        observed, clusters = [own for _, own in pairs], [doc["cluster"] for doc, _ in pairs]
+        found = inference.estimate(self.metric.estimator, observed, clusters)
+        return Score(len(pairs), found.value, found.interval(bounds=self.metric.limits(observed)))
 
     @cached_property
     def items_digest(self) -> str:
         return items_digest(self.docs)
+
+    @property
+    def groups(self) -> list[str]:
+        return list(dict.fromkeys(group for doc in self.docs for group in doc["groups"]))
 
     def by_group(self, group: str) -> dict[str, list[Marked]]:
         labelled = [pair for pair in self.marked() if group in pair[0]["groups"]]
@@ -69,7 +127,7 @@ class Scored:
         """A row for each label: the first metric with its error, then the others."""
         first, *others = (self.metrics[name] for name in names)
         return Table(
-            title=f"By {group.replace('_', ' ')} ({self.task.headline[1]})",
+            title=f"By {group.replace('_', ' ')} ({self.headline[1]})",
             columns=[group, "n", first.name, "stderr", *names[1:]],
             rows=[
                 [label, len(part), *estimate(first, part), *(estimate(m, part)[0] for m in others)]
@@ -79,14 +137,14 @@ class Scored:
 
     def alarms(self) -> list[str]:
         """Say so loudly when a score mostly measures that replies could not be read."""
-        kind = "unparsed" if "unparsed" in self.metrics else "empty"
-        unread = [doc["id"] for doc, outcome in self.marked() if outcome[kind]]
+        kind = "unparsed" if "unparsed" in self.marked()[0][1] else "empty"
+        unread = [doc["id"] for doc, outcome in self.marked() if outcome.get(kind)]
         if 2 * len(unread) <= len(self.docs):
             return []
         shown = "; ".join(f"{name}: {excerpt(self.replies[name][0], 60)}" for name in unread[:3])
         return [
             f"WARNING: MOST REPLIES ARE {kind.upper()} ({len(unread)} of {len(self.docs)} under "
-            f"the {self.task.headline[1]} filter), so this result says little about the model. "
+            f"the {self.headline[1]} filter), so this result says little about the model. "
             f"Check its chat template, weights and max_gen_toks. For example {shown}"
         ]
 

@@ -1,118 +1,123 @@
-"""The harness task class that every YAML file names. It adds guards and no scoring of its own."""
+"""The task that a YAML file names under the stock `lm_eval`: a stage, with guards around it."""
 
 import logging
-from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from lm_eval.api.instance import Instance
-from lm_eval.api.task import ConfigurableTask
-from more_itertools import map_reduce
-
-from tellback.models import prompt as prompts
-from tellback.tasks.definition import OWN_KEYS, TaskDefinition
+from tellback.models.backends import abilities
+from tellback.models.generation import Decoding
+from tellback.models.prompt import check_image_count, check_lengths, render
+from tellback.tasks import host
+from tellback.tasks.definition import TaskDefinition
 from tellback.tasks.documents import Doc
-from tellback.tasks.host import check_host, empty_reply_alarm, find_host, host_warnings
-from tellback.tasks.metrics import aggregations, observations
-from tellback.tasks.options import METADATA_KEY
-from tellback.tasks.scored import Scored
-from tellback.utils.errors import InputError
+from tellback.tasks.options import addressed, options_in, resolve_options
+from tellback.tasks.scoring_task import ScoringTask
+from tellback.tasks.stage import Stage
+from tellback.tasks.task_file import TASKS_FOLDER, read_task_files
+from tellback.utils.errors import InputError, unknown
 from tellback.utils.media import check_images
 
 # Below the harness's logger, so that the stock command shows these lines.
 logger = logging.getLogger("lm_eval.tasks.tellback")
+_GROUP_KEYS = ("group_alias", "aggregate_metric_list")  # a group given as a file passes these on
 
 
-class TellbackTask(ConfigurableTask):
+class _Headline(str):
+    """A key that sorts first, since the harness's table lists metrics in their sorted order."""
+
+    def __lt__(self, _: str) -> bool:
+        return True
+
+    def __gt__(self, _: str) -> bool:
+        return False
+
+
+class TellbackTask(ScoringTask):
     def __init__(self, config: dict[str, Any]) -> None:
-        self.definition = TaskDefinition(config)
-        self.options = self.definition.options.from_metadata(config["metadata"])
-        self.documents = self.definition.documents(self.options, inputs=True)
-        if any(doc.get("generated") for doc in self.documents):
-            config["task_alias"] = f"{self.definition.name} (generated charts)"
-        self._metrics = self.definition.metrics(self.documents)
+        super().__init__(_stage(config))
         self._lm: Any = None
-        self._served = False
-        # The harness merges model_args into the metadata, and they may hold a key.
-        metadata = {"version": self.definition.version, METADATA_KEY: self.options.model_dump()}
-        own = {key: value for key, value in config.items() if key not in OWN_KEYS}
-        super().__init__(config=own | {"metadata": metadata, "metric_list": []})
-        self._aggregation_list = aggregations(self._metrics)
-        self._higher_is_better = {m.name: m.higher_is_better for m in self._metrics}
+        self._is_served = False
 
-    def download(self, *_: Any, **__: Any) -> None:
-        self.dataset = {"test": self.documents}
-
-    def doc_to_text(self, doc: Doc, *_: Any) -> str:
-        return prompts.user_message(self._prompts(doc)[0], self._lm)
-
-    def _prompts(self, doc: Doc, system_instruction: str | None = None) -> list[prompts.Prompt]:
-        system = "\n\n".join(filter(None, [system_instruction, self.config.description]))
-        images = len(self.definition.images(doc))
-        return [prompts.Prompt(text, system, images) for text in self.definition.texts(doc)]
+    @property
+    def task_name(self) -> str:
+        return self.stage.task.name
 
     def build_all_requests(self, **settings: Any) -> None:
         if self.config.num_fewshot:
             raise InputError(f"{self.task_name} is a zero-shot task. Leave out --num_fewshot.")
         if settings.get("samples"):
             settings["samples"].sort()  # in place: unsorted, the harness logs swapped doc_ids
-        host = find_host(settings.get("chat_template"))
-        templated = bool(settings.get("apply_chat_template"))
-        check_host(host, chat_template=templated, shows_images=self.definition.shows_images)
-        for note in [*self.documents.notes, *host_warnings(host)]:
-            logger.warning("%s: %s", self.task_name, note)
-        if not getattr(host.lm, "RENDERS_PROMPTS", False):
-            called_for = self.options.generation_kwargs(self.definition.name)
-            prompts.refuse_expected_ratings(called_for, "the stock lm_eval")
-        self.config.generation_kwargs = prompts.decoding_settings(self.config.generation_kwargs)
-        self._lm, self._served = host.lm, prompts.is_served(host.lm)
+        call, shows_images = (
+            host.find_call(settings.get("chat_template")),
+            self.stage.task.shows_images,
+        )
+        call.check(templated=bool(settings.get("apply_chat_template")), shows_images=shows_images)
+        self._warn([*self.stage.documents.notes, *call.warnings()])
+        self.stage.decoding.refuse_expected_ratings("the stock lm_eval")
+        decoding = Decoding.parse(self.config.generation_kwargs)  # now with --gen_kwargs
+        self.stage = replace(self.stage, decoding=decoding)
+        self.config.task, self.config.generation_kwargs = self.task_name, decoding.as_kwargs()
+        self._lm, self._is_served = call.lm, abilities(call.lm).is_served
         try:
             # The request cache ignores options, so it would serve another run's prompts.
             super().build_all_requests(**settings | {"cache_requests": False})
         finally:
             self._lm = None  # a task must not keep a model in memory
-        self._check_requests(host.lm)
-
-    def _check_requests(self, lm: Any) -> None:
-        if self.definition.shows_images:
+        if shows_images:
             visuals = [request.args[2]["visual"] for request in self.instances]
-            prompts.check_image_count(lm, max(map(len, visuals)))
+            check_image_count(call.lm, max(map(len, visuals)))
             check_images(image for visual in visuals for image in visual)
         contexts = ((request.doc["id"], request.args[0]) for request in self.instances)
-        prompts.check_lengths(lm, contexts, self.config.generation_kwargs["max_gen_toks"])
+        check_lengths(call.lm, contexts, decoding.max_gen_toks)
 
-    def fewshot_context(self, doc: Doc, *_: Any, **settings: Any) -> list[Any]:
-        asked = self._prompts(doc, settings.get("system_instruction"))
-        if getattr(self._lm, "RENDERS_PROMPTS", False):
-            return [prompt.dumps() for prompt in asked]
+    def request_arguments(self, doc: Doc, settings: dict[str, Any]) -> list[tuple[Any, ...]]:
         template = settings.get("chat_template") if settings.get("apply_chat_template") else None
-        return [prompts.render(prompt, self._lm, template) for prompt in asked]
-
-    def construct_requests(self, doc: Doc, ctx: list[Any], **settings: Any) -> list[Instance]:
-        requests = []
-        for index, context in enumerate(ctx):
-            request = super().construct_requests(doc, context, **settings)
-            request.idx = index
-            requests.append(request)
-        return requests
+        return [
+            (render(request.prompt, self._lm, template), self.stage.decoding.as_kwargs())
+            + (({"visual": request.images},) if self.stage.task.shows_images else ())
+            for request in self.stage.task.requests(doc, settings.get("system_instruction"))
+        ]
 
     def apply_filters(self) -> None:
         super().apply_filters()
-        if self.definition.shows_images:
-            # Sample logging would encode each image as a PNG, only to hash it.
-            for request in self.instances:
-                digests = [image.source.digest() for image in request.args[2]["visual"]]
-                request.arguments = (*request.args[:2], {"visual": digests})
-        scored = self.scored()
-        for alarm in scored.alarms() + (empty_reply_alarm(scored.replies) if self._served else []):
-            logger.warning("%s: %s", self.task_name, alarm)
+        self._warn(self.scored.alarms())
+        self._warn(host.empty_reply_alarm(self.scored.replies) if self._is_served else [])
 
-    def scored(self) -> Scored:
-        """This process's replies, once the model has answered."""
-        requests = map_reduce(self.instances, lambda request: request.doc["id"])
-        replies = {name: [request.resps[0] for request in made] for name, made in requests.items()}
-        return Scored(self.definition, [made[0].doc for made in requests.values()], replies)
+    def dump_config(self) -> Any:
+        """The harness calls this between working out a task's results and recording them."""
+        if values := host.results_being_recorded(self):
+            self.tidy(values)
+            if self.headline in values:
+                values[_Headline(self.headline)] = values.pop(self.headline)
+        return super().dump_config()
 
-    def process_results(self, doc: Doc, results: Sequence[Any]) -> dict[str, Any]:
-        if "bypass" in self._aggregation_list:  # --predict_only
-            return {"bypass": None}
-        return observations(self._metrics, doc, self.definition.outcome(doc, results))
+    def _warn(self, notes: list[str]) -> None:
+        for note in notes:
+            logger.warning("%s: %s", self.task_name, note)
+
+
+def _stage(config: dict[str, Any]) -> Stage:
+    """The harness replaces a task's metadata with a group's or the command's, so its version and
+    its own options come from its file again."""
+    source = Path(config["metadata"].get("config_source", ""))
+    files = read_task_files(source) if source.is_file() else []
+    own = {key: value for key, value in config.items() if key not in _GROUP_KEYS}
+    if files and not isinstance(own["task"], str):  # a group given as a file passes on its list
+        own["task"] = files[-1].keys["task"]
+    task = TaskDefinition(own, files)
+    loading = host.find_loading()
+    in_files = [options_in(file.metadata, {}) for file in files]
+    given = [
+        options_in(m, task.options.model_fields) for m in [*loading.metadata, config["metadata"]]
+    ]
+    known = {task.name, *loading.names}
+    known |= {
+        name for path in TASKS_FOLDER.glob("*/*.yaml") for name in (path.stem, path.parent.name)
+    }
+    for name in {name for layer in given for name in addressed(layer, task.options)} - known:
+        raise unknown("benchmark in --metadata:", name, known)
+    layers = [layer for layer in given if layer not in in_files]
+    names = [source.parent.name] if files else []
+    options = task.options.parse(resolve_options([task], names, *layers))
+    return Stage(task, options, task.documents(options, inputs=True), task.decoding(options, {}))

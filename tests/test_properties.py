@@ -11,8 +11,8 @@ from support.data import encqa_rows, write_captionqa, write_crai, write_encqa
 from tellback.authoring import drafts
 from tellback.tasks.captionqa.scoring import official_letter
 from tellback.tasks.crai.scoring import read_rating, read_scores
-from tellback.tasks.definition import load_definition
 from tellback.tasks.encqa import official
+from tellback.tasks.registry import Registry
 from tellback.tasks.scored import Scored
 from tellback.utils import limits
 from tellback.utils.answers import read_choice, read_set
@@ -115,7 +115,7 @@ def sets(tmp_path_factory):
         "encqa": write_encqa(folder / "encqa.parquet"),
         "crai": write_crai(folder / "crai"),
     }
-    tasks = {load_definition(name): source for name, source in sources.items()}
+    tasks = {Registry().find(name).task(): source for name, source in sources.items()}
     return [(t, t.documents(t.options(data=str(s)), inputs=False)) for t, s in tasks.items()]
 
 
@@ -153,7 +153,7 @@ def test_option_order_does_not_depend_on_the_subset(tmp_path_factory, chosen):
     charts = [row | {"image": None} for row in encqa_rows()]
 
     def orders(name, **options):
-        task = load_definition(name)
+        task = Registry().find(name).task()
         docs = task.documents(task.options(**options), inputs="captions" in options)
         return {(doc["cluster"], doc["question"]): doc["options"] for doc in docs}.items()
 

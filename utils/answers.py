@@ -50,6 +50,13 @@ def without_reasoning(reply: str) -> str:
     return _REASONING_START.split(_REASONING_END.split(reply)[-1], maxsplit=1)[0].strip()
 
 
+def reasoning_in(reply: str) -> str:
+    """What `without_reasoning` drops."""
+    *finished, rest = _REASONING_END.split(reply)
+    thoughts = finished + _REASONING_START.split(rest, maxsplit=1)[1:]
+    return "\n".join(_REASONING_START.sub("", thought).strip() for thought in thoughts)
+
+
 def plain(reply: str) -> str:
     """The reply without reasoning or Markdown emphasis."""
     return _MARKUP.sub("", without_reasoning(reply)).strip()

@@ -3,6 +3,7 @@
 One method serves means and rank correlations, and it stays honest when clusters differ in size.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -25,14 +26,17 @@ class Estimate:
 
         return float(t.ppf(1 - 0.025 / tests, self.clusters - 1))
 
-    def interval(self, tests: int = 1, bounds: tuple[float, float] = (-1, 1)) -> list[float] | None:
+    def interval(
+        self, tests: int = 1, bounds: tuple[float, float] = (-math.inf, math.inf)
+    ) -> list[float] | None:
         """95% for all of `tests` intervals together (Bonferroni), within the possible `bounds`."""
         if self.value is None or self.stderr is None:
             return None
         if self.stderr < _NO_SPREAD:
             # That all these clusters agree still leaves room for a share that would not.
             share = 1 - (0.025 / tests) ** (1 / self.clusters)
-            return [self.value + share * (bound - self.value) for bound in bounds]
+            ends = [bound if math.isfinite(bound) else self.value for bound in bounds]
+            return [self.value + share * (end - self.value) for end in ends]
         margin = self._critical(tests) * self.stderr
         return [max(bounds[0], self.value - margin), min(bounds[1], self.value + margin)]
 

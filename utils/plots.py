@@ -1,6 +1,7 @@
 """The report's plots: Vega-Lite, drawn to SVG with no browser or network."""
 
 import base64
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -58,9 +59,17 @@ def _label(name: str, **more: Any) -> dict[str, Any]:
     return {"field": name, "type": "nominal", "sort": None, "title": None} | more
 
 
-def intervals(title: str, rows: Rows, axis: str, lowest: float = 0) -> list[Plot]:
+def interval_row(
+    label: str, run: str, value: float | None, interval: Sequence[float] | None
+) -> dict[str, Any]:
+    low, high = interval or (None, None)
+    return {"label": label, "run": run, "value": value, "low": low, "high": high}
+
+
+def intervals(title: str, rows: Rows, axis: str, bounds: tuple[float, float]) -> list[Plot]:
     """Rows of label, run, value, low and high. A control has no interval and no run."""
-    scale = {"domain": [lowest, 1]}
+    ends = zip(("domainMin", "domainMax"), bounds, strict=True)
+    scale = {end: bound for end, bound in ends if math.isfinite(bound)}
     layers = [
         {
             "mark": {"type": "rule", "size": 2},
@@ -104,7 +113,7 @@ def scatter(
         "x": _number(
             "x", x, scale={"type": "log"} if log_x else {}, axis={"tickCount": 2 if facet else 5}
         ),
-        "y": _number("y", y, scale={"domainMax": 1}),
+        "y": _number("y", y, scale={"domainMax": max([1, *(row["y"] or 0 for row in rows)])}),
         "color": _RUN,
     } | ({"facet": _label(facet, columns=3)} if facet else {})
     size = {"width": 120, "height": 120} if facet else {"width": _WIDTH + 60, "height": 200}
@@ -112,15 +121,15 @@ def scatter(
     return _plot(title, rows, size | {"mark": mark, "encoding": encoding})
 
 
-def heat_map(title: str, rows: Rows) -> list[Plot]:
-    """Rows of task, encoding and value."""
+def heat_map(title: str, rows: Rows, x: str, y: str) -> list[Plot]:
+    """Rows of the two named labels, and a value from 0 to 1."""
     shade = _number("value", scale={"domain": [0, 1], "scheme": "blues"}, legend=None)
     ink = {"condition": {"test": "datum.value > 0.55", "value": "white"}, "value": "black"}
     layers = [
         {"mark": "rect", "encoding": {"color": shade}},
         {"mark": "text", "encoding": {"text": _number("value", format=".2f"), "color": ink}},
     ]
-    axes = {"x": _label("encoding", axis={"labelAngle": -30}), "y": _label("task")}
+    axes = {"x": _label(x, axis={"labelAngle": -30}), "y": _label(y)}
     return _plot(
         title, rows, {"width": _WIDTH, "height": {"step": 26}, "encoding": axes, "layer": layers}
     )

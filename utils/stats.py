@@ -6,7 +6,7 @@ A value that is undefined is None, never 0 or NaN.
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from more_itertools import map_reduce
@@ -109,6 +109,7 @@ class Estimator:
 
     value: Callable[[Sequence[Any]], float | None]
     stderr: Callable[[Sequence[Any], Sequence[str]], float | None] | None = None
+    bounds: tuple[float, float] = (-math.inf, math.inf)
 
 
 def jackknifed(statistic: Callable[[Sequence[Any]], float | None]) -> Estimator:
@@ -118,5 +119,5 @@ def jackknifed(statistic: Callable[[Sequence[Any]], float | None]) -> Estimator:
 MEAN = Estimator(mean, mean_stderr)
 MACRO_MEAN = Estimator(macro_mean, macro_stderr)
 RATIO = Estimator(ratio, ratio_stderr)
-SPEARMAN = jackknifed(spearman)
+SPEARMAN = replace(jackknifed(spearman), bounds=(-1.0, 1.0))
 COUNT = Estimator(sum)

@@ -8,6 +8,7 @@ from math import inf
 from pathlib import Path
 from typing import Any
 
+import yaml
 from charset_normalizer import from_path
 from more_itertools import duplicates_everseen
 
@@ -47,6 +48,14 @@ def read_json(path: Path) -> Any:
     if len(values) != 1:
         raise InputError(f"{path}: holds {len(values)} JSON values. Give a file with exactly one.")
     return values[0][1]
+
+
+def read_yaml(path: Path, loader: type[yaml.SafeLoader] = yaml.SafeLoader) -> Any:
+    try:
+        return yaml.load(read_text(path), loader)
+    except (yaml.YAMLError, RecursionError) as error:
+        line = getattr(getattr(error, "problem_mark", None), "line", 0) + 1
+        raise InputError(f"{path}, line {line}: not valid YAML. Correct that line.") from None
 
 
 def json_lines(path: Path) -> Iterator[tuple[int, Any]]:

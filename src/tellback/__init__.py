@@ -3,12 +3,13 @@
 from tellback.commands.audit import audit_questions, audit_reader
 from tellback.commands.calibrate import calibrate
 from tellback.commands.charts import charts
-from tellback.commands.compare import compare, report
+from tellback.commands.compare import compare
 from tellback.commands.export import export
+from tellback.commands.path import path
 from tellback.commands.questions import questions
+from tellback.commands.report import report
 from tellback.commands.run import run
 from tellback.commands.score import score
-from tellback.tasks.definition import tasks_path as path
 from tellback.utils.errors import InputError, RunError, TellbackError
 
 __all__ = [

@@ -1,12 +1,23 @@
 task: captionqa
 include: ../defaults.yml
+tag: tellback_reader
 options: !function tellback.tasks.captionqa.data.CaptionQAOptions
 documents: !function tellback.tasks.captionqa.hooks.question_documents
-# The authors' system message (Yang et al., arXiv:2511.21025).
+# The authors' system message and prompt (Yang et al., arXiv:2511.21025).
 description: >-
   You are given a caption describing an image, and a question about the image.
   Answer with a SINGLE LETTER (A, B, C, ...), no explanation.
-doc_to_text: !function tellback.tasks.mcqa.reader_prompt
+doc_to_text: |-
+  Caption:
+  {{ inputs.caption }}
+
+  Question:
+  {{ question }}
+
+  Options:
+  {% for option in options %}{{ "ABCDEFGHIJKLMNOPQRSTUVWXYZ"[loop.index0] }}. {{ option }}
+  {% endfor %}
+  Answer:
 generation_kwargs:
   until: []
   temperature: 0.0

@@ -1,9 +1,25 @@
 task: captionqa_caption
 include: ../defaults.yml
+tag: [tellback_vision, tellback_public]
 options: !function tellback.tasks.captionqa.data.CaptionQAOptions
 documents: !function tellback.tasks.captionqa.hooks.image_documents
 doc_to_image: !function tellback.tasks.documents.images
-doc_to_text: !function tellback.tasks.captions.instruction
+# The authors' prompts, chosen by the option `prompt`. The option `prompt_text` is the instruction.
+doc_to_text: |-
+  {% if inputs.instruction is not none -%}
+  {{ inputs.instruction }}
+  {%- elif inputs.prompt == "simple" -%}
+  Describe this image in detail.
+  {%- elif inputs.prompt == "short" -%}
+  Write a very short caption for the given image.
+  {%- elif inputs.prompt == "long" -%}
+  Write a very long and detailed caption describing the given image as comprehensively as possible.
+  {%- else -%}
+  Describe this image from the following perspectives. Skip if no information applies to the specific aspect.
+  {% for aspect in inputs.aspects %}
+  - {{ aspect }}
+  {%- endfor %}
+  {%- endif %}
 generation_kwargs:
   until: [] # the default would end a caption at its first blank line
   temperature: 0.0

@@ -1,6 +1,7 @@
 """CaptionQA's images and questions, from the hub or from the user's own file or folder."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Literal
 from tellback.tasks.captions import CaptionOptions
 from tellback.tasks.documents import interleave
 from tellback.tasks.mcqa import Question, read_questions
-from tellback.tasks.options import user_path
+from tellback.tasks.options import PathOption, user_path
 from tellback.utils.errors import InputError, unknown
 from tellback.utils.hub import dataset_rows, is_saved_dataset, looks_like_hub_name
 from tellback.utils.media import image_path
@@ -23,7 +24,7 @@ OTHER_DOMAIN = "other"
 class CaptionQAOptions(CaptionOptions):
     split: str = "all"
     prompt: Literal["simple", "short", "long", "taxonomy"] | None = None
-    taxonomy: str | None = None
+    taxonomy: PathOption = None
     yes_no: Literal["official", "paper"] = "official"
 
 
@@ -49,7 +50,15 @@ class QuestionSet:
         return interleave(chosen, lambda item: item.domain)
 
 
-def load(source: str | None, *, images: bool) -> QuestionSet:
+def load(options: CaptionQAOptions, *, images: bool) -> QuestionSet:
+    """The captioner, the reader and the report share one reading of the data."""
+    loaded = options.once("questions", lambda: _read(options.data, images))
+    if images and not all(item.images for item in loaded.items):
+        return options.once("images", lambda: _read(options.data, images))
+    return loaded
+
+
+def _read(source: str | None, images: bool) -> QuestionSet:
     rows, folder = _rows(source or HUB_NAME, skip=[] if images else ["images", "image"])
     items: dict[str, Item] = {}
     questions: list[Question] = []
@@ -60,7 +69,7 @@ def load(source: str | None, *, images: bool) -> QuestionSet:
             raise row.error(f"duplicate id {name}. Give each item its own.")
         if name not in items:
             domain = row.label("domain", DOMAINS.get(name.split("_")[0], OTHER_DOMAIN))
-            paths = _images(row, folder) if images else ()
+            paths = _images(row, folder, required=images)
             items[name] = Item(name, domain, paths, str(row.fields.get("labels") or ""))
         asked = list(read_questions(row, name, counts.get(name, 0)))
         counts[name] = counts.get(name, 0) + len(asked)
@@ -68,11 +77,12 @@ def load(source: str | None, *, images: bool) -> QuestionSet:
     return QuestionSet(list(items.values()), questions)
 
 
-def _images(row: Row, folder: Path) -> tuple[str, ...]:
-    entries = row.entries("images") or row.entries("image")
-    if not entries:
-        raise row.error("no 'images' to caption. List the image files, or give captions instead.")
-    return tuple(image_path(entry, folder, row) for entry in entries)
+def _images(row: Row, folder: Path, *, required: bool) -> tuple[str, ...]:
+    with nullcontext() if required else suppress(InputError):
+        if not (entries := row.entries("images") or row.entries("image")):
+            raise row.error("no 'images' to caption. List the image files, or give captions.")
+        return tuple(image_path(entry, folder, row) for entry in entries)
+    return ()
 
 
 def _rows(source: str, skip: Sequence[str]) -> tuple[Iterator[Row], Path]:

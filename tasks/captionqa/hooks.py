@@ -1,30 +1,31 @@
 """What CaptionQA's YAML files name."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from more_itertools import map_reduce
 
-from tellback.tasks import mcqa
-from tellback.tasks.benchmark import Benchmark
-from tellback.tasks.captionqa import authors, data, prompts, scoring
-from tellback.tasks.captions import read_captions
+from tellback.tasks import mcqa, mcqa_report
+from tellback.tasks.benchmark import Benchmark, ItemView
+from tellback.tasks.captionqa import authors, data, export, prompts, scoring
+from tellback.tasks.captions import with_given_captions
 from tellback.tasks.definition import reading
 from tellback.tasks.documents import Doc, Documents
-from tellback.tasks.metrics import Metric, Outcome, per_group
+from tellback.tasks.metrics import Metric, Outcome, per_group, share
 from tellback.tasks.scored import Scored, Table
 
 
 def image_documents(options: data.CaptionQAOptions, inputs: bool) -> Documents:
-    instruction = prompts.caption_prompt(options)
+    prompt = prompts.prompt_inputs(options)
     return Documents(
         {"id": item.id, "cluster": item.id, "groups": {"domain": item.domain}, "target": ""}
-        | ({"inputs": {"images": list(item.images), "instruction": instruction}} if inputs else {})
-        for item in data.load(options.data, images=inputs).in_split(options.split)
+        | ({"inputs": {"images": list(item.images), **prompt}} if inputs else {})
+        for item in data.load(options, images=inputs).in_split(options.split)
     )
 
 
 def question_documents(options: data.CaptionQAOptions, inputs: bool) -> Documents:
-    loaded = data.load(options.data, images=False)
+    loaded = data.load(options, images=False)
     asked = map_reduce(
         prompts.shuffled(loaded.questions, options.yes_no), lambda doc: doc["cluster"]
     )
@@ -41,10 +42,8 @@ def question_documents(options: data.CaptionQAOptions, inputs: bool) -> Document
         notes.append("These are the public questions only, so this is not a leaderboard score.")
     if options.yes_no == "paper":
         notes.append("With yes_no=paper, scores are not comparable with the authors' script.")
-    if not inputs:
-        return Documents(docs, notes)
-    captions, caption_notes = read_captions(options, [item.id for item in items])
-    return Documents(mcqa.with_captions(docs, captions), notes + caption_notes)
+    bare = Documents(docs, notes)
+    return with_given_captions(bare, options, "captionqa_caption") if inputs else bare
 
 
 @reading
@@ -68,12 +67,12 @@ def outcome(doc: Doc, letters: Sequence[str | None]) -> Outcome:
 
 
 def metrics(docs: Sequence[Doc]) -> list[Metric]:
-    score = Metric("score")
+    score = share("score")
     return [
         score,
-        Metric("acc"),
-        Metric("cannot", higher_is_better=False),
-        Metric("unparsed", higher_is_better=False),
+        share("acc"),
+        share("cannot", higher_is_better=False),
+        share("unparsed", higher_is_better=False),
         *per_group(score, docs, "domain"),
         *per_group(score, docs, "category", infix="category_"),
     ]
@@ -91,4 +90,11 @@ BENCHMARK = Benchmark(
     tables=tables,
     summary=["score", "acc", "cannot", "unparsed"],
     read_native=authors.read_results,
+    export=export.submission,
+    figures=partial(mcqa_report.figures, right="acc"),
+    chance=mcqa_report.chance,
+    controls=mcqa_report.controls,
+    items=ItemView(mcqa_report.question, verdict=partial(mcqa_report.verdict, right="acc")),
+    must_match={"prompt": "simple", "prompt_text": None, "taxonomy": None},
+    question_media="image",
 )

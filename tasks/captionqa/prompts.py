@@ -1,4 +1,4 @@
-"""CaptionQA's caption prompts and option order. The quoted strings are the authors'."""
+"""CaptionQA's choice of a caption prompt, and its order of options."""
 
 import random
 import re
@@ -11,33 +11,20 @@ from tellback.tasks.options import user_path
 from tellback.tasks.taxonomy import read_aspects
 from tellback.utils.errors import InputError
 
-CAPTION_PROMPTS = {
-    "simple": "Describe this image in detail.",
-    "short": "Write a very short caption for the given image.",
-    "long": "Write a very long and detailed caption describing the given image as "
-    "comprehensively as possible.",
-}
-TAXONOMY_PROMPT = (
-    "Describe this image from the following perspectives. "
-    "Skip if no information applies to the specific aspect."
-)
 _AUXILIARY_VERB = re.compile(
     "(?:is|are|was|were|do|does|did|have|has|had|can|could|will|would|should|shall|may|might|must) "
 )
 
 
-def caption_prompt(options: CaptionQAOptions) -> str:
-    if options.prompt_text is not None:
-        if options.prompt or options.taxonomy:
-            raise InputError("The option prompt_text replaces prompt and taxonomy. Give only it.")
-        return options.prompt_text
+def prompt_inputs(options: CaptionQAOptions) -> Doc:
+    """What the caption task's template chooses its prompt by."""
+    if options.prompt_text is not None and (options.prompt or options.taxonomy):
+        raise InputError("The option prompt_text replaces prompt and taxonomy. Give only it.")
     name = options.prompt or ("taxonomy" if options.taxonomy else "simple")
     if (name == "taxonomy") != (options.taxonomy is not None):
         raise InputError("The options prompt=taxonomy and taxonomy=FILE go together. Give both.")
-    if options.taxonomy is None:
-        return CAPTION_PROMPTS[name]
-    aspects = read_aspects(user_path(options.taxonomy))
-    return "\n".join([TAXONOMY_PROMPT + "\n", *(f"- {aspect}" for aspect in aspects)])
+    aspects = read_aspects(user_path(options.taxonomy)) if options.taxonomy else []
+    return {"instruction": options.prompt_text, "prompt": name, "aspects": list(map(str, aspects))}
 
 
 def is_yes_no(question: Question, rule: str) -> bool:

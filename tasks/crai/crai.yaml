@@ -1,5 +1,6 @@
 task: crai
 include: ../defaults.yml
+tag: tellback_vision
 options: !function tellback.tasks.crai.data.CraiOptions
 documents: !function tellback.tasks.crai.hooks.documents
 doc_to_image: !function tellback.tasks.documents.images

@@ -1,5 +1,6 @@
 task: crai_dimensions
 include: crai.yaml
+tag: []
 doc_to_text: !function tellback.tasks.crai.hooks.dimension_prompts
 requests_per_document: 5
 generation_kwargs:

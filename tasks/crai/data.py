@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tellback.models.prompt import EXPECTED_OVER
 from tellback.tasks.crai.scoring import TOP_RATING, composite
 from tellback.tasks.crai.tables import read_dimensions
-from tellback.tasks.options import Options, user_path
+from tellback.tasks.definition import TaskDefinition
+from tellback.tasks.options import Options, PathOption, user_path
 from tellback.utils.errors import InputError, first_few, unknown
 from tellback.utils.records import Row, by_id, read_rows
 
@@ -17,13 +17,13 @@ _IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg")
 class CraiOptions(Options):
     split: str = "dev"
     culture: str = "Qatari"
-    rubric: str | None = None
+    rubric: PathOption = None
     expected: bool = False
 
-    def generation_kwargs(self, task_name: str) -> dict[str, Any]:
-        if self.expected and task_name != "crai_dimensions":
+    def generation_kwargs(self, task: TaskDefinition) -> dict[str, Any]:
+        if self.expected and task.requests_per_document == 1:
             raise InputError("The option `expected` belongs to crai_dimensions. Use that task.")
-        return {EXPECTED_OVER: list(range(TOP_RATING + 1))} if self.expected else {}
+        return {"expected_over": list(range(TOP_RATING + 1))} if self.expected else {}
 
 
 @dataclass(frozen=True)

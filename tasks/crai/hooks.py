@@ -4,13 +4,14 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from tellback.tasks.benchmark import Benchmark
-from tellback.tasks.crai import data, prompts, scoring
+from tellback.tasks.benchmark import Benchmark, ItemView
+from tellback.tasks.crai import data, prompts, report, scoring, submission
+from tellback.tasks.crai.calibration import command, fit
 from tellback.tasks.crai.scoring import DIMENSIONS, Scores
 from tellback.tasks.crai.tables import is_score_table, read_judgements, to_tsv
 from tellback.tasks.definition import reading
 from tellback.tasks.documents import Doc, Documents
-from tellback.tasks.metrics import Metric, Outcome
+from tellback.tasks.metrics import Metric, Outcome, share
 from tellback.tasks.scored import Replies, Scored, Table
 from tellback.utils.errors import first_few
 from tellback.utils.stats import COUNT, SPEARMAN
@@ -84,13 +85,13 @@ def metrics(_: Sequence[Doc]) -> list[Metric]:
     def agreement(suffix: str) -> list[Metric]:
         return [
             Metric(f"spearman{suffix}", SPEARMAN),
-            Metric(f"mae{suffix}", higher_is_better=False),
-            Metric(f"bias{suffix}", higher_is_better=None),
+            Metric(f"mae{suffix}", higher_is_better=False, bounds=(0, 1.1)),
+            Metric(f"bias{suffix}", higher_is_better=None, bounds=(-1.1, 1.1)),
         ]
 
     return [
         *agreement(""),
-        Metric("unparsed", higher_is_better=False),
+        share("unparsed", higher_is_better=False),
         Metric("n_unparsed", COUNT, higher_is_better=False, source="unparsed"),
         Metric("n_scored", COUNT, higher_is_better=None),
         *(metric for name in DIMENSIONS for metric in agreement(f"_{name}")),
@@ -124,9 +125,9 @@ def remarks(scored: Scored) -> list[str]:
     return notes
 
 
-def read_table(path: Path, docs: Documents) -> Replies | None:
+def read_table(path: Path, _: Documents) -> Replies | None:
     """A table's rows become the replies that the `crai` task would have read them from."""
-    if docs[0]["tellback"]["task"] != "crai" or not is_score_table(path):
+    if not is_score_table(path):
         return None
     return {name: [json.dumps(scores)] for name, scores in read_judgements(path).items()}
 
@@ -144,4 +145,13 @@ BENCHMARK = Benchmark(
     read_native=read_table,
     outputs=outputs,
     summary=["spearman", "mae", "bias", "unparsed", "n_scored"],
+    export=submission.of_run,
+    export_file=submission.of_file,
+    figures=report.figures,
+    chance=lambda _: 0.0,
+    controls=report.controls,
+    items=ItemView(lambda doc: doc["caption"], report.spell),
+    follow_up=command.after_run,
+    preparatory_splits=[fit.TRAIN_SPLIT],
+    is_private=True,
 )

@@ -1,16 +1,20 @@
 """The rules of a CRAI-Bench submission, and writing one that keeps them."""
 
+import io
 import re
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from tellback.tasks.benchmark import ExportFlags, Submission
+from tellback.tasks.crai import data
 from tellback.tasks.crai.scoring import Scores, composite
 from tellback.tasks.crai.tables import COLUMNS, SCORE_COLUMNS, read_dimensions, to_tsv
+from tellback.tasks.task_run import TaskRun
 from tellback.utils.errors import InputError, first_few
-from tellback.utils.files import replacing, write_text
 from tellback.utils.records import Row, by_id, read_rows
 
 TABLE_NAME, ARCHIVE_NAME = "predictions.tsv", "predictions.zip"
@@ -104,10 +108,31 @@ def tier_warnings(scores: Mapping[str, Scores]) -> list[str]:
     ]
 
 
-def write(scores: Mapping[str, Scores], folder: Path) -> dict[str, str]:
-    text = to_tsv(scores)
-    write_text(folder / TABLE_NAME, text)
-    with replacing(folder / ARCHIVE_NAME) as stream, zipfile.ZipFile(stream, "w") as archive:
+def of_run(run: TaskRun, flags: ExportFlags) -> Submission:
+    calibrated = None if flags.raw else run.output.file("calibrated")
+    table, options = calibrated or run.output.file("predictions"), run.entry.options
+    assert table is not None
+    made = of_file(
+        table, replace(flags, data=flags.data or options["data"], split=options["split"])
+    )
+    kind = f"These are the {'calibrated' if calibrated else 'raw'} scores."
+    return replace(made, notes=[made.notes[0], kind, *made.notes[1:]])
+
+
+def of_file(path: Path, flags: ExportFlags) -> Submission:
+    if flags.data is None or flags.split is None:
+        raise InputError(f"{path}: to check its ids, give --data and --split.")
+    ids = [t.id for t in data.load(data.split_folder(flags.data, flags.split), gold=False)]
+    scores = read_checked(path, ids, as_it_stands=flags.output is None)
+    if flags.snap_cs:
+        if flags.output is None:
+            raise InputError("--snap_cs changes the scores. Add --output_path for the new files.")
+        if path.resolve().parent == flags.output.resolve() and path.stem == "predictions":
+            raise InputError(f"{path}: would be overwritten. Choose another --output_path.")
+        scores = snapped(scores)
+    text, zipped = to_tsv(scores), io.BytesIO()
+    with zipfile.ZipFile(zipped, "w") as archive:
         archive.writestr(TABLE_NAME, text, zipfile.ZIP_DEFLATED)
-    read_checked(folder / ARCHIVE_NAME, list(scores), as_it_stands=True)
-    return {name: str(folder / name) for name in (TABLE_NAME, ARCHIVE_NAME)}
+    passed = f"All {len(ids)} items of {flags.split} keep the submission's rules."
+    files: dict[str, str | bytes] = {TABLE_NAME: text, ARCHIVE_NAME: zipped.getvalue()}
+    return Submission(len(ids), files, [passed, *tier_warnings(scores)])

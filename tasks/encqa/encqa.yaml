@@ -1,9 +1,23 @@
 task: encqa
 include: ../defaults.yml
+tag: [tellback_vision, tellback_public]
 options: !function tellback.tasks.options.Options
 documents: !function tellback.tasks.encqa.hooks.documents
+qualifier: !function tellback.tasks.encqa.hooks.qualifier
 doc_to_image: !function tellback.tasks.documents.images
-doc_to_text: !function tellback.tasks.encqa.hooks.direct_prompt
+# The paper's prompt (Mukherjee et al., arXiv:2508.04650), with its spaces before line breaks.
+doc_to_text: |
+  {% if answer_type == "multiple_choice" -%}
+  Answer using only a single word or letter from the options provided.
+  {%- elif answer_type == "numeric" -%}
+  Answer using only a single number.
+  {%- else -%}
+  Answer choosing only from the options provided, your answer should be just a simple comma separated list.
+  {%- endif %}{{ " " }}
+  {{ question }}
+  {%- if options %}
+  Options: {{ options | join(", ") }}
+  {%- endif %}
 generation_kwargs:
   until: []
   temperature: 0.0

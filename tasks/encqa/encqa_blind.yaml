@@ -1,5 +1,6 @@
 task: encqa_blind
 include: encqa.yaml
+tag: []
 documents: !function tellback.tasks.encqa.hooks.blind_documents
 doc_to_image: null
 metadata:

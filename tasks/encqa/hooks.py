@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from tellback.tasks.benchmark import Benchmark
+from tellback.tasks.benchmark import Benchmark, ItemView
 from tellback.tasks.definition import reading
 from tellback.tasks.documents import Doc, Documents, interleave
-from tellback.tasks.encqa import data, prompts, scoring
+from tellback.tasks.encqa import data, export, prompts, report, scoring
 from tellback.tasks.encqa.official import parse
-from tellback.tasks.metrics import Metric, Outcome, per_group
+from tellback.tasks.metrics import SHARE, Metric, Outcome, per_group, share
 from tellback.tasks.options import Options
 from tellback.tasks.scored import Scored, Table, estimate
 from tellback.utils.stats import MACRO_MEAN
@@ -18,7 +18,7 @@ _DIFFICULTIES = ("marks", "min_difference", "size")
 
 def documents(options: Options, inputs: bool) -> Documents:
     docs = [_document(question) for question in data.load(options.data, images=inputs)]
-    notes = [_GENERATED_NOTE] if any(doc.get("generated") for doc in docs) else []
+    notes = [_GENERATED_NOTE] if qualifier(docs) else []
     return Documents(interleave(docs, lambda doc: doc["groups"]["cell"]), notes)
 
 
@@ -52,13 +52,8 @@ def _document(question: data.ChartQuestion) -> Doc:
     )
 
 
-def direct_prompt(doc: Doc) -> str:
-    return prompts.prompt(doc["answer_type"], doc["question"], doc["options"])
-
-
-def chain_of_thought_prompt(doc: Doc) -> str:
-    suffix = prompts.CHAIN_OF_THOUGHT
-    return prompts.prompt(doc["answer_type"], doc["question"], doc["options"], suffix)
+def qualifier(docs: Sequence[Doc]) -> str | None:
+    return "generated charts" if any(doc.get("generated") for doc in docs) else None
 
 
 @reading
@@ -85,14 +80,14 @@ def outcome(doc: Doc, answers: Sequence[data.Answer | None]) -> Outcome:
 
 
 def metrics(docs: Sequence[Doc]) -> list[Metric]:
-    accuracy = Metric("acc")
+    accuracy = share("acc")
     return [
         accuracy,
-        Metric("acc_macro", MACRO_MEAN),
-        Metric("exact"),
-        Metric("smape", higher_is_better=False),
-        Metric("jaccard"),
-        Metric("unparsed", higher_is_better=False),
+        Metric("acc_macro", MACRO_MEAN, bounds=SHARE),
+        share("exact"),
+        Metric("smape", higher_is_better=False, bounds=(0, 2)),
+        share("jaccard"),
+        share("unparsed", higher_is_better=False),
         *per_group(accuracy, docs, "task"),
         *per_group(accuracy, docs, "encoding"),
     ]
@@ -105,9 +100,9 @@ def cell_table(scored: Scored) -> Table:
 
     cells, tasks, encodings = accuracy("cell"), accuracy("task"), accuracy("encoding")
     columns = _in_order(encodings, data.ENCODINGS)
-    overall = scored.values[f"acc,{scored.task.headline[1]}"]
+    overall = scored.values[f"acc,{scored.headline[1]}"]
     return Table(
-        title=f"Accuracy by task × encoding ({scored.task.headline[1]})",
+        title=f"Accuracy by task × encoding ({scored.headline[1]})",
         columns=["task", *columns, "all"],
         rows=[
             *(
@@ -134,8 +129,8 @@ def tables(scored: Scored) -> list[Table]:
 def remarks(scored: Scored) -> list[str]:
     numeric = [result for doc, result in scored.marked() if doc["answer_type"] == "numeric"]
     parsed = sum(result["smape"] is not None for result in numeric)
-    notes, name = [], scored.task.headline[1]
-    if scored.is_generated:
+    notes, name = [], scored.headline[1]
+    if qualifier(scored.docs):
         notes.append(_GENERATED_NOTE)
     if parsed < len(numeric):
         notes.append(
@@ -150,4 +145,9 @@ BENCHMARK = Benchmark(
     tables=tables,
     remarks=remarks,
     summary=["acc", "acc_macro", "exact", "smape", "jaccard", "unparsed"],
+    export=export.submission,
+    figures=report.figures,
+    chance=report.chance,
+    controls=report.controls,
+    items=ItemView(spell=report.spell, hidden_groups=["cell"]),
 )

@@ -6,29 +6,19 @@ from itertools import count, takewhile
 from pathlib import Path
 
 from more_itertools import map_reduce
-from pydantic import Field
 
 from tellback.tasks.captions import CaptionOptions
 from tellback.tasks.mcqa import Question, read_questions
-from tellback.tasks.options import user_path
-from tellback.utils import limits
+from tellback.tasks.options import FrameOptions, PathOption, user_path
 from tellback.utils.errors import InputError, first_few
 from tellback.utils.media import resolve_path
 from tellback.utils.records import Row, by_id, read_rows
-from tellback.utils.video import VIDEO_SUFFIXES, Sampling
-
-_DEFAULT_FRAMES, _DEFAULT_CAP = 8, 32
+from tellback.utils.video import VIDEO_SUFFIXES
 
 
-class VideoOptions(CaptionOptions):
-    videos: str | None = None
-    frames: int | None = Field(None, ge=1, le=limits.FRAMES)
-    fps: float | None = Field(None, gt=0, allow_inf_nan=False)
+class VideoOptions(CaptionOptions, FrameOptions):
+    videos: PathOption = None
     abstention: bool = False
-
-    @property
-    def sampling(self) -> Sampling:
-        return Sampling(self.frames or (_DEFAULT_CAP if self.fps else _DEFAULT_FRAMES), self.fps)
 
 
 @dataclass(frozen=True)
@@ -56,7 +46,10 @@ def data_file(options: VideoOptions) -> Path:
 
 
 def load(options: VideoOptions) -> list[Item]:
-    rows = list(read_rows(data_file(options), ["video"]))
+    return options.once("clips", lambda: _items(list(read_rows(data_file(options), ["video"]))))
+
+
+def _items(rows: list[Row]) -> list[Item]:
     if "a0" in rows[0].fields:
         return _next_qa(rows)
     return [

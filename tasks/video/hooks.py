@@ -2,21 +2,21 @@
 
 import random
 from collections.abc import Sequence
+from functools import partial
 
 from more_itertools import map_reduce
 
-from tellback.tasks import mcqa
-from tellback.tasks.benchmark import Benchmark
-from tellback.tasks.captions import read_captions
+from tellback.tasks import mcqa, mcqa_report
+from tellback.tasks.benchmark import Benchmark, ItemView
+from tellback.tasks.captions import with_given_captions
 from tellback.tasks.documents import Doc, Documents
-from tellback.tasks.metrics import Metric, Outcome, per_group
+from tellback.tasks.metrics import SHARE, Metric, Outcome, per_group, share
 from tellback.tasks.scored import Scored, Table
 from tellback.tasks.video import data, scoring
 from tellback.utils.media import LazyImage
 from tellback.utils.stats import RATIO, Estimator
 from tellback.utils.video import Sampling, sample_frames
 
-CAPTION_PROMPT = "These images are frames of one video, in order. Describe the video in detail."
 _DISAGREEMENTS_SHOWN = 5
 
 
@@ -31,7 +31,7 @@ def clip_documents(options: data.VideoOptions, inputs: bool) -> Documents:
             doc["inputs"] = {
                 "video": paths[doc["id"]],
                 "sampling": vars(options.sampling),
-                "instruction": options.prompt_text or CAPTION_PROMPT,
+                "instruction": options.prompt_text,
             }
     return docs
 
@@ -53,10 +53,11 @@ def question_documents(options: data.VideoOptions, inputs: bool) -> Documents:
             docs.append(doc | {"abstention": options.abstention, "reference": reference})
     questions = [question for item in items for question in item.questions]
     notes = mcqa.question_notes(questions, (item.labels for item in items), options.data)
-    if not (inputs or options.captions):
-        return Documents(docs, notes)
-    captions, caption_notes = read_captions(options, list(map_reduce(docs, lambda d: d["cluster"])))
-    return Documents(mcqa.with_captions(docs, captions), notes + caption_notes)
+    bare = Documents(docs, notes)
+    # BLEU and chrF need the captions even when saved replies are scored.
+    return (
+        with_given_captions(bare, options, "video_caption") if inputs or options.captions else bare
+    )
 
 
 def outcome(doc: Doc, letters: Sequence[str | None]) -> Outcome:
@@ -76,14 +77,18 @@ def outcome(doc: Doc, letters: Sequence[str | None]) -> Outcome:
 
 
 def metrics(docs: Sequence[Doc]) -> list[Metric]:
-    fidelity = Metric("fidelity")
-    listed = [fidelity, Metric("unparsed", higher_is_better=False)]
-    if docs[0]["abstention"]:
-        listed += [Metric("factuality"), Metric("coverage", source="fidelity"), Metric("f1", RATIO)]
-        listed.append(Metric("cannot", higher_is_better=False))
-    if any(doc["reference"] and "inputs" in doc for doc in docs):
-        listed.append(Metric("bleu", Estimator(scoring.bleu), source="captions"))
-        listed.append(Metric("chrf", Estimator(scoring.chrf), source="captions"))
+    fidelity = share("fidelity")
+    listed = [fidelity, share("unparsed", higher_is_better=False)]
+    if docs[0].get("abstention"):
+        listed += [
+            share("factuality"),
+            Metric("coverage", source="fidelity", bounds=SHARE),
+            Metric("f1", RATIO, bounds=SHARE),
+        ]
+        listed.append(share("cannot", higher_is_better=False))
+    if any(doc.get("reference") and "inputs" in doc for doc in docs):
+        listed.append(Metric("bleu", Estimator(scoring.bleu), source="captions", bounds=(0, 100)))
+        listed.append(Metric("chrf", Estimator(scoring.chrf), source="captions", bounds=(0, 100)))
     return listed + per_group(fidelity, docs, "category", infix="category_")
 
 
@@ -114,4 +119,15 @@ BENCHMARK = Benchmark(
     caption_task="video_caption",
     tables=tables,
     summary=["fidelity", "factuality", "coverage", "f1", "cannot", "unparsed", "bleu", "chrf"],
+    export=None,  # it has no leaderboard
+    figures=partial(mcqa_report.figures, right="fidelity"),
+    chance=mcqa_report.chance,
+    controls=mcqa_report.controls,
+    items=ItemView(
+        mcqa_report.question,
+        verdict=partial(mcqa_report.verdict, right="fidelity"),
+        pictures=lambda doc: sample_frames(doc["inputs"]["video"], Sampling(frames=2)),
+    ),
+    must_match={"prompt_text": None, "frames": None, "fps": None},
+    question_media="video",
 )

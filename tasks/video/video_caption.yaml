@@ -1,9 +1,13 @@
 task: video_caption
 include: ../defaults.yml
+tag: tellback_vision
 options: !function tellback.tasks.video.data.VideoOptions
 documents: !function tellback.tasks.video.hooks.clip_documents
 doc_to_image: !function tellback.tasks.video.hooks.frames
-doc_to_text: !function tellback.tasks.captions.instruction
+# The option `prompt_text` is the instruction.
+doc_to_text: >-
+  {{ inputs.instruction
+  or "These images are frames of one video, in order. Describe the video in detail." }}
 generation_kwargs:
   until: [] # the default would end a caption at its first blank line
   temperature: 0.0

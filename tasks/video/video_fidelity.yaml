@@ -1,11 +1,22 @@
 task: video_fidelity
 include: ../defaults.yml
+tag: tellback_reader
 options: !function tellback.tasks.video.data.VideoOptions
 documents: !function tellback.tasks.video.hooks.question_documents
 description: >-
   You are given a caption describing a video, and a question about the video.
   Answer with a SINGLE LETTER (A, B, C, ...), no explanation.
-doc_to_text: !function tellback.tasks.mcqa.reader_prompt
+doc_to_text: |-
+  Caption:
+  {{ inputs.caption }}
+
+  Question:
+  {{ question }}
+
+  Options:
+  {% for option in options %}{{ "ABCDEFGHIJKLMNOPQRSTUVWXYZ"[loop.index0] }}. {{ option }}
+  {% endfor %}
+  Answer:
 generation_kwargs:
   until: []
   temperature: 0.0

@@ -242,7 +242,7 @@ def test_repeated_arguments_name_several_checkpoints(encqa, serve, cli, tmp_path
 
 
 def test_a_file_that_is_no_run_is_refused(charts, tmp_path):
-    with pytest.raises(InputError, match="is no samples file"):
+    with pytest.raises(InputError, match="is not a samples file"):
         tellback.compare(
             charts("a"), write_lines(tmp_path / "p.jsonl", [{"id": 0, "response": "A"}])
         )

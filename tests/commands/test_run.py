@@ -65,9 +65,7 @@ def test_run_score_and_the_harness_agree(encqa, tmp_path):
     )
     harness, _ = stock("encqa", ScriptedLM(answer_charts), {"data": str(encqa)})
     assert result["metrics"] == {
-        k: None if v == "N/A" else v
-        for k, v in harness.items()
-        if "," in k and "_stderr_stderr" not in k
+        k: None if v == "N/A" else v for k, v in harness.items() if "," in k
     }
     assert (
         json.loads(next((tmp_path / "run").glob("results_*")).read_text())["results"]["encqa"]

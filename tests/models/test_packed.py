@@ -129,7 +129,7 @@ def test_vision_families(run, photos, tmp_path, family, monkeypatch):
     )
     assert run("crai", batch_size="auto", **given) == (expected, "packed")
     assert len(set(map(str, expected.values()))) == 3  # the images matter
-    assert len(encoded) == len({picture.key for picture in encoded})
+    assert 0 < len(encoded) == len({picture.key for picture in encoded})
 
 
 def test_the_expected_rating_follows_the_models_probabilities(run, photos, tmp_path):

@@ -15,7 +15,7 @@ from support.data import answer_charts, judge, name_colors, read_colors
 from support.models import ScriptedLM, load_tasks, stock
 from support.server import Raw
 from tellback import InputError
-from tellback.tasks.benchmark import benchmark_names, load_benchmark
+from tellback.tasks.registry import Registry
 
 TASKS = {
     "captionqa",
@@ -36,8 +36,8 @@ def served(server, **arguments):
 
 def test_the_exact_set_of_tasks_is_registered():
     manager = TaskManager(include_path=str(tellback.path()), include_defaults=False)
-    assert set(manager.all_tasks) == TASKS
-    assert {task for name in benchmark_names() for task in load_benchmark(name).all_tasks} == TASKS
+    assert set(manager.all_subtasks) == TASKS
+    assert {task for benchmark in Registry().benchmarks for task in benchmark.all_tasks} == TASKS
 
 
 def test_the_lm_eval_command_captions_then_reads(captionqa, serve, tmp_path):
@@ -62,7 +62,7 @@ def test_the_lm_eval_command_captions_then_reads(captionqa, serve, tmp_path):
     assert rescored == {
         key: None if value == "N/A" else value
         for key, value in logged["results"]["captionqa"].items()
-        if "," in key and "_stderr_stderr" not in key
+        if "," in key
     }
 
 

@@ -10,7 +10,8 @@ import pytest
 import tellback
 from support import REPOSITORY, command, read_lines, tiny
 from support.data import name_colors, read_colors
-from tellback.workers.local import LocalWorker, Team
+from tellback.workers.local import LocalWorker
+from tellback.workers.team import Team
 
 SERVED = "local-chat-completions"
 
@@ -35,7 +36,7 @@ def test_a_share_holds_whole_groups_and_its_own_pixels(captionqa, serve):
         def answer(self, job):
             dumped = pickle.dumps(job)
             assert str(captionqa).encode() not in dumped
-            shares.append([ask.id for ask in job.asks.values()])
+            shares.append([request.id for request in job.requests.values()])
             if len(shares) <= 2:
                 both_busy.wait()
             return super().answer(pickle.loads(dumped))

@@ -1,10 +1,10 @@
 """Is this reader, or this question set, fit to measure with?"""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from string import ascii_uppercase
-from typing import Any
+from typing import TypedDict
 
 from tellback.authoring.quiz import (
     SHUFFLES,
@@ -20,13 +20,46 @@ from tellback.tasks.documents import Doc
 from tellback.tasks.mcqa import is_cannot_answer, option_text
 from tellback.utils import stats
 
-Figures = dict[str, Any]
-
 LEAST_GAIN = 0.2
 LEAST_AGREEMENT = 0.7
 MOST_UNPARSED = 0.1
 MOST_POSITION_EXCESS = 0.2
 LEAST_ABSTENTION = 0.5
+
+
+class Estimate(TypedDict):
+    value: float
+    stderr: float | None
+
+
+class Position(TypedDict):
+    letter: str
+    excess: float
+
+
+class ReaderFigures(TypedDict):
+    reader: str
+    accuracy: dict[str, Estimate]
+    gain: Estimate
+    cannot_answer_on_empty: float
+    position: Position
+    shuffle_agreement: float
+    unparsed: float
+    questions_per_second: float | None
+    fit: bool
+    verdict: str
+
+
+class ReaderComparison(TypedDict):
+    agreement: float
+    unearned_credit: list[float]
+    more_lenient: str | None
+
+
+class QuestionFigures(TypedDict):
+    scores: dict[str, Estimate]
+    guessable: list[dict[str, str | int]]
+    notes: list[str]
 
 
 @dataclass(frozen=True)
@@ -47,7 +80,7 @@ def _share(flags: Sequence[float]) -> float:
     return stats.mean(flags) or 0.0
 
 
-def _estimate(values: Sequence[float], docs: Sequence[Doc]) -> Figures:
+def _estimate(values: Sequence[float], docs: Sequence[Doc]) -> Estimate:
     return {
         "value": _share(values),
         "stderr": stats.mean_stderr(values, [d["cluster"] for d in docs]),
@@ -63,7 +96,9 @@ def _agreement(answers: Sequence[Answers]) -> float:
     return _share([None not in same and len(set(same)) == 1 for same in picks])
 
 
-def audit_reader(quiz: Quiz, reader: ModelSpec, docs: Sequence[Doc]) -> tuple[Figures, Answers]:
+def audit_reader(
+    quiz: Quiz, reader: ModelSpec, docs: Sequence[Doc]
+) -> tuple[ReaderFigures, Answers]:
     """The reader's figures and verdict, and its answers from the true captions."""
     true = {doc["cluster"]: doc["inputs"]["caption"] for doc in docs}
     texts = list(true.values())
@@ -85,8 +120,8 @@ def audit_reader(quiz: Quiz, reader: ModelSpec, docs: Sequence[Doc]) -> tuple[Fi
         for doc, pick in zip(unaided.docs, unaided.picked, strict=True)
         if any(map(is_cannot_answer, doc["options"]))
     ]
-    spent = quiz.asker.spent["audit_true"]
-    figures: Figures = {
+    spent = quiz.dispatcher.usage["audit_true"]
+    figures: ReaderFigures = {
         "reader": reader.name,
         "accuracy": {n: _estimate(given[n].correct, docs) for n in ("true", "empty", "swapped")},
         "gain": _estimate(_differences(given["true"].correct, control), docs),
@@ -95,12 +130,15 @@ def audit_reader(quiz: Quiz, reader: ModelSpec, docs: Sequence[Doc]) -> tuple[Fi
         "shuffle_agreement": _agreement(shuffles),
         "unparsed": _share([letter is None for part in shuffles for letter in part.letters]),
         "questions_per_second": spent.sent / spent.seconds if spent.sent else None,
+        "fit": False,
+        "verdict": "",
     }
     faults = _faults(figures, clusters=len(true))
-    return figures | {"fit": not faults, "verdict": _verdict(figures, faults)}, given["true"]
+    figures["fit"], figures["verdict"] = not faults, _verdict(figures, faults)
+    return figures, given["true"]
 
 
-def _position_preference(answers: Sequence[Answers]) -> Figures:
+def _position_preference(answers: Sequence[Answers]) -> Position:
     """The letter that is picked most beyond how often it is right."""
     picked = Counter(letter for part in answers for letter in part.letters)
     right = Counter(doc["target"] for part in answers for doc in part.docs)
@@ -108,7 +146,7 @@ def _position_preference(answers: Sequence[Answers]) -> Figures:
     return {"letter": letter, "excess": (picked[letter] - right[letter]) / right.total()}
 
 
-def _faults(figures: Figures, clusters: int) -> list[str]:
+def _faults(figures: ReaderFigures, clusters: int) -> list[str]:
     from scipy.stats import t
 
     gain, position = figures["gain"], figures["position"]
@@ -125,7 +163,7 @@ def _faults(figures: Figures, clusters: int) -> list[str]:
     return [fault for failed, fault in checks if failed]
 
 
-def _verdict(figures: Figures, faults: Sequence[str]) -> str:
+def _verdict(figures: ReaderFigures, faults: Sequence[str]) -> str:
     if faults:
         return f"{figures['reader']} is unfit: {'; '.join(faults)}."
     abstains = figures["cannot_answer_on_empty"]
@@ -136,7 +174,7 @@ def _verdict(figures: Figures, faults: Sequence[str]) -> str:
     ) + (caveat if abstains < LEAST_ABSTENTION else "")
 
 
-def compare_readers(audits: Sequence[tuple[Figures, Answers]]) -> Figures:
+def compare_readers(audits: Sequence[tuple[ReaderFigures, Answers]]) -> ReaderComparison:
     """The more lenient reader gives more credit to captions that do not hold the answer."""
     unearned = [
         _share([figures["accuracy"][name]["value"] for name in ("empty", "swapped")])
@@ -152,7 +190,7 @@ def compare_readers(audits: Sequence[tuple[Figures, Answers]]) -> Figures:
 
 def audit_questions(
     quiz: Quiz, reader: ModelSpec, docs: Sequence[Doc], looker: tuple[ModelSpec, Media] | None
-) -> Figures:
+) -> QuestionFigures:
     """With captions this also gives their score, and with a VLM their gap to the media."""
     scores: dict[str, list[float]] = {}
     if looker is not None:
@@ -163,7 +201,8 @@ def audit_questions(
     scores["chance"] = [1 / len(doc["choices"]) for doc in docs]
     if "inputs" in docs[0]:
         read = zip(docs, quiz.read("audit_true", reader, docs), strict=True)
-        scores["caption"] = [quiz.task.outcome(d, [x])[quiz.task.headline[0]] for d, x in read]
+        metric = quiz.headline(docs)[0]
+        scores["caption"] = [quiz.task.outcome(d, [x])[metric] for d, x in read]
     if {"media", "caption"} <= scores.keys():
         scores["gap"] = _differences(scores["media"], scores["caption"])
     return {
@@ -177,10 +216,10 @@ def audit_questions(
     }
 
 
-def reader_rows(figures: Mapping[str, Any]) -> dict[str, Any]:
+def reader_rows(figures: ReaderFigures) -> dict[str, object]:
     """A reader's figures as the cells of one table column."""
 
-    def with_error(estimate: Figures) -> str:
+    def with_error(estimate: Estimate) -> str:
         return f"{estimate['value']:.3f} ± {estimate['stderr']:.3f}"
 
     position = figures["position"]

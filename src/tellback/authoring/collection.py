@@ -5,7 +5,7 @@ from pathlib import Path
 
 from more_itertools import map_reduce
 
-from tellback.tasks.saved import read_saved
+from tellback.tasks.captions import load_captions
 from tellback.utils.errors import InputError, first_few
 from tellback.utils.media import LazyImage, check_images, open_lazily
 from tellback.utils.video import VIDEO_SUFFIXES, Sampling, sample_frames
@@ -48,9 +48,9 @@ def collect(folder: Path, references: Path | None) -> Collection:
     files = {name: same[0].absolute() for name, same in named.items()}
     if references is None:
         return Collection(bool(clips), files, {}, [])
-    texts = read_saved(references, "caption").replies
+    texts = load_captions(references).texts
     keys = {n: next((k for k in (n, path.name) if k in texts), None) for n, path in files.items()}
-    matched = {name: texts[key][0].strip() for name, key in keys.items() if key}
+    matched = {name: texts[key].strip() for name, key in keys.items() if key}
     if not matched:
         raise InputError(f"{references}: no id is the name of a file in {folder}. Use their names.")
     lacking = [name for name in files if name not in matched]

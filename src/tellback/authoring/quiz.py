@@ -5,18 +5,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from string import ascii_uppercase
 
-from tellback.models.prompt import Prompt, decoding_settings
+from tellback.models.generation import Decoding
+from tellback.models.prompt import Prompt, Request
 from tellback.models.spec import ModelSpec
-from tellback.runner.dispatch import Asker
+from tellback.runner.dispatch import Dispatcher
 from tellback.tasks import mcqa
 from tellback.tasks.definition import TaskDefinition
 from tellback.tasks.documents import Doc
 from tellback.utils.answers import read_choice
 from tellback.utils.media import LazyImage
-from tellback.workers.local import Ask
 
 SHUFFLES = 3
-SHORT_REPLY = decoding_settings({"until": [], "max_gen_toks": 8})
+SHORT_REPLY = Decoding(max_gen_toks=8)
 Media = Mapping[str, Sequence[LazyImage]]  # by item
 Letters = list[str | None]
 
@@ -53,16 +53,17 @@ class BlindResult:
 
 @dataclass(frozen=True)
 class Quiz:
-    asker: Asker
+    dispatcher: Dispatcher
     task: TaskDefinition  # the reader's: its system message, decoding and way of reading replies
 
     def read(self, stage: str, reader: ModelSpec, docs: Sequence[Doc]) -> Letters:
-        system = self.task.config["description"]
-        asks = [Ask(d["id"], d["cluster"], Prompt(self.task.texts(d)[0], system)) for d in docs]
-        settings = decoding_settings(self.task.config["generation_kwargs"])
-        replies = self.asker.ask(stage, reader, asks, settings)
-        filter_name = self.task.headline[1]
-        return [self.task.read(filter_name, d, [r])[0] for d, r in zip(docs, replies, strict=True)]
+        requests = [request for doc in docs for request in self.task.requests(doc)]
+        decoding = Decoding.parse(self.task.config["generation_kwargs"])
+        replies = self.dispatcher.ask(stage, reader, requests, decoding)
+        return self.task.read(self.headline(docs)[1], docs, replies) if docs else []
+
+    def headline(self, docs: Sequence[Doc]) -> tuple[str, str]:
+        return self.task.headline(list(self.task.metrics(docs)))
 
     def guess_blind(self, reader: ModelSpec, docs: Sequence[Doc]) -> list[BlindResult]:
         """With no caption and no way to abstain. Guessable is right in two of three shuffles, or
@@ -85,14 +86,16 @@ class Quiz:
             f"{doc['question']}\n{mcqa.lettered(doc['options'])}\nAnswer with the letter."
             for doc in docs
         ]
-        asks = [about(media, d["cluster"], d["id"], t) for d, t in zip(docs, texts, strict=True)]
-        replies = self.asker.ask("look", model, asks, SHORT_REPLY)
+        requests = [
+            about(media, d["cluster"], d["id"], t) for d, t in zip(docs, texts, strict=True)
+        ]
+        replies = self.dispatcher.ask("look", model, requests, SHORT_REPLY)
         picks = [read_choice(r, doc["options"]) for doc, r in zip(docs, replies, strict=True)]
         return [None if pick is None else ascii_uppercase[pick] for pick in picks]
 
 
-def about(media: Media, item: str, name: str, text: str) -> Ask:
-    return Ask(name, item, Prompt(text, images=len(media[item])), media[item])
+def about(media: Media, item: str, name: str, text: str) -> Request:
+    return Request(name, item, Prompt(text, images=len(media[item])), media[item])
 
 
 def blind_alarm(results: Sequence[BlindResult]) -> list[str]:

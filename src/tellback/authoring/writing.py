@@ -1,9 +1,9 @@
 """Write questions and distractors with a VLM, and drop those that would measure nothing."""
 
 import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TypedDict
 
 from more_itertools import map_reduce
 
@@ -11,6 +11,7 @@ from tellback.authoring import drafts
 from tellback.authoring.collection import Collection
 from tellback.authoring.drafts import Draft
 from tellback.authoring.quiz import SHORT_REPLY, SHUFFLES, Media, Quiz, about, blind_alarm
+from tellback.models.generation import Decoding
 from tellback.models.spec import ModelSpec
 from tellback.tasks.documents import Doc
 from tellback.tasks.mcqa import Question, option_text, question_document
@@ -45,6 +46,12 @@ def as_document(draft: Draft) -> Doc:
     return question_document(question, random.Random(draft.id), abstention=False)
 
 
+class Check(TypedDict):
+    check: str
+    dropped: int
+    left: int
+
+
 @dataclass
 class Workshop:
     quiz: Quiz
@@ -52,9 +59,9 @@ class Workshop:
     reader: ModelSpec
     collection: Collection
     media: Media
-    settings: Mapping[str, Any]
+    decoding: Decoding
     drafts: list[Draft]
-    funnel: list[dict[str, Any]] = field(default_factory=list)
+    funnel: list[Check] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -101,13 +108,12 @@ class Workshop:
     def _ask(
         self, stage: str, asked: Sequence[Draft], prompt: Callable[[Draft], str]
     ) -> list[tuple[Draft, str]]:
-        asks = [about(self.media, draft.item, draft.id, prompt(draft)) for draft in asked]
-        replies = self.quiz.asker.ask(stage, self.model, asks, dict(self.settings))
-        cut_off = set(self.quiz.asker.spent[stage].cut_off)
+        requests = [about(self.media, draft.item, draft.id, prompt(draft)) for draft in asked]
+        replies = self.quiz.dispatcher.ask(stage, self.model, requests, self.decoding)
         usable = []
         for draft, reply in zip(asked, replies, strict=True):
-            draft.replies[stage] = reply
-            usable.append((draft, drafts.without_cut_end(reply) if draft.id in cut_off else reply))
+            draft.replies[stage] = reply.text
+            usable.append((draft, drafts.without_cut_end(reply) if reply.cut_off else reply))
         return usable
 
     def _drop(self, reason: str, fault: Callable[[Draft], str | None]) -> None:
@@ -139,8 +145,8 @@ class Workshop:
 
     def _drop_true_distractors(self) -> None:
         pairs = [(draft, option) for draft in self.kept for option in draft.distractors]
-        asks = [about(self.media, d.item, d.id, drafts.truth_prompt(d, o)) for d, o in pairs]
-        replies = self.quiz.asker.ask("check", self.model, asks, SHORT_REPLY)
+        requests = [about(self.media, d.item, d.id, drafts.truth_prompt(d, o)) for d, o in pairs]
+        replies = self.quiz.dispatcher.ask("check", self.model, requests, SHORT_REPLY)
         faults = {
             draft.id: f"asked whether {option!r} is true, the model said {reply.strip()!r}"
             for (draft, option), reply in zip(pairs, replies, strict=True)

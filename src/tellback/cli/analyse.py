@@ -2,14 +2,16 @@
 
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Context, Option
 
 import tellback
+from tellback.analysis.comparison import Comparison
 from tellback.cli import flags
-from tellback.cli.output import emit, printable, show_calibration, show_sections
+from tellback.cli.output import emit, printable, show_sections, show_summary
 from tellback.commands.compare import formatted
+from tellback.commands.export import Exported
 
 _Runs = Annotated[
     list[Path], Argument(metavar="RUN...", help="Run folders, or outputs of lm_eval --log_samples.")
@@ -21,7 +23,10 @@ def calibrate(
     data: Annotated[Path, Option("--data", help="The folder of splits, with human scores.")],
     apply: Annotated[
         list[Path],
-        Option("--apply", help="A judge's TSV or run folder for the split; one a judge."),
+        Option(
+            "--apply",
+            help="A judge's TSV or run folder for the split; repeat this flag once for each judge.",
+        ),
     ],
     train: Annotated[
         list[Path] | None, Option("--train", help="The same for train, in the same order.")
@@ -39,7 +44,7 @@ def calibrate(
     as_json: flags.Json = False,
 ) -> None:
     """Fit a CRAI judge to human scores, and show it beside its controls."""
-    emit(partial(tellback.calibrate, **flags.keywords(context)), show_calibration, as_json=as_json)
+    emit(partial(tellback.calibrate, **flags.keywords(context)), show_summary, as_json=as_json)
 
 
 def export(
@@ -51,11 +56,12 @@ def export(
     task: flags.Task = None,
     snap_cs: Annotated[bool, Option("--snap_cs", help="Move CRAI's CS to its five tiers.")] = False,
     raw: Annotated[bool, Option("--raw", help="A CRAI run's scores before calibration.")] = False,
+    include_path: flags.IncludePath = None,
     as_json: flags.Json = False,
 ) -> None:
     """Write checked submission files. Without --output_path, only check."""
 
-    def show(exported: Any) -> None:
+    def show(exported: Exported | list[Exported]) -> None:
         for one in exported if isinstance(exported, list) else [exported]:
             show_sections(one)
 
@@ -73,35 +79,45 @@ def compare(
     output_path: Annotated[
         Path | None, Option("--output_path", help="A .md, .csv, .tex or .json file to write.")
     ] = None,
+    include_path: flags.IncludePath = None,
     as_json: flags.Json = False,
 ) -> None:
     """Paired differences between checkpoints, with intervals that respect clusters."""
 
-    def show(compared: Any) -> None:
+    def show(compared: Comparison) -> None:
         if text_format in (None, "table") or output_path:
             show_sections(compared)
         else:
             print(printable(formatted(compared, str(text_format)).replace("\r", "")), end="")
 
-    settings: dict[str, Any] = {"allow_different": allow_different, "format": text_format}
-    emit(
-        partial(tellback.compare, runs, output_path=output_path, **settings), show, as_json=as_json
-    )
+    work = partial(tellback.compare, runs, allow_different=allow_different, format=text_format)
+    emit(partial(work, output_path=output_path, include_path=include_path), show, as_json=as_json)
 
 
 def report(
     runs: _Runs,
     output_path: Annotated[Path, Option("--output_path", help="The HTML file to write.")],
-    include_crai_data: Annotated[
-        bool, Option("--include_crai_data", help="Embed CRAI's images, captions and gold labels.")
+    private: Annotated[
+        bool,
+        Option(
+            "--include_private_data",
+            "--include_crai_data",
+            help="Embed the images, texts and labels of private data, such as CRAI's.",
+        ),
     ] = False,
+    include_path: flags.IncludePath = None,
     as_json: flags.Json = False,
 ) -> None:
     """Write one HTML page, which works offline, for one run or several."""
 
     def work() -> str:
         return str(
-            tellback.report(runs, output_path=output_path, include_crai_data=include_crai_data)
+            tellback.report(
+                runs,
+                output_path=output_path,
+                include_private_data=private,
+                include_path=include_path,
+            )
         )
 
     emit(work, print, as_json=as_json)

@@ -63,6 +63,7 @@ def audit_reader(
     device: flags.Device = None,
     limit: flags.Limit = None,
     output_path: flags.OptionalFolder = None,
+    include_path: flags.IncludePath = None,
     as_json: flags.Json = False,
 ) -> None:
     """Measure a reader with true, empty and swapped captions, and call it fit or unfit."""
@@ -84,6 +85,7 @@ def audit_questions(
     device: flags.Device = None,
     limit: flags.Limit = None,
     output_path: flags.OptionalFolder = None,
+    include_path: flags.IncludePath = None,
     as_json: flags.Json = False,
 ) -> None:
     """List the questions that can be guessed blind; with a VLM, give the caption's gap."""

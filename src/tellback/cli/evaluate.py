@@ -11,11 +11,11 @@ import tellback
 from tellback.cli import flags
 from tellback.cli.output import emit, say, show_results
 from tellback.runner.result import Result
-from tellback.tasks.benchmark import benchmark_names
+from tellback.tasks.registry import BUILT_IN
 from tellback.utils.errors import InputError, RunError
 from tellback.workers import torchrun
 
-_BENCHMARKS = ", ".join(benchmark_names())
+_BENCHMARKS = f"{', '.join(BUILT_IN)}, or one from --include_path or an installed package."
 _PER_BENCHMARK = ("captions", "data", "split")
 _EACH = " With several benchmarks: BENCHMARK=VALUE, repeated."
 
@@ -41,13 +41,17 @@ def run(
     reader: flags.Reader = None,
     reader_args: flags.ReaderArgs = None,
     captions: Annotated[
-        list[str] | None, Option("--captions", help="Read these; caption nothing." + _EACH)
+        list[str] | None,
+        Option(
+            "--captions",
+            help="Read the captions in this file or run folder instead of captioning." + _EACH,
+        ),
     ] = None,
     data: Annotated[
         list[str] | None, Option("--data", help="A file, folder or hub name." + _EACH)
     ] = None,
     split: Annotated[
-        list[str] | None, Option("--split", help="A CaptionQA domain or a CRAI split." + _EACH)
+        list[str] | None, Option("--split", help="A split or a domain of the data." + _EACH)
     ] = None,
     task: Annotated[
         list[str] | None, Option("--task", help="A variant, such as encqa_cot; may be repeated.")
@@ -83,11 +87,14 @@ def run(
     workers: Annotated[
         int | None, Option("--workers", help="Ray workers, each with its own copy of the model.")
     ] = None,
+    include_path: flags.IncludePath = None,
     as_json: flags.Json = False,
 ) -> None:
     """Run all stages of one or more benchmarks. Run it again to resume."""
     given = flags.keywords(context)
-    given |= {name: flags.per_benchmark(given[name], f"--{name}") for name in _PER_BENCHMARK}
+    given |= {
+        name: flags.per_benchmark(given[name], f"--{name}", benchmark) for name in _PER_BENCHMARK
+    }
     launched = torchrun.is_launched()
     if workers is not None and launched:
         raise InputError("--workers starts Ray workers. Leave it out under torchrun.")
@@ -97,7 +104,7 @@ def run(
         given["workers"] = team
         work = partial(tellback.run, **given)
         results = emit(work, show_results, as_json=as_json)
-    if isinstance(results, dict) and isinstance(failed := results.get("failed"), dict) and failed:
+    if not isinstance(results, list) and "failed" in results and (failed := results["failed"]):
         raise RunError(" ".join(f"{name} failed: {why}" for name, why in failed.items()))
 
 
@@ -113,6 +120,7 @@ def score(
     option: flags.TaskOptions = None,
     metadata: flags.Metadata = None,
     output_path: flags.OptionalFolder = None,
+    include_path: flags.IncludePath = None,
     as_json: flags.Json = False,
 ) -> None:
     """Score saved replies, with no model."""

@@ -1,12 +1,13 @@
 """Flags that several commands share. Those that the harness has keep its spelling."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Context, Option
 
-from tellback.tasks.benchmark import benchmark_names
 from tellback.tasks.options import options_in
+from tellback.tasks.registry import BUILT_IN
 from tellback.utils.arguments import parse_arguments
 from tellback.utils.errors import InputError
 
@@ -31,7 +32,7 @@ Limit = Annotated[
 ]
 Seed = Annotated[int, Option("--seed", help="Seed for everything random.")]
 Data = Annotated[str | None, _text("--data", "A file, folder or hub name to use.", "PATH")]
-Split = Annotated[str | None, _text("--split", "A CaptionQA domain or a CRAI split.")]
+Split = Annotated[str | None, _text("--split", "A split or a domain of the data.")]
 TaskOptions = Annotated[
     list[str] | None, _text("--option", "A task option; may be repeated.", "[BENCHMARK.]NAME=VALUE")
 ]
@@ -46,6 +47,10 @@ Alpha = Annotated[
 ]
 Covariate = Annotated[
     str | None, _text("--covariate", "The column that the control knows. [default: version]")
+]
+IncludePath = Annotated[
+    list[Path] | None,
+    _text("--include_path", "A folder that holds benchmarks of your own; may be repeated.", "DIR"),
 ]
 Json = Annotated[bool, Option("--json", help="Print one JSON value and nothing else.")]
 
@@ -62,10 +67,13 @@ def _task_options(pairs: list[str] | None, metadata: str | None) -> dict[str, An
     return options
 
 
-def per_benchmark(values: list[str] | None, flag: str) -> str | dict[str, str] | None:
+def per_benchmark(
+    values: list[str] | None, flag: str, typed: Sequence[str]
+) -> str | dict[str, str] | None:
     """One value, or several written as BENCHMARK=VALUE."""
+    known = {*BUILT_IN, *(name for entry in typed for name in entry.split(","))}
     parts = [value.partition("=") for value in values or []]
-    named = {name: value for name, equals, value in parts if equals and name in benchmark_names()}
+    named = {name: value for name, equals, value in parts if equals and name in known}
     if len(named) == len(parts):
         return named or None
     if values and len(values) == 1:

@@ -3,17 +3,18 @@
 import json
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import redirect_stdout
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from rich import box
 from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from tellback.tasks.scored import Table
-from tellback.utils.tables import cell
+from tellback.runner.result import Result, Sweep
+from tellback.tasks.benchmark import Summary
+from tellback.utils.tables import Printable, Table, cell
 
 T = TypeVar("T")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -46,7 +47,7 @@ def show_table(table: Table) -> None:
     shown = RichTable(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
     for index, name in enumerate(table["columns"]):
         numeric = any(isinstance(row[index], int | float) for row in table["rows"])
-        heading = Text(printable(name.replace("color_", "color ")))
+        heading = Text(printable(name))
         shown.add_column(heading, justify="right" if numeric else "left", overflow="fold")
     for row in table["rows"]:
         shown.add_row(*(Text(printable(cell(value))) for value in row))
@@ -54,7 +55,7 @@ def show_table(table: Table) -> None:
     console().print(shown)
 
 
-def show_sections(result: Mapping[str, Any]) -> None:
+def show_sections(result: Printable) -> None:
     """The tables, verdict, notes and files that any command's result may have."""
     for table in result["tables"]:
         show_table(table)
@@ -64,25 +65,26 @@ def show_sections(result: Mapping[str, Any]) -> None:
         say(note if loud else f"Note: {note}", "bold red" if loud else "")
     for path in result["files"].values():
         say(f"Wrote {path}", "dim")
-    if "verdict" in result:
-        say(result["verdict"], "bold")
+    if verdict := result.get("verdict"):
+        say(str(verdict), "bold")
 
 
-def show_calibration(result: Mapping[str, Any]) -> None:
-    say(f"\ncrai calibration · {result['split']} · n = {result['n']}", "bold")
-    show_sections(result)
+def show_summary(summary: Summary) -> None:
+    say(f"\n{summary['title']}", "bold")
+    show_sections(summary)
 
 
-def show_results(results: Any) -> None:
-    """One result, a list of them, or several checkpoints' with their comparison."""
-    if "runs" in results:
+def show_results(results: Result | list[Result] | Sweep) -> None:
+    if isinstance(results, list):
+        for result in results:
+            show_results(result)
+    elif "runs" in results:
         show_results(results["runs"])
-        show_sections({"tables": [], "notes": []} | results)
-        return
-    for result in results if isinstance(results, list) else [results]:
-        model = f" · {result['model']}" if "model" in result else ""
-        headline = f"{result['headline']} = {cell(result['metrics'][result['headline']])}"
-        say(f"\n{result['title']}{model} · n = {result['n']} · {headline}", "bold")
-        show_sections(result)
-        if "calibration" in result:
-            show_calibration(result["calibration"])
+        show_sections(results)
+    else:
+        model = f" · {results['model']}" if "model" in results else ""
+        headline = f"{results['headline']} = {cell(results['metrics'][results['headline']])}"
+        say(f"\n{results['title']}{model} · n = {results['n']} · {headline}", "bold")
+        show_sections(results)
+        if "calibration" in results:
+            show_summary(results["calibration"])

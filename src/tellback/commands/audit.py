@@ -3,23 +3,26 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NotRequired
 
 from tellback.authoring import audit
 from tellback.authoring.quiz import SHUFFLES, Quiz, captioned
+from tellback.models.arguments import ModelArguments
 from tellback.models.checks import check_spec
 from tellback.models.spec import ModelSpec
-from tellback.runner.dispatch import asking_in
-from tellback.runner.specs import Specs
-from tellback.tasks.benchmark import Benchmark, load_benchmark
+from tellback.runner.dispatch import dispatching
+from tellback.runner.selection import Selection, share_out
+from tellback.tasks.benchmark import Benchmark
 from tellback.tasks.documents import Doc, items_digest
+from tellback.tasks.mcqa_report import AUDIT_FILE
 from tellback.tasks.options import Options, user_path
-from tellback.tasks.scored import Table
+from tellback.tasks.registry import IncludePath, Registry
 from tellback.utils.arguments import Arguments
 from tellback.utils.errors import InputError
 from tellback.utils.files import write_json
 from tellback.utils.media import check_images
 from tellback.utils.records import read_rows
+from tellback.utils.tables import Printable, Table
 
 
 @dataclass(frozen=True)
@@ -30,15 +33,38 @@ class _QuestionSet:
     notes: list[str]
 
 
-def _load(name: str | None, options: Mapping[str, Any], limit: float | None) -> _QuestionSet:
-    benchmark = load_benchmark(name or _benchmark_of(options.get("data")))
+class ReaderAudit(Printable):
+    benchmark: str
+    n: int
+    fit: bool
+    readers: list[audit.ReaderFigures]
+    comparison: NotRequired[audit.ReaderComparison]
+    verdict: str
+
+
+class QuestionAudit(audit.QuestionFigures, Printable):
+    benchmark: str
+    n: int
+    verdict: str
+
+
+def _load(
+    name: str | None,
+    registry: Registry,
+    limit: float | None,
+    options: Mapping[str, Any] | None,
+    **flags: Any,
+) -> _QuestionSet:
+    data = flags["data"] or (options or {}).get("data")
+    benchmark = registry.find(name) if name else registry.for_media(_media_of(data))
     if benchmark.caption_task is None:
-        raise InputError(f"{benchmark.name} has no reader to audit. Give captionqa or video.")
+        raise InputError(f"{benchmark.name} has no reader to audit. Give one that reads captions.")
     if limit is not None and limit < 1:
         raise InputError(f"--limit is {limit}. Give a number of questions.")
     task = benchmark.task()
-    parsed = task.options.parse(options)
-    loaded = task.documents(parsed, inputs=options.get("captions") is not None)
+    share_out([selection := Selection(benchmark)], options, **flags)
+    parsed = task.options.parse(given := selection.options_of(task.name))
+    loaded = task.documents(parsed, inputs="captions" in given)
     docs: list[Doc] = loaded[: None if limit is None else int(limit)]
     references = {doc["cluster"]: doc["reference"] for doc in docs if doc.get("reference")}
     if "inputs" not in docs[0] and all(doc["cluster"] in references for doc in docs):
@@ -47,12 +73,12 @@ def _load(name: str | None, options: Mapping[str, Any], limit: float | None) -> 
     return _QuestionSet(benchmark, parsed, docs, loaded.notes)
 
 
-def _benchmark_of(data: str | Path | None) -> str:
+def _media_of(data: str | Path | None) -> str:
     path = user_path(data or "")
     file = path / "questions.jsonl" if path.is_dir() else path
     if data is None or not file.is_file():
-        return "captionqa"
-    return "video" if "video" in next(read_rows(file, ["question"])).fields else "captionqa"
+        return "image"
+    return "video" if "video" in next(read_rows(file, ["question"])).fields else "image"
 
 
 def _checked_reader(spec: ModelSpec | None) -> ModelSpec:
@@ -60,10 +86,6 @@ def _checked_reader(spec: ModelSpec | None) -> ModelSpec:
         raise InputError("An audit needs a reader. Add --reader hf --reader_args pretrained=NAME.")
     check_spec(spec, shows_images=False)
     return spec
-
-
-def _options(options: Mapping[str, Any] | None, **flags: Any) -> dict[str, Any]:
-    return dict(options or {}) | {name: value for name, value in flags.items() if value is not None}
 
 
 def audit_reader(
@@ -80,20 +102,21 @@ def audit_reader(
     device: str | None = None,
     limit: float | None = None,
     output_path: str | Path | None = None,
-) -> dict[str, Any]:
+    include_path: IncludePath = None,
+) -> ReaderAudit:
     """Measure a reader on a question set whose captions are known to be true."""
-    loaded = _load(benchmark, _options(options, data=data, captions=captions), limit)
+    loaded = _load(benchmark, Registry(include_path), limit, options, data=data, captions=captions)
     if "inputs" not in loaded.docs[0]:
         raise InputError("Auditing a reader needs true captions. Give them with --captions.")
     if len({doc["inputs"]["caption"] for doc in loaded.docs}) < 2:
         raise InputError("Swapping captions takes two different ones. Add items or raise --limit.")
-    specs = Specs(batch_size, device)
-    second = specs.reader(second_reader, second_reader_args, "second_reader")
+    shared = ModelArguments(batch_size, device)
+    second = shared.reader(second_reader, second_reader_args, "second_reader")
     readers = [
-        _checked_reader(s) for s in [specs.reader(reader, reader_args), *filter(None, [second])]
+        _checked_reader(s) for s in [shared.reader(reader, reader_args), *filter(None, [second])]
     ]
-    with asking_in(user_path(output_path) if output_path else None) as asker:
-        quiz = Quiz(asker, loaded.benchmark.task())
+    with dispatching(user_path(output_path) if output_path else None) as dispatcher:
+        quiz = Quiz(dispatcher, loaded.benchmark.task())
         audits = [audit.audit_reader(quiz, spec, loaded.docs) for spec in readers]
     figures = [own for own, _ in audits]
     columns = [audit.reader_rows(own) for own in figures]
@@ -102,8 +125,16 @@ def audit_reader(
         columns=["measure", *(own["reader"] for own in figures)],
         rows=[[name, *(column[name] for column in columns)] for name in columns[0]],
     )
-    result: dict[str, Any] = {"benchmark": loaded.benchmark.name, "n": len(loaded.docs)}
-    result |= {"fit": figures[0]["fit"], "readers": figures, "notes": list(loaded.notes)}
+    result = ReaderAudit(
+        benchmark=loaded.benchmark.name,
+        n=len(loaded.docs),
+        fit=figures[0]["fit"],
+        readers=figures,
+        verdict="\n".join(own["verdict"] for own in figures),
+        tables=[table],
+        notes=list(loaded.notes),
+        files={},
+    )
     if second is not None:
         both = result["comparison"] = audit.compare_readers(audits)
         credit = " against ".join(f"{share:.0%}" for share in both["unearned_credit"])
@@ -112,8 +143,7 @@ def audit_reader(
             f"{both['more_lenient'] or 'Neither'} is the more lenient (right with an empty or "
             f"swapped caption: {credit})."
         )
-    verdict = "\n".join(own["verdict"] for own in figures)
-    return result | {"verdict": verdict, "tables": [table], "files": {}}
+    return result
 
 
 def audit_questions(
@@ -131,38 +161,43 @@ def audit_questions(
     device: str | None = None,
     limit: float | None = None,
     output_path: str | Path | None = None,
-) -> dict[str, Any]:
+    include_path: IncludePath = None,
+) -> QuestionAudit:
     """List the questions that can be guessed blind; with a VLM, score the media itself."""
-    loaded = _load(benchmark, _options(options, data=data, captions=captions), limit)
-    specs, looker = Specs(batch_size, device), None
-    guesser = _checked_reader(specs.reader(reader, reader_args))
-    if vlm := specs.model(model, model_args, processor_args):
+    loaded = _load(benchmark, Registry(include_path), limit, options, data=data, captions=captions)
+    shared, looker = ModelArguments(batch_size, device), None
+    guesser = _checked_reader(shared.reader(reader, reader_args))
+    if vlm := shared.model(model, model_args, processor_args):
         task = loaded.benchmark.task(loaded.benchmark.caption_task)
         asked = {doc["cluster"] for doc in loaded.docs}
         items = task.documents(loaded.options, inputs=True)
         looker = vlm, {item["id"]: task.images(item) for item in items if item["id"] in asked}
         check_images(image for images in looker[1].values() for image in images)
         check_spec(vlm, shows_images=True)
-    with asking_in(user_path(output_path) if output_path else None) as asker:
+    with dispatching(user_path(output_path) if output_path else None) as dispatcher:
         found = audit.audit_questions(
-            Quiz(asker, loaded.benchmark.task()), guesser, loaded.docs, looker
+            Quiz(dispatcher, loaded.benchmark.task()), guesser, loaded.docs, looker
         )
     if output_path:  # a report of the run in this folder shows the blind score as a control
-        record = found | {"items": items_digest(loaded.docs), "reader": guesser.name}
-        write_json(user_path(output_path) / "audit_questions.json", record)
+        record = {**found, "items": items_digest(loaded.docs), "reader": guesser.name}
+        write_json(user_path(output_path) / AUDIT_FILE, record)
     scores = Table(
         title="Score from each source (gap: media minus caption)",
         columns=["source", "score", "stderr"],
-        rows=[[name, *estimate.values()] for name, estimate in found["scores"].items()],
+        rows=[[name, own["value"], own["stderr"]] for name, own in found["scores"].items()],
     )
     guessable = Table(
         title="Guessable with no caption",
         columns=["id", "question", f"right of {SHUFFLES}"],
         rows=[list(question.values()) for question in found["guessable"]],
     )
-    return {"benchmark": loaded.benchmark.name, "n": len(loaded.docs), **found} | {
-        "verdict": f"{len(guessable['rows'])} of {len(loaded.docs)} questions were guessed blind.",
-        "tables": [table for table in (guessable, scores) if table["rows"]],
-        "notes": loaded.notes + found["notes"],
-        "files": {},
-    }
+    return QuestionAudit(
+        benchmark=loaded.benchmark.name,
+        n=len(loaded.docs),
+        scores=found["scores"],
+        guessable=found["guessable"],
+        verdict=f"{len(guessable['rows'])} of {len(loaded.docs)} questions were guessed blind.",
+        tables=[table for table in (guessable, scores) if table["rows"]],
+        notes=loaded.notes + found["notes"],
+        files={},
+    )

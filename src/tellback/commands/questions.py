@@ -1,31 +1,41 @@
 """`tellback questions`: a validated question set from one's own clips or images."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import asdict
 from hashlib import sha256
 from pathlib import Path
-from typing import Any
+from typing import Any, NotRequired
 
 from more_itertools import map_reduce
 
 from tellback.authoring.collection import collect
 from tellback.authoring.drafts import DEFAULT_ASPECTS
 from tellback.authoring.quiz import Quiz
-from tellback.authoring.writing import MOST_CALLS, Workshop, as_document, plan_drafts
+from tellback.authoring.writing import MOST_CALLS, Check, Workshop, as_document, plan_drafts
+from tellback.models.arguments import ModelArguments
 from tellback.models.checks import check_spec
-from tellback.models.prompt import decoding_settings
-from tellback.runner.dispatch import Spending, asking_in
-from tellback.runner.specs import Specs
-from tellback.tasks.definition import load_definition
-from tellback.tasks.options import user_path
-from tellback.tasks.scored import Table
+from tellback.models.generation import Decoding
+from tellback.runner.dispatch import dispatching
+from tellback.runs.entry import Usage
+from tellback.tasks.options import FrameOptions, user_path
+from tellback.tasks.registry import Registry
 from tellback.tasks.taxonomy import read_aspects
-from tellback.tasks.video.data import VideoOptions
 from tellback.utils.arguments import Arguments, parse_arguments
 from tellback.utils.errors import InputError, RunError
 from tellback.utils.files import file_digest, to_json, write_json, write_json_lines, write_text
+from tellback.utils.tables import Printable, Table
 from tellback.utils.text import read_json
+
+
+class QuestionSet(Printable):
+    benchmark: str
+    items: int
+    drafts: int
+    calls: NotRequired[dict[str, int]]  # of a dry run, which has none of those below
+    kept: NotRequired[int]
+    funnel: NotRequired[list[Check]]
+    spent: NotRequired[dict[str, dict[str, int | None]]]
 
 
 def questions(
@@ -47,52 +57,52 @@ def questions(
     device: str | None = None,
     seed: int = 1234,
     dry_run: bool = False,
-) -> dict[str, Any]:
+) -> QuestionSet:
     """Write `questions.jsonl`, which `video` or `captionqa` runs unchanged, and its rejects."""
     if per_item < 1:
         raise InputError(f"--per_item is {per_item}. Give 1 or more.")
     collection = collect(user_path(media), user_path(references) if references else None)
-    sampling = VideoOptions.parse({"frames": frames, "fps": fps}).sampling
+    sampling = FrameOptions.parse({"frames": frames, "fps": fps}).sampling
     drafts = plan_drafts(list(collection.files), _aspects(taxonomy), per_item)
-    result: dict[str, Any] = {
-        "benchmark": "video" if collection.is_video else "captionqa",
-        "items": len(collection.files),
-        "drafts": len(drafts),
-    }
+    benchmark = Registry().for_media(collection.noun)
+    result = QuestionSet(
+        benchmark=benchmark.name,
+        items=len(collection.files),
+        drafts=len(drafts),
+        tables=[],
+        notes=collection.notes,
+        files={},
+    )
     if dry_run:
         calls = {stage: each * len(drafts) for stage, each in MOST_CALLS.items()}
         rows: list[list[Any]] = [*map(list, calls.items()), ["all", sum(calls.values())]]
         table = Table(
             title="Calls, if no draft is dropped", columns=["stage", "at most"], rows=rows
         )
-        return result | {"calls": calls, "tables": [table], "notes": collection.notes, "files": {}}
+        return result | {"calls": calls, "tables": [table]}
 
-    specs = Specs(batch_size, device)
+    shared = ModelArguments(batch_size, device)
     writer, guesser = (
-        specs.model(model, model_args, processor_args),
-        specs.reader(reader, reader_args),
+        shared.model(model, model_args, processor_args),
+        shared.reader(reader, reader_args),
     )
     if writer is None or guesser is None or output_path is None:
         raise InputError(
             "Writing questions needs --model_args for a VLM, --reader_args for a text-only reader, "
             "and --output_path. Add them, or --dry_run."
         )
-    settings = {"until": [], "max_gen_toks": 96} | parse_arguments(gen_kwargs, "--gen_kwargs")
+    decoding = Decoding.parse({"max_gen_toks": 96} | parse_arguments(gen_kwargs, "--gen_kwargs"))
     folder = user_path(output_path)
     _refuse_to_overwrite(folder)
     images = collection.media(sampling)
     check_spec(guesser, shows_images=False)
     check_spec(writer, shows_images=True)
-    with asking_in(folder, seed) as asker:
-        asker.probe_before_spending(guesser)
-        quiz = Quiz(
-            asker, load_definition("video_fidelity" if collection.is_video else "captionqa")
-        )
-        workshop = Workshop(
-            quiz, writer, guesser, collection, images, decoding_settings(settings), drafts
-        )
+    with dispatching(folder, seed) as dispatcher:
+        dispatcher.probe_before_spending(guesser)
+        quiz = Quiz(dispatcher, benchmark.task())
+        workshop = Workshop(quiz, writer, guesser, collection, images, decoding, drafts)
         workshop.run()
-        spent = {stage: _cost(spending) for stage, spending in asker.spent.items()}
+        spent = {stage: _cost(usage) for stage, usage in dispatcher.usage.items()}
         result |= {"kept": len(workshop.kept), "funnel": workshop.funnel, "spent": spent}
         files = _save(workshop, folder, result)
     if not workshop.kept:
@@ -128,16 +138,16 @@ def _refuse_to_overwrite(folder: Path) -> None:
         )
 
 
-def _cost(spending: Spending) -> dict[str, int | None]:
+def _cost(usage: Usage) -> dict[str, int | None]:
     return {
-        "calls": spending.requests,
-        "reused": spending.requests - spending.sent,
-        "prompt_tokens": spending.prompt_tokens,
-        "reply_tokens": spending.reply_tokens,
+        "calls": usage.requests,
+        "reused": usage.requests - usage.sent,
+        "prompt_tokens": usage.prompt_tokens,
+        "reply_tokens": usage.reply_tokens,
     }
 
 
-def _save(workshop: Workshop, folder: Path, result: Mapping[str, Any]) -> dict[str, str]:
+def _save(workshop: Workshop, folder: Path, result: QuestionSet) -> dict[str, str]:
     paths = {name: folder / f"{name}.jsonl" for name in ("questions", "rejects")}
     rejects = (
         {"id": draft.id, "reason": draft.rejection[0], "detail": draft.rejection[1]}
@@ -150,8 +160,10 @@ def _save(workshop: Workshop, folder: Path, result: Mapping[str, Any]) -> dict[s
     text = "".join(to_json(row) + "\n" for row in _rows(workshop, folder))
     digests = [sha256(text.encode()).hexdigest()]
     digests += [file_digest(paths["questions"])] if paths["questions"].exists() else []
-    models = {"model": workshop.model.describe(), "reader": workshop.reader.describe()}
-    write_json(folder / "funnel.json", {**result, **models, "digests": digests})
+    models = {"model": workshop.model, "reader": workshop.reader}
+    described = {role: s.describe().model_dump(exclude_unset=True) for role, s in models.items()}
+    figures = {key: value for key, value in result.items() if key not in Printable.__annotations__}
+    write_json(folder / "funnel.json", {**figures, **described, "digests": digests})
     if text:
         write_text(paths["questions"], text)
     else:
@@ -178,7 +190,7 @@ def _rows(workshop: Workshop, folder: Path) -> Iterator[dict[str, Any]]:
         }
 
 
-def _tables(result: Mapping[str, Any]) -> list[Table]:
+def _tables(result: QuestionSet) -> list[Table]:
     steps = [["drafted", "", result["drafts"]], *(list(s.values()) for s in result["funnel"])]
     costs = [[stage, *cost.values()] for stage, cost in result["spent"].items() if cost["calls"]]
     columns = ["stage", "calls", "reused", "prompt tokens", "reply tokens"]

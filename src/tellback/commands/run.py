@@ -5,16 +5,20 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from tellback.commands.calibrate import plan_calibrations
+from more_itertools import always_iterable
+
+from tellback.models.arguments import ModelArguments
 from tellback.runner.checkpoints import read_checkpoints
-from tellback.runner.plan import Planner, options_by_benchmark
-from tellback.runner.result import Result
-from tellback.runner.specs import Specs
-from tellback.tasks.benchmark import load_benchmark
+from tellback.runner.dispatch import dispatching
+from tellback.runner.plan import Plan, Planner, add_follow_ups
+from tellback.runner.result import Result, Sweep
+from tellback.runner.selection import select, share_out
+from tellback.tasks.benchmark import CalibrationFlags
 from tellback.tasks.options import user_path
+from tellback.tasks.registry import IncludePath, Registry
 from tellback.utils.arguments import Arguments, parse_arguments
-from tellback.utils.errors import InputError, unknown
-from tellback.workers.local import Worker
+from tellback.utils.errors import InputError
+from tellback.workers.job import Worker
 from tellback.workers.ray_cluster import ray_team
 
 PerBenchmark = str | Path | Mapping[str, str | Path] | None
@@ -49,7 +53,8 @@ def run(
     ray_address: str | None = None,
     workers: int | Worker | None = None,
     output_path: str | Path | None = None,
-) -> Result | list[Result] | dict[str, Any]:
+    include_path: IncludePath = None,
+) -> Result | list[Result] | Sweep:
     """Run one or more benchmarks. Several results come as a list.
 
     `model` and `reader` are each a harness back end's name, a harness model, or a transformers
@@ -59,46 +64,44 @@ def run(
     """
     if limit is not None and not limit > 0:
         raise InputError(f"--limit is {limit}. Give a count, or a share between 0 and 1.")
-    benchmarks = [load_benchmark(name) for name in dict.fromkeys(_listed(benchmark))]
-    known_tasks = [name for chosen in benchmarks for name in chosen.all_tasks]
-    task_names = list(dict.fromkeys(_listed(task)))
-    for name in set(task_names).difference(known_tasks):
-        raise unknown("task", name, known_tasks)
-    flags = {"data": data, "split": split, "captions": captions}
-    shares = options_by_benchmark(benchmarks, options or {}, flags)
+    if not calibrate and (alpha is not None or covariate):
+        raise InputError("--alpha and --covariate belong to --calibrate. Add it.")
+    registry = Registry(include_path)
+    selections = select(registry, _listed(benchmark), _listed(task))
+    share_out(selections, options, data=data, split=split, captions=captions)
     planner = Planner(
         limit,
         parse_arguments(gen_kwargs, "--gen_kwargs"),
         parse_arguments(reader_gen_kwargs, "--reader_gen_kwargs"),
+        [name for known in registry.benchmarks for name in known.all_tasks],
     )
-    stages = [s for b in benchmarks for s in planner.stages(b, task_names, shares[b.name])]
-    if not calibrate and (alpha is not None or covariate):
-        raise InputError("--alpha and --covariate belong to --calibrate. Add it.")
-    calibrations = plan_calibrations(planner, stages, covariate, alpha) if calibrate else []
-    stages += [step.train for step in calibrations]
+    steps = [step for selection in selections for step in planner.steps(selection)]
+    if calibrate:
+        add_follow_ups(steps, CalibrationFlags(alpha, covariate))
 
-    specs = Specs(batch_size, device, chat_template, stock)
-    checkpoints = read_checkpoints(specs, model, model_args, processor_args, models)
+    shared = ModelArguments(batch_size, device, chat_template, stock)
+    checkpoints = read_checkpoints(shared, model, model_args, processor_args, models)
     several = checkpoints[0].name is not None
-    if several and any(stage.is_reading and not stage.captioner for stage in stages):
+    if several and any(step.is_reading and not step.captioner for step in steps):
         raise InputError("--captions are one model's. Leave them out, or name only one model.")
 
     # These import the harness, which takes a second that other commands should not pay.
-    from tellback.runner.execute import Plan, executing, write_report
+    from tellback.runner.execute import Execution, write_report
     from tellback.runner.sweep import sweep
 
-    plan = Plan(stages, calibrations, specs.reader(reader, reader_args), seed, report)
+    plan = Plan(registry, steps, shared.reader(reader, reader_args), seed, report)
     plan.check_reader()
     folder = user_path(output_path) if output_path else None
     if several:
         with _team(ray_address, workers) as team:
             return sweep(plan, checkpoints, folder, team)
     plan.check_model(checkpoints[0].spec)
-    with _team(ray_address, workers) as team, executing(plan, checkpoints[0], folder, team) as own:
-        own.run(reading=False)
-        own.run(reading=True)
-    results = own.results()
-    page = write_report(plan, [folder], folder / "report.html") if folder else {}
+    with _team(ray_address, workers) as team, dispatching(folder, seed, team) as dispatcher:
+        execution = Execution(plan, checkpoints[0], dispatcher)
+        execution.run(reading=False)
+        execution.run(reading=True)
+    results = execution.results()
+    page = write_report(plan, {folder: execution}, folder) if folder else {}
     for result in results:
         result["files"] = result["files"] | page if folder else {}
     return results[0] if len(results) == 1 else results
@@ -115,5 +118,4 @@ def _team(
 
 
 def _listed(names: str | Sequence[str] | None) -> list[str]:
-    given = [names] if isinstance(names, str) else names or []
-    return [name.strip() for entry in given for name in entry.split(",")]
+    return [name.strip() for entry in always_iterable(names) for name in entry.split(",")]

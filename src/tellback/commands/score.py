@@ -1,4 +1,4 @@
-"""Score saved replies, with no model."""
+"""`tellback score`: score saved replies, with no model."""
 
 import logging
 from collections.abc import Mapping
@@ -6,14 +6,18 @@ from pathlib import Path
 from typing import Any
 
 from tellback.runner.result import Result, result_of
-from tellback.runs.folder import RunFolder
-from tellback.tasks.benchmark import Benchmark, load_benchmark
-from tellback.tasks.documents import Documents, essence
-from tellback.tasks.options import user_path
-from tellback.tasks.saved import check_coverage, is_samples_file, read_saved
+from tellback.runner.selection import Selection, select, share_out
+from tellback.runs.folder import INDEX, RunFolder
+from tellback.runs.samples import first_document, read_samples
+from tellback.tasks.benchmark import Benchmark
+from tellback.tasks.documents import Documents, question_fields
+from tellback.tasks.options import Options, user_path
+from tellback.tasks.registry import IncludePath, Registry
 from tellback.tasks.scored import Scored
 from tellback.utils.errors import InputError, first_few
 from tellback.utils.files import write_json, write_json_lines, write_text
+from tellback.utils.keyed_texts import check_coverage, read_texts
+from tellback.utils.records import DataFile
 
 logger = logging.getLogger(__name__)
 
@@ -29,17 +33,21 @@ def score(
     task: str | None = None,
     options: Given | None = None,
     output_path: str | Path | None = None,
+    include_path: IncludePath = None,
 ) -> Result:
     """Score a file of replies, a harness samples file or a run folder."""
-    chosen = load_benchmark(benchmark)
-    flags: Given = {"data": data, "split": split}
-    given = dict(options or {}) | {name: value for name, value in flags.items() if value}
-    path = user_path(predictions)
+    (selection,) = select(Registry(include_path), [benchmark], [task] if task else [])
+    share_out([selection], options, data=data, split=split)
+    chosen, path = selection.benchmark, user_path(predictions)
+    named = selection.tasks[0] if task or benchmark in chosen.tasks[1:] else None
     if path.is_dir():
         folder = RunFolder.existing(path)
+        given = selection.options_of(selection.tasks[0])
         of_split = given.get("split") if chosen.keeps_splits_apart else None
-        path = folder.file(folder.find(benchmark, task, of_split), "samples")
-    scored, notes = (_samples if is_samples_file(path) else _rows)(chosen, task, path, given)
+        path = folder.file(folder.find(chosen.name, named, of_split), "samples")
+    file = DataFile(path)
+    is_samples = first_document(file) is not None
+    scored, notes = _samples(selection, named, file) if is_samples else _rows(selection, file)
     result = result_of(chosen, scored, notes)
     for alarm in scored.alarms():
         logger.warning("%s", alarm)
@@ -48,32 +56,29 @@ def score(
     return result
 
 
-def _samples(
-    benchmark: Benchmark, task_name: str | None, path: Path, given: Given
-) -> tuple[Scored, list[str]]:
+def _samples(selection: Selection, named: str | None, file: DataFile) -> tuple[Scored, list[str]]:
     """A samples file carries its own questions. Data, if given, must agree with them."""
-    saved = read_saved(path, "response")
-    assert saved.docs is not None
-    if saved.task_name not in benchmark.tasks or task_name not in (None, saved.task_name):
+    benchmark, saved, path = selection.benchmark, read_samples(file), file.path
+    if saved.task not in benchmark.tasks or named not in (None, saved.task):
         raise InputError(
-            f"{path}: holds samples of {saved.task_name}. "
-            f"Give the samples file of {task_name or ' or '.join(benchmark.tasks)}."
+            f"{path}: holds samples of {saved.task}. "
+            f"Give the samples file of {named or ' or '.join(benchmark.tasks)}."
         )
-    task = benchmark.task(saved.task_name)
-    options = task.options.parse(given)
-    if not given.keys() - {"allow_missing"}:
+    task = benchmark.task(saved.task)
+    options = task.options.parse(selection.options_of(saved.task))
+    if not selection.given.keys() - {"allow_missing"}:
         return Scored(task, saved.docs, saved.replies), []
     docs = task.documents(options, inputs=False)
-    logged = {doc["id"]: essence(doc) for doc in saved.docs}
+    logged = {doc["id"]: question_fields(doc) for doc in saved.docs}
     kept = [doc for doc in docs if doc["id"] in logged]
     # Gold may have arrived since; anything else would change what a reply means.
-    changed = [d["id"] for d in kept if _asked(essence(d)) != _asked(logged[d["id"]])]
+    changed = [d["id"] for d in kept if _asked(question_fields(d)) != _asked(logged[d["id"]])]
     if changed:
         raise InputError(
             f"{path}: {len(changed)} question(s) were asked differently than the data and options "
             f"give them: {first_few(changed)}. Leave out --data, or give those of that run."
         )
-    _refuse_foreign(set(logged), docs, path, given)
+    _refuse_foreign(set(logged), docs, path, options)
     ids = [doc["id"] for doc in docs]
     notes = check_coverage(ids, logged, path, what="reply", allow_missing=True)
     return Scored(task, kept, saved.replies), docs.notes + notes
@@ -83,27 +88,28 @@ def _asked(doc: Given) -> Given:
     return {key: value for key, value in doc.items() if key not in ("target", "groups")}
 
 
-def _rows(
-    benchmark: Benchmark, task_name: str | None, path: Path, given: Given
-) -> tuple[Scored, list[str]]:
-    task = benchmark.task(task_name)
-    options = task.options.parse(given)
+def _rows(selection: Selection, file: DataFile) -> tuple[Scored, list[str]]:
+    task, path = selection.benchmark.task(selection.tasks[0]), file.path
+    if task.requests_per_document > 1:
+        raise InputError(
+            f"{path}: {task.name} needs more than one reply for each id. Pass a run folder or a "
+            "samples file."
+        )
+    options = task.options.parse(selection.options_of(task.name))
     docs = task.documents(options, inputs=False)
-    replies = benchmark.read_native(path, docs)
+    replies = selection.benchmark.read_native(path, docs)
     if replies is None:
-        if task.config.get("requests_per_document", 1) > 1:
-            raise InputError(f"{path}: {task.name} has several replies an id. Give its samples.")
-        replies = read_saved(path, "response").replies
+        replies = {name: [text] for name, text in read_texts(file, "response").items()}
     ids = [doc["id"] for doc in docs]
     notes = check_coverage(ids, replies, path, what="reply", allow_missing=options.allow_missing)
-    _refuse_foreign(set(replies), docs, path, given)
+    _refuse_foreign(set(replies), docs, path, options)
     return Scored(task, [doc for doc in docs if doc["id"] in replies], replies), docs.notes + notes
 
 
-def _refuse_foreign(ids: set[str], docs: Documents, path: Path, given: Given) -> None:
+def _refuse_foreign(ids: set[str], docs: Documents, path: Path, options: Options) -> None:
     """Ids that the data lacks suggest other data, where the same id is another question."""
     foreign = sorted(ids.difference(doc["id"] for doc in docs))
-    if foreign and given.get("split", "all") == "all":
+    if foreign and options.model_dump(exclude_unset=True).get("split", "all") == "all":
         raise InputError(
             f"{path}: {len(foreign)} id(s) are not in the data: {first_few(foreign)}. "
             "Give the --data and --split that these replies were made for."
@@ -113,7 +119,7 @@ def _refuse_foreign(ids: set[str], docs: Documents, path: Path, given: Given) ->
 def _save(benchmark: Benchmark, scored: Scored, result: Result, folder: Path, source: Path) -> None:
     outputs = benchmark.outputs(scored)
     paths = {name: folder / name for name in ["scores.json", "items.jsonl", *outputs]}
-    if (folder / "run.json").exists() or source.resolve() in map(Path.resolve, paths.values()):
+    if (folder / INDEX).exists() or source.resolve() in map(Path.resolve, paths.values()):
         raise InputError(f"{folder}: holds the input or a run. Choose another --output_path.")
     result["files"] = {name: str(path) for name, path in paths.items()}
     for name, text in outputs.items():

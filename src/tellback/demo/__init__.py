@@ -4,7 +4,7 @@ from pathlib import Path
 
 from tellback.commands.calibrate import calibrate
 from tellback.commands.charts import charts
-from tellback.commands.compare import report
+from tellback.commands.report import report
 from tellback.commands.run import run
 from tellback.demo import ratings, sets
 from tellback.runner.result import Result
@@ -52,9 +52,10 @@ def run_demo(folder: Path, device: str | None = None) -> list[Result]:
     )
     assert isinstance(results, list)
     with RunFolder.locked(folder / "run") as kept:
-        for label, entry in kept.tasks.items():
-            kept.update(label, notes=[_note(entry["benchmark"]), *entry["notes"]])
-    page = report(folder / "run", output_path=folder / "run" / REPORT, include_crai_data=True)
+        for entry in kept.tasks.values():
+            entry.notes = [_note(str(entry.benchmark)), *entry.notes]
+        kept.save()
+    page = report(folder / "run", output_path=folder / "run" / REPORT, include_private_data=True)
     for result in results:
         result["notes"].insert(0, _note(result["benchmark"]))
         result["files"] = {"report": str(page)}
@@ -63,6 +64,7 @@ def run_demo(folder: Path, device: str | None = None) -> list[Result]:
         data=simulated, train=simulated / "train/judge.tsv", apply=simulated / "dev/judge.tsv"
     )
     calibration["split"] = "synthetic dev"
+    calibration["title"] = calibration["title"].replace("dev", "synthetic dev")
     calibration["notes"].insert(0, ratings.NOTE)
     results[-1]["calibration"] = calibration
     return results

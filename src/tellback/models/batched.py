@@ -5,13 +5,14 @@ import logging
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from copy import deepcopy
 from typing import Any
 
 from lm_eval.api.instance import Instance
 
-from tellback.models.engine import Engine, Reply, Request
-from tellback.models.prompt import is_a, is_served, refuse_expected_ratings
+from tellback.models.backends import abilities
+from tellback.models.engine import Engine, RenderedRequest
+from tellback.models.generation import Decoding
+from tellback.models.reply import Batch, Failure, Reply
 from tellback.utils.errors import RunError
 from tellback.utils.files import digest
 
@@ -21,30 +22,30 @@ logger = logging.getLogger(__name__)
 class BatchedEngine(Engine):
     def __init__(self, lm: Any, batch_size: int) -> None:
         super().__init__(lm)
-        self.batch_size = batch_size
+        self.batch_size, self._abilities = batch_size, abilities(lm)
 
     def generate(
-        self, requests: Sequence[Request], settings: dict[str, Any], seed: int
-    ) -> Iterator[list[Reply]]:
-        refuse_expected_ratings(settings, self.path)
+        self, requests: Sequence[RenderedRequest], settings: Decoding, seed: int
+    ) -> Iterator[Batch]:
+        settings.refuse_expected_ratings(self.path)
         ordered = self.in_order(requests)
         start = 0
         while start < len(ordered):
             batch = ordered[start : start + self.batch_size]
             # Seeded by its content, a sampled batch comes out the same in a resumed run.
-            with _seeded([seed, [request.key for request in batch]], settings["do_sample"]):
+            with _seeded([seed, [request.key for request in batch]], settings.do_sample):
                 texts = self.within_memory(batch, settings)
             if texts is not None:
-                yield [self.reply(r, text, settings) for r, text in zip(batch, texts, strict=True)]
+                yield {r.key: self.reply(r, t, settings) for r, t in zip(batch, texts, strict=True)}
                 start += len(batch)
 
-    def in_order(self, requests: Sequence[Request]) -> list[Request]:
-        if not is_a(self.lm, "HFLM"):
+    def in_order(self, requests: Sequence[RenderedRequest]) -> list[RenderedRequest]:
+        if not self._abilities.uses_transformers:
             return list(requests)  # a caption's questions stay together, for prefix caches
         # The harness's own order, so that the batches, and so the replies, are the stock ones.
         return sorted(requests, key=lambda r: (-len(self.lm.tok_encode(r.context)), r.context))
 
-    def within_memory(self, batch: list[Request], settings: dict[str, Any]) -> list[Any] | None:
+    def within_memory(self, batch: list[RenderedRequest], settings: Decoding) -> list[Any] | None:
         """The batch's texts, or None after halving a batch size that did not fit."""
         try:
             return self.generate_batch(batch, settings)
@@ -59,12 +60,12 @@ class BatchedEngine(Engine):
         logger.warning("Out of memory: going on with batches of %d.", self.batch_size)
         return None
 
-    def generate_batch(self, batch: list[Request], settings: dict[str, Any]) -> list[Any]:
+    def generate_batch(self, batch: list[RenderedRequest], settings: Decoding) -> list[Any]:
         instances = [
             Instance(
                 request_type="generate_until",
                 doc={"id": request.id},
-                arguments=(request.context, deepcopy(settings))
+                arguments=(request.context, settings.as_kwargs())
                 + (({"visual": list(request.images)},) if request.images else ()),
                 idx=0,
             )
@@ -73,22 +74,22 @@ class BatchedEngine(Engine):
         quiet = "disable_tqdm" in inspect.signature(self.lm.generate_until).parameters
         return list(self.lm.generate_until(instances, **({"disable_tqdm": True} if quiet else {})))
 
-    def reply(self, request: Request, text: object, settings: dict[str, Any]) -> Reply:
+    def reply(self, request: RenderedRequest, text: object, settings: Decoding) -> Reply | Failure:
         if not isinstance(text, str):
-            return Reply(request, failure=f"the model returned {type(text).__name__}, not text")
-        if not text and is_served(self.lm):
-            return Reply(request, failure="an empty reply, which this back end gives for failures")
-        if not (is_a(self.lm, "HFLM") or is_a(self.lm, "VLLM")):
-            return Reply(request, text)
+            return Failure(f"the model returned {type(text).__name__}, not text")
+        if not text and self._abilities.is_served:
+            return Failure("an empty reply, which this back end gives for failures")
+        if not self._abilities.loads_weights:
+            return Reply(text)
         # The harness returns only text, so the counts come from tokenizing it again.
         asked, said = (
             len(self.lm.tokenizer.encode(part, add_special_tokens=False))
             for part in (request.context, text)
         )
-        return Reply(request, text, cut_off=said >= settings["max_gen_toks"], tokens=(asked, said))
+        return Reply(text, cut_off=said >= settings.max_gen_toks, tokens=(asked, said))
 
 
-def out_of_memory(request: Request) -> RunError:
+def out_of_memory(request: RenderedRequest) -> RunError:
     return RunError(
         f"Out of memory on {request.id} alone. Use a smaller dtype, fewer pixels "
         "(--processor_args) or more devices; the replies so far are kept."

@@ -3,7 +3,6 @@
 import json
 import threading
 import time
-from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 from typing import Any
 
@@ -17,6 +16,7 @@ from tenacity import (
     wait_random,
 )
 
+from tellback.models.reply import Failure, Reply
 from tellback.utils import limits
 from tellback.utils.errors import excerpt
 from tellback.utils.secrets import redact
@@ -26,21 +26,6 @@ _LIVENESS_SECONDS = 15
 _LONGEST_WAIT = 120.0
 _BACK_OFF = wait_exponential(0.5, max=8) + wait_random(0, 0.25)
 _LONGEST_BODY = 16 * limits.REPLY_CHARACTERS
-
-
-@dataclass(frozen=True)
-class Completion:
-    text: str
-    cut_off: bool
-    tokens: tuple[int, int] | None
-
-
-@dataclass(frozen=True)
-class Failure:
-    reason: str
-    may_pass: bool = True  # worth another try
-    is_fatal: bool = False  # says that the address, the model's name or the key is wrong
-    retry_after: float = 0.0
 
 
 class ChatClient:
@@ -55,7 +40,7 @@ class ChatClient:
         stop: threading.Event,
         tries: int | None = None,
         timeout: float | None = None,
-    ) -> Completion | Failure:
+    ) -> Reply | Failure:
         retrying = Retrying(
             retry=retry_if_result(lambda answer: isinstance(answer, Failure) and answer.may_pass),
             stop=stop_after_attempt(tries or self._lm.max_retries),
@@ -81,7 +66,7 @@ class ChatClient:
 
     def _post(
         self, payload: dict[str, Any], timeout: float, stop: threading.Event
-    ) -> Completion | Failure:
+    ) -> Reply | Failure:
         if stop.is_set():
             return Failure("the run was stopped", may_pass=False)
         if not hasattr(self._threads, "session"):
@@ -124,7 +109,7 @@ def _pause(state: RetryCallState) -> float:
     return float(min(max(_BACK_OFF(state), _last_answer(state).retry_after), _LONGEST_WAIT))
 
 
-def _completion(body: str) -> Completion | Failure:
+def _completion(body: str) -> Reply | Failure:
     try:
         parsed = json.loads(body)
         choice = parsed["choices"][0]
@@ -141,7 +126,7 @@ def _completion(body: str) -> Completion | Failure:
     usage = parsed.get("usage") if isinstance(parsed.get("usage"), dict) else {}
     asked, said = usage.get("prompt_tokens"), usage.get("completion_tokens")
     tokens = (asked, said) if isinstance(asked, int) and isinstance(said, int) else None
-    return Completion(text, ending == "length", tokens)
+    return Reply(text, ending == "length", tokens)
 
 
 def _seconds(retry_after: str) -> float:

@@ -5,7 +5,7 @@ from difflib import get_close_matches
 from typing import Any
 from urllib.parse import urlsplit
 
-from tellback.models.prompt import is_a
+from tellback.models.backends import TAKE_PROCESSOR_ARGS, Abilities, abilities
 from tellback.models.spec import ModelSpec
 from tellback.utils.errors import InputError, unknown
 
@@ -32,28 +32,27 @@ def has_vision(network: Any) -> bool:
 
 def check_spec(spec: ModelSpec, *, shows_images: bool) -> None:
     kind = type(spec.backend) if spec.in_memory else model_class(spec)
-    is_network = is_a(kind, "Module")
-    if spec.in_memory and not (is_network or is_a(kind, "LM")):
+    can = abilities(kind)
+    if spec.in_memory and not (can.is_network or can.is_harness_model):
         raise InputError(
             f"The {spec.role} is a {kind.__name__}. Give a back end's name, a harness model or a "
             "transformers model."
         )
     model = spec.backend if spec.in_memory else kind
-    sees = has_vision(model) if is_network else getattr(model, "MULTIMODAL", False)
+    sees = has_vision(model) if can.is_network else getattr(model, "MULTIMODAL", False)
     if shows_images and not sees:
         raise InputError(
             f"--{spec.role} {spec.backend if not spec.in_memory else kind.__name__} takes no "
             "images. Use hf-multimodal, vllm-vlm or local-chat-completions."
         )
-    takes_processor_args = is_network or spec.backend in ("hf-multimodal", "vllm-vlm")
-    if spec.processor_args and not takes_processor_args:
+    if spec.processor_args and not (can.is_network or spec.backend in TAKE_PROCESSOR_ARGS):
         raise InputError("--processor_args need --model hf-multimodal or vllm-vlm. Leave them out.")
     if not spec.in_memory:
         _check_names(spec, kind)
-        if is_a(kind, "TemplateAPI"):
-            _check_server(spec, kind)
-        elif is_a(kind, "HFLM") or is_a(kind, "VLLM"):
-            _check_checkpoint(spec, kind)
+        if can.is_served:
+            _check_server(spec, can)
+        elif can.loads_weights:
+            _check_checkpoint(spec, can)
     _ = spec.identity  # finds the checkpoint, or says why not
 
 
@@ -67,14 +66,14 @@ def _check_names(spec: ModelSpec, kind: Any) -> None:
             raise InputError(f"Unknown name '{name}' in --{spec.role}_args. Use '{nearest[0]}'.")
 
 
-def _check_server(spec: ModelSpec, kind: Any) -> None:
+def _check_server(spec: ModelSpec, can: Abilities) -> None:
     url = urlsplit(str(spec.args.get("base_url", "")))
     if spec.backend.startswith("local-") and not (url.scheme in ("http", "https") and url.netloc):
         raise InputError(
             f"--{spec.role}_args needs the server's address, as in "
             "base_url=http://localhost:8000/v1/chat/completions,model=NAME."
         )
-    if is_a(kind, "LocalChatCompletion") and not spec.chat_template:
+    if can.needs_messages and not spec.chat_template:
         raise InputError(f"{spec.backend} takes chat messages. Leave out --no_chat_template.")
     elsewhere = url.hostname not in (None, "api.openai.com")
     if spec.backend == "openai-chat-completions" and elsewhere and "5" in spec.name:
@@ -84,10 +83,10 @@ def _check_server(spec: ModelSpec, kind: Any) -> None:
         )
 
 
-def _check_checkpoint(spec: ModelSpec, kind: Any) -> None:
+def _check_checkpoint(spec: ModelSpec, can: Abilities) -> None:
     if not spec.args.get("pretrained"):
         raise InputError(f"--{spec.role}_args names no checkpoint. Add pretrained=NAME_OR_FOLDER.")
-    if not is_a(kind, "HFLM"):
+    if not can.uses_transformers:
         return
     import torch
     from transformers import AutoConfig

@@ -5,25 +5,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tellback.models.generation import Decoding
+from tellback.models.reply import Batch
 from tellback.utils.media import LazyImage
 
 
 @dataclass(frozen=True)
-class Request:
+class RenderedRequest:
     key: str  # under which its reply is stored
     id: str
-    group: str  # requests of a group start alike, as a caption's questions do
-    context: Any  # the prompt, rendered for this model
+    group: str
+    context: Any  # the prompt, as this model must be given it
     images: Sequence[LazyImage]
-
-
-@dataclass(frozen=True)
-class Reply:
-    request: Request
-    text: str | None = None  # None: the request failed, which is never an answer
-    failure: str = ""
-    cut_off: bool = False
-    tokens: tuple[int, int] | None = None  # in the prompt and in the reply, where known
 
 
 class Engine(ABC):
@@ -34,6 +27,6 @@ class Engine(ABC):
 
     @abstractmethod
     def generate(
-        self, requests: Sequence[Request], settings: dict[str, Any], seed: int
-    ) -> Iterator[list[Reply]]:
+        self, requests: Sequence[RenderedRequest], settings: Decoding, seed: int
+    ) -> Iterator[Batch]:
         """Yield replies in any order, as soon as they exist, so that they can be stored."""

@@ -10,7 +10,7 @@ from lm_eval.models.huggingface import HFLM
 from tellback.utils.errors import InputError, unknown
 
 
-class TextModel(HFLM):
+class RepairedHFLM(HFLM):
     def __init__(self, pretrained: Any, **arguments: Any) -> None:
         self._own_head = None if isinstance(pretrained, str) else _head_weight(pretrained)
         super().__init__(pretrained, **arguments)
@@ -30,7 +30,7 @@ class TextModel(HFLM):
         return super()._model_generate(context, max_length, stop, **settings)
 
 
-class VisionModel(TextModel, HFMultimodalLM):
+class RepairedMultimodalLM(RepairedHFLM, HFMultimodalLM):
     def __init__(
         self,
         pretrained: Any,

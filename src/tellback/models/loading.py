@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from tellback.models.backends import abilities
 from tellback.models.batched import BatchedEngine, free_device_memory
 from tellback.models.checks import has_vision, model_class
 from tellback.models.engine import Engine
-from tellback.models.prompt import ChatTemplate, is_a
+from tellback.models.prompt import ChatTemplate
 from tellback.models.spec import ModelSpec
 from tellback.utils.errors import InputError, RunError, TellbackError
 
@@ -31,7 +32,7 @@ class ModelSlot:
         if self._engine is None or self._held != spec.identity:
             self.release()
             logger.info("Loading %s", spec.name)
-            if is_a(spec.backend, "Module"):
+            if abilities(spec.backend).is_network:
                 self._borrowed.enter_context(_modes_restored(spec.backend))
             self._engine, self._held = load(spec), spec.identity
         return self._engine
@@ -68,13 +69,13 @@ def load(spec: ModelSpec) -> Engine:
             f"Could not load {spec.name} ({type(error).__name__}: {str(error).strip()[:400]}). "
             f"Check --{spec.role} and --{spec.role}_args."
         ) from error
-    if _is_chat_server(lm):
+    if abilities(lm).speaks_openai_chat:
         from tellback.models.served import ServedEngine
 
         return ServedEngine(
             lm, trust_timeout="timeout" in spec.args, image_max_side=spec.args.get("image_max_side")
         )
-    if type(lm).__module__ == "tellback.models.huggingface" and not spec.stock:
+    if abilities(lm).can_pack and not spec.stock:
         from tellback.models.packed.engine import PackedEngine
 
         return PackedEngine(lm, _batch_size(spec, lm))
@@ -83,14 +84,10 @@ def load(spec: ModelSpec) -> Engine:
 
 def check_server(spec: ModelSpec) -> None:
     """Send one tiny request, if this is a model on a chat server."""
-    if _is_chat_server(spec.backend if spec.in_memory else model_class(spec)):
+    if abilities(spec.backend if spec.in_memory else model_class(spec)).speaks_openai_chat:
         from tellback.models.served import ServedEngine
 
         ServedEngine(_harness_model(spec)).check_reachable()
-
-
-def _is_chat_server(lm: object) -> bool:
-    return is_a(lm, "LocalChatCompletion") and not is_a(lm, "LiteLLMChatCompletion")
 
 
 def chat_template_of(spec: ModelSpec, lm: Any) -> ChatTemplate | None:
@@ -106,27 +103,27 @@ def chat_template_of(spec: ModelSpec, lm: Any) -> ChatTemplate | None:
 
 
 def _harness_model(spec: ModelSpec) -> Any:
-    if is_a(spec.backend, "LM"):
+    if abilities(spec.backend).is_harness_model:
         return spec.backend
     args = {k: v for k, v in spec.args.items() if k not in ("batch_size", "device")}
     kind = None if spec.in_memory else model_class(spec)
-    if kind is None or kind.__name__ in ("HFLM", "HFMultimodalLM"):
+    if kind is None or abilities(kind).has_repaired_version:
         sees = getattr(kind, "MULTIMODAL", False) if kind else has_vision(spec.backend)
         return _hugging_face_model(spec, args, vision=sees)
-    if is_a(kind, "TemplateAPI"):
+    if abilities(kind).is_served:
         if key := args.pop("api_key", None) or args.get("auth_token"):
             args.setdefault("header", {"Authorization": f"Bearer {key}"})
         return kind.create_from_arg_obj(_SERVED_DEFAULTS | args)
     if spec.processor_args:
         args["mm_processor_kwargs"] = dict(spec.processor_args)
-    batch_size = spec.batch_size or ("auto" if is_a(kind, "VLLM") else 1)
+    batch_size = spec.batch_size or ("auto" if abilities(kind).schedules_itself else 1)
     return kind.create_from_arg_obj(args, {"batch_size": batch_size, "device": spec.device})
 
 
 def _hugging_face_model(spec: ModelSpec, args: dict[str, Any], *, vision: bool) -> Any:
     import torch
 
-    from tellback.models.huggingface import TextModel, VisionModel
+    from tellback.models.huggingface import RepairedHFLM, RepairedMultimodalLM
 
     device = spec.device or ("cuda" if torch.cuda.is_available() else "cpu")
     if spec.in_memory:
@@ -135,16 +132,16 @@ def _hugging_face_model(spec: ModelSpec, args: dict[str, Any], *, vision: bool) 
     largest = args.pop("max_batch_size", 8 if device == "cpu" else 64)
     size = largest if str(spec.batch_size).startswith("auto") else int(spec.batch_size or 1)
     if vision:
-        return VisionModel(
+        return RepairedMultimodalLM(
             **args, processor_args=spec.processor_args, batch_size=size, device=device
         )
-    return TextModel(**args, batch_size=size, device=device)
+    return RepairedHFLM(**args, batch_size=size, device=device)
 
 
 def _batch_size(spec: ModelSpec, lm: Any) -> int:
     size = str(spec.batch_size or getattr(lm, "batch_size", 1))
     if size.isdigit():
         return int(size)
-    if is_a(lm, "VLLM"):
+    if abilities(lm).schedules_itself:
         return _VLLM_BATCH
     return lm.batch_size if isinstance(getattr(lm, "batch_size", None), int) else 32

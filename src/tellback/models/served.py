@@ -8,15 +8,15 @@ import json
 import queue
 import threading
 from collections.abc import Iterator, Sequence
-from copy import deepcopy
 from typing import Any
 
 from lm_eval.models.api_models import create_image_prompt
 from lm_eval.models.utils import resize_image
 
-from tellback.models.chat_client import ChatClient, Failure
-from tellback.models.engine import Engine, Reply, Request
-from tellback.models.prompt import refuse_expected_ratings
+from tellback.models.chat_client import ChatClient
+from tellback.models.engine import Engine, RenderedRequest
+from tellback.models.generation import Decoding
+from tellback.models.reply import Batch, Failure, Reply
 from tellback.utils.errors import RunError
 from tellback.utils.secrets import redact
 
@@ -37,11 +37,11 @@ class ServedEngine(Engine):
         self._image_max_side = image_max_side  # the harness's own client ignores it
 
     def generate(
-        self, requests: Sequence[Request], settings: dict[str, Any], seed: int
-    ) -> Iterator[list[Reply]]:
-        refuse_expected_ratings(settings, "a server")
-        waiting: queue.SimpleQueue[Request] = queue.SimpleQueue()
-        finished: queue.SimpleQueue[Reply | Exception] = queue.SimpleQueue()
+        self, requests: Sequence[RenderedRequest], settings: Decoding, seed: int
+    ) -> Iterator[Batch]:
+        settings.refuse_expected_ratings("a server")
+        waiting: queue.SimpleQueue[RenderedRequest] = queue.SimpleQueue()
+        finished: queue.SimpleQueue[Batch | Exception] = queue.SimpleQueue()
         stop = threading.Event()
         # A worker may run ahead by one reply, so that a crash loses only those in flight.
         unstored = threading.Semaphore(self.lm._concurrent)
@@ -62,10 +62,11 @@ class ServedEngine(Engine):
         try:
             failures_in_a_row = 0
             for remaining in reversed(range(len(requests))):
-                reply = self._next(finished)
-                yield [reply]
+                batch = self._next(finished)
+                yield batch
                 unstored.release()
-                failures_in_a_row = failures_in_a_row + 1 if reply.text is None else 0
+                failed = any(isinstance(answer, Failure) for answer in batch.values())
+                failures_in_a_row = failures_in_a_row + 1 if failed else 0
                 if failures_in_a_row >= _FAILURES_BEFORE_PROBE and remaining >= self.lm._concurrent:
                     self._give_up_if(self._probe(tries=2), "fails every request")
                     failures_in_a_row = 0
@@ -73,7 +74,7 @@ class ServedEngine(Engine):
             stop.set()
             unstored.release(self.lm._concurrent)
 
-    def _next(self, finished: "queue.SimpleQueue[Reply | Exception]") -> Reply:
+    def _next(self, finished: "queue.SimpleQueue[Batch | Exception]") -> Batch:
         while True:
             try:
                 reply = finished.get(timeout=_SILENCE_BEFORE_PROBE)
@@ -93,7 +94,7 @@ class ServedEngine(Engine):
 
     def _probe(self, tries: int) -> Failure | None:
         messages = [{"role": "user", "content": "Reply with OK."}]
-        payload = self._payload(messages, {"max_gen_toks": 4}, seed=0)
+        payload = self._payload(messages, Decoding(max_gen_toks=4), seed=0)
         answer = self._client.complete(payload, threading.Event(), tries=tries, timeout=10)
         return answer if isinstance(answer, Failure) else None
 
@@ -104,32 +105,28 @@ class ServedEngine(Engine):
                 + "Check base_url, model and the key, then run the same command again."
             )
 
-    def _payload(self, messages: Any, settings: dict[str, Any], seed: int) -> dict[str, Any]:
+    def _payload(self, messages: Any, settings: Decoding, seed: int) -> dict[str, Any]:
         payload: dict[str, Any] = self.lm._create_payload(
             messages,
             generate=True,
-            gen_kwargs=deepcopy(settings),
+            gen_kwargs=settings.as_kwargs(),
             seed=seed,
             eos=self.lm._eos_string,
         )
         return {key: value for key, value in payload.items() if (key, value) != ("stop", [])}
 
     def _ask(
-        self, request: Request, settings: dict[str, Any], seed: int, stop: threading.Event
-    ) -> Reply:
+        self, request: RenderedRequest, settings: Decoding, seed: int, stop: threading.Event
+    ) -> Batch:
         messages = json.loads(request.context.prompt)
         if request.images:
             images = [resize_image(i, max_dimension=self._image_max_side) for i in request.images]
             messages = create_image_prompt(images, messages)
         answer = self._client.complete(self._payload(messages, settings, seed), stop)
         if isinstance(answer, Failure):
-            return Reply(request, failure=redact(answer.reason))
+            return {request.key: Failure(redact(answer.reason))}
         text = answer.text
         if end_of_reasoning := getattr(self.lm, "think_end_token", None):
             text = text.split(end_of_reasoning)[-1].lstrip()
-        return Reply(
-            request,
-            redact(text, _SHORTEST_KEY_IN_A_REPLY),
-            cut_off=answer.cut_off,
-            tokens=answer.tokens,
-        )
+        text = redact(text, _SHORTEST_KEY_IN_A_REPLY)
+        return {request.key: Reply(text, answer.cut_off, answer.tokens)}

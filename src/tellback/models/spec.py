@@ -8,6 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from tellback.models.backends import LOAD_FROM_THE_HUB
+from tellback.models.record import ModelRecord
 from tellback.utils.errors import InputError, RunError
 from tellback.utils.files import digest
 from tellback.utils.secrets import is_secret, without_secrets
@@ -22,7 +24,6 @@ _OPERATIONAL = frozenset(
     }
 )
 _CHECKPOINT_ARGUMENTS = ("pretrained", "peft", "delta", "tokenizer", "lora_local_path")
-_HUB_BACKENDS = ("hf", "huggingface", "vllm", "sglang")
 
 
 @dataclass
@@ -60,14 +61,14 @@ class ModelSpec:
         """What the weights are now: a hub commit, or a digest of a folder or of the tensors."""
         if self.in_memory:
             return {"weights": _in_memory_revision(self.backend, named=bool(self.args))}
-        if not self.backend.startswith(_HUB_BACKENDS):
+        if not self.backend.startswith(LOAD_FROM_THE_HUB):
             return {}
         named = {key: self.args[key] for key in _CHECKPOINT_ARGUMENTS if self.args.get(key)}
         return {key: self._revision(key, str(name)) for key, name in named.items()}
 
     @cached_property
     def identity(self) -> str:
-        """Equal for two specs only if one's replies can stand for the other's."""
+        """Equal for two shared only if one's replies can stand for the other's."""
         args = {
             k: v for k, v in self.safe_args.items() if k not in _OPERATIONAL and not is_secret(k)
         }
@@ -83,15 +84,15 @@ class ModelSpec:
         moved.device = device
         return moved
 
-    def describe(self) -> dict[str, Any]:
-        return {
-            "name": self.name,
-            "backend": "in memory" if self.in_memory else self.backend,
-            "args": self.safe_args,
-            "processor_args": dict(self.processor_args),
-            "revisions": self.revisions,
-            "identity": self.identity,
-        }
+    def describe(self) -> ModelRecord:
+        return ModelRecord(
+            name=self.name,
+            backend="in memory" if self.in_memory else self.backend,
+            args=self.safe_args,
+            processor_args=dict(self.processor_args),
+            revisions=self.revisions,
+            identity=self.identity,
+        )
 
     def _revision(self, key: str, name: str) -> str:
         if (path := Path(name).expanduser()).exists():

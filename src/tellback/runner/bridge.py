@@ -1,65 +1,81 @@
-"""One task through the harness's `evaluate`, and its results and samples files."""
+"""A stage and its replies through the harness's `evaluate`, for its results and samples files."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
+from lm_eval.api.model import LM
 from lm_eval.evaluator import evaluate
-from lm_eval.tasks import TaskManager
+from more_itertools import map_reduce
 
-from tellback.models.spec import ModelSpec
-from tellback.runner.dispatch import Asker
-from tellback.runner.stored import StoredLM
-from tellback.tasks.definition import TASKS_FOLDER
-from tellback.tasks.options import METADATA_KEY
+from tellback.models.prompt import Request
+from tellback.models.record import ModelRecord
+from tellback.models.reply import Reply
+from tellback.runs.folder import RunFolder
+from tellback.runs.samples import write_samples
+from tellback.tasks.documents import Doc
 from tellback.tasks.scored import Scored
-from tellback.utils.files import write_json, write_json_lines
+from tellback.tasks.scoring_task import UNDEFINED_STDERR, ScoringTask
+from tellback.tasks.stage import Stage
+from tellback.utils.files import write_json
 
 
-def evaluate_task(
-    asker: Asker,
-    name: str,
-    spec: ModelSpec,
-    options: Mapping[str, Any],
-    gen_kwargs: Mapping[str, Any],
-    limit: int | None,
+class _AnsweredTask(ScoringTask):
+    def __init__(self, stage: Stage, requests: Sequence[Request]) -> None:
+        super().__init__(stage)
+        self.MULTIMODAL = False  # no image passes through the harness, so it need not check
+        self.config.generation_kwargs, self.config.num_fewshot = stage.decoding.as_kwargs(), 0
+        self._requests = map_reduce(requests, lambda request: request.id)
+
+    def request_arguments(self, doc: Doc, settings: dict[str, Any]) -> list[tuple[Any, ...]]:
+        return [
+            (request.prompt.merged(), self.config.generation_kwargs)
+            + (({"visual": request.images},) if self.stage.task.shows_images else ())
+            for request in self._requests[doc["id"]]
+        ]
+
+
+class _Replay(LM):
+    def __init__(self, replies: Sequence[Reply]) -> None:
+        super().__init__()
+        self._replies = replies
+
+    def generate_until(self, requests: Sequence[Any]) -> Sequence[Reply]:
+        return self._replies
+
+    def loglikelihood(self, requests: Sequence[Any]) -> Any:
+        raise NotImplementedError("tellback's tasks only generate")
+
+    loglikelihood_rolling = loglikelihood
+
+
+def score_and_log(
+    stage: Stage,
+    requests: Sequence[Request],
+    replies: Sequence[Reply],
+    model: ModelRecord,
+    folder: RunFolder,
     label: str,
-) -> tuple[Scored, list[str]]:
-    """Run a task and save its files under `label`. Returns the replies and the data's notes."""
-    manager = TaskManager(
-        include_path=str(TASKS_FOLDER), include_defaults=False, metadata={METADATA_KEY: options}
+) -> Scored:
+    task, name = _AnsweredTask(stage, requests), stage.task.name
+    results = evaluate(
+        lm=_Replay(replies), task_dict={"tasks": {name: task}}, limit=stage.count, bootstrap_iters=0
     )
-    loaded = manager.load([name])
-    task = loaded["tasks"][name]
-    task.set_config("generation_kwargs", dict(gen_kwargs))
-    task.set_config("num_fewshot", 0)
-    lm = StoredLM(asker, spec, name, shows_images=task.definition.shows_images)
-    results = evaluate(lm=lm, task_dict=loaded, limit=limit, bootstrap_iters=0)
-    samples = results.pop("samples")[name]
-    described = spec.describe()
-    results |= {
-        "config": {"model": described["backend"], "model_args": spec.safe_args, "limit": limit},
-        "model_source": described["backend"],
-        "model_name": spec.name,
-        "date": time.time(),
+    task.tidy(values := results["results"][name])
+    task.scored.values = {
+        key: None if value == UNDEFINED_STDERR else value
+        for key, value in values.items()
+        if "," in key
     }
     date = datetime.now().isoformat().replace(":", "-")  # the harness's own naming
-    samples_path = asker.folder.claim(label, "samples", f"samples_{name}_{date}.jsonl")
-    write_json_lines(samples_path, _as_logged(samples))
-    write_json(asker.folder.claim(label, "results", f"results_{date}.json"), results)
-    return task.scored(), task.documents.notes
-
-
-def _as_logged(samples: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-    """The harness's layout for samples. Its own writer is not atomic and swallows errors."""
-    for sample in samples:
-        arguments = {
-            f"gen_args_{i}": {f"arg_{j}": argument for j, argument in enumerate(request)}
-            for i, request in enumerate(sample["arguments"])
-        }
-        yield sample | {
-            "arguments": arguments,
-            "target": str(sample["target"]),
-            "filtered_resps": [str(reading) for reading in sample["filtered_resps"]],
-        }
+    samples = results.pop("samples")[name]
+    write_samples(folder.claim(label, "samples", f"samples_{name}_{date}.jsonl"), samples)
+    results |= {
+        "config": {"model": model.backend, "model_args": model.args, "limit": stage.count},
+        "model_source": model.backend,
+        "model_name": model.name,
+        "date": time.time(),
+    }
+    write_json(folder.claim(label, "results", f"results_{date}.json"), results)
+    return task.scored

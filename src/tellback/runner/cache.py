@@ -3,32 +3,23 @@
 import json
 import os
 import time
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping
 from pathlib import Path
 from types import TracebackType
 from typing import Self
 
+from tellback.models.prompt import Request
+from tellback.models.reply import Reply
 from tellback.utils.files import make_folder
 
 _SECONDS_BETWEEN_SYNCS = 1.0
 
 
-@dataclass(frozen=True)
-class StoredReply:
-    key: str  # a digest of the model, the prompt, the images and the decoding settings
-    id: str
-    text: str
-    cut_off: bool = False
-    tokens: Sequence[int] | None = None
-    path: str = ""  # how it was computed
-
-
-class ReplyStore:
+class ReplyCache:
     """A line is one batch, so a torn write loses that batch whole and nothing else."""
 
     def __init__(self, path: Path) -> None:
-        self._replies: dict[str, StoredReply] = {}
+        self._replies: dict[str, Reply] = {}
         make_folder(path.parent)
         self._stream = path.open("a+b", buffering=0)
         self._synced = time.monotonic()
@@ -36,7 +27,7 @@ class ReplyStore:
         with path.open("rb") as lines:
             for line in lines:
                 self._ends_cleanly = line.endswith(b"\n")
-                self._replies.update((reply.key, reply) for reply in _batch(line))
+                self._replies.update(_batch(line))
 
     def __enter__(self) -> Self:
         return self
@@ -51,13 +42,19 @@ class ReplyStore:
     def __contains__(self, key: str) -> bool:
         return key in self._replies
 
-    def __getitem__(self, key: str) -> StoredReply:
+    def __getitem__(self, key: str) -> Reply:
         return self._replies[key]
 
-    def add(self, replies: Sequence[StoredReply]) -> None:
+    def add(self, replies: Mapping[str, Reply], requests: Mapping[str, Request]) -> None:
+        """Both are by key: a digest of the model, the prompt, the images and the decoding."""
         if not replies:
             return
-        line = json.dumps([asdict(reply) for reply in replies]) + "\n"
+        rows = [
+            {"key": key, "id": requests[key].id, "text": reply}
+            | {"cut_off": reply.cut_off, "tokens": reply.tokens, "path": reply.path}
+            for key, reply in replies.items()
+        ]
+        line = json.dumps(rows) + "\n"
         unwritten = (line if self._ends_cleanly else "\n" + line).encode()
         while unwritten:
             unwritten = unwritten[self._stream.write(unwritten) :]
@@ -66,11 +63,14 @@ class ReplyStore:
         if time.monotonic() - self._synced > _SECONDS_BETWEEN_SYNCS:
             os.fsync(self._stream.fileno())
             self._synced = time.monotonic()
-        self._replies.update((reply.key, reply) for reply in replies)
+        self._replies.update(replies)
 
 
-def _batch(line: bytes) -> list[StoredReply]:
+def _batch(line: bytes) -> dict[str, Reply]:
     try:
-        return [StoredReply(**fields) for fields in json.loads(line)]
-    except (ValueError, TypeError, RecursionError):
-        return []  # torn by a crash or a full disk; its requests are sent again
+        return {
+            r["key"]: Reply(r["text"], r["cut_off"], r["tokens"], r["path"])
+            for r in json.loads(line)
+        }
+    except (ValueError, TypeError, LookupError, RecursionError):
+        return {}  # torn by a crash or a full disk; its requests are sent again

@@ -7,14 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
-
+from tellback.models.arguments import ModelArguments
 from tellback.models.spec import ModelSpec
-from tellback.runner.specs import Specs
 from tellback.tasks.options import user_path
 from tellback.utils.arguments import Arguments
 from tellback.utils.errors import InputError, unknown
-from tellback.utils.text import read_text
+from tellback.utils.text import read_yaml
 
 _KEYS = ("name", "model", "model_args", "processor_args")
 
@@ -26,7 +24,7 @@ class Checkpoint:
 
 
 def read_checkpoints(
-    specs: Specs,
+    shared: ModelArguments,
     model: Any,
     model_args: Arguments | Sequence[Arguments],
     processor_args: Arguments,
@@ -49,7 +47,7 @@ def read_checkpoints(
             raise InputError("--models lists the checkpoints. Leave out --model_args.")
         entries = [{"model": backends[0], **entry} for entry in _listed(user_path(listing))]
     found = [
-        specs.model(e["model"], e["model_args"], e.get("processor_args", processor_args))
+        shared.model(e["model"], e["model_args"], e.get("processor_args", processor_args))
         for e in entries
     ]
     if listing is None and count == 1:
@@ -61,11 +59,7 @@ def read_checkpoints(
 
 
 def _listed(path: Path) -> list[dict[str, Any]]:
-    try:
-        entries = yaml.safe_load(read_text(path))
-    except (yaml.YAMLError, RecursionError) as error:
-        line = getattr(getattr(error, "problem_mark", None), "line", 0) + 1
-        raise InputError(f"{path}, line {line}: not valid YAML. Correct that line.") from None
+    entries = read_yaml(path)
     entries = entries.get("models") if isinstance(entries, dict) else entries
     if not (isinstance(entries, list) and entries):
         raise InputError(f"{path}: lists no models. Write a list whose entries have model_args.")

@@ -4,43 +4,33 @@ import logging
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 from tqdm import tqdm
 
+from tellback.models.generation import Decoding
 from tellback.models.loading import check_server
+from tellback.models.prompt import Request
+from tellback.models.reply import Failure, Reply
 from tellback.models.spec import ModelSpec
-from tellback.runner.cache import ReplyStore
+from tellback.runner.cache import ReplyCache
+from tellback.runs.entry import Usage
 from tellback.runs.folder import RunFolder
 from tellback.utils.errors import RunError, TellbackError, first_few
 from tellback.utils.files import digest
-from tellback.workers.local import Ask, Job, LocalWorker, Worker
+from tellback.workers.job import Job, Worker
+from tellback.workers.local import LocalWorker
 
 logger = logging.getLogger(__name__)
 
 
-@dataclass
-class Spending:
-    """What one stage took."""
-
-    requests: int = 0
-    sent: int = 0  # the rest were stored already
-    cut_off: list[str] = field(default_factory=list)
-    prompt_tokens: int | None = None
-    reply_tokens: int | None = None
-    seconds: float = 0.0
-    paths: list[str] = field(default_factory=list)
-
-
-class Asker:
+class Dispatcher:
     def __init__(self, folder: RunFolder, worker: Worker, seed: int) -> None:
         self.folder, self.seed = folder, seed
         self._worker = worker
-        self.spent: dict[str, Spending] = {}
+        self.usage: dict[str, Usage] = {}  # by stage
         self._to_probe: ModelSpec | None = None
 
     def probe_before_spending(self, later: ModelSpec) -> None:
@@ -48,42 +38,55 @@ class Asker:
         self._to_probe = later
 
     def ask(
-        self, stage: str, spec: ModelSpec, asks: Sequence[Ask], settings: dict[str, Any]
-    ) -> list[str]:
-        """One reply for each ask. If any fails, the others are stored and `RunError` is raised."""
-        common = digest([spec.identity, settings, self.seed if settings["do_sample"] else None])
+        self, stage: str, spec: ModelSpec, requests: Sequence[Request], decoding: Decoding
+    ) -> list[Reply]:
+        """A reply for each request. If any fails, the rest are stored and `RunError` is raised."""
+        seed = self.seed if decoding.do_sample else None
+        common = digest([spec.identity, decoding.as_kwargs(), seed])
         keys = [
-            digest([common, ask.id, vars(ask.prompt), [i.source.digest() for i in ask.images]])
-            for ask in asks
+            digest([common, r.id, vars(r.prompt), [image.source.digest() for image in r.images]])
+            for r in requests
         ]
-        spent = self.spent[stage] = Spending(requests=len(asks))
-        with self.folder.replies(stage) as store:
-            pending = {key: ask for key, ask in zip(keys, asks, strict=True) if key not in store}
+        seconds = 0.0
+        with ReplyCache(self.folder.path / "replies" / f"{stage}.jsonl") as cache:
+            pending = {key: r for key, r in zip(keys, requests, strict=True) if key not in cache}
             if pending:
-                self._generate(stage, Job(spec, pending, settings, self.seed), store)
-            elif asks:
-                logger.info("%s: all %d replies are stored already", stage, len(asks))
-            replies = [store[key] for key in keys]
-        spent.cut_off = list(dict.fromkeys(reply.id for reply in replies if reply.cut_off))
-        spent.paths = sorted({reply.path for reply in replies})
-        if counts := [reply.tokens for reply in replies if reply.tokens]:
-            spent.prompt_tokens, spent.reply_tokens = map(sum, zip(*counts, strict=True))
-        return [reply.text for reply in replies]
+                job = Job(spec, pending, decoding, self.seed)
+                seconds = self._generate(stage, job, cache, len(requests))
+            elif requests:
+                logger.info("%s: all %d replies are stored already", stage, len(requests))
+            replies = [cache[key] for key in keys]
+        counts = [reply.tokens for reply in replies if reply.tokens]
+        self.usage[stage] = Usage(
+            requests=len(requests),
+            sent=len(pending),
+            cut_off=len(
+                {r.id for r, reply in zip(requests, replies, strict=True) if reply.cut_off}
+            ),
+            prompt_tokens=sum(count[0] for count in counts) if counts else None,
+            reply_tokens=sum(count[1] for count in counts) if counts else None,
+            seconds=seconds,
+            paths=sorted({reply.path for reply in replies}),
+        )
+        return replies
 
-    def _generate(self, stage: str, job: Job, store: ReplyStore) -> None:
+    def _generate(self, stage: str, job: Job, cache: ReplyCache, total: int) -> float:
+        """Returns the seconds that it took, without loading the model."""
         later, self._to_probe = self._to_probe, None
         if later is not None and later is not job.spec:
             check_server(later)
-        spent, failures = self.spent[stage], []
+        failures: dict[str, Failure] = {}
         try:
             arriving = self._worker.answer(job)
-            first, started = next(arriving), time.perf_counter()  # by now a model has loaded
-            done = spent.requests - len(job.asks)
-            with tqdm(total=spent.requests, initial=done, desc=stage, unit="reply") as bar:
-                for answers in chain([first], arriving):
-                    store.add(answers.replies)
-                    failures += answers.failures
-                    bar.update(len(answers.replies) + len(answers.failures))
+            first, started = next(arriving), time.perf_counter()
+            done = total - len(job.requests)
+            with tqdm(total=total, initial=done, desc=stage, unit="reply") as bar:
+                for batch in chain([first], arriving):
+                    cache.add(
+                        {k: a for k, a in batch.items() if isinstance(a, Reply)}, job.requests
+                    )
+                    failures |= {k: a for k, a in batch.items() if isinstance(a, Failure)}
+                    bar.update(len(batch))
         except (TellbackError, OSError):
             raise
         except Exception as error:
@@ -91,25 +94,28 @@ class Asker:
                 f"{stage}: {job.spec.name} failed ({type(error).__name__}: {error}). The replies "
                 "so far are kept; run the same command again to go on."
             ) from error
-        spent.sent, spent.seconds = len(job.asks), time.perf_counter() - started
         if failures:
+            failed = first_few(job.requests[key].id for key in failures)
             raise RunError(
-                f"{stage} is incomplete and has no score: {len(failures)} of {spent.requests} "
-                f"requests failed: {first_few(name for name, _ in failures)} ({failures[0][1]}). "
-                "The other replies are kept; the same command sends only these again."
+                f"{stage} is incomplete and has no score: {len(failures)} of {total} requests "
+                f"failed: {failed} ({next(iter(failures.values())).reason}). The other replies are "
+                "kept; the same command sends only these again."
             )
+        return time.perf_counter() - started
 
 
 @contextmanager
-def asking_in(path: Path | None, seed: int = 1234, worker: Worker | None = None) -> Iterator[Asker]:
+def dispatching(
+    path: Path | None, seed: int = 1234, worker: Worker | None = None
+) -> Iterator[Dispatcher]:
     """Hold a folder, or a temporary one, and release any model at the end."""
     with ExitStack() as stack:
         path = path or Path(stack.enter_context(TemporaryDirectory()))
         worker = worker or LocalWorker()
-        asker = Asker(stack.enter_context(RunFolder.locked(path)), worker, seed)
+        dispatcher = Dispatcher(stack.enter_context(RunFolder.locked(path)), worker, seed)
         stack.callback(worker.release)
         try:
-            yield asker
+            yield dispatcher
         except OSError as error:
             raise RunError(
                 f"Could not go on in {path}: {error}. The replies so far are kept; put this right "

@@ -1,57 +1,71 @@
-"""Turn a run's arguments into stages, checking all that can be checked without a model."""
+"""Turn a run's arguments into steps, checking all that can be checked without a model."""
 
-import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from difflib import get_close_matches
 from typing import Any
 
-from tellback.models.prompt import decoding_settings
-from tellback.tasks.benchmark import Benchmark, benchmark_names
-from tellback.tasks.definition import TaskDefinition, task_files
-from tellback.tasks.documents import Doc, essence
+from tellback.models.checks import check_spec
+from tellback.models.spec import ModelSpec
+from tellback.runner.selection import Selection
+from tellback.runs.entry import Entry
+from tellback.tasks.benchmark import Benchmark, CalibrationFlags, FollowUp
+from tellback.tasks.documents import Doc, question_fields
+from tellback.tasks.options import Options
+from tellback.tasks.registry import Registry
+from tellback.tasks.stage import Stage
 from tellback.utils.errors import InputError, unknown
 from tellback.utils.files import digest
 from tellback.utils.media import check_images
 
 
-@dataclass
-class Stage:
-    """One task, run once."""
+@dataclass(eq=False)
+class Step:
+    """A stage, and its place in a run."""
 
     benchmark: Benchmark
-    task: TaskDefinition
-    options: dict[str, Any]
-    gen_kwargs: dict[str, Any]
-    limit: int | None
-    docs: list[Doc]  # those within the limit
-    captioner: "Stage | None" = None
+    stage: Stage
+    captioner: "Step | None" = None  # its replies are this step's captions
+    follow_up: FollowUp | None = None
+    further: "list[Step]" = field(default_factory=list)  # those that the follow-up needs
+
+    def __post_init__(self) -> None:
+        task = self.stage.task
+        self.task = task.name
+        self.is_captioning = task.name == self.benchmark.caption_task
+        self.is_reading = self.benchmark.caption_task is not None and not self.is_captioning
+        self.split: str | None = getattr(self.stage.options, "split", None)
+        check_images(image for doc in self.docs for image in task.images(doc))
 
     @property
-    def is_reading(self) -> bool:
-        return self.benchmark.caption_task not in (None, self.task.name)
-
-    @property
-    def split(self) -> str | None:
-        return getattr(self.task.options.parse(self.options), "split", None)
+    def docs(self) -> list[Doc]:
+        """After captioning, the limit has counted images, and all of their questions are read."""
+        if self.captioner is None:
+            return self.stage.docs
+        captioned = {doc["id"] for doc in self.captioner.docs}
+        return [doc for doc in self.stage.docs if doc["cluster"] in captioned]
 
     @property
     def label(self) -> str:
         """Its name in the run folder."""
-        apart = self.benchmark.keeps_splits_apart
-        return f"{self.task.name}@{self.split}" if apart else self.task.name
+        variant = self.benchmark.name if self.benchmark.borrows(self.task) else None
+        split = self.split if self.benchmark.keeps_splits_apart else None
+        return "@".join(filter(None, [self.task, variant, split]))
 
-    def describe(self) -> dict[str, Any]:
-        images = [i.source.digest() for doc in self.docs for i in self.task.images(doc)]
-        return {
-            "benchmark": self.benchmark.name,
-            "task": self.task.name,
-            "version": self.task.version,
-            "options": self.task.options.parse(self.options).with_whole_paths(),
-            "generation_kwargs": self.gen_kwargs,
-            "limit": self.limit,
-            "preparatory": self.task.name == self.benchmark.caption_task or self.split == "train",
-            "data_digest": digest([[essence(doc) for doc in self.docs], images]),
-        }
+    def describe(self) -> Entry:
+        stage, docs = self.stage, self.docs
+        images = [image.source.digest() for doc in docs for image in stage.task.images(doc)]
+        return Entry(
+            benchmark=self.benchmark.name,
+            task=self.task,
+            version=stage.task.version,
+            options=stage.options.with_whole_paths(),
+            generation_kwargs=stage.decoding,
+            limit=stage.count,
+            preparatory=self.is_captioning or self.split in self.benchmark.preparatory_splits,
+            data_digest=digest([list(map(question_fields, docs)), images]),
+            status="running",
+        )
 
 
 @dataclass(frozen=True)
@@ -59,73 +73,81 @@ class Planner:
     limit: float | None
     gen_kwargs: Mapping[str, Any]
     reader_gen_kwargs: Mapping[str, Any]
+    known_tasks: Sequence[str]
 
-    def stages(
-        self, benchmark: Benchmark, task_names: Sequence[str], options: Mapping[str, Any]
-    ) -> list[Stage]:
-        names = [name for name in task_names if name in benchmark.all_tasks]
-        scored = [name for name in names or benchmark.tasks[:1] if name != benchmark.caption_task]
-        if benchmark.caption_task is None or (options.get("captions") and scored):
-            return [self._stage(benchmark, name, options) for name in scored]
-        captioner = self._stage(benchmark, benchmark.caption_task, options)
-        return [captioner, *(self._stage(benchmark, name, options, captioner) for name in scored)]
+    def steps(self, selection: Selection) -> list[Step]:
+        benchmark, captioning = selection.benchmark, selection.benchmark.caption_task
+        parsed: dict[tuple[type, str], Options] = {}
 
-    def _stage(
-        self,
-        benchmark: Benchmark,
-        name: str,
-        options: Mapping[str, Any],
-        captioner: Stage | None = None,
-    ) -> Stage:
+        def options_of(name: str, given: Mapping[str, Any]) -> Options:
+            kind = benchmark.task(name).options
+            if (key := (kind, digest(given))) not in parsed:
+                parsed[key] = kind.parse(given)
+            return parsed[key]
+
+        scored = [name for name in selection.tasks if name != captioning]
+        given = {name: selection.options_of(name) for name in scored or selection.tasks}
+        first, captioner = next(iter(given.values())), None
+        if captioning and not (scored and first.get("captions")):
+            captioner = self._step(benchmark, captioning, options_of(captioning, first))
+        steps = [self._step(benchmark, n, options_of(n, given[n]), captioner) for n in scored]
+        if not all(step.docs for step in steps):
+            raise InputError("No item within --limit has a usable question. Raise it.")
+        return [*filter(None, [captioner]), *steps]
+
+    def _step(
+        self, benchmark: Benchmark, name: str, options: Options, captioner: Step | None = None
+    ) -> Step:
         task = benchmark.task(name)
-        parsed = task.options.parse(options)
-        docs: list[Doc] = task.documents(parsed, inputs=captioner is None)
-        limit = None
-        if captioner is not None:  # the limit counted images; all of their questions are read
-            captioned = {doc["id"] for doc in captioner.docs}
-            docs = [doc for doc in docs if doc["cluster"] in captioned]
-            if not docs:
-                raise InputError("No item within --limit has a usable question. Raise it.")
-        elif self.limit is not None:
-            limit = math.ceil(len(docs) * self.limit) if self.limit < 1 else int(self.limit)
-            docs = docs[:limit]
-        check_images(image for doc in docs for image in task.images(doc))
-        given = parsed.model_dump(exclude_unset=True)
-        stage = Stage(benchmark, task, given, {}, limit, docs, captioner)
-        overrides = self.reader_gen_kwargs if stage.is_reading else self.gen_kwargs
-        shared = {key: value for key, value in overrides.items() if key not in task_files()}
-        stage.gen_kwargs = decoding_settings(
-            task.config["generation_kwargs"]
-            | parsed.generation_kwargs(name)
-            | shared
-            | overrides.get(name, {})
-        )
-        return stage
+        is_reading = benchmark.caption_task not in (None, name)
+        overrides = self.reader_gen_kwargs if is_reading else self.gen_kwargs
+        shared = {key: value for key, value in overrides.items() if key not in self.known_tasks}
+        for key in (key for key, value in shared.items() if isinstance(value, Mapping)):
+            if get_close_matches(key, self.known_tasks, cutoff=0.8):
+                raise unknown("task in the generation settings:", key, self.known_tasks)
+        decoding = task.decoding(options, shared | overrides.get(name, {}))
+        documents = task.documents(options, inputs=captioner is None)
+        limit = None if captioner else self.limit
+        return Step(benchmark, Stage(task, options, documents, decoding, limit), captioner)
 
 
-def options_by_benchmark(
-    benchmarks: Sequence[Benchmark], options: Mapping[str, Any], flags: Mapping[str, Any]
-) -> dict[str, dict[str, Any]]:
-    """Share out options. One under a benchmark's name is its alone; the rest go where they fit."""
-    fields = {b.name: b.task().options.model_fields for b in benchmarks}
-    shares: dict[str, dict[str, Any]] = {name: {} for name in fields}
-    addressed = [(name, share) for name, share in options.items() if name in benchmark_names()]
-    plain = {name: value for name, value in options.items() if name not in benchmark_names()}
-    for flag, value in flags.items():
-        if isinstance(value, Mapping):
-            addressed += [(name, {flag: entry}) for name, entry in value.items()]
-        elif value is not None:
-            plain[flag] = value
-    for option, value in plain.items():
-        takers = [name for name in fields if option in fields[name]]
-        if not takers:
-            raise unknown("option", option, {known for names in fields.values() for known in names})
-        if len(takers) > 1 and option in flags:
-            raise InputError(f"With several benchmarks, say whose it is: --{option} NAME=VALUE.")
-        for name in takers:
-            shares[name][option] = value
-    for name, share in addressed:
-        if name not in shares or not isinstance(share, Mapping):
-            raise InputError(f"There are options for '{name}', which this run does not include.")
-        shares[name] |= share
-    return shares
+def add_follow_ups(steps: Sequence[Step], flags: CalibrationFlags) -> None:
+    for step in steps:
+        if step.benchmark.follow_up and not step.is_captioning:
+            step.follow_up = step.benchmark.follow_up(step.stage, flags)
+            step.further = [Step(step.benchmark, stage) for stage in step.follow_up.stages]
+    if not any(step.follow_up for step in steps):
+        raise InputError("None of these benchmarks can be calibrated. Leave out --calibrate.")
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All of a run but the model under test."""
+
+    registry: Registry
+    steps: list[Step]
+    reader: ModelSpec | None
+    seed: int
+    report: bool
+
+    @property
+    def is_scored(self) -> bool:
+        return not all(step.is_captioning for step in self.steps)
+
+    def check_reader(self) -> None:
+        if first := next((step for step in self.steps if step.is_reading), None):
+            if self.reader is None:
+                raise InputError(
+                    f"{first.task} needs a text-only reader. Add --reader hf --reader_args "
+                    f"pretrained=NAME, or only caption with --task {first.benchmark.caption_task}."
+                )
+            check_spec(self.reader, shows_images=False)
+
+    def check_model(self, model: ModelSpec | None) -> None:
+        if looking := [step for step in self.steps if not step.is_reading]:
+            if model is None:
+                raise InputError(
+                    f"{looking[0].task} needs a model. Add --model hf-multimodal "
+                    "--model_args pretrained=NAME."
+                )
+            check_spec(model, shows_images=any(step.stage.task.shows_images for step in looking))

@@ -1,37 +1,47 @@
-"""The result of one task, as `--json` prints it and the Python functions return it."""
+"""What `run` and `score` return, and print with `--json`."""
 
 from collections.abc import Sequence
-from typing import Any, NotRequired, TypedDict
+from typing import NotRequired, final
 
-from tellback.tasks.benchmark import Benchmark
-from tellback.tasks.scored import Scored, Table
+from tellback.analysis.comparison import Comparison
+from tellback.tasks.benchmark import Benchmark, Summary
+from tellback.tasks.scored import Scored
+from tellback.utils.tables import Printable, Table
 
 
-class Result(TypedDict):
+@final
+class Result(Printable):
+    """Of one task."""
+
     benchmark: str
     task: str
-    title: str  # the task, marked if its set was generated
+    title: str
     n: int
     headline: str  # the key in `metrics` to quote
     metrics: dict[str, float | None]
-    tables: list[Table]
-    notes: list[str]
-    files: dict[str, str]
     model: NotRequired[str]
-    calibration: NotRequired[dict[str, Any]]
+    calibration: NotRequired[Summary]
+
+
+@final
+class Sweep(Comparison):
+    """Of several checkpoints."""
+
+    runs: list[Result]
+    failed: dict[str, str]  # why, by checkpoint
 
 
 def result_of(benchmark: Benchmark, scored: Scored, notes: Sequence[str]) -> Result:
     captioning = scored.task.name == benchmark.caption_task
-    names = list(scored.metrics) if captioning else benchmark.summary
-    tables = [_summary(scored, names), *([] if captioning else benchmark.tables(scored))]
+    tables = [_summary(scored, benchmark.summary_of(scored))]
+    tables += [] if captioning else benchmark.tables(scored)
     remarks = [] if captioning else benchmark.remarks(scored)
     return Result(
         benchmark=benchmark.name,
         task=scored.task.name,
-        title=scored.title,
+        title=benchmark.title(scored),
         n=len(scored.docs),
-        headline=",".join(scored.task.headline),
+        headline=",".join(scored.headline),
         metrics=scored.values,
         tables=[table for table in tables if table["rows"]],
         notes=list(dict.fromkeys([*scored.alarms(), *remarks, *notes])),
@@ -47,6 +57,5 @@ def _summary(scored: Scored, names: Sequence[str]) -> Table:
         rows=[
             [name, *(scored.values[f"{name}{s},{f}"] for f in filters for s in ("", "_stderr"))]
             for name in names
-            if name in scored.metrics
         ],
     )

@@ -5,21 +5,24 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
-from tellback.commands.compare import compare
+from tellback.analysis.comparison import compare, no_comparison
 from tellback.runner.checkpoints import Checkpoint
-from tellback.runner.execute import Execution, Plan, executing, write_report
+from tellback.runner.dispatch import dispatching
+from tellback.runner.execute import Execution, runs_in, write_report
+from tellback.runner.plan import Plan
+from tellback.runner.result import Sweep
 from tellback.utils.errors import RunError, TellbackError
 from tellback.utils.secrets import redact
-from tellback.workers.local import LocalWorker, Worker
+from tellback.workers.job import Worker
+from tellback.workers.local import LocalWorker
 
 logger = logging.getLogger(__name__)
 
 
 def sweep(
     plan: Plan, checkpoints: Sequence[Checkpoint], path: Path | None, worker: Worker | None
-) -> dict[str, Any]:
+) -> Sweep:
     """Each checkpoint gets a run folder of its own. One that fails is listed under `failed`."""
     failed: dict[str, str] = {}
 
@@ -38,19 +41,18 @@ def sweep(
         for checkpoint in checkpoints:
             with isolated(name := str(checkpoint.name)):
                 plan.check_model(checkpoint.spec)
-                runs[name] = stack.enter_context(executing(plan, checkpoint, root / name, worker))
+                dispatcher = stack.enter_context(dispatching(root / name, plan.seed, worker))
+                runs[name] = Execution(plan, checkpoint, dispatcher)
         for reading in (False, True):
             for name in [name for name in runs if name not in failed]:
                 with isolated(name):
                     runs[name].run(reading=reading)
-        done = {name: run for name, run in runs.items() if name not in failed}
+        done = {root / name: run for name, run in runs.items() if name not in failed}
         if not done:
             raise RunError("Every checkpoint failed. " + " ".join(map(": ".join, failed.items())))
-        folders = [root / name for name in done]
-        comparable = len(done) > 1 and plan.is_scored
-        return {
-            "runs": [result for run in done.values() for result in run.results()],
-            "failed": failed,
-            **(compare(folders, allow_different=True) if comparable else {"pairs": []}),
-            "files": write_report(plan, folders, root / "report.html") if path else {},
-        }
+        compared = no_comparison()
+        if len(done) > 1 and plan.is_scored:
+            compared = compare(runs_in(plan, done), allow_different=True)
+        compared["files"] = write_report(plan, done, root) if path else {}
+        results = [result for run in done.values() for result in run.results()]
+        return Sweep(runs=results, failed=failed, **compared)

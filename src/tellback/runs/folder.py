@@ -4,11 +4,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from filelock import FileLock, Timeout
+from pydantic import ValidationError
 
-from tellback.runner.cache import ReplyStore
+from tellback.runs.entry import Entry
 from tellback.utils.errors import InputError, first_few
 from tellback.utils.files import make_folder, write_json
 from tellback.utils.text import read_json
@@ -21,9 +22,7 @@ _PACKAGES = ("tellback", "lm_eval", "transformers", "datasets", "torch", "accele
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.tasks: dict[str, dict[str, Any]] = {}
-        if (path / INDEX).exists():
-            self.tasks = _read_index(path / INDEX)["tasks"]
+        self.tasks = _read_index(path / INDEX) if (path / INDEX).exists() else {}
 
     @classmethod
     def existing(cls, path: Path) -> Self:
@@ -50,41 +49,33 @@ class RunFolder:
         finally:
             lock.release()
 
-    def replies(self, stage: str) -> ReplyStore:
-        return ReplyStore(self.path / "replies" / f"{stage}.jsonl")
-
-    def begin(self, entries: Mapping[str, dict[str, Any]]) -> None:
+    def begin(self, entries: Mapping[str, Entry]) -> None:
         """Record the tasks about to run, and withdraw their old results, which may be another
         model's. The replies stay, so the old command gives them back without a model."""
-        old_files = [
-            n for task in entries for n in self.tasks.get(task, {}).get("files", {}).values()
-        ]
-        for name in old_files:
-            (self.path / Path(name).name).unlink(missing_ok=True)
+        for label in entries.keys() & self.tasks.keys():
+            for name in self.tasks[label].files.values():
+                (self.path / Path(name).name).unlink(missing_ok=True)
         if self.tasks:
             (self.path / REPORT).unlink(missing_ok=True)
-        self.tasks |= {task: entry | {"status": "running"} for task, entry in entries.items()}
-        self._save()
+        self.tasks |= entries
+        self.save()
 
-    def claim(self, task: str, kind: str, name: str) -> Path:
-        """The path for one of a task's files. A name that is taken gets the task's name added."""
-        files = self.tasks[task].setdefault("files", {})
-        if kind not in files:
+    def claim(self, label: str, kind: str, name: str) -> Path:
+        """The path for one of a task's files. A name that is taken gets the task's label added."""
+        entry = self.tasks[label]
+        if kind not in entry.files:
             taken = (self.path / name).exists()
-            files[kind] = f"{Path(name).stem}_{task}{Path(name).suffix}" if taken else name
-            self._save()  # first, so that no crash leaves a file that the index does not know
-        return self.path / str(files[kind])
-
-    def update(self, task: str, **fields: Any) -> None:
-        self.tasks[task] |= fields
-        self._save()
+            free = f"{Path(name).stem}_{label}{Path(name).suffix}" if taken else name
+            entry.files = entry.files | {kind: free}
+            self.save()  # first, so that no crash leaves a file that the index does not know
+        return self.path / entry.files[kind]
 
     def mark_incomplete(self, reason: str) -> None:
         for entry in self.tasks.values():
-            if entry["status"] == "running":
-                entry |= {"status": "incomplete", "error": reason}
+            if entry.status == "running":
+                entry.status, entry.error = "incomplete", reason
         with suppress(OSError):  # the disk may be what failed
-            self._save()
+            self.save()
 
     def labels(
         self, benchmark: str | None = None, task: str | None = None, split: str | None = None
@@ -93,11 +84,11 @@ class RunFolder:
         matching = {
             label: entry
             for label, entry in self.tasks.items()
-            if benchmark in (None, entry["benchmark"])
-            and task in (None, entry["task"])
-            and split in (None, entry["options"].get("split"))
+            if benchmark in (None, entry.benchmark)
+            and task in (None, entry.task)
+            and split in (None, entry.options.get("split"))
         }
-        final = [label for label, entry in matching.items() if not entry["preparatory"]]
+        final = [label for label, entry in matching.items() if not entry.preparatory]
         if not matching:
             wanted = " ".join(filter(None, [task or benchmark, split and f"on {split}"]))
             raise InputError(f"{self.path}: has no run of {wanted}, only {first_few(self.tasks)}.")
@@ -112,29 +103,35 @@ class RunFolder:
     def file(self, task: str, kind: str) -> Path:
         """One of the files of a task that is complete."""
         entry = self.tasks[task]
-        if entry["status"] != "complete":
+        if entry.status != "complete":
             raise InputError(f"{self.path}: {task} is incomplete. Run its command again to finish.")
-        return self.path / Path(entry["files"][kind]).name
+        return self.path / Path(entry.files[kind]).name
 
-    def _save(self) -> None:
-        statuses = {entry["status"] for entry in self.tasks.values()}
+    def save(self) -> None:
+        statuses = {entry.status for entry in self.tasks.values()}
         index = {
             "format_version": FORMAT_VERSION,
             "status": next((s for s in ("running", "incomplete") if s in statuses), "complete"),
             "packages": _package_versions(),
-            "tasks": self.tasks,
+            "tasks": {k: entry.model_dump(exclude_unset=True) for k, entry in self.tasks.items()},
         }
         write_json(self.path / INDEX, index)
 
 
-def _read_index(path: Path) -> dict[str, Any]:
+def _read_index(path: Path) -> dict[str, Entry]:
     index = read_json(path)
     version = index.get("format_version") if isinstance(index, dict) else None
     if not isinstance(version, int) or not isinstance(index.get("tasks"), dict):
         raise InputError(f"{path}: not written by tellback. Choose another folder.")
     if version > FORMAT_VERSION:
         raise InputError(f"{path}: has format {version}, from a later release. Upgrade tellback.")
-    return dict(index)
+    try:
+        return {label: Entry.model_validate(entry) for label, entry in index["tasks"].items()}
+    except ValidationError as error:
+        raise InputError(
+            f"{path}: is damaged ({error.errors()[0]['msg']}). Delete it and run the command "
+            "again; the stored replies will be reused."
+        ) from None
 
 
 def _package_versions() -> dict[str, str]:

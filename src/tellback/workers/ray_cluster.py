@@ -7,8 +7,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from tellback.models.reply import Batch
 from tellback.utils.errors import InputError, RunError, TellbackError
-from tellback.workers.local import Answers, Job, LocalWorker, Team, Worker, WorkerLostError
+from tellback.workers.job import Job, Worker
+from tellback.workers.local import LocalWorker
+from tellback.workers.team import Team, WorkerLostError
 from tellback.workers.torchrun import portable
 
 logger = logging.getLogger(__name__)
@@ -20,7 +23,7 @@ class _Actor:
     def __init__(self) -> None:
         self._worker = LocalWorker()
 
-    def answer(self, job: bytes) -> list[Answers] | TellbackError:
+    def answer(self, job: bytes) -> list[Batch] | TellbackError:
         try:
             return list(self._worker.answer(pickle.loads(job)))
         except Exception as error:
@@ -36,7 +39,7 @@ class _RayWorker:
         self._actor: Any = None
         self._identity = ""
 
-    def answer(self, job: Job) -> Iterator[Answers]:
+    def answer(self, job: Job) -> Iterator[Batch]:
         if job.spec.identity != self._identity:
             self.release()  # ending the process is the surest way to free a GPU
         try:

@@ -12,9 +12,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from multiprocessing.connection import Client, Connection, Listener
 
+from tellback.models.reply import Batch
 from tellback.utils.errors import RunError, TellbackError
 from tellback.utils.secrets import redact
-from tellback.workers.local import Answers, Job, LocalWorker, Team, Worker
+from tellback.workers.job import Job, Worker
+from tellback.workers.local import LocalWorker
+from tellback.workers.team import Team
 
 _LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 _RELEASE, _FINISH = "release", "finish"
@@ -65,8 +68,8 @@ def _serve(connection: Connection, worker: LocalWorker, rank: int) -> None:
             worker.release()
             continue
         try:
-            for answers in worker.answer(message):
-                connection.send(answers)
+            for batch in worker.answer(message):
+                connection.send(batch)
             connection.send(None)
         except Exception as error:
             connection.send(portable(error, f"Rank {rank}"))
@@ -83,14 +86,14 @@ class _RankWorker:
     def __init__(self, connection: Connection) -> None:
         self._connection, self._busy = connection, False
 
-    def answer(self, job: Job) -> Iterator[Answers]:
+    def answer(self, job: Job) -> Iterator[Batch]:
         self._busy = True
         try:
             self._connection.send_bytes(pickle.dumps(job))
-            while (answers := self._connection.recv()) is not None:
-                if isinstance(answers, Exception):
-                    raise answers
-                yield answers
+            while (batch := self._connection.recv()) is not None:
+                if isinstance(batch, Exception):
+                    raise batch
+                yield batch
         except (EOFError, ConnectionError):
             raise RunError("A rank died. Run the same command again to go on.") from None
         self._busy = False

@@ -1,17 +1,15 @@
 """A calibrated judge beside its controls, with the uncertainty that a small split leaves."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 from more_itertools import map_reduce
 
 from tellback.tasks.crai.calibration.calibrator import CONTROL, SYSTEM, Item
+from tellback.tasks.crai.calibration.records import Agreement, ByLabel, Difference, System
 from tellback.tasks.crai.scoring import DIMENSIONS, Scores, composite
 from tellback.utils import resampling, stats
 from tellback.utils.resampling import Floats
-
-Figures = dict[str, Any]
 
 
 def as_scores(row: Floats) -> Scores:
@@ -23,7 +21,7 @@ def composites(predicted: Floats) -> Floats:
     return np.array([composite(as_scores(row)) for row in predicted])
 
 
-def agreement(predicted: Floats, gold: Floats) -> Figures:
+def agreement(predicted: Floats, gold: Floats) -> Agreement:
     """Over the items that have a prediction."""
     pairs = [(float(p), float(g)) for p, g in zip(predicted, gold, strict=True) if not np.isnan(p)]
     return {
@@ -46,19 +44,23 @@ class Evaluation:
         self.photos = len({item.photo for item in items})
         self._weights = resampling.cluster_weights([item.photo for item in items])
 
-    def system(self, name: str) -> Figures:
-        resampled = self._resampled(name)
+    def system(self, name: str) -> System:
+        overall, resampled = agreement(self.composites[name], self.human), self._resampled(name)
         by_dimension = {
             dimension: agreement(column.round(10), np.array([g[dimension] for g in self.gold]))
             for dimension, column in zip(DIMENSIONS, self.predicted[name].T, strict=True)
         }
-        return (
-            agreement(self.composites[name], self.human)
-            | {f"{key}_ci95": resampling.interval(x, self.photos) for key, x in resampled.items()}
-            | {"dimensions": by_dimension}
+        return System(
+            n=overall["n"],
+            spearman=overall["spearman"],
+            mae=overall["mae"],
+            bias=overall["bias"],
+            spearman_ci95=resampling.interval(resampled["spearman"], self.photos),
+            mae_ci95=resampling.interval(resampled["mae"], self.photos),
+            dimensions=by_dimension,
         )
 
-    def by_label(self, labels: Sequence[str | None]) -> dict[str, dict[str, Figures]]:
+    def by_label(self, labels: Sequence[str | None]) -> ByLabel:
         """For each label, each system's agreement on the items that carry it."""
         parts = map_reduce(range(len(labels)), labels.__getitem__)
         return {
@@ -69,17 +71,19 @@ class Evaluation:
             for label in sorted(filter(None, parts))
         }
 
-    def against_control(self) -> Figures:
+    def against_control(self) -> Difference:
         """System minus control, on the same resamples. A constant ranks nothing, so counts as 0."""
         system, control = (agreement(self.composites[n], self.human) for n in (SYSTEM, CONTROL))
         first, second = self._resampled(SYSTEM), self._resampled(CONTROL)
-        figures: Figures = {}
-        for key in ("spearman", "mae"):
-            figures[key] = (system[key] or 0.0) - (control[key] or 0.0)
-            differences = np.nan_to_num(first[key]) - np.nan_to_num(second[key])
-            figures[f"{key}_ci95"] = resampling.interval(differences, self.photos)
-        lead = figures["spearman_ci95"]
-        return figures | {"better": lead is not None and lead[0] > 0}
+        gaps = {key: np.nan_to_num(first[key]) - np.nan_to_num(second[key]) for key in first}
+        lead = resampling.interval(gaps["spearman"], self.photos)
+        return Difference(
+            spearman=(system["spearman"] or 0.0) - (control["spearman"] or 0.0),
+            spearman_ci95=lead,
+            mae=(system["mae"] or 0.0) - (control["mae"] or 0.0),
+            mae_ci95=resampling.interval(gaps["mae"], self.photos),
+            better=lead is not None and lead[0] > 0,
+        )
 
     def _resampled(self, name: str) -> dict[str, Floats]:
         present = ~np.isnan(self.composites[name])
@@ -91,7 +95,7 @@ class Evaluation:
         }
 
 
-def verdict(difference: Figures, covariate: str) -> str:
+def verdict(difference: Difference, covariate: str) -> str:
     lead, bounds = difference["spearman"], difference["spearman_ci95"]
     outcome = "is better than" if difference["better"] else "is not better than"
     evidence = (

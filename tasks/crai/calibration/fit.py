@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -19,6 +18,7 @@ from tellback.tasks.crai.calibration.calibrator import (
     out_of_fold,
 )
 from tellback.tasks.crai.calibration.layout import calibration_tables
+from tellback.tasks.crai.calibration.records import Calibration, System
 from tellback.tasks.crai.scoring import DIMENSIONS, Scores
 from tellback.tasks.crai.tables import Judgements
 from tellback.utils.errors import InputError, first_few
@@ -27,7 +27,6 @@ from tellback.utils.resampling import few_clusters_note
 
 TRAIN_SPLIT = "train"
 _LEAST_ALPHA = 1e-6  # a full one-hot beside an intercept is singular without a penalty
-Calibration = dict[str, Any]  # as `tellback calibrate --json` prints it
 
 
 @dataclass(frozen=True)
@@ -116,7 +115,9 @@ def fit(
         judges=[judge.name for judge in judges],
         train_photos=train.photos(),
         systems=systems,
-        cross_validation={n: {k: f[k] for k in ("spearman", "mae")} for n, f in validated.items()},
+        cross_validation={
+            n: {"spearman": f["spearman"], "mae": f["mae"]} for n, f in validated.items()
+        },
     )
     unparsed = [item.id for item in items if not item.is_parsed]
     note = f"{len(unparsed)} train item(s) are unparsed and fit only the controls: "
@@ -132,18 +133,25 @@ def apply(
     items = split.items(judges, calibrator.covariate)
     predicted = calibrator.predict(items)
     result: Calibration = {
+        "title": f"crai calibration · {split.folder.name} · n = {len(items)}",
         "split": split.folder.name,
         "n": len(items),
         "covariate": calibrator.covariate,
         "systems": {
-            name: {"spearman": None, "mae": None}
-            | {"alpha": calibrator.systems[name].alpha if name != "raw" else None}
-            | {"cv": calibrator.cross_validation.get(name, {})}
+            name: System(
+                spearman=None,
+                mae=None,
+                alpha=calibrator.systems[name].alpha if name != "raw" else None,
+                cv=calibrator.cross_validation.get(name, {}),
+            )
             for name in predicted
         },
         "verdict": "This split has no gold, so it cannot tell whether the judge beats the control.",
         "from_covariate_alone": [item.id for item in items if not item.is_parsed],
         "unseen_levels": sorted({item.level for item in items} - set(calibrator.levels)),
+        "tables": [],
+        "notes": [],
+        "files": {},
     }
     result["notes"] = _notes(result)
     if gold := [triple.gold for triple in split.triples if triple.gold]:
@@ -169,7 +177,7 @@ def _check_judges(calibrator: Calibrator, judges: Sequence[Judge]) -> None:
 
 def _evaluate(result: Calibration, evaluation: controls.Evaluation, split: Split) -> None:
     for name, figures in result["systems"].items():
-        figures |= evaluation.system(name)
+        figures.update(evaluation.system(name))
     result["difference"] = evaluation.against_control()
     result["verdict"] = controls.verdict(result["difference"], result["covariate"])
     result["within"] = evaluation.by_label([item.level for item in evaluation.items])

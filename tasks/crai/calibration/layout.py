@@ -1,15 +1,17 @@
 """A calibration's figures as tables."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Literal
 
+from tellback.tasks.crai.calibration.records import ByLabel, Calibration, Figures
 from tellback.tasks.crai.scoring import DIMENSIONS
-from tellback.tasks.scored import Table
 from tellback.utils import stats
-from tellback.utils.tables import bracketed
+from tellback.utils.tables import Table, bracketed
+
+_Kind = Literal["spearman", "mae", "bias"]
 
 
-def calibration_tables(result: Mapping[str, Any], system: str, control: str) -> list[Table]:
+def calibration_tables(result: Calibration, system: str, control: str) -> list[Table]:
     covariate, systems = result["covariate"], result["systems"]
     labels = {name: name.replace("_", " ") for name in systems}
     labels |= {system: f"calibrated with {covariate}", control: f"{covariate} only"}
@@ -29,7 +31,7 @@ def calibration_tables(result: Mapping[str, Any], system: str, control: str) -> 
     if "difference" not in result:
         return [main]
     main["rows"].append(["system − control", *_with_intervals(result["difference"]), "", "", ""])
-    kinds = ("spearman", "mae", "bias")
+    kinds: tuple[_Kind, ...] = ("spearman", "mae", "bias")
     dimensions = Table(
         title=f"By dimension: raw, then {labels[system]}",
         columns=["dimension", *(f"raw {kind}" for kind in kinds), *kinds],
@@ -58,13 +60,13 @@ def calibration_tables(result: Mapping[str, Any], system: str, control: str) -> 
     return [table for table in (main, dimensions, within, categories) if table["rows"]]
 
 
-def _with_intervals(figures: Mapping[str, Any]) -> list[Any]:
-    keys = ("spearman", "mae")
-    return [cell for key in keys for cell in (figures[key], bracketed(figures.get(f"{key}_ci95")))]
+def _with_intervals(figures: Figures) -> list[object]:
+    spearman, mae = bracketed(figures.get("spearman_ci95")), bracketed(figures.get("mae_ci95"))
+    return [figures["spearman"], spearman, figures["mae"], mae]
 
 
 def _by_label(
-    title: str, group: str, parts: Mapping[str, Any], columns: Mapping[str, tuple[str, str]]
+    title: str, group: str, parts: ByLabel, columns: Mapping[str, tuple[str, _Kind]]
 ) -> Table:
     return Table(
         title=title,

@@ -2,120 +2,145 @@
 
 import base64
 import io
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from PIL import Image
 
-from tellback.analysis.finished import Finished
-from tellback.analysis.report.figures import verdict
-from tellback.tasks.definition import TaskDefinition
+from tellback.tasks.benchmark import Section
 from tellback.tasks.documents import Doc
-from tellback.tasks.mcqa import lettered
-from tellback.tasks.metrics import Outcome
-from tellback.tasks.saved import read_saved
+from tellback.tasks.metrics import SHARE, Outcome
+from tellback.tasks.task_run import TaskRun
 from tellback.utils.errors import TellbackError
+from tellback.utils.media import LazyImage
 
 _MOST_THUMBNAILS, _THUMBNAIL_SIDE, _IMAGES_IN_A_THUMBNAIL = 2500, 240, 2
 _LONGEST_TEXT = 8000
 
 
-def browser_data(results: Sequence[Finished], *, with_gold: bool) -> dict[str, Any]:
-    """`with_gold` lets CRAI's images, captions and labels in."""
-    is_crai = results[0].benchmark.name == "crai"
-    withheld = is_crai and not with_gold
-    marked = [{doc["id"]: (doc, outcome) for doc, outcome in r.scored.marked()} for r in results]
-    docs = {doc["id"]: doc for result in reversed(results) for doc in result.scored.docs}
+class Item(TypedDict):
+    id: str
+    source: str  # the key of its thumbnail and its caption
+    groups: list[str]
+    question: str
+    truth: str
+    answers: list[list[str] | None]  # each run's verdict, reading and reply
+
+
+class Browser(TypedDict):
+    runs: list[str]
+    items: list[Item]
+    captions: list[dict[str, str]]
+    thumbnails: dict[str, str]
+
+
+def browser_data(section: Section) -> Browser:
+    runs, shown, view = section.runs, section.shows_data, section.runs[0].benchmark.items
+    marked = [{doc["id"]: (doc, outcome) for doc, outcome in run.scored.marked()} for run in runs]
+    docs = {doc["id"]: doc for run in reversed(runs) for doc in run.scored.docs}
+    sources = _sources(runs, docs)
     items = [
-        {
-            "id": name,
-            "source": name if is_crai else doc["cluster"],
-            "groups": []
-            if withheld
-            else [f"{k}: {v}" for k, v in doc["groups"].items() if k != "cell"],
-            "question": "" if withheld else _question(doc, results[0]),
-            "truth": "" if withheld else _spelled(doc["target"]),
-            "answers": [
-                _answer(result, *own[name], withheld) if name in own else None
-                for result, own in zip(results, marked, strict=True)
+        Item(
+            id=name,
+            source=sources[name],
+            groups=[
+                f"{k}: {v}"
+                for k, v in doc["groups"].items()
+                if shown and k not in view.hidden_groups
             ],
-        }
+            question=_question(runs[0], doc)[:_LONGEST_TEXT] if shown else "",
+            truth=_spelled(runs[0], doc["target"]) if shown else "",
+            answers=[
+                _answer(run, *own[name], shown) if name in own else None
+                for run, own in zip(runs, marked, strict=True)
+            ],
+        )
         for name, doc in docs.items()
     ]
+    return Browser(
+        runs=[run.name for run in runs],
+        items=items,
+        captions=[_captions(run) if shown and run.benchmark.caption_task else {} for run in runs],
+        thumbnails=_thumbnails(runs, sources) if shown else {},
+    )
+
+
+def _sources(runs: Sequence[TaskRun], docs: Mapping[str, Doc]) -> dict[str, str]:
+    """Documents that show the same images share the id of the first of them."""
+    media = {name: tuple(own) for run in runs for name, own in run.scored.media.items() if own}
+    first: dict[tuple[str, ...], str] = {}
     return {
-        "runs": [result.name for result in results],
-        "items": items,
-        "captions": [
-            {
-                d["cluster"]: d["inputs"].get("caption", "")[:_LONGEST_TEXT]
-                for d in r.scored.docs
-                if "inputs" in d
-            }
-            for r in results
-        ],
-        "thumbnails": {} if withheld else _thumbnails(results, {item["source"] for item in items}),
+        name: first.setdefault(media[name], name) if name in media else doc["cluster"]
+        for name, doc in docs.items()
     }
 
 
-def _question(doc: Doc, result: Finished) -> str:
-    if "question" not in doc:
-        return str(doc["caption"])
-    options = (
-        lettered(doc["options"]) if result.benchmark.caption_task else ", ".join(doc["options"])
-    )
-    return f"{doc['question']}\n{options}".strip()
+def _captions(run: TaskRun) -> dict[str, str]:
+    return {doc["cluster"]: doc["inputs"]["caption"][:_LONGEST_TEXT] for doc in run.scored.docs}
 
 
-def _spelled(value: Any) -> str:
-    if isinstance(value, dict):
-        return ", ".join(f"{name.upper()} {score:.2f}" for name, score in value.items())
-    return ", ".join(value) if isinstance(value, list) else "" if value is None else str(value)
+def _question(run: TaskRun, doc: Doc) -> str:
+    if own := run.benchmark.items.question:
+        return own(doc)
+    if "question" in doc:
+        return f"{doc['question']}\n{', '.join(map(str, doc.get('options') or []))}".strip()
+    return "\n".join(text for text, _ in run.scored.task.prompts(doc))
 
 
-def _answer(result: Finished, doc: Doc, outcome: Outcome, withheld: bool) -> list[str]:
-    """The verdict, the reading and the reply. A judge's reply may quote what is withheld."""
-    reply = "" if withheld else " | ".join(result.scored.replies[doc["id"]])
-    return [verdict(outcome), _spelled(outcome["picked"])[:200], reply[:_LONGEST_TEXT]]
+def _spelled(run: TaskRun, value: Any) -> str:
+    return "" if value is None else run.benchmark.items.spell(value)
 
 
-def _thumbnails(results: Sequence[Finished], wanted: set[str]) -> dict[str, str]:
+def _answer(run: TaskRun, doc: Doc, outcome: Outcome, shown: bool) -> list[str]:
+    """A reply may quote what is withheld."""
+    reply = " | ".join(run.scored.replies[doc["id"]]) if shown else ""
+    reading = _spelled(run, outcome.get("picked"))[:200]
+    return [_verdict(run, doc, outcome), reading, reply[:_LONGEST_TEXT]]
+
+
+def _verdict(run: TaskRun, doc: Doc, outcome: Outcome) -> str:
+    if own := run.benchmark.items.verdict:
+        return own(outcome)
+    metric = run.scored.metric
+    is_marked = run.scored.limits == SHARE and metric.higher_is_better is not None
+    if is_marked and (observed := metric.observe(doc, outcome)) in (0, 1):
+        if observed == metric.higher_is_better:
+            return "correct"
+        return "unparsed" if outcome.get("unparsed") else "wrong"
+    return "unparsed" if outcome.get("unparsed") else "rated"
+
+
+def _thumbnails(runs: Sequence[TaskRun], sources: Mapping[str, str]) -> dict[str, str]:
     """Media that have moved since the run are simply not shown."""
-    for result in results:
-        with suppress(TellbackError):
-            task, docs = _media_documents(result)
-            key = "id" if result.benchmark.name == "crai" else "cluster"
-            sources = list({doc[key]: doc for doc in docs if doc[key] in wanted}.items())
-            with ThreadPoolExecutor(max_workers=4) as pool:
-                drawn = pool.map(
-                    _thumbnail, [task] * len(sources), (d for _, d in sources[:_MOST_THUMBNAILS])
-                )
-            if found := {name: x for (name, _), x in zip(sources, drawn, strict=False) if x}:
+    for run in runs:
+        with suppress(TellbackError), ThreadPoolExecutor(max_workers=4) as pool:
+            pictures = (
+                run.benchmark.items.pictures
+                or run.benchmark.task(run.benchmark.caption_task or run.task).images
+            )
+            wanted = set(sources.values())
+            docs = [doc for doc in _media_documents(run) if doc["id"] in wanted][:_MOST_THUMBNAILS]
+            drawn = zip(docs, pool.map(partial(_thumbnail, pictures), docs), strict=True)
+            if found := {doc["id"]: thumbnail for doc, thumbnail in drawn if thumbnail}:
                 return found
     return {}
 
 
-def _media_documents(result: Finished) -> tuple[TaskDefinition, Iterable[Doc]]:
-    if result.benchmark.caption_task is None:
-        return result.scored.task, result.scored.docs
-    task, options = (
-        result.benchmark.task(result.benchmark.caption_task),
-        result.entry.get("options", {}),
-    )
-    if "captioner" in result.entry and result.folder:
-        label = result.folder.find(result.benchmark.name, task.name)
-        return task, read_saved(result.folder.file(label, "samples"), "caption").docs or []
-    is_local = options.get("data") and Path(options["data"]).exists()  # a report downloads nothing
-    return task, task.documents(task.options.parse(options), inputs=True) if is_local else []
+def _media_documents(run: TaskRun) -> Sequence[Doc]:
+    if run.benchmark.caption_task is None or run.captioning:
+        return (run.captioning or run).scored.docs
+    if not (run.options.data and Path(run.options.data).exists()):  # a report downloads nothing
+        return []
+    return run.benchmark.task(run.benchmark.caption_task).documents(run.options, inputs=True)
 
 
-def _thumbnail(task: TaskDefinition, doc: Doc) -> str | None:
-    if "sampling" in doc.get("inputs", {}):
-        doc = doc | {"inputs": doc["inputs"] | {"sampling": {"frames": _IMAGES_IN_A_THUMBNAIL}}}
+def _thumbnail(pictures: Callable[[Doc], list[LazyImage]], doc: Doc) -> str | None:
     try:
-        images = [image.copy() for image in task.images(doc)[:_IMAGES_IN_A_THUMBNAIL]]
+        images = [image.copy() for image in pictures(doc)[:_IMAGES_IN_A_THUMBNAIL]]
     except TellbackError:
         return None
     if not images:

@@ -17,13 +17,14 @@ from tellback.models.batched import (
     is_out_of_memory,
     out_of_memory,
 )
-from tellback.models.engine import Reply, Request
+from tellback.models.engine import RenderedRequest
+from tellback.models.generation import Decoding
 from tellback.models.packed import support, vision
 from tellback.models.packed.allocator import freed_memory_kept
 from tellback.models.packed.decoding import Rules, Sizes, decode
 from tellback.models.packed.group import Group, Prompts
 from tellback.models.packed.rating import ExpectedRating
-from tellback.models.prompt import EXPECTED_OVER
+from tellback.models.reply import Batch, Reply
 
 logger = logging.getLogger(__name__)
 
@@ -51,8 +52,8 @@ class PackedEngine(BatchedEngine):
         return deepcopy(self.lm.tokenizer)  # the original is busy in the preparing thread
 
     def generate(
-        self, requests: Sequence[Request], settings: dict[str, Any], seed: int
-    ) -> Iterator[list[Reply]]:
+        self, requests: Sequence[RenderedRequest], settings: Decoding, seed: int
+    ) -> Iterator[Batch]:
         if reason := support.obstacle(self.lm, settings):
             self.path = f"stock, because {reason}"
             logger.info("Taking the stock path, because %s.", reason)
@@ -63,8 +64,8 @@ class PackedEngine(BatchedEngine):
         while pending:
             try:
                 for replies in self._packed(list(pending.values()), settings):
-                    for reply in replies:
-                        del pending[reply.request.key]
+                    for key in replies:
+                        del pending[key]
                     yield replies
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
@@ -72,7 +73,7 @@ class PackedEngine(BatchedEngine):
             if pending:
                 self._shrink(next(iter(pending.values())))
 
-    def _shrink(self, first: Request) -> None:
+    def _shrink(self, first: RenderedRequest) -> None:
         vars(self).pop("_tower", None)  # with the features that it keeps
         free_device_memory()
         if (smaller := self.sizes.halved()) is None:
@@ -80,14 +81,14 @@ class PackedEngine(BatchedEngine):
         self.sizes = smaller
         logger.warning("Out of memory: going on with %s.", smaller)
 
-    def _packed(self, requests: list[Request], settings: dict[str, Any]) -> Iterator[list[Reply]]:
+    def _packed(self, requests: list[RenderedRequest], settings: Decoding) -> Iterator[Batch]:
         rating = None
-        if EXPECTED_OVER in settings:
-            rating = ExpectedRating(self._detokenizer, settings[EXPECTED_OVER])
+        if settings.expected_over is not None:
+            rating = ExpectedRating(self._detokenizer, settings.expected_over)
         defaults = self.lm.model.generation_config
         endings = defaults.eos_token_id
         rules = Rules(
-            most_tokens=settings["max_gen_toks"],
+            most_tokens=settings.max_gen_toks,
             ending_tokens=frozenset(
                 [*(endings if isinstance(endings, list) else [endings]), self.lm.eot_token_id]
             ),
@@ -102,11 +103,11 @@ class PackedEngine(BatchedEngine):
         with freed_memory_kept(self.lm.device.type):
             for finished in decode(self.lm.model, groups, self.sizes, rules):
                 if rating:
-                    yield [reply for group in finished for reply in _ratings(group, rating)]
+                    yield dict(pair for group in finished for pair in _ratings(group, rating))
                 else:
-                    yield [reply for group in finished for reply in _texts(group, tokenizer, rules)]
+                    yield dict(pair for done in finished for pair in _texts(done, tokenizer, rules))
 
-    def _prepare(self, requests: list[Request], room: int) -> Prepared:
+    def _prepare(self, requests: list[RenderedRequest], room: int) -> Prepared:
         if requests[0].images:
             return vision.preprocess(self.lm, requests, room)
         ids, real = self.lm.tok_batch_encode([request.context for request in requests])
@@ -114,7 +115,7 @@ class PackedEngine(BatchedEngine):
 
     def _group(
         self,
-        requests: list[Request],
+        requests: list[RenderedRequest],
         tokens: list[list[int]],
         pictures: list[vision.Picture],
         rating: ExpectedRating | None,
@@ -130,10 +131,10 @@ class PackedEngine(BatchedEngine):
         return Group(requests, Prompts(tokens, positions, image_token, features))
 
 
-def _grouped(requests: Sequence[Request], most: int) -> list[list[Request]]:
+def _grouped(requests: Sequence[RenderedRequest], most: int) -> list[list[RenderedRequest]]:
     """Requests with the same group and images, with a group's parts next to each other."""
 
-    def sources(request: Request) -> tuple[object, ...]:
+    def sources(request: RenderedRequest) -> tuple[object, ...]:
         return tuple(getattr(image, "source", id(image)) for image in request.images)
 
     return [
@@ -145,8 +146,8 @@ def _grouped(requests: Sequence[Request], most: int) -> list[list[Request]]:
 
 
 def _ahead(
-    prepare: Callable[[list[Request]], Prepared], groups: list[list[Request]]
-) -> Iterator[tuple[list[Request], Prepared]]:
+    prepare: Callable[[list[RenderedRequest]], Prepared], groups: list[list[RenderedRequest]]
+) -> Iterator[tuple[list[RenderedRequest], Prepared]]:
     """Decode, resize and tokenize the next groups while the model works on this one."""
     with ThreadPoolExecutor(max_workers=1) as pool:
         futures: deque[Future[Prepared]] = deque()
@@ -156,17 +157,17 @@ def _ahead(
             yield group, futures.popleft().result()
 
 
-def _texts(group: Group, tokenizer: Any, rules: Rules) -> Iterator[Reply]:
+def _texts(group: Group, tokenizer: Any, rules: Rules) -> Iterator[tuple[str, Reply]]:
     for request, prompt, reply in zip(group.tag, group.prompts.tokens, group.replies, strict=True):
         text = tokenizer.decode(reply, skip_special_tokens=True)
         # As the harness does, in case the model spelt out its end token.
         text = text.split(tokenizer.eos_token)[0] if tokenizer.eos_token else text
         cut_off = reply[-1] not in rules.ending_tokens
-        yield Reply(request, text, cut_off=cut_off, tokens=(len(prompt), len(reply)))
+        yield request.key, Reply(text, cut_off=cut_off, tokens=(len(prompt), len(reply)))
 
 
-def _ratings(group: Group, rating: ExpectedRating) -> Iterator[Reply]:
+def _ratings(group: Group, rating: ExpectedRating) -> Iterator[tuple[str, Reply]]:
     watched, each = [row for row in group.watched if row is not None], len(rating.stems)
     for index, request in enumerate(group.tag):
         mean = rating.mean(watched[index * each : (index + 1) * each])
-        yield Reply(request, f"{mean:.6f}", tokens=(len(group.prompts.tokens[index * each]), 1))
+        yield request.key, Reply(f"{mean:.6f}", tokens=(len(group.prompts.tokens[index * each]), 1))

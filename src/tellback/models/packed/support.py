@@ -2,14 +2,13 @@
 
 from typing import Any
 
-from tellback.models.prompt import EXPECTED_OVER
+from tellback.models.generation import Decoding
 
 # Each is compared with the stock path in the tests. Their logits are the head's plain output.
 TEXT_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 TILED_FAMILIES = ("idefics3", "smolvlm")
 GRID_FAMILIES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl")
 
-_SETTINGS = {"until", "max_gen_toks", "do_sample", "temperature", EXPECTED_OVER}
 # A checkpoint's generation defaults that packing applies, or that greedy decoding ignores.
 _HARMLESS_DEFAULTS = {
     *("eos_token_id", "bos_token_id", "pad_token_id", "repetition_penalty", "max_length"),
@@ -18,7 +17,7 @@ _HARMLESS_DEFAULTS = {
 }
 
 
-def obstacle(lm: Any, settings: dict[str, Any]) -> str | None:
+def obstacle(lm: Any, settings: Decoding) -> str | None:
     """Why this model, with these settings, cannot be packed."""
     return _in_architecture(lm) or _in_loading(lm) or _in_decoding(lm, settings)
 
@@ -54,9 +53,9 @@ def _in_loading(lm: Any) -> str | None:
     return None
 
 
-def _in_decoding(lm: Any, settings: dict[str, Any]) -> str | None:
-    if settings["do_sample"] or settings.get("until"):
+def _in_decoding(lm: Any, settings: Decoding) -> str | None:
+    if settings.do_sample or settings.until:
         return "decoding is sampled or has stop strings"
     defaults = lm.model.generation_config.to_diff_dict().keys() - _HARMLESS_DEFAULTS
-    others = sorted(defaults | (settings.keys() - _SETTINGS))
+    others = sorted(defaults | set(settings.model_extra or ()))
     return f"decoding sets {', '.join(others)}" if others else None

@@ -11,7 +11,7 @@ from lm_eval.models.utils import resize_image
 from more_itertools import chunked
 from torch import Tensor
 
-from tellback.models.engine import Request
+from tellback.models.engine import RenderedRequest
 from tellback.models.packed.support import GRID_FAMILIES
 
 _FEATURE_BYTES_KEPT = 256 << 20
@@ -27,7 +27,7 @@ class Picture:
 
 
 def preprocess(
-    lm: Any, requests: Sequence[Request], room: int
+    lm: Any, requests: Sequence[RenderedRequest], room: int
 ) -> tuple[list[list[int]], list[Picture]]:
     """The tokens of requests that share their images, and those images' pictures."""
     sizes = (lm.image_width, lm.image_height, lm.image_max_side)

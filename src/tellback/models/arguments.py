@@ -8,7 +8,7 @@ from tellback.utils.arguments import Arguments, parse_arguments
 
 
 @dataclass(frozen=True)
-class Specs:
+class ModelArguments:
     """Holds what a command's models share. Each method gives None if that model was not named."""
 
     batch_size: int | str | None = None

@@ -1,0 +1,51 @@
+"""What each kind of back end can do. No other module asks a model for its class."""
+
+from dataclasses import dataclass, replace
+
+# Back ends by their names on the command line.
+TAKE_PROCESSOR_ARGS = ("hf-multimodal", "vllm-vlm")
+LOAD_FROM_THE_HUB = ("hf", "huggingface", "vllm", "sglang")  # the starts of their names
+
+
+@dataclass(frozen=True)
+class Abilities:
+    is_harness_model: bool = False
+    is_network: bool = False  # a bare torch model, which tellback wraps in a harness model
+    caches_replies: bool = False  # the harness's wrapper for --use_cache
+    is_served: bool = False  # gets images beside the text, and gives "" for a failed request
+    needs_messages: bool = False
+    speaks_openai_chat: bool = False  # so tellback's own client can send its requests
+    samples_if_named_5: bool = False
+    loads_weights: bool = False  # has `pretrained` and a tokenizer, and cuts off long prompts
+    uses_transformers: bool = False
+    has_repaired_version: bool = False  # tellback loads its own subclass in its place
+    can_pack: bool = False
+    schedules_itself: bool = False
+
+
+_HARNESS = Abilities(is_harness_model=True)
+_SERVED = replace(_HARNESS, is_served=True)
+_CHAT = replace(_SERVED, needs_messages=True, speaks_openai_chat=True)
+_TRANSFORMERS = replace(_HARNESS, loads_weights=True, uses_transformers=True)
+# By class name, since importing a back end's class costs seconds.
+_BY_CLASS = {
+    "LM": _HARNESS,
+    "Module": Abilities(is_network=True),
+    "CachingLM": Abilities(caches_replies=True),
+    "TemplateAPI": _SERVED,
+    "LocalChatCompletion": _CHAT,
+    "OpenAIChatCompletion": replace(_CHAT, samples_if_named_5=True),
+    "LiteLLMChatCompletion": replace(_CHAT, speaks_openai_chat=False),
+    "HFLM": _TRANSFORMERS,
+    "RepairedHFLM": replace(_TRANSFORMERS, can_pack=True),
+    "VLLM": replace(_HARNESS, loads_weights=True, schedules_itself=True),
+}
+
+
+def abilities(model: object) -> Abilities:
+    """Of a model or of its class."""
+    names = [
+        parent.__name__ for parent in (model if isinstance(model, type) else type(model)).__mro__
+    ]
+    found = next((_BY_CLASS[name] for name in names if name in _BY_CLASS), Abilities())
+    return replace(found, has_repaired_version=names[0] in ("HFLM", "HFMultimodalLM"))

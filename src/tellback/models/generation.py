@@ -1,0 +1,62 @@
+"""How a model is to decode, spelt so that every back end reads it the same way."""
+
+from collections.abc import Mapping
+from difflib import get_close_matches
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict
+
+from tellback.utils.errors import InputError
+
+_LIMIT_ALIASES = ("max_tokens", "max_new_tokens", "max_completion_tokens")
+# Back ends drop or pass on a name that they do not know, so only a near miss can be refused.
+_COMMON_NAMES = (
+    *("until", "temperature", "max_gen_toks", "do_sample", *_LIMIT_ALIASES, "seed", "stop"),
+    *("top_p", "top_k", "min_p", "typical_p", "num_beams", "min_tokens", "min_new_tokens"),
+    *("repetition_penalty", "repeat_penalty", "presence_penalty", "frequency_penalty"),
+    *("encoder_repetition_penalty", "length_penalty", "reasoning_effort"),
+)
+
+
+class Decoding(BaseModel):
+    """Settings beyond these fields, such as `top_p`, go to the back end as they are."""
+
+    model_config = ConfigDict(extra="allow", frozen=True)
+
+    until: Any = []  # the harness's default would end a reply at its first blank line
+    temperature: float = 0.0
+    max_gen_toks: int = 256
+    do_sample: bool = False
+    # Reply with the mean of these ratings under the model's probabilities.
+    expected_over: list[int] | None = None
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> Self:
+        for name in given.keys() - set(_COMMON_NAMES):
+            for nearest in get_close_matches(name, _COMMON_NAMES, n=1, cutoff=0.85):
+                raise InputError(f"Unknown generation setting '{name}'. Did you mean '{nearest}'?")
+        settings = cls().as_kwargs() | {k: v for k, v in given.items() if k not in _LIMIT_ALIASES}
+        for alias in filter(given.__contains__, _LIMIT_ALIASES):
+            settings["max_gen_toks"] = given[alias]
+        tokens, temperature = settings["max_gen_toks"], settings["temperature"]
+        if not isinstance(tokens, int) or tokens < 1:
+            raise InputError(f"max_gen_toks is {tokens!r}. Give a whole number above 0.")
+        if not isinstance(temperature, int | float) or temperature < 0:
+            raise InputError(f"temperature is {temperature!r}. Give a number of 0 or more.")
+        sampled = bool(given.get("do_sample", temperature > 0))
+        if sampled and not temperature:
+            raise InputError("do_sample needs a temperature above 0. Add one to --gen_kwargs.")
+        return cls.model_validate(
+            settings | {"do_sample": sampled, "temperature": temperature * sampled}
+        )
+
+    def as_kwargs(self) -> dict[str, Any]:
+        """A new copy of the settings as the harness takes them, and as reply keys hash them."""
+        return self.model_dump(exclude={"expected_over"} if self.expected_over is None else None)
+
+    def refuse_expected_ratings(self, path: str) -> None:
+        if self.expected_over is not None:
+            raise InputError(
+                "The option `expected` needs the model's probabilities, which only the packed path "
+                f"of `tellback run --model hf-multimodal` gives; this is {path}. Leave it out."
+            )

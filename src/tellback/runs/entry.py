@@ -1,0 +1,57 @@
+"""One task's record in `run.json`."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from tellback.models.generation import Decoding
+from tellback.models.record import ModelRecord
+
+
+class Usage(BaseModel):
+    """What one stage's replies took."""
+
+    requests: int
+    sent: int  # the rest were stored already
+    cut_off: int
+    prompt_tokens: int | None
+    reply_tokens: int | None
+    seconds: float
+    paths: list[str]
+
+
+class Entry(BaseModel):
+    """For the output of the stock `lm_eval`, as much of it as the harness recorded."""
+
+    model_config = ConfigDict(extra="allow")
+
+    task: str
+    benchmark: str | None = None
+    version: int | float | str | None = None
+    options: dict[str, Any] = {}
+    generation_kwargs: Decoding | None = None
+    system_instruction: str | None = None
+    limit: int | None = None
+    preparatory: bool = False
+    data_digest: str | None = None
+    name: str | None = None  # the checkpoint's, where one command ran several
+    seed: int | None = None
+    model: ModelRecord | None = None
+    captioner: ModelRecord | None = None
+    caption_options: dict[str, Any] | None = None  # where another command made the captions
+    status: Literal["running", "incomplete", "complete"] = "complete"
+    error: str | None = None
+    files: dict[str, str] = {}
+    replies: Usage | None = None
+    n: int | None = None
+    metrics: dict[str, int | float | None] = {}
+    notes: list[str] = []
+
+    @property
+    def tested_model(self) -> str | None:
+        """Whose result this is. For a reader's task, that is the captioner."""
+        if (captions := self.options.get("captions")) and not (self.name or self.captioner):
+            return Path(captions).stem
+        model = self.captioner or self.model
+        return self.name or (model.name if model else None)

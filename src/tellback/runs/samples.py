@@ -1,0 +1,73 @@
+"""The harness's samples files, which hold each document with its replies."""
+
+import sys
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tellback.models.reply import Reply
+from tellback.utils.errors import InputError
+from tellback.utils.files import write_json_lines
+from tellback.utils.keyed_texts import within_limit
+from tellback.utils.records import DataFile
+
+
+@dataclass(frozen=True)
+class Samples:
+    docs: list[dict[str, Any]]
+    replies: dict[str, list[Reply]]  # by id
+    media: dict[str, list[str]]  # the digests of each document's images
+
+    @property
+    def task(self) -> str:
+        return str(self.docs[0]["tellback"]["task"])
+
+
+def first_document(file: DataFile) -> Any:
+    """None unless this is a samples file."""
+    fields = next(file.rows(["doc"])).fields if file.format in ("log", "json") else {}
+    return fields.get("doc") if "resps" in fields else None
+
+
+def read_samples(file: DataFile) -> Samples:
+    if first_document(file) is None:
+        raise InputError(
+            f"{file.path}: is not a samples file. Pass a run folder, or a samples_*.jsonl file "
+            "from lm_eval --log_samples."
+        )
+    samples, seen = Samples([], {}, {}), set()
+    for row in file.rows(["doc"]):
+        doc, repeats = row.value("doc"), row.value("resps")
+        if not isinstance(doc, dict) or "tellback" not in doc:
+            raise row.error("not a sample of a tellback task. Give that task's samples file.")
+        if (key := (doc["id"], row.fields.get("filter"))) in seen:
+            raise row.error(f"duplicate id {doc['id']}. Give the samples file of a single run.")
+        seen.add(key)
+        if doc["id"] in samples.replies:  # each filter has a row, with the same replies
+            continue
+        if isinstance(doc.get("inputs", {}).get("caption"), str):  # one copy for its questions
+            doc["inputs"]["caption"] = sys.intern(doc["inputs"]["caption"])
+        samples.docs.append(doc)
+        shown = row.fields.get("arguments", {}).get("gen_args_0", {}).get("arg_2", {})
+        samples.media[doc["id"]] = shown.get("visual", [])
+        details = row.fields.get("reply_details") or [{}] * len(repeats)
+        samples.replies[doc["id"]] = [
+            Reply(within_limit(row, row.as_text("resps", texts[0])), **known)
+            for texts, known in zip(repeats, details, strict=True)
+        ]
+    return samples
+
+
+def write_samples(path: Path, samples: Iterable[Mapping[str, Any]]) -> None:
+    """In the harness's layout. Its own writer is not atomic, and swallows errors."""
+
+    def logged(sample: Mapping[str, Any]) -> dict[str, Any]:
+        arguments = {
+            f"gen_args_{i}": {f"arg_{j}": argument for j, argument in enumerate(request)}
+            for i, request in enumerate(sample["arguments"])
+        }
+        details = [{"cut_off": r[0].cut_off, "tokens": r[0].tokens} for r in sample["resps"]]
+        return {**sample, "arguments": arguments, "reply_details": details}
+
+    write_json_lines(path, map(logged, samples))

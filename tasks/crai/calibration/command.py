@@ -1,0 +1,122 @@
+"""`tellback calibrate`, and the step that `tellback run --calibrate` adds."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from more_itertools import always_iterable
+
+from tellback.runs.folder import RunFolder
+from tellback.runs.outputs import Output
+from tellback.tasks.benchmark import CalibrationFlags, FollowUp
+from tellback.tasks.crai.calibration import fit as calibration
+from tellback.tasks.crai.calibration.calibrator import Calibrator
+from tellback.tasks.crai.calibration.fit import TRAIN_SPLIT, Judge, Split
+from tellback.tasks.crai.calibration.records import Calibration
+from tellback.tasks.crai.tables import read_judgements, to_tsv
+from tellback.tasks.options import user_path
+from tellback.tasks.stage import Stage
+from tellback.tasks.task_run import TaskRun
+from tellback.utils.errors import InputError
+from tellback.utils.files import to_json, write_json, write_text
+from tellback.utils.records import column_name
+
+Sources = str | Path | Sequence[str | Path]
+
+
+def calibrate(
+    *,
+    data: str | Path,
+    apply: Sources,
+    train: Sources | None = None,
+    calibrator: str | Path | None = None,
+    split: str = "dev",
+    alpha: float | None = None,
+    covariate: str | None = None,
+    output_path: str | Path | None = None,
+) -> Calibration:
+    """Fit judges' scores on train to the human ones, or load such a fit, and predict a split.
+
+    `train` and `apply` each name a TSV or a run folder for every judge, in the same order.
+    """
+    trained, applied = _paths(train), _paths(apply)
+    if bool(trained) == (calibrator is not None):
+        raise InputError("Give either --train to fit a calibrator, or --calibrator to reuse one.")
+    if calibrator is not None and (alpha is not None or covariate):
+        raise InputError("A saved calibrator has its own alpha and covariate. Leave them out.")
+    target = Split.load(data, split)
+    notes: list[str] = []
+    if calibrator is None:
+        judges = [_judge(path, TRAIN_SPLIT) for path in trained]
+        column = column_name(covariate or "version")
+        fitted, notes = calibration.fit(Split.load(data, TRAIN_SPLIT), judges, column, alpha)
+    else:
+        fitted = Calibrator.load(user_path(calibrator))
+    predictions, result = calibration.apply(fitted, target, [_judge(p, split) for p in applied])
+    result["notes"][:0] = notes
+    if output_path is not None:
+        paths = _output_paths(user_path(output_path), with_calibrator=calibrator is None)
+        tables = user_path(data).glob("*/[cg]*.tsv")  # captions and gold
+        inputs = {path.resolve() for path in [*trained, *applied, *tables]}
+        if overwritten := [path for path in paths.values() if path.resolve() in inputs]:
+            raise InputError(f"{overwritten[0]}: is an input. Choose another --output_path.")
+        write_text(paths["predictions"], to_tsv(predictions))
+        if "calibrator" in paths:
+            write_json(paths["calibrator"], fitted.model_dump())
+        result["files"] = {kind: str(path) for kind, path in paths.items()}
+    return result
+
+
+def _paths(sources: Sources | None) -> list[Path]:
+    return list(map(user_path, always_iterable(sources)))
+
+
+def _output_paths(path: Path, *, with_calibrator: bool) -> dict[str, Path]:
+    if path.suffix == ".json":
+        paths = {"predictions": path.with_suffix(".tsv"), "calibrator": path}
+    else:
+        paths = {"predictions": path, "calibrator": path.parent / f"{path.stem}.calibrator.json"}
+    return paths if with_calibrator else {"predictions": paths["predictions"]}
+
+
+def _judge(path: Path, split: str) -> Judge:
+    if not path.is_dir():
+        return Judge(str(path), read_judgements(path))
+    folder = RunFolder.existing(path)
+    return _judge_of(Output.of(folder, folder.find(_judged_benchmark(folder), split=split)))
+
+
+def _judged_benchmark(folder: RunFolder) -> str | None:
+    """CRAI, or else a variant of it, which writes the same predictions."""
+    judged = [entry.benchmark for entry in folder.tasks.values() if "predictions" in entry.files]
+    return "crai" if "crai" in judged or not judged else judged[0]
+
+
+def _judge_of(output: Output) -> Judge:
+    table, model = output.file("predictions"), output.entry.model
+    assert table is not None and model is not None
+    return Judge(str(table.parent), read_judgements(table), f"{model.name} ({output.entry.task})")
+
+
+def after_run(stage: Stage, flags: CalibrationFlags) -> FollowUp:
+    """Judge train as well, fit to it, and predict the stage's split."""
+    on_train, covariate = (
+        stage.with_options(split=TRAIN_SPLIT),
+        column_name(flags.covariate or "version"),
+    )
+    train, target = (
+        Split.load(own.options.data, own.docs[0]["split"], own.count) for own in (on_train, stage)
+    )
+    calibration.check_train(train, covariate, flags.alpha)
+    calibration.refuse_leakage(train.photos(), target)
+    target.levels(covariate)
+
+    def finish(run: TaskRun, trained: Sequence[TaskRun]) -> tuple[Calibration, dict[str, str]]:
+        fitted, notes = calibration.fit(
+            train, [_judge_of(trained[0].output)], covariate, flags.alpha
+        )
+        predictions, result = calibration.apply(fitted, target, [_judge_of(run.output)])
+        result["notes"][:0] = notes
+        saved = to_json(fitted.model_dump(), indent=1) + "\n"
+        return result, {"calibrated.tsv": to_tsv(predictions), "calibrator.json": saved}
+
+    return FollowUp([on_train], finish)

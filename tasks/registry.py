@@ -1,0 +1,154 @@
+"""Where benchmarks come from: this package, `--include_path` folders and entry points.
+
+This is the only shared module that imports a benchmark.
+"""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache, cached_property
+from importlib import import_module
+from importlib.metadata import entry_points
+from pathlib import Path
+
+from more_itertools import always_iterable
+
+from tellback.tasks.benchmark import Benchmark
+from tellback.tasks.crai.calibration.command import calibrate as calibrate
+from tellback.tasks.definition import TaskDefinition
+from tellback.tasks.encqa.charts.command import charts as charts
+from tellback.tasks.options import user_path
+from tellback.tasks.task_file import (
+    TASKS_FOLDER,
+    adopt_package,
+    import_beside,
+    merged_config,
+    read_task_files,
+)
+from tellback.utils.errors import InputError, unknown
+
+logger = logging.getLogger(__name__)
+
+ENTRY_POINTS = "tellback.benchmarks"
+BUILT_IN = sorted(path.parent.name for path in TASKS_FOLDER.glob("*/hooks.py"))
+IncludePath = str | Path | Sequence[str | Path] | None
+
+
+class Registry:
+    def __init__(self, include_path: IncludePath = None) -> None:
+        self.benchmarks = list(_built_in())
+        for given in always_iterable(include_path):
+            if not (folder := user_path(given).resolve()).is_dir():
+                raise InputError(f"--include_path {given} is not a folder. Check the path.")
+            if folder != TASKS_FOLDER and not self._add(folder):
+                raise InputError(
+                    f"--include_path {given} holds no tellback benchmark. Give the folder whose "
+                    "subfolders each have a task's .yaml file."
+                )
+
+    def find(self, name: str) -> Benchmark:
+        """The benchmark of this name, or the one that has a task of this name."""
+        found = self._lookup(name)
+        if found is None and self._installed:
+            found = self._lookup(name)
+        if found is None:
+            known = {own for b in self.benchmarks for own in (b.name, *b.all_tasks)}
+            raise InputError(
+                f"{unknown('benchmark', name, known)} For a benchmark of your own, add "
+                "--include_path with the folder that holds it."
+            )
+        return found
+
+    def for_media(self, kind: str) -> Benchmark:
+        """The benchmark that runs question sets about images, or about videos."""
+        return next(benchmark for benchmark in self.benchmarks if benchmark.question_media == kind)
+
+    def _lookup(self, name: str) -> Benchmark | None:
+        return next((b for b in self.benchmarks if name in (b.name, *b.all_tasks)), None)
+
+    @cached_property
+    def _installed(self) -> bool:
+        """Add the benchmarks of installed packages. This waits until a name is not found, so
+        that a slow or broken package costs other commands nothing."""
+        for entry in entry_points(group=ENTRY_POINTS):
+            try:
+                package = import_module(import_module(entry.module).__package__ or entry.module)
+                folder = Path(next(iter(package.__path__))).resolve()
+                adopt_package(folder, package.__name__)
+                self._add(folder)
+            except Exception as error:
+                logger.warning("The benchmark package %s could not load: %s", entry.value, error)
+        return True
+
+    def _add(self, root: Path) -> bool:
+        """Add `root` and its subfolders, and say whether they hold any task."""
+        folders = [root, *sorted(p for p in root.glob("[!._]*") if p.is_dir())]
+        tasks = {folder: _definitions(folder) for folder in folders}
+        known = {task.files[-1].path for b in self.benchmarks for task in b.definitions.values()}
+        new = {f: own for f, own in tasks.items() if own and own[0].files[-1].path not in known}
+        # A variant may include a task of a later folder, so whole benchmarks go first.
+        for folder, own in sorted(new.items(), key=lambda pair: not _is_whole(*pair)):
+            if _is_whole(folder, own):
+                self._register(_whole(folder, own), folder)
+            else:
+                name = folder.name if len(own) == 1 and folder != root else None
+                for task in own:
+                    self._register(self._variant(task, name), folder)
+        return any(tasks.values())
+
+    def _variant(self, task: TaskDefinition, folder_name: str | None) -> Benchmark:
+        """A task that includes another keeps the hooks of that one's benchmark."""
+        included = [str(file.keys["task"]) for file in task.files[:-1] if "task" in file.keys][-1]
+        base = self.find(included)
+        is_caption = included == base.caption_task
+        return replace(
+            base,
+            name=folder_name if folder_name and not self._lookup(folder_name) else task.name,
+            tasks=base.tasks if is_caption else [task.name],
+            caption_task=task.name if is_caption else base.caption_task,
+            definitions={**base.definitions, task.name: task},
+            base=base,
+        )
+
+    def _register(self, benchmark: Benchmark, folder: Path) -> None:
+        own = [benchmark.name, *(t for t in benchmark.all_tasks if not benchmark.borrows(t))]
+        if benchmark.base and len(own) == 1:  # its YAML kept the name of the task that it includes
+            own = benchmark.all_tasks
+        for name in filter(self._lookup, own):
+            raise InputError(f"{folder}: the name '{name}' is taken. Give the task its own name.")
+        self.benchmarks.append(benchmark)
+
+
+@cache
+def _built_in() -> list[Benchmark]:
+    return [_whole(TASKS_FOLDER / name, _definitions(TASKS_FOLDER / name)) for name in BUILT_IN]
+
+
+def _definitions(folder: Path) -> list[TaskDefinition]:
+    """Groups, config files and plain harness tasks may lie in the same folder."""
+    found = []
+    for files in map(read_task_files, sorted(folder.glob("*.yaml"))):
+        keys = {key for file in files for key in file.keys}
+        is_ours = keys & {"documents", "metrics", "headline"}
+        if is_ours and "group" not in keys and "task" in keys:
+            found.append(TaskDefinition(merged_config(files), files))
+    return found
+
+
+def _declared(folder: Path) -> Benchmark | None:
+    hooks = folder / "hooks.py"
+    return getattr(import_beside(hooks, "hooks"), "BENCHMARK", None) if hooks.is_file() else None
+
+
+def _is_whole(folder: Path, tasks: Sequence[TaskDefinition]) -> bool:
+    return _declared(folder) is not None or not all(task.included_benchmarks for task in tasks)
+
+
+def _whole(folder: Path, tasks: Sequence[TaskDefinition]) -> Benchmark:
+    definitions = {task.name: task for task in tasks}
+    names = sorted(definitions, key=lambda name: name != folder.name)
+    benchmark = _declared(folder) or Benchmark(folder.name, names)
+    for name in set(benchmark.all_tasks) - definitions.keys():
+        raise InputError(f"{folder}: BENCHMARK lists {name}, but no .yaml file has that `task`.")
+    unlisted = [name for name in names if name not in benchmark.all_tasks]
+    return replace(benchmark, tasks=[*benchmark.tasks, *unlisted], definitions=definitions)

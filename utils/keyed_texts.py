@@ -1,0 +1,49 @@
+"""Files that give a text for each id, such as captions or a model's replies."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from tellback.utils import limits
+from tellback.utils.errors import InputError, first_few
+from tellback.utils.records import DataFile, Row, by_id
+
+
+def read_texts(file: DataFile, column: str) -> dict[str, str]:
+    """Read one JSON object from id to text, or rows with `id` and `column`.
+
+    A null text is a request that failed, so it counts as missing and never as an empty reply.
+    """
+    rows: Iterable[Row]
+    if (whole := file.mapping) and "id" not in whole:
+        rows = (Row(f"{file.path}, id {key}", {"id": key, column: whole[key]}) for key in whole)
+    else:
+        rows = file.rows(["id", column])
+    return {
+        name: within_limit(row, row.text(column))
+        for name, row in by_id(rows).items()
+        if row.fields.get(column, "") is not None
+    }
+
+
+def within_limit(row: Row, text: str) -> str:
+    if len(text) > limits.REPLY_CHARACTERS:
+        raise row.error(f"a text of more than {limits.REPLY_CHARACTERS:,} characters. Shorten it.")
+    return text
+
+
+def check_coverage(
+    needed: Sequence[str], found: Iterable[str], path: Path, *, what: str, allow_missing: bool
+) -> list[str]:
+    """Refuse a file that lacks ids. With `allow_missing`, return a note about it instead."""
+    present = set(found)
+    missing = [name for name in needed if name not in present]
+    if not missing:
+        return []
+    summary = f"no {what} for {len(missing)} of {len(needed)} ids: {first_few(missing)}"
+    if len(missing) == len(needed):
+        raise InputError(f"{path}: {summary}. Check that it belongs to this data and split.")
+    if not allow_missing:
+        raise InputError(
+            f"{path}: {summary}. Add them, or score the subset with the option allow_missing=true."
+        )
+    return [f"This is a subset, not the whole benchmark: {summary}."]
