@@ -6,7 +6,7 @@ from typing import Any
 
 from lm_eval.api.instance import Instance
 from lm_eval.api.task import ConfigurableTask
-from more_itertools import map_reduce
+from more_itertools import all_equal, always_iterable, map_reduce
 
 from tellback.tasks.definition import HARNESS_KEYS
 from tellback.tasks.documents import Doc
@@ -55,10 +55,6 @@ class ScoringTask(ConfigurableTask):
         for name, metric in self._metrics.items():
             # The harness gives a custom aggregation no error, so each is a metric of its own.
             self._aggregation_list |= {name: metric.value, f"{name}_stderr": partial(_cell, metric)}
-            # Loggers take their columns from this list.
-            self.config.metric_list += [
-                {"metric": name, "higher_is_better": metric.higher_is_better}
-            ]
 
     def request_arguments(self, doc: Doc, settings: dict[str, Any]) -> list[tuple[Any, ...]]:
         """For each of a document's requests: its context, its decoding and any images."""
@@ -98,6 +94,18 @@ class ScoringTask(ConfigurableTask):
                 for request, read in zip(by_id[doc["id"]], readings, strict=True):
                     request.filtered_resps[name] = logged = _Reading(read)
                     logged.outcome = outcome
+        if "bypass" not in self._aggregation_list:
+            self.config.metric_list = [
+                {"metric": name, "higher_is_better": metric.higher_is_better}
+                for name, metric in self._metrics.items()
+                if self._fits_a_column(metric)
+            ]
+
+    def _fits_a_column(self, metric: Metric) -> bool:
+        """Loggers make a column for each listed metric, and refuse a number paired with a label."""
+        observed = (metric.observe(doc, outcome) for doc, outcome in self.scored.marked())
+        first = next((own for own in observed if own is not None), None)
+        return all_equal(isinstance(part, str) for part in always_iterable(first))
 
     def process_results(self, doc: Doc, results: Sequence[_Reading]) -> dict[str, Any]:
         """Every key for every document, and each error after its metric."""

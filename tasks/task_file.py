@@ -1,5 +1,6 @@
 """Reading a task's YAML file without the harness, whose import takes seconds."""
 
+import re
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -48,7 +49,7 @@ def read_task_files(path: Path, including: tuple[Path, ...] = ()) -> list[TaskFi
     keys = keys if isinstance(keys, dict) else {}
     for name in map(str, always_iterable(keys.pop("include", None))):
         # What is not beside it may be one of ours, as ../defaults.yml or ../encqa/encqa.yaml.
-        places = [path.parent / name, TASKS_FOLDER / name.removeprefix("../")]
+        places = [path.parent / name, TASKS_FOLDER / re.sub(r"^(\.\./)*(tasks/)?", "", name)]
         if (included := next(filter(Path.is_file, places), None)) is None:
             raise InputError(f"{path}: includes {name}, which does not exist. Correct the path.")
         files += read_task_files(included, (*including, path))

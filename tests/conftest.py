@@ -54,6 +54,17 @@ def suite(tmp_path):
 
 
 @pytest.fixture
+def offline_wandb(tmp_path, monkeypatch):
+    for name in ("DIR", "CACHE_DIR", "CONFIG_DIR", "DATA_DIR"):
+        monkeypatch.setenv(f"WANDB_{name}", str(tmp_path))
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    yield
+    if wandb := sys.modules.get("wandb"):
+        wandb.teardown()  # or the next test would log to this one's folder
+
+
+@pytest.fixture
 def serve():
     with ExitStack() as stack:
 

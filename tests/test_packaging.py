@@ -1,7 +1,21 @@
 import shutil
+import subprocess
+import sys
 import zipfile
+from pathlib import Path
 
 from support import REPOSITORY, command
+
+
+def test_shared_code_may_not_import_a_benchmark(tmp_path):
+    shutil.copytree(REPOSITORY / "src/tellback", tmp_path / "tellback")
+    with (tmp_path / "tellback/analysis/comparison.py").open("a") as source:
+        source.write("from tellback.tasks.encqa import data\n")
+    linter = [Path(sys.executable).with_name("lint-imports"), "--no-cache", "--config"]
+    done = subprocess.run(
+        [*linter, REPOSITORY / "pyproject.toml"], cwd=tmp_path, capture_output=True
+    )
+    assert b"import a benchmark BROKEN" in done.stdout
 
 
 def test_the_wheel_holds_every_file_of_the_tree(tmp_path):

@@ -1,6 +1,7 @@
 import gc
 import json
 import weakref
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,8 @@ from support import write_json, write_lines
 from support.data import answer_charts, judge, name_colors, read_colors
 from support.models import ScriptedLM, stock
 from tellback import InputError
+from tellback.tasks import host, mcqa
+from tellback.tasks.captionqa import data, scoring
 
 SCRIPTS = {
     "reader": read_colors,
@@ -46,14 +49,14 @@ def models():
 
 
 def test_each_model_loads_once_after_the_last_is_released(models, captionqa, encqa, crai, tmp_path):
-    data = {"captionqa": captionqa, "encqa": encqa, "crai": crai}
-    results = tellback.run(list(data), data=data, output_path=tmp_path / "run", **models)
+    sets = {"captionqa": captionqa, "encqa": encqa, "crai": crai}
+    results = tellback.run(list(sets), data=sets, output_path=tmp_path / "run", **models)
     assert Counted.loads == [("vlm", 0), ("reader", 0)]
     assert [r["metrics"][r["headline"]] for r in results] == pytest.approx([1, 2 / 6, 1])
     captions = json.loads((tmp_path / "run/captions.json").read_text())
     assert captions == {"nat_1": "red", "nat_2": "green", "emb_1": "blue red"}
 
-    again = tellback.run(list(data), data=data, output_path=tmp_path / "run", **models)
+    again = tellback.run(list(sets), data=sets, output_path=tmp_path / "run", **models)
     assert len(Counted.loads) == 2
     assert [r["metrics"] for r in again] == [r["metrics"] for r in results]
     assert len(list((tmp_path / "run").glob("samples_*"))) == 4
@@ -128,6 +131,12 @@ def test_captioning_alone_keeps_a_users_own_captions_file(captionqa):
         ({"options": {"promt": "short"}}, "Did you mean 'prompt'"),
         ({"options": {"prompt": "taxonomy"}}, "go together"),
         ({"gen_kwargs": "max_gen_toks=many"}, "max_gen_toks is 'many'"),
+        ({"gen_kwargs": "max_gen_tok=9"}, "Did you mean 'max_gen_toks'"),
+        ({"reader_gen_kwargs": "temprature=0.7"}, "Did you mean 'temperature'"),
+        ({"gen_kwargs": {"captionqa_captoin": {"top_p": 1}}}, "Did you mean 'captionqa_caption'"),
+        ({"options": {"encqa": {"data": "x"}}}, "options for 'encqa', which this run does not"),
+        ({"calibrate": True}, "Leave out --calibrate"),
+        ({"include_path": "/no/such/folder"}, "is not a folder"),
         ({"batch_size": "0"}, "batch size"),
         ({"limit": 0}, "--limit is 0"),
     ],
@@ -152,19 +161,19 @@ def test_samples_are_not_scored_against_another_option_order(captionqa, tmp_path
         "choices": ["red", "tan"],
         "answer": "red",
     }
-    data = write_lines(tmp_path / "set.jsonl", [row])
+    own = write_lines(tmp_path / "set.jsonl", [row])
     captions = write_json(tmp_path / "captions.json", {"nat_1": "red"})
     options = {"yes_no": "paper"}
     tellback.run(
         "captionqa",
         reader=ScriptedLM(),
         captions=captions,
-        data=data,
+        data=own,
         options=options,
         output_path=tmp_path / "run",
     )
     with pytest.raises(InputError, match="asked differently"):
-        tellback.score("captionqa", tmp_path / "run", data=data)
+        tellback.score("captionqa", tmp_path / "run", data=own)
 
 
 def test_a_torn_samples_file_is_refused_with_its_line(encqa, tmp_path):
@@ -175,3 +184,41 @@ def test_a_torn_samples_file_is_refused_with_its_line(encqa, tmp_path):
     samples.write_text(samples.read_text()[:-50])
     with pytest.raises(InputError, match="line 12: not valid JSON"):
         tellback.score("encqa", samples)
+
+
+@pytest.mark.parametrize("captioning", [True, False])
+def test_a_run_and_its_report_do_each_thing_once(captionqa, tmp_path, monkeypatch, captioning):
+    calls = Counter()
+
+    def count(owner, name):
+        function = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *a, **k: calls.update([name]) or function(*a, **k))
+
+    count(data, "read_rows")
+    count(data.CaptionQAOptions, "model_validate")
+    count(scoring, "official_letter")
+    count(mcqa, "read_choice")
+    source = (
+        {"model": ScriptedLM(name_colors)}
+        if captioning
+        else {"captions": captionqa / "captions.json"}
+    )
+    tellback.run(
+        "captionqa",
+        reader=ScriptedLM(read_colors),
+        data=captionqa,
+        output_path=tmp_path / "run",
+        **source,
+    )
+    assert calls == {"read_rows": 1, "model_validate": 1, "official_letter": 6, "read_choice": 6}
+    assert (tmp_path / "run/report.html").read_text().count("image/webp") == 3
+
+
+def test_a_run_never_looks_at_the_stack(encqa, monkeypatch):
+    monkeypatch.setattr(host, "_callers", lambda *_: pytest.fail("looked at the stack"))
+    assert tellback.run("encqa", model=ScriptedLM(), data=encqa)["n"] == 6
+
+
+def test_a_tasks_name_stands_for_its_benchmark(encqa):
+    results = tellback.run("encqa,encqa_blind", model=ScriptedLM(), data=encqa)
+    assert [result["task"] for result in results] == ["encqa", "encqa_blind"]

@@ -1,9 +1,6 @@
 """Runs inside a network namespace that has only loopback, and prints what happened as JSON."""
 
-import fcntl
 import json
-import socket
-import struct
 import subprocess
 import sys
 import threading
@@ -13,14 +10,12 @@ import psutil
 
 from support import command_line
 from support.data import name_colors, read_colors
+from support.on_loopback import bring_loopback_up
 from support.server import ChatServer, serving
-
-SET_INTERFACE_FLAGS, UP = 0x8914, 1
 
 
 def main(data, folder):
-    with socket.socket() as handle:
-        fcntl.ioctl(handle, SET_INTERFACE_FLAGS, struct.pack("16sH14x", b"lo", UP))
+    bring_loopback_up()
     killed, lock = [], threading.Lock()
 
     def script(seen):
