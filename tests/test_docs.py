@@ -1,0 +1,150 @@
+"""Every command in the docs runs as it is written, on small data and with stand-in models."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import socket
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import datasets
+import pytest
+
+import tellback
+from support import REPOSITORY, command_line, data, release, tiny, write_json
+from support.models import ScriptedLM
+from support.stand_ins import replace_back_ends, run_lm_eval
+from tellback.tasks.encqa import data as encqa_data
+
+PAGES = [
+    str(path.relative_to(REPOSITORY))
+    for pattern in ("README.md", "docs/*.md", "tasks/*/README.md", "examples/**/*.md")
+    for path in sorted(REPOSITORY.glob(pattern))
+]
+SEVERAL_PROCESSES = "docs/speed.md"
+SMALLER = {
+    "--per_cell 50": "--per_cell 1",
+    "node 8": "node 2",
+    "auto --workers 16": "local --workers 2",
+}
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", (REPOSITORY / page).read_text(), re.M | re.S)
+
+
+def commands(page):
+    text = "".join(blocks(page, "sh")).replace("\\\n", " ")
+    for large, small in (SMALLER | {"$(tellback path)": str(tellback.path())}).items():
+        text = text.replace(large, small)
+    lines = [shlex.split(line, comments=True) for line in text.splitlines()]
+    return [line for line in lines if line and line[0] != "make"]  # .ci/run is `make test`
+
+
+def answer(seen):
+    if any(
+        word in seen.text for word in ("Write a question", "Name three", "the letter.", "or no")
+    ):
+        return release.write_a_question(seen)
+    try:
+        return data.answer_anything(seen) if "What color is it?" not in seen.text else "A"
+    except KeyError:  # a picture that is no plain colour
+        return "3"
+
+
+@pytest.fixture
+def workspace(tmp_path, monkeypatch, offline_wandb):
+    """A working folder with every file that the docs name."""
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(REPOSITORY / "examples", "examples")
+    questions, charts = (
+        data.write_captionqa(tmp_path / "hub"),
+        data.write_encqa(Path("charts.parquet")),
+    )
+    rows = [
+        row | {"images": [str(questions / n) for n in row["images"]]}
+        for row in data.captionqa_rows()
+    ]
+    monkeypatch.setattr(datasets, "load_dataset", lambda _: datasets.Dataset.from_list(rows))
+    monkeypatch.setattr(encqa_data, "download", lambda *_: charts.absolute())
+    for split, photos in {"train": [7, 8, 9], "dev": [1, 2, 3], "test": [4, 5]}.items():
+        folder = data.write_crai(Path("CRAI-Bench"), split, photos) / split
+        shutil.copy(folder / "gold_human.tsv", folder / "gold_llm.tsv")
+    shutil.copy("CRAI-Bench/dev/gold_llm.tsv", "predictions.tsv")
+    with zipfile.ZipFile("predictions.zip", "w") as archive:
+        archive.write(Path("CRAI-Bench/test/gold_human.tsv").rename("test-gold"), "predictions.tsv")
+    data.write_video(Path("my-questions"))
+    data.write_video(Path("clips")).unlink()
+    write_json(Path("references.json"), {"a": "Red, then blue.", "b": "Green, then red."})
+    Path("models.yaml").write_text(blocks("docs/comparing.md", "yaml")[0])
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if commands(p) and p != SEVERAL_PROCESSES])
+def test_a_pages_commands_run_in_order(page, workspace, cli, monkeypatch, capsys, caplog):
+    for name in re.findall(r"pretrained=([\w/.-]+)", (REPOSITORY / page).read_text()):
+        Path(name).mkdir(parents=True, exist_ok=True)  # so that no hub is asked about it
+    for program, *arguments in commands(page):
+        seen = replace_back_ends(monkeypatch, answer)
+        if arguments[0] == "questions":
+            shutil.rmtree("my-questions")  # this command writes it
+        if program == "lm_eval":
+            run_lm_eval(monkeypatch, *arguments)
+            assert seen
+            assert "[headline: " in capsys.readouterr().out.replace("; headline", " [headline")
+        else:
+            done = cli(*arguments)
+            assert (program, done.returncode) == ("tellback", 0), (arguments, done.stderr)
+            assert done.stdout
+    assert not re.search("No report was written|Logging to W&B failed", caplog.text)
+
+
+@pytest.mark.real_model
+@pytest.mark.parametrize("line", commands(SEVERAL_PROCESSES), ids=lambda line: line[0])
+def test_the_commands_for_several_processes_run(line, workspace):
+    tiny.vision_model(Path("Qwen/Qwen2.5-VL-7B-Instruct").absolute(), "qwen2_5_vl")
+    if line[0] == "torchrun":
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            address = ["--master_addr", "127.0.0.1", "--master_port", free.getsockname()[1]]
+        line = command_line(*address, *line[1:], module="torch.distributed.run")
+    else:
+        isolated = ["unshare", "--map-root-user", "--net"]
+        if sys.platform != "linux" or subprocess.run([*isolated, "true"]).returncode:
+            pytest.skip("Ray is tested only in a network namespace, and none can be made here")
+        line = [*isolated, *command_line(*line[1:], module="support.on_loopback")]
+    environment = os.environ | {"PYTHONPATH": str(REPOSITORY / "tests")}
+    done = subprocess.run([*line, "--json"], capture_output=True, text=True, env=environment)
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["n"] == 6
+
+
+def test_the_python_example_runs(workspace):
+    names = {"model": ScriptedLM(answer)}
+    exec(blocks("docs/commands.md", "python")[0], names)
+    assert names["result"]["metrics"]["acc,official"] == pytest.approx(2 / 6)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_commands_and_links_in_the_text_exist(page):
+    text = (REPOSITORY / page).read_text()
+    assert not re.findall(
+        r"^ *(?:tellback|lm_eval) [a-z-].*--.*",
+        re.sub(r"```sh\n.*?```", "", text, flags=re.S),
+        re.M,
+    )
+    known = release.flags()
+    for name, rest in re.findall(r"`(tellback (?:audit )?[a-z]+)([^`]*)`", text):
+        assert any(flag.startswith(f"{name} ") for flag in known), name
+        assert [own for own in re.findall(r"--\w+", rest) if f"{name} {own}" not in known] == []
+    for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", text):
+        assert (REPOSITORY / page).parent.joinpath(target).exists(), target
+
+
+def test_the_examples_are_shown_as_they_are():
+    shown = [b for page in PAGES for language in ("yaml", "python") for b in blocks(page, language)]
+    files = ["benchmarks/*/*.yaml", "benchmarks/*/hooks.py", "lm_eval/my_suite.yaml"]
+    found = [path for pattern in files for path in (REPOSITORY / "examples").glob(pattern)]
+    assert (len(found), [path for path in found if path.read_text() not in shown]) == (4, [])
