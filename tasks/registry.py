@@ -6,7 +6,7 @@ This is the only shared module that imports a benchmark.
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache
 from importlib import import_module
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -36,7 +36,7 @@ IncludePath = str | Path | Sequence[str | Path] | None
 
 class Registry:
     def __init__(self, include_path: IncludePath = None) -> None:
-        self.benchmarks = list(_built_in())
+        self.benchmarks, self._has_installed = list(_built_in()), False
         for given in always_iterable(include_path):
             if not (folder := user_path(given).resolve()).is_dir():
                 raise InputError(f"--include_path {given} is not a folder. Check the path.")
@@ -49,7 +49,8 @@ class Registry:
     def find(self, name: str) -> Benchmark:
         """The benchmark of this name, or the one that has a task of this name."""
         found = self._lookup(name)
-        if found is None and self._installed:
+        if found is None and not self._has_installed:
+            self._add_installed()
             found = self._lookup(name)
         if found is None:
             known = {own for b in self.benchmarks for own in (b.name, *b.all_tasks)}
@@ -66,10 +67,10 @@ class Registry:
     def _lookup(self, name: str) -> Benchmark | None:
         return next((b for b in self.benchmarks if name in (b.name, *b.all_tasks)), None)
 
-    @cached_property
-    def _installed(self) -> bool:
+    def _add_installed(self) -> None:
         """Add the benchmarks of installed packages. This waits until a name is not found, so
         that a slow or broken package costs other commands nothing."""
+        self._has_installed = True
         for entry in entry_points(group=ENTRY_POINTS):
             try:
                 package = import_module(import_module(entry.module).__package__ or entry.module)
@@ -78,7 +79,6 @@ class Registry:
                 self._add(folder)
             except Exception as error:
                 logger.warning("The benchmark package %s could not load: %s", entry.value, error)
-        return True
 
     def _add(self, root: Path) -> bool:
         """Add `root` and its subfolders, and say whether they hold any task."""

@@ -29,7 +29,7 @@ def read_text(path: Path) -> str:
     try:
         found = from_path(path, cp_isolation=_ENCODINGS, threshold=inf, preemptive_behaviour=False)
     except OSError as error:
-        raise InputError(f"{path}: {error.strerror}. Give the path of a readable file.") from None
+        raise InputError(f"{path}: {str(error.strerror).lower()}. Check the path.") from None
     # Its own first choice garbles many short UTF-8 files. A zero byte is UTF-16's.
     match = min(found, key=lambda m: "utf_8" not in m.could_be_from_charset or "\0" in str(m))
     if not match.encoding.startswith(("utf", "ascii")):

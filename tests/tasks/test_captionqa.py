@@ -220,3 +220,12 @@ def test_an_authors_file_in_another_option_order_is_scored_by_its_picks(captionq
     result = tellback.score("captionqa", path, data=captionqa, split="embodiedai")
     assert (result["n"], result["metrics"]["acc,official"]) == (2, 1)
     assert "another order" in result["notes"][0]
+
+
+def test_ids_that_differ_only_in_case_keep_their_own_captions(captionqa):
+    rows = captionqa_rows()[:2]
+    write_lines(
+        captionqa / "questions.jsonl", [rows[0] | {"id": "IMG_1"}, rows[1] | {"id": "img-1"}]
+    )
+    write_json(captionqa / "captions.json", {"IMG_1": "red", "img-1": "green"})
+    assert read(captionqa)[1]["acc,official"] == 1

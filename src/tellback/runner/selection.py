@@ -42,19 +42,18 @@ def select(registry: Registry, names: Sequence[str], tasks: Sequence[str]) -> li
     unused = set(tasks)
     for name in names:
         benchmark = registry.find(name)
-        if name != benchmark.name and benchmark.base is None:
-            add(benchmark, name)
-            continue
         variants = [b for b in registry.benchmarks if b.base is benchmark]
         picked = [(benchmark, task) for task in tasks if task in benchmark.all_tasks]
         for variant in variants:
             own = [t for t in tasks if t in variant.all_tasks and not variant.borrows(t)]
             picked += [(variant, task) for task in own]
         unused -= {task for _, task in picked}
+        if name != benchmark.name and benchmark.base is None:
+            picked.append((benchmark, name))
         for pair in picked or [(benchmark, benchmark.tasks[0])]:
             add(*pair)
     known = {task for own in chosen.values() for task in own.benchmark.all_tasks}
-    for task in unused - {task for own in chosen.values() for task in own.tasks}:
+    for task in unused:
         raise unknown("task", task, known)
     return list(chosen.values())
 

@@ -26,7 +26,9 @@ class Samples:
 
 def first_document(file: DataFile) -> Any:
     """None unless this is a samples file."""
-    fields = next(file.rows(["doc"])).fields if file.format in ("log", "json") else {}
+    fields = file.mapping or {}  # whose keys may be ids, and must not be taken for columns
+    if file.mapping is None and file.format in ("log", "json"):
+        fields = next(file.rows(["id"])).fields
     return fields.get("doc") if "resps" in fields else None
 
 
