@@ -1,5 +1,6 @@
 """A task as its YAML file defines it: its documents, prompts, filters and metrics."""
 
+import re
 from ast import literal_eval
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, cached_property, wraps
@@ -13,7 +14,7 @@ from tellback.tasks.documents import Doc, Documents
 from tellback.tasks.metrics import Metric, Outcome
 from tellback.tasks.options import Options, options_in
 from tellback.tasks.task_file import TaskFile
-from tellback.utils.errors import InputError, first_few, unknown
+from tellback.utils.errors import InputError, excerpt, first_few, unknown
 from tellback.utils.media import LazyImage, open_lazily
 
 Filter = Callable[[Sequence[Sequence[str]], Sequence[Doc]], Any]
@@ -90,7 +91,9 @@ class TaskDefinition:
         """Those under `metadata.tellback`. Their paths start at the folder of their YAML file."""
         options: dict[str, Any] = {}
         for file in self.files:
-            own = options_in(file.metadata, self.options.model_fields)
+            if misplaced := file.metadata.keys() & self.options.model_fields.keys():
+                raise self.error(f"move {first_few(misplaced)} under `tellback` in its `metadata`.")
+            own = options_in(file.metadata, {})
             options |= self.options.with_paths_from(file.path.parent, own)
         return options
 
@@ -130,14 +133,30 @@ class TaskDefinition:
         stamp = {"task": self.name, "version": self.version}
         for doc in docs:
             if missing := {"id", "cluster", "groups", "target"} - doc.keys():
-                raise self.error(f"a document has no {first_few(sorted(missing))}. Add each.")
+                raise self.error(
+                    f"a document has no {first_few(sorted(missing))}. Add what is missing."
+                )
             doc["id"], doc["cluster"], doc["tellback"] = str(doc["id"]), str(doc["cluster"]), stamp
             doc["groups"] = {group: str(label) for group, label in doc["groups"].items()}
         if repeated := list(duplicates_everseen(doc["id"] for doc in docs)):
             raise self.error(f"several documents have the id {first_few(repeated)}.")
         if not docs:
             raise self.error("its data gave no documents. Check the option `data`.")
+        self._check_inputs(docs[0])
         return docs
+
+    def _check_inputs(self, doc: Doc) -> None:
+        """These mistakes would hide the data from the model, and only lower its score."""
+        inputs = doc.get("inputs", {})
+        if "images" in inputs and "doc_to_image" not in self.config:
+            raise self.error(
+                "its documents have images, but it has no `doc_to_image`. Add one, or write "
+                "`doc_to_image: null` to withhold them."
+            )
+        for key in ("doc_to_text", "description"):
+            written = re.findall(r"(?<!\{)\{ ?([\w.]+) ?\}(?!\})", str(self.config.get(key)))
+            for name in set(written) & {*doc, *inputs, "caption", "inputs.caption"}:
+                raise self.error(f"`{key}` has {{{name}}}. A template needs double braces.")
 
     def images(self, doc: Doc) -> list[LazyImage]:
         named = [self._field(doc, own) for own in always_iterable(self.config.get("doc_to_image"))]
@@ -172,11 +191,19 @@ class TaskDefinition:
         """The reading of each reply, which stands beside its document."""
         readings: Any = [[reply] for reply in replies]
         for step in self.filters[filter_name]:
-            readings = list(step(readings, docs))
+            try:
+                readings = list(step(readings, docs))
+            except Exception as error:
+                error.add_note(f"In the filter {filter_name}. Does its function have @reading?")
+                raise
         return list(readings)
 
     def outcome(self, doc: Doc, readings: Sequence[Any]) -> Outcome:
-        outcome: Outcome = self.config["process_results"](doc, readings)
+        try:
+            outcome: Outcome = self.config["process_results"](doc, readings)
+        except Exception as error:
+            error.add_note(f"For the document {doc['id']}, with the readings {excerpt(readings)}.")
+            raise
         return outcome
 
     def _field(self, doc: Doc, source: Any) -> Any:
@@ -190,7 +217,11 @@ class TaskDefinition:
         try:
             return _template(source).render(**doc)
         except TemplateError as error:
-            raise self.error(f"a template fails on the document {doc['id']} ({error}).") from None
+            fields = [*doc, *(f"inputs.{name}" for name in doc.get("inputs", {}))]
+            raise self.error(
+                f"a template fails on the document {doc['id']} ({error}). It can use "
+                f"{first_few(fields, 20)}."
+            ) from None
 
 
 @cache

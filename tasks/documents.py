@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from more_itertools import interleave_longest, map_reduce
 
 from tellback.runs.entry import Entry
+from tellback.utils.errors import InputError
 from tellback.utils.files import digest
 from tellback.utils.media import LazyImage, open_lazily
 
@@ -44,6 +45,8 @@ def items_digest(docs: Iterable[Doc]) -> str:
 
 def images(doc: Doc) -> list[LazyImage]:
     """The `doc_to_image` hook of tasks whose documents name image files."""
+    if "images" not in doc.get("inputs", {}):
+        raise InputError(f"The document {doc['id']} has no `inputs.images`. List its image files.")
     return [open_lazily(path) for path in doc["inputs"]["images"]]
 
 

@@ -1,5 +1,6 @@
 """Metrics: how the per-document outcomes of a task become its reported numbers."""
 
+import logging
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -7,6 +8,8 @@ from typing import Any
 
 from tellback.tasks.documents import Doc
 from tellback.utils.stats import MEAN, Estimator
+
+logger = logging.getLogger(__name__)
 
 Outcome = dict[str, Any]
 SHARE = (0.0, 1.0)
@@ -46,6 +49,11 @@ class Metric:
         return self.estimator.stderr([pair[0] for pair in pairs], [pair[1] for pair in pairs])
 
 
+def direction(higher_is_better: bool | None) -> str:
+    """Words to add to a title, so that a wrong direction is seen."""
+    return {True: "; higher is better", False: "; lower is better", None: ""}[higher_is_better]
+
+
 def share(name: str, higher_is_better: bool = True) -> Metric:
     """A mean from 0 to 1."""
     return Metric(name, higher_is_better=higher_is_better, bounds=SHARE)
@@ -54,6 +62,8 @@ def share(name: str, higher_is_better: bool = True) -> Metric:
 def per_group(metric: Metric, docs: Sequence[Doc], group: str, infix: str = "") -> list[Metric]:
     """The metric again for each label of a group, named `<metric>_<infix><label>`."""
     labels = sorted({doc["groups"][group] for doc in docs if group in doc["groups"]})
+    if not labels:
+        logger.warning("No document has the group '%s', so it has no metrics.", group)
     metrics: dict[str, Metric] = {}
     for label in labels if len(labels) <= _MOST_GROUP_METRICS else []:
         name = f"{metric.name}_{infix}" + re.sub(r"\W+", "_", label.lower()).strip("_")

@@ -37,14 +37,8 @@ IncludePath = str | Path | Sequence[str | Path] | None
 class Registry:
     def __init__(self, include_path: IncludePath = None) -> None:
         self.benchmarks, self._has_installed = list(_built_in()), False
-        for given in always_iterable(include_path):
-            if not (folder := user_path(given).resolve()).is_dir():
-                raise InputError(f"--include_path {given} is not a folder. Check the path.")
-            if folder != TASKS_FOLDER and not self._add(folder):
-                raise InputError(
-                    f"--include_path {given} holds no tellback benchmark. Give the folder whose "
-                    "subfolders each have a task's .yaml file."
-                )
+        roots = [user_path(given).resolve() for given in always_iterable(include_path)]
+        self._add([root for root in roots if root != TASKS_FOLDER])
 
     def find(self, name: str) -> Benchmark:
         """The benchmark of this name, or the one that has a task of this name."""
@@ -76,14 +70,20 @@ class Registry:
                 package = import_module(import_module(entry.module).__package__ or entry.module)
                 folder = Path(next(iter(package.__path__))).resolve()
                 adopt_package(folder, package.__name__)
-                self._add(folder)
+                self._add([folder])
             except Exception as error:
                 logger.warning("The benchmark package %s could not load: %s", entry.value, error)
 
-    def _add(self, root: Path) -> bool:
-        """Add `root` and its subfolders, and say whether they hold any task."""
-        folders = [root, *sorted(p for p in root.glob("[!._]*") if p.is_dir())]
-        tasks = {folder: _definitions(folder) for folder in folders}
+    def _add(self, roots: Sequence[Path]) -> None:
+        """Add these folders and their subfolders."""
+        tasks: dict[Path, list[TaskDefinition]] = {}
+        for root in roots:
+            if not root.is_dir():
+                raise InputError(f"--include_path {root} is not a folder. Check the path.")
+            folders = [root, *sorted(path for path in root.glob("[!._]*") if path.is_dir())]
+            tasks |= {folder: _definitions(folder) for folder in folders}
+            if not any(tasks[folder] for folder in folders):
+                raise InputError(f"{root}: neither it nor a subfolder has a tellback task's .yaml.")
         known = {task.files[-1].path for b in self.benchmarks for task in b.definitions.values()}
         new = {f: own for f, own in tasks.items() if own and own[0].files[-1].path not in known}
         # A variant may include a task of a later folder, so whole benchmarks go first.
@@ -91,10 +91,9 @@ class Registry:
             if _is_whole(folder, own):
                 self._register(_whole(folder, own), folder)
             else:
-                name = folder.name if len(own) == 1 and folder != root else None
+                name = folder.name if len(own) == 1 and folder not in roots else None
                 for task in own:
                     self._register(self._variant(task, name), folder)
-        return any(tasks.values())
 
     def _variant(self, task: TaskDefinition, folder_name: str | None) -> Benchmark:
         """A task that includes another keeps the hooks of that one's benchmark."""

@@ -15,6 +15,7 @@ from tellback.tasks.documents import Doc, items_digest
 from tellback.tasks.metrics import Metric, Outcome
 from tellback.utils import inference
 from tellback.utils.errors import excerpt
+from tellback.utils.stats import MEAN
 from tellback.utils.tables import Table as Table
 
 Replies = Mapping[str, Sequence[str]]  # by document id, one reply for each of its prompts
@@ -64,19 +65,25 @@ class Scored:
         """Each document with its outcome, under the headline filter unless one is named."""
         name = filter_name or self.headline[1]
         if name not in self._marked:
-            needed = {metric.source or metric.name for metric in self.metrics.values()}
+            sources = {m.source or m.name: m for m in reversed(self.metrics.values())}
             self._marked[name] = [
-                (doc, self._checked(doc, self.task.outcome(doc, readings), needed))
+                (doc, self._checked(doc, self.task.outcome(doc, readings), sources))
                 for doc, readings in zip(self.docs, self.readings(name), strict=True)
             ]
         return self._marked[name]
 
-    def _checked(self, doc: Doc, outcome: Outcome, needed: set[str]) -> Outcome:
-        for key in needed:
+    def _checked(self, doc: Doc, outcome: Outcome, sources: Mapping[str, Metric]) -> Outcome:
+        for key, metric in sources.items():
             if isinstance(value := outcome.get(key, math.nan), float) and not math.isfinite(value):
                 raise self.task.error(
                     f"`process_results` gave no finite `{key}` for the document {doc['id']}. "
                     "Give a number, or None to leave the document out of that metric."
+                )
+            bounds = metric.bounds if metric.estimator is MEAN and value is not None else None
+            if bounds and not bounds[0] <= round(float(value), 9) <= bounds[1]:
+                raise self.task.error(
+                    f"`{key}` is {value} for the document {doc['id']}, outside its metric's bounds "
+                    f"of {bounds[0]} to {bounds[1]}. Correct the value or the bounds."
                 )
         return outcome
 

@@ -35,7 +35,7 @@ class ScoringTask(ConfigurableTask):
         remarks = [f"headline: {self.headline}"]
         if (captioning := stage.documents.captioning) and captioning.model:
             metadata["captioner"] = captioning.model.model_dump(exclude_unset=True)
-            metadata["caption_options"] = captioning.options
+            metadata |= {"caption_task": captioning.task, "caption_options": captioning.options}
             remarks.insert(0, f"captions by {captioning.model.name}")
         defaults = {
             "task_alias": f"{task.title(stage.docs)} [{'; '.join(remarks)}]",

@@ -68,6 +68,7 @@ def test_the_example_goes_through_every_command(cli, serve, tmp_path):
         scored = cli("score", "counting", *mine, "--predictions", predictions, "--json")
         assert json.loads(scored.stdout)["metrics"]["error,flexible"] == 45.75
 
+    assert "holds several runs. Give one of" in cli("export", tmp_path, *mine).stderr
     refused = cli("compare", *runs)
     assert (refused.returncode, "add --include_path" in refused.stderr) == (2, True)
 
@@ -164,8 +165,39 @@ def test_variants_of_captionqa_run_beside_it(outside, captionqa, tmp_path):
     )
     assert json.loads((tmp_path / "out/captions.json").read_text()) == {"nat_1": "green"}
     assert r"the task is own\_set" in (tmp_path / "out/leaderboard.md").read_text()
+    for label in ("captionqa", "captionqa@brief"):
+        tellback.export(
+            tmp_path / "run", task=label, output_path=tmp_path / label, include_path=folder
+        )
+        exported = json.loads((tmp_path / label / "captions.json").read_text())
+        assert exported["nat_1"] == ("gray" if "brief" in label else "red")
     with pytest.raises(InputError, match="Add --task"):
         tellback.export(tmp_path / "run", include_path=folder)
+
+
+def test_a_variants_captions_are_not_compared_with_ours_unseen(outside, captionqa, tmp_path):
+    text = "task: brief\ninclude: captionqa/captionqa_caption.yaml\ndoc_to_text: Be brief."
+    given = {"include_path": outside("brief.yaml", text), "data": captionqa, "reader": ScriptedLM()}
+    for name in ("captionqa", "brief"):
+        tellback.run(name, model=ScriptedLM(), output_path=tmp_path / name, report=False, **given)
+    tellback.run("captionqa", captions=tmp_path / "brief", output_path=tmp_path / "read", **given)
+    for other in ("brief", "read"):
+        with pytest.raises(InputError, match=r"caption task \(captionqa_caption against brief"):
+            tellback.compare(
+                tmp_path / "captionqa", tmp_path / other, include_path=tmp_path / "mine"
+            )
+
+
+def test_a_variant_may_come_before_the_folder_that_it_includes(tmp_path):
+    (tmp_path / "few.yaml").write_text(f"task: few\ninclude: {EXAMPLES}/counting/counting.yaml")
+    result = tellback.run("few", model=ScriptedLM(lambda _: "4"), include_path=[tmp_path, EXAMPLES])
+    assert result["metrics"]["error,flexible"] == sum(errors(4)) / 8
+
+
+def test_a_hooks_own_error_says_where_it_arose(outside):
+    folder = outside("counting/hooks.py", lambda text: text.replace("(picked or 0)", "picked"))
+    with pytest.raises(TypeError, match=r"document 1a, with the readings '\[None\]'"):
+        tellback.run("counting", model=ScriptedLM(lambda _: "Hm."), include_path=folder)
 
 
 def test_the_harnesss_own_filters_and_templates_work(outside):
@@ -220,6 +252,11 @@ def test_a_filter_sees_the_whole_reply_in_a_run_and_afterwards(outside, serve, t
         ("counting.yaml", "task: counting", "task: [", "line .*: not valid YAML"),
         ("counting.yaml", "task: counting", "task: other", "BENCHMARK lists counting"),
         ("counting.yaml", "max_gen_toks", "max_gen_tok", "Did you mean 'max_gen_toks'"),
+        ("counting.yaml", "{{ thing }}", "{thing}", "needs double braces"),
+        ("counting.yaml", "doc_to_image:", "#", "documents have images, but it has no"),
+        ("counting.yaml", "version: 1", "data: mine.csv", "move data under `tellback`"),
+        ("hooks.py", '{"images"', '{"image"', "1a has no `inputs.images`"),
+        ("hooks.py", "(0, inf)", "(0, 1)", "`error` is 2.0 for the document 2a, outside"),
         ("hooks.py", "import inf", "import infinite", "could not import .*ImportError"),
         ("hooks.py", '"cluster"', '"picture"', "a document has no cluster"),
         ("hooks.py", 'row.label("id")', '"same"', "several documents have the id same"),

@@ -8,6 +8,7 @@ from more_itertools import map_reduce
 
 from tellback.analysis.mismatches import mismatches
 from tellback.tasks.documents import Doc
+from tellback.tasks.metrics import direction
 from tellback.tasks.task_run import TaskRun
 from tellback.utils import inference
 from tellback.utils.errors import InputError
@@ -179,8 +180,7 @@ def _tables(scores: list[RunScore], pairs: list[Pair], groups: list[GroupPair]) 
     subject, columns = f"{scores[0]['task']} {scores[0]['metric']}", ["n", "b − a", "95%", "p"]
     return [
         Table(
-            title=subject
-            + (" (lower is better)" if scores[0]["higher_is_better"] is False else ""),
+            title=subject + direction(scores[0]["higher_is_better"]),
             columns=["run", "n", "score", "95%"],
             rows=[[s["run"], s["n"], s["value"], bracketed(s["ci95"])] for s in scores],
         ),

@@ -46,7 +46,10 @@ def load_runs(
             own.scored, own.options = known.scored, known.options
     for _, run in _namesakes(runs):
         for task in run:
-            task.name = task.output.samples.parent.resolve().name
+            folder, model = task.output.samples.parent.resolve(), task.entry.model
+            # Below its --output_path, the harness makes a folder named after the model.
+            below = model.name.replace("/", "__") if model and not task.entry.benchmark else None
+            task.name = folder.parent.name if folder.name == below else folder.name
     for number, run in _namesakes(runs):
         for task in run:
             task.name += f" ({number})"

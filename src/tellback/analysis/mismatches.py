@@ -15,8 +15,6 @@ def mismatches(a: TaskRun, b: TaskRun) -> list[str]:
     first, second = ({doc["id"]: doc for doc in run.scored.docs} for run in (a, b))
     stamps = [run.scored.docs[0]["tellback"] for run in (a, b)]
     found = list(_settings("", stamps[0], stamps[1], keys=("task", "version")))
-    if a.task == b.task and a.benchmark.name != b.benchmark.name:
-        found.append(f"captioning ({a.benchmark.name} against {b.benchmark.name})")
     shared = [name for name in first if name in second]
     if unshared := sorted(first.keys() ^ second.keys()):
         found.append(f"data ({len(unshared)} item(s) are in only one: {first_few(unshared, 3)})")
@@ -47,7 +45,8 @@ def _options(run: TaskRun) -> dict[str, Any] | None:
     if not options or (run.benchmark.caption_task and not run.entry.captioner):
         return None
     unset = run.benchmark.must_match
-    return {name: unset[name] if options.get(name) is None else options[name] for name in unset}
+    own = {name: unset[name] if options.get(name) is None else options[name] for name in unset}
+    return own | {"task": run.entry.caption_task or run.benchmark.caption_task}
 
 
 def _both_differ(first: object, second: object) -> bool:

@@ -76,7 +76,7 @@ def _samples(selection: Selection, named: str | None, file: DataFile) -> tuple[S
     if changed:
         raise InputError(
             f"{path}: {len(changed)} question(s) were asked differently than the data and options "
-            f"give them: {first_few(changed)}. Leave out --data, or give those of that run."
+            f"give them: {first_few(changed)}. Give those of that run, or none."
         )
     _refuse_foreign(set(logged), docs, path, options)
     ids = [doc["id"] for doc in docs]

@@ -51,7 +51,8 @@ class Execution:
         if step.captioner:
             entry.captioner = self._specs[step.captioner].describe()
         elif captioning := step.stage.documents.captioning:
-            entry.captioner, entry.caption_options = captioning.model, captioning.options
+            entry.captioner = captioning.model
+            entry.caption_task, entry.caption_options = captioning.task, captioning.options
         return entry
 
     def run(self, *, reading: bool) -> None:

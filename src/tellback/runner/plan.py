@@ -35,6 +35,9 @@ class Step:
         self.is_captioning = task.name == self.benchmark.caption_task
         self.is_reading = self.benchmark.caption_task is not None and not self.is_captioning
         self.split: str | None = getattr(self.stage.options, "split", None)
+        if self.captioner is None:  # find a faulty headline or template before a model loads
+            task.headline(list(task.metrics(self.docs)))
+            task.prompts(self.docs[0])
         check_images(image for doc in self.docs for image in task.images(doc))
 
     @property

@@ -39,7 +39,9 @@ class Entry(BaseModel):
     seed: int | None = None
     model: ModelRecord | None = None
     captioner: ModelRecord | None = None
-    caption_options: dict[str, Any] | None = None  # where another command made the captions
+    # Where another command made the captions:
+    caption_task: str | None = None
+    caption_options: dict[str, Any] | None = None
     status: Literal["running", "incomplete", "complete"] = "complete"
     error: str | None = None
     files: dict[str, str] = {}

@@ -27,6 +27,8 @@ class RunFolder:
     @classmethod
     def existing(cls, path: Path) -> Self:
         if not (path / INDEX).is_file():
+            if runs := sorted(index.parent for index in path.glob(f"*/{INDEX}")):
+                raise InputError(f"{path}: holds several runs. Give one of {first_few(runs)}.")
             raise InputError(f"{path}: holds no {INDEX}. Give the --output_path of a tellback run.")
         return cls(path)
 
@@ -85,14 +87,14 @@ class RunFolder:
             label: entry
             for label, entry in self.tasks.items()
             if benchmark in (None, entry.benchmark)
-            and task in (None, entry.task)
+            and task in (None, entry.task, label)
             and split in (None, entry.options.get("split"))
         }
         final = [label for label, entry in matching.items() if not entry.preparatory]
         if not matching:
             wanted = " ".join(filter(None, [task or benchmark, split and f"on {split}"]))
             raise InputError(f"{self.path}: has no run of {wanted}, only {first_few(self.tasks)}.")
-        return final or list(matching)
+        return [task] if task in matching else final or list(matching)
 
     def find(self, benchmark: str | None, task: str | None = None, split: str | None = None) -> str:
         labels = self.labels(benchmark, task, split)

@@ -97,6 +97,7 @@ def _stock_output(samples: Path) -> Output:
         system_instruction=results.get("system_instruction"),
         model=model,
         captioner=config["metadata"].get("captioner"),
+        caption_task=config["metadata"].get("caption_task"),
         caption_options=config["metadata"].get("caption_options"),
     )
     return Output(task, entry, samples)

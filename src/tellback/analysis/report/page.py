@@ -12,6 +12,7 @@ from more_itertools import map_reduce
 from tellback.analysis.comparison import compare
 from tellback.analysis.report.items import Browser, browser_data
 from tellback.tasks.benchmark import Section
+from tellback.tasks.metrics import direction
 from tellback.tasks.scored import estimate
 from tellback.tasks.task_run import TaskRun
 from tellback.utils import plots
@@ -99,7 +100,7 @@ def _named(table: Table, run: TaskRun) -> Table:
 
 
 def _direction(run: TaskRun) -> str:
-    return "; lower is better" if run.scored.metric.higher_is_better is False else ""
+    return direction(run.scored.metric.higher_is_better)
 
 
 def _scores(runs: Sequence[TaskRun], controls: dict[str, float | None]) -> Table:
