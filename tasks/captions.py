@@ -1,10 +1,11 @@
 """Captioning, as the benchmarks with a reader share it: its hooks, and captions files."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from math import inf
 from pathlib import Path
 
+from tellback.models.reply import Reply
 from tellback.runs.entry import Entry
 from tellback.runs.outputs import Output, outputs_at, owner_of
 from tellback.runs.samples import first_document, read_samples
@@ -12,7 +13,6 @@ from tellback.tasks.definition import reading
 from tellback.tasks.documents import Doc, Documents
 from tellback.tasks.metrics import Metric, Outcome, share
 from tellback.tasks.options import Options, PathOption, user_path
-from tellback.utils.answers import without_reasoning
 from tellback.utils.errors import InputError, first_few
 from tellback.utils.keyed_texts import check_coverage, read_texts
 from tellback.utils.records import DataFile
@@ -25,7 +25,7 @@ class CaptionOptions(Options):
 
 @reading
 def caption(reply: str, _: Doc) -> str:
-    return without_reasoning(reply)
+    return reply.strip()
 
 
 def outcome(_: Doc, captions: Sequence[str]) -> Outcome:
@@ -41,6 +41,7 @@ class Captions:
     source: Path
     texts: dict[str, str]
     made_by: Entry | None = None
+    unfinished: Collection[str] = ()  # the ids of those that are empty for that reason
 
 
 def load_captions(path: Path, caption_task: str | None = None) -> Captions:
@@ -50,14 +51,18 @@ def load_captions(path: Path, caption_task: str | None = None) -> Captions:
         path = found.file("captions") or found.samples
     file = DataFile(path)
     if (first := first_document(file)) is None:
-        texts = {name: _as_read(text) for name, text in read_texts(file, "caption").items()}
-        owner = owner_of(path)
-        return Captions(path, texts, owner.entry if owner else None)
+        replies = {name: Reply(t).separated() for name, t in read_texts(file, "caption").items()}
+        entry = owner.entry if (owner := owner_of(path)) else None
+        lost = {name for name, reply in replies.items() if reply.in_reasoning}
+        texts = {name: reply.text for name, reply in replies.items()}
+        return Captions(path, texts, entry, lost.union(entry.unfinished if entry else ()))
     samples = read_samples(file)
     if not _is_captioning(first):
         raise InputError(f"{path}: samples of {samples.task}. Give a captioning task's samples.")
-    texts = {name: without_reasoning(replies[0]) for name, replies in samples.replies.items()}
-    return Captions(path, texts, outputs_at(path)[0][0].entry)
+    texts = {name: replies[0].strip() for name, replies in samples.replies.items()}
+    entry = outputs_at(path)[0][0].entry
+    lost = {name for name, replies in samples.replies.items() if replies[0].in_reasoning}
+    return Captions(path, texts, entry, lost.union(entry.unfinished))
 
 
 def _is_captioning(doc: Doc) -> bool:
@@ -98,17 +103,17 @@ def with_captions(docs: Documents, captions: Captions, *, allow_missing: bool) -
     ids, texts = list(dict.fromkeys(doc["cluster"] for doc in docs)), captions.texts
     notes = check_coverage(ids, texts, captions.source, what="caption", allow_missing=allow_missing)
     present = [name for name in ids if name in texts]
-    if empty := [name for name in present if not texts[name].strip()]:
+    blank = [name for name in present if not texts[name].strip()]
+    if empty := [name for name in blank if name not in captions.unfinished]:
         notes.append(f"{len(empty)} of {len(present)} captions are empty: {first_few(empty)}.")
+    if lost := [name for name in blank if name in captions.unfinished]:
+        notes.append(
+            f"WARNING: {len(lost)} of {len(present)} captions were unfinished or refused, and are "
+            f"read as empty: {first_few(lost)}."
+        )
     kept = (doc for doc in docs if doc["cluster"] in texts)
     captioned = Documents(
         (doc | {"inputs": {"caption": texts[doc["cluster"]]}} for doc in kept), docs.notes + notes
     )
     captioned.captioning = captions.made_by
     return captioned
-
-
-def _as_read(text: str) -> str:
-    """A caption stays as it is to the byte, unless there is reasoning to take out."""
-    visible = without_reasoning(text)
-    return text if visible == text.strip() else visible

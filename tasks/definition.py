@@ -19,7 +19,10 @@ from tellback.utils.media import LazyImage, open_lazily
 
 Filter = Callable[[Sequence[Sequence[str]], Sequence[Doc]], Any]
 
-_OWN_KEYS = ("class", "options", "documents", "metrics", "headline", "requests_per_document")
+_OWN_KEYS = (
+    *("class", "options", "documents", "metrics", "headline", "qualifier"),
+    *("requests_per_document", "generation_defaults"),
+)
 HARNESS_KEYS = (
     *("task", "task_alias", "description", "doc_to_text", "doc_to_image", "doc_to_target"),
     *("generation_kwargs", "filter_list", "process_results", "metadata", "unsafe_code"),
@@ -57,18 +60,22 @@ class TaskDefinition:
         self._where = str(files[-1].path) if files else self.name
         self._check_keys()
         versions = [file.metadata for file in files] or [config.get("metadata") or {}]
-        self.version: int | float | str = next(
-            (metadata["version"] for metadata in reversed(versions) if "version" in metadata), 1
-        )
+        latest = next((own for own in reversed(versions) if "version" in own), {"version": 1})
+        self.version: int | float | str = latest["version"]
+        # Stored replies of these versions answer the same prompts, and are simply read again.
+        self.same_prompts = [self.version, *always_iterable(latest.get("same_prompts_as"))]
         self.options: type[Options] = config.get("options", Options)
         self.requests_per_document: int = config.get("requests_per_document", 1)
         self.shows_images = config.get("doc_to_image") is not None
+        takes_captions = "captions" in self.options.model_fields
+        self.reads_captions = takes_captions and not self.shows_images
+        self.writes_captions = takes_captions and self.shows_images
 
     def error(self, problem: str) -> InputError:
         return InputError(f"{self._where}: {problem}")
 
     def _check_keys(self) -> None:
-        known = (*_OWN_KEYS, "qualifier", *HARNESS_KEYS, *_IDLE_KEYS, *_FIXED)
+        known = (*_OWN_KEYS, *HARNESS_KEYS, *_IDLE_KEYS, *_FIXED)
         for key, value in self.config.items():
             for instead in (own for own, replaced in _REPLACEMENTS.items() if key in replaced):
                 raise self.error(f"tellback tasks do not take `{key}`. Use `{instead}` instead.")
@@ -125,7 +132,10 @@ class TaskDefinition:
 
     def decoding(self, options: Options, overrides: Mapping[str, Any]) -> Decoding:
         own = self.config.get("generation_kwargs") or {}
-        return Decoding.parse({**own, **options.generation_kwargs(self), **overrides})
+        return self.decoding_of({**own, **options.generation_kwargs(self), **overrides})
+
+    def decoding_of(self, settings: Mapping[str, Any]) -> Decoding:
+        return Decoding.parse(settings).but(defaults=self.config.get("generation_defaults") or {})
 
     def documents(self, options: Options, *, inputs: bool) -> Documents:
         made = self.config["documents"](options, inputs)

@@ -63,6 +63,8 @@ class Call:
                 "cannot share one call: the back end would drop the images. Run them separately."
             )
         can = abilities(self.lm)
+        if shows_images and can.drops_images:
+            raise InputError("This back end takes no images. Use local-chat-completions.")
         if (can.needs_messages or (shows_images and can.is_served)) and not templated:
             raise InputError("This back end takes chat messages. Add --apply_chat_template.")
 

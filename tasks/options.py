@@ -32,6 +32,7 @@ class Options(BaseModel):
 
     data: PathOption = None
     allow_missing: bool = False
+    allow_unfinished: bool = False
     _loaded: dict[str, Any] = PrivateAttr(default_factory=dict)
 
     @classmethod

@@ -13,6 +13,7 @@ from tellback.models.reply import Reply
 from tellback.tasks.definition import TaskDefinition
 from tellback.tasks.documents import Doc, items_digest
 from tellback.tasks.metrics import Metric, Outcome
+from tellback.tasks.unfinished import Unfinished, reason
 from tellback.utils import inference
 from tellback.utils.errors import excerpt
 from tellback.utils.stats import MEAN
@@ -41,7 +42,10 @@ class Scored:
     ) -> None:
         self.task, self.docs = task, docs
         self.replies = {
-            doc["id"]: [own if isinstance(own, Reply) else Reply(own) for own in replies[doc["id"]]]
+            doc["id"]: [
+                own if isinstance(own, Reply) else Reply(own).separated()
+                for own in replies[doc["id"]]
+            ]
             for doc in docs
         }
         self.media = media or {}  # the digests of each document's images, where they are known
@@ -52,12 +56,28 @@ class Scored:
         self._readings: dict[str, list[list[Any]]] = {}
         self._marked: dict[str, list[Marked]] = {}
 
+    @cached_property
+    def unfinished(self) -> Unfinished:
+        """These reach the filters as empty replies."""
+        found = {
+            doc["id"]: (why, reply)
+            for doc in self.docs
+            for reply in self.replies[doc["id"]]
+            if (why := reason(self.task, doc, reply))
+        }
+        return Unfinished(self.task, found, len(self.docs))
+
     def readings(self, filter_name: str) -> list[list[Any]]:
         """For each document, what the filter made of each of its replies."""
         if filter_name not in self._readings:
             own = list(self.replies.values())
             docs = [doc for doc, replies in zip(self.docs, own, strict=True) for _ in replies]
-            read = iter(self.task.read(filter_name, docs, [r for replies in own for r in replies]))
+            flat = zip(docs, (reply for replies in own for reply in replies), strict=True)
+            found = self.unfinished.found
+            texts = [
+                Reply("") if d["id"] in found and reason(self.task, d, r) else r for d, r in flat
+            ]
+            read = iter(self.task.read(filter_name, docs, texts))
             self._readings[filter_name] = [list(islice(read, len(replies))) for replies in own]
         return self._readings[filter_name]
 
@@ -143,9 +163,13 @@ class Scored:
         )
 
     def alarms(self) -> list[str]:
+        return self.unfinished.alarms() + self._unread_alarm()
+
+    def _unread_alarm(self) -> list[str]:
         """Say so loudly when a score mostly measures that replies could not be read."""
         kind = "unparsed" if "unparsed" in self.marked()[0][1] else "empty"
         unread = [doc["id"] for doc, outcome in self.marked() if outcome.get(kind)]
+        unread = [name for name in unread if name not in self.unfinished.found]
         if 2 * len(unread) <= len(self.docs):
             return []
         shown = "; ".join(f"{name}: {excerpt(self.replies[name][0], 60)}" for name in unread[:3])

@@ -5,22 +5,23 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tellback.models.backends import abilities
-from tellback.models.generation import Decoding
-from tellback.models.prompt import check_image_count, check_lengths, render
+from tellback.models.prompt import check_image_count, check_lengths
 from tellback.tasks import host
 from tellback.tasks.definition import TaskDefinition
 from tellback.tasks.documents import Doc
 from tellback.tasks.options import addressed, options_in, resolve_options
 from tellback.tasks.scoring_task import ScoringTask
 from tellback.tasks.stage import Stage
+from tellback.tasks.stock_model import StockModel
 from tellback.tasks.task_file import TASKS_FOLDER, read_task_files
+from tellback.tasks.unfinished import Unfinished
 from tellback.utils.errors import InputError, unknown
 from tellback.utils.media import check_images
 
 # Below the harness's logger, so that the stock command shows these lines.
 logger = logging.getLogger("lm_eval.tasks.tellback")
 _GROUP_KEYS = ("group_alias", "aggregate_metric_list")  # a group given as a file passes these on
+_ALLOW_UNFINISHED = """--metadata '{"tellback": {"allow_unfinished": true}}'"""
 
 
 class _Headline(str):
@@ -36,8 +37,7 @@ class _Headline(str):
 class TellbackTask(ScoringTask):
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__(_stage(config))
-        self._lm: Any = None
-        self._is_served = False
+        self._model: StockModel
 
     @property
     def task_name(self) -> str:
@@ -55,34 +55,47 @@ class TellbackTask(ScoringTask):
         call.check(templated=bool(settings.get("apply_chat_template")), shows_images=shows_images)
         self._warn([*self.stage.documents.notes, *call.warnings()])
         self.stage.decoding.refuse_expected_ratings("the stock lm_eval")
-        decoding = Decoding.parse(self.config.generation_kwargs)  # now with --gen_kwargs
-        self.stage = replace(self.stage, decoding=decoding)
-        self.config.task, self.config.generation_kwargs = self.task_name, decoding.as_kwargs()
-        self._lm, self._is_served = call.lm, abilities(call.lm).is_served
-        try:
-            # The request cache ignores options, so it would serve another run's prompts.
-            super().build_all_requests(**settings | {"cache_requests": False})
-        finally:
-            self._lm = None  # a task must not keep a model in memory
+        asked = self.stage.task.decoding_of(self.config.generation_kwargs)  # with --gen_kwargs
+        self.stage = replace(self.stage, decoding=asked)
+        self._model = StockModel(call.lm, self.stage, settings)
+        self.config.task, self.config.generation_kwargs = self.task_name, self._model.recorded
+        self.config.metadata["asked_generation_kwargs"] = asked.as_kwargs()
+        # The request cache ignores options, so it would serve another run's prompts.
+        super().build_all_requests(**settings | {"cache_requests": False})
         if shows_images:
             visuals = [request.args[2]["visual"] for request in self.instances]
             check_image_count(call.lm, max(map(len, visuals)))
             check_images(image for visual in visuals for image in visual)
         contexts = ((request.doc["id"], request.args[0]) for request in self.instances)
-        check_lengths(call.lm, contexts, decoding.max_gen_toks)
+        check_lengths(call.lm, contexts, self._model.decoding.max_gen_toks)
+        self._model.let_go()  # a task must not keep a model in memory
 
     def request_arguments(self, doc: Doc, settings: dict[str, Any]) -> list[tuple[Any, ...]]:
-        template = settings.get("chat_template") if settings.get("apply_chat_template") else None
         return [
-            (render(request.prompt, self._lm, template), self.stage.decoding.as_kwargs())
+            (self._model.context(request.prompt), self._model.decoding.as_kwargs())
             + (({"visual": request.images},) if self.stage.task.shows_images else ())
             for request in self.stage.task.requests(doc, settings.get("system_instruction"))
         ]
 
     def apply_filters(self) -> None:
+        for request in self.instances:
+            request.resps = [self._model.reply(text, request.args[0]) for text in request.resps]
         super().apply_filters()
+        for doc in self.scored.docs:
+            replies = self.scored.replies[doc["id"]]
+            if any(reply.cut_off or reply.shows_thought for reply in replies):
+                doc["tellback"] = doc["tellback"] | {"replies": [r.details() for r in replies]}
+        self._count_unfinished(self.scored.unfinished)
         self._warn(self.scored.alarms())
-        self._warn(host.empty_reply_alarm(self.scored.replies) if self._is_served else [])
+        self._warn(host.empty_reply_alarm(self.scored.replies) if self._model.is_served else [])
+
+    def _count_unfinished(self, unfinished: Unfinished) -> None:
+        is_allowed = self.stage.options.allow_unfinished or "bypass" in self._aggregation_list
+        if unfinished.bars_a_score and not is_allowed:
+            raise unfinished.error(self._model.remedy(unfinished), allow=_ALLOW_UNFINISHED)
+        if unfinished.found:
+            self.config.metadata["unfinished"] = unfinished.reasons
+            self.config.task_alias += f" [{len(unfinished.found)} unfinished]"
 
     def dump_config(self) -> Any:
         """The harness calls this between working out a task's results and recording them."""

@@ -42,6 +42,21 @@ class TaskRun:
         return self.benchmark.task(self.task).options.parse(self.entry.options)
 
     @property
+    def warnings(self) -> list[str]:
+        """What must be said wherever its numbers are shown."""
+        return list(dict.fromkeys([*self.scored.alarms(), *self.entry.warnings]))
+
+    @property
+    def rereading_notes(self) -> list[str]:
+        then, task = self.scored.docs[0]["tellback"]["version"], self.scored.task
+        if then == task.version:
+            return []
+        return [
+            f"{self.name} ran version {then} of {task.name}; version {task.version} has read "
+            f"its replies again."
+        ]
+
+    @property
     def split(self) -> str | None:
         if not self.benchmark.keeps_splits_apart:
             return None

@@ -13,6 +13,8 @@ from tellback.cli import main
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+if "PYTEST_XDIST_WORKER" in os.environ:  # or two test processes would fight over every core
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, os.cpu_count() // 2)))
 
 
 @pytest.fixture(autouse=True)

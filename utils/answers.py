@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from string import ascii_uppercase
 
-_REASONING_END = re.compile(r"</(?:think|thinking|reasoning)>", re.IGNORECASE)
-_REASONING_START = re.compile(r"<(?:think|thinking|reasoning)>", re.IGNORECASE)
+from tellback.utils import reasoning
+
 _BOXED = re.compile(r"\\boxed\{(?:\\(?:text|mathrm|textbf)\{)?([^{}]{1,200})\}")
 _MARKUP = re.compile(r"[*`$]|__|</?answer>")
 # From the most explicit to the least.
@@ -45,21 +45,9 @@ _TRIMMED = " \t\n.,:;!\"'()[]{}“”"
 _PASSAGE_CHARACTERS = 4000
 
 
-def without_reasoning(reply: str) -> str:
-    """Drop reasoning blocks, including one that the token limit cut off."""
-    return _REASONING_START.split(_REASONING_END.split(reply)[-1], maxsplit=1)[0].strip()
-
-
-def reasoning_in(reply: str) -> str:
-    """What `without_reasoning` drops."""
-    *finished, rest = _REASONING_END.split(reply)
-    thoughts = finished + _REASONING_START.split(rest, maxsplit=1)[1:]
-    return "\n".join(_REASONING_START.sub("", thought).strip() for thought in thoughts)
-
-
 def plain(reply: str) -> str:
     """The reply without reasoning or Markdown emphasis."""
-    return _MARKUP.sub("", without_reasoning(reply)).strip()
+    return _MARKUP.sub("", reasoning.split(reply).answer).strip()
 
 
 def marked_answers(text: str) -> Iterator[str]:

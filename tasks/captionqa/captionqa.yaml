@@ -22,6 +22,8 @@ generation_kwargs:
   until: []
   temperature: 0.0
   max_gen_toks: 4
+generation_defaults:
+  repetition_penalty: 1.0 # the authors' reader has none, whatever its checkpoint says
 filter_list:
   - name: official
     filter:
@@ -35,4 +37,5 @@ process_results: !function tellback.tasks.captionqa.hooks.outcome
 metrics: !function tellback.tasks.captionqa.hooks.metrics
 headline: score,official
 metadata:
-  version: 1
+  version: 2
+  same_prompts_as: [1]

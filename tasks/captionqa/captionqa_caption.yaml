@@ -33,4 +33,5 @@ process_results: !function tellback.tasks.captions.outcome
 metrics: !function tellback.tasks.captions.metrics
 headline: words,flexible
 metadata:
-  version: 1
+  version: 2
+  same_prompts_as: [1]

@@ -60,6 +60,10 @@ def _leaderboard(run: TaskRun) -> Table:
         marks.append(f"unofficial: read by {entry.model.name}")
     if entry.options.get("yes_no") == "paper" or entry.limit is not None:
         marks.append("unofficial: yes_no=paper or --limit was set")
+    if unfinished := scored.unfinished.found:
+        marks.append(
+            f"{len(unfinished)} unfinished replies score as unparsed: {first_few(unfinished)}"
+        )
     if run.task != "captionqa":
         marks.append(f"unofficial: the task is {run.task}")
     parts = [("overall", "all", scored.marked())] + [

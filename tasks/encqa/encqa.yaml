@@ -35,4 +35,5 @@ process_results: !function tellback.tasks.encqa.hooks.outcome
 metrics: !function tellback.tasks.encqa.hooks.metrics
 headline: acc,official
 metadata:
-  version: 1
+  version: 2
+  same_prompts_as: [1]

@@ -22,4 +22,5 @@ generation_kwargs:
   max_gen_toks: 1024
 headline: acc,flexible # the official parser fails the format that this prompt asks for
 metadata:
-  version: 1
+  version: 2
+  same_prompts_as: [1]

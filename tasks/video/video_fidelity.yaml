@@ -30,4 +30,5 @@ process_results: !function tellback.tasks.video.hooks.outcome
 metrics: !function tellback.tasks.video.hooks.metrics
 headline: fidelity,flexible
 metadata:
-  version: 1
+  version: 2
+  same_prompts_as: [1]

@@ -11,10 +11,10 @@ import pytest
 
 import tellback
 from support import SMOLLM, read_lines
-from support.data import answer_charts, name_colors, read_colors
+from support.data import answer_charts, is_probe, name_colors, read_colors
 from support.server import Raw, completion
-from tellback import InputError, RunError
-from tellback.models import served
+from tellback import RunError
+from tellback.models.served import engine as served
 
 KEY = "sk-0123456789-private"
 SERVED = "local-chat-completions"
@@ -71,13 +71,12 @@ def test_a_time_out_is_retried(serve, run):
         Raw(400, {"error": "too large"}),
         Raw(200, {"error": {"message": "overloaded"}}),
         Raw(200, completion(None)),
-        Raw(200, completion("", "content_filter")),
         Raw(200, {"choices": []}),
         Raw(200, "<html>"),
         Raw(200, "[" * 100_000),
         "A" * 500_001,
     ],
-    ids=range(9),
+    ids=range(8),
 )
 def test_a_failure_is_never_an_answer_and_costs_no_other_item(serve, run, tmp_path, failure):
     server = serve(failing_on_one_question(failure))
@@ -104,12 +103,12 @@ def test_a_dead_server_is_given_up_on(serve, run):
 
 
 def test_a_server_that_never_answers_is_given_up_on(serve, run, monkeypatch):
-    monkeypatch.setattr(served, "_SILENCE_BEFORE_PROBE", 0.2)
-    monkeypatch.setattr("tellback.models.chat_client._LIVENESS_SECONDS", 0.2)
+    monkeypatch.setattr(served, "_SILENCE_BEFORE_CHECK", 0.2)
+    monkeypatch.setattr("tellback.models.served.client._LIVENESS_SECONDS", 0.2)
     with socket.create_server(("127.0.0.1", 0), backlog=32) as silent:
         server = serve(answer_charts)
         server.url = f"http://127.0.0.1:{silent.getsockname()[1]}"
-        with pytest.raises(RunError, match="has stopped answering"):
+        with pytest.raises(RunError, match="does not answer"):
             run(server)
 
 
@@ -134,7 +133,7 @@ def test_a_broken_reader_is_found_before_captioning(serve, cli, captionqa, tmp_p
 
 
 def test_a_reader_that_breaks_later_leaves_the_captions(serve, cli, captionqa, tmp_path):
-    reader = serve(lambda seen: Raw(404) if "Caption" in seen.text else "OK")
+    reader = serve(lambda seen: "OK" if is_probe(seen) else Raw(404))
     done = caption_and_read(cli, captionqa, serve(name_colors), reader, tmp_path / "run")
     assert (done.returncode, done.stdout) == (1, "")
     assert json.loads((tmp_path / "run/captions.json").read_text())["emb_1"] == "blue red"
@@ -151,7 +150,7 @@ def test_a_key_reaches_the_server_and_nothing_else(
     else:
         extra = f",{place}={key}"
     captioner = serve(lambda seen: f"{name_colors(seen)} {key}")
-    reader = serve(lambda seen: Raw(400, f"bad key {key}") if "Caption" in seen.text else "OK")
+    reader = serve(lambda seen: "OK" if is_probe(seen) else Raw(400, f"bad key {key}"))
     written = ""
     for status in (1, 0):
         done = caption_and_read(cli, captionqa, captioner, reader, tmp_path / "run", extra)
@@ -168,11 +167,6 @@ def test_a_new_key_or_batch_size_changes_nothing(serve, run):
     run(server, f",api_key={KEY}")
     run(server, ",api_key=another-key,num_concurrent=2", batch_size=3)
     assert len(server.seen) == 6
-
-
-def test_the_back_end_that_forces_sampling_is_refused(serve, run):
-    with pytest.raises(InputError, match="Use --model local-chat-completions"):
-        run(serve(answer_charts), "-Qwen2.5", model="openai-chat-completions")
 
 
 def test_images_are_scaled_on_request(serve, run):

@@ -129,7 +129,7 @@ def test_captioning_sends_every_view_in_order_and_drops_reasoning(captionqa):
     lm = ScriptedLM(
         lambda s: "<think>hm" if s.colors == [GREEN] else f"<think>a</think>{name_colors(s)}"
     )
-    metrics, _ = stock("captionqa_caption", lm, {"data": str(captionqa)})
+    metrics, _ = stock("captionqa_caption", lm, {"data": str(captionqa), "allow_unfinished": True})
     assert [seen.colors for seen in lm.seen] == [[RED], [BLUE, RED], [GREEN]]
     assert lm.seen[1].text == "<image><image>Describe this image in detail."
     assert (metrics["words,flexible"], metrics["empty,flexible"]) == (1, pytest.approx(1 / 3))

@@ -222,9 +222,9 @@ def test_the_harnesss_own_filters_and_templates_work(outside):
 
 
 def test_a_filter_sees_the_whole_reply_in_a_run_and_afterwards(outside, serve, tmp_path):
-    whole = "reply.tokens[1] + len(reply.reasoning) + 10 * (reply.ending == 'length')"
+    whole = "reply.tokens[1] + len(reply.reasoning) + 10 * reply.cut_off"
     folder = outside("counting/hooks.py", lambda text: text.replace("read_number(reply)", whole))
-    server = serve(lambda _: Raw(200, completion("<think>abc</think>", "length")))
+    server = serve(lambda _: Raw(200, completion("<think>abc</think>x", "length")))
     given = {"include_path": folder, "output_path": tmp_path / "run", "model_args": server.args}
     fresh, resumed = (tellback.run("counting", model=SERVED[1], **given) for _ in range(2))
     later = tellback.score("counting", tmp_path / "run", include_path=folder)

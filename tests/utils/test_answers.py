@@ -1,6 +1,6 @@
 import pytest
 
-from tellback.utils.answers import read_choice, read_set, without_reasoning
+from tellback.utils.answers import read_choice, read_set
 from tellback.utils.numbers import read_number
 
 OPTIONS = ["A cat", "Dark blue", "Blue", "Cannot answer from the caption"]
@@ -118,11 +118,3 @@ def test_number(reply, number):
 )
 def test_set(reply, options, members):
     assert read_set(reply, list(options)) == members
-
-
-@pytest.mark.parametrize(
-    ("reply", "visible"),
-    [("<think>a</think> b", "b"), ("a</think>b", "b"), ("<think>a", ""), ("a\n\nb", "a\n\nb")],
-)
-def test_reasoning_is_removed(reply, visible):
-    assert without_reasoning(reply) == visible

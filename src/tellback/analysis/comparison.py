@@ -88,7 +88,8 @@ def compare(runs: Sequence[Sequence[TaskRun]], *, allow_different: bool) -> Comp
         compared["pairs"] += records
         compared["groups"] += groups
         compared["tables"] += _tables(scores, records, groups)
-        compared["notes"] += [note for run in own for note in run.scored.alarms()]
+        compared["notes"] += [f"{note} ({run.name})" for run in own for note in run.warnings]
+        compared["notes"] += [note for run in own for note in run.rereading_notes]
         if (fewest := min(record["clusters"] for record in records)) < TRUSTED_CLUSTERS:
             compared["notes"].append(
                 f"{own[0].task}: with {fewest} independent images or clips, intervals and "

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from tellback.models.conditions import effective
 from tellback.runs.entry import Entry
 from tellback.tasks.documents import Doc, question_fields
 from tellback.tasks.task_run import TaskRun
@@ -13,8 +14,7 @@ _READER_ARGUMENTS = ("pretrained", "peft", "dtype", "quantization")
 
 def mismatches(a: TaskRun, b: TaskRun) -> list[str]:
     first, second = ({doc["id"]: doc for doc in run.scored.docs} for run in (a, b))
-    stamps = [run.scored.docs[0]["tellback"] for run in (a, b)]
-    found = list(_settings("", stamps[0], stamps[1], keys=("task", "version")))
+    found = list(_settings("", _stamp(a), _stamp(b), keys=("task", "version")))
     shared = [name for name in first if name in second]
     if unshared := sorted(first.keys() ^ second.keys()):
         found.append(f"data ({len(unshared)} item(s) are in only one: {first_few(unshared, 3)})")
@@ -37,6 +37,12 @@ def mismatches(a: TaskRun, b: TaskRun) -> list[str]:
     if ours and theirs:
         found += _settings("caption " if a.benchmark.caption_task else "", ours, theirs, ours)
     return found
+
+
+def _stamp(run: TaskRun) -> dict[str, Any]:
+    """Replies to unchanged prompts are read by today's version, whichever one stored them."""
+    stamp, task = dict(run.scored.docs[0]["tellback"]), run.scored.task
+    return stamp | ({"version": task.version} if stamp["version"] in task.same_prompts else {})
 
 
 def _options(run: TaskRun) -> dict[str, Any] | None:
@@ -77,5 +83,23 @@ def _reader_mismatches(a: Entry, b: Entry) -> Iterator[str]:
         both_known = first.revisions.keys() & second.revisions.keys() - {"weights"}
         yield from _settings("reader's revision: ", first.revisions, second.revisions, both_known)
         yield from _settings("reader's ", first.args, second.args, _READER_ARGUMENTS)
-    ours, theirs = a.generation_kwargs.as_kwargs(), b.generation_kwargs.as_kwargs()
+    both_recorded = all(map(_records_settings, (a, b)))
+    ours, theirs = (_decoding(entry, used=both_recorded) for entry in (a, b))
     yield from _settings("reader's ", ours, theirs, keys=sorted({*ours, *theirs}))
+    departures = [name for e in (a, b) if e.replies for name in e.replies.departures]
+    if departures and not both_recorded:
+        yield f"how the reader was asked ({', '.join(departures)}), which only one run records"
+
+
+def _records_settings(entry: Entry) -> bool:
+    return bool(entry.replies.settings if entry.replies else entry.asked_generation_kwargs)
+
+
+def _decoding(entry: Entry, *, used: bool) -> dict[str, Any]:
+    asked = entry.asked_generation_kwargs or entry.generation_kwargs
+    decoding = entry.generation_kwargs if used else asked
+    settings = effective(decoding.as_kwargs()) if decoding else {}
+    # Thinking that is off is no different from a template without the switch.
+    settings = {name: value for name, value in settings.items() if value is not False}
+    settings.pop("max_total_toks", None)
+    return settings | ({"max_think_toks": decoding.max_think_toks} if decoding and used else {})

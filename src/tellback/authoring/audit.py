@@ -18,6 +18,7 @@ from tellback.authoring.quiz import (
 from tellback.models.spec import ModelSpec
 from tellback.tasks.documents import Doc
 from tellback.tasks.mcqa import is_cannot_answer, option_text
+from tellback.tasks.unfinished import MOST_UNFINISHED
 from tellback.utils import stats
 
 LEAST_GAIN = 0.2
@@ -45,6 +46,7 @@ class ReaderFigures(TypedDict):
     position: Position
     shuffle_agreement: float
     unparsed: float
+    unfinished: float
     questions_per_second: float | None
     fit: bool
     verdict: str
@@ -129,6 +131,7 @@ def audit_reader(
         "position": _position_preference(shuffles),
         "shuffle_agreement": _agreement(shuffles),
         "unparsed": _share([letter is None for part in shuffles for letter in part.letters]),
+        "unfinished": quiz.unfinished["audit_true"],
         "questions_per_second": spent.sent / spent.seconds if spent.sent else None,
         "fit": False,
         "verdict": "",
@@ -153,6 +156,11 @@ def _faults(figures: ReaderFigures, clusters: int) -> list[str]:
     margin = t.ppf(0.95, clusters - 1) * gain["stderr"]
     agreement, unparsed = figures["shuffle_agreement"], figures["unparsed"]
     excess = f"{100 * position['excess']:.0f} points more often than that is right"
+    if (unfinished := figures["unfinished"]) > MOST_UNFINISHED:  # which explains all the rest
+        return [
+            f"{unfinished:.0%} of its replies are unfinished or refused (more room may help: "
+            "max_gen_toks or max_think_toks in --reader_gen_kwargs)"
+        ]
     checks = [
         (gain["value"] < LEAST_GAIN, f"true captions gain only {gain['value']:+.2f} in accuracy"),
         (LEAST_GAIN <= gain["value"] <= margin, f"on {clusters} items its gain could be chance"),
@@ -229,5 +237,6 @@ def reader_rows(figures: ReaderFigures) -> dict[str, object]:
         "favoured position": f"{position['letter']} {position['excess']:+.3f}",
         "agreement across shuffles": figures["shuffle_agreement"],
         "unparsed": figures["unparsed"],
+        "unfinished": figures["unfinished"],
         "questions a second": figures["questions_per_second"],
     }

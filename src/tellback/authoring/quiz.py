@@ -2,8 +2,9 @@
 
 import random
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from string import ascii_uppercase
+from typing import Any
 
 from tellback.models.generation import Decoding
 from tellback.models.prompt import Prompt, Request
@@ -12,6 +13,7 @@ from tellback.runner.dispatch import Dispatcher
 from tellback.tasks import mcqa
 from tellback.tasks.definition import TaskDefinition
 from tellback.tasks.documents import Doc
+from tellback.tasks.unfinished import reason
 from tellback.utils.answers import read_choice
 from tellback.utils.media import LazyImage
 
@@ -55,12 +57,31 @@ class BlindResult:
 class Quiz:
     dispatcher: Dispatcher
     task: TaskDefinition  # the reader's: its system message, decoding and way of reading replies
+    gen_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    keeps_empty: bool = False  # a served reader's empty reply counts against it, and stops nothing
+    unfinished: dict[str, float] = field(default_factory=dict)  # their share, by stage
 
     def read(self, stage: str, reader: ModelSpec, docs: Sequence[Doc]) -> Letters:
         requests = [request for doc in docs for request in self.task.requests(doc)]
-        decoding = Decoding.parse(self.task.config["generation_kwargs"])
-        replies = self.dispatcher.ask(stage, reader, requests, decoding)
-        return self.task.read(self.headline(docs)[1], docs, replies) if docs else []
+        replies = self.dispatcher.ask(
+            stage, reader, requests, self._decoding, keeps_empty=self.keeps_empty
+        )
+        texts = [None if reason(self.task, d, r) else r for d, r in zip(docs, replies, strict=True)]
+        self.unfinished[stage] = texts.count(None) / max(1, len(texts))
+        return (
+            self.task.read(self.headline(docs)[1], docs, [t or "" for t in texts]) if docs else []
+        )
+
+    def probe(self, reader: ModelSpec) -> None:
+        question = mcqa.Question("probe", 0, "What is shown?", ("A dog", "A boat"), "A dog", "")
+        doc = mcqa.question_document(question, random.Random(0), abstention=False)
+        self.dispatcher.probe(
+            reader, self.task.requests(captioned([doc], None)[0])[0], self._decoding
+        )
+
+    @property
+    def _decoding(self) -> Decoding:
+        return self.task.decoding_of({**self.task.config["generation_kwargs"], **self.gen_kwargs})
 
     def headline(self, docs: Sequence[Doc]) -> tuple[str, str]:
         return self.task.headline(list(self.task.metrics(docs)))

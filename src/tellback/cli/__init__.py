@@ -1,7 +1,6 @@
 """The `tellback` command."""
 
 import io
-import logging
 import os
 import sys
 import traceback
@@ -9,8 +8,8 @@ import traceback
 import typer
 
 from tellback.cli import analyse, author, evaluate
-from tellback.cli.output import printable
 from tellback.utils.errors import TellbackError
+from tellback.utils.logs import log_to_standard_error, printable
 from tellback.utils.secrets import redact
 
 app = typer.Typer(
@@ -40,18 +39,10 @@ app.add_typer(
 )
 
 
-class _RedactingFormatter(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        return printable(redact(super().format(record)))
-
-
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a narrow locale must not cost the result
-    handler = logging.StreamHandler()
-    handler.setFormatter(_RedactingFormatter("%(message)s"))
-    logging.basicConfig(handlers=[handler], level=logging.WARNING)
-    logging.getLogger("tellback").setLevel(logging.INFO)
+    log_to_standard_error()
     try:
         app(prog_name="tellback")
     except Exception as error:

@@ -9,9 +9,10 @@ from typer import Argument, Context, Option
 import tellback
 from tellback.analysis.comparison import Comparison
 from tellback.cli import flags
-from tellback.cli.output import emit, printable, show_sections, show_summary
+from tellback.cli.output import emit, show_sections, show_summary
 from tellback.commands.compare import formatted
 from tellback.commands.export import Exported
+from tellback.utils.logs import printable
 
 _Runs = Annotated[
     list[Path], Argument(metavar="RUN...", help="Run folders, or outputs of lm_eval --log_samples.")

@@ -52,6 +52,7 @@ def audit_reader(
     captions: _Captions = None,
     reader: flags.Reader = None,
     reader_args: flags.ReaderArgs = None,
+    reader_gen_kwargs: flags.ReaderGenKwargs = None,
     second_reader: Annotated[
         str | None, Option("--second_reader", help="Back end of a reader to compare with.")
     ] = None,

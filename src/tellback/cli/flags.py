@@ -25,7 +25,9 @@ ProcessorArgs = Annotated[
 ]
 GenKwargs = Annotated[str | None, _text("--gen_kwargs", "The model's decoding: max_gen_toks=256,…")]
 ReaderGenKwargs = Annotated[str | None, _text("--reader_gen_kwargs", "The reader's decoding.")]
-BatchSize = Annotated[str | None, _text("--batch_size", "Requests in a batch, or auto.", "N")]
+BatchSize = Annotated[
+    str | None, _text("--batch_size", "Requests in a batch. [default: auto]", "N")
+]
 Device = Annotated[str | None, _text("--device", "cpu, cuda, cuda:1… [default: a GPU if any]")]
 Limit = Annotated[
     float | None, _text("--limit", "Only the first N documents, or this share of them.", "N")

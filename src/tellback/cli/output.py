@@ -1,10 +1,8 @@
 """Results on standard output: tables for people, or one JSON value."""
 
 import json
-import re
 import sys
 from collections.abc import Callable
-from contextlib import redirect_stdout
 from typing import TypeVar
 
 from rich import box
@@ -14,25 +12,20 @@ from rich.text import Text
 
 from tellback.runner.result import Result, Sweep
 from tellback.tasks.benchmark import Summary
+from tellback.utils.logs import output_diverted, printable
 from tellback.utils.tables import Printable, Table, cell
 
 T = TypeVar("T")
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def emit(work: Callable[[], T], show: Callable[[T], None], *, as_json: bool) -> T:
-    with redirect_stdout(sys.stderr):  # libraries print as they load
+    with output_diverted():
         result = work()
     if as_json:
         print(json.dumps(result, allow_nan=False))
     else:
         show(result)
     return result
-
-
-def printable(text: str) -> str:
-    """Data and replies must not steer the terminal."""
-    return _CONTROL.sub("\ufffd", text)
 
 
 def console() -> Console:

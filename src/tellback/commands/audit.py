@@ -17,7 +17,7 @@ from tellback.tasks.documents import Doc, items_digest
 from tellback.tasks.mcqa_report import AUDIT_FILE
 from tellback.tasks.options import Options, user_path
 from tellback.tasks.registry import IncludePath, Registry
-from tellback.utils.arguments import Arguments
+from tellback.utils.arguments import Arguments, parse_arguments
 from tellback.utils.errors import InputError
 from tellback.utils.files import write_json
 from tellback.utils.media import check_images
@@ -95,6 +95,7 @@ def audit_reader(
     captions: str | Path | None = None,
     reader: Any = None,
     reader_args: Arguments = None,
+    reader_gen_kwargs: Arguments = None,
     second_reader: Any = None,
     second_reader_args: Arguments = None,
     options: Mapping[str, Any] | None = None,
@@ -116,7 +117,8 @@ def audit_reader(
         _checked_reader(s) for s in [shared.reader(reader, reader_args), *filter(None, [second])]
     ]
     with dispatching(user_path(output_path) if output_path else None) as dispatcher:
-        quiz = Quiz(dispatcher, loaded.benchmark.task())
+        settings = parse_arguments(reader_gen_kwargs, "--reader_gen_kwargs")
+        quiz = Quiz(dispatcher, loaded.benchmark.task(), settings, keeps_empty=True)
         audits = [audit.audit_reader(quiz, spec, loaded.docs) for spec in readers]
     figures = [own for own, _ in audits]
     columns = [audit.reader_rows(own) for own in figures]

@@ -1,5 +1,6 @@
 """`tellback export`: checked files for a leaderboard."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from more_itertools import all_unique
@@ -10,6 +11,7 @@ from tellback.runs.outputs import Output
 from tellback.tasks.benchmark import ExportFlags, Submission
 from tellback.tasks.options import user_path
 from tellback.tasks.registry import IncludePath, Registry
+from tellback.tasks.task_run import TaskRun
 from tellback.utils.errors import InputError, first_few
 from tellback.utils.files import replacing
 from tellback.utils.tables import Printable
@@ -60,13 +62,17 @@ def _of_folder(
     ]
     runs = task_runs([Output.of(folder, label) for label in [*labels, *feeding]], registry)
     made = [
-        (run.benchmark.name, run.benchmark.export(run, flags))
+        (run.benchmark.name, _with_warnings(run.benchmark.export(run, flags), run))
         for run in runs[: len(labels)]
         if run.benchmark.export
     ]
     if not all_unique(name for _, submission in made for name in submission.files):
         raise InputError(f"{folder.path}: holds {first_few(labels)}. Add --task or --split.")
     return made
+
+
+def _with_warnings(submission: Submission, run: TaskRun) -> Submission:
+    return replace(submission, notes=[*submission.notes, *run.warnings])
 
 
 def _written(benchmark: str, submission: Submission, folder: Path | None) -> Exported:

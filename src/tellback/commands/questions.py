@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from dataclasses import asdict
+from functools import partial
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, NotRequired
@@ -98,8 +99,8 @@ def questions(
     check_spec(guesser, shows_images=False)
     check_spec(writer, shows_images=True)
     with dispatching(folder, seed) as dispatcher:
-        dispatcher.probe_before_spending(guesser)
         quiz = Quiz(dispatcher, benchmark.task())
+        dispatcher.before_spending = partial(quiz.probe, guesser)
         workshop = Workshop(quiz, writer, guesser, collection, images, decoding, drafts)
         workshop.run()
         spent = {stage: _cost(usage) for stage, usage in dispatcher.usage.items()}

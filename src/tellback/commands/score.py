@@ -7,7 +7,9 @@ from typing import Any
 
 from tellback.runner.result import Result, result_of
 from tellback.runner.selection import Selection, select, share_out
+from tellback.runs.entry import Entry
 from tellback.runs.folder import INDEX, RunFolder
+from tellback.runs.outputs import outputs_at
 from tellback.runs.samples import first_document, read_samples
 from tellback.tasks.benchmark import Benchmark
 from tellback.tasks.documents import Documents, question_fields
@@ -48,6 +50,13 @@ def score(
     file = DataFile(path)
     is_samples = first_document(file) is not None
     scored, notes = _samples(selection, named, file) if is_samples else _rows(selection, file)
+    source = outputs_at(path)[0][0].entry if is_samples else Entry(task=scored.task.name)
+    own = scored.task.options.parse(selection.options_of(scored.task.name))
+    if scored.unfinished.bars_a_score and not (
+        own.allow_unfinished or source.options.get("allow_unfinished")
+    ):
+        raise scored.unfinished.error(remedy="")
+    notes += source.warnings
     result = result_of(chosen, scored, notes)
     for alarm in scored.alarms():
         logger.warning("%s", alarm)
@@ -66,7 +75,7 @@ def _samples(selection: Selection, named: str | None, file: DataFile) -> tuple[S
         )
     task = benchmark.task(saved.task)
     options = task.options.parse(selection.options_of(saved.task))
-    if not selection.given.keys() - {"allow_missing"}:
+    if not selection.given.keys() - {"allow_missing", "allow_unfinished"}:
         return Scored(task, saved.docs, saved.replies), []
     docs = task.documents(options, inputs=False)
     logged = {doc["id"]: question_fields(doc) for doc in saved.docs}

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 # Back ends by their names on the command line.
 TAKE_PROCESSOR_ARGS = ("hf-multimodal", "vllm-vlm")
+RUN_ON_VLLM = ("vllm", "vllm-vlm")
 LOAD_FROM_THE_HUB = ("hf", "huggingface", "vllm", "sglang")  # the starts of their names
 
 
@@ -15,12 +16,14 @@ class Abilities:
     is_served: bool = False  # gets images beside the text, and gives "" for a failed request
     needs_messages: bool = False
     speaks_openai_chat: bool = False  # so tellback's own client can send its requests
+    drops_images: bool = False  # although the harness marks it as multimodal
+    templates_by_tokenizer: bool = False  # it renders prompts here, and sends them as text
     samples_if_named_5: bool = False
     loads_weights: bool = False  # has `pretrained` and a tokenizer, and cuts off long prompts
     uses_transformers: bool = False
-    has_repaired_version: bool = False  # tellback loads its own subclass in its place
+    is_plain_hf: bool = False  # not a subclass with its own way to generate
     can_pack: bool = False
-    schedules_itself: bool = False
+    uses_vllm: bool = False
 
 
 _HARNESS = Abilities(is_harness_model=True)
@@ -33,13 +36,16 @@ _BY_CLASS = {
     "Module": Abilities(is_network=True),
     "CachingLM": Abilities(caches_replies=True),
     "TemplateAPI": _SERVED,
+    "LocalCompletionsAPI": replace(_SERVED, drops_images=True, templates_by_tokenizer=True),
+    "AnthropicChat": replace(_SERVED, needs_messages=True, drops_images=True),
     "LocalChatCompletion": _CHAT,
     "OpenAIChatCompletion": replace(_CHAT, samples_if_named_5=True),
     "LiteLLMChatCompletion": replace(_CHAT, speaks_openai_chat=False),
     "HFLM": _TRANSFORMERS,
     "RepairedHFLM": replace(_TRANSFORMERS, can_pack=True),
-    "VLLM": replace(_HARNESS, loads_weights=True, schedules_itself=True),
+    "VLLM": replace(_HARNESS, loads_weights=True, uses_vllm=True),
 }
+_PLAIN_HF = ("HFLM", "HFMultimodalLM", "RepairedHFLM", "RepairedMultimodalLM")
 
 
 def abilities(model: object) -> Abilities:
@@ -48,4 +54,4 @@ def abilities(model: object) -> Abilities:
         parent.__name__ for parent in (model if isinstance(model, type) else type(model)).__mro__
     ]
     found = next((_BY_CLASS[name] for name in names if name in _BY_CLASS), Abilities())
-    return replace(found, has_repaired_version=names[0] in ("HFLM", "HFMultimodalLM"))
+    return replace(found, is_plain_hf=names[0] in _PLAIN_HF)

@@ -3,7 +3,7 @@
 import inspect
 import logging
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -26,7 +26,7 @@ class BatchedEngine(Engine):
 
     def generate(
         self, requests: Sequence[RenderedRequest], settings: Decoding, seed: int
-    ) -> Iterator[Batch]:
+    ) -> Generator[Batch, None, None]:
         settings.refuse_expected_ratings(self.path)
         ordered = self.in_order(requests)
         start = 0
@@ -34,9 +34,9 @@ class BatchedEngine(Engine):
             batch = ordered[start : start + self.batch_size]
             # Seeded by its content, a sampled batch comes out the same in a resumed run.
             with _seeded([seed, [request.key for request in batch]], settings.do_sample):
-                texts = self.within_memory(batch, settings)
-            if texts is not None:
-                yield {r.key: self.reply(r, t, settings) for r, t in zip(batch, texts, strict=True)}
+                replies = self.within_memory(batch, settings)
+            if replies is not None:
+                yield {request.key: reply for request, reply in zip(batch, replies, strict=True)}
                 start += len(batch)
 
     def in_order(self, requests: Sequence[RenderedRequest]) -> list[RenderedRequest]:
@@ -45,8 +45,10 @@ class BatchedEngine(Engine):
         # The harness's own order, so that the batches, and so the replies, are the stock ones.
         return sorted(requests, key=lambda r: (-len(self.lm.tok_encode(r.context)), r.context))
 
-    def within_memory(self, batch: list[RenderedRequest], settings: Decoding) -> list[Any] | None:
-        """The batch's texts, or None after halving a batch size that did not fit."""
+    def within_memory(
+        self, batch: list[RenderedRequest], settings: Decoding
+    ) -> Sequence[Reply | Failure] | None:
+        """The batch's replies, or None after halving a batch size that did not fit."""
         try:
             return self.generate_batch(batch, settings)
         except (RuntimeError, MemoryError) as error:
@@ -60,7 +62,9 @@ class BatchedEngine(Engine):
         logger.warning("Out of memory: going on with batches of %d.", self.batch_size)
         return None
 
-    def generate_batch(self, batch: list[RenderedRequest], settings: Decoding) -> list[Any]:
+    def generate_batch(
+        self, batch: list[RenderedRequest], settings: Decoding
+    ) -> Sequence[Reply | Failure]:
         instances = [
             Instance(
                 request_type="generate_until",
@@ -72,13 +76,14 @@ class BatchedEngine(Engine):
             for request in batch
         ]
         quiet = "disable_tqdm" in inspect.signature(self.lm.generate_until).parameters
-        return list(self.lm.generate_until(instances, **({"disable_tqdm": True} if quiet else {})))
+        texts = self.lm.generate_until(instances, **({"disable_tqdm": True} if quiet else {}))
+        return [self.reply(r, text, settings) for r, text in zip(batch, texts, strict=True)]
 
     def reply(self, request: RenderedRequest, text: object, settings: Decoding) -> Reply | Failure:
         if not isinstance(text, str):
             return Failure(f"the model returned {type(text).__name__}, not text")
         if not text and self._abilities.is_served:
-            return Failure("an empty reply, which this back end gives for failures")
+            return Failure("an empty reply, which this back end gives for failures", is_empty=True)
         if not self._abilities.loads_weights:
             return Reply(text)
         # The harness returns only text, so the counts come from tokenizing it again.

@@ -1,18 +1,35 @@
 """Mistakes in a model's settings that can be found without loading it."""
 
 import inspect
+from dataclasses import replace
 from difflib import get_close_matches
 from typing import Any
 from urllib.parse import urlsplit
 
 from tellback.models.backends import TAKE_PROCESSOR_ARGS, Abilities, abilities
+from tellback.models.conditions import (
+    THINKING_ARGUMENTS,
+    Conditions,
+    Traits,
+    arguments_of,
+    conditions,
+    template_arguments,
+)
+from tellback.models.generation import Decoding
 from tellback.models.spec import ModelSpec
 from tellback.utils.errors import InputError, unknown
 
-_OWN_ARGUMENTS = {"api_key", "token", "attn_implementation", "device_map", "cache_dir"}
+_HF_ARGUMENTS = {"token", "attn_implementation", "device_map", "cache_dir"}
+_OWN_ARGUMENTS = {
+    *(*_HF_ARGUMENTS, *THINKING_ARGUMENTS, "processor", "peft"),
+    *("api_key", "max_wait", "image_max_side", "max_image_bytes"),
+}
 
 
-def model_class(spec: ModelSpec) -> Any:
+def kind_of(spec: ModelSpec) -> Any:
+    """The model's class."""
+    if spec.in_memory:
+        return type(spec.backend)
     import lm_eval.models  # noqa: F401  (registers the built-in back ends)
     from lm_eval.api.registry import get_model, model_registry
 
@@ -21,26 +38,27 @@ def model_class(spec: ModelSpec) -> Any:
     try:
         return get_model(spec.backend)
     except ImportError as error:
+        extra = ' In the clone, run: pip install ".[vllm]"' if spec.runs_on_vllm else " Install it."
         raise InputError(
-            f"--{spec.role} {spec.backend} needs a package that is missing ({error}). Install it."
+            f"--{spec.role} {spec.backend} needs a package that is missing ({error}).{extra}"
         ) from None
 
 
-def has_vision(network: Any) -> bool:
-    return hasattr(getattr(network, "config", None), "vision_config")
+def sees_images(spec: ModelSpec) -> bool:
+    model = spec.backend if spec.in_memory else kind_of(spec)
+    if abilities(model).is_network:
+        return hasattr(getattr(model, "config", None), "vision_config")
+    return getattr(model, "MULTIMODAL", False) and not abilities(model).drops_images
 
 
 def check_spec(spec: ModelSpec, *, shows_images: bool) -> None:
-    kind = type(spec.backend) if spec.in_memory else model_class(spec)
-    can = abilities(kind)
+    can = abilities(kind := kind_of(spec))
     if spec.in_memory and not (can.is_network or can.is_harness_model):
         raise InputError(
             f"The {spec.role} is a {kind.__name__}. Give a back end's name, a harness model or a "
             "transformers model."
         )
-    model = spec.backend if spec.in_memory else kind
-    sees = has_vision(model) if can.is_network else getattr(model, "MULTIMODAL", False)
-    if shows_images and not sees:
+    if shows_images and not sees_images(spec):
         raise InputError(
             f"--{spec.role} {spec.backend if not spec.in_memory else kind.__name__} takes no "
             "images. Use hf-multimodal, vllm-vlm or local-chat-completions."
@@ -48,7 +66,7 @@ def check_spec(spec: ModelSpec, *, shows_images: bool) -> None:
     if spec.processor_args and not (can.is_network or spec.backend in TAKE_PROCESSOR_ARGS):
         raise InputError("--processor_args need --model hf-multimodal or vllm-vlm. Leave them out.")
     if not spec.in_memory:
-        _check_names(spec, kind)
+        _check_names(spec, kind, can)
         if can.is_served:
             _check_server(spec, can)
         elif can.loads_weights:
@@ -56,14 +74,54 @@ def check_spec(spec: ModelSpec, *, shows_images: bool) -> None:
     _ = spec.identity  # finds the checkpoint, or says why not
 
 
-def _check_names(spec: ModelSpec, kind: Any) -> None:
-    """Back ends pass unknown arguments on or drop them, so only near misses can be refused."""
-    known = set(_OWN_ARGUMENTS)
-    for parent in kind.__mro__:
-        known |= set(inspect.signature(parent.__init__).parameters) - {"self", "args", "kwargs"}
+def conditions_for(spec: ModelSpec, asked: Decoding, *, shows_images: bool) -> Conditions:
+    """Worked out from small files, since a stage whose replies are stored loads no model."""
+    can, args, traits = abilities(kind_of(spec)), dict(spec.args), None
+    if spec.in_memory and can.is_harness_model:
+        args = arguments_of(spec.backend) | args
+        traits = Traits.of(spec.backend) if can.loads_weights else None
+    elif can.loads_weights or can.is_network:
+        from tellback.models.pretrained import read_traits
+
+        traits = read_traits(spec, sees_images(spec))
+    manner = {"is_reader": spec.is_reader, "templated": spec.chat_template}
+    found = conditions(can, traits, args, asked, shows_images=shows_images, **manner)
+    if can.uses_vllm:
+        from tellback.models.vllm_engine import sampling_arguments
+
+        sampling_arguments(found.decoding)
+    if can.samples_if_named_5 and asked.temperature != 1:
+        from tellback.models.served.server import is_sampled_by_mistake
+
+        if is_sampled_by_mistake(spec.name):
+            return replace(found, departures={**found.departures, "temperature": asked.temperature})
+    return found
+
+
+def _parameters(kind: Any) -> set[str]:
+    names = (inspect.signature(parent.__init__).parameters for parent in kind.__mro__)
+    return set().union(*names) - {"self", "args", "kwargs"}
+
+
+def _check_names(spec: ModelSpec, kind: Any, can: Abilities) -> None:
+    """Most back ends pass unknown arguments on or drop them, so only near misses can be refused."""
+    known, flag = _OWN_ARGUMENTS | _parameters(kind), f"--{spec.role}_args"
+    if can.uses_vllm:
+        import vllm
+
+        known = known - _HF_ARGUMENTS | _parameters(vllm.LLM) | _parameters(vllm.EngineArgs)
+        for name in spec.args.keys() - known - {"device", "swap_space"}:
+            nearest = "".join(f" Did you mean '{n}'?" for n in get_close_matches(name, known, n=1))
+            raise InputError(f"vLLM takes no '{name}' in {flag}.{nearest}")
     for name in spec.args.keys() - known:
-        if nearest := get_close_matches(name, known, n=1, cutoff=0.86):
-            raise InputError(f"Unknown name '{name}' in --{spec.role}_args. Use '{nearest[0]}'.")
+        if nearest := "".join(get_close_matches(name, known, n=1, cutoff=0.86)):
+            raise InputError(f"Unknown name '{name}' in {flag}. Use '{nearest}'.")
+    has_switch = can.loads_weights or can.speaks_openai_chat or can.templates_by_tokenizer
+    if template_arguments(spec.args) and not (has_switch or "enable_thinking" in _parameters(kind)):
+        raise InputError(
+            f"--{spec.role} {spec.backend} cannot pass enable_thinking or chat_template_args to a "
+            "chat template. Use hf, vllm or local-chat-completions, or leave them out."
+        )
 
 
 def _check_server(spec: ModelSpec, can: Abilities) -> None:
@@ -75,27 +133,29 @@ def _check_server(spec: ModelSpec, can: Abilities) -> None:
         )
     if can.needs_messages and not spec.chat_template:
         raise InputError(f"{spec.backend} takes chat messages. Leave out --no_chat_template.")
-    elsewhere = url.hostname not in (None, "api.openai.com")
-    if spec.backend == "openai-chat-completions" and elsewhere and "5" in spec.name:
-        raise InputError(
-            "openai-chat-completions samples at temperature 1 from any model with a 5 in its name. "
-            f"Use --{spec.role} local-chat-completions."
-        )
+    if can.speaks_openai_chat:
+        from tellback.models.served.server import ServerArguments
+
+        ServerArguments.parse(spec.args)
 
 
 def _check_checkpoint(spec: ModelSpec, can: Abilities) -> None:
     if not spec.args.get("pretrained"):
         raise InputError(f"--{spec.role}_args names no checkpoint. Add pretrained=NAME_OR_FOLDER.")
-    if not can.uses_transformers:
-        return
     import torch
-    from transformers import AutoConfig
 
-    from tellback.models.huggingface import check_processor_args
+    from tellback.models import adapters, pretrained
 
-    dtype = str(spec.args.get("dtype", "auto"))
-    if dtype != "auto" and not isinstance(getattr(torch, dtype, None), torch.dtype):
-        raise unknown("dtype", dtype, ["auto", "float32", "bfloat16", "float16"])
+    dtype, spellings = (
+        str(spec.args.get("dtype", "auto")),
+        ["auto", "float32", "bfloat16", "float16"],
+    )
+    if can.uses_vllm:
+        is_known = dtype in (*spellings, "half", "float")
+    else:
+        is_known = dtype == "auto" or isinstance(getattr(torch, dtype, None), torch.dtype)
+    if not is_known:
+        raise unknown("dtype", dtype, spellings)
     # The harness would take an unknown device for "any", and run somewhere else.
     device_type, _, index = str(spec.device or "cpu").partition(":")
     module = getattr(torch, device_type, None)
@@ -103,14 +163,8 @@ def _check_checkpoint(spec: ModelSpec, can: Abilities) -> None:
         raise unknown("device", spec.device, ["cpu", "cuda", "cuda:0", "mps"])
     if int(index or 0) >= module.device_count():  # type: ignore[union-attr]
         raise InputError(f"There is no device {spec.device} here. Choose another with --device.")
-    _ = spec.revisions
-    name = str(spec.args["pretrained"])
-    passed_on = ("revision", "trust_remote_code", "subfolder", "gguf_file", "token", "cache_dir")
-    settings = {"trust_remote_code": False} | {k: spec.args[k] for k in passed_on if k in spec.args}
-    try:
-        AutoConfig.from_pretrained(name, **settings)
-    except (OSError, ValueError) as error:
-        cause = str(error).strip().split("\n")[0]
-        raise InputError(f"pretrained={name} in --{spec.role}_args is no model: {cause}") from None
-    if spec.processor_args:
-        check_processor_args(name, spec.processor_args, spec.args)
+    pretrained.load_config(spec)
+    holder = pretrained.read_traits(spec, sees_images(spec)).chat.holder
+    pretrained.check_processor_args(holder, spec.processor_args)
+    if can.uses_vllm and (adapter := adapters.adapter_folder(spec)):
+        adapters.vllm_arguments(adapter, dict(spec.args))

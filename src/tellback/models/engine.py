@@ -1,10 +1,14 @@
 """What every way of getting replies from a model has in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
+from tellback.models.backends import abilities
+from tellback.models.detokenizer import Detokenizer
 from tellback.models.generation import Decoding
 from tellback.models.reply import Batch
 from tellback.utils.media import LazyImage
@@ -17,6 +21,7 @@ class RenderedRequest:
     group: str
     context: Any  # the prompt, as this model must be given it
     images: Sequence[LazyImage]
+    needs_text: bool = False  # an empty reply from a server is then a failure
 
 
 class Engine(ABC):
@@ -24,9 +29,19 @@ class Engine(ABC):
 
     def __init__(self, lm: Any) -> None:
         self.lm = lm
+        self.end_marker: str | None = None  # a special token that decoding must keep
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """A copy, since the original may be busy in a thread that prepares prompts."""
+        return deepcopy(self.lm.tokenizer) if abilities(self.lm).loads_weights else None
+
+    @cached_property
+    def detokenizer(self) -> Detokenizer:
+        return Detokenizer(self.tokenizer, self.end_marker)
 
     @abstractmethod
     def generate(
         self, requests: Sequence[RenderedRequest], settings: Decoding, seed: int
-    ) -> Iterator[Batch]:
+    ) -> Generator[Batch, None, None]:
         """Yield replies in any order, as soon as they exist, so that they can be stored."""

@@ -4,17 +4,19 @@ from collections.abc import Mapping
 from difflib import get_close_matches
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict
+from more_itertools import always_iterable
+from pydantic import BaseModel, ConfigDict, Field
 
 from tellback.utils.errors import InputError
 
+THINKING_BUDGET = 8192
 _LIMIT_ALIASES = ("max_tokens", "max_new_tokens", "max_completion_tokens")
 # Back ends drop or pass on a name that they do not know, so only a near miss can be refused.
 _COMMON_NAMES = (
     *("until", "temperature", "max_gen_toks", "do_sample", *_LIMIT_ALIASES, "seed", "stop"),
     *("top_p", "top_k", "min_p", "typical_p", "num_beams", "min_tokens", "min_new_tokens"),
     *("repetition_penalty", "repeat_penalty", "presence_penalty", "frequency_penalty"),
-    *("encoder_repetition_penalty", "length_penalty", "reasoning_effort"),
+    *("encoder_repetition_penalty", "length_penalty", "reasoning_effort", "max_think_toks"),
 )
 
 
@@ -29,9 +31,16 @@ class Decoding(BaseModel):
     do_sample: bool = False
     # Reply with the mean of these ratings under the model's probabilities.
     expected_over: list[int] | None = None
+    max_think_toks: int | None = None  # for reasoning, on top of max_gen_toks
+    # A protocol's replacements for a checkpoint's own generation defaults.
+    defaults: dict[str, Any] = Field(default={}, exclude=True)
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:
+        if "enable_thinking" in given:
+            raise InputError(
+                "enable_thinking is no generation setting. Put it in --model_args or --reader_args."
+            )
         for name in given.keys() - set(_COMMON_NAMES):
             for nearest in get_close_matches(name, _COMMON_NAMES, n=1, cutoff=0.85):
                 raise InputError(f"Unknown generation setting '{name}'. Did you mean '{nearest}'?")
@@ -43,6 +52,8 @@ class Decoding(BaseModel):
             raise InputError(f"max_gen_toks is {tokens!r}. Give a whole number above 0.")
         if not isinstance(temperature, int | float) or temperature < 0:
             raise InputError(f"temperature is {temperature!r}. Give a number of 0 or more.")
+        if not isinstance(budget := given.get("max_think_toks") or 0, int) or budget < 0:
+            raise InputError(f"max_think_toks is {budget!r}. Give a whole number of 0 or more.")
         sampled = bool(given.get("do_sample", temperature > 0))
         if sampled and not temperature:
             raise InputError("do_sample needs a temperature above 0. Add one to --gen_kwargs.")
@@ -52,7 +63,25 @@ class Decoding(BaseModel):
 
     def as_kwargs(self) -> dict[str, Any]:
         """A new copy of the settings as the harness takes them, and as reply keys hash them."""
-        return self.model_dump(exclude={"expected_over"} if self.expected_over is None else None)
+        unset = {"expected_over"} if self.expected_over is None else set()
+        return self.model_dump(exclude={"max_think_toks", *unset})
+
+    @property
+    def extras(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})
+
+    @property
+    def budget(self) -> int:
+        """The tokens that a model may spend on reasoning."""
+        return THINKING_BUDGET if self.max_think_toks is None else self.max_think_toks
+
+    def but(self, **changes: Any) -> Self:
+        return self.model_copy(update=changes)
+
+    def before_stop(self, text: str) -> str:
+        for stop in filter(None, always_iterable(self.until)):
+            text = text.split(stop)[0]
+        return text
 
     def refuse_expected_ratings(self, path: str) -> None:
         if self.expected_over is not None:

@@ -1,15 +1,16 @@
 """A prompt before any model has seen it, and how each kind of back end must be given it."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from tellback.models.backends import abilities
+from tellback.models.chat_format import PLACEHOLDER, ChatFormat, Messages
 from tellback.utils.errors import InputError, first_few
 from tellback.utils.media import LazyImage
 
-PLACEHOLDER = "<image>"
-ChatTemplate = Callable[[list[dict[str, str]]], Any]
+ChatTemplate = Callable[[Messages], Any]
 
 
 @dataclass(frozen=True)
@@ -44,8 +45,28 @@ def _user_message(prompt: Prompt, lm: object) -> str:
     return PLACEHOLDER * prompt.images + text
 
 
-def render(prompt: Prompt, lm: object, chat_template: ChatTemplate | None) -> Any:
-    """The context of a harness request."""
+def chat_template_of(lm: Any, arguments: Mapping[str, Any]) -> ChatTemplate | None:
+    """The model's chat template, unless it has none."""
+    from lm_eval.api.model import LM
+
+    chat = ChatFormat.of(lm)
+    if hasattr(chat.holder, "chat_template") and not chat.has_template:
+        return None
+    can = abilities(lm)
+    if chat.has_template and (can.loads_weights or (can.templates_by_tokenizer and arguments)):
+        lm.chat_applied = True  # or the harness would look for image slots of its own
+        return partial(chat.apply, arguments)
+    inherited = type(lm).apply_chat_template is LM.apply_chat_template
+    return None if inherited else lm.apply_chat_template
+
+
+def render(prompt: Prompt, lm: object, template: ChatTemplate | None, doubled_bos: str = "") -> Any:
+    """The context of a harness request, without a BOS that its processor will add."""
+    context = _templated(prompt, lm, template)
+    return context.removeprefix(doubled_bos) if doubled_bos and prompt.images else context
+
+
+def _templated(prompt: Prompt, lm: object, chat_template: ChatTemplate | None) -> Any:
     text = _user_message(prompt, lm)
     merged = prompt.merged(text)
     if chat_template is None:
@@ -54,7 +75,7 @@ def render(prompt: Prompt, lm: object, chat_template: ChatTemplate | None) -> An
         context = chat_template(
             [{"role": "system", "content": prompt.system}, {"role": "user", "content": text}]
         )
-        # The harness drops the system message when a template has no such role.
+        # The system message is dropped when a template has no such role.
         if (
             abilities(lm).is_served
             or not isinstance(context, str)
@@ -88,5 +109,13 @@ def check_lengths(lm: Any, contexts: Iterable[tuple[str, Any]], max_gen_toks: in
         raise InputError(
             f"{len(too_long)} prompt(s) of up to {max(lengths.values())} tokens exceed the {room} "
             f"that the model has room for, and would lose their start: {first_few(too_long)}. "
-            "Raise max_length in the model's arguments, or shorten the captions or max_gen_toks."
+            "Raise max_length in the model's arguments, or shorten the captions or max_gen_toks "
+            "(and max_think_toks, for a model that reasons)."
         )
+
+
+def too_long_with_images(length: int, room: int) -> InputError:
+    return InputError(
+        f"With its images a prompt has {length} tokens, and the model has room for {room}. Use "
+        "fewer pixels (--processor_args) or frames, or lower max_gen_toks or max_think_toks."
+    )

@@ -1,47 +1,95 @@
 """What comes back for a request: a reply, or a failure that is never taken for one."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Any, NotRequired, Self, TypedDict
 
-from tellback.utils.answers import reasoning_in
+from tellback.utils import reasoning as markers
+
+
+class Details(TypedDict):
+    """What a run folder keeps of a reply beside its text."""
+
+    cut_off: bool
+    tokens: tuple[int, int] | None
+    reasoning: NotRequired[str]
+    in_reasoning: NotRequired[bool]
+    refusal: NotRequired[str]
 
 
 class Reply(str):
     """A model's text, with what is known about it. As a string, it passes through the harness
-    and its filters whole."""
+    and its filters whole. Once it is `separated`, that string is the answer alone."""
 
-    ending: Literal["stop", "length"]  # "length" where the token limit is known to have cut it off
+    cut_off: bool  # the token limit is known to have ended it
     tokens: tuple[int, int] | None  # in the prompt and in the reply
     path: str  # how it was computed
+    reasoning: str = ""
+    in_reasoning: bool = False  # it ended there, so it has no answer
+    refusal: str | None = None  # what a server said in place of an answer
+    settings: Mapping[str, Any] = {}  # with which it was really made, where they are known
 
     def __new__(
-        cls, text: str, cut_off: bool = False, tokens: Sequence[int] | None = None, path: str = ""
+        cls,
+        text: str,
+        cut_off: bool = False,
+        tokens: Sequence[int] | None = None,
+        path: str = "",
+        **rest: Any,
     ) -> Self:
         reply = super().__new__(cls, text)
-        reply.ending, reply.path = "length" if cut_off else "stop", path
+        reply.cut_off, reply.path = cut_off, path
         reply.tokens = (tokens[0], tokens[1]) if tokens else None
+        vars(reply).update(rest)
         return reply
+
+    @classmethod
+    def restored(cls, text: str, stored: Mapping[str, Any]) -> "Reply":
+        known = {name: stored[name] for name in cls.__annotations__ if name in stored}
+        return cls(text, **known).separated()
 
     @property
     def text(self) -> str:
         return str(self)
 
     @property
-    def reasoning(self) -> str:
-        return reasoning_in(self)
+    def shows_thought(self) -> bool:
+        return bool(self.reasoning or self.in_reasoning)
 
-    @property
-    def cut_off(self) -> bool:
-        return self.ending == "length"
+    def but(self, text: str | None = None, **changes: Any) -> "Reply":
+        return Reply(self if text is None else text, **vars(self) | changes)
+
+    def separated(self, *, opened: bool = False, end_marker: str | None = None) -> "Reply":
+        """With any reasoning moved out of its text."""
+        opened = opened or (self.cut_off and markers.is_start_of_marker(self))
+        parts = markers.split(self.text, opened=opened, end_marker=end_marker)
+        if parts == markers.Parts(self):
+            return self
+        in_reasoning = parts.is_open and (self.cut_off or not parts.answer)
+        thoughts = [self.reasoning, parts.answer if in_reasoning else "", parts.reasoning]
+        return self.but(
+            "" if in_reasoning else parts.answer,
+            reasoning="\n".join(filter(None, thoughts)),
+            in_reasoning=in_reasoning,
+        )
+
+    def details(self) -> Details:
+        details = Details(cut_off=self.cut_off, tokens=self.tokens)
+        if self.shows_thought:
+            details["reasoning"], details["in_reasoning"] = self.reasoning, self.in_reasoning
+        if self.refusal is not None:
+            details["refusal"] = self.refusal
+        return details
 
 
 @dataclass(frozen=True)
 class Failure:
     reason: str
     may_pass: bool = True  # worth another try
-    is_fatal: bool = False  # says that the address, the model's name or the key is wrong
     retry_after: float = 0.0
+    status: int | None = None  # of a server's response
+    complaint: str = ""  # that response's own message
+    is_empty: bool = False  # a served reader sent no text
 
 
 Batch = dict[str, Reply | Failure]  # by each request's key

@@ -5,12 +5,13 @@ from collections.abc import Mapping
 from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
-from tellback.models.backends import LOAD_FROM_THE_HUB
+from tellback.models.backends import LOAD_FROM_THE_HUB, RUN_ON_VLLM, TAKE_PROCESSOR_ARGS
 from tellback.models.record import ModelRecord
-from tellback.utils.errors import InputError, RunError
+from tellback.models.served.dialect import ServerHistory
+from tellback.models.sources import Finder, Sources
+from tellback.utils.errors import InputError
 from tellback.utils.files import digest
 from tellback.utils.secrets import is_secret, without_secrets
 
@@ -21,9 +22,9 @@ _OPERATIONAL = frozenset(
         *("max_memory_per_gpu", "max_cpu_memory", "gpu_memory_utilization", "trust_remote_code"),
         *("tensor_parallel_size", "data_parallel_size", "max_images", "cache_dir"),
         *("num_concurrent", "max_retries", "timeout", "verify_certificate", "ca_cert_path"),
+        *("max_wait",),
     }
 )
-_CHECKPOINT_ARGUMENTS = ("pretrained", "peft", "delta", "tokenizer", "lora_local_path")
 
 
 @dataclass
@@ -39,6 +40,7 @@ class ModelSpec:
 
     def __post_init__(self) -> None:
         self.safe_args = without_secrets(self.args)
+        self.server = ServerHistory()
         self.batch_size = self.args.get("batch_size", self.batch_size)
         self.device = self.args.get("device", self.device)
         size = str(self.batch_size or "auto").partition(":")[0]
@@ -50,8 +52,16 @@ class ModelSpec:
         return not isinstance(self.backend, str)
 
     @property
+    def is_reader(self) -> bool:
+        return self.role != "model"
+
+    @property
+    def runs_on_vllm(self) -> bool:
+        return not self.in_memory and self.backend in RUN_ON_VLLM
+
+    @property
     def name(self) -> str:
-        for key in ("peft", "model", "pretrained"):
+        for key in ("peft", "lora_local_path", "model", "pretrained"):
             if isinstance(self.safe_args.get(key), str):
                 return str(self.safe_args[key])
         return type(self.backend).__name__ if self.in_memory else str(self.backend)
@@ -61,14 +71,18 @@ class ModelSpec:
         """What the weights are now: a hub commit, or a digest of a folder or of the tensors."""
         if self.in_memory:
             return {"weights": _in_memory_revision(self.backend, named=bool(self.args))}
-        if not self.backend.startswith(LOAD_FROM_THE_HUB):
-            return {}
-        named = {key: self.args[key] for key in _CHECKPOINT_ARGUMENTS if self.args.get(key)}
-        return {key: self._revision(key, str(name)) for key, name in named.items()}
+        is_checkpoint = self.backend.startswith(LOAD_FROM_THE_HUB) and self.args.get("pretrained")
+        return self.sources.revisions if is_checkpoint else {}
+
+    @cached_property
+    def sources(self) -> Sources:
+        return Finder(
+            self.args, f"--{self.role}_args", self.backend in TAKE_PROCESSOR_ARGS
+        ).sources()
 
     @cached_property
     def identity(self) -> str:
-        """Equal for two shared only if one's replies can stand for the other's."""
+        """Equal for two models only if one's replies can stand for the other's."""
         args = {
             k: v for k, v in self.safe_args.items() if k not in _OPERATIONAL and not is_secret(k)
         }
@@ -93,42 +107,6 @@ class ModelSpec:
             revisions=self.revisions,
             identity=self.identity,
         )
-
-    def _revision(self, key: str, name: str) -> str:
-        if (path := Path(name).expanduser()).exists():
-            return _files_revision(path / str(self.args.get("subfolder", "")))
-        from huggingface_hub import errors, hf_hub_download
-
-        small_file = {"peft": "adapter_config.json", "tokenizer": "tokenizer_config.json"}
-        try:
-            fetched = hf_hub_download(
-                name,
-                self.args.get("gguf_file") or small_file.get(key, "config.json"),
-                subfolder=self.args.get("subfolder") or None,
-                revision=str(self.args.get("revision") or "main"),
-                token=self.args.get("token"),
-                cache_dir=self.args.get("cache_dir"),
-            )
-        except Exception as error:  # the hub client's errors share no base class
-            causes = (error, error.__cause__)
-            refused = any(isinstance(e, errors.HfHubHTTPError | ValueError) for e in causes)
-            raise (InputError if refused else RunError)(
-                f"{key}={name} in --{self.role}_args is no folder here, and the hub did not give "
-                f"it ({type(error).__name__}). Check the name, the revision and your access."
-            ) from None
-        parts = Path(fetched).parts
-        return parts[len(parts) - parts[::-1].index("snapshots")]
-
-
-def _files_revision(path: Path) -> str:
-    """Hashing tens of gigabytes would take minutes, so weights count by size, time and start."""
-    files = [path] if path.is_file() else sorted(p for p in path.glob("*") if p.is_file())
-    described = []
-    for file in files:
-        with file.open("rb") as stream:
-            start = stream.read(1 << 16).hex()
-        described.append([file.name, file.stat().st_size, file.stat().st_mtime_ns, start])
-    return digest(described)
 
 
 def _in_memory_revision(model: Any, *, named: bool) -> str:

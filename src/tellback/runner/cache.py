@@ -39,21 +39,19 @@ class ReplyCache:
             if kind is None:
                 os.fsync(self._stream.fileno())
 
-    def __contains__(self, key: str) -> bool:
-        return key in self._replies
-
-    def __getitem__(self, key: str) -> Reply:
-        return self._replies[key]
+    def get(self, key: str) -> Reply | None:
+        return self._replies.get(key)
 
     def add(self, replies: Mapping[str, Reply], requests: Mapping[str, Request]) -> None:
         """Both are by key: a digest of the model, the prompt, the images and the decoding."""
         if not replies:
             return
-        rows = [
-            {"key": key, "id": requests[key].id, "text": reply}
-            | {"cut_off": reply.cut_off, "tokens": reply.tokens, "path": reply.path}
-            for key, reply in replies.items()
-        ]
+        rows, settings = [], None
+        for key, reply in replies.items():
+            row = {"key": key, "id": requests[key].id, "text": reply, "path": reply.path}
+            changed = {"settings": reply.settings} if reply.settings != settings else {}
+            rows.append({**row, **reply.details(), **changed})
+            settings = reply.settings
         line = json.dumps(rows) + "\n"
         unwritten = (line if self._ends_cleanly else "\n" + line).encode()
         while unwritten:
@@ -67,10 +65,11 @@ class ReplyCache:
 
 
 def _batch(line: bytes) -> dict[str, Reply]:
+    replies, settings = {}, dict[str, object]()
     try:
-        return {
-            r["key"]: Reply(r["text"], r["cut_off"], r["tokens"], r["path"])
-            for r in json.loads(line)
-        }
-    except (ValueError, TypeError, LookupError, RecursionError):
+        for row in json.loads(line):
+            settings = row.get("settings", settings)  # a row without any has those before it
+            replies[row["key"]] = Reply.restored(row["text"], row | {"settings": settings})
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
         return {}  # torn by a crash or a full disk; its requests are sent again
+    return replies

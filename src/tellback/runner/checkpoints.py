@@ -1,5 +1,6 @@
 """The models under test in one command: repeated arguments, or a YAML file."""
 
+import glob
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -10,7 +11,7 @@ from typing import Any
 from tellback.models.arguments import ModelArguments
 from tellback.models.spec import ModelSpec
 from tellback.tasks.options import user_path
-from tellback.utils.arguments import Arguments
+from tellback.utils.arguments import Arguments, parse_arguments
 from tellback.utils.errors import InputError, unknown
 from tellback.utils.text import read_yaml
 
@@ -46,16 +47,45 @@ def read_checkpoints(
         if count > 1 or arguments[0]:
             raise InputError("--models lists the checkpoints. Leave out --model_args.")
         entries = [{"model": backends[0], **entry} for entry in _listed(user_path(listing))]
+    expanded = [own for entry in entries for own in _matching(entry)]
+    is_sweep, entries = listing is not None or count > 1 or expanded != entries, expanded
     found = [
         shared.model(e["model"], e["model_args"], e.get("processor_args", processor_args))
         for e in entries
     ]
-    if listing is None and count == 1:
+    if not is_sweep:
         return [Checkpoint(found[0])]
     wanted = [
         str(e.get("name") or (spec and spec.name)) for e, spec in zip(entries, found, strict=True)
     ]
     return list(map(Checkpoint, found, _folder_names(wanted)))
+
+
+def _matching(entry: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """An entry for each folder that a pattern such as `out/checkpoint-*` matches, in step order."""
+    args = parse_arguments(entry["model_args"], "--model_args")
+    for key in ("pretrained", "peft", "lora_local_path"):
+        pattern = args.get(key)
+        if (
+            not (isinstance(pattern, str) and glob.has_magic(pattern))
+            or user_path(pattern).exists()
+        ):
+            continue
+        matches = glob.glob(str(user_path(pattern)))  # noqa: PTH207 (it may be absolute)
+        if not (folders := sorted((own for own in matches if Path(own).is_dir()), key=_natural)):
+            raise InputError(f"{key}={pattern} matches no folder. Check the path.")
+        prefix = f"{entry['name']}-" if entry.get("name") else ""
+        return [
+            {**entry, "model_args": args | {key: own}, "name": prefix and prefix + Path(own).name}
+            for own in folders
+        ]
+    return [entry]
+
+
+def _natural(name: str) -> list[str | int]:
+    return [
+        int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", name))
+    ]
 
 
 def _listed(path: Path) -> list[dict[str, Any]]:

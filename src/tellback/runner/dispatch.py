@@ -2,24 +2,31 @@
 
 import logging
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from tqdm import tqdm
 
+from tellback.models.backends import abilities
+from tellback.models.checks import conditions_for, kind_of
+from tellback.models.conditions import Conditions
 from tellback.models.generation import Decoding
-from tellback.models.loading import check_server
 from tellback.models.prompt import Request
-from tellback.models.reply import Failure, Reply
+from tellback.models.reply import Batch, Failure, Reply
 from tellback.models.spec import ModelSpec
+from tellback.models.thinking import is_reusable
 from tellback.runner.cache import ReplyCache
+from tellback.runner.usage import usage_of
+from tellback.runner.watch import Watch
 from tellback.runs.entry import Usage
 from tellback.runs.folder import RunFolder
 from tellback.utils.errors import RunError, TellbackError, first_few
 from tellback.utils.files import digest
+from tellback.workers import gpus
+from tellback.workers.in_process import InProcessWorker
 from tellback.workers.job import Job, Worker
 from tellback.workers.local import LocalWorker
 
@@ -31,77 +38,142 @@ class Dispatcher:
         self.folder, self.seed = folder, seed
         self._worker = worker
         self.usage: dict[str, Usage] = {}  # by stage
-        self._to_probe: ModelSpec | None = None
-
-    def probe_before_spending(self, later: ModelSpec) -> None:
-        """If another model is about to be asked anything, first see that `later`'s server works."""
-        self._to_probe = later
+        # Called once, if any model is about to be asked something.
+        self.before_spending: Callable[[], None] | None = None
 
     def ask(
-        self, stage: str, spec: ModelSpec, requests: Sequence[Request], decoding: Decoding
+        self,
+        stage: str,
+        spec: ModelSpec,
+        requests: Sequence[Request],
+        decoding: Decoding,
+        watch: Watch | None = None,
+        *,
+        keeps_empty: bool = False,
     ) -> list[Reply]:
-        """A reply for each request. If any fails, the rest are stored and `RunError` is raised."""
+        """A reply for each request. If any fails, the rest are stored and `RunError` is raised.
+
+        With a `watch`, so it is for unfinished replies. With `keeps_empty`, a served reader's empty
+        reply is returned, though never stored.
+        """
+        conditions = self._conditions(spec, requests, decoding)
         seed = self.seed if decoding.do_sample else None
-        common = digest([spec.identity, decoding.as_kwargs(), seed])
+        departures = [conditions.departures] if conditions.departures else []
+        common = digest([spec.identity, decoding.as_kwargs(), seed, *departures])
         keys = [
             digest([common, r.id, vars(r.prompt), [image.source.digest() for image in r.images]])
             for r in requests
         ]
-        seconds = 0.0
+        by_key, seconds = dict(zip(keys, requests, strict=True)), 0.0
         with ReplyCache(self.folder.path / "replies" / f"{stage}.jsonl") as cache:
-            pending = {key: r for key, r in zip(keys, requests, strict=True) if key not in cache}
-            if pending:
-                job = Job(spec, pending, decoding, self.seed)
-                seconds = self._generate(stage, job, cache, len(requests))
+            found = {
+                key: reply
+                for key in keys
+                if (reply := cache.get(key)) is not None and _stands(reply, spec, decoding, watch)
+            }
+            if watch:
+                for key, reply in found.items():
+                    watch.see(by_key[key].id, reply, is_new=False)
+            if pending := {key: request for key, request in by_key.items() if key not in found}:
+                job = Job(spec, pending, conditions, self.seed)
+                answers, seconds = self._generate(stage, job, cache, len(requests), watch)
+                found |= _replies(stage, job, answers, len(requests), keeps_empty)
             elif requests:
                 logger.info("%s: all %d replies are stored already", stage, len(requests))
-            replies = [cache[key] for key in keys]
-        counts = [reply.tokens for reply in replies if reply.tokens]
-        self.usage[stage] = Usage(
-            requests=len(requests),
-            sent=len(pending),
-            cut_off=len(
-                {r.id for r, reply in zip(requests, replies, strict=True) if reply.cut_off}
-            ),
-            prompt_tokens=sum(count[0] for count in counts) if counts else None,
-            reply_tokens=sum(count[1] for count in counts) if counts else None,
-            seconds=seconds,
-            paths=sorted({reply.path for reply in replies}),
-        )
+        if watch:
+            watch.check()
+        replies = [found[key] for key in keys]
+        self.usage[stage] = usage_of(requests, replies, len(pending), seconds, conditions)
         return replies
 
-    def _generate(self, stage: str, job: Job, cache: ReplyCache, total: int) -> float:
-        """Returns the seconds that it took, without loading the model."""
-        later, self._to_probe = self._to_probe, None
-        if later is not None and later is not job.spec:
-            check_server(later)
-        failures: dict[str, Failure] = {}
-        try:
-            arriving = self._worker.answer(job)
+    def probe(self, spec: ModelSpec, request: Request, decoding: Decoding) -> None:
+        """Find now what would stop a model that is needed only later."""
+        can, conditions = abilities(kind_of(spec)), self._conditions(spec, [request], decoding)
+        if can.uses_vllm and isinstance(self._worker, LocalWorker):
+            gpus.for_engines(spec)
+        if not can.is_served:
+            return
+        with _blamed_on("The probe of the reader", spec):
+            batches = list(
+                InProcessWorker().answer(Job(spec, {"probe": request}, conditions, self.seed))
+            )
+        answer = batches[-1]["probe"]
+        # A dropped connection is no refusal: the server may only be starting.
+        if isinstance(answer, Failure) and (answer.status or answer.is_empty):
+            raise RunError(
+                f"The reader {spec.name} fails a trial question ({answer.reason}), so nothing was "
+                "captioned. Check its base_url, its model, its key and the account's credit."
+            )
+
+    def _conditions(
+        self, spec: ModelSpec, requests: Sequence[Request], decoding: Decoding
+    ) -> Conditions:
+        with _blamed_on("Its chat template", spec):
+            return conditions_for(spec, decoding, shows_images=any(r.images for r in requests))
+
+    def _generate(
+        self, stage: str, job: Job, cache: ReplyCache, total: int, watch: Watch | None
+    ) -> tuple[Batch, float]:
+        """The answers, and the seconds that they took without loading the model."""
+        check, self.before_spending = self.before_spending, None
+        if check is not None and not job.spec.is_reader:
+            check()
+        answers: Batch = {}
+        with _blamed_on(stage, job.spec), closing(self._worker.answer(job)) as arriving:
             first, started = next(arriving), time.perf_counter()
             done = total - len(job.requests)
             with tqdm(total=total, initial=done, desc=stage, unit="reply") as bar:
                 for batch in chain([first], arriving):
-                    cache.add(
-                        {k: a for k, a in batch.items() if isinstance(a, Reply)}, job.requests
-                    )
-                    failures |= {k: a for k, a in batch.items() if isinstance(a, Failure)}
+                    replies = {key: own for key, own in batch.items() if isinstance(own, Reply)}
+                    cache.add(replies, job.requests)
+                    answers |= batch
                     bar.update(len(batch))
-        except (TellbackError, OSError):
-            raise
-        except Exception as error:
-            raise RunError(
-                f"{stage}: {job.spec.name} failed ({type(error).__name__}: {error}). The replies "
-                "so far are kept; run the same command again to go on."
-            ) from error
-        if failures:
-            failed = first_few(job.requests[key].id for key in failures)
-            raise RunError(
-                f"{stage} is incomplete and has no score: {len(failures)} of {total} requests "
-                f"failed: {failed} ({next(iter(failures.values())).reason}). The other replies are "
-                "kept; the same command sends only these again."
-            )
-        return time.perf_counter() - started
+                    if watch:
+                        for key, reply in replies.items():
+                            watch.see(job.requests[key].id, reply, is_new=True)
+                        watch.check_so_far()
+        return answers, time.perf_counter() - started
+
+
+def _stands(stored: Reply, spec: ModelSpec, decoding: Decoding, watch: Watch | None) -> bool:
+    """Whether a stored reply spares its request."""
+    if stored.refusal is not None:
+        return watch is None  # a run that it would stop asks again, in case a filter has changed
+    is_failure = (
+        spec.is_reader and stored.path == "served" and not (stored.strip() or stored.cut_off)
+    )
+    return not is_failure and is_reusable(stored, decoding.budget)
+
+
+def _replies(
+    stage: str, job: Job, answers: Batch, total: int, keeps_empty: bool
+) -> dict[str, Reply]:
+    failures = {
+        key: answer
+        for key, answer in answers.items()
+        if isinstance(answer, Failure) and not (keeps_empty and answer.is_empty)
+    }
+    if failures:
+        failed = first_few(job.requests[key].id for key in failures)
+        raise RunError(
+            f"{stage} is incomplete and has no score: {len(failures)} of {total} requests "
+            f"failed: {failed} ({next(iter(failures.values())).reason}). The other replies are "
+            "kept; the same command sends only these again."
+        )
+    return {key: own if isinstance(own, Reply) else Reply("") for key, own in answers.items()}
+
+
+@contextmanager
+def _blamed_on(what: str, spec: ModelSpec) -> Iterator[None]:
+    try:
+        yield
+    except (TellbackError, OSError):
+        raise
+    except Exception as error:
+        raise RunError(
+            f"{what}: {spec.name} failed ({type(error).__name__}: {error}). The replies so far are "
+            "kept; run the same command again to go on."
+        ) from error
 
 
 @contextmanager

@@ -3,10 +3,12 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from tellback.analysis.loading import load_runs
 from tellback.analysis.report.page import render
+from tellback.models.prompt import Request
 from tellback.models.size import parameter_count
 from tellback.models.spec import ModelSpec
 from tellback.runner.bridge import score_and_log
@@ -14,6 +16,8 @@ from tellback.runner.checkpoints import Checkpoint
 from tellback.runner.dispatch import Dispatcher
 from tellback.runner.plan import Plan, Step
 from tellback.runner.result import Result, result_of
+from tellback.runner.usage import decoding_used, usage_notes
+from tellback.runner.watch import Watch
 from tellback.runs.entry import Entry
 from tellback.runs.folder import REPORT
 from tellback.runs.outputs import Output
@@ -27,6 +31,8 @@ from tellback.utils.secrets import redact
 
 logger = logging.getLogger(__name__)
 
+_TRIAL_CAPTION = "A photograph."
+
 
 class Execution:
     def __init__(self, plan: Plan, checkpoint: Checkpoint, dispatcher: Dispatcher) -> None:
@@ -37,8 +43,11 @@ class Execution:
         self._specs = {step: spec for step, spec in wanted.items() if spec is not None}
         self._results: dict[Step, Result] = {}
         self.finished: dict[Step, TaskRun] = {}
-        if plan.reader is not None and any(step.captioner for step in steps):
-            dispatcher.probe_before_spending(plan.reader)
+        if plan.reader is not None and (first := next((s for s in steps if s.is_reading), None)):
+            request = _trial_request(first)
+            dispatcher.before_spending = partial(
+                dispatcher.probe, plan.reader, request, first.stage.decoding
+            )
         self._folder.begin({step.label: self._entry(step) for step in steps})
 
     def _entry(self, step: Step) -> Entry:
@@ -75,14 +84,18 @@ class Execution:
     def _run(self, step: Step, spec: ModelSpec) -> None:
         stage, entry = self._with_captions(step), self._folder.tasks[step.label]
         requests = [request for doc in stage.docs for request in stage.task.requests(doc)]
-        replies = self._dispatcher.ask(step.task, spec, requests, stage.decoding)
+        watch = None if stage.options.allow_unfinished else Watch(stage, for_reader=step.is_reading)
+        replies = self._dispatcher.ask(step.task, spec, requests, stage.decoding, watch)
         entry.model, entry.replies = spec.describe(), self._dispatcher.usage[step.task]
+        entry.asked_generation_kwargs = stage.decoding
+        entry.generation_kwargs = decoding_used(stage.decoding, entry.replies)
         entry.model.parameters = parameter_count(spec)
         scored = score_and_log(stage, requests, replies, entry.model, self._folder, step.label)
         earlier = self._results[step.captioner] if step.captioner else None
         notes = (
             stage.documents.notes
             + _notes(step, spec, scored)
+            + usage_notes(step.task, entry.replies)
             + (earlier["notes"] if earlier else [])
         )
         result = self._results[step] = result_of(step.benchmark, scored, notes)
@@ -90,7 +103,7 @@ class Execution:
             step, _caption_file(scored) if step.is_captioning else step.benchmark.outputs(scored)
         )
         entry.n, entry.metrics, entry.notes = result["n"], result["metrics"], list(result["notes"])
-        entry.status = "complete"
+        entry.unfinished, entry.status = result["unfinished"], "complete"
         self._folder.save()
         result["model"] = self._name or (entry.captioner or entry.model).name
         result["files"] = (earlier["files"] if earlier else {}) | {
@@ -105,7 +118,9 @@ class Execution:
         if step.captioner is None:
             return step.stage
         run = self.finished[step.captioner]
-        captions = Captions(run.output.samples, _captions(run.scored), run.entry)
+        captions = Captions(
+            run.output.samples, _captions(run.scored), run.entry, run.entry.unfinished
+        )
         is_subset = step.captioner.stage.limit is not None
         documents = with_captions(step.stage.documents, captions, allow_missing=is_subset)
         return replace(step.stage, documents=documents)
@@ -126,6 +141,12 @@ class Execution:
         return paths
 
 
+def _trial_request(step: Step) -> Request:
+    """One of a reader's real questions, about a caption that may not exist yet."""
+    doc = step.docs[0]
+    return step.stage.task.requests({"inputs": {"caption": _TRIAL_CAPTION}} | doc)[0]
+
+
 def _captions(scored: Scored) -> dict[str, str]:
     return {doc["id"]: outcome["picked"] for doc, outcome in scored.marked()}
 
@@ -138,7 +159,7 @@ def _notes(step: Step, spec: ModelSpec, scored: Scored) -> list[str]:
     notes, count = [], len(scored.docs)
     if step.stage.limit is not None:
         notes.append(f"--limit was set: {step.task} covers its first {count} items.")
-    cut_off = [name for name, own in scored.replies.items() if any(r.cut_off for r in own)]
+    cut_off = [name for name, own in scored.replies.items() if any(r.cut_off and r for r in own)]
     if cut_off and not step.is_reading:  # a reader is meant to be cut off after its letter
         notes.append(
             f"{step.task}: the limit of {step.stage.decoding.max_gen_toks} tokens cut off replies "

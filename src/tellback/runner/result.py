@@ -19,6 +19,7 @@ class Result(Printable):
     n: int
     headline: str  # the key in `metrics` to quote
     metrics: dict[str, float | None]
+    unfinished: dict[str, str]  # why, by id
     model: NotRequired[str]
     calibration: NotRequired[Summary]
 
@@ -43,6 +44,7 @@ def result_of(benchmark: Benchmark, scored: Scored, notes: Sequence[str]) -> Res
         n=len(scored.docs),
         headline=",".join(scored.headline),
         metrics=scored.values,
+        unfinished=scored.unfinished.reasons,
         tables=[table for table in tables if table["rows"]],
         notes=list(dict.fromkeys([*scored.alarms(), *remarks, *notes])),
         files={},

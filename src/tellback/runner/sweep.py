@@ -30,8 +30,9 @@ def sweep(
     def isolated(name: str) -> Iterator[None]:
         try:
             yield
-        except TellbackError as error:
-            failed[name] = redact(str(error))
+        except Exception as error:  # a damaged checkpoint can fail anywhere in its libraries
+            kind = "" if isinstance(error, TellbackError) else f"{type(error).__name__}: "
+            failed[name] = redact(f"{kind}{error}")
             logger.warning("%s failed, and the others go on: %s", name, failed[name])
 
     worker = worker or LocalWorker()

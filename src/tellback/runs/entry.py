@@ -19,6 +19,10 @@ class Usage(BaseModel):
     reply_tokens: int | None
     seconds: float
     paths: list[str]
+    with_reasoning: int = 0
+    # Each set of settings with which replies were made. Release 0.1.0 recorded none.
+    settings: list[dict[str, Any]] = []
+    departures: list[str] = []  # how the requests differed from those of the harness alone
 
 
 class Entry(BaseModel):
@@ -30,7 +34,8 @@ class Entry(BaseModel):
     benchmark: str | None = None
     version: int | float | str | None = None
     options: dict[str, Any] = {}
-    generation_kwargs: Decoding | None = None
+    generation_kwargs: Decoding | None = None  # as they were really used
+    asked_generation_kwargs: Decoding | None = None  # by the task and the command alone
     system_instruction: str | None = None
     limit: int | None = None
     preparatory: bool = False
@@ -49,6 +54,11 @@ class Entry(BaseModel):
     n: int | None = None
     metrics: dict[str, int | float | None] = {}
     notes: list[str] = []
+    unfinished: dict[str, str] = {}  # why, by id
+
+    @property
+    def warnings(self) -> list[str]:
+        return [note for note in self.notes if note.startswith("WARNING")]
 
     @property
     def tested_model(self) -> str | None:

@@ -94,6 +94,8 @@ def _stock_output(samples: Path) -> Output:
         task=task,
         options=config["metadata"].get("tellback", {}),
         generation_kwargs=config["generation_kwargs"],
+        asked_generation_kwargs=config["metadata"].get("asked_generation_kwargs"),
+        unfinished=config["metadata"].get("unfinished", {}),
         system_instruction=results.get("system_instruction"),
         model=model,
         captioner=config["metadata"].get("captioner"),

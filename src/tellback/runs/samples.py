@@ -53,9 +53,12 @@ def read_samples(file: DataFile) -> Samples:
         samples.docs.append(doc)
         shown = row.fields.get("arguments", {}).get("gen_args_0", {}).get("arg_2", {})
         samples.media[doc["id"]] = shown.get("visual", [])
-        details = row.fields.get("reply_details") or [{}] * len(repeats)
+        # The stock command writes its own rows, so there they travel in the document.
+        details = (
+            row.fields.get("reply_details") or doc["tellback"].get("replies") or [{}] * len(repeats)
+        )
         samples.replies[doc["id"]] = [
-            Reply(within_limit(row, row.as_text("resps", texts[0])), **known)
+            Reply.restored(within_limit(row, row.as_text("resps", texts[0])), known)
             for texts, known in zip(repeats, details, strict=True)
         ]
     return samples
@@ -69,7 +72,7 @@ def write_samples(path: Path, samples: Iterable[Mapping[str, Any]]) -> None:
             f"gen_args_{i}": {f"arg_{j}": argument for j, argument in enumerate(request)}
             for i, request in enumerate(sample["arguments"])
         }
-        details = [{"cut_off": r[0].cut_off, "tokens": r[0].tokens} for r in sample["resps"]]
+        details = [repeats[0].details() for repeats in sample["resps"]]
         return {**sample, "arguments": arguments, "reply_details": details}
 
     write_json_lines(path, map(logged, samples))

@@ -1,31 +1,43 @@
 """The work that a worker is given."""
 
-from collections.abc import Iterator
+from collections.abc import Generator
 from dataclasses import dataclass
 from typing import Protocol
 
 from more_itertools import map_reduce
 
-from tellback.models.generation import Decoding
+from tellback.models.conditions import Conditions
 from tellback.models.prompt import Request
 from tellback.models.reply import Batch
 from tellback.models.spec import ModelSpec
+
+_OPENING = 32
 
 
 @dataclass(frozen=True)
 class Job:
     spec: ModelSpec
     requests: dict[str, Request]  # by the key of their replies
-    decoding: Decoding
+    conditions: Conditions
     seed: int
 
     def groups(self) -> list[dict[str, Request]]:
         """A group's requests together, which is what makes any prefix cache hit."""
         return list(map(dict, map_reduce(self.requests.items(), lambda kv: kv[1].group).values()))
 
+    def in_order(self) -> list[tuple[str, Request]]:
+        """Group by group. A large job opens with one request from each of several groups, so that
+        its first replies say something about all of it."""
+        groups = [list(group.items()) for group in self.groups()]
+        spread = (
+            groups[:: max(1, len(groups) // _OPENING)] if len(self.requests) > 2 * _OPENING else []
+        )
+        opening = [group.pop(0) for group in spread[:_OPENING]]
+        return opening + [pair for group in groups for pair in group]
+
 
 class Worker(Protocol):
-    def answer(self, job: Job) -> Iterator[Batch]:
+    def answer(self, job: Job) -> Generator[Batch, None, None]:
         """An empty batch once the model is ready, and then the answers as they come."""
 
     def release(self) -> None:

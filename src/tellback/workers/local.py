@@ -1,42 +1,43 @@
-"""A worker in this process."""
+"""The worker on this machine. It keeps a model in this process, but vLLM in child processes."""
 
-from collections.abc import Iterator
+import logging
+from collections.abc import Generator
+from dataclasses import replace
 
-from tellback.models.engine import RenderedRequest
-from tellback.models.loading import ModelSlot, chat_template_of
-from tellback.models.prompt import check_image_count, check_lengths, render
-from tellback.models.reply import Batch, Failure, Reply
-from tellback.utils import limits
-from tellback.utils.text import well_formed
-from tellback.workers.job import Job
+from tellback.models.backends import abilities
+from tellback.models.checks import kind_of
+from tellback.models.reply import Batch
+from tellback.workers.gpus import for_engines
+from tellback.workers.in_process import InProcessWorker
+from tellback.workers.job import Job, Worker
+from tellback.workers.subprocess_worker import SubprocessWorker
+from tellback.workers.team import Team, one_share_each
+
+logger = logging.getLogger(__name__)
 
 
 class LocalWorker:
     def __init__(self, device: str | None = None) -> None:
-        self._slot, self._device = ModelSlot(), device
+        self._device = device
+        self._worker: Worker = InProcessWorker()
+        self._held: str | None = None
 
     def release(self) -> None:
-        self._slot.release()
+        self._held = None
+        self._worker.release()
 
-    def answer(self, job: Job) -> Iterator[Batch]:
+    def answer(self, job: Job) -> Generator[Batch, None, None]:
         spec = job.spec.on_device(self._device)
-        engine = self._slot.engine(spec)
-        template = chat_template_of(spec, engine.lm)
-        check_image_count(engine.lm, max(len(r.images) for r in job.requests.values()))
-        requests = [
-            RenderedRequest(key, r.id, r.group, render(r.prompt, engine.lm, template), r.images)
-            for group in job.groups()
-            for key, r in group.items()
-        ]
-        check_lengths(engine.lm, ((r.id, r.context) for r in requests), job.decoding.max_gen_toks)
-        yield {}
-        for batch in engine.generate(requests, job.decoding, job.seed):
-            yield {key: _storable(answer, engine.path) for key, answer in batch.items()}
-
-
-def _storable(answer: Reply | Failure, path: str) -> Reply | Failure:
-    if isinstance(answer, Failure):
-        return answer
-    if len(answer) > limits.REPLY_CHARACTERS:
-        return Failure(f"more than {limits.REPLY_CHARACTERS:,} characters")
-    return Reply(well_formed(answer), answer.cut_off, answer.tokens, path)
+        if self._held != spec.identity:
+            self.release()
+            logger.info("Loading %s", spec.name)
+            self._worker = InProcessWorker()
+            if abilities(kind_of(spec)).uses_vllm and not spec.in_memory:
+                self._worker = Team(list(map(SubprocessWorker, for_engines(spec))), one_share_each)
+            self._held = spec.identity
+        try:
+            yield from self._worker.answer(replace(job, spec=spec))
+        except BaseException:
+            if isinstance(self._worker, Team):  # or its engines would go on with the whole stage
+                self.release()
+            raise

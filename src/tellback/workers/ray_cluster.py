@@ -3,25 +3,27 @@
 import logging
 import os
 import pickle
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from tellback.models.reply import Batch
 from tellback.utils.errors import InputError, RunError, TellbackError
+from tellback.workers import gpus
 from tellback.workers.job import Job, Worker
 from tellback.workers.local import LocalWorker
+from tellback.workers.remote import portable
 from tellback.workers.team import Team, WorkerLostError
-from tellback.workers.torchrun import portable
 
 logger = logging.getLogger(__name__)
 
-_SECONDS_TO_START = 300
+_SECONDS_TO_START, _SECONDS_TO_RELEASE = 300, 30
 
 
 class _Actor:
     def __init__(self) -> None:
-        self._worker = LocalWorker()
+        # Its GPUs are numbered from 0, whatever --device says.
+        self._worker = LocalWorker("cuda" if os.environ.get(gpus.VISIBLE) else None)
 
     def answer(self, job: bytes) -> list[Batch] | TellbackError:
         try:
@@ -29,17 +31,21 @@ class _Actor:
         except Exception as error:
             return portable(error, "A worker")
 
+    def release(self) -> None:
+        self._worker.release()
+
     def is_ready(self) -> bool:
         return True
 
 
 class _RayWorker:
-    def __init__(self, ray: Any, resources: dict[str, float]) -> None:
-        self._ray, self._resources = ray, resources
+    def __init__(self, ray: Any, actors: int) -> None:
+        self._ray, self._actors = ray, actors
+        self._needs: dict[str, float] = {}
         self._actor: Any = None
         self._identity = ""
 
-    def answer(self, job: Job) -> Iterator[Batch]:
+    def answer(self, job: Job) -> Generator[Batch, None, None]:
         if job.spec.identity != self._identity:
             self.release()  # ending the process is the surest way to free a GPU
         try:
@@ -47,9 +53,7 @@ class _RayWorker:
                 self._start(job)
             answered = self._ray.get(self._actor.answer.remote(pickle.dumps(job)))
         except self._ray.exceptions.GetTimeoutError:
-            raise RunError(
-                f"The cluster has no room for {self._resources}. Lower --workers."
-            ) from None
+            raise RunError(f"The cluster has no room for {self._needs}. Lower --workers.") from None
         except self._ray.exceptions.RayError as error:
             self.release()
             logger.warning("A worker died; its share is being done again.")
@@ -61,14 +65,19 @@ class _RayWorker:
         yield from answered
 
     def _start(self, job: Job) -> None:
-        gpus = self._resources["num_gpus"] * job.spec.args.get("tensor_parallel_size", 1)
-        needs = self._resources | {"num_gpus": 0 if job.spec.device == "cpu" else gpus}
-        self._actor = self._ray.remote(_Actor).options(**needs).remote()
+        nodes = [node["Resources"] for node in self._ray.nodes() if node["Alive"]]
+        self._needs = {
+            "num_cpus": min(8, sum(node.get("CPU", 0) for node in nodes) // self._actors),
+            "num_gpus": gpus.for_actor(job.spec, nodes, self._actors),
+        }
+        self._actor = self._ray.remote(_Actor).options(**self._needs).remote()
         self._identity = job.spec.identity
         self._ray.get(self._actor.is_ready.remote(), timeout=_SECONDS_TO_START)
 
     def release(self) -> None:
         if self._actor is not None:
+            with suppress(self._ray.exceptions.RayError):  # so that its own children end first
+                self._ray.get(self._actor.release.remote(), timeout=_SECONDS_TO_RELEASE)
             self._ray.kill(self._actor)
             self._actor = None
 
@@ -93,10 +102,7 @@ def ray_team(address: str, workers: int) -> Iterator[Worker]:
     except (ConnectionError, ValueError) as error:
         raise RunError(f"No Ray cluster at {address} ({error}). Check --ray_address.") from None
     try:
-        totals = ray.cluster_resources()
-        cpus = min(8, totals.get("CPU", 0) // workers)
-        resources = {"num_cpus": cpus, "num_gpus": int(totals.get("GPU", 0) > 0)}
-        yield Team([_RayWorker(ray, resources) for _ in range(workers)])
+        yield Team([_RayWorker(ray, workers) for _ in range(workers)])
     finally:
         if is_ours:
             ray.shutdown()

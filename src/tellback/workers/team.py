@@ -2,10 +2,11 @@
 
 import queue
 import threading
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from more_itertools import chunked
+from more_itertools import chunked, distribute, iter_except
 from tenacity import Retrying, retry_if_exception_type, stop_after_attempt
 
 from tellback.models.prompt import Request
@@ -13,7 +14,7 @@ from tellback.models.reply import Batch
 from tellback.utils.errors import InputError, RunError
 from tellback.workers.job import Job, Worker
 
-_LEAST_SHARE = 8
+_LEAST_SHARE, _AUTO_SHARE, _VLLM_SHARE = 8, 64, 256  # in groups
 _TRIES = 3
 
 
@@ -21,53 +22,69 @@ class WorkerLostError(RunError):
     """A worker died and has been replaced, so its share can be tried again."""
 
 
+def small_shares(job: Job, workers: int) -> Iterator[Job]:
+    """Many, so that a fast worker takes more of them and little waits in memory."""
+    groups, named = job.groups(), str(job.spec.batch_size)
+    worthwhile = max(_LEAST_SHARE, 2 * int(named)) if named.isdigit() else _AUTO_SHARE
+    if job.spec.runs_on_vllm:
+        worthwhile = _VLLM_SHARE
+    return _jobs(job, chunked(groups, max(1, min(worthwhile, len(groups) // (2 * workers)))))
+
+
+def one_share_each(job: Job, workers: int) -> Iterator[Job]:
+    """An engine that schedules its own work would run dry between two shares."""
+    return _jobs(job, distribute(workers, job.groups()))
+
+
+def _jobs(job: Job, parts: Iterable[Iterable[dict[str, Request]]]) -> Iterator[Job]:
+    for part in parts:
+        if requests := {key: request for group in part for key, request in group.items()}:
+            yield replace(job, requests=_with_shared_images(requests))
+
+
 class Team:
     """Workers take shares of whole groups as they come free. Only this process stores replies."""
 
-    def __init__(self, workers: Sequence[Worker]) -> None:
-        self._workers = workers
+    def __init__(
+        self, workers: Sequence[Worker], divide: Callable[[Job, int], Iterator[Job]] = small_shares
+    ) -> None:
+        self._workers, self._divide = workers, divide
+        self._threads: list[threading.Thread] = []
 
     def release(self) -> None:
         for worker in self._workers:
             worker.release()
 
-    def answer(self, job: Job) -> Iterator[Batch]:
+    def answer(self, job: Job) -> Generator[Batch, None, None]:
         if job.spec.in_memory or "tp_plan" in job.spec.args:
             raise InputError("Each worker loads its own model. Name one, and leave out tp_plan.")
-        shares: queue.SimpleQueue[Job] = queue.SimpleQueue()
-        for share in self._shares(job):
-            shares.put(share)
+        for thread in self._threads:  # a job that failed may have left a share under way
+            thread.join()
+        shares = deque(self._divide(job, len(self._workers)))
         arrived: queue.SimpleQueue[Batch | BaseException | None] = queue.SimpleQueue()
-        stop = threading.Event()
 
-        def work(worker: Worker) -> None:
+        def work(worker: Worker, share: Job | None) -> None:
             try:
-                while not stop.is_set():
-                    for batch in _persistently(worker, shares.get_nowait()):
+                while share is not None:
+                    for batch in _persistently(worker, share):
                         arrived.put(batch)
-            except queue.Empty:
+                    share = next(iter_except(shares.popleft, IndexError), None)
                 arrived.put(None)
             except BaseException as error:
                 arrived.put(error)
 
-        for worker in self._workers:
-            threading.Thread(target=work, args=[worker], daemon=True).start()
+        first = zip(self._workers, iter_except(shares.popleft, IndexError), strict=False)
+        self._threads = [threading.Thread(target=work, args=own, daemon=True) for own in first]
+        for thread in self._threads:
+            thread.start()
         try:
-            for _ in self._workers:
+            for _ in self._threads:
                 while (batch := arrived.get()) is not None:
                     if isinstance(batch, BaseException):
                         raise batch
                     yield batch
         finally:
-            stop.set()
-
-    def _shares(self, job: Job) -> Iterator[Job]:
-        groups, named = job.groups(), str(job.spec.batch_size or 1)
-        worthwhile = max(_LEAST_SHARE, 2 * int(named) if named.isdigit() else 64)
-        size = max(1, min(worthwhile, len(groups) // (2 * len(self._workers))))
-        for part in chunked(groups, size):
-            requests = {key: request for group in part for key, request in group.items()}
-            yield replace(job, requests=_with_shared_images(requests))
+            shares.clear()
 
 
 def _with_shared_images(requests: dict[str, Request]) -> dict[str, Request]:
@@ -77,7 +94,7 @@ def _with_shared_images(requests: dict[str, Request]) -> dict[str, Request]:
 
 
 def _persistently(worker: Worker, share: Job) -> Iterator[Batch]:
-    """A remote worker batch a share whole or not at all, so another try repeats no reply."""
+    """A Ray worker answers a share whole or not at all, so another try repeats no reply."""
     lost = retry_if_exception_type(WorkerLostError)
     for attempt in Retrying(retry=lost, stop=stop_after_attempt(_TRIES), reraise=True):
         with attempt:

@@ -27,13 +27,14 @@ function drawItem(list, data, item, runs) {
   add(question, "p", item.question);
   if (item.truth) add(question, "p", `Truth: ${item.truth}`, "verdict");
   for (const run of runs.filter((run) => item.answers[run])) {
-    const [verdict, reading, reply] = item.answers[run];
+    const [verdict, reading, reply, reasoning] = item.answers[run];
     const answer = add(article, "div");
     add(answer, "p", data.runs[run], "quiet");
     const line = add(answer, "p");
     add(line, "span", verdict, "mark").dataset.verdict = verdict;
     add(line, "span", reading);
     if (reply) add(answer, "p", `Reply: ${reply}`);
+    if (reasoning) add(answer, "p", `Reasoning: ${reasoning}`, "quiet");
     const caption = lookUp(data.captions[run], item.source);
     if (caption) add(answer, "p", `Caption: ${caption}`, "quiet");
   }

@@ -19,7 +19,7 @@ from tellback.utils.errors import TellbackError
 from tellback.utils.media import LazyImage
 
 _MOST_THUMBNAILS, _THUMBNAIL_SIDE, _IMAGES_IN_A_THUMBNAIL = 2500, 240, 2
-_LONGEST_TEXT = 8000
+_LONGEST_TEXT, _LONGEST_REASONING = 8000, 1000
 
 
 class Item(TypedDict):
@@ -28,7 +28,7 @@ class Item(TypedDict):
     groups: list[str]
     question: str
     truth: str
-    answers: list[list[str] | None]  # each run's verdict, reading and reply
+    answers: list[list[str] | None]  # each run's verdict, reading, reply and any reasoning
 
 
 class Browser(TypedDict):
@@ -97,12 +97,18 @@ def _spelled(run: TaskRun, value: Any) -> str:
 
 def _answer(run: TaskRun, doc: Doc, outcome: Outcome, shown: bool) -> list[str]:
     """A reply may quote what is withheld."""
-    reply = " | ".join(run.scored.replies[doc["id"]]) if shown else ""
+    replies = run.scored.replies[doc["id"]] if shown else []
+    reply = " | ".join(own.refusal or own for own in replies)
+    thoughts = " | ".join(own.reasoning for own in replies if own.reasoning)
     reading = _spelled(run, outcome.get("picked"))[:200]
-    return [_verdict(run, doc, outcome), reading, reply[:_LONGEST_TEXT]]
+    return [_verdict(run, doc, outcome), reading, reply[:_LONGEST_TEXT]] + [
+        thoughts[:_LONGEST_REASONING]
+    ] * bool(thoughts)
 
 
 def _verdict(run: TaskRun, doc: Doc, outcome: Outcome) -> str:
+    if doc["id"] in run.scored.unfinished.found:
+        return "unfinished"
     if own := run.benchmark.items.verdict:
         return own(outcome)
     metric = run.scored.metric

@@ -65,7 +65,8 @@ def _rendered(section: Section) -> _Rendered:
     notes = [
         note if len(runs) == 1 else f"{run.name}: {note}"
         for run in runs
-        for note in run.entry.notes or run.scored.alarms()
+        for note in [*run.warnings, *run.entry.notes]
+        if len(runs) == 1 or note not in run.warnings  # which the comparison gives
     ]
     if len(runs) > 1:
         compared = compare([[run] for run in runs], allow_different=True)

@@ -2,9 +2,8 @@
 
 import logging
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from copy import deepcopy
 from functools import cached_property
 from typing import Any
 
@@ -12,7 +11,6 @@ import torch
 from more_itertools import chunked, map_reduce
 
 from tellback.models.batched import (
-    BatchedEngine,
     free_device_memory,
     is_out_of_memory,
     out_of_memory,
@@ -25,6 +23,7 @@ from tellback.models.packed.decoding import Rules, Sizes, decode
 from tellback.models.packed.group import Group, Prompts
 from tellback.models.packed.rating import ExpectedRating
 from tellback.models.reply import Batch, Reply
+from tellback.models.unpacked import UnpackedEngine
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +34,7 @@ _CPU_SIZES, _ACCELERATOR_SIZES = (1024, 64), (8192, 1024)
 Prepared = tuple[list[list[int]], list[vision.Picture]]
 
 
-class PackedEngine(BatchedEngine):
+class PackedEngine(UnpackedEngine):
     """Here the batch size counts captions or images in flight, each with all its questions."""
 
     def __init__(self, lm: Any, batch_size: int) -> None:
@@ -47,13 +46,9 @@ class PackedEngine(BatchedEngine):
     def _tower(self) -> vision.VisionTower:
         return vision.VisionTower(self.lm)
 
-    @cached_property
-    def _detokenizer(self) -> Any:
-        return deepcopy(self.lm.tokenizer)  # the original is busy in the preparing thread
-
     def generate(
         self, requests: Sequence[RenderedRequest], settings: Decoding, seed: int
-    ) -> Iterator[Batch]:
+    ) -> Generator[Batch, None, None]:
         if reason := support.obstacle(self.lm, settings):
             self.path = f"stock, because {reason}"
             logger.info("Taking the stock path, because %s.", reason)
@@ -84,20 +79,17 @@ class PackedEngine(BatchedEngine):
     def _packed(self, requests: list[RenderedRequest], settings: Decoding) -> Iterator[Batch]:
         rating = None
         if settings.expected_over is not None:
-            rating = ExpectedRating(self._detokenizer, settings.expected_over)
-        defaults = self.lm.model.generation_config
-        endings = defaults.eos_token_id
+            rating = ExpectedRating(self.tokenizer, settings.expected_over)
         rules = Rules(
             most_tokens=settings.max_gen_toks,
-            ending_tokens=frozenset(
-                [*(endings if isinstance(endings, list) else [endings]), self.lm.eot_token_id]
-            ),
-            repetition_penalty=defaults.repetition_penalty or 1.0,
+            ending_tokens=self.endings,
+            repetition_penalty=settings.extras.get("repetition_penalty", 1.0),
             watched_tokens=rating.tokens if rating else (),
         )
-        room, tokenizer = self.lm.max_length - rules.most_tokens, self._detokenizer
+        detokenizer = self.detokenizer  # made before the preparing thread takes the tokenizer
         prepared = _ahead(
-            lambda own: self._prepare(own, room), _grouped(requests, self.sizes.prompts)
+            lambda own: self._prepare(own, rules.most_tokens),
+            _grouped(requests, self.sizes.prompts),
         )
         groups = (self._group(own, *ready, rating) for own, ready in prepared)
         with freed_memory_kept(self.lm.device.type):
@@ -105,11 +97,17 @@ class PackedEngine(BatchedEngine):
                 if rating:
                     yield dict(pair for group in finished for pair in _ratings(group, rating))
                 else:
-                    yield dict(pair for done in finished for pair in _texts(done, tokenizer, rules))
+                    yield {
+                        request.key: detokenizer.reply(reply, len(prompt), self.endings, settings)
+                        for group in finished
+                        for request, prompt, reply in zip(
+                            group.tag, group.prompts.tokens, group.replies, strict=True
+                        )
+                    }
 
-    def _prepare(self, requests: list[RenderedRequest], room: int) -> Prepared:
+    def _prepare(self, requests: list[RenderedRequest], reply_tokens: int) -> Prepared:
         if requests[0].images:
-            return vision.preprocess(self.lm, requests, room)
+            return vision.preprocess(self.lm, requests, reply_tokens)
         ids, real = self.lm.tok_batch_encode([request.context for request in requests])
         return [row[mask.bool()].tolist() for row, mask in zip(ids, real, strict=True)], []
 
@@ -155,15 +153,6 @@ def _ahead(
             for coming in groups[index + len(futures) : index + _GROUPS_PREPARED_AHEAD + 1]:
                 futures.append(pool.submit(prepare, coming))
             yield group, futures.popleft().result()
-
-
-def _texts(group: Group, tokenizer: Any, rules: Rules) -> Iterator[tuple[str, Reply]]:
-    for request, prompt, reply in zip(group.tag, group.prompts.tokens, group.replies, strict=True):
-        text = tokenizer.decode(reply, skip_special_tokens=True)
-        # As the harness does, in case the model spelt out its end token.
-        text = text.split(tokenizer.eos_token)[0] if tokenizer.eos_token else text
-        cut_off = reply[-1] not in rules.ending_tokens
-        yield request.key, Reply(text, cut_off=cut_off, tokens=(len(prompt), len(reply)))
 
 
 def _ratings(group: Group, rating: ExpectedRating) -> Iterator[tuple[str, Reply]]:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from tellback.models.conditions import effective
 from tellback.models.generation import Decoding
 
 # Each is compared with the stock path in the tests. Their logits are the head's plain output.
@@ -10,8 +11,9 @@ TILED_FAMILIES = ("idefics3", "smolvlm")
 GRID_FAMILIES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl")
 
 # A checkpoint's generation defaults that packing applies, or that greedy decoding ignores.
+_TOKEN_IDS = {"eos_token_id", "bos_token_id", "pad_token_id"}
 _HARMLESS_DEFAULTS = {
-    *("eos_token_id", "bos_token_id", "pad_token_id", "repetition_penalty", "max_length"),
+    *(*_TOKEN_IDS, "repetition_penalty", "max_length", "max_new_tokens"),
     *("do_sample", "temperature", "top_k", "top_p", "min_p", "use_cache"),
     *("output_attentions", "output_hidden_states", "transformers_version", "_from_model_config"),
 }
@@ -48,14 +50,14 @@ def _in_loading(lm: Any) -> str | None:
         return "some of its weights are offloaded"
     if any(a.peft_type != "LORA" or getattr(a, "alora_invocation_tokens", None) for a in adapters):
         return "its adapter is not plain LoRA"
-    if lm.mixed_precision_dtype is not None or lm.think_end_token is not None:
-        return "mixed_precision_dtype or think_end_token is set"
+    if lm.mixed_precision_dtype is not None:
+        return "mixed_precision_dtype is set"
     return None
 
 
 def _in_decoding(lm: Any, settings: Decoding) -> str | None:
     if settings.do_sample or settings.until:
         return "decoding is sampled or has stop strings"
-    defaults = lm.model.generation_config.to_diff_dict().keys() - _HARMLESS_DEFAULTS
-    others = sorted(defaults | set(settings.model_extra or ()))
+    in_force = effective(lm.model.generation_config.to_diff_dict() | settings.extras)
+    others = sorted(in_force.keys() - _HARMLESS_DEFAULTS | settings.extras.keys() & _TOKEN_IDS)
     return f"decoding sets {', '.join(others)}" if others else None

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 import xxhash
 from cachetools import LRUCache
-from lm_eval.models.utils import resize_image
 from more_itertools import chunked
 from torch import Tensor
 
 from tellback.models.engine import RenderedRequest
 from tellback.models.packed.support import GRID_FAMILIES
+from tellback.models.unpacked import encode_with_images
 
 _FEATURE_BYTES_KEPT = 256 << 20
 
@@ -27,21 +27,17 @@ class Picture:
 
 
 def preprocess(
-    lm: Any, requests: Sequence[RenderedRequest], room: int
+    lm: Any, requests: Sequence[RenderedRequest], reply_tokens: int
 ) -> tuple[list[list[int]], list[Picture]]:
     """The tokens of requests that share their images, and those images' pictures."""
-    sizes = (lm.image_width, lm.image_height, lm.image_max_side)
-    images = [resize_image(image, *sizes) for image in requests[0].images]
-
-    def encode(context: str) -> Any:
-        return lm.tok_batch_multimodal_encode([context], [images], left_truncate_len=room)
+    room = lm.max_length - reply_tokens
 
     def split(context: str) -> tuple[str, list[int]]:
         head, marker, tail = context.rpartition(lm.image_token)
         own = lm.tokenizer.encode(marker + tail, add_special_tokens=False)[1:]
         return head, own
 
-    encoded = encode(requests[0].context)
+    encoded = encode_with_images(lm, requests[:1], reply_tokens)
     first = encoded["input_ids"][0].tolist()
     first_head, first_tail = split(requests[0].context)
     opening = first[: len(first) - len(first_tail)]
@@ -53,9 +49,10 @@ def preprocess(
             head == first_head and opening + first_tail == first and len(opening + tail) <= room
         )
         reusable = reusable and first_tail[:1] == tail[:1] != []
-        tokens.append(
-            opening + tail if reusable else encode(request.context)["input_ids"][0].tolist()
-        )
+        if reusable:
+            tokens.append(opening + tail)
+        else:
+            tokens.append(encode_with_images(lm, [request], reply_tokens)["input_ids"][0].tolist())
     return tokens, _pictures(lm.config.model_type, encoded)
 
 

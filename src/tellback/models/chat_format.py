@@ -1,0 +1,80 @@
+"""A checkpoint's chat template, applied in one way for every local back end.
+
+The harness's own methods give a vision model's template no arguments, and vLLM's another value of
+`enable_thinking` than `hf`'s.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from PIL import Image
+
+PLACEHOLDER = "<image>"
+Messages = list[dict[str, str]]
+_SWITCHES = ("enable_thinking", "thinking")  # Qwen's name for it, and DeepSeek's
+_GREETING = [{"role": "user", "content": "Hello"}]
+
+
+@dataclass(frozen=True)
+class ChatFormat:
+    holder: Any  # a processor, or a tokenizer
+
+    @classmethod
+    def of(cls, lm: Any) -> "ChatFormat":
+        return cls(getattr(lm, "processor", None) or getattr(lm, "tokenizer", None))
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.holder.tokenizer if self.sees else self.holder
+
+    @property
+    def sees(self) -> bool:
+        return hasattr(self.holder, "image_processor")
+
+    @property
+    def has_template(self) -> bool:
+        return bool(getattr(self.holder, "chat_template", None))
+
+    def apply(self, arguments: Mapping[str, Any], messages: Messages) -> str:
+        """Without the system message, if the template refuses that role."""
+        from jinja2 import TemplateError
+
+        turns = [m | {"content": _parts(m["content"])} for m in messages] if self.sees else messages
+        try:
+            text: str = self.holder.apply_chat_template(
+                turns, tokenize=False, add_generation_prompt=True, **arguments
+            )
+        except TemplateError:
+            if messages[0]["role"] != "system":
+                raise
+            return self.apply(arguments, messages[1:])
+        return text
+
+    def sample(self, arguments: Mapping[str, Any]) -> str:
+        """A prompt that shows what the template does with these arguments."""
+        return self.apply(arguments, _GREETING) if self.has_template else ""
+
+    def switches(self) -> list[str]:
+        """The template's arguments that turn thinking on and off."""
+        named = [
+            name for name in _SWITCHES if name in str(getattr(self.holder, "chat_template", ""))
+        ]
+        return [name for name in named if self.sample({name: True}) != self.sample({name: False})]
+
+    def doubled_bos(self) -> str:
+        """The BOS token, if both the template and the processor put it before an image prompt."""
+        bos = getattr(self.tokenizer, "bos_token", None)
+        if not (bos and self.sees and self.sample({}).startswith(bos)):
+            return ""
+        text = self.apply({}, [{"role": "user", "content": PLACEHOLDER}])
+        start = self.tokenizer.bos_token_id
+        if self.tokenizer.encode("")[:1] != [start]:
+            return ""
+        encoded = self.holder(text=[text], images=[[Image.new("RGB", (64, 64))]])
+        return str(bos) if list(encoded["input_ids"][0][:2]) == [start, start] else ""
+
+
+def _parts(text: str) -> list[dict[str, str]]:
+    *before, words = text.split(PLACEHOLDER)
+    return [*({"type": "image"} for _ in before), {"type": "text", "text": words}]

@@ -1,0 +1,79 @@
+"""Replies from an OpenAI-compatible server, several at a time.
+
+The harness's model builds each payload. The sending is ours, because the harness turns failed
+requests into empty answers, ignores Retry-After, and loses every reply when one request fails.
+"""
+
+import queue
+import threading
+from collections.abc import Generator, Sequence
+from typing import Any
+
+from tellback.models.engine import Engine, RenderedRequest
+from tellback.models.generation import Decoding
+from tellback.models.reply import Batch, Failure
+from tellback.models.served.server import Server
+
+_FAILURES_BEFORE_CHECK = 3
+_SILENCE_BEFORE_CHECK = 30.0  # seconds
+
+
+class ServedEngine(Engine):
+    path = "served"
+
+    def __init__(self, lm: Any, server: Server) -> None:
+        super().__init__(lm)
+        self._server = server
+
+    def generate(
+        self, requests: Sequence[RenderedRequest], settings: Decoding, seed: int
+    ) -> Generator[Batch, None, None]:
+        settings.refuse_expected_ratings("a server")
+        waiting: queue.SimpleQueue[RenderedRequest] = queue.SimpleQueue()
+        finished: queue.SimpleQueue[Batch | Exception] = queue.SimpleQueue()
+        stop, concurrent = threading.Event(), self.lm._concurrent
+        # A worker may run ahead by one reply, so that a crash loses only those in flight.
+        unstored = threading.Semaphore(concurrent)
+        for request in requests:
+            waiting.put(request)
+
+        def work() -> None:
+            while unstored.acquire() and not stop.is_set():
+                try:
+                    request = waiting.get_nowait()
+                    finished.put({request.key: self._server.ask(request, settings, seed, stop)})
+                except queue.Empty:
+                    return
+                except Exception as error:
+                    finished.put(error)
+
+        for _ in range(concurrent):
+            threading.Thread(target=work, daemon=True).start()
+        try:
+            failures_in_a_row = 0
+            for remaining in reversed(range(len(requests))):
+                (answer,) = (batch := self._next(finished, stop)).values()
+                yield batch
+                unstored.release()
+                if not isinstance(answer, Failure):
+                    failures_in_a_row = 0
+                elif (failures_in_a_row := failures_in_a_row + 1) >= _FAILURES_BEFORE_CHECK:
+                    if remaining >= concurrent:
+                        self._server.check_after_failures(answer, stop)
+                    failures_in_a_row = 0
+        finally:
+            stop.set()
+            unstored.release(concurrent)
+
+    def _next(
+        self, finished: "queue.SimpleQueue[Batch | Exception]", stop: threading.Event
+    ) -> Batch:
+        while True:
+            try:
+                batch = finished.get(timeout=_SILENCE_BEFORE_CHECK)
+            except queue.Empty:
+                self._server.check_after_silence(stop, lambda: not finished.empty())
+                continue
+            if isinstance(batch, Exception):
+                raise batch
+            return batch

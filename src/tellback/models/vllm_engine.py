@@ -1,0 +1,148 @@
+"""Replies from vLLM. Requests are fed in as others finish, so the engine never runs dry."""
+
+import inspect
+from collections.abc import Generator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from lm_eval.models.utils import resize_image
+from more_itertools import always_iterable
+
+from tellback.models.adapters import adapter_folder, vllm_arguments
+from tellback.models.conditions import effective
+from tellback.models.detokenizer import ending_tokens
+from tellback.models.engine import Engine, RenderedRequest
+from tellback.models.generation import Decoding
+from tellback.models.pretrained import load_holder
+from tellback.models.prompt import too_long_with_images
+from tellback.models.reply import Batch, Failure, Reply
+from tellback.models.spec import ModelSpec
+from tellback.utils.errors import InputError
+from tellback.utils.files import digest
+
+_MOST_WITH_IMAGES = 256  # each holds its preprocessed pixels while it waits
+_ADDED_IN_A_STEP, _ADDED_WITH_IMAGES = 256, 8  # so that finished replies are stored meanwhile
+_RENAMED = {"min_new_tokens": "min_tokens"}
+_SWITCHED_OFF = {"no_repeat_ngram_size": 0, "num_beams": 1}
+
+
+def load_vllm(kind: Any, spec: ModelSpec, args: dict[str, Any], scratch: Path) -> Any:
+    """One engine. With `data_parallel_size`, each worker loads its own."""
+    sources, sees = spec.sources, getattr(kind, "MULTIMODAL", False)
+    args |= {"pretrained": sources.weights, "revision": sources.revision, "data_parallel_size": 1}
+    args.setdefault("tokenizer_revision", None if sources.processor else sources.revision)
+    if (adapter := adapter_folder(spec)) is not None:
+        args |= vllm_arguments(adapter, args)
+    if sources.processor and sees:
+        args["pretrained"] = str(_joined_with_processor(spec, scratch))
+    elif sources.processor:
+        args["tokenizer"] = sources.processor
+    if spec.processor_args:
+        args["mm_processor_kwargs"] = args.get("mm_processor_kwargs", {}) | dict(
+            spec.processor_args
+        )
+    return kind(**args)
+
+
+def _joined_with_processor(spec: ModelSpec, folder: Path) -> Path:
+    """vLLM takes a processor only from the folder of the weights."""
+    from huggingface_hub import snapshot_download
+
+    load_holder(spec, sees=True, settings={}).save_pretrained(folder)
+    if not (weights := Path(spec.sources.weights)).exists():
+        weights = Path(snapshot_download(spec.sources.weights, revision=spec.sources.revision))
+    for file in weights.iterdir():
+        if not (folder / file.name).exists():
+            (folder / file.name).symlink_to(file.absolute())
+    return folder
+
+
+def sampling_arguments(settings: Decoding) -> dict[str, Any]:
+    from vllm import SamplingParams
+
+    extras = {_RENAMED.get(name, name): v for name, v in effective(settings.extras).items()}
+    for name in extras.keys() - inspect.signature(SamplingParams).parameters.keys():
+        off = (
+            f", or set {name}={_SWITCHED_OFF[name]} in the generation settings"
+            if name in _SWITCHED_OFF
+            else ""
+        )
+        raise InputError(
+            f"vLLM has no generation setting '{name}', which this checkpoint or command sets. Use "
+            f"the hf back ends{off}."
+        )
+    stop = list(always_iterable(settings.until))
+    limits = {"max_tokens": settings.max_gen_toks, "stop": stop, "detokenize": bool(stop)}
+    return {"temperature": settings.temperature} | limits | extras
+
+
+class VllmEngine(Engine):
+    path = "vllm"
+
+    def generate(
+        self, requests: Sequence[RenderedRequest], settings: Decoding, seed: int
+    ) -> Generator[Batch, None, None]:
+        settings.refuse_expected_ratings("vLLM")
+        engine, arguments = self.lm.model.llm_engine, sampling_arguments(settings)
+        defaults = self.lm.model.model_config.try_get_generation_config()
+        endings = ending_tokens(defaults.get("eos_token_id"), self.lm)
+        # Twice what it runs at once, so that there is always a queue.
+        most, step = 2 * engine.vllm_config.scheduler_config.max_num_seqs, _ADDED_IN_A_STEP
+        if requests[0].images:
+            most, step = min(most, _MOST_WITH_IMAGES), _ADDED_WITH_IMAGES
+        waiting, running = iter(requests), dict[str, RenderedRequest]()
+        try:
+            while True:
+                for request in islice(waiting, min(step, most - len(running))):
+                    running[self._add(request, arguments, seed)] = request
+                if not running:
+                    return
+                done = [output for output in engine.step() if output.finished]
+                if batch := {
+                    running.pop(output.request_id).key: self._reply(output, endings, settings)
+                    for output in done
+                }:
+                    yield batch
+        except GeneratorExit:
+            engine.abort_request(list(running))
+            raise
+
+    def _add(self, request: RenderedRequest, arguments: dict[str, Any], seed: int) -> str:
+        """Returns the id that its output will have."""
+        from vllm import SamplingParams
+
+        # Seeded by request, a sampled reply does not depend on what shares its batch.
+        own = (
+            {"seed": int(digest([seed, request.key])[:15], 16)} if arguments["temperature"] else {}
+        )
+        try:
+            (internal,) = self.lm.model.enqueue(
+                [self._prompt(request)],
+                SamplingParams(**own | arguments),
+                lora_request=self.lm.lora_request,
+                use_tqdm=False,
+            )
+        except ValueError as error:
+            raise InputError(f"vLLM refuses the request for {request.id}: {error}") from None
+        return str(internal).partition("-")[0]
+
+    def _prompt(self, request: RenderedRequest) -> dict[str, Any]:
+        lm, context = self.lm, request.context
+        if not request.images:
+            return {"prompt_token_ids": lm.tok_encode(context)}
+        sizes = (lm.image_width, lm.image_height, lm.image_max_side)
+        images = {"image": [resize_image(image.copy(), *sizes) for image in request.images]}
+        has_bos = context.startswith(getattr(lm.tokenizer, "bos_token", None) or "\0")
+        text = {"prompt_token_ids": lm.tok_encode(context)} if has_bos else {"prompt": context}
+        return text | {"multi_modal_data": images}
+
+    def _reply(self, output: Any, endings: frozenset[int], settings: Decoding) -> Reply | Failure:
+        made, length = output.outputs[0], len(output.prompt_token_ids)
+        if made.finish_reason not in ("stop", "length"):
+            return Failure(f"vLLM ended the request with '{made.finish_reason}'")
+        room = self.lm.max_length - settings.max_gen_toks
+        if length > room:  # vLLM would shorten the reply instead
+            raise too_long_with_images(length, room)
+        reply = self.detokenizer.reply(list(made.token_ids), length, endings, settings)
+        return reply.but(cut_off=made.finish_reason == "length")

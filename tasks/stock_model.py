@@ -1,0 +1,64 @@
+"""Ask the model of the stock `lm_eval` as `tellback run` would, as far as a task can."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tellback.models.backends import abilities
+from tellback.models.conditions import Traits, arguments_of, conditions, effective
+from tellback.models.prompt import Prompt, chat_template_of, render
+from tellback.models.reply import Reply
+from tellback.models.thinking import with_budget, within_answer_limit
+from tellback.tasks.stage import Stage
+from tellback.tasks.unfinished import Unfinished
+from tellback.utils.reasoning import opens_reasoning
+
+
+class StockModel:
+    def __init__(self, lm: Any, stage: Stage, settings: Mapping[str, Any]) -> None:
+        can, task, asked = abilities(lm), stage.task, stage.decoding
+        templated = bool(settings.get("apply_chat_template"))
+        # With data_parallel_size, the harness's vLLM has no engine to ask.
+        is_local = can.loads_weights and hasattr(lm, "model")
+        traits = Traits.of(lm) if is_local else None
+        manner = {"is_reader": task.reads_captions, "shows_images": task.shows_images}
+        own = conditions(can, traits, arguments_of(lm), asked, templated=templated, **manner)
+        self._lm, self._conditions, self.is_served = lm, own, can.is_served
+        self._template = settings.get("chat_template") if templated else None
+        if templated and traits and traits.chat.has_template:
+            self._template = chat_template_of(lm, own.template_args)
+        self._tokenizer = lm.tokenizer if can.loads_weights else None
+        # Its text back ends return only what follows think_end_token, and do not say so.
+        self._strips = own.end_marker is not None and not (task.shows_images and can.loads_weights)
+
+        # A task cannot ask again, so only a model that is known to reason gets the budget.
+        signs = [own.thinking, asked.max_think_toks, "prompt_opens_reasoning" in own.departures]
+        self._thinks = any(signs) or (own.end_marker is not None and own.thinking is None)
+        changes = own.decoding.extras if "decoding" in own.departures else {}
+        self.decoding = asked.but(**effective(changes) if can.uses_vllm else changes)
+        self.recorded = own.decoding.as_kwargs()
+        if self._thinks:
+            self.decoding = with_budget(self.decoding, lm)
+            self.recorded["max_think_toks"] = self.decoding.max_think_toks
+
+    def context(self, prompt: Prompt) -> Any:
+        return render(prompt, self._lm, self._template, self._conditions.doubled_bos)
+
+    def let_go(self) -> None:
+        self._lm = self._template = None
+
+    def reply(self, text: str, context: Any) -> Reply:
+        """The harness returns only text, so a cut-off reply is told by tokenizing it again."""
+        tokens = self._tokenizer.encode(text, add_special_tokens=False) if self._tokenizer else []
+        cut_off = len(tokens) >= self.decoding.max_gen_toks
+        opened = cut_off and self._thinks if self._strips else opens_reasoning(context)
+        reply = Reply(text, cut_off).separated(
+            opened=opened, end_marker=self._conditions.end_marker
+        )
+        if self._thinks:
+            return within_answer_limit(reply, self._conditions.decoding, self._tokenizer)
+        return reply
+
+    def remedy(self, unfinished: Unfinished) -> str:
+        given = self._conditions.decoding
+        unused = given.but(max_think_toks=given.budget // 2)  # so that the default is advised
+        return unfinished.remedy(given if self._thinks else unused, for_reader=False)
