@@ -5,11 +5,13 @@ from typing import Any
 
 from tellback.models.backends import abilities
 from tellback.models.conditions import Traits, arguments_of, conditions, effective
+from tellback.models.detokenizer import Detokenizer
 from tellback.models.prompt import Prompt, chat_template_of, render
 from tellback.models.reply import Reply
 from tellback.models.thinking import with_budget, within_answer_limit
 from tellback.tasks.stage import Stage
 from tellback.tasks.unfinished import Unfinished
+from tellback.utils.errors import InputError, first_few
 from tellback.utils.reasoning import opens_reasoning
 
 
@@ -33,12 +35,27 @@ class StockModel:
         # A task cannot ask again, so only a model that is known to reason gets the budget.
         signs = [own.thinking, asked.max_think_toks, "prompt_opens_reasoning" in own.departures]
         self._thinks = any(signs) or (own.end_marker is not None and own.thinking is None)
+        self.warnings = self._check_markers(task.shows_images) if can.uses_transformers else []
         changes = own.decoding.extras if "decoding" in own.departures else {}
         self.decoding = asked.but(**effective(changes) if can.uses_vllm else changes)
         self.recorded = own.decoding.as_kwargs()
         if self._thinks:
             self.decoding = with_budget(self.decoding, lm)
             self.recorded["max_think_toks"] = self.decoding.max_think_toks
+
+    def _check_markers(self, shows_images: bool) -> list[str]:
+        """The harness drops special tokens, after which reasoning looks like an answer."""
+        lost = Detokenizer(self._tokenizer, self._conditions.end_marker).special_markers
+        cuts_by_id = isinstance(self._lm.think_end_token, int) and not shows_images
+        if not lost or cuts_by_id or self._conditions.thinking is False:
+            return []
+        problem = (
+            f"This model marks reasoning with special tokens ({first_few(lost.values())}), which "
+            "lm_eval drops, so its reasoning would be read as its answer. Use `tellback run`."
+        )
+        if self._thinks:
+            raise InputError(problem)
+        return [problem]
 
     def context(self, prompt: Prompt) -> Any:
         return render(prompt, self._lm, self._template, self._conditions.doubled_bos)

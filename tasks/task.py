@@ -58,6 +58,7 @@ class TellbackTask(ScoringTask):
         asked = self.stage.task.decoding_of(self.config.generation_kwargs)  # with --gen_kwargs
         self.stage = replace(self.stage, decoding=asked)
         self._model = StockModel(call.lm, self.stage, settings)
+        self._warn(self._model.warnings)
         self.config.task, self.config.generation_kwargs = self.task_name, self._model.recorded
         self.config.metadata["asked_generation_kwargs"] = asked.as_kwargs()
         # The request cache ignores options, so it would serve another run's prompts.

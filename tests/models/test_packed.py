@@ -40,6 +40,7 @@ def run(tmp_path):
 def read(run, captionqa):
     texts = {"nat_1": "A red kite. " * 20, "nat_2": "", "emb_1": "Blue sea, red sail."}
     given = {"data": captionqa, "captions": write_json(captionqa / "captions.json", texts)}
+    given["options"] = {"allow_unfinished": True}  # a random reader names no option
     return lambda folder, **more: run(
         "captionqa", reader_args=f"pretrained={folder}", **given | more
     )

@@ -33,3 +33,12 @@ def command(*arguments, module="tellback", **options):
     return subprocess.run(
         command_line(*arguments, module=module), capture_output=True, text=True, **options
     )
+
+
+def replies_of(result):
+    """Each document's first reply, by its id."""
+    return {row["doc"]["id"]: row["resps"][0][0] for row in read_lines(result["files"]["samples"])}
+
+
+def entry_of(folder, task):
+    return json.loads((folder / "run.json").read_text())["tasks"][task]

@@ -1,11 +1,14 @@
 import base64
 import io
 import json
+import re
 import threading
+import time
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from more_itertools import chunked
 from PIL import Image
 
 from support.models import Seen
@@ -18,16 +21,21 @@ class Raw:
     status: int = 200
     body: object = ""
     headers: dict = field(default_factory=dict)
+    pause: float = 0  # seconds between its bytes
 
 
-def completion(text, ending="stop"):
-    choice = {"index": 0, "message": {"content": text}, "finish_reason": ending}
+def rejection(message, status=400):
+    return Raw(status, {"error": {"message": message}})
+
+
+def completion(text, ending="stop", **message):
+    choice = {"index": 0, "message": {"content": text, **message}, "finish_reason": ending}
     return {"choices": [choice], "usage": {"prompt_tokens": 10, "completion_tokens": 2}}
 
 
 @contextmanager
-def serving(handler):
-    server = ThreadingHTTPServer(("127.0.0.1", 0), handler, bind_and_activate=False)
+def serving(handler, port=0):
+    server = ThreadingHTTPServer(("127.0.0.1", port), handler, bind_and_activate=False)
     server.request_queue_size = 64
     server.server_bind()
     server.server_activate()
@@ -45,6 +53,8 @@ class ChatServer:
 
     def __init__(self, script):
         self.script, self.seen, self.keys, self.url = script, [], [], None
+        self.images = []  # the format and the length in base64 of each
+        self.owner = "someone"  # as its list of models gives it
 
     @property
     def args(self):
@@ -55,12 +65,19 @@ class ChatServer:
 
         class Handler(BaseHTTPRequestHandler):
             def do_POST(self):
-                payload = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-                seen = _seen(payload)
+                body = self.rfile.read(int(self.headers["Content-Length"])).decode()
+                images = re.findall(r'data:image/(\w+);base64,([^"]*)', body)
+                owner.images += [(kind, len(content)) for kind, content in images]
+                seen = _seen(json.loads(body))
                 owner.seen.append(seen)
                 owner.keys.append(self.headers.get("Authorization"))
                 answer = owner.script(seen)
-                raw = answer if isinstance(answer, Raw) else Raw(body=completion(answer))
+                self.respond(answer if isinstance(answer, Raw) else Raw(body=completion(answer)))
+
+            def do_GET(self):
+                self.respond(Raw(body={"data": [{"id": "scripted", "owned_by": owner.owner}]}))
+
+            def respond(self, raw):
                 body = (raw.body if isinstance(raw.body, str) else json.dumps(raw.body)).encode()
                 with suppress(OSError):
                     self.send_response(raw.status)
@@ -68,7 +85,9 @@ class ChatServer:
                         self.send_header(name, value)
                     self.send_header("Content-Length", str(len(body)))
                     self.end_headers()
-                    self.wfile.write(body)
+                    for part in chunked(body, 1) if raw.pause else [body]:
+                        self.wfile.write(bytes(part))
+                        time.sleep(raw.pause)
 
             def log_message(self, *_):
                 pass

@@ -66,12 +66,14 @@ def test_two_ranks_finish_what_one_began_with_the_same_replies(captionqa, tmp_pa
         "captions": captions,
         "device": "cpu",
         "report": False,
+        "options": {"allow_unfinished": True},  # a random reader names no option
     }
     alone = tellback.run("captionqa", output_path=tmp_path / "alone", **given)
     tellback.run("captionqa", output_path=tmp_path / "shared", limit=1, **given)
     done = two_ranks(
         *("run", "captionqa", "--reader_args", reader, "--data", captionqa, "--captions", captions),
         *("--device", "cpu", "--output_path", tmp_path / "shared", "--json", "--no_report"),
+        *("--option", "allow_unfinished=true"),
     )
     assert done.returncode == 0, done.stderr
     assert done.stderr.count(f"Loading {tmp_path}") == 2

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from tellback.models.conditions import effective
+from tellback.models.generation import Decoding
 from tellback.runs.entry import Entry
 from tellback.tasks.documents import Doc, question_fields
 from tellback.tasks.task_run import TaskRun
@@ -85,6 +86,10 @@ def _reader_mismatches(a: Entry, b: Entry) -> Iterator[str]:
         yield from _settings("reader's ", first.args, second.args, _READER_ARGUMENTS)
     both_recorded = all(map(_records_settings, (a, b)))
     ours, theirs = (_decoding(entry, used=both_recorded) for entry in (a, b))
+    # A budget is used only once a reply needs it, so what counts is the one that was on offer.
+    if both_recorded and (a.generation_kwargs.max_think_toks or b.generation_kwargs.max_think_toks):
+        for own, entry in ((ours, a), (theirs, b)):
+            own["max_think_toks"] = (entry.asked_generation_kwargs or Decoding()).budget
     yield from _settings("reader's ", ours, theirs, keys=sorted({*ours, *theirs}))
     departures = [name for e in (a, b) if e.replies for name in e.replies.departures]
     if departures and not both_recorded:
@@ -102,4 +107,4 @@ def _decoding(entry: Entry, *, used: bool) -> dict[str, Any]:
     # Thinking that is off is no different from a template without the switch.
     settings = {name: value for name, value in settings.items() if value is not False}
     settings.pop("max_total_toks", None)
-    return settings | ({"max_think_toks": decoding.max_think_toks} if decoding and used else {})
+    return settings

@@ -14,7 +14,7 @@ class Detokenizer:
     def __init__(self, tokenizer: Any, end_marker: str | None) -> None:
         self._tokenizer, vocabulary = tokenizer, tokenizer.get_vocab()
         markers = {vocabulary[m]: m for m in (*MARKER_TOKENS, end_marker) if m and m in vocabulary}
-        self._special_markers = {t: marker for t, marker in markers.items() if not self._text([t])}
+        self.special_markers = {t: marker for t, marker in markers.items() if not self._text([t])}
 
     def reply(
         self, tokens: Sequence[int], prompt_length: int, endings: Collection[int], asked: Decoding
@@ -22,8 +22,8 @@ class Detokenizer:
         """`tokens` may be padded after their end."""
         own = next(split_after(tokens, endings.__contains__), [])
         whole = "".join(
-            self._text(part) + self._special_markers.get(part[-1], "")
-            for part in split_after(own, self._special_markers.__contains__)
+            self._text(part) + self.special_markers.get(part[-1], "")
+            for part in split_after(own, self.special_markers.__contains__)
         )
         text = asked.before_stop(whole)
         if spelt_out := getattr(self._tokenizer, "eos_token", None):  # as the harness does

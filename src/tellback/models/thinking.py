@@ -121,7 +121,8 @@ def with_budget(asked: Decoding, lm: Any) -> Decoding:
     """Stop strings are left for afterwards, since they would also end reasoning."""
     budget = asked.budget
     if asked.max_think_toks is None and abilities(lm).loads_weights:
-        budget = min(budget, lm.max_length // 2)  # the default leaves room for the prompt
+        # The default leaves the prompt as much room as the reasoning.
+        budget = min(budget, max(0, lm.max_length - asked.max_gen_toks) // 2)
     return asked.but(max_gen_toks=asked.max_gen_toks + budget, until=[], max_think_toks=budget)
 
 

@@ -111,6 +111,7 @@ class VllmEngine(Engine):
     def _add(self, request: RenderedRequest, arguments: dict[str, Any], seed: int) -> str:
         """Returns the id that its output will have."""
         from vllm import SamplingParams
+        from vllm.exceptions import VLLMValidationError
 
         # Seeded by request, a sampled reply does not depend on what shares its batch.
         own = (
@@ -123,7 +124,7 @@ class VllmEngine(Engine):
                 lora_request=self.lm.lora_request,
                 use_tqdm=False,
             )
-        except ValueError as error:
+        except (ValueError, VLLMValidationError) as error:
             raise InputError(f"vLLM refuses the request for {request.id}: {error}") from None
         return str(internal).partition("-")[0]
 

@@ -50,7 +50,7 @@ class SubprocessWorker:
         variables = {k: v for k, v in os.environ.items() if not k.startswith(_OF_A_LAUNCHER)}
         with theirs:
             process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
+                [sys.executable, "-P", "-c", f"import {__name__} as w; w.main({theirs.fileno()})"],
                 env=variables | ({gpus.VISIBLE: ",".join(self._gpus)} if self._gpus else {}),
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
@@ -89,13 +89,9 @@ def _end_with_parent(parent: int) -> None:
     os.killpg(os.getpid(), signal.SIGKILL)
 
 
-def _main(descriptor: int) -> None:
+def main(descriptor: int) -> None:
     os.set_inheritable(descriptor, False)
     log_to_standard_error()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # vLLM then stops its processes itself
     threading.Thread(target=_end_with_parent, args=[os.getppid()], daemon=True).start()
     serve(Connection(descriptor), InProcessWorker(), "vLLM")
-
-
-if __name__ == "__main__":
-    _main(int(sys.argv[1]))

@@ -1,0 +1,206 @@
+"""vLLM against `hf`. The engine is the real one wherever it can run, and else a strict stand-in."""
+
+import json
+import os
+import subprocess
+import sys
+from importlib.util import find_spec
+
+import pytest
+from lm_eval.api.registry import get_model, model_registry
+
+import tellback
+from support import REPOSITORY, command, entry_of, plain, read_lines, replies_of, tiny
+from support.models import stock
+from support.thinker import thinking_model
+from support.trainer import train
+from tellback import InputError
+from tellback.workers import gpus
+
+pytestmark = pytest.mark.real_model  # for the tokenizer
+STAND_IN = REPOSITORY / "tests/support/vllm_stand_in"
+IS_INSTALLED = find_spec("vllm") is not None
+ENGINE = "dtype=float32,max_model_len=2048,enforce_eager=True,gpu_memory_utilization=0.1"
+PENALTY = {"repetition_penalty": 0.5}  # below 1, so that a random model feels it
+SHORT, ALLOWED = "max_gen_toks=6", {"allow_unfinished": True}
+with_the_stand_in = pytest.mark.skipif(IS_INSTALLED, reason="it reads the stand-in's log")
+
+
+@pytest.fixture
+def events(tmp_path, monkeypatch):
+    """Makes vLLM importable here and in child processes. Gives the stand-in's log by kind."""
+    if IS_INSTALLED:
+        from vllm.platforms import current_platform
+
+        if not current_platform.device_type:
+            pytest.skip("this build of vLLM has no device here")
+        yield None
+        return
+    (record := tmp_path / "site/vllm-0.35.0.dist-info").mkdir(parents=True)
+    (record / "METADATA").write_text("Name: vllm\nVersion: 0.35.0\n")
+    for folder in (STAND_IN, record.parent):
+        monkeypatch.syspath_prepend(folder)
+        monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+    monkeypatch.setenv("VLLM_STAND_IN_LOG", str(log := tmp_path / "vllm.log"))
+    log.touch()
+    import lm_eval.models  # noqa: F401
+
+    monkeypatch.setattr(model_registry, "_objs", dict(model_registry._objs))
+    yield lambda kind: [row for row in read_lines(log) if row["event"] == kind]
+    for name in [name for name in sys.modules if name.partition(".")[0] == "vllm"]:
+        del sys.modules[name]
+
+
+@pytest.fixture(scope="module")
+def vlm(tmp_path_factory):
+    return tiny.vision_model(tmp_path_factory.mktemp("vlm"), "qwen2_5_vl", PENALTY, **tiny.WIDE)
+
+
+@pytest.fixture(scope="module")
+def reader(tmp_path_factory):
+    return tiny.text_model(tmp_path_factory.mktemp("reader"), "qwen2", PENALTY, **tiny.WIDE)
+
+
+@pytest.fixture
+def read(captionqa, tmp_path):
+    def replies(backend, args, **more):
+        own = ENGINE if backend == "vllm" else "dtype=float32"
+        given = {"data": captionqa, "captions": captionqa / "captions.json", "options": ALLOWED}
+        given |= {"reader": backend, "reader_args": f"{own},pretrained={args}"}
+        return replies_of(tellback.run("captionqa", output_path=tmp_path / backend, **given | more))
+
+    return replies
+
+
+def test_a_whole_run_gives_hfs_replies_and_prints_only_its_result(
+    events, vlm, reader, captionqa, tmp_path
+):
+    done = command(
+        *("run", "captionqa", "--data", captionqa, "--output_path", tmp_path / "vllm", "--json"),
+        *("--model", "vllm-vlm", "--model_args", f"pretrained={vlm},{ENGINE}"),
+        *("--reader", "vllm", "--reader_args", f"pretrained={reader},{ENGINE}"),
+        *("--gen_kwargs", SHORT, "--option", "allow_unfinished=true"),
+    )
+    assert done.returncode == 0, done.stderr
+    by_hf = tellback.run(
+        "captionqa",
+        **{"model_args": f"pretrained={vlm}", "reader_args": f"pretrained={reader}"},
+        **{"data": captionqa, "gen_kwargs": SHORT, "output_path": tmp_path / "hf"},
+        options=ALLOWED,
+    )
+    captions = json.loads((tmp_path / "vllm/captions.json").read_text())
+    expected = plain.captions(plain.load(vlm), captionqa, 6)
+    assert captions == {name: text.strip() for name, text in expected.items()}
+    assert replies_of(json.loads(done.stdout)) == replies_of(by_hf)
+    for task, penalty in {"captionqa_caption": 0.5, "captionqa": 1}.items():
+        ours, theirs = (entry_of(tmp_path / name, task) for name in ("vllm", "hf"))
+        assert ours["generation_kwargs"] == theirs["generation_kwargs"]
+        assert ours["generation_kwargs"]["repetition_penalty"] == penalty
+        assert ours["replies"]["prompt_tokens"] == theirs["replies"]["prompt_tokens"]
+    assert "RuntimeWarning" not in done.stderr
+
+
+def test_gemma_gets_one_bos_and_a_processor_from_elsewhere(events, captionqa, tmp_path):
+    base = tiny.vision_model(tmp_path / "base", "gemma3", **tiny.WIDE)
+    loaded = plain.load(base)
+    loaded[0].save_pretrained(tmp_path / "weights")
+    result = tellback.run(
+        "captionqa_caption",
+        model="vllm-vlm",
+        model_args=f"pretrained={tmp_path / 'weights'},processor={base},{ENGINE}",
+        **{"data": captionqa, "gen_kwargs": SHORT, "output_path": tmp_path / "run"},
+    )
+    assert replies_of(result) == plain.captions(loaded, captionqa, 6)
+
+
+def test_a_reader_reasons_in_its_budget(events, read, tmp_path):
+    folder = thinking_model(tmp_path / "model", sees=False, prompt_end="")
+    assert set(read("vllm", folder, options={}).values()) == {"B is right,"}
+    assert entry_of(tmp_path / "vllm", "captionqa")["replies"]["with_reasoning"] == 6
+
+
+def test_a_lora_folder_runs_as_it_lies(events, reader, read, tmp_path):
+    folder = train(reader, tmp_path / "out", lora=True, sees=False, rank=20) / "checkpoint-10"
+    dtype = ",dtype=bfloat16" if IS_INSTALLED else ""  # its LoRA kernels have no float32
+    by_vllm, with_adapter, without = (
+        read(*own) for own in [("vllm", f"{folder}{dtype}"), ("hf", folder), ("hf", reader)]
+    )
+    assert by_vllm == with_adapter or dtype
+    agreeing = [sum(by_vllm[n] == own[n] for n in own) for own in (with_adapter, without)]
+    assert agreeing[0] > agreeing[1] == 0
+
+
+@with_the_stand_in
+def test_each_engine_is_built_once_on_its_own_gpus_and_kept_fed(
+    events, reader, read, monkeypatch, capfd
+):
+    monkeypatch.setattr(gpus, "visible", lambda: ["4", "5", "6", "7"])
+    sizes = "data_parallel_size=2,tensor_parallel_size=2,max_num_seqs=1"
+    by_vllm = read("vllm", f"{reader},{sizes}", batch_size=1)
+    assert (by_vllm, capfd.readouterr().out) == (read("hf", reader), "")
+    engines = {row["gpus"]: row["pid"] for row in events("built")}
+    assert (len(events("built")), sorted(engines)) == (2, ["4,5", "6,7"])
+    # One request runs at a time, and another waits behind it until none are left.
+    queues = [
+        [row["queued"] for row in events("step") if row["pid"] == p] for p in engines.values()
+    ]
+    assert sorted(queues) == [[2, 1], [2, 2, 2, 1]]
+    for pid in engines.values():
+        with pytest.raises(ProcessLookupError):
+            os.kill(pid, 0)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"reader_args": ",dtype=bf16"}, "Did you mean 'bfloat16'"),
+        ({"reader_args": ",tensor_paralel_size=2"}, "Did you mean 'tensor_parallel_size'"),
+        ({"reader_args": ",device_map=auto"}, "vLLM takes no 'device_map'"),
+        ({"reader_gen_kwargs": "num_beams=2"}, "vLLM has no generation setting 'num_beams'"),
+        ({"processor_args": "max_pixel=3136"}, "Did you mean 'max_pixels'"),
+    ],
+)
+def test_mistakes_are_found_before_an_engine_is_built(
+    events, vlm, reader, captionqa, caplog, settings, message
+):
+    caplog.set_level("INFO")
+    given = settings | {"reader_args": f"pretrained={reader}{settings.get('reader_args', '')}"}
+    given |= {"model": "vllm-vlm", "model_args": f"pretrained={vlm}", "reader": "vllm"}
+    with pytest.raises(InputError, match=message):
+        tellback.run("captionqa", data=captionqa, **given)
+    assert "Loading" not in caplog.text
+
+
+@with_the_stand_in
+def test_the_stock_command_applies_the_penalty_and_the_switch(events, vlm, captionqa, tmp_path):
+    lm, short = get_model("vllm-vlm")(str(vlm)), {"gen_kwargs": {"max_gen_toks": 6}}
+    _, samples = stock("captionqa_caption", lm, {"data": str(captionqa)}, **short)
+    expected = plain.captions(plain.load(vlm), captionqa, 6)
+    assert {sample["doc"]["id"]: sample["resps"][0][0] for sample in samples} == expected
+    lm = get_model("vllm")(str(thinking_model(tmp_path / "model", sees=False)))
+    options = {"data": str(captionqa), "captions": str(captionqa / "captions.json")}
+    assert {sample["resps"][0][0] for sample in stock("captionqa", lm, options)[1]} == {
+        "B is right,"
+    }
+
+
+@pytest.mark.skipif(not IS_INSTALLED, reason="vLLM is not installed")
+def test_the_stand_in_takes_only_names_that_vllm_takes():
+    listing = """
+import inspect, json, vllm
+from vllm.exceptions import VLLMValidationError
+from vllm.lora.request import LoRARequest
+from vllm.renderers.hf import resolve_chat_template
+calls = [vllm.EngineArgs, vllm.SamplingParams, vllm.LLM.enqueue, vllm.LLM.generate, LoRARequest]
+calls += [vllm.LLMEngine.step, vllm.LLMEngine.abort_request, resolve_chat_template]
+print(json.dumps([list(inspect.signature(call).parameters) for call in calls]))
+"""
+
+    def names(**variables):
+        output = subprocess.check_output(
+            [sys.executable, "-c", listing], env=os.environ | variables
+        )
+        return map(set, json.loads(output.splitlines()[-1]))
+
+    pairs = zip(names(PYTHONPATH=str(STAND_IN)), names(), strict=True)
+    assert [ours - theirs for ours, theirs in pairs if ours - theirs] == []
