@@ -23,10 +23,11 @@ from more_itertools import map_reduce
 
 from tellback.models.engine import RenderedRequest
 from tellback.models.generation import Decoding
-from tellback.models.huggingface import RepairedHFLM, RepairedMultimodalLM
+from tellback.models.huggingface import load_hugging_face
 from tellback.models.packed import decoding
 from tellback.models.packed.engine import PackedEngine
 from tellback.models.prompt import render
+from tellback.models.spec import ModelSpec
 from tellback.tasks.captionqa.scoring import official_letter
 from tellback.tasks.registry import Registry
 
@@ -106,10 +107,14 @@ def count_arithmetic(model: torch.nn.Module) -> list[float]:
     return total
 
 
+def stock_and_ours(kind: type, name: str, given: argparse.Namespace) -> tuple:
+    spec = ModelSpec("hf", {"pretrained": name}, device=given.device)
+    ours = load_hugging_face(spec, {"dtype": given.dtype}, sees=kind is HFMultimodalLM)
+    return kind(name, dtype=given.dtype, device=given.device), ours
+
+
 def time_reader(given: argparse.Namespace) -> None:
-    pair = tuple(
-        kind(READER, dtype=given.dtype, device=given.device) for kind in (HFLM, RepairedHFLM)
-    )
+    pair = stock_and_ours(HFLM, READER, given)
     folder = given.data / "reader-workload"
     lines = (folder / "questions.jsonl").read_text().splitlines()[: given.items]
     items = [json.loads(line)["id"] for line in lines]
@@ -141,10 +146,7 @@ def time_reader(given: argparse.Namespace) -> None:
 
 
 def time_vision(given: argparse.Namespace) -> None:
-    pair = tuple(
-        k(VLM, dtype=given.dtype, device=given.device)
-        for k in (HFMultimodalLM, RepairedMultimodalLM)
-    )
+    pair = stock_and_ours(HFMultimodalLM, VLM, given)
     for lm in pair:
         lm.processor.image_processor.do_image_splitting = False
         lm.chat_applied = True

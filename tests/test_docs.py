@@ -85,7 +85,7 @@ def workspace(tmp_path, monkeypatch, offline_wandb):
 
 @pytest.mark.parametrize("page", [p for p in PAGES if commands(p) and p != SEVERAL_PROCESSES])
 def test_a_pages_commands_run_in_order(page, workspace, cli, monkeypatch, capsys, caplog):
-    for name in re.findall(r"pretrained=([\w/.-]+)", (REPOSITORY / page).read_text()):
+    for name in re.findall(r"(?:pretrained|processor)=([\w/.-]+)", (REPOSITORY / page).read_text()):
         Path(name).mkdir(parents=True, exist_ok=True)  # so that no hub is asked about it
     for program, *arguments in commands(page):
         seen = replace_back_ends(monkeypatch, answer)

@@ -20,7 +20,7 @@ def replace_back_ends(monkeypatch, script):
             super().__init__(script)
             self.seen = seen
 
-    for name in ("hf", "hf-multimodal", "vllm", "local-chat-completions"):
+    for name in ("hf", "hf-multimodal", "vllm", "vllm-vlm", "local-chat-completions"):
         monkeypatch.setitem(model_registry._objs, name, StandIn)
     return seen
 

@@ -1,4 +1,4 @@
-"""Real checkpoints whose weights are set by hand, so that they reason and then answer.
+"""Real checkpoints whose weights are set so that they reason and then answer.
 
 Their layers add nothing, so each token depends only on the one before it.
 """
