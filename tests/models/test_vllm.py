@@ -2,12 +2,14 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from importlib.util import find_spec
 
 import pytest
 from lm_eval.api.registry import get_model, model_registry
+from safetensors.torch import load_file, save_file
 
 import tellback
 from support import REPOSITORY, command, entry_of, plain, read_lines, replies_of, tiny
@@ -104,6 +106,10 @@ def test_gemma_gets_one_bos_and_a_processor_from_elsewhere(events, captionqa, tm
     base = tiny.vision_model(tmp_path / "base", "gemma3", **tiny.WIDE)
     loaded = plain.load(base)
     loaded[0].save_pretrained(tmp_path / "weights")
+    # vLLM knows the vision tower only by the names that the published Gemma 3 has.
+    weights = load_file(file := tmp_path / "weights/model.safetensors")
+    tower = re.compile(r"^vision_tower\.(?!vision_model)")
+    save_file({tower.sub("vision_tower.vision_model.", n): w for n, w in weights.items()}, file)
     result = tellback.run(
         "captionqa_caption",
         model="vllm-vlm",

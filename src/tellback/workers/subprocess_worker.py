@@ -63,11 +63,15 @@ class SubprocessWorker:
         with self._lock:
             child, self._child = self._child, None
             if child is not None:
-                _end_group(child[0])
+                _end_group(*child)
 
 
-def _end_group(process: "subprocess.Popen[bytes]") -> None:
-    process.terminate()
+def _end_group(process: "subprocess.Popen[bytes]", remote: RemoteWorker) -> None:
+    if remote.is_busy:
+        process.terminate()
+    else:  # a signal could interrupt vLLM's own cleaning up
+        with suppress(OSError):
+            remote.finish()
     with suppress(subprocess.TimeoutExpired):
         process.wait(_SECONDS_TO_END)
     with suppress(ProcessLookupError, PermissionError):
