@@ -109,5 +109,9 @@ def is_cannot_answer(option: str | None) -> bool:
 
 @reading
 def flexible(reply: str, doc: Doc) -> str | None:
-    index = read_choice(reply, doc["options"])
-    return None if index is None else ascii_uppercase[index]
+    index = read_choice(reply, doc["options"], question=doc["question"])
+    if index is None:
+        return None
+    # Where the right option appears twice, either copy is right.
+    is_right = doc["options"][index].strip() == str(option_text(doc, doc["target"])).strip()
+    return str(doc["target"]) if is_right else ascii_uppercase[index]

@@ -84,7 +84,7 @@ class TellbackTask(ScoringTask):
         super().apply_filters()
         for doc in self.scored.docs:
             replies = self.scored.replies[doc["id"]]
-            if any(reply.cut_off or reply.shows_thought for reply in replies):
+            if any(reply.cut_off or reply.shows_thought or reply.boxed for reply in replies):
                 doc["tellback"] = doc["tellback"] | {"replies": [r.details() for r in replies]}
         self._count_unfinished(self.scored.unfinished)
         self._warn(self.scored.alarms())

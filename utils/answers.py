@@ -1,234 +1,241 @@
-"""Read a model's reply as a careful person would. When in doubt the result is None, not a guess.
-
-Every pattern here runs in time linear in the reply, and no reply is ever evaluated as code.
-"""
+"""Read the option, or the options, that a reply picks. When in doubt the result is None."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
-from string import ascii_uppercase
 
-from tellback.utils import reasoning
-
-_BOXED = re.compile(r"\\boxed\{(?:\\(?:text|mathrm|textbf)\{)?([^{}]{1,200})\}")
-_MARKUP = re.compile(r"[*`$]|__|</?answer>")
-# From the most explicit to the least.
-_MARKERS = [
-    re.compile(pattern, re.IGNORECASE)
-    for pattern in (
-        r"\bfinal answer(?: is| would be)?\b ?[:=]?",
-        r"\banswer[\"']? ?[:=]",
-        r"\b(?:answers?|(?:correct|best|right) (?:option|choice)) (?:is|are|would be)\b:?",
-        r"\bI(?: would|'d| will)? (?:choose|pick|select|go with)\b:?",
-    )
-]
-_EXPLANATION = re.compile(r"\b(?:rationale|explanation|reasoning|reason) ?:", re.IGNORECASE)
-_CONCLUSION = re.compile(r"\b(?:so|therefore|thus|hence)\b,?", re.IGNORECASE)
-_SENTENCE_END = re.compile(r"[.!?](?:\s|$)|\n|\b(?:because|since)\b")
-_NEGATED = re.compile(
-    r"(?:\bnot|n't|\bneither|\bnor|\bexcept|rather than|instead of)"
-    r"(?: be)?(?: (?:an?|the|option))? [(\"']?$",
-    re.IGNORECASE,
+from tellback.utils.reading.claims import UNCLEAR, Claim
+from tellback.utils.reading.cleaning import cleaned
+from tellback.utils.reading.cleaning import plain as plain
+from tellback.utils.reading.options import (
+    FOREIGN,
+    MENTION,
+    TRIMMED,
+    Offer,
+    mention,
+    normal,
+    option_of,
 )
-_DENIED = re.compile(r"[)\"']? (?:is not\b|isn't|is (?:wrong|incorrect)\b)", re.IGNORECASE)
-_LETTER = re.compile(
-    r"(?<![\w'’-])(?<!\w\.)[A-Z](?![\w’-]|'\w|\.\w)|(?<=\()[a-z](?=\))|(?<=\b[Oo]ption )[a-z]\b"
-    r"|^[a-z](?=[.):,]|\s*$|\n| is\b| or\b| and\b)"
+from tellback.utils.reading.precedence import read_answer
+from tellback.utils.reading.question import Question, content_words, has_a_direction
+from tellback.utils.reading.statements import Mood, statements, words
+
+_NOUN = r"(?:(?:the|an?|option|choice|letter|bars?|circles?|marks?) ){0,2}"
+_DETAIL = r"(?: ?\([^()\ue000-\uf8ff]{0,60}\))?"
+_WRAPPING = r"[\"'()\[\]*]{0,4}"
+_JOINED = words(
+    rf"(?<={MENTION})(?:{_DETAIL}|(?: (?!or|but|not|than|is|over|then|to|vs)[a-z]{{2,9}}"
+    rf"(?= and))?){_WRAPPING}(?:,? and |, ?|; | ?& ?| ){_NOUN}{_WRAPPING}(?={MENTION})"
 )
-# After one of these, "A" is a label; after any other lower-case word it is the article.
-_AFTER_A_LABEL = r"(?:is|has|was|and|or|because|since|as|for|with|seems|looks|appears|would|fits)\b"
-_ARTICLE = re.compile(rf"A (?!{_AFTER_A_LABEL})[a-z0-9]")
-_PRONOUN = re.compile(r"I [a-z]")
-_JOINER = re.compile(r"(?:[\s,;&/\"'()\[\]•-]|\band\b|\bor\b|\bthe\b)*+", re.IGNORECASE)
-_TRIMMED = " \t\n.,:;!\"'()[]{}“”"
-_PASSAGE_CHARACTERS = 4000
+_DISMISSES = words(
+    r"n't\b|\b(?:not|no|never|nothing|neither|nor|cannot|without|except|than|instead of|unlike"
+    r"|compared (?:to|with)|versus|vs|followed by|rul(?:es?|ing) out|eliminat\w+|exclud\w+)\b"
+)
+_DISMISSED = words(
+    rf"{_WRAPPING}{_DETAIL}(?: \w{{1,12}}){{0,3}}?(?:n't| not| cannot| wrong| incorrect| unlikely"
+    r"| false"
+    r"| fails?| ruled out| eliminated| excluded| (?:little|no) sense| a distractor| too| absent)\b"
+)
+_BARE = words(
+    rf"\W*?(?:(?:it(?:'s| is)|I think|probably) )?{_NOUN}\W*?{MENTION}++(?: \w{{1,9}})?{_DETAIL}\W*"
+)
+_NEGATION = words(r"n't\b|\b(?:not|no|never|un(?=correlated|related))")
+_NOTHING = words(
+    r"\W*+(?:none(?: of (?:them|the \w+))?|no \w+|nothing|empty(?: set)?)\W*+|\[ ?\]|none of\b.*"
+)
+_EVERYTHING = words(r"(?:^|: |\b(?:is|are) )\W{0,3}(?:all|every\w*)\b")
+_EXCEPT = words(r"\b(?:except|but|apart from|other than|besides|excluding)\b")
+_READS_OFF = words(rf"{MENTION}(?::| is| has| =)[a-z ]{{0,30}}\d")
+_DESCRIBES = words(
+    r"\b(?:labell?ed|(?:chart|graph|plot|image|figure) (?:shows|has|contains)|options are)\b"
+)
+_AND = words(r",? (?:as well as|along with|together with|and also|plus) ")
+_VALUE = re.compile(r"\D{1,30}\d[\d.]{0,9}\D{0,16}")
+_HEDGED = words(rf"{MENTION}\W{{0,3}}(?:and/)?or\b")
+_RANGE = re.compile(rf"({MENTION})(?: (?:to|through) |-)({MENTION})")
+_ITEM = words(rf"(?:- |\d{{1,2}}[.)] )?{_NOUN}{_WRAPPING}({MENTION}++)([^\ue000-\uf8ff]*+)")
 
 
-def plain(reply: str) -> str:
-    """The reply without reasoning or Markdown emphasis."""
-    return _MARKUP.sub("", reasoning.split(reply).answer).strip()
-
-
-def marked_answers(text: str) -> Iterator[str]:
-    """The passages that a reply marks as its answer: the most explicit first, then the latest."""
-    yield from reversed(_BOXED.findall(text)[-3:])
-    for marker in _MARKERS:
-        for match in reversed(list(marker.finditer(text))[-3:]):
-            passage = text[match.end() : match.end() + _PASSAGE_CHARACTERS]
-            yield _EXPLANATION.split(passage, maxsplit=1)[0].strip()
-
-
-def first_sentence(text: str) -> str:
-    return _SENTENCE_END.split(text, maxsplit=1)[0]
-
-
-def unmarked_passages(text: str) -> Iterator[str]:
-    """Where to look in a reply that marks no answer: its conclusion, then all of it."""
-    parts = _CONCLUSION.split(text)
-    if len(parts) > 1:
-        yield first_sentence(parts[-1].strip())[:_PASSAGE_CHARACTERS]
-    opening = _EXPLANATION.split(text, maxsplit=1)[0].strip()
-    if len(opening or text) <= _PASSAGE_CHARACTERS:
-        yield opening or text
-
-
-@dataclass(frozen=True)
-class _Mention:
-    start: int
-    end: int
-    option: int | None  # None is a letter that names no option
-
-
-def read_choice(reply: str, options: Sequence[str], *, lettered: bool = True) -> int | None:
+def read_choice(
+    reply: str, options: Sequence[str], *, lettered: bool = True, question: str = ""
+) -> int | None:
     """The index of the one option that a reply picks.
 
     With `lettered`, options were shown as A, B, C…. Otherwise a letter only names an option
     whose own text is that letter.
     """
-    text = plain(reply)
-    letters = _letters(options, lettered)
-    if (whole := _whole_match(text, options, letters)) is not None:
+    asked, text = Question(question), cleaned(reply)
+    offer = Offer(options, asked, lettered=lettered)
+    if (whole := offer.whole(text)) is not None:
         return whole
-    for passage in marked_answers(text):
-        for part in (passage, first_sentence(passage)):
-            if (whole := _whole_match(part, options, letters)) is not None:
-                return whole
-        if mentions := _mentions(first_sentence(passage), options, letters):
-            return _single(first_sentence(passage), mentions)
-    for passage in unmarked_passages(text):
-        if mentions := _mentions(passage, options, letters):
-            return _single(passage, mentions)
-    return None
+    return read_answer(_Choice(offer, asked), _in_runs(offer.masked(text)))
 
 
-def read_set(reply: str, options: Sequence[str]) -> list[str] | None:
+def read_set(reply: str, options: Sequence[str], question: str = "") -> list[str] | None:
     """The options that a reply lists, lower-cased and sorted. Foreign entries are kept."""
-    text = plain(reply)
-    letters = _letters(options, lettered=False)
-    marked = list(marked_answers(text))
-    for index, passage in enumerate([*marked, *unmarked_passages(text)]):
-        if (listed := _bare_list(passage, options, letters)) is not None:
-            return listed
-        if not (runs := _runs(passage, _mentions(passage, options, letters))):
-            continue
-        picked = [{mention.option for mention in run} for run in runs]
-        hedged = re.search(r"\bor\b", passage[runs[0][0].start : runs[0][-1].end])
-        conflicting = index >= len(marked) and any(other != picked[0] for other in picked)
-        if hedged or conflicting or None in picked[0]:
-            return None
-        return sorted(options[i].strip().lower() for i in picked[0] if i is not None)
-    return None
+    asked, text = Question(question), cleaned(reply)
+    offer = Offer(options, asked, lettered=False)
+    if text.endswith((" and", " or")):  # it was cut off
+        return None
+    if (listed := _bare_list(text, offer)) is not None:
+        return listed
+    members = _Members(offer, asked)
+    picked = read_answer(members, members.gathered(text))
+    return None if picked is None else sorted({options[i].strip().lower() for i in picked})
 
 
-def _letters(options: Sequence[str], lettered: bool) -> dict[str, int]:
-    if lettered:
-        return dict(zip(ascii_uppercase, range(len(options)), strict=False))
-    return {text.upper(): i for i, text in enumerate(options) if len(text) == 1 and text.isalpha()}
+def _in_runs(masked: str) -> str:
+    """Mentions that only commas and "and" separate are put side by side, to stay in one clause."""
+    return _JOINED.sub("", masked)
 
 
-def _normal(text: str) -> str:
-    return " ".join(text.strip(_TRIMMED).lower().split())
+def _is_bare(text: str) -> bool:
+    return len(text) < 200 and bool(_BARE.fullmatch(text))
 
 
-def _without_article(text: str) -> str:
-    return re.sub(r"^(?:an?|the) (?=\S\S)", "", text)
+def _compares_if_asked(question: Question, clause: str) -> bool:
+    """ "A is 10" does not say which bar is the longest."""
+    return not (has_a_direction(question.text) and _READS_OFF.search(clause)) or has_a_direction(
+        clause
+    )
 
 
-def _whole_match(text: str, options: Sequence[str], letters: dict[str, int]) -> int | None:
-    """The option that the whole text is: its letter, its words, or their cut-off start."""
-    said = _normal(text[:_PASSAGE_CHARACTERS])
-    if said.upper() in letters:
-        return letters[said.upper()]
-    known = [_normal(option) for option in options]
-    bare = _without_article(said)
-    for matching in (
-        [i for i, option in enumerate(known) if option == said],
-        [i for i, option in enumerate(known) if _without_article(option) == bare],
-        [i for i, option in enumerate(known) if " " in bare and option.startswith(said + " ")],
-    ):
-        if said and len(matching) == 1:
-            return matching[0]
-    return None
-
-
-@lru_cache(maxsize=1024)
-def _option_pattern(option: str) -> re.Pattern[str]:
-    words = r"\s+".join(map(re.escape, _without_article(option).split()))
-    # "no" is an answer in "No, it is red" and not in "there is no way to tell".
-    ending = r"(?= *(?:[^\w\s]|\n|$|or\b|and\b))" if option == "no" else r"(?:e?s)?(?!\w|\.\d)"
-    return re.compile(rf"(?:\b(?:an?|the) )?(?<!\w)(?<!\d\.){words}{ending}", re.IGNORECASE)
-
-
-def _mentions(text: str, options: Sequence[str], letters: dict[str, int]) -> list[_Mention]:
-    """Every place where the text names an option without denying it, in order."""
-    found = [
-        _Mention(*match.span(), index)
-        for index, option in enumerate(map(_normal, options))
-        if option and not (len(option) == 1 and option.isalpha())
-        for match in _option_pattern(option).finditer(text)
-    ]
-    if letters:
-        found += [
-            _Mention(*match.span(), letters.get(match.group().upper()))
-            for match in _LETTER.finditer(text)
-            if not _is_word(text, match.start())
-        ]
-    kept: list[_Mention] = []
-    for mention in sorted(found, key=lambda m: (m.start, -m.end)):  # "dark blue" hides "blue"
-        if not kept or mention.start >= kept[-1].end:
-            kept.append(mention)
-    return [
-        mention
-        for mention in kept
-        if not _NEGATED.search(text[max(0, mention.start - 24) : mention.start])
-        and not _DENIED.match(text, mention.end)
-    ]
-
-
-def _is_word(text: str, position: int) -> bool:
-    before = text[max(0, position - 8) : position].rstrip(" ")
-    opens_sentence = not before or before[-1] in ".!?:\n"
-    is_article = opens_sentence and _ARTICLE.match(text, position)
-    return bool(is_article or _PRONOUN.match(text, position))
-
-
-def _runs(text: str, mentions: list[_Mention]) -> list[list[_Mention]]:
-    """Group mentions that only commas, `and` and `or` separate."""
-    runs: list[list[_Mention]] = []
-    for mention in mentions:
-        if runs and _JOINER.fullmatch(text, runs[-1][-1].end, mention.start):
-            runs[-1].append(mention)
-        else:
-            runs.append([mention])
-    return runs
-
-
-def _single(text: str, mentions: list[_Mention]) -> int | None:
-    if len({mention.option for mention in mentions}) == 1:
-        return mentions[0].option
-    # A reply may open with its answer and go on to discuss the others.
-    first, second = mentions[:2]
-    opens = not text[: first.start].strip(_TRIMMED)
-    between = text[first.end : second.start]
-    set_off = re.match(r"[)\"']? ?(?:[.:)\n]|[,-] |because\b|since\b)", between)
-    listed = _JOINER.fullmatch(between) and not re.search(r"[)\n]", between)
-    labels_a_list = re.search(r"\n\(?[A-Z][.)] ", text) is not None
-    alternative = re.search(r"\b(?:or|maybe|perhaps)\b", between, re.IGNORECASE)
-    if opens and set_off and not (listed or labels_a_list or alternative):
-        return first.option
-    return None
-
-
-def _bare_list(text: str, options: Sequence[str], letters: dict[str, int]) -> list[str] | None:
-    """The entries of a reply that is nothing but a list of single words."""
-    if _normal(text) in {"none", "none of them", "none of the options"} or text.strip() == "[]":
+def _asserted_runs(clause: str) -> list[str]:
+    """The mentions that a clause neither denies nor only compares with."""
+    if _DESCRIBES.search(clause) and re.search(f"{MENTION}{{3}}", clause):
         return []
-    entries = [_normal(entry.strip(" -•")) for entry in re.split(r"[,;&\n]|\band\b", text)]
-    known = {_normal(option) + plural: option for plural in ("es", "s", "") for option in options}
+    denial = _DISMISSES.search(clause)
+    runs = re.finditer(f"{MENTION}+", clause[: denial.start() if denial else None])
+    kept = [run[0] for run in runs if not _DISMISSED.match(clause, run.end())]
+    if denial and (
+        after := re.search(
+            rf"(?:, |: |\bit(?:'s| is) ){_NOUN}\W?({MENTION}+)\W*$", clause[denial.end() :][-60:]
+        )
+    ):
+        kept.append(after[1])
+    return kept
+
+
+@dataclass(frozen=True)
+class _Choice:
+    offer: Offer
+    question: Question
+
+    def is_bare(self, text: str) -> bool:
+        return _is_bare(text)
+
+    def suits(self, clause: str, value: int, *, is_alone: bool) -> bool:
+        return _compares_if_asked(self.question, clause)
+
+    def claim(self, clause: str) -> Claim[int]:
+        runs = _asserted_runs(clause)
+        if polar := self._yes_or_no(clause):
+            runs = [polar]
+        if not (named := set("".join(runs))):
+            return None
+        option = option_of(named.pop())
+        return UNCLEAR if named or option is None else option
+
+    def _yes_or_no(self, clause: str) -> str:
+        """ "They are not correlated" says no by repeating the question."""
+        if not {"yes", "no"} <= set(self.offer.texts):
+            return ""
+        yes, no = (mention(self.offer.texts.index(word)) for word in ("yes", "no"))
+        if opening := re.match(rf"[(\"']?([{yes}{no}])(?:[,.:!)]|$)", clause):
+            return opening[1]
+        if re.search(MENTION, clause) or _NEGATION.search(self.question.text):
+            return ""
+        said, asked = content_words(clause.replace("uncorr", "corr")), self.question.words
+        # Word order matters only in a comparison.
+        is_shortened = bool(asked) and asked[-1] in said and set(said) <= set(asked)
+        is_shortened &= _is_within(said, asked) or not has_a_direction(self.question.text)
+        if not (is_shortened or (len(asked) > 1 and _is_within(asked, said))):
+            return ""
+        return no if _NEGATION.search(clause) else yes
+
+
+def _is_within(part: Sequence[str], whole: Sequence[str]) -> bool:
+    remaining = iter(whole)
+    return all(word in remaining for word in part)
+
+
+@dataclass(frozen=True)
+class _Members:
+    offer: Offer
+    question: Question
+
+    def suits(self, clause: str, value: frozenset[int], *, is_alone: bool) -> bool:
+        return _compares_if_asked(self.question, clause)
+
+    def gathered(self, text: str) -> str:
+        """With ranges spelt out, and a list of one option a line put into one line."""
+        masked = self.offer.masked(_AND.sub(" and ", text))
+        if self.offer.letters:
+            masked = _RANGE.sub(self._spelt_out, masked)
+        masked = re.sub(r"(?i)\b(all(?: \w{1,20}){0,3}),? but\b", r"\1 except", masked)
+        lines, heading = [""], ""
+        for line in filter(None, map(str.strip, _in_runs(masked).split("\n"))):
+            if (item := _ITEM.fullmatch(line)) and self._is_a_member(item[2], heading):
+                lines[-1] += item[1] if re.search(f"{MENTION}$", lines[-1][-1:]) else f" {item[1]}"
+            else:
+                lines.append(heading := line)
+        return "\n".join(lines).strip()
+
+    def _is_a_member(self, remark: str, heading: str) -> bool:
+        """A list with a remark on each entry may be working, unless its heading is the answer's."""
+        if not remark.strip(TRIMMED):
+            return True
+        end = heading[-200:].rstrip("*")
+        announces = end.endswith(":") and (has_a_direction(end) or "answer" in end.lower())
+        is_a_value = bool(_VALUE.fullmatch(remark)) and not (
+            has_a_direction(remark) or _DISMISSES.search(remark)
+        )
+        return announces and is_a_value and statements(end)[-1].mood is Mood.ASSERTS
+
+    def _spelt_out(self, found: re.Match[str]) -> str:
+        letters = {mention(index): letter for letter, index in self.offer.letters.items()}
+        first, last = (letters.get(end, "") for end in found.groups())
+        return (
+            "".join(m for m, letter in letters.items() if first <= letter <= last)
+            if first and first < last
+            else FOREIGN
+        )
+
+    def is_bare(self, text: str) -> bool:
+        return _is_bare(text) or bool(_NOTHING.fullmatch(text))
+
+    def claim(self, clause: str) -> Claim[frozenset[int]]:
+        everything = frozenset(range(len(self.offer.texts)))
+        head, *tail = _EXCEPT.split(clause, maxsplit=1)
+        if (
+            _EVERYTHING.search(head)
+            and not re.search(MENTION, head)
+            and not _DISMISSES.search(head.replace("than", ""))
+        ):
+            left_out = re.findall(MENTION, "".join(tail))
+            if bool(tail) != bool(left_out) or FOREIGN in left_out:
+                return UNCLEAR
+            return everything.difference(map(option_of, left_out))
+        if _HEDGED.search(clause):
+            return UNCLEAR
+        if not (runs := _asserted_runs(re.sub(r"(?i)\bthan(?= \W?\d)", "", clause))):
+            return frozenset() if _NOTHING.fullmatch(clause) else None
+        if len({frozenset(run) for run in runs}) > 1 or FOREIGN in runs[0]:
+            return UNCLEAR
+        return frozenset(i for i in map(option_of, runs[0]) if i is not None)
+
+
+def _bare_list(text: str, offer: Offer) -> list[str] | None:
+    """The entries of a reply that is nothing but a list of single words."""
+    entries = [normal(entry.strip(" -")) for entry in re.split(r"[,;&\n]|\band\b", text)]
+    known = {option + plural: option for plural in ("es", "s", "") for option in offer.texts}
     named = [known.get(entry) for entry in entries if entry]
     foreign = [entry for entry in entries if entry and entry not in known]
-    label_like = all(len(entry) == 1 if letters else entry.isalpha() for entry in foreign)
-    if not any(named) or not label_like or {"yes", "no", "sure"}.intersection(foreign):
+    label_like = all(len(entry) == 1 if offer.letters else entry.isalpha() for entry in foreign)
+    if (
+        not any(named)
+        or not label_like
+        or {"yes", "no", "sure", "answer", "so"}.intersection(foreign)
+    ):
         return None
-    return sorted({option.strip().lower() for option in named if option} | set(foreign))
+    return sorted({option for option in named if option} | set(foreign))

@@ -1,71 +1,180 @@
-"""Read the one number that a reply gives as its answer."""
+"""Read the one number that a reply gives as its answer. When in doubt the result is None."""
 
-import math
 import re
+from dataclasses import dataclass
+from functools import cached_property
 
-from tellback.utils.answers import first_sentence, marked_answers, plain, unmarked_passages
+from tellback.utils.reading.claims import UNCLEAR, Claim
+from tellback.utils.reading.cleaning import cleaned
+from tellback.utils.reading.numerals import Numeral, numerals
+from tellback.utils.reading.precedence import read_answer
+from tellback.utils.reading.question import Question, has_a_direction
+from tellback.utils.reading.statements import words
 
-_SMALL = (
-    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen "
-    "fifteen sixteen seventeen eighteen nineteen"
+_CONTEXT = 48  # characters on each side of a number
+_ROUGHLY = (
+    r"(?:(?:approx(?:imately|\.)?|about|around|roughly|nearly|almost|close to|exactly|only|just"
+    r"|likely|probably|also|still|then|therefore|thus|equal to|a total of) |[~≈\"'(\[]|[:=] ){0,4}"
 )
-_TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
-_WORD_VALUES = {word: value for value, word in enumerate(_SMALL.split())} | {
-    word: 10 * tens for tens, word in enumerate(_TENS.split(), 2)
-}
-_WORD = rf"(?:{'|'.join(_WORD_VALUES)}|hundred|thousand)\b"
-_IN_WORDS = re.compile(
-    rf"\b(?:(?:minus|negative) )?{_WORD}(?:(?:[ -]|(?<=hundred) and | point ){_WORD}){{0,8}}"
+_UNIT = r" ?(?:%|°|[a-z]{1,12}\b)?"
+# What stands before a number that is no answer.
+_MERELY_NAMED = words(
+    rf"(?:\b(?:than(?: or equal to)?|above|below|over|under|at (?:least|most)|exceed(?:s|ing)?"
+    r"|(?<!adds )(?<!add )(?<!sum )(?<!sums )up to|out of|beyond|past|every|steps of|threshold"
+    r"(?: of| is)?"
+    r"|not(?: be)?|isn't|aren't|instead of|near(?:est)?(?= 10\b)|decimal places?)"
+    rf"|[<>≤≥]=?) ?{_ROUGHLY}$"
+    r"|(?:\b(?:the|these|those|both|first|last|other|next|top|bottom|remaining|each|its|per)"
+    r"|. all) $"
 )
-_PRONOUN_ONE = re.compile(r"\b(?:which|the|this|that|no|each|any|every) one\b")
-_IN_DIGITS = re.compile(
-    r"(?<![\w.])(?:-(?=[\d.]))?(?:[0-9]{1,3}(?:,[0-9]{3})++(?![0-9])|[0-9]++|(?=\.[0-9]))"
-    r"(?:\.[0-9]++)?(?:e[+-]?[0-9]++)?(?!st\b|nd\b|rd\b|th\b)"
+_LABELS = words(
+    r"(?:\b(?:panel|figure|fig\.|step|chart|graph|plot|image|bar|circle|group|category|item|row"
+    r"|column|option|week|day|month|year|age|var|label|dataset|level|grade|class|version|no\.)"
+    r"|#) ?$"
 )
-_FRACTION = re.compile(r"([0-9]{1,9}) ?/ ?([1-9][0-9]{0,8})\.?")
-_EQUALS = re.compile(r"[=≈]|\b(?:is|are|equals)\b")
+_DATED = words(
+    r"\b(?:in|for|from|since|during|until|to|and|as of|(?-i:[A-Z][a-z]{2,8})) (?:19|20)\d\d\b"
+    r"(?![.,]\d)"
+)
+_PRONOUN_ONE = words(
+    r"(?:\b(?:which|this|that|no|any|an?|\w{2,12}(?:er|est)|(?:the|a) \w{1,12}) one\b)"
+    r"|\bone (?:of(?! them\b)|another|that|who|with|can|could|would|must|might|should|by one"
+    r"|decimal|side)\b"
+)
+_ALTERNATIVE = words(rf"[: ]|{_UNIT},? ?(?:-|to|or|or maybe|or possibly|/) ?{_ROUGHLY}")
+_LISTED = words(rf"{_UNIT}[\"']?(?:,|,? and) ?{_ROUGHLY}")
+_OPERATOR = r"(?:[+×÷^/]|\b(?:x|plus|minus|times|divided by|multiplied by)\b| - )"
+_COMPUTED = words(rf"{_UNIT}[ )]{{0,3}}{_OPERATOR}[ (]{{0,3}}")
+_SET_ASIDE = words(
+    rf"{_UNIT} (?:or (?:more|less|fewer|higher|lower|greater|above|below)"
+    r"|(?:is|was) (?:not the|wrong|incorrect)|decimal)\b"
+)
+_SPAN = words(r"\b(?:between|from|scale|(?:sum|product|average|mean|difference) of) \D{0,14}$")
+_MARKS = words(
+    r"(?: \w{1,12})? (?:bars|circles|dots|points|marks|segments|categories|shapes|colou?rs)\b"
+)
+_GAP = words(rf"{_UNIT} (?:more|less|\w{{2,8}}er) than\b")
+_A_SINGLE = words(r"\ba single\b|^(?:only |just )?one of the(?= \w+ (?:is|has))")
+_ALSO = words(rf"\b(?:and|or) {_ROUGHLY}$")
+_ALSO_BETWEEN = re.compile(r",\s|\band\b")
+_EQUALS = re.compile(r"[=≈] ?\W?$")
+_STATED = words(
+    rf"(?:\b(?:is|are|was|were|be|equals?|get|gives?|totals?|to|at|reads?)|[:=≈]) ?{_ROUGHLY}$"
+)
+_HAD = words(
+    rf"(?:^|\b(?:has|have|had|shows?|contains?|see|count|by|(?:value|total) of) ){_ROUGHLY}$"
+)
+_NOT_ANY = words(
+    r"^none\W*$|^(?:\w+, )?(?:none of|no(?: [a-z]+){1,3} (?:is|are|has|have))\b"
+    r"|\bthere (?:is|are|were) (?:no|none)\b(?! way| other| more)"
+)
+_AROUND_A_BARE_NUMBER = words(rf"\W*+{_ROUGHLY}0(?: ?[^\s\d]{{1,14}})?(?: \([^()]{{0,60}}\))?\W*+")
 
 
-def read_number(reply: str) -> float | None:
-    """The number in a reply. Several different ones with no clear result give None."""
-    text = plain(reply).replace("−", "-")
-    marked = [first_sentence(passage) for passage in marked_answers(text)]
-    for passage in [*marked, *unmarked_passages(text)]:
-        if found := _numbers(passage):
-            number = found[0] if len(set(found)) == 1 else _result(passage)
-            return number if number is not None and math.isfinite(number) else None
-    return None
+def read_number(reply: str, question: str = "") -> float | None:
+    """With the `question`, a number that only repeats it is not taken for the answer."""
+    return read_answer(_Number(Question(question)), cleaned(reply))
 
 
-def _result(passage: str) -> float | None:
-    """A number alone at the start, or else the right-hand side of a lone or final equation."""
-    opening = first_sentence(passage).strip()
-    if _IN_DIGITS.fullmatch(opening) and not re.search(r"\n\d\. ", passage):
-        return _numbers(opening)[0]
-    sides = _EQUALS.split(passage)
-    found = set(_numbers(sides[-1]))
-    is_result = len(sides) == 2 or re.search(r"[=≈][^=≈\n]{1,30}$", passage)
-    return found.pop() if is_result and len(found) == 1 else None
+@dataclass(frozen=True)
+class _Number:
+    question: Question
+
+    @cached_property
+    def _asked(self) -> set[float | None]:
+        return {number.value for number in numerals(self.question.text)}
+
+    def is_bare(self, text: str) -> bool:
+        first = next(numerals(text), None) if len(text) < 200 else None
+        return first is not None and bool(
+            _AROUND_A_BARE_NUMBER.fullmatch(f"{text[: first.start]}0{text[first.end :]}")
+        )
+
+    def suits(self, clause: str, value: float, *, is_alone: bool) -> bool:
+        question = self.question
+        if not question.words or question.asks_for_a_label:
+            return True
+        after = [clause[n.end : n.end + _CONTEXT] for n in numerals(clause) if n.value == value]
+        if not question.asks_for_a_gap and after and all(map(_GAP.match, after)):
+            return False
+        if question.counts:
+            return is_alone or (value.is_integer() and not any(a.startswith("%") for a in after))
+        describes_the_chart = any(map(_MARKS.match, after)) and not has_a_direction(clause)
+        return "numb" in question.words or not describes_the_chart
+
+    def claim(self, clause: str) -> Claim[float]:
+        clause = _A_SINGLE.sub("one", clause)
+        runs = [run for run in _runs(clause) if self._may_answer(clause, run)]
+        runs = [run for run in runs if not _in_brackets(clause, run)] or runs
+        if not runs:
+            return 0.0 if self.question.counts and _NOT_ANY.search(clause) else None
+        values = {run[0].value if len(run) == 1 else None for run in _most_stressed(clause, runs)}
+        value = values.pop()
+        return UNCLEAR if values or value is None else value
+
+    def _may_answer(self, clause: str, run: list[Numeral]) -> bool:
+        first, last = run[0], run[-1]
+        before, after = _before(clause, first), clause[last.end : last.end + _CONTEXT]
+        if _MERELY_NAMED.search(before) or _SET_ASIDE.match(after):
+            return False
+        if len(run) > 1 and (_SPAN.search(before) or _COMPUTED.match(clause, first.end)):
+            return False
+        if _is_a_label(clause, first) and not self.question.asks_for_a_label:
+            return False
+        is_stressed = bool(_STATED.search(before) or _HAD.search(before))
+        if first.is_word and first.value == 1 and len(run) == 1:
+            is_pronoun = _PRONOUN_ONE.search(clause[max(0, first.start - 20) : last.end + 12])
+            return not is_pronoun and (is_stressed or self.question.counts)
+        if all(own.value in self._asked for own in run):
+            return is_stressed and not self._echoes(clause, first)
+        return True
+
+    def _echoes(self, clause: str, number: Numeral) -> bool:
+        """Whether the question has this number after the same word."""
+        word = re.findall(r"\w+\W*$", clause[max(0, number.start - 20) : number.start])
+        phrase = "".join([*word, clause[number.start : number.end]]).replace(" ", "").lower()
+        is_verb = bool(word) and word[0].strip() in ("is", "are")
+        return bool(word) and not is_verb and phrase in self.question.text.replace(" ", "").lower()
 
 
-def _numbers(passage: str) -> list[float]:
-    text = passage.lower().strip()
-    if fraction := _FRACTION.fullmatch(text):
-        return [int(fraction[1]) / int(fraction[2])]
-    digits = [float(match.replace(",", "")) for match in _IN_DIGITS.findall(text)]
-    return digits or [_spelled(match) for match in _IN_WORDS.findall(_PRONOUN_ONE.sub("", text))]
+def _most_stressed(clause: str, runs: list[list[Numeral]]) -> list[list[Numeral]]:
+    """The result of an equation, else what something is, else what something has."""
+    if labels := [run for run in runs if _is_a_label(clause, run[0])]:
+        return labels
+    results, stated, had, added = (
+        [run for run in runs if pattern.search(_before(clause, run[0]))]
+        for pattern in (_EQUALS, _STATED, _HAD, _ALSO)
+    )
+    if results and not _ALSO_BETWEEN.search(clause, results[0][0].end, results[-1][0].start):
+        return results[-1:] + [run for run in stated if run[0].start > results[-1][0].start]
+    return (stated or had or runs) + added
 
 
-def _spelled(words: str) -> float:
-    whole, _, decimals = words.partition(" point ")
-    total = group = 0
-    for word in re.split(r"[ -]", whole):
-        if word == "hundred":
-            group = 100 * (group or 1)
-        elif word == "thousand":
-            total, group = total + 1000 * (group or 1), 0
+def _is_a_label(clause: str, number: Numeral) -> bool:
+    dated = _DATED.search(clause[max(0, number.start - 10) : number.end + 2])
+    return bool(
+        _LABELS.search(_before(clause, number)) or (dated and number.end - number.start == 4)
+    )
+
+
+def _before(clause: str, number: Numeral) -> str:
+    return clause[max(0, number.start - _CONTEXT) : number.start]
+
+
+def _in_brackets(clause: str, run: list[Numeral]) -> bool:
+    before = _before(clause, run[0])
+    return before.rfind("(") > before.rfind(")")
+
+
+def _runs(clause: str) -> list[list[Numeral]]:
+    """Numbers that belong together, as a range, a list or a sum does."""
+    runs: list[list[Numeral]] = []
+    for number in numerals(clause):
+        gap = clause[runs[-1][-1].end : number.start] if runs else "?"
+        if len(gap) < _CONTEXT and any(
+            p.fullmatch(gap) for p in (_ALTERNATIVE, _LISTED, _COMPUTED)
+        ):
+            runs[-1].append(number)
         else:
-            group += _WORD_VALUES.get(word, 0)
-    places = "".join(str(_WORD_VALUES.get(word, "")) for word in re.split(r"[ -]", decimals))
-    sign = -1 if words.startswith(("minus", "negative")) else 1
-    return sign * float(f"{total + group}.{places}")
+            runs.append([number])
+    return runs

@@ -34,7 +34,8 @@ _END = re.compile(
     + r"|assistantfinal"
 )
 _WRAPPING = re.compile(_any_of((*_BOXES, "<|return|>")))
-_ANSWER_TAGS = re.compile(r"\A<answer>|</answer>\Z")
+_BOXED = re.compile(f"{re.escape(_BOXES[0])}(.{{1,400}}?){re.escape(_BOXES[1])}", re.DOTALL)
+_ANSWER_TAGS = re.compile(r"\A<answer>(.*)</answer>\Z", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Parts:
     answer: str
     reasoning: str = ""
     is_open: bool = False  # the text ends inside reasoning
+    boxed: str = ""  # the part of the answer that stood between box tokens
 
 
 def split(text: str, *, opened: bool = False, end_marker: str | None = None) -> Parts:
@@ -52,12 +54,13 @@ def split(text: str, *, opened: bool = False, end_marker: str | None = None) -> 
     ended = text.split(end_marker) if end_marker else [text]
     *closed, rest = (part for piece in ended for part in _END.split(piece))
     answer, *unclosed = ["", rest] if opened and not closed else _START.split(rest, maxsplit=1)
+    *_, boxed = "", *_BOXED.findall(answer)
     answer = _WRAPPING.sub("", answer)
     if not (closed or unclosed):
-        return Parts(answer)
+        return Parts(answer, boxed=boxed)
     thoughts = (_START.sub("", thought).strip() for thought in closed + unclosed)
-    answer = _ANSWER_TAGS.sub("", answer.strip()).strip()
-    return Parts(answer, "\n".join(filter(None, thoughts)), bool(unclosed))
+    answer = _ANSWER_TAGS.sub(r"\1", answer.strip()).strip()
+    return Parts(answer, "\n".join(filter(None, thoughts)), bool(unclosed), boxed)
 
 
 def is_start_of_marker(text: str) -> bool:

@@ -37,5 +37,5 @@ process_results: !function tellback.tasks.captionqa.hooks.outcome
 metrics: !function tellback.tasks.captionqa.hooks.metrics
 headline: score,official
 metadata:
-  version: 2
-  same_prompts_as: [1]
+  version: 3
+  same_prompts_as: [1, 2]

@@ -7,6 +7,7 @@ from pathlib import Path
 from tellback.tasks.benchmark import Benchmark, ItemView
 from tellback.tasks.crai import data, prompts, report, scoring, submission
 from tellback.tasks.crai.calibration import command, fit
+from tellback.tasks.crai.reading import read_rating, read_scores
 from tellback.tasks.crai.scoring import DIMENSIONS, Scores
 from tellback.tasks.crai.tables import is_score_table, read_judgements, to_tsv
 from tellback.tasks.definition import reading
@@ -48,12 +49,12 @@ def dimension_prompts(doc: Doc) -> list[str]:
 
 @reading
 def json_scores(reply: str, _: Doc) -> Scores | None:
-    return scoring.read_scores(reply)
+    return read_scores(reply)
 
 
 @reading
 def rating(reply: str, doc: Doc) -> float | None:
-    return scoring.read_rating(reply, whole=not doc.get("expected"))
+    return read_rating(reply, whole=not doc.get("expected"))
 
 
 def json_outcome(doc: Doc, readings: Sequence[Scores | None]) -> Outcome:

@@ -4,5 +4,5 @@ tag: []
 documents: !function tellback.tasks.encqa.hooks.blind_documents
 doc_to_image: null
 metadata:
-  version: 2
-  same_prompts_as: [1]
+  version: 3
+  same_prompts_as: [1, 2]

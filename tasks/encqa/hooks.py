@@ -63,7 +63,7 @@ def official(reply: str, doc: Doc) -> data.Answer | None:
 
 @reading
 def flexible(reply: str, doc: Doc) -> data.Answer | None:
-    return scoring.read_flexibly(reply, doc["answer_type"], doc["options"])
+    return scoring.read_flexibly(reply, doc["answer_type"], doc["options"], doc["question"])
 
 
 def outcome(doc: Doc, answers: Sequence[data.Answer | None]) -> Outcome:

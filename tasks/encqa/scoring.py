@@ -18,12 +18,14 @@ class Mark:
     jaccard: float | None = None
 
 
-def read_flexibly(reply: str, answer_type: str, options: Sequence[str]) -> Answer | None:
+def read_flexibly(
+    reply: str, answer_type: str, options: Sequence[str], question: str
+) -> Answer | None:
     if answer_type == "numeric":
-        return read_number(reply)
+        return read_number(reply, question)
     if answer_type == "set":
-        return read_set(reply, options)
-    index = read_choice(reply, options, lettered=False)
+        return read_set(reply, options, question)
+    index = read_choice(reply, options, lettered=False, question=question)
     return None if index is None else options[index].strip()
 
 

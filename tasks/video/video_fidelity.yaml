@@ -30,5 +30,5 @@ process_results: !function tellback.tasks.video.hooks.outcome
 metrics: !function tellback.tasks.video.hooks.metrics
 headline: fidelity,flexible
 metadata:
-  version: 2
-  same_prompts_as: [1]
+  version: 3
+  same_prompts_as: [1, 2]

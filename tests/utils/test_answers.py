@@ -18,7 +18,7 @@ OPTIONS = ["A cat", "Dark blue", "Blue", "Cannot answer from the caption"]
         ("(d)", "D"),
         ("Option b", "B"),
         ("I think B", "B"),
-        ("C. a cat", "C"),
+        ("C. a cat", None),
         ("B. Dark blue", "B"),
         ("Dark blue", "B"),
         ("It is dark blue.", "B"),

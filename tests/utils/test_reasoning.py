@@ -19,7 +19,7 @@ from tellback.utils.reasoning import Parts, opens_reasoning, split
     ],
 )
 def test_each_familys_markers(text):
-    assert split(text) == Parts("B", "Maybe A.")
+    assert (split(text).answer, split(text).reasoning) == ("B", "Maybe A.")
 
 
 @pytest.mark.parametrize(
@@ -31,7 +31,7 @@ def test_text_without_markers_is_untouched(text):
 
 
 def test_box_tokens_leave_a_caption():
-    assert split("A <|begin_of_box|>red<|end_of_box|> kite.") == Parts("A red kite.")
+    assert split("A <|begin_of_box|>red<|end_of_box|> kite.") == Parts("A red kite.", boxed="red")
 
 
 def test_a_block_that_the_prompt_opened_has_no_tag():

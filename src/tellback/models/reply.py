@@ -15,6 +15,7 @@ class Details(TypedDict):
     reasoning: NotRequired[str]
     in_reasoning: NotRequired[bool]
     refusal: NotRequired[str]
+    boxed: NotRequired[str]
 
 
 class Reply(str):
@@ -27,6 +28,7 @@ class Reply(str):
     reasoning: str = ""
     in_reasoning: bool = False  # it ended there, so it has no answer
     refusal: str | None = None  # what a server said in place of an answer
+    boxed: str = ""  # the part of its text that the model put between box tokens
     settings: Mapping[str, Any] = {}  # with which it was really made, where they are known
 
     def __new__(
@@ -71,6 +73,7 @@ class Reply(str):
             "" if in_reasoning else parts.answer,
             reasoning="\n".join(filter(None, thoughts)),
             in_reasoning=in_reasoning,
+            boxed="" if in_reasoning else parts.boxed,
         )
 
     def details(self) -> Details:
@@ -79,6 +82,8 @@ class Reply(str):
             details["reasoning"], details["in_reasoning"] = self.reasoning, self.in_reasoning
         if self.refusal is not None:
             details["refusal"] = self.refusal
+        if self.boxed:
+            details["boxed"] = self.boxed
         return details
 
 

@@ -5,7 +5,8 @@ from support import write_json
 from support.data import CRAI_HEADER, judge, write_crai
 from support.models import ScriptedLM, stock
 from tellback import InputError
-from tellback.tasks.crai.scoring import composite, read_rating, read_scores
+from tellback.tasks.crai.reading import read_rating, read_scores
+from tellback.tasks.crai.scoring import composite
 
 SCORES = {"cea": 0.9, "cc": 0.8, "cs": 0.75, "ci": 1.0, "hp": 0.0}
 BODY = '"CEA": 0.9, "CC": 0.8, "CS": 0.75, "CI": 1, "HP": 0'
