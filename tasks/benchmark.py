@@ -53,6 +53,7 @@ class Submission:
     files: Mapping[str, str | bytes]  # their contents, by name
     notes: Sequence[str] = ()
     tables: Sequence[Table] = ()
+    outdates: Sequence[str] = ()  # files that another export may have left, and this one lacks
 
 
 @dataclass(frozen=True)
@@ -90,10 +91,10 @@ def export_responses(run: TaskRun, _: ExportFlags) -> Submission:
 
 def response_files(run: TaskRun, rows: Sequence[Mapping[str, Any]], column: str) -> Submission:
     columns = list(dict.fromkeys(name for row in rows for name in row))
+    # A blank cell stands for a missing reply, so an empty one is a space.
+    cells = ([*map({**row, column: row[column] or " "}.get, columns)] for row in rows)
     files = {
-        f"{run.output.label}_responses.csv": to_csv(
-            [columns, *([*map(r.get, columns)] for r in rows)]
-        ),
+        f"{run.output.label}_responses.csv": to_csv([columns, *cells]),
         f"{run.output.label}_responses.jsonl": "".join(to_json(row) + "\n" for row in rows),
     }
     note = f"{run.scored.title}: {len(rows)} replies, in the column {column}."
@@ -148,7 +149,16 @@ class Benchmark:
         return self.base is not None and task in self.base.all_tasks
 
     def title(self, scored: Scored) -> str:
-        return scored.title + (f" ({self.name})" if self.borrows(scored.task.name) else "")
+        return scored.title + self._variant(scored)
+
+    def qualified_name(self, scored: Scored) -> str:
+        return scored.task.qualified_name(scored.docs) + self._variant(scored)
+
+    def _variant(self, scored: Scored) -> str:
+        return f" ({self.name})" if self.borrows(scored.task.name) else ""
+
+    def remarks_on(self, scored: Scored) -> list[str]:
+        return [] if scored.task.name == self.caption_task else self.remarks(scored)
 
     def summary_of(self, scored: Scored) -> list[str]:
         """The metrics that a result shows first. By default, all that are not of one group."""

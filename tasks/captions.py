@@ -1,7 +1,7 @@
 """Captioning, as the benchmarks with a reader share it: its hooks, and captions files."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from math import inf
 from pathlib import Path
 
@@ -14,8 +14,11 @@ from tellback.tasks.documents import Doc, Documents
 from tellback.tasks.metrics import Metric, Outcome, share
 from tellback.tasks.options import Options, PathOption, user_path
 from tellback.utils.errors import InputError, first_few
+from tellback.utils.files import digest
 from tellback.utils.keyed_texts import check_coverage, read_texts
 from tellback.utils.records import DataFile
+
+_NULLS = {"none", "nan", "null", "#n/a", "n/a", "na", "<na>", "nat", "#value!", "#name?", "#ref!"}
 
 
 class CaptionOptions(Options):
@@ -42,27 +45,43 @@ class Captions:
     texts: dict[str, str]
     made_by: Entry | None = None
     unfinished: Collection[str] = ()  # the ids of those that are empty for that reason
+    media: Mapping[str, Sequence[str]] = field(default_factory=dict)  # digests, where known
+    notes: Sequence[str] = ()
 
 
 def load_captions(path: Path, caption_task: str | None = None) -> Captions:
     """From a file of captions, a captioning task's samples, or the folder of a run."""
     if path.is_dir():
         found = _captioning_in(path, caption_task)
-        path = found.file("captions") or found.samples
+        path = own if (own := found.file("captions")) and own.exists() else found.samples
     file = DataFile(path)
-    if (first := first_document(file)) is None:
-        replies = {name: Reply(t).separated() for name, t in read_texts(file, "caption").items()}
-        entry = owner.entry if (owner := owner_of(path)) else None
-        lost = {name for name, reply in replies.items() if reply.in_reasoning}
-        texts = {name: reply.text for name, reply in replies.items()}
-        return Captions(path, texts, entry, lost.union(entry.unfinished if entry else ()))
-    samples = read_samples(file)
-    if not _is_captioning(first):
-        raise InputError(f"{path}: samples of {samples.task}. Give a captioning task's samples.")
+    if (first := first_document(file)) is not None:
+        if not _is_captioning(first):
+            task = read_samples(file).task
+            raise InputError(f"{path}: samples of {task}. Give a captioning task's samples.")
+        return _of_a_run(outputs_at(path)[0][0], path)
+    owner = owner_of(path)
+    if owner and not owner.is_edited("captions") and owner.samples.exists():
+        return _of_a_run(owner, path)
+    replies = {name: Reply(text).separated() for name, text in read_texts(file, "caption").items()}
+    lost = {name for name, reply in replies.items() if reply.in_reasoning}
+    captions = Captions(path, {name: reply.text for name, reply in replies.items()}, None, lost)
+    if owner is None or not owner.is_edited("captions"):
+        return replace(captions, made_by=owner.entry if owner else None)
+    warning = (
+        f"WARNING: {path.name} was edited after {owner.entry.tested_model} wrote it, so this is "
+        "not that model's score."
+    )
+    return replace(captions, notes=[warning])
+
+
+def _of_a_run(output: Output, source: Path) -> Captions:
+    samples, entry = output.read(), output.entry
     texts = {name: replies[0].strip() for name, replies in samples.replies.items()}
-    entry = outputs_at(path)[0][0].entry
     lost = {name for name, replies in samples.replies.items() if replies[0].in_reasoning}
-    return Captions(path, texts, entry, lost.union(entry.unfinished))
+    return Captions(
+        source, texts, entry, lost.union(entry.unfinished), samples.media, entry.warnings
+    )
 
 
 def _is_captioning(doc: Doc) -> bool:
@@ -111,9 +130,18 @@ def with_captions(docs: Documents, captions: Captions, *, allow_missing: bool) -
             f"WARNING: {len(lost)} of {len(present)} captions were unfinished or refused, and are "
             f"read as empty: {first_few(lost)}."
         )
+    if null := [name for name in present if texts[name].strip().lower() in _NULLS]:
+        notes.append(
+            f"WARNING: {len(null)} of {len(present)} captions are only a word for a missing value, "
+            f"such as {texts[null[0]].strip()}, and are read as they stand: {first_few(null)}."
+        )
+    inputs: dict[str, Doc] = {name: {"caption": texts[name]} for name in present}
+    for name in filter(captions.media.get, present):
+        inputs[name]["described"] = [digest(captions.media[name])]
     kept = (doc for doc in docs if doc["cluster"] in texts)
     captioned = Documents(
-        (doc | {"inputs": {"caption": texts[doc["cluster"]]}} for doc in kept), docs.notes + notes
+        (doc | {"inputs": dict(inputs[doc["cluster"]])} for doc in kept),
+        [*docs.notes, *notes, *captions.notes],
     )
     captioned.captioning = captions.made_by
     return captioned

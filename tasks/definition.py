@@ -21,7 +21,7 @@ Filter = Callable[[Sequence[Sequence[str]], Sequence[Doc]], Any]
 
 _OWN_KEYS = (
     *("class", "options", "documents", "metrics", "headline", "qualifier"),
-    *("requests_per_document", "generation_defaults"),
+    *("requests_per_document", "generation_defaults", "title"),
 )
 HARNESS_KEYS = (
     *("task", "task_alias", "description", "doc_to_text", "doc_to_image", "doc_to_target"),
@@ -126,6 +126,11 @@ class TaskDefinition:
         return chosen
 
     def title(self, docs: Sequence[Doc]) -> str:
+        """What its results are called, where its name would claim too much."""
+        own = self.config["title"](docs) if self.config.get("title") else None
+        return f"{own} (by the method of {self.name})" if own else self.qualified_name(docs)
+
+    def qualified_name(self, docs: Sequence[Doc]) -> str:
         """Its name, with anything that keeps these documents from being the benchmark's own."""
         qualifier = self.config["qualifier"](docs) if self.config.get("qualifier") else None
         return f"{self.name} ({qualifier})" if qualifier else self.name
@@ -140,7 +145,7 @@ class TaskDefinition:
     def documents(self, options: Options, *, inputs: bool) -> Documents:
         made = self.config["documents"](options, inputs)
         docs = made if isinstance(made, Documents) else Documents(made)
-        stamp = {"task": self.name, "version": self.version}
+        stamp = {"task": self.name, "version": self.version} | docs.stamp
         for doc in docs:
             if missing := {"id", "cluster", "groups", "target"} - doc.keys():
                 raise self.error(

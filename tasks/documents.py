@@ -26,6 +26,7 @@ class Documents(list[Doc]):
         super().__init__(docs)
         self.notes = list(notes)
         self.captioning: Entry | None = None  # the task that made their captions, where known
+        self.stamp: dict[str, object] = {}  # what each records of the set, under `tellback`
 
     @property
     def features(self) -> dict[str, None]:

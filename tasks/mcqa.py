@@ -1,15 +1,14 @@
 """Multiple-choice questions that a text-only reader answers from a caption."""
 
 import random
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from string import ascii_uppercase
 
 from tellback.tasks.definition import reading
 from tellback.tasks.documents import Doc
 from tellback.utils.answers import read_choice
-from tellback.utils.errors import InputError, first_few
-from tellback.utils.records import Row
+from tellback.utils.errors import InputError, excerpt, first_few
 
 # The wording is CaptionQA's (Yang et al., arXiv:2511.21025).
 CANNOT_ANSWER = "Cannot answer from the caption"
@@ -23,6 +22,7 @@ class Question:
     choices: tuple[str, ...]
     answer: str
     category: str
+    where: str = field(default="", compare=False)  # in its file
 
     @property
     def id(self) -> str:
@@ -34,45 +34,41 @@ class Question:
         return trimmed.index(self.answer.strip()) if self.answer.strip() in trimmed else None
 
     @property
+    def fault(self) -> str | None:
+        """Why it cannot be asked."""
+        if len(self.choices) < 2:
+            return "has fewer than two choices"
+        if self.answer_index is None:
+            return f"has the answer {excerpt(self.answer, 40)}, which is none of its choices"
+        return None
+
+    @property
     def is_usable(self) -> bool:
-        return len(self.choices) >= 2 and self.answer_index is not None
+        return self.fault is None
 
-
-def read_questions(row: Row, item: str, first_index: int = 0) -> Iterator[Question]:
-    """A row's `questions`, or the one question in its flat columns."""
-    nested = enumerate(row.entries("questions"))
-    entries = [Row(f"{row.where}, question {index}", entry) for index, entry in nested]
-    if not entries and row.has("question"):
-        entries = [row]
-    elif "questions" not in row.fields:
-        raise row.error("no 'questions'. Add a list of them, each with question, choices, answer.")
-    for index, entry in enumerate(entries, first_index):
-        for name in ("choices", "answer"):
-            if name not in entry.fields:
-                raise entry.error(f"no '{name}'. Each question needs question, choices and answer.")
-        choices = entry.texts("choices")
-        if len(choices) >= len(ascii_uppercase):
-            raise entry.error(f"{len(choices)} choices. Keep to 25, since each needs a letter.")
-        category = next(iter(entry.texts("category")), "").strip()
-        answer = entry.text("answer", "")
-        yield Question(item, index, entry.filled_text("question"), tuple(choices), answer, category)
+    @property
+    def has_its_answer_twice(self) -> bool:
+        return [choice.strip() for choice in self.choices].count(self.answer.strip()) > 1
 
 
 def question_notes(
     questions: Sequence[Question], labels: Iterable[str], source: object
 ) -> list[str]:
-    """What to say of a set: who labelled it, where its rows tell, and which questions are lost."""
-    unusable = [question.id for question in questions if not question.is_usable]
+    """What to say of a set: who labelled it, where its rows tell, and which questions are odd."""
+    unusable = [f"{q.id} ({q.where}) {q.fault}" for q in questions if q.fault]
+    faults = "; ".join(unusable[:5]) + (f"; and {len(unusable) - 5} more" if unusable[5:] else "")
     if len(unusable) == len(questions):
         raise InputError(
-            f"{source}: no usable question. Each needs two or more choices, and an answer that is "
-            "the text of one of them."
+            f"{source}: no usable question. {faults}. Each needs two or more choices, and an "
+            "answer that is the letter or the text of one of them."
         )
     notes = [f"The questions are {label}." for label in sorted(set(filter(None, labels)))[:3]]
     if unusable:
+        notes.append(f"{len(unusable)} question(s) cannot be used and are left out: {faults}.")
+    if twice := [q.id for q in questions if q.is_usable and q.has_its_answer_twice]:
         notes.append(
-            f"{len(unusable)} question(s) have fewer than two choices, or an answer that is not "
-            f"one of them, and are left out: {first_few(unusable)}."
+            f"In {len(twice)} question(s) the right option appears twice, and the flexible filter "
+            f"takes either copy: {first_few(twice)}."
         )
     return notes
 

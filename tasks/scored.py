@@ -10,12 +10,12 @@ from typing import Any
 from more_itertools import map_reduce
 
 from tellback.models.reply import Reply
+from tellback.tasks.alarms import reading_alarms
 from tellback.tasks.definition import TaskDefinition
 from tellback.tasks.documents import Doc, items_digest
 from tellback.tasks.metrics import Metric, Outcome
 from tellback.tasks.unfinished import Unfinished, reason
 from tellback.utils import inference
-from tellback.utils.errors import excerpt
 from tellback.utils.stats import MEAN
 from tellback.utils.tables import Table as Table
 
@@ -48,7 +48,11 @@ class Scored:
             ]
             for doc in docs
         }
-        self.media = media or {}  # the digests of each document's images, where they are known
+        # The digests of each document's images, or of those that its caption was written about.
+        self.media = {
+            doc["id"]: (media or {}).get(doc["id"]) or doc.get("inputs", {}).get("described", [])
+            for doc in docs
+        }
         self.metrics = task.metrics(docs)
         self.headline = task.headline(list(self.metrics))
         self.metric = self.metrics[self.headline[0]]
@@ -163,21 +167,13 @@ class Scored:
         )
 
     def alarms(self) -> list[str]:
-        return self.unfinished.alarms() + self._unread_alarm()
+        """What the replies themselves give reason to doubt."""
+        marked = {name: self._finished(name) for name in self.task.filters}
+        return self.unfinished.alarms() + reading_alarms(marked, self.headline[1], self.replies)
 
-    def _unread_alarm(self) -> list[str]:
-        """Say so loudly when a score mostly measures that replies could not be read."""
-        kind = "unparsed" if "unparsed" in self.marked()[0][1] else "empty"
-        unread = [doc["id"] for doc, outcome in self.marked() if outcome.get(kind)]
-        unread = [name for name in unread if name not in self.unfinished.found]
-        if 2 * len(unread) <= len(self.docs):
-            return []
-        shown = "; ".join(f"{name}: {excerpt(self.replies[name][0], 60)}" for name in unread[:3])
-        return [
-            f"WARNING: MOST REPLIES ARE {kind.upper()} ({len(unread)} of {len(self.docs)} under "
-            f"the {self.headline[1]} filter), so this result says little about the model. "
-            f"Check its chat template, weights and max_gen_toks. For example {shown}"
-        ]
+    def _finished(self, filter_name: str) -> dict[str, Outcome]:
+        marked = self.marked(filter_name)
+        return {doc["id"]: own for doc, own in marked if doc["id"] not in self.unfinished.found}
 
 
 def estimate(metric: Metric, marked: Sequence[Marked]) -> tuple[float | None, float | None]:

@@ -17,6 +17,7 @@ from tellback.tasks.task_file import TASKS_FOLDER, read_task_files
 from tellback.tasks.unfinished import Unfinished
 from tellback.utils.errors import InputError, unknown
 from tellback.utils.media import check_images
+from tellback.utils.secrets import revealed
 
 # Below the harness's logger, so that the stock command shows these lines.
 logger = logging.getLogger("lm_eval.tasks.tellback")
@@ -60,6 +61,7 @@ class TellbackTask(ScoringTask):
         self._model = StockModel(call.lm, self.stage, settings)
         self._warn(self._model.warnings)
         self.config.task, self.config.generation_kwargs = self.task_name, self._model.recorded
+        self.config.metadata["notes"] = self.stage.documents.notes + self._model.warnings
         self.config.metadata["asked_generation_kwargs"] = asked.as_kwargs()
         # The request cache ignores options, so it would serve another run's prompts.
         super().build_all_requests(**settings | {"cache_requests": False})
@@ -73,7 +75,7 @@ class TellbackTask(ScoringTask):
 
     def request_arguments(self, doc: Doc, settings: dict[str, Any]) -> list[tuple[Any, ...]]:
         return [
-            (self._model.context(request.prompt), self._model.decoding.as_kwargs())
+            (self._model.context(request.prompt), revealed(self._model.decoding.as_kwargs()))
             + (({"visual": request.images},) if self.stage.task.shows_images else ())
             for request in self.stage.task.requests(doc, settings.get("system_instruction"))
         ]

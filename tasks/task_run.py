@@ -6,10 +6,9 @@ from typing import TYPE_CHECKING
 
 from tellback.runs.entry import Entry
 from tellback.runs.outputs import Output
-from tellback.runs.samples import read_samples
 from tellback.tasks.options import Options
+from tellback.tasks.provenance import captions_of, rereading_notes
 from tellback.tasks.scored import Scored
-from tellback.utils.records import DataFile
 
 if TYPE_CHECKING:
     from tellback.tasks.benchmark import Benchmark
@@ -22,7 +21,7 @@ class TaskRun:
     name: str
     benchmark: "Benchmark"
     output: Output
-    captioning: "TaskRun | None" = None  # the run in the same folder that made its captions
+    captioning_beside: "TaskRun | None" = None  # the latest in the same folder
 
     @property
     def entry(self) -> Entry:
@@ -34,27 +33,29 @@ class TaskRun:
 
     @cached_property
     def scored(self) -> Scored:
-        samples = read_samples(DataFile(self.output.samples))
+        samples = self.output.read()
         return Scored(self.benchmark.task(self.task), samples.docs, samples.replies, samples.media)
 
     @cached_property
     def options(self) -> Options:
         return self.benchmark.task(self.task).options.parse(self.entry.options)
 
+    @cached_property
+    def captioning(self) -> "TaskRun | None":
+        """The run in the same folder that made its captions, if that has not been replaced."""
+        beside, captioner = self.captioning_beside, self.entry.captioner
+        if not (beside and captioner and beside.entry.model):
+            return None
+        if beside.entry.model.identity != captioner.identity:
+            return None
+        written = captions_of(beside.scored)
+        return beside if captions_of(self.scored).items() <= written.items() else None
+
     @property
     def warnings(self) -> list[str]:
         """What must be said wherever its numbers are shown."""
-        return list(dict.fromkeys([*self.scored.alarms(), *self.entry.warnings]))
-
-    @property
-    def rereading_notes(self) -> list[str]:
-        then, task = self.scored.docs[0]["tellback"]["version"], self.scored.task
-        if then == task.version:
-            return []
-        return [
-            f"{self.name} ran version {then} of {task.name}; version {task.version} has read "
-            f"its replies again."
-        ]
+        own = [*self.scored.alarms(), *self.benchmark.remarks_on(self.scored), *self.entry.warnings]
+        return list(dict.fromkeys([*own, *rereading_notes(self.scored.task, self.scored.docs[0])]))
 
     @property
     def split(self) -> str | None:

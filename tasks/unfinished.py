@@ -1,5 +1,6 @@
 """Replies that hold no answer because they were cut off or refused, and when they bar a score."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
@@ -20,6 +21,7 @@ _WORDS: dict[Reason, str] = {
     "no_option": "cut off before naming an option",
     "refused": "refused or filtered by the server",
 }
+_OPENS_WITH_A_LABEL = re.compile(r"\W*[A-Z][.)] ")  # even if another option's text follows
 ALLOW = "--option allow_unfinished=true"
 
 
@@ -32,6 +34,8 @@ def reason(task: TaskDefinition, doc: Doc, reply: Reply) -> Reason | None:
         return None
     if not reply.strip():
         return "no_text"
+    if _OPENS_WITH_A_LABEL.match(reply):
+        return None
     # The official parser would take the "a" of "Let me take a" for an option.
     careful = "flexible" if "flexible" in task.filters else next(iter(task.filters))
     return (
@@ -92,9 +96,11 @@ class Unfinished:
         if not reasons:
             return ""
         if 2 * reasons.count("in_reasoning") >= len(reasons):
+            is_off = any(r.settings.get("enable_thinking") is False for _, r in self.found.values())
+            switch = f", or put enable_thinking=False in {flags[1]} if it has that switch"
             return (
                 f"Add {flags[0]} max_think_toks={max(2 * decoding.budget, 1024)} to give it more "
-                f"room to reason, or put enable_thinking=False in {flags[1]} if it has that switch."
+                f"room to reason{'' if is_off else switch}."
             )
         longer = max(2 * decoding.max_gen_toks, 64)
         return f"Add {flags[0]} max_gen_toks={longer} to give it more room to answer."

@@ -99,7 +99,7 @@ def test_parsers_never_raise(reply, options):
 def test_the_longest_hostile_reply_is_read(unit):
     # With a pattern of quadratic cost this would not end.
     reply = "x" + unit * (limits.REPLY_CHARACTERS // len(unit)) + "x"
-    assert read_every_way(reply, ["red", "blue"]) is None
+    assert read_every_way(reply, ["red", "blue"]) == (0 if unit == "A " else None)
 
 
 def test_a_reply_is_never_run_as_code(tmp_path):

@@ -24,7 +24,13 @@ def stored(tmp_path, monkeypatch):
 
 def test_every_flag_is_kept():
     flags = release.flags()
-    assert {name: flags.get(name) for name in RELEASED["flags"]} == RELEASED["flags"]
+    now_repeat = [
+        "tellback run --gen_kwargs",
+        "tellback run --reader_gen_kwargs",
+        "tellback questions --gen_kwargs",
+    ]
+    expected = RELEASED["flags"] | {n: RELEASED["flags"][n] | {"repeats": True} for n in now_repeat}
+    assert {name: flags.get(name) for name in expected} == expected
     added = [name for name in flags.keys() - RELEASED["flags"].keys() if flags[name]["required"]]
     commands = {" ".join(name.split()[:2]) for name in RELEASED["flags"]}
     assert not [name for name in added if " ".join(name.split()[:2]) in commands]

@@ -4,8 +4,9 @@ import hashlib
 import json
 import os
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -107,3 +108,23 @@ def download(url: str, blob_id: str, name: str) -> Path:
         path.unlink()
         raise RunError(f"{url} has the checksum {found}, not {blob_id}. {remedy}")
     return path
+
+
+def free_name(path: Path, tag: str) -> Path:
+    """A name like that of `path` that no file has."""
+    tags = (tag if number == 1 else f"{tag}-{number}" for number in count(1))
+    names = (path.with_name(f"{path.stem}{own}{path.suffix}") for own in tags)
+    return next(name for name in names if not name.exists())
+
+
+def write_keeping_the_old(files: Mapping[Path, bytes | None]) -> list[str]:
+    """Write files, or retire those without content. Returns a note for each that was in the way."""
+    notes = []
+    for path, content in files.items():
+        if path.is_file() and path.read_bytes() != content:
+            kept = path.rename(free_name(path, ".old"))
+            notes.append(f"{path} held something else, which is now {kept.name}.")
+        if content is not None:
+            with replacing(path) as stream:
+                stream.write(content)
+    return notes

@@ -15,7 +15,7 @@ def is_saved_dataset(folder: Path) -> bool:
 
 def looks_like_hub_name(name: str) -> bool:
     path = Path(name)
-    is_file_name = path.suffix in {".json", ".jsonl", ".csv", ".tsv", ".parquet"}
+    is_file_name = path.suffix in {".json", ".jsonl", ".csv", ".tsv", ".xlsx", ".parquet"}
     return len(path.parts) == 2 and not (is_file_name or name[0] in "./~" or path.parent.exists())
 
 

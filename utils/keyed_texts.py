@@ -6,23 +6,32 @@ from pathlib import Path
 from tellback.utils import limits
 from tellback.utils.errors import InputError, first_few
 from tellback.utils.records import DataFile, Row, by_id
+from tellback.utils.tables import from_csv_cell
 
 
-def read_texts(file: DataFile, column: str) -> dict[str, str]:
+def read_texts(file: DataFile, column: str, *aliases: str) -> dict[str, str]:
     """Read one JSON object from id to text, or rows with `id` and `column`.
 
-    A null text is a request that failed, so it counts as missing and never as an empty reply.
+    A null text is a request that failed, so it counts as missing and never as an empty reply. So
+    does a blank cell, which is how a table spells null.
     """
     rows: Iterable[Row]
     if (whole := file.mapping) and "id" not in whole:
         rows = (Row(f"{file.path}, id {key}", {"id": key, column: whole[key]}) for key in whole)
     else:
-        rows = file.rows(["id", column])
-    return {
-        name: within_limit(row, row.text(column))
-        for name, row in by_id(rows).items()
-        if row.fields.get(column, "") is not None
-    }
+        rows = file.rows(["id", (column, *aliases)])
+    texts = {}
+    for name, row in by_id(rows).items():
+        own = next((own for own in (column, *aliases) if own in row.fields), column)
+        if row.sheet and row.has(own):
+            texts[name] = within_limit(row, from_csv_cell(row.text(own)))
+        elif not row.sheet and not _is_null(row.fields.get(own, "")):
+            texts[name] = within_limit(row, row.text(own))
+    return texts
+
+
+def _is_null(value: object) -> bool:
+    return value is None or value != value  # pandas writes NaN for a missing text
 
 
 def within_limit(row: Row, text: str) -> str:

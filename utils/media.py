@@ -1,6 +1,8 @@
 """Images as every back end should see them: upright, RGB, and decoded only while in use."""
 
+import base64
 import hashlib
+import re
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -11,16 +13,34 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from cachetools import LRUCache, cached
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, PngImagePlugin
 
 from tellback.utils import limits
 from tellback.utils.errors import InputError
-from tellback.utils.files import cache_folder, file_digest, replacing
+from tellback.utils.files import cache_folder, digest, file_digest, replacing
 from tellback.utils.records import Row
 
 # Formats that Pillow decodes itself; others, such as EPS, would start an outside program.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
 _PIXELS_KEPT_DECODED = 40_000_000
+_UPRIGHTING: dict[object, Image.Transpose] = {  # by EXIF orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+# The starts of JPEG, PNG, GIF, WebP, BMP and TIFF files.
+_BASE64 = re.compile(
+    r"(?:data:image/[\w+.-]+;base64,)?((?:/9j/|iVBORw0|R0lGOD|UklGR|Qk|SUkq|TU0AK)[A-Za-z0-9+/\s]{30,}+=*)"
+)
+_origins: dict[Path, str] = {}  # the row of each image that was unpacked from a data file
+# Marks pixels that release 0.1.0 decoded wrongly, so that its replies about them are not reused.
+CORRECTED = "corrected by tellback"
+# Image generators store whole workflows in a text chunk. Pillow's limit on all chunks still holds.
+PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY
 
 
 class Source(Protocol):
@@ -53,7 +73,12 @@ class ImageFile:
 
     def decode(self) -> Image.Image:
         with _opened(self.path) as image:
-            return _as_rgb(ImageOps.exif_transpose(image))
+            image.load()
+            turn = _UPRIGHTING.get(_orientation(image))
+            upright = _as_rgb(image if turn is None else image.transpose(turn))
+        # A back end must not turn it again, or trip over its metadata.
+        upright.info = {key: True for key in upright.info if key == CORRECTED}
+        return upright
 
     def digest(self) -> str:
         return _checked_digest(self)
@@ -61,15 +86,18 @@ class ImageFile:
 
 @cache
 def _checked_digest(file: ImageFile) -> str:
-    with _opened(file.path) as image:
-        image.draft(None, (1, 1))  # a JPEG is read to its end, at an eighth of its size
-        image.load()
-    return file_digest(file.path)
+    return content_digest(file.path, [file.decode()])
+
+
+def content_digest(path: Path, decoded: Iterable[Image.Image]) -> str:
+    whole = file_digest(path)
+    return digest([whole, CORRECTED]) if any(CORRECTED in own.info for own in decoded) else whole
 
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Image.Image]:
-    too_large = InputError(f"{path}: more than {limits.IMAGE_PIXELS:,} pixels. Scale it down.")
+    name = f"{_origins[path]}, its image" if path in _origins else path
+    too_large = InputError(f"{name}: more than {limits.IMAGE_PIXELS:,} pixels. Scale it down.")
     Image.init()
     try:
         with Image.open(path, formats=[name for name in _FORMATS if name in Image.OPEN]) as image:
@@ -80,17 +108,42 @@ def _opened(path: Path) -> Iterator[Image.Image]:
         raise
     except Image.DecompressionBombError:
         raise too_large from None
-    except (OSError, SyntaxError, ValueError, EOFError) as error:
-        raise InputError(f"{path}: not a readable image ({error}). Replace the file.") from None
+    except Exception as error:  # Pillow's decoders raise all kinds
+        raise InputError(f"{name}: not a readable image ({error}). Replace the file.") from None
+
+
+def _orientation(image: Image.Image) -> object:
+    """Damaged metadata does not spoil the pixels."""
+    try:
+        return image.getexif().get(ExifTags.Base.Orientation)
+    except Exception:
+        return None
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:
+    if image.mode == "F":
+        return _from_fractions(image)
+    if image.mode == "I" and image.getextrema()[1] not in range(256, 1 << 16):
+        raise ValueError("its 32-bit levels have no known scale; save it with 8 or 16 bits")
     if image.mode.startswith("I"):  # 16 bits, which `convert` would clip to white
         image = image.convert("I").point(lambda level: level / 257 + 0.5).convert("L")
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
     return image.convert("RGB")
+
+
+def _from_fractions(image: Image.Image) -> Image.Image:
+    import numpy as np
+
+    levels = np.asarray(image)
+    if not ((levels >= 0) & (levels <= 255)).all():
+        raise ValueError("its floating-point levels are not from 0 to 1, or from 0 to 255")
+    if levels.max() > 1:
+        return image.convert("RGB")
+    scaled = Image.fromarray((levels * 255).round().astype("uint8")).convert("RGB")
+    scaled.info[CORRECTED] = True
+    return scaled
 
 
 def _pixels(image: Image.Image) -> int:
@@ -157,11 +210,25 @@ def check_images(images: Iterable[LazyImage]) -> None:
         raise InputError("\n".join(problems[:5] + rest))
 
 
+def is_embedded(entry: object) -> bool:
+    """Whether a row holds the image itself, and not its name."""
+    return isinstance(entry, bytes | Mapping) or bool(_BASE64.fullmatch(str(entry).strip()))
+
+
 def image_path(entry: object, folder: Path, row: Row) -> str:
-    """The file for a row's image: a path relative to `folder`, or a `{bytes, path}` struct."""
+    """The file for a row's image: a path relative to `folder`, base64, or a `{bytes, path}`."""
+    if isinstance(entry, str) and (encoded := _BASE64.fullmatch(entry.strip())):
+        try:
+            entry = base64.b64decode(encoded[1])
+        except ValueError:
+            raise row.error(
+                "its base64 image is cut off. A spreadsheet keeps only 32,767 characters of a "
+                "cell, so use the file as it was published."
+            ) from None
     content = entry.get("bytes") if isinstance(entry, Mapping) else entry
     if isinstance(content, bytes):
-        return str(_unpack(content))
+        _origins[path := _unpack(content)] = row.where
+        return str(path)
     name = entry.get("path") if isinstance(entry, Mapping) else entry
     if not isinstance(name, str) or not name.strip():
         raise row.error("an image has neither a path nor bytes. Give the path of an image file.")

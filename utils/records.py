@@ -1,39 +1,28 @@
-"""One reader for every file of rows: JSON, JSON Lines, CSV, TSV and Parquet."""
+"""One reader for every file of rows: JSON, JSON Lines, CSV, TSV, Excel and Parquet."""
 
-import ast
-import csv
-import io
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property, lru_cache
+from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, Literal
 
 from more_itertools import duplicates_everseen, map_reduce
 
-from tellback.utils import limits
+from tellback.utils import cells
 from tellback.utils.errors import InputError, excerpt, first_few
+from tellback.utils.sheets import Required, Sheet, names_of, read_delimited, read_workbook
+from tellback.utils.sheets import column_name as column_name
 from tellback.utils.text import json_lines, json_values, read_text, well_formed
-
-_ROWS_ABOVE_HEADER = 20
-_NUMBER = re.compile(r"[+-]?(?:\d+[.,]?\d*|[.,]\d+)(?:[eE][+-]?\d+)?")
-
-
-@lru_cache(maxsize=4096)
-def column_name(header: str) -> str:
-    """`Image ID`, `image-id` and `imageId` all name the column `image_id`."""
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", header.strip(" \t\xa0\ufeff"))
-    return re.sub(r"[\s_-]+", "_", words).lower()
 
 
 class Row:
     """One record, which knows where it came from so that errors can say so."""
 
-    def __init__(self, where: str, fields: object) -> None:
-        self.where = where
+    def __init__(self, where: str, fields: object, sheet: Sheet | None = None) -> None:
+        self.where, self.sheet = where, sheet
         if not isinstance(fields, Mapping):
             raise self.error(f"expected an object with named fields, not {excerpt(fields)}.")
         self.fields: dict[str, Any] = {column_name(str(k)): v for k, v in fields.items()}
@@ -82,14 +71,23 @@ class Row:
         return default
 
     def number(self, name: str) -> float:
-        """A finite number, written with a decimal point or a decimal comma."""
-        written = self.text(name).strip().replace("−", "-")
-        if _NUMBER.fullmatch(written) and math.isfinite(number := float(written.replace(",", "."))):
+        """A finite number. The rest of its column says whether `1,250` has a decimal comma."""
+        written = self.text(name)
+        found = cells.readings(written)
+        if len(set(found.values())) > 1:
+            mark = self.sheet.decimal_mark(name) if self.sheet else None
+            if mark is None and "," in written:
+                raise self.error(
+                    f"'{name}' is {excerpt(written)}, which could be {found['.']:g} or "
+                    f"{found[',']:g}. Write it without the comma."
+                )
+            found = {".": found[mark or "."]}
+        if found and math.isfinite(number := found.popitem()[1]):
             return number
-        raise self.error(f"'{name}' is {excerpt(written)}. Write a plain number.")
+        raise self.error(f"'{name}' is {excerpt(written.strip())}. Write a plain number.")
 
     def texts(self, name: str) -> list[str]:
-        """A list of strings. A table cell spells it as a JSON or Python list, or holds just one."""
+        """A list of strings. A cell spells it as JSON, Python or NumPy does, or holds just one."""
         return [self.as_text(name, entry) for entry in self.entries(name)]
 
     def entries(self, name: str) -> list[Any]:
@@ -97,10 +95,9 @@ class Row:
             return []
         value = self.fields[name]
         if isinstance(value, str) and value.strip()[:1] + value.strip()[-1:] == "[]":
-            try:
-                value = ast.literal_eval(value.strip())
-            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                raise self.error(f'\'{name}\' is no list. Write it as ["a", "b"].') from None
+            value = cells.as_list(value.strip())
+            if value is None:
+                raise self.error(f'\'{name}\' is no list. Write it as ["a", "b"].')
         return list(value) if isinstance(value, list | tuple) else [value]
 
 
@@ -111,12 +108,14 @@ class DataFile:
         self.path = path
 
     @cached_property
-    def format(self) -> Literal["parquet", "log", "json", "table"]:
+    def format(self) -> Literal["parquet", "workbook", "log", "json", "table"]:
         start = b""
         with suppress(OSError), self.path.open("rb") as stream:
             start = stream.read(16)
-        if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-            raise InputError(f"{self.path}: is a workbook or an archive. Save it as CSV or TSV.")
+        if start.startswith(b"\xd0\xcf\x11\xe0"):
+            raise InputError(f"{self.path}: is an old or locked workbook. Save it as .xlsx or CSV.")
+        if start.startswith(b"PK\x03\x04"):
+            return "workbook"
         if start.startswith(b"PAR1"):
             return "parquet"
         if start.startswith(b'{"doc_id": '):  # a samples file, perhaps of hundreds of megabytes
@@ -133,23 +132,26 @@ class DataFile:
         values = list(islice(json_values(self.text, self.path), 2)) if self.format == "json" else []
         return values[0][1] if len(values) == 1 and isinstance(values[0][1], dict) else None
 
-    def rows(self, required: Sequence[str], skip: Sequence[str] = ()) -> Iterator[Row]:
+    def rows(self, required: Required, skip: Sequence[str] = ()) -> Iterator[Row]:
         """A table's header is the first line that holds the `required` columns. Parquet columns
         in `skip` are not read."""
         if self.format == "parquet":
             rows = _parquet_rows(self.path, skip)
         elif self.format == "table":
-            rows = _table_rows(self.text, self.path, required)
+            sheet = read_delimited(self.text, self.path, required) if self.text.strip() else None
+            rows = _sheet_rows(sheet or Sheet([], []), self.path)
+        elif self.format == "workbook":
+            rows = _sheet_rows(read_workbook(self.path, required), self.path)
         elif self.format == "log":
             rows = _json_rows(json_lines(self.path), self.path)
         else:
             rows = _json_rows(json_values(self.text, self.path), self.path)
         if (first := next(rows, None)) is None:
-            raise InputError(f"{self.path}: holds no rows. Give a file with {', '.join(required)}.")
+            raise InputError(f"{self.path}: holds no rows. Give a file with {names_of(required)}.")
         return chain([first], rows)
 
 
-def read_rows(path: Path, required: Sequence[str], skip: Sequence[str] = ()) -> Iterator[Row]:
+def read_rows(path: Path, required: Required, skip: Sequence[str] = ()) -> Iterator[Row]:
     return DataFile(path).rows(required, skip)
 
 
@@ -178,7 +180,9 @@ def _parquet_rows(path: Path, skip: Sequence[str]) -> Iterator[Row]:
 
     try:
         file = parquet.ParquetFile(path)
-        columns = [name for name in file.schema_arrow.names if name not in skip]
+        names = file.schema_arrow.names
+        # Without an id, a row is known by its image.
+        columns = [n for n in names if n not in skip or ("id" not in names and "image" in n)]
         batches = file.iter_batches(batch_size=32, columns=columns)
         for index, fields in enumerate(row for batch in batches for row in batch.to_pylist()):
             yield Row(f"{path}, row index {index}", fields)
@@ -186,57 +190,17 @@ def _parquet_rows(path: Path, skip: Sequence[str]) -> Iterator[Row]:
         raise InputError(f"{path}: damaged Parquet file ({error}). Copy it again.") from None
 
 
-def _table_rows(text: str, path: Path, required: Sequence[str]) -> Iterator[Row]:
-    if not text.strip():
-        return
-    csv.field_size_limit(max(csv.field_size_limit(), 4 * limits.REPLY_CHARACTERS))
-    lines = text.split("\n")
-    delimiter, header_index = _find_header(lines, path, required)
-    body = _cells("\n".join(lines[header_index:]), delimiter, path, header_index)
-    header = [column_name(cell) for cell in body[0][1]]
+def _sheet_rows(sheet: Sheet, path: Path) -> Iterator[Row]:
+    header = sheet.header
     if repeated := list(duplicates_everseen(filter(None, header))):
         raise InputError(f"{path}: the column '{repeated[0]}' appears twice. Remove one.")
-    for line, cells in body[1:]:
-        if "".join(cells).strip() in ("", "```"):
+    for line, values in sheet.lines:
+        if "".join(values).strip() in ("", "```"):
             continue
-        if any(cell.strip() for cell in cells[len(header) :]):
+        if any(value.strip() for value in values[len(header) :]):
             raise InputError(
-                f"{path}, line {line}: {len(cells)} cells under {len(header)} columns. "
-                f"Put quotes around values that hold {delimiter!r}."
+                f"{path}, line {line}: {len(values)} cells under {len(header)} columns. "
+                f"Put quotes around values that hold {sheet.delimiter!r}."
             )
-        fields = {name: cell for name, cell in zip(header, cells, strict=False) if name}
-        yield Row(f"{path}, line {line}", fields)
-
-
-def _find_header(lines: list[str], path: Path, required: Sequence[str]) -> tuple[str, int]:
-    nearest: set[str] = set()
-    for index, line in enumerate(islice(lines, _ROWS_ABOVE_HEADER)):
-        for delimiter in sorted("\t,;|", key=line.count, reverse=True):
-            names = {column_name(cell.strip(' "')) for cell in line[:10_000].split(delimiter)}
-            if names.issuperset(required):
-                return delimiter, index
-            nearest = max(nearest, names.intersection(required), key=len)
-    if path.suffix in (".json", ".jsonl"):
-        raise InputError(f"{path}, line 1: not valid JSON. Remove what stands before the data.")
-    missing = [name for name in required if name not in nearest]
-    raise InputError(
-        f"{path}: no header with the column(s) {', '.join(missing)}. "
-        f"Start the table with a row that names {', '.join(required)}."
-    )
-
-
-def _cells(text: str, delimiter: str, path: Path, offset: int) -> list[tuple[int, list[str]]]:
-    header = text.partition("\n")[0]
-    spaced = header.count(delimiter) == header.count(f"{delimiter} ")  # typed as "a, b, c"
-    reader = csv.reader(
-        io.StringIO(text), delimiter=delimiter, strict=True, skipinitialspace=spaced
-    )
-    try:
-        return [(reader.line_num + offset, cells) for cells in reader]
-    except csv.Error as error:
-        if delimiter != "\t":
-            raise InputError(
-                f"{path}, line {reader.line_num + offset}: {error}. Close or double the quotes."
-            ) from None
-    # Tab-separated files are often written with no quoting, so a quote is just a character.
-    return [(number, line.split("\t")) for number, line in enumerate(text.split("\n"), offset + 1)]
+        fields = {name: value for name, value in zip(header, values, strict=False) if name}
+        yield Row(f"{path}, {'line' if sheet.delimiter else 'row'} {line}", fields, sheet)

@@ -1,56 +1,117 @@
-"""Keep keys out of everything that tellback writes or prints."""
+"""Keys are held apart from the moment that they are read, and come out only to be sent."""
 
+import base64
 import os
 import re
 from collections.abc import Mapping
 from typing import Any
-from urllib.parse import parse_qsl, urlsplit
+from urllib.parse import SplitResult, parse_qsl, quote, quote_plus, unquote, urlsplit
 
 HIDDEN = "<hidden>"
 _SECRET_NAME = re.compile(
-    r"(?:^|[_-])(?:api_?key|key|secret|password|authorization|headers?)$"
-    r"|^(?:(?:use_)?auth_|hf_|access_|api_|bearer_)?token$",
+    r"(?:^|[_-])(?:api_?key|key|secret|password|auth|authorization|headers?|cookies?|credentials?)$"
+    r"|^(?:(?:use_)?auth_|hf_|access_|api_|bearer_|aws_session_|azure_ad_)?token$|^extra_query$",
     re.IGNORECASE,
 )
 _SECRET_VARIABLE = re.compile(r"(?:API_?KEY|_TOKEN|_SECRET|PASSWORD)$")
+_ADDRESS = re.compile(r"\s*\w+://")
+_PUBLIC_PARAMETER = "api-version"
 _SHORTEST_SECRET = 6  # hiding a stand-in such as "EMPTY" would garble ordinary text
-_known: set[str] = set()
+_sent: set[str] = set()
+
+
+class Secret(str):
+    """As text, it is a spelling that is safe to show. So no file or log line can get the key."""
+
+    _value: Any
+
+    @classmethod
+    def holding(cls, value: Any, shown: str = HIDDEN) -> "Secret":
+        secret = cls(shown)
+        secret._value = value
+        return secret
 
 
 def is_secret(name: str) -> bool:
     return _SECRET_NAME.search(name) is not None
 
 
-def without_secrets(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """A copy that is safe to save. Its secrets are remembered, for `redact` to hide as well."""
-    safe: dict[str, Any] = {}
-    for name, value in arguments.items():
-        if is_secret(name):
-            for secret in value.values() if isinstance(value, Mapping) else [value]:
-                _known.update({str(secret), str(secret).removeprefix("Bearer ")})
-            safe[name] = HIDDEN
-        elif isinstance(value, Mapping):
-            safe[name] = without_secrets(value)
-        else:
-            safe[name] = _safe_url(value) if isinstance(value, str) and "://" in value else value
-    return safe
+def held(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments, with every key and every address that could carry one as a `Secret`."""
+    return {name: _held(str(name), value) for name, value in arguments.items()}
 
 
-def _safe_url(url: str) -> str:
+def _held(name: str, value: Any) -> Any:
+    if isinstance(value, Secret):
+        return value
+    if is_secret(name):
+        return Secret.holding(value)
+    if isinstance(value, Mapping):
+        return held(value)
+    return held_address(value) if isinstance(value, str) and _ADDRESS.match(value) else value
+
+
+def held_address(url: str) -> str:
+    """Any user name, password or query value may be a key, whatever it is called."""
     try:
         parts = urlsplit(url)
     except ValueError:
-        return HIDDEN
-    query = parse_qsl(parts.query)
-    _known.update(filter(None, [parts.password, *(v for k, v in query if is_secret(k))]))
+        return Secret.holding(url)
+    query = [(n, v if n == _PUBLIC_PARAMETER else HIDDEN) for n, v in parse_qsl(parts.query)]
+    shown = _without_user(parts, query)
+    return url if shown == url else Secret.holding(url, shown)
+
+
+def _without_user(parts: SplitResult, query: list[tuple[str, str]]) -> str:
     kept = "&".join(f"{name}={value}" for name, value in query if not is_secret(name))
     return parts._replace(netloc=parts.netloc.rpartition("@")[2], query=kept).geturl()
 
 
+def identifying(value: Any) -> Any:
+    """For a digest only. A query may choose the model, so it counts unless it is named as a key."""
+    if isinstance(value, Mapping):
+        return {name: identifying(own) for name, own in value.items()}
+    if isinstance(value, Secret) and value != HIDDEN:
+        return _without_user(parts := urlsplit(value._value), parse_qsl(parts.query))
+    return value
+
+
+def revealed(value: Any) -> Any:
+    """For the one call that sends it. What is sent can come back in an error, so it is noted."""
+    if isinstance(value, Mapping):
+        return {name: revealed(own) for name, own in value.items()}
+    if not isinstance(value, Secret):
+        return value
+    if value != HIDDEN:
+        _note_address(urlsplit(value._value))
+    else:
+        for own in value._value.values() if isinstance(value._value, Mapping) else [value._value]:
+            note_sent(str(own))
+    return value._value
+
+
+def _note_address(parts: SplitResult) -> None:
+    user, password = unquote(parts.username or ""), unquote(parts.password or "")
+    pairs = [pair.partition("=") for pair in parts.query.split("&")]
+    typed = [value or name for name, _, value in pairs if name != _PUBLIC_PARAMETER]
+    for own in [*typed, parts.username or "", parts.password or "", f"{user}:{password}"]:
+        note_sent(own)
+        note_sent(unquote(own))
+
+
+def note_sent(credential: str) -> None:
+    """In each encoding that HTTP gives it on the way."""
+    for own in {credential, credential.partition(" ")[2]}:  # also without "Bearer"
+        if len(own) >= _SHORTEST_SECRET:
+            as_basic = (base64.b64encode(f"{own}{end}".encode()).decode() for end in ("", ":"))
+            _sent.update([own, quote(own), quote(own, safe=""), quote_plus(own), *as_basic])
+
+
 def redact(text: str, shortest: int = _SHORTEST_SECRET) -> str:
-    """Hide every key given in model arguments or the environment."""
+    """For text from outside, such as a server's error: hide what was sent, and keys that other
+    libraries take from the environment."""
     from_environment = {v for name, v in os.environ.items() if _SECRET_VARIABLE.search(name)}
-    for secret in sorted(_known | from_environment, key=len, reverse=True):
+    for secret in sorted(_sent | from_environment, key=len, reverse=True):
         if len(secret) >= shortest:
             text = text.replace(secret, HIDDEN)
     return text

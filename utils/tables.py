@@ -78,14 +78,22 @@ def to_latex(tables: Sequence[Table], notes: Sequence[str] = ()) -> str:
     return "\n".join(lines)
 
 
+def _is_formula(text: str) -> bool:
+    return text.lstrip().startswith(("=", "+", "-", "@")) and not _PLAIN_NUMBER.fullmatch(
+        text.strip()
+    )
+
+
+def from_csv_cell(text: str) -> str:
+    """Without the apostrophe that `to_csv` may have added."""
+    return text[1:] if text.startswith("'") and _is_formula(text[1:]) else text
+
+
 def to_csv(rows: Iterable[Sequence[object]]) -> str:
     """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
 
     def inert(value: object) -> object:
-        is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
-        return (
-            f"'{value}" if is_formula and not _PLAIN_NUMBER.fullmatch(str(value).strip()) else value
-        )
+        return f"'{value}" if isinstance(value, str) and _is_formula(value) else value
 
     text = io.StringIO()
     csv.writer(text).writerows([inert(value) for value in row] for row in rows)

@@ -30,6 +30,8 @@ def read_text(path: Path) -> str:
         found = from_path(path, cp_isolation=_ENCODINGS, threshold=inf, preemptive_behaviour=False)
     except OSError as error:
         raise InputError(f"{path}: {str(error.strerror).lower()}. Check the path.") from None
+    if not found:
+        raise InputError(f"{path}: is not a text file. Save it as UTF-8 text.")
     # Its own first choice garbles many short UTF-8 files. A zero byte is UTF-16's.
     match = min(found, key=lambda m: "utf_8" not in m.could_be_from_charset or "\0" in str(m))
     if not match.encoding.startswith(("utf", "ascii")):
@@ -44,18 +46,39 @@ def well_formed(text: str) -> str:
 
 def read_json(path: Path) -> Any:
     """The one JSON value in a file."""
-    values = list(json_values(read_text(path), path))
+    return one_json_value(read_text(path), path)
+
+
+def one_json_value(text: str, path: Path) -> Any:
+    values = list(json_values(text, path))
     if len(values) != 1:
         raise InputError(f"{path}: holds {len(values)} JSON values. Give a file with exactly one.")
     return values[0][1]
 
 
 def read_yaml(path: Path, loader: type[yaml.SafeLoader] = yaml.SafeLoader) -> Any:
+    text = read_text(path)
     try:
-        return yaml.load(read_text(path), loader)
+        _refuse_repeated_keys(yaml.compose(text, loader), path, set())
+        return yaml.load(text, loader)
     except (yaml.YAMLError, RecursionError) as error:
         line = getattr(getattr(error, "problem_mark", None), "line", 0) + 1
         raise InputError(f"{path}, line {line}: not valid YAML. Correct that line.") from None
+
+
+def _refuse_repeated_keys(node: yaml.Node | None, path: Path, seen: set[int]) -> None:
+    """YAML keeps the last of two equal keys, so a forgotten dash would drop an entry unseen."""
+    if not isinstance(node, yaml.CollectionNode) or id(node) in seen:
+        return
+    seen.add(id(node))
+    pairs = node.value if isinstance(node, yaml.MappingNode) else []
+    for key in duplicates_everseen((key for key, _ in pairs), lambda key: str(key.value)):
+        raise InputError(
+            f"{path}, line {key.start_mark.line + 1}: the key '{key.value}' appears twice. Remove "
+            "one, or begin a new entry of the list with a dash."
+        )
+    for child in [value for _, value in pairs] or node.value:
+        _refuse_repeated_keys(child, path, seen)
 
 
 def json_lines(path: Path) -> Iterator[tuple[int, Any]]:

@@ -4,19 +4,18 @@ import math
 import threading
 from array import array
 from bisect import bisect_right
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
+from itertools import dropwhile
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
-from tellback.utils import limits
 from tellback.utils.errors import InputError
-from tellback.utils.files import digest, file_digest
-from tellback.utils.media import LazyImage, Stamp, file_stamp
+from tellback.utils.files import digest
+from tellback.utils.media import CORRECTED, LazyImage, Stamp, content_digest, file_stamp
+from tellback.utils.timeline import opened, read_timeline
 
 VIDEO_SUFFIXES = (
     ".mp4",
@@ -32,8 +31,6 @@ VIDEO_SUFFIXES = (
     ".flv",
     ".wmv",
 )
-# FFmpeg would also follow a playlist to other files, or render a text file as a video.
-_CONTAINERS = "mov,mp4,matroska,webm,avi,mpeg,mpegts,ogg,flv,asf,gif"
 _last_clip = threading.local()
 
 
@@ -55,6 +52,7 @@ class Clip:
     positions: tuple[int, ...]  # of the chosen frames, in the order shown
     # Their timestamps, each with that of the keyframe before it; None where the file has none.
     timestamps: tuple[tuple[int, int], ...] | None
+    is_irregular: bool  # it starts between keyframes, or its timestamps restart
 
 
 @dataclass(frozen=True)
@@ -86,63 +84,24 @@ def sample_frames(path: str | Path, sampling: Sampling) -> list[LazyImage]:
 
 @cache
 def _checked_digest(clip: Clip) -> str:
-    _decode(clip)
-    return file_digest(clip.path)
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[tuple[Any, Any]]:
-    import av
-
-    options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "file"}
-    try:
-        with av.open(f"file:{path}", container_options=options) as container:
-            stream: Any = container.streams.best("video")
-            if stream is None or stream.codec_context is None:
-                raise InputError(f"{path}: holds no video frames. Replace the file.")
-            if stream.width * stream.height > limits.IMAGE_PIXELS:
-                raise InputError(
-                    f"{path}: more than {limits.IMAGE_PIXELS:,} pixels. Scale it down."
-                )
-            stream.thread_type = "AUTO"
-            yield container, stream
-    except av.FFmpegError as error:
-        raise InputError(f"{path}: not a readable video ({error.strerror}). Replace it.") from None
+    whole = content_digest(clip.path, _decode(clip))
+    return digest([whole, CORRECTED]) if clip.is_irregular else whole
 
 
 @cache
 def _choose(path: Path, stamp: Stamp, sampling: Sampling) -> Clip:
-    """Read the packets' times without decoding, since many files misreport their frame count."""
-    stamps, keyframes, timed, end, last_second = array("q"), [], True, 0, 0.0
-    with _opened(path) as (container, stream):
-        for packet in container.demux():
-            time = packet.dts if packet.pts is None else packet.pts
-            if not packet.size or packet.is_discard:
-                continue
-            if time is not None:
-                last_second = max(
-                    last_second, float((time + (packet.duration or 0)) * packet.time_base)
-                )
-            if packet.stream.index == stream.index:
-                timed &= packet.pts is not None and container.format.name != "avi"
-                stamps.append(time if time is not None else end)
-                end = max(end, stamps[-1] + (packet.duration or 1))
-                keyframes += [stamps[-1]] if packet.is_keyframe else []
-        tick, promised = float(stream.time_base), (container.duration or 0) / 1e6
-    if not stamps:
-        raise InputError(f"{path}: holds no video frames. Replace the file.")
-    if last_second < 0.9 * promised - 0.5:
-        raise InputError(f"{path}: ends at {last_second:.1f} s of {promised:.1f} s. Copy it again.")
-    shown = sorted(stamps)
-    span = end - shown[0]
+    timeline, tick = read_timeline(path)
+    shown = sorted(timeline.stamps)
+    span = timeline.end - shown[0]
     count = sampling.count(span * tick)
     middles = (math.floor(shown[0] + (part + 0.5) * span / count) for part in range(count))
     chosen = (
         range(len(shown)) if len(shown) <= count else {bisect_right(shown, t) - 1 for t in middles}
     )
-    positions, starts = tuple(sorted(chosen)), [shown[0], *sorted(keyframes)]
+    positions, starts = tuple(sorted(chosen)), [shown[0], *sorted(timeline.keyframes)]
     pairs = tuple((shown[p], starts[bisect_right(starts, shown[p]) - 1]) for p in positions)
-    return Clip(path, stamp, positions, pairs if timed else None)
+    is_irregular = timeline.starts_late or bool(timeline.shift)
+    return Clip(path, stamp, positions, pairs if timeline.can_seek else None, is_irregular)
 
 
 def _decode(clip: Clip) -> list[Image.Image]:
@@ -157,7 +116,7 @@ def _by_seeking(clip: Clip) -> list[Image.Image] | None:
     if clip.timestamps is None:
         return None
     images: list[Image.Image] = []
-    with _opened(clip.path) as (container, stream):
+    with opened(clip.path) as (container, stream):
         decoded, reached = container.decode(stream), clip.timestamps[0][1] - 1
         for wanted, keyframe in clip.timestamps:
             if keyframe > reached:
@@ -173,12 +132,22 @@ def _by_seeking(clip: Clip) -> list[Image.Image] | None:
 
 def _in_one_pass(clip: Clip) -> list[Image.Image]:
     wanted = set(clip.positions)
-    with _opened(clip.path) as (container, stream):
-        numbered = zip(range(max(wanted) + 1), container.decode(stream), strict=False)
+    with opened(clip.path) as (container, stream):
+        packets = dropwhile(lambda packet: not packet.is_keyframe, container.demux(stream))
+        frames = (frame for packet in packets for frame in packet.decode())
+        numbered = zip(range(max(wanted) + 1), frames, strict=False)
         return [_upright(frame, stream) for position, frame in numbered if position in wanted]
 
 
 def _upright(frame: Any, stream: Any) -> Image.Image:
     width = round(frame.width * min(4, stream.sample_aspect_ratio or 1))
     image: Image.Image = frame.to_image(width=max(1, width), height=frame.height)
-    return image.rotate(frame.rotation, expand=True) if frame.rotation else image
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    a, b, _, c, d, *_ = array("i", bytes(matrix)) if matrix is not None else (1, 0, 0, 0, 1)
+    if a * d >= b * c:
+        return image.rotate(frame.rotation, expand=True) if frame.rotation else image
+    # A mirror image. Without the mirror, what is left is a rotation.
+    image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+    image = image.rotate(round(math.degrees(math.atan2(b, -a))), expand=True)
+    image.info[CORRECTED] = True
+    return image

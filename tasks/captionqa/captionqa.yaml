@@ -35,6 +35,7 @@ filter_list:
         filter_fn: !function tellback.tasks.mcqa.flexible
 process_results: !function tellback.tasks.captionqa.hooks.outcome
 metrics: !function tellback.tasks.captionqa.hooks.metrics
+title: !function tellback.tasks.captionqa.hooks.title
 headline: score,official
 metadata:
   version: 3

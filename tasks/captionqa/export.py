@@ -8,34 +8,55 @@ from more_itertools import map_reduce
 from tellback.tasks.benchmark import ExportFlags, Submission
 from tellback.tasks.captionqa import data
 from tellback.tasks.captions import load_captions
+from tellback.tasks.provenance import captions_of
 from tellback.tasks.scored import Scored, Table, estimate
 from tellback.tasks.task_run import TaskRun
 from tellback.utils.errors import InputError, first_few
 from tellback.utils.files import to_json
 from tellback.utils.tables import to_markdown
 
-LEADERBOARD_IMAGES = 657
+_OF_A_SCORE = ("leaderboard.md", "captionqa_results.json")
 
 
 def submission(run: TaskRun, flags: ExportFlags) -> Submission:
     options = data.CaptionQAOptions.parse(
         run.entry.options | ({"data": flags.data} if flags.data else {})
     )
-    ids = [item.id for item in data.load(options, images=False).in_split(options.split)]
-    source = (run.captioning or run).output.file("captions") or options.captions
-    captions, tables, files = {}, [], {}
-    if source and Path(source).exists():
-        captions = load_captions(Path(source), run.benchmark.caption_task).texts
+    ids = [item.id for item in data.in_split(data.load(options, images=False), options.split)]
+    captions = _checked_captions(_captions(run, options), ids, run.output.samples.parent)
+    tables, files = [], {}
     if run.task != run.benchmark.caption_task:
-        captions |= {d["cluster"]: d["inputs"]["caption"] for d in run.scored.docs}  # as scored
         tables = [_leaderboard(run)]
-        files["leaderboard.md"] = to_markdown(tables)
-        files["captionqa_results.json"] = to_json(_authors_results(run.scored), indent=2)
-    files["captions.json"] = to_json(_checked_captions(captions, ids, run.output.samples.parent), 2)
-    notes = [f"All {len(ids)} images have a caption."]
-    if len(ids) != LEADERBOARD_IMAGES:
-        notes.append(f"The leaderboard takes captions of all {LEADERBOARD_IMAGES} images.")
-    return Submission(len(ids), files, notes, tables)
+        texts = to_markdown(tables, run.warnings), to_json(_authors_results(run.scored), indent=2)
+        files = dict(zip(_OF_A_SCORE, texts, strict=True))
+    files["captions.json"] = to_json(captions, 2)
+    writer = run.captioning or run
+    notes = [f"All {len(ids)} images have a caption by {run.name}."]
+    if len(ids) != data.PUBLIC_IMAGES:
+        notes.append(f"The leaderboard takes captions of all {data.PUBLIC_IMAGES} of its images.")
+    if writer.output.is_edited("captions"):
+        notes.append(
+            f"WARNING: {writer.output.file('captions')} was edited after the run. These are the "
+            "model's own captions, without those edits."
+        )
+    return Submission(len(ids), files, notes, tables, [n for n in _OF_A_SCORE if n not in files])
+
+
+def _captions(run: TaskRun, options: data.CaptionQAOptions) -> dict[str, str]:
+    """Those that were scored, with the others of the same source if that has not changed."""
+    scored = captions_of(run.scored)
+    if run.captioning:
+        return captions_of(run.captioning.scored)
+    if later := run.captioning_beside:
+        raise InputError(
+            f"{run.output.samples.parent}: its score is for captions by {run.name}, and "
+            f"{later.name} has captioned there since. Run the reader again, or export only the "
+            f"later captions with --task {later.output.label}."
+        )
+    if options.captions and Path(options.captions).exists():
+        given = load_captions(Path(options.captions), run.benchmark.caption_task).texts
+        return given if scored.items() <= given.items() else scored
+    return scored
 
 
 def _checked_captions(
@@ -54,7 +75,8 @@ def _checked_captions(
 
 def _leaderboard(run: TaskRun) -> Table:
     scored, entry = run.scored, run.entry
-    own_data = entry.options.get("data") not in (None, data.HUB_NAME)
+    is_named = entry.options.get("data") not in (None, data.HUB_NAME)
+    own_data = scored.docs[0]["tellback"].get("own_set", is_named)
     marks = ["own questions, not the benchmark's" if own_data else "public split, not the full set"]
     if entry.model and entry.model.name != run.benchmark.official_reader:
         marks.append(f"unofficial: read by {entry.model.name}")
@@ -72,8 +94,9 @@ def _leaderboard(run: TaskRun) -> Table:
         for label, part in scored.by_group(group).items()
     ]
     scores = [estimate(scored.metrics["score"], part)[0] or 0.0 for *_, part in parts]
+    kind = "Score through captions" if own_data else "CaptionQA score"
     return Table(
-        title=f"CaptionQA score in percent ({'; '.join(marks)})",
+        title=f"{kind} in percent ({'; '.join(marks)})",
         columns=["part", "name", "n", "score"],
         rows=[
             [g, name, len(p), f"{100 * s:.2f}"]

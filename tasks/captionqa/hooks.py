@@ -18,9 +18,14 @@ from tellback.tasks.scored import Scored, Table
 def image_documents(options: data.CaptionQAOptions, inputs: bool) -> Documents:
     prompt = prompts.prompt_inputs(options)
     return Documents(
-        {"id": item.id, "cluster": item.id, "groups": {"domain": item.domain}, "target": ""}
-        | ({"inputs": {"images": list(item.images), **prompt}} if inputs else {})
-        for item in data.load(options, images=inputs).in_split(options.split)
+        {
+            "id": item.id,
+            "cluster": item.id,
+            "groups": {"domain": data.domain_of(item)},
+            "target": "",
+        }
+        | ({"inputs": {"images": list(item.media), **prompt}} if inputs else {})
+        for item in data.in_split(data.load(options, images=inputs), options.split)
     )
 
 
@@ -29,21 +34,27 @@ def question_documents(options: data.CaptionQAOptions, inputs: bool) -> Document
     asked = map_reduce(
         prompts.shuffled(loaded.questions, options.yes_no), lambda doc: doc["cluster"]
     )
-    items = [item for item in loaded.in_split(options.split) if item.id in asked]
+    items = [item for item in data.in_split(loaded, options.split) if item.id in asked]
+    is_public = data.is_the_public_set(options, loaded)
     docs = [
-        doc | {"groups": {"domain": item.domain} | doc["groups"]}
+        doc | {"groups": {"domain": data.domain_of(item)} | doc["groups"]}
         for item in items
         for doc in asked[item.id]
     ]
-    chosen = {item.id for item in loaded.in_split(options.split)}
+    chosen = {item.id for item in data.in_split(loaded, options.split)}
     questions = [question for question in loaded.questions if question.item in chosen]
     notes = mcqa.question_notes(questions, (item.labels for item in items), options.data)
-    if options.data in (None, data.HUB_NAME):
+    if is_public:
         notes.append("These are the public questions only, so this is not a leaderboard score.")
     if options.yes_no == "paper":
         notes.append("With yes_no=paper, scores are not comparable with the authors' script.")
     bare = Documents(docs, notes)
+    bare.stamp = {"own_set": not is_public}
     return with_given_captions(bare, options, "captionqa_caption") if inputs else bare
+
+
+def title(docs: Sequence[Doc]) -> str | None:
+    return "own questions read through captions" if data.is_own_set(docs) else None
 
 
 @reading

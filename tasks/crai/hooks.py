@@ -9,7 +9,7 @@ from tellback.tasks.crai import data, prompts, report, scoring, submission
 from tellback.tasks.crai.calibration import command, fit
 from tellback.tasks.crai.reading import read_rating, read_scores
 from tellback.tasks.crai.scoring import DIMENSIONS, Scores
-from tellback.tasks.crai.tables import is_score_table, read_judgements, to_tsv
+from tellback.tasks.crai.tables import is_score_table, judgements_of, read_judgements, to_tsv
 from tellback.tasks.definition import reading
 from tellback.tasks.documents import Doc, Documents
 from tellback.tasks.metrics import Metric, Outcome, share
@@ -134,7 +134,7 @@ def read_table(path: Path, _: Documents) -> Replies | None:
 
 
 def outputs(scored: Scored) -> dict[str, str]:
-    return {"predictions.tsv": to_tsv({d["id"]: o["picked"] for d, o in scored.marked()})}
+    return {"predictions.tsv": to_tsv(judgements_of(scored))}
 
 
 BENCHMARK = Benchmark(

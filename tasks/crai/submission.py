@@ -12,9 +12,16 @@ from tempfile import TemporaryDirectory
 from tellback.tasks.benchmark import ExportFlags, Submission
 from tellback.tasks.crai import data
 from tellback.tasks.crai.scoring import Scores, composite
-from tellback.tasks.crai.tables import COLUMNS, SCORE_COLUMNS, read_dimensions, to_tsv
+from tellback.tasks.crai.tables import (
+    COLUMNS,
+    SCORE_COLUMNS,
+    judgements_of,
+    read_dimensions,
+    to_tsv,
+)
 from tellback.tasks.task_run import TaskRun
 from tellback.utils.errors import InputError, first_few
+from tellback.utils.files import write_text
 from tellback.utils.records import Row, by_id, read_rows
 
 TABLE_NAME, ARCHIVE_NAME = "predictions.tsv", "predictions.zip"
@@ -110,13 +117,20 @@ def tier_warnings(scores: Mapping[str, Scores]) -> list[str]:
 
 def of_run(run: TaskRun, flags: ExportFlags) -> Submission:
     calibrated = None if flags.raw else run.output.file("calibrated")
-    table, options = calibrated or run.output.file("predictions"), run.entry.options
-    assert table is not None
-    made = of_file(
-        table, replace(flags, data=flags.data or options["data"], split=options["split"])
-    )
-    kind = f"These are the {'calibrated' if calibrated else 'raw'} scores."
-    return replace(made, notes=[made.notes[0], kind, *made.notes[1:]])
+    kind, options = "calibrated" if calibrated else "predictions", run.entry.options
+    own = replace(flags, data=flags.data or options["data"], split=options["split"])
+    notes = [f"These are the {'calibrated' if calibrated else 'raw'} scores."]
+    if is_edited := run.output.is_edited(kind):
+        notes.append(f"WARNING: {run.output.file(kind)} was edited after the run. The edits count.")
+    with TemporaryDirectory() as scratch:
+        table = run.output.file(kind)
+        if table is None or not (calibrated or is_edited):  # as today's parser reads the replies
+            write_text(table := Path(scratch) / TABLE_NAME, to_tsv(judgements_of(run.scored)))
+        try:
+            made = of_file(table, own)
+        except InputError as error:
+            raise InputError(str(error).replace(scratch, str(run.output.samples.parent))) from None
+    return replace(made, notes=[made.notes[0], *notes, *made.notes[1:]])
 
 
 def of_file(path: Path, flags: ExportFlags) -> Submission:
@@ -132,7 +146,14 @@ def of_file(path: Path, flags: ExportFlags) -> Submission:
         scores = snapped(scores)
     text, zipped = to_tsv(scores), io.BytesIO()
     with zipfile.ZipFile(zipped, "w") as archive:
-        archive.writestr(TABLE_NAME, text, zipfile.ZIP_DEFLATED)
+        archive.writestr(_undated(TABLE_NAME), text, zipfile.ZIP_DEFLATED)
     passed = f"All {len(ids)} items of {flags.split} keep the submission's rules."
     files: dict[str, str | bytes] = {TABLE_NAME: text, ARCHIVE_NAME: zipped.getvalue()}
     return Submission(len(ids), files, [passed, *tier_warnings(scores)])
+
+
+def _undated(name: str) -> zipfile.ZipInfo:
+    """So that the same scores give the same archive."""
+    member = zipfile.ZipInfo(name)
+    member.external_attr = 0o644 << 16
+    return member

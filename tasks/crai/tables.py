@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from tellback.tasks.crai.scoring import DIMENSIONS, Scores, composite
+from tellback.tasks.scored import Scored
 from tellback.utils.records import Row, by_id, read_rows
 
 SCORE_COLUMNS = [f"CRAI_{name.upper()}" for name in DIMENSIONS]
@@ -35,6 +36,10 @@ def read_judgements(path: Path) -> dict[str, Scores | None]:
         name: read_dimensions(row) if any(map(row.has, required[1:])) else None
         for name, row in rows.items()
     }
+
+
+def judgements_of(scored: Scored) -> dict[str, Scores | None]:
+    return {doc["id"]: outcome["picked"] for doc, outcome in scored.marked()}
 
 
 def to_tsv(judgements: Judgements) -> str:

@@ -23,7 +23,7 @@ _DISAGREEMENTS_SHOWN = 5
 def clip_documents(options: data.VideoOptions, inputs: bool) -> Documents:
     items = data.load(options)
     docs = Documents(
-        {"id": i.id, "cluster": i.id, "groups": {}, "target": i.reference} for i in items
+        {"id": i.id, "cluster": i.id, "groups": {}, "target": data.reference(i)} for i in items
     )
     if inputs:
         paths = data.clip_paths(options, items)
@@ -49,7 +49,7 @@ def question_documents(options: data.VideoOptions, inputs: bool) -> Documents:
             # Seeded by its own id, a question keeps its order in any subset.
             rng = random.Random(question.id)
             doc = mcqa.question_document(question, rng, abstention=options.abstention)
-            reference = item.reference if question is usable[0] else ""  # once for each clip
+            reference = data.reference(item) if question is usable[0] else ""  # once for each clip
             docs.append(doc | {"abstention": options.abstention, "reference": reference})
     questions = [question for item in items for question in item.questions]
     notes = mcqa.question_notes(questions, (item.labels for item in items), options.data)

@@ -121,7 +121,7 @@ def test_other_data_prompts_or_versions_are_refused_by_name(charts):
     for other, named in [
         (charts("part", limit=4), r"data \(2 item\(s\) are in only one"),
         (charts("reasoning", task="encqa_cot"), r"task \(encqa against encqa_cot\)"),
-        (later, r"version \(2 against 99\)"),
+        (later, r"version \(3 against 99\)"),
     ]:
         with pytest.raises(InputError, match=named):
             tellback.compare(first, other)
@@ -146,7 +146,7 @@ def test_other_images_or_rubrics_are_refused(crai, tmp_path):
     (crai / "dev/imgs/ref/img_001.png").write_bytes(png(GREEN))
     with pytest.raises(InputError, match="differ in prompts"):
         tellback.compare(first, omani)
-    with pytest.raises(InputError, match=r"2 item\(s\) differ: img_001_v1"):
+    with pytest.raises(InputError, match=r"images or frames of 2 item\(s\): img_001_v1"):
         tellback.compare(first, run("retouched"))
 
 

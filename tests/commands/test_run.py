@@ -116,7 +116,7 @@ def test_captioning_alone_keeps_a_users_own_captions_file(captionqa):
         ({"reader": None, "reader_args": None}, "needs a text-only reader"),
         ({"reader": "hff"}, "Did you mean 'hf'"),
         ({"reader": "hf", "reader_args": "pretraind=x"}, "Use 'pretrained'"),
-        ({"reader": "hf", "reader_args": "pretrained=/no/such/folder"}, "is no folder here"),
+        ({"reader": "hf", "reader_args": "pretrained=/no/such/folder"}, "is not a folder here"),
         ({"reader": "hf", "reader_args": "pretrained=x,dtype=float33"}, "Unknown dtype"),
         ({"reader": "hf", "reader_args": "pretrained=x,device=cuda:99"}, "no device cuda:99"),
         (

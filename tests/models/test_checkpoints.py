@@ -130,6 +130,19 @@ def test_a_lora_folder_finds_its_base(base, lora, caption, captionqa, is_stock):
     assert expected != plain.captions(plain.load(base), captionqa, 6)
 
 
+def test_a_lora_run_records_the_size_of_its_base(base, lora, caption, tmp_path):
+    caption(lora / "checkpoint-5")
+    size = entry_of(tmp_path / "run", "captionqa_caption")["model"]["parameters"]
+    assert size == plain.load(base)[0].num_parameters()
+
+
+def test_a_near_miss_for_a_checkpoint_names_those_that_exist(lora, caption):
+    with pytest.raises(InputError, match=r"These folders exist: .*checkpoint-5"):
+        caption(lora / "checkpoint-50")
+    with pytest.raises(InputError, match=r"all with pretrained=.*/checkpoint-\*"):
+        caption(lora)
+
+
 def test_an_adapter_for_another_model_is_refused(lora, caption, tmp_path):
     other = tiny.vision_model(tmp_path / "other", "qwen2_vl")
     with pytest.raises(InputError, match=r"does not fit|Could not load"):

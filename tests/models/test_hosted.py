@@ -214,3 +214,18 @@ def test_a_photograph_stays_within_providers_limits(serve, captionqa):
 def test_a_back_end_without_images_is_refused_for_an_image_task(serve, run):
     with pytest.raises(InputError, match="local-completions takes no images"):
         run(serve(answer_charts), model="local-completions")
+
+
+def test_an_advised_flag_adds_to_the_same_flag(serve, cli, encqa, tmp_path):
+    server = serve(answer_charts)
+    line = ["run", "encqa", "--data", encqa, "--output_path", tmp_path / "run", "--model", SERVED]
+    settings = ["--gen_kwargs", "max_gen_toks=8,top_p=1", "--gen_kwargs", "top_p=0.5"]
+    assert cli(*line, "--model_args", server.args, *settings).returncode == 0
+    assert {(s.settings["max_tokens"], s.settings["top_p"]) for s in server.seen} == {(8, 0.5)}
+    done = cli(*line, "--model_args", server.args + ",max_think_toks=9")
+    assert (done.returncode, "Move it to --gen_kwargs" in done.stderr) == (2, True)
+
+
+def test_a_wrong_address_gets_advice(serve, run):
+    with pytest.raises(RunError, match="usually ends in /chat/completions"):
+        run(serve(lambda _: Raw(404)), limit=1)

@@ -63,9 +63,15 @@ def test_a_reader_that_is_cut_off_after_its_letter_has_finished(read):
     assert (result["unfinished"], result["metrics"]["acc,official"]) == ({}, 1)
 
 
-def test_the_count_reaches_every_output(read, cli, many, tmp_path):
-    read(failing_on([3], THINKING), limit=20)
-    read(read_colors, "other", limit=20)
+def test_a_reader_that_is_cut_off_in_a_sentence_draws_a_warning(read):
+    result = read(lambda _: Raw(body=completion("Hmm, option B seems", "length")), limit=4)
+    assert any("4 of 4 replies of the reader were cut off" in note for note in result["notes"])
+
+
+def test_the_count_reaches_every_output(serve, read, cli, many, tmp_path):
+    read(server := serve(failing_on([3], THINKING)), limit=20)
+    server.script = read_colors
+    read(server, "other", limit=20)
     run, warning = tmp_path / "run", "1 of 20 replies are unfinished"
     assert entry_of(run, "captionqa")["unfinished"] == {"i3/0": "in_reasoning"}
     assert warning in (run / "report.html").read_text()
@@ -94,6 +100,7 @@ def test_too_many_stop_the_run_early_and_name_the_flags(serve, cli, many, tmp_pa
     assert (done.returncode, done.stdout) == (1, "")
     assert "--reader_gen_kwargs max_think_toks=16384" in done.stderr
     assert "--option allow_unfinished=true" in done.stderr
+    assert "enable_thinking" not in done.stderr  # which was sent already
     assert len(server.seen) < 72
     assert not list((tmp_path / "run").glob("results*"))
 

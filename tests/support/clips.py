@@ -4,12 +4,12 @@ import av
 from PIL import Image
 
 
-def write_clip(path, frames, codec="mpeg4", rotation=None, **options):
+def write_clip(path, frames, codec="mpeg4", rotation=0, flips=(False, False), **options):
     """`frames` are (colour or image, milliseconds on screen)."""
     with av.open(str(path), "w", options=options) as container:
         stream = container.add_stream(codec, rate=1000, width=64, height=32)
-        if rotation:
-            stream.set_display_rotation(rotation)
+        if rotation or any(flips):
+            stream.set_display_rotation(rotation, hflip=flips[0], vflip=flips[1])
         container.start_encoding()
         now, durations, packets = 0, {}, []
         for picture, milliseconds in frames:

@@ -1,4 +1,5 @@
 import random
+import re
 import shutil
 
 import datasets
@@ -67,7 +68,7 @@ def test_unusable_questions_draw_nothing_and_keep_their_index(captionqa, caplog)
     write_lines(captionqa / "questions.jsonl", rows)
     after = orders(read(captionqa)[2])
     assert (after["nat_1/2"], after["emb_1/0"]) == (before["nat_1/0"], before["emb_1/0"])
-    assert "left out: nat_1/0, nat_1/1" in caplog.text
+    assert re.search(r"left out: nat_1/0 \(.*line 1, question 0\) has .*; nat_1/1 ", caplog.text)
 
 
 def test_scores_by_domain_and_category(captionqa):

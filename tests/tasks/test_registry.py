@@ -154,10 +154,11 @@ def test_variants_of_captionqa_run_beside_it(outside, captionqa, tmp_path):
         include_path=folder,
         output_path=tmp_path / "run",
     )
+    title = "own questions read through captions (by the method of {})".format
     assert [(r["title"], r["n"], r["metrics"]["acc,official"]) for r in results] == [
-        ("captionqa", 6, 1),
-        ("own_set", 2, 0),
-        ("captionqa (brief)", 6, pytest.approx(2 / 6)),
+        (title("captionqa"), 6, 1),
+        (title("own_set"), 2, 0),
+        (title("captionqa") + " (brief)", 6, pytest.approx(2 / 6)),
     ]
     assert (tmp_path / "run/report.html").read_text().count("<h2>") == 3
     tellback.export(

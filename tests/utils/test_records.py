@@ -49,7 +49,7 @@ def test_every_form_gives_the_clean_rows(tmp_path, content):
         (b"id,caption,score\n7,a,1\n7,b,1", "line 3: 1 duplicate id"),
         (b"id,text\n7,a", r"column\(s\) caption"),
         (b"id,caption,caption\n7,a,b", "appears twice"),
-        (b"PK\x03\x04sheet", "is a workbook"),
+        (b"PK\x03\x04sheet", "a workbook that cannot be read"),
         (b"\x89PNG" + bytes(range(32)) * 9 + b"\xff", "no header"),
         (b'{"id": 7, "caption": "a", "score": 1}\n{"id": 8,', "line 2: not valid JSON"),
         (b'{"id": 7, "score": 1}', "line 1: no value for 'caption'"),

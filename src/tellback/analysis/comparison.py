@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import combinations
+from operator import itemgetter
 from typing import Any, TypedDict
 
 from more_itertools import map_reduce
@@ -21,6 +22,7 @@ Paired = Sequence[tuple[Doc, tuple[Any, Any]]]  # a document, and what each run 
 class Heading(TypedDict):
     benchmark: str
     task: str
+    title: str
     metric: str
     higher_is_better: bool | None
 
@@ -88,8 +90,10 @@ def compare(runs: Sequence[Sequence[TaskRun]], *, allow_different: bool) -> Comp
         compared["pairs"] += records
         compared["groups"] += groups
         compared["tables"] += _tables(scores, records, groups)
-        compared["notes"] += [f"{note} ({run.name})" for run in own for note in run.warnings]
-        compared["notes"] += [note for run in own for note in run.rereading_notes]
+        whose = map_reduce(
+            ((n, run.name) for run in own for n in run.warnings), itemgetter(0), itemgetter(1)
+        )
+        compared["notes"] += [f"{note} ({', '.join(names)})" for note, names in whose.items()]
         if (fewest := min(record["clusters"] for record in records)) < TRUSTED_CLUSTERS:
             compared["notes"].append(
                 f"{own[0].task}: with {fewest} independent images or clips, intervals and "
@@ -129,7 +133,8 @@ def _common_filter(runs: Sequence[TaskRun]) -> str:
 def _heading(run: TaskRun, filter_name: str) -> Heading:
     return Heading(
         benchmark=run.benchmark.name,
-        task=run.benchmark.title(run.scored),
+        task=run.benchmark.qualified_name(run.scored),
+        title=run.benchmark.title(run.scored),
         metric=f"{run.scored.metric.name},{filter_name}",
         higher_is_better=run.scored.metric.higher_is_better,
     )
@@ -178,7 +183,7 @@ def _tables(scores: list[RunScore], pairs: list[Pair], groups: list[GroupPair]) 
     def figures(record: Pair) -> list[object]:
         return [record["n"], record["diff"], bracketed(record["ci95"]), record["p"]]
 
-    subject, columns = f"{scores[0]['task']} {scores[0]['metric']}", ["n", "b − a", "95%", "p"]
+    subject, columns = f"{scores[0]['title']} {scores[0]['metric']}", ["n", "b − a", "95%", "p"]
     return [
         Table(
             title=subject + direction(scores[0]["higher_is_better"]),
@@ -204,7 +209,7 @@ def _tables(scores: list[RunScore], pairs: list[Pair], groups: list[GroupPair]) 
 
 
 def _verdict(pair: Pair) -> str:
-    task, a, b = pair["task"], pair["a"], pair["b"]
+    task, a, b = pair["title"], pair["a"], pair["b"]
     if pair["p"] is None or pair["diff"] is None:
         return f"{task}: {a} and {b} cannot be tested on these items."
     if pair["p"] < 0.05:

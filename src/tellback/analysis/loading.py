@@ -31,7 +31,7 @@ def task_runs(outputs: Sequence[Output], registry: Registry) -> list[TaskRun]:
     captioning = {run.benchmark.name: run for run in runs if run.task == run.benchmark.caption_task}
     for run in runs:
         if run.entry.captioner and not run.entry.options.get("captions"):
-            run.captioning = captioning.get(run.benchmark.name)
+            run.captioning_beside = captioning.get(run.benchmark.name)
     return runs
 
 
@@ -41,7 +41,9 @@ def load_runs(
     """`fresh` runs are in memory already, and lend their scoring to their files."""
     runs = [run for path in paths for run in _scored_at(path, registry)]
     in_memory = {run.output.samples: run for run in fresh}
-    for own in (own for run in runs for task in run for own in (task, task.captioning) if own):
+    for own in (
+        own for run in runs for task in run for own in (task, task.captioning_beside) if own
+    ):
         if known := in_memory.get(own.output.samples):
             own.scored, own.options = known.scored, known.options
     for _, run in _namesakes(runs):

@@ -1,16 +1,19 @@
 """What, other than the model under test, differs between two results."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from tellback.models.conditions import effective
 from tellback.models.generation import Decoding
+from tellback.models.record import UNKNOWN
 from tellback.runs.entry import Entry
-from tellback.tasks.documents import Doc, question_fields
+from tellback.tasks.documents import question_fields
+from tellback.tasks.provenance import prompts_of
 from tellback.tasks.task_run import TaskRun
 from tellback.utils.errors import first_few
+from tellback.utils.files import digest
 
-_READER_ARGUMENTS = ("pretrained", "peft", "dtype", "quantization")
+_READER_ARGUMENTS = ("pretrained", "peft", "dtype", "quantization", "base_url")
 
 
 def mismatches(a: TaskRun, b: TaskRun) -> list[str]:
@@ -19,16 +22,18 @@ def mismatches(a: TaskRun, b: TaskRun) -> list[str]:
     shared = [name for name in first if name in second]
     if unshared := sorted(first.keys() ^ second.keys()):
         found.append(f"data ({len(unshared)} item(s) are in only one: {first_few(unshared, 3)})")
-    changed = [
-        name
-        for name in shared
-        if question_fields(first[name]) != question_fields(second[name])
-        or _both_differ(a.scored.media.get(name), b.scored.media.get(name))
-    ]
+    changed = [n for n in shared if question_fields(first[n]) != question_fields(second[n])]
+    seen_by_a, seen_by_b = _media(a), _media(b)
+    if other := [n for n in shared if _both_differ(seen_by_a.get(n), seen_by_b.get(n))]:
+        found.append(f"data (the images or frames of {len(other)} item(s): {first_few(other, 3)})")
     if changed:
         found.append(f"data ({len(changed)} item(s) differ: {first_few(changed, 3)})")
-    elif a.task == b.task and any(
-        _prompts(a, first[n]) != _prompts(b, second[n]) for n in shared[:50]
+    elif a.task == b.task and (
+        any(
+            prompts_of(a.scored.task, first[n]) != prompts_of(b.scored.task, second[n])
+            for n in shared[:50]
+        )
+        or (not unshared and _both_differ(a.entry.provenance.prompts, b.entry.provenance.prompts))
     ):
         found.append("prompts")
     found += _settings("prompts: ", vars(a.entry), vars(b.entry), keys=["system_instruction"])
@@ -60,9 +65,11 @@ def _both_differ(first: object, second: object) -> bool:
     return bool(first and second and first != second)
 
 
-def _prompts(run: TaskRun, doc: Doc) -> list[tuple[str, str]]:
-    blanked = {"inputs": doc["inputs"] | {"caption": ""}} if run.benchmark.caption_task else {}
-    return run.scored.task.prompts(doc | blanked)
+def _media(run: TaskRun) -> Mapping[str, Sequence[str]]:
+    """Release 0.1.0 recorded a caption's media only with the captioning."""
+    if any(run.scored.media.values()) or not (captioning := run.captioning):
+        return run.scored.media
+    return {doc["id"]: [digest(captioning.scored.media[doc["cluster"]])] for doc in run.scored.docs}
 
 
 def _settings(
@@ -81,9 +88,16 @@ def _reader_mismatches(a: Entry, b: Entry) -> Iterator[str]:
     if first.name != second.name:
         yield f"readers ({first.name} against {second.name})"
     else:
-        both_known = first.revisions.keys() & second.revisions.keys() - {"weights"}
+        both_known = [
+            name
+            for name in first.revisions.keys() & second.revisions.keys()
+            if not any(own.revisions[name].startswith(UNKNOWN) for own in (first, second))
+        ]
         yield from _settings("reader's revision: ", first.revisions, second.revisions, both_known)
         yield from _settings("reader's ", first.args, second.args, _READER_ARGUMENTS)
+        is_one_address = "?" in str(first.args.get("base_url")) and first.args == second.args
+        if is_one_address and _both_differ(first.identity, second.identity):
+            yield "the query of the reader's base_url"
     both_recorded = all(map(_records_settings, (a, b)))
     ours, theirs = (_decoding(entry, used=both_recorded) for entry in (a, b))
     # A budget is used only once a reply needs it, so what counts is the one that was on offer.

@@ -23,8 +23,12 @@ ReaderArgs = Annotated[str | None, _text("--reader_args", "The reader's model ar
 ProcessorArgs = Annotated[
     str | None, _text("--processor_args", "For the model's processor: do_image_splitting=False,…")
 ]
-GenKwargs = Annotated[str | None, _text("--gen_kwargs", "The model's decoding: max_gen_toks=256,…")]
-ReaderGenKwargs = Annotated[str | None, _text("--reader_gen_kwargs", "The reader's decoding.")]
+GenKwargs = Annotated[
+    list[str] | None, _text("--gen_kwargs", "The model's decoding: max_gen_toks=256,…")
+]
+ReaderGenKwargs = Annotated[
+    list[str] | None, _text("--reader_gen_kwargs", "The reader's decoding.")
+]
 BatchSize = Annotated[
     str | None, _text("--batch_size", "Requests in a batch. [default: auto]", "N")
 ]
@@ -89,6 +93,9 @@ def keywords(context: Context) -> dict[str, Any]:
         k: list(v) if isinstance(v, tuple) else v for k, v in context.params.items()
     }
     del given["as_json"]
+    for name in given.keys() & {"gen_kwargs", "reader_gen_kwargs"}:  # errors advise adding one
+        parts = (parse_arguments(own, f"--{name}") for own in given[name] or [])
+        given[name] = {key: value for part in parts for key, value in part.items()}
     if "option" in given:
         given["options"] = _task_options(given.pop("option"), given.pop("metadata", None))
     return given

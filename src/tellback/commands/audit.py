@@ -16,6 +16,7 @@ from tellback.tasks.benchmark import Benchmark
 from tellback.tasks.documents import Doc, items_digest
 from tellback.tasks.mcqa_report import AUDIT_FILE
 from tellback.tasks.options import Options, user_path
+from tellback.tasks.question_sets import HEADER, questions_file
 from tellback.tasks.registry import IncludePath, Registry
 from tellback.utils.arguments import Arguments, parse_arguments
 from tellback.utils.errors import InputError
@@ -75,10 +76,10 @@ def _load(
 
 def _media_of(data: str | Path | None) -> str:
     path = user_path(data or "")
-    file = path / "questions.jsonl" if path.is_dir() else path
-    if data is None or not file.is_file():
+    file = questions_file(path) if path.is_dir() else path
+    if data is None or file is None or not file.is_file():
         return "image"
-    return "video" if "video" in next(read_rows(file, ["question"])).fields else "image"
+    return "video" if "video" in next(read_rows(file, HEADER)).fields else "image"
 
 
 def _checked_reader(spec: ModelSpec | None) -> ModelSpec:

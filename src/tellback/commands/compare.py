@@ -1,5 +1,6 @@
 """`tellback compare`."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,8 @@ from tellback.tasks.registry import IncludePath, Registry
 from tellback.utils.errors import unknown
 from tellback.utils.files import to_json, write_text
 from tellback.utils.tables import TEXT_FORMATS, to_csv
+
+logger = logging.getLogger(__name__)
 
 _SUFFIXES = {".md": "markdown", ".tex": "latex", ".csv": "csv", ".json": "json"}
 _CSV_COLUMNS = (
@@ -34,6 +37,8 @@ def compare(
         raise unknown("--format", name, [*_SUFFIXES.values(), "table"])
     loaded = load_runs(run_paths(runs), Registry(include_path))
     compared = comparison.compare(loaded, allow_different=allow_different)
+    for note in compared["notes"] if name == "csv" else []:  # which has no room for them
+        logger.warning("%s", note)
     if output is not None:
         write_text(output, formatted(compared, "markdown" if name == "table" else name))
         compared["files"] = {"comparison": str(output)}

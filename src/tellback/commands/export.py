@@ -13,7 +13,7 @@ from tellback.tasks.options import user_path
 from tellback.tasks.registry import IncludePath, Registry
 from tellback.tasks.task_run import TaskRun
 from tellback.utils.errors import InputError, first_few
-from tellback.utils.files import replacing
+from tellback.utils.files import write_keeping_the_old
 from tellback.utils.tables import Printable
 
 
@@ -72,21 +72,22 @@ def _of_folder(
 
 
 def _with_warnings(submission: Submission, run: TaskRun) -> Submission:
-    return replace(submission, notes=[*submission.notes, *run.warnings])
+    return replace(submission, notes=list(dict.fromkeys([*submission.notes, *run.warnings])))
 
 
 def _written(benchmark: str, submission: Submission, folder: Path | None) -> Exported:
     files = {name: folder / name for name in submission.files} if folder else {}
+    contents: dict[Path, bytes | None] = (
+        dict.fromkeys(folder / n for n in submission.outdates) if folder else {}
+    )
     for name, path in files.items():
-        content = submission.files[name]
-        with replacing(path) as stream:
-            stream.write(
-                content.encode(errors="backslashreplace") if isinstance(content, str) else content
-            )
+        own = submission.files[name]
+        contents[path] = own.encode(errors="backslashreplace") if isinstance(own, str) else own
+    replaced = write_keeping_the_old(contents)
     return Exported(
         benchmark=benchmark,
         n=submission.n,
         tables=list(submission.tables),
-        notes=list(submission.notes),
+        notes=[*submission.notes, *replaced],
         files={name: str(path) for name, path in files.items()},
     )

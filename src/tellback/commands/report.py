@@ -4,7 +4,7 @@ from pathlib import Path
 
 from tellback.analysis.loading import Runs, load_runs, run_paths
 from tellback.analysis.report.page import render
-from tellback.runs.folder import REPORT
+from tellback.runs.folder import report_path
 from tellback.tasks.options import user_path
 from tellback.tasks.registry import IncludePath, Registry
 from tellback.utils.errors import InputError
@@ -23,7 +23,7 @@ def report(
     `include_crai_data` is another name for `include_private_data`.
     """
     path = user_path(output_path)
-    path = path / REPORT if path.is_dir() else path
+    path = report_path(path) if path.is_dir() else path
     if path.suffix not in (".html", ".htm"):
         raise InputError(f"{path}: a report is an HTML file. End --output_path in .html.")
     loaded = load_runs(run_paths(runs), Registry(include_path))

@@ -11,7 +11,7 @@ from tellback.models.arguments import ModelArguments
 from tellback.runner.checkpoints import read_checkpoints
 from tellback.runner.dispatch import dispatching
 from tellback.runner.plan import Plan, Planner, add_follow_ups
-from tellback.runner.result import Result, Sweep
+from tellback.runner.result import Result, Sweep, forget_files
 from tellback.runner.selection import select, share_out
 from tellback.tasks.benchmark import CalibrationFlags
 from tellback.tasks.options import user_path
@@ -103,7 +103,9 @@ def run(
     results = execution.results()
     page = write_report(plan, {folder: execution}, folder) if folder else {}
     for result in results:
-        result["files"] = result["files"] | page if folder else {}
+        result["files"] |= page
+        if folder is None:
+            forget_files(result)
     return results[0] if len(results) == 1 else results
 
 

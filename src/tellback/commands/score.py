@@ -9,15 +9,16 @@ from tellback.runner.result import Result, result_of
 from tellback.runner.selection import Selection, select, share_out
 from tellback.runs.entry import Entry
 from tellback.runs.folder import INDEX, RunFolder
-from tellback.runs.outputs import outputs_at
-from tellback.runs.samples import first_document, read_samples
+from tellback.runs.outputs import Output, outputs_at
+from tellback.runs.samples import first_document
 from tellback.tasks.benchmark import Benchmark
 from tellback.tasks.documents import Documents, question_fields
 from tellback.tasks.options import Options, user_path
+from tellback.tasks.provenance import provenance_of, rereading_notes
 from tellback.tasks.registry import IncludePath, Registry
 from tellback.tasks.scored import Scored
 from tellback.utils.errors import InputError, first_few
-from tellback.utils.files import write_json, write_json_lines, write_text
+from tellback.utils.files import write_json, write_json_lines, write_keeping_the_old
 from tellback.utils.keyed_texts import check_coverage, read_texts
 from tellback.utils.records import DataFile
 
@@ -49,15 +50,25 @@ def score(
         path = folder.file(folder.find(chosen.name, named, of_split), "samples")
     file = DataFile(path)
     is_samples = first_document(file) is not None
-    scored, notes = _samples(selection, named, file) if is_samples else _rows(selection, file)
-    source = outputs_at(path)[0][0].entry if is_samples else Entry(task=scored.task.name)
+    if is_samples:
+        output = outputs_at(path)[0][0]
+        scored, notes = _samples(selection, named, output)
+        source = output.entry
+        notes += source.warnings + rereading_notes(scored.task, first_document(file))
+    else:
+        scored, notes = _rows(selection, file)
+        source = Entry(task=scored.task.name)
     own = scored.task.options.parse(selection.options_of(scored.task.name))
     if scored.unfinished.bars_a_score and not (
         own.allow_unfinished or source.options.get("allow_unfinished")
     ):
         raise scored.unfinished.error(remedy="")
-    notes += source.warnings
-    result = result_of(chosen, scored, notes)
+    provenance = provenance_of(scored, source)
+    if is_samples:  # today's prompts say nothing about those of its run
+        provenance.prompts = source.provenance.prompts
+    result = result_of(chosen, scored, notes, provenance)
+    if source.tested_model:
+        result["model"] = source.tested_model
     for alarm in scored.alarms():
         logger.warning("%s", alarm)
     if output_path is not None:
@@ -65,9 +76,9 @@ def score(
     return result
 
 
-def _samples(selection: Selection, named: str | None, file: DataFile) -> tuple[Scored, list[str]]:
+def _samples(selection: Selection, named: str | None, output: Output) -> tuple[Scored, list[str]]:
     """A samples file carries its own questions. Data, if given, must agree with them."""
-    benchmark, saved, path = selection.benchmark, read_samples(file), file.path
+    benchmark, saved, path = selection.benchmark, output.read(), output.samples
     if saved.task not in benchmark.tasks or named not in (None, saved.task):
         raise InputError(
             f"{path}: holds samples of {saved.task}. "
@@ -76,7 +87,7 @@ def _samples(selection: Selection, named: str | None, file: DataFile) -> tuple[S
     task = benchmark.task(saved.task)
     options = task.options.parse(selection.options_of(saved.task))
     if not selection.given.keys() - {"allow_missing", "allow_unfinished"}:
-        return Scored(task, saved.docs, saved.replies), []
+        return Scored(task, saved.docs, saved.replies, saved.media), []
     docs = task.documents(options, inputs=False)
     logged = {doc["id"]: question_fields(doc) for doc in saved.docs}
     kept = [doc for doc in docs if doc["id"] in logged]
@@ -90,7 +101,7 @@ def _samples(selection: Selection, named: str | None, file: DataFile) -> tuple[S
     _refuse_foreign(set(logged), docs, path, options)
     ids = [doc["id"] for doc in docs]
     notes = check_coverage(ids, logged, path, what="reply", allow_missing=True)
-    return Scored(task, kept, saved.replies), docs.notes + notes
+    return Scored(task, kept, saved.replies, saved.media), docs.notes + notes
 
 
 def _asked(doc: Given) -> Given:
@@ -108,7 +119,9 @@ def _rows(selection: Selection, file: DataFile) -> tuple[Scored, list[str]]:
     docs = task.documents(options, inputs=False)
     replies = selection.benchmark.read_native(path, docs)
     if replies is None:
-        replies = {name: [text] for name, text in read_texts(file, "response").items()}
+        replies = {
+            name: [text] for name, text in read_texts(file, "response", "model_response").items()
+        }
     ids = [doc["id"] for doc in docs]
     notes = check_coverage(ids, replies, path, what="reply", allow_missing=options.allow_missing)
     _refuse_foreign(set(replies), docs, path, options)
@@ -131,8 +144,7 @@ def _save(benchmark: Benchmark, scored: Scored, result: Result, folder: Path, so
     if (folder / INDEX).exists() or source.resolve() in map(Path.resolve, paths.values()):
         raise InputError(f"{folder}: holds the input or a run. Choose another --output_path.")
     result["files"] = {name: str(path) for name, path in paths.items()}
-    for name, text in outputs.items():
-        write_text(paths[name], text)
+    result["notes"] += write_keeping_the_old({paths[n]: outputs[n].encode() for n in outputs})
     items = (
         {"id": doc["id"], "filter": name, "replies": scored.replies[doc["id"]]} | outcome
         for name in scored.task.filters

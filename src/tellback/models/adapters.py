@@ -10,6 +10,7 @@ from safetensors import safe_open
 from tellback.models.sources import ADAPTER_CONFIG
 from tellback.models.spec import ModelSpec
 from tellback.utils.errors import InputError
+from tellback.utils.secrets import revealed
 from tellback.utils.text import read_json
 
 _VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
@@ -26,7 +27,7 @@ def adapter_folder(spec: ModelSpec) -> Path | None:
     commit = next(
         spec.revisions[k] for k in ("peft", "lora_local_path", "pretrained") if k in spec.revisions
     )
-    own = {key: spec.args[key] for key in ("token", "cache_dir") if key in spec.args}
+    own = {key: revealed(spec.args[key]) for key in ("token", "cache_dir") if key in spec.args}
     return Path(snapshot_download(name, revision=commit, allow_patterns="adapter_*", **own))
 
 

@@ -15,6 +15,7 @@ from tellback.models.generation import Decoding
 from tellback.models.reply import Batch, Failure, Reply
 from tellback.utils.errors import RunError
 from tellback.utils.files import digest
+from tellback.utils.secrets import revealed
 
 logger = logging.getLogger(__name__)
 
@@ -69,7 +70,7 @@ class BatchedEngine(Engine):
             Instance(
                 request_type="generate_until",
                 doc={"id": request.id},
-                arguments=(request.context, settings.as_kwargs())
+                arguments=(request.context, revealed(settings.as_kwargs()))
                 + (({"visual": list(request.images)},) if request.images else ()),
                 idx=0,
             )

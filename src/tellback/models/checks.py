@@ -65,6 +65,9 @@ def check_spec(spec: ModelSpec, *, shows_images: bool) -> None:
         )
     if spec.processor_args and not (can.is_network or spec.backend in TAKE_PROCESSOR_ARGS):
         raise InputError("--processor_args need --model hf-multimodal or vllm-vlm. Leave them out.")
+    if "max_think_toks" in spec.args:
+        flag = "--reader_gen_kwargs" if spec.is_reader else "--gen_kwargs"
+        raise InputError(f"max_think_toks is a generation setting. Move it to {flag}.")
     if not spec.in_memory:
         _check_names(spec, kind, can)
         if can.is_served:

@@ -1,6 +1,7 @@
 """How a model is to decode, spelt so that every back end reads it the same way."""
 
 from collections.abc import Mapping
+from copy import deepcopy
 from difflib import get_close_matches
 from typing import Any, Self
 
@@ -8,6 +9,7 @@ from more_itertools import always_iterable
 from pydantic import BaseModel, ConfigDict, Field
 
 from tellback.utils.errors import InputError
+from tellback.utils.secrets import held
 
 THINKING_BUDGET = 8192
 _LIMIT_ALIASES = ("max_tokens", "max_new_tokens", "max_completion_tokens")
@@ -39,12 +41,14 @@ class Decoding(BaseModel):
     def parse(cls, given: Mapping[str, Any]) -> Self:
         if "enable_thinking" in given:
             raise InputError(
-                "enable_thinking is no generation setting. Put it in --model_args or --reader_args."
+                "enable_thinking is a model argument. Move it to --model_args or --reader_args."
             )
         for name in given.keys() - set(_COMMON_NAMES):
             for nearest in get_close_matches(name, _COMMON_NAMES, n=1, cutoff=0.85):
                 raise InputError(f"Unknown generation setting '{name}'. Did you mean '{nearest}'?")
-        settings = cls().as_kwargs() | {k: v for k, v in given.items() if k not in _LIMIT_ALIASES}
+        settings = cls().as_kwargs() | {
+            k: v for k, v in held(given).items() if k not in _LIMIT_ALIASES
+        }
         for alias in filter(given.__contains__, _LIMIT_ALIASES):
             settings["max_gen_toks"] = given[alias]
         tokens, temperature = settings["max_gen_toks"], settings["temperature"]
@@ -64,7 +68,8 @@ class Decoding(BaseModel):
     def as_kwargs(self) -> dict[str, Any]:
         """A new copy of the settings as the harness takes them, and as reply keys hash them."""
         unset = {"expected_over"} if self.expected_over is None else set()
-        return self.model_dump(exclude={"max_think_toks", *unset})
+        # Pydantic would hand a `Secret` back as plain text.
+        return self.model_dump(exclude={"max_think_toks", *unset}) | deepcopy(self.extras)
 
     @property
     def extras(self) -> dict[str, Any]:

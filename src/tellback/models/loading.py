@@ -14,6 +14,7 @@ from tellback.models.conditions import THINKING_ARGUMENTS
 from tellback.models.engine import Engine
 from tellback.models.spec import ModelSpec
 from tellback.utils.errors import InputError, RunError, TellbackError
+from tellback.utils.secrets import revealed
 
 _ANY_NUMBER_OF_IMAGES = 999
 _SERVED_DEFAULTS = {"num_concurrent": 8, "max_retries": 4, "max_images": _ANY_NUMBER_OF_IMAGES}
@@ -109,7 +110,7 @@ def _harness_model(spec: ModelSpec, scratch: Path) -> Any:
     if abilities(spec.backend).is_harness_model:
         return spec.backend
     can = abilities(kind := kind_of(spec))
-    args = {k: v for k, v in spec.args.items() if k not in ("batch_size", "device")}
+    args = {k: v for k, v in revealed(spec.args).items() if k not in ("batch_size", "device")}
     unhandled = {name: value for name, value in args.items() if name not in _HANDLED}
     if can.is_network or can.is_plain_hf:
         from tellback.models.huggingface import load_hugging_face

@@ -10,6 +10,7 @@ from tellback.models.chat_format import ChatFormat
 from tellback.models.conditions import Traits
 from tellback.models.spec import ModelSpec
 from tellback.utils.errors import InputError, TellbackError, unknown
+from tellback.utils.secrets import revealed
 
 
 def hub_settings(spec: ModelSpec, *, of_weights: bool = True) -> dict[str, Any]:
@@ -17,7 +18,7 @@ def hub_settings(spec: ModelSpec, *, of_weights: bool = True) -> dict[str, Any]:
     names = ["trust_remote_code", "token", "cache_dir", *(["subfolder", "gguf_file"] * of_weights)]
     settings = {"trust_remote_code": False} | {k: spec.args[k] for k in names if k in spec.args}
     revision = spec.sources.revision if of_weights and not spec.in_memory else None
-    return settings | ({"revision": revision} if revision else {})
+    return dict(revealed(settings)) | ({"revision": revision} if revision else {})
 
 
 def load_holder(spec: ModelSpec, *, sees: bool, settings: Mapping[str, Any]) -> Any:
@@ -64,7 +65,7 @@ def load_config(spec: ModelSpec) -> Any:
         raise
     except Exception as error:
         raise InputError(
-            f"pretrained={spec.sources.weights} in --{spec.role}_args is no model: "
+            f"pretrained={spec.sources.weights} in --{spec.role}_args is not a model: "
             f"{_first_line(error)}"
         ) from None
 

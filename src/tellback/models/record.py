@@ -4,6 +4,8 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
+UNKNOWN = "unknown "  # starts the revision of weights in memory that cannot be hashed
+
 
 class ModelRecord(BaseModel):
     model_config = ConfigDict(extra="allow")

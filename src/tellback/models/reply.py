@@ -96,5 +96,16 @@ class Failure:
     complaint: str = ""  # that response's own message
     is_empty: bool = False  # a served reader sent no text
 
+    @property
+    def advice(self) -> str:
+        return {
+            **dict.fromkeys((400, 422), "Remove or correct what the server objects to."),
+            **dict.fromkeys((401, 403), "Check the key."),
+            **dict.fromkeys((402, 429), "Check the account's limits and credit."),
+            **dict.fromkeys(
+                (404, 405), "Check model, and base_url, which usually ends in /chat/completions."
+            ),
+        }.get(self.status or 0, "Check base_url and the server's log.")
+
 
 Batch = dict[str, Reply | Failure]  # by each request's key

@@ -12,7 +12,8 @@ _SIZE_IN_NAME = re.compile(r"(?<![a-z0-9.])(\d+(?:\.\d+)?)([mb])(?![a-z0-9])", r
 
 def parameter_count(spec: ModelSpec) -> int | None:
     """From a name such as `…-7B-…`, else from a local checkpoint's headers."""
-    name = str(spec.args.get("pretrained") or spec.name)
+    name = spec.sources.weights if "base" in spec.revisions else spec.args.get("pretrained")
+    name = str(name or spec.name)
     if stated := _SIZE_IN_NAME.search(Path(name).name):
         return round(float(stated[1]) * (1e9 if stated[2] in "bB" else 1e6))
     from safetensors import SafetensorError, safe_open

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tellback.utils.errors import InputError, RunError
+from tellback.utils.errors import InputError, RunError, first_few
 from tellback.utils.files import digest
+from tellback.utils.secrets import revealed
 from tellback.utils.text import read_json
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -37,6 +38,13 @@ class Finder:
 
     def sources(self) -> Sources:
         args, name = self.args, _expanded(self.args["pretrained"])
+        if not any(
+            self._folder(name).joinpath(own).exists() for own in ("config.json", ADAPTER_CONFIG)
+        ) and any(Path(name).glob("checkpoint-*")):
+            raise InputError(
+                f"pretrained={name} holds checkpoints, and is not one itself. Name one of them, or "
+                f"all with pretrained={name}/checkpoint-*."
+            )
         revision = str(args["revision"]) if args.get("revision") else None
         revisions = {k: self._revision(k, str(args[k]), revision) for k in _NAMED if args.get(k)}
         adapter = args.get("peft") or args.get("lora_local_path")
@@ -113,7 +121,7 @@ class Finder:
                     file or self.args.get("gguf_file") or _SMALL_FILE.get(key, "config.json"),
                     subfolder=self.args.get("subfolder") or None,
                     revision=revision or "main",
-                    token=self.args.get("token"),
+                    token=revealed(self.args.get("token")),
                     cache_dir=self.args.get("cache_dir"),
                 )
             )
@@ -122,9 +130,12 @@ class Finder:
                 return self._fetch(key, name, revision, ADAPTER_CONFIG)
             causes = (error, error.__cause__)
             refused = any(isinstance(e, errors.HfHubHTTPError | ValueError) for e in causes)
-            raise (InputError if refused else RunError)(
-                f"{key}={name} in {self.flag} is no folder here, and the hub did not give "
+            parent = Path(name).expanduser().parent
+            beside = sorted(p for p in parent.glob("*") if p.is_dir()) if parent.name else []
+            raise (InputError if refused or beside else RunError)(
+                f"{key}={name} in {self.flag} is not a folder here, and the hub did not give "
                 f"it ({type(error).__name__}). Check the name, the revision and your access."
+                + (f" These folders exist: {first_few(beside)}." if beside else "")
             ) from None
 
 

@@ -8,12 +8,12 @@ from functools import cached_property
 from typing import Any
 
 from tellback.models.backends import LOAD_FROM_THE_HUB, RUN_ON_VLLM, TAKE_PROCESSOR_ARGS
-from tellback.models.record import ModelRecord
+from tellback.models.record import UNKNOWN, ModelRecord
 from tellback.models.served.dialect import ServerHistory
 from tellback.models.sources import Finder, Sources
 from tellback.utils.errors import InputError
 from tellback.utils.files import digest
-from tellback.utils.secrets import is_secret, without_secrets
+from tellback.utils.secrets import held, identifying, is_secret
 
 # These change how fast or where a model runs, and are not meant to change what it says.
 _OPERATIONAL = frozenset(
@@ -39,7 +39,7 @@ class ModelSpec:
     stock: bool = False  # keep to the harness's own generation
 
     def __post_init__(self) -> None:
-        self.safe_args = without_secrets(self.args)
+        self.args = held(self.args)
         self.server = ServerHistory()
         self.batch_size = self.args.get("batch_size", self.batch_size)
         self.device = self.args.get("device", self.device)
@@ -62,8 +62,8 @@ class ModelSpec:
     @property
     def name(self) -> str:
         for key in ("peft", "lora_local_path", "model", "pretrained"):
-            if isinstance(self.safe_args.get(key), str):
-                return str(self.safe_args[key])
+            if isinstance(self.args.get(key), str):
+                return str(self.args[key])
         return type(self.backend).__name__ if self.in_memory else str(self.backend)
 
     @cached_property
@@ -84,7 +84,9 @@ class ModelSpec:
     def identity(self) -> str:
         """Equal for two models only if one's replies can stand for the other's."""
         args = {
-            k: v for k, v in self.safe_args.items() if k not in _OPERATIONAL and not is_secret(k)
+            k: identifying(v)
+            for k, v in self.args.items()
+            if k not in _OPERATIONAL and not is_secret(k)
         }
         backend = type(self.backend).__name__ if self.in_memory else self.backend
         settings = [self.processor_args, self.chat_template, self.stock]
@@ -102,7 +104,7 @@ class ModelSpec:
         return ModelRecord(
             name=self.name,
             backend="in memory" if self.in_memory else self.backend,
-            args=self.safe_args,
+            args=dict(self.args),
             processor_args=dict(self.processor_args),
             revisions=self.revisions,
             identity=self.identity,
@@ -113,14 +115,14 @@ def _in_memory_revision(model: Any, *, named: bool) -> str:
     """A training loop changes the weights under one name, so they are hashed."""
     network = model if hasattr(model, "state_dict") else getattr(model, "model", None)
     if not hasattr(network, "state_dict"):
-        return "named by its arguments" if named else uuid.uuid4().hex
+        return "named by its arguments" if named else UNKNOWN + uuid.uuid4().hex
     import torch
     import xxhash
 
     hashed = xxhash.xxh3_128()
     for tensor in network.state_dict().values():  # type: ignore[union-attr]
         if type(tensor) is not torch.Tensor or tensor.is_meta:  # sharded, quantised or offloaded
-            return uuid.uuid4().hex
+            return UNKNOWN + uuid.uuid4().hex
         hashed.update(tensor.detach().reshape(-1).contiguous().view(torch.uint8).cpu().numpy().data)
     image_processor = getattr(getattr(model, "processor", None), "image_processor", None)
     hashed.update(f"{image_processor} {getattr(network, 'generation_config', None)}".encode())

@@ -70,7 +70,8 @@ def score_and_log(
     }
     date = datetime.now().isoformat().replace(":", "-")  # the harness's own naming
     samples = results.pop("samples")[name]
-    write_samples(folder.claim(label, "samples", f"samples_{name}_{date}.jsonl"), samples)
+    path = folder.claim(label, "samples", f"samples_{name}_{date}.jsonl")
+    write_samples(path, samples, len(stage.docs))
     results |= {
         "config": {"model": model.backend, "model_args": model.args, "limit": stage.count},
         "model_source": model.backend,

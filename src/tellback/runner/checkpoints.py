@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from tellback.models.arguments import ModelArguments
 from tellback.models.spec import ModelSpec
 from tellback.tasks.options import user_path
@@ -16,6 +18,17 @@ from tellback.utils.errors import InputError, unknown
 from tellback.utils.text import read_yaml
 
 _KEYS = ("name", "model", "model_args", "processor_args")
+_NAMES = ("name", "model", "pretrained", "revision")
+
+
+class _NamesAsTyped(yaml.SafeLoader):
+    """YAML would read the name 1.10 as the number 1.1, and `no` as false."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        for key, value in node.value:
+            if key.value in _NAMES and isinstance(value, yaml.ScalarNode):
+                value.tag = self.DEFAULT_SCALAR_TAG
+        return super().construct_mapping(node, deep)
 
 
 @dataclass(frozen=True)
@@ -89,7 +102,7 @@ def _natural(name: str) -> list[str | int]:
 
 
 def _listed(path: Path) -> list[dict[str, Any]]:
-    entries = read_yaml(path)
+    entries = read_yaml(path, _NamesAsTyped)
     entries = entries.get("models") if isinstance(entries, dict) else entries
     if not (isinstance(entries, list) and entries):
         raise InputError(f"{path}: lists no models. Write a list whose entries have model_args.")

@@ -155,10 +155,12 @@ def _replies(
     }
     if failures:
         failed = first_few(job.requests[key].id for key in failures)
+        first = next(iter(failures.values()))
+        advice = f"{first.advice} " if first.status else ""
         raise RunError(
-            f"{stage} is incomplete and has no score: {len(failures)} of {total} requests "
-            f"failed: {failed} ({next(iter(failures.values())).reason}). The other replies are "
-            "kept; the same command sends only these again."
+            f"{stage} is incomplete and has no score: {len(failures)} of {total} requests failed: "
+            f"{failed} ({first.reason}). {advice}Any other replies are kept, and the same "
+            "command sends only these requests again."
         )
     return {key: own if isinstance(own, Reply) else Reply("") for key, own in answers.items()}
 

@@ -1,6 +1,7 @@
 """Carry out one checkpoint's steps in its folder."""
 
 import logging
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -19,12 +20,14 @@ from tellback.runner.result import Result, result_of
 from tellback.runner.usage import decoding_used, usage_notes
 from tellback.runner.watch import Watch
 from tellback.runs.entry import Entry
-from tellback.runs.folder import REPORT
+from tellback.runs.folder import report_path
 from tellback.runs.outputs import Output
 from tellback.tasks.captions import Captions, with_captions
+from tellback.tasks.provenance import captions_of, provenance_of
 from tellback.tasks.scored import Scored
 from tellback.tasks.stage import Stage
 from tellback.tasks.task_run import TaskRun
+from tellback.tasks.unfinished import MOST_UNFINISHED
 from tellback.utils.errors import TellbackError, first_few
 from tellback.utils.files import to_json, write_text
 from tellback.utils.secrets import redact
@@ -32,6 +35,9 @@ from tellback.utils.secrets import redact
 logger = logging.getLogger(__name__)
 
 _TRIAL_CAPTION = "A photograph."
+_OPENS_WITH_A_LETTER = re.compile(
+    r"\W*(?:(?:the )?answer(?: is)?\W*)?[a-z]\b|cannot", re.IGNORECASE
+)
 
 
 class Execution:
@@ -92,26 +98,23 @@ class Execution:
         entry.model.parameters = parameter_count(spec)
         scored = score_and_log(stage, requests, replies, entry.model, self._folder, step.label)
         earlier = self._results[step.captioner] if step.captioner else None
-        notes = (
-            stage.documents.notes
-            + _notes(step, spec, scored)
-            + usage_notes(step.task, entry.replies)
-            + (earlier["notes"] if earlier else [])
-        )
-        result = self._results[step] = result_of(step.benchmark, scored, notes)
+        notes = stage.documents.notes + _notes(step, spec, scored)
+        entry.caveats = list(dict.fromkeys(notes + usage_notes(step.task, entry.replies)))
+        entry.provenance = provenance_of(scored, entry)
+        result = result_of(step.benchmark, scored, entry.caveats, entry.provenance)
+        self._results[step] = result
         self._keep(
             step, _caption_file(scored) if step.is_captioning else step.benchmark.outputs(scored)
         )
         entry.n, entry.metrics, entry.notes = result["n"], result["metrics"], list(result["notes"])
-        entry.unfinished, entry.status = result["unfinished"], "complete"
+        entry.unfinished = result["unfinished"]
+        entry.status = "running" if step.follow_up else "complete"
         self._folder.save()
         result["model"] = self._name or (entry.captioner or entry.model).name
-        result["files"] = (earlier["files"] if earlier else {}) | {
-            kind: str(self._folder.file(step.label, kind)) for kind in entry.files
-        }
-        run = self.finished[step] = TaskRun(
-            result["model"], step.benchmark, Output.of(self._folder, step.label)
-        )
+        paths = {kind: self._folder.path / name for kind, name in entry.files.items()}
+        result["files"] = (earlier["files"] if earlier else {}) | {k: str(paths[k]) for k in paths}
+        output = Output(step.label, entry, paths["samples"])
+        run = self.finished[step] = TaskRun(result["model"], step.benchmark, output)
         run.scored, run.options = scored, stage.options
 
     def _with_captions(self, step: Step) -> Stage:
@@ -119,7 +122,12 @@ class Execution:
             return step.stage
         run = self.finished[step.captioner]
         captions = Captions(
-            run.output.samples, _captions(run.scored), run.entry, run.entry.unfinished
+            run.output.samples,
+            captions_of(run.scored),
+            run.entry,
+            run.entry.unfinished,
+            run.scored.media,
+            run.warnings,
         )
         is_subset = step.captioner.stage.limit is not None
         documents = with_captions(step.stage.documents, captions, allow_missing=is_subset)
@@ -132,13 +140,11 @@ class Execution:
             saved = to_json(summary, indent=1) + "\n"
             summary["files"] = self._keep(step, {**texts, "calibration.json": saved})
             self._results[step]["calibration"] = summary
+            self._folder.tasks[step.label].status = "complete"
+            self._folder.save()
 
     def _keep(self, step: Step, texts: Mapping[str, str]) -> dict[str, str]:
-        paths = {}
-        for name, text in texts.items():
-            write_text(path := self._folder.claim(step.label, Path(name).stem, name), text)
-            paths[Path(name).stem] = str(path)
-        return paths
+        return {Path(n).stem: str(self._folder.keep(step.label, n, texts[n])) for n in texts}
 
 
 def _trial_request(step: Step) -> Request:
@@ -147,12 +153,8 @@ def _trial_request(step: Step) -> Request:
     return step.stage.task.requests({"inputs": {"caption": _TRIAL_CAPTION}} | doc)[0]
 
 
-def _captions(scored: Scored) -> dict[str, str]:
-    return {doc["id"]: outcome["picked"] for doc, outcome in scored.marked()}
-
-
 def _caption_file(scored: Scored) -> dict[str, str]:
-    return {"captions.json": to_json(_captions(scored), indent=1) + "\n"}
+    return {"captions.json": to_json(captions_of(scored), indent=1) + "\n"}
 
 
 def _notes(step: Step, spec: ModelSpec, scored: Scored) -> list[str]:
@@ -164,6 +166,14 @@ def _notes(step: Step, spec: ModelSpec, scored: Scored) -> list[str]:
         notes.append(
             f"{step.task}: the limit of {step.stage.decoding.max_gen_toks} tokens cut off replies "
             f"for {len(cut_off)} of {count} items: {first_few(cut_off)}."
+        )
+    rambling = [name for name in cut_off if not _OPENS_WITH_A_LETTER.match(scored.replies[name][0])]
+    rambling = [name for name in rambling if name not in scored.unfinished.found]
+    if step.is_reading and len(rambling) > MOST_UNFINISHED * count:
+        notes.append(
+            f"WARNING: {len(rambling)} of {count} replies of the reader were cut off in a sentence "
+            f"that names an option, which may not be its answer: {first_few(rambling)}. Raise "
+            "max_gen_toks in --reader_gen_kwargs, or set think_end_token in --reader_args."
         )
     official = step.benchmark.official_reader
     if step.is_reading and official not in (None, spec.name):
@@ -182,8 +192,10 @@ def write_report(plan: Plan, executions: Mapping[Path, Execution], folder: Path)
     if not (plan.report and plan.is_scored):
         return {}
     try:
-        write_text(folder / REPORT, render(runs_in(plan, executions), with_private_data=False))
+        write_text(
+            path := report_path(folder), render(runs_in(plan, executions), with_private_data=False)
+        )
     except (TellbackError, OSError, ValueError) as error:
         logger.warning("No report was written: %s", error)
         return {}
-    return {"report": str(folder / REPORT)}
+    return {"report": str(path)}

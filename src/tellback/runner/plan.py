@@ -10,11 +10,12 @@ from tellback.models.spec import ModelSpec
 from tellback.runner.selection import Selection
 from tellback.runs.entry import Entry
 from tellback.tasks.benchmark import Benchmark, CalibrationFlags, FollowUp
-from tellback.tasks.documents import Doc, question_fields
+from tellback.tasks.definition import TaskDefinition
+from tellback.tasks.documents import Doc, Documents, question_fields
 from tellback.tasks.options import Options
 from tellback.tasks.registry import Registry
 from tellback.tasks.stage import Stage
-from tellback.utils.errors import InputError, unknown
+from tellback.utils.errors import InputError, first_few, unknown
 from tellback.utils.files import digest
 from tellback.utils.media import check_images
 
@@ -110,8 +111,34 @@ class Planner:
                 raise unknown("task in the generation settings:", key, self.known_tasks)
         decoding = task.decoding(options, shared | overrides.get(name, {}))
         documents = task.documents(options, inputs=captioner is None)
+        if documents.captioning and benchmark.caption_task:
+            _check_described_media(benchmark.task(benchmark.caption_task), options, documents)
         limit = None if captioner else self.limit
         return Step(benchmark, Stage(task, options, documents, decoding, limit), captioner)
+
+
+def _check_described_media(task: TaskDefinition, options: Options, read: Documents) -> None:
+    """Another set can have the same ids. Reading needs no media, so absent ones pass."""
+    made = read.captioning.options if read.captioning else {}
+    if made.get("data") == options.with_whole_paths()["data"]:
+        return
+    described = {doc["cluster"]: doc["inputs"].get("described") for doc in read}
+    own = options.model_dump(exclude_unset=True, exclude={"captions"}) | {"data": options.data}
+    try:
+        docs = task.documents(task.options.parse(made | own), inputs=True)
+        other = [
+            doc["id"]
+            for doc in docs
+            if described.get(doc["id"])
+            and described[doc["id"]] != [digest([i.source.digest() for i in task.images(doc)])]
+        ]
+    except InputError:
+        return
+    if other:
+        raise InputError(
+            f"--captions were written about other images or frames than this data has for "
+            f"{len(other)} item(s): {first_few(other)}. Give the --data that they were made from."
+        )
 
 
 def add_follow_ups(steps: Sequence[Step], flags: CalibrationFlags) -> None:

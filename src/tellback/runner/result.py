@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NotRequired, final
 
 from tellback.analysis.comparison import Comparison
+from tellback.runs.entry import Provenance
 from tellback.tasks.benchmark import Benchmark, Summary
 from tellback.tasks.scored import Scored
 from tellback.utils.tables import Printable, Table
@@ -20,6 +21,7 @@ class Result(Printable):
     headline: str  # the key in `metrics` to quote
     metrics: dict[str, float | None]
     unfinished: dict[str, str]  # why, by id
+    provenance: dict[str, str | None]  # digests of what is behind it
     model: NotRequired[str]
     calibration: NotRequired[Summary]
 
@@ -32,11 +34,12 @@ class Sweep(Comparison):
     failed: dict[str, str]  # why, by checkpoint
 
 
-def result_of(benchmark: Benchmark, scored: Scored, notes: Sequence[str]) -> Result:
+def result_of(
+    benchmark: Benchmark, scored: Scored, notes: Sequence[str], provenance: Provenance
+) -> Result:
     captioning = scored.task.name == benchmark.caption_task
     tables = [_summary(scored, benchmark.summary_of(scored))]
     tables += [] if captioning else benchmark.tables(scored)
-    remarks = [] if captioning else benchmark.remarks(scored)
     return Result(
         benchmark=benchmark.name,
         task=scored.task.name,
@@ -45,10 +48,18 @@ def result_of(benchmark: Benchmark, scored: Scored, notes: Sequence[str]) -> Res
         headline=",".join(scored.headline),
         metrics=scored.values,
         unfinished=scored.unfinished.reasons,
+        provenance=provenance.model_dump(),
         tables=[table for table in tables if table["rows"]],
-        notes=list(dict.fromkeys([*scored.alarms(), *remarks, *notes])),
+        notes=list(dict.fromkeys([*scored.alarms(), *benchmark.remarks_on(scored), *notes])),
         files={},
     )
+
+
+def forget_files(result: Result) -> None:
+    """For a run whose folder was only temporary."""
+    result["files"] = {}
+    if "calibration" in result:
+        result["calibration"]["files"] = {}
 
 
 def _summary(scored: Scored, names: Sequence[str]) -> Table:

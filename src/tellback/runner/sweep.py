@@ -11,7 +11,8 @@ from tellback.runner.checkpoints import Checkpoint
 from tellback.runner.dispatch import dispatching
 from tellback.runner.execute import Execution, runs_in, write_report
 from tellback.runner.plan import Plan
-from tellback.runner.result import Sweep
+from tellback.runner.result import Sweep, forget_files
+from tellback.runs.folder import withdraw_report
 from tellback.utils.errors import RunError, TellbackError
 from tellback.utils.secrets import redact
 from tellback.workers.job import Worker
@@ -38,6 +39,7 @@ def sweep(
     worker = worker or LocalWorker()
     with ExitStack() as stack:
         root = path or Path(stack.enter_context(TemporaryDirectory()))
+        withdraw_report(root)
         runs: dict[str, Execution] = {}
         for checkpoint in checkpoints:
             with isolated(name := str(checkpoint.name)):
@@ -56,4 +58,6 @@ def sweep(
             compared = compare(runs_in(plan, done), allow_different=True)
         compared["files"] = write_report(plan, done, root) if path else {}
         results = [result for run in done.values() for result in run.results()]
+        for result in results if path is None else []:
+            forget_files(result)
         return Sweep(runs=results, failed=failed, **compared)

@@ -11,7 +11,6 @@ from tellback.models.generation import Decoding
 from tellback.models.prompt import Request
 from tellback.models.reply import Reply
 from tellback.runs.entry import Usage
-from tellback.utils.secrets import without_secrets
 
 _OF_A_SERVER = ("sent", "adapted")
 
@@ -44,7 +43,7 @@ def _distinct_settings(replies: Sequence[Reply]) -> list[dict[str, Any]]:
         (r.settings for r in replies if r.settings), lambda s: json.dumps(s, sort_keys=True)
     )
     ranked = sorted(alike.values(), key=len, reverse=True)
-    return [without_secrets(own[0]) | {"replies": len(own)} for own in ranked]
+    return [dict(own[0]) | {"replies": len(own)} for own in ranked]
 
 
 def decoding_used(asked: Decoding, usage: Usage) -> Decoding:

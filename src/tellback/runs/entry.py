@@ -1,5 +1,6 @@
 """One task's record in `run.json`."""
 
+import re
 from pathlib import Path
 from typing import Any, Literal
 
@@ -7,6 +8,8 @@ from pydantic import BaseModel, ConfigDict
 
 from tellback.models.generation import Decoding
 from tellback.models.record import ModelRecord
+
+_ABOUT_PARSING = re.compile(r"^WARNING: MOST REPLIES|items are unparsed")
 
 
 class Usage(BaseModel):
@@ -23,6 +26,18 @@ class Usage(BaseModel):
     # Each set of settings with which replies were made. Release 0.1.0 recorded none.
     settings: list[dict[str, Any]] = []
     departures: list[str] = []  # how the requests differed from those of the harness alone
+
+
+class Provenance(BaseModel):
+    """Digests of what is behind a result. Each is None where it does not apply or is not known."""
+
+    model: str | None = None  # the identity of the model under test
+    reader: str | None = None
+    questions: str | None = None
+    media: str | None = None
+    captions: str | None = None
+    prompts: str | None = None  # without the captions
+    replies: str | None = None
 
 
 class Entry(BaseModel):
@@ -56,9 +71,16 @@ class Entry(BaseModel):
     notes: list[str] = []
     unfinished: dict[str, str] = {}  # why, by id
 
+    provenance: Provenance = Provenance()
+    file_digests: dict[str, str] = {}  # of those files that a user may edit, by kind
+    caveats: list[str] | None = None  # those notes that hold however the replies are read
+
     @property
     def warnings(self) -> list[str]:
-        return [note for note in self.notes if note.startswith("WARNING")]
+        """Release 0.1.0 kept its caveats among the notes on what its parser left unparsed."""
+        if self.caveats is not None:
+            return self.caveats
+        return [note for note in self.notes if not _ABOUT_PARSING.search(note)]
 
     @property
     def tested_model(self) -> str | None:

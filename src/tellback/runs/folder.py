@@ -1,8 +1,10 @@
 """A run folder and its index, `run.json`."""
 
+import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from importlib import metadata
+from itertools import count
 from pathlib import Path
 from typing import Self
 
@@ -10,9 +12,13 @@ from filelock import FileLock, Timeout
 from pydantic import ValidationError
 
 from tellback.runs.entry import Entry
+from tellback.runs.samples import read_samples
 from tellback.utils.errors import InputError, first_few
-from tellback.utils.files import make_folder, write_json
+from tellback.utils.files import file_digest, free_name, make_folder, write_json, write_text
+from tellback.utils.records import DataFile
 from tellback.utils.text import read_json
+
+logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 INDEX, REPORT = "run.json", "report.html"
@@ -55,10 +61,14 @@ class RunFolder:
         """Record the tasks about to run, and withdraw their old results, which may be another
         model's. The replies stay, so the old command gives them back without a model."""
         for label in entries.keys() & self.tasks.keys():
-            for name in self.tasks[label].files.values():
-                (self.path / Path(name).name).unlink(missing_ok=True)
-        if self.tasks:
-            (self.path / REPORT).unlink(missing_ok=True)
+            entry = self.tasks[label]
+            paths = {kind: self.path / Path(name).name for kind, name in entry.files.items()}
+            for kind in [kind for kind in paths if is_edited(self.path, entry, kind)]:
+                kept = paths[kind].rename(free_name(paths[kind], ".edited"))
+                logger.warning("%s had been edited, so it is kept as %s.", paths[kind], kept.name)
+            for path in paths.values():
+                path.unlink(missing_ok=True)
+        withdraw_report(self.path)
         self.tasks |= entries
         self.save()
 
@@ -66,11 +76,18 @@ class RunFolder:
         """The path for one of a task's files. A name that is taken gets the task's label added."""
         entry = self.tasks[label]
         if kind not in entry.files:
-            taken = (self.path / name).exists()
-            free = f"{Path(name).stem}_{label}{Path(name).suffix}" if taken else name
-            entry.files = entry.files | {kind: free}
+            wanted = self.path / name
+            free = free_name(wanted, f"_{label}") if wanted.exists() else wanted
+            entry.files = entry.files | {kind: free.name}
             self.save()  # first, so that no crash leaves a file that the index does not know
         return self.path / entry.files[kind]
+
+    def keep(self, label: str, name: str, text: str) -> Path:
+        """Write one of a task's files, and remember it well enough to notice an edit."""
+        entry, kind = self.tasks[label], Path(name).stem
+        write_text(path := self.claim(label, kind, name), text)
+        entry.file_digests = entry.file_digests | {kind: file_digest(path)}
+        return path
 
     def mark_incomplete(self, reason: str) -> None:
         for entry in self.tasks.values():
@@ -120,20 +137,54 @@ class RunFolder:
         write_json(self.path / INDEX, index)
 
 
+def is_edited(folder: Path, entry: Entry, kind: str) -> bool:
+    if kind not in entry.files or not (path := folder / Path(entry.files[kind]).name).is_file():
+        return False
+    if kind in entry.file_digests:
+        return file_digest(path) != entry.file_digests[kind]
+    if kind != "captions" or entry.status != "complete":
+        return False
+    try:  # release 0.1.0 kept no digests, but its samples have the same captions
+        samples = read_samples(DataFile(folder / Path(entry.files["samples"]).name))
+        return bool(read_json(path) != {n: own[0].strip() for n, own in samples.replies.items()})
+    except InputError:
+        return True
+
+
+def _is_a_report(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as page:
+        return b"<title>tellback: " in page.read(1000)
+    return False
+
+
+def report_path(folder: Path) -> Path:
+    """Where a folder's report goes. A page of the user's own keeps its name."""
+    paths = (folder / (f"report_{n}.html" if n > 1 else REPORT) for n in count(1))
+    return next(path for path in paths if not path.exists() or _is_a_report(path))
+
+
+def withdraw_report(folder: Path) -> None:
+    report_path(folder).unlink(missing_ok=True)
+
+
 def _read_index(path: Path) -> dict[str, Entry]:
-    index = read_json(path)
+    recovery = (
+        "If this is a run folder, delete that file and run the same command again; the replies "
+        "in the folder replies/ will be reused."
+    )
+    try:
+        index = read_json(path)
+    except InputError:
+        raise InputError(f"{path}: is damaged, and is not valid JSON. {recovery}") from None
     version = index.get("format_version") if isinstance(index, dict) else None
     if not isinstance(version, int) or not isinstance(index.get("tasks"), dict):
-        raise InputError(f"{path}: not written by tellback. Choose another folder.")
+        raise InputError(f"{path}: is damaged, or was not written by tellback. {recovery}")
     if version > FORMAT_VERSION:
         raise InputError(f"{path}: has format {version}, from a later release. Upgrade tellback.")
     try:
         return {label: Entry.model_validate(entry) for label, entry in index["tasks"].items()}
     except ValidationError as error:
-        raise InputError(
-            f"{path}: is damaged ({error.errors()[0]['msg']}). Delete it and run the command "
-            "again; the stored replies will be reused."
-        ) from None
+        raise InputError(f"{path}: is damaged ({error.errors()[0]['msg']}). {recovery}") from None
 
 
 def _package_versions() -> dict[str, str]:

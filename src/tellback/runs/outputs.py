@@ -9,12 +9,12 @@ from more_itertools import map_reduce
 
 from tellback.models.record import ModelRecord
 from tellback.runs.entry import Entry
-from tellback.runs.folder import INDEX, RunFolder
-from tellback.runs.samples import first_document, read_samples
+from tellback.runs.folder import INDEX, RunFolder, is_edited
+from tellback.runs.samples import Samples, check_count, first_document, read_samples, replies_digest
 from tellback.utils.arguments import parse_arguments
 from tellback.utils.errors import InputError
 from tellback.utils.records import DataFile
-from tellback.utils.secrets import without_secrets
+from tellback.utils.secrets import held
 from tellback.utils.text import read_json
 
 logger = logging.getLogger(__name__)
@@ -38,6 +38,20 @@ class Output:
         """Another of its files, such as its captions."""
         name = self.entry.files.get(kind)
         return self.samples.with_name(Path(name).name) if name else None
+
+    def read(self) -> Samples:
+        """Its samples, if they are those that its run wrote."""
+        samples = read_samples(DataFile(self.samples))
+        check_count(self.samples, len(samples.docs), self.entry.n)
+        if self.entry.provenance.replies not in (None, replies_digest(samples.texts)):
+            raise InputError(
+                f"{self.samples}: its replies are not those that its run stored. Run its command "
+                "again to restore it. To score edited replies, copy the file to another folder."
+            )
+        return samples
+
+    def is_edited(self, kind: str) -> bool:
+        return is_edited(self.samples.parent, self.entry, kind)
 
 
 def outputs_at(path: Path) -> list[list[Output]]:
@@ -87,9 +101,10 @@ def _stock_output(samples: Path) -> Output:
     model = ModelRecord(
         name=results.get("model_name") or samples.parent.name,
         revisions={"pretrained": called["model_sha"]} if called.get("model_sha") else {},
-        args=without_secrets(parse_arguments(called["model_args"], "model_args")),
+        args=held(parse_arguments(called["model_args"], "model_args")),
         parameters=called.get("model_num_parameters"),
     )
+    limit = [f"--limit was set: {task} covers only some items."] if called.get("limit") else []
     entry = Entry(
         task=task,
         options=config["metadata"].get("tellback", {}),
@@ -98,6 +113,8 @@ def _stock_output(samples: Path) -> Output:
         unfinished=config["metadata"].get("unfinished", {}),
         system_instruction=results.get("system_instruction"),
         model=model,
+        n=results.get("n-samples", {}).get(task, {}).get("effective"),
+        caveats=config["metadata"].get("notes", []) + limit,
         captioner=config["metadata"].get("captioner"),
         caption_task=config["metadata"].get("caption_task"),
         caption_options=config["metadata"].get("caption_options"),

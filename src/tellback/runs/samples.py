@@ -1,14 +1,15 @@
 """The harness's samples files, which hold each document with its replies."""
 
 import sys
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from tellback.models.reply import Reply
 from tellback.utils.errors import InputError
-from tellback.utils.files import write_json_lines
+from tellback.utils.files import digest, write_json_lines
 from tellback.utils.keyed_texts import within_limit
 from tellback.utils.records import DataFile
 
@@ -18,6 +19,7 @@ class Samples:
     docs: list[dict[str, Any]]
     replies: dict[str, list[Reply]]  # by id
     media: dict[str, list[str]]  # the digests of each document's images
+    texts: dict[str, list[str]]  # the replies as the file spells them
 
     @property
     def task(self) -> str:
@@ -38,7 +40,7 @@ def read_samples(file: DataFile) -> Samples:
             f"{file.path}: is not a samples file. Pass a run folder, or a samples_*.jsonl file "
             "from lm_eval --log_samples."
         )
-    samples, seen = Samples([], {}, {}), set()
+    samples, seen, promised = Samples([], {}, {}, {}), set(), 0
     for row in file.rows(["doc"]):
         doc, repeats = row.value("doc"), row.value("resps")
         if not isinstance(doc, dict) or "tellback" not in doc:
@@ -46,6 +48,7 @@ def read_samples(file: DataFile) -> Samples:
         if (key := (doc["id"], row.fields.get("filter"))) in seen:
             raise row.error(f"duplicate id {doc['id']}. Give the samples file of a single run.")
         seen.add(key)
+        promised = promised or row.fields.get("n", 0)
         if doc["id"] in samples.replies:  # each filter has a row, with the same replies
             continue
         if isinstance(doc.get("inputs", {}).get("caption"), str):  # one copy for its questions
@@ -57,14 +60,29 @@ def read_samples(file: DataFile) -> Samples:
         details = (
             row.fields.get("reply_details") or doc["tellback"].get("replies") or [{}] * len(repeats)
         )
+        texts = [within_limit(row, row.as_text("resps", own[0])) for own in repeats]
+        samples.texts[doc["id"]] = texts
         samples.replies[doc["id"]] = [
-            Reply.restored(within_limit(row, row.as_text("resps", texts[0])), known)
-            for texts, known in zip(repeats, details, strict=True)
+            Reply.restored(*own) for own in zip(texts, details, strict=True)
         ]
+    for rows in Counter(name for _, name in seen).values():
+        check_count(file.path, rows, max(promised, len(samples.docs)))
     return samples
 
 
-def write_samples(path: Path, samples: Iterable[Mapping[str, Any]]) -> None:
+def check_count(path: Path, found: int, promised: int | None) -> None:
+    if found < (promised or 0):
+        raise InputError(
+            f"{path}: ends early, after {found} of its run's {promised} items. Copy it again, or "
+            "run its command again to write it anew from the stored replies."
+        )
+
+
+def replies_digest(replies: Mapping[str, Sequence[str]]) -> str:
+    return digest(replies)
+
+
+def write_samples(path: Path, samples: Iterable[Mapping[str, Any]], count: int) -> None:
     """In the harness's layout. Its own writer is not atomic, and swallows errors."""
 
     def logged(sample: Mapping[str, Any]) -> dict[str, Any]:
@@ -73,6 +91,6 @@ def write_samples(path: Path, samples: Iterable[Mapping[str, Any]]) -> None:
             for i, request in enumerate(sample["arguments"])
         }
         details = [repeats[0].details() for repeats in sample["resps"]]
-        return {**sample, "arguments": arguments, "reply_details": details}
+        return {**sample, "arguments": arguments, "reply_details": details, "n": count}
 
     write_json_lines(path, map(logged, samples))

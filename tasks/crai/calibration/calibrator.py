@@ -69,6 +69,7 @@ class Calibrator(BaseModel):
     covariate: str
     levels: list[str]
     judges: list[str | None]  # the models' names, where the scores came from run folders
+    setups: list[dict[str, str]] = []  # digests of each one's rubric, weights and decoding
     train_photos: dict[str, str | None]  # each reference photo's id, and its file's digest
     systems: dict[str, Linear]
     cross_validation: dict[str, dict[str, float | None]] = {}

@@ -5,14 +5,13 @@ from pathlib import Path
 
 from more_itertools import always_iterable
 
-from tellback.runs.folder import RunFolder
-from tellback.runs.outputs import Output
 from tellback.tasks.benchmark import CalibrationFlags, FollowUp
 from tellback.tasks.crai.calibration import fit as calibration
 from tellback.tasks.crai.calibration.calibrator import Calibrator
-from tellback.tasks.crai.calibration.fit import TRAIN_SPLIT, Judge, Split
+from tellback.tasks.crai.calibration.fit import TRAIN_SPLIT, Split
+from tellback.tasks.crai.calibration.judges import judge_at, judge_of
 from tellback.tasks.crai.calibration.records import Calibration
-from tellback.tasks.crai.tables import read_judgements, to_tsv
+from tellback.tasks.crai.tables import to_tsv
 from tellback.tasks.options import user_path
 from tellback.tasks.stage import Stage
 from tellback.tasks.task_run import TaskRun
@@ -46,13 +45,13 @@ def calibrate(
     target = Split.load(data, split)
     notes: list[str] = []
     if calibrator is None:
-        judges = [_judge(path, TRAIN_SPLIT) for path in trained]
+        judges = [judge_at(path, TRAIN_SPLIT) for path in trained]
         column = column_name(covariate or "version")
         fitted, notes = calibration.fit(Split.load(data, TRAIN_SPLIT), judges, column, alpha)
     else:
         fitted = Calibrator.load(user_path(calibrator))
-    predictions, result = calibration.apply(fitted, target, [_judge(p, split) for p in applied])
-    result["notes"][:0] = notes
+    predictions, result = calibration.apply(fitted, target, [judge_at(p, split) for p in applied])
+    result["notes"] = list(dict.fromkeys(notes + result["notes"]))
     if output_path is not None:
         paths = _output_paths(user_path(output_path), with_calibrator=calibrator is None)
         tables = user_path(data).glob("*/[cg]*.tsv")  # captions and gold
@@ -78,25 +77,6 @@ def _output_paths(path: Path, *, with_calibrator: bool) -> dict[str, Path]:
     return paths if with_calibrator else {"predictions": paths["predictions"]}
 
 
-def _judge(path: Path, split: str) -> Judge:
-    if not path.is_dir():
-        return Judge(str(path), read_judgements(path))
-    folder = RunFolder.existing(path)
-    return _judge_of(Output.of(folder, folder.find(_judged_benchmark(folder), split=split)))
-
-
-def _judged_benchmark(folder: RunFolder) -> str | None:
-    """CRAI, or else a variant of it, which writes the same predictions."""
-    judged = [entry.benchmark for entry in folder.tasks.values() if "predictions" in entry.files]
-    return "crai" if "crai" in judged or not judged else judged[0]
-
-
-def _judge_of(output: Output) -> Judge:
-    table, model = output.file("predictions"), output.entry.model
-    assert table is not None and model is not None
-    return Judge(str(table.parent), read_judgements(table), f"{model.name} ({output.entry.task})")
-
-
 def after_run(stage: Stage, flags: CalibrationFlags) -> FollowUp:
     """Judge train as well, fit to it, and predict the stage's split."""
     on_train, covariate = (
@@ -111,10 +91,8 @@ def after_run(stage: Stage, flags: CalibrationFlags) -> FollowUp:
     target.levels(covariate)
 
     def finish(run: TaskRun, trained: Sequence[TaskRun]) -> tuple[Calibration, dict[str, str]]:
-        fitted, notes = calibration.fit(
-            train, [_judge_of(trained[0].output)], covariate, flags.alpha
-        )
-        predictions, result = calibration.apply(fitted, target, [_judge_of(run.output)])
+        fitted, notes = calibration.fit(train, [judge_of(trained[0])], covariate, flags.alpha)
+        predictions, result = calibration.apply(fitted, target, [judge_of(run)])
         result["notes"][:0] = notes
         saved = to_json(fitted.model_dump(), indent=1) + "\n"
         return result, {"calibrated.tsv": to_tsv(predictions), "calibrator.json": saved}

@@ -17,23 +17,16 @@ from tellback.tasks.crai.calibration.calibrator import (
     fit_systems,
     out_of_fold,
 )
+from tellback.tasks.crai.calibration.judges import Judge
 from tellback.tasks.crai.calibration.layout import calibration_tables
 from tellback.tasks.crai.calibration.records import Calibration, System
 from tellback.tasks.crai.scoring import DIMENSIONS, Scores
-from tellback.tasks.crai.tables import Judgements
 from tellback.utils.errors import InputError, first_few
 from tellback.utils.files import file_digest
 from tellback.utils.resampling import few_clusters_note
 
 TRAIN_SPLIT = "train"
 _LEAST_ALPHA = 1e-6  # a full one-hot beside an intercept is singular without a penalty
-
-
-@dataclass(frozen=True)
-class Judge:
-    source: str  # where its scores came from, for messages
-    scores: Judgements
-    name: str | None = None
 
 
 @dataclass(frozen=True)
@@ -113,6 +106,7 @@ def fit(
         covariate=covariate,
         levels=sorted({item.level for item in items}),
         judges=[judge.name for judge in judges],
+        setups=[dict(judge.setup) for judge in judges],
         train_photos=train.photos(),
         systems=systems,
         cross_validation={
@@ -121,14 +115,15 @@ def fit(
     )
     unparsed = [item.id for item in items if not item.is_parsed]
     note = f"{len(unparsed)} train item(s) are unparsed and fit only the controls: "
-    return calibrator, [f"{note}{first_few(unparsed)}."] if unparsed else []
+    notes = [own for judge in judges for own in judge.notes]
+    return calibrator, notes + ([f"{note}{first_few(unparsed)}."] if unparsed else [])
 
 
 def apply(
     calibrator: Calibrator, split: Split, judges: Sequence[Judge]
 ) -> tuple[dict[str, Scores], Calibration]:
     """The system's predictions for every item of the split, and the figures around them."""
-    _check_judges(calibrator, judges)
+    warnings = _check_judges(calibrator, judges)
     refuse_leakage(calibrator.train_photos, split)
     items = split.items(judges, calibrator.covariate)
     predicted = calibrator.predict(items)
@@ -153,7 +148,7 @@ def apply(
         "notes": [],
         "files": {},
     }
-    result["notes"] = _notes(result)
+    result["notes"] = warnings + _notes(result)
     if gold := [triple.gold for triple in split.triples if triple.gold]:
         _evaluate(result, controls.Evaluation(items, predicted, gold), split)
     result["tables"] = calibration_tables(result, SYSTEM, CONTROL)
@@ -161,18 +156,19 @@ def apply(
     return dict(zip((item.id for item in items), scores, strict=True)), result
 
 
-def _check_judges(calibrator: Calibrator, judges: Sequence[Judge]) -> None:
+def _check_judges(calibrator: Calibrator, judges: Sequence[Judge]) -> list[str]:
     if len(judges) != len(calibrator.judges):
         raise InputError(
             f"The fit has {len(calibrator.judges)} judge(s) and --apply has {len(judges)}. "
             "Give one file for each, in the same order."
         )
-    for fitted, judge in zip(calibrator.judges, judges, strict=True):
-        if fitted and judge.name and fitted != judge.name:
-            raise InputError(
-                f"{judge.source}: was judged by {judge.name}, but the fit is for {fitted}. "
-                "Give the same judges in the same order."
-            )
+    setups = calibrator.setups or [{}] * len(judges)
+    fitted = zip(judges, calibrator.judges, setups, strict=False)
+    return [
+        n
+        for judge, name, setup in fitted
+        for n in [*judge.check_against(name, setup), *judge.notes]
+    ]
 
 
 def _evaluate(result: Calibration, evaluation: controls.Evaluation, split: Split) -> None:

@@ -72,8 +72,8 @@ def test_dimensions_are_asked_one_at_a_time(crai):
 def test_unparsed_items_are_counted_and_left_out(crai, tmp_path):
     lm = ScriptedLM(lambda seen: "Nice." if seen.colors == PAIRS[0] else judge(seen))
     result = tellback.run("crai", model=lm, data=crai, output_path=tmp_path / "run")
-    assert "1 of 6 items are unparsed" in result["notes"][0]
-    assert "stand on 5 items" in result["notes"][0]
+    assert "1 of 6 items are unparsed" in result["notes"][1]
+    assert "stand on 5 items" in result["notes"][1]
     assert result["metrics"]["mae,flexible"] == pytest.approx(0.09)
     again = tellback.score("crai", tmp_path / "run/predictions.tsv", data=crai)
     assert again["metrics"] == pytest.approx(result["metrics"])

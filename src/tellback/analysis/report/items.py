@@ -71,7 +71,8 @@ def browser_data(section: Section) -> Browser:
 
 def _sources(runs: Sequence[TaskRun], docs: Mapping[str, Doc]) -> dict[str, str]:
     """Documents that show the same images share the id of the first of them."""
-    media = {name: tuple(own) for run in runs for name, own in run.scored.media.items() if own}
+    looking = [run for run in runs if run.scored.task.shows_images]
+    media = {name: tuple(own) for run in looking for name, own in run.scored.media.items() if own}
     first: dict[tuple[str, ...], str] = {}
     return {
         name: first.setdefault(media[name], name) if name in media else doc["cluster"]

@@ -11,6 +11,7 @@ from more_itertools import map_reduce
 
 from tellback.analysis.comparison import compare
 from tellback.analysis.report.items import Browser, browser_data
+from tellback.tasks.alarms import EXAMPLES
 from tellback.tasks.benchmark import Section
 from tellback.tasks.metrics import direction
 from tellback.tasks.scored import estimate
@@ -62,18 +63,13 @@ def _rendered(section: Section) -> _Rendered:
     benchmark, chance = first.benchmark, first.benchmark.chance(first.scored)
     controls = ({} if chance is None else {"chance": chance}) | benchmark.controls(section)
     tables, details, verdicts = [_scores(runs, controls)], [], []
-    notes = [
-        note if len(runs) == 1 else f"{run.name}: {note}"
-        for run in runs
-        for note in [*run.warnings, *run.entry.notes]
-        if len(runs) == 1 or note not in run.warnings  # which the comparison gives
-    ]
+    notes = first.warnings
     if len(runs) > 1:
         compared = compare([[run] for run in runs], allow_different=True)
         tables += compared["tables"][1:2]
         details += compared["tables"][2:]
         verdicts += compared["verdict"].split("\n")
-        notes = compared["notes"] + notes
+        notes = compared["notes"]
     for run in runs:
         own = benchmark.tables(run.scored)
         if path := run.output.file("calibration"):
@@ -84,6 +80,7 @@ def _rendered(section: Section) -> _Rendered:
             notes += summary["notes"]
         details += [_named(table, run) for table in own if table["rows"]]
     if not section.shows_data:
+        notes = [note.partition(EXAMPLES)[0] for note in notes]
         notes.append("This data is private, so its images, texts and labels are left out.")
     return _Rendered(
         title=" · ".join(filter(None, [benchmark.title(first.scored), first.split])),

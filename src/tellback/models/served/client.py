@@ -5,6 +5,7 @@ import threading
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
+from urllib.parse import unquote, urlsplit
 
 import requests
 from tenacity import (
@@ -20,6 +21,7 @@ from tellback.models.reply import Failure, Reply
 from tellback.models.served.response import read_response
 from tellback.utils import limits
 from tellback.utils.errors import InputError
+from tellback.utils.secrets import note_sent, revealed
 
 _CONNECT_SECONDS = 5
 _LIVENESS_SECONDS = 15
@@ -33,11 +35,16 @@ class ChatClient:
     def __init__(self, lm: Any) -> None:
         self._lm = lm
         self._verify = lm.verify_certificate and (lm.ca_cert_path or True)
-        self._threads = threading.local()
+        self._threads, address = threading.local(), urlsplit(lm.base_url)
+        # requests would drop a user name that has no password, as in http://KEY@host.
+        self._auth = (
+            (unquote(address.username), "") if address.username and not address.password else None
+        )
         try:
             self._headers = {name: v for name, v in lm.header.items() if v.strip() != "Bearer"}
         except ValueError as error:  # the harness names the variable that lacks a key
             raise InputError(str(error)) from None
+        note_sent(self._headers.get("Authorization", ""))
 
     def complete(
         self,
@@ -71,7 +78,11 @@ class ChatClient:
         url = self._lm.base_url.replace("/chat/completions", "/models")
         try:
             return requests.get(
-                url, headers=self._headers, timeout=_LIVENESS_SECONDS, verify=self._verify
+                url,
+                headers=self._headers,
+                auth=self._auth,
+                timeout=_LIVENESS_SECONDS,
+                verify=self._verify,
             ).text
         except requests.RequestException:
             return None
@@ -105,8 +116,9 @@ class ChatClient:
         try:
             with session.post(
                 self._lm.base_url,
-                json=payload,
+                json=revealed(payload),
                 headers=self._headers,
+                auth=self._auth,
                 timeout=(_CONNECT_SECONDS, timeout + 1),
                 verify=self._verify,
                 stream=True,

@@ -31,7 +31,7 @@ def read_response(status: int, body: str, retry_after: str = "0") -> Reply | Fai
             return _completion(parsed)
         except (LookupError, TypeError, AttributeError):
             return Failure(f"no answer in {excerpt(redact(body), 200)}")
-    complaint = redact(_complaint(parsed) or body)
+    complaint = redact(_complaint(parsed) or (body if parsed is None else json.dumps(parsed)))
     if status in (400, 422) and _FILTERED.search(complaint):
         return Reply("", refusal=complaint[:2000])
     passes = status in (408, 409, 429) or status >= 500

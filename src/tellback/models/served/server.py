@@ -20,7 +20,7 @@ from tellback.models.served.client import UNREACHABLE, ChatClient
 from tellback.models.served.dialect import LIMIT_NAMES, Payload, ServerHistory
 from tellback.models.served.outage import Outage
 from tellback.utils.errors import InputError, RunError
-from tellback.utils.secrets import redact
+from tellback.utils.secrets import held_address, redact
 
 logger = logging.getLogger(__name__)
 
@@ -53,6 +53,7 @@ class Server:
     def __init__(self, lm: Any, arguments: ServerArguments, history: ServerHistory) -> None:
         self._lm, self._arguments, self._history = lm, arguments, history
         self._client, self._outage, self._lock = ChatClient(lm), Outage(), threading.Lock()
+        self._address = held_address(lm.base_url)
         if abilities(lm).samples_if_named_5 and _ONLY_SAMPLES.match(str(lm.model)):
             history.dialect = replace(history.dialect, at_temperature_1=True)
 
@@ -103,13 +104,9 @@ class Server:
             raise self.given_up(failure, "fails every request")
 
     def given_up(self, failure: Failure, verdict: str) -> RunError:
-        advice = {
-            **dict.fromkeys((401, 403), "Check the key, then run the same command again."),
-            **dict.fromkeys((404, 405), "Check base_url and model, then run the command again."),
-            **dict.fromkeys((402, 429), "Check the account's limits and credit, then run again."),
-        }.get(failure.status or 0, "Check base_url and the server's log, then run again.")
         return RunError(
-            redact(f"The server at {self._lm.base_url} {verdict} ({failure.reason}). {advice}")
+            f"The server at {self._address} {verdict} ({redact(failure.reason)}). {failure.advice} "
+            "Then run the same command again."
         )
 
     def _through_outages(
@@ -141,11 +138,9 @@ class Server:
         if not has_worked:
             raise self.given_up(failure, "does not answer")
         raise RunError(
-            redact(
-                f"The server at {self._lm.base_url} worked, and then stopped ({failure.reason}). "
-            )
-            + f"It did not come back within max_wait={most:g} seconds. The replies so far are "
-            "kept; run the same command again to go on."
+            f"The server at {self._address} worked, and then stopped ({redact(failure.reason)}). "
+            f"It did not come back within max_wait={most:g} seconds. The replies so far are kept; "
+            "run the same command again to go on."
         )
 
     def _is_down(self, stop: threading.Event) -> bool:

@@ -1,0 +1,92 @@
+"""A judge's scores, and how it was set up. A fit holds only for the judge that it was made for."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tellback.models.record import UNKNOWN, ModelRecord
+from tellback.runs.folder import RunFolder
+from tellback.runs.outputs import Output
+from tellback.tasks.crai.tables import Judgements, judgements_of, read_judgements
+from tellback.tasks.definition import TaskDefinition
+from tellback.tasks.scored import Scored
+from tellback.tasks.task_file import TASKS_FOLDER, merged_config, read_task_files
+from tellback.tasks.task_run import TaskRun
+from tellback.utils.errors import InputError
+from tellback.utils.files import digest
+
+_RUBRIC = "rubric or culture"
+Setup = Mapping[str, str]  # a digest of each thing that shapes a judge's scores
+
+
+@dataclass(frozen=True)
+class Judge:
+    source: str  # where its scores came from, for messages
+    scores: Judgements
+    name: str | None = None
+    setup: Setup = field(default_factory=dict)
+    notes: Sequence[str] = ()
+
+    def check_against(self, fitted_name: str | None, fitted: Setup) -> list[str]:
+        """Refuse another judge, and warn of one that may only be reached in another way."""
+        if fitted_name and self.name and fitted_name != self.name:
+            raise InputError(
+                f"{self.source}: was judged by {self.name}, but the fit is for {fitted_name}. "
+                "Give the same judges in the same order."
+            )
+        differing = [name for name, own in self.setup.items() if fitted.get(name, own) != own]
+        problem = (
+            f"{self.source}: its judge differs from that of train in its "
+            f"{' and its '.join(differing)}, so the fit"
+        )
+        if _RUBRIC in differing:
+            raise InputError(f"{problem} does not hold for it. Judge both splits alike.")
+        return [f"WARNING: {problem} may not hold for it."] if differing else []
+
+
+def judge_at(path: Path, split: str) -> Judge:
+    """From a table of scores, or a run folder."""
+    if not path.is_dir():
+        return Judge(str(path), read_judgements(path))
+    folder = RunFolder.existing(path)
+    # CRAI, or else a variant of it, which writes the same predictions.
+    judged = [entry.benchmark for entry in folder.tasks.values() if "predictions" in entry.files]
+    name = "crai" if "crai" in judged or not judged else judged[0]
+    output = Output.of(folder, folder.find(name, split=split))
+    if name != "crai":
+        return _judge(output)
+    files, samples = read_task_files(TASKS_FOLDER / f"crai/{output.entry.task}.yaml"), output.read()
+    task = TaskDefinition(merged_config(files), files)
+    return _judge(output, judgements_of(Scored(task, samples.docs, samples.replies)))
+
+
+def judge_of(run: TaskRun) -> Judge:
+    """With its replies as today's parser reads them."""
+    return _judge(run.output, judgements_of(run.scored))
+
+
+def _judge(output: Output, read_again: Judgements | None = None) -> Judge:
+    entry, table = output.entry, output.file("predictions")
+    assert table is not None and entry.model is not None
+    notes = [note for note in entry.warnings if note.startswith(("WARNING", "--limit"))]
+    if is_edited := output.is_edited("predictions"):
+        notes.append(f"WARNING: {table} was edited after the run. The edits count.")
+    doc, decoding = output.read().docs[0], entry.asked_generation_kwargs or entry.generation_kwargs
+    setup = {
+        _RUBRIC: doc["inputs"]["rubric"],
+        "weights or model arguments": None
+        if _has_no_identity(entry.model)
+        else entry.model.identity,
+        "generation settings": decoding and decoding.as_kwargs(),
+    }
+    return Judge(
+        str(table.parent),
+        read_judgements(table) if is_edited or read_again is None else read_again,
+        f"{entry.model.name} ({entry.task})",
+        {name: digest(own) for name, own in setup.items() if own},
+        notes,
+    )
+
+
+def _has_no_identity(model: ModelRecord) -> bool:
+    return any(revision.startswith(UNKNOWN) for revision in model.revisions.values())

@@ -1,0 +1,122 @@
+"""One multiple-choice question from one row."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import count, takewhile
+from string import ascii_lowercase
+
+from tellback.tasks.mcqa import Question
+from tellback.utils.errors import InputError, excerpt
+from tellback.utils.records import Row
+
+_MOST_CHOICES = 25  # each needs a letter, and so does "cannot answer"
+_LETTER = re.compile(r"(?:option )?\(?([a-z])(?:[.):]\s*(.*))?", re.IGNORECASE | re.DOTALL)
+_PREFIXES = ("", "option_", "choice_", "option", "choice")
+
+
+class _Nested(Row):
+    """A question in CaptionQA's own schema, where even a blank choice keeps its place."""
+
+
+def question_rows(row: Row) -> list[Row]:
+    nested = enumerate(row.entries("questions"))
+    if entries := [_Nested(f"{row.where}, question {index}", entry) for index, entry in nested]:
+        return list(entries)
+    if "question" in row.fields and (row.has("question") or "questions" not in row.fields):
+        return [row]
+    if "questions" not in row.fields:
+        raise row.error("no 'question'. Add the columns question, A, B, C… and answer.")
+    return []
+
+
+def read_question(row: Row, item: str, index: int) -> Question:
+    if "answer" not in row.fields:
+        raise row.error("no 'answer'. Give the letter or the text of the right choice.")
+    listed = next((name for name in ("choices", "options") if name in row.fields), None)
+    choices, answer = _from_a_list(row, listed) if listed else _from_columns(row)
+    if len(choices) > _MOST_CHOICES:
+        raise row.error(f"{len(choices)} choices. Keep to 25, since each needs a letter.")
+    text = row.filled_text("question")
+    if hint := row.text("hint", "").strip() if not listed else "":  # as VLMEvalKit asks it
+        text = f"Hint: {hint}\n{text}"
+    category = (
+        row.label("type", "") if "a0" in row.fields else next(iter(row.texts("category")), "")
+    )
+    return Question(item, index, text, tuple(choices), answer, category.strip(), row.where)
+
+
+def _from_a_list(row: Row, column: str) -> tuple[list[str], str]:
+    choices, answer = row.texts(column), row.text("answer", "")
+    if len(choices) == 1 and isinstance(row.fields[column], str):
+        choices = [choice.strip() for choice in choices[0].split("|")]
+    if isinstance(row, _Nested) or all(map(str.strip, choices)):
+        return choices, answer
+    if answer.strip() not in filter(None, map(str.strip, choices)):
+        answer = _right_choice(row, choices, answer)  # by its place, before the blanks are dropped
+    return [choice for choice in choices if choice.strip()], answer
+
+
+def _from_columns(row: Row) -> tuple[list[str], str]:
+    present = (row.sheet.header if row.sheet else row.fields).__contains__
+    if present("a0"):  # NExT-QA's, whose answer counts from 0
+        cells = [row.text(c, "") for c in takewhile(present, (f"a{number}" for number in count()))]
+        if (place := row.number("answer")) not in range(len(cells)):
+            raise row.error(f"answer is {place:g}. Give a choice's index, 0 to {len(cells) - 1}.")
+        answer = _filled(row, cells, int(place))
+    else:
+        prefix = next((prefix for prefix in _PREFIXES if present(f"{prefix}a")), None)
+        if prefix is None:
+            raise row.error("no choices. Add the columns A, B, C…, or a list under 'choices'.")
+        columns = takewhile(present, (prefix + letter for letter in ascii_lowercase))
+        cells = [row.text(column, "") for column in columns]
+        answer = _right_choice(row, cells, row.text("answer", ""))
+    return [cell for cell in cells if cell.strip()], answer
+
+
+def _right_choice(row: Row, cells: Sequence[str], answer: str) -> str:
+    """The answer as a choice's text. One that is no letter and no choice is left as it is."""
+    if not answer.strip():
+        raise row.error("its answer is blank. Give the letter of the right choice.")
+    if (place := _place_of_letter(cells, answer, row.where)) is not None:
+        return _filled(row, cells, place)
+    alike = {cell for cell in cells if cell.strip().casefold() == answer.strip().casefold()}
+    return alike.pop() if len(alike) == 1 else answer
+
+
+def _filled(row: Row, cells: Sequence[str], place: int) -> str:
+    if not cells[place].strip():
+        raise row.error(
+            "its answer names a choice that is blank. Fill it in, or correct the answer."
+        )
+    return cells[place]
+
+
+def _place_of_letter(choices: Sequence[str], answer: str, where: str) -> int | None:
+    """For `B`, `(b)` or `B. its text`."""
+    named, texts = _LETTER.fullmatch(answer.strip()), [choice.strip() for choice in choices]
+    place = ascii_lowercase.find(named[1].lower()) if named else -1
+    if not named or not 0 <= place < len(texts) or named[2] not in (None, "", texts[place]):
+        return None
+    if answer.strip() in texts and answer.strip() != texts[place]:
+        both = f"{named[1].upper()}. {texts[place]}"
+        raise InputError(
+            f"{where}: the answer {excerpt(answer)} is ambiguous, since it is one choice's letter "
+            f"and another's text. Write the letter and the text, as in {excerpt(both)}."
+        )
+    return place
+
+
+def with_letters_read(questions: list[Question]) -> list[Question]:
+    """In a list of choices, letters count only if the set mostly answers by letter. CaptionQA's
+    authors leave out a question whose answer is no choice's text, and the shuffle depends on it."""
+    unknown = [
+        q for q in questions if q.answer_index is None and _LETTER.fullmatch(q.answer.strip())
+    ]
+    if 2 * len(unknown) < len(questions):
+        return questions
+    places = [_place_of_letter(q.choices, q.answer, q.where) for q in questions]
+    return [
+        question if place is None else replace(question, answer=question.choices[place])
+        for question, place in zip(questions, places, strict=True)
+    ]

@@ -1,0 +1,99 @@
+"""Open a clip, and find when each of its frames is shown, without decoding any."""
+
+from array import array
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tellback.utils import limits
+from tellback.utils.errors import InputError
+
+# FFmpeg would also follow a playlist to other files, or render a text file as a video.
+_CONTAINERS = "mov,mp4,matroska,webm,avi,mpeg,mpegts,ogg,flv,asf,gif"
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[tuple[Any, Any]]:
+    import av
+
+    options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "file"}
+    try:
+        with av.open(
+            f"file:{path}", container_options=options, metadata_errors="ignore"
+        ) as container:
+            stream: Any = container.streams.best("video")
+            if stream is None or stream.codec_context is None:
+                raise InputError(f"{path}: holds no video frames. Replace the file.")
+            if stream.width * stream.height > limits.IMAGE_PIXELS:
+                raise InputError(
+                    f"{path}: more than {limits.IMAGE_PIXELS:,} pixels. Scale it down."
+                )
+            stream.thread_type = "AUTO"
+            yield container, stream
+    except InputError:
+        raise
+    except Exception as error:  # not every fault in a file arrives as an FFmpegError
+        cause = error.strerror if isinstance(error, av.FFmpegError) else error
+        raise InputError(f"{path}: not a readable video ({cause}). Replace it.") from None
+
+
+@dataclass
+class Timeline:
+    """When each of a stream's frames is shown, in the stream's own ticks."""
+
+    stamps: "array[int]" = field(default_factory=lambda: array("q"))
+    keyframes: list[int] = field(default_factory=list)
+    end: int = 0
+    can_seek: bool = True
+    has_begun: bool = False
+    starts_late: bool = False  # frames before its first keyframe cannot be decoded
+    shift: int = 0  # for files that were joined, and whose times start again
+    _last_decoded: int | None = None
+
+    def add(self, packet: Any) -> None:
+        self.has_begun |= packet.is_keyframe
+        if not self.has_begun:
+            self.starts_late = True
+            return
+        time = packet.dts if packet.pts is None else packet.pts
+        if packet.dts is not None:
+            if (
+                self._last_decoded is not None
+                and packet.dts < self._last_decoded
+                and packet.is_keyframe
+            ):
+                self.shift = self.end - time
+            self._last_decoded = packet.dts
+        self.can_seek &= packet.pts is not None and not self.shift
+        stamp = self.end if time is None else time + self.shift
+        if self.starts_late and self.stamps and stamp < self.stamps[0]:
+            return  # it leans on a frame from before the start
+        self.stamps.append(stamp)
+        self.end = max(self.end, stamp + (packet.duration or 1))
+        self.keyframes += [stamp] if packet.is_keyframe else []
+
+
+def read_timeline(path: Path) -> tuple[Timeline, float]:
+    """With its tick in seconds. It is read from the packets, since many files misreport it."""
+    timeline, last_second = Timeline(), 0.0
+    with opened(path) as (container, stream):
+        timeline.can_seek = container.format.name != "avi"
+        for packet in container.demux():
+            is_ours = packet.size and packet.stream.index == stream.index
+            if is_ours and packet.is_discard:  # an edit list hides it, but it may be the keyframe
+                timeline.has_begun |= packet.is_keyframe
+            if not packet.size or packet.is_discard:
+                continue
+            if (time := packet.dts if packet.pts is None else packet.pts) is not None:
+                ending = (time + (packet.duration or 0)) * packet.time_base
+                last_second = max(last_second, float(ending))
+            if is_ours:
+                timeline.add(packet)
+        tick, promised = float(stream.time_base), (container.duration or 0) / 1e6
+    if not timeline.stamps:
+        raise InputError(f"{path}: holds no video frames. Replace the file.")
+    if last_second < 0.9 * promised - 0.5 and not timeline.shift:
+        raise InputError(f"{path}: ends at {last_second:.1f} s of {promised:.1f} s. Copy it again.")
+    return timeline, tick
