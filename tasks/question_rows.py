@@ -69,7 +69,7 @@ def _from_columns(row: Row) -> tuple[list[str], str]:
         if prefix is None:
             raise row.error("no choices. Add the columns A, B, C…, or a list under 'choices'.")
         columns = takewhile(present, (prefix + letter for letter in ascii_lowercase))
-        cells = [row.text(column, "") for column in columns]
+        cells = [row.text(column, "").strip() for column in columns]
         answer = _right_choice(row, cells, row.text("answer", ""))
     return [cell for cell in cells if cell.strip()], answer
 

@@ -80,6 +80,8 @@ def workspace(tmp_path, monkeypatch, offline_wandb):
     data.write_video(Path("my-questions"))
     data.write_video(Path("clips")).unlink()
     write_json(Path("references.json"), {"a": "Red, then blue.", "b": "Green, then red."})
+    data.write_captionqa(Path("my-set"))
+    Path("my-set/sheet.csv").write_text(blocks("docs/own-questions.md", "csv")[0])
     Path("models.yaml").write_text(blocks("docs/comparing.md", "yaml")[0])
 
 

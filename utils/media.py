@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import os
 import re
 import threading
 from collections.abc import Iterable, Iterator, Mapping
@@ -238,7 +239,7 @@ def image_path(entry: object, folder: Path, row: Row) -> str:
 def resolve_path(name: str, folder: Path) -> Path:
     """A path from a data file, which may have been written on Windows."""
     path = folder.absolute() / name.strip()
-    if "\\" in name and not path.exists():
+    if "\\" in name and not os.path.exists(path):  # noqa: PTH110 (no error for a long name)
         return folder.absolute() / name.strip().replace("\\", "/")
     return path
 

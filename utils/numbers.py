@@ -37,7 +37,7 @@ _DATED = words(
     r"(?![.,]\d)"
 )
 _PRONOUN_ONE = words(
-    r"(?:\b(?:which|this|that|no|any|an?|\w{2,12}(?:er|est)|(?:the|a) \w{1,12}) one\b)"
+    r"(?:\b(?:which|this|(?<!is )that|no|any|an?|\w{2,12}(?:er|est)|(?:the|a) \w{1,12}) one\b)"
     r"|\bone (?:of(?! them\b)|another|that|who|with|can|could|would|must|might|should|by one"
     r"|decimal|side)\b"
 )
@@ -55,6 +55,8 @@ _MARKS = words(
 )
 _GAP = words(rf"{_UNIT} (?:more|less|\w{{2,8}}er) than\b")
 _A_SINGLE = words(r"\ba single\b|^(?:only |just )?one of the(?= \w+ (?:is|has))")
+_COUNTING = words(r"[=:]|\b(?:number|count|total|there|see|found|leaves|so|only)\b")
+_THINGS = words(r" [a-z]{2}")
 _ALSO = words(rf"\b(?:and|or) {_ROUGHLY}$")
 _ALSO_BETWEEN = re.compile(r",\s|\band\b")
 _EQUALS = re.compile(r"[=≈] ?\W?$")
@@ -98,7 +100,9 @@ class _Number:
         if not question.asks_for_a_gap and after and all(map(_GAP.match, after)):
             return False
         if question.counts:
-            return is_alone or (value.is_integer() and not any(a.startswith("%") for a in after))
+            is_a_count = _COUNTING.search(clause) or not after or any(map(_THINGS.match, after))
+            is_whole = value.is_integer() and not any(own.startswith("%") for own in after)
+            return is_alone or (is_whole and bool(is_a_count))
         describes_the_chart = any(map(_MARKS.match, after)) and not has_a_direction(clause)
         return "numb" in question.words or not describes_the_chart
 
@@ -117,6 +121,9 @@ class _Number:
         before, after = _before(clause, first), clause[last.end : last.end + _CONTEXT]
         if _MERELY_NAMED.search(before) or _SET_ASIDE.match(after):
             return False
+        is_quoted = first.is_word and before.endswith('"') and not _STATED.search(before)
+        if is_quoted or (after.startswith(") ") and not _in_brackets(clause, run)):  # a list's "1)"
+            return False
         if len(run) > 1 and (_SPAN.search(before) or _COMPUTED.match(clause, first.end)):
             return False
         if _is_a_label(clause, first) and not self.question.asks_for_a_label:
@@ -124,7 +131,8 @@ class _Number:
         is_stressed = bool(_STATED.search(before) or _HAD.search(before))
         if first.is_word and first.value == 1 and len(run) == 1:
             is_pronoun = _PRONOUN_ONE.search(clause[max(0, first.start - 20) : last.end + 12])
-            return not is_pronoun and (is_stressed or self.question.counts)
+            is_an_article = before.endswith("of ") and _THINGS.match(after)
+            return not (is_pronoun or is_an_article) and (is_stressed or self.question.counts)
         if all(own.value in self._asked for own in run):
             return is_stressed and not self._echoes(clause, first)
         return True
@@ -141,6 +149,8 @@ def _most_stressed(clause: str, runs: list[list[Numeral]]) -> list[list[Numeral]
     """The result of an equation, else what something is, else what something has."""
     if labels := [run for run in runs if _is_a_label(clause, run[0])]:
         return labels
+    if len(runs) == 2 and len(runs[1]) > 1 and _before(clause, runs[1][0]).endswith(": "):
+        return runs[:1]  # "3 bars: 10, 20 and 30"
     results, stated, had, added = (
         [run for run in runs if pattern.search(_before(clause, run[0]))]
         for pattern in (_EQUALS, _STATED, _HAD, _ALSO)

@@ -186,7 +186,7 @@ def _parquet_rows(path: Path, skip: Sequence[str]) -> Iterator[Row]:
         batches = file.iter_batches(batch_size=32, columns=columns)
         for index, fields in enumerate(row for batch in batches for row in batch.to_pylist()):
             yield Row(f"{path}, row index {index}", fields)
-    except (pyarrow.ArrowException, OSError) as error:
+    except (pyarrow.ArrowException, OSError, UnicodeError, OverflowError) as error:
         raise InputError(f"{path}: damaged Parquet file ({error}). Copy it again.") from None
 
 

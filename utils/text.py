@@ -63,7 +63,11 @@ def read_yaml(path: Path, loader: type[yaml.SafeLoader] = yaml.SafeLoader) -> An
         return yaml.load(text, loader)
     except (yaml.YAMLError, RecursionError) as error:
         line = getattr(getattr(error, "problem_mark", None), "line", 0) + 1
-        raise InputError(f"{path}, line {line}: not valid YAML. Correct that line.") from None
+        cause = getattr(error, "problem", None) or type(error).__name__
+        raise InputError(
+            f"{path}, line {line}: not valid YAML ({cause}). Correct that line, and indent with "
+            "plain spaces, not with tabs or no-break spaces."
+        ) from None
 
 
 def _refuse_repeated_keys(node: yaml.Node | None, path: Path, seen: set[int]) -> None:

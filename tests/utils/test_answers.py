@@ -78,6 +78,8 @@ def test_choice_among_labels(reply, options, picked):
         ("−3.5", -3.5),
         ("4.2e1", 42),
         (".5", 0.5),
+        (".1B", None),
+        ("2.5k", None),
         ("twelve", 12),
         ("one hundred and forty-two", 142),
         ("7 circles", 7),

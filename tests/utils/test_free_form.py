@@ -7,6 +7,11 @@ from tellback.utils.numbers import read_number
 
 NUMBERS = {
     "What is the value of Var at C?": {
+        'Bar C is titled "ninety". It has a value of 10.': 10,
+        "The value at C is the square of 3, which is 9.": None,
+        "The answer is 4. The answer is 7.": None,
+        "It is the value of one tick and a bit.": None,
+        "Since the question asks for a whole number, the value at C is 4.": 4,
         "The value of Var at C is approximately 62.": 62,
         "Var at C is about 62, while at D it is 30.": 62,
         "A is 10. B is 20. C is 3. D is 8.": 3,
@@ -106,6 +111,8 @@ NUMBERS = {
         "3 or 4": None,
     },
     "How many bars have a value above 40?": {
+        "There are 3 such bars: 55, 62 and 70.": 3,
+        "The first bar is 55. The average is 55. So it is above 40.": None,
         "Two bars are above 40: A (55) and C (62).": 2,
         "40": 40,
         "The bars above 40 are A and C.": None,
@@ -183,6 +190,8 @@ CHOICES = [
             "Yes, they are not independent.": "yes",
             "No. They aren't.": "no",
             "Yes and no.": None,
+            "With more data I can give a yes or no answer.": None,
+            "Choices:\nyes\nno": None,
             "Rationale: there is no pattern. Answer: no": "no",
             "I cannot tell whether var1 and var2 are correlated.": None,
             "The answer is no since they differ": "no",

@@ -11,7 +11,7 @@ from support.data import BLUE, GREEN, RED
 from support.stand_ins import replace_back_ends
 from tellback import InputError
 from tellback.utils.files import file_digest
-from tellback.utils.media import check_images, open_lazily
+from tellback.utils.media import check_images, open_lazily, resolve_path
 from tellback.utils.video import Sampling, sample_frames
 
 COLORS = {"R": RED, "G": GREEN, "B": BLUE, "W": (255, 255, 255)}
@@ -136,3 +136,8 @@ def test_the_reference_files_reach_a_model_rightly(
     assert (done.returncode, len(seen[0].colors)) == (0, 8 if is_clip else 1)
     first = sample_frames(path, Sampling(8))[0] if is_clip else open_lazily(path)
     assert (sequence(path) if len(expected) == 8 else quadrants(first)) == expected
+
+
+def test_a_name_that_no_file_can_have_is_named(tmp_path):
+    with pytest.raises(InputError, match="no such file"):
+        open_lazily(resolve_path("a\\" + "b" * 300, tmp_path))

@@ -1,6 +1,8 @@
+import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pyarrow import parquet
 
 from tellback import InputError
 from tellback.utils.records import by_id, read_rows
@@ -97,3 +99,12 @@ def test_utf_8_is_never_taken_for_another_encoding(tmp_path_factory, start, rest
     text = f'{{"1": "{start}{rest}"}}'
     (path := tmp_path_factory.getbasetemp() / "short.json").write_text(text, "utf-8")
     assert read_text(path) == text
+
+
+def test_a_parquet_file_with_a_damaged_column_name_is_named(tmp_path):
+    parquet.write_table(
+        pa.table({"id": ["a"], "caption": ["b"]}), path := tmp_path / "rows.parquet"
+    )
+    path.write_bytes(path.read_bytes().replace(b"caption", b"capt\x97on"))
+    with pytest.raises(InputError, match="damaged Parquet file"):
+        list(read_rows(path, ["id"]))

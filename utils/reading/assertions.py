@@ -55,10 +55,12 @@ def _said(kind: Kind[T], every: Sequence[Statement]) -> list[_Said[T]]:
     for value, own in claims:
         beside = by_place[own.place]
         is_first = beside[0][1] is own
-        context = own.sentence if is_first and len(beside) == 1 else own.text
+        # As in "the square of 3, which is 9".
+        renames = own.mood is Mood.DETAIL and kind.is_bare(own.text.removeprefix("which is "))
+        context = own.sentence if renames or len(beside) == 1 else own.text
         if _REFERS_BACK.match(own.sentence) and own.place - 1 not in by_place:
             context += " " + sentences.get(own.place - 1, "")
-        is_main = own.mood is Mood.ASSERTS or (own.mood is Mood.DETAIL and is_first)
+        is_main = own.mood is Mood.ASSERTS or (own.mood is Mood.DETAIL and (is_first or renames))
         is_main = is_main or (own.mood is Mood.TENTATIVE and len(claims) == 1)
         relevance = kind.question.overlap(context)
         said.append(_Said(value, own, is_main, relevance, kind.is_bare(own.text)))
@@ -115,13 +117,19 @@ def _by_precedence(
     if is_unfinished:
         yield [own for own in restating if own.statement is first and "=" not in first.text]
         return
-    yield restating and restating + closing
+    at_the_end = [own for own in final if own.statement.place == last.place]
+    rivals = [own.relevance for own in apt if own not in at_the_end]
+    yield [own for own in at_the_end if own in restating and own.relevance > max(rivals, default=0)]
+    # What restates the question in the middle of the working may yet be revised.
+    is_opening = any(own.statement.place == 0 for own in restating)
+    yield restating and restating + closing + [
+        o for o in at_the_end if o in prose and not is_opening
+    ]
     if len({own.value for own in on_topic}) == 1:
         is_brief = last.place < 3 or not question.words
         yield [
             own for own in apt if is_brief or own.relevance >= _TOUCHES or own.statement is first
         ]
-    at_the_end = [own for own in final if own.statement.place == last.place]
     follows_a_list = len(main) > 2 and prose == at_the_end
     yield [o for o in at_the_end if o.statement.concludes or follows_a_list or _sums_up(o, main)]
 

@@ -16,7 +16,7 @@ _WORD = (
 _NUMERAL = re.compile(
     r"(?P<minus>\b(?:minus|negative) (?<![\d)] minus )|(?<![\w)%])(?<![\d)%] )-)?(?:"
     r"(?<![\w.])(?<![A-Za-z]-)(?P<digits>(?:[0-9]{1,3}(?:,[0-9]{3})++(?![0-9])|[0-9]++|(?=\.[0-9]))"
-    r"(?:\.[0-9]++)?(?:e[+-]?[0-9]++)?)(?!st\b|nd\b|rd\b|th\b|[kMB]\b|-[A-Za-z])"
+    r"(?:\.[0-9]++)?+(?:e[+-]?[0-9]++)?+)(?!st\b|nd\b|rd\b|th\b|[kMB]\b|-[A-Za-z])"
     r"(?:(?: (?P<top>[0-9]{1,2}))?/(?P<bottom>[1-9][0-9]{0,8})\b(?!\.[0-9]))?"
     rf"(?: (?P<scale>{'|'.join(_SCALES)})\b)?"
     rf"|\b(?P<words>{_WORD}(?:(?:[ -]|(?:(?<=hundred)|(?<=thousand)) and | point ){_WORD}){{0,9}})"

@@ -180,7 +180,8 @@ def _pattern(option: str) -> re.Pattern[str]:
     spelt = r"\s+".join(map(re.escape, _without_article(option).split()))
     ending = {
         # "no" is an answer in "No, it is red" and not in "there is no way to tell".
-        "no": r"(?= *+(?:[^\w\s]|\n|$|(?:or|and|because|since|as|it|they|the|there)\b))",
+        "yes": r"\b(?! or no\b)",
+        "no": r"(?<!yes or no)(?= *+(?:[^\w\s]|\n|$|(?:or|and|because|since|as|it|they|the|there)\b))",
         "right": r"\b(?! (?:answer|option|choice))",
     }.get(option, r"(?:e?s)?(?![\w√^]|[.,/]\d| ?[+×÷] ?\d)")
     return words(

@@ -71,21 +71,26 @@ def _passage(kind: Kind[T], passage: str) -> Claim[T]:
 
 
 def _declared(kind: Kind[T], text: str) -> Claim[T]:
-    every = statements(text)
-    for statement in reversed(every):
-        if (
-            not statement.is_working
-            and statement.mood is not Mood.TENTATIVE
-            and (verb := _DECLARES.search(statement.text))
-        ):
+    """The last such sentence. To overrule an earlier one, it must be a conclusion."""
+    found: Claim[T] = None
+    every, place = statements(text), 0
+    for statement in every:
+        if statement.is_working or statement.mood is Mood.TENTATIVE:
+            continue
+        if verb := _DECLARES.search(statement.text):
+            own = kind.claim(statement.text[verb.end() :])
+            own = kind.claim(statement.text) if own is None else own
             if statement.mood is Mood.DECLINES:
-                return None
-            for part in (statement.text[verb.end() :], statement.text):
-                if (found := kind.claim(part)) is not None:
-                    return _unless_contradicted(
-                        found, concluded(kind, every[statement.number + 1 :])
-                    )
-    return None
+                found = None
+            elif own is not None:
+                overrules = statement.concludes or "final" in statement.text.lower()
+                found, place = (
+                    own if overrules else _unless_contradicted(found, own),
+                    statement.number,
+                )
+    return (
+        None if found is None else _unless_contradicted(found, concluded(kind, every[place + 1 :]))
+    )
 
 
 def _unless_contradicted(first: Claim[T], later: Claim[T]) -> Claim[T]:

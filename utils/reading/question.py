@@ -29,7 +29,7 @@ _OPPOSITES = [
 _WORKED_OUT = [
     (re.compile(asked), re.compile(rf"[=≈]|\b(?:result|gives?|get|leaves|{given})\b"))
     for asked, given in [
-        (r"\bdifference\b|\bhow much (?:more|less)", r"differ\w+|gap|by|than"),
+        (r"\bdifferen\w+ (?:between|of|in)\b|\bhow much (?:more|less)", r"differ\w+|gap|by|than"),
         (r"\bratio\b|\bhow many times\b", r"ratio|times"),
         (r"\bhow many\b", r"\w+"),
         (r"\bwhat\b.{0,12}\b(?:average|mean)\b", r"averag\w+|mean|per|each"),
@@ -37,7 +37,7 @@ _WORKED_OUT = [
     ]
 ]
 _ENDING = re.compile(r"(?<=...)(?:s|er|est)$")
-_GAP = re.compile(r"\b(?:differ|gap|how (?:much|many) (?:more|less|\w+er))")
+_GAP = re.compile(r"\b(?:differ|gap|how (?:much|many) (?:more|less|times|\w+er))")
 _COUNTS = re.compile(r"\bhow many\b(?! times)")
 _ASKS_FOR_A_LABEL = re.compile(r"\b(?:which|when|what year)\b")
 

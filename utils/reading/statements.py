@@ -25,7 +25,8 @@ class Mood(Enum):
 
 _LONGEST_SENTENCE = 1000
 _ITEM = words(r"(?:-|\d{1,2}[.)]|step \d{1,2} ?[.:)-]?) +(?=\S)")
-_ENTRY = re.compile(r"[^:=]{1,30}[:=] ?[~-]?\d[^:=]{0,20}$")
+# A line such as "B: 20", a table's row, or an option alone.
+_ENTRY = re.compile(r"[^:=]{1,30}[:=] ?[~-]?\d[^:=]{0,20}$|\d+ - |.*\||\W*[\ue000-\uf8ff]\W*$")
 _SENTENCE_END = re.compile(r"(?<!approx\.)(?<!e\.g\.)(?<!i\.e\.)(?<!vs\.)(?<=[.!?])(?:\*\*|\")? ")
 _CONCLUDING = (
     r"therefore|thus|hence|so(?! that| far| on)|consequently|in (?:conclusion|summary|short)"
@@ -69,7 +70,8 @@ _DECLINES = words(
     r"(?:\bcannot|\bcan ?not|n't|\bunable to|\bimpossible to|\bnot possible to|\bno way to"
     r"|\b(?:hard|difficult) to|\bnot(?: able to)?) (?:be |\w{3,12}ly |really |quite )?"
     r"(?:tell|say|determin|answer|read|calculat|comput|know|provid|specif|identif|count|infer"
-    r"|access|confirm|estimat|find|sure|certain|clear\b|see\b|solv|have (?:the|access|enough|any))"
+    r"|access|confirm|estimat|find|sure|certain|clear\b|see\b|solv|have (?:access|enough|(?:the"
+    r"|any) (?:\w+ )?(?:data|ability|image|values)))"
     r"|\b(?:not enough|insufficient|no|more|additional|without(?: \w{1,12})?) "
     r"(?:\w{1,12} )?(?:information|context)|\bun(?:clear|known|certain|answerable)\b|\bN/A\b"
 )
@@ -130,13 +132,14 @@ def _is_whole(clause: str) -> bool:
 
 def _with_moods(clauses: list[str], sentence: str) -> Iterator[tuple[str, Mood]]:
     is_question = sentence.rstrip("\"')").endswith("?")
-    is_supposed = is_plan = False
+    is_supposed = is_plan = was_a_reason = False
     for clause, following in zip_longest(clauses, clauses[1:], fillvalue=""):
         goes_on = not _CONCLUDES.match(clause) and not clause.startswith("but ")
         is_supposed = bool(
             _SUPPOSES.search(clause) or (is_supposed and goes_on) or _CONDITION.match(following)
         )
-        is_plan = bool(_PLAN.search(clause) or (is_plan and goes_on))
+        is_plan = bool(_PLAN.search(clause) or (is_plan and goes_on and not was_a_reason))
+        was_a_reason = bool(_ASIDE.match(clause))
         gives_a_result = _RESULT.search(clause)
         if _DECLINES.search(clause):
             yield clause, Mood.DECLINES
