@@ -39,6 +39,10 @@ _BEFORE_A_LETTER = words(
     r"|it's|definitely|clearly|either|neither|both|between|of|to|leaves|matches|only|then|for"
     r"|prefer|believe|eliminate|except|meant?|also|possibly)) ?$"
 )
+# "no" is an answer in "No, it is red" and not in "there is no way to tell".
+_NO_AS_AN_ANSWER = (
+    r"(?<!yes or no)(?= *+(?:[^\w\s]|\n|$|(?:or|and|because|since|as|it|they|the|there)\b))"
+)
 _GLOSS = re.compile(r"(?:\*\*)?(?:\)[.:]?|[.:]| -)[* ]{0,5}")
 
 
@@ -179,9 +183,8 @@ def _repeats(found: re.Match[str], question: str) -> bool:
 def _pattern(option: str) -> re.Pattern[str]:
     spelt = r"\s+".join(map(re.escape, _without_article(option).split()))
     ending = {
-        # "no" is an answer in "No, it is red" and not in "there is no way to tell".
         "yes": r"\b(?! or no\b)",
-        "no": r"(?<!yes or no)(?= *+(?:[^\w\s]|\n|$|(?:or|and|because|since|as|it|they|the|there)\b))",
+        "no": _NO_AS_AN_ANSWER,
         "right": r"\b(?! (?:answer|option|choice))",
     }.get(option, r"(?:e?s)?(?![\w√^]|[.,/]\d| ?[+×÷] ?\d)")
     return words(
