@@ -28,8 +28,8 @@ def _unread(name: str, outcomes: Outcomes, is_headline: bool, replies: Replies) 
     if is_headline and 2 * len(unread) > len(replies):
         return (
             f"WARNING: MOST REPLIES ARE {kind.upper()} ({count} under the {name} filter), so this "
-            f"result says little about the model. Check its chat template, weights and "
-            f"max_gen_toks.{shown}"
+            f"result says little about the model. Look at any other filter's score, and check "
+            f"the model's chat template, weights and max_gen_toks.{shown}"
         )
     return f"WARNING: {count} replies are {kind} under the {name} filter.{shown}"
 

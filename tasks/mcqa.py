@@ -37,7 +37,7 @@ class Question:
     def fault(self) -> str | None:
         """Why it cannot be asked."""
         if len(self.choices) < 2:
-            return "has fewer than two choices"
+            return "has fewer than two choices (in one cell, separate them with |)"
         if self.answer_index is None:
             return f"has the answer {excerpt(self.answer, 40)}, which is none of its choices"
         return None
@@ -64,7 +64,9 @@ def question_notes(
         )
     notes = [f"The questions are {label}." for label in sorted(set(filter(None, labels)))[:3]]
     if unusable:
-        notes.append(f"{len(unusable)} question(s) cannot be used and are left out: {faults}.")
+        loud = "WARNING: " if 10 * len(unusable) > len(questions) else ""
+        count = f"{len(unusable)} of {len(questions)} questions"
+        notes.append(f"{loud}{count} cannot be used and are left out: {faults}.")
     if twice := [q.id for q in questions if q.is_usable and q.has_its_answer_twice]:
         notes.append(
             f"In {len(twice)} question(s) the right option appears twice, and the flexible filter "

@@ -70,8 +70,24 @@ def _from_columns(row: Row) -> tuple[list[str], str]:
             raise row.error("no choices. Add the columns A, B, C…, or a list under 'choices'.")
         columns = takewhile(present, (prefix + letter for letter in ascii_lowercase))
         cells = [row.text(column, "").strip() for column in columns]
-        answer = _right_choice(row, cells, row.text("answer", ""))
+        _refuse_stray_choices(row, prefix, len(cells))
+        answer = row.text("answer", "")
+        is_vlmevalkit = row.has("index") and row.sheet and row.sheet.delimiter == "\t"
+        if is_vlmevalkit and re.fullmatch("[A-Z]", answer):
+            answer += "."  # it always answers by letter, even among choices such as "A"
+        answer = _right_choice(row, cells, answer)
     return [cell for cell in cells if cell.strip()], answer
+
+
+def _refuse_stray_choices(row: Row, prefix: str, found: int) -> None:
+    """A misspelt or skipped header would drop a choice unseen."""
+    following = ascii_lowercase[found : found + 2]
+    for name in filter(row.has, row.fields):
+        if following and re.fullmatch(rf"(?:[a-z]+_)?[{following}]\W?", name):
+            raise row.error(
+                f"the column '{name}' looks like a choice, but the column "
+                f"'{prefix}{following[0]}' is missing. Name the choices' columns A, B, C… in order."
+            )
 
 
 def _right_choice(row: Row, cells: Sequence[str], answer: str) -> str:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from tellback.tasks.mcqa import Question
 from tellback.tasks.question_rows import question_rows, read_question, with_letters_read
+from tellback.utils.errors import first_few
 from tellback.utils.media import is_embedded
 from tellback.utils.records import Row
 from tellback.utils.sheets import Required
@@ -82,7 +83,11 @@ class _Names:
         if "id" in row.fields and "a0" not in row.fields:  # NExT-QA's rows go by their clip
             return row.label("id"), media
         if not media:
-            raise row.error(f"has no id and no {self._columns[0]}. Fill one in on every row.")
+            wanted = self._columns[0].removesuffix("s")
+            raise row.error(
+                f"has nothing under '{wanted}' or 'id' (found: {first_few(row.fields, 8)}). "
+                f"Name the {wanted} on every row, without merged cells."
+            )
         own = "+".join(typed) or index or str(len(self._by_media) + 1)
         return self._by_media.setdefault(media, own), media
 

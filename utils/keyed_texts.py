@@ -53,6 +53,7 @@ def check_coverage(
         raise InputError(f"{path}: {summary}. Check that it belongs to this data and split.")
     if not allow_missing:
         raise InputError(
-            f"{path}: {summary}. Add them, or score the subset with the option allow_missing=true."
+            f"{path}: {summary}. Add them, or score the subset with the option allow_missing=true "
+            "(--option allow_missing=true)."
         )
     return [f"This is a subset, not the whole benchmark: {summary}."]

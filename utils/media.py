@@ -38,6 +38,7 @@ _BASE64 = re.compile(
     r"(?:data:image/[\w+.-]+;base64,)?((?:/9j/|iVBORw0|R0lGOD|UklGR|Qk|SUkq|TU0AK)[A-Za-z0-9+/\s]{30,}+=*)"
 )
 _origins: dict[Path, str] = {}  # the row of each image that was unpacked from a data file
+_named_at: dict[Path, str] = {}  # and the first row that names each image file
 # Marks pixels that release 0.1.0 decoded wrongly, so that its replies about them are not reused.
 CORRECTED = "corrected by tellback"
 # Image generators store whole workflows in a text chunk. Pillow's limit on all chunks still holds.
@@ -61,7 +62,8 @@ def file_stamp(path: Path) -> Stamp:
     try:
         status = path.stat()
     except (OSError, ValueError):
-        raise InputError(f"{path}: no such file. Restore it or correct its path.") from None
+        named = f" It is named at {_named_at[path]}." if path in _named_at else ""
+        raise InputError(f"{path}: no such file.{named} Restore it or correct its path.") from None
     if not path.is_file():
         raise InputError(f"{path}: not a file. Correct the path.")
     return status.st_size, status.st_ctime_ns
@@ -233,7 +235,8 @@ def image_path(entry: object, folder: Path, row: Row) -> str:
     name = entry.get("path") if isinstance(entry, Mapping) else entry
     if not isinstance(name, str) or not name.strip():
         raise row.error("an image has neither a path nor bytes. Give the path of an image file.")
-    return str(resolve_path(name, folder))
+    _named_at.setdefault(path := resolve_path(name, folder), row.where)
+    return str(path)
 
 
 def resolve_path(name: str, folder: Path) -> Path:

@@ -68,7 +68,7 @@ _HAD = words(
 )
 _NOT_ANY = words(
     r"^none\W*$|^(?:\w+, )?(?:none of|no(?: [a-z]+){1,3} (?:is|are|has|have))\b"
-    r"|\bthere (?:is|are|were) (?:no|none)\b(?! way| other| more)"
+    r"|\b(?:there (?:is|are|were) (?:no|none)|do(?:n't| not) see any)\b(?! way| other| more)"
 )
 _AROUND_A_BARE_NUMBER = words(rf"\W*+{_ROUGHLY}0(?: ?[^\s\d]{{1,14}})?(?: \([^()]{{0,60}}\))?\W*+")
 
@@ -181,8 +181,11 @@ def _runs(clause: str) -> list[list[Numeral]]:
     runs: list[list[Numeral]] = []
     for number in numerals(clause):
         gap = clause[runs[-1][-1].end : number.start] if runs else "?"
-        if len(gap) < _CONTEXT and any(
-            p.fullmatch(gap) for p in (_ALTERNATIVE, _LISTED, _COMPUTED)
+        ends_a_span = runs and len(runs[-1]) == 2 and "between" in _before(clause, runs[-1][0])
+        if (
+            len(gap) < _CONTEXT
+            and not ends_a_span
+            and any(p.fullmatch(gap) for p in (_ALTERNATIVE, _LISTED, _COMPUTED))
         ):
             runs[-1].append(number)
         else:

@@ -27,7 +27,8 @@ class Row:
             raise self.error(f"expected an object with named fields, not {excerpt(fields)}.")
         self.fields: dict[str, Any] = {column_name(str(k)): v for k, v in fields.items()}
         if len(self.fields) < len(fields):
-            raise self.error("two fields differ only in case or spacing. Remove one.")
+            name = next(duplicates_everseen(column_name(str(key)) for key in fields))
+            raise self.error(f"two fields are both '{name}' but for case or spacing. Remove one.")
 
     def error(self, problem: str) -> InputError:
         return InputError(f"{self.where}: {problem}")
@@ -171,7 +172,17 @@ def _json_rows(values: Iterable[tuple[int, Any]], path: Path) -> Iterator[Row]:
             for number, entry in enumerate(value, 1):
                 yield Row(f"{path}, row {number}", entry)
         else:
-            yield Row(f"{path}, line {line}", value)
+            yield Row(f"{path}, line {line}", _without_metrics(value))
+
+
+def _without_metrics(value: Any) -> Any:
+    """A sample's metrics are named after the data's labels, which may differ only in case."""
+    if not (
+        isinstance(value, dict) and "resps" in value and isinstance(value.get("metrics"), list)
+    ):
+        return value
+    metrics = set(map(str, value["metrics"]))
+    return {name: own for name, own in value.items() if name not in metrics}
 
 
 def _parquet_rows(path: Path, skip: Sequence[str]) -> Iterator[Row]:

@@ -33,7 +33,10 @@ def submission(run: TaskRun, flags: ExportFlags) -> Submission:
     writer = run.captioning or run
     notes = [f"All {len(ids)} images have a caption by {run.name}."]
     if len(ids) != data.PUBLIC_IMAGES:
-        notes.append(f"The leaderboard takes captions of all {data.PUBLIC_IMAGES} of its images.")
+        notes.append(
+            f"CaptionQA's leaderboard would not take these: it wants its own {data.PUBLIC_IMAGES} "
+            "images, and all of them."
+        )
     if writer.output.is_edited("captions"):
         notes.append(
             f"WARNING: {writer.output.file('captions')} was edited after the run. These are the "

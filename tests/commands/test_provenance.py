@@ -277,6 +277,7 @@ def test_a_damaged_index_says_how_to_recover(run, server, damage):
     Path("run/run.json").unlink()
     server.seen.clear()
     assert (json.loads(run().stdout)["n"], server.seen) == (6, [])
+    assert [path.name for path in Path("run").glob("captions*")] == ["captions.json"]
 
 
 def test_a_sweep_with_no_folder_names_no_files(captionqa):

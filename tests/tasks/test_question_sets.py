@@ -152,9 +152,27 @@ def test_a_faulty_row_is_named(asked, rows, message, benchmark, column):
         asked(f"id,{column},question,A,B,answer\n{rows}", benchmark)
 
 
+@pytest.mark.parametrize("header", ["Opton C", "D"])
+def test_a_stray_choice_column_is_refused(asked, header):
+    with pytest.raises(InputError, match="looks like a choice, but the column 'c' is missing"):
+        asked(f"image,question,A,B,{header},answer\na,Q,x,y,z,A")
+
+
+def test_vlmevalkit_answers_by_letter_among_choices_that_are_letters(asked):
+    assert asked("index\timage\tquestion\tA\tB\tanswer\n1\ta\tQ\tB\tA\tA")[0] == [(["B", "A"], "B")]
+
+
+def test_labels_that_differ_in_case_leave_a_run_readable(run, captionqa):
+    rows = "red.png,Q,red,blue,A,Object\ngreen.png,Q,green,blue,A,object"
+    (captionqa / "set.csv").write_text("image,question,A,B,answer,category\n" + rows)
+    assert run("captionqa", "--data", captionqa / "set.csv").returncode == 0
+    assert tellback.score("captionqa", "run")["metrics"]["acc,official"] == 1
+
+
 def test_an_unusable_question_is_named_with_its_line(asked):
     questions, notes = asked("image,question,A,B,answer\na,Q,B,A,A. B\na,Q,x,,A\na,Q,x,y,(b)")
     assert questions == [(["B", "A"], "B"), (["x", "y"], "y")]
+    assert notes[0].startswith("WARNING: 1 of 3 questions")
     assert "set.csv, line 3) has fewer than two choices" in notes[0]
 
 

@@ -10,6 +10,7 @@ NUMBERS = {
         'Bar C is titled "ninety". It has a value of 10.': 10,
         "The value at C is the square of 3, which is 9.": None,
         "The answer is 4. The answer is 7.": None,
+        "C falls between 60 and 80, probably around 70.": 70,
         "It is the value of one tick and a bit.": None,
         "Since the question asks for a whole number, the value at C is 4.": 4,
         "The value of Var at C is approximately 62.": 62,
@@ -97,6 +98,8 @@ NUMBERS = {
         "20 is the average of the 3 values.": 20,
     },
     "How many Blue circles are present?": {
+        "I don't see any blue circles.": 0,
+        "I spot blue circles: one top-left and one in the middle, so two in total.": None,
         "There are 3 blue circles and 2 red circles.": 3,
         "There are 2 red circles and 3 blue circles.": 3,
         "There are no blue circles.": 0,
@@ -150,6 +153,7 @@ CHOICES = [
             "B, although C is close.": "B",
             "It's a tie between A and B.": None,
             "Not B.": None,
+            "A is the shortest, while B dominates.": "B",
             "Answer: Bar B": "B",
             "answer: b": "B",
             "I would say that it's C": "C",
@@ -256,6 +260,7 @@ CHOICES = [
     ),
 ]
 SETS = {
+    "A and C are above 40. Oh, and E too.": None,
     "A, C": "ac",
     "Bars A and C have a value greater than 40.": "ac",
     "The bars greater than 40 are A, C, and E.": "ace",

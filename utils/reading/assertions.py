@@ -10,6 +10,7 @@ from tellback.utils.reading.claims import UNCLEAR, Claim, Doubt, Kind, T
 from tellback.utils.reading.statements import Mood, Statement, words
 
 _RESTATES, _TOUCHES, _CLEARLY_MORE = 0.5, 0.25, 0.15  # shares of the question's words
+_LONG_REPLY = 3  # sentences
 _SUMS_UP = words(
     r"\b(?:total|average|mean|sum|result|value|count|number|difference|estimate|altogether|option"
     r"|rating|score|leaves|gives)\b"
@@ -35,7 +36,7 @@ def asserted(kind: Kind[T], every: Sequence[Statement]) -> Claim[T]:
         main = [own for own in main if _outlasts_a_refusal(own, every, declining[-1])]
     if not main:
         return None
-    for picked in _by_precedence(kind, main, said, every):
+    for picked in _Rules(kind, main, every, has_rivals=len({own.value for own in said}) > 1):
         if values := {own.value for own in picked}:
             return values.pop() if len(values) == 1 else UNCLEAR
     return UNCLEAR
@@ -75,63 +76,103 @@ def _outlasts_a_refusal(own: _Said[T], every: Sequence[Statement], refusal: int)
     return statement is every[0] and (own.is_bare or own.relevance >= _RESTATES)
 
 
-def _by_precedence(
-    kind: Kind[T], main: list[_Said[T]], said: list[_Said[T]], every: Sequence[Statement]
-) -> Iterator[list[_Said[T]]]:
-    """The statements that each rule picks. The first rule that picks any decides."""
-    question, first, last = kind.question, every[0], every[-1]
-    has_rivals = len({own.value for own in said}) > 1
-    apt = [
-        own
-        for own in main
-        if not question.is_about_another(own.statement.text)
-        and (
-            own.is_bare
-            or own.value is UNCLEAR
-            or kind.suits(own.statement.text, own.value, is_alone=not last.place)
-        )
-    ]
-    on_topic = apt
-    if has_rivals:  # the parts of a sum are not the sum
-        apt = [own for own in apt if own.is_bare or question.is_worked_out_in(own.statement.text)]
-    prose = [own for own in apt if not own.statement.is_listed]
-    final = [own for own in apt[-1:] if own is main[-1]]
-    best = max((own.relevance for own in prose or apt), default=0.0)
-    restating = [
-        own for own in prose or apt if own.relevance >= max(_RESTATES, best - _CLEARLY_MORE)
-    ]
-    is_unfinished = last.mood is Mood.PLANS and not _COURTESY.search(last.sentence)
-    concluding = [] if is_unfinished else [own for own in final if own.statement.concludes]
-    closing = [own for own in concluding if own.statement.opens_sentence]
+class _Rules(Generic[T]):
+    """Each rule picks statements. The first rule that picks any decides, and they must agree."""
 
-    alone = [own for own in prose if own.is_bare]
-    if len({own.value for own in alone}) == 1:
-        at_an_end = [
-            own for own in alone if own.statement is first or (own in final and not is_unfinished)
+    def __init__(
+        self, kind: Kind[T], main: list[_Said[T]], every: Sequence[Statement], *, has_rivals: bool
+    ) -> None:
+        self._kind, self._main, self._first, self._last = kind, main, every[0], every[-1]
+        self._on_topic = list(filter(self._is_on_topic, main))
+        # Among rivals, the parts of a sum are not the sum.
+        self._apt = apt = [
+            own
+            for own in self._on_topic
+            if not has_rivals or own.is_bare or kind.question.is_worked_out_in(own.statement.text)
         ]
-        yield at_an_end and at_an_end + [own for own in closing if own.relevance >= _RESTATES]
-    yield [own for own in closing if own.relevance or not restating]
-    yield [own for own in concluding if own.relevance >= max(_TOUCHES, best - _CLEARLY_MORE)]
-    bold = [own for own in apt if _is_in_bold(kind, own)]
-    yield bold if len({own.value for own in bold}) == 1 else []
-    if is_unfinished:
-        yield [own for own in restating if own.statement is first and "=" not in first.text]
-        return
-    at_the_end = [own for own in final if own.statement.place == last.place]
-    rivals = [own.relevance for own in apt if own not in at_the_end]
-    yield [own for own in at_the_end if own in restating and own.relevance > max(rivals, default=0)]
-    # What restates the question in the middle of the working may yet be revised.
-    is_opening = any(own.statement.place == 0 for own in restating)
-    yield restating and restating + closing + [
-        o for o in at_the_end if o in prose and not is_opening
-    ]
-    if len({own.value for own in on_topic}) == 1:
-        is_brief = last.place < 3 or not question.words
-        yield [
-            own for own in apt if is_brief or own.relevance >= _TOUCHES or own.statement is first
+        self._prose = [own for own in apt if not own.statement.is_listed]
+        best = max((own.relevance for own in self._prose or apt), default=0.0)
+        self._nearly_best = best - _CLEARLY_MORE
+        least = max(_RESTATES, self._nearly_best)
+        self._restating = [own for own in self._prose or apt if own.relevance >= least]
+        last = self._last
+        self._is_unfinished = last.mood is Mood.PLANS and not _COURTESY.search(last.sentence)
+        # The reply's last claim, as a list that is empty unless that claim is of the kind named.
+        self._final = [] if self._is_unfinished else [own for own in apt if own is main[-1]]
+        self._ending = [own for own in self._final if own.statement.place == last.place]
+        self._concluding = [own for own in self._final if own.statement.concludes]
+        self._closing = [own for own in self._concluding if own.statement.opens_sentence]
+
+    def __iter__(self) -> Iterator[list[_Said[T]]]:
+        yield self._stands_alone()
+        yield self._concludes()
+        yield self._is_in_bold()
+        yield self._restates_the_question()
+        yield self._is_the_only_one()
+        yield self._sums_up()
+
+    def _is_on_topic(self, own: _Said[T]) -> bool:
+        text, kind = own.statement.text, self._kind
+        if kind.question.is_about_another(text):
+            return False
+        if own.is_bare or own.value is UNCLEAR:
+            return True
+        return kind.suits(text, own.value, is_alone=not self._last.place)
+
+    def _stands_alone(self) -> list[_Said[T]]:
+        """At the start or the end, and with no conclusion against it."""
+        alone = [own for own in self._prose if own.is_bare]
+        at_an_end = [own for own in alone if own.statement is self._first or own in self._final]
+        if not at_an_end or len({own.value for own in alone}) > 1:
+            return []
+        return at_an_end + [own for own in self._closing if own.relevance >= _RESTATES]
+
+    def _concludes(self) -> list[_Said[T]]:
+        """A "so" in the middle of a sentence often leads only to a remark."""
+        closing = [own for own in self._closing if own.relevance or not self._restating]
+        least = max(_TOUCHES, self._nearly_best)
+        return closing or [own for own in self._concluding if own.relevance >= least]
+
+    def _is_in_bold(self) -> list[_Said[T]]:
+        kind = self._kind
+        bold = [
+            own
+            for own in self._apt
+            if any(kind.is_bare(x) and kind.claim(x) == own.value for x in own.statement.emphasised)
         ]
-    follows_a_list = len(main) > 2 and prose == at_the_end
-    yield [o for o in at_the_end if o.statement.concludes or follows_a_list or _sums_up(o, main)]
+        return bold if len({own.value for own in bold}) == 1 else []
+
+    def _restates_the_question(self) -> list[_Said[T]]:
+        restating, first = self._restating, self._first
+        if self._is_unfinished:
+            return [own for own in restating if own.statement is first and "=" not in first.text]
+        others = max((own.relevance for own in self._apt if own not in self._ending), default=0.0)
+        if best := [own for own in self._ending if own in restating and own.relevance > others]:
+            return best
+        # What restates the question in the middle of the working may yet be revised.
+        opens = any(own.statement.place == 0 for own in restating)
+        later = [] if opens else [own for own in self._ending if own in self._prose]
+        places = {own.statement.place for own in restating}
+        later += [own for own in self._concluding if own.statement.place in places]
+        return restating and restating + self._closing + later
+
+    def _is_the_only_one(self) -> list[_Said[T]]:
+        """In a long reply it must also bear on the question, or open the reply."""
+        if self._is_unfinished or len({own.value for own in self._on_topic}) > 1:
+            return []
+        if self._last.place < _LONG_REPLY or not self._kind.question.words:
+            return self._apt
+        return [o for o in self._apt if o.relevance >= _TOUCHES or o.statement is self._first]
+
+    def _sums_up(self) -> list[_Said[T]]:
+        """ "The value of C is 3" sums nothing up after "The value of B is 20"."""
+        nouns = [_SUMS_UP.findall(own.statement.text.lower()) for own in self._main]
+        has_a_new_noun = self._last.place and nouns[-1] and nouns.count(nouns[-1]) == 1
+        follows_a_list = len(self._main) > 2 and self._prose == self._ending
+        *earlier, last = self._main
+        repeats_one = ": " in last.statement.text and last.value in [own.value for own in earlier]
+        signs = [self._concluding, has_a_new_noun, follows_a_list, repeats_one]
+        return self._ending if any(signs) else []
 
 
 def concluded(kind: Kind[T], every: Sequence[Statement]) -> Claim[T]:
@@ -139,14 +180,3 @@ def concluded(kind: Kind[T], every: Sequence[Statement]) -> Claim[T]:
     said = _said(kind, [own for own in every if own.place == every[-1].place])
     ending = [own for own in said if own.statement.concludes and own.relevance >= _RESTATES]
     return next((own.value for own in ending if own.value is not UNCLEAR), None)
-
-
-def _is_in_bold(kind: Kind[T], own: _Said[T]) -> bool:
-    parts = own.statement.emphasised
-    return any(kind.is_bare(part) and kind.claim(part) == own.value for part in parts)
-
-
-def _sums_up(own: _Said[T], main: Sequence[_Said[T]]) -> bool:
-    """ "The value of C is 3" sums nothing up after "The value of B is 20"."""
-    nouns = [_SUMS_UP.findall(other.statement.text.lower()) for other in main]
-    return own.statement.place > 0 and bool(nouns[-1]) and nouns.count(nouns[-1]) == 1

@@ -182,6 +182,7 @@ def _repeats(found: re.Match[str], question: str) -> bool:
 @lru_cache(maxsize=1024)
 def _pattern(option: str) -> re.Pattern[str]:
     spelt = r"\s+".join(map(re.escape, _without_article(option).split()))
+    spelt = {"yes": "(?:yes|yep|yeah)", "no": "(?:nope|no)"}.get(option, spelt)
     ending = {
         "yes": r"\b(?! or no\b)",
         "no": _NO_AS_AN_ANSWER,

@@ -34,7 +34,7 @@ _DECLARES = words(
 )
 _RETRACTS = words(
     r"(?:^|(?<=[.!?,-] )|(?<=\n))(?:(?:but|oh|no|hmm),? )?(?:wait|actually|correction|oops"
-    r"|on second thoughts?|scratch that|(?:sorry, )?I meant?(?= ))\b[,.:!]?"
+    r"|on second thoughts?|scratch that|let me redo|(?:sorry, )?I meant?(?= ))\b[,.:!]?"
 )
 _ADMITS = words(r"\b(?:misread|miscounted|mistake|error|wrong|incorrect|not right)\b")
 

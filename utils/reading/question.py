@@ -17,8 +17,9 @@ _OPPOSITES = [
     (re.compile(rf"\b(?:{high})\b"), re.compile(rf"\b(?:{low})\b"))
     for high, low in [
         (
-            r"(?:long|larg|high|bigg|tall|great)e(?:r|st)|most|more|max\w*|above|over|exceed\w*",
-            r"(?:short|small|low|few)e(?:r|st)|least|less|min|minimum|below|under",
+            r"(?:long|larg|high|bigg|tall|great)e(?:r|st)|most|more|max\w*|above|over|exceed\w*"
+            r"|dominat\w+",
+            r"(?:short|small|low|few|rar)e(?:r|st)|least|less|min|minimum|below|under",
         ),
         (r"darke(?:r|st)", r"(?:light|bright)e(?:r|st)"),
         (r"top\w*|highest", r"bottom\w*|lowest"),

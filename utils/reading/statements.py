@@ -37,6 +37,7 @@ _CLAUSE_START = words(
     r"|(?:,? (?=and )|, )(?=(?!or\b)(?:and )?(?:(?!and\b)[^\s,]{1,20} ){1,7}?(?:is|are|was|were|has"
     r"|have|=) )"
     r"|(?<=[a-z]{2}) (?=and (?:\d++|no|one|two|three|four|five) [a-z]{3})"
+    r"|, (?=and \w{2,12}ing )"
     r"|(?<!same)(?<!such)(?<!well) (?=as (?:it|they|there|its|the (?:\w{1,15} ){1,3}(?:is|are|has"
     r"|says))\b)"
 )
@@ -49,7 +50,9 @@ _INTRODUCES = words(
 _COMPARES = words(r"\b(?:than|as \w+ as) [^,]{1,30}, (?:which|with)\b")
 _CONDITION = words(r"(?:but only )?(?:if|unless)\b")
 _CONCLUDES = words(rf"\W{{0,3}}(?:and )?(?:{_CONCLUDING}|overall|this means|that means)\b")
-_ASIDE = words(r"(?:because|since|whereas|while|although|though|given|as|with|where|which|note)\b")
+_ASIDE = words(
+    r"(?:because|since|(?-i:While|Whereas)|although|though|given|as|with|where|which|note)\b"
+)
 _RESULT = words(r"[=≈]|\b(?:gives?|giving|yields?|get|got|results? in|comes? to|adds? up to)\b")
 _PLAN = words(
     r"\b(?:(?:we|I|you)(?:'ll| will| would| first| can| then)? (?:need|must|should|have to)"
@@ -70,7 +73,8 @@ _DECLINES = words(
     r"(?:\bcannot|\bcan ?not|n't|\bunable to|\bimpossible to|\bnot possible to|\bno way to"
     r"|\b(?:hard|difficult) to|\bnot(?: able to)?) (?:be |\w{3,12}ly |really |quite )?"
     r"(?:tell|say|determin|answer|read|calculat|comput|know|provid|specif|identif|count|infer"
-    r"|access|confirm|estimat|find|sure|certain|clear\b|see\b|solv|have (?:access|enough|(?:the"
+    r"|access|confirm|estimat|find|sure|certain|clear\b|see\b(?! any (?!image|chart|data|value))"
+    r"|solv|have (?:access|enough|(?:the"
     r"|any) (?:\w+ )?(?:data|ability|image|values)))"
     r"|\b(?:not enough|insufficient|no|more|additional|without(?: \w{1,12})?) "
     r"(?:\w{1,12} )?(?:information|context)|\bun(?:clear|known|certain|answerable)\b|\bN/A\b"

@@ -85,6 +85,10 @@ class RunFolder:
     def keep(self, label: str, name: str, text: str) -> Path:
         """Write one of a task's files, and remember it well enough to notice an edit."""
         entry, kind = self.tasks[label], Path(name).stem
+        own, content = self.path / name, text.encode(errors="replace")
+        is_known = any(name in other.files.values() for other in self.tasks.values())
+        if not is_known and own.is_file() and own.read_bytes() == content:
+            own.unlink()  # it is this very file, from before the index was lost
         write_text(path := self.claim(label, kind, name), text)
         entry.file_digests = entry.file_digests | {kind: file_digest(path)}
         return path

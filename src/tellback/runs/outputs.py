@@ -13,6 +13,7 @@ from tellback.runs.folder import INDEX, RunFolder, is_edited
 from tellback.runs.samples import Samples, check_count, first_document, read_samples, replies_digest
 from tellback.utils.arguments import parse_arguments
 from tellback.utils.errors import InputError
+from tellback.utils.files import digest
 from tellback.utils.records import DataFile
 from tellback.utils.secrets import held
 from tellback.utils.text import read_json
@@ -43,9 +44,13 @@ class Output:
         """Its samples, if they are those that its run wrote."""
         samples = read_samples(DataFile(self.samples))
         check_count(self.samples, len(samples.docs), self.entry.n)
-        if self.entry.provenance.replies not in (None, replies_digest(samples.texts)):
+        recorded = self.entry.provenance
+        captioned = (doc for doc in samples.docs if "caption" in doc.get("inputs", {}))
+        read = {doc["cluster"]: doc["inputs"]["caption"] for doc in captioned}
+        has_other_captions = bool(read) and recorded.captions not in (None, digest(read))
+        if has_other_captions or recorded.replies not in (None, replies_digest(samples.texts)):
             raise InputError(
-                f"{self.samples}: its replies are not those that its run stored. Run its command "
+                f"{self.samples}: its replies or captions are not those that its run stored. Run its command "
                 "again to restore it. To score edited replies, copy the file to another folder."
             )
         return samples

@@ -48,7 +48,7 @@ def read_samples(file: DataFile) -> Samples:
         if (key := (doc["id"], row.fields.get("filter"))) in seen:
             raise row.error(f"duplicate id {doc['id']}. Give the samples file of a single run.")
         seen.add(key)
-        promised = promised or row.fields.get("n", 0)
+        promised = promised or row.fields.get("items_in_file", 0)
         if doc["id"] in samples.replies:  # each filter has a row, with the same replies
             continue
         if isinstance(doc.get("inputs", {}).get("caption"), str):  # one copy for its questions
@@ -91,6 +91,6 @@ def write_samples(path: Path, samples: Iterable[Mapping[str, Any]], count: int) 
             for i, request in enumerate(sample["arguments"])
         }
         details = [repeats[0].details() for repeats in sample["resps"]]
-        return {**sample, "arguments": arguments, "reply_details": details, "n": count}
+        return {**sample, "arguments": arguments, "reply_details": details, "items_in_file": count}
 
     write_json_lines(path, map(logged, samples))
