@@ -53,7 +53,8 @@ def run_demo(folder: Path, device: str | None = None) -> list[Result]:
     assert isinstance(results, list)
     with RunFolder.locked(folder / "run") as kept:
         for entry in kept.tasks.values():
-            entry.notes = [_note(str(entry.benchmark)), *entry.notes]
+            note = _note(str(entry.benchmark))
+            entry.notes, entry.caveats = [note, *entry.notes], [note, *entry.warnings]
         kept.save()
     page = report(folder / "run", output_path=folder / "run" / REPORT, include_private_data=True)
     for result in results:

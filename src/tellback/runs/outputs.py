@@ -50,8 +50,9 @@ class Output:
         has_other_captions = bool(read) and recorded.captions not in (None, digest(read))
         if has_other_captions or recorded.replies not in (None, replies_digest(samples.texts)):
             raise InputError(
-                f"{self.samples}: its replies or captions are not those that its run stored. Run its command "
-                "again to restore it. To score edited replies, copy the file to another folder."
+                f"{self.samples}: its replies or captions are not those that its run stored. Run "
+                "its command again to restore it. To score edited replies, copy the file to "
+                "another folder."
             )
         return samples
 
