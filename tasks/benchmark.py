@@ -8,6 +8,7 @@ from typing import Any, Literal
 from tellback.tasks.definition import TaskDefinition
 from tellback.tasks.documents import Doc, Documents
 from tellback.tasks.metrics import Outcome
+from tellback.tasks.observed import Observed
 from tellback.tasks.scored import Replies, Scored
 from tellback.tasks.stage import Stage
 from tellback.tasks.task_run import TaskRun
@@ -24,8 +25,10 @@ class ItemView:
 
     question: Callable[[Doc], str] | None = None  # by default its `question`, or else its prompt
     spell: Callable[[Any], str] = str  # a target or a reading
+    truth: Callable[[Doc], str] | None = None  # by default its spelled target
     verdict: Callable[[Outcome], str] | None = None  # by default from the headline metric
     pictures: Callable[[Doc], list[LazyImage]] | None = None  # by default the model's images
+    picture_labels: Sequence[str] = ()  # by default a frame's time, or an image's number
     hidden_groups: Sequence[str] = ()
 
 
@@ -36,6 +39,21 @@ class Section:
     runs: Sequence[TaskRun]
     everything: Sequence[TaskRun]  # all of the report's runs, of any task
     shows_data: bool  # false where the data is private and was not asked for
+    featured: Sequence[TaskRun]  # the few best, for a figure that has no room for all
+    labels: Mapping[str, str]  # each run's name, short enough for a figure
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What stands beside a run's headline in the table and the report."""
+
+    # Other systems on the same items and metric, by label. A control is never the best.
+    systems: Mapping[str, Observed] = field(default_factory=dict)
+    controls: Mapping[str, Observed] = field(default_factory=dict)
+    verdict: str = ""
+    footnotes: Sequence[str] = ()
+    notes: Sequence[str] = ()
+    tables: Sequence[Table] = ()
 
 
 @dataclass(frozen=True)
@@ -121,6 +139,9 @@ class Benchmark:
     figures: Callable[[Section], list[Plot]] | None = None
     chance: Callable[[Scored], float | None] = lambda _: None
     controls: Callable[[Section], dict[str, float | None]] = lambda _: {}
+    findings: Callable[[TaskRun], Findings] = lambda _: Findings()
+    domains: Sequence[str] | None = None  # the groups that get columns; by default the first
+    clusters_are: str = "independent items"  # as in "with 6 images"
     items: ItemView = field(default_factory=ItemView)
     # Options that compared runs must share, each with the value that leaving it out stands for.
     must_match: Mapping[str, Any] = field(default_factory=dict)
@@ -147,6 +168,11 @@ class Benchmark:
 
     def borrows(self, task: str) -> bool:
         return self.base is not None and task in self.base.all_tasks
+
+    def label(self, task: str, split: str | None) -> str:
+        """A task's name in a run folder."""
+        variant = self.name if self.borrows(task) else None
+        return "@".join(filter(None, [task, variant, split if self.keeps_splits_apart else None]))
 
     def title(self, scored: Scored) -> str:
         return scored.title + self._variant(scored)

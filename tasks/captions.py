@@ -1,11 +1,15 @@
 """Captioning, as the benchmarks with a reader share it: its hooks, and captions files."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from math import inf
 from pathlib import Path
 
+from more_itertools import unique_everseen
+
+from tellback.models.record import ModelRecord
 from tellback.models.reply import Reply
+from tellback.runs import lmms_eval
 from tellback.runs.entry import Entry
 from tellback.runs.outputs import Output, outputs_at, owner_of
 from tellback.runs.samples import first_document, read_samples
@@ -52,9 +56,19 @@ class Captions:
 def load_captions(path: Path, caption_task: str | None = None) -> Captions:
     """From a file of captions, a captioning task's samples, or the folder of a run."""
     if path.is_dir():
-        found = _captioning_in(path, caption_task)
-        path = own if (own := found.file("captions")) and own.exists() else found.samples
+        path, *others = found = captions_in(folder := path, caption_task)
+        if others:
+            raise InputError(
+                f"{folder}: holds the captions of several runs. Give one of these files: "
+                f"{first_few(found)}."
+            )
     file = DataFile(path)
+    if lmms_eval.is_samples_file(file):
+        logged = lmms_eval.read_evaluation(path)
+        # Its options are not ours, so none are recorded.
+        model = ModelRecord(name=logged.model, backend="lmms-eval") if logged.model else None
+        made_by = Entry(task=caption_task or "", model=model) if model else None
+        return replace(_plain(path, logged.captions), made_by=made_by)
     if (first := first_document(file)) is not None:
         if not _is_captioning(first):
             task = read_samples(file).task
@@ -63,9 +77,7 @@ def load_captions(path: Path, caption_task: str | None = None) -> Captions:
     owner = owner_of(path)
     if owner and not owner.is_edited("captions") and owner.samples.exists():
         return _of_a_run(owner, path)
-    replies = {name: Reply(text).separated() for name, text in read_texts(file, "caption").items()}
-    lost = {name for name, reply in replies.items() if reply.in_reasoning}
-    captions = Captions(path, {name: reply.text for name, reply in replies.items()}, None, lost)
+    captions = _plain(path, read_texts(file, "caption"))
     if owner is None or not owner.is_edited("captions"):
         return replace(captions, made_by=owner.entry if owner else None)
     warning = (
@@ -73,6 +85,12 @@ def load_captions(path: Path, caption_task: str | None = None) -> Captions:
         "not that model's score."
     )
     return replace(captions, notes=[warning])
+
+
+def _plain(path: Path, texts: Mapping[str, str]) -> Captions:
+    replies = {name: Reply(text).separated() for name, text in texts.items()}
+    lost = {name for name, reply in replies.items() if reply.in_reasoning}
+    return Captions(path, {name: reply.text for name, reply in replies.items()}, None, lost)
 
 
 def _of_a_run(output: Output, source: Path) -> Captions:
@@ -88,22 +106,29 @@ def _is_captioning(doc: Doc) -> bool:
     return "instruction" in doc.get("inputs", {})
 
 
-def _captioning_in(folder: Path, caption_task: str | None) -> Output:
+def captions_in(folder: Path, caption_task: str | None) -> list[Path]:
+    """A file for each run that captioned in a folder."""
     outputs = [output for run in outputs_at(folder) for output in run]
     found = [output for output in outputs if output.entry.task == caption_task] or [
         output for output in outputs if _is_captioning(first_document(DataFile(output.samples)))
     ]
-    if not found:
+    files = [own if (own := o.file("captions")) and own.exists() else o.samples for o in found]
+    if not (files := files or distinct(lmms_eval.samples_files(folder))):
         raise InputError(
             f"{folder}: holds no finished captions. Give the --output_path of a run that "
-            "captioned; under lm_eval that run needs --log_samples."
+            "captioned; under lm_eval or lmms_eval that run needs --log_samples."
         )
-    if len(found) > 1:
-        raise InputError(
-            f"{folder}: holds the captions of several runs. Give one of these files: "
-            f"{first_few(output.file('captions') or output.samples for output in found)}."
-        )
-    return found[0]
+    return files
+
+
+def distinct(files: Iterable[Path]) -> list[Path]:
+    """One file for each set of captions."""
+
+    def whole(path: Path) -> frozenset[Path]:
+        is_part = path.suffix == ".jsonl" and lmms_eval.is_samples_file(DataFile(path))
+        return lmms_eval.read_evaluation(path).files if is_part else frozenset([path.resolve()])
+
+    return list(unique_everseen(files, whole))
 
 
 def with_given_captions(docs: Documents, options: CaptionOptions, caption_task: str) -> Documents:

@@ -1,23 +1,30 @@
 """How a report shows questions that were answered from captions."""
 
 from collections import Counter
+from collections.abc import Iterator
+from functools import partial
 from string import ascii_uppercase
 
 from more_itertools import map_reduce
 
-from tellback.tasks.benchmark import Section
+from tellback.tasks.benchmark import ItemView, Section
 from tellback.tasks.documents import Doc
-from tellback.tasks.mcqa import lettered
+from tellback.tasks.mcqa import lettered, option_text
 from tellback.tasks.metrics import Outcome
 from tellback.tasks.scored import Scored, estimate
+from tellback.tasks.task_run import TaskRun
 from tellback.utils import plots, stats
 from tellback.utils.text import read_json
 
 AUDIT_FILE = "audit_questions.json"
 
 
-def question(doc: Doc) -> str:
-    return f"{doc['question']}\n{lettered(doc['options'])}"
+def item_view(right: str) -> ItemView:
+    return ItemView(
+        question=lambda doc: f"{doc['question']}\n{lettered(doc['options'])}",
+        truth=lambda doc: f"{doc['target']}. {option_text(doc, doc['target'])}",
+        verdict=partial(verdict, right=right),
+    )
 
 
 def verdict(outcome: Outcome, right: str) -> str:
@@ -47,16 +54,33 @@ def controls(section: Section) -> dict[str, float | None]:
 
 
 def figures(section: Section, right: str) -> list[plots.Plot]:
-    drawn, points = [], []
-    for run in section.runs:
-        counts = Counter(
-            (d["groups"]["category"], verdict(o, right)) for d, o in run.scored.marked()
-        )
-        rows = [{"label": c, "verdict": v, "count": n} for (c, v), n in sorted(counts.items())]
-        drawn += plots.verdict_shares(f"By category: {run.name}", rows)
-        for marked in map_reduce(run.scored.marked(), lambda pair: pair[0]["cluster"]).values():
-            words = len(marked[0][0]["inputs"]["caption"].split())
-            points.append(
-                {"run": run.name, "x": words, "y": estimate(run.scored.metric, marked)[0]}
-            )
-    return drawn + plots.scatter("Score against caption length", points, "words", "score")
+    drawn = [plot for run in section.runs for plot in _by_category(run, right)]
+    points = [
+        point for run in section.featured for point in _lengths(run, section.labels[run.name])
+    ]
+    measure = section.runs[0].scored.metric.axis_title
+    title = "Score against caption length"
+    return drawn + plots.scatter(title, points, "words in the caption", measure, percent=True)
+
+
+def _by_category(run: TaskRun, right: str) -> list[plots.Plot]:
+    rows = [
+        {
+            "label": label,
+            "verdict": kind,
+            "count": count,
+            "tip": f"{label}: {count:,} of {len(part):,} {kind}",
+            "link": plots.Link(run.name, {"category": label}, kind),
+        }
+        for label, part in run.scored.by_group("category").items()
+        for kind, count in Counter(verdict(outcome, right) for _, outcome in part).items()
+    ]
+    return plots.verdict_shares("Verdicts by category", rows, run.name)
+
+
+def _lengths(run: TaskRun, label: str) -> Iterator[dict[str, object]]:
+    """Replies that were scored from a plain file come without their captions."""
+    captioned = (pair for pair in run.scored.marked() if "inputs" in pair[0])
+    for name, marked in map_reduce(captioned, lambda pair: pair[0]["cluster"]).items():
+        words = len(marked[0][0]["inputs"]["caption"].split())
+        yield {"run": label, "x": words, "y": estimate(run.scored.metric, marked)[0], "tip": name}

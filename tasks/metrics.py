@@ -14,6 +14,11 @@ logger = logging.getLogger(__name__)
 Outcome = dict[str, Any]
 SHARE = (0.0, 1.0)
 _MOST_GROUP_METRICS = 64
+_SPELLED_OUT = {
+    "acc": "accuracy",
+    "mae": "mean absolute error",
+    "spearman": "Spearman correlation",
+}
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,11 @@ class Metric:
     source: str | None = None  # the outcome's key, where it is not the metric's name
     only: tuple[str, str] | None = None  # a group and the label that a document must have in it
     bounds: tuple[float, float] | None = None  # the lowest and highest values that it can take
+
+    @property
+    def axis_title(self) -> str:
+        name = _SPELLED_OUT.get(self.name, self.name.replace("_", " "))
+        return name + " (lower is better)" * (self.higher_is_better is False)
 
     def observe(self, doc: Doc, outcome: Outcome) -> Any:
         if self.only and doc["groups"].get(self.only[0]) != self.only[1]:

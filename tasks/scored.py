@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 from typing import Any
@@ -14,6 +13,7 @@ from tellback.tasks.alarms import reading_alarms
 from tellback.tasks.definition import TaskDefinition
 from tellback.tasks.documents import Doc, items_digest
 from tellback.tasks.metrics import Metric, Outcome
+from tellback.tasks.observed import Observed
 from tellback.tasks.unfinished import Unfinished, reason
 from tellback.utils import inference
 from tellback.utils.stats import MEAN
@@ -21,13 +21,6 @@ from tellback.utils.tables import Table as Table
 
 Replies = Mapping[str, Sequence[str]]  # by document id, one reply for each of its prompts
 Marked = tuple[Doc, Outcome]
-
-
-@dataclass(frozen=True)
-class Score:
-    n: int
-    value: float | None
-    ci95: list[float] | None
 
 
 class Scored:
@@ -59,6 +52,7 @@ class Scored:
         self.title = task.title(docs)
         self._readings: dict[str, list[list[Any]]] = {}
         self._marked: dict[str, list[Marked]] = {}
+        self._observed: dict[tuple[str, str], Observed] = {}
 
     @cached_property
     def unfinished(self) -> Unfinished:
@@ -126,21 +120,22 @@ class Scored:
         """One metric under the headline filter."""
         return estimate(self.metrics[name], self.marked())[0] if name in self.metrics else None
 
-    def observed(self, filter_name: str | None = None) -> list[tuple[Doc, Any]]:
-        """The documents that count towards the headline metric, with their observations."""
-        pairs = ((doc, self.metric.observe(doc, own)) for doc, own in self.marked(filter_name))
-        return [(doc, observed) for doc, observed in pairs if observed is not None]
+    def observed(self, filter_name: str | None = None, name: str | None = None) -> Observed:
+        """For one metric under one filter, by default those of the headline."""
+        key = name or self.headline[0], filter_name or self.headline[1]
+        if key not in self._observed:
+            metric = self.metrics[key[0]]
+            pairs = ((doc, metric.observe(doc, own)) for doc, own in self.marked(key[1]))
+            self._observed[key] = Observed.of(metric, pairs)
+        return self._observed[key]
 
-    @cached_property
+    @property
     def limits(self) -> tuple[float, float]:
-        return self.metric.limits(observed for _, observed in self.observed())
+        return self.observed().limits
 
-    def score(self, filter_name: str | None = None) -> Score:
+    def score(self, filter_name: str | None = None) -> inference.Estimate:
         """The headline metric with its interval."""
-        pairs = self.observed(filter_name)
-        observed, clusters = [own for _, own in pairs], [doc["cluster"] for doc, _ in pairs]
-        found = inference.estimate(self.metric.estimator, observed, clusters)
-        return Score(len(pairs), found.value, found.interval(bounds=self.metric.limits(observed)))
+        return self.observed(filter_name).estimate
 
     @cached_property
     def items_digest(self) -> str:

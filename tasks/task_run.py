@@ -9,9 +9,10 @@ from tellback.runs.outputs import Output
 from tellback.tasks.options import Options
 from tellback.tasks.provenance import captions_of, rereading_notes
 from tellback.tasks.scored import Scored
+from tellback.utils.names import step_in
 
 if TYPE_CHECKING:
-    from tellback.tasks.benchmark import Benchmark
+    from tellback.tasks.benchmark import Benchmark, Findings
 
 
 @dataclass(eq=False)
@@ -22,6 +23,7 @@ class TaskRun:
     benchmark: "Benchmark"
     output: Output
     captioning_beside: "TaskRun | None" = None  # the latest in the same folder
+    level: str | None = None  # its reader or its prompt, where that is varied on purpose
 
     @property
     def entry(self) -> Entry:
@@ -51,7 +53,7 @@ class TaskRun:
         written = captions_of(beside.scored)
         return beside if captions_of(self.scored).items() <= written.items() else None
 
-    @property
+    @cached_property
     def warnings(self) -> list[str]:
         """What must be said wherever its numbers are shown."""
         own = [*self.scored.alarms(), *self.benchmark.remarks_on(self.scored), *self.entry.warnings]
@@ -65,6 +67,20 @@ class TaskRun:
         return split
 
     @property
-    def kind(self) -> tuple[str, str, str | None]:
+    def kind(self) -> tuple[str, str, str | None, str | None]:
         """Runs of one kind can stand side by side."""
-        return self.benchmark.name, self.task, self.split
+        return self.benchmark.name, self.task, self.split, self.level
+
+    @property
+    def title(self) -> str:
+        return " · ".join(filter(None, [self.benchmark.title(self.scored), self.split, self.level]))
+
+    @property
+    def step(self) -> int | None:
+        model = self.entry.captioner if self.benchmark.caption_task else self.entry.model
+        steps = [self.entry.step, step_in(self.name), step_in(model.name) if model else None]
+        return next((step for step in steps if step is not None), None)
+
+    @cached_property
+    def findings(self) -> "Findings":
+        return self.benchmark.findings(self)

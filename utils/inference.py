@@ -1,92 +1,228 @@
-"""Intervals and tests from the jackknife over clusters, with Student's t.
+"""The one method behind every interval and p-value.
 
-One method serves means and rank correlations, and it stays honest when clusters differ in size.
+Each starts from the clustered standard error that a run reports, with Student's t. A difference
+must also pass the exact test that flips the sign of each cluster's contribution.
 """
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from more_itertools import map_reduce
 
 from tellback.utils import stats
+from tellback.utils.sign_flips import sign_flip_p
 
+LEVEL = 0.05
+TRUSTED_CLUSTERS = 20
 _POWER, _NO_SPREAD = 0.8, 1e-12
+_UNBOUNDED = (-math.inf, math.inf)
+
+
+@dataclass(frozen=True)
+class Spread:
+    """A standard error, and how far the sizes of its clusters let it be trusted."""
+
+    stderr: float
+    clusters: int
+    freedom: float
+    scale: float  # the standard error without its bias
+
+    @classmethod
+    def of(cls, stderr: float, clusters: Sequence[str]) -> "Spread":
+        """A large cluster pulls the mean towards itself, which hides its own deviation. These are
+        the bias and Satterthwaite's degrees of freedom if a cluster's items all move together.
+        With clusters of one size they are 1 and G − 1."""
+        weights = np.array(list(Counter(clusters).values())) / len(clusters)
+        squares, count = weights**2, len(weights)
+        pull = squares.sum() / 2 - weights
+        trace = squares @ (1 + 2 * pull)
+        diagonal = squares**2 @ (1 + 4 * pull)
+        rest = 2 * squares.sum() * (squares @ pull**2) + 2 * (squares @ pull) ** 2
+        bias = count / (count - 1) * trace / squares.sum()
+        return cls(stderr, count, float(trace**2 / (diagonal + rest)), stderr / math.sqrt(bias))
+
+    @property
+    def is_nil(self) -> bool:
+        return self.stderr < _NO_SPREAD
+
+    def margin(self, level: float) -> float:
+        from scipy.special import stdtrit
+
+        return -float(stdtrit(self.freedom, level / 2)) * self.scale
+
+    def p_value(self, value: float) -> float:
+        from scipy.special import stdtr
+
+        return 0.0 if self.is_nil else 2 * float(stdtr(self.freedom, -abs(value) / self.scale))
+
+    def unseen(self, level: float) -> float:
+        """The share of clusters that could be unlike all of these, and have been missed."""
+        return float(1 - (level / 2) ** (1 / self.clusters))
 
 
 @dataclass(frozen=True)
 class Estimate:
     value: float | None
-    stderr: float | None
+    spread: Spread | None
+    n: int
     clusters: int
+    bounds: tuple[float, float]
 
-    def _critical(self, tests: int) -> float:
-        from scipy.stats import t
+    @property
+    def stderr(self) -> float | None:
+        return self.spread.stderr if self.spread else None
 
-        return float(t.ppf(1 - 0.025 / tests, self.clusters - 1))
-
-    def interval(
-        self, tests: int = 1, bounds: tuple[float, float] = (-math.inf, math.inf)
-    ) -> list[float] | None:
-        """95% for all of `tests` intervals together (Bonferroni), within the possible `bounds`."""
-        if self.value is None or self.stderr is None:
+    @property
+    def ci95(self) -> list[float] | None:
+        if self.value is None or self.spread is None:
             return None
-        if self.stderr < _NO_SPREAD:
-            # That all these clusters agree still leaves room for a share that would not.
-            share = 1 - (0.025 / tests) ** (1 / self.clusters)
-            ends = [bound if math.isfinite(bound) else self.value for bound in bounds]
-            return [self.value + share * (end - self.value) for end in ends]
-        margin = self._critical(tests) * self.stderr
-        return [max(bounds[0], self.value - margin), min(bounds[1], self.value + margin)]
+        if self.spread.is_nil:
+            return _towards(self.value, self.bounds, self.spread.unseen(LEVEL))
+        (lowest, highest), margin = self.bounds, self.spread.margin(LEVEL)
+        low, high = self.value - margin, self.value + margin
+        if math.isfinite(width := highest - lowest):  # one right answer leaves more room than none
+            room = width * self.spread.unseen(LEVEL)
+            low, high = min(low, highest - room), max(high, lowest + room)
+        return [max(lowest, low), min(highest, high)]
 
-    def p_value(self, tests: int = 1) -> float | None:
-        from scipy.stats import t
 
-        if self.value is None or self.stderr is None:
+@dataclass(frozen=True)
+class Difference:
+    """One of `tests` differences that are looked at together (Bonferroni)."""
+
+    value: float | None
+    spread: Spread | None
+    n: int
+    clusters: int
+    widest: float  # the metric's range
+    contributions: Sequence[float]  # of the clusters that differ
+    tests: int
+    p_uncorrected: float | None
+
+    @property
+    def p(self) -> float | None:
+        return None if self.p_uncorrected is None else min(1.0, self.p_uncorrected * self.tests)
+
+    @property
+    def is_clear(self) -> bool:
+        return self.p is not None and self.p < LEVEL
+
+    @property
+    def ci95(self) -> list[float] | None:
+        """It leaves out 0 exactly when the difference is clear."""
+        if self.value is None or self.spread is None or self.p_uncorrected is None:
             return None
-        if self.stderr < _NO_SPREAD:  # as likely as that many coins agreeing
-            p = 1.0 if abs(self.value) < _NO_SPREAD else 2.0 ** (1 - min(self.clusters, 1000))
-        else:
-            p = 2 * float(t.sf(abs(self.value) / self.stderr, self.clusters - 1))
-        return min(1.0, p * tests)
+        level, size = LEVEL / self.tests, abs(self.value)
+        if self.spread.is_nil:
+            # The unseen clusters go as far the other way, which agrees with the exact test.
+            ends = (-size if size > _NO_SPREAD else -self.widest, self.widest)
+            low, high = _towards(size, ends, self.spread.unseen(level))
+            return [low, high] if self.value >= 0 else [-high, -low]
+        margin = self.spread.margin(level)
+        if not self.is_clear:  # widen it by as much as the exact test asks for
+            margin += max(0.0, size - self.spread.margin(self.p_uncorrected))
+            margin = max(margin, size)
+        return [max(-self.widest, self.value - margin), min(self.widest, self.value + margin)]
 
-    def detectable(self, tests: int = 1) -> float | None:
-        """The true difference that would be found significant four times in five."""
-        from scipy.stats import t
+    @property
+    def _least_wins(self) -> int:
+        """Fewer clusters than this could all fall on one side by chance."""
+        return math.floor(math.log2(2 * self.tests / LEVEL)) + 1
 
-        if self.stderr is None or self.stderr < _NO_SPREAD:
+    @property
+    def _detectable(self) -> float | None:
+        from scipy.special import gammaincinv
+
+        if self.spread is None or self.spread.is_nil or not self.contributions:
             return None
-        return (self._critical(tests) + float(t.ppf(_POWER, self.clusters - 1))) * self.stderr
+        by_error = self.spread.margin(LEVEL / self.tests) + self.spread.margin(2 * (1 - _POWER))
+        # Where clusters seldom differ, enough of them must turn up: a Poisson count.
+        wins = min(float(gammaincinv(self._least_wins, _POWER)), self.clusters)
+        return max(by_error, wins * float(np.abs(self.contributions).mean()))
+
+    @property
+    def is_too_small(self) -> bool:
+        """Whether these items would miss any difference that the metric allows."""
+        return self.clusters < self._least_wins or (self._detectable or 0) > self.widest
+
+    @property
+    def detectable(self) -> float | None:
+        """The true difference that would be found four times in five."""
+        return None if self.is_too_small else self._detectable
+
+
+def _towards(value: float, ends: tuple[float, float], share: float) -> list[float]:
+    return [value + share * (end - value) if math.isfinite(end) else value for end in ends]
+
+
+def _spread(
+    estimator: stats.Estimator, observed: Sequence[Any], clusters: Sequence[str]
+) -> Spread | None:
+    error = estimator.stderr or stats.jackknifed(estimator.value).stderr
+    stderr = error(observed, clusters) if error and len(set(clusters)) > 1 else None
+    return None if stderr is None else Spread.of(stderr, clusters)
 
 
 def estimate(
-    estimator: stats.Estimator, observed: Sequence[Any], clusters: Sequence[str]
+    estimator: stats.Estimator,
+    observed: Sequence[Any],
+    clusters: Sequence[str],
+    bounds: tuple[float, float] = _UNBOUNDED,
 ) -> Estimate:
-    count = len(set(clusters))
-    if estimator is not stats.MEAN:
-        stderr = stats.jackknife_stderr(estimator.value, observed, clusters)
-        return Estimate(estimator.value(observed), stderr, count)
-    if count < 2:
-        return Estimate(stats.mean(observed), None, count)
-    membership = np.unique(np.array(clusters), return_inverse=True)[1]
-    totals, sizes = (
-        np.bincount(membership, np.array(observed, dtype=float)),
-        np.bincount(membership),
-    )
-    without_each = (totals.sum() - totals) / (sizes.sum() - sizes)
-    return Estimate(stats.mean(observed), float(np.sqrt((count - 1) * without_each.var())), count)
+    spread = _spread(estimator, observed, clusters)
+    return Estimate(estimator.value(observed), spread, len(observed), len(set(clusters)), bounds)
 
 
 def difference(
-    estimator: stats.Estimator, pairs: Sequence[tuple[Any, Any]], clusters: Sequence[str]
-) -> Estimate:
+    estimator: stats.Estimator,
+    pairs: Sequence[tuple[Any, Any]],
+    clusters: Sequence[str],
+    widest: float = math.inf,
+    tests: int = 1,
+) -> Difference:
     """The second minus the first, on the same items."""
-    if estimator is stats.MEAN:
-        return estimate(estimator, [second - first for first, second in pairs], clusters)
+    measure = _of_means if estimator is stats.MEAN else _of_statistics
+    value, stderr, contributions = measure(estimator, pairs, clusters)
+    differing = [own for own in contributions if abs(own) > _NO_SPREAD]
+    spread = None if stderr is None else Spread.of(stderr, clusters)
+    p = None
+    if value is not None and spread is not None:
+        value = value if abs(value) > _NO_SPREAD else 0.0
+        p = max(spread.p_value(value), sign_flip_p(differing)) if value else 1.0
+    return Difference(value, spread, len(pairs), len(set(clusters)), widest, differing, tests, p)
+
+
+_Gap = tuple[float | None, float | None, list[float]]  # its value, its error, each cluster's part
+
+
+def _of_means(
+    _: stats.Estimator, pairs: Sequence[tuple[Any, Any]], clusters: Sequence[str]
+) -> _Gap:
+    gaps = [second - first for first, second in pairs]
+    parts = [total / len(gaps) for total in stats.totals(gaps, clusters)]
+    return stats.mean(gaps), stats.mean_stderr(gaps, clusters), parts
+
+
+def _of_statistics(
+    estimator: stats.Estimator, pairs: Sequence[tuple[Any, Any]], clusters: Sequence[str]
+) -> _Gap:
+    """A cluster's part is its jackknife pseudo-value, divided by the number of clusters."""
 
     def gap(some: Sequence[tuple[Any, Any]]) -> float | None:
         first, second = (estimator.value([pair[side] for pair in some]) for side in (0, 1))
         return None if first is None or second is None else second - first
 
-    return estimate(stats.Estimator(gap), pairs, clusters)
+    value, without = gap(pairs), stats.without_each(gap, pairs, clusters)
+    if value is None or without is None:
+        return value, None, []
+    by_cluster = map_reduce(zip(clusters, pairs, strict=True), lambda x: x[0], lambda x: x[1])
+    parts = [
+        value - (1 - 1 / len(without)) * without[name]
+        for name, own in by_cluster.items()
+        if any(first != second for first, second in own)
+    ]
+    return value, stats.jackknife_error(list(without.values())), parts

@@ -1,119 +1,148 @@
-"""The report's plots: Vega-Lite, drawn to SVG with no browser or network."""
+"""The report's plots, as Vega-Lite specifications. Each function gives none if it has no rows.
 
-import base64
+A row may have a `tip`, which shows under the pointer, and a `link` to the items behind it.
+"""
+
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-Rows = Sequence[dict[str, Any]]
-# Okabe and Ito's colours, which people with colour blindness can tell apart.
-_COLORS = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000"]
+Rows = Sequence[Mapping[str, Any]]
+Spec = dict[str, Any]
 _VERDICTS = {
     "correct": "#0072B2",
     "cannot answer": "#BBBBBB",
     "wrong": "#D55E00",
-    "unparsed": "#000000",
-}
-_CONFIG = {
-    "view": {"stroke": None},
-    "font": "Helvetica, Arial, sans-serif",
-    "axis": {"labelFontSize": 11, "titleFontSize": 11, "titleFontWeight": 400, "labelLimit": 190},
-    "legend": {"orient": "bottom", "direction": "vertical", "title": None, "labelLimit": 320},
-    "header": {"title": None, "labelFontSize": 11, "labelLimit": 320},
-    "range": {"category": _COLORS},
+    "unparsed": "#CC79A7",
 }
 _RUN = {"field": "run", "type": "nominal", "sort": None}
 _WIDTH = 280
 
 
 @dataclass(frozen=True)
+class Link:
+    """The items that a mark stands for."""
+
+    run: str | None = None  # its full name
+    groups: Mapping[str, str] = field(default_factory=dict)
+    verdict: str | None = None
+
+
+@dataclass(frozen=True)
 class Plot:
     title: str
-    source: str  # a data address; an image runs no script, whatever its labels hold
+    rows: Rows
+    spec: Spec
+    run: str | None = None  # a plot of one run is shown when that run is chosen
+    label_links: Mapping[str, Link] = field(default_factory=dict)  # for the labels on its axes
 
 
-def _plot(title: str, rows: Rows, spec: dict[str, Any]) -> list[Plot]:
-    import vl_convert
-
-    if not rows:
-        return []
-    values = [{key: _drawable(value) for key, value in row.items()} for row in rows]
-    whole = {"data": {"values": values}, "config": _CONFIG} | spec
-    svg = vl_convert.vegalite_to_svg(whole, allowed_base_urls=[])
-    return [Plot(title, "data:image/svg+xml;base64," + base64.b64encode(svg.encode()).decode())]
+def _plot(title: str, rows: Rows, spec: Spec, **more: Any) -> list[Plot]:
+    return [Plot(title, rows, spec, **more)] if rows else []
 
 
-def _drawable(value: Any) -> Any:
-    """The renderer aborts the whole process on a character that XML forbids."""
-    if not isinstance(value, str):
-        return value
-    return "".join(c if c.isprintable() else "\ufffd" for c in value[:200])
+def _valued(rows: Rows) -> Rows:
+    return [row for row in rows if row["value"] is not None]
 
 
-def _number(name: str, title: str | None = None, **more: Any) -> dict[str, Any]:
-    return {"field": name, "type": "quantitative", "title": title or name} | more
+def _number(name: str, title: str | None = None, *, percent: bool = False, **more: Any) -> Spec:
+    axis = {"tickCount": 5} | ({"format": "~%"} if percent else {})
+    return {"field": name, "type": "quantitative", "title": title or name, "axis": axis} | more
 
 
-def _label(name: str, **more: Any) -> dict[str, Any]:
+def _label(name: str, **more: Any) -> Spec:
     return {"field": name, "type": "nominal", "sort": None, "title": None} | more
 
 
 def interval_row(
-    label: str, run: str, value: float | None, interval: Sequence[float] | None
+    label: str, kind: str, value: float | None, interval: Sequence[float] | None
 ) -> dict[str, Any]:
     low, high = interval or (None, None)
-    return {"label": label, "run": run, "value": value, "low": low, "high": high}
+    return {"label": label, "run": kind, "value": value, "low": low, "high": high}
 
 
 def intervals(title: str, rows: Rows, axis: str, bounds: tuple[float, float]) -> list[Plot]:
-    """Rows of label, run, value, low and high. A control has no interval and no run."""
+    """Rows from `interval_row`, coloured by their kind."""
     ends = zip(("domainMin", "domainMax"), bounds, strict=True)
-    scale = {end: bound for end, bound in ends if math.isfinite(bound)}
+    scale, percent = {end: x for end, x in ends if math.isfinite(x)}, bounds == (0, 1)
     layers = [
         {
             "mark": {"type": "rule", "size": 2},
-            "encoding": {"x": _number("low", axis), "x2": {"field": "high"}},
+            "encoding": {"x": _number("low", axis, percent=percent), "x2": {"field": "high"}},
         },
         {
             "mark": {"type": "point", "filled": True, "size": 80, "opacity": 1},
-            "encoding": {"x": _number("value", axis, scale=scale)},
+            "encoding": {"x": _number("value", axis, percent=percent, scale=scale)},
         },
     ]
-    color = _RUN | {"legend": None, "condition": {"test": "!datum.run", "value": "#888888"}}
-    spec = {"width": _WIDTH, "encoding": {"y": _label("label"), "color": color}, "layer": layers}
-    return _plot(title, [row for row in rows if row["value"] is not None], spec)
+    encoding = {"y": _label("label"), "color": _RUN | {"legend": {"direction": "horizontal"}}}
+    size = {"width": _WIDTH, "height": {"step": 20 if len(rows) < 12 else 14}}
+    return _plot(title, _valued(rows), size | {"encoding": encoding, "layer": layers})
 
 
-def bars(title: str, rows: Rows, axis: str) -> list[Plot]:
+def curves(title: str, rows: Rows, axis: str, *, percent: bool) -> list[Plot]:
+    """Rows of run (the name of a series), step, value, low and high."""
+    y = _number("value", axis, percent=percent, scale={"zero": False})
+    y["axis"] |= {"tickCount": 4}
+    layers = [
+        {
+            "mark": {"type": "area", "opacity": 0.18},
+            "encoding": {"y": y | {"field": "low"}, "y2": {"field": "high"}},
+        },
+        {"mark": "line", "encoding": {"y": y}},
+        {"mark": {"type": "circle", "size": 45, "opacity": 1}, "encoding": {"y": y}},
+    ]
+    x = _number("step", "training step", scale={"zero": False, "nice": False, "padding": 8})
+    x["axis"] |= {"tickCount": 4, "tickMinStep": 1, "format": ",d"}
+    color = _RUN | ({} if len({row["run"] for row in rows}) > 1 else {"legend": None})
+    spec = {"width": 230, "height": 95, "encoding": {"x": x, "color": color}, "layer": layers}
+    return _plot(title, _valued(rows), spec)
+
+
+def bars(title: str, rows: Rows, axis: str, *, percent: bool = False) -> list[Plot]:
     """Rows of label, run and value, with the runs side by side."""
-    encoding = {"y": _label("label"), "yOffset": _RUN, "x": _number("value", axis), "color": _RUN}
-    spec = {"width": _WIDTH, "height": {"step": 12}, "mark": "bar", "encoding": encoding}
-    return _plot(title, [row for row in rows if row["value"] is not None], spec)
+    x = _number("value", axis, percent=percent)
+    encoding = {"y": _label("label"), "yOffset": _RUN, "x": x, "color": _RUN}
+    spec = {"width": _WIDTH, "height": {"step": 9}, "mark": "bar", "encoding": encoding}
+    return _plot(title, _valued(rows), spec, label_links=_label_links(rows))
 
 
-def verdict_shares(title: str, rows: Rows) -> list[Plot]:
+def _label_links(rows: Rows, run: str | None = None) -> dict[str, Link]:
+    return {row["label"]: Link(run, row["link"].groups) for row in rows if "link" in row}
+
+
+def verdict_shares(title: str, rows: Rows, run: str | None = None) -> list[Plot]:
     """Rows of label, verdict and count."""
     colors = {"domain": list(_VERDICTS), "range": list(_VERDICTS.values())}
     encoding = {
         "y": _label("label"),
-        "x": _number("count", "share of questions", stack="normalize"),
+        "x": _number("count", "share of questions", percent=True, stack="normalize"),
         "color": _label("verdict", scale=colors, legend={"direction": "horizontal"}),
-        "order": _number("order"),
+        "order": {"field": "order", "type": "quantitative"},
     }
-    ordered = [row | {"order": list(_VERDICTS).index(row["verdict"])} for row in rows]
-    return _plot(title, ordered, {"width": _WIDTH, "mark": "bar", "encoding": encoding})
+    ordered = [{**row, "order": list(_VERDICTS).index(row["verdict"])} for row in rows]
+    spec = {"width": _WIDTH, "height": {"step": 18}, "mark": "bar", "encoding": encoding}
+    return _plot(title, ordered, spec, run=run, label_links=_label_links(rows, run))
 
 
 def scatter(
-    title: str, rows: Rows, x: str, y: str, *, log_x: bool = False, facet: str = ""
+    title: str,
+    rows: Rows,
+    x: str,
+    y: str,
+    *,
+    log_x: bool = False,
+    percent: bool = False,
+    facet: str = "",
 ) -> list[Plot]:
     """Rows of run, x and y."""
+    top = max([1, *(row["y"] or 0 for row in rows)])
     encoding = {
         "x": _number(
             "x", x, scale={"type": "log"} if log_x else {}, axis={"tickCount": 2 if facet else 5}
         ),
-        "y": _number("y", y, scale={"domainMax": max([1, *(row["y"] or 0 for row in rows)])}),
+        "y": _number("y", y, percent=percent, scale={"domainMax": top}),
         "color": _RUN,
     } | ({"facet": _label(facet, columns=3)} if facet else {})
     size = {"width": 120, "height": 120} if facet else {"width": _WIDTH + 60, "height": 200}
@@ -121,15 +150,28 @@ def scatter(
     return _plot(title, rows, size | {"mark": mark, "encoding": encoding})
 
 
-def heat_map(title: str, rows: Rows, x: str, y: str) -> list[Plot]:
-    """Rows of the two named labels, and a value from 0 to 1."""
-    shade = _number("value", scale={"domain": [0, 1], "scheme": "blues"}, legend=None)
+def heat_map(
+    title: str, rows: Rows, x: str, y: str, *, measure: str = "score", run: str | None = None
+) -> list[Plot]:
+    """Rows of the two named labels, a value from 0 to 1, and its n."""
+    legend = {"title": measure, "format": "~%", "direction": "horizontal", "gradientLength": 160}
+    scale = {"domain": [0, 1], "scheme": "blues"}
+    shade = {"field": "value", "type": "quantitative", "scale": scale, "legend": legend}
     ink = {"condition": {"test": "datum.value > 0.55", "value": "white"}, "value": "black"}
     layers = [
         {"mark": "rect", "encoding": {"color": shade}},
-        {"mark": "text", "encoding": {"text": _number("value", format=".2f"), "color": ink}},
+        *(
+            {
+                "mark": {"type": "text", "dy": shift, "fontSize": size},
+                "encoding": {"text": {"field": name}, "color": ink},
+            }
+            for name, shift, size in (("share", -5, 12), ("size", 7, 9))
+        ),
     ]
-    axes = {"x": _label(x, axis={"labelAngle": -30}), "y": _label(y)}
-    return _plot(
-        title, rows, {"width": _WIDTH, "height": {"step": 26}, "encoding": axes, "layer": layers}
-    )
+    axes = {"x": _label(x, title=x, axis={"labelAngle": -30}), "y": _label(y, title=y)}
+    cells = [
+        {**row, "share": f"{row['value']:.0%}", "size": f"n = {row['n']:,}"}
+        for row in _valued(rows)
+    ]
+    size = {"width": {"step": 50}, "height": {"step": 32}}
+    return _plot(title, cells, size | {"encoding": axes, "layer": layers}, run=run)

@@ -5,10 +5,12 @@ A value that is undefined is None, never 0 or NaN.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 from more_itertools import map_reduce
 
 
@@ -41,7 +43,7 @@ def macro_stderr(pairs: Sequence[tuple[float, str]], clusters: Sequence[str]) ->
         * math.sqrt(sizes[name] / (sizes[name] - 1))
         for x, name in pairs
     ]
-    return math.sqrt(math.fsum(total**2 for total in _totals(influences, clusters)))
+    return math.sqrt(math.fsum(total**2 for total in totals(influences, clusters)))
 
 
 def ratio(pairs: Sequence[Sequence[float]]) -> float | None:
@@ -64,9 +66,33 @@ def spearman(pairs: Sequence[Sequence[float]]) -> float | None:
     first, second = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
     if len(set(first)) < 2 or len(set(second)) < 2:
         return None
-    from scipy.stats import spearmanr
+    return round(float(np.corrcoef(_ranks(first), _ranks(second))[0, 1]), 12)
 
-    return round(float(spearmanr(first, second).statistic), 12)
+
+def _ranks(values: Sequence[float]) -> Any:
+    """scipy's own spend most of a jackknife's time on checks of their input."""
+    _, level, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return (np.cumsum(counts) - counts / 2)[level]
+
+
+def without_each(
+    statistic: Callable[[Sequence[Any]], float | None],
+    observations: Sequence[Any],
+    clusters: Sequence[str],
+) -> dict[str, float] | None:
+    """The statistic with each cluster left out in turn, if it is defined every time."""
+    estimates = {}
+    for left_out in dict.fromkeys(clusters):
+        kept = [x for x, name in zip(observations, clusters, strict=True) if name != left_out]
+        if not kept or (estimate := statistic(kept)) is None:
+            return None
+        estimates[left_out] = estimate
+    return estimates or None
+
+
+def jackknife_error(estimates: Sequence[float]) -> float:
+    centre = math.fsum(estimates) / len(estimates)
+    return math.sqrt((1 - 1 / len(estimates)) * math.fsum((x - centre) ** 2 for x in estimates))
 
 
 def jackknife_stderr(
@@ -75,32 +101,26 @@ def jackknife_stderr(
     clusters: Sequence[str],
 ) -> float | None:
     """The error of any statistic, by leaving out one cluster at a time."""
-    names = set(clusters)
-    estimates = []
-    for left_out in names:
-        kept = [x for x, name in zip(observations, clusters, strict=True) if name != left_out]
-        if (estimate := statistic(kept)) is None:
-            return None
-        estimates.append(estimate)
-    if len(names) < 2:
-        return None
-    centre = math.fsum(estimates) / len(names)
-    return math.sqrt((1 - 1 / len(names)) * math.fsum((x - centre) ** 2 for x in estimates))
+    estimates = without_each(statistic, observations, clusters)
+    return None if estimates is None else jackknife_error(list(estimates.values()))
 
 
 def _strata(pairs: Sequence[tuple[float, str]]) -> dict[str, list[float]]:
     return map_reduce(pairs, lambda pair: pair[1], lambda pair: pair[0])
 
 
-def _totals(values: Sequence[float], clusters: Sequence[str]) -> list[float]:
-    return [math.fsum(v) for v in _strata(list(zip(values, clusters, strict=True))).values()]
+def totals(values: Sequence[float], clusters: Sequence[str]) -> list[float]:
+    by_cluster = defaultdict(list)
+    for value, cluster in zip(values, clusters, strict=True):
+        by_cluster[cluster].append(value)
+    return list(map(math.fsum, by_cluster.values()))
 
 
 def _error_from_influences(influences: Sequence[float], clusters: Sequence[str]) -> float | None:
-    totals = _totals(influences, clusters)
-    if len(totals) < 2:
+    sums = totals(influences, clusters)
+    if len(sums) < 2:
         return None
-    return math.sqrt(len(totals) / (len(totals) - 1) * math.fsum(total**2 for total in totals))
+    return math.sqrt(len(sums) / (len(sums) - 1) * math.fsum(total**2 for total in sums))
 
 
 @dataclass(frozen=True)

@@ -53,12 +53,17 @@ class Clip:
     # Their timestamps, each with that of the keyframe before it; None where the file has none.
     timestamps: tuple[tuple[int, int], ...] | None
     is_irregular: bool  # it starts between keyframes, or its timestamps restart
+    seconds: tuple[float, ...]  # when each chosen frame is shown
 
 
 @dataclass(frozen=True)
 class Frame:
     clip: Clip
     index: int
+
+    @property
+    def seconds(self) -> float:
+        return self.clip.seconds[self.index]
 
     def decode(self) -> Image.Image:
         # A clip's frames are asked for one after another, and one pass decodes them all.
@@ -101,7 +106,8 @@ def _choose(path: Path, stamp: Stamp, sampling: Sampling) -> Clip:
     positions, starts = tuple(sorted(chosen)), [shown[0], *sorted(timeline.keyframes)]
     pairs = tuple((shown[p], starts[bisect_right(starts, shown[p]) - 1]) for p in positions)
     is_irregular = timeline.starts_late or bool(timeline.shift)
-    return Clip(path, stamp, positions, pairs if timeline.can_seek else None, is_irregular)
+    seconds = tuple((shown[position] - shown[0]) * tick for position in positions)
+    return Clip(path, stamp, positions, pairs if timeline.can_seek else None, is_irregular, seconds)
 
 
 def _decode(clip: Clip) -> list[Image.Image]:

@@ -10,6 +10,7 @@ from tellback.commands.questions import questions
 from tellback.commands.report import report
 from tellback.commands.run import run
 from tellback.commands.score import score
+from tellback.commands.table import table
 from tellback.utils.errors import InputError, RunError, TellbackError
 
 __all__ = [
@@ -27,4 +28,5 @@ __all__ = [
     "report",
     "run",
     "score",
+    "table",
 ]

@@ -47,7 +47,11 @@ def submission(run: TaskRun, flags: ExportFlags) -> Submission:
 
 def _captions(run: TaskRun, options: data.CaptionQAOptions) -> dict[str, str]:
     """Those that were scored, with the others of the same source if that has not changed."""
-    scored = captions_of(run.scored)
+    if not (scored := captions_of(run.scored)):
+        raise InputError(
+            f"{run.output.samples.parent}: holds a reader's replies and no captions, which are what "
+            "the leaderboard takes. Score the replies again with --option captions=FILE."
+        )
     if run.captioning:
         return captions_of(run.captioning.scored)
     if later := run.captioning_beside:
@@ -81,8 +85,9 @@ def _leaderboard(run: TaskRun) -> Table:
     is_named = entry.options.get("data") not in (None, data.HUB_NAME)
     own_data = scored.docs[0]["tellback"].get("own_set", is_named)
     marks = ["own questions, not the benchmark's" if own_data else "public split, not the full set"]
-    if entry.model and entry.model.name != run.benchmark.official_reader:
-        marks.append(f"unofficial: read by {entry.model.name}")
+    reader = entry.model.name if entry.model else "an unknown reader"
+    if reader != run.benchmark.official_reader:
+        marks.append(f"unofficial: read by {reader}")
     if entry.options.get("yes_no") == "paper" or entry.limit is not None:
         marks.append("unofficial: yes_no=paper or --limit was set")
     if unfinished := scored.unfinished.found:

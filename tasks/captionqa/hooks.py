@@ -6,13 +6,17 @@ from functools import partial
 from more_itertools import map_reduce
 
 from tellback.tasks import mcqa, mcqa_report
-from tellback.tasks.benchmark import Benchmark, ItemView
+from tellback.tasks.benchmark import Benchmark, Findings
 from tellback.tasks.captionqa import authors, data, export, prompts, scoring
 from tellback.tasks.captions import with_given_captions
 from tellback.tasks.definition import reading
 from tellback.tasks.documents import Doc, Documents
 from tellback.tasks.metrics import Metric, Outcome, per_group, share
 from tellback.tasks.scored import Scored, Table
+from tellback.tasks.task_run import TaskRun
+
+_PUBLIC_ONLY = "These are the public questions only, so this is not a leaderboard score."
+_PAPER_RULE = "With yes_no=paper, scores are not comparable with the authors' script."
 
 
 def image_documents(options: data.CaptionQAOptions, inputs: bool) -> Documents:
@@ -45,9 +49,9 @@ def question_documents(options: data.CaptionQAOptions, inputs: bool) -> Document
     questions = [question for question in loaded.questions if question.item in chosen]
     notes = mcqa.question_notes(questions, (item.labels for item in items), options.data)
     if is_public:
-        notes.append("These are the public questions only, so this is not a leaderboard score.")
+        notes.append(_PUBLIC_ONLY)
     if options.yes_no == "paper":
-        notes.append("With yes_no=paper, scores are not comparable with the authors' script.")
+        notes.append(_PAPER_RULE)
     bare = Documents(docs, notes)
     bare.stamp = {"own_set": not is_public}
     return with_given_captions(bare, options, "captionqa_caption") if inputs else bare
@@ -93,6 +97,10 @@ def tables(scored: Scored) -> list[Table]:
     return [scored.group_table(g, ["score", "acc", "cannot"]) for g in ("domain", "category")]
 
 
+def findings(run: TaskRun) -> Findings:
+    return Findings(footnotes=[n for n in (_PUBLIC_ONLY, _PAPER_RULE) if n in run.entry.warnings])
+
+
 BENCHMARK = Benchmark(
     name="captionqa",
     tasks=["captionqa"],
@@ -105,7 +113,10 @@ BENCHMARK = Benchmark(
     figures=partial(mcqa_report.figures, right="acc"),
     chance=mcqa_report.chance,
     controls=mcqa_report.controls,
-    items=ItemView(mcqa_report.question, verdict=partial(mcqa_report.verdict, right="acc")),
+    findings=findings,
+    domains=["domain"],
+    clusters_are="images",
+    items=mcqa_report.item_view(right="acc"),
     must_match={"prompt": "simple", "prompt_text": None, "taxonomy": None},
     question_media="image",
 )

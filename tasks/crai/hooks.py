@@ -7,8 +7,9 @@ from pathlib import Path
 from tellback.tasks.benchmark import Benchmark, ItemView
 from tellback.tasks.crai import data, prompts, report, scoring, submission
 from tellback.tasks.crai.calibration import command, fit
+from tellback.tasks.crai.calibration.findings import findings
 from tellback.tasks.crai.reading import read_rating, read_scores
-from tellback.tasks.crai.scoring import DIMENSIONS, Scores
+from tellback.tasks.crai.scoring import DIMENSIONS, LARGEST_ERROR, Scores
 from tellback.tasks.crai.tables import is_score_table, judgements_of, read_judgements, to_tsv
 from tellback.tasks.definition import reading
 from tellback.tasks.documents import Doc, Documents
@@ -86,8 +87,8 @@ def metrics(_: Sequence[Doc]) -> list[Metric]:
     def agreement(suffix: str) -> list[Metric]:
         return [
             Metric(f"spearman{suffix}", SPEARMAN),
-            Metric(f"mae{suffix}", higher_is_better=False, bounds=(0, 1.1)),
-            Metric(f"bias{suffix}", higher_is_better=None, bounds=(-1.1, 1.1)),
+            Metric(f"mae{suffix}", higher_is_better=False, bounds=(0, LARGEST_ERROR)),
+            Metric(f"bias{suffix}", higher_is_better=None, bounds=(-LARGEST_ERROR, LARGEST_ERROR)),
         ]
 
     return [
@@ -150,8 +151,14 @@ BENCHMARK = Benchmark(
     export_file=submission.of_file,
     figures=report.figures,
     chance=lambda _: 0.0,
-    controls=report.controls,
-    items=ItemView(lambda doc: doc["caption"], report.spell),
+    findings=findings,
+    domains=[],
+    clusters_are="reference images",
+    items=ItemView(
+        question=lambda doc: doc["caption"],
+        spell=report.spell,
+        picture_labels=["Reference photo", "Generated image"],
+    ),
     follow_up=command.after_run,
     preparatory_splits=[fit.TRAIN_SPLIT],
     is_private=True,

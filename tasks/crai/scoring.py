@@ -13,6 +13,7 @@ NAMES = {
     "hp": "hallucination penalty",
 }
 TOP_RATING = 4
+LARGEST_ERROR = 1.1  # a stated composite runs from −0.1 to 1
 
 Scores = dict[str, float]
 

@@ -149,5 +149,7 @@ BENCHMARK = Benchmark(
     figures=report.figures,
     chance=report.chance,
     controls=report.controls,
+    domains=["encoding"],
+    clusters_are="charts",
     items=ItemView(spell=report.spell, hidden_groups=["cell"]),
 )

@@ -6,7 +6,7 @@ from collections import Counter
 from tellback.tasks.benchmark import Section
 from tellback.tasks.documents import Doc
 from tellback.tasks.encqa.data import ENCODINGS, TASKS, Answer
-from tellback.tasks.scored import Scored, estimate
+from tellback.tasks.scored import Marked, Scored, estimate
 from tellback.tasks.task_run import TaskRun
 from tellback.utils import plots, stats
 
@@ -15,7 +15,7 @@ _ORDER = {name: index for index, name in enumerate(TASKS + ENCODINGS)}
 
 
 def spell(answer: Answer) -> str:
-    return ", ".join(answer) if isinstance(answer, list) else str(answer)
+    return ", ".join(sorted(answer)) if isinstance(answer, list) else str(answer)
 
 
 def chance(scored: Scored) -> float | None:
@@ -38,39 +38,68 @@ def controls(section: Section) -> dict[str, float | None]:
 
 
 def figures(section: Section) -> list[plots.Plot]:
-    drawn, spread, outliers, sizes = [], [], [], []
-    for run in section.runs:
-        scored, accuracy, name = run.scored, run.scored.metrics["acc"], run.name
-        cells = [
-            part[0][0]["groups"] | {"value": estimate(accuracy, part)[0]}
-            for part in scored.by_group("cell").values()
-        ]
-        cells.sort(key=lambda cell: [_ORDER.get(cell[side], 99) for side in ("task", "encoding")])
-        drawn += plots.heat_map(f"Accuracy by task × encoding: {name}", cells, "encoding", "task")
+    spread, outliers, sizes = [], [], []
+    for run in section.featured:
+        name, scored = section.labels[run.name], run.scored
         errors = [o["smape"] for _, o in scored.marked() if o["smape"] is not None]
         counts = Counter(bisect_left(_SMAPE_EDGES[:-1], error) for error in errors)
         for index, edge in enumerate(_SMAPE_EDGES if errors else []):
             label = f"{(0, *_SMAPE_EDGES)[index]} to {edge}"
             spread.append({"label": label, "run": name, "value": counts[index] / len(errors)})
         for kind, part in scored.by_group("outlier").items():
-            value = estimate(accuracy, part)[0]
-            outliers.append({"label": f"{kind} outlier", "run": name, "value": value})
+            value, link = (
+                estimate(scored.metrics["acc"], part)[0],
+                plots.Link(run.name, {"outlier": kind}),
+            )
+            outliers.append({"label": f"{kind} outlier", "run": name, "value": value, "link": link})
+    for run in section.runs:
         if run.entry.model and (parameters := run.entry.model.parameters):
-            sizes.append({"run": name, "x": parameters / 1e9, "y": scored.value("acc")})
+            name, link = section.labels[run.name], plots.Link(run.name)
+            sizes.append(
+                {"run": name, "x": parameters / 1e9, "y": run.scored.value("acc"), "link": link}
+            )
+    of_one_size = len(sizes) > 1 and len({size["x"] for size in sizes}) == 1
     return [
-        *drawn,
-        *plots.bars("Spread of sMAPE", spread, "share of parsed numeric replies"),
-        *plots.bars("Small and large outliers", outliers, "accuracy"),
+        *(plot for run in section.runs for plot in _heat_map(run)),
+        *plots.bars("Spread of sMAPE", spread, "share of parsed numeric replies", percent=True),
+        *plots.bars("Small and large outliers", outliers, "accuracy", percent=True),
         *(_direct_against_reasoning(section) if section.runs[0].task == "encqa_cot" else []),
         *plots.scatter(
-            "Score against model size", sizes, "billion parameters", "accuracy", log_x=True
+            "Score against model size",
+            [] if of_one_size else sizes,
+            "billion parameters",
+            "accuracy",
+            log_x=True,
+            percent=True,
         ),
     ]
 
 
+def _heat_map(run: TaskRun) -> list[plots.Plot]:
+    def sides(part: list[Marked]) -> dict[str, str]:
+        return {side: part[0][0]["groups"][side] for side in ("task", "encoding")}
+
+    parts = run.scored.by_group("cell").values()
+    cells = [
+        {side: label.replace("_", " ") for side, label in sides(part).items()}
+        | {"value": estimate(run.scored.metrics["acc"], part)[0], "n": len(part)}
+        | {"link": plots.Link(run.name, sides(part)), "tip": " × ".join(sides(part).values())}
+        for part in sorted(parts, key=lambda own: [_ORDER.get(x, 99) for x in sides(own).values()])
+    ]
+    title = "Accuracy by task × encoding"
+    return plots.heat_map(title, cells, "encoding", "task", measure="accuracy", run=run.name)
+
+
 def _direct_against_reasoning(section: Section) -> list[plots.Plot]:
-    direct, rows = _on_the_same_charts(section, "encqa"), []
-    for run in sorted([*direct, *section.runs], key=lambda run: run.name) if direct else []:
-        score, way = run.scored.score("flexible"), "direct" if run in direct else "chain of thought"
-        rows.append(plots.interval_row(f"{way}: {run.name}", run.name, score.value, score.ci95))
-    return plots.intervals("Direct against chain of thought", rows, "acc,flexible", (0, 1))
+    direct, rows = {run.name: run for run in _on_the_same_charts(section, "encqa")}, []
+    for reasoning in section.runs if direct else []:
+        others = [direct[reasoning.name]] if reasoning.name in direct else []
+        for run in [*(others or direct.values()), reasoning]:
+            score, way = (
+                run.scored.score("flexible"),
+                "chain of thought" if run is reasoning else "direct",
+            )
+            label = f"{section.labels[run.name]}, {way}"
+            rows.append(plots.interval_row(label, way, score.value, score.ci95))
+    title = "Direct against chain of thought"
+    return plots.intervals(title, rows, "accuracy, read flexibly", (0, 1))

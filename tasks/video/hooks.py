@@ -7,7 +7,7 @@ from functools import partial
 from more_itertools import map_reduce
 
 from tellback.tasks import mcqa, mcqa_report
-from tellback.tasks.benchmark import Benchmark, ItemView
+from tellback.tasks.benchmark import Benchmark
 from tellback.tasks.captions import with_given_captions
 from tellback.tasks.documents import Doc, Documents
 from tellback.tasks.metrics import SHARE, Metric, Outcome, per_group, share
@@ -123,11 +123,9 @@ BENCHMARK = Benchmark(
     figures=partial(mcqa_report.figures, right="fidelity"),
     chance=mcqa_report.chance,
     controls=mcqa_report.controls,
-    items=ItemView(
-        mcqa_report.question,
-        verdict=partial(mcqa_report.verdict, right="fidelity"),
-        pictures=lambda doc: sample_frames(doc["inputs"]["video"], Sampling(frames=2)),
-    ),
+    domains=["category"],
+    clusters_are="clips",
+    items=mcqa_report.item_view(right="fidelity"),
     must_match={"prompt_text": None, "frames": None, "fps": None},
     question_media="video",
 )

@@ -2,70 +2,47 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import combinations
-from operator import itemgetter
-from typing import Any, TypedDict
 
-from more_itertools import map_reduce
+from more_itertools import flatten, map_reduce
 
-from tellback.analysis.mismatches import mismatches
-from tellback.tasks.documents import Doc
-from tellback.tasks.metrics import direction
+from tellback.analysis.comparison_records import (
+    Comparison,
+    GroupPair,
+    Heading,
+    Pair,
+    RunScore,
+    group_tables,
+    tables_of,
+)
+from tellback.analysis.gaps import Losses, gap, gap_table
+from tellback.analysis.mismatches import check_alike
+from tellback.analysis.notes import Note
+from tellback.analysis.scoreboard.build import scoreboard
+from tellback.analysis.units import Units, p_text
+from tellback.tasks.metrics import SHARE
 from tellback.tasks.task_run import TaskRun
-from tellback.utils import inference
 from tellback.utils.errors import InputError
-from tellback.utils.resampling import TRUSTED_CLUSTERS
-from tellback.utils.tables import Printable, Table, bracketed
-
-Paired = Sequence[tuple[Doc, tuple[Any, Any]]]  # a document, and what each run observed on it
-
-
-class Heading(TypedDict):
-    benchmark: str
-    task: str
-    title: str
-    metric: str
-    higher_is_better: bool | None
-
-
-class RunScore(Heading):
-    run: str
-    n: int
-    value: float | None
-    ci95: list[float] | None
-
-
-class Pair(Heading):
-    a: str
-    b: str
-    n: int
-    clusters: int
-    diff: float | None
-    ci95: list[float] | None
-    p: float | None
-    p_uncorrected: float | None
-    detectable: float | None
-
-
-class GroupPair(Pair):
-    group: str
-    label: str
-
-
-class Comparison(Printable):
-    scores: list[RunScore]
-    pairs: list[Pair]
-    groups: list[GroupPair]
-    verdict: str
+from tellback.utils.inference import Difference
 
 
 def no_comparison() -> Comparison:
-    return Comparison(scores=[], pairs=[], groups=[], tables=[], notes=[], verdict="", files={})
+    return Comparison(
+        table=None,
+        scores=[],
+        pairs=[],
+        groups=[],
+        gaps=[],
+        tables=[],
+        notes=[],
+        verdict="",
+        files={},
+    )
 
 
-def _line_ups(runs: Sequence[Sequence[TaskRun]]) -> list[list[TaskRun]]:
+def line_ups(runs: Sequence[TaskRun]) -> list[list[TaskRun]]:
     """The runs to set against each other: of one task if possible, else of one benchmark."""
     found: list[list[TaskRun]] = []
-    for own in map_reduce((t for run in runs for t in run), lambda t: t.benchmark.family).values():
+    for own in map_reduce(runs, lambda run: (run.benchmark.family, run.level)).values():
         alike = [same for same in map_reduce(own, lambda run: run.kind).values() if len(same) > 1]
         names = {run.name for run in own}
         left_out = names - {run.name for same in alike for run in same}
@@ -73,48 +50,49 @@ def _line_ups(runs: Sequence[Sequence[TaskRun]]) -> list[list[TaskRun]]:
     return found
 
 
-def compare(runs: Sequence[Sequence[TaskRun]], *, allow_different: bool) -> Comparison:
-    if not (lined_up := _line_ups(runs)):
-        raise InputError("No two of these runs share a benchmark. Give runs of the same one.")
-    compared = no_comparison()
-    for own in lined_up:
-        pairs = list(combinations(own, 2))
-        compared["notes"] += [n for a, b in pairs for n in _check(a, b, allow_different)]
-        filter_name = _common_filter(own)
-        scores = [_score(run, filter_name) for run in own]
-        records = [
-            _pair(a, b, filter_name, _paired(a, b, filter_name), len(pairs)) for a, b in pairs
-        ]
-        groups = [record for a, b in pairs for record in _by_group(a, b, filter_name, len(pairs))]
-        compared["scores"] += scores
-        compared["pairs"] += records
-        compared["groups"] += groups
-        compared["tables"] += _tables(scores, records, groups)
-        whose = map_reduce(
-            ((n, run.name) for run in own for n in run.warnings), itemgetter(0), itemgetter(1)
-        )
-        compared["notes"] += [f"{note} ({', '.join(names)})" for note, names in whose.items()]
-        if (fewest := min(record["clusters"] for record in records)) < TRUSTED_CLUSTERS:
-            compared["notes"].append(
-                f"{own[0].task}: with {fewest} independent images or clips, intervals and "
-                "p-values are rough."
-            )
-        if any(s["ci95"] and s["ci95"][0] == s["ci95"][1] for s in [*scores, *records]):
-            compared["notes"].append(
-                f"{own[0].task}: an interval has no width because every cluster gave the same "
-                "value and the metric has no bounds. Other items could still give other values."
-            )
-    compared["verdict"] = "\n".join(map(_verdict, compared["pairs"]))
+def compare(
+    runs: Sequence[TaskRun], *, allow_different: bool, vary: str | None = None
+) -> Comparison:
+    """In each pair, a is the one that comes first in `runs`."""
+    compared, verdicts, across_tasks, notes = no_comparison(), [], [], []
+    for own in line_ups(runs):
+        is_mixed = len({run.kind for run in own}) > 1  # the table checks only within a column
+        mismatches = check_alike(own, allow_different=allow_different) if is_mixed else []
+        notes += [Note(text, own[0].task) for text in mismatches]
+        said = _add(compared, own)
+        verdicts += said
+        across_tasks += said if is_mixed else []
+    board = scoreboard(runs, allow_different=allow_different, vary=vary, further=notes)
+    board["verdict"] = "\n".join([board["verdict"], *across_tasks])
+    compared["table"], compared["notes"] = board, list(board["notes"])
+    compared["verdict"] = "\n".join(verdicts)
     return compared
 
 
-def _check(a: TaskRun, b: TaskRun, allow_different: bool) -> list[str]:
-    if not (found := mismatches(a, b)):
-        return []
-    summary = f"{a.name} and {b.name} differ in {'; '.join(found)}."
-    if not allow_different:
-        raise InputError(f"{summary} Run them alike, or add --allow_different.")
-    return [f"WARNING: {summary} Their difference is not the models' alone."]
+def _add(compared: Comparison, runs: Sequence[TaskRun]) -> list[str]:
+    """Add one line-up, and return the verdict on each of its pairs."""
+    pairs, filter_name = list(combinations(runs, 2)), _common_filter(runs)
+    observed = {run: run.scored.observed(filter_name) for run in runs}
+    headings = {run: _heading(run, filter_name) for run in runs}
+    differences = {(a, b): observed[b].minus(observed[a], len(pairs)) for a, b in pairs}
+    scores = [
+        RunScore(run=run.name, **headings[run], n=own.n, value=own.value, ci95=own.ci95)
+        for run, own in ((run, observed[run].estimate) for run in runs)
+    ]
+    records = [_pair(a, b, headings[a], own) for (a, b), own in differences.items()]
+    groups = list(by_group(pairs, len(pairs), filter_name))
+    losses = [Losses(run, filter_name) for run in runs if Losses.exist_for(run)]
+    gaps = [gap(a, b, len(pairs)) for a, b in combinations(losses, 2)]
+    compared["scores"] += scores
+    compared["pairs"] += records
+    compared["groups"] += groups
+    compared["gaps"] += gaps
+    compared["tables"] += [
+        *tables_of(scores, records),
+        *group_tables(groups),
+        *map(gap_table, gaps),
+    ]
+    return [_verdict(a, b, headings[a], own) for (a, b), own in differences.items()]
 
 
 def _common_filter(runs: Sequence[TaskRun]) -> str:
@@ -134,91 +112,55 @@ def _heading(run: TaskRun, filter_name: str) -> Heading:
     return Heading(
         benchmark=run.benchmark.name,
         task=run.benchmark.qualified_name(run.scored),
-        title=run.benchmark.title(run.scored),
+        title=" · ".join(filter(None, [run.benchmark.title(run.scored), run.level])),
         metric=f"{run.scored.metric.name},{filter_name}",
         higher_is_better=run.scored.metric.higher_is_better,
     )
 
 
-def _score(run: TaskRun, filter_name: str) -> RunScore:
-    score, heading = run.scored.score(filter_name), _heading(run, filter_name)
-    return RunScore(run=run.name, **heading, n=score.n, value=score.value, ci95=score.ci95)
-
-
-def _paired(a: TaskRun, b: TaskRun, filter_name: str) -> Paired:
-    second = {doc["id"]: value for doc, value in b.scored.observed(filter_name)}
-    first = a.scored.observed(filter_name)
-    return [(doc, (value, second[doc["id"]])) for doc, value in first if doc["id"] in second]
-
-
-def _pair(a: TaskRun, b: TaskRun, filter_name: str, paired: Paired, tests: int) -> Pair:
-    clusters = [doc["cluster"] for doc, _ in paired]
-    gap = inference.difference(a.scored.metric.estimator, [pair for _, pair in paired], clusters)
-    widest = max(high - low for low, high in (a.scored.limits, b.scored.limits))
+def _pair(a: TaskRun, b: TaskRun, heading: Heading, difference: Difference) -> Pair:
     return Pair(
         a=a.name,
         b=b.name,
-        **_heading(a, filter_name),
-        n=len(paired),
-        clusters=gap.clusters,
-        diff=gap.value,
-        ci95=gap.interval(tests, (-widest, widest)),
-        p=gap.p_value(tests),
-        p_uncorrected=gap.p_value(),
-        detectable=gap.detectable(tests),
+        **heading,
+        n=difference.n,
+        clusters=difference.clusters,
+        diff=difference.value,
+        ci95=difference.ci95,
+        p=difference.p,
+        p_uncorrected=difference.p_uncorrected,
+        detectable=difference.detectable,
+        too_small=difference.is_too_small,
     )
 
 
-def _by_group(a: TaskRun, b: TaskRun, filter_name: str, pairs: int) -> Iterator[GroupPair]:
-    paired = _paired(a, b, filter_name)
-    for group in a.scored.groups:
-        parts = map_reduce(paired, lambda item, group=group: item[0]["groups"].get(group))  # type: ignore[misc]
-        labels = sorted(filter(None, parts))
-        for label in labels if len(labels) > 1 else []:
-            pair = _pair(a, b, filter_name, parts[label], pairs * len(labels))
-            yield GroupPair(**pair, group=group, label=label)
+def by_group(
+    pairs: Sequence[tuple[TaskRun, TaskRun]], tests: int, filter_name: str
+) -> Iterator[GroupPair]:
+    """`tests` is the number of all the pairs of their task."""
+    parts = {
+        run: {
+            group: run.scored.observed(filter_name).by_label(group) for group in run.scored.groups
+        }
+        for run in set(flatten(pairs))
+    }
+    for a, b in pairs:
+        heading = _heading(a, filter_name)
+        for group, first in parts[a].items():
+            second = parts[b].get(group, {})
+            labels = [label for label in first if label in second]
+            for label in labels if len(labels) > 1 else []:
+                difference = second[label].minus(first[label], tests * len(labels))
+                yield GroupPair(**_pair(a, b, heading, difference), group=group, label=label)
 
 
-def _tables(scores: list[RunScore], pairs: list[Pair], groups: list[GroupPair]) -> list[Table]:
-    def figures(record: Pair) -> list[object]:
-        return [record["n"], record["diff"], bracketed(record["ci95"]), record["p"]]
-
-    subject, columns = f"{scores[0]['title']} {scores[0]['metric']}", ["n", "b − a", "95%", "p"]
-    return [
-        Table(
-            title=subject + direction(scores[0]["higher_is_better"]),
-            columns=["run", "n", "score", "95%"],
-            rows=[[s["run"], s["n"], s["value"], bracketed(s["ci95"])] for s in scores],
-        ),
-        Table(
-            title=f"{subject}: paired differences, corrected for {len(pairs)} pair(s)",
-            columns=["a", "b", *columns, "detectable"],
-            rows=[[pair["a"], pair["b"], *figures(pair), pair["detectable"]] for pair in pairs],
-        ),
-        *(
-            Table(
-                title=f"{subject} by {group}: a is {a}, b is {b}; corrected for pairs and rows",
-                columns=[group, *columns],
-                rows=[[record["label"], *figures(record)] for record in own],
-            )
-            for (a, b, group), own in map_reduce(
-                groups, lambda r: (r["a"], r["b"], r["group"])
-            ).items()
-        ),
-    ]
-
-
-def _verdict(pair: Pair) -> str:
-    task, a, b = pair["title"], pair["a"], pair["b"]
-    if pair["p"] is None or pair["diff"] is None:
-        return f"{task}: {a} and {b} cannot be tested on these items."
-    if pair["p"] < 0.05:
-        first, second = (
-            (b, a) if (pair["diff"] > 0) != (pair["higher_is_better"] is False) else (a, b)
-        )
-        relation = "scores higher" if pair["higher_is_better"] is None else "is better"
-        return f"{task}: {first} {relation} than {second} (p = {pair['p']:.2g})."
-    verdict = f"{task}: no clear difference between {a} and {b}."
-    if least := pair["detectable"]:
-        verdict += f" With these items, a difference under {least:.3f} could well be missed."
-    return verdict
+def _verdict(a: TaskRun, b: TaskRun, heading: Heading, difference: Difference) -> str:
+    task, higher_is_better = heading["title"], heading["higher_is_better"]
+    if difference.p is None or difference.value is None:
+        return f"{task}: {a.name} and {b.name} cannot be tested on these items."
+    if difference.is_clear:
+        first, second = (b, a) if (difference.value > 0) != (higher_is_better is False) else (a, b)
+        relation = "scores higher" if higher_is_better is None else "is better"
+        return f"{task}: {first.name} {relation} than {second.name} ({p_text(difference.p)})."
+    doubt = Units(a.scored.limits == SHARE).doubt(difference, a.benchmark.clusters_are)
+    return f"{task}: no clear difference between {a.name} and {b.name}. {doubt}".strip()

@@ -1,11 +1,15 @@
 """The scored runs that a command's paths name, each under a name of its own."""
 
 from collections.abc import Sequence
+from itertools import product
 from pathlib import Path
 
-from more_itertools import always_iterable
+from more_itertools import always_iterable, flatten, map_reduce, unique_everseen
 
-from tellback.runs.outputs import Output, outputs_at
+from tellback.analysis.factors import with_levels
+from tellback.analysis.mismatches import differing_revisions
+from tellback.runs.folder import RunFolder
+from tellback.runs.outputs import Output, complete_outputs, outputs_at
 from tellback.tasks.options import user_path
 from tellback.tasks.registry import Registry
 from tellback.tasks.task_run import TaskRun
@@ -36,16 +40,29 @@ def task_runs(outputs: Sequence[Output], registry: Registry) -> list[TaskRun]:
 
 
 def load_runs(
-    paths: Sequence[Path], registry: Registry, fresh: Sequence[TaskRun] = ()
-) -> list[list[TaskRun]]:
-    """`fresh` runs are in memory already, and lend their scoring to their files."""
-    runs = [run for path in paths for run in _scored_at(path, registry)]
+    paths: Sequence[Path],
+    registry: Registry,
+    fresh: Sequence[TaskRun] = (),
+    *,
+    vary: str | None = None,
+) -> list[TaskRun]:
+    """In the order given."""
+    found = (run for path in paths for run in _scored_at(path, registry))
+    runs = unique_everseen(found, lambda run: tuple(t.output.samples.resolve() for t in run))
+    return named_apart(list(runs), fresh, vary)
+
+
+def named_apart(
+    runs: Sequence[list[TaskRun]], fresh: Sequence[TaskRun], vary: str | None = None
+) -> list[TaskRun]:
+    """`fresh` runs are in memory already, and lend their scoring to their files. `vary` names a
+    factor that differs on purpose."""
     in_memory = {run.output.samples: run for run in fresh}
-    for own in (
-        own for run in runs for task in run for own in (task, task.captioning_beside) if own
-    ):
+    for own in (own for task in flatten(runs) for own in (task, task.captioning_beside) if own):
         if known := in_memory.get(own.output.samples):
             own.scored, own.options = known.scored, known.options
+    if vary is not None:
+        runs = with_levels(runs, vary)
     for _, run in _namesakes(runs):
         for task in run:
             folder, model = task.output.samples.parent.resolve(), task.entry.model
@@ -55,24 +72,45 @@ def load_runs(
     for number, run in _namesakes(runs):
         for task in run:
             task.name += f" ({number})"
-    return runs
+    return list(flatten(runs))
+
+
+def scored_in(folder: Path, registry: Registry) -> list[list[TaskRun]]:
+    """Of one run folder, without any sweep inside it."""
+    return _scored(complete_outputs(RunFolder(folder)), registry)
+
+
+def _scored(outputs: Sequence[Output], registry: Registry) -> list[list[TaskRun]]:
+    """The tasks of each model."""
+    scored = [run for run in task_runs(outputs, registry) if run.task in run.benchmark.tasks]
+    final = [run for run in scored if not run.entry.preparatory] or scored
+    return list(map_reduce(final, lambda run: run.name).values())
 
 
 def _scored_at(path: Path, registry: Registry) -> list[list[TaskRun]]:
-    runs = []
-    for outputs in outputs_at(path):
-        scored = [run for run in task_runs(outputs, registry) if run.task in run.benchmark.tasks]
-        runs.append([run for run in scored if not run.entry.preparatory] or scored)
-    if not any(runs):
+    runs = [run for outputs in outputs_at(path) for run in _scored(outputs, registry)]
+    if not runs:
         raise InputError(
             f"{path}: holds no complete score. If its run stopped early, run that command again. "
             "Under lm_eval, add --log_samples; captions also need a reader's run."
         )
-    return [run for run in runs if run]
+    return runs
 
 
 def _namesakes(runs: Sequence[list[TaskRun]]) -> list[tuple[int, list[TaskRun]]]:
-    """The numbered runs that share their name and a benchmark with another."""
-    keys = [{(task.name, task.benchmark.family) for task in run} for run in runs]
-    numbered = enumerate(zip(runs, keys, strict=True), 1)
-    return [(n, run) for n, (run, own) in numbered if sum(bool(own & other) for other in keys) > 1]
+    """The numbered runs that cannot share a row with another of their name."""
+    return [
+        (number, run)
+        for number, run in enumerate(runs, 1)
+        if any(_clash(a, b) for other in runs if other is not run for a, b in product(run, other))
+    ]
+
+
+def _clash(a: TaskRun, b: TaskRun) -> bool:
+    if a.name != b.name:
+        return False
+    first, second = (
+        run.entry.captioner if run.benchmark.caption_task else run.entry.model for run in (a, b)
+    )
+    has_other_weights = bool(first and second and differing_revisions(first, second))
+    return has_other_weights or (a.benchmark.family, a.level) == (b.benchmark.family, b.level)

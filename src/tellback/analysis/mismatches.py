@@ -1,48 +1,103 @@
 """What, other than the model under test, differs between two results."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import combinations
 from typing import Any
 
 from tellback.models.conditions import effective
 from tellback.models.generation import Decoding
-from tellback.models.record import UNKNOWN
+from tellback.models.record import UNKNOWN, ModelRecord
 from tellback.runs.entry import Entry
 from tellback.tasks.documents import question_fields
 from tellback.tasks.provenance import prompts_of
 from tellback.tasks.task_run import TaskRun
-from tellback.utils.errors import first_few
+from tellback.utils.errors import InputError, first_few
 from tellback.utils.files import digest
 
 _READER_ARGUMENTS = ("pretrained", "peft", "dtype", "quantization", "base_url")
+PROMPT_OPTIONS = ("prompt", "prompt_text", "taxonomy", "task")
 
 
-def mismatches(a: TaskRun, b: TaskRun) -> list[str]:
-    first, second = ({doc["id"]: doc for doc in run.scored.docs} for run in (a, b))
+def check_alike(
+    runs: Sequence[TaskRun], *, allow_different: bool, vary: str | None = None
+) -> list[str]:
+    """Refuse runs that differ in more than the model, or else return a warning for each pair."""
+    notes = []
+    for a, b in combinations(runs, 2):
+        reader = [] if vary == "reader" else reader_mismatches(a, b)
+        prompt = [] if vary == "prompt" else prompt_mismatches(a, b)
+        found = other_mismatches(a, b) + reader + prompt
+        if not found:
+            continue
+        summary = f"{labelled(a)} and {labelled(b)} differ in {'; '.join(found)}."
+        if not allow_different:
+            factor = "reader" if reader else "prompt" if prompt else None
+            hint = f" If the {factor} differs on purpose, add --vary {factor}." if factor else ""
+            raise InputError(f"{summary} Run them alike, or add --allow_different.{hint}")
+        notes.append(f"WARNING: {summary} Their difference is not the models' alone.")
+    return notes
+
+
+def other_mismatches(a: TaskRun, b: TaskRun) -> list[str]:
+    """All but the reader and the caption's prompt."""
     found = list(_settings("", _stamp(a), _stamp(b), keys=("task", "version")))
-    shared = [name for name in first if name in second]
+    found += _data_mismatches(a, b)
+    found += _settings("prompts: ", vars(a.entry), vars(b.entry), keys=["system_instruction"])
+    return found + _option_mismatches(a, b, lambda name: name not in PROMPT_OPTIONS)
+
+
+def prompt_mismatches(a: TaskRun, b: TaskRun) -> list[str]:
+    return _option_mismatches(a, b, PROMPT_OPTIONS.__contains__)
+
+
+def reader_mismatches(a: TaskRun, b: TaskRun) -> list[str]:
+    """The reader behind bare replies is unknown, which their own warning says."""
+    is_bare = any(run.entry.scored_from and not run.entry.model for run in (a, b))
+    return [] if is_bare or not a.benchmark.caption_task else [*_of_readers(a.entry, b.entry)]
+
+
+def _option_mismatches(a: TaskRun, b: TaskRun, counts: Callable[[str], bool]) -> list[str]:
+    ours, theirs = matched_options(a), matched_options(b)
+    prefix = "caption " if a.benchmark.caption_task else ""
+    return [*_settings(prefix, ours, theirs, filter(counts, ours))] if ours and theirs else []
+
+
+def _data_mismatches(a: TaskRun, b: TaskRun) -> Iterator[str]:
+    first, second = ({doc["id"]: doc for doc in run.scored.docs} for run in (a, b))
+    shared, changed = [name for name in first if name in second], []
     if unshared := sorted(first.keys() ^ second.keys()):
-        found.append(f"data ({len(unshared)} item(s) are in only one: {first_few(unshared, 3)})")
-    changed = [n for n in shared if question_fields(first[n]) != question_fields(second[n])]
+        yield f"data ({len(unshared)} item(s) are in only one: {first_few(unshared, 3)})"
+    if a.scored.items_digest != b.scored.items_digest:
+        changed = [n for n in shared if question_fields(first[n]) != question_fields(second[n])]
     seen_by_a, seen_by_b = _media(a), _media(b)
     if other := [n for n in shared if _both_differ(seen_by_a.get(n), seen_by_b.get(n))]:
-        found.append(f"data (the images or frames of {len(other)} item(s): {first_few(other, 3)})")
+        yield f"data (the images or frames of {len(other)} item(s): {first_few(other, 3)})"
     if changed:
-        found.append(f"data ({len(changed)} item(s) differ: {first_few(changed, 3)})")
-    elif a.task == b.task and (
-        any(
-            prompts_of(a.scored.task, first[n]) != prompts_of(b.scored.task, second[n])
-            for n in shared[:50]
+        yield f"data ({len(changed)} item(s) differ: {first_few(changed, 3)})"
+    elif a.task == b.task:
+        digests = a.entry.provenance.prompts, b.entry.provenance.prompts
+        pairs = (
+            [] if all(digests) and not unshared else [(first[n], second[n]) for n in shared[:50]]
         )
-        or (not unshared and _both_differ(a.entry.provenance.prompts, b.entry.provenance.prompts))
-    ):
-        found.append("prompts")
-    found += _settings("prompts: ", vars(a.entry), vars(b.entry), keys=["system_instruction"])
-    if a.benchmark.caption_task:
-        found += _reader_mismatches(a.entry, b.entry)
-    ours, theirs = _options(a), _options(b)
-    if ours and theirs:
-        found += _settings("caption " if a.benchmark.caption_task else "", ours, theirs, ours)
-    return found
+        if (not unshared and _both_differ(*digests)) or any(
+            prompts_of(a.scored.task, ours) != prompts_of(b.scored.task, theirs)
+            for ours, theirs in pairs
+            if "inputs" in ours and "inputs" in theirs
+        ):
+            yield "prompts"
+
+
+def labelled(run: TaskRun) -> str:
+    return f"{run.name} ({run.level})" if run.level else run.name
+
+
+def differing_revisions(first: ModelRecord, second: ModelRecord) -> list[str]:
+    return [
+        name
+        for name in sorted(first.revisions.keys() & second.revisions.keys())
+        if first.revisions[name] != second.revisions[name]
+        and not any(own.revisions[name].startswith(UNKNOWN) for own in (first, second))
+    ]
 
 
 def _stamp(run: TaskRun) -> dict[str, Any]:
@@ -51,9 +106,9 @@ def _stamp(run: TaskRun) -> dict[str, Any]:
     return stamp | ({"version": task.version} if stamp["version"] in task.same_prompts else {})
 
 
-def _options(run: TaskRun) -> dict[str, Any] | None:
+def matched_options(run: TaskRun) -> dict[str, Any] | None:
     """Those that must match. How the captions in a plain file were made is not known."""
-    options = run.entry.caption_options or run.entry.options
+    options = run.entry.options if run.entry.caption_options is None else run.entry.caption_options
     if not options or (run.benchmark.caption_task and not run.entry.captioner):
         return None
     unset = run.benchmark.must_match
@@ -80,7 +135,7 @@ def _settings(
             yield f"{prefix}{key} ({a.get(key)} against {b.get(key)})"
 
 
-def _reader_mismatches(a: Entry, b: Entry) -> Iterator[str]:
+def _of_readers(a: Entry, b: Entry) -> Iterator[str]:
     first, second = a.model, b.model
     if not (first and second and a.generation_kwargs and b.generation_kwargs):
         yield "readers (one is unknown: keep the results file beside the samples)"
@@ -88,12 +143,8 @@ def _reader_mismatches(a: Entry, b: Entry) -> Iterator[str]:
     if first.name != second.name:
         yield f"readers ({first.name} against {second.name})"
     else:
-        both_known = [
-            name
-            for name in first.revisions.keys() & second.revisions.keys()
-            if not any(own.revisions[name].startswith(UNKNOWN) for own in (first, second))
-        ]
-        yield from _settings("reader's revision: ", first.revisions, second.revisions, both_known)
+        revisions = differing_revisions(first, second)
+        yield from _settings("reader's revision: ", first.revisions, second.revisions, revisions)
         yield from _settings("reader's ", first.args, second.args, _READER_ARGUMENTS)
         is_one_address = "?" in str(first.args.get("base_url")) and first.args == second.args
         if is_one_address and _both_differ(first.identity, second.identity):

@@ -20,6 +20,7 @@ from tellback.tasks.documents import Doc
 from tellback.tasks.mcqa import is_cannot_answer, option_text
 from tellback.tasks.unfinished import MOST_UNFINISHED
 from tellback.utils import stats
+from tellback.utils.inference import LEVEL, Spread
 
 LEAST_GAIN = 0.2
 LEAST_AGREEMENT = 0.7
@@ -136,7 +137,7 @@ def audit_reader(
         "fit": False,
         "verdict": "",
     }
-    faults = _faults(figures, clusters=len(true))
+    faults = _faults(figures, [doc["cluster"] for doc in docs])
     figures["fit"], figures["verdict"] = not faults, _verdict(figures, faults)
     return figures, given["true"]
 
@@ -149,11 +150,10 @@ def _position_preference(answers: Sequence[Answers]) -> Position:
     return {"letter": letter, "excess": (picked[letter] - right[letter]) / right.total()}
 
 
-def _faults(figures: ReaderFigures, clusters: int) -> list[str]:
-    from scipy.stats import t
-
+def _faults(figures: ReaderFigures, clusters: Sequence[str]) -> list[str]:
     gain, position = figures["gain"], figures["position"]
-    margin = t.ppf(0.95, clusters - 1) * gain["stderr"]
+    spread = Spread.of(gain["stderr"] or 0.0, clusters)
+    margin = spread.margin(2 * LEVEL)  # one-sided
     agreement, unparsed = figures["shuffle_agreement"], figures["unparsed"]
     excess = f"{100 * position['excess']:.0f} points more often than that is right"
     if (unfinished := figures["unfinished"]) > MOST_UNFINISHED:  # which explains all the rest
@@ -163,7 +163,10 @@ def _faults(figures: ReaderFigures, clusters: int) -> list[str]:
         ]
     checks = [
         (gain["value"] < LEAST_GAIN, f"true captions gain only {gain['value']:+.2f} in accuracy"),
-        (LEAST_GAIN <= gain["value"] <= margin, f"on {clusters} items its gain could be chance"),
+        (
+            LEAST_GAIN <= gain["value"] <= margin,
+            f"on {spread.clusters} items its gain could be chance",
+        ),
         (agreement < LEAST_AGREEMENT, f"only {agreement:.0%} of its picks survive reshuffling"),
         (position["excess"] > MOST_POSITION_EXCESS, f"it picks {position['letter']} {excess}"),
         (unparsed > MOST_UNPARSED, f"{unparsed:.0%} of its replies are unparsed"),

@@ -22,9 +22,10 @@ app = typer.Typer(
 for command in (
     *(evaluate.demo, evaluate.path, evaluate.run, evaluate.score),
     *(
-        analyse.calibrate,
+        analyse.table,
         analyse.compare,
         analyse.report,
+        analyse.calibrate,
         analyse.export,
         author.questions,
         author.charts,

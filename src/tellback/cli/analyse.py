@@ -7,15 +7,55 @@ from typing import Annotated
 from typer import Argument, Context, Option
 
 import tellback
-from tellback.analysis.comparison import Comparison
+from tellback.analysis.comparison_records import Comparison
+from tellback.analysis.scoreboard.formats import FORMATS
+from tellback.analysis.scoreboard.records import Scoreboard
 from tellback.cli import flags
-from tellback.cli.output import emit, show_sections, show_summary
+from tellback.cli.output import (
+    emit,
+    show_comparison,
+    show_files,
+    show_scoreboard,
+    show_sections,
+    show_summary,
+    show_text,
+)
 from tellback.commands.compare import formatted
 from tellback.commands.export import Exported
-from tellback.utils.logs import printable
+from tellback.commands.text_formats import TERMINAL
 
 _Runs = Annotated[
     list[Path], Argument(metavar="RUN...", help="Run folders, or outputs of lm_eval --log_samples.")
+]
+_AllowDifferent = Annotated[
+    bool, Option("--allow_different", help="Go on although data, reader or prompts differ.")
+]
+_Format = Annotated[str | None, Option("--format", help="table, markdown, csv, latex or json.")]
+_TextFile = Annotated[
+    Path | None, Option("--output_path", help="A .md, .csv, .tex or .json file to write.")
+]
+_Vary = Annotated[
+    str | None,
+    Option(
+        "--vary", metavar="FACTOR", help="What the runs differ in on purpose: reader or prompt."
+    ),
+]
+_Columns = Annotated[
+    list[str] | None,
+    Option(
+        "--columns",
+        metavar="[BENCHMARK.]NAME",
+        help="A column of the table: headline, domains, a metric or a group; may be repeated. "
+        "[default: headline,domains]",
+    ),
+]
+_MovedData = Annotated[
+    list[str] | None,
+    Option(
+        "--data",
+        metavar="[BENCHMARK=]PATH",
+        help="Where a benchmark's data is, if it has moved since the run; may be repeated.",
+    ),
 ]
 
 
@@ -52,7 +92,7 @@ def export(
     context: Context,
     source: Annotated[Path, Argument(metavar="RUN", help="A run folder, or a CRAI .tsv or .zip.")],
     output_path: flags.OptionalFolder = None,
-    data: flags.Data = None,
+    data: _MovedData = None,
     split: flags.Split = None,
     task: flags.Task = None,
     snap_cs: Annotated[bool, Option("--snap_cs", help="Move CRAI's CS to its five tiers.")] = False,
@@ -66,33 +106,55 @@ def export(
         for one in exported if isinstance(exported, list) else [exported]:
             show_sections(one)
 
-    emit(partial(tellback.export, **flags.keywords(context)), show, as_json=as_json)
+    given = flags.keywords(context) | {"data": flags.per_benchmark(data, "--data")}
+    emit(partial(tellback.export, **given), show, as_json=as_json)
 
 
-def compare(
+def table(
+    context: Context,
     runs: _Runs,
-    allow_different: Annotated[
-        bool, Option("--allow_different", help="Compare though data, reader or prompts differ.")
-    ] = False,
-    text_format: Annotated[
-        str | None, Option("--format", help="table, markdown, csv, latex or json.")
-    ] = None,
-    output_path: Annotated[
-        Path | None, Option("--output_path", help="A .md, .csv, .tex or .json file to write.")
-    ] = None,
+    columns: _Columns = None,
+    vary: _Vary = None,
+    allow_different: _AllowDifferent = False,
+    format: _Format = None,
+    output_path: _TextFile = None,
     include_path: flags.IncludePath = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Paired differences between checkpoints, with intervals that respect clusters."""
+    """One table for a paper: a row for each checkpoint, and columns for each benchmark."""
+    given = flags.keywords(context)
+
+    def show(board: Scoreboard) -> None:
+        if format in (None, *TERMINAL) or output_path:
+            show_scoreboard(board)
+            show_files(board)
+        else:
+            show_text(FORMATS[str(format)](board))
+
+    emit(partial(tellback.table, given.pop("runs"), **given), show, as_json=as_json)
+
+
+def compare(
+    context: Context,
+    runs: _Runs,
+    allow_different: _AllowDifferent = False,
+    vary: _Vary = None,
+    format: _Format = None,
+    output_path: _TextFile = None,
+    verbose: flags.Verbose = False,
+    include_path: flags.IncludePath = None,
+    as_json: flags.Json = False,
+) -> None:
+    """The table, then the paired differences between checkpoints, and why one loses."""
+    given = flags.keywords(context)
 
     def show(compared: Comparison) -> None:
-        if text_format in (None, "table") or output_path:
-            show_sections(compared)
+        if format in (None, *TERMINAL) or output_path:
+            show_comparison(compared, verbose=verbose)
         else:
-            print(printable(formatted(compared, str(text_format)).replace("\r", "")), end="")
+            show_text(formatted(compared, str(format)))
 
-    work = partial(tellback.compare, runs, allow_different=allow_different, format=text_format)
-    emit(partial(work, output_path=output_path, include_path=include_path), show, as_json=as_json)
+    emit(partial(tellback.compare, given.pop("runs"), **given), show, as_json=as_json)
 
 
 def report(
@@ -106,6 +168,9 @@ def report(
             help="Embed the images, texts and labels of private data, such as CRAI's.",
         ),
     ] = False,
+    data: _MovedData = None,
+    columns: _Columns = None,
+    vary: _Vary = None,
     include_path: flags.IncludePath = None,
     as_json: flags.Json = False,
 ) -> None:
@@ -118,6 +183,9 @@ def report(
                 output_path=output_path,
                 include_private_data=private,
                 include_path=include_path,
+                data=flags.per_benchmark(data, "--data"),
+                columns=columns,
+                vary=vary,
             )
         )
 

@@ -16,7 +16,6 @@ from tellback.utils.errors import InputError, RunError
 from tellback.workers import torchrun
 
 _BENCHMARKS = f"{', '.join(BUILT_IN)}, or one from --include_path or an installed package."
-_PER_BENCHMARK = ("captions", "data", "split")
 _EACH = " With several benchmarks: BENCHMARK=VALUE, repeated."
 
 
@@ -44,7 +43,8 @@ def run(
         list[str] | None,
         Option(
             "--captions",
-            help="Read the captions in this file or run folder instead of captioning." + _EACH,
+            help="Read the captions in this file or run folder instead of captioning. Repeat it, "
+            "or quote a pattern, to compare." + _EACH,
         ),
     ] = None,
     data: Annotated[
@@ -87,14 +87,21 @@ def run(
     workers: Annotated[
         int | None, Option("--workers", help="Ray workers, each with its own copy of the model.")
     ] = None,
+    wandb_args: Annotated[
+        list[str] | None,
+        Option("--wandb_args", help="Log to Weights & Biases, as lm_eval does: project=NAME,…"),
+    ] = None,
+    log_samples: Annotated[
+        bool, Option("--log_samples", help="With --wandb_args, upload the samples too.")
+    ] = False,
+    verbose: flags.Verbose = False,
     include_path: flags.IncludePath = None,
     as_json: flags.Json = False,
 ) -> None:
     """Run all stages of one or more benchmarks. Run it again to resume."""
     given = flags.keywords(context)
-    given |= {
-        name: flags.per_benchmark(given[name], f"--{name}", benchmark) for name in _PER_BENCHMARK
-    }
+    given |= {name: flags.per_benchmark(given[name], f"--{name}") for name in ("data", "split")}
+    given["captions"] = flags.by_benchmark(captions, "--captions")
     launched = torchrun.is_launched()
     if workers is not None and launched:
         raise InputError("--workers starts Ray workers. Leave it out under torchrun.")
@@ -103,7 +110,7 @@ def run(
             return  # rank 0 prints the results
         given["workers"] = team
         work = partial(tellback.run, **given)
-        results = emit(work, show_results, as_json=as_json)
+        results = emit(work, partial(show_results, verbose=verbose), as_json=as_json)
     if not isinstance(results, list) and "failed" in results and (failed := results["failed"]):
         raise RunError(" ".join(f"{name} failed: {why}" for name, why in failed.items()))
 
@@ -119,7 +126,9 @@ def score(
     task: flags.Task = None,
     option: flags.TaskOptions = None,
     metadata: flags.Metadata = None,
-    output_path: flags.OptionalFolder = None,
+    output_path: Annotated[
+        Path | None, Option("--output_path", metavar="DIR", help="A run folder to write.")
+    ] = None,
     include_path: flags.IncludePath = None,
     as_json: flags.Json = False,
 ) -> None:

@@ -1,13 +1,14 @@
 """Flags that several commands share. Those that the harness has keep its spelling."""
 
-from collections.abc import Sequence
+import re
+from operator import itemgetter
 from pathlib import Path
 from typing import Annotated, Any
 
+from more_itertools import first, map_reduce
 from typer import Context, Option
 
-from tellback.tasks.options import options_in
-from tellback.tasks.registry import BUILT_IN
+from tellback.tasks.options import options_in, user_path
 from tellback.utils.arguments import parse_arguments
 from tellback.utils.errors import InputError
 
@@ -58,6 +59,9 @@ IncludePath = Annotated[
     list[Path] | None,
     _text("--include_path", "A folder that holds benchmarks of your own; may be repeated.", "DIR"),
 ]
+Verbose = Annotated[
+    bool, Option("--verbose", help="Print every table and note, not only the main ones.")
+]
 Json = Annotated[bool, Option("--json", help="Print one JSON value and nothing else.")]
 
 
@@ -73,18 +77,26 @@ def _task_options(pairs: list[str] | None, metadata: str | None) -> dict[str, An
     return options
 
 
-def per_benchmark(
-    values: list[str] | None, flag: str, typed: Sequence[str]
-) -> str | dict[str, str] | None:
-    """One value, or several written as BENCHMARK=VALUE."""
-    known = {*BUILT_IN, *(name for entry in typed for name in entry.split(","))}
-    parts = [value.partition("=") for value in values or []]
-    named = {name: value for name, equals, value in parts if equals and name in known}
-    if len(named) == len(parts):
-        return named or None
-    if values and len(values) == 1:
-        return values[0]
-    raise InputError(f"Give {flag} once, or once for each benchmark as {flag} BENCHMARK=VALUE.")
+def by_benchmark(values: list[str] | None, flag: str) -> list[str] | dict[str, list[str]]:
+    """Plain values, or values written as BENCHMARK=VALUE. A path may have a = in it too."""
+    named = [v for v in values or [] if re.match(r"[\w-]+=", v) and not user_path(v).exists()]
+    if not named:
+        return values or []
+    if named != values:
+        raise InputError(f"Write every {flag} as {flag} BENCHMARK=VALUE, or none of them.")
+    return dict(map_reduce((v.partition("=") for v in named), itemgetter(0), itemgetter(2)))
+
+
+def per_benchmark(values: list[str] | None, flag: str) -> str | dict[str, str] | None:
+    """One value, or one for each benchmark."""
+    given = by_benchmark(values, flag)
+    if any(len(own) > 1 for own in (given.values() if isinstance(given, dict) else [given])):
+        raise InputError(f"Give {flag} once, or once for each benchmark as {flag} BENCHMARK=VALUE.")
+    return (
+        {name: own[0] for name, own in given.items()}
+        if isinstance(given, dict)
+        else first(given, None)
+    )
 
 
 def keywords(context: Context) -> dict[str, Any]:
@@ -93,7 +105,8 @@ def keywords(context: Context) -> dict[str, Any]:
         k: list(v) if isinstance(v, tuple) else v for k, v in context.params.items()
     }
     del given["as_json"]
-    for name in given.keys() & {"gen_kwargs", "reader_gen_kwargs"}:  # errors advise adding one
+    given.pop("verbose", None)
+    for name in given.keys() & {"gen_kwargs", "reader_gen_kwargs", "wandb_args"}:  # repeats add up
         parts = (parse_arguments(own, f"--{name}") for own in given[name] or [])
         given[name] = {key: value for part in parts for key, value in part.items()}
     if "option" in given:

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from rich import box
@@ -10,6 +10,10 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
+from tellback.analysis.comparison_records import Comparison, main_tables
+from tellback.analysis.scoreboard import formats
+from tellback.analysis.scoreboard.records import Scoreboard
+from tellback.cli.scoreboard import table_lines
 from tellback.runner.result import Result, Sweep
 from tellback.tasks.benchmark import Summary
 from tellback.utils.logs import output_diverted, printable
@@ -48,18 +52,73 @@ def show_table(table: Table) -> None:
     console().print(shown)
 
 
+def show_notes(notes: Iterable[str]) -> None:
+    for note in notes:
+        loud = note.startswith("WARNING")
+        say(note if loud else f"Note: {note}", "bold red" if loud else "")
+
+
+def show_files(result: Printable) -> None:
+    for path in result["files"].values():
+        say(f"Wrote {path}", "dim")
+
+
 def show_sections(result: Printable) -> None:
     """The tables, verdict, notes and files that any command's result may have."""
     for table in result["tables"]:
         show_table(table)
     say("")
-    for note in result["notes"]:
-        loud = note.startswith("WARNING")
-        say(note if loud else f"Note: {note}", "bold red" if loud else "")
-    for path in result["files"].values():
-        say(f"Wrote {path}", "dim")
+    show_notes(result["notes"])
+    show_files(result)
     if verdict := result.get("verdict"):
         say(str(verdict), "bold")
+
+
+def show_text(text: str) -> None:
+    print(printable(text.replace("\r", "")), end="")
+
+
+def show_scoreboard(board: Scoreboard, *, with_notes: bool = True) -> None:
+    for line in table_lines(board, console().width):
+        console().print(line, soft_wrap=True)
+    say("")
+    for text in [formats.legend(board, "* marks the best"), *formats.footnote_lines(board)]:
+        say(text, "dim")
+    say("")
+    say(board["verdict"], "bold")
+    if with_notes and board["brief_notes"]:
+        say("")
+        show_notes(board["brief_notes"])
+
+
+def show_comparison(compared: Comparison, *, verbose: bool) -> None:
+    if compared["table"]:
+        show_scoreboard(compared["table"], with_notes=not verbose)
+    if verbose:
+        show_sections(compared)
+        return
+    for table in main_tables(compared):
+        show_table(table)
+    say("\n--verbose adds every pair, the differences by group, and each note in full.", "dim")
+    show_files(compared)
+
+
+def _show_sweep(sweep: Sweep, *, verbose: bool) -> None:
+    if sweep["table"] is None:  # it only captioned
+        show_results(sweep["runs"])
+        show_notes(sweep["notes"])
+    elif verbose:
+        show_comparison(sweep, verbose=True)
+        show_results(sweep["runs"])
+    else:
+        show_scoreboard(sweep["table"])
+        say(
+            f"\nEach checkpoint has a run folder in {sweep['folder']}. "
+            "--verbose prints all their figures.",
+            "dim",
+        )
+        show_files(sweep)
+    show_notes(f"WARNING: {name} failed, so its scores are missing." for name in sweep["failed"])
 
 
 def show_summary(summary: Summary) -> None:
@@ -67,13 +126,12 @@ def show_summary(summary: Summary) -> None:
     show_sections(summary)
 
 
-def show_results(results: Result | list[Result] | Sweep) -> None:
+def show_results(results: Result | list[Result] | Sweep, *, verbose: bool = False) -> None:
     if isinstance(results, list):
         for result in results:
             show_results(result)
     elif "runs" in results:
-        show_results(results["runs"])
-        show_sections(results)
+        _show_sweep(results, verbose=verbose)
     else:
         model = f" · {results['model']}" if "model" in results else ""
         headline = f"{results['headline']} = {cell(results['metrics'][results['headline']])}"

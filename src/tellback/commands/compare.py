@@ -1,22 +1,22 @@
 """`tellback compare`."""
 
-import logging
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from tellback.analysis import comparison
-from tellback.analysis.comparison import Comparison
+from tellback.analysis.comparison_records import Comparison
 from tellback.analysis.loading import Runs, load_runs, run_paths
-from tellback.tasks.options import user_path
+from tellback.analysis.order import in_order
+from tellback.analysis.scoreboard import formats
+from tellback.commands.text_formats import TextOutput
 from tellback.tasks.registry import IncludePath, Registry
-from tellback.utils.errors import unknown
-from tellback.utils.files import to_json, write_text
-from tellback.utils.tables import TEXT_FORMATS, to_csv
+from tellback.utils import latex
+from tellback.utils.errors import InputError
+from tellback.utils.files import to_json
+from tellback.utils.tables import latex_float, to_csv, to_markdown
 
-logger = logging.getLogger(__name__)
-
-_SUFFIXES = {".md": "markdown", ".tex": "latex", ".csv": "csv", ".json": "json"}
 _CSV_COLUMNS = (
     *("kind", "benchmark", "task", "metric", "run", "a", "b", "group", "label", "n", "value"),
     *("diff", "low", "high", "p", "detectable"),
@@ -26,32 +26,34 @@ _CSV_COLUMNS = (
 def compare(
     *runs: Runs,
     allow_different: bool = False,
+    vary: str | None = None,
     format: str | None = None,
     output_path: str | Path | None = None,
     include_path: IncludePath = None,
 ) -> Comparison:
     """Scores with intervals, and paired differences, of run folders or stock `lm_eval` outputs."""
-    output = None if output_path is None else user_path(output_path)
-    name = format or (_SUFFIXES.get(output.suffix, "markdown") if output else "table")
-    if name not in (*_SUFFIXES.values(), "table"):
-        raise unknown("--format", name, [*_SUFFIXES.values(), "table"])
-    loaded = load_runs(run_paths(runs), Registry(include_path))
-    compared = comparison.compare(loaded, allow_different=allow_different)
-    for note in compared["notes"] if name == "csv" else []:  # which has no room for them
-        logger.warning("%s", note)
-    if output is not None:
-        write_text(output, formatted(compared, "markdown" if name == "table" else name))
-        compared["files"] = {"comparison": str(output)}
+    output, paths = TextOutput.of(format, output_path), run_paths(runs)
+    loaded = load_runs(paths, Registry(include_path), vary=vary)
+    if not (vary or comparison.line_ups(loaded)):
+        raise InputError("No two of these runs share a benchmark. Give runs of the same one.")
+    is_one_pair = len(paths) == len({run.name for run in loaded}) == 2  # which is b − a as typed
+    ordered = loaded if is_one_pair else in_order(loaded)
+    compared = comparison.compare(ordered, allow_different=allow_different, vary=vary)
+    compared["files"] = output.write("comparison", partial(formatted, compared), compared["notes"])
     return compared
 
 
 def formatted(compared: Comparison, name: str) -> str:
+    board, below = compared["table"], compared["verdict"].split("\n") + compared["notes"]
+    assert board is not None
     if name == "json":
         return to_json(compared) + "\n"
-    if name != "csv":
-        return TEXT_FORMATS[name](
-            compared["tables"], compared["verdict"].split("\n") + compared["notes"]
-        )
+    if name == "markdown":
+        opening = formats.to_markdown(board, with_notes=False)
+        return f"{opening}\n{to_markdown(compared['tables'], below)}"
+    if name == "latex":
+        floats = [formats.latex_float(board), *map(latex_float, compared["tables"])]
+        return latex.document(floats, below)
     kinds: dict[str, Sequence[Mapping[str, Any]]] = {
         "scores": compared["scores"],
         "pairs": compared["pairs"],

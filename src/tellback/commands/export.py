@@ -1,11 +1,13 @@
 """`tellback export`: checked files for a leaderboard."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from more_itertools import all_unique
 
 from tellback.analysis.loading import task_runs
+from tellback.analysis.moved_data import MovedData, by_benchmark, has_gone
 from tellback.runs.folder import INDEX, RunFolder
 from tellback.runs.outputs import Output
 from tellback.tasks.benchmark import ExportFlags, Submission
@@ -26,7 +28,7 @@ def export(
     source: str | Path,
     *,
     output_path: str | Path | None = None,
-    data: str | Path | None = None,
+    data: MovedData = None,
     split: str | None = None,
     task: str | None = None,
     snap_cs: bool = False,
@@ -38,12 +40,16 @@ def export(
     output = None if output_path is None else user_path(output_path)
     if output is not None and (output / INDEX).exists():
         raise InputError(f"{output}: is a run folder. Choose another --output_path.")
-    flags = ExportFlags(data, split, output, snap_cs, raw)
+    flags = ExportFlags(None, split, output, snap_cs, raw)
     if path.is_dir():
-        made = _of_folder(RunFolder.existing(path), task, flags, registry)
+        made = _of_folder(RunFolder.existing(path), task, flags, data, registry)
     else:
         takers = [registry.find(task)] if task else registry.benchmarks
-        made = next(([(b.name, b.export_file(path, flags))] for b in takers if b.export_file), [])
+        made = []
+        if taker := next((benchmark for benchmark in takers if benchmark.export_file), None):
+            assert taker.export_file
+            own = data.get(taker.name) if isinstance(data, Mapping) else data
+            made = [(taker.name, taker.export_file(path, replace(flags, data=own)))]
     if not made:
         raise InputError(f"{path}: holds nothing that has a leaderboard. Use `tellback report`.")
     exported = [_written(benchmark, submission, output) for benchmark, submission in made]
@@ -51,7 +57,7 @@ def export(
 
 
 def _of_folder(
-    folder: RunFolder, task: str | None, flags: ExportFlags, registry: Registry
+    folder: RunFolder, task: str | None, flags: ExportFlags, data: MovedData, registry: Registry
 ) -> list[tuple[str, Submission]]:
     labels = folder.labels(task=task, split=flags.split)
     benchmarks = {folder.tasks[label].benchmark for label in labels}
@@ -61,17 +67,25 @@ def _of_folder(
         if entry.benchmark in benchmarks and entry.preparatory and entry.status == "complete"
     ]
     runs = task_runs([Output.of(folder, label) for label in [*labels, *feeding]], registry)
+    exported = [run for run in runs[: len(labels)] if run.benchmark.export]
+    moved = by_benchmark(data, runs if isinstance(data, Mapping) else exported)
     made = [
-        (run.benchmark.name, _with_warnings(run.benchmark.export(run, flags), run))
-        for run in runs[: len(labels)]
-        if run.benchmark.export
+        (run.benchmark.name, _submission(run, replace(flags, data=moved.get(run.benchmark.name))))
+        for run in exported
     ]
     if not all_unique(name for _, submission in made for name in submission.files):
         raise InputError(f"{folder.path}: holds {first_few(labels)}. Add --task or --split.")
     return made
 
 
-def _with_warnings(submission: Submission, run: TaskRun) -> Submission:
+def _submission(run: TaskRun, flags: ExportFlags) -> Submission:
+    assert run.benchmark.export
+    try:
+        submission = run.benchmark.export(run, flags)
+    except InputError:
+        if not flags.data and (advice := has_gone(run)):
+            raise InputError(advice) from None
+        raise
     return replace(submission, notes=list(dict.fromkeys([*submission.notes, *run.warnings])))
 
 

@@ -5,12 +5,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from tellback.runner.command_line import command_line
 from tellback.runner.result import Result, result_of
+from tellback.runner.scored_folder import save_scored
 from tellback.runner.selection import Selection, select, share_out
 from tellback.runs.entry import Entry
-from tellback.runs.folder import INDEX, RunFolder
-from tellback.runs.outputs import Output, outputs_at
-from tellback.runs.samples import first_document
+from tellback.runs.folder import RunFolder
+from tellback.runs.outputs import outputs_at
+from tellback.runs.samples import Samples, first_document
 from tellback.tasks.benchmark import Benchmark
 from tellback.tasks.documents import Documents, question_fields
 from tellback.tasks.options import Options, user_path
@@ -18,13 +20,16 @@ from tellback.tasks.provenance import provenance_of, rereading_notes
 from tellback.tasks.registry import IncludePath, Registry
 from tellback.tasks.scored import Scored
 from tellback.utils.errors import InputError, first_few
-from tellback.utils.files import write_json, write_json_lines, write_keeping_the_old
 from tellback.utils.keyed_texts import check_coverage, read_texts
 from tellback.utils.records import DataFile
 
 logger = logging.getLogger(__name__)
 
 Given = Mapping[str, Any]
+_UNKNOWN_READER = (
+    "WARNING: These replies came from a file that does not name their reader, so it cannot be "
+    "checked that other runs had the same one."
+)
 
 
 def score(
@@ -39,46 +44,57 @@ def score(
     include_path: IncludePath = None,
 ) -> Result:
     """Score a file of replies, a harness samples file or a run folder."""
+    command = command_line(locals(), "score")
     (selection,) = select(Registry(include_path), [benchmark], [task] if task else [])
     share_out([selection], options, data=data, split=split)
     chosen, path = selection.benchmark, user_path(predictions)
     named = selection.tasks[0] if task or benchmark in chosen.tasks[1:] else None
     if path.is_dir():
-        folder = RunFolder.existing(path)
+        run = RunFolder.existing(path)
         given = selection.options_of(selection.tasks[0])
         of_split = given.get("split") if chosen.keeps_splits_apart else None
-        path = folder.file(folder.find(chosen.name, named, of_split), "samples")
+        path = run.file(run.find(chosen.name, named, of_split), "samples")
     file = DataFile(path)
-    is_samples = first_document(file) is not None
-    if is_samples:
+    saved = None
+    if first_document(file) is not None:
         output = outputs_at(path)[0][0]
-        scored, notes = _samples(selection, named, output)
-        source = output.entry
-        notes += source.warnings + rereading_notes(scored.task, first_document(file))
+        scored, notes = _samples(selection, named, saved := output.read(), output.samples)
+        source, rereading = output.entry, rereading_notes(scored.task, saved.docs[0])
+        notes += source.warnings
     else:
-        scored, notes = _rows(selection, file)
-        source = Entry(task=scored.task.name)
+        scored, notes, source = _rows(selection, file)
+        rereading = []
     own = scored.task.options.parse(selection.options_of(scored.task.name))
     if scored.unfinished.bars_a_score and not (
         own.allow_unfinished or source.options.get("allow_unfinished")
     ):
         raise scored.unfinished.error(remedy="")
     provenance = provenance_of(scored, source)
-    if is_samples:  # today's prompts say nothing about those of its run
+    if saved:  # today's prompts say nothing about those of its run
         provenance.prompts = source.provenance.prompts
-    result = result_of(chosen, scored, notes, provenance)
+    result = result_of(chosen, scored, notes + rereading, provenance)
     if source.tested_model:
         result["model"] = source.tested_model
     for alarm in scored.alarms():
         logger.warning("%s", alarm)
     if output_path is not None:
-        _save(chosen, scored, result, user_path(output_path), source=path)
+        folder = user_path(output_path)
+        entry = _as_a_run(chosen, scored, result, source, own)
+        entry.name = source.name if source.tested_model else folder.resolve().name
+        entry.provenance, entry.caveats = provenance, list(dict.fromkeys(notes))
+        if chosen.caption_task and not source.model:
+            entry.caveats.append(_UNKNOWN_READER)
+        entry.command, entry.working_directory = command, str(Path.cwd())
+        entry.scored_from = str(path.resolve())
+        save_scored(folder, chosen, scored, result, entry, saved)
     return result
 
 
-def _samples(selection: Selection, named: str | None, output: Output) -> tuple[Scored, list[str]]:
+def _samples(
+    selection: Selection, named: str | None, saved: Samples, path: Path
+) -> tuple[Scored, list[str]]:
     """A samples file carries its own questions. Data, if given, must agree with them."""
-    benchmark, saved, path = selection.benchmark, output.read(), output.samples
+    benchmark = selection.benchmark
     if saved.task not in benchmark.tasks or named not in (None, saved.task):
         raise InputError(
             f"{path}: holds samples of {saved.task}. "
@@ -108,7 +124,7 @@ def _asked(doc: Given) -> Given:
     return {key: value for key, value in doc.items() if key not in ("target", "groups")}
 
 
-def _rows(selection: Selection, file: DataFile) -> tuple[Scored, list[str]]:
+def _rows(selection: Selection, file: DataFile) -> tuple[Scored, list[str], Entry]:
     task, path = selection.benchmark.task(selection.tasks[0]), file.path
     if task.requests_per_document > 1:
         raise InputError(
@@ -116,7 +132,8 @@ def _rows(selection: Selection, file: DataFile) -> tuple[Scored, list[str]]:
             "samples file."
         )
     options = task.options.parse(selection.options_of(task.name))
-    docs = task.documents(options, inputs=False)
+    has_captions = task.reads_captions and bool(getattr(options, "captions", None))
+    docs = task.documents(options, inputs=has_captions)
     replies = selection.benchmark.read_native(path, docs)
     if replies is None:
         replies = {
@@ -125,7 +142,10 @@ def _rows(selection: Selection, file: DataFile) -> tuple[Scored, list[str]]:
     ids = [doc["id"] for doc in docs]
     notes = check_coverage(ids, replies, path, what="reply", allow_missing=options.allow_missing)
     _refuse_foreign(set(replies), docs, path, options)
-    return Scored(task, [doc for doc in docs if doc["id"] in replies], replies), docs.notes + notes
+    source = Entry(task=task.name)
+    source.credit(docs.captioning)
+    answered = [doc for doc in docs if doc["id"] in replies]
+    return Scored(task, answered, replies), docs.notes + notes, source
 
 
 def _refuse_foreign(ids: set[str], docs: Documents, path: Path, options: Options) -> None:
@@ -138,17 +158,16 @@ def _refuse_foreign(ids: set[str], docs: Documents, path: Path, options: Options
         )
 
 
-def _save(benchmark: Benchmark, scored: Scored, result: Result, folder: Path, source: Path) -> None:
-    outputs = benchmark.outputs(scored)
-    paths = {name: folder / name for name in ["scores.json", "items.jsonl", *outputs]}
-    if (folder / INDEX).exists() or source.resolve() in map(Path.resolve, paths.values()):
-        raise InputError(f"{folder}: holds the input or a run. Choose another --output_path.")
-    result["files"] = {name: str(path) for name, path in paths.items()}
-    result["notes"] += write_keeping_the_old({paths[n]: outputs[n].encode() for n in outputs})
-    items = (
-        {"id": doc["id"], "filter": name, "replies": scored.replies[doc["id"]]} | outcome
-        for name in scored.task.filters
-        for doc, outcome in scored.marked(name)
-    )
-    write_json_lines(paths["items.jsonl"], items)
-    write_json(paths["scores.json"], result)
+def _as_a_run(
+    benchmark: Benchmark, scored: Scored, result: Result, source: Entry, options: Options
+) -> Entry:
+    """The options that were given now count before those of the replies' own run."""
+    whole = options.with_whole_paths()
+    given = {name: whole[name] for name in options.model_fields_set}
+    entry = source.model_copy(deep=True)
+    entry.benchmark, entry.options = benchmark.name, whole | source.options | given
+    entry.version = source.version or scored.task.version
+    entry.preparatory = entry.options.get("split") in benchmark.preparatory_splits
+    entry.n, entry.metrics, entry.notes = result["n"], result["metrics"], list(result["notes"])
+    entry.unfinished = result["unfinished"]
+    return entry

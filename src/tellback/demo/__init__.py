@@ -6,7 +6,7 @@ from tellback.commands.calibrate import calibrate
 from tellback.commands.charts import charts
 from tellback.commands.report import report
 from tellback.commands.run import run
-from tellback.demo import ratings, sets
+from tellback.demo import sets
 from tellback.runner.result import Result
 from tellback.runs.folder import REPORT, RunFolder
 
@@ -21,6 +21,9 @@ DISCLAIMER = (
     "These are demo sets, not the benchmarks: drawn charts, scenes and clips with computed "
     "labels, and two photographs with model-labelled questions. Their numbers show that the "
     "pipeline works, and nothing more."
+)
+_SYNTHETIC = (
+    "This set is synthetic: its gold scores count the faults that were drawn into each image."
 )
 
 
@@ -47,6 +50,7 @@ def run_demo(folder: Path, device: str | None = None) -> list[Result]:
         gen_kwargs={"max_gen_toks": 8, "captionqa_caption": captions, "video_caption": captions},
         batch_size=4,
         device=device,
+        calibrate=True,
         report=False,
         output_path=folder / "run",
     )
@@ -60,12 +64,5 @@ def run_demo(folder: Path, device: str | None = None) -> list[Result]:
     for result in results:
         result["notes"].insert(0, _note(result["benchmark"]))
         result["files"] = {"report": str(page)}
-    simulated = ratings.write_ratings(folder / "data" / "ratings")
-    calibration = calibrate(
-        data=simulated, train=simulated / "train/judge.tsv", apply=simulated / "dev/judge.tsv"
-    )
-    calibration["split"] = "synthetic dev"
-    calibration["title"] = calibration["title"].replace("dev", "synthetic dev")
-    calibration["notes"].insert(0, ratings.NOTE)
-    results[-1]["calibration"] = calibration
+    results[-1]["calibration"]["notes"].insert(0, _SYNTHETIC)
     return results

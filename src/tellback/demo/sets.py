@@ -1,7 +1,7 @@
 """The demo's data, written in the same formats as a user's own."""
 
+import random
 import shutil
-from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -56,23 +56,35 @@ def write_captionqa(folder: Path) -> Path:
 
 
 def write_crai(folder: Path) -> Path:
-    """Each "generated" image is its reference with faults added, and its gold counts them."""
-    split = folder / "dev"
-    captions = ["id\timage_id\tversion\tcaption"]
-    gold = ["\t".join(["id", *SCORE_COLUMNS, "CRAI_composite"])]
-    for number, scene in enumerate(_SCENES[:2], 1):
-        image_id = f"img_{number:03}"
-        scene.draw().save(make_folder(split / "imgs" / "ref") / f"{image_id}.png")
-        wrong = replace(scene, color="green", shape="triangle", background="black", count=3)
-        for version, generated in enumerate([scene, wrong], 1):
-            name = f"{image_id}_v{version}"
-            generated.draw().save(make_folder(split / "imgs" / "generated") / f"{name}.png")
-            scores = scene_scores(scene, generated)
-            captions.append(f"{name}\t{image_id}\tv{version}\t{scene.caption}")
-            gold.append("\t".join(map(str, [name, *scores.values(), composite(scores)])))
-    write_lines(split / "captions.tsv", captions)
-    write_lines(split / "gold_human.tsv", gold)
+    """Each "generated" image is its reference with faults added, and its gold counts them.
+    Later versions tend to have more."""
+    rng = random.Random(0)
+    references = [Scene(1 + n % 2, COLORS[n % 4], SHAPES[n % 3]) for n in range(8)]
+    for name, numbers in {"train": range(4), "dev": range(4, 8)}.items():
+        split = folder / name
+        captions = ["id\timage_id\tversion\tcaption"]
+        gold = ["\t".join(["id", *SCORE_COLUMNS, "CRAI_composite"])]
+        for number in numbers:
+            image_id, scene = f"img_{number + 1:03}", references[number]
+            scene.draw().save(make_folder(split / "imgs" / "ref") / f"{image_id}.png")
+            for version in (1, 2):
+                item, generated = f"{image_id}_v{version}", _with_faults(scene, version / 3, rng)
+                generated.draw().save(make_folder(split / "imgs" / "generated") / f"{item}.png")
+                scores = scene_scores(scene, generated)
+                captions.append(f"{item}\t{image_id}\tv{version}\t{scene.caption}")
+                gold.append("\t".join(map(str, [item, *scores.values(), composite(scores)])))
+        write_lines(split / "captions.tsv", captions)
+        write_lines(split / "gold_human.tsv", gold)
     return folder
+
+
+def _with_faults(scene: Scene, chance: float, rng: random.Random) -> Scene:
+    return Scene(
+        count=scene.count + (rng.random() < chance),
+        color=COLORS[COLORS.index(scene.color) - (rng.random() < chance)],
+        shape=SHAPES[SHAPES.index(scene.shape) - (rng.random() < chance)],
+        background="black" if rng.random() < chance else scene.background,
+    )
 
 
 def scene_scores(reference: Scene, generated: Scene) -> dict[str, float]:

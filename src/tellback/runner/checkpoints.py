@@ -1,10 +1,9 @@
 """The models under test in one command: repeated arguments, or a YAML file."""
 
 import glob
-import re
-from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +11,12 @@ import yaml
 
 from tellback.models.arguments import ModelArguments
 from tellback.models.spec import ModelSpec
+from tellback.runner.folder_names import Origin, folder_names, origin_of
 from tellback.tasks.options import user_path
 from tellback.utils.arguments import Arguments, parse_arguments
 from tellback.utils.errors import InputError, unknown
-from tellback.utils.text import read_yaml
+from tellback.utils.names import natural, step_in
+from tellback.utils.text import read_json, read_yaml
 
 _KEYS = ("name", "model", "model_args", "processor_args")
 _NAMES = ("name", "model", "pretrained", "revision")
@@ -35,6 +36,22 @@ class _NamesAsTyped(yaml.SafeLoader):
 class Checkpoint:
     spec: ModelSpec | None  # None when only a reader runs
     name: str | None = None  # its folder, when there are several
+    captions: Mapping[str, Path] = field(default_factory=dict)  # by benchmark, in a sweep of files
+    label: str | None = None  # what its folder is named after: a path, or a name that was chosen
+    origin: Origin | None = None  # None where the user chose its name
+
+    @property
+    def step(self) -> int | None:
+        """A trainer's own record counts for more than a name."""
+        if self.spec is None or self.spec.in_memory:
+            return None
+        subfolder, revision = (
+            str(self.spec.args.get(key) or "") for key in ("subfolder", "revision")
+        )
+        with suppress(InputError, LookupError, TypeError, ValueError):
+            state = read_json(user_path(self.spec.name) / subfolder / "trainer_state.json")
+            return int(state["global_step"])
+        return step_in(f"{subfolder}/{revision}")
 
 
 def read_checkpoints(
@@ -43,7 +60,8 @@ def read_checkpoints(
     model_args: Arguments | Sequence[Arguments],
     processor_args: Arguments,
     listing: str | Path | None,
-) -> list[Checkpoint]:
+) -> tuple[list[Checkpoint], bool]:
+    """Those named, and whether they were named as a sweep."""
     backends = list(model) if isinstance(model, list | tuple) else [model]
     arguments: list[Any] = (
         list(model_args) if isinstance(model_args, list | tuple) else [model_args]
@@ -66,12 +84,14 @@ def read_checkpoints(
         shared.model(e["model"], e["model_args"], e.get("processor_args", processor_args))
         for e in entries
     ]
-    if not is_sweep:
-        return [Checkpoint(found[0])]
-    wanted = [
-        str(e.get("name") or (spec and spec.name)) for e, spec in zip(entries, found, strict=True)
-    ]
-    return list(map(Checkpoint, found, _folder_names(wanted)))
+    return [
+        Checkpoint(
+            spec,
+            label=str(entry.get("name") or (spec and spec.name)),
+            origin=origin_of(spec.name, spec.args) if spec and not entry.get("name") else None,
+        )
+        for entry, spec in zip(entries, found, strict=True)
+    ], is_sweep
 
 
 def _matching(entry: Mapping[str, Any]) -> list[Mapping[str, Any]]:
@@ -79,13 +99,9 @@ def _matching(entry: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     args = parse_arguments(entry["model_args"], "--model_args")
     for key in ("pretrained", "peft", "lora_local_path"):
         pattern = args.get(key)
-        if (
-            not (isinstance(pattern, str) and glob.has_magic(pattern))
-            or user_path(pattern).exists()
-        ):
+        if (found := matches(pattern)) is None:
             continue
-        matches = glob.glob(str(user_path(pattern)))  # noqa: PTH207 (it may be absolute)
-        if not (folders := sorted((own for own in matches if Path(own).is_dir()), key=_natural)):
+        if not (folders := [own for own in found if Path(own).is_dir()]):
             raise InputError(f"{key}={pattern} matches no folder. Check the path.")
         prefix = f"{entry['name']}-" if entry.get("name") else ""
         return [
@@ -95,10 +111,11 @@ def _matching(entry: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     return [entry]
 
 
-def _natural(name: str) -> list[str | int]:
-    return [
-        int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", name))
-    ]
+def matches(pattern: object) -> list[str] | None:
+    """In natural order, or None if this is no pattern."""
+    if not (isinstance(pattern, str) and glob.has_magic(pattern)) or user_path(pattern).exists():
+        return None
+    return sorted(glob.glob(str(user_path(pattern))), key=natural)  # noqa: PTH207 (may be absolute)
 
 
 def _listed(path: Path) -> list[dict[str, Any]]:
@@ -114,14 +131,6 @@ def _listed(path: Path) -> list[dict[str, Any]]:
     return entries
 
 
-def _folder_names(names: Sequence[str]) -> list[str]:
-    """The last part of each name, or more of it, or a number, until they differ."""
-    plain = [
-        [re.sub(r"[^\w.+-]+", "_", p).strip(".") for p in name.split("/") if p] for name in names
-    ]
-    for parts in (1, 2):
-        folders = ["__".join(name[-parts:]) or "model" for name in plain]
-        if len({folder.lower() for folder in folders}) == len(folders):
-            return folders
-    repeats = Counter(folder.lower() for folder in folders)
-    return [f"{f}-{n}" if repeats[f.lower()] > 1 else f for n, f in enumerate(folders, 1)]
+def in_folders(checkpoints: Sequence[Checkpoint], root: Path | None) -> list[Checkpoint]:
+    names = folder_names([(str(own.label), own.origin) for own in checkpoints], root)
+    return [replace(own, name=name) for own, name in zip(checkpoints, names, strict=True)]

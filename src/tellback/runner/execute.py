@@ -2,13 +2,12 @@
 
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from tellback.analysis.loading import load_runs
-from tellback.analysis.report.page import render
+from tellback.analysis.report.page import Settings, render
 from tellback.models.prompt import Request
 from tellback.models.size import parameter_count
 from tellback.models.spec import ModelSpec
@@ -43,6 +42,7 @@ _OPENS_WITH_A_LETTER = re.compile(
 class Execution:
     def __init__(self, plan: Plan, checkpoint: Checkpoint, dispatcher: Dispatcher) -> None:
         self._plan, self._name, self._dispatcher = plan, checkpoint.name, dispatcher
+        self._step = checkpoint.step
         self._folder = dispatcher.folder
         steps = [*plan.steps, *(further for step in plan.steps for further in step.further)]
         wanted = {step: plan.reader if step.is_reading else checkpoint.spec for step in steps}
@@ -63,11 +63,12 @@ class Execution:
             self._plan.seed,
             self._specs[step].describe(),
         )
+        entry.command, entry.working_directory = self._plan.command, str(Path.cwd())
+        entry.step = self._step if step.captioner or not step.is_reading else None
         if step.captioner:
             entry.captioner = self._specs[step.captioner].describe()
-        elif captioning := step.stage.documents.captioning:
-            entry.captioner = captioning.model
-            entry.caption_task, entry.caption_options = captioning.task, captioning.options
+        else:
+            entry.credit(step.stage.documents.captioning)
         return entry
 
     def run(self, *, reading: bool) -> None:
@@ -181,20 +182,10 @@ def _notes(step: Step, spec: ModelSpec, scored: Scored) -> list[str]:
     return notes
 
 
-def runs_in(plan: Plan, executions: Mapping[Path, Execution]) -> Sequence[Sequence[TaskRun]]:
-    """All that these folders hold. What has just been scored is not read again."""
-    fresh = [run for execution in executions.values() for run in execution.finished.values()]
-    return load_runs(list(executions), plan.registry, fresh)
-
-
-def write_report(plan: Plan, executions: Mapping[Path, Execution], folder: Path) -> dict[str, str]:
+def write_report(runs: Callable[[], Sequence[TaskRun]], folder: Path) -> dict[str, str]:
     """The scores are saved by now, so a report that cannot be made only draws a warning."""
-    if not (plan.report and plan.is_scored):
-        return {}
     try:
-        write_text(
-            path := report_path(folder), render(runs_in(plan, executions), with_private_data=False)
-        )
+        write_text(path := report_path(folder), render(runs(), Settings()))
     except (TellbackError, OSError, ValueError) as error:
         logger.warning("No report was written: %s", error)
         return {}

@@ -51,10 +51,7 @@ class Step:
 
     @property
     def label(self) -> str:
-        """Its name in the run folder."""
-        variant = self.benchmark.name if self.benchmark.borrows(self.task) else None
-        split = self.split if self.benchmark.keeps_splits_apart else None
-        return "@".join(filter(None, [self.task, variant, split]))
+        return self.benchmark.label(self.task, self.split)
 
     def describe(self) -> Entry:
         stage, docs = self.stage, self.docs
@@ -120,9 +117,9 @@ class Planner:
 def _check_described_media(task: TaskDefinition, options: Options, read: Documents) -> None:
     """Another set can have the same ids. Reading needs no media, so absent ones pass."""
     made = read.captioning.options if read.captioning else {}
-    if made.get("data") == options.with_whole_paths()["data"]:
-        return
     described = {doc["cluster"]: doc["inputs"].get("described") for doc in read}
+    if not any(described.values()) or made.get("data") == options.with_whole_paths()["data"]:
+        return
     own = options.model_dump(exclude_unset=True, exclude={"captions"}) | {"data": options.data}
     try:
         docs = task.documents(task.options.parse(made | own), inputs=True)
@@ -159,6 +156,7 @@ class Plan:
     reader: ModelSpec | None
     seed: int
     report: bool
+    command: str | None = None  # that reproduces the run
 
     @property
     def is_scored(self) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NotRequired, final
 
-from tellback.analysis.comparison import Comparison
+from tellback.analysis.comparison_records import Comparison
 from tellback.runs.entry import Provenance
 from tellback.tasks.benchmark import Benchmark, Summary
 from tellback.tasks.scored import Scored
@@ -32,6 +32,7 @@ class Sweep(Comparison):
 
     runs: list[Result]
     failed: dict[str, str]  # why, by checkpoint
+    folder: str | None
 
 
 def result_of(

@@ -6,13 +6,20 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from more_itertools import flatten
+
 from tellback.analysis.comparison import compare, no_comparison
+from tellback.analysis.loading import named_apart, scored_in
+from tellback.analysis.order import in_order
 from tellback.runner.checkpoints import Checkpoint
 from tellback.runner.dispatch import dispatching
-from tellback.runner.execute import Execution, runs_in, write_report
+from tellback.runner.execute import Execution, write_report
 from tellback.runner.plan import Plan
 from tellback.runner.result import Sweep, forget_files
+from tellback.runner.wandb_log import WandbLog
 from tellback.runs.folder import withdraw_report
+from tellback.runs.sweep_folder import run_folders
+from tellback.tasks.task_run import TaskRun
 from tellback.utils.errors import RunError, TellbackError
 from tellback.utils.secrets import redact
 from tellback.workers.job import Worker
@@ -22,9 +29,13 @@ logger = logging.getLogger(__name__)
 
 
 def sweep(
-    plan: Plan, checkpoints: Sequence[Checkpoint], path: Path | None, worker: Worker | None
+    plans: Sequence[tuple[Checkpoint, Plan]],
+    path: Path | None,
+    worker: Worker | None,
+    log: WandbLog | None,
 ) -> Sweep:
-    """Each checkpoint gets a run folder of its own. One that fails is listed under `failed`."""
+    """Each checkpoint gets a run folder of its own. One that fails is listed under `failed`.
+    The comparison also covers those that the folder held already."""
     failed: dict[str, str] = {}
 
     @contextmanager
@@ -41,7 +52,7 @@ def sweep(
         root = path or Path(stack.enter_context(TemporaryDirectory()))
         withdraw_report(root)
         runs: dict[str, Execution] = {}
-        for checkpoint in checkpoints:
+        for checkpoint, plan in plans:
             with isolated(name := str(checkpoint.name)):
                 plan.check_model(checkpoint.spec)
                 dispatcher = stack.enter_context(dispatching(root / name, plan.seed, worker))
@@ -53,11 +64,32 @@ def sweep(
         done = {root / name: run for name, run in runs.items() if name not in failed}
         if not done:
             raise RunError("Every checkpoint failed. " + " ".join(map(": ".join, failed.items())))
-        compared = no_comparison()
-        if len(done) > 1 and plan.is_scored:
-            compared = compare(runs_in(plan, done), allow_different=True)
-        compared["files"] = write_report(plan, done, root) if path else {}
+        finished = [list(run.finished.values()) for run in done.values()]
+        compared, plan, notes = no_comparison(), plans[0][1], list[str]()
+        if plan.is_scored:
+            loaded, notes = _everything(plan, root, list(done), list(flatten(finished)))
+            compared = compare(loaded, allow_different=True)
+            compared["files"] = write_report(lambda: loaded, root) if path and plan.report else {}
+        notes += log.send(finished) if log else []
+        compared["notes"] += notes
+        if compared["table"]:
+            compared["table"]["brief_notes"][:0] = notes
         results = [result for run in done.values() for result in run.results()]
         for result in results if path is None else []:
             forget_files(result)
-        return Sweep(runs=results, failed=failed, **compared)
+        return Sweep(runs=results, failed=failed, folder=str(path) if path else None, **compared)
+
+
+def _everything(
+    plan: Plan, root: Path, done: Sequence[Path], fresh: Sequence[TaskRun]
+) -> tuple[list[TaskRun], list[str]]:
+    """An earlier run that cannot be read must not cost this sweep its table."""
+    earlier, notes = [], []
+    for folder in (folder for folder in run_folders(root) if folder not in done):
+        try:
+            runs = scored_in(folder, plan.registry)
+            earlier += [runs] if all(task.scored for run in runs for task in run) else []
+        except TellbackError as error:
+            notes.append(f"WARNING: {folder.name} is left out of the table. {error}")
+    new = (scored_in(folder, plan.registry) for folder in done)
+    return in_order(named_apart([*flatten(earlier), *flatten(new)], fresh)), notes

@@ -56,6 +56,10 @@ class Entry(BaseModel):
     preparatory: bool = False
     data_digest: str | None = None
     name: str | None = None  # the checkpoint's, where one command ran several
+    step: int | None = None  # of training, where the checkpoint's folder or name tells it
+    command: str | None = None  # that reproduces it; None for a model in memory
+    working_directory: str | None = None
+    scored_from: str | None = None  # the file of replies, where `tellback score` made the entry
     seed: int | None = None
     model: ModelRecord | None = None
     captioner: ModelRecord | None = None
@@ -81,6 +85,12 @@ class Entry(BaseModel):
         if self.caveats is not None:
             return self.caveats
         return [note for note in self.notes if not _ABOUT_PARSING.search(note)]
+
+    def credit(self, captioning: "Entry | None") -> None:
+        """Record the run that made its captions, if that is known."""
+        if captioning is not None:
+            self.captioner, self.step = captioning.model, captioning.step
+            self.caption_task, self.caption_options = captioning.task, captioning.options
 
     @property
     def tested_model(self) -> str | None:

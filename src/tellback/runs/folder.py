@@ -29,6 +29,12 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.tasks = _read_index(path / INDEX) if (path / INDEX).exists() else {}
+        self._latest = next(reversed(self.tasks), None)
+
+    @property
+    def command(self) -> str | None:
+        """The latest. Each task also has its own."""
+        return self.tasks[self._latest].command if self._latest else None
 
     @classmethod
     def existing(cls, path: Path) -> Self:
@@ -70,6 +76,7 @@ class RunFolder:
                 path.unlink(missing_ok=True)
         withdraw_report(self.path)
         self.tasks |= entries
+        self._latest = next(iter(entries), None)
         self.save()
 
     def claim(self, label: str, kind: str, name: str) -> Path:
@@ -135,6 +142,7 @@ class RunFolder:
         index = {
             "format_version": FORMAT_VERSION,
             "status": next((s for s in ("running", "incomplete") if s in statuses), "complete"),
+            "command": self.command,
             "packages": _package_versions(),
             "tasks": {k: entry.model_dump(exclude_unset=True) for k, entry in self.tasks.items()},
         }

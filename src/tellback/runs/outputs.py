@@ -9,11 +9,13 @@ from more_itertools import map_reduce
 
 from tellback.models.record import ModelRecord
 from tellback.runs.entry import Entry
-from tellback.runs.folder import INDEX, RunFolder, is_edited
+from tellback.runs.folder import RunFolder, is_edited
 from tellback.runs.samples import Samples, check_count, first_document, read_samples, replies_digest
+from tellback.runs.sweep_folder import run_folders
 from tellback.utils.arguments import parse_arguments
 from tellback.utils.errors import InputError
 from tellback.utils.files import digest
+from tellback.utils.names import natural
 from tellback.utils.records import DataFile
 from tellback.utils.secrets import held
 from tellback.utils.text import read_json
@@ -66,12 +68,16 @@ def outputs_at(path: Path) -> list[list[Output]]:
         raise InputError(f"{path}: no such file or folder. Give a run's --output_path.")
     if path.is_file():
         return [[owner_of(path) or _stock_output(path)]]
-    if indexes := list(path.glob(INDEX)) or sorted(path.glob(f"*/{INDEX}")):
-        return [_complete(RunFolder(index.parent)) for index in indexes]
-    ours = [p for p in sorted(path.rglob("samples_*.jsonl")) if _stamp(p)]
+    if folders := run_folders(path):
+        return [complete_outputs(RunFolder(folder)) for folder in folders]
+    ours = [p for p in sorted(path.rglob("samples_*.jsonl"), key=_in_order) if _stamp(p)]
     # A reader's folder holds the results of every captioner that it read.
     runs = map_reduce(map(_stock_output, ours), lambda o: (o.samples.parent, o.entry.tested_model))
     return [list({output.label: output for output in run}.values()) for run in runs.values()]
+
+
+def _in_order(samples: Path) -> tuple[object, ...]:
+    return natural(str(samples.parent)), samples.name
 
 
 def owner_of(file: Path) -> Output | None:
@@ -84,7 +90,7 @@ def owner_of(file: Path) -> Output | None:
     return Output.of(folder, labels[0]) if labels else None
 
 
-def _complete(folder: RunFolder) -> list[Output]:
+def complete_outputs(folder: RunFolder) -> list[Output]:
     for label, entry in folder.tasks.items():
         if entry.status != "complete" and not entry.preparatory:
             logger.warning("%s: %s is incomplete, and is left out.", folder.path, label)

@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import Literal, Self
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, FiniteFloat, ValidationError, model_validator
 
 from tellback.tasks.crai.scoring import DIMENSIONS, WEIGHTS, Scores
 from tellback.utils.errors import InputError
-from tellback.utils.resampling import Floats
 from tellback.utils.text import read_json
+
+Floats = NDArray[np.float64]
 
 ALPHAS = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0, 1000.0)
 FOLDS = 6

@@ -5,11 +5,12 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from more_itertools import map_reduce
 
-from tellback.tasks.crai.calibration.calibrator import CONTROL, SYSTEM, Item
+from tellback.tasks.crai.calibration.calibrator import CONTROL, SYSTEM, Floats, Item
 from tellback.tasks.crai.calibration.records import Agreement, ByLabel, Difference, System
-from tellback.tasks.crai.scoring import DIMENSIONS, Scores, composite
-from tellback.utils import resampling, stats
-from tellback.utils.resampling import Floats
+from tellback.tasks.crai.scoring import DIMENSIONS, LARGEST_ERROR, Scores, composite
+from tellback.utils import inference, stats
+
+Pair = tuple[float, float]  # a predicted composite, and the human one
 
 
 def as_scores(row: Floats) -> Scores:
@@ -42,10 +43,9 @@ class Evaluation:
         self.composites = {name: composites(scores) for name, scores in predicted.items()}
         self.human = np.array([scores["composite"] for scores in gold])
         self.photos = len({item.photo for item in items})
-        self._weights = resampling.cluster_weights([item.photo for item in items])
 
     def system(self, name: str) -> System:
-        overall, resampled = agreement(self.composites[name], self.human), self._resampled(name)
+        overall, (pairs, photos) = agreement(self.composites[name], self.human), self._pairs(name)
         by_dimension = {
             dimension: agreement(column.round(10), np.array([g[dimension] for g in self.gold]))
             for dimension, column in zip(DIMENSIONS, self.predicted[name].T, strict=True)
@@ -55,8 +55,10 @@ class Evaluation:
             spearman=overall["spearman"],
             mae=overall["mae"],
             bias=overall["bias"],
-            spearman_ci95=resampling.interval(resampled["spearman"], self.photos),
-            mae_ci95=resampling.interval(resampled["mae"], self.photos),
+            spearman_ci95=inference.estimate(stats.SPEARMAN, pairs, photos, (-1, 1)).ci95,
+            mae_ci95=inference.estimate(
+                stats.MEAN, _errors(pairs), photos, (0, LARGEST_ERROR)
+            ).ci95,
             dimensions=by_dimension,
         )
 
@@ -72,30 +74,44 @@ class Evaluation:
         }
 
     def against_control(self) -> Difference:
-        """System minus control, on the same resamples. A constant ranks nothing, so counts as 0."""
-        system, control = (agreement(self.composites[n], self.human) for n in (SYSTEM, CONTROL))
-        first, second = self._resampled(SYSTEM), self._resampled(CONTROL)
-        gaps = {key: np.nan_to_num(first[key]) - np.nan_to_num(second[key]) for key in first}
-        lead = resampling.interval(gaps["spearman"], self.photos)
+        """System minus control. Both predict every item."""
+        (control, photos), (system, _) = self._pairs(CONTROL), self._pairs(SYSTEM)
+        errors = list(zip(_errors(control), _errors(system), strict=True))
+        mae = inference.difference(stats.MEAN, errors, photos, LARGEST_ERROR)
+        lead = lead_over_control(control, system, photos)
         return Difference(
-            spearman=(system["spearman"] or 0.0) - (control["spearman"] or 0.0),
-            spearman_ci95=lead,
-            mae=(system["mae"] or 0.0) - (control["mae"] or 0.0),
-            mae_ci95=resampling.interval(gaps["mae"], self.photos),
-            better=lead is not None and lead[0] > 0,
+            spearman=lead.value,
+            spearman_ci95=lead.ci95,
+            mae=mae.value,
+            mae_ci95=mae.ci95,
+            p=lead.p,
+            better=is_better(lead),
         )
 
-    def _resampled(self, name: str) -> dict[str, Floats]:
-        present = ~np.isnan(self.composites[name])
-        predicted, human = self.composites[name][present], self.human[present]
-        weights = self._weights[:, present]
-        return {
-            "spearman": resampling.weighted_spearman(predicted, human, weights),
-            "mae": resampling.weighted_mean(np.abs(predicted - human), weights),
-        }
+    def _pairs(self, name: str) -> tuple[list[Pair], list[str]]:
+        """Each prediction with its human score, and their reference images."""
+        present = np.flatnonzero(~np.isnan(self.composites[name])).tolist()
+        pairs = [(float(self.composites[name][i]), float(self.human[i])) for i in present]
+        return pairs, [self.items[i].photo for i in present]
 
 
-def verdict(difference: Difference, covariate: str) -> str:
+def _errors(pairs: Sequence[Pair]) -> list[float]:
+    return [abs(predicted - human) for predicted, human in pairs]
+
+
+def lead_over_control(
+    control: Sequence[Pair], system: Sequence[Pair], photos: Sequence[str]
+) -> inference.Difference:
+    """In Spearman. A constant ranks nothing, so here it counts as 0."""
+    ranking = stats.Estimator(lambda pairs: stats.spearman(pairs) or 0.0)
+    return inference.difference(ranking, list(zip(control, system, strict=True)), photos, 2)
+
+
+def is_better(lead: inference.Difference) -> bool:
+    return lead.is_clear and (lead.value or 0) > 0
+
+
+def verdict(difference: Difference, covariate: str, judges: Sequence[str]) -> str:
     lead, bounds = difference["spearman"], difference["spearman_ci95"]
     outcome = "is better than" if difference["better"] else "is not better than"
     evidence = (
@@ -103,7 +119,8 @@ def verdict(difference: Difference, covariate: str) -> str:
         if bounds
         else "too few reference images for an interval"
     )
+    named = " with ".join(judges)
     return (
-        f"On this evidence the calibrated judge {outcome} the control, which knows only the "
-        f"{covariate}: the difference in Spearman is {lead:+.3f} ({evidence})."
+        f"On this evidence the calibrated judge {named} {outcome} the control, which knows only "
+        f"the {covariate}: the difference in Spearman is {lead:+.3f} ({evidence})."
     )

@@ -23,7 +23,7 @@ from tellback.tasks.crai.calibration.records import Calibration, System
 from tellback.tasks.crai.scoring import DIMENSIONS, Scores
 from tellback.utils.errors import InputError, first_few
 from tellback.utils.files import file_digest
-from tellback.utils.resampling import few_clusters_note
+from tellback.utils.inference import TRUSTED_CLUSTERS
 
 TRAIN_SPLIT = "train"
 _LEAST_ALPHA = 1e-6  # a full one-hot beside an intercept is singular without a penalty
@@ -150,7 +150,7 @@ def apply(
     }
     result["notes"] = warnings + _notes(result)
     if gold := [triple.gold for triple in split.triples if triple.gold]:
-        _evaluate(result, controls.Evaluation(items, predicted, gold), split)
+        _evaluate(result, controls.Evaluation(items, predicted, gold), split, judges)
     result["tables"] = calibration_tables(result, SYSTEM, CONTROL)
     scores = map(controls.as_scores, predicted[SYSTEM])
     return dict(zip((item.id for item in items), scores, strict=True)), result
@@ -171,14 +171,21 @@ def _check_judges(calibrator: Calibrator, judges: Sequence[Judge]) -> list[str]:
     ]
 
 
-def _evaluate(result: Calibration, evaluation: controls.Evaluation, split: Split) -> None:
+def _evaluate(
+    result: Calibration, evaluation: controls.Evaluation, split: Split, judges: Sequence[Judge]
+) -> None:
     for name, figures in result["systems"].items():
         figures.update(evaluation.system(name))
     result["difference"] = evaluation.against_control()
-    result["verdict"] = controls.verdict(result["difference"], result["covariate"])
+    names = [judge.name or f"in {judge.source}" for judge in judges]
+    result["verdict"] = controls.verdict(result["difference"], result["covariate"], names)
     result["within"] = evaluation.by_label([item.level for item in evaluation.items])
     result["categories"] = evaluation.by_label([t.labels.get("category") for t in split.triples])
-    result["notes"] += few_clusters_note(evaluation.photos, "reference images")
+    if evaluation.photos < TRUSTED_CLUSTERS:
+        result["notes"].append(
+            f"{evaluation.photos} reference images are too few for an interval to be trusted; it "
+            f"takes about {TRUSTED_CLUSTERS}."
+        )
 
 
 def _notes(result: Calibration) -> list[str]:

@@ -67,10 +67,13 @@ def judge_of(run: TaskRun) -> Judge:
 
 def _judge(output: Output, read_again: Judgements | None = None) -> Judge:
     entry, table = output.entry, output.file("predictions")
-    assert table is not None and entry.model is not None
+    assert table is not None
     notes = [note for note in entry.warnings if note.startswith(("WARNING", "--limit"))]
     if is_edited := output.is_edited("predictions"):
         notes.append(f"WARNING: {table} was edited after the run. The edits count.")
+    scores = read_judgements(table) if is_edited or read_again is None else read_again
+    if entry.model is None:  # `tellback score` made this run of a plain file
+        return Judge(str(table.parent), scores, notes=notes)
     doc, decoding = output.read().docs[0], entry.asked_generation_kwargs or entry.generation_kwargs
     setup = {
         _RUBRIC: doc["inputs"]["rubric"],
@@ -81,7 +84,7 @@ def _judge(output: Output, read_again: Judgements | None = None) -> Judge:
     }
     return Judge(
         str(table.parent),
-        read_judgements(table) if is_edited or read_again is None else read_again,
+        scores,
         f"{entry.model.name} ({entry.task})",
         {name: digest(own) for name, own in setup.items() if own},
         notes,

@@ -31,6 +31,7 @@ class System(Figures, total=False):
 
 class Difference(Figures):
     better: bool
+    p: NotRequired[float | None]  # of the difference in Spearman
 
 
 ByLabel = dict[str, dict[str, Agreement]]  # for each label, each system's agreement

@@ -9,12 +9,11 @@ from scipy.stats import spearmanr
 import tellback
 from support.data import judge, write_crai
 from support.models import ScriptedLM
+from support.ratings import write_ratings
 from tellback import InputError
-from tellback.demo.ratings import write_ratings
 from tellback.tasks.crai.calibration import fit as calibration
 from tellback.tasks.crai.data import Triple
 from tellback.tasks.crai.scoring import DIMENSIONS
-from tellback.utils import resampling
 
 WEIGHTS = np.array([0.3, 0.2, 0.2, 0.2, -0.1])
 STORED = Path(__file__).parents[2] / "stored"
@@ -150,15 +149,6 @@ def test_a_penalty_of_zero_is_refused(ratings):
 def test_an_input_is_never_overwritten(ratings):
     with pytest.raises(InputError, match="is an input"):
         calibrate(ratings, output_path=ratings / "dev/judge.tsv")
-
-
-def test_weighted_spearman_equals_spearman_of_the_repeated_items():
-    rng = np.random.default_rng(0)
-    x, y, counts = rng.integers(4, size=30), rng.random(30), rng.integers(3, size=30)
-    expected = spearmanr(np.repeat(x, counts), np.repeat(y, counts)).statistic
-    assert resampling.weighted_spearman(x, y, counts[None].astype(float))[0] == pytest.approx(
-        expected
-    )
 
 
 def simulated_verdict(seed, signal):

@@ -1,71 +1,90 @@
-"""The item browser's data. Captions and thumbnails are stored once, however many questions."""
+"""The item browser's data. What recurs, such as a reply or a label, is stored once."""
 
-import base64
-import io
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from functools import partial
-from pathlib import Path
-from typing import Any, TypedDict
+from collections.abc import Mapping, Sequence
+from typing import Any, Generic, TypedDict, TypeVar
 
-from PIL import Image
-
+from tellback.analysis.report.media import Media, find_media
+from tellback.analysis.report.pictures import Gallery, Placed
 from tellback.tasks.benchmark import Section
 from tellback.tasks.documents import Doc
 from tellback.tasks.metrics import SHARE, Outcome
 from tellback.tasks.task_run import TaskRun
-from tellback.utils.errors import TellbackError
-from tellback.utils.media import LazyImage
 
-_MOST_THUMBNAILS, _THUMBNAIL_SIDE, _IMAGES_IN_A_THUMBNAIL = 2500, 240, 2
-_LONGEST_TEXT, _LONGEST_REASONING = 8000, 1000
+T = TypeVar("T")
+_LONGEST_REPLY, _LONGEST_REASONING = 8000, 1000
+_PRIVATE = (
+    "This data is private, so its images, texts and labels are left out. To show them, run "
+    "tellback report with --include_private_data."
+)
+Answer = tuple[str, str, str, str]  # the verdict, the reading, the reply and any reasoning
+Labels = tuple[tuple[str, str], ...]  # each group, and the item's label in it
 
 
 class Item(TypedDict):
     id: str
-    source: str  # the key of its thumbnail and its caption
-    groups: list[str]
+    source: str  # the key of its pictures and its caption
+    groups: int  # a place in `labels`
     question: str
     truth: str
-    answers: list[list[str] | None]  # each run's verdict, reading, reply and any reasoning
+    answers: list[int | None]  # for each run, a place in `answers`
 
 
 class Browser(TypedDict):
     runs: list[str]
+    names: list[str]  # the same, shortened
+    ranked: list[str]
     items: list[Item]
+    labels: list[Labels]
+    answers: list[Answer]
     captions: list[dict[str, str]]
-    thumbnails: dict[str, str]
+    pictures: Placed
+    notes: list[str]
 
 
-def browser_data(section: Section) -> Browser:
+class _Pool(Generic[T]):
+    def __init__(self) -> None:
+        self.places: dict[T, int] = {}
+
+    def place(self, value: T) -> int:
+        return self.places.setdefault(value, len(self.places))
+
+
+def browser_data(section: Section, gallery: Gallery, moved: str | None) -> Browser:
     runs, shown, view = section.runs, section.shows_data, section.runs[0].benchmark.items
     marked = [{doc["id"]: (doc, outcome) for doc, outcome in run.scored.marked()} for run in runs]
     docs = {doc["id"]: doc for run in reversed(runs) for doc in run.scored.docs}
-    sources = _sources(runs, docs)
+    sources, labels, answers = _sources(runs, docs), _Pool[Labels](), _Pool[Answer]()
     items = [
         Item(
             id=name,
             source=sources[name],
-            groups=[
-                f"{k}: {v}"
-                for k, v in doc["groups"].items()
-                if shown and k not in view.hidden_groups
-            ],
-            question=_question(runs[0], doc)[:_LONGEST_TEXT] if shown else "",
-            truth=_spelled(runs[0], doc["target"]) if shown else "",
+            groups=labels.place(
+                tuple(
+                    own
+                    for own in doc["groups"].items()
+                    if shown and own[0] not in view.hidden_groups
+                )
+            ),
+            question=_question(runs[0], doc) if shown else "",
+            truth=_truth(runs[0], doc) if shown else "",
             answers=[
-                _answer(run, *own[name], shown) if name in own else None
+                answers.place(_answer(run, *own[name], shown)) if name in own else None
                 for run, own in zip(runs, marked, strict=True)
             ],
         )
         for name, doc in docs.items()
     ]
+    pictures, notes = gallery.add(find_media(runs, sources, moved) if shown else Media())
     return Browser(
         runs=[run.name for run in runs],
+        names=[section.labels[run.name] for run in runs],
+        ranked=[run.name for run in section.featured],
         items=items,
+        labels=list(labels.places),
+        answers=list(answers.places),
         captions=[_captions(run) if shown and run.benchmark.caption_task else {} for run in runs],
-        thumbnails=_thumbnails(runs, sources) if shown else {},
+        pictures=pictures,
+        notes=notes if shown else [_PRIVATE],
     )
 
 
@@ -74,14 +93,15 @@ def _sources(runs: Sequence[TaskRun], docs: Mapping[str, Doc]) -> dict[str, str]
     looking = [run for run in runs if run.scored.task.shows_images]
     media = {name: tuple(own) for run in looking for name, own in run.scored.media.items() if own}
     first: dict[tuple[str, ...], str] = {}
+    is_read = bool(runs[0].benchmark.caption_task)
     return {
-        name: first.setdefault(media[name], name) if name in media else doc["cluster"]
+        name: doc["cluster"] if is_read else first.setdefault(media.get(name, (name,)), name)
         for name, doc in docs.items()
     }
 
 
 def _captions(run: TaskRun) -> dict[str, str]:
-    return {doc["cluster"]: doc["inputs"]["caption"][:_LONGEST_TEXT] for doc in run.scored.docs}
+    return {doc["cluster"]: doc["inputs"]["caption"] for doc in run.scored.docs if "inputs" in doc}
 
 
 def _question(run: TaskRun, doc: Doc) -> str:
@@ -89,22 +109,33 @@ def _question(run: TaskRun, doc: Doc) -> str:
         return own(doc)
     if "question" in doc:
         return f"{doc['question']}\n{', '.join(map(str, doc.get('options') or []))}".strip()
+    if run.entry.scored_from and "inputs" not in doc:  # its prompt may need them
+        return ""
     return "\n".join(text for text, _ in run.scored.task.prompts(doc))
+
+
+def _truth(run: TaskRun, doc: Doc) -> str:
+    return own(doc) if (own := run.benchmark.items.truth) else _spelled(run, doc["target"])
 
 
 def _spelled(run: TaskRun, value: Any) -> str:
     return "" if value is None else run.benchmark.items.spell(value)
 
 
-def _answer(run: TaskRun, doc: Doc, outcome: Outcome, shown: bool) -> list[str]:
+def _answer(run: TaskRun, doc: Doc, outcome: Outcome, shown: bool) -> Answer:
     """A reply may quote what is withheld."""
     replies = run.scored.replies[doc["id"]] if shown else []
     reply = " | ".join(own.refusal or own for own in replies)
     thoughts = " | ".join(own.reasoning for own in replies if own.reasoning)
-    reading = _spelled(run, outcome.get("picked"))[:200]
-    return [_verdict(run, doc, outcome), reading, reply[:_LONGEST_TEXT]] + [
-        thoughts[:_LONGEST_REASONING]
-    ] * bool(thoughts)
+    reading = _cut(_spelled(run, outcome.get("picked")), _LONGEST_REPLY)
+    verdict = _verdict(run, doc, outcome)
+    return verdict, reading, _cut(reply, _LONGEST_REPLY), _cut(thoughts, _LONGEST_REASONING)
+
+
+def _cut(text: str, length: int) -> str:
+    return (
+        text if len(text) <= length else f"{text[:length]}… (the run's samples file has the rest)"
+    )
 
 
 def _verdict(run: TaskRun, doc: Doc, outcome: Outcome) -> str:
@@ -119,43 +150,3 @@ def _verdict(run: TaskRun, doc: Doc, outcome: Outcome) -> str:
             return "correct"
         return "unparsed" if outcome.get("unparsed") else "wrong"
     return "unparsed" if outcome.get("unparsed") else "rated"
-
-
-def _thumbnails(runs: Sequence[TaskRun], sources: Mapping[str, str]) -> dict[str, str]:
-    """Media that have moved since the run are simply not shown."""
-    for run in runs:
-        with suppress(TellbackError), ThreadPoolExecutor(max_workers=4) as pool:
-            pictures = (
-                run.benchmark.items.pictures
-                or run.benchmark.task(run.benchmark.caption_task or run.task).images
-            )
-            wanted = set(sources.values())
-            docs = [doc for doc in _media_documents(run) if doc["id"] in wanted][:_MOST_THUMBNAILS]
-            drawn = zip(docs, pool.map(partial(_thumbnail, pictures), docs), strict=True)
-            if found := {doc["id"]: thumbnail for doc, thumbnail in drawn if thumbnail}:
-                return found
-    return {}
-
-
-def _media_documents(run: TaskRun) -> Sequence[Doc]:
-    if run.benchmark.caption_task is None or run.captioning:
-        return (run.captioning or run).scored.docs
-    if not (run.options.data and Path(run.options.data).exists()):  # a report downloads nothing
-        return []
-    return run.benchmark.task(run.benchmark.caption_task).documents(run.options, inputs=True)
-
-
-def _thumbnail(pictures: Callable[[Doc], list[LazyImage]], doc: Doc) -> str | None:
-    try:
-        images = [image.copy() for image in pictures(doc)[:_IMAGES_IN_A_THUMBNAIL]]
-    except TellbackError:
-        return None
-    if not images:
-        return None
-    for image in images:
-        image.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
-    sheet = Image.new("RGB", (max(i.width for i in images), sum(i.height for i in images)), "white")
-    for index, image in enumerate(images):
-        sheet.paste(image, (0, sum(above.height for above in images[:index])))
-    sheet.save(content := io.BytesIO(), "WEBP", quality=60, method=2)
-    return "data:image/webp;base64," + base64.b64encode(content.getvalue()).decode()

@@ -1,4 +1,4 @@
-"""Simulated human and judge scores, enough of them to show a calibration."""
+"""Simulated human and judge scores, enough of them to calibrate on."""
 
 import random
 from pathlib import Path
@@ -7,7 +7,6 @@ from tellback.tasks.crai.scoring import DIMENSIONS, Scores
 from tellback.tasks.crai.tables import to_tsv
 from tellback.utils.files import write_lines, write_text
 
-NOTE = "This table is from a synthetic set: its human and judge scores are simulated, by no model."
 _SPLITS = {"train": range(1, 25), "dev": range(25, 33)}
 
 

@@ -1,0 +1,154 @@
+"""Why one captioner loses to another: what it left out, and what it stated wrongly."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import TypedDict
+
+from more_itertools import map_reduce
+
+from tellback.analysis.units import Units
+from tellback.tasks.mcqa import CANNOT_ANSWER
+from tellback.tasks.metrics import SHARE, Outcome, share
+from tellback.tasks.observed import Observed
+from tellback.tasks.task_run import TaskRun
+from tellback.utils.tables import Table
+
+CAUSES = ("left_out", "wrong", "unparsed")
+_MOST_CATEGORIES, _ENOUGH = 5, 0.8
+
+
+class Part(TypedDict):
+    diff: float | None
+    ci95: list[float] | None
+
+
+class Category(TypedDict):
+    label: str
+    n: int
+    diff: float  # its part of the whole gap
+    left_out: float
+    wrong: float
+
+
+class Gap(Part):
+    """b − a. The three causes add up to `diff`."""
+
+    benchmark: str
+    title: str
+    a: str
+    b: str
+    left_out: Part
+    wrong: Part
+    unparsed: Part
+    can_abstain: bool
+    categories: list[Category]
+
+
+class Losses:
+    """The points that a run lost on each question, as negative numbers, by their cause."""
+
+    def __init__(self, run: TaskRun, filter_name: str | None = None) -> None:
+        self.run, self._filter = run, filter_name
+
+    @staticmethod
+    def exist_for(run: TaskRun) -> bool:
+        _, outcome = run.scored.marked()[0]
+        is_reading = run.benchmark.caption_task and run.scored.metric.higher_is_better
+        return bool(is_reading and run.scored.limits == SHARE and "cannot" in outcome)
+
+    @property
+    def whole(self) -> Observed:
+        return self.run.scored.observed(self._filter)
+
+    @cached_property
+    def by_cause(self) -> dict[str, Observed]:
+        causes = {doc["id"]: _cause(own) for doc, own in self.run.scored.marked(self._filter)}
+        scored = self.whole.items.values()
+        return {
+            cause: Observed.of(
+                share(cause), ((doc, (x - 1) * (causes[doc["id"]] == cause)) for doc, x in scored)
+            )
+            for cause in CAUSES
+        }
+
+
+def _cause(outcome: Outcome) -> str:
+    return "left_out" if outcome["cannot"] else "unparsed" if outcome.get("unparsed") else "wrong"
+
+
+def gap(a: Losses, b: Losses, tests: int) -> Gap:
+    def part(first: Observed, second: Observed) -> Part:
+        difference = second.minus(first, tests)
+        return Part(diff=difference.value, ci95=difference.ci95)
+
+    parts = {cause: part(a.by_cause[cause], b.by_cause[cause]) for cause in CAUSES}
+    whole = part(a.whole, b.whole)
+    return Gap(
+        benchmark=a.run.benchmark.name,
+        title=a.run.title,
+        a=a.run.name,
+        b=b.run.name,
+        **whole,
+        left_out=parts["left_out"],
+        wrong=parts["wrong"],
+        unparsed=parts["unparsed"],
+        can_abstain=any(CANNOT_ANSWER in doc.get("options", []) for doc in a.run.scored.docs),
+        categories=_categories(a, b, whole["diff"] or 0.0),
+    )
+
+
+def _categories(a: Losses, b: Losses, whole: float) -> list[Category]:
+    """The largest parts in the gap's direction, until they explain most of it."""
+    shared = [doc for name, (doc, _) in a.whole.items.items() if name in b.whole.items]
+
+    def total(first: Observed, second: Observed, ids: Sequence[str]) -> float:
+        gained = sum(second.items[name][1] - first.items[name][1] for name in ids)
+        return float(round(gained / len(shared), 12))
+
+    by_label = map_reduce(shared, lambda doc: doc["groups"].get("category"), lambda doc: doc["id"])
+    totals = {label: total(a.whole, b.whole, ids) for label, ids in by_label.items() if label}
+    labels = [label for label, own in totals.items() if own * whole > 0]
+    chosen: list[Category] = []
+    for label in sorted(labels, key=lambda label: (-abs(totals[label]), label))[:_MOST_CATEGORIES]:
+        if sum(own["diff"] for own in chosen) / whole >= _ENOUGH:
+            break
+        ids = by_label[label]
+        left_out, wrong = (total(a.by_cause[c], b.by_cause[c], ids) for c in ("left_out", "wrong"))
+        chosen.append(
+            Category(label=label, n=len(ids), diff=totals[label], left_out=left_out, wrong=wrong)
+        )
+    return chosen
+
+
+def gap_table(gap: Gap) -> Table:
+    """Laid out as the loser's deficit, whichever of the two that is."""
+    units, sign = Units(is_share=True), -1 if (gap["diff"] or 0) < 0 else 1
+    loser, winner = (gap["a"], gap["b"])[::sign]
+
+    def points(value: float | None) -> str:
+        return units.number(value and sign * value, "+")
+
+    def row(label: str, part: Part) -> list[object]:
+        bounds = part["ci95"] and sorted(sign * end for end in part["ci95"])
+        return [label, points(part["diff"]), units.span(bounds, "+"), "", ""]
+
+    rows = [row("the whole gap", gap)]
+    if gap["can_abstain"]:
+        rows += [
+            row("left out (cannot answer)", gap["left_out"]),
+            row("stated wrongly", gap["wrong"]),
+        ]
+    else:
+        rows += [row("left out or wrong (to split these, set the option abstention)", gap["wrong"])]
+    rows += [row("unparsed replies of the reader", gap["unparsed"])] * bool(gap["unparsed"]["diff"])
+    for own in gap["categories"]:
+        split = [points(own["left_out"]), points(own["wrong"])] if gap["can_abstain"] else ["", ""]
+        rows.append(
+            [f"category {own['label']} (n = {own['n']:,})", points(own["diff"]), "", *split]
+        )
+    subject = f"why {loser} loses to {winner}" if gap["diff"] else f"{loser} is level with {winner}"
+    return Table(
+        title=f"{gap['title']}: {subject}",
+        columns=["part", "points", "95% interval", "left out", "wrong"],
+        rows=rows,
+    )

@@ -1,0 +1,77 @@
+// The overview, the tasks' sections and the navigation.
+const DETAILS = "details.";
+const grids = Object.fromEntries(
+  [...document.querySelectorAll("[data-columns]")].map((grid) => [grid.dataset.columns, grid]),
+);
+let drawnColumns;
+
+function drawBoard(view) {
+  const state = `${view.get("columns")} ${innerWidth}`;
+  if (state === drawnColumns) return;
+  drawnColumns = state;
+  let shown = grids.all;
+  if (grids.headlines) {
+    grids.all.hidden = false;
+    const fits = grids.all.scrollWidth <= grids.all.clientWidth + 1;
+    shown = lookUp(grids, view.get("columns")) ?? (fits ? grids.all : grids.headlines);
+    for (const grid of Object.values(grids)) grid.hidden = grid !== shown;
+    const button = document.getElementById("columns");
+    button.value = shown === grids.all ? "headlines" : "all";
+    button.textContent = shown === grids.all ? "Headlines only" : "All columns";
+  }
+  const best = shown.querySelector("td:nth-child(2).best");
+  if (best) shown.scrollTop = best.offsetTop - shown.clientHeight / 2;
+}
+
+function drawDetails(section, view) {
+  const select = section.querySelector(".details-of");
+  select.value = view.get(DETAILS + section.id) ?? section.dataset.leader;
+  if (select.selectedIndex < 0) select.value = section.dataset.leader;
+  const panel = section.querySelector(".panel");
+  if (panel.dataset.run === select.value) return;
+  panel.dataset.run = select.value;
+  const isOpen = panel.querySelector("details")?.open;
+  panel.replaceChildren(section.querySelectorAll("template")[select.selectedIndex].content.cloneNode(true));
+  if (isOpen) panel.querySelector("details")?.setAttribute("open", "");
+}
+
+function drawPage() {
+  const view = currentView();
+  drawBoard(view);
+  for (const section of document.querySelectorAll(".task")) drawDetails(section, view);
+  drawItems(view);
+}
+
+// A link to items replaces the filters, and a link in the navigation keeps them.
+function follow(link) {
+  const asked = Object.fromEntries(new URLSearchParams(link.getAttribute("href").slice(1)));
+  go(link.dataset.at ? asked : { ...withoutFilters(), a: "", b: "", ...asked });
+  scrollToPlace();
+}
+
+document.addEventListener("click", (event) => {
+  const link = event.target.closest("a[href^='#']");
+  const button = event.target.closest("button");
+  if (link && !(event.ctrlKey || event.metaKey || event.shiftKey)) {
+    event.preventDefault();
+    follow(link);
+  } else if (button?.dataset.save) saveFigure(button);
+  else if (button?.dataset.copy) copyTable(button);
+  else if (button?.id === "columns") go({ at: "overview", columns: button.value });
+});
+for (const section of document.querySelectorAll(".task")) {
+  section.querySelector(".details-of").addEventListener("input", ({ target }) => {
+    go({ at: section.id, [DETAILS + section.id]: target.value });
+  });
+}
+listenToItems();
+addEventListener("resize", () => drawBoard(currentView()));
+addEventListener("popstate", drawPage);
+// The browser restores the place on Back. An address that was typed or pasted has no place yet.
+addEventListener("hashchange", () => {
+  if (!history.state) scrollToPlace();
+  history.replaceState("drawn", "");
+});
+drawPage();
+scrollToPlace();
+history.replaceState("drawn", "");

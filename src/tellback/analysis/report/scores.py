@@ -1,0 +1,130 @@
+"""A task's scores beside their controls, as a table and as figures."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from more_itertools import unique_everseen
+
+from tellback.analysis.order import series
+from tellback.analysis.scoreboard.ranking import Ranking
+from tellback.analysis.units import Units, p_text
+from tellback.tasks.benchmark import Section
+from tellback.tasks.metrics import SHARE
+from tellback.tasks.task_run import TaskRun
+from tellback.utils import plots
+from tellback.utils.names import shortened
+from tellback.utils.plots import Link, Plot
+from tellback.utils.tables import Table
+
+_MOST_BARS = 30
+
+
+@dataclass(frozen=True)
+class _Line:
+    label: str
+    kind: str
+    value: float | None
+    ci95: list[float] | None = None
+    n: int | None = None
+    run: TaskRun | None = None  # where it is that run's own score
+
+
+def _lines(section: Section, names: Mapping[str, str]) -> list[_Line]:
+    first, lines, controls = section.runs[0], [], []
+    for run in section.runs:
+        score, name = run.scored.score(), names.get(run.name, run.name)
+        lines.append(_Line(name, "checkpoint", score.value, score.ci95, score.n, run))
+        for label, observed in run.findings.systems.items():
+            own = observed.estimate
+            lines.append(_Line(f"{name}, {label}", label, own.value, own.ci95, own.n))
+        for label, observed in run.findings.controls.items():
+            own = observed.estimate
+            controls.append(_Line(label, "control", own.value, own.ci95, own.n))
+    chance = {"chance": first.benchmark.chance(first.scored)}
+    for label, value in (first.benchmark.controls(section) | chance).items():
+        controls += [] if value is None else [_Line(label, "control", value)]
+    return lines + list(unique_everseen(controls, lambda line: (line.label, line.value)))
+
+
+def scores_table(section: Section, ranking: Ranking) -> Table:
+    first, units = section.runs[0], Units(ranking.is_share)
+    metric, filter_name = first.scored.headline
+    others = [name for name in first.benchmark.summary_of(first.scored) if name != metric]
+    has_rivals = len(ranking.ranked) > 1
+
+    def cells(line: _Line) -> Iterator[object]:
+        yield from (line.label, units.score(line.value), units.span(line.ci95) if line.ci95 else "")
+        lead = ranking.leads.get(line.run.name) if line.run else None
+        if has_rivals and lead:
+            yield from (units.number(lead.value, "+"), units.span(lead.ci95, "+"), p_text(lead.p))
+        else:
+            yield from [""] * 3 * has_rivals
+        for name in others:
+            if line.run and name in line.run.scored.metrics:
+                value, bounds = line.run.scored.value(name), line.run.scored.metrics[name].bounds
+                yield value if isinstance(value, int) else Units(bounds == SHARE).score(value)
+            else:
+                yield ""
+        yield line.n or ""
+
+    against = ["leader minus this", "95% interval", "paired test"] * has_rivals
+    return Table(
+        title=f"{first.title}: scores under the filter {filter_name}",
+        columns=[
+            "checkpoint",
+            first.scored.metric.axis_title,
+            "95% interval",
+            *against,
+            *others,
+            "n",
+        ],
+        rows=[list(cells(line)) for line in _lines(section, {})],
+    )
+
+
+def scores_plot(section: Section) -> list[Plot]:
+    rows = [
+        plots.interval_row(line.label, line.kind, line.value, line.ci95)
+        | ({"link": Link(line.run.name), "tip": line.run.name} if line.run else {})
+        for line in _lines(section, section.labels)
+    ]
+    lows, highs = zip(*(run.scored.limits for run in section.runs), strict=True)
+    axis = section.runs[0].scored.metric.axis_title
+    return plots.intervals("Scores with 95% intervals", rows, axis, (min(lows), max(highs)))
+
+
+def step_plot(section: Section, ranking: Ranking) -> list[Plot]:
+    curves, units = series(section.runs), Units(ranking.is_share)
+    if not any(len({run.step for run in own}) > 1 for own in curves.values()):
+        return []
+    short = shortened(list(curves))
+    rows = [
+        plots.interval_row(run.name, short[name] or "others", score.value, score.ci95)
+        | {
+            "step": run.step,
+            "link": Link(run.name),
+            "tip": f"{run.name}: {units.score(score.value)}",
+        }
+        for name, own in curves.items()
+        for run, score in ((run, run.scored.score()) for run in own)
+    ]
+    axis = section.runs[0].scored.metric.axis_title
+    return plots.curves(
+        "Score against step, with 95% intervals", rows, axis, percent=units.is_share
+    )
+
+
+def bars_by_group(section: Section) -> list[Plot]:
+    """The figures of a benchmark that has none of its own."""
+    drawn, first = [], section.runs[0]
+    for group in first.scored.groups if section.shows_data else []:
+        rows = [
+            {"label": label, "run": section.labels[run.name], "value": part.estimate.value}
+            | {"link": Link(run.name, {group: label}), "tip": f"{label}: n = {part.estimate.n:,}"}
+            for run in section.featured
+            for label, part in run.scored.observed().by_label(group).items()
+        ]
+        if 1 < len({row["label"] for row in rows}) <= _MOST_BARS:
+            axis, percent = first.scored.metric.axis_title, first.scored.limits == SHARE
+            drawn += plots.bars(f"By {group}", rows, axis, percent=percent)
+    return drawn

@@ -1,0 +1,92 @@
+"""A plot as SVG that stands alone, drawn with no browser or network. Its labels stay text."""
+
+import textwrap
+from collections.abc import Callable, Mapping
+from typing import Any
+from xml.etree import ElementTree
+from xml.etree.ElementTree import Element, SubElement
+
+from tellback.utils.plots import Link, Plot
+
+# After Okabe and Ito, for people with colour blindness. Olive replaces black, for dark mode.
+_COLORS = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#999933"]
+_CONFIG = {
+    "view": {"stroke": None},
+    "font": "Helvetica, Arial, sans-serif",
+    "title": {"anchor": "start", "fontSize": 13, "subtitleFontSize": 11},
+    "axis": {"labelFontSize": 11, "titleFontSize": 11, "titleFontWeight": 400, "labelLimit": 220},
+    "legend": {"orient": "bottom", "direction": "vertical", "title": None, "labelLimit": 320},
+    "header": {"title": None, "labelFontSize": 11, "labelLimit": 320},
+    "range": {"category": _COLORS},
+}
+_NAMESPACE = "http://www.w3.org/2000/svg"
+_ROW = "row "
+_TITLE_LINE = 56
+Address = Callable[[Link], str]
+
+
+def to_svg(plot: Plot, subtitle: str, address: Address) -> str:
+    import vl_convert
+
+    # Vega writes a mark's description into the SVG, which tells whose row the mark is.
+    values = [
+        {key: _drawable(value) for key, value in row.items() if key not in ("link", "tip")}
+        | {"origin": f"{_ROW}{index}"}
+        for index, row in enumerate(plot.rows)
+    ]
+    spec = _with_origins(plot.spec) | {
+        "data": {"values": values},
+        "title": {"text": _lines(plot.title), "subtitle": _lines(subtitle)},
+        "config": _CONFIG,
+    }
+    drawn = vl_convert.vegalite_to_svg(spec, allowed_base_urls=[])
+    root = ElementTree.fromstring(drawn.replace(f' xmlns="{_NAMESPACE}"', "", 1))
+    for parent in list(root.iter()):
+        parent[:] = [_annotated(child, parent, plot, address) for child in parent]
+    root.attrib |= {"xmlns": _NAMESPACE, "role": "group", "aria-label": _drawable(plot.title)}
+    return ElementTree.tostring(root, encoding="unicode")
+
+
+def _with_origins(spec: dict[str, Any]) -> dict[str, Any]:
+    if "layer" in spec:
+        return spec | {"layer": list(map(_with_origins, spec["layer"]))}
+    kind = spec["mark"] if isinstance(spec["mark"], str) else spec["mark"]["type"]
+    if kind in ("line", "area"):  # one mark for many rows
+        return spec
+    return spec | {"encoding": spec["encoding"] | {"description": {"field": "origin"}}}
+
+
+def _annotated(element: Element, parent: Element, plot: Plot, address: Address) -> Element:
+    link, origin = None, element.get("aria-label", "")
+    if origin.startswith(_ROW) and origin.removeprefix(_ROW).isdecimal():
+        row = plot.rows[int(origin.removeprefix(_ROW))]
+        link = row.get("link")
+        for name in ("aria-label", "role", "aria-roledescription"):
+            element.attrib.pop(name, None)
+        if "tip" in row:
+            SubElement(element, "title").text = _drawable(row["tip"])
+    elif "role-axis-label" in parent.get("class", ""):
+        link = _link_of(element.text or "", plot.label_links)
+    if link is None:
+        return element
+    anchor = Element("a", {"href": address(link), "pointer-events": "all"})
+    anchor.append(element)
+    return anchor
+
+
+def _link_of(shown: str, links: Mapping[str, Link]) -> Link | None:
+    """An axis cuts a long label short."""
+    start = shown.removesuffix("…")
+    fitting = [link for label, link in links.items() if start != shown and label.startswith(start)]
+    return links.get(shown) or (fitting[0] if len(fitting) == 1 else None)
+
+
+def _lines(text: str) -> list[str]:
+    return textwrap.wrap(_drawable(text), _TITLE_LINE)
+
+
+def _drawable(value: Any) -> Any:
+    """The renderer aborts the whole process on a character that XML forbids."""
+    if not isinstance(value, str):
+        return value
+    return "".join(c if c.isprintable() else "\ufffd" for c in value[:200])

@@ -1,0 +1,1 @@
+"""The one table: a row for each checkpoint, and columns for benchmarks and their domains."""

@@ -1,0 +1,147 @@
+"""The table as plain cells, Markdown, CSV and LaTeX."""
+
+from collections.abc import Callable, Iterable, Sequence
+from itertools import groupby
+
+from tabulate import tabulate
+
+from tellback.analysis.scoreboard.records import Cell, Column, Scoreboard
+from tellback.utils import latex
+from tellback.utils.files import to_json
+from tellback.utils.tables import Table, as_markdown, to_csv
+
+TIED, ABSENT = "†", "–"
+_MOST_COLUMNS_OF_A_NARROW_TABLE = 4
+
+
+def legend(board: Scoreboard, best: str = "The best is bold") -> str:
+    shares = [column["is_share"] for column in board["columns"]]
+    unit = "Values are" if all(shares) else "Shares are"
+    said = f"{unit} percentages, with" if any(shares) else "Values have"
+    said += " ± one standard error."
+    if any(cell and cell["best"] for row in board["rows"] for cell in row["cells"]):
+        said += f" {best}, and {TIED} marks those that a paired test cannot tell apart from it."
+    if any(column["higher_is_better"] is False for column in board["columns"]):
+        said += " ↓ means that lower is better."
+    return said
+
+
+def heading(column: Column) -> str:
+    return column["name"] + " ↓" * (column["higher_is_better"] is False)
+
+
+def marked(marks: Sequence[str]) -> str:
+    return f" [{','.join(marks)}]" if marks else ""
+
+
+def blocks(columns: Iterable[Column]) -> list[list[Column]]:
+    """The columns of each task."""
+    return [list(own) for _, own in groupby(columns, lambda column: column["title"])]
+
+
+def footnote_lines(board: Scoreboard) -> list[str]:
+    return [f"[{mark}] {text}" for mark, text in board["footnotes"].items()]
+
+
+def plain(cell: Cell | None, bold: Callable[[str], str] = lambda text: f"{text}*") -> str:
+    if cell is None:
+        return ABSENT
+    text = bold(cell["text"]) if cell["best"] else cell["text"]
+    return text + TIED * cell["tied"] + marked(cell["footnotes"])
+
+
+def _headings(board: Scoreboard) -> list[str]:
+    return ["checkpoint"] + [
+        f"{column['title']}{marked(column['footnotes'])}: {heading(column)}"
+        if column is own[0]
+        else heading(column)
+        for own in blocks(board["columns"])
+        for column in own
+    ]
+
+
+def as_table(board: Scoreboard) -> Table:
+    return Table(
+        title=legend(board, "* marks the best"),
+        columns=_headings(board),
+        rows=[[row["run"], *map(plain, row["cells"])] for row in board["rows"]],
+    )
+
+
+def to_markdown(board: Scoreboard, *, with_notes: bool = True) -> str:
+    rows = [
+        [as_markdown(row["run"]), *(plain(cell, "**{}**".format) for cell in row["cells"])]
+        for row in board["rows"]
+    ]
+    sides = ["left"] + ["right"] * len(board["columns"])
+    headings = list(map(as_markdown, _headings(board)))
+    below = [legend(board), *footnote_lines(board), *board["verdict"].split("\n")]
+    below += board["brief_notes"] if with_notes else []
+    laid_out = tabulate(rows, headings, "pipe", disable_numparse=True, colalign=sides)
+    return "\n\n".join([laid_out, *map(as_markdown, below)]) + "\n"
+
+
+def to_spreadsheet(board: Scoreboard) -> str:
+    """Three columns for each of the table's, so that its numbers stay numbers."""
+
+    def cells(column: Column, cell: Cell | None) -> list[object]:
+        if cell is None:
+            return [None] * 3
+        unit = 100 if column["is_share"] else 1
+        numbers = (x if x is None else round(unit * x, 6) for x in (cell["value"], cell["stderr"]))
+        return [*numbers, "best" if cell["best"] else "tied" if cell["tied"] else None]
+
+    header = [f"{c['key']}{end}" for c in board["columns"] for end in ("", " stderr", " rank")]
+    rows: list[list[object]] = [["checkpoint", "step", *header, "footnotes"]]
+    for row in board["rows"]:
+        pairs = list(zip(board["columns"], row["cells"], strict=True))
+        footnotes = dict.fromkeys(
+            f"{column['title']}: {board['footnotes'][mark]}"
+            for column, cell in pairs
+            if cell
+            for mark in [*column["footnotes"], *cell["footnotes"]]
+        )
+        values = [value for pair in pairs for value in cells(*pair)]
+        rows.append([row["run"], row["step"], *values, " ".join(footnotes)])
+    return to_csv(rows)
+
+
+def latex_float(board: Scoreboard) -> str:
+    def raised(marks: Sequence[str]) -> str:
+        return rf"\textsuperscript{{{','.join(marks)}}}" if marks else ""
+
+    def spelled(cell: Cell | None) -> str:
+        if cell is None:
+            return "--"
+        value, _, error = (part.replace("-", "$-$") for part in cell["text"].partition(" ± "))
+        value = rf"\textbf{{{value}}}" if cell["best"] else value
+        error = rf"{{\scriptsize\,$\pm$\,{error}}}" if error else ""
+        return value + error + raised([r"\dag"] * cell["tied"] + cell["footnotes"])
+
+    titles, rules, start = [""], [], 2
+    for own in blocks(board["columns"]):
+        title = latex.escaped(own[0]["title"]) + raised(own[0]["footnotes"])
+        titles.append(rf"\multicolumn{{{len(own)}}}{{c}}{{{title}}}")
+        rules.append(rf"\cmidrule(lr){{{start}-{start + len(own) - 1}}}")
+        start += len(own)
+    names = ["Checkpoint", *(latex.escaped(heading(column)) for column in board["columns"])]
+    body = [[latex.escaped(row["run"]), *map(spelled, row["cells"])] for row in board["rows"]]
+    return latex.float_of(
+        caption=latex.escaped(legend(board)),
+        head=[latex.row(titles), " ".join(rules), latex.row(names)],
+        body=body,
+        below=[raised([mark]) + latex.escaped(text) for mark, text in board["footnotes"].items()],
+        is_wide=len(board["columns"]) > _MOST_COLUMNS_OF_A_NARROW_TABLE,
+    )
+
+
+def to_latex(board: Scoreboard) -> str:
+    return latex.document([latex_float(board)], [*board["verdict"].split("\n"), *board["notes"]])
+
+
+FORMATS: dict[str, Callable[[Scoreboard], str]] = {
+    "markdown": to_markdown,
+    "csv": to_spreadsheet,
+    "latex": to_latex,
+    "json": lambda board: to_json(board) + "\n",
+}

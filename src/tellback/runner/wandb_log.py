@@ -1,0 +1,113 @@
+"""Results sent to Weights & Biases, through the harness's own logger."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from importlib.util import find_spec
+from inspect import signature
+from typing import Any
+
+from tellback.analysis.order import series
+from tellback.tasks.task_run import TaskRun
+from tellback.utils.errors import InputError, unknown
+from tellback.utils.secrets import redact
+from tellback.utils.text import json_lines, read_json
+
+logger = logging.getLogger(__name__)
+
+_BY_TASK = ("results", "configs", "versions", "n-shot", "higher_is_better", "n-samples")
+Checkpoints = Sequence[Sequence[TaskRun]]
+
+
+@dataclass(frozen=True)
+class WandbLog:
+    args: Mapping[str, Any]
+    with_samples: bool
+
+    def __post_init__(self) -> None:
+        if find_spec("wandb") is None:
+            raise InputError("--wandb_args needs the package wandb. Install it.")
+        import wandb
+
+        known = {*signature(wandb.init).parameters, "step"}
+        for name in self.args.keys() - known:
+            raise unknown("name in --wandb_args:", name, known)
+
+    def send(self, checkpoints: Checkpoints) -> list[str]:
+        """The scores are saved by now, so a failure only gives a warning to pass on."""
+        try:
+            self._send([[run for run in own if not _is_train(run, own)] for own in checkpoints])
+        except Exception as error:  # the client's errors share no base class
+            failure = redact(
+                f"Logging to Weights & Biases failed ({type(error).__name__}: {error})"
+            )
+            logger.warning("%s", failure)
+            return [f"WARNING: {failure}. Run the same command again to send the stored results."]
+        return []
+
+    def _send(self, checkpoints: Checkpoints) -> None:
+        """The checkpoints of one training run make a curve. Others get a run each."""
+        import wandb
+
+        by_first = {own[0]: own for own in checkpoints}
+        curves = list(series(list(by_first)).values())
+        is_curve = len(curves) == 1 and len({run.step for run in curves[0]}) == len(by_first)
+        if wandb.run is not None and (len(by_first) == 1 or not is_curve):  # the caller's own run
+            for own in checkpoints:
+                self._log(own, {}, prefix=f"{own[0].name}: " * (len(by_first) > 1))
+        elif is_curve:
+            self._in_a_run([by_first[first] for first in curves[0]], {})
+        else:
+            for own in checkpoints:
+                name = " ".join(filter(None, [self.args.get("name"), own[0].name]))
+                self._in_a_run([own], {"name": name} if len(by_first) > 1 else {})
+
+    def _in_a_run(self, checkpoints: Checkpoints, args: Mapping[str, Any]) -> None:
+        import wandb
+
+        is_ours = wandb.run is None
+        try:
+            for own in checkpoints:
+                has_step = own[0].step is not None and (
+                    len(checkpoints) > 1 or "step" not in self.args
+                )
+                self._log(own, {**args, "step": own[0].step} if has_step else args)
+        finally:
+            if is_ours:
+                wandb.finish()
+
+    def _log(self, runs: Sequence[TaskRun], args: Mapping[str, Any], prefix: str = "") -> None:
+        from lm_eval.loggers import WandbLogger
+
+        results: dict[str, Any] = {key: {} for key in _BY_TASK}
+        samples = {}
+        for run in runs:
+            name = prefix.replace("/", "__") + run.output.label
+            logged = read_json(run.output.file("results") or run.output.samples)
+            for key in _BY_TASK:
+                results[key][name] = logged[key][run.task]
+            results["config"] = {**logged["config"], "checkpoint": run.name} | results.get(
+                "config", {}
+            )
+            if self.with_samples:
+                samples[name] = [
+                    _as_the_harness_holds(row) for _, row in json_lines(run.output.samples)
+                ]
+        harness = WandbLogger({**self.args, **args})
+        harness.run.config.update(
+            {"task_configs": results["configs"], "cli_configs": results["config"]},
+            allow_val_change=True,
+        )
+        harness.post_init(results)
+        harness.log_eval_result()
+        if self.with_samples:
+            harness.log_eval_samples(samples)
+
+
+def _is_train(run: TaskRun, others: Sequence[TaskRun]) -> bool:
+    is_preparatory = run.split in run.benchmark.preparatory_splits
+    return is_preparatory and any(o.task == run.task and o is not run for o in others)
+
+
+def _as_the_harness_holds(row: dict[str, Any]) -> dict[str, Any]:
+    return row | {"arguments": [list(own.values()) for own in row["arguments"].values()]}

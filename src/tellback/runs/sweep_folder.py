@@ -1,0 +1,47 @@
+"""A folder of run folders, one for each checkpoint."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from tellback.runs.entry import Entry
+from tellback.runs.folder import INDEX, RunFolder
+from tellback.utils.errors import InputError
+from tellback.utils.names import natural, step_in
+
+
+def _subfolders(path: Path) -> list[Path]:
+    """Those without a step, such as a base model's, come first."""
+    folders = (index.parent for index in path.glob(f"*/{INDEX}"))
+    return sorted(folders, key=lambda own: (step_in(own.name) is not None, natural(own.name)))
+
+
+def _entries(folder: Path) -> list[Entry]:
+    with suppress(InputError):  # whatever opens the folder will say what is wrong with it
+        return list(RunFolder(folder).tasks.values())
+    return []
+
+
+def members(path: Path) -> dict[str, list[Entry]]:
+    """The checkpoints that a sweep has put in this folder."""
+    found = {folder.name: _entries(folder) for folder in _subfolders(path)}
+    return {n: own for n, own in found.items() if any(e.name and not e.scored_from for e in own)}
+
+
+def is_sweep_folder(path: Path) -> bool:
+    return not (path / INDEX).exists() and bool(members(path))
+
+
+def run_folders(path: Path) -> list[Path]:
+    """A run folder stands for itself, and also for a sweep that was added to it later."""
+    if not (path / INDEX).exists():
+        return _subfolders(path)
+    added = members(path)
+    repeated = _results(entry for own in added.values() for entry in own)
+    is_repeated = bool(added) and _results(_entries(path)) <= repeated
+    return [path] * (not is_repeated) + [path / name for name in added]
+
+
+def _results(entries: Iterable[Entry]) -> set[tuple[str, str | None, str | None]]:
+    complete = (entry for entry in entries if entry.status == "complete")
+    return {(e.task, e.model.identity if e.model else None, e.provenance.replies) for e in complete}
