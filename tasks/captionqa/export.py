@@ -49,8 +49,8 @@ def _captions(run: TaskRun, options: data.CaptionQAOptions) -> dict[str, str]:
     """Those that were scored, with the others of the same source if that has not changed."""
     if not (scored := captions_of(run.scored)):
         raise InputError(
-            f"{run.output.samples.parent}: holds a reader's replies and no captions, which are what "
-            "the leaderboard takes. Score the replies again with --option captions=FILE."
+            f"{run.output.samples.parent}: holds a reader's replies and no captions, which are "
+            "what the leaderboard takes. Score the replies again with --option captions=FILE."
         )
     if run.captioning:
         return captions_of(run.captioning.scored)

@@ -7,6 +7,7 @@ from more_itertools import map_reduce
 
 from tellback.analysis.gaps import Gap, gap_table
 from tellback.analysis.scoreboard.records import Scoreboard
+from tellback.analysis.units import Units, p_text
 from tellback.tasks.metrics import direction
 from tellback.utils.tables import Printable, Table, bracketed
 
@@ -100,6 +101,21 @@ def group_tables(groups: Iterable[GroupPair]) -> list[Table]:
     ]
 
 
+def _in_units(pairs: Sequence[Pair], tests: int, units: Units) -> Table:
+    """The paired differences in the units of the one table."""
+    table = _pairs_table(pairs, tests)
+    table["title"] += ", in points" * units.is_share
+    table["rows"] = [
+        [
+            *(pair["a"], pair["b"], pair["n"]),
+            *(units.number(pair["diff"], "+"), units.span(pair["ci95"], "+"), p_text(pair["p"])),
+            "set too small" if pair["too_small"] else units.number(pair["detectable"]),
+        ]
+        for pair in pairs
+    ]
+    return table
+
+
 def main_tables(compared: Comparison) -> list[Table]:
     """The differences, of many runs only the leader's, and why its nearest rivals lose to it."""
     tables = []
@@ -108,8 +124,17 @@ def main_tables(compared: Comparison) -> list[Table]:
         sign = 1 if pairs[0]["higher_is_better"] is False else -1
         ranked = [s["run"] for s in sorted(scores, key=lambda s: sign * (s["value"] or 0))]
         leading = [pair for pair in pairs if {pair["a"], pair["b"]} & {*ranked[:1]}]
+        columns = compared["table"]["columns"] if compared["table"] else []
+        units = Units(
+            any(
+                c["is_share"]
+                and c["metric"] == pairs[0]["metric"]
+                and c["benchmark"] == pairs[0]["benchmark"]
+                for c in columns
+            )
+        )
         tables.append(
-            _pairs_table(leading if leading and pairs[_MOST_PAIRS:] else pairs, len(pairs))
+            _in_units(leading if leading and pairs[_MOST_PAIRS:] else pairs, len(pairs), units)
         )
         gaps = {
             frozenset((gap["a"], gap["b"])): gap

@@ -106,7 +106,8 @@ def export(
         for one in exported if isinstance(exported, list) else [exported]:
             show_sections(one)
 
-    given = flags.keywords(context) | {"data": flags.per_benchmark(data, "--data")}
+    given = flags.keywords(context)
+    given["data"] = flags.per_benchmark(data, "--data")
     emit(partial(tellback.export, **given), show, as_json=as_json)
 
 

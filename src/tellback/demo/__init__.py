@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from tellback.commands.calibrate import calibrate
 from tellback.commands.charts import charts
 from tellback.commands.report import report
 from tellback.commands.run import run

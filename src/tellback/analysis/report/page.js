@@ -12,8 +12,11 @@ function drawBoard(view) {
   let shown = grids.all;
   if (grids.headlines) {
     grids.all.hidden = false;
-    const fits = grids.all.scrollWidth <= grids.all.clientWidth + 1;
-    shown = lookUp(grids, view.get("columns")) ?? (fits ? grids.all : grids.headlines);
+    const fits = () => grids.all.scrollWidth <= grids.all.clientWidth + 1;
+    // With few rows there is room to put each error under its score, which narrows the columns.
+    grids.all.classList.remove("stacked");
+    grids.all.classList.toggle("stacked", !fits() && grids.all.querySelectorAll("tbody tr").length < 7);
+    shown = lookUp(grids, view.get("columns")) ?? (fits() ? grids.all : grids.headlines);
     for (const grid of Object.values(grids)) grid.hidden = grid !== shown;
     const button = document.getElementById("columns");
     button.value = shown === grids.all ? "headlines" : "all";

@@ -12,6 +12,8 @@ from tellback.analysis.units import Units
 from tellback.tasks.task_run import TaskRun
 from tellback.utils.errors import first_few
 
+_MOST_NAMED = 2
+
 
 def standing(runs: Field, short: Mapping[str, str]) -> str:
     ranking = headline_of(runs)
@@ -42,10 +44,8 @@ def _against_the_rest(ranking: Ranking, short: Mapping[str, str], noun: str) -> 
     direction = "" if ranking.higher_is_better else " (lower is better)"
     opening = f"{short[first]} leads with {score}{direction}"
     if len(ranking.best) > 1:
-        opening = (
-            f"{first_few(map(short.get, ranking.best), 3)} share the lead with {score}{direction}"
-        )
-        behind = f", and cannot be told apart from {first_few(map(short.get, ranking.tied), 3)}"
+        opening = f"{_listed(ranking.best, short, 'and')} share the lead with {score}{direction}"
+        behind = f", and cannot be told apart from {_listed(ranking.tied, short, 'or')}"
         return f"{opening}{behind * bool(ranking.tied)}. {units.doubt(lead, noun)}".strip()
     if lead.value is None or lead.p is None:
         return f"{opening}, but that cannot be tested on these items."
@@ -56,9 +56,19 @@ def _against_the_rest(ranking: Ranking, short: Mapping[str, str], noun: str) -> 
         return f"{opening}, clearly ahead of {rest} ({gap}{nearest}, {units.evidence(lead)})."
     nearest = f" against {short[level[0]]}" * (len(level) > 1)
     return (
-        f"{opening}, but cannot be told apart from {first_few(map(short.get, level), 3)} "
+        f"{opening}, but cannot be told apart from {_listed(level, short, 'or')} "
         f"({gap}{nearest}, {units.evidence(lead)}). {units.doubt(lead, noun)}"
     ).strip()
+
+
+def _listed(names: Sequence[str], short: Mapping[str, str], word: str) -> str:
+    shown = [short[name] for name in names]
+    shown = (
+        shown
+        if len(shown) <= _MOST_NAMED + 1
+        else [*shown[:_MOST_NAMED], f"{len(shown) - _MOST_NAMED} others"]
+    )
+    return f" {word} ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
 
 
 def agreeing(agreement: Agreement, short: Mapping[str, str]) -> str:
