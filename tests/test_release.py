@@ -28,6 +28,7 @@ def test_every_flag_is_kept():
         "tellback run --gen_kwargs",
         "tellback run --reader_gen_kwargs",
         "tellback questions --gen_kwargs",
+        "tellback export --data",
     ]
     expected = RELEASED["flags"] | {n: RELEASED["flags"][n] | {"repeats": True} for n in now_repeat}
     assert {name: flags.get(name) for name in expected} == expected

@@ -30,12 +30,13 @@ class Spread:
     clusters: int
     freedom: float
     scale: float  # the standard error without its bias
+    pooled: float  # a floor under it, since a few large clusters can agree by chance
 
     @classmethod
-    def of(cls, stderr: float, clusters: Sequence[str]) -> "Spread":
+    def of(cls, stderr: float, clusters: Sequence[str], averaged: Sequence[float] = ()) -> "Spread":
         """A large cluster pulls the mean towards itself, which hides its own deviation. These are
         the bias and Satterthwaite's degrees of freedom if a cluster's items all move together.
-        With clusters of one size they are 1 and G − 1."""
+        With clusters of one size they are 1 and G − 1. `averaged` is empty unless it is a mean."""
         weights = np.array(list(Counter(clusters).values())) / len(clusters)
         squares, count = weights**2, len(weights)
         pull = squares.sum() / 2 - weights
@@ -43,21 +44,31 @@ class Spread:
         diagonal = squares**2 @ (1 + 4 * pull)
         rest = 2 * squares.sum() * (squares @ pull**2) + 2 * (squares @ pull) ** 2
         bias = count / (count - 1) * trace / squares.sum()
-        return cls(stderr, count, float(trace**2 / (diagonal + rest)), stderr / math.sqrt(bias))
+        freedom = float(trace**2 / (diagonal + rest))
+        pooled = stats.pooled_stderr(averaged, clusters) if averaged else 0.0
+        return cls(stderr, count, freedom, stderr / math.sqrt(bias), pooled)
 
     @property
     def is_nil(self) -> bool:
         return self.stderr < _NO_SPREAD
 
+    @property
+    def _scales(self) -> list[tuple[float, float]]:
+        """Each with its degrees of freedom. The more cautious one decides."""
+        both = [(self.scale, self.freedom), (self.pooled, self.clusters - 1)]
+        return [own for own in both if own[0] >= _NO_SPREAD]
+
     def margin(self, level: float) -> float:
         from scipy.special import stdtrit
 
-        return -float(stdtrit(self.freedom, level / 2)) * self.scale
+        margins = (-stdtrit(freedom, level / 2) * scale for scale, freedom in self._scales)
+        return float(max(margins, default=0))
 
     def p_value(self, value: float) -> float:
         from scipy.special import stdtr
 
-        return 0.0 if self.is_nil else 2 * float(stdtr(self.freedom, -abs(value) / self.scale))
+        tails = (stdtr(freedom, -abs(value) / scale) for scale, freedom in self._scales)
+        return 0.0 if self.is_nil else 2 * float(max(tails))
 
     def unseen(self, level: float) -> float:
         """The share of clusters that could be unlike all of these, and have been missed."""
@@ -164,7 +175,8 @@ def _spread(
 ) -> Spread | None:
     error = estimator.stderr or stats.jackknifed(estimator.value).stderr
     stderr = error(observed, clusters) if error and len(set(clusters)) > 1 else None
-    return None if stderr is None else Spread.of(stderr, clusters)
+    averaged = observed if estimator is stats.MEAN else []
+    return None if stderr is None else Spread.of(stderr, clusters, averaged)
 
 
 def estimate(
@@ -188,7 +200,8 @@ def difference(
     measure = _of_means if estimator is stats.MEAN else _of_statistics
     value, stderr, contributions = measure(estimator, pairs, clusters)
     differing = [own for own in contributions if abs(own) > _NO_SPREAD]
-    spread = None if stderr is None else Spread.of(stderr, clusters)
+    averaged = [second - first for first, second in pairs] if estimator is stats.MEAN else []
+    spread = None if stderr is None else Spread.of(stderr, clusters, averaged)
     p = None
     if value is not None and spread is not None:
         value = value if abs(value) > _NO_SPREAD else 0.0

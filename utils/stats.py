@@ -24,6 +24,16 @@ def mean_stderr(values: Sequence[float], clusters: Sequence[str]) -> float | Non
     return _error_from_influences([(x - centre) / len(values) for x in values], clusters)
 
 
+def pooled_stderr(values: Sequence[float], clusters: Sequence[str]) -> float:
+    """The mean's error if every cluster's true mean varies alike, so that the small clusters tell
+    how far the large ones may be off. With clusters of one size it is `mean_stderr`."""
+    sizes = np.array(totals([1.0] * len(values), clusters))
+    means, count = np.array(totals(values, clusters)) / sizes, len(values)
+    within = (np.square(values).sum() - sizes @ means**2) / max(1, count - len(sizes))
+    between = means.var(ddof=1) - within * (1 / sizes).mean()
+    return math.sqrt(max(0.0, between * np.square(sizes / count).sum() + within / count))
+
+
 def macro_mean(pairs: Sequence[tuple[float, str]]) -> float | None:
     """The mean of the strata's means, from (value, stratum) pairs."""
     return mean([math.fsum(values) / len(values) for values in _strata(pairs).values()])

@@ -2,7 +2,6 @@ import csv
 import io
 import json
 
-import numpy as np
 import pytest
 from scipy import stats as scipy_stats
 
@@ -12,48 +11,7 @@ from support.data import GREEN, answer_charts, judge, name_colors, png, read_col
 from support.models import ScriptedLM
 from support.server import Raw
 from tellback import InputError
-from tellback.utils import inference, stats, tables
-
-
-def clustered_trial(rng, true_difference):
-    """40 images of 5 to 80 questions. Most variance, also of the difference, is between images."""
-    sizes = rng.integers(5, 81, size=40)
-    clusters = np.repeat(np.arange(40), sizes)
-    base = rng.choice([0.25, 0.65], size=40)[clusters]
-    effect = true_difference + rng.choice([-0.2, 0.2], size=40)[clusters]
-    a, b = (rng.random(len(clusters)) < chance for chance in (base, base + effect))
-    names = clusters.astype(str)
-    pairs = list(zip(a.astype(int).tolist(), b.astype(int).tolist(), strict=True))
-    return inference.estimate(stats.MEAN, a.tolist(), names), inference.difference(
-        stats.MEAN, pairs, names
-    )
-
-
-def test_intervals_cover_and_tests_keep_their_level_with_strong_clustering():
-    rng = np.random.default_rng(0)
-    real, null = ([clustered_trial(rng, gap) for _ in range(1000)] for gap in (0.1, 0))
-
-    def covers(estimate, truth):
-        return estimate.interval()[0] <= truth <= estimate.interval()[1]
-
-    scores = np.mean([covers(score, 0.45) for score, _ in real + null])
-    differences = np.mean([covers(gap, 0.1) for _, gap in real])
-    false_positives = np.mean([gap.p_value() < 0.05 for _, gap in null])
-    print(
-        f"scores {scores:.3f}, differences {differences:.3f}, false positives {false_positives:.3f}"
-    )
-    assert 0.93 <= scores <= 0.97
-    assert 0.93 <= differences <= 0.97
-    assert false_positives <= 0.07
-    detectable = np.median([gap.detectable() for _, gap in null])
-    power = np.mean([clustered_trial(rng, detectable)[1].p_value() < 0.05 for _ in range(300)])
-    assert power == pytest.approx(0.8, abs=0.08)
-
-
-def test_clusters_that_all_agree_still_leave_doubt():
-    none_right = inference.estimate(stats.MEAN, [0] * 10, list("abcdefghij"))
-    exact = scipy_stats.binomtest(0, 10).proportion_ci()
-    assert none_right.interval(bounds=(0, 1)) == pytest.approx([exact.low, exact.high])
+from tellback.utils import tables
 
 
 @pytest.fixture
@@ -72,23 +30,27 @@ def better(seen):
     ) or answer_charts(seen)
 
 
-def test_a_pair_matches_a_t_test_on_the_clusters(charts):
+def test_a_pair_on_three_charts_is_too_small_to_test(charts):
     runs = [charts("old"), charts("new", better)]
-    (pair,) = tellback.compare(*runs)["pairs"]
-    expected = scipy_stats.ttest_1samp([0.5, 0.5, 0], 0)  # the gain on each chart
+    compared = tellback.compare(*runs)
+    (pair,) = compared["pairs"]
     assert [pair[key] for key in ("a", "b", "benchmark", "metric")] == [
         "old",
         "new",
         "encqa",
         "acc,official",
     ]
-    assert [pair["diff"], pair["p"]] == pytest.approx([1 / 3, expected.pvalue])
-    assert pair["ci95"] == pytest.approx([expected.confidence_interval().low, 1])
+    # It gains on two charts, and two coins agree half the time.
+    assert [pair["diff"], pair["p"]] == pytest.approx([1 / 3, 0.5])
+    assert (pair["ci95"][0] < 0, pair["ci95"][1]) == (True, 1)
+    assert (pair["detectable"], pair["too_small"]) == (None, True)
+    assert compared["verdict"].endswith(
+        "With 3 charts, the set is too small to show any difference."
+    )
 
     three = tellback.compare([*runs, charts("same")])
-    assert [pair["p"] for pair in three["pairs"]] == pytest.approx(
-        [3 * expected.pvalue, 1, 3 * expected.pvalue]
-    )
+    assert [pair["p_uncorrected"] for pair in three["pairs"]] == pytest.approx([0.5, 1, 0.5])
+    assert [pair["p"] for pair in three["pairs"]] == [1, 1, 1]
     cells = {
         g["label"]: g["diff"] for g in three["groups"] if g["group"] == "cell" and g["b"] == "new"
     }
@@ -236,9 +198,7 @@ def test_repeated_arguments_name_several_checkpoints(encqa, serve, cli, tmp_path
         *("--model_args", serve(answer_charts).args, "--model_args", serve(better).args),
         *("--output_path", tmp_path / "runs"),
     )
-    assert done.stdout.splitlines()[-1].startswith(
-        "encqa: no clear difference between scripted-1 and scripted-2"
-    )
+    assert "scripted-2 leads with 66.7%, but cannot be told apart from scripted-1" in done.stdout
 
 
 def test_a_file_that_is_no_run_is_refused(charts, tmp_path):

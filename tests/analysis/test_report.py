@@ -1,89 +1,19 @@
-import base64
 import re
-import shutil
 from xml.etree import ElementTree
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
 
 import tellback
-from support import write_lines
-from support.data import (
-    GREEN,
-    answer_charts,
-    captionqa_rows,
-    judge,
-    name_colors,
-    read_colors,
-    write_crai,
-)
+from support.data import answer_charts, judge, read_colors, write_crai
 from support.models import ScriptedLM
+from tellback.analysis.report.svg import to_svg
 from tellback.utils import plots
-
-HOSTILE = "</script><script>window.ran = 1</script><img src=http://127.0.0.1:9/x onerror=ran=1>"
-
-
-@pytest.fixture
-def page():
-    program = next(
-        filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None
-    )
-    if program is None:
-        pytest.skip("no Chromium on PATH")
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=program)
-        yield browser.new_page()
-        browser.close()
 
 
 def figures(path):
-    found = re.findall(
-        r'<figcaption>(.*?)</figcaption><img src="data:image/svg\+xml;base64,(.*?)"',
-        path.read_text(),
-    )
-    return {title: base64.b64decode(svg).decode() for title, svg in found}
-
-
-def test_the_browser_filters_offline_and_shows_model_text_as_text(captionqa, tmp_path, page):
-    rows = captionqa_rows()
-    rows[0]["questions"][0]["category"] = HOSTILE
-    write_lines(captionqa / "questions.jsonl", rows)
-    hostile = ScriptedLM(
-        lambda seen: f"red {HOSTILE}" if seen.colors == [GREEN] else name_colors(seen)
-    )
-    result = tellback.run(
-        "captionqa",
-        model=[ScriptedLM(name_colors), hostile],
-        model_args=["model=plain", "model=hostile"],
-        reader=ScriptedLM(read_colors),
-        data=captionqa,
-        output_path=tmp_path / "runs",
-    )
-    requests, problems = [], []
-    page.on("request", lambda request: requests.append(request.url))
-    page.on("console", lambda message: problems.append(message.text))
-    page.on("pageerror", problems.append)
-    page.goto(f"file://{result['files']['report']}")
-    items = page.locator("article")
-    expect(items).to_have_count(6)
-    expect(items.locator("img")).to_have_count(6)
-    page.get_by_label("disagree").check()
-    expect(items).to_have_count(2)
-    expect(items.first).to_contain_text(f"Caption: red {HOSTILE}")
-    page.get_by_label("disagree").uncheck()
-    page.locator("[name=group]").select_option("domain: natural")
-    expect(items).to_have_count(4)
-    page.get_by_label("Search").fill("IS IT RED")
-    expect(items).to_have_count(2)
-    page.locator("[name=a]").select_option("hostile")
-    page.locator("[name=verdict]").select_option("wrong")
-    expect(items).to_have_count(1)
-    assert page.evaluate("window.ran") is None
-    assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
-    assert ([url for url in requests if not url.startswith(("file:", "data:"))], problems) == (
-        [],
-        [],
-    )
+    """The texts of each, by its title."""
+    drawn = map(ElementTree.fromstring, re.findall(r"<svg.*?</svg>", path.read_text()))
+    return {svg.get("aria-label"): list(svg.itertext()) for svg in drawn}
 
 
 def test_chart_sections(encqa, tmp_path):
@@ -102,19 +32,16 @@ def test_chart_sections(encqa, tmp_path):
         "Direct against chain of thought",
         "Score against model size",
     } <= drawn.keys()
-    assert ">0.50<" in drawn["Accuracy by task × encoding: tiny-3B"]
+    assert {"50%", "n = 2"} <= set(drawn["Accuracy by task × encoding"])
     chance = (3 * 1 / 3 + 1 / 7) / 6
-    assert (
-        f"<td>chance</td><td></td><td>{chance:.4f}</td>"
-        in (tmp_path / "run/report.html").read_text()
-    )
+    assert f"<th>chance</th><td>{chance:.1%}</td>" in (tmp_path / "run/report.html").read_text()
 
 
 def test_crai_data_is_left_out_unless_asked_for(crai, tmp_path):
     write_crai(crai, "train", photos=[7, 8, 9])
     talkative = ScriptedLM(lambda seen: f"A dhow. {judge(seen)}")
     tellback.run("crai", model=talkative, data=crai, calibrate=True, output_path=tmp_path / "run")
-    private = ["dhow", "image/webp", "CEA 0.30", "Each item"]
+    private = ["dhow", "image/webp", "composite 0.27", "Each item"]
     withheld = (tmp_path / "run/report.html").read_text()
     assert "version only" in withheld
     assert (
@@ -128,6 +55,28 @@ def test_crai_data_is_left_out_unless_asked_for(crai, tmp_path):
     assert all(text in whole.read_text() for text in private)
 
 
+def test_a_judge_stands_beside_its_control_or_is_said_to_lack_it(crai, tmp_path):
+    write_crai(crai, "train", photos=[7, 8, 9])
+    given = {"model": ScriptedLM(judge), "model_args": "model=our-judge", "data": crai}
+    tellback.run("crai", output_path=tmp_path / "raw", **given)
+    assert "The version-only control is missing" in (tmp_path / "raw/report.html").read_text()
+
+    result = tellback.run("crai", calibrate=True, output_path=tmp_path / "run", **given)
+    page, board = (tmp_path / "run/report.html").read_text(), tellback.table(tmp_path / "run")
+    assert "the calibrated judge our-judge is not better than the control" in page
+    assert "control is missing" not in page
+    cells = dict(zip((c["name"] for c in board["columns"]), board["rows"][0]["cells"], strict=True))
+    systems = {
+        "spearman": "raw",
+        "calibrated": "calibrated_version",
+        "version only": "version_only",
+    }
+    for name, key in systems.items():
+        system = result["calibration"]["systems"][key]
+        assert cells[name]["value"] == pytest.approx(system["spearman"])
+        assert cells[name]["ci95"] == pytest.approx(system["spearman_ci95"])
+
+
 def test_a_measured_blind_score_is_a_control(captionqa, tmp_path):
     given = {
         "data": captionqa,
@@ -136,7 +85,7 @@ def test_a_measured_blind_score_is_a_control(captionqa, tmp_path):
     }
     tellback.audit_questions(reader=ScriptedLM(lambda _: "?"), **given)
     tellback.run("captionqa", reader=ScriptedLM(read_colors), **given)
-    assert "made to guess</td><td></td><td>0.0000" in (tmp_path / "run/report.html").read_text()
+    assert "made to guess</th><td>0.0%" in (tmp_path / "run/report.html").read_text()
 
 
 @pytest.mark.parametrize(
@@ -144,4 +93,4 @@ def test_a_measured_blind_score_is_a_control(captionqa, tmp_path):
 )
 def test_any_label_can_be_drawn(label):
     (plot,) = plots.bars("Title", [{"label": label, "run": label, "value": 1}], "score")
-    assert ElementTree.fromstring(base64.b64decode(plot.source.split(",")[1])).tag.endswith("svg")
+    assert ElementTree.fromstring(to_svg(plot, label, str)).tag.endswith("svg")

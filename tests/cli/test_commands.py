@@ -19,6 +19,7 @@ def test_quick_commands_import_no_torch(encqa, tmp_path, monkeypatch):
     run = REPOSITORY / "tests/stored/run-1"
     for arguments in (
         ["compare", run, run],
+        ["table", run],
         ["report", run, "--output_path", tmp_path / "report.html"],
         ["--help"],
         ["path"],

@@ -176,10 +176,15 @@ def test_warnings_follow_a_result_into_every_output(run, cli, caplog):
     for text in [
         caplog.text,
         cli("score", "captionqa", "--predictions", "gaps").stdout,
-        cli("compare", "run", "gaps", "--allow_different").stdout,
+        cli("compare", "run", "gaps", "--allow_different", "--verbose").stdout,
         Path("gaps/report.html").read_text(),
     ]:
         assert [note for note in notes if note not in text] == []
+    in_brief = ["1 of 3 captions are empty", "missing value, such as nan", "A subset of 5 items"]
+    for name in ("compare", "table"):
+        for form in ("table", "markdown"):
+            text = cli(name, "run", "gaps", "--allow_different", "--format", form).stdout
+            assert [note for note in in_brief if note not in text] == []
 
 
 @pytest.mark.parametrize(

@@ -56,10 +56,10 @@ def test_the_example_goes_through_every_command(cli, serve, tmp_path):
 
     assert cli("report", *runs, *mine, "--output_path", tmp_path / "page.html").returncode == 0
     page = (tmp_path / "page.html").read_text()
-    assert all(part in page for part in ["45.7500", "lower is better", "By thing", "image/webp"])
-    assert "near is better" in page
+    assert all(part in page for part in ["45.750", "lower is better", "By thing", "image/webp"])
+    assert "scripted-near leads with" in page
     assert "How many circles" in page
-    assert "<td>chance" not in page
+    assert "<th>chance" not in page
 
     assert cli("export", runs[0], *mine, "--output_path", tmp_path / "out").returncode == 0
     exported = tmp_path / "out/counting_responses.jsonl"
@@ -98,10 +98,10 @@ def test_a_benchmark_written_from_the_released_docs_is_compared_rightly(captionq
         **given,
     )
     assert [score["value"] for score in result["scores"]] == pytest.approx([0, 23 / 3])
-    expected = scipy_stats.ttest_1samp([8, 8, 7], 0).confidence_interval()
-    assert result["pairs"][0]["ci95"] == pytest.approx(expected)
-    assert result["verdict"].startswith("views: exact is better than wild")
-    assert any("an interval has no width" in note for note in result["notes"])
+    (pair,) = result["pairs"]
+    assert (pair["diff"], pair["p"]) == pytest.approx((23 / 3, 2 / 2**3))  # three losses of three
+    assert result["table"]["verdict"].startswith("views: exact leads with 0.000 (lower is better)")
+    assert any("An interval has no width" in note for note in result["notes"])
     assert "First replies" in (tmp_path / "runs/report.html").read_text()
 
 
@@ -160,7 +160,7 @@ def test_variants_of_captionqa_run_beside_it(outside, captionqa, tmp_path):
         (title("own_set"), 2, 0),
         (title("captionqa") + " (brief)", 6, pytest.approx(2 / 6)),
     ]
-    assert (tmp_path / "run/report.html").read_text().count("<h2>") == 3
+    assert (tmp_path / "run/report.html").read_text().count('class="task"') == 3
     tellback.export(
         tmp_path / "run", task="own_set", output_path=tmp_path / "out", include_path=folder
     )

@@ -50,7 +50,7 @@ def test_two_tags_run_the_whole_suite_and_name_the_captioner(lm_eval, suite):
     assert "captions by org/vlm" in read["results"]["captionqa"]["alias"]
     assert "_stderr_stderr" not in json.dumps([seeing, read])
     page = tellback.report("out", "read", output_path="page.html").read_text()
-    assert (page.count("<h2>"), page.count("<title>tellback: org/vlm</title>")) == (4, 1)
+    assert (page.count('class="task"'), page.count("<title>tellback: org/vlm</title>")) == (4, 1)
 
 
 def test_one_readers_folder_keeps_its_captioners_apart(lm_eval, suite):
@@ -143,7 +143,7 @@ def test_an_outside_benchmark_needs_only_its_own_folder(lm_eval):
     assert results["results"]["counting"]["error,flexible"] == (37 + 31) / 16
     with pytest.raises(InputError, match=r"'counting'.*add --include_path"):
         tellback.report("out", output_path="page.html")
-    assert "4.2500" in tellback.report("out", output_path="a.html", include_path=folder).read_text()
+    assert "4.250" in tellback.report("out", output_path="a.html", include_path=folder).read_text()
 
 
 def test_weights_and_biases_gets_every_tasks_samples(lm_eval, suite, tmp_path, offline_wandb):

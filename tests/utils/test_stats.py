@@ -9,6 +9,7 @@ def test_singleton_clusters_give_the_textbook_error():
     values = [1, 0, 1, 1, 0.3]
     expected = statistics.stdev(values) / 5**0.5
     assert stats.mean_stderr(values, "abcde") == pytest.approx(expected)
+    assert stats.pooled_stderr(values, "abcde") == pytest.approx(expected)
     assert stats.jackknife_stderr(stats.mean, values, "abcde") == pytest.approx(expected)
 
 

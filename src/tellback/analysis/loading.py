@@ -46,10 +46,16 @@ def load_runs(
     *,
     vary: str | None = None,
 ) -> list[TaskRun]:
-    """In the order given."""
-    found = (run for path in paths for run in _scored_at(path, registry))
-    runs = unique_everseen(found, lambda run: tuple(t.output.samples.resolve() for t in run))
-    return named_apart(list(runs), fresh, vary)
+    """In the order given. A run that several paths reach counts once, unless a path is repeated."""
+    found = (
+        (paths[:index].count(path), run)
+        for index, path in enumerate(paths)
+        for run in _scored_at(path, registry)
+    )
+    runs = unique_everseen(
+        found, lambda own: (own[0], *(task.output.samples.resolve() for task in own[1]))
+    )
+    return named_apart([run for _, run in runs], fresh, vary)
 
 
 def named_apart(

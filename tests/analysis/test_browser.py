@@ -1,0 +1,272 @@
+"""The report, as someone uses it in a browser."""
+
+import csv
+import io
+import shutil
+from xml.etree import ElementTree
+
+import pytest
+from PIL import Image
+from playwright.sync_api import expect, sync_playwright
+
+import tellback
+from support import sweeps, write_lines
+from support.data import GREEN, answer_anything, captionqa_rows, name_colors, read_colors
+from support.models import ScriptedLM
+
+HOSTILE = "</script><script>window.ran = 1</script><img src=http://127.0.0.1:9/x onerror=ran=1>"
+WIDE, PHONE = {"width": 1280, "height": 800}, {"width": 375, "height": 740}
+LONG = "Qwen2.5-VL-7B-Instruct-sft-mix3-lr1e-5-bs256-checkpoint-"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    names = ["chromium", "chromium-browser", "google-chrome"]
+    program = next(filter(None, map(shutil.which, names)), None)
+    if program is None:
+        pytest.skip("no Chromium on PATH")
+    with (
+        sync_playwright() as playwright,
+        playwright.chromium.launch(executable_path=program) as own,
+    ):
+        yield own
+
+
+@pytest.fixture
+def page(browser):
+    """No test may cause a request or an error."""
+    requests, problems = [], []
+    with browser.new_context(viewport=WIDE, permissions=["clipboard-read"]) as context:
+        context.on("request", lambda request: requests.append(request.url))
+        context.on("console", lambda message: problems.append(message.text))
+        context.on("weberror", lambda error: problems.append(error.error))
+        yield context.new_page()
+    assert [url for url in requests if not url.startswith(("file:", "data:", "blob:"))] == []
+    assert problems == []
+
+
+@pytest.fixture(scope="module")
+def report(tmp_path_factory):
+    root = tmp_path_factory.mktemp("sweep")
+    data = sweeps.write_sets(root)
+    Image.new("RGB", (1200, 900), (0, 0, 0)).save(root / "photos/0.png")
+    sweeps.sweep({"step-1200": 20, "step-80": 4, "step-900": 18}, data, root / "runs")
+    return (root / "runs/report.html").as_uri()
+
+
+def choose(page, **values):
+    for name, value in values.items():
+        page.locator(f"form [name='{name}']").select_option(value)
+
+
+def view(page):
+    """What the filters say, and what the list shows."""
+    return (
+        page.evaluate("Object.fromEntries(new FormData(document.querySelector('form')))"),
+        page.locator("output").inner_text(),
+        page.locator("article").evaluate_all("all => all.map(item => item.dataset.id)"),
+    )
+
+
+def expect_items(page, count):
+    expect(page.locator("output")).to_contain_text(f"{count} of ")
+    assert page.locator("output").inner_text().startswith(f"{count} of ")
+
+
+def test_the_first_screen_answers_and_the_navigation_stays(page, report):
+    page.goto(report)
+    expect(page.locator(".sentences li").first).to_contain_text("step-1200 leads with")
+    for part in (".sentences", ".board table:visible", ".steps figure"):
+        expect(page.locator(part).first).to_be_in_viewport(ratio=1)
+    assert page.locator(".board tbody th:visible").all_inner_texts() == [
+        "step-80",
+        "step-900",
+        "step-1200",
+    ]
+    page.get_by_role("link", name="Items", exact=True).click()
+    expect(page.locator("form")).to_be_in_viewport()
+    expect(page.locator("nav")).to_be_in_viewport(ratio=1)
+
+
+def test_filters_combine(page, report):
+    page.goto(report)
+    choose(page, a="step-80", **{"group.domain": "natural"})
+    expect_items(page, 48)
+    choose(page, verdict="wrong")
+    expect_items(page, 10)  # Count, on the even images from 4
+    choose(page, b="step-900", verdict_b="correct")
+    expect_items(page, 7)
+    page.get_by_role("button", name="Clear filters").click()
+    page.get_by_label("Search").fill("DOMAIN: doc")
+    expect_items(page, 48)
+
+
+def test_answers_can_differ_where_verdicts_do_not(page, report):
+    page.goto(f"{report}#task=encqa&a=step-80&b=step-900")
+    choose(page, disagree="verdicts")
+    expect_items(page, 2 * 14)
+    choose(page, disagree="answers")
+    expect_items(page, 2 * 20)
+
+
+def test_a_link_a_reload_and_back_all_show_the_same_items(page, report):
+    page.goto(report)
+    seen = [view(page)]
+    for step in (
+        lambda: choose(page, a="step-80"),
+        lambda: choose(page, **{"group.category": "Count"}),
+        lambda: page.get_by_role("button", name="Next").first.click(),
+        lambda: page.get_by_label("Search").press_sequentially("nat_1"),
+        lambda: choose(page, task="encqa"),
+        lambda: choose(page, verdict="wrong"),
+    ):
+        step()
+        seen.append(view(page))
+        assert seen[-1] != seen[-2]
+        elsewhere = page.context.new_page()
+        elsewhere.goto(page.url)
+        assert view(elsewhere) == seen[-1]
+        elsewhere.close()
+    page.reload()
+    assert view(page) == seen[-1]
+    for earlier in reversed(seen[:-1]):
+        page.go_back()
+        assert view(page) == earlier
+    page.go_forward()
+    assert view(page) == seen[1]
+
+
+def test_a_link_to_what_is_not_here_says_so(page, report):
+    page.goto(f"{report}#at=items&a=step-5&group.category=Sound&page=x")
+    expect(page.locator("#item-notes")).to_contain_text("step-5, which is not here")
+    expect_items(page, 0)
+    expect(page.locator("[name='group.category']")).to_have_value("Sound")
+
+
+def test_a_cell_of_the_heat_map_shows_its_n_and_leads_to_its_items(page, report):
+    page.goto(f"{report}#verdict=wrong")
+    page.locator("#encqa .details-of").select_option("step-80")
+    sizes = page.locator("#encqa .panel svg a", has_text="n = 12")
+    expect(sizes).to_have_count(4)
+    sizes.filter(has_text="retrieve_value × area").click()
+    expect(page.locator("form")).to_be_in_viewport()
+    expect_items(page, 12)
+    filters, _, ids = view(page)
+    assert (filters["a"], filters["group.encoding"], ids[:2]) == ("step-80", "area", ["2", "6"])
+    page.go_back()
+    expect(sizes.first).to_be_in_viewport()
+
+
+def test_a_category_and_a_score_lead_to_their_items(page, report):
+    page.goto(report)
+    page.locator("#captionqa .panel svg a", has_text="Count: 4 of 24 wrong").click()
+    expect_items(page, 4)
+    page.locator("#captionqa .panel svg .role-axis a", has_text="Colour").click()
+    expect_items(page, 24)
+    page.locator(".board tbody tr:visible").first.get_by_role("link").nth(1).click()
+    filters, _, _ = view(page)
+    assert (filters["a"], filters["group.domain"]) == ("step-80", "document")
+    expect_items(page, 48)
+
+
+def test_an_image_opens_large_and_back_closes_it(page, report):
+    page.goto(f"{report}#at=items&search=nat_0")
+    expect(page.locator("article").first).to_contain_text(". one")
+    page.locator("article img").first.click()
+    image = page.locator("dialog img")
+    expect(image).to_have_js_property("naturalWidth", 1200)
+    assert image.bounding_box()["width"] > 900
+    page.reload()
+    expect(image).to_be_visible()
+    page.go_back()
+    expect(image).to_be_hidden()
+    page.locator("article img").first.click()
+    page.keyboard.press("Escape")
+    page.wait_for_url(lambda url: "zoom" not in url)
+
+
+def test_a_figure_is_saved_with_its_title_legend_and_axis_names(page, report):
+    page.goto(report)
+    with page.expect_download() as saved:
+        page.locator("#captionqa .panel").get_by_role("button", name="Save SVG").first.click()
+    assert saved.value.suggested_filename == "captionqa-Verdicts-by-category-step-1200.svg"
+    root = ElementTree.parse(saved.value.path()).getroot()
+    texts = {text.strip() for text in root.itertext()}
+    assert {"Verdicts by category", "cannot answer", "share of questions", "Colour"} <= texts
+    assert root.tag == "{http://www.w3.org/2000/svg}svg"
+    assert root.findall(".//{*}a") == []
+
+
+def test_tables_are_copied_as_csv_and_latex(page, report):
+    def copied(place, name):
+        page.locator(place).get_by_role("button", name=name).first.click()
+        return page.evaluate("navigator.clipboard.readText()")
+
+    page.goto(report)
+    rows = list(csv.DictReader(io.StringIO(copied(".board", "Copy CSV"))))
+    assert (rows[1]["checkpoint"], rows[1]["encqa acc"]) == ("step-900", "75.0")
+    assert r"\textbf{83.3}" in copied(".board", "Copy LaTeX")
+    assert r"step-900 & 75.0\%" in copied("#encqa", "Copy LaTeX")
+
+
+def test_it_works_on_a_phone_and_in_the_dark(page, report):
+    page.set_viewport_size(PHONE)
+    page.emulate_media(color_scheme="dark")
+    page.goto(report)
+    for score in page.locator(".board td.headline:visible").all():
+        expect(score).to_be_in_viewport(ratio=0.99)
+    assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
+    expect(page.locator("body")).to_have_css("background-color", "rgb(20, 24, 30)")
+    expect(page.locator("svg .role-title text").first).to_have_css("fill", "rgb(228, 232, 238)")
+
+
+def test_thirty_long_names_stay_apart_and_the_leader_in_view(page, tmp_path):
+    data = {"encqa": sweeps.write_sets(tmp_path)["encqa"]}
+    skills = {f"{LONG}{100 * n}": n % 25 for n in range(1, 31)}
+    page.goto(f"file://{sweeps.sweep(skills, data, tmp_path / 'runs')['files']['report']}")
+    for size in (WIDE, PHONE):
+        page.set_viewport_size(size)
+        page.reload()
+        names = page.locator(".board tbody th:visible").all_inner_texts()
+        assert [name.rpartition("-")[2] for name in names] == [str(100 * n) for n in range(1, 31)]
+        assert max(map(len, names)) <= 30
+        expect(page.locator(".board .best.headline:visible")).to_be_in_viewport(ratio=0.99)
+
+
+def test_frames_have_times_and_a_judges_images_have_labels(page, suite, tmp_path):
+    model = ScriptedLM(answer_anything)
+    data = {name: suite[name] for name in ("video", "crai")}
+    given = {"data": data, "output_path": tmp_path / "run", "options": {"frames": 2}}
+    tellback.run(list(data), model=model, reader=model, report=False, **given)
+    path = tellback.report(tmp_path / "run", output_path=tmp_path, include_private_data=True)
+    labels = page.locator("article").first.locator("figcaption")
+    page.goto(f"{path.as_uri()}#task=video_fidelity")
+    expect(labels).to_have_text(["0.0 s, frame 1 of 2", "0.5 s, frame 2 of 2"])
+    choose(page, task="crai-dev")
+    expect(labels).to_have_text(["Reference photo", "Generated image"])
+    expect(page.locator("article").first).to_contain_text("Truth: composite 0.27")
+
+
+def test_a_models_text_stays_text_and_can_be_read_whole(captionqa, tmp_path, page):
+    rows, long = captionqa_rows(), f"red {HOSTILE} {'and so on ' * 1000}the end"
+    rows[0]["questions"][0]["category"] = HOSTILE
+    write_lines(captionqa / "questions.jsonl", rows)
+    hostile = ScriptedLM(lambda seen: long if seen.colors == [GREEN] else name_colors(seen))
+    result = tellback.run(
+        "captionqa",
+        model=[ScriptedLM(name_colors), hostile],
+        model_args=[{"model": "plain"}, {"model": "hostile"}],
+        reader=ScriptedLM(read_colors),
+        data=captionqa,
+        output_path=tmp_path / "runs",
+    )
+    page.goto(f"file://{result['files']['report']}")
+    choose(page, disagree="answers")
+    expect_items(page, 2)
+    caption = page.locator("article").first.locator("p", has_text="the end")
+    folded = caption.bounding_box()["height"]
+    page.get_by_role("button", name="Show all").first.click()
+    assert caption.inner_text() == f"Caption: {long}"
+    assert caption.bounding_box()["height"] > 5 * folded
+    assert page.evaluate("window.ran") is None
+    assert page.evaluate("[...document.querySelectorAll('article img')].every(i => i.naturalWidth)")
