@@ -82,6 +82,9 @@ def workspace(tmp_path, monkeypatch, offline_wandb):
     write_json(Path("references.json"), {"a": "Red, then blue.", "b": "Green, then red."})
     data.write_captionqa(Path("my-set"))
     Path("my-set/sheet.csv").write_text(blocks("docs/own-questions.md", "csv")[0])
+    Path("captions").mkdir()
+    for step in (1, 2):
+        shutil.copy("my-set/captions.json", f"captions/step-{step}.json")
     Path("models.yaml").write_text(blocks("docs/comparing.md", "yaml")[0])
 
 

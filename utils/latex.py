@@ -61,23 +61,21 @@ def row(cells: Iterable[str]) -> str:
     return " & ".join(cells) + r" \\"
 
 
-def float_of(
-    caption: str,
-    head: Sequence[str],
-    body: Sequence[Sequence[str]],
-    below: Sequence[str] = (),
-    *,
-    is_wide: bool = False,
-) -> str:
-    """All of these are LaTeX already."""
-    kind, columns = (
-        "table*" if is_wide else "table",
-        len(body[0]) if body else head[-1].count(" & ") + 1,
+def tabular(head: Sequence[str], body: Sequence[Sequence[str]]) -> str:
+    """Both are LaTeX already, as are the arguments of `float_of`."""
+    columns = len(body[0]) if body else head[-1].count(" & ") + 1
+    lines = [rf"\sbox0{{\begin{{tabular}}{{l{'c' * (columns - 1)}}}", r"\toprule", *head]
+    return "\n".join(
+        [*lines, r"\midrule", *map(row, body), r"\bottomrule", r"\end{tabular}}", _FITTED]
     )
+
+
+def float_of(
+    caption: str, tabulars: Sequence[str], below: Sequence[str] = (), *, is_wide: bool = False
+) -> str:
+    kind = "table*" if is_wide else "table"
     lines = [rf"\begin{{{kind}}}[tbp]", r"\centering\small\setlength{\tabcolsep}{4pt}"]
-    lines += [rf"\caption{{{caption}}}", r"\smallskip"]
-    lines += [rf"\sbox0{{\begin{{tabular}}{{l{'c' * (columns - 1)}}}", r"\toprule", *head]
-    lines += [r"\midrule", *map(row, body), r"\bottomrule", r"\end{tabular}}", _FITTED]
+    lines += [rf"\caption{{{caption}}}", r"\smallskip", "\n\\par\\medskip\n".join(tabulars)]
     if below:
         lines += [r"\par\smallskip{\footnotesize", *(rf"{line}\par" for line in below), "}"]
     return "\n".join([*lines, rf"\end{{{kind}}}", ""])

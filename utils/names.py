@@ -43,6 +43,14 @@ def shortened(names: Sequence[str]) -> dict[str, str]:
     start = len(os.path.commonprefix(long)) if long[1:] else 0  # noqa: RUF071 (not paths)
     head = len(re.sub(r"[^/_ -]*$", "", long[0][:start])) if long else 0
 
+    # A bare number says little, so the word before it stays.
+    before = re.search(r"[^/_ -]*[/_ -]$", long[0][:head]) if long else None
+    kept = before.start() if before and long[0][head : head + 1].isdigit() else head
+
+    def own_end(name: str) -> str:
+        fits = all(len(own) - kept < _SHORT for own in long)
+        return f"…{name[kept:]}" if fits else tail(name, _SHORT)
+
     def tail(name: str, length: int) -> str:
         cuts = (m.end() for m in re.finditer(r"[/_ -]", name[:-1]))
         cut = next((cut for cut in cuts if len(name) - cut < length), len(name) - length + 1)
@@ -52,7 +60,7 @@ def shortened(names: Sequence[str]) -> dict[str, str]:
         rest = name[head:]
         return "…" * bool(head) + (f"{rest[:16]}…{rest[-14:]}" if len(rest) > 32 else rest)
 
-    for shorten in (lambda name: tail(name, _SHORT), both_ends):
+    for shorten in (own_end, both_ends):
         short = {name: shorten(name) if name in long else name for name in names}
         if len(set(short.values())) == len(short):
             return short

@@ -54,7 +54,7 @@ def to_markdown(tables: Sequence[Table], notes: Sequence[str] = ()) -> str:
 def latex_float(table: Table) -> str:
     rows = [table["columns"], *table["rows"]]
     header, *body = ([latex.escaped(cell(value)) for value in row] for row in rows)
-    return latex.float_of(latex.escaped(table["title"]), [latex.row(header)], body)
+    return latex.float_of(latex.escaped(table["title"]), [latex.tabular([latex.row(header)], body)])
 
 
 def _is_formula(text: str) -> bool:

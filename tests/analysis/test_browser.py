@@ -228,8 +228,7 @@ def test_thirty_long_names_stay_apart_and_the_leader_in_view(page, tmp_path):
         page.set_viewport_size(size)
         page.reload()
         names = page.locator(".board tbody th:visible").all_inner_texts()
-        assert [name.rpartition("-")[2] for name in names] == [str(100 * n) for n in range(1, 31)]
-        assert max(map(len, names)) <= 30
+        assert names == [f"…checkpoint-{100 * n}" for n in range(1, 31)]
         expect(page.locator(".board .best.headline:visible")).to_be_in_viewport(ratio=0.99)
 
 

@@ -148,6 +148,13 @@ def test_the_latex_compiles_alone_and_in_a_paper(renamed, cli, tmp_path, command
     assert "THE END" in done.stdout
 
 
+def test_latex_puts_many_columns_in_panels(folder, cli):
+    columns = "headline,domains,category,cell"
+    text = cli("table", folder, "--columns", columns, "--format", "latex").stdout
+    rows = [line for line in text.splitlines() if line.startswith("checkpoint-80 ")]
+    assert ([row.count("&") for row in rows], text.count(r"\caption")) == ([7, 7], 1)
+
+
 def test_a_gap_is_split_into_what_was_left_out_and_what_was_wrong(folder, cli):
     runs = (folder / "checkpoint-80", folder / "checkpoint-1200")
     (gap,) = tellback.compare(*runs)["gaps"]

@@ -52,7 +52,7 @@ def formatted(compared: Comparison, name: str) -> str:
         opening = formats.to_markdown(board, with_notes=False)
         return f"{opening}\n{to_markdown(compared['tables'], below)}"
     if name == "latex":
-        floats = [formats.latex_float(board), *map(latex_float, compared["tables"])]
+        floats = [*formats.latex_floats(board), *map(latex_float, compared["tables"])]
         return latex.document(floats, below)
     kinds: dict[str, Sequence[Mapping[str, Any]]] = {
         "scores": compared["scores"],

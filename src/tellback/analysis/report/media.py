@@ -14,7 +14,7 @@ from tellback.utils.files import digest
 from tellback.utils.media import LazyImage, check_images
 from tellback.utils.video import Frame
 
-_MOST_IMAGES, _MOST_OF_AN_ITEM = 3000, 6
+_MOST_IMAGES, _MOST_OF_AN_ITEM = 3000, 8
 Labelled = list[tuple[str, LazyImage]]
 
 

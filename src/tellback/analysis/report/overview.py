@@ -58,5 +58,5 @@ def overview(board: Scoreboard, keys: Mapping[str, str], labels: Mapping[str, st
         sentences=board["verdict"].split("\n"),
         legend=[formats.legend(board), *formats.footnote_lines(board)],
         csv=formats.to_spreadsheet(board),
-        latex=formats.latex_float(board),
+        latex="\n".join(formats.latex_floats(board)),
     )

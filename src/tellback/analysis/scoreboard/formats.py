@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
 
+from more_itertools import chunked, constrained_batches, flatten
 from tabulate import tabulate
 
 from tellback.analysis.scoreboard.records import Cell, Column, Scoreboard
@@ -11,7 +12,7 @@ from tellback.utils.files import to_json
 from tellback.utils.tables import Table, as_markdown, to_csv
 
 TIED, ABSENT = "†", "–"
-_MOST_COLUMNS_OF_A_NARROW_TABLE = 4
+_MOST_COLUMNS_OF_A_NARROW_TABLE, _MOST_COLUMNS, _LINES_OF_A_PAGE = 4, 12, 44
 
 
 def legend(board: Scoreboard, best: str = "The best is bold") -> str:
@@ -106,37 +107,53 @@ def to_spreadsheet(board: Scoreboard) -> str:
     return to_csv(rows)
 
 
-def latex_float(board: Scoreboard) -> str:
-    def raised(marks: Sequence[str]) -> str:
-        return rf"\textsuperscript{{{','.join(marks)}}}" if marks else ""
+def _raised(marks: Sequence[str]) -> str:
+    return rf"\textsuperscript{{{','.join(marks)}}}" if marks else ""
 
-    def spelled(cell: Cell | None) -> str:
-        if cell is None:
-            return "--"
-        value, _, error = (part.replace("-", "$-$") for part in cell["text"].partition(" ± "))
-        value = rf"\textbf{{{value}}}" if cell["best"] else value
-        error = rf"{{\scriptsize\,$\pm$\,{error}}}" if error else ""
-        return value + error + raised([r"\dag"] * cell["tied"] + cell["footnotes"])
 
+def _latex_cell(cell: Cell | None) -> str:
+    if cell is None:
+        return "--"
+    value, _, error = (part.replace("-", "$-$") for part in cell["text"].partition(" ± "))
+    value = rf"\textbf{{{value}}}" if cell["best"] else value
+    error = rf"{{\scriptsize\,$\pm$\,{error}}}" if error else ""
+    return value + error + _raised([r"\dag"] * cell["tied"] + cell["footnotes"])
+
+
+def _latex_panel(board: Scoreboard, columns: Sequence[Column]) -> str:
     titles, rules, start = [""], [], 2
-    for own in blocks(board["columns"]):
-        title = latex.escaped(own[0]["title"]) + raised(own[0]["footnotes"])
+    for own in blocks(columns):
+        title = latex.escaped(own[0]["title"]) + _raised(own[0]["footnotes"])
         titles.append(rf"\multicolumn{{{len(own)}}}{{c}}{{{title}}}")
         rules.append(rf"\cmidrule(lr){{{start}-{start + len(own) - 1}}}")
         start += len(own)
-    names = ["Checkpoint", *(latex.escaped(heading(column)) for column in board["columns"])]
-    body = [[latex.escaped(row["run"]), *map(spelled, row["cells"])] for row in board["rows"]]
-    return latex.float_of(
-        caption=latex.escaped(legend(board)),
-        head=[latex.row(titles), " ".join(rules), latex.row(names)],
-        body=body,
-        below=[raised([mark]) + latex.escaped(text) for mark, text in board["footnotes"].items()],
-        is_wide=len(board["columns"]) > _MOST_COLUMNS_OF_A_NARROW_TABLE,
-    )
+    names = ["Checkpoint", *(latex.escaped(heading(column)) for column in columns)]
+    places = list(map(board["columns"].index, columns))
+    body = [
+        [latex.escaped(row["run"]), *(_latex_cell(row["cells"][place]) for place in places)]
+        for row in board["rows"]
+    ]
+    return latex.tabular([latex.row(titles), " ".join(rules), latex.row(names)], body)
+
+
+def latex_floats(board: Scoreboard) -> list[str]:
+    """Columns that would be scaled down too far go on in a panel below, or in a further float."""
+    pieces = (part for own in blocks(board["columns"]) for part in chunked(own, _MOST_COLUMNS))
+    panels = [list(flatten(own)) for own in constrained_batches(pieces, _MOST_COLUMNS)]
+    below = [_raised([mark]) + latex.escaped(text) for mark, text in board["footnotes"].items()]
+    return [
+        latex.float_of(
+            latex.escaped(legend(board)),
+            [_latex_panel(board, columns) for columns in own],
+            below,
+            is_wide=len(board["columns"]) > _MOST_COLUMNS_OF_A_NARROW_TABLE,
+        )
+        for own in chunked(panels, max(1, _LINES_OF_A_PAGE // (len(board["rows"]) + 4)))
+    ]
 
 
 def to_latex(board: Scoreboard) -> str:
-    return latex.document([latex_float(board)], [*board["verdict"].split("\n"), *board["notes"]])
+    return latex.document(latex_floats(board), [*board["verdict"].split("\n"), *board["notes"]])
 
 
 FORMATS: dict[str, Callable[[Scoreboard], str]] = {
