@@ -12,6 +12,7 @@ from tellback.utils.plots import Link, Plot
 _COLORS = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#999933"]
 _CONFIG = {
     "view": {"stroke": None},
+    "padding": {"left": 20, "right": 20, "top": 5, "bottom": 5},  # room for a wider fallback font
     "font": "Helvetica, Arial, sans-serif",
     "title": {"anchor": "start", "fontSize": 13, "subtitleFontSize": 11},
     "axis": {"labelFontSize": 11, "titleFontSize": 11, "titleFontWeight": 400, "labelLimit": 220},
