@@ -168,5 +168,5 @@ def with_captions(docs: Documents, captions: Captions, *, allow_missing: bool) -
         (doc | {"inputs": dict(inputs[doc["cluster"]])} for doc in kept),
         [*docs.notes, *notes, *captions.notes],
     )
-    captioned.captioning = captions.made_by
+    captioned.captioning, captioned.stamp = captions.made_by, docs.stamp
     return captioned

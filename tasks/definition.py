@@ -128,7 +128,9 @@ class TaskDefinition:
     def title(self, docs: Sequence[Doc]) -> str:
         """What its results are called, where its name would claim too much."""
         own = self.config["title"](docs) if self.config.get("title") else None
-        return f"{own} (by the method of {self.name})" if own else self.qualified_name(docs)
+        if not own:
+            return self.qualified_name(docs)
+        return f"{own} ({self.name})" if self.included_benchmarks else own
 
     def qualified_name(self, docs: Sequence[Doc]) -> str:
         """Its name, with anything that keeps these documents from being the benchmark's own."""

@@ -46,6 +46,11 @@ class Registry:
         if found is None and not self._has_installed:
             self._add_installed()
             found = self._lookup(name)
+        if found is None and Path(name).is_file():
+            raise InputError(
+                f"'{name}' is a file, not a benchmark. If a pattern such as step-*.json named it, "
+                "put that pattern in quotes."
+            )
         if found is None:
             known = {own for b in self.benchmarks for own in (b.name, *b.all_tasks)}
             raise InputError(

@@ -95,9 +95,9 @@ class Estimate:
             return _towards(self.value, self.bounds, self.spread.unseen(LEVEL))
         (lowest, highest), margin = self.bounds, self.spread.margin(LEVEL)
         low, high = self.value - margin, self.value + margin
-        if math.isfinite(width := highest - lowest):  # one right answer leaves more room than none
-            room = width * self.spread.unseen(LEVEL)
-            low, high = min(low, highest - room), max(high, lowest + room)
+        if self.bounds == (0, 1):  # in a share, one right answer leaves more room than none
+            room = self.spread.unseen(LEVEL)
+            low, high = min(low, 1 - room), max(high, room)
         return [max(lowest, low), min(highest, high)]
 
 

@@ -257,3 +257,57 @@ def test_a_sweep_is_a_curve_in_weights_and_biases(charts, offline_wandb, monkeyp
     tables = [own["encqa_eval_results"] for *_, own in logged if "encqa_eval_results" in own]
     assert len(tables) == 2
     assert wandb.run is None
+
+
+def test_given_captions_do_not_make_an_own_set_captionqa(data):
+    result = read_captions(write_json(Path("mine.json"), sweeps.captions(4)), data)
+    titles = {column["title"] for column in tellback.table("runs")["columns"]}
+    assert {result["title"]} == titles == {"own questions read through captions"}
+
+
+def test_replacing_another_models_results_is_announced(charts, caplog):
+    def run(name, folder):
+        model = {"model": ScriptedLM(sweeps.checkpoint(6)), "model_args": {"model": name}}
+        tellback.run("encqa", data=charts, output_path=folder, report=False, **model)
+
+    for name in ("step-80", "step-80", "step-900"):
+        run(name, f"runs/{name}")
+    assert "replaces the results" not in caplog.text
+    assert headlines(tellback.table("runs")) == [("step-80", 0.25), ("step-900", 0.25)]
+    run("step-1200", "runs/step-80")
+    assert "replaces the results of step-80" in caplog.text
+
+
+def test_a_warning_names_only_the_runs_that_it_holds_for(charts):
+    def unsure(seen):
+        return "Hard to say." if seen.colors else "OK"
+
+    scripts = {"a": unsure, "b": unsure, "c": sweeps.checkpoint(6)}
+    result = tellback.run(
+        "encqa",
+        model=list(map(ScriptedLM, scripts.values())),
+        model_args=[{"model": name} for name in scripts],
+        data=charts,
+    )
+    (warning,) = (note for note in result["table"]["brief_notes"] if "are unparsed" in note)
+    assert warning.startswith("WARNING: encqa (a, b): ")
+
+
+def test_mistakes_around_a_sweep_are_named(data, cli):
+    sweeps.sweep({"a": 4, "b": 12}, data, "first", report=False)
+    sweeps.sweep({"a": 4, "b": 12}, data, "second", reader_name="other", report=False)
+    Path("table.pdf").write_text("kept")
+    messages = {
+        "table first --columns category=count": "Did you mean 'Count'?",
+        "table first --columns encqa.cannot": "encqa has headline, domains, acc",
+        "table first --output_path table.pdf": "cannot be written as .pdf",
+        "table first second": "first/a and second/a differ in readers",
+        "compare first/a": "holds one model's results",
+        "run captionqa --output_path x --captions a.json table.pdf": "put that pattern in quotes",
+    }
+    for line, message in messages.items():
+        done = cli(*line.split())
+        assert (done.returncode, message in done.stderr) == (2, True), done.stderr
+    assert Path("table.pdf").read_text() == "kept"
+    assert "encqa" not in tellback.table("first", columns="cannot")["verdict"]
+    assert "--vary reader" in cli("report", "first", "second", "--output_path", "a.html").stderr

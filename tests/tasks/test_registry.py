@@ -154,11 +154,11 @@ def test_variants_of_captionqa_run_beside_it(outside, captionqa, tmp_path):
         include_path=folder,
         output_path=tmp_path / "run",
     )
-    title = "own questions read through captions (by the method of {})".format
+    title = "own questions read through captions"
     assert [(r["title"], r["n"], r["metrics"]["acc,official"]) for r in results] == [
-        (title("captionqa"), 6, 1),
-        (title("own_set"), 2, 0),
-        (title("captionqa") + " (brief)", 6, pytest.approx(2 / 6)),
+        (title, 6, 1),
+        (f"{title} (own_set)", 2, 0),
+        (f"{title} (brief)", 6, pytest.approx(2 / 6)),
     ]
     assert (tmp_path / "run/report.html").read_text().count('class="task"') == 3
     tellback.export(

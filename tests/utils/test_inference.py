@@ -119,3 +119,32 @@ def test_clusters_that_all_agree_still_leave_doubt():
     none_right = inference.estimate(stats.MEAN, [0] * 10, list("abcdefghij"), (0, 1))
     exact = scipy_stats.binomtest(0, 10).proportion_ci()
     assert none_right.ci95 == pytest.approx([exact.low, exact.high])
+
+
+def test_one_miss_leaves_no_less_doubt_than_none():
+    names = list(map(str, range(50)))
+    one, none = (inference.estimate(stats.MEAN, [1] * 49 + [x], names, (0, 1)) for x in (0, 1))
+    assert one.ci95[0] <= none.ci95[0]
+
+
+def test_a_small_error_on_a_wide_scale_gets_students_interval():
+    errors = np.random.default_rng(0).uniform(0.05, 0.1, 8).tolist()
+    expected = scipy_stats.ttest_1samp(errors, 0).confidence_interval()
+    assert inference.estimate(stats.MEAN, errors, range(8), (0, 1.1)).ci95 == pytest.approx(
+        list(expected)
+    )
+
+
+@pytest.mark.parametrize("noise", [0.25, 0.8, 2])
+def test_a_correlations_interval_covers_with_eight_clusters(noise):
+    rng, photos = np.random.default_rng(0), np.repeat(np.arange(8), 5).tolist()
+    truth = 6 / np.pi * np.arcsin(1 / np.sqrt(1 + noise**2) / 2)  # of two normal variables
+
+    def trial():
+        human, error = 0.6 * rng.normal(size=(2, 8, 1)) + 0.8 * rng.normal(size=(2, 8, 5))
+        pairs = list(zip((human + noise * error).ravel(), human.ravel(), strict=True))
+        return inference.estimate(stats.SPEARMAN, pairs, photos, (-1, 1))
+
+    coverage = np.mean([covers(trial(), truth) for _ in range(TRIALS)])
+    print(f"Spearman {truth:.2f}: coverage {coverage:.3f}")
+    assert 0.93 <= coverage <= 0.98

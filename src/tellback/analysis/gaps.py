@@ -139,14 +139,15 @@ def gap_table(gap: Gap) -> Table:
             row("stated wrongly", gap["wrong"]),
         ]
     else:
-        rows += [row("left out or wrong (to split these, set the option abstention)", gap["wrong"])]
+        rows += [row("left out or wrong (--option abstention=true splits these)", gap["wrong"])]
     rows += [row("unparsed replies of the reader", gap["unparsed"])] * bool(gap["unparsed"]["diff"])
     for own in gap["categories"]:
         split = [points(own["left_out"]), points(own["wrong"])]
         rows.append(
             [f"category {own['label']} (n = {own['n']:,})", points(own["diff"]), "", *split]
         )
-    subject = f"why {loser} loses to {winner}" if gap["diff"] else f"{loser} is level with {winner}"
+    subject = f"why {loser} loses to {winner} (+ is a loss, - a gain)"
+    subject = subject if gap["diff"] else f"{loser} is level with {winner}"
     columns = ["part", "points", "95% interval"] + ["left out", "wrong"] * gap["can_abstain"]
     return Table(
         title=f"{gap['title']}: {subject}",

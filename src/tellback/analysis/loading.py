@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import product
 from pathlib import Path
 
-from more_itertools import always_iterable, flatten, map_reduce, unique_everseen
+from more_itertools import all_unique, always_iterable, flatten, map_reduce, unique_everseen
 
 from tellback.analysis.factors import with_levels
 from tellback.analysis.mismatches import differing_revisions
@@ -75,9 +75,14 @@ def named_apart(
             # Below its --output_path, the harness makes a folder named after the model.
             below = model.name.replace("/", "__") if model and not task.entry.benchmark else None
             task.name = folder.parent.name if folder.name == below else folder.name
-    for number, run in _namesakes(runs):
+    namesakes = _namesakes(runs)
+    paths = [
+        f"{run[0].output.samples.resolve().parent.parent.name}/{run[0].name}"
+        for _, run in namesakes
+    ]
+    for (number, run), path in zip(namesakes, paths, strict=True):
         for task in run:
-            task.name += f" ({number})"
+            task.name = path if all_unique(paths) else f"{task.name} ({number})"
     return list(flatten(runs))
 
 

@@ -30,11 +30,11 @@ def check_alike(
         if not found:
             continue
         summary = f"{labelled(a)} and {labelled(b)} differ in {'; '.join(found)}."
+        factor = "reader" if reader else "prompt" if prompt else None
+        hint = f" If the {factor} differs on purpose, add --vary {factor}." if factor else ""
         if not allow_different:
-            factor = "reader" if reader else "prompt" if prompt else None
-            hint = f" If the {factor} differs on purpose, add --vary {factor}." if factor else ""
             raise InputError(f"{summary} Run them alike, or add --allow_different.{hint}")
-        notes.append(f"WARNING: {summary} Their difference is not the models' alone.")
+        notes.append(f"WARNING: {summary} Their difference is not the models' alone.{hint}")
     return notes
 
 

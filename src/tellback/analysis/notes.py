@@ -24,15 +24,15 @@ class Note:
     text: str
     subject: str  # the task
     run: str | None = None
+    among: int = 1  # the runs that stand side by side
 
 
 def notes_on(runs: Sequence[TaskRun], mismatches: Iterable[str] = ()) -> list[Note]:
     """For runs that stand side by side."""
     first, notes = runs[0], [Note(text, runs[0].task) for text in mismatches]
     for run in runs:
-        notes += [
-            Note(text, run.task, labelled(run)) for text in [*run.warnings, *run.findings.notes]
-        ]
+        texts = [*run.warnings, *run.findings.notes]
+        notes += [Note(text, run.task, labelled(run), len(runs)) for text in texts]
     scores, noun = [run.scored.score() for run in runs], first.benchmark.clusters_are
     fewest = min(scores, key=lambda score: score.spread.freedom if score.spread else 0)
     if 0 < fewest.clusters < TRUSTED_CLUSTERS:
@@ -53,6 +53,10 @@ def notes_on(runs: Sequence[TaskRun], mismatches: Iterable[str] = ()) -> list[No
     return notes
 
 
+def is_mismatch(text: str) -> bool:
+    return bool(_PAIR.fullmatch(text))
+
+
 def in_full(notes: Iterable[Note]) -> list[str]:
     whose = map_reduce(notes, lambda note: (note.subject, note.text), lambda note: note.run)
     lines = (
@@ -71,9 +75,10 @@ def in_brief(notes: Sequence[Note]) -> list[str]:
         subject, names = own[0].subject, dict.fromkeys(note.run for note in own if note.run)
         text = "".join(map(_range, zip(*(_parts(note.text) for note in own), strict=True)))
         if pair := _PAIR.fullmatch(own[0].text):
-            others = f" So do {len(own) - 1} more pair(s)." * (len(own) > 1)
+            others = f" The same holds for {len(own) - 1} more pair(s)." * (len(own) > 1)
             text = pair[0] + others
         is_of_all = len(names) > 1 and names.keys() == set(runs[subject])
+        is_of_all = is_of_all and all(len(names) >= note.among for note in own)
         whose = "all runs" if is_of_all else first_few((short[name] for name in names), 3)
         about = f"{subject} ({whose})" if whose else subject
         bare = text.removeprefix(WARNING).removeprefix(f"{subject}: ")

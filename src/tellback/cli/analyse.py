@@ -46,7 +46,7 @@ _Columns = Annotated[
         "--columns",
         metavar="[BENCHMARK.]NAME",
         help="A column of the table: headline, domains, a metric or a group; may be repeated. "
-        "[default: headline,domains]",
+        "[default: headline,domains; with --vary, headline]",
     ),
 ]
 _MovedData = Annotated[

@@ -99,7 +99,11 @@ def show_comparison(compared: Comparison, *, verbose: bool) -> None:
         return
     for table in main_tables(compared):
         show_table(table)
-    say("\n--verbose adds every pair, the differences by group, and each note in full.", "dim")
+    say(
+        "\nThese items would find a true difference of the detectable size four times in five.",
+        "dim",
+    )
+    say("--verbose adds every pair, the differences by group, and each note in full.", "dim")
     show_files(compared)
 
 

@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Self
 
 from tellback.tasks.options import user_path
-from tellback.utils.errors import unknown
+from tellback.utils.errors import InputError, unknown
 from tellback.utils.files import write_text
 
 logger = logging.getLogger(__name__)
 
 TERMINAL = ("table", "terminal")
 _SUFFIXES = {".md": "markdown", ".tex": "latex", ".csv": "csv", ".json": "json"}
+_NOT_TEXT = (".pdf", ".xlsx", ".xls", ".docx", ".png", ".svg", ".html", ".parquet")
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,11 @@ class TextOutput:
     @classmethod
     def of(cls, name: str | None, output_path: str | Path | None) -> Self:
         path = None if output_path is None else user_path(output_path)
+        if path and path.suffix.lower() in _NOT_TEXT:
+            raise InputError(
+                f"{path}: a table cannot be written as {path.suffix}. End --output_path in one of "
+                f"{', '.join(_SUFFIXES)}."
+            )
         name = name or (_SUFFIXES.get(path.suffix.lower(), "markdown") if path else TERMINAL[0])
         if name not in (known := [*_SUFFIXES.values(), *TERMINAL]):
             raise unknown("--format", name, known)

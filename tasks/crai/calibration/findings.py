@@ -17,8 +17,8 @@ from tellback.utils.tables import Table
 from tellback.utils.text import read_json
 
 _MISSING = (
-    "The version-only control is missing, so this does not show that the judge knows more than "
-    "the caption's version."
+    "The version-only control is missing from {}, so its score does not show that the judge "
+    "knows more than the caption's version."
 )
 
 
@@ -27,12 +27,13 @@ def findings(run: TaskRun) -> Findings:
         return Findings()
     files = [run.output.file(kind) for kind in ("calibrator", "calibrated", "calibration")]
     calibrator, calibrated, summary = files
+    missing = _MISSING.format(run.name)
     if not (calibrator and calibrated and summary):
-        return Findings(verdict=f"{_MISSING} Run it with --calibrate.")
+        return Findings(verdict=f"{missing} Run it with --calibrate.")
     try:
         return _calibrated(run, Calibrator.load(calibrator), calibrated, summary)
     except InputError as error:
-        return Findings(verdict=_MISSING, notes=[f"WARNING: The calibration is left out. {error}"])
+        return Findings(verdict=missing, notes=[f"WARNING: The calibration is left out. {error}"])
 
 
 def _calibrated(run: TaskRun, fitted: Calibrator, table: Path, summary: Path) -> Findings:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from more_itertools import unique_everseen
 
-from tellback.analysis.notes import WARNING
+from tellback.analysis.notes import WARNING, is_mismatch
 from tellback.analysis.report.addresses import section_keys
 from tellback.analysis.report.items import browser_data
 from tellback.analysis.report.overview import overview
@@ -46,6 +46,8 @@ def render(runs: Sequence[TaskRun], settings: Settings) -> str:
     board = scoreboard(runs, settings.columns, allow_different=True, vary=settings.vary)
     fields, labels = fields_of(runs), shortened([row["run"] for row in board["rows"]])
     gallery, sections, brief = Gallery(), [], board["brief_notes"]
+    for note in filter(is_mismatch, brief):
+        logger.warning("%s", note.removeprefix(WARNING))
     for key, own in zip(section_keys(fields), fields, strict=True):
         benchmark, ranking = own[0].benchmark, headline_of(own)
         by_name = {run.name: run for run in own}

@@ -44,7 +44,9 @@ def scoreboard(
     rows = [Row(run=name, step=own[0], cells=[]) for name, own in steps.items()]
     short, agreed = shortened(list(steps)), list(agreements(runs, vary)) if vary else []
     effects = list(sentences.effects(runs, short))
-    said = [sentences.standing(own, short) for own in fields]
+    wanted = columns or ([HEADLINE] if vary else [HEADLINE, DOMAINS])
+    measured = list(zip(fields, measures(fields, wanted), strict=True))
+    said = [sentences.standing(own, short) for own, chosen in measured if chosen]
     said += [
         sentences.agreeing(own, short) for own in agreed if own["checkpoints"] > 1 or not effects
     ]
@@ -59,8 +61,7 @@ def scoreboard(
         notes=in_full(notes),
         files={},
     )
-    wanted = columns or ([HEADLINE] if vary else [HEADLINE, DOMAINS])
-    for own, chosen in zip(fields, measures(fields, wanted), strict=True):
+    for own, chosen in measured:
         _add(board, own, chosen, lambda run: footnotes_of(run) + [_NOT_ALIKE] * (run in unlike))
     shown = set(board["footnotes"].values())
     board["brief_notes"] = in_brief([note for note in notes if not is_footnoted(note.text, shown)])

@@ -9,7 +9,7 @@ from more_itertools import unique_everseen
 from tellback.analysis.scoreboard.ranking import Ranking
 from tellback.tasks.observed import Observed
 from tellback.tasks.task_run import TaskRun
-from tellback.utils.errors import unknown
+from tellback.utils.errors import InputError, unknown
 from tellback.utils.names import natural
 
 HEADLINE, DOMAINS = "headline", "domains"
@@ -39,7 +39,7 @@ def measures(fields: Sequence[Field], wanted: Sequence[str]) -> list[list[Measur
     for choice in _choices(wanted, filters):
         chosen = [list(_chosen(runs, choice)) for runs in fields]
         if not any(chosen) and choice.rpartition(".")[2] != DOMAINS:
-            raise unknown("column", choice, {name for runs in fields for name in _known(runs)})
+            raise _no_such_column(fields, choice)
         for own, new in zip(found, chosen, strict=True):
             own += new
     return [list(unique_everseen(own, lambda m: (m.group, m.name))) for own in found]
@@ -60,10 +60,18 @@ def _choices(wanted: Sequence[str], filters: set[str]) -> list[str]:
     return choices
 
 
-def _known(runs: Field) -> list[str]:
-    first = runs[0]
-    metrics = first.benchmark.summary_of(first.scored)
-    return [HEADLINE, DOMAINS, first.benchmark.name, *metrics, *first.scored.groups]
+def _no_such_column(fields: Sequence[Field], choice: str) -> InputError:
+    firsts, (name, _, label) = [runs[0] for runs in fields], choice.partition("=")
+    group = name.rpartition(".")[2]
+    docs = (doc for runs in fields for doc in runs[0].scored.docs)
+    if label and (labels := {doc["groups"][group] for doc in docs if group in doc["groups"]}):
+        return unknown(group, label, labels)
+    offers = dict.fromkeys(
+        f"{run.benchmark.name} has "
+        + ", ".join([HEADLINE, DOMAINS, *run.benchmark.summary_of(run.scored), *run.scored.groups])
+        for run in firsts
+    )
+    return InputError(f"Unknown column '{choice}'. In these runs, {'; '.join(offers)}.")
 
 
 def _chosen(runs: Field, choice: str) -> Iterator[Measure]:

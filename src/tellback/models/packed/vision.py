@@ -101,7 +101,11 @@ class VisionTower:
         else:
             tiles = torch.stack(pixels)[:, None]
             output = self._model.get_image_features(tiles, layouts[:, None], return_dict=True)
-        levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or [])]
+        sizes = [len(own) for own in output.pooler_output]
+        deeper = getattr(output, "deepstack_features", None) or []
+        # Early releases of transformers 5 leave the pictures of a deeper level in one piece.
+        deeper = [torch.split(own, sizes) if isinstance(own, Tensor) else own for own in deeper]
+        levels = [output.pooler_output, *deeper]
         return [
             torch.stack([x.to(own[0].device) for x in own], dim=1)
             for own in zip(*levels, strict=True)
