@@ -293,7 +293,7 @@ def test_a_warning_names_only_the_runs_that_it_holds_for(charts):
     assert warning.startswith("WARNING: encqa (a, b): ")
 
 
-def test_mistakes_around_a_sweep_are_named(data, cli):
+def test_mistakes_around_a_sweep_are_named(data, cli, caplog):
     sweeps.sweep({"a": 4, "b": 12}, data, "first", report=False)
     sweeps.sweep({"a": 4, "b": 12}, data, "second", reader_name="other", report=False)
     Path("table.pdf").write_text("kept")
@@ -310,4 +310,5 @@ def test_mistakes_around_a_sweep_are_named(data, cli):
         assert (done.returncode, message in done.stderr) == (2, True), done.stderr
     assert Path("table.pdf").read_text() == "kept"
     assert "encqa" not in tellback.table("first", columns="cannot")["verdict"]
-    assert "--vary reader" in cli("report", "first", "second", "--output_path", "a.html").stderr
+    tellback.report("first", "second", output_path="page.html")
+    assert "add --vary reader" in caplog.text
