@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from contextlib import ExitStack
@@ -15,6 +16,12 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 if "PYTEST_XDIST_WORKER" in os.environ:  # or two test processes would fight over every core
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, os.cpu_count() // 2)))
+
+
+def pytest_runtest_setup():
+    """Releasing a model collects garbage, which need not walk through all of torch each time."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -1,19 +1,40 @@
+"""The demo's real models take minutes on all four sets, so they get only the first."""
+
 import json
 import math
 
 import pytest
 
-from support import command
+import tellback
+from support import tiny
+from tellback import demo
+
+pytestmark = pytest.mark.real_model
 
 
-@pytest.mark.real_model
-def test_the_demo_scores_every_benchmark_and_says_that_it_is_a_demo(tmp_path):
-    done = command("demo", "--json", cwd=tmp_path)
+def test_the_demo_scores_every_benchmark_and_says_that_it_is_a_demo(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(demo, "MODEL", str(tiny.vision_model(tmp_path / "model", "idefics3")))
+    done = cli("demo", "--json")
     assert done.returncode == 0, done.stderr
     results = json.loads(done.stdout)
     assert [result["benchmark"] for result in results] == ["captionqa", "encqa", "video", "crai"]
     assert all(math.isfinite(result["metrics"][result["headline"]]) for result in results)
     assert all("demo set" in result["notes"][0] for result in results)
-    assert results[0]["metrics"]["acc,official"] > 0.5
     assert "synthetic" in results[-1]["calibration"]["notes"][0]
-    assert (tmp_path / results[0]["files"]["report"]).read_text().count("This is a demo set") == 4
+    page = (tmp_path / results[0]["files"]["report"]).read_text()
+    first_screen = page.partition("Every warning and note in full")[0]
+    assert first_screen.count("This is a demo set") == 4
+    assert "version only" in first_screen
+
+
+def test_the_demos_models_answer_most_of_its_questions(tmp_path):
+    result = tellback.run(
+        "captionqa",
+        data=demo.sets.write_captionqa(tmp_path),
+        model_args={"pretrained": demo.MODEL, "dtype": "float32"},
+        processor_args={"do_image_splitting": False},
+        reader_args={"pretrained": demo.READER},
+        gen_kwargs={"max_gen_toks": 48},
+    )
+    assert result["metrics"]["acc,official"] > 0.5

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import cache
 from importlib import metadata
 from itertools import count
 from pathlib import Path
@@ -212,6 +213,7 @@ def _read_index(path: Path) -> dict[str, Entry]:
         raise InputError(f"{path}: is damaged ({error.errors()[0]['msg']}). {recovery}") from None
 
 
+@cache
 def _package_versions() -> dict[str, str]:
     versions = {}
     for package in _PACKAGES:
