@@ -46,18 +46,18 @@ class Registry:
         if found is None and not self._has_installed:
             self._add_installed()
             found = self._lookup(name)
-        if found is None and Path(name).is_file():
+        if found is not None:
+            return found
+        if Path(name).is_file():
             raise InputError(
                 f"'{name}' is a file, not a benchmark. If a pattern such as step-*.json named it, "
                 "put that pattern in quotes."
             )
-        if found is None:
-            known = {own for b in self.benchmarks for own in (b.name, *b.all_tasks)}
-            raise InputError(
-                f"{unknown('benchmark', name, known)} For a benchmark of your own, add "
-                "--include_path with the folder that holds it."
-            )
-        return found
+        known = {own for b in self.benchmarks for own in (b.name, *b.all_tasks)}
+        raise InputError(
+            f"{unknown('benchmark', name, known)} For a benchmark of your own, add "
+            "--include_path with the folder that holds it."
+        )
 
     def for_media(self, kind: str) -> Benchmark:
         """The benchmark that runs question sets about images, or about videos."""

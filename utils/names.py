@@ -46,9 +46,9 @@ def shortened(names: Sequence[str]) -> dict[str, str]:
     # A bare number says little, so the word before it stays.
     before = re.search(r"[^/_ -]*[/_ -]$", long[0][:head]) if long else None
     kept = before.start() if before and long[0][head : head + 1].isdigit() else head
+    fits = all(len(own) - kept < _SHORT for own in long)
 
     def own_end(name: str) -> str:
-        fits = all(len(own) - kept < _SHORT for own in long)
         return f"…{name[kept:]}" if fits else tail(name, _SHORT)
 
     def tail(name: str, length: int) -> str:

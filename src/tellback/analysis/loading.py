@@ -80,9 +80,10 @@ def named_apart(
         f"{run[0].output.samples.resolve().parent.parent.name}/{run[0].name}"
         for _, run in namesakes
     ]
+    paths_differ = all_unique(paths)
     for (number, run), path in zip(namesakes, paths, strict=True):
         for task in run:
-            task.name = path if all_unique(paths) else f"{task.name} ({number})"
+            task.name = path if paths_differ else f"{task.name} ({number})"
     return list(flatten(runs))
 
 

@@ -34,11 +34,12 @@ def compare(
     """Scores with intervals, and paired differences, of run folders or stock `lm_eval` outputs."""
     output, paths = TextOutput.of(format, output_path), run_paths(runs)
     loaded = load_runs(paths, Registry(include_path), vary=vary)
-    if not vary and len(paths) == len({run.name for run in loaded}) == 1:
+    models = len({run.name for run in loaded})
+    if not vary and len(paths) == models == 1:
         raise InputError(f"{paths[0]}: holds one model's results. Add a run to compare them with.")
     if not (vary or comparison.line_ups(loaded)):
         raise InputError("No two of these runs share a benchmark. Give runs of the same one.")
-    is_one_pair = len(paths) == len({run.name for run in loaded}) == 2  # which is b − a as typed
+    is_one_pair = len(paths) == models == 2  # which is b − a as typed
     ordered = loaded if is_one_pair else in_order(loaded)
     compared = comparison.compare(ordered, allow_different=allow_different, vary=vary)
     compared["files"] = output.write("comparison", partial(formatted, compared), compared["notes"])

@@ -67,21 +67,22 @@ class RunFolder:
     def begin(self, entries: Mapping[str, Entry]) -> None:
         """Record the tasks about to run, and withdraw their old results, which may be another
         model's. The replies stay, so the old command gives them back without a model."""
+        old = {label: self.tasks[label] for label in entries.keys() & self.tasks.keys()}
         replaced = {
-            self.tasks[label].tested_model
-            for label in entries.keys() & self.tasks.keys()
-            if self.tasks[label].status == "complete"
-            and self.tasks[label].tested_model not in (None, entries[label].tested_model)
+            entry.tested_model
+            for label, entry in old.items()
+            if entry.status == "complete"
+            and entry.tested_model not in (None, entries[label].tested_model)
         }
         if replaced:
             logger.warning(
                 "This run replaces the results of %s in %s. Their replies are kept, so their "
                 "command brings them back at once. To compare models, give each a folder of its "
                 "own, or repeat --model_args in one command.",
-                *(first_few(replaced), self.path),
+                first_few(replaced),
+                self.path,
             )
-        for label in entries.keys() & self.tasks.keys():
-            entry = self.tasks[label]
+        for entry in old.values():
             paths = {kind: self.path / Path(name).name for kind, name in entry.files.items()}
             for kind in [kind for kind in paths if is_edited(self.path, entry, kind)]:
                 kept = paths[kind].rename(free_name(paths[kind], ".edited"))
