@@ -29,6 +29,7 @@ def thinking_model(
     model, processor = kind.from_pretrained(folder), holder.from_pretrained(folder)
     tokenizer = processor.tokenizer if sees else processor
     tokenizer.add_tokens(list(marks), special_tokens=marks[0] != "<think>")  # Qwen's are plain
+    tokenizer.add_tokens([word for word in [*THOUGHT, *ANSWER] if len(word) > 1])
     processor.chat_template += prompt_end
     model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
     ending = [THOUGHT[0]] if loops else [marks[1]]

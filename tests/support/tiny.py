@@ -1,9 +1,12 @@
-"""Tiny randomly initialised checkpoints of real families, with SmolVLM's tokenizer."""
+"""Tiny random checkpoints of real families. Nothing is downloaded for them."""
 
+import re
+from functools import cache
+from pydoc_data.topics import topics
+
+import tokenizers
 import torch
 import transformers
-
-from support import SMOLVLM
 
 TEXT = {
     "hidden_size": 32,
@@ -13,6 +16,37 @@ TEXT = {
     "num_key_value_heads": 2,
     "head_dim": 8,
     "initializer_range": 0.3,  # large enough for a wrong mask or position to change the reply
+}
+# Given to each family that has a setting of that name.
+_WHERE_KNOWN = {
+    **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), 4),
+    **dict.fromkeys(("num_experts_per_tok", "moe_k", "moe_topk"), 2),
+    **dict.fromkeys(("n_group", "topk_group", "first_k_dense_replace", "num_dense_layers"), 1),
+    **dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), 16),
+    **dict.fromkeys(("shared_intermediate_size", "kv_lora_rank", "q_lora_rank"), 16),
+    **dict.fromkeys(("qk_rope_head_dim", "qk_nope_head_dim"), 8),
+    **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim", "mamba_d_state"), 8),
+    **{"linear_num_key_heads": 2, "linear_num_value_heads": 4, "v_head_dim": 12},
+    **{"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_chunk_size": 8, "mamba_d_ssm": 64},
+    **{"sliding_window": 8, "use_sliding_window": False, "tie_word_embeddings": False},
+}
+_SLIDING = {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
+_LINEAR = {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+_CONVOLVING = {"layer_types": ["conv", "full_attention", "conv"]}
+_OF_FAMILY = {
+    **dict.fromkeys(("gemma2", "gemma3_text", "cohere2", "olmo3", "exaone4", "gpt_oss"), _SLIDING),
+    **dict.fromkeys(
+        ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "granitemoehybrid"), _LINEAR
+    ),
+    **dict.fromkeys(("lfm2", "lfm2_moe"), _CONVOLVING),
+    **{name: {"num_key_value_heads": 4} for name in ("deepseek_v2", "deepseek_v3")},
+    "gemma4_text": {
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+    }
+    | {"num_kv_shared_layers": 2, "global_head_dim": 16}
+    | {"vocab_size_per_layer_input": 2100, "hidden_size_per_layer_input": 8},
+    "mamba2": {"num_heads": 8, "n_groups": 2, "state_size": 8, "chunk_size": 8},
 }
 # vLLM has no kernels for narrower heads.
 WIDE = {"hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32}
@@ -41,40 +75,95 @@ _TOWER = {
 }
 
 
-def _tokenizer(named_tokens=None):
-    own = {"extra_special_tokens": named_tokens} if named_tokens else {}
-    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLVLM, **own)
-    tokenizer.add_tokens(QWEN_TOKENS, special_tokens=True)
-    tokenizer.chat_template = TEMPLATE
+@cache
+def _vocabulary():
+    """Learnt from the English that comes with Python."""
+    learner = tokenizers.ByteLevelBPETokenizer()
+    special = ["<unk>", "<s>", "</s>", "<pad>", "<image>", "<video>", *QWEN_TOKENS]
+    texts = [re.sub(r"\d", "", text) for text in topics.values()]  # each digit stays a token
+    learner.train_from_iterator(texts, 2000, show_progress=False, special_tokens=special)
+    return learner.to_str()
+
+
+def tokenizer_and_sizes(named_tokens=None):
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer.from_str(_vocabulary()),
+        **{"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>", "unk_token": "<unk>"},
+        extra_special_tokens=named_tokens or {},
+        chat_template=TEMPLATE,
+    )
     ids = {"eos_token_id": tokenizer.eos_token_id, "pad_token_id": tokenizer.pad_token_id}
     return tokenizer, TEXT | ids | {"vocab_size": len(tokenizer), "bos_token_id": 1}
 
 
-def _save(folder, kind, config, processor, generation):
+def _network(kind, config, generation):
     torch.manual_seed(0)
-    model = kind.from_config(config)
+    model = kind.from_config(config).eval()
     for name, weights in model.named_parameters():
         if name.endswith("mm_input_projection_weight"):  # Gemma 3 starts blind, with zeros here
             torch.nn.init.normal_(weights)
+        elif name.endswith("A_log"):  # or a recurrent state would be forgotten at once
+            torch.nn.init.constant_(weights, -3)
     model.generation_config.update(**generation or {})
-    model.save_pretrained(folder)
-    processor.save_pretrained(folder)
+    return model
+
+
+def _saved(folder, *parts):
+    for part in parts:
+        part.save_pretrained(folder)
     return folder
 
 
+def _for_family(family, text):
+    usual = dir(transformers.CONFIG_MAPPING[family])
+    known = {name: value for name, value in _WHERE_KNOWN.items() if name in usual}
+    return known | text | _OF_FAMILY.get(family, {})
+
+
+def text_network(family, generation=None, **settings):
+    """The model, and its tokenizer."""
+    tokenizer, text = tokenizer_and_sizes()
+    config = transformers.AutoConfig.for_model(family, **_for_family(family, text) | settings)
+    return _network(transformers.AutoModelForCausalLM, config, generation), tokenizer
+
+
 def text_model(folder, family, generation=None, **settings):
-    tokenizer, text = _tokenizer()
-    config = transformers.AutoConfig.for_model(family, **text | settings)
-    return _save(folder, transformers.AutoModelForCausalLM, config, tokenizer, generation)
+    return _saved(folder, *text_network(family, generation, **settings))
+
+
+def vision_parts(family, **settings):
+    """The model's configuration, and its processor."""
+    named = {"gemma3": _GEMMA_TOKENS, "internvl": _INTERNVL_TOKENS}.get(family)
+    tokenizer, text = tokenizer_and_sizes(named)
+    build = {"gemma3": _gemma, "internvl": _internvl, "llava_onevision": _llava}
+    build |= {"idefics3": _tiled, "smolvlm": _tiled}
+    return build.get(family, _qwen)(family, tokenizer, text | settings)
 
 
 def vision_model(folder, family, generation=None, **settings):
-    tokenizer, text = _tokenizer(
-        {"gemma3": _GEMMA_TOKENS, "internvl": _INTERNVL_TOKENS}.get(family)
+    config, processor = vision_parts(family, **settings)
+    model = _network(transformers.AutoModelForImageTextToText, config, generation)
+    return _saved(folder, model, processor)
+
+
+def _llava(family, tokenizer, text):
+    grids = {"image_grid_pinpoints": [[32, 32], [32, 64], [64, 32], [64, 64]]}
+    config = transformers.LlavaOnevisionConfig(
+        text_config=text | {"model_type": "qwen2"},
+        vision_config=_TOWER | {"image_size": 32, "patch_size": 8, "vision_use_head": False},
+        image_token_index=tokenizer.convert_tokens_to_ids("<image>"),
+        video_token_index=tokenizer.convert_tokens_to_ids("<video>"),
+        **grids,
     )
-    build = {"gemma3": _gemma, "internvl": _internvl, "idefics3": _tiled, "smolvlm": _tiled}
-    config, processor = build.get(family, _qwen)(family, tokenizer, text | settings)
-    return _save(folder, transformers.AutoModelForImageTextToText, config, processor, generation)
+    processor = transformers.LlavaOnevisionProcessor(
+        transformers.LlavaOnevisionImageProcessor(size={"height": 32, "width": 32}, **grids),
+        tokenizer,
+        transformers.LlavaOnevisionVideoProcessor(),
+        num_image_tokens=16,
+        vision_feature_select_strategy="full",
+        chat_template=TEMPLATE.replace("IMAGE", "<image>"),
+    )
+    return config, processor
 
 
 def _gemma(family, tokenizer, text):
@@ -83,9 +172,8 @@ def _gemma(family, tokenizer, text):
     tokenizer.add_tokens(["\n" * count for count in (1, 2, 3, 4)])  # vLLM looks these up
     text["vocab_size"] = len(tokenizer)
     start, end, image = tokenizer.convert_tokens_to_ids(list(_GEMMA_TOKENS.values()))
-    layers = ["sliding_attention", "full_attention", "sliding_attention"]
     config = transformers.Gemma3Config(
-        text_config=text | {"sliding_window": 8, "layer_types": layers},
+        text_config={"sliding_window": 8} | _SLIDING | text,
         vision_config=_TOWER | {"image_size": 32, "patch_size": 8},
         mm_tokens_per_image=4,
         boi_token_index=start,
@@ -121,6 +209,10 @@ def _internvl(family, tokenizer, text):
 
 
 def _tiled(family, tokenizer, text):
+    rows = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
+    marks = ["<fake_token_around_image>", "<global-img>", "<end_of_utterance>", *rows]
+    tokenizer.add_tokens(marks, special_tokens=True)
+    text["vocab_size"] = len(tokenizer)
     sizes = {"size": {"longest_edge": 64}, "max_image_size": {"longest_edge": 32}}
     parts = {
         "tokenizer": tokenizer,
@@ -156,14 +248,13 @@ def _qwen(family, tokenizer, text):
         "qwen2_5_vl": sizes | {"fullatt_block_indexes": [1]},
         "qwen3_vl": sizes | {"deepstack_visual_indexes": [0, 1]},
         "qwen3_5": sizes,
-    }[family]
+    }[family.removesuffix("_moe")]
     sections = [part * text["head_dim"] // 8 for part in (2, 1, 1)]
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": sections}
-    if family == "qwen3_5":
+    if family.startswith("qwen3"):
+        text = _for_family(f"{family}_text", text)
+    if family.startswith("qwen3_5"):
         rope["partial_rotary_factor"] = 1.0
-        text |= {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
-        text |= {f"linear_{part}_head_dim": 8 for part in ("key", "value")}
-        text |= {f"linear_num_{part}_heads": 2 for part in ("key", "value")}
     config = transformers.AutoConfig.for_model(
         family,
         text_config=text | {"rope_parameters": rope},

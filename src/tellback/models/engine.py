@@ -11,6 +11,7 @@ from tellback.models.backends import abilities
 from tellback.models.detokenizer import Detokenizer
 from tellback.models.generation import Decoding
 from tellback.models.reply import Batch
+from tellback.utils.files import digest
 from tellback.utils.media import LazyImage
 
 
@@ -22,6 +23,10 @@ class RenderedRequest:
     context: Any  # the prompt, as this model must be given it
     images: Sequence[LazyImage]
     needs_text: bool = False  # an empty reply from a server is then a failure
+
+    def seed(self, of_run: int) -> int:
+        """Seeded by request, a sampled reply does not depend on what shares its batch."""
+        return int(digest([of_run, self.key])[:15], 16)
 
 
 class Engine(ABC):
@@ -39,6 +44,10 @@ class Engine(ABC):
     @cached_property
     def detokenizer(self) -> Detokenizer:
         return Detokenizer(self.tokenizer, self.end_marker)
+
+    def release(self) -> None:
+        """Let go of the model, even if a traceback still holds the engine."""
+        self.lm = None
 
     @abstractmethod
     def generate(

@@ -48,7 +48,7 @@ class ModelSlot:
     def release(self) -> None:
         self._while_held.close()
         if self._engine is not None:
-            self._engine.lm = None  # even if a traceback still holds the engine
+            self._engine.release()
             self._engine = self._held = None
             free_device_memory()
 
@@ -79,8 +79,10 @@ def _engine(spec: ModelSpec, lm: Any) -> Engine:
         from tellback.models.packed.engine import PackedEngine
         from tellback.models.unpacked import UnpackedEngine
 
-        kind = PackedEngine if can.can_pack and not spec.stock else UnpackedEngine
-        return kind(lm, _batch_size(spec, lm))
+        if spec.stock or not can.can_pack:
+            return UnpackedEngine(lm, _batch_size(spec, lm))
+        is_auto, most = not str(spec.batch_size).isdigit(), spec.args.get("max_batch_size")
+        return PackedEngine(lm, _batch_size(spec, lm), is_auto=is_auto, most=most)
     return BatchedEngine(lm, _batch_size(spec, lm))
 
 

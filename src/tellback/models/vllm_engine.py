@@ -19,7 +19,6 @@ from tellback.models.prompt import too_long_with_images
 from tellback.models.reply import Batch, Failure, Reply
 from tellback.models.spec import ModelSpec
 from tellback.utils.errors import InputError
-from tellback.utils.files import digest
 
 _MOST_WITH_IMAGES = 256  # each holds its preprocessed pixels while it waits
 _ADDED_IN_A_STEP, _ADDED_WITH_IMAGES = 256, 8  # so that finished replies are stored meanwhile
@@ -113,10 +112,7 @@ class VllmEngine(Engine):
         from vllm import SamplingParams
         from vllm.exceptions import VLLMValidationError
 
-        # Seeded by request, a sampled reply does not depend on what shares its batch.
-        own = (
-            {"seed": int(digest([seed, request.key])[:15], 16)} if arguments["temperature"] else {}
-        )
+        own = {"seed": request.seed(seed)} if arguments["temperature"] else {}
         try:
             (internal,) = self.lm.model.enqueue(
                 [self._prompt(request)],

@@ -4,10 +4,11 @@ import logging
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-import torch
+import numpy as np
 from more_itertools import chunked, map_reduce
 
 from tellback.models.batched import (
@@ -19,32 +20,53 @@ from tellback.models.engine import RenderedRequest
 from tellback.models.generation import Decoding
 from tellback.models.packed import support, vision
 from tellback.models.packed.allocator import freed_memory_kept
-from tellback.models.packed.decoding import Rules, Sizes, decode
-from tellback.models.packed.group import Group, Prompts
+from tellback.models.packed.choosing import Rules, Sampling
+from tellback.models.packed.decoding import decode
+from tellback.models.packed.group import Finished, Group
+from tellback.models.packed.network import Network
 from tellback.models.packed.rating import ExpectedRating
+from tellback.models.packed.reading import Reading
+from tellback.models.packed.scheduler import Scheduler, Sizes
 from tellback.models.reply import Batch, Reply
 from tellback.models.unpacked import UnpackedEngine
 
 logger = logging.getLogger(__name__)
 
-_PROMPTS_IN_A_GROUP = 64
 _GROUPS_PREPARED_AHEAD = 2
-# Tokens in a step and in an attention block. A CPU wants them to stay in its cache.
-_CPU_SIZES, _ACCELERATOR_SIZES = (1024, 64), (8192, 1024)
+# A reply's attention also passes over its siblings' tokens, so long replies go in smaller groups.
+_REPLY_TOKENS_IN_A_GROUP, _FEWEST_PROMPTS = 16_384, 8
+# A CPU wants a step and a block to stay in its cache, and shares its memory with other programs.
+_CPU_SIZES = Sizes(groups=32, prompts=64, step=1024, block=64, share_of_memory=0.2)
+_ACCELERATOR_SIZES = Sizes(groups=256, prompts=64, step=8192, block=1024, share_of_memory=0.5)
 Prepared = tuple[list[list[int]], list[vision.Picture]]
 
 
 class PackedEngine(UnpackedEngine):
     """Here the batch size counts captions or images in flight, each with all its questions."""
 
-    def __init__(self, lm: Any, batch_size: int) -> None:
+    def __init__(
+        self, lm: Any, batch_size: int, *, is_auto: bool = False, most: int | None = None
+    ) -> None:
+        """With `is_auto`, as many are in flight as free memory allows, up to `most`."""
         super().__init__(lm, batch_size)
-        step, block = _CPU_SIZES if lm.device.type == "cpu" else _ACCELERATOR_SIZES
-        self.sizes = Sizes(batch_size, _PROMPTS_IN_A_GROUP, step, block)
+        usual = _CPU_SIZES if lm.device.type == "cpu" else _ACCELERATOR_SIZES
+        self.sizes = replace(usual, groups=most or usual.groups)
+        if not is_auto:
+            self.sizes = replace(usual, groups=batch_size, share_of_memory=None)
+        self._in_flight = 0
+
+    @cached_property
+    def network(self) -> Network:
+        return Network(self.lm.model)
 
     @cached_property
     def _tower(self) -> vision.VisionTower:
-        return vision.VisionTower(self.lm)
+        return vision.VisionTower(self.network.model, self.lm.image_token_id)
+
+    def release(self) -> None:
+        super().release()
+        vars(self).pop("_tower", None)
+        vars(self).pop("network", None)
 
     def generate(
         self, requests: Sequence[RenderedRequest], settings: Decoding, seed: int
@@ -58,7 +80,7 @@ class PackedEngine(UnpackedEngine):
         pending = {request.key: request for request in requests}
         while pending:
             try:
-                for replies in self._packed(list(pending.values()), settings):
+                for replies in self._packed(list(pending.values()), settings, seed):
                     for key in replies:
                         del pending[key]
                     yield replies
@@ -71,39 +93,49 @@ class PackedEngine(UnpackedEngine):
     def _shrink(self, first: RenderedRequest) -> None:
         vars(self).pop("_tower", None)  # with the features that it keeps
         free_device_memory()
-        if (smaller := self.sizes.halved()) is None:
+        if (smaller := self.sizes.halved(self._in_flight)) is None:
             raise out_of_memory(first)
         self.sizes = smaller
-        logger.warning("Out of memory: going on with %s.", smaller)
+        logger.warning(
+            "Out of memory: going on with %d captions or images at a time, and up to %d questions "
+            "of each.",
+            *(smaller.groups, smaller.prompts),
+        )
 
-    def _packed(self, requests: list[RenderedRequest], settings: Decoding) -> Iterator[Batch]:
+    def _packed(
+        self, requests: list[RenderedRequest], settings: Decoding, seed: int
+    ) -> Iterator[Batch]:
         rating = None
         if settings.expected_over is not None:
             rating = ExpectedRating(self.tokenizer, settings.expected_over)
-        rules = Rules(
-            most_tokens=settings.max_gen_toks,
-            ending_tokens=self.endings,
-            repetition_penalty=settings.extras.get("repetition_penalty", 1.0),
-            watched_tokens=rating.tokens if rating else (),
-        )
+        rules = _rules(settings, self.endings, rating)
         detokenizer = self.detokenizer  # made before the preparing thread takes the tokenizer
+        most_prompts = max(_FEWEST_PROMPTS, _REPLY_TOKENS_IN_A_GROUP // rules.most_tokens)
         prepared = _ahead(
             lambda own: self._prepare(own, rules.most_tokens),
-            _grouped(requests, self.sizes.prompts),
+            _grouped(requests, min(self.sizes.prompts, most_prompts)),
         )
-        groups = (self._group(own, *ready, rating) for own, ready in prepared)
-        with freed_memory_kept(self.lm.device.type):
-            for finished in decode(self.lm.model, groups, self.sizes, rules):
-                if rating:
-                    yield dict(pair for group in finished for pair in _ratings(group, rating))
-                else:
+        network = self.network
+        waiting = (
+            Reading(self._group(own, *ready, rating, seed), is_recurrent=network.is_recurrent)
+            for own, ready in prepared
+        )
+        scheduler = Scheduler(waiting, self.sizes, rules, network.device)
+        try:
+            with freed_memory_kept(self.lm.device.type):
+                for finished in decode(network, scheduler):
+                    if rating:
+                        yield dict(pair for own in finished for pair in _ratings(own, rating))
+                        continue
                     yield {
                         request.key: detokenizer.reply(reply, len(prompt), self.endings, settings)
-                        for group in finished
+                        for own in finished
                         for request, prompt, reply in zip(
-                            group.tag, group.prompts.tokens, group.replies, strict=True
+                            own.group.tag, own.group.tokens, own.replies, strict=True
                         )
                     }
+        finally:
+            self._in_flight = len(scheduler.in_flight)
 
     def _prepare(self, requests: list[RenderedRequest], reply_tokens: int) -> Prepared:
         if requests[0].images:
@@ -117,16 +149,29 @@ class PackedEngine(UnpackedEngine):
         tokens: list[list[int]],
         pictures: list[vision.Picture],
         rating: ExpectedRating | None,
+        seed: int,
     ) -> Group:
+        seeds = [request.seed(seed) for request in requests]
         if rating:
             tokens = [[*prompt, *stem] for prompt in tokens for stem in rating.stems]
         if not pictures:
-            return Group(requests, Prompts(tokens, [torch.arange(len(p))[None] for p in tokens]))
-        features, image_token = self._tower.features(pictures), self.lm.image_token_id
-        if any(prompt.count(image_token) != len(features) for prompt in tokens):
+            return Group(requests, tokens, [np.arange(len(own))[None] for own in tokens], seeds)
+        images = self._tower.images(pictures)
+        if any(prompt.count(images.token) != len(images.features) for prompt in tokens):
             raise ValueError(f"the image tokens of {requests[0].id} do not match its images")
         positions = [self._tower.positions(prompt, pictures) for prompt in tokens]
-        return Group(requests, Prompts(tokens, positions, image_token, features))
+        return Group(requests, tokens, positions, seeds, images)
+
+
+def _rules(settings: Decoding, endings: frozenset[int], rating: ExpectedRating | None) -> Rules:
+    filters = {name: settings.extras.get(name) for name in ("top_k", "top_p", "min_p")}
+    return Rules(
+        most_tokens=settings.max_gen_toks,
+        ending_tokens=endings,
+        repetition_penalty=settings.extras.get("repetition_penalty", 1.0),
+        sampling=Sampling(settings.temperature, **filters) if settings.do_sample else None,
+        watched_tokens=tuple(rating.tokens) if rating else (),
+    )
 
 
 def _grouped(requests: Sequence[RenderedRequest], most: int) -> list[list[RenderedRequest]]:
@@ -139,7 +184,7 @@ def _grouped(requests: Sequence[RenderedRequest], most: int) -> list[list[Render
         part
         for group in map_reduce(requests, lambda request: request.group).values()
         for alike in map_reduce(group, sources).values()
-        for part in chunked(alike, most)
+        for part in chunked(sorted(alike, key=lambda request: request.context), most)
     ]
 
 
@@ -155,8 +200,8 @@ def _ahead(
             yield group, futures.popleft().result()
 
 
-def _ratings(group: Group, rating: ExpectedRating) -> Iterator[tuple[str, Reply]]:
-    watched, each = [row for row in group.watched if row is not None], len(rating.stems)
+def _ratings(finished: Finished, rating: ExpectedRating) -> Iterator[tuple[str, Reply]]:
+    group, each = finished.group, len(rating.stems)
     for index, request in enumerate(group.tag):
-        mean = rating.mean(watched[index * each : (index + 1) * each])
-        yield request.key, Reply(f"{mean:.6f}", tokens=(len(group.prompts.tokens[index * each]), 1))
+        mean = rating.mean(finished.watched[index * each : (index + 1) * each])
+        yield request.key, Reply(f"{mean:.6f}", tokens=(len(group.tokens[index * each]), 1))

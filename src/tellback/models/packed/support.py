@@ -4,11 +4,26 @@ from typing import Any
 
 from tellback.models.conditions import effective
 from tellback.models.generation import Decoding
+from tellback.models.packed.twin import can_have_twin
 
-# Each is compared with the stock path in the tests. Their logits are the head's plain output.
-TEXT_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
-TILED_FAMILIES = ("idefics3", "smolvlm")
-GRID_FAMILIES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl")
+# Each is compared with the stock path in the tests.
+TEXT_FAMILIES = (
+    *("llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "qwen3_next"),
+    *("qwen3_5_text", "qwen3_5_moe_text", "gemma", "gemma2", "gemma3_text", "gemma4_text"),
+    *("phi", "phi3", "olmo", "olmo2", "olmo3", "olmoe", "smollm3", "cohere", "cohere2"),
+    *("glm", "glm4", "glm4_moe", "deepseek_v2", "deepseek_v3", "gpt_oss", "gpt2", "gpt_neox"),
+    *("granite", "granitemoe", "granitemoehybrid", "lfm2", "lfm2_moe", "falcon_h1", "mamba2"),
+    *("ministral", "exaone4", "seed_oss", "ernie4_5", "ernie4_5_moe", "apertus"),
+)
+# With the way in which each one's vision tower takes its pictures.
+VISION_FAMILIES = {
+    **dict.fromkeys(("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"), "grid"),
+    **dict.fromkeys(("qwen3_5", "qwen3_5_moe"), "grid"),
+    **dict.fromkeys(("idefics3", "smolvlm"), "masked tiles"),
+    **dict.fromkeys(("gemma3", "internvl"), "tiles"),
+    "llava_onevision": "any resolution",
+}
+_ON_ANY_TEXT_FAMILY = ("idefics3", "smolvlm", "internvl", "llava_onevision")
 
 # A checkpoint's generation defaults that packing applies, or that greedy decoding ignores.
 _TOKEN_IDS = {"eos_token_id", "bos_token_id", "pad_token_id"}
@@ -25,22 +40,23 @@ def obstacle(lm: Any, settings: Decoding) -> str | None:
 
 
 def _in_architecture(lm: Any) -> str | None:
-    family, text = lm.config.model_type, lm.model.config.get_text_config()
-    layer_types = set(getattr(text, "layer_types", None) or [])
-    rope = str((getattr(text, "rope_parameters", None) or {}).get("rope_type"))
+    family, text = lm.model.config.model_type, lm.model.config.get_text_config()
     if lm.backend != "causal":
         return "it is an encoder-decoder"
-    slides = not layer_types and vars(text).get("sliding_window")
-    if slides or layer_types - {"full_attention"}:
-        return "it has sliding-window, recurrent or hybrid layers"
-    known = family in TEXT_FAMILIES + GRID_FAMILIES
-    if not (known or (family in TILED_FAMILIES and text.model_type in TEXT_FAMILIES)):
+    if family in _ON_ANY_TEXT_FAMILY:
+        family = text.model_type
+    if family not in (*TEXT_FAMILIES, *VISION_FAMILIES):
         return f"the {family} family has not been checked against the stock path"
-    if not type(lm.model.get_decoder()).__module__.startswith("transformers.models."):
+    is_stock = type(lm.model.get_decoder()).__module__.startswith("transformers.models.")
+    if not (is_stock and can_have_twin(lm.model)):
         return "it runs its own code"
-    return (
-        "its positions depend on the prompt's length" if rope in ("dynamic", "longrope") else None
-    )
+    if getattr(text, "use_bidirectional_attention", False) or not getattr(text, "is_causal", True):
+        return "its attention is not causal"
+    if getattr(text, "sliding_window", None) and not hasattr(type(text), "sliding_window"):
+        return "it sets a sliding window, which its family does not have"
+    if any(kind in str(getattr(text, "rope_parameters", "")) for kind in ("dynamic", "longrope")):
+        return "its positions depend on the prompt's length"
+    return None
 
 
 def _in_loading(lm: Any) -> str | None:
@@ -56,8 +72,8 @@ def _in_loading(lm: Any) -> str | None:
 
 
 def _in_decoding(lm: Any, settings: Decoding) -> str | None:
-    if settings.do_sample or settings.until:
-        return "decoding is sampled or has stop strings"
+    if settings.until:
+        return "decoding has stop strings"
     in_force = effective(lm.model.generation_config.to_diff_dict() | settings.extras)
     others = sorted(in_force.keys() - _HARMLESS_DEFAULTS | settings.extras.keys() & _TOKEN_IDS)
     return f"decoding sets {', '.join(others)}" if others else None

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 import xxhash
 from cachetools import LRUCache
@@ -11,7 +12,9 @@ from more_itertools import chunked
 from torch import Tensor
 
 from tellback.models.engine import RenderedRequest
-from tellback.models.packed.support import GRID_FAMILIES
+from tellback.models.packed.group import Images
+from tellback.models.packed.support import VISION_FAMILIES
+from tellback.models.packed.tree import Ints
 from tellback.models.unpacked import encode_with_images
 
 _FEATURE_BYTES_KEPT = 256 << 20
@@ -22,7 +25,7 @@ class Picture:
     """What the vision tower takes on its own: an image, or one tile of it."""
 
     pixels: Tensor
-    layout: Tensor  # its grid of patches, or its mask of real pixels
+    layout: Tensor  # its grid of patches, its mask of real pixels or its size, as the tower needs
     key: str
 
 
@@ -53,15 +56,21 @@ def preprocess(
             tokens.append(opening + tail)
         else:
             tokens.append(encode_with_images(lm, [request], reply_tokens)["input_ids"][0].tolist())
-    return tokens, _pictures(lm.config.model_type, encoded)
+    return tokens, _pictures(VISION_FAMILIES[lm.model.config.model_type], encoded)
 
 
-def _pictures(family: str, encoded: Any) -> list[Picture]:
-    if family in GRID_FAMILIES:
+def _pictures(kind: str, encoded: Any) -> list[Picture]:
+    pixels = encoded["pixel_values"]
+    if kind == "grid":
         layouts = encoded["image_grid_thw"]
-        pixels = encoded["pixel_values"].split(layouts.prod(dim=1).tolist())
+        pixels = pixels.split(layouts.prod(dim=1).tolist())
+    elif kind == "masked tiles":
+        pixels, layouts = pixels[0], encoded["pixel_attention_mask"][0]
+    elif kind == "any resolution":  # an image is tiled only if it is the prompt's only one
+        sizes = encoded["image_sizes"]
+        layouts = torch.cat([sizes, torch.full_like(sizes[:, :1], len(sizes))], dim=1)
     else:
-        pixels, layouts = encoded["pixel_values"][0], encoded["pixel_attention_mask"][0]
+        layouts = torch.zeros(len(pixels), 1)
     return [
         Picture(own, layout, _key(own, layout)) for own, layout in zip(pixels, layouts, strict=True)
     ]
@@ -75,32 +84,34 @@ def _key(*tensors: Tensor) -> str:
 
 
 class VisionTower:
-    def __init__(self, lm: Any) -> None:
-        self._model, self._has_grid = lm.model, lm.config.model_type in GRID_FAMILIES
-        self._image_token = lm.image_token_id
+    def __init__(self, model: Any, image_token: int) -> None:
+        self._model, self._image_token = model, image_token
+        self._kind = VISION_FAMILIES[model.config.model_type]
         # On a CPU one picture at a time stays in the cache; an accelerator wants them together.
-        self._together = 1 if lm.device.type == "cpu" else 32
+        self._together = 1 if model.device.type == "cpu" or self._kind == "any resolution" else 32
         self._features: LRUCache[str, Tensor] = LRUCache(
             _FEATURE_BYTES_KEPT, lambda features: min(features.nbytes, _FEATURE_BYTES_KEPT)
         )
 
-    def features(self, pictures: Sequence[Picture]) -> Tensor:
-        """Image tokens × levels × width."""
+    def images(self, pictures: Sequence[Picture]) -> Images:
         known = {p.key: self._features[p.key] for p in pictures if p.key in self._features}
         new = {p.key: p for p in pictures if p.key not in known}
         for part in chunked(new.values(), self._together):
             known.update(zip((p.key for p in part), self._encode(part), strict=True))
         self._features.update(known)
-        return torch.cat([known[picture.key] for picture in pictures])
+        features = [known[picture.key] for picture in pictures]
+        identities = [-1 - int(picture.key[:15], 16) for picture in pictures]
+        return Images(
+            self._image_token,
+            torch.cat(features),
+            np.repeat(identities, list(map(len, features))),
+            see_ahead=self._model.config.model_type == "gemma3",
+        )
 
     @torch.inference_mode()
     def _encode(self, pictures: Sequence[Picture]) -> list[Tensor]:
-        pixels, layouts = [p.pixels for p in pictures], torch.stack([p.layout for p in pictures])
-        if self._has_grid:
-            output = self._model.get_image_features(torch.cat(pixels), layouts, return_dict=True)
-        else:
-            tiles = torch.stack(pixels)[:, None]
-            output = self._model.get_image_features(tiles, layouts[:, None], return_dict=True)
+        """For each picture, its tokens × levels × width."""
+        output = self._model.get_image_features(**self._inputs(pictures), return_dict=True)
         sizes = [len(own) for own in output.pooler_output]
         deeper = getattr(output, "deepstack_features", None) or []
         # Early releases of transformers 5 leave the pictures of a deeper level in one piece.
@@ -111,16 +122,26 @@ class VisionTower:
             for own in zip(*levels, strict=True)
         ]
 
-    def positions(self, tokens: list[int], pictures: Sequence[Picture]) -> Tensor:
-        if not self._has_grid:
-            return torch.arange(len(tokens))[None]
+    def _inputs(self, pictures: Sequence[Picture]) -> dict[str, Any]:
+        pixels, layouts = [p.pixels for p in pictures], torch.stack([p.layout for p in pictures])
+        if self._kind == "grid":
+            return {"pixel_values": torch.cat(pixels), "image_grid_thw": layouts}
+        tiles = torch.stack(pixels)
+        if self._kind == "masked tiles":
+            return {"pixel_values": tiles[:, None], "pixel_attention_mask": layouts[:, None]}
+        if self._kind == "any resolution":
+            # As one of several images it has a single tile, which the model takes from the count.
+            sizes, counts = layouts[:, :2], layouts[:, 2]
+            return {"pixel_values": tiles, "image_sizes": sizes, "batch_num_images": counts}
+        return {"pixel_values": tiles}
+
+    def positions(self, tokens: list[int], pictures: Sequence[Picture]) -> Ints:
+        if self._kind != "grid":
+            return np.arange(len(tokens))[None]
         ids = torch.tensor([tokens])
-        base = (
-            self._model.get_base_model() if hasattr(self._model, "get_base_model") else self._model
-        )
-        positions: Tensor = base.model.get_rope_index(
+        positions: Ints = self._model.model.get_rope_index(
             ids,
             mm_token_type_ids=(ids == self._image_token).int(),
             image_grid_thw=torch.stack([picture.layout for picture in pictures]).cpu(),
-        )[0]
+        )[0].numpy()
         return positions[:, 0]

@@ -1,7 +1,9 @@
-"""The packed path against the stock one, on tiny random models. They use a GPU if there is one."""
+"""Whole runs on the packed path against the stock one. They use a GPU if there is one."""
 
 import json
 import random
+import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,17 +13,14 @@ import tellback
 from support import read_lines, tiny, write_json
 from support.models import ScriptedLM, stock
 from tellback import InputError
-from tellback.models.packed import decoding, engine, support, vision
-from tellback.models.packed.tree import PrefixTree
-
-pytestmark = pytest.mark.real_model  # for the tokenizer
+from tellback.models.packed import engine, memory, network, support, vision
 
 
 @pytest.fixture(autouse=True)
 def small_steps(monkeypatch):
     """So that prompts span several steps and blocks."""
     for name in ("_CPU_SIZES", "_ACCELERATOR_SIZES"):
-        monkeypatch.setattr(engine, name, (70, 16))
+        monkeypatch.setattr(engine, name, replace(getattr(engine, name), step=70, block=3))
 
 
 @pytest.fixture
@@ -56,28 +55,19 @@ def photos(crai):
     return {"data": crai, "task": "crai_dimensions", "limit": 3, "gen_kwargs": "max_gen_toks=5"}
 
 
-def test_a_tree_holds_each_shared_token_once():
-    prompts = [[1, 2, 4], [1, 2, 3], [1, 2], [5], [1, 2, 3]]
-    tree = PrefixTree(prompts)
-    tokens = tree.per_node([torch.tensor(prompt) for prompt in prompts])
-    assert tokens.tolist() == [1, 2, 3, 4, 5]
-    seen = tree.sees(torch.tensor(tree.leaves), torch.arange(5))
-    assert [tokens[row].tolist() for row in seen] == prompts
-
-
-@pytest.mark.parametrize("family", support.TEXT_FAMILIES)
+@pytest.mark.parametrize("family", ["qwen2", "gemma3_text", "qwen3_5_text", "qwen3_moe"])
 def test_text_families(read, tmp_path, family):
-    folder = tiny.text_model(tmp_path / "model", family, sliding_window=None)
-    expected, path = read(folder, stock=True)
+    folder = tiny.text_model(tmp_path / "model", family)
+    expected, path = read(folder, stock=True, reader_gen_kwargs="max_gen_toks=12")
     assert (len(set(map(str, expected.values()))), path) == (6, "stock")
-    assert read(folder, batch_size=2) == (expected, "packed")
+    assert read(folder, batch_size=2, reader_gen_kwargs="max_gen_toks=12") == (expected, "packed")
 
 
 def test_a_checkpoints_generation_defaults_are_kept(read, tmp_path):
     # A penalty below 1 rewards repeats, which a random model would not otherwise make.
     defaults = {
         "repetition_penalty": 0.6,
-        "eos_token_id": list(range(0, 49_000, 5)),
+        "eos_token_id": list(range(0, 2000, 5)),
         "max_new_tokens": 50,
     }
     folder = tiny.text_model(tmp_path / "model", "qwen2", defaults)
@@ -87,15 +77,9 @@ def test_a_checkpoints_generation_defaults_are_kept(read, tmp_path):
 @pytest.mark.parametrize(
     ("family", "settings", "reason"),
     [
-        ("mistral", {"sliding_window": 8}, "sliding-window"),
-        (
-            "qwen2",
-            {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1},
-            "sliding-window",
-        ),
-        ("lfm2", {"layer_types": ["conv", "full_attention", "conv"]}, "hybrid"),
-        ("mamba", {}, "recurrent"),
-        ("phi3", {}, "phi3 family has not been checked"),
+        ("mamba", {}, "mamba family has not been checked"),
+        ("llama", {"sliding_window": 8}, "sliding window"),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "positions depend"),
         ("llama", {"generation": {"no_repeat_ngram_size": 2}}, "no_repeat_ngram_size"),
     ],
 )
@@ -106,19 +90,52 @@ def test_other_models_fall_back_and_say_why(read, tmp_path, family, settings, re
     assert reason in path
 
 
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
+def test_a_vision_checkpoint_as_the_reader(read, tmp_path, family):
+    folder = tiny.vision_model(tmp_path / "model", family)
+    assert read(folder) == (read(folder, stock=True)[0], "packed")
+
+
 def test_running_out_of_memory_shrinks_the_step(read, tmp_path, monkeypatch):
-    folder, forward = tiny.text_model(tmp_path / "model", "llama"), decoding._forward
+    folder, logits = tiny.text_model(tmp_path / "model", "llama"), network.Network.logits
 
-    def small_device(model, pieces, step):
-        if any(len(piece.wanted) > 1 for piece in pieces) or len(pieces) > 1:
+    def small_device(self, step):
+        if step.wanted_count > 1 or len(step.prompts) > 1:
             raise torch.OutOfMemoryError
-        return forward(model, pieces, step)
+        return logits(self, step)
 
-    monkeypatch.setattr(decoding, "_forward", small_device)
+    monkeypatch.setattr(network.Network, "logits", small_device)
     assert read(folder, batch_size=4) == (read(folder, stock=True)[0], "packed")
 
 
-@pytest.mark.parametrize("family", support.TILED_FAMILIES + support.GRID_FAMILIES)
+@pytest.mark.parametrize(("free", "size", "most"), [(1, "auto", 2), (1, 3, 6), (10**12, "auto", 6)])
+def test_auto_follows_the_free_memory(read, tmp_path, monkeypatch, free, size, most):
+    """Each of the three captions has two questions."""
+    rows, logits = [], network.Network.logits
+    monkeypatch.setattr(memory, "free_bytes", lambda _: free)
+    monkeypatch.setattr(
+        network.Network, "logits", lambda s, step: rows.append(step.wanted_count) or logits(s, step)
+    )
+    folder = tiny.text_model(tmp_path / "model", "llama")
+    assert len(read(folder, batch_size=size, reader_gen_kwargs="max_gen_toks=30")[0]) == 6
+    assert max(rows) == most
+
+
+def test_sampled_replies_depend_on_the_seed_and_not_on_the_batch(read, tmp_path):
+    folder = tiny.text_model(tmp_path / "model", "llama")
+
+    def sampled(**settings):
+        shutil.rmtree(tmp_path / "run", ignore_errors=True)
+        return read(folder, reader_gen_kwargs="temperature=0.7,top_p=0.9", **settings)
+
+    replies, path = sampled(batch_size=3)
+    assert path == "packed"
+    assert sampled(batch_size=1)[0] == replies
+    assert sampled(limit=3)[0].items() < replies.items()
+    assert sampled(seed=5)[0] != replies != read(folder)[0]
+
+
+@pytest.mark.parametrize("family", support.VISION_FAMILIES)
 def test_vision_families(run, photos, tmp_path, family, monkeypatch):
     given = photos | {"model_args": f"pretrained={tiny.vision_model(tmp_path / 'model', family)}"}
     expected, _ = run("crai", stock=True, **given)
@@ -131,6 +148,14 @@ def test_vision_families(run, photos, tmp_path, family, monkeypatch):
     assert run("crai", batch_size="auto", **given) == (expected, "packed")
     assert len(set(map(str, expected.values()))) == 3  # the images matter
     assert 0 < len(encoded) == len({picture.key for picture in encoded})
+
+
+@pytest.mark.parametrize("family", ["llava_onevision", "gemma3", "qwen3_5"])
+def test_captions_of_one_image_and_of_two(run, captionqa, tmp_path, family):
+    given = {"data": captionqa, "task": "captionqa_caption", "gen_kwargs": "max_gen_toks=6"}
+    given["model_args"] = f"pretrained={tiny.vision_model(tmp_path / 'model', family)}"
+    expected, _ = run("captionqa", stock=True, batch_size=1, **given)
+    assert run("captionqa", **given) == (expected, "packed")
 
 
 def test_the_expected_rating_follows_the_models_probabilities(run, photos, tmp_path):

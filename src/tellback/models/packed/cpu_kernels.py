@@ -1,0 +1,84 @@
+"""Linear layers for a CPU, with their weights laid out once as the fastest kernel wants them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tellback.models.packed.memory import free_bytes
+from tellback.models.packed.twin import is_plain, replace_modules
+
+_TYPICAL_ROWS = 1024
+_SHARE_OF_MEMORY = 0.4  # that the second copy of the weights may take
+_backends: Any = torch.backends
+_CPU: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()  # older torch does not tell
+_IS_X86 = bool(_CPU.get("avx2") and _backends.mkldnn.is_available())
+_mkl, _onednn = torch.ops.mkl, torch.ops.mkldnn
+
+
+def is_emulated(tensor: Tensor) -> bool:
+    """Where a CPU has no 16-bit products, it works them out in float32, only far more slowly."""
+    is_native = tensor.dtype == torch.bfloat16 and _CPU.get("avx512_bf16", False)
+    return bool(_IS_X86 and tensor.is_cpu and tensor.element_size() == 2 and not is_native)
+
+
+def use_cpu_kernels(twin: nn.Module) -> None:
+    """Only on x86, and only where a second copy of the weights fits easily."""
+    has_mkl = _backends.mkl.is_available() and "Intel" in _CPU.get("cpu_name", "")
+
+    def faster(layer: Any) -> nn.Module | None:
+        if not _is_eligible(layer):
+            return None
+        is_for_mkl = has_mkl and layer.weight.dtype == torch.float32
+        return MklLinear(layer) if is_for_mkl else OneDnnLinear(layer)
+
+    weights: list[Any] = [layer.weight for layer in twin.modules() if _is_eligible(layer)]
+    needed = sum(own.numel() * _working_type(own).itemsize for own in weights)
+    if _IS_X86 and needed < _SHARE_OF_MEMORY * free_bytes(torch.device("cpu")):
+        replace_modules(twin, faster)
+
+
+def _working_type(weight: Tensor) -> torch.dtype:
+    return torch.float32 if is_emulated(weight) else weight.dtype
+
+
+def _is_eligible(layer: Any) -> bool:
+    if not (type(layer) is nn.Linear and is_plain(layer) and type(layer.weight) is nn.Parameter):
+        return False
+    return layer.weight.is_cpu and layer.weight.dtype in (torch.float32, torch.bfloat16, torch.half)
+
+
+class MklLinear(nn.Module):
+    def __init__(self, layer: nn.Linear) -> None:
+        super().__init__()
+        self.weight, self.bias = layer.weight, layer.bias
+        self._packed = _mkl._mkl_reorder_linear_weight(layer.weight.detach(), _TYPICAL_ROWS)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        rows = hidden.shape[:-1].numel()  # the layout serves any number, if torch is told so
+        output: Tensor = _mkl._mkl_linear(hidden, self._packed, self.weight, self.bias, rows)
+        return output
+
+
+class OneDnnLinear(nn.Module):
+    def __init__(self, layer: nn.Linear) -> None:
+        super().__init__()
+        self.weight, self.bias = layer.weight, layer.bias
+        self._dtype = dtype = _working_type(layer.weight)
+        self._packed = _onednn._reorder_linear_weight(layer.weight.detach().to(dtype), None)
+        self._bias = None if layer.bias is None else layer.bias.detach().to(dtype)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return self._product(hidden.to(self._dtype), "none").to(hidden.dtype)
+
+    def gated(self, gate: "OneDnnLinear", hidden: Tensor) -> Tensor:
+        """`silu(gate(hidden)) * self(hidden)`, without separate passes for the two operations."""
+        own = hidden.to(self._dtype)
+        output: Tensor = _onednn._linear_pointwise.binary(
+            own, gate._product(own, "swish"), self._packed, self._bias, "mul"
+        )
+        return output.to(hidden.dtype)
+
+    def _product(self, hidden: Tensor, then: str) -> Tensor:
+        output: Tensor = _onednn._linear_pointwise(hidden, self._packed, self._bias, then, [], "")
+        return output

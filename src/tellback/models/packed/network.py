@@ -1,0 +1,148 @@
+"""A model rebuilt to run a step: its own layers, with attention and recurrence sent to the step."""
+
+from contextlib import nullcontext
+from copy import deepcopy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers import AttentionInterface
+
+from tellback.models.packed.attention import Layer
+from tellback.models.packed.cpu_kernels import use_cpu_kernels
+from tellback.models.packed.fused import fuse
+from tellback.models.packed.recurrent import is_recurrent
+from tellback.models.packed.step import Step
+from tellback.models.packed.twin import replace_modules, twin_of
+
+_NAME = "tellback_packed"
+# Without cuDNN's, which makes a new plan for each new shape, and here few shapes come twice.
+_KERNELS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+# In the last layer, a row whose logits are not wanted needs nothing but its keys and values.
+_ONLY_FOR_LOGITS = ("q_proj", "o_proj", "mlp", "feed_forward", "block_sparse_moe")
+
+
+class Network:
+    def __init__(self, model: Any) -> None:
+        self.model = twin_of(model.get_base_model() if hasattr(model, "peft_type") else model)
+        self._decoder = self.model.get_decoder()
+        self._sees = hasattr(self.model, "get_image_features")
+        self.device: torch.device = self.model.get_input_embeddings().weight.device
+        self._usual = self.model.config.get_text_config()
+        self.is_recurrent = any(map(is_recurrent, self._decoder.modules()))
+        self.step: Step
+        use_cpu_kernels(self.model)
+        fuse(self._decoder, _attend)
+        self._send_to_step()
+        self._narrow_last_layer()
+
+    def _send_to_step(self) -> None:
+        config = deepcopy(self._usual)
+        config._attn_implementation = _NAME
+        for module in (self._decoder if self._sees else self.model).modules():
+            if isinstance(vars(module).get("config"), type(config)):
+                module.config = config
+            vars(module)["packed_network"] = self
+        replace_modules(
+            self._decoder, lambda own: _Recurring(own, self) if is_recurrent(own) else None
+        )
+
+    def _narrow_last_layer(self) -> None:
+        last = getattr(self._decoder, "layers", [nn.Identity()])[-1]
+        for parent in (last, getattr(last, "self_attn", None) or last):
+            for name in parent._modules.keys() & _ONLY_FOR_LOGITS:
+                if (child := parent._modules[name]) and not isinstance(child, _OnlyWanted):
+                    parent._modules[name] = _OnlyWanted(child, self)
+
+    def layer(self, index: int, options: dict[str, Any]) -> Layer:
+        config = self._usual
+        kinds = getattr(config, "layer_types", None)
+        slides = not kinds or kinds[index] == "sliding_attention"
+        return Layer(
+            index,
+            scale=options.get("scaling"),
+            window=(getattr(config, "sliding_window", None) or None) if slides else None,
+            is_last=index == config.num_hidden_layers - 1,
+            # transformers' own SDPA path leaves the cap out.
+            softcap=None if config._attn_implementation == "sdpa" else options.get("softcap"),
+            sinks=options.get("s_aux"),
+        )
+
+    def logits(self, step: Step) -> Tensor:
+        """Of the step's wanted rows."""
+        self.step = step
+        try:
+            with sdpa_kernel(_KERNELS) if self.device.type == "cuda" else nullcontext():
+                logits = self._with_images(step) if self._sees else self._of_text(step)
+        finally:
+            del self.step
+        return logits[: step.wanted_count].float()
+
+    def _of_text(self, step: Step) -> Tensor:
+        logits: Tensor = self.model(
+            input_ids=step.tokens[None],
+            position_ids=step.positions,
+            use_cache=False,
+            logits_to_keep=step.wanted,
+        ).logits[0]
+        return logits
+
+    def _with_images(self, step: Step) -> Tensor:
+        tokens, extras = step.tokens, {}
+        if images := step.images():  # the image token may lie beyond the table
+            tokens = tokens.index_fill(0, images.rows, 0)
+        embeddings = self.model.get_input_embeddings()(tokens)
+        if images:
+            first, *deeper = images.features.to(embeddings).unbind(1)
+            embeddings[images.rows] = first
+            if deeper:  # Qwen3-VL adds these after its first layers
+                is_image = torch.zeros_like(tokens, dtype=torch.bool).index_fill(0, images.rows, 1)
+                extras = {"visual_pos_masks": is_image[None], "deepstack_visual_embeds": deeper}
+        hidden = self._decoder(
+            inputs_embeds=embeddings[None],
+            position_ids=step.positions if len(step.positions) == 1 else step.positions[:, None],
+            use_cache=False,
+            **extras,
+        ).last_hidden_state[0]
+        logits: Tensor = self.model.get_output_embeddings()(hidden[step.wanted.to(hidden.device)])
+        return logits
+
+
+def _attend(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any
+) -> tuple[Tensor, None]:
+    network: Network = module.packed_network
+    layer = network.layer(module.layer_idx, options)
+    return network.step.attend(layer, query[0], key[0], value[0])[None], None
+
+
+AttentionInterface.register(_NAME, _attend)
+
+
+class _Recurring(nn.Module):
+    def __init__(self, layer: nn.Module, network: Network) -> None:
+        super().__init__()
+        self.layer, self._network = layer, network
+
+    def forward(self, hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
+        return self._network.step.recur(self.layer, hidden_states[0])[None]
+
+
+class _OnlyWanted(nn.Module):
+    """Runs a row-wise module on the wanted rows, and leaves zeros in the others."""
+
+    def __init__(self, inner: nn.Module, network: Network) -> None:
+        super().__init__()
+        self.inner, self._network = inner, network
+
+    def forward(self, hidden: Tensor) -> Any:
+        step = self._network.step
+        if not step.prompts:
+            return self.inner(hidden)
+        rows = step.wanted.to(hidden.device)
+        output = self.inner(hidden.index_select(-2, rows))
+        own, *others = output if isinstance(output, tuple) else [output]
+        whole = own.new_zeros(*hidden.shape[:-1], own.shape[-1])
+        whole.index_copy_(-2, rows.to(own.device), own)
+        return (whole, *others) if others else whole

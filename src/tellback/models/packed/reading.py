@@ -1,0 +1,185 @@
+"""Reading prompts: a walk through each group's tree, a block of nodes at a time."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from tellback.models.packed import recurrent
+from tellback.models.packed.attention import Layer, View
+from tellback.models.packed.cache import Cache, Entries
+from tellback.models.packed.group import Group, Nodes
+from tellback.models.packed.recurrent import State
+from tellback.models.packed.tensors import upload
+from tellback.models.packed.tree import Ints, PrefixTree, common_length
+
+_ALIGNMENT = 16  # of the number of keys, for the kernels' sake
+
+
+class Path:
+    """The keys and values of the nodes that the present block sees, side by side.
+
+    Only what differs from the block before is copied in. A caption therefore stays in place for
+    all its questions, and the system message for all captions.
+    """
+
+    def __init__(self) -> None:
+        self.trunk: Ints = np.empty(0, dtype=np.int64)  # of the last group, with which it begins
+        self._layers: dict[int, Entries] = {}
+
+    def layer(self, index: int, like: Entries, slots: int) -> Entries:
+        both = self._layers.get(index) or (like[0][:, :0], like[1][:, :0])
+        if (lacking := slots - both[0].shape[1]) > 0:
+            room = (0, 0, 0, max(lacking, slots // 4))
+            both = self._layers[index] = pad(both[0], room), pad(both[1], room)
+        return both
+
+
+class Reading:
+    """A group on its way through the model, until all its prompts have been read."""
+
+    def __init__(self, group: Group, *, is_recurrent: bool) -> None:
+        self.group, self.is_recurrent = group, is_recurrent
+        self.tree = tree = PrefixTree(group.tokens, forks_once=is_recurrent)
+        self.nodes = Nodes(group, tree)
+        self.sight = np.stack([tree.first, tree.last, tree.depth]).astype(np.int32)
+        self.lane = self.inherited = self.read = 0
+        self.on_path: Ints = np.empty(0, dtype=np.int64)
+        self.logits: list[Tensor] = []  # of the leaves so far
+        self.trunk_states: dict[int, State] = {}  # by layer
+        self.leaf_states: dict[int, State] = {}
+        # A block may not end inside an image that sees ahead, or inside a recurrent branch.
+        may_end = self.nodes.reach == tree.depth
+        if is_recurrent:
+            may_end[tree.trunk :] = False
+            may_end[tree.leaves] = True
+        self._stops = np.flatnonzero(may_end) + 1
+
+    @property
+    def is_read(self) -> bool:
+        return self.read == len(self.tree)
+
+    def begin(self, lane: int, path: Path) -> None:
+        trunk = self.nodes.identities[: self.tree.trunk]
+        # A recurrent state cannot be taken back to where two trunks part.
+        shared = 0 if self.is_recurrent else common_length(path.trunk, trunk)
+        self.lane, self.inherited, self.read = lane, shared, shared
+        self.on_path, path.trunk = np.arange(shared), trunk
+
+    def stop_after(self, start: int, rows: int) -> int:
+        return int(self._stops[np.searchsorted(self._stops, min(start + rows, len(self.tree)))])
+
+
+@dataclass(frozen=True)
+class _Block:
+    rows: slice  # of its part
+    kept: int  # slots of the path that are already in place
+    added: Tensor  # the nodes that follow them
+    least_depth: int
+    view: View
+
+    def outside(self, window: int | None) -> int:
+        """How many of the ancestors lie before every row's window."""
+        return 0 if window is None else max(0, self.least_depth - window + 1)
+
+
+class PromptPart:
+    """The next nodes of one group, as a part of a step."""
+
+    def __init__(
+        self, reading: Reading, cache: Cache, path: Path, rows: int, block: int, device: Any
+    ) -> None:
+        self.reading, self._cache, self._path, self._device = reading, cache, path, device
+        start, stop = reading.read, reading.stop_after(reading.read, rows)
+        self._nodes, reading.read = slice(start, stop), stop
+        tree, nodes = reading.tree, reading.nodes
+        self.ends_group = reading.is_read
+        self.tokens = upload(nodes.tokens[start:stop], device)
+        self.positions = upload(nodes.positions[:, start:stop], device)
+        self.wanted: Ints = tree.leaves[(start <= tree.leaves) & (tree.leaves < stop)] - start
+        self._rows = np.stack([tree.first, tree.depth, nodes.reach]).astype(np.int32)
+        self._blocks = []
+        while start < stop:
+            end = min(stop, reading.stop_after(start, block))
+            self._blocks.append(self._block(start, end))
+            start = end
+
+    def _block(self, start: int, stop: int) -> _Block:
+        reading, first = self.reading, self._nodes.start
+        seen = reading.tree.seen_by(start, stop)
+        kept, reading.on_path = common_length(reading.on_path, seen), seen
+        # The padding is this group's own last node, which no rank sees there.
+        padding = -len(seen) % _ALIGNMENT
+        added = upload(np.pad(seen[kept:], (0, padding), mode="edge"), self._device)
+        view = self._view(
+            np.arange(start, stop), np.pad(reading.sight[:, seen], [(0, 0), (0, padding)])
+        )
+        least_depth = int(reading.tree.depth[start:stop].min())
+        return _Block(slice(start - first, stop - first), kept, added, least_depth, view)
+
+    def _view(self, nodes: Ints, sight: Ints) -> View:
+        rows = self._rows[:, nodes]
+        return View(upload(rows[None], self._device), upload(sight[None], self._device))
+
+    def images(self) -> tuple[Ints, Tensor] | None:
+        """The rows that hold image tokens, and their features."""
+        feature, images = self.reading.nodes.feature[self._nodes], self.reading.group.images
+        if images is None or not len(rows := np.flatnonzero(feature >= 0)):
+            return None
+        return rows, images.features[upload(feature[rows], images.features.device)]
+
+    def attend(self, layer: Layer, queries: Tensor, new: Entries, output: Tensor) -> None:
+        lane = self._cache.entries(self.reading.lane, layer.index, new)
+        longest = max(block.view.slots.shape[2] for block in self._blocks)
+        path, inherited = self._path.layer(layer.index, new, longest), self.reading.inherited
+        for stored, walked, own in zip(lane, path, new, strict=True):
+            if 0 < inherited == self._nodes.start:
+                stored[:, :inherited] = walked[:, :inherited]
+            stored[:, self._nodes] = own
+        for block in self._blocks:
+            added = block.added.to(queries.device)
+            for stored, walked in zip(lane, path, strict=True):
+                walked[:, block.kept : block.kept + len(added)] = stored.index_select(1, added)
+            if not layer.is_last:
+                asking, skipped = queries[None, block.rows], block.outside(layer.window)
+                both = path[0][None], path[1][None]
+                output[block.rows] = block.view.attend(layer, asking, both, skipped)[0]
+        if layer.is_last:
+            self._attend_from_leaves(layer, queries, lane, output)
+
+    def _attend_from_leaves(
+        self, layer: Layer, queries: Tensor, lane: Entries, output: Tensor
+    ) -> None:
+        output.zero_()
+        if len(self.wanted):
+            sight, rows = self.reading.sight, upload(self.wanted, queries.device)
+            view = self._view(self.wanted + self._nodes.start, sight[:, : self._nodes.stop])
+            output[rows] = view.attend(layer, queries[rows][None], (lane[0][None], lane[1][None]))[
+                0
+            ]
+
+    def recur(self, layer: Any, hidden: Tensor) -> Tensor:
+        reading, index, outputs = self.reading, layer.layer_idx, []
+        state = reading.trunk_states.get(index, ())
+        if self._in_trunk:
+            output, state = recurrent.advance(layer, hidden[None, : self._in_trunk], state)
+            reading.trunk_states[index] = state
+            outputs.append(output[0])
+        if len(self.wanted):
+            output, state = self._branches.advance(layer, hidden[self._in_trunk :], state)
+            earlier = reading.leaf_states.get(index, ())
+            reading.leaf_states[index] = recurrent.joined([earlier, state])
+            outputs.append(output)
+        return torch.cat(outputs)
+
+    @property
+    def _in_trunk(self) -> int:
+        return max(0, min(self._nodes.stop, self.reading.tree.trunk) - self._nodes.start)
+
+    @cached_property
+    def _branches(self) -> recurrent.Branches:
+        return recurrent.Branches(np.diff(self.wanted + 1, prepend=self._in_trunk), self._device)

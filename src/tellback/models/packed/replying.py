@@ -1,0 +1,157 @@
+"""The replies under way. A step handles them as arrays, with no loop over them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tellback.models.packed import recurrent
+from tellback.models.packed.attention import Layer, View
+from tellback.models.packed.cache import Cache, Entries, Shelf
+from tellback.models.packed.choosing import Rules, choose
+from tellback.models.packed.reading import Reading
+from tellback.models.packed.recurrent import State
+from tellback.models.packed.tensors import upload
+from tellback.models.packed.tree import Ints
+
+_TOKEN, _POSITION, _RANK, _DEPTH, _SEED = range(5)
+
+
+class Replies:
+    """Each reply that has not ended is a row, and the rows of one lane are next to each other."""
+
+    def __init__(self, rules: Rules, lanes: int, device: torch.device) -> None:
+        self._rules, self._device = rules, device
+        self._endings = np.array(sorted(rules.ending_tokens))
+        # On the device: each row's last token and its place, its tokens so far, and its states.
+        self.columns = torch.empty(5, 0, dtype=torch.long, device=device)
+        self._used = torch.empty(0, dtype=torch.bool, device=device)
+        self.states: dict[int, State] = {}
+        # On the host: whose each row is, and what each prompt of each lane has been answered.
+        self.lanes, self._prompts = np.empty((2, 0), dtype=np.int64)
+        self._said = np.zeros((lanes, 1, 1), dtype=np.int32)
+        self._lengths = np.zeros((lanes, 1), dtype=np.int64)
+
+    def __len__(self) -> int:
+        return len(self.lanes)
+
+    def join(self, reading: Reading, vocabulary: int) -> None:
+        group, order = reading.group, reading.tree.order
+        columns = np.zeros((5, len(order)), dtype=np.int64)
+        columns[_POSITION] = [group.positions[index].max() for index in order]
+        columns[_RANK], columns[_DEPTH] = np.arange(len(order)), reading.tree.lengths - 1
+        columns[_SEED] = [group.seeds[index] for index in order]
+        self.columns = torch.cat([self.columns, upload(columns, self._device)], dim=1)
+        if self._rules.repetition_penalty != 1:
+            used = np.zeros((len(order), vocabulary), dtype=bool)
+            for row, index in zip(used, order, strict=True):
+                row[[token for token in set(group.tokens[index]) if token < vocabulary]] = True
+            self._used = torch.cat([self._used, upload(used, self._device)])
+        for layer, state in reading.leaf_states.items():
+            self.states[layer] = recurrent.joined([self.states.get(layer, ()), state])
+        self.lanes = np.append(self.lanes, np.full(len(order), reading.lane))
+        self._prompts = np.append(self._prompts, order)
+        if (lacking := len(order) - self._lengths.shape[1]) > 0:
+            self._said = np.pad(self._said, [(0, 0), (0, lacking), (0, 0)])
+            self._lengths = np.pad(self._lengths, [(0, 0), (0, lacking)])
+        self._lengths[reading.lane] = 0
+
+    def extend(self, logits: Tensor) -> Ints:
+        """Choose each row's next token. Returns the lanes whose last reply has now ended."""
+        columns, rules = self.columns, self._rules
+        columns[_TOKEN] = chosen = choose(
+            logits, rules, self._used, columns[_SEED], columns[_DEPTH]
+        )
+        columns[_POSITION].add_(1)
+        columns[_DEPTH].add_(1)
+        if rules.repetition_penalty != 1:
+            self._used.scatter_(1, chosen[:, None], True)
+        tokens = chosen.cpu().numpy()  # the one place where a step waits for the device
+        lengths = self._lengths[self.lanes, self._prompts]
+        if lengths.max() == (room := self._said.shape[2]):
+            self._said = np.pad(self._said, [(0, 0), (0, 0), (0, room)])
+        self._said[self.lanes, self._prompts, lengths] = tokens
+        self._lengths[self.lanes, self._prompts] += 1
+        ended = np.isin(tokens, self._endings) | (lengths + 1 == rules.most_tokens)
+        before = self.lanes[ended]
+        if len(before):
+            self._keep(np.flatnonzero(~ended))
+        return np.setdiff1d(before, self.lanes) if len(before) else before
+
+    def said(self, lane: int, prompts: int) -> list[list[int]]:
+        return [self._said[lane, at, : self._lengths[lane, at]].tolist() for at in range(prompts)]
+
+    def _keep(self, rows: Ints) -> None:
+        self.lanes, self._prompts = self.lanes[rows], self._prompts[rows]
+        kept = upload(rows, self._device)
+        self.columns = self.columns[:, kept]
+        if self._rules.repetition_penalty != 1:
+            self._used = self._used[kept]
+        for layer, state in self.states.items():
+            self.states[layer] = tuple(own[kept.to(own.device)] for own in state)
+
+
+@dataclass(frozen=True)
+class _OnShelf:
+    """The rows whose lanes share a shelf, laid out as lanes × rows with padding."""
+
+    shelf: Shelf
+    places: slice
+    index: Tensor  # for each row: its number in the part, its lane, its line there, and its slot
+    grid: Tensor  # the number of the row at each lane and line
+    view: View
+
+    def attend(self, layer: Layer, queries: Tensor, new: Entries, output: Tensor) -> None:
+        rows, lanes, lines, slots = self.index.to(queries.device)
+        keys, values = (own[self.places] for own in self.shelf.layer(layer.index, new))
+        for stored, own in zip((keys, values), new, strict=True):
+            stored[lanes, :, slots] = own.transpose(0, 1)[rows]
+        asking = queries[self.grid.to(queries.device)]
+        output[rows] = self.view.attend(layer, asking, (keys, values))[lanes, lines]
+
+
+class ReplyPart:
+    """One more token for every reply under way, as a part of a step."""
+
+    def __init__(self, replies: Replies, cache: Cache, axes: int) -> None:
+        self._replies, lanes = replies, replies.lanes
+        self.tokens = replies.columns[_TOKEN]
+        self.positions = replies.columns[_POSITION].expand(axes, -1)
+        self.wanted: Ints = np.arange(len(lanes))
+        starts = np.maximum.accumulate(self.wanted * (np.diff(lanes, prepend=-1) != 0))
+        lines, added = self.wanted - starts, np.bincount(lanes, minlength=len(cache.used))
+        cache.make_room(added)
+        index = np.stack([self.wanted, cache.place[lanes], lines, cache.used[lanes] + lines])
+        cache.used += added
+        capacities = cache.capacity[lanes]
+        self._shelves = [
+            self._on_shelf(cache.shelves[capacity], index[:, capacities == capacity])
+            for capacity in np.unique(capacities)
+        ]
+
+    def _on_shelf(self, shelf: Shelf, index: Ints) -> _OnShelf:
+        places = slice(int(index[1].min()), int(index[1].max()) + 1)
+        index[1] -= places.start
+        height, longest = (int(own.max()) + 1 for own in index[2:])
+        grid = np.zeros((places.stop - places.start, height), dtype=np.int64)
+        grid[index[1], index[2]] = index[0]
+        on_device, grid_on_device = (upload(own, self.tokens.device) for own in (index, grid))
+        rows, lanes, _, slots = on_device
+        rank, depth = self._replies.columns[_RANK : _DEPTH + 1].int()
+        sight = shelf.sight[places]
+        sight[lanes, :, slots] = torch.stack([rank, rank + 1, depth], dim=1)[rows]
+        asking = torch.stack([rank, depth, depth], dim=1)[grid_on_device].transpose(1, 2)
+        # The kernels like a multiple of 16, and no rank sees the slots that this adds.
+        view = View(asking, sight[:, :, : longest + -longest % 16])
+        return _OnShelf(shelf, places, on_device, grid_on_device, view)
+
+    def attend(self, layer: Layer, queries: Tensor, new: Entries, output: Tensor) -> None:
+        for own in self._shelves:
+            own.attend(layer, queries, new, output)
+
+    def recur(self, layer: Any, hidden: Tensor) -> Tensor:
+        states, index = self._replies.states, layer.layer_idx
+        output, states[index] = recurrent.advance(layer, hidden[:, None], states[index])
+        return output[:, 0]

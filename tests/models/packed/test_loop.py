@@ -1,0 +1,215 @@
+"""The packed loop against transformers' own `generate`. They use a GPU if there is one."""
+
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from accelerate import dispatch_model
+from peft import LoraConfig, get_peft_model
+from scipy.stats import chisquare
+from torch.overrides import TorchFunctionMode
+
+from support import tiny
+from support.packing import DEVICE, SMALL, largest_error, packed, plain, questions, scheduler_of
+from tellback.models.packed import attention, cache, cpu_kernels, support
+from tellback.models.packed.choosing import Rules, Sampling, choose
+from tellback.models.packed.decoding import decode
+from tellback.models.packed.network import Network
+from tellback.models.packed.tree import PrefixTree
+from tellback.models.packed.twin import can_have_twin
+
+
+def model_of(family="llama", **settings):
+    return tiny.text_network(family, **settings)[0].to(DEVICE)
+
+
+def rows_through(module):
+    counts = []
+    module.register_forward_pre_hook(lambda _, given: counts.append(given[0].shape[-2]))
+    return counts
+
+
+def test_a_tree_holds_each_shared_token_once():
+    prompts = [[1, 2, 4, 7], [1, 2, 3], [1, 2], [5], [1, 2, 4, 6]]
+    tree = PrefixTree(prompts)
+    tokens = tree.per_node(list(map(np.array, prompts)))
+    assert tokens.tolist() == [1, 2, 2, 3, 4, 6, 7, 5]  # a prompt's last token is its own
+    held = [tokens[(tree.first <= rank) & (rank < tree.last)].tolist() for rank in range(5)]
+    assert held == sorted(prompts)
+
+
+@pytest.mark.parametrize("family", support.TEXT_FAMILIES)
+def test_every_text_family(family):
+    """Sliding windows are 8 tokens, so shorter than every prompt."""
+    model, groups = model_of(family), questions(captions=(19, 0), each=3)
+    assert packed(model, groups, tokens=3) == plain(model, groups, tokens=3)
+    assert largest_error(model, groups) < 1e-3
+
+
+def test_gemma_2s_cap_on_attention_applies_where_the_stock_kernel_applies_it():
+    model, groups = model_of("gemma2", attn_logit_softcapping=0.1), questions()
+    for kernel in ("sdpa", "eager"):
+        model.config._attn_implementation = kernel
+        assert largest_error(model, groups) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("family", "seed"), [("llama", 0), ("gemma3_text", 1), ("qwen3_5_text", 0)]
+)
+def test_replies_that_end_unevenly_and_outgrow_their_lanes(family, seed, monkeypatch):
+    monkeypatch.setattr(cache, "_SHORTEST_LANE", 16)
+    groups = [own[: 1 + i % 3] for i, own in enumerate(questions(seed, (0, 3, 40, 1, 2, 5, 9) * 2))]
+    groups += [[[21], [22, 23]], [groups[0][0]] * 2, [groups[0][0][:5], groups[0][0]]]
+    model, rules = model_of(family), {"tokens": 30, "endings": range(0, 2000, 9)}
+    expected = plain(model, groups, **rules, repetition_penalty=0.8)
+    assert len({len(reply) for own in expected for reply in own}) > 8
+    sizes = replace(SMALL, groups=(12, 4)[seed], step=(200, 23)[seed])
+    assert packed(model, groups, **rules, sizes=sizes, repetition_penalty=0.8) == expected
+
+
+@pytest.mark.parametrize(("family", "system_messages"), [("llama", 1), ("qwen3_5_text", 2)])
+def test_shared_tokens_are_computed_once(family, system_messages):
+    system, captions = list(range(20, 30)), [list(range(100, 130)), list(range(200, 220))]
+    groups = [[[*system, *own, 300 + i, 7, 8] for i in range(5)] for own in captions]
+    model = model_of(family)
+    first, last = (rows_through(model.model.layers[at].mlp) for at in (0, -1))
+    packed(model, groups, tokens=1, sizes=replace(SMALL, step=1000))
+    assert sum(first) == 10 * system_messages + 30 + 20 + 10 * 3
+    assert sum(last) == 10
+
+
+def test_a_long_prompt_does_not_lengthen_what_short_ones_read(monkeypatch):
+    read, kernel = [], attention.scaled_dot_product_attention
+
+    def counting(queries, keys, *others, **options):
+        read.append(keys.shape[0] * keys.shape[2])
+        return kernel(queries, keys, *others, **options)
+
+    groups = [[[20 + i] * (2000 if i == 5 else 100)] for i in range(16)]
+    network = Network(model_of(num_hidden_layers=1))
+    scheduler = scheduler_of(
+        network, groups, Rules(3, frozenset()), replace(SMALL, groups=16, step=9999)
+    )
+    with torch.inference_mode():
+        scheduler.settle(step := scheduler.schedule(), network.logits(step))
+        monkeypatch.setattr(attention, "scaled_dot_product_attention", counting)
+        network.logits(scheduler.schedule())
+    assert 3500 < sum(read) < 1.1 * (2000 + 15 * 100) + 16 * 16
+
+
+class Calls(TorchFunctionMode):
+    def __init__(self):
+        super().__init__()
+        self.names = Counter()
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.names[function.__name__] += 1
+        return function(*args, **kwargs or {})
+
+
+def test_a_decode_step_fetches_once_and_costs_the_same_calls_for_any_number_of_replies():
+    def calls_in_a_step(count):
+        network = Network(model_of())
+        rules = Rules(9, frozenset(), 1.1, Sampling(0.7, top_k=20, top_p=0.9))
+        sizes = replace(SMALL, groups=count, step=9999)
+        scheduler = scheduler_of(network, [[[20 + i] * 30] for i in range(count)], rules, sizes)
+        with torch.inference_mode():
+            scheduler.settle(step := scheduler.schedule(), network.logits(step))
+            with Calls() as calls:
+                scheduler.settle(step := scheduler.schedule(), network.logits(step))
+        return calls.names
+
+    few = calls_in_a_step(3)
+    assert few == calls_in_a_step(40)
+    waiting = ("cpu", "item", "tolist", "nonzero", "__bool__", "__int__", "__index__")
+    assert {name: few[name] for name in waiting if few[name]} == {"cpu": 1}
+
+
+def test_one_sequences_nan_reaches_no_other():
+    model, groups = model_of(), [[[20 + i] * (9 - i)] for i in range(6)]
+    expected = plain(model, groups)
+    model.get_input_embeddings().weight.data[20] = torch.nan
+    assert packed(model, groups, sizes=replace(SMALL, groups=2))[1:] == expected[1:]
+
+
+@pytest.mark.parametrize(
+    ("settings", "weights"),
+    [
+        (Sampling(1.0), [40, 30, 15, 10, 5]),
+        (Sampling(0.5), [1600, 900, 225, 100, 25]),
+        (Sampling(1.0, top_k=2), [40, 30]),
+        (Sampling(1.0, top_p=0.8), [40, 30, 15]),
+        (Sampling(1.0, min_p=0.2), [40, 30, 15, 10]),
+    ],
+)
+@pytest.mark.parametrize("varying", ["seeds", "depths"])
+def test_samples_follow_the_probabilities(settings, weights, varying):
+    logits = torch.tensor([[0.4, 0.3, 0.15, 0.1, 0.05]], device=DEVICE).log().expand(20_000, -1)
+    counting = torch.arange(20_000, device=DEVICE)
+    places = {"seeds": counting * 0 + 7, "depths": counting * 0 + 7, varying: counting}
+    chosen = choose(logits, Rules(1, frozenset(), sampling=settings), torch.empty(0), **places)
+    counts = chosen.bincount().cpu().numpy()
+    assert len(counts) == len(weights)
+    assert chisquare(counts, np.array(weights) * 20_000 / sum(weights)).pvalue > 0.001
+
+
+def test_the_callers_model_is_never_changed():
+    def state(model):
+        modules = [(name, id(own), sorted(vars(own))) for name, own in model.named_modules()]
+        weights = {name: own.tolist() for name, own in model.state_dict().items()}
+        return modules, weights, model.config.to_dict(), model.config._attn_implementation
+
+    model, groups = model_of("qwen3_5_text"), questions()
+    expected, before = plain(model, groups[:1]), state(model)
+    network = Network(model)
+    steps = decode(network, scheduler_of(network, groups, Rules(5, frozenset())))
+    next(steps)  # it stops in the middle of the run
+    assert state(model) == before
+    assert plain(model, groups[:1]) == expected
+
+
+def test_a_device_maps_hooks_an_adapter_and_a_users_hook_all_apply():
+    model, groups = model_of("qwen2"), questions()
+    lora = LoraConfig(target_modules=["q_proj", "up_proj", "o_proj"], init_lora_weights=False)
+    model.model.layers[0].mlp.down_proj.register_forward_hook(lambda _, __, output: -output)
+    dispatch_model(model, {"model": DEVICE, "lm_head": DEVICE}, force_hooks=True)
+    adapted = get_peft_model(model, lora).eval()
+    assert can_have_twin(adapted)
+    assert packed(adapted, groups) == plain(adapted, groups)
+
+
+def test_a_forward_that_leads_back_to_the_model_bars_packing():
+    model = model_of()
+    usual = model.model.forward
+    model.model.forward = lambda *given, **named: usual(*given, **named)
+    assert not can_have_twin(model)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("family", ["qwen2", "gemma3_text", "qwen3_5_text"])
+def test_16_bit_types_are_as_close_to_float32_as_on_the_stock_path(family, dtype):
+    narrow, groups = model_of(family, initializer_range=0.1).to(dtype), questions()
+    wide = model_of(family, initializer_range=0.1).to(dtype).float()
+    ids = torch.tensor(groups[0][:1], device=DEVICE)
+    with torch.no_grad():
+        rounding = float((narrow(ids).logits.float() - wide(ids).logits).abs().max())
+    assert largest_error(narrow, groups, reference=wide) < 2 * rounding
+    assert len(packed(narrow, groups)[0][0]) == 5
+
+
+@pytest.mark.skipif(not cpu_kernels._IS_X86, reason="these kernels are for x86")
+@pytest.mark.parametrize("kind", [cpu_kernels.MklLinear, cpu_kernels.OneDnnLinear])
+@torch.inference_mode()
+def test_a_laid_out_layer_serves_any_number_of_rows(kind):
+    layer = torch.nn.Linear(576, 1000)
+    fast = kind(layer)
+    for rows in (1, 2, 7, 50, 333, 1024, 1100, 5000):
+        hidden = torch.randn(1, 576, rows).mT  # and not contiguous
+        assert torch.allclose(fast(hidden), layer(hidden), atol=1e-4)
+
+
+def test_the_kernels_for_other_makers_cpus(monkeypatch):
+    monkeypatch.setattr(cpu_kernels, "_CPU", {"cpu_name": "AMD EPYC"})
+    assert largest_error(model_of("qwen2"), questions()) < 1e-3

@@ -1,0 +1,91 @@
+"""The packed loop and transformers' own `generate`, on the same lists of tokens."""
+
+import random
+
+import numpy as np
+import torch
+
+from tellback.models.packed.choosing import Rules
+from tellback.models.packed.decoding import decode
+from tellback.models.packed.group import Group
+from tellback.models.packed.network import Network
+from tellback.models.packed.reading import Reading
+from tellback.models.packed.scheduler import Scheduler, Sizes
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+SMALL = Sizes(groups=3, prompts=64, step=23, block=7)  # so that prompts span steps and blocks
+
+
+def questions(seed=0, captions=(19, 0, 30), each=4):
+    """For each caption, prompts of a system message, the caption and a question."""
+    rng = random.Random(seed)
+
+    def words(count, kinds=900):
+        return [20 + rng.randrange(kinds) for _ in range(count)]
+
+    system = words(11)
+    return [
+        [system + caption + words(2, kinds=2) + words(rng.randrange(9)) for _ in range(each)]
+        for caption in map(words, captions)
+    ]
+
+
+def scheduler_of(network, groups, rules, sizes=SMALL, seeds=None):
+    waiting = (
+        Reading(
+            Group(
+                index,
+                own,
+                [np.arange(len(prompt))[None] for prompt in own],
+                seeds[index] if seeds else [0] * len(own),
+            ),
+            is_recurrent=network.is_recurrent,
+        )
+        for index, own in enumerate(groups)
+    )
+    return Scheduler(waiting, sizes, rules, network.device)
+
+
+def finished(model, groups, rules, sizes=SMALL, seeds=None):
+    network = Network(model)
+    steps = decode(network, scheduler_of(network, groups, rules, sizes, seeds))
+    return sorted((own for step in steps for own in step), key=lambda own: own.group.tag)
+
+
+def packed(model, groups, tokens=5, endings=(), sizes=SMALL, seeds=None, **rules):
+    rules = Rules(tokens, frozenset(endings), **rules)
+    return [own.replies for own in finished(model, groups, rules, sizes, seeds)]
+
+
+def plain(model, groups, tokens=5, endings=(), **settings):
+    """One prompt at a time, so without padding."""
+
+    def reply(prompt):
+        ids = torch.tensor([prompt], device=model.device)
+        made = model.generate(
+            input_ids=ids,
+            attention_mask=torch.ones_like(ids),
+            max_new_tokens=tokens,
+            eos_token_id=list(endings) or None,
+            do_sample=False,
+            **settings,
+        )
+        return made[0, len(prompt) :].tolist()
+
+    return [list(map(reply, own)) for own in groups]
+
+
+def largest_error(model, groups, reference=None):
+    """Between the two paths' log-probabilities of the token after each prompt."""
+    tokens = tuple(range(20, 220))
+    ours = finished(model, groups, Rules(1, frozenset(), watched_tokens=tokens))
+    with torch.no_grad():
+        logits = [
+            (reference or model)(
+                torch.tensor([prompt], device=model.device), use_cache=False
+            ).logits[0, -1]
+            for own in groups
+            for prompt in own
+        ]
+    expected = torch.stack(logits).float().log_softmax(1)[:, tokens].cpu()
+    return float((torch.stack([row for own in ours for row in own.watched]) - expected).abs().max())
