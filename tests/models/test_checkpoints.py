@@ -15,7 +15,6 @@ from support.trainer import train
 from tellback import InputError
 from tellback.models import unpacked
 
-pytestmark = pytest.mark.real_model  # for the tokenizer
 SHORT = "max_gen_toks=6"
 
 
@@ -79,7 +78,7 @@ def test_a_family_gets_the_token_ids_of_its_own_template(
 def test_gemma_has_one_bos_under_the_stock_command_too(captionqa, tmp_path):
     folder = tiny.vision_model(tmp_path / "model", "gemma3")
     loaded = plain.load(folder)
-    assert loaded[1](text=["<|im_start|>"])["input_ids"][0] == [1, 1]  # the trap is set
+    assert loaded[1](text=["<s>"])["input_ids"][0] == [1, 1]  # the trap is set
     lm, settings = HFMultimodalLM(str(folder), device="cpu"), {"gen_kwargs": {"max_gen_toks": 6}}
     _, samples = stock("captionqa_caption", lm, {"data": str(captionqa)}, **settings)
     assert {s["doc"]["id"]: s["resps"][0][0] for s in samples} == plain.captions(

@@ -12,7 +12,6 @@ from support.models import stock
 from support.thinker import thinking_model
 from tellback import InputError, RunError
 
-pytestmark = pytest.mark.real_model  # for the tokenizer
 THOUGHT = "Let me take a look. A fits badly"
 WHOLE_ANSWER, FOUR_TOKENS = "B is right, as anyone sees", "B is right,"
 BOTH_PATHS = pytest.mark.parametrize("unpacked", [False, True])

@@ -19,7 +19,6 @@ from support.trainer import train
 from tellback import InputError
 from tellback.workers import gpus
 
-pytestmark = pytest.mark.real_model  # for the tokenizer
 STAND_IN = REPOSITORY / "tests/support/vllm_stand_in"
 IS_INSTALLED = find_spec("vllm") is not None
 ENGINE = "dtype=float32,max_model_len=2048,enforce_eager=True,gpu_memory_utilization=0.1"

@@ -28,6 +28,7 @@ _WHERE_KNOWN = {
     **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim", "mamba_d_state"), 8),
     **{"linear_num_key_heads": 2, "linear_num_value_heads": 4, "v_head_dim": 12},
     **{"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_chunk_size": 8, "mamba_d_ssm": 64},
+    "query_pre_attn_scalar": 8,
     **{"sliding_window": 8, "use_sliding_window": False, "tie_word_embeddings": False},
 }
 _SLIDING = {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
@@ -143,6 +144,9 @@ def vision_parts(family, **settings):
 def vision_model(folder, family, generation=None, **settings):
     config, processor = vision_parts(family, **settings)
     model = _network(transformers.AutoModelForImageTextToText, config, generation)
+    # As trained ones, it does not write image markers, which back ends would spell differently.
+    markers = set(processor.tokenizer.added_tokens_decoder) - {processor.tokenizer.eos_token_id}
+    model.get_output_embeddings().weight.data[sorted(markers)] = 0
     return _saved(folder, model, processor)
 
 
@@ -173,7 +177,7 @@ def _gemma(family, tokenizer, text):
     text["vocab_size"] = len(tokenizer)
     start, end, image = tokenizer.convert_tokens_to_ids(list(_GEMMA_TOKENS.values()))
     config = transformers.Gemma3Config(
-        text_config={"sliding_window": 8} | _SLIDING | text,
+        text_config=_for_family("gemma3_text", {}) | text,
         vision_config=_TOWER | {"image_size": 32, "patch_size": 8},
         mm_tokens_per_image=4,
         boi_token_index=start,

@@ -48,11 +48,10 @@ def test_every_text_family(family):
     assert largest_error(model, groups) < 1e-3
 
 
-def test_gemma_2s_cap_on_attention_applies_where_the_stock_kernel_applies_it():
-    model, groups = model_of("gemma2", attn_logit_softcapping=0.1), questions()
-    for kernel in ("sdpa", "eager"):
-        model.config._attn_implementation = kernel
-        assert largest_error(model, groups) < 1e-3
+def test_gemma_2s_cap_on_attention_applies():
+    model = model_of("gemma2", attn_logit_softcapping=0.1)
+    model.set_attn_implementation("eager")
+    assert largest_error(model, questions()) < 1e-3
 
 
 @pytest.mark.parametrize(

@@ -64,7 +64,7 @@ class Network:
             scale=options.get("scaling"),
             window=(getattr(config, "sliding_window", None) or None) if slides else None,
             is_last=index == config.num_hidden_layers - 1,
-            # transformers' own SDPA path leaves the cap out.
+            # The releases of transformers that allow SDPA with a cap leave the cap out.
             softcap=None if config._attn_implementation == "sdpa" else options.get("softcap"),
             sinks=options.get("s_aux"),
         )
