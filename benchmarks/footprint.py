@@ -1,10 +1,15 @@
-"""tellback's own time and peak memory, each case in a process of its own.
+"""tellback's own time, peak memory and disk space, each case in a process of its own.
 
-python benchmarks/footprint.py
+    python benchmarks/footprint.py [--repeats 3] [CASE ...]
+
+Importing tellback is not timed. Times are medians.
 """
 
+import argparse
 import json
 import resource
+import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -16,55 +21,93 @@ import fakes
 import tellback
 from tellback.utils.video import Sampling, sample_frames
 
+QUESTIONS = 33_027
+
 
 def peak_megabytes() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
-def measure(kind: str, folder: Path) -> None:
+def read(root: Path, folder: str, captions: str = "captions.json") -> None:
+    reader = {"reader": fakes.FakeModel(), "reader_args": "model=fake", "batch_size": 8}
+    data = root / "questions"
+    tellback.run(
+        "captionqa", data=data, captions=data / captions, output_path=root / folder, **reader
+    )
+
+
+def caption(root: Path) -> None:
+    settings = {"data": root / "images", "output_path": root / "fresh", "batch_size": 8}
+    tellback.run("captionqa", task="captionqa_caption", model=fakes.FakeModel(), **settings)
+
+
+def compare(root: Path, count: int) -> None:
+    tellback.compare([root / f"run{index}" for index in range(count)])
+
+
+def look_at_frames(root: Path) -> None:
+    for frame in sample_frames(root / "clip.mp4", Sampling(8)):
+        frame.getpixel((0, 0))
+
+
+CASES = {
+    "images": ("2,000 images of 1500×1500", caption),
+    "questions": ("33,027 questions", lambda root: read(root, "fresh")),
+    "again": ("The same again, when finished", lambda root: read(root, "run0", "captions0.json")),
+    "compare2": ("compare of 2 such runs", lambda root: compare(root, 2)),
+    "compare5": ("compare of 5 such runs", lambda root: compare(root, 5)),
+    "compare10": ("compare of 10 such runs", lambda root: compare(root, 10)),
+    "frames": ("8 frames of a ten-minute 720p clip", look_at_frames),
+}
+FINISHED_RUNS = {"again": 1, "compare2": 2, "compare5": 5, "compare10": 10}
+
+
+def prepare(root: Path, cases: list[str]) -> None:
+    data = fakes.write_questions(root / "questions", 657, QUESTIONS)
+    captions = json.loads((data / "captions.json").read_text())
+    for index in range(max(FINISHED_RUNS.get(case, 0) for case in cases)):
+        own = {name: f"{index} {text}" for name, text in captions.items()}  # so other replies too
+        (data / f"captions{index}.json").write_text(json.dumps(own))
+        read(root, f"run{index}", f"captions{index}.json")
+    if "images" in cases:
+        fakes.write_images(fakes.write_questions(root / "images", 2000, 2000), 2000, 1500)
+    if "frames" in cases:
+        fakes.write_clip(root / "clip.mp4", 600, (1280, 720))
+
+
+def measure(root: Path, case: str) -> None:
+    shutil.rmtree(root / "fresh", ignore_errors=True)
     idle, started = peak_megabytes(), time.perf_counter()
-    common = {"data": folder, "output_path": folder / "run", "batch_size": 8}
-    if kind == "images":
-        tellback.run("captionqa", task="captionqa_caption", model=fakes.FakeModel(), **common)
-    elif kind == "questions":
-        tellback.run(
-            "captionqa", reader=fakes.FakeModel(), captions=folder / "captions.json", **common
-        )
-    else:
-        for frame in sample_frames(folder / "0.mp4", Sampling(8)):
-            frame.getpixel((0, 0))
+    CASES[case][1](root)
     print(json.dumps([time.perf_counter() - started, peak_megabytes(), peak_megabytes() - idle]))
 
 
-def prepare(root: Path) -> None:
-    fakes.write_images(fakes.write_questions(root / "0", 2000, 2000), 2000, 1500)
-    fakes.write_questions(root / "1", 66, 3303)
-    fakes.write_questions(root / "2", 657, 33_027)
-    (root / "3").mkdir()
-    fakes.write_clip(root / "3/0.mp4", 600, (1280, 720))
-
-
-def main() -> None:
-    cases = {
-        "2,000 images of 1500×1500": "images",
-        "3,303 questions": "questions",
-        "33,027 questions": "questions",
-        "8 frames of a ten-minute 720p clip": "frames",
-    }
+def main(cases: list[str], repeats: int) -> None:
     with tempfile.TemporaryDirectory() as root:
-        subprocess.run([sys.executable, __file__, "prepare", root], check=True)
-        for index, (name, kind) in enumerate(cases.items()):
-            line = [sys.executable, __file__, kind, f"{root}/{index}"]
-            seconds, peak, added = json.loads(
-                subprocess.check_output(line, stderr=subprocess.DEVNULL)
+        line = [sys.executable, __file__, "--root", root]
+        subprocess.run([*line, "--prepare", *cases], check=True, stderr=subprocess.DEVNULL)
+        for case in cases:
+            measured = (
+                json.loads(subprocess.check_output([*line, case], stderr=subprocess.DEVNULL))
+                for _ in range(repeats)
             )
-            print(f"{name}: {seconds:.1f} s, peak {peak:.0f} MB, {added:.0f} MB above idle")
+            seconds, peak, added = map(statistics.median, zip(*measured, strict=True))
+            print(f"{CASES[case][0]}: {seconds:.1f} s, peak {peak:.0f} MB, {added:.0f} above idle")
+            if case == "questions":
+                size = sum(path.stat().st_size for path in Path(root, "fresh").rglob("*"))
+                print(f"  The folder takes {size / QUESTIONS:,.0f} bytes a question.")
 
 
 if __name__ == "__main__":
-    if len(sys.argv) == 1:
-        main()
-    elif sys.argv[1] == "prepare":
-        prepare(Path(sys.argv[2]))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", default=list(CASES), help=f"of {', '.join(CASES)}")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--root", type=Path, help=argparse.SUPPRESS)
+    parser.add_argument("--prepare", action="store_true", help=argparse.SUPPRESS)
+    given = parser.parse_args()
+    if given.root is None:
+        main(given.cases, given.repeats)
+    elif given.prepare:
+        prepare(given.root, given.cases)
     else:
-        measure(sys.argv[1], Path(sys.argv[2]))
+        measure(given.root, *given.cases)

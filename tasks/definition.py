@@ -245,7 +245,9 @@ class TaskDefinition:
 def _template(source: str) -> Any:
     from lm_eval.utils import env
 
-    return env.from_string(source)
+    template = env.from_string(source)
+    template.globals = dict(template.globals)  # a chain of maps, which each render copies slowly
+    return template
 
 
 def _step(function: str, **settings: Any) -> Any:

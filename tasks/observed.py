@@ -1,46 +1,87 @@
 """What a run observed for one metric: the stuff of every score, interval and paired test."""
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
 
+import numpy as np
+from numpy.typing import NDArray
+
 from tellback.tasks.documents import Doc
 from tellback.tasks.metrics import Metric
-from tellback.utils import inference
+from tellback.utils import inference, stats
+
+
+class Items:
+    """The documents that count towards a metric."""
+
+    def __init__(self, docs: Sequence[Doc]) -> None:
+        self.docs = docs
+        self.ids: list[str] = [doc["id"] for doc in docs]
+        self._by_label: dict[str, dict[str, tuple[list[int], Items]]] = {}
+
+    @cached_property
+    def clusters(self) -> NDArray[np.intp]:
+        return stats.numbered([doc["cluster"] for doc in self.docs])
+
+    def by_label(self, group: str) -> dict[str, tuple[list[int], "Items"]]:
+        """For each label, the places of its documents, and those documents."""
+        if group not in self._by_label:
+            places = defaultdict(list)
+            for place, doc in enumerate(self.docs):
+                places[doc["groups"].get(group)].append(place)
+            self._by_label[group] = {
+                label: (places[label], Items([self.docs[place] for place in places[label]]))
+                for label in sorted(filter(None, places))
+            }
+        return self._by_label[group]
 
 
 @dataclass(frozen=True)
 class Observed:
     metric: Metric
-    items: dict[str, tuple[Doc, Any]]  # by id: each document that counts, and its observation
+    items: Items
+    observations: Sequence[Any]  # one for each item
     limits: tuple[float, float]
 
     @classmethod
     def of(cls, metric: Metric, pairs: Iterable[tuple[Doc, Any]]) -> Self:
-        items = {doc["id"]: (doc, own) for doc, own in pairs if own is not None}
-        return cls(metric, items, metric.limits(own for _, own in items.values()))
+        counted = [pair for pair in pairs if pair[1] is not None]
+        observations = [own for _, own in counted]
+        items = Items([doc for doc, _ in counted])
+        return cls(metric, items, observations, metric.limits(observations))
+
+    @cached_property
+    def values(self) -> NDArray[np.float64]:
+        """Of a metric that is a mean."""
+        return np.array(self.observations, dtype=float)
 
     @cached_property
     def estimate(self) -> inference.Estimate:
-        observations = [own for _, own in self.items.values()]
-        clusters = [doc["cluster"] for doc, _ in self.items.values()]
-        return inference.estimate(self.metric.estimator, observations, clusters, self.limits)
+        clusters = [doc["cluster"] for doc in self.items.docs]
+        return inference.estimate(self.metric.estimator, self.observations, clusters, self.limits)
 
     def by_label(self, group: str) -> dict[str, "Observed"]:
-        parts: dict[str, dict[str, tuple[Doc, Any]]] = {}
-        for name, item in self.items.items():
-            if label := item[0]["groups"].get(group):
-                parts.setdefault(label, {})[name] = item
-        return {label: Observed(self.metric, parts[label], self.limits) for label in sorted(parts)}
+        return {
+            label: Observed(self.metric, items, [self.observations[at] for at in own], self.limits)
+            for label, (own, items) in self.items.by_label(group).items()
+        }
 
     def minus(self, other: "Observed", tests: int = 1) -> inference.Difference:
         """On the items that both have, as one of `tests` differences."""
-        shared = [name for name in other.items if name in self.items]
+        widest = max(high - low for low, high in (self.limits, other.limits))
+        if self.metric.estimator is stats.MEAN and self.items.ids == other.items.ids:
+            gaps = self.values - other.values  # with no need to pair them first
+            return inference.mean_difference(gaps, self.items.clusters, widest, tests)
+        places = {name: place for place, name in enumerate(self.items.ids)}
+        theirs = zip(other.items.ids, other.observations, strict=True)
+        shared = [(places[name], own) for name, own in theirs if name in places]
         return inference.difference(
             self.metric.estimator,
-            [(other.items[name][1], self.items[name][1]) for name in shared],
-            [self.items[name][0]["cluster"] for name in shared],
-            max(high - low for low, high in (self.limits, other.limits)),
+            [(own, self.observations[place]) for place, own in shared],
+            [self.items.docs[place]["cluster"] for place, _ in shared],
+            widest,
             tests,
         )

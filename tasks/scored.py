@@ -33,19 +33,7 @@ class Scored:
         replies: Replies,
         media: Mapping[str, Sequence[str]] | None = None,
     ) -> None:
-        self.task, self.docs = task, docs
-        self.replies = {
-            doc["id"]: [
-                own if isinstance(own, Reply) else Reply(own).separated()
-                for own in replies[doc["id"]]
-            ]
-            for doc in docs
-        }
-        # The digests of each document's images, or of those that its caption was written about.
-        self.media = {
-            doc["id"]: (media or {}).get(doc["id"]) or doc.get("inputs", {}).get("described", [])
-            for doc in docs
-        }
+        self.task, self.docs, self._replies, self._media = task, docs, replies, media or {}
         self.metrics = task.metrics(docs)
         self.headline = task.headline(list(self.metrics))
         self.metric = self.metrics[self.headline[0]]
@@ -53,6 +41,25 @@ class Scored:
         self._readings: dict[str, list[list[Any]]] = {}
         self._marked: dict[str, list[Marked]] = {}
         self._observed: dict[tuple[str, str], Observed] = {}
+        self._alarms: list[str] | None = None
+
+    @cached_property
+    def replies(self) -> dict[str, list[Reply]]:
+        return {
+            doc["id"]: [
+                own if isinstance(own, Reply) else Reply(own).separated()
+                for own in self._replies[doc["id"]]
+            ]
+            for doc in self.docs
+        }
+
+    @cached_property
+    def media(self) -> dict[str, Sequence[str]]:
+        """The digests of each document's images, or of those that its caption was written about."""
+        return {
+            doc["id"]: self._media.get(doc["id"]) or doc.get("inputs", {}).get("described", [])
+            for doc in self.docs
+        }
 
     @cached_property
     def unfinished(self) -> Unfinished:
@@ -110,8 +117,12 @@ class Scored:
         """Every metric and standard error, keyed as the harness keys them."""
         values = {}
         for filter_name in self.task.filters:
+            marked = self.marked(filter_name)
+            groups = {metric.only[0] for metric in self.metrics.values() if metric.only}
+            parts = {group: _by_label(marked, group) for group in groups}
             for name, metric in self.metrics.items():
-                value, stderr = estimate(metric, self.marked(filter_name))
+                own = parts[metric.only[0]].get(metric.only[1], []) if metric.only else marked
+                value, stderr = estimate(metric, own)
                 values[f"{name},{filter_name}"] = value
                 values[f"{name}_stderr,{filter_name}"] = stderr
         return values
@@ -146,8 +157,7 @@ class Scored:
         return list(dict.fromkeys(group for doc in self.docs for group in doc["groups"]))
 
     def by_group(self, group: str) -> dict[str, list[Marked]]:
-        labelled = [pair for pair in self.marked() if group in pair[0]["groups"]]
-        return dict(sorted(map_reduce(labelled, lambda pair: pair[0]["groups"][group]).items()))
+        return _by_label(self.marked(), group)
 
     def group_table(self, group: str, names: Sequence[str]) -> Table:
         """A row for each label: the first metric with its error, then the others."""
@@ -163,12 +173,28 @@ class Scored:
 
     def alarms(self) -> list[str]:
         """What the replies themselves give reason to doubt."""
-        marked = {name: self._finished(name) for name in self.task.filters}
-        return self.unfinished.alarms() + reading_alarms(marked, self.headline[1], self.replies)
+        if self._alarms is None:
+            marked = {name: self._finished(name) for name in self.task.filters}
+            of_reading = reading_alarms(marked, self.headline[1], self.replies)
+            self._alarms = self.unfinished.alarms() + of_reading
+        return list(self._alarms)
+
+    def remember(
+        self, outcomes: Mapping[str, Sequence[Outcome]], alarms: list[str], items_digest: str
+    ) -> None:
+        """Take over what this very code has worked out before from these very replies."""
+        for name, own in outcomes.items():
+            self._marked[name] = list(zip(self.docs, own, strict=True))
+        self._alarms, self.items_digest = alarms, items_digest
 
     def _finished(self, filter_name: str) -> dict[str, Outcome]:
         marked = self.marked(filter_name)
         return {doc["id"]: own for doc, own in marked if doc["id"] not in self.unfinished.found}
+
+
+def _by_label(marked: Sequence[Marked], group: str) -> dict[str, list[Marked]]:
+    labelled = [pair for pair in marked if group in pair[0]["groups"]]
+    return dict(sorted(map_reduce(labelled, lambda pair: pair[0]["groups"][group]).items()))
 
 
 def estimate(metric: Metric, marked: Sequence[Marked]) -> tuple[float | None, float | None]:

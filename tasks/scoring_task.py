@@ -95,11 +95,14 @@ class ScoringTask(ConfigurableTask):
                     request.filtered_resps[name] = logged = _Reading(read)
                     logged.outcome = outcome
         if "bypass" not in self._aggregation_list:
-            self.config.metric_list = [
-                {"metric": name, "higher_is_better": metric.higher_is_better}
-                for name, metric in self._metrics.items()
-                if self._fits_a_column(metric)
-            ]
+            self.list_metrics()
+
+    def list_metrics(self) -> None:
+        self.config.metric_list = [
+            {"metric": name, "higher_is_better": metric.higher_is_better}
+            for name, metric in self._metrics.items()
+            if self._fits_a_column(metric)
+        ]
 
     def _fits_a_column(self, metric: Metric) -> bool:
         """Loggers make a column for each listed metric, and refuse a number paired with a label."""

@@ -1,11 +1,15 @@
 """One model's finished run of one task, as comparisons, reports and exports see it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 from tellback.runs.entry import Entry
+from tellback.runs.memo import Memo
 from tellback.runs.outputs import Output
+from tellback.runs.samples import trusted_documents
+from tellback.tasks.documents import Doc
+from tellback.tasks.marks import restored
 from tellback.tasks.options import Options
 from tellback.tasks.provenance import captions_of, rereading_notes
 from tellback.tasks.scored import Scored
@@ -24,6 +28,8 @@ class TaskRun:
     output: Output
     captioning_beside: "TaskRun | None" = None  # the latest in the same folder
     level: str | None = None  # its reader or its prompt, where that is varied on purpose
+    # The documents of each set, by its digest. Runs that are loaded together share this.
+    questions: dict[str | None, list[Doc]] = field(default_factory=dict)
 
     @property
     def entry(self) -> Entry:
@@ -35,8 +41,16 @@ class TaskRun:
 
     @cached_property
     def scored(self) -> Scored:
-        samples = self.output.read()
-        return Scored(self.benchmark.task(self.task), samples.docs, samples.replies, samples.media)
+        task, output, digest = self.benchmark.task(self.task), self.output, self.entry.data_digest
+        if (
+            not (memo := Memo.find(output.samples.parent, output.label, self.entry))
+            or not memo.marks
+        ):
+            samples = output.read()
+            return Scored(task, samples.docs, samples.replies, samples.media)
+        if digest not in self.questions:
+            self.questions[digest] = trusted_documents(output.samples, self.entry.n)
+        return restored(task, self.questions[digest], memo.marks)
 
     @cached_property
     def options(self) -> Options:
@@ -80,6 +94,10 @@ class TaskRun:
         model = self.entry.captioner if self.benchmark.caption_task else self.entry.model
         steps = [self.entry.step, step_in(self.name), step_in(model.name) if model else None]
         return next((step for step in steps if step is not None), None)
+
+    @cached_property
+    def chance(self) -> float | None:
+        return self.benchmark.chance(self.scored)
 
     @cached_property
     def findings(self) -> "Findings":

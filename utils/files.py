@@ -10,6 +10,8 @@ from itertools import count
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import pydantic_core
+
 from tellback.utils.errors import InputError, RunError
 
 
@@ -49,6 +51,14 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
 
 def to_json(value: object, indent: int | None = None) -> str:
     return json.dumps(value, indent=indent, ensure_ascii=False, allow_nan=False, default=str)
+
+
+def to_utf8_json(value: object, indent: int | None = None) -> bytes:
+    """Several times as fast as `to_json`, for the rows of a large file."""
+    try:
+        return pydantic_core.to_json(value, indent=indent, fallback=str)
+    except pydantic_core.PydanticSerializationError:  # a path that is not UTF-8
+        return to_json(value, indent).encode("utf-8", "backslashreplace")
 
 
 def write_text(path: Path, text: str) -> None:

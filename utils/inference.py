@@ -5,13 +5,13 @@ must also pass the exact test that flips the sign of each cluster's contribution
 """
 
 import math
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from more_itertools import map_reduce
+from numpy.typing import NDArray
 
 from tellback.utils import stats
 from tellback.utils.sign_flips import sign_flip_p
@@ -33,11 +33,11 @@ class Spread:
     pooled: float  # a floor under it, since a few large clusters can agree by chance
 
     @classmethod
-    def of(cls, stderr: float, clusters: Sequence[str], averaged: Sequence[float] = ()) -> "Spread":
+    def of(cls, stderr: float, clusters: stats.Clusters, averaged: stats.Numbers = ()) -> "Spread":
         """A large cluster pulls the mean towards itself, which hides its own deviation. These are
         the bias and Satterthwaite's degrees of freedom if a cluster's items all move together.
         With clusters of one size they are 1 and G − 1. `averaged` is empty unless it is a mean."""
-        weights = np.array(list(Counter(clusters).values())) / len(clusters)
+        weights = np.bincount(numbers := stats.numbered(clusters)) / len(clusters)
         squares, count = weights**2, len(weights)
         pull = squares.sum() / 2 - weights
         trace = squares @ (1 + 2 * pull)
@@ -45,7 +45,7 @@ class Spread:
         rest = 2 * squares.sum() * (squares @ pull**2) + 2 * (squares @ pull) ** 2
         bias = count / (count - 1) * trace / squares.sum()
         freedom = float(trace**2 / (diagonal + rest))
-        pooled = stats.pooled_stderr(averaged, clusters) if averaged else 0.0
+        pooled = stats.pooled_stderr(averaged, numbers) if len(averaged) else 0.0
         return cls(stderr, count, freedom, stderr / math.sqrt(bias), pooled)
 
     @property
@@ -173,10 +173,13 @@ def _towards(value: float, ends: tuple[float, float], share: float) -> list[floa
 def _spread(
     estimator: stats.Estimator, observed: Sequence[Any], clusters: Sequence[str]
 ) -> Spread | None:
+    if estimator is stats.MEAN:
+        values, numbers = np.array(observed, dtype=float), stats.numbered(clusters)
+        stderr = stats.mean_stderr(values, numbers)
+        return None if stderr is None else Spread.of(stderr, numbers, values)
     error = estimator.stderr or stats.jackknifed(estimator.value).stderr
     stderr = error(observed, clusters) if error and len(set(clusters)) > 1 else None
-    averaged = observed if estimator is stats.MEAN else []
-    return None if stderr is None else Spread.of(stderr, clusters, averaged)
+    return None if stderr is None else Spread.of(stderr, clusters)
 
 
 def estimate(
@@ -197,27 +200,41 @@ def difference(
     tests: int = 1,
 ) -> Difference:
     """The second minus the first, on the same items."""
-    measure = _of_means if estimator is stats.MEAN else _of_statistics
-    value, stderr, contributions = measure(estimator, pairs, clusters)
-    differing = [own for own in contributions if abs(own) > _NO_SPREAD]
-    averaged = [second - first for first, second in pairs] if estimator is stats.MEAN else []
+    if estimator is stats.MEAN:
+        gaps = np.array([second - first for first, second in pairs], dtype=float)
+        return mean_difference(gaps, stats.numbered(clusters), widest, tests)
+    value, stderr, parts = _of_statistics(estimator, pairs, clusters)
+    return _tested(value, stderr, np.array(parts), stats.numbered(clusters), (), widest, tests)
+
+
+def mean_difference(
+    gaps: NDArray[np.float64], clusters: NDArray[np.intp], widest: float, tests: int
+) -> Difference:
+    """From each item's difference, and the number of its cluster."""
+    parts = stats.totals(gaps, clusters) / max(1, len(gaps))
+    stderr = stats.mean_stderr(gaps, clusters)
+    return _tested(stats.mean(gaps), stderr, parts, clusters, gaps, widest, tests)
+
+
+def _tested(
+    value: float | None,
+    stderr: float | None,
+    parts: NDArray[np.float64],
+    clusters: NDArray[np.intp],
+    averaged: stats.Numbers,
+    widest: float,
+    tests: int,
+) -> Difference:
+    differing = parts[np.abs(parts) > _NO_SPREAD].tolist()
     spread = None if stderr is None else Spread.of(stderr, clusters, averaged)
-    p = None
+    p, count = None, int(clusters.max(initial=-1)) + 1
     if value is not None and spread is not None:
         value = value if abs(value) > _NO_SPREAD else 0.0
         p = max(spread.p_value(value), sign_flip_p(differing)) if value else 1.0
-    return Difference(value, spread, len(pairs), len(set(clusters)), widest, differing, tests, p)
+    return Difference(value, spread, len(clusters), count, widest, differing, tests, p)
 
 
 _Gap = tuple[float | None, float | None, list[float]]  # its value, its error, each cluster's part
-
-
-def _of_means(
-    _: stats.Estimator, pairs: Sequence[tuple[Any, Any]], clusters: Sequence[str]
-) -> _Gap:
-    gaps = [second - first for first, second in pairs]
-    parts = [total / len(gaps) for total in stats.totals(gaps, clusters)]
-    return stats.mean(gaps), stats.mean_stderr(gaps, clusters), parts
 
 
 def _of_statistics(

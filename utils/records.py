@@ -119,7 +119,7 @@ class DataFile:
             return "workbook"
         if start.startswith(b"PAR1"):
             return "parquet"
-        if start.startswith(b'{"doc_id": '):  # a samples file, perhaps of hundreds of megabytes
+        if start.startswith(b'{"doc_id":'):  # a samples file, perhaps of hundreds of megabytes
             return "log"
         return "json" if re.match(r'\s*(?:\{|\[\s*[\[\]{"])', self.text) else "table"
 

@@ -5,30 +5,42 @@ A value that is undefined is None, never 0 or NaN.
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from more_itertools import map_reduce
+from numpy.typing import NDArray
+
+Numbers = Sequence[float] | NDArray[np.float64]
+Clusters = Sequence[str] | NDArray[np.intp]  # names, or numbers from 0 up with none left out
 
 
-def mean(values: Sequence[float]) -> float | None:
-    return math.fsum(values) / len(values) if values else None
+def numbered(clusters: Clusters) -> NDArray[np.intp]:
+    if isinstance(clusters, np.ndarray):
+        return clusters
+    numbers = {name: number for number, name in enumerate(dict.fromkeys(clusters))}
+    return np.fromiter(map(numbers.__getitem__, clusters), np.intp, len(clusters))
 
 
-def mean_stderr(values: Sequence[float], clusters: Sequence[str]) -> float | None:
+def mean(values: Numbers) -> float | None:
+    listed = values.tolist() if isinstance(values, np.ndarray) else values
+    return math.fsum(listed) / len(listed) if listed else None
+
+
+def mean_stderr(values: Numbers, clusters: Clusters) -> float | None:
     """The cluster-robust error: sqrt(G / (G − 1) · Σ_g (Σ_{i in g} (x_i − mean))²) / n."""
-    centre = mean(values) or 0.0
-    return _error_from_influences([(x - centre) / len(values) for x in values], clusters)
+    if not len(own := np.asarray(values, dtype=float)):
+        return None
+    return _error_from_influences((own - (mean(own) or 0.0)) / len(own), clusters)
 
 
-def pooled_stderr(values: Sequence[float], clusters: Sequence[str]) -> float:
+def pooled_stderr(values: Numbers, clusters: Clusters) -> float:
     """The mean's error if every cluster's true mean varies alike, so that the small clusters tell
     how far the large ones may be off. With clusters of one size it is `mean_stderr`."""
-    sizes = np.array(totals([1.0] * len(values), clusters))
-    means, count = np.array(totals(values, clusters)) / sizes, len(values)
+    sizes = np.bincount(numbers := numbered(clusters))
+    means, count = totals(values, numbers) / sizes, len(values)
     within = (np.square(values).sum() - sizes @ means**2) / max(1, count - len(sizes))
     between = means.var(ddof=1) - within * (1 / sizes).mean()
     return math.sqrt(max(0.0, between * np.square(sizes / count).sum() + within / count))
@@ -119,18 +131,15 @@ def _strata(pairs: Sequence[tuple[float, str]]) -> dict[str, list[float]]:
     return map_reduce(pairs, lambda pair: pair[1], lambda pair: pair[0])
 
 
-def totals(values: Sequence[float], clusters: Sequence[str]) -> list[float]:
-    by_cluster = defaultdict(list)
-    for value, cluster in zip(values, clusters, strict=True):
-        by_cluster[cluster].append(value)
-    return list(map(math.fsum, by_cluster.values()))
+def totals(values: Numbers, clusters: Clusters) -> NDArray[np.float64]:
+    return np.bincount(numbered(clusters), values).astype(float)
 
 
-def _error_from_influences(influences: Sequence[float], clusters: Sequence[str]) -> float | None:
+def _error_from_influences(influences: Numbers, clusters: Clusters) -> float | None:
     sums = totals(influences, clusters)
     if len(sums) < 2:
         return None
-    return math.sqrt(len(sums) / (len(sums) - 1) * math.fsum(total**2 for total in sums))
+    return math.sqrt(len(sums) / (len(sums) - 1) * math.fsum((sums**2).tolist()))
 
 
 @dataclass(frozen=True)

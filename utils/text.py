@@ -4,6 +4,7 @@ import json
 import logging
 import re
 from collections.abc import Iterator
+from itertools import accumulate
 from math import inf
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,8 @@ logger = logging.getLogger(__name__)
 
 # With every encoding allowed, short Western files are taken for Central European or Japanese ones.
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252", "cp1256", "gb18030"]
-_STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.?)*+"?|[\[\]{}]', re.DOTALL)
+_NOT_A_BRACKET = re.compile(r'(?:"(?:[^"\\]++|\\.?)*+"?|[^"\[\]{}]++)++', re.DOTALL)
+_DEEPER = {"[": 1, "{": 1, "]": -1, "}": -1}
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _BLANK = re.compile(r"[\s\ufeff]*")
 
@@ -121,13 +123,8 @@ def json_values(text: str, path: Path, first_line: int = 1) -> Iterator[tuple[in
 def nested_too_deeply(json_text: str) -> bool:
     if json_text.count("[") + json_text.count("{") <= limits.JSON_DEPTH:
         return False
-    depth = 0
-    for token in _STRING_OR_BRACKET.finditer(json_text):
-        first = json_text[token.start()]
-        depth += (first in "[{") - (first in "]}")
-        if depth > limits.JSON_DEPTH:
-            return True
-    return False
+    brackets = _NOT_A_BRACKET.sub("", json_text)
+    return max(accumulate(map(_DEEPER.__getitem__, brackets)), default=0) > limits.JSON_DEPTH
 
 
 def _skip_blank(text: str, start: int) -> int:

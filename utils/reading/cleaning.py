@@ -1,6 +1,7 @@
 """Set aside what is no part of a model's answer, and spell the rest in one way."""
 
 import re
+from functools import lru_cache
 
 from tellback.utils import reasoning
 
@@ -53,6 +54,7 @@ def plain(reply: str) -> str:
     return re.sub(r"[*`$]|__|</?answer>", "", reasoning.split(reply).answer).strip()
 
 
+@lru_cache(maxsize=4096)  # a reader gives the same few replies again and again
 def cleaned(reply: str) -> str:
     """Bold type stays, since it often marks the answer."""
     parts = reasoning.split(reply)

@@ -57,8 +57,15 @@ def has_a_direction(text: str) -> bool:
 
 class Question:
     def __init__(self, text: str) -> None:
-        self.text = respelt(text)
-        self._lower = self.text.lower()
+        self._given = text  # most replies are read without a look at it
+
+    @cached_property
+    def text(self) -> str:
+        return respelt(self._given)
+
+    @cached_property
+    def _lower(self) -> str:
+        return self.text.lower()
 
     @cached_property
     def words(self) -> list[str]:

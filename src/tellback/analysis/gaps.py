@@ -1,10 +1,10 @@
 """Why one captioner loses to another: what it left out, and what it stated wrongly."""
 
-from collections.abc import Sequence
 from functools import cached_property
 from typing import TypedDict
 
-from more_itertools import map_reduce
+import numpy as np
+from numpy.typing import NDArray
 
 from tellback.analysis.units import Units
 from tellback.tasks.mcqa import CANNOT_ANSWER
@@ -62,12 +62,11 @@ class Losses:
 
     @cached_property
     def by_cause(self) -> dict[str, Observed]:
-        causes = {doc["id"]: _cause(own) for doc, own in self.run.scored.marked(self._filter)}
-        scored = self.whole.items.values()
+        whole, marked = self.whole, self.run.scored.marked(self._filter)
+        counted = (own for doc, own in marked if whole.metric.observe(doc, own) is not None)
+        causes, lost = np.array(list(map(_cause, counted))), whole.values - 1
         return {
-            cause: Observed.of(
-                share(cause), ((doc, (x - 1) * (causes[doc["id"]] == cause)) for doc, x in scored)
-            )
+            cause: Observed(share(cause), whole.items, (lost * (causes == cause)).tolist(), SHARE)
             for cause in CAUSES
         }
 
@@ -99,23 +98,29 @@ def gap(a: Losses, b: Losses, tests: int) -> Gap:
 
 def _categories(a: Losses, b: Losses, whole: float) -> list[Category]:
     """The largest parts in the gap's direction, until they explain most of it."""
-    shared = [doc for name, (doc, _) in a.whole.items.items() if name in b.whole.items]
+    ours, theirs = a.whole.items, b.whole.items
+    shared = None if ours.ids == theirs.ids else set(ours.ids) & set(theirs.ids)
+    count = len(ours.ids if shared is None else shared)
 
-    def total(first: Observed, second: Observed, ids: Sequence[str]) -> float:
-        gained = sum(second.items[name][1] - first.items[name][1] for name in ids)
-        return float(round(gained / len(shared), 12))
+    def part(run: Observed, label: str) -> NDArray[np.float64]:
+        places, items = run.items.by_label("category")[label]
+        own = run.values[places]
+        return own if shared is None else own[[name in shared for name in items.ids]]
 
-    by_label = map_reduce(shared, lambda doc: doc["groups"].get("category"), lambda doc: doc["id"])
-    totals = {label: total(a.whole, b.whole, ids) for label, ids in by_label.items() if label}
+    def total(first: Observed, second: Observed, label: str) -> float:
+        return round(float(part(second, label).sum() - part(first, label).sum()) / count, 12)
+
+    in_both = ours.by_label("category").keys() & theirs.by_label("category").keys()
+    totals = {label: total(a.whole, b.whole, label) for label in in_both if count}
     labels = [label for label, own in totals.items() if own * whole > 0]
     chosen: list[Category] = []
     for label in sorted(labels, key=lambda label: (-abs(totals[label]), label))[:_MOST_CATEGORIES]:
         if sum(own["diff"] for own in chosen) / whole >= _ENOUGH:
             break
-        ids = by_label[label]
-        left_out, wrong = (total(a.by_cause[c], b.by_cause[c], ids) for c in ("left_out", "wrong"))
+        left_out, wrong = (total(a.by_cause[c], b.by_cause[c], label) for c in CAUSES[:2])
+        n = len(part(a.whole, label))
         chosen.append(
-            Category(label=label, n=len(ids), diff=totals[label], left_out=left_out, wrong=wrong)
+            Category(label=label, n=n, diff=totals[label], left_out=left_out, wrong=wrong)
         )
     return chosen
 

@@ -10,6 +10,7 @@ from tellback.analysis.factors import with_levels
 from tellback.analysis.mismatches import differing_revisions
 from tellback.runs.folder import RunFolder
 from tellback.runs.outputs import Output, complete_outputs, outputs_at
+from tellback.tasks.documents import Doc
 from tellback.tasks.options import user_path
 from tellback.tasks.registry import Registry
 from tellback.tasks.task_run import TaskRun
@@ -63,8 +64,10 @@ def named_apart(
 ) -> list[TaskRun]:
     """`fresh` runs are in memory already, and lend their scoring to their files. `vary` names a
     factor that differs on purpose."""
-    in_memory = {run.output.samples: run for run in fresh}
+    in_memory = {run.output.samples: run for run in fresh if "scored" in vars(run)}
+    questions: dict[str | None, list[Doc]] = {}
     for own in (own for task in flatten(runs) for own in (task, task.captioning_beside) if own):
+        own.questions = questions
         if known := in_memory.get(own.output.samples):
             own.scored, own.options = known.scored, known.options
     if vary is not None:

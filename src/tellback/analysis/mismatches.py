@@ -63,6 +63,10 @@ def _option_mismatches(a: TaskRun, b: TaskRun, counts: Callable[[str], bool]) ->
 
 
 def _data_mismatches(a: TaskRun, b: TaskRun) -> Iterator[str]:
+    digests = a.entry.provenance.prompts, b.entry.provenance.prompts
+    is_one_set = a.scored.items_digest == b.scored.items_digest and a.scored.media == b.scored.media
+    if is_one_set and digests[0] and digests[0] == digests[1]:
+        return  # which spares every pair of runs a walk through its documents
     first, second = ({doc["id"]: doc for doc in run.scored.docs} for run in (a, b))
     shared, changed = [name for name in first if name in second], []
     if unshared := sorted(first.keys() ^ second.keys()):
@@ -75,7 +79,6 @@ def _data_mismatches(a: TaskRun, b: TaskRun) -> Iterator[str]:
     if changed:
         yield f"data ({len(changed)} item(s) differ: {first_few(changed, 3)})"
     elif a.task == b.task:
-        digests = a.entry.provenance.prompts, b.entry.provenance.prompts
         pairs = (
             [] if all(digests) and not unshared else [(first[n], second[n]) for n in shared[:50]]
         )

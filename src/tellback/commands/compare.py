@@ -15,6 +15,7 @@ from tellback.tasks.registry import IncludePath, Registry
 from tellback.utils import latex
 from tellback.utils.errors import InputError
 from tellback.utils.files import to_json
+from tellback.utils.garbage import seldom_collected
 from tellback.utils.tables import latex_float, to_csv, to_markdown
 
 _CSV_COLUMNS = (
@@ -23,6 +24,7 @@ _CSV_COLUMNS = (
 )
 
 
+@seldom_collected()
 def compare(
     *runs: Runs,
     allow_different: bool = False,

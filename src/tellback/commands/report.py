@@ -13,8 +13,10 @@ from tellback.tasks.options import user_path
 from tellback.tasks.registry import IncludePath, Registry
 from tellback.utils.errors import InputError
 from tellback.utils.files import write_text
+from tellback.utils.garbage import seldom_collected
 
 
+@seldom_collected()
 def report(
     *runs: Runs,
     output_path: str | Path,

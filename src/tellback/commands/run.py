@@ -14,22 +14,27 @@ from tellback.runner.captioners import GivenCaptions, caption_files, captioners
 from tellback.runner.checkpoints import Checkpoint, in_folders, read_checkpoints
 from tellback.runner.command_line import command_line
 from tellback.runner.dispatch import dispatching
+from tellback.runner.execute import Execution, write_report
 from tellback.runner.plan import Plan, Planner, add_follow_ups
 from tellback.runner.result import Result, Sweep, forget_files
 from tellback.runner.selection import select, share_out
+from tellback.runner.sweep import sweep
 from tellback.runner.wandb_log import WandbLog
+from tellback.runs.folder import report_path
 from tellback.runs.sweep_folder import is_sweep_folder
 from tellback.tasks.benchmark import CalibrationFlags
 from tellback.tasks.options import user_path
 from tellback.tasks.registry import IncludePath, Registry
 from tellback.utils.arguments import Arguments, parse_arguments
 from tellback.utils.errors import InputError
+from tellback.utils.garbage import seldom_collected
 from tellback.workers.job import Worker
 from tellback.workers.ray_cluster import ray_team
 
 PerBenchmark = str | Path | Mapping[str, str | Path] | None
 
 
+@seldom_collected()
 def run(
     benchmark: str | Sequence[str],
     *,
@@ -101,10 +106,6 @@ def run(
     checkpoints, is_sweep = read_checkpoints(shared, model, model_args, processor_args, models)
     plans = _plans(checkpoints, is_sweep, files, plan_with, folder)
 
-    # These import the harness, which takes a second that other commands should not pay.
-    from tellback.runner.execute import Execution, write_report
-    from tellback.runner.sweep import sweep
-
     checkpoint, plan = plans[0]
     plan.check_reader()
     log = WandbLog(parse_arguments(wandb_args, "--wandb_args"), log_samples) if wandb_args else None
@@ -120,7 +121,9 @@ def run(
         notes = log.send([finished]) if log else []
     results, page = execution.results(), {}
     if folder and report and plan.is_scored:
-        page = write_report(partial(load_runs, [folder], registry, finished), folder)
+        page = {"report": str(report_path(folder))}
+        if not (execution.is_unchanged and report_path(folder).exists()):
+            page = write_report(partial(load_runs, [folder], registry, finished), folder)
     for result in results:
         result["files"] |= page
         result["notes"] += notes

@@ -20,6 +20,7 @@ from tellback.tasks.provenance import provenance_of, rereading_notes
 from tellback.tasks.registry import IncludePath, Registry
 from tellback.tasks.scored import Scored
 from tellback.utils.errors import InputError, first_few
+from tellback.utils.garbage import seldom_collected
 from tellback.utils.keyed_texts import check_coverage, read_texts
 from tellback.utils.records import DataFile
 
@@ -32,6 +33,7 @@ _UNKNOWN_READER = (
 )
 
 
+@seldom_collected()
 def score(
     benchmark: str,
     predictions: str | Path,

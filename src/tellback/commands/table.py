@@ -11,8 +11,10 @@ from tellback.analysis.scoreboard.formats import FORMATS
 from tellback.analysis.scoreboard.records import Scoreboard
 from tellback.commands.text_formats import TextOutput
 from tellback.tasks.registry import IncludePath, Registry
+from tellback.utils.garbage import seldom_collected
 
 
+@seldom_collected()
 def table(
     *runs: Runs,
     columns: str | Sequence[str] | None = None,

@@ -1,6 +1,7 @@
 """What each kind of back end can do. No other module asks a model for its class."""
 
 from dataclasses import dataclass, replace
+from functools import cache
 
 # Back ends by their names on the command line.
 TAKE_PROCESSOR_ARGS = ("hf-multimodal", "vllm-vlm")
@@ -50,8 +51,11 @@ _PLAIN_HF = ("HFLM", "HFMultimodalLM", "RepairedHFLM", "RepairedMultimodalLM")
 
 def abilities(model: object) -> Abilities:
     """Of a model or of its class."""
-    names = [
-        parent.__name__ for parent in (model if isinstance(model, type) else type(model)).__mro__
-    ]
+    return _of_class(model if isinstance(model, type) else type(model))
+
+
+@cache
+def _of_class(kind: type) -> Abilities:
+    names = [parent.__name__ for parent in kind.__mro__]
     found = next((_BY_CLASS[name] for name in names if name in _BY_CLASS), Abilities())
     return replace(found, is_plain_hf=names[0] in _PLAIN_HF)

@@ -24,6 +24,8 @@ class BatchedEngine(Engine):
     def __init__(self, lm: Any, batch_size: int) -> None:
         super().__init__(lm)
         self.batch_size, self._abilities = batch_size, abilities(lm)
+        has_bar = "disable_tqdm" in inspect.signature(lm.generate_until).parameters
+        self._quiet = {"disable_tqdm": True} if has_bar else {}
 
     def generate(
         self, requests: Sequence[RenderedRequest], settings: Decoding, seed: int
@@ -76,8 +78,7 @@ class BatchedEngine(Engine):
             )
             for request in batch
         ]
-        quiet = "disable_tqdm" in inspect.signature(self.lm.generate_until).parameters
-        texts = self.lm.generate_until(instances, **({"disable_tqdm": True} if quiet else {}))
+        texts = self.lm.generate_until(instances, **self._quiet)
         return [self.reply(r, text, settings) for r, text in zip(batch, texts, strict=True)]
 
     def reply(self, request: RenderedRequest, text: object, settings: Decoding) -> Reply | Failure:

@@ -11,11 +11,11 @@ from tellback.analysis.report.page import Settings, render
 from tellback.models.prompt import Request
 from tellback.models.size import parameter_count
 from tellback.models.spec import ModelSpec
-from tellback.runner.bridge import score_and_log
 from tellback.runner.checkpoints import Checkpoint
 from tellback.runner.dispatch import Dispatcher
 from tellback.runner.plan import Plan, Step
 from tellback.runner.result import Result, result_of
+from tellback.runner.reuse import Reuse
 from tellback.runner.usage import decoding_used, usage_notes
 from tellback.runner.watch import Watch
 from tellback.runs.entry import Entry
@@ -54,7 +54,17 @@ class Execution:
             dispatcher.before_spending = partial(
                 dispatcher.probe, plan.reader, request, first.stage.decoding
             )
-        self._folder.begin({step.label: self._entry(step) for step in steps})
+        entries = {step: self._entry(step) for step in steps}
+        self._reuse = {step: Reuse(step, entries[step], self._folder) for step in steps}
+        for step in steps:
+            may_stand = not step.follow_up and step.captioner in (None, *self._results)
+            if may_stand and (result := self._reuse[step].earlier_result()):
+                logger.info("%s: all %d replies are stored already", step.task, result["n"])
+                self._folder.reuse(step.label)
+                self._finish(step, result)
+        self.is_unchanged = len(self._results) == len(steps)
+        if not self.is_unchanged:
+            self._folder.begin({s.label: entries[s] for s in steps if s not in self._results})
 
     def _entry(self, step: Step) -> Entry:
         entry = step.describe()
@@ -76,7 +86,8 @@ class Execution:
         steps = [step for step in self._specs if step.is_reading == reading]
         try:
             for step in steps:
-                self._run(step, self._specs[step])
+                if step not in self._results:
+                    self._run(step, self._specs[step])
             for step in steps:
                 self._follow_up(step)
         except BaseException as error:
@@ -89,6 +100,8 @@ class Execution:
         return [self._results[step] for step in self._plan.steps if step not in feeding]
 
     def _run(self, step: Step, spec: ModelSpec) -> None:
+        from tellback.runner.bridge import score_and_log  # the harness takes a second to import
+
         stage, entry = self._with_captions(step), self._folder.tasks[step.label]
         requests = [request for doc in stage.docs for request in stage.task.requests(doc)]
         watch = None if stage.options.allow_unfinished else Watch(stage, for_reader=step.is_reading)
@@ -98,12 +111,10 @@ class Execution:
         entry.generation_kwargs = decoding_used(stage.decoding, entry.replies)
         entry.model.parameters = parameter_count(spec)
         scored = score_and_log(stage, requests, replies, entry.model, self._folder, step.label)
-        earlier = self._results[step.captioner] if step.captioner else None
         notes = stage.documents.notes + _notes(step, spec, scored)
         entry.caveats = list(dict.fromkeys(notes + usage_notes(step.task, entry.replies)))
         entry.provenance = provenance_of(scored, entry)
         result = result_of(step.benchmark, scored, entry.caveats, entry.provenance)
-        self._results[step] = result
         self._keep(
             step, _caption_file(scored) if step.is_captioning else step.benchmark.outputs(scored)
         )
@@ -111,12 +122,21 @@ class Execution:
         entry.unfinished = result["unfinished"]
         entry.status = "running" if step.follow_up else "complete"
         self._folder.save()
-        result["model"] = self._name or (entry.captioner or entry.model).name
+        self._reuse[step].keep(result, scored)
+        self._finish(step, result).scored = scored
+
+    def _finish(self, step: Step, result: Result) -> TaskRun:
+        entry, self._results[step] = self._folder.tasks[step.label], result
+        earlier = self._results[step.captioner] if step.captioner else None
+        result["model"] = self._name or self._specs[step].name
+        if entry.captioner and not self._name:
+            result["model"] = entry.captioner.name
         paths = {kind: self._folder.path / name for kind, name in entry.files.items()}
         result["files"] = (earlier["files"] if earlier else {}) | {k: str(paths[k]) for k in paths}
         output = Output(step.label, entry, paths["samples"])
         run = self.finished[step] = TaskRun(result["model"], step.benchmark, output)
-        run.scored, run.options = scored, stage.options
+        run.options = step.stage.options
+        return run
 
     def _with_captions(self, step: Step) -> Stage:
         if step.captioner is None:

@@ -90,9 +90,7 @@ class WandbLog:
                 "config", {}
             )
             if self.with_samples:
-                samples[name] = [
-                    _as_the_harness_holds(row) for _, row in json_lines(run.output.samples)
-                ]
+                samples[name] = _as_the_harness_holds(run, logged["configs"][run.task])
         harness = WandbLogger({**self.args, **args})
         harness.run.config.update(
             {"task_configs": results["configs"], "cli_configs": results["config"]},
@@ -109,5 +107,12 @@ def _is_train(run: TaskRun, others: Sequence[TaskRun]) -> bool:
     return is_preparatory and any(o.task == run.task and o is not run for o in others)
 
 
-def _as_the_harness_holds(row: dict[str, Any]) -> dict[str, Any]:
-    return row | {"arguments": [list(own.values()) for own in row["arguments"].values()]}
+def _as_the_harness_holds(run: TaskRun, config: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Every row with its prompts, and with every metric."""
+    absent = dict.fromkeys(listed["metric"] for listed in config["metric_list"])
+    rows, first_rows = [], dict[int, dict[str, Any]]()
+    for _, row in json_lines(run.output.samples):
+        first = first_rows.setdefault(row["doc_id"], row)
+        arguments = [list(own.values()) for own in first["arguments"].values()]
+        rows.append(absent | row | {"doc": first["doc"], "arguments": arguments})
+    return rows

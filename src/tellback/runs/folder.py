@@ -21,7 +21,7 @@ from tellback.utils.text import read_json
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 INDEX, REPORT = "run.json", "report.html"
 _PACKAGES = ("tellback", "lm_eval", "transformers", "datasets", "torch", "accelerate", "vllm")
 
@@ -94,6 +94,13 @@ class RunFolder:
         self._latest = next(iter(entries), None)
         self.save()
 
+    def reuse(self, label: str) -> None:
+        """Record that a task was asked for again, and that its results stand."""
+        if usage := self.tasks[label].replies:
+            usage.sent, usage.seconds = 0, 0.0
+        self._latest = label
+        self.save()
+
     def claim(self, label: str, kind: str, name: str) -> Path:
         """The path for one of a task's files. A name that is taken gets the task's label added."""
         entry = self.tasks[label]
@@ -158,7 +165,7 @@ class RunFolder:
             "format_version": FORMAT_VERSION,
             "status": next((s for s in ("running", "incomplete") if s in statuses), "complete"),
             "command": self.command,
-            "packages": _package_versions(),
+            "packages": package_versions(),
             "tasks": {k: entry.model_dump(exclude_unset=True) for k, entry in self.tasks.items()},
         }
         write_json(self.path / INDEX, index)
@@ -215,7 +222,7 @@ def _read_index(path: Path) -> dict[str, Entry]:
 
 
 @cache
-def _package_versions() -> dict[str, str]:
+def package_versions() -> dict[str, str]:
     versions = {}
     for package in _PACKAGES:
         with suppress(metadata.PackageNotFoundError):

@@ -1,15 +1,17 @@
 """The harness's samples files, which hold each document with its replies."""
 
+import json
 import sys
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from tellback.models.reply import Reply
-from tellback.utils.errors import InputError
-from tellback.utils.files import digest, write_json_lines
+from tellback.utils.errors import InputError, first_few
+from tellback.utils.files import digest, replacing, to_utf8_json
 from tellback.utils.keyed_texts import within_limit
 from tellback.utils.records import DataFile
 
@@ -49,7 +51,8 @@ def read_samples(file: DataFile) -> Samples:
             raise row.error(f"duplicate id {doc['id']}. Give the samples file of a single run.")
         seen.add(key)
         promised = promised or row.fields.get("items_in_file", 0)
-        if doc["id"] in samples.replies:  # each filter has a row, with the same replies
+        # Each filter has a row with the same replies, and a later one may leave out the question.
+        if doc["id"] in samples.replies or row.fields.get("arguments") == {}:
             continue
         if isinstance(doc.get("inputs", {}).get("caption"), str):  # one copy for its questions
             doc["inputs"]["caption"] = sys.intern(doc["inputs"]["caption"])
@@ -65,9 +68,24 @@ def read_samples(file: DataFile) -> Samples:
         samples.replies[doc["id"]] = [
             Reply.restored(*own) for own in zip(texts, details, strict=True)
         ]
+    if lacking := sorted({name for name, _ in seen} - samples.replies.keys()):
+        raise InputError(
+            f"{file.path}: lacks the first filter's rows, which hold the questions, for "
+            f"{first_few(lacking)}. Give the whole file."
+        )
     for rows in Counter(name for _, name in seen).values():
         check_count(file.path, rows, max(promised, len(samples.docs)))
     return samples
+
+
+def trusted_documents(path: Path, count: int | None) -> list[dict[str, Any]]:
+    """Without their inputs, from a file that is known to be just as a run wrote it."""
+    decode = json.JSONDecoder().raw_decode  # a row's document is the first object inside it
+    with path.open(encoding="utf-8", newline="\n") as lines:
+        docs = [decode(line, line.index("{", 1))[0] for line in islice(lines, count)]
+    for doc in docs:
+        doc.pop("inputs", None)
+    return docs
 
 
 def check_count(path: Path, found: int, promised: int | None) -> None:
@@ -91,6 +109,8 @@ def write_samples(path: Path, samples: Iterable[Mapping[str, Any]], count: int) 
             for i, request in enumerate(sample["arguments"])
         }
         details = [repeats[0].details() for repeats in sample["resps"]]
-        return {**sample, "arguments": arguments, "reply_details": details, "items_in_file": count}
+        own = {"reply_details": details} if arguments else {}
+        return {**sample, "arguments": arguments, **own, "items_in_file": count}
 
-    write_json_lines(path, map(logged, samples))
+    with replacing(path) as stream:
+        stream.writelines(to_utf8_json(logged(sample)) + b"\n" for sample in samples)

@@ -40,7 +40,7 @@ def _lines(section: Section, names: Mapping[str, str]) -> list[_Line]:
         for label, observed in run.findings.controls.items():
             own = observed.estimate
             controls.append(_Line(label, "control", own.value, own.ci95, own.n))
-    chance = {"chance": first.benchmark.chance(first.scored)}
+    chance = {"chance": first.chance}
     for label, value in (first.benchmark.controls(section) | chance).items():
         controls += [] if value is None else [_Line(label, "control", value)]
     return lines + list(unique_everseen(controls, lambda line: (line.label, line.value)))

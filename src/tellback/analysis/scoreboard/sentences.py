@@ -28,7 +28,7 @@ def standing(runs: Field, short: Mapping[str, str]) -> str:
 
 
 def _alone(run: TaskRun, units: Units, short: Mapping[str, str]) -> str:
-    score, chance = run.scored.score(), run.benchmark.chance(run.scored)
+    score, chance = run.scored.score(), run.chance
     interval = f" (95% interval {units.span(score.ci95)})" if score.ci95 else ""
     guessing = "" if chance is None else f", where guessing would get {units.score(chance)}"
     return f"{short[run.name]} scores {units.score(score.value)}{interval}{guessing}."
