@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint
+.PHONY: install demo test lint gpu-check
 
 install: .venv/installed
 
@@ -15,6 +15,11 @@ demo: install
 
 test: install
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+
+# Without the prerequisite, so that it also runs offline: make gpu-check BIN=/your/environment/bin
+gpu-check:
+	HF_HUB_OFFLINE=1 $(BIN)/python -m pytest --quiet tests/models/packed
+	$(BIN)/python benchmarks/gpu_check.py $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

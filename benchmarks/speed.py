@@ -1,166 +1,189 @@
-"""The packed path against the stock back ends: same model, dtype and threads, in one process.
+"""The packed path against its peers, with the same model, dtype and cores.
 
-    python benchmarks/speed.py reader DATA [--dtype bfloat16] [--items 4] [--llama_server PATH]
+    python benchmarks/speed.py reader DATA [--dtype bfloat16] [--vllm PYTHON] [--llama_server PATH]
+    python benchmarks/speed.py families DATA
+    python benchmarks/speed.py captions DATA
     python benchmarks/speed.py vision DATA
 
-DATA holds `reader-workload`, `captionqa` and `encqa`. Loading is not timed. The baseline is the
-harness's unmodified class, at the batch size that was fastest in a trial.
+DATA holds `reader-workload`, `captionqa` and `encqa`. Loading is not timed. The stock path is the
+harness's own `generate_until`, at the batch size that was fastest in a trial.
 """
 
 import argparse
 import json
 import shutil
+import statistics
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import torch
-from lm_eval.api.instance import Instance
-from lm_eval.models.hf_vlms import HFMultimodalLM
-from lm_eval.models.huggingface import HFLM
+import transformers
 from more_itertools import map_reduce
+from PIL import Image
+from timing import Timed, Work, in_turns, load
+from vllm_baseline import Job, vllm_ready
 
-from tellback.models.engine import RenderedRequest
-from tellback.models.generation import Decoding
-from tellback.models.huggingface import load_hugging_face
-from tellback.models.packed import decoding
-from tellback.models.packed.engine import PackedEngine
-from tellback.models.prompt import render
-from tellback.models.spec import ModelSpec
-from tellback.tasks.captionqa.scoring import official_letter
-from tellback.tasks.registry import Registry
+from tellback.models.packed import cpu_kernels
+from tellback.models.packed.tree import PrefixTree
 
 READER, VLM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"
+MATRIX = (1024, 576, 3072)
+# About the reader's size, with each family's own mix of layers.
+SIZE = {"hidden_size": 576, "intermediate_size": 1536, "head_dim": 64}
+SIZE |= {"num_attention_heads": 9, "num_key_value_heads": 3}
+FAMILIES = {
+    "gemma3_text": {"num_hidden_layers": 30, "sliding_window": 128, "query_pre_attn_scalar": 64},
+    "qwen3_5_text": {
+        "num_hidden_layers": 20,
+        "linear_num_key_heads": 8,
+        "linear_num_value_heads": 8,
+    },
+}
 
 
-def requests_of(lm: HFLM, name: str, keep, **options) -> tuple[list[RenderedRequest], dict]:
-    task = Registry().find(name).task(name)
-    parsed, requests = task.options.parse(options), []
-    for doc in keep(task.documents(parsed, inputs=True)):
-        for r in task.requests(doc):
-            context = render(r.prompt, lm, lm.apply_chat_template)
-            requests.append(RenderedRequest(str(len(requests)), r.id, r.group, context, r.images))
-    return requests, task.decoding(parsed, {}).as_kwargs()
+def show(name: str, timed: Mapping[str, Timed]) -> None:
+    seconds, replies = timed["packed"]
+    print(f"{name}: packed {seconds:.1f} s, with {len(set(replies))} different replies")
+    for peer, (own, said) in timed.items():
+        if peer != "packed":
+            same = sum(a == b for a, b in zip(replies, said, strict=True))
+            print(f"  {peer} {own:.1f} s: {own / seconds:.2f}×; {same} of {len(said)} the same")
 
 
-def stock(
-    lm: HFLM, requests: Sequence[RenderedRequest], settings: dict, size: int
-) -> tuple[float, list]:
-    lm.batch_size_per_gpu, instances = size, []
-    for r in requests:
-        arguments = (r.context, dict(settings), *([{"visual": r.images}] if r.images else []))
-        instances.append(Instance("generate_until", {}, arguments, 0))
-    started = time.perf_counter()
-    replies = lm.generate_until(instances, disable_tqdm=True)
-    return time.perf_counter() - started, replies
+def against_stock(name: str, work: Work, sizes: Sequence[int], trial: int, repeats: int) -> Timed:
+    timed = in_turns({"packed": work.packed(), "stock": work.best_stock(sizes, trial)}, repeats)
+    show(name, timed)
+    return timed["packed"]
 
 
-def packed(lm: HFLM, requests: Sequence[RenderedRequest], settings: dict) -> tuple[float, list]:
-    engine, decoding, started = PackedEngine(lm, 8), Decoding.parse(settings), time.perf_counter()
-    texts = {k: r for done in engine.generate(requests, decoding, 0) for k, r in done.items()}
-    assert engine.path == "packed"
-    return time.perf_counter() - started, [texts[request.key] for request in requests]
+@torch.inference_mode()
+def matrix_multiply(dtype: torch.dtype) -> Timed:
+    """The median time of the fastest of torch's kernels for a CPU."""
+    rows, plain = torch.randn(MATRIX[:2], dtype=dtype), torch.nn.Linear(*MATRIX[1:], dtype=dtype)
+    kernels = [plain, cpu_kernels.OneDnnLinear(plain)]
+    kernels += [cpu_kernels.MklLinear(plain)] if dtype == torch.float32 else []
+    seconds = [[] for _ in kernels]
+    for _ in range(40):
+        for kernel, own in zip(kernels, seconds, strict=True):
+            started = time.perf_counter()
+            kernel(rows)
+            own.append(time.perf_counter() - started)
+    return min(map(statistics.median, seconds)), []
 
 
-def compare(
-    name: str, pair: tuple, requests: list, settings: dict, sizes: list, trial: int
-) -> tuple:
-    stock(pair[0], requests[:1], settings | {"max_gen_toks": 1}, 1)  # warms up
-    trials = {size: stock(pair[0], requests[:trial], settings, size) for size in sizes}
-    best = min(trials, key=lambda size: trials[size][0])
-    slow, expected = (
-        trials[best] if trial >= len(requests) else stock(pair[0], requests, settings, best)
-    )
-    fast, replies = packed(pair[1], requests, settings)
-    same = sum(a == b for a, b in zip(expected, replies, strict=True))
-    print(f"{name}: stock {slow:.1f} s at batch {best}, packed {fast:.1f} s: {slow / fast:.2f}×")
-    print(f"  {same} of {len(requests)} replies are the same", flush=True)
-    return fast, expected, replies
+def arithmetic(work: Work, replies: Sequence) -> int:
+    """The operations that cannot be shared or skipped: those of the linear layers, and of
+    attention to visible tokens."""
+    model, prompts = work.lm.model, [work.lm.tok_encode(r.context) for r in work.requests]
+    layer, tree = model.model.layers[0], PrefixTree(prompts)
+    whole = sum(own.numel() for own in layer.parameters() if own.dim() == 2)
+    of_keys, width = 2 * layer.self_attn.k_proj.weight.numel(), model.config.hidden_size
+    fed = [asked + at for asked, said in (r.tokens for r in replies) for at in range(1, said)]
+    seen, wanted = [*(tree.depth + 1).tolist(), *fed], [*map(len, prompts), *fed]
+    early = (len(model.model.layers) - 1) * (len(seen) * whole + 2 * width * sum(seen))
+    last = len(seen) * of_keys + len(wanted) * (whole - of_keys) + 2 * width * sum(wanted)
+    return 2 * (early + last + len(wanted) * model.lm_head.weight.numel())
 
 
-def matrix_rate(dtype: torch.dtype, device: torch.device) -> float:
-    matrix, rates = torch.randn(1536, 1536, dtype=dtype, device=device), []
-    for _ in range(8):
-        started = time.perf_counter()
-        (matrix @ matrix.T)[0, 0].item()
-        rates.append(2 * 1536**3 / (time.perf_counter() - started))
-    return max(rates)
-
-
-def count_arithmetic(model: torch.nn.Module) -> list[float]:
-    """From now on, add up the operations of linear layers, and of attention to visible tokens."""
-    total, forward, config = [0.0], decoding._forward, model.config
-
-    def linear(layer: torch.nn.Linear, inputs: tuple) -> None:
-        total[0] += 2 * inputs[0].numel() * layer.out_features
-
-    def counting(model: torch.nn.Module, pieces: list, step: object) -> torch.Tensor:
-        pairs = sum(int(view.visible.sum()) for piece in pieces for view in piece.views)
-        total[0] += 4 * pairs * config.hidden_size * config.num_hidden_layers
-        return forward(model, pieces, step)
-
-    for layer in model.modules():
-        if isinstance(layer, torch.nn.Linear):
-            layer.register_forward_pre_hook(linear)
-    decoding._forward = counting
-    return total
-
-
-def stock_and_ours(kind: type, name: str, given: argparse.Namespace) -> tuple:
-    spec = ModelSpec("hf", {"pretrained": name}, device=given.device)
-    ours = load_hugging_face(spec, {"dtype": given.dtype}, sees=kind is HFMultimodalLM)
-    return kind(name, dtype=given.dtype, device=given.device), ours
-
-
-def time_reader(given: argparse.Namespace) -> None:
-    pair = stock_and_ours(HFLM, READER, given)
+def questions(name: str | Path, given: argparse.Namespace) -> Work:
     folder = given.data / "reader-workload"
     lines = (folder / "questions.jsonl").read_text().splitlines()[: given.items]
     items = [json.loads(line)["id"] for line in lines]
-    requests, settings = requests_of(
-        pair[0],
+    return Work.of(
+        load(name, given.dtype, given.device),
         "captionqa",
         lambda docs: [doc for doc in docs if doc["cluster"] in items],
         data=folder,
         captions=folder / "captions.json",
     )
-    operations = count_arithmetic(pair[1].model)
-    seconds, *both = compare(
-        f"Reader, {given.dtype}", pair, requests, settings, given.sizes, given.trial
-    )
-    picks = [[official_letter(reply, 5) for reply in replies] for replies in both]
-    print(f"  {sum(a == b for a, b in zip(*picks, strict=True))} picks are the same")
-    rate, peak = operations[0] / seconds, matrix_rate(pair[1].model.dtype, pair[1].device)
-    print(f"  {rate / 1e9:.0f} GFLOP/s, {rate / peak:.0%} of a matrix multiply's {peak / 1e9:.0f}")
+
+
+def time_reader(given: argparse.Namespace) -> None:
+    work = questions(READER, given)
+    ways: dict[str, Callable[[], Timed]] = {"packed": work.packed()}
+    if given.device == "cpu":
+        ways["matrix"] = partial(matrix_multiply, work.lm.model.dtype)
+    if given.llama_server:
+        from llama_cpp_baseline import time_server
+
+        ways["llama.cpp"] = partial(time_server, given.llama_server, work.lm, work.requests)
+    with ExitStack() as stack:
+        if given.vllm:
+            engine = {
+                "model": READER,
+                "dtype": given.dtype,
+                "max_model_len": 2048,
+            } | given.vllm_args
+            prompts = [work.lm.tok_encode(request.context) for request in work.requests]
+            job = Job(engine, prompts, work.settings["max_gen_toks"])
+            ways["vLLM"] = stack.enter_context(vllm_ready(job, given.vllm, given.vllm_preload))
+        if given.sizes:
+            ways["stock"] = work.best_stock(given.sizes, given.trial)
+        timed = in_turns(ways, given.repeats)
+    matrix = timed.pop("matrix", None)
+    is_emulated = cpu_kernels.is_emulated(work.lm.model.lm_head.weight)
+    show(f"Reader, {given.dtype}, {'not ' * is_emulated}native", timed)
+    if matrix:
+        rate = arithmetic(work, timed["packed"][1]) / timed["packed"][0] / 1e9
+        peak = 2 * torch.Size(MATRIX).numel() / matrix[0] / 1e9
+        print(f"  {rate:.0f} GFLOP/s, {rate / peak:.0%} of the best matrix multiply's {peak:.0f}")
     if given.profile:
         with torch.profiler.profile() as profile:
-            packed(pair[1], requests[:50], settings)
-        print(profile.key_averages().table(sort_by="self_cpu_time_total", row_limit=6))
-    if given.llama_server:
-        import llama_cpp_baseline
+            ways["packed"]()
+        print(profile.key_averages().table(sort_by="self_cpu_time_total", row_limit=12))
 
-        theirs, replies = llama_cpp_baseline.time_server(given.llama_server, pair[1], requests)
-        same = sum(a == b for a, b in zip(both[1], replies, strict=True))
-        print(f"llama.cpp: {theirs:.1f} s, {theirs / seconds:.2f}× packed; {same} replies the same")
+
+def time_families(given: argparse.Namespace) -> None:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(READER)
+    ids = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("eos", "pad")}
+    common = SIZE | ids | {"vocab_size": len(tokenizer), "tie_word_embeddings": False}
+    for family, own in FAMILIES.items():
+        torch.manual_seed(0)
+        config = transformers.AutoConfig.for_model(family, **common | own)
+        with tempfile.TemporaryDirectory() as folder:
+            transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+            tokenizer.save_pretrained(folder)
+            work = questions(folder, given)
+            name = f"Random {family}, {work.lm.model.num_parameters() / 1e6:.0f}M"
+            against_stock(name, work, given.sizes, given.trial, given.repeats)
+
+
+def unsplit_vlm(given: argparse.Namespace) -> object:
+    lm = load(VLM, given.dtype, given.device, sees=True)
+    lm.processor.image_processor.do_image_splitting = False
+    return lm
+
+
+def time_captions(given: argparse.Namespace) -> None:
+    """Each photograph whole and in three crops, whose captions end at very different lengths."""
+    with tempfile.TemporaryDirectory() as root:
+        rows = []
+        for photo in sorted((given.data / "captionqa/images").iterdir()):
+            width, height = (image := Image.open(photo)).size
+            halves = [(0, 0, width // 2, height), (width // 2, 0, width, height)]
+            for box in [None, *halves, (0, height // 2, width, height)]:
+                image.crop(box).save(Path(root, name := f"{len(rows)}.png"))
+                asked = {"question": "Which?", "choices": ["one", "other"], "answer": "one"}
+                rows.append({"id": f"nat_{len(rows)}", "images": [name], "questions": [asked]})
+        Path(root, "questions.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        work = Work.of(unsplit_vlm(given), "captionqa_caption", data=root).but(max_gen_toks=256)
+        _, replies = against_stock("Captions", work, given.sizes, len(rows), given.repeats)
+    lengths = sorted(reply.tokens[1] for reply in replies)
+    print(f"  They have {lengths[0]} to {lengths[-1]} tokens, and {sum(lengths)} in all.")
 
 
 def time_vision(given: argparse.Namespace) -> None:
-    pair = stock_and_ours(HFMultimodalLM, VLM, given)
-    for lm in pair:
-        lm.processor.image_processor.do_image_splitting = False
-        lm.chat_applied = True
+    lm = unsplit_vlm(given)
     with tempfile.TemporaryDirectory() as root:
         write_triples(given.data / "captionqa/images", Path(root) / "dev")
-        asked = requests_of(pair[0], "crai_dimensions", list, data=root)
-        compare("crai_dimensions", pair, *asked, [1, 5], trial=5)
-    charts = given.data / "encqa/encqa_regenerated.parquet"
-    asked = requests_of(pair[0], "encqa", some_charts, data=charts)
-    compare("EncQA", pair, *asked, [1, 4], trial=4)
-    requests, settings = requests_of(
-        pair[0], "captionqa_caption", list, data=given.data / "captionqa"
-    )
-    compare("Captions", pair, requests, settings | {"max_gen_toks": 256}, [3, 6], trial=6)
+        work = Work.of(lm, "crai_dimensions", data=root)
+        against_stock("crai_dimensions", work, [1, 5], 5, given.repeats)
+    work = Work.of(lm, "encqa", some_charts, data=given.data / "encqa/encqa_regenerated.parquet")
+    against_stock("EncQA", work, [1, 4], 4, given.repeats)
 
 
 def some_charts(docs: list) -> list:
@@ -180,17 +203,22 @@ def write_triples(photos: Path, split: Path) -> None:
 
 
 if __name__ == "__main__":
+    works = {"reader": time_reader, "families": time_families}
+    works |= {"captions": time_captions, "vision": time_vision}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("work", choices=["reader", "vision"])
-    parser.add_argument("data", type=Path)
-    parser.add_argument("--dtype", default="float32")
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--items", type=int, default=4)
-    parser.add_argument("--sizes", type=int, nargs="+", default=[1, 4, 8, 16])
-    parser.add_argument(
-        "--trial", type=int, default=16, help="questions that choose the batch size"
-    )
-    parser.add_argument("--profile", action="store_true")
-    parser.add_argument("--llama_server", type=Path)
+    add = parser.add_argument
+    add("work", choices=works)
+    add("data", type=Path)
+    add("--dtype", default="float32")
+    add("--device", default="cpu")
+    add("--repeats", type=int, default=3)
+    add("--items", type=int, default=4, help="captions that the reader reads")
+    add("--sizes", type=int, nargs="*", default=[1, 4, 8, 16], help="stock batch sizes to try")
+    add("--trial", type=int, default=16, help="questions that choose the batch size")
+    add("--profile", action="store_true")
+    add("--vllm", metavar="PYTHON", help="a Python that has vLLM")
+    add("--vllm_args", type=json.loads, default={}, help="more arguments for its engine, as JSON")
+    add("--vllm_preload", help="libraries to preload into it, such as tcmalloc")
+    add("--llama_server", type=Path)
     arguments = parser.parse_args()
-    {"reader": time_reader, "vision": time_vision}[arguments.work](arguments)
+    works[arguments.work](arguments)

@@ -56,10 +56,12 @@ class View:
     def _mask(self, like: Tensor, window: int | None, folds: int, skipped: int) -> Tensor:
         rank, depth, reach = self.rows.to(like.device)[..., None].unbind(1)
         first, last, slot_depth = self.slots.to(like.device)[:, :, None, skipped:].unbind(1)
-        hidden = (rank < first) | (rank >= last) | (slot_depth > reach)
+        # A row sees a slot if none of these margins is negative. On a CPU this arithmetic is
+        # several times as fast as comparisons.
+        margin = (rank - first).clamp_max_(last - (rank + 1)).clamp_max_(reach - slot_depth)
         if window is not None:
-            hidden |= slot_depth <= depth - window
-        mask = like.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)[:, None]
+            margin.clamp_max_(slot_depth - (depth - window + 1))
+        mask = margin.clamp_(-1, 0).to(like.dtype).mul_(torch.finfo(like.dtype).max)[:, None]
         return mask if 1 in (mask.shape[2], folds) else mask.repeat(1, 1, folds, 1)
 
 

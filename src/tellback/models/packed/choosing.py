@@ -41,12 +41,17 @@ class Rules:
 
 
 def choose(logits: Tensor, rules: Rules, used: Tensor, seeds: Tensor, depths: Tensor) -> Tensor:
-    """`used` marks the tokens that each prompt and reply already holds."""
+    """`used` lists the tokens that each prompt and reply already holds. `logits` is overwritten."""
     if (penalty := rules.repetition_penalty) != 1:
-        logits = logits.where(~used, torch.where(logits < 0, logits * penalty, logits / penalty))
+        own = logits.gather(1, used)
+        pick = torch.minimum if penalty > 1 else torch.maximum  # of the two, by the logit's sign
+        logits.scatter_(1, used, pick(own * penalty, own / penalty))
     if rules.sampling is not None:
         logits = rules.sampling.narrowed(logits) + _gumbel_noise(seeds, depths, logits.shape[1])
-    return logits.argmax(dim=1)
+    # On a CPU, NumPy's is several times as fast.
+    return (
+        torch.from_numpy(logits.numpy().argmax(axis=1)) if logits.is_cpu else logits.argmax(dim=1)
+    )
 
 
 def _gumbel_noise(seeds: Tensor, depths: Tensor, tokens: int) -> Tensor:

@@ -32,6 +32,7 @@ class Network:
         self._usual = self.model.config.get_text_config()
         self.is_recurrent = any(map(is_recurrent, self._decoder.modules()))
         self.step: Step
+        self.layers: dict[int, Layer] = {}  # those with attention, once they have run
         use_cpu_kernels(self.model)
         fuse(self._decoder, _attend)
         self._send_to_step()
@@ -55,7 +56,7 @@ class Network:
                 if (child := parent._modules[name]) and not isinstance(child, _OnlyWanted):
                     parent._modules[name] = _OnlyWanted(child, self)
 
-    def layer(self, index: int, options: dict[str, Any]) -> Layer:
+    def describe(self, index: int, options: dict[str, Any]) -> Layer:
         config = self._usual
         kinds = getattr(config, "layer_types", None)
         slides = not kinds or kinds[index] == "sliding_attention"
@@ -113,7 +114,8 @@ def _attend(
     module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any
 ) -> tuple[Tensor, None]:
     network: Network = module.packed_network
-    layer = network.layer(module.layer_idx, options)
+    if (layer := network.layers.get(module.layer_idx)) is None:
+        layer = network.layers[module.layer_idx] = network.describe(module.layer_idx, options)
     return network.step.attend(layer, query[0], key[0], value[0])[None], None
 
 

@@ -16,7 +16,7 @@ from tellback.models.packed.recurrent import State
 from tellback.models.packed.tensors import upload
 from tellback.models.packed.tree import Ints
 
-_TOKEN, _POSITION, _RANK, _DEPTH, _SEED = range(5)
+_TOKEN, _SEED, _RANK, _DEPTH, _POSITION, _USED = _COLUMNS = range(6)
 
 
 class Replies:
@@ -26,11 +26,11 @@ class Replies:
         self._rules, self._device = rules, device
         self._endings = np.array(sorted(rules.ending_tokens))
         # On the device: each row's last token and its place, its tokens so far, and its states.
-        self.columns = torch.empty(5, 0, dtype=torch.long, device=device)
-        self._used = torch.empty(0, dtype=torch.bool, device=device)
+        self.columns = torch.empty(len(_COLUMNS), 0, dtype=torch.long, device=device)
+        self._used = torch.empty(0, 1, dtype=torch.long, device=device)
         self.states: dict[int, State] = {}
         # On the host: whose each row is, and what each prompt of each lane has been answered.
-        self.lanes, self._prompts = np.empty((2, 0), dtype=np.int64)
+        self.lanes, self._prompts, self._used_counts = np.empty((3, 0), dtype=np.int64)
         self._said = np.zeros((lanes, 1, 1), dtype=np.int32)
         self._lengths = np.zeros((lanes, 1), dtype=np.int64)
 
@@ -39,16 +39,14 @@ class Replies:
 
     def join(self, reading: Reading, vocabulary: int) -> None:
         group, order = reading.group, reading.tree.order
-        columns = np.zeros((5, len(order)), dtype=np.int64)
+        columns = np.zeros((len(_COLUMNS), len(order)), dtype=np.int64)
         columns[_POSITION] = [group.positions[index].max() for index in order]
         columns[_RANK], columns[_DEPTH] = np.arange(len(order)), reading.tree.lengths - 1
         columns[_SEED] = [group.seeds[index] for index in order]
-        self.columns = torch.cat([self.columns, upload(columns, self._device)], dim=1)
         if self._rules.repetition_penalty != 1:
-            used = np.zeros((len(order), vocabulary), dtype=bool)
-            for row, index in zip(used, order, strict=True):
-                row[[token for token in set(group.tokens[index]) if token < vocabulary]] = True
-            self._used = torch.cat([self._used, upload(used, self._device)])
+            columns[_USED] = self._add_used([group.tokens[index] for index in order], vocabulary)
+        self.columns = torch.cat([self.columns, upload(columns, self._device)], dim=1)
+        self._used_counts = np.append(self._used_counts, columns[_USED])
         for layer, state in reading.leaf_states.items():
             self.states[layer] = recurrent.joined([self.states.get(layer, ()), state])
         self.lanes = np.append(self.lanes, np.full(len(order), reading.lane))
@@ -58,23 +56,37 @@ class Replies:
             self._lengths = np.pad(self._lengths, [(0, 0), (0, lacking)])
         self._lengths[reading.lane] = 0
 
+    def _add_used(self, prompts: list[list[int]], vocabulary: int) -> list[int]:
+        """A row lists each token of its prompt once, and is padded with its first."""
+        distinct = [own[own < vocabulary] for own in map(np.unique, prompts)]
+        self._widen_used(max(map(len, distinct)))
+        width = self._used.shape[1]
+        rows = [np.pad(own, (0, width - len(own)), constant_values=own[0]) for own in distinct]
+        self._used = torch.cat([self._used, upload(np.stack(rows), self._device)])
+        return list(map(len, distinct))
+
+    def _widen_used(self, width: int) -> None:
+        if width > self._used.shape[1]:
+            padding = self._used[:, :1].expand(-1, width + width // 4 - self._used.shape[1])
+            self._used = torch.cat([self._used, padding], dim=1)
+
     def extend(self, logits: Tensor) -> Ints:
         """Choose each row's next token. Returns the lanes whose last reply has now ended."""
-        columns, rules = self.columns, self._rules
-        columns[_TOKEN] = chosen = choose(
-            logits, rules, self._used, columns[_SEED], columns[_DEPTH]
-        )
-        columns[_POSITION].add_(1)
-        columns[_DEPTH].add_(1)
+        columns, rules, width = self.columns, self._rules, int(self._used_counts.max())
+        chosen = choose(logits, rules, self._used[:, :width], columns[_SEED], columns[_DEPTH])
         if rules.repetition_penalty != 1:
-            self._used.scatter_(1, chosen[:, None], True)
+            self._widen_used(width + 1)
+            self._used.scatter_(1, columns[_USED, :, None], chosen[:, None])
+            self._used_counts += 1
+        columns[_TOKEN] = chosen
+        columns[_DEPTH:].add_(1)
         tokens = chosen.cpu().numpy()  # the one place where a step waits for the device
         lengths = self._lengths[self.lanes, self._prompts]
         if lengths.max() == (room := self._said.shape[2]):
             self._said = np.pad(self._said, [(0, 0), (0, 0), (0, room)])
         self._said[self.lanes, self._prompts, lengths] = tokens
         self._lengths[self.lanes, self._prompts] += 1
-        ended = np.isin(tokens, self._endings) | (lengths + 1 == rules.most_tokens)
+        ended = (tokens[:, None] == self._endings).any(axis=1) | (lengths + 1 == rules.most_tokens)
         before = self.lanes[ended]
         if len(before):
             self._keep(np.flatnonzero(~ended))
@@ -85,6 +97,7 @@ class Replies:
 
     def _keep(self, rows: Ints) -> None:
         self.lanes, self._prompts = self.lanes[rows], self._prompts[rows]
+        self._used_counts = self._used_counts[rows]
         kept = upload(rows, self._device)
         self.columns = self.columns[:, kept]
         if self._rules.repetition_penalty != 1:
@@ -99,17 +112,20 @@ class _OnShelf:
 
     shelf: Shelf
     places: slice
-    index: Tensor  # for each row: its number in the part, its lane, its line there, and its slot
+    rows: Tensor | slice  # their numbers in the part
+    index: tuple[Tensor, ...]  # for each of them, its lane, its line there, and its slot
     grid: Tensor  # the number of the row at each lane and line
     view: View
 
     def attend(self, layer: Layer, queries: Tensor, new: Entries, output: Tensor) -> None:
-        rows, lanes, lines, slots = self.index.to(queries.device)
+        rows, (lanes, lines, slots), grid = self.rows, self.index, self.grid
+        if grid.device != queries.device:
+            lanes, lines, slots, grid = (own.to(queries.device) for own in (*self.index, grid))
+            rows = rows if isinstance(rows, slice) else rows.to(queries.device)
         keys, values = (own[self.places] for own in self.shelf.layer(layer.index, new))
         for stored, own in zip((keys, values), new, strict=True):
             stored[lanes, :, slots] = own.transpose(0, 1)[rows]
-        asking = queries[self.grid.to(queries.device)]
-        output[rows] = self.view.attend(layer, asking, (keys, values))[lanes, lines]
+        output[rows] = self.view.attend(layer, queries[grid], (keys, values))[lanes, lines]
 
 
 class ReplyPart:
@@ -120,15 +136,16 @@ class ReplyPart:
         self.tokens = replies.columns[_TOKEN]
         self.positions = replies.columns[_POSITION].expand(axes, -1)
         self.wanted: Ints = np.arange(len(lanes))
-        starts = np.maximum.accumulate(self.wanted * (np.diff(lanes, prepend=-1) != 0))
+        starts = np.maximum.accumulate(self.wanted * (lanes != np.append(-1, lanes[:-1])))
         lines, added = self.wanted - starts, np.bincount(lanes, minlength=len(cache.used))
         cache.make_room(added)
         index = np.stack([self.wanted, cache.place[lanes], lines, cache.used[lanes] + lines])
         cache.used += added
         capacities = cache.capacity[lanes]
         self._shelves = [
-            self._on_shelf(cache.shelves[capacity], index[:, capacities == capacity])
-            for capacity in np.unique(capacities)
+            self._on_shelf(shelf, index[:, own])
+            for capacity, shelf in cache.shelves.items()
+            if (own := capacities == capacity).any()
         ]
 
     def _on_shelf(self, shelf: Shelf, index: Ints) -> _OnShelf:
@@ -138,14 +155,15 @@ class ReplyPart:
         grid = np.zeros((places.stop - places.start, height), dtype=np.int64)
         grid[index[1], index[2]] = index[0]
         on_device, grid_on_device = (upload(own, self.tokens.device) for own in (index, grid))
-        rows, lanes, _, slots = on_device
+        numbers, lanes, lines, slots = on_device
+        rows = slice(None) if index.shape[1] == len(self.wanted) else numbers
         rank, depth = self._replies.columns[_RANK : _DEPTH + 1].int()
         sight = shelf.sight[places]
         sight[lanes, :, slots] = torch.stack([rank, rank + 1, depth], dim=1)[rows]
         asking = torch.stack([rank, depth, depth], dim=1)[grid_on_device].transpose(1, 2)
         # The kernels like a multiple of 16, and no rank sees the slots that this adds.
         view = View(asking, sight[:, :, : longest + -longest % 16])
-        return _OnShelf(shelf, places, on_device, grid_on_device, view)
+        return _OnShelf(shelf, places, rows, (lanes, lines, slots), grid_on_device, view)
 
     def attend(self, layer: Layer, queries: Tensor, new: Entries, output: Tensor) -> None:
         for own in self._shelves:
