@@ -31,7 +31,12 @@ ReaderGenKwargs = Annotated[
     list[str] | None, _text("--reader_gen_kwargs", "The reader's decoding.")
 ]
 BatchSize = Annotated[
-    str | None, _text("--batch_size", "Requests in a batch. [default: auto]", "N")
+    str | None,
+    _text(
+        "--batch_size",
+        "How many images or captions a local model works on at once. [default: auto]",
+        "N",
+    ),
 ]
 Device = Annotated[str | None, _text("--device", "cpu, cuda, cuda:1… [default: a GPU if any]")]
 Limit = Annotated[

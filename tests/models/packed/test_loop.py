@@ -212,3 +212,11 @@ def test_a_laid_out_layer_serves_any_number_of_rows(kind):
 def test_the_kernels_for_other_makers_cpus(monkeypatch):
     monkeypatch.setattr(cpu_kernels, "_CPU", {"cpu_name": "AMD EPYC"})
     assert largest_error(model_of("qwen2"), questions()) < 1e-3
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gemma3_text"])
+def test_a_model_under_a_trainers_mixed_precision(family):
+    model, groups = model_of(family, initializer_range=0.05), questions()
+    with torch.autocast(DEVICE, torch.bfloat16):
+        assert largest_error(model, groups) < 0.05
+        assert len(packed(model, groups)[0][0]) == 5

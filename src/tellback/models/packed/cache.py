@@ -113,7 +113,7 @@ class Cache:
             self.shelves[capacity] = Shelf(capacity, self._device)
         shelf = self.shelves[capacity]
         if _EMPTY not in shelf.lanes:
-            self._repack(shelf, spare=1 + len(shelf.lanes) // 2)
+            self._repack(shelf, spare=max(1, len(shelf.lanes) // 2))
         self.capacity[lane], self.place[lane] = capacity, np.argmax(shelf.lanes == _EMPTY)
         shelf.lanes[self.place[lane]] = lane
         return shelf

@@ -56,7 +56,9 @@ class MklLinear(nn.Module):
 
     def forward(self, hidden: Tensor) -> Tensor:
         rows = hidden.shape[:-1].numel()  # the layout serves any number, if torch is told so
-        output: Tensor = _mkl._mkl_linear(hidden, self._packed, self.weight, self.bias, rows)
+        output: Tensor = _mkl._mkl_linear(
+            hidden.float(), self._packed, self.weight, self.bias, rows
+        )
         return output
 
 

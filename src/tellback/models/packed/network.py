@@ -37,6 +37,8 @@ class Network:
         fuse(self._decoder, _attend)
         self._send_to_step()
         self._narrow_last_layer()
+        head = self.model.get_output_embeddings()
+        replace_modules(self.model, lambda own: _Head(own, self) if own is head else None)
 
     def _send_to_step(self) -> None:
         config = deepcopy(self._usual)
@@ -85,7 +87,6 @@ class Network:
             input_ids=step.tokens[None],
             position_ids=step.positions,
             use_cache=False,
-            logits_to_keep=step.wanted,
         ).logits[0]
         return logits
 
@@ -106,7 +107,7 @@ class Network:
             use_cache=False,
             **extras,
         ).last_hidden_state[0]
-        logits: Tensor = self.model.get_output_embeddings()(hidden[step.wanted.to(hidden.device)])
+        logits: Tensor = self.model.get_output_embeddings()(hidden)
         return logits
 
 
@@ -129,6 +130,15 @@ class _Recurring(nn.Module):
 
     def forward(self, hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
         return self._network.step.recur(self.layer, hidden_states[0])[None]
+
+
+class _Head(nn.Module):
+    def __init__(self, head: nn.Module, network: Network) -> None:
+        super().__init__()
+        self.head, self.weight, self._network = head, head.weight, network
+
+    def forward(self, hidden: Tensor) -> Any:
+        return self.head(hidden.index_select(-2, self._network.step.wanted.to(hidden.device)))
 
 
 class _OnlyWanted(nn.Module):

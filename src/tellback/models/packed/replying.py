@@ -131,21 +131,22 @@ class _OnShelf:
 class ReplyPart:
     """One more token for every reply under way, as a part of a step."""
 
-    def __init__(self, replies: Replies, cache: Cache, axes: int) -> None:
+    def __init__(self, replies: Replies, cache: Cache) -> None:
         self._replies, lanes = replies, replies.lanes
         self.tokens = replies.columns[_TOKEN]
-        self.positions = replies.columns[_POSITION].expand(axes, -1)
+        self.positions = replies.columns[_POSITION, None]
         self.wanted: Ints = np.arange(len(lanes))
         starts = np.maximum.accumulate(self.wanted * (lanes != np.append(-1, lanes[:-1])))
         lines, added = self.wanted - starts, np.bincount(lanes, minlength=len(cache.used))
         cache.make_room(added)
         index = np.stack([self.wanted, cache.place[lanes], lines, cache.used[lanes] + lines])
         cache.used += added
-        capacities = cache.capacity[lanes]
+        # Where arithmetic costs more than calls, a lane with many rows is not padded to others.
+        is_by_lane = self.tokens.is_cpu and lines.any()
+        kinds = lanes if is_by_lane else cache.capacity[lanes]
         self._shelves = [
-            self._on_shelf(shelf, index[:, own])
-            for capacity, shelf in cache.shelves.items()
-            if (own := capacities == capacity).any()
+            self._on_shelf(cache.shelves[cache.capacity[lanes[own][0]]], index[:, own])
+            for own in (kinds == kind for kind in np.unique(kinds))
         ]
 
     def _on_shelf(self, shelf: Shelf, index: Ints) -> _OnShelf:

@@ -50,7 +50,6 @@ class Scheduler:
         self._next: Reading | None = None  # it has been made, and waits for room
         self._reading: Reading | None = None
         self.in_flight: dict[int, Group] = {}  # by lane
-        self._axes = 1
 
     def schedule(self) -> Step | None:
         prompts: list[PromptPart] = []
@@ -60,7 +59,7 @@ class Scheduler:
             rows -= len(prompts[-1].tokens)
         self._cache.tidy()
         # Replies under way ride along with the next prompts' tokens, at little extra cost.
-        replies = ReplyPart(self._replies, self._cache, self._axes) if self._replies else None
+        replies = ReplyPart(self._replies, self._cache) if self._replies else None
         return Step(replies, prompts) if replies or prompts else None
 
     def _next_to_read(self) -> Reading | None:
@@ -80,7 +79,7 @@ class Scheduler:
             self._cache.open(reading.sight, prompts * min(most, _FIRST_REPLY)), self._path
         )
         self._budget.take(reading.lane, slots, prompts)
-        self.in_flight[reading.lane], self._axes = reading.group, len(reading.nodes.positions)
+        self.in_flight[reading.lane] = reading.group
         self._next, self._reading = None, reading
         return reading
 

@@ -27,7 +27,8 @@ class Step:
         self._parts: list[ReplyPart | PromptPart] = [replies, *prompts] if replies else [*prompts]
         self._starts = [0, *accumulate(len(part.tokens) for part in self._parts)]
         self.tokens = torch.cat([part.tokens for part in self._parts])
-        self.positions = torch.cat([part.positions for part in self._parts], dim=1)
+        axes = max(len(part.positions) for part in self._parts)  # text is alike on every axis
+        self.positions = torch.cat([part.positions.expand(axes, -1) for part in self._parts], dim=1)
         wanted = np.concatenate([part.wanted + rows.start for part, rows in self._divided()])
         self.wanted_count = len(wanted)
         # The rows whose logits are needed. Not every layer can take none, so there is always one.

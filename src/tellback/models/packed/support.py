@@ -72,6 +72,8 @@ def _in_loading(lm: Any) -> str | None:
 
 
 def _in_decoding(lm: Any, settings: Decoding) -> str | None:
+    if settings.do_sample and settings.expected_over:
+        return "decoding is sampled"
     if settings.until:
         return "decoding has stop strings"
     in_force = effective(lm.model.generation_config.to_diff_dict() | settings.extras)
