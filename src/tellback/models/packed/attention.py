@@ -19,11 +19,6 @@ class Layer:
     softcap: float | None = None
     sinks: Tensor | None = None  # for each head, the score of attending to nothing
 
-    @property
-    def is_fused(self) -> bool:
-        """Whether torch's kernels can compute it."""
-        return self.softcap is None and self.sinks is None
-
 
 @dataclass
 class View:
@@ -42,24 +37,21 @@ class View:
             widened = keys.float(), values.float()
             cut = View(self.rows, self.slots[:, :, skipped:], self._masks)
             return cut.attend(layer, queries.float(), widened).to(queries.dtype)
+        is_fused = layer.softcap is None and layer.sinks is None
         # Heads that share keys become extra rows, which every kernel can do without copying keys.
         # For the rows of one lane, the CPU's kernel is faster without that.
-        folds = 1 if layer.is_fused and queries.is_cpu and lanes == 1 < rows else heads // key_heads
+        folds = 1 if is_fused and queries.is_cpu and lanes == 1 < rows else heads // key_heads
         asking = queries.transpose(1, 2).reshape(lanes, heads // folds, -1, width)
-        mask, shares = self.mask(queries, layer.window, folds, skipped), asking.shape[1] > key_heads
-        if layer.is_fused:
+        if (kind := (queries.device, layer.window, folds)) not in self._masks:
+            self._masks[kind] = self._mask(queries, layer.window, folds, skipped)
+        mask, shares = self._masks[kind], asking.shape[1] > key_heads
+        if is_fused:
             attended = scaled_dot_product_attention(
                 asking, keys, values, mask, scale=layer.scale, enable_gqa=shares
             )
         else:
             attended = _unfused(layer, asking, keys, values, mask)
         return attended.reshape(lanes, heads, rows, -1).transpose(1, 2).to(queries.dtype)
-
-    def mask(self, like: Tensor, window: int | None, folds: int, skipped: int) -> Tensor:
-        """Made once for all the layers of a kind."""
-        if (kind := (like.device, window, folds)) not in self._masks:
-            self._masks[kind] = self._mask(like, window, folds, skipped)
-        return self._masks[kind]
 
     def _mask(self, like: Tensor, window: int | None, folds: int, skipped: int) -> Tensor:
         rank, depth, reach = self.rows.to(like.device)[..., None].unbind(1)

@@ -12,7 +12,6 @@ from torch.nn.functional import pad
 from tellback.models.packed import recurrent
 from tellback.models.packed.attention import Layer, View
 from tellback.models.packed.cache import Cache, Entries
-from tellback.models.packed.cpu_attention import Questions
 from tellback.models.packed.group import Group, Nodes
 from tellback.models.packed.recurrent import State
 from tellback.models.packed.tensors import upload
@@ -105,10 +104,7 @@ class PromptPart:
         self._rows = np.stack([tree.first, tree.depth, nodes.reach]).astype(np.int32)
         self._blocks = []
         while start < stop:
-            # A block ends with the trunk, so that the nodes after it can be taken apart.
-            end = min(
-                stop, reading.stop_after(start, block), tree.trunk if start < tree.trunk else stop
-            )
+            end = min(stop, reading.stop_after(start, block))
             self._blocks.append(self._block(start, end))
             start = end
 
@@ -144,17 +140,7 @@ class PromptPart:
             if 0 < inherited == self._nodes.start:
                 stored[:, :inherited] = walked[:, :inherited]
             stored[:, self._nodes] = own
-        is_plain = layer.is_fused and layer.window is None and not layer.is_last
-        questions = (
-            self._questions
-            if is_plain and queries.is_cpu and new[0].shape == new[1].shape
-            else None
-        )
-        if questions:
-            questions.attend(layer, queries[self._in_trunk :], lane, output[self._in_trunk :])
         for block in self._blocks:
-            if block.rows.start >= self._in_trunk and (questions or layer.is_last):
-                break
             added = block.added.to(queries.device)
             for stored, walked in zip(lane, path, strict=True):
                 walked[:, block.kept : block.kept + len(added)] = stored.index_select(1, added)
@@ -193,14 +179,6 @@ class PromptPart:
     @property
     def _in_trunk(self) -> int:
         return max(0, min(self._nodes.stop, self.reading.tree.trunk) - self._nodes.start)
-
-    @cached_property
-    def _questions(self) -> Questions | None:
-        reading, start = self.reading, self._nodes.start + self._in_trunk
-        tree, sees_ahead = reading.tree, (reading.nodes.reach > reading.tree.depth)[start:].any()
-        if len(tree.leaves) == 1 or not tree.trunk or start == self._nodes.stop or sees_ahead:
-            return None
-        return Questions(tree, start, self._nodes.stop, self._rows, reading.sight)
 
     @cached_property
     def _branches(self) -> recurrent.Branches:

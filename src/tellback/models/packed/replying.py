@@ -141,12 +141,11 @@ class ReplyPart:
         cache.make_room(added)
         index = np.stack([self.wanted, cache.place[lanes], lines, cache.used[lanes] + lines])
         cache.used += added
-        # Where arithmetic costs more than calls, a lane with many rows is not padded to others.
-        is_by_lane = self.tokens.is_cpu and lines.any()
-        kinds = lanes if is_by_lane else cache.capacity[lanes]
+        capacities = cache.capacity[lanes]
         self._shelves = [
-            self._on_shelf(cache.shelves[cache.capacity[lanes[own][0]]], index[:, own])
-            for own in (kinds == kind for kind in np.unique(kinds))
+            self._on_shelf(shelf, index[:, own])
+            for capacity, shelf in cache.shelves.items()
+            if (own := capacities == capacity).any()
         ]
 
     def _on_shelf(self, shelf: Shelf, index: Ints) -> _OnShelf:
