@@ -59,7 +59,7 @@ class Execution:
         for step in steps:
             may_stand = not step.follow_up and step.captioner in (None, *self._results)
             if may_stand and (result := self._reuse[step].earlier_result()):
-                logger.info("%s: all %d replies are stored already", step.task, result["n"])
+                logger.info("%s is finished already, so its files are kept as they are.", step.task)
                 self._folder.reuse(step.label)
                 self._finish(step, result)
         self.is_unchanged = len(self._results) == len(steps)

@@ -111,16 +111,15 @@ class PackedEngine(UnpackedEngine):
         rules = _rules(settings, self.endings, rating)
         detokenizer = self.detokenizer  # made before the preparing thread takes the tokenizer
         most_prompts = max(_FEWEST_PROMPTS, _REPLY_TOKENS_IN_A_GROUP // rules.most_tokens)
-        prepared = _ahead(
-            lambda own: self._prepare(own, rules.most_tokens),
-            _grouped(requests, min(self.sizes.prompts, most_prompts)),
-        )
+        groups = _grouped(requests, min(self.sizes.prompts, most_prompts))
+        prepared = _ahead(lambda own: self._prepare(own, rules.most_tokens), groups)
         network = self.network
         waiting = (
             Reading(self._group(own, *ready, rating, seed), is_recurrent=network.is_recurrent)
             for own, ready in prepared
         )
-        scheduler = Scheduler(waiting, self.sizes, rules, network.device)
+        sizes = replace(self.sizes, groups=min(self.sizes.groups, len(groups)))
+        scheduler = Scheduler(waiting, sizes, rules, network.device)
         try:
             with freed_memory_kept(self.lm.device.type):
                 for finished in decode(network, scheduler):
