@@ -52,7 +52,7 @@ class ReplyCache:
             changed = {"settings": reply.settings} if reply.settings != settings else {}
             rows.append({**row, **reply.details(), **changed})
             settings = reply.settings
-        line = json.dumps(rows) + "\n"
+        line = json.dumps(rows, separators=(",", ":")) + "\n"
         unwritten = (line if self._ends_cleanly else "\n" + line).encode()
         while unwritten:
             unwritten = unwritten[self._stream.write(unwritten) :]

@@ -109,8 +109,7 @@ def write_samples(path: Path, samples: Iterable[Mapping[str, Any]], count: int) 
             for i, request in enumerate(sample["arguments"])
         }
         details = [repeats[0].details() for repeats in sample["resps"]]
-        own = {"reply_details": details} if arguments else {}
-        return {**sample, "arguments": arguments, **own, "items_in_file": count}
+        return {**sample, "arguments": arguments, "reply_details": details, "items_in_file": count}
 
     with replacing(path) as stream:
         stream.writelines(to_utf8_json(logged(sample)) + b"\n" for sample in samples)
