@@ -4,7 +4,7 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_ALLOCATIONS_BETWEEN_WALKS = 100_000  # Python's own 700 cost a sixth of a large run
+_ALLOCATIONS_BETWEEN_WALKS = 100_000  # Python's own is 700
 
 
 @contextmanager
