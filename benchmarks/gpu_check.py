@@ -21,13 +21,16 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 import fakes
 import torch
 import transformers
+from lm_eval.models.huggingface import HFLM
 from PIL import Image
 from tabulate import tabulate
-from timing import Work, in_turns, load
+from timing import Work, in_turns
 from vllm_baseline import Job, vllm_ready
 
 from support import tiny
 from tellback.models.batched import free_device_memory
+from tellback.models.huggingface import load_hugging_face
+from tellback.models.spec import ModelSpec
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -57,7 +60,7 @@ FULL = Scale(
 )
 
 
-def save(folder: Path, scale: Scale, *, sees: bool) -> Path:
+def random_model(scale: Scale, *, sees: bool) -> HFLM:
     if sees:
         kind = transformers.AutoModelForImageTextToText
         config, holder = tiny.vision_parts("qwen2_5_vl", **scale.text)
@@ -67,14 +70,12 @@ def save(folder: Path, scale: Scale, *, sees: bool) -> Path:
         config = transformers.Qwen2Config(**text | scale.text)
     torch.manual_seed(0)
     with torch.device(DEVICE):
-        kind.from_config(config, dtype=getattr(torch, scale.dtype)).save_pretrained(folder)
-    holder.save_pretrained(folder)
-    free_device_memory()
-    return folder
+        model = kind.from_config(config, dtype=getattr(torch, scale.dtype)).eval()
+    return load_hugging_face(ModelSpec(model, {"processor": holder}), {}, sees=sees)
 
 
 def prepare(root: Path, scale: Scale, *, sees: bool) -> tuple[str, Work, Job]:
-    lm = load(save(root / "model", scale, sees=sees), scale.dtype, DEVICE, sees=sees)
+    lm = random_model(scale, sees=sees)
     engine = {"model": str(root / "model"), "dtype": scale.dtype, "max_model_len": 4096}
     if not sees:
         data = fakes.write_questions(root / "data", scale.captions, 50 * scale.captions)
@@ -97,6 +98,9 @@ def row(scale: Scale, given: argparse.Namespace, *, sees: bool) -> list[str]:
         name, work, job = prepare(Path(root), scale, sees=sees)
         stock = work.best_stock(scale.stock_sizes, max(scale.stock_sizes))
         timed = in_turns({"packed": work.packed(), "stock": stock}, given.repeats)
+        if given.with_vllm:
+            work.lm.model.save_pretrained(job.engine["model"])
+            (work.lm.processor if sees else work.lm.tokenizer).save_pretrained(job.engine["model"])
         del work, stock
         free_device_memory()  # vLLM wants nearly all of it
         if given.with_vllm:

@@ -187,10 +187,16 @@ def test_a_forward_that_leads_back_to_the_model_bars_packing():
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("family", ["qwen2", "gemma3_text", "qwen3_5_text"])
-def test_16_bit_types_are_as_close_to_float32_as_on_the_stock_path(family, dtype):
-    narrow, groups = model_of(family, initializer_range=0.1).to(dtype), questions()
-    wide = model_of(family, initializer_range=0.1).to(dtype).float()
+@pytest.mark.parametrize(
+    ("family", "shape"),
+    [
+        *((family, {}) for family in ("qwen2", "gemma3_text", "qwen3_5_text", "qwen3_moe")),
+        ("qwen2", {"head_dim": 128, "num_attention_heads": 14}),  # a GPU picks kernels by these
+    ],
+)
+def test_16_bit_types_are_as_close_to_float32_as_on_the_stock_path(family, shape, dtype):
+    narrow, groups = model_of(family, initializer_range=0.1, **shape).to(dtype), questions()
+    wide = model_of(family, initializer_range=0.1, **shape).to(dtype).float()
     ids = torch.tensor(groups[0][:1], device=DEVICE)
     with torch.no_grad():
         rounding = float((narrow(ids).logits.float() - wide(ids).logits).abs().max())

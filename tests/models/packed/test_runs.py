@@ -49,9 +49,10 @@ def read(run, captionqa):
 def photos(crai):
     for index, path in enumerate(sorted(crai.rglob("*.png"))):
         size = (60 + 28 * (index % 3), 90 - 28 * (index % 2))
-        Image.frombytes("RGB", size, random.Random(index).randbytes(3 * size[0] * size[1])).save(
-            path
-        )
+        rng = random.Random(index)
+        noise = Image.frombytes("RGB", size, rng.randbytes(3 * size[0] * size[1]))
+        # Noise alone is the same grey to a tower that pools its patches.
+        Image.blend(noise, Image.new("RGB", size, tuple(rng.randbytes(3))), 0.5).save(path)
     return {"data": crai, "task": "crai_dimensions", "limit": 3, "gen_kwargs": "max_gen_toks=5"}
 
 

@@ -1,13 +1,22 @@
 """Attention of some rows to some slots, each row seeing only its own prompt and reply."""
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from tellback.models.packed.cache import Entries
 from tellback.models.packed.cpu_kernels import is_emulated
+
+_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+def kernels_for_any_shape(device: torch.device) -> AbstractContextManager[object]:
+    """Without cuDNN's, which makes a new plan for each new shape, and here few come twice."""
+    return sdpa_kernel(_KERNELS) if device.type == "cuda" else nullcontext()
 
 
 @dataclass(frozen=True)

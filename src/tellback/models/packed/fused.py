@@ -11,26 +11,36 @@ from torch import Tensor, nn
 from torch.nn.functional import rms_norm, silu
 
 from tellback.models.packed.cpu_kernels import OneDnnLinear
+from tellback.models.packed.patches import PatchAttention
+from tellback.models.packed.rotation import rotated
 from tellback.models.packed.twin import is_plain, replace_modules
 
 Attend = Callable[..., tuple[Tensor, None]]
-_LLAMA_LIKE = ("Llama", "Mistral", "Qwen2", "Qwen3", "Qwen3VLText")
-_SAME_NORM = (*_LLAMA_LIKE, "Qwen2VL", "Qwen2_5_VL", "Qwen3Moe", "Qwen3VLMoeText")
+_LLAMA_LIKE = ("Llama", "Mistral", "Qwen2", "Qwen3", "Qwen3VLText", "Qwen2VL", "Qwen2_5_VL")
+_SAME_NORM = (*_LLAMA_LIKE, "Qwen3Moe", "Qwen3VLMoeText")
 _SAME_FEED_FORWARD = (*_LLAMA_LIKE, "Qwen3_5")
+# The first is Qwen2-VL's, whose class has no prefix.
+_QWEN_TOWERS = ("", "Qwen2_5_VL", "Qwen3VL", "Qwen3VLMoe", "Qwen3_5", "Qwen3_5Moe")
 
 
-def fuse(decoder: nn.Module, attend: Attend) -> None:
+def fuse(model: nn.Module, attend: Attend) -> None:
     def fused(module: Any) -> nn.Module | None:
         name = type(module).__name__
         if not (is_plain(module) and type(module).__module__.startswith("transformers.")):
             return None
         if name.removesuffix("RMSNorm") in _SAME_NORM:
             return _Norm(module)
-        if name.removesuffix("MLP") in _SAME_FEED_FORWARD and module.config.hidden_act == "silu":
+        if name.removesuffix("MLP") in _SAME_FEED_FORWARD and _is_silu(module.act_fn):
             return _FeedForward(module)
+        if name.removesuffix("VisionAttention") in _QWEN_TOWERS:
+            return PatchAttention(module)
         return _Attention(module, attend) if name.removesuffix("Attention") in _LLAMA_LIKE else None
 
-    replace_modules(decoder, fused)
+    replace_modules(model, fused)
+
+
+def _is_silu(activation: nn.Module) -> bool:
+    return type(activation).__name__ in ("SiLU", "SiLUActivation") and is_plain(activation)
 
 
 class _Norm(nn.Module):
@@ -82,13 +92,6 @@ class _Attention(nn.Module):
         if "q_norm" in own:
             query, key = own["q_norm"](query), own["k_norm"](key)
         cos, sin = (part[:, :, None] for part in position_embeddings)
-        by_head = (_rotated(query, cos, sin), _rotated(key, cos, sin), value)
+        by_head = (rotated(query, cos, sin), rotated(key, cos, sin), value)
         output = self._attend(self, *(x.transpose(1, 2) for x in by_head), scaling=self._scaling)[0]
         return own["o_proj"](output.flatten(2)), None
-
-
-def _rotated(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    output, half = heads * cos, heads.shape[-1] // 2
-    output[..., :half].addcmul_(heads[..., half:], sin[..., :half], value=-1)
-    output[..., half:].addcmul_(heads[..., :half], sin[..., half:])
-    return output

@@ -1,15 +1,13 @@
 """A model rebuilt to run a step: its own layers, with attention and recurrence sent to the step."""
 
-from contextlib import nullcontext
 from copy import deepcopy
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface
 
-from tellback.models.packed.attention import Layer
+from tellback.models.packed.attention import Layer, kernels_for_any_shape
 from tellback.models.packed.cpu_kernels import use_cpu_kernels
 from tellback.models.packed.fused import fuse
 from tellback.models.packed.recurrent import is_recurrent
@@ -17,8 +15,6 @@ from tellback.models.packed.step import Step
 from tellback.models.packed.twin import replace_modules, twin_of
 
 _NAME = "tellback_packed"
-# Without cuDNN's, which makes a new plan for each new shape, and here few shapes come twice.
-_KERNELS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 # In the last layer, a row whose logits are not wanted needs nothing but its keys and values.
 _ONLY_FOR_LOGITS = ("q_proj", "o_proj", "mlp", "feed_forward", "block_sparse_moe")
 
@@ -34,7 +30,7 @@ class Network:
         self.step: Step
         self.layers: dict[int, Layer] = {}  # those with attention, once they have run
         use_cpu_kernels(self.model)
-        fuse(self._decoder, _attend)
+        fuse(self.model, _attend)
         self._send_to_step()
         self._narrow_last_layer()
         head = self.model.get_output_embeddings()
@@ -76,7 +72,7 @@ class Network:
         """Of the step's wanted rows."""
         self.step = step
         try:
-            with sdpa_kernel(_KERNELS) if self.device.type == "cuda" else nullcontext():
+            with kernels_for_any_shape(self.device):
                 logits = self._with_images(step) if self._sees else self._of_text(step)
         finally:
             del self.step

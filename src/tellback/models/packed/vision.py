@@ -1,6 +1,7 @@
 """Prompts with images: each set of images is preprocessed once, and each image encoded once."""
 
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from more_itertools import chunked
 from torch import Tensor
 
 from tellback.models.engine import RenderedRequest
+from tellback.models.packed.attention import kernels_for_any_shape
 from tellback.models.packed.group import Images
 from tellback.models.packed.support import VISION_FAMILIES
 from tellback.models.packed.tree import Ints
@@ -33,7 +35,9 @@ def preprocess(
     lm: Any, requests: Sequence[RenderedRequest], reply_tokens: int
 ) -> tuple[list[list[int]], list[Picture]]:
     """The tokens of requests that share their images, and those images' pictures."""
-    room = lm.max_length - reply_tokens
+    # The harness would move them to the device, where this thread would wait behind the model.
+    lm, room = copy(lm), lm.max_length - reply_tokens
+    lm._device = torch.device("cpu")
 
     def split(context: str) -> tuple[str, list[int]]:
         head, marker, tail = context.rpartition(lm.image_token)
@@ -79,7 +83,7 @@ def _pictures(kind: str, encoded: Any) -> list[Picture]:
 def _key(*tensors: Tensor) -> str:
     hashed = xxhash.xxh3_128()
     for tensor in tensors:
-        hashed.update(tensor.cpu().contiguous().view(torch.uint8).numpy().data)
+        hashed.update(tensor.contiguous().view(torch.uint8).numpy().data)
     return hashed.hexdigest()
 
 
@@ -111,7 +115,10 @@ class VisionTower:
     @torch.inference_mode()
     def _encode(self, pictures: Sequence[Picture]) -> list[Tensor]:
         """For each picture, its tokens × levels × width."""
-        output = self._model.get_image_features(**self._inputs(pictures), return_dict=True)
+        device = self._model.device
+        inputs = {name: own.to(device) for name, own in self._inputs(pictures).items()}
+        with kernels_for_any_shape(device):
+            output = self._model.get_image_features(**inputs, return_dict=True)
         sizes = [len(own) for own in output.pooler_output]
         deeper = getattr(output, "deepstack_features", None) or []
         # Early releases of transformers 5 leave the pictures of a deeper level in one piece.
@@ -122,7 +129,7 @@ class VisionTower:
             for own in zip(*levels, strict=True)
         ]
 
-    def _inputs(self, pictures: Sequence[Picture]) -> dict[str, Any]:
+    def _inputs(self, pictures: Sequence[Picture]) -> dict[str, Tensor]:
         pixels, layouts = [p.pixels for p in pictures], torch.stack([p.layout for p in pictures])
         if self._kind == "grid":
             return {"pixel_values": torch.cat(pixels), "image_grid_thw": layouts}
@@ -142,6 +149,6 @@ class VisionTower:
         positions: Ints = self._model.model.get_rope_index(
             ids,
             mm_token_type_ids=(ids == self._image_token).int(),
-            image_grid_thw=torch.stack([picture.layout for picture in pictures]).cpu(),
+            image_grid_thw=torch.stack([picture.layout for picture in pictures]),
         )[0].numpy()
         return positions[:, 0]
