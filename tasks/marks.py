@@ -10,7 +10,6 @@ from tellback.models.reply import Reply
 from tellback.tasks.definition import TaskDefinition
 from tellback.tasks.documents import Doc
 from tellback.tasks.scored import Scored
-from tellback.tasks.unfinished import Unfinished
 
 
 class Column(TypedDict):
@@ -67,9 +66,9 @@ def restored(task: TaskDefinition, questions: Sequence[Doc], marks: Marks) -> Sc
     replies = {doc["id"]: distinct[at] for doc, at in zip(docs, stored["index"], strict=True)}
     scored = Scored(task, docs, replies)
     outcomes = {name: _values(own) for name, own in marks["outcomes"].items()}
-    scored.remember(outcomes, marks["alarms"], marks["items_digest"])
-    if marks["are_finished"]:
-        scored.unfinished = Unfinished(task, {}, len(docs))
+    scored.remember(
+        outcomes, marks["alarms"], marks["items_digest"], are_finished=marks["are_finished"]
+    )
     return scored
 
 

@@ -180,12 +180,19 @@ class Scored:
         return list(self._alarms)
 
     def remember(
-        self, outcomes: Mapping[str, Sequence[Outcome]], alarms: list[str], items_digest: str
+        self,
+        outcomes: Mapping[str, Sequence[Outcome]],
+        alarms: list[str],
+        items_digest: str,
+        *,
+        are_finished: bool,
     ) -> None:
         """Take over what this very code has worked out before from these very replies."""
         for name, own in outcomes.items():
             self._marked[name] = list(zip(self.docs, own, strict=True))
         self._alarms, self.items_digest = alarms, items_digest
+        if are_finished:
+            self.unfinished = Unfinished(self.task, {}, len(self.docs))
 
     def _finished(self, filter_name: str) -> dict[str, Outcome]:
         marked = self.marked(filter_name)

@@ -1,6 +1,6 @@
 """A stage as a harness task. The harness builds requests and logs them; `Scored` marks them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -114,16 +114,20 @@ class ScoringTask(ConfigurableTask):
         """Every key for every document, and each error after its metric."""
         if "bypass" in self._aggregation_list:  # --predict_only
             return {"bypass": None}
-        row: dict[str, Any] = {}
-        for name, metric in self._metrics.items():
-            observed = row[name] = metric.observe(doc, results[0].outcome)
-            row[f"{name}_stderr"] = None if observed is None else (observed, doc["cluster"])
-        return row
+        return observations(self._metrics.values(), doc, results[0].outcome)
 
     def tidy(self, values: dict[str, Any]) -> None:
         """Drop the error that the harness adds for each error."""
         for key in [key for key in values if key.partition(",")[0].endswith("_stderr_stderr")]:
             del values[key]
+
+
+def observations(metrics: Iterable[Metric], doc: Doc, outcome: Outcome) -> dict[str, Any]:
+    row = {}
+    for metric in metrics:
+        observed = row[metric.name] = metric.observe(doc, outcome)
+        row[f"{metric.name}_stderr"] = None if observed is None else (observed, doc["cluster"])
+    return row
 
 
 def _cell(metric: Metric, clustered: Sequence[Any]) -> float | str:

@@ -42,10 +42,8 @@ class TaskRun:
     @cached_property
     def scored(self) -> Scored:
         task, output, digest = self.benchmark.task(self.task), self.output, self.entry.data_digest
-        if (
-            not (memo := Memo.find(output.samples.parent, output.label, self.entry))
-            or not memo.marks
-        ):
+        memo = task.reads_captions and Memo.find(output.samples.parent, output.label, self.entry)
+        if not (memo and memo.marks):
             samples = output.read()
             return Scored(task, samples.docs, samples.replies, samples.media)
         if digest not in self.questions:

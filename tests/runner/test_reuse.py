@@ -73,7 +73,7 @@ def test_new_captions_of_the_same_captioner_are_read(run, captionqa, tmp_path):
 
 def test_another_release_scores_again(run, monkeypatch):
     first = run()
-    monkeypatch.setattr(memo, "_code", lambda: "later")
+    monkeypatch.setattr(memo, "_CODE", "later")
     assert run()["files"]["samples"] != first["files"]["samples"]
 
 

@@ -18,9 +18,8 @@ from tellback.models.reply import Reply
 from tellback.runs.folder import RunFolder
 from tellback.runs.samples import write_samples
 from tellback.tasks.documents import Doc
-from tellback.tasks.metrics import Metric, Outcome
 from tellback.tasks.scored import Scored
-from tellback.tasks.scoring_task import UNDEFINED_STDERR, ScoringTask
+from tellback.tasks.scoring_task import UNDEFINED_STDERR, ScoringTask, observations
 from tellback.tasks.stage import Stage
 from tellback.utils.files import to_utf8_json, write_json
 
@@ -84,7 +83,7 @@ def _samples(task: ScoringTask, asked: dict[str, list[Request]]) -> Iterator[dic
         marked = zip(scored.marked(name), scored.readings(name), targets, strict=True)
         for number, ((doc, outcome), readings, target) in enumerate(marked):
             own = [m for only in (None, *doc["groups"].items()) for m in metrics.get(only, ())]
-            observed = _observed(own, doc, outcome)
+            observed = observations(own, doc, outcome)
             sample = {
                 "doc_id": number,
                 "doc": doc,
@@ -101,14 +100,6 @@ def _samples(task: ScoringTask, asked: dict[str, list[Request]]) -> Iterator[dic
                 sample |= _asked(task, doc, asked[doc["id"]])
                 sample["target_hash"] = _hash(target.encode(errors="replace"))
             yield sample | observed
-
-
-def _observed(metrics: Sequence[Metric], doc: Doc, outcome: Outcome) -> dict[str, Any]:
-    row = {}
-    for metric in metrics:
-        observed = row[metric.name] = metric.observe(doc, outcome)
-        row[f"{metric.name}_stderr"] = None if observed is None else (observed, doc["cluster"])
-    return row
 
 
 def _asked(task: ScoringTask, doc: Doc, requests: Sequence[Request]) -> dict[str, Any]:

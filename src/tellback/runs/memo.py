@@ -7,7 +7,6 @@ from which it was made. It holds nothing of its own, so it may be deleted.
 import hashlib
 import json
 from dataclasses import dataclass
-from functools import cache
 from importlib.resources import files
 from pathlib import Path
 from typing import Any, Self
@@ -48,11 +47,10 @@ def _seal(folder: Path, entry: Entry, content: str) -> str:
     names = [Path(name).name for name in entry.files.values()]
     paths = [folder / name for name in [*names, f"replies/{entry.task}.jsonl"]]
     recorded = entry.model_dump(exclude_unset=True, exclude={"replies": {"sent", "seconds"}})
-    return digest([_code(), recorded, list(map(_quick_digest, paths)), content])
+    return digest([_CODE, recorded, list(map(_quick_digest, paths)), content])
 
 
-@cache
-def _code() -> str:
+def _code_digest() -> str:
     folders = [Path(str(files(f"tellback{part}"))) for part in ("", ".tasks", ".utils")]
     paths = [path for own in folders for path in sorted(own.rglob("*")) if path.suffix in _SOURCES]
     return digest([package_versions(), list(map(_quick_digest, paths))])
@@ -61,3 +59,6 @@ def _code() -> str:
 def _quick_digest(path: Path) -> str:
     with path.open("rb") as stream:
         return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()
+
+
+_CODE = _code_digest()  # now, since the files may be upgraded while a long run goes on

@@ -22,22 +22,19 @@ class Budget:
         self.knows_costs = share is None
         self._devices: list[tuple[int, int, float]] = []  # a slot, a state, and the bytes to spend
         self._taken: dict[int, tuple[int, int]] = {}
-        self._slots = self._states = 0
 
     def learn(self, slot: Counter[torch.device], state: Counter[torch.device]) -> None:
         share, self.knows_costs = self._share or 0, True
         self._devices = [(slot[own], state[own], share * free_bytes(own)) for own in slot | state]
 
     def allows(self, slots: int, states: int) -> bool:
+        slots, states = map(sum, zip((slots, states), *self._taken.values(), strict=True))
         return self.knows_costs and all(
-            (self._slots + slots) * slot + (self._states + states) * state <= most
-            for slot, state, most in self._devices
+            slots * slot + states * state <= most for slot, state, most in self._devices
         )
 
     def take(self, lane: int, slots: int, states: int) -> None:
         self._taken[lane] = slots, states
-        self._slots, self._states = self._slots + slots, self._states + states
 
     def give_back(self, lane: int) -> None:
-        slots, states = self._taken.pop(lane)
-        self._slots, self._states = self._slots - slots, self._states - states
+        del self._taken[lane]
