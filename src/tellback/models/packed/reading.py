@@ -172,7 +172,7 @@ class PromptPart:
         if len(self.wanted):
             output, state = self._branches.advance(layer, hidden[self._in_trunk :], state)
             earlier = reading.leaf_states.get(index, ())
-            reading.leaf_states[index] = recurrent.joined([earlier, state])
+            reading.leaf_states[index] = recurrent.joined(earlier, state)
             outputs.append(output)
         return torch.cat(outputs)
 

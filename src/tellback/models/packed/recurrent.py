@@ -4,8 +4,9 @@ The family's own layer does the arithmetic, on transformers' own cache, so nothi
 one family from another.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
+from math import ceil
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from tellback.models.packed.tensors import upload
 from tellback.models.packed.tree import Ints
 
 State = tuple[Tensor, ...]  # each has a row for each sequence
+_LONGEST_CHUNK = 32
 
 
 def is_recurrent(module: nn.Module) -> bool:
@@ -24,19 +26,35 @@ def is_recurrent(module: nn.Module) -> bool:
     return has_convolution and hasattr(module, "layer_idx")
 
 
+class _Kept(LinearAttentionLayer):
+    def update_recurrent_state(self, state: Tensor, state_idx: int = 0, **_: Any) -> Tensor:
+        """Without the copy that keeps its address fixed. A state is as large as many tokens."""
+        self.recurrent_states[state_idx] = state
+        self.is_recurrent_states_initialized[state_idx] = True
+        return state
+
+
 def advance(layer: Any, hidden: Tensor, state: State) -> tuple[Tensor, State]:
-    """Continue sequences by rows of one length. An empty state is their beginning."""
-    kept = LinearAttentionLayer()
+    """Continue sequences by rows of one length. An empty state is their beginning, and any other
+    may be overwritten."""
+    kept = _Kept()
     cache = Cache(layers=[kept] * (layer.layer_idx + 1))
     for update, own in zip((cache.update_conv_state, cache.update_recurrent_state), state):  # noqa: B905
         update(own, layer.layer_idx)
-    output = layer(hidden, cache)
+    output = layer(hidden, cache, **_options(layer, hidden))
     after = (kept.conv_states[0], kept.recurrent_states[0])
     return output, tuple(own for own in after if own is not None)
 
 
-def joined(states: Sequence[State]) -> State:
-    return tuple(map(torch.cat, zip(*filter(None, states), strict=True)))
+def _options(layer: Any, hidden: Tensor) -> dict[str, int]:
+    """On a CPU, the delta rule would pad even two tokens to a chunk of 64."""
+    if not (hidden.is_cpu and type(layer).__name__.endswith("GatedDeltaNet")):
+        return {}
+    return {"chunk_size": ceil(hidden.shape[1] / ceil(hidden.shape[1] / _LONGEST_CHUNK))}
+
+
+def joined(first: State, second: State) -> State:
+    return tuple(map(torch.cat, zip(first, second, strict=True))) if first else second
 
 
 @dataclass(frozen=True)
@@ -59,7 +77,7 @@ class Branches:
         for index, own in enumerate(self._rounds):
             branches, rows = own.branches.to(hidden.device), own.rows.to(hidden.device)
             if index == 0:
-                before = tuple(part.expand(self._count, *part.shape[1:]) for part in fork)
+                before = tuple(part.repeat_interleave(self._count, dim=0) for part in fork)
                 output[rows], states = advance(layer, hidden[rows], before)
                 continue
             output[rows], after = advance(layer, hidden[rows], tuple(s[branches] for s in states))

@@ -48,7 +48,7 @@ class Replies:
         self.columns = torch.cat([self.columns, upload(columns, self._device)], dim=1)
         self._used_counts = np.append(self._used_counts, columns[_USED])
         for layer, state in reading.leaf_states.items():
-            self.states[layer] = recurrent.joined([self.states.get(layer, ()), state])
+            self.states[layer] = recurrent.joined(self.states.get(layer, ()), state)
         self.lanes = np.append(self.lanes, np.full(len(order), reading.lane))
         self._prompts = np.append(self._prompts, order)
         if (lacking := len(order) - self._lengths.shape[1]) > 0:
