@@ -20,20 +20,20 @@ class Items:
     def __init__(self, docs: Sequence[Doc]) -> None:
         self.docs = docs
         self.ids: list[str] = [doc["id"] for doc in docs]
-        self._by_label: dict[str, dict[str, tuple[list[int], Items]]] = {}
+        self._by_label: dict[str, dict[str, tuple[NDArray[np.intp], Items]]] = {}
 
     @cached_property
     def clusters(self) -> NDArray[np.intp]:
         return stats.numbered([doc["cluster"] for doc in self.docs])
 
-    def by_label(self, group: str) -> dict[str, tuple[list[int], "Items"]]:
+    def by_label(self, group: str) -> dict[str, tuple[NDArray[np.intp], "Items"]]:
         """For each label, the places of its documents, and those documents."""
         if group not in self._by_label:
             places = defaultdict(list)
             for place, doc in enumerate(self.docs):
                 places[doc["groups"].get(group)].append(place)
             self._by_label[group] = {
-                label: (places[label], Items([self.docs[place] for place in places[label]]))
+                label: (np.array(places[label]), Items([self.docs[at] for at in places[label]]))
                 for label in sorted(filter(None, places))
             }
         return self._by_label[group]
@@ -64,8 +64,9 @@ class Observed:
         return inference.estimate(self.metric.estimator, self.observations, clusters, self.limits)
 
     def by_label(self, group: str) -> dict[str, "Observed"]:
+        observation = self.observations.__getitem__
         return {
-            label: Observed(self.metric, items, [self.observations[at] for at in own], self.limits)
+            label: Observed(self.metric, items, list(map(observation, own.tolist())), self.limits)
             for label, (own, items) in self.items.by_label(group).items()
         }
 

@@ -104,7 +104,7 @@ def _categories(a: Losses, b: Losses, whole: float) -> list[Category]:
 
     def part(run: Observed, label: str) -> NDArray[np.float64]:
         places, items = run.items.by_label("category")[label]
-        own = run.values[places]
+        own: NDArray[np.float64] = run.values[places]
         return own if shared is None else own[[name in shared for name in items.ids]]
 
     def total(first: Observed, second: Observed, label: str) -> float:

@@ -12,6 +12,7 @@ from PIL import Image
 import tellback
 from support import read_lines, tiny, write_json
 from support.models import ScriptedLM, stock
+from support.packing import DEVICE
 from tellback import InputError
 from tellback.models.packed import engine, memory, network, support, vision
 
@@ -157,6 +158,24 @@ def test_captions_of_one_image_and_of_two(run, captionqa, tmp_path, family):
     given["model_args"] = f"pretrained={tiny.vision_model(tmp_path / 'model', family)}"
     expected, _ = run("captionqa", stock=True, batch_size=1, **given)
     assert run("captionqa", **given) == (expected, "packed")
+
+
+def test_windows_of_uneven_sizes_in_qwens_tower(tmp_path):
+    """A window is 112 pixels wide, so these images have whole ones and cut ones."""
+    from transformers import AutoModelForImageTextToText, AutoProcessor
+
+    folder, rng = tiny.vision_model(tmp_path / "model", "qwen2_5_vl"), random.Random(0)
+    model = AutoModelForImageTextToText.from_pretrained(folder).to(DEVICE)
+    sizes = [(308, 140), (56, 476), (504, 392)]
+    images = [Image.frombytes("RGB", (w, h), rng.randbytes(3 * w * h)) for w, h in sizes]
+    pixels = AutoProcessor.from_pretrained(folder).image_processor(images, return_tensors="pt")
+    with torch.inference_mode():
+        ours, usual = (
+            torch.cat(own.get_image_features(**pixels.to(DEVICE), return_dict=True).pooler_output)
+            for own in (network.Network(model).model, model)
+        )
+    assert len(ours) == 11 * 5 + 2 * 17 + 18 * 14
+    assert torch.allclose(ours, usual, atol=1e-3)
 
 
 def test_the_expected_rating_follows_the_models_probabilities(run, photos, tmp_path):

@@ -4,7 +4,7 @@ import logging
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -41,18 +41,24 @@ _ACCELERATOR_SIZES = Sizes(groups=256, prompts=64, step=8192, block=1024, share_
 Prepared = tuple[list[list[int]], list[vision.Picture]]
 
 
+@dataclass(frozen=True)
+class Auto:
+    """As many captions or images are in flight as free memory allows."""
+
+    most: int | None = None
+
+
 class PackedEngine(UnpackedEngine):
     """Here the batch size counts captions or images in flight, each with all its questions."""
 
-    def __init__(
-        self, lm: Any, batch_size: int, *, is_auto: bool = False, most: int | None = None
-    ) -> None:
-        """With `is_auto`, as many are in flight as free memory allows, up to `most`."""
+    def __init__(self, lm: Any, batch_size: int, auto: Auto | None = None) -> None:
         super().__init__(lm, batch_size)
         usual = _CPU_SIZES if lm.device.type == "cpu" else _ACCELERATOR_SIZES
-        self.sizes = replace(usual, groups=most or usual.groups)
-        if not is_auto:
-            self.sizes = replace(usual, groups=batch_size, share_of_memory=None)
+        self.sizes = (
+            replace(usual, groups=auto.most or usual.groups)
+            if auto
+            else replace(usual, groups=batch_size, share_of_memory=None)
+        )
         self._in_flight = 0
 
     @cached_property
