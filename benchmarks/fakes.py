@@ -13,6 +13,7 @@ from lm_eval.api.model import LM
 from PIL import Image
 
 DOMAINS = ("nat", "doc", "ecom", "emb")
+KEYFRAME_EVERY = 250
 
 
 def reply_to(text: str) -> str:
@@ -68,13 +69,20 @@ def write_images(folder: Path, count: int, side: int) -> None:
 
 
 def write_clip(path: Path, seconds: int, size: tuple[int, int] = (64, 64), rate: int = 30) -> None:
+    """H.264 with B-frames and a keyframe every 250 frames, as x264 makes it by default. One such
+    stretch is encoded, and then repeated."""
     picture = np.asarray(Image.radial_gradient("L").resize(size).convert("RGB"))
-    frames = [av.VideoFrame.from_ndarray(np.roll(picture, 8 * i, 1)) for i in range(rate)]
-    frames = [frame.reformat(format="yuv420p") for frame in frames]
-    with av.open(str(path), "w") as container:
-        stream = container.add_stream("libx264", rate, {"preset": "ultrafast", "g": "250"})
+    with av.open(stretch := io.BytesIO(), "w", format="mp4") as container:
+        stream = container.add_stream("libx264", rate, {"preset": "veryfast", "sc_threshold": "0"})
         stream.width, stream.height = size
-        for number in range(seconds * rate):
-            frames[number % rate].pts, frames[number % rate].time_base = number, Fraction(1, rate)
-            container.mux(stream.encode(frames[number % rate]))
+        for number in range(min(KEYFRAME_EVERY, seconds * rate)):
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(np.roll(picture, 8 * number, 1))))
         container.mux(stream.encode())
+    with av.open(io.BytesIO(stretch.getvalue())) as source, av.open(str(path), "w") as container:
+        stream = container.add_stream_from_template(first := source.streams.video[0])
+        for turn in range(-(-seconds * rate // KEYFRAME_EVERY)):
+            source.seek(0)
+            shift = round(Fraction(turn * KEYFRAME_EVERY, rate) / first.time_base)
+            for packet in (own for own in source.demux(first) if own.size):
+                packet.pts, packet.dts, packet.stream = packet.pts + shift, packet.dts + shift, stream
+                container.mux(packet)

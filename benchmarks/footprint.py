@@ -7,6 +7,7 @@ Importing tellback is not timed. Times are medians.
 
 import argparse
 import json
+import os
 import resource
 import shutil
 import statistics
@@ -19,7 +20,9 @@ from pathlib import Path
 import fakes
 
 import tellback
-from tellback.utils.video import Sampling, sample_frames
+from tellback.tasks.options import FrameOptions
+from tellback.utils.media import check_images
+from tellback.utils.video import sample_frames
 
 QUESTIONS = 33_027
 
@@ -45,8 +48,12 @@ def compare(root: Path, count: int) -> None:
     tellback.compare([root / f"run{index}" for index in range(count)])
 
 
-def look_at_frames(root: Path) -> None:
-    for frame in sample_frames(root / "clip.mp4", Sampling(8)):
+def look_at_frames(root: Path, case: str) -> None:
+    """As in a first run: find the frames, check the clip, and decode them."""
+    os.environ["TELLBACK_CACHE"] = str(root / "fresh")
+    frames = sample_frames(root / f"{case}.mp4", FrameOptions(frames=32).sampling)
+    check_images(frames)
+    for frame in frames:
         frame.getpixel((0, 0))
 
 
@@ -57,8 +64,10 @@ CASES = {
     "compare2": ("compare of 2 such runs", lambda root: compare(root, 2)),
     "compare5": ("compare of 5 such runs", lambda root: compare(root, 5)),
     "compare10": ("compare of 10 such runs", lambda root: compare(root, 10)),
-    "frames": ("8 frames of a ten-minute 720p clip", look_at_frames),
+    "minute": ("32 frames of a one-minute 720p clip", lambda root: look_at_frames(root, "minute")),
+    "hour": ("32 frames of an hour-long 720p clip", lambda root: look_at_frames(root, "hour")),
 }
+CLIP_SECONDS = {"minute": 60, "hour": 3600}
 FINISHED_RUNS = {"again": 1, "compare2": 2, "compare5": 5, "compare10": 10}
 
 
@@ -71,8 +80,8 @@ def prepare(root: Path, cases: list[str]) -> None:
         read(root, f"run{index}", f"captions{index}.json")
     if "images" in cases:
         fakes.write_images(fakes.write_questions(root / "images", 2000, 2000), 2000, 1500)
-    if "frames" in cases:
-        fakes.write_clip(root / "clip.mp4", 600, (1280, 720))
+    for case in CLIP_SECONDS.keys() & cases:
+        fakes.write_clip(root / f"{case}.mp4", CLIP_SECONDS[case], (1280, 720))
 
 
 def measure(root: Path, case: str) -> None:

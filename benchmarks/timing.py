@@ -39,7 +39,7 @@ class Work:
         parsed, requests = task.options.parse(options), []
         for doc in keep(task.documents(parsed, inputs=True)):
             for r in task.requests(doc):
-                context = render(r.prompt, lm, template)
+                context = render(r, lm, template)
                 requests.append(
                     RenderedRequest(str(len(requests)), r.id, r.group, context, r.images)
                 )

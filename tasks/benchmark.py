@@ -149,6 +149,9 @@ class Benchmark:
     preparatory_splits: Sequence[str] = ()  # commands pass over these unless asked
     is_private: bool = False
     question_media: Literal["image", "video"] | None = None  # it runs `tellback questions`' sets
+    recognises: Callable[[str], bool] = lambda _: False  # whether a `data` option is its own
+    # Which of several public sets the documents are. Each set gets columns of its own.
+    set_name: Callable[[Sequence[Doc]], str | None] = lambda _: None
     # The registry fills these in.
     definitions: Mapping[str, TaskDefinition] = field(default_factory=dict)
     base: "Benchmark | None" = None  # the benchmark that this one is a variant of

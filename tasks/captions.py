@@ -7,6 +7,7 @@ from pathlib import Path
 
 from more_itertools import unique_everseen
 
+from tellback.tasks.documents import caption_id
 from tellback.models.record import ModelRecord
 from tellback.models.reply import Reply
 from tellback.runs import lmms_eval
@@ -28,6 +29,21 @@ _NULLS = {"none", "nan", "null", "#n/a", "n/a", "na", "<na>", "nat", "#value!", 
 class CaptionOptions(Options):
     captions: PathOption = None
     prompt_text: str | None = None
+    blind: bool = False
+    direct: bool = False
+
+
+def wanted_controls(options: Options) -> list[str]:
+    names = ("blind", "direct") if isinstance(options, CaptionOptions) else ()
+    return [name for name in names if getattr(options, name)]
+
+
+def refuse_controls(options: Options, command: str) -> None:
+    for name in wanted_controls(options):
+        raise InputError(
+            f"The option {name} puts further questions to a model, which {command} cannot do. Use "
+            "`tellback run` for it, or leave it out."
+        )
 
 
 @reading
@@ -143,8 +159,7 @@ def with_given_captions(docs: Documents, options: CaptionOptions, caption_task: 
 
 
 def with_captions(docs: Documents, captions: Captions, *, allow_missing: bool) -> Documents:
-    """A document's caption is the one whose id is its cluster."""
-    ids, texts = list(dict.fromkeys(doc["cluster"] for doc in docs)), captions.texts
+    ids, texts = list(dict.fromkeys(caption_id(doc) for doc in docs)), captions.texts
     notes = check_coverage(ids, texts, captions.source, what="caption", allow_missing=allow_missing)
     present = [name for name in ids if name in texts]
     blank = [name for name in present if not texts[name].strip()]
@@ -163,9 +178,9 @@ def with_captions(docs: Documents, captions: Captions, *, allow_missing: bool) -
     inputs: dict[str, Doc] = {name: {"caption": texts[name]} for name in present}
     for name in filter(captions.media.get, present):
         inputs[name]["described"] = [digest(captions.media[name])]
-    kept = (doc for doc in docs if doc["cluster"] in texts)
+    kept = (doc for doc in docs if caption_id(doc) in texts)
     captioned = Documents(
-        (doc | {"inputs": dict(inputs[doc["cluster"]])} for doc in kept),
+        (doc | {"inputs": dict(inputs[caption_id(doc)])} for doc in kept),
         [*docs.notes, *notes, *captions.notes],
     )
     captioned.captioning, captioned.stamp = captions.made_by, docs.stamp

@@ -8,9 +8,10 @@ from typing import Any
 
 from more_itertools import always_iterable, collapse, duplicates_everseen
 
+from tellback.models.footage import Footage
 from tellback.models.generation import Decoding
 from tellback.models.prompt import Prompt, Request
-from tellback.tasks.documents import Doc, Documents
+from tellback.tasks.documents import Doc, Documents, caption_id
 from tellback.tasks.metrics import Metric, Outcome
 from tellback.tasks.options import Options, options_in
 from tellback.tasks.task_file import TaskFile
@@ -199,7 +200,8 @@ class TaskDefinition:
             Prompt(text, "\n\n".join(filter(None, [instruction, system])), len(images))
             for text, system in self.prompts(doc)
         ]
-        return [Request(doc["id"], doc["cluster"], prompt, images) for prompt in prompts]
+        footage = Footage.of(images, doc.get("inputs", {}).get("video_input", "frames"))
+        return [Request(doc["id"], caption_id(doc), own, images, footage) for own in prompts]
 
     def metrics(self, docs: Sequence[Doc]) -> dict[str, Metric]:
         return {metric.name: metric for metric in self.config["metrics"](docs)}

@@ -11,9 +11,11 @@ from typing import Any, TypeVar
 from more_itertools import interleave_longest, map_reduce
 
 from tellback.runs.entry import Entry
+from tellback.runs.samples import caption_id as caption_id
 from tellback.utils.errors import InputError
 from tellback.utils.files import digest
 from tellback.utils.media import LazyImage, open_lazily
+from tellback.utils.video import Sampling, sample_frames
 
 Doc = dict[str, Any]
 T = TypeVar("T")
@@ -49,6 +51,11 @@ def images(doc: Doc) -> list[LazyImage]:
     if "images" not in doc.get("inputs", {}):
         raise InputError(f"The document {doc['id']} has no `inputs.images`. List its image files.")
     return [open_lazily(path) for path in doc["inputs"]["images"]]
+
+
+def frames(doc: Doc) -> list[LazyImage]:
+    """The `doc_to_image` hook of tasks whose documents name a clip."""
+    return sample_frames(doc["inputs"]["video"], Sampling(**doc["inputs"]["sampling"]))
 
 
 def interleave(items: Sequence[T], key: Callable[[T], Hashable]) -> list[T]:

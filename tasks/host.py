@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tellback.models.backends import abilities
+from tellback.models.footage import VideoInput, Way
 from tellback.utils.errors import InputError, first_few
 
 
@@ -67,6 +68,19 @@ class Call:
             raise InputError("This back end takes no images. Use local-chat-completions.")
         if (can.needs_messages or (shows_images and can.is_served)) and not templated:
             raise InputError("This back end takes chat messages. Add --apply_chat_template.")
+
+    def way_for(self, asked: VideoInput) -> Way:
+        """The harness carries only images, and puts them before all the text for a server."""
+        is_served = abilities(self.lm).is_served
+        if asked == "auto":
+            return "frames" if is_served else "timed_frames"
+        if asked == "native" or (asked == "timed_frames" and is_served):
+            offered = "frames" if is_served else "timed_frames or frames"
+            raise InputError(
+                f"Under lm_eval, this back end cannot take video_input={asked}. Use `tellback run "
+                f"video`, or set video_input to {offered}."
+            )
+        return asked
 
     def warnings(self) -> list[str]:
         warnings = []

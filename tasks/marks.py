@@ -6,6 +6,7 @@ Runs of one set differ only in these, so a comparison of many reads the question
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, TypedDict
 
+from tellback.tasks.documents import caption_id
 from tellback.models.reply import Reply
 from tellback.tasks.definition import TaskDefinition
 from tellback.tasks.documents import Doc
@@ -36,7 +37,7 @@ def marks_of(scored: Scored) -> Marks | None:
         items_digest=scored.items_digest,
         alarms=scored.alarms(),
         are_finished=not scored.unfinished.found,
-        inputs=_column((doc["cluster"], doc["inputs"]) for doc in scored.docs),
+        inputs=_column((caption_id(doc), doc["inputs"]) for doc in scored.docs),
         replies=_column((repr(own), own) for own in replies),
         outcomes={
             name: _column((repr(own), own) for _, own in scored.marked(name))

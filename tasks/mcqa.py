@@ -75,11 +75,12 @@ def question_notes(
     return notes
 
 
-def question_document(question: Question, rng: random.Random, *, abstention: bool) -> Doc:
-    """The question with its options in the order that one draw from `rng` gives."""
+def question_document(question: Question, rng: random.Random | None, *, abstention: bool) -> Doc:
+    """The question with its options in the order that one draw from `rng` gives, if any."""
     offered = [*question.choices, CANNOT_ANSWER] if abstention else list(question.choices)
     order = list(range(len(offered)))
-    rng.shuffle(order)
+    if rng:
+        rng.shuffle(order)
     assert question.answer_index is not None
     return {
         "id": question.id,

@@ -7,8 +7,10 @@ from string import ascii_uppercase
 
 from more_itertools import map_reduce
 
+from tellback.tasks.documents import caption_id
 from tellback.tasks.benchmark import ItemView, Section
 from tellback.tasks.documents import Doc
+from tellback.tasks.controls import FLOOR
 from tellback.tasks.mcqa import lettered, option_text
 from tellback.tasks.metrics import Outcome
 from tellback.tasks.scored import Scored, estimate
@@ -46,6 +48,8 @@ def chance(scored: Scored) -> float | None:
 
 def controls(section: Section) -> dict[str, float | None]:
     """The blind score, if `tellback audit questions` left one for these questions."""
+    if any(FLOOR in run.findings.controls for run in section.runs):
+        return {}
     for run in section.runs:
         audit = run.output.samples.with_name(AUDIT_FILE)
         if audit.is_file() and (audited := read_json(audit))["items"] == run.scored.items_digest:
@@ -81,6 +85,6 @@ def _by_category(run: TaskRun, right: str) -> list[plots.Plot]:
 def _lengths(run: TaskRun, label: str) -> Iterator[dict[str, object]]:
     """Replies that were scored from a plain file come without their captions."""
     captioned = (pair for pair in run.scored.marked() if "inputs" in pair[0])
-    for name, marked in map_reduce(captioned, lambda pair: pair[0]["cluster"]).items():
+    for name, marked in map_reduce(captioned, lambda pair: caption_id(pair[0])).items():
         words = len(marked[0][0]["inputs"]["caption"].split())
         yield {"run": label, "x": words, "y": estimate(run.scored.metric, marked)[0], "tip": name}

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError
 
+from tellback.models.footage import VideoInput
 from tellback.utils import limits
 from tellback.utils.errors import InputError, excerpt, unknown
 from tellback.utils.video import Sampling
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 METADATA_KEY = "tellback"
 _DEFAULT_FRAMES, _DEFAULT_CAP = 8, 32
+_FRAME_PIXELS = 1280 * 720  # more frames than the default cap share the pixels of that many
 
 
 _IS_PATH = "path"
@@ -59,6 +61,11 @@ class Options(BaseModel):
         paths = {n: folder / user_path(str(values[n])) for n in named if values.get(n)}
         return {**values, **{n: str(path.absolute()) for n, path in paths.items() if path.exists()}}
 
+    @classmethod
+    def as_recorded(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        """A run's options, with what an earlier release did where it lacked one."""
+        return dict(values)
+
     def with_whole_paths(self) -> dict[str, Any]:
         """The options as a record that stays true in another working folder."""
         return self.with_paths_from(Path(), self.model_dump())
@@ -78,10 +85,19 @@ class Options(BaseModel):
 class FrameOptions(Options):
     frames: int | None = Field(None, ge=1, le=limits.FRAMES)
     fps: float | None = Field(None, gt=0, allow_inf_nan=False)
+    frame_pixels: int | None = Field(None, ge=32 * 32)
+    video_input: VideoInput = "auto"
+
+    @classmethod
+    def as_recorded(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        return {"video_input": "frames", **values} if values else {}
 
     @property
     def sampling(self) -> Sampling:
-        return Sampling(self.frames or (_DEFAULT_CAP if self.fps else _DEFAULT_FRAMES), self.fps)
+        frames = self.frames or (_DEFAULT_CAP if self.fps else _DEFAULT_FRAMES)
+        budget = _FRAME_PIXELS * _DEFAULT_CAP // max(frames, _DEFAULT_CAP)
+        usual = None if self.video_input == "frames" else budget  # release 0.1.0 had none
+        return Sampling(frames, self.fps, self.frame_pixels or usual)
 
 
 def options_in(metadata: Mapping[str, Any], known: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -1,5 +1,6 @@
 """The digests of what is behind a result."""
 
+from tellback.tasks.documents import caption_id
 from tellback.runs.entry import Entry, Provenance
 from tellback.runs.samples import replies_digest
 from tellback.tasks.definition import TaskDefinition
@@ -30,7 +31,7 @@ def captions_of(scored: Scored) -> dict[str, str]:
     if scored.task.writes_captions:
         return {doc["id"]: outcome["picked"] for doc, outcome in scored.marked()}
     docs = scored.docs if scored.task.reads_captions else []
-    return {doc["cluster"]: doc["inputs"]["caption"] for doc in docs if "inputs" in doc}
+    return {caption_id(doc): doc["inputs"]["caption"] for doc in docs if "inputs" in doc}
 
 
 def prompts_of(task: TaskDefinition, doc: Doc) -> list[tuple[str, str]]:

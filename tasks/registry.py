@@ -63,6 +63,11 @@ class Registry:
         """The benchmark that runs question sets about images, or about videos."""
         return next(benchmark for benchmark in self.benchmarks if benchmark.question_media == kind)
 
+    def for_data(self, data: str | Path | None) -> Benchmark:
+        """The benchmark that runs this question set."""
+        knowing = (own for own in self.benchmarks if data and own.recognises(str(data)))
+        return next(knowing, None) or self.for_media("image")
+
     def _lookup(self, name: str) -> Benchmark | None:
         return next((b for b in self.benchmarks if name in (b.name, *b.all_tasks)), None)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from tellback.models.footage import VideoInput, Way
 from tellback.models.generation import Decoding
 from tellback.tasks.definition import TaskDefinition
 from tellback.tasks.documents import Doc, Documents
@@ -29,6 +30,18 @@ class Stage:
     def docs(self) -> list[Doc]:
         """The documents within the limit."""
         return self.documents[: self.count]
+
+    @property
+    def video_input(self) -> VideoInput | None:
+        """Of a task that shows clips."""
+        way: VideoInput | None = self.documents[0].get("inputs", {}).get("video_input")
+        return way
+
+    def shown_as(self, way: Way) -> "Stage":
+        """With the way in which one model gets the clips."""
+        options, task = self.options.model_copy(update={"video_input": way}), self.task
+        documents = task.documents(options, inputs=True) if task.shows_images else self.documents
+        return replace(self, options=options, documents=documents)
 
     def with_options(self, **changes: Any) -> "Stage":
         """The same task on other data, such as another split."""

@@ -6,7 +6,7 @@ from typing import Any
 from tellback.models.backends import abilities
 from tellback.models.conditions import Traits, arguments_of, conditions, effective
 from tellback.models.detokenizer import Detokenizer
-from tellback.models.prompt import Prompt, chat_template_of, render
+from tellback.models.prompt import Request, chat_template_of, render
 from tellback.models.reply import Reply
 from tellback.models.thinking import with_budget, within_answer_limit
 from tellback.tasks.stage import Stage
@@ -57,8 +57,8 @@ class StockModel:
             raise InputError(problem)
         return [problem]
 
-    def context(self, prompt: Prompt) -> Any:
-        return render(prompt, self._lm, self._template, self._conditions.doubled_bos)
+    def context(self, request: Request) -> Any:
+        return render(request, self._lm, self._template, self._conditions.doubled_bos)
 
     def let_go(self) -> None:
         self._lm = self._template = None

@@ -7,9 +7,10 @@ from typing import Any
 
 from tellback.models.prompt import check_image_count, check_lengths
 from tellback.tasks import host
+from tellback.tasks.captions import refuse_controls
 from tellback.tasks.definition import TaskDefinition
 from tellback.tasks.documents import Doc
-from tellback.tasks.options import addressed, options_in, resolve_options
+from tellback.tasks.options import METADATA_KEY, addressed, options_in, resolve_options
 from tellback.tasks.scoring_task import ScoringTask
 from tellback.tasks.stage import Stage
 from tellback.tasks.stock_model import StockModel
@@ -54,6 +55,8 @@ class TellbackTask(ScoringTask):
             self.stage.task.shows_images,
         )
         call.check(templated=bool(settings.get("apply_chat_template")), shows_images=shows_images)
+        if asked_way := self.stage.video_input:
+            self._restage(self.stage.shown_as(call.way_for(asked_way)))
         self._warn([*self.stage.documents.notes, *call.warnings()])
         self.stage.decoding.refuse_expected_ratings("the stock lm_eval")
         asked = self.stage.task.decoding_of(self.config.generation_kwargs)  # with --gen_kwargs
@@ -73,9 +76,14 @@ class TellbackTask(ScoringTask):
         check_lengths(call.lm, contexts, self._model.decoding.max_gen_toks)
         self._model.let_go()  # a task must not keep a model in memory
 
+    def _restage(self, stage: Stage) -> None:
+        self.stage = stage
+        self.download()
+        self.config.metadata[METADATA_KEY] = stage.options.with_whole_paths()
+
     def request_arguments(self, doc: Doc, settings: dict[str, Any]) -> list[tuple[Any, ...]]:
         return [
-            (self._model.context(request.prompt), revealed(self._model.decoding.as_kwargs()))
+            (self._model.context(request), revealed(self._model.decoding.as_kwargs()))
             + (({"visual": request.images},) if self.stage.task.shows_images else ())
             for request in self.stage.task.requests(doc, settings.get("system_instruction"))
         ]
@@ -136,4 +144,5 @@ def _stage(config: dict[str, Any]) -> Stage:
     layers = [layer for layer in given if layer not in in_files]
     names = [source.parent.name] if files else []
     options = task.options.parse(resolve_options([task], names, *layers))
+    refuse_controls(options, "lm_eval")
     return Stage(task, options, task.documents(options, inputs=True), task.decoding(options, {}))

@@ -1,6 +1,6 @@
 """One model's finished run of one task, as comparisons, reports and exports see it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -8,6 +8,7 @@ from tellback.runs.entry import Entry
 from tellback.runs.memo import Memo
 from tellback.runs.outputs import Output
 from tellback.runs.samples import trusted_documents
+from tellback.tasks.controls import CEILING, FLOOR, Controls
 from tellback.tasks.documents import Doc
 from tellback.tasks.marks import restored
 from tellback.tasks.options import Options
@@ -17,6 +18,11 @@ from tellback.utils.names import step_in
 
 if TYPE_CHECKING:
     from tellback.tasks.benchmark import Benchmark, Findings
+
+_CONTROLS_LOST = (
+    "WARNING: The file of its blind and direct scores is missing or was edited, so they are left "
+    "out. Run its command again to restore them."
+)
 
 
 @dataclass(eq=False)
@@ -52,7 +58,8 @@ class TaskRun:
 
     @cached_property
     def options(self) -> Options:
-        return self.benchmark.task(self.task).options.parse(self.entry.options)
+        kind = self.benchmark.task(self.task).options
+        return kind.parse(kind.as_recorded(self.entry.options))
 
     @cached_property
     def captioning(self) -> "TaskRun | None":
@@ -79,9 +86,18 @@ class TaskRun:
         return split
 
     @property
-    def kind(self) -> tuple[str, str, str | None, str | None]:
+    def kind(self) -> tuple[str | None, ...]:
         """Runs of one kind can stand side by side."""
-        return self.benchmark.name, self.task, self.split, self.level
+        return self.benchmark.name, self.task, self.split, *self.contest
+
+    @cached_property
+    def set_name(self) -> str | None:
+        return self.benchmark.set_name(self.scored.docs)
+
+    @property
+    def contest(self) -> tuple[str | None, ...]:
+        """Runs that differ in this are never set against each other."""
+        return self.benchmark.family, self.set_name, self.level
 
     @property
     def title(self) -> str:
@@ -99,4 +115,15 @@ class TaskRun:
 
     @cached_property
     def findings(self) -> "Findings":
-        return self.benchmark.findings(self)
+        own = self.benchmark.findings(self)
+        if (controls := Controls.kept_by(self.output)) is None:
+            return replace(own, notes=[*own.notes, _CONTROLS_LOST])
+        if not (observed := controls.observed(self.scored)):
+            return own
+        floor, ceiling = ({n: observed[n] for n in observed.keys() & {x}} for x in (FLOOR, CEILING))
+        return replace(
+            own,
+            controls={**own.controls, **floor},
+            systems={**own.systems, **ceiling},  # it is the model's own, so it has a best too
+            tables=[controls.table(self.scored), *own.tables],
+        )

@@ -78,6 +78,7 @@ def workspace(tmp_path, monkeypatch, offline_wandb):
     with zipfile.ZipFile("predictions.zip", "w") as archive:
         archive.write(Path("CRAI-Bench/test/gold_human.tsv").rename("test-gold"), "predictions.tsv")
     data.write_video(Path("my-questions"))
+    data.write_video(Path("tempcompass"))  # a folder of questions stands in for the download
     data.write_video(Path("clips")).unlink()
     write_json(Path("references.json"), {"a": "Red, then blue.", "b": "Green, then red."})
     data.write_captionqa(Path("my-set"))

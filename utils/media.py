@@ -9,12 +9,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Protocol
 
 from cachetools import LRUCache, cached
 from PIL import ExifTags, Image, PngImagePlugin
+from tqdm import tqdm
 
 from tellback.utils import limits
 from tellback.utils.errors import InputError
@@ -24,6 +25,7 @@ from tellback.utils.records import Row
 # Formats that Pillow decodes itself; others, such as EPS, would start an outside program.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
 _PIXELS_KEPT_DECODED = 40_000_000
+_SECONDS_BEFORE_PROGRESS = 5
 _UPRIGHTING: dict[object, Image.Transpose] = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -205,8 +207,10 @@ def check_images(images: Iterable[LazyImage]) -> None:
             return str(error)
         return None
 
+    shown = partial(tqdm, unit="image", delay=_SECONDS_BEFORE_PROGRESS, leave=False)
+    sources = dict.fromkeys(image.source for image in shown(images, desc="Finding the media"))
     with ThreadPoolExecutor(max_workers=8) as pool:
-        found = pool.map(problem, dict.fromkeys(image.source for image in images))
+        found = shown(pool.map(problem, sources), total=len(sources), desc="Checking the media")
         problems = list(dict.fromkeys(filter(None, found)))
     if problems:
         rest = [f"{len(problems) - 5} more files cannot be read."] if len(problems) > 5 else []

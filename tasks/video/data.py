@@ -1,16 +1,22 @@
 """The video tasks' options, and where their clips are."""
 
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from more_itertools import map_reduce
+from more_itertools import flatten, map_reduce
 
 from tellback.tasks.captions import CaptionOptions
 from tellback.tasks.options import FrameOptions, PathOption, user_path
-from tellback.tasks.question_sets import Item, questions_file, read_set
+from tellback.tasks.question_sets import HEADER, Item, questions_file, read_set
+from tellback.tasks.documents import interleave
+from tellback.tasks.video import downloads
+from tellback.tasks.video.public_sets import (CLIP_COLUMNS, PUBLIC_SETS, TEMPCOMPASS, PublicSet, named, questions_in_a_copy, rows_of, source_of)
 from tellback.utils.errors import InputError, first_few
 from tellback.utils.media import resolve_path
-from tellback.utils.records import read_rows
+from tellback.utils.records import DataFile
 from tellback.utils.video import VIDEO_SUFFIXES
 
 
@@ -18,27 +24,85 @@ class VideoOptions(CaptionOptions, FrameOptions):
     videos: PathOption = None
     abstention: bool = False
 
+    @classmethod
+    def with_paths_from(cls, folder: Path, values: Mapping[str, Any]) -> dict[str, Any]:
+        """A public set stays its name, even beside a run folder that has that name."""
+        whole = super().with_paths_from(folder, values)
+        public = _to_fetch(str(values.get("data")), folder)
+        return whole | {"data": public.name} if public else whole
 
-def data_file(options: VideoOptions) -> Path:
+
+@dataclass(frozen=True)
+class ClipSet:
+    items: list[Item]
+    layout: PublicSet | None  # the public set whose own layout its file has, if that is not ours
+
+    def cluster(self, item: Item) -> str:
+        return source_of(item.id) if self.layout is TEMPCOMPASS else item.id
+
+
+def _local_files(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    return [own] if (own := questions_file(path)) else questions_in_a_copy(path)
+
+
+def _to_fetch(data: str, folder: Path = Path()) -> PublicSet | None:
+    """The user's own questions go before a public set of the same name."""
+    public = named(data)
+    return None if public and any(map(Path.exists, _local_files(folder / data))) else public
+
+
+def _source(options: VideoOptions) -> PublicSet | Path:
+    names = ", ".join(PUBLIC_SETS)
     if options.data is None:
         raise InputError(
-            "The video tasks have no public set. Give questions as the option `data` (--data); "
-            "`tellback questions` writes them from a folder of clips."
+            f"The video tasks need questions. Give the option `data` (--data): one of {names}, or "
+            "your own file, which `tellback questions` can write from a folder of clips."
         )
-    path = user_path(options.data)
-    return (questions_file(path) or path / "questions.jsonl") if path.is_dir() else path
+    if public := _to_fetch(options.data):
+        return public
+    if not (path := user_path(options.data)).exists() and options.data == path.stem:
+        raise InputError(f"{path}: no such file or folder. The public sets are {names}.")
+    return path
 
 
-def load(options: VideoOptions) -> list[Item]:
-    return options.once("clips", lambda: _items(data_file(options)))
+def is_about_clips(data: str) -> bool:
+    if _to_fetch(data):
+        return True
+    files = [own for own in _local_files(user_path(data)) if own.is_file()]
+    return bool(files) and "video" in next(rows_of(DataFile(files[0]), HEADER)[1]).fields
 
 
-def _items(file: Path) -> list[Item]:
-    rows = read_rows(file, ["video"])
-    items = read_set(rows, ["video"], lambda _, row: row.label("video")).items
+def load(options: VideoOptions) -> ClipSet:
+    return options.once("clips", lambda: _read(_source(options)))
+
+
+def _read(source: PublicSet | Path) -> ClipSet:
+    if isinstance(source, PublicSet):
+        files = downloads.question_files(source)
+    else:
+        files = _local_files(source) or [source / "questions.jsonl"]
+    layouts, rows = zip(*(rows_of(DataFile(own), [CLIP_COLUMNS]) for own in files), strict=True)
+    items = read_set(flatten(rows), ["video"], lambda _, row: row.label("video")).items
     for item in (item for item in items if len(item.media) != 1):
         raise item.columns.error("'video' must name one clip. Fill it in.")
-    return items
+    # So that the first few, as --limit takes them, are not all of one aspect or length.
+    return ClipSet(interleave(items, _kind) if layouts[0] else items, layouts[0])
+
+
+def _kind(item: Item) -> str:
+    return item.columns.label("duration", "") or item.questions[0].category
+
+
+def _clips_folder(options: VideoOptions) -> Path:
+    if options.videos:
+        if not (folder := user_path(options.videos)).is_dir():
+            raise InputError(f"The option videos is {folder}, which is not a folder. Correct it.")
+        return folder
+    if isinstance(source := _source(options), PublicSet):
+        return downloads.clips_folder(source)
+    return source if source.is_dir() else source.parent
 
 
 def reference(item: Item) -> str:
@@ -47,7 +111,7 @@ def reference(item: Item) -> str:
 
 def clip_paths(options: VideoOptions, items: Iterable[Item]) -> dict[str, str]:
     """A bare name is looked for below the folder, with any video suffix."""
-    folder = user_path(options.videos) if options.videos else data_file(options).parent
+    folder = _clips_folder(options)
     by_stem: dict[str, list[Path]] | None = None
     paths = {}
     for item in items:
@@ -62,4 +126,9 @@ def clip_paths(options: VideoOptions, items: Iterable[Item]) -> dict[str, str]:
                 )
             path = found[0].absolute()
         paths[item.id] = str(path)
+    if by_stem is not None and not any(map(os.path.isfile, paths.values())):
+        raise InputError(
+            f"{folder}: holds none of the {len(paths)} clips, such as {first_few(paths, 2)}. Unpack "
+            "them, and give their folder as --option videos=FOLDER."
+        )
     return paths

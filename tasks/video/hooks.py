@@ -1,18 +1,22 @@
 """What the video tasks' YAML files name."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 from more_itertools import map_reduce
 
 from tellback.tasks import mcqa, mcqa_report
-from tellback.tasks.benchmark import Benchmark
+from tellback.tasks.benchmark import Benchmark, Findings
 from tellback.tasks.captions import with_given_captions
-from tellback.tasks.documents import Doc, Documents
+from tellback.tasks.documents import Doc, Documents, caption_id
+from tellback.tasks.documents import frames as frames
+from tellback.tasks.question_sets import Item
+from tellback.tasks.task_run import TaskRun
+from tellback.models.footage import DESCRIBED, described
 from tellback.tasks.metrics import SHARE, Metric, Outcome, per_group, share
 from tellback.tasks.scored import Scored, Table
-from tellback.tasks.video import data, scoring
+from tellback.tasks.video import data, public_sets, scoring
 from tellback.utils.media import LazyImage
 from tellback.utils.stats import RATIO, Estimator
 from tellback.utils.video import Sampling, sample_frames
@@ -21,43 +25,65 @@ _DISAGREEMENTS_SHOWN = 5
 
 
 def clip_documents(options: data.VideoOptions, inputs: bool) -> Documents:
-    items = data.load(options)
+    loaded, way = data.load(options), options.video_input
     docs = Documents(
-        {"id": i.id, "cluster": i.id, "groups": {}, "target": data.reference(i)} for i in items
+        {"id": i.id, "cluster": loaded.cluster(i), "groups": {}, "target": data.reference(i)}
+        for i in loaded.items
     )
     if inputs:
-        paths = data.clip_paths(options, items)
+        paths = data.clip_paths(options, loaded.items)
+        docs.notes += [] if way == "auto" else [described(way, options.sampling)]
         for doc in docs:
             doc["inputs"] = {
                 "video": paths[doc["id"]],
                 "sampling": vars(options.sampling),
+                "video_input": way,
                 "instruction": options.prompt_text,
             }
     return docs
 
 
-def frames(doc: Doc) -> list[LazyImage]:
-    return sample_frames(doc["inputs"]["video"], Sampling(**doc["inputs"]["sampling"]))
+def _questions_about(item: Item, loaded: data.ClipSet, *, abstention: bool) -> Iterator[Doc]:
+    usable = [question for question in item.questions if question.is_usable]
+    for question in usable:
+        # Seeded by its own id, a question keeps its order in any subset. The sets that letter
+        # their options keep their own order, on which "none of the above" depends.
+        rng = None if loaded.layout else random.Random(question.id)
+        doc = mcqa.question_document(question, rng, abstention=abstention)
+        if (cluster := loaded.cluster(item)) != item.id:
+            doc |= {"cluster": cluster, "caption_id": item.id}
+        for group in ("duration", "domain") if loaded.layout else ():
+            doc["groups"] |= {group: item.columns.label(group)} if item.columns.has(group) else {}
+        reference = data.reference(item) if question is usable[0] else ""  # once for each clip
+        yield doc | {"abstention": abstention, "reference": reference}
 
 
 def question_documents(options: data.VideoOptions, inputs: bool) -> Documents:
-    items = data.load(options)
-    docs: list[Doc] = []
-    for item in items:
-        usable = [question for question in item.questions if question.is_usable]
-        for question in usable:
-            # Seeded by its own id, a question keeps its order in any subset.
-            rng = random.Random(question.id)
-            doc = mcqa.question_document(question, rng, abstention=options.abstention)
-            reference = data.reference(item) if question is usable[0] else ""  # once for each clip
-            docs.append(doc | {"abstention": options.abstention, "reference": reference})
+    items = (loaded := data.load(options)).items
+    docs = [d for i in items for d in _questions_about(i, loaded, abstention=options.abstention)]
     questions = [question for item in items for question in item.questions]
     notes = mcqa.question_notes(questions, (item.labels for item in items), options.data)
-    bare = Documents(docs, notes)
+    public = loaded.layout or public_sets.set_of(docs)
+    for doc in docs if public is public_sets.NEXTQA else []:
+        doc["groups"]["aspect"] = public_sets.nextqa_aspect(doc)
+    bare = Documents(docs, [*notes, _not_its_score(public)] if public else notes)
+    bare.stamp = {"set": loaded.layout.name} if loaded.layout else {}
     # BLEU and chrF need the captions even when saved replies are scored.
     return (
         with_given_captions(bare, options, "video_caption") if inputs or options.captions else bare
     )
+
+
+def _not_its_score(public: public_sets.PublicSet) -> str:
+    return f"{public.title}'s questions were answered from captions, so this is not its own score."
+
+
+def set_name(docs: Sequence[Doc]) -> str | None:
+    return public.name if (public := public_sets.set_of(docs)) else None
+
+
+def title(docs: Sequence[Doc]) -> str | None:
+    return f"{public.title} read through captions" if (public := public_sets.set_of(docs)) else None
 
 
 def outcome(doc: Doc, letters: Sequence[str | None]) -> Outcome:
@@ -89,13 +115,14 @@ def metrics(docs: Sequence[Doc]) -> list[Metric]:
     if any(doc.get("reference") and "inputs" in doc for doc in docs):
         listed.append(Metric("bleu", Estimator(scoring.bleu), source="captions", bounds=(0, 100)))
         listed.append(Metric("chrf", Estimator(scoring.chrf), source="captions", bounds=(0, 100)))
-    return listed + per_group(fidelity, docs, "category", infix="category_")
+    groups = dict.fromkeys(group for doc in docs for group in doc["groups"])
+    return listed + [own for g in groups for own in per_group(fidelity, docs, g, infix=f"{g}_")]
 
 
 def disagreements(scored: Scored) -> Table:
     """The clips whose fidelity and chrF, both from 0 to 1, lie furthest apart."""
     gaps = []
-    for clip, marked in map_reduce(scored.marked(), lambda pair: pair[0]["cluster"]).items():
+    for clip, marked in map_reduce(scored.marked(), lambda pair: caption_id(pair[0])).items():
         if pair := next((o["captions"] for _, o in marked if o["captions"]), None):
             fidelity = sum(outcome["fidelity"] for _, outcome in marked) / len(marked)
             overlap = scoring.chrf([pair]) or 0.0
@@ -110,7 +137,13 @@ def disagreements(scored: Scored) -> Table:
 
 def tables(scored: Scored) -> list[Table]:
     shown = [name for name in ("fidelity", "factuality", "cannot") if name in scored.metrics]
-    return [scored.group_table("category", shown), disagreements(scored)]
+    return [*(scored.group_table(group, shown) for group in scored.groups), disagreements(scored)]
+
+
+def findings(run: TaskRun) -> Findings:
+    public = public_sets.set_of(run.scored.docs)
+    of_clips = [note for note in run.entry.warnings if note.startswith(DESCRIBED)]
+    return Findings(footnotes=[_not_its_score(public), *of_clips] if public else of_clips)
 
 
 BENCHMARK = Benchmark(
@@ -123,9 +156,13 @@ BENCHMARK = Benchmark(
     figures=partial(mcqa_report.figures, right="fidelity"),
     chance=mcqa_report.chance,
     controls=mcqa_report.controls,
-    domains=["category"],
+    findings=findings,
+    domains=["category", "duration"],
     clusters_are="clips",
     items=mcqa_report.item_view(right="fidelity"),
-    must_match={"prompt_text": None, "frames": None, "fps": None},
+    must_match=dict.fromkeys(("prompt_text", "frames", "fps", "frame_pixels"))
+    | {"video_input": "frames"},  # the only way of release 0.1.0
     question_media="video",
+    recognises=data.is_about_clips,
+    set_name=set_name,
 )

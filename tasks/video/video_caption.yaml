@@ -3,11 +3,16 @@ include: ../defaults.yml
 tag: tellback_vision
 options: !function tellback.tasks.video.data.VideoOptions
 documents: !function tellback.tasks.video.hooks.clip_documents
-doc_to_image: !function tellback.tasks.video.hooks.frames
+doc_to_image: !function tellback.tasks.documents.frames
 # The option `prompt_text` is the instruction.
-doc_to_text: >-
-  {{ inputs.instruction
-  or "These images are frames of one video, in order. Describe the video in detail." }}
+doc_to_text: |-
+  {% if inputs.instruction -%}
+  {{ inputs.instruction }}
+  {%- elif inputs.video_input is defined and inputs.video_input == "native" -%}
+  Describe the video in detail.
+  {%- else -%}
+  These images are frames of one video, in order. Describe the video in detail.
+  {%- endif %}
 generation_kwargs:
   until: [] # the default would end a caption at its first blank line
   temperature: 0.0
@@ -21,5 +26,5 @@ process_results: !function tellback.tasks.captions.outcome
 metrics: !function tellback.tasks.captions.metrics
 headline: words,flexible
 metadata:
-  version: 2
-  same_prompts_as: [1]
+  version: 3
+  same_prompts_as: [1, 2] # which had only video_input=frames, and runs record that

@@ -28,7 +28,8 @@ filter_list:
         filter_fn: !function tellback.tasks.mcqa.flexible
 process_results: !function tellback.tasks.video.hooks.outcome
 metrics: !function tellback.tasks.video.hooks.metrics
+title: !function tellback.tasks.video.hooks.title
 headline: fidelity,flexible
 metadata:
-  version: 3
-  same_prompts_as: [1, 2]
+  version: 4
+  same_prompts_as: [1, 2, 3]

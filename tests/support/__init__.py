@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+SMOLVLM2 = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FLAN = "google/flan-t5-base"
 REPOSITORY = Path(__file__).parents[2]

@@ -4,16 +4,16 @@ import av
 from PIL import Image
 
 
-def write_clip(path, frames, codec="mpeg4", rotation=0, flips=(False, False), **options):
+def write_clip(path, frames, codec="mpeg4", rotation=0, flips=(False, False), size=(64, 32), **options):
     """`frames` are (colour or image, milliseconds on screen)."""
     with av.open(str(path), "w", options=options) as container:
-        stream = container.add_stream(codec, rate=1000, width=64, height=32)
+        stream = container.add_stream(codec, rate=1000, width=size[0], height=size[1])
         if rotation or any(flips):
             stream.set_display_rotation(rotation, hflip=flips[0], vflip=flips[1])
         container.start_encoding()
         now, durations, packets = 0, {}, []
         for picture, milliseconds in frames:
-            image = Image.new("RGB", (64, 32), picture) if isinstance(picture, tuple) else picture
+            image = Image.new("RGB", size, picture) if isinstance(picture, tuple) else picture
             frame = av.VideoFrame.from_image(image)
             frame.pts, frame.time_base, durations[now] = now, Fraction(1, 1000), milliseconds
             packets += stream.encode(frame)

@@ -17,6 +17,7 @@ class Seen:
     colors: list
     sizes: list
     settings: dict
+    parts: list | str = ""  # of the message, as a server got them
 
     @classmethod
     def of(cls, messages, images, settings):

@@ -24,7 +24,8 @@ RUNS = {
     "captionqa": {"data": "data/captionqa", "options": {"prompt": "long"}},
     "encqa": {"data": "data/encqa.parquet", "task": "encqa,encqa_cot,encqa_blind", "limit": 4},
     "crai": {"data": "data/crai", "task": "crai,crai_dimensions", "calibrate": True, "limit": 4},
-    "video": {"data": "data/video", "gen_kwargs": "temperature=0.7,top_p=0.9", "seed": 7},
+    "video": {"data": "data/video", "gen_kwargs": "temperature=0.7,top_p=0.9", "seed": 7}
+    | {"options": {"video_input": "frames"}},  # the only way that it had
 }
 
 

@@ -5,7 +5,7 @@ import re
 import threading
 import time
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from more_itertools import chunked
@@ -103,4 +103,4 @@ def _seen(payload):
         urls = [part["image_url"]["url"] for part in parts if part["type"] == "image_url"]
         images = [Image.open(io.BytesIO(base64.b64decode(url.split(",")[1]))) for url in urls]
         messages[-1]["content"] = parts[-1]["text"]
-    return Seen.of(messages, images, payload)
+    return replace(Seen.of(messages, images, payload), parts=parts)

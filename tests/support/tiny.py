@@ -53,7 +53,8 @@ _OF_FAMILY = {
 WIDE = {"hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32}
 TEMPLATE = (
     "{% for m in messages %}{{ m.role }}: {% if m.content is string %}{{ m.content }}{% else %}"
-    "{% for c in m.content %}{% if c.type == 'image' %}IMAGE{% else %}{{ c.text }}{% endif %}"
+    "{% for c in m.content %}{% if c.type == 'image' %}IMAGE"
+    "{% elif c.type == 'video' %}<video>{% else %}{{ c.text }}{% endif %}"
     "{% endfor %}{% endif %}\n{% endfor %}reply:"
 )
 QWEN_TOKENS = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>", "<|video_pad|>"]
@@ -162,7 +163,7 @@ def _llava(family, tokenizer, text):
     processor = transformers.LlavaOnevisionProcessor(
         transformers.LlavaOnevisionImageProcessor(size={"height": 32, "width": 32}, **grids),
         tokenizer,
-        transformers.LlavaOnevisionVideoProcessor(),
+        transformers.LlavaOnevisionVideoProcessor(size={"height": 32, "width": 32}),
         num_image_tokens=16,
         vision_feature_select_strategy="full",
         chat_template=TEMPLATE.replace("IMAGE", "<image>"),
@@ -205,7 +206,7 @@ def _internvl(family, tokenizer, text):
     processor = transformers.InternVLProcessor(
         transformers.GotOcr2ImageProcessor(size={"height": 32, "width": 32}, max_patches=4),
         tokenizer,
-        transformers.InternVLVideoProcessor(),
+        transformers.InternVLVideoProcessor(size={"height": 32, "width": 32}),
         image_seq_length=4,
         chat_template=TEMPLATE.replace("IMAGE", "<IMG_CONTEXT>\n"),
     )
@@ -226,7 +227,7 @@ def _tiled(family, tokenizer, text):
     if family == "smolvlm":
         images, videos = (
             transformers.SmolVLMImageProcessor(**sizes),
-            transformers.SmolVLMVideoProcessor(),
+            transformers.SmolVLMVideoProcessor(**sizes),
         )
         processor = transformers.SmolVLMProcessor(images, video_processor=videos, **parts)
     else:
@@ -269,10 +270,13 @@ def _qwen(family, tokenizer, text):
         vision_end_token_id=end,
     )
     name = {"qwen2_vl": "Qwen2VL", "qwen2_5_vl": "Qwen2_5_VL"}.get(family, "Qwen3VL")
+    videos = "Qwen3VL" if family.startswith("qwen3") else "Qwen2VL"
+    small = {"patch_size": 14, "size": {"shortest_edge": 28 * 28, "longest_edge": 256 * 256}}
+    clip = "<|vision_start|><|video_pad|><|vision_end|>"
     processor = getattr(transformers, f"{name}Processor")(
         image_processor=transformers.Qwen2VLImageProcessor(),
         tokenizer=tokenizer,
-        video_processor=transformers.Qwen2VLVideoProcessor(),
-        chat_template=TEMPLATE.replace("IMAGE", "".join(QWEN_TOKENS[:3])),
+        video_processor=getattr(transformers, f"{videos}VideoProcessor")(**small),
+        chat_template=TEMPLATE.replace("IMAGE", "".join(QWEN_TOKENS[:3])).replace("<video>", clip),
     )
     return config, processor

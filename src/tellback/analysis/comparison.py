@@ -42,7 +42,7 @@ def no_comparison() -> Comparison:
 def line_ups(runs: Sequence[TaskRun]) -> list[list[TaskRun]]:
     """The runs to set against each other: of one task if possible, else of one benchmark."""
     found: list[list[TaskRun]] = []
-    for own in map_reduce(runs, lambda run: (run.benchmark.family, run.level)).values():
+    for own in map_reduce(runs, lambda run: run.contest).values():
         alike = [same for same in map_reduce(own, lambda run: run.kind).values() if len(same) > 1]
         names = {run.name for run in own}
         left_out = names - {run.name for same in alike for run in same}

@@ -86,7 +86,7 @@ def with_levels(runs: Sequence[list[TaskRun]], factor: str) -> list[list[TaskRun
 def across_levels(runs: Sequence[TaskRun]) -> list[list[TaskRun]]:
     """The runs of each task that has levels."""
     levelled = (run for run in runs if run.level)
-    return list(map_reduce(levelled, lambda run: (run.benchmark.family, run.task)).values())
+    return list(map_reduce(levelled, lambda r: (r.benchmark.family, r.set_name, r.task)).values())
 
 
 def agreements(runs: Sequence[TaskRun], factor: str) -> Iterator[Agreement]:

@@ -128,4 +128,4 @@ def _clash(a: TaskRun, b: TaskRun) -> bool:
         run.entry.captioner if run.benchmark.caption_task else run.entry.model for run in (a, b)
     )
     has_other_weights = bool(first and second and differing_revisions(first, second))
-    return has_other_weights or (a.benchmark.family, a.level) == (b.benchmark.family, b.level)
+    return has_other_weights or a.contest == b.contest

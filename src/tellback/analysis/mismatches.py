@@ -4,11 +4,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import combinations
 from typing import Any
 
+from tellback.tasks.documents import caption_id
 from tellback.models.conditions import effective
 from tellback.models.generation import Decoding
 from tellback.models.record import UNKNOWN, ModelRecord
 from tellback.runs.entry import Entry
-from tellback.tasks.documents import question_fields
+from tellback.tasks.documents import Doc, question_fields
 from tellback.tasks.provenance import prompts_of
 from tellback.tasks.task_run import TaskRun
 from tellback.utils.errors import InputError, first_few
@@ -72,7 +73,7 @@ def _data_mismatches(a: TaskRun, b: TaskRun) -> Iterator[str]:
     if unshared := sorted(first.keys() ^ second.keys()):
         yield f"data ({len(unshared)} item(s) are in only one: {first_few(unshared, 3)})"
     if a.scored.items_digest != b.scored.items_digest:
-        changed = [n for n in shared if question_fields(first[n]) != question_fields(second[n])]
+        changed = [n for n in shared if _is_another(first[n], second[n])]
     seen_by_a, seen_by_b = _media(a), _media(b)
     if other := [n for n in shared if _both_differ(seen_by_a.get(n), seen_by_b.get(n))]:
         yield f"data (the images or frames of {len(other)} item(s): {first_few(other, 3)})"
@@ -88,6 +89,16 @@ def _data_mismatches(a: TaskRun, b: TaskRun) -> Iterator[str]:
             if "inputs" in ours and "inputs" in theirs
         ):
             yield "prompts"
+
+
+def _is_another(first: Doc, second: Doc) -> bool:
+    """A group that only one run has, as a later release may add, changes no question."""
+    groups = first["groups"].keys() & second["groups"].keys()
+    ours, theirs = (
+        question_fields(doc) | {"groups": {name: doc["groups"][name] for name in groups}}
+        for doc in (first, second)
+    )
+    return ours != theirs
 
 
 def labelled(run: TaskRun) -> str:
@@ -127,7 +138,7 @@ def _media(run: TaskRun) -> Mapping[str, Sequence[str]]:
     """Release 0.1.0 recorded a caption's media only with the captioning."""
     if any(run.scored.media.values()) or not (captioning := run.captioning):
         return run.scored.media
-    return {doc["id"]: [digest(captioning.scored.media[doc["cluster"]])] for doc in run.scored.docs}
+    return {doc["id"]: [digest(captioning.scored.media[caption_id(doc)])] for doc in run.scored.docs}
 
 
 def _settings(

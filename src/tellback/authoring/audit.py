@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from string import ascii_uppercase
 from typing import TypedDict
 
-from tellback.authoring.quiz import (
+from tellback.runner.quiz import (
     SHUFFLES,
     Letters,
     Media,
@@ -16,7 +16,7 @@ from tellback.authoring.quiz import (
     rearranged,
 )
 from tellback.models.spec import ModelSpec
-from tellback.tasks.documents import Doc
+from tellback.tasks.documents import Doc, caption_id
 from tellback.tasks.mcqa import is_cannot_answer, option_text
 from tellback.tasks.unfinished import MOST_UNFINISHED
 from tellback.utils import stats
@@ -103,7 +103,7 @@ def audit_reader(
     quiz: Quiz, reader: ModelSpec, docs: Sequence[Doc]
 ) -> tuple[ReaderFigures, Answers]:
     """The reader's figures and verdict, and its answers from the true captions."""
-    true = {doc["cluster"]: doc["inputs"]["caption"] for doc in docs}
+    true = {caption_id(doc): doc["inputs"]["caption"] for doc in docs}
     texts = list(true.values())
     conditions = {
         "true": list(docs),
@@ -205,8 +205,8 @@ def audit_questions(
     """With captions this also gives their score, and with a VLM their gap to the media."""
     scores: dict[str, list[float]] = {}
     if looker is not None:
-        plain = [rearranged(doc, 0, abstention=False) for doc in docs]
-        scores["media"] = Answers(plain, quiz.look(looker[0], plain, looker[1])).correct
+        answered = quiz.answer_directly(looker[0], docs, looker[1])
+        scores["media"] = [float(bool(is_right)) for is_right in answered]
     blind = quiz.guess_blind(reader, docs)
     scores["blind"] = [result.right / SHUFFLES for result in blind]
     scores["chance"] = [1 / len(doc["choices"]) for doc in docs]

@@ -10,7 +10,7 @@ from more_itertools import map_reduce
 from tellback.authoring import drafts
 from tellback.authoring.collection import Collection
 from tellback.authoring.drafts import Draft
-from tellback.authoring.quiz import SHORT_REPLY, SHUFFLES, Media, Quiz, about, blind_alarm
+from tellback.runner.quiz import SHORT_REPLY, SHUFFLES, Media, Quiz, blind_alarm
 from tellback.models.generation import Decoding
 from tellback.models.spec import ModelSpec
 from tellback.tasks.documents import Doc
@@ -108,7 +108,7 @@ class Workshop:
     def _ask(
         self, stage: str, asked: Sequence[Draft], prompt: Callable[[Draft], str]
     ) -> list[tuple[Draft, str]]:
-        requests = [about(self.media, draft.item, draft.id, prompt(draft)) for draft in asked]
+        requests = [self.media.about(draft.item, draft.id, prompt(draft)) for draft in asked]
         replies = self.quiz.dispatcher.ask(stage, self.model, requests, self.decoding)
         usable = []
         for draft, reply in zip(asked, replies, strict=True):
@@ -145,7 +145,7 @@ class Workshop:
 
     def _drop_true_distractors(self) -> None:
         pairs = [(draft, option) for draft in self.kept for option in draft.distractors]
-        requests = [about(self.media, d.item, d.id, drafts.truth_prompt(d, o)) for d, o in pairs]
+        requests = [self.media.about(d.item, d.id, drafts.truth_prompt(d, o)) for d, o in pairs]
         replies = self.quiz.dispatcher.ask("check", self.model, requests, SHORT_REPLY)
         faults = {
             draft.id: f"asked whether {option!r} is true, the model said {reply.strip()!r}"

@@ -33,6 +33,16 @@ def questions(
     per_item: Annotated[int, Option("--per_item", help="Drafts for each clip or image.")] = 5,
     frames: Annotated[int | None, Option("--frames", help="Frames a clip, or their cap.")] = None,
     fps: Annotated[float | None, Option("--fps", help="Sample frames at this rate.")] = None,
+    frame_pixels: Annotated[
+        int | None, Option("--frame_pixels", help="Scale each frame down to this many pixels.")
+    ] = None,
+    video_input: Annotated[
+        str,
+        Option(
+            "--video_input",
+            help="How a clip reaches the model: auto, native, timed_frames or frames.",
+        ),
+    ] = "auto",
     processor_args: flags.ProcessorArgs = None,
     gen_kwargs: flags.GenKwargs = None,
     batch_size: flags.BatchSize = None,

@@ -5,17 +5,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NotRequired
 
+from tellback.tasks.documents import caption_id
 from tellback.authoring import audit
-from tellback.authoring.quiz import SHUFFLES, Quiz, captioned
+from tellback.runner.quiz import SHUFFLES, Media, Quiz, captioned
 from tellback.models.arguments import ModelArguments
 from tellback.models.checks import check_spec
 from tellback.models.spec import ModelSpec
+from tellback.models.video_input import way_for
 from tellback.runner.dispatch import dispatching
 from tellback.runner.selection import Selection, share_out
 from tellback.tasks.benchmark import Benchmark
 from tellback.tasks.documents import Doc, items_digest
 from tellback.tasks.mcqa_report import AUDIT_FILE
-from tellback.tasks.options import Options, user_path
+from tellback.tasks.options import FrameOptions, Options, user_path
 from tellback.tasks.question_sets import HEADER, questions_file
 from tellback.tasks.registry import IncludePath, Registry
 from tellback.utils.arguments import Arguments, parse_arguments
@@ -57,7 +59,7 @@ def _load(
     **flags: Any,
 ) -> _QuestionSet:
     data = flags["data"] or (options or {}).get("data")
-    benchmark = registry.find(name) if name else registry.for_media(_media_of(data))
+    benchmark = registry.find(name) if name else registry.for_data(data)
     if benchmark.caption_task is None:
         raise InputError(f"{benchmark.name} has no reader to audit. Give one that reads captions.")
     if limit is not None and limit < 1:
@@ -67,19 +69,11 @@ def _load(
     parsed = task.options.parse(given := selection.options_of(task.name))
     loaded = task.documents(parsed, inputs="captions" in given)
     docs: list[Doc] = loaded[: None if limit is None else int(limit)]
-    references = {doc["cluster"]: doc["reference"] for doc in docs if doc.get("reference")}
-    if "inputs" not in docs[0] and all(doc["cluster"] in references for doc in docs):
+    references = {caption_id(doc): doc["reference"] for doc in docs if doc.get("reference")}
+    if "inputs" not in docs[0] and all(caption_id(doc) in references for doc in docs):
         notes = [*loaded.notes, "The reference captions stand as the captions."]
         return _QuestionSet(benchmark, parsed, captioned(docs, references), notes)
     return _QuestionSet(benchmark, parsed, docs, loaded.notes)
-
-
-def _media_of(data: str | Path | None) -> str:
-    path = user_path(data or "")
-    file = questions_file(path) if path.is_dir() else path
-    if data is None or file is None or not file.is_file():
-        return "image"
-    return "video" if "video" in next(read_rows(file, HEADER)).fields else "image"
 
 
 def _checked_reader(spec: ModelSpec | None) -> ModelSpec:
@@ -171,12 +165,14 @@ def audit_questions(
     shared, looker = ModelArguments(batch_size, device), None
     guesser = _checked_reader(shared.reader(reader, reader_args))
     if vlm := shared.model(model, model_args, processor_args):
-        task = loaded.benchmark.task(loaded.benchmark.caption_task)
-        asked = {doc["cluster"] for doc in loaded.docs}
-        items = task.documents(loaded.options, inputs=True)
-        looker = vlm, {item["id"]: task.images(item) for item in items if item["id"] in asked}
-        check_images(image for images in looker[1].values() for image in images)
         check_spec(vlm, shows_images=True)
+        task, own = loaded.benchmark.task(loaded.benchmark.caption_task), loaded.options
+        if isinstance(own, FrameOptions):
+            own = own.model_copy(update={"video_input": way_for(vlm, own.video_input)})
+        asked, items = set(map(caption_id, loaded.docs)), task.documents(own, inputs=True)
+        looker = vlm, Media.of(task, [item for item in items if item["id"] in asked])
+        check_images(image for images in looker[1].images.values() for image in images)
+        loaded.notes.extend(items.notes)
     with dispatching(user_path(output_path) if output_path else None) as dispatcher:
         found = audit.audit_questions(
             Quiz(dispatcher, loaded.benchmark.task()), guesser, loaded.docs, looker

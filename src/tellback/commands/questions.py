@@ -12,11 +12,13 @@ from more_itertools import map_reduce
 
 from tellback.authoring.collection import collect
 from tellback.authoring.drafts import DEFAULT_ASPECTS
-from tellback.authoring.quiz import Quiz
+from tellback.runner.quiz import Media, Quiz
 from tellback.authoring.writing import MOST_CALLS, Check, Workshop, as_document, plan_drafts
 from tellback.models.arguments import ModelArguments
 from tellback.models.checks import check_spec
 from tellback.models.generation import Decoding
+from tellback.models.footage import described
+from tellback.models.video_input import way_for
 from tellback.runner.dispatch import dispatching
 from tellback.runs.entry import Usage
 from tellback.tasks.options import FrameOptions, user_path
@@ -34,6 +36,7 @@ class QuestionSet(Printable):
     items: int
     drafts: int
     calls: NotRequired[dict[str, int]]  # of a dry run, which has none of those below
+    video_input: NotRequired[str]  # the way in which the writer got the clips
     kept: NotRequired[int]
     funnel: NotRequired[list[Check]]
     spent: NotRequired[dict[str, dict[str, int | None]]]
@@ -52,6 +55,8 @@ def questions(
     per_item: int = 5,
     frames: int | None = None,
     fps: float | None = None,
+    frame_pixels: int | None = None,
+    video_input: str = "auto",
     processor_args: Arguments = None,
     gen_kwargs: Arguments = None,
     batch_size: int | str | None = None,
@@ -63,7 +68,9 @@ def questions(
     if per_item < 1:
         raise InputError(f"--per_item is {per_item}. Give 1 or more.")
     collection = collect(user_path(media), user_path(references) if references else None)
-    sampling = FrameOptions.parse({"frames": frames, "fps": fps}).sampling
+    shown = FrameOptions.parse(
+        {"frames": frames, "fps": fps, "frame_pixels": frame_pixels, "video_input": video_input}
+    )
     drafts = plan_drafts(list(collection.files), _aspects(taxonomy), per_item)
     benchmark = Registry().for_media(collection.noun)
     result = QuestionSet(
@@ -95,13 +102,17 @@ def questions(
     decoding = Decoding.parse({"max_gen_toks": 96} | parse_arguments(gen_kwargs, "--gen_kwargs"))
     folder = user_path(output_path)
     _refuse_to_overwrite(folder)
-    images = collection.media(sampling)
+    images = collection.media(shown.sampling)
     check_spec(guesser, shows_images=False)
     check_spec(writer, shows_images=True)
+    seen = Media(images)
+    if collection.is_video:
+        seen = Media(images, way := way_for(writer, shown.video_input))
+        result |= {"video_input": way, "notes": [described(way, shown.sampling), *collection.notes]}
     with dispatching(folder, seed) as dispatcher:
         quiz = Quiz(dispatcher, benchmark.task())
         dispatcher.before_spending = partial(quiz.probe, guesser)
-        workshop = Workshop(quiz, writer, guesser, collection, images, decoding, drafts)
+        workshop = Workshop(quiz, writer, guesser, collection, seen, decoding, drafts)
         workshop.run()
         spent = {stage: _cost(usage) for stage, usage in dispatcher.usage.items()}
         result |= {"kept": len(workshop.kept), "funnel": workshop.funnel, "spent": spent}
@@ -115,7 +126,7 @@ def questions(
     notes = [
         f"The {len(workshop.kept)} questions are model-labelled.",
         *workshop.notes,
-        *collection.notes,
+        *result["notes"],
     ]
     return result | {"tables": _tables(result), "notes": notes, "files": files}
 

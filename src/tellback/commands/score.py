@@ -14,6 +14,7 @@ from tellback.runs.folder import RunFolder
 from tellback.runs.outputs import outputs_at
 from tellback.runs.samples import Samples, first_document
 from tellback.tasks.benchmark import Benchmark
+from tellback.tasks.captions import refuse_controls
 from tellback.tasks.documents import Documents, question_fields
 from tellback.tasks.options import Options, user_path
 from tellback.tasks.provenance import provenance_of, rereading_notes
@@ -67,6 +68,7 @@ def score(
         scored, notes, source = _rows(selection, file)
         rereading = []
     own = scored.task.options.parse(selection.options_of(scored.task.name))
+    refuse_controls(own, "`tellback score`")
     if scored.unfinished.bars_a_score and not (
         own.allow_unfinished or source.options.get("allow_unfinished")
     ):
@@ -167,7 +169,7 @@ def _as_a_run(
     whole = options.with_whole_paths()
     given = {name: whole[name] for name in options.model_fields_set}
     entry = source.model_copy(deep=True)
-    entry.benchmark, entry.options = benchmark.name, whole | source.options | given
+    entry.benchmark, entry.options = benchmark.name, whole | options.as_recorded(source.options) | given
     entry.version = source.version or scored.task.version
     entry.preparatory = entry.options.get("split") in benchmark.preparatory_splits
     entry.n, entry.metrics, entry.notes = result["n"], result["metrics"], list(result["notes"])

@@ -8,11 +8,13 @@ from contextlib import contextmanager
 from typing import Any
 
 from lm_eval.api.instance import Instance
+from more_itertools import peekable, take
 
 from tellback.models.backends import abilities
-from tellback.models.engine import Engine, RenderedRequest
+from tellback.models.engine import Engine, RenderedRequest, decoded_ahead
 from tellback.models.generation import Decoding
 from tellback.models.reply import Batch, Failure, Reply
+from tellback.models.served.images import with_images_inside
 from tellback.utils.errors import RunError
 from tellback.utils.files import digest
 from tellback.utils.secrets import revealed
@@ -31,16 +33,15 @@ class BatchedEngine(Engine):
         self, requests: Sequence[RenderedRequest], settings: Decoding, seed: int
     ) -> Generator[Batch, None, None]:
         settings.refuse_expected_ratings(self.path)
-        ordered = self.in_order(requests)
-        start = 0
-        while start < len(ordered):
-            batch = ordered[start : start + self.batch_size]
+        coming = peekable(decoded_ahead(self.in_order(requests), self.batch_size))
+        while batch := take(self.batch_size, coming):
             # Seeded by its content, a sampled batch comes out the same in a resumed run.
             with _seeded([seed, [request.key for request in batch]], settings.do_sample):
                 replies = self.within_memory(batch, settings)
-            if replies is not None:
+            if replies is None:
+                coming.prepend(*batch)
+            else:
                 yield {request.key: reply for request, reply in zip(batch, replies, strict=True)}
-                start += len(batch)
 
     def in_order(self, requests: Sequence[RenderedRequest]) -> list[RenderedRequest]:
         if not self._abilities.uses_transformers:
@@ -69,17 +70,18 @@ class BatchedEngine(Engine):
         self, batch: list[RenderedRequest], settings: Decoding
     ) -> Sequence[Reply | Failure]:
         instances = [
-            Instance(
-                request_type="generate_until",
-                doc={"id": request.id},
-                arguments=(request.context, revealed(settings.as_kwargs()))
-                + (({"visual": list(request.images)},) if request.images else ()),
-                idx=0,
-            )
+            Instance("generate_until", {"id": request.id}, self._arguments(request, settings), 0)
             for request in batch
         ]
         texts = self.lm.generate_until(instances, **self._quiet)
         return [self.reply(r, text, settings) for r, text in zip(batch, texts, strict=True)]
+
+    def _arguments(self, request: RenderedRequest, settings: Decoding) -> tuple[Any, ...]:
+        context, images, footage = request.context, list(request.images), request.footage
+        if self._abilities.is_served and footage and footage.way == "timed_frames":
+            # The harness would put all the images first, away from their times.
+            context, images = with_images_inside(context, images, footage.labels), []
+        return context, revealed(settings.as_kwargs()), *([{"visual": images}] if images else [])
 
     def reply(self, request: RenderedRequest, text: object, settings: Decoding) -> Reply | Failure:
         if not isinstance(text, str):

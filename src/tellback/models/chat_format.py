@@ -4,14 +4,18 @@ The harness's own methods give a vision model's template no arguments, and vLLM'
 `enable_thinking` than `hf`'s.
 """
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from PIL import Image
 
 PLACEHOLDER = "<image>"
+CLIP_PLACEHOLDER = "\ue000clip\ue000"  # private characters, so that no data holds it
 Messages = list[dict[str, str]]
+Parts = list[dict[str, str]]
 _SWITCHES = ("enable_thinking", "thinking")  # Qwen's name for it, and DeepSeek's
 _GREETING = [{"role": "user", "content": "Hello"}]
 
@@ -40,7 +44,7 @@ class ChatFormat:
         """Without the system message, if the template refuses that role."""
         from jinja2 import TemplateError
 
-        turns = [m | {"content": _parts(m["content"])} for m in messages] if self.sees else messages
+        turns = [m | {"content": self._content(m["content"])} for m in messages]
         try:
             text: str = self.holder.apply_chat_template(
                 turns, tokenize=False, add_generation_prompt=True, **arguments
@@ -50,6 +54,37 @@ class ChatFormat:
                 raise
             return self.apply(arguments, messages[1:])
         return text
+
+    def _content(self, text: str) -> str | Parts:
+        if not self.sees:
+            return text
+        parts = _parts(text)
+        if any(part["type"] == "text" for part in parts[:-1]) and not self._keeps_order:
+            return [{"type": "text", "text": text.replace(PLACEHOLDER, self.holder.image_token)}]
+        return parts
+
+    @cached_property
+    def _keeps_order(self) -> bool:
+        """LLaVA's templates move every image before all the text, away from its label."""
+        texts = (f"1{PLACEHOLDER}2", f"{PLACEHOLDER}12")
+        rendered = [self._rendered(_parts(text)) for text in texts]
+        token = str(getattr(self.holder, "image_token", None))
+        return token not in rendered[0] or rendered[0].find(token) > rendered[1].find(token)
+
+    @property
+    def has_a_place_for_video(self) -> bool:
+        from jinja2 import TemplateError
+
+        token = getattr(self.holder, "video_token", None)
+        try:
+            text = self._rendered(_parts(CLIP_PLACEHOLDER)) if self.has_template else token
+        except TemplateError:
+            return False
+        return bool(token and token in str(text))
+
+    def _rendered(self, parts: Parts) -> str:
+        turns = [{"role": "user", "content": parts}]
+        return str(self.holder.apply_chat_template(turns, tokenize=False))
 
     def sample(self, arguments: Mapping[str, Any]) -> str:
         """A prompt that shows what the template does with these arguments."""
@@ -75,6 +110,10 @@ class ChatFormat:
         return str(bos) if list(encoded["input_ids"][0][:2]) == [start, start] else ""
 
 
-def _parts(text: str) -> list[dict[str, str]]:
-    *before, words = text.split(PLACEHOLDER)
-    return [*({"type": "image"} for _ in before), {"type": "text", "text": words}]
+def _parts(text: str) -> Parts:
+    kinds = {PLACEHOLDER: "image", CLIP_PLACEHOLDER: "video"}
+    *before, words = re.split(f"({'|'.join(kinds)})", text)
+    return [
+        {"type": kinds[own]} if own in kinds else {"type": "text", "text": own}
+        for own in [*filter(None, before), words]
+    ]

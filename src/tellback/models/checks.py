@@ -77,16 +77,23 @@ def check_spec(spec: ModelSpec, *, shows_images: bool) -> None:
     _ = spec.identity  # finds the checkpoint, or says why not
 
 
+def traits_of(spec: ModelSpec) -> Traits | None:
+    """Of a local model."""
+    can = abilities(kind_of(spec))
+    if not (can.loads_weights or can.is_network):
+        return None
+    if spec.in_memory and can.is_harness_model:
+        return Traits.of(spec.backend)
+    from tellback.models.pretrained import read_traits
+
+    return read_traits(spec, sees_images(spec))
+
+
 def conditions_for(spec: ModelSpec, asked: Decoding, *, shows_images: bool) -> Conditions:
     """Worked out from small files, since a stage whose replies are stored loads no model."""
-    can, args, traits = abilities(kind_of(spec)), dict(spec.args), None
+    can, args, traits = abilities(kind_of(spec)), dict(spec.args), traits_of(spec)
     if spec.in_memory and can.is_harness_model:
         args = arguments_of(spec.backend) | args
-        traits = Traits.of(spec.backend) if can.loads_weights else None
-    elif can.loads_weights or can.is_network:
-        from tellback.models.pretrained import read_traits
-
-        traits = read_traits(spec, sees_images(spec))
     manner = {"is_reader": spec.is_reader, "templated": spec.chat_template}
     found = conditions(can, traits, args, asked, shows_images=shows_images, **manner)
     if can.uses_vllm:

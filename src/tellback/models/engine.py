@@ -1,16 +1,18 @@
 """What every way of getting replies from a model has in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from tellback.models.backends import abilities
 from tellback.models.detokenizer import Detokenizer
+from tellback.models.footage import Footage
 from tellback.models.generation import Decoding
 from tellback.models.reply import Batch
+from tellback.utils.ahead import ahead
 from tellback.utils.files import digest
 from tellback.utils.media import LazyImage
 
@@ -23,10 +25,21 @@ class RenderedRequest:
     context: Any  # the prompt, as this model must be given it
     images: Sequence[LazyImage]
     needs_text: bool = False  # an empty reply from a server is then a failure
+    footage: Footage | None = None
 
     def seed(self, of_run: int) -> int:
         """Seeded by request, a sampled reply does not depend on what shares its batch."""
         return int(digest([of_run, self.key])[:15], 16)
+
+
+def decoded_ahead(requests: Sequence[RenderedRequest], count: int) -> Iterator[RenderedRequest]:
+    """A clip is slow to decode, so the next few are decoded while the model works."""
+
+    def decoded(request: RenderedRequest) -> RenderedRequest:
+        images: Any = [i.source.decode() if isinstance(i, LazyImage) else i for i in request.images]
+        return replace(request, images=images)
+
+    return ahead(decoded, requests, count) if requests[0].footage else iter(requests)
 
 
 class Engine(ABC):

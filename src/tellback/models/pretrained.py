@@ -12,6 +12,8 @@ from tellback.models.spec import ModelSpec
 from tellback.utils.errors import InputError, TellbackError, unknown
 from tellback.utils.secrets import revealed
 
+_CHOOSE_FRAMES = {"fps", "num_frames", "min_frames", "max_frames", "do_sample_frames"}
+
 
 def hub_settings(spec: ModelSpec, *, of_weights: bool = True) -> dict[str, Any]:
     """What `from_pretrained` needs to find a file of this checkpoint."""
@@ -73,7 +75,13 @@ def load_config(spec: ModelSpec) -> Any:
 def check_processor_args(processor: Any, settings: Mapping[str, Any]) -> None:
     """A processor accepts any argument and ignores those that it does not know."""
     known = set()
-    for part in (processor, getattr(processor, "image_processor", None)):
+    for name in settings.keys() & _CHOOSE_FRAMES:
+        raise InputError(
+            f"tellback chooses a clip's frames itself, so {name} in --processor_args would have no "
+            "effect. Use the options frames and fps, as in --option frames=32."
+        )
+    parts = (getattr(processor, f"{kind}_processor", None) for kind in ("image", "video"))
+    for part in (processor, *parts):
         known |= {key for key in getattr(part, "__dict__", {}) if not key.startswith("_")}
         known |= set(getattr(getattr(part, "valid_kwargs", None), "__annotations__", {}))
     for key in settings.keys() - known:

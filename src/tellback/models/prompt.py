@@ -6,7 +6,8 @@ from functools import partial
 from typing import Any
 
 from tellback.models.backends import abilities
-from tellback.models.chat_format import PLACEHOLDER, ChatFormat, Messages
+from tellback.models.chat_format import CLIP_PLACEHOLDER, PLACEHOLDER, ChatFormat, Messages
+from tellback.models.footage import Footage, is_native
 from tellback.utils.errors import InputError, first_few
 from tellback.utils.media import LazyImage
 
@@ -32,17 +33,23 @@ class Request:
     group: str  # requests of one group start alike, as a caption's questions do
     prompt: Prompt
     images: Sequence[LazyImage] = ()
+    footage: Footage | None = None
 
 
-def _user_message(prompt: Prompt, lm: object) -> str:
+def _user_message(prompt: Prompt, lm: object, footage: Footage | None) -> str:
     """The text with a slot for each image. Servers get their images beside the text instead."""
     if abilities(lm).is_served or not (prompt.images or getattr(lm, "MULTIMODAL", False)):
         return prompt.text
-    text = prompt.text
-    for token in {PLACEHOLDER, getattr(lm, "image_token", None) or PLACEHOLDER}:
+    text, tokens = prompt.text, [PLACEHOLDER, getattr(lm, "image_token", None)]
+    tokens += [getattr(ChatFormat.of(lm).holder, "video_token", None)] if footage else []
+    for token in set(filter(None, tokens)):
         # A zero-width space keeps the data's own "<image>" from being taken for a slot.
         text = text.replace(token, f"{token[0]}\u200b{token[1:]}")
-    return PLACEHOLDER * prompt.images + text
+    if footage is None or footage.way == "frames":
+        return PLACEHOLDER * prompt.images + text
+    if footage.way == "native":
+        return CLIP_PLACEHOLDER + text
+    return "".join(label + PLACEHOLDER for label in footage.labels) + f"\n{text}"
 
 
 def chat_template_of(lm: Any, arguments: Mapping[str, Any]) -> ChatTemplate | None:
@@ -60,14 +67,18 @@ def chat_template_of(lm: Any, arguments: Mapping[str, Any]) -> ChatTemplate | No
     return None if inherited else lm.apply_chat_template
 
 
-def render(prompt: Prompt, lm: object, template: ChatTemplate | None, doubled_bos: str = "") -> Any:
+def render(
+    request: Request, lm: object, template: ChatTemplate | None, doubled_bos: str = ""
+) -> Any:
     """The context of a harness request, without a BOS that its processor will add."""
-    context = _templated(prompt, lm, template)
+    prompt = request.prompt
+    context = _templated(prompt, _user_message(prompt, lm, request.footage), lm, template)
+    if template is None and is_native(request.footage):
+        context = context.replace(CLIP_PLACEHOLDER, ChatFormat.of(lm).holder.video_token)
     return context.removeprefix(doubled_bos) if doubled_bos and prompt.images else context
 
 
-def _templated(prompt: Prompt, lm: object, chat_template: ChatTemplate | None) -> Any:
-    text = _user_message(prompt, lm)
+def _templated(prompt: Prompt, text: str, lm: object, chat_template: ChatTemplate | None) -> Any:
     merged = prompt.merged(text)
     if chat_template is None:
         return merged
@@ -117,5 +128,6 @@ def check_lengths(lm: Any, contexts: Iterable[tuple[str, Any]], max_gen_toks: in
 def too_long_with_images(length: int, room: int) -> InputError:
     return InputError(
         f"With its images a prompt has {length} tokens, and the model has room for {room}. Use "
-        "fewer pixels (--processor_args) or frames, or lower max_gen_toks or max_think_toks."
+        "fewer pixels (--processor_args, or for clips the option frame_pixels) or fewer frames, or "
+        "lower max_gen_toks or max_think_toks."
     )

@@ -5,15 +5,18 @@ the special tokens that mark reasoning.
 """
 
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Any
 
 from lm_eval.models.utils import handle_stop_sequences, resize_image
-from more_itertools import always_iterable
+from more_itertools import all_equal, always_iterable
 
 from tellback.models.batched import BatchedEngine
 from tellback.models.detokenizer import ending_tokens
 from tellback.models.engine import RenderedRequest
+from tellback.models.footage import is_native
 from tellback.models.generation import Decoding
+from tellback.models.native_video import Video, video_of
 from tellback.models.prompt import too_long_with_images
 from tellback.models.reply import Reply
 
@@ -24,6 +27,10 @@ class UnpackedEngine(BatchedEngine):
         return ending_tokens(self.lm.model.generation_config.eos_token_id, self.lm)
 
     def generate_batch(self, batch: list[RenderedRequest], settings: Decoding) -> Sequence[Reply]:
+        if is_native(batch[0].footage) and not all_equal(len(own.images) for own in batch):
+            # Most video processors can only stack clips that have the same number of frames.
+            runs = groupby(batch, lambda request: len(request.images))
+            return [reply for _, own in runs for reply in self.generate_batch(list(own), settings)]
         lm, arguments = self.lm, settings.as_kwargs()
         eos = lm.tok_decode(lm.eot_token_id, skip_special_tokens=False)
         stop = handle_stop_sequences(list(always_iterable(arguments.pop("until"))), eos)
@@ -49,10 +56,35 @@ def resized_images(lm: Any, request: RenderedRequest) -> list[Any]:
     return [resize_image(image, *sizes) for image in request.images]
 
 
-def encode_with_images(lm: Any, requests: Sequence[RenderedRequest], reply_tokens: int) -> Any:
-    encoded = lm.tok_batch_multimodal_encode(
-        [request.context for request in requests], [resized_images(lm, r) for r in requests]
+def video_in(lm: Any, request: RenderedRequest) -> Video:
+    assert request.footage is not None
+    return video_of(resized_images(lm, request), request.footage.times, lm.processor)
+
+
+def _encode_with_videos(lm: Any, requests: Sequence[RenderedRequest]) -> Any:
+    videos = [video_in(lm, request) for request in requests]
+    encoded = lm.processor(
+        text=[request.context for request in requests],
+        videos=[[video.frames] for video in videos],
+        video_metadata=[[video.metadata] for video in videos],
+        do_sample_frames=False,
+        input_data_format="channels_last",
+        padding="longest",
+        padding_side="left",
+        return_tensors="pt",
     )
+    for name in (name for name in encoded if name.startswith("pixel_values")):
+        encoded[name] = encoded[name].to(lm.model.dtype)  # 16 bits would round the times
+    return encoded.to(lm.device)
+
+
+def encode_with_images(lm: Any, requests: Sequence[RenderedRequest], reply_tokens: int) -> Any:
+    if is_native(requests[0].footage):
+        encoded = _encode_with_videos(lm, requests)
+    else:
+        encoded = lm.tok_batch_multimodal_encode(
+            [request.context for request in requests], [resized_images(lm, r) for r in requests]
+        )
     if (length := encoded["input_ids"].shape[1]) > lm.max_length - reply_tokens:
         raise too_long_with_images(length, lm.max_length - reply_tokens)
     return encoded

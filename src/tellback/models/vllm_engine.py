@@ -12,15 +12,17 @@ from more_itertools import always_iterable
 from tellback.models.adapters import adapter_folder, vllm_arguments
 from tellback.models.conditions import effective
 from tellback.models.detokenizer import ending_tokens
-from tellback.models.engine import Engine, RenderedRequest
+from tellback.models.engine import Engine, RenderedRequest, decoded_ahead
 from tellback.models.generation import Decoding
+from tellback.models.native_video import video_of
 from tellback.models.pretrained import load_holder
 from tellback.models.prompt import too_long_with_images
 from tellback.models.reply import Batch, Failure, Reply
 from tellback.models.spec import ModelSpec
 from tellback.utils.errors import InputError
 
-_MOST_WITH_IMAGES = 256  # each holds its preprocessed pixels while it waits
+# A request holds its preprocessed pixels while it waits.
+_MOST_WITH_IMAGES, _MOST_IMAGES = 256, 1024
 _ADDED_IN_A_STEP, _ADDED_WITH_IMAGES = 256, 8  # so that finished replies are stored meanwhile
 _RENAMED = {"min_new_tokens": "min_tokens"}
 _SWITCHED_OFF = {"no_repeat_ngram_size": 0, "num_beams": 1}
@@ -89,17 +91,18 @@ class VllmEngine(Engine):
         # Twice what it runs at once, so that there is always a queue.
         most, step = 2 * engine.vllm_config.scheduler_config.max_num_seqs, _ADDED_IN_A_STEP
         if requests[0].images:
-            most, step = min(most, _MOST_WITH_IMAGES), _ADDED_WITH_IMAGES
-        waiting, running = iter(requests), dict[str, RenderedRequest]()
+            room = max(_ADDED_WITH_IMAGES, _MOST_IMAGES // len(requests[0].images))
+            most, step = min(most, _MOST_WITH_IMAGES, room), _ADDED_WITH_IMAGES
+        waiting, running = decoded_ahead(requests, step), dict[str, str]()  # keys, by vLLM's ids
         try:
             while True:
                 for request in islice(waiting, min(step, most - len(running))):
-                    running[self._add(request, arguments, seed)] = request
+                    running[self._add(request, arguments, seed)] = request.key
                 if not running:
                     return
                 done = [output for output in engine.step() if output.finished]
                 if batch := {
-                    running.pop(output.request_id).key: self._reply(output, endings, settings)
+                    running.pop(output.request_id): self._reply(output, endings, settings)
                     for output in done
                 }:
                     yield batch
@@ -129,10 +132,17 @@ class VllmEngine(Engine):
         if not request.images:
             return {"prompt_token_ids": lm.tok_encode(context)}
         sizes = (lm.image_width, lm.image_height, lm.image_max_side)
-        images = {"image": [resize_image(image.copy(), *sizes) for image in request.images]}
+        images = [resize_image(image.copy(), *sizes) for image in request.images]
         has_bos = context.startswith(getattr(lm.tokenizer, "bos_token", None) or "\0")
         text = {"prompt_token_ids": lm.tok_encode(context)} if has_bos else {"prompt": context}
-        return text | {"multi_modal_data": images}
+        if request.footage is None or request.footage.way != "native":
+            return text | {"multi_modal_data": {"image": images}}
+        video = video_of(images, request.footage.times, lm.processor)
+        unsampled = {"do_sample_frames": False}
+        return text | {
+            "multi_modal_data": {"video": [(video.frames, video.metadata | unsampled)]},
+            "mm_processor_kwargs": unsampled,
+        }
 
     def _reply(self, output: Any, endings: frozenset[int], settings: Decoding) -> Reply | Failure:
         made, length = output.outputs[0], len(output.prompt_token_ids)

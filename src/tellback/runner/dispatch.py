@@ -60,10 +60,7 @@ class Dispatcher:
         seed = self.seed if decoding.do_sample else None
         departures = [conditions.departures] if conditions.departures else []
         common = digest([spec.identity, decoding.as_kwargs(), seed, *departures])
-        keys = [
-            digest([common, r.id, vars(r.prompt), [image.source.digest() for image in r.images]])
-            for r in requests
-        ]
+        keys = [_key(common, request) for request in requests]
         by_key, seconds = dict(zip(keys, requests, strict=True)), 0.0
         with ReplyCache(self.folder.path / "replies" / f"{stage}.jsonl") as cache:
             found = {
@@ -133,6 +130,12 @@ class Dispatcher:
                             watch.see(job.requests[key].id, reply, is_new=True)
                         watch.check_so_far()
         return answers, time.perf_counter() - started
+
+
+def _key(common: str, request: Request) -> str:
+    images = [image.source.digest() for image in request.images]
+    of_clip = request.footage.key if request.footage else []
+    return digest([common, request.id, vars(request.prompt), images, *of_clip])
 
 
 def _stands(stored: Reply, spec: ModelSpec, decoding: Decoding, watch: Watch | None) -> bool:

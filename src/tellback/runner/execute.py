@@ -12,9 +12,11 @@ from tellback.models.prompt import Request
 from tellback.models.size import parameter_count
 from tellback.models.spec import ModelSpec
 from tellback.runner.checkpoints import Checkpoint
+from tellback.runner.controls import ControlRun
+from tellback.tasks.controls import CONTROLS_FILE
 from tellback.runner.dispatch import Dispatcher
 from tellback.runner.plan import Plan, Step
-from tellback.runner.result import Result, result_of
+from tellback.runner.result import Result, add_controls, result_of
 from tellback.runner.reuse import Reuse
 from tellback.runner.usage import decoding_used, usage_notes
 from tellback.runner.watch import Watch
@@ -41,7 +43,8 @@ _OPENS_WITH_A_LETTER = re.compile(
 
 class Execution:
     def __init__(self, plan: Plan, checkpoint: Checkpoint, dispatcher: Dispatcher) -> None:
-        self._plan, self._name, self._dispatcher = plan, checkpoint.name, dispatcher
+        self._plan = plan = plan.for_model(checkpoint.spec)
+        self._name, self._dispatcher = checkpoint.name, dispatcher
         self._step = checkpoint.step
         self._folder = dispatcher.folder
         steps = [*plan.steps, *(further for step in plan.steps for further in step.further)]
@@ -62,8 +65,12 @@ class Execution:
                 logger.info("%s is finished already, so its files are kept as they are.", step.task)
                 self._folder.reuse(step.label)
                 self._finish(step, result)
+        self._controls = {
+            s: ControlRun(s, dispatcher) for s in steps if s.controls and s not in self._results
+        }
         self.is_unchanged = len(self._results) == len(steps)
         if not self.is_unchanged:
+            _warn_of_another_way(steps, self._folder.tasks)
             self._folder.begin({s.label: entries[s] for s in steps if s not in self._results})
 
     def _entry(self, step: Step) -> Entry:
@@ -88,6 +95,9 @@ class Execution:
             for step in steps:
                 if step not in self._results:
                     self._run(step, self._specs[step])
+            for step, controls in self._controls.items():
+                if step.captioner and not reading:
+                    controls.ask_the_model(self._specs[step.captioner])
             for step in steps:
                 self._follow_up(step)
         except BaseException as error:
@@ -110,11 +120,17 @@ class Execution:
         entry.asked_generation_kwargs = stage.decoding
         entry.generation_kwargs = decoding_used(stage.decoding, entry.replies)
         entry.model.parameters = parameter_count(spec)
+        if controls := self._controls.get(step):
+            controls.ask_the_reader(spec)
         scored = score_and_log(stage, requests, replies, entry.model, self._folder, step.label)
         notes = stage.documents.notes + _notes(step, spec, scored)
+        notes += controls.notes if controls else []
         entry.caveats = list(dict.fromkeys(notes + usage_notes(step.task, entry.replies)))
         entry.provenance = provenance_of(scored, entry)
         result = result_of(step.benchmark, scored, entry.caveats, entry.provenance)
+        if controls:
+            add_controls(result, controls.scores, scored)
+            self._keep(step, {CONTROLS_FILE: controls.scores.model_dump_json() + "\n"})
         self._keep(
             step, _caption_file(scored) if step.is_captioning else step.benchmark.outputs(scored)
         )
@@ -166,6 +182,17 @@ class Execution:
 
     def _keep(self, step: Step, texts: Mapping[str, str]) -> dict[str, str]:
         return {Path(n).stem: str(self._folder.keep(step.label, n, texts[n])) for n in texts}
+
+
+def _warn_of_another_way(steps: Sequence[Step], earlier: Mapping[str, Entry]) -> None:
+    for step in (step for step in steps if step.is_captioning and step.label in earlier):
+        then = step.stage.options.as_recorded(earlier[step.label].options).get("video_input")
+        if step.stage.video_input not in (None, then):
+            logger.warning(
+                "This folder's captions were written with video_input=%s, and this run takes %s. "
+                "Their replies are kept, so --option video_input=%s brings them back.",
+                *(then, step.stage.video_input, then),
+            )
 
 
 def _trial_request(step: Step) -> Request:

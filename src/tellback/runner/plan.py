@@ -1,12 +1,17 @@
 """Turn a run's arguments into steps, checking all that can be checked without a model."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from typing import Any
 
+from tellback.tasks.documents import caption_id
 from tellback.models.checks import check_spec
 from tellback.models.spec import ModelSpec
+from tellback.models.footage import Way
+from tellback.models.video_input import way_for
+from tellback.runner.quiz import BlindResult
+from tellback.tasks.captions import wanted_controls
 from tellback.runner.selection import Selection
 from tellback.runs.entry import Entry
 from tellback.tasks.benchmark import Benchmark, CalibrationFlags, FollowUp
@@ -35,6 +40,8 @@ class Step:
         self.task = task.name
         self.is_captioning = task.name == self.benchmark.caption_task
         self.is_reading = self.benchmark.caption_task is not None and not self.is_captioning
+        self.controls = wanted_controls(self.stage.options) if self.is_reading else []
+        self.guesses: list[BlindResult] = []  # the reader's, once they have been asked for
         self.split: str | None = getattr(self.stage.options, "split", None)
         if self.captioner is None:  # find a faulty headline or template before a model loads
             task.headline(list(task.metrics(self.docs)))
@@ -47,7 +54,7 @@ class Step:
         if self.captioner is None:
             return self.stage.docs
         captioned = {doc["id"] for doc in self.captioner.docs}
-        return [doc for doc in self.stage.docs if doc["cluster"] in captioned]
+        return [doc for doc in self.stage.docs if caption_id(doc) in captioned]
 
     @property
     def label(self) -> str:
@@ -94,6 +101,7 @@ class Planner:
         steps = [self._step(benchmark, n, options_of(n, given[n]), captioner) for n in scored]
         if not all(step.docs for step in steps):
             raise InputError("No item within --limit has a usable question. Raise it.")
+        _check_controls(captioner, steps)
         return [*filter(None, [captioner]), *steps]
 
     def _step(
@@ -114,15 +122,28 @@ class Planner:
         return Step(benchmark, Stage(task, options, documents, decoding, limit), captioner)
 
 
+def _check_controls(captioner: Step | None, readers: Sequence[Step]) -> None:
+    for name in wanted_controls(captioner.stage.options) if captioner and not readers else []:
+        raise InputError(
+            f"The option {name} adds a score beside the reader's, and this run only captions. "
+            "Leave it out, or leave out --task."
+        )
+    if captioner is None and any("direct" in step.controls for step in readers):
+        raise InputError(
+            "The option direct has the captioning model answer the questions itself, so it does "
+            "not go with --captions. Add it to the command that wrote them, which reuses them."
+        )
+
+
 def _check_described_media(task: TaskDefinition, options: Options, read: Documents) -> None:
     """Another set can have the same ids. Reading needs no media, so absent ones pass."""
     made = read.captioning.options if read.captioning else {}
-    described = {doc["cluster"]: doc["inputs"].get("described") for doc in read}
+    described = {caption_id(doc): doc["inputs"].get("described") for doc in read}
     if not any(described.values()) or made.get("data") == options.with_whole_paths()["data"]:
         return
     own = options.model_dump(exclude_unset=True, exclude={"captions"}) | {"data": options.data}
     try:
-        docs = task.documents(task.options.parse(made | own), inputs=True)
+        docs = task.documents(task.options.parse(task.options.as_recorded(made) | own), inputs=True)
         other = [
             doc["id"]
             for doc in docs
@@ -157,6 +178,20 @@ class Plan:
     seed: int
     report: bool
     command: str | None = None  # that reproduces the run
+    _shown: dict[tuple[Step, Way], Step] = field(default_factory=dict)
+
+    def for_model(self, model: ModelSpec | None) -> "Plan":
+        """With the way in which this model gets the clips, which its reader's step records too."""
+        own: dict[Step | None, Step] = {}
+        for step in self.steps:
+            if not (model and (asked := (step.captioner or step).stage.video_input)):
+                own[step] = step
+                continue
+            if (key := (step, way := way_for(model, asked))) not in self._shown:
+                stage, captioner = step.stage.shown_as(way), own.get(step.captioner)
+                self._shown[key] = replace(step, stage=stage, captioner=captioner)
+            own[step] = self._shown[key]
+        return replace(self, steps=list(own.values()))
 
     @property
     def is_scored(self) -> bool:

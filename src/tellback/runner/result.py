@@ -6,6 +6,7 @@ from typing import NotRequired, final
 from tellback.analysis.comparison_records import Comparison
 from tellback.runs.entry import Provenance
 from tellback.tasks.benchmark import Benchmark, Summary
+from tellback.tasks.controls import Controls
 from tellback.tasks.scored import Scored
 from tellback.utils.tables import Printable, Table
 
@@ -24,6 +25,7 @@ class Result(Printable):
     provenance: dict[str, str | None]  # digests of what is behind it
     model: NotRequired[str]
     calibration: NotRequired[Summary]
+    controls: NotRequired[dict[str, dict[str, float | None]]]  # each one's value and stderr
 
 
 @final
@@ -54,6 +56,12 @@ def result_of(
         notes=list(dict.fromkeys([*scored.alarms(), *benchmark.remarks_on(scored), *notes])),
         files={},
     )
+
+
+def add_controls(result: Result, controls: Controls, scored: Scored) -> None:
+    estimates = {name: own.estimate for name, own in controls.observed(scored).items()}
+    result["controls"] = {n: {"value": e.value, "stderr": e.stderr} for n, e in estimates.items()}
+    result["tables"].insert(1, controls.table(scored))
 
 
 def forget_files(result: Result) -> None:

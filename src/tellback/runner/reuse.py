@@ -2,6 +2,7 @@
 
 from more_itertools import unique_justseen
 
+from tellback.tasks.documents import caption_id
 from tellback.runner.plan import Step
 from tellback.runner.result import Result
 from tellback.runs.entry import Entry
@@ -18,7 +19,7 @@ class Reuse:
 
     def __init__(self, step: Step, planned: Entry, folder: RunFolder) -> None:
         self._step, self._folder, documents = step, folder, step.stage.documents
-        inputs = list(unique_justseen((doc["cluster"], doc.get("inputs")) for doc in step.docs))
+        inputs = list(unique_justseen((caption_id(doc), doc.get("inputs")) for doc in step.docs))
         self._given = digest([planned.model_dump(), inputs, documents.notes, documents.stamp])
 
     def earlier_result(self) -> Result | None:

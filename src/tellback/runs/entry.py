@@ -27,6 +27,12 @@ class Usage(BaseModel):
     settings: list[dict[str, Any]] = []
     departures: list[str] = []  # how the requests differed from those of the harness alone
 
+    def plus(self, other: "Usage") -> "Usage":
+        """With the cost of a further round."""
+        costs = ("requests", "sent", "prompt_tokens", "reply_tokens", "seconds")
+        both = {name: (getattr(self, name), getattr(other, name)) for name in costs}
+        return self.model_copy(update={n: sum(own) for n, own in both.items() if None not in own})
+
 
 class Provenance(BaseModel):
     """Digests of what is behind a result. Each is None where it does not apply or is not known."""

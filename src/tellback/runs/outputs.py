@@ -7,6 +7,7 @@ from pathlib import Path
 
 from more_itertools import map_reduce
 
+from tellback.runs.samples import caption_id
 from tellback.models.record import ModelRecord
 from tellback.runs.entry import Entry
 from tellback.runs.folder import RunFolder, is_edited
@@ -48,7 +49,7 @@ class Output:
         check_count(self.samples, len(samples.docs), self.entry.n)
         recorded = self.entry.provenance
         captioned = (doc for doc in samples.docs if "caption" in doc.get("inputs", {}))
-        read = {doc["cluster"]: doc["inputs"]["caption"] for doc in captioned}
+        read = {caption_id(doc): doc["inputs"]["caption"] for doc in captioned}
         has_other_captions = bool(read) and recorded.captions not in (None, digest(read))
         if has_other_captions or recorded.replies not in (None, replies_digest(samples.texts)):
             raise InputError(

@@ -113,3 +113,9 @@ def write_samples(path: Path, samples: Iterable[Mapping[str, Any]], count: int) 
 
     with replacing(path) as stream:
         stream.writelines(to_utf8_json(logged(sample)) + b"\n" for sample in samples)
+
+
+def caption_id(doc: Mapping[str, Any]) -> str:
+    """The id of a question's image or clip. That is its cluster, unless several are related."""
+    name: str = doc.get("caption_id") or doc["cluster"]
+    return name

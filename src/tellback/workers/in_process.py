@@ -5,6 +5,7 @@ from contextlib import closing
 
 from tellback.models.conditions import Conditions
 from tellback.models.engine import RenderedRequest
+from tellback.models.footage import is_native
 from tellback.models.loading import ModelSlot
 from tellback.models.prompt import chat_template_of, check_image_count, render
 from tellback.models.reply import Batch, Failure, Reply
@@ -33,10 +34,11 @@ class InProcessWorker:
         self._last = self._last or (spec.identity, conditions, Thinker(engine, conditions))
         lm, bos = engine.lm, conditions.doubled_bos
         template = chat_template_of(lm, conditions.template_args) if spec.chat_template else None
-        check_image_count(lm, max(len(r.images) for r in job.requests.values()))
+        stills = (r.images for r in job.requests.values() if not is_native(r.footage))
+        check_image_count(lm, max(map(len, stills), default=0))
         requests = [
             RenderedRequest(
-                key, r.id, r.group, render(r.prompt, lm, template, bos), r.images, spec.is_reader
+                key, r.id, r.group, render(r, lm, template, bos), r.images, spec.is_reader, r.footage
             )
             for key, r in job.in_order()
         ]

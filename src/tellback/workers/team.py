@@ -15,6 +15,7 @@ from tellback.utils.errors import InputError, RunError
 from tellback.workers.job import Job, Worker
 
 _LEAST_SHARE, _AUTO_SHARE, _VLLM_SHARE = 8, 64, 256  # in groups
+_MOST_IMAGES = 512  # in a share, where they travel as pixels
 _TRIES = 3
 
 
@@ -28,7 +29,9 @@ def small_shares(job: Job, workers: int) -> Iterator[Job]:
     worthwhile = max(_LEAST_SHARE, 2 * int(named)) if named.isdigit() else _AUTO_SHARE
     if job.spec.runs_on_vllm:
         worthwhile = _VLLM_SHARE
-    return _jobs(job, chunked(groups, max(1, min(worthwhile, len(groups) // (2 * workers)))))
+    images = max(1, *(len(request.images) for request in job.requests.values()))
+    size = min(worthwhile, _MOST_IMAGES // images, len(groups) // (2 * workers))
+    return _jobs(job, chunked(groups, max(1, size)))
 
 
 def one_share_each(job: Job, workers: int) -> Iterator[Job]:

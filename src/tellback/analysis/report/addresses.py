@@ -12,7 +12,7 @@ def section_keys(fields: Sequence[Sequence[TaskRun]]) -> list[str]:
     """Named after their tasks, so that a link outlives the adding of other runs."""
     keys: list[str] = []
     for number, (first, *_) in enumerate(fields, 1):
-        words = [first.benchmark.label(first.task, first.split), first.level]
+        words = [first.benchmark.label(first.task, first.split), first.set_name, first.level]
         key = re.sub(r"\W+", "-", " ".join(filter(None, words))).strip("-")
         keys.append(f"{key}-{number}" if key in ("overview", "items", *keys) else key)
     return keys

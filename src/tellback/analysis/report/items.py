@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Generic, TypedDict, TypeVar
 
+from tellback.tasks.documents import caption_id
 from tellback.analysis.report.media import Media, find_media
 from tellback.analysis.report.pictures import Gallery, Placed
 from tellback.tasks.benchmark import Section
@@ -95,13 +96,13 @@ def _sources(runs: Sequence[TaskRun], docs: Mapping[str, Doc]) -> dict[str, str]
     first: dict[tuple[str, ...], str] = {}
     is_read = bool(runs[0].benchmark.caption_task)
     return {
-        name: doc["cluster"] if is_read else first.setdefault(media.get(name, (name,)), name)
+        name: caption_id(doc) if is_read else first.setdefault(media.get(name, (name,)), name)
         for name, doc in docs.items()
     }
 
 
 def _captions(run: TaskRun) -> dict[str, str]:
-    return {doc["cluster"]: doc["inputs"]["caption"] for doc in run.scored.docs if "inputs" in doc}
+    return {caption_id(doc): doc["inputs"]["caption"] for doc in run.scored.docs if "inputs" in doc}
 
 
 def _question(run: TaskRun, doc: Doc) -> str:

@@ -96,7 +96,7 @@ def _documents(runs: Sequence[TaskRun], moved: str | None) -> Iterator[Sequence[
         if moved or (data and Path(data).exists()):
             task = run.benchmark.task(_looking(run))
             try:
-                elsewhere = run.entry.options | {"data": moved}
+                elsewhere = task.options.as_recorded(run.entry.options) | {"data": moved}
                 options = task.options.parse(elsewhere) if moved else run.options
                 yield task.documents(options, inputs=True)
             except TellbackError:

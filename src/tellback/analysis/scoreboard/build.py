@@ -84,7 +84,7 @@ def _add(
         name = f"{measure.group}={measure.name}" if measure.group else measure.name
         board["columns"].append(
             Column(
-                key=" ".join(filter(None, [task, first.split, first.level, name])),
+                key=" ".join(filter(None, [task, first.set_name, first.split, first.level, name])),
                 benchmark=first.benchmark.name,
                 title=first.title,
                 name=measure.name,

@@ -17,6 +17,7 @@ from tellback.models.batched import (
     out_of_memory,
 )
 from tellback.models.engine import RenderedRequest
+from tellback.models.footage import is_native
 from tellback.models.generation import Decoding
 from tellback.models.packed import support, vision
 from tellback.models.packed.allocator import freed_memory_kept
@@ -29,6 +30,7 @@ from tellback.models.packed.reading import Reading
 from tellback.models.packed.scheduler import Scheduler, Sizes
 from tellback.models.reply import Batch, Reply
 from tellback.models.unpacked import UnpackedEngine
+from tellback.utils.ahead import ahead
 
 logger = logging.getLogger(__name__)
 
@@ -77,7 +79,7 @@ class PackedEngine(UnpackedEngine):
     def generate(
         self, requests: Sequence[RenderedRequest], settings: Decoding, seed: int
     ) -> Generator[Batch, None, None]:
-        if reason := support.obstacle(self.lm, settings):
+        if reason := support.obstacle(self.lm, settings, has_video=is_native(requests[0].footage)):
             self.path = f"stock, because {reason}"
             logger.info("Taking the stock path, because %s.", reason)
             yield from super().generate(requests, settings, seed)
@@ -118,7 +120,9 @@ class PackedEngine(UnpackedEngine):
         detokenizer = self.detokenizer  # made before the preparing thread takes the tokenizer
         most_prompts = max(_FEWEST_PROMPTS, _REPLY_TOKENS_IN_A_GROUP // rules.most_tokens)
         groups = _grouped(requests, min(self.sizes.prompts, most_prompts))
-        prepared = _ahead(lambda own: self._prepare(own, rules.most_tokens), groups)
+        prepared = ahead(
+            lambda own: (own, self._prepare(own, rules.most_tokens)), groups, _GROUPS_PREPARED_AHEAD
+        )
         network = self.network
         waiting = (
             Reading(self._group(own, *ready, rating, seed), is_recurrent=network.is_recurrent)
@@ -191,18 +195,6 @@ def _grouped(requests: Sequence[RenderedRequest], most: int) -> list[list[Render
         for alike in map_reduce(group, sources).values()
         for part in chunked(sorted(alike, key=lambda request: request.context), most)
     ]
-
-
-def _ahead(
-    prepare: Callable[[list[RenderedRequest]], Prepared], groups: list[list[RenderedRequest]]
-) -> Iterator[tuple[list[RenderedRequest], Prepared]]:
-    """Decode, resize and tokenize the next groups while the model works on this one."""
-    with ThreadPoolExecutor(max_workers=1) as pool:
-        futures: deque[Future[Prepared]] = deque()
-        for index, group in enumerate(groups):
-            for coming in groups[index + len(futures) : index + _GROUPS_PREPARED_AHEAD + 1]:
-                futures.append(pool.submit(prepare, coming))
-            yield group, futures.popleft().result()
 
 
 def _ratings(finished: Finished, rating: ExpectedRating) -> Iterator[tuple[str, Reply]]:

@@ -34,8 +34,10 @@ _HARMLESS_DEFAULTS = {
 }
 
 
-def obstacle(lm: Any, settings: Decoding) -> str | None:
+def obstacle(lm: Any, settings: Decoding, *, has_video: bool = False) -> str | None:
     """Why this model, with these settings, cannot be packed."""
+    if has_video and VISION_FAMILIES.get(lm.model.config.model_type) == "any resolution":
+        return "its family pools a video's frames in its own way"
     return _in_architecture(lm) or _in_loading(lm) or _in_decoding(lm, settings)
 
 

@@ -13,6 +13,7 @@ from more_itertools import chunked
 from torch import Tensor
 
 from tellback.models.engine import RenderedRequest
+from tellback.models.footage import is_native
 from tellback.models.packed.attention import kernels_for_any_shape
 from tellback.models.packed.group import Images
 from tellback.models.packed.support import VISION_FAMILIES
@@ -24,11 +25,12 @@ _FEATURE_BYTES_KEPT = 256 << 20
 
 @dataclass(frozen=True)
 class Picture:
-    """What the vision tower takes on its own: an image, or one tile of it."""
+    """What the vision tower takes on its own: an image, one tile of it, or a video of Qwen's."""
 
     pixels: Tensor
     layout: Tensor  # its grid of patches, its mask of real pixels or its size, as the tower needs
     key: str
+    seconds: Tensor | None = None  # for a video, between one layer of its grid and the next
 
 
 def preprocess(
@@ -39,8 +41,10 @@ def preprocess(
     lm, room = copy(lm), lm.max_length - reply_tokens
     lm._device = torch.device("cpu")
 
+    token = lm.processor.video_token if is_native(requests[0].footage) else lm.image_token
+
     def split(context: str) -> tuple[str, list[int]]:
-        head, marker, tail = context.rpartition(lm.image_token)
+        head, marker, tail = context.rpartition(token)
         own = lm.tokenizer.encode(marker + tail, add_special_tokens=False)[1:]
         return head, own
 
@@ -64,6 +68,11 @@ def preprocess(
 
 
 def _pictures(kind: str, encoded: Any) -> list[Picture]:
+    if "video_grid_thw" in encoded:
+        pixels, layout = encoded["pixel_values_videos"], encoded["video_grid_thw"][0]
+        # The same frames at another speed have other positions, so they must not count as shared.
+        seconds = torch.as_tensor(encoded.get("second_per_grid_ts", [1.0]))
+        return [Picture(pixels, layout, _key(pixels, layout, seconds), seconds)]
     pixels = encoded["pixel_values"]
     if kind == "grid":
         layouts = encoded["image_grid_thw"]
@@ -106,11 +115,15 @@ class VisionTower:
         features = [known[picture.key] for picture in pictures]
         identities = [-1 - int(picture.key[:15], 16) for picture in pictures]
         return Images(
-            self._image_token,
+            self._token_of(pictures),
             torch.cat(features),
             np.repeat(identities, list(map(len, features))),
             see_ahead=self._model.config.model_type == "gemma3",
         )
+
+    def _token_of(self, pictures: Sequence[Picture]) -> int:
+        is_video = pictures[0].seconds is not None
+        return int(self._model.config.video_token_id) if is_video else self._image_token
 
     @torch.inference_mode()
     def _encode(self, pictures: Sequence[Picture]) -> list[Tensor]:
@@ -145,10 +158,11 @@ class VisionTower:
     def positions(self, tokens: list[int], pictures: Sequence[Picture]) -> Ints:
         if self._kind != "grid":
             return np.arange(len(tokens))[None]
-        ids = torch.tensor([tokens])
-        positions: Ints = self._model.model.get_rope_index(
-            ids,
-            mm_token_type_ids=(ids == self._image_token).int(),
-            image_grid_thw=torch.stack([picture.layout for picture in pictures]),
-        )[0].numpy()
+        ids, grids = torch.tensor([tokens]), torch.stack([picture.layout for picture in pictures])
+        kind, layout = 1, {"image_grid_thw": grids}
+        if (seconds := pictures[0].seconds) is not None:
+            kind, layout = 2, {"video_grid_thw": grids, "second_per_grid_ts": seconds}
+        kinds = kind * (ids == self._token_of(pictures)).int()
+        found = self._model.model.get_rope_index(ids, mm_token_type_ids=kinds, **layout)
+        positions: Ints = found[0].numpy()
         return positions[:, 0]

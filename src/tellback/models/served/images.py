@@ -2,15 +2,17 @@
 
 import base64
 import io
-from collections.abc import Sequence
+import json
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any
 
 from lm_eval.models.utils import resize_image
 from PIL import Image
 
 # In base64 these stay under 5 MB for an image and 20 MB for a request.
-IMAGE_BYTES, _IMAGES_AT_FULL_SIZE = 3_700_000, 4
+IMAGE_BYTES, IMAGES_AT_FULL_SIZE = 3_700_000, 4
 _QUALITIES = (95, 85)
 
 
@@ -26,8 +28,26 @@ class Encoded:
 
 
 def encode_images(images: Sequence[Any], max_side: int | None, most_bytes: int) -> list[Encoded]:
-    each = most_bytes * _IMAGES_AT_FULL_SIZE // max(len(images), _IMAGES_AT_FULL_SIZE)
+    each = most_bytes * IMAGES_AT_FULL_SIZE // max(len(images), IMAGES_AT_FULL_SIZE)
     return [_encode(resize_image(image, max_dimension=max_side), each) for image in images]
+
+
+def labelled_parts(encoded: Sequence[Encoded], labels: Sequence[str]) -> Iterator[dict[str, Any]]:
+    for image, label in zip_longest(encoded, labels):
+        yield from [{"type": "text", "text": label}] if label else []
+        yield image.as_part()
+
+
+def messages_with(context: Any, parts: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """From a chat as the harness holds it. The parts go before the user's words."""
+    *earlier, last = json.loads(context.prompt)
+    words = {"type": "text", "text": last["content"]}
+    return [*earlier, last | {"content": [*parts, words]} if parts else last]
+
+
+def with_images_inside(context: Any, images: Sequence[Any], labels: Sequence[str]) -> Any:
+    parts = list(labelled_parts(encode_images(images, None, IMAGE_BYTES), labels))
+    return context._replace(prompt=json.dumps(messages_with(context, parts)))
 
 
 def changes(encoded: Sequence[Encoded]) -> list[str]:

@@ -1,6 +1,5 @@
 """One request to a server: adapted if it is rejected, and repeated after an outage."""
 
-import json
 import logging
 import re
 import threading
@@ -9,13 +8,14 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from lm_eval.models.utils import resize_image
 from pydantic import BaseModel, Field, ValidationError
 
 from tellback.models.backends import abilities
 from tellback.models.engine import RenderedRequest
 from tellback.models.generation import Decoding
 from tellback.models.reply import Failure, Reply
-from tellback.models.served import images
+from tellback.models.served import clips, images
 from tellback.models.served.client import UNREACHABLE, ChatClient
 from tellback.models.served.dialect import LIMIT_NAMES, Payload, ServerHistory
 from tellback.models.served.outage import Outage
@@ -29,7 +29,7 @@ _WAIT_IF_NEVER_WORKED = 40.0  # seconds, for a rate limit
 _TIMEOUT_WITH_REASONING = 1800.0
 _CANARY_SECONDS, _CANARY_TOKENS = 30, 16
 _ONLY_SAMPLES = re.compile(r"o\d|gpt-5")  # the starts of OpenAI's names
-_APPLIES_CHECKPOINT_DEFAULTS = re.compile(r'"owned_by":\s*"(?:vllm|sglang)"')
+_OWNER = re.compile(r'"owned_by":\s*"(vllm|sglang)"')
 
 
 class ServerArguments(BaseModel):
@@ -60,14 +60,12 @@ class Server:
     def ask(
         self, request: RenderedRequest, settings: Decoding, seed: int, stop: threading.Event
     ) -> Reply | Failure:
-        messages, own = json.loads(request.context.prompt), self._arguments
-        encoded = images.encode_images(request.images, own.image_max_side, own.max_image_bytes)
-        if encoded:
-            words = {"type": "text", "text": messages[-1]["content"]}
-            messages[-1]["content"] = [*(image.as_part() for image in encoded), words]
-        payload, budget = self._payload(messages, settings, seed), settings.max_think_toks or 0
+        own, (parts, extras, of_media) = self._arguments, self._media(request)
+        payload = extras | self._payload(images.messages_with(request.context, parts), settings, seed)
+        budget = settings.max_think_toks or 0
         timeout = own.timeout or (_TIMEOUT_WITH_REASONING if budget else self._lm.timeout)
         ours = {"seed", "chat_template_kwargs", *settings.defaults.keys() - settings.extras.keys()}
+        ours |= extras.keys() - settings.extras.keys()
         dialect = known = self._history.dialect
         while True:
             sent = dialect.apply(payload, budget)
@@ -85,7 +83,21 @@ class Server:
             if dialect != known and self._history.dialect == known:
                 self._history.dialect = dialect
                 logger.warning("The server rejected a request, so %s.", ", and ".join(changes))
-        return _recorded(answer, sent, changes + images.changes(encoded))
+        return _recorded(answer, sent, changes + of_media)
+
+    def _media(self, request: RenderedRequest) -> tuple[list[Payload], Payload, list[str]]:
+        """The message's parts, any settings that they need, and what to tell the user."""
+        side, most_bytes = self._arguments.image_max_side, self._arguments.max_image_bytes
+        if (footage := request.footage) is None or footage.way != "native":
+            encoded = images.encode_images(request.images, side, most_bytes)
+            parts = images.labelled_parts(encoded, footage.labels if footage else [])
+            return list(parts), {}, images.changes(encoded)
+        frames = [resize_image(image, max_dimension=side) for image in request.images]
+        part = clips.video_part(frames, footage.times, most_bytes * images.IMAGES_AT_FULL_SIZE)
+        sent = "each clip's chosen frames were sent as an MP4 of the clip's length"
+        if self._owner == "vllm":
+            return [part], clips.vllm_settings(), [sent]
+        return [part], {}, [f"{sent}, from which the server may have taken fewer"]
 
     def check_after_silence(self, stop: threading.Event, has_replied: Callable[[], bool]) -> None:
         """A long reply is silent too, so only a server that ignores a plain request is down."""
@@ -152,13 +164,13 @@ class Server:
         return isinstance(answer, Failure) and answer.may_pass
 
     @cached_property
-    def _applies_checkpoint_defaults(self) -> bool:
-        return bool(_APPLIES_CHECKPOINT_DEFAULTS.search(self._client.list_models() or ""))
+    def _owner(self) -> str | None:
+        found = _OWNER.search(self._client.list_models() or "")
+        return found[1] if found else None
 
     def _payload(self, messages: Any, settings: Decoding, seed: int) -> Payload:
-        defaults = (
-            settings.defaults if settings.defaults and self._applies_checkpoint_defaults else {}
-        )
+        # These servers would otherwise apply the checkpoint's defaults.
+        defaults = settings.defaults if settings.defaults and self._owner else {}
         payload: Payload = self._lm._create_payload(
             messages,
             generate=True,

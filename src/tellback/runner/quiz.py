@@ -6,8 +6,11 @@ from dataclasses import dataclass, field
 from string import ascii_uppercase
 from typing import Any
 
+from tellback.tasks.documents import caption_id
+from tellback.models.footage import Footage, VideoInput
 from tellback.models.generation import Decoding
 from tellback.models.prompt import Prompt, Request
+from tellback.models.reply import Reply
 from tellback.models.spec import ModelSpec
 from tellback.runner.dispatch import Dispatcher
 from tellback.tasks import mcqa
@@ -19,7 +22,7 @@ from tellback.utils.media import LazyImage
 
 SHUFFLES = 3
 SHORT_REPLY = Decoding(max_gen_toks=8)
-Media = Mapping[str, Sequence[LazyImage]]  # by item
+_LONGER_REPLY = 64  # tokens
 Letters = list[str | None]
 
 
@@ -43,7 +46,24 @@ def rearranged(doc: Doc, turn: int, *, abstention: bool | None = None) -> Doc:
 
 def captioned(docs: Sequence[Doc], captions: Mapping[str, str] | None) -> list[Doc]:
     """With these captions, or with empty ones."""
-    return [d | {"inputs": {"caption": captions[d["cluster"]] if captions else ""}} for d in docs]
+    return [d | {"inputs": {"caption": captions[caption_id(d)] if captions else ""}} for d in docs]
+
+
+@dataclass(frozen=True)
+class Media:
+    images: Mapping[str, Sequence[LazyImage]]  # by item
+    video_input: VideoInput = "frames"
+
+    @classmethod
+    def of(cls, task: TaskDefinition, items: Sequence[Doc]) -> "Media":
+        """What a captioning task shows of its documents."""
+        way = items[0]["inputs"].get("video_input", "frames")
+        return cls({item["id"]: task.images(item) for item in items}, way)
+
+    def about(self, item: str, name: str, text: str) -> Request:
+        images = self.images[item]
+        footage = Footage.of(images, self.video_input)
+        return Request(name, item, Prompt(text, images=len(images)), images, footage)
 
 
 @dataclass(frozen=True)
@@ -101,22 +121,39 @@ class Quiz:
             )
         return results
 
-    def look(self, model: ModelSpec, docs: Sequence[Doc], media: Media) -> Letters:
+    def look(
+        self, model: ModelSpec, docs: Sequence[Doc], media: Media, decoding: Decoding = SHORT_REPLY
+    ) -> Letters:
         """The VLM's answers from the media itself."""
-        texts = [
-            f"{doc['question']}\n{mcqa.lettered(doc['options'])}\nAnswer with the letter."
-            for doc in docs
-        ]
-        requests = [
-            about(media, d["cluster"], d["id"], t) for d, t in zip(docs, texts, strict=True)
-        ]
-        replies = self.dispatcher.ask("look", model, requests, SHORT_REPLY)
-        picks = [read_choice(r, doc["options"]) for doc, r in zip(docs, replies, strict=True)]
-        return [None if pick is None else ascii_uppercase[pick] for pick in picks]
+
+        def ask(asked: Sequence[Doc], settings: Decoding) -> dict[str, Reply]:
+            requests = [media.about(caption_id(d), d["id"], _direct_prompt(d)) for d in asked]
+            replies = self.dispatcher.ask("look", model, requests, settings)
+            return {doc["id"]: reply for doc, reply in zip(asked, replies, strict=True)}
+
+        def letter(doc: Doc) -> str | None:
+            pick = read_choice(replies[doc["id"]], doc["options"])
+            return None if pick is None else ascii_uppercase[pick]
+
+        replies = ask(docs, decoding)
+        # A model that opens with a sentence is not wrong for that.
+        if again := [doc for doc in docs if replies[doc["id"]].cut_off and letter(doc) is None]:
+            usage = self.dispatcher.usage["look"]
+            replies |= ask(again, decoding.but(max_gen_toks=_LONGER_REPLY))
+            self.dispatcher.usage["look"] = usage.plus(self.dispatcher.usage["look"])
+        return list(map(letter, docs))
+
+    def answer_directly(
+        self, model: ModelSpec, docs: Sequence[Doc], media: Media, decoding: Decoding = SHORT_REPLY
+    ) -> list[bool | None]:
+        """Whether it is right, with no way to abstain. None is a reply that names no option."""
+        plain = [rearranged(doc, 0, abstention=False) for doc in docs]
+        answered = zip(plain, self.look(model, plain, media, decoding), strict=True)
+        return [None if letter is None else letter == doc["target"] for doc, letter in answered]
 
 
-def about(media: Media, item: str, name: str, text: str) -> Request:
-    return Request(name, item, Prompt(text, images=len(media[item])), media[item])
+def _direct_prompt(doc: Doc) -> str:
+    return f"{doc['question']}\n{mcqa.lettered(doc['options'])}\nAnswer with the letter."
 
 
 def blind_alarm(results: Sequence[BlindResult]) -> list[str]:

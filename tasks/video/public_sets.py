@@ -1,0 +1,126 @@
+"""The public sets: where each is, and its rows in the shape of our own question sets."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from string import ascii_uppercase
+
+from more_itertools import peekable
+
+from tellback.tasks.documents import Doc
+from tellback.utils.errors import InputError, excerpt
+from tellback.utils.records import DataFile, Row
+from tellback.utils.sheets import Required
+
+
+@dataclass(frozen=True)
+class PublicSet:
+    name: str  # as `--data` takes it
+    title: str
+    repository: str  # on the hub
+    config: str  # its folder of multiple-choice questions there
+    licence: str
+
+
+TEMPCOMPASS = PublicSet(
+    *("tempcompass", "TempCompass", "lmms-eval/TempCompass", "multi-choice"),
+    licence="CC BY-NC 4.0, for academic research only",
+)
+NEXTQA = PublicSet(
+    *("nextqa", "NExT-QA", "lmms-eval/NExTQA", "MC"),
+    licence="MIT for the questions; the clips are VidOR's, and stay under their owners' terms",
+)
+VIDEOMME = PublicSet(
+    *("videomme", "Video-MME", "lmms-eval/Video-MME", "videomme"),
+    licence="for academic research only; the clips belong to their owners, and may not be passed on",
+)
+PUBLIC_SETS = {own.name: own for own in (TEMPCOMPASS, NEXTQA, VIDEOMME)}
+CLIP_COLUMNS = ("video", "video_id", "videoid")
+_NEXTQA_ASPECTS = {
+    **dict.fromkeys(("CW", "CH"), "causal"),
+    **dict.fromkeys(("TN", "TC", "TP"), "temporal"),
+    **dict.fromkeys(("DB", "DC", "DL", "DO"), "descriptive"),
+}
+_OPTION_LINE = re.compile(r"\n *(?=[A-Z]\.)")
+
+
+def named(data: str) -> PublicSet | None:
+    """In any spelling, such as NExT-QA."""
+    return PUBLIC_SETS.get(data.lower().replace("-", ""))
+
+
+def questions_in_a_copy(folder: Path) -> list[Path]:
+    """Of a folder that was downloaded from the hub, or cloned from the set's repository."""
+    patterns = [f"{own.config}/test-*.parquet" for own in PUBLIC_SETS.values()]
+    found = (sorted(folder.glob(own)) for own in [*patterns, "questions/multi-choice.json"])
+    return next(filter(None, found), [])
+
+
+def rows_of(file: DataFile, header: Required) -> tuple[PublicSet | None, Iterator[Row]]:
+    """The set whose own layout the file has, if that is not ours, and the rows in our layout."""
+    first = next(iter((file.mapping or {}).values()), None)
+    if isinstance(first, dict) and first and all(isinstance(own, list) for own in first.values()):
+        return TEMPCOMPASS, map(_of_tempcompass, _by_clip_and_aspect(file))
+    rows = peekable(file.rows(header))
+    columns = rows.peek().fields.keys()
+    if {"video_id", "dim"} <= columns:
+        return TEMPCOMPASS, map(_of_tempcompass, rows)
+    if {"videoid", "task_type"} <= columns:
+        return VIDEOMME, map(_of_videomme, rows)
+    return None, rows
+
+
+def _by_clip_and_aspect(file: DataFile) -> Iterator[Row]:
+    for clip, aspects in (file.mapping or {}).items():
+        Row(where := f"{file.path}, clip {clip}", aspects)
+        for aspect, questions in aspects.items():
+            for number, entry in enumerate(Row(where, {"all": questions}).entries("all"), 1):
+                own = Row(f"{where}, {aspect} question {number}", entry)
+                yield Row(own.where, own.fields | {"video_id": clip, "dim": aspect})
+
+
+def _of_tempcompass(row: Row) -> Row:
+    text, *lines = _OPTION_LINE.split(row.filled_text("question"))
+    if len(lines) < 2:
+        raise row.error(
+            "this question has no options A., B.… on lines of their own. Of TempCompass, give the "
+            "file multi-choice.json, or --data tempcompass."
+        )
+    return _question(row, row.label("video_id"), text, lines, category=row.label("dim"))
+
+
+def _of_videomme(row: Row) -> Row:
+    labels = {name: row.label(name, "") for name in ("duration", "domain")}
+    clip, text, lines = row.label("videoid"), row.filled_text("question"), row.texts("options")
+    return _question(row, clip, text, lines, category=row.label("task_type"), **labels)
+
+
+def _question(row: Row, clip: str, text: str, lines: Sequence[str], **labels: str) -> Row:
+    """Both sets write each option after its letter, and the answer starts with that letter."""
+    options = dict(zip(ascii_uppercase, map(str.strip, lines), strict=False))
+    for letter, line in options.items():
+        if not line.startswith(f"{letter}."):
+            raise row.error(f"the option {excerpt(line)} should start with '{letter}.'.")
+    letter, _, words = row.filled_text("answer").strip().partition(".")
+    if letter not in options or words.strip() not in ("", options[letter][2:].strip()):
+        raise row.error(f"the answer {excerpt(row.text('answer'))} is none of its options.")
+    choices = {letter: line[2:].strip() for letter, line in options.items()}
+    asked = {"question": text.strip(), "choices": [*choices.values()], "answer": choices[letter]}
+    return Row(row.where, {"id": clip, "video": clip, **asked, **labels})
+
+
+def source_of(clip: str) -> str:
+    """TempCompass reverses and joins clips. Those that start with one number come from one."""
+    return clip.partition("_")[0]
+
+
+def nextqa_aspect(doc: Doc) -> str | None:
+    return _NEXTQA_ASPECTS.get(doc["category"]) if len(doc["choices"]) == 5 else None
+
+
+def set_of(docs: Sequence[Doc]) -> PublicSet | None:
+    """NExT-QA is known by its questions, since release 0.1.0 read it without a record of that."""
+    if recorded := docs[0].get("tellback", {}).get("set"):
+        return PUBLIC_SETS[recorded]
+    return NEXTQA if "choices" in docs[0] and all(map(nextqa_aspect, docs)) else None

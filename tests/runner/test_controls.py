@@ -1,0 +1,140 @@
+"""The blind and the direct score."""
+
+import pytest
+
+import tellback
+from support import write_json
+from support.clips import nearest_primary
+from support.data import name_frames, read_frames
+from support.models import ScriptedLM, stock
+from support.server import Raw, completion
+from tellback import InputError
+
+BOTH = {"blind": True, "direct": True}
+
+
+def letter_for(seen, option):
+    return next(line[0] for line in seen.text.split("\n") if line[1:] == f". {option}")
+
+
+def looker(seen):
+    """Its captions name only the first colour, though it can tell both when asked."""
+    if "Describe" in seen.text:
+        return nearest_primary(seen.colors[0])
+    return letter_for(seen, nearest_primary(seen.colors[0 if "first?" in seen.text else -1]))
+
+
+def guesser(seen):
+    """Without a caption it says blue, which is right for one question in four."""
+    return seen.letter_of("blue") if seen.text.startswith("Caption:\n\n") else read_frames(seen)
+
+
+def run(data, folder, name="one", script=looker, **settings):
+    model, reader = ScriptedLM(script), ScriptedLM(guesser)
+    named = {"model_args": f"model={name}", "reader_args": "model=reader", "options": BOTH}
+    result = tellback.run(
+        "video", data=data, output_path=folder, model=model, reader=reader, **named | settings
+    )
+    return result, model.seen, reader.seen
+
+
+def test_a_captions_score_stands_between_its_floor_and_its_ceiling(clips, tmp_path):
+    result, looked, read = run(clips, folder := tmp_path / "run")
+    assert result["controls"] == {
+        "blind": {"value": 0.25, "stderr": 0.25},
+        "direct": {"value": 1, "stderr": 0},
+    }
+    assert [row[1] for row in result["tables"][1]["rows"]] == [0.25, 0.5, 1]
+    assert [row[3] for row in result["tables"][1]["rows"]] == [-0.25, "", 0.5]
+    assert (len(looked), len(read)) == (2 + 4, 4 + 3 * 4)
+    assert "Frame at 0.50 seconds:<image>" in looked[-1].text
+    board = tellback.table(folder, columns=["headline"])
+    cells = zip(board["columns"], board["rows"][0]["cells"], strict=True)
+    assert {c["name"]: cell["value"] for c, cell in cells} == {"blind": 0.25, "fidelity": 0.5, "direct": 1}
+    assert "between its floor and its ceiling" in (folder / "report.html").read_text()
+    again, looked, read = run(clips, folder)
+    assert (again["controls"], looked, read) == (result["controls"], [], [])
+
+
+def test_they_are_the_figures_of_the_audit(captionqa, tmp_path):
+    def by_its_text(seen):
+        return "AB"[len(seen.text) % 2]
+
+    settings = {"data": captionqa, "model": ScriptedLM(by_its_text), "reader": ScriptedLM(by_its_text)}
+    controls = tellback.run("captionqa", options=BOTH, **settings)["controls"]
+    audited = tellback.audit_questions(**settings)["scores"]
+    assert controls == {
+        "blind": pytest.approx(audited["blind"]),
+        "direct": pytest.approx(audited["media"]),
+    }
+    assert not any("Cannot" in seen.text for seen in settings["model"].seen)
+
+
+def test_adding_them_to_a_finished_run_asks_only_for_them(clips, tmp_path):
+    assert "controls" not in run(clips, tmp_path / "run", options={})[0]
+    result, looked, read = run(clips, tmp_path / "run", options={"direct": True})
+    assert (list(result["controls"]), len(looked), read) == (["direct"], 4, [])
+    run(clips, tmp_path / "run", options={})
+    assert not (tmp_path / "run/controls.json").exists()
+
+
+def test_a_sweep_asks_the_reader_blind_once_and_ranks_the_direct_scores(clips, serve, tmp_path):
+    servers = [serve(looker), serve(lambda s: looker(s) if "Describe" in s.text else letter_for(s, "red"))]
+    swept = tellback.run(
+        "video",
+        **{"model": "local-chat-completions", "reader": (reader := ScriptedLM(guesser))},
+        model_args=[f"{server.args}{number}" for number, server in enumerate(servers)],
+        **{"data": clips, "options": BOTH, "output_path": tmp_path / "sweep"},
+    )
+    assert [own["controls"]["direct"]["value"] for own in swept["runs"]] == [1, 0.5]
+    assert len(reader.seen) == 2 * 4 + 3 * 4
+    place = [column["name"] for column in swept["table"]["columns"]].index("direct")
+    assert [row["cells"][place]["best"] for row in swept["table"]["rows"]] == [True, False]
+
+
+def test_a_reply_without_an_option_is_counted_by_name(clips, tmp_path):
+    result = run(clips, tmp_path / "run", script=name_frames_or_shrug)[0]
+    warning = "WARNING: 4 of 4 replies for the direct score are unfinished, refused or name no"
+    assert any(note.startswith(warning) for note in result["notes"])
+    assert any(note.startswith(warning) for note in tellback.table(tmp_path / "run")["notes"])
+
+
+def name_frames_or_shrug(seen):
+    return name_frames(seen) if "Describe" in seen.text else "Who knows?"
+
+
+def test_a_model_that_opens_with_a_sentence_gets_room_to_finish_it(clips, serve):
+    def wordy(seen):
+        if "Describe" in seen.text:
+            return looker(seen)
+        if seen.settings["max_tokens"] == 8:
+            return Raw(body=completion("Judging by what the video shows, the", "length"))
+        return f"Judging by what the video shows, the answer is {looker(seen)}."
+
+    model = {"model": "local-chat-completions", "model_args": serve(wordy).args}
+    result = tellback.run("video", data=clips, reader=ScriptedLM(guesser), options=BOTH, **model)
+    assert result["controls"]["direct"]["value"] == 1
+
+
+def test_an_edited_file_of_controls_is_not_shown(clips, tmp_path):
+    run(clips, folder := tmp_path / "run")
+    write_json(folder / "controls.json", {"direct": {"a/0": 0}})
+    board = tellback.table(folder, columns=["headline"])
+    assert [column["name"] for column in board["columns"]] == ["fidelity"]
+    assert any("missing or was edited" in note for note in board["notes"])
+    assert run(clips, folder)[0]["controls"]["direct"]["value"] == 1
+
+
+def test_a_control_that_cannot_be_had_is_refused_by_name(clips, tmp_path):
+    captions = str(write_json(tmp_path / "c.json", {"a": "red", "b": "green"}))
+    given = {"data": clips, "captions": captions, "reader": ScriptedLM(guesser)}
+    assert tellback.run("video", options={"blind": True}, **given)["controls"]["blind"]["value"] == 0.25
+    with pytest.raises(InputError, match="does not go with --captions"):
+        tellback.run("video", options=BOTH, **given)
+    with pytest.raises(InputError, match="this run only captions"):
+        run(clips, None, task="video_caption")
+    with pytest.raises(InputError, match=r"The option blind .* Use `tellback run`"):
+        stock("video_fidelity", ScriptedLM(), {"data": str(clips), "captions": captions, **BOTH})
+    replies = write_json(tmp_path / "r.json", dict.fromkeys(["a/0", "a/1", "b/0", "b/1"], "A"))
+    with pytest.raises(InputError, match=r"The option blind .* Use `tellback run`"):
+        tellback.score("video", replies, data=clips, options=BOTH)
