@@ -76,7 +76,9 @@ def write_clip(path: Path, seconds: int, size: tuple[int, int] = (64, 64), rate:
         stream = container.add_stream("libx264", rate, {"preset": "veryfast", "sc_threshold": "0"})
         stream.width, stream.height = size
         for number in range(min(KEYFRAME_EVERY, seconds * rate)):
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(np.roll(picture, 8 * number, 1))))
+            container.mux(
+                stream.encode(av.VideoFrame.from_ndarray(np.roll(picture, 8 * number, 1)))
+            )
         container.mux(stream.encode())
     with av.open(io.BytesIO(stretch.getvalue())) as source, av.open(str(path), "w") as container:
         stream = container.add_stream_from_template(first := source.streams.video[0])
@@ -84,5 +86,9 @@ def write_clip(path: Path, seconds: int, size: tuple[int, int] = (64, 64), rate:
             source.seek(0)
             shift = round(Fraction(turn * KEYFRAME_EVERY, rate) / first.time_base)
             for packet in (own for own in source.demux(first) if own.size):
-                packet.pts, packet.dts, packet.stream = packet.pts + shift, packet.dts + shift, stream
+                packet.pts, packet.dts, packet.stream = (
+                    packet.pts + shift,
+                    packet.dts + shift,
+                    stream,
+                )
                 container.mux(packet)

@@ -3,10 +3,12 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from random import Random
 from typing import Any, Literal
 
 from tellback.tasks.definition import TaskDefinition
 from tellback.tasks.documents import Doc, Documents
+from tellback.tasks.mcqa import Question
 from tellback.tasks.metrics import Outcome
 from tellback.tasks.observed import Observed
 from tellback.tasks.scored import Replies, Scored
@@ -17,6 +19,9 @@ from tellback.utils.files import to_json
 from tellback.utils.media import LazyImage
 from tellback.utils.plots import Plot
 from tellback.utils.tables import Printable, Table, to_csv
+
+# The reader's documents for one item's questions, with their options ordered by the generator.
+QuestionDocuments = Callable[[Sequence[Question], Random], list[Doc]]
 
 
 @dataclass(frozen=True)
@@ -149,6 +154,7 @@ class Benchmark:
     preparatory_splits: Sequence[str] = ()  # commands pass over these unless asked
     is_private: bool = False
     question_media: Literal["image", "video"] | None = None  # it runs `tellback questions`' sets
+    question_documents: QuestionDocuments | None = None  # for a `CaptionScorer`
     recognises: Callable[[str], bool] = lambda _: False  # whether a `data` option is its own
     # Which of several public sets the documents are. Each set gets columns of its own.
     set_name: Callable[[Sequence[Doc]], str | None] = lambda _: None

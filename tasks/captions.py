@@ -7,7 +7,6 @@ from pathlib import Path
 
 from more_itertools import unique_everseen
 
-from tellback.tasks.documents import caption_id
 from tellback.models.record import ModelRecord
 from tellback.models.reply import Reply
 from tellback.runs import lmms_eval
@@ -15,7 +14,7 @@ from tellback.runs.entry import Entry
 from tellback.runs.outputs import Output, outputs_at, owner_of
 from tellback.runs.samples import first_document, read_samples
 from tellback.tasks.definition import reading
-from tellback.tasks.documents import Doc, Documents
+from tellback.tasks.documents import Doc, Documents, caption_id
 from tellback.tasks.metrics import Metric, Outcome, share
 from tellback.tasks.options import Options, PathOption, user_path
 from tellback.utils.errors import InputError, first_few

@@ -45,7 +45,11 @@ class Controls(BaseModel):
             columns=["source", scored.metric.name, "stderr", "minus the caption", "its stderr"],
             rows=[
                 [name, own.estimate.value, own.estimate.stderr]
-                + ([gap.value, gap.spread and gap.spread.stderr] if (gap := gaps.get(name)) else ["", ""])
+                + (
+                    [gap.value, gap.spread and gap.spread.stderr]
+                    if (gap := gaps.get(name))
+                    else ["", ""]
+                )
                 for name, own in sources.items()
                 if own
             ],

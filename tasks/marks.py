@@ -6,10 +6,9 @@ Runs of one set differ only in these, so a comparison of many reads the question
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, TypedDict
 
-from tellback.tasks.documents import caption_id
 from tellback.models.reply import Reply
 from tellback.tasks.definition import TaskDefinition
-from tellback.tasks.documents import Doc
+from tellback.tasks.documents import Doc, caption_id
 from tellback.tasks.scored import Scored
 
 

@@ -7,10 +7,9 @@ from string import ascii_uppercase
 
 from more_itertools import map_reduce
 
-from tellback.tasks.documents import caption_id
 from tellback.tasks.benchmark import ItemView, Section
-from tellback.tasks.documents import Doc
 from tellback.tasks.controls import FLOOR
+from tellback.tasks.documents import Doc, caption_id
 from tellback.tasks.mcqa import lettered, option_text
 from tellback.tasks.metrics import Outcome
 from tellback.tasks.scored import Scored, estimate

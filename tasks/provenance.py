@@ -1,10 +1,9 @@
 """The digests of what is behind a result."""
 
-from tellback.tasks.documents import caption_id
 from tellback.runs.entry import Entry, Provenance
 from tellback.runs.samples import replies_digest
 from tellback.tasks.definition import TaskDefinition
-from tellback.tasks.documents import Doc
+from tellback.tasks.documents import Doc, caption_id
 from tellback.tasks.scored import Scored
 from tellback.utils.files import digest
 

@@ -82,17 +82,20 @@ def fetch(file: HubFile, folder: Path) -> Path:
     reraise=True,
 )
 def _download_the_rest(file: HubFile, part: Path) -> None:
-    from huggingface_hub.utils import build_hf_headers
+    from huggingface_hub import get_token
 
     with part.open("ab") as stream:
         if (start := stream.tell()) >= file.size:
             return
-        headers = build_hf_headers() | {"Range": f"bytes={start}-", "Accept-Encoding": "identity"}
+        headers = {"Range": f"bytes={start}-", "Accept-Encoding": "identity"}
+        headers |= {"Authorization": f"Bearer {token}"} if (token := get_token()) else {}
         with requests.get(file.url, headers=headers, stream=True, timeout=30) as response:
             response.raise_for_status()
             if response.status_code != 206:  # it sends the whole file
                 stream.truncate(start := 0)
-            with tqdm(total=file.size, initial=start, desc=file.name, unit="B", unit_scale=True) as bar:
+            with tqdm(
+                total=file.size, initial=start, desc=file.name, unit="B", unit_scale=True
+            ) as bar:
                 for chunk in response.iter_content(1 << 16):
                     bar.update(stream.write(chunk))
 

@@ -234,7 +234,7 @@ def image_path(entry: object, folder: Path, row: Row) -> str:
             ) from None
     content = entry.get("bytes") if isinstance(entry, Mapping) else entry
     if isinstance(content, bytes):
-        _origins[path := _unpack(content)] = row.where
+        _origins[path := unpack(content)] = row.where
         return str(path)
     name = entry.get("path") if isinstance(entry, Mapping) else entry
     if not isinstance(name, str) or not name.strip():
@@ -251,7 +251,7 @@ def resolve_path(name: str, folder: Path) -> Path:
     return path
 
 
-def _unpack(content: bytes) -> Path:
+def unpack(content: bytes) -> Path:
     name = hashlib.sha256(content).hexdigest()
     path = cache_folder() / "images" / name[:2] / name
     if not path.is_file() or path.stat().st_size != len(content):

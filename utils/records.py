@@ -105,8 +105,9 @@ class Row:
 class DataFile:
     """A file of rows. Its content decides how it is read, whatever its suffix."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, renamed: Mapping[str, str] | None = None) -> None:
+        """`renamed` keeps apart fields of Parquet or JSON rows that differ only in spelling."""
+        self.path, self._renamed = path, renamed or {}
 
     @cached_property
     def format(self) -> Literal["parquet", "workbook", "log", "json", "table"]:
@@ -137,19 +138,25 @@ class DataFile:
         """A table's header is the first line that holds the `required` columns. Parquet columns
         in `skip` are not read."""
         if self.format == "parquet":
-            rows = _parquet_rows(self.path, skip)
+            rows = self._named(_parquet_rows(self.path, skip))
         elif self.format == "table":
             sheet = read_delimited(self.text, self.path, required) if self.text.strip() else None
             rows = _sheet_rows(sheet or Sheet([], []), self.path)
         elif self.format == "workbook":
             rows = _sheet_rows(read_workbook(self.path, required), self.path)
         elif self.format == "log":
-            rows = _json_rows(json_lines(self.path), self.path)
+            rows = self._named(_json_rows(json_lines(self.path), self.path))
         else:
-            rows = _json_rows(json_values(self.text, self.path), self.path)
+            rows = self._named(_json_rows(json_values(self.text, self.path), self.path))
         if (first := next(rows, None)) is None:
             raise InputError(f"{self.path}: holds no rows. Give a file with {names_of(required)}.")
         return chain([first], rows)
+
+    def _named(self, records: Iterable[tuple[str, Any]]) -> Iterator[Row]:
+        for where, fields in records:
+            if self._renamed and isinstance(fields, Mapping):
+                fields = {self._renamed.get(name, name): own for name, own in fields.items()}
+            yield Row(where, fields)
 
 
 def read_rows(path: Path, required: Required, skip: Sequence[str] = ()) -> Iterator[Row]:
@@ -166,13 +173,13 @@ def by_id(rows: Iterable[Row]) -> dict[str, Row]:
     return {name: same[0] for name, same in named.items()}
 
 
-def _json_rows(values: Iterable[tuple[int, Any]], path: Path) -> Iterator[Row]:
+def _json_rows(values: Iterable[tuple[int, Any]], path: Path) -> Iterator[tuple[str, Any]]:
     for line, value in values:
         if isinstance(value, list):
             for number, entry in enumerate(value, 1):
-                yield Row(f"{path}, row {number}", entry)
+                yield f"{path}, row {number}", entry
         else:
-            yield Row(f"{path}, line {line}", _without_metrics(value))
+            yield f"{path}, line {line}", _without_metrics(value)
 
 
 def _without_metrics(value: Any) -> Any:
@@ -185,7 +192,7 @@ def _without_metrics(value: Any) -> Any:
     return {name: own for name, own in value.items() if name not in metrics}
 
 
-def _parquet_rows(path: Path, skip: Sequence[str]) -> Iterator[Row]:
+def _parquet_rows(path: Path, skip: Sequence[str]) -> Iterator[tuple[str, Any]]:
     import pyarrow
     from pyarrow import parquet
 
@@ -196,7 +203,7 @@ def _parquet_rows(path: Path, skip: Sequence[str]) -> Iterator[Row]:
         columns = [n for n in names if n not in skip or ("id" not in names and "image" in n)]
         batches = file.iter_batches(batch_size=32, columns=columns)
         for index, fields in enumerate(row for batch in batches for row in batch.to_pylist()):
-            yield Row(f"{path}, row index {index}", fields)
+            yield f"{path}, row index {index}", fields
     except (pyarrow.ArrowException, OSError, UnicodeError, OverflowError) as error:
         raise InputError(f"{path}: damaged Parquet file ({error}). Copy it again.") from None
 

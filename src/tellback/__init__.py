@@ -11,9 +11,11 @@ from tellback.commands.report import report
 from tellback.commands.run import run
 from tellback.commands.score import score
 from tellback.commands.table import table
+from tellback.training import CaptionScorer
 from tellback.utils.errors import InputError, RunError, TellbackError
 
 __all__ = [
+    "CaptionScorer",
     "InputError",
     "RunError",
     "TellbackError",

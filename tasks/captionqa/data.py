@@ -12,6 +12,7 @@ from tellback.tasks.options import PathOption, user_path
 from tellback.tasks.question_sets import HEADER, Item, QuestionSet, questions_file, read_set
 from tellback.utils.errors import InputError, unknown
 from tellback.utils.files import digest
+from tellback.utils.given_values import media_folder
 from tellback.utils.hub import dataset_rows, is_saved_dataset, looks_like_hub_name
 from tellback.utils.media import image_path
 from tellback.utils.records import Row, read_rows
@@ -83,7 +84,7 @@ def _rows(source: str, skip: Sequence[str]) -> tuple[Iterator[Row], Path]:
     if not path.exists() and looks_like_hub_name(source):
         return dataset_rows(source, skip), Path()
     if not path.is_dir():
-        return read_rows(path, HEADER, skip), path.parent
+        return read_rows(path, HEADER, skip), media_folder(path)
     if file := questions_file(path):
         return read_rows(file, HEADER, skip), path
     # A copy of the hub set: its card, not the alphabet, orders the domains.

@@ -1,5 +1,6 @@
 """What CaptionQA's YAML files name."""
 
+import random
 from collections.abc import Sequence
 from functools import partial
 
@@ -36,7 +37,8 @@ def image_documents(options: data.CaptionQAOptions, inputs: bool) -> Documents:
 def question_documents(options: data.CaptionQAOptions, inputs: bool) -> Documents:
     loaded = data.load(options, images=False)
     asked = map_reduce(
-        prompts.shuffled(loaded.questions, options.yes_no), lambda doc: doc["cluster"]
+        prompts.shuffled(loaded.questions, random.Random(0), options.yes_no),
+        lambda doc: doc["cluster"],
     )
     items = [item for item in data.in_split(loaded, options.split) if item.id in asked]
     is_public = data.is_the_public_set(options, loaded)
@@ -119,4 +121,5 @@ BENCHMARK = Benchmark(
     items=mcqa_report.item_view(right="acc"),
     must_match={"prompt": "simple", "prompt_text": None, "taxonomy": None},
     question_media="image",
+    question_documents=prompts.shuffled,
 )

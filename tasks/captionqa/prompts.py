@@ -2,7 +2,7 @@
 
 import random
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from tellback.tasks.captionqa.data import CaptionQAOptions
 from tellback.tasks.documents import Doc
@@ -37,9 +37,9 @@ def is_yes_no(question: Question, rule: str) -> bool:
     return has_both or _AUXILIARY_VERB.match(question.text.strip().lower()) is not None
 
 
-def shuffled(questions: Sequence[Question], rule: str) -> Iterator[Doc]:
+def shuffled(
+    questions: Sequence[Question], rng: random.Random, rule: str = "official"
+) -> list[Doc]:
     """One generator runs through the whole set, so choose a subset only afterwards."""
-    rng = random.Random(0)
-    for question in questions:
-        if question.is_usable:
-            yield question_document(question, rng, abstention=not is_yes_no(question, rule))
+    usable = (question for question in questions if question.is_usable)
+    return [question_document(own, rng, abstention=not is_yes_no(own, rule)) for own in usable]

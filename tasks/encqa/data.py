@@ -11,6 +11,7 @@ from typing import Any
 from tellback.tasks.options import user_path
 from tellback.utils.errors import InputError, excerpt
 from tellback.utils.files import download
+from tellback.utils.given_values import media_folder
 from tellback.utils.hub import dataset_rows, is_saved_dataset, looks_like_hub_name
 from tellback.utils.media import image_path, resolve_path
 from tellback.utils.records import Row, read_rows
@@ -73,7 +74,7 @@ def source_rows(source: str | None) -> tuple[Iterator[Row], Path]:
         return dataset_rows(str(path)), path
     files = _files_in(path) if path.is_dir() else [path]
     rows = chain.from_iterable(read_rows(file, _COLUMNS, skip=["chart_spec"]) for file in files)
-    return rows, files[0].parent
+    return rows, media_folder(files[0])
 
 
 def _files_in(folder: Path) -> Sequence[Path]:
@@ -132,6 +133,8 @@ def _details(row: Row) -> dict[str, Any]:
 
 
 def _embedded_name(image: object) -> str | None:
+    if isinstance(image, dict) and "sha256" in image:  # given in Python, and in the cache now
+        return str(image["sha256"])[:16]
     content = (image.get("bytes") or image.get("path")) if isinstance(image, dict) else image
     if isinstance(content, bytes):
         return sha256(content).hexdigest()[:16]

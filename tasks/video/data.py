@@ -9,14 +9,23 @@ from typing import Any
 from more_itertools import flatten, map_reduce
 
 from tellback.tasks.captions import CaptionOptions
+from tellback.tasks.documents import interleave
 from tellback.tasks.options import FrameOptions, PathOption, user_path
 from tellback.tasks.question_sets import HEADER, Item, questions_file, read_set
-from tellback.tasks.documents import interleave
 from tellback.tasks.video import downloads
-from tellback.tasks.video.public_sets import (CLIP_COLUMNS, PUBLIC_SETS, TEMPCOMPASS, PublicSet, named, questions_in_a_copy, rows_of, source_of)
+from tellback.tasks.video.public_sets import (
+    CLIP_COLUMNS,
+    PUBLIC_SETS,
+    TEMPCOMPASS,
+    PublicSet,
+    named,
+    questions_in_a_copy,
+    rows_of,
+    source_of,
+)
 from tellback.utils.errors import InputError, first_few
+from tellback.utils.given_values import media_folder
 from tellback.utils.media import resolve_path
-from tellback.utils.records import DataFile
 from tellback.utils.video import VIDEO_SUFFIXES
 
 
@@ -71,7 +80,7 @@ def is_about_clips(data: str) -> bool:
     if _to_fetch(data):
         return True
     files = [own for own in _local_files(user_path(data)) if own.is_file()]
-    return bool(files) and "video" in next(rows_of(DataFile(files[0]), HEADER)[1]).fields
+    return bool(files) and "video" in next(rows_of(files[0], HEADER)[1]).fields
 
 
 def load(options: VideoOptions) -> ClipSet:
@@ -83,7 +92,7 @@ def _read(source: PublicSet | Path) -> ClipSet:
         files = downloads.question_files(source)
     else:
         files = _local_files(source) or [source / "questions.jsonl"]
-    layouts, rows = zip(*(rows_of(DataFile(own), [CLIP_COLUMNS]) for own in files), strict=True)
+    layouts, rows = zip(*(rows_of(own, [CLIP_COLUMNS]) for own in files), strict=True)
     items = read_set(flatten(rows), ["video"], lambda _, row: row.label("video")).items
     for item in (item for item in items if len(item.media) != 1):
         raise item.columns.error("'video' must name one clip. Fill it in.")
@@ -102,7 +111,7 @@ def _clips_folder(options: VideoOptions) -> Path:
         return folder
     if isinstance(source := _source(options), PublicSet):
         return downloads.clips_folder(source)
-    return source if source.is_dir() else source.parent
+    return source if source.is_dir() else media_folder(source)
 
 
 def reference(item: Item) -> str:
@@ -128,7 +137,7 @@ def clip_paths(options: VideoOptions, items: Iterable[Item]) -> dict[str, str]:
         paths[item.id] = str(path)
     if by_stem is not None and not any(map(os.path.isfile, paths.values())):
         raise InputError(
-            f"{folder}: holds none of the {len(paths)} clips, such as {first_few(paths, 2)}. Unpack "
-            "them, and give their folder as --option videos=FOLDER."
+            f"{folder}: holds none of the {len(paths)} clips, such as {first_few(paths, 2)}. "
+            "Unpack them, and give their folder as --option videos=FOLDER."
         )
     return paths

@@ -6,20 +6,18 @@ from functools import partial
 
 from more_itertools import map_reduce
 
+from tellback.models.footage import DESCRIBED, described
 from tellback.tasks import mcqa, mcqa_report
 from tellback.tasks.benchmark import Benchmark, Findings
 from tellback.tasks.captions import with_given_captions
 from tellback.tasks.documents import Doc, Documents, caption_id
 from tellback.tasks.documents import frames as frames
-from tellback.tasks.question_sets import Item
-from tellback.tasks.task_run import TaskRun
-from tellback.models.footage import DESCRIBED, described
 from tellback.tasks.metrics import SHARE, Metric, Outcome, per_group, share
+from tellback.tasks.question_sets import Item
 from tellback.tasks.scored import Scored, Table
+from tellback.tasks.task_run import TaskRun
 from tellback.tasks.video import data, public_sets, scoring
-from tellback.utils.media import LazyImage
 from tellback.utils.stats import RATIO, Estimator
-from tellback.utils.video import Sampling, sample_frames
 
 _DISAGREEMENTS_SHOWN = 5
 
@@ -72,6 +70,12 @@ def question_documents(options: data.VideoOptions, inputs: bool) -> Documents:
     return (
         with_given_captions(bare, options, "video_caption") if inputs or options.captions else bare
     )
+
+
+def with_abstention(questions: Sequence[mcqa.Question], rng: random.Random) -> list[Doc]:
+    """Without it, a reward could not tell a silent caption from a false one."""
+    own = {"abstention": True, "reference": ""}
+    return [mcqa.question_document(question, rng, abstention=True) | own for question in questions]
 
 
 def _not_its_score(public: public_sets.PublicSet) -> str:
@@ -163,6 +167,7 @@ BENCHMARK = Benchmark(
     must_match=dict.fromkeys(("prompt_text", "frames", "fps", "frame_pixels"))
     | {"video_input": "frames"},  # the only way of release 0.1.0
     question_media="video",
+    question_documents=with_abstention,
     recognises=data.is_about_clips,
     set_name=set_name,
 )

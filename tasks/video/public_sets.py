@@ -1,7 +1,7 @@
 """The public sets: where each is, and its rows in the shape of our own question sets."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from string import ascii_uppercase
@@ -9,7 +9,7 @@ from string import ascii_uppercase
 from more_itertools import peekable
 
 from tellback.tasks.documents import Doc
-from tellback.utils.errors import InputError, excerpt
+from tellback.utils.errors import excerpt
 from tellback.utils.records import DataFile, Row
 from tellback.utils.sheets import Required
 
@@ -33,10 +33,10 @@ NEXTQA = PublicSet(
 )
 VIDEOMME = PublicSet(
     *("videomme", "Video-MME", "lmms-eval/Video-MME", "videomme"),
-    licence="for academic research only; the clips belong to their owners, and may not be passed on",
+    licence="for academic research only; the clips are their owners', and may not be passed on",
 )
 PUBLIC_SETS = {own.name: own for own in (TEMPCOMPASS, NEXTQA, VIDEOMME)}
-CLIP_COLUMNS = ("video", "video_id", "videoid")
+CLIP_COLUMNS = ("video", "video_id")
 _NEXTQA_ASPECTS = {
     **dict.fromkeys(("CW", "CH"), "causal"),
     **dict.fromkeys(("TN", "TC", "TP"), "temporal"),
@@ -57,8 +57,9 @@ def questions_in_a_copy(folder: Path) -> list[Path]:
     return next(filter(None, found), [])
 
 
-def rows_of(file: DataFile, header: Required) -> tuple[PublicSet | None, Iterator[Row]]:
+def rows_of(path: Path, header: Required) -> tuple[PublicSet | None, Iterator[Row]]:
     """The set whose own layout the file has, if that is not ours, and the rows in our layout."""
+    file = DataFile(path, {"videoID": "video"})  # Video-MME also has a video_id, which is a number
     first = next(iter((file.mapping or {}).values()), None)
     if isinstance(first, dict) and first and all(isinstance(own, list) for own in first.values()):
         return TEMPCOMPASS, map(_of_tempcompass, _by_clip_and_aspect(file))
@@ -66,7 +67,7 @@ def rows_of(file: DataFile, header: Required) -> tuple[PublicSet | None, Iterato
     columns = rows.peek().fields.keys()
     if {"video_id", "dim"} <= columns:
         return TEMPCOMPASS, map(_of_tempcompass, rows)
-    if {"videoid", "task_type"} <= columns:
+    if {"task_type", "duration", "options", "question_id"} <= columns:
         return VIDEOMME, map(_of_videomme, rows)
     return None, rows
 
@@ -92,7 +93,8 @@ def _of_tempcompass(row: Row) -> Row:
 
 def _of_videomme(row: Row) -> Row:
     labels = {name: row.label(name, "") for name in ("duration", "domain")}
-    clip, text, lines = row.label("videoid"), row.filled_text("question"), row.texts("options")
+    clip = row.label("video", "") or row.label("video_id")
+    text, lines = row.filled_text("question"), row.texts("options")
     return _question(row, clip, text, lines, category=row.label("task_type"), **labels)
 
 

@@ -68,7 +68,9 @@ def given(monkeypatch):
 def by_its_own_processor(model, clip, count):
     """For a clip with a steady rate: the frame in the middle of each of `count` equal parts."""
     with av.open(str(clip)) as container:
-        decoded = [(frame.time, frame.to_ndarray(format="rgb24")) for frame in container.decode(video=0)]
+        decoded = [
+            (frame.time, frame.to_ndarray(format="rgb24")) for frame in container.decode(video=0)
+        ]
     times, frames = zip(*decoded, strict=True)
     rate = (len(frames) - 1) / (times[-1] - times[0])
     chosen = [int((part + 0.5) * len(frames) / count) for part in range(count)]
@@ -156,7 +158,7 @@ def test_a_clips_questions_share_it_on_the_packed_path(clips, tmp_path):
     def answers(name, **more):
         tellback.run("video", output_path=tmp_path / name, **settings, **more)
         batches = read_lines(tmp_path / name / "replies/look.jsonl")
-        return {row["key"]: row["text"] for batch in batches for row in batch}
+        return sorted((row["id"], row["text"]) for batch in batches for row in batch)
 
     assert answers("packed") == answers("stock", stock=True)
 

@@ -50,7 +50,11 @@ def test_a_captions_score_stands_between_its_floor_and_its_ceiling(clips, tmp_pa
     assert "Frame at 0.50 seconds:<image>" in looked[-1].text
     board = tellback.table(folder, columns=["headline"])
     cells = zip(board["columns"], board["rows"][0]["cells"], strict=True)
-    assert {c["name"]: cell["value"] for c, cell in cells} == {"blind": 0.25, "fidelity": 0.5, "direct": 1}
+    assert {c["name"]: cell["value"] for c, cell in cells} == {
+        "blind": 0.25,
+        "fidelity": 0.5,
+        "direct": 1,
+    }
     assert "between its floor and its ceiling" in (folder / "report.html").read_text()
     again, looked, read = run(clips, folder)
     assert (again["controls"], looked, read) == (result["controls"], [], [])
@@ -60,7 +64,11 @@ def test_they_are_the_figures_of_the_audit(captionqa, tmp_path):
     def by_its_text(seen):
         return "AB"[len(seen.text) % 2]
 
-    settings = {"data": captionqa, "model": ScriptedLM(by_its_text), "reader": ScriptedLM(by_its_text)}
+    settings = {
+        "data": captionqa,
+        "model": ScriptedLM(by_its_text),
+        "reader": ScriptedLM(by_its_text),
+    }
     controls = tellback.run("captionqa", options=BOTH, **settings)["controls"]
     audited = tellback.audit_questions(**settings)["scores"]
     assert controls == {
@@ -79,7 +87,10 @@ def test_adding_them_to_a_finished_run_asks_only_for_them(clips, tmp_path):
 
 
 def test_a_sweep_asks_the_reader_blind_once_and_ranks_the_direct_scores(clips, serve, tmp_path):
-    servers = [serve(looker), serve(lambda s: looker(s) if "Describe" in s.text else letter_for(s, "red"))]
+    servers = [
+        serve(looker),
+        serve(lambda s: looker(s) if "Describe" in s.text else letter_for(s, "red")),
+    ]
     swept = tellback.run(
         "video",
         **{"model": "local-chat-completions", "reader": (reader := ScriptedLM(guesser))},
@@ -128,7 +139,10 @@ def test_an_edited_file_of_controls_is_not_shown(clips, tmp_path):
 def test_a_control_that_cannot_be_had_is_refused_by_name(clips, tmp_path):
     captions = str(write_json(tmp_path / "c.json", {"a": "red", "b": "green"}))
     given = {"data": clips, "captions": captions, "reader": ScriptedLM(guesser)}
-    assert tellback.run("video", options={"blind": True}, **given)["controls"]["blind"]["value"] == 0.25
+    assert (
+        tellback.run("video", options={"blind": True}, **given)["controls"]["blind"]["value"]
+        == 0.25
+    )
     with pytest.raises(InputError, match="does not go with --captions"):
         tellback.run("video", options=BOTH, **given)
     with pytest.raises(InputError, match="this run only captions"):

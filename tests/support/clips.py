@@ -4,7 +4,9 @@ import av
 from PIL import Image
 
 
-def write_clip(path, frames, codec="mpeg4", rotation=0, flips=(False, False), size=(64, 32), **options):
+def write_clip(
+    path, frames, codec="mpeg4", rotation=0, flips=(False, False), size=(64, 32), **options
+):
     """`frames` are (colour or image, milliseconds on screen)."""
     with av.open(str(path), "w", options=options) as container:
         stream = container.add_stream(codec, rate=1000, width=size[0], height=size[1])

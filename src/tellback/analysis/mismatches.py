@@ -4,12 +4,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import combinations
 from typing import Any
 
-from tellback.tasks.documents import caption_id
 from tellback.models.conditions import effective
 from tellback.models.generation import Decoding
 from tellback.models.record import UNKNOWN, ModelRecord
 from tellback.runs.entry import Entry
-from tellback.tasks.documents import Doc, question_fields
+from tellback.tasks.documents import Doc, caption_id, question_fields
 from tellback.tasks.provenance import prompts_of
 from tellback.tasks.task_run import TaskRun
 from tellback.utils.errors import InputError, first_few
@@ -138,7 +137,9 @@ def _media(run: TaskRun) -> Mapping[str, Sequence[str]]:
     """Release 0.1.0 recorded a caption's media only with the captioning."""
     if any(run.scored.media.values()) or not (captioning := run.captioning):
         return run.scored.media
-    return {doc["id"]: [digest(captioning.scored.media[caption_id(doc)])] for doc in run.scored.docs}
+    return {
+        doc["id"]: [digest(captioning.scored.media[caption_id(doc)])] for doc in run.scored.docs
+    }
 
 
 def _settings(

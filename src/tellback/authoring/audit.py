@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from string import ascii_uppercase
 from typing import TypedDict
 
+from tellback.models.spec import ModelSpec
 from tellback.runner.quiz import (
     SHUFFLES,
     Letters,
@@ -15,7 +16,6 @@ from tellback.runner.quiz import (
     captioned,
     rearranged,
 )
-from tellback.models.spec import ModelSpec
 from tellback.tasks.documents import Doc, caption_id
 from tellback.tasks.mcqa import is_cannot_answer, option_text
 from tellback.tasks.unfinished import MOST_UNFINISHED

@@ -5,26 +5,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NotRequired
 
-from tellback.tasks.documents import caption_id
 from tellback.authoring import audit
-from tellback.runner.quiz import SHUFFLES, Media, Quiz, captioned
 from tellback.models.arguments import ModelArguments
 from tellback.models.checks import check_spec
 from tellback.models.spec import ModelSpec
 from tellback.models.video_input import way_for
 from tellback.runner.dispatch import dispatching
+from tellback.runner.quiz import SHUFFLES, Media, Quiz, captioned
 from tellback.runner.selection import Selection, share_out
 from tellback.tasks.benchmark import Benchmark
-from tellback.tasks.documents import Doc, items_digest
+from tellback.tasks.documents import Doc, caption_id, items_digest
 from tellback.tasks.mcqa_report import AUDIT_FILE
 from tellback.tasks.options import FrameOptions, Options, user_path
-from tellback.tasks.question_sets import HEADER, questions_file
 from tellback.tasks.registry import IncludePath, Registry
 from tellback.utils.arguments import Arguments, parse_arguments
 from tellback.utils.errors import InputError
 from tellback.utils.files import write_json
 from tellback.utils.media import check_images
-from tellback.utils.records import read_rows
 from tellback.utils.tables import Printable, Table
 
 

@@ -12,14 +12,14 @@ from more_itertools import map_reduce
 
 from tellback.authoring.collection import collect
 from tellback.authoring.drafts import DEFAULT_ASPECTS
-from tellback.runner.quiz import Media, Quiz
 from tellback.authoring.writing import MOST_CALLS, Check, Workshop, as_document, plan_drafts
 from tellback.models.arguments import ModelArguments
 from tellback.models.checks import check_spec
-from tellback.models.generation import Decoding
 from tellback.models.footage import described
+from tellback.models.generation import Decoding
 from tellback.models.video_input import way_for
 from tellback.runner.dispatch import dispatching
+from tellback.runner.quiz import Media, Quiz
 from tellback.runs.entry import Usage
 from tellback.tasks.options import FrameOptions, user_path
 from tellback.tasks.registry import Registry

@@ -10,11 +10,12 @@ from more_itertools import always_iterable
 
 from tellback.analysis.loading import load_runs
 from tellback.models.arguments import ModelArguments
-from tellback.runner.captioners import GivenCaptions, caption_files, captioners
+from tellback.runner.captioners import caption_files, captioners
 from tellback.runner.checkpoints import Checkpoint, in_folders, read_checkpoints
 from tellback.runner.command_line import command_line
 from tellback.runner.dispatch import dispatching
 from tellback.runner.execute import Execution, write_report
+from tellback.runner.given import Captions, Data, captions_as_files, data_as_files
 from tellback.runner.plan import Plan, Planner, add_follow_ups
 from tellback.runner.result import Result, Sweep, forget_files
 from tellback.runner.selection import select, share_out
@@ -43,8 +44,8 @@ def run(
     models: str | Path | None = None,
     reader: Any = None,
     reader_args: Arguments = None,
-    captions: GivenCaptions = None,
-    data: PerBenchmark = None,
+    captions: Captions = None,
+    data: Data = None,
     split: PerBenchmark = None,
     task: str | Sequence[str] | None = None,
     options: Mapping[str, Any] | None = None,
@@ -71,16 +72,20 @@ def run(
     """Run one or more benchmarks. Several results come as a list.
 
     `model` and `reader` are each a harness back end's name, a harness model, or a transformers
-    model in memory, which stays usable. Without `output_path` nothing is kept. Several
+    model in memory, which stays usable. `data` may be a list of rows, and `captions` a mapping from
+    ids to captions. Without `output_path` nothing is kept. Several
     checkpoints, as lists, in the YAML file `models` or as several `captions`, give their `runs`,
     those that `failed`, and the comparison. So does one checkpoint added to a sweep's folder.
     """
-    command = command_line(locals())
+    keywords, registry = dict(locals()), Registry(include_path)
+    names = [name for known in registry.benchmarks for name in (known.name, *known.all_tasks)]
+    keywords["data"] = data_files = data_as_files(data)
+    keywords["captions"] = given = captions_as_files(captions, [*names, *_listed(benchmark)])
+    command = command_line(keywords)
     if limit is not None and not limit > 0:
         raise InputError(f"--limit is {limit}. Give a count, or a share between 0 and 1.")
     if not calibrate and (alpha is not None or covariate):
         raise InputError("--alpha and --covariate belong to --calibrate. Add it.")
-    registry = Registry(include_path)
     folder = user_path(output_path) if output_path else None
     planner = Planner(
         limit,
@@ -90,11 +95,11 @@ def run(
     )
     shared = ModelArguments(batch_size, device, chat_template, stock)
     reading = shared.reader(reader, reader_args)
-    files = caption_files(captions, select(registry, _listed(benchmark), _listed(task)))
+    files = caption_files(given, select(registry, _listed(benchmark), _listed(task)))
 
     def plan_with(own_captions: Mapping[str, Path]) -> Plan:
         selections = select(registry, _listed(benchmark), _listed(task))
-        share_out(selections, options, data=data, split=split, captions=own_captions)
+        share_out(selections, options, data=data_files, split=split, captions=own_captions)
         lacking = files.keys() - own_captions.keys()
         steps = [
             step for s in selections if s.benchmark.name not in lacking for step in planner.steps(s)

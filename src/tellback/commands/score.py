@@ -169,7 +169,10 @@ def _as_a_run(
     whole = options.with_whole_paths()
     given = {name: whole[name] for name in options.model_fields_set}
     entry = source.model_copy(deep=True)
-    entry.benchmark, entry.options = benchmark.name, whole | options.as_recorded(source.options) | given
+    entry.benchmark, entry.options = (
+        benchmark.name,
+        whole | options.as_recorded(source.options) | given,
+    )
     entry.version = source.version or scored.task.version
     entry.preparatory = entry.options.get("split") in benchmark.preparatory_splits
     entry.n, entry.metrics, entry.notes = result["n"], result["metrics"], list(result["notes"])

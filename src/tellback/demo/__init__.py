@@ -38,7 +38,7 @@ def run_demo(folder: Path, device: str | None = None) -> list[Result]:
         task="crai_dimensions",
         data={
             "captionqa": sets.write_captionqa(folder / "data" / "captionqa"),
-            "encqa": drawn["files"]["charts"],
+            "encqa": Path(drawn["files"]["charts"]),
             "video": sets.write_video(folder / "data" / "video"),
             "crai": sets.write_crai(folder / "data" / "crai"),
         },

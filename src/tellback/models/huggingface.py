@@ -1,5 +1,6 @@
 """The harness's Hugging Face models, with the faults that would change a score put right."""
 
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,6 +11,7 @@ from lm_eval.models.hf_vlms import HFMultimodalLM
 from lm_eval.models.huggingface import HFLM
 
 from tellback.models.adapters import adapter_folder, with_adapter
+from tellback.models.apart import apart_from_any_trainer
 from tellback.models.pretrained import load_holder
 from tellback.models.spec import ModelSpec
 from tellback.utils.errors import InputError, first_few
@@ -32,7 +34,8 @@ def load_hugging_face(spec: ModelSpec, args: dict[str, Any], *, sees: bool) -> A
     names = ("min_pixels", "max_pixels") if sees else ("add_bos_token",)
     settings = {name: args[name] for name in names if args.get(name) is not None}
     holder = load_holder(spec, sees=sees, settings=settings | dict(spec.processor_args))
-    return (RepairedMultimodalLM if sees else RepairedHFLM)(holder=holder, **args)
+    with nullcontext() if "tp_plan" in args else apart_from_any_trainer():
+        return (RepairedMultimodalLM if sees else RepairedHFLM)(holder=holder, **args)
 
 
 class RepairedHFLM(HFLM):

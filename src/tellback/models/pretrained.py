@@ -9,7 +9,7 @@ from cachetools import LRUCache, cached
 from tellback.models.chat_format import ChatFormat
 from tellback.models.conditions import Traits
 from tellback.models.spec import ModelSpec
-from tellback.utils.errors import InputError, TellbackError, unknown
+from tellback.utils.errors import InputError, TellbackError, first_few, unknown
 from tellback.utils.secrets import revealed
 
 _CHOOSE_FRAMES = {"fps", "num_frames", "min_frames", "max_frames", "do_sample_frames"}
@@ -28,6 +28,11 @@ def load_holder(spec: ModelSpec, *, sees: bool, settings: Mapping[str, Any]) -> 
     if spec.in_memory:
         name = spec.args.get("processor") or spec.args.get("tokenizer") or spec.backend.name_or_path
         if not isinstance(name, str):
+            if settings:
+                raise InputError(
+                    f"A processor in memory is used as it is, so {first_few(settings)} would have "
+                    "no effect. Set that on the processor itself."
+                )
             return name
         own = hub_settings(spec, of_weights=False)
     else:

@@ -4,6 +4,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
+IN_MEMORY = "in memory"  # in place of a back end's name
 UNKNOWN = "unknown "  # starts the revision of weights in memory that cannot be hashed
 
 

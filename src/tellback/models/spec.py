@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from tellback.models.backends import LOAD_FROM_THE_HUB, RUN_ON_VLLM, TAKE_PROCESSOR_ARGS
-from tellback.models.record import UNKNOWN, ModelRecord
+from tellback.models.record import IN_MEMORY, UNKNOWN, ModelRecord
 from tellback.models.served.dialect import ServerHistory
 from tellback.models.sources import Finder, Sources
 from tellback.utils.errors import InputError
@@ -103,7 +103,7 @@ class ModelSpec:
     def describe(self) -> ModelRecord:
         return ModelRecord(
             name=self.name,
-            backend="in memory" if self.in_memory else self.backend,
+            backend=IN_MEMORY if self.in_memory else self.backend,
             args=dict(self.args),
             processor_args=dict(self.processor_args),
             revisions=self.revisions,

@@ -38,7 +38,7 @@ class ControlRun:
     def _note(self, control: str, unparsed: int, total: int) -> None:
         if unparsed:
             self.notes.append(
-                f"{'WARNING: ' * (unparsed > MOST_UNFINISHED * total)}{unparsed} of {total} replies "
-                f"for the {control} score are unfinished, refused or name no option. They count "
-                "as wrong, so that score is too low."
+                f"{'WARNING: ' * (unparsed > MOST_UNFINISHED * total)}{unparsed} of {total} "
+                f"replies for the {control} score are unfinished, refused or name no option. They "
+                "count as wrong, so that score is too low."
             )

@@ -13,7 +13,6 @@ from tellback.models.size import parameter_count
 from tellback.models.spec import ModelSpec
 from tellback.runner.checkpoints import Checkpoint
 from tellback.runner.controls import ControlRun
-from tellback.tasks.controls import CONTROLS_FILE
 from tellback.runner.dispatch import Dispatcher
 from tellback.runner.plan import Plan, Step
 from tellback.runner.result import Result, add_controls, result_of
@@ -24,6 +23,7 @@ from tellback.runs.entry import Entry
 from tellback.runs.folder import report_path
 from tellback.runs.outputs import Output
 from tellback.tasks.captions import Captions, with_captions
+from tellback.tasks.controls import CONTROLS_FILE
 from tellback.tasks.provenance import captions_of, provenance_of
 from tellback.tasks.scored import Scored
 from tellback.tasks.stage import Stage

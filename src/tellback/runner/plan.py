@@ -5,18 +5,17 @@ from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from typing import Any
 
-from tellback.tasks.documents import caption_id
 from tellback.models.checks import check_spec
-from tellback.models.spec import ModelSpec
 from tellback.models.footage import Way
+from tellback.models.spec import ModelSpec
 from tellback.models.video_input import way_for
 from tellback.runner.quiz import BlindResult
-from tellback.tasks.captions import wanted_controls
 from tellback.runner.selection import Selection
 from tellback.runs.entry import Entry
 from tellback.tasks.benchmark import Benchmark, CalibrationFlags, FollowUp
+from tellback.tasks.captions import wanted_controls
 from tellback.tasks.definition import TaskDefinition
-from tellback.tasks.documents import Doc, Documents, question_fields
+from tellback.tasks.documents import Doc, Documents, caption_id, question_fields
 from tellback.tasks.options import Options
 from tellback.tasks.registry import Registry
 from tellback.tasks.stage import Stage

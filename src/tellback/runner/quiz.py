@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from string import ascii_uppercase
 from typing import Any
 
-from tellback.tasks.documents import caption_id
 from tellback.models.footage import Footage, VideoInput
 from tellback.models.generation import Decoding
 from tellback.models.prompt import Prompt, Request
@@ -15,7 +14,7 @@ from tellback.models.spec import ModelSpec
 from tellback.runner.dispatch import Dispatcher
 from tellback.tasks import mcqa
 from tellback.tasks.definition import TaskDefinition
-from tellback.tasks.documents import Doc
+from tellback.tasks.documents import Doc, caption_id
 from tellback.tasks.unfinished import reason
 from tellback.utils.answers import read_choice
 from tellback.utils.media import LazyImage

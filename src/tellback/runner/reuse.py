@@ -2,12 +2,12 @@
 
 from more_itertools import unique_justseen
 
-from tellback.tasks.documents import caption_id
 from tellback.runner.plan import Step
 from tellback.runner.result import Result
 from tellback.runs.entry import Entry
 from tellback.runs.folder import RunFolder
 from tellback.runs.memo import Memo
+from tellback.tasks.documents import caption_id
 from tellback.tasks.marks import marks_of
 from tellback.tasks.scored import Scored
 from tellback.tasks.task_file import TASKS_FOLDER

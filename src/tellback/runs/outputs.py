@@ -7,11 +7,17 @@ from pathlib import Path
 
 from more_itertools import map_reduce
 
-from tellback.runs.samples import caption_id
 from tellback.models.record import ModelRecord
 from tellback.runs.entry import Entry
 from tellback.runs.folder import RunFolder, is_edited
-from tellback.runs.samples import Samples, check_count, first_document, read_samples, replies_digest
+from tellback.runs.samples import (
+    Samples,
+    caption_id,
+    check_count,
+    first_document,
+    read_samples,
+    replies_digest,
+)
 from tellback.runs.sweep_folder import run_folders
 from tellback.utils.arguments import parse_arguments
 from tellback.utils.errors import InputError

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from tellback.models.record import IN_MEMORY
 from tellback.runs.entry import Entry
 from tellback.runs.folder import INDEX, RunFolder
 from tellback.utils.errors import InputError
@@ -23,9 +24,14 @@ def _entries(folder: Path) -> list[Entry]:
 
 
 def members(path: Path) -> dict[str, list[Entry]]:
-    """The checkpoints that a sweep has put in this folder."""
+    """The checkpoints that a sweep, or a training run, has put in this folder."""
+
+    def belongs(entry: Entry, name: str) -> bool:
+        is_live = entry.model is not None and entry.model.backend == IN_MEMORY
+        return bool(entry.name or (is_live and entry.tested_model == name)) and not entry.scored_from
+
     found = {folder.name: _entries(folder) for folder in _subfolders(path)}
-    return {n: own for n, own in found.items() if any(e.name and not e.scored_from for e in own)}
+    return {n: own for n, own in found.items() if any(belongs(entry, n) for entry in own)}
 
 
 def is_sweep_folder(path: Path) -> bool:

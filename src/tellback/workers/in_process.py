@@ -38,7 +38,13 @@ class InProcessWorker:
         check_image_count(lm, max(map(len, stills), default=0))
         requests = [
             RenderedRequest(
-                key, r.id, r.group, render(r, lm, template, bos), r.images, spec.is_reader, r.footage
+                key,
+                r.id,
+                r.group,
+                render(r, lm, template, bos),
+                r.images,
+                spec.is_reader,
+                r.footage,
             )
             for key, r in job.in_order()
         ]

@@ -33,7 +33,10 @@ ASKED = [
 ROWS = {
     "tempcompass": [
         {"video_id": clip, "question": f"Which is {when}?\nA. red\n B. green\nC.blue"}
-        | {"answer": f"{'ABC'[right]}. {OPTIONS[right]}", "dim": "order" if "7" in clip else "speed"}
+        | {
+            "answer": f"{'ABC'[right]}. {OPTIONS[right]}",
+            "dim": "order" if "7" in clip else "speed",
+        }
         for clip, when, right in ASKED
     ],
     "nextqa": [
@@ -123,6 +126,10 @@ def test_a_set_is_fetched_once_by_its_name(hub, caplog, name, title, count, metr
     assert "are missing" not in tellback.report(name, output_path="page.html").read_text()
 
 
+def read_or_guess(seen):
+    return "A" if seen.text.startswith("Caption:\n\n") else read_frames(seen)
+
+
 def test_related_clips_are_one_cluster_with_a_caption_each(hub):
     def wrong_about_the_source_7(seen):
         has_blue = "blue" in seen.text.split("Question:")[0]
@@ -139,7 +146,9 @@ def test_related_clips_are_one_cluster_with_a_caption_each(hub):
     )
     assert metrics["fidelity,flexible"] == 1
     assert samples[0]["doc"]["options"] == OPTIONS  # in the set's own order
-    audit = tellback.audit_reader(data="tempcompass", captions="run", reader=ScriptedLM(read_frames))
+    audit = tellback.audit_reader(
+        data="tempcompass", captions="run", reader=ScriptedLM(read_or_guess)
+    )
     assert audit["readers"][0]["accuracy"]["true"]["value"] == 1
 
 
@@ -245,6 +254,9 @@ def test_each_set_has_its_own_columns(hub):
             run(data, model, output_path=f"{data}-{model}", report=False)
     folders = sorted(Path().glob("*-o*"))
     board = tellback.table(*folders, columns=["headline"])
-    assert [column["title"].split()[0] for column in board["columns"]] == ["TempCompass", "Video-MME"]
+    assert [column["title"].split()[0] for column in board["columns"]] == [
+        "TempCompass",
+        "Video-MME",
+    ]
     assert [row["run"] for row in board["rows"]] == ["one", "other"]
     assert len(tellback.compare(*folders)["pairs"]) == 2

@@ -36,7 +36,9 @@ def ask_server(server, data, **options):
 
 def played(seen):
     """The length of the clip that a server got, and when each of its frames starts."""
-    content = base64.b64decode(seen.parts[0]["video_url"]["url"].removeprefix("data:video/mp4;base64,"))
+    content = base64.b64decode(
+        seen.parts[0]["video_url"]["url"].removeprefix("data:video/mp4;base64,")
+    )
     with av.open(io.BytesIO(content)) as container:
         frames = container.decode(video=0)
         shown = [(f.time, nearest_primary(f.to_image().getpixel((9, 9)))) for f in frames]
@@ -65,7 +67,9 @@ def test_the_harnesss_own_client_keeps_the_times_between_the_frames(clips, serve
     tellback.run("video", task="video_caption", model=lm, data=clips)
     assert [layout(seen) for seen in server.seen] == [TIMED] * 2
     with pytest.raises(InputError, match="its back end takes only images"):
-        tellback.run("video", task="video_caption", model=lm, data=clips, options={"video_input": "native"})
+        tellback.run(
+            "video", task="video_caption", model=lm, data=clips, options={"video_input": "native"}
+        )
 
 
 def test_a_server_gets_only_the_chosen_frames_as_a_clip_of_the_same_length(serve, tmp_path):
@@ -105,7 +109,7 @@ def test_lm_eval_offers_what_its_back_end_can_carry(clips, serve):
     stock("video_caption", lm := ScriptedLM(), {"data": str(clips)})
     timed = "".join(TIMED[:-1]).replace("image_url", "<image>")
     assert lm.seen[0].text == f"{timed}\n{STILLS}"
-    with pytest.raises(InputError, match="cannot take video_input=native. Use `tellback run"):
+    with pytest.raises(InputError, match=r"cannot take video_input=native\. Use `tellback run"):
         stock("video_caption", lm, {"data": str(clips), "video_input": "native"})
 
     server = serve(name_frames)

@@ -3,11 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Generic, TypedDict, TypeVar
 
-from tellback.tasks.documents import caption_id
 from tellback.analysis.report.media import Media, find_media
 from tellback.analysis.report.pictures import Gallery, Placed
 from tellback.tasks.benchmark import Section
-from tellback.tasks.documents import Doc
+from tellback.tasks.documents import Doc, caption_id
 from tellback.tasks.metrics import SHARE, Outcome
 from tellback.tasks.task_run import TaskRun
 

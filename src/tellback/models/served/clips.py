@@ -36,7 +36,9 @@ def _starts(times: Times) -> list[float]:
     clip, as it usually does, it fills that part."""
     span = times.duration / len(times.seconds)
     even = [index * span for index in range(len(times.seconds))]
-    fits = all(abs(own - at - span / 2) <= 0.51 * span for own, at in zip(times.seconds, even, strict=True))
+    fits = all(
+        abs(own - at - span / 2) <= 0.51 * span for own, at in zip(times.seconds, even, strict=True)
+    )
     return even if fits else [0, *times.seconds[1:]]
 
 

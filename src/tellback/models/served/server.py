@@ -61,7 +61,9 @@ class Server:
         self, request: RenderedRequest, settings: Decoding, seed: int, stop: threading.Event
     ) -> Reply | Failure:
         own, (parts, extras, of_media) = self._arguments, self._media(request)
-        payload = extras | self._payload(images.messages_with(request.context, parts), settings, seed)
+        payload = extras | self._payload(
+            images.messages_with(request.context, parts), settings, seed
+        )
         budget = settings.max_think_toks or 0
         timeout = own.timeout or (_TIMEOUT_WITH_REASONING if budget else self._lm.timeout)
         ours = {"seed", "chat_template_kwargs", *settings.defaults.keys() - settings.extras.keys()}

@@ -1,0 +1,183 @@
+"""Run benchmarks on the live model each time that a transformers Trainer saves it."""
+
+import inspect
+import logging
+import random
+import re
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from more_itertools import always_iterable
+from torch import distributed
+from transformers import Trainer, TrainerCallback
+
+from tellback.commands.report import report
+from tellback.commands.run import run
+from tellback.models.reply import Batch
+from tellback.runner.result import Result
+from tellback.runs.folder import report_path
+from tellback.runs.sweep_folder import run_folders
+from tellback.utils.arguments import parse_arguments
+from tellback.utils.errors import InputError, TellbackError, unknown
+from tellback.utils.secrets import redact
+from tellback.workers.job import Job
+
+logger = logging.getLogger(__name__)
+
+_LONGEST_WAIT = timedelta(days=7)  # of the other ranks; the trainer's own group gives up far sooner
+_NOT_ITS_TO_SET = {"benchmark", "model", "models", "captions", "workers", "ray_address"}
+Logs = dict[str, float]
+
+
+class BenchmarkCallback(TrainerCallback):
+    """Add it with `trainer.add_callback`. The `settings` are the keywords of `tellback.run`.
+
+    The first rank runs the benchmarks, and the others wait for it. Each save gets a run folder in
+    `output_path`, which by default is `tellback` in the trainer's `output_dir`.
+    """
+
+    def __init__(
+        self,
+        trainer: Any,
+        benchmark: str | Sequence[str],
+        *,
+        output_path: str | Path | None = None,
+        **settings: Any,
+    ) -> None:
+        if not isinstance(trainer, Trainer):
+            raise InputError(
+                "BenchmarkCallback takes the trainer first, so that it can use its loggers: "
+                "trainer.add_callback(BenchmarkCallback(trainer, BENCHMARK, …))."
+            )
+        known = inspect.signature(run).parameters.keys() - _NOT_ITS_TO_SET
+        for name in settings.keys() - known:
+            raise unknown("setting of BenchmarkCallback:", name, known)
+        self._trainer, self._benchmark = trainer, benchmark
+        self.folder = Path(output_path or Path(trainer.args.output_dir, "tellback")).expanduser()
+        self._writes_report = settings.pop("report", True)
+        self._model_args = parse_arguments(settings.pop("model_args", None), "model_args")
+        self._settings = settings
+        self._group: Any = None
+        self.failed: dict[int, str] = {}  # why, by step
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """A mistake in the settings is found now, and not at the first save."""
+        if self._trainer.is_fsdp_enabled or _is_zero_3(self._trainer):
+            raise InputError(
+                "BenchmarkCallback needs the whole model on one rank, which FSDP and ZeRO-3 do not "
+                "keep. Run `tellback run` on the saved checkpoints instead."
+            )
+        if distributed.is_available() and distributed.is_initialized():
+            self._group = distributed.new_group(backend="gloo", timeout=_LONGEST_WAIT)
+        if isinstance(problem := self._on_first_rank(state, self._check), str):
+            raise InputError(problem)
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        step = state.global_step
+        logs = self._on_first_rank(state, lambda: self._evaluate(step))
+        if isinstance(logs, str):
+            self.failed[step] = logs
+            if state.is_world_process_zero:
+                logger.warning("Step %d has no scores, and training goes on: %s", step, logs)
+        else:
+            # A subclass's own `log` would also flush the training metrics that it has gathered.
+            Trainer.log(self._trainer, logs)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._writes_report and run_folders(self.folder) and state.is_world_process_zero:
+            outside = self._settings.get("include_path")
+            try:
+                with _random_states_kept():
+                    report(self.folder, output_path=report_path(self.folder), include_path=outside)
+            except (TellbackError, OSError) as error:
+                logger.warning("No report was written: %s", error)
+
+    def _on_first_rank(self, state: Any, work: Callable[[], Logs]) -> Logs | str:
+        """Every rank gets the result, or the reason why there is none."""
+        outcome: list[Logs | str] = [{}]
+        if state.is_world_process_zero:
+            try:
+                with _random_states_kept():
+                    outcome = [work()]
+            except Exception as error:
+                kind = "" if isinstance(error, TellbackError) else f"{type(error).__name__}: "
+                outcome = [redact(f"{kind}{error}")]
+        if self._group is not None:
+            distributed.broadcast_object_list(outcome, src=0, group=self._group)
+        return outcome[0]
+
+    def _check(self) -> Logs:
+        processor = self._model_args.get("processor", self._trainer.processing_class)
+        if hasattr(processor, "image_processor"):
+            # A copy on disk takes `processor_args`, and leaves the trainer's own untouched.
+            processor.save_pretrained(saved := self.folder.absolute() / ".processor")
+            self._model_args["processor"] = str(saved)
+        with suppress(_CheckedError):
+            self._run("the model in training", workers=_NoWorker())
+        return {}
+
+    def _evaluate(self, step: int) -> Logs:
+        results = self._run(name := f"checkpoint-{step}", output_path=self.folder / name)
+        for note in (note for own in results for note in own["notes"] if "WARNING" in note):
+            logger.warning("Step %d: %s", step, note)
+        return {key: value for result in results for key, value in _logs(result)}
+
+    def _run(self, name: str, **more: Any) -> list[Result]:
+        model = {"model": self._trainer.model, "model_args": self._model_args | {"model": name}}
+        made: Any = run(self._benchmark, report=False, **model, **self._settings, **more)
+        return list(
+            always_iterable(made.get("runs", made) if isinstance(made, dict) else made, dict)
+        )
+
+
+class _CheckedError(TellbackError):
+    """A run has passed all its checks, and would now ask a model."""
+
+
+class _NoWorker:
+    def answer(self, job: Job) -> Generator[Batch, None, None]:
+        raise _CheckedError
+
+    def release(self) -> None:
+        pass
+
+
+def _is_zero_3(trainer: Any) -> bool:
+    return bool(
+        trainer.is_deepspeed_enabled and trainer.accelerator.state.deepspeed_plugin.zero_stage == 3
+    )
+
+
+def _logs(result: Result) -> Iterator[tuple[str, float]]:
+    """The metrics of its first table, under the headline's filter, and any controls."""
+    filter_name, metrics = result["headline"].partition(",")[2], result["metrics"]
+    values = {
+        f"{name}{suffix}": metrics[f"{name}{suffix},{filter_name}"]
+        for name, *_ in result["tables"][0]["rows"]
+        for suffix in ("", "_stderr")
+    }
+    for name, own in result.get("controls", {}).items():
+        values |= {name: own["value"], f"{name}_stderr": own["stderr"]}
+    benchmark, task = result["benchmark"], result["task"]
+    subject = task if task.startswith(benchmark) else benchmark  # a variant may borrow its task
+    for name, value in values.items():
+        if value is not None:  # loggers file keys that start so under "eval"
+            yield re.sub(r"\W+", "_", f"eval_{subject}_{name}"), value
+
+
+@contextmanager
+def _random_states_kept() -> Iterator[None]:
+    of_python, of_numpy = random.getstate(), np.random.get_state()
+    # Only the trainer's own GPU, since asking another would take memory on it.
+    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []  # type: ignore[no-untyped-call]
+    try:
+        with torch.random.fork_rng(devices=gpus):
+            yield
+    finally:
+        random.setstate(of_python)
+        np.random.set_state(of_numpy)

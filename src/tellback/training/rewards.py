@@ -1,0 +1,109 @@
+"""A caption's score as a reward, in the shapes that TRL and verl call."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any, Literal, get_args
+
+from tellback.training.questions import Questions
+from tellback.training.scorer import CaptionScore, CaptionScorer, caption_text
+from tellback.utils.errors import InputError, excerpt, first_few, unknown
+
+RewardMetric = Literal["net", "acc", "score"]
+Completion = str | Sequence[Mapping[str, Any]]  # text, or the messages of a chat
+_LOGGED: tuple[Literal["acc", "cannot", "wrong", "unparsed"], ...] = (
+    "acc",
+    "cannot",
+    "wrong",
+    "unparsed",
+)
+
+
+@dataclass(frozen=True)
+class Reward:
+    """`net` is the share of right answers minus that of wrong ones. So a true caption ranks above
+    a silent one, and that above a false one, which the other two metrics do not ensure."""
+
+    scorer: CaptionScorer
+    metric: RewardMetric = "net"
+    sample: int | None = None  # of each caption's questions
+    seed: int = 0
+    length_penalty: float = 0.0  # for each word beyond the free ones
+    free_words: int = 0
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.scorer, CaptionScorer):
+            raise InputError(
+                f"A reward needs a tellback.CaptionScorer, not {excerpt(self.scorer)}."
+            )
+        if self.metric not in get_args(RewardMetric):
+            raise unknown("reward metric", self.metric, get_args(RewardMetric))
+        if not (self.length_penalty >= 0 and self.free_words >= 0):
+            raise InputError("length_penalty and free_words must be 0 or more.")
+
+    def __call__(
+        self, captions: Sequence[str], questions: Iterable[Questions], step: int = 0
+    ) -> list[float]:
+        """Each step has its own sample of the questions, and its own order of options."""
+        return list(map(self.value, captions, self.scores(captions, questions, step)))
+
+    def scores(
+        self, captions: Sequence[str], questions: Iterable[Questions], step: int
+    ) -> list[CaptionScore]:
+        seed = (self.seed << 32) + step
+        return self.scorer.score(captions, questions, sample=self.sample, seed=seed)
+
+    def value(self, caption: str, score: CaptionScore) -> float:
+        earned = score["acc"] - score["wrong"] if self.metric == "net" else score[self.metric]
+        words = len(caption_text(caption, 0).split())
+        return earned - self.length_penalty * max(0, words - self.free_words)
+
+
+def trl_reward(
+    scorer: CaptionScorer, *, column: str = "questions", **settings: Any
+) -> Callable[..., list[float]]:
+    """For `reward_funcs` of TRL's trainers. The data set's `column` has each row's questions.
+    The other settings are those of `Reward`."""
+    reward = Reward(scorer, **settings)
+
+    def caption_reward(
+        prompts: object = None, completions: Sequence[Completion] = (), **columns: Any
+    ) -> list[float]:
+        if column not in columns:
+            raise InputError(
+                f"The reward got no column '{column}', only {first_few(columns, 12)}. Name the "
+                "questions' column with column=, and keep remove_unused_columns=False."
+            )
+        captions = list(map(_text_of, completions))
+        step = getattr(columns.get("trainer_state"), "global_step", 0)
+        scores = reward.scores(captions, columns[column], step)
+        for name in _LOGGED if scores and "log_metric" in columns else ():
+            columns["log_metric"](f"caption/{name}", fmean(own[name] for own in scores))
+        return list(map(reward.value, captions, scores))
+
+    return caption_reward
+
+
+def _text_of(completion: Completion) -> str:
+    if isinstance(completion, str):
+        return completion
+    said = [own for own in completion if own.get("role", "assistant") == "assistant"]
+    content = (said[-1].get("content") if said else None) or ""  # None if it only reasoned
+    return content if isinstance(content, str) else "".join(p.get("text") or "" for p in content)
+
+
+def verl_reward(scorer: CaptionScorer, **settings: Any) -> Callable[..., float]:
+    """For verl's `custom_reward_function`. A row's `ground_truth` has its questions. The settings
+    are those of `Reward`."""
+    reward = Reward(scorer, **settings)
+
+    def compute_score(
+        data_source: object,
+        solution_str: str,
+        ground_truth: Questions,
+        extra_info: object = None,
+        **_: Any,
+    ) -> float:
+        return reward([solution_str], [ground_truth])[0]
+
+    return compute_score

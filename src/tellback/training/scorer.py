@@ -1,0 +1,189 @@
+"""Score single captions against questions given as Python values."""
+
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice
+from typing import Any, Self, TypedDict
+
+import xxhash
+from more_itertools import flatten
+
+from tellback.models.arguments import ModelArguments
+from tellback.models.prompt import Request
+from tellback.models.reply import Failure, Reply
+from tellback.tasks.documents import Doc
+from tellback.tasks.metrics import Outcome
+from tellback.tasks.registry import Registry
+from tellback.tasks.scored import Scored
+from tellback.tasks.unfinished import MOST_UNFINISHED, Unfinished
+from tellback.training.questions import Questions, as_json, documents, read_questions
+from tellback.training.reader import Reader
+from tellback.utils.arguments import Arguments, parse_arguments
+from tellback.utils.errors import InputError, RunError, excerpt, unknown
+from tellback.utils.garbage import seldom_collected
+from tellback.utils.text import well_formed
+
+
+class CaptionScore(TypedDict):
+    """Of one caption. `acc`, `cannot`, `wrong` and `unparsed` are shares that add up to 1."""
+
+    score: float  # the benchmark's headline
+    acc: float
+    cannot: float
+    wrong: float
+    unparsed: float
+    picks: list[str | None]  # for each question that was asked, the text of the reader's option
+    asked: list[int]  # the places of those questions in their list
+
+
+class CaptionScorer:
+    """Holds one reader, and scores captions with a benchmark's own prompt, parser and score.
+
+    `reader` is a harness back end's name, a harness model, or a transformers model in memory. It is
+    loaded at the first call and freed by `close`. Any number of threads may call `score`.
+    """
+
+    def __init__(
+        self,
+        reader: Any = None,
+        reader_args: Arguments = None,
+        *,
+        benchmark: str | None = None,
+        reader_gen_kwargs: Arguments = None,
+        filter: str | None = None,
+        allow_unfinished: bool = False,
+        batch_size: int | str | None = None,
+        device: str | None = None,
+        chat_template: bool = True,
+    ) -> None:
+        registry = Registry()
+        chosen = registry.find(benchmark) if benchmark else registry.for_media("image")
+        if chosen.question_documents is None:
+            raise InputError(f"{chosen.name} does not read captions, so it cannot score one.")
+        self._task, self._make = chosen.task(), chosen.question_documents
+        if filter not in (None, *self._task.filters):
+            raise unknown("filter", filter, self._task.filters)
+        self._filter, self._allows_unfinished = filter, allow_unfinished
+        spec = ModelArguments(batch_size, device, chat_template).reader(reader, reader_args)
+        if spec is None:
+            raise InputError('A CaptionScorer needs a reader. Add reader_args="pretrained=NAME".')
+        settings = parse_arguments(reader_gen_kwargs, "reader_gen_kwargs")
+        self._decoding = self._task.decoding(self._task.options(), settings)
+        self._reader = Reader(spec, self._decoding)
+        self._counting, self._replies, self._unfinished = threading.Lock(), 0, 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._reader.close()
+
+    def score(
+        self,
+        captions: Iterable[str],
+        questions: Iterable[Questions],
+        *,
+        sample: int | None = None,
+        seed: int | None = None,
+    ) -> list[CaptionScore]:
+        """One score for each caption, from its own list of questions.
+
+        Captions with equal lists face the same questions in the same order of options. `sample`
+        asks only that many of each list. `seed` draws another sample and another order.
+        """
+        if sample is not None and not (isinstance(sample, int) and sample > 0):
+            raise InputError(f"sample is {sample!r}. Give a number of questions, or None for all.")
+        with seldom_collected():
+            asked = self._documents(captions, questions, sample, seed)
+            if not (docs := list(flatten(asked))):
+                return []
+            scored = Scored(self._task, docs, self._replies_to(docs))
+            self._count_unfinished(scored.unfinished)
+            outcomes = (outcome for _, outcome in scored.marked(self._filter))
+            return [_summed(scored, own, list(islice(outcomes, len(own)))) for own in asked]
+
+    def _documents(
+        self,
+        captions: Iterable[str],
+        questions: Iterable[Questions],
+        sample: int | None,
+        seed: int | None,
+    ) -> list[list[Doc]]:
+        if isinstance(captions, str | Mapping) or isinstance(questions, str | Mapping):
+            raise InputError(
+                "score takes two lists: the captions, and each one's list of questions."
+            )
+        captions, questions = list(captions), list(questions)
+        if len(captions) != len(questions):
+            raise InputError(
+                f"There are {len(captions)} captions and {len(questions)} lists of questions. Give "
+                "one list for each caption, as in [questions] * len(captions)."
+            )
+        known: dict[str, list[Doc]] = {}
+        asked, stamp = [], {"task": self._task.name, "version": self._task.version}
+        for at, (caption, own) in enumerate(zip(captions, questions, strict=True)):
+            if (text := as_json(own, where := f"questions[{at}]")) not in known:
+                known[text] = documents(read_questions(text, where), self._make, sample, seed)
+            of_caption: Doc = {"cluster": str(at), "inputs": {"caption": caption_text(caption, at)}}
+            of_caption["tellback"] = stamp
+            asked.append([d | of_caption | {"id": f"{at}/{_place(d)}"} for d in known[text]])
+        return asked
+
+    def _replies_to(self, docs: Sequence[Doc]) -> dict[str, list[Reply]]:
+        requests: dict[str, Request] = {}
+        keys = []
+        for doc in docs:
+            (request,) = self._task.requests(doc)
+            keys.append(key := xxhash.xxh3_128_hexdigest(request.prompt.text.encode()))
+            # Calls from several threads share a batch, so a group is named by its caption.
+            group = doc["inputs"]["caption"]
+            requests.setdefault(key, Request(f"caption {doc['id']}", group, request.prompt))
+        answers, replies = self._reader.ask(requests), {}
+        for doc, key in zip(docs, keys, strict=True):
+            if isinstance(answer := answers[key], Failure):
+                advice = f" {answer.advice}" if answer.status else ""
+                raise RunError(
+                    f"The reader failed on captions[{doc['cluster']}] ({answer.reason}), so this "
+                    f"call has no scores.{advice}"
+                )
+            replies[doc["id"]] = [answer]
+        return replies
+
+    def _count_unfinished(self, unfinished: Unfinished) -> None:
+        """Over all calls so far, so that one odd caption does not end a training run."""
+        with self._counting:
+            self._replies += unfinished.total
+            self._unfinished += len(unfinished.found)
+            is_common = self._unfinished > MOST_UNFINISHED * self._replies
+        if unfinished.found and (is_common or unfinished.refused) and not self._allows_unfinished:
+            remedy = unfinished.remedy(self._decoding, for_reader=True).replace("--", "")
+            raise unfinished.error(remedy, allow="allow_unfinished=True to the CaptionScorer.")
+
+
+def caption_text(caption: object, at: int) -> str:
+    """Without its writer's reasoning, as in a run."""
+    if not isinstance(caption, str):
+        raise InputError(f"captions[{at}] is {excerpt(caption)}, which is not a string.")
+    return Reply(well_formed(caption)).separated().text
+
+
+def _place(doc: Doc) -> int:
+    return int(doc["id"].rpartition("/")[2])
+
+
+def _summed(scored: Scored, docs: Sequence[Doc], outcomes: Sequence[Outcome]) -> CaptionScore:
+    pairs, count = list(zip(docs, outcomes, strict=True)), len(docs)
+    cannot, unparsed = (sum(own[kind] for own in outcomes) for kind in ("cannot", "unparsed"))
+    right = sum(own["acc" if "acc" in own else scored.metric.name] for own in outcomes)
+    return CaptionScore(
+        score=sum(scored.metric.observe(*pair) for pair in pairs) / count,
+        acc=right / count,
+        cannot=cannot / count,
+        wrong=(count - right - cannot - unparsed) / count,
+        unparsed=unparsed / count,
+        picks=[own["picked"] for own in outcomes],
+        asked=list(map(_place, docs)),
+    )
