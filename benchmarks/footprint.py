@@ -44,6 +44,15 @@ def caption(root: Path) -> None:
     tellback.run("captionqa", task="captionqa_caption", model=fakes.FakeModel(), **settings)
 
 
+def score_captions(root: Path) -> None:
+    """A step of 64 images with 16 candidates each, and 8 questions for every candidate."""
+    rows = list(map(json.loads, (root / "questions/questions.jsonl").read_text().splitlines()))[:64]
+    texts = json.loads((root / "questions/captions.json").read_text())
+    captions = [f"{number} {texts[row['id']]}" for row in rows for number in range(16)]
+    with tellback.CaptionScorer(fakes.FakeModel(), batch_size=8) as scorer:
+        scorer.score(captions, [row["questions"][:8] for row in rows for _ in range(16)])
+
+
 def compare(root: Path, count: int) -> None:
     tellback.compare([root / f"run{index}" for index in range(count)])
 
@@ -64,6 +73,7 @@ CASES = {
     "compare2": ("compare of 2 such runs", lambda root: compare(root, 2)),
     "compare5": ("compare of 5 such runs", lambda root: compare(root, 5)),
     "compare10": ("compare of 10 such runs", lambda root: compare(root, 10)),
+    "scorer": ("CaptionScorer with 8,192 questions", score_captions),
     "minute": ("32 frames of a one-minute 720p clip", lambda root: look_at_frames(root, "minute")),
     "hour": ("32 frames of an hour-long 720p clip", lambda root: look_at_frames(root, "hour")),
 }

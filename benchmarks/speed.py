@@ -159,7 +159,7 @@ def unsplit_vlm(given: argparse.Namespace) -> object:
 
 
 def time_captions(given: argparse.Namespace) -> None:
-    """Each photograph whole and in three crops, whose captions end at very different lengths."""
+    """Each photograph whole and in three crops, with room for each caption to end by itself."""
     with tempfile.TemporaryDirectory() as root:
         rows = []
         for photo in sorted((given.data / "captionqa/images").iterdir()):
@@ -170,7 +170,7 @@ def time_captions(given: argparse.Namespace) -> None:
                 asked = {"question": "Which?", "choices": ["one", "other"], "answer": "one"}
                 rows.append({"id": f"nat_{len(rows)}", "images": [name], "questions": [asked]})
         Path(root, "questions.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-        work = Work.of(unsplit_vlm(given), "captionqa_caption", data=root).but(max_gen_toks=256)
+        work = Work.of(unsplit_vlm(given), "captionqa_caption", data=root)
         _, replies = against_stock("Captions", work, given.sizes, len(rows), given.repeats)
     lengths = sorted(reply.tokens[1] for reply in replies)
     print(f"  They have {lengths[0]} to {lengths[-1]} tokens, and {sum(lengths)} in all.")

@@ -1,6 +1,5 @@
 """Clips through a model's own video processor."""
 
-import random
 import re
 
 import av
@@ -8,34 +7,15 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from PIL import Image
 from transformers.video_utils import VideoMetadata
 
 import tellback
-from support import SMOLVLM2, entry_of, read_lines, replies_of, tiny, write_lines
-from support.clips import write_clip
+from support import SMOLVLM2, entry_of, read_lines, replies_of, tiny
+from support.clips import write_set
 from support.models import ScriptedLM
 from tellback import InputError
 
 PROMPT = "Describe the video in detail."
-
-
-def noise(seed):
-    rng = random.Random(seed)
-    grain = Image.frombytes("RGB", (64, 32), rng.randbytes(3 * 64 * 32))
-    return Image.blend(grain, Image.new("RGB", (64, 32), tuple(rng.randbytes(3))), 0.7)
-
-
-def write_set(folder, clips):
-    """`clips` gives, by name, each frame's seed and its milliseconds on screen."""
-    for name, frames in clips.items():
-        write_clip(folder / f"{name}.mp4", [(noise(seed), ms) for seed, ms in frames])
-    asked = [
-        {"question": f"Which is {when}?", "choices": ["one", "other"], "answer": "one"}
-        for when in ("first", "last")
-    ]
-    rows = [{"id": name, "video": f"{name}.mp4", "questions": asked} for name in clips]
-    return write_lines(folder / "questions.jsonl", rows)
 
 
 @pytest.fixture

@@ -5,7 +5,9 @@ import os
 import re
 import subprocess
 import sys
+from importlib import metadata
 from importlib.util import find_spec
+from types import SimpleNamespace
 
 import pytest
 from lm_eval.api.registry import get_model, model_registry
@@ -13,10 +15,13 @@ from safetensors.torch import load_file, save_file
 
 import tellback
 from support import REPOSITORY, command, entry_of, plain, read_lines, replies_of, tiny
+from support.clips import write_set
 from support.models import stock
 from support.thinker import thinking_model
 from support.trainer import train
 from tellback import InputError
+from tellback.models import video_input
+from tellback.models.spec import ModelSpec
 from tellback.workers import gpus
 
 STAND_IN = REPOSITORY / "tests/support/vllm_stand_in"
@@ -209,3 +214,38 @@ print(json.dumps([list(inspect.signature(call).parameters) for call in calls]))
 
     pairs = zip(names(PYTHONPATH=str(STAND_IN)), names(), strict=True)
     assert [ours - theirs for ours, theirs in pairs if ours - theirs] == []
+
+
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl"])
+def test_native_video_gives_hfs_captions(events, family, tmp_path):
+    """The two clips have the same frames, at different speeds."""
+    if family == "qwen2_5_vl" and metadata.version("vllm") < "0.35":
+        pytest.skip("this vLLM drops the frames' times for Qwen2.5-VL")
+    clips = {name: [(s, ms) for s in range(6)] for name, ms in (("fast", 500), ("slow", 9000))}
+    model = tiny.vision_model(tmp_path / "model", family, **tiny.WIDE)
+    given = {"task": "video_caption", "data": write_set(tmp_path, clips), "gen_kwargs": SHORT}
+
+    def captions(backend, args):
+        named = {"model": backend, "model_args": f"pretrained={model},{args}"}
+        result = tellback.run("video", output_path=tmp_path / backend, **named, **given)
+        entry = entry_of(tmp_path / backend, "video_caption")
+        assert entry["options"]["video_input"] == "native"
+        return replies_of(result), entry["replies"]["prompt_tokens"]
+
+    expected = captions("hf-multimodal", "dtype=float32")
+    assert len(set(expected[0].values())) == 2
+    assert captions("vllm-vlm", ENGINE) == expected
+
+
+@pytest.mark.parametrize(
+    ("family", "version", "reason"),
+    [("smolvlm", "0.35.0", "takes only images"), ("qwen2_5_vl", "0.30.0+cpu", "may drop the")],
+)
+def test_native_video_is_not_taken_where_vllm_lacks_it(
+    events, family, version, reason, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(video_input, "metadata", SimpleNamespace(version=lambda _: version))
+    spec = ModelSpec("vllm-vlm", {"pretrained": str(tiny.vision_model(tmp_path / "m", family))})
+    assert video_input.way_for(spec, "auto") == "timed_frames"
+    with pytest.raises(InputError, match=reason):
+        video_input.way_for(spec, "native")

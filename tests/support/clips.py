@@ -1,7 +1,10 @@
+import random
 from fractions import Fraction
 
 import av
 from PIL import Image
+
+from support import write_lines
 
 
 def write_clip(
@@ -28,3 +31,21 @@ def write_clip(
 
 def nearest_primary(color):
     return ["red", "green", "blue"][color.index(max(color))]
+
+
+def noise(seed):
+    rng = random.Random(seed)
+    grain = Image.frombytes("RGB", (64, 32), rng.randbytes(3 * 64 * 32))
+    return Image.blend(grain, Image.new("RGB", (64, 32), tuple(rng.randbytes(3))), 0.7)
+
+
+def write_set(folder, clips):
+    """`clips` gives, by name, each frame's seed and its milliseconds on screen."""
+    for name, frames in clips.items():
+        write_clip(folder / f"{name}.mp4", [(noise(seed), ms) for seed, ms in frames])
+    asked = [
+        {"question": f"Which is {when}?", "choices": ["one", "other"], "answer": "one"}
+        for when in ("first", "last")
+    ]
+    rows = [{"id": name, "video": f"{name}.mp4", "questions": asked} for name in clips]
+    return write_lines(folder / "questions.jsonl", rows)

@@ -1,12 +1,13 @@
 """Which way of giving a clip a model takes."""
 
+import re
+from importlib import metadata
+
 from tellback.models.backends import abilities
 from tellback.models.checks import kind_of, traits_of
 from tellback.models.footage import VideoInput, Way
 from tellback.models.spec import ModelSpec
 from tellback.utils.errors import InputError
-
-_WITHOUT_VIDEO_ON_VLLM = ("SmolVLMProcessor",)
 
 
 def way_for(spec: ModelSpec, asked: VideoInput) -> Way:
@@ -34,6 +35,13 @@ def _bar_to_native(spec: ModelSpec) -> str | None:
         return "it has no video processor"
     if spec.chat_template and not traits.chat.has_a_place_for_video:
         return "its chat template has no place for a video"
-    if can.uses_vllm and type(traits.chat.holder).__name__ in _WITHOUT_VIDEO_ON_VLLM:
+    return _bar_in_vllm(type(traits.chat.holder).__name__) if can.uses_vllm else None
+
+
+def _bar_in_vllm(processor: str) -> str | None:
+    if processor == "SmolVLMProcessor":
         return "vLLM takes only images for this family"
+    release = tuple(map(int, re.findall(r"\d+", metadata.version("vllm"))[:2]))
+    if processor == "Qwen2_5_VLProcessor" and release < (0, 35):
+        return "vLLM before 0.35 may drop the frames' times for this family"
     return None

@@ -28,7 +28,9 @@ def members(path: Path) -> dict[str, list[Entry]]:
 
     def belongs(entry: Entry, name: str) -> bool:
         is_live = entry.model is not None and entry.model.backend == IN_MEMORY
-        return bool(entry.name or (is_live and entry.tested_model == name)) and not entry.scored_from
+        return (
+            bool(entry.name or (is_live and entry.tested_model == name)) and not entry.scored_from
+        )
 
     found = {folder.name: _entries(folder) for folder in _subfolders(path)}
     return {n: own for n, own in found.items() if any(belongs(entry, n) for entry in own)}

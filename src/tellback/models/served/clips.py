@@ -24,9 +24,9 @@ def video_part(frames: Sequence[Image.Image], times: Times, most_bytes: int) -> 
 
 
 def vllm_settings() -> dict[str, Any]:
-    """Its server would sample the frames twice: when it loads them, and in the processor."""
+    """Its server would sample the frames twice: in a family's own loader, and in the processor."""
     return {
-        "media_io_kwargs": {"video": {"num_frames": -1, "fps": -1}},
+        "media_io_kwargs": {"video": {"video_backend": "opencv", "num_frames": -1, "fps": -1}},
         "mm_processor_kwargs": {"do_sample_frames": False},
     }
 

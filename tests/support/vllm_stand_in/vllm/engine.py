@@ -16,6 +16,14 @@ def _log(event, **facts):
         log.write(json.dumps({"event": event, "pid": os.getpid(), **facts}) + "\n")
 
 
+def _shown(image=None, video=None):
+    if video is None:
+        return {"images": [image]}
+    ((frames, metadata),) = video
+    known = {name: value for name, value in metadata.items() if name != "do_sample_frames"}
+    return {"videos": [[frames]], "video_metadata": [[known]]}
+
+
 @dataclass(kw_only=True)
 class EngineArgs:
     model: str
@@ -102,12 +110,17 @@ class LLMEngine:
         self.vllm_config = SimpleNamespace(scheduler_config=scheduler)
 
     def _add(self, name, prompt, sampling, lora):
-        assert prompt.keys() <= {"prompt", "prompt_token_ids", "multi_modal_data"}
+        assert prompt.keys() <= {
+            "prompt",
+            "prompt_token_ids",
+            "multi_modal_data",
+            "mm_processor_kwargs",
+        }
         assert ("prompt" in prompt) != ("prompt_token_ids" in prompt)
-        if images := prompt.get("multi_modal_data", {}).get("image"):
+        if media := prompt.get("multi_modal_data"):
             inputs = self._processor(
                 text=[prompt.get("prompt") or self._tokenizer.decode(prompt["prompt_token_ids"])],
-                images=[images],
+                **_shown(**media) | prompt.get("mm_processor_kwargs", {}),
                 add_special_tokens="prompt" in prompt,
                 return_tensors="pt",
             )
