@@ -87,7 +87,10 @@ def load_captions(path: Path, caption_task: str | None = None) -> Captions:
     if (first := first_document(file)) is not None:
         if not _is_captioning(first):
             task = read_samples(file).task
-            raise InputError(f"{path}: samples of {task}. Give a captioning task's samples.")
+            raise InputError(
+                f"{path}: holds samples of {task}, which are not captions. Give the samples file "
+                "of a captioning task."
+            )
         return _of_a_run(outputs_at(path)[0][0], path)
     owner = owner_of(path)
     if owner and not owner.is_edited("captions") and owner.samples.exists():

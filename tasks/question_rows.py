@@ -36,7 +36,9 @@ def read_question(row: Row, item: str, index: int) -> Question:
     listed = next((name for name in ("choices", "options") if name in row.fields), None)
     choices, answer = _from_a_list(row, listed) if listed else _from_columns(row)
     if len(choices) > _MOST_CHOICES:
-        raise row.error(f"{len(choices)} choices. Keep to 25, since each needs a letter.")
+        raise row.error(
+            f"this question has {len(choices)} choices. Keep to 25, since each needs a letter."
+        )
     text = row.filled_text("question")
     if hint := row.text("hint", "").strip() if not listed else "":  # as VLMEvalKit asks it
         text = f"Hint: {hint}\n{text}"

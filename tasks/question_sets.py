@@ -48,7 +48,7 @@ def read_set(
             kept = {k: v for k, v in row.fields.items() if k not in (*media_columns, "questions")}
             item = items[name] = Item(name, media, Row(row.where, kept))
         elif row.has("questions"):
-            raise row.error(f"duplicate id {name}. Give each item its own.")
+            raise row.error(f"duplicate id {name}. Give each item its own id.")
         elif media and item.media and media != item.media:
             raise row.error(
                 f"the id {name} has another image or video than at {item.columns.where}. Give "

@@ -46,6 +46,8 @@ def commands(page):
 
 
 def answer(seen):
+    if "Answer with the letter" in seen.text and "Red" not in seen.text:  # the direct control
+        return "A"
     if any(
         word in seen.text for word in ("Write a question", "Name three", "the letter.", "or no")
     ):
@@ -86,12 +88,16 @@ def workspace(tmp_path, monkeypatch, offline_wandb):
     Path("captions").mkdir()
     for step in (1, 2):
         shutil.copy("my-set/captions.json", f"captions/step-{step}.json")
+    for step in (500, 1000):
+        Path(f"out/checkpoint-{step}").mkdir(parents=True)
     Path("models.yaml").write_text(blocks("docs/comparing.md", "yaml")[0])
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if commands(p) and p != SEVERAL_PROCESSES])
 def test_a_pages_commands_run_in_order(page, workspace, cli, monkeypatch, capsys, caplog):
-    for name in re.findall(r"(?:pretrained|processor)=([\w/.-]+)", (REPOSITORY / page).read_text()):
+    for name in re.findall(
+        r"(?:pretrained|processor)=([\w/.-]+\w)\b(?!-)", (REPOSITORY / page).read_text()
+    ):
         Path(name).mkdir(parents=True, exist_ok=True)  # so that no hub is asked about it
     for program, *arguments in commands(page):
         seen = replace_back_ends(monkeypatch, answer)
@@ -127,10 +133,23 @@ def test_the_commands_for_several_processes_run(line, workspace):
     assert json.loads(done.stdout)["n"] == 6
 
 
-def test_the_python_example_runs(workspace):
-    names = {"model": ScriptedLM(answer)}
-    exec(blocks("docs/commands.md", "python")[0], names)
+def test_the_python_examples_run(workspace, monkeypatch):
+    names, (in_memory, of_values) = (
+        {"model": ScriptedLM(answer)},
+        blocks("docs/commands.md", "python"),
+    )
+    exec(in_memory, names)
     assert names["result"]["metrics"]["acc,official"] == pytest.approx(2 / 6)
+    Path("google/flan-t5-base").mkdir(parents=True)
+    replace_back_ends(monkeypatch, lambda seen: re.search(r"(\w)\. red", seen.text)[1])
+    exec(of_values, names)
+    assert names["result"]["metrics"]["acc,official"] == 1
+
+
+@pytest.mark.real_model
+def test_the_scorers_example_prints_what_it_says(capsys):
+    exec(example := blocks("docs/training.md", "python")[0], {})
+    assert capsys.readouterr().out == example.rpartition("# ")[2]
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -62,9 +62,13 @@ def _picture(frame: Any, stream: Any, most_pixels: int | None) -> Image.Image:
 
 
 def _upright(frame: Any, stream: Any) -> Image.Image:
+    from av.sidedata.sidedata import SideDataContainer
+
     width = round(frame.width * min(4, stream.sample_aspect_ratio or 1))
     image: Image.Image = frame.to_image(width=max(1, width), height=frame.height)
-    matrix = frame.side_data.get("DISPLAYMATRIX")
+    # `frame.side_data` would tie the frame into a cycle. Its scaler's threads would then linger as
+    # garbage, and hang any forked child that collects them, such as a trainer's data loader.
+    matrix = SideDataContainer(frame).get("DISPLAYMATRIX")  # type: ignore[call-arg]
     a, b, _, c, d, *_ = array("i", bytes(matrix)) if matrix is not None else (1, 0, 0, 0, 1)
     if a * d >= b * c:
         return image.rotate(frame.rotation, expand=True) if frame.rotation else image

@@ -36,7 +36,9 @@ def _is_null(value: object) -> bool:
 
 def within_limit(row: Row, text: str) -> str:
     if len(text) > limits.REPLY_CHARACTERS:
-        raise row.error(f"a text of more than {limits.REPLY_CHARACTERS:,} characters. Shorten it.")
+        raise row.error(
+            f"this text has more than {limits.REPLY_CHARACTERS:,} characters. Shorten it."
+        )
     return text
 
 

@@ -102,7 +102,7 @@ def content_digest(path: Path, decoded: Iterable[Image.Image]) -> str:
 @contextmanager
 def _opened(path: Path) -> Iterator[Image.Image]:
     name = f"{_origins[path]}, its image" if path in _origins else path
-    too_large = InputError(f"{name}: more than {limits.IMAGE_PIXELS:,} pixels. Scale it down.")
+    too_large = InputError(f"{name}: has more than {limits.IMAGE_PIXELS:,} pixels. Scale it down.")
     Image.init()
     try:
         with Image.open(path, formats=[name for name in _FORMATS if name in Image.OPEN]) as image:

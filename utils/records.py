@@ -28,7 +28,9 @@ class Row:
         self.fields: dict[str, Any] = {column_name(str(k)): v for k, v in fields.items()}
         if len(self.fields) < len(fields):
             name = next(duplicates_everseen(column_name(str(key)) for key in fields))
-            raise self.error(f"two fields are both '{name}' but for case or spacing. Remove one.")
+            raise self.error(
+                f"two fields are both '{name}' apart from case or spacing. Remove one."
+            )
 
     def error(self, problem: str) -> InputError:
         return InputError(f"{self.where}: {problem}")
@@ -98,7 +100,7 @@ class Row:
         if isinstance(value, str) and value.strip()[:1] + value.strip()[-1:] == "[]":
             value = cells.as_list(value.strip())
             if value is None:
-                raise self.error(f'\'{name}\' is no list. Write it as ["a", "b"].')
+                raise self.error(f'\'{name}\' is not a list. Write it as ["a", "b"].')
         return list(value) if isinstance(value, list | tuple) else [value]
 
 

@@ -84,7 +84,8 @@ def _cells(lines: list[str], delimiter: str, path: Path, offset: int) -> list[Li
     except csv.Error as error:
         if delimiter != "\t":
             raise InputError(
-                f"{path}, line {reader.line_num + offset}: {error}. Close or double the quotes."
+                f"{path}, line {reader.line_num + offset}: {error}. Close each quoted cell, and "
+                "write a quote inside a cell twice."
             ) from None
     # Tab-separated files are often written with no quoting, so a quote is just a character.
     return [(number, line.split("\t")) for number, line in enumerate(lines, offset + 1)]

@@ -28,7 +28,7 @@ def opened(path: Path) -> Iterator[tuple[Any, Any]]:
                 raise InputError(f"{path}: holds no video frames. Replace the file.")
             if stream.width * stream.height > limits.IMAGE_PIXELS:
                 raise InputError(
-                    f"{path}: more than {limits.IMAGE_PIXELS:,} pixels. Scale it down."
+                    f"{path}: has more than {limits.IMAGE_PIXELS:,} pixels. Scale it down."
                 )
             stream.thread_type = "AUTO"
             yield container, stream
@@ -95,5 +95,8 @@ def read_timeline(path: Path) -> tuple[Timeline, float]:
     if not timeline.stamps:
         raise InputError(f"{path}: holds no video frames. Replace the file.")
     if last_second < 0.9 * promised - 0.5 and not timeline.shift:
-        raise InputError(f"{path}: ends at {last_second:.1f} s of {promised:.1f} s. Copy it again.")
+        raise InputError(
+            f"{path}: ends at {last_second:.1f} s of {promised:.1f} s, so it was probably cut "
+            "short. Copy it again."
+        )
     return timeline, tick

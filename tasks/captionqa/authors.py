@@ -23,7 +23,10 @@ def read_results(path: Path, docs: Documents) -> Replies | None:
         for index, entry in enumerate(entries if asked else []):
             row = Row(f"{path}, {image}, entry {index}", entry)
             if not asked or index >= len(asked) or not _is_same(row, asked[index]):
-                raise row.error("this question is not the data's. Give the matching --data.")
+                raise row.error(
+                    "the data has another question here. Give the --data that this file was made "
+                    "from."
+                )
             doc = asked[index]
             reply, pick = row.text("model_response", ""), _recorded_pick(row, doc)
             same_order &= official_letter(reply, len(doc["options"])) == pick

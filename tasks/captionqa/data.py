@@ -74,7 +74,9 @@ def _read(source: str | None, images: bool) -> QuestionSet:
 
     loaded = read_set(rows, _IMAGE_COLUMNS, locate)
     for item in (item for item in loaded.items if images and not item.media):
-        raise item.columns.error("no 'images' to caption. List the image files, or give captions.")
+        raise item.columns.error(
+            "this row has no 'images' to caption. List the image files, or give captions."
+        )
     return loaded
 
 

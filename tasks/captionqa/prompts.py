@@ -19,7 +19,9 @@ _AUXILIARY_VERB = re.compile(
 def prompt_inputs(options: CaptionQAOptions) -> Doc:
     """What the caption task's template chooses its prompt by."""
     if options.prompt_text is not None and (options.prompt or options.taxonomy):
-        raise InputError("The option prompt_text replaces prompt and taxonomy. Give only it.")
+        raise InputError(
+            "The option prompt_text replaces the options prompt and taxonomy. Leave those two out."
+        )
     name = options.prompt or ("taxonomy" if options.taxonomy else "simple")
     if (name == "taxonomy") != (options.taxonomy is not None):
         raise InputError("The options prompt=taxonomy and taxonomy=FILE go together. Give both.")

@@ -39,8 +39,9 @@ class Triple:
 def split_folder(data: str | Path | None, split: str) -> Path:
     if data is None:
         raise InputError(
-            "CRAI-Bench is not public. Get it from the organisers of ImageEval 2026 and give its "
-            "folder as the option `data` (--data)."
+            "CRAI needs its data. Download CRAI-Bench by the links in task2 of "
+            "github.com/ImageEval2026/ImageEval2026-tasks, and give the folder of its splits as "
+            "the option `data` (--data)."
         )
     root = user_path(data)
     splits = [path.parent.name for path in root.glob("*/captions.tsv")]
@@ -50,7 +51,8 @@ def split_folder(data: str | Path | None, split: str) -> Path:
         raise unknown(f"split of {root}:", split, splits)
     if (root / "captions.tsv").is_file():
         raise InputError(
-            f"{root}: is one split. Give its parent as the data, and {root.name} as the split."
+            f"{root}: is the folder of a single split. Give its parent as the data, and "
+            f"{root.name} as the split."
         )
     raise InputError(f"{root}: holds no {split}/captions.tsv. Give the organisers' data folder.")
 

@@ -117,7 +117,10 @@ def _answer(row: Row, answer_type: str, options: Sequence[str]) -> Answer:
         members = [row.text("true_label")]
     offered = {option.strip().lower() for option in options}
     if foreign := [member for member in members if member.strip().lower() not in offered]:
-        raise row.error(f"true_label {excerpt(foreign[0])} is not among the options. Correct one.")
+        raise row.error(
+            f"true_label {excerpt(foreign[0])} is not among the options. Correct the label or the "
+            "options."
+        )
     return (
         sorted(m.strip().lower() for m in members) if answer_type == "set" else members[0].strip()
     )

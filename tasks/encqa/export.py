@@ -12,7 +12,9 @@ def submission(run: TaskRun, flags: ExportFlags) -> Submission:
     for index, row in enumerate(source_rows(str(source) if source else None)[0]):
         if doc := asked.pop(str(index), None):
             if row.text("question") != doc["question"]:
-                raise row.error("not the question that this run asked. Give that run's --data.")
+                raise row.error(
+                    "this is not the question that the run asked. Give that run's --data."
+                )
             fields = {name: value for name, value in row.fields.items() if name != "image"}
             reply = run.scored.replies[doc["id"]][0]
             table.append({"id": doc["id"]} | fields | {"model_response": reply})

@@ -42,7 +42,7 @@ def vlm(seen):
     if "one to three words" in text:
         return "Square"
     if "Name three other" in text:
-        question = text.split(">")[-1].split("?")[0]
+        question = text.split(">")[-1].split("?")[0].strip()
         return next(wrong for written, wrong in SCRIPT.values() if question in written)
     if "yes or no" in text:
         return "Yes." if '"Flat"' in text else "No."

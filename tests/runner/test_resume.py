@@ -5,7 +5,6 @@ import shutil
 import signal
 import subprocess
 import threading
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -59,8 +58,8 @@ def test_a_killed_process_loses_only_the_request_in_flight(encqa, serve, tmp_pat
         *("--model", "local-chat-completions", "--model_args", server.args + ",num_concurrent=1"),
     )
     # A shell's background job ignores SIGINT, and its children would inherit that.
-    interruptible = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
-    with subprocess.Popen(line, stderr=subprocess.DEVNULL, preexec_fn=interruptible) as process:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    with subprocess.Popen(line, stderr=subprocess.DEVNULL) as process:
         assert arrived.wait(120)
         second = subprocess.run(line, capture_output=True, text=True)
         process.send_signal(signal_number)

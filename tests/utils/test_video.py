@@ -1,3 +1,6 @@
+import gc
+
+import av
 import pytest
 from PIL import Image
 
@@ -15,6 +18,21 @@ def levels(path, *sampling):
 def ramp(path, count=100, **options):
     """Ten frames a second, each two levels lighter than the last."""
     return write_clip(path, [((20 + 2 * i,) * 3, 100) for i in range(count)], **options)
+
+
+def test_decoding_leaves_no_garbage_for_a_forked_child_to_hang_on(tmp_path):
+    def with_threads():
+        return sum(type(own) in (av.VideoFrame, av.VideoCodecContext) for own in gc.get_objects())
+
+    path = ramp(tmp_path / "a.mp4")
+    gc.collect()
+    gc.disable()
+    try:
+        before = with_threads()
+        levels(path, 8)
+        assert with_threads() == before
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("count", [3, 1])

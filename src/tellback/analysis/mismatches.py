@@ -33,7 +33,10 @@ def check_alike(
         factor = "reader" if reader else "prompt" if prompt else None
         hint = f" If the {factor} differs on purpose, add --vary {factor}." if factor else ""
         if not allow_different:
-            raise InputError(f"{summary} Run them alike, or add --allow_different.{hint}")
+            raise InputError(
+                f"{summary} Run them with the same settings, or add --allow_different to compare "
+                f"them anyway.{hint}"
+            )
         notes.append(f"WARNING: {summary} Their difference is not the models' alone.{hint}")
     return notes
 

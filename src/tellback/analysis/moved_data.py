@@ -15,8 +15,8 @@ def by_benchmark(given: MovedData, runs: Sequence[TaskRun]) -> dict[str, str]:
     if not isinstance(given, Mapping):
         if given and len(names) > 1:
             raise InputError(
-                f"These runs are of {first_few(sorted(names))}. "
-                "Say whose data it is: --data NAME=PATH."
+                f"These runs are of {first_few(sorted(names))}. Name the benchmark whose data has "
+                "moved, as in --data BENCHMARK=PATH."
             )
         given = dict.fromkeys(names, given) if given else {}
     for name in given.keys() - names:

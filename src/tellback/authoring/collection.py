@@ -39,7 +39,9 @@ def collect(folder: Path, references: Path | None) -> Collection:
     images = [path for path in paths if path.suffix.lower() in _IMAGE_SUFFIXES]
     if bool(clips) == bool(images):
         found = "both clips and images" if clips else "no clips or images"
-        raise InputError(f"{folder}: holds {found}. Give a folder with one kind.")
+        raise InputError(
+            f"{folder}: holds {found}. Give a folder that holds only images or only clips."
+        )
     named = map_reduce(
         clips or images, lambda p: "_".join(p.relative_to(folder).with_suffix("").parts)
     )
@@ -52,7 +54,10 @@ def collect(folder: Path, references: Path | None) -> Collection:
     keys = {n: next((k for k in (n, path.name) if k in texts), None) for n, path in files.items()}
     matched = {name: texts[key].strip() for name, key in keys.items() if key}
     if not matched:
-        raise InputError(f"{references}: no id is the name of a file in {folder}. Use their names.")
+        raise InputError(
+            f"{references}: no id is the name of a file in {folder}. Use the files' names as the "
+            "ids."
+        )
     lacking = [name for name in files if name not in matched]
     note = f"{len(lacking)} item(s) have no reference caption: {first_few(lacking)}."
     return Collection(bool(clips), files, matched, [note] if lacking else [])

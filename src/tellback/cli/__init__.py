@@ -36,7 +36,7 @@ audit = typer.Typer(no_args_is_help=True, rich_markup_mode=None)
 audit.command("reader")(author.audit_reader)
 audit.command("questions")(author.audit_questions)
 app.add_typer(
-    audit, name="audit", help="Is this reader, or this question set, fit to measure with?"
+    audit, name="audit", help="Check whether a reader or a question set is fit to measure with."
 )
 
 

@@ -28,7 +28,11 @@ _Runs = Annotated[
     list[Path], Argument(metavar="RUN...", help="Run folders, or outputs of lm_eval --log_samples.")
 ]
 _AllowDifferent = Annotated[
-    bool, Option("--allow_different", help="Go on although data, reader or prompts differ.")
+    bool,
+    Option(
+        "--allow_different",
+        help="Compare the runs even if their data, readers, prompts or video input differ.",
+    ),
 ]
 _Format = Annotated[str | None, Option("--format", help="table, markdown, csv, latex or json.")]
 _TextFile = Annotated[
@@ -37,7 +41,10 @@ _TextFile = Annotated[
 _Vary = Annotated[
     str | None,
     Option(
-        "--vary", metavar="FACTOR", help="What the runs differ in on purpose: reader or prompt."
+        "--vary",
+        metavar="FACTOR",
+        help="Write reader or prompt here if the runs differ in that on purpose. Each reader or "
+        "prompt then gets its own column.",
     ),
 ]
 _Columns = Annotated[
@@ -70,7 +77,11 @@ def calibrate(
         ),
     ],
     train: Annotated[
-        list[Path] | None, Option("--train", help="The same for train, in the same order.")
+        list[Path] | None,
+        Option(
+            "--train",
+            help="The same judges' scores on the train split, in the same order as --apply.",
+        ),
     ] = None,
     calibrator: Annotated[
         Path | None, Option("--calibrator", help="A saved fit, in place of --train.")
@@ -80,7 +91,11 @@ def calibrate(
     covariate: flags.Covariate = None,
     output_path: Annotated[
         Path | None,
-        Option("--output_path", help="The predictions' .tsv or the fit's .json; both are written."),
+        Option(
+            "--output_path",
+            help="A .tsv file for the predictions, or a .json file for the fit. The other is "
+            "written beside it.",
+        ),
     ] = None,
     as_json: flags.Json = False,
 ) -> None:
@@ -95,8 +110,15 @@ def export(
     data: _MovedData = None,
     split: flags.Split = None,
     task: flags.Task = None,
-    snap_cs: Annotated[bool, Option("--snap_cs", help="Move CRAI's CS to its five tiers.")] = False,
-    raw: Annotated[bool, Option("--raw", help="A CRAI run's scores before calibration.")] = False,
+    snap_cs: Annotated[
+        bool,
+        Option(
+            "--snap_cs", help="Round CRAI's cultural specificity to the nearest of its five tiers."
+        ),
+    ] = False,
+    raw: Annotated[
+        bool, Option("--raw", help="Export a CRAI run's scores from before calibration.")
+    ] = False,
     include_path: flags.IncludePath = None,
     as_json: flags.Json = False,
 ) -> None:
@@ -122,7 +144,7 @@ def table(
     include_path: flags.IncludePath = None,
     as_json: flags.Json = False,
 ) -> None:
-    """One table for a paper: a row for each checkpoint, and columns for each benchmark."""
+    """Make one table, with a row for each checkpoint and columns for each benchmark."""
     given = flags.keywords(context)
 
     def show(board: Scoreboard) -> None:
@@ -146,7 +168,7 @@ def compare(
     include_path: flags.IncludePath = None,
     as_json: flags.Json = False,
 ) -> None:
-    """The table, then the paired differences between checkpoints, and why one loses."""
+    """Test the differences between checkpoints, and show why one loses to another."""
     given = flags.keywords(context)
 
     def show(compared: Comparison) -> None:

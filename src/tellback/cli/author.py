@@ -10,9 +10,15 @@ import tellback
 from tellback.cli import flags
 from tellback.cli.output import emit, show_sections
 
-_Benchmark = Annotated[str | None, Argument(help="captionqa or video. [default: as the data says]")]
+_Benchmark = Annotated[
+    str | None, Argument(help="captionqa or video. [default: video if the data names clips]")
+]
 _Captions = Annotated[
-    Path | None, Option("--captions", help="Captions by id. [default: a video set's references]")
+    Path | None,
+    Option(
+        "--captions",
+        help="A file of captions, with their items' ids. [default: a video set's references]",
+    ),
 ]
 
 
@@ -25,14 +31,28 @@ def questions(
     reader: flags.Reader = None,
     reader_args: flags.ReaderArgs = None,
     references: Annotated[
-        Path | None, Option("--references", help="Reference captions, by file name.")
+        Path | None,
+        Option(
+            "--references",
+            help="A file of true captions, whose ids are the names of the clips or images.",
+        ),
     ] = None,
     taxonomy: Annotated[
-        Path | None, Option("--taxonomy", help="Nested JSON of aspects to ask about.")
+        Path | None, Option("--taxonomy", help="A JSON file of the aspects to ask about.")
     ] = None,
-    per_item: Annotated[int, Option("--per_item", help="Drafts for each clip or image.")] = 5,
-    frames: Annotated[int | None, Option("--frames", help="Frames a clip, or their cap.")] = None,
-    fps: Annotated[float | None, Option("--fps", help="Sample frames at this rate.")] = None,
+    per_item: Annotated[
+        int, Option("--per_item", help="How many questions to draft for each clip or image.")
+    ] = 5,
+    frames: Annotated[
+        int | None,
+        Option(
+            "--frames",
+            help="The number of frames to take from each clip. With --fps, the most to take.",
+        ),
+    ] = None,
+    fps: Annotated[
+        float | None, Option("--fps", help="Take this many frames for each second of a clip.")
+    ] = None,
     frame_pixels: Annotated[
         int | None, Option("--frame_pixels", help="Scale each frame down to this many pixels.")
     ] = None,
@@ -48,7 +68,10 @@ def questions(
     batch_size: flags.BatchSize = None,
     device: flags.Device = None,
     seed: flags.Seed = 1234,
-    dry_run: Annotated[bool, Option("--dry_run", help="Only estimate the calls.")] = False,
+    dry_run: Annotated[
+        bool,
+        Option("--dry_run", help="Only say how many requests this could take, and load no model."),
+    ] = False,
     as_json: flags.Json = False,
 ) -> None:
     """Write and validate questions for your own videos or images. Run it again to resume."""
@@ -64,10 +87,13 @@ def audit_reader(
     reader_args: flags.ReaderArgs = None,
     reader_gen_kwargs: flags.ReaderGenKwargs = None,
     second_reader: Annotated[
-        str | None, Option("--second_reader", help="Back end of a reader to compare with.")
+        str | None,
+        Option(
+            "--second_reader", help="The back end of a second reader, to compare with the first."
+        ),
     ] = None,
     second_reader_args: Annotated[
-        str | None, Option("--second_reader_args", help="Its model arguments.")
+        str | None, Option("--second_reader_args", help="The second reader's arguments.")
     ] = None,
     option: flags.TaskOptions = None,
     batch_size: flags.BatchSize = None,
@@ -99,7 +125,10 @@ def audit_questions(
     include_path: flags.IncludePath = None,
     as_json: flags.Json = False,
 ) -> None:
-    """List the questions that can be guessed blind; with a VLM, give the caption's gap."""
+    """List the questions that the reader can guess without a caption.
+
+    With --model_args, that model also answers from the images or clips themselves.
+    """
     work = partial(tellback.audit_questions, **flags.keywords(context))
     emit(work, show_sections, as_json=as_json)
 
@@ -111,23 +140,37 @@ def charts(
     per_cell: Annotated[int, Option("--per_cell", help="Questions in each cell.")] = 50,
     cells: Annotated[
         list[str] | None,
-        Option("--cells", help="Tasks, encodings or task/encoding. [default: all]"),
+        Option(
+            "--cells",
+            help="Draw only these tasks, encodings or task/encoding pairs. [default: all]",
+        ),
     ] = None,
     marks: Annotated[
         list[int] | None, Option("--marks", help="Marks in a chart, 4 to 12. [default: 5]")
     ] = None,
     min_difference: Annotated[
         list[float] | None,
-        Option("--min_difference", help="The gap to be seen, 0.01 to 0.3. [default: 0.15]"),
+        Option(
+            "--min_difference",
+            help="The smallest difference that a question turns on, from 0.01 to 0.3 of the "
+            "scale. [default: 0.15]",
+        ),
     ] = None,
     size: Annotated[
         list[int] | None, Option("--size", help="The longer side in pixels. [default: 512]")
     ] = None,
-    workers: Annotated[int | None, Option("--workers", help="Processes. [default: cores]")] = None,
+    workers: Annotated[
+        int | None,
+        Option("--workers", help="How many processes draw. [default: one for each core]"),
+    ] = None,
     contact_sheet: Annotated[
-        Path | None, Option("--contact_sheet", help="Also draw one question a cell to this PNG.")
+        Path | None,
+        Option("--contact_sheet", help="Also draw each cell's first question into this PNG file."),
     ] = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Draw a fresh chart set in EncQA's schema. Repeat a difficulty flag for several levels."""
+    """Draw new chart questions that `tellback run encqa --data` can run.
+
+    Repeat --marks, --min_difference or --size to get several levels of difficulty.
+    """
     emit(partial(tellback.charts, **flags.keywords(context)), show_sections, as_json=as_json)

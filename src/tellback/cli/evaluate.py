@@ -16,7 +16,7 @@ from tellback.utils.errors import InputError, RunError
 from tellback.workers import torchrun
 
 _BENCHMARKS = f"{', '.join(BUILT_IN)}, or one from --include_path or an installed package."
-_EACH = " With several benchmarks: BENCHMARK=VALUE, repeated."
+_EACH = " With several benchmarks, write BENCHMARK=VALUE once for each."
 
 
 def path(as_json: flags.Json = False) -> None:
@@ -29,10 +29,21 @@ def run(
     benchmark: Annotated[list[str], Argument(metavar="BENCHMARK...", help=_BENCHMARKS)],
     output_path: flags.OutputFolder,
     model: Annotated[
-        list[str] | None, Option("--model", help="Harness back end. [default: hf-multimodal]")
+        list[str] | None,
+        Option(
+            "--model",
+            help="The harness's back end for the model under test, such as vllm-vlm. "
+            "[default: hf-multimodal]",
+        ),
     ] = None,
     model_args: Annotated[
-        list[str] | None, Option("--model_args", help="As for lm_eval. Repeat it to compare.")
+        list[str] | None,
+        Option(
+            "--model_args",
+            help="The model's arguments, as for lm_eval: pretrained=NAME. Repeat this flag, "
+            "or quote a pattern such as 'pretrained=out/checkpoint-*', to compare "
+            "checkpoints.",
+        ),
     ] = None,
     models: Annotated[
         Path | None, Option("--models", help="A YAML list of checkpoints to compare.")
@@ -43,18 +54,28 @@ def run(
         list[str] | None,
         Option(
             "--captions",
-            help="Read the captions in this file or run folder instead of captioning. Repeat it, "
-            "or quote a pattern, to compare." + _EACH,
+            help="Read the captions in this file or run folder instead of captioning. Repeat "
+            "it, or quote a pattern, to compare several sets of captions." + _EACH,
         ),
     ] = None,
     data: Annotated[
-        list[str] | None, Option("--data", help="A file, folder or hub name." + _EACH)
+        list[str] | None,
+        Option(
+            "--data",
+            help="The data, as a file, a folder or a name on the hub. For video, it can also "
+            "be tempcompass, nextqa or videomme." + _EACH,
+        ),
     ] = None,
     split: Annotated[
         list[str] | None, Option("--split", help="A split or a domain of the data." + _EACH)
     ] = None,
     task: Annotated[
-        list[str] | None, Option("--task", help="A variant, such as encqa_cot; may be repeated.")
+        list[str] | None,
+        Option(
+            "--task",
+            help="A task other than the benchmark's default, such as encqa_cot. Repeat it "
+            "for several.",
+        ),
     ] = None,
     option: flags.TaskOptions = None,
     metadata: flags.Metadata = None,
@@ -73,19 +94,36 @@ def run(
         ),
     ] = True,
     calibrate: Annotated[
-        bool, Option("--calibrate", help="CRAI: judge train too, fit to it, and predict the split.")
+        bool,
+        Option(
+            "--calibrate",
+            help="For CRAI, also judge the train split, fit the judge to its human scores, "
+            "and report the calibrated scores.",
+        ),
     ] = False,
     alpha: flags.Alpha = None,
     covariate: flags.Covariate = None,
     stock: Annotated[
-        bool, Option("--stock", help="Generate as the stock harness does, without packing.")
+        bool,
+        Option(
+            "--stock",
+            help="Use the harness's own, slower generation, which reads a caption again for "
+            "each question.",
+        ),
     ] = False,
     report: Annotated[bool, Option("--report/--no_report", help="Write report.html.")] = True,
     ray_address: Annotated[
-        str | None, Option("--ray_address", help="A Ray cluster. [default: one on this machine]")
+        str | None,
+        Option(
+            "--ray_address",
+            help="The address of a Ray cluster for --workers. [default: start one on this machine]",
+        ),
     ] = None,
     workers: Annotated[
-        int | None, Option("--workers", help="Ray workers, each with its own copy of the model.")
+        int | None,
+        Option(
+            "--workers", help="Run on this many Ray workers, each with its own copy of the model."
+        ),
     ] = None,
     wandb_args: Annotated[
         list[str] | None,

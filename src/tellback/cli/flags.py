@@ -17,18 +17,40 @@ def _text(name: str, description: str, metavar: str = "TEXT") -> Any:
     return Option(name, help=description, metavar=metavar, show_default=False)
 
 
-Model = Annotated[str | None, _text("--model", "Harness back end. [default: hf-multimodal]")]
-ModelArgs = Annotated[str | None, _text("--model_args", "As for lm_eval: pretrained=NAME,…")]
-Reader = Annotated[str | None, _text("--reader", "Back end of the text-only reader. [default: hf]")]
-ReaderArgs = Annotated[str | None, _text("--reader_args", "The reader's model arguments.")]
+Model = Annotated[
+    str | None,
+    _text(
+        "--model",
+        "The back end of the model under test, such as vllm-vlm. [default: hf-multimodal]",
+    ),
+]
+ModelArgs = Annotated[
+    str | None,
+    _text("--model_args", "The model's arguments, as for lm_eval: pretrained=NAME,dtype=float32."),
+]
+Reader = Annotated[
+    str | None,
+    _text(
+        "--reader",
+        "The back end of the reader, a text-only model that answers from captions. [default: hf]",
+    ),
+]
+ReaderArgs = Annotated[
+    str | None, _text("--reader_args", "The reader's arguments, such as pretrained=NAME.")
+]
 ProcessorArgs = Annotated[
-    str | None, _text("--processor_args", "For the model's processor: do_image_splitting=False,…")
+    str | None,
+    _text(
+        "--processor_args", "Settings for the model's processor, such as do_image_splitting=False."
+    ),
 ]
 GenKwargs = Annotated[
-    list[str] | None, _text("--gen_kwargs", "The model's decoding: max_gen_toks=256,…")
+    list[str] | None,
+    _text("--gen_kwargs", "The model's generation settings, such as max_gen_toks=256."),
 ]
 ReaderGenKwargs = Annotated[
-    list[str] | None, _text("--reader_gen_kwargs", "The reader's decoding.")
+    list[str] | None,
+    _text("--reader_gen_kwargs", "The reader's generation settings, such as max_gen_toks=16."),
 ]
 BatchSize = Annotated[
     str | None,
@@ -38,27 +60,52 @@ BatchSize = Annotated[
         "N",
     ),
 ]
-Device = Annotated[str | None, _text("--device", "cpu, cuda, cuda:1… [default: a GPU if any]")]
-Limit = Annotated[
-    float | None, _text("--limit", "Only the first N documents, or this share of them.", "N")
+Device = Annotated[
+    str | None,
+    _text(
+        "--device",
+        "Where local models run, such as cpu or cuda:1. [default: a GPU if there is one]",
+    ),
 ]
-Seed = Annotated[int, Option("--seed", help="Seed for everything random.")]
-Data = Annotated[str | None, _text("--data", "A file, folder or hub name to use.", "PATH")]
+Limit = Annotated[
+    float | None, _text("--limit", "Use only N items. A number below 1 is a share of them.", "N")
+]
+Seed = Annotated[int, Option("--seed", help="The seed of the command's random choices.")]
+Data = Annotated[
+    str | None, _text("--data", "The data, as a file, a folder or a name on the hub.", "PATH")
+]
 Split = Annotated[str | None, _text("--split", "A split or a domain of the data.")]
 TaskOptions = Annotated[
-    list[str] | None, _text("--option", "A task option; may be repeated.", "[BENCHMARK.]NAME=VALUE")
+    list[str] | None,
+    _text(
+        "--option",
+        "Set an option of a task, as listed on its benchmark's page. Repeat it for several.",
+        "[BENCHMARK.]NAME=VALUE",
+    ),
 ]
 Metadata = Annotated[
     str | None, _text("--metadata", 'Task options as for lm_eval: {"tellback": {…}}.', "JSON")
 ]
 OutputFolder = Annotated[Path, _text("--output_path", "The folder to write to.", "DIR")]
 OptionalFolder = Annotated[Path | None, _text("--output_path", "A folder to write to.", "DIR")]
-Task = Annotated[str | None, _text("--task", "A variant, such as encqa_cot.")]
+Task = Annotated[
+    str | None, _text("--task", "A task other than the benchmark's default, such as encqa_cot.")
+]
 Alpha = Annotated[
-    float | None, _text("--alpha", "The ridge penalty. [default: by grouped cross-validation]", "A")
+    float | None,
+    _text(
+        "--alpha",
+        "The ridge penalty of the calibration. [default: chosen by cross-validation]",
+        "A",
+    ),
 ]
 Covariate = Annotated[
-    str | None, _text("--covariate", "The column that the control knows. [default: version]")
+    str | None,
+    _text(
+        "--covariate",
+        "The column of the data from which the calibration's control predicts, without seeing "
+        "any image. [default: version]",
+    ),
 ]
 IncludePath = Annotated[
     list[Path] | None,

@@ -58,7 +58,10 @@ def _load(
     data = flags["data"] or (options or {}).get("data")
     benchmark = registry.find(name) if name else registry.for_data(data)
     if benchmark.caption_task is None:
-        raise InputError(f"{benchmark.name} has no reader to audit. Give one that reads captions.")
+        raise InputError(
+            f"{benchmark.name} has no reader to audit. Name a benchmark that reads captions, such "
+            "as captionqa."
+        )
     if limit is not None and limit < 1:
         raise InputError(f"--limit is {limit}. Give a number of questions.")
     task = benchmark.task()
@@ -102,7 +105,10 @@ def audit_reader(
     if "inputs" not in loaded.docs[0]:
         raise InputError("Auditing a reader needs true captions. Give them with --captions.")
     if len({doc["inputs"]["caption"] for doc in loaded.docs}) < 2:
-        raise InputError("Swapping captions takes two different ones. Add items or raise --limit.")
+        raise InputError(
+            "The audit swaps captions between items, so it needs at least two different "
+            "captions. Add items or raise --limit."
+        )
     shared = ModelArguments(batch_size, device)
     second = shared.reader(second_reader, second_reader_args, "second_reader")
     readers = [

@@ -38,9 +38,13 @@ def compare(
     loaded = load_runs(paths, Registry(include_path), vary=vary)
     models = len({run.name for run in loaded})
     if not vary and len(paths) == models == 1:
-        raise InputError(f"{paths[0]}: holds one model's results. Add a run to compare them with.")
+        raise InputError(
+            f"{paths[0]}: holds the results of only one model. Add a run to compare them with."
+        )
     if not (vary or comparison.line_ups(loaded)):
-        raise InputError("No two of these runs share a benchmark. Give runs of the same one.")
+        raise InputError(
+            "No two of these runs share a benchmark. Give at least two runs of the same benchmark."
+        )
     is_one_pair = len(paths) == models == 2  # which is b − a as typed
     ordered = loaded if is_one_pair else in_order(loaded)
     compared = comparison.compare(ordered, allow_different=allow_different, vary=vary)

@@ -74,7 +74,10 @@ def _of_folder(
         for run in exported
     ]
     if not all_unique(name for _, submission in made for name in submission.files):
-        raise InputError(f"{folder.path}: holds {first_few(labels)}. Add --task or --split.")
+        raise InputError(
+            f"{folder.path}: holds several results ({first_few(labels)}). Choose one with --task "
+            "or --split."
+        )
     return made
 
 

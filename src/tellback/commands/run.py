@@ -85,7 +85,10 @@ def run(
     if limit is not None and not limit > 0:
         raise InputError(f"--limit is {limit}. Give a count, or a share between 0 and 1.")
     if not calibrate and (alpha is not None or covariate):
-        raise InputError("--alpha and --covariate belong to --calibrate. Add it.")
+        raise InputError(
+            "--alpha and --covariate only apply to a calibration. Add --calibrate, or leave them "
+            "out."
+        )
     folder = user_path(output_path) if output_path else None
     planner = Planner(
         limit,
@@ -148,7 +151,10 @@ def _plans(
     has_several_files = any(len(own) > 1 for own in files.values())
     has_a_model, joins = checkpoints[0].spec is not None, bool(folder and is_sweep_folder(folder))
     if has_several_files and has_a_model:
-        raise InputError("Several --captions are several models' work. Leave out --model_args.")
+        raise InputError(
+            "With several --captions, each file stands for a model, and no model is run. Leave "
+            "out --model_args."
+        )
     if has_several_files or (files and joins and not has_a_model):
         plans = [(own, plan_with(own.captions)) for own in in_folders(captioners(files), folder)]
         for _, plan in plans:
@@ -156,7 +162,10 @@ def _plans(
         return plans
     plan = plan_with({name: own[0] for name, own in files.items()})
     if is_sweep and any(step.is_reading and not step.captioner for step in plan.steps):
-        raise InputError("--captions are one model's. Leave them out, or name only one model.")
+        raise InputError(
+            "--captions cannot stand for several models at once. Leave out --captions, or name "
+            "only one model."
+        )
     named = in_folders(checkpoints, folder) if is_sweep or (joins and has_a_model) else checkpoints
     return [(checkpoint, plan) for checkpoint in named]
 

@@ -116,7 +116,8 @@ def _samples(
     if changed:
         raise InputError(
             f"{path}: {len(changed)} question(s) were asked differently than the data and options "
-            f"give them: {first_few(changed)}. Give those of that run, or none."
+            f"give them: {first_few(changed)}. Give the --data and options that the run had, or "
+            "leave them out."
         )
     _refuse_foreign(set(logged), docs, path, options)
     ids = [doc["id"] for doc in docs]

@@ -49,8 +49,9 @@ def with_adapter(network: Any, folder: Path, vocabulary: int) -> Any:
             return PeftModel.from_pretrained(network, str(folder))
         except UserWarning:
             raise InputError(
-                f"The adapter in {folder} does not fit this base model, so the base would answer "
-                "alone. Name the model that it was trained on: pretrained=BASE,peft=FOLDER."
+                f"The adapter in {folder} does not fit this base model, so the base model would "
+                "answer without it. Name the model that it was trained on: "
+                "pretrained=BASE,peft=FOLDER."
             ) from None
 
 

@@ -100,8 +100,8 @@ class BatchedEngine(Engine):
 
 def out_of_memory(request: RenderedRequest) -> RunError:
     return RunError(
-        f"Out of memory on {request.id} alone. Use a smaller dtype, fewer pixels "
-        "(--processor_args) or more devices; the replies so far are kept."
+        f"Memory ran out on {request.id}, even in a batch of its own. Use a smaller dtype, fewer "
+        "pixels (--processor_args) or more devices; the replies so far are kept."
     )
 
 

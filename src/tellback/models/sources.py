@@ -51,7 +51,10 @@ class Finder:
         places = [name]
         if config := self._adapter_config(name, revision):
             if adapter:
-                raise InputError(f"pretrained={name} is an adapter already. Name its base there.")
+                raise InputError(
+                    f"pretrained={name} is itself an adapter. Write pretrained=BASE,peft=ADAPTER, "
+                    "or leave out peft."
+                )
             adapter, (name, revision) = name, self._base(name, config)
             revisions["base"] = self._revision("base", name, revision)
             places.append(name)

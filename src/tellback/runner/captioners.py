@@ -26,7 +26,10 @@ def caption_files(given: GivenCaptions, selections: Sequence[Selection]) -> dict
         if not reading:
             raise InputError("None of these benchmarks reads captions. Leave out --captions.")
         if len(reading) > 1:
-            raise InputError("With several benchmarks, say whose it is: --captions NAME=VALUE.")
+            raise InputError(
+                "This run has several benchmarks, so say which one the captions are for: "
+                "--captions BENCHMARK=PATH."
+            )
         given = dict.fromkeys(reading, given)
     return {
         name: _files(sources, reading[name].caption_task if name in reading else None)

@@ -127,7 +127,10 @@ def _listed(path: Path) -> list[dict[str, Any]]:
         for key in entry.keys() - set(_KEYS) if isinstance(entry, dict) else []:
             raise unknown(f"key in {path}, entry {number}:", key, _KEYS)
         if not isinstance(entry, dict) or not isinstance(entry.get("model_args"), str | dict):
-            raise InputError(f"{path}, entry {number}: has no model_args. Add them.")
+            raise InputError(
+                f"{path}, entry {number}: has no model_args. Add a line such as model_args: "
+                "pretrained=NAME."
+            )
     return entries
 
 

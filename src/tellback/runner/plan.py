@@ -99,7 +99,7 @@ class Planner:
             captioner = self._step(benchmark, captioning, options_of(captioning, first))
         steps = [self._step(benchmark, n, options_of(n, given[n]), captioner) for n in scored]
         if not all(step.docs for step in steps):
-            raise InputError("No item within --limit has a usable question. Raise it.")
+            raise InputError("No item within --limit has a usable question. Raise --limit.")
         _check_controls(captioner, steps)
         return [*filter(None, [captioner]), *steps]
 

@@ -33,7 +33,10 @@ def save_scored(
     names = [*_LATEST.values(), *outputs, *(tasks[label].files.values() if label in tasks else [])]
     is_input = Path(str(entry.scored_from)) in {(path / name).resolve() for name in names}
     if is_input or not all(own.scored_from for own in tasks.values()):
-        raise InputError(f"{path}: holds the input or a run. Choose another --output_path.")
+        raise InputError(
+            f"{path}: already holds a run, or the file that is being scored. Choose another "
+            "--output_path."
+        )
     with RunFolder.locked(path) as folder:
         for other in folder.tasks.values():
             other.files = {k: name for k, name in other.files.items() if k not in _LATEST}

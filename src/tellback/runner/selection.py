@@ -75,7 +75,10 @@ def share_out(
             if not takers:
                 raise unknown("option", name, option_names)
             if len(takers) > 1 and name in flags:
-                raise InputError(f"With several benchmarks, say whose it is: --{name} NAME=VALUE.")
+                raise InputError(
+                    f"This run has several benchmarks, so say which one --{name} is for: --{name} "
+                    "BENCHMARK=VALUE."
+                )
         elif not (takers := [s for s in selections if name in _names_of(s.benchmark)]):
             raise InputError(f"There are options for '{name}', which this run does not include.")
         for selection in takers:

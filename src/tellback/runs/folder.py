@@ -149,7 +149,10 @@ class RunFolder:
     def find(self, benchmark: str | None, task: str | None = None, split: str | None = None) -> str:
         labels = self.labels(benchmark, task, split)
         if len(labels) > 1:
-            raise InputError(f"{self.path}: holds {first_few(labels)}. Add --task or --split.")
+            raise InputError(
+                f"{self.path}: holds several results ({first_few(labels)}). Choose one with "
+                "--task or --split."
+            )
         return labels[0]
 
     def file(self, task: str, kind: str) -> Path:

@@ -46,7 +46,10 @@ def read_samples(file: DataFile) -> Samples:
     for row in file.rows(["doc"]):
         doc, repeats = row.value("doc"), row.value("resps")
         if not isinstance(doc, dict) or "tellback" not in doc:
-            raise row.error("not a sample of a tellback task. Give that task's samples file.")
+            raise row.error(
+                "this is not a sample of a tellback task. Give a samples file that one of "
+                "tellback's tasks wrote."
+            )
         if (key := (doc["id"], row.fields.get("filter"))) in seen:
             raise row.error(f"duplicate id {doc['id']}. Give the samples file of a single run.")
         seen.add(key)

@@ -60,7 +60,10 @@ class Team:
 
     def answer(self, job: Job) -> Generator[Batch, None, None]:
         if job.spec.in_memory or "tp_plan" in job.spec.args:
-            raise InputError("Each worker loads its own model. Name one, and leave out tp_plan.")
+            raise InputError(
+                "Each worker loads its own copy of the model, so it cannot be a model in memory "
+                "or use tp_plan. Name it with pretrained=NAME."
+            )
         for thread in self._threads:  # a job that failed may have left a share under way
             thread.join()
         shares = deque(self._divide(job, len(self._workers)))

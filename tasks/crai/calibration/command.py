@@ -41,7 +41,9 @@ def calibrate(
     if bool(trained) == (calibrator is not None):
         raise InputError("Give either --train to fit a calibrator, or --calibrator to reuse one.")
     if calibrator is not None and (alpha is not None or covariate):
-        raise InputError("A saved calibrator has its own alpha and covariate. Leave them out.")
+        raise InputError(
+            "A saved calibrator has its own alpha and covariate. Leave out --alpha and --covariate."
+        )
     target = Split.load(data, split)
     notes: list[str] = []
     if calibrator is None:
@@ -57,7 +59,10 @@ def calibrate(
         tables = user_path(data).glob("*/[cg]*.tsv")  # captions and gold
         inputs = {path.resolve() for path in [*trained, *applied, *tables]}
         if overwritten := [path for path in paths.values() if path.resolve() in inputs]:
-            raise InputError(f"{overwritten[0]}: is an input. Choose another --output_path.")
+            raise InputError(
+                f"{overwritten[0]}: is one of this command's inputs, and would be overwritten. "
+                "Choose another --output_path."
+            )
         write_text(paths["predictions"], to_tsv(predictions))
         if "calibrator" in paths:
             write_json(paths["calibrator"], fitted.model_dump())

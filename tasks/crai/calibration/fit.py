@@ -77,8 +77,9 @@ def refuse_leakage(train_photos: dict[str, str | None], split: Split) -> None:
     digests = set(filter(None, train_photos.values()))
     if shared := [n for n, d in split.photos().items() if n in train_photos or d in digests]:
         raise InputError(
-            f"{split.folder}: leakage: {len(shared)} reference image(s) are also in train, by id "
-            f"or by content: {first_few(shared)}. Keep each image's items within one split."
+            f"{split.folder}: this split leaks into train, since {len(shared)} reference image(s) "
+            f"are also in train, by id or by content: {first_few(shared)}. Keep each image's "
+            "items within one split."
         )
 
 

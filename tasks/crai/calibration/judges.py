@@ -40,7 +40,9 @@ class Judge:
             f"{' and its '.join(differing)}, so the fit"
         )
         if _RUBRIC in differing:
-            raise InputError(f"{problem} does not hold for it. Judge both splits alike.")
+            raise InputError(
+                f"{problem} does not hold for it. Judge both splits with the same settings."
+            )
         return [f"WARNING: {problem} may not hold for it."] if differing else []
 
 
