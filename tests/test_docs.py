@@ -46,7 +46,11 @@ def commands(page):
 
 
 def answer(seen):
-    if "Answer with the letter" in seen.text and "Red" not in seen.text:  # the direct control
+    if "Caption:\n\n" in seen.text:  # the blind control
+        return "A"
+    if "Answer with the letter" in seen.text and not re.search(
+        r"\. Red$", seen.text, re.M
+    ):  # the direct control
         return "A"
     if any(
         word in seen.text for word in ("Write a question", "Name three", "the letter.", "or no")

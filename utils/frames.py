@@ -62,13 +62,14 @@ def _picture(frame: Any, stream: Any, most_pixels: int | None) -> Image.Image:
 
 
 def _upright(frame: Any, stream: Any) -> Image.Image:
-    from av.sidedata.sidedata import SideDataContainer
+    from av.video.reformatter import VideoReformatter
 
     width = round(frame.width * min(4, stream.sample_aspect_ratio or 1))
-    image: Image.Image = frame.to_image(width=max(1, width), height=frame.height)
-    # `frame.side_data` would tie the frame into a cycle. Its scaler's threads would then linger as
-    # garbage, and hang any forked child that collects them, such as a trainer's data loader.
-    matrix = SideDataContainer(frame).get("DISPLAYMATRIX")  # type: ignore[call-arg]
+    # PyAV would keep a scaler for this thread. Its own threads do not survive a fork, so freeing it
+    # would hang any forked child, such as a trainer's data loader.
+    rgb: Any = VideoReformatter().reformat(frame, max(1, width), frame.height, "rgb24")
+    image: Image.Image = rgb.to_image()
+    matrix = frame.side_data.get("DISPLAYMATRIX")
     a, b, _, c, d, *_ = array("i", bytes(matrix)) if matrix is not None else (1, 0, 0, 0, 1)
     if a * d >= b * c:
         return image.rotate(frame.rotation, expand=True) if frame.rotation else image

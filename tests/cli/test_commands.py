@@ -61,7 +61,7 @@ def test_score_reads_each_form_and_prints_strict_json(cli, encqa, tmp_path, form
         ([*REPLIES, {"id": 6, "response": "A"}], "1 id(s) are not in the data: 6"),
         ([*REPLIES, REPLIES[0]], "line 7: 1 duplicate id(s): 0"),
         ([{"id": 0, "answer": "A"}], "line 1: no value for 'response'"),
-        ([{"id": 0, "response": "A" * 500_001}], "line 1: a text of more than 500,000"),
+        ([{"id": 0, "response": "A" * 500_001}], "line 1: this text has more than 500,000"),
     ],
 )
 def test_bad_input_exits_2_with_one_line(cli, encqa, tmp_path, rows, message):

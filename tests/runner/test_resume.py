@@ -183,7 +183,7 @@ def test_running_out_of_memory_halves_the_batch(encqa):
     )
     assert lm.batches == [2, 2, 2]
     lm.room = 0
-    with pytest.raises(RunError, match="Out of memory on 0 alone"):
+    with pytest.raises(RunError, match="Memory ran out on 0, even in a batch of its own"):
         tellback.run("encqa", model=lm, data=encqa, batch_size=4)
 
 

@@ -302,7 +302,7 @@ def test_mistakes_around_a_sweep_are_named(data, cli, caplog):
         "table first --columns encqa.cannot": "encqa has headline, domains, acc",
         "table first --output_path table.pdf": "cannot be written as .pdf",
         "table first second": "first/a and second/a differ in readers",
-        "compare first/a": "holds one model's results",
+        "compare first/a": "holds the results of only one model",
         "run captionqa --output_path x --captions a.json table.pdf": "put that pattern in quotes",
     }
     for line, message in messages.items():

@@ -172,7 +172,7 @@ def test_variants_of_captionqa_run_beside_it(outside, captionqa, tmp_path):
         )
         exported = json.loads((tmp_path / label / "captions.json").read_text())
         assert exported["nat_1"] == ("gray" if "brief" in label else "red")
-    with pytest.raises(InputError, match="Add --task"):
+    with pytest.raises(InputError, match="Choose one with --task"):
         tellback.export(tmp_path / "run", include_path=folder)
 
 

@@ -45,7 +45,7 @@ def test_every_form_gives_the_clean_rows(tmp_path, content):
     ("content", "message"),
     [
         (b"id,caption,score\n7,a, b,0.5", "line 2: 4 cells under 3 columns"),
-        (b'id,caption,score\n7,"a,0.5\n8,b,1', "Close or double the quotes"),
+        (b'id,caption,score\n7,"a,0.5\n8,b,1', "Close each quoted cell"),
         (b"id,caption,score\n7,a,high", "line 2: 'score' is 'high'"),
         (b"id,caption,score\n7,a,nan", "line 2: 'score' is 'nan'"),
         (b"id,caption,score\n7,a,1\n7,b,1", "line 3: 1 duplicate id"),

@@ -1,6 +1,6 @@
-import gc
+import sys
+from subprocess import run
 
-import av
 import pytest
 from PIL import Image
 
@@ -20,19 +20,20 @@ def ramp(path, count=100, **options):
     return write_clip(path, [((20 + 2 * i,) * 3, 100) for i in range(count)], **options)
 
 
-def test_decoding_leaves_no_garbage_for_a_forked_child_to_hang_on(tmp_path):
-    def with_threads():
-        return sum(type(own) in (av.VideoFrame, av.VideoCodecContext) for own in gc.get_objects())
-
+def test_a_process_that_forks_after_decoding_does_not_hang(tmp_path):
     path = ramp(tmp_path / "a.mp4")
-    gc.collect()
-    gc.disable()
-    try:
-        before = with_threads()
-        levels(path, 8)
-        assert with_threads() == before
-    finally:
-        gc.enable()
+    code = f"""
+import concurrent.futures, os, signal, threading, time
+from tellback.utils.video import Sampling, sample_frames
+with concurrent.futures.ThreadPoolExecutor() as pool:
+    pool.submit(sample_frames({str(path)!r}, Sampling(8))[0].getpixel, (0, 0)).result()
+    time.sleep(0.3)  # until any threads of the scaler wait for work
+    child = os.fork() or os._exit(0)
+    (timer := threading.Timer(20, os.kill, (child, signal.SIGKILL))).start()
+    print(os.waitpid(child, 0)[1])
+    timer.cancel()
+"""
+    assert run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "0\n"
 
 
 @pytest.mark.parametrize("count", [3, 1])

@@ -147,7 +147,7 @@ def test_a_penalty_of_zero_is_refused(ratings):
 
 
 def test_an_input_is_never_overwritten(ratings):
-    with pytest.raises(InputError, match="is an input"):
+    with pytest.raises(InputError, match="is one of this command's inputs"):
         calibrate(ratings, output_path=ratings / "dev/judge.tsv")
 
 
