@@ -39,7 +39,8 @@ class Question:
         if len(self.choices) < 2:
             return "has fewer than two choices (in one cell, separate them with |)"
         if self.answer_index is None:
-            return f"has the answer {excerpt(self.answer, 40)}, which is none of its choices"
+            hint = " (give the letter or the text, not a number)" if self.answer.isdigit() else ""
+            return f"has the answer {excerpt(self.answer, 40)}, which is none of its choices{hint}"
         return None
 
     @property

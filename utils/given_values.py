@@ -34,8 +34,7 @@ def rows_file(rows: Rows) -> Path:
     return path
 
 
-def captions_file(captions: Mapping[Any, str], name: str = "captions") -> Path:
-    rows = ({"id": key, "caption": text} for key, text in captions.items())
+def captions_file(rows: Rows, name: str = "captions") -> Path:
     return _kept(f"{name}.jsonl", "".join(_as_json(row, "captions") + "\n" for row in rows))
 
 

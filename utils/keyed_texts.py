@@ -46,13 +46,14 @@ def check_coverage(
     needed: Sequence[str], found: Iterable[str], path: Path, *, what: str, allow_missing: bool
 ) -> list[str]:
     """Refuse a file that lacks ids. With `allow_missing`, return a note about it instead."""
-    present = set(found)
+    present = dict.fromkeys(found)
     missing = [name for name in needed if name not in present]
     if not missing:
         return []
     summary = f"no {what} for {len(missing)} of {len(needed)} ids: {first_few(missing)}"
     if len(missing) == len(needed):
-        raise InputError(f"{path}: {summary}. Check that it belongs to this data and split.")
+        own = f" Its own ids are {first_few(present)}." if present else ""
+        raise InputError(f"{path}: {summary}.{own} Check that it belongs to this data and split.")
     if not allow_missing:
         raise InputError(
             f"{path}: {summary}. Add them, or score the subset with the option allow_missing=true "

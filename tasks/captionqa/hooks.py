@@ -85,13 +85,15 @@ def outcome(doc: Doc, letters: Sequence[str | None]) -> Outcome:
 
 def metrics(docs: Sequence[Doc]) -> list[Metric]:
     score = share("score")
+    infixes = {"domain": "", "category": "category_"}
+    # The questions of a CaptionScorer come without groups.
+    groups = [group for group in infixes if any(group in doc["groups"] for doc in docs)]
     return [
         score,
         share("acc"),
         share("cannot", higher_is_better=False),
         share("unparsed", higher_is_better=False),
-        *per_group(score, docs, "domain"),
-        *per_group(score, docs, "category", infix="category_"),
+        *(own for group in groups for own in per_group(score, docs, group, infixes[group])),
     ]
 
 

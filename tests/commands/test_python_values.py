@@ -41,11 +41,12 @@ def test_a_row_may_hold_its_images(captionqa):
     assert run("captionqa", data=rows)["metrics"] == run("captionqa", data=captionqa)["metrics"]
 
 
-def test_captions_may_be_a_mapping(captionqa, tmp_path):
+def test_captions_may_be_a_mapping_or_rows(captionqa, tmp_path):
     captions = json.loads((file := captionqa / "captions.json").read_text())
     settings = {"data": captionqa, "model": None}
     expected = run("captionqa", captions=file, **settings)
-    for given in (captions, {"captionqa": captions}, {"captionqa": file}):
+    rows = [{"id": name, "caption": text} for name, text in captions.items()]
+    for given in (captions, rows, *({"captionqa": own} for own in (captions, rows, file))):
         assert alike(run("captionqa", captions=given, **settings), expected)
     swept = run("captionqa", captions=[captions, dict.fromkeys(captions, "red")], **settings)
     assert [row["run"] for row in swept["table"]["rows"]] == ["captions-1", "captions-2"]
@@ -58,7 +59,9 @@ def test_captions_may_be_a_mapping(captionqa, tmp_path):
         ({"data": pd.DataFrame({"question": ["Which?"]})}, "frame.to_dict"),
         ({"data": [{"question": {1, 2}}]}, "Row 1 of data .* of the type set"),
         ({"data": [{"id": "a", "question": "Which?"}]}, "line 1: no 'answer'"),
+        ({"data": {"id": "a", "questions": []}}, r"single row.*data=\[row\]"),
         ({"captions": {"nat_1": "red", "nat_2": None}}, "nat_2"),
+        ({"captions": {"nat_1.png": "red"}}, "Its own ids are nat_1.png"),
     ],
 )
 def test_bad_values_are_named(captionqa, settings, message):

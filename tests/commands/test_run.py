@@ -115,6 +115,7 @@ def test_captioning_alone_keeps_a_users_own_captions_file(captionqa):
     [
         ({"reader": None, "reader_args": None}, "needs a text-only reader"),
         ({"reader": "hff"}, "Did you mean 'hf'"),
+        ({"reader": "google/flan-t5-base"}, "--reader_args pretrained=google/flan-t5-base"),
         ({"reader": "hf", "reader_args": "pretraind=x"}, "Use 'pretrained'"),
         ({"reader": "hf", "reader_args": "pretrained=/no/such/folder"}, "is not a folder here"),
         ({"reader": "hf", "reader_args": "pretrained=x,dtype=float33"}, "Unknown dtype"),

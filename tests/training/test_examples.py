@@ -20,7 +20,7 @@ def example(tmp_path, captionqa, monkeypatch):
         given += ["--model", model, "--reader_args", f"pretrained={model}", *more]
         monkeypatch.setattr(sys, "argv", [name, *map(str, given)])
         seen = replace_back_ends(monkeypatch, lambda seen: "ABC"[len(seen.text) % 3])
-        runpy.run_path(REPOSITORY / "examples/training" / name)
+        runpy.run_path(str(REPOSITORY / "examples/training" / name))
         state = json.loads((tmp_path / "out/checkpoint-2/trainer_state.json").read_text())
         return state["log_history"], seen
 

@@ -41,6 +41,22 @@ def test_an_unparsed_reply_is_neither_wrong_nor_silent():
     assert (score["unparsed"], score["wrong"], score["picks"]) == (1, 0, [None] * 3)
 
 
+def test_a_caption_that_ends_in_its_reasoning_is_silent_and_flagged():
+    captions = ["<think>red cat two", "<think>Hm.</think>red cat two", ""]
+    scores = CaptionScorer(ScriptedLM(careful)).score(captions, [QUESTIONS] * 3)
+    assert [(own["cannot"], own["only_reasoning"]) for own in scores] == [
+        (1, True),
+        (0, False),
+        (1, False),
+    ]
+
+
+def test_a_call_adds_no_warning_to_the_trainers_log(caplog):
+    caplog.set_level("WARNING", "tellback")
+    CaptionScorer(ScriptedLM(careful)).score(["red"], [QUESTIONS])
+    assert not caplog.records
+
+
 def picks_of_a_run(caption, folder, **reader):
     result = tellback.run(
         "captionqa",
@@ -215,7 +231,8 @@ def test_loading_a_reader_leaves_the_users_accelerator_alone(tmp_path, monkeypat
         (["a", "b"], [QUESTIONS], "2 captions and 1 lists"),
         (["a", "b", "c"], QUESTIONS, r"questions\[0\] is .* a list of one or more"),
         (["a"], [[]], "a list of one or more"),
-        ([None], [QUESTIONS], r"captions\[0\] is 'None', which is not a string"),
+        (["red"], [[QUESTIONS[0] | {"answer": 0}]], "the letter or the text, not a number"),
+        ([None], [QUESTIONS], r"captions\[0\] is of the type NoneType"),
         (["a"], [[QUESTIONS[0] | {"answer": "pink"}]], "question 0 has the answer 'pink'"),
         (["a"], [[{"question": "Which?", "answer": "A"}]], "no choices"),
     ],

@@ -68,9 +68,14 @@ Device = Annotated[
     ),
 ]
 Limit = Annotated[
-    float | None, _text("--limit", "Use only N items. A number below 1 is a share of them.", "N")
+    float | None,
+    _text(
+        "--limit", "Use only N items, for a trial. A number below 1 is a share, such as 0.1.", "N"
+    ),
 ]
-Seed = Annotated[int, Option("--seed", help="The seed of the command's random choices.")]
+Seed = Annotated[
+    int, Option("--seed", help="The seed of random choices, such as those of sampled decoding.")
+]
 Data = Annotated[
     str | None, _text("--data", "The data, as a file, a folder or a name on the hub.", "PATH")
 ]
@@ -79,7 +84,7 @@ TaskOptions = Annotated[
     list[str] | None,
     _text(
         "--option",
-        "Set an option of a task, as listed on its benchmark's page. Repeat it for several.",
+        "Set an option that the benchmark's page lists, such as blind=true. May be repeated.",
         "[BENCHMARK.]NAME=VALUE",
     ),
 ]

@@ -99,10 +99,9 @@ def show_comparison(compared: Comparison, *, verbose: bool) -> None:
         return
     for table in main_tables(compared):
         show_table(table)
-    say(
-        "\nThese items would find a true difference of the detectable size four times in five.",
-        "dim",
-    )
+    say("")
+    if not all(pair["too_small"] for pair in compared["pairs"]):
+        say('A true difference as large as "detectable" would be found four times in five.', "dim")
     say("--verbose adds every pair, the differences by group, and each note in full.", "dim")
     show_files(compared)
 

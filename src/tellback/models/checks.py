@@ -34,6 +34,11 @@ def kind_of(spec: ModelSpec) -> Any:
     from lm_eval.api.registry import get_model, model_registry
 
     if spec.backend not in model_registry:
+        if "/" in spec.backend:
+            raise InputError(
+                f"--{spec.role} names a back end, such as hf or vllm. To name a checkpoint, write "
+                f"--{spec.role}_args pretrained={spec.backend}."
+            )
         raise unknown(f"--{spec.role}", spec.backend, model_registry)
     try:
         return get_model(spec.backend)

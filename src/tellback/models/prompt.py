@@ -120,8 +120,8 @@ def check_lengths(lm: Any, contexts: Iterable[tuple[str, Any]], max_gen_toks: in
         raise InputError(
             f"{len(too_long)} prompt(s) of up to {max(lengths.values())} tokens exceed the {room} "
             f"that the model has room for, and would lose their start: {first_few(too_long)}. "
-            "Raise max_length in the model's arguments, or shorten the captions or max_gen_toks "
-            "(and max_think_toks, for a model that reasons)."
+            "Raise max_length in that model's or reader's arguments, or shorten the captions or "
+            "max_gen_toks (and max_think_toks, for a model that reasons)."
         )
 
 

@@ -6,17 +6,13 @@ from statistics import fmean
 from typing import Any, Literal, get_args
 
 from tellback.training.questions import Questions
-from tellback.training.scorer import CaptionScore, CaptionScorer, caption_text
+from tellback.training.scorer import CaptionScore, CaptionScorer, without_reasoning
 from tellback.utils.errors import InputError, excerpt, first_few, unknown
 
 RewardMetric = Literal["net", "acc", "score"]
 Completion = str | Sequence[Mapping[str, Any]]  # text, or the messages of a chat
-_LOGGED: tuple[Literal["acc", "cannot", "wrong", "unparsed"], ...] = (
-    "acc",
-    "cannot",
-    "wrong",
-    "unparsed",
-)
+_Logged = Literal["acc", "cannot", "wrong", "unparsed", "only_reasoning"]
+_LOGGED: tuple[_Logged, ...] = get_args(_Logged)
 
 
 @dataclass(frozen=True)
@@ -55,7 +51,7 @@ class Reward:
 
     def value(self, caption: str, score: CaptionScore) -> float:
         earned = score["acc"] - score["wrong"] if self.metric == "net" else score[self.metric]
-        words = len(caption_text(caption, 0).split())
+        words = len(without_reasoning(caption).split())
         return earned - self.length_penalty * max(0, words - self.free_words)
 
 
@@ -88,7 +84,8 @@ def _text_of(completion: Completion) -> str:
     if isinstance(completion, str):
         return completion
     said = [own for own in completion if own.get("role", "assistant") == "assistant"]
-    content = (said[-1].get("content") if said else None) or ""  # None if it only reasoned
+    last = said[-1] if said else {}
+    content = last.get("content") or ("<think>" if last.get("reasoning_content") else "")
     return content if isinstance(content, str) else "".join(p.get("text") or "" for p in content)
 
 

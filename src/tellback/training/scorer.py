@@ -19,7 +19,7 @@ from tellback.tasks.unfinished import MOST_UNFINISHED, Unfinished
 from tellback.training.questions import Questions, as_json, documents, read_questions
 from tellback.training.reader import Reader
 from tellback.utils.arguments import Arguments, parse_arguments
-from tellback.utils.errors import InputError, RunError, excerpt, unknown
+from tellback.utils.errors import InputError, RunError, unknown
 from tellback.utils.garbage import seldom_collected
 from tellback.utils.text import well_formed
 
@@ -34,6 +34,7 @@ class CaptionScore(TypedDict):
     unparsed: float
     picks: list[str | None]  # for each question that was asked, the text of the reader's option
     asked: list[int]  # the places of those questions in their list
+    only_reasoning: bool  # the caption ended inside its reasoning, so the reader got an empty one
 
 
 class CaptionScorer:
@@ -97,37 +98,31 @@ class CaptionScorer:
         if sample is not None and not (isinstance(sample, int) and sample > 0):
             raise InputError(f"sample is {sample!r}. Give a number of questions, or None for all.")
         with seldom_collected():
-            asked = self._documents(captions, questions, sample, seed)
+            separated, lists = _paired(captions, questions)
+            asked = self._documents(separated, lists, sample, seed)
             if not (docs := list(flatten(asked))):
                 return []
             scored = Scored(self._task, docs, self._replies_to(docs))
             self._count_unfinished(scored.unfinished)
             outcomes = (outcome for _, outcome in scored.marked(self._filter))
-            return [_summed(scored, own, list(islice(outcomes, len(own)))) for own in asked]
+            return [
+                _summed(scored, caption, own, list(islice(outcomes, len(own))))
+                for caption, own in zip(separated, asked, strict=True)
+            ]
 
     def _documents(
         self,
-        captions: Iterable[str],
-        questions: Iterable[Questions],
+        captions: Sequence[Reply],
+        questions: Sequence[Questions],
         sample: int | None,
         seed: int | None,
     ) -> list[list[Doc]]:
-        if isinstance(captions, str | Mapping) or isinstance(questions, str | Mapping):
-            raise InputError(
-                "score takes two lists: the captions, and each one's list of questions."
-            )
-        captions, questions = list(captions), list(questions)
-        if len(captions) != len(questions):
-            raise InputError(
-                f"There are {len(captions)} captions and {len(questions)} lists of questions. Give "
-                "one list for each caption, as in [questions] * len(captions)."
-            )
         known: dict[str, list[Doc]] = {}
         asked, stamp = [], {"task": self._task.name, "version": self._task.version}
         for at, (caption, own) in enumerate(zip(captions, questions, strict=True)):
             if (text := as_json(own, where := f"questions[{at}]")) not in known:
                 known[text] = documents(read_questions(text, where), self._make, sample, seed)
-            of_caption: Doc = {"cluster": str(at), "inputs": {"caption": caption_text(caption, at)}}
+            of_caption: Doc = {"cluster": str(at), "inputs": {"caption": caption.text}}
             of_caption["tellback"] = stamp
             asked.append([d | of_caption | {"id": f"{at}/{_place(d)}"} for d in known[text]])
         return asked
@@ -140,7 +135,8 @@ class CaptionScorer:
             keys.append(key := xxhash.xxh3_128_hexdigest(request.prompt.text.encode()))
             # Calls from several threads share a batch, so a group is named by its caption.
             group = doc["inputs"]["caption"]
-            requests.setdefault(key, Request(f"caption {doc['id']}", group, request.prompt))
+            name = f"question {_place(doc)} of captions[{doc['cluster']}]"
+            requests.setdefault(key, Request(name, group, request.prompt))
         answers, replies = self._reader.ask(requests), {}
         for doc, key in zip(docs, keys, strict=True):
             if isinstance(answer := answers[key], Failure):
@@ -163,18 +159,37 @@ class CaptionScorer:
             raise unfinished.error(remedy, allow="allow_unfinished=True to the CaptionScorer.")
 
 
-def caption_text(caption: object, at: int) -> str:
-    """Without its writer's reasoning, as in a run."""
-    if not isinstance(caption, str):
-        raise InputError(f"captions[{at}] is {excerpt(caption)}, which is not a string.")
-    return Reply(well_formed(caption)).separated().text
+def without_reasoning(caption: str) -> Reply:
+    """As in a run."""
+    return Reply(well_formed(caption)).separated()
+
+
+def _paired(
+    captions: Iterable[str], questions: Iterable[Questions]
+) -> tuple[list[Reply], list[Questions]]:
+    if isinstance(captions, str | Mapping) or isinstance(questions, str | Mapping):
+        raise InputError("score takes two lists: the captions, and each one's list of questions.")
+    captions, questions = list(captions), list(questions)
+    if len(captions) != len(questions):
+        raise InputError(
+            f"There are {len(captions)} captions and {len(questions)} lists of questions. Give "
+            "one list for each caption, as in [questions] * len(captions)."
+        )
+    for at, caption in enumerate(captions):
+        if not isinstance(caption, str):
+            raise InputError(
+                f"captions[{at}] is of the type {type(caption).__name__}. Give a string."
+            )
+    return list(map(without_reasoning, captions)), questions
 
 
 def _place(doc: Doc) -> int:
     return int(doc["id"].rpartition("/")[2])
 
 
-def _summed(scored: Scored, docs: Sequence[Doc], outcomes: Sequence[Outcome]) -> CaptionScore:
+def _summed(
+    scored: Scored, caption: Reply, docs: Sequence[Doc], outcomes: Sequence[Outcome]
+) -> CaptionScore:
     pairs, count = list(zip(docs, outcomes, strict=True)), len(docs)
     cannot, unparsed = (sum(own[kind] for own in outcomes) for kind in ("cannot", "unparsed"))
     right = sum(own["acc" if "acc" in own else scored.metric.name] for own in outcomes)
@@ -186,4 +201,5 @@ def _summed(scored: Scored, docs: Sequence[Doc], outcomes: Sequence[Outcome]) ->
         unparsed=unparsed / count,
         picks=[own["picked"] for own in outcomes],
         asked=list(map(_place, docs)),
+        only_reasoning=caption.in_reasoning,
     )

@@ -18,7 +18,7 @@ from tellback.analysis.units import Units
 from tellback.tasks.task_run import TaskRun
 from tellback.utils.names import shortened
 
-_NOT_ALIKE = "The runs in this column were not made alike; see the warnings."
+_NOT_ALIKE = "The runs in this column were not made alike, so they may differ for other reasons."
 
 
 def fields_of(runs: Sequence[TaskRun]) -> list[list[TaskRun]]:
