@@ -46,7 +46,7 @@ def caption(root: Path) -> None:
 
 def score_captions(root: Path) -> None:
     """A step of 64 images with 16 candidates each, and 8 questions for every candidate."""
-    rows = list(map(json.loads, (root / "questions/questions.jsonl").read_text().splitlines()))[:64]
+    rows = list(map(json.loads, (root / "questions/questions.jsonl").read_text().splitlines()[:64]))
     texts = json.loads((root / "questions/captions.json").read_text())
     captions = [f"{number} {texts[row['id']]}" for row in rows for number in range(16)]
     with tellback.CaptionScorer(fakes.FakeModel(), batch_size=8) as scorer:
