@@ -220,6 +220,26 @@ def test_the_kernels_for_other_makers_cpus(monkeypatch):
     assert largest_error(model_of("qwen2"), questions()) < 1e-3
 
 
+@pytest.mark.parametrize("family", ["qwen2", "gemma3_text", "deepseek_v3"])
+def test_attention_as_products_gives_the_stock_replies(family, monkeypatch):
+    monkeypatch.setattr(attention, "has_slow_fused_attention", lambda _: True)
+    model, groups = model_of(family), questions(captions=(40, 0), each=17)
+    sizes = replace(SMALL, groups=1, step=50, block=20)
+    assert packed(model, groups, tokens=3, sizes=sizes) == plain(model, groups, tokens=3)
+
+
+def test_a_large_bias_of_the_keys_does_not_blur_16_bit_scores():
+    torch.manual_seed(0)
+    queries, keys, values = torch.randn(3, 2, 48, 64).bfloat16()
+    queries[..., 0], keys[..., 0] = 40, 200  # every score is near 1,000, in steps of 4 or 8
+    weights = (queries.double() @ keys[:, :33].double().mT / 8).softmax(-1)
+    mask = torch.zeros(1, 48, 48, dtype=torch.bfloat16)
+    keys[:, 33:], mask[..., 33:] = 0, -torch.inf  # as padding is
+    layer = attention.Layer(0, scale=None, window=None, is_last=False)
+    attended = attention._as_products(layer, queries, keys, values, mask)
+    assert (attended - weights @ values[:, :33].double()).abs().max() < 0.03
+
+
 @pytest.mark.parametrize("family", ["qwen2", "gemma3_text"])
 def test_a_model_under_a_trainers_mixed_precision(family):
     model, groups = model_of(family, initializer_range=0.05), questions()

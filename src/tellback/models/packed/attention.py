@@ -9,9 +9,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from tellback.models.packed.cache import Entries
-from tellback.models.packed.cpu_kernels import is_emulated
+from tellback.models.packed.cpu_kernels import has_slow_fused_attention, is_emulated
 
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+ALIGNMENT = 16  # of the number of slots, for the kernels' sake
+_ROWS_WORTH_A_PRODUCT = 16  # which copies the keys and values
 
 
 def kernels_for_any_shape(device: torch.device) -> AbstractContextManager[object]:
@@ -47,14 +49,19 @@ class View:
             cut = View(self.rows, self.slots[:, :, skipped:], self._masks)
             return cut.attend(layer, queries.float(), widened).to(queries.dtype)
         is_fused = layer.softcap is None and layer.sinks is None
+        is_tall = is_fused and lanes == 1 and rows >= _ROWS_WORTH_A_PRODUCT
+        as_products = is_tall and has_slow_fused_attention(queries)
         # Heads that share keys become extra rows, which every kernel can do without copying keys.
         # For the rows of one lane, the CPU's kernel is faster without that.
-        folds = 1 if is_fused and queries.is_cpu and lanes == 1 < rows else heads // key_heads
+        keeps_heads = is_fused and not as_products and queries.is_cpu and lanes == 1 < rows
+        folds = 1 if keeps_heads else heads // key_heads
         asking = queries.transpose(1, 2).reshape(lanes, heads // folds, -1, width)
         if (kind := (queries.device, layer.window, folds)) not in self._masks:
             self._masks[kind] = self._mask(queries, layer.window, folds, skipped)
         mask, shares = self._masks[kind], asking.shape[1] > key_heads
-        if is_fused:
+        if as_products:
+            attended = _as_products(layer, asking[0], keys[0], values[0], mask[0])
+        elif is_fused:
             attended = scaled_dot_product_attention(
                 asking, keys, values, mask, scale=layer.scale, enable_gqa=shares
             )
@@ -72,6 +79,17 @@ class View:
             margin.clamp_max_(slot_depth - (depth - window + 1))
         mask = margin.clamp_(-1, 0).to(like.dtype).mul_(torch.finfo(like.dtype).max)[:, None]
         return mask if 1 in (mask.shape[2], folds) else mask.repeat(1, 1, folds, 1)
+
+
+def _as_products(
+    layer: Layer, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor
+) -> Tensor:
+    """For one lane, as two matrix products."""
+    # What all keys share, such as Qwen2's large bias, changes no weight. Left in, it would push
+    # the differences between scores out of their 16 bits.
+    centred = keys - keys[:, : 1 - ALIGNMENT].mean(dim=1, keepdim=True)  # without any padding
+    scale = layer.scale or queries.shape[-1] ** -0.5
+    return torch.baddbmm(mask, queries, centred.mT, alpha=scale).softmax(-1) @ values
 
 
 def _unfused(layer: Layer, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:

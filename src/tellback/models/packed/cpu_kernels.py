@@ -22,6 +22,12 @@ def is_emulated(tensor: Tensor) -> bool:
     return bool(_IS_X86 and tensor.is_cpu and tensor.element_size() == 2 and not is_native)
 
 
+def has_slow_fused_attention(tensor: Tensor) -> bool:
+    """Without AMX, torch's fused attention gains nothing from native bfloat16. Its products do."""
+    is_suited = _CPU.get("avx512_bf16") and not _CPU.get("amx_bf16")
+    return bool(_IS_X86 and is_suited and tensor.is_cpu and tensor.dtype == torch.bfloat16)
+
+
 def use_cpu_kernels(twin: nn.Module) -> None:
     """Only on x86, and only where a second copy of the weights fits easily."""
     has_mkl = _backends.mkl.is_available() and "Intel" in _CPU.get("cpu_name", "")

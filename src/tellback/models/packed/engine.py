@@ -20,6 +20,7 @@ from tellback.models.generation import Decoding
 from tellback.models.packed import support, vision
 from tellback.models.packed.allocator import freed_memory_kept
 from tellback.models.packed.choosing import Rules, Sampling
+from tellback.models.packed.cpu_kernels import has_slow_fused_attention
 from tellback.models.packed.decoding import decode
 from tellback.models.packed.group import Finished, Group
 from tellback.models.packed.network import Network
@@ -37,6 +38,7 @@ _GROUPS_PREPARED_AHEAD = 2
 _REPLY_TOKENS_IN_A_GROUP, _FEWEST_PROMPTS = 16_384, 8
 # A CPU wants a step and a block to stay in its cache, and shares its memory with other programs.
 _CPU_SIZES = Sizes(groups=32, prompts=64, step=1024, block=64, share_of_memory=0.2)
+_CPU_SIZES_FOR_PRODUCTS = replace(_CPU_SIZES, step=1536, block=192)
 _ACCELERATOR_SIZES = Sizes(groups=256, prompts=64, step=8192, block=1024, share_of_memory=0.5)
 Prepared = tuple[list[list[int]], list[vision.Picture]]
 
@@ -54,6 +56,8 @@ class PackedEngine(UnpackedEngine):
     def __init__(self, lm: Any, batch_size: int, auto: Auto | None = None) -> None:
         super().__init__(lm, batch_size)
         usual = _CPU_SIZES if lm.device.type == "cpu" else _ACCELERATOR_SIZES
+        if has_slow_fused_attention(next(lm.model.parameters())):
+            usual = _CPU_SIZES_FOR_PRODUCTS
         self.sizes = (
             replace(usual, groups=auto.most or usual.groups)
             if auto

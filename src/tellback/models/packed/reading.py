@@ -10,14 +10,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from tellback.models.packed import recurrent
-from tellback.models.packed.attention import Layer, View
+from tellback.models.packed.attention import ALIGNMENT, Layer, View
 from tellback.models.packed.cache import Cache, Entries
 from tellback.models.packed.group import Group, Nodes
 from tellback.models.packed.recurrent import State
 from tellback.models.packed.tensors import upload
 from tellback.models.packed.tree import Ints, PrefixTree, common_length
-
-_ALIGNMENT = 16  # of the number of keys, for the kernels' sake
 
 
 class Path:
@@ -113,7 +111,7 @@ class PromptPart:
         seen = reading.tree.seen_by(start, stop)
         kept, reading.on_path = common_length(reading.on_path, seen), seen
         # The padding is this group's own last node, which no rank sees there.
-        padding = -len(seen) % _ALIGNMENT
+        padding = -len(seen) % ALIGNMENT
         added = upload(np.pad(seen[kept:], (0, padding), mode="edge"), self._device)
         view = self._view(
             np.arange(start, stop), np.pad(reading.sight[:, seen], [(0, 0), (0, padding)])

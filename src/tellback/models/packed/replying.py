@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tellback.models.packed import recurrent
-from tellback.models.packed.attention import Layer, View
+from tellback.models.packed.attention import ALIGNMENT, Layer, View
 from tellback.models.packed.cache import Cache, Entries, Shelf
 from tellback.models.packed.choosing import Rules, choose
 from tellback.models.packed.reading import Reading
@@ -161,8 +161,8 @@ class ReplyPart:
         sight = shelf.sight[places]
         sight[lanes, :, slots] = torch.stack([rank, rank + 1, depth], dim=1)[rows]
         asking = torch.stack([rank, depth, depth], dim=1)[grid_on_device].transpose(1, 2)
-        # The kernels like a multiple of 16, and no rank sees the slots that this adds.
-        view = View(asking, sight[:, :, : longest + -longest % 16])
+        # No rank sees the slots that this adds.
+        view = View(asking, sight[:, :, : longest + -longest % ALIGNMENT])
         return _OnShelf(shelf, places, rows, (lanes, lines, slots), grid_on_device, view)
 
     def attend(self, layer: Layer, queries: Tensor, new: Entries, output: Tensor) -> None:
