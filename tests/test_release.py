@@ -1,6 +1,8 @@
-"""What release 0.1.0 offered, and what it wrote, keep working."""
+"""What the release offered keeps working, and the folders of every format keep opening."""
 
+import dataclasses
 import json
+import pkgutil
 import shutil
 from pathlib import Path
 
@@ -12,25 +14,33 @@ import tellback
 from support import REPOSITORY, release
 from support.models import ScriptedLM
 from tellback.models.spec import ModelSpec
+from tellback.tasks.benchmark import Benchmark
 
-STORED = REPOSITORY / "tests/stored/release-0.1.0"
+STORED = REPOSITORY / "tests/stored/release-1973bf8"
 RELEASED = json.loads((STORED / "interface.json").read_text())
+# The arguments that made each release's folders.
+RUNS = {
+    "release-0.1.0": release.RUNS
+    | {
+        "captionqa": release.RUNS["captionqa"] | {"options": {"prompt": "long"}},
+        "video": release.RUNS["video"] | {"options": {"video_input": "frames"}},
+    },
+    "release-1973bf8": release.RUNS,
+}
+WITH_A_SWEEP = list(RUNS)[1:]
 
 
 @pytest.fixture
-def stored(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "stored"))
+def enter(tmp_path, monkeypatch):
+    return lambda name: monkeypatch.chdir(shutil.copytree(STORED.with_name(name), tmp_path / name))
+
+
+def never(_):
+    pytest.fail("a stored request was sent again")
 
 
 def test_every_flag_is_kept():
-    flags = release.flags()
-    now_repeat = [
-        "tellback run --gen_kwargs",
-        "tellback run --reader_gen_kwargs",
-        "tellback questions --gen_kwargs",
-        "tellback export --data",
-    ]
-    expected = RELEASED["flags"] | {n: RELEASED["flags"][n] | {"repeats": True} for n in now_repeat}
+    flags, expected = release.flags(), RELEASED["flags"]
     assert {name: flags.get(name) for name in expected} == expected
     added = [name for name in flags.keys() - RELEASED["flags"].keys() if flags[name]["required"]]
     commands = {" ".join(name.split()[:2]) for name in RELEASED["flags"]}
@@ -40,10 +50,18 @@ def test_every_flag_is_kept():
 @pytest.mark.parametrize("name", RELEASED["signatures"])
 def test_every_call_still_binds(name):
     old, new = RELEASED["signatures"][name], release.signatures()[name]
-    positional = [parameter for parameter in old if parameter[1] != "KEYWORD_ONLY"]
+    positional = [parameter for parameter in old if "POSITIONAL" in parameter[1]]
     assert new[: len(positional)] == positional
     assert [parameter for parameter in old if parameter not in new] == []
     assert [p for p in new if p not in old and "empty" in p[2]] == []
+
+
+def test_every_documented_name_hook_and_option_is_kept():
+    assert all(map(pkgutil.resolve_name, RELEASED["names"]))
+    assert set(RELEASED["hooks"]) <= {own.name for own in dataclasses.fields(Benchmark)}
+    options = release.task_options()
+    for task, defaults in RELEASED["options"].items():
+        assert defaults.items() <= options[task].items()
 
 
 def test_the_errors_keep_their_kinds():
@@ -61,16 +79,38 @@ def test_every_json_key_is_kept(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("benchmark", release.RUNS)
-def test_a_stored_folder_resumes_without_a_request(stored, benchmark):
-    before = json.loads((STORED / benchmark / "run.json").read_text())["tasks"]
-    models = release.scripted(lambda _: pytest.fail("a stored request was sent again"))
-    release.run(benchmark, models)
+@pytest.mark.parametrize("name", RUNS)
+def test_a_stored_folder_resumes_without_a_request(enter, name, benchmark):
+    enter(name)
+    before = json.loads(Path(benchmark, "run.json").read_text())["tasks"]
+    release.run(benchmark, release.scripted(never), RUNS[name])
     after = json.loads(Path(benchmark, "run.json").read_text())["tasks"]
     assert after.keys() == before.keys()
     for label, entry in before.items():
         assert after[label]["replies"]["sent"] == 0
         assert after[label]["metrics"] == pytest.approx(entry["metrics"])
         assert after[label]["data_digest"] == entry["data_digest"]
+
+
+def figures_of(table):
+    return {key: table[key] for key in ("columns", "rows", "footnotes", "verdict")}
+
+
+@pytest.mark.parametrize("name", WITH_A_SWEEP)
+def test_a_stored_sweep_resumes_without_a_request(enter, name):
+    enter(name)
+    then = json.loads(Path("tables.json").read_text())["table sweep"]
+    swept = release.sweep(never, never)
+    assert (swept["failed"], figures_of(swept["table"])) == ({}, figures_of(then))
+
+
+@pytest.mark.parametrize("name", WITH_A_SWEEP)
+def test_a_stored_folder_gives_the_table_that_it_gave_then(enter, name):
+    enter(name)
+    for command, then in json.loads(Path("tables.json").read_text()).items():
+        now = tellback.table(command.removeprefix("table "))
+        assert figures_of(now) == figures_of(then), command
+        assert sorted(now["notes"]) == sorted(then["notes"]), command
 
 
 @pytest.mark.parametrize(
@@ -82,17 +122,22 @@ def test_a_stored_folder_resumes_without_a_request(stored, benchmark):
         ("video", "video_fidelity", 1),
     ],
 )
-def test_a_stored_folder_is_scored_compared_and_reported(stored, benchmark, task, headline):
+@pytest.mark.parametrize("name", RUNS)
+def test_a_stored_folder_is_scored_compared_and_reported(enter, name, benchmark, task, headline):
+    enter(name)
     result = tellback.score(benchmark, benchmark, task=task)
     assert result["metrics"][result["headline"]] == pytest.approx(headline)
-    fresh = release.RUNS[benchmark] | release.scripted(name="second")
+    fresh = RUNS[name][benchmark] | release.scripted(name="second")
     tellback.run(benchmark, output_path="fresh", report=False, **fresh)
     pairs = tellback.compare(benchmark, "fresh")["pairs"]
     assert {(pair["a"], pair["b"], pair["diff"]) for pair in pairs} == {("first", "second", 0)}
-    assert f"<h2>{task}" in tellback.report(benchmark, output_path="page.html").read_text()
+    page = tellback.report(benchmark, output_path="page.html").read_text()
+    assert f"<h2>{result['title']}" in page
 
 
-def test_a_stored_folder_is_exported(stored):
+@pytest.mark.parametrize("name", RUNS)
+def test_a_stored_folder_is_exported(enter, name):
+    enter(name)
     assert tellback.export("captionqa", output_path="out")["n"] == 3
     assert tellback.export("encqa", task="encqa", output_path="out")["n"] == 4
 
@@ -103,7 +148,8 @@ def test_a_served_models_identity_is_kept():
     assert spec.identity == "f291489ff41211e687012ce343f0f99c"
 
 
-def test_a_benchmark_written_from_the_released_docs_runs_on_the_harness(stored, monkeypatch):
+def test_a_benchmark_written_from_the_released_docs_runs_on_the_harness(enter, monkeypatch):
+    enter(STORED.name)
     shutil.copy(tellback.path() / "defaults.yml", "benchmarks")
     beside_ours = [*tellback.tasks.__path__, str(STORED / "benchmarks")]
     monkeypatch.setattr(tellback.tasks, "__path__", beside_ours)
@@ -115,3 +161,21 @@ def test_a_benchmark_written_from_the_released_docs_runs_on_the_harness(stored, 
     assert results["error,flexible"] == pytest.approx(2 / 3)
     assert results["error_stderr,flexible"] == pytest.approx(1 / 3)
     assert [len(seen.colors) for seen in lm.seen] == [1, 1, 1, 1, 2, 2]
+
+
+def test_each_hook_of_that_benchmark_is_served(enter):
+    enter(STORED.name)
+    outside = {"include_path": "benchmarks"}
+    given = {"data": "data/captionqa", "model": ScriptedLM(lambda _: "2"), "calibrate": True}
+    result = tellback.run("views", output_path="views", **given, **outside)
+    assert "It has 3 views." in result["notes"]
+    assert result["calibration"]["notes"] == ["It is only a count."]
+    assert Path(result["files"]["ids"]).read_text() == "nat_1 nat_2 emb_1"
+    table = tellback.table("views", **outside)
+    assert [column["name"] for column in table["columns"]] == ["error", "itself", "emb", "nat"]
+    assert list(table["footnotes"].values()) == ["Counted twice."]
+    assert "guessing would get 1.500" in table["verdict"]
+    assert any(note.startswith("Aside.") for note in table["notes"])
+    page = Path("views/report.html").read_text()
+    assert all(words in page for words in ("a careful person", "Count nat_1", "First replies"))
+    assert "Send it by post." in tellback.export("views", output_path="out", **outside)["notes"]

@@ -1,11 +1,14 @@
-"""What a release promises: its flags, signatures, JSON keys and run folders.
+"""What a release promises: the names in its docs, its JSON keys and its run folders.
 
 To record them, run `python -m support.release FOLDER` in `tests` with that release installed.
+With `--folders`, only the run folders are kept, as the fixture of a new format.
 """
 
+import dataclasses
 import inspect
 import json
 import os
+import re
 import shutil
 import sys
 from contextlib import chdir
@@ -14,22 +17,33 @@ from pathlib import Path
 import typer
 
 import tellback
-from support import read_lines
+from support import REPOSITORY, read_lines
 from support.data import answer_anything, write_suite
 from support.models import ScriptedLM
+from tellback import training
 from tellback.cli import app
+from tellback.tasks.benchmark import Benchmark
+from tellback.tasks.registry import Registry
 
+_CONTROLS = {"blind": True, "direct": True}
 # The stored run folders, and the arguments that made them. Paths start at the release's folder.
 RUNS = {
-    "captionqa": {"data": "data/captionqa", "options": {"prompt": "long"}},
+    "captionqa": {"data": "data/captionqa", "options": {"prompt": "long", **_CONTROLS}},
     "encqa": {"data": "data/encqa.parquet", "task": "encqa,encqa_cot,encqa_blind", "limit": 4},
     "crai": {"data": "data/crai", "task": "crai,crai_dimensions", "calibrate": True, "limit": 4},
     "video": {"data": "data/video", "gen_kwargs": "temperature=0.7,top_p=0.9", "seed": 7}
-    | {"options": {"video_input": "frames"}},  # the only way that it had
+    | {"options": {"abstention": True, **_CONTROLS}},
 }
 
 
-def scripted(script=answer_anything, name="first"):
+def answer_with_controls(seen):
+    """The reader always guesses A, and the model always picks B when it looks."""
+    if "Caption:\n\n" in seen.text:
+        return "A"
+    return "B" if "Answer with the letter" in seen.text else answer_anything(seen)
+
+
+def scripted(script=answer_with_controls, name="first"):
     return {
         "model": ScriptedLM(script),
         "model_args": f"model={name}",
@@ -38,8 +52,24 @@ def scripted(script=answer_anything, name="first"):
     }
 
 
-def run(benchmark, models):
-    return tellback.run(benchmark, output_path=benchmark, report=False, **RUNS[benchmark], **models)
+def run(benchmark, models, runs=RUNS):
+    return tellback.run(benchmark, output_path=benchmark, report=False, **runs[benchmark], **models)
+
+
+def sweep(script=answer_with_controls, poorer=lambda seen: "green" if seen.colors else "A"):
+    """The second checkpoint calls every picture green. The reader's end marker is part of the
+    keys of its replies."""
+    return tellback.run(
+        ["captionqa", "encqa"],
+        model=[ScriptedLM(script), ScriptedLM(poorer)],
+        model_args=["model=step-10", "model=step-20"],
+        reader=ScriptedLM(script),
+        reader_args="model=reader,think_end_token=</done>",
+        data={"captionqa": "data/captionqa", "encqa": "data/encqa.parquet"},
+        options={"blind": True},
+        output_path="sweep",
+        report=False,
+    )
 
 
 def flags(command=None, name="tellback"):
@@ -61,14 +91,45 @@ def flags(command=None, name="tellback"):
 
 def signatures():
     functions = {name: getattr(tellback, name) for name in tellback.__all__}
+    functions |= {f"training.{name}": getattr(training, name) for name in training.__all__}
+    functions["CaptionScorer.score"] = tellback.CaptionScorer.score
     return {
         name: [
             [parameter.name, parameter.kind.name, repr(parameter.default)]
             for parameter in inspect.signature(function).parameters.values()
         ]
         for name, function in functions.items()
-        if inspect.isfunction(function)
+        if not (isinstance(function, type) and issubclass(function, dict | Exception))
     }
+
+
+def documented_names():
+    """The modules, classes and functions that the docs and the examples import or name."""
+    patterns = ("README.md", "docs/*.md", "tasks/*/README.md", "examples/**/*.py")
+    text = "".join(path.read_text() for own in patterns for path in REPOSITORY.glob(own))
+    names = set(re.findall(r"\btellback\.(?:tasks|utils|training)(?:\.\w+)+", text))
+    for module, imported in re.findall(r"^from (tellback[\w.]*) import (.*)", text, re.M):
+        names |= {f"{module}.{name}" for name in imported.split(", ")}
+    in_prose = {
+        "tasks.benchmark": "Scored Table TaskRun ExportFlags Submission Section Plot Findings "
+        "ItemView Stage CalibrationFlags FollowUp",
+        "utils.answers": "read_choice read_set",
+        "utils.stats": "SPEARMAN jackknifed",
+    }
+    names |= {f"tellback.{m}.{name}" for m, listed in in_prose.items() for name in listed.split()}
+    return sorted(names)
+
+
+def hooks():
+    """The fields of `Benchmark` that the docs list."""
+    page = (REPOSITORY / "docs/adding-a-benchmark.md").read_text()
+    return [own.name for own in dataclasses.fields(Benchmark) if f"`{own.name}`" in page]
+
+
+def task_options():
+    """Each task's options, with their defaults."""
+    tasks = [task for own in Registry().benchmarks for task in own.definitions.values()]
+    return {task.name: task.options().model_dump() for task in tasks}
 
 
 def write_a_question(seen):
@@ -90,13 +151,8 @@ def outputs():
     made["samples"] = read_lines(files["samples"])
     made["results"] = json.loads(Path(files["results"]).read_text())
     made["replies"] = read_lines("captionqa/replies/captionqa.jsonl")
-    made["sweep"] = tellback.run(
-        "encqa",
-        model=[ScriptedLM(answer_anything), ScriptedLM()],
-        model_args=["model=first", "model=second"],
-        data="data/encqa.parquet",
-        output_path="sweep",
-    )
+    made["sweep"] = sweep()
+    made["table"] = tellback.table("sweep")
     made["compare"] = tellback.compare("sweep")
     made["score"] = tellback.score("captionqa", "captionqa", output_path="scored")
     made["items.jsonl"] = read_lines("scored/items.jsonl")
@@ -127,24 +183,35 @@ def key_paths(value, above=""):
     return {path for key, entry in value.items() for path in key_paths(entry, f"{above}.{key}")}
 
 
-def record(folder):
+def record(folder, *, with_interface):
     write_suite(folder / "data")
     scratch = shutil.copytree(folder, folder / "scratch")
     os.environ["TELLBACK_CACHE"] = str(scratch / "cache")
     with chdir(scratch):
-        keys = {  # an error's own error was never a result
-            name: sorted(path for path in key_paths(value) if "_stderr_stderr" not in path)
-            for name, value in outputs().items()
-        }
-    for name in RUNS:
+        made = outputs()
+        for name in [*RUNS, "sweep", "scored"]:
+            made[f"table {name}"] = tellback.table(name)
+    for name in [*RUNS, "sweep", "scored"]:
         shutil.move(scratch / name, folder / name)
-        (folder / name / ".lock").unlink(missing_ok=True)
-        for path in (folder / name).glob("*.json*"):
-            path.write_text(path.read_text().replace(f"{scratch}/", ""))
+        for lock in (folder / name).rglob(".lock"):
+            lock.unlink()
+        for path in (own for own in (folder / name).rglob("*") if own.is_file()):
+            content = path.read_bytes().replace(f"{scratch}/".encode(), b"")
+            path.write_bytes(content.replace(str(scratch).encode(), b"."))
     shutil.rmtree(scratch)
-    interface = {"flags": flags(), "signatures": signatures(), "keys": keys}
-    (folder / "interface.json").write_text(json.dumps(interface, indent=0) + "\n")
+    tables = {name: own for name, own in made.items() if name.startswith("table ")}
+    (folder / "tables.json").write_text(json.dumps(tables, indent=0) + "\n")
+    interface = {
+        "flags": flags(),
+        "signatures": signatures(),
+        "names": documented_names(),
+        "hooks": hooks(),
+        "options": task_options(),
+        "keys": {name: sorted(key_paths(own)) for name, own in made.items() if name not in tables},
+    }
+    if with_interface:
+        (folder / "interface.json").write_text(json.dumps(interface, indent=0) + "\n")
 
 
 if __name__ == "__main__":
-    record(Path(sys.argv[1]).resolve())
+    record(Path(sys.argv[1]).resolve(), with_interface="--folders" not in sys.argv)

@@ -15,7 +15,7 @@ from support.server import Raw, completion
 from tellback import InputError
 
 EXAMPLES = REPOSITORY / "examples/benchmarks"
-RELEASED_STYLE = REPOSITORY / "tests/stored/release-0.1.0/benchmarks"
+RELEASED_STYLE = REPOSITORY / "tests/stored/release-1973bf8/benchmarks"
 CIRCLES, SQUARES = [1, 3, 2, 4, 7, 5, 9, 6], [2, 1, 5, 3, 2, 6, 4, 8]
 SERVED = ("--model", "local-chat-completions")
 
