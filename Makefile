@@ -19,7 +19,7 @@ test: install
 # Without the prerequisite, so that it also runs offline: make gpu-check BIN=/your/environment/bin
 gpu-check:
 	HF_HUB_OFFLINE=1 $(BIN)/python -m pytest --quiet tests/models/packed
-	$(BIN)/python benchmarks/gpu_check.py $(ARGS)
+	$(BIN)/python perf/gpu_check.py $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

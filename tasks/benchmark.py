@@ -6,19 +6,19 @@ from pathlib import Path
 from random import Random
 from typing import Any, Literal
 
+from tellback.captions.mcqa import Question
+from tellback.results.observed import Observed
+from tellback.results.scored import Replies, Scored
+from tellback.results.task_run import TaskRun
+from tellback.stage import Stage
 from tellback.tasks.definition import TaskDefinition
 from tellback.tasks.documents import Doc, Documents
-from tellback.tasks.mcqa import Question
 from tellback.tasks.metrics import Outcome
-from tellback.tasks.observed import Observed
-from tellback.tasks.scored import Replies, Scored
-from tellback.tasks.stage import Stage
-from tellback.tasks.task_run import TaskRun
 from tellback.utils.errors import unknown
 from tellback.utils.files import to_json
-from tellback.utils.media import LazyImage
+from tellback.utils.media.images import LazyImage
 from tellback.utils.plots import Plot
-from tellback.utils.tables import Printable, Table, to_csv
+from tellback.utils.render.tables import Printable, Table, to_csv
 
 # The reader's documents for one item's questions, with their options ordered by the generator.
 QuestionDocuments = Callable[[Sequence[Question], Random], list[Doc]]

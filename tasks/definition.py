@@ -8,15 +8,15 @@ from typing import Any
 
 from more_itertools import always_iterable, collapse, duplicates_everseen
 
-from tellback.models.footage import Footage
+from tellback.harness.task_file import TaskFile
 from tellback.models.generation import Decoding
 from tellback.models.prompt import Prompt, Request
+from tellback.models.video import VideoFrames
 from tellback.tasks.documents import Doc, Documents, caption_id
 from tellback.tasks.metrics import Metric, Outcome
 from tellback.tasks.options import Options, options_in
-from tellback.tasks.task_file import TaskFile
 from tellback.utils.errors import InputError, excerpt, first_few, unknown
-from tellback.utils.media import LazyImage, open_lazily
+from tellback.utils.media.images import LazyImage, open_lazily
 
 Filter = Callable[[Sequence[Sequence[str]], Sequence[Doc]], Any]
 
@@ -200,7 +200,7 @@ class TaskDefinition:
             Prompt(text, "\n\n".join(filter(None, [instruction, system])), len(images))
             for text, system in self.prompts(doc)
         ]
-        footage = Footage.of(images, doc.get("inputs", {}).get("video_input", "frames"))
+        footage = VideoFrames.of(images, doc.get("inputs", {}).get("video_input", "frames"))
         return [Request(doc["id"], caption_id(doc), own, images, footage) for own in prompts]
 
     def metrics(self, docs: Sequence[Doc]) -> dict[str, Metric]:

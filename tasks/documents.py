@@ -10,12 +10,12 @@ from typing import Any, TypeVar
 
 from more_itertools import interleave_longest, map_reduce
 
-from tellback.runs.entry import Entry
-from tellback.runs.samples import caption_id as caption_id
+from tellback.results.record import TaskRecord
 from tellback.utils.errors import InputError
 from tellback.utils.files import digest
-from tellback.utils.media import LazyImage, open_lazily
-from tellback.utils.video import Sampling, sample_frames
+from tellback.utils.media.clips import Sampling
+from tellback.utils.media.frames import sample_frames
+from tellback.utils.media.images import LazyImage, open_lazily
 
 Doc = dict[str, Any]
 T = TypeVar("T")
@@ -27,13 +27,19 @@ class Documents(list[Doc]):
     def __init__(self, docs: Iterable[Doc], notes: Iterable[str] = ()) -> None:
         super().__init__(docs)
         self.notes = list(notes)
-        self.captioning: Entry | None = None  # the task that made their captions, where known
+        self.captioning: TaskRecord | None = None  # the task that made their captions, where known
         self.stamp: dict[str, object] = {}  # what each records of the set, under `tellback`
 
     @property
     def features(self) -> dict[str, None]:
         """The column names: all that the harness needs of a `datasets.Dataset`."""
         return dict.fromkeys(self[0])
+
+
+def caption_id(doc: Doc) -> str:
+    """The id of a question's image or clip. That is its cluster, unless several are related."""
+    name: str = doc.get("caption_id") or doc["cluster"]
+    return name
 
 
 def question_fields(doc: Doc) -> Doc:

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError
 
-from tellback.models.footage import VideoInput
+from tellback.models.video import VideoInput
 from tellback.utils import limits
 from tellback.utils.errors import InputError, excerpt, unknown
-from tellback.utils.video import Sampling
+from tellback.utils.media.clips import Sampling
 
 if TYPE_CHECKING:
     from tellback.tasks.definition import TaskDefinition

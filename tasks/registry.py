@@ -13,18 +13,16 @@ from pathlib import Path
 
 from more_itertools import always_iterable
 
-from tellback.tasks.benchmark import Benchmark
-from tellback.tasks.crai.calibration.command import calibrate as calibrate
-from tellback.tasks.definition import TaskDefinition
-from tellback.tasks.encqa.charts.command import charts as charts
-from tellback.tasks.options import user_path
-from tellback.tasks.task_file import (
+from tellback.harness.task_file import (
     TASKS_FOLDER,
     adopt_package,
     import_beside,
     merged_config,
     read_task_files,
 )
+from tellback.tasks.benchmark import Benchmark
+from tellback.tasks.definition import TaskDefinition
+from tellback.tasks.options import user_path
 from tellback.utils.errors import InputError, unknown
 
 logger = logging.getLogger(__name__)

@@ -5,19 +5,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from tellback.captions.captioning import refuse_controls
+from tellback.harness import guards
+from tellback.harness.scoring_task import ScoringTask
+from tellback.harness.stock_model import StockModel
+from tellback.harness.task_file import TASKS_FOLDER, read_task_files
 from tellback.models.prompt import check_image_count, check_lengths
-from tellback.tasks import host
-from tellback.tasks.captions import refuse_controls
+from tellback.results.unfinished import Unfinished
+from tellback.stage import Stage
 from tellback.tasks.definition import TaskDefinition
 from tellback.tasks.documents import Doc
 from tellback.tasks.options import METADATA_KEY, addressed, options_in, resolve_options
-from tellback.tasks.scoring_task import ScoringTask
-from tellback.tasks.stage import Stage
-from tellback.tasks.stock_model import StockModel
-from tellback.tasks.task_file import TASKS_FOLDER, read_task_files
-from tellback.tasks.unfinished import Unfinished
 from tellback.utils.errors import InputError, unknown
-from tellback.utils.media import check_images
+from tellback.utils.media.images import check_images
 from tellback.utils.secrets import revealed
 
 # Below the harness's logger, so that the stock command shows these lines.
@@ -51,12 +51,12 @@ class TellbackTask(ScoringTask):
         if settings.get("samples"):
             settings["samples"].sort()  # in place: unsorted, the harness logs swapped doc_ids
         call, shows_images = (
-            host.find_call(settings.get("chat_template")),
+            guards.find_call(settings.get("chat_template")),
             self.stage.task.shows_images,
         )
         call.check(templated=bool(settings.get("apply_chat_template")), shows_images=shows_images)
         if asked_way := self.stage.video_input:
-            self._restage(self.stage.shown_as(call.way_for(asked_way)))
+            self._restage(self.stage.shown_as(call.video_mode_for(asked_way)))
         self._warn([*self.stage.documents.notes, *call.warnings()])
         self.stage.decoding.refuse_expected_ratings("the stock lm_eval")
         asked = self.stage.task.decoding_of(self.config.generation_kwargs)  # with --gen_kwargs
@@ -98,7 +98,7 @@ class TellbackTask(ScoringTask):
                 doc["tellback"] = doc["tellback"] | {"replies": [r.details() for r in replies]}
         self._count_unfinished(self.scored.unfinished)
         self._warn(self.scored.alarms())
-        self._warn(host.empty_reply_alarm(self.scored.replies) if self._model.is_served else [])
+        self._warn(guards.empty_reply_alarm(self.scored.replies) if self._model.is_served else [])
 
     def _count_unfinished(self, unfinished: Unfinished) -> None:
         is_allowed = self.stage.options.allow_unfinished or "bypass" in self._aggregation_list
@@ -110,7 +110,7 @@ class TellbackTask(ScoringTask):
 
     def dump_config(self) -> Any:
         """The harness calls this between working out a task's results and recording them."""
-        if values := host.results_being_recorded(self):
+        if values := guards.results_being_recorded(self):
             self.tidy(values)
             if self.headline in values:
                 values[_Headline(self.headline)] = values.pop(self.headline)
@@ -130,7 +130,7 @@ def _stage(config: dict[str, Any]) -> Stage:
     if files and not isinstance(own["task"], str):  # a group given as a file passes on its list
         own["task"] = files[-1].keys["task"]
     task = TaskDefinition(own, files)
-    loading = host.find_loading()
+    loading = guards.find_loading()
     in_files = [options_in(file.metadata, {}) for file in files]
     given = [
         options_in(m, task.options.model_fields) for m in [*loading.metadata, config["metadata"]]

@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from support import command, write_json, write_lines
 from support.data import encqa_rows, write_captionqa, write_crai, write_encqa
 from tellback.authoring import drafts
+from tellback.results.scored import Scored
 from tellback.tasks.captionqa.scoring import official_letter
 from tellback.tasks.crai.reading import read_rating, read_scores
 from tellback.tasks.encqa import official
 from tellback.tasks.registry import Registry
-from tellback.tasks.scored import Scored
 from tellback.utils import limits
 from tellback.utils.answers import read_choice, read_set
 from tellback.utils.numbers import read_number

@@ -4,12 +4,12 @@ import re
 from dataclasses import dataclass
 from functools import cached_property
 
-from tellback.utils.reading.claims import UNCLEAR, Claim
-from tellback.utils.reading.cleaning import cleaned
-from tellback.utils.reading.numerals import Numeral, numerals
-from tellback.utils.reading.precedence import read_answer
-from tellback.utils.reading.question import Question, has_a_direction
-from tellback.utils.reading.statements import words
+from tellback.utils.answers.claims import UNCLEAR, Claim
+from tellback.utils.answers.cleaning import cleaned
+from tellback.utils.answers.numerals import Numeral, numerals
+from tellback.utils.answers.precedence import read_answer
+from tellback.utils.answers.question import Question, has_a_direction
+from tellback.utils.answers.statements import words
 
 _CONTEXT = 48  # characters on each side of a number
 _ROUGHLY = (

@@ -1,8 +1,6 @@
 """Tasks for lm-evaluation-harness that measure what a vision-language model really saw."""
 
 from tellback.commands.audit import audit_questions, audit_reader
-from tellback.commands.calibrate import calibrate
-from tellback.commands.charts import charts
 from tellback.commands.compare import compare
 from tellback.commands.export import export
 from tellback.commands.path import path
@@ -11,6 +9,8 @@ from tellback.commands.report import report
 from tellback.commands.run import run
 from tellback.commands.score import score
 from tellback.commands.table import table
+from tellback.tasks.crai.calibration.command import calibrate
+from tellback.tasks.encqa.charts.command import charts
 from tellback.training import CaptionScorer
 from tellback.utils.errors import InputError, RunError, TellbackError
 

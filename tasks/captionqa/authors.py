@@ -5,10 +5,10 @@ from string import ascii_uppercase
 
 from more_itertools import map_reduce
 
+from tellback.captions.mcqa import is_cannot_answer
+from tellback.results.scored import Replies
 from tellback.tasks.captionqa.scoring import official_letter
 from tellback.tasks.documents import Doc, Documents
-from tellback.tasks.mcqa import is_cannot_answer
-from tellback.tasks.scored import Replies
 from tellback.utils.records import DataFile, Row
 
 

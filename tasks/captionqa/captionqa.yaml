@@ -32,7 +32,7 @@ filter_list:
   - name: flexible
     filter:
       - function: custom
-        filter_fn: !function tellback.tasks.mcqa.flexible
+        filter_fn: !function tellback.captions.mcqa.flexible
 process_results: !function tellback.tasks.captionqa.hooks.outcome
 metrics: !function tellback.tasks.captionqa.hooks.metrics
 title: !function tellback.tasks.captionqa.hooks.title

@@ -6,16 +6,16 @@ from itertools import chain
 from pathlib import Path
 from typing import Literal
 
-from tellback.tasks.captions import CaptionOptions
+from tellback.captions.captioning import CaptionOptions
+from tellback.captions.question_sets import HEADER, Item, QuestionSet, questions_file, read_set
 from tellback.tasks.documents import Doc, interleave
 from tellback.tasks.options import PathOption, user_path
-from tellback.tasks.question_sets import HEADER, Item, QuestionSet, questions_file, read_set
 from tellback.utils.errors import InputError, unknown
 from tellback.utils.files import digest
-from tellback.utils.given_values import media_folder
-from tellback.utils.hub import dataset_rows, is_saved_dataset, looks_like_hub_name
-from tellback.utils.media import image_path
+from tellback.utils.files.given import media_folder
+from tellback.utils.media.images import image_path
 from tellback.utils.records import Row, read_rows
+from tellback.utils.records.hub import dataset_rows, is_saved_dataset, looks_like_hub_name
 
 HUB_NAME = "Borise/CaptionQA"
 DOMAINS = {"nat": "natural", "doc": "document", "ecom": "ecommerce", "emb": "embodiedai"}

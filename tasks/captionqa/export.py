@@ -5,15 +5,15 @@ from pathlib import Path
 
 from more_itertools import map_reduce
 
+from tellback.captions.captioning import load_captions
+from tellback.results.provenance import captions_of
+from tellback.results.scored import Scored, estimate
+from tellback.results.task_run import TaskRun
 from tellback.tasks.benchmark import ExportFlags, Submission
 from tellback.tasks.captionqa import data
-from tellback.tasks.captions import load_captions
-from tellback.tasks.provenance import captions_of
-from tellback.tasks.scored import Scored, Table, estimate
-from tellback.tasks.task_run import TaskRun
 from tellback.utils.errors import InputError, first_few
 from tellback.utils.files import to_json
-from tellback.utils.tables import to_markdown
+from tellback.utils.render.tables import Table, to_markdown
 
 _OF_A_SCORE = ("leaderboard.md", "captionqa_results.json")
 

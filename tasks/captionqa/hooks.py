@@ -6,15 +6,16 @@ from functools import partial
 
 from more_itertools import map_reduce
 
-from tellback.tasks import mcqa, mcqa_report
+from tellback.captions import mcqa, report
+from tellback.captions.captioning import with_given_captions
+from tellback.results.scored import Scored
+from tellback.results.task_run import TaskRun
 from tellback.tasks.benchmark import Benchmark, Findings
 from tellback.tasks.captionqa import authors, data, export, prompts, scoring
-from tellback.tasks.captions import with_given_captions
 from tellback.tasks.definition import reading
 from tellback.tasks.documents import Doc, Documents
 from tellback.tasks.metrics import Metric, Outcome, per_group, share
-from tellback.tasks.scored import Scored, Table
-from tellback.tasks.task_run import TaskRun
+from tellback.utils.render.tables import Table
 
 _PUBLIC_ONLY = "These are the public questions only, so this is not a leaderboard score."
 _PAPER_RULE = "With yes_no=paper, scores are not comparable with the authors' script."
@@ -114,13 +115,13 @@ BENCHMARK = Benchmark(
     summary=["score", "acc", "cannot", "unparsed"],
     read_native=authors.read_results,
     export=export.submission,
-    figures=partial(mcqa_report.figures, right="acc"),
-    chance=mcqa_report.chance,
-    controls=mcqa_report.controls,
+    figures=partial(report.figures, right="acc"),
+    chance=report.chance,
+    controls=report.controls,
     findings=findings,
     domains=["domain"],
     clusters_are="images",
-    items=mcqa_report.item_view(right="acc"),
+    items=report.item_view(right="acc"),
     must_match={"prompt": "simple", "prompt_text": None, "taxonomy": None},
     question_media="image",
     question_documents=prompts.shuffled,

@@ -4,11 +4,11 @@ import random
 import re
 from collections.abc import Sequence
 
+from tellback.captions.mcqa import Question, question_document
+from tellback.captions.taxonomy import read_aspects
 from tellback.tasks.captionqa.data import CaptionQAOptions
 from tellback.tasks.documents import Doc
-from tellback.tasks.mcqa import Question, question_document
 from tellback.tasks.options import user_path
-from tellback.tasks.taxonomy import read_aspects
 from tellback.utils.errors import InputError
 
 _AUXILIARY_VERB = re.compile(

@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
+from tellback.results.scored import Replies, Scored
 from tellback.tasks.benchmark import Benchmark, ItemView
 from tellback.tasks.crai import data, prompts, report, scoring, submission
 from tellback.tasks.crai.calibration import command, fit
@@ -14,8 +15,8 @@ from tellback.tasks.crai.tables import is_score_table, judgements_of, read_judge
 from tellback.tasks.definition import reading
 from tellback.tasks.documents import Doc, Documents
 from tellback.tasks.metrics import Metric, Outcome, share
-from tellback.tasks.scored import Replies, Scored, Table
 from tellback.utils.errors import first_few
+from tellback.utils.render.tables import Table
 from tellback.utils.stats import COUNT, SPEARMAN
 
 

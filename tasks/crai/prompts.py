@@ -11,7 +11,7 @@ from tellback.tasks.crai.data import CraiOptions
 from tellback.tasks.crai.scoring import DIMENSIONS, NAMES, TOP_RATING
 from tellback.tasks.options import user_path
 from tellback.utils.errors import InputError, unknown
-from tellback.utils.text import one_json_value, read_text
+from tellback.utils.files.text import one_json_value, read_text
 
 _FENCED = re.compile(r"```\w*+\n(.*)```", re.DOTALL)
 _LOOKS_LIKE_JSON = re.compile(r"""\{(?!\w+\})|\[\s*[\[{"]|```json""")  # and not like "{culture}"

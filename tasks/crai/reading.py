@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from tellback.tasks.crai.scoring import DIMENSIONS, NAMES, TOP_RATING, Scores
+from tellback.utils.answers.cleaning import BOLD, cleaned
 from tellback.utils.numbers import read_number
-from tellback.utils.reading.cleaning import BOLD, cleaned
 
 _BY_NAME = {name: key for key, name in NAMES.items()}
 _ONE_NAME = "|".join([*DIMENSIONS, *(name.replace(" ", "[ _]") for name in _BY_NAME)])

@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from tellback.results.task_run import TaskRun
 from tellback.tasks.benchmark import ExportFlags, Submission
 from tellback.tasks.crai import data
 from tellback.tasks.crai.scoring import Scores, composite
@@ -19,7 +20,6 @@ from tellback.tasks.crai.tables import (
     read_dimensions,
     to_tsv,
 )
-from tellback.tasks.task_run import TaskRun
 from tellback.utils.errors import InputError, first_few
 from tellback.utils.files import write_text
 from tellback.utils.records import Row, by_id, read_rows

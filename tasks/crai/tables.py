@@ -5,8 +5,8 @@ import io
 from collections.abc import Mapping
 from pathlib import Path
 
+from tellback.results.scored import Scored
 from tellback.tasks.crai.scoring import DIMENSIONS, Scores, composite
-from tellback.tasks.scored import Scored
 from tellback.utils.records import Row, by_id, read_rows
 
 SCORE_COLUMNS = [f"CRAI_{name.upper()}" for name in DIMENSIONS]

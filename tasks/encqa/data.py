@@ -11,10 +11,10 @@ from typing import Any
 from tellback.tasks.options import user_path
 from tellback.utils.errors import InputError, excerpt
 from tellback.utils.files import download
-from tellback.utils.given_values import media_folder
-from tellback.utils.hub import dataset_rows, is_saved_dataset, looks_like_hub_name
-from tellback.utils.media import image_path, resolve_path
+from tellback.utils.files.given import media_folder
+from tellback.utils.media.images import image_path, resolve_path
 from tellback.utils.records import Row, read_rows
+from tellback.utils.records.hub import dataset_rows, is_saved_dataset, looks_like_hub_name
 
 RELEASE_URL = (
     "https://raw.githubusercontent.com/apple/ml-encqa/"

@@ -1,8 +1,8 @@
 """A run in the form that EncQA's scorer takes: the data's own columns, and each reply."""
 
+from tellback.results.task_run import TaskRun
 from tellback.tasks.benchmark import ExportFlags, Submission, response_files
 from tellback.tasks.encqa.data import source_rows
-from tellback.tasks.task_run import TaskRun
 from tellback.utils.errors import InputError, first_few
 
 

@@ -3,11 +3,11 @@
 from bisect import bisect_left
 from collections import Counter
 
+from tellback.results.scored import Marked, Scored, estimate
+from tellback.results.task_run import TaskRun
 from tellback.tasks.benchmark import Section
 from tellback.tasks.documents import Doc
 from tellback.tasks.encqa.data import ENCODINGS, TASKS, Answer
-from tellback.tasks.scored import Marked, Scored, estimate
-from tellback.tasks.task_run import TaskRun
 from tellback.utils import plots, stats
 
 _SMAPE_EDGES = (0.05, 0.1, 0.25, 0.5, 1, 2)

@@ -8,10 +8,10 @@ from typing import Any
 
 from more_itertools import flatten, map_reduce
 
-from tellback.tasks.captions import CaptionOptions
+from tellback.captions.captioning import CaptionOptions
+from tellback.captions.question_sets import HEADER, Item, questions_file, read_set
 from tellback.tasks.documents import interleave
 from tellback.tasks.options import FrameOptions, PathOption, user_path
-from tellback.tasks.question_sets import HEADER, Item, questions_file, read_set
 from tellback.tasks.video import downloads
 from tellback.tasks.video.public_sets import (
     CLIP_COLUMNS,
@@ -24,9 +24,9 @@ from tellback.tasks.video.public_sets import (
     source_of,
 )
 from tellback.utils.errors import InputError, first_few
-from tellback.utils.given_values import media_folder
-from tellback.utils.media import resolve_path
-from tellback.utils.video import VIDEO_SUFFIXES
+from tellback.utils.files.given import media_folder
+from tellback.utils.media.frames import VIDEO_SUFFIXES
+from tellback.utils.media.images import resolve_path
 
 
 class VideoOptions(CaptionOptions, FrameOptions):

@@ -11,8 +11,8 @@ from pydantic import TypeAdapter
 from tellback.tasks.video.public_sets import PublicSet
 from tellback.utils.errors import RunError
 from tellback.utils.files import cache_folder, make_folder, replacing
-from tellback.utils.hub_files import HubFile, check_room, fetch, list_files, spelled_size, unpack
-from tellback.utils.video import VIDEO_SUFFIXES
+from tellback.utils.files.hub import HubFile, check_room, fetch, list_files, spelled_size, unpack
+from tellback.utils.media.frames import VIDEO_SUFFIXES
 
 logger = logging.getLogger(__name__)
 

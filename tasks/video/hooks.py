@@ -6,17 +6,17 @@ from functools import partial
 
 from more_itertools import map_reduce
 
-from tellback.models.footage import DESCRIBED, described
-from tellback.tasks import mcqa, mcqa_report
+from tellback.captions import mcqa, report
+from tellback.captions.captioning import with_given_captions
+from tellback.captions.question_sets import Item
+from tellback.models.video import DESCRIBED, described
+from tellback.results.scored import Scored
+from tellback.results.task_run import TaskRun
 from tellback.tasks.benchmark import Benchmark, Findings
-from tellback.tasks.captions import with_given_captions
 from tellback.tasks.documents import Doc, Documents, caption_id
-from tellback.tasks.documents import frames as frames
 from tellback.tasks.metrics import SHARE, Metric, Outcome, per_group, share
-from tellback.tasks.question_sets import Item
-from tellback.tasks.scored import Scored, Table
-from tellback.tasks.task_run import TaskRun
-from tellback.tasks.video import data, public_sets, scoring
+from tellback.tasks.video import data, public_sets
+from tellback.utils.render.tables import Table
 from tellback.utils.stats import RATIO, Estimator
 
 _DISAGREEMENTS_SHOWN = 5
@@ -117,8 +117,8 @@ def metrics(docs: Sequence[Doc]) -> list[Metric]:
         ]
         listed.append(share("cannot", higher_is_better=False))
     if any(doc.get("reference") and "inputs" in doc for doc in docs):
-        listed.append(Metric("bleu", Estimator(scoring.bleu), source="captions", bounds=(0, 100)))
-        listed.append(Metric("chrf", Estimator(scoring.chrf), source="captions", bounds=(0, 100)))
+        listed.append(Metric("bleu", Estimator(bleu), source="captions", bounds=(0, 100)))
+        listed.append(Metric("chrf", Estimator(chrf), source="captions", bounds=(0, 100)))
     groups = dict.fromkeys(group for doc in docs for group in doc["groups"])
     return listed + [own for g in groups for own in per_group(fidelity, docs, g, infix=f"{g}_")]
 
@@ -129,8 +129,8 @@ def disagreements(scored: Scored) -> Table:
     for clip, marked in map_reduce(scored.marked(), lambda pair: caption_id(pair[0])).items():
         if pair := next((o["captions"] for _, o in marked if o["captions"]), None):
             fidelity = sum(outcome["fidelity"] for _, outcome in marked) / len(marked)
-            overlap = scoring.chrf([pair]) or 0.0
-            row = [clip, fidelity, scoring.bleu([pair]), overlap, " ".join(pair[0].split())[:90]]
+            overlap = chrf([pair]) or 0.0
+            row = [clip, fidelity, bleu([pair]), overlap, " ".join(pair[0].split())[:90]]
             gaps.append((-abs(fidelity - overlap / 100), row))
     return Table(
         title="Where fidelity and n-gram overlap disagree most",
@@ -157,13 +157,13 @@ BENCHMARK = Benchmark(
     tables=tables,
     summary=["fidelity", "factuality", "coverage", "f1", "cannot", "unparsed", "bleu", "chrf"],
     export=None,  # it has no leaderboard
-    figures=partial(mcqa_report.figures, right="fidelity"),
-    chance=mcqa_report.chance,
-    controls=mcqa_report.controls,
+    figures=partial(report.figures, right="fidelity"),
+    chance=report.chance,
+    controls=report.controls,
     findings=findings,
     domains=["category", "duration"],
     clusters_are="clips",
-    items=mcqa_report.item_view(right="fidelity"),
+    items=report.item_view(right="fidelity"),
     must_match=dict.fromkeys(("prompt_text", "frames", "fps", "frame_pixels"))
     | {"video_input": "frames"},  # the only way of release 0.1.0
     question_media="video",
@@ -171,3 +171,24 @@ BENCHMARK = Benchmark(
     recognises=data.is_about_clips,
     set_name=set_name,
 )
+
+
+Pair = Sequence[str]  # a caption and its reference
+
+
+def bleu(pairs: Sequence[Pair]) -> float | None:
+    from sacrebleu import BLEU
+
+    # A single short caption may have no 4-grams at all, which the effective order allows for.
+    metric = BLEU(effective_order=len(pairs) == 1)
+    return float(metric.corpus_score(*_sides(pairs)).score) if pairs else None
+
+
+def chrf(pairs: Sequence[Pair]) -> float | None:
+    from sacrebleu import CHRF
+
+    return float(CHRF().corpus_score(*_sides(pairs)).score) if pairs else None
+
+
+def _sides(pairs: Sequence[Pair]) -> tuple[list[str], list[list[str]]]:
+    return [pair[0] for pair in pairs], [[pair[1] for pair in pairs]]

@@ -11,7 +11,7 @@ from more_itertools import peekable
 from tellback.tasks.documents import Doc
 from tellback.utils.errors import excerpt
 from tellback.utils.records import DataFile, Row
-from tellback.utils.sheets import Required
+from tellback.utils.records.sheets import Required
 
 
 @dataclass(frozen=True)

@@ -21,9 +21,9 @@ filter_list:
   - name: flexible
     filter:
       - function: custom
-        filter_fn: !function tellback.tasks.captions.caption
-process_results: !function tellback.tasks.captions.outcome
-metrics: !function tellback.tasks.captions.metrics
+        filter_fn: !function tellback.captions.captioning.caption
+process_results: !function tellback.captions.captioning.outcome
+metrics: !function tellback.captions.captioning.metrics
 headline: words,flexible
 metadata:
   version: 3

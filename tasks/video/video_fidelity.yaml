@@ -25,7 +25,7 @@ filter_list:
   - name: flexible
     filter:
       - function: custom
-        filter_fn: !function tellback.tasks.mcqa.flexible
+        filter_fn: !function tellback.captions.mcqa.flexible
 process_results: !function tellback.tasks.video.hooks.outcome
 metrics: !function tellback.tasks.video.hooks.metrics
 title: !function tellback.tasks.video.hooks.title

@@ -11,7 +11,7 @@ from support.data import GREEN, answer_charts, judge, name_colors, png, read_col
 from support.models import ScriptedLM
 from support.server import Raw
 from tellback import InputError
-from tellback.utils import tables
+from tellback.utils.render import tables
 
 
 @pytest.fixture

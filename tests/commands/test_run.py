@@ -12,7 +12,8 @@ from support import write_json, write_lines
 from support.data import answer_charts, judge, name_colors, read_colors
 from support.models import ScriptedLM, stock
 from tellback import InputError
-from tellback.tasks import host, mcqa
+from tellback.captions import mcqa
+from tellback.harness import guards
 from tellback.tasks.captionqa import data, scoring
 
 SCRIPTS = {
@@ -216,7 +217,7 @@ def test_a_run_and_its_report_do_each_thing_once(captionqa, tmp_path, monkeypatc
 
 
 def test_a_run_never_looks_at_the_stack(encqa, monkeypatch):
-    monkeypatch.setattr(host, "_callers", lambda *_: pytest.fail("looked at the stack"))
+    monkeypatch.setattr(guards, "_callers", lambda *_: pytest.fail("looked at the stack"))
     assert tellback.run("encqa", model=ScriptedLM(), data=encqa)["n"] == 6
 
 

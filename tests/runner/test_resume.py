@@ -15,8 +15,8 @@ from support.data import GREEN, answer_charts, name_colors, png, read_colors
 from support.models import ScriptedLM
 from tellback import InputError, RunError
 from tellback.models.spec import ModelSpec
+from tellback.results.folder import RunFolder
 from tellback.runner.cache import ReplyCache
-from tellback.runs.folder import RunFolder
 
 STORED_RUN = Path(__file__).parents[1] / "stored/run-1"
 

@@ -10,7 +10,7 @@ from support import REPOSITORY, entry_of, read_lines, write_json, write_lines
 from support.data import answer_anything, captionqa_rows
 from support.models import ScriptedLM, stock
 from tellback import InputError
-from tellback.runs import memo
+from tellback.results import memo
 
 
 @pytest.fixture

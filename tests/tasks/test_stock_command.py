@@ -12,7 +12,7 @@ from support.data import answer_anything, name_colors
 from support.models import ScriptedLM, load_tasks, stock
 from support.stand_ins import replace_back_ends, run_lm_eval
 from tellback import InputError
-from tellback.tasks import host
+from tellback.harness import guards
 
 
 @pytest.fixture
@@ -130,7 +130,7 @@ def test_a_misspelt_generation_setting_is_refused(encqa):
 
 
 def test_a_harness_that_hides_its_stack_draws_a_warning(encqa, monkeypatch, caplog):
-    monkeypatch.setattr(host, "_callers", lambda *_: iter([]))
+    monkeypatch.setattr(guards, "_callers", lambda *_: iter([]))
     metrics, _ = stock("encqa", ScriptedLM(answer_anything), {"data": str(encqa)})
     assert metrics["acc,official"] == pytest.approx(2 / 6)
     assert "cannot check that every image arrives" in caplog.text

@@ -6,15 +6,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats as scipy_stats
 
-from tellback.utils import inference, stats
-from tellback.utils.sign_flips import sign_flip_p
+from tellback.utils import stats
+from tellback.utils.stats import intervals
+from tellback.utils.stats.intervals import sign_flip_p
 
 TRIALS = 1000
 
 
 def paired(gains, clusters=None, **more):
     pairs = [(0, gain) for gain in gains]
-    return inference.difference(stats.MEAN, pairs, clusters or range(len(gains)), **more)
+    return intervals.difference(stats.MEAN, pairs, clusters or range(len(gains)), **more)
 
 
 def covers(result, truth):
@@ -29,8 +30,8 @@ def clustered_trial(rng, sizes, true_difference):
     a, b = ((rng.random(len(clusters)) < p).astype(int).tolist() for p in (base, base + effect))
     names = clusters.tolist()
     return (
-        inference.estimate(stats.MEAN, a, names, (0, 1)),
-        inference.difference(stats.MEAN, list(zip(a, b, strict=True)), names, 1),
+        intervals.estimate(stats.MEAN, a, names, (0, 1)),
+        intervals.difference(stats.MEAN, list(zip(a, b, strict=True)), names, 1),
     )
 
 
@@ -116,21 +117,21 @@ def test_an_interval_never_contradicts_its_p_value_or_the_range(items, tests):
 
 
 def test_clusters_that_all_agree_still_leave_doubt():
-    none_right = inference.estimate(stats.MEAN, [0] * 10, list("abcdefghij"), (0, 1))
+    none_right = intervals.estimate(stats.MEAN, [0] * 10, list("abcdefghij"), (0, 1))
     exact = scipy_stats.binomtest(0, 10).proportion_ci()
     assert none_right.ci95 == pytest.approx([exact.low, exact.high])
 
 
 def test_one_miss_leaves_no_less_doubt_than_none():
     names = list(map(str, range(50)))
-    one, none = (inference.estimate(stats.MEAN, [1] * 49 + [x], names, (0, 1)) for x in (0, 1))
+    one, none = (intervals.estimate(stats.MEAN, [1] * 49 + [x], names, (0, 1)) for x in (0, 1))
     assert one.ci95[0] <= none.ci95[0]
 
 
 def test_a_small_error_on_a_wide_scale_gets_students_interval():
     errors = np.random.default_rng(0).uniform(0.05, 0.1, 8).tolist()
     expected = scipy_stats.ttest_1samp(errors, 0).confidence_interval()
-    assert inference.estimate(stats.MEAN, errors, range(8), (0, 1.1)).ci95 == pytest.approx(
+    assert intervals.estimate(stats.MEAN, errors, range(8), (0, 1.1)).ci95 == pytest.approx(
         list(expected)
     )
 
@@ -143,7 +144,7 @@ def test_a_correlations_interval_covers_with_eight_clusters(noise):
     def trial():
         human, error = 0.6 * rng.normal(size=(2, 8, 1)) + 0.8 * rng.normal(size=(2, 8, 5))
         pairs = list(zip((human + noise * error).ravel(), human.ravel(), strict=True))
-        return inference.estimate(stats.SPEARMAN, pairs, photos, (-1, 1))
+        return intervals.estimate(stats.SPEARMAN, pairs, photos, (-1, 1))
 
     coverage = np.mean([covers(trial(), truth) for _ in range(TRIALS)])
     print(f"Spearman {truth:.2f}: coverage {coverage:.3f}")

@@ -6,7 +6,7 @@ from PIL import Image
 
 from tellback import InputError
 from tellback.utils import limits
-from tellback.utils.media import check_images, open_lazily
+from tellback.utils.media.images import check_images, open_lazily
 
 
 def saved(tmp_path, image, name, **options):

@@ -11,8 +11,9 @@ from support.data import BLUE, GREEN, RED
 from support.stand_ins import replace_back_ends
 from tellback import InputError
 from tellback.utils.files import file_digest
-from tellback.utils.media import check_images, open_lazily, resolve_path
-from tellback.utils.video import Sampling, sample_frames
+from tellback.utils.media.clips import Sampling
+from tellback.utils.media.frames import sample_frames
+from tellback.utils.media.images import check_images, open_lazily, resolve_path
 
 COLORS = {"R": RED, "G": GREEN, "B": BLUE, "W": (255, 255, 255)}
 

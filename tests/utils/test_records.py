@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from tellback import InputError
+from tellback.utils.files.text import read_json, read_text
 from tellback.utils.records import by_id, read_rows
-from tellback.utils.text import read_json, read_text
 
 CLEAN = "id\tcaption\tscore\n7\tسوق, قديم\t0.5\n8\tdhow\t1\n"
 LINES = '{"id": 7, "caption": "سوق, قديم", "score": 0.5}\n'

@@ -7,8 +7,9 @@ from PIL import Image
 from support.clips import nearest_primary, write_clip
 from support.data import BLUE, RED
 from tellback import InputError
-from tellback.utils.media import check_images
-from tellback.utils.video import Sampling, sample_frames
+from tellback.utils.media.clips import Sampling
+from tellback.utils.media.frames import sample_frames
+from tellback.utils.media.images import check_images
 
 
 def levels(path, *sampling):
@@ -24,7 +25,7 @@ def test_a_process_that_forks_after_decoding_does_not_hang(tmp_path):
     path = ramp(tmp_path / "a.mp4")
     code = f"""
 import concurrent.futures, os, signal, threading, time
-from tellback.utils.video import Sampling, sample_frames
+from tellback.utils.media.frames import Sampling, sample_frames
 with concurrent.futures.ThreadPoolExecutor() as pool:
     pool.submit(sample_frames({str(path)!r}, Sampling(8))[0].getpixel, (0, 0)).result()
     time.sleep(0.3)  # until any threads of the scaler wait for work

@@ -19,10 +19,10 @@ from tellback.analysis.mismatches import check_alike
 from tellback.analysis.notes import Note
 from tellback.analysis.scoreboard.build import scoreboard
 from tellback.analysis.units import Units, p_text
+from tellback.results.task_run import TaskRun
 from tellback.tasks.metrics import SHARE
-from tellback.tasks.task_run import TaskRun
 from tellback.utils.errors import InputError
-from tellback.utils.inference import Difference
+from tellback.utils.stats.intervals import Difference
 
 
 def no_comparison() -> Comparison:
@@ -42,7 +42,7 @@ def no_comparison() -> Comparison:
 def line_ups(runs: Sequence[TaskRun]) -> list[list[TaskRun]]:
     """The runs to set against each other: of one task if possible, else of one benchmark."""
     found: list[list[TaskRun]] = []
-    for own in map_reduce(runs, lambda run: run.contest).values():
+    for own in map_reduce(runs, lambda run: run.comparison_key).values():
         alike = [same for same in map_reduce(own, lambda run: run.kind).values() if len(same) > 1]
         names = {run.name for run in own}
         left_out = names - {run.name for same in alike for run in same}

@@ -9,7 +9,7 @@ from typing import TypedDict
 from more_itertools import flatten, map_reduce
 
 from tellback.analysis.mismatches import matched_options, prompt_mismatches, reader_mismatches
-from tellback.tasks.task_run import TaskRun
+from tellback.results.task_run import TaskRun
 from tellback.utils import stats
 from tellback.utils.errors import InputError, excerpt, unknown
 

@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tellback.analysis.units import Units
-from tellback.tasks.mcqa import CANNOT_ANSWER
+from tellback.captions.mcqa import CANNOT_ANSWER
+from tellback.results.observed import Observed
+from tellback.results.task_run import TaskRun
 from tellback.tasks.metrics import SHARE, Outcome, share
-from tellback.tasks.observed import Observed
-from tellback.tasks.task_run import TaskRun
-from tellback.utils.tables import Table
+from tellback.utils.render.tables import Table
 
 CAUSES = ("left_out", "wrong", "unparsed")
 _MOST_CATEGORIES, _ENOUGH = 5, 0.8

@@ -8,12 +8,12 @@ from more_itertools import all_unique, always_iterable, flatten, map_reduce, uni
 
 from tellback.analysis.factors import with_levels
 from tellback.analysis.mismatches import differing_revisions
-from tellback.runs.folder import RunFolder
-from tellback.runs.outputs import Output, complete_outputs, outputs_at
+from tellback.results.folder import RunFolder
+from tellback.results.outputs import Output, complete_outputs, outputs_at
+from tellback.results.task_run import TaskRun
 from tellback.tasks.documents import Doc
 from tellback.tasks.options import user_path
 from tellback.tasks.registry import Registry
-from tellback.tasks.task_run import TaskRun
 from tellback.utils.errors import InputError
 
 Runs = str | Path | Sequence[str | Path]
@@ -128,4 +128,4 @@ def _clash(a: TaskRun, b: TaskRun) -> bool:
         run.entry.captioner if run.benchmark.caption_task else run.entry.model for run in (a, b)
     )
     has_other_weights = bool(first and second and differing_revisions(first, second))
-    return has_other_weights or a.contest == b.contest
+    return has_other_weights or a.comparison_key == b.comparison_key

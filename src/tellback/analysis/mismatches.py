@@ -7,10 +7,10 @@ from typing import Any
 from tellback.models.conditions import effective
 from tellback.models.generation import Decoding
 from tellback.models.record import UNKNOWN, ModelRecord
-from tellback.runs.entry import Entry
+from tellback.results.provenance import prompts_of
+from tellback.results.record import TaskRecord
+from tellback.results.task_run import TaskRun
 from tellback.tasks.documents import Doc, caption_id, question_fields
-from tellback.tasks.provenance import prompts_of
-from tellback.tasks.task_run import TaskRun
 from tellback.utils.errors import InputError, first_few
 from tellback.utils.files import digest
 
@@ -153,7 +153,7 @@ def _settings(
             yield f"{prefix}{key} ({a.get(key)} against {b.get(key)})"
 
 
-def _of_readers(a: Entry, b: Entry) -> Iterator[str]:
+def _of_readers(a: TaskRecord, b: TaskRecord) -> Iterator[str]:
     first, second = a.model, b.model
     if not (first and second and a.generation_kwargs and b.generation_kwargs):
         yield "readers (one is unknown: keep the results file beside the samples)"
@@ -179,11 +179,11 @@ def _of_readers(a: Entry, b: Entry) -> Iterator[str]:
         yield f"how the reader was asked ({', '.join(departures)}), which only one run records"
 
 
-def _records_settings(entry: Entry) -> bool:
+def _records_settings(entry: TaskRecord) -> bool:
     return bool(entry.replies.settings if entry.replies else entry.asked_generation_kwargs)
 
 
-def _decoding(entry: Entry, *, used: bool) -> dict[str, Any]:
+def _decoding(entry: TaskRecord, *, used: bool) -> dict[str, Any]:
     asked = entry.asked_generation_kwargs or entry.generation_kwargs
     decoding = entry.generation_kwargs if used else asked
     settings = effective(decoding.as_kwargs()) if decoding else {}

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from tellback.results.task_run import TaskRun
 from tellback.tasks.options import user_path
-from tellback.tasks.task_run import TaskRun
 from tellback.utils.errors import InputError, first_few, unknown
 
 MovedData = str | Path | Mapping[str, str | Path] | None

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from more_itertools import map_reduce
 
 from tellback.analysis.mismatches import labelled
-from tellback.tasks.alarms import EXAMPLES
-from tellback.tasks.task_run import TaskRun
+from tellback.results.alarms import EXAMPLES
+from tellback.results.task_run import TaskRun
 from tellback.utils.errors import first_few
-from tellback.utils.inference import TRUSTED_CLUSTERS
 from tellback.utils.names import shortened
+from tellback.utils.stats.intervals import TRUSTED_CLUSTERS
 
 WARNING = "WARNING: "
 _IDS = re.compile(r"(?:: | \()[^\s,]+(?:, [^\s,]+)*(?: and \d+ more)?\)?(?=\.(?: |$))")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from more_itertools import map_reduce
 
-from tellback.tasks.task_run import TaskRun
+from tellback.results.task_run import TaskRun
 from tellback.utils.names import natural, series_of
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tellback.utils.inference import Difference, Estimate
+from tellback.utils.stats.intervals import Difference, Estimate
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from string import ascii_uppercase
 from typing import TypedDict
 
+from tellback.captions.mcqa import is_cannot_answer, option_text
 from tellback.models.spec import ModelSpec
+from tellback.results.unfinished import MOST_UNFINISHED
 from tellback.runner.quiz import (
     SHUFFLES,
     Letters,
@@ -17,10 +19,8 @@ from tellback.runner.quiz import (
     rearranged,
 )
 from tellback.tasks.documents import Doc, caption_id
-from tellback.tasks.mcqa import is_cannot_answer, option_text
-from tellback.tasks.unfinished import MOST_UNFINISHED
 from tellback.utils import stats
-from tellback.utils.inference import LEVEL, Spread
+from tellback.utils.stats.intervals import LEVEL, Spread
 
 LEAST_GAIN = 0.2
 LEAST_AGREEMENT = 0.7

@@ -5,10 +5,11 @@ from pathlib import Path
 
 from more_itertools import map_reduce
 
-from tellback.tasks.captions import load_captions
+from tellback.captions.captioning import load_captions
 from tellback.utils.errors import InputError, first_few
-from tellback.utils.media import LazyImage, check_images, open_lazily
-from tellback.utils.video import VIDEO_SUFFIXES, Sampling, sample_frames
+from tellback.utils.media.clips import Sampling
+from tellback.utils.media.frames import VIDEO_SUFFIXES, sample_frames
+from tellback.utils.media.images import LazyImage, check_images, open_lazily
 
 _IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".avif", ".gif")
 

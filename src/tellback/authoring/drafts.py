@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from tellback.utils.answers import plain
+from tellback.utils.answers.cleaning import plain
 
 DEFAULT_ASPECTS = {
     "Object": "the main object",

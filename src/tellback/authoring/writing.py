@@ -10,11 +10,11 @@ from more_itertools import map_reduce
 from tellback.authoring import drafts
 from tellback.authoring.collection import Collection
 from tellback.authoring.drafts import Draft
+from tellback.captions.mcqa import Question, option_text, question_document
 from tellback.models.generation import Decoding
 from tellback.models.spec import ModelSpec
 from tellback.runner.quiz import SHORT_REPLY, SHUFFLES, Media, Quiz, blind_alarm
 from tellback.tasks.documents import Doc
-from tellback.tasks.mcqa import Question, option_text, question_document
 from tellback.utils.answers import read_choice
 
 # Each stage's calls for one draft, if no draft were ever dropped.
@@ -53,7 +53,7 @@ class Check(TypedDict):
 
 
 @dataclass
-class Workshop:
+class QuestionWriter:
     quiz: Quiz
     model: ModelSpec
     reader: ModelSpec

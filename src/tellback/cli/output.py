@@ -17,7 +17,7 @@ from tellback.cli.scoreboard import table_lines
 from tellback.runner.result import Result, Sweep
 from tellback.tasks.benchmark import Summary
 from tellback.utils.logs import output_diverted, printable
-from tellback.utils.tables import Printable, Table, cell
+from tellback.utils.render.tables import Printable, Table, cell
 
 T = TypeVar("T")
 

@@ -8,8 +8,8 @@ from rich.text import Text
 
 from tellback.analysis.scoreboard import formats
 from tellback.analysis.scoreboard.records import Scoreboard
-from tellback.utils.latex import one_line
 from tellback.utils.names import shortened
+from tellback.utils.render.latex import one_line
 
 _GAP, _LONGEST_NAME = 2, 48
 

@@ -6,23 +6,22 @@ from pathlib import Path
 from typing import Any, NotRequired
 
 from tellback.authoring import audit
-from tellback.models.arguments import ModelArguments
+from tellback.captions.report import AUDIT_FILE
 from tellback.models.checks import check_spec
-from tellback.models.spec import ModelSpec
-from tellback.models.video_input import way_for
+from tellback.models.spec import ModelArguments, ModelSpec
+from tellback.models.video_input import video_mode_for
 from tellback.runner.dispatch import dispatching
 from tellback.runner.quiz import SHUFFLES, Media, Quiz, captioned
 from tellback.runner.selection import Selection, share_out
 from tellback.tasks.benchmark import Benchmark
 from tellback.tasks.documents import Doc, caption_id, items_digest
-from tellback.tasks.mcqa_report import AUDIT_FILE
 from tellback.tasks.options import FrameOptions, Options, user_path
 from tellback.tasks.registry import IncludePath, Registry
 from tellback.utils.arguments import Arguments, parse_arguments
 from tellback.utils.errors import InputError
 from tellback.utils.files import write_json
-from tellback.utils.media import check_images
-from tellback.utils.tables import Printable, Table
+from tellback.utils.media.images import check_images
+from tellback.utils.render.tables import Printable, Table
 
 
 @dataclass(frozen=True)
@@ -171,7 +170,7 @@ def audit_questions(
         check_spec(vlm, shows_images=True)
         task, own = loaded.benchmark.task(loaded.benchmark.caption_task), loaded.options
         if isinstance(own, FrameOptions):
-            own = own.model_copy(update={"video_input": way_for(vlm, own.video_input)})
+            own = own.model_copy(update={"video_input": video_mode_for(vlm, own.video_input)})
         asked, items = set(map(caption_id, loaded.docs)), task.documents(own, inputs=True)
         looker = vlm, Media.of(task, [item for item in items if item["id"] in asked])
         check_images(image for images in looker[1].images.values() for image in images)

@@ -12,11 +12,11 @@ from tellback.analysis.order import in_order
 from tellback.analysis.scoreboard import formats
 from tellback.commands.text_formats import TextOutput
 from tellback.tasks.registry import IncludePath, Registry
-from tellback.utils import latex
 from tellback.utils.errors import InputError
 from tellback.utils.files import to_json
 from tellback.utils.garbage import seldom_collected
-from tellback.utils.tables import latex_float, to_csv, to_markdown
+from tellback.utils.render import latex
+from tellback.utils.render.tables import latex_float, to_csv, to_markdown
 
 _CSV_COLUMNS = (
     *("kind", "benchmark", "task", "metric", "run", "a", "b", "group", "label", "n", "value"),

@@ -8,15 +8,15 @@ from more_itertools import all_unique
 
 from tellback.analysis.loading import task_runs
 from tellback.analysis.moved_data import MovedData, by_benchmark, has_gone
-from tellback.runs.folder import INDEX, RunFolder
-from tellback.runs.outputs import Output
+from tellback.results.folder import INDEX, RunFolder
+from tellback.results.outputs import Output
+from tellback.results.task_run import TaskRun
 from tellback.tasks.benchmark import ExportFlags, Submission
 from tellback.tasks.options import user_path
 from tellback.tasks.registry import IncludePath, Registry
-from tellback.tasks.task_run import TaskRun
 from tellback.utils.errors import InputError, first_few
 from tellback.utils.files import write_keeping_the_old
-from tellback.utils.tables import Printable
+from tellback.utils.render.tables import Printable
 
 
 class Exported(Printable):

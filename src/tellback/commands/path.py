@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tellback.tasks.task_file import TASKS_FOLDER
+from tellback.harness.task_file import TASKS_FOLDER
 
 
 def path() -> Path:

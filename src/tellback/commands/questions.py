@@ -12,23 +12,23 @@ from more_itertools import map_reduce
 
 from tellback.authoring.collection import collect
 from tellback.authoring.drafts import DEFAULT_ASPECTS
-from tellback.authoring.writing import MOST_CALLS, Check, Workshop, as_document, plan_drafts
-from tellback.models.arguments import ModelArguments
+from tellback.authoring.writing import MOST_CALLS, Check, QuestionWriter, as_document, plan_drafts
+from tellback.captions.taxonomy import read_aspects
 from tellback.models.checks import check_spec
-from tellback.models.footage import described
 from tellback.models.generation import Decoding
-from tellback.models.video_input import way_for
+from tellback.models.spec import ModelArguments
+from tellback.models.video import described
+from tellback.models.video_input import video_mode_for
+from tellback.results.record import Usage
 from tellback.runner.dispatch import dispatching
 from tellback.runner.quiz import Media, Quiz
-from tellback.runs.entry import Usage
 from tellback.tasks.options import FrameOptions, user_path
 from tellback.tasks.registry import Registry
-from tellback.tasks.taxonomy import read_aspects
 from tellback.utils.arguments import Arguments, parse_arguments
 from tellback.utils.errors import InputError, RunError
 from tellback.utils.files import file_digest, to_json, write_json, write_json_lines, write_text
-from tellback.utils.tables import Printable, Table
-from tellback.utils.text import read_json
+from tellback.utils.files.text import read_json
+from tellback.utils.render.tables import Printable, Table
 
 
 class QuestionSet(Printable):
@@ -107,12 +107,12 @@ def questions(
     check_spec(writer, shows_images=True)
     seen = Media(images)
     if collection.is_video:
-        seen = Media(images, way := way_for(writer, shown.video_input))
+        seen = Media(images, way := video_mode_for(writer, shown.video_input))
         result |= {"video_input": way, "notes": [described(way, shown.sampling), *collection.notes]}
     with dispatching(folder, seed) as dispatcher:
         quiz = Quiz(dispatcher, benchmark.task())
         dispatcher.before_spending = partial(quiz.probe, guesser)
-        workshop = Workshop(quiz, writer, guesser, collection, seen, decoding, drafts)
+        workshop = QuestionWriter(quiz, writer, guesser, collection, seen, decoding, drafts)
         workshop.run()
         spent = {stage: _cost(usage) for stage, usage in dispatcher.usage.items()}
         result |= {"kept": len(workshop.kept), "funnel": workshop.funnel, "spent": spent}
@@ -159,7 +159,7 @@ def _cost(usage: Usage) -> dict[str, int | None]:
     }
 
 
-def _save(workshop: Workshop, folder: Path, result: QuestionSet) -> dict[str, str]:
+def _save(workshop: QuestionWriter, folder: Path, result: QuestionSet) -> dict[str, str]:
     paths = {name: folder / f"{name}.jsonl" for name in ("questions", "rejects")}
     rejects = (
         {"id": draft.id, "reason": draft.rejection[0], "detail": draft.rejection[1]}
@@ -183,7 +183,7 @@ def _save(workshop: Workshop, folder: Path, result: QuestionSet) -> dict[str, st
     return {name: str(path) for name, path in paths.items()}
 
 
-def _rows(workshop: Workshop, folder: Path) -> Iterator[dict[str, Any]]:
+def _rows(workshop: QuestionWriter, folder: Path) -> Iterator[dict[str, Any]]:
     collection = workshop.collection
     labels = f"model-labelled: written by {workshop.model.name}, filtered by {workshop.reader.name}"
     for name, kept in map_reduce(workshop.kept, lambda draft: draft.item).items():

@@ -8,7 +8,7 @@ from more_itertools import always_iterable
 from tellback.analysis.loading import Runs, load_runs, run_paths
 from tellback.analysis.moved_data import MovedData, by_benchmark
 from tellback.analysis.report.page import Settings, render
-from tellback.runs.folder import report_path
+from tellback.results.folder import report_path
 from tellback.tasks.options import user_path
 from tellback.tasks.registry import IncludePath, Registry
 from tellback.utils.errors import InputError

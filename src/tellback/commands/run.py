@@ -9,20 +9,26 @@ from typing import Any
 from more_itertools import always_iterable
 
 from tellback.analysis.loading import load_runs
-from tellback.models.arguments import ModelArguments
-from tellback.runner.captioners import caption_files, captioners
+from tellback.models.spec import ModelArguments
+from tellback.results.folder import report_path
+from tellback.results.sweep_folder import is_sweep_folder
+from tellback.runner.captioners import (
+    Captions,
+    Data,
+    caption_files,
+    captioners,
+    captions_as_files,
+    data_as_files,
+)
 from tellback.runner.checkpoints import Checkpoint, in_folders, read_checkpoints
 from tellback.runner.command_line import command_line
 from tellback.runner.dispatch import dispatching
 from tellback.runner.execute import Execution, write_report
-from tellback.runner.given import Captions, Data, captions_as_files, data_as_files
 from tellback.runner.plan import Plan, Planner, add_follow_ups
 from tellback.runner.result import Result, Sweep, forget_files
 from tellback.runner.selection import select, share_out
 from tellback.runner.sweep import sweep
 from tellback.runner.wandb_log import WandbLog
-from tellback.runs.folder import report_path
-from tellback.runs.sweep_folder import is_sweep_folder
 from tellback.tasks.benchmark import CalibrationFlags
 from tellback.tasks.options import user_path
 from tellback.tasks.registry import IncludePath, Registry

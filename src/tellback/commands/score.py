@@ -5,25 +5,25 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from tellback.captions.captioning import refuse_controls
+from tellback.results.folder import RunFolder
+from tellback.results.outputs import outputs_at
+from tellback.results.provenance import provenance_of, rereading_notes
+from tellback.results.record import TaskRecord
+from tellback.results.samples import Samples, first_document
+from tellback.results.scored import Scored
 from tellback.runner.command_line import command_line
 from tellback.runner.result import Result, result_of
 from tellback.runner.scored_folder import save_scored
 from tellback.runner.selection import Selection, select, share_out
-from tellback.runs.entry import Entry
-from tellback.runs.folder import RunFolder
-from tellback.runs.outputs import outputs_at
-from tellback.runs.samples import Samples, first_document
 from tellback.tasks.benchmark import Benchmark
-from tellback.tasks.captions import refuse_controls
 from tellback.tasks.documents import Documents, question_fields
 from tellback.tasks.options import Options, user_path
-from tellback.tasks.provenance import provenance_of, rereading_notes
 from tellback.tasks.registry import IncludePath, Registry
-from tellback.tasks.scored import Scored
 from tellback.utils.errors import InputError, first_few
 from tellback.utils.garbage import seldom_collected
-from tellback.utils.keyed_texts import check_coverage, read_texts
 from tellback.utils.records import DataFile
+from tellback.utils.records.keyed_texts import check_coverage, read_texts
 
 logger = logging.getLogger(__name__)
 
@@ -129,7 +129,7 @@ def _asked(doc: Given) -> Given:
     return {key: value for key, value in doc.items() if key not in ("target", "groups")}
 
 
-def _rows(selection: Selection, file: DataFile) -> tuple[Scored, list[str], Entry]:
+def _rows(selection: Selection, file: DataFile) -> tuple[Scored, list[str], TaskRecord]:
     task, path = selection.benchmark.task(selection.tasks[0]), file.path
     if task.requests_per_document > 1:
         raise InputError(
@@ -147,7 +147,7 @@ def _rows(selection: Selection, file: DataFile) -> tuple[Scored, list[str], Entr
     ids = [doc["id"] for doc in docs]
     notes = check_coverage(ids, replies, path, what="reply", allow_missing=options.allow_missing)
     _refuse_foreign(set(replies), docs, path, options)
-    source = Entry(task=task.name)
+    source = TaskRecord(task=task.name)
     source.credit(docs.captioning)
     answered = [doc for doc in docs if doc["id"] in replies]
     return Scored(task, answered, replies), docs.notes + notes, source
@@ -164,8 +164,8 @@ def _refuse_foreign(ids: set[str], docs: Documents, path: Path, options: Options
 
 
 def _as_a_run(
-    benchmark: Benchmark, scored: Scored, result: Result, source: Entry, options: Options
-) -> Entry:
+    benchmark: Benchmark, scored: Scored, result: Result, source: TaskRecord, options: Options
+) -> TaskRecord:
     """The options that were given now count before those of the replies' own run."""
     whole = options.with_whole_paths()
     given = {name: whole[name] for name in options.model_fields_set}

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from tellback.commands.charts import charts
 from tellback.commands.report import report
 from tellback.commands.run import run
 from tellback.demo import sets
+from tellback.results.folder import REPORT, RunFolder
 from tellback.runner.result import Result
-from tellback.runs.folder import REPORT, RunFolder
+from tellback.tasks.encqa.charts.command import charts
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 READER = "google/flan-t5-base"

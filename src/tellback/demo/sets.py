@@ -13,7 +13,7 @@ from tellback.demo.scenes import COLORS, SHAPES, SIDE, Scene
 from tellback.tasks.crai.scoring import DIMENSIONS, composite
 from tellback.tasks.crai.tables import SCORE_COLUMNS
 from tellback.utils.files import make_folder, write_json_lines, write_lines
-from tellback.utils.text import read_json
+from tellback.utils.files.text import read_json
 
 _SCENES = (
     Scene(1, "red", "circle"),

@@ -10,8 +10,8 @@ from safetensors import safe_open
 from tellback.models.sources import ADAPTER_CONFIG
 from tellback.models.spec import ModelSpec
 from tellback.utils.errors import InputError
+from tellback.utils.files.text import read_json
 from tellback.utils.secrets import revealed
-from tellback.utils.text import read_json
 
 _VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 _OUTSIDE_THE_LANGUAGE_MODEL = re.compile(r"vision|visual|connector|projector|merger")

@@ -9,8 +9,8 @@ from urllib.parse import urlsplit
 from tellback.models.backends import TAKE_PROCESSOR_ARGS, Abilities, abilities
 from tellback.models.conditions import (
     THINKING_ARGUMENTS,
-    Conditions,
-    Traits,
+    CheckpointDefaults,
+    RequestSettings,
     arguments_of,
     conditions,
     template_arguments,
@@ -82,19 +82,19 @@ def check_spec(spec: ModelSpec, *, shows_images: bool) -> None:
     _ = spec.identity  # finds the checkpoint, or says why not
 
 
-def traits_of(spec: ModelSpec) -> Traits | None:
+def traits_of(spec: ModelSpec) -> CheckpointDefaults | None:
     """Of a local model."""
     can = abilities(kind_of(spec))
     if not (can.loads_weights or can.is_network):
         return None
     if spec.in_memory and can.is_harness_model:
-        return Traits.of(spec.backend)
+        return CheckpointDefaults.of(spec.backend)
     from tellback.models.pretrained import read_traits
 
     return read_traits(spec, sees_images(spec))
 
 
-def conditions_for(spec: ModelSpec, asked: Decoding, *, shows_images: bool) -> Conditions:
+def conditions_for(spec: ModelSpec, asked: Decoding, *, shows_images: bool) -> RequestSettings:
     """Worked out from small files, since a stage whose replies are stored loads no model."""
     can, args, traits = abilities(kind_of(spec)), dict(spec.args), traits_of(spec)
     if spec.in_memory and can.is_harness_model:

@@ -21,14 +21,14 @@ THINKING_ARGUMENTS = ("enable_thinking", "chat_template_args", "think_end_token"
 
 
 @dataclass(frozen=True)
-class Traits:
+class CheckpointDefaults:
     """What a local checkpoint's small files say of it."""
 
     chat: ChatFormat
     generation_defaults: Mapping[str, Any]
 
     @classmethod
-    def of(cls, lm: Any) -> "Traits":
+    def of(cls, lm: Any) -> "CheckpointDefaults":
         if abilities(lm).uses_vllm:
             return cls(ChatFormat.of(lm), lm.model.model_config.try_get_generation_config())
         config = getattr(lm.model, "generation_config", None)
@@ -36,7 +36,7 @@ class Traits:
 
 
 @dataclass(frozen=True)
-class Conditions:
+class RequestSettings:
     decoding: Decoding  # with the defaults that apply filled in
     is_reader: bool = False
     thinking: bool | None = None  # the switch, where the user or a reader's default has set it
@@ -55,20 +55,20 @@ def arguments_of(lm: object) -> dict[str, Any]:
 
 def conditions(
     can: Abilities,
-    traits: Traits | None,
+    traits: CheckpointDefaults | None,
     args: Mapping[str, Any],
     asked: Decoding,
     *,
     is_reader: bool,
     templated: bool,
     shows_images: bool,
-) -> Conditions:
+) -> RequestSettings:
     given = template_arguments(args)
     thinking, end_marker = given.get("enable_thinking"), _end_marker(args, traits)
     departures: dict[str, Any] = {"think_end_token": end_marker} if end_marker else {}
     if traits is None:
         departures |= {"template": given} if given and can.is_served else {}
-        return Conditions(asked, is_reader, thinking, given, end_marker, "", departures)
+        return RequestSettings(asked, is_reader, thinking, given, end_marker, "", departures)
 
     decoding = _with_defaults(asked, traits.generation_defaults)
     by_harness = {} if can.uses_vllm else _defaults(traits.generation_defaults, asked.do_sample)
@@ -94,7 +94,7 @@ def conditions(
                 "The option `expected` reads the first token of a reply, and this model reasons "
                 "first. Add enable_thinking=False to --model_args, or leave the option out."
             )
-    return Conditions(decoding, is_reader, thinking, given, end_marker, bos, departures)
+    return RequestSettings(decoding, is_reader, thinking, given, end_marker, bos, departures)
 
 
 def template_arguments(args: Mapping[str, Any]) -> dict[str, Any]:
@@ -125,7 +125,7 @@ def _given_by_harness(can: Abilities, chat: ChatFormat, args: Mapping[str, Any])
     return template_arguments(args) | overwritten
 
 
-def _end_marker(args: Mapping[str, Any], traits: Traits | None) -> str | None:
+def _end_marker(args: Mapping[str, Any], traits: CheckpointDefaults | None) -> str | None:
     marker = args.get("think_end_token")
     if not str(marker).isdigit():
         return str(marker) if marker else None

@@ -1,20 +1,22 @@
 """What every way of getting replies from a model has in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from itertools import islice
+from typing import Any, TypeVar
 
 from tellback.models.backends import abilities
 from tellback.models.detokenizer import Detokenizer
-from tellback.models.footage import Footage
 from tellback.models.generation import Decoding
 from tellback.models.reply import Batch
-from tellback.utils.ahead import ahead
+from tellback.models.video import VideoFrames
 from tellback.utils.files import digest
-from tellback.utils.media import LazyImage
+from tellback.utils.media.images import LazyImage
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class RenderedRequest:
     context: Any  # the prompt, as this model must be given it
     images: Sequence[LazyImage]
     needs_text: bool = False  # an empty reply from a server is then a failure
-    footage: Footage | None = None
+    footage: VideoFrames | None = None
 
     def seed(self, of_run: int) -> int:
         """Seeded by request, a sampled reply does not depend on what shares its batch."""
@@ -67,3 +69,19 @@ class Engine(ABC):
         self, requests: Sequence[RenderedRequest], settings: Decoding, seed: int
     ) -> Generator[Batch, None, None]:
         """Yield replies in any order, as soon as they exist, so that they can be stored."""
+
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+
+def ahead(prepare: Callable[[T], U], items: Iterable[T], count: int) -> Iterator[U]:
+    pool = ThreadPoolExecutor(max_workers=1)
+    futures = (pool.submit(prepare, item) for item in items)
+    try:
+        coming = deque(islice(futures, count))
+        while coming:
+            coming.extend(islice(futures, 1))
+            yield coming.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from tellback.utils.clip import Times
+from tellback.utils.media.clips import Times
 
 _FINE_RATE = 1000.0
 

@@ -7,7 +7,7 @@ import transformers
 from cachetools import LRUCache, cached
 
 from tellback.models.chat_format import ChatFormat
-from tellback.models.conditions import Traits
+from tellback.models.conditions import CheckpointDefaults
 from tellback.models.spec import ModelSpec
 from tellback.utils.errors import InputError, TellbackError, first_few, unknown
 from tellback.utils.secrets import revealed
@@ -52,17 +52,17 @@ def load_holder(spec: ModelSpec, *, sees: bool, settings: Mapping[str, Any]) -> 
 
 
 @cached(LRUCache(2), key=lambda spec, sees: (spec.identity, sees))
-def read_traits(spec: ModelSpec, sees: bool) -> Traits:
+def read_traits(spec: ModelSpec, sees: bool) -> CheckpointDefaults:
     chat = ChatFormat(load_holder(spec, sees=sees, settings={}))
     if spec.in_memory:
         config = getattr(spec.backend, "generation_config", None)
-        return Traits(chat, config.to_diff_dict() if config else {})
+        return CheckpointDefaults(chat, config.to_diff_dict() if config else {})
     try:
         settings = {k: v for k, v in hub_settings(spec).items() if k != "gguf_file"}
         config = transformers.GenerationConfig.from_pretrained(spec.sources.weights, **settings)
     except OSError:  # it has no such file
         config = transformers.GenerationConfig.from_model_config(load_config(spec))
-    return Traits(chat, config.to_diff_dict())
+    return CheckpointDefaults(chat, config.to_diff_dict())
 
 
 def load_config(spec: ModelSpec) -> Any:

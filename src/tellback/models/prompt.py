@@ -7,9 +7,9 @@ from typing import Any
 
 from tellback.models.backends import abilities
 from tellback.models.chat_format import CLIP_PLACEHOLDER, PLACEHOLDER, ChatFormat, Messages
-from tellback.models.footage import Footage, is_native
+from tellback.models.video import VideoFrames, is_native
 from tellback.utils.errors import InputError, first_few
-from tellback.utils.media import LazyImage
+from tellback.utils.media.images import LazyImage
 
 ChatTemplate = Callable[[Messages], Any]
 
@@ -33,10 +33,10 @@ class Request:
     group: str  # requests of one group start alike, as a caption's questions do
     prompt: Prompt
     images: Sequence[LazyImage] = ()
-    footage: Footage | None = None
+    footage: VideoFrames | None = None
 
 
-def _user_message(prompt: Prompt, lm: object, footage: Footage | None) -> str:
+def _user_message(prompt: Prompt, lm: object, footage: VideoFrames | None) -> str:
     """The text with a slot for each image. Servers get their images beside the text instead."""
     if abilities(lm).is_served or not (prompt.images or getattr(lm, "MULTIMODAL", False)):
         return prompt.text

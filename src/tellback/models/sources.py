@@ -7,8 +7,8 @@ from typing import Any
 
 from tellback.utils.errors import InputError, RunError, first_few
 from tellback.utils.files import digest
+from tellback.utils.files.text import read_json
 from tellback.utils.secrets import revealed
-from tellback.utils.text import read_json
 
 ADAPTER_CONFIG = "adapter_config.json"
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")

@@ -11,6 +11,7 @@ from tellback.models.backends import LOAD_FROM_THE_HUB, RUN_ON_VLLM, TAKE_PROCES
 from tellback.models.record import IN_MEMORY, UNKNOWN, ModelRecord
 from tellback.models.served.dialect import ServerHistory
 from tellback.models.sources import Finder, Sources
+from tellback.utils.arguments import Arguments, parse_arguments
 from tellback.utils.errors import InputError
 from tellback.utils.files import digest
 from tellback.utils.secrets import held, identifying, is_secret
@@ -127,3 +128,29 @@ def _in_memory_revision(model: Any, *, named: bool) -> str:
     image_processor = getattr(getattr(model, "processor", None), "image_processor", None)
     hashed.update(f"{image_processor} {getattr(network, 'generation_config', None)}".encode())
     return hashed.hexdigest()
+
+
+@dataclass(frozen=True)
+class ModelArguments:
+    """Holds what a command's models share. Each method gives None if that model was not named."""
+
+    batch_size: int | str | None = None
+    device: str | None = None
+    chat_template: bool = True
+    stock: bool = False
+
+    def model(self, backend: Any, args: Arguments, processor_args: Arguments) -> ModelSpec | None:
+        if backend is None and not args:
+            return None
+        return ModelSpec(
+            "hf-multimodal" if backend is None else backend,
+            parse_arguments(args, "--model_args"),
+            processor_args=parse_arguments(processor_args, "--processor_args"),
+            **vars(self),
+        )
+
+    def reader(self, backend: Any, args: Arguments, role: str = "reader") -> ModelSpec | None:
+        if backend is None and not args:
+            return None
+        parsed = parse_arguments(args, f"--{role}_args")
+        return ModelSpec("hf" if backend is None else backend, parsed, role, **vars(self))

@@ -10,7 +10,7 @@ from contextlib import closing
 from typing import Any
 
 from tellback.models.backends import abilities
-from tellback.models.conditions import Conditions
+from tellback.models.conditions import RequestSettings
 from tellback.models.engine import Engine, RenderedRequest
 from tellback.models.generation import Decoding
 from tellback.models.prompt import check_lengths
@@ -22,10 +22,10 @@ logger = logging.getLogger(__name__)
 _TRIALS = 2  # requests that are repeated with the budget, to see whether they were reasoning
 
 
-class Thinker:
+class ReasoningBudget:
     """Asks one engine under one stage's conditions, and remembers what it learns of the model."""
 
-    def __init__(self, engine: Engine, conditions: Conditions) -> None:
+    def __init__(self, engine: Engine, conditions: RequestSettings) -> None:
         self._engine, self._conditions = engine, conditions
         self._is_server = abilities(engine.lm).speaks_openai_chat
         self._template_args = dict(conditions.template_args)

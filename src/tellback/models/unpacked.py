@@ -14,11 +14,11 @@ from more_itertools import all_equal, always_iterable
 from tellback.models.batched import BatchedEngine
 from tellback.models.detokenizer import ending_tokens
 from tellback.models.engine import RenderedRequest
-from tellback.models.footage import is_native
 from tellback.models.generation import Decoding
 from tellback.models.native_video import Video, video_of
 from tellback.models.prompt import too_long_with_images
 from tellback.models.reply import Reply
+from tellback.models.video import is_native
 
 
 class UnpackedEngine(BatchedEngine):

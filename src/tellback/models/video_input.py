@@ -5,12 +5,12 @@ from importlib import metadata
 
 from tellback.models.backends import abilities
 from tellback.models.checks import kind_of, traits_of
-from tellback.models.footage import VideoInput, Way
 from tellback.models.spec import ModelSpec
+from tellback.models.video import VideoInput, VideoMode
 from tellback.utils.errors import InputError
 
 
-def way_for(spec: ModelSpec, asked: VideoInput) -> Way:
+def video_mode_for(spec: ModelSpec, asked: VideoInput) -> VideoMode:
     if asked == "auto":
         # Nothing tells whether the model behind a server takes video.
         is_local = not abilities(kind_of(spec)).is_served

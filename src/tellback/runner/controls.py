@@ -1,11 +1,11 @@
 """Ask for the blind and the direct score of a reader's step, as `audit questions` does."""
 
+from tellback.captions.controls import CEILING, FLOOR, Controls
 from tellback.models.spec import ModelSpec
+from tellback.results.unfinished import MOST_UNFINISHED
 from tellback.runner.dispatch import Dispatcher
 from tellback.runner.plan import Step
 from tellback.runner.quiz import SHORT_REPLY, SHUFFLES, Media, Quiz
-from tellback.tasks.controls import CEILING, FLOOR, Controls
-from tellback.tasks.unfinished import MOST_UNFINISHED
 
 
 class ControlRun:

@@ -12,17 +12,17 @@ from tqdm import tqdm
 
 from tellback.models.backends import abilities
 from tellback.models.checks import conditions_for, kind_of
-from tellback.models.conditions import Conditions
+from tellback.models.conditions import RequestSettings
 from tellback.models.generation import Decoding
 from tellback.models.prompt import Request
 from tellback.models.reply import Batch, Failure, Reply
 from tellback.models.spec import ModelSpec
 from tellback.models.thinking import is_reusable
+from tellback.results.folder import RunFolder
+from tellback.results.record import Usage
 from tellback.runner.cache import ReplyCache
 from tellback.runner.usage import usage_of
 from tellback.runner.watch import Watch
-from tellback.runs.entry import Usage
-from tellback.runs.folder import RunFolder
 from tellback.utils.errors import RunError, TellbackError, first_few
 from tellback.utils.files import digest
 from tellback.workers import gpus
@@ -104,7 +104,7 @@ class Dispatcher:
 
     def _conditions(
         self, spec: ModelSpec, requests: Sequence[Request], decoding: Decoding
-    ) -> Conditions:
+    ) -> RequestSettings:
         with _blamed_on("Its chat template", spec):
             return conditions_for(spec, decoding, shows_images=any(r.images for r in requests))
 

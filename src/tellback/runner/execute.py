@@ -8,9 +8,18 @@ from functools import partial
 from pathlib import Path
 
 from tellback.analysis.report.page import Settings, render
+from tellback.captions.captioning import Captions, with_captions
+from tellback.captions.controls import CONTROLS_FILE
 from tellback.models.prompt import Request
 from tellback.models.size import parameter_count
 from tellback.models.spec import ModelSpec
+from tellback.results.folder import report_path
+from tellback.results.outputs import Output
+from tellback.results.provenance import captions_of, provenance_of
+from tellback.results.record import TaskRecord
+from tellback.results.scored import Scored
+from tellback.results.task_run import TaskRun
+from tellback.results.unfinished import MOST_UNFINISHED
 from tellback.runner.checkpoints import Checkpoint
 from tellback.runner.controls import ControlRun
 from tellback.runner.dispatch import Dispatcher
@@ -19,16 +28,7 @@ from tellback.runner.result import Result, add_controls, result_of
 from tellback.runner.reuse import Reuse
 from tellback.runner.usage import decoding_used, usage_notes
 from tellback.runner.watch import Watch
-from tellback.runs.entry import Entry
-from tellback.runs.folder import report_path
-from tellback.runs.outputs import Output
-from tellback.tasks.captions import Captions, with_captions
-from tellback.tasks.controls import CONTROLS_FILE
-from tellback.tasks.provenance import captions_of, provenance_of
-from tellback.tasks.scored import Scored
-from tellback.tasks.stage import Stage
-from tellback.tasks.task_run import TaskRun
-from tellback.tasks.unfinished import MOST_UNFINISHED
+from tellback.stage import Stage
 from tellback.utils.errors import TellbackError, first_few
 from tellback.utils.files import to_json, write_text
 from tellback.utils.secrets import redact
@@ -73,7 +73,7 @@ class Execution:
             _warn_of_another_way(steps, self._folder.tasks)
             self._folder.begin({s.label: entries[s] for s in steps if s not in self._results})
 
-    def _entry(self, step: Step) -> Entry:
+    def _entry(self, step: Step) -> TaskRecord:
         entry = step.describe()
         entry.name, entry.seed, entry.model = (
             self._name,
@@ -110,7 +110,7 @@ class Execution:
         return [self._results[step] for step in self._plan.steps if step not in feeding]
 
     def _run(self, step: Step, spec: ModelSpec) -> None:
-        from tellback.runner.bridge import score_and_log  # the harness takes a second to import
+        from tellback.harness.logs import score_and_log  # the harness takes a second to import
 
         stage, entry = self._with_captions(step), self._folder.tasks[step.label]
         requests = [request for doc in stage.docs for request in stage.task.requests(doc)]
@@ -184,7 +184,7 @@ class Execution:
         return {Path(n).stem: str(self._folder.keep(step.label, n, texts[n])) for n in texts}
 
 
-def _warn_of_another_way(steps: Sequence[Step], earlier: Mapping[str, Entry]) -> None:
+def _warn_of_another_way(steps: Sequence[Step], earlier: Mapping[str, TaskRecord]) -> None:
     for step in (step for step in steps if step.is_captioning and step.label in earlier):
         then = step.stage.options.as_recorded(earlier[step.label].options).get("video_input")
         if step.stage.video_input not in (None, then):

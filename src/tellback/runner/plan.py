@@ -5,23 +5,23 @@ from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from typing import Any
 
+from tellback.captions.captioning import wanted_controls
 from tellback.models.checks import check_spec
-from tellback.models.footage import Way
 from tellback.models.spec import ModelSpec
-from tellback.models.video_input import way_for
+from tellback.models.video import VideoMode
+from tellback.models.video_input import video_mode_for
+from tellback.results.record import TaskRecord
 from tellback.runner.quiz import BlindResult
 from tellback.runner.selection import Selection
-from tellback.runs.entry import Entry
+from tellback.stage import Stage
 from tellback.tasks.benchmark import Benchmark, CalibrationFlags, FollowUp
-from tellback.tasks.captions import wanted_controls
 from tellback.tasks.definition import TaskDefinition
 from tellback.tasks.documents import Doc, Documents, caption_id, question_fields
 from tellback.tasks.options import Options
 from tellback.tasks.registry import Registry
-from tellback.tasks.stage import Stage
 from tellback.utils.errors import InputError, first_few, unknown
 from tellback.utils.files import digest
-from tellback.utils.media import check_images
+from tellback.utils.media.images import check_images
 
 
 @dataclass(eq=False)
@@ -59,10 +59,10 @@ class Step:
     def label(self) -> str:
         return self.benchmark.label(self.task, self.split)
 
-    def describe(self) -> Entry:
+    def describe(self) -> TaskRecord:
         stage, docs = self.stage, self.docs
         images = [image.source.digest() for doc in docs for image in stage.task.images(doc)]
-        return Entry(
+        return TaskRecord(
             benchmark=self.benchmark.name,
             task=self.task,
             version=stage.task.version,
@@ -177,7 +177,7 @@ class Plan:
     seed: int
     report: bool
     command: str | None = None  # that reproduces the run
-    _shown: dict[tuple[Step, Way], Step] = field(default_factory=dict)
+    _shown: dict[tuple[Step, VideoMode], Step] = field(default_factory=dict)
 
     def for_model(self, model: ModelSpec | None) -> "Plan":
         """With the way in which this model gets the clips, which its reader's step records too."""
@@ -186,7 +186,7 @@ class Plan:
             if not (model and (asked := (step.captioner or step).stage.video_input)):
                 own[step] = step
                 continue
-            if (key := (step, way := way_for(model, asked))) not in self._shown:
+            if (key := (step, way := video_mode_for(model, asked))) not in self._shown:
                 stage, captioner = step.stage.shown_as(way), own.get(step.captioner)
                 self._shown[key] = replace(step, stage=stage, captioner=captioner)
             own[step] = self._shown[key]

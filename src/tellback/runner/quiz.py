@@ -6,18 +6,18 @@ from dataclasses import dataclass, field
 from string import ascii_uppercase
 from typing import Any
 
-from tellback.models.footage import Footage, VideoInput
+from tellback.captions import mcqa
 from tellback.models.generation import Decoding
 from tellback.models.prompt import Prompt, Request
 from tellback.models.reply import Reply
 from tellback.models.spec import ModelSpec
+from tellback.models.video import VideoFrames, VideoInput
+from tellback.results.unfinished import reason
 from tellback.runner.dispatch import Dispatcher
-from tellback.tasks import mcqa
 from tellback.tasks.definition import TaskDefinition
 from tellback.tasks.documents import Doc, caption_id
-from tellback.tasks.unfinished import reason
 from tellback.utils.answers import read_choice
-from tellback.utils.media import LazyImage
+from tellback.utils.media.images import LazyImage
 
 SHUFFLES = 3
 SHORT_REPLY = Decoding(max_gen_toks=8)
@@ -61,7 +61,7 @@ class Media:
 
     def about(self, item: str, name: str, text: str) -> Request:
         images = self.images[item]
-        footage = Footage.of(images, self.video_input)
+        footage = VideoFrames.of(images, self.video_input)
         return Request(name, item, Prompt(text, images=len(images)), images, footage)
 
 

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import NotRequired, final
 
 from tellback.analysis.comparison_records import Comparison
-from tellback.runs.entry import Provenance
+from tellback.captions.controls import Controls
+from tellback.results.record import Provenance
+from tellback.results.scored import Scored
 from tellback.tasks.benchmark import Benchmark, Summary
-from tellback.tasks.controls import Controls
-from tellback.tasks.scored import Scored
-from tellback.utils.tables import Printable, Table
+from tellback.utils.render.tables import Printable, Table
 
 
 @final

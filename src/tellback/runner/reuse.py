@@ -2,22 +2,22 @@
 
 from more_itertools import unique_justseen
 
+from tellback.harness.task_file import TASKS_FOLDER
+from tellback.results.folder import RunFolder
+from tellback.results.marks import marks_of
+from tellback.results.memo import Memo
+from tellback.results.record import TaskRecord
+from tellback.results.scored import Scored
 from tellback.runner.plan import Step
 from tellback.runner.result import Result
-from tellback.runs.entry import Entry
-from tellback.runs.folder import RunFolder
-from tellback.runs.memo import Memo
 from tellback.tasks.documents import caption_id
-from tellback.tasks.marks import marks_of
-from tellback.tasks.scored import Scored
-from tellback.tasks.task_file import TASKS_FOLDER
 from tellback.utils.files import digest
 
 
 class Reuse:
     """Of one step, which `planned` describes before it runs."""
 
-    def __init__(self, step: Step, planned: Entry, folder: RunFolder) -> None:
+    def __init__(self, step: Step, planned: TaskRecord, folder: RunFolder) -> None:
         self._step, self._folder, documents = step, folder, step.stage.documents
         inputs = list(unique_justseen((caption_id(doc), doc.get("inputs")) for doc in step.docs))
         self._given = digest([planned.model_dump(), inputs, documents.notes, documents.stamp])

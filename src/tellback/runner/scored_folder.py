@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from tellback.results.folder import RunFolder
+from tellback.results.record import TaskRecord
+from tellback.results.samples import Samples, write_samples
+from tellback.results.scored import Scored
 from tellback.runner.result import Result
-from tellback.runs.entry import Entry
-from tellback.runs.folder import RunFolder
-from tellback.runs.samples import Samples, write_samples
 from tellback.tasks.benchmark import Benchmark
-from tellback.tasks.scored import Scored
 from tellback.utils.errors import InputError
 from tellback.utils.files import write_json, write_json_lines, write_keeping_the_old
 
@@ -21,7 +21,7 @@ def save_scored(
     benchmark: Benchmark,
     scored: Scored,
     result: Result,
-    entry: Entry,
+    entry: TaskRecord,
     saved: Samples | None,
 ) -> None:
     """`saved` are the samples that the replies came from, if they did."""

@@ -11,15 +11,15 @@ from more_itertools import flatten
 from tellback.analysis.comparison import compare, no_comparison
 from tellback.analysis.loading import named_apart, scored_in
 from tellback.analysis.order import in_order
+from tellback.results.folder import withdraw_report
+from tellback.results.sweep_folder import run_folders
+from tellback.results.task_run import TaskRun
 from tellback.runner.checkpoints import Checkpoint
 from tellback.runner.dispatch import dispatching
 from tellback.runner.execute import Execution, write_report
 from tellback.runner.plan import Plan
 from tellback.runner.result import Sweep, forget_files
 from tellback.runner.wandb_log import WandbLog
-from tellback.runs.folder import withdraw_report
-from tellback.runs.sweep_folder import run_folders
-from tellback.tasks.task_run import TaskRun
 from tellback.utils.errors import RunError, TellbackError
 from tellback.utils.secrets import redact
 from tellback.workers.job import Worker

@@ -6,11 +6,11 @@ from typing import Any
 
 from more_itertools import map_reduce
 
-from tellback.models.conditions import Conditions
+from tellback.models.conditions import RequestSettings
 from tellback.models.generation import Decoding
 from tellback.models.prompt import Request
 from tellback.models.reply import Reply
-from tellback.runs.entry import Usage
+from tellback.results.record import Usage
 
 _OF_A_SERVER = ("sent", "adapted")
 
@@ -20,7 +20,7 @@ def usage_of(
     replies: Sequence[Reply],
     sent: int,
     seconds: float,
-    conditions: Conditions,
+    conditions: RequestSettings,
 ) -> Usage:
     counts = [reply.tokens for reply in replies if reply.tokens]
     return Usage(

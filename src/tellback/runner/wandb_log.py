@@ -8,10 +8,10 @@ from inspect import signature
 from typing import Any
 
 from tellback.analysis.order import series
-from tellback.tasks.task_run import TaskRun
+from tellback.results.task_run import TaskRun
 from tellback.utils.errors import InputError, unknown
+from tellback.utils.files.text import json_lines, read_json
 from tellback.utils.secrets import redact
-from tellback.utils.text import json_lines, read_json
 
 logger = logging.getLogger(__name__)
 

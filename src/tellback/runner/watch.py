@@ -1,8 +1,8 @@
 """Stop a stage as soon as it is clear that too many of its replies are unfinished."""
 
 from tellback.models.reply import Reply
-from tellback.tasks.stage import Stage
-from tellback.tasks.unfinished import MOST_UNFINISHED, Reason, Unfinished, reason
+from tellback.results.unfinished import MOST_UNFINISHED, Reason, Unfinished, reason
+from tellback.stage import Stage
 
 _LEAST_REPLIES = 24
 _LEAST_CLUSTERS = 3  # one odd caption spoils all its questions, and says little about the rest

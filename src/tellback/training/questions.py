@@ -6,10 +6,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from tellback.captions.mcqa import Question
+from tellback.captions.question_sets import question_rows, read_question, with_letters_read
 from tellback.tasks.benchmark import QuestionDocuments
 from tellback.tasks.documents import Doc
-from tellback.tasks.mcqa import Question
-from tellback.tasks.question_rows import question_rows, read_question, with_letters_read
 from tellback.utils.errors import InputError, excerpt
 from tellback.utils.files import digest
 from tellback.utils.records import Row

@@ -8,20 +8,20 @@ from typing import Any, Self, TypedDict
 import xxhash
 from more_itertools import flatten
 
-from tellback.models.arguments import ModelArguments
 from tellback.models.prompt import Request
 from tellback.models.reply import Failure, Reply
+from tellback.models.spec import ModelArguments
+from tellback.results.scored import Scored
+from tellback.results.unfinished import MOST_UNFINISHED, Unfinished
 from tellback.tasks.documents import Doc
 from tellback.tasks.metrics import Outcome
 from tellback.tasks.registry import Registry
-from tellback.tasks.scored import Scored
-from tellback.tasks.unfinished import MOST_UNFINISHED, Unfinished
 from tellback.training.questions import Questions, as_json, documents, read_questions
 from tellback.training.reader import Reader
 from tellback.utils.arguments import Arguments, parse_arguments
 from tellback.utils.errors import InputError, RunError, unknown
+from tellback.utils.files.text import well_formed
 from tellback.utils.garbage import seldom_collected
-from tellback.utils.text import well_formed
 
 
 class CaptionScore(TypedDict):

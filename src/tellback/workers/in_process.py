@@ -3,15 +3,15 @@
 from collections.abc import Generator
 from contextlib import closing
 
-from tellback.models.conditions import Conditions
+from tellback.models.conditions import RequestSettings
 from tellback.models.engine import RenderedRequest
-from tellback.models.footage import is_native
 from tellback.models.loading import ModelSlot
 from tellback.models.prompt import chat_template_of, check_image_count, render
 from tellback.models.reply import Batch, Failure, Reply
-from tellback.models.thinking import Thinker
+from tellback.models.thinking import ReasoningBudget
+from tellback.models.video import is_native
 from tellback.utils import limits
-from tellback.utils.text import well_formed
+from tellback.utils.files.text import well_formed
 from tellback.workers.job import Job
 
 
@@ -19,7 +19,7 @@ class InProcessWorker:
     def __init__(self) -> None:
         self._slot = ModelSlot()
         # Kept for the next share of the same stage.
-        self._last: tuple[str, Conditions, Thinker] | None = None
+        self._last: tuple[str, RequestSettings, ReasoningBudget] | None = None
 
     def release(self) -> None:
         self._last = None
@@ -31,7 +31,7 @@ class InProcessWorker:
             self._last = None
         engine = self._slot.engine(spec)
         engine.end_marker = conditions.end_marker
-        self._last = self._last or (spec.identity, conditions, Thinker(engine, conditions))
+        self._last = self._last or (spec.identity, conditions, ReasoningBudget(engine, conditions))
         lm, bos = engine.lm, conditions.doubled_bos
         template = chat_template_of(lm, conditions.template_args) if spec.chat_template else None
         stills = (r.images for r in job.requests.values() if not is_native(r.footage))

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from more_itertools import map_reduce
 
-from tellback.models.conditions import Conditions
+from tellback.models.conditions import RequestSettings
 from tellback.models.prompt import Request
 from tellback.models.reply import Batch
 from tellback.models.spec import ModelSpec
@@ -18,7 +18,7 @@ _OPENING = 32
 class Job:
     spec: ModelSpec
     requests: dict[str, Request]  # by the key of their replies
-    conditions: Conditions
+    conditions: RequestSettings
     seed: int
 
     def groups(self) -> list[dict[str, Request]]:

@@ -18,7 +18,7 @@ from multiprocessing.connection import Connection
 
 from tellback.models.reply import Batch
 from tellback.utils.logs import log_to_standard_error
-from tellback.utils.media import LazyImage
+from tellback.utils.media.images import LazyImage
 from tellback.workers import gpus
 from tellback.workers.in_process import InProcessWorker
 from tellback.workers.job import Job

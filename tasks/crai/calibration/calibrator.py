@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, FiniteFloat, ValidationError, model_
 
 from tellback.tasks.crai.scoring import DIMENSIONS, WEIGHTS, Scores
 from tellback.utils.errors import InputError
-from tellback.utils.text import read_json
+from tellback.utils.files.text import read_json
 
 Floats = NDArray[np.float64]
 

@@ -5,6 +5,8 @@ from pathlib import Path
 
 from more_itertools import always_iterable
 
+from tellback.results.task_run import TaskRun
+from tellback.stage import Stage
 from tellback.tasks.benchmark import CalibrationFlags, FollowUp
 from tellback.tasks.crai.calibration import fit as calibration
 from tellback.tasks.crai.calibration.calibrator import Calibrator
@@ -13,11 +15,9 @@ from tellback.tasks.crai.calibration.judges import judge_at, judge_of
 from tellback.tasks.crai.calibration.records import Calibration
 from tellback.tasks.crai.tables import to_tsv
 from tellback.tasks.options import user_path
-from tellback.tasks.stage import Stage
-from tellback.tasks.task_run import TaskRun
 from tellback.utils.errors import InputError
 from tellback.utils.files import to_json, write_json, write_text
-from tellback.utils.records import column_name
+from tellback.utils.records.sheets import column_name
 
 Sources = str | Path | Sequence[str | Path]
 

@@ -8,7 +8,8 @@ from more_itertools import map_reduce
 from tellback.tasks.crai.calibration.calibrator import CONTROL, SYSTEM, Floats, Item
 from tellback.tasks.crai.calibration.records import Agreement, ByLabel, Difference, System
 from tellback.tasks.crai.scoring import DIMENSIONS, LARGEST_ERROR, Scores, composite
-from tellback.utils import inference, stats
+from tellback.utils import stats
+from tellback.utils.stats import intervals
 
 Pair = tuple[float, float]  # a predicted composite, and the human one
 
@@ -55,8 +56,8 @@ class Evaluation:
             spearman=overall["spearman"],
             mae=overall["mae"],
             bias=overall["bias"],
-            spearman_ci95=inference.estimate(stats.SPEARMAN, pairs, photos, (-1, 1)).ci95,
-            mae_ci95=inference.estimate(
+            spearman_ci95=intervals.estimate(stats.SPEARMAN, pairs, photos, (-1, 1)).ci95,
+            mae_ci95=intervals.estimate(
                 stats.MEAN, _errors(pairs), photos, (0, LARGEST_ERROR)
             ).ci95,
             dimensions=by_dimension,
@@ -77,7 +78,7 @@ class Evaluation:
         """System minus control. Both predict every item."""
         (control, photos), (system, _) = self._pairs(CONTROL), self._pairs(SYSTEM)
         errors = list(zip(_errors(control), _errors(system), strict=True))
-        mae = inference.difference(stats.MEAN, errors, photos, LARGEST_ERROR)
+        mae = intervals.difference(stats.MEAN, errors, photos, LARGEST_ERROR)
         lead = lead_over_control(control, system, photos)
         return Difference(
             spearman=lead.value,
@@ -101,13 +102,13 @@ def _errors(pairs: Sequence[Pair]) -> list[float]:
 
 def lead_over_control(
     control: Sequence[Pair], system: Sequence[Pair], photos: Sequence[str]
-) -> inference.Difference:
+) -> intervals.Difference:
     """In Spearman. A constant ranks nothing, so here it counts as 0."""
     ranking = stats.Estimator(lambda pairs: stats.spearman(pairs) or 0.0)
-    return inference.difference(ranking, list(zip(control, system, strict=True)), photos, 2)
+    return intervals.difference(ranking, list(zip(control, system, strict=True)), photos, 2)
 
 
-def is_better(lead: inference.Difference) -> bool:
+def is_better(lead: intervals.Difference) -> bool:
     return lead.is_clear and (lead.value or 0) > 0
 
 

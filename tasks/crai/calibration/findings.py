@@ -4,17 +4,17 @@ from pathlib import Path
 
 import numpy as np
 
+from tellback.results.observed import Observed
+from tellback.results.task_run import TaskRun
 from tellback.tasks.benchmark import Findings
 from tellback.tasks.crai.calibration import controls
 from tellback.tasks.crai.calibration.calibrator import CONTROL, SYSTEM, Calibrator, Item
 from tellback.tasks.crai.calibration.fit import Split
 from tellback.tasks.crai.scoring import DIMENSIONS
 from tellback.tasks.crai.tables import read_judgements
-from tellback.tasks.observed import Observed
-from tellback.tasks.task_run import TaskRun
 from tellback.utils.errors import InputError
-from tellback.utils.tables import Table
-from tellback.utils.text import read_json
+from tellback.utils.files.text import read_json
+from tellback.utils.render.tables import Table
 
 _MISSING = (
     "The version-only control is missing from {}, so its score does not show that the judge "

@@ -23,7 +23,7 @@ from tellback.tasks.crai.calibration.records import Calibration, System
 from tellback.tasks.crai.scoring import DIMENSIONS, Scores
 from tellback.utils.errors import InputError, first_few
 from tellback.utils.files import file_digest
-from tellback.utils.inference import TRUSTED_CLUSTERS
+from tellback.utils.stats.intervals import TRUSTED_CLUSTERS
 
 TRAIN_SPLIT = "train"
 _LEAST_ALPHA = 1e-6  # a full one-hot beside an intercept is singular without a penalty

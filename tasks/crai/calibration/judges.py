@@ -4,14 +4,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from tellback.harness.task_file import TASKS_FOLDER, merged_config, read_task_files
 from tellback.models.record import UNKNOWN, ModelRecord
-from tellback.runs.folder import RunFolder
-from tellback.runs.outputs import Output
+from tellback.results.folder import RunFolder
+from tellback.results.outputs import Output
+from tellback.results.scored import Scored
+from tellback.results.task_run import TaskRun
 from tellback.tasks.crai.tables import Judgements, judgements_of, read_judgements
 from tellback.tasks.definition import TaskDefinition
-from tellback.tasks.scored import Scored
-from tellback.tasks.task_file import TASKS_FOLDER, merged_config, read_task_files
-from tellback.tasks.task_run import TaskRun
 from tellback.utils.errors import InputError
 from tellback.utils.files import digest
 

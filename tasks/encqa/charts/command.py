@@ -15,7 +15,7 @@ from tellback.tasks.encqa.data import ENCODINGS, TASKS
 from tellback.tasks.options import user_path
 from tellback.utils.errors import InputError, unknown
 from tellback.utils.files import replacing
-from tellback.utils.tables import Printable
+from tellback.utils.render.tables import Printable
 
 _ROWS_IN_A_GROUP = 256
 

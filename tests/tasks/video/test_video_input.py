@@ -16,7 +16,7 @@ from support.data import BLUE, GREEN, RED, name_frames, read_frames
 from support.models import ScriptedLM, stock
 from support.server import rejection
 from tellback import InputError
-from tellback.utils import video
+from tellback.utils.media import frames as video
 
 STILLS = "These images are frames of one video, in order. Describe the video in detail."
 TIMED = [

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from urllib.parse import urlencode
 
-from tellback.tasks.task_run import TaskRun
+from tellback.results.task_run import TaskRun
 from tellback.utils.plots import Link
 
 

@@ -5,10 +5,10 @@ from typing import Any, Generic, TypedDict, TypeVar
 
 from tellback.analysis.report.media import Media, find_media
 from tellback.analysis.report.pictures import Gallery, Placed
+from tellback.results.task_run import TaskRun
 from tellback.tasks.benchmark import Section
 from tellback.tasks.documents import Doc, caption_id
 from tellback.tasks.metrics import SHARE, Outcome
-from tellback.tasks.task_run import TaskRun
 
 T = TypeVar("T")
 _LONGEST_REPLY, _LONGEST_REASONING = 8000, 1000

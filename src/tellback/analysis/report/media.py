@@ -7,12 +7,12 @@ from pathlib import Path
 
 from tellback.analysis.moved_data import has_gone
 from tellback.analysis.notes import WARNING
+from tellback.results.task_run import TaskRun
 from tellback.tasks.documents import Doc
-from tellback.tasks.task_run import TaskRun
 from tellback.utils.errors import TellbackError, first_few
 from tellback.utils.files import digest
-from tellback.utils.media import LazyImage, check_images
-from tellback.utils.video import Frame
+from tellback.utils.media.frames import Frame
+from tellback.utils.media.images import LazyImage, check_images
 
 _MOST_IMAGES, _MOST_OF_AN_ITEM = 3000, 8
 Labelled = list[tuple[str, LazyImage]]

@@ -18,12 +18,12 @@ from tellback.analysis.report.sections import shown_section
 from tellback.analysis.scoreboard import formats
 from tellback.analysis.scoreboard.build import fields_of, scoreboard
 from tellback.analysis.scoreboard.columns import headline_of
-from tellback.tasks.alarms import EXAMPLES
+from tellback.results.alarms import EXAMPLES
+from tellback.results.task_run import TaskRun
 from tellback.tasks.benchmark import Section
-from tellback.tasks.task_run import TaskRun
 from tellback.utils.errors import first_few
 from tellback.utils.names import shortened
-from tellback.utils.tables import cell
+from tellback.utils.render.tables import cell
 
 logger = logging.getLogger(__name__)
 

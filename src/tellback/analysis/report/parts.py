@@ -9,7 +9,7 @@ from markupsafe import Markup
 from tellback.analysis.report.addresses import items_address
 from tellback.analysis.report.svg import to_svg
 from tellback.utils.plots import Link, Plot
-from tellback.utils.tables import Table, latex_float, to_csv
+from tellback.utils.render.tables import Table, latex_float, to_csv
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from more_itertools import map_reduce
 from PIL import Image
 
 from tellback.analysis.report.media import Media
-from tellback.utils.media import Source
+from tellback.utils.media.images import Source
 
 _SIDES = (1600, 1280, 1024, 768, 512, 384, 256)
 _MOST_BYTES = 20_000_000  # for each task

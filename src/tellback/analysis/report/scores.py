@@ -8,13 +8,13 @@ from more_itertools import unique_everseen
 from tellback.analysis.order import series
 from tellback.analysis.scoreboard.ranking import Ranking
 from tellback.analysis.units import Units, p_text
+from tellback.results.task_run import TaskRun
 from tellback.tasks.benchmark import Section
 from tellback.tasks.metrics import SHARE
-from tellback.tasks.task_run import TaskRun
 from tellback.utils import plots
 from tellback.utils.names import shortened
 from tellback.utils.plots import Link, Plot
-from tellback.utils.tables import Table
+from tellback.utils.render.tables import Table
 
 _MOST_BARS = 30
 

@@ -13,10 +13,10 @@ from tellback.analysis.report.addresses import items_address
 from tellback.analysis.report.items import Browser
 from tellback.analysis.report.parts import Figure, ShownTable
 from tellback.analysis.scoreboard.ranking import Ranking
+from tellback.results.task_run import TaskRun
 from tellback.tasks.benchmark import Section
-from tellback.tasks.task_run import TaskRun
 from tellback.utils.plots import Link
-from tellback.utils.tables import Table
+from tellback.utils.render.tables import Table
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from tellback.analysis.scoreboard.footnotes import footnotes_of, is_footnoted
 from tellback.analysis.scoreboard.formats import as_table
 from tellback.analysis.scoreboard.records import Cell, Column, Row, Scoreboard
 from tellback.analysis.units import Units
-from tellback.tasks.task_run import TaskRun
+from tellback.results.task_run import TaskRun
 from tellback.utils.names import shortened
 
 _NOT_ALIKE = "The runs in this column were not made alike, so they may differ for other reasons."

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from more_itertools import unique_everseen
 
 from tellback.analysis.scoreboard.ranking import Ranking
-from tellback.tasks.observed import Observed
-from tellback.tasks.task_run import TaskRun
+from tellback.results.observed import Observed
+from tellback.results.task_run import TaskRun
 from tellback.utils.errors import InputError, unknown
 from tellback.utils.names import natural
 

@@ -2,7 +2,7 @@
 
 import re
 
-from tellback.tasks.task_run import TaskRun
+from tellback.results.task_run import TaskRun
 
 # Notes are stored as text, also by the stock command and by release 0.1.0.
 _SUBSET = re.compile(r"--limit was set|This is a subset")

@@ -7,9 +7,9 @@ from more_itertools import chunked, constrained_batches, flatten
 from tabulate import tabulate
 
 from tellback.analysis.scoreboard.records import Cell, Column, Scoreboard
-from tellback.utils import latex
 from tellback.utils.files import to_json
-from tellback.utils.tables import Table, as_markdown, to_csv
+from tellback.utils.render import latex
+from tellback.utils.render.tables import Table, as_markdown, to_csv
 
 TIED, ABSENT = "†", "–"
 _MOST_COLUMNS_OF_A_NARROW_TABLE, _MOST_COLUMNS, _LINES_OF_A_PAGE = 4, 12, 44

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from math import comb
 
+from tellback.results.observed import Observed
 from tellback.tasks.metrics import SHARE
-from tellback.tasks.observed import Observed
-from tellback.utils.inference import Difference
+from tellback.utils.stats.intervals import Difference
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from typing import TypedDict
 
 from tellback.analysis.factors import Agreement
-from tellback.utils.tables import Printable
+from tellback.utils.render.tables import Printable
 
 
 class Column(TypedDict):

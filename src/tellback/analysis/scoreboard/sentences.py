@@ -9,7 +9,7 @@ from tellback.analysis.factors import Agreement, across_levels
 from tellback.analysis.scoreboard.columns import Field, headline_of
 from tellback.analysis.scoreboard.ranking import Ranking
 from tellback.analysis.units import Units
-from tellback.tasks.task_run import TaskRun
+from tellback.results.task_run import TaskRun
 from tellback.utils.errors import first_few
 
 _MOST_NAMED = 2

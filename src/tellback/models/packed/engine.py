@@ -14,8 +14,7 @@ from tellback.models.batched import (
     is_out_of_memory,
     out_of_memory,
 )
-from tellback.models.engine import RenderedRequest
-from tellback.models.footage import is_native
+from tellback.models.engine import RenderedRequest, ahead
 from tellback.models.generation import Decoding
 from tellback.models.packed import support, vision
 from tellback.models.packed.allocator import freed_memory_kept
@@ -29,7 +28,7 @@ from tellback.models.packed.reading import Reading
 from tellback.models.packed.scheduler import Scheduler, Sizes
 from tellback.models.reply import Batch, Reply
 from tellback.models.unpacked import UnpackedEngine
-from tellback.utils.ahead import ahead
+from tellback.models.video import is_native
 
 logger = logging.getLogger(__name__)
 

@@ -13,12 +13,12 @@ from more_itertools import chunked
 from torch import Tensor
 
 from tellback.models.engine import RenderedRequest
-from tellback.models.footage import is_native
 from tellback.models.packed.attention import kernels_for_any_shape
 from tellback.models.packed.group import Images
 from tellback.models.packed.support import VISION_FAMILIES
 from tellback.models.packed.tree import Ints
 from tellback.models.unpacked import encode_with_images
+from tellback.models.video import is_native
 
 _FEATURE_BYTES_KEPT = 256 << 20
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from PIL import Image
 
-from tellback.utils.clip import Times
+from tellback.utils.media.clips import Times
 
 _QUALITIES = (10, 18, 26, 34)  # x264's constant rate factors, from the best
 _TICK = Fraction(1, 1000)

@@ -1,0 +1,1 @@
+"""What the caption benchmarks share: question sets, captioning and the controls."""

@@ -1,0 +1,116 @@
+"""A scored stage as the harness's results and samples files.
+
+The harness's `evaluate` would write the same, but works out every metric's key for every document
+and filter, which takes longer than all the rest of a large run.
+"""
+
+import hashlib
+import time
+from collections.abc import Iterator, Sequence
+from datetime import datetime
+from typing import Any
+
+from more_itertools import map_reduce
+
+from tellback.harness.scoring_task import UNDEFINED_STDERR, ScoringTask, observations
+from tellback.models.prompt import Request
+from tellback.models.record import ModelRecord
+from tellback.models.reply import Reply
+from tellback.results.folder import RunFolder
+from tellback.results.samples import write_samples
+from tellback.results.scored import Scored
+from tellback.stage import Stage
+from tellback.tasks.documents import Doc
+from tellback.utils.files import to_utf8_json, write_json
+
+_IDENTIFYING = ("id", "cluster", "groups", "target", "tellback")
+
+
+def score_and_log(
+    stage: Stage,
+    requests: Sequence[Request],
+    replies: Sequence[Reply],
+    model: ModelRecord,
+    folder: RunFolder,
+    label: str,
+) -> Scored:
+    task, asked = ScoringTask(stage), map_reduce(requests, lambda request: request.id)
+    task.config.generation_kwargs, task.config.num_fewshot = stage.decoding.as_kwargs(), 0
+    task.scored = Scored(
+        stage.task,
+        stage.docs,
+        map_reduce(zip(requests, replies, strict=True), lambda x: x[0].id, lambda x: x[1]),
+        {name: [image.source.digest() for image in own[0].images] for name, own in asked.items()},
+    )
+    results = _results(task, model)
+    date = datetime.now().isoformat().replace(":", "-")  # the harness's own naming
+    path = folder.claim(label, "samples", f"samples_{stage.task.name}_{date}.jsonl")
+    write_samples(path, _samples(task, asked), len(stage.docs))
+    write_json(folder.claim(label, "results", f"results_{date}.json"), results)
+    return task.scored
+
+
+def _results(task: ScoringTask, model: ModelRecord) -> dict[str, Any]:
+    stage, name, count = task.stage, task.stage.task.name, len(task.stage.docs)
+    values = {
+        key: UNDEFINED_STDERR if value is None and "_stderr," in key else value
+        for key, value in task.scored.values.items()
+    }
+    task.list_metrics()
+    return {
+        "results": {
+            name: {"name": name, "alias": task.config.task_alias, "sample_len": count} | values
+        },
+        "group_subtasks": {},
+        "configs": {name: task.dump_config()},
+        "versions": {name: stage.task.version},
+        "n-shot": {name: 0},
+        "higher_is_better": {name: task.higher_is_better()},
+        "n-samples": {name: {"original": len(stage.documents), "effective": count}},
+        "config": {"model": model.backend, "model_args": model.args, "limit": stage.count},
+        "model_source": model.backend,
+        "model_name": model.name,
+        "date": time.time(),
+    }
+
+
+def _samples(task: ScoringTask, asked: dict[str, list[Request]]) -> Iterator[dict[str, Any]]:
+    """A caption is most of a row, so a reader's questions are whole only in their first rows."""
+    scored, definition = task.scored, task.stage.task
+    metrics = map_reduce(scored.metrics.values(), lambda metric: metric.only)
+    targets = list(map(task.doc_to_target, scored.docs))
+    for index, name in enumerate(definition.filters):
+        marked = zip(scored.marked(name), scored.readings(name), targets, strict=True)
+        for number, ((doc, outcome), readings, target) in enumerate(marked):
+            own = [m for only in (None, *doc["groups"].items()) for m in metrics.get(only, ())]
+            observed = observations(own, doc, outcome)
+            sample = {
+                "doc_id": number,
+                "doc": doc,
+                "target": target,
+                "arguments": [],
+                "resps": [[reply] for reply in scored.replies[doc["id"]]],
+                "filtered_resps": list(map(str, readings)),
+                "filter": name,
+                "metrics": list(observed),
+            }
+            if index and definition.reads_captions:
+                sample["doc"] = {key: doc[key] for key in _IDENTIFYING}
+            else:
+                sample |= _asked(task, doc, asked[doc["id"]])
+                sample["target_hash"] = _hash(target.encode(errors="replace"))
+            yield sample | observed
+
+
+def _asked(task: ScoringTask, doc: Doc, requests: Sequence[Request]) -> dict[str, Any]:
+    shown = [{"visual": task.scored.media[doc["id"]]}] if task.stage.task.shows_images else []
+    arguments = [(own.prompt.merged(), task.config.generation_kwargs, *shown) for own in requests]
+    return {
+        "arguments": arguments,
+        "doc_hash": _hash(to_utf8_json(doc, indent=2)),
+        "prompt_hash": _hash(str(arguments[0][0]).encode(errors="replace")),
+    }
+
+
+def _hash(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()

@@ -1,0 +1,135 @@
+"""A stage as a harness task. The harness builds requests and logs them; `Scored` marks them."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any
+
+from lm_eval.api.instance import Instance
+from lm_eval.api.task import ConfigurableTask
+from more_itertools import all_equal, always_iterable, map_reduce
+
+from tellback.results.scored import Scored
+from tellback.stage import Stage
+from tellback.tasks.definition import HARNESS_KEYS
+from tellback.tasks.documents import Doc
+from tellback.tasks.metrics import Metric, Outcome
+from tellback.tasks.options import METADATA_KEY
+
+UNDEFINED_STDERR = "N/A"  # the harness's table crashes on None in this column
+
+
+class _Reading(str):
+    """A reading as the harness logs it, with the outcome of its document. It is text because
+    Weights & Biases refuses a column that mixes numbers, strings and lists."""
+
+    outcome: Outcome
+
+
+class ScoringTask(ConfigurableTask):
+    def __init__(self, stage: Stage) -> None:
+        self.stage, task = stage, stage.task
+        self._metrics = task.metrics(stage.docs)
+        self.headline = ",".join(task.headline(list(self._metrics)))
+        # Made anew, since the harness merges model_args into the metadata, and they may hold a key.
+        metadata = {"version": task.version, METADATA_KEY: stage.options.with_whole_paths()}
+        remarks = [f"headline: {self.headline}"]
+        if (captioning := stage.documents.captioning) and captioning.model:
+            metadata["captioner"] = captioning.model.model_dump(exclude_unset=True)
+            metadata |= {"caption_task": captioning.task, "caption_options": captioning.options}
+            remarks.insert(0, f"captions by {captioning.model.name}")
+        defaults = {
+            "task_alias": f"{task.title(stage.docs)} [{'; '.join(remarks)}]",
+            "doc_to_target": "target",
+        }
+        own = {key: task.config[key] for key in HARNESS_KEYS if task.config.get(key) is not None}
+        fixed = {
+            "test_split": "test",
+            "fewshot_config": {"samples": []},
+            "generation_kwargs": {"until": [], **own.get("generation_kwargs", {})},
+            "metric_list": [],
+            "metadata": metadata,
+        }
+        super().__init__(config=defaults | own | fixed)
+        self._higher_is_better = {name: m.higher_is_better for name, m in self._metrics.items()}
+        self._aggregation_list: dict[str, Callable[[Any], Any]] = {}
+        for name, metric in self._metrics.items():
+            # The harness gives a custom aggregation no error, so each is a metric of its own.
+            self._aggregation_list |= {name: metric.value, f"{name}_stderr": partial(_cell, metric)}
+
+    def request_arguments(self, doc: Doc, settings: dict[str, Any]) -> list[tuple[Any, ...]]:
+        """For each of a document's requests: its context, its decoding and any images."""
+        raise NotImplementedError
+
+    def download(self, *_: Any, **__: Any) -> None:
+        self.dataset = {"test": self.stage.documents}
+
+    def doc_to_text(self, doc: Doc, *_: Any) -> str:
+        return self.stage.task.prompts(doc)[0][0]
+
+    def doc_to_target(self, doc: Doc, *_: Any) -> str:
+        return str(super().doc_to_target(doc))
+
+    def fewshot_context(self, doc: Doc, *_: Any, **settings: Any) -> list[tuple[Any, ...]]:
+        return self.request_arguments(doc, settings)
+
+    def construct_requests(self, doc: Doc, ctx: list[Any], metadata: Any, **_: Any) -> list[Any]:
+        return [Instance("generate_until", doc, own, i, metadata) for i, own in enumerate(ctx)]
+
+    def apply_filters(self) -> None:
+        by_id = map_reduce(self.instances, lambda request: request.doc["id"])
+        for request in self.instances if self.stage.task.shows_images else []:
+            # Sample logging would encode each image as a PNG, only to hash it.
+            digests = [image.source.digest() for image in request.args[2]["visual"]]
+            request.arguments = (*request.args[:2], {"visual": digests})
+        self.scored = Scored(
+            self.stage.task,
+            [own[0].doc for own in by_id.values()],
+            # Only the first counts: padding between ranks repeats a request.
+            {name: [request.resps[0] for request in own] for name, own in by_id.items()},
+            {name: own[0].args[2]["visual"] for name, own in by_id.items() if len(own[0].args) > 2},
+        )
+        for name in self.stage.task.filters:
+            marked = zip(self.scored.marked(name), self.scored.readings(name), strict=True)
+            for (doc, outcome), readings in marked:
+                for request, read in zip(by_id[doc["id"]], readings, strict=True):
+                    request.filtered_resps[name] = logged = _Reading(read)
+                    logged.outcome = outcome
+        if "bypass" not in self._aggregation_list:
+            self.list_metrics()
+
+    def list_metrics(self) -> None:
+        self.config.metric_list = [
+            {"metric": name, "higher_is_better": metric.higher_is_better}
+            for name, metric in self._metrics.items()
+            if self._fits_a_column(metric)
+        ]
+
+    def _fits_a_column(self, metric: Metric) -> bool:
+        """Loggers make a column for each listed metric, and refuse a number paired with a label."""
+        observed = (metric.observe(doc, outcome) for doc, outcome in self.scored.marked())
+        first = next((own for own in observed if own is not None), None)
+        return all_equal(isinstance(part, str) for part in always_iterable(first))
+
+    def process_results(self, doc: Doc, results: Sequence[_Reading]) -> dict[str, Any]:
+        """Every key for every document, and each error after its metric."""
+        if "bypass" in self._aggregation_list:  # --predict_only
+            return {"bypass": None}
+        return observations(self._metrics.values(), doc, results[0].outcome)
+
+    def tidy(self, values: dict[str, Any]) -> None:
+        """Drop the error that the harness adds for each error."""
+        for key in [key for key in values if key.partition(",")[0].endswith("_stderr_stderr")]:
+            del values[key]
+
+
+def observations(metrics: Iterable[Metric], doc: Doc, outcome: Outcome) -> dict[str, Any]:
+    row = {}
+    for metric in metrics:
+        observed = row[metric.name] = metric.observe(doc, outcome)
+        row[f"{metric.name}_stderr"] = None if observed is None else (observed, doc["cluster"])
+    return row
+
+
+def _cell(metric: Metric, clustered: Sequence[Any]) -> float | str:
+    stderr = metric.stderr(clustered)
+    return UNDEFINED_STDERR if stderr is None else stderr

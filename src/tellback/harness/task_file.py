@@ -1,0 +1,108 @@
+"""Reading a task's YAML file without the harness, whose import takes seconds."""
+
+import re
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib import import_module
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
+from pathlib import Path
+from typing import Any
+
+import yaml
+from more_itertools import always_iterable
+
+import tellback.tasks
+from tellback.utils.errors import InputError
+from tellback.utils.files.text import read_yaml
+
+TASKS_FOLDER = Path(tellback.tasks.__file__).resolve().parent
+_packages: dict[Path, str] = {}  # the name under which each benchmark's folder is imported
+
+
+@dataclass(frozen=True)
+class TaskFile:
+    path: Path
+    keys: Mapping[str, Any]  # its own, with functions still named and not imported
+
+    @property
+    def metadata(self) -> Mapping[str, Any]:
+        return self.keys.get("metadata") or {}
+
+
+class _FunctionName(str):
+    pass
+
+
+class _Loader(yaml.SafeLoader):
+    pass
+
+
+_Loader.add_constructor("!function", lambda _, node: _FunctionName(node.value))
+
+
+def read_task_files(path: Path, including: tuple[Path, ...] = ()) -> list[TaskFile]:
+    """The files that `path` includes and then itself, so that a later key wins."""
+    if (path := path.resolve()) in including:
+        raise InputError(f"{path}: includes itself. Remove that `include`.")
+    keys, files = read_yaml(path, _Loader), []
+    keys = keys if isinstance(keys, dict) else {}
+    for name in map(str, always_iterable(keys.pop("include", None))):
+        # What is not beside it may be one of ours, as ../defaults.yml or ../encqa/encqa.yaml.
+        places = [path.parent / name, TASKS_FOLDER / re.sub(r"^(\.\./)*(tasks/)?", "", name)]
+        if (included := next(filter(Path.is_file, places), None)) is None:
+            raise InputError(f"{path}: includes {name}, which does not exist. Correct the path.")
+        files += read_task_files(included, (*including, path))
+    return [*files, TaskFile(path, keys)]
+
+
+def merged_config(files: list[TaskFile]) -> dict[str, Any]:
+    """The task's keys, with its functions imported. `class` would import the harness."""
+    owners = {key: file for file in files for key in file.keys if key != "class"}
+    return {key: _with_functions(file.keys[key], file.path) for key, file in owners.items()}
+
+
+def _with_functions(value: Any, path: Path) -> Any:
+    if isinstance(value, _FunctionName):
+        module, _, name = value.rpartition(".")
+        if not (module and hasattr(imported := import_beside(path, module), name)):
+            raise InputError(f"{path}: !function {value} does not exist. Check its spelling.")
+        return getattr(imported, name)
+    if isinstance(value, dict):
+        return {key: _with_functions(entry, path) for key, entry in value.items()}
+    return [_with_functions(entry, path) for entry in value] if isinstance(value, list) else value
+
+
+def import_beside(file: Path, module: str) -> Any:
+    """A module in the folder of `file` if there is one, as the harness does, else by its name."""
+    local = module.removeprefix(f"tellback.tasks.{file.parent.name}.")
+    if (file.parent / f"{local.replace('.', '/')}.py").is_file():
+        module = f"{_package(file.parent)}.{local}"
+    try:
+        return import_module(module)
+    except Exception as error:
+        raise InputError(
+            f"{file}: could not import {module} ({type(error).__name__}: {error})."
+        ) from error
+
+
+def adopt_package(folder: Path, name: str) -> None:
+    """Say that an installed package is this folder, so that it is not imported twice."""
+    _packages[folder] = name
+
+
+def _package(folder: Path) -> str:
+    """An outside folder is imported as `tellback.tasks.<folder>`, as if it were one of ours."""
+    name = folder.name.replace(".", "_")
+    if folder.parent == TASKS_FOLDER or folder in _packages:
+        return _packages.get(folder, f"tellback.tasks.{name}")
+    is_taken = any(own.stem == name for own in TASKS_FOLDER.iterdir())
+    package = f"tellback.tasks.{name}{'_outside' * is_taken}"
+    if getattr(sys.modules.get(package), "__path__", []) != [str(folder)]:
+        for stale in [own for own in sys.modules if f"{own}.".startswith(f"{package}.")]:
+            del sys.modules[stale]  # another folder of the same name
+        spec = ModuleSpec(package, None, is_package=True)
+        spec.submodule_search_locations = [str(folder)]
+        sys.modules[package] = module_from_spec(spec)
+    return package

@@ -1,0 +1,1 @@
+"""Results: scored replies, their notes, and the run folder that keeps them."""

@@ -1,0 +1,233 @@
+"""A run folder and its index, `run.json`."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import cache
+from importlib import metadata
+from itertools import count
+from pathlib import Path
+from typing import Self
+
+from filelock import FileLock, Timeout
+from pydantic import ValidationError
+
+from tellback.results.record import TaskRecord
+from tellback.results.samples import read_samples
+from tellback.utils.errors import InputError, first_few
+from tellback.utils.files import file_digest, free_name, make_folder, write_json, write_text
+from tellback.utils.files.text import read_json
+from tellback.utils.records import DataFile
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 2
+INDEX, REPORT = "run.json", "report.html"
+_PACKAGES = ("tellback", "lm_eval", "transformers", "datasets", "torch", "accelerate", "vllm")
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.tasks = _read_index(path / INDEX) if (path / INDEX).exists() else {}
+        self._latest = next(reversed(self.tasks), None)
+
+    @property
+    def command(self) -> str | None:
+        """The latest. Each task also has its own."""
+        return self.tasks[self._latest].command if self._latest else None
+
+    @classmethod
+    def existing(cls, path: Path) -> Self:
+        if not (path / INDEX).is_file():
+            if runs := sorted(index.parent for index in path.glob(f"*/{INDEX}")):
+                raise InputError(f"{path}: holds several runs. Give one of {first_few(runs)}.")
+            raise InputError(f"{path}: holds no {INDEX}. Give the --output_path of a tellback run.")
+        return cls(path)
+
+    @classmethod
+    @contextmanager
+    def locked(cls, path: Path) -> Iterator[Self]:
+        """Open a folder for writing. The lock goes with the process, however that ends."""
+        lock = FileLock(make_folder(path) / ".lock")
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            raise InputError(
+                f"{path}: another process is running in this folder. Wait for it to end, or "
+                "choose another --output_path."
+            ) from None
+        try:
+            for leftover in path.glob(".*.partial"):
+                leftover.unlink()
+            yield cls(path)
+        finally:
+            lock.release()
+
+    def begin(self, entries: Mapping[str, TaskRecord]) -> None:
+        """Record the tasks about to run, and withdraw their old results, which may be another
+        model's. The replies stay, so the old command gives them back without a model."""
+        old = {label: self.tasks[label] for label in entries.keys() & self.tasks.keys()}
+        replaced = {
+            entry.tested_model
+            for label, entry in old.items()
+            if entry.status == "complete"
+            and entry.tested_model not in (None, entries[label].tested_model)
+        }
+        if replaced:
+            logger.warning(
+                "This run replaces the results of %s in %s. Their replies are kept, so their "
+                "command brings them back at once. To compare models, give each a folder of its "
+                "own, or repeat --model_args in one command.",
+                first_few(replaced),
+                self.path,
+            )
+        for entry in old.values():
+            paths = {kind: self.path / Path(name).name for kind, name in entry.files.items()}
+            for kind in [kind for kind in paths if is_edited(self.path, entry, kind)]:
+                kept = paths[kind].rename(free_name(paths[kind], ".edited"))
+                logger.warning("%s had been edited, so it is kept as %s.", paths[kind], kept.name)
+            for path in paths.values():
+                path.unlink(missing_ok=True)
+        withdraw_report(self.path)
+        self.tasks |= entries
+        self._latest = next(iter(entries), None)
+        self.save()
+
+    def reuse(self, label: str) -> None:
+        """Record that a task was asked for again, and that its results stand."""
+        if usage := self.tasks[label].replies:
+            usage.sent, usage.seconds = 0, 0.0
+        self._latest = label
+        self.save()
+
+    def claim(self, label: str, kind: str, name: str) -> Path:
+        """The path for one of a task's files. A name that is taken gets the task's label added."""
+        entry = self.tasks[label]
+        if kind not in entry.files:
+            wanted = self.path / name
+            free = free_name(wanted, f"_{label}") if wanted.exists() else wanted
+            entry.files = entry.files | {kind: free.name}
+            self.save()  # first, so that no crash leaves a file that the index does not know
+        return self.path / entry.files[kind]
+
+    def keep(self, label: str, name: str, text: str) -> Path:
+        """Write one of a task's files, and remember it well enough to notice an edit."""
+        entry, kind = self.tasks[label], Path(name).stem
+        own, content = self.path / name, text.encode(errors="replace")
+        is_known = any(name in other.files.values() for other in self.tasks.values())
+        if not is_known and own.is_file() and own.read_bytes() == content:
+            own.unlink()  # it is this very file, from before the index was lost
+        write_text(path := self.claim(label, kind, name), text)
+        entry.file_digests = entry.file_digests | {kind: file_digest(path)}
+        return path
+
+    def mark_incomplete(self, reason: str) -> None:
+        for entry in self.tasks.values():
+            if entry.status == "running":
+                entry.status, entry.error = "incomplete", reason
+        with suppress(OSError):  # the disk may be what failed
+            self.save()
+
+    def labels(
+        self, benchmark: str | None = None, task: str | None = None, split: str | None = None
+    ) -> list[str]:
+        """The results that match. Unless asked for, captioning and train count only if alone."""
+        matching = {
+            label: entry
+            for label, entry in self.tasks.items()
+            if benchmark in (None, entry.benchmark)
+            and task in (None, entry.task, label)
+            and split in (None, entry.options.get("split"))
+        }
+        final = [label for label, entry in matching.items() if not entry.preparatory]
+        if not matching:
+            wanted = " ".join(filter(None, [task or benchmark, split and f"on {split}"]))
+            raise InputError(f"{self.path}: has no run of {wanted}, only {first_few(self.tasks)}.")
+        return [task] if task in matching else final or list(matching)
+
+    def find(self, benchmark: str | None, task: str | None = None, split: str | None = None) -> str:
+        labels = self.labels(benchmark, task, split)
+        if len(labels) > 1:
+            raise InputError(
+                f"{self.path}: holds several results ({first_few(labels)}). Choose one with "
+                "--task or --split."
+            )
+        return labels[0]
+
+    def file(self, task: str, kind: str) -> Path:
+        """One of the files of a task that is complete."""
+        entry = self.tasks[task]
+        if entry.status != "complete":
+            raise InputError(f"{self.path}: {task} is incomplete. Run its command again to finish.")
+        return self.path / Path(entry.files[kind]).name
+
+    def save(self) -> None:
+        statuses = {entry.status for entry in self.tasks.values()}
+        index = {
+            "format_version": FORMAT_VERSION,
+            "status": next((s for s in ("running", "incomplete") if s in statuses), "complete"),
+            "command": self.command,
+            "packages": package_versions(),
+            "tasks": {k: entry.model_dump(exclude_unset=True) for k, entry in self.tasks.items()},
+        }
+        write_json(self.path / INDEX, index)
+
+
+def is_edited(folder: Path, entry: TaskRecord, kind: str) -> bool:
+    if kind not in entry.files or not (path := folder / Path(entry.files[kind]).name).is_file():
+        return False
+    if kind in entry.file_digests:
+        return file_digest(path) != entry.file_digests[kind]
+    if kind != "captions" or entry.status != "complete":
+        return False
+    try:  # release 0.1.0 kept no digests, but its samples have the same captions
+        samples = read_samples(DataFile(folder / Path(entry.files["samples"]).name))
+        return bool(read_json(path) != {n: own[0].strip() for n, own in samples.replies.items()})
+    except InputError:
+        return True
+
+
+def _is_a_report(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as page:
+        return b"<title>tellback: " in page.read(1000)
+    return False
+
+
+def report_path(folder: Path) -> Path:
+    """Where a folder's report goes. A page of the user's own keeps its name."""
+    paths = (folder / (f"report_{n}.html" if n > 1 else REPORT) for n in count(1))
+    return next(path for path in paths if not path.exists() or _is_a_report(path))
+
+
+def withdraw_report(folder: Path) -> None:
+    report_path(folder).unlink(missing_ok=True)
+
+
+def _read_index(path: Path) -> dict[str, TaskRecord]:
+    recovery = (
+        "If this is a run folder, delete that file and run the same command again; the replies "
+        "in the folder replies/ will be reused."
+    )
+    try:
+        index = read_json(path)
+    except InputError:
+        raise InputError(f"{path}: is damaged, and is not valid JSON. {recovery}") from None
+    version = index.get("format_version") if isinstance(index, dict) else None
+    if not isinstance(version, int) or not isinstance(index.get("tasks"), dict):
+        raise InputError(f"{path}: is damaged, or was not written by tellback. {recovery}")
+    if version > FORMAT_VERSION:
+        raise InputError(f"{path}: has format {version}, from a later release. Upgrade tellback.")
+    try:
+        return {label: TaskRecord.model_validate(entry) for label, entry in index["tasks"].items()}
+    except ValidationError as error:
+        raise InputError(f"{path}: is damaged ({error.errors()[0]['msg']}). {recovery}") from None
+
+
+@cache
+def package_versions() -> dict[str, str]:
+    versions = {}
+    for package in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return versions

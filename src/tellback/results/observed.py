@@ -1,0 +1,89 @@
+"""What a run observed for one metric: the stuff of every score, interval and paired test."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tellback.tasks.documents import Doc
+from tellback.tasks.metrics import Metric
+from tellback.utils import stats
+from tellback.utils.stats import intervals
+
+
+class Items:
+    """The documents that count towards a metric."""
+
+    def __init__(self, docs: Sequence[Doc]) -> None:
+        self.docs = docs
+        self.ids: list[str] = [doc["id"] for doc in docs]
+        self._by_label: dict[str, dict[str, tuple[NDArray[np.intp], Items]]] = {}
+
+    @cached_property
+    def clusters(self) -> NDArray[np.intp]:
+        return stats.numbered([doc["cluster"] for doc in self.docs])
+
+    def by_label(self, group: str) -> dict[str, tuple[NDArray[np.intp], "Items"]]:
+        """For each label, the places of its documents, and those documents."""
+        if group not in self._by_label:
+            places = defaultdict(list)
+            for place, doc in enumerate(self.docs):
+                places[doc["groups"].get(group)].append(place)
+            self._by_label[group] = {
+                label: (np.array(places[label]), Items([self.docs[at] for at in places[label]]))
+                for label in sorted(filter(None, places))
+            }
+        return self._by_label[group]
+
+
+@dataclass(frozen=True)
+class Observed:
+    metric: Metric
+    items: Items
+    observations: Sequence[Any]  # one for each item
+    limits: tuple[float, float]
+
+    @classmethod
+    def of(cls, metric: Metric, pairs: Iterable[tuple[Doc, Any]]) -> Self:
+        counted = [pair for pair in pairs if pair[1] is not None]
+        observations = [own for _, own in counted]
+        items = Items([doc for doc, _ in counted])
+        return cls(metric, items, observations, metric.limits(observations))
+
+    @cached_property
+    def values(self) -> NDArray[np.float64]:
+        """Of a metric that is a mean."""
+        return np.array(self.observations, dtype=float)
+
+    @cached_property
+    def estimate(self) -> intervals.Estimate:
+        clusters = [doc["cluster"] for doc in self.items.docs]
+        return intervals.estimate(self.metric.estimator, self.observations, clusters, self.limits)
+
+    def by_label(self, group: str) -> dict[str, "Observed"]:
+        observation = self.observations.__getitem__
+        return {
+            label: Observed(self.metric, items, list(map(observation, own.tolist())), self.limits)
+            for label, (own, items) in self.items.by_label(group).items()
+        }
+
+    def minus(self, other: "Observed", tests: int = 1) -> intervals.Difference:
+        """On the items that both have, as one of `tests` differences."""
+        widest = max(high - low for low, high in (self.limits, other.limits))
+        if self.metric.estimator is stats.MEAN and self.items.ids == other.items.ids:
+            gaps = self.values - other.values  # with no need to pair them first
+            return intervals.mean_difference(gaps, self.items.clusters, widest, tests)
+        places = {name: place for place, name in enumerate(self.items.ids)}
+        theirs = zip(other.items.ids, other.observations, strict=True)
+        shared = [(places[name], own) for name, own in theirs if name in places]
+        return intervals.difference(
+            self.metric.estimator,
+            [(own, self.observations[place]) for place, own in shared],
+            [self.items.docs[place]["cluster"] for place, _ in shared],
+            widest,
+            tests,
+        )

@@ -1,0 +1,118 @@
+"""The harness's samples files, which hold each document with its replies."""
+
+import json
+import sys
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from tellback.models.reply import Reply
+from tellback.utils.errors import InputError, first_few
+from tellback.utils.files import digest, replacing, to_utf8_json
+from tellback.utils.records import DataFile
+from tellback.utils.records.keyed_texts import within_limit
+
+
+@dataclass(frozen=True)
+class Samples:
+    docs: list[dict[str, Any]]
+    replies: dict[str, list[Reply]]  # by id
+    media: dict[str, list[str]]  # the digests of each document's images
+    texts: dict[str, list[str]]  # the replies as the file spells them
+
+    @property
+    def task(self) -> str:
+        return str(self.docs[0]["tellback"]["task"])
+
+
+def first_document(file: DataFile) -> Any:
+    """None unless this is a samples file."""
+    fields = file.mapping or {}  # whose keys may be ids, and must not be taken for columns
+    if file.mapping is None and file.format in ("log", "json"):
+        fields = next(file.rows(["id"])).fields
+    return fields.get("doc") if "resps" in fields else None
+
+
+def read_samples(file: DataFile) -> Samples:
+    if first_document(file) is None:
+        raise InputError(
+            f"{file.path}: is not a samples file. Pass a run folder, or a samples_*.jsonl file "
+            "from lm_eval --log_samples."
+        )
+    samples, seen, promised = Samples([], {}, {}, {}), set(), 0
+    for row in file.rows(["doc"]):
+        doc, repeats = row.value("doc"), row.value("resps")
+        if not isinstance(doc, dict) or "tellback" not in doc:
+            raise row.error(
+                "this is not a sample of a tellback task. Give a samples file that one of "
+                "tellback's tasks wrote."
+            )
+        if (key := (doc["id"], row.fields.get("filter"))) in seen:
+            raise row.error(f"duplicate id {doc['id']}. Give the samples file of a single run.")
+        seen.add(key)
+        promised = promised or row.fields.get("items_in_file", 0)
+        # Each filter has a row with the same replies, and a later one may leave out the question.
+        if doc["id"] in samples.replies or row.fields.get("arguments") == {}:
+            continue
+        if isinstance(doc.get("inputs", {}).get("caption"), str):  # one copy for its questions
+            doc["inputs"]["caption"] = sys.intern(doc["inputs"]["caption"])
+        samples.docs.append(doc)
+        shown = row.fields.get("arguments", {}).get("gen_args_0", {}).get("arg_2", {})
+        samples.media[doc["id"]] = shown.get("visual", [])
+        # The stock command writes its own rows, so there they travel in the document.
+        details = (
+            row.fields.get("reply_details") or doc["tellback"].get("replies") or [{}] * len(repeats)
+        )
+        texts = [within_limit(row, row.as_text("resps", own[0])) for own in repeats]
+        samples.texts[doc["id"]] = texts
+        samples.replies[doc["id"]] = [
+            Reply.restored(*own) for own in zip(texts, details, strict=True)
+        ]
+    if lacking := sorted({name for name, _ in seen} - samples.replies.keys()):
+        raise InputError(
+            f"{file.path}: lacks the first filter's rows, which hold the questions, for "
+            f"{first_few(lacking)}. Give the whole file."
+        )
+    for rows in Counter(name for _, name in seen).values():
+        check_count(file.path, rows, max(promised, len(samples.docs)))
+    return samples
+
+
+def trusted_documents(path: Path, count: int | None) -> list[dict[str, Any]]:
+    """Without their inputs, from a file that is known to be just as a run wrote it."""
+    decode = json.JSONDecoder().raw_decode  # a row's document is the first object inside it
+    with path.open(encoding="utf-8", newline="\n") as lines:
+        docs = [decode(line, line.index("{", 1))[0] for line in islice(lines, count)]
+    for doc in docs:
+        doc.pop("inputs", None)
+    return docs
+
+
+def check_count(path: Path, found: int, promised: int | None) -> None:
+    if found < (promised or 0):
+        raise InputError(
+            f"{path}: ends early, after {found} of its run's {promised} items. Copy it again, or "
+            "run its command again to write it anew from the stored replies."
+        )
+
+
+def replies_digest(replies: Mapping[str, Sequence[str]]) -> str:
+    return digest(replies)
+
+
+def write_samples(path: Path, samples: Iterable[Mapping[str, Any]], count: int) -> None:
+    """In the harness's layout. Its own writer is not atomic, and swallows errors."""
+
+    def logged(sample: Mapping[str, Any]) -> dict[str, Any]:
+        arguments = {
+            f"gen_args_{i}": {f"arg_{j}": argument for j, argument in enumerate(request)}
+            for i, request in enumerate(sample["arguments"])
+        }
+        details = [repeats[0].details() for repeats in sample["resps"]]
+        return {**sample, "arguments": arguments, "reply_details": details, "items_in_file": count}
+
+    with replacing(path) as stream:
+        stream.writelines(to_utf8_json(logged(sample)) + b"\n" for sample in samples)

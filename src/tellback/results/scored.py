@@ -1,0 +1,213 @@
+"""Replies that have been read and marked, and the numbers and tables made of them."""
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from itertools import islice
+from typing import Any
+
+from more_itertools import map_reduce
+
+from tellback.models.reply import Reply
+from tellback.results.alarms import reading_alarms
+from tellback.results.observed import Observed
+from tellback.results.unfinished import Unfinished, reason
+from tellback.tasks.definition import TaskDefinition
+from tellback.tasks.documents import Doc, items_digest
+from tellback.tasks.metrics import Metric, Outcome
+from tellback.utils.render.tables import Table
+from tellback.utils.stats import MEAN, intervals
+
+Replies = Mapping[str, Sequence[str]]  # by document id, one reply for each of its prompts
+Marked = tuple[Doc, Outcome]
+
+
+class Scored:
+    """The one scoring path. Each reply is read once for each filter, when that is first needed."""
+
+    def __init__(
+        self,
+        task: TaskDefinition,
+        docs: Sequence[Doc],
+        replies: Replies,
+        media: Mapping[str, Sequence[str]] | None = None,
+    ) -> None:
+        self.task, self.docs, self._replies, self._media = task, docs, replies, media or {}
+        self.metrics = task.metrics(docs)
+        self.headline = task.headline(list(self.metrics))
+        self.metric = self.metrics[self.headline[0]]
+        self.title = task.title(docs)
+        self._readings: dict[str, list[list[Any]]] = {}
+        self._marked: dict[str, list[Marked]] = {}
+        self._observed: dict[tuple[str, str], Observed] = {}
+        self._alarms: list[str] | None = None
+
+    @cached_property
+    def replies(self) -> dict[str, list[Reply]]:
+        return {
+            doc["id"]: [
+                own if isinstance(own, Reply) else Reply(own).separated()
+                for own in self._replies[doc["id"]]
+            ]
+            for doc in self.docs
+        }
+
+    @cached_property
+    def media(self) -> dict[str, Sequence[str]]:
+        """The digests of each document's images, or of those that its caption was written about."""
+        return {
+            doc["id"]: self._media.get(doc["id"]) or doc.get("inputs", {}).get("described", [])
+            for doc in self.docs
+        }
+
+    @cached_property
+    def unfinished(self) -> Unfinished:
+        """These reach the filters as empty replies."""
+        found = {
+            doc["id"]: (why, reply)
+            for doc in self.docs
+            for reply in self.replies[doc["id"]]
+            if (why := reason(self.task, doc, reply))
+        }
+        return Unfinished(self.task, found, len(self.docs))
+
+    def readings(self, filter_name: str) -> list[list[Any]]:
+        """For each document, what the filter made of each of its replies."""
+        if filter_name not in self._readings:
+            own = list(self.replies.values())
+            docs = [doc for doc, replies in zip(self.docs, own, strict=True) for _ in replies]
+            flat = zip(docs, (reply for replies in own for reply in replies), strict=True)
+            found = self.unfinished.found
+            texts = [
+                Reply("") if d["id"] in found and reason(self.task, d, r) else r for d, r in flat
+            ]
+            read = iter(self.task.read(filter_name, docs, texts))
+            self._readings[filter_name] = [list(islice(read, len(replies))) for replies in own]
+        return self._readings[filter_name]
+
+    def marked(self, filter_name: str | None = None) -> list[Marked]:
+        """Each document with its outcome, under the headline filter unless one is named."""
+        name = filter_name or self.headline[1]
+        if name not in self._marked:
+            sources = {m.source or m.name: m for m in reversed(self.metrics.values())}
+            self._marked[name] = [
+                (doc, self._checked(doc, self.task.outcome(doc, readings), sources))
+                for doc, readings in zip(self.docs, self.readings(name), strict=True)
+            ]
+        return self._marked[name]
+
+    def _checked(self, doc: Doc, outcome: Outcome, sources: Mapping[str, Metric]) -> Outcome:
+        for key, metric in sources.items():
+            if isinstance(value := outcome.get(key, math.nan), float) and not math.isfinite(value):
+                raise self.task.error(
+                    f"`process_results` gave no finite `{key}` for the document {doc['id']}. "
+                    "Give a number, or None to leave the document out of that metric."
+                )
+            bounds = metric.bounds if metric.estimator is MEAN and value is not None else None
+            if bounds and not bounds[0] <= round(float(value), 9) <= bounds[1]:
+                raise self.task.error(
+                    f"`{key}` is {value} for the document {doc['id']}, outside its metric's bounds "
+                    f"of {bounds[0]} to {bounds[1]}. Correct the value or the bounds."
+                )
+        return outcome
+
+    @cached_property
+    def values(self) -> dict[str, float | None]:
+        """Every metric and standard error, keyed as the harness keys them."""
+        values = {}
+        for filter_name in self.task.filters:
+            marked = self.marked(filter_name)
+            groups = {metric.only[0] for metric in self.metrics.values() if metric.only}
+            parts = {group: _by_label(marked, group) for group in groups}
+            for name, metric in self.metrics.items():
+                own = parts[metric.only[0]].get(metric.only[1], []) if metric.only else marked
+                value, stderr = estimate(metric, own)
+                values[f"{name},{filter_name}"] = value
+                values[f"{name}_stderr,{filter_name}"] = stderr
+        return values
+
+    def value(self, name: str) -> float | None:
+        """One metric under the headline filter."""
+        return estimate(self.metrics[name], self.marked())[0] if name in self.metrics else None
+
+    def observed(self, filter_name: str | None = None, name: str | None = None) -> Observed:
+        """For one metric under one filter, by default those of the headline."""
+        key = name or self.headline[0], filter_name or self.headline[1]
+        if key not in self._observed:
+            metric = self.metrics[key[0]]
+            pairs = ((doc, metric.observe(doc, own)) for doc, own in self.marked(key[1]))
+            self._observed[key] = Observed.of(metric, pairs)
+        return self._observed[key]
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        return self.observed().limits
+
+    def score(self, filter_name: str | None = None) -> intervals.Estimate:
+        """The headline metric with its interval."""
+        return self.observed(filter_name).estimate
+
+    @cached_property
+    def items_digest(self) -> str:
+        return items_digest(self.docs)
+
+    @property
+    def groups(self) -> list[str]:
+        return list(dict.fromkeys(group for doc in self.docs for group in doc["groups"]))
+
+    def by_group(self, group: str) -> dict[str, list[Marked]]:
+        return _by_label(self.marked(), group)
+
+    def group_table(self, group: str, names: Sequence[str]) -> Table:
+        """A row for each label: the first metric with its error, then the others."""
+        first, *others = (self.metrics[name] for name in names)
+        return Table(
+            title=f"By {group.replace('_', ' ')} ({self.headline[1]})",
+            columns=[group, "n", first.name, "stderr", *names[1:]],
+            rows=[
+                [label, len(part), *estimate(first, part), *(estimate(m, part)[0] for m in others)]
+                for label, part in self.by_group(group).items()
+            ],
+        )
+
+    def alarms(self) -> list[str]:
+        """What the replies themselves give reason to doubt."""
+        if self._alarms is None:
+            marked = {name: self._finished(name) for name in self.task.filters}
+            of_reading = reading_alarms(marked, self.headline[1], self.replies)
+            self._alarms = self.unfinished.alarms() + of_reading
+        return list(self._alarms)
+
+    def remember(
+        self,
+        outcomes: Mapping[str, Sequence[Outcome]],
+        alarms: list[str],
+        items_digest: str,
+        *,
+        are_finished: bool,
+    ) -> None:
+        """Take over what this very code has worked out before from these very replies."""
+        for name, own in outcomes.items():
+            self._marked[name] = list(zip(self.docs, own, strict=True))
+        self._alarms, self.items_digest = alarms, items_digest
+        if are_finished:
+            self.unfinished = Unfinished(self.task, {}, len(self.docs))
+
+    def _finished(self, filter_name: str) -> dict[str, Outcome]:
+        marked = self.marked(filter_name)
+        return {doc["id"]: own for doc, own in marked if doc["id"] not in self.unfinished.found}
+
+
+def _by_label(marked: Sequence[Marked], group: str) -> dict[str, list[Marked]]:
+    labelled = [pair for pair in marked if group in pair[0]["groups"]]
+    return dict(sorted(map_reduce(labelled, lambda pair: pair[0]["groups"][group]).items()))
+
+
+def estimate(metric: Metric, marked: Sequence[Marked]) -> tuple[float | None, float | None]:
+    """A metric's value and its clustered standard error."""
+    clustered = [
+        (observed, doc["cluster"])
+        for doc, outcome in marked
+        if (observed := metric.observe(doc, outcome)) is not None
+    ]
+    return metric.value(observed for observed, _ in clustered), metric.stderr(clustered)

@@ -1,1 +1,0 @@
-"""The run folder: a stored format that every later release must open."""

@@ -1,0 +1,1 @@
+"""Images and clips, decoded as every back end should see them."""

@@ -1,0 +1,158 @@
+"""Which frames of a clip are taken, and when each is shown."""
+
+import math
+from array import array
+from bisect import bisect_right
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tellback.utils import limits
+from tellback.utils.errors import InputError
+from tellback.utils.media.images import Stamp
+
+
+@dataclass(frozen=True)
+class Sampling:
+    frames: int  # the count, or with a rate, the cap
+    fps: float | None = None
+    pixels: int | None = None  # of a frame, at most
+
+    def count(self, seconds: float) -> int:
+        return (
+            self.frames if self.fps is None else min(self.frames, max(1, round(seconds * self.fps)))
+        )
+
+
+@dataclass(frozen=True)
+class Times:
+    """Of the chosen frames, in the order shown."""
+
+    positions: tuple[int, ...]
+    seconds: tuple[float, ...]
+    total_frames: int  # of the whole clip
+    duration: float
+
+
+@dataclass(frozen=True)
+class Clip:
+    path: Path
+    stamp: Stamp
+    times: Times
+    # Each chosen frame's timestamp, with that of the keyframe before it; None if the file has none.
+    timestamps: tuple[tuple[int, int], ...] | None
+    is_irregular: bool  # it starts between keyframes, or its timestamps restart
+    pixels: int | None
+
+
+def choose(path: Path, stamp: Stamp, sampling: Sampling) -> Clip:
+    """The frame on screen in the middle of each equal part of the clip; none is repeated."""
+    timeline, tick = read_timeline(path)
+    shown = sorted(timeline.stamps)
+    span = timeline.end - shown[0]
+    count = sampling.count(span * tick)
+    middles = (math.floor(shown[0] + (part + 0.5) * span / count) for part in range(count))
+    chosen = (
+        range(len(shown)) if len(shown) <= count else {bisect_right(shown, t) - 1 for t in middles}
+    )
+    positions, starts = tuple(sorted(chosen)), [shown[0], *sorted(timeline.keyframes)]
+    pairs = tuple((shown[p], starts[bisect_right(starts, shown[p]) - 1]) for p in positions)
+    is_irregular = timeline.starts_late or bool(timeline.shift)
+    seconds = tuple((shown[position] - shown[0]) * tick for position in positions)
+    times = Times(positions, seconds, len(shown), span * tick)
+    timestamps = pairs if timeline.can_seek else None
+    return Clip(path, stamp, times, timestamps, is_irregular, sampling.pixels)
+
+
+# FFmpeg would also follow a playlist to other files, or render a text file as a video.
+_CONTAINERS = "mov,mp4,matroska,webm,avi,mpeg,mpegts,ogg,flv,asf,gif"
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[tuple[Any, Any]]:
+    import av
+
+    options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "file"}
+    try:
+        with av.open(
+            f"file:{path}", container_options=options, metadata_errors="ignore"
+        ) as container:
+            stream: Any = container.streams.best("video")
+            if stream is None or stream.codec_context is None:
+                raise InputError(f"{path}: holds no video frames. Replace the file.")
+            if stream.width * stream.height > limits.IMAGE_PIXELS:
+                raise InputError(
+                    f"{path}: has more than {limits.IMAGE_PIXELS:,} pixels. Scale it down."
+                )
+            stream.thread_type = "AUTO"
+            yield container, stream
+    except InputError:
+        raise
+    except Exception as error:  # not every fault in a file arrives as an FFmpegError
+        cause = error.strerror if isinstance(error, av.FFmpegError) else error
+        raise InputError(f"{path}: not a readable video ({cause}). Replace it.") from None
+
+
+@dataclass
+class Timeline:
+    """When each of a stream's frames is shown, in the stream's own ticks."""
+
+    stamps: "array[int]" = field(default_factory=lambda: array("q"))
+    keyframes: list[int] = field(default_factory=list)
+    end: int = 0
+    can_seek: bool = True
+    has_begun: bool = False
+    starts_late: bool = False  # frames before its first keyframe cannot be decoded
+    shift: int = 0  # for files that were joined, and whose times start again
+    _last_decoded: int | None = None
+
+    def add(self, packet: Any) -> None:
+        self.has_begun |= packet.is_keyframe
+        if not self.has_begun:
+            self.starts_late = True
+            return
+        time = packet.dts if packet.pts is None else packet.pts
+        if packet.dts is not None:
+            if (
+                self._last_decoded is not None
+                and packet.dts < self._last_decoded
+                and packet.is_keyframe
+            ):
+                self.shift = self.end - time
+            self._last_decoded = packet.dts
+        self.can_seek &= packet.pts is not None and not self.shift
+        stamp = self.end if time is None else time + self.shift
+        if self.starts_late and self.stamps and stamp < self.stamps[0]:
+            return  # it leans on a frame from before the start
+        self.stamps.append(stamp)
+        self.end = max(self.end, stamp + (packet.duration or 1))
+        self.keyframes += [stamp] if packet.is_keyframe else []
+
+
+def read_timeline(path: Path) -> tuple[Timeline, float]:
+    """With its tick in seconds. It is read from the packets, since many files misreport it."""
+    timeline, last_second = Timeline(), 0.0
+    with opened(path) as (container, stream):
+        timeline.can_seek = container.format.name != "avi"
+        for packet in container.demux():
+            is_ours = packet.size and packet.stream.index == stream.index
+            if is_ours and packet.is_discard:  # an edit list hides it, but it may be the keyframe
+                timeline.has_begun |= packet.is_keyframe
+            if not packet.size or packet.is_discard:
+                continue
+            if (time := packet.dts if packet.pts is None else packet.pts) is not None:
+                ending = (time + (packet.duration or 0)) * packet.time_base
+                last_second = max(last_second, float(ending))
+            if is_ours:
+                timeline.add(packet)
+        tick, promised = float(stream.time_base), (container.duration or 0) / 1e6
+    if not timeline.stamps:
+        raise InputError(f"{path}: holds no video frames. Replace the file.")
+    if last_second < 0.9 * promised - 0.5 and not timeline.shift:
+        raise InputError(
+            f"{path}: ends at {last_second:.1f} s of {promised:.1f} s, so it was probably cut "
+            "short. Copy it again."
+        )
+    return timeline, tick

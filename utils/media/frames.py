@@ -1,0 +1,172 @@
+"""Frames of a clip, sampled evenly in time and handed over as images."""
+
+import math
+import threading
+from array import array
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import dropwhile
+from pathlib import Path
+from typing import Any, TypeVar
+
+from PIL import Image
+from pydantic import TypeAdapter
+
+from tellback.utils.errors import InputError
+from tellback.utils.files import cache_folder, digest, file_digest, replacing
+from tellback.utils.media.clips import Clip, Sampling, choose, opened
+from tellback.utils.media.images import CORRECTED, LazyImage, Stamp, content_digest, file_stamp
+
+VIDEO_SUFFIXES = (
+    ".mp4",
+    ".m4v",
+    ".mov",
+    ".webm",
+    ".mkv",
+    ".avi",
+    ".mpg",
+    ".mpeg",
+    ".ts",
+    ".ogv",
+    ".flv",
+    ".wmv",
+)
+_LONGEST_CHECKED_WHOLE = 60  # seconds
+_SOURCES = ("clips.py", "frames.py", "images.py")
+_CODE = [file_digest(Path(__file__).with_name(name)) for name in _SOURCES]
+_CLIP, _TEXT = TypeAdapter(Clip), TypeAdapter(str)
+_last_clip = threading.local()
+_checking = threading.Lock()  # the decoder has threads of its own
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Frame:
+    clip: Clip
+    index: int
+
+    @property
+    def seconds(self) -> float:
+        return self.clip.times.seconds[self.index]
+
+    def decode(self) -> Image.Image:
+        # A clip's frames are asked for one after another, and one pass decodes them all.
+        if getattr(_last_clip, "clip", None) != self.clip:
+            _last_clip.clip = _last_clip.frames = None
+            _last_clip.frames, _last_clip.clip = decode(self.clip), self.clip
+        frame: Image.Image = _last_clip.frames[self.index]
+        return frame
+
+    def digest(self) -> str:
+        with _checking:
+            return digest([_digest(self.clip), self.clip.times.positions[self.index]])
+
+
+def sample_frames(path: str | Path, sampling: Sampling) -> list[LazyImage]:
+    clip = _chosen(Path(path).absolute(), file_stamp(Path(path)), sampling)
+    return [LazyImage(Frame(clip, index)) for index in range(len(clip.times.positions))]
+
+
+@cache
+def _chosen(path: Path, stamp: Stamp, sampling: Sampling) -> Clip:
+    return _remembered(_CLIP, choose, path, stamp, sampling)
+
+
+@cache
+def _digest(clip: Clip) -> str:
+    return _remembered(_TEXT, _checked_digest, clip)
+
+
+def _checked_digest(clip: Clip) -> str:
+    """Of a long clip only the ends are tried, and the rest is decoded while the model works."""
+    tried = clip
+    if clip.timestamps and clip.times.duration > _LONGEST_CHECKED_WHOLE and clip.timestamps[2:]:
+        step = len(clip.timestamps) - 1
+        times = replace(clip.times, positions=clip.times.positions[::step])
+        tried = replace(clip, times=times, timestamps=clip.timestamps[::step])
+    whole = content_digest(clip.path, frames := decode(tried))
+    if clip.pixels and (tried is not clip or any(SCALED in frame.info for frame in frames)):
+        whole = digest([whole, clip.pixels])
+    return digest([whole, CORRECTED]) if clip.is_irregular else whole
+
+
+def _remembered(kind: TypeAdapter[T], work: Callable[..., T], *given: Any) -> T:
+    """Reading through a set of long clips takes many minutes, so that is done only once."""
+    name = digest([_CODE, given])
+    path = cache_folder() / "clips" / name[:2] / name
+    with suppress(OSError, ValueError):
+        return kind.validate_json(path.read_bytes())
+    result = work(*given)
+    with suppress(OSError, ValueError), replacing(path, durable=False) as stream:
+        stream.write(kind.dump_json(result))
+    return result
+
+
+SCALED = "scaled by tellback"
+
+
+def decode(clip: Clip) -> list[Image.Image]:
+    frames = _by_seeking(clip) or _in_one_pass(clip)
+    if len(frames) < len(clip.times.positions):
+        raise InputError(f"{clip.path}: some of its frames cannot be decoded. Replace the file.")
+    return frames
+
+
+def _by_seeking(clip: Clip) -> list[Image.Image] | None:
+    """None if the container cannot seek to exactly these frames."""
+    if clip.timestamps is None:
+        return None
+    images: list[Image.Image] = []
+    with opened(clip.path) as (container, stream):
+        decoded, reached = container.decode(stream), clip.timestamps[0][1] - 1
+        for wanted, keyframe in clip.timestamps:
+            if keyframe > reached:
+                container.seek(keyframe, stream=stream)
+                decoded = container.decode(stream)
+            frame = next((f for f in decoded if f.pts is None or f.pts >= wanted), None)
+            if frame is None or frame.pts != wanted:
+                return None
+            images.append(_picture(frame, stream, clip.pixels))
+            reached = wanted
+    return images
+
+
+def _in_one_pass(clip: Clip) -> list[Image.Image]:
+    wanted = set(clip.times.positions)
+    with opened(clip.path) as (container, stream):
+        packets = dropwhile(lambda packet: not packet.is_keyframe, container.demux(stream))
+        frames = (frame for packet in packets for frame in packet.decode())
+        numbered = zip(range(max(wanted) + 1), frames, strict=False)
+        return [_picture(frame, stream, clip.pixels) for at, frame in numbered if at in wanted]
+
+
+def _picture(frame: Any, stream: Any, most_pixels: int | None) -> Image.Image:
+    image = _upright(frame, stream)
+    if most_pixels is None or image.width * image.height <= most_pixels:
+        return image
+    scale = math.sqrt(most_pixels / (image.width * image.height))
+    size = max(1, int(image.width * scale + 1e-6)), max(1, int(image.height * scale + 1e-6))
+    image = image.resize(size, Image.Resampling.BICUBIC)
+    image.info[SCALED] = True
+    return image
+
+
+def _upright(frame: Any, stream: Any) -> Image.Image:
+    from av.video.reformatter import VideoReformatter
+
+    width = round(frame.width * min(4, stream.sample_aspect_ratio or 1))
+    # PyAV would keep a scaler for this thread. Its own threads do not survive a fork, so freeing it
+    # would hang any forked child, such as a trainer's data loader.
+    rgb: Any = VideoReformatter().reformat(frame, max(1, width), frame.height, "rgb24")
+    image: Image.Image = rgb.to_image()
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    a, b, _, c, d, *_ = array("i", bytes(matrix)) if matrix is not None else (1, 0, 0, 0, 1)
+    if a * d >= b * c:
+        return image.rotate(frame.rotation, expand=True) if frame.rotation else image
+    # A mirror image. Without the mirror, what is left is a rotation.
+    image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+    image = image.rotate(round(math.degrees(math.atan2(b, -a))), expand=True)
+    image.info[CORRECTED] = True
+    return image

@@ -1,0 +1,279 @@
+"""The one method behind every interval and p-value.
+
+Each starts from the clustered standard error that a run reports, with Student's t. A difference
+must also pass the exact test that flips the sign of each cluster's contribution.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from more_itertools import map_reduce
+from numpy.typing import NDArray
+
+from tellback.utils import stats
+
+LEVEL = 0.05
+TRUSTED_CLUSTERS = 20
+_POWER, _NO_SPREAD = 0.8, 1e-12
+_UNBOUNDED = (-math.inf, math.inf)
+
+
+@dataclass(frozen=True)
+class Spread:
+    """A standard error, and how far the sizes of its clusters let it be trusted."""
+
+    stderr: float
+    clusters: int
+    freedom: float
+    scale: float  # the standard error without its bias
+    pooled: float  # a floor under it, since a few large clusters can agree by chance
+
+    @classmethod
+    def of(cls, stderr: float, clusters: stats.Clusters, averaged: stats.Numbers = ()) -> "Spread":
+        """A large cluster pulls the mean towards itself, which hides its own deviation. These are
+        the bias and Satterthwaite's degrees of freedom if a cluster's items all move together.
+        With clusters of one size they are 1 and G − 1. `averaged` is empty unless it is a mean."""
+        weights = np.bincount(numbers := stats.numbered(clusters)) / len(clusters)
+        squares, count = weights**2, len(weights)
+        pull = squares.sum() / 2 - weights
+        trace = squares @ (1 + 2 * pull)
+        diagonal = squares**2 @ (1 + 4 * pull)
+        rest = 2 * squares.sum() * (squares @ pull**2) + 2 * (squares @ pull) ** 2
+        bias = count / (count - 1) * trace / squares.sum()
+        freedom = float(trace**2 / (diagonal + rest))
+        pooled = stats.pooled_stderr(averaged, numbers) if len(averaged) else 0.0
+        return cls(stderr, count, freedom, stderr / math.sqrt(bias), pooled)
+
+    @property
+    def is_nil(self) -> bool:
+        return self.stderr < _NO_SPREAD
+
+    @property
+    def _scales(self) -> list[tuple[float, float]]:
+        """Each with its degrees of freedom. The more cautious one decides."""
+        both = [(self.scale, self.freedom), (self.pooled, self.clusters - 1)]
+        return [own for own in both if own[0] >= _NO_SPREAD]
+
+    def margin(self, level: float) -> float:
+        from scipy.special import stdtrit
+
+        margins = (-stdtrit(freedom, level / 2) * scale for scale, freedom in self._scales)
+        return float(max(margins, default=0))
+
+    def p_value(self, value: float) -> float:
+        from scipy.special import stdtr
+
+        tails = (stdtr(freedom, -abs(value) / scale) for scale, freedom in self._scales)
+        return 0.0 if self.is_nil else 2 * float(max(tails))
+
+    def unseen(self, level: float) -> float:
+        """The share of clusters that could be unlike all of these, and have been missed."""
+        return float(1 - (level / 2) ** (1 / self.clusters))
+
+
+@dataclass(frozen=True)
+class Estimate:
+    value: float | None
+    spread: Spread | None
+    n: int
+    clusters: int
+    bounds: tuple[float, float]
+
+    @property
+    def stderr(self) -> float | None:
+        return self.spread.stderr if self.spread else None
+
+    @property
+    def ci95(self) -> list[float] | None:
+        if self.value is None or self.spread is None:
+            return None
+        if self.spread.is_nil:
+            return _towards(self.value, self.bounds, self.spread.unseen(LEVEL))
+        (lowest, highest), margin = self.bounds, self.spread.margin(LEVEL)
+        low, high = self.value - margin, self.value + margin
+        if self.bounds == (0, 1):  # in a share, one right answer leaves more room than none
+            room = self.spread.unseen(LEVEL)
+            low, high = min(low, 1 - room), max(high, room)
+        return [max(lowest, low), min(highest, high)]
+
+
+@dataclass(frozen=True)
+class Difference:
+    """One of `tests` differences that are looked at together (Bonferroni)."""
+
+    value: float | None
+    spread: Spread | None
+    n: int
+    clusters: int
+    widest: float  # the metric's range
+    contributions: Sequence[float]  # of the clusters that differ
+    tests: int
+    p_uncorrected: float | None
+
+    @property
+    def p(self) -> float | None:
+        return None if self.p_uncorrected is None else min(1.0, self.p_uncorrected * self.tests)
+
+    @property
+    def is_clear(self) -> bool:
+        return self.p is not None and self.p < LEVEL
+
+    @property
+    def ci95(self) -> list[float] | None:
+        """It leaves out 0 exactly when the difference is clear."""
+        if self.value is None or self.spread is None or self.p_uncorrected is None:
+            return None
+        level, size = LEVEL / self.tests, abs(self.value)
+        if self.spread.is_nil:
+            # The unseen clusters go as far the other way, which agrees with the exact test.
+            ends = (-size if size > _NO_SPREAD else -self.widest, self.widest)
+            low, high = _towards(size, ends, self.spread.unseen(level))
+            return [low, high] if self.value >= 0 else [-high, -low]
+        margin = self.spread.margin(level)
+        if not self.is_clear:  # widen it by as much as the exact test asks for
+            margin += max(0.0, size - self.spread.margin(self.p_uncorrected))
+            margin = max(margin, size)
+        return [max(-self.widest, self.value - margin), min(self.widest, self.value + margin)]
+
+    @property
+    def _least_wins(self) -> int:
+        """Fewer clusters than this could all fall on one side by chance."""
+        return math.floor(math.log2(2 * self.tests / LEVEL)) + 1
+
+    @property
+    def _detectable(self) -> float | None:
+        from scipy.special import gammaincinv
+
+        if self.spread is None or self.spread.is_nil or not self.contributions:
+            return None
+        by_error = self.spread.margin(LEVEL / self.tests) + self.spread.margin(2 * (1 - _POWER))
+        # Where clusters seldom differ, enough of them must turn up: a Poisson count.
+        wins = min(float(gammaincinv(self._least_wins, _POWER)), self.clusters)
+        return max(by_error, wins * float(np.abs(self.contributions).mean()))
+
+    @property
+    def is_too_small(self) -> bool:
+        """Whether these items would miss any difference that the metric allows."""
+        return self.clusters < self._least_wins or (self._detectable or 0) > self.widest
+
+    @property
+    def detectable(self) -> float | None:
+        """The true difference that would be found four times in five."""
+        return None if self.is_too_small else self._detectable
+
+
+def _towards(value: float, ends: tuple[float, float], share: float) -> list[float]:
+    return [value + share * (end - value) if math.isfinite(end) else value for end in ends]
+
+
+def _spread(
+    estimator: stats.Estimator, observed: Sequence[Any], clusters: Sequence[str]
+) -> Spread | None:
+    if estimator is stats.MEAN:
+        values, numbers = np.array(observed, dtype=float), stats.numbered(clusters)
+        stderr = stats.mean_stderr(values, numbers)
+        return None if stderr is None else Spread.of(stderr, numbers, values)
+    error = estimator.stderr or stats.jackknifed(estimator.value).stderr
+    stderr = error(observed, clusters) if error and len(set(clusters)) > 1 else None
+    return None if stderr is None else Spread.of(stderr, clusters)
+
+
+def estimate(
+    estimator: stats.Estimator,
+    observed: Sequence[Any],
+    clusters: Sequence[str],
+    bounds: tuple[float, float] = _UNBOUNDED,
+) -> Estimate:
+    spread = _spread(estimator, observed, clusters)
+    return Estimate(estimator.value(observed), spread, len(observed), len(set(clusters)), bounds)
+
+
+def difference(
+    estimator: stats.Estimator,
+    pairs: Sequence[tuple[Any, Any]],
+    clusters: Sequence[str],
+    widest: float = math.inf,
+    tests: int = 1,
+) -> Difference:
+    """The second minus the first, on the same items."""
+    if estimator is stats.MEAN:
+        gaps = np.array([second - first for first, second in pairs], dtype=float)
+        return mean_difference(gaps, stats.numbered(clusters), widest, tests)
+    value, stderr, parts = _of_statistics(estimator, pairs, clusters)
+    return _tested(value, stderr, np.array(parts), stats.numbered(clusters), (), widest, tests)
+
+
+def mean_difference(
+    gaps: NDArray[np.float64], clusters: NDArray[np.intp], widest: float, tests: int
+) -> Difference:
+    """From each item's difference, and the number of its cluster."""
+    parts = stats.totals(gaps, clusters) / max(1, len(gaps))
+    stderr = stats.mean_stderr(gaps, clusters)
+    return _tested(stats.mean(gaps), stderr, parts, clusters, gaps, widest, tests)
+
+
+def _tested(
+    value: float | None,
+    stderr: float | None,
+    parts: NDArray[np.float64],
+    clusters: NDArray[np.intp],
+    averaged: stats.Numbers,
+    widest: float,
+    tests: int,
+) -> Difference:
+    differing = parts[np.abs(parts) > _NO_SPREAD].tolist()
+    spread = None if stderr is None else Spread.of(stderr, clusters, averaged)
+    p, count = None, int(clusters.max(initial=-1)) + 1
+    if value is not None and spread is not None:
+        value = value if abs(value) > _NO_SPREAD else 0.0
+        p = max(spread.p_value(value), sign_flip_p(differing)) if value else 1.0
+    return Difference(value, spread, len(clusters), count, widest, differing, tests, p)
+
+
+_Gap = tuple[float | None, float | None, list[float]]  # its value, its error, each cluster's part
+
+
+def _of_statistics(
+    estimator: stats.Estimator, pairs: Sequence[tuple[Any, Any]], clusters: Sequence[str]
+) -> _Gap:
+    """A cluster's part is its jackknife pseudo-value, divided by the number of clusters."""
+
+    def gap(some: Sequence[tuple[Any, Any]]) -> float | None:
+        first, second = (estimator.value([pair[side] for pair in some]) for side in (0, 1))
+        return None if first is None or second is None else second - first
+
+    value, without = gap(pairs), stats.without_each(gap, pairs, clusters)
+    if value is None or without is None:
+        return value, None, []
+    by_cluster = map_reduce(zip(clusters, pairs, strict=True), lambda x: x[0], lambda x: x[1])
+    parts = [
+        value - (1 - 1 / len(without)) * without[name]
+        for name, own in by_cluster.items()
+        if any(first != second for first, second in own)
+    ]
+    return value, stats.jackknife_error(list(without.values())), parts
+
+
+_GRID = 4096
+_MOST_VALUES = 1000  # Student's t is as good by then, and 2 to this power still fits a float
+
+
+def sign_flip_p(values: Sequence[float]) -> float:
+    """Two-sided, for values other than 0. Rounding ignores the signs, so the test stays exact."""
+    if not values:
+        return 1.0
+    if len(values) > _MOST_VALUES:
+        return 0.0
+    sizes, finest = np.abs(values), float(np.abs(values).sum()) / _GRID
+    # A step that divides the smallest size keeps one win and one more equal to a double win.
+    step = sizes.min() / (sizes.min() // finest) if sizes.min() >= finest else finest
+    units = np.maximum(1, np.rint(sizes / step)).astype(int)
+    positive = int(units[np.greater(values, 0)].sum())
+    ways = np.zeros(min(positive, int(units.sum()) - positive) + 1)  # to reach each smaller sum
+    ways[0] = 1
+    for unit in units[units < len(ways)]:
+        ways[unit:] += ways[:-unit]
+    return min(1.0, float(ways.sum()) * 2.0 ** (1 - len(values)))
