@@ -7,6 +7,7 @@ from random import Random
 from typing import Any, Literal
 
 from tellback.captions.mcqa import Question
+from tellback.results.notes import Notes, Printable
 from tellback.results.observed import Observed
 from tellback.results.scored import Replies, Scored
 from tellback.results.task_run import TaskRun
@@ -18,7 +19,7 @@ from tellback.utils.errors import unknown
 from tellback.utils.files import to_json
 from tellback.utils.media.images import LazyImage
 from tellback.utils.plots import Plot
-from tellback.utils.render.tables import Printable, Table, to_csv
+from tellback.utils.render.tables import Table, to_csv
 
 # The reader's documents for one item's questions, with their options ordered by the generator.
 QuestionDocuments = Callable[[Sequence[Question], Random], list[Doc]]
@@ -57,7 +58,7 @@ class Findings:
     controls: Mapping[str, Observed] = field(default_factory=dict)
     verdict: str = ""
     footnotes: Sequence[str] = ()
-    notes: Sequence[str] = ()
+    notes: Notes = ()
     tables: Sequence[Table] = ()
 
 
@@ -74,7 +75,7 @@ class ExportFlags:
 class Submission:
     n: int
     files: Mapping[str, str | bytes]  # their contents, by name
-    notes: Sequence[str] = ()
+    notes: Notes = ()
     tables: Sequence[Table] = ()
     outdates: Sequence[str] = ()  # files that another export may have left, and this one lacks
 
@@ -135,7 +136,7 @@ class Benchmark:
     caption_task: str | None = None  # runs first, and a reader answers from its replies
     keeps_splits_apart: bool = False  # a run folder holds a result for each split
     official_reader: str | None = None
-    remarks: Callable[[Scored], list[str]] = lambda _: []
+    remarks: Callable[[Scored], Notes] = lambda _: []
     # Reads the benchmark's own format of predictions, or returns None for any other.
     read_native: Callable[[Path, Documents], Replies | None] = lambda *_: None
     outputs: Callable[[Scored], dict[str, str]] = lambda _: {}  # files to keep, by name
@@ -192,7 +193,7 @@ class Benchmark:
     def _variant(self, scored: Scored) -> str:
         return f" ({self.name})" if self.borrows(scored.task.name) else ""
 
-    def remarks_on(self, scored: Scored) -> list[str]:
+    def remarks_on(self, scored: Scored) -> Notes:
         return [] if scored.task.name == self.caption_task else self.remarks(scored)
 
     def summary_of(self, scored: Scored) -> list[str]:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from more_itertools import interleave_longest, map_reduce
 
+from tellback.results.notes import Note
 from tellback.results.record import TaskRecord
 from tellback.utils.errors import InputError
 from tellback.utils.files import digest
@@ -24,7 +25,7 @@ T = TypeVar("T")
 class Documents(list[Doc]):
     """A task's documents, with anything that the user should be told about them."""
 
-    def __init__(self, docs: Iterable[Doc], notes: Iterable[str] = ()) -> None:
+    def __init__(self, docs: Iterable[Doc], notes: Iterable[Note | str] = ()) -> None:
         super().__init__(docs)
         self.notes = list(notes)
         self.captioning: TaskRecord | None = None  # the task that made their captions, where known

@@ -11,6 +11,8 @@ from tellback.harness.scoring_task import ScoringTask
 from tellback.harness.stock_model import StockModel
 from tellback.harness.task_file import TASKS_FOLDER, read_task_files
 from tellback.models.prompt import check_image_count, check_lengths
+from tellback.results import kinds
+from tellback.results.notes import Notes, noted
 from tellback.results.unfinished import Unfinished
 from tellback.stage import Stage
 from tellback.tasks.definition import TaskDefinition
@@ -57,14 +59,17 @@ class TellbackTask(ScoringTask):
         call.check(templated=bool(settings.get("apply_chat_template")), shows_images=shows_images)
         if asked_way := self.stage.video_input:
             self._restage(self.stage.shown_as(call.video_mode_for(asked_way)))
-        self._warn([*self.stage.documents.notes, *call.warnings()])
+        self._warn(
+            [*self.stage.documents.notes, *(kinds.STOCK_COMMAND(text=t) for t in call.warnings())]
+        )
         self.stage.decoding.refuse_expected_ratings("the stock lm_eval")
         asked = self.stage.task.decoding_of(self.config.generation_kwargs)  # with --gen_kwargs
         self.stage = replace(self.stage, decoding=asked)
         self._model = StockModel(call.lm, self.stage, settings)
-        self._warn(self._model.warnings)
+        of_model = [kinds.STOCK_COMMAND(text=text) for text in self._model.warnings]
+        self._warn(of_model)
         self.config.task, self.config.generation_kwargs = self.task_name, self._model.recorded
-        self.config.metadata["notes"] = self.stage.documents.notes + self._model.warnings
+        self.config.metadata |= noted([*self.stage.documents.notes, *of_model])
         self.config.metadata["asked_generation_kwargs"] = asked.as_kwargs()
         # The request cache ignores options, so it would serve another run's prompts.
         super().build_all_requests(**settings | {"cache_requests": False})
@@ -98,7 +103,9 @@ class TellbackTask(ScoringTask):
                 doc["tellback"] = doc["tellback"] | {"replies": [r.details() for r in replies]}
         self._count_unfinished(self.scored.unfinished)
         self._warn(self.scored.alarms())
-        self._warn(guards.empty_reply_alarm(self.scored.replies) if self._model.is_served else [])
+        empty = [name for name, replies in self.scored.replies.items() if "" in replies]
+        if empty and self._model.is_served:  # its client turns a failed request into an empty reply
+            self._warn([kinds.EMPTY_REPLIES(empty, total=len(self.scored.docs))])
 
     def _count_unfinished(self, unfinished: Unfinished) -> None:
         is_allowed = self.stage.options.allow_unfinished or "bypass" in self._aggregation_list
@@ -116,7 +123,7 @@ class TellbackTask(ScoringTask):
                 values[_Headline(self.headline)] = values.pop(self.headline)
         return super().dump_config()
 
-    def _warn(self, notes: list[str]) -> None:
+    def _warn(self, notes: Notes) -> None:
         for note in notes:
             logger.warning("%s: %s", self.task_name, note)
 

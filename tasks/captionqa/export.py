@@ -6,6 +6,7 @@ from pathlib import Path
 from more_itertools import map_reduce
 
 from tellback.captions.captioning import load_captions
+from tellback.results.notes import Note, warning
 from tellback.results.provenance import captions_of
 from tellback.results.scored import Scored, estimate
 from tellback.results.task_run import TaskRun
@@ -27,11 +28,14 @@ def submission(run: TaskRun, flags: ExportFlags) -> Submission:
     tables, files = [], {}
     if run.task != run.benchmark.caption_task:
         tables = [_leaderboard(run)]
-        texts = to_markdown(tables, run.warnings), to_json(_authors_results(run.scored), indent=2)
+        texts = (
+            to_markdown(tables, list(map(str, run.notes))),
+            to_json(_authors_results(run.scored), indent=2),
+        )
         files = dict(zip(_OF_A_SCORE, texts, strict=True))
     files["captions.json"] = to_json(captions, 2)
     writer = run.captioning or run
-    notes = [f"All {len(ids)} images have a caption by {run.name}."]
+    notes: list[Note | str] = [f"All {len(ids)} images have a caption by {run.name}."]
     if len(ids) != data.PUBLIC_IMAGES:
         notes.append(
             f"CaptionQA's leaderboard would not take these: it wants its own {data.PUBLIC_IMAGES} "
@@ -39,8 +43,10 @@ def submission(run: TaskRun, flags: ExportFlags) -> Submission:
         )
     if writer.output.is_edited("captions"):
         notes.append(
-            f"WARNING: {writer.output.file('captions')} was edited after the run. These are the "
-            "model's own captions, without those edits."
+            warning(
+                f"{writer.output.file('captions')} was edited after the run. These are the model's "
+                "own captions, without those edits."
+            )
         )
     return Submission(len(ids), files, notes, tables, [n for n in _OF_A_SCORE if n not in files])
 

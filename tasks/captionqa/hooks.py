@@ -8,17 +8,19 @@ from more_itertools import map_reduce
 
 from tellback.captions import mcqa, report
 from tellback.captions.captioning import with_given_captions
+from tellback.results.notes import NoteKind
 from tellback.results.scored import Scored
-from tellback.results.task_run import TaskRun
-from tellback.tasks.benchmark import Benchmark, Findings
+from tellback.tasks.benchmark import Benchmark
 from tellback.tasks.captionqa import authors, data, export, prompts, scoring
 from tellback.tasks.definition import reading
 from tellback.tasks.documents import Doc, Documents
 from tellback.tasks.metrics import Metric, Outcome, per_group, share
 from tellback.utils.render.tables import Table
 
-_PUBLIC_ONLY = "These are the public questions only, so this is not a leaderboard score."
-_PAPER_RULE = "With yes_no=paper, scores are not comparable with the authors' script."
+_ONLY_PUBLIC = "These are the public questions only, so this is not a leaderboard score."
+_OTHER_RULE = "With yes_no=paper, scores are not comparable with the authors' script."
+_PUBLIC_ONLY = NoteKind("public_questions", _ONLY_PUBLIC, footnote=_ONLY_PUBLIC)
+_PAPER_RULE = NoteKind("paper_rule", _OTHER_RULE, footnote=_OTHER_RULE)
 
 
 def image_documents(options: data.CaptionQAOptions, inputs: bool) -> Documents:
@@ -52,9 +54,9 @@ def question_documents(options: data.CaptionQAOptions, inputs: bool) -> Document
     questions = [question for question in loaded.questions if question.item in chosen]
     notes = mcqa.question_notes(questions, (item.labels for item in items), options.data)
     if is_public:
-        notes.append(_PUBLIC_ONLY)
+        notes.append(_PUBLIC_ONLY())
     if options.yes_no == "paper":
-        notes.append(_PAPER_RULE)
+        notes.append(_PAPER_RULE())
     bare = Documents(docs, notes)
     bare.stamp = {"own_set": not is_public}
     return with_given_captions(bare, options, "captionqa_caption") if inputs else bare
@@ -102,10 +104,6 @@ def tables(scored: Scored) -> list[Table]:
     return [scored.group_table(g, ["score", "acc", "cannot"]) for g in ("domain", "category")]
 
 
-def findings(run: TaskRun) -> Findings:
-    return Findings(footnotes=[n for n in (_PUBLIC_ONLY, _PAPER_RULE) if n in run.entry.warnings])
-
-
 BENCHMARK = Benchmark(
     name="captionqa",
     tasks=["captionqa"],
@@ -118,7 +116,6 @@ BENCHMARK = Benchmark(
     figures=partial(report.figures, right="acc"),
     chance=report.chance,
     controls=report.controls,
-    findings=findings,
     domains=["domain"],
     clusters_are="images",
     items=report.item_view(right="acc"),

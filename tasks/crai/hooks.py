@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
+from tellback.results.notes import Note, NoteKind
 from tellback.results.scored import Replies, Scored
 from tellback.tasks.benchmark import Benchmark, ItemView
 from tellback.tasks.crai import data, prompts, report, scoring, submission
@@ -15,9 +16,17 @@ from tellback.tasks.crai.tables import is_score_table, judgements_of, read_judge
 from tellback.tasks.definition import reading
 from tellback.tasks.documents import Doc, Documents
 from tellback.tasks.metrics import Metric, Outcome, share
-from tellback.utils.errors import first_few
 from tellback.utils.render.tables import Table
 from tellback.utils.stats import COUNT, SPEARMAN
+
+_UNPARSED = NoteKind(
+    "unparsed_ratings",
+    "{count} of {total} items are unparsed and nothing is filled in for them[ ({ids})]. The "
+    "metrics stand on {scored} items.",
+)
+_NO_GOLD = NoteKind(
+    "no_gold", "This split has no gold_human.tsv: there are predictions, and no metrics."
+)
 
 
 def documents(options: data.CraiOptions, inputs: bool) -> Documents:
@@ -115,16 +124,13 @@ def tables(scored: Scored) -> list[Table]:
     ]
 
 
-def remarks(scored: Scored) -> list[str]:
+def remarks(scored: Scored) -> list[Note]:
     notes = []
     if unparsed := [doc["id"] for doc, outcome in scored.marked() if outcome["unparsed"]]:
-        notes.append(
-            f"{len(unparsed)} of {len(scored.docs)} items are unparsed and nothing is filled in "
-            f"for them ({first_few(unparsed)}). The metrics stand on "
-            f"{scored.values['n_scored,flexible']} items."
-        )
+        count = int(scored.value("n_scored") or 0)
+        notes.append(_UNPARSED(unparsed, total=len(scored.docs), scored=count))
     if scored.docs[0]["target"] is None:
-        notes.append("This split has no gold_human.tsv: there are predictions, and no metrics.")
+        notes.append(_NO_GOLD())
     return notes
 
 

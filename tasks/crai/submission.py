@@ -9,6 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from tellback.results import kinds
+from tellback.results.notes import Note
 from tellback.results.task_run import TaskRun
 from tellback.tasks.benchmark import ExportFlags, Submission
 from tellback.tasks.crai import data
@@ -119,9 +121,9 @@ def of_run(run: TaskRun, flags: ExportFlags) -> Submission:
     calibrated = None if flags.raw else run.output.file("calibrated")
     kind, options = "calibrated" if calibrated else "predictions", run.entry.options
     own = replace(flags, data=flags.data or options["data"], split=options["split"])
-    notes = [f"These are the {'calibrated' if calibrated else 'raw'} scores."]
+    notes: list[Note | str] = [f"These are the {'calibrated' if calibrated else 'raw'} scores."]
     if is_edited := run.output.is_edited(kind):
-        notes.append(f"WARNING: {run.output.file(kind)} was edited after the run. The edits count.")
+        notes.append(kinds.EDITED_SCORES(file=str(run.output.file(kind))))
     with TemporaryDirectory() as scratch:
         table = run.output.file(kind)
         if table is None or not (calibrated or is_edited):  # as today's parser reads the replies

@@ -9,10 +9,10 @@ from more_itertools import map_reduce
 from tellback.captions import mcqa, report
 from tellback.captions.captioning import with_given_captions
 from tellback.captions.question_sets import Item
-from tellback.models.video import DESCRIBED, described
+from tellback.models.video import described
+from tellback.results.notes import Note, NoteKind
 from tellback.results.scored import Scored
-from tellback.results.task_run import TaskRun
-from tellback.tasks.benchmark import Benchmark, Findings
+from tellback.tasks.benchmark import Benchmark
 from tellback.tasks.documents import Doc, Documents, caption_id
 from tellback.tasks.metrics import SHARE, Metric, Outcome, per_group, share
 from tellback.tasks.video import data, public_sets
@@ -20,6 +20,10 @@ from tellback.utils.render.tables import Table
 from tellback.utils.stats import RATIO, Estimator
 
 _DISAGREEMENTS_SHOWN = 5
+_FROM_CAPTIONS = "{set}'s questions were answered from captions, so this is not its own score."
+_NOT_ITS_SCORE = NoteKind("not_its_own_score", _FROM_CAPTIONS, footnote=_FROM_CAPTIONS)
+_GIVEN_AS = "The model got each clip as {how}."
+_VIDEO_INPUT = NoteKind("video_input", _GIVEN_AS, footnote=_GIVEN_AS)
 
 
 def clip_documents(options: data.VideoOptions, inputs: bool) -> Documents:
@@ -30,7 +34,7 @@ def clip_documents(options: data.VideoOptions, inputs: bool) -> Documents:
     )
     if inputs:
         paths = data.clip_paths(options, loaded.items)
-        docs.notes += [] if way == "auto" else [described(way, options.sampling)]
+        docs.notes += [] if way == "auto" else [_VIDEO_INPUT(how=described(way, options.sampling))]
         for doc in docs:
             doc["inputs"] = {
                 "video": paths[doc["id"]],
@@ -64,7 +68,7 @@ def question_documents(options: data.VideoOptions, inputs: bool) -> Documents:
     public = loaded.layout or public_sets.set_of(docs)
     for doc in docs if public is public_sets.NEXTQA else []:
         doc["groups"]["aspect"] = public_sets.nextqa_aspect(doc)
-    bare = Documents(docs, [*notes, _not_its_score(public)] if public else notes)
+    bare = Documents(docs, [*notes, _NOT_ITS_SCORE(set=public.title)] if public else notes)
     bare.stamp = {"set": loaded.layout.name} if loaded.layout else {}
     # BLEU and chrF need the captions even when saved replies are scored.
     return (
@@ -76,10 +80,6 @@ def with_abstention(questions: Sequence[mcqa.Question], rng: random.Random) -> l
     """Without it, a reward could not tell a silent caption from a false one."""
     own = {"abstention": True, "reference": ""}
     return [mcqa.question_document(question, rng, abstention=True) | own for question in questions]
-
-
-def _not_its_score(public: public_sets.PublicSet) -> str:
-    return f"{public.title}'s questions were answered from captions, so this is not its own score."
 
 
 def set_name(docs: Sequence[Doc]) -> str | None:
@@ -144,10 +144,9 @@ def tables(scored: Scored) -> list[Table]:
     return [*(scored.group_table(group, shown) for group in scored.groups), disagreements(scored)]
 
 
-def findings(run: TaskRun) -> Findings:
-    public = public_sets.set_of(run.scored.docs)
-    of_clips = [note for note in run.entry.warnings if note.startswith(DESCRIBED)]
-    return Findings(footnotes=[_not_its_score(public), *of_clips] if public else of_clips)
+def remarks(scored: Scored) -> list[Note]:
+    public = public_sets.set_of(scored.docs)
+    return [_NOT_ITS_SCORE(set=public.title)] if public else []
 
 
 BENCHMARK = Benchmark(
@@ -160,7 +159,7 @@ BENCHMARK = Benchmark(
     figures=partial(report.figures, right="fidelity"),
     chance=report.chance,
     controls=report.controls,
-    findings=findings,
+    remarks=remarks,
     domains=["category", "duration"],
     clusters_are="clips",
     items=report.item_view(right="fidelity"),

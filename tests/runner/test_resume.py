@@ -198,6 +198,6 @@ def test_a_folder_of_format_1_opens_and_resumes(tmp_path):
 
 
 def test_a_later_format_is_refused(tmp_path):
-    write_json(tmp_path / "run.json", {"format_version": 3, "tasks": {}})
+    write_json(tmp_path / "run.json", {"format_version": 99, "tasks": {}})
     with pytest.raises(InputError, match="Upgrade tellback"):
         RunFolder(tmp_path)

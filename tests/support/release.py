@@ -177,7 +177,7 @@ def outputs():
 
 def key_paths(value, above=""):
     if isinstance(value, list):
-        return {path for entry in value for path in key_paths(entry, f"{above}[]")}
+        return {path for entry in value or [None] for path in key_paths(entry, f"{above}[]")}
     if not isinstance(value, dict) or not value:
         return {above}
     return {path for key, entry in value.items() for path in key_paths(entry, f"{above}.{key}")}

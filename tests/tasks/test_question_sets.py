@@ -172,8 +172,8 @@ def test_labels_that_differ_in_case_leave_a_run_readable(run, captionqa):
 def test_an_unusable_question_is_named_with_its_line(asked):
     questions, notes = asked("image,question,A,B,answer\na,Q,B,A,A. B\na,Q,x,,A\na,Q,x,y,(b)")
     assert questions == [(["B", "A"], "B"), (["x", "y"], "y")]
-    assert notes[0].startswith("WARNING: 1 of 3 questions")
-    assert "set.csv, line 3) has fewer than two choices" in notes[0]
+    assert str(notes[0]).startswith("WARNING: 1 of 3 questions")
+    assert "set.csv, line 3) has fewer than two choices" in str(notes[0])
 
 
 @pytest.mark.parametrize(("benchmark", "metric"), [("captionqa", "acc"), ("video", "fidelity")])

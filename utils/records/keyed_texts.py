@@ -1,10 +1,8 @@
 """Files that give a text for each id, such as captions or a model's replies."""
 
-from collections.abc import Iterable, Sequence
-from pathlib import Path
+from collections.abc import Iterable
 
 from tellback.utils import limits
-from tellback.utils.errors import InputError, first_few
 from tellback.utils.records import DataFile, Row, by_id
 from tellback.utils.render.tables import from_csv_cell
 
@@ -40,23 +38,3 @@ def within_limit(row: Row, text: str) -> str:
             f"this text has more than {limits.REPLY_CHARACTERS:,} characters. Shorten it."
         )
     return text
-
-
-def check_coverage(
-    needed: Sequence[str], found: Iterable[str], path: Path, *, what: str, allow_missing: bool
-) -> list[str]:
-    """Refuse a file that lacks ids. With `allow_missing`, return a note about it instead."""
-    present = dict.fromkeys(found)
-    missing = [name for name in needed if name not in present]
-    if not missing:
-        return []
-    summary = f"no {what} for {len(missing)} of {len(needed)} ids: {first_few(missing)}"
-    if len(missing) == len(needed):
-        own = f" Its own ids are {first_few(present)}." if present else ""
-        raise InputError(f"{path}: {summary}.{own} Check that it belongs to this data and split.")
-    if not allow_missing:
-        raise InputError(
-            f"{path}: {summary}. Add them, or score the subset with the option allow_missing=true "
-            "(--option allow_missing=true)."
-        )
-    return [f"This is a subset, not the whole benchmark: {summary}."]

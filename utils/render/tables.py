@@ -19,14 +19,6 @@ class Table(TypedDict):
     rows: list[list[Any]]
 
 
-class Printable(TypedDict):
-    """What every command's result has."""
-
-    tables: list[Table]
-    notes: list[str]
-    files: dict[str, str]
-
-
 def cell(value: object) -> str:
     if value is None:
         return "undefined"

@@ -16,9 +16,10 @@ from tellback.analysis.comparison_records import (
 )
 from tellback.analysis.gaps import Losses, gap, gap_table
 from tellback.analysis.mismatches import check_alike
-from tellback.analysis.notes import Note
+from tellback.analysis.notes import RunNote
 from tellback.analysis.scoreboard.build import scoreboard
 from tellback.analysis.units import Units, p_text
+from tellback.results.notes import noted
 from tellback.results.task_run import TaskRun
 from tellback.tasks.metrics import SHARE
 from tellback.utils.errors import InputError
@@ -33,7 +34,7 @@ def no_comparison() -> Comparison:
         groups=[],
         gaps=[],
         tables=[],
-        notes=[],
+        **noted(),
         verdict="",
         files={},
     )
@@ -58,13 +59,14 @@ def compare(
     for own in line_ups(runs):
         is_mixed = len({run.kind for run in own}) > 1  # the table checks only within a column
         mismatches = check_alike(own, allow_different=allow_different) if is_mixed else []
-        notes += [Note(text, own[0].task) for text in mismatches]
+        notes += [RunNote(note, own[0].task) for note in mismatches]
         said = _add(compared, own)
         verdicts += said
         across_tasks += said if is_mixed else []
     board = scoreboard(runs, allow_different=allow_different, vary=vary, further=notes)
     board["verdict"] = "\n".join([board["verdict"], *across_tasks])
-    compared["table"], compared["notes"] = board, list(board["notes"])
+    compared["table"] = board
+    compared["notes"], compared["typed_notes"] = board["notes"][:], board["typed_notes"][:]
     compared["verdict"] = "\n".join(verdicts)
     return compared
 

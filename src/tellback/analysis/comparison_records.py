@@ -8,8 +8,9 @@ from more_itertools import map_reduce
 from tellback.analysis.gaps import Gap, gap_table
 from tellback.analysis.scoreboard.records import Scoreboard
 from tellback.analysis.units import Units, p_text
+from tellback.results.notes import Printable
 from tellback.tasks.metrics import direction
-from tellback.utils.render.tables import Printable, Table, bracketed
+from tellback.utils.render.tables import Table, bracketed
 
 _FIGURES = ["n", "b − a", "95%", "p"]
 _MOST_PAIRS, _MOST_GAPS = 6, 3  # for each task, unless all is asked for

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import combinations
-from typing import Any
+from typing import Any, NamedTuple
 
 from tellback.models.conditions import effective
 from tellback.models.generation import Decoding
 from tellback.models.record import UNKNOWN, ModelRecord
+from tellback.results import kinds
+from tellback.results.notes import Note
 from tellback.results.provenance import prompts_of
 from tellback.results.record import TaskRecord
 from tellback.results.task_run import TaskRun
@@ -18,30 +20,40 @@ _READER_ARGUMENTS = ("pretrained", "peft", "dtype", "quantization", "base_url")
 PROMPT_OPTIONS = ("prompt", "prompt_text", "taxonomy", "task")
 
 
+class Mismatch(NamedTuple):
+    aspect: str
+    detail: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.aspect} ({self.detail})" if self.detail else self.aspect
+
+
 def check_alike(
     runs: Sequence[TaskRun], *, allow_different: bool, vary: str | None = None
-) -> list[str]:
+) -> list[Note]:
     """Refuse runs that differ in more than the model, or else return a warning for each pair."""
     notes = []
     for a, b in combinations(runs, 2):
         reader = [] if vary == "reader" else reader_mismatches(a, b)
         prompt = [] if vary == "prompt" else prompt_mismatches(a, b)
-        found = other_mismatches(a, b) + reader + prompt
-        if not found:
+        if not (found := other_mismatches(a, b) + reader + prompt):
             continue
-        summary = f"{labelled(a)} and {labelled(b)} differ in {'; '.join(found)}."
+        first, second, differences = a.name_and_level, b.name_and_level, "; ".join(map(str, found))
         factor = "reader" if reader else "prompt" if prompt else None
         hint = f" If the {factor} differs on purpose, add --vary {factor}." if factor else ""
         if not allow_different:
             raise InputError(
-                f"{summary} Run them with the same settings, or add --allow_different to compare "
-                f"them anyway.{hint}"
+                f"{first} and {second} differ in {differences}. Run them with the same settings, "
+                f"or add --allow_different to compare them anyway.{hint}"
             )
-        notes.append(f"WARNING: {summary} Their difference is not the models' alone.{hint}")
+        aspects = "; ".join(mismatch.aspect for mismatch in found)
+        notes.append(
+            kinds.NOT_ALIKE(a=first, b=second, differences=differences, aspects=aspects, hint=hint)
+        )
     return notes
 
 
-def other_mismatches(a: TaskRun, b: TaskRun) -> list[str]:
+def other_mismatches(a: TaskRun, b: TaskRun) -> list[Mismatch]:
     """All but the reader and the caption's prompt."""
     found = list(_settings("", _stamp(a), _stamp(b), keys=("task", "version")))
     found += _data_mismatches(a, b)
@@ -49,23 +61,23 @@ def other_mismatches(a: TaskRun, b: TaskRun) -> list[str]:
     return found + _option_mismatches(a, b, lambda name: name not in PROMPT_OPTIONS)
 
 
-def prompt_mismatches(a: TaskRun, b: TaskRun) -> list[str]:
+def prompt_mismatches(a: TaskRun, b: TaskRun) -> list[Mismatch]:
     return _option_mismatches(a, b, PROMPT_OPTIONS.__contains__)
 
 
-def reader_mismatches(a: TaskRun, b: TaskRun) -> list[str]:
+def reader_mismatches(a: TaskRun, b: TaskRun) -> list[Mismatch]:
     """The reader behind bare replies is unknown, which their own warning says."""
     is_bare = any(run.entry.scored_from and not run.entry.model for run in (a, b))
     return [] if is_bare or not a.benchmark.caption_task else [*_of_readers(a.entry, b.entry)]
 
 
-def _option_mismatches(a: TaskRun, b: TaskRun, counts: Callable[[str], bool]) -> list[str]:
+def _option_mismatches(a: TaskRun, b: TaskRun, counts: Callable[[str], bool]) -> list[Mismatch]:
     ours, theirs = matched_options(a), matched_options(b)
     prefix = "caption " if a.benchmark.caption_task else ""
     return [*_settings(prefix, ours, theirs, filter(counts, ours))] if ours and theirs else []
 
 
-def _data_mismatches(a: TaskRun, b: TaskRun) -> Iterator[str]:
+def _data_mismatches(a: TaskRun, b: TaskRun) -> Iterator[Mismatch]:
     digests = a.entry.provenance.prompts, b.entry.provenance.prompts
     is_one_set = a.scored.items_digest == b.scored.items_digest and a.scored.media == b.scored.media
     if is_one_set and digests[0] and digests[0] == digests[1]:
@@ -73,14 +85,16 @@ def _data_mismatches(a: TaskRun, b: TaskRun) -> Iterator[str]:
     first, second = ({doc["id"]: doc for doc in run.scored.docs} for run in (a, b))
     shared, changed = [name for name in first if name in second], []
     if unshared := sorted(first.keys() ^ second.keys()):
-        yield f"data ({len(unshared)} item(s) are in only one: {first_few(unshared, 3)})"
+        yield Mismatch("data", f"{len(unshared)} item(s) are in only one: {first_few(unshared, 3)}")
     if a.scored.items_digest != b.scored.items_digest:
         changed = [n for n in shared if _is_another(first[n], second[n])]
     seen_by_a, seen_by_b = _media(a), _media(b)
     if other := [n for n in shared if _both_differ(seen_by_a.get(n), seen_by_b.get(n))]:
-        yield f"data (the images or frames of {len(other)} item(s): {first_few(other, 3)})"
+        yield Mismatch(
+            "data", f"the images or frames of {len(other)} item(s): {first_few(other, 3)}"
+        )
     if changed:
-        yield f"data ({len(changed)} item(s) differ: {first_few(changed, 3)})"
+        yield Mismatch("data", f"{len(changed)} item(s) differ: {first_few(changed, 3)}")
     elif a.task == b.task:
         pairs = (
             [] if all(digests) and not unshared else [(first[n], second[n]) for n in shared[:50]]
@@ -90,7 +104,7 @@ def _data_mismatches(a: TaskRun, b: TaskRun) -> Iterator[str]:
             for ours, theirs in pairs
             if "inputs" in ours and "inputs" in theirs
         ):
-            yield "prompts"
+            yield Mismatch("prompts")
 
 
 def _is_another(first: Doc, second: Doc) -> bool:
@@ -101,10 +115,6 @@ def _is_another(first: Doc, second: Doc) -> bool:
         for doc in (first, second)
     )
     return ours != theirs
-
-
-def labelled(run: TaskRun) -> str:
-    return f"{run.name} ({run.level})" if run.level else run.name
 
 
 def differing_revisions(first: ModelRecord, second: ModelRecord) -> list[str]:
@@ -147,26 +157,26 @@ def _media(run: TaskRun) -> Mapping[str, Sequence[str]]:
 
 def _settings(
     prefix: str, a: Mapping[str, Any], b: Mapping[str, Any], keys: Iterable[str]
-) -> Iterator[str]:
+) -> Iterator[Mismatch]:
     for key in keys:
         if a.get(key) != b.get(key):
-            yield f"{prefix}{key} ({a.get(key)} against {b.get(key)})"
+            yield Mismatch(prefix + key, f"{a.get(key)} against {b.get(key)}")
 
 
-def _of_readers(a: TaskRecord, b: TaskRecord) -> Iterator[str]:
+def _of_readers(a: TaskRecord, b: TaskRecord) -> Iterator[Mismatch]:
     first, second = a.model, b.model
     if not (first and second and a.generation_kwargs and b.generation_kwargs):
-        yield "readers (one is unknown: keep the results file beside the samples)"
+        yield Mismatch("readers", "one is unknown: keep the results file beside the samples")
         return
     if first.name != second.name:
-        yield f"readers ({first.name} against {second.name})"
+        yield Mismatch("readers", f"{first.name} against {second.name}")
     else:
         revisions = differing_revisions(first, second)
         yield from _settings("reader's revision: ", first.revisions, second.revisions, revisions)
         yield from _settings("reader's ", first.args, second.args, _READER_ARGUMENTS)
         is_one_address = "?" in str(first.args.get("base_url")) and first.args == second.args
         if is_one_address and _both_differ(first.identity, second.identity):
-            yield "the query of the reader's base_url"
+            yield Mismatch("the query of the reader's base_url")
     both_recorded = all(map(_records_settings, (a, b)))
     ours, theirs = (_decoding(entry, used=both_recorded) for entry in (a, b))
     # A budget is used only once a reply needs it, so what counts is the one that was on offer.
@@ -176,7 +186,7 @@ def _of_readers(a: TaskRecord, b: TaskRecord) -> Iterator[str]:
     yield from _settings("reader's ", ours, theirs, keys=sorted({*ours, *theirs}))
     departures = [name for e in (a, b) if e.replies for name in e.replies.departures]
     if departures and not both_recorded:
-        yield f"how the reader was asked ({', '.join(departures)}), which only one run records"
+        yield Mismatch("how the reader was asked", "only one run records that")
 
 
 def _records_settings(entry: TaskRecord) -> bool:

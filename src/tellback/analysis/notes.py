@@ -1,100 +1,103 @@
-"""The notes on several runs: each in full, or one line for each kind."""
+"""The notes on several runs: in full, in brief, and as a table's footnotes."""
 
-import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
-from more_itertools import map_reduce
+from more_itertools import map_reduce, unique_everseen
 
-from tellback.analysis.mismatches import labelled
-from tellback.results.alarms import EXAMPLES
+from tellback.results import kinds
+from tellback.results.notes import KINDS, Note, PrintedNote, distinct_notes
 from tellback.results.task_run import TaskRun
 from tellback.utils.errors import first_few
 from tellback.utils.names import shortened
 from tellback.utils.stats.intervals import TRUSTED_CLUSTERS
 
-WARNING = "WARNING: "
-_IDS = re.compile(r"(?:: | \()[^\s,]+(?:, [^\s,]+)*(?: and \d+ more)?\)?(?=\.(?: |$))")
-_COUNT = re.compile(r"(?<![\w./-])(\d+)(?![\w/-]|\.\d)")
-_PAIR = re.compile(r"WARNING: (.*?) (differ in .*)", re.DOTALL)
-
 
 @dataclass(frozen=True)
-class Note:
-    text: str
-    subject: str  # the task
+class RunNote:
+    note: Note
+    task: str
     run: str | None = None
     among: int = 1  # the runs that stand side by side
 
 
-def notes_on(runs: Sequence[TaskRun], mismatches: Iterable[str] = ()) -> list[Note]:
+def notes_on(runs: Sequence[TaskRun], mismatches: Iterable[Note] = ()) -> list[RunNote]:
     """For runs that stand side by side."""
-    first, notes = runs[0], [Note(text, runs[0].task) for text in mismatches]
-    for run in runs:
-        texts = [*run.warnings, *run.findings.notes]
-        notes += [Note(text, run.task, labelled(run), len(runs)) for text in texts]
-    scores, noun = [run.scored.score() for run in runs], first.benchmark.clusters_are
+    task, scores = runs[0].task, [run.scored.score() for run in runs]
+    of_runs = [
+        RunNote(note, run.task, run.name_and_level, len(runs))
+        for run in runs
+        for note in distinct_notes([*run.notes, *run.findings.notes])
+    ]
+    of_all, noun = [], runs[0].benchmark.clusters_are
     fewest = min(scores, key=lambda score: score.spread.freedom if score.spread else 0)
     if 0 < fewest.clusters < TRUSTED_CLUSTERS:
-        text = f"With only {fewest.clusters} {noun}, the errors and intervals are rough."
-        notes.append(Note(text, first.task))
+        of_all.append(kinds.FEW_CLUSTERS(count=fewest.clusters, noun=noun))
     elif fewest.spread and fewest.spread.freedom < TRUSTED_CLUSTERS / 2:
-        text = (
-            f"A few of the {fewest.clusters} {noun} hold most of the items, so the standard errors "
-            "are too small. The intervals and tests allow for that."
-        )
-        notes.append(Note(text, first.task))
+        of_all.append(kinds.UNEVEN_CLUSTERS(count=fewest.clusters, noun=noun))
     if any(score.ci95 and score.ci95[0] == score.ci95[1] for score in scores):
-        text = (
-            "An interval has no width because every cluster gave the same value and the metric has "
-            "no bounds. Other items could still give other values."
-        )
-        notes.append(Note(text, first.task))
-    return notes
+        of_all.append(kinds.NO_WIDTH())
+    return [*(RunNote(n, task) for n in mismatches), *of_runs, *(RunNote(n, task) for n in of_all)]
 
 
-def is_mismatch(text: str) -> bool:
-    return bool(_PAIR.fullmatch(text))
+def footnotes_of(run: TaskRun, further: Iterable[Note] = ()) -> list[str]:
+    """What keeps a run's score from being the benchmark's own."""
+    notes = [*run.notes, *(kinds.FOOTNOTE(text=text) for text in run.findings.footnotes)]
+    notes.sort(key=lambda note: list(KINDS).index(note.kind))
+    footnotes = (note.footnote(len(run.scored.docs)) for note in [*notes, *further])
+    return list(dict.fromkeys(filter(None, footnotes)))
 
 
-def in_full(notes: Iterable[Note]) -> list[str]:
-    whose = map_reduce(notes, lambda note: (note.subject, note.text), lambda note: note.run)
-    lines = (
-        f"{text} ({', '.join(dict.fromkeys(filter(None, runs))) or subject})"
-        for (subject, text), runs in whose.items()
-    )
-    return list(dict.fromkeys(lines))
+def in_full(notes: Iterable[RunNote], *, with_examples: bool = True) -> list[PrintedNote]:
+    printed = []
+    for alike in map_reduce(notes, lambda entry: (entry.task, str(entry.note))).values():
+        note = alike[0].note if with_examples else replace(alike[0].note, examples=())
+        runs = _runs(alike)
+        printed.append(note.printed(f"{note.text} ({', '.join(runs) or alike[0].task})"))
+        printed[-1]["runs"] = runs
+    return printed
 
 
-def in_brief(notes: Sequence[Note]) -> list[str]:
-    """Warnings first. Notes that differ only in counts and examples become one, with ranges."""
-    runs = map_reduce((n for n in notes if n.run), lambda n: n.subject, lambda n: str(n.run))
+def in_brief(notes: Sequence[RunNote]) -> list[PrintedNote]:
+    """Warnings first, and without the notes that a footnote says in full. Notes that differ only
+    in their numbers become one, with ranges."""
+    notes = [n for n in notes if n.note.level == "warning" or not KINDS[n.note.kind].footnote]
+    runs = map_reduce(notes, lambda entry: entry.task, reducefunc=_runs)
     short = shortened([name for names in runs.values() for name in names])
-    lines = []
-    for own in map_reduce(notes, lambda n: (n.subject, *_parts(n.text)[::2])).values():
-        subject, names = own[0].subject, dict.fromkeys(note.run for note in own if note.run)
-        text = "".join(map(_range, zip(*(_parts(note.text) for note in own), strict=True)))
-        if pair := _PAIR.fullmatch(own[0].text):
-            others = f" The same holds for {len(own) - 1} more pair(s)." * (len(own) > 1)
-            text = pair[0] + others
-        is_of_all = len(names) > 1 and names.keys() == set(runs[subject])
-        is_of_all = is_of_all and all(len(names) >= note.among for note in own)
+    printed = []
+    for alike in map_reduce(notes, _likeness).values():
+        first, task, names = alike[0].note, alike[0].task, _runs(alike)
+        is_of_all = len(names) >= max(2, len(runs[task]), *(entry.among for entry in alike))
         whose = "all runs" if is_of_all else first_few((short[name] for name in names), 3)
-        about = f"{subject} ({whose})" if whose else subject
-        bare = text.removeprefix(WARNING).removeprefix(f"{subject}: ")
-        lines.append(f"{WARNING * text.startswith(WARNING)}{about}: {bare}")
-    return sorted(dict.fromkeys(lines), key=lambda line: not line.startswith(WARNING))
+        about = f"{task} ({whose})" if whose else task
+        stage = f"{first.stage}: " if first.stage not in (None, task) else ""
+        text = _merged([entry.note for entry in alike])
+        printed.append(replace(first, ids=(), examples=()).printed(f"{about}: {stage}{text}"))
+        printed[-1]["runs"] = names
+    distinct = unique_everseen(printed, lambda note: note["text"])
+    return sorted(distinct, key=lambda note: note["level"] != "warning")
 
 
-def _parts(text: str) -> list[str]:
-    """Its words and its counts in turn."""
-    if pair := _PAIR.fullmatch(text):
-        return [re.sub(r" \(.*?\)(?=[;.])", "", pair[2])]
-    bare = text.partition(EXAMPLES)[0]
-    return _COUNT.split(_IDS.sub("", bare) if _COUNT.search(bare) else bare)
+def _runs(notes: Iterable[RunNote]) -> list[str]:
+    return list(dict.fromkeys(entry.run for entry in notes if entry.run))
 
 
-def _range(spellings: Sequence[str]) -> str:
-    if len(set(spellings)) == 1:
-        return spellings[0]
-    return f"{min(map(int, spellings))} to {max(map(int, spellings))}"
+def _likeness(entry: RunNote) -> tuple[object, ...]:
+    note = entry.note
+    if note.kind == kinds.NOT_ALIKE.name:
+        return entry.task, note.kind, note.facts["aspects"]
+    words = (value for value in note.brief_values.values() if not isinstance(value, int))
+    return entry.task, note.kind, note.level, note.stage, *words
+
+
+def _merged(notes: Sequence[Note]) -> str:
+    first, others = notes[0], len(notes) - 1
+    if first.kind == kinds.NOT_ALIKE.name:
+        return first.text + f" The same holds for {others} more pair(s)." * bool(others)
+    ranges = {name: _range([note.values[name] for note in notes]) for name in first.brief_values}
+    return first.brief_wording.format_map(ranges)
+
+
+def _range(values: Sequence[Any]) -> str:
+    return str(values[0]) if len(set(values)) == 1 else f"{min(values)} to {max(values)}"

@@ -8,6 +8,7 @@ from typing import TypedDict
 
 from tellback.captions.mcqa import is_cannot_answer, option_text
 from tellback.models.spec import ModelSpec
+from tellback.results.notes import Note
 from tellback.results.unfinished import MOST_UNFINISHED
 from tellback.runner.quiz import (
     SHUFFLES,
@@ -62,7 +63,7 @@ class ReaderComparison(TypedDict):
 class QuestionFigures(TypedDict):
     scores: dict[str, Estimate]
     guessable: list[dict[str, str | int]]
-    notes: list[str]
+    notes: list[Note]
 
 
 @dataclass(frozen=True)

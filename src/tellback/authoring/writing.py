@@ -13,6 +13,7 @@ from tellback.authoring.drafts import Draft
 from tellback.captions.mcqa import Question, option_text, question_document
 from tellback.models.generation import Decoding
 from tellback.models.spec import ModelSpec
+from tellback.results.notes import Note
 from tellback.runner.quiz import SHORT_REPLY, SHUFFLES, Media, Quiz, blind_alarm
 from tellback.tasks.documents import Doc
 from tellback.utils.answers import read_choice
@@ -62,7 +63,7 @@ class QuestionWriter:
     decoding: Decoding
     drafts: list[Draft]
     funnel: list[Check] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
 
     @property
     def kept(self) -> list[Draft]:

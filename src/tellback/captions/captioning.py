@@ -10,9 +10,11 @@ from more_itertools import unique_everseen
 from tellback.captions import lmms_eval
 from tellback.models.record import ModelRecord
 from tellback.models.reply import Reply
+from tellback.results import kinds
+from tellback.results.notes import Note
 from tellback.results.outputs import Output, outputs_at, owner_of
 from tellback.results.record import TaskRecord
-from tellback.results.samples import first_document, read_samples
+from tellback.results.samples import check_coverage, first_document, read_samples
 from tellback.tasks.definition import reading
 from tellback.tasks.documents import Doc, Documents, caption_id
 from tellback.tasks.metrics import Metric, Outcome, share
@@ -20,7 +22,7 @@ from tellback.tasks.options import Options, PathOption, user_path
 from tellback.utils.errors import InputError, first_few
 from tellback.utils.files import digest
 from tellback.utils.records import DataFile
-from tellback.utils.records.keyed_texts import check_coverage, read_texts
+from tellback.utils.records.keyed_texts import read_texts
 
 _NULLS = {"none", "nan", "null", "#n/a", "n/a", "na", "<na>", "nat", "#value!", "#name?", "#ref!"}
 
@@ -65,7 +67,7 @@ class Captions:
     made_by: TaskRecord | None = None
     unfinished: Collection[str] = ()  # the ids of those that are empty for that reason
     media: Mapping[str, Sequence[str]] = field(default_factory=dict)  # digests, where known
-    notes: Sequence[str] = ()
+    notes: Sequence[Note] = ()
 
 
 def load_captions(path: Path, caption_task: str | None = None) -> Captions:
@@ -98,11 +100,8 @@ def load_captions(path: Path, caption_task: str | None = None) -> Captions:
     captions = _plain(path, read_texts(file, "caption"))
     if owner is None or not owner.is_edited("captions"):
         return replace(captions, made_by=owner.entry if owner else None)
-    warning = (
-        f"WARNING: {path.name} was edited after {owner.entry.tested_model} wrote it, so this is "
-        "not that model's score."
-    )
-    return replace(captions, notes=[warning])
+    edited = kinds.EDITED_CAPTIONS(file=path.name, model=owner.entry.tested_model)
+    return replace(captions, notes=[edited])
 
 
 def _plain(path: Path, texts: Mapping[str, str]) -> Captions:
@@ -116,7 +115,7 @@ def _of_a_run(output: Output, source: Path) -> Captions:
     texts = {name: replies[0].strip() for name, replies in samples.replies.items()}
     lost = {name for name, replies in samples.replies.items() if replies[0].in_reasoning}
     return Captions(
-        source, texts, entry, lost.union(entry.unfinished), samples.media, entry.warnings
+        source, texts, entry, lost.union(entry.unfinished), samples.media, entry.typed_caveats
     )
 
 
@@ -166,17 +165,11 @@ def with_captions(docs: Documents, captions: Captions, *, allow_missing: bool) -
     present = [name for name in ids if name in texts]
     blank = [name for name in present if not texts[name].strip()]
     if empty := [name for name in blank if name not in captions.unfinished]:
-        notes.append(f"{len(empty)} of {len(present)} captions are empty: {first_few(empty)}.")
+        notes.append(kinds.EMPTY_CAPTIONS(empty, total=len(present)))
     if lost := [name for name in blank if name in captions.unfinished]:
-        notes.append(
-            f"WARNING: {len(lost)} of {len(present)} captions were unfinished or refused, and are "
-            f"read as empty: {first_few(lost)}."
-        )
+        notes.append(kinds.LOST_CAPTIONS(lost, total=len(present)))
     if null := [name for name in present if texts[name].strip().lower() in _NULLS]:
-        notes.append(
-            f"WARNING: {len(null)} of {len(present)} captions are only a word for a missing value, "
-            f"such as {texts[null[0]].strip()}, and are read as they stand: {first_few(null)}."
-        )
+        notes.append(kinds.NULL_CAPTIONS(null, total=len(present), word=texts[null[0]].strip()))
     inputs: dict[str, Doc] = {name: {"caption": texts[name]} for name in present}
     for name in filter(captions.media.get, present):
         inputs[name]["described"] = [digest(captions.media[name])]

@@ -5,10 +5,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from string import ascii_uppercase
 
+from tellback.results import kinds
+from tellback.results.notes import Note
 from tellback.tasks.definition import reading
 from tellback.tasks.documents import Doc
 from tellback.utils.answers import read_choice
-from tellback.utils.errors import InputError, excerpt, first_few
+from tellback.utils.errors import InputError, excerpt
 
 # The wording is CaptionQA's (Yang et al., arXiv:2511.21025).
 CANNOT_ANSWER = "Cannot answer from the caption"
@@ -54,7 +56,7 @@ class Question:
 
 def question_notes(
     questions: Sequence[Question], labels: Iterable[str], source: object
-) -> list[str]:
+) -> list[Note]:
     """What to say of a set: who labelled it, where its rows tell, and which questions are odd."""
     unusable = [f"{q.id} ({q.where}) {q.fault}" for q in questions if q.fault]
     faults = "; ".join(unusable[:5]) + (f"; and {len(unusable) - 5} more" if unusable[5:] else "")
@@ -63,16 +65,12 @@ def question_notes(
             f"{source}: no usable question. {faults}. Each needs two or more choices, and an "
             "answer that is the letter or the text of one of them."
         )
-    notes = [f"The questions are {label}." for label in sorted(set(filter(None, labels)))[:3]]
-    if unusable:
-        loud = "WARNING: " if 10 * len(unusable) > len(questions) else ""
-        count = f"{len(unusable)} of {len(questions)} questions"
-        notes.append(f"{loud}{count} cannot be used and are left out: {faults}.")
+    notes = [kinds.LABELS(labels=label) for label in sorted(set(filter(None, labels)))[:3]]
+    if ids := [question.id for question in questions if question.fault]:
+        total, is_many = len(questions), 10 * len(ids) > len(questions)
+        notes.append(kinds.UNUSABLE_QUESTIONS(ids, total=total, faults=faults, is_warning=is_many))
     if twice := [q.id for q in questions if q.is_usable and q.has_its_answer_twice]:
-        notes.append(
-            f"In {len(twice)} question(s) the right option appears twice, and the flexible filter "
-            f"takes either copy: {first_few(twice)}."
-        )
+        notes.append(kinds.ANSWER_TWICE(twice))
     return notes
 
 

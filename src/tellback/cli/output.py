@@ -14,10 +14,11 @@ from tellback.analysis.comparison_records import Comparison, main_tables
 from tellback.analysis.scoreboard import formats
 from tellback.analysis.scoreboard.records import Scoreboard
 from tellback.cli.scoreboard import table_lines
+from tellback.results.notes import Printable, PrintedNote, sentence, warning
 from tellback.runner.result import Result, Sweep
 from tellback.tasks.benchmark import Summary
 from tellback.utils.logs import output_diverted, printable
-from tellback.utils.render.tables import Printable, Table, cell
+from tellback.utils.render.tables import Table, cell
 
 T = TypeVar("T")
 
@@ -52,10 +53,12 @@ def show_table(table: Table) -> None:
     console().print(shown)
 
 
-def show_notes(notes: Iterable[str]) -> None:
+def show_notes(notes: Iterable[PrintedNote]) -> None:
     for note in notes:
-        loud = note.startswith("WARNING")
-        say(note if loud else f"Note: {note}", "bold red" if loud else "")
+        if note["level"] == "warning":
+            say(sentence(note["level"], note["text"]), "bold red")
+        else:
+            say(f"Note: {note['text']}")
 
 
 def show_files(result: Printable) -> None:
@@ -68,7 +71,7 @@ def show_sections(result: Printable) -> None:
     for table in result["tables"]:
         show_table(table)
     say("")
-    show_notes(result["notes"])
+    show_notes(result["typed_notes"])
     show_files(result)
     if verdict := result.get("verdict"):
         say(str(verdict), "bold")
@@ -88,7 +91,7 @@ def show_scoreboard(board: Scoreboard, *, with_notes: bool = True) -> None:
     say(board["verdict"], "bold")
     if with_notes and board["brief_notes"]:
         say("")
-        show_notes(board["brief_notes"])
+        show_notes(board["typed_brief_notes"])
 
 
 def show_comparison(compared: Comparison, *, verbose: bool) -> None:
@@ -109,7 +112,7 @@ def show_comparison(compared: Comparison, *, verbose: bool) -> None:
 def _show_sweep(sweep: Sweep, *, verbose: bool) -> None:
     if sweep["table"] is None:  # it only captioned
         show_results(sweep["runs"])
-        show_notes(sweep["notes"])
+        show_notes(sweep["typed_notes"])
     elif verbose:
         show_comparison(sweep, verbose=True)
         show_results(sweep["runs"])
@@ -121,7 +124,8 @@ def _show_sweep(sweep: Sweep, *, verbose: bool) -> None:
             "dim",
         )
         show_files(sweep)
-    show_notes(f"WARNING: {name} failed, so its scores are missing." for name in sweep["failed"])
+    failed = (warning(f"{name} failed, so its scores are missing.") for name in sweep["failed"])
+    show_notes(note.printed() for note in failed)
 
 
 def show_summary(summary: Summary) -> None:

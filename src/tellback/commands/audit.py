@@ -10,6 +10,7 @@ from tellback.captions.report import AUDIT_FILE
 from tellback.models.checks import check_spec
 from tellback.models.spec import ModelArguments, ModelSpec
 from tellback.models.video_input import video_mode_for
+from tellback.results.notes import Note, Printable, add_notes, noted
 from tellback.runner.dispatch import dispatching
 from tellback.runner.quiz import SHUFFLES, Media, Quiz, captioned
 from tellback.runner.selection import Selection, share_out
@@ -21,7 +22,7 @@ from tellback.utils.arguments import Arguments, parse_arguments
 from tellback.utils.errors import InputError
 from tellback.utils.files import write_json
 from tellback.utils.media.images import check_images
-from tellback.utils.render.tables import Printable, Table
+from tellback.utils.render.tables import Table
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class _QuestionSet:
     benchmark: Benchmark
     options: Options
     docs: list[Doc]  # with captions, where there are any
-    notes: list[str]
+    notes: list[Note | str]
 
 
 class ReaderAudit(Printable):
@@ -41,7 +42,9 @@ class ReaderAudit(Printable):
     verdict: str
 
 
-class QuestionAudit(audit.QuestionFigures, Printable):
+class QuestionAudit(Printable):
+    scores: dict[str, audit.Estimate]
+    guessable: list[dict[str, str | int]]
     benchmark: str
     n: int
     verdict: str
@@ -131,16 +134,21 @@ def audit_reader(
         readers=figures,
         verdict="\n".join(own["verdict"] for own in figures),
         tables=[table],
-        notes=list(loaded.notes),
+        notes=[],
+        typed_notes=[],
         files={},
     )
+    add_notes(result, loaded.notes)
     if second is not None:
         both = result["comparison"] = audit.compare_readers(audits)
         credit = " against ".join(f"{share:.0%}" for share in both["unearned_credit"])
-        result["notes"].append(
-            f"The readers agree on {both['agreement']:.0%} of the questions. "
-            f"{both['more_lenient'] or 'Neither'} is the more lenient (right with an empty or "
-            f"swapped caption: {credit})."
+        add_notes(
+            result,
+            [
+                f"The readers agree on {both['agreement']:.0%} of the questions. "
+                f"{both['more_lenient'] or 'Neither'} is the more lenient (right with an empty or "
+                f"swapped caption: {credit})."
+            ],
         )
     return result
 
@@ -199,6 +207,6 @@ def audit_questions(
         guessable=found["guessable"],
         verdict=f"{len(guessable['rows'])} of {len(loaded.docs)} questions were guessed blind.",
         tables=[table for table in (guessable, scores) if table["rows"]],
-        notes=loaded.notes + found["notes"],
+        **noted([*loaded.notes, *found["notes"]]),
         files={},
     )

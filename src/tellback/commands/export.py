@@ -9,6 +9,7 @@ from more_itertools import all_unique
 from tellback.analysis.loading import task_runs
 from tellback.analysis.moved_data import MovedData, by_benchmark, has_gone
 from tellback.results.folder import INDEX, RunFolder
+from tellback.results.notes import Printable, noted
 from tellback.results.outputs import Output
 from tellback.results.task_run import TaskRun
 from tellback.tasks.benchmark import ExportFlags, Submission
@@ -16,7 +17,6 @@ from tellback.tasks.options import user_path
 from tellback.tasks.registry import IncludePath, Registry
 from tellback.utils.errors import InputError, first_few
 from tellback.utils.files import write_keeping_the_old
-from tellback.utils.render.tables import Printable
 
 
 class Exported(Printable):
@@ -89,7 +89,7 @@ def _submission(run: TaskRun, flags: ExportFlags) -> Submission:
         if not flags.data and (advice := has_gone(run)):
             raise InputError(advice) from None
         raise
-    return replace(submission, notes=list(dict.fromkeys([*submission.notes, *run.warnings])))
+    return replace(submission, notes=[*submission.notes, *run.notes])
 
 
 def _written(benchmark: str, submission: Submission, folder: Path | None) -> Exported:
@@ -105,6 +105,6 @@ def _written(benchmark: str, submission: Submission, folder: Path | None) -> Exp
         benchmark=benchmark,
         n=submission.n,
         tables=list(submission.tables),
-        notes=[*submission.notes, *replaced],
+        **noted([*submission.notes, *replaced]),
         files={name: str(path) for name, path in files.items()},
     )

@@ -19,6 +19,7 @@ from tellback.models.generation import Decoding
 from tellback.models.spec import ModelArguments
 from tellback.models.video import described
 from tellback.models.video_input import video_mode_for
+from tellback.results.notes import Printable, add_notes
 from tellback.results.record import Usage
 from tellback.runner.dispatch import dispatching
 from tellback.runner.quiz import Media, Quiz
@@ -28,7 +29,7 @@ from tellback.utils.arguments import Arguments, parse_arguments
 from tellback.utils.errors import InputError, RunError
 from tellback.utils.files import file_digest, to_json, write_json, write_json_lines, write_text
 from tellback.utils.files.text import read_json
-from tellback.utils.render.tables import Printable, Table
+from tellback.utils.render.tables import Table
 
 
 class QuestionSet(Printable):
@@ -78,9 +79,11 @@ def questions(
         items=len(collection.files),
         drafts=len(drafts),
         tables=[],
-        notes=collection.notes,
+        notes=[],
+        typed_notes=[],
         files={},
     )
+    add_notes(result, collection.notes)
     if dry_run:
         calls = {stage: each * len(drafts) for stage, each in MOST_CALLS.items()}
         rows: list[list[Any]] = [*map(list, calls.items()), ["all", sum(calls.values())]]
@@ -108,7 +111,9 @@ def questions(
     seen = Media(images)
     if collection.is_video:
         seen = Media(images, way := video_mode_for(writer, shown.video_input))
-        result |= {"video_input": way, "notes": [described(way, shown.sampling), *collection.notes]}
+        result["video_input"] = way
+        given_as = f"The model got each clip as {described(way, shown.sampling)}."
+        add_notes(result, [given_as], first=True)
     with dispatching(folder, seed) as dispatcher:
         quiz = Quiz(dispatcher, benchmark.task())
         dispatcher.before_spending = partial(quiz.probe, guesser)
@@ -123,12 +128,9 @@ def questions(
             f"None of the {len(drafts)} drafts survived ({why}). {files['rejects']} has each "
             "reason and reply. Try a larger model, reference captions, or a higher --per_item."
         )
-    notes = [
-        f"The {len(workshop.kept)} questions are model-labelled.",
-        *workshop.notes,
-        *result["notes"],
-    ]
-    return result | {"tables": _tables(result), "notes": notes, "files": files}
+    labelled = f"The {len(workshop.kept)} questions are model-labelled."
+    add_notes(result, [labelled, *workshop.notes], first=True)
+    return result | {"tables": _tables(result), "files": files}
 
 
 def _aspects(taxonomy: str | Path | None) -> list[tuple[str, str]]:

@@ -11,6 +11,7 @@ from more_itertools import always_iterable
 from tellback.analysis.loading import load_runs
 from tellback.models.spec import ModelArguments
 from tellback.results.folder import report_path
+from tellback.results.notes import add_notes
 from tellback.results.sweep_folder import is_sweep_folder
 from tellback.runner.captioners import (
     Captions,
@@ -140,7 +141,7 @@ def run(
             page = write_report(partial(load_runs, [folder], registry, finished), folder)
     for result in results:
         result["files"] |= page
-        result["notes"] += notes
+        add_notes(result, notes)
         if folder is None:
             forget_files(result)
     return results[0] if len(results) == 1 else results

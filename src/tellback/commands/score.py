@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from tellback.captions.captioning import refuse_controls
+from tellback.results import kinds
 from tellback.results.folder import RunFolder
+from tellback.results.notes import Note, distinct_notes
 from tellback.results.outputs import outputs_at
 from tellback.results.provenance import provenance_of, rereading_notes
 from tellback.results.record import TaskRecord
-from tellback.results.samples import Samples, first_document
+from tellback.results.samples import Samples, check_coverage, first_document
 from tellback.results.scored import Scored
 from tellback.runner.command_line import command_line
 from tellback.runner.result import Result, result_of
@@ -23,15 +25,11 @@ from tellback.tasks.registry import IncludePath, Registry
 from tellback.utils.errors import InputError, first_few
 from tellback.utils.garbage import seldom_collected
 from tellback.utils.records import DataFile
-from tellback.utils.records.keyed_texts import check_coverage, read_texts
+from tellback.utils.records.keyed_texts import read_texts
 
 logger = logging.getLogger(__name__)
 
 Given = Mapping[str, Any]
-_UNKNOWN_READER = (
-    "WARNING: These replies came from a file that does not name their reader, so it cannot be "
-    "checked that other runs had the same one."
-)
 
 
 @seldom_collected()
@@ -63,7 +61,7 @@ def score(
         output = outputs_at(path)[0][0]
         scored, notes = _samples(selection, named, saved := output.read(), output.samples)
         source, rereading = output.entry, rereading_notes(scored.task, saved.docs[0])
-        notes += source.warnings
+        notes += source.typed_caveats
     else:
         scored, notes, source = _rows(selection, file)
         rereading = []
@@ -85,9 +83,9 @@ def score(
         folder = user_path(output_path)
         entry = _as_a_run(chosen, scored, result, source, own)
         entry.name = source.name if source.tested_model else folder.resolve().name
-        entry.provenance, entry.caveats = provenance, list(dict.fromkeys(notes))
+        entry.provenance, entry.typed_caveats = provenance, distinct_notes(notes)
         if chosen.caption_task and not source.model:
-            entry.caveats.append(_UNKNOWN_READER)
+            entry.typed_caveats.append(kinds.UNKNOWN_READER())
         entry.command, entry.working_directory = command, str(Path.cwd())
         entry.scored_from = str(path.resolve())
         save_scored(folder, chosen, scored, result, entry, saved)
@@ -96,7 +94,7 @@ def score(
 
 def _samples(
     selection: Selection, named: str | None, saved: Samples, path: Path
-) -> tuple[Scored, list[str]]:
+) -> tuple[Scored, list[Note | str]]:
     """A samples file carries its own questions. Data, if given, must agree with them."""
     benchmark = selection.benchmark
     if saved.task not in benchmark.tasks or named not in (None, saved.task):
@@ -129,7 +127,7 @@ def _asked(doc: Given) -> Given:
     return {key: value for key, value in doc.items() if key not in ("target", "groups")}
 
 
-def _rows(selection: Selection, file: DataFile) -> tuple[Scored, list[str], TaskRecord]:
+def _rows(selection: Selection, file: DataFile) -> tuple[Scored, list[Note | str], TaskRecord]:
     task, path = selection.benchmark.task(selection.tasks[0]), file.path
     if task.requests_per_document > 1:
         raise InputError(

@@ -5,7 +5,9 @@ from pathlib import Path
 from tellback.commands.report import report
 from tellback.commands.run import run
 from tellback.demo import sets
+from tellback.results import kinds
 from tellback.results.folder import REPORT, RunFolder
+from tellback.results.notes import add_notes
 from tellback.runner.result import Result
 from tellback.tasks.encqa.charts.command import charts
 
@@ -24,10 +26,6 @@ DISCLAIMER = (
 _SYNTHETIC = (
     "This set is synthetic: its gold scores count the faults that were drawn into each image."
 )
-
-
-def _note(benchmark: str) -> str:
-    return f"This is a demo set, so this is no {benchmark} score."
 
 
 def run_demo(folder: Path, device: str | None = None) -> list[Result]:
@@ -56,12 +54,13 @@ def run_demo(folder: Path, device: str | None = None) -> list[Result]:
     assert isinstance(results, list)
     with RunFolder.locked(folder / "run") as kept:
         for entry in kept.tasks.values():
-            note = _note(str(entry.benchmark))
-            entry.notes, entry.caveats = [note, *entry.notes], [note, *entry.warnings]
+            note = kinds.DEMO(benchmark=entry.benchmark)
+            entry.notes = [str(note), *entry.notes]
+            entry.typed_caveats = [note, *entry.typed_caveats]
         kept.save()
     page = report(folder / "run", output_path=folder / "run" / REPORT, include_private_data=True)
     for result in results:
-        result["notes"].insert(0, _note(result["benchmark"]))
+        add_notes(result, [kinds.DEMO(benchmark=result["benchmark"])], first=True)
         result["files"] = {"report": str(page)}
-    results[-1]["calibration"]["notes"].insert(0, _SYNTHETIC)
+    add_notes(results[-1]["calibration"], [_SYNTHETIC], first=True)
     return results

@@ -10,7 +10,6 @@ from tellback.utils.media.images import LazyImage
 
 VideoMode = Literal["native", "timed_frames", "frames"]
 VideoInput = Literal["auto", VideoMode]
-DESCRIBED = "The model got each clip as "
 _WORDS: dict[VideoMode, str] = {
     "native": "a video",
     "timed_frames": "images with their times",
@@ -50,4 +49,4 @@ def is_native(footage: VideoFrames | None) -> bool:
 
 def described(way: VideoMode, sampling: Sampling) -> str:
     rate = f", {sampling.fps:g} a second" if sampling.fps else ""
-    return f"{DESCRIBED}{_WORDS[way]} (video_input={way}; up to {sampling.frames} frames{rate})."
+    return f"{_WORDS[way]} (video_input={way}; up to {sampling.frames} frames{rate})"

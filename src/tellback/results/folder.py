@@ -12,6 +12,7 @@ from typing import Self
 from filelock import FileLock, Timeout
 from pydantic import ValidationError
 
+from tellback.results import migration
 from tellback.results.record import TaskRecord
 from tellback.results.samples import read_samples
 from tellback.utils.errors import InputError, first_few
@@ -21,7 +22,7 @@ from tellback.utils.records import DataFile
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 INDEX, REPORT = "run.json", "report.html"
 _PACKAGES = ("tellback", "lm_eval", "transformers", "datasets", "torch", "accelerate", "vllm")
 
@@ -219,7 +220,10 @@ def _read_index(path: Path) -> dict[str, TaskRecord]:
     if version > FORMAT_VERSION:
         raise InputError(f"{path}: has format {version}, from a later release. Upgrade tellback.")
     try:
-        return {label: TaskRecord.model_validate(entry) for label, entry in index["tasks"].items()}
+        return {
+            label: TaskRecord.model_validate(migration.record(entry))
+            for label, entry in index["tasks"].items()
+        }
     except ValidationError as error:
         raise InputError(f"{path}: is damaged ({error.errors()[0]['msg']}). {recovery}") from None
 

@@ -4,9 +4,11 @@ Runs of one set differ only in these, so a comparison of many reads the question
 """
 
 from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import asdict
 from typing import Any, TypedDict
 
 from tellback.models.reply import Reply
+from tellback.results.notes import Note
 from tellback.results.scored import Scored
 from tellback.tasks.definition import TaskDefinition
 from tellback.tasks.documents import Doc, caption_id
@@ -20,7 +22,7 @@ class Column(TypedDict):
 class Marks(TypedDict):
     stamp: dict[str, Any]
     items_digest: str
-    alarms: list[str]
+    alarms: list[Any]
     are_finished: bool
     inputs: Column
     replies: Column
@@ -34,7 +36,7 @@ def marks_of(scored: Scored) -> Marks | None:
     return Marks(
         stamp=scored.docs[0]["tellback"],
         items_digest=scored.items_digest,
-        alarms=scored.alarms(),
+        alarms=list(map(asdict, scored.alarms())),
         are_finished=not scored.unfinished.found,
         inputs=_column((caption_id(doc), doc["inputs"]) for doc in scored.docs),
         replies=_column((repr(own), own) for own in replies),
@@ -67,7 +69,10 @@ def restored(task: TaskDefinition, questions: Sequence[Doc], marks: Marks) -> Sc
     scored = Scored(task, docs, replies)
     outcomes = {name: _values(own) for name, own in marks["outcomes"].items()}
     scored.remember(
-        outcomes, marks["alarms"], marks["items_digest"], are_finished=marks["are_finished"]
+        outcomes,
+        [Note(**n) for n in marks["alarms"]],
+        marks["items_digest"],
+        are_finished=marks["are_finished"],
     )
     return scored
 

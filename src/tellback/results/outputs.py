@@ -8,7 +8,9 @@ from pathlib import Path
 from more_itertools import map_reduce
 
 from tellback.models.record import ModelRecord
+from tellback.results import kinds, migration
 from tellback.results.folder import RunFolder, is_edited
+from tellback.results.notes import notes_of
 from tellback.results.record import TaskRecord
 from tellback.results.samples import (
     Samples,
@@ -123,7 +125,8 @@ def _stock_output(samples: Path) -> Output:
         args=held(parse_arguments(called["model_args"], "model_args")),
         parameters=called.get("model_num_parameters"),
     )
-    limit = [f"--limit was set: {task} covers only some items."] if called.get("limit") else []
+    count = results.get("n-samples", {}).get(task, {}).get("effective")
+    limit = [kinds.LIMIT(count=count, task=task)] if called.get("limit") else []
     entry = TaskRecord(
         task=task,
         options=config["metadata"].get("tellback", {}),
@@ -132,8 +135,8 @@ def _stock_output(samples: Path) -> Output:
         unfinished=config["metadata"].get("unfinished", {}),
         system_instruction=results.get("system_instruction"),
         model=model,
-        n=results.get("n-samples", {}).get(task, {}).get("effective"),
-        caveats=config["metadata"].get("notes", []) + limit,
+        n=count,
+        typed_caveats=notes_of(migration.noted_file(config["metadata"])) + limit,
         captioner=config["metadata"].get("captioner"),
         caption_task=config["metadata"].get("caption_task"),
         caption_options=config["metadata"].get("caption_options"),

@@ -1,5 +1,7 @@
 """The digests of what is behind a result."""
 
+from tellback.results import kinds
+from tellback.results.notes import Note
 from tellback.results.record import Provenance, TaskRecord
 from tellback.results.samples import replies_digest
 from tellback.results.scored import Scored
@@ -40,16 +42,9 @@ def prompts_of(task: TaskDefinition, doc: Doc) -> list[tuple[str, str]]:
     )
 
 
-def rereading_notes(task: TaskDefinition, stored: Doc) -> list[str]:
+def rereading_notes(task: TaskDefinition, stored: Doc) -> list[Note]:
     """What to say when another version of a task asked the model."""
     if (then := stored["tellback"]["version"]) == task.version:
         return []
-    if then in task.same_prompts:
-        return [
-            f"This ran as version {then} of {task.name}. The prompts are unchanged, so version "
-            f"{task.version} has read its replies again, and its scores may differ from before."
-        ]
-    return [
-        f"WARNING: This ran as version {then} of {task.name}, whose prompts may differ from those "
-        f"of version {task.version}, which has read its replies."
-    ]
+    kind = kinds.READ_AGAIN if then in task.same_prompts else kinds.OTHER_PROMPTS
+    return [kind(task=task.name, then=str(then), now=str(task.version))]

@@ -1,15 +1,13 @@
 """One task's record in `run.json`."""
 
-import re
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, computed_field
 
 from tellback.models.generation import Decoding
 from tellback.models.record import ModelRecord
-
-_ABOUT_PARSING = re.compile(r"^WARNING: MOST REPLIES|items are unparsed")
+from tellback.results.notes import Note
 
 
 class Usage(BaseModel):
@@ -23,8 +21,7 @@ class Usage(BaseModel):
     seconds: float
     paths: list[str]
     with_reasoning: int = 0
-    # Each set of settings with which replies were made. Release 0.1.0 recorded none.
-    settings: list[dict[str, Any]] = []
+    settings: list[dict[str, Any]] = []  # each set with which replies were made
     departures: list[str] = []  # how the requests differed from those of the harness alone
 
     def plus(self, other: "Usage") -> "Usage":
@@ -48,8 +45,6 @@ class Provenance(BaseModel):
 
 class TaskRecord(BaseModel):
     """For the output of the stock `lm_eval`, as much of it as the harness recorded."""
-
-    model_config = ConfigDict(extra="allow")
 
     task: str
     benchmark: str | None = None
@@ -83,14 +78,12 @@ class TaskRecord(BaseModel):
 
     provenance: Provenance = Provenance()
     file_digests: dict[str, str] = {}  # of those files that a user may edit, by kind
-    caveats: list[str] | None = None  # those notes that hold however the replies are read
+    typed_caveats: list[Note] = []  # those notes that hold however the replies are read
 
+    @computed_field  # type: ignore[prop-decorator]
     @property
-    def warnings(self) -> list[str]:
-        """Release 0.1.0 kept its caveats among the notes on what its parser left unparsed."""
-        if self.caveats is not None:
-            return self.caveats
-        return [note for note in self.notes if not _ABOUT_PARSING.search(note)]
+    def caveats(self) -> list[str]:
+        return list(map(str, self.typed_caveats))
 
     def credit(self, captioning: "TaskRecord | None") -> None:
         """Record the run that made its captions, if that is known."""

@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from tellback.models.reply import Reply
+from tellback.results import kinds
+from tellback.results.notes import Note
 from tellback.utils.errors import InputError, first_few
 from tellback.utils.files import digest, replacing, to_utf8_json
 from tellback.utils.records import DataFile
@@ -116,3 +118,24 @@ def write_samples(path: Path, samples: Iterable[Mapping[str, Any]], count: int) 
 
     with replacing(path) as stream:
         stream.writelines(to_utf8_json(logged(sample)) + b"\n" for sample in samples)
+
+
+def check_coverage(
+    needed: Sequence[str], found: Iterable[str], path: Path, *, what: str, allow_missing: bool
+) -> list[Note]:
+    """Refuse a file that lacks ids. With `allow_missing`, return a note about it instead."""
+    present = dict.fromkeys(found)
+    if not (missing := [name for name in needed if name not in present]):
+        return []
+    summary = f"no {what} for {len(missing)} of {len(needed)} ids: {first_few(missing)}"
+    if len(missing) == len(needed):
+        others = f" Its own ids are {first_few(present)}." if present else ""
+        raise InputError(
+            f"{path}: {summary}.{others} Check that it belongs to this data and split."
+        )
+    if not allow_missing:
+        raise InputError(
+            f"{path}: {summary}. Add them, or score the subset with the option allow_missing=true "
+            "(--option allow_missing=true)."
+        )
+    return [kinds.SUBSET(missing, total=len(needed), what=what)]

@@ -10,6 +10,7 @@ from more_itertools import map_reduce
 
 from tellback.models.reply import Reply
 from tellback.results.alarms import reading_alarms
+from tellback.results.notes import Note
 from tellback.results.observed import Observed
 from tellback.results.unfinished import Unfinished, reason
 from tellback.tasks.definition import TaskDefinition
@@ -40,7 +41,7 @@ class Scored:
         self._readings: dict[str, list[list[Any]]] = {}
         self._marked: dict[str, list[Marked]] = {}
         self._observed: dict[tuple[str, str], Observed] = {}
-        self._alarms: list[str] | None = None
+        self._alarms: list[Note] | None = None
 
     @cached_property
     def replies(self) -> dict[str, list[Reply]]:
@@ -170,7 +171,7 @@ class Scored:
             ],
         )
 
-    def alarms(self) -> list[str]:
+    def alarms(self) -> list[Note]:
         """What the replies themselves give reason to doubt."""
         if self._alarms is None:
             marked = {name: self._finished(name) for name in self.task.filters}
@@ -181,7 +182,7 @@ class Scored:
     def remember(
         self,
         outcomes: Mapping[str, Sequence[Outcome]],
-        alarms: list[str],
+        alarms: list[Note],
         items_digest: str,
         *,
         are_finished: bool,

@@ -5,8 +5,10 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from tellback.captions.controls import CEILING, FLOOR, Controls
+from tellback.results import kinds
 from tellback.results.marks import restored
 from tellback.results.memo import Memo
+from tellback.results.notes import Note, distinct_notes
 from tellback.results.outputs import Output
 from tellback.results.provenance import captions_of, rereading_notes
 from tellback.results.record import TaskRecord
@@ -18,11 +20,6 @@ from tellback.utils.names import step_in
 
 if TYPE_CHECKING:
     from tellback.tasks.benchmark import Benchmark, Findings
-
-_CONTROLS_LOST = (
-    "WARNING: The file of its blind and direct scores is missing or was edited, so they are left "
-    "out. Run its command again to restore them."
-)
 
 
 @dataclass(eq=False)
@@ -73,10 +70,17 @@ class TaskRun:
         return beside if captions_of(self.scored).items() <= written.items() else None
 
     @cached_property
-    def warnings(self) -> list[str]:
+    def notes(self) -> list[Note]:
         """What must be said wherever its numbers are shown."""
-        own = [*self.scored.alarms(), *self.benchmark.remarks_on(self.scored), *self.entry.warnings]
-        return list(dict.fromkeys([*own, *rereading_notes(self.scored.task, self.scored.docs[0])]))
+        scored, entry, benchmark = self.scored, self.entry, self.benchmark
+        notes = [*scored.alarms(), *benchmark.remarks_on(scored), *entry.typed_caveats]
+        split = entry.options.get("split")
+        if not benchmark.keeps_splits_apart and split not in (None, "all"):
+            notes.append(kinds.SPLIT(split=split))
+        reader = entry.model.name if entry.model else "an unknown reader"
+        if scored.task.reads_captions and benchmark.official_reader not in (None, reader):
+            notes.append(kinds.UNOFFICIAL_READER(reader=reader, official=benchmark.official_reader))
+        return distinct_notes([*notes, *rereading_notes(scored.task, scored.docs[0])])
 
     @property
     def split(self) -> str | None:
@@ -100,6 +104,10 @@ class TaskRun:
         return self.benchmark.family, self.set_name, self.level
 
     @property
+    def name_and_level(self) -> str:
+        return f"{self.name} ({self.level})" if self.level else self.name
+
+    @property
     def title(self) -> str:
         return " · ".join(filter(None, [self.benchmark.title(self.scored), self.split, self.level]))
 
@@ -117,7 +125,7 @@ class TaskRun:
     def findings(self) -> "Findings":
         own = self.benchmark.findings(self)
         if (controls := Controls.kept_by(self.output)) is None:
-            return replace(own, notes=[*own.notes, _CONTROLS_LOST])
+            return replace(own, notes=[*own.notes, kinds.CONTROL_LOST(control="blind or direct")])
         if not (observed := controls.observed(self.scored)):
             return own
         floor, ceiling = ({n: observed[n] for n in observed.keys() & {x}} for x in (FLOOR, CEILING))

@@ -9,6 +9,8 @@ from more_itertools import map_reduce
 
 from tellback.models.generation import Decoding
 from tellback.models.reply import Reply
+from tellback.results import kinds
+from tellback.results.notes import Note
 from tellback.tasks.definition import TaskDefinition
 from tellback.tasks.documents import Doc
 from tellback.utils.errors import RunError, excerpt, first_few
@@ -63,22 +65,23 @@ class Unfinished:
     def bars_a_score(self) -> bool:
         return bool(self.refused) or len(self.found) > MOST_UNFINISHED * self.total
 
-    def alarms(self) -> list[str]:
-        scored = "are empty captions" if self.task.writes_captions else "score as unparsed"
-        return [f"WARNING: {self.task.name}: {self._count()} They {scored}."] if self.found else []
+    def alarms(self) -> list[Note]:
+        kind = kinds.UNFINISHED_CAPTIONS if self.task.writes_captions else kinds.UNFINISHED
+        note = kind(self.found, total=self.total, stage=self.task.name, reasons=self._by_reason())
+        return [note] if self.found else []
 
-    def _count(self, among: str = "") -> str:
+    def _by_reason(self) -> str:
         ids = map_reduce(self.found, lambda name: self.found[name][0])
-        kinds = "; ".join(
-            f"{len(own)} {_WORDS[why]} ({first_few(own)})" for why, own in ids.items()
+        return "; ".join(
+            f"{len(names)} {_WORDS[why]} ({first_few(names)})" for why, names in ids.items()
         )
-        return f"{len(self.found)} of {among}{self.total} replies are unfinished: {kinds}."
 
     def error(self, remedy: str, *, is_early: bool = False, allow: str = ALLOW) -> RunError:
         name, (_, reply) = next(iter(self.found.items()))
         sample = excerpt(reply.refusal or reply or reply.reasoning, 160)
         parts = [
-            f"{self.task.name} has no score, because {self._count('the first ' * is_early)}",
+            f"{self.task.name} has no score, because {len(self.found)} of "
+            f"{'the first ' * is_early}{self.total} replies are unfinished: {self._by_reason()}.",
             f"For example, {name}: {sample}.",
             remedy,
             f"To score them as unparsed{' instead' * bool(remedy)}, add {allow}",

@@ -2,6 +2,8 @@
 
 from tellback.captions.controls import CEILING, FLOOR, Controls
 from tellback.models.spec import ModelSpec
+from tellback.results import kinds
+from tellback.results.notes import Note
 from tellback.results.unfinished import MOST_UNFINISHED
 from tellback.runner.dispatch import Dispatcher
 from tellback.runner.plan import Step
@@ -10,7 +12,7 @@ from tellback.runner.quiz import SHORT_REPLY, SHUFFLES, Media, Quiz
 
 class ControlRun:
     def __init__(self, step: Step, dispatcher: Dispatcher) -> None:
-        self._step, self.scores, self.notes = step, Controls(), list[str]()
+        self._step, self.scores, self.notes = step, Controls(), list[Note]()
         decoding = step.stage.decoding
         settings = decoding.as_kwargs() | {"max_think_toks": decoding.max_think_toks}
         self._quiz = Quiz(dispatcher, step.stage.task, settings)
@@ -37,8 +39,9 @@ class ControlRun:
 
     def _note(self, control: str, unparsed: int, total: int) -> None:
         if unparsed:
+            is_many = unparsed > MOST_UNFINISHED * total
             self.notes.append(
-                f"{'WARNING: ' * (unparsed > MOST_UNFINISHED * total)}{unparsed} of {total} "
-                f"replies for the {control} score are unfinished, refused or name no option. They "
-                "count as wrong, so that score is too low."
+                kinds.CONTROL_UNREAD(
+                    count=unparsed, total=total, control=control, is_warning=is_many
+                )
             )

@@ -13,7 +13,9 @@ from tellback.captions.controls import CONTROLS_FILE
 from tellback.models.prompt import Request
 from tellback.models.size import parameter_count
 from tellback.models.spec import ModelSpec
+from tellback.results import kinds
 from tellback.results.folder import report_path
+from tellback.results.notes import Note, distinct_notes, noted
 from tellback.results.outputs import Output
 from tellback.results.provenance import captions_of, provenance_of
 from tellback.results.record import TaskRecord
@@ -29,7 +31,7 @@ from tellback.runner.reuse import Reuse
 from tellback.runner.usage import decoding_used, usage_notes
 from tellback.runner.watch import Watch
 from tellback.stage import Stage
-from tellback.utils.errors import TellbackError, first_few
+from tellback.utils.errors import TellbackError
 from tellback.utils.files import to_json, write_text
 from tellback.utils.secrets import redact
 
@@ -125,9 +127,11 @@ class Execution:
         scored = score_and_log(stage, requests, replies, entry.model, self._folder, step.label)
         notes = stage.documents.notes + _notes(step, spec, scored)
         notes += controls.notes if controls else []
-        entry.caveats = list(dict.fromkeys(notes + usage_notes(step.task, entry.replies)))
+        entry.typed_caveats = distinct_notes(notes + usage_notes(step.task, entry.replies))
         entry.provenance = provenance_of(scored, entry)
-        result = result_of(step.benchmark, scored, entry.caveats, entry.provenance)
+        run = TaskRun("", step.benchmark, Output(step.label, entry, Path()))
+        run.scored = scored
+        result = result_of(step.benchmark, scored, run.notes, entry.provenance)
         if controls:
             add_controls(result, controls.scores, scored)
             self._keep(step, {CONTROLS_FILE: controls.scores.model_dump_json() + "\n"})
@@ -164,7 +168,7 @@ class Execution:
             run.entry,
             run.entry.unfinished,
             run.scored.media,
-            run.warnings,
+            run.notes,
         )
         is_subset = step.captioner.stage.limit is not None
         documents = with_captions(step.stage.documents, captions, allow_missing=is_subset)
@@ -174,6 +178,8 @@ class Execution:
         if step.follow_up is not None:
             further = [self.finished[own] for own in step.further]
             summary, texts = step.follow_up.finish(self.finished[step], further)
+            if "typed_notes" not in summary:  # a hook may give plain sentences
+                summary |= noted(summary["notes"])
             saved = to_json(summary, indent=1) + "\n"
             summary["files"] = self._keep(step, {**texts, "calibration.json": saved})
             self._results[step]["calibration"] = summary
@@ -205,27 +211,21 @@ def _caption_file(scored: Scored) -> dict[str, str]:
     return {"captions.json": to_json(captions_of(scored), indent=1) + "\n"}
 
 
-def _notes(step: Step, spec: ModelSpec, scored: Scored) -> list[str]:
+def _notes(step: Step, spec: ModelSpec, scored: Scored) -> list[Note]:
     notes, count = [], len(scored.docs)
     if step.stage.limit is not None:
-        notes.append(f"--limit was set: {step.task} covers its first {count} items.")
+        notes.append(kinds.LIMIT(count=count, task=step.task))
     cut_off = [name for name, own in scored.replies.items() if any(r.cut_off and r for r in own)]
     if cut_off and not step.is_reading:  # a reader is meant to be cut off after its letter
         notes.append(
-            f"{step.task}: the limit of {step.stage.decoding.max_gen_toks} tokens cut off replies "
-            f"for {len(cut_off)} of {count} items: {first_few(cut_off)}."
+            kinds.CUT_OFF(
+                cut_off, total=count, stage=step.task, tokens=step.stage.decoding.max_gen_toks
+            )
         )
     rambling = [name for name in cut_off if not _OPENS_WITH_A_LETTER.match(scored.replies[name][0])]
     rambling = [name for name in rambling if name not in scored.unfinished.found]
     if step.is_reading and len(rambling) > MOST_UNFINISHED * count:
-        notes.append(
-            f"WARNING: {len(rambling)} of {count} replies of the reader were cut off in a sentence "
-            f"that names an option, which may not be its answer: {first_few(rambling)}. Raise "
-            "max_gen_toks in --reader_gen_kwargs, or set think_end_token in --reader_args."
-        )
-    official = step.benchmark.official_reader
-    if step.is_reading and official not in (None, spec.name):
-        notes.append(f"The reader is {spec.name}; only scores read by {official} are official.")
+        notes.append(kinds.CUT_OFF_IN_A_SENTENCE(rambling, total=count))
     return notes
 
 

@@ -12,6 +12,7 @@ from tellback.models.prompt import Prompt, Request
 from tellback.models.reply import Reply
 from tellback.models.spec import ModelSpec
 from tellback.models.video import VideoFrames, VideoInput
+from tellback.results.notes import Note, warning
 from tellback.results.unfinished import reason
 from tellback.runner.dispatch import Dispatcher
 from tellback.tasks.definition import TaskDefinition
@@ -155,11 +156,13 @@ def _direct_prompt(doc: Doc) -> str:
     return f"{doc['question']}\n{mcqa.lettered(doc['options'])}\nAnswer with the letter."
 
 
-def blind_alarm(results: Sequence[BlindResult]) -> list[str]:
+def blind_alarm(results: Sequence[BlindResult]) -> list[Note]:
     unparsed, asked = sum(result.unparsed for result in results), SHUFFLES * len(results)
     if 2 * unparsed <= asked:
         return []
     return [
-        f"WARNING: {unparsed} of the reader's {asked} blind replies are unparsed, so guessable "
-        "questions were not found. Use a reader that answers with a letter."
+        warning(
+            f"{unparsed} of the reader's {asked} blind replies are unparsed, so guessable "
+            "questions were not found. Use a reader that answers with a letter."
+        )
     ]

@@ -5,10 +5,11 @@ from typing import NotRequired, final
 
 from tellback.analysis.comparison_records import Comparison
 from tellback.captions.controls import Controls
+from tellback.results.notes import Notes, Printable, add_notes
 from tellback.results.record import Provenance
 from tellback.results.scored import Scored
 from tellback.tasks.benchmark import Benchmark, Summary
-from tellback.utils.render.tables import Printable, Table
+from tellback.utils.render.tables import Table
 
 
 @final
@@ -37,13 +38,11 @@ class Sweep(Comparison):
     folder: str | None
 
 
-def result_of(
-    benchmark: Benchmark, scored: Scored, notes: Sequence[str], provenance: Provenance
-) -> Result:
+def result_of(benchmark: Benchmark, scored: Scored, notes: Notes, provenance: Provenance) -> Result:
     captioning = scored.task.name == benchmark.caption_task
     tables = [_summary(scored, benchmark.summary_of(scored))]
     tables += [] if captioning else benchmark.tables(scored)
-    return Result(
+    result = Result(
         benchmark=benchmark.name,
         task=scored.task.name,
         title=benchmark.title(scored),
@@ -53,9 +52,12 @@ def result_of(
         unfinished=scored.unfinished.reasons,
         provenance=provenance.model_dump(),
         tables=[table for table in tables if table["rows"]],
-        notes=list(dict.fromkeys([*scored.alarms(), *benchmark.remarks_on(scored), *notes])),
+        notes=[],
+        typed_notes=[],
         files={},
     )
+    add_notes(result, [*scored.alarms(), *benchmark.remarks_on(scored), *notes])
+    return result
 
 
 def add_controls(result: Result, controls: Controls, scored: Scored) -> None:

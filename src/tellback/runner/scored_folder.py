@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from tellback.results.folder import RunFolder
+from tellback.results.notes import add_notes
 from tellback.results.record import TaskRecord
 from tellback.results.samples import Samples, write_samples
 from tellback.results.scored import Scored
@@ -46,7 +47,7 @@ def save_scored(
         result["files"] = {name: str(path / name) for name in _LATEST.values()}
         for name, text in outputs.items():
             in_the_way = {} if name in owned else {path / name: text.encode()}
-            result["notes"] += write_keeping_the_old(in_the_way)
+            add_notes(result, write_keeping_the_old(in_the_way))
             result["files"][name] = str(folder.keep(label, name, text))
         samples = folder.claim(label, "samples", f"samples_{entry.task}.jsonl")
         write_samples(samples, _samples(scored, saved), len(scored.docs))

@@ -12,6 +12,7 @@ from tellback.analysis.comparison import compare, no_comparison
 from tellback.analysis.loading import named_apart, scored_in
 from tellback.analysis.order import in_order
 from tellback.results.folder import withdraw_report
+from tellback.results.notes import Note, add_notes, warning
 from tellback.results.sweep_folder import run_folders
 from tellback.results.task_run import TaskRun
 from tellback.runner.checkpoints import Checkpoint
@@ -65,15 +66,16 @@ def sweep(
         if not done:
             raise RunError("Every checkpoint failed. " + " ".join(map(": ".join, failed.items())))
         finished = [list(run.finished.values()) for run in done.values()]
-        compared, plan, notes = no_comparison(), plans[0][1], list[str]()
+        compared, plan, notes = no_comparison(), plans[0][1], list[Note]()
         if plan.is_scored:
             loaded, notes = _everything(plan, root, list(done), list(flatten(finished)))
             compared = compare(loaded, allow_different=True)
             compared["files"] = write_report(lambda: loaded, root) if path and plan.report else {}
         notes += log.send(finished) if log else []
-        compared["notes"] += notes
+        add_notes(compared, notes)
         if compared["table"]:
-            compared["table"]["brief_notes"][:0] = notes
+            compared["table"]["brief_notes"][:0] = map(str, notes)
+            compared["table"]["typed_brief_notes"][:0] = (note.printed() for note in notes)
         results = [result for run in done.values() for result in run.results()]
         for result in results if path is None else []:
             forget_files(result)
@@ -82,7 +84,7 @@ def sweep(
 
 def _everything(
     plan: Plan, root: Path, done: Sequence[Path], fresh: Sequence[TaskRun]
-) -> tuple[list[TaskRun], list[str]]:
+) -> tuple[list[TaskRun], list[Note]]:
     """An earlier run that cannot be read must not cost this sweep its table."""
     earlier, notes = [], []
     for folder in (folder for folder in run_folders(root) if folder not in done):
@@ -90,6 +92,6 @@ def _everything(
             runs = scored_in(folder, plan.registry)
             earlier += [runs] if all(task.scored for run in runs for task in run) else []
         except TellbackError as error:
-            notes.append(f"WARNING: {folder.name} is left out of the table. {error}")
+            notes.append(warning(f"{folder.name} is left out of the table. {error}"))
     new = (scored_in(folder, plan.registry) for folder in done)
     return in_order(named_apart([*flatten(earlier), *flatten(new)], fresh)), notes

@@ -10,6 +10,8 @@ from tellback.models.conditions import RequestSettings
 from tellback.models.generation import Decoding
 from tellback.models.prompt import Request
 from tellback.models.reply import Reply
+from tellback.results import kinds
+from tellback.results.notes import Note
 from tellback.results.record import Usage
 
 _OF_A_SERVER = ("sent", "adapted")
@@ -53,17 +55,14 @@ def decoding_used(asked: Decoding, usage: Usage) -> Decoding:
     return Decoding.model_validate(used or asked.as_kwargs())
 
 
-def usage_notes(task: str, usage: Usage) -> list[str]:
-    notes = []
-    if changes := dict.fromkeys(
-        change for own in usage.settings for change in own.get("adapted", [])
-    ):
-        notes.append(f"{task}: to suit the server, {'; '.join(changes)}.")
-    if usage.with_reasoning:
-        is_off = any(own.get("enable_thinking") is False for own in usage.settings)
+def usage_notes(task: str, usage: Usage) -> list[Note]:
+    notes, ways = [], usage.settings
+    if changes := dict.fromkeys(change for way in ways for change in way.get("adapted", [])):
+        notes.append(kinds.ADAPTED(stage=task, changes="; ".join(changes)))
+    if count := usage.with_reasoning:
+        is_off = any(way.get("enable_thinking") is False for way in ways)
+        although = ", although thinking was switched off" * is_off
         notes.append(
-            f"{task}: {usage.with_reasoning} of {usage.requests} replies had reasoning"
-            f"{', although thinking was switched off' * is_off}. It is kept in the samples file, "
-            "and only what follows it is read."
+            kinds.REASONING(count=count, total=usage.requests, stage=task, although=although)
         )
     return notes

@@ -8,6 +8,7 @@ from inspect import signature
 from typing import Any
 
 from tellback.analysis.order import series
+from tellback.results.notes import Note, warning
 from tellback.results.task_run import TaskRun
 from tellback.utils.errors import InputError, unknown
 from tellback.utils.files.text import json_lines, read_json
@@ -33,7 +34,7 @@ class WandbLog:
         for name in self.args.keys() - known:
             raise unknown("name in --wandb_args:", name, known)
 
-    def send(self, checkpoints: Checkpoints) -> list[str]:
+    def send(self, checkpoints: Checkpoints) -> list[Note]:
         """The scores are saved by now, so a failure only gives a warning to pass on."""
         try:
             self._send([[run for run in own if not _is_train(run, own)] for own in checkpoints])
@@ -42,7 +43,7 @@ class WandbLog:
                 f"Logging to Weights & Biases failed ({type(error).__name__}: {error})"
             )
             logger.warning("%s", failure)
-            return [f"WARNING: {failure}. Run the same command again to send the stored results."]
+            return [warning(f"{failure}. Run the same command again to send the stored results.")]
         return []
 
     def _send(self, checkpoints: Checkpoints) -> None:

@@ -123,8 +123,9 @@ class BenchmarkCallback(TrainerCallback):
 
     def _evaluate(self, step: int) -> Logs:
         results = self._run(name := f"checkpoint-{step}", output_path=self.folder / name)
-        for note in (note for own in results for note in own["notes"] if "WARNING" in note):
-            logger.warning("Step %d: %s", step, note)
+        for note in (note for result in results for note in result["typed_notes"]):
+            if note["level"] == "warning":
+                logger.warning("Step %d: %s", step, note["text"])
         return {key: value for result in results for key, value in _logs(result)}
 
     def _run(self, name: str, **more: Any) -> list[Result]:

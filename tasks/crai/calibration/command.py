@@ -5,6 +5,7 @@ from pathlib import Path
 
 from more_itertools import always_iterable
 
+from tellback.results.notes import Note, add_notes
 from tellback.results.task_run import TaskRun
 from tellback.stage import Stage
 from tellback.tasks.benchmark import CalibrationFlags, FollowUp
@@ -45,7 +46,7 @@ def calibrate(
             "A saved calibrator has its own alpha and covariate. Leave out --alpha and --covariate."
         )
     target = Split.load(data, split)
-    notes: list[str] = []
+    notes: list[Note] = []
     if calibrator is None:
         judges = [judge_at(path, TRAIN_SPLIT) for path in trained]
         column = column_name(covariate or "version")
@@ -53,7 +54,7 @@ def calibrate(
     else:
         fitted = Calibrator.load(user_path(calibrator))
     predictions, result = calibration.apply(fitted, target, [judge_at(p, split) for p in applied])
-    result["notes"] = list(dict.fromkeys(notes + result["notes"]))
+    add_notes(result, notes, first=True)
     if output_path is not None:
         paths = _output_paths(user_path(output_path), with_calibrator=calibrator is None)
         tables = user_path(data).glob("*/[cg]*.tsv")  # captions and gold
@@ -98,7 +99,7 @@ def after_run(stage: Stage, flags: CalibrationFlags) -> FollowUp:
     def finish(run: TaskRun, trained: Sequence[TaskRun]) -> tuple[Calibration, dict[str, str]]:
         fitted, notes = calibration.fit(train, [judge_of(trained[0])], covariate, flags.alpha)
         predictions, result = calibration.apply(fitted, target, [judge_of(run)])
-        result["notes"][:0] = notes
+        add_notes(result, notes, first=True)
         saved = to_json(fitted.model_dump(), indent=1) + "\n"
         return result, {"calibrated.tsv": to_tsv(predictions), "calibrator.json": saved}
 

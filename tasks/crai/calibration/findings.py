@@ -4,6 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
+from tellback.results import kinds, migration
+from tellback.results.notes import notes_of, warning
 from tellback.results.observed import Observed
 from tellback.results.task_run import TaskRun
 from tellback.tasks.benchmark import Findings
@@ -14,7 +16,6 @@ from tellback.tasks.crai.scoring import DIMENSIONS
 from tellback.tasks.crai.tables import read_judgements
 from tellback.utils.errors import InputError
 from tellback.utils.files.text import read_json
-from tellback.utils.render.tables import Table
 
 _MISSING = (
     "The version-only control is missing from {}, so its score does not show that the judge "
@@ -33,7 +34,7 @@ def findings(run: TaskRun) -> Findings:
     try:
         return _calibrated(run, Calibrator.load(calibrator), calibrated, summary)
     except InputError as error:
-        return Findings(verdict=missing, notes=[f"WARNING: The calibration is left out. {error}"])
+        return Findings(verdict=missing, notes=[warning(f"The calibration is left out. {error}")])
 
 
 def _calibrated(run: TaskRun, fitted: Calibrator, table: Path, summary: Path) -> Findings:
@@ -50,22 +51,14 @@ def _calibrated(run: TaskRun, fitted: Calibrator, table: Path, summary: Path) ->
         pairs = zip(evaluation.composites[name].tolist(), evaluation.human.tolist(), strict=True)
         return Observed.of(run.scored.metric, zip(docs, pairs, strict=True))
 
-    stored, edited = (
-        read_json(summary),
-        f"WARNING: {table} was edited after the run. The edits count.",
-    )
-    tables: list[Table] = stored["tables"]
-    # Release 0.1.0 stored no p, and its first table has intervals from another method.
-    has_current_intervals = "p" in stored.get("difference", {})
+    stored = migration.calibration(read_json(summary))
+    edited = [kinds.EDITED_SCORES(file=str(table))] if run.output.is_edited("calibrated") else []
     return Findings(
         systems={"calibrated": observed(SYSTEM)},
         controls={f"{fitted.covariate} only": observed(CONTROL)},
         verdict=controls.verdict(evaluation.against_control(), fitted.covariate, [run.name]),
-        notes=[
-            *(note for note in stored["notes"] if note not in run.warnings),
-            *[edited] * run.output.is_edited("calibrated"),
-        ],
-        tables=tables if has_current_intervals else tables[1:],
+        notes=[*notes_of(stored), *edited],
+        tables=stored["tables"],
     )
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from tellback.results.notes import Note, NoteKind, add_notes
 from tellback.tasks.crai import data
 from tellback.tasks.crai.calibration import controls
 from tellback.tasks.crai.calibration.calibrator import (
@@ -26,6 +27,21 @@ from tellback.utils.files import file_digest
 from tellback.utils.stats.intervals import TRUSTED_CLUSTERS
 
 TRAIN_SPLIT = "train"
+_TRAIN_UNPARSED = NoteKind(
+    "train_unparsed", "{count} train item(s) are unparsed and fit only the controls[: {ids}]."
+)
+_FROM_COVARIATE = NoteKind(
+    "from_covariate_alone",
+    "{count} item(s) had an unparsed reply, are predicted from their {covariate} alone, and are "
+    "left out of raw[: {every}].",
+)
+_UNSEEN_LEVELS = NoteKind(
+    "unseen_levels", "Train lacks the {covariate} {ids}, which therefore has no effect."
+)
+_FEW_PHOTOS = NoteKind(
+    "few_reference_images",
+    "{count} reference images are too few for an interval to be trusted; it takes about {total}.",
+)
 _LEAST_ALPHA = 1e-6  # a full one-hot beside an intercept is singular without a penalty
 
 
@@ -85,7 +101,7 @@ def refuse_leakage(train_photos: dict[str, str | None], split: Split) -> None:
 
 def fit(
     train: Split, judges: Sequence[Judge], covariate: str, alpha: float | None
-) -> tuple[Calibrator, list[str]]:
+) -> tuple[Calibrator, list[Note]]:
     check_train(train, covariate, alpha)
     items = train.items(judges, covariate)
     if len({item.photo for item in items if item.is_parsed}) < 2:
@@ -115,9 +131,8 @@ def fit(
         },
     )
     unparsed = [item.id for item in items if not item.is_parsed]
-    note = f"{len(unparsed)} train item(s) are unparsed and fit only the controls: "
-    notes = [own for judge in judges for own in judge.notes]
-    return calibrator, notes + ([f"{note}{first_few(unparsed)}."] if unparsed else [])
+    notes = [note for judge in judges for note in judge.notes]
+    return calibrator, notes + ([_TRAIN_UNPARSED(unparsed)] if unparsed else [])
 
 
 def apply(
@@ -147,9 +162,10 @@ def apply(
         "unseen_levels": sorted({item.level for item in items} - set(calibrator.levels)),
         "tables": [],
         "notes": [],
+        "typed_notes": [],
         "files": {},
     }
-    result["notes"] = warnings + _notes(result)
+    add_notes(result, warnings + _notes(result))
     if gold := [triple.gold for triple in split.triples if triple.gold]:
         _evaluate(result, controls.Evaluation(items, predicted, gold), split, judges)
     result["tables"] = calibration_tables(result, SYSTEM, CONTROL)
@@ -157,7 +173,7 @@ def apply(
     return dict(zip((item.id for item in items), scores, strict=True)), result
 
 
-def _check_judges(calibrator: Calibrator, judges: Sequence[Judge]) -> list[str]:
+def _check_judges(calibrator: Calibrator, judges: Sequence[Judge]) -> list[Note]:
     if len(judges) != len(calibrator.judges):
         raise InputError(
             f"The fit has {len(calibrator.judges)} judge(s) and --apply has {len(judges)}. "
@@ -183,21 +199,13 @@ def _evaluate(
     result["within"] = evaluation.by_label([item.level for item in evaluation.items])
     result["categories"] = evaluation.by_label([t.labels.get("category") for t in split.triples])
     if evaluation.photos < TRUSTED_CLUSTERS:
-        result["notes"].append(
-            f"{evaluation.photos} reference images are too few for an interval to be trusted; it "
-            f"takes about {TRUSTED_CLUSTERS}."
-        )
+        add_notes(result, [_FEW_PHOTOS(count=evaluation.photos, total=TRUSTED_CLUSTERS)])
 
 
-def _notes(result: Calibration) -> list[str]:
+def _notes(result: Calibration) -> list[Note]:
     covariate, notes = result["covariate"], []
     if alone := result["from_covariate_alone"]:
-        notes.append(
-            f"{len(alone)} item(s) had an unparsed reply, are predicted from their {covariate} "
-            f"alone, and are left out of raw: {first_few(alone, len(alone))}."
-        )
+        notes.append(_FROM_COVARIATE(alone, covariate=covariate, every=", ".join(alone)))
     if unseen := result["unseen_levels"]:
-        notes.append(
-            f"Train lacks the {covariate} {first_few(unseen)}, which therefore has no effect."
-        )
+        notes.append(_UNSEEN_LEVELS(unseen, covariate=covariate))
     return notes

@@ -6,7 +6,9 @@ from pathlib import Path
 
 from tellback.harness.task_file import TASKS_FOLDER, merged_config, read_task_files
 from tellback.models.record import UNKNOWN, ModelRecord
+from tellback.results import kinds
 from tellback.results.folder import RunFolder
+from tellback.results.notes import Note, warning
 from tellback.results.outputs import Output
 from tellback.results.scored import Scored
 from tellback.results.task_run import TaskRun
@@ -25,9 +27,9 @@ class Judge:
     scores: Judgements
     name: str | None = None
     setup: Setup = field(default_factory=dict)
-    notes: Sequence[str] = ()
+    notes: Sequence[Note] = ()
 
-    def check_against(self, fitted_name: str | None, fitted: Setup) -> list[str]:
+    def check_against(self, fitted_name: str | None, fitted: Setup) -> list[Note]:
         """Refuse another judge, and warn of one that may only be reached in another way."""
         if fitted_name and self.name and fitted_name != self.name:
             raise InputError(
@@ -43,7 +45,7 @@ class Judge:
             raise InputError(
                 f"{problem} does not hold for it. Judge both splits with the same settings."
             )
-        return [f"WARNING: {problem} may not hold for it."] if differing else []
+        return [warning(f"{problem} may not hold for it.")] if differing else []
 
 
 def judge_at(path: Path, split: str) -> Judge:
@@ -70,9 +72,13 @@ def judge_of(run: TaskRun) -> Judge:
 def _judge(output: Output, read_again: Judgements | None = None) -> Judge:
     entry, table = output.entry, output.file("predictions")
     assert table is not None
-    notes = [note for note in entry.warnings if note.startswith(("WARNING", "--limit"))]
+    notes = [
+        note
+        for note in entry.typed_caveats
+        if note.level == "warning" or note.kind == kinds.LIMIT.name
+    ]
     if is_edited := output.is_edited("predictions"):
-        notes.append(f"WARNING: {table} was edited after the run. The edits count.")
+        notes.append(kinds.EDITED_SCORES(file=str(table)))
     scores = read_judgements(table) if is_edited or read_again is None else read_again
     if entry.model is None:  # `tellback score` made this run of a plain file
         return Judge(str(table.parent), scores, notes=notes)

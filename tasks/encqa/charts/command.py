@@ -9,13 +9,13 @@ from typing import Any
 from more_itertools import always_iterable, chunked
 from tqdm import tqdm
 
+from tellback.results.notes import Printable, noted
 from tellback.tasks.encqa.charts import rows
 from tellback.tasks.encqa.charts.design import CELLS, Design, Difficulty
 from tellback.tasks.encqa.data import ENCODINGS, TASKS
 from tellback.tasks.options import user_path
 from tellback.utils.errors import InputError, unknown
 from tellback.utils.files import replacing
-from tellback.utils.render.tables import Printable
 
 _ROWS_IN_A_GROUP = 256
 
@@ -70,7 +70,7 @@ def charts(
             rows.contact_sheet(first_of_each[: len(chosen)]).save(stream, "PNG", optimize=True)
     note = f"{len(designs)} generated questions in {len(chosen)} cells. They are not EncQA's."
     paths = {kind: str(path) for kind, path in files.items()}
-    return {"n": len(designs), "cells": len(chosen), "tables": [], "notes": [note], "files": paths}
+    return {"n": len(designs), "cells": len(chosen), "tables": [], **noted([note]), "files": paths}
 
 
 def _listed(values: Any) -> list[Any]:

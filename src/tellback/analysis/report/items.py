@@ -5,6 +5,7 @@ from typing import Any, Generic, TypedDict, TypeVar
 
 from tellback.analysis.report.media import Media, find_media
 from tellback.analysis.report.pictures import Gallery, Placed
+from tellback.results.notes import Note
 from tellback.results.task_run import TaskRun
 from tellback.tasks.benchmark import Section
 from tellback.tasks.documents import Doc, caption_id
@@ -49,7 +50,10 @@ class _Pool(Generic[T]):
         return self.places.setdefault(value, len(self.places))
 
 
-def browser_data(section: Section, gallery: Gallery, moved: str | None) -> Browser:
+def browser_data(
+    section: Section, gallery: Gallery, moved: str | None
+) -> tuple[Browser, list[Note]]:
+    """Also returns what must be said about its pictures."""
     runs, shown, view = section.runs, section.shows_data, section.runs[0].benchmark.items
     marked = [{doc["id"]: (doc, outcome) for doc, outcome in run.scored.marked()} for run in runs]
     docs = {doc["id"]: doc for run in reversed(runs) for doc in run.scored.docs}
@@ -75,7 +79,7 @@ def browser_data(section: Section, gallery: Gallery, moved: str | None) -> Brows
         for name, doc in docs.items()
     ]
     pictures, notes = gallery.add(find_media(runs, sources, moved) if shown else Media())
-    return Browser(
+    browser = Browser(
         runs=[run.name for run in runs],
         names=[section.labels[run.name] for run in runs],
         ranked=[run.name for run in section.featured],
@@ -84,8 +88,9 @@ def browser_data(section: Section, gallery: Gallery, moved: str | None) -> Brows
         answers=list(answers.places),
         captions=[_captions(run) if shown and run.benchmark.caption_task else {} for run in runs],
         pictures=pictures,
-        notes=notes if shown else [_PRIVATE],
+        notes=list(map(str, notes)) if shown else [_PRIVATE],
     )
+    return browser, notes
 
 
 def _sources(runs: Sequence[TaskRun], docs: Mapping[str, Doc]) -> dict[str, str]:

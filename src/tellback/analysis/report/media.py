@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tellback.analysis.moved_data import has_gone
-from tellback.analysis.notes import WARNING
+from tellback.results.notes import Note, remark, warning
 from tellback.results.task_run import TaskRun
 from tellback.tasks.documents import Doc
 from tellback.utils.errors import TellbackError, first_few
@@ -21,7 +21,7 @@ Labelled = list[tuple[str, LazyImage]]
 @dataclass
 class Media:
     found: dict[str, Labelled] = field(default_factory=dict)  # by source
-    notes: list[str] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
 
 
 def find_media(runs: Sequence[TaskRun], sources: Mapping[str, str], moved: str | None) -> Media:
@@ -34,7 +34,9 @@ def find_media(runs: Sequence[TaskRun], sources: Mapping[str, str], moved: str |
     total, count, changed = len(missing), 0, set()
     for doc in (doc for docs in _documents(runs, moved) for doc in docs if doc["id"] in missing):
         if count >= _MOST_IMAGES:
-            media.notes.append(f"To keep this page small, it has only the first {count:,} images.")
+            media.notes.append(
+                remark(f"To keep this page small, it has only the first {count:,} images.")
+            )
             return media
         with suppress(TellbackError):
             seen = looking.images(doc)
@@ -54,10 +56,12 @@ def find_media(runs: Sequence[TaskRun], sources: Mapping[str, str], moved: str |
         flag = f"To show them, run tellback report with --data {benchmark.name}=PATH."
         was_there = bool(moved or recorded or has_gone(runs[0]))
         advice = (not moved and has_gone(runs[0])) or flag
-        media.notes.append(f"{WARNING * was_there}{_counted(lost, total)} are missing. {advice}")
+        media.notes.append(
+            (warning if was_there else remark)(f"{_counted(lost, total)} are missing. {advice}")
+        )
     if other:
         media.notes.append(
-            f"{WARNING}{_counted(other, total)} have changed since the run, and are left out."
+            warning(f"{_counted(other, total)} have changed since the run, and are left out.")
         )
     return media
 

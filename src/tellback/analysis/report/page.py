@@ -9,7 +9,6 @@ from pathlib import Path
 
 from more_itertools import unique_everseen
 
-from tellback.analysis.notes import WARNING, is_mismatch
 from tellback.analysis.report.addresses import section_keys
 from tellback.analysis.report.items import browser_data
 from tellback.analysis.report.overview import overview
@@ -18,7 +17,7 @@ from tellback.analysis.report.sections import shown_section
 from tellback.analysis.scoreboard import formats
 from tellback.analysis.scoreboard.build import fields_of, scoreboard
 from tellback.analysis.scoreboard.columns import headline_of
-from tellback.results.alarms import EXAMPLES
+from tellback.results import kinds
 from tellback.results.task_run import TaskRun
 from tellback.tasks.benchmark import Section
 from tellback.utils.errors import first_few
@@ -43,23 +42,29 @@ class Settings:
 def render(runs: Sequence[TaskRun], settings: Settings) -> str:
     from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-    board = scoreboard(runs, settings.columns, allow_different=True, vary=settings.vary)
+    withholds = not settings.with_private_data and any(run.benchmark.is_private for run in runs)
+    board = scoreboard(
+        runs,
+        settings.columns,
+        allow_different=True,
+        vary=settings.vary,
+        with_examples=not withholds,
+    )
     fields, labels = fields_of(runs), shortened([row["run"] for row in board["rows"]])
-    gallery, sections, brief = Gallery(), [], board["brief_notes"]
-    for note in filter(is_mismatch, brief):
-        logger.warning("%s", note.removeprefix(WARNING))
+    gallery, sections, brief = Gallery(), [], board["typed_brief_notes"]
+    for note in (note for note in brief if note["kind"] == kinds.NOT_ALIKE.name):
+        logger.warning("%s", note["text"])
     for key, own in zip(section_keys(fields), fields, strict=True):
         benchmark, ranking = own[0].benchmark, headline_of(own)
         by_name = {run.name: run for run in own}
         featured = [by_name[name] for name in unique_everseen([*ranking.ranked, *by_name])]
         shows_data = settings.with_private_data or not benchmark.is_private
         section = Section(own, runs, shows_data, featured[:_FEATURED], labels)
-        browser = browser_data(section, gallery, settings.data.get(benchmark.name))
-        for note in (note for note in browser["notes"] if note.startswith(WARNING)):
-            brief.append(f"{WARNING}{own[0].task}: {note.removeprefix(WARNING)}")
-            logger.warning("%s: %s", own[0].task, note.removeprefix(WARNING))
+        browser, of_pictures = browser_data(section, gallery, settings.data.get(benchmark.name))
+        for problem in (n.about(own[0].task) for n in of_pictures if n.level == "warning"):
+            brief.append(problem.printed())
+            logger.warning("%s", problem.text)
         sections.append(shown_section(key, section, ranking, browser))
-    withholds = not settings.with_private_data and any(run.benchmark.is_private for run in runs)
     script = "\n".join((_FOLDER / name).read_text(encoding="utf-8") for name in _SCRIPTS)
     environment = Environment(
         loader=FileSystemLoader(_FOLDER), autoescape=True, undefined=StrictUndefined
@@ -69,9 +74,9 @@ def render(runs: Sequence[TaskRun], settings: Settings) -> str:
     return environment.get_template("page.html").render(
         title=first_few(labels.values(), 3),
         overview=overview(board, {own.title: own.key for own in sections}, labels),
-        warnings=[note.removeprefix(WARNING) for note in brief if note.startswith(WARNING)],
-        notes=[note for note in brief if not note.startswith(WARNING)],
-        full_notes=[note.partition(EXAMPLES)[0] if withholds else note for note in board["notes"]],
+        warnings=[note["text"] for note in brief if note["level"] == "warning"],
+        notes=[note["text"] for note in brief if note["level"] != "warning"],
+        full_notes=board["notes"],
         sections=sections,
         images=gallery.addresses,
         script=script,

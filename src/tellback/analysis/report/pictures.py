@@ -9,6 +9,7 @@ from more_itertools import map_reduce
 from PIL import Image
 
 from tellback.analysis.report.media import Media
+from tellback.results.notes import Note, remark
 from tellback.utils.media.images import Source
 
 _SIDES = (1600, 1280, 1024, 768, 512, 384, 256)
@@ -22,7 +23,7 @@ class Gallery:
         self.addresses: list[str] = []
         self._places: dict[Source, int] = {}
 
-    def add(self, media: Media) -> tuple[Placed, list[str]]:
+    def add(self, media: Media) -> tuple[Placed, list[Note]]:
         """Also returns what must be said about these pictures."""
         images = {image.source: image for own in media.found.values() for _, image in own}
         new = [image for source, image in images.items() if source not in self._places]
@@ -44,7 +45,7 @@ class Gallery:
         }
         is_small = side < min(_READABLE_SIDE, max((max(i.size) for i in tried), default=0))
         scaled = f"To keep this page small, its images are scaled down to {side} pixels."
-        return placed, media.notes + [scaled] * is_small
+        return placed, media.notes + [remark(scaled)] * is_small
 
 
 def _largest_side(tried: Sequence[Image.Image], count: int) -> int:

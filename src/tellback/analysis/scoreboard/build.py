@@ -7,18 +7,16 @@ from more_itertools import map_reduce
 
 from tellback.analysis.factors import across_levels, agreements
 from tellback.analysis.mismatches import check_alike
-from tellback.analysis.notes import Note, in_brief, in_full, notes_on
+from tellback.analysis.notes import RunNote, footnotes_of, in_brief, in_full, notes_on
 from tellback.analysis.order import in_order
 from tellback.analysis.scoreboard import sentences
 from tellback.analysis.scoreboard.columns import DOMAINS, HEADLINE, Field, Measure, measures
-from tellback.analysis.scoreboard.footnotes import footnotes_of, is_footnoted
 from tellback.analysis.scoreboard.formats import as_table
 from tellback.analysis.scoreboard.records import Cell, Column, Row, Scoreboard
 from tellback.analysis.units import Units
+from tellback.results.notes import Note, noted_as
 from tellback.results.task_run import TaskRun
 from tellback.utils.names import shortened
-
-_NOT_ALIKE = "The runs in this column were not made alike, so they may differ for other reasons."
 
 
 def fields_of(runs: Sequence[TaskRun]) -> list[list[TaskRun]]:
@@ -33,13 +31,14 @@ def scoreboard(
     *,
     allow_different: bool,
     vary: str | None = None,
-    further: Sequence[Note] = (),
+    further: Sequence[RunNote] = (),
+    with_examples: bool = True,
 ) -> Scoreboard:
-    fields, notes, unlike = fields_of(runs), list(further), set()
+    fields, notes, unlike = fields_of(runs), list(further), dict[TaskRun, list[Note]]()
     for own in [*across_levels(runs), *(own for own in fields if not own[0].level)]:
         mismatches = check_alike(own, allow_different=allow_different, vary=vary)
         notes += notes_on(own, mismatches)
-        unlike |= set(own) if mismatches else set()
+        unlike |= dict.fromkeys(own, mismatches)
     steps = map_reduce(in_order(runs), lambda run: run.name, lambda run: run.step)
     rows = [Row(run=name, step=own[0], cells=[]) for name, own in steps.items()]
     short, agreed = shortened(list(steps)), list(agreements(runs, vary)) if vary else []
@@ -50,21 +49,21 @@ def scoreboard(
     said += [
         sentences.agreeing(own, short) for own in agreed if own["checkpoints"] > 1 or not effects
     ]
+    brief = noted_as(in_brief(notes))
     board = Scoreboard(
         columns=[],
         rows=rows,
         footnotes={},
         verdict="\n".join(said + effects),
         agreement=agreed,
-        brief_notes=[],
+        brief_notes=brief["notes"],
+        typed_brief_notes=brief["typed_notes"],
         tables=[],
-        notes=in_full(notes),
+        **noted_as(in_full(notes, with_examples=with_examples)),
         files={},
     )
     for own, chosen in measured:
-        _add(board, own, chosen, lambda run: footnotes_of(run) + [_NOT_ALIKE] * (run in unlike))
-    shown = set(board["footnotes"].values())
-    board["brief_notes"] = in_brief([note for note in notes if not is_footnoted(note.text, shown)])
+        _add(board, own, chosen, lambda run: footnotes_of(run, unlike[run]))
     board["tables"] = [as_table(board)]
     return board
 

@@ -3,7 +3,7 @@
 from typing import TypedDict
 
 from tellback.analysis.factors import Agreement
-from tellback.utils.render.tables import Printable
+from tellback.results.notes import Printable, PrintedNote
 
 
 class Column(TypedDict):
@@ -43,3 +43,4 @@ class Scoreboard(Printable):
     verdict: str  # a line for each benchmark
     agreement: list[Agreement]
     brief_notes: list[str]
+    typed_brief_notes: list[PrintedNote]

@@ -1,0 +1,168 @@
+"""Every kind of note that shared code makes, with its level and its words."""
+
+from tellback.results.notes import NoteKind
+
+_SUBSET = "A subset of {items:,} items, not the whole set."
+
+# What a score covers, and who read it
+LIMIT = NoteKind(
+    "limit", "--limit was set: {task} covers its first {count} items.", footnote=_SUBSET
+)
+SUBSET = NoteKind(
+    "subset",
+    "This is a subset, not the whole benchmark: no {what} for {count} of {total} ids[: {ids}].",
+    footnote=_SUBSET,
+)
+SPLIT = NoteKind(
+    "split", "This covers only the split {split}.", footnote="A subset: only the split {split}."
+)
+UNOFFICIAL_READER = NoteKind(
+    "unofficial_reader",
+    "The reader is {reader}; only scores read by {official} are official.",
+    footnote="Unofficial: read by {reader}, not by {official}.",
+)
+UNKNOWN_READER = NoteKind(
+    "unknown_reader",
+    "These replies came from a file that does not name their reader, so it cannot be checked that "
+    "other runs had the same one.",
+    "warning",
+)
+NO_DOCUMENTS = NoteKind(
+    "no_documents",
+    "{count} of {total} items are left out, because the replies of {task} gave nothing to ask "
+    "about them[: {ids}].",
+    "warning",
+    footnote="{count:,} of {total:,} items gave nothing to ask about, and are left out.",
+)
+DEMO = NoteKind("demo", "This is a demo set, so this is no {benchmark} score.")
+READ_AGAIN = NoteKind(
+    "read_again",
+    "This ran as version {then} of {task}. The prompts are unchanged, so version {now} has read "
+    "its replies again, and its scores may differ from before.",
+)
+OTHER_PROMPTS = NoteKind(
+    "other_prompts",
+    "This ran as version {then} of {task}, whose prompts may differ from those of version {now}, "
+    "which has read its replies.",
+    "warning",
+)
+
+# The replies
+UNFINISHED = NoteKind(
+    "unfinished",
+    "{count} of {total} replies are unfinished[: {reasons}]. They score as unparsed.",
+    "warning",
+    footnote="{count:,} unfinished or refused replies score as unparsed.",
+)
+UNFINISHED_CAPTIONS = NoteKind(
+    "unfinished_captions",
+    "{count} of {total} replies are unfinished[: {reasons}]. They are empty captions.",
+    "warning",
+)
+UNREAD = NoteKind(
+    "unread", "{count} of {total} replies are {state} under the {filter} filter.", "warning"
+)
+MOSTLY_UNREAD = NoteKind(
+    "mostly_unread",
+    "MOST REPLIES ARE {state} ({count} of {total} under the {filter} filter), so this result says "
+    "little about the model. Look at any other filter's score, and check the model's chat "
+    "template, weights and max_gen_toks.",
+    "warning",
+)
+FILTERS_DISAGREE = NoteKind(
+    "filters_disagree",
+    "The official and flexible filters read {count} of {total} replies differently, so look at "
+    "both scores.",
+    "warning",
+)
+CUT_OFF = NoteKind(
+    "cut_off",
+    "the limit of {tokens} tokens cut off replies for {count} of {total} items[: {ids}].",
+)
+CUT_OFF_IN_A_SENTENCE = NoteKind(
+    "cut_off_in_a_sentence",
+    "{count} of {total} replies of the reader were cut off in a sentence that names an option, "
+    "which may not be its answer[: {ids}]. Raise max_gen_toks in --reader_gen_kwargs, or set "
+    "think_end_token in --reader_args.",
+    "warning",
+)
+REASONING = NoteKind(
+    "reasoning",
+    "{count} of {total} replies had reasoning{although}. It is kept in the samples file, and only "
+    "what follows it is read.",
+)
+ADAPTED = NoteKind("adapted", "to suit the server, {changes}.")
+EMPTY_REPLIES = NoteKind(
+    "empty_replies",
+    "{count} of {total} items have an empty reply[: {ids}]. The harness scores a failed request "
+    "as one; `tellback run` does not.",
+    "warning",
+)
+STOCK_COMMAND = NoteKind("stock_command", "{text}")
+
+# Question sets and captions
+LABELS = NoteKind("labels", "The questions are {labels}.")
+UNUSABLE_QUESTIONS = NoteKind(
+    "unusable_questions",
+    "{count} of {total} questions cannot be used and are left out[: {faults}].",
+)
+ANSWER_TWICE = NoteKind(
+    "answer_twice",
+    "In {count} question(s) the right option appears twice, and the flexible filter takes either "
+    "copy[: {ids}].",
+)
+EMPTY_CAPTIONS = NoteKind("empty_captions", "{count} of {total} captions are empty[: {ids}].")
+LOST_CAPTIONS = NoteKind(
+    "lost_captions",
+    "{count} of {total} captions were unfinished or refused, and are read as empty[: {ids}].",
+    "warning",
+)
+NULL_CAPTIONS = NoteKind(
+    "null_captions",
+    "{count} of {total} captions are only a word for a missing value, such as {word}, and are "
+    "read as they stand[: {ids}].",
+    "warning",
+)
+EDITED_CAPTIONS = NoteKind(
+    "edited_captions",
+    "{file} was edited after {model} wrote it, so this is not that model's score.",
+    "warning",
+)
+EDITED_SCORES = NoteKind(
+    "edited_scores", "{file} was edited after the run, and your edited values are used.", "warning"
+)
+
+# Controls
+CONTROL_UNREAD = NoteKind(
+    "control_unread",
+    "{count} of {total} replies for the {control} score are unfinished, refused or name no "
+    "option. They count as wrong, so that score is too low.",
+)
+CONTROL_LOST = NoteKind(
+    "control_lost",
+    "The file of its {control} score is missing or was edited, so that score is left out. Run its "
+    "command again to restore it.",
+    "warning",
+)
+
+# Runs side by side
+NOT_ALIKE = NoteKind(
+    "not_alike",
+    "{a} and {b} differ in {differences}. Their difference is not the models' alone.{hint}",
+    "warning",
+    footnote="The runs in this column were not made alike, so they may differ for other reasons.",
+)
+FEW_CLUSTERS = NoteKind(
+    "few_clusters", "With only {count} {noun}, the errors and intervals are rough."
+)
+UNEVEN_CLUSTERS = NoteKind(
+    "uneven_clusters",
+    "A few of the {count} {noun} hold most of the items, so the standard errors are too small. "
+    "The intervals and tests allow for that.",
+)
+NO_WIDTH = NoteKind(
+    "no_width",
+    "An interval has no width because every cluster gave the same value and the metric has no "
+    "bounds. Other items could still give other values.",
+)
+FOOTNOTE = NoteKind("footnote", "{text}", footnote="{text}")  # in a benchmark's own words
