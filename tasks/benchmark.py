@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import itemgetter
 from pathlib import Path
 from random import Random
 from typing import Any, Literal
@@ -33,6 +34,7 @@ class ItemView:
     spell: Callable[[Any], str] = str  # a target or a reading
     truth: Callable[[Doc], str] | None = None  # by default its spelled target
     verdict: Callable[[Outcome], str] | None = None  # by default from the headline metric
+    target: Callable[[Doc], Any] = itemgetter("target")  # in the same terms as a reading
     pictures: Callable[[Doc], list[LazyImage]] | None = None  # by default the model's images
     picture_labels: Sequence[str] = ()  # by default a frame's time, or an image's number
     hidden_groups: Sequence[str] = ()
@@ -118,8 +120,8 @@ def response_files(run: TaskRun, rows: Sequence[Mapping[str, Any]], column: str)
     # A blank cell stands for a missing reply, so an empty one is a space.
     cells = ([*map({**row, column: row[column] or " "}.get, columns)] for row in rows)
     files = {
-        f"{run.output.label}_responses.csv": to_csv([columns, *cells]),
-        f"{run.output.label}_responses.jsonl": "".join(to_json(row) + "\n" for row in rows),
+        f"{run.record.label}_responses.csv": to_csv([columns, *cells]),
+        f"{run.record.label}_responses.jsonl": "".join(to_json(row) + "\n" for row in rows),
     }
     note = f"{run.scored.title}: {len(rows)} replies, in the column {column}."
     return Submission(len(rows), files, [note])
@@ -133,7 +135,7 @@ class Benchmark:
     tasks: Sequence[str]  # the scored variants; the first is the default
     tables: Callable[[Scored], list[Table]] = tables_by_group
     summary: Sequence[str] = ()  # the metrics of a result's first table
-    caption_task: str | None = None  # runs first, and a reader answers from its replies
+    caption_task: str | None = None  # as if each of its other tasks had `reads` with this name
     keeps_splits_apart: bool = False  # a run folder holds a result for each split
     official_reader: str | None = None
     remarks: Callable[[Scored], Notes] = lambda _: []
@@ -144,6 +146,7 @@ class Benchmark:
     export_file: Callable[[Path, ExportFlags], Submission] | None = None
     figures: Callable[[Section], list[Plot]] | None = None
     chance: Callable[[Scored], float | None] = lambda _: None
+    # Fixed values to show in the report, such as a published score.
     controls: Callable[[Section], dict[str, float | None]] = lambda _: {}
     findings: Callable[[TaskRun], Findings] = lambda _: Findings()
     domains: Sequence[str] | None = None  # the groups that get columns; by default the first
@@ -165,19 +168,29 @@ class Benchmark:
 
     @property
     def all_tasks(self) -> list[str]:
-        return [*self.tasks, *filter(None, [self.caption_task])]
+        """The scored tasks, and the stages that they read."""
+        earlier = (stage.name for name in self.tasks for stage in self.definitions[name].chain)
+        return list(dict.fromkeys([*self.tasks, *earlier]))
 
     @property
     def family(self) -> str:
         return self.base.family if self.base else self.name
 
     def task(self, name: str | None = None) -> TaskDefinition:
-        if name is not None and name not in self.all_tasks:
+        if name is None or name in self.all_tasks:
+            return self.definitions[name or self.tasks[0]]
+        if name not in self._controls:
             raise unknown(f"{self.name} task", name, self.all_tasks)
-        return self.definitions[name or self.tasks[0]]
+        task, control = self._controls[name]
+        return task.control_task(control)
+
+    @property
+    def _controls(self) -> dict[str, tuple[TaskDefinition, str]]:
+        tasks = map(self.definitions.__getitem__, self.tasks)
+        return {f"{task.name}_{name}": (task, name) for task in tasks for name in task.controls}
 
     def borrows(self, task: str) -> bool:
-        return self.base is not None and task in self.base.all_tasks
+        return self.base is not None and task in (*self.base.all_tasks, *self.base._controls)
 
     def label(self, task: str, split: str | None) -> str:
         """A task's name in a run folder."""
@@ -194,7 +207,7 @@ class Benchmark:
         return f" ({self.name})" if self.borrows(scored.task.name) else ""
 
     def remarks_on(self, scored: Scored) -> Notes:
-        return [] if scored.task.name == self.caption_task else self.remarks(scored)
+        return self.remarks(scored) if scored.task.name in self.tasks else []
 
     def summary_of(self, scored: Scored) -> list[str]:
         """The metrics that a result shows first. By default, all that are not of one group."""

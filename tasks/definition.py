@@ -2,27 +2,31 @@
 
 import re
 from ast import literal_eval
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, cached_property, wraps
-from typing import Any
+from typing import Any, Literal, Self, get_args
 
-from more_itertools import always_iterable, collapse, duplicates_everseen
+from more_itertools import always_iterable, collapse, duplicates_everseen, last
 
-from tellback.harness.task_file import TaskFile
+from tellback.harness.task_chain import caption_task_of, task_files_beside
+from tellback.harness.task_file import TASKS_FOLDER, TaskFile, merged_config, read_task_files
 from tellback.models.generation import Decoding
 from tellback.models.prompt import Prompt, Request
 from tellback.models.video import VideoFrames
 from tellback.tasks.documents import Doc, Documents, caption_id
-from tellback.tasks.metrics import Metric, Outcome
-from tellback.tasks.options import Options, options_in
+from tellback.tasks.metrics import Metric, Outcome, text_metrics, text_outcome
+from tellback.tasks.options import Options, options_in, with_stage_options
 from tellback.utils.errors import InputError, excerpt, first_few, unknown
 from tellback.utils.media.images import LazyImage, open_lazily
 
 Filter = Callable[[Sequence[Sequence[str]], Sequence[Doc]], Any]
 
+Role = Literal["model", "reader"]
+_CONTROLS = ("blind", "direct")  # each is a file beside defaults.yml
 _OWN_KEYS = (
     *("class", "options", "documents", "metrics", "headline", "qualifier"),
-    *("requests_per_document", "generation_defaults", "title"),
+    *("requests_per_document", "generation_defaults", "title", "retry_max_gen_toks"),
+    *("answered_by", "reads", "documents_from", "controls", "control", "control_documents"),
 )
 HARNESS_KEYS = (
     *("task", "task_alias", "description", "doc_to_text", "doc_to_image", "doc_to_target"),
@@ -56,21 +60,39 @@ def reading(read: Callable[[str, Doc], Any]) -> Filter:
 
 
 class TaskDefinition:
-    def __init__(self, config: Mapping[str, Any], files: Sequence[TaskFile] = ()) -> None:
+    def __init__(
+        self,
+        config: Mapping[str, Any],
+        files: Sequence[TaskFile] = (),
+        earlier: "TaskDefinition | None" = None,
+    ) -> None:
+        """`earlier` replaces the stage that its YAML file says it reads."""
         self.config, self.files, self.name = config, files, str(config["task"])
-        self._where = str(files[-1].path) if files else self.name
+        self._where, self._earlier = str(files[-1].path) if files else self.name, earlier
         self._check_keys()
         versions = [file.metadata for file in files] or [config.get("metadata") or {}]
-        latest = next((own for own in reversed(versions) if "version" in own), {"version": 1})
+        latest = next((data for data in reversed(versions) if "version" in data), {"version": 1})
         self.version: int | float | str = latest["version"]
         # Stored replies of these versions answer the same prompts, and are simply read again.
         self.same_prompts = [self.version, *always_iterable(latest.get("same_prompts_as"))]
-        self.options: type[Options] = config.get("options", Options)
         self.requests_per_document: int = config.get("requests_per_document", 1)
         self.shows_images = config.get("doc_to_image") is not None
-        takes_captions = "captions" in self.options.model_fields
-        self.reads_captions = takes_captions and not self.shows_images
-        self.writes_captions = takes_captions and self.shows_images
+        self.is_built_in = all(TASKS_FOLDER in file.path.parents for file in files)
+        self.reads: str | None = config["reads"] if "reads" in config else caption_task_of(files)
+        self.answered_by: Role = config.get("answered_by") or ("reader" if self.reads else "model")
+        self.is_for_reader = self.answered_by == "reader"
+        self.is_scored = config.get("process_results") is not None
+        self.writes_captions = not (self.is_scored or self.is_for_reader)
+        self.control: str | None = config.get("control")  # its name beside another's headline
+        self.controls: list[str] = list(always_iterable(config.get("controls")))
+        self.options: type[Options] = with_stage_options(
+            config.get("options", Options), bool(self.reads), *self.controls
+        )
+        self._check_stage()
+
+    @classmethod
+    def of(cls, files: list[TaskFile]) -> Self:
+        return cls(merged_config(files), files)
 
     def error(self, problem: str) -> InputError:
         return InputError(f"{self._where}: {problem}")
@@ -86,9 +108,80 @@ class TaskDefinition:
                 raise self.error(f"tellback tasks only support `{key}: {_FIXED[key]}`.")
         if self.config.get("doc_to_text") is None:
             raise self.error("has no `doc_to_text`. Add the prompt.")
-        for key in ("documents", "process_results", "metrics"):
+        pair = ("process_results", "metrics")
+        named = [key for key in ("documents_from", *pair) if self.config.get(key) is not None]
+        for key in ("documents", *named, *(pair if set(pair) & set(named) else ())):
             if not callable(self.config.get(key)):
                 raise self.error(f"needs a hook, such as `{key}: !function hooks.{key}`.")
+
+    def _check_stage(self) -> None:
+        if self.answered_by not in get_args(Role):
+            raise self.error(str(unknown("`answered_by`:", self.answered_by, get_args(Role))))
+        if not isinstance(self.reads, str | None):
+            raise self.error("`reads` must name one task.")
+        if self.is_for_reader and self.shows_images:
+            raise self.error(
+                "the reader sees no images. Remove `doc_to_image`, or write `answered_by: model`."
+            )
+        if self.config.get("documents_from") and not self.reads:
+            raise self.error("has `documents_from`, but reads no stage. Add `reads: TASK`.")
+        for name in set(self.controls) - set(_CONTROLS):
+            raise self.error(str(unknown("control", name, _CONTROLS)))
+        if self.controls and not (self.reads and self.is_for_reader):
+            raise self.error("only a reader that answers from captions can have `controls`.")
+
+    def link(self, known: Mapping[str, "TaskDefinition"]) -> None:
+        """Spare it the search for the stage that it reads."""
+        self._earlier = known.get(str(self.reads))
+
+    @cached_property
+    def earlier(self) -> "TaskDefinition | None":
+        """The stage that it reads."""
+        if self._earlier or not self.reads:
+            return self._earlier
+        beside = task_files_beside(self.files)
+        if self.reads not in beside:
+            raise self.error(str(unknown("task to read:", self.reads, beside)))
+        return TaskDefinition.of(beside[self.reads])
+
+    @cached_property
+    def chain(self) -> "list[TaskDefinition]":
+        """Its stages in the order in which they run, ending with itself."""
+        chain = [self]
+        while earlier := (later := chain[0]).earlier:
+            if earlier.name in (task.name for task in chain):
+                names = " reads ".join(task.name for task in reversed([earlier, *chain]))
+                raise self.error(f"its stages go in a circle ({names}). Change one `reads`.")
+            if earlier.is_for_reader and not later.is_for_reader:
+                raise later.error(
+                    f"the model cannot read {earlier.name}, which the reader answers, because "
+                    "each is loaded only once and the model goes first."
+                )
+            chain.insert(0, earlier)
+        return chain
+
+    @property
+    def captioning(self) -> "TaskDefinition | None":
+        """The last earlier stage that the model answers. Its replies are the captions."""
+        return last((task for task in self.chain[:-1] if not task.is_for_reader), None)
+
+    @property
+    def has_varying_items(self) -> bool:
+        """Whether its documents depend on earlier replies, and so differ between checkpoints."""
+        return any(task.config.get("documents_from") for task in self.chain)
+
+    def control_task(self, name: str) -> "TaskDefinition":
+        """A control's file lies over the task of whoever answers it."""
+        files = read_task_files(TASKS_FOLDER / f"{name}.yml")
+        is_for_reader = files[-1].keys["answered_by"] == "reader"
+        base = self if is_for_reader else self.chain[0]
+        filter_name = str(self.config.get("headline")).partition(",")[2] * is_for_reader
+        return base.overlaid(files, task=f"{self.name}_{name}", headline=f"acc,{filter_name}")
+
+    def overlaid(self, files: list[TaskFile], **keys: object) -> "TaskDefinition":
+        cleared = dict.fromkeys(("controls", "documents_from", "title", "task_alias"))
+        config = {**self.config, **cleared, **merged_config(files), **keys}
+        return TaskDefinition(config, [*self.files, *files])
 
     @property
     def included_benchmarks(self) -> list[str]:
@@ -146,9 +239,18 @@ class TaskDefinition:
         return Decoding.parse(settings).but(defaults=self.config.get("generation_defaults") or {})
 
     def documents(self, options: Options, *, inputs: bool) -> Documents:
-        made = self.config["documents"](options, inputs)
+        """Those of its data. A later stage's still lack the earlier replies."""
+        docs = self.checked(self.config["documents"](options, inputs))
+        if not docs:
+            raise self.error("its data gave no documents. Check the option `data`.")
+        self._check_inputs(docs[0])
+        return docs
+
+    def checked(self, made: Iterable[Doc]) -> Documents:
+        """What a hook made, with each document stamped as this task's."""
         docs = made if isinstance(made, Documents) else Documents(made)
         stamp = {"task": self.name, "version": self.version} | docs.stamp
+        stamp |= {"captions": True} if self.writes_captions else {}
         for doc in docs:
             if missing := {"id", "cluster", "groups", "target"} - doc.keys():
                 raise self.error(
@@ -158,22 +260,19 @@ class TaskDefinition:
             doc["groups"] = {group: str(label) for group, label in doc["groups"].items()}
         if repeated := list(duplicates_everseen(doc["id"] for doc in docs)):
             raise self.error(f"several documents have the id {first_few(repeated)}.")
-        if not docs:
-            raise self.error("its data gave no documents. Check the option `data`.")
-        self._check_inputs(docs[0])
         return docs
 
     def _check_inputs(self, doc: Doc) -> None:
         """These mistakes would hide the data from the model, and only lower its score."""
         inputs = doc.get("inputs", {})
-        if "images" in inputs and "doc_to_image" not in self.config:
+        if "images" in inputs and "doc_to_image" not in self.config and not self.is_for_reader:
             raise self.error(
                 "its documents have images, but it has no `doc_to_image`. Add one, or write "
                 "`doc_to_image: null` to withhold them."
             )
         for key in ("doc_to_text", "description"):
             written = re.findall(r"(?<!\{)\{ ?([\w.]+) ?\}(?!\})", str(self.config.get(key)))
-            for name in set(written) & {*doc, *inputs, "caption", "inputs.caption"}:
+            for name in set(written) & {*doc, *inputs, "caption", "inputs.caption", "inputs.reply"}:
                 raise self.error(f"`{key}` has {{{name}}}. A template needs double braces.")
 
     def images(self, doc: Doc) -> list[LazyImage]:
@@ -201,10 +300,13 @@ class TaskDefinition:
             for text, system in self.prompts(doc)
         ]
         footage = VideoFrames.of(images, doc.get("inputs", {}).get("video_input", "frames"))
-        return [Request(doc["id"], caption_id(doc), own, images, footage) for own in prompts]
+        name, group = doc.get("request_id") or doc["id"], caption_id(doc)
+        return [Request(name, group, prompt, images, footage) for prompt in prompts]
 
     def metrics(self, docs: Sequence[Doc]) -> dict[str, Metric]:
-        return {metric.name: metric for metric in self.config["metrics"](docs)}
+        return {
+            metric.name: metric for metric in (self.config.get("metrics") or text_metrics)(docs)
+        }
 
     def read(self, filter_name: str, docs: Sequence[Doc], replies: Sequence[str]) -> list[Any]:
         """The reading of each reply, which stands beside its document."""
@@ -219,7 +321,7 @@ class TaskDefinition:
 
     def outcome(self, doc: Doc, readings: Sequence[Any]) -> Outcome:
         try:
-            outcome: Outcome = self.config["process_results"](doc, readings)
+            outcome: Outcome = (self.config.get("process_results") or text_outcome)(doc, readings)
         except Exception as error:
             error.add_note(f"For the document {doc['id']}, with the readings {excerpt(readings)}.")
             raise

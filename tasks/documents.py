@@ -11,7 +11,6 @@ from typing import Any, TypeVar
 from more_itertools import interleave_longest, map_reduce
 
 from tellback.results.notes import Note
-from tellback.results.record import TaskRecord
 from tellback.utils.errors import InputError
 from tellback.utils.files import digest
 from tellback.utils.media.clips import Sampling
@@ -28,7 +27,6 @@ class Documents(list[Doc]):
     def __init__(self, docs: Iterable[Doc], notes: Iterable[Note | str] = ()) -> None:
         super().__init__(docs)
         self.notes = list(notes)
-        self.captioning: TaskRecord | None = None  # the task that made their captions, where known
         self.stamp: dict[str, object] = {}  # what each records of the set, under `tellback`
 
     @property
@@ -41,6 +39,12 @@ def caption_id(doc: Doc) -> str:
     """The id of a question's image or clip. That is its cluster, unless several are related."""
     name: str = doc.get("caption_id") or doc["cluster"]
     return name
+
+
+def captions_read(docs: Iterable[Doc]) -> dict[str, str]:
+    """Those in a later stage's documents, by the id of their image or clip."""
+    captioned = (doc for doc in docs if "caption" in doc.get("inputs", ()))
+    return {caption_id(doc): doc["inputs"]["caption"] for doc in captioned}
 
 
 def question_fields(doc: Doc) -> Doc:

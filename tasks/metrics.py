@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from math import inf
 from typing import Any
 
 from tellback.tasks.documents import Doc
@@ -82,3 +83,13 @@ def per_group(metric: Metric, docs: Sequence[Doc], group: str, infix: str = "") 
         source = metric.source or metric.name
         metrics[name] = replace(metric, name=name, source=source, only=(group, label))
     return list(metrics.values())
+
+
+def text_outcome(_: Doc, readings: Sequence[object]) -> Outcome:
+    """Of a stage that only writes for a later one, and so needs no hooks of its own."""
+    text = str(readings[0] or "").strip()
+    return {"words": len(text.split()), "empty": int(not text), "picked": text}
+
+
+def text_metrics(_: Sequence[Doc]) -> list[Metric]:
+    return [Metric("words", higher_is_better=None, bounds=(0, inf)), share("empty", False)]

@@ -3,10 +3,11 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from difflib import get_close_matches
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError, create_model
 
 from tellback.models.video import VideoInput
 from tellback.utils import limits
@@ -61,11 +62,6 @@ class Options(BaseModel):
         paths = {n: folder / user_path(str(values[n])) for n in named if values.get(n)}
         return {**values, **{n: str(path.absolute()) for n, path in paths.items() if path.exists()}}
 
-    @classmethod
-    def as_recorded(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        """A run's options, with what an earlier release did where it lacked one."""
-        return dict(values)
-
     def with_whole_paths(self) -> dict[str, Any]:
         """The options as a record that stays true in another working folder."""
         return self.with_paths_from(Path(), self.model_dump())
@@ -88,16 +84,21 @@ class FrameOptions(Options):
     frame_pixels: int | None = Field(None, ge=32 * 32)
     video_input: VideoInput = "auto"
 
-    @classmethod
-    def as_recorded(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        return {"video_input": "frames", **values} if values else {}
-
     @property
     def sampling(self) -> Sampling:
         frames = self.frames or (_DEFAULT_CAP if self.fps else _DEFAULT_FRAMES)
         budget = _FRAME_PIXELS * _DEFAULT_CAP // max(frames, _DEFAULT_CAP)
-        usual = None if self.video_input == "frames" else budget  # release 0.1.0 had none
+        usual = None if self.video_input == "frames" else budget
         return Sampling(frames, self.fps, self.frame_pixels or usual)
+
+
+@cache
+def with_stage_options(options: type[Options], reads: bool, *controls: str) -> type[Options]:
+    """With the options that a task has by its place in a chain, whatever class it names."""
+    fields: dict[str, Any] = {"captions": (PathOption, None)} if reads else {}
+    fields |= dict.fromkeys(controls, (bool, False))
+    added = {name: field for name, field in fields.items() if name not in options.model_fields}
+    return create_model(options.__name__, __base__=options, **added) if added else options
 
 
 def options_in(metadata: Mapping[str, Any], known: Mapping[str, Any]) -> Mapping[str, Any]:

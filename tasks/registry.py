@@ -13,12 +13,10 @@ from pathlib import Path
 
 from more_itertools import always_iterable
 
+from tellback.harness.task_chain import declared_benchmark, task_files_in, task_names
 from tellback.harness.task_file import (
     TASKS_FOLDER,
     adopt_package,
-    import_beside,
-    merged_config,
-    read_task_files,
 )
 from tellback.tasks.benchmark import Benchmark
 from tellback.tasks.definition import TaskDefinition
@@ -105,15 +103,22 @@ class Registry:
 
     def _variant(self, task: TaskDefinition, folder_name: str | None) -> Benchmark:
         """A task that includes another keeps the hooks of that one's benchmark."""
-        included = [str(file.keys["task"]) for file in task.files[:-1] if "task" in file.keys][-1]
+        included = task_names(task.files[:-1])[-1]
         base = self.find(included)
-        is_caption = included == base.caption_task
+
+        def rewired(stage: TaskDefinition) -> TaskDefinition:
+            if stage.name == included or not stage.earlier:
+                return task if stage.name == included else stage
+            return TaskDefinition(stage.config, stage.files, rewired(stage.earlier))
+
+        # A variant of an earlier stage borrows those that read it.
+        is_read = included not in base.tasks
+        definitions = {n: rewired(t) if is_read else t for n, t in base.definitions.items()}
         return replace(
             base,
             name=folder_name if folder_name and not self._lookup(folder_name) else task.name,
-            tasks=base.tasks if is_caption else [task.name],
-            caption_task=task.name if is_caption else base.caption_task,
-            definitions={**base.definitions, task.name: task},
+            tasks=base.tasks if is_read else [task.name],
+            definitions={**definitions, task.name: task},
             base=base,
         )
 
@@ -132,30 +137,31 @@ def _built_in() -> list[Benchmark]:
 
 
 def _definitions(folder: Path) -> list[TaskDefinition]:
-    """Groups, config files and plain harness tasks may lie in the same folder."""
-    found = []
-    for files in map(read_task_files, sorted(folder.glob("*.yaml"))):
-        keys = {key for file in files for key in file.keys}
-        is_ours = keys & {"documents", "metrics", "headline"}
-        if is_ours and "group" not in keys and "task" in keys:
-            found.append(TaskDefinition(merged_config(files), files))
-    return found
-
-
-def _declared(folder: Path) -> Benchmark | None:
-    hooks = folder / "hooks.py"
-    return getattr(import_beside(hooks, "hooks"), "BENCHMARK", None) if hooks.is_file() else None
+    return list(map(TaskDefinition.of, task_files_in(folder)))
 
 
 def _is_whole(folder: Path, tasks: Sequence[TaskDefinition]) -> bool:
-    return _declared(folder) is not None or not all(task.included_benchmarks for task in tasks)
+    is_declared = declared_benchmark(folder) is not None
+    return is_declared or not all(task.included_benchmarks for task in tasks)
 
 
 def _whole(folder: Path, tasks: Sequence[TaskDefinition]) -> Benchmark:
+    """A task that another reads has no result of its own, unless `BENCHMARK` lists it."""
     definitions = {task.name: task for task in tasks}
-    names = sorted(definitions, key=lambda name: name != folder.name)
-    benchmark = _declared(folder) or Benchmark(folder.name, names)
-    for name in set(benchmark.all_tasks) - definitions.keys():
+    benchmark: Benchmark = declared_benchmark(folder) or Benchmark(folder.name, [])
+    for name in {*benchmark.tasks, *filter(None, [benchmark.caption_task])} - definitions.keys():
         raise InputError(f"{folder}: BENCHMARK lists {name}, but no .yaml file has that `task`.")
-    unlisted = [name for name in names if name not in benchmark.all_tasks]
-    return replace(benchmark, tasks=[*benchmark.tasks, *unlisted], definitions=definitions)
+    for task in tasks:
+        task.link(definitions)
+    earlier = {stage.name: stage for task in tasks for stage in task.chain[:-1]}
+    listed = [name for name in benchmark.tasks if name != benchmark.caption_task]
+    unlisted = [name for name in definitions if name not in (*earlier, *listed)]
+    scored = [*listed, *sorted(unlisted, key=lambda name: name != folder.name)]
+    for task in (definitions[name] for name in scored if not definitions[name].is_scored):
+        raise task.error("needs a hook, such as `process_results: !function hooks.outcome`.")
+    return replace(benchmark, tasks=scored, definitions=earlier | definitions)
+
+
+def path() -> Path:
+    """The folder for the harness's `--include_path`."""
+    return TASKS_FOLDER

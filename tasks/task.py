@@ -5,7 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tellback.captions.captioning import refuse_controls
+from tellback.captions.chain import fed_from_its_option
+from tellback.captions.controls import refuse_controls
 from tellback.harness import guards
 from tellback.harness.scoring_task import ScoringTask
 from tellback.harness.stock_model import StockModel
@@ -58,7 +59,8 @@ class TellbackTask(ScoringTask):
         )
         call.check(templated=bool(settings.get("apply_chat_template")), shows_images=shows_images)
         if asked_way := self.stage.video_input:
-            self._restage(self.stage.shown_as(call.video_mode_for(asked_way)))
+            shown = self.stage.shown_as(call.video_mode_for(asked_way))
+            self._restage(fed_from_its_option(shown) if shown.task.reads else shown)
         self._warn(
             [*self.stage.documents.notes, *(kinds.STOCK_COMMAND(text=t) for t in call.warnings())]
         )
@@ -102,15 +104,15 @@ class TellbackTask(ScoringTask):
             if any(reply.cut_off or reply.shows_thought or reply.boxed for reply in replies):
                 doc["tellback"] = doc["tellback"] | {"replies": [r.details() for r in replies]}
         self._count_unfinished(self.scored.unfinished)
-        self._warn(self.scored.alarms())
+        self._warn(self.scored.alarms)
         empty = [name for name, replies in self.scored.replies.items() if "" in replies]
         if empty and self._model.is_served:  # its client turns a failed request into an empty reply
             self._warn([kinds.EMPTY_REPLIES(empty, total=len(self.scored.docs))])
 
     def _count_unfinished(self, unfinished: Unfinished) -> None:
         is_allowed = self.stage.options.allow_unfinished or "bypass" in self._aggregation_list
-        if unfinished.bars_a_score and not is_allowed:
-            raise unfinished.error(self._model.remedy(unfinished), allow=_ALLOW_UNFINISHED)
+        if not is_allowed:
+            unfinished.check(self._model.remedy_basis, allow=_ALLOW_UNFINISHED)
         if unfinished.found:
             self.config.metadata["unfinished"] = unfinished.reasons
             self.config.task_alias += f" [{len(unfinished.found)} unfinished]"
@@ -151,5 +153,6 @@ def _stage(config: dict[str, Any]) -> Stage:
     layers = [layer for layer in given if layer not in in_files]
     names = [source.parent.name] if files else []
     options = task.options.parse(resolve_options([task], names, *layers))
-    refuse_controls(options, "lm_eval")
-    return Stage(task, options, task.documents(options, inputs=True), task.decoding(options, {}))
+    refuse_controls(task, options, "lm_eval")
+    stage = Stage(task, options, task.documents(options, inputs=True), task.decoding(options, {}))
+    return fed_from_its_option(stage) if task.chain[1:] else stage

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import pkgutil
+import re
 import shutil
 from pathlib import Path
 
@@ -27,6 +28,9 @@ RUNS = {
     },
     "release-1973bf8": release.RUNS,
 }
+# Of the record, what is gone. CHANGELOG.md gives the upgrade step for each.
+WITHDRAWN = ["include_crai_data", "controls.json", "departures"]
+GONE = re.compile(r"include_crai_data|\.file(s|_digests)\.controls$|\.replies\.departures")
 WITH_A_SWEEP = list(RUNS)[1:]
 
 
@@ -39,8 +43,14 @@ def never(_):
     pytest.fail("a stored request was sent again")
 
 
+def test_the_changelog_has_a_step_for_all_that_was_withdrawn():
+    changelog = (REPOSITORY / "CHANGELOG.md").read_text()
+    assert [name for name in WITHDRAWN if name not in changelog] == []
+
+
 def test_every_flag_is_kept():
-    flags, expected = release.flags(), RELEASED["flags"]
+    flags = release.flags()
+    expected = {name: flag for name, flag in RELEASED["flags"].items() if not GONE.search(name)}
     assert {name: flags.get(name) for name in expected} == expected
     added = [name for name in flags.keys() - RELEASED["flags"].keys() if flags[name]["required"]]
     commands = {" ".join(name.split()[:2]) for name in RELEASED["flags"]}
@@ -52,7 +62,9 @@ def test_every_call_still_binds(name):
     old, new = RELEASED["signatures"][name], release.signatures()[name]
     positional = [parameter for parameter in old if "POSITIONAL" in parameter[1]]
     assert new[: len(positional)] == positional
-    assert [parameter for parameter in old if parameter not in new] == []
+    assert [
+        parameter for parameter in old if parameter not in new and not GONE.search(parameter[0])
+    ] == []
     assert [p for p in new if p not in old and "empty" in p[2]] == []
 
 
@@ -74,7 +86,7 @@ def test_every_json_key_is_kept(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     made = release.outputs()
     for name, paths in RELEASED["keys"].items():
-        present = release.key_paths(made[name])
+        present, paths = release.key_paths(made[name]), [p for p in paths if not GONE.search(p)]
         assert [p for p in paths if not any(own.startswith(p) for own in present)] == [], name
 
 
@@ -85,7 +97,9 @@ def test_a_stored_folder_resumes_without_a_request(enter, name, benchmark):
     before = json.loads(Path(benchmark, "run.json").read_text())["tasks"]
     release.run(benchmark, release.scripted(never), RUNS[name])
     after = json.loads(Path(benchmark, "run.json").read_text())["tasks"]
-    assert after.keys() == before.keys()
+    assert [
+        label for label in after if label not in before and "control_of" not in after[label]
+    ] == []
     for label, entry in before.items():
         assert after[label]["replies"]["sent"] == 0
         assert after[label]["metrics"] == pytest.approx(entry["metrics"])

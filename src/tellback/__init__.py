@@ -3,7 +3,7 @@
 from tellback.commands.audit import audit_questions, audit_reader
 from tellback.commands.compare import compare
 from tellback.commands.export import export
-from tellback.commands.path import path
+from tellback.commands.items import items
 from tellback.commands.questions import questions
 from tellback.commands.report import report
 from tellback.commands.run import run
@@ -11,6 +11,7 @@ from tellback.commands.score import score
 from tellback.commands.table import table
 from tellback.tasks.crai.calibration.command import calibrate
 from tellback.tasks.encqa.charts.command import charts
+from tellback.tasks.registry import path
 from tellback.training import CaptionScorer
 from tellback.utils.errors import InputError, RunError, TellbackError
 
@@ -25,6 +26,7 @@ __all__ = [
     "charts",
     "compare",
     "export",
+    "items",
     "path",
     "questions",
     "report",

@@ -1,12 +1,15 @@
-"""One task with everything that it needs, each part worked out once."""
+"""A stage: one task with its documents and settings, which one model answers."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from tellback.models.generation import Decoding
+from tellback.models.prompt import Request
 from tellback.models.video import VideoInput, VideoMode
+from tellback.results.record import TaskRecord
 from tellback.tasks.definition import TaskDefinition
 from tellback.tasks.documents import Doc, Documents
 from tellback.tasks.options import Options
@@ -19,6 +22,16 @@ class Stage:
     documents: Documents
     decoding: Decoding
     limit: float | None = None  # a count, or a share of the documents
+    # Of a stage that reads another:
+    data: Documents | None = None  # its documents before they got the earlier replies
+    earlier: TaskRecord | None = None  # the stage that made those replies, where it is known
+    # Its place in a run:
+    benchmark: str = ""
+    label: str = ""  # its name in the run folder
+    reads: str | None = None  # the label of the stage whose replies it is still waiting for
+    control_of: str | None = None  # the label of the stage beside whose headline it stands
+    name: str | None = None  # of its file of replies, if that is not its task's
+    keeps_empty: bool = False  # a served reader's empty reply counts against it, and stops nothing
 
     @property
     def count(self) -> int | None:
@@ -31,19 +44,38 @@ class Stage:
         """The documents within the limit."""
         return self.documents[: self.count]
 
+    @cached_property
+    def requests(self) -> dict[str, list[Request]]:
+        """By their document's id."""
+        return {doc["id"]: self.task.requests(doc) for doc in self.docs}
+
+    @property
+    def split(self) -> str | None:
+        return getattr(self.options, "split", None)
+
     @property
     def video_input(self) -> VideoInput | None:
         """Of a task that shows clips."""
-        way: VideoInput | None = self.documents[0].get("inputs", {}).get("video_input")
-        return way
+        inputs = self.documents[0].get("inputs", {}) if self.documents else {}
+        mode: VideoInput | None = inputs.get("video_input")
+        return mode
 
-    def shown_as(self, way: VideoMode) -> "Stage":
+    def shown_as(self, mode: VideoMode) -> "Stage":
         """With the way in which one model gets the clips."""
-        options, task = self.options.model_copy(update={"video_input": way}), self.task
-        documents = task.documents(options, inputs=True) if task.shows_images else self.documents
+        options = self.options.model_copy(update={"video_input": mode})
+        if not self.task.shows_images:
+            return replace(self, options=options)
+        documents = self.task.documents(options, inputs=True)
+        if self.task.reads:
+            return replace(self, options=options, data=documents)
         return replace(self, options=options, documents=documents)
 
     def with_options(self, **changes: Any) -> "Stage":
         """The same task on other data, such as another split."""
         options = self.task.options.parse(self.options.model_dump(exclude_unset=True) | changes)
         return replace(self, options=options, documents=self.task.documents(options, inputs=True))
+
+    def with_documents(self, task: TaskDefinition, docs: Iterable[Doc], name: str) -> "Stage":
+        """Other documents with its settings, whose unfinished replies only count against them."""
+        options = self.options.model_copy(update={"allow_unfinished": True})
+        return Stage(task, options, task.checked(docs), self.decoding, name=name)

@@ -1,6 +1,9 @@
 task: captionqa
 include: ../defaults.yml
 tag: tellback_reader
+answered_by: reader
+reads: captionqa_caption
+controls: [blind, direct]
 options: !function tellback.tasks.captionqa.data.CaptionQAOptions
 documents: !function tellback.tasks.captionqa.hooks.question_documents
 # The authors' system message and prompt (Yang et al., arXiv:2511.21025).

@@ -1,6 +1,7 @@
 task: captionqa_caption
 include: ../defaults.yml
 tag: [tellback_vision, tellback_public]
+answered_by: model
 options: !function tellback.tasks.captionqa.data.CaptionQAOptions
 documents: !function tellback.tasks.captionqa.hooks.image_documents
 doc_to_image: !function tellback.tasks.documents.images
@@ -29,8 +30,6 @@ filter_list:
     filter:
       - function: custom
         filter_fn: !function tellback.captions.captioning.caption
-process_results: !function tellback.captions.captioning.outcome
-metrics: !function tellback.captions.captioning.metrics
 headline: words,flexible
 metadata:
   version: 2

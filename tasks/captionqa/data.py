@@ -51,9 +51,7 @@ def is_the_public_set(options: CaptionQAOptions, loaded: QuestionSet) -> bool:
 
 
 def is_own_set(docs: Sequence[Doc]) -> bool:
-    """Release 0.1.0 did not record it, so there only the ids can tell."""
-    has_other_ids = any(doc["id"].split("_")[0] not in DOMAINS for doc in docs)
-    return bool(docs[0]["tellback"].get("own_set", has_other_ids))
+    return bool(docs[0]["tellback"].get("own_set"))
 
 
 def load(options: CaptionQAOptions, *, images: bool) -> QuestionSet:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from more_itertools import map_reduce
 
-from tellback.captions.captioning import load_captions
+from tellback.captions.earlier import load_earlier
 from tellback.results.notes import Note, warning
 from tellback.results.provenance import captions_of
 from tellback.results.scored import Scored, estimate
@@ -21,12 +21,12 @@ _OF_A_SCORE = ("leaderboard.md", "captionqa_results.json")
 
 def submission(run: TaskRun, flags: ExportFlags) -> Submission:
     options = data.CaptionQAOptions.parse(
-        run.entry.options | ({"data": flags.data} if flags.data else {})
+        run.record.options | ({"data": flags.data} if flags.data else {})
     )
     ids = [item.id for item in data.in_split(data.load(options, images=False), options.split)]
-    captions = _checked_captions(_captions(run, options), ids, run.output.samples.parent)
+    captions = _checked_captions(_captions(run, options), ids, run.record.folder)
     tables, files = [], {}
-    if run.task != run.benchmark.caption_task:
+    if run.definition.reads:
         tables = [_leaderboard(run)]
         texts = (
             to_markdown(tables, list(map(str, run.notes))),
@@ -41,10 +41,10 @@ def submission(run: TaskRun, flags: ExportFlags) -> Submission:
             f"CaptionQA's leaderboard would not take these: it wants its own {data.PUBLIC_IMAGES} "
             "images, and all of them."
         )
-    if writer.output.is_edited("captions"):
+    if writer.record.is_edited("captions"):
         notes.append(
             warning(
-                f"{writer.output.file('captions')} was edited after the run. These are the model's "
+                f"{writer.record.file('captions')} was edited after the run. These are the model's "
                 "own captions, without those edits."
             )
         )
@@ -55,19 +55,19 @@ def _captions(run: TaskRun, options: data.CaptionQAOptions) -> dict[str, str]:
     """Those that were scored, with the others of the same source if that has not changed."""
     if not (scored := captions_of(run.scored)):
         raise InputError(
-            f"{run.output.samples.parent}: holds a reader's replies and no captions, which are "
+            f"{run.record.folder}: holds a reader's replies and no captions, which are "
             "what the leaderboard takes. Score the replies again with --option captions=FILE."
         )
     if run.captioning:
         return captions_of(run.captioning.scored)
     if later := run.captioning_beside:
         raise InputError(
-            f"{run.output.samples.parent}: its score is for captions by {run.name}, and "
+            f"{run.record.folder}: its score is for captions by {run.name}, and "
             f"{later.name} has captioned there since. Run the reader again, or export only the "
-            f"later captions with --task {later.output.label}."
+            f"later captions with --task {later.record.label}."
         )
     if options.captions and Path(options.captions).exists():
-        given = load_captions(Path(options.captions), run.benchmark.caption_task).texts
+        given = load_earlier(Path(options.captions), run.definition.captioning).texts
         return given if scored.items() <= given.items() else scored
     return scored
 
@@ -87,9 +87,8 @@ def _checked_captions(
 
 
 def _leaderboard(run: TaskRun) -> Table:
-    scored, entry = run.scored, run.entry
-    is_named = entry.options.get("data") not in (None, data.HUB_NAME)
-    own_data = scored.docs[0]["tellback"].get("own_set", is_named)
+    scored, entry = run.scored, run.record
+    own_data = data.is_own_set(scored.docs)
     marks = ["own questions, not the benchmark's" if own_data else "public split, not the full set"]
     reader = entry.model.name if entry.model else "an unknown reader"
     if reader != run.benchmark.official_reader:

@@ -7,7 +7,6 @@ from functools import partial
 from more_itertools import map_reduce
 
 from tellback.captions import mcqa, report
-from tellback.captions.captioning import with_given_captions
 from tellback.results.notes import NoteKind
 from tellback.results.scored import Scored
 from tellback.tasks.benchmark import Benchmark
@@ -59,7 +58,7 @@ def question_documents(options: data.CaptionQAOptions, inputs: bool) -> Document
         notes.append(_PAPER_RULE())
     bare = Documents(docs, notes)
     bare.stamp = {"own_set": not is_public}
-    return with_given_captions(bare, options, "captionqa_caption") if inputs else bare
+    return bare
 
 
 def title(docs: Sequence[Doc]) -> str | None:
@@ -107,7 +106,6 @@ def tables(scored: Scored) -> list[Table]:
 BENCHMARK = Benchmark(
     name="captionqa",
     tasks=["captionqa"],
-    caption_task="captionqa_caption",
     official_reader="Qwen/Qwen2.5-72B-Instruct",
     tables=tables,
     summary=["score", "acc", "cannot", "unparsed"],
@@ -115,7 +113,6 @@ BENCHMARK = Benchmark(
     export=export.submission,
     figures=partial(report.figures, right="acc"),
     chance=report.chance,
-    controls=report.controls,
     domains=["domain"],
     clusters_are="images",
     items=report.item_view(right="acc"),

@@ -4,8 +4,8 @@ import random
 import re
 from collections.abc import Sequence
 
+from tellback.captions.captioning import read_aspects
 from tellback.captions.mcqa import Question, question_document
-from tellback.captions.taxonomy import read_aspects
 from tellback.tasks.captionqa.data import CaptionQAOptions
 from tellback.tasks.documents import Doc
 from tellback.tasks.options import user_path

@@ -20,7 +20,7 @@ def figures(section: Section) -> list[plots.Plot]:
     for run in section.featured[:_MOST_JUDGES]:
         judge = section.labels[run.name]
         series[f"raw: {judge}"] = {d["id"]: o["picked"] for d, o in run.scored.marked()}
-        if run.findings.systems and (calibrated := run.output.file("calibrated")):
+        if run.findings.systems and (calibrated := run.record.file("calibrated")):
             series[f"calibrated: {judge}"] = read_judgements(calibrated)
     means, ranks, points = [], [], []
     for dimension in DIMENSIONS if gold else []:

@@ -118,20 +118,20 @@ def tier_warnings(scores: Mapping[str, Scores]) -> list[str]:
 
 
 def of_run(run: TaskRun, flags: ExportFlags) -> Submission:
-    calibrated = None if flags.raw else run.output.file("calibrated")
-    kind, options = "calibrated" if calibrated else "predictions", run.entry.options
+    calibrated = None if flags.raw else run.record.file("calibrated")
+    kind, options = "calibrated" if calibrated else "predictions", run.record.options
     own = replace(flags, data=flags.data or options["data"], split=options["split"])
     notes: list[Note | str] = [f"These are the {'calibrated' if calibrated else 'raw'} scores."]
-    if is_edited := run.output.is_edited(kind):
-        notes.append(kinds.EDITED_SCORES(file=str(run.output.file(kind))))
+    if is_edited := run.record.is_edited(kind):
+        notes.append(kinds.EDITED_SCORES(file=str(run.record.file(kind))))
     with TemporaryDirectory() as scratch:
-        table = run.output.file(kind)
+        table = run.record.file(kind)
         if table is None or not (calibrated or is_edited):  # as today's parser reads the replies
             write_text(table := Path(scratch) / TABLE_NAME, to_tsv(judgements_of(run.scored)))
         try:
             made = of_file(table, own)
         except InputError as error:
-            raise InputError(str(error).replace(scratch, str(run.output.samples.parent))) from None
+            raise InputError(str(error).replace(scratch, str(run.record.folder))) from None
     return replace(made, notes=[made.notes[0], *notes, *made.notes[1:]])
 
 

@@ -1,6 +1,7 @@
 task: encqa_blind
 include: encqa.yaml
 tag: []
+control: blind
 documents: !function tellback.tasks.encqa.hooks.blind_documents
 doc_to_image: null
 metadata:

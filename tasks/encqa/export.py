@@ -7,7 +7,7 @@ from tellback.utils.errors import InputError, first_few
 
 
 def submission(run: TaskRun, flags: ExportFlags) -> Submission:
-    source, table = flags.data or run.entry.options["data"], []
+    source, table = flags.data or run.record.options["data"], []
     asked = {doc["id"]: doc for doc in run.scored.docs}
     for index, row in enumerate(source_rows(str(source) if source else None)[0]):
         if doc := asked.pop(str(index), None):

@@ -151,7 +151,6 @@ BENCHMARK = Benchmark(
     export=export.submission,
     figures=report.figures,
     chance=report.chance,
-    controls=report.controls,
     domains=["encoding"],
     clusters_are="charts",
     items=ItemView(spell=report.spell, hidden_groups=["cell"]),

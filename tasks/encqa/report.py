@@ -31,12 +31,6 @@ def _on_the_same_charts(section: Section, task: str) -> list[TaskRun]:
     return [r for r in section.everything if r.task == task and r.scored.items_digest == items]
 
 
-def controls(section: Section) -> dict[str, float | None]:
-    first = section.runs[0]
-    blind = _on_the_same_charts(section, "encqa_blind") if first.task != "encqa_blind" else []
-    return {f"blind: {run.name}": run.scored.score(first.scored.headline[1]).value for run in blind}
-
-
 def figures(section: Section) -> list[plots.Plot]:
     spread, outliers, sizes = [], [], []
     for run in section.featured:
@@ -53,7 +47,7 @@ def figures(section: Section) -> list[plots.Plot]:
             )
             outliers.append({"label": f"{kind} outlier", "run": name, "value": value, "link": link})
     for run in section.runs:
-        if run.entry.model and (parameters := run.entry.model.parameters):
+        if run.record.model and (parameters := run.record.model.parameters):
             name, link = section.labels[run.name], plots.Link(run.name)
             sizes.append(
                 {"run": name, "x": parameters / 1e9, "y": run.scored.value("acc"), "link": link}

@@ -7,7 +7,6 @@ from functools import partial
 from more_itertools import map_reduce
 
 from tellback.captions import mcqa, report
-from tellback.captions.captioning import with_given_captions
 from tellback.captions.question_sets import Item
 from tellback.models.video import described
 from tellback.results.notes import Note, NoteKind
@@ -70,10 +69,7 @@ def question_documents(options: data.VideoOptions, inputs: bool) -> Documents:
         doc["groups"]["aspect"] = public_sets.nextqa_aspect(doc)
     bare = Documents(docs, [*notes, _NOT_ITS_SCORE(set=public.title)] if public else notes)
     bare.stamp = {"set": loaded.layout.name} if loaded.layout else {}
-    # BLEU and chrF need the captions even when saved replies are scored.
-    return (
-        with_given_captions(bare, options, "video_caption") if inputs or options.captions else bare
-    )
+    return bare
 
 
 def with_abstention(questions: Sequence[mcqa.Question], rng: random.Random) -> list[Doc]:
@@ -152,19 +148,16 @@ def remarks(scored: Scored) -> list[Note]:
 BENCHMARK = Benchmark(
     name="video",
     tasks=["video_fidelity"],
-    caption_task="video_caption",
     tables=tables,
     summary=["fidelity", "factuality", "coverage", "f1", "cannot", "unparsed", "bleu", "chrf"],
     export=None,  # it has no leaderboard
     figures=partial(report.figures, right="fidelity"),
     chance=report.chance,
-    controls=report.controls,
     remarks=remarks,
     domains=["category", "duration"],
     clusters_are="clips",
     items=report.item_view(right="fidelity"),
-    must_match=dict.fromkeys(("prompt_text", "frames", "fps", "frame_pixels"))
-    | {"video_input": "frames"},  # the only way of release 0.1.0
+    must_match=dict.fromkeys(("prompt_text", "frames", "fps", "frame_pixels", "video_input")),
     question_media="video",
     question_documents=with_abstention,
     recognises=data.is_about_clips,

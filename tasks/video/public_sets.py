@@ -122,7 +122,7 @@ def nextqa_aspect(doc: Doc) -> str | None:
 
 
 def set_of(docs: Sequence[Doc]) -> PublicSet | None:
-    """NExT-QA is known by its questions, since release 0.1.0 read it without a record of that."""
+    """NExT-QA's files have the layout of any other set, so it is known by its questions."""
     if recorded := docs[0].get("tellback", {}).get("set"):
         return PUBLIC_SETS[recorded]
     return NEXTQA if "choices" in docs[0] and all(map(nextqa_aspect, docs)) else None

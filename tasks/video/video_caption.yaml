@@ -1,6 +1,7 @@
 task: video_caption
 include: ../defaults.yml
 tag: tellback_vision
+answered_by: model
 options: !function tellback.tasks.video.data.VideoOptions
 documents: !function tellback.tasks.video.hooks.clip_documents
 doc_to_image: !function tellback.tasks.documents.frames
@@ -22,8 +23,6 @@ filter_list:
     filter:
       - function: custom
         filter_fn: !function tellback.captions.captioning.caption
-process_results: !function tellback.captions.captioning.outcome
-metrics: !function tellback.captions.captioning.metrics
 headline: words,flexible
 metadata:
   version: 3

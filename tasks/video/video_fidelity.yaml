@@ -1,6 +1,9 @@
 task: video_fidelity
 include: ../defaults.yml
 tag: tellback_reader
+answered_by: reader
+reads: video_caption
+controls: [blind, direct]
 options: !function tellback.tasks.video.data.VideoOptions
 documents: !function tellback.tasks.video.hooks.question_documents
 description: >-

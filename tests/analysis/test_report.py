@@ -50,7 +50,7 @@ def test_crai_data_is_left_out_unless_asked_for(crai, tmp_path):
     )
     assert not [text for text in private if text in withheld]
     whole = tellback.report(
-        tmp_path / "run", output_path=tmp_path / "all.html", include_crai_data=True
+        tmp_path / "run", output_path=tmp_path / "all.html", include_private_data=True
     )
     assert all(text in whole.read_text() for text in private)
 
@@ -85,7 +85,7 @@ def test_a_measured_blind_score_is_a_control(captionqa, tmp_path):
     }
     tellback.audit_questions(reader=ScriptedLM(lambda _: "?"), **given)
     tellback.run("captionqa", reader=ScriptedLM(read_colors), **given)
-    assert "made to guess</th><td>0.0%" in (tmp_path / "run/report.html").read_text()
+    assert ">blind</th><td>0.0%" in (tmp_path / "run/report.html").read_text()
 
 
 @pytest.mark.parametrize(

@@ -12,9 +12,7 @@ from support import write_json, write_lines
 from support.data import answer_charts, judge, name_colors, read_colors
 from support.models import ScriptedLM, stock
 from tellback import InputError
-from tellback.captions import mcqa
 from tellback.harness import guards
-from tellback.tasks.captionqa import data, scoring
 
 SCRIPTS = {
     "reader": read_colors,
@@ -189,30 +187,31 @@ def test_a_torn_samples_file_is_refused_with_its_line(encqa, tmp_path):
 
 
 @pytest.mark.parametrize("captioning", [True, False])
-def test_a_run_and_its_report_do_each_thing_once(captionqa, tmp_path, monkeypatch, captioning):
-    calls = Counter()
-
-    def count(owner, name):
-        function = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda *a, **k: calls.update([name]) or function(*a, **k))
-
-    count(data, "read_rows")
-    count(data.CaptionQAOptions, "model_validate")
-    count(scoring, "official_letter")
-    count(mcqa, "read_choice")
-    source = (
-        {"model": ScriptedLM(name_colors)}
-        if captioning
-        else {"captions": captionqa / "captions.json"}
+def test_a_run_and_its_report_read_the_data_and_each_reply_once(captionqa, tmp_path, captioning):
+    (mine := tmp_path / "mine").mkdir()
+    (mine / "logged.py").write_text(
+        "from tellback.tasks.definition import reading\n"
+        "@reading\n"
+        "def letter(reply, doc):\n"
+        f"    with open({str(log := tmp_path / 'log')!r}, 'a') as log:\n"
+        "        print(doc['id'], file=log)\n"
+        "    return reply\n"
     )
-    tellback.run(
-        "captionqa",
-        reader=ScriptedLM(read_colors),
-        data=captionqa,
-        output_path=tmp_path / "run",
-        **source,
+    (mine / "logged.yaml").write_text(
+        "task: logged\ninclude: captionqa/captionqa.yaml\nfilter_list:\n"
+        "  - {name: official, filter: [{function: custom, filter_fn: !function logged.letter }]}"
     )
-    assert calls == {"read_rows": 1, "model_validate": 1, "official_letter": 6, "read_choice": 6}
+
+    def read_without_the_data(seen):
+        (captionqa / "questions.jsonl").unlink(missing_ok=True)
+        return read_colors(seen)
+
+    model, captions = {"model": ScriptedLM(name_colors)}, {"captions": captionqa / "captions.json"}
+    given = {"data": captionqa, "include_path": mine, "output_path": tmp_path / "run"}
+    reader = ScriptedLM(read_without_the_data)
+    result = tellback.run("logged", reader=reader, **given, **(model if captioning else captions))
+    assert result["metrics"]["acc,official"] == 1
+    assert list(Counter(log.read_text().split()).values()) == [1] * 6
     assert (tmp_path / "run/report.html").read_text().count("image/webp") == 3
 
 

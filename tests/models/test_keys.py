@@ -43,7 +43,7 @@ def test_a_key_is_sent_and_never_written(serve, cli, encqa, tmp_path, caplog, pl
         )
         assert done.returncode == status, done.stderr
         files = [path for path in (tmp_path / "run").rglob("*") if path.is_file()]
-        written += done.stdout + done.stderr + "".join(path.read_text() for path in files)
+        written += done.stdout + done.stderr + "".join(path.read_text("latin-1") for path in files)
         server.script = answer_charts
     spellings = [*spelt.values(), *basic]
     received = f"{server.keys[-1]} {server.paths[-1]} {server.seen[-1].settings}"

@@ -156,7 +156,9 @@ def test_a_key_reaches_the_server_and_nothing_else(
         done = caption_and_read(cli, captionqa, captioner, reader, tmp_path / "run", extra)
         assert done.returncode == status
         written += done.stdout + done.stderr
-        written += "".join(p.read_text() for p in (tmp_path / "run").rglob("*") if p.is_file())
+        written += "".join(
+            p.read_text("latin-1") for p in (tmp_path / "run").rglob("*") if p.is_file()
+        )
         reader.script = read_colors
     assert set(captioner.keys + reader.keys) == {f"Bearer {key}"}
     assert key not in written + caplog.text

@@ -1,5 +1,7 @@
 """The blind and the direct score."""
 
+import json
+
 import pytest
 
 import tellback
@@ -83,7 +85,11 @@ def test_adding_them_to_a_finished_run_asks_only_for_them(clips, tmp_path):
     result, looked, read = run(clips, tmp_path / "run", options={"direct": True})
     assert (list(result["controls"]), len(looked), read) == (["direct"], 4, [])
     run(clips, tmp_path / "run", options={})
-    assert not (tmp_path / "run/controls.json").exists()
+    assert list(json.loads((tmp_path / "run/run.json").read_text())["tasks"]) == [
+        "video_caption",
+        "video_fidelity",
+    ]
+    assert not list((tmp_path / "run").glob("*direct*"))
 
 
 def test_a_sweep_asks_the_reader_blind_once_and_ranks_the_direct_scores(clips, serve, tmp_path):
@@ -129,9 +135,10 @@ def test_a_model_that_opens_with_a_sentence_gets_room_to_finish_it(clips, serve)
 
 def test_an_edited_file_of_controls_is_not_shown(clips, tmp_path):
     run(clips, folder := tmp_path / "run")
-    write_json(folder / "controls.json", {"direct": {"a/0": 0}})
+    (samples,) = folder.glob("samples_*_direct_*")
+    samples.write_text(samples.read_text().replace('"resps":[["', '"resps":[["Z'))
     board = tellback.table(folder, columns=["headline"])
-    assert [column["name"] for column in board["columns"]] == ["fidelity"]
+    assert [column["name"] for column in board["columns"]] == ["fidelity", "blind"]
     assert any("missing or was edited" in note for note in board["notes"])
     assert run(clips, folder)[0]["controls"]["direct"]["value"] == 1
 

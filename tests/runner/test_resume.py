@@ -16,7 +16,7 @@ from support.models import ScriptedLM
 from tellback import InputError, RunError
 from tellback.models.spec import ModelSpec
 from tellback.results.folder import RunFolder
-from tellback.runner.cache import ReplyCache
+from tellback.runner.cache import ReplyFile
 
 STORED_RUN = Path(__file__).parents[1] / "stored/run-1"
 
@@ -83,7 +83,7 @@ def test_a_write_torn_at_any_byte_loses_only_its_batch(run, tmp_path):
 
 
 def test_a_full_disk_is_an_error_and_the_run_goes_on_later(run, monkeypatch):
-    add, room = ReplyCache.add, [1] * 4
+    add, room = ReplyFile.add, [1] * 4
 
     def add_until_full(store, replies, requests):
         if not room:
@@ -92,7 +92,7 @@ def test_a_full_disk_is_an_error_and_the_run_goes_on_later(run, monkeypatch):
         add(store, replies, requests)
 
     with monkeypatch.context() as patched, pytest.raises(RunError, match="No space left"):
-        patched.setattr(ReplyCache, "add", add_until_full)
+        patched.setattr(ReplyFile, "add", add_until_full)
         run()
     assert run()[1] == 2
 

@@ -10,7 +10,9 @@ from support import REPOSITORY, entry_of, read_lines, write_json, write_lines
 from support.data import answer_anything, captionqa_rows
 from support.models import ScriptedLM, stock
 from tellback import InputError
-from tellback.results import memo
+from tellback.tasks.registry import Registry
+
+EVERYTHING_WRONG = {"score": 0, "acc": 0, "cannot": 0, "unparsed": 0, "picked": "x"}
 
 
 @pytest.fixture
@@ -51,7 +53,7 @@ def test_other_captions_or_answers_under_the_same_paths_are_scored(run, captionq
     assert run()["metrics"]["acc,official"] == pytest.approx(5 / 6)
 
 
-@pytest.mark.parametrize("pattern", ["samples_*", "results_*", ".memos/*", "replies/*"])
+@pytest.mark.parametrize("pattern", ["samples_*", "results_*", "items_*", "replies/*"])
 @pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_text("{")])
 def test_a_damaged_file_is_written_again(run, tmp_path, pattern, damage):
     first = run()
@@ -71,10 +73,15 @@ def test_new_captions_of_the_same_captioner_are_read(run, captionqa, tmp_path):
     assert run(**captioner(lambda _: "green"))["metrics"]["acc,official"] == pytest.approx(3 / 6)
 
 
-def test_another_release_scores_again(run, monkeypatch):
+def test_another_version_of_the_task_reads_the_replies_again(run, tmp_path, monkeypatch):
     first = run()
-    monkeypatch.setattr(memo, "_CODE", "later")
-    assert run()["files"]["samples"] != first["files"]["samples"]
+    task = Registry().find("captionqa").task()
+    monkeypatch.setitem(task.config, "process_results", lambda *_: EVERYTHING_WRONG)
+    assert tellback.table(tmp_path / "run")["rows"][0]["cells"][0]["value"] == 1
+    monkeypatch.setitem(task.files[-1].metadata, "version", 99)
+    assert tellback.table(tmp_path / "run")["rows"][0]["cells"][0]["value"] == 0
+    again = run()
+    assert (first["metrics"]["acc,official"], again["metrics"]["acc,official"]) == (1, 0)
 
 
 def test_a_benchmark_from_outside_is_always_scored(tmp_path):
@@ -91,7 +98,7 @@ def test_a_benchmark_from_outside_is_always_scored(tmp_path):
     assert samples() != samples()
 
 
-def test_memos_change_no_comparison_report_or_export(run, captionqa, tmp_path):
+def test_the_stored_items_change_no_comparison_report_or_export(run, captionqa, tmp_path):
     other = write_json(tmp_path / "other.json", {"nat_1": "blue", "nat_2": "red", "emb_1": "blue"})
     run("a"), run("b", captions=other)
     paths = [tmp_path / "a", tmp_path / "b"]
@@ -103,7 +110,7 @@ def test_memos_change_no_comparison_report_or_export(run, captionqa, tmp_path):
 
     quick = outputs()
     for path in paths:
-        shutil.rmtree(path / ".memos")
+        (path / "items_captionqa.parquet").unlink()
     assert outputs() == quick
     assert quick[0]["pairs"][0]["diff"] == pytest.approx(-4 / 6)
 

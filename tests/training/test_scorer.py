@@ -158,22 +158,27 @@ def test_unfinished_replies_raise_once_they_are_common(serve):
 
 
 def test_calls_from_threads_share_a_batch_and_keep_their_own_results_and_errors():
-    first_is_running, lm = threading.Event(), ScriptedLM()
+    first_is_running, started, lm = threading.Event(), threading.Semaphore(0), ScriptedLM()
 
     def script(seen):
-        first_is_running.set()
-        while len(lm.seen) == 1 and len(scorer._reader.ask._waiting) < 7:
-            time.sleep(0.01)
+        if len(lm.seen) == 1:  # the first call is slow, and the others arrive meanwhile
+            first_is_running.set()
+            assert all(started.acquire(timeout=60) for _ in range(7))
+            time.sleep(1)
         if "too long" in seen.text:
             raise InputError("This prompt is too long.")
         return careful(seen)
+
+    def score(caption):
+        started.release()
+        return scorer.score([caption], [QUESTIONS])
 
     def picks(captions):
         lm.seen.clear(), lm.batches.clear(), first_is_running.clear()
         with ThreadPoolExecutor(8) as pool:
             first = pool.submit(scorer.score, ["first"], [QUESTIONS])
             first_is_running.wait()
-            calls = [pool.submit(scorer.score, [own], [QUESTIONS]) for own in captions]
+            calls = [pool.submit(score, caption) for caption in captions]
         assert first.result()[0]["cannot"] == 1
         return [str(own.exception() or own.result()[0]["picks"][0]) for own in calls]
 

@@ -28,18 +28,19 @@ class Agreement(TypedDict):
 
 
 def _reader_of(run: TaskRun) -> str:
-    if run.entry.model is None:
-        raise InputError(f"{run.output.samples}: its reader is not recorded. Leave out --vary.")
-    return run.entry.model.name.rstrip("/").rpartition("/")[2]
+    if run.record.model is None:
+        raise InputError(f"{run.record.samples}: its reader is not recorded. Leave out --vary.")
+    return run.record.model.name.rstrip("/").rpartition("/")[2]
 
 
 def _prompt_of(run: TaskRun) -> str:
     if (options := matched_options(run)) is None:
         raise InputError(
-            f"{run.output.samples.parent}: its captions came from a file that does not say how "
+            f"{run.record.folder}: its captions came from a file that does not say how "
             "they were prompted. Leave out --vary, and each file gets a row of its own."
         )
-    if options["task"] != run.benchmark.caption_task or run.benchmark.borrows(run.task):
+    captioning = run.definition.captioning
+    if not captioning or options["task"] != captioning.name or run.benchmark.borrows(run.task):
         return str(options["task"])
     if text := options.get("prompt_text"):
         return excerpt(text, 30)
@@ -56,7 +57,7 @@ def with_levels(runs: Sequence[list[TaskRun]], factor: str) -> list[list[TaskRun
     if factor not in FACTORS:
         raise unknown("factor in --vary:", factor, FACTORS)
     name_of, mismatches = FACTORS[factor]
-    reading = [run for run in flatten(runs) if run.benchmark.caption_task]
+    reading = [run for run in flatten(runs) if run.definition.reads]
     for own in map_reduce(reading, lambda run: run.benchmark.family).values():
         firsts: list[TaskRun] = []
         names: Counter[str] = Counter()
@@ -75,7 +76,7 @@ def with_levels(runs: Sequence[list[TaskRun]], factor: str) -> list[list[TaskRun
     seen: set[tuple[object, ...]] = set()
 
     def is_new(run: TaskRun) -> bool:
-        key, count = (run.name, run.kind, run.entry.provenance.replies or id(run)), len(seen)
+        key, count = (run.name, run.kind, run.record.provenance.replies or id(run)), len(seen)
         seen.add(key)
         return len(seen) > count
 

@@ -53,8 +53,13 @@ class Losses:
     @staticmethod
     def exist_for(run: TaskRun) -> bool:
         _, outcome = run.scored.marked()[0]
-        is_reading = run.benchmark.caption_task and run.scored.metric.higher_is_better
-        return bool(is_reading and run.scored.limits == SHARE and "cannot" in outcome)
+        is_reading = run.definition.reads and not run.definition.has_varying_items
+        return bool(
+            is_reading
+            and run.scored.metric.higher_is_better
+            and run.scored.limits == SHARE
+            and "cannot" in outcome
+        )
 
     @property
     def whole(self) -> Observed:

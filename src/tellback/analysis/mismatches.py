@@ -14,7 +14,6 @@ from tellback.results.record import TaskRecord
 from tellback.results.task_run import TaskRun
 from tellback.tasks.documents import Doc, caption_id, question_fields
 from tellback.utils.errors import InputError, first_few
-from tellback.utils.files import digest
 
 _READER_ARGUMENTS = ("pretrained", "peft", "dtype", "quantization", "base_url")
 PROMPT_OPTIONS = ("prompt", "prompt_text", "taxonomy", "task")
@@ -56,8 +55,9 @@ def check_alike(
 def other_mismatches(a: TaskRun, b: TaskRun) -> list[Mismatch]:
     """All but the reader and the caption's prompt."""
     found = list(_settings("", _stamp(a), _stamp(b), keys=("task", "version")))
-    found += _data_mismatches(a, b)
-    found += _settings("prompts: ", vars(a.entry), vars(b.entry), keys=["system_instruction"])
+    is_varying = a.definition.has_varying_items and b.definition.has_varying_items
+    found += _source_mismatches(a, b) if is_varying else _data_mismatches(a, b)
+    found += _settings("prompts: ", vars(a.record), vars(b.record), keys=["system_instruction"])
     return found + _option_mismatches(a, b, lambda name: name not in PROMPT_OPTIONS)
 
 
@@ -67,18 +67,18 @@ def prompt_mismatches(a: TaskRun, b: TaskRun) -> list[Mismatch]:
 
 def reader_mismatches(a: TaskRun, b: TaskRun) -> list[Mismatch]:
     """The reader behind bare replies is unknown, which their own warning says."""
-    is_bare = any(run.entry.scored_from and not run.entry.model for run in (a, b))
-    return [] if is_bare or not a.benchmark.caption_task else [*_of_readers(a.entry, b.entry)]
+    is_bare = any(run.record.scored_from and not run.record.model for run in (a, b))
+    return [] if is_bare or not a.definition.is_for_reader else [*_of_readers(a.record, b.record)]
 
 
 def _option_mismatches(a: TaskRun, b: TaskRun, counts: Callable[[str], bool]) -> list[Mismatch]:
     ours, theirs = matched_options(a), matched_options(b)
-    prefix = "caption " if a.benchmark.caption_task else ""
+    prefix = "caption " if a.definition.reads else ""
     return [*_settings(prefix, ours, theirs, filter(counts, ours))] if ours and theirs else []
 
 
 def _data_mismatches(a: TaskRun, b: TaskRun) -> Iterator[Mismatch]:
-    digests = a.entry.provenance.prompts, b.entry.provenance.prompts
+    digests = a.record.provenance.prompts, b.record.provenance.prompts
     is_one_set = a.scored.items_digest == b.scored.items_digest and a.scored.media == b.scored.media
     if is_one_set and digests[0] and digests[0] == digests[1]:
         return  # which spares every pair of runs a walk through its documents
@@ -88,7 +88,7 @@ def _data_mismatches(a: TaskRun, b: TaskRun) -> Iterator[Mismatch]:
         yield Mismatch("data", f"{len(unshared)} item(s) are in only one: {first_few(unshared, 3)}")
     if a.scored.items_digest != b.scored.items_digest:
         changed = [n for n in shared if _is_another(first[n], second[n])]
-    seen_by_a, seen_by_b = _media(a), _media(b)
+    seen_by_a, seen_by_b = a.scored.media, b.scored.media
     if other := [n for n in shared if _both_differ(seen_by_a.get(n), seen_by_b.get(n))]:
         yield Mismatch(
             "data", f"the images or frames of {len(other)} item(s): {first_few(other, 3)}"
@@ -105,6 +105,21 @@ def _data_mismatches(a: TaskRun, b: TaskRun) -> Iterator[Mismatch]:
             if "inputs" in ours and "inputs" in theirs
         ):
             yield Mismatch("prompts")
+
+
+def _source_mismatches(a: TaskRun, b: TaskRun) -> Iterator[Mismatch]:
+    """Each run made its own items from its replies, so what must agree is the data behind them."""
+    if a.scored.items_digest != b.scored.items_digest or a.record.limit != b.record.limit:
+        yield Mismatch("data", "the items from which their documents were made")
+    first, second = (
+        {caption_id(doc): run.scored.media[doc["id"]] for doc in run.scored.docs} for run in (a, b)
+    )
+    if other := [name for name in first if _both_differ(first[name], second.get(name))]:
+        yield Mismatch(
+            "data", f"the images or frames of {len(other)} item(s): {first_few(other, 3)}"
+        )
+    if _both_differ(a.record.provenance.prompts, b.record.provenance.prompts):
+        yield Mismatch("prompts")
 
 
 def _is_another(first: Doc, second: Doc) -> bool:
@@ -134,25 +149,16 @@ def _stamp(run: TaskRun) -> dict[str, Any]:
 
 def matched_options(run: TaskRun) -> dict[str, Any] | None:
     """Those that must match. How the captions in a plain file were made is not known."""
-    options = run.entry.options if run.entry.caption_options is None else run.entry.caption_options
-    if not options or (run.benchmark.caption_task and not run.entry.captioner):
+    record, captioning = run.record, run.definition.captioning
+    if not record.options or record.caption_options == {} or (captioning and not record.captioner):
         return None
-    unset = run.benchmark.must_match
-    own = {name: unset[name] if options.get(name) is None else options[name] for name in unset}
-    return own | {"task": run.entry.caption_task or run.benchmark.caption_task}
+    options, unset = record.options | (record.caption_options or {}), run.benchmark.must_match
+    matched = {name: unset[name] if options.get(name) is None else options[name] for name in unset}
+    return matched | {"task": record.caption_task or (captioning and captioning.name)}
 
 
 def _both_differ(first: object, second: object) -> bool:
     return bool(first and second and first != second)
-
-
-def _media(run: TaskRun) -> Mapping[str, Sequence[str]]:
-    """Release 0.1.0 recorded a caption's media only with the captioning."""
-    if any(run.scored.media.values()) or not (captioning := run.captioning):
-        return run.scored.media
-    return {
-        doc["id"]: [digest(captioning.scored.media[caption_id(doc)])] for doc in run.scored.docs
-    }
 
 
 def _settings(
@@ -165,7 +171,7 @@ def _settings(
 
 def _of_readers(a: TaskRecord, b: TaskRecord) -> Iterator[Mismatch]:
     first, second = a.model, b.model
-    if not (first and second and a.generation_kwargs and b.generation_kwargs):
+    if not (first and second and a.asked_generation_kwargs and b.asked_generation_kwargs):
         yield Mismatch("readers", "one is unknown: keep the results file beside the samples")
         return
     if first.name != second.name:
@@ -177,26 +183,20 @@ def _of_readers(a: TaskRecord, b: TaskRecord) -> Iterator[Mismatch]:
         is_one_address = "?" in str(first.args.get("base_url")) and first.args == second.args
         if is_one_address and _both_differ(first.identity, second.identity):
             yield Mismatch("the query of the reader's base_url")
-    both_recorded = all(map(_records_settings, (a, b)))
-    ours, theirs = (_decoding(entry, used=both_recorded) for entry in (a, b))
+    yield from _settings("", vars(a), vars(b), ["earlier_readers"])
+    used = [record.generation_kwargs for record in (a, b) if record.generation_kwargs]
+    asked = [a.asked_generation_kwargs, b.asked_generation_kwargs]
+    ours, theirs = map(_decoding, used if len(used) == 2 else asked)
     # A budget is used only once a reply needs it, so what counts is the one that was on offer.
-    if both_recorded and (a.generation_kwargs.max_think_toks or b.generation_kwargs.max_think_toks):
-        for own, entry in ((ours, a), (theirs, b)):
-            own["max_think_toks"] = (entry.asked_generation_kwargs or Decoding()).budget
+    if len(used) == 2 and any(decoding.max_think_toks for decoding in used):
+        ours["max_think_toks"], theirs["max_think_toks"] = (decoding.budget for decoding in asked)
     yield from _settings("reader's ", ours, theirs, keys=sorted({*ours, *theirs}))
-    departures = [name for e in (a, b) if e.replies for name in e.replies.departures]
-    if departures and not both_recorded:
-        yield Mismatch("how the reader was asked", "only one run records that")
+    if len(used) == 1 and not any(used[0].as_kwargs() == other.as_kwargs() for other in asked):
+        yield Mismatch("how the reader was asked", "only one run records the settings that it used")
 
 
-def _records_settings(entry: TaskRecord) -> bool:
-    return bool(entry.replies.settings if entry.replies else entry.asked_generation_kwargs)
-
-
-def _decoding(entry: TaskRecord, *, used: bool) -> dict[str, Any]:
-    asked = entry.asked_generation_kwargs or entry.generation_kwargs
-    decoding = entry.generation_kwargs if used else asked
-    settings = effective(decoding.as_kwargs()) if decoding else {}
+def _decoding(decoding: Decoding) -> dict[str, Any]:
+    settings = effective(decoding.as_kwargs())
     # Thinking that is off is no different from a template without the switch.
     settings = {name: value for name, value in settings.items() if value is not False}
     settings.pop("max_total_toks", None)

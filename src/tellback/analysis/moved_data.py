@@ -26,7 +26,7 @@ def by_benchmark(given: MovedData, runs: Sequence[TaskRun]) -> dict[str, str]:
 
 def has_gone(run: TaskRun) -> str | None:
     """What to say if its data is no longer where the run found it."""
-    data = run.entry.options.get("data")
+    data = run.record.options.get("data")
     if not (data and Path(data).is_absolute()) or user_path(data).exists():
         return None
     name = run.benchmark.name

@@ -2,24 +2,27 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from string import ascii_uppercase
 from typing import TypedDict
 
-from tellback.captions.mcqa import is_cannot_answer, option_text
-from tellback.models.spec import ModelSpec
-from tellback.results.notes import Note
-from tellback.results.unfinished import MOST_UNFINISHED
-from tellback.runner.quiz import (
+from tellback.captions.controls import (
     SHUFFLES,
-    Letters,
-    Media,
-    Quiz,
     blind_alarm,
     captioned,
+    control_stage,
+    guessable,
     rearranged,
 )
-from tellback.tasks.documents import Doc, caption_id
+from tellback.captions.mcqa import is_cannot_answer, option_text
+from tellback.results.notes import Note
+from tellback.results.scored import Scored
+from tellback.results.task_run import scores_by_question
+from tellback.results.unfinished import MOST_UNFINISHED
+from tellback.runner.ask import ModelHandle, ask
+from tellback.runner.cache import ReplyCache
+from tellback.stage import Stage
+from tellback.tasks.documents import Doc, Documents, captions_read
 from tellback.utils import stats
 from tellback.utils.stats.intervals import LEVEL, Spread
 
@@ -69,7 +72,7 @@ class QuestionFigures(TypedDict):
 @dataclass(frozen=True)
 class Answers:
     docs: Sequence[Doc]
-    letters: Letters
+    letters: Sequence[str | None]
 
     @property
     def correct(self) -> list[float]:
@@ -100,11 +103,18 @@ def _agreement(answers: Sequence[Answers]) -> float:
     return _share([None not in same and len(set(same)) == 1 for same in picks])
 
 
+def _audit_stage(questions: Stage, docs: Sequence[Doc], condition: str) -> Stage:
+    documents = Documents(docs)
+    documents.stamp = questions.documents.stamp
+    return questions.with_documents(questions.task, documents, f"audit_{condition}")
+
+
 def audit_reader(
-    quiz: Quiz, reader: ModelSpec, docs: Sequence[Doc]
+    questions: Stage, reader: ModelHandle, cache: ReplyCache
 ) -> tuple[ReaderFigures, Answers]:
     """The reader's figures and verdict, and its answers from the true captions."""
-    true = {caption_id(doc): doc["inputs"]["caption"] for doc in docs}
+    docs = questions.docs
+    true = captions_read(docs)
     texts = list(true.values())
     conditions = {
         "true": list(docs),
@@ -115,7 +125,9 @@ def audit_reader(
         conditions["abstaining"] = captioned(
             [rearranged(d, 0, abstention=True) for d in docs], None
         )
-    given = {n: Answers(d, quiz.read(f"audit_{n}", reader, d)) for n, d in conditions.items()}
+    stages = {n: _audit_stage(questions, d, n) for n, d in conditions.items()}
+    scored = {n: ask(replace(s, keeps_empty=True), reader, cache) for n, s in stages.items()}
+    given = {n: Answers(s.docs, [letter for (letter,) in s.readings()]) for n, s in scored.items()}
     shuffles = [given["true"], *(given[f"shuffle{turn}"] for turn in range(1, SHUFFLES))]
     control = max(given["empty"].correct, given["swapped"].correct, key=sum)
     unaided = given.get("abstaining", given["empty"])
@@ -124,17 +136,17 @@ def audit_reader(
         for doc, pick in zip(unaided.docs, unaided.picked, strict=True)
         if any(map(is_cannot_answer, doc["options"]))
     ]
-    spent = quiz.dispatcher.usage["audit_true"]
+    spent = scored["true"].usage
     figures: ReaderFigures = {
-        "reader": reader.name,
+        "reader": reader.spec.name,
         "accuracy": {n: _estimate(given[n].correct, docs) for n in ("true", "empty", "swapped")},
         "gain": _estimate(_differences(given["true"].correct, control), docs),
         "cannot_answer_on_empty": _share(abstained),
         "position": _position_preference(shuffles),
         "shuffle_agreement": _agreement(shuffles),
         "unparsed": _share([letter is None for part in shuffles for letter in part.letters]),
-        "unfinished": quiz.unfinished["audit_true"],
-        "questions_per_second": spent.sent / spent.seconds if spent.sent else None,
+        "unfinished": len(scored["true"].unfinished.found) / len(docs),
+        "questions_per_second": spent.sent / spent.seconds if spent and spent.sent else None,
         "fit": False,
         "verdict": "",
     }
@@ -201,31 +213,36 @@ def compare_readers(audits: Sequence[tuple[ReaderFigures, Answers]]) -> ReaderCo
 
 
 def audit_questions(
-    quiz: Quiz, reader: ModelSpec, docs: Sequence[Doc], looker: tuple[ModelSpec, Media] | None
-) -> QuestionFigures:
-    """With captions this also gives their score, and with a VLM their gap to the media."""
-    scores: dict[str, list[float]] = {}
+    questions: Stage,
+    reader: ModelHandle,
+    cache: ReplyCache,
+    looker: tuple[ModelHandle, Stage] | None,
+) -> tuple[QuestionFigures, Stage, Scored]:
+    """With captions this also gives their score, and with a VLM and its captioning stage, their
+    gap to the media. The blind stage and its replies are returned too."""
+    docs, scores = questions.docs, dict[str, list[float]]()
     if looker is not None:
-        answered = quiz.answer_directly(looker[0], docs, looker[1])
-        scores["media"] = [float(bool(is_right)) for is_right in answered]
-    blind = quiz.guess_blind(reader, docs)
-    scores["blind"] = [result.right / SHUFFLES for result in blind]
+        direct = ask(control_stage("direct", questions, looker[1]), looker[0], cache)
+        scores["media"] = list(scores_by_question(direct).values())
+    blind = ask(stage := control_stage("blind", questions), reader, cache)
+    scores["blind"] = list(scores_by_question(blind).values())
     scores["chance"] = [1 / len(doc["choices"]) for doc in docs]
     if "inputs" in docs[0]:
-        read = zip(docs, quiz.read("audit_true", reader, docs), strict=True)
-        metric = quiz.headline(docs)[0]
-        scores["caption"] = [quiz.task.outcome(d, [x])[metric] for d, x in read]
+        read = ask(_audit_stage(questions, docs, "true"), reader, cache)
+        scores["caption"] = list(read.observed().observations)
     if {"media", "caption"} <= scores.keys():
         scores["gap"] = _differences(scores["media"], scores["caption"])
-    return {
-        "scores": {name: _estimate(values, docs) for name, values in scores.items()},
-        "guessable": [
-            {"id": doc["id"], "question": doc["question"], "right": result.right}
-            for doc, result in zip(docs, blind, strict=True)
-            if result.guessable
+    guessed = guessable(blind)
+    figures = QuestionFigures(
+        scores={name: _estimate(values, docs) for name, values in scores.items()},
+        guessable=[
+            {"id": doc["id"], "question": doc["question"], "right": guessed[doc["id"]]}
+            for doc in docs
+            if doc["id"] in guessed
         ],
-        "notes": blind_alarm(blind),
-    }
+        notes=blind_alarm(blind),
+    )
+    return figures, stage, blind
 
 
 def reader_rows(figures: ReaderFigures) -> dict[str, object]:

@@ -5,11 +5,12 @@ from pathlib import Path
 
 from more_itertools import map_reduce
 
-from tellback.captions.captioning import load_captions
+from tellback.captions.earlier import load_earlier
+from tellback.models.video import VideoInput
+from tellback.tasks.documents import Doc
 from tellback.utils.errors import InputError, first_few
 from tellback.utils.media.clips import Sampling
-from tellback.utils.media.frames import VIDEO_SUFFIXES, sample_frames
-from tellback.utils.media.images import LazyImage, check_images, open_lazily
+from tellback.utils.media.frames import VIDEO_SUFFIXES
 
 _IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".avif", ".gif")
 
@@ -25,13 +26,18 @@ class Collection:
     def noun(self) -> str:
         return "video" if self.is_video else "image"
 
-    def media(self, sampling: Sampling) -> dict[str, list[LazyImage]]:
-        media = {
-            name: sample_frames(path, sampling) if self.is_video else [open_lazily(path)]
+    def items(self, sampling: Sampling, mode: VideoInput) -> list[Doc]:
+        """With the inputs that a captioning task's documents have."""
+        shown = {"sampling": vars(sampling), "video_input": mode}
+        return [
+            {"id": name}
+            | {
+                "inputs": {"video": str(path), **shown}
+                if self.is_video
+                else {"images": [str(path)]}
+            }
             for name, path in self.files.items()
-        }
-        check_images(image for images in media.values() for image in images)
-        return media
+        ]
 
 
 def collect(folder: Path, references: Path | None) -> Collection:
@@ -51,7 +57,7 @@ def collect(folder: Path, references: Path | None) -> Collection:
     files = {name: same[0].absolute() for name, same in named.items()}
     if references is None:
         return Collection(bool(clips), files, {}, [])
-    texts = load_captions(references).texts
+    texts = load_earlier(references).texts
     keys = {n: next((k for k in (n, path.name) if k in texts), None) for n, path in files.items()}
     matched = {name: texts[key].strip() for name, key in keys.items() if key}
     if not matched:

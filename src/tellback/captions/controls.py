@@ -1,56 +1,155 @@
-"""A caption score's floor and ceiling, as a run keeps them and as tables show them."""
+"""A caption score's floor and ceiling: the hooks of blind.yml and direct.yml, and their stages."""
 
-from pydantic import BaseModel
+import random
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from string import ascii_uppercase
+from typing import Any
 
-from tellback.results.observed import Observed
-from tellback.results.outputs import Output
+from more_itertools import map_reduce
+
+from tellback.captions import mcqa
+from tellback.results import kinds
+from tellback.results.notes import Note
 from tellback.results.scored import Scored
+from tellback.results.task_run import TaskRun
+from tellback.stage import Stage
+from tellback.tasks.definition import TaskDefinition, reading
+from tellback.tasks.documents import Doc, caption_id
+from tellback.tasks.metrics import Metric, Outcome, share
+from tellback.tasks.options import Options
+from tellback.utils.answers import read_choice
+from tellback.utils.errors import InputError
 from tellback.utils.render.tables import Table
 
-CONTROLS_FILE = "controls.json"
-FLOOR, CEILING = "blind", "direct"
+SHUFFLES = 3
+_FILES_OF_REPLIES = {"blind": "blind", "direct": "look"}
+_SOURCES = {
+    "blind": "blind: the reader guesses, with no caption",
+    "caption": "the reader answers from the caption",
+    "direct": "direct: the model answers from the media",
+}
 
 
-class Controls(BaseModel):
-    """Each question's score, by its id."""
+def rearranged(doc: Doc, turn: int, *, abstention: bool | None = None) -> Doc:
+    """The options in another order, with the cannot-answer option added, removed or left alone.
 
-    blind: dict[str, float] = {}  # the reader guesses without a caption
-    direct: dict[str, float] = {}  # the model answers from the image or clip itself
+    Each turn moves the right answer on by one place, so a reader that always gives the same
+    letter is not right twice.
+    """
+    answer = doc["options"][ascii_uppercase.index(doc["target"])]
+    others = list(doc["options"])
+    others.remove(answer)
+    if abstention is not None:
+        others = [option for option in others if not mcqa.is_cannot_answer(option)]
+        others += [mcqa.CANNOT_ANSWER] * abstention
+    random.Random(f"{doc['id']} {turn}").shuffle(others)
+    place = (ascii_uppercase.index(doc["target"]) + turn) % (len(others) + 1)
+    others.insert(place, answer)
+    return doc | {"options": others, "target": ascii_uppercase[place]}
 
-    @classmethod
-    def kept_by(cls, output: Output) -> "Controls | None":
-        """None if its file has been lost or changed."""
-        if (path := output.file("controls")) is None:
-            return cls()
-        is_intact = path.is_file() and not output.is_edited("controls")
-        return cls.model_validate_json(path.read_bytes()) if is_intact else None
 
-    def observed(self, scored: Scored) -> dict[str, Observed]:
-        return {
-            name: Observed.of(scored.metric, ((doc, own.get(doc["id"])) for doc in scored.docs))
-            for name, own in ((FLOOR, self.blind), (CEILING, self.direct))
-            if own
-        }
+def captioned(docs: Sequence[Doc], captions: Mapping[str, str] | None) -> list[Doc]:
+    """With these captions, or with empty ones."""
+    return [d | {"inputs": {"caption": captions[caption_id(d)] if captions else ""}} for d in docs]
 
-    def table(self, scored: Scored) -> Table:
-        caption, controls = scored.observed(), self.observed(scored)
-        sources = {
-            f"{FLOOR}: the reader guesses, with no caption": controls.get(FLOOR),
-            "the reader answers from the caption": caption,
-            f"{CEILING}: the model answers from the media": controls.get(CEILING),
-        }
-        gaps = {n: own.minus(caption) for n, own in sources.items() if own and own is not caption}
-        return Table(
-            title="The caption between its floor and its ceiling",
-            columns=["source", scored.metric.name, "stderr", "minus the caption", "its stderr"],
-            rows=[
-                [name, own.estimate.value, own.estimate.stderr]
-                + (
-                    [gap.value, gap.spread and gap.spread.stderr]
-                    if (gap := gaps.get(name))
-                    else ["", ""]
-                )
-                for name, own in sources.items()
-                if own
-            ],
+
+def with_media(docs: Iterable[Doc], items: Iterable[Doc]) -> list[Doc]:
+    """With the inputs that the captioning task's documents have."""
+    inputs = {item["id"]: item["inputs"] for item in items}
+    return [doc | {"inputs": inputs[caption_id(doc)]} for doc in docs]
+
+
+def blind_documents(questions: Sequence[Doc], _: Sequence[Doc]) -> list[Doc]:
+    turns = [
+        rearranged(doc, turn, abstention=False)
+        | {"id": f"{doc['id']}#{turn}", "request_id": doc["id"]}
+        for doc in questions
+        for turn in range(SHUFFLES)
+    ]
+    return captioned(turns, None)
+
+
+def direct_documents(questions: Sequence[Doc], items: Sequence[Doc]) -> list[Doc]:
+    plain = (rearranged(doc, 0, abstention=False) | {"request_id": doc["id"]} for doc in questions)
+    return with_media(plain, items)
+
+
+@reading
+def letter(reply: str, doc: Doc) -> str | None:
+    pick = read_choice(reply, doc["options"])
+    return None if pick is None else ascii_uppercase[pick]
+
+
+def outcome(doc: Doc, letters: Sequence[str | None]) -> Outcome:
+    picked = mcqa.option_text(doc, letters[0])
+    is_right = letters[0] == doc["target"]
+    return {"acc": int(is_right), "unparsed": int(picked is None), "picked": picked}
+
+
+def metrics(_: Sequence[Doc]) -> list[Metric]:
+    return [share("acc"), share("unparsed", higher_is_better=False)]
+
+
+def wanted_controls(task: TaskDefinition, options: Options) -> list[str]:
+    return [name for name in task.controls if getattr(options, name)]
+
+
+def refuse_controls(task: TaskDefinition, options: Options, command: str) -> None:
+    for name in wanted_controls(task, options):
+        raise InputError(
+            f"The option {name} puts further questions to a model, which {command} cannot do. Use "
+            "`tellback run` for it, or leave it out."
         )
+
+
+def control_stage(name: str, questions: Stage, captioning: Stage | None = None) -> Stage:
+    """The model's control needs the `captioning`, whose media it shows."""
+    task = questions.task.control_task(name)
+    for doc in questions.docs[:1]:
+        options = doc.get("options") or ()
+        if "question" not in doc or doc["target"] not in list(ascii_uppercase[: len(options)]):
+            raise questions.task.error(
+                f"the control {name} needs documents with a `question`, its `options`, and the "
+                "right option's letter as the `target`."
+            )
+    docs = task.config["control_documents"](questions.docs, captioning.docs if captioning else [])
+    stage = questions.with_documents(task, docs, _FILES_OF_REPLIES[name])
+    if task.is_for_reader:
+        return stage
+    budget = captioning.decoding.max_think_toks if captioning else None
+    return replace(stage, decoding=task.decoding(stage.options, {}).but(max_think_toks=budget))
+
+
+def guessable(blind: Scored) -> dict[str, int]:
+    """How often each guessable question was right. That takes two of the three orders, or all
+    three where there are only two options, since a coin manages two half of the time."""
+    by_question = map_reduce(blind.marked(), lambda pair: pair[0]["request_id"])
+    right = {name: sum(o["acc"] for _, o in turns) for name, turns in by_question.items()}
+    needed = {n: 2 if len(t[0][0]["options"]) > 2 else SHUFFLES for n, t in by_question.items()}
+    return {name: count for name, count in right.items() if count >= needed[name]}
+
+
+def blind_alarm(blind: Scored) -> list[Note]:
+    unparsed = sum(outcome["unparsed"] for _, outcome in blind.marked())
+    note = kinds.BLIND_UNREAD(count=unparsed, total=len(blind.docs))
+    return [note] if 2 * unparsed > len(blind.docs) else []
+
+
+def controls_table(run: TaskRun) -> list[Table]:
+    if not any(beside.label in _SOURCES for beside in run.controls):
+        return []
+    caption = run.scored.observed()
+    observed = {beside.label: beside.observed for beside in run.controls} | {"caption": caption}
+    rows: list[list[Any]] = []
+    for name in filter(observed.__contains__, _SOURCES):
+        estimate = observed[name].estimate
+        gap = None if name == "caption" else observed[name].minus(caption)
+        against = [gap.value, gap.spread and gap.spread.stderr] if gap else ["", ""]
+        rows.append([_SOURCES[name], estimate.value, estimate.stderr, *against])
+    table = Table(
+        title="The caption between its floor and its ceiling",
+        columns=["source", run.scored.metric.name, "stderr", "minus the caption", "its stderr"],
+        rows=rows,
+    )
+    return [table]

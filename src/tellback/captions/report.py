@@ -7,7 +7,6 @@ from string import ascii_uppercase
 
 from more_itertools import map_reduce
 
-from tellback.captions.controls import FLOOR
 from tellback.captions.mcqa import lettered, option_text
 from tellback.results.scored import Scored, estimate
 from tellback.results.task_run import TaskRun
@@ -15,15 +14,13 @@ from tellback.tasks.benchmark import ItemView, Section
 from tellback.tasks.documents import Doc, caption_id
 from tellback.tasks.metrics import Outcome
 from tellback.utils import plots, stats
-from tellback.utils.files.text import read_json
-
-AUDIT_FILE = "audit_questions.json"
 
 
 def item_view(right: str) -> ItemView:
     return ItemView(
         question=lambda doc: f"{doc['question']}\n{lettered(doc['options'])}",
         truth=lambda doc: f"{doc['target']}. {option_text(doc, doc['target'])}",
+        target=lambda doc: option_text(doc, doc["target"]),
         verdict=partial(verdict, right=right),
     )
 
@@ -43,17 +40,6 @@ def chance(scored: Scored) -> float | None:
         return stats.mean([scored.metric.observe(doc, outcome) or 0 for outcome in outcomes]) or 0
 
     return stats.mean(list(map(of, scored.docs)))
-
-
-def controls(section: Section) -> dict[str, float | None]:
-    """The blind score, if `tellback audit questions` left one for these questions."""
-    if any(FLOOR in run.findings.controls for run in section.runs):
-        return {}
-    for run in section.runs:
-        audit = run.output.samples.with_name(AUDIT_FILE)
-        if audit.is_file() and (audited := read_json(audit))["items"] == run.scored.items_digest:
-            return {"blind reader, made to guess": audited["scores"]["blind"]["value"]}
-    return {}
 
 
 def figures(section: Section, right: str) -> list[plots.Plot]:

@@ -24,6 +24,7 @@ for command in (
     *(
         analyse.table,
         analyse.compare,
+        analyse.items,
         analyse.report,
         analyse.calibrate,
         analyse.export,

@@ -13,6 +13,7 @@ from tellback.analysis.scoreboard.records import Scoreboard
 from tellback.cli import flags
 from tellback.cli.output import (
     emit,
+    say,
     show_comparison,
     show_files,
     show_scoreboard,
@@ -22,6 +23,7 @@ from tellback.cli.output import (
 )
 from tellback.commands.compare import formatted
 from tellback.commands.export import Exported
+from tellback.commands.items import ItemRow, items_csv
 from tellback.commands.text_formats import TERMINAL
 
 _Runs = Annotated[
@@ -54,6 +56,13 @@ _Columns = Annotated[
         metavar="[BENCHMARK.]NAME",
         help="A column of the table: headline, domains, a metric or a group; may be repeated. "
         "[default: headline,domains; with --vary, headline]",
+    ),
+]
+_PrivateData = Annotated[
+    bool,
+    Option(
+        "--include_private_data",
+        help="Include the images, texts and labels of private data, such as CRAI's.",
     ),
 ]
 _MovedData = Annotated[
@@ -148,7 +157,7 @@ def table(
     given = flags.keywords(context)
 
     def show(board: Scoreboard) -> None:
-        if format in (None, *TERMINAL) or output_path:
+        if format in (None, TERMINAL) or output_path:
             show_scoreboard(board)
             show_files(board)
         else:
@@ -172,7 +181,7 @@ def compare(
     given = flags.keywords(context)
 
     def show(compared: Comparison) -> None:
-        if format in (None, *TERMINAL) or output_path:
+        if format in (None, TERMINAL) or output_path:
             show_comparison(compared, verbose=verbose)
         else:
             show_text(formatted(compared, str(format)))
@@ -181,16 +190,10 @@ def compare(
 
 
 def report(
+    context: Context,
     runs: _Runs,
     output_path: Annotated[Path, Option("--output_path", help="The HTML file to write.")],
-    private: Annotated[
-        bool,
-        Option(
-            "--include_private_data",
-            "--include_crai_data",
-            help="Embed the images, texts and labels of private data, such as CRAI's.",
-        ),
-    ] = False,
+    include_private_data: _PrivateData = False,
     data: _MovedData = None,
     columns: _Columns = None,
     vary: _Vary = None,
@@ -198,18 +201,32 @@ def report(
     as_json: flags.Json = False,
 ) -> None:
     """Write one HTML page, which works offline, for one run or several."""
+    given = flags.keywords(context)
+    given["data"] = flags.per_benchmark(data, "--data")
+    emit(lambda: str(tellback.report(given.pop("runs"), **given)), print, as_json=as_json)
 
-    def work() -> str:
-        return str(
-            tellback.report(
-                runs,
-                output_path=output_path,
-                include_private_data=private,
-                include_path=include_path,
-                data=flags.per_benchmark(data, "--data"),
-                columns=columns,
-                vary=vary,
-            )
-        )
 
-    emit(work, print, as_json=as_json)
+def items(
+    context: Context,
+    runs: _Runs,
+    output_path: Annotated[
+        Path | None,
+        Option(
+            "--output_path",
+            help="A .csv, .parquet or .jsonl file to write. [default: CSV on standard output]",
+        ),
+    ] = None,
+    include_private_data: _PrivateData = False,
+    include_path: flags.IncludePath = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Write one table with a row for each checkpoint and item, for your own analysis."""
+    given = flags.keywords(context)
+
+    def show(rows: list[ItemRow]) -> None:
+        if output_path:
+            say(f"Wrote {len(rows):,} rows to {output_path}")
+        else:
+            show_text(items_csv(rows))
+
+    emit(partial(tellback.items, given.pop("runs"), **given), show, as_json=as_json)

@@ -1,36 +1,35 @@
 """`tellback audit reader` and `tellback audit questions`."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NotRequired
 
 from tellback.authoring import audit
-from tellback.captions.report import AUDIT_FILE
+from tellback.captions.chain import fed_from_its_option
+from tellback.captions.controls import SHUFFLES, captioned
 from tellback.models.checks import check_spec
+from tellback.models.generation import Decoding
 from tellback.models.spec import ModelArguments, ModelSpec
 from tellback.models.video_input import video_mode_for
-from tellback.results.notes import Note, Printable, add_notes, noted
-from tellback.runner.dispatch import dispatching
-from tellback.runner.quiz import SHUFFLES, Media, Quiz, captioned
+from tellback.results.folder import RunFolder, is_sweep_folder
+from tellback.results.notes import Printable, add_notes, noted
+from tellback.results.record import TaskRecord
+from tellback.results.scored import Scored
+from tellback.runner.ask import ModelHandle, working_in
+from tellback.runner.cache import ReplyCache
+from tellback.runner.execute import save_stage
+from tellback.runner.plan import placed
 from tellback.runner.selection import Selection, share_out
+from tellback.stage import Stage
 from tellback.tasks.benchmark import Benchmark
-from tellback.tasks.documents import Doc, caption_id, items_digest
-from tellback.tasks.options import FrameOptions, Options, user_path
+from tellback.tasks.documents import Documents, caption_id, items_digest
+from tellback.tasks.options import user_path
 from tellback.tasks.registry import IncludePath, Registry
 from tellback.utils.arguments import Arguments, parse_arguments
 from tellback.utils.errors import InputError
-from tellback.utils.files import write_json
 from tellback.utils.media.images import check_images
 from tellback.utils.render.tables import Table
-
-
-@dataclass(frozen=True)
-class _QuestionSet:
-    benchmark: Benchmark
-    options: Options
-    docs: list[Doc]  # with captions, where there are any
-    notes: list[Note | str]
 
 
 class ReaderAudit(Printable):
@@ -55,27 +54,59 @@ def _load(
     registry: Registry,
     limit: float | None,
     options: Mapping[str, Any] | None,
+    gen_kwargs: Arguments = None,
     **flags: Any,
-) -> _QuestionSet:
+) -> tuple[Benchmark, Stage]:
+    """The reader's stage, with captions where there are any."""
     data = flags["data"] or (options or {}).get("data")
     benchmark = registry.find(name) if name else registry.for_data(data)
-    if benchmark.caption_task is None:
+    if not (task := benchmark.task()).controls:
         raise InputError(
             f"{benchmark.name} has no reader to audit. Name a benchmark that reads captions, such "
             "as captionqa."
         )
     if limit is not None and limit < 1:
         raise InputError(f"--limit is {limit}. Give a number of questions.")
-    task = benchmark.task()
     share_out([selection := Selection(benchmark)], options, **flags)
-    parsed = task.options.parse(given := selection.options_of(task.name))
-    loaded = task.documents(parsed, inputs="captions" in given)
-    docs: list[Doc] = loaded[: None if limit is None else int(limit)]
-    references = {caption_id(doc): doc["reference"] for doc in docs if doc.get("reference")}
-    if "inputs" not in docs[0] and all(caption_id(doc) in references for doc in docs):
-        notes = [*loaded.notes, "The reference captions stand as the captions."]
-        return _QuestionSet(benchmark, parsed, captioned(docs, references), notes)
-    return _QuestionSet(benchmark, parsed, docs, loaded.notes)
+    parsed = task.options.parse(given := selection.known_to(task, selection.options_of(task.name)))
+    decoding = task.decoding(parsed, parse_arguments(gen_kwargs, "--reader_gen_kwargs"))
+    stage = Stage(task, parsed, task.documents(parsed, inputs=False), decoding, limit)
+    if "captions" in given:
+        return benchmark, fed_from_its_option(stage)
+    references = {caption_id(doc): doc["reference"] for doc in stage.docs if doc.get("reference")}
+    if all(caption_id(doc) in references for doc in stage.docs):
+        notes = [*stage.documents.notes, "The reference captions stand as the captions."]
+        stage = replace(stage, documents=Documents(captioned(stage.docs, references), notes))
+    return benchmark, stage
+
+
+def _keep_blind(
+    folder: RunFolder,
+    benchmark: Benchmark,
+    questions: Stage,
+    stage: Stage,
+    blind: Scored,
+    reader: ModelSpec,
+) -> None:
+    """As a control of any run of these questions in this folder, unless it has one already."""
+    stage = placed(stage, benchmark)
+    if stage.label in folder.tasks or is_sweep_folder(folder.path):
+        return
+    record = TaskRecord(
+        benchmark=benchmark.name,
+        task=stage.task.name,
+        answered_by="reader",
+        version=stage.task.version,
+        asked_generation_kwargs=stage.decoding,
+        preparatory=True,
+        control_of=placed(questions, benchmark).label,
+        control_items=items_digest(questions.docs),
+        status="running",
+    )
+    folder.add(stage.label, record)
+    save_stage(folder, stage, blind, benchmark, reader)
+    record.status = "complete"
+    folder.save()
 
 
 def _checked_reader(spec: ModelSpec | None) -> ModelSpec:
@@ -103,7 +134,15 @@ def audit_reader(
     include_path: IncludePath = None,
 ) -> ReaderAudit:
     """Measure a reader on a question set whose captions are known to be true."""
-    loaded = _load(benchmark, Registry(include_path), limit, options, data=data, captions=captions)
+    chosen, loaded = _load(
+        benchmark,
+        Registry(include_path),
+        limit,
+        options,
+        reader_gen_kwargs,
+        data=data,
+        captions=captions,
+    )
     if "inputs" not in loaded.docs[0]:
         raise InputError("Auditing a reader needs true captions. Give them with --captions.")
     if len({doc["inputs"]["caption"] for doc in loaded.docs}) < 2:
@@ -116,10 +155,9 @@ def audit_reader(
     readers = [
         _checked_reader(s) for s in [shared.reader(reader, reader_args), *filter(None, [second])]
     ]
-    with dispatching(user_path(output_path) if output_path else None) as dispatcher:
-        settings = parse_arguments(reader_gen_kwargs, "--reader_gen_kwargs")
-        quiz = Quiz(dispatcher, loaded.benchmark.task(), settings, keeps_empty=True)
-        audits = [audit.audit_reader(quiz, spec, loaded.docs) for spec in readers]
+    with working_in(user_path(output_path) if output_path else None) as (folder, worker):
+        cache = ReplyCache(folder.path)
+        audits = [audit.audit_reader(loaded, ModelHandle(spec, worker), cache) for spec in readers]
     figures = [own for own, _ in audits]
     columns = [audit.reader_rows(own) for own in figures]
     table = Table(
@@ -128,7 +166,7 @@ def audit_reader(
         rows=[[name, *(column[name] for column in columns)] for name in columns[0]],
     )
     result = ReaderAudit(
-        benchmark=loaded.benchmark.name,
+        benchmark=chosen.name,
         n=len(loaded.docs),
         fit=figures[0]["fit"],
         readers=figures,
@@ -138,7 +176,7 @@ def audit_reader(
         typed_notes=[],
         files={},
     )
-    add_notes(result, loaded.notes)
+    add_notes(result, loaded.documents.notes)
     if second is not None:
         both = result["comparison"] = audit.compare_readers(audits)
         credit = " against ".join(f"{share:.0%}" for share in both["unearned_credit"])
@@ -151,6 +189,17 @@ def audit_reader(
             ],
         )
     return result
+
+
+def _captioning(questions: Stage, model: ModelSpec) -> Stage:
+    """The stage that shows these questions' images or clips."""
+    task, options = questions.task.chain[0], questions.options
+    stage = Stage(task, options, task.documents(options, inputs=True), Decoding())
+    if stage.video_input:
+        stage = stage.shown_as(video_mode_for(model, stage.video_input))
+    asked = set(map(caption_id, questions.docs))
+    check_images(image for doc in stage.docs if doc["id"] in asked for image in task.images(doc))
+    return stage
 
 
 def audit_questions(
@@ -171,25 +220,22 @@ def audit_questions(
     include_path: IncludePath = None,
 ) -> QuestionAudit:
     """List the questions that can be guessed blind; with a VLM, score the media itself."""
-    loaded = _load(benchmark, Registry(include_path), limit, options, data=data, captions=captions)
-    shared, looker = ModelArguments(batch_size, device), None
-    guesser = _checked_reader(shared.reader(reader, reader_args))
+    chosen, loaded = _load(
+        benchmark, Registry(include_path), limit, options, data=data, captions=captions
+    )
+    shared, notes = ModelArguments(batch_size, device), list(loaded.documents.notes)
+    guesser, captioning = _checked_reader(shared.reader(reader, reader_args)), None
     if vlm := shared.model(model, model_args, processor_args):
         check_spec(vlm, shows_images=True)
-        task, own = loaded.benchmark.task(loaded.benchmark.caption_task), loaded.options
-        if isinstance(own, FrameOptions):
-            own = own.model_copy(update={"video_input": video_mode_for(vlm, own.video_input)})
-        asked, items = set(map(caption_id, loaded.docs)), task.documents(own, inputs=True)
-        looker = vlm, Media.of(task, [item for item in items if item["id"] in asked])
-        check_images(image for images in looker[1].images.values() for image in images)
-        loaded.notes.extend(items.notes)
-    with dispatching(user_path(output_path) if output_path else None) as dispatcher:
-        found = audit.audit_questions(
-            Quiz(dispatcher, loaded.benchmark.task()), guesser, loaded.docs, looker
+        captioning = _captioning(loaded, vlm)
+        notes += captioning.documents.notes
+    with working_in(user_path(output_path) if output_path else None) as (folder, worker):
+        looker = (ModelHandle(vlm, worker), captioning) if vlm and captioning else None
+        found, stage, blind = audit.audit_questions(
+            loaded, ModelHandle(guesser, worker), ReplyCache(folder.path), looker
         )
-    if output_path:  # a report of the run in this folder shows the blind score as a control
-        record = {**found, "items": items_digest(loaded.docs), "reader": guesser.name}
-        write_json(user_path(output_path) / AUDIT_FILE, record)
+        if output_path:
+            _keep_blind(folder, chosen, loaded, stage, blind, guesser)
     scores = Table(
         title="Score from each source (gap: media minus caption)",
         columns=["source", "score", "stderr"],
@@ -201,12 +247,12 @@ def audit_questions(
         rows=[list(question.values()) for question in found["guessable"]],
     )
     return QuestionAudit(
-        benchmark=loaded.benchmark.name,
+        benchmark=chosen.name,
         n=len(loaded.docs),
         scores=found["scores"],
         guessable=found["guessable"],
         verdict=f"{len(guessable['rows'])} of {len(loaded.docs)} questions were guessed blind.",
         tables=[table for table in (guessable, scores) if table["rows"]],
-        **noted([*loaded.notes, *found["notes"]]),
+        **noted([*notes, *found["notes"]]),
         files={},
     )

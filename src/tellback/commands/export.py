@@ -10,7 +10,6 @@ from tellback.analysis.loading import task_runs
 from tellback.analysis.moved_data import MovedData, by_benchmark, has_gone
 from tellback.results.folder import INDEX, RunFolder
 from tellback.results.notes import Printable, noted
-from tellback.results.outputs import Output
 from tellback.results.task_run import TaskRun
 from tellback.tasks.benchmark import ExportFlags, Submission
 from tellback.tasks.options import user_path
@@ -66,7 +65,7 @@ def _of_folder(
         for label, entry in folder.tasks.items()
         if entry.benchmark in benchmarks and entry.preparatory and entry.status == "complete"
     ]
-    runs = task_runs([Output.of(folder, label) for label in [*labels, *feeding]], registry)
+    runs = task_runs([folder.complete(label) for label in [*labels, *feeding]], registry)
     exported = [run for run in runs[: len(labels)] if run.benchmark.export]
     moved = by_benchmark(data, runs if isinstance(data, Mapping) else exported)
     made = [

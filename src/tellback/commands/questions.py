@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator
 from dataclasses import asdict
-from functools import partial
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, NotRequired
@@ -13,7 +12,7 @@ from more_itertools import map_reduce
 from tellback.authoring.collection import collect
 from tellback.authoring.drafts import DEFAULT_ASPECTS
 from tellback.authoring.writing import MOST_CALLS, Check, QuestionWriter, as_document, plan_drafts
-from tellback.captions.taxonomy import read_aspects
+from tellback.captions.captioning import read_aspects
 from tellback.models.checks import check_spec
 from tellback.models.generation import Decoding
 from tellback.models.spec import ModelArguments
@@ -21,14 +20,15 @@ from tellback.models.video import described
 from tellback.models.video_input import video_mode_for
 from tellback.results.notes import Printable, add_notes
 from tellback.results.record import Usage
-from tellback.runner.dispatch import dispatching
-from tellback.runner.quiz import Media, Quiz
+from tellback.runner.ask import ModelHandle, working_in
+from tellback.runner.cache import ReplyCache
 from tellback.tasks.options import FrameOptions, user_path
 from tellback.tasks.registry import Registry
 from tellback.utils.arguments import Arguments, parse_arguments
 from tellback.utils.errors import InputError, RunError
 from tellback.utils.files import file_digest, to_json, write_json, write_json_lines, write_text
 from tellback.utils.files.text import read_json
+from tellback.utils.media.images import check_images
 from tellback.utils.render.tables import Table
 
 
@@ -105,31 +105,33 @@ def questions(
     decoding = Decoding.parse({"max_gen_toks": 96} | parse_arguments(gen_kwargs, "--gen_kwargs"))
     folder = user_path(output_path)
     _refuse_to_overwrite(folder)
-    images = collection.media(shown.sampling)
+    task = benchmark.task()
+    items = collection.items(shown.sampling, shown.video_input)
+    check_images(image for item in items for image in task.chain[0].images(item))
     check_spec(guesser, shows_images=False)
     check_spec(writer, shows_images=True)
-    seen = Media(images)
     if collection.is_video:
-        seen = Media(images, way := video_mode_for(writer, shown.video_input))
-        result["video_input"] = way
-        given_as = f"The model got each clip as {described(way, shown.sampling)}."
+        result["video_input"] = mode = video_mode_for(writer, shown.video_input)
+        items = collection.items(shown.sampling, mode)
+        given_as = f"The model got each clip as {described(mode, shown.sampling)}."
         add_notes(result, [given_as], first=True)
-    with dispatching(folder, seed) as dispatcher:
-        quiz = Quiz(dispatcher, benchmark.task())
-        dispatcher.before_spending = partial(quiz.probe, guesser)
-        workshop = QuestionWriter(quiz, writer, guesser, collection, seen, decoding, drafts)
-        workshop.run()
-        spent = {stage: _cost(usage) for stage, usage in dispatcher.usage.items()}
-        result |= {"kept": len(workshop.kept), "funnel": workshop.funnel, "spent": spent}
-        files = _save(workshop, folder, result)
-    if not workshop.kept:
-        why = ", ".join(f"{s['dropped']} {s['check']}" for s in workshop.funnel if s["dropped"])
+    with working_in(folder) as (_, worker):
+        models = ModelHandle(writer, worker, seed), ModelHandle(guesser, worker, seed)
+        writing = QuestionWriter(
+            task, *models, ReplyCache(folder), collection, items, decoding, drafts
+        )
+        writing.run()
+        spent = {stage: _cost(usage) for stage, usage in writing.usage.items()}
+        result |= {"kept": len(writing.kept), "funnel": writing.funnel, "spent": spent}
+        files = _save(writing, folder, result)
+    if not writing.kept:
+        why = ", ".join(f"{s['dropped']} {s['check']}" for s in writing.funnel if s["dropped"])
         raise RunError(
             f"None of the {len(drafts)} drafts survived ({why}). {files['rejects']} has each "
             "reason and reply. Try a larger model, reference captions, or a higher --per_item."
         )
-    labelled = f"The {len(workshop.kept)} questions are model-labelled."
-    add_notes(result, [labelled, *workshop.notes], first=True)
+    labelled = f"The {len(writing.kept)} questions are model-labelled."
+    add_notes(result, [labelled, *writing.notes], first=True)
     return result | {"tables": _tables(result), "files": files}
 
 
@@ -161,21 +163,23 @@ def _cost(usage: Usage) -> dict[str, int | None]:
     }
 
 
-def _save(workshop: QuestionWriter, folder: Path, result: QuestionSet) -> dict[str, str]:
+def _save(writing: QuestionWriter, folder: Path, result: QuestionSet) -> dict[str, str]:
     paths = {name: folder / f"{name}.jsonl" for name in ("questions", "rejects")}
     rejects = (
         {"id": draft.id, "reason": draft.rejection[0], "detail": draft.rejection[1]}
         | {k: v for k, v in asdict(draft).items() if k not in ("rejection", "index", "aspect")}
-        for draft in workshop.drafts
+        for draft in writing.drafts
         if draft.rejection
     )
     write_json_lines(paths["rejects"], rejects)
     # The record goes first and knows the old set too, so that a crash between them is harmless.
-    text = "".join(to_json(row) + "\n" for row in _rows(workshop, folder))
+    text = "".join(to_json(row) + "\n" for row in _rows(writing, folder))
     digests = [sha256(text.encode()).hexdigest()]
     digests += [file_digest(paths["questions"])] if paths["questions"].exists() else []
-    models = {"model": workshop.model, "reader": workshop.reader}
-    described = {role: s.describe().model_dump(exclude_unset=True) for role, s in models.items()}
+    models = {"model": writing.model, "reader": writing.reader}
+    described = {
+        role: s.spec.describe().model_dump(exclude_unset=True) for role, s in models.items()
+    }
     figures = {key: value for key, value in result.items() if key not in Printable.__annotations__}
     write_json(folder / "funnel.json", {**figures, **described, "digests": digests})
     if text:
@@ -185,10 +189,10 @@ def _save(workshop: QuestionWriter, folder: Path, result: QuestionSet) -> dict[s
     return {name: str(path) for name, path in paths.items()}
 
 
-def _rows(workshop: QuestionWriter, folder: Path) -> Iterator[dict[str, Any]]:
-    collection = workshop.collection
-    labels = f"model-labelled: written by {workshop.model.name}, filtered by {workshop.reader.name}"
-    for name, kept in map_reduce(workshop.kept, lambda draft: draft.item).items():
+def _rows(writing: QuestionWriter, folder: Path) -> Iterator[dict[str, Any]]:
+    collection, author, reader = writing.collection, writing.model, writing.reader
+    labels = f"model-labelled: written by {author.spec.name}, filtered by {reader.spec.name}"
+    for name, kept in map_reduce(writing.kept, lambda draft: draft.item).items():
         path = Path(os.path.relpath(collection.files[name].resolve(), folder.resolve())).as_posix()
         asked = [
             {"question": d.question, "choices": as_document(d)["options"]}

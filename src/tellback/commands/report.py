@@ -20,24 +20,20 @@ from tellback.utils.garbage import seldom_collected
 def report(
     *runs: Runs,
     output_path: str | Path,
-    include_crai_data: bool = False,
     include_private_data: bool = False,
     include_path: IncludePath = None,
     data: MovedData = None,
     columns: str | Sequence[str] | None = None,
     vary: str | None = None,
 ) -> Path:
-    """Write one HTML page that works offline, and return its path.
-
-    `include_crai_data` is another name for `include_private_data`.
-    """
+    """Write one HTML page that works offline, and return its path."""
     path = user_path(output_path)
     path = report_path(path) if path.is_dir() else path
     if path.suffix not in (".html", ".htm"):
         raise InputError(f"{path}: a report is an HTML file. End --output_path in .html.")
     loaded = load_runs(run_paths(runs), Registry(include_path), vary=vary)
     settings = Settings(
-        with_private_data=include_private_data or include_crai_data,
+        with_private_data=include_private_data,
         data=by_benchmark(data, loaded),
         columns=list(always_iterable(columns)),
         vary=vary,

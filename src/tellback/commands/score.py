@@ -1,28 +1,32 @@
 """`tellback score`: score saved replies, with no model."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from tellback.captions.captioning import refuse_controls
+from tellback.captions.chain import fed_from_its_option
+from tellback.captions.controls import refuse_controls
 from tellback.results import kinds
 from tellback.results.folder import RunFolder
-from tellback.results.notes import Note, distinct_notes
-from tellback.results.outputs import outputs_at
-from tellback.results.provenance import provenance_of, rereading_notes
+from tellback.results.notes import Notes, add_notes, distinct_notes
+from tellback.results.outputs import outputs_at, samples_of
+from tellback.results.provenance import provenance_of
 from tellback.results.record import TaskRecord
-from tellback.results.samples import Samples, check_coverage, first_document
+from tellback.results.samples import check_coverage, first_document, write_samples
 from tellback.results.scored import Scored
-from tellback.runner.command_line import command_line
-from tellback.runner.result import Result, result_of
-from tellback.runner.scored_folder import save_scored
+from tellback.results.task_run import TaskRun
+from tellback.runner.result import Result, fill_record, keep_result, outputs_of, result_of
 from tellback.runner.selection import Selection, select, share_out
+from tellback.runner.settings import command_line
+from tellback.stage import Stage
 from tellback.tasks.benchmark import Benchmark
-from tellback.tasks.documents import Documents, question_fields
+from tellback.tasks.definition import TaskDefinition
+from tellback.tasks.documents import Documents
 from tellback.tasks.options import Options, user_path
 from tellback.tasks.registry import IncludePath, Registry
 from tellback.utils.errors import InputError, first_few
+from tellback.utils.files import write_json, write_json_lines, write_keeping_the_old
 from tellback.utils.garbage import seldom_collected
 from tellback.utils.records import DataFile
 from tellback.utils.records.keyed_texts import read_texts
@@ -30,6 +34,8 @@ from tellback.utils.records.keyed_texts import read_texts
 logger = logging.getLogger(__name__)
 
 Given = Mapping[str, Any]
+_OF_ITS_RUN = ("inputs", "tellback")
+_LATEST = {"scores": "scores.json", "items": "items.jsonl"}  # of whichever task was scored last
 
 
 @seldom_collected()
@@ -45,72 +51,69 @@ def score(
     include_path: IncludePath = None,
 ) -> Result:
     """Score a file of replies, a harness samples file or a run folder."""
-    command = command_line(locals(), "score")
+    given = {"data": data, "split": split, "task": task, "options": options}
+    written = {"output_path": output_path, "include_path": include_path}
+    flags = {"benchmark": benchmark, "predictions": predictions, **given, **written}
     (selection,) = select(Registry(include_path), [benchmark], [task] if task else [])
     share_out([selection], options, data=data, split=split)
     chosen, path = selection.benchmark, user_path(predictions)
     named = selection.tasks[0] if task or benchmark in chosen.tasks[1:] else None
     if path.is_dir():
-        run = RunFolder.existing(path)
-        given = selection.options_of(selection.tasks[0])
-        of_split = given.get("split") if chosen.keeps_splits_apart else None
-        path = run.file(run.find(chosen.name, named, of_split), "samples")
-    file = DataFile(path)
-    saved = None
-    if first_document(file) is not None:
-        output = outputs_at(path)[0][0]
-        scored, notes = _samples(selection, named, saved := output.read(), output.samples)
-        source, rereading = output.entry, rereading_notes(scored.task, saved.docs[0])
-        notes += source.typed_caveats
-    else:
-        scored, notes, source = _rows(selection, file)
-        rereading = []
-    own = scored.task.options.parse(selection.options_of(scored.task.name))
-    refuse_controls(own, "`tellback score`")
-    if scored.unfinished.bars_a_score and not (
-        own.allow_unfinished or source.options.get("allow_unfinished")
-    ):
-        raise scored.unfinished.error(remedy="")
-    provenance = provenance_of(scored, source)
-    if saved:  # today's prompts say nothing about those of its run
-        provenance.prompts = source.provenance.prompts
-    result = result_of(chosen, scored, notes + rereading, provenance)
-    if source.tested_model:
-        result["model"] = source.tested_model
-    for alarm in scored.alarms():
+        folder = RunFolder.existing(path)
+        wanted = selection.options_of(selection.tasks[0])
+        of_split = wanted.get("split") if chosen.keeps_splits_apart else None
+        path = folder.complete(folder.find(chosen.name, named, of_split)).samples
+    is_logged = first_document(file := DataFile(path)) is not None
+    scored, notes, source = (
+        _samples(selection, named, path) if is_logged else _rows(selection, file)
+    )
+    parsed = _options(selection, scored.task)
+    refuse_controls(scored.task, parsed, "`tellback score`")
+    if not (parsed.allow_unfinished or source.options.get("allow_unfinished")):
+        scored.unfinished.check(None)
+    record = _as_a_run(chosen, scored, source, parsed)
+    record.typed_caveats = distinct_notes([*notes, *source.typed_caveats])
+    if is_logged:  # today's prompts say nothing about those of its run
+        record.provenance.prompts = source.provenance.prompts
+    fill_record(run := TaskRun(record, chosen, scored, parsed))
+    result = result_of(run)
+    for alarm in scored.alarms:
         logger.warning("%s", alarm)
     if output_path is not None:
-        folder = user_path(output_path)
-        entry = _as_a_run(chosen, scored, result, source, own)
-        entry.name = source.name if source.tested_model else folder.resolve().name
-        entry.provenance, entry.typed_caveats = provenance, distinct_notes(notes)
-        if chosen.caption_task and not source.model:
-            entry.typed_caveats.append(kinds.UNKNOWN_READER())
-        entry.command, entry.working_directory = command, str(Path.cwd())
-        entry.scored_from = str(path.resolve())
-        save_scored(folder, chosen, scored, result, entry, saved)
+        record.command, record.working_directory = command_line(flags, "score"), str(Path.cwd())
+        record.scored_from = str(path.resolve())
+        _save(user_path(output_path), run, result)
     return result
 
 
+def _options(selection: Selection, task: TaskDefinition) -> Options:
+    return task.options.parse(selection.known_to(task, selection.options_of(task.name)))
+
+
 def _samples(
-    selection: Selection, named: str | None, saved: Samples, path: Path
-) -> tuple[Scored, list[Note | str]]:
+    selection: Selection, named: str | None, path: Path
+) -> tuple[Scored, Notes, TaskRecord]:
     """A samples file carries its own questions. Data, if given, must agree with them."""
-    benchmark = selection.benchmark
-    if saved.task not in benchmark.tasks or named not in (None, saved.task):
+    benchmark, source = selection.benchmark, outputs_at(path)[0][0]
+    samples = samples_of(source)
+    if source.task not in benchmark.tasks or named not in (None, source.task):
         raise InputError(
-            f"{path}: holds samples of {saved.task}. "
+            f"{path}: holds samples of {source.task}. "
             f"Give the samples file of {named or ' or '.join(benchmark.tasks)}."
         )
-    task = benchmark.task(saved.task)
-    options = task.options.parse(selection.options_of(saved.task))
+    task = benchmark.task(source.task)
     if not selection.given.keys() - {"allow_missing", "allow_unfinished"}:
-        return Scored(task, saved.docs, saved.replies, saved.media), []
-    docs = task.documents(options, inputs=False)
-    logged = {doc["id"]: question_fields(doc) for doc in saved.docs}
+        return Scored.of(task, samples), [], source
+    if task.has_varying_items:
+        raise InputError(
+            f"{path}: its documents were made from earlier replies, so it can only be scored as "
+            "it stands. Leave out --data and the options."
+        )
+    options = _options(selection, task)
+    docs, logged = task.documents(options, inputs=False), {s.doc["id"]: s for s in samples}
     kept = [doc for doc in docs if doc["id"] in logged]
     # Gold may have arrived since; anything else would change what a reply means.
-    changed = [d["id"] for d in kept if _asked(question_fields(d)) != _asked(logged[d["id"]])]
+    changed = [d["id"] for d in kept if _asked(d) != _asked(logged[d["id"]].doc)]
     if changed:
         raise InputError(
             f"{path}: {len(changed)} question(s) were asked differently than the data and options "
@@ -120,23 +123,36 @@ def _samples(
     _refuse_foreign(set(logged), docs, path, options)
     ids = [doc["id"] for doc in docs]
     notes = check_coverage(ids, logged, path, what="reply", allow_missing=True)
-    return Scored(task, kept, saved.replies, saved.media), docs.notes + notes
+    # Questions come from the data, but what the model got comes from its own run.
+    rows = [(doc, logged[doc["id"]]) for doc in kept]
+    joined = [
+        sample._replace(
+            doc=doc | {key: sample.doc[key] for key in _OF_ITS_RUN if key in sample.doc}
+        )
+        for doc, sample in rows
+    ]
+    return Scored.of(task, joined), [*docs.notes, *notes], source
 
 
 def _asked(doc: Given) -> Given:
-    return {key: value for key, value in doc.items() if key not in ("target", "groups")}
+    return {
+        key: value for key, value in doc.items() if key not in ("target", "groups", *_OF_ITS_RUN)
+    }
 
 
-def _rows(selection: Selection, file: DataFile) -> tuple[Scored, list[Note | str], TaskRecord]:
+def _rows(selection: Selection, file: DataFile) -> tuple[Scored, Notes, TaskRecord]:
     task, path = selection.benchmark.task(selection.tasks[0]), file.path
     if task.requests_per_document > 1:
         raise InputError(
             f"{path}: {task.name} needs more than one reply for each id. Pass a run folder or a "
             "samples file."
         )
-    options = task.options.parse(selection.options_of(task.name))
-    has_captions = task.reads_captions and bool(getattr(options, "captions", None))
-    docs = task.documents(options, inputs=has_captions)
+    options, source = _options(selection, task), TaskRecord(task=task.name)
+    docs = task.documents(options, inputs=False)
+    if task.reads and (getattr(options, "captions", None) or task.has_varying_items):
+        stage = fed_from_its_option(Stage(task, options, docs, task.decoding(options, {})))
+        docs = stage.documents
+        source.credit(stage.earlier)
     replies = selection.benchmark.read_native(path, docs)
     if replies is None:
         replies = {
@@ -145,10 +161,8 @@ def _rows(selection: Selection, file: DataFile) -> tuple[Scored, list[Note | str
     ids = [doc["id"] for doc in docs]
     notes = check_coverage(ids, replies, path, what="reply", allow_missing=options.allow_missing)
     _refuse_foreign(set(replies), docs, path, options)
-    source = TaskRecord(task=task.name)
-    source.credit(docs.captioning)
     answered = [doc for doc in docs if doc["id"] in replies]
-    return Scored(task, answered, replies), docs.notes + notes, source
+    return Scored(task, answered, replies), [*docs.notes, *notes], source
 
 
 def _refuse_foreign(ids: set[str], docs: Documents, path: Path, options: Options) -> None:
@@ -162,18 +176,72 @@ def _refuse_foreign(ids: set[str], docs: Documents, path: Path, options: Options
 
 
 def _as_a_run(
-    benchmark: Benchmark, scored: Scored, result: Result, source: TaskRecord, options: Options
+    benchmark: Benchmark, scored: Scored, source: TaskRecord, options: Options
 ) -> TaskRecord:
     """The options that were given now count before those of the replies' own run."""
-    whole = options.with_whole_paths()
+    whole, record = options.with_whole_paths(), source.model_copy(deep=True)
     given = {name: whole[name] for name in options.model_fields_set}
-    entry = source.model_copy(deep=True)
-    entry.benchmark, entry.options = (
-        benchmark.name,
-        whole | options.as_recorded(source.options) | given,
+    record.benchmark, record.options = benchmark.name, whole | source.options | given
+    record.answered_by, record.version = (
+        scored.task.answered_by,
+        source.version or scored.task.version,
     )
-    entry.version = source.version or scored.task.version
-    entry.preparatory = entry.options.get("split") in benchmark.preparatory_splits
-    entry.n, entry.metrics, entry.notes = result["n"], result["metrics"], list(result["notes"])
-    entry.unfinished = result["unfinished"]
-    return entry
+    record.label = benchmark.label(record.task, record.options.get("split"))
+    record.preparatory = record.options.get("split") in benchmark.preparatory_splits
+    record.files, record.file_digests, record.seal = {}, {}, None
+    record.provenance = provenance_of(scored, source)
+    return record
+
+
+def _save(path: Path, run: TaskRun, result: Result) -> None:
+    """As a run folder, with the scores and the items beside it."""
+    record, label, outputs = run.record, run.record.label, outputs_of(run)
+    tasks = RunFolder(path).tasks
+    names = [*_LATEST.values(), *outputs, *(tasks[label].files.values() if label in tasks else [])]
+    is_input = Path(str(record.scored_from)) in {(path / name).resolve() for name in names}
+    if is_input or not all(other.scored_from for other in tasks.values()):
+        raise InputError(
+            f"{path}: already holds a run, or the file that is being scored. Choose another "
+            "--output_path."
+        )
+    if not (record.name or record.captioner or record.model):
+        record.name = path.resolve().name
+    if run.definition.is_for_reader and not record.model:
+        record.typed_caveats = distinct_notes([*record.typed_caveats, kinds.UNKNOWN_READER()])
+    with RunFolder.locked(path) as folder:
+        for other in folder.tasks.values():
+            other.files = {k: name for k, name in other.files.items() if k not in _LATEST}
+        record.status, record.files = "running", dict(_LATEST)
+        folder.begin({label: record})
+        owned = {name for other in folder.tasks.values() for name in other.files.values()}
+        unowned = {
+            path / name: text.encode() for name, text in outputs.items() if name not in owned
+        }
+        add_notes(result, write_keeping_the_old(unowned))
+        samples = folder.claim(label, "samples", f"samples_{record.task}.jsonl")
+        write_samples(samples, _sample_rows(run.scored), len(run.scored.docs))
+        keep_result(folder, run)
+        result["files"] = {name: str(path / name) for name in [*_LATEST.values(), *outputs]}
+        result["files"]["samples"] = str(samples)
+        write_json_lines(path / _LATEST["items"], _items(run.scored))
+        write_json(path / _LATEST["scores"], result)
+        record.status = "complete"
+        folder.save()
+
+
+def _items(scored: Scored) -> Iterator[dict[str, Any]]:
+    for name in scored.task.filters:
+        for doc, outcome in scored.marked(name):
+            yield {"id": doc["id"], "filter": name, "replies": scored.replies[doc["id"]]} | outcome
+
+
+def _sample_rows(scored: Scored) -> Iterator[dict[str, Any]]:
+    for index, doc in enumerate(scored.docs):
+        shown = scored.media[doc["id"]] if scored.task.shows_images else []
+        yield {
+            "doc_id": index,
+            "doc": doc,
+            "arguments": [(None, None, {"visual": shown})],
+            "resps": [[reply] for reply in scored.replies[doc["id"]]],
+            "filter": scored.headline[1],
+        }

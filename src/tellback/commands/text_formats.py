@@ -12,7 +12,7 @@ from tellback.utils.files import write_text
 
 logger = logging.getLogger(__name__)
 
-TERMINAL = ("table", "terminal")
+TERMINAL = "table"
 _SUFFIXES = {".md": "markdown", ".tex": "latex", ".csv": "csv", ".json": "json"}
 _NOT_TEXT = (".pdf", ".xlsx", ".xls", ".docx", ".png", ".svg", ".html", ".parquet")
 
@@ -30,10 +30,10 @@ class TextOutput:
                 f"{path}: a table cannot be written as {path.suffix}. End --output_path in one of "
                 f"{', '.join(_SUFFIXES)}."
             )
-        name = name or (_SUFFIXES.get(path.suffix.lower(), "markdown") if path else TERMINAL[0])
-        if name not in (known := [*_SUFFIXES.values(), *TERMINAL]):
+        name = name or (_SUFFIXES.get(path.suffix.lower(), "markdown") if path else TERMINAL)
+        if name not in (known := [*_SUFFIXES.values(), TERMINAL]):
             raise unknown("--format", name, known)
-        return cls("markdown" if path and name in TERMINAL else name, path)
+        return cls("markdown" if path and name == TERMINAL else name, path)
 
     def write(
         self, kind: str, text_in: Callable[[str], str], notes: Sequence[str]

@@ -15,8 +15,8 @@ from more_itertools import map_reduce
 from tellback.harness.scoring_task import UNDEFINED_STDERR, ScoringTask, observations
 from tellback.models.prompt import Request
 from tellback.models.record import ModelRecord
-from tellback.models.reply import Reply
 from tellback.results.folder import RunFolder
+from tellback.results.record import TaskRecord
 from tellback.results.samples import write_samples
 from tellback.results.scored import Scored
 from tellback.stage import Stage
@@ -26,28 +26,16 @@ from tellback.utils.files import to_utf8_json, write_json
 _IDENTIFYING = ("id", "cluster", "groups", "target", "tellback")
 
 
-def score_and_log(
-    stage: Stage,
-    requests: Sequence[Request],
-    replies: Sequence[Reply],
-    model: ModelRecord,
-    folder: RunFolder,
-    label: str,
-) -> Scored:
-    task, asked = ScoringTask(stage), map_reduce(requests, lambda request: request.id)
+def write_logs(stage: Stage, scored: Scored, record: TaskRecord, folder: RunFolder) -> None:
+    task = ScoringTask(stage)
     task.config.generation_kwargs, task.config.num_fewshot = stage.decoding.as_kwargs(), 0
-    task.scored = Scored(
-        stage.task,
-        stage.docs,
-        map_reduce(zip(requests, replies, strict=True), lambda x: x[0].id, lambda x: x[1]),
-        {name: [image.source.digest() for image in own[0].images] for name, own in asked.items()},
-    )
-    results = _results(task, model)
+    task.scored = scored
+    assert record.model
+    results = _results(task, record.model)
     date = datetime.now().isoformat().replace(":", "-")  # the harness's own naming
-    path = folder.claim(label, "samples", f"samples_{stage.task.name}_{date}.jsonl")
-    write_samples(path, _samples(task, asked), len(stage.docs))
-    write_json(folder.claim(label, "results", f"results_{date}.json"), results)
-    return task.scored
+    path = folder.claim(record.label, "samples", f"samples_{stage.task.name}_{date}.jsonl")
+    write_samples(path, _samples(task, stage.requests), len(stage.docs))
+    write_json(folder.claim(record.label, "results", f"results_{date}.json"), results)
 
 
 def _results(task: ScoringTask, model: ModelRecord) -> dict[str, Any]:
@@ -94,7 +82,7 @@ def _samples(task: ScoringTask, asked: dict[str, list[Request]]) -> Iterator[dic
                 "filter": name,
                 "metrics": list(observed),
             }
-            if index and definition.reads_captions:
+            if index and definition.is_for_reader:
                 sample["doc"] = {key: doc[key] for key in _IDENTIFYING}
             else:
                 sample |= _asked(task, doc, asked[doc["id"]])

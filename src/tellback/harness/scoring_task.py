@@ -8,6 +8,8 @@ from lm_eval.api.instance import Instance
 from lm_eval.api.task import ConfigurableTask
 from more_itertools import all_equal, always_iterable, map_reduce
 
+from tellback.results.outputs import IN_METADATA
+from tellback.results.record import TaskRecord
 from tellback.results.scored import Scored
 from tellback.stage import Stage
 from tellback.tasks.definition import HARNESS_KEYS
@@ -31,12 +33,16 @@ class ScoringTask(ConfigurableTask):
         self._metrics = task.metrics(stage.docs)
         self.headline = ",".join(task.headline(list(self._metrics)))
         # Made anew, since the harness merges model_args into the metadata, and they may hold a key.
-        metadata = {"version": task.version, METADATA_KEY: stage.options.with_whole_paths()}
+        metadata: dict[str, Any] = {
+            "version": task.version,
+            METADATA_KEY: stage.options.with_whole_paths(),
+        }
         remarks = [f"headline: {self.headline}"]
-        if (captioning := stage.documents.captioning) and captioning.model:
-            metadata["captioner"] = captioning.model.model_dump(exclude_unset=True)
-            metadata |= {"caption_task": captioning.task, "caption_options": captioning.options}
-            remarks.insert(0, f"captions by {captioning.model.name}")
+        credited = TaskRecord(task=task.name, answered_by=task.answered_by)
+        credited.credit(stage.earlier)
+        metadata |= credited.model_dump(include=set(IN_METADATA), exclude_unset=True)
+        if credited.captioner:
+            remarks.insert(0, f"captions by {credited.captioner.name}")
         defaults = {
             "task_alias": f"{task.title(stage.docs)} [{'; '.join(remarks)}]",
             "doc_to_target": "target",

@@ -6,10 +6,10 @@ from typing import Any
 from tellback.models.backends import abilities
 from tellback.models.conditions import CheckpointDefaults, arguments_of, conditions, effective
 from tellback.models.detokenizer import Detokenizer
+from tellback.models.generation import Decoding
 from tellback.models.prompt import Request, chat_template_of, render
 from tellback.models.reply import Reply
 from tellback.models.thinking import with_budget, within_answer_limit
-from tellback.results.unfinished import Unfinished
 from tellback.stage import Stage
 from tellback.utils.errors import InputError, first_few
 from tellback.utils.reasoning import opens_reasoning
@@ -22,7 +22,7 @@ class StockModel:
         # With data_parallel_size, the harness's vLLM has no engine to ask.
         is_local = can.loads_weights and hasattr(lm, "model")
         traits = CheckpointDefaults.of(lm) if is_local else None
-        manner = {"is_reader": task.reads_captions, "shows_images": task.shows_images}
+        manner = {"is_reader": task.is_for_reader, "shows_images": task.shows_images}
         own = conditions(can, traits, arguments_of(lm), asked, templated=templated, **manner)
         self._lm, self._conditions, self.is_served = lm, own, can.is_served
         self._template = settings.get("chat_template") if templated else None
@@ -75,7 +75,7 @@ class StockModel:
             return within_answer_limit(reply, self._conditions.decoding, self._tokenizer)
         return reply
 
-    def remedy(self, unfinished: Unfinished) -> str:
+    @property
+    def remedy_basis(self) -> Decoding:
         given = self._conditions.decoding
-        unused = given.but(max_think_toks=given.budget // 2)  # so that the default is advised
-        return unfinished.remedy(given if self._thinks else unused, for_reader=False)
+        return given if self._thinks else given.but(max_think_toks=given.budget // 2)

@@ -1,7 +1,7 @@
-"""A run folder and its index, `run.json`."""
+"""A run folder with its index, `run.json`, and a sweep's folder of run folders."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cache
 from importlib import metadata
@@ -12,13 +12,13 @@ from typing import Self
 from filelock import FileLock, Timeout
 from pydantic import ValidationError
 
+from tellback.models.record import IN_MEMORY
 from tellback.results import migration
 from tellback.results.record import TaskRecord
-from tellback.results.samples import read_samples
 from tellback.utils.errors import InputError, first_few
 from tellback.utils.files import file_digest, free_name, make_folder, write_json, write_text
 from tellback.utils.files.text import read_json
-from tellback.utils.records import DataFile
+from tellback.utils.names import natural, step_in
 
 logger = logging.getLogger(__name__)
 
@@ -65,16 +65,22 @@ class RunFolder:
         finally:
             lock.release()
 
-    def begin(self, entries: Mapping[str, TaskRecord]) -> None:
+    def begin(self, entries: Mapping[str, TaskRecord], kept: Collection[str] = ()) -> None:
         """Record the tasks about to run, and withdraw their old results, which may be another
-        model's. The replies stay, so the old command gives them back without a model."""
+        model's. The replies stay, so the old command gives them back without a model.
+
+        A result's controls go with it, but for those that are `kept`.
+        """
         old = {label: self.tasks[label] for label in entries.keys() & self.tasks.keys()}
         replaced = {
             entry.tested_model
             for label, entry in old.items()
             if entry.status == "complete"
+            and not entry.control_of
             and entry.tested_model not in (None, entries[label].tested_model)
         }
+        stale = [n for n, entry in self.tasks.items() if entry.control_of in old and n not in kept]
+        old |= {label: self.tasks.pop(label) for label in stale}
         if replaced:
             logger.warning(
                 "This run replaces the results of %s in %s. Their replies are kept, so their "
@@ -85,15 +91,20 @@ class RunFolder:
             )
         for entry in old.values():
             paths = {kind: self.path / Path(name).name for kind, name in entry.files.items()}
-            for kind in [kind for kind in paths if is_edited(self.path, entry, kind)]:
-                kept = paths[kind].rename(free_name(paths[kind], ".edited"))
-                logger.warning("%s had been edited, so it is kept as %s.", paths[kind], kept.name)
+            for kind in [kind for kind in paths if entry.is_edited(kind)]:
+                copy = paths[kind].rename(free_name(paths[kind], ".edited"))
+                logger.warning("%s had been edited, so it is kept as %s.", paths[kind], copy.name)
             for path in paths.values():
                 path.unlink(missing_ok=True)
         withdraw_report(self.path)
-        self.tasks |= entries
+        for label, entry in entries.items():
+            self.add(label, entry)
         self._latest = next(iter(entries), None)
         self.save()
+
+    def add(self, label: str, entry: TaskRecord) -> None:
+        entry.label, entry.folder = label, self.path
+        self.tasks[label] = entry
 
     def reuse(self, label: str) -> None:
         """Record that a task was asked for again, and that its results stand."""
@@ -110,7 +121,7 @@ class RunFolder:
             free = free_name(wanted, f"_{label}") if wanted.exists() else wanted
             entry.files = entry.files | {kind: free.name}
             self.save()  # first, so that no crash leaves a file that the index does not know
-        return self.path / entry.files[kind]
+        return self.path / Path(entry.files[kind]).name
 
     def keep(self, label: str, name: str, text: str) -> Path:
         """Write one of a task's files, and remember it well enough to notice an edit."""
@@ -156,12 +167,12 @@ class RunFolder:
             )
         return labels[0]
 
-    def file(self, task: str, kind: str) -> Path:
-        """One of the files of a task that is complete."""
-        entry = self.tasks[task]
-        if entry.status != "complete":
-            raise InputError(f"{self.path}: {task} is incomplete. Run its command again to finish.")
-        return self.path / Path(entry.files[kind]).name
+    def complete(self, label: str) -> TaskRecord:
+        if self.tasks[label].status != "complete":
+            raise InputError(
+                f"{self.path}: {label} is incomplete. Run its command again to finish."
+            )
+        return self.tasks[label]
 
     def save(self) -> None:
         statuses = {entry.status for entry in self.tasks.values()}
@@ -173,20 +184,6 @@ class RunFolder:
             "tasks": {k: entry.model_dump(exclude_unset=True) for k, entry in self.tasks.items()},
         }
         write_json(self.path / INDEX, index)
-
-
-def is_edited(folder: Path, entry: TaskRecord, kind: str) -> bool:
-    if kind not in entry.files or not (path := folder / Path(entry.files[kind]).name).is_file():
-        return False
-    if kind in entry.file_digests:
-        return file_digest(path) != entry.file_digests[kind]
-    if kind != "captions" or entry.status != "complete":
-        return False
-    try:  # release 0.1.0 kept no digests, but its samples have the same captions
-        samples = read_samples(DataFile(folder / Path(entry.files["samples"]).name))
-        return bool(read_json(path) != {n: own[0].strip() for n, own in samples.replies.items()})
-    except InputError:
-        return True
 
 
 def _is_a_report(path: Path) -> bool:
@@ -220,10 +217,8 @@ def _read_index(path: Path) -> dict[str, TaskRecord]:
     if version > FORMAT_VERSION:
         raise InputError(f"{path}: has format {version}, from a later release. Upgrade tellback.")
     try:
-        return {
-            label: TaskRecord.model_validate(migration.record(entry))
-            for label, entry in index["tasks"].items()
-        }
+        stored = index["tasks"].items()
+        return {label: migration.record(entry, label, path.parent) for label, entry in stored}
     except ValidationError as error:
         raise InputError(f"{path}: is damaged ({error.errors()[0]['msg']}). {recovery}") from None
 
@@ -235,3 +230,47 @@ def package_versions() -> dict[str, str]:
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
     return versions
+
+
+def _subfolders(path: Path) -> list[Path]:
+    """Those without a step, such as a base model's, come first."""
+    folders = (index.parent for index in path.glob(f"*/{INDEX}"))
+    return sorted(folders, key=lambda own: (step_in(own.name) is not None, natural(own.name)))
+
+
+def _entries(folder: Path) -> list[TaskRecord]:
+    with suppress(InputError):  # whatever opens the folder will say what is wrong with it
+        return [entry for entry in RunFolder(folder).tasks.values() if not entry.control_of]
+    return []
+
+
+def sweep_members(path: Path) -> dict[str, list[TaskRecord]]:
+    """The checkpoints that a sweep, or a training run, has put in this folder."""
+
+    def belongs(entry: TaskRecord, name: str) -> bool:
+        is_live = entry.model is not None and entry.model.backend == IN_MEMORY
+        return (
+            bool(entry.name or (is_live and entry.tested_model == name)) and not entry.scored_from
+        )
+
+    found = {folder.name: _entries(folder) for folder in _subfolders(path)}
+    return {n: own for n, own in found.items() if any(belongs(entry, n) for entry in own)}
+
+
+def is_sweep_folder(path: Path) -> bool:
+    return not (path / INDEX).exists() and bool(sweep_members(path))
+
+
+def run_folders(path: Path) -> list[Path]:
+    """A run folder stands for itself, and also for a sweep that was added to it later."""
+    if not (path / INDEX).exists():
+        return _subfolders(path)
+    added = sweep_members(path)
+    repeated = _results(entry for own in added.values() for entry in own)
+    is_repeated = bool(added) and _results(_entries(path)) <= repeated
+    return [path] * (not is_repeated) + [path / name for name in added]
+
+
+def _results(entries: Iterable[TaskRecord]) -> set[tuple[str, str | None, str | None]]:
+    complete = (entry for entry in entries if entry.status == "complete")
+    return {(e.task, e.model.identity if e.model else None, e.provenance.replies) for e in complete}

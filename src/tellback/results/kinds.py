@@ -138,6 +138,12 @@ CONTROL_UNREAD = NoteKind(
     "{count} of {total} replies for the {control} score are unfinished, refused or name no "
     "option. They count as wrong, so that score is too low.",
 )
+BLIND_UNREAD = NoteKind(
+    "blind_unread",
+    "{count} of the reader's {total} blind replies are unparsed, so guessable questions were not "
+    "found. Use a reader that answers with a letter.",
+    "warning",
+)
 CONTROL_LOST = NoteKind(
     "control_lost",
     "The file of its {control} score is missing or was edited, so that score is left out. Run its "

@@ -2,11 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from operator import itemgetter
 from typing import Any, Self
 
 import numpy as np
+from more_itertools import flatten, map_reduce
 from numpy.typing import NDArray
 
 from tellback.tasks.documents import Doc
@@ -46,13 +48,14 @@ class Observed:
     items: Items
     observations: Sequence[Any]  # one for each item
     limits: tuple[float, float]
+    has_varying_items: bool = False  # then the same id may be another item in another run
 
     @classmethod
-    def of(cls, metric: Metric, pairs: Iterable[tuple[Doc, Any]]) -> Self:
+    def of(cls, metric: Metric, pairs: Iterable[tuple[Doc, Any]], varies: bool = False) -> Self:
         counted = [pair for pair in pairs if pair[1] is not None]
         observations = [own for _, own in counted]
         items = Items([doc for doc, _ in counted])
-        return cls(metric, items, observations, metric.limits(observations))
+        return cls(metric, items, observations, metric.limits(observations), varies)
 
     @cached_property
     def values(self) -> NDArray[np.float64]:
@@ -67,13 +70,15 @@ class Observed:
     def by_label(self, group: str) -> dict[str, "Observed"]:
         observation = self.observations.__getitem__
         return {
-            label: Observed(self.metric, items, list(map(observation, own.tolist())), self.limits)
-            for label, (own, items) in self.items.by_label(group).items()
+            label: replace(self, items=items, observations=list(map(observation, places.tolist())))
+            for label, (places, items) in self.items.by_label(group).items()
         }
 
     def minus(self, other: "Observed", tests: int = 1) -> intervals.Difference:
         """On the items that both have, as one of `tests` differences."""
         widest = max(high - low for low, high in (self.limits, other.limits))
+        if self.has_varying_items:
+            return self._minus_by_cluster(other, widest, tests)
         if self.metric.estimator is stats.MEAN and self.items.ids == other.items.ids:
             gaps = self.values - other.values  # with no need to pair them first
             return intervals.mean_difference(gaps, self.items.clusters, widest, tests)
@@ -86,4 +91,23 @@ class Observed:
             [self.items.docs[place]["cluster"] for place, _ in shared],
             widest,
             tests,
+        )
+
+    def _minus_by_cluster(
+        self, other: "Observed", widest: float, tests: int
+    ) -> intervals.Difference:
+        """Runs that made their own items share only the images or clips behind them."""
+        estimator, (first, second) = self.metric.estimator, (other._by_cluster, self._by_cluster)
+        clusters = list(first | second)
+        pairs: list[Any] = [(first.get(name, []), second.get(name, [])) for name in clusters]
+        pooled = stats.Estimator(lambda parts: estimator.value(list(flatten(parts))))
+        if estimator is stats.MEAN:  # the same, but with less to add up for each cluster left out
+            pairs, pooled = [tuple((sum(x), len(x)) for x in pair) for pair in pairs], stats.RATIO
+        return intervals.difference(pooled, pairs, clusters, widest, tests)
+
+    @cached_property
+    def _by_cluster(self) -> dict[str, list[Any]]:
+        clusters = (doc["cluster"] for doc in self.items.docs)
+        return map_reduce(
+            zip(clusters, self.observations, strict=True), itemgetter(0), itemgetter(1)
         )

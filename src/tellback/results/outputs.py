@@ -2,25 +2,17 @@
 
 import logging
 import re
-from dataclasses import dataclass
 from pathlib import Path
 
 from more_itertools import map_reduce
 
 from tellback.models.record import ModelRecord
 from tellback.results import kinds, migration
-from tellback.results.folder import RunFolder, is_edited
+from tellback.results.folder import RunFolder, run_folders
 from tellback.results.notes import notes_of
 from tellback.results.record import TaskRecord
-from tellback.results.samples import (
-    Samples,
-    check_count,
-    first_document,
-    read_samples,
-    replies_digest,
-)
-from tellback.results.sweep_folder import run_folders
-from tellback.tasks.documents import caption_id
+from tellback.results.samples import Sample, check_count, first_document, read_samples
+from tellback.tasks.documents import captions_read
 from tellback.utils.arguments import parse_arguments
 from tellback.utils.errors import InputError
 from tellback.utils.files import digest
@@ -31,47 +23,32 @@ from tellback.utils.secrets import held
 
 logger = logging.getLogger(__name__)
 
+# The keys of a record that a task keeps in its metadata under the stock command.
+IN_METADATA = (
+    *("answered_by", "asked_generation_kwargs", "unfinished", "captioner", "caption_task"),
+    *("caption_options", "captions_file", "earlier_readers"),
+)
 _DATE = re.compile(r"_(\d{4}-\d\d-\d\dT[\d.-]+)\.jsonl$")
 
 
-@dataclass(frozen=True)
-class Output:
-    """One finished task on disk."""
-
-    label: str
-    entry: TaskRecord
-    samples: Path
-
-    @classmethod
-    def of(cls, folder: RunFolder, label: str) -> "Output":
-        return cls(label, folder.tasks[label], folder.file(label, "samples"))
-
-    def file(self, kind: str) -> Path | None:
-        """Another of its files, such as its captions."""
-        name = self.entry.files.get(kind)
-        return self.samples.with_name(Path(name).name) if name else None
-
-    def read(self) -> Samples:
-        """Its samples, if they are those that its run wrote."""
-        samples = read_samples(DataFile(self.samples))
-        check_count(self.samples, len(samples.docs), self.entry.n)
-        recorded = self.entry.provenance
-        captioned = (doc for doc in samples.docs if "caption" in doc.get("inputs", {}))
-        read = {caption_id(doc): doc["inputs"]["caption"] for doc in captioned}
-        has_other_captions = bool(read) and recorded.captions not in (None, digest(read))
-        if has_other_captions or recorded.replies not in (None, replies_digest(samples.texts)):
-            raise InputError(
-                f"{self.samples}: its replies or captions are not those that its run stored. Run "
-                "its command again to restore it. To score edited replies, copy the file to "
-                "another folder."
-            )
-        return samples
-
-    def is_edited(self, kind: str) -> bool:
-        return is_edited(self.samples.parent, self.entry, kind)
+def samples_of(record: TaskRecord) -> list[Sample]:
+    """Its samples, if they are those that its run wrote."""
+    samples, recorded = read_samples(DataFile(record.samples)), record.provenance
+    check_count(record.samples, len(samples), record.n)
+    read = captions_read(sample.doc for sample in samples)
+    has_other_captions = bool(read) and recorded.captions not in (None, digest(read))
+    texts = {sample.doc["id"]: sample.texts for sample in samples}
+    if has_other_captions or recorded.replies not in (None, digest(texts)):
+        raise InputError(
+            f"{record.samples}: its replies or captions are not those that its run stored. Run "
+            "its command again to restore it. To score edited replies, copy the file to another "
+            "folder."
+        )
+    migration.samples(record, [sample.doc for sample in samples])
+    return samples
 
 
-def outputs_at(path: Path) -> list[list[Output]]:
+def outputs_at(path: Path) -> list[list[TaskRecord]]:
     """The tasks of each run, in a samples file, a run's folder, or a folder of such folders."""
     if not path.exists():
         raise InputError(f"{path}: no such file or folder. Give a run's --output_path.")
@@ -81,7 +58,7 @@ def outputs_at(path: Path) -> list[list[Output]]:
         return [complete_outputs(RunFolder(folder)) for folder in folders]
     ours = [p for p in sorted(path.rglob("samples_*.jsonl"), key=_in_order) if _stamp(p)]
     # A reader's folder holds the results of every captioner that it read.
-    runs = map_reduce(map(_stock_output, ours), lambda o: (o.samples.parent, o.entry.tested_model))
+    runs = map_reduce(map(_stock_output, ours), lambda o: (o.folder, o.tested_model))
     return [list({output.label: output for output in run}.values()) for run in runs.values()]
 
 
@@ -89,21 +66,21 @@ def _in_order(samples: Path) -> tuple[object, ...]:
     return natural(str(samples.parent)), samples.name
 
 
-def owner_of(file: Path) -> Output | None:
+def owner_of(file: Path) -> TaskRecord | None:
     """The task of a run folder that wrote this file."""
     try:
         folder = RunFolder(file.parent)
     except InputError:  # some other program's run.json
         return None
     labels = [label for label, entry in folder.tasks.items() if file.name in entry.files.values()]
-    return Output.of(folder, labels[0]) if labels else None
+    return folder.complete(labels[0]) if labels else None
 
 
-def complete_outputs(folder: RunFolder) -> list[Output]:
+def complete_outputs(folder: RunFolder) -> list[TaskRecord]:
     for label, entry in folder.tasks.items():
-        if entry.status != "complete" and not entry.preparatory:
+        if entry.status != "complete" and (entry.control_of or not entry.preparatory):
             logger.warning("%s: %s is incomplete, and is left out.", folder.path, label)
-    return [Output.of(folder, label) for label, e in folder.tasks.items() if e.status == "complete"]
+    return [entry for entry in folder.tasks.values() if entry.status == "complete"]
 
 
 def _stamp(samples: Path) -> str | None:
@@ -111,12 +88,14 @@ def _stamp(samples: Path) -> str | None:
     return doc["tellback"]["task"] if isinstance(doc, dict) and "tellback" in doc else None
 
 
-def _stock_output(samples: Path) -> Output:
-    task = _stamp(samples) or read_samples(DataFile(samples)).task  # which says what is wrong
+def _stock_output(samples: Path) -> TaskRecord:
+    # Reading a file that has no stamp says what is wrong with it.
+    task = _stamp(samples) or read_samples(DataFile(samples))[0].doc["tellback"]["task"]
     date = _DATE.search(samples.name)
     beside = next(samples.parent.glob(f"*_{date[1]}.json"), None) if date else None
+    known = {"task": task, "files": {"samples": samples.name}}
     if beside is None:
-        return Output(task, TaskRecord(task=task), samples)
+        return migration.record(known, task, samples.parent)
     results = read_json(beside)
     config, called = results["configs"][task], results["config"]
     model = ModelRecord(
@@ -127,18 +106,15 @@ def _stock_output(samples: Path) -> Output:
     )
     count = results.get("n-samples", {}).get(task, {}).get("effective")
     limit = [kinds.LIMIT(count=count, task=task)] if called.get("limit") else []
-    entry = TaskRecord(
-        task=task,
-        options=config["metadata"].get("tellback", {}),
-        generation_kwargs=config["generation_kwargs"],
-        asked_generation_kwargs=config["metadata"].get("asked_generation_kwargs"),
-        unfinished=config["metadata"].get("unfinished", {}),
-        system_instruction=results.get("system_instruction"),
-        model=model,
-        n=count,
-        typed_caveats=notes_of(migration.noted_file(config["metadata"])) + limit,
-        captioner=config["metadata"].get("captioner"),
-        caption_task=config["metadata"].get("caption_task"),
-        caption_options=config["metadata"].get("caption_options"),
-    )
-    return Output(task, entry, samples)
+    metadata = migration.noted_file(config["metadata"])
+    stored = {key: metadata[key] for key in IN_METADATA if key in metadata} | {
+        "version": metadata.get("version"),
+        "options": metadata.get("tellback", {}),
+        "generation_kwargs": config["generation_kwargs"],
+        "system_instruction": results.get("system_instruction"),
+        "model": model,
+        "n": count,
+        "limit": count if limit else None,
+        "typed_caveats": notes_of(metadata) + limit,
+    }
+    return migration.record(stored | known, task, samples.parent)

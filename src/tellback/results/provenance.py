@@ -1,20 +1,17 @@
 """The digests of what is behind a result."""
 
-from tellback.results import kinds
-from tellback.results.notes import Note
 from tellback.results.record import Provenance, TaskRecord
-from tellback.results.samples import replies_digest
 from tellback.results.scored import Scored
 from tellback.tasks.definition import TaskDefinition
-from tellback.tasks.documents import Doc, caption_id
+from tellback.tasks.documents import Doc, captions_read
 from tellback.utils.files import digest
 
 
-def provenance_of(scored: Scored, entry: TaskRecord) -> Provenance:
-    task, docs = scored.task, sorted(scored.docs, key=lambda doc: doc["id"])
-    tested, reader = (entry.captioner, entry.model) if task.reads_captions else (entry.model, None)
-    media = {name: own for name, own in scored.media.items() if own}
-    has_inputs = "inputs" in docs[0]
+def provenance_of(scored: Scored, record: TaskRecord) -> Provenance:
+    task = scored.task
+    tested = record.captioner if task.is_for_reader else record.model
+    reader = record.model if task.is_for_reader else None
+    media = {name: digests for name, digests in scored.media.items() if digests}
     captions = captions_of(scored)
     return Provenance(
         model=tested.identity if tested else None,
@@ -22,29 +19,31 @@ def provenance_of(scored: Scored, entry: TaskRecord) -> Provenance:
         questions=scored.items_digest,
         media=digest(media) if media else None,
         captions=digest(captions) if captions else None,
-        prompts=digest([prompts_of(task, doc) for doc in docs]) if has_inputs else None,
-        replies=replies_digest(scored.replies),
+        prompts=_prompts_digest(scored),
+        replies=digest(scored.replies),
     )
 
 
 def captions_of(scored: Scored) -> dict[str, str]:
-    """Those that a task wrote or read, by the id of their image or clip."""
-    if scored.task.writes_captions:
-        return {doc["id"]: outcome["picked"] for doc, outcome in scored.marked()}
-    docs = scored.docs if scored.task.reads_captions else []
-    return {caption_id(doc): doc["inputs"]["caption"] for doc in docs if "inputs" in doc}
+    """Those that a task read, or else wrote, by the id of their image or clip."""
+    read = captions_read(scored.docs)
+    return read or (texts_of(scored) if scored.task.writes_captions else {})
+
+
+def texts_of(scored: Scored) -> dict[str, str]:
+    return {sample.doc["id"]: sample.reply for sample in scored.samples()}
+
+
+def _prompts_digest(scored: Scored) -> str | None:
+    task, docs = scored.task, sorted(scored.docs, key=lambda doc: doc["id"])
+    if task.has_varying_items:  # its prompts hold a model's words, so only its templates count
+        templates = (task.config.get(key) for key in ("doc_to_text", "description"))
+        return digest([getattr(template, "__name__", template) for template in templates])
+    return digest([prompts_of(task, doc) for doc in docs]) if "inputs" in docs[0] else None
 
 
 def prompts_of(task: TaskDefinition, doc: Doc) -> list[tuple[str, str]]:
-    """Without the caption, which is the model's work and not the task's."""
-    return task.prompts(
-        doc | ({"inputs": doc["inputs"] | {"caption": ""}} if task.reads_captions else {})
-    )
-
-
-def rereading_notes(task: TaskDefinition, stored: Doc) -> list[Note]:
-    """What to say when another version of a task asked the model."""
-    if (then := stored["tellback"]["version"]) == task.version:
-        return []
-    kind = kinds.READ_AGAIN if then in task.same_prompts else kinds.OTHER_PROMPTS
-    return [kind(task=task.name, then=str(then), now=str(task.version))]
+    """Without the earlier replies, which are a model's work and not the task's."""
+    if not task.reads:
+        return task.prompts(doc)
+    return task.prompts(doc | {"inputs": doc["inputs"] | {"caption": "", "reply": ""}})

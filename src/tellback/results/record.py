@@ -1,13 +1,14 @@
-"""One task's record in `run.json`."""
+"""One stage's record in `run.json`, and the files that it names."""
 
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, computed_field
+from pydantic import BaseModel, Field, computed_field
 
 from tellback.models.generation import Decoding
 from tellback.models.record import ModelRecord
 from tellback.results.notes import Note
+from tellback.utils.files import file_digest
 
 
 class Usage(BaseModel):
@@ -22,7 +23,6 @@ class Usage(BaseModel):
     paths: list[str]
     with_reasoning: int = 0
     settings: list[dict[str, Any]] = []  # each set with which replies were made
-    departures: list[str] = []  # how the requests differed from those of the harness alone
 
     def plus(self, other: "Usage") -> "Usage":
         """With the cost of a further round."""
@@ -46,7 +46,12 @@ class Provenance(BaseModel):
 class TaskRecord(BaseModel):
     """For the output of the stock `lm_eval`, as much of it as the harness recorded."""
 
+    # Where it is kept. These two are not stored.
+    label: str = Field(default="", exclude=True)
+    folder: Path = Field(default=Path(), exclude=True)
+
     task: str
+    answered_by: Literal["model", "reader"] = "model"
     benchmark: str | None = None
     version: int | float | str | None = None
     options: dict[str, Any] = {}
@@ -64,9 +69,14 @@ class TaskRecord(BaseModel):
     seed: int | None = None
     model: ModelRecord | None = None
     captioner: ModelRecord | None = None
-    # Where another command made the captions:
+    # Of the stage that made the captions:
     caption_task: str | None = None
     caption_options: dict[str, Any] | None = None
+    captions_file: str | None = None  # a plain file that an earlier stage read
+    earlier_readers: list[dict[str, str]] = []  # each stage between the captions and this one
+    control_of: str | None = None  # the label of the stage beside whose headline it stands
+    control_items: str | None = None  # the digest of that stage's questions
+    seal: str | None = None  # a digest of all that it was given, and of all that it wrote
     status: Literal["running", "incomplete", "complete"] = "complete"
     error: str | None = None
     files: dict[str, str] = {}
@@ -85,16 +95,42 @@ class TaskRecord(BaseModel):
     def caveats(self) -> list[str]:
         return list(map(str, self.typed_caveats))
 
-    def credit(self, captioning: "TaskRecord | None") -> None:
-        """Record the run that made its captions, if that is known."""
-        if captioning is not None:
-            self.captioner, self.step = captioning.model, captioning.step
-            self.caption_task, self.caption_options = captioning.task, captioning.options
+    def credit(self, earlier: "TaskRecord | None") -> None:
+        """Record the stage that it read, so that its result keeps the name of the model."""
+        if earlier is None:
+            return
+        self.step = earlier.step
+        if earlier.answered_by == "model":
+            self.captioner = earlier.model
+            self.caption_task, self.caption_options = earlier.task, earlier.options
+            return
+        self.captioner, self.captions_file = earlier.captioner, earlier.source_of_captions
+        self.caption_task, self.caption_options = earlier.caption_task, earlier.caption_options
+        reader = earlier.model.name if earlier.model else "unknown"
+        stage = {"task": earlier.task, "version": str(earlier.version), "reader": reader}
+        self.earlier_readers = [*earlier.earlier_readers, stage]
+
+    @property
+    def source_of_captions(self) -> str | None:
+        """Where they came from a file that does not name their model."""
+        return None if self.captioner else self.captions_file or self.options.get("captions")
 
     @property
     def tested_model(self) -> str | None:
-        """Whose result this is. For a reader's task, that is the captioner."""
-        if (captions := self.options.get("captions")) and not (self.name or self.captioner):
+        """Whose result this is. After captioning, that is the captioner."""
+        if not self.name and (captions := self.source_of_captions):
             return Path(captions).stem
         model = self.captioner or self.model
         return self.name or (model.name if model else None)
+
+    @property
+    def samples(self) -> Path:
+        return self.folder / Path(self.files["samples"]).name
+
+    def file(self, kind: str) -> Path | None:
+        """One of its files, such as its captions."""
+        return self.folder / Path(self.files[kind]).name if kind in self.files else None
+
+    def is_edited(self, kind: str) -> bool:
+        path, written = self.file(kind), self.file_digests.get(kind)
+        return bool(path and written and path.is_file() and file_digest(path) != written)

@@ -1,33 +1,33 @@
 """The harness's samples files, which hold each document with its replies."""
 
-import json
 import sys
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tellback.models.reply import Reply
 from tellback.results import kinds
 from tellback.results.notes import Note
+from tellback.tasks.documents import Doc
 from tellback.utils.errors import InputError, first_few
-from tellback.utils.files import digest, replacing, to_utf8_json
+from tellback.utils.files import replacing, to_utf8_json
 from tellback.utils.records import DataFile
 from tellback.utils.records.keyed_texts import within_limit
 
 
-@dataclass(frozen=True)
-class Samples:
-    docs: list[dict[str, Any]]
-    replies: dict[str, list[Reply]]  # by id
-    media: dict[str, list[str]]  # the digests of each document's images
-    texts: dict[str, list[str]]  # the replies as the file spells them
+class Sample(NamedTuple):
+    """One document with its replies."""
+
+    doc: Doc
+    replies: list[Reply]
+    media: Sequence[str] = ()  # the digests of its images
+    texts: Sequence[str] = ()  # the replies as the file spells them
 
     @property
-    def task(self) -> str:
-        return str(self.docs[0]["tellback"]["task"])
+    def reply(self) -> str:
+        """Without any reasoning, and with a blank line between several."""
+        return "\n\n".join(reply.strip() for reply in self.replies).strip()
 
 
 def first_document(file: DataFile) -> Any:
@@ -38,13 +38,13 @@ def first_document(file: DataFile) -> Any:
     return fields.get("doc") if "resps" in fields else None
 
 
-def read_samples(file: DataFile) -> Samples:
+def read_samples(file: DataFile) -> list[Sample]:
     if first_document(file) is None:
         raise InputError(
             f"{file.path}: is not a samples file. Pass a run folder, or a samples_*.jsonl file "
             "from lm_eval --log_samples."
         )
-    samples, seen, promised = Samples([], {}, {}, {}), set(), 0
+    samples, seen, promised = dict[str, Sample](), set(), 0
     for row in file.rows(["doc"]):
         doc, repeats = row.value("doc"), row.value("resps")
         if not isinstance(doc, dict) or "tellback" not in doc:
@@ -57,40 +57,26 @@ def read_samples(file: DataFile) -> Samples:
         seen.add(key)
         promised = promised or row.fields.get("items_in_file", 0)
         # Each filter has a row with the same replies, and a later one may leave out the question.
-        if doc["id"] in samples.replies or row.fields.get("arguments") == {}:
+        if doc["id"] in samples or row.fields.get("arguments") == {}:
             continue
         if isinstance(doc.get("inputs", {}).get("caption"), str):  # one copy for its questions
             doc["inputs"]["caption"] = sys.intern(doc["inputs"]["caption"])
-        samples.docs.append(doc)
         shown = row.fields.get("arguments", {}).get("gen_args_0", {}).get("arg_2", {})
-        samples.media[doc["id"]] = shown.get("visual", [])
         # The stock command writes its own rows, so there they travel in the document.
         details = (
             row.fields.get("reply_details") or doc["tellback"].get("replies") or [{}] * len(repeats)
         )
         texts = [within_limit(row, row.as_text("resps", own[0])) for own in repeats]
-        samples.texts[doc["id"]] = texts
-        samples.replies[doc["id"]] = [
-            Reply.restored(*own) for own in zip(texts, details, strict=True)
-        ]
-    if lacking := sorted({name for name, _ in seen} - samples.replies.keys()):
+        replies = [Reply.restored(*pair) for pair in zip(texts, details, strict=True)]
+        samples[doc["id"]] = Sample(doc, replies, shown.get("visual", []), texts)
+    if lacking := sorted({name for name, _ in seen} - samples.keys()):
         raise InputError(
             f"{file.path}: lacks the first filter's rows, which hold the questions, for "
             f"{first_few(lacking)}. Give the whole file."
         )
     for rows in Counter(name for _, name in seen).values():
-        check_count(file.path, rows, max(promised, len(samples.docs)))
-    return samples
-
-
-def trusted_documents(path: Path, count: int | None) -> list[dict[str, Any]]:
-    """Without their inputs, from a file that is known to be just as a run wrote it."""
-    decode = json.JSONDecoder().raw_decode  # a row's document is the first object inside it
-    with path.open(encoding="utf-8", newline="\n") as lines:
-        docs = [decode(line, line.index("{", 1))[0] for line in islice(lines, count)]
-    for doc in docs:
-        doc.pop("inputs", None)
-    return docs
+        check_count(file.path, rows, max(promised, len(samples)))
+    return list(samples.values())
 
 
 def check_count(path: Path, found: int, promised: int | None) -> None:
@@ -99,10 +85,6 @@ def check_count(path: Path, found: int, promised: int | None) -> None:
             f"{path}: ends early, after {found} of its run's {promised} items. Copy it again, or "
             "run its command again to write it anew from the stored replies."
         )
-
-
-def replies_digest(replies: Mapping[str, Sequence[str]]) -> str:
-    return digest(replies)
 
 
 def write_samples(path: Path, samples: Iterable[Mapping[str, Any]], count: int) -> None:
@@ -121,7 +103,7 @@ def write_samples(path: Path, samples: Iterable[Mapping[str, Any]], count: int) 
 
 
 def check_coverage(
-    needed: Sequence[str], found: Iterable[str], path: Path, *, what: str, allow_missing: bool
+    needed: Sequence[str], found: Iterable[str], path: object, *, what: str, allow_missing: bool
 ) -> list[Note]:
     """Refuse a file that lacks ids. With `allow_missing`, return a note about it instead."""
     present = dict.fromkeys(found)

@@ -6,12 +6,14 @@ from functools import cached_property
 from itertools import islice
 from typing import Any
 
-from more_itertools import map_reduce
+from more_itertools import flatten, map_reduce
 
 from tellback.models.reply import Reply
 from tellback.results.alarms import reading_alarms
 from tellback.results.notes import Note
 from tellback.results.observed import Observed
+from tellback.results.record import Usage
+from tellback.results.samples import Sample
 from tellback.results.unfinished import Unfinished, reason
 from tellback.tasks.definition import TaskDefinition
 from tellback.tasks.documents import Doc, items_digest
@@ -32,8 +34,10 @@ class Scored:
         docs: Sequence[Doc],
         replies: Replies,
         media: Mapping[str, Sequence[str]] | None = None,
+        usage: Usage | None = None,
     ) -> None:
         self.task, self.docs, self._replies, self._media = task, docs, replies, media or {}
+        self.usage = usage  # where the replies have just been asked for
         self.metrics = task.metrics(docs)
         self.headline = task.headline(list(self.metrics))
         self.metric = self.metrics[self.headline[0]]
@@ -41,7 +45,12 @@ class Scored:
         self._readings: dict[str, list[list[Any]]] = {}
         self._marked: dict[str, list[Marked]] = {}
         self._observed: dict[tuple[str, str], Observed] = {}
-        self._alarms: list[Note] | None = None
+
+    @classmethod
+    def of(cls, task: TaskDefinition, samples: Sequence[Sample]) -> "Scored":
+        replies = {sample.doc["id"]: sample.replies for sample in samples}
+        media = {sample.doc["id"]: sample.media for sample in samples}
+        return cls(task, [sample.doc for sample in samples], replies, media)
 
     @cached_property
     def replies(self) -> dict[str, list[Reply]]:
@@ -72,30 +81,41 @@ class Scored:
         }
         return Unfinished(self.task, found, len(self.docs))
 
-    def readings(self, filter_name: str) -> list[list[Any]]:
+    @cached_property
+    def answers(self) -> dict[str, list[Reply]]:
+        """The replies as filters and later stages get them: an unfinished one is empty."""
+        answers, found = dict(self.replies), self.unfinished.found
+        for doc in (doc for doc in self.docs if doc["id"] in found):
+            replies = answers[doc["id"]]
+            answers[doc["id"]] = [Reply("") if reason(self.task, doc, r) else r for r in replies]
+        return answers
+
+    def samples(self) -> list[Sample]:
+        return [Sample(doc, self.answers[doc["id"]], self.media[doc["id"]]) for doc in self.docs]
+
+    def readings(self, filter_name: str | None = None) -> list[list[Any]]:
         """For each document, what the filter made of each of its replies."""
-        if filter_name not in self._readings:
-            own = list(self.replies.values())
-            docs = [doc for doc, replies in zip(self.docs, own, strict=True) for _ in replies]
-            flat = zip(docs, (reply for replies in own for reply in replies), strict=True)
-            found = self.unfinished.found
-            texts = [
-                Reply("") if d["id"] in found and reason(self.task, d, r) else r for d, r in flat
-            ]
-            read = iter(self.task.read(filter_name, docs, texts))
-            self._readings[filter_name] = [list(islice(read, len(replies))) for replies in own]
-        return self._readings[filter_name]
+        name = filter_name or self.headline[1]
+        if name not in self._readings:
+            answers = list(self.answers.values())
+            docs = [doc for doc, replies in zip(self.docs, answers, strict=True) for _ in replies]
+            read = iter(self.task.read(name, docs, list(flatten(answers))))
+            self._readings[name] = [list(islice(read, len(replies))) for replies in answers]
+        return self._readings[name]
 
     def marked(self, filter_name: str | None = None) -> list[Marked]:
         """Each document with its outcome, under the headline filter unless one is named."""
         name = filter_name or self.headline[1]
         if name not in self._marked:
-            sources = {m.source or m.name: m for m in reversed(self.metrics.values())}
-            self._marked[name] = [
-                (doc, self._checked(doc, self.task.outcome(doc, readings), sources))
-                for doc, readings in zip(self.docs, self.readings(name), strict=True)
-            ]
+            self._marked[name] = list(zip(self.docs, self._outcomes(name), strict=True))
         return self._marked[name]
+
+    def _outcomes(self, filter_name: str) -> list[Outcome]:
+        sources = {m.source or m.name: m for m in reversed(self.metrics.values())}
+        return [
+            self._checked(doc, self.task.outcome(doc, readings), sources)
+            for doc, readings in zip(self.docs, self.readings(filter_name), strict=True)
+        ]
 
     def _checked(self, doc: Doc, outcome: Outcome, sources: Mapping[str, Metric]) -> Outcome:
         for key, metric in sources.items():
@@ -137,7 +157,7 @@ class Scored:
         if key not in self._observed:
             metric = self.metrics[key[0]]
             pairs = ((doc, metric.observe(doc, own)) for doc, own in self.marked(key[1]))
-            self._observed[key] = Observed.of(metric, pairs)
+            self._observed[key] = Observed.of(metric, pairs, self.task.has_varying_items)
         return self._observed[key]
 
     @property
@@ -150,7 +170,9 @@ class Scored:
 
     @cached_property
     def items_digest(self) -> str:
-        return items_digest(self.docs)
+        """Documents that were made from replies go by the data behind them."""
+        made_from: str | None = self.docs[0].get("tellback", {}).get("made_from")
+        return made_from or items_digest(self.docs)
 
     @property
     def groups(self) -> list[str]:
@@ -171,28 +193,11 @@ class Scored:
             ],
         )
 
+    @cached_property
     def alarms(self) -> list[Note]:
         """What the replies themselves give reason to doubt."""
-        if self._alarms is None:
-            marked = {name: self._finished(name) for name in self.task.filters}
-            of_reading = reading_alarms(marked, self.headline[1], self.replies)
-            self._alarms = self.unfinished.alarms() + of_reading
-        return list(self._alarms)
-
-    def remember(
-        self,
-        outcomes: Mapping[str, Sequence[Outcome]],
-        alarms: list[Note],
-        items_digest: str,
-        *,
-        are_finished: bool,
-    ) -> None:
-        """Take over what this very code has worked out before from these very replies."""
-        for name, own in outcomes.items():
-            self._marked[name] = list(zip(self.docs, own, strict=True))
-        self._alarms, self.items_digest = alarms, items_digest
-        if are_finished:
-            self.unfinished = Unfinished(self.task, {}, len(self.docs))
+        marked = {name: self._finished(name) for name in self.task.filters}
+        return self.unfinished.alarms() + reading_alarms(marked, self.headline[1], self.replies)
 
     def _finished(self, filter_name: str) -> dict[str, Outcome]:
         marked = self.marked(filter_name)

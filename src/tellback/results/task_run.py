@@ -1,92 +1,157 @@
-"""One model's finished run of one task, as comparisons, reports and exports see it."""
+"""One model's result on one task, as tables, reports and exports see it."""
 
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
+from statistics import fmean
 from typing import TYPE_CHECKING
 
-from tellback.captions.controls import CEILING, FLOOR, Controls
-from tellback.results import kinds
-from tellback.results.marks import restored
-from tellback.results.memo import Memo
+from more_itertools import map_reduce
+
+from tellback.models.record import ModelRecord
+from tellback.results import kinds, migration
 from tellback.results.notes import Note, distinct_notes
-from tellback.results.outputs import Output
-from tellback.results.provenance import captions_of, rereading_notes
+from tellback.results.observed import Observed
+from tellback.results.outputs import samples_of
+from tellback.results.provenance import texts_of
 from tellback.results.record import TaskRecord
-from tellback.results.samples import trusted_documents
 from tellback.results.scored import Scored
-from tellback.tasks.documents import Doc
+from tellback.results.stored_items import read_items
+from tellback.results.unfinished import MOST_UNFINISHED
+from tellback.tasks.documents import captions_read
 from tellback.tasks.options import Options
+from tellback.utils.errors import InputError
 from tellback.utils.names import step_in
 
 if TYPE_CHECKING:
     from tellback.tasks.benchmark import Benchmark, Findings
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True)
+class Beside:
+    """A control, or another system, that stands beside a run's headline on the same items."""
+
+    label: str
+    observed: Observed
+    is_ranked: bool  # a control that sees nothing is never the best
+    has_columns: bool = False  # it was run as a task in its own right
+
+
 class TaskRun:
-    """Its replies and options are read from disk, unless the run that made them sets them."""
+    """Its items are read from its folder when they are first needed, unless they are given."""
 
-    name: str
-    benchmark: "Benchmark"
-    output: Output
-    captioning_beside: "TaskRun | None" = None  # the latest in the same folder
-    level: str | None = None  # its reader or its prompt, where that is varied on purpose
-    # The documents of each set, by its digest. Runs that are loaded together share this.
-    questions: dict[str | None, list[Doc]] = field(default_factory=dict)
+    def __init__(
+        self,
+        record: TaskRecord,
+        benchmark: "Benchmark",
+        scored: Scored | None = None,
+        options: Options | None = None,
+    ) -> None:
+        self.record, self.benchmark, self._scored, self._options = (
+            record,
+            benchmark,
+            scored,
+            options,
+        )
+        self.task, self.definition = record.task, benchmark.task(record.task)
+        self.name = record.tested_model or Path(record.files.get("samples", record.task)).stem
+        self.level: str | None = None  # its reader or its prompt, where that is varied on purpose
+        self.captioning_beside: TaskRun | None = None  # the latest in the same folder
+        self.control_runs: list[TaskRun] = []
+
+    def with_record(self, record: TaskRecord) -> "TaskRun":
+        """The same result as its folder now has it, without reading anything again."""
+        return TaskRun(record, self.benchmark, self._scored, self._options)
 
     @property
-    def entry(self) -> TaskRecord:
-        return self.output.entry
-
-    @property
-    def task(self) -> str:
-        return self.entry.task
-
-    @cached_property
     def scored(self) -> Scored:
-        task, output, digest = self.benchmark.task(self.task), self.output, self.entry.data_digest
-        memo = task.reads_captions and Memo.find(output.samples.parent, output.label, self.entry)
-        if not (memo and memo.marks):
-            samples = output.read()
-            return Scored(task, samples.docs, samples.replies, samples.media)
-        if digest not in self.questions:
-            self.questions[digest] = trusted_documents(output.samples, self.entry.n)
-        return restored(task, self.questions[digest], memo.marks)
+        if self._scored is None:
+            task, record = self.definition, self.record
+            self._scored = read_items(task, record) or Scored.of(task, samples_of(record))
+        return self._scored
 
-    @cached_property
+    @property
     def options(self) -> Options:
-        kind = self.benchmark.task(self.task).options
-        return kind.parse(kind.as_recorded(self.entry.options))
+        self._options = self._options or self.definition.options.parse(self.record.options)
+        return self._options
 
     @cached_property
     def captioning(self) -> "TaskRun | None":
         """The run in the same folder that made its captions, if that has not been replaced."""
-        beside, captioner = self.captioning_beside, self.entry.captioner
-        if not (beside and captioner and beside.entry.model):
+        beside, captioner = self.captioning_beside, self.record.captioner
+        if not (beside and captioner and beside.record.model):
             return None
-        if beside.entry.model.identity != captioner.identity:
+        if beside.record.model.identity != captioner.identity:
             return None
-        written = captions_of(beside.scored)
-        return beside if captions_of(self.scored).items() <= written.items() else None
+        written = texts_of(beside.scored)
+        return beside if captions_read(self.scored.docs).items() <= written.items() else None
 
-    @cached_property
+    @property
     def notes(self) -> list[Note]:
         """What must be said wherever its numbers are shown."""
-        scored, entry, benchmark = self.scored, self.entry, self.benchmark
-        notes = [*scored.alarms(), *benchmark.remarks_on(scored), *entry.typed_caveats]
-        split = entry.options.get("split")
+        return distinct_notes([*self.own_notes, *self._controls[1]])
+
+    @cached_property
+    def own_notes(self) -> list[Note | str]:
+        """Without those on its controls, which may not have run yet."""
+        scored, record, benchmark = self.scored, self.record, self.benchmark
+        notes = [*scored.alarms, *benchmark.remarks_on(scored), *record.typed_caveats]
+        split = record.options.get("split")
         if not benchmark.keeps_splits_apart and split not in (None, "all"):
             notes.append(kinds.SPLIT(split=split))
-        reader = entry.model.name if entry.model else "an unknown reader"
-        if scored.task.reads_captions and benchmark.official_reader not in (None, reader):
+        reader = record.model.name if record.model else "an unknown reader"
+        if scored.task.is_for_reader and benchmark.official_reader not in (None, reader):
             notes.append(kinds.UNOFFICIAL_READER(reader=reader, official=benchmark.official_reader))
-        return distinct_notes([*notes, *rereading_notes(scored.task, scored.docs[0])])
+        if (then := scored.docs[0]["tellback"]["version"]) != scored.task.version:
+            kind = kinds.READ_AGAIN if then in scored.task.same_prompts else kinds.OTHER_PROMPTS
+            notes.append(kind(task=self.task, then=str(then), now=str(scored.task.version)))
+        return notes
+
+    @cached_property
+    def findings(self) -> "Findings":
+        return self.benchmark.findings(self)
+
+    @property
+    def controls(self) -> list[Beside]:
+        """The results of its control stages."""
+        return self._controls[0]
+
+    @property
+    def beside(self) -> list[Beside]:
+        """Those that are ranked come first."""
+        systems, controls = self.findings.systems.items(), self.findings.controls.items()
+        found = [Beside(*pair, True) for pair in systems] + [Beside(*p, False) for p in controls]
+        return sorted([*found, *self.controls], key=lambda beside: not beside.is_ranked)
+
+    @cached_property
+    def _controls(self) -> tuple[list[Beside], list[Note]]:
+        scores, notes, alone = migration.control_scores(self.record), [], []
+        if scores is None:
+            scores, notes = {}, [kinds.CONTROL_LOST(control="blind or direct")]
+        for run in self.control_runs:
+            name = str(run.definition.control)
+            if not run.record.control_of:
+                observed = run.scored.observed(self.scored.headline[1])
+                alone.append(Beside(f"{name}: {run.name}", observed, False, has_columns=True))
+                continue
+            try:
+                scores[name] = scores_by_question(run.scored)
+                notes += _unread(name, run.scored)
+            except InputError:
+                notes.append(kinds.CONTROL_LOST(control=name))
+        found = []
+        for name, by_id in sorted(scores.items()):
+            pairs = ((doc, by_id.get(doc["id"])) for doc in self.scored.docs)
+            is_ranked = self.definition.control_task(name).shows_images
+            found.append(Beside(name, Observed.of(self.scored.metric, pairs), is_ranked))
+        return found + alone, notes
 
     @property
     def split(self) -> str | None:
         if not self.benchmark.keeps_splits_apart:
             return None
-        split: str | None = self.entry.options.get("split") or self.scored.docs[0].get("split")
+        split: str | None = self.record.options.get("split") or self.scored.docs[0].get("split")
         return split
 
     @property
@@ -112,26 +177,47 @@ class TaskRun:
         return " · ".join(filter(None, [self.benchmark.title(self.scored), self.split, self.level]))
 
     @property
+    def model(self) -> ModelRecord | None:
+        """The model under test, where it is known."""
+        return self.record.captioner if self.definition.is_for_reader else self.record.model
+
+    @property
     def step(self) -> int | None:
-        model = self.entry.captioner if self.benchmark.caption_task else self.entry.model
-        steps = [self.entry.step, step_in(self.name), step_in(model.name) if model else None]
-        return next((step for step in steps if step is not None), None)
+        steps = [self.record.step, step_in(self.name), self.model and step_in(self.model.name)]
+        return next((step for step in steps if isinstance(step, int)), None)
 
     @cached_property
     def chance(self) -> float | None:
         return self.benchmark.chance(self.scored)
 
-    @cached_property
-    def findings(self) -> "Findings":
-        own = self.benchmark.findings(self)
-        if (controls := Controls.kept_by(self.output)) is None:
-            return replace(own, notes=[*own.notes, kinds.CONTROL_LOST(control="blind or direct")])
-        if not (observed := controls.observed(self.scored)):
-            return own
-        floor, ceiling = ({n: observed[n] for n in observed.keys() & {x}} for x in (FLOOR, CEILING))
-        return replace(
-            own,
-            controls={**own.controls, **floor},
-            systems={**own.systems, **ceiling},  # it is the model's own, so it has a best too
-            tables=[controls.table(self.scored), *own.tables],
-        )
+
+def scores_by_question(control: Scored) -> dict[str, float]:
+    """A control may ask each question several times."""
+    marked = control.marked()
+    return map_reduce(marked, lambda x: x[0]["request_id"], lambda x: x[1]["acc"], fmean)
+
+
+def _unread(name: str, control: Scored) -> list[Note]:
+    count, total = sum(outcome["unparsed"] for _, outcome in control.marked()), len(control.docs)
+    is_many = count > MOST_UNFINISHED * total
+    note = kinds.CONTROL_UNREAD(count=count, total=total, control=name, is_warning=is_many)
+    return [note] if count else []
+
+
+def link(runs: Sequence[TaskRun]) -> None:
+    """Join each stage of one folder to the captioning that fed it, and to its controls."""
+    for run in runs:
+        record, captioning = run.record, run.definition.captioning
+        if captioning and record.captioner and not record.options.get("captions"):
+            alike = (other for other in runs if other.benchmark.name == run.benchmark.name)
+            run.captioning_beside = next((o for o in alike if o.task == captioning.name), None)
+        run.control_runs = [other for other in runs if _is_its_control(other, record)]
+
+
+def _is_its_control(control: TaskRun, record: TaskRecord) -> bool:
+    theirs = control.record
+    if (theirs.control_of, theirs.control_items) != (record.label, record.provenance.questions):
+        return False
+    # An audit may have left it, with another reader.
+    readers = {entry.model and entry.model.name for entry in (theirs, record)}
+    return not control.definition.is_for_reader or len(readers) == 1

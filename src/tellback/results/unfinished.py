@@ -1,7 +1,7 @@
 """Replies that hold no answer because they were cut off or refused, and when they bar a score."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -16,15 +16,19 @@ from tellback.tasks.documents import Doc
 from tellback.utils.errors import RunError, excerpt, first_few
 
 MOST_UNFINISHED = 0.1
-Reason = Literal["in_reasoning", "no_text", "no_option", "refused"]
+Reason = Literal["in_reasoning", "no_text", "no_option", "no_answer", "refused"]
 _WORDS: dict[Reason, str] = {
     "in_reasoning": "ended inside reasoning",
     "no_text": "cut off before any text",
     "no_option": "cut off before naming an option",
+    "no_answer": "cut off before its answer",
     "refused": "refused or filtered by the server",
 }
 _OPENS_WITH_A_LABEL = re.compile(r"\W*[A-Z][.)] ")  # even if another option's text follows
-ALLOW = "--option allow_unfinished=true"
+_ALLOW = "--option allow_unfinished=true"
+_LEAST_REPLIES = 24
+_LEAST_CLUSTERS = 3  # one odd caption spoils all its questions, and says little about the rest
+_FALSE_ALARM = 0.001
 
 
 def reason(task: TaskDefinition, doc: Doc, reply: Reply) -> Reason | None:
@@ -36,15 +40,13 @@ def reason(task: TaskDefinition, doc: Doc, reply: Reply) -> Reason | None:
         return None
     if not reply.strip():
         return "no_text"
-    if _OPENS_WITH_A_LABEL.match(reply):
+    if "options" in doc and _OPENS_WITH_A_LABEL.match(reply):
         return None
     # The official parser would take the "a" of "Let me take a" for an option.
     careful = "flexible" if "flexible" in task.filters else next(iter(task.filters))
-    return (
-        "no_option"
-        if task.reads_captions and task.read(careful, [doc], [reply]) == [None]
-        else None
-    )
+    if not task.is_for_reader or task.read(careful, [doc], [reply]) != [None]:
+        return None
+    return "no_option" if "options" in doc else "no_answer"
 
 
 @dataclass(frozen=True)
@@ -57,14 +59,6 @@ class Unfinished:
     def reasons(self) -> dict[str, str]:
         return {name: why for name, (why, _) in self.found.items()}
 
-    @property
-    def refused(self) -> int:
-        return sum(why == "refused" for why, _ in self.found.values())
-
-    @property
-    def bars_a_score(self) -> bool:
-        return bool(self.refused) or len(self.found) > MOST_UNFINISHED * self.total
-
     def alarms(self) -> list[Note]:
         kind = kinds.UNFINISHED_CAPTIONS if self.task.writes_captions else kinds.UNFINISHED
         note = kind(self.found, total=self.total, stage=self.task.name, reasons=self._by_reason())
@@ -76,7 +70,25 @@ class Unfinished:
             f"{len(names)} {_WORDS[why]} ({first_few(names)})" for why, names in ids.items()
         )
 
-    def error(self, remedy: str, *, is_early: bool = False, allow: str = ALLOW) -> RunError:
+    def check(
+        self,
+        decoding: Decoding | None,
+        *,
+        allow: str = _ALLOW,
+        dashes: str = "--",
+        so_far: tuple[int, int] | None = None,
+        is_early: bool = False,
+    ) -> None:
+        """The one rule: a refusal, or too many unfinished replies, leave a stage with no score.
+
+        The error advises on the `decoding`, if one is given. `so_far` has the unfinished and all
+        the replies of a longer series, by which these are then judged.
+        """
+        count, total = so_far or (len(self.found), self.total)
+        is_refused = "refused" in self.reasons.values()
+        if not self.found or not (is_refused or count > MOST_UNFINISHED * total):
+            return
+        remedy = self._remedy(decoding, dashes) if decoding else ""
         name, (_, reply) = next(iter(self.found.items()))
         sample = excerpt(reply.refusal or reply or reply.reasoning, 160)
         parts = [
@@ -86,15 +98,12 @@ class Unfinished:
             remedy,
             f"To score them as unparsed{' instead' * bool(remedy)}, add {allow}",
         ]
-        return RunError(" ".join(filter(None, parts)))
+        raise RunError(" ".join(filter(None, parts)))
 
-    def remedy(self, decoding: Decoding, *, for_reader: bool) -> str:
+    def _remedy(self, decoding: Decoding, dashes: str) -> str:
         """The flag that would let these replies finish."""
-        flags = (
-            ("--reader_gen_kwargs", "--reader_args")
-            if for_reader
-            else ("--gen_kwargs", "--model_args")
-        )
+        prefix = "reader_" * self.task.is_for_reader
+        flags = f"{dashes}{prefix}gen_kwargs", f"{dashes}{self.task.answered_by}_args"
         reasons = [why for why, _ in self.found.values() if why != "refused"]
         if not reasons:
             return ""
@@ -107,3 +116,34 @@ class Unfinished:
             )
         longer = max(2 * decoding.max_gen_toks, 64)
         return f"Add {flags[0]} max_gen_toks={longer} to give it more room to answer."
+
+
+class UnfinishedMonitor:
+    """Stops a stage as soon as it is clear that too many of its replies are unfinished."""
+
+    def __init__(self, task: TaskDefinition, docs: Sequence[Doc], decoding: Decoding) -> None:
+        self._task, self._docs, self._decoding = task, docs, decoding
+        self._seen: set[str] = set()
+        self._found: dict[str, tuple[Reason, Reply]] = {}
+        self._clusters: set[str] = set()
+        self._new = 0
+
+    def see(self, doc: Doc, reply: Reply, *, is_new: bool) -> None:
+        self._seen.add(doc["id"])
+        self._new += is_new
+        if why := reason(self._task, doc, reply):
+            self._found.setdefault(doc["id"], (why, reply))
+            self._clusters.add(doc["cluster"])
+
+    def check_so_far(self) -> None:
+        count, seen, total = len(self._found), len(self._seen), len(self._docs)
+        if self._new < _LEAST_REPLIES or count <= MOST_UNFINISHED * seen:
+            return
+        from scipy.stats import binom
+
+        is_certain = count > MOST_UNFINISHED * total
+        is_spread = len(self._clusters) >= _LEAST_CLUSTERS
+        if is_certain or (is_spread and binom.sf(count - 1, seen, MOST_UNFINISHED) < _FALSE_ALARM):
+            ids = (doc["id"] for doc in self._docs)
+            in_order = {name: self._found[name] for name in ids if name in self._found}
+            Unfinished(self._task, in_order, seen).check(self._decoding, is_early=seen < total)

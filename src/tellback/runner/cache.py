@@ -3,7 +3,9 @@
 import json
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import TracebackType
 from typing import Self
@@ -15,11 +17,41 @@ from tellback.utils.files import make_folder
 _SECONDS_BETWEEN_SYNCS = 1.0
 
 
+@dataclass(frozen=True)
 class ReplyCache:
+    """A run folder's replies, with a file for each stage. Without a folder, nothing is kept."""
+
+    folder: Path | None
+    sweep: Path | None = None  # the folder of all the checkpoints, which share some replies
+    _in_memory: dict[str, Reply] = field(default_factory=dict)
+
+    def path(self, stage: str) -> Path | None:
+        return self.folder and self.folder / "replies" / f"{stage}.jsonl"
+
+    def open(self, stage: str) -> "AbstractContextManager[ReplyFile | _Unsaved]":
+        path = self.path(stage)
+        return ReplyFile(path) if path else nullcontext(_Unsaved(self._in_memory))
+
+    def of_other_checkpoints(self, stage: str) -> Iterator[dict[str, Reply]]:
+        for path in sorted(self.sweep.glob(f"*/replies/{stage}.jsonl")) if self.sweep else []:
+            if path != self.path(stage):
+                with path.open("rb") as lines:
+                    yield from map(_batch, lines)
+
+
+@dataclass(frozen=True)
+class _Unsaved:
+    replies: dict[str, Reply]
+
+    def add(self, replies: Mapping[str, Reply], _: Mapping[str, Request]) -> None:
+        self.replies.update(replies)
+
+
+class ReplyFile:
     """A line is one batch, so a torn write loses that batch whole and nothing else."""
 
     def __init__(self, path: Path) -> None:
-        self._replies: dict[str, Reply] = {}
+        self.replies: dict[str, Reply] = {}
         make_folder(path.parent)
         self._stream = path.open("a+b", buffering=0)
         self._synced = time.monotonic()
@@ -27,7 +59,7 @@ class ReplyCache:
         with path.open("rb") as lines:
             for line in lines:
                 self._ends_cleanly = line.endswith(b"\n")
-                self._replies.update(_batch(line))
+                self.replies.update(_batch(line))
 
     def __enter__(self) -> Self:
         return self
@@ -38,9 +70,6 @@ class ReplyCache:
         with self._stream:
             if kind is None:
                 os.fsync(self._stream.fileno())
-
-    def get(self, key: str) -> Reply | None:
-        return self._replies.get(key)
 
     def add(self, replies: Mapping[str, Reply], requests: Mapping[str, Request]) -> None:
         """Both are by key: a digest of the model, the prompt, the images and the decoding."""
@@ -61,7 +90,7 @@ class ReplyCache:
         if time.monotonic() - self._synced > _SECONDS_BETWEEN_SYNCS:
             os.fsync(self._stream.fileno())
             self._synced = time.monotonic()
-        self._replies.update(replies)
+        self.replies.update(replies)
 
 
 def _batch(line: bytes) -> dict[str, Reply]:

@@ -7,9 +7,10 @@ from typing import Any
 
 from more_itertools import always_iterable
 
-from tellback.captions.captioning import captions_in, distinct, load_captions
+from tellback.captions.earlier import distinct, load_earlier, replies_in
 from tellback.runner.checkpoints import Checkpoint, matches, origin_of
 from tellback.runner.selection import Selection
+from tellback.tasks.definition import TaskDefinition
 from tellback.tasks.options import user_path
 from tellback.utils.errors import InputError
 from tellback.utils.files.given import Rows, captions_file, rows_file
@@ -20,7 +21,12 @@ GivenCaptions = Sources | Mapping[str, Sources] | None
 
 def caption_files(given: GivenCaptions, selections: Sequence[Selection]) -> dict[str, list[Path]]:
     """By benchmark: a file for each captioner that the files, patterns and folders hold."""
-    reading = {s.benchmark.name: s.benchmark for s in selections if s.benchmark.caption_task}
+    reading = {
+        selection.benchmark.name: task
+        for selection in selections
+        for name in [*selection.tasks, *selection.benchmark.tasks][::-1]
+        if (task := selection.benchmark.task(name).captioning)
+    }
     if not given:
         return {}
     if not isinstance(given, Mapping):
@@ -32,19 +38,16 @@ def caption_files(given: GivenCaptions, selections: Sequence[Selection]) -> dict
                 "--captions BENCHMARK=PATH."
             )
         given = dict.fromkeys(reading, given)
-    return {
-        name: _files(sources, reading[name].caption_task if name in reading else None)
-        for name, sources in given.items()
-    }
+    return {name: _files(sources, reading.get(name)) for name, sources in given.items()}
 
 
-def _files(sources: Sources, caption_task: str | None) -> list[Path]:
+def _files(sources: Sources, task: TaskDefinition | None) -> list[Path]:
     files = []
     for source in always_iterable(sources):
         if (found := matches(source)) == []:
             raise InputError(f"--captions {source} matches no file. Check the path.")
         for path in map(user_path, found or [source]):
-            files += captions_in(path, caption_task) if path.is_dir() else [path]
+            files += replies_in(path, task) if path.is_dir() else [path]
     return distinct(files)
 
 
@@ -62,7 +65,7 @@ def captioners(files: Mapping[str, Sequence[Path]]) -> list[Checkpoint]:
 
 
 def _captioner(path: Path) -> Checkpoint:
-    made_by, whole = load_captions(path).made_by, path.absolute()
+    made_by, whole = load_earlier(path).record, path.absolute()
     if made_by and made_by.model:
         origin = origin_of(
             made_by.model.name, made_by.model.args, Path(made_by.working_directory or "")

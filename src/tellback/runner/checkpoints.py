@@ -13,8 +13,8 @@ from typing import Any
 import yaml
 
 from tellback.models.spec import ModelArguments, ModelSpec
+from tellback.results.folder import sweep_members
 from tellback.results.record import TaskRecord
-from tellback.results.sweep_folder import members
 from tellback.tasks.options import user_path
 from tellback.utils.arguments import Arguments, parse_arguments
 from tellback.utils.errors import InputError, unknown
@@ -161,7 +161,7 @@ def _origins(entries: Sequence[TaskRecord]) -> Iterator[Origin]:
 def folder_names(wanted: Sequence[tuple[str, Origin | None]], root: Path | None) -> list[str]:
     """From each one's label and origin. A checkpoint keeps the folder that it has, and takes no
     other's unless the user named it so."""
-    held = {name: set(_origins(own)) for name, own in (members(root) if root else {}).items()}
+    held = {name: set(_origins(own)) for name, own in (sweep_members(root) if root else {}).items()}
     names = _distinct([label for label, _ in wanted])
     chosen = {index: names[index] for index, (_, origin) in enumerate(wanted) if origin is None}
     for index, (_, origin) in enumerate(wanted):

@@ -1,239 +1,209 @@
-"""Carry out one checkpoint's steps in its folder."""
+"""Carry out one checkpoint's stages in its folder."""
 
 import logging
-import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from tellback.analysis.report.page import Settings, render
-from tellback.captions.captioning import Captions, with_captions
-from tellback.captions.controls import CONTROLS_FILE
-from tellback.models.prompt import Request
+from more_itertools import unique_justseen
+
+from tellback.captions.chain import fed, with_items
+from tellback.captions.earlier import EarlierStage
 from tellback.models.size import parameter_count
 from tellback.models.spec import ModelSpec
-from tellback.results import kinds
-from tellback.results.folder import report_path
-from tellback.results.notes import Note, distinct_notes, noted
-from tellback.results.outputs import Output
-from tellback.results.provenance import captions_of, provenance_of
+from tellback.results.folder import RunFolder, package_versions
+from tellback.results.notes import distinct_notes, noted
+from tellback.results.provenance import provenance_of
 from tellback.results.record import TaskRecord
 from tellback.results.scored import Scored
-from tellback.results.task_run import TaskRun
-from tellback.results.unfinished import MOST_UNFINISHED
+from tellback.results.stored_items import quick_digest
+from tellback.results.task_run import TaskRun, link
+from tellback.runner.ask import ModelHandle, ask, probe
+from tellback.runner.cache import ReplyCache
 from tellback.runner.checkpoints import Checkpoint
-from tellback.runner.controls import ControlRun
-from tellback.runner.dispatch import Dispatcher
-from tellback.runner.plan import Plan, Step
-from tellback.runner.result import Result, add_controls, result_of
-from tellback.runner.reuse import Reuse
-from tellback.runner.usage import decoding_used, usage_notes
-from tellback.runner.watch import Watch
+from tellback.runner.plan import Plan
+from tellback.runner.result import Result, files_of, keep_result, result_of
+from tellback.runner.usage import decoding_used, notes_on_replies
 from tellback.stage import Stage
-from tellback.utils.errors import TellbackError
-from tellback.utils.files import to_json, write_text
+from tellback.tasks.benchmark import Benchmark, Summary
+from tellback.tasks.definition import Role
+from tellback.tasks.documents import caption_id, items_digest, question_fields
+from tellback.utils.files import digest, to_json
 from tellback.utils.secrets import redact
+from tellback.workers.job import Worker
 
 logger = logging.getLogger(__name__)
 
-_TRIAL_CAPTION = "A photograph."
-_OPENS_WITH_A_LETTER = re.compile(
-    r"\W*(?:(?:the )?answer(?: is)?\W*)?[a-z]\b|cannot", re.IGNORECASE
-)
-
 
 class Execution:
-    def __init__(self, plan: Plan, checkpoint: Checkpoint, dispatcher: Dispatcher) -> None:
-        self._plan = plan = plan.for_model(checkpoint.spec)
-        self._name, self._dispatcher = checkpoint.name, dispatcher
-        self._step = checkpoint.step
-        self._folder = dispatcher.folder
-        steps = [*plan.steps, *(further for step in plan.steps for further in step.further)]
-        wanted = {step: plan.reader if step.is_reading else checkpoint.spec for step in steps}
-        self._specs = {step: spec for step, spec in wanted.items() if spec is not None}
-        self._results: dict[Step, Result] = {}
-        self.finished: dict[Step, TaskRun] = {}
-        if plan.reader is not None and (first := next((s for s in steps if s.is_reading), None)):
-            request = _trial_request(first)
-            dispatcher.before_spending = partial(
-                dispatcher.probe, plan.reader, request, first.stage.decoding
-            )
-        entries = {step: self._entry(step) for step in steps}
-        self._reuse = {step: Reuse(step, entries[step], self._folder) for step in steps}
-        for step in steps:
-            may_stand = not step.follow_up and step.captioner in (None, *self._results)
-            if may_stand and (result := self._reuse[step].earlier_result()):
-                logger.info("%s is finished already, so its files are kept as they are.", step.task)
-                self._folder.reuse(step.label)
-                self._finish(step, result)
-        self._controls = {
-            s: ControlRun(s, dispatcher) for s in steps if s.controls and s not in self._results
+    def __init__(
+        self, plan: Plan, checkpoint: Checkpoint, folder: RunFolder, worker: Worker
+    ) -> None:
+        self._plan, self._checkpoint, self._folder = plan, checkpoint, folder
+        self._stages = {stage.label: stage for stage in plan.stages_for(checkpoint.spec)}
+        self._cache = ReplyCache(folder.path, folder.path.parent if checkpoint.name else None)
+        specs = {"model": checkpoint.spec, "reader": plan.reader}
+        self._models = {
+            r: ModelHandle(s, worker, plan.settings.seed) for r, s in specs.items() if s
         }
-        self.is_unchanged = len(self._results) == len(steps)
-        if not self.is_unchanged:
-            _warn_of_another_way(steps, self._folder.tasks)
-            self._folder.begin({s.label: entries[s] for s in steps if s not in self._results})
+        reading = next((s for s in self._stages.values() if s.task.is_for_reader), None)
+        if reading and "model" in self._models:
+            self._models["model"].before_spending = partial(probe, self._models["reader"], reading)
+        self.runs: dict[str, TaskRun] = {}  # of the stages that are finished, by label
+        self._summaries: dict[str, Summary] = {}
+        self._given: dict[str, str] = {}  # a digest of all that each stage is given
+        self.is_unchanged = not self._begin()
 
-    def _entry(self, step: Step) -> TaskRecord:
-        entry = step.describe()
-        entry.name, entry.seed, entry.model = (
-            self._name,
-            self._plan.seed,
-            self._specs[step].describe(),
-        )
-        entry.command, entry.working_directory = self._plan.command, str(Path.cwd())
-        entry.step = self._step if step.captioner or not step.is_reading else None
-        if step.captioner:
-            entry.captioner = self._specs[step.captioner].describe()
-        else:
-            entry.credit(step.stage.documents.captioning)
-        return entry
-
-    def run(self, *, reading: bool) -> None:
-        """The model's steps, or the reader's."""
-        steps = [step for step in self._specs if step.is_reading == reading]
+    def run(self, role: Role) -> None:
+        """The model's stages, or the reader's."""
+        stages = [stage for stage in self._stages.values() if stage.task.answered_by == role]
         try:
-            for step in steps:
-                if step not in self._results:
-                    self._run(step, self._specs[step])
-            for step, controls in self._controls.items():
-                if step.captioner and not reading:
-                    controls.ask_the_model(self._specs[step.captioner])
-            for step in steps:
-                self._follow_up(step)
+            for stage in (stage for stage in stages if stage.label not in self.runs):
+                self._run(stage)
+            for stage in (stage for stage in stages if stage.label in self._plan.follow_ups):
+                self._follow_up(stage.label)
         except BaseException as error:
             self._folder.mark_incomplete(redact(str(error)) or type(error).__name__)
             raise
 
+    def _run(self, planned: Stage) -> None:
+        """The way through: data, stage, replies, scores, and a run that a later stage can read."""
+        stage = replace(planned)  # a copy, so that the plan does not keep its requests in memory
+        if planned.reads:
+            earlier = self.runs[planned.reads]
+            replies = EarlierStage.of(earlier.scored, earlier.record)
+            stage = with_items(fed(planned, replies, allow_missing=True))
+        scored = ask(stage, self._models[stage.task.answered_by], self._cache)
+        self.runs[stage.label] = self._save(stage, scored)
+
     def results(self) -> list[Result]:
-        """Those asked for, without the steps that only fed them."""
-        feeding = [step.captioner for step in self._plan.steps]
-        return [self._results[step] for step in self._plan.steps if step not in feeding]
+        """Those asked for, without the stages that only fed them."""
+        link(list(self.runs.values()))
+        results = []
+        for label in self._plan.wanted:
+            results.append(result := result_of(self.runs[label]))
+            earlier = self._stages[label].reads
+            while earlier:
+                result["files"] = files_of(self.runs[earlier].record) | result["files"]
+                earlier = self._stages[earlier].reads
+            if summary := self._summaries.get(label):
+                result["calibration"] = summary
+                result["files"] = {
+                    k: v for k, v in result["files"].items() if k not in summary["files"]
+                }
+        return results
 
-    def _run(self, step: Step, spec: ModelSpec) -> None:
-        from tellback.harness.logs import score_and_log  # the harness takes a second to import
+    def _begin(self) -> list[str]:
+        """Keep the results that still stand, and withdraw the others. Returns their labels."""
+        records: dict[str, TaskRecord] = {}
+        for label, stage in self._stages.items():
+            records[label] = self._planned_record(stage, records)
+            self._given[label] = _digest_of(stage, records[label])
+            if self._stands(stage):
+                logger.info("%s is finished already, so its files are kept as they are.", label)
+                self._folder.reuse(label)
+                record, benchmark = self._folder.tasks[label], self._plan.benchmark(stage)
+                self.runs[label] = TaskRun(record, benchmark, options=stage.options)
+        if pending := {label: records[label] for label in records if label not in self.runs}:
+            self._folder.begin(pending, kept=self.runs)
+        return list(pending)
 
-        stage, entry = self._with_captions(step), self._folder.tasks[step.label]
-        requests = [request for doc in stage.docs for request in stage.task.requests(doc)]
-        watch = None if stage.options.allow_unfinished else Watch(stage, for_reader=step.is_reading)
-        replies = self._dispatcher.ask(step.task, spec, requests, stage.decoding, watch)
-        entry.model, entry.replies = spec.describe(), self._dispatcher.usage[step.task]
-        entry.asked_generation_kwargs = stage.decoding
-        entry.generation_kwargs = decoding_used(stage.decoding, entry.replies)
-        entry.model.parameters = parameter_count(spec)
-        if controls := self._controls.get(step):
-            controls.ask_the_reader(spec)
-        scored = score_and_log(stage, requests, replies, entry.model, self._folder, step.label)
-        notes = stage.documents.notes + _notes(step, spec, scored)
-        notes += controls.notes if controls else []
-        entry.typed_caveats = distinct_notes(notes + usage_notes(step.task, entry.replies))
-        entry.provenance = provenance_of(scored, entry)
-        run = TaskRun("", step.benchmark, Output(step.label, entry, Path()))
-        run.scored = scored
-        result = result_of(step.benchmark, scored, run.notes, entry.provenance)
-        if controls:
-            add_controls(result, controls.scores, scored)
-            self._keep(step, {CONTROLS_FILE: controls.scores.model_dump_json() + "\n"})
-        self._keep(
-            step, _caption_file(scored) if step.is_captioning else step.benchmark.outputs(scored)
+    def _planned_record(self, stage: Stage, earlier: Mapping[str, TaskRecord]) -> TaskRecord:
+        task, benchmark = stage.task, self._plan.benchmark(stage)
+        docs = stage.data if stage.data and task.has_varying_items else stage.docs
+        images = [image.source.digest() for doc in stage.docs for image in task.images(doc)]
+        record = TaskRecord(
+            benchmark=benchmark.name,
+            task=task.name,
+            answered_by=task.answered_by,
+            version=task.version,
+            options=stage.options.with_whole_paths(),
+            asked_generation_kwargs=stage.decoding,
+            limit=stage.count,
+            preparatory=task.name not in benchmark.tasks
+            or stage.split in benchmark.preparatory_splits,
+            data_digest=digest([list(map(question_fields, docs)), images]),
+            name=self._checkpoint.name,
+            step=None if task.is_for_reader else self._checkpoint.step,
+            command=self._plan.settings.command,
+            working_directory=str(Path.cwd()),
+            seed=self._plan.settings.seed,
+            model=self._models[task.answered_by].spec.describe(),
+            status="running",
         )
-        entry.n, entry.metrics, entry.notes = result["n"], result["metrics"], list(result["notes"])
-        entry.unfinished = result["unfinished"]
-        entry.status = "running" if step.follow_up else "complete"
-        self._folder.save()
-        self._reuse[step].keep(result, scored)
-        self._finish(step, result).scored = scored
+        record.credit(earlier[stage.reads] if stage.reads else stage.earlier)
+        if parent := stage.control_of:
+            record.control_of = parent
+            record.control_items = items_digest(self._stages[parent].docs)
+        return record
 
-    def _finish(self, step: Step, result: Result) -> TaskRun:
-        entry, self._results[step] = self._folder.tasks[step.label], result
-        earlier = self._results[step.captioner] if step.captioner else None
-        result["model"] = self._name or self._specs[step].name
-        if entry.captioner and not self._name:
-            result["model"] = entry.captioner.name
-        paths = {kind: self._folder.path / name for kind, name in entry.files.items()}
-        result["files"] = (earlier["files"] if earlier else {}) | {k: str(paths[k]) for k in paths}
-        output = Output(step.label, entry, paths["samples"])
-        run = self.finished[step] = TaskRun(result["model"], step.benchmark, output)
-        run.options = step.stage.options
+    def _stands(self, stage: Stage) -> bool:
+        """Decides whether a saved result is still valid. The hooks of a task from outside could
+        have changed unseen, and an unfinished reply may be asked for again."""
+        record = self._folder.tasks.get(stage.label)
+        if not (record and record.status == "complete" and stage.task.is_built_in):
+            return False
+        is_open = record.unfinished or stage.label in self._plan.follow_ups
+        if is_open or stage.reads not in (None, *self.runs):
+            return False
+        try:
+            return record.seal == self._seal(stage, record)
+        except OSError:
+            return False
+
+    def _seal(self, stage: Stage, record: TaskRecord) -> str:
+        replies = self._cache.path(stage.name or stage.task.name)
+        paths = filter(None, [*map(record.file, record.files), replies])
+        earlier = self._folder.tasks[stage.reads].seal if stage.reads else None
+        return digest([self._given[stage.label], earlier, list(map(quick_digest, paths))])
+
+    def _save(self, stage: Stage, scored: Scored) -> TaskRun:
+        benchmark, record = self._plan.benchmark(stage), self._folder.tasks[stage.label]
+        run = save_stage(
+            self._folder, stage, scored, benchmark, self._models[record.answered_by].spec
+        )
+        record.status = "running" if stage.label in self._plan.follow_ups else "complete"
+        record.seal = self._seal(stage, record)
+        self._folder.save()
         return run
 
-    def _with_captions(self, step: Step) -> Stage:
-        if step.captioner is None:
-            return step.stage
-        run = self.finished[step.captioner]
-        captions = Captions(
-            run.output.samples,
-            captions_of(run.scored),
-            run.entry,
-            run.entry.unfinished,
-            run.scored.media,
-            run.notes,
-        )
-        is_subset = step.captioner.stage.limit is not None
-        documents = with_captions(step.stage.documents, captions, allow_missing=is_subset)
-        return replace(step.stage, documents=documents)
-
-    def _follow_up(self, step: Step) -> None:
-        if step.follow_up is not None:
-            further = [self.finished[own] for own in step.further]
-            summary, texts = step.follow_up.finish(self.finished[step], further)
-            if "typed_notes" not in summary:  # a hook may give plain sentences
-                summary |= noted(summary["notes"])
-            saved = to_json(summary, indent=1) + "\n"
-            summary["files"] = self._keep(step, {**texts, "calibration.json": saved})
-            self._results[step]["calibration"] = summary
-            self._folder.tasks[step.label].status = "complete"
-            self._folder.save()
-
-    def _keep(self, step: Step, texts: Mapping[str, str]) -> dict[str, str]:
-        return {Path(n).stem: str(self._folder.keep(step.label, n, texts[n])) for n in texts}
+    def _follow_up(self, label: str) -> None:
+        follow_up = self._plan.follow_ups[label]
+        further = [self.runs[stage.label] for stage in follow_up.stages]
+        summary, texts = follow_up.finish(self.runs[label], further)
+        if "typed_notes" not in dict(summary):  # a hook may give plain sentences
+            summary.update(noted(summary["notes"]))  # type: ignore[typeddict-item]
+        texts = {**texts, "calibration.json": to_json(summary, indent=1) + "\n"}
+        summary["files"] = {Path(n).stem: str(self._folder.keep(label, n, texts[n])) for n in texts}
+        self._summaries[label], self._folder.tasks[label].status = summary, "complete"
+        self._folder.tasks[label].seal = None
+        self._folder.save()
 
 
-def _warn_of_another_way(steps: Sequence[Step], earlier: Mapping[str, TaskRecord]) -> None:
-    for step in (step for step in steps if step.is_captioning and step.label in earlier):
-        then = step.stage.options.as_recorded(earlier[step.label].options).get("video_input")
-        if step.stage.video_input not in (None, then):
-            logger.warning(
-                "This folder's captions were written with video_input=%s, and this run takes %s. "
-                "Their replies are kept, so --option video_input=%s brings them back.",
-                *(then, step.stage.video_input, then),
-            )
+def _digest_of(stage: Stage, planned: TaskRecord) -> str:
+    inputs = list(unique_justseen((caption_id(doc), doc.get("inputs")) for doc in stage.docs))
+    documents, versions = stage.documents, [file.metadata for file in stage.task.files]
+    notes = list(map(str, documents.notes))
+    return digest(
+        [planned.model_dump(), inputs, notes, documents.stamp, versions, package_versions()]
+    )
 
 
-def _trial_request(step: Step) -> Request:
-    """One of a reader's real questions, about a caption that may not exist yet."""
-    doc = step.docs[0]
-    return step.stage.task.requests({"inputs": {"caption": _TRIAL_CAPTION}} | doc)[0]
+def save_stage(
+    folder: RunFolder, stage: Stage, scored: Scored, benchmark: Benchmark, spec: ModelSpec
+) -> TaskRun:
+    """Write its files, and complete the record that the folder has begun for it."""
+    from tellback.harness.logs import write_logs  # the harness takes a second to import
 
-
-def _caption_file(scored: Scored) -> dict[str, str]:
-    return {"captions.json": to_json(captions_of(scored), indent=1) + "\n"}
-
-
-def _notes(step: Step, spec: ModelSpec, scored: Scored) -> list[Note]:
-    notes, count = [], len(scored.docs)
-    if step.stage.limit is not None:
-        notes.append(kinds.LIMIT(count=count, task=step.task))
-    cut_off = [name for name, own in scored.replies.items() if any(r.cut_off and r for r in own)]
-    if cut_off and not step.is_reading:  # a reader is meant to be cut off after its letter
-        notes.append(
-            kinds.CUT_OFF(
-                cut_off, total=count, stage=step.task, tokens=step.stage.decoding.max_gen_toks
-            )
-        )
-    rambling = [name for name in cut_off if not _OPENS_WITH_A_LETTER.match(scored.replies[name][0])]
-    rambling = [name for name in rambling if name not in scored.unfinished.found]
-    if step.is_reading and len(rambling) > MOST_UNFINISHED * count:
-        notes.append(kinds.CUT_OFF_IN_A_SENTENCE(rambling, total=count))
-    return notes
-
-
-def write_report(runs: Callable[[], Sequence[TaskRun]], folder: Path) -> dict[str, str]:
-    """The scores are saved by now, so a report that cannot be made only draws a warning."""
-    try:
-        write_text(path := report_path(folder), render(runs(), Settings()))
-    except (TellbackError, OSError, ValueError) as error:
-        logger.warning("No report was written: %s", error)
-        return {}
-    return {"report": str(path)}
+    record = folder.tasks[stage.label]
+    assert scored.usage
+    record.model, record.replies = spec.describe(), scored.usage
+    record.model.parameters = parameter_count(spec)
+    record.generation_kwargs = decoding_used(stage.decoding, scored.usage)
+    write_logs(stage, scored, record, folder)
+    caveats = [*stage.documents.notes, *notes_on_replies(stage, scored)]
+    record.typed_caveats, record.provenance = distinct_notes(caveats), provenance_of(scored, record)
+    run = TaskRun(record, benchmark, scored, stage.options)
+    keep_result(folder, run)
+    return run

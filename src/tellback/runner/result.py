@@ -1,14 +1,17 @@
-"""What `run` and `score` return, and print with `--json`."""
+"""What `run` and `score` keep of a result, and what they return and print with `--json`."""
 
-from collections.abc import Sequence
 from typing import NotRequired, final
 
 from tellback.analysis.comparison_records import Comparison
-from tellback.captions.controls import Controls
-from tellback.results.notes import Notes, Printable, add_notes
-from tellback.results.record import Provenance
-from tellback.results.scored import Scored
-from tellback.tasks.benchmark import Benchmark, Summary
+from tellback.captions.controls import controls_table
+from tellback.results.folder import RunFolder
+from tellback.results.notes import Printable, add_notes, noted
+from tellback.results.provenance import texts_of
+from tellback.results.record import TaskRecord
+from tellback.results.stored_items import write_items
+from tellback.results.task_run import TaskRun
+from tellback.tasks.benchmark import Summary
+from tellback.utils.files import to_json
 from tellback.utils.render.tables import Table
 
 
@@ -38,32 +41,65 @@ class Sweep(Comparison):
     folder: str | None
 
 
-def result_of(benchmark: Benchmark, scored: Scored, notes: Notes, provenance: Provenance) -> Result:
-    captioning = scored.task.name == benchmark.caption_task
-    tables = [_summary(scored, benchmark.summary_of(scored))]
-    tables += [] if captioning else benchmark.tables(scored)
+def fill_record(run: TaskRun) -> None:
+    record, scored = run.record, run.scored
+    record.n, record.metrics = len(scored.docs), dict(scored.values)
+    record.unfinished = scored.unfinished.reasons
+    record.notes = noted(run.own_notes)["notes"]
+
+
+def outputs_of(run: TaskRun) -> dict[str, str]:
+    """The texts of the files that it keeps beside its samples, by name."""
+    task, benchmark = run.definition, run.benchmark
+    if task.name in benchmark.tasks:
+        return benchmark.outputs(run.scored)
+    if task.is_for_reader or task.control:
+        return {}
+    return {"captions.json": to_json(texts_of(run.scored), indent=1) + "\n"}
+
+
+def keep_result(folder: RunFolder, run: TaskRun) -> None:
+    """Once its samples are written."""
+    record = run.record
+    fill_record(run)
+    for name, text in outputs_of(run).items():
+        folder.keep(record.label, name, text)
+    if run.definition.is_built_in:
+        path = folder.claim(record.label, "table", f"items_{record.label}.parquet")
+        write_items(path, run.scored, record.samples)
+
+
+def files_of(record: TaskRecord) -> dict[str, str]:
+    return {kind: str(record.file(kind)) for kind in record.files if kind != "table"}
+
+
+def result_of(run: TaskRun) -> Result:
+    scored, record, benchmark = run.scored, run.record, run.benchmark
+    tables = [_summary(run), *controls_table(run)]
+    tables += benchmark.tables(scored) if run.task in benchmark.tasks else []
     result = Result(
         benchmark=benchmark.name,
-        task=scored.task.name,
+        task=run.task,
         title=benchmark.title(scored),
         n=len(scored.docs),
         headline=",".join(scored.headline),
-        metrics=scored.values,
-        unfinished=scored.unfinished.reasons,
-        provenance=provenance.model_dump(),
+        metrics=dict(record.metrics),
+        unfinished=dict(record.unfinished),
+        provenance=record.provenance.model_dump(),
         tables=[table for table in tables if table["rows"]],
         notes=[],
         typed_notes=[],
-        files={},
+        files=files_of(record),
     )
-    add_notes(result, [*scored.alarms(), *benchmark.remarks_on(scored), *notes])
+    add_notes(result, run.notes)
+    if record.tested_model:
+        result["model"] = record.tested_model
+    estimates = {c.label: c.observed.estimate for c in run.controls if not c.has_columns}
+    if estimates:
+        result["controls"] = {
+            n: {"value": e.value, "stderr": e.stderr} for n, e in estimates.items()
+        }
     return result
-
-
-def add_controls(result: Result, controls: Controls, scored: Scored) -> None:
-    estimates = {name: own.estimate for name, own in controls.observed(scored).items()}
-    result["controls"] = {n: {"value": e.value, "stderr": e.stderr} for n, e in estimates.items()}
-    result["tables"].insert(1, controls.table(scored))
 
 
 def forget_files(result: Result) -> None:
@@ -73,13 +109,13 @@ def forget_files(result: Result) -> None:
         result["calibration"]["files"] = {}
 
 
-def _summary(scored: Scored, names: Sequence[str]) -> Table:
-    filters = list(scored.task.filters)
+def _summary(run: TaskRun) -> Table:
+    filters, values = list(run.definition.filters), run.record.metrics
     return Table(
         title="Overall",
         columns=["metric", *(column for name in filters for column in (name, "stderr"))],
         rows=[
-            [name, *(scored.values[f"{name}{s},{f}"] for f in filters for s in ("", "_stderr"))]
-            for name in names
+            [name, *(values[f"{name}{end},{f}"] for f in filters for end in ("", "_stderr"))]
+            for name in run.benchmark.summary_of(run.scored)
         ],
     )

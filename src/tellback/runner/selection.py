@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tellback.tasks.benchmark import Benchmark
+from tellback.tasks.definition import TaskDefinition
 from tellback.tasks.options import addressed, resolve_options
 from tellback.tasks.registry import Registry
 from tellback.utils.errors import InputError, unknown
@@ -24,11 +25,16 @@ class Selection:
         }
 
     def options_of(self, task: str) -> dict[str, Any]:
-        """A reader's task and its captioning share their options."""
-        benchmark = self.benchmark
-        names = dict.fromkeys(filter(None, [benchmark.caption_task, task]))
-        own = [benchmark.task(name) for name in names if not benchmark.borrows(name)]
-        return resolve_options(own or [benchmark.task(task)], [benchmark.name], self.given)
+        """The stages of a chain share their options."""
+        benchmark, last = self.benchmark, self.benchmark.task(task)
+        unborrowed = [stage for stage in last.chain if not benchmark.borrows(stage.name)]
+        return resolve_options(unborrowed or [last], [benchmark.name], self.given)
+
+    def known_to(self, task: TaskDefinition, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Without the options that are meant for another stage of its chain."""
+        is_chained = task.reads or task.name not in self.benchmark.tasks
+        others = self.option_names - task.options.model_fields.keys() if is_chained else ()
+        return {name: value for name, value in given.items() if name not in others}
 
 
 def select(registry: Registry, names: Sequence[str], tasks: Sequence[str]) -> list[Selection]:

@@ -1,27 +1,31 @@
-"""Several checkpoints in turn, then the reader once for them all, then the comparison."""
+"""The order of a whole run: each checkpoint in turn, the reader once for all, then the report."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import get_args
 
 from more_itertools import flatten
 
 from tellback.analysis.comparison import compare, no_comparison
-from tellback.analysis.loading import named_apart, scored_in
+from tellback.analysis.loading import load_runs, named_apart, scored_in
 from tellback.analysis.order import in_order
-from tellback.results.folder import withdraw_report
+from tellback.analysis.report.page import Settings, render
+from tellback.results.folder import report_path, run_folders, withdraw_report
 from tellback.results.notes import Note, add_notes, warning
-from tellback.results.sweep_folder import run_folders
 from tellback.results.task_run import TaskRun
+from tellback.runner.ask import working_in
 from tellback.runner.checkpoints import Checkpoint
-from tellback.runner.dispatch import dispatching
-from tellback.runner.execute import Execution, write_report
+from tellback.runner.execute import Execution
 from tellback.runner.plan import Plan
-from tellback.runner.result import Sweep, forget_files
+from tellback.runner.result import Result, Sweep, forget_files
 from tellback.runner.wandb_log import WandbLog
+from tellback.tasks.definition import Role
 from tellback.utils.errors import RunError, TellbackError
+from tellback.utils.files import write_text
 from tellback.utils.secrets import redact
 from tellback.workers.job import Worker
 from tellback.workers.local import LocalWorker
@@ -29,15 +33,36 @@ from tellback.workers.local import LocalWorker
 logger = logging.getLogger(__name__)
 
 
+def run_one(
+    checkpoint: Checkpoint, plan: Plan, worker: Worker | None, log: WandbLog | None
+) -> Result | list[Result]:
+    path, page = plan.settings.folder, {}
+    with working_in(path, worker) as (folder, worker):
+        execution = Execution(plan, checkpoint, folder, worker)
+        execution.run("model")
+        execution.run("reader")
+        results, finished = execution.results(), list(execution.runs.values())
+        notes = log.send([finished]) if log else []
+    if path and plan.settings.report and plan.is_scored:
+        page = {"report": str(report_path(path))}
+        if not (execution.is_unchanged and report_path(path).exists()):
+            page = _write_report(partial(load_runs, [path], plan.registry, finished), path)
+    for result in results:
+        result["files"] |= page
+        add_notes(result, notes)
+        if path is None:
+            forget_files(result)
+    return results[0] if len(results) == 1 else results
+
+
 def sweep(
     plans: Sequence[tuple[Checkpoint, Plan]],
-    path: Path | None,
     worker: Worker | None,
     log: WandbLog | None,
 ) -> Sweep:
     """Each checkpoint gets a run folder of its own. One that fails is listed under `failed`.
     The comparison also covers those that the folder held already."""
-    failed: dict[str, str] = {}
+    path, failed = plans[0][1].settings.folder, dict[str, str]()
 
     @contextmanager
     def isolated(name: str) -> Iterator[None]:
@@ -56,21 +81,23 @@ def sweep(
         for checkpoint, plan in plans:
             with isolated(name := str(checkpoint.name)):
                 plan.check_model(checkpoint.spec)
-                dispatcher = stack.enter_context(dispatching(root / name, plan.seed, worker))
-                runs[name] = Execution(plan, checkpoint, dispatcher)
-        for reading in (False, True):
+                folder, _ = stack.enter_context(working_in(root / name, worker))
+                runs[name] = Execution(plan, checkpoint, folder, worker)
+        for role in get_args(Role):
             for name in [name for name in runs if name not in failed]:
                 with isolated(name):
-                    runs[name].run(reading=reading)
+                    runs[name].run(role)
         done = {root / name: run for name, run in runs.items() if name not in failed}
         if not done:
             raise RunError("Every checkpoint failed. " + " ".join(map(": ".join, failed.items())))
-        finished = [list(run.finished.values()) for run in done.values()]
+        finished = [list(run.runs.values()) for run in done.values()]
         compared, plan, notes = no_comparison(), plans[0][1], list[Note]()
         if plan.is_scored:
             loaded, notes = _everything(plan, root, list(done), list(flatten(finished)))
             compared = compare(loaded, allow_different=True)
-            compared["files"] = write_report(lambda: loaded, root) if path and plan.report else {}
+            compared["files"] = (
+                _write_report(lambda: loaded, root) if path and plan.settings.report else {}
+            )
         notes += log.send(finished) if log else []
         add_notes(compared, notes)
         if compared["table"]:
@@ -93,5 +120,15 @@ def _everything(
             earlier += [runs] if all(task.scored for run in runs for task in run) else []
         except TellbackError as error:
             notes.append(warning(f"{folder.name} is left out of the table. {error}"))
-    new = (scored_in(folder, plan.registry) for folder in done)
-    return in_order(named_apart([*flatten(earlier), *flatten(new)], fresh)), notes
+    new = (scored_in(folder, plan.registry, fresh) for folder in done)
+    return in_order(named_apart([*flatten(earlier), *flatten(new)])), notes
+
+
+def _write_report(runs: Callable[[], Sequence[TaskRun]], folder: Path) -> dict[str, str]:
+    """The scores are saved by now, so a report that cannot be made only draws a warning."""
+    try:
+        write_text(path := report_path(folder), render(runs(), Settings()))
+    except (TellbackError, OSError, ValueError) as error:
+        logger.warning("No report was written: %s", error)
+        return {}
+    return {"report": str(path)}

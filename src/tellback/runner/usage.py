@@ -1,19 +1,25 @@
-"""What a stage's replies took, and with which settings they were really made."""
+"""What a stage's replies took, how they were really made, and what must be said of that."""
 
 import json
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from more_itertools import map_reduce
 
-from tellback.models.conditions import RequestSettings
 from tellback.models.generation import Decoding
 from tellback.models.prompt import Request
 from tellback.models.reply import Reply
 from tellback.results import kinds
 from tellback.results.notes import Note
 from tellback.results.record import Usage
+from tellback.results.scored import Scored
+from tellback.results.unfinished import MOST_UNFINISHED
+from tellback.stage import Stage
 
+_OPENS_WITH_A_LETTER = re.compile(
+    r"\W*(?:(?:the )?answer(?: is)?\W*)?[a-z]\b|cannot", re.IGNORECASE
+)
 _OF_A_SERVER = ("sent", "adapted")
 
 
@@ -22,7 +28,6 @@ def usage_of(
     replies: Sequence[Reply],
     sent: int,
     seconds: float,
-    conditions: RequestSettings,
 ) -> Usage:
     counts = [reply.tokens for reply in replies if reply.tokens]
     return Usage(
@@ -35,7 +40,6 @@ def usage_of(
         seconds=seconds,
         paths=sorted({reply.path for reply in replies}),
         settings=_distinct_settings(replies),
-        departures=sorted(conditions.departures),
     )
 
 
@@ -55,7 +59,26 @@ def decoding_used(asked: Decoding, usage: Usage) -> Decoding:
     return Decoding.model_validate(used or asked.as_kwargs())
 
 
-def usage_notes(task: str, usage: Usage) -> list[Note]:
+def notes_on_replies(stage: Stage, scored: Scored) -> list[Note]:
+    task, total = stage.task, len(scored.docs)
+    notes = [] if stage.limit is None else [kinds.LIMIT(count=total, task=task.name)]
+    cut_off = [n for n, replies in scored.replies.items() if any(r.cut_off and r for r in replies)]
+    if task.is_for_reader and "options" in scored.docs[0]:  # it is meant to stop after its letter
+        rambling = [
+            name
+            for name in cut_off
+            if not _OPENS_WITH_A_LETTER.match(scored.replies[name][0])
+            and name not in scored.unfinished.found
+        ]
+        if len(rambling) > MOST_UNFINISHED * total:
+            notes.append(kinds.CUT_OFF_IN_A_SENTENCE(rambling, total=total))
+    elif cut_off:
+        tokens = stage.decoding.max_gen_toks
+        notes.append(kinds.CUT_OFF(cut_off, total=total, stage=task.name, tokens=tokens))
+    return notes + (_usage_notes(task.name, scored.usage) if scored.usage else [])
+
+
+def _usage_notes(task: str, usage: Usage) -> list[Note]:
     notes, ways = [], usage.settings
     if changes := dict.fromkeys(change for way in ways for change in way.get("adapted", [])):
         notes.append(kinds.ADAPTED(stage=task, changes="; ".join(changes)))

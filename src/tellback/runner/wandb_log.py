@@ -37,7 +37,12 @@ class WandbLog:
     def send(self, checkpoints: Checkpoints) -> list[Note]:
         """The scores are saved by now, so a failure only gives a warning to pass on."""
         try:
-            self._send([[run for run in own if not _is_train(run, own)] for own in checkpoints])
+            self._send(
+                [
+                    [run for run in own if not (run.record.control_of or _is_train(run, own))]
+                    for own in checkpoints
+                ]
+            )
         except Exception as error:  # the client's errors share no base class
             failure = redact(
                 f"Logging to Weights & Biases failed ({type(error).__name__}: {error})"
@@ -83,8 +88,8 @@ class WandbLog:
         results: dict[str, Any] = {key: {} for key in _BY_TASK}
         samples = {}
         for run in runs:
-            name = prefix.replace("/", "__") + run.output.label
-            logged = read_json(run.output.file("results") or run.output.samples)
+            name = prefix.replace("/", "__") + run.record.label
+            logged = read_json(run.record.file("results") or run.record.samples)
             for key in _BY_TASK:
                 results[key][name] = logged[key][run.task]
             results["config"] = {**logged["config"], "checkpoint": run.name} | results.get(
@@ -112,7 +117,7 @@ def _as_the_harness_holds(run: TaskRun, config: Mapping[str, Any]) -> list[dict[
     """Every row with its prompts, and with every metric."""
     absent = dict.fromkeys(listed["metric"] for listed in config["metric_list"])
     rows, first_rows = [], dict[int, dict[str, Any]]()
-    for _, row in json_lines(run.output.samples):
+    for _, row in json_lines(run.record.samples):
         first = first_rows.setdefault(row["doc_id"], row)
         arguments = [list(own.values()) for own in first["arguments"].values()]
         rows.append(absent | row | {"doc": first["doc"], "arguments": arguments})

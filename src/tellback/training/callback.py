@@ -19,8 +19,7 @@ from transformers import Trainer, TrainerCallback
 from tellback.commands.report import report
 from tellback.commands.run import run
 from tellback.models.reply import Batch
-from tellback.results.folder import report_path
-from tellback.results.sweep_folder import run_folders
+from tellback.results.folder import report_path, run_folders
 from tellback.runner.result import Result
 from tellback.utils.arguments import parse_arguments
 from tellback.utils.errors import InputError, TellbackError, unknown

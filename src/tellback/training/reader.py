@@ -1,84 +1,119 @@
-"""One reader, held between calls, with no run folder."""
+"""One reader, held between calls. Calls from several threads are asked together."""
 
 import sys
-from collections.abc import Mapping, Sequence
-from contextlib import closing
+import threading
+from collections import deque
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import replace
 from typing import Any
 
-from more_itertools import flatten
+from more_itertools import flatten, iter_except
 
 from tellback.models.backends import abilities
-from tellback.models.checks import check_spec, conditions_for
-from tellback.models.generation import Decoding
-from tellback.models.prompt import Request
-from tellback.models.reply import Batch
+from tellback.models.checks import check_spec
+from tellback.models.reply import Failure
 from tellback.models.spec import ModelSpec
-from tellback.training.batching import Batcher
-from tellback.utils.errors import InputError, RunError, TellbackError
-from tellback.utils.secrets import redact
-from tellback.workers.job import Job
+from tellback.results.scored import Scored
+from tellback.runner.ask import FailedRequestsError, ModelHandle, ask
+from tellback.runner.cache import ReplyCache
+from tellback.stage import Stage
+from tellback.tasks.documents import Doc, Documents
+from tellback.utils.errors import InputError, RunError
 from tellback.workers.local import LocalWorker
 
-_SEED = 1234  # of a sampled reader, as in `tellback run`
-Requests = Mapping[str, Request]  # by a key that is equal for equal prompts
+_Call = tuple[list[Doc], "Future[Scored]"]
 
 
 class Reader:
-    def __init__(self, spec: ModelSpec, decoding: Decoding) -> None:
+    """Whichever caller finds it idle asks for all who are waiting by then. So there is no thread
+    of its own to stop, and a lone caller never waits for company."""
+
+    def __init__(self, spec: ModelSpec, stage: Stage, filter_name: str | None) -> None:
         check_spec(spec, shows_images=False)
-        self.spec, self._conditions = spec, conditions_for(spec, decoding, shows_images=False)
-        self._worker: LocalWorker | None = None
-        self._is_closed, self._weights = False, 0
-        self.ask = Batcher(self._answer)
+        self._model = ModelHandle(spec, LocalWorker(), is_quiet=True)
+        self._model.settings(stage)  # which refuses a faulty setting now
+        self._stage, self._filter = stage, filter_name
+        self._turn, self._waiting = threading.Lock(), deque[_Call]()
+        self._is_closed, self._is_placed, self._weights = False, False, 0
 
     def close(self) -> None:
         """Waits for the batch that is under way."""
-        with self.ask.turn:
+        with self._turn:
             self._is_closed = True
-            self._release()
-            self.spec = ModelSpec(self.spec.name)  # without a model that was passed in memory
+            self._model.worker.release()
+            self._model.spec = ModelSpec(self._model.spec.name)  # without a model in memory
 
-    def _release(self) -> None:
-        if self._worker is not None:
-            self._worker.release()
-            self._worker = None
+    def ask(self, docs: list[Doc]) -> Scored:
+        """The result may hold other callers' documents too, so ids must differ between calls."""
+        self._waiting.append((docs, result := Future[Scored]()))
+        with self._turn:
+            if not result.done():
+                calls = list(iter_except(self._waiting.popleft, IndexError))
+                try:
+                    self._settle(calls, ReplyCache(None))
+                finally:  # after Ctrl-C, the others must not wait for ever
+                    for _, other in (call for call in calls if not call[1].done()):
+                        other.set_exception(RunError("Scoring was interrupted in another thread."))
+        return result.result()
 
-    def _answer(self, calls: Sequence[Requests]) -> list[Batch]:
+    def _settle(self, calls: Sequence[_Call], cache: ReplyCache) -> None:
+        """One caller's fault, such as a caption that is too long, must not fail the others."""
+        try:
+            scored = self._ask(list(flatten(docs for docs, _ in calls)), cache)
+        except FailedRequestsError as error:
+            for docs, result in calls:
+                if doc := next((doc for doc in docs if doc["id"] in error.failures), None):
+                    result.set_exception(_failure(doc, error.failures[doc["id"]]))
+            if others := [call for call in calls if not call[1].done()]:
+                self._settle(others, cache)
+        except Exception as error:
+            for call in calls:
+                if isinstance(error, InputError) and len(calls) > 1:
+                    self._settle([call], cache)
+                else:
+                    call[1].set_exception(error)
+        else:
+            for _, result in calls:
+                result.set_result(scored)
+
+    def _ask(self, docs: list[Doc], cache: ReplyCache) -> Scored:
         if self._is_closed:
             raise InputError("This CaptionScorer has been closed. Make a new one.")
-        requests, answers = dict(flatten(own.items() for own in calls)), Batch()
+        if not self._is_placed:
+            device = None if self._model.spec.device else _trainers_gpu()
+            self._model.worker, self._is_placed = LocalWorker(device), True
         is_training = self._follow_training()
-        self._worker = self._worker or LocalWorker(None if self.spec.device else _own_gpu())
         try:
-            with closing(
-                self._worker.answer(Job(self.spec, requests, self._conditions, _SEED))
-            ) as batches:
-                for batch in batches:
-                    answers |= batch
-        except TellbackError:
-            raise
-        except Exception as error:
-            cause = f"{type(error).__name__}: {error}"
-            raise RunError(redact(f"The reader {self.spec.name} failed ({cause}).")) from error
+            scored = ask(replace(self._stage, documents=Documents(docs)), self._model, cache)
         finally:
             if is_training:
-                self._release()  # which puts it back into training mode
-        return [answers] * len(calls)
+                self._model.worker.release()  # which puts it back into training mode
+        scored.marked(self._filter)  # once, and not in each caller's thread
+        return scored
 
     def _follow_training(self) -> bool:
         """Whether the reader is a network in training mode. One whose weights have changed is
         loaded anew, since the packed path may hold a copy of them."""
-        network: Any = self.spec.backend
+        network: Any = self._model.spec.backend
         if not abilities(network).is_network:
             return False
-        weights = sum(own._version for own in network.parameters() if not own.is_inference())
+        weights = sum(p._version for p in network.parameters() if not p.is_inference())
         if weights != self._weights or network.training:
-            self._release()
+            self._model.worker.release()
         self._weights = weights
         return bool(network.training)
 
 
-def _own_gpu() -> str | None:
+def _trainers_gpu() -> str | None:
     """A trainer has chosen one for each rank."""
     torch = sys.modules.get("torch")
     return f"cuda:{torch.cuda.current_device()}" if torch and torch.cuda.is_initialized() else None
+
+
+def _failure(doc: Doc, failure: Failure) -> RunError:
+    advice = f" {failure.advice}" if failure.status else ""
+    return RunError(
+        f"The reader failed on captions[{doc['cluster']}] ({failure.reason}), so this call has no "
+        f"scores.{advice}"
+    )

@@ -2,24 +2,24 @@
 
 import threading
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import islice
+from itertools import count
+from operator import itemgetter
 from typing import Any, Self, TypedDict
 
-import xxhash
-from more_itertools import flatten
+from more_itertools import flatten, unique_everseen
 
-from tellback.models.prompt import Request
-from tellback.models.reply import Failure, Reply
+from tellback.models.reply import Reply
 from tellback.models.spec import ModelArguments
 from tellback.results.scored import Scored
-from tellback.results.unfinished import MOST_UNFINISHED, Unfinished
-from tellback.tasks.documents import Doc
+from tellback.results.unfinished import Unfinished
+from tellback.stage import Stage
+from tellback.tasks.documents import Doc, Documents
 from tellback.tasks.metrics import Outcome
 from tellback.tasks.registry import Registry
 from tellback.training.questions import Questions, as_json, documents, read_questions
 from tellback.training.reader import Reader
 from tellback.utils.arguments import Arguments, parse_arguments
-from tellback.utils.errors import InputError, RunError, unknown
+from tellback.utils.errors import InputError, unknown
 from tellback.utils.files.text import well_formed
 from tellback.utils.garbage import seldom_collected
 
@@ -69,8 +69,12 @@ class CaptionScorer:
         if spec is None:
             raise InputError('A CaptionScorer needs a reader. Add reader_args="pretrained=NAME".')
         settings = parse_arguments(reader_gen_kwargs, "reader_gen_kwargs")
-        self._decoding = self._task.decoding(self._task.options(), settings)
-        self._reader = Reader(spec, self._decoding)
+        options = self._task.options(allow_unfinished=True)  # they are counted over all calls
+        self._decoding = self._task.decoding(options, settings)
+        self._reader = Reader(
+            spec, Stage(self._task, options, Documents([]), self._decoding), filter
+        )
+        self._calls = count()
         self._counting, self._replies, self._unfinished = threading.Lock(), 0, 0
 
     def __enter__(self) -> Self:
@@ -100,14 +104,14 @@ class CaptionScorer:
         with seldom_collected():
             separated, lists = _paired(captions, questions)
             asked = self._documents(separated, lists, sample, seed)
-            if not (docs := list(flatten(asked))):
+            if not (docs := list(unique_everseen(flatten(asked), itemgetter("id")))):
                 return []
-            scored = Scored(self._task, docs, self._replies_to(docs))
-            self._count_unfinished(scored.unfinished)
-            outcomes = (outcome for _, outcome in scored.marked(self._filter))
+            scored = self._reader.ask(docs)
+            self._count_unfinished(scored, list(flatten(asked)))
+            outcomes = {doc["id"]: outcome for doc, outcome in scored.marked(self._filter)}
             return [
-                _summed(scored, caption, own, list(islice(outcomes, len(own))))
-                for caption, own in zip(separated, asked, strict=True)
+                _summed(scored, caption, its_docs, [outcomes[doc["id"]] for doc in its_docs])
+                for caption, its_docs in zip(separated, asked, strict=True)
             ]
 
     def _documents(
@@ -117,46 +121,40 @@ class CaptionScorer:
         sample: int | None,
         seed: int | None,
     ) -> list[list[Doc]]:
+        """Equal captions with equal questions get the same documents, and so are asked once."""
         known: dict[str, list[Doc]] = {}
-        asked, stamp = [], {"task": self._task.name, "version": self._task.version}
-        for at, (caption, own) in enumerate(zip(captions, questions, strict=True)):
-            if (text := as_json(own, where := f"questions[{at}]")) not in known:
+        made: dict[tuple[str, str], list[Doc]] = {}
+        asked, call = [], next(self._calls)
+        stamp = {"task": self._task.name, "version": self._task.version}
+        for at, (caption, listed) in enumerate(zip(captions, questions, strict=True)):
+            if (text := as_json(listed, where := f"questions[{at}]")) not in known:
                 known[text] = documents(read_questions(text, where), self._make, sample, seed)
-            of_caption: Doc = {"cluster": str(at), "inputs": {"caption": caption.text}}
-            of_caption["tellback"] = stamp
-            asked.append([d | of_caption | {"id": f"{at}/{_place(d)}"} for d in known[text]])
+            # Calls from several threads share a batch, so a caption is known by its text.
+            shared: Doc = {"cluster": str(at), "caption_id": caption.text or " ", "tellback": stamp}
+            shared["inputs"] = {"caption": caption.text}
+            if (key := (caption.text, text)) not in made:
+                made[key] = [
+                    doc
+                    | shared
+                    | {"id": f"{call}/{at}/{_place(doc)}"}
+                    | {"request_id": f"question {_place(doc)} of captions[{at}]"}
+                    for doc in known[text]
+                ]
+            asked.append(made[key])
         return asked
 
-    def _replies_to(self, docs: Sequence[Doc]) -> dict[str, list[Reply]]:
-        requests: dict[str, Request] = {}
-        keys = []
-        for doc in docs:
-            (request,) = self._task.requests(doc)
-            keys.append(key := xxhash.xxh3_128_hexdigest(request.prompt.text.encode()))
-            # Calls from several threads share a batch, so a group is named by its caption.
-            group = doc["inputs"]["caption"]
-            name = f"question {_place(doc)} of captions[{doc['cluster']}]"
-            requests.setdefault(key, Request(name, group, request.prompt))
-        answers, replies = self._reader.ask(requests), {}
-        for doc, key in zip(docs, keys, strict=True):
-            if isinstance(answer := answers[key], Failure):
-                advice = f" {answer.advice}" if answer.status else ""
-                raise RunError(
-                    f"The reader failed on captions[{doc['cluster']}] ({answer.reason}), so this "
-                    f"call has no scores.{advice}"
-                )
-            replies[doc["id"]] = [answer]
-        return replies
-
-    def _count_unfinished(self, unfinished: Unfinished) -> None:
+    def _count_unfinished(self, scored: Scored, docs: Sequence[Doc]) -> None:
         """Over all calls so far, so that one odd caption does not end a training run."""
+        found = scored.unfinished.found
+        ids = [doc["id"] for doc in docs if doc["id"] in found]
         with self._counting:
-            self._replies += unfinished.total
-            self._unfinished += len(unfinished.found)
-            is_common = self._unfinished > MOST_UNFINISHED * self._replies
-        if unfinished.found and (is_common or unfinished.refused) and not self._allows_unfinished:
-            remedy = unfinished.remedy(self._decoding, for_reader=True).replace("--", "")
-            raise unfinished.error(remedy, allow="allow_unfinished=True to the CaptionScorer.")
+            self._replies, self._unfinished = self._replies + len(docs), self._unfinished + len(ids)
+            so_far = self._unfinished, self._replies
+        if not self._allows_unfinished:
+            named = {name.partition("/")[2]: found[name] for name in ids}
+            allow = "allow_unfinished=True to the CaptionScorer."
+            unfinished = Unfinished(self._task, named, len(docs))
+            unfinished.check(self._decoding, allow=allow, dashes="", so_far=so_far)
 
 
 def without_reasoning(caption: str) -> Reply:

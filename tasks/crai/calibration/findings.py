@@ -26,7 +26,7 @@ _MISSING = (
 def findings(run: TaskRun) -> Findings:
     if run.scored.docs[0]["target"] is None:
         return Findings()
-    files = [run.output.file(kind) for kind in ("calibrator", "calibrated", "calibration")]
+    files = [run.record.file(kind) for kind in ("calibrator", "calibrated", "calibration")]
     calibrator, calibrated, summary = files
     missing = _MISSING.format(run.name)
     if not (calibrator and calibrated and summary):
@@ -52,7 +52,7 @@ def _calibrated(run: TaskRun, fitted: Calibrator, table: Path, summary: Path) ->
         return Observed.of(run.scored.metric, zip(docs, pairs, strict=True))
 
     stored = migration.calibration(read_json(summary))
-    edited = [kinds.EDITED_SCORES(file=str(table))] if run.output.is_edited("calibrated") else []
+    edited = [kinds.EDITED_SCORES(file=str(table))] if run.record.is_edited("calibrated") else []
     return Findings(
         systems={"calibrated": observed(SYSTEM)},
         controls={f"{fitted.covariate} only": observed(CONTROL)},

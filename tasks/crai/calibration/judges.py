@@ -4,12 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tellback.harness.task_file import TASKS_FOLDER, merged_config, read_task_files
+from tellback.harness.task_file import TASKS_FOLDER, read_task_files
 from tellback.models.record import UNKNOWN, ModelRecord
 from tellback.results import kinds
 from tellback.results.folder import RunFolder
 from tellback.results.notes import Note, warning
-from tellback.results.outputs import Output
+from tellback.results.outputs import samples_of
+from tellback.results.record import TaskRecord
 from tellback.results.scored import Scored
 from tellback.results.task_run import TaskRun
 from tellback.tasks.crai.tables import Judgements, judgements_of, read_judgements
@@ -56,33 +57,32 @@ def judge_at(path: Path, split: str) -> Judge:
     # CRAI, or else a variant of it, which writes the same predictions.
     judged = [entry.benchmark for entry in folder.tasks.values() if "predictions" in entry.files]
     name = "crai" if "crai" in judged or not judged else judged[0]
-    output = Output.of(folder, folder.find(name, split=split))
+    record = folder.complete(folder.find(name, split=split))
     if name != "crai":
-        return _judge(output)
-    files, samples = read_task_files(TASKS_FOLDER / f"crai/{output.entry.task}.yaml"), output.read()
-    task = TaskDefinition(merged_config(files), files)
-    return _judge(output, judgements_of(Scored(task, samples.docs, samples.replies)))
+        return _judge(record)
+    task = TaskDefinition.of(read_task_files(TASKS_FOLDER / f"crai/{record.task}.yaml"))
+    return _judge(record, judgements_of(Scored.of(task, samples_of(record))))
 
 
 def judge_of(run: TaskRun) -> Judge:
     """With its replies as today's parser reads them."""
-    return _judge(run.output, judgements_of(run.scored))
+    return _judge(run.record, judgements_of(run.scored))
 
 
-def _judge(output: Output, read_again: Judgements | None = None) -> Judge:
-    entry, table = output.entry, output.file("predictions")
+def _judge(entry: TaskRecord, read_again: Judgements | None = None) -> Judge:
+    table = entry.file("predictions")
     assert table is not None
     notes = [
         note
         for note in entry.typed_caveats
         if note.level == "warning" or note.kind == kinds.LIMIT.name
     ]
-    if is_edited := output.is_edited("predictions"):
+    if is_edited := entry.is_edited("predictions"):
         notes.append(kinds.EDITED_SCORES(file=str(table)))
     scores = read_judgements(table) if is_edited or read_again is None else read_again
     if entry.model is None:  # `tellback score` made this run of a plain file
         return Judge(str(table.parent), scores, notes=notes)
-    doc, decoding = output.read().docs[0], entry.asked_generation_kwargs or entry.generation_kwargs
+    doc, decoding = samples_of(entry)[0].doc, entry.asked_generation_kwargs
     setup = {
         _RUBRIC: doc["inputs"]["rubric"],
         "weights or model arguments": None

@@ -153,10 +153,9 @@ def test_the_first_releases_runs_count_as_bare_frames(tmp_path):
             tellback.compare(old, tmp_path / "new")
 
 
-def test_each_way_has_its_own_replies_and_a_change_is_said(clips, tmp_path, caplog):
+def test_each_way_has_its_own_replies(clips, tmp_path):
     run_into(tmp_path / "run", clips, video_input="frames")
     assert len(run_into(tmp_path / "run", clips).seen) == 2
-    assert "--option video_input=frames brings them back" in caplog.text
     assert run_into(tmp_path / "run", clips, video_input="frames").seen == []
 
 

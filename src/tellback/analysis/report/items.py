@@ -8,7 +8,7 @@ from tellback.analysis.report.pictures import Gallery, Placed
 from tellback.results.notes import Note
 from tellback.results.task_run import TaskRun
 from tellback.tasks.benchmark import Section
-from tellback.tasks.documents import Doc, caption_id
+from tellback.tasks.documents import Doc, caption_id, captions_read
 from tellback.tasks.metrics import SHARE, Outcome
 
 T = TypeVar("T")
@@ -69,7 +69,7 @@ def browser_data(
                     if shown and own[0] not in view.hidden_groups
                 )
             ),
-            question=_question(runs[0], doc) if shown else "",
+            question=question_of(runs[0], doc) if shown else "",
             truth=_truth(runs[0], doc) if shown else "",
             answers=[
                 answers.place(_answer(run, *own[name], shown)) if name in own else None
@@ -86,7 +86,7 @@ def browser_data(
         items=items,
         labels=list(labels.places),
         answers=list(answers.places),
-        captions=[_captions(run) if shown and run.benchmark.caption_task else {} for run in runs],
+        captions=[captions_read(run.scored.docs) if shown else {} for run in runs],
         pictures=pictures,
         notes=list(map(str, notes)) if shown else [_PRIVATE],
     )
@@ -98,23 +98,19 @@ def _sources(runs: Sequence[TaskRun], docs: Mapping[str, Doc]) -> dict[str, str]
     looking = [run for run in runs if run.scored.task.shows_images]
     media = {name: tuple(own) for run in looking for name, own in run.scored.media.items() if own}
     first: dict[tuple[str, ...], str] = {}
-    is_read = bool(runs[0].benchmark.caption_task)
+    is_read = bool(runs[0].definition.reads)
     return {
         name: caption_id(doc) if is_read else first.setdefault(media.get(name, (name,)), name)
         for name, doc in docs.items()
     }
 
 
-def _captions(run: TaskRun) -> dict[str, str]:
-    return {caption_id(doc): doc["inputs"]["caption"] for doc in run.scored.docs if "inputs" in doc}
-
-
-def _question(run: TaskRun, doc: Doc) -> str:
+def question_of(run: TaskRun, doc: Doc) -> str:
     if own := run.benchmark.items.question:
         return own(doc)
     if "question" in doc:
         return f"{doc['question']}\n{', '.join(map(str, doc.get('options') or []))}".strip()
-    if run.entry.scored_from and "inputs" not in doc:  # its prompt may need them
+    if run.record.scored_from and "inputs" not in doc:  # its prompt may need them
         return ""
     return "\n".join(text for text, _ in run.scored.task.prompts(doc))
 

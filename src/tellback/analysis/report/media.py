@@ -8,6 +8,7 @@ from pathlib import Path
 from tellback.analysis.moved_data import has_gone
 from tellback.results.notes import Note, remark, warning
 from tellback.results.task_run import TaskRun
+from tellback.tasks.definition import TaskDefinition
 from tellback.tasks.documents import Doc
 from tellback.utils.errors import TellbackError, first_few
 from tellback.utils.files import digest
@@ -27,7 +28,7 @@ class Media:
 def find_media(runs: Sequence[TaskRun], sources: Mapping[str, str], moved: str | None) -> Media:
     """`sources` gives, for each item, the id of the document that has its media."""
     benchmark, media = runs[0].benchmark, Media()
-    looking = benchmark.task(_looking(runs[0]))
+    looking = _looking(runs[0])
     if not (benchmark.items.pictures or looking.shows_images):
         return media
     recorded, missing = _recorded(runs, sources), dict.fromkeys(sources.values())
@@ -70,8 +71,8 @@ def _counted(names: Sequence[str], total: int) -> str:
     return f"The media of {len(names):,} of {total:,} items ({first_few(names, 3)})"
 
 
-def _looking(run: TaskRun) -> str:
-    return run.benchmark.caption_task or run.task
+def _looking(run: TaskRun) -> TaskDefinition:
+    return run.definition.captioning or run.definition
 
 
 def _recorded(runs: Sequence[TaskRun], sources: Mapping[str, str]) -> dict[str, str]:
@@ -79,7 +80,7 @@ def _recorded(runs: Sequence[TaskRun], sources: Mapping[str, str]) -> dict[str, 
     recorded: dict[str, str] = {}
     for run in runs:
         for name, media in (run.captioning or run).scored.media.items():
-            is_described = run.benchmark.caption_task and not run.captioning
+            is_described = run.definition.captioning and not run.captioning
             source = name if run.captioning else sources[name]
             if media and source not in recorded:
                 recorded[source] = media[0] if is_described else digest(media)
@@ -89,19 +90,22 @@ def _recorded(runs: Sequence[TaskRun], sources: Mapping[str, str]) -> dict[str, 
 def _documents(runs: Sequence[TaskRun], moved: str | None) -> Iterator[Sequence[Doc]]:
     """Those that may name the media. Nothing is downloaded unless `moved` asks for it."""
     for run in [] if moved else runs:
-        if run.captioning or not run.benchmark.caption_task:
+        if run.captioning or not run.definition.captioning:
             yield [
                 doc
                 for doc in (run.captioning or run).scored.docs
-                if "inputs" in doc or not run.entry.scored_from
+                if "inputs" in doc or not run.record.scored_from
             ]
-    by_place = {moved or run.entry.options.get("data"): run for run in reversed(runs)}
+    by_place = {moved or run.record.options.get("data"): run for run in reversed(runs)}
     for data, run in by_place.items():
         if moved or (data and Path(data).exists()):
-            task = run.benchmark.task(_looking(run))
+            task = _looking(run)
             try:
-                elsewhere = task.options.as_recorded(run.entry.options) | {"data": moved}
-                options = task.options.parse(elsewhere) if moved else run.options
+                options = run.options
+                if moved or not isinstance(options, task.options):
+                    given = run.record.options | {"data": data}
+                    known = given.keys() & task.options.model_fields
+                    options = task.options.parse({name: given[name] for name in known})
                 yield task.documents(options, inputs=True)
             except TellbackError:
                 if moved:

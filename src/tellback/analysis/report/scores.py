@@ -8,6 +8,7 @@ from more_itertools import unique_everseen
 from tellback.analysis.order import series
 from tellback.analysis.scoreboard.ranking import Ranking
 from tellback.analysis.units import Units, p_text
+from tellback.results import migration
 from tellback.results.task_run import TaskRun
 from tellback.tasks.benchmark import Section
 from tellback.tasks.metrics import SHARE
@@ -34,14 +35,15 @@ def _lines(section: Section, names: Mapping[str, str]) -> list[_Line]:
     for run in section.runs:
         score, name = run.scored.score(), names.get(run.name, run.name)
         lines.append(_Line(name, "checkpoint", score.value, score.ci95, score.n, run))
-        for label, observed in run.findings.systems.items():
-            own = observed.estimate
-            lines.append(_Line(f"{name}, {label}", label, own.value, own.ci95, own.n))
-        for label, observed in run.findings.controls.items():
-            own = observed.estimate
-            controls.append(_Line(label, "control", own.value, own.ci95, own.n))
-    chance = {"chance": first.chance}
-    for label, value in (first.benchmark.controls(section) | chance).items():
+        for other in run.beside:
+            estimate = other.observed.estimate
+            figures = estimate.value, estimate.ci95, estimate.n
+            if other.is_ranked:
+                lines.append(_Line(f"{name}, {other.label}", other.label, *figures))
+            else:
+                controls.append(_Line(other.label, "control", *figures))
+    fixed = {**first.benchmark.controls(section), **migration.audited_blind_score(first.record)}
+    for label, value in (fixed | {"chance": first.chance}).items():
         controls += [] if value is None else [_Line(label, "control", value)]
     return lines + list(unique_everseen(controls, lambda line: (line.label, line.value)))
 

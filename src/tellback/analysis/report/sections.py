@@ -13,6 +13,7 @@ from tellback.analysis.report.addresses import items_address
 from tellback.analysis.report.items import Browser
 from tellback.analysis.report.parts import Figure, ShownTable
 from tellback.analysis.scoreboard.ranking import Ranking
+from tellback.captions.controls import controls_table
 from tellback.results.task_run import TaskRun
 from tellback.tasks.benchmark import Section
 from tellback.utils.plots import Link
@@ -52,7 +53,7 @@ def shown_section(key: str, section: Section, ranking: Ranking, browser: Browser
     def panel(run: TaskRun) -> Panel:
         rival = next((other for other in section.featured if other is not run), None)
         pair = [run, rival] if rival else []
-        tables = [*run.findings.tables, *run.benchmark.tables(run.scored)]
+        tables = [*controls_table(run), *run.findings.tables, *run.benchmark.tables(run.scored)]
         if rival:
             tables += group_tables(by_group([(rival, run)], ranking.tests, run.scored.headline[1]))
         subtitle = f"{first.title} · {run.name}"

@@ -105,12 +105,17 @@ def _metric(runs: Field, metric: str, filter_name: str) -> Iterator[Measure]:
 def _headline(runs: Field) -> Iterator[Measure]:
     yield from _metric(runs, *runs[0].scored.headline)
     metric = ",".join(runs[0].scored.headline)
-    for is_control in (False, True):
+    for is_ranked in (True, False):
         beside = {
-            run.name: run.findings.controls if is_control else run.findings.systems for run in runs
+            run.name: {
+                other.label: other.observed
+                for other in run.beside
+                if other.is_ranked is is_ranked and not other.has_columns
+            }
+            for run in runs
         }
         for label, observed in _transposed(beside).items():
-            yield Measure(label, metric, Ranking(observed, is_control=is_control))
+            yield Measure(label, metric, Ranking(observed, is_control=not is_ranked))
 
 
 def _by_label(runs: Field, group: str) -> list[Measure]:

@@ -1,0 +1,142 @@
+"""How a stage gets the replies of the one before it."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from operator import itemgetter
+
+from more_itertools import map_reduce
+
+from tellback.captions.earlier import EarlierStage, load_earlier
+from tellback.models.reply import Reply
+from tellback.results import kinds
+from tellback.results.notes import Note
+from tellback.results.samples import Sample, check_coverage
+from tellback.stage import Stage
+from tellback.tasks.definition import TaskDefinition
+from tellback.tasks.documents import Doc, Documents, caption_id, items_digest
+from tellback.tasks.options import user_path
+from tellback.utils.errors import InputError, RunError, excerpt
+from tellback.utils.files import digest
+
+TRIAL_REPLY = "A photograph."
+_NULLS = {"none", "nan", "null", "#n/a", "n/a", "na", "<na>", "nat", "#value!", "#name?", "#ref!"}
+
+
+def fed(stage: Stage, earlier: EarlierStage, *, allow_missing: bool = False) -> Stage:
+    """The stage with documents that hold the earlier replies, or that were made from them."""
+    task, data = stage.task, stage.data or stage.documents
+    assert task.earlier
+    are_captions = not task.earlier.is_for_reader
+    key, by_key = _matching(data, earlier.samples, are_captions=are_captions)
+    needed, notes = list(dict.fromkeys(map(key, data))), list[Note]()
+    if not task.earlier.has_varying_items:  # which has counted what it left out
+        what = "caption" if are_captions else f"reply of {task.earlier.name}"
+        allowed = allow_missing or stage.options.allow_missing
+        notes = check_coverage(needed, by_key, earlier.source, what=what, allow_missing=allowed)
+    inputs = {name: _inputs(by_key[name], are_captions) for name in needed if name in by_key}
+    notes += _notes_on_captions(inputs, earlier.unfinished) if are_captions else []
+    docs = [doc | {"inputs": _with(doc, inputs[key(doc)])} for doc in data if key(doc) in inputs]
+    documents = Documents(docs, [*data.notes, *notes, *earlier.notes])
+    documents.stamp = data.stamp
+    if task.has_varying_items:
+        behind = earlier.samples[0].doc.get("tellback", {}) if earlier.samples else {}
+        covered = behind.get("made_from") or sorted(inputs)
+        documents.stamp = data.stamp | {"made_from": digest([items_digest(data), covered])}
+        documents = _made_from(task, documents, lambda doc: by_key[key(doc)])
+    return replace(stage, documents=documents, data=data, earlier=earlier.record)
+
+
+def fed_from_its_option(stage: Stage) -> Stage:
+    """With the replies that the option `captions` names."""
+    if (given := getattr(stage.options, "captions", None)) is None:
+        raise InputError(
+            f"{stage.task.name} needs captions: the replies to {stage.task.reads}. Give "
+            "that call's --output_path as the option `captions`: "
+            """--metadata '{"tellback": {"captions": "out/captions"}}'."""
+        )
+    return with_items(fed(stage, load_earlier(user_path(given), stage.task.earlier)))
+
+
+def fed_on_trial(stage: Stage, earlier: Stage) -> Stage:
+    """With a stand-in for every earlier reply, so that a faulty stage shows before a model loads."""
+    samples = [Sample(doc, [Reply(TRIAL_REPLY)]) for doc in earlier.docs]
+    is_subset = len(earlier.docs) < len(earlier.data or earlier.documents)
+    source = f"The task {earlier.task.name}, which {stage.task.name} reads"
+    return fed(stage, EarlierStage(source, samples), allow_missing=is_subset)
+
+
+def with_items(stage: Stage) -> Stage:
+    if not stage.docs:
+        raise RunError(
+            f"{stage.task.name} has no score, because the replies of {stage.task.reads} gave "
+            "nothing to ask about. Look at them in its samples file."
+        )
+    return stage
+
+
+def _matching(
+    docs: Sequence[Doc], samples: Sequence[Sample], *, are_captions: bool
+) -> tuple[Callable[[Doc], str], dict[str, list[Sample]]]:
+    """A caption belongs to every document about its image. A reader's reply belongs to the
+    document with the same id, if the two stages share their ids, and otherwise to its image."""
+    if are_captions:
+        return caption_id, map_reduce(samples, lambda sample: sample.doc["id"])
+    by_id = map_reduce(samples, lambda sample: sample.doc.get("made_from", sample.doc["id"]))
+    if any(doc["id"] in by_id for doc in docs):
+        return itemgetter("id"), by_id
+    return caption_id, map_reduce(samples, lambda sample: caption_id(sample.doc))
+
+
+def _inputs(samples: Sequence[Sample], are_captions: bool) -> Doc:
+    first = samples[0]
+    if are_captions:
+        described = {"described": [digest(first.media)]} if first.media else {}
+        return {"caption": first.reply} | described
+    earlier = first.doc.get("inputs", {})
+    carried = {name: earlier[name] for name in ("caption", "described") if name in earlier}
+    return carried | {"reply": "\n\n".join(sample.reply for sample in samples)}
+
+
+def _with(doc: Doc, inputs: Doc) -> Doc:
+    return doc["inputs"] | inputs if "inputs" in doc else inputs
+
+
+def _notes_on_captions(inputs: Mapping[str, Doc], unfinished: Collection[str]) -> list[Note]:
+    texts = {name: given["caption"].strip() for name, given in inputs.items()}
+    blank, notes = [name for name, text in texts.items() if not text], []
+    if empty := [name for name in blank if name not in unfinished]:
+        notes.append(kinds.EMPTY_CAPTIONS(empty, total=len(texts)))
+    if lost := [name for name in blank if name in unfinished]:
+        notes.append(kinds.LOST_CAPTIONS(lost, total=len(texts)))
+    if null := [name for name, text in texts.items() if text.lower() in _NULLS]:
+        notes.append(kinds.NULL_CAPTIONS(null, total=len(texts), word=texts[null[0]]))
+    return notes
+
+
+def _made_from(
+    task: TaskDefinition, docs: Documents, earlier: Callable[[Doc], list[Sample]]
+) -> Documents:
+    make = task.config.get("documents_from") or (lambda doc, _: [doc])
+    made, barren = Documents([], docs.notes), []
+    made.stamp = docs.stamp
+    for doc in docs:
+        try:
+            # Each new document starts as the one that it was made from.
+            new = [
+                doc
+                | fields
+                | {"made_from": doc["id"]}
+                | {"inputs": _with(doc, fields.get("inputs", {}))}
+                for fields in make(doc, earlier(doc))
+            ]
+        except Exception as error:
+            raise task.error(
+                f"`documents_from` fails on the document {doc['id']} with the reply "
+                f"{excerpt(earlier(doc)[0].reply)} ({type(error).__name__}: {error}). It must "
+                "return a list of documents for any reply, even if that list is empty."
+            ) from error
+        made += new
+        barren += [doc["id"]] * (not new)
+    if barren:
+        made.notes.append(kinds.NO_DOCUMENTS(barren, total=len(docs), task=task.reads))
+    return task.checked(made)

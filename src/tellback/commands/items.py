@@ -1,0 +1,160 @@
+"""`tellback items`: one tidy table, with a row for each checkpoint and item."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from numbers import Integral, Real
+from operator import itemgetter
+from pathlib import Path
+from typing import Any
+
+from more_itertools import flatten
+
+from tellback.analysis.loading import Runs, load_runs, run_paths
+from tellback.analysis.order import in_order
+from tellback.analysis.report.items import question_of
+from tellback.results.scored import Scored
+from tellback.results.task_run import TaskRun
+from tellback.tasks.options import user_path
+from tellback.tasks.registry import IncludePath, Registry
+from tellback.utils import stats
+from tellback.utils.errors import InputError
+from tellback.utils.files import replacing, to_json, write_json_lines, write_text
+from tellback.utils.files.text import well_formed
+from tellback.utils.garbage import seldom_collected
+from tellback.utils.render.tables import to_csv
+
+logger = logging.getLogger(__name__)
+
+Value = str | int | float | None
+ItemRow = dict[str, Value]
+_LEADING = ("checkpoint", "benchmark", "stage", "id", "cluster")
+_TEXTS = ("question", "options", "target", "caption", "reply", "picked")
+_PUBLIC = (*_LEADING, "picked", "unparsed")  # a reply may quote what is withheld
+
+
+@seldom_collected()
+def items(
+    *runs: Runs,
+    output_path: str | Path | None = None,
+    include_private_data: bool = False,
+    include_path: IncludePath = None,
+) -> list[ItemRow]:
+    """Each item under its headline's filter. `pandas.DataFrame` takes the rows as they are."""
+    path = None if output_path is None else user_path(output_path)
+    if path and path.suffix.lower() not in _WRITERS:
+        raise InputError(f"{path}: end --output_path in one of {', '.join(_WRITERS)}.")
+    loaded = in_order(load_runs(run_paths(runs), Registry(include_path)))
+    parts = []
+    for run in loaded:
+        is_withheld = run.benchmark.is_private and not include_private_data
+        parts.append(_columns(run, is_withheld=is_withheld))
+        for note in run.notes:  # a table has no room for them
+            shown = replace(note, examples=()) if is_withheld else note
+            logger.warning("%s (%s)", shown, run.name)
+    if not include_private_data:
+        for name in dict.fromkeys(run.benchmark.name for run in loaded if run.benchmark.is_private):
+            logger.warning(
+                "The data of %s is private, so its texts, labels and scores are left out. To "
+                "include them, add --include_private_data.",
+                name,
+            )
+    rows = _rows(parts)
+    if path:
+        _WRITERS[path.suffix.lower()](path, rows)
+    return rows
+
+
+Columns = dict[tuple[int, str], Sequence[Any]]  # by their section of the table, and their name
+
+
+def _columns(run: TaskRun, *, is_withheld: bool) -> Columns:
+    scored, view, count = run.scored, run.benchmark.items, len(run.scored.docs)
+    docs, marked = scored.docs, scored.marked()
+    leading = [[run.name] * count, [run.benchmark.name] * count, [run.record.label] * count]
+    leading += [[doc[key] for doc in docs] for key in ("id", "cluster")]
+    texts = [
+        [doc["question"] if "question" in doc else question_of(run, doc) for doc in docs],
+        [doc.get("options") or None for doc in docs],
+        list(map(view.target, docs)),
+        [doc.get("inputs", {}).get("caption") for doc in docs],
+        ["\n\n".join(r.refusal or r for r in scored.replies[doc["id"]]) for doc in docs],
+        [outcome.get("picked") for _, outcome in marked],
+    ]
+    numbers = dict(_metrics(scored))
+    for other in (other for other in run.controls if not other.has_columns):
+        by_id = dict(zip(other.observed.items.ids, other.observed.observations, strict=True))
+        numbers[other.label] = [by_id.get(doc["id"]) for doc in docs]
+    taken = {*_LEADING, *_TEXTS, *numbers}
+    groups = {
+        f"group_{group}" if group in taken else group: [doc["groups"].get(group) for doc in docs]
+        for group in scored.groups
+    }
+    numbers = {f"metric_{n}" if n in (*_LEADING, *_TEXTS) else n: numbers[n] for n in numbers}
+    sections = [
+        dict(zip(_LEADING, leading, strict=True)),
+        groups,
+        dict(zip(_TEXTS, texts, strict=True)),
+        numbers,
+    ]
+    return {
+        (place, name): [None] * count if is_withheld and name not in _PUBLIC else values
+        for place, section in enumerate(sections)
+        for name, values in section.items()
+    }
+
+
+def _metrics(scored: Scored) -> Iterator[tuple[str, list[Any]]]:
+    """A metric's value on each item alone. One that is made of several numbers, such as a ratio,
+    also gets a column for each of them."""
+    for metric in (metric for metric in scored.metrics.values() if not metric.only):
+        observed = [metric.observe(doc, outcome) for doc, outcome in scored.marked()]
+        if metric.estimator is stats.MEAN:
+            yield metric.name, [int(x) if isinstance(x, bool) else x for x in observed]
+            continue
+        yield metric.name, [None if x is None else metric.value([x]) for x in observed]
+        first = next((x for x in observed if x is not None), None)
+        if isinstance(first, list | tuple) and all(isinstance(part, Real) for part in first):
+            for place in range(len(first)):
+                yield f"{metric.name}_{place + 1}", [x and x[place] for x in observed]
+
+
+def _rows(parts: Sequence[Columns]) -> list[ItemRow]:
+    """Every row has every column, and each column has one type."""
+    columns: dict[str, list[Value]] = {}
+    for key in sorted(dict.fromkeys(flatten(parts)), key=itemgetter(0)):
+        values = [x for part in parts for x in part.get(key) or [None] * len(part[0, "id"])]
+        if key[1] not in ("options", "caption") or any(x is not None for x in values):
+            # One benchmark's group may have the name of another's metric.
+            columns[f"metric_{key[1]}" if key[1] in columns else key[1]] = _of_one_type(values)
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+def _of_one_type(values: Sequence[Any]) -> list[Value]:
+    kinds = {type(x) for x in values if x is not None}
+    if all(issubclass(kind, Real) for kind in kinds):
+        number = int if all(issubclass(kind, Integral) for kind in kinds) else float
+        return [None if x is None else number(x) for x in values]
+    return [
+        x if x is None else well_formed(str(x) if isinstance(x, str) else to_json(x))
+        for x in values
+    ]
+
+
+def items_csv(rows: Sequence[ItemRow]) -> str:
+    return to_csv([list(rows[0]), *(list(row.values()) for row in rows)])
+
+
+def _write_parquet(path: Path, rows: Sequence[ItemRow]) -> None:
+    import pyarrow as pa
+    from pyarrow import parquet
+
+    with replacing(path) as stream:
+        parquet.write_table(pa.Table.from_pylist(rows), stream)
+
+
+_WRITERS: dict[str, Callable[[Path, Sequence[ItemRow]], None]] = {
+    ".csv": lambda path, rows: write_text(path, items_csv(rows)),
+    ".parquet": _write_parquet,
+    ".jsonl": write_json_lines,
+}

@@ -1,0 +1,262 @@
+"""The one way to ask a model: for a stage's replies, of which only the missing ones are sent."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, field, replace
+from itertools import chain
+from operator import itemgetter
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from more_itertools import flatten, last, map_reduce, side_effect
+from tqdm import tqdm
+
+from tellback.models.backends import abilities
+from tellback.models.checks import conditions_for, kind_of
+from tellback.models.conditions import RequestSettings
+from tellback.models.prompt import Request
+from tellback.models.reply import Batch, Failure, Reply
+from tellback.models.spec import ModelSpec
+from tellback.models.thinking import is_reusable
+from tellback.results.folder import RunFolder
+from tellback.results.record import Usage
+from tellback.results.scored import Scored
+from tellback.results.unfinished import UnfinishedMonitor
+from tellback.runner.cache import ReplyCache
+from tellback.runner.usage import usage_of
+from tellback.stage import Stage
+from tellback.tasks.definition import TaskDefinition
+from tellback.tasks.documents import Doc, Documents
+from tellback.utils.errors import RunError, TellbackError, first_few
+from tellback.utils.files import digest
+from tellback.workers import gpus
+from tellback.workers.in_process import InProcessWorker
+from tellback.workers.job import Job, Worker
+from tellback.workers.local import LocalWorker
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class ModelHandle:
+    """A model, and the worker that loads it when it is first needed."""
+
+    spec: ModelSpec
+    worker: Worker
+    seed: int = 1234
+    before_spending: Callable[[], None] | None = None  # called once, before its first request
+    is_quiet: bool = False  # it shows no progress
+    _settings: dict[str, RequestSettings] = field(default_factory=dict)
+
+    def settings(self, stage: Stage) -> RequestSettings:
+        decoding, shows_images = stage.decoding, stage.task.shows_images
+        key = digest([decoding.as_kwargs(), decoding.budget, decoding.defaults, shows_images])
+        if key not in self._settings:
+            with _blamed_on("Its chat template", self.spec):
+                self._settings[key] = conditions_for(self.spec, decoding, shows_images=shows_images)
+        return self._settings[key]
+
+
+class FailedRequestsError(RunError):
+    def __init__(self, message: str, failures: Mapping[str, Failure]) -> None:
+        super().__init__(message)
+        self.failures = failures  # by their document's id
+
+
+def ask(stage: Stage, model: ModelHandle, cache: ReplyCache) -> Scored:
+    """Raises `RunError` if a request fails or too many replies are unfinished. Every reply that
+    arrived is stored all the same."""
+    replies, usage = _replies(stage, model, cache)
+    if room := stage.task.config.get("retry_max_gen_toks"):
+        docs = [doc for doc in stage.docs if _needs_room(stage.task, doc, replies[doc["id"]])]
+        again = replace(
+            stage, documents=Documents(docs), decoding=stage.decoding.but(max_gen_toks=room)
+        )
+        longer, further = _replies(again, model, cache)
+        replies, usage = replies | longer, usage.plus(further)
+    media = {
+        name: [image.source.digest() for image in requests[0].images]
+        for name, requests in stage.requests.items()
+    }
+    scored = Scored(stage.task, stage.docs, replies, media, usage)
+    if not stage.options.allow_unfinished:
+        scored.unfinished.check(stage.decoding)
+    return scored
+
+
+def _needs_room(task: TaskDefinition, doc: Doc, replies: Sequence[Reply]) -> bool:
+    cut_off = [reply for reply in replies if reply.cut_off]
+    return None in task.read(next(iter(task.filters)), [doc] * len(cut_off), cut_off)
+
+
+def _replies(
+    stage: Stage, model: ModelHandle, cache: ReplyCache
+) -> tuple[dict[str, list[Reply]], Usage]:
+    name, settings = stage.name or stage.task.name, model.settings(stage)
+    docs = [doc for doc in stage.docs for _ in stage.requests[doc["id"]]]
+    requests = list(flatten(stage.requests.values()))
+    keys = reply_keys(model, stage, requests)
+    by_key, doc_of = dict(zip(keys, requests, strict=True)), dict(zip(keys, docs, strict=True))
+    monitor = UnfinishedMonitor(stage.task, stage.docs, stage.decoding)
+    is_watched, seconds = not stage.options.allow_unfinished, 0.0
+    with cache.open(name) as file:
+        file.add(_found_elsewhere(stage, model, cache, by_key, file.replies), by_key)
+        stored = ((key, file.replies[key]) for key in by_key if key in file.replies)
+        answers: Batch = {key: reply for key, reply in stored if _stands(reply, stage, model.spec)}
+        pending = {key: request for key, request in by_key.items() if key not in answers}
+        if pending:
+            for key in answers if is_watched else ():
+                monitor.see(doc_of[key], file.replies[key], is_new=False)
+            job = Job(model.spec, pending, settings, model.seed)
+            with _blamed_on(name, model.spec), _sent(job, model, name, len(requests)) as batches:
+                started = time.perf_counter()
+                for batch in batches:
+                    arrived = {key: r for key, r in batch.items() if isinstance(r, Reply)}
+                    file.add(arrived, pending)
+                    answers |= batch
+                    for key in arrived if is_watched else ():
+                        monitor.see(doc_of[key], arrived[key], is_new=True)
+                    monitor.check_so_far()
+                seconds = time.perf_counter() - started
+        elif requests and not model.is_quiet:
+            logger.info("%s: all %d replies are stored already", name, len(requests))
+    ids = [doc["id"] for doc in docs]
+    replies = _without_failures(stage, ids, requests, [answers[key] for key in keys])
+    by_id = map_reduce(zip(ids, replies, strict=True), itemgetter(0), itemgetter(1))
+    return by_id, usage_of(requests, replies, len(pending), seconds)
+
+
+def reply_keys(model: ModelHandle, stage: Stage, requests: Sequence[Request]) -> list[str]:
+    conditions, decoding = model.settings(stage), stage.decoding
+    seed = model.seed if decoding.do_sample else None
+    departures = [conditions.departures] if conditions.departures else []
+    common = digest([model.spec.identity, decoding.as_kwargs(), seed, *departures])
+    return [
+        digest(
+            [
+                common,
+                r.id,
+                vars(r.prompt),
+                [i.source.digest() for i in r.images],
+                *(r.footage.key if r.footage else []),
+            ]
+        )
+        for r in requests
+    ]
+
+
+def _found_elsewhere(
+    stage: Stage,
+    model: ModelHandle,
+    cache: ReplyCache,
+    requests: Mapping[str, Request],
+    stored: Mapping[str, Reply],
+) -> dict[str, Reply]:
+    """Replies that its file lacks, but that need not be asked for."""
+    missing, found = requests.keys() - stored.keys(), dict[str, Reply]()
+    # A reader's control does not depend on the checkpoint.
+    if missing and stage.task.control and stage.task.is_for_reader:
+        for batch in cache.of_other_checkpoints(stage.name or stage.task.name):
+            found |= {key: batch[key] for key in missing.intersection(batch)}
+            if len(found) == len(missing):
+                break
+    return found
+
+
+def _stands(stored: Reply, stage: Stage, spec: ModelSpec) -> bool:
+    """Whether a stored reply spares its request."""
+    if stored.refusal is not None:  # a run that it would stop asks again: a filter may have changed
+        return stage.options.allow_unfinished
+    is_blank = not (stored.strip() or stored.cut_off)
+    is_failure = spec.is_reader and stored.path == "served" and is_blank
+    return not is_failure and is_reusable(stored, stage.decoding.budget)
+
+
+@contextmanager
+def _sent(job: Job, model: ModelHandle, name: str, total: int) -> Iterator[Iterator[Batch]]:
+    """The answers as they arrive, once the model has loaded."""
+    check, model.before_spending = model.before_spending, None
+    if check is not None:
+        check()
+    with closing(model.worker.answer(job)) as arriving:
+        first, done = next(arriving), total - len(job.requests)
+        with tqdm(
+            total=total, initial=done, desc=name, unit="reply", disable=model.is_quiet
+        ) as bar:
+            yield side_effect(lambda batch: bar.update(len(batch)), chain([first], arriving))
+
+
+def _without_failures(
+    stage: Stage,
+    ids: Sequence[str],
+    requests: Sequence[Request],
+    answers: Sequence[Reply | Failure],
+) -> list[Reply]:
+    failed = [
+        (name, request.id, answer)
+        for name, request, answer in zip(ids, requests, answers, strict=True)
+        if isinstance(answer, Failure) and not (stage.keeps_empty and answer.is_empty)
+    ]
+    if not failed:
+        return [answer if isinstance(answer, Reply) else Reply("") for answer in answers]
+    first = failed[0][2]
+    advice = f"{first.advice} " if first.status else ""
+    raise FailedRequestsError(
+        f"{stage.name or stage.task.name} is incomplete and has no score: {len(failed)} of "
+        f"{len(requests)} requests failed: {first_few(shown for _, shown, _ in failed)} "
+        f"({first.reason}). {advice}Any other replies are kept, and the same command sends only "
+        "these requests again.",
+        {name: failure for name, _, failure in failed},
+    )
+
+
+def probe(reader: ModelHandle, stage: Stage) -> None:
+    """Find now what would stop a reader that is needed only later."""
+    spec, settings = reader.spec, reader.settings(stage)
+    can = abilities(kind_of(spec))
+    if can.uses_vllm and isinstance(reader.worker, LocalWorker):
+        gpus.for_engines(spec)
+    if not (can.is_served and stage.docs):
+        return
+    job = Job(spec, {"probe": stage.task.requests(stage.docs[0])[0]}, settings, reader.seed)
+    with _blamed_on("The probe of the reader", spec):
+        answer = last(InProcessWorker().answer(job))["probe"]
+    # A dropped connection is no refusal: the server may only be starting.
+    if isinstance(answer, Failure) and (answer.status or answer.is_empty):
+        raise RunError(
+            f"The reader {spec.name} fails a trial question ({answer.reason}), so nothing was "
+            "captioned. Check its base_url, its model, its key and the account's credit."
+        )
+
+
+@contextmanager
+def _blamed_on(what: str, spec: ModelSpec) -> Iterator[None]:
+    try:
+        yield
+    except (TellbackError, OSError):
+        raise
+    except Exception as error:
+        raise RunError(
+            f"{what}: {spec.name} failed ({type(error).__name__}: {error}). The replies so far are "
+            "kept; run the same command again to go on."
+        ) from error
+
+
+@contextmanager
+def working_in(
+    path: Path | None, worker: Worker | None = None
+) -> Iterator[tuple[RunFolder, Worker]]:
+    """Hold a folder, or a temporary one, and release any model at the end."""
+    with ExitStack() as stack:
+        path = path or Path(stack.enter_context(TemporaryDirectory()))
+        folder, worker = stack.enter_context(RunFolder.locked(path)), worker or LocalWorker()
+        stack.callback(worker.release)
+        try:
+            yield folder, worker
+        except OSError as error:
+            raise RunError(
+                f"Could not go on in {path}: {error}. The replies so far are kept; put this right "
+                "and run the same command again."
+            ) from error

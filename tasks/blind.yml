@@ -1,0 +1,9 @@
+# The control `blind`: a reader's own task, with an empty caption and no way to abstain.
+control: blind
+answered_by: reader
+reads: null
+control_documents: !function tellback.captions.controls.blind_documents
+process_results: !function tellback.captions.controls.outcome
+metrics: !function tellback.captions.controls.metrics
+metadata:
+  version: 1

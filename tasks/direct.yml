@@ -1,0 +1,23 @@
+# The control `direct`: the model gets the media just as it did for the caption, and a question.
+control: direct
+answered_by: model
+reads: null
+control_documents: !function tellback.captions.controls.direct_documents
+description: null
+doc_to_text: |-
+  {{ question }}
+  {% for option in options %}{{ "ABCDEFGHIJKLMNOPQRSTUVWXYZ"[loop.index0] }}. {{ option }}
+  {% endfor %}Answer with the letter.
+generation_kwargs:
+  max_gen_toks: 8
+generation_defaults: null
+retry_max_gen_toks: 64 # a model that opens with a sentence is not wrong for that
+filter_list:
+  - name: flexible
+    filter:
+      - function: custom
+        filter_fn: !function tellback.captions.controls.letter
+process_results: !function tellback.captions.controls.outcome
+metrics: !function tellback.captions.controls.metrics
+metadata:
+  version: 1
