@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
+from typing import Any
 
 _STEP = re.compile(
     r"(?:(?<![a-z])(?:checkpoint|ckpt|(?:global_?)?steps?|iter(?:ation)?)[-_= ]?|^(?=[0-9]+$))"
@@ -12,10 +13,11 @@ _STEP = re.compile(
 _SHORT = 28
 
 
-def natural(name: str) -> list[str | int]:
-    """A key under which 80 comes before 900 and 1200."""
-    parts = re.split(r"([0-9]{1,100})", name.casefold())
-    return [int(part) if index % 2 else part for index, part in enumerate(parts)]
+def natural(name: str) -> tuple[Any, ...]:
+    """A sort key under which 80 comes before 900 and 1200."""
+    from natsort import natsort_key
+
+    return natsort_key(name.casefold())
 
 
 def _last_step(name: str) -> re.Match[str] | None:
