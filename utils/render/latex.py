@@ -1,29 +1,34 @@
 """LaTeX tables with booktabs, in which data and replies stay text."""
 
 import re
-import unicodedata
 from collections.abc import Iterable, Sequence
 
-_SPELLINGS = {symbol: f"\\{symbol}" for symbol in "&%$#_{}"} | {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "[": "{[}",  # after a row's end it would be read as an argument
-    "*": "{*}",
-    "−": "$-$",
-    "×": r"$\times$",
-    "±": r"$\pm$",
-    "·": r"$\cdot$",
-    "↓": r"$\downarrow$",
-    "†": r"\dag{}",
-    "…": r"\dots{}",
-    "–": "--",
-    "’": "'",
-}
-_TYPESET = re.compile("[ -~ßøØæÆœŒłŁ]|[A-Za-z][\u0300-\u0303\u0308\u030a\u0327]")
+from pylatexenc import latexencode
+
+# Many of pylatexenc's macros need a package or another font encoding, and would stop pdfLaTeX.
+# These characters need neither.
+_HAS_GLYPH = re.compile(
+    r"(?![«»ÐðÞþĄąĐđĘęĦħĮįĿŀŉŊŋŦŧŲų])[ -~¡-žΑ-ΡΣ-Ωα-ω–—‘’“”†‡•…€™←↑→↓−≈≠≤≥]"  # noqa: RUF001
+)
+_MACROS = {
+    code: macro
+    for code, macro in latexencode.get_builtin_uni2latex_dict().items()
+    if _HAS_GLYPH.match(chr(code))
+} | str.maketrans(
+    {
+        "<": r"\textless",
+        ">": r"\textgreater",
+        "|": r"\textbar",  # the default font has a dash in its place
+        "[": "{[}",  # after a row's end, these two would be read as arguments
+        "*": "{*}",
+    }
+)
+_ENCODER = latexencode.UnicodeToLatexEncoder(
+    conversion_rules=[latexencode.UnicodeToLatexConversionRule(latexencode.RULE_DICT, _MACROS)],
+    replacement_latex_protection="braces-after-macro",
+    unknown_char_policy=lambda character: f"(U+{ord(character):04X})",
+    unknown_char_warning=False,
+)
 # Only a class defines \section, so the file compiles alone and also under \input in a paper.
 _OPENING = r"""% This file compiles alone.
 % In a paper, load booktabs and graphicx, then \input the file or paste a table from it.
@@ -44,17 +49,8 @@ def one_line(text: str) -> str:
 
 
 def escaped(text: str) -> str:
-    """pdfLaTeX stops at a character that it has no glyph for, so such a one becomes its code."""
-
-    def spelled(character: str) -> str:
-        if character in _SPELLINGS:
-            return _SPELLINGS[character]
-        is_known = ord(character) < 0x100 or character in "œŒłŁ"
-        if is_known and _TYPESET.fullmatch(unicodedata.normalize("NFD", character)):
-            return character
-        return f"(U+{ord(character):04X})"
-
-    return "".join(map(spelled, unicodedata.normalize("NFC", one_line(text))))
+    """Text as LaTeX. A character with no glyph becomes its code point, such as (U+732B)."""
+    return str(_ENCODER.unicode_to_latex(one_line(text)))
 
 
 def row(cells: Iterable[str]) -> str:
@@ -62,7 +58,7 @@ def row(cells: Iterable[str]) -> str:
 
 
 def tabular(head: Sequence[str], body: Sequence[Sequence[str]]) -> str:
-    """Both are LaTeX already, as are the arguments of `float_of`."""
+    """`head` and `body` must be escaped already."""
     columns = len(body[0]) if body else head[-1].count(" & ") + 1
     lines = [rf"\sbox0{{\begin{{tabular}}{{l{'c' * (columns - 1)}}}", r"\toprule", *head]
     return "\n".join(
@@ -73,6 +69,7 @@ def tabular(head: Sequence[str], body: Sequence[Sequence[str]]) -> str:
 def float_of(
     caption: str, tabulars: Sequence[str], below: Sequence[str] = (), *, is_wide: bool = False
 ) -> str:
+    """A table float. All arguments must be escaped already."""
     kind = "table*" if is_wide else "table"
     lines = [rf"\begin{{{kind}}}[tbp]", r"\centering\small\setlength{\tabcolsep}{4pt}"]
     lines += [rf"\caption{{{caption}}}", r"\smallskip", "\n\\par\\medskip\n".join(tabulars)]
@@ -83,6 +80,6 @@ def float_of(
 
 def document(floats: Sequence[str], comments: Iterable[str] = ()) -> str:
     remarks = "".join(f"% {one_line(comment)}\n" for comment in comments)
-    # LaTeX holds only some fifty floats that wait for a place.
+    # LaTeX can queue only about fifty floats, so the queue is flushed after every twelfth.
     parts = [own + "\\clearpage\n" * (n % 12 == 0) for n, own in enumerate(floats, 1)]
     return "\n".join([remarks + _OPENING, *parts, "\\tellbackend\n"])
