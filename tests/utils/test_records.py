@@ -1,11 +1,12 @@
 import pyarrow as pa
 import pytest
+import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pyarrow import parquet
 
 from tellback import InputError
-from tellback.utils.files.text import read_json, read_text
+from tellback.utils.files.text import read_json, read_text, read_yaml
 from tellback.utils.records import by_id, read_rows
 
 CLEAN = "id\tcaption\tscore\n7\tسوق, قديم\t0.5\n8\tdhow\t1\n"
@@ -108,3 +109,17 @@ def test_a_parquet_file_with_a_damaged_column_name_is_named(tmp_path):
     path.write_bytes(path.read_bytes().replace(b"caption", b"capt\x97on"))
     with pytest.raises(InputError, match="damaged Parquet file"):
         list(read_rows(path, ["id"]))
+
+
+def test_yaml_means_what_it_means_to_the_harness(tmp_path):
+    text = "n: [y, no, 1e-4, 010, 1.10]\nbase: &base {a: 1}\nmerged: {<<: *base, a: 2}\n"
+    (path := tmp_path / "task.yaml").write_text(text)
+    assert read_yaml(path) == yaml.safe_load(text)
+
+
+@pytest.mark.parametrize("first", ["model: hf", "<<: {model: hf}"])
+def test_a_repeated_yaml_key_is_named_without_its_values(tmp_path, first):
+    (path := tmp_path / "models.yaml").write_text(f"- {first}\n  key: sk-1\n  key: sk-2\n")
+    with pytest.raises(InputError, match="line 3: the key 'key' appears twice") as raised:
+        read_yaml(path)
+    assert "sk-" not in str(raised.value)

@@ -59,32 +59,31 @@ def one_json_value(text: str, path: Path) -> Any:
 
 
 def read_yaml(path: Path, loader: type[yaml.SafeLoader] = yaml.SafeLoader) -> Any:
+    """PyYAML gives the values, as in the harness. ruamel.yaml would read `n` and `1e-4` otherwise.
+
+    But PyYAML keeps the last of two equal keys, so a forgotten dash would drop an entry unseen.
+    """
+    from ruamel.yaml import YAML, YAMLError
+    from ruamel.yaml.constructor import DuplicateKeyError
+
     text = read_text(path)
     try:
-        _refuse_repeated_keys(yaml.compose(text, loader), path, set())
-        return yaml.load(text, loader)
-    except (yaml.YAMLError, RecursionError) as error:
+        value = yaml.load(text, loader)
+        YAML(typ="base", pure=True).load(text)
+    except DuplicateKeyError as error:
+        key = error.problem.split('"')[1]  # the rest quotes the values, which may be secrets
+        raise InputError(
+            f"{path}, line {error.problem_mark.line + 1}: the key '{key}' appears twice. Remove "
+            "one, or begin a new entry of the list with a dash."
+        ) from None
+    except (yaml.YAMLError, YAMLError, RecursionError) as error:
         line = getattr(getattr(error, "problem_mark", None), "line", 0) + 1
         cause = getattr(error, "problem", None) or type(error).__name__
         raise InputError(
             f"{path}, line {line}: not valid YAML ({cause}). Correct that line, and indent with "
             "plain spaces, not with tabs or no-break spaces."
         ) from None
-
-
-def _refuse_repeated_keys(node: yaml.Node | None, path: Path, seen: set[int]) -> None:
-    """YAML keeps the last of two equal keys, so a forgotten dash would drop an entry unseen."""
-    if not isinstance(node, yaml.CollectionNode) or id(node) in seen:
-        return
-    seen.add(id(node))
-    pairs = node.value if isinstance(node, yaml.MappingNode) else []
-    for key in duplicates_everseen((key for key, _ in pairs), lambda key: str(key.value)):
-        raise InputError(
-            f"{path}, line {key.start_mark.line + 1}: the key '{key.value}' appears twice. Remove "
-            "one, or begin a new entry of the list with a dash."
-        )
-    for child in [value for _, value in pairs] or node.value:
-        _refuse_repeated_keys(child, path, seen)
+    return value
 
 
 def json_lines(path: Path) -> Iterator[tuple[int, Any]]:
