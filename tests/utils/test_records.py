@@ -26,6 +26,7 @@ def read(path):
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
         CLEAN.encode("utf-16-le"),
+        CLEAN.encode("utf-16-be"),
         CLEAN.replace("\n", "\r\n").encode(),
         CLEAN.replace("\t", ";").replace("0.5", "0,5").encode(),
         CLEAN.replace("id\tcaption", " ID \tCaption").encode(),
@@ -59,6 +60,8 @@ def test_every_form_gives_the_clean_rows(tmp_path, content):
         (b"[" * 100_000, "nested more than 64"),
         (b"[" * 70 + b"]" * 70, "nested more than 64"),
         (b"", "holds no rows"),
+        (CLEAN.encode("utf-16")[:-1], "not a text file"),
+        (b'{"doc_id": 0, "id": 7, "caption": "caf\xe9"}', "line 1: is not UTF-8"),
         (b"PAR1broken", "damaged Parquet"),
     ],
 )
@@ -86,6 +89,11 @@ def test_duplicate_json_keys_are_refused(tmp_path):
         ("El niño está en la montaña", "cp1252"),
         ("سوق قديم في مدينة الدوحة مع قوارب خشبية عند الغروب", "cp1256"),
         ("一只猫坐在窗户旁边的垫子上看着外面的街道", "gb18030"),
+        ("Кошка сидит на подоконнике и смотрит на улицу", "cp1251"),
+        ("猫が窓のそばに座って外を見ている", "cp932"),
+        ("Kočka sedí u okna a dívá se na žlutý kůň před domem", "cp1250"),
+        ("Żółty kot śpi na krześle przy oknie", "cp1250"),
+        ("แมวนั่งอยู่ข้างหน้าต่าง", "cp874"),
     ],
 )
 def test_an_older_encoding_is_read_and_named(tmp_path, caplog, text, encoding):

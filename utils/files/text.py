@@ -1,16 +1,16 @@
-"""Text and JSON files, as editors and spreadsheets save them."""
+"""Text, JSON and YAML files, as editors and spreadsheets save them."""
 
 import json
 import logging
 import re
 from collections.abc import Iterator
 from itertools import accumulate
-from math import inf
 from pathlib import Path
 from typing import Any
 
+import chardetng_py
+import webencodings
 import yaml
-from charset_normalizer import from_path
 from more_itertools import duplicates_everseen
 
 from tellback.utils import limits
@@ -18,8 +18,8 @@ from tellback.utils.errors import InputError, first_few
 
 logger = logging.getLogger(__name__)
 
-# With every encoding allowed, short Western files are taken for Central European or Japanese ones.
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252", "cp1256", "gb18030"]
+# chardetng does not know UTF-16. Without a byte-order mark, it shows in the first zero byte's place.
+_UTF_16 = {0: "utf-16be", 1: "utf-16le"}
 _NOT_A_BRACKET = re.compile(r'(?:"(?:[^"\\]++|\\.?)*+"?|[^"\[\]{}]++)++', re.DOTALL)
 _DEEPER = {"[": 1, "{": 1, "]": -1, "}": -1}
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -29,16 +29,17 @@ _BLANK = re.compile(r"[\s\ufeff]*")
 def read_text(path: Path) -> str:
     """A file's text, with `\\n` for line ends."""
     try:
-        found = from_path(path, cp_isolation=_ENCODINGS, threshold=inf, preemptive_behaviour=False)
+        data = path.read_bytes()
+        guess = _UTF_16.get(data.find(0, 0, 2)) or chardetng_py.detect(data, allow_utf8=True)
+        # The two libraries name the Thai encoding differently.
+        text, encoding = webencodings.decode(data, guess.replace("cp874", "windows-874"), "strict")
     except OSError as error:
         raise InputError(f"{path}: {str(error.strerror).lower()}. Check the path.") from None
-    if not found:
-        raise InputError(f"{path}: is not a text file. Save it as UTF-8 text.")
-    # Its own first choice garbles many short UTF-8 files. A zero byte is UTF-16's.
-    match = min(found, key=lambda m: "utf_8" not in m.could_be_from_charset or "\0" in str(m))
-    if not match.encoding.startswith(("utf", "ascii")):
-        logger.warning("%s is not UTF-8, so it is being read as %s.", path, match.encoding)
-    return str(match).replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+    except UnicodeError:
+        raise InputError(f"{path}: is not a text file. Save it as UTF-8 text.") from None
+    if not (name := encoding.codec_info.name).startswith("utf"):
+        logger.warning("%s is not UTF-8, so it is being read as %s.", path, name)
+    return str(text).replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
 
 
 def well_formed(text: str) -> str:
@@ -87,10 +88,16 @@ def read_yaml(path: Path, loader: type[yaml.SafeLoader] = yaml.SafeLoader) -> An
 
 
 def json_lines(path: Path) -> Iterator[tuple[int, Any]]:
-    """The values of a UTF-8 JSON Lines file, without holding all of it."""
-    with path.open(encoding="utf-8", errors="replace", newline="\n") as lines:
+    """Stream a samples file, with each value's line. It must be UTF-8, as it was written."""
+    with path.open("rb") as lines:
         for number, line in enumerate(lines, 1):
-            yield from json_values(line.rstrip(), path, number)
+            try:
+                text = line.decode()
+            except UnicodeError:
+                raise InputError(
+                    f"{path}, line {number}: is not UTF-8. Save it as UTF-8."
+                ) from None
+            yield from json_values(text.rstrip(), path, number)
 
 
 def json_values(text: str, path: Path, first_line: int = 1) -> Iterator[tuple[int, Any]]:
