@@ -7,14 +7,14 @@ import re
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, Protocol
 
 from cachetools import LRUCache, cached
-from PIL import ExifTags, Image, PngImagePlugin
+from PIL import Image, ImageOps, PngImagePlugin
 from tqdm import tqdm
 
 from tellback.utils import limits
@@ -26,15 +26,6 @@ from tellback.utils.records import Row
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
 _PIXELS_KEPT_DECODED = 40_000_000
 _SECONDS_BEFORE_PROGRESS = 5
-_UPRIGHTING: dict[object, Image.Transpose] = {  # by EXIF orientation
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 # The starts of JPEG, PNG, GIF, WebP, BMP and TIFF files.
 _BASE64 = re.compile(
     r"(?:data:image/[\w+.-]+;base64,)?((?:/9j/|iVBORw0|R0lGOD|UklGR|Qk|SUkq|TU0AK)[A-Za-z0-9+/\s]{30,}+=*)"
@@ -79,8 +70,11 @@ class ImageFile:
     def decode(self) -> Image.Image:
         with _opened(self.path) as image:
             image.load()
-            turn = _UPRIGHTING.get(_orientation(image))
-            upright = _as_rgb(image if turn is None else image.transpose(turn))
+            # Damaged EXIF must not spoil the image. In place, the turn is made before Pillow
+            # rewrites the tags, which may fail.
+            with suppress(Exception):
+                ImageOps.exif_transpose(image, in_place=True)
+            upright = _as_rgb(image)
         # A back end must not turn it again, or trip over its metadata.
         upright.info = {key: True for key in upright.info if key == CORRECTED}
         return upright
@@ -115,14 +109,6 @@ def _opened(path: Path) -> Iterator[Image.Image]:
         raise too_large from None
     except Exception as error:  # Pillow's decoders raise all kinds
         raise InputError(f"{name}: not a readable image ({error}). Replace the file.") from None
-
-
-def _orientation(image: Image.Image) -> object:
-    """Damaged metadata does not spoil the pixels."""
-    try:
-        return image.getexif().get(ExifTags.Base.Orientation)
-    except Exception:
-        return None
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:
