@@ -10,9 +10,9 @@ from support.clips import write_clip
 from support.data import BLUE, GREEN, RED
 from support.stand_ins import replace_back_ends
 from tellback import InputError
-from tellback.utils.files import file_digest
+from tellback.utils.files import digest, file_digest
 from tellback.utils.media.clips import Sampling
-from tellback.utils.media.frames import sample_frames
+from tellback.utils.media.frames import clip_digest, sample_frames
 from tellback.utils.media.images import check_images, open_lazily, resolve_path
 
 COLORS = {"R": RED, "G": GREEN, "B": BLUE, "W": (255, 255, 255)}
@@ -65,7 +65,7 @@ def test_floating_point_levels_are_scaled_or_refused(tmp_path):
         Image.fromarray(np.array([[0, 0.2, 1]], "float32") * top).save(tmp_path / f"{name}.tiff")
     image = open_lazily(tmp_path / "fractions.tiff")
     assert np.asarray(image.copy())[0, :, 0].tolist() == [0, 51, 255]
-    assert image.source.digest() != file_digest(tmp_path / "fractions.tiff")  # it was black before
+    assert image.source.digest() == file_digest(tmp_path / "fractions.tiff")
     with pytest.raises(InputError, match=r"kelvin\.tiff: not a readable image .its floating"):
         check_images([open_lazily(tmp_path / "kelvin.tiff")])
 
@@ -82,6 +82,15 @@ def test_floating_point_levels_are_scaled_or_refused(tmp_path):
 def test_the_whole_display_matrix_applies(tmp_path, turn, flips, expected):
     write_clip(tmp_path / "a.mp4", [(card(), 500)], rotation=turn, flips=flips)
     assert quadrants(sample_frames(tmp_path / "a.mp4", Sampling(1))[0]) == expected
+
+
+@pytest.mark.parametrize(("pixels", "is_scaled"), [(None, False), (10_000, False), (500, True)])
+def test_a_clips_digest_is_its_files_unless_it_is_scaled(tmp_path, pixels, is_scaled):
+    write_clip(path := tmp_path / "a.mp4", [(card(), 500)], flips=(True, False))
+    frame = sample_frames(path, Sampling(1, pixels=pixels))[0].source
+    expected = digest([file_digest(path), pixels]) if is_scaled else file_digest(path)
+    assert clip_digest(frame.clip) == expected
+    assert frame.digest() == digest([expected, frame.clip.times.positions[0]])
 
 
 def transport_stream(path, colors):

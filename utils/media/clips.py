@@ -43,7 +43,6 @@ class Clip:
     times: Times
     # Each chosen frame's timestamp, with that of the keyframe before it; None if the file has none.
     timestamps: tuple[tuple[int, int], ...] | None
-    is_irregular: bool  # it starts between keyframes, or its timestamps restart
     pixels: int | None
 
 
@@ -59,11 +58,10 @@ def choose(path: Path, stamp: Stamp, sampling: Sampling) -> Clip:
     )
     positions, starts = tuple(sorted(chosen)), [shown[0], *sorted(timeline.keyframes)]
     pairs = tuple((shown[p], starts[bisect_right(starts, shown[p]) - 1]) for p in positions)
-    is_irregular = timeline.starts_late or bool(timeline.shift)
     seconds = tuple((shown[position] - shown[0]) * tick for position in positions)
     times = Times(positions, seconds, len(shown), span * tick)
     timestamps = pairs if timeline.can_seek else None
-    return Clip(path, stamp, times, timestamps, is_irregular, sampling.pixels)
+    return Clip(path, stamp, times, timestamps, sampling.pixels)
 
 
 # FFmpeg would also follow a playlist to other files, or render a text file as a video.

@@ -17,7 +17,7 @@ from pydantic import TypeAdapter
 from tellback.utils.errors import InputError
 from tellback.utils.files import cache_folder, digest, file_digest, replacing
 from tellback.utils.media.clips import Clip, Sampling, choose, opened
-from tellback.utils.media.images import CORRECTED, LazyImage, Stamp, content_digest, file_stamp
+from tellback.utils.media.images import LazyImage, Stamp, file_stamp
 
 VIDEO_SUFFIXES = (
     ".mp4",
@@ -61,7 +61,7 @@ class Frame:
 
     def digest(self) -> str:
         with _checking:
-            return digest([_digest(self.clip), self.clip.times.positions[self.index]])
+            return digest([clip_digest(self.clip), self.clip.times.positions[self.index]])
 
 
 def sample_frames(path: str | Path, sampling: Sampling) -> list[LazyImage]:
@@ -75,7 +75,8 @@ def _chosen(path: Path, stamp: Stamp, sampling: Sampling) -> Clip:
 
 
 @cache
-def _digest(clip: Clip) -> str:
+def clip_digest(clip: Clip) -> str:
+    """The file's digest, joined with the pixel limit if that may change the frames."""
     return _remembered(_TEXT, _checked_digest, clip)
 
 
@@ -86,10 +87,10 @@ def _checked_digest(clip: Clip) -> str:
         step = len(clip.timestamps) - 1
         times = replace(clip.times, positions=clip.times.positions[::step])
         tried = replace(clip, times=times, timestamps=clip.timestamps[::step])
-    whole = content_digest(clip.path, frames := decode(tried))
+    frames, content = decode(tried), file_digest(clip.path)
     if clip.pixels and (tried is not clip or any(SCALED in frame.info for frame in frames)):
-        whole = digest([whole, clip.pixels])
-    return digest([whole, CORRECTED]) if clip.is_irregular else whole
+        return digest([content, clip.pixels])
+    return content
 
 
 def _remembered(kind: TypeAdapter[T], work: Callable[..., T], *given: Any) -> T:
@@ -167,6 +168,4 @@ def _upright(frame: Any, stream: Any) -> Image.Image:
         return image.rotate(frame.rotation, expand=True) if frame.rotation else image
     # A mirror image. Without the mirror, what is left is a rotation.
     image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
-    image = image.rotate(round(math.degrees(math.atan2(b, -a))), expand=True)
-    image.info[CORRECTED] = True
-    return image
+    return image.rotate(round(math.degrees(math.atan2(b, -a))), expand=True)

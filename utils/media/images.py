@@ -19,7 +19,7 @@ from tqdm import tqdm
 
 from tellback.utils import limits
 from tellback.utils.errors import InputError
-from tellback.utils.files import cache_folder, digest, file_digest, replacing
+from tellback.utils.files import cache_folder, file_digest, replacing
 from tellback.utils.records import Row
 
 # Formats that Pillow decodes itself; others, such as EPS, would start an outside program.
@@ -32,8 +32,6 @@ _BASE64 = re.compile(
 )
 _origins: dict[Path, str] = {}  # the row of each image that was unpacked from a data file
 _named_at: dict[Path, str] = {}  # and the first row that names each image file
-# Marks pixels that release 0.1.0 decoded wrongly, so that its replies about them are not reused.
-CORRECTED = "corrected by tellback"
 # Image generators store whole workflows in a text chunk. Pillow's limit on all chunks still holds.
 PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY
 
@@ -76,7 +74,7 @@ class ImageFile:
                 ImageOps.exif_transpose(image, in_place=True)
             upright = _as_rgb(image)
         # A back end must not turn it again, or trip over its metadata.
-        upright.info = {key: True for key in upright.info if key == CORRECTED}
+        upright.info = {}
         return upright
 
     def digest(self) -> str:
@@ -85,12 +83,8 @@ class ImageFile:
 
 @cache
 def _checked_digest(file: ImageFile) -> str:
-    return content_digest(file.path, [file.decode()])
-
-
-def content_digest(path: Path, decoded: Iterable[Image.Image]) -> str:
-    whole = file_digest(path)
-    return digest([whole, CORRECTED]) if any(CORRECTED in own.info for own in decoded) else whole
+    file.decode()  # raises if it cannot be decoded
+    return file_digest(file.path)
 
 
 @contextmanager
@@ -132,9 +126,7 @@ def _from_fractions(image: Image.Image) -> Image.Image:
         raise ValueError("its floating-point levels are not from 0 to 1, or from 0 to 255")
     if levels.max() > 1:
         return image.convert("RGB")
-    scaled = Image.fromarray((levels * 255).round().astype("uint8")).convert("RGB")
-    scaled.info[CORRECTED] = True
-    return scaled
+    return Image.fromarray((levels * 255).round().astype("uint8")).convert("RGB")
 
 
 def _pixels(image: Image.Image) -> int:

@@ -197,7 +197,7 @@ def test_the_next_clip_is_decoded_while_the_model_works(tmp_path, monkeypatch):
 
 def test_a_clip_is_read_through_only_once(clips, tmp_path, monkeypatch):
     run_into(tmp_path / "run", clips)
-    for kept in (video._chosen, video._digest):  # as in a new process
+    for kept in (video._chosen, video.clip_digest):  # as in a new process
         kept.cache_clear()
     monkeypatch.setattr(av, "open", lambda *_, **__: pytest.fail("a clip was opened again"))
     assert run_into(tmp_path / "run", clips).seen == []
