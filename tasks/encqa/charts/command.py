@@ -4,9 +4,10 @@ import os
 from collections.abc import Sequence
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Self
 
 from more_itertools import always_iterable, chunked
+from pydantic import BaseModel, Field, PositiveInt, ValidationError
 from tqdm import tqdm
 
 from tellback.tasks.encqa.charts import rows
@@ -25,6 +26,26 @@ class ChartSet(Printable):
     cells: int
 
 
+class _NumericFlags(BaseModel):
+    per_cell: PositiveInt = Field(description="1 or more")
+    workers: PositiveInt | None = Field(description="1 or more")
+    marks: list[Annotated[int, Field(ge=4, le=12)]] = Field(description="4 to 12")
+    min_difference: list[Annotated[float, Field(ge=0.01, le=0.3)]] = Field(
+        description="0.01 to 0.3"
+    )
+    size: list[Annotated[int, Field(ge=128, le=2048)]] = Field(description="128 to 2048")
+
+    @classmethod
+    def checked(cls, **values: object) -> Self:
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            first = error.errors()[0]
+            name = str(first["loc"][0])
+            allowed = cls.model_fields[name].description
+            raise InputError(f"--{name} is {first['input']}. Give {allowed}.") from None
+
+
 def charts(
     *,
     output_path: str | Path,
@@ -40,22 +61,23 @@ def charts(
     """Write `per_cell` questions for each cell, at each combination of the difficulties given."""
     from pyarrow import Table, parquet
 
-    if per_cell < 1 or (workers is not None and workers < 1):
-        raise InputError("--per_cell and --workers must be 1 or more.")
-    given = {"marks": marks, "min_difference": min_difference, "size": size}
-    levels = [_listed(value) or [getattr(Difficulty, name)] for name, value in given.items()]
-    difficulties, chosen = (
-        [Difficulty(*level) for level in product(*levels)],
-        _cells(_listed(cells)),
+    flags = _NumericFlags.checked(
+        per_cell=per_cell,
+        workers=workers,
+        marks=_listed(marks) or [Difficulty.marks],
+        min_difference=_listed(min_difference) or [Difficulty.min_difference],
+        size=_listed(size) or [Difficulty.size],
     )
+    levels = product(flags.marks, flags.min_difference, flags.size)
+    difficulties, chosen = [Difficulty(*level) for level in levels], _cells(_listed(cells))
     designs = [
         Design(seed, task, encoding, index, difficulty)
         for difficulty in difficulties
         for task, encoding in chosen
-        for index in range(per_cell)
+        for index in range(flags.per_cell)
     ]
     files, first_of_each = {"charts": user_path(output_path)}, []
-    made = rows.make_rows(designs, workers or os.cpu_count() or 1)
+    made = rows.make_rows(designs, flags.workers or os.cpu_count() or 1)
     with (
         replacing(files["charts"]) as stream,
         parquet.ParquetWriter(stream, rows.schema()) as writer,
@@ -63,7 +85,7 @@ def charts(
     ):
         for group in chunked(enumerate(progress), _ROWS_IN_A_GROUP):
             writer.write_table(Table.from_pylist([row for _, row in group], rows.schema()))
-            first_of_each += [row for index, row in group if index % per_cell == 0]
+            first_of_each += [row for index, row in group if index % flags.per_cell == 0]
     if contact_sheet is not None:
         files["contact_sheet"] = user_path(contact_sheet)
         with replacing(files["contact_sheet"]) as stream:

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from tellback.tasks.encqa.data import ENCODINGS, TASKS
-from tellback.utils.errors import InputError
 
 T = TypeVar("T")
 NOMINAL = ("color_nominal", "shape")
@@ -17,7 +16,6 @@ CELLS = [
     if not (task.startswith("correlate") and encoding in NOMINAL)
 ]
 SIDES = ("LEFT", "RIGHT")
-_RANGES = {"marks": (4, 12), "min_difference": (0.01, 0.3), "size": (128, 2048)}
 
 
 @dataclass(frozen=True)
@@ -25,11 +23,6 @@ class Difficulty:
     marks: int = 5
     min_difference: float = 0.15  # as a share of the scale
     size: int = 512  # the image's longer side, in pixels
-
-    def __post_init__(self) -> None:
-        for name, (lowest, highest) in _RANGES.items():
-            if not lowest <= getattr(self, name) <= highest:
-                raise InputError(f"--{name} is {getattr(self, name)}. Give {lowest} to {highest}.")
 
 
 @dataclass(frozen=True)
