@@ -48,9 +48,9 @@ def shortened(names: Sequence[str]) -> dict[str, str]:
     # A bare number says little, so the word before it stays.
     before = re.search(r"[^/_ -]*[/_ -]$", long[0][:head]) if long else None
     kept = before.start() if before and long[0][head : head + 1].isdigit() else head
-    fits = all(len(own) - kept < _SHORT for own in long)
+    fits = all(len(name) - kept < _SHORT for name in long)
 
-    def own_end(name: str) -> str:
+    def end_only(name: str) -> str:
         return f"…{name[kept:]}" if fits else tail(name, _SHORT)
 
     def tail(name: str, length: int) -> str:
@@ -62,7 +62,7 @@ def shortened(names: Sequence[str]) -> dict[str, str]:
         rest = name[head:]
         return "…" * bool(head) + (f"{rest[:16]}…{rest[-14:]}" if len(rest) > 32 else rest)
 
-    for shorten in (own_end, both_ends):
+    for shorten in (end_only, both_ends):
         short = {name: shorten(name) if name in long else name for name in names}
         if len(set(short.values())) == len(short):
             return short

@@ -8,7 +8,7 @@ from tellback.utils.answers.claims import UNCLEAR, Claim
 from tellback.utils.answers.cleaning import cleaned
 from tellback.utils.answers.numerals import Numeral, numerals
 from tellback.utils.answers.precedence import read_answer
-from tellback.utils.answers.question import Question, has_a_direction
+from tellback.utils.answers.question import QuestionCues, has_a_direction
 from tellback.utils.answers.statements import words
 
 _CONTEXT = 48  # characters on each side of a number
@@ -75,12 +75,12 @@ _AROUND_A_BARE_NUMBER = words(rf"\W*+{_ROUGHLY}0(?: ?[^\s\d]{{1,14}})?(?: \([^()
 
 def read_number(reply: str, question: str = "") -> float | None:
     """With the `question`, a number that only repeats it is not taken for the answer."""
-    return read_answer(_Number(Question(question)), cleaned(reply))
+    return read_answer(_Number(QuestionCues(question)), cleaned(reply))
 
 
 @dataclass(frozen=True)
 class _Number:
-    question: Question
+    question: QuestionCues
 
     @cached_property
     def _asked(self) -> set[float | None]:
@@ -101,7 +101,7 @@ class _Number:
             return False
         if question.counts:
             is_a_count = _COUNTING.search(clause) or not after or any(map(_THINGS.match, after))
-            is_whole = value.is_integer() and not any(own.startswith("%") for own in after)
+            is_whole = value.is_integer() and not any(text.startswith("%") for text in after)
             return is_alone or (is_whole and bool(is_a_count))
         describes_the_chart = any(map(_MARKS.match, after)) and not has_a_direction(clause)
         return "numb" in question.words or not describes_the_chart
@@ -133,7 +133,7 @@ class _Number:
             is_pronoun = _PRONOUN_ONE.search(clause[max(0, first.start - 20) : last.end + 12])
             is_an_article = before.endswith("of ") and _THINGS.match(after)
             return not (is_pronoun or is_an_article) and (is_stressed or self.question.counts)
-        if all(own.value in self._asked for own in run):
+        if all(number.value in self._asked for number in run):
             return is_stressed and not self._echoes(clause, first)
         return True
 

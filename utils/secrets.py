@@ -70,7 +70,7 @@ def _without_user(parts: SplitResult, query: list[tuple[str, str]]) -> str:
 def identifying(value: Any) -> Any:
     """For a digest only. A query may choose the model, so it counts unless it is named as a key."""
     if isinstance(value, Mapping):
-        return {name: identifying(own) for name, own in value.items()}
+        return {name: identifying(entry) for name, entry in value.items()}
     if isinstance(value, Secret) and value != HIDDEN:
         return _without_user(parts := urlsplit(value._value), parse_qsl(parts.query))
     return value
@@ -79,14 +79,16 @@ def identifying(value: Any) -> Any:
 def revealed(value: Any) -> Any:
     """For the one call that sends it. What is sent can come back in an error, so it is noted."""
     if isinstance(value, Mapping):
-        return {name: revealed(own) for name, own in value.items()}
+        return {name: revealed(entry) for name, entry in value.items()}
     if not isinstance(value, Secret):
         return value
     if value != HIDDEN:
         _note_address(urlsplit(value._value))
     else:
-        for own in value._value.values() if isinstance(value._value, Mapping) else [value._value]:
-            note_sent(str(own))
+        for credential in (
+            value._value.values() if isinstance(value._value, Mapping) else [value._value]
+        ):
+            note_sent(str(credential))
     return value._value
 
 
@@ -94,17 +96,17 @@ def _note_address(parts: SplitResult) -> None:
     user, password = unquote(parts.username or ""), unquote(parts.password or "")
     pairs = [pair.partition("=") for pair in parts.query.split("&")]
     typed = [value or name for name, _, value in pairs if name != _PUBLIC_PARAMETER]
-    for own in [*typed, parts.username or "", parts.password or "", f"{user}:{password}"]:
-        note_sent(own)
-        note_sent(unquote(own))
+    for credential in [*typed, parts.username or "", parts.password or "", f"{user}:{password}"]:
+        note_sent(credential)
+        note_sent(unquote(credential))
 
 
 def note_sent(credential: str) -> None:
     """In each encoding that HTTP gives it on the way."""
-    for own in {credential, credential.partition(" ")[2]}:  # also without "Bearer"
-        if len(own) >= _SHORTEST_SECRET:
-            as_basic = (base64.b64encode(f"{own}{end}".encode()).decode() for end in ("", ":"))
-            _sent.update([own, quote(own), quote(own, safe=""), quote_plus(own), *as_basic])
+    for form in {credential, credential.partition(" ")[2]}:  # also without "Bearer"
+        if len(form) >= _SHORTEST_SECRET:
+            as_basic = (base64.b64encode(f"{form}{end}".encode()).decode() for end in ("", ":"))
+            _sent.update([form, quote(form), quote(form, safe=""), quote_plus(form), *as_basic])
 
 
 def redact(text: str, shortest: int = _SHORTEST_SECRET) -> str:

@@ -326,4 +326,6 @@ def test_choices(question, options, lettered, expected):
 def test_sets():
     question = "Which bar(s) have a value of Var greater than 40?"
     read = {reply: read_set(reply, list("ABCDE"), question) for reply in SETS}
-    assert {reply: own if own is None else "".join(own) for reply, own in read.items()} == SETS
+    assert {
+        reply: found if found is None else "".join(found) for reply, found in read.items()
+    } == SETS

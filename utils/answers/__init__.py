@@ -12,7 +12,7 @@ from tellback.utils.answers.options import (
     Offer,
 )
 from tellback.utils.answers.precedence import read_answer
-from tellback.utils.answers.question import Question
+from tellback.utils.answers.question import QuestionCues
 
 
 def read_choice(
@@ -23,7 +23,7 @@ def read_choice(
     With `lettered`, options were shown as A, B, C…. Otherwise a letter only names an option
     whose own text is that letter.
     """
-    asked, text = Question(question), cleaned(reply)
+    asked, text = QuestionCues(question), cleaned(reply)
     offer = Offer(options, asked, lettered=lettered)
     if (whole := offer.whole(text)) is not None:
         return whole
@@ -32,7 +32,7 @@ def read_choice(
 
 def read_set(reply: str, options: Sequence[str], question: str = "") -> list[str] | None:
     """The options that a reply lists, lower-cased and sorted. Foreign entries are kept."""
-    asked, text = Question(question), cleaned(reply)
+    asked, text = QuestionCues(question), cleaned(reply)
     offer = Offer(options, asked, lettered=False)
     if text.endswith((" and", " or")):  # it was cut off
         return None

@@ -16,7 +16,7 @@ from tellback.utils.answers.options import (
     mention,
     option_of,
 )
-from tellback.utils.answers.question import Question, content_words, has_a_direction
+from tellback.utils.answers.question import QuestionCues, content_words, has_a_direction
 from tellback.utils.answers.statements import words
 
 _NEGATION = words(r"n't\b|\b(?:not|no|never|un(?=correlated|related))")
@@ -25,7 +25,7 @@ _NEGATION = words(r"n't\b|\b(?:not|no|never|un(?=correlated|related))")
 @dataclass(frozen=True)
 class Choice:
     offer: Offer
-    question: Question
+    question: QuestionCues
 
     def is_bare(self, text: str) -> bool:
         return is_bare_mention(text)

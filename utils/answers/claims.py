@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from enum import Enum, auto
 from typing import Literal, Protocol, TypeAlias, TypeVar
 
-from tellback.utils.answers.question import Question
+from tellback.utils.answers.question import QuestionCues
 
 T = TypeVar("T", bound=Hashable)
 
@@ -21,7 +21,7 @@ class Kind(Protocol[T]):
     """A number, an option or a set of options."""
 
     @property
-    def question(self) -> Question: ...
+    def question(self) -> QuestionCues: ...
 
     def claim(self, clause: str) -> Claim[T]:
         """What one clause gives as an answer."""

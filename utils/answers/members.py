@@ -22,7 +22,7 @@ from tellback.utils.answers.options import (
     normal,
     option_of,
 )
-from tellback.utils.answers.question import Question, has_a_direction
+from tellback.utils.answers.question import QuestionCues, has_a_direction
 from tellback.utils.answers.statements import Mood, statements, words
 
 _NOTHING = words(
@@ -41,7 +41,7 @@ _ITEM = words(rf"(?:- |\d{{1,2}}[.)] )?{NOUN}{WRAPPING}({MENTION}++)([^\ue000-\u
 @dataclass(frozen=True)
 class Members:
     offer: Offer
-    question: Question
+    question: QuestionCues
 
     def suits(self, clause: str, value: frozenset[int], *, is_alone: bool) -> bool:
         return compares_if_asked(self.question, clause)
@@ -82,11 +82,13 @@ class Members:
 
     def afterthoughts(self, gathered: str) -> frozenset[int]:
         """The options that the reply adds in passing, as in "Oh, and C too"."""
-        adding = [own for own in statements(gathered) if _ADDS.search(own.text)]
+        adding = [statement for statement in statements(gathered) if _ADDS.search(statement.text)]
         claims = (
-            self.claim(own.text) for own in adding if not self.question.is_about_another(own.text)
+            self.claim(statement.text)
+            for statement in adding
+            if not self.question.is_about_another(statement.text)
         )
-        return frozenset().union(*(own for own in claims if isinstance(own, frozenset)))
+        return frozenset().union(*(claim for claim in claims if isinstance(claim, frozenset)))
 
     def is_bare(self, text: str) -> bool:
         return is_bare_mention(text) or bool(_NOTHING.fullmatch(text))

@@ -5,7 +5,7 @@ import re
 from tellback.utils.answers.options import (
     MENTION,
 )
-from tellback.utils.answers.question import Question, has_a_direction
+from tellback.utils.answers.question import QuestionCues, has_a_direction
 from tellback.utils.answers.statements import words
 
 NOUN = r"(?:(?:the|an?|option|choice|letter|bars?|circles?|marks?) ){0,2}"
@@ -43,7 +43,7 @@ def is_bare_mention(text: str) -> bool:
     return len(text) < 200 and bool(_BARE.fullmatch(text))
 
 
-def compares_if_asked(question: Question, clause: str) -> bool:
+def compares_if_asked(question: QuestionCues, clause: str) -> bool:
     """ "A is 10" does not say which bar is the longest."""
     return not (has_a_direction(question.text) and _READS_OFF.search(clause)) or has_a_direction(
         clause

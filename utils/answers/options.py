@@ -11,7 +11,7 @@ from functools import cached_property, lru_cache
 from string import ascii_uppercase
 
 from tellback.utils.answers.cleaning import BOLD, respelt
-from tellback.utils.answers.question import Question
+from tellback.utils.answers.question import QuestionCues
 from tellback.utils.answers.statements import words
 
 FOREIGN = "\ue000"  # a letter that names no option
@@ -74,13 +74,15 @@ class Offer:
     """With `lettered`, options were shown as A, B, C…. Otherwise a letter only names an option
     whose own text is that letter."""
 
-    def __init__(self, options: Sequence[str], question: Question, *, lettered: bool) -> None:
+    def __init__(self, options: Sequence[str], question: QuestionCues, *, lettered: bool) -> None:
         self._options, self._question, self._lettered = options, question, lettered
-        own = {
+        single_letters = {
             text.upper(): i for i, text in enumerate(options) if len(text) == 1 and text.isalpha()
         }
         self.letters = (
-            dict(zip(ascii_uppercase, range(len(options)), strict=False)) if lettered else own
+            dict(zip(ascii_uppercase, range(len(options)), strict=False))
+            if lettered
+            else single_letters
         )
 
     @cached_property

@@ -78,14 +78,14 @@ def _declared(kind: Kind[T], text: str) -> Claim[T]:
         if statement.is_working or statement.mood is Mood.TENTATIVE:
             continue
         if verb := _DECLARES.search(statement.text):
-            own = kind.claim(statement.text[verb.end() :])
-            own = kind.claim(statement.text) if own is None else own
+            claim = kind.claim(statement.text[verb.end() :])
+            claim = kind.claim(statement.text) if claim is None else claim
             if statement.mood is Mood.DECLINES:
                 found = None
-            elif own is not None:
+            elif claim is not None:
                 overrules = statement.concludes or "final" in statement.text.lower()
                 found, place = (
-                    own if overrules else _unless_contradicted(found, own),
+                    claim if overrules else _unless_contradicted(found, claim),
                     statement.number,
                 )
     return (

@@ -55,7 +55,7 @@ def has_a_direction(text: str) -> bool:
     return any(side.search(text.lower()) for pair in _OPPOSITES for side in pair)
 
 
-class Question:
+class QuestionCues:
     def __init__(self, text: str) -> None:
         self._given = text  # most replies are read without a look at it
 
@@ -85,8 +85,8 @@ class Question:
 
     def overlap(self, statement: str) -> float:
         """The share of the question's words that a statement repeats."""
-        own = set(self.words)
-        return len(own.intersection(content_words(statement))) / max(1, len(own))
+        asked = set(self.words)
+        return len(asked.intersection(content_words(statement))) / max(1, len(asked))
 
     def is_worked_out_in(self, statement: str) -> bool:
         """False for the height of one bar, when the question asks for the average of several."""
@@ -101,7 +101,7 @@ class Question:
             wanted, found = ([bool(side.search(text)) for side in pair] for text in (asked, said))
             if sum(wanted) == 1 and found == wanted[::-1]:
                 return True
-        ours, theirs = (_labels(own) for own in (self.words, content_words(statement)))
+        ours, theirs = (_labels(stems) for stems in (self.words, content_words(statement)))
         return len(ours) == 1 and bool(theirs) and ours.isdisjoint(theirs)
 
 

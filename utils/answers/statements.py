@@ -109,10 +109,12 @@ def statements(text: str) -> list[Statement]:
         opens, concludes = True, False
         for clause, mood in _with_moods(_clauses(bare), bare):
             concludes = concludes or bool(_CONCLUDES.match(clause))
-            own = tuple(part for part in bold if part.strip(" .") in clause)
+            emphasised = tuple(part for part in bold if part.strip(" .") in clause)
             whole = bare[:_LONGEST_SENTENCE]
             found.append(
-                Statement(clause, whole, len(found), place, mood, is_listed, concludes, opens, own)
+                Statement(
+                    clause, whole, len(found), place, mood, is_listed, concludes, opens, emphasised
+                )
             )
             if not _INTRODUCES.fullmatch(clause):
                 opens = concludes = False

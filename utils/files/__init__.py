@@ -123,7 +123,7 @@ def download(url: str, blob_id: str, name: str) -> Path:
 def free_name(path: Path, tag: str) -> Path:
     """A name like that of `path` that no file has."""
     tags = (tag if number == 1 else f"{tag}-{number}" for number in count(1))
-    names = (path.with_name(f"{path.stem}{own}{path.suffix}") for own in tags)
+    names = (path.with_name(f"{path.stem}{numbered}{path.suffix}") for numbered in tags)
     return next(name for name in names if not name.exists())
 
 

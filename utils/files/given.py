@@ -56,7 +56,7 @@ def _without_wrappers(value: object) -> object:
     if isinstance(value, Mapping):
         if isinstance(content := value.get("bytes"), bytes):
             return content
-        return {name: _without_wrappers(own) for name, own in value.items()}
+        return {name: _without_wrappers(entry) for name, entry in value.items()}
     return list(map(_without_wrappers, value)) if isinstance(value, list | tuple) else value
 
 

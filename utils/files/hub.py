@@ -47,11 +47,11 @@ def list_files(repository: str) -> list[HubFile]:
         HubFile(
             repository,
             str(found.sha),
-            own.rfilename,
-            own.size or 0,
-            own.lfs.sha256 if own.lfs else str(own.blob_id),
+            file.rfilename,
+            file.size or 0,
+            file.lfs.sha256 if file.lfs else str(file.blob_id),
         )
-        for own in found.siblings or []
+        for file in found.siblings or []
     ]
 
 
@@ -105,18 +105,20 @@ def unpack(archive: Path, folder: Path, suffixes: Collection[str]) -> None:
     archive is used, so nothing can land outside the folder."""
     try:
         with zipfile.ZipFile(archive) as opened:
-            named = ((PureWindowsPath(own.filename), own) for own in opened.infolist())
+            named = ((PureWindowsPath(member.filename), member) for member in opened.infolist())
             members = [
-                (folder / name.name, own)
-                for name, own in named
-                if name.suffix.lower() in suffixes and name.name[0] != "." and not own.is_dir()
+                (folder / name.name, member)
+                for name, member in named
+                if name.suffix.lower() in suffixes and name.name[0] != "." and not member.is_dir()
             ]
-            check_room(folder, sum(own.file_size for path, own in members if not path.exists()))
-            for path, own in tqdm(members, desc="Unpacking", unit="file", leave=False):
+            check_room(
+                folder, sum(member.file_size for path, member in members if not path.exists())
+            )
+            for path, member in tqdm(members, desc="Unpacking", unit="file", leave=False):
                 if not path.exists():
-                    with opened.open(own) as source, replacing(path) as target:
+                    with opened.open(member) as source, replacing(path) as target:
                         shutil.copyfileobj(source, target)
-                elif path.stat().st_size != own.file_size:
+                elif path.stat().st_size != member.file_size:
                     raise RunError(f"{archive}: two different files are both named {path.name}.")
     except (zipfile.BadZipFile, zlib.error) as error:
         raise RunError(f"{archive}: not a readable archive ({error}).") from None

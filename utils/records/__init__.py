@@ -163,7 +163,7 @@ class DataFile:
     def _named(self, records: Iterable[tuple[str, Any]]) -> Iterator[Row]:
         for where, fields in records:
             if self._renamed and isinstance(fields, Mapping):
-                fields = {self._renamed.get(name, name): own for name, own in fields.items()}
+                fields = {self._renamed.get(name, name): value for name, value in fields.items()}
             yield Row(where, fields)
 
 
@@ -197,7 +197,7 @@ def _without_metrics(value: Any) -> Any:
     ):
         return value
     metrics = set(map(str, value["metrics"]))
-    return {name: own for name, own in value.items() if name not in metrics}
+    return {name: field for name, field in value.items() if name not in metrics}
 
 
 def _parquet_rows(path: Path, skip: Sequence[str]) -> Iterator[tuple[str, Any]]:

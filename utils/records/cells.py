@@ -39,7 +39,7 @@ def readings(written: str) -> dict[DecimalMark, float]:
 
 def decimal_mark(column: Iterable[str]) -> DecimalMark | None:
     """The one that the column's unambiguous cells agree on."""
-    marks = {mark for cell in column if len(own := readings(cell)) == 1 for mark in own}
+    marks = {mark for cell in column if len(possible := readings(cell)) == 1 for mark in possible}
     return marks.pop() if len(marks) == 1 else None
 
 
@@ -49,7 +49,9 @@ def as_list(written: str) -> list[Any] | None:
         return list(json.loads(written))
     if _NUMPY_LIST.fullmatch(written):
         entries = re.findall(_ENTRY, written, re.DOTALL)
-        written = f"[{','.join(own if own[0] in _QUOTES else repr(own) for own in entries)}]"
+        written = (
+            f"[{','.join(entry if entry[0] in _QUOTES else repr(entry) for entry in entries)}]"
+        )
     with (
         suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError),
         warnings.catch_warnings(action="ignore"),  # of escapes such as C:\images

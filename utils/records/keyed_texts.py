@@ -22,11 +22,11 @@ def read_texts(file: DataFile, column: str, *aliases: str) -> dict[str, str]:
         rows = file.rows(["id", (column, *aliases)])
     texts = {}
     for name, row in by_id(rows).items():
-        own = next((own for own in (column, *aliases) if own in row.fields), column)
-        if row.sheet and row.has(own):
-            texts[name] = within_limit(row, from_csv_cell(row.text(own)))
-        elif not row.sheet and not _is_null(row.fields.get(own, "")):
-            texts[name] = within_limit(row, row.text(own))
+        field = next((key for key in (column, *aliases) if key in row.fields), column)
+        if row.sheet and row.has(field):
+            texts[name] = within_limit(row, from_csv_cell(row.text(field)))
+        elif not row.sheet and not _is_null(row.fields.get(field, "")):
+            texts[name] = within_limit(row, row.text(field))
     return texts
 
 

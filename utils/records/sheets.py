@@ -44,12 +44,16 @@ class Sheet:
 
 
 def names_of(required: Required) -> str:
-    return ", ".join(own if isinstance(own, str) else own[0] for own in required)
+    return ", ".join(column if isinstance(column, str) else column[0] for column in required)
 
 
 def _lacking(cells: Iterable[str], required: Required) -> Required:
     names = {column_name(cell[:200].strip(' "')) for cell in cells}
-    return [own for own in required if names.isdisjoint([own] if isinstance(own, str) else own)]
+    return [
+        column
+        for column in required
+        if names.isdisjoint([column] if isinstance(column, str) else column)
+    ]
 
 
 def _no_header(path: Path, lacking: Iterable[Required], required: Required) -> InputError:

@@ -81,5 +81,5 @@ def float_of(
 def document(floats: Sequence[str], comments: Iterable[str] = ()) -> str:
     remarks = "".join(f"% {one_line(comment)}\n" for comment in comments)
     # LaTeX can queue only about fifty floats, so the queue is flushed after every twelfth.
-    parts = [own + "\\clearpage\n" * (n % 12 == 0) for n, own in enumerate(floats, 1)]
+    parts = [table + "\\clearpage\n" * (n % 12 == 0) for n, table in enumerate(floats, 1)]
     return "\n".join([remarks + _OPENING, *parts, "\\tellbackend\n"])

@@ -31,9 +31,9 @@ def mean(values: Numbers) -> float | None:
 
 def mean_stderr(values: Numbers, clusters: Clusters) -> float | None:
     """The cluster-robust error: sqrt(G / (G − 1) · Σ_g (Σ_{i in g} (x_i − mean))²) / n."""
-    if not len(own := np.asarray(values, dtype=float)):
+    if not len(array := np.asarray(values, dtype=float)):
         return None
-    return _error_from_influences((own - (mean(own) or 0.0)) / len(own), clusters)
+    return _error_from_influences((array - (mean(array) or 0.0)) / len(array), clusters)
 
 
 def pooled_stderr(values: Numbers, clusters: Clusters) -> float:

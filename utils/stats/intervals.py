@@ -55,7 +55,7 @@ class Spread:
     def _scales(self) -> list[tuple[float, float]]:
         """Each with its degrees of freedom. The more cautious one decides."""
         both = [(self.scale, self.freedom), (self.pooled, self.clusters - 1)]
-        return [own for own in both if own[0] >= _NO_SPREAD]
+        return [pair for pair in both if pair[0] >= _NO_SPREAD]
 
     def margin(self, level: float) -> float:
         from scipy.special import stdtrit
@@ -251,8 +251,8 @@ def _of_statistics(
     by_cluster = map_reduce(zip(clusters, pairs, strict=True), lambda x: x[0], lambda x: x[1])
     parts = [
         value - (1 - 1 / len(without)) * without[name]
-        for name, own in by_cluster.items()
-        if any(first != second for first, second in own)
+        for name, members in by_cluster.items()
+        if any(first != second for first, second in members)
     ]
     return value, stats.jackknife_error(list(without.values())), parts
 

@@ -97,10 +97,10 @@ def _package(folder: Path) -> str:
     name = folder.name.replace(".", "_")
     if folder.parent == TASKS_FOLDER or folder in _packages:
         return _packages.get(folder, f"tellback.tasks.{name}")
-    is_taken = any(own.stem == name for own in TASKS_FOLDER.iterdir())
+    is_taken = any(entry.stem == name for entry in TASKS_FOLDER.iterdir())
     package = f"tellback.tasks.{name}{'_outside' * is_taken}"
     if getattr(sys.modules.get(package), "__path__", []) != [str(folder)]:
-        for stale in [own for own in sys.modules if f"{own}.".startswith(f"{package}.")]:
+        for stale in [module for module in sys.modules if f"{module}.".startswith(f"{package}.")]:
             del sys.modules[stale]  # another folder of the same name
         spec = ModuleSpec(package, None, is_package=True)
         spec.submodule_search_locations = [str(folder)]

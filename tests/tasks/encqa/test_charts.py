@@ -150,7 +150,9 @@ def test_no_answer_is_more_common_than_chance():
             answers[row["task"], row["encoding"], len(row["options"])].append(row["true_label"])
         outliers[json.loads(row["task_details"]).get("outlier_type")] += 1
     assert len(answers) == 26
-    assert all(max(Counter(own).values()) == 20 / options for (*_, options), own in answers.items())
+    assert all(
+        max(Counter(labels).values()) == 20 / options for (*_, options), labels in answers.items()
+    )
     assert outliers["small"] == outliers["large"] == 60
 
 
