@@ -1,4 +1,4 @@
-"""Where a reply names the options that it was offered.
+"""Find the options that a reply names, and which of those it asserts.
 
 Each mention is replaced by one character, so that an option's own words, such as "not visible,
 because it is dark", are never taken for the reply's.
@@ -11,7 +11,7 @@ from functools import cached_property, lru_cache
 from string import ascii_uppercase
 
 from tellback.utils.answers.cleaning import BOLD, respelt
-from tellback.utils.answers.question import QuestionCues
+from tellback.utils.answers.question import QuestionCues, has_a_direction
 from tellback.utils.answers.statements import words
 
 FOREIGN = "\ue000"  # a letter that names no option
@@ -44,6 +44,31 @@ _NO_AS_AN_ANSWER = (
     r"(?<!yes or no)(?= *+(?:[^\w\s]|\n|$|(?:or|and|because|since|as|it|they|the|there)\b))"
 )
 _GLOSS = re.compile(r"(?:\*\*)?(?:\)[.:]?|[.:]| -)[* ]{0,5}")
+
+NOUN = r"(?:(?:the|an?|option|choice|letter|bars?|circles?|marks?) ){0,2}"
+_DETAIL = r"(?: ?\([^()\ue000-\uf8ff]{0,60}\))?"
+WRAPPING = r"[\"'()\[\]*]{0,4}"
+_JOINED = words(
+    rf"(?<={MENTION})(?:{_DETAIL}|(?: (?!or|but|not|than|is|over|then|to|vs)[a-z]{{2,9}}"
+    rf"(?= and))?){WRAPPING}(?:,? and |, ?|; | ?& ?| ){NOUN}{WRAPPING}(?={MENTION})"
+)
+DISMISSES = words(
+    r"n't\b|\b(?:not|no|never|nothing|neither|nor|cannot|without|except|than|instead of|unlike"
+    r"|compared (?:to|with)|versus|vs|followed by|rul(?:es?|ing) out|eliminat\w+|exclud\w+)\b"
+)
+_DISMISSED = words(
+    rf"{WRAPPING}{_DETAIL}(?: \w{{1,12}}){{0,3}}?(?:n't| not| cannot| wrong| incorrect| unlikely"
+    r"| false"
+    r"| fails?| ruled out| eliminated| excluded| (?:little|no) sense| a distractor| too(?= \w)"
+    r"| absent)\b"
+)
+_BARE = words(
+    rf"\W*?(?:(?:it(?:'s| is)|I think|probably) )?{NOUN}\W*?{MENTION}++(?: \w{{1,9}})?{_DETAIL}\W*"
+)
+_READS_OFF = words(rf"{MENTION}(?::| is| has| =)[a-z ]{{0,30}}\d")
+_DESCRIBES = words(
+    r"\b(?:labell?ed|(?:chart|graph|plot|image|figure) (?:shows|has|contains)|options are)\b"
+)
 
 
 @dataclass(frozen=True)
@@ -193,3 +218,35 @@ def _pattern(option: str) -> re.Pattern[str]:
     return words(
         rf"(?:\b(?:an?|the) )?(?<![\w√^])(?<![+×÷] )(?<!\d[.,/])(?<![^\w]-(?=\d)){spelt}{ending}"
     )
+
+
+def in_runs(masked: str) -> str:
+    """Mentions that only commas and "and" separate are put side by side, to stay in one clause."""
+    return _JOINED.sub("", masked)
+
+
+def is_bare_mention(text: str) -> bool:
+    return len(text) < 200 and bool(_BARE.fullmatch(text))
+
+
+def compares_if_asked(question: QuestionCues, clause: str) -> bool:
+    """ "A is 10" does not say which bar is the longest."""
+    return not (has_a_direction(question.text) and _READS_OFF.search(clause)) or has_a_direction(
+        clause
+    )
+
+
+def asserted_runs(clause: str) -> list[str]:
+    """The mentions that a clause neither denies nor only compares with."""
+    if _DESCRIBES.search(clause) and re.search(f"{MENTION}{{3}}", clause):
+        return []
+    denial = DISMISSES.search(clause)
+    runs = re.finditer(f"{MENTION}+", clause[: denial.start() if denial else None])
+    kept = [run[0] for run in runs if not _DISMISSED.match(clause, run.end())]
+    if denial and (
+        after := re.search(
+            rf"(?:, |: |\bit(?:'s| is) ){NOUN}\W?({MENTION}+)\W*$", clause[denial.end() :][-60:]
+        )
+    ):
+        kept.append(after[1])
+    return kept

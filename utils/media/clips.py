@@ -13,6 +13,9 @@ from tellback.utils import limits
 from tellback.utils.errors import InputError
 from tellback.utils.media.images import Stamp
 
+# FFmpeg would also follow a playlist to other files, or render a text file as a video.
+_CONTAINERS = "mov,mp4,matroska,webm,avi,mpeg,mpegts,ogg,flv,asf,gif"
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -62,10 +65,6 @@ def choose(path: Path, stamp: Stamp, sampling: Sampling) -> Clip:
     times = Times(positions, seconds, len(shown), span * tick)
     timestamps = pairs if timeline.can_seek else None
     return Clip(path, stamp, times, timestamps, sampling.pixels)
-
-
-# FFmpeg would also follow a playlist to other files, or render a text file as a video.
-_CONTAINERS = "mov,mp4,matroska,webm,avi,mpeg,mpegts,ogg,flv,asf,gif"
 
 
 @contextmanager

@@ -20,20 +20,12 @@ from tellback.utils.media.clips import Clip, Sampling, choose, opened
 from tellback.utils.media.images import LazyImage, Stamp, file_stamp
 
 VIDEO_SUFFIXES = (
-    ".mp4",
-    ".m4v",
-    ".mov",
-    ".webm",
-    ".mkv",
-    ".avi",
-    ".mpg",
-    ".mpeg",
-    ".ts",
-    ".ogv",
-    ".flv",
-    ".wmv",
+    *(".mp4", ".m4v", ".mov", ".webm", ".mkv", ".avi"),
+    *(".mpg", ".mpeg", ".ts", ".ogv", ".flv", ".wmv"),
 )
 _LONGEST_CHECKED_WHOLE = 60  # seconds
+_SCALED = "scaled by tellback"  # a key in the `info` of a frame that was scaled down
+# What is cached on disk is valid only for this code.
 _SOURCES = ("clips.py", "frames.py", "images.py")
 _CODE = [file_digest(Path(__file__).with_name(name)) for name in _SOURCES]
 _CLIP, _TEXT = TypeAdapter(Clip), TypeAdapter(str)
@@ -88,7 +80,7 @@ def _checked_digest(clip: Clip) -> str:
         times = replace(clip.times, positions=clip.times.positions[::step])
         tried = replace(clip, times=times, timestamps=clip.timestamps[::step])
     frames, content = decode(tried), file_digest(clip.path)
-    if clip.pixels and (tried is not clip or any(SCALED in frame.info for frame in frames)):
+    if clip.pixels and (tried is not clip or any(_SCALED in frame.info for frame in frames)):
         return digest([content, clip.pixels])
     return content
 
@@ -103,9 +95,6 @@ def _remembered(kind: TypeAdapter[T], work: Callable[..., T], *given: Any) -> T:
     with suppress(OSError, ValueError), replacing(path, durable=False) as stream:
         stream.write(kind.dump_json(result))
     return result
-
-
-SCALED = "scaled by tellback"
 
 
 def decode(clip: Clip) -> list[Image.Image]:
@@ -150,7 +139,7 @@ def _picture(frame: Any, stream: Any, most_pixels: int | None) -> Image.Image:
     scale = math.sqrt(most_pixels / (image.width * image.height))
     size = max(1, int(image.width * scale + 1e-6)), max(1, int(image.height * scale + 1e-6))
     image = image.resize(size, Image.Resampling.BICUBIC)
-    image.info[SCALED] = True
+    image.info[_SCALED] = True
     return image
 
 

@@ -35,6 +35,8 @@ _named_at: dict[Path, str] = {}  # and the first row that names each image file
 # Image generators store whole workflows in a text chunk. Pillow's limit on all chunks still holds.
 PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY
 
+Stamp = tuple[int, int]  # a file's size, and the time of its last change
+
 
 class Source(Protocol):
     """Where one image comes from."""
@@ -43,9 +45,6 @@ class Source(Protocol):
 
     def digest(self) -> str:
         """A hash of the content. Raises `InputError` if the source cannot be decoded."""
-
-
-Stamp = tuple[int, int]
 
 
 def file_stamp(path: Path) -> Stamp:

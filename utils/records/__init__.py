@@ -13,12 +13,13 @@ from more_itertools import duplicates_everseen, map_reduce
 
 from tellback.utils.errors import InputError, excerpt, first_few
 from tellback.utils.files.text import json_lines, json_values, read_text, well_formed
-from tellback.utils.records import cells
 from tellback.utils.records.sheets import (
     Required,
     Sheet,
+    cell_as_list,
     column_name,
     names_of,
+    number_readings,
     read_delimited,
     read_workbook,
 )
@@ -82,7 +83,7 @@ class Row:
     def number(self, name: str) -> float:
         """A finite number. The rest of its column says whether `1,250` has a decimal comma."""
         written = self.text(name)
-        found = cells.readings(written)
+        found = number_readings(written)
         if len(set(found.values())) > 1:
             mark = self.sheet.decimal_mark(name) if self.sheet else None
             if mark is None and "," in written:
@@ -104,7 +105,7 @@ class Row:
             return []
         value = self.fields[name]
         if isinstance(value, str) and value.strip()[:1] + value.strip()[-1:] == "[]":
-            value = cells.as_list(value.strip())
+            value = cell_as_list(value.strip())
             if value is None:
                 raise self.error(f'\'{name}\' is not a list. Write it as ["a", "b"].')
         return list(value) if isinstance(value, list | tuple) else [value]

@@ -1,24 +1,39 @@
-"""The cells of a table below its header, from CSV, TSV or an Excel workbook."""
+"""Read CSV, TSV and Excel tables, and the numbers and lists that are written in their cells."""
 
+import ast
 import csv
 import io
+import json
 import re
 import warnings
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime, time
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from tellback.utils.errors import InputError
-from tellback.utils.records.cells import DecimalMark, decimal_mark
 
 _ROWS_ABOVE_HEADER = 20
 _LONGEST_CELL = 2**31 - 1  # a cell may hold an image
+
+DecimalMark = Literal[".", ","]
 Line = tuple[int, list[str]]  # its number in the file, and its cells
 Required = Sequence[str | tuple[str, ...]]  # columns; of a tuple, any one will do
+
+_QUOTES = "'\""
+_QUOTED = r"""(?:'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+")"""
+_ENTRY = rf"{_QUOTED}|[+-]?\d[\d.e+-]*+"
+_NUMPY_LIST = re.compile(rf"\[\s*+(?:(?:{_ENTRY})(?:,\s*+|\s++|(?=\])))*+\]", re.DOTALL)
+_NUMBER = r"[+-]?(?:(?:[1-9]\d{{0,2}}(?:{group}\d{{3}})++|\d++)(?:{mark}\d*+)?|{mark}\d++)"
+_EXPONENT = r"(?:[eE][+-]?\d++)?"
+_SPELLINGS: dict[DecimalMark, re.Pattern[str]] = {
+    ".": re.compile(_NUMBER.format(mark=r"\.", group=",") + _EXPONENT),
+    ",": re.compile(_NUMBER.format(mark=",", group=r"\.") + _EXPONENT),
+}
 
 
 @lru_cache(maxsize=4096)
@@ -147,3 +162,39 @@ def _shown(cell: Any, typed: object) -> str:
         return f"{value * 100:.12g}%"
     is_padded = set(cell.number_format) == {"0"} and isinstance(value, int)
     return str(value).zfill(len(cell.number_format)) if is_padded else str(value).removesuffix(".0")
+
+
+def number_readings(written: str) -> dict[DecimalMark, float]:
+    """The number under each decimal mark with which it can be read. `1,250` has two readings."""
+    text = written.strip().replace("−", "-")
+    return {
+        mark: float(text.replace("," if mark == "." else ".", "").replace(",", "."))
+        for mark, spelling in _SPELLINGS.items()
+        if spelling.fullmatch(text)
+    }
+
+
+def decimal_mark(column: Iterable[str]) -> DecimalMark | None:
+    """The one that the column's unambiguous cells agree on."""
+    marks = {
+        mark for cell in column if len(possible := number_readings(cell)) == 1 for mark in possible
+    }
+    return marks.pop() if len(marks) == 1 else None
+
+
+def cell_as_list(written: str) -> list[Any] | None:
+    """A list as JSON, Python or NumPy prints it. Python would join NumPy's `['A' 'B']` into one."""
+    with suppress(ValueError, RecursionError):
+        return list(json.loads(written))
+    if _NUMPY_LIST.fullmatch(written):
+        entries = re.findall(_ENTRY, written, re.DOTALL)
+        written = (
+            f"[{','.join(entry if entry[0] in _QUOTES else repr(entry) for entry in entries)}]"
+        )
+    with (
+        suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError),
+        warnings.catch_warnings(action="ignore"),  # of escapes such as C:\images
+    ):
+        value = ast.literal_eval(written)
+        return value if isinstance(value, list) and ... not in value else None
+    return None

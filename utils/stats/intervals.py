@@ -19,6 +19,9 @@ LEVEL = 0.05
 TRUSTED_CLUSTERS = 20
 _POWER, _NO_SPREAD = 0.8, 1e-12
 _UNBOUNDED = (-math.inf, math.inf)
+_GRID = 4096
+_MOST_VALUES = 1000  # Student's t is as good by then, and 2 to this power still fits a float
+_Gap = tuple[float | None, float | None, list[float]]  # its value, its error, each cluster's part
 
 
 @dataclass(frozen=True)
@@ -233,9 +236,6 @@ def _tested(
     return Difference(value, spread, len(clusters), count, widest, differing, tests, p)
 
 
-_Gap = tuple[float | None, float | None, list[float]]  # its value, its error, each cluster's part
-
-
 def _of_statistics(
     estimator: stats.Estimator, pairs: Sequence[tuple[Any, Any]], clusters: Sequence[str]
 ) -> _Gap:
@@ -255,10 +255,6 @@ def _of_statistics(
         if any(first != second for first, second in members)
     ]
     return value, stats.jackknife_error(list(without.values())), parts
-
-
-_GRID = 4096
-_MOST_VALUES = 1000  # Student's t is as good by then, and 2 to this power still fits a float
 
 
 def sign_flip_p(values: Sequence[float]) -> float:

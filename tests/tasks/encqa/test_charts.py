@@ -14,8 +14,8 @@ from pyarrow import parquet
 import tellback
 from support.models import ScriptedLM, stock
 from tellback import InputError
+from tellback.tasks.encqa.charts.command import unpictured_row
 from tellback.tasks.encqa.charts.design import CELLS, Design, Difficulty
-from tellback.tasks.encqa.charts.rows import unpictured_row
 
 LEVELS = [Difficulty(), Difficulty(4, 0.3), Difficulty(12, 0.3), Difficulty(9, 0.01)]
 
