@@ -10,7 +10,7 @@ Arguments = str | Mapping[str, Any] | None
 
 
 def parse_arguments(given: Arguments, flag: str) -> dict[str, Any]:
-    """The messages never quote `given`, since it may hold a key."""
+    """Parse the arguments. Errors never quote `given`, since it may hold an API key."""
     if not isinstance(given, str):
         return dict(given or {})
     if given.lstrip().startswith("{"):

@@ -1,10 +1,10 @@
-"""Python's garbage collector walks every document again and again while a large set is built."""
+"""Run the garbage collector less often, since it slows the building of a large set."""
 
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_ALLOCATIONS_BETWEEN_WALKS = 100_000  # Python's own is 700
+_ALLOCATIONS_BETWEEN_WALKS = 100_000  # the default is 700
 
 
 @contextmanager

@@ -15,7 +15,7 @@ _OUTPUT, _ERROR = 1, 2
 
 
 def printable(text: str) -> str:
-    """Data and replies must not steer the terminal."""
+    """Replace control codes, so that data and replies cannot steer the terminal."""
     return _CONTROL.sub("\ufffd", text)
 
 
@@ -33,7 +33,7 @@ def log_to_standard_error() -> None:
 
 @contextmanager
 def output_diverted() -> Iterator[None]:
-    """Libraries print as they load, and their child processes inherit the descriptor itself."""
+    """Send standard output to standard error, for compiled code and child processes too."""
     _flush()
     kept = os.dup(_OUTPUT)
     os.dup2(_ERROR, _OUTPUT)

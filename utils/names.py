@@ -26,7 +26,7 @@ def _last_step(name: str) -> re.Match[str] | None:
 
 
 def step_in(name: str) -> int | None:
-    """As in checkpoint-80, global_step_80, iter_0000080 or step8k."""
+    """The step in a name such as checkpoint-80, global_step_80, iter_0000080 or step8k."""
     match = _last_step(name)
     return int(match[1]) * (1000 if match[2] else 1) if match else None
 

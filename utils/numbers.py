@@ -19,7 +19,7 @@ _ROUGHLY = (
     r"|likely|probably|also|still|then|therefore|thus|equal to|a total of) |[~≈\"'(\[]|[:=] ){0,4}"
 )
 _UNIT = r" ?(?:%|°|[a-z]{1,12}\b)?"
-# What stands before a number that is no answer.
+# A number after these words is not the answer.
 _MERELY_NAMED = words(
     rf"(?:\b(?:than(?: or equal to)?|above|below|over|under|at (?:least|most)|exceed(?:s|ing)?"
     r"|(?<!adds )(?<!add )(?<!sum )(?<!sums )up to|out of|beyond|past|every|steps of|threshold"
@@ -108,6 +108,8 @@ def read_number(reply: str, question: str = "") -> float | None:
 
 @dataclass(frozen=True)
 class _Number:
+    """The kind of answer that is one number."""
+
     question: QuestionCues
 
     @cached_property
@@ -174,7 +176,7 @@ class _Number:
 
 
 def _most_stressed(clause: str, runs: list[list[Numeral]]) -> list[list[Numeral]]:
-    """The result of an equation, else what something is, else what something has."""
+    """Prefer the result of an equation, then a number after "is", then one after "has"."""
     if labels := [run for run in runs if _is_a_label(clause, run[0])]:
         return labels
     if len(runs) == 2 and len(runs[1]) > 1 and _before(clause, runs[1][0]).endswith(": "):

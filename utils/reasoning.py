@@ -47,9 +47,9 @@ class Parts:
 
 
 def split(text: str, *, opened: bool = False, end_marker: str | None = None) -> Parts:
-    """A text with no markers is its own answer, to the byte.
+    """Split a reply into reasoning and answer. A text with no markers is left unchanged.
 
-    `opened` says that the prompt began the reasoning. `end_marker` is a model's own.
+    `opened` says that the prompt began the reasoning. `end_marker` is an extra closing marker.
     """
     ended = text.split(end_marker) if end_marker else [text]
     *closed, rest = (part for piece in ended for part in _END.split(piece))

@@ -1,4 +1,4 @@
-"""Keys are held apart from the moment that they are read, and come out only to be sent."""
+"""API keys are wrapped as soon as they are read, and unwrapped only to be sent."""
 
 import base64
 import os
@@ -21,7 +21,7 @@ _sent: set[str] = set()
 
 
 class Secret(str):
-    """As text, it is a spelling that is safe to show. So no file or log line can get the key."""
+    """A string that is safe to show. The real value is kept aside, out of files and logs."""
 
     _value: Any
 
@@ -68,7 +68,7 @@ def _without_user(parts: SplitResult, query: list[tuple[str, str]]) -> str:
 
 
 def identifying(value: Any) -> Any:
-    """For a digest only. A query may choose the model, so it counts unless it is named as a key."""
+    """The value as a digest should see it. A URL's query stays, as it may choose the model."""
     if isinstance(value, Mapping):
         return {name: identifying(entry) for name, entry in value.items()}
     if isinstance(value, Secret) and value != HIDDEN:
@@ -77,7 +77,7 @@ def identifying(value: Any) -> Any:
 
 
 def revealed(value: Any) -> Any:
-    """For the one call that sends it. What is sent can come back in an error, so it is noted."""
+    """Unwrap secrets to send them. They are remembered, since an error may quote them."""
     if isinstance(value, Mapping):
         return {name: revealed(entry) for name, entry in value.items()}
     if not isinstance(value, Secret):
@@ -102,7 +102,7 @@ def _note_address(parts: SplitResult) -> None:
 
 
 def note_sent(credential: str) -> None:
-    """In each encoding that HTTP gives it on the way."""
+    """Remember a credential for `redact`, in each encoding that HTTP may give it."""
     for form in {credential, credential.partition(" ")[2]}:  # also without "Bearer"
         if len(form) >= _SHORTEST_SECRET:
             as_basic = (base64.b64encode(f"{form}{end}".encode()).decode() for end in ("", ":"))

@@ -56,7 +56,7 @@ def read_choice(
 
 
 def read_set(reply: str, options: Sequence[str], question: str = "") -> list[str] | None:
-    """The options that a reply lists, lower-cased and sorted. Foreign entries are kept."""
+    """The options that a reply lists, lower-cased and sorted. Unknown entries are kept."""
     asked, text = QuestionCues(question), cleaned(reply)
     offer = Offer(options, asked, lettered=False)
     if text.endswith((" and", " or")):  # it was cut off
@@ -72,6 +72,8 @@ def read_set(reply: str, options: Sequence[str], question: str = "") -> list[str
 
 @dataclass(frozen=True)
 class Choice:
+    """The kind of answer that is one option."""
+
     offer: Offer
     question: QuestionCues
 
@@ -115,6 +117,8 @@ def _is_within(part: Sequence[str], whole: Sequence[str]) -> bool:
 
 @dataclass(frozen=True)
 class Members:
+    """The kind of answer that is a set of options."""
+
     offer: Offer
     question: QuestionCues
 
@@ -122,7 +126,7 @@ class Members:
         return compares_if_asked(self.question, clause)
 
     def gathered(self, text: str) -> str:
-        """With ranges spelt out, and a list of one option a line put into one line."""
+        """Mask the options, spell out ranges, and join a bulleted list into one line."""
         masked = self.offer.masked(_AND.sub(" and ", text))
         if self.offer.letters:
             masked = _RANGE.sub(self._spelt_out, masked)
@@ -136,7 +140,7 @@ class Members:
         return "\n".join(lines).strip()
 
     def _is_a_member(self, remark: str, heading: str) -> bool:
-        """A list with a remark on each entry may be working, unless its heading is the answer's."""
+        """An entry with a remark counts only under a heading that announces the answer."""
         if not remark.strip(TRIMMED):
             return True
         end = heading[-200:].rstrip("*")

@@ -56,7 +56,7 @@ def plain(reply: str) -> str:
 
 @lru_cache(maxsize=4096)  # a reader gives the same few replies again and again
 def cleaned(reply: str) -> str:
-    """Bold type stays, since it often marks the answer."""
+    """The answer part of a reply, spelt in one way. Bold stays, since it may mark the answer."""
     parts = reasoning.split(reply)
     # A `Reply` has lost its box tokens already, and remembers what stood between them.
     boxed = parts.boxed or getattr(reply, "boxed", "")
@@ -76,8 +76,7 @@ def respelt(text: str) -> str:
 def _before_invented_questions(text: str) -> str:
     """A reply may repeat its own question first. Any later one is the model's invention."""
     for later in _NEXT_QUESTION.finditer(text):
-        if (
-            not text[max(0, later.start() - 9) : later.start()].rstrip().endswith(":")
-        ):  # a quotation
+        is_quoted = text[max(0, later.start() - 9) : later.start()].rstrip().endswith(":")
+        if not is_quoted:
             return text[: later.start()].strip()
     return text

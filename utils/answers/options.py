@@ -96,8 +96,7 @@ def _without_article(text: str) -> str:
 
 
 class Offer:
-    """With `lettered`, options were shown as A, B, C…. Otherwise a letter only names an option
-    whose own text is that letter."""
+    """The options that were offered. With `lettered`, they were shown as A, B, C…."""
 
     def __init__(self, options: Sequence[str], question: QuestionCues, *, lettered: bool) -> None:
         self._options, self._question, self._lettered = options, question, lettered
@@ -162,7 +161,7 @@ class Offer:
         ) or letter.character == words.character
 
     def _text(self, index: int) -> str:
-        """Words cannot tell two options apart that differ only in case or punctuation."""
+        """Options that differ only in case or punctuation cannot be told apart by their words."""
         alike = zip(self._options, self.texts, strict=True)
         spellings = {option.strip() for option, text in alike if text == self.texts[index]}
         return mention(index) if len(spellings) == 1 else FOREIGN
@@ -201,7 +200,7 @@ class Offer:
 
 
 def _repeats(found: re.Match[str], question: str) -> bool:
-    """As "to the right" does, when the question asks which chart is further to the right."""
+    """Whether a mention only repeats the question's words, such as "to the right"."""
     before = found.string[max(0, found.start() - 20) : found.start()].split()[-1:]
     return bool(before) and f"{before[0]} {found[0]}".lower() in question
 
@@ -221,7 +220,7 @@ def _pattern(option: str) -> re.Pattern[str]:
 
 
 def in_runs(masked: str) -> str:
-    """Mentions that only commas and "and" separate are put side by side, to stay in one clause."""
+    """Join mentions that only commas or "and" separate, so that they stay in one clause."""
     return _JOINED.sub("", masked)
 
 

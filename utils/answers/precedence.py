@@ -79,7 +79,7 @@ class Kind(Protocol[T]):
         """Whether a text is an answer and nothing else."""
 
     def suits(self, clause: str, value: T, *, is_alone: bool) -> bool:
-        """Whether the question could be answered so. A lone sentence gets more trust."""
+        """Whether the value can answer the question. A lone sentence gets more trust."""
 
 
 def read_answer(kind: Kind[T], text: str) -> T | None:
@@ -100,7 +100,7 @@ def _marked(kind: Kind[T], text: str) -> Claim[T]:
         if passage.strip(" \n*"):
             found = _unless_contradicted(_passage(kind, passage), _declared(kind, rest))
             found = _unless_contradicted(found, concluded(kind, statements(rest)[1:]))
-            return UNCLEAR if found is None else found  # its working is no answer instead
+            return UNCLEAR if found is None else found  # never fall back on the working
     return _declared(kind, text)
 
 
@@ -114,7 +114,7 @@ def _passage(kind: Kind[T], passage: str) -> Claim[T]:
 
 
 def _declared(kind: Kind[T], text: str) -> Claim[T]:
-    """The last such sentence. To overrule an earlier one, it must be a conclusion."""
+    """The last sentence that declares an answer. Only a conclusion overrules an earlier one."""
     found: Claim[T] = None
     every, place = statements(text), 0
     for statement in every:
@@ -146,12 +146,13 @@ def _unless_contradicted(first: Claim[T], later: Claim[T]) -> Claim[T]:
 class _Said(Generic[T]):
     value: T | Literal[Doubt.UNCLEAR]
     statement: Statement
-    is_main: bool  # and no aside
+    is_main: bool  # not an aside
     relevance: float
     is_bare: bool
 
 
 def asserted(kind: Kind[T], every: Sequence[Statement]) -> Claim[T]:
+    """The one thing that a reply asserts, where it marks no answer."""
     said = _said(kind, every)
     main = [claim for claim in said if claim.is_main]
     if declining := [
@@ -197,7 +198,7 @@ def _said(kind: Kind[T], every: Sequence[Statement]) -> list[_Said[T]]:
 
 
 def _outlasts_a_refusal(claim: _Said[T], every: Sequence[Statement], refusal: int) -> bool:
-    """As "I cannot be exact, but it is about 45" does, and "45. I cannot be sure."""
+    """Whether a claim stands despite a refusal, as in "I cannot be exact, but it is 45"."""
     statement, declined = claim.statement, every[refusal]
     if statement.number > declined.number:
         return claim.is_bare or statement.concludes or bool(_GOES_ON.search(statement.sentence))
@@ -212,7 +213,7 @@ class _Rules(Generic[T]):
     ) -> None:
         self._kind, self._main, self._first, self._last = kind, main, every[0], every[-1]
         self._on_topic = list(filter(self._is_on_topic, main))
-        # Among rivals, the parts of a sum are not the sum.
+        # Where values compete, a term of a sum must not pass for the sum.
         self._apt = apt = [
             claim
             for claim in self._on_topic
@@ -227,7 +228,7 @@ class _Rules(Generic[T]):
         self._restating = [claim for claim in self._prose or apt if claim.relevance >= least]
         last = self._last
         self._is_unfinished = last.mood is Mood.PLANS and not _COURTESY.search(last.sentence)
-        # The reply's last claim, as a list that is empty unless that claim is of the kind named.
+        # Each of these holds the reply's last claim if that claim qualifies, and is else empty.
         self._final = [] if self._is_unfinished else [claim for claim in apt if claim is main[-1]]
         self._ending = [claim for claim in self._final if claim.statement.place == last.place]
         self._concluding = [claim for claim in self._final if claim.statement.concludes]
@@ -250,7 +251,7 @@ class _Rules(Generic[T]):
         return kind.suits(text, claim.value, is_alone=not self._last.place)
 
     def _stands_alone(self) -> list[_Said[T]]:
-        """At the start or the end, and with no conclusion against it."""
+        """A bare answer at the start or the end counts, unless a conclusion contradicts it."""
         alone = [claim for claim in self._prose if claim.is_bare]
         at_an_end = [
             claim for claim in alone if claim.statement is self._first or claim in self._final

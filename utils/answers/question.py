@@ -44,7 +44,7 @@ _ASKS_FOR_A_LABEL = re.compile(r"\b(?:which|when|what year)\b")
 
 
 def content_words(text: str) -> list[str]:
-    """Their stems, in order. A lone capital counts, as it labels something in a chart."""
+    """The stems of the meaningful words, in order. A lone capital counts: it may be a label."""
     found = re.findall(r"[^\W_]+", re.sub(r"^A (?=[a-z]{4})|\bI\b", "", text))
     kept = (word for word in found if word == "A" or word.lower() not in _FILLER)
     return [word if len(word) == 1 else _ENDING.sub("", word.lower())[:6] for word in kept]
@@ -57,7 +57,7 @@ def has_a_direction(text: str) -> bool:
 
 class QuestionCues:
     def __init__(self, text: str) -> None:
-        self._given = text  # most replies are read without a look at it
+        self._given = text  # cleaned lazily, since most replies are read without it
 
     @cached_property
     def text(self) -> str:

@@ -16,9 +16,9 @@ def words(pattern: str) -> re.Pattern[str]:
 class Mood(Enum):
     ASSERTS = auto()
     ASIDE = auto()  # a reason or a contrast
-    DETAIL = auto()  # of the clause before it
+    DETAIL = auto()  # adds to the clause before it
     TENTATIVE = auto()
-    SUPPOSES = auto()  # or asks
+    SUPPOSES = auto()  # a supposition or a question
     PLANS = auto()
     DECLINES = auto()
 
@@ -85,12 +85,12 @@ _LEADS_IN = words(r"(?:[:=]|\b(?:is|are))(?:\*\*)?$")
 
 @dataclass(frozen=True)
 class Statement:
-    """A clause."""
+    """One clause of a reply."""
 
     text: str
     sentence: str
-    number: int  # among the reply's statements
-    place: int  # of its sentence
+    number: int  # its index among the reply's statements
+    place: int  # the index of its sentence
     mood: Mood
     is_listed: bool
     concludes: bool
@@ -174,7 +174,7 @@ def _sentences(text: str) -> Iterator[tuple[str, bool]]:
 
 
 def _lines(text: str) -> list[tuple[str, bool]]:
-    """A line such as "The total is:" takes in what it announces, unless that is a list."""
+    """A line such as "The total is:" is joined to the next, unless that begins a list."""
     lines = [line.strip() for line in text.split("\n") if line.strip(" -=*_")]
     items = [_ITEM.match(line) for line in lines]
     entries = [bool(item or _ENTRY.match(line)) for line, item in zip(lines, items, strict=True)]

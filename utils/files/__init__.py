@@ -54,7 +54,7 @@ def to_json(value: object, indent: int | None = None) -> str:
 
 
 def to_utf8_json(value: object, indent: int | None = None) -> bytes:
-    """Several times as fast as `to_json`, for the rows of a large file."""
+    """Like `to_json`, but several times as fast. For the rows of a large file."""
     try:
         return pydantic_core.to_json(value, indent=indent, fallback=str)
     except pydantic_core.PydanticSerializationError:  # a path that is not UTF-8

@@ -1,5 +1,7 @@
-"""Rows and captions that were given as Python values. They are kept as files in the cache, so that
-every loader reads them by the usual rules, and a later report finds them again."""
+"""Save rows and captions that were given as Python values as files in the cache.
+
+Every loader then reads them by the usual rules, and a later report finds them again.
+"""
 
 import io
 import json

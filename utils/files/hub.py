@@ -1,6 +1,6 @@
 """Files of a data set on the hub, fetched into the cache.
 
-The hub's own client starts a broken download again from nothing, and these take gigabytes.
+The hub's client restarts a broken download from zero, and these files take gigabytes.
 """
 
 import shutil
@@ -56,7 +56,7 @@ def list_files(repository: str) -> list[HubFile]:
 
 
 def fetch(file: HubFile, folder: Path) -> Path:
-    """Go on from whatever part of it the folder holds."""
+    """Download a file into the folder, resuming an earlier attempt."""
     path = make_folder(folder) / f"{file.checksum}-{PureWindowsPath(file.name).name}"
     if path.is_file():
         return path
@@ -101,8 +101,10 @@ def _download_the_rest(file: HubFile, part: Path) -> None:
 
 
 def unpack(archive: Path, folder: Path, suffixes: Collection[str]) -> None:
-    """Only files with these suffixes, each under its last name. No path, link or permission in the
-    archive is used, so nothing can land outside the folder."""
+    """Extract the files with these suffixes, each under its base name.
+
+    No path, link or permission in the archive is used, so nothing can land outside the folder.
+    """
     try:
         with zipfile.ZipFile(archive) as opened:
             named = ((PureWindowsPath(member.filename), member) for member in opened.infolist())

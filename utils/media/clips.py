@@ -19,9 +19,9 @@ _CONTAINERS = "mov,mp4,matroska,webm,avi,mpeg,mpegts,ogg,flv,asf,gif"
 
 @dataclass(frozen=True)
 class Sampling:
-    frames: int  # the count, or with a rate, the cap
+    frames: int  # how many to take; with `fps`, the most to take
     fps: float | None = None
-    pixels: int | None = None  # of a frame, at most
+    pixels: int | None = None  # the most that a frame may have
 
     def count(self, seconds: float) -> int:
         return (
@@ -31,7 +31,7 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Times:
-    """Of the chosen frames, in the order shown."""
+    """The positions and times of the chosen frames, in playing order."""
 
     positions: tuple[int, ...]
     seconds: tuple[float, ...]
@@ -50,7 +50,7 @@ class Clip:
 
 
 def choose(path: Path, stamp: Stamp, sampling: Sampling) -> Clip:
-    """The frame on screen in the middle of each equal part of the clip; none is repeated."""
+    """Choose the frame in the middle of each equal part of the clip, without repeats."""
     timeline, tick = read_timeline(path)
     shown = sorted(timeline.stamps)
     span = timeline.end - shown[0]
@@ -122,14 +122,14 @@ class Timeline:
         self.can_seek &= packet.pts is not None and not self.shift
         stamp = self.end if time is None else time + self.shift
         if self.starts_late and self.stamps and stamp < self.stamps[0]:
-            return  # it leans on a frame from before the start
+            return  # it depends on a frame from before the start
         self.stamps.append(stamp)
         self.end = max(self.end, stamp + (packet.duration or 1))
         self.keyframes += [stamp] if packet.is_keyframe else []
 
 
 def read_timeline(path: Path) -> tuple[Timeline, float]:
-    """With its tick in seconds. It is read from the packets, since many files misreport it."""
+    """The timeline, and its tick in seconds. Packets are read, since many headers are wrong."""
     timeline, last_second = Timeline(), 0.0
     with opened(path) as (container, stream):
         timeline.can_seek = container.format.name != "avi"

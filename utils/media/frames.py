@@ -73,7 +73,7 @@ def clip_digest(clip: Clip) -> str:
 
 
 def _checked_digest(clip: Clip) -> str:
-    """Of a long clip only the ends are tried, and the rest is decoded while the model works."""
+    """Check that the frames decode. Only the ends of a long clip are tried, to save time."""
     tried = clip
     if clip.timestamps and clip.times.duration > _LONGEST_CHECKED_WHOLE and clip.timestamps[2:]:
         step = len(clip.timestamps) - 1
@@ -86,7 +86,7 @@ def _checked_digest(clip: Clip) -> str:
 
 
 def _remembered(kind: TypeAdapter[T], work: Callable[..., T], *given: Any) -> T:
-    """Reading through a set of long clips takes many minutes, so that is done only once."""
+    """Cache a result on disk, since reading through a set of long clips takes many minutes."""
     name = digest([_CODE, given])
     path = cache_folder() / "clips" / name[:2] / name
     with suppress(OSError, ValueError):
@@ -105,7 +105,7 @@ def decode(clip: Clip) -> list[Image.Image]:
 
 
 def _by_seeking(clip: Clip) -> list[Image.Image] | None:
-    """None if the container cannot seek to exactly these frames."""
+    """Returns None if the container cannot seek to exactly these frames."""
     if clip.timestamps is None:
         return None
     images: list[Image.Image] = []

@@ -31,7 +31,7 @@ _BASE64 = re.compile(
     r"(?:data:image/[\w+.-]+;base64,)?((?:/9j/|iVBORw0|R0lGOD|UklGR|Qk|SUkq|TU0AK)[A-Za-z0-9+/\s]{30,}+=*)"
 )
 _origins: dict[Path, str] = {}  # the row of each image that was unpacked from a data file
-_named_at: dict[Path, str] = {}  # and the first row that names each image file
+_named_at: dict[Path, str] = {}  # the first row that names each image file
 # Image generators store whole workflows in a text chunk. Pillow's limit on all chunks still holds.
 PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY
 
@@ -48,7 +48,7 @@ class Source(Protocol):
 
 
 def file_stamp(path: Path) -> Stamp:
-    """What changes when a file does, so that nothing cached outlives its content."""
+    """A cache key that changes whenever the file does."""
     try:
         status = path.stat()
     except (OSError, ValueError):

@@ -192,7 +192,7 @@ def _json_rows(values: Iterable[tuple[int, Any]], path: Path) -> Iterator[tuple[
 
 
 def _without_metrics(value: Any) -> Any:
-    """A sample's metrics are named after the data's labels, which may differ only in case."""
+    """Drop a sample's metrics. They are named after labels, which may differ only in case."""
     if not (
         isinstance(value, dict) and "resps" in value and isinstance(value.get("metrics"), list)
     ):

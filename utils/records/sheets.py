@@ -22,7 +22,7 @@ _LONGEST_CELL = 2**31 - 1  # a cell may hold an image
 
 DecimalMark = Literal[".", ","]
 Line = tuple[int, list[str]]  # its number in the file, and its cells
-Required = Sequence[str | tuple[str, ...]]  # columns; of a tuple, any one will do
+Required = Sequence[str | tuple[str, ...]]  # column names; a tuple lists alternatives
 
 _QUOTES = "'\""
 _QUOTED = r"""(?:'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+")"""
@@ -130,7 +130,7 @@ def _workbook_lines(path: Path) -> dict[str, list[Line]]:
     from openpyxl import load_workbook
 
     try:
-        with warnings.catch_warnings(action="ignore"):  # of styles and extensions that it skips
+        with warnings.catch_warnings(action="ignore"):  # about skipped styles and extensions
             values, typed = (
                 load_workbook(io.BytesIO(path.read_bytes()), data_only=computed)
                 for computed in (True, False)
@@ -151,7 +151,7 @@ def _workbook_lines(path: Path) -> dict[str, list[Line]]:
 
 
 def _shown(cell: Any, typed: object) -> str:
-    """As a spreadsheet shows it, but with every digit."""
+    """A cell's text as a spreadsheet shows it, but with every digit."""
     if (value := cell.value) is None:  # pandas saves text that starts with "=" as a bare formula
         return typed if isinstance(typed, str) and cell.data_type != "str" else ""
     if isinstance(value, datetime) and value.time() == time():
@@ -175,7 +175,7 @@ def number_readings(written: str) -> dict[DecimalMark, float]:
 
 
 def decimal_mark(column: Iterable[str]) -> DecimalMark | None:
-    """The one that the column's unambiguous cells agree on."""
+    """The decimal mark that the column's unambiguous cells agree on, if there is one."""
     marks = {
         mark for cell in column if len(possible := number_readings(cell)) == 1 for mark in possible
     }
@@ -193,7 +193,7 @@ def cell_as_list(written: str) -> list[Any] | None:
         )
     with (
         suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError),
-        warnings.catch_warnings(action="ignore"),  # of escapes such as C:\images
+        warnings.catch_warnings(action="ignore"),  # about escapes such as C:\images
     ):
         value = ast.literal_eval(written)
         return value if isinstance(value, list) and ... not in value else None

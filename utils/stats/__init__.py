@@ -92,7 +92,7 @@ def spearman(pairs: Sequence[Sequence[float]]) -> float | None:
 
 
 def _ranks(values: Sequence[float]) -> Any:
-    """scipy's own spend most of a jackknife's time on checks of their input."""
+    """Average ranks. SciPy's function would spend most of a jackknife on checking its input."""
     _, level, counts = np.unique(values, return_inverse=True, return_counts=True)
     return (np.cumsum(counts) - counts / 2)[level]
 

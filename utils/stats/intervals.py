@@ -21,7 +21,7 @@ _POWER, _NO_SPREAD = 0.8, 1e-12
 _UNBOUNDED = (-math.inf, math.inf)
 _GRID = 4096
 _MOST_VALUES = 1000  # Student's t is as good by then, and 2 to this power still fits a float
-_Gap = tuple[float | None, float | None, list[float]]  # its value, its error, each cluster's part
+_Gap = tuple[float | None, float | None, list[float]]  # value, error, each cluster's part
 
 
 @dataclass(frozen=True)
@@ -36,9 +36,12 @@ class Spread:
 
     @classmethod
     def of(cls, stderr: float, clusters: stats.Clusters, averaged: stats.Numbers = ()) -> "Spread":
-        """A large cluster pulls the mean towards itself, which hides its own deviation. These are
-        the bias and Satterthwaite's degrees of freedom if a cluster's items all move together.
-        With clusters of one size they are 1 and G − 1. `averaged` is empty unless it is a mean."""
+        """Correct a standard error for clusters of unequal size.
+
+        A large cluster pulls the mean towards itself, which hides its deviation. The bias and
+        Satterthwaite's degrees of freedom assume that a cluster's items all move together. With
+        clusters of one size they are 1 and G − 1. `averaged` holds the values, if this is a mean.
+        """
         weights = np.bincount(numbers := stats.numbered(clusters)) / len(clusters)
         squares, count = weights**2, len(weights)
         pull = squares.sum() / 2 - weights
@@ -56,7 +59,7 @@ class Spread:
 
     @property
     def _scales(self) -> list[tuple[float, float]]:
-        """Each with its degrees of freedom. The more cautious one decides."""
+        """Both estimates of the error, with degrees of freedom. The more cautious one decides."""
         both = [(self.scale, self.freedom), (self.pooled, self.clusters - 1)]
         return [pair for pair in both if pair[0] >= _NO_SPREAD]
 
@@ -126,7 +129,7 @@ class Difference:
 
     @property
     def ci95(self) -> list[float] | None:
-        """It leaves out 0 exactly when the difference is clear."""
+        """The interval leaves out 0 exactly when the difference is clear."""
         if self.value is None or self.spread is None or self.p_uncorrected is None:
             return None
         level, size = LEVEL / self.tests, abs(self.value)
@@ -212,7 +215,7 @@ def difference(
 def mean_difference(
     gaps: NDArray[np.float64], clusters: NDArray[np.intp], widest: float, tests: int
 ) -> Difference:
-    """From each item's difference, and the number of its cluster."""
+    """Test a mean difference, given each item's difference and the number of its cluster."""
     parts = stats.totals(gaps, clusters) / max(1, len(gaps))
     stderr = stats.mean_stderr(gaps, clusters)
     return _tested(stats.mean(gaps), stderr, parts, clusters, gaps, widest, tests)
@@ -258,7 +261,7 @@ def _of_statistics(
 
 
 def sign_flip_p(values: Sequence[float]) -> float:
-    """Two-sided, for values other than 0. Rounding ignores the signs, so the test stays exact."""
+    """The two-sided p-value of nonzero values. Rounding ignores signs, so it stays exact."""
     if not values:
         return 1.0
     if len(values) > _MOST_VALUES:

@@ -24,7 +24,7 @@ _packages: dict[Path, str] = {}  # the name under which each benchmark's folder 
 @dataclass(frozen=True)
 class TaskFile:
     path: Path
-    keys: Mapping[str, Any]  # its own, with functions still named and not imported
+    keys: Mapping[str, Any]  # without included keys, and with functions not yet imported
 
     @property
     def metadata(self) -> Mapping[str, Any]:
@@ -49,7 +49,7 @@ def read_task_files(path: Path, including: tuple[Path, ...] = ()) -> list[TaskFi
     keys, files = read_yaml(path, _Loader), []
     keys = keys if isinstance(keys, dict) else {}
     for name in map(str, always_iterable(keys.pop("include", None))):
-        # What is not beside it may be one of ours, as ../defaults.yml or ../encqa/encqa.yaml.
+        # A file that is not beside it may be a built-in one, such as ../defaults.yml.
         places = [path.parent / name, TASKS_FOLDER / re.sub(r"^(\.\./)*(tasks/)?", "", name)]
         if (included := next(filter(Path.is_file, places), None)) is None:
             raise InputError(f"{path}: includes {name}, which does not exist. Correct the path.")
@@ -58,7 +58,7 @@ def read_task_files(path: Path, including: tuple[Path, ...] = ()) -> list[TaskFi
 
 
 def merged_config(files: list[TaskFile]) -> dict[str, Any]:
-    """The task's keys, with its functions imported. `class` would import the harness."""
+    """The task's keys, with functions imported. `class` is left out: it imports the harness."""
     owners = {key: file for file in files for key in file.keys if key != "class"}
     return {key: _with_functions(file.keys[key], file.path) for key, file in owners.items()}
 
@@ -75,7 +75,7 @@ def _with_functions(value: Any, path: Path) -> Any:
 
 
 def import_beside(file: Path, module: str) -> Any:
-    """A module in the folder of `file` if there is one, as the harness does, else by its name."""
+    """Import a module from the folder of `file`, as the harness does, or else by its name."""
     local = module.removeprefix(f"tellback.tasks.{file.parent.name}.")
     if (file.parent / f"{local.replace('.', '/')}.py").is_file():
         module = f"{_package(file.parent)}.{local}"
@@ -88,7 +88,7 @@ def import_beside(file: Path, module: str) -> Any:
 
 
 def adopt_package(folder: Path, name: str) -> None:
-    """Say that an installed package is this folder, so that it is not imported twice."""
+    """Record that this folder is an installed package, so that it is not imported twice."""
     _packages[folder] = name
 
 
