@@ -119,8 +119,16 @@ def test_a_parquet_file_with_a_damaged_column_name_is_named(tmp_path):
         list(read_rows(path, ["id"]))
 
 
-def test_yaml_means_what_it_means_to_the_harness(tmp_path):
-    text = "n: [y, no, 1e-4, 010, 1.10]\nbase: &base {a: 1}\nmerged: {<<: *base, a: 2}\n"
+@pytest.mark.parametrize(
+    "text",
+    [
+        "n: [y, no, 1e-4, 010, 1.10]",
+        "base: &base {a: 1}\nmerged: {<<: *base, a: 2}",
+        "a: {b:[1]}",
+        "prompt: |\n \n  Describe it.\n",
+    ],
+)
+def test_yaml_means_what_it_means_to_the_harness(tmp_path, text):
     (path := tmp_path / "task.yaml").write_text(text)
     assert read_yaml(path) == yaml.safe_load(text)
 

@@ -18,7 +18,7 @@ from tellback.utils.errors import InputError, first_few
 
 logger = logging.getLogger(__name__)
 
-# chardetng does not know UTF-16. Without a byte-order mark, it shows in the first zero byte's place.
+# chardetng cannot detect UTF-16. With no byte-order mark, the place of a leading zero byte tells.
 _UTF_16 = {0: "utf-16be", 1: "utf-16le"}
 _NOT_A_BRACKET = re.compile(r'(?:"(?:[^"\\]++|\\.?)*+"?|[^"\[\]{}]++)++', re.DOTALL)
 _DEEPER = {"[": 1, "{": 1, "]": -1, "}": -1}
@@ -60,24 +60,12 @@ def one_json_value(text: str, path: Path) -> Any:
 
 
 def read_yaml(path: Path, loader: type[yaml.SafeLoader] = yaml.SafeLoader) -> Any:
-    """PyYAML gives the values, as in the harness. ruamel.yaml would read `n` and `1e-4` otherwise.
-
-    But PyYAML keeps the last of two equal keys, so a forgotten dash would drop an entry unseen.
-    """
-    from ruamel.yaml import YAML, YAMLError
-    from ruamel.yaml.constructor import DuplicateKeyError
-
+    """Read YAML with PyYAML, as the harness does. ruamel.yaml would read `n` as false."""
     text = read_text(path)
     try:
         value = yaml.load(text, loader)
-        YAML(typ="base", pure=True).load(text)
-    except DuplicateKeyError as error:
-        key = error.problem.split('"')[1]  # the rest quotes the values, which may be secrets
-        raise InputError(
-            f"{path}, line {error.problem_mark.line + 1}: the key '{key}' appears twice. Remove "
-            "one, or begin a new entry of the list with a dash."
-        ) from None
-    except (yaml.YAMLError, YAMLError, RecursionError) as error:
+        _refuse_repeated_keys(text, path)
+    except (yaml.YAMLError, RecursionError) as error:
         line = getattr(getattr(error, "problem_mark", None), "line", 0) + 1
         cause = getattr(error, "problem", None) or type(error).__name__
         raise InputError(
@@ -85,6 +73,24 @@ def read_yaml(path: Path, loader: type[yaml.SafeLoader] = yaml.SafeLoader) -> An
             "plain spaces, not with tabs or no-break spaces."
         ) from None
     return value
+
+
+def _refuse_repeated_keys(text: str, path: Path) -> None:
+    """PyYAML keeps the last of two equal keys, so a forgotten dash would drop an entry unseen."""
+    from ruamel.yaml import YAML
+    from ruamel.yaml.constructor import DuplicateKeyError
+    from ruamel.yaml.error import YAMLError
+
+    try:
+        YAML(typ="base", pure=True).load(text)
+    except DuplicateKeyError as error:
+        key = error.problem.split('"')[1]  # the rest quotes the values, which may be secrets
+        raise InputError(
+            f"{path}, line {error.problem_mark.line + 1}: the key '{key}' appears twice. Remove "
+            "one, or begin a new entry of the list with a dash."
+        ) from None
+    except YAMLError:
+        pass  # its syntax is a little stricter, and what the harness accepts must be accepted
 
 
 def json_lines(path: Path) -> Iterator[tuple[int, Any]]:
