@@ -61,7 +61,7 @@ def read_set(reply: str, options: Sequence[str], question: str = "") -> list[str
     offer = Offer(options, asked, lettered=False)
     if text.endswith((" and", " or")):  # it was cut off
         return None
-    if (listed := bare_list(text, offer)) is not None:
+    if (listed := _bare_list(text, offer)) is not None:
         return listed
     members = Members(offer, asked)
     picked = read_answer(members, gathered := members.gathered(text))
@@ -193,7 +193,7 @@ class Members:
         return frozenset(i for i in map(option_of, runs[0]) if i is not None)
 
 
-def bare_list(text: str, offer: Offer) -> list[str] | None:
+def _bare_list(text: str, offer: Offer) -> list[str] | None:
     """The entries of a reply that is nothing but a list of single words."""
     entries = [normal(entry.strip(" -")) for entry in re.split(r"[,;&\n]|\band\b", text)]
     known = {option + plural: option for plural in ("es", "s", "") for option in offer.texts}

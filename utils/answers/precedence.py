@@ -61,8 +61,6 @@ class Doubt(Enum):
 
 
 UNCLEAR: Literal[Doubt.UNCLEAR] = Doubt.UNCLEAR
-
-
 Claim: TypeAlias = T | Literal[Doubt.UNCLEAR] | None  # None where nothing is said
 
 
@@ -85,7 +83,7 @@ class Kind(Protocol[T]):
 def read_answer(kind: Kind[T], text: str) -> T | None:
     *taken_back, rest = _RETRACTS.split(text)
     if (found := _marked(kind, rest)) is None:
-        found = asserted(kind, statements(rest))
+        found = _asserted(kind, statements(rest))
         if "".join(taken_back).strip() and not _ADMITS.search(rest[:80]):
             found = _unless_contradicted(_marked(kind, text), found)
     return None if found is UNCLEAR else found
@@ -99,7 +97,7 @@ def _marked(kind: Kind[T], text: str) -> Claim[T]:
         passage = mark[mark.lastindex] if mark.lastindex else _EXPLANATION.split(rest)[0]
         if passage.strip(" \n*"):
             found = _unless_contradicted(_passage(kind, passage), _declared(kind, rest))
-            found = _unless_contradicted(found, concluded(kind, statements(rest)[1:]))
+            found = _unless_contradicted(found, _concluded(kind, statements(rest)[1:]))
             return UNCLEAR if found is None else found  # never fall back on the working
     return _declared(kind, text)
 
@@ -110,7 +108,7 @@ def _passage(kind: Kind[T], passage: str) -> Claim[T]:
         is_firm = not every[0].is_working
         return kind.claim(every[0].text) if is_firm else UNCLEAR
     declared = _declared(kind, passage)
-    return asserted(kind, every) if declared is None else declared
+    return _asserted(kind, every) if declared is None else declared
 
 
 def _declared(kind: Kind[T], text: str) -> Claim[T]:
@@ -132,7 +130,7 @@ def _declared(kind: Kind[T], text: str) -> Claim[T]:
                     statement.number,
                 )
     return (
-        None if found is None else _unless_contradicted(found, concluded(kind, every[place + 1 :]))
+        None if found is None else _unless_contradicted(found, _concluded(kind, every[place + 1 :]))
     )
 
 
@@ -151,7 +149,7 @@ class _Said(Generic[T]):
     is_bare: bool
 
 
-def asserted(kind: Kind[T], every: Sequence[Statement]) -> Claim[T]:
+def _asserted(kind: Kind[T], every: Sequence[Statement]) -> Claim[T]:
     """The one thing that a reply asserts, where it marks no answer."""
     said = _said(kind, every)
     main = [claim for claim in said if claim.is_main]
@@ -318,7 +316,7 @@ class _Rules(Generic[T]):
         return self._ending if any(signs) else []
 
 
-def concluded(kind: Kind[T], every: Sequence[Statement]) -> Claim[T]:
+def _concluded(kind: Kind[T], every: Sequence[Statement]) -> Claim[T]:
     """What the last sentence concludes, if it is plainly about the question."""
     said = _said(kind, [statement for statement in every if statement.place == every[-1].place])
     ending = [claim for claim in said if claim.statement.concludes and claim.relevance >= _RESTATES]

@@ -25,9 +25,8 @@ from tellback.utils.errors import InputError, unknown
 from tellback.utils.files import digest, replacing
 from tellback.utils.render.tables import Printable
 
-_ROWS_IN_A_GROUP = 256
-
 GENERATOR_VERSION = 1  # raise it whenever a seed would give other rows
+_ROWS_IN_A_GROUP = 256
 _CHARTS_WORTH_A_PROCESS = 40
 _SHEET_COLUMNS, _TILE, _TILE_TEXT = 6, 330, 66
 
