@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
+from typing import Any
 
 _STEP = re.compile(
     r"(?:(?<![a-z])(?:checkpoint|ckpt|(?:global_?)?steps?|iter(?:ation)?)[-_= ]?|^(?=[0-9]+$))"
@@ -12,10 +13,11 @@ _STEP = re.compile(
 _SHORT = 28
 
 
-def natural(name: str) -> list[str | int]:
-    """A key under which 80 comes before 900 and 1200."""
-    parts = re.split(r"([0-9]{1,100})", name.casefold())
-    return [int(part) if index % 2 else part for index, part in enumerate(parts)]
+def natural(name: str) -> tuple[Any, ...]:
+    """A sort key under which 80 comes before 900 and 1200."""
+    from natsort import natsort_key
+
+    return natsort_key(name.casefold())
 
 
 def _last_step(name: str) -> re.Match[str] | None:
@@ -24,7 +26,7 @@ def _last_step(name: str) -> re.Match[str] | None:
 
 
 def step_in(name: str) -> int | None:
-    """As in checkpoint-80, global_step_80, iter_0000080 or step8k."""
+    """The step in a name such as checkpoint-80, global_step_80, iter_0000080 or step8k."""
     match = _last_step(name)
     return int(match[1]) * (1000 if match[2] else 1) if match else None
 
@@ -46,9 +48,9 @@ def shortened(names: Sequence[str]) -> dict[str, str]:
     # A bare number says little, so the word before it stays.
     before = re.search(r"[^/_ -]*[/_ -]$", long[0][:head]) if long else None
     kept = before.start() if before and long[0][head : head + 1].isdigit() else head
-    fits = all(len(own) - kept < _SHORT for own in long)
+    fits = all(len(name) - kept < _SHORT for name in long)
 
-    def own_end(name: str) -> str:
+    def end_only(name: str) -> str:
         return f"…{name[kept:]}" if fits else tail(name, _SHORT)
 
     def tail(name: str, length: int) -> str:
@@ -60,7 +62,7 @@ def shortened(names: Sequence[str]) -> dict[str, str]:
         rest = name[head:]
         return "…" * bool(head) + (f"{rest[:16]}…{rest[-14:]}" if len(rest) > 32 else rest)
 
-    for shorten in (own_end, both_ends):
+    for shorten in (end_only, both_ends):
         short = {name: shorten(name) if name in long else name for name in names}
         if len(set(short.values())) == len(short):
             return short

@@ -1,14 +1,16 @@
 """Read the one number that a reply gives as its answer. When in doubt the result is None."""
 
+import math
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from tellback.utils.answers.claims import UNCLEAR, Claim
+from text_to_num import text2num
+
 from tellback.utils.answers.cleaning import cleaned
-from tellback.utils.answers.numerals import Numeral, numerals
-from tellback.utils.answers.precedence import read_answer
-from tellback.utils.answers.question import Question, has_a_direction
+from tellback.utils.answers.precedence import UNCLEAR, Claim, read_answer
+from tellback.utils.answers.question import QuestionCues, has_a_direction
 from tellback.utils.answers.statements import words
 
 _CONTEXT = 48  # characters on each side of a number
@@ -17,7 +19,7 @@ _ROUGHLY = (
     r"|likely|probably|also|still|then|therefore|thus|equal to|a total of) |[~≈\"'(\[]|[:=] ){0,4}"
 )
 _UNIT = r" ?(?:%|°|[a-z]{1,12}\b)?"
-# What stands before a number that is no answer.
+# A number after these words is not the answer.
 _MERELY_NAMED = words(
     rf"(?:\b(?:than(?: or equal to)?|above|below|over|under|at (?:least|most)|exceed(?:s|ing)?"
     r"|(?<!adds )(?<!add )(?<!sum )(?<!sums )up to|out of|beyond|past|every|steps of|threshold"
@@ -72,15 +74,43 @@ _NOT_ANY = words(
 )
 _AROUND_A_BARE_NUMBER = words(rf"\W*+{_ROUGHLY}0(?: ?[^\s\d]{{1,14}})?(?: \([^()]{{0,60}}\))?\W*+")
 
+_SCALES = {"thousand": 1e3, "million": 1e6, "billion": 1e9}
+_WORD = (
+    r"(?:zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|hundred|thousand"
+    r"|(?:thir|four|fif|six|seven|eigh|nine)teen|(?:twen|thir|for|fif|six|seven|eigh|nine)ty"
+    r"|million|billion)\b"
+)
+_NUMERAL = re.compile(
+    r"(?P<minus>\b(?:minus|negative) (?<![\d)] minus )|(?<![\w)%])(?<![\d)%] )-)?(?:"
+    r"(?<![\w.])(?<![A-Za-z]-)(?P<digits>(?:[0-9]{1,3}(?:,[0-9]{3})++(?![0-9])|[0-9]++|(?=\.[0-9]))"
+    r"(?:\.[0-9]++)?+(?:e[+-]?[0-9]++)?+)(?!st\b|nd\b|rd\b|th\b|[kMB]\b|-[A-Za-z])"
+    r"(?:(?: (?P<top>[0-9]{1,2}))?/(?P<bottom>[1-9][0-9]{0,8})\b(?!\.[0-9]))?"
+    rf"(?: (?P<scale>{'|'.join(_SCALES)})\b)?"
+    rf"|\b(?P<words>{_WORD}(?:(?:[ -]|(?:(?<=hundred)|(?<=thousand)) and | point ){_WORD}){{0,9}})"
+    r"(?![ -](?:half|halves|thirds?|quarters?|fourths?|fifths?)\b)"
+    r")(?P<half> and (?:a|one) half\b)?",
+    re.IGNORECASE | re.ASCII,
+)
+
+
+@dataclass(frozen=True)
+class Numeral:
+    start: int
+    end: int
+    value: float | None  # None for words that are no one number, such as "five-six"
+    is_word: bool
+
 
 def read_number(reply: str, question: str = "") -> float | None:
     """With the `question`, a number that only repeats it is not taken for the answer."""
-    return read_answer(_Number(Question(question)), cleaned(reply))
+    return read_answer(_Number(QuestionCues(question)), cleaned(reply))
 
 
 @dataclass(frozen=True)
 class _Number:
-    question: Question
+    """The kind of answer that is one number."""
+
+    question: QuestionCues
 
     @cached_property
     def _asked(self) -> set[float | None]:
@@ -101,7 +131,7 @@ class _Number:
             return False
         if question.counts:
             is_a_count = _COUNTING.search(clause) or not after or any(map(_THINGS.match, after))
-            is_whole = value.is_integer() and not any(own.startswith("%") for own in after)
+            is_whole = value.is_integer() and not any(text.startswith("%") for text in after)
             return is_alone or (is_whole and bool(is_a_count))
         describes_the_chart = any(map(_MARKS.match, after)) and not has_a_direction(clause)
         return "numb" in question.words or not describes_the_chart
@@ -133,7 +163,7 @@ class _Number:
             is_pronoun = _PRONOUN_ONE.search(clause[max(0, first.start - 20) : last.end + 12])
             is_an_article = before.endswith("of ") and _THINGS.match(after)
             return not (is_pronoun or is_an_article) and (is_stressed or self.question.counts)
-        if all(own.value in self._asked for own in run):
+        if all(number.value in self._asked for number in run):
             return is_stressed and not self._echoes(clause, first)
         return True
 
@@ -146,7 +176,7 @@ class _Number:
 
 
 def _most_stressed(clause: str, runs: list[list[Numeral]]) -> list[list[Numeral]]:
-    """The result of an equation, else what something is, else what something has."""
+    """Prefer the result of an equation, then a number after "is", then one after "has"."""
     if labels := [run for run in runs if _is_a_label(clause, run[0])]:
         return labels
     if len(runs) == 2 and len(runs[1]) > 1 and _before(clause, runs[1][0]).endswith(": "):
@@ -191,3 +221,32 @@ def _runs(clause: str) -> list[list[Numeral]]:
         else:
             runs.append([number])
     return runs
+
+
+def numerals(text: str) -> Iterator[Numeral]:
+    for match in _NUMERAL.finditer(text):
+        value = _in_words(match["words"].lower()) if match["words"] else _in_digits(match)
+        if value is not None:
+            value = (value + 0.5 * bool(match["half"])) * (-1 if match["minus"] else 1)
+        finite = value + 0.0 if value is not None and math.isfinite(value) else None
+        yield Numeral(*match.span(), finite, bool(match["words"]))
+
+
+def _in_digits(match: re.Match[str]) -> float | None:
+    value = float(match["digits"].replace(",", ""))
+    if match["top"]:
+        value += int(match["top"]) / int(match["bottom"])
+    elif match["bottom"]:
+        value /= int(match["bottom"])
+    return None if match["scale"] else value  # "3 million" may be 3, on an axis in millions
+
+
+def _in_words(spelt: str) -> float | None:
+    whole, _, decimals = spelt.partition(" point ")
+    try:
+        places = [text2num(word, "en") for word in re.split("[ -]", decimals) if word]
+        if whole.startswith(("zero ", "zero-")) or (len(places) > 1 and max(places) > 9):
+            return None
+        return float(f"{text2num(whole, 'en')}.{''.join(map(str, places))}")
+    except ValueError:
+        return None

@@ -1,11 +1,12 @@
 import pyarrow as pa
 import pytest
+import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pyarrow import parquet
 
 from tellback import InputError
-from tellback.utils.files.text import read_json, read_text
+from tellback.utils.files.text import read_json, read_text, read_yaml
 from tellback.utils.records import by_id, read_rows
 
 CLEAN = "id\tcaption\tscore\n7\tسوق, قديم\t0.5\n8\tdhow\t1\n"
@@ -25,6 +26,7 @@ def read(path):
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
         CLEAN.encode("utf-16-le"),
+        CLEAN.encode("utf-16-be"),
         CLEAN.replace("\n", "\r\n").encode(),
         CLEAN.replace("\t", ";").replace("0.5", "0,5").encode(),
         CLEAN.replace("id\tcaption", " ID \tCaption").encode(),
@@ -58,6 +60,8 @@ def test_every_form_gives_the_clean_rows(tmp_path, content):
         (b"[" * 100_000, "nested more than 64"),
         (b"[" * 70 + b"]" * 70, "nested more than 64"),
         (b"", "holds no rows"),
+        (CLEAN.encode("utf-16")[:-1], "not a text file"),
+        (b'{"doc_id": 0, "id": 7, "caption": "caf\xe9"}', "line 1: is not UTF-8"),
         (b"PAR1broken", "damaged Parquet"),
     ],
 )
@@ -85,6 +89,11 @@ def test_duplicate_json_keys_are_refused(tmp_path):
         ("El niño está en la montaña", "cp1252"),
         ("سوق قديم في مدينة الدوحة مع قوارب خشبية عند الغروب", "cp1256"),
         ("一只猫坐在窗户旁边的垫子上看着外面的街道", "gb18030"),
+        ("Кошка сидит на подоконнике и смотрит на улицу", "cp1251"),
+        ("猫が窓のそばに座って外を見ている", "cp932"),
+        ("Kočka sedí u okna a dívá se na žlutý kůň před domem", "cp1250"),
+        ("Żółty kot śpi na krześle przy oknie", "cp1250"),
+        ("แมวนั่งอยู่ข้างหน้าต่าง", "cp874"),
     ],
 )
 def test_an_older_encoding_is_read_and_named(tmp_path, caplog, text, encoding):
@@ -108,3 +117,25 @@ def test_a_parquet_file_with_a_damaged_column_name_is_named(tmp_path):
     path.write_bytes(path.read_bytes().replace(b"caption", b"capt\x97on"))
     with pytest.raises(InputError, match="damaged Parquet file"):
         list(read_rows(path, ["id"]))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "n: [y, no, 1e-4, 010, 1.10]",
+        "base: &base {a: 1}\nmerged: {<<: *base, a: 2}",
+        "a: {b:[1]}",
+        "prompt: |\n \n  Describe it.\n",
+    ],
+)
+def test_yaml_means_what_it_means_to_the_harness(tmp_path, text):
+    (path := tmp_path / "task.yaml").write_text(text)
+    assert read_yaml(path) == yaml.safe_load(text)
+
+
+@pytest.mark.parametrize("first", ["model: hf", "<<: {model: hf}"])
+def test_a_repeated_yaml_key_is_named_without_its_values(tmp_path, first):
+    (path := tmp_path / "models.yaml").write_text(f"- {first}\n  key: sk-1\n  key: sk-2\n")
+    with pytest.raises(InputError, match="line 3: the key 'key' appears twice") as raised:
+        read_yaml(path)
+    assert "sk-" not in str(raised.value)

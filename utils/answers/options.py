@@ -1,4 +1,4 @@
-"""Where a reply names the options that it was offered.
+"""Find the options that a reply names, and which of those it asserts.
 
 Each mention is replaced by one character, so that an option's own words, such as "not visible,
 because it is dark", are never taken for the reply's.
@@ -11,7 +11,7 @@ from functools import cached_property, lru_cache
 from string import ascii_uppercase
 
 from tellback.utils.answers.cleaning import BOLD, respelt
-from tellback.utils.answers.question import Question
+from tellback.utils.answers.question import QuestionCues, has_a_direction
 from tellback.utils.answers.statements import words
 
 FOREIGN = "\ue000"  # a letter that names no option
@@ -45,6 +45,31 @@ _NO_AS_AN_ANSWER = (
 )
 _GLOSS = re.compile(r"(?:\*\*)?(?:\)[.:]?|[.:]| -)[* ]{0,5}")
 
+NOUN = r"(?:(?:the|an?|option|choice|letter|bars?|circles?|marks?) ){0,2}"
+_DETAIL = r"(?: ?\([^()\ue000-\uf8ff]{0,60}\))?"
+WRAPPING = r"[\"'()\[\]*]{0,4}"
+_JOINED = words(
+    rf"(?<={MENTION})(?:{_DETAIL}|(?: (?!or|but|not|than|is|over|then|to|vs)[a-z]{{2,9}}"
+    rf"(?= and))?){WRAPPING}(?:,? and |, ?|; | ?& ?| ){NOUN}{WRAPPING}(?={MENTION})"
+)
+DISMISSES = words(
+    r"n't\b|\b(?:not|no|never|nothing|neither|nor|cannot|without|except|than|instead of|unlike"
+    r"|compared (?:to|with)|versus|vs|followed by|rul(?:es?|ing) out|eliminat\w+|exclud\w+)\b"
+)
+_DISMISSED = words(
+    rf"{WRAPPING}{_DETAIL}(?: \w{{1,12}}){{0,3}}?(?:n't| not| cannot| wrong| incorrect| unlikely"
+    r"| false"
+    r"| fails?| ruled out| eliminated| excluded| (?:little|no) sense| a distractor| too(?= \w)"
+    r"| absent)\b"
+)
+_BARE = words(
+    rf"\W*?(?:(?:it(?:'s| is)|I think|probably) )?{NOUN}\W*?{MENTION}++(?: \w{{1,9}})?{_DETAIL}\W*"
+)
+_READS_OFF = words(rf"{MENTION}(?::| is| has| =)[a-z ]{{0,30}}\d")
+_DESCRIBES = words(
+    r"\b(?:labell?ed|(?:chart|graph|plot|image|figure) (?:shows|has|contains)|options are)\b"
+)
+
 
 @dataclass(frozen=True)
 class _Span:
@@ -71,16 +96,17 @@ def _without_article(text: str) -> str:
 
 
 class Offer:
-    """With `lettered`, options were shown as A, B, C…. Otherwise a letter only names an option
-    whose own text is that letter."""
+    """The options that were offered. With `lettered`, they were shown as A, B, C…."""
 
-    def __init__(self, options: Sequence[str], question: Question, *, lettered: bool) -> None:
+    def __init__(self, options: Sequence[str], question: QuestionCues, *, lettered: bool) -> None:
         self._options, self._question, self._lettered = options, question, lettered
-        own = {
+        single_letters = {
             text.upper(): i for i, text in enumerate(options) if len(text) == 1 and text.isalpha()
         }
         self.letters = (
-            dict(zip(ascii_uppercase, range(len(options)), strict=False)) if lettered else own
+            dict(zip(ascii_uppercase, range(len(options)), strict=False))
+            if lettered
+            else single_letters
         )
 
     @cached_property
@@ -135,7 +161,7 @@ class Offer:
         ) or letter.character == words.character
 
     def _text(self, index: int) -> str:
-        """Words cannot tell two options apart that differ only in case or punctuation."""
+        """Options that differ only in case or punctuation cannot be told apart by their words."""
         alike = zip(self._options, self.texts, strict=True)
         spellings = {option.strip() for option, text in alike if text == self.texts[index]}
         return mention(index) if len(spellings) == 1 else FOREIGN
@@ -174,7 +200,7 @@ class Offer:
 
 
 def _repeats(found: re.Match[str], question: str) -> bool:
-    """As "to the right" does, when the question asks which chart is further to the right."""
+    """Whether a mention only repeats the question's words, such as "to the right"."""
     before = found.string[max(0, found.start() - 20) : found.start()].split()[-1:]
     return bool(before) and f"{before[0]} {found[0]}".lower() in question
 
@@ -191,3 +217,35 @@ def _pattern(option: str) -> re.Pattern[str]:
     return words(
         rf"(?:\b(?:an?|the) )?(?<![\w√^])(?<![+×÷] )(?<!\d[.,/])(?<![^\w]-(?=\d)){spelt}{ending}"
     )
+
+
+def in_runs(masked: str) -> str:
+    """Join mentions that only commas or "and" separate, so that they stay in one clause."""
+    return _JOINED.sub("", masked)
+
+
+def is_bare_mention(text: str) -> bool:
+    return len(text) < 200 and bool(_BARE.fullmatch(text))
+
+
+def compares_if_asked(question: QuestionCues, clause: str) -> bool:
+    """ "A is 10" does not say which bar is the longest."""
+    return not (has_a_direction(question.text) and _READS_OFF.search(clause)) or has_a_direction(
+        clause
+    )
+
+
+def asserted_runs(clause: str) -> list[str]:
+    """The mentions that a clause neither denies nor only compares with."""
+    if _DESCRIBES.search(clause) and re.search(f"{MENTION}{{3}}", clause):
+        return []
+    denial = DISMISSES.search(clause)
+    runs = re.finditer(f"{MENTION}+", clause[: denial.start() if denial else None])
+    kept = [run[0] for run in runs if not _DISMISSED.match(clause, run.end())]
+    if denial and (
+        after := re.search(
+            rf"(?:, |: |\bit(?:'s| is) ){NOUN}\W?({MENTION}+)\W*$", clause[denial.end() :][-60:]
+        )
+    ):
+        kept.append(after[1])
+    return kept

@@ -44,7 +44,7 @@ _ASKS_FOR_A_LABEL = re.compile(r"\b(?:which|when|what year)\b")
 
 
 def content_words(text: str) -> list[str]:
-    """Their stems, in order. A lone capital counts, as it labels something in a chart."""
+    """The stems of the meaningful words, in order. A lone capital counts: it may be a label."""
     found = re.findall(r"[^\W_]+", re.sub(r"^A (?=[a-z]{4})|\bI\b", "", text))
     kept = (word for word in found if word == "A" or word.lower() not in _FILLER)
     return [word if len(word) == 1 else _ENDING.sub("", word.lower())[:6] for word in kept]
@@ -55,9 +55,9 @@ def has_a_direction(text: str) -> bool:
     return any(side.search(text.lower()) for pair in _OPPOSITES for side in pair)
 
 
-class Question:
+class QuestionCues:
     def __init__(self, text: str) -> None:
-        self._given = text  # most replies are read without a look at it
+        self._given = text  # cleaned lazily, since most replies are read without it
 
     @cached_property
     def text(self) -> str:
@@ -85,8 +85,8 @@ class Question:
 
     def overlap(self, statement: str) -> float:
         """The share of the question's words that a statement repeats."""
-        own = set(self.words)
-        return len(own.intersection(content_words(statement))) / max(1, len(own))
+        asked = set(self.words)
+        return len(asked.intersection(content_words(statement))) / max(1, len(asked))
 
     def is_worked_out_in(self, statement: str) -> bool:
         """False for the height of one bar, when the question asks for the average of several."""
@@ -101,7 +101,7 @@ class Question:
             wanted, found = ([bool(side.search(text)) for side in pair] for text in (asked, said))
             if sum(wanted) == 1 and found == wanted[::-1]:
                 return True
-        ours, theirs = (_labels(own) for own in (self.words, content_words(statement)))
+        ours, theirs = (_labels(stems) for stems in (self.words, content_words(statement)))
         return len(ours) == 1 and bool(theirs) and ours.isdisjoint(theirs)
 
 

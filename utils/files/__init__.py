@@ -54,7 +54,7 @@ def to_json(value: object, indent: int | None = None) -> str:
 
 
 def to_utf8_json(value: object, indent: int | None = None) -> bytes:
-    """Several times as fast as `to_json`, for the rows of a large file."""
+    """Like `to_json`, but several times as fast. For the rows of a large file."""
     try:
         return pydantic_core.to_json(value, indent=indent, fallback=str)
     except pydantic_core.PydanticSerializationError:  # a path that is not UTF-8
@@ -123,7 +123,7 @@ def download(url: str, blob_id: str, name: str) -> Path:
 def free_name(path: Path, tag: str) -> Path:
     """A name like that of `path` that no file has."""
     tags = (tag if number == 1 else f"{tag}-{number}" for number in count(1))
-    names = (path.with_name(f"{path.stem}{own}{path.suffix}") for own in tags)
+    names = (path.with_name(f"{path.stem}{numbered}{path.suffix}") for numbered in tags)
     return next(name for name in names if not name.exists())
 
 

@@ -1,5 +1,7 @@
-"""Rows and captions that were given as Python values. They are kept as files in the cache, so that
-every loader reads them by the usual rules, and a later report finds them again."""
+"""Save rows and captions that were given as Python values as files in the cache.
+
+Every loader then reads them by the usual rules, and a later report finds them again.
+"""
 
 import io
 import json
@@ -56,7 +58,7 @@ def _without_wrappers(value: object) -> object:
     if isinstance(value, Mapping):
         if isinstance(content := value.get("bytes"), bytes):
             return content
-        return {name: _without_wrappers(own) for name, own in value.items()}
+        return {name: _without_wrappers(entry) for name, entry in value.items()}
     return list(map(_without_wrappers, value)) if isinstance(value, list | tuple) else value
 
 

@@ -1,6 +1,6 @@
 """Files of a data set on the hub, fetched into the cache.
 
-The hub's own client starts a broken download again from nothing, and these take gigabytes.
+The hub's client restarts a broken download from zero, and these files take gigabytes.
 """
 
 import shutil
@@ -47,16 +47,16 @@ def list_files(repository: str) -> list[HubFile]:
         HubFile(
             repository,
             str(found.sha),
-            own.rfilename,
-            own.size or 0,
-            own.lfs.sha256 if own.lfs else str(own.blob_id),
+            file.rfilename,
+            file.size or 0,
+            file.lfs.sha256 if file.lfs else str(file.blob_id),
         )
-        for own in found.siblings or []
+        for file in found.siblings or []
     ]
 
 
 def fetch(file: HubFile, folder: Path) -> Path:
-    """Go on from whatever part of it the folder holds."""
+    """Download a file into the folder, resuming an earlier attempt."""
     path = make_folder(folder) / f"{file.checksum}-{PureWindowsPath(file.name).name}"
     if path.is_file():
         return path
@@ -101,22 +101,26 @@ def _download_the_rest(file: HubFile, part: Path) -> None:
 
 
 def unpack(archive: Path, folder: Path, suffixes: Collection[str]) -> None:
-    """Only files with these suffixes, each under its last name. No path, link or permission in the
-    archive is used, so nothing can land outside the folder."""
+    """Extract the files with these suffixes, each under its base name.
+
+    No path, link or permission in the archive is used, so nothing can land outside the folder.
+    """
     try:
         with zipfile.ZipFile(archive) as opened:
-            named = ((PureWindowsPath(own.filename), own) for own in opened.infolist())
+            named = ((PureWindowsPath(member.filename), member) for member in opened.infolist())
             members = [
-                (folder / name.name, own)
-                for name, own in named
-                if name.suffix.lower() in suffixes and name.name[0] != "." and not own.is_dir()
+                (folder / name.name, member)
+                for name, member in named
+                if name.suffix.lower() in suffixes and name.name[0] != "." and not member.is_dir()
             ]
-            check_room(folder, sum(own.file_size for path, own in members if not path.exists()))
-            for path, own in tqdm(members, desc="Unpacking", unit="file", leave=False):
+            check_room(
+                folder, sum(member.file_size for path, member in members if not path.exists())
+            )
+            for path, member in tqdm(members, desc="Unpacking", unit="file", leave=False):
                 if not path.exists():
-                    with opened.open(own) as source, replacing(path) as target:
+                    with opened.open(member) as source, replacing(path) as target:
                         shutil.copyfileobj(source, target)
-                elif path.stat().st_size != own.file_size:
+                elif path.stat().st_size != member.file_size:
                     raise RunError(f"{archive}: two different files are both named {path.name}.")
     except (zipfile.BadZipFile, zlib.error) as error:
         raise RunError(f"{archive}: not a readable archive ({error}).") from None

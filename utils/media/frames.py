@@ -17,23 +17,15 @@ from pydantic import TypeAdapter
 from tellback.utils.errors import InputError
 from tellback.utils.files import cache_folder, digest, file_digest, replacing
 from tellback.utils.media.clips import Clip, Sampling, choose, opened
-from tellback.utils.media.images import CORRECTED, LazyImage, Stamp, content_digest, file_stamp
+from tellback.utils.media.images import LazyImage, Stamp, file_stamp
 
 VIDEO_SUFFIXES = (
-    ".mp4",
-    ".m4v",
-    ".mov",
-    ".webm",
-    ".mkv",
-    ".avi",
-    ".mpg",
-    ".mpeg",
-    ".ts",
-    ".ogv",
-    ".flv",
-    ".wmv",
+    *(".mp4", ".m4v", ".mov", ".webm", ".mkv", ".avi"),
+    *(".mpg", ".mpeg", ".ts", ".ogv", ".flv", ".wmv"),
 )
 _LONGEST_CHECKED_WHOLE = 60  # seconds
+_SCALED = "scaled by tellback"  # a key in the `info` of a frame that was scaled down
+# What is cached on disk is valid only for this code.
 _SOURCES = ("clips.py", "frames.py", "images.py")
 _CODE = [file_digest(Path(__file__).with_name(name)) for name in _SOURCES]
 _CLIP, _TEXT = TypeAdapter(Clip), TypeAdapter(str)
@@ -61,7 +53,7 @@ class Frame:
 
     def digest(self) -> str:
         with _checking:
-            return digest([_digest(self.clip), self.clip.times.positions[self.index]])
+            return digest([clip_digest(self.clip), self.clip.times.positions[self.index]])
 
 
 def sample_frames(path: str | Path, sampling: Sampling) -> list[LazyImage]:
@@ -75,25 +67,26 @@ def _chosen(path: Path, stamp: Stamp, sampling: Sampling) -> Clip:
 
 
 @cache
-def _digest(clip: Clip) -> str:
+def clip_digest(clip: Clip) -> str:
+    """The file's digest, joined with the pixel limit if that may change the frames."""
     return _remembered(_TEXT, _checked_digest, clip)
 
 
 def _checked_digest(clip: Clip) -> str:
-    """Of a long clip only the ends are tried, and the rest is decoded while the model works."""
+    """Check that the frames decode. Only the ends of a long clip are tried, to save time."""
     tried = clip
     if clip.timestamps and clip.times.duration > _LONGEST_CHECKED_WHOLE and clip.timestamps[2:]:
         step = len(clip.timestamps) - 1
         times = replace(clip.times, positions=clip.times.positions[::step])
         tried = replace(clip, times=times, timestamps=clip.timestamps[::step])
-    whole = content_digest(clip.path, frames := decode(tried))
-    if clip.pixels and (tried is not clip or any(SCALED in frame.info for frame in frames)):
-        whole = digest([whole, clip.pixels])
-    return digest([whole, CORRECTED]) if clip.is_irregular else whole
+    frames, content = decode(tried), file_digest(clip.path)
+    if clip.pixels and (tried is not clip or any(_SCALED in frame.info for frame in frames)):
+        return digest([content, clip.pixels])
+    return content
 
 
 def _remembered(kind: TypeAdapter[T], work: Callable[..., T], *given: Any) -> T:
-    """Reading through a set of long clips takes many minutes, so that is done only once."""
+    """Cache a result on disk, since reading through a set of long clips takes many minutes."""
     name = digest([_CODE, given])
     path = cache_folder() / "clips" / name[:2] / name
     with suppress(OSError, ValueError):
@@ -104,9 +97,6 @@ def _remembered(kind: TypeAdapter[T], work: Callable[..., T], *given: Any) -> T:
     return result
 
 
-SCALED = "scaled by tellback"
-
-
 def decode(clip: Clip) -> list[Image.Image]:
     frames = _by_seeking(clip) or _in_one_pass(clip)
     if len(frames) < len(clip.times.positions):
@@ -115,7 +105,7 @@ def decode(clip: Clip) -> list[Image.Image]:
 
 
 def _by_seeking(clip: Clip) -> list[Image.Image] | None:
-    """None if the container cannot seek to exactly these frames."""
+    """Returns None if the container cannot seek to exactly these frames."""
     if clip.timestamps is None:
         return None
     images: list[Image.Image] = []
@@ -149,7 +139,7 @@ def _picture(frame: Any, stream: Any, most_pixels: int | None) -> Image.Image:
     scale = math.sqrt(most_pixels / (image.width * image.height))
     size = max(1, int(image.width * scale + 1e-6)), max(1, int(image.height * scale + 1e-6))
     image = image.resize(size, Image.Resampling.BICUBIC)
-    image.info[SCALED] = True
+    image.info[_SCALED] = True
     return image
 
 
@@ -167,6 +157,4 @@ def _upright(frame: Any, stream: Any) -> Image.Image:
         return image.rotate(frame.rotation, expand=True) if frame.rotation else image
     # A mirror image. Without the mirror, what is left is a rotation.
     image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
-    image = image.rotate(round(math.degrees(math.atan2(b, -a))), expand=True)
-    image.info[CORRECTED] = True
-    return image
+    return image.rotate(round(math.degrees(math.atan2(b, -a))), expand=True)

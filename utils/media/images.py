@@ -7,44 +7,35 @@ import re
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, Protocol
 
 from cachetools import LRUCache, cached
-from PIL import ExifTags, Image, PngImagePlugin
+from PIL import Image, ImageOps, PngImagePlugin
 from tqdm import tqdm
 
 from tellback.utils import limits
 from tellback.utils.errors import InputError
-from tellback.utils.files import cache_folder, digest, file_digest, replacing
+from tellback.utils.files import cache_folder, file_digest, replacing
 from tellback.utils.records import Row
 
 # Formats that Pillow decodes itself; others, such as EPS, would start an outside program.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
 _PIXELS_KEPT_DECODED = 40_000_000
 _SECONDS_BEFORE_PROGRESS = 5
-_UPRIGHTING: dict[object, Image.Transpose] = {  # by EXIF orientation
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 # The starts of JPEG, PNG, GIF, WebP, BMP and TIFF files.
 _BASE64 = re.compile(
     r"(?:data:image/[\w+.-]+;base64,)?((?:/9j/|iVBORw0|R0lGOD|UklGR|Qk|SUkq|TU0AK)[A-Za-z0-9+/\s]{30,}+=*)"
 )
 _origins: dict[Path, str] = {}  # the row of each image that was unpacked from a data file
-_named_at: dict[Path, str] = {}  # and the first row that names each image file
-# Marks pixels that release 0.1.0 decoded wrongly, so that its replies about them are not reused.
-CORRECTED = "corrected by tellback"
+_named_at: dict[Path, str] = {}  # the first row that names each image file
 # Image generators store whole workflows in a text chunk. Pillow's limit on all chunks still holds.
 PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY
+
+Stamp = tuple[int, int]  # a file's size, and the time of its last change
 
 
 class Source(Protocol):
@@ -56,11 +47,8 @@ class Source(Protocol):
         """A hash of the content. Raises `InputError` if the source cannot be decoded."""
 
 
-Stamp = tuple[int, int]
-
-
 def file_stamp(path: Path) -> Stamp:
-    """What changes when a file does, so that nothing cached outlives its content."""
+    """A cache key that changes whenever the file does."""
     try:
         status = path.stat()
     except (OSError, ValueError):
@@ -79,10 +67,13 @@ class ImageFile:
     def decode(self) -> Image.Image:
         with _opened(self.path) as image:
             image.load()
-            turn = _UPRIGHTING.get(_orientation(image))
-            upright = _as_rgb(image if turn is None else image.transpose(turn))
+            # Damaged EXIF must not spoil the image. In place, the turn is made before Pillow
+            # rewrites the tags, which may fail.
+            with suppress(Exception):
+                ImageOps.exif_transpose(image, in_place=True)
+            upright = _as_rgb(image)
         # A back end must not turn it again, or trip over its metadata.
-        upright.info = {key: True for key in upright.info if key == CORRECTED}
+        upright.info = {}
         return upright
 
     def digest(self) -> str:
@@ -91,12 +82,8 @@ class ImageFile:
 
 @cache
 def _checked_digest(file: ImageFile) -> str:
-    return content_digest(file.path, [file.decode()])
-
-
-def content_digest(path: Path, decoded: Iterable[Image.Image]) -> str:
-    whole = file_digest(path)
-    return digest([whole, CORRECTED]) if any(CORRECTED in own.info for own in decoded) else whole
+    file.decode()  # raises if it cannot be decoded
+    return file_digest(file.path)
 
 
 @contextmanager
@@ -115,14 +102,6 @@ def _opened(path: Path) -> Iterator[Image.Image]:
         raise too_large from None
     except Exception as error:  # Pillow's decoders raise all kinds
         raise InputError(f"{name}: not a readable image ({error}). Replace the file.") from None
-
-
-def _orientation(image: Image.Image) -> object:
-    """Damaged metadata does not spoil the pixels."""
-    try:
-        return image.getexif().get(ExifTags.Base.Orientation)
-    except Exception:
-        return None
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:
@@ -146,9 +125,7 @@ def _from_fractions(image: Image.Image) -> Image.Image:
         raise ValueError("its floating-point levels are not from 0 to 1, or from 0 to 255")
     if levels.max() > 1:
         return image.convert("RGB")
-    scaled = Image.fromarray((levels * 255).round().astype("uint8")).convert("RGB")
-    scaled.info[CORRECTED] = True
-    return scaled
+    return Image.fromarray((levels * 255).round().astype("uint8")).convert("RGB")
 
 
 def _pixels(image: Image.Image) -> int:

@@ -13,12 +13,13 @@ from more_itertools import duplicates_everseen, map_reduce
 
 from tellback.utils.errors import InputError, excerpt, first_few
 from tellback.utils.files.text import json_lines, json_values, read_text, well_formed
-from tellback.utils.records import cells
 from tellback.utils.records.sheets import (
     Required,
     Sheet,
+    cell_as_list,
     column_name,
     names_of,
+    number_readings,
     read_delimited,
     read_workbook,
 )
@@ -82,7 +83,7 @@ class Row:
     def number(self, name: str) -> float:
         """A finite number. The rest of its column says whether `1,250` has a decimal comma."""
         written = self.text(name)
-        found = cells.readings(written)
+        found = number_readings(written)
         if len(set(found.values())) > 1:
             mark = self.sheet.decimal_mark(name) if self.sheet else None
             if mark is None and "," in written:
@@ -104,7 +105,7 @@ class Row:
             return []
         value = self.fields[name]
         if isinstance(value, str) and value.strip()[:1] + value.strip()[-1:] == "[]":
-            value = cells.as_list(value.strip())
+            value = cell_as_list(value.strip())
             if value is None:
                 raise self.error(f'\'{name}\' is not a list. Write it as ["a", "b"].')
         return list(value) if isinstance(value, list | tuple) else [value]
@@ -163,7 +164,7 @@ class DataFile:
     def _named(self, records: Iterable[tuple[str, Any]]) -> Iterator[Row]:
         for where, fields in records:
             if self._renamed and isinstance(fields, Mapping):
-                fields = {self._renamed.get(name, name): own for name, own in fields.items()}
+                fields = {self._renamed.get(name, name): value for name, value in fields.items()}
             yield Row(where, fields)
 
 
@@ -191,13 +192,13 @@ def _json_rows(values: Iterable[tuple[int, Any]], path: Path) -> Iterator[tuple[
 
 
 def _without_metrics(value: Any) -> Any:
-    """A sample's metrics are named after the data's labels, which may differ only in case."""
+    """Drop a sample's metrics. They are named after labels, which may differ only in case."""
     if not (
         isinstance(value, dict) and "resps" in value and isinstance(value.get("metrics"), list)
     ):
         return value
     metrics = set(map(str, value["metrics"]))
-    return {name: own for name, own in value.items() if name not in metrics}
+    return {name: field for name, field in value.items() if name not in metrics}
 
 
 def _parquet_rows(path: Path, skip: Sequence[str]) -> Iterator[tuple[str, Any]]:

@@ -31,9 +31,9 @@ def mean(values: Numbers) -> float | None:
 
 def mean_stderr(values: Numbers, clusters: Clusters) -> float | None:
     """The cluster-robust error: sqrt(G / (G − 1) · Σ_g (Σ_{i in g} (x_i − mean))²) / n."""
-    if not len(own := np.asarray(values, dtype=float)):
+    if not len(array := np.asarray(values, dtype=float)):
         return None
-    return _error_from_influences((own - (mean(own) or 0.0)) / len(own), clusters)
+    return _error_from_influences((array - (mean(array) or 0.0)) / len(array), clusters)
 
 
 def pooled_stderr(values: Numbers, clusters: Clusters) -> float:
@@ -92,7 +92,7 @@ def spearman(pairs: Sequence[Sequence[float]]) -> float | None:
 
 
 def _ranks(values: Sequence[float]) -> Any:
-    """scipy's own spend most of a jackknife's time on checks of their input."""
+    """Average ranks. SciPy's function would spend most of a jackknife on checking its input."""
     _, level, counts = np.unique(values, return_inverse=True, return_counts=True)
     return (np.cumsum(counts) - counts / 2)[level]
 

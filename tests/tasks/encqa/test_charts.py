@@ -14,8 +14,8 @@ from pyarrow import parquet
 import tellback
 from support.models import ScriptedLM, stock
 from tellback import InputError
+from tellback.tasks.encqa.charts.command import unpictured_row
 from tellback.tasks.encqa.charts.design import CELLS, Design, Difficulty
-from tellback.tasks.encqa.charts.rows import unpictured_row
 
 LEVELS = [Difficulty(), Difficulty(4, 0.3), Difficulty(12, 0.3), Difficulty(9, 0.01)]
 
@@ -150,7 +150,9 @@ def test_no_answer_is_more_common_than_chance():
             answers[row["task"], row["encoding"], len(row["options"])].append(row["true_label"])
         outliers[json.loads(row["task_details"]).get("outlier_type")] += 1
     assert len(answers) == 26
-    assert all(max(Counter(own).values()) == 20 / options for (*_, options), own in answers.items())
+    assert all(
+        max(Counter(labels).values()) == 20 / options for (*_, options), labels in answers.items()
+    )
     assert outliers["small"] == outliers["large"] == 60
 
 
@@ -223,8 +225,11 @@ def test_the_schema_is_encqas(reference_data, tmp_path):
     ("settings", "message"),
     [
         ({"cells": "correlate_values/shape"}, "Unknown cell"),
-        ({"marks": 2}, "--marks is 2"),
-        ({"per_cell": 0}, "1 or more"),
+        ({"marks": 2}, "--marks is 2. Give 4 to 12"),
+        ({"size": [128, 4096]}, "--size is 4096. Give 128 to 2048"),
+        ({"min_difference": math.nan}, "--min_difference is nan. Give 0.01 to 0.3"),
+        ({"per_cell": 0}, "--per_cell is 0. Give 1 or more"),
+        ({"workers": 0}, "--workers is 0. Give 1 or more"),
     ],
 )
 def test_bad_settings_are_refused(tmp_path, settings, message):
