@@ -17,7 +17,7 @@ import torch
 
 from support import packing, tiny
 from tellback.models.packed import attention
-from tellback.models.packed.choosing import Rules
+from tellback.models.packed.decode import DecodeRules
 from tellback.models.packed.network import Network
 from tellback.models.packed.scheduler import Sizes
 
@@ -42,7 +42,7 @@ def measure(layers: int, vocabulary: int) -> tuple[float, float]:
     narrow = {"num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": vocabulary}
     network = Network(tiny.text_network("qwen2", num_hidden_layers=layers, **narrow)[0])
     groups = [[[20 + (index + at) % 900 for at in range(PROMPT)]] for index in range(CAPTIONS)]
-    rules, sizes = Rules(1000, frozenset(), 1.05), Sizes(CAPTIONS, 1, 8192, 256)
+    rules, sizes = DecodeRules(1000, frozenset(), 1.05), Sizes(CAPTIONS, 1, 8192, 256)
     scheduler, ours, theirs = packing.scheduler_of(network, groups, rules, sizes), [], []
     while len(ours) < STEPS:
         spent.clear()

@@ -27,7 +27,7 @@ from PIL import Image
 from timing import Timed, Work, in_turns, load
 from vllm_baseline import Job, vllm_ready
 
-from tellback.models.packed import cpu_kernels
+from tellback.models.packed import device
 from tellback.models.packed.tree import PrefixTree
 
 READER, VLM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -64,8 +64,8 @@ def against_stock(name: str, work: Work, sizes: Sequence[int], trial: int, repea
 def matrix_multiply(dtype: torch.dtype) -> Timed:
     """The median time of the fastest of torch's kernels for a CPU."""
     rows, plain = torch.randn(MATRIX[:2], dtype=dtype), torch.nn.Linear(*MATRIX[1:], dtype=dtype)
-    kernels = [plain, cpu_kernels.OneDnnLinear(plain)]
-    kernels += [cpu_kernels.MklLinear(plain)] if dtype == torch.float32 else []
+    kernels = [plain, device.OneDnnLinear(plain)]
+    kernels += [device.MklLinear(plain)] if dtype == torch.float32 else []
     seconds = [[] for _ in kernels]
     for _ in range(40):
         for kernel, own in zip(kernels, seconds, strict=True):
@@ -121,7 +121,7 @@ def time_reader(given: argparse.Namespace) -> None:
             ways["stock"] = work.best_stock(given.sizes, given.trial)
         timed = in_turns(ways, given.repeats)
     matrix = timed.pop("matrix", None)
-    is_emulated = cpu_kernels.is_emulated(work.lm.model.lm_head.weight)
+    is_emulated = device.is_emulated(work.lm.model.lm_head.weight)
     show(f"Reader, {given.dtype}, {'not ' * is_emulated}native", timed)
     if matrix:
         rate = arithmetic(work, timed["packed"][1]) / timed["packed"][0] / 1e9

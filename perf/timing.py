@@ -13,7 +13,7 @@ from lm_eval.models.huggingface import HFLM
 from tellback.models.engine import RenderedRequest
 from tellback.models.generation import Decoding
 from tellback.models.huggingface import load_hugging_face
-from tellback.models.packed.engine import Auto, PackedEngine
+from tellback.models.packed.engine import AutoBatch, PackedEngine
 from tellback.models.prompt import chat_template_of, render
 from tellback.models.spec import ModelSpec
 from tellback.tasks.registry import Registry
@@ -73,7 +73,7 @@ class Work:
 
     def packed(self) -> Callable[[], Timed]:
         """Laying out the weights counts as loading. Nothing else is kept between runs."""
-        engine = PackedEngine(self.lm, 8, Auto())
+        engine = PackedEngine(self.lm, 8, AutoBatch())
 
         def run(work: Work = self) -> Timed:
             vars(engine).pop("_tower", None)  # with the images that it has encoded

@@ -5,12 +5,11 @@ import random
 import numpy as np
 import torch
 
-from tellback.models.packed.choosing import Rules
-from tellback.models.packed.decoding import decode
-from tellback.models.packed.group import Group
+from tellback.models.packed.decode import DecodeRules
 from tellback.models.packed.network import Network
-from tellback.models.packed.reading import Reading
-from tellback.models.packed.scheduler import Scheduler, Sizes
+from tellback.models.packed.prefill import Prefill
+from tellback.models.packed.scheduler import Scheduler, Sizes, run_steps
+from tellback.models.packed.tree import PromptGroup
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SMALL = Sizes(groups=3, prompts=64, step=23, block=7)  # so that prompts span steps and blocks
@@ -32,8 +31,8 @@ def questions(seed=0, captions=(19, 0, 30), each=4):
 
 def scheduler_of(network, groups, rules, sizes=SMALL, seeds=None):
     waiting = (
-        Reading(
-            Group(
+        Prefill(
+            PromptGroup(
                 index,
                 own,
                 [np.arange(len(prompt))[None] for prompt in own],
@@ -48,12 +47,12 @@ def scheduler_of(network, groups, rules, sizes=SMALL, seeds=None):
 
 def finished(model, groups, rules, sizes=SMALL, seeds=None):
     network = Network(model)
-    steps = decode(network, scheduler_of(network, groups, rules, sizes, seeds))
+    steps = run_steps(network, scheduler_of(network, groups, rules, sizes, seeds))
     return sorted((own for step in steps for own in step), key=lambda own: own.group.tag)
 
 
 def packed(model, groups, tokens=5, endings=(), sizes=SMALL, seeds=None, **rules):
-    rules = Rules(tokens, frozenset(endings), **rules)
+    rules = DecodeRules(tokens, frozenset(endings), **rules)
     return [own.replies for own in finished(model, groups, rules, sizes, seeds)]
 
 
@@ -78,7 +77,7 @@ def plain(model, groups, tokens=5, endings=(), **settings):
 def largest_error(model, groups, reference=None):
     """Between the two paths' log-probabilities of the token after each prompt."""
     tokens = tuple(range(20, 220))
-    ours = finished(model, groups, Rules(1, frozenset(), watched_tokens=tokens))
+    ours = finished(model, groups, DecodeRules(1, frozenset(), watched_tokens=tokens))
     with torch.no_grad():
         logits = [
             (reference or model)(

@@ -76,12 +76,14 @@ def _engine(spec: ModelSpec, lm: Any) -> Engine:
 
         return VllmEngine(lm)
     if can.is_plain_hf:
-        from tellback.models.packed.engine import Auto, PackedEngine
+        from tellback.models.packed.engine import AutoBatch, PackedEngine
         from tellback.models.unpacked import UnpackedEngine
 
         if spec.stock or not can.can_pack:
             return UnpackedEngine(lm, _batch_size(spec, lm))
-        auto = None if str(spec.batch_size).isdigit() else Auto(spec.args.get("max_batch_size"))
+        auto = (
+            None if str(spec.batch_size).isdigit() else AutoBatch(spec.args.get("max_batch_size"))
+        )
         return PackedEngine(lm, _batch_size(spec, lm), auto)
     return BatchedEngine(lm, _batch_size(spec, lm))
 

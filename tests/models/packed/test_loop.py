@@ -13,10 +13,10 @@ from torch.overrides import TorchFunctionMode
 
 from support import tiny
 from support.packing import DEVICE, SMALL, largest_error, packed, plain, questions, scheduler_of
-from tellback.models.packed import attention, cache, cpu_kernels, support
-from tellback.models.packed.choosing import Rules, Sampling, choose
-from tellback.models.packed.decoding import decode
+from tellback.models.packed import attention, cache, device, support
+from tellback.models.packed.decode import DecodeRules, Sampler, choose
 from tellback.models.packed.network import Network
+from tellback.models.packed.scheduler import run_steps
 from tellback.models.packed.tree import PrefixTree
 from tellback.models.packed.twin import can_have_twin
 
@@ -89,7 +89,7 @@ def test_a_long_prompt_does_not_lengthen_what_short_ones_read(monkeypatch):
     groups = [[[20 + i] * (2000 if i == 5 else 100)] for i in range(16)]
     network = Network(model_of(num_hidden_layers=1))
     scheduler = scheduler_of(
-        network, groups, Rules(3, frozenset()), replace(SMALL, groups=16, step=9999)
+        network, groups, DecodeRules(3, frozenset()), replace(SMALL, groups=16, step=9999)
     )
     with torch.inference_mode():
         scheduler.settle(step := scheduler.schedule(), network.logits(step))
@@ -111,7 +111,7 @@ class Calls(TorchFunctionMode):
 def test_a_decode_step_fetches_once_and_costs_the_same_calls_for_any_number_of_replies():
     def calls_in_a_step(count):
         network = Network(model_of())
-        rules = Rules(9, frozenset(), 1.1, Sampling(0.7, top_k=20, top_p=0.9))
+        rules = DecodeRules(9, frozenset(), 1.1, Sampler(0.7, top_k=20, top_p=0.9))
         sizes = replace(SMALL, groups=count, step=9999)
         scheduler = scheduler_of(network, [[[20 + i] * 30] for i in range(count)], rules, sizes)
         with torch.inference_mode():
@@ -136,11 +136,11 @@ def test_one_sequences_nan_reaches_no_other():
 @pytest.mark.parametrize(
     ("settings", "weights"),
     [
-        (Sampling(1.0), [40, 30, 15, 10, 5]),
-        (Sampling(0.5), [1600, 900, 225, 100, 25]),
-        (Sampling(1.0, top_k=2), [40, 30]),
-        (Sampling(1.0, top_p=0.8), [40, 30, 15]),
-        (Sampling(1.0, min_p=0.2), [40, 30, 15, 10]),
+        (Sampler(1.0), [40, 30, 15, 10, 5]),
+        (Sampler(0.5), [1600, 900, 225, 100, 25]),
+        (Sampler(1.0, top_k=2), [40, 30]),
+        (Sampler(1.0, top_p=0.8), [40, 30, 15]),
+        (Sampler(1.0, min_p=0.2), [40, 30, 15, 10]),
     ],
 )
 @pytest.mark.parametrize("varying", ["seeds", "depths"])
@@ -148,7 +148,7 @@ def test_samples_follow_the_probabilities(settings, weights, varying):
     logits = torch.tensor([[0.4, 0.3, 0.15, 0.1, 0.05]], device=DEVICE).log().expand(20_000, -1)
     counting = torch.arange(20_000, device=DEVICE)
     places = {"seeds": counting * 0 + 7, "depths": counting * 0 + 7, varying: counting}
-    chosen = choose(logits, Rules(1, frozenset(), sampling=settings), torch.empty(0), **places)
+    chosen = choose(logits, DecodeRules(1, frozenset(), sampler=settings), torch.empty(0), **places)
     counts = chosen.bincount().cpu().numpy()
     assert len(counts) == len(weights)
     assert chisquare(counts, np.array(weights) * 20_000 / sum(weights)).pvalue > 0.001
@@ -163,7 +163,7 @@ def test_the_callers_model_is_never_changed():
     model, groups = model_of("qwen3_5_text"), questions()
     expected, before = plain(model, groups[:1]), state(model)
     network = Network(model)
-    steps = decode(network, scheduler_of(network, groups, Rules(5, frozenset())))
+    steps = run_steps(network, scheduler_of(network, groups, DecodeRules(5, frozenset())))
     next(steps)  # it stops in the middle of the run
     assert state(model) == before
     assert plain(model, groups[:1]) == expected
@@ -204,8 +204,8 @@ def test_16_bit_types_are_as_close_to_float32_as_on_the_stock_path(family, shape
     assert len(packed(narrow, groups)[0][0]) == 5
 
 
-@pytest.mark.skipif(not cpu_kernels._IS_X86, reason="these kernels are for x86")
-@pytest.mark.parametrize("kind", [cpu_kernels.MklLinear, cpu_kernels.OneDnnLinear])
+@pytest.mark.skipif(not device._IS_X86, reason="these kernels are for x86")
+@pytest.mark.parametrize("kind", [device.MklLinear, device.OneDnnLinear])
 @torch.inference_mode()
 def test_a_laid_out_layer_serves_any_number_of_rows(kind):
     layer = torch.nn.Linear(576, 1000)
@@ -216,7 +216,7 @@ def test_a_laid_out_layer_serves_any_number_of_rows(kind):
 
 
 def test_the_kernels_for_other_makers_cpus(monkeypatch):
-    monkeypatch.setattr(cpu_kernels, "_CPU", {"cpu_name": "AMD EPYC"})
+    monkeypatch.setattr(device, "_CPU", {"cpu_name": "AMD EPYC"})
     assert largest_error(model_of("qwen2"), questions()) < 1e-3
 
 

@@ -14,7 +14,7 @@ from support import read_lines, tiny, write_json
 from support.models import ScriptedLM, stock
 from support.packing import DEVICE
 from tellback import InputError
-from tellback.models.packed import engine, memory, network, support, vision
+from tellback.models.packed import device, engine, network, support, vision
 
 
 @pytest.fixture(autouse=True)
@@ -114,7 +114,7 @@ def test_running_out_of_memory_shrinks_the_step(read, tmp_path, monkeypatch):
 def test_auto_follows_the_free_memory(read, tmp_path, monkeypatch, free, size, most):
     """Each of the three captions has two questions."""
     rows, logits = [], network.Network.logits
-    monkeypatch.setattr(memory, "free_bytes", lambda _: free)
+    monkeypatch.setattr(device, "free_bytes", lambda _: free)
     monkeypatch.setattr(
         network.Network, "logits", lambda s, step: rows.append(step.wanted_count) or logits(s, step)
     )

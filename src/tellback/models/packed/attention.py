@@ -9,15 +9,15 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from tellback.models.packed.cache import Entries
-from tellback.models.packed.cpu_kernels import has_slow_fused_attention, is_emulated
+from tellback.models.packed.device import has_slow_fused_attention, is_emulated
 
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-ALIGNMENT = 16  # of the number of slots, for the kernels' sake
-_ROWS_WORTH_A_PRODUCT = 16  # which copies the keys and values
+ALIGNMENT = 16  # the kernels want the number of slots to be a multiple of this
+_ROWS_WORTH_A_PRODUCT = 16  # the matrix products copy the keys and values
 
 
 def kernels_for_any_shape(device: torch.device) -> AbstractContextManager[object]:
-    """Without cuDNN's, which makes a new plan for each new shape, and here few come twice."""
+    """Leaves out cuDNN, which plans anew for each shape. Here few shapes come twice."""
     return sdpa_kernel(_KERNELS) if device.type == "cuda" else nullcontext()
 
 
@@ -26,7 +26,7 @@ class Layer:
     index: int
     scale: float | None
     window: int | None
-    is_last: bool  # so only the rows whose logits are wanted need an output
+    is_last: bool  # then only the rows whose logits are wanted need an output
     softcap: float | None = None
     sinks: Tensor | None = None  # for each head, the score of attending to nothing
 
@@ -42,7 +42,7 @@ class View:
     def attend(self, layer: Layer, queries: Tensor, entries: Entries, skipped: int = 0) -> Tensor:
         """`queries` and the result are lanes × rows × heads × width. No row sees the first
         `skipped` slots in this layer."""
-        keys, values = (own[:, :, skipped : self.slots.shape[2]] for own in entries)
+        keys, values = (entry[:, :, skipped : self.slots.shape[2]] for entry in entries)
         (lanes, rows, heads, width), key_heads = queries.shape, keys.shape[1]
         if is_emulated(queries):
             widened = keys.float(), values.float()
@@ -84,7 +84,7 @@ class View:
 def _as_products(
     layer: Layer, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor
 ) -> Tensor:
-    """For one lane, as two matrix products."""
+    """Attends within one lane by two matrix products."""
     # What all keys share, such as Qwen2's large bias, changes no weight. Left in, it would push
     # the differences between scores out of their 16 bits.
     centred = keys - keys[:, : 1 - ALIGNMENT].mean(dim=1, keepdim=True)  # without any padding

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tellback.models.packed.tensors import upload
+from tellback.models.packed.device import upload
 from tellback.models.packed.tree import Ints
 
 Entries = tuple[Tensor, Tensor]  # keys and values, each ending in heads × slots × width
@@ -34,8 +34,8 @@ class Shelf:
         """Made on first use, when the layer's device and widths are known."""
         if index not in self.layers:
             keys, values = (
-                own.new_zeros(len(self.lanes), own.shape[-3], self.capacity, own.shape[-1])
-                for own in like
+                entry.new_zeros(len(self.lanes), entry.shape[-3], self.capacity, entry.shape[-1])
+                for entry in like
             )
             self.layers[index] = keys, values
         return self.layers[index]
@@ -56,7 +56,7 @@ class Shelf:
             self.layers[index] = repacked(keys), repacked(values)
 
 
-class Cache:
+class KVCache:
     """Its arrays are indexed by lane, so that a step is planned without a loop over lanes."""
 
     def __init__(self, lanes: int, device: torch.device) -> None:
@@ -104,8 +104,8 @@ class Cache:
     def bytes_of_a_slot(self) -> Counter[torch.device]:
         sizes: Counter[torch.device] = Counter()
         for both in max((shelf.layers for shelf in self.shelves.values()), key=len).values():
-            for own in both:
-                sizes[own.device] += own[0, :, 0].nbytes
+            for entry in both:
+                sizes[entry.device] += entry[0, :, 0].nbytes
         return sizes
 
     def _shelve(self, lane: int, slots: int) -> Shelf:
@@ -126,5 +126,5 @@ class Cache:
     def _vacate(self, shelf: Shelf, place: int, used: int) -> None:
         shelf.lanes[place], shelf.sight[place] = _EMPTY, 0
         for both in shelf.layers.values():
-            for own in both:
-                own[place, :, :used] = 0  # a mask would not keep a NaN from the next lane here
+            for entry in both:
+                entry[place, :, :used] = 0  # a mask would not keep a NaN from the next lane here

@@ -7,7 +7,9 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 from more_itertools import chunked, map_reduce
+from torch import Tensor
 
 from tellback.models.batched import (
     free_device_memory,
@@ -17,18 +19,16 @@ from tellback.models.batched import (
 from tellback.models.engine import RenderedRequest, ahead
 from tellback.models.generation import Decoding
 from tellback.models.packed import support, vision
-from tellback.models.packed.allocator import freed_memory_kept
-from tellback.models.packed.choosing import Rules, Sampling
-from tellback.models.packed.cpu_kernels import has_slow_fused_attention
-from tellback.models.packed.decoding import decode
-from tellback.models.packed.group import Finished, Group
+from tellback.models.packed.decode import DecodeRules, Sampler
+from tellback.models.packed.device import freed_memory_kept, has_slow_fused_attention
 from tellback.models.packed.network import Network
-from tellback.models.packed.rating import ExpectedRating
-from tellback.models.packed.reading import Reading
-from tellback.models.packed.scheduler import Scheduler, Sizes
+from tellback.models.packed.prefill import Prefill
+from tellback.models.packed.scheduler import Scheduler, Sizes, run_steps
+from tellback.models.packed.tree import Finished, PromptGroup
 from tellback.models.reply import Batch, Reply
 from tellback.models.unpacked import UnpackedEngine
 from tellback.models.video import is_native
+from tellback.utils.errors import InputError
 
 logger = logging.getLogger(__name__)
 
@@ -43,16 +43,54 @@ Prepared = tuple[list[list[int]], list[vision.Picture]]
 
 
 @dataclass(frozen=True)
-class Auto:
+class AutoBatch:
     """As many captions or images are in flight as free memory allows."""
 
     most: int | None = None
 
 
+class ExpectedRating:
+    """The mean of a rating under the model's probabilities, instead of its likeliest one.
+
+    A reply may open with the digit or with a space, which is often a token of its own.
+    """
+
+    def __init__(self, tokenizer: Any, ratings: Sequence[int]) -> None:
+        self._ratings = list(ratings)
+        self._spellings = [
+            {
+                tuple(tokenizer.encode(f"{gap}{rating}", add_special_tokens=False))
+                for gap in ("", " ")
+            }
+            for rating in ratings
+        ]
+        every = sorted(set().union(*self._spellings))
+        if len(every) < sum(map(len, self._spellings)):
+            raise InputError("This tokenizer cannot tell the ratings apart. Leave out `expected`.")
+        # The model is asked what follows each of these continuations of a prompt.
+        self.stems = sorted({spelling[:end] for spelling in every for end in range(len(spelling))})
+        self.tokens = sorted({token for spelling in every for token in spelling})
+
+    def mean(self, after_each_stem: Sequence[Tensor]) -> float:
+        def log_probability(spelling: tuple[int, ...]) -> Tensor:
+            steps = [
+                after_each_stem[self.stems.index(spelling[:end])][self.tokens.index(token)]
+                for end, token in enumerate(spelling)
+            ]
+            return torch.stack(steps).sum()
+
+        totals = [
+            torch.stack(list(map(log_probability, spellings))).logsumexp(0)
+            for spellings in self._spellings
+        ]
+        shares = torch.stack(totals).double().softmax(0)
+        return float(shares @ torch.tensor(self._ratings, dtype=torch.double))
+
+
 class PackedEngine(UnpackedEngine):
     """Here the batch size counts captions or images in flight, each with all its questions."""
 
-    def __init__(self, lm: Any, batch_size: int, auto: Auto | None = None) -> None:
+    def __init__(self, lm: Any, batch_size: int, auto: AutoBatch | None = None) -> None:
         super().__init__(lm, batch_size)
         usual = _CPU_SIZES if lm.device.type == "cpu" else _ACCELERATOR_SIZES
         if has_slow_fused_attention(next(lm.model.parameters())):
@@ -122,26 +160,28 @@ class PackedEngine(UnpackedEngine):
         most_prompts = max(_FEWEST_PROMPTS, _REPLY_TOKENS_IN_A_GROUP // rules.most_tokens)
         groups = _grouped(requests, min(self.sizes.prompts, most_prompts))
         prepared = ahead(
-            lambda own: (own, self._prepare(own, rules.most_tokens)), groups, _GROUPS_PREPARED_AHEAD
+            lambda members: (members, self._prepare(members, rules.most_tokens)),
+            groups,
+            _GROUPS_PREPARED_AHEAD,
         )
         network = self.network
         waiting = (
-            Reading(self._group(own, *ready, rating, seed), is_recurrent=network.is_recurrent)
-            for own, ready in prepared
+            Prefill(self._group(members, *ready, rating, seed), is_recurrent=network.is_recurrent)
+            for members, ready in prepared
         )
         sizes = replace(self.sizes, groups=min(self.sizes.groups, len(groups)))
         scheduler = Scheduler(waiting, sizes, rules, network.device)
         try:
             with freed_memory_kept(self.lm.device.type):
-                for finished in decode(network, scheduler):
+                for finished in run_steps(network, scheduler):
                     if rating:
-                        yield dict(pair for own in finished for pair in _ratings(own, rating))
+                        yield dict(pair for done in finished for pair in _ratings(done, rating))
                         continue
                     yield {
                         request.key: detokenizer.reply(reply, len(prompt), self.endings, settings)
-                        for own in finished
+                        for done in finished
                         for request, prompt, reply in zip(
-                            own.group.tag, own.group.tokens, own.replies, strict=True
+                            done.group.tag, done.group.tokens, done.replies, strict=True
                         )
                     }
         finally:
@@ -160,26 +200,30 @@ class PackedEngine(UnpackedEngine):
         pictures: list[vision.Picture],
         rating: ExpectedRating | None,
         seed: int,
-    ) -> Group:
+    ) -> PromptGroup:
         seeds = [request.seed(seed) for request in requests]
         if rating:
             tokens = [[*prompt, *stem] for prompt in tokens for stem in rating.stems]
         if not pictures:
-            return Group(requests, tokens, [np.arange(len(own))[None] for own in tokens], seeds)
+            return PromptGroup(
+                requests, tokens, [np.arange(len(prompt))[None] for prompt in tokens], seeds
+            )
         images = self._tower.images(pictures)
         if any(prompt.count(images.token) != len(images.features) for prompt in tokens):
             raise ValueError(f"the image tokens of {requests[0].id} do not match its images")
         positions = [self._tower.positions(prompt, pictures) for prompt in tokens]
-        return Group(requests, tokens, positions, seeds, images)
+        return PromptGroup(requests, tokens, positions, seeds, images)
 
 
-def _rules(settings: Decoding, endings: frozenset[int], rating: ExpectedRating | None) -> Rules:
+def _rules(
+    settings: Decoding, endings: frozenset[int], rating: ExpectedRating | None
+) -> DecodeRules:
     filters = {name: settings.extras.get(name) for name in ("top_k", "top_p", "min_p")}
-    return Rules(
+    return DecodeRules(
         most_tokens=settings.max_gen_toks,
         ending_tokens=endings,
         repetition_penalty=settings.extras.get("repetition_penalty", 1.0),
-        sampling=Sampling(settings.temperature, **filters) if settings.do_sample else None,
+        sampler=Sampler(settings.temperature, **filters) if settings.do_sample else None,
         watched_tokens=tuple(rating.tokens) if rating else (),
     )
 

@@ -6,13 +6,13 @@ Each replaces only classes whose arithmetic is known to be this. Any other runs 
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import rms_norm, silu
+from torch.nn.functional import rms_norm, scaled_dot_product_attention, silu
+from torch.utils.weak import WeakIdKeyDictionary
 
-from tellback.models.packed.cpu_kernels import OneDnnLinear
-from tellback.models.packed.patches import PatchAttention
-from tellback.models.packed.rotation import rotated
+from tellback.models.packed.device import OneDnnLinear, upload
 from tellback.models.packed.twin import is_plain, replace_modules
 
 Attend = Callable[..., tuple[Tensor, None]]
@@ -21,6 +21,7 @@ _SAME_NORM = (*_LLAMA_LIKE, "Qwen3Moe", "Qwen3VLMoeText")
 _SAME_FEED_FORWARD = (*_LLAMA_LIKE, "Qwen3_5")
 # The first is Qwen2-VL's, whose class has no prefix.
 _QWEN_TOWERS = ("", "Qwen2_5_VL", "Qwen3VL", "Qwen3VLMoe", "Qwen3_5", "Qwen3_5Moe")
+_LONGEST_PADDED = 256  # a longer run of patches is worth a call of its own
 
 
 def fuse(model: nn.Module, attend: Attend) -> None:
@@ -33,7 +34,7 @@ def fuse(model: nn.Module, attend: Attend) -> None:
         if name.removesuffix("MLP") in _SAME_FEED_FORWARD and _is_silu(module.act_fn):
             return _FeedForward(module)
         if name.removesuffix("VisionAttention") in _QWEN_TOWERS:
-            return PatchAttention(module)
+            return _PatchAttention(module)
         return _Attention(module, attend) if name.removesuffix("Attention") in _LLAMA_LIKE else None
 
     replace_modules(model, fused)
@@ -84,14 +85,77 @@ class _Attention(nn.Module):
     def forward(
         self, hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor], **_: Any
     ) -> tuple[Tensor, None]:
-        own: dict[str, Any] = self._modules
+        modules: dict[str, Any] = self._modules
         query, key, value = (
-            own[name](hidden_states).unflatten(-1, (-1, self._width))
+            modules[name](hidden_states).unflatten(-1, (-1, self._width))
             for name in ("q_proj", "k_proj", "v_proj")
         )
-        if "q_norm" in own:
-            query, key = own["q_norm"](query), own["k_norm"](key)
+        if "q_norm" in modules:
+            query, key = modules["q_norm"](query), modules["k_norm"](key)
         cos, sin = (part[:, :, None] for part in position_embeddings)
-        by_head = (rotated(query, cos, sin), rotated(key, cos, sin), value)
+        by_head = (_rotated(query, cos, sin), _rotated(key, cos, sin), value)
         output = self._attend(self, *(x.transpose(1, 2) for x in by_head), scaling=self._scaling)[0]
-        return own["o_proj"](output.flatten(2)), None
+        return modules["o_proj"](output.flatten(2)), None
+
+
+class _Runs:
+    """The windows or images, each of whose patches attend only to each other."""
+
+    def __init__(self, bounds: Tensor, like: Tensor) -> None:
+        ends = np.array(bounds.tolist())
+        self._lengths = lengths = np.diff(ends)
+        self._is_padded = len(lengths) > 1 and lengths.max() <= _LONGEST_PADDED
+        if self._is_padded:
+            is_real = np.arange(lengths.max()) < lengths[:, None]
+            self._grid = upload(ends[:-1, None] + is_real.cumsum(axis=1) - 1, like.device)
+            self._real = upload(np.flatnonzero(is_real), like.device)
+            self._mask = upload(np.where(is_real, 0, -np.inf)[:, None, None], like.device).to(like)
+
+    def attend(self, projected: Tensor, scale: float) -> Tensor:
+        """Takes patches × (query, key, value) × heads × width. Gives patches × heads × width."""
+
+        def within(runs: Tensor, mask: Tensor | None) -> Tensor:
+            queries, keys, values = runs.permute(2, 0, 3, 1, 4)
+            attended = scaled_dot_product_attention(queries, keys, values, mask, scale=scale)
+            return attended.transpose(1, 2).flatten(0, 1)
+
+        if self._is_padded:
+            return within(projected[self._grid], self._mask)[self._real]
+        runs = torch.split(projected, self._lengths.tolist())
+        return torch.cat([within(run[None], None) for run in runs])
+
+
+class _PatchAttention(nn.Module):
+    """Attention in Qwen's vision towers, which lay all windows or images in one row.
+
+    transformers calls the kernel once for each window, and waits for the device in every layer.
+    """
+
+    _runs: Any = WeakIdKeyDictionary()  # by the bounds, which all layers of one pass share
+
+    def __init__(self, usual: Any) -> None:
+        super().__init__()
+        self.qkv, self.proj = usual.qkv, usual.proj
+        self._heads, self._scale = usual.num_heads, usual.scaling
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        cu_seqlens: Tensor,
+        position_embeddings: tuple[Tensor, Tensor],
+        **_: Any,
+    ) -> Any:
+        projected = self.qkv(hidden_states).unflatten(-1, (3, self._heads, -1))
+        cos, sin = (part[:, None, None].float() for part in position_embeddings)
+        projected[:, :2] = _rotated(projected[:, :2], cos, sin)
+        if cu_seqlens not in self._runs:
+            self._runs[cu_seqlens] = _Runs(cu_seqlens, projected)
+        return self.proj(self._runs[cu_seqlens].attend(projected, self._scale).flatten(1))
+
+
+def _rotated(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Applies rotary positions, without transformers' copies to swap a head's halves."""
+    output, half = heads * cos, heads.shape[-1] // 2
+    output[..., :half].addcmul_(heads[..., half:], sin[..., :half], value=-1)
+    output[..., half:].addcmul_(heads[..., :half], sin[..., half:])
+    return output

@@ -1,22 +1,74 @@
 """A model rebuilt to run a step: its own layers, with attention and recurrence sent to the step."""
 
+from collections.abc import Iterator
 from copy import deepcopy
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from tellback.models.packed.attention import Layer, kernels_for_any_shape
-from tellback.models.packed.cpu_kernels import use_cpu_kernels
+from tellback.models.packed.decode import DecodePart
+from tellback.models.packed.device import upload, use_cpu_kernels
 from tellback.models.packed.fused import fuse
+from tellback.models.packed.prefill import PrefillPart
 from tellback.models.packed.recurrent import is_recurrent
-from tellback.models.packed.step import Step
 from tellback.models.packed.twin import replace_modules, twin_of
 
 _NAME = "tellback_packed"
 # In the last layer, a row whose logits are not wanted needs nothing but its keys and values.
 _ONLY_FOR_LOGITS = ("q_proj", "o_proj", "mlp", "feed_forward", "block_sparse_moe")
+
+
+@dataclass(frozen=True)
+class ImageRows:
+    rows: Tensor
+    features: Tensor
+
+
+class ForwardPass:
+    """One step: the tokens of many sequences in one row, divided into parts."""
+
+    def __init__(self, replies: DecodePart | None, prompts: list[PrefillPart]) -> None:
+        self.replies, self.prompts = replies, prompts
+        self._parts: list[DecodePart | PrefillPart] = [replies, *prompts] if replies else [*prompts]
+        self._starts = [0, *accumulate(len(part.tokens) for part in self._parts)]
+        self.tokens = torch.cat([part.tokens for part in self._parts])
+        axes = max(len(part.positions) for part in self._parts)  # text is alike on every axis
+        self.positions = torch.cat([part.positions.expand(axes, -1) for part in self._parts], dim=1)
+        wanted = np.concatenate([part.wanted + rows.start for part, rows in self._divided()])
+        self.wanted_count = len(wanted)
+        # The rows whose logits are needed. Not every layer can take none, so there is always one.
+        self.wanted = upload(wanted if len(wanted) else np.zeros(1, np.int64), self.tokens.device)
+
+    def _divided(self) -> Iterator[tuple[DecodePart | PrefillPart, slice]]:
+        return zip(self._parts, (slice(*ends) for ends in pairwise(self._starts)), strict=True)
+
+    def images(self) -> ImageRows | None:
+        found = [
+            (images[0] + rows.start, images[1])
+            for part, rows in self._divided()
+            if isinstance(part, PrefillPart) and (images := part.images())
+        ]
+        if not found:
+            return None
+        numbers, features = zip(*found, strict=True)
+        return ImageRows(upload(np.concatenate(numbers), self.tokens.device), torch.cat(features))
+
+    def attend(self, layer: Layer, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """Takes heads × rows × width, and returns rows × heads × width."""
+        queries = queries.transpose(0, 1)
+        output = queries.new_empty(*queries.shape[:2], values.shape[2])
+        for part, rows in self._divided():
+            part.attend(layer, queries[rows], (keys[:, rows], values[:, rows]), output[rows])
+        return output
+
+    def recur(self, layer: Any, hidden: Tensor) -> Tensor:
+        return torch.cat([part.recur(layer, hidden[rows]) for part, rows in self._divided()])
 
 
 class Network:
@@ -27,14 +79,14 @@ class Network:
         self.device: torch.device = self.model.get_input_embeddings().weight.device
         self._usual = self.model.config.get_text_config()
         self.is_recurrent = any(map(is_recurrent, self._decoder.modules()))
-        self.step: Step
+        self.step: ForwardPass
         self.layers: dict[int, Layer] = {}  # those with attention, once they have run
         use_cpu_kernels(self.model)
         fuse(self.model, _attend)
         self._send_to_step()
         self._narrow_last_layer()
         head = self.model.get_output_embeddings()
-        replace_modules(self.model, lambda own: _Head(own, self) if own is head else None)
+        replace_modules(self.model, lambda module: _Head(module, self) if module is head else None)
 
     def _send_to_step(self) -> None:
         config = deepcopy(self._usual)
@@ -44,7 +96,7 @@ class Network:
                 module.config = config
             vars(module)["packed_network"] = self
         replace_modules(
-            self._decoder, lambda own: _Recurring(own, self) if is_recurrent(own) else None
+            self._decoder, lambda module: _Recurring(module, self) if is_recurrent(module) else None
         )
 
     def _narrow_last_layer(self) -> None:
@@ -68,8 +120,8 @@ class Network:
             sinks=options.get("s_aux"),
         )
 
-    def logits(self, step: Step) -> Tensor:
-        """Of the step's wanted rows."""
+    def logits(self, step: ForwardPass) -> Tensor:
+        """Runs the step, and returns the logits of its wanted rows."""
         self.step = step
         try:
             with kernels_for_any_shape(self.device):
@@ -78,7 +130,7 @@ class Network:
             del self.step
         return logits[: step.wanted_count].float()
 
-    def _of_text(self, step: Step) -> Tensor:
+    def _of_text(self, step: ForwardPass) -> Tensor:
         logits: Tensor = self.model(
             input_ids=step.tokens[None],
             position_ids=step.positions,
@@ -86,7 +138,7 @@ class Network:
         ).logits[0]
         return logits
 
-    def _with_images(self, step: Step) -> Tensor:
+    def _with_images(self, step: ForwardPass) -> Tensor:
         tokens, extras = step.tokens, {}
         if images := step.images():  # the image token may lie beyond the table
             tokens = tokens.index_fill(0, images.rows, 0)
@@ -150,7 +202,7 @@ class _OnlyWanted(nn.Module):
             return self.inner(hidden)
         rows = step.wanted.to(hidden.device)
         output = self.inner(hidden.index_select(-2, rows))
-        own, *others = output if isinstance(output, tuple) else [output]
-        whole = own.new_zeros(*hidden.shape[:-1], own.shape[-1])
-        whole.index_copy_(-2, rows.to(own.device), own)
+        computed, *others = output if isinstance(output, tuple) else [output]
+        whole = computed.new_zeros(*hidden.shape[:-1], computed.shape[-1])
+        whole.index_copy_(-2, rows.to(computed.device), computed)
         return (whole, *others) if others else whole

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from transformers.cache_utils import Cache, LinearAttentionLayer
 
-from tellback.models.packed.tensors import upload
+from tellback.models.packed.device import upload
 from tellback.models.packed.tree import Ints
 
 State = tuple[Tensor, ...]  # each has a row for each sequence
@@ -28,7 +28,7 @@ def is_recurrent(module: nn.Module) -> bool:
 
 class _Kept(LinearAttentionLayer):
     def update_recurrent_state(self, state: Tensor, state_idx: int = 0, **_: Any) -> Tensor:
-        """Without the copy that keeps its address fixed. A state is as large as many tokens."""
+        """Skips the copy that keeps its address fixed, since a state is large."""
         self.recurrent_states[state_idx] = state
         self.is_recurrent_states_initialized[state_idx] = True
         return state
@@ -39,11 +39,11 @@ def advance(layer: Any, hidden: Tensor, state: State) -> tuple[Tensor, State]:
     may be overwritten."""
     kept = _Kept()
     cache = Cache(layers=[kept] * (layer.layer_idx + 1))
-    for update, own in zip((cache.update_conv_state, cache.update_recurrent_state), state):  # noqa: B905
-        update(own, layer.layer_idx)
+    for update, part in zip((cache.update_conv_state, cache.update_recurrent_state), state):  # noqa: B905
+        update(part, layer.layer_idx)
     output = layer(hidden, cache, **_options(layer, hidden))
     after = (kept.conv_states[0], kept.recurrent_states[0])
-    return output, tuple(own for own in after if own is not None)
+    return output, tuple(part for part in after if part is not None)
 
 
 def _options(layer: Any, hidden: Tensor) -> dict[str, int]:
@@ -69,13 +69,14 @@ class Branches:
     def __init__(self, lengths: Ints, device: torch.device) -> None:
         self._count = len(lengths)
         self._rounds = [
-            _Round(upload(own, device), upload(rows, device)) for own, rows in _rounds(lengths)
+            _Round(upload(branches, device), upload(rows, device))
+            for branches, rows in _rounds(lengths)
         ]
 
     def advance(self, layer: Any, hidden: Tensor, fork: State) -> tuple[Tensor, State]:
         output, states = torch.empty_like(hidden), fork
-        for index, own in enumerate(self._rounds):
-            branches, rows = own.branches.to(hidden.device), own.rows.to(hidden.device)
+        for index, round_ in enumerate(self._rounds):
+            branches, rows = round_.branches.to(hidden.device), round_.rows.to(hidden.device)
             if index == 0:
                 before = tuple(part.repeat_interleave(self._count, dim=0) for part in fork)
                 output[rows], states = advance(layer, hidden[rows], before)
@@ -93,5 +94,5 @@ def _rounds(lengths: Ints) -> Iterator[tuple[Ints, Ints]]:
     yield np.arange(len(lengths)), starts[:, None] + np.arange(shortest)
     rest = lengths - shortest
     for size in (1 << bit for bit in range(int(rest.max()).bit_length())):
-        if len(own := np.flatnonzero(rest & size)):
-            yield own, (starts + shortest + rest % size)[own, None] + np.arange(size)
+        if len(branches := np.flatnonzero(rest & size)):
+            yield branches, (starts + shortest + rest % size)[branches, None] + np.arange(size)

@@ -1,4 +1,4 @@
-"""Which tokens go into each step. A finished group's place is taken by the next at once."""
+"""The loop, and which tokens go into each step. A finished group's place is taken at once."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -9,14 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tellback.models.packed.cache import Cache, capacity_for
-from tellback.models.packed.choosing import Rules
-from tellback.models.packed.group import Finished, Group
-from tellback.models.packed.memory import Budget
-from tellback.models.packed.reading import Path, PromptPart, Reading
-from tellback.models.packed.replying import Replies, ReplyPart
-from tellback.models.packed.step import Step
-from tellback.models.packed.tensors import upload
+from tellback.models.packed.cache import KVCache, capacity_for
+from tellback.models.packed.decode import ActiveReplies, DecodePart, DecodeRules
+from tellback.models.packed.device import MemoryBudget, upload
+from tellback.models.packed.network import ForwardPass, Network
+from tellback.models.packed.prefill import PathCache, Prefill, PrefillPart
+from tellback.models.packed.tree import Finished, PromptGroup
 
 _LIKELY_REPLY = 1024  # tokens for which memory is set aside, at most
 _FIRST_REPLY = 8  # tokens for which a new lane has room
@@ -41,83 +39,91 @@ class Sizes:
 
 class Scheduler:
     def __init__(
-        self, waiting: Iterator[Reading], sizes: Sizes, rules: Rules, device: torch.device
+        self, waiting: Iterator[Prefill], sizes: Sizes, rules: DecodeRules, device: torch.device
     ) -> None:
         self._waiting, self._sizes, self._rules, self._device = waiting, sizes, rules, device
-        self._cache, self._path = Cache(sizes.groups, device), Path()
-        self._replies = Replies(rules, sizes.groups, device)
-        self._budget = Budget(sizes.share_of_memory)
-        self._next: Reading | None = None  # it has been made, and waits for room
-        self._reading: Reading | None = None
-        self.in_flight: dict[int, Group] = {}  # by lane
+        self._cache, self._path = KVCache(sizes.groups, device), PathCache()
+        self._replies = ActiveReplies(rules, sizes.groups, device)
+        self._budget = MemoryBudget(sizes.share_of_memory)
+        self._next: Prefill | None = None  # it has been made, and waits for room
+        self._prefill: Prefill | None = None
+        self.in_flight: dict[int, PromptGroup] = {}  # by lane
 
-    def schedule(self) -> Step | None:
-        prompts: list[PromptPart] = []
+    def schedule(self) -> ForwardPass | None:
+        prompts: list[PrefillPart] = []
         rows, block = self._sizes.step, self._sizes.block
-        while rows > 0 and (reading := self._next_to_read()):
-            prompts.append(PromptPart(reading, self._cache, self._path, rows, block, self._device))
+        while rows > 0 and (prefill := self._next_prefill()):
+            prompts.append(PrefillPart(prefill, self._cache, self._path, rows, block, self._device))
             rows -= len(prompts[-1].tokens)
         self._cache.tidy()
         # Replies under way ride along with the next prompts' tokens, at little extra cost.
-        replies = ReplyPart(self._replies, self._cache) if self._replies else None
-        return Step(replies, prompts) if replies or prompts else None
+        replies = DecodePart(self._replies, self._cache) if self._replies else None
+        return ForwardPass(replies, prompts) if replies or prompts else None
 
-    def _next_to_read(self) -> Reading | None:
-        if self._reading is not None and not self._reading.is_read:
-            return self._reading
-        self._reading = None
+    def _next_prefill(self) -> Prefill | None:
+        if self._prefill is not None and not self._prefill.is_done:
+            return self._prefill
+        self._prefill = None
         if len(self.in_flight) == self._sizes.groups:
             return None
-        if (reading := self._next or next(self._waiting, None)) is None:
+        if (prefill := self._next or next(self._waiting, None)) is None:
             return None
-        nodes, prompts, most = len(reading.tree), len(reading.group.tokens), self._rules.most_tokens
+        nodes, prompts, most = len(prefill.tree), len(prefill.group.tokens), self._rules.most_tokens
         slots = capacity_for(nodes + prompts * min(most, _LIKELY_REPLY))
         if self.in_flight and not self._budget.allows(slots, prompts):
-            self._next = reading
+            self._next = prefill
             return None
-        reading.begin(
-            self._cache.open(reading.sight, prompts * min(most, _FIRST_REPLY)), self._path
+        prefill.begin(
+            self._cache.open(prefill.sight, prompts * min(most, _FIRST_REPLY)), self._path
         )
-        self._budget.take(reading.lane, slots, prompts)
-        self.in_flight[reading.lane] = reading.group
-        self._next, self._reading = None, reading
-        return reading
+        self._budget.take(prefill.lane, slots, prompts)
+        self.in_flight[prefill.lane] = prefill.group
+        self._next, self._prefill = None, prefill
+        return prefill
 
-    def settle(self, step: Step, logits: Tensor) -> list[Finished]:
+    def settle(self, step: ForwardPass, logits: Tensor) -> list[Finished]:
         """Take in the logits of a step's wanted rows. Returns the groups that it finished."""
         if not self._budget.knows_costs:
-            self._budget.learn(self._cache.bytes_of_a_slot(), _state_bytes(step.prompts[0].reading))
+            self._budget.learn(self._cache.bytes_of_a_slot(), _state_bytes(step.prompts[0].prefill))
         counts = [len(self._replies), *(len(part.wanted) for part in step.prompts)]
         going, *of_prompts = logits.to(self._device).tensor_split(list(accumulate(counts))[:-1])
         finished, joining = [], []
-        for part, own in zip(step.prompts, of_prompts, strict=True):
-            part.reading.logits.append(own)
+        for part, part_logits in zip(step.prompts, of_prompts, strict=True):
+            part.prefill.logits.append(part_logits)
             if part.ends_group and self._rules.watched_tokens:
-                finished.append(self._watched(part.reading))
+                finished.append(self._watched(part.prefill))
             elif part.ends_group:
-                self._replies.join(part.reading, logits.shape[1])
-                joining += part.reading.logits
+                self._replies.join(part.prefill, logits.shape[1])
+                joining += part.prefill.logits
         if self._replies:
             for lane in self._replies.extend(torch.cat([going, *joining]) if joining else going):
                 group = self._release(lane)
                 finished.append(Finished(group, self._replies.said(lane, len(group.tokens))))
         return finished
 
-    def _watched(self, reading: Reading) -> Finished:
+    def _watched(self, prefill: Prefill) -> Finished:
         tokens = upload(np.array(self._rules.watched_tokens), self._device)
-        by_rank = torch.cat(reading.logits).log_softmax(dim=1)[:, tokens].cpu()
-        ranks = np.argsort(reading.tree.order)
-        return Finished(self._release(reading.lane), watched=[by_rank[rank] for rank in ranks])
+        by_rank = torch.cat(prefill.logits).log_softmax(dim=1)[:, tokens].cpu()
+        ranks = np.argsort(prefill.tree.order)
+        return Finished(self._release(prefill.lane), watched=[by_rank[rank] for rank in ranks])
 
-    def _release(self, lane: int) -> Group:
+    def _release(self, lane: int) -> PromptGroup:
         self._cache.close(lane)
         self._budget.give_back(lane)
         return self.in_flight.pop(lane)
 
 
-def _state_bytes(reading: Reading) -> Counter[torch.device]:
+def _state_bytes(prefill: Prefill) -> Counter[torch.device]:
     sizes: Counter[torch.device] = Counter()
-    for state in (reading.trunk_states or reading.leaf_states).values():
-        for own in state:
-            sizes[own.device] += own[0].nbytes
+    for state in (prefill.trunk_states or prefill.leaf_states).values():
+        for part in state:
+            sizes[part.device] += part[0].nbytes
     return sizes
+
+
+@torch.inference_mode()
+def run_steps(network: Network, scheduler: Scheduler) -> Iterator[list[Finished]]:
+    """Yield the groups that each step finishes."""
+    while step := scheduler.schedule():
+        if finished := scheduler.settle(step, network.logits(step)):
+            yield finished

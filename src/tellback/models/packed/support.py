@@ -15,7 +15,7 @@ TEXT_FAMILIES = (
     *("granite", "granitemoe", "granitemoehybrid", "lfm2", "lfm2_moe", "falcon_h1", "mamba2"),
     *("ministral", "exaone4", "seed_oss", "ernie4_5", "ernie4_5_moe", "apertus"),
 )
-# With the way in which each one's vision tower takes its pictures.
+# Each family, and the form in which its vision tower takes pictures.
 VISION_FAMILIES = {
     **dict.fromkeys(("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"), "grid"),
     **dict.fromkeys(("qwen3_5", "qwen3_5_moe"), "grid"),

@@ -27,9 +27,9 @@ def twin_of(module: Any) -> Any:
 def can_have_twin(model: nn.Module) -> bool:
     """A `forward` that was replaced by a closure would lead from the twin back to the model."""
     return all(
-        _rebound(own, module, None) is not own
+        _rebound(forward, module, None) is not forward
         for module in model.modules()
-        if (own := vars(module).get("forward")) and next(module.children(), None) is not None
+        if (forward := vars(module).get("forward")) and next(module.children(), None) is not None
     )
 
 
@@ -39,7 +39,7 @@ def is_plain(module: nn.Module) -> bool:
 
 
 def replace_modules(twin: nn.Module, replacement: Callable[[Any], nn.Module | None]) -> None:
-    """From the leaves up, wherever `replacement` gives one."""
+    """Replaces each module for which `replacement` gives another, from the leaves up."""
     for name, child in twin.named_children():
         replace_modules(child, replacement)
         if (new := replacement(child)) is not None:

@@ -14,9 +14,8 @@ from torch import Tensor
 
 from tellback.models.engine import RenderedRequest
 from tellback.models.packed.attention import kernels_for_any_shape
-from tellback.models.packed.group import Images
 from tellback.models.packed.support import VISION_FAMILIES
-from tellback.models.packed.tree import Ints
+from tellback.models.packed.tree import ImageFeatures, Ints
 from tellback.models.unpacked import encode_with_images
 from tellback.models.video import is_native
 
@@ -45,8 +44,8 @@ def preprocess(
 
     def split(context: str) -> tuple[str, list[int]]:
         head, marker, tail = context.rpartition(token)
-        own = lm.tokenizer.encode(marker + tail, add_special_tokens=False)[1:]
-        return head, own
+        tail_tokens = lm.tokenizer.encode(marker + tail, add_special_tokens=False)[1:]
+        return head, tail_tokens
 
     encoded = encode_with_images(lm, requests[:1], reply_tokens)
     first = encoded["input_ids"][0].tolist()
@@ -85,7 +84,8 @@ def _pictures(kind: str, encoded: Any) -> list[Picture]:
     else:
         layouts = torch.zeros(len(pixels), 1)
     return [
-        Picture(own, layout, _key(own, layout)) for own, layout in zip(pixels, layouts, strict=True)
+        Picture(tile, layout, _key(tile, layout))
+        for tile, layout in zip(pixels, layouts, strict=True)
     ]
 
 
@@ -106,7 +106,7 @@ class VisionTower:
             _FEATURE_BYTES_KEPT, lambda features: min(features.nbytes, _FEATURE_BYTES_KEPT)
         )
 
-    def images(self, pictures: Sequence[Picture]) -> Images:
+    def images(self, pictures: Sequence[Picture]) -> ImageFeatures:
         known = {p.key: self._features[p.key] for p in pictures if p.key in self._features}
         new = {p.key: p for p in pictures if p.key not in known}
         for part in chunked(new.values(), self._together):
@@ -114,7 +114,7 @@ class VisionTower:
         self._features.update(known)
         features = [known[picture.key] for picture in pictures]
         identities = [-1 - int(picture.key[:15], 16) for picture in pictures]
-        return Images(
+        return ImageFeatures(
             self._token_of(pictures),
             torch.cat(features),
             np.repeat(identities, list(map(len, features))),
@@ -129,17 +129,14 @@ class VisionTower:
     def _encode(self, pictures: Sequence[Picture]) -> list[Tensor]:
         """For each picture, its tokens × levels × width."""
         device = self._model.device
-        inputs = {name: own.to(device) for name, own in self._inputs(pictures).items()}
+        inputs = {name: tensor.to(device) for name, tensor in self._inputs(pictures).items()}
         with kernels_for_any_shape(device):
             output = self._model.get_image_features(**inputs, return_dict=True)
-        sizes = [len(own) for own in output.pooler_output]
         deeper = getattr(output, "deepstack_features", None) or []
-        # Early releases of transformers 5 leave the pictures of a deeper level in one piece.
-        deeper = [torch.split(own, sizes) if isinstance(own, Tensor) else own for own in deeper]
         levels = [output.pooler_output, *deeper]
         return [
-            torch.stack([x.to(own[0].device) for x in own], dim=1)
-            for own in zip(*levels, strict=True)
+            torch.stack([x.to(picture[0].device) for x in picture], dim=1)
+            for picture in zip(*levels, strict=True)
         ]
 
     def _inputs(self, pictures: Sequence[Picture]) -> dict[str, Tensor]:

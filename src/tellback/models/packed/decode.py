@@ -1,35 +1,102 @@
-"""The replies under way. A step handles them as arrays, with no loop over them."""
+"""Decode: the replies under way, and the choice of their next tokens.
+
+A step handles all replies at once as arrays, with no loop over them.
+"""
 
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+import transformers
 from torch import Tensor
 
 from tellback.models.packed import recurrent
 from tellback.models.packed.attention import ALIGNMENT, Layer, View
-from tellback.models.packed.cache import Cache, Entries, Shelf
-from tellback.models.packed.choosing import Rules, choose
-from tellback.models.packed.reading import Reading
+from tellback.models.packed.cache import Entries, KVCache, Shelf
+from tellback.models.packed.device import upload
+from tellback.models.packed.prefill import Prefill
 from tellback.models.packed.recurrent import State
-from tellback.models.packed.tensors import upload
 from tellback.models.packed.tree import Ints
 
+# The constants of the SplitMix64 generator, as signed numbers.
+_INCREMENT = 0x9E3779B97F4A7C15 - (1 << 64)
+_MIXING = ((30, 0xBF58476D1CE4E5B9 - (1 << 64)), (27, 0x94D049BB133111EB - (1 << 64)))
+_RANDOM_BITS = 23  # with a half added, float32 still holds them exactly
 _TOKEN, _SEED, _RANK, _DEPTH, _POSITION, _USED = _COLUMNS = range(6)
 
 
-class Replies:
+@dataclass(frozen=True)
+class Sampler:
+    temperature: float
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+
+    def narrowed(self, logits: Tensor) -> Tensor:
+        """Applies transformers' filters, in the order that it uses."""
+        logits = logits / self.temperature
+        if self.top_k:
+            logits = transformers.TopKLogitsWarper(self.top_k)(None, logits)
+        if self.top_p is not None and self.top_p < 1:
+            logits = transformers.TopPLogitsWarper(self.top_p)(None, logits)
+        if self.min_p:
+            logits = transformers.MinPLogitsWarper(self.min_p)(None, logits)
+        return logits
+
+
+@dataclass(frozen=True)
+class DecodeRules:
+    most_tokens: int
+    ending_tokens: frozenset[int]
+    repetition_penalty: float = 1.0
+    sampler: Sampler | None = None
+    watched_tokens: tuple[int, ...] = ()  # keep their log-probabilities instead of replying
+
+
+def choose(
+    logits: Tensor, rules: DecodeRules, used: Tensor, seeds: Tensor, depths: Tensor
+) -> Tensor:
+    """`used` lists the tokens that each prompt and reply already holds. `logits` is overwritten."""
+    if (penalty := rules.repetition_penalty) != 1:
+        scores = logits.gather(1, used)
+        pick = torch.minimum if penalty > 1 else torch.maximum  # covers both signs of a logit
+        logits.scatter_(1, used, pick(scores * penalty, scores / penalty))
+    if rules.sampler is not None:
+        logits = rules.sampler.narrowed(logits) + _gumbel_noise(seeds, depths, logits.shape[1])
+    # On a CPU, NumPy's is several times as fast.
+    return (
+        torch.from_numpy(logits.numpy().argmax(axis=1)) if logits.is_cpu else logits.argmax(dim=1)
+    )
+
+
+def _gumbel_noise(seeds: Tensor, depths: Tensor, tokens: int) -> Tensor:
+    """The largest logit after adding this is a fair sample. The noise is worked out from a
+    request's seed and the token's place, so no other request can change it."""
+    counters = depths[:, None] * tokens + torch.arange(tokens, device=seeds.device)
+    bits = counters.mul_(_INCREMENT).add_(seeds[:, None])
+    for shift, factor in _MIXING:
+        bits.bitwise_xor_(_shifted(bits, shift)).mul_(factor)
+    uniform = (_shifted(bits, 64 - _RANDOM_BITS).float() + 0.5) / (1 << _RANDOM_BITS)
+    return uniform.log_().neg_().log_().neg_()
+
+
+def _shifted(bits: Tensor, count: int) -> Tensor:
+    """A logical right shift. torch's own would copy the sign bit in."""
+    return (bits >> count).bitwise_and_((1 << (64 - count)) - 1)
+
+
+class ActiveReplies:
     """Each reply that has not ended is a row, and the rows of one lane are next to each other."""
 
-    def __init__(self, rules: Rules, lanes: int, device: torch.device) -> None:
+    def __init__(self, rules: DecodeRules, lanes: int, device: torch.device) -> None:
         self._rules, self._device = rules, device
         self._endings = np.array(sorted(rules.ending_tokens))
         # On the device: each row's last token and its place, its tokens so far, and its states.
         self.columns = torch.empty(len(_COLUMNS), 0, dtype=torch.long, device=device)
         self._used = torch.empty(0, 1, dtype=torch.long, device=device)
         self.states: dict[int, State] = {}
-        # On the host: whose each row is, and what each prompt of each lane has been answered.
+        # On the host: each row's lane and prompt, and the tokens of each prompt's reply so far.
         self.lanes, self._prompts, self._used_counts = np.empty((3, 0), dtype=np.int64)
         self._said = np.zeros((lanes, 1, 1), dtype=np.int32)
         self._lengths = np.zeros((lanes, 1), dtype=np.int64)
@@ -37,31 +104,34 @@ class Replies:
     def __len__(self) -> int:
         return len(self.lanes)
 
-    def join(self, reading: Reading, vocabulary: int) -> None:
-        group, order = reading.group, reading.tree.order
+    def join(self, prefill: Prefill, vocabulary: int) -> None:
+        group, order = prefill.group, prefill.tree.order
         columns = np.zeros((len(_COLUMNS), len(order)), dtype=np.int64)
         columns[_POSITION] = [group.positions[index].max() for index in order]
-        columns[_RANK], columns[_DEPTH] = np.arange(len(order)), reading.tree.lengths - 1
+        columns[_RANK], columns[_DEPTH] = np.arange(len(order)), prefill.tree.lengths - 1
         columns[_SEED] = [group.seeds[index] for index in order]
         if self._rules.repetition_penalty != 1:
             columns[_USED] = self._add_used([group.tokens[index] for index in order], vocabulary)
         self.columns = torch.cat([self.columns, upload(columns, self._device)], dim=1)
         self._used_counts = np.append(self._used_counts, columns[_USED])
-        for layer, state in reading.leaf_states.items():
+        for layer, state in prefill.leaf_states.items():
             self.states[layer] = recurrent.joined(self.states.get(layer, ()), state)
-        self.lanes = np.append(self.lanes, np.full(len(order), reading.lane))
+        self.lanes = np.append(self.lanes, np.full(len(order), prefill.lane))
         self._prompts = np.append(self._prompts, order)
         if (lacking := len(order) - self._lengths.shape[1]) > 0:
             self._said = np.pad(self._said, [(0, 0), (0, lacking), (0, 0)])
             self._lengths = np.pad(self._lengths, [(0, 0), (0, lacking)])
-        self._lengths[reading.lane] = 0
+        self._lengths[prefill.lane] = 0
 
     def _add_used(self, prompts: list[list[int]], vocabulary: int) -> list[int]:
         """A row lists each token of its prompt once, and is padded with its first."""
-        distinct = [own[own < vocabulary] for own in map(np.unique, prompts)]
+        distinct = [tokens[tokens < vocabulary] for tokens in map(np.unique, prompts)]
         self._widen_used(max(map(len, distinct)))
         width = self._used.shape[1]
-        rows = [np.pad(own, (0, width - len(own)), constant_values=own[0]) for own in distinct]
+        rows = [
+            np.pad(tokens, (0, width - len(tokens)), constant_values=tokens[0])
+            for tokens in distinct
+        ]
         self._used = torch.cat([self._used, upload(np.stack(rows), self._device)])
         return list(map(len, distinct))
 
@@ -103,7 +173,7 @@ class Replies:
         if self._rules.repetition_penalty != 1:
             self._used = self._used[kept]
         for layer, state in self.states.items():
-            self.states[layer] = tuple(own[kept.to(own.device)] for own in state)
+            self.states[layer] = tuple(part[kept.to(part.device)] for part in state)
 
 
 @dataclass(frozen=True)
@@ -120,18 +190,20 @@ class _OnShelf:
     def attend(self, layer: Layer, queries: Tensor, new: Entries, output: Tensor) -> None:
         rows, (lanes, lines, slots), grid = self.rows, self.index, self.grid
         if grid.device != queries.device:
-            lanes, lines, slots, grid = (own.to(queries.device) for own in (*self.index, grid))
+            lanes, lines, slots, grid = (
+                tensor.to(queries.device) for tensor in (*self.index, grid)
+            )
             rows = rows if isinstance(rows, slice) else rows.to(queries.device)
-        keys, values = (own[self.places] for own in self.shelf.layer(layer.index, new))
-        for stored, own in zip((keys, values), new, strict=True):
-            stored[lanes, :, slots] = own.transpose(0, 1)[rows]
+        keys, values = (stored[self.places] for stored in self.shelf.layer(layer.index, new))
+        for stored, entry in zip((keys, values), new, strict=True):
+            stored[lanes, :, slots] = entry.transpose(0, 1)[rows]
         output[rows] = self.view.attend(layer, queries[grid], (keys, values))[lanes, lines]
 
 
-class ReplyPart:
+class DecodePart:
     """One more token for every reply under way, as a part of a step."""
 
-    def __init__(self, replies: Replies, cache: Cache) -> None:
+    def __init__(self, replies: ActiveReplies, cache: KVCache) -> None:
         self._replies, lanes = replies, replies.lanes
         self.tokens = replies.columns[_TOKEN]
         self.positions = replies.columns[_POSITION, None]
@@ -143,31 +215,31 @@ class ReplyPart:
         cache.used += added
         capacities = cache.capacity[lanes]
         self._shelves = [
-            self._on_shelf(shelf, index[:, own])
+            self._on_shelf(shelf, index[:, is_here])
             for capacity, shelf in cache.shelves.items()
-            if (own := capacities == capacity).any()
+            if (is_here := capacities == capacity).any()
         ]
 
     def _on_shelf(self, shelf: Shelf, index: Ints) -> _OnShelf:
         places = slice(int(index[1].min()), int(index[1].max()) + 1)
         index[1] -= places.start
-        height, longest = (int(own.max()) + 1 for own in index[2:])
+        height, longest = (int(column.max()) + 1 for column in index[2:])
         grid = np.zeros((places.stop - places.start, height), dtype=np.int64)
         grid[index[1], index[2]] = index[0]
-        on_device, grid_on_device = (upload(own, self.tokens.device) for own in (index, grid))
+        on_device, grid_on_device = (upload(array, self.tokens.device) for array in (index, grid))
         numbers, lanes, lines, slots = on_device
         rows = slice(None) if index.shape[1] == len(self.wanted) else numbers
         rank, depth = self._replies.columns[_RANK : _DEPTH + 1].int()
         sight = shelf.sight[places]
         sight[lanes, :, slots] = torch.stack([rank, rank + 1, depth], dim=1)[rows]
         asking = torch.stack([rank, depth, depth], dim=1)[grid_on_device].transpose(1, 2)
-        # No rank sees the slots that this adds.
+        # The padding is masked out.
         view = View(asking, sight[:, :, : longest + -longest % ALIGNMENT])
         return _OnShelf(shelf, places, rows, (lanes, lines, slots), grid_on_device, view)
 
     def attend(self, layer: Layer, queries: Tensor, new: Entries, output: Tensor) -> None:
-        for own in self._shelves:
-            own.attend(layer, queries, new, output)
+        for shelf in self._shelves:
+            shelf.attend(layer, queries, new, output)
 
     def recur(self, layer: Any, hidden: Tensor) -> Tensor:
         states, index = self._replies.states, layer.layer_idx

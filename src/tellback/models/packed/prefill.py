@@ -1,4 +1,4 @@
-"""Reading prompts: a walk through each group's tree, a block of nodes at a time."""
+"""Prefill: a walk through each group's tree, a block of nodes at a time."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,14 +11,13 @@ from torch.nn.functional import pad
 
 from tellback.models.packed import recurrent
 from tellback.models.packed.attention import ALIGNMENT, Layer, View
-from tellback.models.packed.cache import Cache, Entries
-from tellback.models.packed.group import Group, Nodes
+from tellback.models.packed.cache import Entries, KVCache
+from tellback.models.packed.device import upload
 from tellback.models.packed.recurrent import State
-from tellback.models.packed.tensors import upload
-from tellback.models.packed.tree import Ints, PrefixTree, common_length
+from tellback.models.packed.tree import Ints, Nodes, PrefixTree, PromptGroup, common_length
 
 
-class Path:
+class PathCache:
     """The keys and values of the nodes that the present block sees, side by side.
 
     Only what differs from the block before is copied in. A caption therefore stays in place for
@@ -26,7 +25,7 @@ class Path:
     """
 
     def __init__(self) -> None:
-        self.trunk: Ints = np.empty(0, dtype=np.int64)  # of the last group, with which it begins
+        self.trunk: Ints = np.empty(0, dtype=np.int64)  # the last group's trunk comes first
         self._layers: dict[int, Entries] = {}
 
     def layer(self, index: int, like: Entries, slots: int) -> Entries:
@@ -37,17 +36,17 @@ class Path:
         return both
 
 
-class Reading:
+class Prefill:
     """A group on its way through the model, until all its prompts have been read."""
 
-    def __init__(self, group: Group, *, is_recurrent: bool) -> None:
+    def __init__(self, group: PromptGroup, *, is_recurrent: bool) -> None:
         self.group, self.is_recurrent = group, is_recurrent
         self.tree = tree = PrefixTree(group.tokens, forks_once=is_recurrent)
         self.nodes = Nodes(group, tree)
         self.sight = np.stack([tree.first, tree.last, tree.depth]).astype(np.int32)
-        self.lane = self.inherited = self.read = 0
+        self.lane = self.inherited = self.progress = 0
         self.on_path: Ints = np.empty(0, dtype=np.int64)
-        self.logits: list[Tensor] = []  # of the leaves so far
+        self.logits: list[Tensor] = []  # one row for each leaf so far
         self.trunk_states: dict[int, State] = {}  # by layer
         self.leaf_states: dict[int, State] = {}
         # A block may not end inside an image that sees ahead, or inside a recurrent branch.
@@ -58,14 +57,14 @@ class Reading:
         self._stops = np.flatnonzero(may_end) + 1
 
     @property
-    def is_read(self) -> bool:
-        return self.read == len(self.tree)
+    def is_done(self) -> bool:
+        return self.progress == len(self.tree)
 
-    def begin(self, lane: int, path: Path) -> None:
+    def begin(self, lane: int, path: PathCache) -> None:
         trunk = self.nodes.identities[: self.tree.trunk]
         # A recurrent state cannot be taken back to where two trunks part.
         shared = 0 if self.is_recurrent else common_length(path.trunk, trunk)
-        self.lane, self.inherited, self.read = lane, shared, shared
+        self.lane, self.inherited, self.progress = lane, shared, shared
         self.on_path, path.trunk = np.arange(shared), trunk
 
     def stop_after(self, start: int, rows: int) -> int:
@@ -74,49 +73,49 @@ class Reading:
 
 @dataclass(frozen=True)
 class _Block:
-    rows: slice  # of its part
+    rows: slice  # within its part
     kept: int  # slots of the path that are already in place
     added: Tensor  # the nodes that follow them
     least_depth: int
     view: View
 
     def outside(self, window: int | None) -> int:
-        """How many of the ancestors lie before every row's window."""
+        """Counts the ancestors that lie before every row's sliding window."""
         return 0 if window is None else max(0, self.least_depth - window + 1)
 
 
-class PromptPart:
+class PrefillPart:
     """The next nodes of one group, as a part of a step."""
 
     def __init__(
-        self, reading: Reading, cache: Cache, path: Path, rows: int, block: int, device: Any
+        self, prefill: Prefill, cache: KVCache, path: PathCache, rows: int, block: int, device: Any
     ) -> None:
-        self.reading, self._cache, self._path, self._device = reading, cache, path, device
-        start, stop = reading.read, reading.stop_after(reading.read, rows)
-        self._nodes, reading.read = slice(start, stop), stop
-        tree, nodes = reading.tree, reading.nodes
-        self.ends_group = reading.is_read
+        self.prefill, self._cache, self._path, self._device = prefill, cache, path, device
+        start, stop = prefill.progress, prefill.stop_after(prefill.progress, rows)
+        self._nodes, prefill.progress = slice(start, stop), stop
+        tree, nodes = prefill.tree, prefill.nodes
+        self.ends_group = prefill.is_done
         self.tokens = upload(nodes.tokens[start:stop], device)
         self.positions = upload(nodes.positions[:, start:stop], device)
         self.wanted: Ints = tree.leaves[(start <= tree.leaves) & (tree.leaves < stop)] - start
         self._rows = np.stack([tree.first, tree.depth, nodes.reach]).astype(np.int32)
         self._blocks = []
         while start < stop:
-            end = min(stop, reading.stop_after(start, block))
+            end = min(stop, prefill.stop_after(start, block))
             self._blocks.append(self._block(start, end))
             start = end
 
     def _block(self, start: int, stop: int) -> _Block:
-        reading, first = self.reading, self._nodes.start
-        seen = reading.tree.seen_by(start, stop)
-        kept, reading.on_path = common_length(reading.on_path, seen), seen
-        # The padding is this group's own last node, which no rank sees there.
+        prefill, first = self.prefill, self._nodes.start
+        seen = prefill.tree.seen_by(start, stop)
+        kept, prefill.on_path = common_length(prefill.on_path, seen), seen
+        # The padding repeats this group's last node, and is masked out.
         padding = -len(seen) % ALIGNMENT
         added = upload(np.pad(seen[kept:], (0, padding), mode="edge"), self._device)
         view = self._view(
-            np.arange(start, stop), np.pad(reading.sight[:, seen], [(0, 0), (0, padding)])
+            np.arange(start, stop), np.pad(prefill.sight[:, seen], [(0, 0), (0, padding)])
         )
-        least_depth = int(reading.tree.depth[start:stop].min())
+        least_depth = int(prefill.tree.depth[start:stop].min())
         return _Block(slice(start - first, stop - first), kept, added, least_depth, view)
 
     def _view(self, nodes: Ints, sight: Ints) -> View:
@@ -125,19 +124,19 @@ class PromptPart:
 
     def images(self) -> tuple[Ints, Tensor] | None:
         """The rows that hold image tokens, and their features."""
-        feature, images = self.reading.nodes.feature[self._nodes], self.reading.group.images
+        feature, images = self.prefill.nodes.feature[self._nodes], self.prefill.group.images
         if images is None or not len(rows := np.flatnonzero(feature >= 0)):
             return None
         return rows, images.features[upload(feature[rows], images.features.device)]
 
     def attend(self, layer: Layer, queries: Tensor, new: Entries, output: Tensor) -> None:
-        lane = self._cache.entries(self.reading.lane, layer.index, new)
+        lane = self._cache.entries(self.prefill.lane, layer.index, new)
         longest = max(block.view.slots.shape[2] for block in self._blocks)
-        path, inherited = self._path.layer(layer.index, new, longest), self.reading.inherited
-        for stored, walked, own in zip(lane, path, new, strict=True):
+        path, inherited = self._path.layer(layer.index, new, longest), self.prefill.inherited
+        for stored, walked, entry in zip(lane, path, new, strict=True):
             if 0 < inherited == self._nodes.start:
                 stored[:, :inherited] = walked[:, :inherited]
-            stored[:, self._nodes] = own
+            stored[:, self._nodes] = entry
         for block in self._blocks:
             added = block.added.to(queries.device)
             for stored, walked in zip(lane, path, strict=True):
@@ -154,29 +153,29 @@ class PromptPart:
     ) -> None:
         output.zero_()
         if len(self.wanted):
-            sight, rows = self.reading.sight, upload(self.wanted, queries.device)
+            sight, rows = self.prefill.sight, upload(self.wanted, queries.device)
             view = self._view(self.wanted + self._nodes.start, sight[:, : self._nodes.stop])
             output[rows] = view.attend(layer, queries[rows][None], (lane[0][None], lane[1][None]))[
                 0
             ]
 
     def recur(self, layer: Any, hidden: Tensor) -> Tensor:
-        reading, index, outputs = self.reading, layer.layer_idx, []
-        state = reading.trunk_states.get(index, ())
+        prefill, index, outputs = self.prefill, layer.layer_idx, []
+        state = prefill.trunk_states.get(index, ())
         if self._in_trunk:
             output, state = recurrent.advance(layer, hidden[None, : self._in_trunk], state)
-            reading.trunk_states[index] = state
+            prefill.trunk_states[index] = state
             outputs.append(output[0])
         if len(self.wanted):
             output, state = self._branches.advance(layer, hidden[self._in_trunk :], state)
-            earlier = reading.leaf_states.get(index, ())
-            reading.leaf_states[index] = recurrent.joined(earlier, state)
+            earlier = prefill.leaf_states.get(index, ())
+            prefill.leaf_states[index] = recurrent.joined(earlier, state)
             outputs.append(output)
         return torch.cat(outputs)
 
     @property
     def _in_trunk(self) -> int:
-        return max(0, min(self._nodes.stop, self.reading.tree.trunk) - self._nodes.start)
+        return max(0, min(self._nodes.stop, self.prefill.tree.trunk) - self._nodes.start)
 
     @cached_property
     def _branches(self) -> recurrent.Branches:

@@ -1,19 +1,85 @@
-"""Linear layers for a CPU, with their weights laid out once as the fastest kernel wants them."""
+"""What depends on the device: moving arrays to it, its free memory, and the kernels of a CPU."""
 
+import ctypes
+import platform
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
+import psutil
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from tellback.models.packed.memory import free_bytes
 from tellback.models.packed.twin import is_plain, replace_modules
 
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # mallopt's parameters
+_LARGEST_HEAP_BLOCK = 32 << 20
 _TYPICAL_ROWS = 1024
-_SHARE_OF_MEMORY = 0.4  # that the second copy of the weights may take
+_SHARE_OF_MEMORY = 0.4  # the most that a second copy of the weights may take
 _backends: Any = torch.backends
 _CPU: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()  # older torch does not tell
 _IS_X86 = bool(_CPU.get("avx2") and _backends.mkldnn.is_available())
 _mkl, _onednn = torch.ops.mkl, torch.ops.mkldnn
+
+
+def upload(array: NDArray[Any], device: torch.device) -> Tensor:
+    """Moves a small array to a device without waiting for that device."""
+    tensor = torch.from_numpy(np.array(array, order="C"))
+    return tensor.to(device, non_blocking=device.type == "cuda")
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type != "cuda":
+        return int(psutil.virtual_memory().available)
+    idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + idle
+
+
+class MemoryBudget:
+    """What a slot and a recurrent state cost on each device is measured after the first step,
+    which therefore holds one group. Without a share, it allows everything."""
+
+    def __init__(self, share: float | None) -> None:
+        self._share = share
+        self.knows_costs = share is None
+        self._devices: list[tuple[int, int, float]] = []  # a slot, a state, and the bytes to spend
+        self._taken: dict[int, tuple[int, int]] = {}
+
+    def learn(self, slot: Counter[torch.device], state: Counter[torch.device]) -> None:
+        share, self.knows_costs = self._share or 0, True
+        self._devices = [
+            (slot[device], state[device], share * free_bytes(device)) for device in slot | state
+        ]
+
+    def allows(self, slots: int, states: int) -> bool:
+        slots, states = map(sum, zip((slots, states), *self._taken.values(), strict=True))
+        return self.knows_costs and all(
+            slots * slot + states * state <= most for slot, state, most in self._devices
+        )
+
+    def take(self, lane: int, slots: int, states: int) -> None:
+        self._taken[lane] = slots, states
+
+    def give_back(self, lane: int) -> None:
+        del self._taken[lane]
+
+
+@contextmanager
+def freed_memory_kept(device_type: str) -> Iterator[None]:
+    """On a CPU, keeps freed activations in the process. Faulting them in again costs about 15%."""
+    if device_type != "cpu" or platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(_MMAP_THRESHOLD, _LARGEST_HEAP_BLOCK)
+    mallopt(_TRIM_THRESHOLD, 16 * _LARGEST_HEAP_BLOCK)
+    try:
+        yield
+    finally:  # the highest values that glibc's own tuning reaches
+        mallopt(_TRIM_THRESHOLD, 2 * _LARGEST_HEAP_BLOCK)
 
 
 def is_emulated(tensor: Tensor) -> bool:
@@ -29,7 +95,7 @@ def has_slow_fused_attention(tensor: Tensor) -> bool:
 
 
 def use_cpu_kernels(twin: nn.Module) -> None:
-    """Only on x86, and only where a second copy of the weights fits easily."""
+    """Lays out linear layers' weights for MKL or oneDNN, on x86 and if a copy fits easily."""
     has_mkl = _backends.mkl.is_available() and "Intel" in _CPU.get("cpu_name", "")
 
     def faster(layer: Any) -> nn.Module | None:
@@ -39,7 +105,7 @@ def use_cpu_kernels(twin: nn.Module) -> None:
         return MklLinear(layer) if is_for_mkl else OneDnnLinear(layer)
 
     weights: list[Any] = [layer.weight for layer in twin.modules() if _is_eligible(layer)]
-    needed = sum(own.numel() * _working_type(own).itemsize for own in weights)
+    needed = sum(weight.numel() * _working_type(weight).itemsize for weight in weights)
     if _IS_X86 and needed < _SHARE_OF_MEMORY * free_bytes(torch.device("cpu")):
         replace_modules(twin, faster)
 
@@ -81,9 +147,9 @@ class OneDnnLinear(nn.Module):
 
     def gated(self, gate: "OneDnnLinear", hidden: Tensor) -> Tensor:
         """`silu(gate(hidden)) * self(hidden)`, without separate passes for the two operations."""
-        own = hidden.to(self._dtype)
+        inputs = hidden.to(self._dtype)
         output: Tensor = _onednn._linear_pointwise.binary(
-            own, gate._product(own, "swish"), self._packed, self._bias, "mul"
+            inputs, gate._product(inputs, "swish"), self._packed, self._bias, "mul"
         )
         return output.to(hidden.dtype)
 
