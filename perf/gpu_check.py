@@ -28,8 +28,8 @@ from timing import Work, in_turns
 from vllm_baseline import Job, vllm_ready
 
 from support import tiny
-from tellback.models.batched import free_device_memory
-from tellback.models.huggingface import load_hugging_face
+from tellback.models.backends.hf_engine import load_hugging_face
+from tellback.models.engine import free_device_memory
 from tellback.models.spec import ModelSpec
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -63,15 +63,15 @@ FULL = Scale(
 def random_model(scale: Scale, *, sees: bool) -> HFLM:
     if sees:
         kind = transformers.AutoModelForImageTextToText
-        config, holder = tiny.vision_parts("qwen2_5_vl", **scale.text)
+        config, processor = tiny.vision_parts("qwen2_5_vl", **scale.text)
         config.vision_config.update(scale.vision)
     else:
-        kind, (holder, text) = transformers.AutoModelForCausalLM, tiny.tokenizer_and_sizes()
+        kind, (processor, text) = transformers.AutoModelForCausalLM, tiny.tokenizer_and_sizes()
         config = transformers.Qwen2Config(**text | scale.text)
     torch.manual_seed(0)
     with torch.device(DEVICE):
         model = kind.from_config(config, dtype=getattr(torch, scale.dtype)).eval()
-    return load_hugging_face(ModelSpec(model, {"processor": holder}), {}, sees=sees)
+    return load_hugging_face(ModelSpec(model, {"processor": processor}), {}, sees=sees)
 
 
 def prepare(root: Path, scale: Scale, *, sees: bool) -> tuple[str, Work, Job]:
@@ -107,7 +107,9 @@ def row(scale: Scale, given: argparse.Namespace, *, sees: bool) -> list[str]:
             with vllm_ready(job) as vllm:
                 timed |= in_turns({"vLLM": vllm}, given.repeats)
     ours = timed["packed"][0]
-    peers = {peer: f"{own:.2f} s ({own / ours:.1f}×)" for peer, (own, _) in timed.items()}
+    peers = {
+        peer: f"{seconds:.2f} s ({seconds / ours:.1f}×)" for peer, (seconds, _) in timed.items()
+    }
     return [name, f"{ours:.2f} s", peers["stock"], peers.get("vLLM", "not run")]
 
 

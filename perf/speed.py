@@ -48,10 +48,12 @@ FAMILIES = {
 def show(name: str, timed: Mapping[str, Timed]) -> None:
     seconds, replies = timed["packed"]
     print(f"{name}: packed {seconds:.1f} s, with {len(set(replies))} different replies")
-    for peer, (own, said) in timed.items():
+    for peer, (theirs, said) in timed.items():
         if peer != "packed":
             same = sum(a == b for a, b in zip(replies, said, strict=True))
-            print(f"  {peer} {own:.1f} s: {own / seconds:.2f}×; {same} of {len(said)} the same")
+            print(
+                f"  {peer} {theirs:.1f} s: {theirs / seconds:.2f}×; {same} of {len(said)} the same"
+            )
 
 
 def against_stock(name: str, work: Work, sizes: Sequence[int], trial: int, repeats: int) -> Timed:
@@ -68,10 +70,10 @@ def matrix_multiply(dtype: torch.dtype) -> Timed:
     kernels += [device.MklLinear(plain)] if dtype == torch.float32 else []
     seconds = [[] for _ in kernels]
     for _ in range(40):
-        for kernel, own in zip(kernels, seconds, strict=True):
+        for kernel, times in zip(kernels, seconds, strict=True):
             started = time.perf_counter()
             kernel(rows)
-            own.append(time.perf_counter() - started)
+            times.append(time.perf_counter() - started)
     return min(map(statistics.median, seconds)), []
 
 
@@ -80,7 +82,7 @@ def arithmetic(work: Work, replies: Sequence) -> int:
     attention to visible tokens."""
     model, prompts = work.lm.model, [work.lm.tok_encode(r.context) for r in work.requests]
     layer, tree = model.model.layers[0], PrefixTree(prompts)
-    whole = sum(own.numel() for own in layer.parameters() if own.dim() == 2)
+    whole = sum(weight.numel() for weight in layer.parameters() if weight.dim() == 2)
     of_keys, width = 2 * layer.self_attn.k_proj.weight.numel(), model.config.hidden_size
     fed = [asked + at for asked, said in (r.tokens for r in replies) for at in range(1, said)]
     seen, wanted = [*(tree.depth + 1).tolist(), *fed], [*map(len, prompts), *fed]
@@ -137,9 +139,9 @@ def time_families(given: argparse.Namespace) -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(READER)
     ids = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("eos", "pad")}
     common = SIZE | ids | {"vocab_size": len(tokenizer), "tie_word_embeddings": False}
-    for family, own in FAMILIES.items():
+    for family, sizes in FAMILIES.items():
         torch.manual_seed(0)
-        config = transformers.AutoConfig.for_model(family, **common | own)
+        config = transformers.AutoConfig.for_model(family, **common | sizes)
         with tempfile.TemporaryDirectory() as folder:
             transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
             tokenizer.save_pretrained(folder)
@@ -185,8 +187,8 @@ def time_vision(given: argparse.Namespace) -> None:
 def some_charts(docs: list) -> list:
     """14 charts with all their questions: three have two, as in the whole set (22%)."""
     charts = list(map_reduce(docs, lambda doc: doc["cluster"]).values())
-    single, double = ([own for own in charts if len(own) == count] for count in (1, 2))
-    return [doc for own in single[:11] + double[:3] for doc in own]
+    single, double = ([chart for chart in charts if len(chart) == count] for count in (1, 2))
+    return [doc for chart in single[:11] + double[:3] for doc in chart]
 
 
 def write_triples(photos: Path, split: Path) -> None:

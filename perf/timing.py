@@ -10,11 +10,13 @@ from pathlib import Path
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 
-from tellback.models.engine import RenderedRequest
+from tellback.models.backends import backend_of
+from tellback.models.backends.hf_engine import load_hugging_face
+from tellback.models.dialogue import Dialogue
 from tellback.models.generation import Decoding
-from tellback.models.huggingface import load_hugging_face
 from tellback.models.packed.engine import AutoBatch, PackedEngine
-from tellback.models.prompt import chat_template_of, render
+from tellback.models.prompt import RenderedRequest
+from tellback.models.settings import RequestSettings
 from tellback.models.spec import ModelSpec
 from tellback.tasks.registry import Registry
 
@@ -35,11 +37,12 @@ class Work:
 
     @classmethod
     def of(cls, lm: HFLM, name: str, keep: Callable = list, **options: object) -> "Work":
-        task, template = Registry().find(name).task(name), chat_template_of(lm, {})
+        task, template = Registry().find(name).task(name), backend_of(lm).chat_template(lm, {})
+        dialogue = Dialogue(lm, RequestSettings(Decoding(), Decoding()), template, lm.tokenizer)
         parsed, requests = task.options.parse(options), []
         for doc in keep(task.documents(parsed, inputs=True)):
             for r in task.requests(doc):
-                context = render(r, lm, template)
+                context = dialogue.context(r)
                 requests.append(
                     RenderedRequest(str(len(requests)), r.id, r.group, context, r.images)
                 )
@@ -81,7 +84,9 @@ class Work:
             batches = engine.generate(work.requests, decoding, 0)
             replies = {key: reply for batch in batches for key, reply in batch.items()}
             assert engine.path == "packed", engine.path
-            return time.perf_counter() - started, [replies[own.key] for own in work.requests]
+            return time.perf_counter() - started, [
+                replies[request.key] for request in work.requests
+            ]
 
         run(self.first(2).but(max_gen_toks=2))
         return run
@@ -94,4 +99,6 @@ def in_turns(ways: Mapping[str, Callable[[], Timed]], repeats: int) -> dict[str,
         for name, way in ways.items():
             runs[name].append(way())
             print(f"  {name}: {runs[name][-1][0]:.4g} s", file=sys.stderr, flush=True)
-    return {name: (statistics.median(t for t, _ in own), own[0][1]) for name, own in runs.items()}
+    return {
+        name: (statistics.median(t for t, _ in timed), timed[0][1]) for name, timed in runs.items()
+    }

@@ -54,7 +54,7 @@ def _serve(job: Job) -> Iterator[object]:
 
     engine = vllm.LLM(enable_prefix_caching=True, generation_config="vllm", **job.engine)
     settings = vllm.SamplingParams(temperature=0, max_tokens=job.most_tokens)
-    prompts = [{"prompt" if job.images else "prompt_token_ids": own} for own in job.prompts]
+    prompts = [{"prompt" if job.images else "prompt_token_ids": prompt} for prompt in job.prompts]
     for prompt, file in zip(prompts, job.images, strict=False):
         prompt["multi_modal_data"] = {"image": Image.open(file)}
     engine.generate(prompts[:8], settings, use_tqdm=False)

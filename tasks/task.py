@@ -1,6 +1,7 @@
 """The task that a YAML file names under the stock `lm_eval`: a stage, with guards around it."""
 
 import logging
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,13 +11,13 @@ from tellback.harness import guards
 from tellback.harness.scoring_task import ScoringTask
 from tellback.harness.stock_model import StockModel
 from tellback.harness.task_file import TASKS_FOLDER, read_task_files
-from tellback.models.prompt import check_image_count, check_lengths
+from tellback.models.prompt import check_image_count
 from tellback.results.unfinished import Unfinished
 from tellback.stage import Stage
 from tellback.tasks.definition import TaskDefinition
 from tellback.tasks.documents import Doc
 from tellback.tasks.options import METADATA_KEY, addressed, options_in, resolve_options
-from tellback.utils.errors import InputError, unknown
+from tellback.utils.errors import InputError, first_few, unknown
 from tellback.utils.media.images import check_images
 from tellback.utils.secrets import revealed
 
@@ -61,7 +62,13 @@ class TellbackTask(ScoringTask):
         self.stage.decoding.refuse_expected_ratings("the stock lm_eval")
         asked = self.stage.task.decoding_of(self.config.generation_kwargs)  # with --gen_kwargs
         self.stage = replace(self.stage, decoding=asked)
-        self._model = StockModel(call.lm, self.stage, settings)
+        self._model = StockModel(
+            call.lm,
+            asked,
+            settings,
+            is_reader=self.stage.task.reads_captions,
+            shows_images=shows_images,
+        )
         self._warn(self._model.warnings)
         self.config.task, self.config.generation_kwargs = self.task_name, self._model.recorded
         self.config.metadata["notes"] = self.stage.documents.notes + self._model.warnings
@@ -73,7 +80,7 @@ class TellbackTask(ScoringTask):
             check_image_count(call.lm, max(map(len, visuals)))
             check_images(image for visual in visuals for image in visual)
         contexts = ((request.doc["id"], request.args[0]) for request in self.instances)
-        check_lengths(call.lm, contexts, self._model.decoding.max_gen_toks)
+        self._model.check_lengths(contexts)
         self._model.let_go()  # a task must not keep a model in memory
 
     def _restage(self, stage: Stage) -> None:
@@ -98,12 +105,13 @@ class TellbackTask(ScoringTask):
                 doc["tellback"] = doc["tellback"] | {"replies": [r.details() for r in replies]}
         self._count_unfinished(self.scored.unfinished)
         self._warn(self.scored.alarms())
-        self._warn(guards.empty_reply_alarm(self.scored.replies) if self._model.is_served else [])
+        self._warn(empty_reply_alarm(self.scored.replies) if self._model.hides_failures else [])
 
     def _count_unfinished(self, unfinished: Unfinished) -> None:
         is_allowed = self.stage.options.allow_unfinished or "bypass" in self._aggregation_list
         if unfinished.bars_a_score and not is_allowed:
-            raise unfinished.error(self._model.remedy(unfinished), allow=_ALLOW_UNFINISHED)
+            remedy = unfinished.remedy(self._model.remedy_decoding, for_reader=False)
+            raise unfinished.error(remedy, allow=_ALLOW_UNFINISHED)
         if unfinished.found:
             self.config.metadata["unfinished"] = unfinished.reasons
             self.config.task_alias += f" [{len(unfinished.found)} unfinished]"
@@ -119,6 +127,16 @@ class TellbackTask(ScoringTask):
     def _warn(self, notes: list[str]) -> None:
         for note in notes:
             logger.warning("%s: %s", self.task_name, note)
+
+
+def empty_reply_alarm(replies: Mapping[str, Sequence[str]]) -> list[str]:
+    """For the harness's own server client, which turns a failed request into an empty reply."""
+    if not (empty := [name for name, texts in replies.items() if "" in texts]):
+        return []
+    return [
+        f"WARNING: {len(empty)} of {len(replies)} items have an empty reply: {first_few(empty)}. "
+        "The harness scores a failed request as one; `tellback run` does not."
+    ]
 
 
 def _stage(config: dict[str, Any]) -> Stage:

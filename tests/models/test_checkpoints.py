@@ -13,7 +13,7 @@ from support import entry_of, plain, read_lines, replies_of, tiny
 from support.models import ScriptedLM, stock
 from support.trainer import train
 from tellback import InputError
-from tellback.models import unpacked
+from tellback.models.backends import hf_engine
 
 SHORT = "max_gen_toks=6"
 
@@ -46,7 +46,7 @@ def test_a_family_gets_the_token_ids_of_its_own_template(
     family, captionqa, encqa, tmp_path, monkeypatch
 ):
     folder, sent = tiny.vision_model(tmp_path / "model", family), []
-    loaded, encode = plain.load(folder), unpacked.encode_with_images
+    loaded, encode = plain.load(folder), hf_engine.encode_with_images
 
     def recording(*arguments):
         inputs = encode(*arguments)
@@ -54,13 +54,13 @@ def test_a_family_gets_the_token_ids_of_its_own_template(
         sent.extend(ids[real.bool()].tolist() for ids, real in rows)
         return inputs
 
-    monkeypatch.setattr(unpacked, "encode_with_images", recording)
+    monkeypatch.setattr(hf_engine, "encode_with_images", recording)
     for task, data in {"captionqa_caption": captionqa, "encqa": encqa}.items():
         _, samples = stock(task, asked := ScriptedLM(), {"data": str(data)})
         images = [[Image.new("RGB", (16, 16), c) for c in seen.colors] for seen in asked.seen]
         texts = [seen.text.replace("<image>", "") for seen in asked.seen]
         ids, replies = zip(
-            *(plain.ask(*loaded, *own, 6) for own in zip(images, texts, strict=True)), strict=True
+            *(plain.ask(*loaded, *pair, 6) for pair in zip(images, texts, strict=True)), strict=True
         )
         expected = dict(zip([sample["doc"]["id"] for sample in samples], replies, strict=False))
         assert len(set(replies)) > 2  # the prompts matter

@@ -62,11 +62,11 @@ def test_a_rejected_setting_is_adapted_once_and_recorded(
     assert (result["metrics"]["acc,flexible"], len(server.seen)) == (0.5, 6 + rejected)
     assert caplog.text.count(words) == 1
     entry = entry_of(tmp_path / "run", "encqa")
-    assert [own["sent"] for own in entry["replies"]["settings"]] == [sent]
+    assert [used["sent"] for used in entry["replies"]["settings"]] == [sent]
     assert entry["generation_kwargs"]["temperature"] == sent["temperature"]
     again = run(server)
     assert len(server.seen) == 6 + rejected
-    assert all(any(words in note for note in own["notes"]) for own in (result, again))
+    assert all(any(words in note for note in output["notes"]) for output in (result, again))
 
 
 def test_a_setting_of_the_users_is_never_dropped(serve, run):

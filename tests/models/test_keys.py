@@ -27,7 +27,7 @@ def test_a_key_is_sent_and_never_written(serve, cli, encqa, tmp_path, caplog, pl
     caplog.set_level(logging.INFO)
     key = KEY.format(place)
     spelt = {"key": key, "quoted": quote(key, safe="")}
-    basic = [base64.b64encode(own.encode()).decode() for own in (f"{key}:", f"me:{key}")]
+    basic = [base64.b64encode(login.encode()).decode() for login in (f"{key}:", f"me:{key}")]
     server = serve(
         lambda seen: rejection(f"Not {server.keys[-1]} {server.paths[-1]} {seen.settings}", 401)
     )
@@ -47,16 +47,16 @@ def test_a_key_is_sent_and_never_written(serve, cli, encqa, tmp_path, caplog, pl
         server.script = answer_charts
     spellings = [*spelt.values(), *basic]
     received = f"{server.keys[-1]} {server.paths[-1]} {server.seen[-1].settings}"
-    assert any(own in received for own in spellings)
-    assert [own for own in spellings if own in written + caplog.text] == []
+    assert any(spelling in received for spelling in spellings)
+    assert [spelling for spelling in spellings if spelling in written + caplog.text] == []
     assert "HTTP 401" in written
 
 
 def test_a_held_key_is_in_no_spelling_of_its_holder():
     spec = ModelSpec("local-chat-completions", {"api_key": "abc", "base_url": "http://h/?c=abc"})
     decoding = Decoding.parse({"api_key": "abc"})
-    for own in (spec, decoding, pickle.loads(pickle.dumps(spec))):
-        assert "abc" not in repr(own)
+    for value in (spec, decoding, pickle.loads(pickle.dumps(spec))):
+        assert "abc" not in repr(value)
     assert "abc" not in spec.describe().model_dump_json() + json.dumps(decoding.as_kwargs())
 
 

@@ -69,8 +69,9 @@ def by_its_own_processor(model, clip, count):
 def is_among(expected, calls):
     return any(
         all(
-            own.shape == call[name].shape and torch.allclose(own, call[name], rtol=1e-6, atol=0)
-            for name, own in expected.items()
+            tensor.shape == call[name].shape
+            and torch.allclose(tensor, call[name], rtol=1e-6, atol=0)
+            for name, tensor in expected.items()
         )
         for call in calls
     )

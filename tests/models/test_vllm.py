@@ -5,9 +5,7 @@ import os
 import re
 import subprocess
 import sys
-from importlib import metadata
 from importlib.util import find_spec
-from types import SimpleNamespace
 
 import pytest
 from lm_eval.api.registry import get_model, model_registry
@@ -20,8 +18,11 @@ from support.models import stock
 from support.thinker import thinking_model
 from support.trainer import train
 from tellback import InputError
-from tellback.models import video_input
+from tellback.models.checks import settings_for, video_mode_for
+from tellback.models.generation import Decoding
+from tellback.models.prompt import Prompt, Request
 from tellback.models.spec import ModelSpec
+from tellback.results.earlier_keys import earlier_keys
 from tellback.workers import gpus
 
 STAND_IN = REPOSITORY / "tests/support/vllm_stand_in"
@@ -70,9 +71,9 @@ def reader(tmp_path_factory):
 @pytest.fixture
 def read(captionqa, tmp_path):
     def replies(backend, args, **more):
-        own = ENGINE if backend == "vllm" else "dtype=float32"
+        usual = ENGINE if backend == "vllm" else "dtype=float32"
         given = {"data": captionqa, "captions": captionqa / "captions.json", "options": ALLOWED}
-        given |= {"reader": backend, "reader_args": f"{own},pretrained={args}"}
+        given |= {"reader": backend, "reader_args": f"{usual},pretrained={args}"}
         return replies_of(tellback.run("captionqa", output_path=tmp_path / backend, **given | more))
 
     return replies
@@ -133,10 +134,12 @@ def test_a_lora_folder_runs_as_it_lies(events, reader, read, tmp_path):
     folder = train(reader, tmp_path / "out", lora=True, sees=False, rank=20) / "checkpoint-10"
     dtype = ",dtype=bfloat16" if IS_INSTALLED else ""  # its LoRA kernels have no float32
     by_vllm, with_adapter, without = (
-        read(*own) for own in [("vllm", f"{folder}{dtype}"), ("hf", folder), ("hf", reader)]
+        read(*given) for given in [("vllm", f"{folder}{dtype}"), ("hf", folder), ("hf", reader)]
     )
     assert by_vllm == with_adapter or dtype
-    agreeing = [sum(by_vllm[n] == own[n] for n in own) for own in (with_adapter, without)]
+    agreeing = [
+        sum(by_vllm[n] == replies[n] for n in replies) for replies in (with_adapter, without)
+    ]
     assert agreeing[0] > agreeing[1] == 0
 
 
@@ -219,8 +222,6 @@ print(json.dumps([list(inspect.signature(call).parameters) for call in calls]))
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl"])
 def test_native_video_gives_hfs_captions(events, family, tmp_path):
     """The two clips have the same frames, at different speeds."""
-    if family == "qwen2_5_vl" and metadata.version("vllm") < "0.35":
-        pytest.skip("this vLLM drops the frames' times for Qwen2.5-VL")
     clips = {name: [(s, ms) for s in range(6)] for name, ms in (("fast", 500), ("slow", 9000))}
     model = tiny.vision_model(tmp_path / "model", family, **tiny.WIDE)
     given = {"task": "video_caption", "data": write_set(tmp_path, clips), "gen_kwargs": SHORT}
@@ -237,15 +238,25 @@ def test_native_video_gives_hfs_captions(events, family, tmp_path):
     assert captions("vllm-vlm", ENGINE) == expected
 
 
-@pytest.mark.parametrize(
-    ("family", "version", "reason"),
-    [("smolvlm", "0.35.0", "takes only images"), ("qwen2_5_vl", "0.30.0+cpu", "may drop the")],
-)
-def test_native_video_is_not_taken_where_vllm_lacks_it(
-    events, family, version, reason, tmp_path, monkeypatch
-):
-    monkeypatch.setattr(video_input, "metadata", SimpleNamespace(version=lambda _: version))
-    spec = ModelSpec("vllm-vlm", {"pretrained": str(tiny.vision_model(tmp_path / "m", family))})
-    assert video_input.way_for(spec, "auto") == "timed_frames"
-    with pytest.raises(InputError, match=reason):
-        video_input.way_for(spec, "native")
+def test_native_video_is_not_taken_where_vllm_lacks_it(events, tmp_path):
+    spec = ModelSpec("vllm-vlm", {"pretrained": str(tiny.vision_model(tmp_path / "m", "smolvlm"))})
+    assert video_mode_for(spec, "auto") == "timed_frames"
+    with pytest.raises(InputError, match="takes only images"):
+        video_mode_for(spec, "native")
+
+
+def test_the_keys_of_release_1973bf8_are_found(events, tmp_path):
+    def found(name, folder, **args):
+        spec, asked = ModelSpec("vllm", {"pretrained": str(folder), **args}, "reader"), Decoding()
+        spec.identity = name  # a folder's real one holds its path and its files' times
+        request = Request("q1", "caption", Prompt("Which?", "Be brief."))
+        return earlier_keys(
+            spec, asked, settings_for(spec, asked, shows_images=False), 7, [request]
+        )
+
+    penalised = tiny.text_model(tmp_path / "plain", "llama", {"repetition_penalty": 1.3})
+    assert found("penalty", penalised) == [["0ded7909cf37026e223d9a4272e64b55"]]
+    thinker, off = thinking_model(tmp_path / "thinker", sees=False), {"enable_thinking": False}
+    assert found("switch", thinker, chat_template_args=off) == [
+        ["9065944a0ffc8e62dbd574c2e36a42d3"]
+    ]

@@ -34,13 +34,13 @@ def scheduler_of(network, groups, rules, sizes=SMALL, seeds=None):
         Prefill(
             PromptGroup(
                 index,
-                own,
-                [np.arange(len(prompt))[None] for prompt in own],
-                seeds[index] if seeds else [0] * len(own),
+                group,
+                [np.arange(len(prompt))[None] for prompt in group],
+                seeds[index] if seeds else [0] * len(group),
             ),
             is_recurrent=network.is_recurrent,
         )
-        for index, own in enumerate(groups)
+        for index, group in enumerate(groups)
     )
     return Scheduler(waiting, sizes, rules, network.device)
 
@@ -48,12 +48,12 @@ def scheduler_of(network, groups, rules, sizes=SMALL, seeds=None):
 def finished(model, groups, rules, sizes=SMALL, seeds=None):
     network = Network(model)
     steps = run_steps(network, scheduler_of(network, groups, rules, sizes, seeds))
-    return sorted((own for step in steps for own in step), key=lambda own: own.group.tag)
+    return sorted((done for step in steps for done in step), key=lambda done: done.group.tag)
 
 
 def packed(model, groups, tokens=5, endings=(), sizes=SMALL, seeds=None, **rules):
     rules = DecodeRules(tokens, frozenset(endings), **rules)
-    return [own.replies for own in finished(model, groups, rules, sizes, seeds)]
+    return [done.replies for done in finished(model, groups, rules, sizes, seeds)]
 
 
 def plain(model, groups, tokens=5, endings=(), **settings):
@@ -71,7 +71,7 @@ def plain(model, groups, tokens=5, endings=(), **settings):
         )
         return made[0, len(prompt) :].tolist()
 
-    return [list(map(reply, own)) for own in groups]
+    return [list(map(reply, group)) for group in groups]
 
 
 def largest_error(model, groups, reference=None):
@@ -83,8 +83,10 @@ def largest_error(model, groups, reference=None):
             (reference or model)(
                 torch.tensor([prompt], device=model.device), use_cache=False
             ).logits[0, -1]
-            for own in groups
-            for prompt in own
+            for group in groups
+            for prompt in group
         ]
     expected = torch.stack(logits).float().log_softmax(1)[:, tokens].cpu()
-    return float((torch.stack([row for own in ours for row in own.watched]) - expected).abs().max())
+    return float(
+        (torch.stack([row for done in ours for row in done.watched]) - expected).abs().max()
+    )

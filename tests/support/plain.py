@@ -37,8 +37,8 @@ def captions(loaded, folder, tokens):
     """Of the set that `data.write_captionqa` wrote."""
     colors = {"nat_1": ["red"], "nat_2": ["green"], "emb_1": ["blue", "red"]}
     return {
-        name: ask(*loaded, [Image.open(folder / f"{c}.png") for c in own], CAPTION_PROMPT, tokens)[
-            1
-        ]
-        for name, own in colors.items()
+        name: ask(
+            *loaded, [Image.open(folder / f"{c}.png") for c in shown], CAPTION_PROMPT, tokens
+        )[1]
+        for name, shown in colors.items()
     }

@@ -21,8 +21,8 @@ def main(data, folder):
     def script(seen):
         with lock:
             if seen.colors and not killed:
-                own = psutil.Process().children(recursive=True)
-                busy = [p for p in own if "ray::_Actor.answer" in " ".join(p.cmdline())]
+                children = psutil.Process().children(recursive=True)
+                busy = [p for p in children if "ray::_Actor.answer" in " ".join(p.cmdline())]
                 killed.append(busy[0].pid)
                 busy[0].kill()
         return name_colors(seen) if seen.colors else read_colors(seen)

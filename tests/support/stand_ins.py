@@ -27,9 +27,9 @@ def replace_back_ends(monkeypatch, script):
 
 def run_lm_eval(monkeypatch, *arguments):
     """Indexing the harness's own tasks would add twelve seconds to each call."""
-    listed, own = TaskIndex._iter_yaml_files, Path(lm_eval.__file__).parent
+    listed, built_in = TaskIndex._iter_yaml_files, Path(lm_eval.__file__).parent
     with monkeypatch.context() as patched:
-        skipping = staticmethod(lambda root: [] if root.is_relative_to(own) else listed(root))
+        skipping = staticmethod(lambda root: [] if root.is_relative_to(built_in) else listed(root))
         patched.setattr(TaskIndex, "_iter_yaml_files", skipping)
         patched.setattr("lm_eval.evaluator.add_env_info", lambda _: None)  # it runs pip
         patched.setattr(sys, "argv", ["lm_eval", *map(str, arguments)])

@@ -20,13 +20,13 @@ def thinking_model(
     folder, *, sees, prompt_end=SWITCHED, marks=("<think>", "</think>"), loops=False
 ):
     """It says THOUGHT between the marks, and then ANSWER. With `loops` it thinks for ever."""
-    kind, holder = transformers.AutoModelForCausalLM, transformers.AutoTokenizer
+    kind, processor_class = transformers.AutoModelForCausalLM, transformers.AutoTokenizer
     if sees:
-        kind, holder = transformers.AutoModelForImageTextToText, transformers.AutoProcessor
+        kind, processor_class = transformers.AutoModelForImageTextToText, transformers.AutoProcessor
         tiny.vision_model(folder, "idefics3", **tiny.WIDE)
     else:
         tiny.text_model(folder, "llama", **tiny.WIDE)
-    model, processor = kind.from_pretrained(folder), holder.from_pretrained(folder)
+    model, processor = kind.from_pretrained(folder), processor_class.from_pretrained(folder)
     tokenizer = processor.tokenizer if sees else processor
     tokenizer.add_tokens(list(marks), special_tokens=marks[0] != "<think>")  # Qwen's are plain
     tokenizer.add_tokens([word for word in [*THOUGHT, *ANSWER] if len(word) > 1])

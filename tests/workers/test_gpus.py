@@ -1,11 +1,16 @@
 import pytest
 
 from tellback import InputError
+from tellback.models.backends.local import VllmBackend
 from tellback.models.spec import ModelSpec
 from tellback.workers import gpus
 
 EIGHT = list("01234567")
 TWO_NODES = [{"GPU": 4}, {"GPU": 4, "CPU": 8}]
+
+
+def of_engines(args):
+    return VllmBackend().gpus_of_processes(ModelSpec("vllm", args), lambda: EIGHT)
 
 
 def test_each_rank_gets_its_own_part():
@@ -30,15 +35,13 @@ def test_the_users_choice_of_gpus_is_kept(monkeypatch):
         ),
     ],
 )
-def test_each_vllm_engine_gets_its_own(monkeypatch, args, expected):
-    monkeypatch.setattr(gpus, "visible", lambda: EIGHT)
-    assert gpus.for_engines(ModelSpec("vllm", args)) == expected
+def test_each_vllm_engine_gets_its_own(args, expected):
+    assert of_engines(args) == expected
 
 
-def test_too_few_for_the_engines_is_an_error(monkeypatch):
-    monkeypatch.setattr(gpus, "visible", lambda: EIGHT)
+def test_too_few_for_the_engines_is_an_error():
     with pytest.raises(InputError, match=r"needs 12 GPUs .* this process has 8"):
-        gpus.for_engines(ModelSpec("vllm", {"tensor_parallel_size": 4, "data_parallel_size": 3}))
+        of_engines({"tensor_parallel_size": 4, "data_parallel_size": 3})
 
 
 @pytest.mark.parametrize(

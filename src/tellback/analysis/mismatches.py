@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import combinations
 from typing import Any
 
-from tellback.models.conditions import effective
 from tellback.models.generation import Decoding
 from tellback.models.record import UNKNOWN, ModelRecord
+from tellback.models.settings import effective
 from tellback.results.provenance import prompts_of
 from tellback.results.record import TaskRecord
 from tellback.results.task_run import TaskRun
@@ -174,9 +174,6 @@ def _of_readers(a: TaskRecord, b: TaskRecord) -> Iterator[str]:
         for own, entry in ((ours, a), (theirs, b)):
             own["max_think_toks"] = (entry.asked_generation_kwargs or Decoding()).budget
     yield from _settings("reader's ", ours, theirs, keys=sorted({*ours, *theirs}))
-    departures = [name for e in (a, b) if e.replies for name in e.replies.departures]
-    if departures and not both_recorded:
-        yield f"how the reader was asked ({', '.join(departures)}), which only one run records"
 
 
 def _records_settings(entry: TaskRecord) -> bool:

@@ -7,9 +7,8 @@ from typing import Any, NotRequired
 
 from tellback.authoring import audit
 from tellback.captions.report import AUDIT_FILE
-from tellback.models.checks import check_spec
+from tellback.models.checks import check_spec, video_mode_for
 from tellback.models.spec import ModelArguments, ModelSpec
-from tellback.models.video_input import video_mode_for
 from tellback.runner.dispatch import dispatching
 from tellback.runner.quiz import SHUFFLES, Media, Quiz, captioned
 from tellback.runner.selection import Selection, share_out

@@ -14,11 +14,10 @@ from tellback.authoring.collection import collect
 from tellback.authoring.drafts import DEFAULT_ASPECTS
 from tellback.authoring.writing import MOST_CALLS, Check, QuestionWriter, as_document, plan_drafts
 from tellback.captions.taxonomy import read_aspects
-from tellback.models.checks import check_spec
+from tellback.models.checks import check_spec, video_mode_for
 from tellback.models.generation import Decoding
 from tellback.models.spec import ModelArguments
 from tellback.models.video import described
-from tellback.models.video_input import video_mode_for
 from tellback.results.record import Usage
 from tellback.runner.dispatch import dispatching
 from tellback.runner.quiz import Media, Quiz

@@ -5,11 +5,13 @@ tests pin the names read here. Under a harness that changes them, tasks warn and
 """
 
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from tellback.models.backends import abilities
+from lm_eval.api.model import CachingLM
+
+from tellback.models.backends import backend_of
 from tellback.models.video import VideoInput, VideoMode
 from tellback.utils.errors import InputError, first_few
 
@@ -33,8 +35,8 @@ def find_loading() -> Loading:
     found = Loading([], set())
     for call in reversed(list(_callers("lm_eval.tasks._factory", "build"))):
         config = getattr(call.get("entry"), "cfg", None) or {}
-        for own in (config if "group" in config else {}, call.get("overrides") or {}):
-            found.metadata.append(own.get("metadata") or {})
+        for layer in (config if "group" in config else {}, call.get("overrides") or {}):
+            found.metadata.append(layer.get("metadata") or {})
         for name, entry in call.get("registry", {}).items():
             if "documents" in (getattr(entry, "cfg", None) or {}):
                 found.names.update([name, entry.yaml_path.parent.name])
@@ -63,24 +65,10 @@ class Call:
                 f"Image tasks ({first_few(with_images)}) and text tasks ({first_few(without)}) "
                 "cannot share one call: the back end would drop the images. Run them separately."
             )
-        can = abilities(self.lm)
-        if shows_images and can.drops_images:
-            raise InputError("This back end takes no images. Use local-chat-completions.")
-        if (can.needs_messages or (shows_images and can.is_served)) and not templated:
-            raise InputError("This back end takes chat messages. Add --apply_chat_template.")
+        backend_of(self.lm).check_stock_call(templated=templated, shows_images=shows_images)
 
     def video_mode_for(self, asked: VideoInput) -> VideoMode:
-        """The harness carries only images, and puts them before all the text for a server."""
-        is_served = abilities(self.lm).is_served
-        if asked == "auto":
-            return "frames" if is_served else "timed_frames"
-        if asked == "native" or (asked == "timed_frames" and is_served):
-            offered = "frames" if is_served else "timed_frames or frames"
-            raise InputError(
-                f"Under lm_eval, this back end cannot take video_input={asked}. Use `tellback run "
-                f"video`, or set video_input to {offered}."
-            )
-        return asked
+        return backend_of(self.lm).stock_video_mode(asked)
 
     def warnings(self) -> list[str]:
         warnings = []
@@ -94,26 +82,11 @@ class Call:
                 "--use_cache does not record which model gave a reply: a cache file filled by "
                 "another checkpoint returns that one's answers. `tellback run` resumes safely."
             )
-        if abilities(self.lm).samples_if_named_5 and "5" in str(self.lm.model):
-            warnings.append(
-                "openai-chat-completions samples at temperature 1 from any model with a 5 in its "
-                "name. For a served open model, use local-chat-completions."
-            )
-        return warnings
+        return warnings + backend_of(self.lm).stock_warnings(self.lm)
 
 
 def find_call(chat_template: object) -> Call:
     call = next(_callers("lm_eval.evaluator", "evaluate"), {})
     lm = call.get("lm") or getattr(chat_template, "__self__", None)
-    cached = abilities(lm).caches_replies
+    cached = isinstance(lm, CachingLM)
     return Call(vars(lm)["lm"] if cached else lm, call.get("eval_tasks", {}), cached)
-
-
-def empty_reply_alarm(replies: Mapping[str, Sequence[str]]) -> list[str]:
-    """For the harness's own server client, which turns a failed request into an empty reply."""
-    if not (empty := [name for name, texts in replies.items() if "" in texts]):
-        return []
-    return [
-        f"WARNING: {len(empty)} of {len(replies)} items have an empty reply: {first_few(empty)}. "
-        "The harness scores a failed request as one; `tellback run` does not."
-    ]

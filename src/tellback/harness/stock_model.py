@@ -1,81 +1,94 @@
 """Ask the model of the stock `lm_eval` as `tellback run` would, as far as a task can."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from tellback.models.backends import abilities
-from tellback.models.conditions import CheckpointDefaults, arguments_of, conditions, effective
-from tellback.models.detokenizer import Detokenizer
-from tellback.models.prompt import Request, chat_template_of, render
+from tellback.models.backends import backend_of
+from tellback.models.dialogue import Dialogue
+from tellback.models.generation import Decoding
+from tellback.models.prompt import Request
 from tellback.models.reply import Reply
-from tellback.models.thinking import with_budget, within_answer_limit
-from tellback.results.unfinished import Unfinished
-from tellback.stage import Stage
+from tellback.models.settings import RequestSettings, arguments_of
 from tellback.utils.errors import InputError, first_few
 from tellback.utils.reasoning import opens_reasoning
 
 
 class StockModel:
-    def __init__(self, lm: Any, stage: Stage, settings: Mapping[str, Any]) -> None:
-        can, task, asked = abilities(lm), stage.task, stage.decoding
-        templated = bool(settings.get("apply_chat_template"))
+    """The harness sends the requests, so this has only the steps before and after that."""
+
+    def __init__(
+        self,
+        lm: Any,
+        asked: Decoding,
+        harness_settings: Mapping[str, Any],  # the keywords of a task's `build_all_requests`
+        *,
+        is_reader: bool,
+        shows_images: bool,
+    ) -> None:
+        backend, templated = backend_of(lm), bool(harness_settings.get("apply_chat_template"))
         # With data_parallel_size, the harness's vLLM has no engine to ask.
-        is_local = can.loads_weights and hasattr(lm, "model")
-        traits = CheckpointDefaults.of(lm) if is_local else None
-        manner = {"is_reader": task.reads_captions, "shows_images": task.shows_images}
-        own = conditions(can, traits, arguments_of(lm), asked, templated=templated, **manner)
-        self._lm, self._conditions, self.is_served = lm, own, can.is_served
-        self._template = settings.get("chat_template") if templated else None
-        if templated and traits and traits.chat.has_template:
-            self._template = chat_template_of(lm, own.template_args)
-        self._tokenizer = lm.tokenizer if can.loads_weights else None
-        # Its text back ends return only what follows think_end_token, and do not say so.
-        self._strips = own.end_marker is not None and not (task.shows_images and can.loads_weights)
+        checkpoint = backend.defaults_of(lm) if hasattr(lm, "model") else None
+        settings = RequestSettings.resolve(
+            asked,
+            arguments_of(lm),
+            checkpoint,
+            is_reader=is_reader,
+            templated=templated,
+            shows_images=shows_images,
+        )
+        template = harness_settings.get("chat_template") if templated else None
+        if templated and checkpoint and checkpoint.chat.has_template:
+            template = backend.chat_template(lm, settings.template_args)
+        self._dialogue = Dialogue(lm, settings, template, backend.tokenizer(lm))
+        self.hides_failures = backend.stock_hides_failures()
 
         # A task cannot ask again, so only a model that is known to reason gets the budget.
-        signs = [own.thinking, asked.max_think_toks, "prompt_opens_reasoning" in own.departures]
-        self._thinks = any(signs) or (own.end_marker is not None and own.thinking is None)
-        self.warnings = self._check_markers(task.shows_images) if can.uses_transformers else []
-        changes = own.decoding.extras if "decoding" in own.departures else {}
-        self.decoding = asked.but(**effective(changes) if can.uses_vllm else changes)
-        self.recorded = own.decoding.as_kwargs()
+        has_marker = settings.end_marker is not None
+        signs = [settings.thinking, asked.max_think_toks, settings.prompt_opens_reasoning]
+        self._thinks = any(signs) or (has_marker and settings.thinking is None)
+        self._is_stripped = has_marker and backend.stock_strips_reasoning(shows_images=shows_images)
+        self.warnings = self._check_markers(
+            backend.stock_lost_markers(lm, settings.end_marker, shows_images=shows_images)
+        )
+        # What the harness is given, and what the results record.
+        self.decoding = backend.stock_decoding(settings, checkpoint) if checkpoint else asked
+        self.recorded = settings.decoding.as_kwargs()
         if self._thinks:
-            self.decoding = with_budget(self.decoding, lm)
+            self.decoding = self._dialogue.with_budget(self.decoding)
             self.recorded["max_think_toks"] = self.decoding.max_think_toks
 
-    def _check_markers(self, shows_images: bool) -> list[str]:
-        """The harness drops special tokens, after which reasoning looks like an answer."""
-        lost = Detokenizer(self._tokenizer, self._conditions.end_marker).special_markers
-        cuts_by_id = isinstance(self._lm.think_end_token, int) and not shows_images
-        if not lost or cuts_by_id or self._conditions.thinking is False:
+    def _check_markers(self, lost: list[str]) -> list[str]:
+        """Without its markers, reasoning looks like an answer."""
+        if not lost or self._dialogue.settings.thinking is False:
             return []
         problem = (
-            f"This model marks reasoning with special tokens ({first_few(lost.values())}), which "
-            "lm_eval drops, so its reasoning would be read as its answer. Use `tellback run`."
+            f"This model marks reasoning with special tokens ({first_few(lost)}), which lm_eval "
+            "drops, so its reasoning would be read as its answer. Use `tellback run`."
         )
         if self._thinks:
             raise InputError(problem)
         return [problem]
 
     def context(self, request: Request) -> Any:
-        return render(request, self._lm, self._template, self._conditions.doubled_bos)
+        return self._dialogue.context(request)
+
+    def check_lengths(self, contexts: Iterable[tuple[str, Any]]) -> None:
+        """Refuses the (id, context) pairs whose start the harness would cut off."""
+        self._dialogue.check_lengths(contexts, self.decoding)
 
     def let_go(self) -> None:
-        self._lm = self._template = None
+        """Drops the model. Replies can still be read afterwards."""
+        self._dialogue.release()
 
     def reply(self, text: str, context: Any) -> Reply:
         """The harness returns only text, so a cut-off reply is told by tokenizing it again."""
-        tokens = self._tokenizer.encode(text, add_special_tokens=False) if self._tokenizer else []
-        cut_off = len(tokens) >= self.decoding.max_gen_toks
-        opened = cut_off and self._thinks if self._strips else opens_reasoning(context)
-        reply = Reply(text, cut_off).separated(
-            opened=opened, end_marker=self._conditions.end_marker
-        )
-        if self._thinks:
-            return within_answer_limit(reply, self._conditions.decoding, self._tokenizer)
-        return reply
+        cut_off = len(self._dialogue.tokens(text)) >= self.decoding.max_gen_toks
+        opened = cut_off and self._thinks if self._is_stripped else opens_reasoning(context)
+        return self._dialogue.reply(Reply(text, cut_off), opened=opened, had_budget=self._thinks)
 
-    def remedy(self, unfinished: Unfinished) -> str:
-        given = self._conditions.decoding
-        unused = given.but(max_think_toks=given.budget // 2)  # so that the default is advised
-        return unfinished.remedy(given if self._thinks else unused, for_reader=False)
+    @property
+    def remedy_decoding(self) -> Decoding:
+        """The decoding on which to base advice about unfinished replies."""
+        decoding = self._dialogue.settings.decoding
+        # The advice is to double the budget, and a model that got none should try the whole first.
+        return decoding if self._thinks else decoding.but(max_think_toks=decoding.budget // 2)

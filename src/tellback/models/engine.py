@@ -1,37 +1,34 @@
-"""What every way of getting replies from a model has in common."""
+"""What every way of getting replies has in common, and the one that suits any harness model."""
 
+import inspect
+import logging
+import sys
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from itertools import islice
 from typing import Any, TypeVar
 
-from tellback.models.backends import abilities
-from tellback.models.detokenizer import Detokenizer
+from more_itertools import peekable, take
+
+from tellback.models.backends import backend_of
 from tellback.models.generation import Decoding
-from tellback.models.reply import Batch
-from tellback.models.video import VideoFrames
+from tellback.models.prompt import RenderedRequest
+from tellback.models.reply import Batch, Detokenizer, Failure, Reply
+from tellback.utils.errors import RunError
 from tellback.utils.files import digest
 from tellback.utils.media.images import LazyImage
+from tellback.utils.secrets import revealed
 
+logger = logging.getLogger(__name__)
 
-@dataclass(frozen=True)
-class RenderedRequest:
-    key: str  # under which its reply is stored
-    id: str
-    group: str
-    context: Any  # the prompt, as this model must be given it
-    images: Sequence[LazyImage]
-    needs_text: bool = False  # an empty reply from a server is then a failure
-    footage: VideoFrames | None = None
-
-    def seed(self, of_run: int) -> int:
-        """Seeded by request, a sampled reply does not depend on what shares its batch."""
-        return int(digest([of_run, self.key])[:15], 16)
+T = TypeVar("T")
+U = TypeVar("U")
 
 
 def decoded_ahead(requests: Sequence[RenderedRequest], count: int) -> Iterator[RenderedRequest]:
@@ -41,11 +38,12 @@ def decoded_ahead(requests: Sequence[RenderedRequest], count: int) -> Iterator[R
         images: Any = [i.source.decode() if isinstance(i, LazyImage) else i for i in request.images]
         return replace(request, images=images)
 
-    return ahead(decoded, requests, count) if requests[0].footage else iter(requests)
+    return ahead(decoded, requests, count) if requests[0].video else iter(requests)
 
 
 class Engine(ABC):
     path = "stock"  # how replies are computed, for the run's record
+    hides_template = False  # a server applies the chat template, out of our sight
 
     def __init__(self, lm: Any) -> None:
         self.lm = lm
@@ -54,11 +52,15 @@ class Engine(ABC):
     @cached_property
     def tokenizer(self) -> Any:
         """A copy, since the original may be busy in a thread that prepares prompts."""
-        return deepcopy(self.lm.tokenizer) if abilities(self.lm).loads_weights else None
+        return deepcopy(backend_of(self.lm).tokenizer(self.lm))
 
     @cached_property
     def detokenizer(self) -> Detokenizer:
         return Detokenizer(self.tokenizer, self.end_marker)
+
+    def with_template_args(self, decoding: Decoding, arguments: Mapping[str, Any]) -> Decoding:
+        """Adds the chat template's arguments, if they must travel with each request."""
+        return decoding
 
     def release(self) -> None:
         """Let go of the model, even if a traceback still holds the engine."""
@@ -71,10 +73,6 @@ class Engine(ABC):
         """Yield replies in any order, as soon as they exist, so that they can be stored."""
 
 
-T = TypeVar("T")
-U = TypeVar("U")
-
-
 def ahead(prepare: Callable[[T], U], items: Iterable[T], count: int) -> Iterator[U]:
     pool = ThreadPoolExecutor(max_workers=1)
     futures = (pool.submit(prepare, item) for item in items)
@@ -85,3 +83,106 @@ def ahead(prepare: Callable[[T], U], items: Iterable[T], count: int) -> Iterator
             yield coming.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+class BatchedEngine(Engine):
+    """Calls the model's `generate_until`, a batch at a time."""
+
+    def __init__(self, lm: Any, batch_size: int) -> None:
+        super().__init__(lm)
+        self.batch_size = batch_size
+        has_bar = "disable_tqdm" in inspect.signature(lm.generate_until).parameters
+        self._quiet = {"disable_tqdm": True} if has_bar else {}
+
+    def generate(
+        self, requests: Sequence[RenderedRequest], settings: Decoding, seed: int
+    ) -> Generator[Batch, None, None]:
+        settings.refuse_expected_ratings(self.path)
+        coming = peekable(decoded_ahead(self.in_order(requests), self.batch_size))
+        while batch := take(self.batch_size, coming):
+            # Seeded by its content, a sampled batch comes out the same in a resumed run.
+            with _seeded([seed, [request.seed_key for request in batch]], settings.do_sample):
+                replies = self.within_memory(batch, settings)
+            if replies is None:
+                coming.prepend(*batch)
+            else:
+                yield {request.key: reply for request, reply in zip(batch, replies, strict=True)}
+
+    def in_order(self, requests: Sequence[RenderedRequest]) -> list[RenderedRequest]:
+        return list(requests)  # a caption's questions stay together, for prefix caches
+
+    def within_memory(
+        self, batch: list[RenderedRequest], settings: Decoding
+    ) -> Sequence[Reply | Failure] | None:
+        """The batch's replies, or None after halving a batch size that did not fit."""
+        try:
+            return self.generate_batch(batch, settings)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+        # Outside the handler, whose traceback still holds the tensors.
+        free_device_memory()
+        if len(batch) == 1:
+            raise out_of_memory(batch[0])
+        self.batch_size = len(batch) // 2
+        logger.warning("Out of memory: going on with batches of %d.", self.batch_size)
+        return None
+
+    def generate_batch(
+        self, batch: list[RenderedRequest], settings: Decoding
+    ) -> Sequence[Reply | Failure]:
+        from lm_eval.api.instance import Instance
+
+        instances = [
+            Instance("generate_until", {"id": request.id}, self.arguments(request, settings), 0)
+            for request in batch
+        ]
+        texts = self.lm.generate_until(instances, **self._quiet)
+        return [
+            self.reply(request, text, settings)
+            if isinstance(text, str)
+            else Failure(f"the model returned {type(text).__name__}, not text")
+            for request, text in zip(batch, texts, strict=True)
+        ]
+
+    def arguments(self, request: RenderedRequest, settings: Decoding) -> tuple[Any, ...]:
+        images = [{"visual": list(request.images)}] if request.images else []
+        return request.context, revealed(settings.as_kwargs()), *images
+
+    def reply(self, request: RenderedRequest, text: str, settings: Decoding) -> Reply | Failure:
+        return Reply(text)
+
+
+def out_of_memory(request: RenderedRequest) -> RunError:
+    return RunError(
+        f"Memory ran out on {request.id}, even in a batch of its own. Use a smaller dtype, fewer "
+        "pixels (--processor_args) or more devices; the replies so far are kept."
+    )
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    words = ("out of memory", "can't allocate memory")
+    named = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+    return named or any(phrase in str(error).lower() for phrase in words)
+
+
+def free_device_memory() -> None:
+    import gc
+
+    gc.collect()
+    if "torch" in sys.modules:
+        from accelerate.utils.memory import clear_device_cache
+
+        clear_device_cache()
+
+
+@contextmanager
+def _seeded(content: object, sampled: bool) -> Iterator[None]:
+    if not sampled or "torch" not in sys.modules:
+        yield
+        return
+    import torch
+
+    with torch.random.fork_rng(devices=range(torch.cuda.device_count())):
+        torch.manual_seed(int(digest(content)[:15], 16))
+        yield

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from copy import deepcopy
 from difflib import get_close_matches
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from more_itertools import always_iterable
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from tellback.utils.errors import InputError
 from tellback.utils.secrets import held
@@ -20,6 +20,25 @@ _COMMON_NAMES = (
     *("repetition_penalty", "repeat_penalty", "presence_penalty", "frequency_penalty"),
     *("encoder_repetition_penalty", "length_penalty", "reasoning_effort", "max_think_toks"),
 )
+Fields = TypeVar("Fields", bound=BaseModel)
+
+
+class _Limits(BaseModel, strict=True):
+    """The ranges of the values that a user gives."""
+
+    max_gen_toks: int = Field(gt=0, description="a whole number above 0")
+    temperature: float = Field(ge=0, description="a number of 0 or more")
+    max_think_toks: int | None = Field(None, ge=0, description="a whole number of 0 or more")
+
+
+def validated(model: type[Fields], values: Mapping[str, Any], where: str = "") -> Fields:
+    """Raises `InputError` for the first bad value, advising its field's description."""
+    try:
+        return model.model_validate(values)
+    except ValidationError as error:
+        name = str(error.errors()[0]["loc"][0])
+        wanted = model.model_fields[name].description
+        raise InputError(f"{name} is {values[name]!r}{where}. Give {wanted}.") from None
 
 
 class Decoding(BaseModel):
@@ -34,7 +53,7 @@ class Decoding(BaseModel):
     # Reply with the mean of these ratings under the model's probabilities.
     expected_over: list[int] | None = None
     max_think_toks: int | None = None  # for reasoning, on top of max_gen_toks
-    # A protocol's replacements for a checkpoint's own generation defaults.
+    # What a benchmark puts in place of a checkpoint's generation defaults.
     defaults: dict[str, Any] = Field(default={}, exclude=True)
 
     @classmethod
@@ -51,13 +70,7 @@ class Decoding(BaseModel):
         }
         for alias in filter(given.__contains__, _LIMIT_ALIASES):
             settings["max_gen_toks"] = given[alias]
-        tokens, temperature = settings["max_gen_toks"], settings["temperature"]
-        if not isinstance(tokens, int) or tokens < 1:
-            raise InputError(f"max_gen_toks is {tokens!r}. Give a whole number above 0.")
-        if not isinstance(temperature, int | float) or temperature < 0:
-            raise InputError(f"temperature is {temperature!r}. Give a number of 0 or more.")
-        if not isinstance(budget := given.get("max_think_toks") or 0, int) or budget < 0:
-            raise InputError(f"max_think_toks is {budget!r}. Give a whole number of 0 or more.")
+        temperature = validated(_Limits, settings).temperature
         sampled = bool(given.get("do_sample", temperature > 0))
         if sampled and not temperature:
             raise InputError("do_sample needs a temperature above 0. Add one to --gen_kwargs.")

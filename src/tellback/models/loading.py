@@ -1,4 +1,4 @@
-"""Load a model through the harness, and hold one at a time."""
+"""Load a model through the harness, choose its engine, and hold one model at a time."""
 
 import logging
 from collections.abc import Iterator
@@ -7,17 +7,15 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from tellback.models.backends import abilities
-from tellback.models.batched import BatchedEngine, free_device_memory
-from tellback.models.checks import kind_of, sees_images
-from tellback.models.conditions import THINKING_ARGUMENTS
-from tellback.models.engine import Engine
+from tellback.models.backends import backend_of
+from tellback.models.backends.local import HfBackend, TransformersBackend, VllmBackend
+from tellback.models.backends.server import ChatServerBackend, ServerArguments, ServerBackend
+from tellback.models.engine import BatchedEngine, Engine, free_device_memory
+from tellback.models.settings import THINKING_ARGUMENTS
 from tellback.models.spec import ModelSpec
 from tellback.utils.errors import InputError, RunError, TellbackError
 from tellback.utils.secrets import revealed
 
-_ANY_NUMBER_OF_IMAGES = 999
-_SERVED_DEFAULTS = {"num_concurrent": 8, "max_retries": 4, "max_images": _ANY_NUMBER_OF_IMAGES}
 # tellback acts on these itself, in the same way for every local back end.
 _HANDLED = (*THINKING_ARGUMENTS, "processor", "tokenizer", "peft", "lora_local_path")
 # What the harness says of every vision model, and of every model in memory.
@@ -39,8 +37,8 @@ class ModelSlot:
     def engine(self, spec: ModelSpec) -> Engine:
         if self._engine is None or self._held != spec.identity:
             self.release()
-            if abilities(spec.backend).is_network:
-                self._while_held.enter_context(_modes_restored(spec.backend))
+            if spec.network is not None:
+                self._while_held.enter_context(_modes_restored(spec.network))
             scratch = Path(self._while_held.enter_context(TemporaryDirectory()))
             self._engine, self._held = _engine(spec, _loaded(spec, scratch)), spec.identity
         return self._engine
@@ -62,30 +60,6 @@ def _modes_restored(network: Any) -> Iterator[None]:
     finally:
         for module, training in modes:
             module.training = training
-
-
-def _engine(spec: ModelSpec, lm: Any) -> Engine:
-    can = abilities(lm)
-    if can.speaks_openai_chat:
-        from tellback.models.served.engine import ServedEngine
-        from tellback.models.served.server import Server, ServerArguments
-
-        return ServedEngine(lm, Server(lm, ServerArguments.parse(spec.args), spec.server))
-    if can.uses_vllm and lm.data_parallel_size == 1:
-        from tellback.models.vllm_engine import VllmEngine
-
-        return VllmEngine(lm)
-    if can.is_plain_hf:
-        from tellback.models.packed.engine import AutoBatch, PackedEngine
-        from tellback.models.unpacked import UnpackedEngine
-
-        if spec.stock or not can.can_pack:
-            return UnpackedEngine(lm, _batch_size(spec, lm))
-        auto = (
-            None if str(spec.batch_size).isdigit() else AutoBatch(spec.args.get("max_batch_size"))
-        )
-        return PackedEngine(lm, _batch_size(spec, lm), auto)
-    return BatchedEngine(lm, _batch_size(spec, lm))
 
 
 def _loaded(spec: ModelSpec, scratch: Path) -> Any:
@@ -111,27 +85,57 @@ def _loaded(spec: ModelSpec, scratch: Path) -> Any:
 
 
 def _harness_model(spec: ModelSpec, scratch: Path) -> Any:
-    if abilities(spec.backend).is_harness_model:
+    if spec.in_memory and spec.network is None:
         return spec.backend
-    can = abilities(kind := kind_of(spec))
     args = {k: v for k, v in revealed(spec.args).items() if k not in ("batch_size", "device")}
     unhandled = {name: value for name, value in args.items() if name not in _HANDLED}
-    if can.is_network or can.is_plain_hf:
-        from tellback.models.huggingface import load_hugging_face
+    match spec.backend_kind:
+        case HfBackend() as backend:
+            from tellback.models.backends.hf_engine import load_hugging_face
 
-        return load_hugging_face(spec, unhandled, sees=sees_images(spec))
-    if can.uses_vllm:
-        from tellback.models.vllm_engine import load_vllm
+            return load_hugging_face(spec, unhandled, sees=backend.takes_images(spec))
+        case VllmBackend():
+            from tellback.models.backends.vllm_engine import load_vllm
 
-        return load_vllm(kind, spec, unhandled, scratch)
-    if can.is_served:
-        if key := args.pop("api_key", None) or args.get("auth_token"):
-            args.setdefault("header", {"Authorization": f"Bearer {key}"})
-        return kind.create_from_arg_obj(_SERVED_DEFAULTS | args)
-    # Not every other back end understands "auto".
-    return kind.create_from_arg_obj(
-        args, {"batch_size": spec.batch_size or 1, "device": spec.device}
-    )
+            return load_vllm(spec, unhandled, scratch)
+        case backend:
+            return backend.create(spec, args)
+
+
+def _engine(spec: ModelSpec, lm: Any) -> Engine:
+    """Imports only the engine that is needed, since some take seconds to import."""
+    match backend_of(lm):
+        case ChatServerBackend() as backend:
+            from tellback.models.backends.server_engine import ServedEngine, Server
+
+            spec.server.dialect = backend.with_known_limits(spec.server.dialect, str(lm.model))
+            return ServedEngine(lm, Server(lm, ServerArguments.of(spec), spec.server))
+        case ServerBackend():
+            from tellback.models.backends.server_engine import HarnessClientEngine
+
+            return HarnessClientEngine(lm, _batch_size(spec, lm))
+        case VllmBackend() if lm.data_parallel_size == 1:
+            from tellback.models.backends.vllm_engine import VllmEngine
+
+            return VllmEngine(lm)
+        case HfBackend():
+            return _hf_engine(spec, lm)
+        case TransformersBackend():
+            from tellback.models.backends.hf_engine import TransformersEngine
+
+            return TransformersEngine(lm, _batch_size(spec, lm))
+        case _:
+            return BatchedEngine(lm, _batch_size(spec, lm))
+
+
+def _hf_engine(spec: ModelSpec, lm: Any) -> Engine:
+    from tellback.models.backends.hf_engine import RepairedHFLM, UnpackedEngine
+    from tellback.models.packed.engine import AutoBatch, PackedEngine
+
+    if spec.stock or not isinstance(lm, RepairedHFLM):  # only what tellback loaded is packed
+        return UnpackedEngine(lm, _batch_size(spec, lm))
+    auto = None if str(spec.batch_size).isdigit() else AutoBatch(spec.args.get("max_batch_size"))
+    return PackedEngine(lm, _batch_size(spec, lm), auto)
 
 
 def _batch_size(spec: ModelSpec, lm: Any) -> int:

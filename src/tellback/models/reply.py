@@ -1,10 +1,14 @@
 """What comes back for a request: a reply, or a failure that is never taken for one."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NotRequired, Self, TypedDict
 
+from more_itertools import split_after
+
+from tellback.models.generation import Decoding
 from tellback.utils import reasoning as markers
+from tellback.utils.reasoning import MARKER_TOKENS
 
 
 class Details(TypedDict):
@@ -29,7 +33,7 @@ class Reply(str):
     in_reasoning: bool = False  # it ended there, so it has no answer
     refusal: str | None = None  # what a server said in place of an answer
     boxed: str = ""  # the part of its text that the model put between box tokens
-    settings: Mapping[str, Any] = {}  # with which it was really made, where they are known
+    settings: Mapping[str, Any] = {}  # those that really made it, if they are known
 
     def __new__(
         cls,
@@ -62,7 +66,7 @@ class Reply(str):
         return Reply(self if text is None else text, **vars(self) | changes)
 
     def separated(self, *, opened: bool = False, end_marker: str | None = None) -> "Reply":
-        """With any reasoning moved out of its text."""
+        """A copy with any reasoning moved out of its text."""
         opened = opened or (self.cut_off and markers.is_start_of_marker(self))
         parts = markers.split(self.text, opened=opened, end_marker=end_marker)
         if parts == markers.Parts(self):
@@ -93,7 +97,7 @@ class Failure:
     may_pass: bool = True  # worth another try
     retry_after: float = 0.0
     status: int | None = None  # of a server's response
-    complaint: str = ""  # that response's own message
+    complaint: str = ""  # the message in that response
     is_empty: bool = False  # a served reader sent no text
 
     @property
@@ -109,3 +113,35 @@ class Failure:
 
 
 Batch = dict[str, Reply | Failure]  # by each request's key
+
+
+class Detokenizer:
+    """Turns generated tokens into a reply, in one way for every local back end."""
+
+    def __init__(self, tokenizer: Any, end_marker: str | None) -> None:
+        self._tokenizer, vocabulary = tokenizer, tokenizer.get_vocab()
+        markers = {vocabulary[m]: m for m in (*MARKER_TOKENS, end_marker) if m and m in vocabulary}
+        self.special_markers = {t: marker for t, marker in markers.items() if not self._text([t])}
+
+    def reply(
+        self, tokens: Sequence[int], prompt_length: int, endings: Collection[int], asked: Decoding
+    ) -> Reply:
+        """`tokens` may be padded after their end."""
+        generated = next(split_after(tokens, endings.__contains__), [])
+        whole = "".join(
+            self._text(part) + self.special_markers.get(part[-1], "")
+            for part in split_after(generated, self.special_markers.__contains__)
+        )
+        text = asked.before_stop(whole)
+        if spelt_out := getattr(self._tokenizer, "eos_token", None):  # as the harness does
+            text = text.split(spelt_out)[0]
+        cut_off = bool(generated) and generated[-1] not in endings and text == whole
+        return Reply(text, cut_off, (prompt_length, len(generated)))
+
+    def _text(self, tokens: list[int]) -> str:
+        return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
+
+
+def ending_tokens(named_by_checkpoint: int | list[int] | None, lm: Any) -> frozenset[int]:
+    named = named_by_checkpoint if isinstance(named_by_checkpoint, list) else [named_by_checkpoint]
+    return frozenset(token for token in [*named, lm.eot_token_id] if token is not None)

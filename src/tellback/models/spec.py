@@ -5,17 +5,25 @@ from collections.abc import Mapping
 from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from tellback.models.backends import LOAD_FROM_THE_HUB, RUN_ON_VLLM, TAKE_PROCESSOR_ARGS
+from tellback.models.backends import backend_of
+from tellback.models.backends.base import Backend
+from tellback.models.backends.local import NetworkBackend
+from tellback.models.backends.server_dialect import ServerHistory
+from tellback.models.checkpoint.sources import SourceFinder, Sources
 from tellback.models.record import IN_MEMORY, UNKNOWN, ModelRecord
-from tellback.models.served.dialect import ServerHistory
-from tellback.models.sources import Finder, Sources
 from tellback.utils.arguments import Arguments, parse_arguments
-from tellback.utils.errors import InputError
+from tellback.utils.errors import InputError, unknown
 from tellback.utils.files import digest
 from tellback.utils.secrets import held, identifying, is_secret
 
+if TYPE_CHECKING:
+    from tellback.models.checkpoint.pretrained import Checkpoint
+
+# An identity is worked out from a back end's name, since importing its class costs seconds.
+_LOAD_CHECKPOINTS = ("hf", "huggingface", "vllm", "sglang")  # the starts of their names
+_LOAD_PROCESSORS = ("hf-multimodal", "vllm-vlm")
 # These change how fast or where a model runs, and are not meant to change what it says.
 _OPERATIONAL = frozenset(
     {
@@ -57,29 +65,51 @@ class ModelSpec:
         return self.role != "model"
 
     @property
-    def runs_on_vllm(self) -> bool:
-        return not self.in_memory and self.backend in RUN_ON_VLLM
+    def backend_name(self) -> str:
+        return type(self.backend).__name__ if self.in_memory else str(self.backend)
+
+    @property
+    def model_class(self) -> Any:
+        return type(self.backend) if self.in_memory else _registered(self.backend, self.role)
+
+    @property
+    def backend_kind(self) -> Backend:
+        return backend_of(self.model_class)
+
+    @property
+    def network(self) -> Any:
+        """The bare torch model that was passed in, or else None."""
+        return self.backend if isinstance(backend_of(self.backend), NetworkBackend) else None
+
+    @property
+    def loads_processor(self) -> bool:
+        return self.network is not None or self.backend in _LOAD_PROCESSORS
+
+    @property
+    def checkpoint(self) -> "Checkpoint":
+        """The small files of a local model. Asking for them imports transformers."""
+        from tellback.models.checkpoint.pretrained import Checkpoint
+
+        return Checkpoint(self)
 
     @property
     def name(self) -> str:
         for key in ("peft", "lora_local_path", "model", "pretrained"):
             if isinstance(self.args.get(key), str):
                 return str(self.args[key])
-        return type(self.backend).__name__ if self.in_memory else str(self.backend)
+        return self.backend_name
 
     @cached_property
     def revisions(self) -> dict[str, str]:
         """What the weights are now: a hub commit, or a digest of a folder or of the tensors."""
         if self.in_memory:
             return {"weights": _in_memory_revision(self.backend, named=bool(self.args))}
-        is_checkpoint = self.backend.startswith(LOAD_FROM_THE_HUB) and self.args.get("pretrained")
+        is_checkpoint = self.backend.startswith(_LOAD_CHECKPOINTS) and self.args.get("pretrained")
         return self.sources.revisions if is_checkpoint else {}
 
     @cached_property
     def sources(self) -> Sources:
-        return Finder(
-            self.args, f"--{self.role}_args", self.backend in TAKE_PROCESSOR_ARGS
-        ).sources()
+        return SourceFinder(self.args, f"--{self.role}_args", self.loads_processor).sources()
 
     @cached_property
     def identity(self) -> str:
@@ -89,9 +119,8 @@ class ModelSpec:
             for k, v in self.args.items()
             if k not in _OPERATIONAL and not is_secret(k)
         }
-        backend = type(self.backend).__name__ if self.in_memory else self.backend
         settings = [self.processor_args, self.chat_template, self.stock]
-        return digest([backend, args, self.revisions, *settings])
+        return digest([self.backend_name, args, self.revisions, *settings])
 
     def on_device(self, device: str | None) -> "ModelSpec":
         """The same model on a worker's own GPU, unless the user chose the CPU."""
@@ -110,6 +139,28 @@ class ModelSpec:
             revisions=self.revisions,
             identity=self.identity,
         )
+
+
+def _registered(name: str, role: str) -> Any:
+    """The harness's class of this name."""
+    import lm_eval.models  # noqa: F401  (registers the built-in back ends)
+    from lm_eval.api.registry import get_model, model_registry
+
+    if name not in model_registry:
+        if "/" in name:
+            raise InputError(
+                f"--{role} names a back end, such as hf or vllm. To name a checkpoint, write "
+                f"--{role}_args pretrained={name}."
+            )
+        raise unknown(f"--{role}", name, model_registry)
+    try:
+        return get_model(name)
+    except ImportError as error:
+        is_vllm = name.startswith("vllm")
+        remedy = 'In the clone, run: pip install ".[vllm]"' if is_vllm else "Install it."
+        raise InputError(
+            f"--{role} {name} needs a package that is missing ({error}). {remedy}"
+        ) from None
 
 
 def _in_memory_revision(model: Any, *, named: bool) -> str:

@@ -2,11 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, Self
+from fractions import Fraction
+from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict
+
+from PIL import Image
 
 from tellback.utils.media.clips import Sampling, Times
 from tellback.utils.media.frames import Frame
 from tellback.utils.media.images import LazyImage
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
 
 VideoMode = Literal["native", "timed_frames", "frames"]
 VideoInput = Literal["auto", VideoMode]
@@ -16,38 +23,84 @@ _WORDS: dict[VideoMode, str] = {
     "timed_frames": "images with their times",
     "frames": "images without their times",
 }
+_FINE_RATE = 1000.0
 
 
 @dataclass(frozen=True)
 class VideoFrames:
-    way: VideoMode
+    mode: VideoMode
     times: Times
 
     @classmethod
-    def of(cls, images: Sequence[LazyImage], way: VideoInput) -> Self | None:
-        """Before a model is known, `auto` stands for the way that all of them can take."""
+    def of(cls, images: Sequence[LazyImage], mode: VideoInput) -> Self | None:
+        """Before a model is known, `auto` stands for the mode that every model can take."""
         if not (images and isinstance(first := images[0].source, Frame)):
             return None
-        return cls("timed_frames" if way == "auto" else way, first.clip.times)
+        return cls("timed_frames" if mode == "auto" else mode, first.clip.times)
 
     @property
     def labels(self) -> list[str]:
         """The text before each frame."""
-        if self.way != "timed_frames":
+        if self.mode != "timed_frames":
             return [""] * len(self.times.seconds)
-        first, *others = (f"\nFrame at {own:.2f} seconds:" for own in self.times.seconds)
+        first, *others = (f"\nFrame at {seconds:.2f} seconds:" for seconds in self.times.seconds)
         return [f"The video lasts {self.times.duration:.2f} seconds.{first}", *others]
 
-    @property
-    def key(self) -> list[object]:
-        """What it adds to the key of a reply. Bare frames add nothing, as in release 0.1.0."""
-        return [] if self.way == "frames" else [self.way, self.labels]
+
+def is_native(video: VideoFrames | None) -> bool:
+    return video is not None and video.mode == "native"
 
 
-def is_native(footage: VideoFrames | None) -> bool:
-    return footage is not None and footage.way == "native"
-
-
-def described(way: VideoMode, sampling: Sampling) -> str:
+def described(mode: VideoMode, sampling: Sampling) -> str:
     rate = f", {sampling.fps:g} a second" if sampling.fps else ""
-    return f"{DESCRIBED}{_WORDS[way]} (video_input={way}; up to {sampling.frames} frames{rate})."
+    return f"{DESCRIBED}{_WORDS[mode]} (video_input={mode}; up to {sampling.frames} frames{rate})."
+
+
+class VideoMetadata(TypedDict):
+    """The fields of transformers' class of this name."""
+
+    total_num_frames: int
+    fps: float
+    duration: float
+    frames_indices: list[int]
+    width: int
+    height: int
+
+
+@dataclass(frozen=True)
+class NativeVideo:
+    """A clip as a video processor takes it: the chosen frames, with their true times."""
+
+    frames: "NDArray[np.uint8]"  # frames × height × width × 3
+    metadata: VideoMetadata
+
+
+def video_of(images: Sequence[Image.Image], times: Times, processor: Any) -> NativeVideo:
+    import numpy as np
+
+    rate, total, indices = _numbering(times)
+    # A processor that merges frames fills its last set by repeating, but some refuse a lone frame.
+    if len(images) == 1:
+        repeats = getattr(processor.video_processor, "temporal_patch_size", 1)
+        images, indices = [images[0]] * repeats, indices * repeats
+    width, height = size = images[0].size  # joined files may change it
+    metadata = VideoMetadata(
+        total_num_frames=total,
+        fps=rate,
+        duration=times.duration,
+        frames_indices=indices,
+        width=width,
+        height=height,
+    )
+    return NativeVideo(np.stack([np.asarray(image.resize(size)) for image in images]), metadata)
+
+
+def _numbering(times: Times) -> tuple[float, int, list[int]]:
+    """A processor takes a frame's time from its number and the rate. Where the rate varies, that
+    would be wrong, so the frames are numbered by their milliseconds."""
+    rate = float(Fraction(times.total_frames / times.duration).limit_denominator(1001))
+    pairs = zip(times.positions, times.seconds, strict=True)
+    if rate and all(abs(position / rate - seconds) < 1 / _FINE_RATE for position, seconds in pairs):
+        return rate, times.total_frames, list(times.positions)
+    indices = [round(seconds * _FINE_RATE) for seconds in times.seconds]
+    return _FINE_RATE, round(times.duration * _FINE_RATE), indices

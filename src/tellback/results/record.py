@@ -25,7 +25,6 @@ class Usage(BaseModel):
     with_reasoning: int = 0
     # Each set of settings with which replies were made. Release 0.1.0 recorded none.
     settings: list[dict[str, Any]] = []
-    departures: list[str] = []  # how the requests differed from those of the harness alone
 
     def plus(self, other: "Usage") -> "Usage":
         """With the cost of a further round."""

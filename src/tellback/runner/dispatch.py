@@ -10,25 +10,23 @@ from tempfile import TemporaryDirectory
 
 from tqdm import tqdm
 
-from tellback.models.backends import abilities
-from tellback.models.checks import conditions_for, kind_of
-from tellback.models.conditions import RequestSettings
+from tellback.models.checks import settings_for
 from tellback.models.generation import Decoding
+from tellback.models.keys import is_reusable, reply_keys, seed_keys
 from tellback.models.prompt import Request
 from tellback.models.reply import Batch, Failure, Reply
+from tellback.models.settings import RequestSettings
 from tellback.models.spec import ModelSpec
-from tellback.models.thinking import is_reusable
+from tellback.results.earlier_keys import earlier_keys
 from tellback.results.folder import RunFolder
 from tellback.results.record import Usage
 from tellback.runner.cache import ReplyCache
 from tellback.runner.usage import usage_of
 from tellback.runner.watch import Watch
 from tellback.utils.errors import RunError, TellbackError, first_few
-from tellback.utils.files import digest
 from tellback.workers import gpus
-from tellback.workers.in_process import InProcessWorker
 from tellback.workers.job import Job, Worker
-from tellback.workers.local import LocalWorker
+from tellback.workers.local import InProcessWorker, LocalWorker
 
 logger = logging.getLogger(__name__)
 
@@ -56,23 +54,20 @@ class Dispatcher:
         With a `watch`, so it is for unfinished replies. With `keeps_empty`, a served reader's empty
         reply is returned, though never stored.
         """
-        conditions = self._conditions(spec, requests, decoding)
-        seed = self.seed if decoding.do_sample else None
-        departures = [conditions.departures] if conditions.departures else []
-        common = digest([spec.identity, decoding.as_kwargs(), seed, *departures])
-        keys = [_key(common, request) for request in requests]
+        settings = self._settings(spec, requests, decoding)
+        keys = reply_keys(spec, settings, self.seed, requests)
         by_key, seconds = dict(zip(keys, requests, strict=True)), 0.0
         with ReplyCache(self.folder.path / "replies" / f"{stage}.jsonl") as cache:
+            stored = self._stored(cache, spec, settings, by_key)
             found = {
-                key: reply
-                for key in keys
-                if (reply := cache.get(key)) is not None and _stands(reply, spec, decoding, watch)
+                k: reply for k, reply in stored.items() if _stands(reply, spec, decoding, watch)
             }
             if watch:
                 for key, reply in found.items():
                     watch.see(by_key[key].id, reply, is_new=False)
             if pending := {key: request for key, request in by_key.items() if key not in found}:
-                job = Job(spec, pending, conditions, self.seed)
+                seeds = seed_keys(spec, settings, self.seed, pending)
+                job = Job(spec, pending, settings, self.seed, seeds)
                 answers, seconds = self._generate(stage, job, cache, len(requests), watch)
                 found |= _replies(stage, job, answers, len(requests), keeps_empty)
             elif requests:
@@ -80,19 +75,34 @@ class Dispatcher:
         if watch:
             watch.check()
         replies = [found[key] for key in keys]
-        self.usage[stage] = usage_of(requests, replies, len(pending), seconds, conditions)
+        self.usage[stage] = usage_of(requests, replies, len(pending), seconds)
         return replies
+
+    def _stored(
+        self,
+        cache: ReplyCache,
+        spec: ModelSpec,
+        settings: RequestSettings,
+        requests: dict[str, Request],
+    ) -> dict[str, Reply]:
+        """The replies that the folder holds, each under its present key."""
+        found = {key: cache.get(key) for key in requests}
+        if missing := {key: requests[key] for key, reply in found.items() if reply is None}:
+            earlier = earlier_keys(spec, settings.asked, settings, self.seed, [*missing.values()])
+            for key, candidates in zip(missing, earlier, strict=True):
+                found[key] = next((r for r in map(cache.get, candidates) if r is not None), None)
+        return {key: reply for key, reply in found.items() if reply is not None}
 
     def probe(self, spec: ModelSpec, request: Request, decoding: Decoding) -> None:
         """Find now what would stop a model that is needed only later."""
-        can, conditions = abilities(kind_of(spec)), self._conditions(spec, [request], decoding)
-        if can.uses_vllm and isinstance(self._worker, LocalWorker):
-            gpus.for_engines(spec)
-        if not can.is_served:
+        settings = self._settings(spec, [request], decoding)
+        if isinstance(self._worker, LocalWorker):
+            gpus.for_processes(spec)
+        if not spec.backend_kind.can_be_tried_early():
             return
         with _blamed_on("The probe of the reader", spec):
             batches = list(
-                InProcessWorker().answer(Job(spec, {"probe": request}, conditions, self.seed))
+                InProcessWorker().answer(Job(spec, {"probe": request}, settings, self.seed))
             )
         answer = batches[-1]["probe"]
         # A dropped connection is no refusal: the server may only be starting.
@@ -102,11 +112,11 @@ class Dispatcher:
                 "captioned. Check its base_url, its model, its key and the account's credit."
             )
 
-    def _conditions(
+    def _settings(
         self, spec: ModelSpec, requests: Sequence[Request], decoding: Decoding
     ) -> RequestSettings:
         with _blamed_on("Its chat template", spec):
-            return conditions_for(spec, decoding, shows_images=any(r.images for r in requests))
+            return settings_for(spec, decoding, shows_images=any(r.images for r in requests))
 
     def _generate(
         self, stage: str, job: Job, cache: ReplyCache, total: int, watch: Watch | None
@@ -130,12 +140,6 @@ class Dispatcher:
                             watch.see(job.requests[key].id, reply, is_new=True)
                         watch.check_so_far()
         return answers, time.perf_counter() - started
-
-
-def _key(common: str, request: Request) -> str:
-    images = [image.source.digest() for image in request.images]
-    of_clip = request.footage.key if request.footage else []
-    return digest([common, request.id, vars(request.prompt), images, *of_clip])
 
 
 def _stands(stored: Reply, spec: ModelSpec, decoding: Decoding, watch: Watch | None) -> bool:

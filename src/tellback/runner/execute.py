@@ -10,8 +10,8 @@ from pathlib import Path
 from tellback.analysis.report.page import Settings, render
 from tellback.captions.captioning import Captions, with_captions
 from tellback.captions.controls import CONTROLS_FILE
+from tellback.models.checks import parameter_count
 from tellback.models.prompt import Request
-from tellback.models.size import parameter_count
 from tellback.models.spec import ModelSpec
 from tellback.results.folder import report_path
 from tellback.results.outputs import Output

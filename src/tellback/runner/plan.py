@@ -6,10 +6,9 @@ from difflib import get_close_matches
 from typing import Any
 
 from tellback.captions.captioning import wanted_controls
-from tellback.models.checks import check_spec
+from tellback.models.checks import check_spec, video_mode_for
 from tellback.models.spec import ModelSpec
 from tellback.models.video import VideoMode
-from tellback.models.video_input import video_mode_for
 from tellback.results.record import TaskRecord
 from tellback.runner.quiz import BlindResult
 from tellback.runner.selection import Selection

@@ -6,7 +6,6 @@ from typing import Any
 
 from more_itertools import map_reduce
 
-from tellback.models.conditions import RequestSettings
 from tellback.models.generation import Decoding
 from tellback.models.prompt import Request
 from tellback.models.reply import Reply
@@ -20,7 +19,6 @@ def usage_of(
     replies: Sequence[Reply],
     sent: int,
     seconds: float,
-    conditions: RequestSettings,
 ) -> Usage:
     counts = [reply.tokens for reply in replies if reply.tokens]
     return Usage(
@@ -33,7 +31,6 @@ def usage_of(
         seconds=seconds,
         paths=sorted({reply.path for reply in replies}),
         settings=_distinct_settings(replies),
-        departures=sorted(conditions.departures),
     )
 
 

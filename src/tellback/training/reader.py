@@ -3,12 +3,10 @@
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import closing
-from typing import Any
 
 from more_itertools import flatten
 
-from tellback.models.backends import abilities
-from tellback.models.checks import check_spec, conditions_for
+from tellback.models.checks import check_spec, settings_for
 from tellback.models.generation import Decoding
 from tellback.models.prompt import Request
 from tellback.models.reply import Batch
@@ -26,7 +24,7 @@ Requests = Mapping[str, Request]  # by a key that is equal for equal prompts
 class Reader:
     def __init__(self, spec: ModelSpec, decoding: Decoding) -> None:
         check_spec(spec, shows_images=False)
-        self.spec, self._conditions = spec, conditions_for(spec, decoding, shows_images=False)
+        self.spec, self._settings = spec, settings_for(spec, decoding, shows_images=False)
         self._worker: LocalWorker | None = None
         self._is_closed, self._weights = False, 0
         self.ask = Batcher(self._answer)
@@ -51,7 +49,7 @@ class Reader:
         self._worker = self._worker or LocalWorker(None if self.spec.device else _own_gpu())
         try:
             with closing(
-                self._worker.answer(Job(self.spec, requests, self._conditions, _SEED))
+                self._worker.answer(Job(self.spec, requests, self._settings, _SEED))
             ) as batches:
                 for batch in batches:
                     answers |= batch
@@ -68,8 +66,7 @@ class Reader:
     def _follow_training(self) -> bool:
         """Whether the reader is a network in training mode. One whose weights have changed is
         loaded anew, since the packed path may hold a copy of them."""
-        network: Any = self.spec.backend
-        if not abilities(network).is_network:
+        if (network := self.spec.network) is None:
             return False
         weights = sum(own._version for own in network.parameters() if not own.is_inference())
         if weights != self._weights or network.training:

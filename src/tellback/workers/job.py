@@ -1,14 +1,14 @@
 """The work that a worker is given."""
 
 from collections.abc import Generator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from more_itertools import map_reduce
 
-from tellback.models.conditions import RequestSettings
 from tellback.models.prompt import Request
 from tellback.models.reply import Batch
+from tellback.models.settings import RequestSettings
 from tellback.models.spec import ModelSpec
 
 _OPENING = 32
@@ -18,16 +18,18 @@ _OPENING = 32
 class Job:
     spec: ModelSpec
     requests: dict[str, Request]  # by the key of their replies
-    conditions: RequestSettings
+    settings: RequestSettings
     seed: int
+    # What each request is sampled from, by the same keys. The default is the key itself.
+    seed_keys: dict[str, str] = field(default_factory=dict)
 
     def groups(self) -> list[dict[str, Request]]:
-        """A group's requests together, which is what makes any prefix cache hit."""
+        """Keeps a group's requests together, so that a prefix cache hits."""
         return list(map(dict, map_reduce(self.requests.items(), lambda kv: kv[1].group).values()))
 
     def in_order(self) -> list[tuple[str, Request]]:
-        """Group by group. A large job opens with one request from each of several groups, so that
-        its first replies say something about all of it."""
+        """Lists the requests group by group. A large job opens with one request from each of
+        several groups, so that its first replies say something about all of it."""
         groups = [list(group.items()) for group in self.groups()]
         spread = (
             groups[:: max(1, len(groups) // _OPENING)] if len(self.requests) > 2 * _OPENING else []
@@ -38,7 +40,7 @@ class Job:
 
 class Worker(Protocol):
     def answer(self, job: Job) -> Generator[Batch, None, None]:
-        """An empty batch once the model is ready, and then the answers as they come."""
+        """Yields an empty batch once the model is ready, and then the answers as they come."""
 
     def release(self) -> None:
         """Free the model."""

@@ -97,8 +97,8 @@ def ray_team(address: str, workers: int) -> Iterator[Worker]:
     is_ours = not ray.is_initialized()
     try:
         if is_ours:
-            own = {"include_dashboard": False} if address == "local" else {}
-            ray.init(address=address, log_to_driver=False, logging_level=logging.WARNING, **own)
+            options = {"include_dashboard": False} if address == "local" else {}
+            ray.init(address=address, log_to_driver=False, logging_level=logging.WARNING, **options)
     except (ConnectionError, ValueError) as error:
         raise RunError(f"No Ray cluster at {address} ({error}). Check --ray_address.") from None
     try:

@@ -37,7 +37,7 @@ def _answer(connection: Connection, worker: Worker, job: Job, who: str) -> None:
 
 
 def portable(error: Exception, who: str) -> TellbackError:
-    """An error that any process can unpickle."""
+    """Converts an error to one that any process can unpickle."""
     if isinstance(error, TellbackError):
         return type(error)(redact(str(error)))
     return RunError(redact(f"{who} failed ({type(error).__name__}: {error})."))

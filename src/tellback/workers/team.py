@@ -14,7 +14,6 @@ from tellback.models.reply import Batch
 from tellback.utils.errors import InputError, RunError
 from tellback.workers.job import Job, Worker
 
-_LEAST_SHARE, _AUTO_SHARE, _VLLM_SHARE = 8, 64, 256  # in groups
 _MOST_IMAGES = 512  # in a share, where they travel as pixels
 _TRIES = 3
 
@@ -24,11 +23,8 @@ class WorkerLostError(RunError):
 
 
 def small_shares(job: Job, workers: int) -> Iterator[Job]:
-    """Many, so that a fast worker takes more of them and little waits in memory."""
-    groups, named = job.groups(), str(job.spec.batch_size)
-    worthwhile = max(_LEAST_SHARE, 2 * int(named)) if named.isdigit() else _AUTO_SHARE
-    if job.spec.runs_on_vllm:
-        worthwhile = _VLLM_SHARE
+    """Makes many shares, so that a fast worker takes more of them and little waits in memory."""
+    groups, worthwhile = job.groups(), job.spec.backend_kind.groups_in_a_share(job.spec)
     images = max(1, *(len(request.images) for request in job.requests.values()))
     size = min(worthwhile, _MOST_IMAGES // images, len(groups) // (2 * workers))
     return _jobs(job, chunked(groups, max(1, size)))
@@ -42,7 +38,8 @@ def one_share_each(job: Job, workers: int) -> Iterator[Job]:
 def _jobs(job: Job, parts: Iterable[Iterable[dict[str, Request]]]) -> Iterator[Job]:
     for part in parts:
         if requests := {key: request for group in part for key, request in group.items()}:
-            yield replace(job, requests=_with_shared_images(requests))
+            seed_keys = {key: job.seed_keys[key] for key in requests.keys() & job.seed_keys.keys()}
+            yield replace(job, requests=_with_shared_images(requests), seed_keys=seed_keys)
 
 
 class Team:
@@ -80,7 +77,7 @@ class Team:
                 arrived.put(error)
 
         first = zip(self._workers, iter_except(shares.popleft, IndexError), strict=False)
-        self._threads = [threading.Thread(target=work, args=own, daemon=True) for own in first]
+        self._threads = [threading.Thread(target=work, args=pair, daemon=True) for pair in first]
         for thread in self._threads:
             thread.start()
         try:
@@ -94,7 +91,7 @@ class Team:
 
 
 def _with_shared_images(requests: dict[str, Request]) -> dict[str, Request]:
-    """One object for each image, so that its pixels travel once."""
+    """Uses one object for each image, so that its pixels travel once."""
     images = {image.source: image for request in requests.values() for image in request.images}
     return {k: replace(r, images=[images[i.source] for i in r.images]) for k, r in requests.items()}
 

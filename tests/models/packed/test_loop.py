@@ -59,11 +59,13 @@ def test_gemma_2s_cap_on_attention_applies():
 )
 def test_replies_that_end_unevenly_and_outgrow_their_lanes(family, seed, monkeypatch):
     monkeypatch.setattr(cache, "_SHORTEST_LANE", 16)
-    groups = [own[: 1 + i % 3] for i, own in enumerate(questions(seed, (0, 3, 40, 1, 2, 5, 9) * 2))]
+    groups = [
+        group[: 1 + i % 3] for i, group in enumerate(questions(seed, (0, 3, 40, 1, 2, 5, 9) * 2))
+    ]
     groups += [[[21], [22, 23]], [groups[0][0]] * 2, [groups[0][0][:5], groups[0][0]]]
     model, rules = model_of(family), {"tokens": 30, "endings": range(0, 2000, 9)}
     expected = plain(model, groups, **rules, repetition_penalty=0.8)
-    assert len({len(reply) for own in expected for reply in own}) > 8
+    assert len({len(reply) for group in expected for reply in group}) > 8
     sizes = replace(SMALL, groups=(12, 4)[seed], step=(200, 23)[seed])
     assert packed(model, groups, **rules, sizes=sizes, repetition_penalty=0.8) == expected
 
@@ -71,7 +73,7 @@ def test_replies_that_end_unevenly_and_outgrow_their_lanes(family, seed, monkeyp
 @pytest.mark.parametrize(("family", "system_messages"), [("llama", 1), ("qwen3_5_text", 2)])
 def test_shared_tokens_are_computed_once(family, system_messages):
     system, captions = list(range(20, 30)), [list(range(100, 130)), list(range(200, 220))]
-    groups = [[[*system, *own, 300 + i, 7, 8] for i in range(5)] for own in captions]
+    groups = [[[*system, *caption, 300 + i, 7, 8] for i in range(5)] for caption in captions]
     model = model_of(family)
     first, last = (rows_through(model.model.layers[at].mlp) for at in (0, -1))
     packed(model, groups, tokens=1, sizes=replace(SMALL, step=1000))
@@ -156,8 +158,10 @@ def test_samples_follow_the_probabilities(settings, weights, varying):
 
 def test_the_callers_model_is_never_changed():
     def state(model):
-        modules = [(name, id(own), sorted(vars(own))) for name, own in model.named_modules()]
-        weights = {name: own.tolist() for name, own in model.state_dict().items()}
+        modules = [
+            (name, id(module), sorted(vars(module))) for name, module in model.named_modules()
+        ]
+        weights = {name: weight.tolist() for name, weight in model.state_dict().items()}
         return modules, weights, model.config.to_dict(), model.config._attn_implementation
 
     model, groups = model_of("qwen3_5_text"), questions()

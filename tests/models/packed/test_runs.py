@@ -171,8 +171,10 @@ def test_windows_of_uneven_sizes_in_qwens_tower(tmp_path):
     pixels = AutoProcessor.from_pretrained(folder).image_processor(images, return_tensors="pt")
     with torch.inference_mode():
         ours, usual = (
-            torch.cat(own.get_image_features(**pixels.to(DEVICE), return_dict=True).pooler_output)
-            for own in (network.Network(model).model, model)
+            torch.cat(
+                version.get_image_features(**pixels.to(DEVICE), return_dict=True).pooler_output
+            )
+            for version in (network.Network(model).model, model)
         )
     assert len(ours) == 11 * 5 + 2 * 17 + 18 * 14
     assert torch.allclose(ours, usual, atol=1e-3)

@@ -11,12 +11,13 @@ import torch
 from more_itertools import chunked, map_reduce
 from torch import Tensor
 
-from tellback.models.batched import (
+from tellback.models.backends.hf_engine import UnpackedEngine
+from tellback.models.engine import (
+    ahead,
     free_device_memory,
     is_out_of_memory,
     out_of_memory,
 )
-from tellback.models.engine import RenderedRequest, ahead
 from tellback.models.generation import Decoding
 from tellback.models.packed import support, vision
 from tellback.models.packed.decode import DecodeRules, Sampler
@@ -25,8 +26,8 @@ from tellback.models.packed.network import Network
 from tellback.models.packed.prefill import Prefill
 from tellback.models.packed.scheduler import Scheduler, Sizes, run_steps
 from tellback.models.packed.tree import Finished, PromptGroup
+from tellback.models.prompt import RenderedRequest
 from tellback.models.reply import Batch, Reply
-from tellback.models.unpacked import UnpackedEngine
 from tellback.models.video import is_native
 from tellback.utils.errors import InputError
 
@@ -118,7 +119,7 @@ class PackedEngine(UnpackedEngine):
     def generate(
         self, requests: Sequence[RenderedRequest], settings: Decoding, seed: int
     ) -> Generator[Batch, None, None]:
-        if reason := support.obstacle(self.lm, settings, has_video=is_native(requests[0].footage)):
+        if reason := support.obstacle(self.lm, settings, has_video=is_native(requests[0].video)):
             self.path = f"stock, because {reason}"
             logger.info("Taking the stock path, because %s.", reason)
             yield from super().generate(requests, settings, seed)

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from tellback.models.conditions import effective
 from tellback.models.generation import Decoding
 from tellback.models.packed.twin import can_have_twin
+from tellback.models.settings import effective
 
 # Each is compared with the stock path in the tests.
 TEXT_FAMILIES = (

@@ -12,11 +12,11 @@ from cachetools import LRUCache
 from more_itertools import chunked
 from torch import Tensor
 
-from tellback.models.engine import RenderedRequest
+from tellback.models.backends.hf_engine import encode_with_images
 from tellback.models.packed.attention import kernels_for_any_shape
 from tellback.models.packed.support import VISION_FAMILIES
 from tellback.models.packed.tree import ImageFeatures, Ints
-from tellback.models.unpacked import encode_with_images
+from tellback.models.prompt import RenderedRequest
 from tellback.models.video import is_native
 
 _FEATURE_BYTES_KEPT = 256 << 20
@@ -40,7 +40,7 @@ def preprocess(
     lm, room = copy(lm), lm.max_length - reply_tokens
     lm._device = torch.device("cpu")
 
-    token = lm.processor.video_token if is_native(requests[0].footage) else lm.image_token
+    token = lm.processor.video_token if is_native(requests[0].video) else lm.image_token
 
     def split(context: str) -> tuple[str, list[int]]:
         head, marker, tail = context.rpartition(token)

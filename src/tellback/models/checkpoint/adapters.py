@@ -1,23 +1,23 @@
-"""LoRA and other PEFT adapters, checked so that none is left out without a word."""
+"""LoRA and other PEFT adapters, checked so that none is silently ignored."""
 
 import re
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from safetensors import safe_open
-
-from tellback.models.sources import ADAPTER_CONFIG
-from tellback.models.spec import ModelSpec
+from tellback.models.checkpoint.sources import ADAPTER_CONFIG
 from tellback.utils.errors import InputError
 from tellback.utils.files.text import read_json
 from tellback.utils.secrets import revealed
+
+if TYPE_CHECKING:
+    from tellback.models.spec import ModelSpec
 
 _VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 _OUTSIDE_THE_LANGUAGE_MODEL = re.compile(r"vision|visual|connector|projector|merger")
 
 
-def adapter_folder(spec: ModelSpec) -> Path | None:
+def adapter_folder(spec: "ModelSpec") -> Path | None:
     if spec.in_memory or (name := spec.sources.adapter) is None:
         return None
     if Path(name).exists():
@@ -27,8 +27,8 @@ def adapter_folder(spec: ModelSpec) -> Path | None:
     commit = next(
         spec.revisions[k] for k in ("peft", "lora_local_path", "pretrained") if k in spec.revisions
     )
-    own = {key: revealed(spec.args[key]) for key in ("token", "cache_dir") if key in spec.args}
-    return Path(snapshot_download(name, revision=commit, allow_patterns="adapter_*", **own))
+    access = {key: revealed(spec.args[key]) for key in ("token", "cache_dir") if key in spec.args}
+    return Path(snapshot_download(name, revision=commit, allow_patterns="adapter_*", **access))
 
 
 def with_adapter(network: Any, folder: Path, vocabulary: int) -> Any:
@@ -65,12 +65,14 @@ def vllm_arguments(folder: Path, given: dict[str, Any]) -> dict[str, Any]:
             "--model_args if vLLM supports that for this model."
         )
     rank = max([settings.get("r", 0), *(settings.get("rank_pattern") or {}).values()])
-    fitting = next((own for own in _VLLM_RANKS if own >= rank), rank)
+    fitting = next((allowed for allowed in _VLLM_RANKS if allowed >= rank), rank)
     return {"lora_local_path": str(folder), "max_lora_rank": given.get("max_lora_rank", fitting)}
 
 
 def _shapes(folder: Path) -> dict[str, list[int]]:
     if not (file := folder / "adapter_model.safetensors").exists():
         return {}
+    from safetensors import safe_open
+
     with safe_open(file, "numpy") as tensors:
         return {name: tensors.get_slice(name).get_shape() for name in list(tensors.keys())}

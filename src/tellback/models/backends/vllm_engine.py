@@ -1,36 +1,30 @@
 """Replies from vLLM. Requests are fed in as others finish, so the engine never runs dry."""
 
-import inspect
 from collections.abc import Generator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from lm_eval.models.utils import resize_image
-from more_itertools import always_iterable
 
-from tellback.models.adapters import adapter_folder, vllm_arguments
-from tellback.models.conditions import effective
-from tellback.models.detokenizer import ending_tokens
-from tellback.models.engine import Engine, RenderedRequest, decoded_ahead
+from tellback.models.backends.local import vllm_sampling_arguments
+from tellback.models.checkpoint.adapters import adapter_folder, vllm_arguments
+from tellback.models.engine import Engine, decoded_ahead
 from tellback.models.generation import Decoding
-from tellback.models.native_video import video_of
-from tellback.models.pretrained import load_holder
-from tellback.models.prompt import too_long_with_images
-from tellback.models.reply import Batch, Failure, Reply
+from tellback.models.prompt import RenderedRequest, too_long_with_images
+from tellback.models.reply import Batch, Failure, Reply, ending_tokens
 from tellback.models.spec import ModelSpec
+from tellback.models.video import video_of
 from tellback.utils.errors import InputError
 
 # A request holds its preprocessed pixels while it waits.
 _MOST_WITH_IMAGES, _MOST_IMAGES = 256, 1024
 _ADDED_IN_A_STEP, _ADDED_WITH_IMAGES = 256, 8  # so that finished replies are stored meanwhile
-_RENAMED = {"min_new_tokens": "min_tokens"}
-_SWITCHED_OFF = {"no_repeat_ngram_size": 0, "num_beams": 1}
 
 
-def load_vllm(kind: Any, spec: ModelSpec, args: dict[str, Any], scratch: Path) -> Any:
-    """One engine. With `data_parallel_size`, each worker loads its own."""
-    sources, sees = spec.sources, getattr(kind, "MULTIMODAL", False)
+def load_vllm(spec: ModelSpec, args: dict[str, Any], scratch: Path) -> Any:
+    """Loads one engine. With `data_parallel_size`, each child process loads one."""
+    sources, sees = spec.sources, spec.backend_kind.takes_images(spec)
     args |= {"pretrained": sources.weights, "revision": sources.revision, "data_parallel_size": 1}
     args.setdefault("tokenizer_revision", None if sources.processor else sources.revision)
     if (adapter := adapter_folder(spec)) is not None:
@@ -43,39 +37,20 @@ def load_vllm(kind: Any, spec: ModelSpec, args: dict[str, Any], scratch: Path) -
         args["mm_processor_kwargs"] = args.get("mm_processor_kwargs", {}) | dict(
             spec.processor_args
         )
-    return kind(**args)
+    return spec.model_class(**args)
 
 
 def _joined_with_processor(spec: ModelSpec, folder: Path) -> Path:
     """vLLM takes a processor only from the folder of the weights."""
     from huggingface_hub import snapshot_download
 
-    load_holder(spec, sees=True, settings={}).save_pretrained(folder)
+    spec.checkpoint.processor(sees=True, settings={}).save_pretrained(folder)
     if not (weights := Path(spec.sources.weights)).exists():
         weights = Path(snapshot_download(spec.sources.weights, revision=spec.sources.revision))
     for file in weights.iterdir():
         if not (folder / file.name).exists():
             (folder / file.name).symlink_to(file.absolute())
     return folder
-
-
-def sampling_arguments(settings: Decoding) -> dict[str, Any]:
-    from vllm import SamplingParams
-
-    extras = {_RENAMED.get(name, name): v for name, v in effective(settings.extras).items()}
-    for name in extras.keys() - inspect.signature(SamplingParams).parameters.keys():
-        off = (
-            f", or set {name}={_SWITCHED_OFF[name]} in the generation settings"
-            if name in _SWITCHED_OFF
-            else ""
-        )
-        raise InputError(
-            f"vLLM has no generation setting '{name}', which this checkpoint or command sets. Use "
-            f"the hf back ends{off}."
-        )
-    stop = list(always_iterable(settings.until))
-    limits = {"max_tokens": settings.max_gen_toks, "stop": stop, "detokenize": bool(stop)}
-    return {"temperature": settings.temperature} | limits | extras
 
 
 class VllmEngine(Engine):
@@ -85,7 +60,7 @@ class VllmEngine(Engine):
         self, requests: Sequence[RenderedRequest], settings: Decoding, seed: int
     ) -> Generator[Batch, None, None]:
         settings.refuse_expected_ratings("vLLM")
-        engine, arguments = self.lm.model.llm_engine, sampling_arguments(settings)
+        engine, arguments = self.lm.model.llm_engine, vllm_sampling_arguments(settings)
         defaults = self.lm.model.model_config.try_get_generation_config()
         endings = ending_tokens(defaults.get("eos_token_id"), self.lm)
         # Twice what it runs at once, so that there is always a queue.
@@ -115,11 +90,11 @@ class VllmEngine(Engine):
         from vllm import SamplingParams
         from vllm.exceptions import VLLMValidationError
 
-        own = {"seed": request.seed(seed)} if arguments["temperature"] else {}
+        seeded = {"seed": request.seed(seed)} if arguments["temperature"] else {}
         try:
             (internal,) = self.lm.model.enqueue(
                 [self._prompt(request)],
-                SamplingParams(**own | arguments),
+                SamplingParams(**seeded | arguments),
                 lora_request=self.lm.lora_request,
                 use_tqdm=False,
             )
@@ -135,12 +110,12 @@ class VllmEngine(Engine):
         images = [resize_image(image.copy(), *sizes) for image in request.images]
         has_bos = context.startswith(getattr(lm.tokenizer, "bos_token", None) or "\0")
         text = {"prompt_token_ids": lm.tok_encode(context)} if has_bos else {"prompt": context}
-        if request.footage is None or request.footage.way != "native":
+        if request.video is None or request.video.mode != "native":
             return text | {"multi_modal_data": {"image": images}}
-        video = video_of(images, request.footage.times, lm.processor)
+        clip = video_of(images, request.video.times, lm.processor)
         unsampled = {"do_sample_frames": False}
         return text | {
-            "multi_modal_data": {"video": [(video.frames, video.metadata | unsampled)]},
+            "multi_modal_data": {"video": [(clip.frames, clip.metadata | unsampled)]},
             "mm_processor_kwargs": unsampled,
         }
 

@@ -1,4 +1,4 @@
-"""Load a model as a process on its own would, even inside a training loop."""
+"""Load a model inside a training loop without touching the trainer's state."""
 
 import os
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ _OF_A_LAUNCHER = (
 
 
 @contextmanager
-def apart_from_any_trainer() -> Iterator[None]:
+def isolated_from_trainer() -> Iterator[None]:
     """The harness makes an `Accelerator`, and all of those share one state. It would reset a
     trainer's gradient accumulation, and put the model where the trainer's rank is."""
     states = {kind: kind._shared_state for kind in (AcceleratorState, GradientState, PartialState)}

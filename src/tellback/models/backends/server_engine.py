@@ -1,25 +1,30 @@
-"""One request to a server: adapted if it is rejected, and repeated after an outage."""
+"""Replies from a server, several at a time: adapted if rejected, and repeated after an outage.
+
+The harness's model builds each payload. The sending is ours, because the harness turns failed
+requests into empty answers, ignores Retry-After, and loses every reply when one request fails.
+"""
 
 import logging
+import queue
 import re
 import threading
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from lm_eval.models.utils import resize_image
-from pydantic import BaseModel, Field, ValidationError
 
-from tellback.models.backends import abilities
-from tellback.models.engine import RenderedRequest
+from tellback.models.backends import server_media as media
+from tellback.models.backends.server import ServerArguments
+from tellback.models.backends.server_client import UNREACHABLE, ChatClient
+from tellback.models.backends.server_dialect import LIMIT_NAMES, Payload, ServerHistory
+from tellback.models.engine import BatchedEngine, Engine
 from tellback.models.generation import Decoding
-from tellback.models.reply import Failure, Reply
-from tellback.models.served import clips, images
-from tellback.models.served.client import UNREACHABLE, ChatClient
-from tellback.models.served.dialect import LIMIT_NAMES, Payload, ServerHistory
-from tellback.models.served.outage import Outage
-from tellback.utils.errors import InputError, RunError
+from tellback.models.prompt import RenderedRequest
+from tellback.models.reply import Batch, Failure, Reply
+from tellback.utils.errors import RunError
 from tellback.utils.secrets import held_address, redact
 
 logger = logging.getLogger(__name__)
@@ -28,25 +33,51 @@ _SHORTEST_KEY_IN_A_REPLY = 12  # a stand-in key such as "secret" is also a word 
 _WAIT_IF_NEVER_WORKED = 40.0  # seconds, for a rate limit
 _TIMEOUT_WITH_REASONING = 1800.0
 _CANARY_SECONDS, _CANARY_TOKENS = 30, 16
-_ONLY_SAMPLES = re.compile(r"o\d|gpt-5")  # the starts of OpenAI's names
 _OWNER = re.compile(r'"owned_by":\s*"(vllm|sglang)"')
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.5, 15.0
+_SECONDS_BETWEEN_NOTICES = 15.0
+_FAILURES_BEFORE_CHECK = 3
+_SILENCE_BEFORE_CHECK = 30.0  # seconds
 
 
-class ServerArguments(BaseModel):
-    """The model arguments that the harness's own client does not have, or reads otherwise."""
+class Outage:
+    """Waits for a server through a restart or a rate limit, with one countdown for all requests."""
 
-    timeout: float | None = Field(None, gt=0)
-    max_wait: float = Field(600, ge=0)
-    image_max_side: int | None = Field(None, gt=0)
-    max_image_bytes: int = Field(images.IMAGE_BYTES, ge=10_000)
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._since: float | None = None
+        self._noticed: float | None = None
 
-    @classmethod
-    def parse(cls, args: Mapping[str, Any]) -> "ServerArguments":
-        try:
-            return cls.model_validate(args)
-        except ValidationError as error:
-            first = error.errors()[0]
-            raise InputError(f"{first['loc'][0]}={first['input']}: {first['msg']}.") from None
+    def end(self) -> None:
+        with self._lock:
+            if self._noticed is not None:
+                logger.info("The server answers again.")
+            self._since = self._noticed = None
+
+    def wait(self, failure: Failure, patience: float, stop: threading.Event) -> bool:
+        """Pause before another try. False once the outage has lasted `patience` seconds."""
+        began = time.monotonic()
+        with self._lock:
+            since = self._since = self._since or began
+        pause = min(max((began - since) / 4, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+        deadline = since + patience
+        if began + failure.retry_after >= deadline:
+            return False
+        until = min(began + max(pause, failure.retry_after), deadline)
+        while (now := time.monotonic()) < until and not stop.is_set():
+            self._notice(failure, now, deadline)
+            stop.wait(min(until - now, _SECONDS_BETWEEN_NOTICES))
+        return not stop.is_set()
+
+    def _notice(self, failure: Failure, now: float, deadline: float) -> None:
+        with self._lock:
+            if self._noticed is None or now - self._noticed >= _SECONDS_BETWEEN_NOTICES:
+                self._noticed = now
+                logger.warning(
+                    "Waiting for the server (%s). The run gives up in %d:%02d.",
+                    failure.reason,
+                    *divmod(round(deadline - now), 60),
+                )
 
 
 class Server:
@@ -54,18 +85,17 @@ class Server:
         self._lm, self._arguments, self._history = lm, arguments, history
         self._client, self._outage, self._lock = ChatClient(lm), Outage(), threading.Lock()
         self._address = held_address(lm.base_url)
-        if abilities(lm).samples_if_named_5 and _ONLY_SAMPLES.match(str(lm.model)):
-            history.dialect = replace(history.dialect, at_temperature_1=True)
 
     def ask(
         self, request: RenderedRequest, settings: Decoding, seed: int, stop: threading.Event
     ) -> Reply | Failure:
-        own, (parts, extras, of_media) = self._arguments, self._media(request)
+        parts, extras, media_changes = self._media(request)
         payload = extras | self._payload(
-            images.messages_with(request.context, parts), settings, seed
+            media.messages_with(request.context, parts), settings, seed
         )
         budget = settings.max_think_toks or 0
-        timeout = own.timeout or (_TIMEOUT_WITH_REASONING if budget else self._lm.timeout)
+        usual_timeout = _TIMEOUT_WITH_REASONING if budget else self._lm.timeout
+        timeout = self._arguments.timeout or usual_timeout
         ours = {"seed", "chat_template_kwargs", *settings.defaults.keys() - settings.extras.keys()}
         ours |= extras.keys() - settings.extras.keys()
         dialect = known = self._history.dialect
@@ -85,20 +115,20 @@ class Server:
             if dialect != known and self._history.dialect == known:
                 self._history.dialect = dialect
                 logger.warning("The server rejected a request, so %s.", ", and ".join(changes))
-        return _recorded(answer, sent, changes + of_media)
+        return _recorded(answer, sent, changes + media_changes)
 
     def _media(self, request: RenderedRequest) -> tuple[list[Payload], Payload, list[str]]:
         """The message's parts, any settings that they need, and what to tell the user."""
         side, most_bytes = self._arguments.image_max_side, self._arguments.max_image_bytes
-        if (footage := request.footage) is None or footage.way != "native":
-            encoded = images.encode_images(request.images, side, most_bytes)
-            parts = images.labelled_parts(encoded, footage.labels if footage else [])
-            return list(parts), {}, images.changes(encoded)
+        if (video := request.video) is None or video.mode != "native":
+            encoded = media.encode_images(request.images, side, most_bytes)
+            parts = media.labelled_parts(encoded, video.labels if video else [])
+            return list(parts), {}, media.image_changes(encoded)
         frames = [resize_image(image, max_dimension=side) for image in request.images]
-        part = clips.video_part(frames, footage.times, most_bytes * images.IMAGES_AT_FULL_SIZE)
+        part = media.video_part(frames, video.times, most_bytes * media.IMAGES_AT_FULL_SIZE)
         sent = "each clip's chosen frames were sent as an MP4 of the clip's length"
         if self._owner == "vllm":
-            return [part], clips.vllm_settings(), [sent]
+            return [part], media.vllm_settings(), [sent]
         return [part], {}, [f"{sent}, from which the server may have taken fewer"]
 
     def check_after_silence(self, stop: threading.Event, has_replied: Callable[[], bool]) -> None:
@@ -184,11 +214,6 @@ class Server:
         return {key: value for key, value in payload.items() if (key, value) != ("stop", [])}
 
 
-def is_sampled_by_mistake(name: str) -> bool:
-    """Whether the harness would send temperature 1 to an OpenAI model that takes 0."""
-    return bool(re.search(r"5|o[134]", name)) and not _ONLY_SAMPLES.match(name)
-
-
 def _recorded(reply: Reply, sent: Payload, changes: list[str]) -> Reply:
     settings = {name: value for name, value in sent.items() if name not in ("messages", "model")}
     used = {"temperature": sent.get("temperature", 1), "sent": settings}
@@ -196,3 +221,87 @@ def _recorded(reply: Reply, sent: Payload, changes: list[str]) -> Reply:
     texts = {"text": reply, "reasoning": reply.reasoning, "refusal": reply.refusal}
     hidden = {name: redact(str(t), _SHORTEST_KEY_IN_A_REPLY) for name, t in texts.items() if t}
     return reply.but(**hidden, settings=used)
+
+
+class ServedEngine(Engine):
+    path = "served"
+    hides_template = True
+
+    def __init__(self, lm: Any, server: Server) -> None:
+        super().__init__(lm)
+        self._server = server
+
+    def with_template_args(self, decoding: Decoding, arguments: Mapping[str, Any]) -> Decoding:
+        given = decoding.extras.get("chat_template_kwargs", {})
+        return decoding.but(chat_template_kwargs={**arguments, **given}) if arguments else decoding
+
+    def generate(
+        self, requests: Sequence[RenderedRequest], settings: Decoding, seed: int
+    ) -> Generator[Batch, None, None]:
+        settings.refuse_expected_ratings("a server")
+        waiting: queue.SimpleQueue[RenderedRequest] = queue.SimpleQueue()
+        finished: queue.SimpleQueue[Batch | Exception] = queue.SimpleQueue()
+        stop, concurrent = threading.Event(), self.lm._concurrent
+        # A worker may run ahead by one reply, so that a crash loses only those in flight.
+        unstored = threading.Semaphore(concurrent)
+        for request in requests:
+            waiting.put(request)
+
+        def work() -> None:
+            while unstored.acquire() and not stop.is_set():
+                try:
+                    request = waiting.get_nowait()
+                    finished.put({request.key: self._server.ask(request, settings, seed, stop)})
+                except queue.Empty:
+                    return
+                except Exception as error:
+                    finished.put(error)
+
+        for _ in range(concurrent):
+            threading.Thread(target=work, daemon=True).start()
+        try:
+            failures_in_a_row = 0
+            for remaining in reversed(range(len(requests))):
+                (answer,) = (batch := self._next(finished, stop)).values()
+                yield batch
+                unstored.release()
+                if not isinstance(answer, Failure):
+                    failures_in_a_row = 0
+                elif (failures_in_a_row := failures_in_a_row + 1) >= _FAILURES_BEFORE_CHECK:
+                    if remaining >= concurrent:
+                        self._server.check_after_failures(answer, stop)
+                    failures_in_a_row = 0
+        finally:
+            stop.set()
+            unstored.release(concurrent)
+
+    def _next(
+        self, finished: "queue.SimpleQueue[Batch | Exception]", stop: threading.Event
+    ) -> Batch:
+        while True:
+            try:
+                batch = finished.get(timeout=_SILENCE_BEFORE_CHECK)
+            except queue.Empty:
+                self._server.check_after_silence(stop, lambda: not finished.empty())
+                continue
+            if isinstance(batch, Exception):
+                raise batch
+            return batch
+
+
+class HarnessClientEngine(BatchedEngine):
+    """For an API that does not speak OpenAI's chat protocol. The harness's client sends to it."""
+
+    def arguments(self, request: RenderedRequest, settings: Decoding) -> tuple[Any, ...]:
+        if request.video and request.video.mode == "timed_frames":
+            # The harness would put all the images first, away from their times.
+            context = media.with_images_inside(
+                request.context, request.images, request.video.labels
+            )
+            request = replace(request, context=context, images=[])
+        return super().arguments(request, settings)
+
+    def reply(self, request: RenderedRequest, text: str, settings: Decoding) -> Reply | Failure:
+        if not text:
+            return Failure("an empty reply, which this back end gives for failures", is_empty=True)
+        return Reply(text)

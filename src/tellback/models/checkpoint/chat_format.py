@@ -1,11 +1,11 @@
 """A checkpoint's chat template, applied in one way for every local back end.
 
-The harness's own methods give a vision model's template no arguments, and vLLM's another value of
-`enable_thinking` than `hf`'s.
+The harness passes no arguments to a vision model's template, and its `vllm` and `hf` pass
+different values of `enable_thinking`.
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -15,6 +15,7 @@ from PIL import Image
 PLACEHOLDER = "<image>"
 CLIP_PLACEHOLDER = "\ue000clip\ue000"  # private characters, so that no data holds it
 Messages = list[dict[str, str]]
+ChatTemplate = Callable[[Messages], Any]
 Parts = list[dict[str, str]]
 _SWITCHES = ("enable_thinking", "thinking")  # Qwen's name for it, and DeepSeek's
 _GREETING = [{"role": "user", "content": "Hello"}]
@@ -22,7 +23,7 @@ _GREETING = [{"role": "user", "content": "Hello"}]
 
 @dataclass(frozen=True)
 class ChatFormat:
-    holder: Any  # a processor, or a tokenizer
+    processor: Any  # or the tokenizer of a text model
 
     @classmethod
     def of(cls, lm: Any) -> "ChatFormat":
@@ -30,23 +31,23 @@ class ChatFormat:
 
     @property
     def tokenizer(self) -> Any:
-        return self.holder.tokenizer if self.sees else self.holder
+        return self.processor.tokenizer if self.sees else self.processor
 
     @property
     def sees(self) -> bool:
-        return hasattr(self.holder, "image_processor")
+        return hasattr(self.processor, "image_processor")
 
     @property
     def has_template(self) -> bool:
-        return bool(getattr(self.holder, "chat_template", None))
+        return bool(getattr(self.processor, "chat_template", None))
 
     def apply(self, arguments: Mapping[str, Any], messages: Messages) -> str:
-        """Without the system message, if the template refuses that role."""
+        """Renders a prompt. Drops the system message if the template refuses that role."""
         from jinja2 import TemplateError
 
         turns = [m | {"content": self._content(m["content"])} for m in messages]
         try:
-            text: str = self.holder.apply_chat_template(
+            text: str = self.processor.apply_chat_template(
                 turns, tokenize=False, add_generation_prompt=True, **arguments
             )
         except TemplateError:
@@ -60,7 +61,7 @@ class ChatFormat:
             return text
         parts = _parts(text)
         if any(part["type"] == "text" for part in parts[:-1]) and not self._keeps_order:
-            return [{"type": "text", "text": text.replace(PLACEHOLDER, self.holder.image_token)}]
+            return [{"type": "text", "text": text.replace(PLACEHOLDER, self.processor.image_token)}]
         return parts
 
     @cached_property
@@ -68,14 +69,14 @@ class ChatFormat:
         """LLaVA's templates move every image before all the text, away from its label."""
         texts = (f"1{PLACEHOLDER}2", f"{PLACEHOLDER}12")
         rendered = [self._rendered(_parts(text)) for text in texts]
-        token = str(getattr(self.holder, "image_token", None))
+        token = str(getattr(self.processor, "image_token", None))
         return token not in rendered[0] or rendered[0].find(token) > rendered[1].find(token)
 
     @property
     def has_a_place_for_video(self) -> bool:
         from jinja2 import TemplateError
 
-        token = getattr(self.holder, "video_token", None)
+        token = getattr(self.processor, "video_token", None)
         try:
             text = self._rendered(_parts(CLIP_PLACEHOLDER)) if self.has_template else token
         except TemplateError:
@@ -84,7 +85,7 @@ class ChatFormat:
 
     def _rendered(self, parts: Parts) -> str:
         turns = [{"role": "user", "content": parts}]
-        return str(self.holder.apply_chat_template(turns, tokenize=False))
+        return str(self.processor.apply_chat_template(turns, tokenize=False))
 
     def sample(self, arguments: Mapping[str, Any]) -> str:
         """A prompt that shows what the template does with these arguments."""
@@ -93,7 +94,7 @@ class ChatFormat:
     def switches(self) -> list[str]:
         """The template's arguments that turn thinking on and off."""
         named = [
-            name for name in _SWITCHES if name in str(getattr(self.holder, "chat_template", ""))
+            name for name in _SWITCHES if name in str(getattr(self.processor, "chat_template", ""))
         ]
         return [name for name in named if self.sample({name: True}) != self.sample({name: False})]
 
@@ -106,14 +107,22 @@ class ChatFormat:
         start = self.tokenizer.bos_token_id
         if self.tokenizer.encode("")[:1] != [start]:
             return ""
-        encoded = self.holder(text=[text], images=[[Image.new("RGB", (64, 64))]])
+        encoded = self.processor(text=[text], images=[[Image.new("RGB", (64, 64))]])
         return str(bos) if list(encoded["input_ids"][0][:2]) == [start, start] else ""
+
+
+@dataclass(frozen=True)
+class CheckpointDefaults:
+    """What a local checkpoint's small files say about how to ask it."""
+
+    chat: ChatFormat
+    generation: Mapping[str, Any]
 
 
 def _parts(text: str) -> Parts:
     kinds = {PLACEHOLDER: "image", CLIP_PLACEHOLDER: "video"}
     *before, words = re.split(f"({'|'.join(kinds)})", text)
     return [
-        {"type": kinds[own]} if own in kinds else {"type": "text", "text": own}
-        for own in [*filter(None, before), words]
+        {"type": kinds[piece]} if piece in kinds else {"type": "text", "text": piece}
+        for piece in [*filter(None, before), words]
     ]

@@ -31,7 +31,7 @@ class Sources:
 
 
 @dataclass(frozen=True)
-class Finder:
+class SourceFinder:
     args: Mapping[str, Any]
     flag: str
     sees: bool  # it needs a processor, and not only a tokenizer
@@ -39,7 +39,7 @@ class Finder:
     def sources(self) -> Sources:
         args, name = self.args, _expanded(self.args["pretrained"])
         if not any(
-            self._folder(name).joinpath(own).exists() for own in ("config.json", ADAPTER_CONFIG)
+            self._folder(name).joinpath(file).exists() for file in ("config.json", ADAPTER_CONFIG)
         ) and any(Path(name).glob("checkpoint-*")):
             raise InputError(
                 f"pretrained={name} holds checkpoints, and is not one itself. Name one of them, or "
@@ -61,8 +61,10 @@ class Finder:
         processor = args.get("processor") or args.get("tokenizer") or self._with_processor(places)
         if (processor := _expanded(processor)) != name and processor != args.get("tokenizer"):
             revisions["processor"] = self._revision("processor", processor, None)
-        own = None if processor == name else processor
-        return Sources(name, revision, _expanded(adapter) if adapter else None, own, revisions)
+        elsewhere = None if processor == name else processor
+        return Sources(
+            name, revision, _expanded(adapter) if adapter else None, elsewhere, revisions
+        )
 
     def _adapter_config(self, name: str, revision: str | None) -> Path | None:
         if (folder := self._folder(name)).exists():
@@ -84,7 +86,7 @@ class Finder:
         return _expanded(base), settings.get("revision")
 
     def _with_processor(self, places: list[str]) -> str:
-        """The first place that has one. A trainer may have saved it above its checkpoints."""
+        """The first place with a processor. A trainer may have saved it above its checkpoints."""
         above = [
             str(Path(p).absolute().parent) for p in places if Path(p).name.startswith("checkpoint")
         ]
@@ -147,7 +149,9 @@ def _expanded(name: object) -> str:
 
 
 def _has_weights(folder: Path) -> bool:
-    return any(next(folder.glob(own), None) for own in ("model*.safetensors", "pytorch_model*.bin"))
+    return any(
+        next(folder.glob(pattern), None) for pattern in ("model*.safetensors", "pytorch_model*.bin")
+    )
 
 
 def _files_revision(path: Path, patterns: Sequence[str]) -> str:

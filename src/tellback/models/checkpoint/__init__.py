@@ -1,0 +1,1 @@
+"""What is loaded: where a checkpoint is, and its processor, chat template and adapter."""
