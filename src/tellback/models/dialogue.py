@@ -114,16 +114,12 @@ class ReasoningBudget:
 
     def _pass(self, pending: dict[str, RenderedRequest], seed: int) -> Iterator[Batch]:
         """Answer and remove pending requests, until a reply shows that they need other settings."""
-        with_budget = self._thinks
-        with closing(
-            self._generate(list(pending.values()), seed, with_budget=with_budget)
-        ) as batches:
+        answers = self._generate(list(pending.values()), seed, with_budget=self._thinks)
+        with closing(answers) as batches:
             for batch in batches:
-                for key, reply in batch.items():
-                    if isinstance(reply, Reply) and self._calls_for_change(
-                        pending[key], reply, seed
-                    ):
-                        return
+                replies = ((pending[k], r) for k, r in batch.items() if isinstance(r, Reply))
+                if any(self._calls_for_change(request, reply, seed) for request, reply in replies):
+                    return
                 for key in batch:
                     del pending[key]
                 yield batch

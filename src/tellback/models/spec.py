@@ -19,7 +19,7 @@ from tellback.utils.files import digest
 from tellback.utils.secrets import held, identifying, is_secret
 
 if TYPE_CHECKING:
-    from tellback.models.checkpoint.pretrained import Checkpoint
+    from tellback.models.checkpoint.pretrained import CheckpointFiles
 
 # An identity is worked out from a back end's name, since importing its class costs seconds.
 _LOAD_CHECKPOINTS = ("hf", "huggingface", "vllm", "sglang")  # the starts of their names
@@ -86,11 +86,11 @@ class ModelSpec:
         return self.network is not None or self.backend in _LOAD_PROCESSORS
 
     @property
-    def checkpoint(self) -> "Checkpoint":
+    def checkpoint(self) -> "CheckpointFiles":
         """The small files of a local model. Asking for them imports transformers."""
-        from tellback.models.checkpoint.pretrained import Checkpoint
+        from tellback.models.checkpoint.pretrained import CheckpointFiles
 
-        return Checkpoint(self)
+        return CheckpointFiles(self)
 
     @property
     def name(self) -> str:

@@ -19,7 +19,7 @@ _CHOOSE_FRAMES = {"fps", "num_frames", "min_frames", "max_frames", "do_sample_fr
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class CheckpointFiles:
     spec: "ModelSpec"
 
     def check(self, *, sees: bool) -> None:
