@@ -1,4 +1,5 @@
 import json
+import os
 import pickle
 import socket
 import subprocess
@@ -92,7 +93,7 @@ def test_one_rank_raising_ends_them_all(captionqa, tmp_path, monkeypatch):
         "if os.environ.get('RANK') == '1':\n"
         "    sys.modules['lm_eval.models.openai_completions'] = None\n"
     )
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         server = (
             f"base_url=http://127.0.0.1:{silent.getsockname()[1]}/v1/chat/completions,timeout=600"
@@ -112,7 +113,7 @@ def test_a_killed_ray_workers_items_are_redone_once(captionqa, tmp_path, monkeyp
         or subprocess.run([*isolated, "true"], capture_output=True).returncode
     ):
         pytest.skip("Ray is tested only in a network namespace, and none can be made here")
-    monkeypatch.setenv("PYTHONPATH", str(REPOSITORY / "tests"))
+    monkeypatch.setenv("PYTHONPATH", str(REPOSITORY / "tests"), prepend=os.pathsep)
     line = [*isolated, sys.executable, "-m", "support.ray_scenario", captionqa, tmp_path / "run"]
     happened = json.loads(subprocess.check_output(line, timeout=400))
     assert len(happened["killed"]) == 1, happened["stderr"]
