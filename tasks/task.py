@@ -11,7 +11,7 @@ from tellback.harness import guards
 from tellback.harness.scoring_task import ScoringTask
 from tellback.harness.stock_model import StockModel
 from tellback.harness.task_file import TASKS_FOLDER, read_task_files
-from tellback.models.prompt import check_image_count, check_lengths
+from tellback.models.prompt import check_image_count
 from tellback.results import kinds
 from tellback.results.notes import Notes, noted
 from tellback.results.unfinished import Unfinished
@@ -67,7 +67,13 @@ class TellbackTask(ScoringTask):
         self.stage.decoding.refuse_expected_ratings("the stock lm_eval")
         asked = self.stage.task.decoding_of(self.config.generation_kwargs)  # with --gen_kwargs
         self.stage = replace(self.stage, decoding=asked)
-        self._model = StockModel(call.lm, self.stage, settings)
+        self._model = StockModel(
+            call.lm,
+            asked,
+            settings,
+            is_reader=self.stage.task.is_for_reader,
+            shows_images=shows_images,
+        )
         of_model = [kinds.STOCK_COMMAND(text=text) for text in self._model.warnings]
         self._warn(of_model)
         self.config.task, self.config.generation_kwargs = self.task_name, self._model.recorded
@@ -80,7 +86,7 @@ class TellbackTask(ScoringTask):
             check_image_count(call.lm, max(map(len, visuals)))
             check_images(image for visual in visuals for image in visual)
         contexts = ((request.doc["id"], request.args[0]) for request in self.instances)
-        check_lengths(call.lm, contexts, self._model.decoding.max_gen_toks)
+        self._model.check_lengths(contexts)
         self._model.let_go()  # a task must not keep a model in memory
 
     def _restage(self, stage: Stage) -> None:
@@ -106,13 +112,15 @@ class TellbackTask(ScoringTask):
         self._count_unfinished(self.scored.unfinished)
         self._warn(self.scored.alarms)
         empty = [name for name, replies in self.scored.replies.items() if "" in replies]
-        if empty and self._model.is_served:  # its client turns a failed request into an empty reply
+        if (
+            empty and self._model.hides_failures
+        ):  # its client turns a failed request into an empty reply
             self._warn([kinds.EMPTY_REPLIES(empty, total=len(self.scored.docs))])
 
     def _count_unfinished(self, unfinished: Unfinished) -> None:
         is_allowed = self.stage.options.allow_unfinished or "bypass" in self._aggregation_list
         if not is_allowed:
-            unfinished.check(self._model.remedy_basis, allow=_ALLOW_UNFINISHED)
+            unfinished.check(self._model.remedy_decoding, allow=_ALLOW_UNFINISHED, role="model")
         if unfinished.found:
             self.config.metadata["unfinished"] = unfinished.reasons
             self.config.task_alias += f" [{len(unfinished.found)} unfinished]"

@@ -20,6 +20,8 @@ logger = logging.getLogger(__name__)
 
 # chardetng cannot detect UTF-16. With no byte-order mark, the place of a leading zero byte tells.
 _UTF_16 = {0: "utf-16be", 1: "utf-16le"}
+# chardetng reads only 5 MB a second beyond plain ASCII, so it gets 1 MB of that, in whole words.
+_SAMPLE = re.compile(rb"[\0-\x7f]*+.{0,1000000}+[^\n ]*+", re.DOTALL)
 _NOT_A_BRACKET = re.compile(r'(?:"(?:[^"\\]++|\\.?)*+"?|[^"\[\]{}]++)++', re.DOTALL)
 _DEEPER = {"[": 1, "{": 1, "]": -1, "}": -1}
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -30,7 +32,8 @@ def read_text(path: Path) -> str:
     """A file's text, with `\\n` for line ends."""
     try:
         data = path.read_bytes()
-        guess = _UTF_16.get(data.find(0, 0, 2)) or chardetng_py.detect(data, allow_utf8=True)
+        sample = next(_SAMPLE.finditer(data))[0]
+        guess = _UTF_16.get(data.find(0, 0, 2)) or chardetng_py.detect(sample, allow_utf8=True)
         # The two libraries name the Thai encoding differently.
         text, encoding = webencodings.decode(data, guess.replace("cp874", "windows-874"), "strict")
     except OSError as error:

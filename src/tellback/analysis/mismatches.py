@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import combinations
 from typing import Any, NamedTuple
 
-from tellback.models.conditions import effective
 from tellback.models.generation import Decoding
 from tellback.models.record import UNKNOWN, ModelRecord
+from tellback.models.settings import effective
 from tellback.results import kinds
 from tellback.results.notes import Note
 from tellback.results.provenance import prompts_of

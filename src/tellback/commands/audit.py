@@ -8,10 +8,9 @@ from typing import Any, NotRequired
 from tellback.authoring import audit
 from tellback.captions.chain import fed_from_its_option
 from tellback.captions.controls import SHUFFLES, captioned
-from tellback.models.checks import check_spec
+from tellback.models.checks import check_spec, video_mode_for
 from tellback.models.generation import Decoding
 from tellback.models.spec import ModelArguments, ModelSpec
-from tellback.models.video_input import video_mode_for
 from tellback.results.folder import RunFolder, is_sweep_folder
 from tellback.results.notes import Printable, add_notes, noted
 from tellback.results.record import TaskRecord

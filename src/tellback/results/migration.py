@@ -4,11 +4,29 @@ No other module knows an older format. Nothing here writes to a folder.
 """
 
 import re
-from collections.abc import Iterable, Sequence
+from array import array
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import cache
+from itertools import dropwhile
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
+from PIL import Image
+
+from tellback.models.backends.local import VllmBackend
+from tellback.models.backends.server import OpenAIBackend, ServerBackend
+from tellback.models.keys import KEY_PREFIX
+from tellback.models.prompt import Request
+from tellback.models.reply import Reply
+from tellback.models.settings import (
+    RequestSettings,
+    arguments_of,
+    defaults_in_force,
+    effective,
+    template_arguments,
+)
 from tellback.results.notes import REMARK, Note, noted
 from tellback.results.record import TaskRecord
 from tellback.results.samples import read_samples
@@ -16,7 +34,13 @@ from tellback.tasks.documents import Doc, caption_id, captions_read
 from tellback.utils.errors import InputError
 from tellback.utils.files import digest, file_digest
 from tellback.utils.files.text import read_json
+from tellback.utils.media.clips import Clip, opened, read_timeline
+from tellback.utils.media.frames import Frame, clip_digest
+from tellback.utils.media.images import ImageFile, Source
 from tellback.utils.records import DataFile
+
+if TYPE_CHECKING:
+    from tellback.models.spec import ModelSpec
 
 # Formats 1 and 2 kept notes only as sentences. These patterns find the ones that are footnotes.
 _SENTENCES = {
@@ -30,6 +54,7 @@ _SENTENCES = {
 }
 # These are now worked out from the record and the replies each time that a run is opened.
 _WORKED_OUT = re.compile(r"^The reader is .*are official|^WARNING: MOST REPLIES|items are unparsed")
+_MARK = "corrected by tellback"
 _DOMAINS = ("nat", "doc", "ecom", "emb")  # the starts of CaptionQA's own ids
 
 
@@ -135,3 +160,89 @@ def calibration(stored: dict[str, Any]) -> dict[str, Any]:
     """Format 1 stored no p, and its first table has intervals from another method."""
     is_current = "p" in stored.get("difference", {})
     return noted_file(stored) | {"tables": stored["tables"][0 if is_current else 1 :]}
+
+
+def replies(
+    spec: "ModelSpec",
+    settings: RequestSettings,
+    seed: int,
+    requests: Mapping[str, Request],
+    stored: Mapping[str, Reply],
+) -> dict[str, Reply]:
+    """The replies that an earlier release stored for these very requests, by their present keys.
+
+    A key cannot be turned into another, so this can only be done once the requests are known.
+    Format 1 hashed the decoding as it was asked for. Format 2 added the "departures", in which its
+    requests differed from those of format 1.
+    """
+    if not requests or all(key.startswith(KEY_PREFIX) for key in stored):
+        return {}
+    asked, departures = settings.asked, _departures(spec, settings)
+    parts = [spec.identity, asked.as_kwargs(), seed if asked.do_sample else None]
+    common, found = digest([*parts, departures] if departures else parts), {}
+    for key, request in requests.items():
+        video, images = request.video, [_media_digest(image.source) for image in request.images]
+        timing = [video.mode, video.labels] if video and video.mode != "frames" else []
+        if (
+            earlier := digest([common, request.id, vars(request.prompt), images, *timing])
+        ) in stored:
+            found[key] = stored[earlier]
+    return found
+
+
+def _media_digest(source: Source) -> str:
+    """Format 2 marked the media that the first release had decoded wrongly, so that the replies
+    about the wrong pixels were not reused."""
+    if isinstance(source, Frame):
+        return digest([_clip_digest(source.clip), source.clip.times.positions[source.index]])
+    if isinstance(source, ImageFile):
+        with Image.open(source.path) as image:
+            if image.mode == "F" and np.asarray(image).max() <= 1:
+                return digest([source.digest(), _MARK])
+    return source.digest()
+
+
+@cache
+def _clip_digest(clip: Clip) -> str:
+    marked = whole = file_digest(clip.path)
+    with opened(clip.path) as (container, stream):
+        packets = dropwhile(lambda packet: not packet.is_keyframe, container.demux(stream))
+        first = next(frame for packet in packets for frame in packet.decode())
+        matrix = first.side_data.get("DISPLAYMATRIX")
+        a, b, _, c, d, *_ = array("i", bytes(matrix)) if matrix is not None else (1, 0, 0, 0, 1)
+    if a * d < b * c:  # it is mirrored
+        marked = digest([marked, _MARK])
+    if clip_digest(clip) != whole:
+        marked = digest([marked, clip.pixels])
+    timeline = read_timeline(clip.path)[0]
+    return digest([marked, _MARK]) if timeline.starts_late or timeline.shift else marked
+
+
+def _departures(spec: "ModelSpec", settings: RequestSettings) -> dict[str, Any]:
+    backend, template_args, asked = spec.backend_kind, settings.template_args, settings.asked
+    found: dict[str, Any] = {}
+    if settings.end_marker:
+        found["think_end_token"] = settings.end_marker
+    if settings.prompt_opens_reasoning:
+        found["prompt_opens_reasoning"] = True
+    if settings.doubled_bos:
+        found["one_bos"] = True
+    if isinstance(backend, ServerBackend) and template_args:
+        found["template"] = template_args
+    # The first release sent temperature 1 for these names, not only for reasoning models.
+    was_sampled = re.search(r"5|o[134]", spec.name) and not re.match(r"o\d|gpt-5", spec.name)
+    if isinstance(backend, OpenAIBackend) and was_sampled and asked.temperature != 1:
+        found["temperature"] = asked.temperature
+    if (checkpoint := backend.checkpoint_defaults(spec)) is None:
+        return found
+
+    is_vllm, chat = isinstance(backend, VllmBackend), checkpoint.chat
+    old_defaults = {} if is_vllm else defaults_in_force(checkpoint, sampled=asked.do_sample)
+    if (extras := effective(settings.decoding.extras)) != effective(old_defaults | asked.extras):
+        found["decoding"] = extras
+    args = arguments_of(spec.backend) | dict(spec.args)
+    switch = {"enable_thinking": args.get("enable_thinking")} if is_vllm else {}
+    old_args = {} if chat.sees else template_arguments(args) | switch
+    if spec.chat_template and chat.sample(template_args) != chat.sample(old_args):
+        found["template"] = template_args
+    return found

@@ -11,7 +11,7 @@ from tellback.models.generation import Decoding
 from tellback.models.reply import Reply
 from tellback.results import kinds
 from tellback.results.notes import Note
-from tellback.tasks.definition import TaskDefinition
+from tellback.tasks.definition import Role, TaskDefinition
 from tellback.tasks.documents import Doc
 from tellback.utils.errors import RunError, excerpt, first_few
 
@@ -75,20 +75,22 @@ class Unfinished:
         decoding: Decoding | None,
         *,
         allow: str = _ALLOW,
+        role: Role | None = None,
         dashes: str = "--",
         so_far: tuple[int, int] | None = None,
         is_early: bool = False,
     ) -> None:
         """The one rule: a refusal, or too many unfinished replies, leave a stage with no score.
 
-        The error advises on the `decoding`, if one is given. `so_far` has the unfinished and all
+        The error advises on the `decoding`, if one is given, with the flags of the `role`.
+        `so_far` has the unfinished and all
         the replies of a longer series, by which these are then judged.
         """
         count, total = so_far or (len(self.found), self.total)
         is_refused = "refused" in self.reasons.values()
         if not self.found or not (is_refused or count > MOST_UNFINISHED * total):
             return
-        remedy = self._remedy(decoding, dashes) if decoding else ""
+        remedy = self._remedy(decoding, role or self.task.answered_by, dashes) if decoding else ""
         name, (_, reply) = next(iter(self.found.items()))
         sample = excerpt(reply.refusal or reply or reply.reasoning, 160)
         parts = [
@@ -100,10 +102,10 @@ class Unfinished:
         ]
         raise RunError(" ".join(filter(None, parts)))
 
-    def _remedy(self, decoding: Decoding, dashes: str) -> str:
+    def _remedy(self, decoding: Decoding, role: Role, dashes: str) -> str:
         """The flag that would let these replies finish."""
-        prefix = "reader_" * self.task.is_for_reader
-        flags = f"{dashes}{prefix}gen_kwargs", f"{dashes}{self.task.answered_by}_args"
+        prefix = "reader_" * (role == "reader")
+        flags = f"{dashes}{prefix}gen_kwargs", f"{dashes}{role}_args"
         reasons = [why for why, _ in self.found.values() if why != "refused"]
         if not reasons:
             return ""

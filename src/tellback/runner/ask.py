@@ -13,13 +13,13 @@ from tempfile import TemporaryDirectory
 from more_itertools import flatten, last, map_reduce, side_effect
 from tqdm import tqdm
 
-from tellback.models.backends import abilities
-from tellback.models.checks import conditions_for, kind_of
-from tellback.models.conditions import RequestSettings
+from tellback.models.checks import settings_for
+from tellback.models.keys import is_reusable, reply_keys, seed_keys
 from tellback.models.prompt import Request
 from tellback.models.reply import Batch, Failure, Reply
+from tellback.models.settings import RequestSettings
 from tellback.models.spec import ModelSpec
-from tellback.models.thinking import is_reusable
+from tellback.results import migration
 from tellback.results.folder import RunFolder
 from tellback.results.record import Usage
 from tellback.results.scored import Scored
@@ -32,9 +32,8 @@ from tellback.tasks.documents import Doc, Documents
 from tellback.utils.errors import RunError, TellbackError, first_few
 from tellback.utils.files import digest
 from tellback.workers import gpus
-from tellback.workers.in_process import InProcessWorker
 from tellback.workers.job import Job, Worker
-from tellback.workers.local import LocalWorker
+from tellback.workers.local import InProcessWorker, LocalWorker
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +54,7 @@ class ModelHandle:
         key = digest([decoding.as_kwargs(), decoding.budget, decoding.defaults, shows_images])
         if key not in self._settings:
             with _blamed_on("Its chat template", self.spec):
-                self._settings[key] = conditions_for(self.spec, decoding, shows_images=shows_images)
+                self._settings[key] = settings_for(self.spec, decoding, shows_images=shows_images)
         return self._settings[key]
 
 
@@ -97,7 +96,7 @@ def _replies(
     name, settings = stage.name or stage.task.name, model.settings(stage)
     docs = [doc for doc in stage.docs for _ in stage.requests[doc["id"]]]
     requests = list(flatten(stage.requests.values()))
-    keys = reply_keys(model, stage, requests)
+    keys = reply_keys(model.spec, settings, model.seed, requests)
     by_key, doc_of = dict(zip(keys, requests, strict=True)), dict(zip(keys, docs, strict=True))
     monitor = UnfinishedMonitor(stage.task, stage.docs, stage.decoding)
     is_watched, seconds = not stage.options.allow_unfinished, 0.0
@@ -109,7 +108,13 @@ def _replies(
         if pending:
             for key in answers if is_watched else ():
                 monitor.see(doc_of[key], file.replies[key], is_new=False)
-            job = Job(model.spec, pending, settings, model.seed)
+            job = Job(
+                model.spec,
+                pending,
+                settings,
+                model.seed,
+                seed_keys(model.spec, settings, model.seed, pending),
+            )
             with _blamed_on(name, model.spec), _sent(job, model, name, len(requests)) as batches:
                 started = time.perf_counter()
                 for batch in batches:
@@ -128,25 +133,6 @@ def _replies(
     return by_id, usage_of(requests, replies, len(pending), seconds)
 
 
-def reply_keys(model: ModelHandle, stage: Stage, requests: Sequence[Request]) -> list[str]:
-    conditions, decoding = model.settings(stage), stage.decoding
-    seed = model.seed if decoding.do_sample else None
-    departures = [conditions.departures] if conditions.departures else []
-    common = digest([model.spec.identity, decoding.as_kwargs(), seed, *departures])
-    return [
-        digest(
-            [
-                common,
-                r.id,
-                vars(r.prompt),
-                [i.source.digest() for i in r.images],
-                *(r.footage.key if r.footage else []),
-            ]
-        )
-        for r in requests
-    ]
-
-
 def _found_elsewhere(
     stage: Stage,
     model: ModelHandle,
@@ -155,11 +141,12 @@ def _found_elsewhere(
     stored: Mapping[str, Reply],
 ) -> dict[str, Reply]:
     """Replies that its file lacks, but that need not be asked for."""
-    missing, found = requests.keys() - stored.keys(), dict[str, Reply]()
+    missing = {key: request for key, request in requests.items() if key not in stored}
+    found = migration.replies(model.spec, model.settings(stage), model.seed, missing, stored)
     # A reader's control does not depend on the checkpoint.
-    if missing and stage.task.control and stage.task.is_for_reader:
+    if len(found) < len(missing) and stage.task.control and stage.task.is_for_reader:
         for batch in cache.of_other_checkpoints(stage.name or stage.task.name):
-            found |= {key: batch[key] for key in missing.intersection(batch)}
+            found |= {key: batch[key] for key in missing.keys() & batch}
             if len(found) == len(missing):
                 break
     return found
@@ -215,10 +202,9 @@ def _without_failures(
 def probe(reader: ModelHandle, stage: Stage) -> None:
     """Find now what would stop a reader that is needed only later."""
     spec, settings = reader.spec, reader.settings(stage)
-    can = abilities(kind_of(spec))
-    if can.uses_vllm and isinstance(reader.worker, LocalWorker):
-        gpus.for_engines(spec)
-    if not (can.is_served and stage.docs):
+    if isinstance(reader.worker, LocalWorker):
+        gpus.for_processes(spec)
+    if not (spec.backend_kind.can_be_tried_early() and stage.docs):
         return
     job = Job(spec, {"probe": stage.task.requests(stage.docs[0])[0]}, settings, reader.seed)
     with _blamed_on("The probe of the reader", spec):

@@ -10,7 +10,7 @@ from more_itertools import unique_justseen
 
 from tellback.captions.chain import fed, with_items
 from tellback.captions.earlier import EarlierStage
-from tellback.models.size import parameter_count
+from tellback.models.checks import parameter_count
 from tellback.models.spec import ModelSpec
 from tellback.results.folder import RunFolder, package_versions
 from tellback.results.notes import distinct_notes, noted

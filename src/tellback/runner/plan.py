@@ -7,10 +7,9 @@ from typing import Any
 
 from tellback.captions.chain import fed_from_its_option, fed_on_trial
 from tellback.captions.controls import control_stage, wanted_controls
-from tellback.models.checks import check_spec
+from tellback.models.checks import check_spec, video_mode_for
 from tellback.models.spec import ModelSpec
 from tellback.models.video import VideoMode
-from tellback.models.video_input import video_mode_for
 from tellback.runner.selection import Selection
 from tellback.runner.settings import RunSettings
 from tellback.stage import Stage

@@ -6,11 +6,9 @@ from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import replace
-from typing import Any
 
 from more_itertools import flatten, iter_except
 
-from tellback.models.backends import abilities
 from tellback.models.checks import check_spec
 from tellback.models.reply import Failure
 from tellback.models.spec import ModelSpec
@@ -95,8 +93,7 @@ class Reader:
     def _follow_training(self) -> bool:
         """Whether the reader is a network in training mode. One whose weights have changed is
         loaded anew, since the packed path may hold a copy of them."""
-        network: Any = self._model.spec.backend
-        if not abilities(network).is_network:
+        if (network := self._model.spec.network) is None:
             return False
         weights = sum(p._version for p in network.parameters() if not p.is_inference())
         if weights != self._weights or network.training:

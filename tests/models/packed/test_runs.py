@@ -14,7 +14,7 @@ from support import read_lines, tiny, write_json
 from support.models import ScriptedLM, stock
 from support.packing import DEVICE
 from tellback import InputError
-from tellback.models.packed import engine, memory, network, support, vision
+from tellback.models.packed import device, engine, network, support, vision
 
 
 @pytest.fixture(autouse=True)
@@ -114,7 +114,7 @@ def test_running_out_of_memory_shrinks_the_step(read, tmp_path, monkeypatch):
 def test_auto_follows_the_free_memory(read, tmp_path, monkeypatch, free, size, most):
     """Each of the three captions has two questions."""
     rows, logits = [], network.Network.logits
-    monkeypatch.setattr(memory, "free_bytes", lambda _: free)
+    monkeypatch.setattr(device, "free_bytes", lambda _: free)
     monkeypatch.setattr(
         network.Network, "logits", lambda s, step: rows.append(step.wanted_count) or logits(s, step)
     )
@@ -171,8 +171,10 @@ def test_windows_of_uneven_sizes_in_qwens_tower(tmp_path):
     pixels = AutoProcessor.from_pretrained(folder).image_processor(images, return_tensors="pt")
     with torch.inference_mode():
         ours, usual = (
-            torch.cat(own.get_image_features(**pixels.to(DEVICE), return_dict=True).pooler_output)
-            for own in (network.Network(model).model, model)
+            torch.cat(
+                version.get_image_features(**pixels.to(DEVICE), return_dict=True).pooler_output
+            )
+            for version in (network.Network(model).model, model)
         )
     assert len(ours) == 11 * 5 + 2 * 17 + 18 * 14
     assert torch.allclose(ours, usual, atol=1e-3)
