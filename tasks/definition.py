@@ -8,8 +8,14 @@ from typing import Any, Literal, Self, get_args
 
 from more_itertools import always_iterable, collapse, duplicates_everseen, last
 
-from tellback.harness.task_chain import caption_task_of, task_files_beside
-from tellback.harness.task_file import TASKS_FOLDER, TaskFile, merged_config, read_task_files
+from tellback.harness.task_file import (
+    TASKS_FOLDER,
+    TaskFile,
+    caption_task_of,
+    merged_config,
+    read_task_files,
+    task_files_beside,
+)
 from tellback.models.generation import Decoding
 from tellback.models.prompt import Prompt, Request
 from tellback.models.video import VideoFrames

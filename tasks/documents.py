@@ -6,10 +6,11 @@ caption, is under `inputs`, which is absent when saved replies are scored.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from more_itertools import interleave_longest, map_reduce
 
+from tellback.models.reply import Reply
 from tellback.results.notes import Note
 from tellback.utils.errors import InputError
 from tellback.utils.files import digest
@@ -33,6 +34,20 @@ class Documents(list[Doc]):
     def features(self) -> dict[str, None]:
         """The column names: all that the harness needs of a `datasets.Dataset`."""
         return dict.fromkeys(self[0])
+
+
+class Sample(NamedTuple):
+    """One document with its replies."""
+
+    doc: Doc
+    replies: list[Reply]
+    media: Sequence[str] = ()  # the digests of its images
+    texts: Sequence[str] = ()  # the replies as the file spells them
+
+    @property
+    def reply(self) -> str:
+        """Without any reasoning, and with a blank line between several."""
+        return "\n\n".join(reply.strip() for reply in self.replies).strip()
 
 
 def caption_id(doc: Doc) -> str:

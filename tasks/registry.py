@@ -13,10 +13,12 @@ from pathlib import Path
 
 from more_itertools import always_iterable
 
-from tellback.harness.task_chain import declared_benchmark, task_files_in, task_names
 from tellback.harness.task_file import (
     TASKS_FOLDER,
     adopt_package,
+    declared_benchmark,
+    task_files_in,
+    task_names,
 )
 from tellback.tasks.benchmark import Benchmark
 from tellback.tasks.definition import TaskDefinition

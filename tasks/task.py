@@ -8,8 +8,8 @@ from typing import Any
 from tellback.captions.chain import fed_from_its_option
 from tellback.captions.controls import refuse_controls
 from tellback.harness import guards
+from tellback.harness.guards import StockModel
 from tellback.harness.scoring_task import ScoringTask
-from tellback.harness.stock_model import StockModel
 from tellback.harness.task_file import TASKS_FOLDER, read_task_files
 from tellback.models.prompt import check_image_count
 from tellback.results import kinds

@@ -10,10 +10,10 @@ from tellback.captions.earlier import EarlierStage, load_earlier
 from tellback.models.reply import Reply
 from tellback.results import kinds
 from tellback.results.notes import Note
-from tellback.results.samples import Sample, check_coverage
+from tellback.results.samples import check_coverage
 from tellback.stage import Stage
 from tellback.tasks.definition import TaskDefinition
-from tellback.tasks.documents import Doc, Documents, caption_id, items_digest
+from tellback.tasks.documents import Doc, Documents, Sample, caption_id, items_digest
 from tellback.tasks.options import user_path
 from tellback.utils.errors import InputError, RunError, excerpt
 from tellback.utils.files import digest

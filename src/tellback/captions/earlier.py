@@ -14,10 +14,10 @@ from tellback.results import kinds, migration
 from tellback.results.notes import Note
 from tellback.results.outputs import outputs_at, owner_of, samples_of
 from tellback.results.record import TaskRecord
-from tellback.results.samples import Sample, first_document
+from tellback.results.samples import first_document
 from tellback.results.scored import Scored
 from tellback.tasks.definition import TaskDefinition
-from tellback.tasks.documents import Doc
+from tellback.tasks.documents import Doc, Sample
 from tellback.utils.errors import InputError, first_few
 from tellback.utils.records import DataFile
 from tellback.utils.records.keyed_texts import read_texts

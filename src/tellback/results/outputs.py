@@ -11,8 +11,8 @@ from tellback.results import kinds, migration
 from tellback.results.folder import RunFolder, run_folders
 from tellback.results.notes import notes_of
 from tellback.results.record import TaskRecord
-from tellback.results.samples import Sample, check_count, first_document, read_samples
-from tellback.tasks.documents import captions_read
+from tellback.results.samples import check_count, first_document, read_samples
+from tellback.tasks.documents import Sample, captions_read
 from tellback.utils.arguments import parse_arguments
 from tellback.utils.errors import InputError
 from tellback.utils.files import digest

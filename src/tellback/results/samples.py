@@ -4,30 +4,16 @@ import sys
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from tellback.models.reply import Reply
 from tellback.results import kinds
 from tellback.results.notes import Note
-from tellback.tasks.documents import Doc
+from tellback.tasks.documents import Sample
 from tellback.utils.errors import InputError, first_few
 from tellback.utils.files import replacing, to_utf8_json
 from tellback.utils.records import DataFile
 from tellback.utils.records.keyed_texts import within_limit
-
-
-class Sample(NamedTuple):
-    """One document with its replies."""
-
-    doc: Doc
-    replies: list[Reply]
-    media: Sequence[str] = ()  # the digests of its images
-    texts: Sequence[str] = ()  # the replies as the file spells them
-
-    @property
-    def reply(self) -> str:
-        """Without any reasoning, and with a blank line between several."""
-        return "\n\n".join(reply.strip() for reply in self.replies).strip()
 
 
 def first_document(file: DataFile) -> Any:

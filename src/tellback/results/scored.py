@@ -9,15 +9,15 @@ from typing import Any
 from more_itertools import flatten, map_reduce
 
 from tellback.models.reply import Reply
-from tellback.results.alarms import reading_alarms
+from tellback.results import kinds
 from tellback.results.notes import Note
 from tellback.results.observed import Observed
 from tellback.results.record import Usage
-from tellback.results.samples import Sample
 from tellback.results.unfinished import Unfinished, reason
 from tellback.tasks.definition import TaskDefinition
-from tellback.tasks.documents import Doc, items_digest
+from tellback.tasks.documents import Doc, Sample, items_digest
 from tellback.tasks.metrics import Metric, Outcome
+from tellback.utils.errors import excerpt
 from tellback.utils.render.tables import Table
 from tellback.utils.stats import MEAN, intervals
 
@@ -217,3 +217,53 @@ def estimate(metric: Metric, marked: Sequence[Marked]) -> tuple[float | None, fl
         if (observed := metric.observe(doc, outcome)) is not None
     ]
     return metric.value(observed for observed, _ in clustered), metric.stderr(clustered)
+
+
+_MOST_UNPARSED, _MOST_DISAGREEING = 0.1, 0.05
+Outcomes = Mapping[str, Outcome]  # by document id
+Replies = Mapping[str, Sequence[str]]
+
+
+def reading_alarms(
+    by_filter: Mapping[str, Outcomes], headline: str, replies: Replies
+) -> list[Note]:
+    alarms = [_unread(name, own, name == headline, replies) for name, own in by_filter.items()]
+    if {"official", "flexible"} <= by_filter.keys():
+        alarms.append(_disagreeing(by_filter["official"], by_filter["flexible"], replies))
+    return [alarm for alarm in alarms if alarm]
+
+
+def _unread(name: str, outcomes: Outcomes, is_headline: bool, replies: Replies) -> Note | None:
+    kind = "unparsed" if any("unparsed" in own for own in outcomes.values()) else "empty"
+    unread = [doc for doc, outcome in outcomes.items() if outcome.get(kind)]
+    if len(unread) <= _MOST_UNPARSED * len(replies):
+        return None
+    is_most = is_headline and 2 * len(unread) > len(replies)
+    return (kinds.MOSTLY_UNREAD if is_most else kinds.UNREAD)(
+        unread,
+        total=len(replies),
+        examples=(f"{doc}: {excerpt(replies[doc][0], 60)}" for doc in unread[:3]),
+        state=kind.upper() if is_most else kind,
+        filter=name,
+    )
+
+
+def _disagreeing(official: Outcomes, flexible: Outcomes, replies: Replies) -> Note | None:
+    readings = {doc: (_reading(official[doc]), _reading(flexible[doc])) for doc in official}
+    differing = [
+        doc for doc, (first, second) in readings.items() if first.lower() != second.lower()
+    ]
+    if len(differing) <= _MOST_DISAGREEING * len(replies):
+        return None
+    examples = (
+        f"{doc}: {excerpt(replies[doc][0], 60)} is {' or '.join(readings[doc])}"
+        for doc in differing[:3]
+    )
+    return kinds.FILTERS_DISAGREE(differing, total=len(replies), examples=examples)
+
+
+def _reading(outcome: Outcome) -> str:
+    picked = outcome.get("picked")
+    if outcome.get("unparsed"):
+        return "unparsed"
+    return excerpt(sorted(set(picked)) if isinstance(picked, list) else picked, 200)
