@@ -1,29 +1,38 @@
 """What CaptionQA's YAML files name."""
 
 import random
+import re
 from collections.abc import Sequence
 from functools import partial
 
 from more_itertools import map_reduce
 
 from tellback.captions import mcqa, report
+from tellback.captions.captioning import read_aspects
+from tellback.captions.mcqa import Question, question_document
 from tellback.results.notes import NoteKind
 from tellback.results.scored import Scored
 from tellback.tasks.benchmark import Benchmark
-from tellback.tasks.captionqa import authors, data, export, prompts, scoring
+from tellback.tasks.captionqa import data, export, scoring
+from tellback.tasks.captionqa.data import CaptionQAOptions
 from tellback.tasks.definition import reading
 from tellback.tasks.documents import Doc, Documents
 from tellback.tasks.metrics import Metric, Outcome, per_group, share
+from tellback.tasks.options import user_path
+from tellback.utils.errors import InputError
 from tellback.utils.render.tables import Table
 
 _ONLY_PUBLIC = "These are the public questions only, so this is not a leaderboard score."
 _OTHER_RULE = "With yes_no=paper, scores are not comparable with the authors' script."
 _PUBLIC_ONLY = NoteKind("public_questions", _ONLY_PUBLIC, footnote=_ONLY_PUBLIC)
 _PAPER_RULE = NoteKind("paper_rule", _OTHER_RULE, footnote=_OTHER_RULE)
+_AUXILIARY_VERB = re.compile(
+    "(?:is|are|was|were|do|does|did|have|has|had|can|could|will|would|should|shall|may|might|must) "
+)
 
 
 def image_documents(options: data.CaptionQAOptions, inputs: bool) -> Documents:
-    prompt = prompts.prompt_inputs(options)
+    prompt = prompt_inputs(options)
     return Documents(
         {
             "id": item.id,
@@ -39,7 +48,7 @@ def image_documents(options: data.CaptionQAOptions, inputs: bool) -> Documents:
 def question_documents(options: data.CaptionQAOptions, inputs: bool) -> Documents:
     loaded = data.load(options, images=False)
     asked = map_reduce(
-        prompts.shuffled(loaded.questions, random.Random(0), options.yes_no),
+        shuffled(loaded.questions, random.Random(0), options.yes_no),
         lambda doc: doc["cluster"],
     )
     items = [item for item in data.in_split(loaded, options.split) if item.id in asked]
@@ -103,13 +112,44 @@ def tables(scored: Scored) -> list[Table]:
     return [scored.group_table(g, ["score", "acc", "cannot"]) for g in ("domain", "category")]
 
 
+def prompt_inputs(options: CaptionQAOptions) -> Doc:
+    """What the caption task's template chooses its prompt by."""
+    if options.prompt_text is not None and (options.prompt or options.taxonomy):
+        raise InputError(
+            "The option prompt_text replaces the options prompt and taxonomy. Leave those two out."
+        )
+    name = options.prompt or ("taxonomy" if options.taxonomy else "simple")
+    if (name == "taxonomy") != (options.taxonomy is not None):
+        raise InputError("The options prompt=taxonomy and taxonomy=FILE go together. Give both.")
+    aspects = read_aspects(user_path(options.taxonomy)) if options.taxonomy else []
+    return {"instruction": options.prompt_text, "prompt": name, "aspects": list(map(str, aspects))}
+
+
+def is_yes_no(question: Question, rule: str) -> bool:
+    """Whether a question goes without the cannot-answer option."""
+    choices = [choice.strip().lower() for choice in question.choices]
+    if rule == "paper":
+        return {"yes", "no"} <= {re.split(r"[,.;:!]", choice)[0] for choice in choices}
+    # The authors' test also fires inside words, as in "eyes" and "nose".
+    has_both = all(any(word in choice for choice in choices) for word in ("yes", "no"))
+    return has_both or _AUXILIARY_VERB.match(question.text.strip().lower()) is not None
+
+
+def shuffled(
+    questions: Sequence[Question], rng: random.Random, rule: str = "official"
+) -> list[Doc]:
+    """One generator runs through the whole set, so choose a subset only afterwards."""
+    usable = (question for question in questions if question.is_usable)
+    return [question_document(own, rng, abstention=not is_yes_no(own, rule)) for own in usable]
+
+
 BENCHMARK = Benchmark(
     name="captionqa",
     tasks=["captionqa"],
     official_reader="Qwen/Qwen2.5-72B-Instruct",
     tables=tables,
     summary=["score", "acc", "cannot", "unparsed"],
-    read_native=authors.read_results,
+    read_native=export.read_results,
     export=export.submission,
     figures=partial(report.figures, right="acc"),
     chance=report.chance,
@@ -118,5 +158,5 @@ BENCHMARK = Benchmark(
     items=report.item_view(right="acc"),
     must_match={"prompt": "simple", "prompt_text": None, "taxonomy": None},
     question_media="image",
-    question_documents=prompts.shuffled,
+    question_documents=shuffled,
 )

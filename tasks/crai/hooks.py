@@ -6,16 +6,23 @@ from pathlib import Path
 
 from tellback.results.notes import Note, NoteKind
 from tellback.results.scored import Replies, Scored
-from tellback.tasks.benchmark import Benchmark, ItemView
-from tellback.tasks.crai import data, prompts, report, scoring, submission
+from tellback.tasks.benchmark import Benchmark, ItemView, Section
+from tellback.tasks.crai import data, prompts, scoring, submission
 from tellback.tasks.crai.calibration import command, fit
-from tellback.tasks.crai.calibration.findings import findings
+from tellback.tasks.crai.calibration.command import findings
 from tellback.tasks.crai.reading import read_rating, read_scores
-from tellback.tasks.crai.scoring import DIMENSIONS, LARGEST_ERROR, Scores
-from tellback.tasks.crai.tables import is_score_table, judgements_of, read_judgements, to_tsv
+from tellback.tasks.crai.scoring import DIMENSIONS, LARGEST_ERROR, NAMES, Scores, composite
+from tellback.tasks.crai.tables import (
+    Judgements,
+    is_score_table,
+    judgements_of,
+    read_judgements,
+    to_tsv,
+)
 from tellback.tasks.definition import reading
 from tellback.tasks.documents import Doc, Documents
 from tellback.tasks.metrics import Metric, Outcome, share
+from tellback.utils import plots, stats
 from tellback.utils.render.tables import Table
 from tellback.utils.stats import COUNT, SPEARMAN
 
@@ -27,6 +34,7 @@ _UNPARSED = NoteKind(
 _NO_GOLD = NoteKind(
     "no_gold", "This split has no gold_human.tsv: there are predictions, and no metrics."
 )
+_MOST_JUDGES = 3  # each takes two of the seven colours
 
 
 def documents(options: data.CraiOptions, inputs: bool) -> Documents:
@@ -145,6 +153,45 @@ def outputs(scored: Scored) -> dict[str, str]:
     return {"predictions.tsv": to_tsv(judgements_of(scored))}
 
 
+def spell(scores: Scores) -> str:
+    whole = {"composite": composite(scores)} | scores
+    return ", ".join(f"{NAMES.get(name, name)} {score:.2f}" for name, score in whole.items())
+
+
+def figures(section: Section) -> list[plots.Plot]:
+    """The scatter plot shows the human labels, so it is drawn only with the private data."""
+    gold = {doc["id"]: doc["target"] for doc in section.runs[0].scored.docs if doc["target"]}
+    series: dict[str, Judgements] = {}
+    for run in section.featured[:_MOST_JUDGES]:
+        judge = section.labels[run.name]
+        series[f"raw: {judge}"] = {d["id"]: o["picked"] for d, o in run.scored.marked()}
+        if run.findings.systems and (calibrated := run.record.file("calibrated")):
+            series[f"calibrated: {judge}"] = read_judgements(calibrated)
+    means, ranks, points = [], [], []
+    for dimension in DIMENSIONS if gold else []:
+        label = NAMES[dimension]
+        for name, judged in series.items():
+            pairs = [
+                (s[dimension], gold[i][dimension]) for i, s in judged.items() if s and i in gold
+            ]
+            means.append({"label": label, "run": name, "value": stats.mean([p[0] for p in pairs])})
+            ranks.append({"label": label, "run": name, "value": stats.spearman(pairs)})
+            points += [{"dimension": label, "run": name, "x": human, "y": y} for y, human in pairs]
+        human_mean = stats.mean([scores[dimension] for scores in gold.values()])
+        means.append({"label": label, "run": "human", "value": human_mean})
+    return [
+        *plots.bars("Judge against human: mean score", means, "mean score"),
+        *plots.bars("Judge against human: rank correlation", ranks, "Spearman correlation"),
+        *plots.scatter(
+            "Each item",
+            points if section.shows_data else [],
+            "human score",
+            "judge's score",
+            facet="dimension",
+        ),
+    ]
+
+
 BENCHMARK = Benchmark(
     name="crai",
     tasks=["crai", "crai_dimensions"],
@@ -156,14 +203,14 @@ BENCHMARK = Benchmark(
     summary=["spearman", "mae", "bias", "unparsed", "n_scored"],
     export=submission.of_run,
     export_file=submission.of_file,
-    figures=report.figures,
+    figures=figures,
     chance=lambda _: 0.0,
     findings=findings,
     domains=[],
     clusters_are="reference images",
     items=ItemView(
         question=lambda doc: doc["caption"],
-        spell=report.spell,
+        spell=spell,
         picture_labels=["Reference photo", "Generated image"],
     ),
     follow_up=command.after_run,

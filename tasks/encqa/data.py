@@ -1,6 +1,7 @@
 """EncQA's questions: the released Parquet file, a saved data set, or the generator's JSON files."""
 
 import json
+import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
@@ -152,3 +153,10 @@ def _image(row: Row, folder: Path) -> str:
         resolve_path(row.text("image_path"), f) for f in (folder, folder.absolute().parent)
     ]
     return str(next((path for path in candidates if path.is_file()), candidates[0]))
+
+
+def shuffled_options(question: ChartQuestion) -> list[str]:
+    """Seeded by the question itself, so the order is the same in any subset or form of a file."""
+    options = sorted(question.options)
+    random.Random(f"{question.chart}\n{question.text}").shuffle(options)
+    return options

@@ -4,13 +4,16 @@ from collections.abc import Sequence
 
 from tellback.results.notes import Note, NoteKind
 from tellback.results.scored import Scored, estimate
-from tellback.tasks.benchmark import Benchmark, ItemView
+from tellback.results.task_run import TaskRun
+from tellback.tasks.benchmark import Benchmark, ExportFlags, ItemView, Submission, response_files
 from tellback.tasks.definition import reading
 from tellback.tasks.documents import Doc, Documents, interleave
-from tellback.tasks.encqa import data, export, prompts, report, scoring
+from tellback.tasks.encqa import data, report, scoring
+from tellback.tasks.encqa.data import source_rows
 from tellback.tasks.encqa.official import parse
 from tellback.tasks.metrics import SHARE, Metric, Outcome, per_group, share
 from tellback.tasks.options import Options
+from tellback.utils.errors import InputError, first_few
 from tellback.utils.render.tables import Table
 from tellback.utils.stats import MACRO_MEAN
 
@@ -51,7 +54,7 @@ def _document(question: data.ChartQuestion) -> Doc:
             "cluster": question.chart,
             "groups": groups,
             "question": question.text,
-            "options": prompts.shuffled_options(question),
+            "options": data.shuffled_options(question),
             "answer_type": question.answer_type,
             "target": question.answer,
         }
@@ -142,13 +145,30 @@ def remarks(scored: Scored) -> list[Note]:
     return notes
 
 
+def submission(run: TaskRun, flags: ExportFlags) -> Submission:
+    source, table = flags.data or run.record.options["data"], []
+    asked = {doc["id"]: doc for doc in run.scored.docs}
+    for index, row in enumerate(source_rows(str(source) if source else None)[0]):
+        if doc := asked.pop(str(index), None):
+            if row.text("question") != doc["question"]:
+                raise row.error(
+                    "this is not the question that the run asked. Give that run's --data."
+                )
+            fields = {name: value for name, value in row.fields.items() if name != "image"}
+            reply = run.scored.replies[doc["id"]][0]
+            table.append({"id": doc["id"]} | fields | {"model_response": reply})
+    if asked:
+        raise InputError(f"The data lacks the rows {first_few(asked)}. Give that run's --data.")
+    return response_files(run, table, "model_response")
+
+
 BENCHMARK = Benchmark(
     name="encqa",
     tasks=["encqa", "encqa_cot", "encqa_blind"],
     tables=tables,
     remarks=remarks,
     summary=["acc", "acc_macro", "exact", "smape", "jaccard", "unparsed"],
-    export=export.submission,
+    export=submission,
     figures=report.figures,
     chance=report.chance,
     domains=["encoding"],

@@ -12,13 +12,14 @@ from tellback.captions.captioning import CaptionOptions
 from tellback.captions.question_sets import HEADER, Item, questions_file, read_set
 from tellback.tasks.documents import interleave
 from tellback.tasks.options import FrameOptions, PathOption, user_path
-from tellback.tasks.video import downloads
 from tellback.tasks.video.public_sets import (
     CLIP_COLUMNS,
     PUBLIC_SETS,
     TEMPCOMPASS,
     PublicSet,
+    clips_folder,
     named,
+    question_files,
     questions_in_a_copy,
     rows_of,
     source_of,
@@ -89,7 +90,7 @@ def load(options: VideoOptions) -> ClipSet:
 
 def _read(source: PublicSet | Path) -> ClipSet:
     if isinstance(source, PublicSet):
-        files = downloads.question_files(source)
+        files = question_files(source)
     else:
         files = _local_files(source) or [source / "questions.jsonl"]
     layouts, rows = zip(*(rows_of(own, [CLIP_COLUMNS]) for own in files), strict=True)
@@ -110,7 +111,7 @@ def _clips_folder(options: VideoOptions) -> Path:
             raise InputError(f"The option videos is {folder}, which is not a folder. Correct it.")
         return folder
     if isinstance(source := _source(options), PublicSet):
-        return downloads.clips_folder(source)
+        return clips_folder(source)
     return source if source.is_dir() else media_folder(source)
 
 

@@ -34,7 +34,8 @@ def edit(path, old, new):
 
 
 def captioner(captions):
-    return lambda _, remaining=iter(captions): next(remaining)
+    remaining = iter(captions)
+    return lambda _: next(remaining)
 
 
 def reader(seen):
@@ -254,13 +255,15 @@ from tellback.tasks.documents import Documents
 from tellback.tasks.metrics import Metric, share
 from tellback.tasks.options import Options
 
+DATA = Path(__file__).parents[1] / "checklist/data"
+
 class Asking(Options):
     word: str = "blue"
 
 def pictures(options, inputs):
     docs = Documents({"id": n, "cluster": n, "groups": {}, "target": ""} for n in "1234")
     for doc in docs if inputs else []:
-        doc["inputs"] = {"images": [str(Path(__file__).parents[1] / f"checklist/data/{doc['id']}.png")]}
+        doc["inputs"] = {"images": [str(DATA / f"{doc['id']}.png")]}
     return docs
 
 def questions(options, inputs):

@@ -1,10 +1,19 @@
-"""A question while it is being written: its prompts, their replies, and checks on its text."""
+"""A user's media, and a question while it is being written: its prompts, replies and checks."""
 
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
+from more_itertools import map_reduce
+
+from tellback.captions.earlier import load_earlier
+from tellback.models.video import VideoInput
+from tellback.tasks.documents import Doc
 from tellback.utils.answers.cleaning import plain
+from tellback.utils.errors import InputError, first_few
+from tellback.utils.media.clips import Sampling
+from tellback.utils.media.frames import VIDEO_SUFFIXES
 
 DEFAULT_ASPECTS = {
     "Object": "the main object",
@@ -18,6 +27,7 @@ _LONGEST_OPTION, _LONGEST_QUESTION = 120, 300
 _LABEL = re.compile(r"^(?:[-•]|\(?(?:\d|[A-Da-d])[.):](?=\s|$)|(?:wrong )?answers? ?\d?:)\s*", re.I)
 _QUESTION_LABEL = re.compile(r"^(?:\d[.)]\s*)?(?:(?:question|q) ?\d?:)?\s*", re.IGNORECASE)
 _FILLERS = frozenset({"a", "an", "the", "is", "are", "of", "in", "this"})
+_IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".avif", ".gif")
 
 
 @dataclass
@@ -152,3 +162,58 @@ def giveaway(draft: Draft) -> str | None:
 def without_cut_end(reply: str) -> str:
     """What a reply said in full before the token limit ended it."""
     return reply[: max(reply.rfind(mark) for mark in "?,;.\n") + 1]
+
+
+@dataclass(frozen=True)
+class Collection:
+    is_video: bool
+    files: dict[str, Path]  # by id: the path below the folder, without its suffix
+    references: dict[str, str]
+    notes: list[str]
+
+    @property
+    def noun(self) -> str:
+        return "video" if self.is_video else "image"
+
+    def items(self, sampling: Sampling, mode: VideoInput) -> list[Doc]:
+        """With the inputs that a captioning task's documents have."""
+        shown = {"sampling": vars(sampling), "video_input": mode}
+        return [
+            {"id": name}
+            | {
+                "inputs": {"video": str(path), **shown}
+                if self.is_video
+                else {"images": [str(path)]}
+            }
+            for name, path in self.files.items()
+        ]
+
+
+def collect(folder: Path, references: Path | None) -> Collection:
+    paths = [path for path in sorted(folder.rglob("*")) if not path.name.startswith(".")]
+    clips = [path for path in paths if path.suffix.lower() in VIDEO_SUFFIXES]
+    images = [path for path in paths if path.suffix.lower() in _IMAGE_SUFFIXES]
+    if bool(clips) == bool(images):
+        found = "both clips and images" if clips else "no clips or images"
+        raise InputError(
+            f"{folder}: holds {found}. Give a folder that holds only images or only clips."
+        )
+    named = map_reduce(
+        clips or images, lambda p: "_".join(p.relative_to(folder).with_suffix("").parts)
+    )
+    if clashing := [name for name, same in named.items() if len(same) > 1]:
+        raise InputError(f"{folder}: several files are named {first_few(clashing)}. Rename them.")
+    files = {name: same[0].absolute() for name, same in named.items()}
+    if references is None:
+        return Collection(bool(clips), files, {}, [])
+    texts = load_earlier(references).texts
+    keys = {n: next((k for k in (n, path.name) if k in texts), None) for n, path in files.items()}
+    matched = {name: texts[key].strip() for name, key in keys.items() if key}
+    if not matched:
+        raise InputError(
+            f"{references}: no id is the name of a file in {folder}. Use the files' names as the "
+            "ids."
+        )
+    lacking = [name for name in files if name not in matched]
+    note = f"{len(lacking)} item(s) have no reference caption: {first_few(lacking)}."
+    return Collection(bool(clips), files, matched, [note] if lacking else [])

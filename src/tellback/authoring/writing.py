@@ -10,8 +10,7 @@ from typing import TypedDict
 from more_itertools import map_reduce
 
 from tellback.authoring import drafts
-from tellback.authoring.collection import Collection
-from tellback.authoring.drafts import Draft
+from tellback.authoring.drafts import Collection, Draft
 from tellback.captions.controls import SHUFFLES, blind_alarm, control_stage, guessable, with_media
 from tellback.captions.mcqa import Question, question_document
 from tellback.harness.task_file import read_task_files

@@ -58,7 +58,7 @@ def fed_from_its_option(stage: Stage) -> Stage:
 
 
 def fed_on_trial(stage: Stage, earlier: Stage) -> Stage:
-    """With a stand-in for every earlier reply, so that a faulty stage shows before a model loads."""
+    """With a stand-in for every earlier reply, so that a fault shows before a model loads."""
     samples = [Sample(doc, [Reply(TRIAL_REPLY)]) for doc in earlier.docs]
     is_subset = len(earlier.docs) < len(earlier.data or earlier.documents)
     source = f"The task {earlier.task.name}, which {stage.task.name} reads"

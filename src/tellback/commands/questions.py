@@ -9,8 +9,7 @@ from typing import Any, NotRequired
 
 from more_itertools import map_reduce
 
-from tellback.authoring.collection import collect
-from tellback.authoring.drafts import DEFAULT_ASPECTS
+from tellback.authoring.drafts import DEFAULT_ASPECTS, collect
 from tellback.authoring.writing import MOST_CALLS, Check, QuestionWriter, as_document, plan_drafts
 from tellback.captions.captioning import read_aspects
 from tellback.models.checks import check_spec, video_mode_for

@@ -7,18 +7,19 @@ from pathlib import Path
 from typing import Any
 
 from tellback.results.folder import is_sweep_folder
-from tellback.runner.captioners import (
+from tellback.runner.checkpoints import Checkpoint, in_folders, read_checkpoints
+from tellback.runner.plan import Plan, plan
+from tellback.runner.result import Result, Sweep
+from tellback.runner.selection import (
     Captions,
     Data,
     caption_files,
     captioners,
     captions_as_files,
     data_as_files,
+    select,
+    share_out,
 )
-from tellback.runner.checkpoints import Checkpoint, in_folders, read_checkpoints
-from tellback.runner.plan import Plan, plan
-from tellback.runner.result import Result, Sweep
-from tellback.runner.selection import select, share_out
 from tellback.runner.settings import PerBenchmark, RunSettings, names_in
 from tellback.runner.sweep import run_one, sweep
 from tellback.runner.wandb_log import WandbLog

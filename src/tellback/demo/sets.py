@@ -2,24 +2,55 @@
 
 import random
 import shutil
+from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 import av
 import numpy as np
+from PIL import Image, ImageDraw
 
-from tellback.demo.scenes import COLORS, SHAPES, SIDE, Scene
 from tellback.tasks.crai.scoring import DIMENSIONS, composite
 from tellback.tasks.crai.tables import SCORE_COLUMNS
 from tellback.utils.files import make_folder, write_json_lines, write_lines
 from tellback.utils.files.text import read_json
+
+
+@dataclass(frozen=True)
+class Scene:
+    count: int
+    color: str
+    shape: str
+    background: str = "white"
+
+    @property
+    def caption(self) -> str:
+        number = ("One", "Two", "Three")[self.count - 1]
+        plural = "s" * (self.count > 1)
+        return f"{number} {self.color} {self.shape}{plural} on a {self.background} background."
+
+    def draw(self, shift: int = 0) -> Image.Image:
+        image = Image.new("RGB", (SIDE, SIDE), self.background)
+        pen = ImageDraw.Draw(image)
+        radius = SIDE // (2 * self.count + 2)
+        for index in range(self.count):
+            centre = (SIDE * (2 * index + 1) // (2 * self.count) + shift, SIDE // 2, radius)
+            if self.shape == "circle":
+                pen.circle(centre[:2], radius, fill=self.color)
+            else:
+                pen.regular_polygon(centre, 4 if self.shape == "square" else 3, fill=self.color)
+        return image
+
 
 _SCENES = (
     Scene(1, "red", "circle"),
     Scene(2, "blue", "square"),
     Scene(1, "yellow", "triangle", "black"),
 )
+COLORS = ("red", "blue", "green", "yellow")
+SHAPES = ("circle", "square", "triangle")
+SIDE = 384
 
 
 def _question(text: str, answer: str, choices: Any, category: str) -> dict[str, Any]:

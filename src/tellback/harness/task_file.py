@@ -1,4 +1,4 @@
-"""Reading a task's YAML file without the harness, whose import takes seconds."""
+"""Task files, read without the harness, whose import takes seconds, and the stage each reads."""
 
 import re
 import sys

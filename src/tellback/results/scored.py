@@ -23,6 +23,8 @@ from tellback.utils.stats import MEAN, intervals
 
 Replies = Mapping[str, Sequence[str]]  # by document id, one reply for each of its prompts
 Marked = tuple[Doc, Outcome]
+_MOST_UNPARSED, _MOST_DISAGREEING = 0.1, 0.05
+Outcomes = Mapping[str, Outcome]  # by document id
 
 
 class Scored:
@@ -217,11 +219,6 @@ def estimate(metric: Metric, marked: Sequence[Marked]) -> tuple[float | None, fl
         if (observed := metric.observe(doc, outcome)) is not None
     ]
     return metric.value(observed for observed, _ in clustered), metric.stderr(clustered)
-
-
-_MOST_UNPARSED, _MOST_DISAGREEING = 0.1, 0.05
-Outcomes = Mapping[str, Outcome]  # by document id
-Replies = Mapping[str, Sequence[str]]
 
 
 def reading_alarms(

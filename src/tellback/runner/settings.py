@@ -9,7 +9,7 @@ from typing import Any
 from more_itertools import always_iterable
 
 from tellback.models.spec import ModelArguments
-from tellback.runner.captioners import GivenCaptions
+from tellback.runner.selection import GivenCaptions
 from tellback.tasks.options import user_path
 from tellback.tasks.registry import IncludePath
 from tellback.utils.arguments import Arguments, parse_arguments

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, Literal, get_args
 
-from tellback.training.questions import Questions
-from tellback.training.scorer import CaptionScore, CaptionScorer, without_reasoning
+from tellback.training.scorer import CaptionScore, CaptionScorer, Questions, without_reasoning
 from tellback.utils.errors import InputError, excerpt, first_few, unknown
 
 RewardMetric = Literal["net", "acc", "score"]

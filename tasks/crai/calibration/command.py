@@ -1,26 +1,36 @@
-"""`tellback calibrate`, and the step that `tellback run --calibrate` adds."""
+"""`tellback calibrate`, what `run --calibrate` adds, and what a calibrated run shows."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 from more_itertools import always_iterable
 
-from tellback.results.notes import Note, add_notes
+from tellback.results import kinds, migration
+from tellback.results.notes import Note, add_notes, notes_of, warning
+from tellback.results.observed import Observed
 from tellback.results.task_run import TaskRun
 from tellback.stage import Stage
-from tellback.tasks.benchmark import CalibrationFlags, FollowUp
+from tellback.tasks.benchmark import CalibrationFlags, Findings, FollowUp
+from tellback.tasks.crai.calibration import controls
 from tellback.tasks.crai.calibration import fit as calibration
-from tellback.tasks.crai.calibration.calibrator import Calibrator
+from tellback.tasks.crai.calibration.calibrator import CONTROL, SYSTEM, Calibrator, Item
 from tellback.tasks.crai.calibration.fit import TRAIN_SPLIT, Split
 from tellback.tasks.crai.calibration.judges import judge_at, judge_of
 from tellback.tasks.crai.calibration.records import Calibration
-from tellback.tasks.crai.tables import to_tsv
+from tellback.tasks.crai.scoring import DIMENSIONS
+from tellback.tasks.crai.tables import read_judgements, to_tsv
 from tellback.tasks.options import user_path
 from tellback.utils.errors import InputError
 from tellback.utils.files import to_json, write_json, write_text
+from tellback.utils.files.text import read_json
 from tellback.utils.records.sheets import column_name
 
 Sources = str | Path | Sequence[str | Path]
+_MISSING = (
+    "The version-only control is missing from {}, so its score does not show that the judge "
+    "knows more than the caption's version."
+)
 
 
 def calibrate(
@@ -104,3 +114,56 @@ def after_run(stage: Stage, flags: CalibrationFlags) -> FollowUp:
         return result, {"calibrated.tsv": to_tsv(predictions), "calibrator.json": saved}
 
     return FollowUp([on_train], finish)
+
+
+def findings(run: TaskRun) -> Findings:
+    if run.scored.docs[0]["target"] is None:
+        return Findings()
+    files = [run.record.file(kind) for kind in ("calibrator", "calibrated", "calibration")]
+    calibrator, calibrated, summary = files
+    missing = _MISSING.format(run.name)
+    if not (calibrator and calibrated and summary):
+        return Findings(verdict=f"{missing} Run it with --calibrate.")
+    try:
+        return _calibrated(run, Calibrator.load(calibrator), calibrated, summary)
+    except InputError as error:
+        return Findings(verdict=missing, notes=[warning(f"The calibration is left out. {error}")])
+
+
+def _calibrated(run: TaskRun, fitted: Calibrator, table: Path, summary: Path) -> Findings:
+    docs, scores = run.scored.docs, read_judgements(table)
+    rows = [[own[name] for name in DIMENSIONS] for doc in docs if (own := scores.get(doc["id"]))]
+    if len(rows) < len(docs):
+        raise InputError(f"{table}: lacks some of the run's items. Run its command again.")
+    levels = _levels(run, fitted.covariate)
+    items = [Item(doc["id"], doc["cluster"], levels[doc["id"]], (None,)) for doc in docs]
+    predicted = {SYSTEM: np.array(rows), CONTROL: fitted.systems[CONTROL].predict(items)}
+    evaluation = controls.Evaluation(items, predicted, [doc["target"] for doc in docs])
+
+    def observed(name: str) -> Observed:
+        pairs = zip(evaluation.composites[name].tolist(), evaluation.human.tolist(), strict=True)
+        return Observed.of(run.scored.metric, zip(docs, pairs, strict=True))
+
+    stored = migration.calibration(read_json(summary))
+    edited = [kinds.EDITED_SCORES(file=str(table))] if run.record.is_edited("calibrated") else []
+    return Findings(
+        systems={"calibrated": observed(SYSTEM)},
+        controls={f"{fitted.covariate} only": observed(CONTROL)},
+        verdict=controls.verdict(evaluation.against_control(), fitted.covariate, [run.name]),
+        notes=[*notes_of(stored), *edited],
+        tables=stored["tables"],
+    )
+
+
+def _levels(run: TaskRun, covariate: str) -> dict[str, str]:
+    """A run keeps each item's version and category. Another covariate is only in the data."""
+    docs = run.scored.docs
+    if all(covariate in doc["groups"] for doc in docs):
+        return {doc["id"]: doc["groups"][covariate] for doc in docs}
+    split = Split.load(run.options.data, docs[0]["split"])
+    levels = dict(
+        zip((triple.id for triple in split.triples), split.levels(covariate), strict=True)
+    )
+    if any(doc["id"] not in levels for doc in docs):
+        raise InputError(f"{split.folder}: no longer has all of the run's items.")
+    return levels

@@ -19,8 +19,7 @@ from tellback.tasks.crai.calibration.calibrator import (
     out_of_fold,
 )
 from tellback.tasks.crai.calibration.judges import Judge
-from tellback.tasks.crai.calibration.layout import calibration_tables
-from tellback.tasks.crai.calibration.records import Calibration, System
+from tellback.tasks.crai.calibration.records import Calibration, System, calibration_tables
 from tellback.tasks.crai.scoring import DIMENSIONS, Scores
 from tellback.utils.errors import InputError, first_few
 from tellback.utils.files import file_digest
