@@ -29,7 +29,7 @@ Filter = Callable[[Sequence[Sequence[str]], Sequence[Doc]], Any]
 
 Role = Literal["model", "reader"]
 _CONTROLS = ("blind", "direct")  # each is a file beside defaults.yml
-_OWN_KEYS = (
+_TELLBACK_KEYS = (
     *("class", "options", "documents", "metrics", "headline", "qualifier"),
     *("requests_per_document", "generation_defaults", "title", "retry_max_gen_toks"),
     *("answered_by", "reads", "documents_from", "controls", "control", "control_documents"),
@@ -104,9 +104,11 @@ class TaskDefinition:
         return InputError(f"{self._where}: {problem}")
 
     def _check_keys(self) -> None:
-        known = (*_OWN_KEYS, *HARNESS_KEYS, *_IDLE_KEYS, *_FIXED)
+        known = (*_TELLBACK_KEYS, *HARNESS_KEYS, *_IDLE_KEYS, *_FIXED)
         for key, value in self.config.items():
-            for instead in (own for own, replaced in _REPLACEMENTS.items() if key in replaced):
+            for instead in (
+                replacement for replacement, replaced in _REPLACEMENTS.items() if key in replaced
+            ):
                 raise self.error(f"tellback tasks do not take `{key}`. Use `{instead}` instead.")
             if key not in known:
                 raise self.error(str(unknown("key", key, known)))
@@ -137,7 +139,7 @@ class TaskDefinition:
             raise self.error("only a reader that answers from captions can have `controls`.")
 
     def link(self, known: Mapping[str, "TaskDefinition"]) -> None:
-        """Spare it the search for the stage that it reads."""
+        """Sets the stage that it reads from known tasks, so that no folder has to be searched."""
         self._earlier = known.get(str(self.reads))
 
     @cached_property
@@ -177,7 +179,7 @@ class TaskDefinition:
         return any(task.config.get("documents_from") for task in self.chain)
 
     def control_task(self, name: str) -> "TaskDefinition":
-        """A control's file lies over the task of whoever answers it."""
+        """Builds a control's task by laying its file over the reader's or the model's task."""
         files = read_task_files(TASKS_FOLDER / f"{name}.yml")
         is_for_reader = files[-1].keys["answered_by"] == "reader"
         base = self if is_for_reader else self.chain[0]
@@ -195,13 +197,13 @@ class TaskDefinition:
 
     @property
     def default_options(self) -> dict[str, Any]:
-        """Those under `metadata.tellback`. Their paths start at the folder of their YAML file."""
+        """The options under `metadata.tellback`. Paths start at the folder of their YAML file."""
         options: dict[str, Any] = {}
         for file in self.files:
             if misplaced := file.metadata.keys() & self.options.model_fields.keys():
                 raise self.error(f"move {first_few(misplaced)} under `tellback` in its `metadata`.")
-            own = options_in(file.metadata, {})
-            options |= self.options.with_paths_from(file.path.parent, own)
+            declared = options_in(file.metadata, {})
+            options |= self.options.with_paths_from(file.path.parent, declared)
         return options
 
     @cached_property
@@ -210,7 +212,10 @@ class TaskDefinition:
         as_it_is: Any = [{"name": "none", "filter": [{"function": "take_first"}]}]
         try:
             listed = self.config.get("filter_list") or as_it_is
-            return {own["name"]: [_step(**step) for step in own["filter"]] for own in listed}
+            return {
+                declared["name"]: [_step(**step) for step in declared["filter"]]
+                for declared in listed
+            }
         except (KeyError, TypeError) as error:
             raise self.error(f"`filter_list` is not understood ({error}).") from None
 
@@ -218,19 +223,19 @@ class TaskDefinition:
         """The metric to quote and its filter, by default the first of each."""
         metric, _, name = str(self.config.get("headline") or metrics[0]).partition(",")
         chosen = metric.strip(), name.strip() or next(iter(self.filters))
-        for kind, own, known in zip(
+        for kind, wanted, known in zip(
             ("metric", "filter"), chosen, (metrics, self.filters), strict=True
         ):
-            if own not in known:
-                raise self.error(str(unknown(f"headline {kind}", own, known)))
+            if wanted not in known:
+                raise self.error(str(unknown(f"headline {kind}", wanted, known)))
         return chosen
 
     def title(self, docs: Sequence[Doc]) -> str:
         """What its results are called, where its name would claim too much."""
-        own = self.config["title"](docs) if self.config.get("title") else None
-        if not own:
+        custom = self.config["title"](docs) if self.config.get("title") else None
+        if not custom:
             return self.qualified_name(docs)
-        return f"{own} ({self.name})" if self.included_benchmarks else own
+        return f"{custom} ({self.name})" if self.included_benchmarks else custom
 
     def qualified_name(self, docs: Sequence[Doc]) -> str:
         """Its name, with anything that keeps these documents from being the benchmark's own."""
@@ -238,14 +243,14 @@ class TaskDefinition:
         return f"{self.name} ({qualifier})" if qualifier else self.name
 
     def decoding(self, options: Options, overrides: Mapping[str, Any]) -> Decoding:
-        own = self.config.get("generation_kwargs") or {}
-        return self.decoding_of({**own, **options.generation_kwargs(self), **overrides})
+        declared = self.config.get("generation_kwargs") or {}
+        return self.decoding_of({**declared, **options.generation_kwargs(self), **overrides})
 
     def decoding_of(self, settings: Mapping[str, Any]) -> Decoding:
         return Decoding.parse(settings).but(defaults=self.config.get("generation_defaults") or {})
 
     def documents(self, options: Options, *, inputs: bool) -> Documents:
-        """Those of its data. A later stage's still lack the earlier replies."""
+        """Loads the documents from the data. They do not hold any earlier stage's replies yet."""
         docs = self.checked(self.config["documents"](options, inputs))
         if not docs:
             raise self.error("its data gave no documents. Check the option `data`.")
@@ -282,12 +287,15 @@ class TaskDefinition:
                 raise self.error(f"`{key}` has {{{name}}}. A template needs double braces.")
 
     def images(self, doc: Doc) -> list[LazyImage]:
-        named = [self._field(doc, own) for own in always_iterable(self.config.get("doc_to_image"))]
+        named = [
+            self._field(doc, source) for source in always_iterable(self.config.get("doc_to_image"))
+        ]
         # A template spells a list of paths as Python does.
         named = [literal_eval(x) if isinstance(x, str) and x[:2] == "['" else x for x in named]
         try:
             return [
-                own if isinstance(own, LazyImage) else open_lazily(own) for own in collapse(named)
+                image if isinstance(image, LazyImage) else open_lazily(image)
+                for image in collapse(named)
             ]
         except TypeError:
             raise self.error("`doc_to_image` must give the paths of image files.") from None
@@ -305,9 +313,9 @@ class TaskDefinition:
             Prompt(text, "\n\n".join(filter(None, [instruction, system])), len(images))
             for text, system in self.prompts(doc)
         ]
-        footage = VideoFrames.of(images, doc.get("inputs", {}).get("video_input", "frames"))
+        video = VideoFrames.of(images, doc.get("inputs", {}).get("video_input", "frames"))
         name, group = doc.get("request_id") or doc["id"], caption_id(doc)
-        return [Request(name, group, prompt, images, footage) for prompt in prompts]
+        return [Request(name, group, prompt, images, video) for prompt in prompts]
 
     def metrics(self, docs: Sequence[Doc]) -> dict[str, Metric]:
         return {

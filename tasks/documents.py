@@ -46,7 +46,7 @@ class Sample(NamedTuple):
 
     @property
     def reply(self) -> str:
-        """Without any reasoning, and with a blank line between several."""
+        """The replies without their reasoning, joined by blank lines."""
         return "\n\n".join(reply.strip() for reply in self.replies).strip()
 
 
@@ -57,7 +57,7 @@ def caption_id(doc: Doc) -> str:
 
 
 def captions_read(docs: Iterable[Doc]) -> dict[str, str]:
-    """Those in a later stage's documents, by the id of their image or clip."""
+    """Returns the captions in a later stage's documents, by the id of their image or clip."""
     captioned = (doc for doc in docs if "caption" in doc.get("inputs", ()))
     return {caption_id(doc): doc["inputs"]["caption"] for doc in captioned}
 
@@ -68,7 +68,7 @@ def question_fields(doc: Doc) -> Doc:
 
 
 def items_digest(docs: Iterable[Doc]) -> str:
-    """Equal for the same questions, in any order."""
+    """Returns a digest of the questions that does not depend on their order."""
     return digest(sorted(map(question_fields, docs), key=lambda doc: doc["id"]))
 
 

@@ -53,7 +53,7 @@ class Metric:
         return self.estimator.value([x for x in observations if x is not None])
 
     def stderr(self, clustered: Iterable[Sequence[Any] | None]) -> float | None:
-        """From (observation, cluster) pairs."""
+        """Computes the standard error from (observation, cluster) pairs."""
         pairs = [pair for pair in clustered if pair is not None and pair[0] is not None]
         if self.estimator.stderr is None:
             return None
@@ -86,7 +86,7 @@ def per_group(metric: Metric, docs: Sequence[Doc], group: str, infix: str = "") 
 
 
 def text_outcome(_: Doc, readings: Sequence[object]) -> Outcome:
-    """Of a stage that only writes for a later one, and so needs no hooks of its own."""
+    """The default outcome, for a stage that only writes text for a later one."""
     text = str(readings[0] or "").strip()
     return {"words": len(text.split()), "empty": int(not text), "picked": text}
 

@@ -94,7 +94,7 @@ class FrameOptions(Options):
 
 @cache
 def with_stage_options(options: type[Options], reads: bool, *controls: str) -> type[Options]:
-    """With the options that a task has by its place in a chain, whatever class it names."""
+    """Adds the options that a task needs for its place in a chain: `captions` and its controls."""
     fields: dict[str, Any] = {"captions": (PathOption, None)} if reads else {}
     fields |= dict.fromkeys(controls, (bool, False))
     added = {name: field for name, field in fields.items() if name not in options.model_fields}

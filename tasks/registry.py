@@ -51,7 +51,7 @@ class Registry:
                 f"'{name}' is a file, not a benchmark. If a pattern such as step-*.json named it, "
                 "put that pattern in quotes."
             )
-        known = {own for b in self.benchmarks for own in (b.name, *b.all_tasks)}
+        known = {known_name for b in self.benchmarks for known_name in (b.name, *b.all_tasks)}
         raise InputError(
             f"{unknown('benchmark', name, known)} For a benchmark of your own, add "
             "--include_path with the folder that holds it."
@@ -63,7 +63,7 @@ class Registry:
 
     def for_data(self, data: str | Path | None) -> Benchmark:
         """The benchmark that runs this question set."""
-        knowing = (own for own in self.benchmarks if data and own.recognises(str(data)))
+        knowing = (b for b in self.benchmarks if data and b.recognises(str(data)))
         return next(knowing, None) or self.for_media("image")
 
     def _lookup(self, name: str) -> Benchmark | None:
@@ -93,14 +93,16 @@ class Registry:
             if not any(tasks[folder] for folder in folders):
                 raise InputError(f"{root}: neither it nor a subfolder has a tellback task's .yaml.")
         known = {task.files[-1].path for b in self.benchmarks for task in b.definitions.values()}
-        new = {f: own for f, own in tasks.items() if own and own[0].files[-1].path not in known}
+        new = {
+            f: found for f, found in tasks.items() if found and found[0].files[-1].path not in known
+        }
         # A variant may include a task of a later folder, so whole benchmarks go first.
-        for folder, own in sorted(new.items(), key=lambda pair: not _is_whole(*pair)):
-            if _is_whole(folder, own):
-                self._register(_whole(folder, own), folder)
+        for folder, definitions in sorted(new.items(), key=lambda pair: not _is_whole(*pair)):
+            if _is_whole(folder, definitions):
+                self._register(_whole(folder, definitions), folder)
             else:
-                name = folder.name if len(own) == 1 and folder not in roots else None
-                for task in own:
+                name = folder.name if len(definitions) == 1 and folder not in roots else None
+                for task in definitions:
                     self._register(self._variant(task, name), folder)
 
     def _variant(self, task: TaskDefinition, folder_name: str | None) -> Benchmark:
@@ -125,10 +127,10 @@ class Registry:
         )
 
     def _register(self, benchmark: Benchmark, folder: Path) -> None:
-        own = [benchmark.name, *(t for t in benchmark.all_tasks if not benchmark.borrows(t))]
-        if benchmark.base and len(own) == 1:  # its YAML kept the name of the task that it includes
-            own = benchmark.all_tasks
-        for name in filter(self._lookup, own):
+        names = [benchmark.name, *(t for t in benchmark.all_tasks if not benchmark.borrows(t))]
+        if benchmark.base and len(names) == 1:  # its YAML kept the included task's name
+            names = benchmark.all_tasks
+        for name in filter(self._lookup, names):
             raise InputError(f"{folder}: the name '{name}' is taken. Give the task its own name.")
         self.benchmarks.append(benchmark)
 

@@ -58,8 +58,8 @@ class TellbackTask(ScoringTask):
             self.stage.task.shows_images,
         )
         call.check(templated=bool(settings.get("apply_chat_template")), shows_images=shows_images)
-        if asked_way := self.stage.video_input:
-            shown = self.stage.shown_as(call.video_mode_for(asked_way))
+        if asked_mode := self.stage.video_input:
+            shown = self.stage.shown_as(call.video_mode_for(asked_mode))
             self._restage(fed_from_its_option(shown) if shown.task.reads else shown)
         self._warn(
             [*self.stage.documents.notes, *(kinds.STOCK_COMMAND(text=t) for t in call.warnings())]
@@ -112,9 +112,7 @@ class TellbackTask(ScoringTask):
         self._count_unfinished(self.scored.unfinished)
         self._warn(self.scored.alarms)
         empty = [name for name, replies in self.scored.replies.items() if "" in replies]
-        if (
-            empty and self._model.hides_failures
-        ):  # its client turns a failed request into an empty reply
+        if empty and self._model.hides_failures:  # a failed request becomes an empty reply
             self._warn([kinds.EMPTY_REPLIES(empty, total=len(self.scored.docs))])
 
     def _count_unfinished(self, unfinished: Unfinished) -> None:
@@ -143,10 +141,12 @@ def _stage(config: dict[str, Any]) -> Stage:
     its own options come from its file again."""
     source = Path(config["metadata"].get("config_source", ""))
     files = read_task_files(source) if source.is_file() else []
-    own = {key: value for key, value in config.items() if key not in _GROUP_KEYS}
-    if files and not isinstance(own["task"], str):  # a group given as a file passes on its list
-        own["task"] = files[-1].keys["task"]
-    task = TaskDefinition(own, files)
+    task_config = {key: value for key, value in config.items() if key not in _GROUP_KEYS}
+    if files and not isinstance(
+        task_config["task"], str
+    ):  # a group given as a file passes on its list
+        task_config["task"] = files[-1].keys["task"]
+    task = TaskDefinition(task_config, files)
     loading = guards.find_loading()
     in_files = [options_in(file.metadata, {}) for file in files]
     given = [

@@ -22,7 +22,7 @@ class Stage:
     documents: Documents
     decoding: Decoding
     limit: float | None = None  # a count, or a share of the documents
-    # Of a stage that reads another:
+    # These are set only for a stage that reads another:
     data: Documents | None = None  # its documents before they got the earlier replies
     earlier: TaskRecord | None = None  # the stage that made those replies, where it is known
     # Its place in a run:
@@ -30,7 +30,7 @@ class Stage:
     label: str = ""  # its name in the run folder
     reads: str | None = None  # the label of the stage whose replies it is still waiting for
     control_of: str | None = None  # the label of the stage beside whose headline it stands
-    name: str | None = None  # of its file of replies, if that is not its task's
+    name: str | None = None  # names its file of replies, in place of the task's name
     keeps_empty: bool = False  # a served reader's empty reply counts against it, and stops nothing
 
     @property
@@ -46,7 +46,7 @@ class Stage:
 
     @cached_property
     def requests(self) -> dict[str, list[Request]]:
-        """By their document's id."""
+        """Each document's requests, by its id."""
         return {doc["id"]: self.task.requests(doc) for doc in self.docs}
 
     @property
@@ -55,13 +55,13 @@ class Stage:
 
     @property
     def video_input(self) -> VideoInput | None:
-        """Of a task that shows clips."""
+        """The video mode that was asked for, or None if the task shows no clips."""
         inputs = self.documents[0].get("inputs", {}) if self.documents else {}
         mode: VideoInput | None = inputs.get("video_input")
         return mode
 
     def shown_as(self, mode: VideoMode) -> "Stage":
-        """With the way in which one model gets the clips."""
+        """Returns a copy that gives the clips to the model in this mode."""
         options = self.options.model_copy(update={"video_input": mode})
         if not self.task.shows_images:
             return replace(self, options=options)
@@ -76,6 +76,7 @@ class Stage:
         return replace(self, options=options, documents=self.task.documents(options, inputs=True))
 
     def with_documents(self, task: TaskDefinition, docs: Iterable[Doc], name: str) -> "Stage":
-        """Other documents with its settings, whose unfinished replies only count against them."""
+        """Returns a stage for other documents with the same settings. Its unfinished replies count
+        as wrong, and do not stop the run."""
         options = self.options.model_copy(update={"allow_unfinished": True})
         return Stage(task, options, task.checked(docs), self.decoding, name=name)

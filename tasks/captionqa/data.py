@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from tellback.captions.captioning import CaptionOptions
-from tellback.captions.question_sets import HEADER, Item, QuestionSet, questions_file, read_set
+from tellback.captions.question_sets import HEADER, MediaItem, QuestionSet, questions_file, read_set
 from tellback.tasks.documents import Doc, interleave
 from tellback.tasks.options import PathOption, user_path
 from tellback.utils.errors import InputError, unknown
@@ -31,11 +31,11 @@ class CaptionQAOptions(CaptionOptions):
     yes_no: Literal["official", "paper"] = "official"
 
 
-def domain_of(item: Item) -> str:
+def domain_of(item: MediaItem) -> str:
     return item.columns.label("domain", DOMAINS.get(item.id.split("_")[0], OTHER_DOMAIN))
 
 
-def in_split(loaded: QuestionSet, split: str) -> list[Item]:
+def in_split(loaded: QuestionSet, split: str) -> list[MediaItem]:
     """The items of one domain or of all, with the domains taking turns."""
     domains = set(map(domain_of, loaded.items))
     if split != "all" and split not in domains:

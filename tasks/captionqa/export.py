@@ -92,13 +92,15 @@ def _checked_captions(
 
 
 def _leaderboard(run: TaskRun) -> Table:
-    scored, entry = run.scored, run.record
-    own_data = data.is_own_set(scored.docs)
-    marks = ["own questions, not the benchmark's" if own_data else "public split, not the full set"]
-    reader = entry.model.name if entry.model else "an unknown reader"
+    scored, record = run.scored, run.record
+    is_own_set = data.is_own_set(scored.docs)
+    marks = [
+        "own questions, not the benchmark's" if is_own_set else "public split, not the full set"
+    ]
+    reader = record.model.name if record.model else "an unknown reader"
     if reader != run.benchmark.official_reader:
         marks.append(f"unofficial: read by {reader}")
-    if entry.options.get("yes_no") == "paper" or entry.limit is not None:
+    if record.options.get("yes_no") == "paper" or record.limit is not None:
         marks.append("unofficial: yes_no=paper or --limit was set")
     if unfinished := scored.unfinished.found:
         marks.append(
@@ -112,7 +114,7 @@ def _leaderboard(run: TaskRun) -> Table:
         for label, part in scored.by_group(group).items()
     ]
     scores = [estimate(scored.metrics["score"], part)[0] or 0.0 for *_, part in parts]
-    kind = "Score through captions" if own_data else "CaptionQA score"
+    kind = "Score through captions" if is_own_set else "CaptionQA score"
     return Table(
         title=f"{kind} in percent ({'; '.join(marks)})",
         columns=["part", "name", "n", "score"],

@@ -104,7 +104,7 @@ def metrics(docs: Sequence[Doc]) -> list[Metric]:
         share("acc"),
         share("cannot", higher_is_better=False),
         share("unparsed", higher_is_better=False),
-        *(own for group in groups for own in per_group(score, docs, group, infixes[group])),
+        *(metric for group in groups for metric in per_group(score, docs, group, infixes[group])),
     ]
 
 
@@ -140,7 +140,7 @@ def shuffled(
 ) -> list[Doc]:
     """One generator runs through the whole set, so choose a subset only afterwards."""
     usable = (question for question in questions if question.is_usable)
-    return [question_document(own, rng, abstention=not is_yes_no(own, rule)) for own in usable]
+    return [question_document(q, rng, abstention=not is_yes_no(q, rule)) for q in usable]
 
 
 BENCHMARK = Benchmark(

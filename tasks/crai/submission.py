@@ -120,7 +120,7 @@ def tier_warnings(scores: Mapping[str, Scores]) -> list[str]:
 def of_run(run: TaskRun, flags: ExportFlags) -> Submission:
     calibrated = None if flags.raw else run.record.file("calibrated")
     kind, options = "calibrated" if calibrated else "predictions", run.record.options
-    own = replace(flags, data=flags.data or options["data"], split=options["split"])
+    run_flags = replace(flags, data=flags.data or options["data"], split=options["split"])
     notes: list[Note | str] = [f"These are the {'calibrated' if calibrated else 'raw'} scores."]
     if is_edited := run.record.is_edited(kind):
         notes.append(kinds.EDITED_SCORES(file=str(run.record.file(kind))))
@@ -129,7 +129,7 @@ def of_run(run: TaskRun, flags: ExportFlags) -> Submission:
         if table is None or not (calibrated or is_edited):  # as today's parser reads the replies
             write_text(table := Path(scratch) / TABLE_NAME, to_tsv(judgements_of(run.scored)))
         try:
-            made = of_file(table, own)
+            made = of_file(table, run_flags)
         except InputError as error:
             raise InputError(str(error).replace(scratch, str(run.record.folder))) from None
     return replace(made, notes=[made.notes[0], *notes, *made.notes[1:]])
@@ -155,7 +155,7 @@ def of_file(path: Path, flags: ExportFlags) -> Submission:
 
 
 def _undated(name: str) -> zipfile.ZipInfo:
-    """So that the same scores give the same archive."""
+    """Leaves out the date, so that the same scores give the same archive."""
     member = zipfile.ZipInfo(name)
     member.external_attr = 0o644 << 16
     return member

@@ -78,7 +78,9 @@ def _heat_map(run: TaskRun) -> list[plots.Plot]:
         {side: label.replace("_", " ") for side, label in sides(part).items()}
         | {"value": estimate(run.scored.metrics["acc"], part)[0], "n": len(part)}
         | {"link": plots.Link(run.name, sides(part)), "tip": " × ".join(sides(part).values())}
-        for part in sorted(parts, key=lambda own: [_ORDER.get(x, 99) for x in sides(own).values()])
+        for part in sorted(
+            parts, key=lambda cell: [_ORDER.get(x, 99) for x in sides(cell).values()]
+        )
     ]
     title = "Accuracy by task × encoding"
     return plots.heat_map(title, cells, "encoding", "task", measure="accuracy", run=run.name)
@@ -89,11 +91,11 @@ def _direct_against_reasoning(section: Section) -> list[plots.Plot]:
     for reasoning in section.runs if direct else []:
         others = [direct[reasoning.name]] if reasoning.name in direct else []
         for run in [*(others or direct.values()), reasoning]:
-            score, way = (
+            score, prompting = (
                 run.scored.score("flexible"),
                 "chain of thought" if run is reasoning else "direct",
             )
-            label = f"{section.labels[run.name]}, {way}"
-            rows.append(plots.interval_row(label, way, score.value, score.ci95))
+            label = f"{section.labels[run.name]}, {prompting}"
+            rows.append(plots.interval_row(label, prompting, score.value, score.ci95))
     title = "Direct against chain of thought"
     return plots.intervals(title, rows, "accuracy, read flexibly", (0, 1))

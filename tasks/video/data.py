@@ -9,7 +9,7 @@ from typing import Any
 from more_itertools import flatten, map_reduce
 
 from tellback.captions.captioning import CaptionOptions
-from tellback.captions.question_sets import HEADER, Item, questions_file, read_set
+from tellback.captions.question_sets import HEADER, MediaItem, questions_file, read_set
 from tellback.tasks.documents import interleave
 from tellback.tasks.options import FrameOptions, PathOption, user_path
 from tellback.tasks.video.public_sets import (
@@ -44,17 +44,17 @@ class VideoOptions(CaptionOptions, FrameOptions):
 
 @dataclass(frozen=True)
 class ClipSet:
-    items: list[Item]
+    items: list[MediaItem]
     layout: PublicSet | None  # the public set whose own layout its file has, if that is not ours
 
-    def cluster(self, item: Item) -> str:
+    def cluster(self, item: MediaItem) -> str:
         return source_of(item.id) if self.layout is TEMPCOMPASS else item.id
 
 
 def _local_files(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
-    return [own] if (own := questions_file(path)) else questions_in_a_copy(path)
+    return [file] if (file := questions_file(path)) else questions_in_a_copy(path)
 
 
 def _to_fetch(data: str, folder: Path = Path()) -> PublicSet | None:
@@ -80,7 +80,7 @@ def _source(options: VideoOptions) -> PublicSet | Path:
 def is_about_clips(data: str) -> bool:
     if _to_fetch(data):
         return True
-    files = [own for own in _local_files(user_path(data)) if own.is_file()]
+    files = [file for file in _local_files(user_path(data)) if file.is_file()]
     return bool(files) and "video" in next(rows_of(files[0], HEADER)[1]).fields
 
 
@@ -93,7 +93,7 @@ def _read(source: PublicSet | Path) -> ClipSet:
         files = question_files(source)
     else:
         files = _local_files(source) or [source / "questions.jsonl"]
-    layouts, rows = zip(*(rows_of(own, [CLIP_COLUMNS]) for own in files), strict=True)
+    layouts, rows = zip(*(rows_of(file, [CLIP_COLUMNS]) for file in files), strict=True)
     items = read_set(flatten(rows), ["video"], lambda _, row: row.label("video")).items
     for item in (item for item in items if len(item.media) != 1):
         raise item.columns.error("'video' must name one clip. Fill it in.")
@@ -101,7 +101,7 @@ def _read(source: PublicSet | Path) -> ClipSet:
     return ClipSet(interleave(items, _kind) if layouts[0] else items, layouts[0])
 
 
-def _kind(item: Item) -> str:
+def _kind(item: MediaItem) -> str:
     return item.columns.label("duration", "") or item.questions[0].category
 
 
@@ -115,11 +115,11 @@ def _clips_folder(options: VideoOptions) -> Path:
     return source if source.is_dir() else media_folder(source)
 
 
-def reference(item: Item) -> str:
+def reference(item: MediaItem) -> str:
     return item.columns.text("reference", "").strip()
 
 
-def clip_paths(options: VideoOptions, items: Iterable[Item]) -> dict[str, str]:
+def clip_paths(options: VideoOptions, items: Iterable[MediaItem]) -> dict[str, str]:
     """A bare name is looked for below the folder, with any video suffix."""
     folder = _clips_folder(options)
     by_stem: dict[str, list[Path]] | None = None

@@ -7,7 +7,7 @@ from functools import partial
 from more_itertools import map_reduce
 
 from tellback.captions import mcqa, report
-from tellback.captions.question_sets import Item
+from tellback.captions.question_sets import MediaItem
 from tellback.models.video import described
 from tellback.results.notes import Note, NoteKind
 from tellback.results.scored import Scored
@@ -26,25 +26,27 @@ _VIDEO_INPUT = NoteKind("video_input", _GIVEN_AS, footnote=_GIVEN_AS)
 
 
 def clip_documents(options: data.VideoOptions, inputs: bool) -> Documents:
-    loaded, way = data.load(options), options.video_input
+    loaded, mode = data.load(options), options.video_input
     docs = Documents(
         {"id": i.id, "cluster": loaded.cluster(i), "groups": {}, "target": data.reference(i)}
         for i in loaded.items
     )
     if inputs:
         paths = data.clip_paths(options, loaded.items)
-        docs.notes += [] if way == "auto" else [_VIDEO_INPUT(how=described(way, options.sampling))]
+        docs.notes += (
+            [] if mode == "auto" else [_VIDEO_INPUT(how=described(mode, options.sampling))]
+        )
         for doc in docs:
             doc["inputs"] = {
                 "video": paths[doc["id"]],
                 "sampling": vars(options.sampling),
-                "video_input": way,
+                "video_input": mode,
                 "instruction": options.prompt_text,
             }
     return docs
 
 
-def _questions_about(item: Item, loaded: data.ClipSet, *, abstention: bool) -> Iterator[Doc]:
+def _questions_about(item: MediaItem, loaded: data.ClipSet, *, abstention: bool) -> Iterator[Doc]:
     usable = [question for question in item.questions if question.is_usable]
     for question in usable:
         # Seeded by its own id, a question keeps its order in any subset. The sets that letter
@@ -73,9 +75,12 @@ def question_documents(options: data.VideoOptions, inputs: bool) -> Documents:
 
 
 def with_abstention(questions: Sequence[mcqa.Question], rng: random.Random) -> list[Doc]:
-    """Without it, a reward could not tell a silent caption from a false one."""
-    own = {"abstention": True, "reference": ""}
-    return [mcqa.question_document(question, rng, abstention=True) | own for question in questions]
+    """Adds the cannot-answer option, so that a reward can tell a silent caption from a false
+    one."""
+    fields = {"abstention": True, "reference": ""}
+    return [
+        mcqa.question_document(question, rng, abstention=True) | fields for question in questions
+    ]
 
 
 def set_name(docs: Sequence[Doc]) -> str | None:
@@ -116,7 +121,9 @@ def metrics(docs: Sequence[Doc]) -> list[Metric]:
         listed.append(Metric("bleu", Estimator(bleu), source="captions", bounds=(0, 100)))
         listed.append(Metric("chrf", Estimator(chrf), source="captions", bounds=(0, 100)))
     groups = dict.fromkeys(group for doc in docs for group in doc["groups"])
-    return listed + [own for g in groups for own in per_group(fidelity, docs, g, infix=f"{g}_")]
+    return listed + [
+        metric for g in groups for metric in per_group(fidelity, docs, g, infix=f"{g}_")
+    ]
 
 
 def disagreements(scored: Scored) -> Table:

@@ -52,18 +52,18 @@ VIDEOMME = PublicSet(
     *("videomme", "Video-MME", "lmms-eval/Video-MME", "videomme"),
     licence="for academic research only; the clips are their owners', and may not be passed on",
 )
-PUBLIC_SETS = {own.name: own for own in (TEMPCOMPASS, NEXTQA, VIDEOMME)}
+PUBLIC_SETS = {public.name: public for public in (TEMPCOMPASS, NEXTQA, VIDEOMME)}
 
 
 def named(data: str) -> PublicSet | None:
-    """In any spelling, such as NExT-QA."""
+    """Finds a public set by any spelling of its name, such as NExT-QA."""
     return PUBLIC_SETS.get(data.lower().replace("-", ""))
 
 
 def questions_in_a_copy(folder: Path) -> list[Path]:
-    """Of a folder that was downloaded from the hub, or cloned from the set's repository."""
-    patterns = [f"{own.config}/test-*.parquet" for own in PUBLIC_SETS.values()]
-    found = (sorted(folder.glob(own)) for own in [*patterns, "questions/multi-choice.json"])
+    """Finds the question files in a download from the hub, or in a clone of the repository."""
+    patterns = [f"{public.config}/test-*.parquet" for public in PUBLIC_SETS.values()]
+    found = (sorted(folder.glob(pattern)) for pattern in [*patterns, "questions/multi-choice.json"])
     return next(filter(None, found), [])
 
 
@@ -71,7 +71,11 @@ def rows_of(path: Path, header: Required) -> tuple[PublicSet | None, Iterator[Ro
     """The set whose own layout the file has, if that is not ours, and the rows in our layout."""
     file = DataFile(path, {"videoID": "video"})  # Video-MME also has a video_id, which is a number
     first = next(iter((file.mapping or {}).values()), None)
-    if isinstance(first, dict) and first and all(isinstance(own, list) for own in first.values()):
+    if (
+        isinstance(first, dict)
+        and first
+        and all(isinstance(value, list) for value in first.values())
+    ):
         return TEMPCOMPASS, map(_of_tempcompass, _by_clip_and_aspect(file))
     rows = peekable(file.rows(header))
     columns = rows.peek().fields.keys()
@@ -87,8 +91,8 @@ def _by_clip_and_aspect(file: DataFile) -> Iterator[Row]:
         Row(where := f"{file.path}, clip {clip}", aspects)
         for aspect, questions in aspects.items():
             for number, entry in enumerate(Row(where, {"all": questions}).entries("all"), 1):
-                own = Row(f"{where}, {aspect} question {number}", entry)
-                yield Row(own.where, own.fields | {"video_id": clip, "dim": aspect})
+                row = Row(f"{where}, {aspect} question {number}", entry)
+                yield Row(row.where, row.fields | {"video_id": clip, "dim": aspect})
 
 
 def _of_tempcompass(row: Row) -> Row:
@@ -147,16 +151,16 @@ def clips_folder(public: PublicSet) -> Path:
     """Each archive is deleted once it is unpacked, so the disk holds the set only once."""
     with _held(public) as (folder, files):
         clips = folder / "clips"
-        lacking = [own for own in _archives(files) if not (clips / f".{own.checksum}").exists()]
+        lacking = [file for file in _archives(files) if not (clips / f".{file.checksum}").exists()]
         if lacking:
-            size = sum(own.size for own in lacking)
+            size = sum(file.size for file in lacking)
             logger.warning(
                 "Downloading %s of %s's clips to %s. Its licence: %s. If you have the clips "
                 "already, stop this and add --option videos=FOLDER.",
                 *(spelled_size(size), public.title, clips, public.licence),
             )
             begun = sum(path.stat().st_size for path in folder.glob("*.zip*"))
-            check_room(folder, size + max(own.size for own in lacking) - begun)
+            check_room(folder, size + max(file.size for file in lacking) - begun)
         for file in lacking:
             unpack(archive := fetch(file, folder), clips, VIDEO_SUFFIXES)
             (clips / f".{file.checksum}").touch()
@@ -166,7 +170,7 @@ def clips_folder(public: PublicSet) -> Path:
 
 @contextmanager
 def _held(public: PublicSet) -> Iterator[tuple[Path, list[HubFile]]]:
-    """Its folder, which other processes wait for, and its files as they were at the first use."""
+    """Locks the set's folder, and yields it with the files that the hub listed at first use."""
     folder = make_folder(cache_folder() / "sets" / public.name)
     listing = folder / "files.json"
     try:
@@ -194,16 +198,16 @@ def _listed(public: PublicSet) -> list[HubFile]:
     logger.warning(
         "%s has %s of questions and %s of clips, from %s on the hub. Its licence: %s.",
         public.title,
-        *(spelled_size(sum(file.size for file in own)) for own in (questions, archives)),
+        *(spelled_size(sum(file.size for file in group)) for group in (questions, archives)),
         *(public.repository, public.licence),
     )
     return [*questions, *archives]
 
 
 def _questions(public: PublicSet, files: Sequence[HubFile]) -> list[HubFile]:
-    wanted = (own for own in files if Path(own.name).match(f"{public.config}/test-*.parquet"))
-    return sorted(wanted, key=lambda own: own.name)
+    wanted = (file for file in files if Path(file.name).match(f"{public.config}/test-*.parquet"))
+    return sorted(wanted, key=lambda file: file.name)
 
 
 def _archives(files: Sequence[HubFile]) -> list[HubFile]:
-    return [own for own in files if own.name.endswith(".zip") and "subtitle" not in own.name]
+    return [file for file in files if file.name.endswith(".zip") and "subtitle" not in file.name]

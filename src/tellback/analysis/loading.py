@@ -52,7 +52,7 @@ def load_runs(
         for run in _scored_at(path, registry, fresh)
     )
     runs = unique_everseen(
-        found, lambda own: (own[0], *(task.record.samples.resolve() for task in own[1]))
+        found, lambda pair: (pair[0], *(task.record.samples.resolve() for task in pair[1]))
     )
     return named_apart([run for _, run in runs], vary)
 
@@ -97,16 +97,16 @@ def scored_in(
 
 
 def _scored(
-    outputs: Sequence[TaskRecord], registry: Registry, fresh: Sequence[TaskRun]
+    records: Sequence[TaskRecord], registry: Registry, fresh: Sequence[TaskRun]
 ) -> list[list[TaskRun]]:
     """The tasks of each model."""
-    scored = [run for run in task_runs(outputs, registry, fresh) if run.task in run.benchmark.tasks]
+    scored = [run for run in task_runs(records, registry, fresh) if run.task in run.benchmark.tasks]
     final = [run for run in scored if not run.record.preparatory] or scored
     return list(map_reduce(final, lambda run: run.name).values())
 
 
 def _scored_at(path: Path, registry: Registry, fresh: Sequence[TaskRun]) -> list[list[TaskRun]]:
-    runs = [run for outputs in outputs_at(path) for run in _scored(outputs, registry, fresh)]
+    runs = [run for records in outputs_at(path) for run in _scored(records, registry, fresh)]
     if not runs:
         raise InputError(
             f"{path}: holds no complete score. If its run stopped early, run that command again. "

@@ -53,7 +53,7 @@ def check_alike(
 
 
 def other_mismatches(a: TaskRun, b: TaskRun) -> list[Mismatch]:
-    """All but the reader and the caption's prompt."""
+    """Finds every mismatch except those in the reader and in the caption's prompt."""
     found = list(_settings("", _stamp(a), _stamp(b), keys=("task", "version")))
     is_varying = a.definition.has_varying_items and b.definition.has_varying_items
     found += _source_mismatches(a, b) if is_varying else _data_mismatches(a, b)
@@ -137,7 +137,7 @@ def differing_revisions(first: ModelRecord, second: ModelRecord) -> list[str]:
         name
         for name in sorted(first.revisions.keys() & second.revisions.keys())
         if first.revisions[name] != second.revisions[name]
-        and not any(own.revisions[name].startswith(UNKNOWN) for own in (first, second))
+        and not any(model.revisions[name].startswith(UNKNOWN) for model in (first, second))
     ]
 
 
@@ -148,7 +148,7 @@ def _stamp(run: TaskRun) -> dict[str, Any]:
 
 
 def matched_options(run: TaskRun) -> dict[str, Any] | None:
-    """Those that must match. How the captions in a plain file were made is not known."""
+    """Returns the options that must match, or None if they are unknown, as for a plain file."""
     record, captioning = run.record, run.definition.captioning
     if not record.options or record.caption_options == {} or (captioning and not record.captioner):
         return None

@@ -33,7 +33,7 @@ MOST_POSITION_EXCESS = 0.2
 LEAST_ABSTENTION = 0.5
 
 
-class Estimate(TypedDict):
+class MeanWithError(TypedDict):
     value: float
     stderr: float | None
 
@@ -45,8 +45,8 @@ class Position(TypedDict):
 
 class ReaderFigures(TypedDict):
     reader: str
-    accuracy: dict[str, Estimate]
-    gain: Estimate
+    accuracy: dict[str, MeanWithError]
+    gain: MeanWithError
     cannot_answer_on_empty: float
     position: Position
     shuffle_agreement: float
@@ -64,7 +64,7 @@ class ReaderComparison(TypedDict):
 
 
 class QuestionFigures(TypedDict):
-    scores: dict[str, Estimate]
+    scores: dict[str, MeanWithError]
     guessable: list[dict[str, str | int]]
     notes: list[Note]
 
@@ -87,7 +87,7 @@ def _share(flags: Sequence[float]) -> float:
     return stats.mean(flags) or 0.0
 
 
-def _estimate(values: Sequence[float], docs: Sequence[Doc]) -> Estimate:
+def _estimate(values: Sequence[float], docs: Sequence[Doc]) -> MeanWithError:
     return {
         "value": _share(values),
         "stderr": stats.mean_stderr(values, [d["cluster"] for d in docs]),
@@ -248,7 +248,7 @@ def audit_questions(
 def reader_rows(figures: ReaderFigures) -> dict[str, object]:
     """A reader's figures as the cells of one table column."""
 
-    def with_error(estimate: Estimate) -> str:
+    def with_error(estimate: MeanWithError) -> str:
         return f"{estimate['value']:.3f} ± {estimate['stderr']:.3f}"
 
     position = figures["position"]

@@ -71,7 +71,7 @@ def distractor_prompt(draft: Draft) -> str:
 
 
 def top_up_prompt(draft: Draft) -> str:
-    """Simpler, for a model that the first wording was too much for."""
+    """A simpler prompt, for a model that gave too few distractors the first time."""
     request = "Name three other possible answers. Use a numbered list."
     return f"{draft.question} {draft.answer} is right. {request}"
 
@@ -137,10 +137,10 @@ def malformed_options(draft: Draft) -> str | None:
 
 def duplicate(draft: Draft, earlier: Sequence[Draft]) -> str | None:
     """The same words, or mostly the same words with the same answer."""
-    own = set(_words(draft.question))
+    words = set(_words(draft.question))
     for other in earlier:
-        theirs = set(_words(other.question))
-        overlap = len(own & theirs) / (len(own | theirs) or 1)
+        other_words = set(_words(other.question))
+        overlap = len(words & other_words) / (len(words | other_words) or 1)
         if overlap == 1 or (overlap >= 0.6 and _words(other.answer) == _words(draft.answer)):
             return f"repeats {other.question!r}"
     return None
@@ -153,8 +153,8 @@ def giveaway(draft: Draft) -> str | None:
     for option in draft.distractors:
         if _contains(option, draft.answer) or _contains(draft.answer, option):
             return f"{option!r} repeats the answer"
-    own, others = len(draft.answer), [len(option) for option in draft.distractors]
-    if own > max(2 * max(others), max(others) + 8) or min(others) > max(2 * own, own + 8):
+    length, others = len(draft.answer), [len(option) for option in draft.distractors]
+    if length > max(2 * max(others), max(others) + 8) or min(others) > max(2 * length, length + 8):
         return "the answer stands out by its length"
     return None
 
@@ -176,7 +176,7 @@ class Collection:
         return "video" if self.is_video else "image"
 
     def items(self, sampling: Sampling, mode: VideoInput) -> list[Doc]:
-        """With the inputs that a captioning task's documents have."""
+        """Returns a document for each file, with the inputs that show it to a model."""
         shown = {"sampling": vars(sampling), "video_input": mode}
         return [
             {"id": name}

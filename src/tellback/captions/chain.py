@@ -29,7 +29,7 @@ def fed(stage: Stage, earlier: EarlierStage, *, allow_missing: bool = False) -> 
     are_captions = not task.earlier.is_for_reader
     key, by_key = _matching(data, earlier.samples, are_captions=are_captions)
     needed, notes = list(dict.fromkeys(map(key, data))), list[Note]()
-    if not task.earlier.has_varying_items:  # which has counted what it left out
+    if not task.earlier.has_varying_items:  # such a stage has already counted what it left out
         what = "caption" if are_captions else f"reply of {task.earlier.name}"
         allowed = allow_missing or stage.options.allow_missing
         notes = check_coverage(needed, by_key, earlier.source, what=what, allow_missing=allowed)
@@ -47,7 +47,7 @@ def fed(stage: Stage, earlier: EarlierStage, *, allow_missing: bool = False) -> 
 
 
 def fed_from_its_option(stage: Stage) -> Stage:
-    """With the replies that the option `captions` names."""
+    """Feeds a stage the replies that its option `captions` names."""
     if (given := getattr(stage.options, "captions", None)) is None:
         raise InputError(
             f"{stage.task.name} needs captions: the replies to {stage.task.reads}. Give "
@@ -58,7 +58,7 @@ def fed_from_its_option(stage: Stage) -> Stage:
 
 
 def fed_on_trial(stage: Stage, earlier: Stage) -> Stage:
-    """With a stand-in for every earlier reply, so that a fault shows before a model loads."""
+    """Feeds a stage placeholder replies, so that a fault shows before a model loads."""
     samples = [Sample(doc, [Reply(TRIAL_REPLY)]) for doc in earlier.docs]
     is_subset = len(earlier.docs) < len(earlier.data or earlier.documents)
     source = f"The task {earlier.task.name}, which {stage.task.name} reads"

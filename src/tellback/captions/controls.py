@@ -50,12 +50,12 @@ def rearranged(doc: Doc, turn: int, *, abstention: bool | None = None) -> Doc:
 
 
 def captioned(docs: Sequence[Doc], captions: Mapping[str, str] | None) -> list[Doc]:
-    """With these captions, or with empty ones."""
+    """Returns the documents with these captions, or with empty ones if none are given."""
     return [d | {"inputs": {"caption": captions[caption_id(d)] if captions else ""}} for d in docs]
 
 
 def with_media(docs: Iterable[Doc], items: Iterable[Doc]) -> list[Doc]:
-    """With the inputs that the captioning task's documents have."""
+    """Gives each document the inputs that show its image or clip to the captioner."""
     inputs = {item["id"]: item["inputs"] for item in items}
     return [doc | {"inputs": inputs[caption_id(doc)]} for doc in docs]
 
@@ -104,7 +104,7 @@ def refuse_controls(task: TaskDefinition, options: Options, command: str) -> Non
 
 
 def control_stage(name: str, questions: Stage, captioning: Stage | None = None) -> Stage:
-    """The model's control needs the `captioning`, whose media it shows."""
+    """Builds a control's stage. `direct` needs `captioning`, whose media it shows."""
     task = questions.task.control_task(name)
     for doc in questions.docs[:1]:
         options = doc.get("options") or ()

@@ -15,7 +15,7 @@ _NAME = re.compile(r"(?P<date>.+?)_samples_(?P<task>(?P<family>[^_]+).*)\.jsonl"
 
 
 @dataclass(frozen=True)
-class Evaluation:
+class LoggedCaptions:
     files: frozenset[Path]
     model: str | None
     captions: dict[str, str]
@@ -29,18 +29,20 @@ def is_samples_file(file: DataFile) -> bool:
 
 
 def samples_files(folder: Path) -> list[Path]:
-    """Those of captioning tasks."""
+    """Finds the samples files of captioning tasks below a folder."""
     found = {path: _NAME.fullmatch(path.name) for path in folder.rglob("*_samples_*.jsonl")}
     return sorted(path for path, name in found.items() if name and "caption" in name["task"])
 
 
-def read_evaluation(path: Path) -> Evaluation:
+def read_evaluation(path: Path) -> LoggedCaptions:
     """A group such as CaptionQA writes a file for each domain, so one file brings the others."""
     captions, files, model = _captions(path), {path.resolve()}, None
     if name := _NAME.fullmatch(path.name):
         for other in sorted(path.parent.iterdir()):
-            own = _NAME.fullmatch(other.name)
-            is_kin = own and own.group("date", "family") == name.group("date", "family")
+            other_name = _NAME.fullmatch(other.name)
+            is_kin = other_name and other_name.group("date", "family") == name.group(
+                "date", "family"
+            )
             # The same ids again would be another prompt's captions.
             if is_kin and captions.keys().isdisjoint(more := _captions(other)):
                 captions |= more
@@ -48,7 +50,7 @@ def read_evaluation(path: Path) -> Evaluation:
         results = path.with_name(f"{name['date']}_results.json")
         model = read_json(results).get("model_name") if results.is_file() else None
         model = model or path.resolve().parent.name
-    return Evaluation(frozenset(files), model, captions)
+    return LoggedCaptions(frozenset(files), model, captions)
 
 
 def _captions(path: Path) -> dict[str, str]:

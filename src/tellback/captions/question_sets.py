@@ -20,7 +20,7 @@ HEADER: Required = [("question", "questions")]
 
 
 @dataclass
-class Item:
+class MediaItem:
     id: str
     media: tuple[str, ...]
     columns: Row  # of its first row, without the media and the questions, which may be large
@@ -34,7 +34,7 @@ class Item:
 
 @dataclass(frozen=True)
 class QuestionSet:
-    items: list[Item]
+    items: list[MediaItem]
     questions: list[Question]  # in the file's order, on which CaptionQA's shuffle depends
 
 
@@ -42,13 +42,13 @@ def read_set(
     rows: Iterable[Row], media_columns: Sequence[str], locate: Callable[[object, Row], str]
 ) -> QuestionSet:
     """`locate` gives the path or the name of one of a row's images or clips."""
-    names, items = _Names(media_columns, locate), dict[str, Item]()
+    names, items = _Names(media_columns, locate), dict[str, MediaItem]()
     questions: list[Question] = []
     for row in rows:
         name, media = names.of(row)
         if (item := items.get(name)) is None:
             kept = {k: v for k, v in row.fields.items() if k not in (*media_columns, "questions")}
-            item = items[name] = Item(name, media, Row(row.where, kept))
+            item = items[name] = MediaItem(name, media, Row(row.where, kept))
         elif row.has("questions"):
             raise row.error(f"duplicate id {name}. Give each item its own id.")
         elif media and item.media and media != item.media:
@@ -90,8 +90,8 @@ class _Names:
                 f"has nothing under '{wanted}' or 'id' (found: {first_few(row.fields, 8)}). "
                 f"Name the {wanted} on every row, without merged cells."
             )
-        own = "+".join(typed) or index or str(len(self._by_media) + 1)
-        return self._by_media.setdefault(media, own), media
+        name = "+".join(typed) or index or str(len(self._by_media) + 1)
+        return self._by_media.setdefault(media, name), media
 
 
 def questions_file(folder: Path) -> Path | None:

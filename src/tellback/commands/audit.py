@@ -41,7 +41,7 @@ class ReaderAudit(Printable):
 
 
 class QuestionAudit(Printable):
-    scores: dict[str, audit.Estimate]
+    scores: dict[str, audit.MeanWithError]
     guessable: list[dict[str, str | int]]
     benchmark: str
     n: int
@@ -87,7 +87,7 @@ def _keep_blind(
     blind: Scored,
     reader: ModelSpec,
 ) -> None:
-    """As a control of any run of these questions in this folder, unless it has one already."""
+    """Saves the blind score as a control for runs of these questions, unless one exists."""
     stage = placed(stage, benchmark)
     if stage.label in folder.tasks or is_sweep_folder(folder.path):
         return
@@ -157,11 +157,11 @@ def audit_reader(
     with working_in(user_path(output_path) if output_path else None) as (folder, worker):
         cache = ReplyCache(folder.path)
         audits = [audit.audit_reader(loaded, ModelHandle(spec, worker), cache) for spec in readers]
-    figures = [own for own, _ in audits]
-    columns = [audit.reader_rows(own) for own in figures]
+    figures = [measured for measured, _ in audits]
+    columns = [audit.reader_rows(measured) for measured in figures]
     table = Table(
         title=f"Reader audit on {len(loaded.docs)} questions (± is a clustered standard error)",
-        columns=["measure", *(own["reader"] for own in figures)],
+        columns=["measure", *(measured["reader"] for measured in figures)],
         rows=[[name, *(column[name] for column in columns)] for name in columns[0]],
     )
     result = ReaderAudit(
@@ -169,7 +169,7 @@ def audit_reader(
         n=len(loaded.docs),
         fit=figures[0]["fit"],
         readers=figures,
-        verdict="\n".join(own["verdict"] for own in figures),
+        verdict="\n".join(measured["verdict"] for measured in figures),
         tables=[table],
         notes=[],
         typed_notes=[],
@@ -238,7 +238,7 @@ def audit_questions(
     scores = Table(
         title="Score from each source (gap: media minus caption)",
         columns=["source", "score", "stderr"],
-        rows=[[name, own["value"], own["stderr"]] for name, own in found["scores"].items()],
+        rows=[[name, score["value"], score["stderr"]] for name, score in found["scores"].items()],
     )
     guessable = Table(
         title="Guessable with no caption",

@@ -47,8 +47,8 @@ def export(
         made = []
         if taker := next((benchmark for benchmark in takers if benchmark.export_file), None):
             assert taker.export_file
-            own = data.get(taker.name) if isinstance(data, Mapping) else data
-            made = [(taker.name, taker.export_file(path, replace(flags, data=own)))]
+            source_data = data.get(taker.name) if isinstance(data, Mapping) else data
+            made = [(taker.name, taker.export_file(path, replace(flags, data=source_data)))]
     if not made:
         raise InputError(f"{path}: holds nothing that has a leaderboard. Use `tellback report`.")
     exported = [_written(benchmark, submission, output) for benchmark, submission in made]
@@ -62,8 +62,8 @@ def _of_folder(
     benchmarks = {folder.tasks[label].benchmark for label in labels}
     feeding = [
         label
-        for label, entry in folder.tasks.items()
-        if entry.benchmark in benchmarks and entry.preparatory and entry.status == "complete"
+        for label, record in folder.tasks.items()
+        if record.benchmark in benchmarks and record.preparatory and record.status == "complete"
     ]
     runs = task_runs([folder.complete(label) for label in [*labels, *feeding]], registry)
     exported = [run for run in runs[: len(labels)] if run.benchmark.export]
@@ -97,8 +97,10 @@ def _written(benchmark: str, submission: Submission, folder: Path | None) -> Exp
         dict.fromkeys(folder / n for n in submission.outdates) if folder else {}
     )
     for name, path in files.items():
-        own = submission.files[name]
-        contents[path] = own.encode(errors="backslashreplace") if isinstance(own, str) else own
+        content = submission.files[name]
+        contents[path] = (
+            content.encode(errors="backslashreplace") if isinstance(content, str) else content
+        )
     replaced = write_keeping_the_old(contents)
     return Exported(
         benchmark=benchmark,

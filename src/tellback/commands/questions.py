@@ -30,12 +30,12 @@ from tellback.utils.media.images import check_images
 from tellback.utils.render.tables import Table
 
 
-class QuestionSet(Printable):
+class WrittenQuestions(Printable):
     benchmark: str
     items: int
     drafts: int
     calls: NotRequired[dict[str, int]]  # of a dry run, which has none of those below
-    video_input: NotRequired[str]  # the way in which the writer got the clips
+    video_input: NotRequired[str]  # the mode in which the writer got the clips
     kept: NotRequired[int]
     funnel: NotRequired[list[Check]]
     spent: NotRequired[dict[str, dict[str, int | None]]]
@@ -62,7 +62,7 @@ def questions(
     device: str | None = None,
     seed: int = 1234,
     dry_run: bool = False,
-) -> QuestionSet:
+) -> WrittenQuestions:
     """Write `questions.jsonl`, which `video` or `captionqa` runs unchanged, and its rejects."""
     if per_item < 1:
         raise InputError(f"--per_item is {per_item}. Give 1 or more.")
@@ -72,7 +72,7 @@ def questions(
     )
     drafts = plan_drafts(list(collection.files), _aspects(taxonomy), per_item)
     benchmark = Registry().for_media(collection.noun)
-    result = QuestionSet(
+    result = WrittenQuestions(
         benchmark=benchmark.name,
         items=len(collection.files),
         drafts=len(drafts),
@@ -161,7 +161,7 @@ def _cost(usage: Usage) -> dict[str, int | None]:
     }
 
 
-def _save(writing: QuestionWriter, folder: Path, result: QuestionSet) -> dict[str, str]:
+def _save(writing: QuestionWriter, folder: Path, result: WrittenQuestions) -> dict[str, str]:
     paths = {name: folder / f"{name}.jsonl" for name in ("questions", "rejects")}
     rejects = (
         {"id": draft.id, "reason": draft.rejection[0], "detail": draft.rejection[1]}
@@ -206,7 +206,7 @@ def _rows(writing: QuestionWriter, folder: Path) -> Iterator[dict[str, Any]]:
         }
 
 
-def _tables(result: QuestionSet) -> list[Table]:
+def _tables(result: WrittenQuestions) -> list[Table]:
     steps = [["drafted", "", result["drafts"]], *(list(s.values()) for s in result["funnel"])]
     costs = [[stage, *cost.values()] for stage, cost in result["spent"].items() if cost["calls"]]
     columns = ["stage", "calls", "reused", "prompt tokens", "reply tokens"]

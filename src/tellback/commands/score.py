@@ -178,7 +178,7 @@ def _refuse_foreign(ids: set[str], docs: Documents, path: Path, options: Options
 def _as_a_run(
     benchmark: Benchmark, scored: Scored, source: TaskRecord, options: Options
 ) -> TaskRecord:
-    """The options that were given now count before those of the replies' own run."""
+    """Makes the record. Options given now override those of the run that made the replies."""
     whole, record = options.with_whole_paths(), source.model_copy(deep=True)
     given = {name: whole[name] for name in options.model_fields_set}
     record.benchmark, record.options = benchmark.name, whole | source.options | given
@@ -194,7 +194,7 @@ def _as_a_run(
 
 
 def _save(path: Path, run: TaskRun, result: Result) -> None:
-    """As a run folder, with the scores and the items beside it."""
+    """Writes a run folder, and adds the files of scores and items to it."""
     record, label, outputs = run.record, run.record.label, outputs_of(run)
     tasks = RunFolder(path).tasks
     names = [*_LATEST.values(), *outputs, *(tasks[label].files.values() if label in tasks else [])]

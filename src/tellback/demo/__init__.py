@@ -53,10 +53,10 @@ def run_demo(folder: Path, device: str | None = None) -> list[Result]:
     )
     assert isinstance(results, list)
     with RunFolder.locked(folder / "run") as kept:
-        for entry in kept.tasks.values():
-            note = kinds.DEMO(benchmark=entry.benchmark)
-            entry.notes = [str(note), *entry.notes]
-            entry.typed_caveats = [note, *entry.typed_caveats]
+        for record in kept.tasks.values():
+            note = kinds.DEMO(benchmark=record.benchmark)
+            record.notes = [str(note), *record.notes]
+            record.typed_caveats = [note, *record.typed_caveats]
         kept.save()
     page = report(folder / "run", output_path=folder / "run" / REPORT, include_private_data=True)
     for result in results:

@@ -70,8 +70,10 @@ def _samples(task: ScoringTask, asked: dict[str, list[Request]]) -> Iterator[dic
     for index, name in enumerate(definition.filters):
         marked = zip(scored.marked(name), scored.readings(name), targets, strict=True)
         for number, ((doc, outcome), readings, target) in enumerate(marked):
-            own = [m for only in (None, *doc["groups"].items()) for m in metrics.get(only, ())]
-            observed = observations(own, doc, outcome)
+            applicable = [
+                m for only in (None, *doc["groups"].items()) for m in metrics.get(only, ())
+            ]
+            observed = observations(applicable, doc, outcome)
             sample = {
                 "doc_id": number,
                 "doc": doc,
@@ -92,7 +94,9 @@ def _samples(task: ScoringTask, asked: dict[str, list[Request]]) -> Iterator[dic
 
 def _asked(task: ScoringTask, doc: Doc, requests: Sequence[Request]) -> dict[str, Any]:
     shown = [{"visual": task.scored.media[doc["id"]]}] if task.stage.task.shows_images else []
-    arguments = [(own.prompt.merged(), task.config.generation_kwargs, *shown) for own in requests]
+    arguments = [
+        (request.prompt.merged(), task.config.generation_kwargs, *shown) for request in requests
+    ]
     return {
         "arguments": arguments,
         "doc_hash": _hash(to_utf8_json(doc, indent=2)),

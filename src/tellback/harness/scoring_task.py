@@ -47,15 +47,17 @@ class ScoringTask(ConfigurableTask):
             "task_alias": f"{task.title(stage.docs)} [{'; '.join(remarks)}]",
             "doc_to_target": "target",
         }
-        own = {key: task.config[key] for key in HARNESS_KEYS if task.config.get(key) is not None}
+        declared = {
+            key: task.config[key] for key in HARNESS_KEYS if task.config.get(key) is not None
+        }
         fixed = {
             "test_split": "test",
             "fewshot_config": {"samples": []},
-            "generation_kwargs": {"until": [], **own.get("generation_kwargs", {})},
+            "generation_kwargs": {"until": [], **declared.get("generation_kwargs", {})},
             "metric_list": [],
             "metadata": metadata,
         }
-        super().__init__(config=defaults | own | fixed)
+        super().__init__(config=defaults | declared | fixed)
         self._higher_is_better = {name: m.higher_is_better for name, m in self._metrics.items()}
         self._aggregation_list: dict[str, Callable[[Any], Any]] = {}
         for name, metric in self._metrics.items():
@@ -79,7 +81,10 @@ class ScoringTask(ConfigurableTask):
         return self.request_arguments(doc, settings)
 
     def construct_requests(self, doc: Doc, ctx: list[Any], metadata: Any, **_: Any) -> list[Any]:
-        return [Instance("generate_until", doc, own, i, metadata) for i, own in enumerate(ctx)]
+        return [
+            Instance("generate_until", doc, arguments, i, metadata)
+            for i, arguments in enumerate(ctx)
+        ]
 
     def apply_filters(self) -> None:
         by_id = map_reduce(self.instances, lambda request: request.doc["id"])
@@ -89,10 +94,14 @@ class ScoringTask(ConfigurableTask):
             request.arguments = (*request.args[:2], {"visual": digests})
         self.scored = Scored(
             self.stage.task,
-            [own[0].doc for own in by_id.values()],
+            [requests[0].doc for requests in by_id.values()],
             # Only the first counts: padding between ranks repeats a request.
-            {name: [request.resps[0] for request in own] for name, own in by_id.items()},
-            {name: own[0].args[2]["visual"] for name, own in by_id.items() if len(own[0].args) > 2},
+            {name: [request.resps[0] for request in requests] for name, requests in by_id.items()},
+            {
+                name: requests[0].args[2]["visual"]
+                for name, requests in by_id.items()
+                if len(requests[0].args) > 2
+            },
         )
         for name in self.stage.task.filters:
             marked = zip(self.scored.marked(name), self.scored.readings(name), strict=True)
@@ -113,7 +122,7 @@ class ScoringTask(ConfigurableTask):
     def _fits_a_column(self, metric: Metric) -> bool:
         """Loggers make a column for each listed metric, and refuse a number paired with a label."""
         observed = (metric.observe(doc, outcome) for doc, outcome in self.scored.marked())
-        first = next((own for own in observed if own is not None), None)
+        first = next((value for value in observed if value is not None), None)
         return all_equal(isinstance(part, str) for part in always_iterable(first))
 
     def process_results(self, doc: Doc, results: Sequence[_Reading]) -> dict[str, Any]:

@@ -126,7 +126,7 @@ def task_files_in(folder: Path) -> list[list[TaskFile]]:
 
 
 def task_names(files: Sequence[TaskFile]) -> list[str]:
-    """Those of the tasks that it includes, and then its own."""
+    """Returns the names of the included tasks, followed by the name of the task itself."""
     return [str(file.keys["task"]) for file in files if "task" in file.keys]
 
 

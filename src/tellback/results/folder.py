@@ -35,7 +35,7 @@ class RunFolder:
 
     @property
     def command(self) -> str | None:
-        """The latest. Each task also has its own."""
+        """The command that ran last. Each record also keeps the command that made it."""
         return self.tasks[self._latest].command if self._latest else None
 
     @classmethod
@@ -65,21 +65,23 @@ class RunFolder:
         finally:
             lock.release()
 
-    def begin(self, entries: Mapping[str, TaskRecord], kept: Collection[str] = ()) -> None:
+    def begin(self, records: Mapping[str, TaskRecord], kept: Collection[str] = ()) -> None:
         """Record the tasks about to run, and withdraw their old results, which may be another
         model's. The replies stay, so the old command gives them back without a model.
 
         A result's controls go with it, but for those that are `kept`.
         """
-        old = {label: self.tasks[label] for label in entries.keys() & self.tasks.keys()}
+        old = {label: self.tasks[label] for label in records.keys() & self.tasks.keys()}
         replaced = {
-            entry.tested_model
-            for label, entry in old.items()
-            if entry.status == "complete"
-            and not entry.control_of
-            and entry.tested_model not in (None, entries[label].tested_model)
+            record.tested_model
+            for label, record in old.items()
+            if record.status == "complete"
+            and not record.control_of
+            and record.tested_model not in (None, records[label].tested_model)
         }
-        stale = [n for n, entry in self.tasks.items() if entry.control_of in old and n not in kept]
+        stale = [
+            n for n, record in self.tasks.items() if record.control_of in old and n not in kept
+        ]
         old |= {label: self.tasks.pop(label) for label in stale}
         if replaced:
             logger.warning(
@@ -89,22 +91,22 @@ class RunFolder:
                 first_few(replaced),
                 self.path,
             )
-        for entry in old.values():
-            paths = {kind: self.path / Path(name).name for kind, name in entry.files.items()}
-            for kind in [kind for kind in paths if entry.is_edited(kind)]:
+        for record in old.values():
+            paths = {kind: self.path / Path(name).name for kind, name in record.files.items()}
+            for kind in [kind for kind in paths if record.is_edited(kind)]:
                 copy = paths[kind].rename(free_name(paths[kind], ".edited"))
                 logger.warning("%s had been edited, so it is kept as %s.", paths[kind], copy.name)
             for path in paths.values():
                 path.unlink(missing_ok=True)
         withdraw_report(self.path)
-        for label, entry in entries.items():
-            self.add(label, entry)
-        self._latest = next(iter(entries), None)
+        for label, record in records.items():
+            self.add(label, record)
+        self._latest = next(iter(records), None)
         self.save()
 
-    def add(self, label: str, entry: TaskRecord) -> None:
-        entry.label, entry.folder = label, self.path
-        self.tasks[label] = entry
+    def add(self, label: str, record: TaskRecord) -> None:
+        record.label, record.folder = label, self.path
+        self.tasks[label] = record
 
     def reuse(self, label: str) -> None:
         """Record that a task was asked for again, and that its results stand."""
@@ -115,44 +117,45 @@ class RunFolder:
 
     def claim(self, label: str, kind: str, name: str) -> Path:
         """The path for one of a task's files. A name that is taken gets the task's label added."""
-        entry = self.tasks[label]
-        if kind not in entry.files:
+        record = self.tasks[label]
+        if kind not in record.files:
             wanted = self.path / name
             free = free_name(wanted, f"_{label}") if wanted.exists() else wanted
-            entry.files = entry.files | {kind: free.name}
+            record.files = record.files | {kind: free.name}
             self.save()  # first, so that no crash leaves a file that the index does not know
-        return self.path / Path(entry.files[kind]).name
+        return self.path / Path(record.files[kind]).name
 
     def keep(self, label: str, name: str, text: str) -> Path:
         """Write one of a task's files, and remember it well enough to notice an edit."""
-        entry, kind = self.tasks[label], Path(name).stem
-        own, content = self.path / name, text.encode(errors="replace")
+        record, kind = self.tasks[label], Path(name).stem
+        existing, content = self.path / name, text.encode(errors="replace")
         is_known = any(name in other.files.values() for other in self.tasks.values())
-        if not is_known and own.is_file() and own.read_bytes() == content:
-            own.unlink()  # it is this very file, from before the index was lost
+        if not is_known and existing.is_file() and existing.read_bytes() == content:
+            existing.unlink()  # it is this very file, from before the index was lost
         write_text(path := self.claim(label, kind, name), text)
-        entry.file_digests = entry.file_digests | {kind: file_digest(path)}
+        record.file_digests = record.file_digests | {kind: file_digest(path)}
         return path
 
     def mark_incomplete(self, reason: str) -> None:
-        for entry in self.tasks.values():
-            if entry.status == "running":
-                entry.status, entry.error = "incomplete", reason
+        for record in self.tasks.values():
+            if record.status == "running":
+                record.status, record.error = "incomplete", reason
         with suppress(OSError):  # the disk may be what failed
             self.save()
 
     def labels(
         self, benchmark: str | None = None, task: str | None = None, split: str | None = None
     ) -> list[str]:
-        """The results that match. Unless asked for, captioning and train count only if alone."""
+        """Returns the labels of the matching results. Preparatory stages, such as captioning and
+        the train split, count only if they are named or nothing else matches."""
         matching = {
-            label: entry
-            for label, entry in self.tasks.items()
-            if benchmark in (None, entry.benchmark)
-            and task in (None, entry.task, label)
-            and split in (None, entry.options.get("split"))
+            label: record
+            for label, record in self.tasks.items()
+            if benchmark in (None, record.benchmark)
+            and task in (None, record.task, label)
+            and split in (None, record.options.get("split"))
         }
-        final = [label for label, entry in matching.items() if not entry.preparatory]
+        final = [label for label, record in matching.items() if not record.preparatory]
         if not matching:
             wanted = " ".join(filter(None, [task or benchmark, split and f"on {split}"]))
             raise InputError(f"{self.path}: has no run of {wanted}, only {first_few(self.tasks)}.")
@@ -175,13 +178,13 @@ class RunFolder:
         return self.tasks[label]
 
     def save(self) -> None:
-        statuses = {entry.status for entry in self.tasks.values()}
+        statuses = {record.status for record in self.tasks.values()}
         index = {
             "format_version": FORMAT_VERSION,
             "status": next((s for s in ("running", "incomplete") if s in statuses), "complete"),
             "command": self.command,
             "packages": package_versions(),
-            "tasks": {k: entry.model_dump(exclude_unset=True) for k, entry in self.tasks.items()},
+            "tasks": {k: record.model_dump(exclude_unset=True) for k, record in self.tasks.items()},
         }
         write_json(self.path / INDEX, index)
 
@@ -218,7 +221,9 @@ def _read_index(path: Path) -> dict[str, TaskRecord]:
         raise InputError(f"{path}: has format {version}, from a later release. Upgrade tellback.")
     try:
         stored = index["tasks"].items()
-        return {label: migration.record(entry, label, path.parent) for label, entry in stored}
+        return {
+            label: migration.task_record(fields, label, path.parent) for label, fields in stored
+        }
     except ValidationError as error:
         raise InputError(f"{path}: is damaged ({error.errors()[0]['msg']}). {recovery}") from None
 
@@ -235,26 +240,31 @@ def package_versions() -> dict[str, str]:
 def _subfolders(path: Path) -> list[Path]:
     """Those without a step, such as a base model's, come first."""
     folders = (index.parent for index in path.glob(f"*/{INDEX}"))
-    return sorted(folders, key=lambda own: (step_in(own.name) is not None, natural(own.name)))
+    return sorted(
+        folders, key=lambda folder: (step_in(folder.name) is not None, natural(folder.name))
+    )
 
 
-def _entries(folder: Path) -> list[TaskRecord]:
+def _records_in(folder: Path) -> list[TaskRecord]:
     with suppress(InputError):  # whatever opens the folder will say what is wrong with it
-        return [entry for entry in RunFolder(folder).tasks.values() if not entry.control_of]
+        return [record for record in RunFolder(folder).tasks.values() if not record.control_of]
     return []
 
 
 def sweep_members(path: Path) -> dict[str, list[TaskRecord]]:
     """The checkpoints that a sweep, or a training run, has put in this folder."""
 
-    def belongs(entry: TaskRecord, name: str) -> bool:
-        is_live = entry.model is not None and entry.model.backend == IN_MEMORY
+    def belongs(record: TaskRecord, name: str) -> bool:
+        is_live = record.model is not None and record.model.backend == IN_MEMORY
         return (
-            bool(entry.name or (is_live and entry.tested_model == name)) and not entry.scored_from
+            bool(record.name or (is_live and record.tested_model == name))
+            and not record.scored_from
         )
 
-    found = {folder.name: _entries(folder) for folder in _subfolders(path)}
-    return {n: own for n, own in found.items() if any(belongs(entry, n) for entry in own)}
+    found = {folder.name: _records_in(folder) for folder in _subfolders(path)}
+    return {
+        n: records for n, records in found.items() if any(belongs(record, n) for record in records)
+    }
 
 
 def is_sweep_folder(path: Path) -> bool:
@@ -266,11 +276,11 @@ def run_folders(path: Path) -> list[Path]:
     if not (path / INDEX).exists():
         return _subfolders(path)
     added = sweep_members(path)
-    repeated = _results(entry for own in added.values() for entry in own)
-    is_repeated = bool(added) and _results(_entries(path)) <= repeated
+    repeated = _results(record for records in added.values() for record in records)
+    is_repeated = bool(added) and _results(_records_in(path)) <= repeated
     return [path] * (not is_repeated) + [path / name for name in added]
 
 
-def _results(entries: Iterable[TaskRecord]) -> set[tuple[str, str | None, str | None]]:
-    complete = (entry for entry in entries if entry.status == "complete")
-    return {(e.task, e.model.identity if e.model else None, e.provenance.replies) for e in complete}
+def _results(records: Iterable[TaskRecord]) -> set[tuple[str, str | None, str | None]]:
+    complete = (record for record in records if record.status == "complete")
+    return {(r.task, r.model.identity if r.model else None, r.provenance.replies) for r in complete}

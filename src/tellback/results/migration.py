@@ -73,40 +73,40 @@ def _note(sentence: str) -> Note:
     return REMARK(examples=[example] if example else [], is_warning=is_warning, text=text)
 
 
-def record(stored: object, label: str, folder: Path) -> TaskRecord:
+def task_record(stored: object, label: str, folder: Path) -> TaskRecord:
     """One task's entry in `run.json`, or as much of one as the stock `lm_eval` recorded."""
     if not isinstance(stored, dict):
         return TaskRecord.model_validate(stored)  # which says that it is damaged
-    entry = TaskRecord.model_validate(stored | {"label": label, "folder": folder})
+    record = TaskRecord.model_validate(stored | {"label": label, "folder": folder})
     if "typed_caveats" not in stored:
-        sentences = entry.notes if stored.get("caveats") is None else stored["caveats"]
-        entry.typed_caveats = _typed_notes(s for s in sentences if not _WORKED_OUT.search(s))
-    for options in filter(None, [entry.options, entry.caption_options]):
+        sentences = record.notes if stored.get("caveats") is None else stored["caveats"]
+        record.typed_caveats = _typed_notes(s for s in sentences if not _WORKED_OUT.search(s))
+    for options in filter(None, [record.options, record.caption_options]):
         if "frames" in options:  # bare frames were once the only way to give a clip
             options.setdefault("video_input", "frames")
-    if entry.generation_kwargs and not entry.asked_generation_kwargs:
+    if record.generation_kwargs and not record.asked_generation_kwargs:
         # Format 1 recorded what was asked for, and not what was used.
-        entry.asked_generation_kwargs, entry.generation_kwargs = entry.generation_kwargs, None
-    if entry.status == "complete" and "captions" not in entry.file_digests:
-        _add_digest_of_captions(entry)
-    return entry
+        record.asked_generation_kwargs, record.generation_kwargs = record.generation_kwargs, None
+    if record.status == "complete" and "captions" not in record.file_digests:
+        _add_digest_of_captions(record)
+    return record
 
 
-def _add_digest_of_captions(entry: TaskRecord) -> None:
+def _add_digest_of_captions(record: TaskRecord) -> None:
     """Format 1 kept no digests, but its samples have the same captions."""
-    if (path := entry.file("captions")) and path.is_file():
+    if (path := record.file("captions")) and path.is_file():
         is_as_written = False
         with suppress(InputError):
-            written = read_samples(DataFile(entry.samples))
+            written = read_samples(DataFile(record.samples))
             is_as_written = read_json(path) == {row.doc["id"]: row.reply for row in written}
-        entry.file_digests = {"captions": file_digest(path) if is_as_written else "edited"}
+        record.file_digests = {"captions": file_digest(path) if is_as_written else "edited"}
 
 
-def samples(entry: TaskRecord, docs: Sequence[Doc]) -> None:
+def samples(record: TaskRecord, docs: Sequence[Doc]) -> None:
     """Add to a samples file's documents what later formats record."""
     stamp(docs)
-    if entry.captioner and not (entry.provenance.replies or entry.options.get("captions")):
-        _add_described_media(entry, docs)
+    if record.captioner and not (record.provenance.replies or record.options.get("captions")):
+        _add_described_media(record, docs)
 
 
 def stamp(docs: Sequence[Doc]) -> None:
@@ -120,31 +120,31 @@ def stamp(docs: Sequence[Doc]) -> None:
         doc["tellback"] |= added
 
 
-def _add_described_media(entry: TaskRecord, docs: Sequence[Doc]) -> None:
+def _add_described_media(record: TaskRecord, docs: Sequence[Doc]) -> None:
     """Format 1 recorded a caption's media only with the captioning."""
     with suppress(InputError, LookupError, StopIteration):
-        stored = read_json(entry.folder / "run.json")["tasks"].values()
-        same = (other for other in stored if other["benchmark"] == entry.benchmark)
+        stored = read_json(record.folder / "run.json")["tasks"].values()
+        same = (other for other in stored if other["benchmark"] == record.benchmark)
         name = next(other["files"]["samples"] for other in same if "captions" in other["files"])
-        written = {s.doc["id"]: s for s in read_samples(DataFile(entry.folder / Path(name).name))}
+        written = {s.doc["id"]: s for s in read_samples(DataFile(record.folder / Path(name).name))}
         if all(written[name].reply == text for name, text in captions_read(docs).items()):
             for doc in docs:
                 doc["inputs"]["described"] = [digest(written[caption_id(doc)].media)]
 
 
-def control_scores(entry: TaskRecord) -> dict[str, dict[str, float]] | None:
+def control_scores(record: TaskRecord) -> dict[str, dict[str, float]] | None:
     """Format 2 kept each question's controls in one file. None if that was lost or edited."""
-    if (path := entry.file("controls")) is None:
+    if (path := record.file("controls")) is None:
         return {}
-    if not path.is_file() or entry.is_edited("controls"):
+    if not path.is_file() or record.is_edited("controls"):
         return None
     return {name: scores for name, scores in read_json(path).items() if scores}
 
 
-def audited_blind_score(entry: TaskRecord) -> dict[str, float]:
+def audited_blind_score(record: TaskRecord) -> dict[str, float]:
     """Format 2 kept only the mean of an audit's blind score, in a file of its own."""
-    audit = entry.folder / "audit_questions.json"
-    if audit.is_file() and (audited := read_json(audit))["items"] == entry.provenance.questions:
+    audit = record.folder / "audit_questions.json"
+    if audit.is_file() and (audited := read_json(audit))["items"] == record.provenance.questions:
         return {"blind reader, made to guess": audited["scores"]["blind"]["value"]}
     return {}
 

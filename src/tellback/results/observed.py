@@ -1,4 +1,4 @@
-"""What a run observed for one metric: the stuff of every score, interval and paired test."""
+"""What a run observed for one metric. Every score, interval and paired test starts here."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -53,13 +53,13 @@ class Observed:
     @classmethod
     def of(cls, metric: Metric, pairs: Iterable[tuple[Doc, Any]], varies: bool = False) -> Self:
         counted = [pair for pair in pairs if pair[1] is not None]
-        observations = [own for _, own in counted]
+        observations = [observation for _, observation in counted]
         items = Items([doc for doc, _ in counted])
         return cls(metric, items, observations, metric.limits(observations), varies)
 
     @cached_property
     def values(self) -> NDArray[np.float64]:
-        """Of a metric that is a mean."""
+        """The observations as an array, for a metric that is a mean."""
         return np.array(self.observations, dtype=float)
 
     @cached_property
@@ -75,7 +75,7 @@ class Observed:
         }
 
     def minus(self, other: "Observed", tests: int = 1) -> intervals.Difference:
-        """On the items that both have, as one of `tests` differences."""
+        """Returns the difference on the items that both have, corrected for `tests` comparisons."""
         widest = max(high - low for low, high in (self.limits, other.limits))
         if self.has_varying_items:
             return self._minus_by_cluster(other, widest, tests)
@@ -84,10 +84,10 @@ class Observed:
             return intervals.mean_difference(gaps, self.items.clusters, widest, tests)
         places = {name: place for place, name in enumerate(self.items.ids)}
         theirs = zip(other.items.ids, other.observations, strict=True)
-        shared = [(places[name], own) for name, own in theirs if name in places]
+        shared = [(places[name], observation) for name, observation in theirs if name in places]
         return intervals.difference(
             self.metric.estimator,
-            [(own, self.observations[place]) for place, own in shared],
+            [(observation, self.observations[place]) for place, observation in shared],
             [self.items.docs[place]["cluster"] for place, _ in shared],
             widest,
             tests,

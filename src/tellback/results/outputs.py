@@ -32,7 +32,7 @@ _DATE = re.compile(r"_(\d{4}-\d\d-\d\dT[\d.-]+)\.jsonl$")
 
 
 def samples_of(record: TaskRecord) -> list[Sample]:
-    """Its samples, if they are those that its run wrote."""
+    """Reads a task's samples. Raises if they are not those that its run wrote."""
     samples, recorded = read_samples(DataFile(record.samples)), record.provenance
     check_count(record.samples, len(samples), record.n)
     read = captions_read(sample.doc for sample in samples)
@@ -58,8 +58,8 @@ def outputs_at(path: Path) -> list[list[TaskRecord]]:
         return [complete_outputs(RunFolder(folder)) for folder in folders]
     ours = [p for p in sorted(path.rglob("samples_*.jsonl"), key=_in_order) if _stamp(p)]
     # A reader's folder holds the results of every captioner that it read.
-    runs = map_reduce(map(_stock_output, ours), lambda o: (o.folder, o.tested_model))
-    return [list({output.label: output for output in run}.values()) for run in runs.values()]
+    runs = map_reduce(map(_stock_output, ours), lambda r: (r.folder, r.tested_model))
+    return [list({record.label: record for record in run}.values()) for run in runs.values()]
 
 
 def _in_order(samples: Path) -> tuple[object, ...]:
@@ -72,15 +72,15 @@ def owner_of(file: Path) -> TaskRecord | None:
         folder = RunFolder(file.parent)
     except InputError:  # some other program's run.json
         return None
-    labels = [label for label, entry in folder.tasks.items() if file.name in entry.files.values()]
+    labels = [label for label, record in folder.tasks.items() if file.name in record.files.values()]
     return folder.complete(labels[0]) if labels else None
 
 
 def complete_outputs(folder: RunFolder) -> list[TaskRecord]:
-    for label, entry in folder.tasks.items():
-        if entry.status != "complete" and (entry.control_of or not entry.preparatory):
+    for label, record in folder.tasks.items():
+        if record.status != "complete" and (record.control_of or not record.preparatory):
             logger.warning("%s: %s is incomplete, and is left out.", folder.path, label)
-    return [entry for entry in folder.tasks.values() if entry.status == "complete"]
+    return [record for record in folder.tasks.values() if record.status == "complete"]
 
 
 def _stamp(samples: Path) -> str | None:
@@ -95,7 +95,7 @@ def _stock_output(samples: Path) -> TaskRecord:
     beside = next(samples.parent.glob(f"*_{date[1]}.json"), None) if date else None
     known = {"task": task, "files": {"samples": samples.name}}
     if beside is None:
-        return migration.record(known, task, samples.parent)
+        return migration.task_record(known, task, samples.parent)
     results = read_json(beside)
     config, called = results["configs"][task], results["config"]
     model = ModelRecord(
@@ -117,4 +117,4 @@ def _stock_output(samples: Path) -> TaskRecord:
         "limit": count if limit else None,
         "typed_caveats": notes_of(metadata) + limit,
     }
-    return migration.record(stored | known, task, samples.parent)
+    return migration.task_record(stored | known, task, samples.parent)

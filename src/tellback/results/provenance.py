@@ -25,7 +25,7 @@ def provenance_of(scored: Scored, record: TaskRecord) -> Provenance:
 
 
 def captions_of(scored: Scored) -> dict[str, str]:
-    """Those that a task read, or else wrote, by the id of their image or clip."""
+    """Returns the captions that a task read or wrote, by the id of their image or clip."""
     read = captions_read(scored.docs)
     return read or (texts_of(scored) if scored.task.writes_captions else {})
 
@@ -43,7 +43,7 @@ def _prompts_digest(scored: Scored) -> str | None:
 
 
 def prompts_of(task: TaskDefinition, doc: Doc) -> list[tuple[str, str]]:
-    """Without the earlier replies, which are a model's work and not the task's."""
+    """Returns a document's prompts with the earlier replies blanked out."""
     if not task.reads:
         return task.prompts(doc)
     return task.prompts(doc | {"inputs": doc["inputs"] | {"caption": "", "reply": ""}})

@@ -25,10 +25,12 @@ class Usage(BaseModel):
     settings: list[dict[str, Any]] = []  # each set with which replies were made
 
     def plus(self, other: "Usage") -> "Usage":
-        """With the cost of a further round."""
+        """Adds the cost of a further round of requests."""
         costs = ("requests", "sent", "prompt_tokens", "reply_tokens", "seconds")
         both = {name: (getattr(self, name), getattr(other, name)) for name in costs}
-        return self.model_copy(update={n: sum(own) for n, own in both.items() if None not in own})
+        return self.model_copy(
+            update={n: sum(pair) for n, pair in both.items() if None not in pair}
+        )
 
 
 class Provenance(BaseModel):
@@ -44,7 +46,7 @@ class Provenance(BaseModel):
 
 
 class TaskRecord(BaseModel):
-    """For the output of the stock `lm_eval`, as much of it as the harness recorded."""
+    """One stage's record. For the output of the stock `lm_eval`, only some fields are known."""
 
     # Where it is kept. These two are not stored.
     label: str = Field(default="", exclude=True)
@@ -65,11 +67,11 @@ class TaskRecord(BaseModel):
     step: int | None = None  # of training, where the checkpoint's folder or name tells it
     command: str | None = None  # that reproduces it; None for a model in memory
     working_directory: str | None = None
-    scored_from: str | None = None  # the file of replies, where `tellback score` made the entry
+    scored_from: str | None = None  # the file of replies, where `tellback score` made the record
     seed: int | None = None
     model: ModelRecord | None = None
     captioner: ModelRecord | None = None
-    # Of the stage that made the captions:
+    # These describe the stage that made the captions:
     caption_task: str | None = None
     caption_options: dict[str, Any] | None = None
     captions_file: str | None = None  # a plain file that an earlier stage read
@@ -112,7 +114,7 @@ class TaskRecord(BaseModel):
 
     @property
     def source_of_captions(self) -> str | None:
-        """Where they came from a file that does not name their model."""
+        """The path of the captions, if they came from a file that does not name their model."""
         return None if self.captioner else self.captions_file or self.options.get("captions")
 
     @property

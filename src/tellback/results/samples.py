@@ -17,7 +17,7 @@ from tellback.utils.records.keyed_texts import within_limit
 
 
 def first_document(file: DataFile) -> Any:
-    """None unless this is a samples file."""
+    """Returns the first row's document, or None if this is not a samples file."""
     fields = file.mapping or {}  # whose keys may be ids, and must not be taken for columns
     if file.mapping is None and file.format in ("log", "json"):
         fields = next(file.rows(["id"])).fields
@@ -52,7 +52,7 @@ def read_samples(file: DataFile) -> list[Sample]:
         details = (
             row.fields.get("reply_details") or doc["tellback"].get("replies") or [{}] * len(repeats)
         )
-        texts = [within_limit(row, row.as_text("resps", own[0])) for own in repeats]
+        texts = [within_limit(row, row.as_text("resps", resps[0])) for resps in repeats]
         replies = [Reply.restored(*pair) for pair in zip(texts, details, strict=True)]
         samples[doc["id"]] = Sample(doc, replies, shown.get("visual", []), texts)
     if lacking := sorted({name for name, _ in seen} - samples.keys()):
@@ -74,7 +74,7 @@ def check_count(path: Path, found: int, promised: int | None) -> None:
 
 
 def write_samples(path: Path, samples: Iterable[Mapping[str, Any]], count: int) -> None:
-    """In the harness's layout. Its own writer is not atomic, and swallows errors."""
+    """Writes the harness's layout. The harness's writer is not atomic, and swallows errors."""
 
     def logged(sample: Mapping[str, Any]) -> dict[str, Any]:
         arguments = {

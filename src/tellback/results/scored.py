@@ -58,8 +58,8 @@ class Scored:
     def replies(self) -> dict[str, list[Reply]]:
         return {
             doc["id"]: [
-                own if isinstance(own, Reply) else Reply(own).separated()
-                for own in self._replies[doc["id"]]
+                reply if isinstance(reply, Reply) else Reply(reply).separated()
+                for reply in self._replies[doc["id"]]
             ]
             for doc in self.docs
         }
@@ -74,7 +74,7 @@ class Scored:
 
     @cached_property
     def unfinished(self) -> Unfinished:
-        """These reach the filters as empty replies."""
+        """The replies that were cut off or refused. The filters get them as empty replies."""
         found = {
             doc["id"]: (why, reply)
             for doc in self.docs
@@ -143,8 +143,8 @@ class Scored:
             groups = {metric.only[0] for metric in self.metrics.values() if metric.only}
             parts = {group: _by_label(marked, group) for group in groups}
             for name, metric in self.metrics.items():
-                own = parts[metric.only[0]].get(metric.only[1], []) if metric.only else marked
-                value, stderr = estimate(metric, own)
+                counted = parts[metric.only[0]].get(metric.only[1], []) if metric.only else marked
+                value, stderr = estimate(metric, counted)
                 values[f"{name},{filter_name}"] = value
                 values[f"{name}_stderr,{filter_name}"] = stderr
         return values
@@ -158,7 +158,7 @@ class Scored:
         key = name or self.headline[0], filter_name or self.headline[1]
         if key not in self._observed:
             metric = self.metrics[key[0]]
-            pairs = ((doc, metric.observe(doc, own)) for doc, own in self.marked(key[1]))
+            pairs = ((doc, metric.observe(doc, outcome)) for doc, outcome in self.marked(key[1]))
             self._observed[key] = Observed.of(metric, pairs, self.task.has_varying_items)
         return self._observed[key]
 
@@ -172,7 +172,7 @@ class Scored:
 
     @cached_property
     def items_digest(self) -> str:
-        """Documents that were made from replies go by the data behind them."""
+        """A digest of the questions. If they were made from replies, it covers the source data."""
         made_from: str | None = self.docs[0].get("tellback", {}).get("made_from")
         return made_from or items_digest(self.docs)
 
@@ -197,13 +197,15 @@ class Scored:
 
     @cached_property
     def alarms(self) -> list[Note]:
-        """What the replies themselves give reason to doubt."""
+        """Warnings about unfinished or unparsed replies, and about filters that disagree."""
         marked = {name: self._finished(name) for name in self.task.filters}
         return self.unfinished.alarms() + reading_alarms(marked, self.headline[1], self.replies)
 
     def _finished(self, filter_name: str) -> dict[str, Outcome]:
         marked = self.marked(filter_name)
-        return {doc["id"]: own for doc, own in marked if doc["id"] not in self.unfinished.found}
+        return {
+            doc["id"]: outcome for doc, outcome in marked if doc["id"] not in self.unfinished.found
+        }
 
 
 def _by_label(marked: Sequence[Marked], group: str) -> dict[str, list[Marked]]:
@@ -224,14 +226,16 @@ def estimate(metric: Metric, marked: Sequence[Marked]) -> tuple[float | None, fl
 def reading_alarms(
     by_filter: Mapping[str, Outcomes], headline: str, replies: Replies
 ) -> list[Note]:
-    alarms = [_unread(name, own, name == headline, replies) for name, own in by_filter.items()]
+    alarms = [
+        _unread(name, outcomes, name == headline, replies) for name, outcomes in by_filter.items()
+    ]
     if {"official", "flexible"} <= by_filter.keys():
         alarms.append(_disagreeing(by_filter["official"], by_filter["flexible"], replies))
     return [alarm for alarm in alarms if alarm]
 
 
 def _unread(name: str, outcomes: Outcomes, is_headline: bool, replies: Replies) -> Note | None:
-    kind = "unparsed" if any("unparsed" in own for own in outcomes.values()) else "empty"
+    kind = "unparsed" if any("unparsed" in outcome for outcome in outcomes.values()) else "empty"
     unread = [doc for doc, outcome in outcomes.items() if outcome.get(kind)]
     if len(unread) <= _MOST_UNPARSED * len(replies):
         return None

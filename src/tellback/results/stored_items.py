@@ -54,7 +54,8 @@ def write_items(path: Path, scored: Scored, samples: Path) -> None:
 
 
 def read_items(task: TaskDefinition, record: TaskRecord) -> Scored | None:
-    """None unless it still holds. The hooks of a task from outside could have changed unseen."""
+    """Returns None if the table is missing or stale. An outside task never uses one, because its
+    hooks may have changed without a new version."""
     if not (task.is_built_in and (path := record.file("table"))):
         return None
     from pyarrow import parquet

@@ -48,12 +48,8 @@ class TaskRun:
         scored: Scored | None = None,
         options: Options | None = None,
     ) -> None:
-        self.record, self.benchmark, self._scored, self._options = (
-            record,
-            benchmark,
-            scored,
-            options,
-        )
+        self.record, self.benchmark = record, benchmark
+        self._scored, self._options = scored, options
         self.task, self.definition = record.task, benchmark.task(record.task)
         self.name = record.tested_model or Path(record.files.get("samples", record.task)).stem
         self.level: str | None = None  # its reader or its prompt, where that is varied on purpose
@@ -94,7 +90,7 @@ class TaskRun:
 
     @cached_property
     def own_notes(self) -> list[Note | str]:
-        """Without those on its controls, which may not have run yet."""
+        """The notes on this stage alone. Its controls may not have run yet."""
         scored, record, benchmark = self.scored, self.record, self.benchmark
         notes = [*scored.alarms, *benchmark.remarks_on(scored), *record.typed_caveats]
         split = record.options.get("split")
@@ -119,7 +115,7 @@ class TaskRun:
 
     @property
     def beside(self) -> list[Beside]:
-        """Those that are ranked come first."""
+        """The controls and other systems that stand beside its headline, ranked ones first."""
         systems, controls = self.findings.systems.items(), self.findings.controls.items()
         found = [Beside(*pair, True) for pair in systems] + [Beside(*p, False) for p in controls]
         return sorted([*found, *self.controls], key=lambda beside: not beside.is_ranked)
@@ -219,5 +215,5 @@ def _is_its_control(control: TaskRun, record: TaskRecord) -> bool:
     if (theirs.control_of, theirs.control_items) != (record.label, record.provenance.questions):
         return False
     # An audit may have left it, with another reader.
-    readers = {entry.model and entry.model.name for entry in (theirs, record)}
+    readers = {stage_record.model and stage_record.model.name for stage_record in (theirs, record)}
     return not control.definition.is_for_reader or len(readers) == 1

@@ -80,11 +80,10 @@ class Unfinished:
         so_far: tuple[int, int] | None = None,
         is_early: bool = False,
     ) -> None:
-        """The one rule: a refusal, or too many unfinished replies, leave a stage with no score.
+        """Raises if any reply was refused, or if too many are unfinished.
 
-        The error advises on the `decoding`, if one is given, with the flags of the `role`.
-        `so_far` has the unfinished and all
-        the replies of a longer series, by which these are then judged.
+        If `decoding` is given, the error suggests a remedy with the flags of `role`. If `so_far` is
+        given, its counts of unfinished and of all replies decide in place of this stage's.
         """
         count, total = so_far or (len(self.found), self.total)
         is_refused = "refused" in self.reasons.values()

@@ -140,7 +140,7 @@ def _found_elsewhere(
     requests: Mapping[str, Request],
     stored: Mapping[str, Reply],
 ) -> dict[str, Reply]:
-    """Replies that its file lacks, but that need not be asked for."""
+    """Finds missing replies under an older release's keys, or in another checkpoint's folder."""
     missing = {key: request for key, request in requests.items() if key not in stored}
     found = migration.replies(model.spec, model.settings(stage), model.seed, missing, stored)
     # A reader's control does not depend on the checkpoint.
@@ -153,8 +153,8 @@ def _found_elsewhere(
 
 
 def _stands(stored: Reply, stage: Stage, spec: ModelSpec) -> bool:
-    """Whether a stored reply spares its request."""
-    if stored.refusal is not None:  # a run that it would stop asks again: a filter may have changed
+    """Decides whether a stored reply can be reused."""
+    if stored.refusal is not None:  # ask again if it would stop the run; filters can change
         return stage.options.allow_unfinished
     is_blank = not (stored.strip() or stored.cut_off)
     is_failure = spec.is_reader and stored.path == "served" and is_blank
@@ -163,7 +163,7 @@ def _stands(stored: Reply, stage: Stage, spec: ModelSpec) -> bool:
 
 @contextmanager
 def _sent(job: Job, model: ModelHandle, name: str, total: int) -> Iterator[Iterator[Batch]]:
-    """The answers as they arrive, once the model has loaded."""
+    """Sends the job, and yields the batches of answers as they arrive."""
     check, model.before_spending = model.before_spending, None
     if check is not None:
         check()
@@ -200,7 +200,7 @@ def _without_failures(
 
 
 def probe(reader: ModelHandle, stage: Stage) -> None:
-    """Find now what would stop a reader that is needed only later."""
+    """Checks a reader before the model runs, so that a fault shows early."""
     spec, settings = reader.spec, reader.settings(stage)
     if isinstance(reader.worker, LocalWorker):
         gpus.for_processes(spec)

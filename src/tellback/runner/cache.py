@@ -72,7 +72,7 @@ class ReplyFile:
                 os.fsync(self._stream.fileno())
 
     def add(self, replies: Mapping[str, Reply], requests: Mapping[str, Request]) -> None:
-        """Both are by key: a digest of the model, the prompt, the images and the decoding."""
+        """Both mappings are by key, which is a digest of the model and of what was sent to it."""
         if not replies:
             return
         rows, settings = [], None

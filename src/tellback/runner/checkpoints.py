@@ -46,7 +46,7 @@ class Checkpoint:
 
     @property
     def step(self) -> int | None:
-        """A trainer's own record counts for more than a name."""
+        """The training step. The trainer's state file takes precedence over the folder's name."""
         if self.spec is None or self.spec.in_memory:
             return None
         subfolder, revision = (
@@ -65,7 +65,7 @@ def read_checkpoints(
     processor_args: Arguments,
     listing: str | Path | None,
 ) -> tuple[list[Checkpoint], bool]:
-    """Those named, and whether they were named as a sweep."""
+    """Returns the checkpoints, and whether they make a sweep."""
     backends = list(model) if isinstance(model, list | tuple) else [model]
     arguments: list[Any] = (
         list(model_args) if isinstance(model_args, list | tuple) else [model_args]
@@ -82,7 +82,7 @@ def read_checkpoints(
         if count > 1 or arguments[0]:
             raise InputError("--models lists the checkpoints. Leave out --model_args.")
         entries = [{"model": backends[0], **entry} for entry in _listed(user_path(listing))]
-    expanded = [own for entry in entries for own in _matching(entry)]
+    expanded = [match for entry in entries for match in _matching(entry)]
     is_sweep, entries = listing is not None or count > 1 or expanded != entries, expanded
     found = [
         shared.model(e["model"], e["model_args"], e.get("processor_args", processor_args))
@@ -105,18 +105,22 @@ def _matching(entry: Mapping[str, Any]) -> list[Mapping[str, Any]]:
         pattern = args.get(key)
         if (found := matches(pattern)) is None:
             continue
-        if not (folders := [own for own in found if Path(own).is_dir()]):
+        if not (folders := [path for path in found if Path(path).is_dir()]):
             raise InputError(f"{key}={pattern} matches no folder. Check the path.")
         prefix = f"{entry['name']}-" if entry.get("name") else ""
         return [
-            {**entry, "model_args": args | {key: own}, "name": prefix and prefix + Path(own).name}
-            for own in folders
+            {
+                **entry,
+                "model_args": args | {key: folder},
+                "name": prefix and prefix + Path(folder).name,
+            }
+            for folder in folders
         ]
     return [entry]
 
 
 def matches(pattern: object) -> list[str] | None:
-    """In natural order, or None if this is no pattern."""
+    """Returns the matching paths in natural order, or None if this is not a glob pattern."""
     if not (isinstance(pattern, str) and glob.has_magic(pattern)) or user_path(pattern).exists():
         return None
     return sorted(glob.glob(str(user_path(pattern))), key=natural)  # noqa: PTH207 (may be absolute)
@@ -139,8 +143,9 @@ def _listed(path: Path) -> list[dict[str, Any]]:
 
 
 def in_folders(checkpoints: Sequence[Checkpoint], root: Path | None) -> list[Checkpoint]:
-    names = folder_names([(str(own.label), own.origin) for own in checkpoints], root)
-    return [replace(own, name=name) for own, name in zip(checkpoints, names, strict=True)]
+    wanted = [(str(checkpoint.label), checkpoint.origin) for checkpoint in checkpoints]
+    named = zip(checkpoints, folder_names(wanted, root), strict=True)
+    return [replace(checkpoint, name=name) for checkpoint, name in named]
 
 
 def origin_of(name: str, args: Mapping[str, object], start: Path = Path()) -> Origin:
@@ -149,25 +154,26 @@ def origin_of(name: str, args: Mapping[str, object], start: Path = Path()) -> Or
     return str(path.resolve()) if path.exists() else name, *where
 
 
-def _origins(entries: Sequence[TaskRecord]) -> Iterator[Origin]:
-    for entry in (entry for entry in entries if entry.status == "complete"):
-        model = entry.captioner or entry.model
-        if (captions := entry.options.get("captions")) and not entry.captioner:
+def _origins(records: Sequence[TaskRecord]) -> Iterator[Origin]:
+    for record in (record for record in records if record.status == "complete"):
+        model = record.captioner or record.model
+        if (captions := record.options.get("captions")) and not record.captioner:
             yield origin_of(captions, {})
         elif model:
-            yield origin_of(model.name, model.args, Path(entry.working_directory or ""))
+            yield origin_of(model.name, model.args, Path(record.working_directory or ""))
 
 
 def folder_names(wanted: Sequence[tuple[str, Origin | None]], root: Path | None) -> list[str]:
-    """From each one's label and origin. A checkpoint keeps the folder that it has, and takes no
-    other's unless the user named it so."""
-    held = {name: set(_origins(own)) for name, own in (sweep_members(root) if root else {}).items()}
+    """Chooses a folder name for each label and origin. A checkpoint keeps its existing folder, and
+    takes over another's only if the user gave it that name."""
+    members = sweep_members(root) if root else {}
+    held = {name: set(_origins(records)) for name, records in members.items()}
     names = _distinct([label for label, _ in wanted])
     chosen = {index: names[index] for index, (_, origin) in enumerate(wanted) if origin is None}
     for index, (_, origin) in enumerate(wanted):
-        own = [name for name in held if origin in held[name] and name not in chosen.values()]
-        if own and index not in chosen:
-            chosen[index] = names[index] if names[index] in own else own[0]
+        existing = [name for name in held if origin in held[name] and name not in chosen.values()]
+        if existing and index not in chosen:
+            chosen[index] = names[index] if names[index] in existing else existing[0]
     for index, (label, _) in enumerate(wanted):
         taken = {name.lower() for name in chain(filter(held.get, held), chosen.values())}
         numbered = (f"{names[index]}-{number}" for number in count(2))

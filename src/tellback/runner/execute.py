@@ -56,7 +56,7 @@ class Execution:
         self.is_unchanged = not self._begin()
 
     def run(self, role: Role) -> None:
-        """The model's stages, or the reader's."""
+        """Runs the stages that this role answers, and then their follow-ups."""
         stages = [stage for stage in self._stages.values() if stage.task.answered_by == role]
         try:
             for stage in (stage for stage in stages if stage.label not in self.runs):
@@ -68,7 +68,7 @@ class Execution:
             raise
 
     def _run(self, planned: Stage) -> None:
-        """The way through: data, stage, replies, scores, and a run that a later stage can read."""
+        """Feeds one stage the earlier replies, asks its model, and saves the result."""
         stage = replace(planned)  # a copy, so that the plan does not keep its requests in memory
         if planned.reads:
             earlier = self.runs[planned.reads]
@@ -78,7 +78,7 @@ class Execution:
         self.runs[stage.label] = self._save(stage, scored)
 
     def results(self) -> list[Result]:
-        """Those asked for, without the stages that only fed them."""
+        """Returns the results that were asked for, without the stages that only fed them."""
         link(list(self.runs.values()))
         results = []
         for label in self._plan.wanted:
@@ -95,7 +95,8 @@ class Execution:
         return results
 
     def _begin(self) -> list[str]:
-        """Keep the results that still stand, and withdraw the others. Returns their labels."""
+        """Keeps the results that are still valid. Withdraws the others, and returns their
+        labels."""
         records: dict[str, TaskRecord] = {}
         for label, stage in self._stages.items():
             records[label] = self._planned_record(stage, records)

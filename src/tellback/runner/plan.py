@@ -26,7 +26,7 @@ from tellback.utils.media.images import check_images
 
 @dataclass(frozen=True)
 class Plan:
-    """All of a run but the model under test. A stage comes after the one that it reads."""
+    """Everything about a run except the model under test. Stages are in running order."""
 
     settings: RunSettings
     registry: Registry
@@ -44,8 +44,7 @@ class Plan:
         return any(stage.task.name in self.benchmark(stage).tasks for stage in self.stages)
 
     def stages_for(self, model: ModelSpec | None) -> list[Stage]:
-        """With the way in which this model gets clips, which later stages record too, and with
-        the controls, which show the clips in the same way."""
+        """Returns the stages in this model's video mode, followed by their controls."""
         modes: dict[str | None, VideoMode | None] = {}
         for stage in self.stages:
             asked = stage.video_input
@@ -133,7 +132,7 @@ class _Planner:
         return self.stages.setdefault(stage.label, stage)
 
     def add_chain(self, selection: Selection, name: str) -> Stage:
-        """Add a task, after the stages that it reads. Given captions stand for the model's."""
+        """Adds a task after the stages that it reads. Given captions replace the model's stages."""
         benchmark, given = selection.benchmark, selection.options_of(name)
         last_task, earlier = benchmark.task(name), None
         has_captions = bool(given.get("captions")) and last_task.is_for_reader
@@ -196,7 +195,8 @@ def _check_controls(stage: Stage, benchmark: Benchmark, *, has_captions: bool) -
 
 
 def _checked_media(stage: Stage) -> Stage:
-    """Another set can have the same ids. Reading needs no media, so absent ones pass."""
+    """Refuses captions that were written about other media with the same ids. Missing media pass,
+    because the reader does not need them."""
     task, options = stage.task.captioning, stage.options
     made = stage.earlier.options if stage.earlier else {}
     described = {caption_id(doc): doc["inputs"].get("described") for doc in stage.documents}

@@ -17,7 +17,7 @@ from tellback.utils.render.tables import Table
 
 @final
 class Result(Printable):
-    """Of one task."""
+    """The result of one task."""
 
     benchmark: str
     task: str
@@ -34,7 +34,7 @@ class Result(Printable):
 
 @final
 class Sweep(Comparison):
-    """Of several checkpoints."""
+    """The results of several checkpoints, with their comparison."""
 
     runs: list[Result]
     failed: dict[str, str]  # why, by checkpoint
@@ -59,7 +59,7 @@ def outputs_of(run: TaskRun) -> dict[str, str]:
 
 
 def keep_result(folder: RunFolder, run: TaskRun) -> None:
-    """Once its samples are written."""
+    """Fills in the record and writes the other files. The samples must be written first."""
     record = run.record
     fill_record(run)
     for name, text in outputs_of(run).items():
@@ -103,7 +103,7 @@ def result_of(run: TaskRun) -> Result:
 
 
 def forget_files(result: Result) -> None:
-    """For a run whose folder was only temporary."""
+    """Removes the paths from a result whose folder was only temporary."""
     result["files"] = {}
     if "calibration" in result:
         result["calibration"]["files"] = {}

@@ -43,7 +43,7 @@ class Selection:
         return resolve_options(unborrowed or [last], [benchmark.name], self.given)
 
     def known_to(self, task: TaskDefinition, given: Mapping[str, Any]) -> dict[str, Any]:
-        """Without the options that are meant for another stage of its chain."""
+        """Drops the options that are meant for another stage of the chain."""
         is_chained = task.reads or task.name not in self.benchmark.tasks
         others = self.option_names - task.options.model_fields.keys() if is_chained else ()
         return {name: value for name, value in given.items() if name not in others}
@@ -54,8 +54,8 @@ def select(registry: Registry, names: Sequence[str], tasks: Sequence[str]) -> li
     chosen: dict[str, Selection] = {}
 
     def add(benchmark: Benchmark, task: str) -> None:
-        own = chosen.setdefault(benchmark.name, Selection(benchmark)).tasks
-        own += [task] * (task not in own)
+        selected = chosen.setdefault(benchmark.name, Selection(benchmark)).tasks
+        selected += [task] * (task not in selected)
 
     unused = set(tasks)
     for name in names:
@@ -63,14 +63,14 @@ def select(registry: Registry, names: Sequence[str], tasks: Sequence[str]) -> li
         variants = [b for b in registry.benchmarks if b.base is benchmark]
         picked = [(benchmark, task) for task in tasks if task in benchmark.all_tasks]
         for variant in variants:
-            own = [t for t in tasks if t in variant.all_tasks and not variant.borrows(t)]
-            picked += [(variant, task) for task in own]
+            variant_tasks = [t for t in tasks if t in variant.all_tasks and not variant.borrows(t)]
+            picked += [(variant, task) for task in variant_tasks]
         unused -= {task for _, task in picked}
         if name != benchmark.name and benchmark.base is None:
             picked.append((benchmark, name))
         for pair in picked or [(benchmark, benchmark.tasks[0])]:
             add(*pair)
-    known = {task for own in chosen.values() for task in own.benchmark.all_tasks}
+    known = {task for selection in chosen.values() for task in selection.benchmark.all_tasks}
     for task in unused:
         raise unknown("task", task, known)
     return list(chosen.values())
@@ -79,11 +79,14 @@ def select(registry: Registry, names: Sequence[str], tasks: Sequence[str]) -> li
 def share_out(
     selections: Sequence[Selection], options: Mapping[str, Any] | None, **flags: Any
 ) -> None:
-    """An option under a benchmark's name is its alone; the rest go wherever they fit."""
+    """Hands out the options. One under a benchmark's name goes only to that benchmark, and any
+    other goes to every benchmark that has it."""
     given = dict(options or {})
     for flag, value in flags.items():
         if isinstance(value, Mapping):
-            given |= {name: {**given.get(name, {}), flag: own} for name, own in value.items()}
+            given |= {
+                name: {**given.get(name, {}), flag: setting} for name, setting in value.items()
+            }
         elif value:
             given[flag] = value
     option_names = {name for selection in selections for name in selection.option_names}
@@ -171,7 +174,7 @@ def data_as_files(data: Any) -> Any:
     if isinstance(data, Mapping):
         if data.keys() & {"id", "question", "questions"}:
             raise InputError("data is a single row. Put it in a list, as in data=[row].")
-        return {benchmark: data_as_files(own) for benchmark, own in data.items()}
+        return {benchmark: data_as_files(source) for benchmark, source in data.items()}
     return data if isinstance(data, str | Path | None) else rows_file(data)
 
 
@@ -180,16 +183,20 @@ def captions_as_files(captions: Any, benchmarks: Collection[str]) -> Any:
     holds one set's rows, or several sets."""
     if isinstance(captions, Mapping):
         if captions and all(key in benchmarks for key in captions):
-            return {benchmark: captions_as_files(own, ()) for benchmark, own in captions.items()}
+            return {
+                benchmark: captions_as_files(source, ()) for benchmark, source in captions.items()
+            }
         if not captions and not benchmarks:
             raise InputError("captions is an empty mapping. Give a caption for each id.")
         return captions_file(_as_rows(captions)) if captions else None
     if isinstance(captions, list | tuple):
-        if captions and all(isinstance(own, Mapping) and "id" in own for own in captions):
+        if captions and all(isinstance(row, Mapping) and "id" in row for row in captions):
             return captions_file(captions)
         return [
-            captions_file(_as_rows(own), f"captions-{number}") if isinstance(own, Mapping) else own
-            for number, own in enumerate(captions, 1)
+            captions_file(_as_rows(source), f"captions-{number}")
+            if isinstance(source, Mapping)
+            else source
+            for number, source in enumerate(captions, 1)
         ]
     return captions
 

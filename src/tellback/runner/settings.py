@@ -1,4 +1,4 @@
-"""A run's settings as one record, and the command that reproduces them. That holds no key."""
+"""A run's settings as one record, and the command that reproduces them without any API key."""
 
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
@@ -96,8 +96,8 @@ def names_in(listed: str | Sequence[str] | None) -> list[str]:
 
 
 def command_line(keywords: Mapping[str, object], command: str = "run") -> str | None:
-    """None where a model was in memory, since no command can name it."""
-    backends = (own for name in ("model", "reader") for own in _listed(keywords.get(name)))
+    """Returns None if a model was in memory, because no command can name it."""
+    backends = (backend for name in ("model", "reader") for backend in _listed(keywords.get(name)))
     if not all(isinstance(backend, str) for backend in backends):
         return None
     flags = {k: v for k, v in keywords.items() if k not in ("benchmark", *_OF_THE_LOGGER)}
@@ -115,15 +115,15 @@ def _words(name: str, value: object) -> Iterator[str]:
     elif name == "options" and isinstance(value, Mapping):
         yield from ["--metadata", to_json({"tellback": held(value)})] * bool(value)
     elif name in _BY_BENCHMARK and isinstance(value, Mapping):
-        for benchmark, own in value.items():
-            for one in always_iterable(own):
-                yield from (f"--{name}", f"{benchmark}={one}")
+        for benchmark, sources in value.items():
+            for source in always_iterable(sources):
+                yield from (f"--{name}", f"{benchmark}={source}")
     else:
-        for own in _listed(value):
-            if name in _ARGUMENTS and isinstance(own, str | Mapping):
-                yield from [f"--{name}", _arguments(own, name)] * bool(own)
-            elif isinstance(own, str | Path | int | float):  # and not a team of workers
-                yield from (f"--{name}", str(held({name: own})[name]))
+        for argument in _listed(value):
+            if name in _ARGUMENTS and isinstance(argument, str | Mapping):
+                yield from [f"--{name}", _arguments(argument, name)] * bool(argument)
+            elif isinstance(argument, str | Path | int | float):  # and not a team of workers
+                yield from (f"--{name}", str(held({name: argument})[name]))
 
 
 def _arguments(given: str | Mapping[str, object], name: str) -> str:

@@ -112,7 +112,7 @@ def sweep(
 def _everything(
     plan: Plan, root: Path, done: Sequence[Path], fresh: Sequence[TaskRun]
 ) -> tuple[list[TaskRun], list[Note]]:
-    """An earlier run that cannot be read must not cost this sweep its table."""
+    """Loads every run in the sweep's folder. An unreadable earlier run only draws a warning."""
     earlier, notes = [], []
     for folder in (folder for folder in run_folders(root) if folder not in done):
         try:

@@ -49,12 +49,14 @@ def _distinct_settings(replies: Sequence[Reply]) -> list[dict[str, Any]]:
         (r.settings for r in replies if r.settings), lambda s: json.dumps(s, sort_keys=True)
     )
     ranked = sorted(alike.values(), key=len, reverse=True)
-    return [dict(own[0]) | {"replies": len(own)} for own in ranked]
+    return [dict(group[0]) | {"replies": len(group)} for group in ranked]
 
 
 def decoding_used(asked: Decoding, usage: Usage) -> Decoding:
-    """In the harness's spelling."""
-    merged = {name: value for own in reversed(usage.settings) for name, value in own.items()}
+    """Returns the decoding that was really used, with the harness's names for its settings."""
+    merged = {
+        name: value for settings in reversed(usage.settings) for name, value in settings.items()
+    }
     used = {name: value for name, value in merged.items() if name not in (*_OF_A_SERVER, "replies")}
     return Decoding.model_validate(used or asked.as_kwargs())
 
@@ -79,11 +81,13 @@ def notes_on_replies(stage: Stage, scored: Scored) -> list[Note]:
 
 
 def _usage_notes(task: str, usage: Usage) -> list[Note]:
-    notes, ways = [], usage.settings
-    if changes := dict.fromkeys(change for way in ways for change in way.get("adapted", [])):
+    notes, all_settings = [], usage.settings
+    if changes := dict.fromkeys(
+        change for settings in all_settings for change in settings.get("adapted", [])
+    ):
         notes.append(kinds.ADAPTED(stage=task, changes="; ".join(changes)))
     if count := usage.with_reasoning:
-        is_off = any(way.get("enable_thinking") is False for way in ways)
+        is_off = any(settings.get("enable_thinking") is False for settings in all_settings)
         although = ", although thinking was switched off" * is_off
         notes.append(
             kinds.REASONING(count=count, total=usage.requests, stage=task, although=although)

@@ -39,8 +39,8 @@ class WandbLog:
         try:
             self._send(
                 [
-                    [run for run in own if not (run.record.control_of or _is_train(run, own))]
-                    for own in checkpoints
+                    [run for run in runs if not (run.record.control_of or _is_train(run, runs))]
+                    for runs in checkpoints
                 ]
             )
         except Exception as error:  # the client's errors share no base class
@@ -55,29 +55,29 @@ class WandbLog:
         """The checkpoints of one training run make a curve. Others get a run each."""
         import wandb
 
-        by_first = {own[0]: own for own in checkpoints}
+        by_first = {runs[0]: runs for runs in checkpoints}
         curves = list(series(list(by_first)).values())
         is_curve = len(curves) == 1 and len({run.step for run in curves[0]}) == len(by_first)
         if wandb.run is not None and (len(by_first) == 1 or not is_curve):  # the caller's own run
-            for own in checkpoints:
-                self._log(own, {}, prefix=f"{own[0].name}: " * (len(by_first) > 1))
+            for runs in checkpoints:
+                self._log(runs, {}, prefix=f"{runs[0].name}: " * (len(by_first) > 1))
         elif is_curve:
             self._in_a_run([by_first[first] for first in curves[0]], {})
         else:
-            for own in checkpoints:
-                name = " ".join(filter(None, [self.args.get("name"), own[0].name]))
-                self._in_a_run([own], {"name": name} if len(by_first) > 1 else {})
+            for runs in checkpoints:
+                name = " ".join(filter(None, [self.args.get("name"), runs[0].name]))
+                self._in_a_run([runs], {"name": name} if len(by_first) > 1 else {})
 
     def _in_a_run(self, checkpoints: Checkpoints, args: Mapping[str, Any]) -> None:
         import wandb
 
         is_ours = wandb.run is None
         try:
-            for own in checkpoints:
-                has_step = own[0].step is not None and (
+            for runs in checkpoints:
+                has_step = runs[0].step is not None and (
                     len(checkpoints) > 1 or "step" not in self.args
                 )
-                self._log(own, {**args, "step": own[0].step} if has_step else args)
+                self._log(runs, {**args, "step": runs[0].step} if has_step else args)
         finally:
             if is_ours:
                 wandb.finish()
@@ -119,6 +119,6 @@ def _as_the_harness_holds(run: TaskRun, config: Mapping[str, Any]) -> list[dict[
     rows, first_rows = [], dict[int, dict[str, Any]]()
     for _, row in json_lines(run.record.samples):
         first = first_rows.setdefault(row["doc_id"], row)
-        arguments = [list(own.values()) for own in first["arguments"].values()]
+        arguments = [list(request.values()) for request in first["arguments"].values()]
         rows.append(absent | row | {"doc": first["doc"], "arguments": arguments})
     return rows

@@ -161,8 +161,8 @@ def _logs(result: Result) -> Iterator[tuple[str, float]]:
         for name, *_ in result["tables"][0]["rows"]
         for suffix in ("", "_stderr")
     }
-    for name, own in result.get("controls", {}).items():
-        values |= {name: own["value"], f"{name}_stderr": own["stderr"]}
+    for name, control in result.get("controls", {}).items():
+        values |= {name: control["value"], f"{name}_stderr": control["stderr"]}
     benchmark, task = result["benchmark"], result["task"]
     subject = task if task.startswith(benchmark) else benchmark  # a variant may borrow its task
     for name, value in values.items():

@@ -24,8 +24,8 @@ _Call = tuple[list[Doc], "Future[Scored]"]
 
 
 class Reader:
-    """Whichever caller finds it idle asks for all who are waiting by then. So there is no thread
-    of its own to stop, and a lone caller never waits for company."""
+    """The caller that finds the reader idle sends the requests of all waiting callers. So it needs
+    no background thread, and a lone caller is never delayed."""
 
     def __init__(self, spec: ModelSpec, stage: Stage, filter_name: str | None) -> None:
         check_spec(spec, shows_images=False)
@@ -103,7 +103,7 @@ class Reader:
 
 
 def _trainers_gpu() -> str | None:
-    """A trainer has chosen one for each rank."""
+    """Returns the GPU that the trainer chose for this rank, if there is one."""
     torch = sys.modules.get("torch")
     return f"cuda:{torch.cuda.current_device()}" if torch and torch.cuda.is_initialized() else None
 

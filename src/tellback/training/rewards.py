@@ -73,7 +73,7 @@ def trl_reward(
         step = getattr(columns.get("trainer_state"), "global_step", 0)
         scores = reward.scores(captions, columns[column], step)
         for name in _LOGGED if scores and "log_metric" in columns else ():
-            columns["log_metric"](f"caption/{name}", fmean(own[name] for own in scores))
+            columns["log_metric"](f"caption/{name}", fmean(score[name] for score in scores))
         return list(map(reward.value, captions, scores))
 
     return caption_reward
@@ -82,7 +82,7 @@ def trl_reward(
 def _text_of(completion: Completion) -> str:
     if isinstance(completion, str):
         return completion
-    said = [own for own in completion if own.get("role", "assistant") == "assistant"]
+    said = [message for message in completion if message.get("role", "assistant") == "assistant"]
     last = said[-1] if said else {}
     content = last.get("content") or ("<think>" if last.get("reasoning_content") else "")
     return content if isinstance(content, str) else "".join(p.get("text") or "" for p in content)

@@ -34,7 +34,7 @@ Questions = Iterable[Mapping[str, Any]] | str  # of one image or clip; a string 
 
 
 class CaptionScore(TypedDict):
-    """Of one caption. `acc`, `cannot`, `wrong` and `unparsed` are shares that add up to 1."""
+    """One caption's score. `acc`, `cannot`, `wrong` and `unparsed` are shares that add up to 1."""
 
     score: float  # the benchmark's headline
     acc: float
@@ -153,7 +153,7 @@ class CaptionScorer:
         return asked
 
     def _count_unfinished(self, scored: Scored, docs: Sequence[Doc]) -> None:
-        """Over all calls so far, so that one odd caption does not end a training run."""
+        """Counts over all calls so far, so that one odd caption does not end a training run."""
         found = scored.unfinished.found
         ids = [doc["id"] for doc in docs if doc["id"] in found]
         with self._counting:
@@ -167,7 +167,7 @@ class CaptionScorer:
 
 
 def without_reasoning(caption: str) -> Reply:
-    """As in a run."""
+    """Separates a caption from its reasoning, just as a run does."""
     return Reply(well_formed(caption)).separated()
 
 
@@ -198,15 +198,17 @@ def _summed(
     scored: Scored, caption: Reply, docs: Sequence[Doc], outcomes: Sequence[Outcome]
 ) -> CaptionScore:
     pairs, count = list(zip(docs, outcomes, strict=True)), len(docs)
-    cannot, unparsed = (sum(own[kind] for own in outcomes) for kind in ("cannot", "unparsed"))
-    right = sum(own["acc" if "acc" in own else scored.metric.name] for own in outcomes)
+    cannot, unparsed = (
+        sum(outcome[kind] for outcome in outcomes) for kind in ("cannot", "unparsed")
+    )
+    right = sum(outcome["acc" if "acc" in outcome else scored.metric.name] for outcome in outcomes)
     return CaptionScore(
         score=sum(scored.metric.observe(*pair) for pair in pairs) / count,
         acc=right / count,
         cannot=cannot / count,
         wrong=(count - right - cannot - unparsed) / count,
         unparsed=unparsed / count,
-        picks=[own["picked"] for own in outcomes],
+        picks=[outcome["picked"] for outcome in outcomes],
         asked=list(map(_place, docs)),
         only_reasoning=caption.in_reasoning,
     )
@@ -217,7 +219,7 @@ def as_json(questions: Questions, where: str) -> str:
     if isinstance(questions, str):
         return questions
     try:
-        return json.dumps(questions, default=lambda own: own.tolist())
+        return json.dumps(questions, default=lambda array: array.tolist())
     except (AttributeError, TypeError, ValueError) as error:
         raise InputError(f"{where} must be a list of plain mappings ({error}).") from None
 
@@ -236,7 +238,7 @@ def read_questions(text: str, where: str) -> list[Question]:
     questions = with_letters_read([read_question(r, "", at) for at, r in enumerate(rows)])
     for question in (question for question in questions if question.fault):
         raise InputError(f"{question.where} {question.fault}. Correct it, or leave it out.")
-    name = digest([(own.text, own.choices, own.answer) for own in questions])
+    name = digest([(q.text, q.choices, q.answer) for q in questions])
     return [replace(question, item=name) for question in questions]
 
 

@@ -28,7 +28,7 @@ INPUTS = {
 
 
 @dataclass(frozen=True)
-class Item:
+class JudgedItem:
     """All that a prediction may depend on. Human scores are kept apart, so none can leak."""
 
     id: str
@@ -56,7 +56,7 @@ class Linear(BaseModel):
             raise ValueError("each dimension needs an intercept and a weight for every feature")
         return self
 
-    def predict(self, items: Sequence[Item]) -> Floats:
+    def predict(self, items: Sequence[JudgedItem]) -> Floats:
         weights = np.array([self.weights[name] for name in DIMENSIONS])
         intercepts = np.array([self.intercepts[name] for name in DIMENSIONS])
         return np.asarray(np.clip(_matrix(items, self.features) @ weights.T + intercepts, 0, 1))
@@ -95,11 +95,13 @@ class Calibrator(BaseModel):
                 f"({'.'.join(map(str, first['loc']))}: {first['msg']}). Fit it again."
             ) from None
 
-    def predict(self, items: Sequence[Item]) -> dict[str, Floats]:
+    def predict(self, items: Sequence[JudgedItem]) -> dict[str, Floats]:
         return _predict_all(self.systems, items)
 
 
-def fit_systems(items: Sequence[Item], gold: Floats, alpha: float | None) -> dict[str, Linear]:
+def fit_systems(
+    items: Sequence[JudgedItem], gold: Floats, alpha: float | None
+) -> dict[str, Linear]:
     """Without `alpha`, each system takes the one with the least cross-validated error."""
     levels = sorted({item.level for item in items})
     systems = {}
@@ -113,7 +115,7 @@ def fit_systems(items: Sequence[Item], gold: Floats, alpha: float | None) -> dic
 
 
 def out_of_fold(
-    items: Sequence[Item], gold: Floats, systems: dict[str, Linear]
+    items: Sequence[JudgedItem], gold: Floats, systems: dict[str, Linear]
 ) -> dict[str, Floats] | None:
     """Each train item predicted by systems that saw nothing of its photo."""
     predicted = {name: np.zeros_like(gold) for name in ["raw", *INPUTS]}
@@ -130,7 +132,7 @@ def out_of_fold(
     return predicted
 
 
-def _predict_all(systems: dict[str, Linear], items: Sequence[Item]) -> dict[str, Floats]:
+def _predict_all(systems: dict[str, Linear], items: Sequence[JudgedItem]) -> dict[str, Floats]:
     """`raw` is the judges' mean, and NaN for an unparsed item; the others use the control there."""
     unparsed = np.array([not item.is_parsed for item in items])
     judged = _matrix(items, _features(len(items[0].judges), [], True, False))
@@ -147,7 +149,7 @@ def _features(judges: int, levels: Sequence[str], scores: bool, covariate: bool)
     return (names if scores else []) + ([f"level={level}" for level in levels] if covariate else [])
 
 
-def _matrix(items: Sequence[Item], features: Sequence[str]) -> Floats:
+def _matrix(items: Sequence[JudgedItem], features: Sequence[str]) -> Floats:
     rows = []
     for item in items:
         known = {f"level={item.level}": 1.0}
@@ -157,7 +159,7 @@ def _matrix(items: Sequence[Item], features: Sequence[str]) -> Floats:
     return np.array(rows, dtype=np.float64).reshape(len(items), len(features))
 
 
-def _fit(items: Sequence[Item], gold: Floats, features: list[str], alpha: float) -> Linear:
+def _fit(items: Sequence[JudgedItem], gold: Floats, features: list[str], alpha: float) -> Linear:
     from sklearn.linear_model import Ridge
 
     weights, intercepts = np.zeros((len(DIMENSIONS), 0)), gold.mean(axis=0)
@@ -172,7 +174,7 @@ def _fit(items: Sequence[Item], gold: Floats, features: list[str], alpha: float)
     )
 
 
-def _best_alpha(items: Sequence[Item], gold: Floats, features: list[str]) -> float:
+def _best_alpha(items: Sequence[JudgedItem], gold: Floats, features: list[str]) -> float:
     from sklearn.linear_model import Ridge
 
     if not features:
@@ -188,7 +190,7 @@ def _best_alpha(items: Sequence[Item], gold: Floats, features: list[str]) -> flo
     return ALPHAS[int(np.argmin(errors.round(12)))]
 
 
-def _folds(items: Sequence[Item]) -> list[tuple[list[int], list[int]]]:
+def _folds(items: Sequence[JudgedItem]) -> list[tuple[list[int], list[int]]]:
     from sklearn.model_selection import GroupKFold
 
     photos = [item.photo for item in items]

@@ -14,7 +14,7 @@ from tellback.stage import Stage
 from tellback.tasks.benchmark import CalibrationFlags, Findings, FollowUp
 from tellback.tasks.crai.calibration import controls
 from tellback.tasks.crai.calibration import fit as calibration
-from tellback.tasks.crai.calibration.calibrator import CONTROL, SYSTEM, Calibrator, Item
+from tellback.tasks.crai.calibration.calibrator import CONTROL, SYSTEM, Calibrator, JudgedItem
 from tellback.tasks.crai.calibration.fit import TRAIN_SPLIT, Split
 from tellback.tasks.crai.calibration.judges import judge_at, judge_of
 from tellback.tasks.crai.calibration.records import Calibration
@@ -100,7 +100,7 @@ def after_run(stage: Stage, flags: CalibrationFlags) -> FollowUp:
         column_name(flags.covariate or "version"),
     )
     train, target = (
-        Split.load(own.options.data, own.docs[0]["split"], own.count) for own in (on_train, stage)
+        Split.load(s.options.data, s.docs[0]["split"], s.count) for s in (on_train, stage)
     )
     calibration.check_train(train, covariate, flags.alpha)
     calibration.refuse_leakage(train.photos(), target)
@@ -132,11 +132,11 @@ def findings(run: TaskRun) -> Findings:
 
 def _calibrated(run: TaskRun, fitted: Calibrator, table: Path, summary: Path) -> Findings:
     docs, scores = run.scored.docs, read_judgements(table)
-    rows = [[own[name] for name in DIMENSIONS] for doc in docs if (own := scores.get(doc["id"]))]
+    rows = [[row[name] for name in DIMENSIONS] for doc in docs if (row := scores.get(doc["id"]))]
     if len(rows) < len(docs):
         raise InputError(f"{table}: lacks some of the run's items. Run its command again.")
     levels = _levels(run, fitted.covariate)
-    items = [Item(doc["id"], doc["cluster"], levels[doc["id"]], (None,)) for doc in docs]
+    items = [JudgedItem(doc["id"], doc["cluster"], levels[doc["id"]], (None,)) for doc in docs]
     predicted = {SYSTEM: np.array(rows), CONTROL: fitted.systems[CONTROL].predict(items)}
     evaluation = controls.Evaluation(items, predicted, [doc["target"] for doc in docs])
 

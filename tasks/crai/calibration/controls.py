@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from more_itertools import map_reduce
 
-from tellback.tasks.crai.calibration.calibrator import CONTROL, SYSTEM, Floats, Item
-from tellback.tasks.crai.calibration.records import Agreement, ByLabel, Difference, System
+from tellback.tasks.crai.calibration.calibrator import CONTROL, SYSTEM, Floats, JudgedItem
+from tellback.tasks.crai.calibration.records import ByLabel, HumanAgreement, LeadOverControl, System
 from tellback.tasks.crai.scoring import DIMENSIONS, LARGEST_ERROR, Scores, composite
 from tellback.utils import stats
 from tellback.utils.stats import intervals
@@ -23,8 +23,8 @@ def composites(predicted: Floats) -> Floats:
     return np.array([composite(as_scores(row)) for row in predicted])
 
 
-def agreement(predicted: Floats, gold: Floats) -> Agreement:
-    """Over the items that have a prediction."""
+def agreement(predicted: Floats, gold: Floats) -> HumanAgreement:
+    """Measures agreement with the human scores, over the items that have a prediction."""
     pairs = [(float(p), float(g)) for p, g in zip(predicted, gold, strict=True) if not np.isnan(p)]
     return {
         "n": len(pairs),
@@ -38,7 +38,7 @@ class Evaluation:
     """Every system's predictions for one split, against its human scores."""
 
     def __init__(
-        self, items: Sequence[Item], predicted: Mapping[str, Floats], gold: Sequence[Scores]
+        self, items: Sequence[JudgedItem], predicted: Mapping[str, Floats], gold: Sequence[Scores]
     ) -> None:
         self.items, self.predicted, self.gold = items, predicted, gold
         self.composites = {name: composites(scores) for name, scores in predicted.items()}
@@ -74,13 +74,13 @@ class Evaluation:
             for label in sorted(filter(None, parts))
         }
 
-    def against_control(self) -> Difference:
+    def against_control(self) -> LeadOverControl:
         """System minus control. Both predict every item."""
         (control, photos), (system, _) = self._pairs(CONTROL), self._pairs(SYSTEM)
         errors = list(zip(_errors(control), _errors(system), strict=True))
         mae = intervals.difference(stats.MEAN, errors, photos, LARGEST_ERROR)
         lead = lead_over_control(control, system, photos)
-        return Difference(
+        return LeadOverControl(
             spearman=lead.value,
             spearman_ci95=lead.ci95,
             mae=mae.value,
@@ -103,7 +103,7 @@ def _errors(pairs: Sequence[Pair]) -> list[float]:
 def lead_over_control(
     control: Sequence[Pair], system: Sequence[Pair], photos: Sequence[str]
 ) -> intervals.Difference:
-    """In Spearman. A constant ranks nothing, so here it counts as 0."""
+    """Returns the lead in Spearman correlation. A constant prediction counts as 0."""
     ranking = stats.Estimator(lambda pairs: stats.spearman(pairs) or 0.0)
     return intervals.difference(ranking, list(zip(control, system, strict=True)), photos, 2)
 
@@ -112,7 +112,7 @@ def is_better(lead: intervals.Difference) -> bool:
     return lead.is_clear and (lead.value or 0) > 0
 
 
-def verdict(difference: Difference, covariate: str, judges: Sequence[str]) -> str:
+def verdict(difference: LeadOverControl, covariate: str, judges: Sequence[str]) -> str:
     lead, bounds = difference["spearman"], difference["spearman_ci95"]
     outcome = "is better than" if difference["better"] else "is not better than"
     evidence = (

@@ -14,7 +14,7 @@ from tellback.tasks.crai.calibration.calibrator import (
     CONTROL,
     SYSTEM,
     Calibrator,
-    Item,
+    JudgedItem,
     fit_systems,
     out_of_fold,
 )
@@ -67,7 +67,7 @@ class Split:
                 )
         return [triple.labels[covariate] for triple in self.triples]
 
-    def items(self, judges: Sequence[Judge], covariate: str) -> list[Item]:
+    def items(self, judges: Sequence[Judge], covariate: str) -> list[JudgedItem]:
         for judge in judges:
             if missing := [t.id for t in self.triples if t.id not in judge.scores]:
                 raise InputError(
@@ -75,7 +75,7 @@ class Split:
                     f"of {self.folder.name}: {first_few(missing)}. Judge the whole split."
                 )
         return [
-            Item(t.id, t.image_id, level, tuple(judge.scores[t.id] for judge in judges))
+            JudgedItem(t.id, t.image_id, level, tuple(judge.scores[t.id] for judge in judges))
             for t, level in zip(self.triples, self.levels(covariate), strict=True)
         ]
 

@@ -37,7 +37,7 @@ class Judge:
                 f"{self.source}: was judged by {self.name}, but the fit is for {fitted_name}. "
                 "Give the same judges in the same order."
             )
-        differing = [name for name, own in self.setup.items() if fitted.get(name, own) != own]
+        differing = [name for name, value in self.setup.items() if fitted.get(name, value) != value]
         problem = (
             f"{self.source}: its judge differs from that of train in its "
             f"{' and its '.join(differing)}, so the fit"
@@ -50,12 +50,12 @@ class Judge:
 
 
 def judge_at(path: Path, split: str) -> Judge:
-    """From a table of scores, or a run folder."""
+    """Loads a judge from a table of scores or from a run folder."""
     if not path.is_dir():
         return Judge(str(path), read_judgements(path))
     folder = RunFolder.existing(path)
     # CRAI, or else a variant of it, which writes the same predictions.
-    judged = [entry.benchmark for entry in folder.tasks.values() if "predictions" in entry.files]
+    judged = [record.benchmark for record in folder.tasks.values() if "predictions" in record.files]
     name = "crai" if "crai" in judged or not judged else judged[0]
     record = folder.complete(folder.find(name, split=split))
     if name != "crai":
@@ -65,36 +65,36 @@ def judge_at(path: Path, split: str) -> Judge:
 
 
 def judge_of(run: TaskRun) -> Judge:
-    """With its replies as today's parser reads them."""
+    """Makes a judge of a run, with its replies as today's parser reads them."""
     return _judge(run.record, judgements_of(run.scored))
 
 
-def _judge(entry: TaskRecord, read_again: Judgements | None = None) -> Judge:
-    table = entry.file("predictions")
+def _judge(record: TaskRecord, read_again: Judgements | None = None) -> Judge:
+    table = record.file("predictions")
     assert table is not None
     notes = [
         note
-        for note in entry.typed_caveats
+        for note in record.typed_caveats
         if note.level == "warning" or note.kind == kinds.LIMIT.name
     ]
-    if is_edited := entry.is_edited("predictions"):
+    if is_edited := record.is_edited("predictions"):
         notes.append(kinds.EDITED_SCORES(file=str(table)))
     scores = read_judgements(table) if is_edited or read_again is None else read_again
-    if entry.model is None:  # `tellback score` made this run of a plain file
+    if record.model is None:  # `tellback score` made this run of a plain file
         return Judge(str(table.parent), scores, notes=notes)
-    doc, decoding = samples_of(entry)[0].doc, entry.asked_generation_kwargs
+    doc, decoding = samples_of(record)[0].doc, record.asked_generation_kwargs
     setup = {
         _RUBRIC: doc["inputs"]["rubric"],
         "weights or model arguments": None
-        if _has_no_identity(entry.model)
-        else entry.model.identity,
+        if _has_no_identity(record.model)
+        else record.model.identity,
         "generation settings": decoding and decoding.as_kwargs(),
     }
     return Judge(
         str(table.parent),
         scores,
-        f"{entry.model.name} ({entry.task})",
-        {name: digest(own) for name, own in setup.items() if own},
+        f"{record.model.name} ({record.task})",
+        {name: digest(value) for name, value in setup.items() if value},
         notes,
     )
 

@@ -11,7 +11,7 @@ from tellback.utils.render.tables import Table, bracketed
 _Kind = Literal["spearman", "mae", "bias"]
 
 
-class Agreement(TypedDict):
+class HumanAgreement(TypedDict):
     n: int
     spearman: float | None
     mae: float | None
@@ -32,15 +32,15 @@ class System(Figures, total=False):
     cv: dict[str, float | None]
     n: int
     bias: float | None
-    dimensions: dict[str, Agreement]
+    dimensions: dict[str, HumanAgreement]
 
 
-class Difference(Figures):
+class LeadOverControl(Figures):
     better: bool
     p: NotRequired[float | None]  # of the difference in Spearman
 
 
-ByLabel = dict[str, dict[str, Agreement]]  # for each label, each system's agreement
+ByLabel = dict[str, dict[str, HumanAgreement]]  # for each label, each system's agreement
 
 
 class Calibration(Summary):
@@ -50,7 +50,7 @@ class Calibration(Summary):
     systems: dict[str, System]
     from_covariate_alone: list[str]
     unseen_levels: list[str]
-    difference: NotRequired[Difference]
+    difference: NotRequired[LeadOverControl]
     within: NotRequired[ByLabel]
     categories: NotRequired[ByLabel]
 
