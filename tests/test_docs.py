@@ -22,7 +22,7 @@ from tellback.tasks.encqa import data as encqa_data
 
 PAGES = [
     str(path.relative_to(REPOSITORY))
-    for pattern in ("README.md", "docs/*.md", "tasks/*/README.md", "examples/**/*.md")
+    for pattern in ("*.md", "docs/*.md", "tasks/*/README.md", "examples/**/*.md")
     for path in sorted(REPOSITORY.glob(pattern))
 ]
 SEVERAL_PROCESSES = "docs/speed.md"
@@ -176,4 +176,4 @@ def test_the_examples_are_shown_as_they_are():
     shown = [b for page in PAGES for language in ("yaml", "python") for b in blocks(page, language)]
     files = ["benchmarks/*/*.yaml", "benchmarks/*/hooks.py", "lm_eval/my_suite.yaml"]
     found = [path for pattern in files for path in (REPOSITORY / "examples").glob(pattern)]
-    assert (len(found), [path for path in found if path.read_text() not in shown]) == (4, [])
+    assert (len(found), [path for path in found if path.read_text() not in shown]) == (8, [])

@@ -22,7 +22,10 @@ from support.data import answer_anything, write_suite
 from support.models import ScriptedLM
 from tellback import training
 from tellback.cli import app
-from tellback.tasks.benchmark import Benchmark
+from tellback.results.folder import RunFolder
+from tellback.results.outputs import samples_of
+from tellback.results.stored_items import write_items
+from tellback.tasks.benchmark import Benchmark, Scored
 from tellback.tasks.registry import Registry
 
 _CONTROLS = {"blind": True, "direct": True}
@@ -107,7 +110,7 @@ def documented_names():
     """The modules, classes and functions that the docs and the examples import or name."""
     patterns = ("README.md", "docs/*.md", "tasks/*/README.md", "examples/**/*.py")
     text = "".join(path.read_text() for own in patterns for path in REPOSITORY.glob(own))
-    names = set(re.findall(r"\btellback\.(?:tasks|utils|training)(?:\.\w+)+", text))
+    names = set(re.findall(r"\btellback\.(?:tasks|utils|training|results)(?:\.\w+)+", text))
     for module, imported in re.findall(r"^from (tellback[\w.]*) import (.*)", text, re.M):
         names |= {f"{module}.{name}" for name in imported.split(", ")}
     in_prose = {
@@ -122,7 +125,7 @@ def documented_names():
 
 def hooks():
     """The fields of `Benchmark` that the docs list."""
-    page = (REPOSITORY / "docs/adding-a-benchmark.md").read_text()
+    page = (REPOSITORY / "docs/hooks.md").read_text()
     return [own.name for own in dataclasses.fields(Benchmark) if f"`{own.name}`" in page]
 
 
@@ -183,6 +186,13 @@ def key_paths(value, above=""):
     return {path for key, entry in value.items() for path in key_paths(entry, f"{above}.{key}")}
 
 
+def write_items_again(path):
+    """From its samples, which no longer hold the paths of the machine that made them."""
+    for record in RunFolder(path).tasks.values():
+        scored = Scored.of(Registry().find(record.benchmark).task(record.task), samples_of(record))
+        write_items(record.file("table"), scored, record.samples)
+
+
 def record(folder, *, with_interface):
     write_suite(folder / "data")
     scratch = shutil.copytree(folder, folder / "scratch")
@@ -199,6 +209,8 @@ def record(folder, *, with_interface):
             content = path.read_bytes().replace(f"{scratch}/".encode(), b"")
             path.write_bytes(content.replace(str(scratch).encode(), b"."))
     shutil.rmtree(scratch)
+    for index in folder.rglob("run.json"):
+        write_items_again(index.parent)
     tables = {name: own for name, own in made.items() if name.startswith("table ")}
     (folder / "tables.json").write_text(json.dumps(tables, indent=0) + "\n")
     interface = {
