@@ -1,14 +1,12 @@
 """Tasks for lm-evaluation-harness that measure what a vision-language model really saw."""
 
+from tellback.commands.analyse import compare, report, table
 from tellback.commands.audit import audit_questions, audit_reader
-from tellback.commands.compare import compare
 from tellback.commands.export import export
 from tellback.commands.items import items
 from tellback.commands.questions import questions
-from tellback.commands.report import report
 from tellback.commands.run import run
 from tellback.commands.score import score
-from tellback.commands.table import table
 from tellback.tasks.crai.calibration.command import calibrate
 from tellback.tasks.encqa.charts.command import charts
 from tellback.tasks.registry import path

@@ -27,9 +27,9 @@ def browser():
         pytest.skip("no Chromium on PATH")
     with (
         sync_playwright() as playwright,
-        playwright.chromium.launch(executable_path=program) as own,
+        playwright.chromium.launch(executable_path=program) as launched,
     ):
-        yield own
+        yield launched
 
 
 @pytest.fixture

@@ -31,8 +31,8 @@ def renamed(folder, tmp_path):
     return tmp_path / "runs"
 
 
-def column(board, key):
-    index = [own["key"] for own in board["columns"]].index(key)
+def cells_of(board, key):
+    index = [column["key"] for column in board["columns"]].index(key)
     return [row["cells"][index] for row in board["rows"]]
 
 
@@ -41,14 +41,14 @@ def test_rows_are_checkpoints_and_columns_are_headlines_and_domains(folder):
     assert [(row["run"], row["step"]) for row in board["rows"]] == list(
         zip(ORDER, [80, 900, 1200], strict=True)
     )
-    assert [own["name"] for own in board["columns"]] == [
+    assert [column["name"] for column in board["columns"]] == [
         *("score", "document", "natural"),
         *("acc", "area", "length"),
     ]
-    scores = column(board, "captionqa score")
+    scores = cells_of(board, "captionqa score")
     assert [cell["value"] for cell in scores] == pytest.approx([*map(caption_score, (4, 18, 20))])
     error = statistics.stdev([1] * 4 + [0] * 20) / IMAGES**0.5
-    assert column(board, "encqa acc")[0]["text"] == f"16.7 ± {100 * error:.1f}"
+    assert cells_of(board, "encqa acc")[0]["text"] == f"16.7 ± {100 * error:.1f}"
     # Two wins prove nothing, and sixteen do.
     assert [(cell["best"], cell["tied"]) for cell in scores] == [
         (False, False),
@@ -69,9 +69,9 @@ def test_a_clear_lead_is_called_so(folder):
 
 
 def test_a_number_has_one_interval_in_every_command(folder):
-    cells, compared = column(tellback.table(folder), "encqa acc"), tellback.compare(folder)
-    scores = [own for own in compared["scores"] if own["benchmark"] == "encqa"]
-    assert [cell["ci95"] for cell in cells] == [own["ci95"] for own in scores]
+    cells, compared = cells_of(tellback.table(folder), "encqa acc"), tellback.compare(folder)
+    scores = [score for score in compared["scores"] if score["benchmark"] == "encqa"]
+    assert [cell["ci95"] for cell in cells] == [score["ci95"] for score in scores]
     metrics = tellback.score("encqa", folder / ORDER[0])["metrics"]
     assert cells[0]["stderr"] == metrics["acc_stderr,official"]
 
@@ -86,11 +86,13 @@ def test_a_number_has_one_interval_in_every_command(folder):
     ],
 )
 def test_columns_can_be_chosen(folder, columns, names):
-    assert [own["name"] for own in tellback.table(folder, columns=columns)["columns"]] == names
+    assert [
+        column["name"] for column in tellback.table(folder, columns=columns)["columns"]
+    ] == names
 
 
 def test_the_lowest_is_best_where_lower_is_better(folder):
-    (cell, *_, best) = column(tellback.table(folder, columns="cannot"), "captionqa cannot")
+    (cell, *_, best) = cells_of(tellback.table(folder, columns="cannot"), "captionqa cannot")
     assert (cell["value"], best["value"], best["best"]) == (20 / 96, 4 / 96, True)
 
 
@@ -103,7 +105,9 @@ def test_subsets_and_unofficial_readers_get_footnotes(tmp_path):
     data = sweeps.write_sets(tmp_path)
     sweeps.sweep({"a": 4, "b": 9}, data, tmp_path / "runs", limit=6, report=False)
     board = tellback.table(tmp_path / "runs", columns="headline")
-    assert [[board["footnotes"][m] for m in own["footnotes"]] for own in board["columns"]] == [
+    assert [
+        [board["footnotes"][m] for m in column["footnotes"]] for column in board["columns"]
+    ] == [
         [
             "A subset of 24 items, not the whole set.",
             "Unofficial: read by reader, not by Qwen/Qwen2.5-72B-Instruct.",
@@ -165,7 +169,7 @@ def test_a_gap_is_split_into_what_was_left_out_and_what_was_wrong(folder, cli):
     assert gap["diff"] == pytest.approx(left_out + wrong)
     margin = 2.0687 * statistics.stdev([0.25] * 16 + [0] * 8) / IMAGES**0.5  # t with 23 degrees
     assert gap["wrong"]["ci95"] == pytest.approx([wrong - margin, wrong + margin], abs=1e-5)
-    assert [(own["label"], own["left_out"], own["wrong"]) for own in gap["categories"]] == [
+    assert [(part["label"], part["left_out"], part["wrong"]) for part in gap["categories"]] == [
         ("Count", 0, pytest.approx(wrong)),
         ("Colour", pytest.approx(left_out), 0),
     ]
@@ -178,3 +182,9 @@ def test_a_gap_is_split_into_what_was_left_out_and_what_was_wrong(folder, cli):
 
 def test_a_run_that_two_paths_reach_gets_one_row(folder):
     assert [row["run"] for row in tellback.table(folder, folder / ORDER[0])["rows"]] == ORDER
+
+
+def test_the_verdict_is_also_given_as_sentences(folder):
+    board = tellback.table(folder)
+    lines = [f"{sentence['subject']}: {sentence['text']}" for sentence in board["typed_verdict"]]
+    assert (len(lines), "\n".join(lines)) == (2, board["verdict"])

@@ -1,1 +1,1 @@
-"""Tables as text, in each format."""
+"""One kind of table, with one renderer for each format. The HTML one is in the report."""

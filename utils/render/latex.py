@@ -3,7 +3,13 @@
 import re
 from collections.abc import Iterable, Sequence
 
+from more_itertools import chunked, constrained_batches, flatten
 from pylatexenc import latexencode
+
+from tellback.utils.render.cells import ABSENT, Score, cell_text, one_line
+from tellback.utils.render.tables import Table, blocks, has_blocks, legend, with_columns
+
+_MOST_NARROW_COLUMNS, _MOST_COLUMNS, _LINES_OF_A_PAGE = 4, 12, 44
 
 # Many of pylatexenc's macros need a package or another font encoding, and would stop pdfLaTeX.
 # These characters need neither.
@@ -44,10 +50,6 @@ _FITTED = (
 )
 
 
-def one_line(text: str) -> str:
-    return re.sub(r"[\s\x00-\x1f\x7f-\x9f]+", " ", text)
-
-
 def escaped(text: str) -> str:
     """Text as LaTeX. A character with no glyph becomes its code point, such as (U+732B)."""
     return str(_ENCODER.unicode_to_latex(one_line(text)))
@@ -83,3 +85,51 @@ def document(floats: Sequence[str], comments: Iterable[str] = ()) -> str:
     # LaTeX can queue only about fifty floats, so the queue is flushed after every twelfth.
     parts = [table + "\\clearpage\n" * (n % 12 == 0) for n, table in enumerate(floats, 1)]
     return "\n".join([remarks + _OPENING, *parts, "\\tellbackend\n"])
+
+
+def floats(table: Table) -> list[str]:
+    """Blocks that would be scaled down too far continue in a panel below, or in another float."""
+    caption = escaped(" ".join(filter(None, [table["title"], legend(table)])))
+    below = [_raised([mark]) + escaped(text) for mark, text in table.get("footnotes", {}).items()]
+    is_wide = has_blocks(table) and len(table["columns"]) - 1 > _MOST_NARROW_COLUMNS
+    panels_per_page = max(1, _LINES_OF_A_PAGE // (len(table["rows"]) + 4))
+    return [
+        float_of(caption, list(map(_tabular_of, panels)), below, is_wide=is_wide)
+        for panels in chunked(_panels(table), panels_per_page)
+    ]
+
+
+def _panels(table: Table) -> list[Table]:
+    if not has_blocks(table):
+        return [table]
+    pieces = (piece for block in blocks(table) for piece in chunked(block.columns, _MOST_COLUMNS))
+    batches = constrained_batches(pieces, _MOST_COLUMNS)
+    return [with_columns(table, flatten(batch)) for batch in batches]
+
+
+def _tabular_of(table: Table) -> str:
+    names, head = list(table["columns"]), []
+    if has_blocks(table):
+        titles, rules = [""], []
+        for block in blocks(table):
+            title = escaped(block.title) + _raised(block.marks)
+            titles.append(rf"\multicolumn{{{len(block.columns)}}}{{c}}{{{title}}}")
+            rules.append(rf"\cmidrule(lr){{{block.columns[0] + 1}-{block.columns[-1] + 1}}}")
+        head = [row(titles), " ".join(rules)]
+        names[0] = names[0][:1].upper() + names[0][1:]
+    body = [list(map(_cell, cells)) for cells in table["rows"]]
+    return tabular([*head, row(map(_cell, names))], body)
+
+
+def _cell(cell: object) -> str:
+    if not isinstance(cell, Score):
+        return "--" if cell == ABSENT else escaped(cell_text(cell))
+    value = cell.value_text.replace("-", "$-$")
+    value = rf"\textbf{{{value}}}" if cell.best else value
+    error = rf"{{\scriptsize\,$\pm$\,{cell.error_text}}}" if cell.error_text else ""
+    return value + error + _raised(cell.marks, is_tied=cell.tied)
+
+
+def _raised(marks: Sequence[str], *, is_tied: bool = False) -> str:
+    signs = [r"\dag"] * is_tied + list(map(escaped, marks))
+    return rf"\textsuperscript{{{','.join(signs)}}}" if signs else ""

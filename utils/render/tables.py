@@ -1,63 +1,172 @@
-"""Tables as Markdown, CSV and LaTeX, in which data and replies stay text."""
+"""A table, and its Markdown and CSV, in which data and replies stay text."""
 
 import csv
 import io
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any, TypedDict
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any, NotRequired, TypedDict
 
+from more_itertools import padded
 from tabulate import tabulate
 
-from tellback.utils.render import latex
+from tellback.utils.render.cells import (
+    ABSENT,
+    BEST,
+    TIED,
+    Heading,
+    Number,
+    RunName,
+    Score,
+    Unit,
+    cell_text,
+    mark_text,
+    one_line,
+    with_error,
+)
 
 _PLAIN_NUMBER = re.compile(r"[+-]?[0-9.]+(?:[eE][+-]?[0-9]+)?[. ]*")
 
 
 class Table(TypedDict):
+    """A cell is a string, a number, None, or a typed cell from `cells.py`. The first cell of a
+    row is its label."""
+
     title: str
     columns: list[str]
     rows: list[list[Any]]
+    footnotes: NotRequired[dict[str, str]]  # by the marks that headings and scores carry
 
 
-def cell(value: object) -> str:
-    if value is None:
-        return "undefined"
-    return f"{value:.4f}" if isinstance(value, float) else str(value)
+@dataclass(frozen=True)
+class Block:
+    """Neighbouring columns under one title."""
+
+    title: str
+    marks: Sequence[str]
+    columns: list[int]
 
 
-def bracketed(bounds: Sequence[float] | None) -> str | None:
-    return None if bounds is None else f"[{bounds[0]:.3f}, {bounds[1]:.3f}]"
+def headings(table: Table) -> list[Heading]:
+    """Has one for every cell of the longest row, since a hook's rows may be uneven."""
+    names = padded(table["columns"], "", max(map(len, table["rows"]), default=0) or None)
+    return [name if isinstance(name, Heading) else Heading(str(name)) for name in names]
 
 
-def as_markdown(value: object) -> str:
-    return re.sub(r"[\\`*_\[\]<>|&!~$#]|:(?=//)", r"\\\g<0>", latex.one_line(cell(value)))
+def column_cells(table: Table, index: int) -> list[Any]:
+    return [row[index] if index < len(row) else "" for row in table["rows"]]
+
+
+def has_blocks(table: Table) -> bool:
+    return any(heading.block for heading in headings(table))
+
+
+def blocks(table: Table) -> list[Block]:
+    """Covers every column but the first."""
+    keys = [(heading.block, tuple(heading.marks)) for heading in headings(table)]
+    grouped = groupby(range(1, len(keys)), keys.__getitem__)
+    return [Block(title, marks, list(columns)) for (title, marks), columns in grouped]
+
+
+def with_columns(table: Table, columns: Iterable[int]) -> Table:
+    """Keeps the rows' labels and these columns."""
+    kept, narrowed = [0, *columns], table.copy()
+    narrowed["columns"] = [table["columns"][index] for index in kept]
+    narrowed["rows"] = [[row[index] for index in kept] for row in table["rows"]]
+    return narrowed
+
+
+def flat_headings(table: Table) -> list[str]:
+    """For formats with one row of headings. A block's title joins its first column's name."""
+    names = list(map(str, headings(table)))
+    for block in blocks(table):
+        if block.title:
+            first = block.columns[0]
+            names[first] = f"{block.title}{mark_text(block.marks)}: {names[first]}"
+    return names
+
+
+def legend(table: Table, *, has_bold: bool = True) -> str:
+    """Explains the table's scores. It is empty if there are none."""
+    scores = [cell for row in table["rows"] for cell in row if isinstance(cell, Score)]
+    if not scores:
+        return ""
+    shares = [score.unit is Unit.SHARE for score in scores]
+    subject = "Values are" if all(shares) else "Shares are"
+    text = f"{subject} percentages, with" if any(shares) else "Values have"
+    text += " ± one standard error."
+    if any(score.best for score in scores):
+        best = "The best is bold" if has_bold else f"{BEST} marks the best"
+        text += f" {best}, and {TIED} marks those that a paired test cannot tell apart from it."
+    if any(heading.lower_is_better for heading in headings(table)):
+        text += " ↓ means that lower is better."
+    return text
+
+
+def lines_below(table: Table, *, has_bold: bool = True) -> list[str]:
+    """The legend and the footnotes."""
+    footnotes = (f"[{mark}] {text}" for mark, text in table.get("footnotes", {}).items())
+    return list(filter(None, [legend(table, has_bold=has_bold), *footnotes]))
 
 
 def to_markdown(tables: Sequence[Table], notes: Sequence[str] = ()) -> str:
-    def laid_out(table: Table) -> str:
-        header, *body = ([*map(as_markdown, row)] for row in [table["columns"], *table["rows"]])
+    paragraphs = []
+    for table in tables:
+        header = list(map(_markdown_text, flat_headings(table)))
+        body = [list(map(_markdown_cell, row)) for row in table["rows"]]
         sides = ["left"] + ["right"] * (len(header) - 1) if body else None
-        return tabulate(body, header, "pipe", disable_numparse=True, colalign=sides)
-
-    parts = [f"**{as_markdown(table['title'])}**\n\n{laid_out(table)}" for table in tables]
-    return "\n\n".join([*parts, *map(as_markdown, notes)]) + "\n"
-
-
-def latex_float(table: Table) -> str:
-    rows = [table["columns"], *table["rows"]]
-    header, *body = ([latex.escaped(cell(value)) for value in row] for row in rows)
-    return latex.float_of(latex.escaped(table["title"]), [latex.tabular([latex.row(header)], body)])
+        if table["title"]:
+            paragraphs.append(f"**{_markdown_text(table['title'])}**")
+        paragraphs.append(tabulate(body, header, "pipe", disable_numparse=True, colalign=sides))
+        paragraphs += map(_markdown_text, lines_below(table))
+    return "\n\n".join([*paragraphs, *map(_markdown_text, notes)]) + "\n"
 
 
-def _is_formula(text: str) -> bool:
-    return text.lstrip().startswith(("=", "+", "-", "@")) and not _PLAIN_NUMBER.fullmatch(
-        text.strip()
+def _markdown_text(text: str) -> str:
+    return re.sub(r"[\\`*_\[\]<>|&!~$#]|:(?=//)", r"\\\g<0>", one_line(text))
+
+
+def _markdown_cell(cell: object) -> str:
+    if not isinstance(cell, Score):
+        return _markdown_text(cell_text(cell))
+    text = with_error(cell.value, cell.stderr, cell.unit)
+    return (f"**{text}**" if cell.best else text) + TIED * cell.tied + mark_text(cell.marks)
+
+
+def table_csv(table: Table) -> str:
+    """A column of scores becomes three, so that its numbers stay numbers."""
+    columns: list[list[object]] = []
+    for index, heading in enumerate(headings(table)):
+        cells = column_cells(table, index)
+        if any(isinstance(cell, Score) for cell in cells):
+            names = [heading.key + suffix for suffix in ("", " stderr", " rank")]
+            columns += map(list, zip(names, *map(_score_fields, cells), strict=True))
+        else:
+            name = heading.key if heading.block else heading
+            columns.append([name, *(cell_text(c) if isinstance(c, Number) else c for c in cells)])
+        if any(isinstance(cell, RunName) for cell in cells):
+            columns.append(["step", *(c.step if isinstance(c, RunName) else None for c in cells)])
+    if "footnotes" in table:
+        columns.append(["footnotes", *(_footnotes_of(table, row) for row in table["rows"])])
+    return to_csv(zip(*columns, strict=True))
+
+
+def _score_fields(cell: object) -> list[object]:
+    if not isinstance(cell, Score):
+        return [None if cell == ABSENT else cell, None, None]
+    numbers = (x if x is None else round(cell.unit.scale * x, 6) for x in (cell.value, cell.stderr))
+    return [*numbers, "best" if cell.best else "tied" if cell.tied else None]
+
+
+def _footnotes_of(table: Table, row: Sequence[object]) -> str:
+    texts = (
+        f"{heading.block or heading}: {table['footnotes'][mark]}"
+        for heading, cell in zip(headings(table), row, strict=True)
+        if isinstance(cell, Score)
+        for mark in [*heading.marks, *cell.marks]
     )
-
-
-def from_csv_cell(text: str) -> str:
-    """Without the apostrophe that `to_csv` may have added."""
-    return text[1:] if text.startswith("'") and _is_formula(text[1:]) else text
+    return " ".join(dict.fromkeys(texts))
 
 
 def to_csv(rows: Iterable[Sequence[object]]) -> str:
@@ -69,3 +178,13 @@ def to_csv(rows: Iterable[Sequence[object]]) -> str:
     text = io.StringIO()
     csv.writer(text).writerows([inert(value) for value in row] for row in rows)
     return text.getvalue()
+
+
+def from_csv_cell(text: str) -> str:
+    """Removes the apostrophe that `to_csv` may have added."""
+    return text[1:] if text.startswith("'") and _is_formula(text[1:]) else text
+
+
+def _is_formula(text: str) -> bool:
+    starts_like_one = text.lstrip().startswith(("=", "+", "-", "@"))
+    return starts_like_one and not _PLAIN_NUMBER.fullmatch(text.strip())

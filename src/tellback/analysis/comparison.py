@@ -1,29 +1,75 @@
-"""Scores with intervals, and paired differences between runs."""
+"""Scores with intervals, and paired differences between runs.
 
-from collections.abc import Iterator, Sequence
+Its records are what `tellback compare --json` prints, and its tables are made from them.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import combinations
+from typing import TypedDict
 
 from more_itertools import flatten, map_reduce
 
-from tellback.analysis.comparison_records import (
-    Comparison,
-    GroupPair,
-    Heading,
-    Pair,
-    RunScore,
-    group_tables,
-    tables_of,
-)
-from tellback.analysis.gaps import Losses, gap, gap_table
+from tellback.analysis.gaps import Gap, Losses, gap, gap_table
+from tellback.analysis.grouping import line_ups
 from tellback.analysis.mismatches import check_alike
 from tellback.analysis.notes import RunNote
-from tellback.analysis.scoreboard.build import scoreboard
-from tellback.analysis.units import Units, p_text
-from tellback.results.notes import noted
+from tellback.analysis.scoreboard import Scoreboard, scoreboard
+from tellback.analysis.verdicts import Sentence, Verdict, add_sentences, pair_text, verdict_of
+from tellback.results.notes import Printable, noted
 from tellback.results.task_run import TaskRun
-from tellback.tasks.metrics import SHARE
+from tellback.tasks.metrics import direction
 from tellback.utils.errors import InputError
+from tellback.utils.render.cells import Delta, Interval, PValue, Unit, bracketed
+from tellback.utils.render.tables import Table
 from tellback.utils.stats.intervals import Difference
+
+_FIGURES = ["n", "b − a", "95%", "p"]
+_MOST_PAIRS, _MOST_GAPS = 6, 3  # for each task, without --verbose
+
+
+class Subject(TypedDict):
+    """What a score or a difference measures."""
+
+    benchmark: str
+    task: str
+    title: str
+    metric: str
+    higher_is_better: bool | None
+
+
+class RunScore(Subject):
+    run: str
+    n: int
+    value: float | None
+    ci95: list[float] | None
+
+
+class Pair(Subject):
+    a: str
+    b: str
+    n: int
+    clusters: int
+    diff: float | None
+    ci95: list[float] | None
+    p: float | None
+    p_uncorrected: float | None
+    detectable: float | None
+    too_small: bool  # these items would miss any difference that the metric allows
+
+
+class GroupPair(Pair):
+    group: str
+    label: str
+
+
+class Comparison(Printable, Verdict):
+    """Its verdict has a sentence for each pair."""
+
+    table: Scoreboard | None
+    scores: list[RunScore]
+    pairs: list[Pair]
+    groups: list[GroupPair]
+    gaps: list[Gap]
 
 
 def no_comparison() -> Comparison:
@@ -35,53 +81,41 @@ def no_comparison() -> Comparison:
         gaps=[],
         tables=[],
         **noted(),
-        verdict="",
+        **verdict_of([]),
         files={},
     )
-
-
-def line_ups(runs: Sequence[TaskRun]) -> list[list[TaskRun]]:
-    """The runs to set against each other: of one task if possible, else of one benchmark."""
-    found: list[list[TaskRun]] = []
-    for own in map_reduce(runs, lambda run: run.comparison_key).values():
-        alike = [same for same in map_reduce(own, lambda run: run.kind).values() if len(same) > 1]
-        names = {run.name for run in own}
-        left_out = names - {run.name for same in alike for run in same}
-        found += [own] if left_out and len(names) == len(own) > 1 else alike
-    return found
 
 
 def compare(
     runs: Sequence[TaskRun], *, allow_different: bool, vary: str | None = None
 ) -> Comparison:
     """In each pair, a is the one that comes first in `runs`."""
-    compared, verdicts, across_tasks, notes = no_comparison(), [], [], []
-    for own in line_ups(runs):
-        is_mixed = len({run.kind for run in own}) > 1  # the table checks only within a column
-        mismatches = check_alike(own, allow_different=allow_different) if is_mixed else []
-        notes += [RunNote(note, own[0].task) for note in mismatches]
-        said = _add(compared, own)
-        verdicts += said
-        across_tasks += said if is_mixed else []
+    compared, across_tasks, notes = no_comparison(), [], []
+    for line_up in line_ups(runs):
+        is_mixed = len({run.kind for run in line_up}) > 1  # the scoreboard checks one kind only
+        mismatches = check_alike(line_up, allow_different=allow_different) if is_mixed else []
+        notes += [RunNote(note, line_up[0].task) for note in mismatches]
+        sentences = _add(compared, line_up)
+        add_sentences(compared, sentences)
+        across_tasks += sentences if is_mixed else []
     board = scoreboard(runs, allow_different=allow_different, vary=vary, further=notes)
-    board["verdict"] = "\n".join([board["verdict"], *across_tasks])
+    add_sentences(board, across_tasks)
     compared["table"] = board
     compared["notes"], compared["typed_notes"] = board["notes"][:], board["typed_notes"][:]
-    compared["verdict"] = "\n".join(verdicts)
     return compared
 
 
-def _add(compared: Comparison, runs: Sequence[TaskRun]) -> list[str]:
-    """Add one line-up, and return the verdict on each of its pairs."""
+def _add(compared: Comparison, runs: Sequence[TaskRun]) -> list[Sentence]:
+    """Adds one line-up, and returns the verdict on each of its pairs."""
     pairs, filter_name = list(combinations(runs, 2)), _common_filter(runs)
     observed = {run: run.scored.observed(filter_name) for run in runs}
-    headings = {run: _heading(run, filter_name) for run in runs}
+    subjects = {run: _subject(run, filter_name) for run in runs}
     differences = {(a, b): observed[b].minus(observed[a], len(pairs)) for a, b in pairs}
     scores = [
-        RunScore(run=run.name, **headings[run], n=own.n, value=own.value, ci95=own.ci95)
-        for run, own in ((run, observed[run].estimate) for run in runs)
+        RunScore(run=run.name, **subjects[run], n=score.n, value=score.value, ci95=score.ci95)
+        for run, score in ((run, observed[run].estimate) for run in runs)
     ]
-    records = [_pair(a, b, headings[a], own) for (a, b), own in differences.items()]
+    records = [_pair(a, b, subjects[a], diff) for (a, b), diff in differences.items()]
     groups = list(by_group(pairs, len(pairs), filter_name))
     losses = [Losses(run, filter_name) for run in runs if Losses.exist_for(run)]
     gaps = [gap(a, b, len(pairs)) for a, b in combinations(losses, 2)]
@@ -90,15 +124,18 @@ def _add(compared: Comparison, runs: Sequence[TaskRun]) -> list[str]:
     compared["groups"] += groups
     compared["gaps"] += gaps
     compared["tables"] += [
-        *tables_of(scores, records),
+        *_line_up_tables(scores, records),
         *group_tables(groups),
         *map(gap_table, gaps),
     ]
-    return [_verdict(a, b, headings[a], own) for (a, b), own in differences.items()]
+    return [
+        Sentence(subject=subjects[a]["title"], text=pair_text(a, b, diff))
+        for (a, b), diff in differences.items()
+    ]
 
 
 def _common_filter(runs: Sequence[TaskRun]) -> str:
-    """Where tasks differ, one's headline filter may fail the other's replies by design."""
+    """Prefers `flexible` across tasks, since one task's filter may reject the other's replies."""
     metric, headline_filter = runs[0].scored.headline
     preferred = ["flexible"] * (len({run.task for run in runs}) > 1) + [headline_filter]
     for name in preferred:
@@ -110,8 +147,8 @@ def _common_filter(runs: Sequence[TaskRun]) -> str:
     )
 
 
-def _heading(run: TaskRun, filter_name: str) -> Heading:
-    return Heading(
+def _subject(run: TaskRun, filter_name: str) -> Subject:
+    return Subject(
         benchmark=run.benchmark.name,
         task=run.benchmark.qualified_name(run.scored),
         title=" · ".join(filter(None, [run.benchmark.title(run.scored), run.level])),
@@ -120,11 +157,11 @@ def _heading(run: TaskRun, filter_name: str) -> Heading:
     )
 
 
-def _pair(a: TaskRun, b: TaskRun, heading: Heading, difference: Difference) -> Pair:
+def _pair(a: TaskRun, b: TaskRun, subject: Subject, difference: Difference) -> Pair:
     return Pair(
         a=a.name,
         b=b.name,
-        **heading,
+        **subject,
         n=difference.n,
         clusters=difference.clusters,
         diff=difference.value,
@@ -139,7 +176,7 @@ def _pair(a: TaskRun, b: TaskRun, heading: Heading, difference: Difference) -> P
 def by_group(
     pairs: Sequence[tuple[TaskRun, TaskRun]], tests: int, filter_name: str
 ) -> Iterator[GroupPair]:
-    """`tests` is the number of all the pairs of their task."""
+    """Yields the differences within each label. `tests` counts all the pairs of their task."""
     parts = {
         run: {
             group: run.scored.observed(filter_name).by_label(group) for group in run.scored.groups
@@ -147,22 +184,101 @@ def by_group(
         for run in set(flatten(pairs))
     }
     for a, b in pairs:
-        heading = _heading(a, filter_name)
+        subject = _subject(a, filter_name)
         for group, first in parts[a].items():
             second = parts[b].get(group, {})
             labels = [label for label in first if label in second]
             for label in labels if len(labels) > 1 else []:
                 difference = second[label].minus(first[label], tests * len(labels))
-                yield GroupPair(**_pair(a, b, heading, difference), group=group, label=label)
+                yield GroupPair(**_pair(a, b, subject, difference), group=group, label=label)
 
 
-def _verdict(a: TaskRun, b: TaskRun, heading: Heading, difference: Difference) -> str:
-    task, higher_is_better = heading["title"], heading["higher_is_better"]
-    if difference.p is None or difference.value is None:
-        return f"{task}: {a.name} and {b.name} cannot be tested on these items."
-    if difference.is_clear:
-        first, second = (b, a) if (difference.value > 0) != (higher_is_better is False) else (a, b)
-        relation = "scores higher" if higher_is_better is None else "is better"
-        return f"{task}: {first.name} {relation} than {second.name} ({p_text(difference.p)})."
-    doubt = Units(a.scored.limits == SHARE).doubt(difference, a.benchmark.clusters_are)
-    return f"{task}: no clear difference between {a.name} and {b.name}. {doubt}".strip()
+def _figures(pair: Pair) -> list[object]:
+    return [pair["n"], pair["diff"], bracketed(pair["ci95"]), pair["p"]]
+
+
+def _title(subject: Subject) -> str:
+    return f"{subject['title']} {subject['metric']}"
+
+
+def _pairs_table(pairs: Sequence[Pair], tests: int) -> Table:
+    return Table(
+        title=f"{_title(pairs[0])}: paired differences, corrected for {tests} pair(s)",
+        columns=["a", "b", *_FIGURES, "detectable"],
+        rows=[
+            [p["a"], p["b"], *_figures(p), "set too small" if p["too_small"] else p["detectable"]]
+            for p in pairs
+        ],
+    )
+
+
+def _line_up_tables(scores: list[RunScore], pairs: list[Pair]) -> list[Table]:
+    return [
+        Table(
+            title=_title(scores[0]) + direction(scores[0]["higher_is_better"]),
+            columns=["run", "n", "score", "95%"],
+            rows=[[s["run"], s["n"], s["value"], bracketed(s["ci95"])] for s in scores],
+        ),
+        _pairs_table(pairs, len(pairs)),
+    ]
+
+
+def group_tables(groups: Iterable[GroupPair]) -> list[Table]:
+    parts = map_reduce(groups, lambda record: (record["a"], record["b"], record["group"]))
+    return [
+        Table(
+            title=f"{_title(records[0])} by {group}: a is {a}, b is {b}; "
+            "corrected for pairs and rows",
+            columns=[group, *_FIGURES],
+            rows=[[record["label"], *_figures(record)] for record in records],
+        )
+        for (a, b, group), records in parts.items()
+    ]
+
+
+def _in_unit(pairs: Sequence[Pair], tests: int, unit: Unit) -> Table:
+    """The paired differences, in the scoreboard's unit."""
+    table = _pairs_table(pairs, tests)
+    table["title"] += ", in points" * (unit is Unit.SHARE)
+    table["rows"] = [
+        [
+            *(pair["a"], pair["b"], pair["n"]),
+            Delta(pair["diff"], unit),
+            Interval(pair["ci95"], unit, signed=True),
+            PValue(pair["p"]),
+            "set too small" if pair["too_small"] else Delta(pair["detectable"], unit, signed=False),
+        ]
+        for pair in pairs
+    ]
+    return table
+
+
+def main_tables(compared: Comparison) -> list[Table]:
+    """The tables shown without --verbose: the paired differences, and why the nearest rivals lose
+    to the leader. If there are many pairs, only the leader's are shown."""
+    tables = []
+    for title, pairs in map_reduce(compared["pairs"], lambda pair: pair["title"]).items():
+        scores = [s for s in compared["scores"] if s["title"] == title and s["value"] is not None]
+        sign = 1 if pairs[0]["higher_is_better"] is False else -1
+        ranked = [s["run"] for s in sorted(scores, key=lambda s: sign * (s["value"] or 0))]
+        leading = [pair for pair in pairs if {pair["a"], pair["b"]} & {*ranked[:1]}]
+        columns = compared["table"]["columns"] if compared["table"] else []
+        unit = Unit.of(
+            any(
+                c["is_share"]
+                and c["metric"] == pairs[0]["metric"]
+                and c["benchmark"] == pairs[0]["benchmark"]
+                for c in columns
+            )
+        )
+        tables.append(
+            _in_unit(leading if leading and pairs[_MOST_PAIRS:] else pairs, len(pairs), unit)
+        )
+        gaps = {
+            frozenset((gap["a"], gap["b"])): gap
+            for gap in compared["gaps"]
+            if gap["title"] == title and gap["diff"]
+        }
+        rivals = (frozenset((ranked[0], rival)) for rival in ranked[1 : 1 + _MOST_GAPS])
+        tables += [gap_table(gaps[pair]) for pair in rivals if pair in gaps]
+    return tables

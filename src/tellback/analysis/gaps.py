@@ -6,23 +6,23 @@ from typing import TypedDict
 import numpy as np
 from numpy.typing import NDArray
 
-from tellback.analysis.units import Units
 from tellback.captions.mcqa import CANNOT_ANSWER
 from tellback.results.observed import Observed
 from tellback.results.task_run import TaskRun
 from tellback.tasks.metrics import SHARE, Outcome, share
+from tellback.utils.render.cells import Delta, Interval, Unit
 from tellback.utils.render.tables import Table
 
 CAUSES = ("left_out", "wrong", "unparsed")
 _MOST_CATEGORIES, _ENOUGH = 5, 0.8
 
 
-class Part(TypedDict):
+class GapPart(TypedDict):
     diff: float | None
     ci95: list[float] | None
 
 
-class Category(TypedDict):
+class CategoryGap(TypedDict):
     label: str
     n: int
     diff: float  # its part of the whole gap
@@ -30,18 +30,18 @@ class Category(TypedDict):
     wrong: float
 
 
-class Gap(Part):
+class Gap(GapPart):
     """b − a. The three causes add up to `diff`."""
 
     benchmark: str
     title: str
     a: str
     b: str
-    left_out: Part
-    wrong: Part
-    unparsed: Part
+    left_out: GapPart
+    wrong: GapPart
+    unparsed: GapPart
     can_abstain: bool
-    categories: list[Category]
+    categories: list[CategoryGap]
 
 
 class Losses:
@@ -68,7 +68,9 @@ class Losses:
     @cached_property
     def by_cause(self) -> dict[str, Observed]:
         whole, marked = self.whole, self.run.scored.marked(self._filter)
-        counted = (own for doc, own in marked if whole.metric.observe(doc, own) is not None)
+        counted = (
+            outcome for doc, outcome in marked if whole.metric.observe(doc, outcome) is not None
+        )
         causes, lost = np.array(list(map(_cause, counted))), whole.values - 1
         return {
             cause: Observed(share(cause), whole.items, (lost * (causes == cause)).tolist(), SHARE)
@@ -81,9 +83,9 @@ def _cause(outcome: Outcome) -> str:
 
 
 def gap(a: Losses, b: Losses, tests: int) -> Gap:
-    def part(first: Observed, second: Observed) -> Part:
+    def part(first: Observed, second: Observed) -> GapPart:
         difference = second.minus(first, tests)
-        return Part(diff=difference.value, ci95=difference.ci95)
+        return GapPart(diff=difference.value, ci95=difference.ci95)
 
     parts = {cause: part(a.by_cause[cause], b.by_cause[cause]) for cause in CAUSES}
     whole = part(a.whole, b.whole)
@@ -101,46 +103,46 @@ def gap(a: Losses, b: Losses, tests: int) -> Gap:
     )
 
 
-def _categories(a: Losses, b: Losses, whole: float) -> list[Category]:
-    """The largest parts in the gap's direction, until they explain most of it."""
+def _categories(a: Losses, b: Losses, whole: float) -> list[CategoryGap]:
+    """Picks the categories that add most to the gap, until they explain most of it."""
     ours, theirs = a.whole.items, b.whole.items
     shared = None if ours.ids == theirs.ids else set(ours.ids) & set(theirs.ids)
     count = len(ours.ids if shared is None else shared)
 
     def part(run: Observed, label: str) -> NDArray[np.float64]:
         places, items = run.items.by_label("category")[label]
-        own: NDArray[np.float64] = run.values[places]
-        return own if shared is None else own[[name in shared for name in items.ids]]
+        values: NDArray[np.float64] = run.values[places]
+        return values if shared is None else values[[name in shared for name in items.ids]]
 
     def total(first: Observed, second: Observed, label: str) -> float:
         return round(float(part(second, label).sum() - part(first, label).sum()) / count, 12)
 
     in_both = ours.by_label("category").keys() & theirs.by_label("category").keys()
     totals = {label: total(a.whole, b.whole, label) for label in in_both if count}
-    labels = [label for label, own in totals.items() if own * whole > 0]
-    chosen: list[Category] = []
+    labels = [label for label, diff in totals.items() if diff * whole > 0]
+    chosen: list[CategoryGap] = []
     for label in sorted(labels, key=lambda label: (-abs(totals[label]), label))[:_MOST_CATEGORIES]:
-        if sum(own["diff"] for own in chosen) / whole >= _ENOUGH:
+        if sum(category["diff"] for category in chosen) / whole >= _ENOUGH:
             break
         left_out, wrong = (total(a.by_cause[c], b.by_cause[c], label) for c in CAUSES[:2])
         n = len(part(a.whole, label))
         chosen.append(
-            Category(label=label, n=n, diff=totals[label], left_out=left_out, wrong=wrong)
+            CategoryGap(label=label, n=n, diff=totals[label], left_out=left_out, wrong=wrong)
         )
     return chosen
 
 
 def gap_table(gap: Gap) -> Table:
-    """Laid out as the loser's deficit, whichever of the two that is."""
-    units, sign = Units(is_share=True), -1 if (gap["diff"] or 0) < 0 else 1
+    """Shows the gap as the loser's deficit, whether the loser is a or b."""
+    sign = -1 if (gap["diff"] or 0) < 0 else 1
     loser, winner = (gap["a"], gap["b"])[::sign]
 
-    def points(value: float | None) -> str:
-        return units.number(value and sign * value, "+")
+    def points(value: float | None) -> Delta:
+        return Delta(value and sign * value, Unit.SHARE)
 
-    def row(label: str, part: Part) -> list[object]:
+    def row(label: str, part: GapPart) -> list[object]:
         bounds = part["ci95"] and sorted(sign * end for end in part["ci95"])
-        return [label, points(part["diff"]), units.span(bounds, "+"), "", ""]
+        return [label, points(part["diff"]), Interval(bounds, Unit.SHARE, signed=True), "", ""]
 
     rows = [row("the whole gap", gap)]
     if gap["can_abstain"]:
@@ -151,16 +153,15 @@ def gap_table(gap: Gap) -> Table:
     else:
         rows += [row("left out or wrong (--option abstention=true splits these)", gap["wrong"])]
     rows += [row("unparsed replies of the reader", gap["unparsed"])] * bool(gap["unparsed"]["diff"])
-    for own in gap["categories"]:
-        split = [points(own["left_out"]), points(own["wrong"])]
-        rows.append(
-            [f"category {own['label']} (n = {own['n']:,})", points(own["diff"]), "", *split]
-        )
+    for category in gap["categories"]:
+        split = [points(category["left_out"]), points(category["wrong"])]
+        label = f"category {category['label']} (n = {category['n']:,})"
+        rows.append([label, points(category["diff"]), "", *split])
     subject = f"why {loser} loses to {winner} (+ is a loss, - a gain)"
     subject = subject if gap["diff"] else f"{loser} is level with {winner}"
     columns = ["part", "points", "95% interval"] + ["left out", "wrong"] * gap["can_abstain"]
     return Table(
         title=f"{gap['title']}: {subject}",
         columns=columns,
-        rows=[own[: len(columns)] for own in rows],
+        rows=[cells[: len(columns)] for cells in rows],
     )

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from more_itertools import all_unique, always_iterable, flatten, map_reduce, unique_everseen
 
-from tellback.analysis.factors import with_levels
+from tellback.analysis.grouping import with_levels
 from tellback.analysis.mismatches import differing_revisions
 from tellback.results.folder import RunFolder
 from tellback.results.outputs import complete_outputs, outputs_at

@@ -19,11 +19,11 @@ class RunNote:
     note: Note
     task: str
     run: str | None = None
-    among: int = 1  # the runs that stand side by side
+    among: int = 1  # how many runs stand side by side
 
 
 def notes_on(runs: Sequence[TaskRun], mismatches: Iterable[Note] = ()) -> list[RunNote]:
-    """For runs that stand side by side."""
+    """Collects the notes on runs that are shown side by side."""
     task, scores = runs[0].task, [run.scored.score() for run in runs]
     of_runs = [
         RunNote(note, run.task, run.name_and_level, len(runs))
@@ -42,7 +42,7 @@ def notes_on(runs: Sequence[TaskRun], mismatches: Iterable[Note] = ()) -> list[R
 
 
 def footnotes_of(run: TaskRun, further: Iterable[Note] = ()) -> list[str]:
-    """What keeps a run's score from being the benchmark's own."""
+    """Lists the reasons why a run's score is not the official one."""
     notes = [*run.notes, *(kinds.FOOTNOTE(text=text) for text in run.findings.footnotes)]
     notes.sort(key=lambda note: list(KINDS).index(note.kind))
     footnotes = (note.footnote(len(run.scored.docs)) for note in [*notes, *further])
@@ -60,8 +60,8 @@ def in_full(notes: Iterable[RunNote], *, with_examples: bool = True) -> list[Pri
 
 
 def in_brief(notes: Sequence[RunNote]) -> list[PrintedNote]:
-    """Warnings first, and without the notes that a footnote says in full. Notes that differ only
-    in their numbers become one, with ranges."""
+    """Puts warnings first, and drops the notes that a footnote already gives. Notes that differ
+    only in their numbers are merged into one, with ranges."""
     notes = [n for n in notes if n.note.level == "warning" or not KINDS[n.note.kind].footnote]
     runs = map_reduce(notes, lambda entry: entry.task, reducefunc=_runs)
     short = shortened([name for names in runs.values() for name in names])

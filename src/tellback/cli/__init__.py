@@ -43,7 +43,7 @@ app.add_typer(
 
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a narrow locale must not cost the result
+        sys.stdout.reconfigure(errors="replace")  # so that an ASCII locale can print results
     log_to_standard_error()
     try:
         app(prog_name="tellback")

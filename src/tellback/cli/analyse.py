@@ -7,9 +7,8 @@ from typing import Annotated
 from typer import Argument, Context, Option
 
 import tellback
-from tellback.analysis.comparison_records import Comparison
-from tellback.analysis.scoreboard.formats import FORMATS
-from tellback.analysis.scoreboard.records import Scoreboard
+from tellback.analysis.comparison import Comparison
+from tellback.analysis.scoreboard import Scoreboard
 from tellback.cli import flags
 from tellback.cli.output import (
     emit,
@@ -21,10 +20,9 @@ from tellback.cli.output import (
     show_summary,
     show_text,
 )
-from tellback.commands.compare import formatted
+from tellback.commands.analyse import TERMINAL, format_comparison, format_scoreboard
 from tellback.commands.export import Exported
 from tellback.commands.items import ItemRow, items_csv
-from tellback.commands.text_formats import TERMINAL
 
 _Runs = Annotated[
     list[Path], Argument(metavar="RUN...", help="Run folders, or outputs of lm_eval --log_samples.")
@@ -161,7 +159,7 @@ def table(
             show_scoreboard(board)
             show_files(board)
         else:
-            show_text(FORMATS[str(format)](board))
+            show_text(format_scoreboard(board, str(format)))
 
     emit(partial(tellback.table, given.pop("runs"), **given), show, as_json=as_json)
 
@@ -184,7 +182,7 @@ def compare(
         if format in (None, TERMINAL) or output_path:
             show_comparison(compared, verbose=verbose)
         else:
-            show_text(formatted(compared, str(format)))
+            show_text(format_comparison(compared, str(format)))
 
     emit(partial(tellback.compare, given.pop("runs"), **given), show, as_json=as_json)
 

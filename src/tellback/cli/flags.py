@@ -135,7 +135,7 @@ def _task_options(pairs: list[str] | None, metadata: str | None) -> dict[str, An
 
 
 def by_benchmark(values: list[str] | None, flag: str) -> list[str] | dict[str, list[str]]:
-    """Plain values, or values written as BENCHMARK=VALUE. A path may have a = in it too."""
+    """Groups values written as BENCHMARK=VALUE. A path that exists is plain, even with a =."""
     named = [v for v in values or [] if re.match(r"[\w-]+=", v) and not user_path(v).exists()]
     if not named:
         return values or []
@@ -145,26 +145,26 @@ def by_benchmark(values: list[str] | None, flag: str) -> list[str] | dict[str, l
 
 
 def per_benchmark(values: list[str] | None, flag: str) -> str | dict[str, str] | None:
-    """One value, or one for each benchmark."""
+    """Returns one value, or one for each benchmark."""
     given = by_benchmark(values, flag)
-    if any(len(own) > 1 for own in (given.values() if isinstance(given, dict) else [given])):
+    if any(len(listed) > 1 for listed in (given.values() if isinstance(given, dict) else [given])):
         raise InputError(f"Give {flag} once, or once for each benchmark as {flag} BENCHMARK=VALUE.")
     return (
-        {name: own[0] for name, own in given.items()}
+        {name: listed[0] for name, listed in given.items()}
         if isinstance(given, dict)
         else first(given, None)
     )
 
 
 def keywords(context: Context) -> dict[str, Any]:
-    """A command's flags as the keywords of its Python function, which has the same names."""
+    """Turns a command's flags into the keywords of its Python function."""
     given: dict[str, Any] = {
         k: list(v) if isinstance(v, tuple) else v for k, v in context.params.items()
     }
     del given["as_json"]
     given.pop("verbose", None)
     for name in given.keys() & {"gen_kwargs", "reader_gen_kwargs", "wandb_args"}:  # repeats add up
-        parts = (parse_arguments(own, f"--{name}") for own in given[name] or [])
+        parts = (parse_arguments(text, f"--{name}") for text in given[name] or [])
         given[name] = {key: value for part in parts for key, value in part.items()}
     if "option" in given:
         given["options"] = _task_options(given.pop("option"), given.pop("metadata", None))

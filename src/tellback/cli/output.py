@@ -5,20 +5,17 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-from rich import box
 from rich.console import Console
-from rich.table import Table as RichTable
 from rich.text import Text
 
-from tellback.analysis.comparison_records import Comparison, main_tables
-from tellback.analysis.scoreboard import formats
-from tellback.analysis.scoreboard.records import Scoreboard
-from tellback.cli.scoreboard import table_lines
+from tellback.analysis.comparison import Comparison, main_tables
+from tellback.analysis.scoreboard import Scoreboard, scoreboard_table
 from tellback.results.notes import Printable, PrintedNote, sentence, warning
 from tellback.runner.result import Result, Sweep
 from tellback.tasks.benchmark import Summary
 from tellback.utils.logs import output_diverted, printable
-from tellback.utils.render.tables import Table, cell
+from tellback.utils.render.cells import cell_text
+from tellback.utils.render.terminal import print_table
 
 T = TypeVar("T")
 
@@ -41,18 +38,6 @@ def say(text: str, style: str = "") -> None:
     console().print(Text(printable(text), style=style), soft_wrap=True)
 
 
-def show_table(table: Table) -> None:
-    shown = RichTable(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
-    for index, name in enumerate(table["columns"]):
-        numeric = any(isinstance(row[index], int | float) for row in table["rows"])
-        heading = Text(printable(name))
-        shown.add_column(heading, justify="right" if numeric else "left", overflow="fold")
-    for row in table["rows"]:
-        shown.add_row(*(Text(printable(cell(value))) for value in row))
-    say(f"\n{table['title']}", "italic")
-    console().print(shown)
-
-
 def show_notes(notes: Iterable[PrintedNote]) -> None:
     for note in notes:
         if note["level"] == "warning":
@@ -67,9 +52,9 @@ def show_files(result: Printable) -> None:
 
 
 def show_sections(result: Printable) -> None:
-    """The tables, verdict, notes and files that any command's result may have."""
+    """Prints the tables, notes, files and verdict that any command's result may have."""
     for table in result["tables"]:
-        show_table(table)
+        print_table(table, console())
     say("")
     show_notes(result["typed_notes"])
     show_files(result)
@@ -82,11 +67,7 @@ def show_text(text: str) -> None:
 
 
 def show_scoreboard(board: Scoreboard, *, with_notes: bool = True) -> None:
-    for line in table_lines(board, console().width):
-        console().print(line, soft_wrap=True)
-    say("")
-    for text in [formats.legend(board, "* marks the best"), *formats.footnote_lines(board)]:
-        say(text, "dim")
+    print_table(scoreboard_table(board), console())
     say("")
     say(board["verdict"], "bold")
     if with_notes and board["brief_notes"]:
@@ -101,7 +82,7 @@ def show_comparison(compared: Comparison, *, verbose: bool) -> None:
         show_sections(compared)
         return
     for table in main_tables(compared):
-        show_table(table)
+        print_table(table, console())
     say("")
     if not all(pair["too_small"] for pair in compared["pairs"]):
         say('A true difference as large as "detectable" would be found four times in five.', "dim")
@@ -110,7 +91,7 @@ def show_comparison(compared: Comparison, *, verbose: bool) -> None:
 
 
 def _show_sweep(sweep: Sweep, *, verbose: bool) -> None:
-    if sweep["table"] is None:  # it only captioned
+    if sweep["table"] is None:  # the sweep only wrote captions
         show_results(sweep["runs"])
         show_notes(sweep["typed_notes"])
     elif verbose:
@@ -141,7 +122,7 @@ def show_results(results: Result | list[Result] | Sweep, *, verbose: bool = Fals
         _show_sweep(results, verbose=verbose)
     else:
         model = f" · {results['model']}" if "model" in results else ""
-        headline = f"{results['headline']} = {cell(results['metrics'][results['headline']])}"
+        headline = f"{results['headline']} = {cell_text(results['metrics'][results['headline']])}"
         say(f"\n{results['title']}{model} · n = {results['n']} · {headline}", "bold")
         show_sections(results)
         if "calibration" in results:

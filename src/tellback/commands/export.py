@@ -7,7 +7,7 @@ from pathlib import Path
 from more_itertools import all_unique
 
 from tellback.analysis.loading import task_runs
-from tellback.analysis.moved_data import MovedData, by_benchmark, has_gone
+from tellback.analysis.media import MovedData, by_benchmark, has_gone
 from tellback.results.folder import INDEX, RunFolder
 from tellback.results.notes import Printable, noted
 from tellback.results.task_run import TaskRun

@@ -10,8 +10,8 @@ from typing import Any
 
 from more_itertools import flatten
 
+from tellback.analysis.grouping import in_order
 from tellback.analysis.loading import Runs, load_runs, run_paths
-from tellback.analysis.order import in_order
 from tellback.analysis.report.items import question_of
 from tellback.results.scored import Scored
 from tellback.results.task_run import TaskRun

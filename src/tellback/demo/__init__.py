@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tellback.commands.report import report
+from tellback.commands.analyse import report
 from tellback.commands.run import run
 from tellback.demo import sets
 from tellback.results import kinds

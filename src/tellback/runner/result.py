@@ -2,7 +2,7 @@
 
 from typing import NotRequired, final
 
-from tellback.analysis.comparison_records import Comparison
+from tellback.analysis.comparison import Comparison
 from tellback.captions.controls import controls_table
 from tellback.results.folder import RunFolder
 from tellback.results.notes import Printable, add_notes, noted

@@ -11,9 +11,9 @@ from typing import get_args
 from more_itertools import flatten
 
 from tellback.analysis.comparison import compare, no_comparison
+from tellback.analysis.grouping import in_order
 from tellback.analysis.loading import load_runs, named_apart, scored_in
-from tellback.analysis.order import in_order
-from tellback.analysis.report.page import Settings, render
+from tellback.analysis.report.page import ReportSettings, render
 from tellback.results.folder import report_path, run_folders, withdraw_report
 from tellback.results.notes import Note, add_notes, warning
 from tellback.results.task_run import TaskRun
@@ -127,7 +127,7 @@ def _everything(
 def _write_report(runs: Callable[[], Sequence[TaskRun]], folder: Path) -> dict[str, str]:
     """The scores are saved by now, so a report that cannot be made only draws a warning."""
     try:
-        write_text(path := report_path(folder), render(runs(), Settings()))
+        write_text(path := report_path(folder), render(runs(), ReportSettings()))
     except (TellbackError, OSError, ValueError) as error:
         logger.warning("No report was written: %s", error)
         return {}

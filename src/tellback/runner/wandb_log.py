@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from inspect import signature
 from typing import Any
 
-from tellback.analysis.order import series
+from tellback.analysis.grouping import series
 from tellback.results.notes import Note, warning
 from tellback.results.task_run import TaskRun
 from tellback.utils.errors import InputError, unknown

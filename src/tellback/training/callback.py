@@ -16,7 +16,7 @@ from more_itertools import always_iterable
 from torch import distributed
 from transformers import Trainer, TrainerCallback
 
-from tellback.commands.report import report
+from tellback.commands.analyse import report
 from tellback.commands.run import run
 from tellback.models.reply import Batch
 from tellback.results.folder import report_path, run_folders

@@ -6,7 +6,8 @@ from typing import Literal
 from tellback.tasks.crai.calibration.records import ByLabel, Calibration, Figures
 from tellback.tasks.crai.scoring import DIMENSIONS
 from tellback.utils import stats
-from tellback.utils.render.tables import Table, bracketed
+from tellback.utils.render.cells import bracketed
+from tellback.utils.render.tables import Table
 
 _Kind = Literal["spearman", "mae", "bias"]
 

@@ -37,11 +37,11 @@ function selectionOf(view) {
 
 function matching({ data, a, b, groups, search, verdict, verdict_b, disagree }) {
   const runs = [a, b].map((name) => data.runs.indexOf(name));
-  const has = (labels, [group, label]) => labels.some((own) => own[0] === group && own[1] === label);
+  const has = (labels, [group, label]) => labels.some((pair) => pair[0] === group && pair[1] === label);
   const inGroups = data.labels.map((labels) => groups.every((wanted) => has(labels, wanted)));
   const words = search.trim().toLowerCase();
   const holds = (text) => Boolean(text?.toLowerCase().includes(words));
-  const inLabels = data.labels.map((labels) => labels.some((own) => isNamed(own.join(": "))));
+  const inLabels = data.labels.map((labels) => labels.some((pair) => isNamed(pair.join(": "))));
   const captioned = new Set(
     runs.flatMap((run) => Object.keys(data.captions[run]).filter((key) => holds(data.captions[run][key]))),
   );
@@ -80,10 +80,10 @@ function offerFilters({ data }) {
   const labels = data.labels.flat();
   const groups = document.getElementById("groups");
   groups.replaceChildren();
-  for (const group of new Set(labels.map((own) => own[0]))) {
+  for (const group of new Set(labels.map((pair) => pair[0]))) {
     const select = add(add(groups, "label", group.replaceAll("_", " ")), "select");
     select.name = GROUP + group;
-    offer(select, labels.filter((own) => own[0] === group).map((own) => own[1]));
+    offer(select, labels.filter((pair) => pair[0] === group).map((pair) => pair[1]));
   }
   for (const part of form.querySelectorAll(".paired")) part.hidden = data.runs.length < 2;
 }
@@ -126,7 +126,7 @@ function drawItem(list, { data, a, b }, item) {
   const pictures = lookUp(data.pictures, item.source);
   if (pictures) drawPictures(article, item, pictures);
   const question = add(article, "div");
-  const labels = data.labels[item.groups].map((own) => own.join(": "));
+  const labels = data.labels[item.groups].map((pair) => pair.join(": "));
   add(question, "p", [item.id, ...labels].join(" · "), "quiet");
   add(question, "p", item.question);
   if (item.truth) add(add(question, "p"), "b", `Truth: ${item.truth}`);
@@ -172,7 +172,7 @@ function drawItems(view) {
   const shown = matching(selection);
   const pages = Math.max(1, Math.ceil(shown.length / PAGE_SIZE));
   const page = Math.max(1, Math.min(parseInt(view.get("page")) || 1, pages));
-  const [count, total] = [shown, data.items].map((own) => own.length.toLocaleString("en"));
+  const [count, total] = [shown, data.items].map((list) => list.length.toLocaleString("en"));
   document.querySelector("output").textContent = `${count} of ${total} items, page ${page} of ${pages}`;
   for (const button of document.querySelectorAll("[data-turn]")) {
     button.value = page + Number(button.dataset.turn);

@@ -1,16 +1,26 @@
-"""The item browser's data. What recurs, such as a reply or a label, is stored once."""
+"""The item browser's data. What recurs, such as a reply, a label or an image, is stored once."""
 
+import base64
+import io
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Generic, TypedDict, TypeVar
 
-from tellback.analysis.report.media import Media, find_media
-from tellback.analysis.report.pictures import Gallery, Placed
-from tellback.results.notes import Note
+from more_itertools import map_reduce
+from PIL import Image
+
+from tellback.analysis.media import FoundMedia, find_media
+from tellback.results.notes import Note, remark
 from tellback.results.task_run import TaskRun
 from tellback.tasks.benchmark import Section
 from tellback.tasks.documents import Doc, caption_id, captions_read
 from tellback.tasks.metrics import SHARE, Outcome
+from tellback.utils.media.images import Source
 
+_SIDES = (1600, 1280, 1024, 768, 512, 384, 256)
+_MOST_BYTES = 20_000_000  # for each task
+_TRIED, _READABLE_SIDE = 8, 1024
+Placed = dict[str, list[tuple[str, int]]]  # by source: each picture's label, and its place
 T = TypeVar("T")
 _LONGEST_REPLY, _LONGEST_REASONING = 8000, 1000
 _PRIVATE = (
@@ -21,20 +31,68 @@ Answer = tuple[str, str, str, str]  # the verdict, the reading, the reply and an
 Labels = tuple[tuple[str, str], ...]  # each group, and the item's label in it
 
 
-class Item(TypedDict):
+class Gallery:
+    """The page's images, each as large as there is room for."""
+
+    def __init__(self) -> None:
+        self.addresses: list[str] = []
+        self._places: dict[Source, int] = {}
+
+    def add(self, media: FoundMedia) -> tuple[Placed, list[Note]]:
+        """Returns where the pictures were placed, and the notes on them."""
+        images = {image.source: image for found in media.found.values() for _, image in found}
+        new = [image for source, image in images.items() if source not in self._places]
+        tried = [image.copy() for image in new[:: max(1, len(new) // _TRIED)]]
+        side = _largest_side(tried, len(new))
+        for image in new:
+            self._places[image.source] = len(self._places)
+        # A clip's frames are decoded together, so they stay with one thread.
+        by_clip = map_reduce(new, lambda image: getattr(image.source, "clip", image.source))
+        with ThreadPoolExecutor(max_workers=4) as pool:
+            encoded = pool.map(
+                lambda frames: {i.source: _encoded(side, i) for i in frames}, by_clip.values()
+            )
+            addresses = {source: address for clip in encoded for source, address in clip.items()}
+        self.addresses += [addresses[image.source] for image in new]
+        placed = {
+            name: [(label, self._places[image.source]) for label, image in found]
+            for name, found in media.found.items()
+        }
+        is_small = side < min(_READABLE_SIDE, max((max(i.size) for i in tried), default=0))
+        scaled = f"To keep this page small, its images are scaled down to {side} pixels."
+        return placed, media.notes + [remark(scaled)] * is_small
+
+
+def _largest_side(tried: Sequence[Image.Image], count: int) -> int:
+    def fits(side: int) -> bool:
+        return sum(len(_encoded(side, image)) for image in tried) * count <= _MOST_BYTES * len(
+            tried
+        )
+
+    return next(filter(fits, _SIDES), _SIDES[-1])
+
+
+def _encoded(side: int, image: Image.Image) -> str:
+    scaled = image.copy()
+    scaled.thumbnail((side, side))
+    scaled.save(content := io.BytesIO(), "WEBP", quality=70, method=2)
+    return "data:image/webp;base64," + base64.b64encode(content.getvalue()).decode()
+
+
+class BrowserItem(TypedDict):
     id: str
     source: str  # the key of its pictures and its caption
-    groups: int  # a place in `labels`
+    groups: int  # an index into `labels`
     question: str
     truth: str
-    answers: list[int | None]  # for each run, a place in `answers`
+    answers: list[int | None]  # for each run, an index into `answers`
 
 
 class Browser(TypedDict):
     runs: list[str]
     names: list[str]  # the same, shortened
     ranked: list[str]
-    items: list[Item]
+    items: list[BrowserItem]
     labels: list[Labels]
     answers: list[Answer]
     captions: list[dict[str, str]]
@@ -53,32 +111,32 @@ class _Pool(Generic[T]):
 def browser_data(
     section: Section, gallery: Gallery, moved: str | None
 ) -> tuple[Browser, list[Note]]:
-    """Also returns what must be said about its pictures."""
+    """Also returns the notes on its pictures."""
     runs, shown, view = section.runs, section.shows_data, section.runs[0].benchmark.items
     marked = [{doc["id"]: (doc, outcome) for doc, outcome in run.scored.marked()} for run in runs]
     docs = {doc["id"]: doc for run in reversed(runs) for doc in run.scored.docs}
     sources, labels, answers = _sources(runs, docs), _Pool[Labels](), _Pool[Answer]()
     items = [
-        Item(
+        BrowserItem(
             id=name,
             source=sources[name],
             groups=labels.place(
                 tuple(
-                    own
-                    for own in doc["groups"].items()
-                    if shown and own[0] not in view.hidden_groups
+                    (group, label)
+                    for group, label in doc["groups"].items()
+                    if shown and group not in view.hidden_groups
                 )
             ),
             question=question_of(runs[0], doc) if shown else "",
             truth=_truth(runs[0], doc) if shown else "",
             answers=[
-                answers.place(_answer(run, *own[name], shown)) if name in own else None
-                for run, own in zip(runs, marked, strict=True)
+                answers.place(_answer(run, *by_id[name], shown)) if name in by_id else None
+                for run, by_id in zip(runs, marked, strict=True)
             ],
         )
         for name, doc in docs.items()
     ]
-    pictures, notes = gallery.add(find_media(runs, sources, moved) if shown else Media())
+    pictures, notes = gallery.add(find_media(runs, sources, moved) if shown else FoundMedia())
     browser = Browser(
         runs=[run.name for run in runs],
         names=[section.labels[run.name] for run in runs],
@@ -96,7 +154,12 @@ def browser_data(
 def _sources(runs: Sequence[TaskRun], docs: Mapping[str, Doc]) -> dict[str, str]:
     """Documents that show the same images share the id of the first of them."""
     looking = [run for run in runs if run.scored.task.shows_images]
-    media = {name: tuple(own) for run in looking for name, own in run.scored.media.items() if own}
+    media = {
+        name: tuple(digests)
+        for run in looking
+        for name, digests in run.scored.media.items()
+        if digests
+    }
     first: dict[tuple[str, ...], str] = {}
     is_read = bool(runs[0].definition.reads)
     return {
@@ -106,17 +169,17 @@ def _sources(runs: Sequence[TaskRun], docs: Mapping[str, Doc]) -> dict[str, str]
 
 
 def question_of(run: TaskRun, doc: Doc) -> str:
-    if own := run.benchmark.items.question:
-        return own(doc)
+    if hook := run.benchmark.items.question:
+        return hook(doc)
     if "question" in doc:
         return f"{doc['question']}\n{', '.join(map(str, doc.get('options') or []))}".strip()
-    if run.record.scored_from and "inputs" not in doc:  # its prompt may need them
+    if run.record.scored_from and "inputs" not in doc:  # its prompt may need the inputs
         return ""
     return "\n".join(text for text, _ in run.scored.task.prompts(doc))
 
 
 def _truth(run: TaskRun, doc: Doc) -> str:
-    return own(doc) if (own := run.benchmark.items.truth) else _spelled(run, doc["target"])
+    return hook(doc) if (hook := run.benchmark.items.truth) else _spelled(run, doc["target"])
 
 
 def _spelled(run: TaskRun, value: Any) -> str:
@@ -124,13 +187,13 @@ def _spelled(run: TaskRun, value: Any) -> str:
 
 
 def _answer(run: TaskRun, doc: Doc, outcome: Outcome, shown: bool) -> Answer:
-    """A reply may quote what is withheld."""
+    """Leaves out the reply unless the data is `shown`, since it may quote private data."""
     replies = run.scored.replies[doc["id"]] if shown else []
-    reply = " | ".join(own.refusal or own for own in replies)
-    thoughts = " | ".join(own.reasoning for own in replies if own.reasoning)
+    text = " | ".join(reply.refusal or reply for reply in replies)
+    thoughts = " | ".join(reply.reasoning for reply in replies if reply.reasoning)
     reading = _cut(_spelled(run, outcome.get("picked")), _LONGEST_REPLY)
     verdict = _verdict(run, doc, outcome)
-    return verdict, reading, _cut(reply, _LONGEST_REPLY), _cut(thoughts, _LONGEST_REASONING)
+    return verdict, reading, _cut(text, _LONGEST_REPLY), _cut(thoughts, _LONGEST_REASONING)
 
 
 def _cut(text: str, length: int) -> str:
@@ -142,8 +205,8 @@ def _cut(text: str, length: int) -> str:
 def _verdict(run: TaskRun, doc: Doc, outcome: Outcome) -> str:
     if doc["id"] in run.scored.unfinished.found:
         return "unfinished"
-    if own := run.benchmark.items.verdict:
-        return own(outcome)
+    if hook := run.benchmark.items.verdict:
+        return hook(outcome)
     metric = run.scored.metric
     is_marked = run.scored.limits == SHARE and metric.higher_is_better is not None
     if is_marked and (observed := metric.observe(doc, outcome)) in (0, 1):

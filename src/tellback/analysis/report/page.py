@@ -6,23 +6,27 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from more_itertools import unique_everseen
 
-from tellback.analysis.report.addresses import section_keys
-from tellback.analysis.report.items import browser_data
-from tellback.analysis.report.overview import overview
-from tellback.analysis.report.pictures import Gallery
-from tellback.analysis.report.sections import shown_section
-from tellback.analysis.scoreboard import formats
-from tellback.analysis.scoreboard.build import fields_of, scoreboard
-from tellback.analysis.scoreboard.columns import headline_of
+from tellback.analysis.columns import headline_ranking
+from tellback.analysis.grouping import by_kind
+from tellback.analysis.report.items import Gallery, browser_data
+from tellback.analysis.report.sections import ShownTable, items_address, section_keys, shown_section
+from tellback.analysis.scoreboard import Scoreboard, ScoreboardColumn, scoreboard, scoreboard_table
+from tellback.analysis.verdicts import Sentence
 from tellback.results import kinds
 from tellback.results.task_run import TaskRun
 from tellback.tasks.benchmark import Section
 from tellback.utils.errors import first_few
 from tellback.utils.names import shortened
-from tellback.utils.render.tables import cell
+from tellback.utils.plots import Link
+from tellback.utils.render.cells import RunName, Score, cell_text
+from tellback.utils.render.tables import with_columns
+
+if TYPE_CHECKING:
+    from jinja2 import Environment
 
 logger = logging.getLogger(__name__)
 
@@ -32,16 +36,38 @@ _FEATURED = 4
 
 
 @dataclass(frozen=True)
-class Settings:
+class ReportSettings:
     with_private_data: bool = False
-    data: Mapping[str, str] = field(default_factory=dict)  # where it lies now, by benchmark
+    data: Mapping[str, str] = field(default_factory=dict)  # where each benchmark's data is now
     columns: Sequence[str] = ()
     vary: str | None = None
 
 
-def render(runs: Sequence[TaskRun], settings: Settings) -> str:
+@dataclass(frozen=True)
+class Overview:
+    """The first screen."""
+
+    whole: ShownTable
+    headlines: ShownTable | None  # shown where the whole scoreboard does not fit
+    sentences: list[Sentence]
+
+
+def templates() -> "Environment":
     from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
+    environment = Environment(
+        loader=FileSystemLoader(_FOLDER), autoescape=True, undefined=StrictUndefined
+    )
+    environment.filters |= {"cell_text": cell_text}
+    environment.tests |= {
+        "score": lambda cell: isinstance(cell, Score),
+        "run_name": lambda cell: isinstance(cell, RunName),
+    }
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    return environment
+
+
+def render(runs: Sequence[TaskRun], settings: ReportSettings) -> str:
     withholds = not settings.with_private_data and any(run.benchmark.is_private for run in runs)
     board = scoreboard(
         runs,
@@ -50,30 +76,26 @@ def render(runs: Sequence[TaskRun], settings: Settings) -> str:
         vary=settings.vary,
         with_examples=not withholds,
     )
-    fields, labels = fields_of(runs), shortened([row["run"] for row in board["rows"]])
+    groups, labels = by_kind(runs), shortened([row["run"] for row in board["rows"]])
     gallery, sections, brief = Gallery(), [], board["typed_brief_notes"]
     for note in (note for note in brief if note["kind"] == kinds.NOT_ALIKE.name):
         logger.warning("%s", note["text"])
-    for key, own in zip(section_keys(fields), fields, strict=True):
-        benchmark, ranking = own[0].benchmark, headline_of(own)
-        by_name = {run.name: run for run in own}
+    for key, task_runs in zip(section_keys(groups), groups, strict=True):
+        benchmark, ranking = task_runs[0].benchmark, headline_ranking(task_runs)
+        by_name = {run.name: run for run in task_runs}
         featured = [by_name[name] for name in unique_everseen([*ranking.ranked, *by_name])]
         shows_data = settings.with_private_data or not benchmark.is_private
-        section = Section(own, runs, shows_data, featured[:_FEATURED], labels)
-        browser, of_pictures = browser_data(section, gallery, settings.data.get(benchmark.name))
-        for problem in (n.about(own[0].task) for n in of_pictures if n.level == "warning"):
+        section = Section(task_runs, runs, shows_data, featured[:_FEATURED], labels)
+        browser, picture_notes = browser_data(section, gallery, settings.data.get(benchmark.name))
+        for problem in (n.about(task_runs[0].task) for n in picture_notes if n.level == "warning"):
             brief.append(problem.printed())
             logger.warning("%s", problem.text)
         sections.append(shown_section(key, section, ranking, browser))
     script = "\n".join((_FOLDER / name).read_text(encoding="utf-8") for name in _SCRIPTS)
-    environment = Environment(
-        loader=FileSystemLoader(_FOLDER), autoescape=True, undefined=StrictUndefined
-    )
-    environment.filters |= {"cell": cell, "heading": formats.heading}
-    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    return environment.get_template("page.html").render(
+    template = templates().get_template("page.html")
+    return template.render(
         title=first_few(labels.values(), 3),
-        overview=overview(board, {own.title: own.key for own in sections}, labels),
+        overview=_overview(board, {shown.title: shown.key for shown in sections}),
         warnings=[note["text"] for note in brief if note["level"] == "warning"],
         notes=[note["text"] for note in brief if note["level"] != "warning"],
         full_notes=board["notes"],
@@ -81,4 +103,29 @@ def render(runs: Sequence[TaskRun], settings: Settings) -> str:
         images=gallery.addresses,
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+
+
+def _overview(board: Scoreboard, keys: Mapping[str, str]) -> Overview:
+    """`keys` gives each section's key by its title."""
+    table, columns = scoreboard_table(board), dict(enumerate(board["columns"], 1))
+
+    def address(column: ScoreboardColumn, run: str) -> str:
+        groups = {column["group"]: column["name"]} if column["group"] else {}
+        return items_address(keys[column["title"]], Link(run, groups))
+
+    def shown(kept: Sequence[int]) -> ShownTable:
+        links = {
+            (row_index, column_index): address(columns[index], row["run"])
+            for row_index, row in enumerate(board["rows"])
+            for column_index, index in enumerate(kept, 1)
+            if row["cells"][index - 1]
+        }
+        return ShownTable(with_columns(table, kept), links)
+
+    overall = [index for index, column in columns.items() if column["group"] is None]
+    return Overview(
+        whole=shown(list(columns)),
+        headlines=shown(overall) if 0 < len(overall) < len(columns) else None,
+        sentences=board["typed_verdict"],
     )

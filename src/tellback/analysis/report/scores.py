@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 from more_itertools import unique_everseen
 
-from tellback.analysis.order import series
-from tellback.analysis.scoreboard.ranking import Ranking
-from tellback.analysis.units import Units, p_text
+from tellback.analysis.columns import Ranking
+from tellback.analysis.grouping import series
 from tellback.results import migration
 from tellback.results.task_run import TaskRun
 from tellback.tasks.benchmark import Section
@@ -15,6 +14,7 @@ from tellback.tasks.metrics import SHARE
 from tellback.utils import plots
 from tellback.utils.names import shortened
 from tellback.utils.plots import Link, Plot
+from tellback.utils.render.cells import Delta, Interval, PValue, Unit, number
 from tellback.utils.render.tables import Table
 
 _MOST_BARS = 30
@@ -27,7 +27,7 @@ class _Line:
     value: float | None
     ci95: list[float] | None = None
     n: int | None = None
-    run: TaskRun | None = None  # where it is that run's own score
+    run: TaskRun | None = None  # set if the line is a run's headline score
 
 
 def _lines(section: Section, names: Mapping[str, str]) -> list[_Line]:
@@ -49,22 +49,30 @@ def _lines(section: Section, names: Mapping[str, str]) -> list[_Line]:
 
 
 def scores_table(section: Section, ranking: Ranking) -> Table:
-    first, units = section.runs[0], Units(ranking.is_share)
+    first, unit = section.runs[0], ranking.unit
     metric, filter_name = first.scored.headline
     others = [name for name in first.benchmark.summary_of(first.scored) if name != metric]
     has_rivals = len(ranking.ranked) > 1
 
     def cells(line: _Line) -> Iterator[object]:
-        yield from (line.label, units.score(line.value), units.span(line.ci95) if line.ci95 else "")
+        yield from (
+            line.label,
+            number(line.value, unit),
+            Interval(line.ci95, unit) if line.ci95 else "",
+        )
         lead = ranking.leads.get(line.run.name) if line.run else None
         if has_rivals and lead:
-            yield from (units.number(lead.value, "+"), units.span(lead.ci95, "+"), p_text(lead.p))
+            yield from (
+                Delta(lead.value, unit),
+                Interval(lead.ci95, unit, signed=True),
+                PValue(lead.p),
+            )
         else:
             yield from [""] * 3 * has_rivals
         for name in others:
             if line.run and name in line.run.scored.metrics:
                 value, bounds = line.run.scored.value(name), line.run.scored.metrics[name].bounds
-                yield value if isinstance(value, int) else Units(bounds == SHARE).score(value)
+                yield value if isinstance(value, int) else number(value, Unit.of(bounds == SHARE))
             else:
                 yield ""
         yield line.n or ""
@@ -96,8 +104,8 @@ def scores_plot(section: Section) -> list[Plot]:
 
 
 def step_plot(section: Section, ranking: Ranking) -> list[Plot]:
-    curves, units = series(section.runs), Units(ranking.is_share)
-    if not any(len({run.step for run in own}) > 1 for own in curves.values()):
+    curves = series(section.runs)
+    if not any(len({run.step for run in runs}) > 1 for runs in curves.values()):
         return []
     short = shortened(list(curves))
     rows = [
@@ -105,19 +113,19 @@ def step_plot(section: Section, ranking: Ranking) -> list[Plot]:
         | {
             "step": run.step,
             "link": Link(run.name),
-            "tip": f"{run.name}: {units.score(score.value)}",
+            "tip": f"{run.name}: {ranking.unit.amount(score.value)}",
         }
-        for name, own in curves.items()
-        for run, score in ((run, run.scored.score()) for run in own)
+        for name, runs in curves.items()
+        for run, score in ((run, run.scored.score()) for run in runs)
     ]
     axis = section.runs[0].scored.metric.axis_title
     return plots.curves(
-        "Score against step, with 95% intervals", rows, axis, percent=units.is_share
+        "Score against step, with 95% intervals", rows, axis, percent=ranking.is_share
     )
 
 
 def bars_by_group(section: Section) -> list[Plot]:
-    """The figures of a benchmark that has none of its own."""
+    """The default figures, for a benchmark that defines none."""
     drawn, first = [], section.runs[0]
     for group in first.scored.groups if section.shows_data else []:
         rows = [

@@ -1,23 +1,105 @@
-"""One task's part of the page: all its runs, then the details of the one that is chosen."""
+"""One task's part of the page: all its runs, then the details of the chosen one.
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+The part of the page's URL after the # names what is shown, so every view can be linked to.
+"""
 
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from urllib.parse import urlencode
+
+from markupsafe import Markup
 from more_itertools import map_reduce
 
-from tellback.analysis.comparison import by_group
-from tellback.analysis.comparison_records import group_tables
+from tellback.analysis.columns import Ranking
+from tellback.analysis.comparison import by_group, group_tables
 from tellback.analysis.gaps import Losses, gap, gap_table
 from tellback.analysis.report import scores
-from tellback.analysis.report.addresses import items_address
 from tellback.analysis.report.items import Browser
-from tellback.analysis.report.parts import Figure, ShownTable
-from tellback.analysis.scoreboard.ranking import Ranking
+from tellback.analysis.report.svg import to_svg
 from tellback.captions.controls import controls_table
 from tellback.results.task_run import TaskRun
 from tellback.tasks.benchmark import Section
-from tellback.utils.plots import Link
-from tellback.utils.render.tables import Table
+from tellback.utils.plots import Link, Plot
+from tellback.utils.render import latex
+from tellback.utils.render.cells import Heading
+from tellback.utils.render.tables import (
+    Block,
+    Table,
+    blocks,
+    has_blocks,
+    headings,
+    lines_below,
+    table_csv,
+)
+
+
+def section_keys(kinds: Sequence[Sequence[TaskRun]]) -> list[str]:
+    """Names each section after its task, so that links still work once runs are added."""
+    keys: list[str] = []
+    for number, (first, *_) in enumerate(kinds, 1):
+        words = [first.benchmark.label(first.task, first.split), first.set_name, first.level]
+        key = re.sub(r"\W+", "-", " ".join(filter(None, words))).strip("-")
+        keys.append(f"{key}-{number}" if key in ("overview", "items", *keys) else key)
+    return keys
+
+
+def items_address(section: str, link: Link) -> str:
+    view = {"at": "items", "task": section, "a": link.run, "verdict": link.verdict}
+    view |= {f"group.{group}": label for group, label in link.groups.items()}
+    return "#" + urlencode({name: value for name, value in view.items() if value}, errors="replace")
+
+
+@dataclass(frozen=True)
+class Figure:
+    name: str  # of its file
+    svg: Markup
+
+    @classmethod
+    def of(cls, plot: Plot, subtitle: str, section: str) -> "Figure":
+        name = " ".join(filter(None, [section, plot.title, plot.run]))
+        return cls(name, Markup(to_svg(plot, subtitle, partial(items_address, section))))
+
+
+@dataclass(frozen=True)
+class ShownTable:
+    """A table as the template draws it."""
+
+    table: Table
+    links: Mapping[tuple[int, int], str] = field(default_factory=dict)  # by row and column
+
+    @classmethod
+    def with_label_links(cls, table: Table, addresses: Mapping[str, str]) -> "ShownTable":
+        labels = enumerate(row[0] for row in table["rows"])
+        return cls(
+            table,
+            {
+                (index, 0): addresses[label]
+                for index, label in labels
+                if isinstance(label, str) and label in addresses
+            },
+        )
+
+    @property
+    def headings(self) -> list[Heading]:
+        return headings(self.table)
+
+    @property
+    def blocks(self) -> list[Block]:
+        return blocks(self.table) if has_blocks(self.table) else []
+
+    @property
+    def below(self) -> list[str]:
+        return lines_below(self.table)
+
+    @property
+    def csv(self) -> str:
+        return table_csv(self.table)
+
+    @property
+    def latex(self) -> str:
+        return "\n".join(latex.floats(self.table))
 
 
 @dataclass(frozen=True)
@@ -47,8 +129,19 @@ def shown_section(key: str, section: Section, ranking: Ranking, browser: Browser
     drawn = scores.scores_plot(section) + (first.benchmark.figures or scores.bars_by_group)(section)
     by_run = map_reduce(drawn, lambda plot: plot.run)
     hidden = first.benchmark.items.hidden_groups if section.shows_data else first.scored.groups
-    groups = {own: first.scored.by_group(own) for own in first.scored.groups if own not in hidden}
+    groups = {
+        name: first.scored.by_group(name) for name in first.scored.groups if name not in hidden
+    }
     losses = {run: Losses(run) for run in section.runs if Losses.exist_for(run)}
+
+    def linked(table: Table, run: TaskRun) -> ShownTable:
+        """Where the rows are the labels of a group, each links to its items."""
+        group = table["columns"][0]
+        addresses = {
+            label: items_address(key, Link(run.name, {group: label}))
+            for label in groups.get(group, ())
+        }
+        return ShownTable.with_label_links(table, addresses)
 
     def panel(run: TaskRun) -> Panel:
         rival = next((other for other in section.featured if other is not run), None)
@@ -62,15 +155,15 @@ def shown_section(key: str, section: Section, ranking: Ranking, browser: Browser
             label=section.labels[run.name],
             verdict=run.findings.verdict,
             figures=[Figure.of(plot, subtitle, key) for plot in by_run.get(run.name, [])],
-            gaps=[ShownTable(own, {}) for own in _why(pair, losses, ranking.tests)],
-            details=[ShownTable.of(own, key, run.name, groups) for own in tables if own["rows"]],
+            gaps=list(map(ShownTable, _gap_tables(pair, losses, ranking.tests))),
+            details=[linked(table, run) for table in tables if table["rows"]],
         )
 
     links = {run.name: items_address(key, Link(run.name)) for run in section.runs}
     return ShownSection(
         key=key,
         title=first.title,
-        scores=ShownTable(scores.scores_table(section, ranking), links),
+        scores=ShownTable.with_label_links(scores.scores_table(section, ranking), links),
         steps=[Figure.of(plot, first.title, key) for plot in scores.step_plot(section, ranking)],
         figures=[Figure.of(plot, first.title, key) for plot in by_run.get(None, [])],
         panels=list(map(panel, section.runs)),
@@ -79,7 +172,7 @@ def shown_section(key: str, section: Section, ranking: Ranking, browser: Browser
     )
 
 
-def _why(pair: list[TaskRun], losses: Mapping[TaskRun, Losses], tests: int) -> list[Table]:
+def _gap_tables(pair: list[TaskRun], losses: Mapping[TaskRun, Losses], tests: int) -> list[Table]:
     if not pair or any(run not in losses for run in pair):
         return []
     return [gap_table(gap(losses[pair[0]], losses[pair[1]], tests))]

@@ -29,7 +29,7 @@ Address = Callable[[Link], str]
 def to_svg(plot: Plot, subtitle: str, address: Address) -> str:
     import vl_convert
 
-    # Vega writes a mark's description into the SVG, which tells whose row the mark is.
+    # Vega writes a mark's description into the SVG, which lets us find the mark's row.
     values = [
         {key: _drawable(value) for key, value in row.items() if key not in ("link", "tip")}
         | {"origin": f"{_ROW}{index}"}
@@ -76,7 +76,7 @@ def _annotated(element: Element, parent: Element, plot: Plot, address: Address) 
 
 
 def _link_of(shown: str, links: Mapping[str, Link]) -> Link | None:
-    """An axis cuts a long label short."""
+    """Also matches a long label that the axis cut short."""
     start = shown.removesuffix("…")
     fitting = [link for label, link in links.items() if start != shown and label.startswith(start)]
     return links.get(shown) or (fitting[0] if len(fitting) == 1 else None)

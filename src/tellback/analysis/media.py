@@ -1,35 +1,64 @@
-"""Find the media behind a task's items, if they still are those that the model saw."""
+"""Finds a finished run's data and media, which may have moved or changed since.
+
+The `--data` of `report` and `export` says where each benchmark's data is now.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tellback.analysis.moved_data import has_gone
 from tellback.results.notes import Note, remark, warning
 from tellback.results.task_run import TaskRun
 from tellback.tasks.definition import TaskDefinition
 from tellback.tasks.documents import Doc
-from tellback.utils.errors import TellbackError, first_few
+from tellback.tasks.options import user_path
+from tellback.utils.errors import InputError, TellbackError, first_few, unknown
 from tellback.utils.files import digest
 from tellback.utils.media.frames import Frame
 from tellback.utils.media.images import LazyImage, check_images
 
 _MOST_IMAGES, _MOST_OF_AN_ITEM = 3000, 8
 Labelled = list[tuple[str, LazyImage]]
+MovedData = str | Path | Mapping[str, str | Path] | None
+
+
+def by_benchmark(given: MovedData, runs: Sequence[TaskRun]) -> dict[str, str]:
+    names = {run.benchmark.name for run in runs}
+    if not isinstance(given, Mapping):
+        if given and len(names) > 1:
+            raise InputError(
+                f"These runs are of {first_few(sorted(names))}. Name the benchmark whose data has "
+                "moved, as in --data BENCHMARK=PATH."
+            )
+        given = dict.fromkeys(names, given) if given else {}
+    for name in given.keys() - names:
+        raise unknown("benchmark in --data:", name, names)
+    return {name: str(path) for name, path in given.items()}
+
+
+def has_gone(run: TaskRun) -> str | None:
+    """Returns a message if the data is no longer where the run found it."""
+    data = run.record.options.get("data")
+    if not (data and Path(data).is_absolute()) or user_path(data).exists():
+        return None
+    name = run.benchmark.name
+    return f"The data of {name} is no longer at {data}. Say where it is: --data {name}=PATH."
 
 
 @dataclass
-class Media:
+class FoundMedia:
     found: dict[str, Labelled] = field(default_factory=dict)  # by source
     notes: list[Note] = field(default_factory=list)
 
 
-def find_media(runs: Sequence[TaskRun], sources: Mapping[str, str], moved: str | None) -> Media:
+def find_media(
+    runs: Sequence[TaskRun], sources: Mapping[str, str], moved: str | None
+) -> FoundMedia:
     """`sources` gives, for each item, the id of the document that has its media."""
-    benchmark, media = runs[0].benchmark, Media()
-    looking = _looking(runs[0])
-    if not (benchmark.items.pictures or looking.shows_images):
+    benchmark, media = runs[0].benchmark, FoundMedia()
+    visual_task = _visual_task(runs[0])
+    if not (benchmark.items.pictures or visual_task.shows_images):
         return media
     recorded, missing = _recorded(runs, sources), dict.fromkeys(sources.values())
     total, count, changed = len(missing), 0, set()
@@ -40,7 +69,7 @@ def find_media(runs: Sequence[TaskRun], sources: Mapping[str, str], moved: str |
             )
             return media
         with suppress(TellbackError):
-            seen = looking.images(doc)
+            seen = visual_task.images(doc)
             now = digest([image.source.digest() for image in seen])
             if recorded.get(doc["id"], now) != now:
                 changed.add(doc["id"])
@@ -52,7 +81,8 @@ def find_media(runs: Sequence[TaskRun], sources: Mapping[str, str], moved: str |
             del missing[doc["id"]]
         if not missing:
             break
-    other, lost = ([n for n in missing if (n in changed) is own] for own in (True, False))
+    altered = [name for name in missing if name in changed]
+    lost = [name for name in missing if name not in changed]
     if lost:
         flag = f"To show them, run tellback report with --data {benchmark.name}=PATH."
         was_there = bool(moved or recorded or has_gone(runs[0]))
@@ -60,9 +90,9 @@ def find_media(runs: Sequence[TaskRun], sources: Mapping[str, str], moved: str |
         media.notes.append(
             (warning if was_there else remark)(f"{_counted(lost, total)} are missing. {advice}")
         )
-    if other:
+    if altered:
         media.notes.append(
-            warning(f"{_counted(other, total)} have changed since the run, and are left out.")
+            warning(f"{_counted(altered, total)} have changed since the run, and are left out.")
         )
     return media
 
@@ -71,12 +101,12 @@ def _counted(names: Sequence[str], total: int) -> str:
     return f"The media of {len(names):,} of {total:,} items ({first_few(names, 3)})"
 
 
-def _looking(run: TaskRun) -> TaskDefinition:
+def _visual_task(run: TaskRun) -> TaskDefinition:
     return run.definition.captioning or run.definition
 
 
 def _recorded(runs: Sequence[TaskRun], sources: Mapping[str, str]) -> dict[str, str]:
-    """By source, the digest of its media in the first run that kept one."""
+    """Returns the digest of each source's media, from the first run that recorded one."""
     recorded: dict[str, str] = {}
     for run in runs:
         for name, media in (run.captioning or run).scored.media.items():
@@ -88,7 +118,7 @@ def _recorded(runs: Sequence[TaskRun], sources: Mapping[str, str]) -> dict[str, 
 
 
 def _documents(runs: Sequence[TaskRun], moved: str | None) -> Iterator[Sequence[Doc]]:
-    """Those that may name the media. Nothing is downloaded unless `moved` asks for it."""
+    """Yields documents that may name the media. Nothing is downloaded unless `moved` is set."""
     for run in [] if moved else runs:
         if run.captioning or not run.definition.captioning:
             yield [
@@ -99,7 +129,7 @@ def _documents(runs: Sequence[TaskRun], moved: str | None) -> Iterator[Sequence[
     by_place = {moved or run.record.options.get("data"): run for run in reversed(runs)}
     for data, run in by_place.items():
         if moved or (data and Path(data).exists()):
-            task = _looking(run)
+            task = _visual_task(run)
             try:
                 options = run.options
                 if moved or not isinstance(options, task.options):

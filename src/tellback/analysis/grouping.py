@@ -1,5 +1,9 @@
-"""A reader or a caption prompt that differs on purpose: its levels, and whether they agree."""
+"""Which runs stand together, and in what order.
 
+With `--vary`, the reader or the caption prompt is a factor, and each of its values is a level.
+"""
+
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import combinations
@@ -12,10 +16,53 @@ from tellback.analysis.mismatches import matched_options, prompt_mismatches, rea
 from tellback.results.task_run import TaskRun
 from tellback.utils import stats
 from tellback.utils.errors import InputError, excerpt, unknown
+from tellback.utils.names import natural, series_of
 
 
-class Agreement(TypedDict):
-    """Between the orders in which two levels put the same checkpoints."""
+def series(runs: Sequence[TaskRun]) -> dict[str, list[TaskRun]]:
+    """Groups the runs that have a step by training run, in step order. If there is only one
+    training run, checkpoints with a name such as `final` join it."""
+    stepped = sorted((run for run in runs if run.step is not None), key=lambda run: run.step or 0)
+    named = {series_of(run.name) for run in stepped} - {""}
+    steps = {run.step for run in stepped}
+    if len(named) == 1 and len(steps) == len({run.name for run in stepped}):
+        return {named.pop(): stepped}
+    return dict(map_reduce(stepped, lambda run: series_of(run.name)))
+
+
+def in_order(runs: Sequence[TaskRun]) -> list[TaskRun]:
+    """Names that differ only in a step or in digits are sorted. Others stay as they were given."""
+    member = {run: name for name, members in series(runs).items() for run in members}
+    families = map_reduce(runs, lambda run: member.get(run, (re.sub(r"[0-9]+", "", run.name),)))
+    return [
+        run
+        for family in families.values()
+        for run in sorted(family, key=lambda run: (run.step or 0, natural(run.name)))
+    ]
+
+
+def by_kind(runs: Sequence[TaskRun]) -> list[list[TaskRun]]:
+    """Groups the runs by kind, in checkpoint order. A benchmark's kinds are neighbours."""
+    return [
+        in_order(same_kind)
+        for family in map_reduce(runs, lambda run: run.benchmark.family).values()
+        for same_kind in map_reduce(family, lambda run: run.kind).values()
+    ]
+
+
+def line_ups(runs: Sequence[TaskRun]) -> list[list[TaskRun]]:
+    """Groups the runs to compare with each other: by task if possible, or else by benchmark."""
+    found: list[list[TaskRun]] = []
+    for group in map_reduce(runs, lambda run: run.comparison_key).values():
+        alike = [same for same in map_reduce(group, lambda run: run.kind).values() if len(same) > 1]
+        names = {run.name for run in group}
+        left_out = names - {run.name for same in alike for run in same}
+        found += [group] if left_out and len(names) == len(group) > 1 else alike
+    return found
+
+
+class RankAgreement(TypedDict):
+    """How far two levels agree on the order of the same checkpoints."""
 
     benchmark: str
     factor: str
@@ -53,15 +100,15 @@ FACTORS = {"reader": (_reader_of, reader_mismatches), "prompt": (_prompt_of, pro
 
 
 def with_levels(runs: Sequence[list[TaskRun]], factor: str) -> list[list[TaskRun]]:
-    """Each caption task gets its level. Another task's replies that recur are kept once."""
+    """Sets each caption task's level. Runs of other tasks with the same replies are kept once."""
     if factor not in FACTORS:
         raise unknown("factor in --vary:", factor, FACTORS)
     name_of, mismatches = FACTORS[factor]
     reading = [run for run in flatten(runs) if run.definition.reads]
-    for own in map_reduce(reading, lambda run: run.benchmark.family).values():
+    for family in map_reduce(reading, lambda run: run.benchmark.family).values():
         firsts: list[TaskRun] = []
         names: Counter[str] = Counter()
-        for run in own:
+        for run in family:
             name = name_of(run)
             if alike := next((first for first in firsts if not mismatches(first, run)), None):
                 run.level = alike.level
@@ -69,7 +116,7 @@ def with_levels(runs: Sequence[list[TaskRun]], factor: str) -> list[list[TaskRun
                 names[name] += 1
                 run.level = f"{factor} {name}" + (f" #{names[name]}" if names[name] > 1 else "")
                 firsts.append(run)
-    if not any(len({run.level for run in own}) > 1 for own in across_levels(reading)):
+    if not any(len({run.level for run in group}) > 1 for group in across_levels(reading)):
         raise InputError(
             f"No two of these runs of a caption task differ in their {factor}. Leave out --vary."
         )
@@ -80,22 +127,22 @@ def with_levels(runs: Sequence[list[TaskRun]], factor: str) -> list[list[TaskRun
         seen.add(key)
         return len(seen) > count
 
-    # Apart, so that a clash of names in another benchmark does not rename the caption task's run.
+    # One list for each task, so that a name clash in one benchmark renames no run of another.
     return [[task] for task in flatten(runs) if is_new(task)]
 
 
 def across_levels(runs: Sequence[TaskRun]) -> list[list[TaskRun]]:
-    """The runs of each task that has levels."""
+    """Groups the runs that have a level by their task."""
     levelled = (run for run in runs if run.level)
     return list(map_reduce(levelled, lambda r: (r.benchmark.family, r.set_name, r.task)).values())
 
 
-def agreements(runs: Sequence[TaskRun], factor: str) -> Iterator[Agreement]:
+def agreements(runs: Sequence[TaskRun], factor: str) -> Iterator[RankAgreement]:
     from scipy.stats import kendalltau
 
-    for own in across_levels(runs):
+    for task_runs in across_levels(runs):
         levels: dict[str, dict[str, float]] = map_reduce(
-            (run for run in own if run.scored.score().value is not None),
+            (run for run in task_runs if run.scored.score().value is not None),
             lambda run: str(run.level).removeprefix(f"{factor} "),
             lambda run: (run.name, round(run.scored.score().value or 0.0, 12)),
             dict,
@@ -104,8 +151,8 @@ def agreements(runs: Sequence[TaskRun], factor: str) -> Iterator[Agreement]:
             names = [name for name in first if name in second]
             pairs = [(first[name], second[name]) for name in names]
             spearman = stats.spearman(pairs)
-            yield Agreement(
-                benchmark=own[0].benchmark.family,
+            yield RankAgreement(
+                benchmark=task_runs[0].benchmark.family,
                 factor=factor,
                 a=a,
                 b=b,

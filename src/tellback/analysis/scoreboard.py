@@ -1,0 +1,209 @@
+"""The scoreboard: a row for each checkpoint, and a block of columns for each task.
+
+Its records are what `tellback table --json` prints, and `scoreboard_table` makes them a table.
+"""
+
+from collections.abc import Mapping, Sequence
+from string import ascii_lowercase
+from typing import TypedDict
+
+from more_itertools import first, map_reduce
+
+from tellback.analysis.columns import DOMAINS, HEADLINE, RankedColumn, Ranking, choose_columns
+from tellback.analysis.grouping import RankAgreement, across_levels, agreements, by_kind, in_order
+from tellback.analysis.mismatches import check_alike
+from tellback.analysis.notes import RunNote, footnotes_of, in_brief, in_full, notes_on
+from tellback.analysis.verdicts import Verdict, agreeing, effects, standing, verdict_of
+from tellback.results.notes import Note, Printable, PrintedNote, noted_as
+from tellback.results.task_run import TaskRun
+from tellback.utils.names import shortened
+from tellback.utils.render.cells import ABSENT, Heading, RunName, Score, Unit, with_error
+from tellback.utils.render.tables import Table, flat_headings, legend
+
+
+class ScoreboardColumn(TypedDict):
+    key: str
+    benchmark: str
+    title: str  # of its task's block
+    name: str
+    metric: str
+    group: str | None  # if set, `name` is a label of this group
+    is_headline: bool
+    higher_is_better: bool | None
+    is_share: bool  # it is shown in percent
+    footnotes: list[str]  # the marks of the footnotes that hold for every row
+
+
+class ScoreboardCell(TypedDict):
+    value: float | None
+    stderr: float | None
+    ci95: list[float] | None
+    n: int
+    text: str
+    best: bool
+    tied: bool  # it cannot be told apart from the best
+    footnotes: list[str]
+
+
+class ScoreboardRow(TypedDict):
+    run: str
+    step: int | None
+    cells: list[ScoreboardCell | None]
+
+
+class Scoreboard(Printable, Verdict):
+    columns: list[ScoreboardColumn]
+    rows: list[ScoreboardRow]
+    footnotes: dict[str, str]  # by mark
+    agreement: list[RankAgreement]
+    brief_notes: list[str]
+    typed_brief_notes: list[PrintedNote]
+
+
+def scoreboard(
+    runs: Sequence[TaskRun],
+    columns: Sequence[str] = (),
+    *,
+    allow_different: bool,
+    vary: str | None = None,
+    further: Sequence[RunNote] = (),
+    with_examples: bool = True,
+) -> Scoreboard:
+    kinds, notes, mismatches = by_kind(runs), list(further), dict[TaskRun, list[Note]]()
+    for group in [*across_levels(runs), *(kind for kind in kinds if not kind[0].level)]:
+        found = check_alike(group, allow_different=allow_different, vary=vary)
+        notes += notes_on(group, found)
+        mismatches |= dict.fromkeys(group, found)
+    steps = map_reduce(in_order(runs), lambda run: run.name, lambda run: run.step, first)
+    short, agreed = shortened(list(steps)), list(agreements(runs, vary)) if vary else []
+    wanted = columns or ([HEADLINE] if vary else [HEADLINE, DOMAINS])
+    tasks = zip(kinds, choose_columns(kinds, wanted), strict=True)
+    blocks = [(kind, chosen) for kind, chosen in tasks if chosen]
+    changes = list(effects(runs, short))
+    sentences = [standing(kind, short) for kind, _ in blocks]
+    sentences += [
+        agreeing(pair, short) for pair in agreed if pair["checkpoints"] > 1 or not changes
+    ]
+    brief = noted_as(in_brief(notes))
+    board = Scoreboard(
+        columns=[],
+        rows=[ScoreboardRow(run=name, step=step, cells=[]) for name, step in steps.items()],
+        footnotes={},
+        **verdict_of(sentences + changes),
+        agreement=agreed,
+        brief_notes=brief["notes"],
+        typed_brief_notes=brief["typed_notes"],
+        tables=[],
+        **noted_as(in_full(notes, with_examples=with_examples)),
+        files={},
+    )
+    for kind, chosen in blocks:
+        _add_block(board, kind, chosen, mismatches)
+    # JSON cannot hold block titles or a legend, so its copy has them in the headings and title.
+    table = scoreboard_table(board)
+    title = legend(table, has_bold=False)
+    board["tables"] = [Table(title=title, columns=flat_headings(table), rows=table["rows"])]
+    return board
+
+
+def _add_block(
+    board: Scoreboard,
+    runs: Sequence[TaskRun],
+    columns: Sequence[RankedColumn],
+    mismatches: Mapping[TaskRun, Sequence[Note]],
+) -> None:
+    """A footnote that holds for every run marks the block's title. Others mark a row's first
+    cell."""
+    marks = {
+        run.name: [_mark(board, text) for text in footnotes_of(run, mismatches[run])]
+        for run in runs
+    }
+    run = runs[0]
+    shared = [mark for mark in marks[run.name] if all(mark in other for other in marks.values())]
+    task = run.benchmark.name if run.benchmark.borrows(run.task) else run.task
+    for column in columns:
+        name = f"{column.group}={column.name}" if column.group else column.name
+        board["columns"].append(
+            ScoreboardColumn(
+                key=" ".join(filter(None, [task, run.set_name, run.split, run.level, name])),
+                benchmark=run.benchmark.name,
+                title=run.title,
+                name=column.name,
+                metric=column.metric,
+                group=column.group,
+                is_headline=column.is_headline,
+                higher_is_better=column.ranking.higher_is_better,
+                is_share=column.ranking.is_share,
+                footnotes=shared,
+            )
+        )
+        for row in board["rows"]:
+            row_marks = marks.get(row["run"], []) if column is columns[0] else []
+            unshared = [mark for mark in row_marks if mark not in shared]
+            row["cells"].append(_cell(column.ranking, row["run"], unshared))
+
+
+def _mark(board: Scoreboard, text: str) -> str:
+    """Returns this footnote's mark, and adds the footnote if it is new."""
+    marks = {footnote: mark for mark, footnote in board["footnotes"].items()}
+    turns, letter = divmod(len(marks), len(ascii_lowercase))
+    mark = marks.get(text, ascii_lowercase[letter] * (turns + 1))
+    board["footnotes"][mark] = text
+    return mark
+
+
+def _cell(ranking: Ranking, name: str, marks: list[str]) -> ScoreboardCell | None:
+    if name not in ranking.observed:
+        return None
+    estimate = ranking.observed[name].estimate
+    return ScoreboardCell(
+        value=estimate.value,
+        stderr=estimate.stderr,
+        ci95=estimate.ci95,
+        n=estimate.n,
+        text=with_error(estimate.value, estimate.stderr, ranking.unit),
+        best=name in ranking.best,
+        tied=name in ranking.tied,
+        footnotes=marks,
+    )
+
+
+def scoreboard_table(board: Scoreboard) -> Table:
+    short = shortened([row["run"] for row in board["rows"]])
+    return Table(
+        title="",
+        columns=["checkpoint", *map(_heading, board["columns"])],
+        rows=[
+            [
+                RunName(row["run"], short[row["run"]], row["step"]),
+                *map(_score, board["columns"], row["cells"]),
+            ]
+            for row in board["rows"]
+        ],
+        footnotes=board["footnotes"],
+    )
+
+
+def _heading(column: ScoreboardColumn) -> Heading:
+    return Heading(
+        column["name"],
+        column["title"],
+        marks=column["footnotes"],
+        key=column["key"],
+        lower_is_better=column["higher_is_better"] is False,
+        is_headline=column["is_headline"],
+    )
+
+
+def _score(column: ScoreboardColumn, cell: ScoreboardCell | None) -> str:
+    if cell is None:
+        return ABSENT
+    return Score(
+        cell["value"],
+        cell["stderr"],
+        Unit.of(column["is_share"]),
+        n=cell["n"],
+        best=cell["best"],
+        tied=cell["tied"],
+        marks=cell["footnotes"],
+    )

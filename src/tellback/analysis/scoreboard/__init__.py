@@ -1,1 +1,0 @@
-"""The one table: a row for each checkpoint, and columns for benchmarks and their domains."""

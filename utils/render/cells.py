@@ -1,0 +1,209 @@
+"""The typed cells of a table: numbers that know their unit, and how people read them.
+
+Each is a `float` or a `str`, so a result that holds a table stays plain JSON. A table that was
+read back from JSON has lost the types, and is drawn as plain numbers and text.
+"""
+
+import re
+from collections.abc import Sequence
+from enum import Enum
+from typing import Self
+
+UNDEFINED = "undefined"
+ABSENT = "–"  # the cell of a run that has no such score
+BEST, TIED = "*", "†"
+
+
+class Unit(Enum):
+    PLAIN = "plain"
+    SHARE = "share"  # from 0 to 1; shown in percent, and a difference of two in points
+
+    @classmethod
+    def of(cls, is_share: bool) -> "Unit":
+        return cls.SHARE if is_share else cls.PLAIN
+
+    @property
+    def scale(self) -> int:
+        return 100 if self is Unit.SHARE else 1
+
+    def digits(self, value: float | None, *, signed: bool = False) -> str:
+        if value is None:
+            return UNDEFINED
+        decimals = 1 if self is Unit.SHARE else 3
+        return f"{self.scale * value:{'+' * signed}z.{decimals}f}"
+
+    def amount(self, value: float | None) -> str:
+        return self.digits(value) + "%" * (self is Unit.SHARE and value is not None)
+
+    def points(self, value: float | None, *, signed: bool = False) -> str:
+        return self.digits(value, signed=signed) + " points" * (self is Unit.SHARE)
+
+
+class Number(float):
+    """Drawn in its unit, as 83.3% or 0.833. JSON gets the value itself."""
+
+    unit: Unit
+
+    def __new__(cls, value: float, unit: Unit = Unit.PLAIN) -> Self:
+        cell = super().__new__(cls, value)
+        cell.unit = unit
+        return cell
+
+
+def number(value: float | None, unit: Unit) -> Number | None:
+    return None if value is None else Number(value, unit)
+
+
+class _TextCell(str):
+    """JSON gets its text. Renderers read its attributes."""
+
+    def __reduce__(self) -> tuple[object, ...]:
+        # By default, copy and pickle would pass the text to a constructor that takes numbers.
+        return str.__new__, (type(self), str(self)), vars(self)
+
+
+class Delta(_TextCell):
+    """A difference, such as +11.7. One of shares is in points."""
+
+    value: float | None
+    unit: Unit
+
+    def __new__(cls, value: float | None, unit: Unit, *, signed: bool = True) -> Self:
+        cell = super().__new__(cls, unit.digits(value, signed=signed))
+        cell.value, cell.unit = value, unit
+        return cell
+
+
+class Interval(_TextCell):
+    """Such as 71.2 to 90.4. With no unit it is [0.712, 0.904], to stand beside plain floats."""
+
+    bounds: Sequence[float] | None
+    unit: Unit | None
+
+    def __new__(
+        cls, bounds: Sequence[float] | None, unit: Unit | None = None, *, signed: bool = False
+    ) -> Self:
+        if not bounds:
+            text = UNDEFINED
+        elif unit is None:
+            text = f"[{bounds[0]:.3f}, {bounds[1]:.3f}]"
+        else:
+            text = " to ".join(unit.digits(end, signed=signed) for end in bounds)
+        cell = super().__new__(cls, text)
+        cell.bounds, cell.unit = bounds, unit
+        return cell
+
+
+def bracketed(bounds: Sequence[float] | None) -> Interval | None:
+    return None if bounds is None else Interval(bounds)
+
+
+class PValue(_TextCell):
+    value: float | None
+
+    def __new__(cls, value: float | None) -> Self:
+        if value is None:
+            text = f"p is {UNDEFINED}"
+        elif value < 0.001:
+            text = "p < 0.001"
+        else:
+            # Rounding must not lift a significant value to 0.05.
+            text = f"p = {min(value, 0.0499) if value < 0.05 else value:.3g}"
+        cell = super().__new__(cls, text)
+        cell.value = value
+        return cell
+
+
+class Score(_TextCell):
+    """A value with its standard error and its marks, such as 83.3 ± 7.8* [a]."""
+
+    value: float | None
+    stderr: float | None
+    unit: Unit
+    n: int | None
+    best: bool
+    tied: bool  # a paired test cannot tell it apart from the best
+    marks: Sequence[str]  # keys of the table's footnotes
+
+    def __new__(
+        cls,
+        value: float | None,
+        stderr: float | None,
+        unit: Unit,
+        *,
+        n: int | None = None,
+        best: bool = False,
+        tied: bool = False,
+        marks: Sequence[str] = (),
+    ) -> Self:
+        text = with_error(value, stderr, unit) + BEST * best + TIED * tied + mark_text(marks)
+        cell = super().__new__(cls, text)
+        cell.value, cell.stderr, cell.unit, cell.n = value, stderr, unit, n
+        cell.best, cell.tied, cell.marks = best, tied, marks
+        return cell
+
+    @property
+    def value_text(self) -> str:
+        return self.unit.digits(self.value)
+
+    @property
+    def error_text(self) -> str:
+        return "" if self.stderr is None else self.unit.digits(self.stderr)
+
+
+class RunName(_TextCell):
+    """The first cell of a checkpoint's row."""
+
+    short: str  # drawn where there is little room
+    step: int | None  # CSV gives it a column
+
+    def __new__(cls, name: str, short: str | None = None, step: int | None = None) -> Self:
+        cell = super().__new__(cls, name)
+        cell.short, cell.step = short or name, step
+        return cell
+
+
+class Heading(_TextCell):
+    """A column's name. Neighbours with the same `block` stand under that one title."""
+
+    block: str
+    marks: Sequence[str]  # keys of the footnotes that hold for the whole block
+    key: str  # its name in CSV, which has no block titles
+    lower_is_better: bool
+    is_headline: bool
+
+    def __new__(
+        cls,
+        name: str,
+        block: str = "",
+        *,
+        marks: Sequence[str] = (),
+        key: str | None = None,
+        lower_is_better: bool = False,
+        is_headline: bool = False,
+    ) -> Self:
+        cell = super().__new__(cls, name + " ↓" * lower_is_better)
+        cell.block, cell.marks, cell.key = block, marks, key or f"{block} {name}".strip()
+        cell.lower_is_better, cell.is_headline = lower_is_better, is_headline
+        return cell
+
+
+def with_error(value: float | None, stderr: float | None, unit: Unit) -> str:
+    return unit.digits(value) + ("" if stderr is None else f" ± {unit.digits(stderr)}")
+
+
+def mark_text(marks: Sequence[str]) -> str:
+    return f" [{','.join(marks)}]" if marks else ""
+
+
+def cell_text(cell: object) -> str:
+    """Any cell as plain text, not yet escaped."""
+    if cell is None:
+        return UNDEFINED
+    if isinstance(cell, Number):
+        return cell.unit.amount(cell)
+    return f"{cell:.4f}" if isinstance(cell, float) else str(cell)
+
+
+def one_line(text: str) -> str:
+    return re.sub(r"[\s\x00-\x1f\x7f-\x9f]+", " ", text)
