@@ -24,8 +24,9 @@ from tellback import training
 from tellback.cli import app
 from tellback.results.folder import RunFolder
 from tellback.results.outputs import samples_of
+from tellback.results.scored import Scored
 from tellback.results.stored_items import write_items
-from tellback.tasks.benchmark import Benchmark, Scored
+from tellback.tasks.benchmark import Benchmark
 from tellback.tasks.registry import Registry
 
 _CONTROLS = {"blind": True, "direct": True}
