@@ -12,7 +12,7 @@ from lm_eval.evaluator import evaluate
 from lm_eval.tasks import TaskManager
 
 import tellback
-from support import REPOSITORY, release
+from support import REPOSITORY, release, write_lines
 from support.models import ScriptedLM
 from tellback.models.spec import ModelSpec
 from tellback.tasks.benchmark import Benchmark
@@ -154,6 +154,30 @@ def test_a_stored_folder_is_exported(enter, name):
     enter(name)
     assert tellback.export("captionqa", output_path="out")["n"] == 3
     assert tellback.export("encqa", task="encqa", output_path="out")["n"] == 4
+
+
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [
+        ("float.tiff", "32b3678c498aa8322467c4ddebc648a7"),
+        ("joined.ts", "6603ef63eff16b9559554c099e8a283d"),
+        ("mirrored.mp4", "569ecd7329c2dc69b9beb1d454f1b58f"),
+        ("starts_mid_gop.ts", "52bb9af6eb68e9f81dac0e1a77cb166b"),
+    ],
+)
+def test_the_releases_replies_about_odd_media_are_found(reference_data, tmp_path, name, key):
+    path, is_image = str(reference_data / "media" / name), name.endswith(".tiff")
+    task = "captionqa_caption" if is_image else "video_caption"
+    question = {"question": "Which?", "choices": ["a", "b"], "answer": "a"}
+    row = {"id": name, "questions": [question]} | (
+        {"images": [path]} if is_image else {"video": path}
+    )
+    (tmp_path / "replies").mkdir()
+    write_lines(tmp_path / f"replies/{task}.jsonl", [[{"key": key, "id": name, "text": "Stored."}]])
+    tellback.run(
+        task, data=[row], model=ScriptedLM(never), model_args="model=m", output_path=tmp_path
+    )
+    assert json.loads((tmp_path / "captions.json").read_text()) == {name: "Stored."}
 
 
 def test_a_served_models_identity_is_kept():

@@ -50,6 +50,10 @@ class Stage:
         return {doc["id"]: self.task.requests(doc) for doc in self.docs}
 
     @property
+    def replies_name(self) -> str:
+        return self.name or self.task.name
+
+    @property
     def split(self) -> str | None:
         return getattr(self.options, "split", None)
 

@@ -82,6 +82,7 @@ def test_a_measured_blind_score_is_a_control(captionqa, tmp_path):
         "data": captionqa,
         "captions": captionqa / "captions.json",
         "output_path": tmp_path / "run",
+        "reader_args": "model=reader",
     }
     tellback.audit_questions(reader=ScriptedLM(lambda _: "?"), **given)
     tellback.run("captionqa", reader=ScriptedLM(read_colors), **given)

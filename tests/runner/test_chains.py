@@ -356,3 +356,17 @@ def test_the_model_may_answer_two_stages_on_one_load(pair, caplog):
     assert (result["model"], result["metrics"]["acc,none"]) == ("vlm", 1)
     assert [len(seen.colors) for seen in model.seen] == [1] * 8
     assert re.findall(r"Loading (\w+)", caplog.text) == ["vlm", "r"]
+    captions = write_json(Path("given.json"), dict.fromkeys("1234", "red"))
+    with pytest.raises(InputError, match="revised has no such stages"):
+        tellback.run("pair", task="revised", model=model, captions=captions, **given)
+
+
+def test_every_cut_off_reply_within_a_limit_gets_more_room(tmp_path, serve):
+    folder = shutil.copytree(REPOSITORY / "examples/benchmarks/counting", tmp_path / "counting")
+    edit(folder / "counting.yaml", "metadata:", "retry_max_gen_toks: 99\nmetadata:")
+    cut_off = Raw(body=completion("Let me see", "length"))
+    server = serve(lambda seen: "3" if seen.settings["max_tokens"] == 99 else cut_off)
+    served = {"model": "local-chat-completions", "model_args": server.args}
+    result = tellback.run("counting", include_path=folder, limit=0.5, **served)
+    again = [seen for seen in server.seen if seen.settings["max_tokens"] == 99]
+    assert (result["n"], result["metrics"]["unparsed,flexible"], len(again)) == (8, 0, 8)

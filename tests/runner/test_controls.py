@@ -5,7 +5,7 @@ import json
 import pytest
 
 import tellback
-from support import write_json
+from support import release, write_json
 from support.clips import nearest_primary
 from support.data import name_frames, read_frames
 from support.models import ScriptedLM, stock
@@ -159,3 +159,61 @@ def test_a_control_that_cannot_be_had_is_refused_by_name(clips, tmp_path):
     replies = write_json(tmp_path / "r.json", dict.fromkeys(["a/0", "a/1", "b/0", "b/1"], "A"))
     with pytest.raises(InputError, match=r"The option blind .* Use `tellback run`"):
         tellback.score("video", replies, data=clips, options=BOTH)
+
+
+def blind_only(seen):
+    return guesser(seen) if seen.text.startswith("Caption:\n\n") else "A"
+
+
+def blind_in(folder):
+    board = tellback.table(folder, columns=["headline"])
+    cells = zip(board["columns"], board["rows"][0]["cells"], strict=True)
+    return {column["name"]: cell["value"] for column, cell in cells}.get("blind")
+
+
+def test_an_audits_blind_score_stands_only_beside_its_own_reader_and_questions(clips, tmp_path):
+    def audit(reader="model=reader", **settings):
+        given = {"data": clips, "reader": ScriptedLM(blind_only), "output_path": tmp_path / "run"}
+        tellback.audit_questions(reader_args=reader, **given, **settings)
+        return blind_in(tmp_path / "run")
+
+    run(clips, tmp_path / "run", options={})
+    assert [audit("model=reader,revision=old"), audit(limit=2), audit()] == [None, None, 0.25]
+
+
+def test_an_audit_does_not_turn_a_sweeps_folder_into_a_run(clips, tmp_path):
+    tellback.audit_questions(data=clips, reader=ScriptedLM(), output_path=tmp_path / "all")
+    given = {"data": clips, "reader": ScriptedLM(guesser), "reader_args": "model=reader"}
+    for names in (["a", "b"], ["c"]):
+        models = {"model": ScriptedLM(looker), "model_args": [f"model={name}" for name in names]}
+        swept = tellback.run("video", output_path=tmp_path / "all", **models, **given)
+    assert [row["run"] for row in swept["table"]["rows"]] == ["a", "b", "c"]
+
+
+def test_a_control_that_failed_is_noted_with_the_headline(clips, tmp_path):
+    def fails_blind(seen):
+        return 1 / 0 if seen.text.startswith("Caption:\n\n") else guesser(seen)
+
+    given = {"model": ScriptedLM(looker), "reader": ScriptedLM(fails_blind), "options": BOTH}
+    with pytest.raises(tellback.RunError):
+        tellback.run("video", data=clips, output_path=tmp_path / "run", **given)
+    notes = tellback.table(tmp_path / "run")["typed_notes"]
+    assert [n["facts"] for n in notes if n["kind"] == "control_lost"] == [{"control": "blind"}]
+
+
+def test_controls_are_not_missed_or_taken_for_captions_by_other_commands(clips, tmp_path):
+    result = run(clips, folder := tmp_path / "run")[0]
+    assert blind_in(result["files"]["samples"]) == 0.25
+    assert "control_lost" not in str(tellback.score("video", folder, output_path=tmp_path / "s"))
+    assert "control_lost" not in str(tellback.table(tmp_path / "s"))
+    assert tellback.questions(clips.parent, references=folder, dry_run=True)["notes"] == []
+
+
+def test_a_finished_run_stands_although_its_controls_share_a_file(suite, tmp_path):
+    def files():
+        data = {name: suite[name] for name in ("captionqa", "video")}
+        given = {"data": data, "options": BOTH, "output_path": tmp_path / "run"}
+        tellback.run(list(data), **given, **release.scripted())
+        return {path: path.stat().st_mtime_ns for path in (tmp_path / "run").glob("*_*")}
+
+    assert files() == files()

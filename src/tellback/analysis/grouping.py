@@ -111,10 +111,10 @@ def with_levels(runs: Sequence[list[TaskRun]], factor: str) -> list[list[TaskRun
         for run in family:
             name = name_of(run)
             if alike := next((first for first in firsts if not mismatches(first, run)), None):
-                run.level = alike.level
+                run.varied = alike.varied
             else:
                 names[name] += 1
-                run.level = f"{factor} {name}" + (f" #{names[name]}" if names[name] > 1 else "")
+                run.varied = factor, name + (f" #{names[name]}" if names[name] > 1 else "")
                 firsts.append(run)
     if not any(len({run.level for run in group}) > 1 for group in across_levels(reading)):
         raise InputError(
@@ -143,7 +143,7 @@ def agreements(runs: Sequence[TaskRun], factor: str) -> Iterator[RankAgreement]:
     for task_runs in across_levels(runs):
         levels: dict[str, dict[str, float]] = map_reduce(
             (run for run in task_runs if run.scored.score().value is not None),
-            lambda run: str(run.level).removeprefix(f"{factor} "),
+            lambda run: run.varied[1] if run.varied else "",
             lambda run: (run.name, round(run.scored.score().value or 0.0, 12)),
             dict,
         )

@@ -11,7 +11,7 @@ from tellback.captions.controls import SHUFFLES, captioned
 from tellback.models.checks import check_spec, video_mode_for
 from tellback.models.generation import Decoding
 from tellback.models.spec import ModelArguments, ModelSpec
-from tellback.results.folder import RunFolder, is_sweep_folder
+from tellback.results.folder import RunFolder
 from tellback.results.notes import Printable, add_notes, noted
 from tellback.results.record import TaskRecord
 from tellback.results.scored import Scored
@@ -87,9 +87,9 @@ def _keep_blind(
     blind: Scored,
     reader: ModelSpec,
 ) -> None:
-    """Saves the blind score as a control for runs of these questions, unless one exists."""
-    stage = placed(stage, benchmark)
-    if stage.label in folder.tasks or is_sweep_folder(folder.path):
+    """Saves the blind score as a control for runs of these questions, unless a run has its own."""
+    stage, label = placed(stage, benchmark), placed(questions, benchmark).label
+    if label in folder.tasks and folder.tasks[label].options.get("blind"):
         return
     record = TaskRecord(
         benchmark=benchmark.name,
@@ -98,7 +98,7 @@ def _keep_blind(
         version=stage.task.version,
         asked_generation_kwargs=stage.decoding,
         preparatory=True,
-        control_of=placed(questions, benchmark).label,
+        control_of=label,
         control_items=items_digest(questions.docs),
         status="running",
     )

@@ -186,6 +186,7 @@ def _as_a_run(
         scored.task.answered_by,
         source.version or scored.task.version,
     )
+    record.options |= dict.fromkeys(scored.task.controls, False)  # which it does not carry over
     record.label = benchmark.label(record.task, record.options.get("split"))
     record.preparatory = record.options.get("split") in benchmark.preparatory_splits
     record.files, record.file_digests, record.seal = {}, {}, None

@@ -7,7 +7,7 @@ from tellback.commands.run import run
 from tellback.demo import sets
 from tellback.results import kinds
 from tellback.results.folder import REPORT, RunFolder
-from tellback.results.notes import add_notes
+from tellback.results.notes import add_notes, distinct_notes
 from tellback.runner.result import Result
 from tellback.tasks.encqa.charts.command import charts
 
@@ -55,8 +55,9 @@ def run_demo(folder: Path, device: str | None = None) -> list[Result]:
     with RunFolder.locked(folder / "run") as kept:
         for record in kept.tasks.values():
             note = kinds.DEMO(benchmark=record.benchmark)
-            record.notes = [str(note), *record.notes]
-            record.typed_caveats = [note, *record.typed_caveats]
+            record.typed_caveats = distinct_notes([note, *record.typed_caveats])
+            record.caveats = list(map(str, record.typed_caveats))
+            record.notes = list(dict.fromkeys([str(note), *record.notes]))
         kept.save()
     page = report(folder / "run", output_path=folder / "run" / REPORT, include_private_data=True)
     for result in results:

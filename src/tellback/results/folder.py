@@ -79,10 +79,6 @@ class RunFolder:
             and not record.control_of
             and record.tested_model not in (None, records[label].tested_model)
         }
-        stale = [
-            n for n, record in self.tasks.items() if record.control_of in old and n not in kept
-        ]
-        old |= {label: self.tasks.pop(label) for label in stale}
         if replaced:
             logger.warning(
                 "This run replaces the results of %s in %s. Their replies are kept, so their "
@@ -91,13 +87,9 @@ class RunFolder:
                 first_few(replaced),
                 self.path,
             )
-        for record in old.values():
-            paths = {kind: self.path / Path(name).name for kind, name in record.files.items()}
-            for kind in [kind for kind in paths if record.is_edited(kind)]:
-                copy = paths[kind].rename(free_name(paths[kind], ".edited"))
-                logger.warning("%s had been edited, so it is kept as %s.", paths[kind], copy.name)
-            for path in paths.values():
-                path.unlink(missing_ok=True)
+        controls = [label for label, record in self.tasks.items() if record.control_of in old]
+        for label in (label for label in controls if label not in kept):
+            _remove_files(self.tasks.pop(label))
         withdraw_report(self.path)
         for label, record in records.items():
             self.add(label, record)
@@ -105,6 +97,9 @@ class RunFolder:
         self.save()
 
     def add(self, label: str, record: TaskRecord) -> None:
+        """In place of any record with this label, whose files are removed."""
+        if label in self.tasks:
+            _remove_files(self.tasks[label])
         record.label, record.folder = label, self.path
         self.tasks[label] = record
 
@@ -189,6 +184,14 @@ class RunFolder:
         write_json(self.path / INDEX, index)
 
 
+def _remove_files(record: TaskRecord) -> None:
+    for kind, path in ((kind, record.folder / Path(n).name) for kind, n in record.files.items()):
+        if record.is_edited(kind):
+            copy = path.rename(free_name(path, ".edited"))
+            logger.warning("%s had been edited, so it is kept as %s.", path, copy.name)
+        path.unlink(missing_ok=True)
+
+
 def _is_a_report(path: Path) -> bool:
     with suppress(OSError), path.open("rb") as page:
         return b"<title>tellback: " in page.read(1000)
@@ -267,13 +270,21 @@ def sweep_members(path: Path) -> dict[str, list[TaskRecord]]:
     }
 
 
+def _holds_a_run(path: Path) -> bool:
+    """An audit may leave an index that has only a control."""
+    with suppress(InputError):
+        if records := RunFolder(path).tasks.values():
+            return not all(record.control_of for record in records)
+    return (path / INDEX).exists()
+
+
 def is_sweep_folder(path: Path) -> bool:
-    return not (path / INDEX).exists() and bool(sweep_members(path))
+    return not _holds_a_run(path) and bool(sweep_members(path))
 
 
 def run_folders(path: Path) -> list[Path]:
     """A run folder stands for itself, and also for a sweep that was added to it later."""
-    if not (path / INDEX).exists():
+    if not _holds_a_run(path):
         return _subfolders(path)
     added = sweep_members(path)
     repeated = _results(record for records in added.values() for record in records)

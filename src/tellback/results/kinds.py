@@ -146,8 +146,8 @@ BLIND_UNREAD = NoteKind(
 )
 CONTROL_LOST = NoteKind(
     "control_lost",
-    "The file of its {control} score is missing or was edited, so that score is left out. Run its "
-    "command again to restore it.",
+    "Its {control} score is missing or was edited, so it is left out. Run its command again to "
+    "restore it.",
     "warning",
 )
 

@@ -81,6 +81,10 @@ def task_record(stored: object, label: str, folder: Path) -> TaskRecord:
     if "typed_caveats" not in stored:
         sentences = record.notes if stored.get("caveats") is None else stored["caveats"]
         record.typed_caveats = _typed_notes(s for s in sentences if not _WORKED_OUT.search(s))
+    if "answered_by" not in stored and (record.captioner or record.options.get("captions")):
+        record.answered_by = "reader"
+    if record.scored_from:  # `tellback score` once copied these options without their controls
+        record.options.update(dict.fromkeys(record.options.keys() & {"blind", "direct"}, False))
     for options in filter(None, [record.options, record.caption_options]):
         if "frames" in options:  # bare frames were once the only way to give a clip
             options.setdefault("video_input", "frames")
@@ -111,7 +115,7 @@ def samples(record: TaskRecord, docs: Sequence[Doc]) -> None:
 
 def stamp(docs: Sequence[Doc]) -> None:
     first, added = docs[0], dict[str, object]()
-    if "instruction" in first.get("inputs", {}):
+    if "instruction" in first.get("inputs", {}) and "question" not in first:
         added["captions"] = True
     is_captionqa = "choices" in first and "domain" in first["groups"] and "abstention" not in first
     if is_captionqa and "own_set" not in first["tellback"]:
@@ -132,12 +136,10 @@ def _add_described_media(record: TaskRecord, docs: Sequence[Doc]) -> None:
                 doc["inputs"]["described"] = [digest(written[caption_id(doc)].media)]
 
 
-def control_scores(record: TaskRecord) -> dict[str, dict[str, float]] | None:
-    """Format 2 kept each question's controls in one file. None if that was lost or edited."""
-    if (path := record.file("controls")) is None:
+def control_scores(record: TaskRecord) -> dict[str, dict[str, float]]:
+    """Format 2 kept each question's controls in one file, which may have been lost or edited."""
+    if not ((path := record.file("controls")) and path.is_file()) or record.is_edited("controls"):
         return {}
-    if not path.is_file() or record.is_edited("controls"):
-        return None
     return {name: scores for name, scores in read_json(path).items() if scores}
 
 

@@ -53,7 +53,12 @@ def outputs_at(path: Path) -> list[list[TaskRecord]]:
     if not path.exists():
         raise InputError(f"{path}: no such file or folder. Give a run's --output_path.")
     if path.is_file():
-        return [[owner_of(path) or _stock_output(path)]]
+        if (owner := owner_of(path)) is None:
+            return [[_stock_output(path)]]
+        beside = RunFolder(owner.folder).tasks.values()
+        return [
+            [owner, *(r for r in beside if (r.control_of, r.status) == (owner.label, "complete"))]
+        ]
     if folders := run_folders(path):
         return [complete_outputs(RunFolder(folder)) for folder in folders]
     ours = [p for p in sorted(path.rglob("samples_*.jsonl"), key=_in_order) if _stamp(p)]
@@ -78,7 +83,7 @@ def owner_of(file: Path) -> TaskRecord | None:
 
 def complete_outputs(folder: RunFolder) -> list[TaskRecord]:
     for label, record in folder.tasks.items():
-        if record.status != "complete" and (record.control_of or not record.preparatory):
+        if record.status != "complete" and not record.preparatory:
             logger.warning("%s: %s is incomplete, and is left out.", folder.path, label)
     return [record for record in folder.tasks.values() if record.status == "complete"]
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field, computed_field
+from pydantic import BaseModel, Field
 
 from tellback.models.generation import Decoding
 from tellback.models.record import ModelRecord
@@ -79,6 +79,7 @@ class TaskRecord(BaseModel):
     control_of: str | None = None  # the label of the stage beside whose headline it stands
     control_items: str | None = None  # the digest of that stage's questions
     seal: str | None = None  # a digest of all that it was given, and of all that it wrote
+    sealed_bytes: int = 0  # the size of its file of replies then, to which other stages may add
     status: Literal["running", "incomplete", "complete"] = "complete"
     error: str | None = None
     files: dict[str, str] = {}
@@ -91,11 +92,7 @@ class TaskRecord(BaseModel):
     provenance: Provenance = Provenance()
     file_digests: dict[str, str] = {}  # of those files that a user may edit, by kind
     typed_caveats: list[Note] = []  # those notes that hold however the replies are read
-
-    @computed_field  # type: ignore[prop-decorator]
-    @property
-    def caveats(self) -> list[str]:
-        return list(map(str, self.typed_caveats))
+    caveats: list[str] | None = None  # their sentences
 
     def credit(self, earlier: "TaskRecord | None") -> None:
         """Record the stage that it read, so that its result keeps the name of the model."""
@@ -120,9 +117,10 @@ class TaskRecord(BaseModel):
     @property
     def tested_model(self) -> str | None:
         """Whose result this is. After captioning, that is the captioner."""
-        if not self.name and (captions := self.source_of_captions):
+        is_read = self.answered_by == "reader"
+        if is_read and not self.name and (captions := self.source_of_captions):
             return Path(captions).stem
-        model = self.captioner or self.model
+        model = (self.captioner if is_read else None) or self.model
         return self.name or (model.name if model else None)
 
     @property

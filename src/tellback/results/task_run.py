@@ -1,6 +1,7 @@
 """One model's result on one task, as tables, reports and exports see it."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -52,7 +53,9 @@ class TaskRun:
         self._scored, self._options = scored, options
         self.task, self.definition = record.task, benchmark.task(record.task)
         self.name = record.tested_model or Path(record.files.get("samples", record.task)).stem
-        self.level: str | None = None  # its reader or its prompt, where that is varied on purpose
+        self.varied: tuple[str, str] | None = (
+            None  # a factor that differs on purpose, and its value
+        )
         self.captioning_beside: TaskRun | None = None  # the latest in the same folder
         self.control_runs: list[TaskRun] = []
 
@@ -123,19 +126,17 @@ class TaskRun:
     @cached_property
     def _controls(self) -> tuple[list[Beside], list[Note]]:
         scores, notes, alone = migration.control_scores(self.record), [], []
-        if scores is None:
-            scores, notes = {}, [kinds.CONTROL_LOST(control="blind or direct")]
         for run in self.control_runs:
             name = str(run.definition.control)
             if not run.record.control_of:
                 observed = run.scored.observed(self.scored.headline[1])
                 alone.append(Beside(f"{name}: {run.name}", observed, False, has_columns=True))
                 continue
-            try:
+            with suppress(InputError):
                 scores[name] = scores_by_question(run.scored)
                 notes += _unread(name, run.scored)
-            except InputError:
-                notes.append(kinds.CONTROL_LOST(control=name))
+        asked = (name for name in self.definition.controls if self.record.options.get(name))
+        notes += [kinds.CONTROL_LOST(control=name) for name in asked if name not in scores]
         found = []
         for name, by_id in sorted(scores.items()):
             pairs = ((doc, by_id.get(doc["id"])) for doc in self.scored.docs)
@@ -163,6 +164,10 @@ class TaskRun:
     def comparison_key(self) -> tuple[str | None, ...]:
         """Runs that differ in this are never set against each other."""
         return self.benchmark.family, self.set_name, self.level
+
+    @property
+    def level(self) -> str | None:
+        return " ".join(self.varied) if self.varied else None
 
     @property
     def name_and_level(self) -> str:
@@ -215,5 +220,8 @@ def _is_its_control(control: TaskRun, record: TaskRecord) -> bool:
     if (theirs.control_of, theirs.control_items) != (record.label, record.provenance.questions):
         return False
     # An audit may have left it, with another reader.
-    readers = {stage_record.model and stage_record.model.name for stage_record in (theirs, record)}
-    return not control.definition.is_for_reader or len(readers) == 1
+    ours, its = (
+        (stored.model and stored.model.identity, stored.asked_generation_kwargs)
+        for stored in (record, theirs)
+    )
+    return not control.definition.is_for_reader or ours == its

@@ -70,9 +70,8 @@ def ask(stage: Stage, model: ModelHandle, cache: ReplyCache) -> Scored:
     replies, usage = _replies(stage, model, cache)
     if room := stage.task.config.get("retry_max_gen_toks"):
         docs = [doc for doc in stage.docs if _needs_room(stage.task, doc, replies[doc["id"]])]
-        again = replace(
-            stage, documents=Documents(docs), decoding=stage.decoding.but(max_gen_toks=room)
-        )
+        decoding = stage.decoding.but(max_gen_toks=room)
+        again = replace(stage, documents=Documents(docs), decoding=decoding, limit=None)
         longer, further = _replies(again, model, cache)
         replies, usage = replies | longer, usage.plus(further)
     media = {
@@ -93,7 +92,7 @@ def _needs_room(task: TaskDefinition, doc: Doc, replies: Sequence[Reply]) -> boo
 def _replies(
     stage: Stage, model: ModelHandle, cache: ReplyCache
 ) -> tuple[dict[str, list[Reply]], Usage]:
-    name, settings = stage.name or stage.task.name, model.settings(stage)
+    name, settings = stage.replies_name, model.settings(stage)
     docs = [doc for doc in stage.docs for _ in stage.requests[doc["id"]]]
     requests = list(flatten(stage.requests.values()))
     keys = reply_keys(model.spec, settings, model.seed, requests)
@@ -145,7 +144,7 @@ def _found_elsewhere(
     found = migration.replies(model.spec, model.settings(stage), model.seed, missing, stored)
     # A reader's control does not depend on the checkpoint.
     if len(found) < len(missing) and stage.task.control and stage.task.is_for_reader:
-        for batch in cache.of_other_checkpoints(stage.name or stage.task.name):
+        for batch in cache.of_other_checkpoints(stage.replies_name):
             found |= {key: batch[key] for key in missing.keys() & batch}
             if len(found) == len(missing):
                 break
@@ -191,7 +190,7 @@ def _without_failures(
     first = failed[0][2]
     advice = f"{first.advice} " if first.status else ""
     raise FailedRequestsError(
-        f"{stage.name or stage.task.name} is incomplete and has no score: {len(failed)} of "
+        f"{stage.replies_name} is incomplete and has no score: {len(failed)} of "
         f"{len(requests)} requests failed: {first_few(shown for _, shown, _ in failed)} "
         f"({first.reason}). {advice}Any other replies are kept, and the same command sends only "
         "these requests again.",

@@ -17,6 +17,10 @@ from tellback.utils.files import make_folder
 _SECONDS_BETWEEN_SYNCS = 1.0
 
 
+def replies_file(folder: Path, stage: str) -> Path:
+    return folder / "replies" / f"{stage}.jsonl"
+
+
 @dataclass(frozen=True)
 class ReplyCache:
     """A run folder's replies, with a file for each stage. Without a folder, nothing is kept."""
@@ -25,16 +29,14 @@ class ReplyCache:
     sweep: Path | None = None  # the folder of all the checkpoints, which share some replies
     _in_memory: dict[str, Reply] = field(default_factory=dict)
 
-    def path(self, stage: str) -> Path | None:
-        return self.folder and self.folder / "replies" / f"{stage}.jsonl"
-
     def open(self, stage: str) -> "AbstractContextManager[ReplyFile | _Unsaved]":
-        path = self.path(stage)
-        return ReplyFile(path) if path else nullcontext(_Unsaved(self._in_memory))
+        if self.folder is None:
+            return nullcontext(_Unsaved(self._in_memory))
+        return ReplyFile(replies_file(self.folder, stage))
 
     def of_other_checkpoints(self, stage: str) -> Iterator[dict[str, Reply]]:
         for path in sorted(self.sweep.glob(f"*/replies/{stage}.jsonl")) if self.sweep else []:
-            if path != self.path(stage):
+            if path.parents[1] != self.folder:
                 with path.open("rb") as lines:
                     yield from map(_batch, lines)
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import xxhash
 from more_itertools import unique_justseen
 
 from tellback.captions.chain import fed, with_items
@@ -20,7 +21,7 @@ from tellback.results.scored import Scored
 from tellback.results.stored_items import quick_digest
 from tellback.results.task_run import TaskRun, link
 from tellback.runner.ask import ModelHandle, ask, probe
-from tellback.runner.cache import ReplyCache
+from tellback.runner.cache import ReplyCache, replies_file
 from tellback.runner.checkpoints import Checkpoint
 from tellback.runner.plan import Plan
 from tellback.runner.result import Result, files_of, keep_result, result_of
@@ -154,10 +155,14 @@ class Execution:
             return False
 
     def _seal(self, stage: Stage, record: TaskRecord) -> str:
-        replies = self._cache.path(stage.name or stage.task.name)
-        paths = filter(None, [*map(record.file, record.files), replies])
+        with self._replies_file(stage).open("rb") as file:
+            replies = xxhash.xxh3_128_hexdigest(file.read(record.sealed_bytes))
+        files = [quick_digest(path) for path in map(record.file, record.files) if path]
         earlier = self._folder.tasks[stage.reads].seal if stage.reads else None
-        return digest([self._given[stage.label], earlier, list(map(quick_digest, paths))])
+        return digest([self._given[stage.label], earlier, files, replies])
+
+    def _replies_file(self, stage: Stage) -> Path:
+        return replies_file(self._folder.path, stage.replies_name)
 
     def _save(self, stage: Stage, scored: Scored) -> TaskRun:
         benchmark, record = self._plan.benchmark(stage), self._folder.tasks[stage.label]
@@ -165,6 +170,7 @@ class Execution:
             self._folder, stage, scored, benchmark, self._models[record.answered_by].spec
         )
         record.status = "running" if stage.label in self._plan.follow_ups else "complete"
+        record.sealed_bytes = self._replies_file(stage).stat().st_size
         record.seal = self._seal(stage, record)
         self._folder.save()
         return run
@@ -178,7 +184,6 @@ class Execution:
         texts = {**texts, "calibration.json": to_json(summary, indent=1) + "\n"}
         summary["files"] = {Path(n).stem: str(self._folder.keep(label, n, texts[n])) for n in texts}
         self._summaries[label], self._folder.tasks[label].status = summary, "complete"
-        self._folder.tasks[label].seal = None
         self._folder.save()
 
 

@@ -135,7 +135,12 @@ class _Planner:
         """Adds a task after the stages that it reads. Given captions replace the model's stages."""
         benchmark, given = selection.benchmark, selection.options_of(name)
         last_task, earlier = benchmark.task(name), None
-        has_captions = bool(given.get("captions")) and last_task.is_for_reader
+        has_captions = bool(given.get("captions") and last_task.reads)
+        if has_captions and not (last_task.is_for_reader and last_task.captioning):
+            raise InputError(
+                f"--captions stands for the stages that the model answers before the reader's, and "
+                f"{name} has no such stages. Leave it out."
+            )
         for task in (t for t in last_task.chain if t.is_for_reader or not has_captions):
             options = self._options(benchmark, task, selection.known_to(task, given))
             if (

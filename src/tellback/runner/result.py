@@ -46,6 +46,7 @@ def fill_record(run: TaskRun) -> None:
     record.n, record.metrics = len(scored.docs), dict(scored.values)
     record.unfinished = scored.unfinished.reasons
     record.notes = noted(run.own_notes)["notes"]
+    record.caveats = list(map(str, record.typed_caveats))
 
 
 def outputs_of(run: TaskRun) -> dict[str, str]:
