@@ -27,6 +27,7 @@ RUNS = {
         "video": release.RUNS["video"] | {"options": {"video_input": "frames"}},
     },
     "release-1973bf8": release.RUNS,
+    "run-3": release.RUNS,
 }
 # Of the record, what is gone. CHANGELOG.md gives the upgrade step for each.
 WITHDRAWN = ["include_crai_data", "controls.json", "departures"]

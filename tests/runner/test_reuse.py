@@ -110,7 +110,7 @@ def test_the_stored_items_change_no_comparison_report_or_export(run, captionqa, 
 
     quick = outputs()
     for path in paths:
-        (path / "items_captionqa.parquet").unlink()
+        (path / "items_captionqa.jsonl.gz").unlink()
     assert outputs() == quick
     assert quick[0]["pairs"][0]["diff"] == pytest.approx(-4 / 6)
 

@@ -1,17 +1,21 @@
-"""A stage's items as a Parquet table, from which a run opens without its replies being read again.
+"""A stage's table of items, from which a run opens without its replies being read again.
 
-A row is a document with its replies and outcomes, each as JSON. The table is believed only for the
-version of the task that wrote it, and beside the samples file that it was written with.
+The file is gzipped JSON Lines: a heading, and then two lines for each column. The table is believed
+only for the version of the task that wrote it, and beside the samples file of that run.
 """
 
+import gzip
 import hashlib
 import json
+import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, lru_cache
+from itertools import starmap
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import xxhash
+from more_itertools import chunked
 
 from tellback.models.reply import Reply
 from tellback.results.notes import Note, notes_of
@@ -19,15 +23,12 @@ from tellback.results.record import TaskRecord
 from tellback.results.scored import Scored
 from tellback.results.unfinished import Unfinished
 from tellback.tasks.definition import TaskDefinition
-from tellback.tasks.documents import question_fields
+from tellback.tasks.documents import Doc, question_fields
 from tellback.tasks.metrics import Outcome
 from tellback.utils.files import digest, replacing, to_utf8_json
 
 
 def write_items(path: Path, scored: Scored, samples: Path) -> None:
-    import pyarrow as pa
-    from pyarrow import parquet
-
     columns: dict[str, Iterable[object]] = {
         "question": map(question_fields, scored.docs),
         "inputs": (doc.get("inputs") for doc in scored.docs),
@@ -39,37 +40,39 @@ def write_items(path: Path, scored: Scored, samples: Path) -> None:
         },
     }
     about = {
+        "columns": list(columns),
         "seal": _seal(scored.task, samples),
         "stamp": scored.docs[0]["tellback"],
         "items_digest": scored.items_digest,
         "unfinished": scored.unfinished.reasons,
         "typed_notes": [note.printed() for note in scored.alarms],
     }
-    table = pa.table(
-        {name: list(map(to_utf8_json, values)) for name, values in columns.items()},
-        metadata={"tellback": to_utf8_json(about)},
-    )
-    with replacing(path) as stream:
-        parquet.write_table(table, stream, compression="zstd", write_page_checksum=True)
+    with replacing(path) as stream, gzip.GzipFile("", "wb", 1, stream, mtime=0) as file:
+        file.write(to_utf8_json(about) + b"\n")
+        for column in map(_Column.of, columns.values()):
+            file.write(b"%b\n%b\n" % column)
 
 
-def read_items(task: TaskDefinition, record: TaskRecord) -> Scored | None:
+def read_items(
+    task: TaskDefinition, record: TaskRecord, questions: Sequence[Doc] | None = None
+) -> Scored | None:
     """Returns None if the table is missing or stale. An outside task never uses one, because its
-    hooks may have changed without a new version."""
+    hooks may have changed without a new version.
+
+    A caller that has this run's very `questions` in memory can spare them being read.
+    """
     if not (task.is_built_in and (path := record.file("table"))):
         return None
-    from pyarrow import parquet
-
     try:
-        with parquet.ParquetFile(path, page_checksum_verification=True) as file:
-            about = json.loads(file.schema_arrow.metadata[b"tellback"])
+        with gzip.open(path) as file:
+            about = json.loads(file.readline())
             if about["seal"] != _seal(task, record.samples):
                 return None
-            names = file.schema_arrow.names
-            columns = {name: _Column.of(file.read([name], use_threads=False)[0]) for name in names}
-    except (OSError, ValueError, LookupError, TypeError):
+            columns = dict(zip(about["columns"], starmap(_Column, chunked(file, 2)), strict=True))
+    except (OSError, EOFError, ValueError, LookupError, TypeError, zlib.error):
         return None
-    return _Restored(task, columns, about)
+    stored = columns.pop("question")
+    return _Restored(task, questions or stored.values(_questions), columns, about)
 
 
 def _seal(task: TaskDefinition, samples: Path) -> str:
@@ -82,19 +85,19 @@ def quick_digest(path: Path) -> str:
 
 
 class _Column(NamedTuple):
-    """Each distinct value is parsed once, since a caption or a reply stands in many rows."""
+    """Each distinct value stands once, since a caption or a reply is in many rows."""
 
-    distinct: bytes  # as one JSON list
-    places: list[int]
+    distinct: bytes  # a JSON list
+    places: bytes  # a JSON list, with the place of each row's value in the first
 
     @classmethod
-    def of(cls, values: Any) -> "_Column":
-        encoded = values.combine_chunks().dictionary_encode()
-        listed = b"[" + b",".join(encoded.dictionary.to_pylist()) + b"]"
-        return cls(listed, encoded.indices.to_numpy().tolist())
+    def of(cls, values: Iterable[object]) -> "_Column":
+        known: dict[bytes, int] = {}
+        places = [known.setdefault(to_utf8_json(value), len(known)) for value in values]
+        return cls(b"[%b]" % b",".join(known), to_utf8_json(places))
 
     def values(self, parse: Callable[[bytes], list[Any]] = json.loads) -> list[Any]:
-        return list(map(parse(self.distinct).__getitem__, self.places))
+        return list(map(parse(self.distinct).__getitem__, json.loads(self.places)))
 
 
 _questions = lru_cache(maxsize=4)(json.loads)  # runs of one set share them
@@ -102,13 +105,16 @@ _questions = lru_cache(maxsize=4)(json.loads)  # runs of one set share them
 
 class _Restored(Scored):
     def __init__(
-        self, task: TaskDefinition, columns: dict[str, _Column], about: Mapping[str, Any]
+        self,
+        task: TaskDefinition,
+        questions: Sequence[Doc],
+        columns: dict[str, _Column],
+        about: Mapping[str, Any],
     ) -> None:
         self._columns, self._about, stamp = columns, about, about["stamp"]
-        questions, inputs = columns.pop("question").values(_questions), columns.pop("inputs")
         docs = [
             question | ({"inputs": given, "tellback": stamp} if given else {"tellback": stamp})
-            for question, given in zip(questions, inputs.values(), strict=True)
+            for question, given in zip(questions, columns.pop("inputs").values(), strict=True)
         ]
         super().__init__(task, docs, {})
 

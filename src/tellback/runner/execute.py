@@ -18,7 +18,7 @@ from tellback.results.notes import distinct_notes, noted
 from tellback.results.provenance import provenance_of
 from tellback.results.record import TaskRecord
 from tellback.results.scored import Scored
-from tellback.results.stored_items import quick_digest
+from tellback.results.stored_items import quick_digest, read_items
 from tellback.results.task_run import TaskRun, link
 from tellback.runner.ask import ModelHandle, ask, probe
 from tellback.runner.cache import ReplyCache, replies_file
@@ -106,7 +106,8 @@ class Execution:
                 logger.info("%s is finished already, so its files are kept as they are.", label)
                 self._folder.reuse(label)
                 record, benchmark = self._folder.tasks[label], self._plan.benchmark(stage)
-                self.runs[label] = TaskRun(record, benchmark, options=stage.options)
+                scored = read_items(stage.task, record, stage.docs)
+                self.runs[label] = TaskRun(record, benchmark, scored, stage.options)
         if pending := {label: records[label] for label in records if label not in self.runs}:
             self._folder.begin(pending, kept=self.runs)
         return list(pending)

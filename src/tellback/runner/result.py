@@ -66,7 +66,7 @@ def keep_result(folder: RunFolder, run: TaskRun) -> None:
     for name, text in outputs_of(run).items():
         folder.keep(record.label, name, text)
     if run.definition.is_built_in:
-        path = folder.claim(record.label, "table", f"items_{record.label}.parquet")
+        path = folder.claim(record.label, "table", f"items_{record.label}.jsonl.gz")
         write_items(path, run.scored, record.samples)
 
 
