@@ -120,7 +120,8 @@ class TaskDefinition:
         named = [key for key in ("documents_from", *pair) if self.config.get(key) is not None]
         for key in ("documents", *named, *(pair if set(pair) & set(named) else ())):
             if not callable(self.config.get(key)):
-                raise self.error(f"needs a hook, such as `{key}: !function hooks.{key}`.")
+                name = self.config.get(key) or f"hooks.{key}"
+                raise self.error(f"needs a hook, such as `{key}: !function {name}`.")
 
     def _check_stage(self) -> None:
         if self.answered_by not in get_args(Role):
@@ -270,7 +271,8 @@ class TaskDefinition:
             doc["id"], doc["cluster"], doc["tellback"] = str(doc["id"]), str(doc["cluster"]), stamp
             doc["groups"] = {group: str(label) for group, label in doc["groups"].items()}
         if repeated := list(duplicates_everseen(doc["id"] for doc in docs)):
-            raise self.error(f"several documents have the id {first_few(repeated)}.")
+            names = first_few(dict.fromkeys(repeated))
+            raise self.error(f"several documents have the id {names}. Give each its own.")
         return docs
 
     def _check_inputs(self, doc: Doc) -> None:

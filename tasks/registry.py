@@ -162,7 +162,11 @@ def _whole(folder: Path, tasks: Sequence[TaskDefinition]) -> Benchmark:
     unlisted = [name for name in definitions if name not in (*earlier, *listed)]
     scored = [*listed, *sorted(unlisted, key=lambda name: name != folder.name)]
     for task in (definitions[name] for name in scored if not definitions[name].is_scored):
-        raise task.error("needs a hook, such as `process_results: !function hooks.outcome`.")
+        raise task.error(
+            "has no `process_results`, so it has no score. If it only writes for a later stage, "
+            f"add `reads: {task.name}` to that stage, and do not list it in BENCHMARK's tasks. "
+            "Otherwise it needs a hook, such as `process_results: !function hooks.outcome`."
+        )
     return replace(benchmark, tasks=scored, definitions=earlier | definitions)
 
 

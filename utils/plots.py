@@ -58,6 +58,7 @@ def _label(name: str, **more: Any) -> Spec:
 def interval_row(
     label: str, kind: str, value: float | None, interval: Sequence[float] | None
 ) -> dict[str, Any]:
+    """A value with its interval. Rows of one `kind` share a colour and a line of the legend."""
     low, high = interval or (None, None)
     return {"label": label, "run": kind, "value": value, "low": low, "high": high}
 

@@ -82,6 +82,7 @@ def test_three_stages_give_one_result_named_after_the_model(mine):
     assert (page.count("image/webp"), "orange, blue, white" in page) == (4, True)
     row = tellback.items("careful", include_path=mine)[3]
     assert (row["caption"], row["supported"], row["supported_2"]) == ("blue, pink", 0.5, 2)
+    assert (row["earlier_reply"], row["picked"]) == ("- blue\n- pink", "[true, false]")
 
 
 def test_each_model_loads_once_and_the_reader_once_for_a_sweep(mine, caplog):
@@ -131,6 +132,66 @@ def test_other_data_behind_made_items_is_refused(mine):
         tellback.compare("careful", "wild", include_path=mine)
 
 
+@pytest.mark.parametrize(
+    ("name", "old", "new", "message"),
+    [
+        (
+            "checklist_caption.yaml",
+            "Describe",
+            "Praise",
+            "prompts of checklist_caption.*--vary prompt",
+        ),
+        (
+            "checklist_caption.yaml",
+            "version: 1",
+            "version: 2",
+            r"version of checklist_caption \(1 ag",
+        ),
+        ("checklist_claims.yaml", "on each line", "a line", "the prompts of checklist_claims"),
+        ("checklist_claims.yaml", "version: 1", "version: 2", "the version of checklist_claims"),
+        (
+            "checklist_claims.yaml",
+            "metadata:",
+            "generation_kwargs: {max_gen_toks: 9}\nmetadata:",
+            "the reader of checklist_claims",
+        ),
+    ],
+)
+def test_runs_whose_earlier_stages_differ_are_refused(mine, name, old, new, message):
+    run()
+    edit(mine / name, old, new)
+    run("wild")
+    with pytest.raises(InputError, match=message):
+        tellback.compare("careful", "wild", include_path=mine)
+
+
+def test_an_option_that_only_an_earlier_stage_uses_is_compared(mine):
+    with (mine / "hooks.py").open("a") as hooks:
+        hooks.write(
+            "class Styled(Options):\n    style: str = 'short'\n"
+            "def styled(options, inputs):\n"
+            "    return [doc | {'style': options.style} for doc in pictures(options, inputs)]\n"
+        )
+    edit(mine / "checklist_claims.yaml", "pictures", "styled\noptions: !function hooks.Styled")
+    run(), run("wild", options={"style": "long"})
+    with pytest.raises(InputError, match="the documents of checklist_claims"):
+        tellback.compare("careful", "wild", include_path=mine)
+
+
+def test_documents_that_cannot_be_paired_with_their_replies_are_refused(mine):
+    with (mine / "hooks.py").open("a") as hooks:
+        for name in ("asked", "graded"):
+            hooks.write(
+                f"def {name}(options, inputs):\n"
+                f"    return [d | {{'id': d['id'] + n + '{name}', 'claims': ['x']}}\n"
+                "            for d in pictures(options, inputs) for n in 'ab']\n"
+            )
+    edit(mine / "checklist_claims.yaml", "hooks.pictures", "hooks.asked")
+    edit(mine / "checklist.yaml", "pictures\ndocuments_from: !function hooks.checklist", "graded")
+    with pytest.raises(InputError, match=r"share no id \(1agraded against 1aasked\)"):
+        run(script=lambda _: pytest.fail("asked"))
+
+
 def test_a_fourth_stage_reads_the_third(mine):
     one_claim_at_a_time(mine)
     text = (mine / "checklist.yaml").read_text().replace("task: checklist", "task: tally")
@@ -162,6 +223,7 @@ def test_given_captions_stand_for_the_models_stage(mine):
         ("mine", 2 / 10),
         ("careful", 7 / 8),
     ]
+    assert Path("read/report.html").read_text().count("image/webp") == 4
 
 
 def test_an_item_with_nothing_to_ask_is_counted_and_none_at_all_is_no_score(mine):
@@ -202,6 +264,13 @@ def test_a_middle_stages_cut_off_replies_are_noted_with_the_result(mine, serve):
         ("checklist.yaml", "metadata:", "controls: [blind]\nmetadata:", "with a `question`"),
         ("hooks.py", "earlier[0].reply", "earlier[0].text", "`documents_from` fails"),
         ("hooks.py", '[{"claims": claims}]', '[{"claims": claims}] * 2', "several documents"),
+        ("hooks.py", "@reading\n", "", "Does its function have @reading"),
+        ("hooks.py", '"claims": count,', "", "no finite `claims`"),
+        ("hooks.py", "(sum(picked or []), count)", "count", "Give a pair of a numerator"),
+        ("hooks.py", '"supported", RATIO,', '"supported",', "make its metric a RATIO"),
+        ("hooks.py", "(sum(picked or []), count)", "(2, count)", "outside its metric's bounds"),
+        ("checklist_claims.yaml", "reads: checklist_caption", "", "add `reads: checklist_caption`"),
+        ("checklist.yaml", "!function hooks.outcome", "hooks.outcome", "!function hooks.outcome"),
         ("hooks.py", 'tasks=["checklist"]', 'tasks=["checklist_claims"]', "needs a hook"),
     ],
 )
@@ -235,7 +304,7 @@ def test_under_the_stock_command_each_stage_is_one_call(mine, lm_eval):
     captions = lm_eval("checklist_caption", captioner(CAPTIONS["wild"]), "vlm")
     with pytest.raises(InputError, match="holds no finished run of checklist_claims"):
         lm_eval("checklist", reader, "judge", captions=captions)
-    with pytest.raises(InputError, match="Give that call's --output_path"):
+    with pytest.raises(InputError, match="Give the output folder of that stage"):
         lm_eval("checklist_claims", reader, "judge")
     claims = lm_eval("checklist_claims", reader, "judge", captions=captions)
     scores = lm_eval("checklist", reader, "judge", captions=claims)
@@ -243,6 +312,7 @@ def test_under_the_stock_command_each_stage_is_one_call(mine, lm_eval):
     assert (row["run"], row["cells"][0]["value"]) == ("vlm", 2 / 10)
     run("wild")
     ours, theirs = (tellback.items(path, include_path=mine) for path in ("wild", scores))
+    assert tellback.compare("wild", scores, include_path=mine, vary="reader")["table"]["rows"]
     assert [r | {"checkpoint": "vlm"} for r in ours] == theirs
 
 

@@ -128,7 +128,8 @@ def _documents(runs: Sequence[TaskRun], moved: str | None) -> Iterator[Sequence[
             ]
     by_place = {moved or run.record.options.get("data"): run for run in reversed(runs)}
     for data, run in by_place.items():
-        if moved or (data and Path(data).exists()):
+        # Without `data`, our own tasks would download theirs.
+        if moved or (Path(data).exists() if data else not _visual_task(run).is_built_in):
             task = _visual_task(run)
             try:
                 options = run.options

@@ -10,7 +10,7 @@ from tellback.models.settings import effective
 from tellback.results import kinds
 from tellback.results.notes import Note
 from tellback.results.provenance import prompts_of
-from tellback.results.record import TaskRecord
+from tellback.results.record import StageCredit, TaskRecord
 from tellback.results.task_run import TaskRun
 from tellback.tasks.documents import Doc, caption_id, question_fields
 from tellback.utils.errors import InputError, first_few
@@ -58,11 +58,36 @@ def other_mismatches(a: TaskRun, b: TaskRun) -> list[Mismatch]:
     is_varying = a.definition.has_varying_items and b.definition.has_varying_items
     found += _source_mismatches(a, b) if is_varying else _data_mismatches(a, b)
     found += _settings("prompts: ", vars(a.record), vars(b.record), keys=["system_instruction"])
+    found += _stage_mismatches(a, b, of_reader=True)
     return found + _option_mismatches(a, b, lambda name: name not in PROMPT_OPTIONS)
 
 
 def prompt_mismatches(a: TaskRun, b: TaskRun) -> list[Mismatch]:
-    return _option_mismatches(a, b, PROMPT_OPTIONS.__contains__)
+    if _option_mismatches(a, b, lambda _: True):  # an option names the cause of any other prompt
+        return _option_mismatches(a, b, PROMPT_OPTIONS.__contains__)
+    return list(_stage_mismatches(a, b, of_reader=False))
+
+
+def _earlier_stages(a: TaskRecord, b: TaskRecord) -> list[tuple[StageCredit, StageCredit]]:
+    """Those that both runs have a record of."""
+    theirs = {stage.task: stage for stage in b.earlier_stages}
+    return [(stage, theirs[stage.task]) for stage in a.earlier_stages if stage.task in theirs]
+
+
+def _stage_mismatches(a: TaskRun, b: TaskRun, *, of_reader: bool) -> Iterator[Mismatch]:
+    """Finds what differs in the earlier stages of the reader, or in those of the model."""
+    tasks = {task.name: task for task in a.definition.chain if task.is_for_reader == of_reader}
+    for ours, theirs in _earlier_stages(a.record, b.record):
+        if (task := tasks.get(ours.task)) is None:
+            continue
+        versions = ours.version, theirs.version
+        if _both_differ(*versions) and not all(v in task.same_prompts for v in versions):
+            yield Mismatch(f"the version of {task.name}", "{} against {}".format(*versions))
+        elif ours.questions == theirs.questions and _both_differ(ours.prompts, theirs.prompts):
+            yield Mismatch(f"the prompts of {task.name}")
+        # A stage may have covered more items than were scored, and then its digests say nothing.
+        elif ours.n == theirs.n and _both_differ(ours.questions, theirs.questions):
+            yield Mismatch(f"the documents of {task.name}")
 
 
 def reader_mismatches(a: TaskRun, b: TaskRun) -> list[Mismatch]:
@@ -183,7 +208,9 @@ def _of_readers(a: TaskRecord, b: TaskRecord) -> Iterator[Mismatch]:
         is_one_address = "?" in str(first.args.get("base_url")) and first.args == second.args
         if is_one_address and _both_differ(first.identity, second.identity):
             yield Mismatch("the query of the reader's base_url")
-    yield from _settings("", vars(a), vars(b), ["earlier_readers"])
+    for one, other in _earlier_stages(a, b):
+        if _both_differ(one.reader, other.reader):
+            yield Mismatch(f"the reader of {one.task}", f"{one.reader} against {other.reader}")
     used = [record.generation_kwargs for record in (a, b) if record.generation_kwargs]
     asked = [a.asked_generation_kwargs, b.asked_generation_kwargs]
     ours, theirs = map(_decoding, used if len(used) == 2 else asked)

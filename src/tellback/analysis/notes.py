@@ -9,6 +9,7 @@ from more_itertools import map_reduce, unique_everseen
 from tellback.results import kinds
 from tellback.results.notes import KINDS, Note, PrintedNote, distinct_notes
 from tellback.results.task_run import TaskRun
+from tellback.tasks.documents import caption_id
 from tellback.utils.errors import first_few
 from tellback.utils.names import shortened
 from tellback.utils.stats.intervals import TRUSTED_CLUSTERS
@@ -45,7 +46,9 @@ def footnotes_of(run: TaskRun, further: Iterable[Note] = ()) -> list[str]:
     """Lists the reasons why a run's score is not the official one."""
     notes = [*run.notes, *(kinds.FOOTNOTE(text=text) for text in run.findings.footnotes)]
     notes.sort(key=lambda note: list(KINDS).index(note.kind))
-    footnotes = (note.footnote(len(run.scored.docs)) for note in [*notes, *further])
+    docs = run.scored.docs
+    items = len(set(map(caption_id, docs)) if run.definition.has_varying_items else docs)
+    footnotes = (note.footnote(items) for note in [*notes, *further])
     return list(dict.fromkeys(filter(None, footnotes)))
 
 
@@ -55,7 +58,7 @@ def in_full(notes: Iterable[RunNote], *, with_examples: bool = True) -> list[Pri
         note = alike[0].note if with_examples else replace(alike[0].note, examples=())
         runs = _runs(alike)
         printed.append(note.printed(f"{note.text} ({', '.join(runs) or alike[0].task})"))
-        printed[-1]["runs"] = runs
+        printed[-1]["task"], printed[-1]["runs"] = alike[0].task, runs
     return printed
 
 
@@ -74,7 +77,7 @@ def in_brief(notes: Sequence[RunNote]) -> list[PrintedNote]:
         stage = f"{first.stage}: " if first.stage not in (None, task) else ""
         text = _merged([entry.note for entry in alike])
         printed.append(replace(first, ids=(), examples=()).printed(f"{about}: {stage}{text}"))
-        printed[-1]["runs"] = names
+        printed[-1]["task"], printed[-1]["runs"] = task, names
     distinct = unique_everseen(printed, lambda note: note["text"])
     return sorted(distinct, key=lambda note: note["level"] != "warning")
 

@@ -11,6 +11,7 @@ from tellback.models.reply import Reply
 from tellback.results import kinds
 from tellback.results.notes import Note
 from tellback.results.samples import check_coverage
+from tellback.results.scored import Scored
 from tellback.stage import Stage
 from tellback.tasks.definition import TaskDefinition
 from tellback.tasks.documents import Doc, Documents, Sample, caption_id, items_digest
@@ -33,6 +34,10 @@ def fed(stage: Stage, earlier: EarlierStage, *, allow_missing: bool = False) -> 
         what = "caption" if are_captions else f"reply of {task.earlier.name}"
         allowed = allow_missing or stage.options.allow_missing
         notes = check_coverage(needed, by_key, earlier.source, what=what, allow_missing=allowed)
+        is_limited = any(note.kind == kinds.LIMIT.name for note in earlier.notes)
+        notes = [] if is_limited and not are_captions else notes  # which that note explains
+        if key is caption_id and not (are_captions or task.config.get("documents_from")):
+            _refuse_unpaired(task, data, by_key)
     inputs = {name: _inputs(by_key[name], are_captions) for name in needed if name in by_key}
     notes += _notes_on_captions(inputs, earlier.unfinished) if are_captions else []
     docs = [doc | {"inputs": _with(doc, inputs[key(doc)])} for doc in data if key(doc) in inputs]
@@ -50,9 +55,9 @@ def fed_from_its_option(stage: Stage) -> Stage:
     """Feeds a stage the replies that its option `captions` names."""
     if (given := getattr(stage.options, "captions", None)) is None:
         raise InputError(
-            f"{stage.task.name} needs captions: the replies to {stage.task.reads}. Give "
-            "that call's --output_path as the option `captions`: "
-            """--metadata '{"tellback": {"captions": "out/captions"}}'."""
+            f"{stage.task.name} needs captions: the replies to {stage.task.reads}. Give the output "
+            "folder of that stage as the option `captions`. That is --option captions=FOLDER, or "
+            """under lm_eval --metadata '{"tellback": {"captions": "FOLDER"}}'."""
         )
     return with_items(fed(stage, load_earlier(user_path(given), stage.task.earlier)))
 
@@ -63,6 +68,25 @@ def fed_on_trial(stage: Stage, earlier: Stage) -> Stage:
     is_subset = len(earlier.docs) < len(earlier.data or earlier.documents)
     source = f"The task {earlier.task.name}, which {stage.task.name} reads"
     return fed(stage, EarlierStage(source, samples), allow_missing=is_subset)
+
+
+def score_on_trial(stage: Stage) -> None:
+    """Scores a placeholder reply, so that a faulty hook shows before a model loads."""
+    doc = stage.docs[0]
+    replies = {doc["id"]: [TRIAL_REPLY] * len(stage.task.prompts(doc))}
+    try:
+        scored = Scored(stage.task, stage.docs, replies)
+        scored.docs = [doc]
+        for name in stage.task.filters:
+            scored.marked(name)
+    except InputError:
+        raise
+    except Exception as error:
+        cause = " ".join([f"{type(error).__name__}: {error}.", *getattr(error, "__notes__", [])])
+        raise stage.task.error(
+            f"its hooks fail on the trial reply {excerpt(TRIAL_REPLY)}, and they must cope with "
+            f"any text. {cause}"
+        ) from error
 
 
 def with_items(stage: Stage) -> Stage:
@@ -85,6 +109,19 @@ def _matching(
     if any(doc["id"] in by_id for doc in docs):
         return itemgetter("id"), by_id
     return caption_id, map_reduce(samples, lambda sample: caption_id(sample.doc))
+
+
+def _refuse_unpaired(
+    task: TaskDefinition, docs: Sequence[Doc], by_image: Mapping[str, Sequence[Sample]]
+) -> None:
+    """Each of an image's documents would get the replies to all the others too."""
+    for image, asked in map_reduce(docs, caption_id).items():
+        if asked[1:] and len(earlier := by_image.get(image, ())) > 1:
+            raise task.error(
+                f"it and {task.reads} each have several documents about {image}, but share no id "
+                f"({asked[0]['id']} against {earlier[0].doc['id']}). Give documents that belong "
+                "together the same id, or pair them in `documents_from`."
+            )
 
 
 def _inputs(samples: Sequence[Sample], are_captions: bool) -> Doc:

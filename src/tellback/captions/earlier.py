@@ -13,6 +13,7 @@ from tellback.models.reply import Reply
 from tellback.results import kinds, migration
 from tellback.results.notes import Note
 from tellback.results.outputs import outputs_at, owner_of, samples_of
+from tellback.results.provenance import provenance_of
 from tellback.results.record import TaskRecord
 from tellback.results.samples import first_document
 from tellback.results.scored import Scored
@@ -92,7 +93,10 @@ class _AsTyped(Sample):
 def _of_a_run(record: TaskRecord, task: TaskDefinition | None) -> EarlierStage:
     samples = samples_of(record)
     if task and task.name == record.task:
-        return EarlierStage.of(Scored.of(task, samples), record)
+        scored = Scored.of(task, samples)
+        if not record.provenance.replies:  # the stock command records no digests
+            record.provenance = provenance_of(scored, record)
+        return EarlierStage.of(scored, record)
     if (task and task.is_for_reader) or not _wrote_captions(record, samples[0].doc):
         wanted = task.name if task and task.is_for_reader else "a captioning task"
         raise InputError(

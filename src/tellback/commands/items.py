@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 Value = str | int | float | None
 ItemRow = dict[str, Value]
 _LEADING = ("checkpoint", "benchmark", "stage", "id", "cluster")
-_TEXTS = ("question", "options", "target", "caption", "reply", "picked")
+_TEXTS = ("question", "options", "target", "caption", "earlier_reply", "reply", "picked")
 _PUBLIC = (*_LEADING, "picked", "unparsed")  # a reply may quote what is withheld
 
 
@@ -51,7 +51,7 @@ def items(
         parts.append(_columns(run, is_withheld=is_withheld))
         for note in run.notes:  # a table has no room for them
             shown = replace(note, examples=()) if is_withheld else note
-            logger.warning("%s (%s)", shown, run.name)
+            logger.warning("%s (%s, %s)", shown, run.name, run.record.label)
     if not include_private_data:
         for name in dict.fromkeys(run.benchmark.name for run in loaded if run.benchmark.is_private):
             logger.warning(
@@ -78,6 +78,7 @@ def _columns(run: TaskRun, *, is_withheld: bool) -> Columns:
         [doc.get("options") or None for doc in docs],
         list(map(view.target, docs)),
         [doc.get("inputs", {}).get("caption") for doc in docs],
+        [doc.get("inputs", {}).get("reply") for doc in docs],
         ["\n\n".join(r.refusal or r for r in scored.replies[doc["id"]]) for doc in docs],
         [outcome.get("picked") for _, outcome in marked],
     ]
@@ -124,7 +125,9 @@ def _rows(parts: Sequence[Columns]) -> list[ItemRow]:
     columns: dict[str, list[Value]] = {}
     for key in sorted(dict.fromkeys(flatten(parts)), key=itemgetter(0)):
         values = [x for part in parts for x in part.get(key) or [None] * len(part[0, "id"])]
-        if key[1] not in ("options", "caption") or any(x is not None for x in values):
+        if key[1] not in ("options", "caption", "earlier_reply") or any(
+            x is not None for x in values
+        ):
             # One benchmark's group may have the name of another's metric.
             columns[f"metric_{key[1]}" if key[1] in columns else key[1]] = _of_one_type(values)
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
@@ -132,7 +135,7 @@ def _rows(parts: Sequence[Columns]) -> list[ItemRow]:
 
 def _of_one_type(values: Sequence[Any]) -> list[Value]:
     kinds = {type(x) for x in values if x is not None}
-    if all(issubclass(kind, Real) for kind in kinds):
+    if bool not in kinds and all(issubclass(kind, Real) for kind in kinds):
         number = int if all(issubclass(kind, Integral) for kind in kinds) else float
         return [None if x is None else number(x) for x in values]
     return [

@@ -117,6 +117,7 @@ class PrintedNote(TypedDict):
     ids: list[str]
     examples: list[str]
     facts: dict[str, Fact]
+    task: NotRequired[str]  # the scored task that it stands with, in a table
     runs: NotRequired[list[str]]  # whose note it is, where there are several
 
 

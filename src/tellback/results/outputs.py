@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 # The keys of a record that a task keeps in its metadata under the stock command.
 IN_METADATA = (
     *("answered_by", "asked_generation_kwargs", "unfinished", "captioner", "caption_task"),
-    *("caption_options", "captions_file", "earlier_readers"),
+    *("caption_options", "captions_file", "earlier_stages"),
 )
 _DATE = re.compile(r"_(\d{4}-\d\d-\d\dT[\d.-]+)\.jsonl$")
 

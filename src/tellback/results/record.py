@@ -45,6 +45,17 @@ class Provenance(BaseModel):
     replies: str | None = None
 
 
+class StageCredit(BaseModel):
+    """What compared runs must share of a stage that came before the scored one."""
+
+    task: str
+    version: int | float | str | None
+    n: int | None
+    questions: str | None  # these two are digests
+    prompts: str | None
+    reader: str | None  # its name and its decoding, if the reader answered
+
+
 class TaskRecord(BaseModel):
     """One stage's record. For the output of the stock `lm_eval`, only some fields are known."""
 
@@ -75,7 +86,7 @@ class TaskRecord(BaseModel):
     caption_task: str | None = None
     caption_options: dict[str, Any] | None = None
     captions_file: str | None = None  # a plain file that an earlier stage read
-    earlier_readers: list[dict[str, str]] = []  # each stage between the captions and this one
+    earlier_stages: list[StageCredit] = []  # in the order in which they ran
     control_of: str | None = None  # the label of the stage beside whose headline it stands
     control_items: str | None = None  # the digest of that stage's questions
     seal: str | None = None  # a digest of all that it was given, and of all that it wrote
@@ -98,16 +109,24 @@ class TaskRecord(BaseModel):
         """Record the stage that it read, so that its result keeps the name of the model."""
         if earlier is None:
             return
-        self.step = earlier.step
+        self.step, reader = earlier.step, None
+        if earlier.answered_by == "reader" and earlier.model and earlier.asked_generation_kwargs:
+            reader = f"{earlier.model.name}, {earlier.asked_generation_kwargs.as_kwargs()}"
+        stage = StageCredit(
+            task=earlier.task,
+            version=earlier.version,
+            n=earlier.n,
+            questions=earlier.provenance.questions,
+            prompts=earlier.provenance.prompts,
+            reader=reader,
+        )
+        self.earlier_stages = [*earlier.earlier_stages, stage]
         if earlier.answered_by == "model":
             self.captioner = earlier.model
             self.caption_task, self.caption_options = earlier.task, earlier.options
             return
         self.captioner, self.captions_file = earlier.captioner, earlier.source_of_captions
         self.caption_task, self.caption_options = earlier.caption_task, earlier.caption_options
-        reader = earlier.model.name if earlier.model else "unknown"
-        stage = {"task": earlier.task, "version": str(earlier.version), "reader": reader}
-        self.earlier_readers = [*earlier.earlier_readers, stage]
 
     @property
     def source_of_captions(self) -> str | None:

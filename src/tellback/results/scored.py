@@ -19,7 +19,7 @@ from tellback.tasks.documents import Doc, Sample, items_digest
 from tellback.tasks.metrics import Metric, Outcome
 from tellback.utils.errors import excerpt
 from tellback.utils.render.tables import Table
-from tellback.utils.stats import MEAN, intervals
+from tellback.utils.stats import MEAN, RATIO, intervals
 
 Replies = Mapping[str, Sequence[str]]  # by document id, one reply for each of its prompts
 Marked = tuple[Doc, Outcome]
@@ -126,13 +126,24 @@ class Scored:
                     f"`process_results` gave no finite `{key}` for the document {doc['id']}. "
                     "Give a number, or None to leave the document out of that metric."
                 )
-            bounds = metric.bounds if metric.estimator is MEAN and value is not None else None
-            if bounds and not bounds[0] <= round(float(value), 9) <= bounds[1]:
-                raise self.task.error(
-                    f"`{key}` is {value} for the document {doc['id']}, outside its metric's bounds "
-                    f"of {bounds[0]} to {bounds[1]}. Correct the value or the bounds."
-                )
+            if value is not None and (metric.estimator is MEAN or metric.estimator is RATIO):
+                self._check_value(doc, key, metric, value)
         return outcome
+
+    def _check_value(self, doc: Doc, key: str, metric: Metric, value: Any) -> None:
+        is_pair, number = isinstance(value, tuple | list), value
+        if is_pair != (metric.estimator is RATIO):
+            wanted = "a pair of a numerator and a denominator"
+            advice = "Give a number, or make its metric a RATIO" if is_pair else f"Give {wanted}"
+            raise self.task.error(f"`{key}` is {value} for the document {doc['id']}. {advice}.")
+        if is_pair:
+            number = value[0] / value[1] if value[1] else None
+        bounds = metric.bounds if number is not None else None
+        if bounds and not bounds[0] <= round(float(number), 9) <= bounds[1]:
+            raise self.task.error(
+                f"`{key}` is {value} for the document {doc['id']}, outside its metric's bounds "
+                f"of {bounds[0]} to {bounds[1]}. Correct the value or the bounds."
+            )
 
     @cached_property
     def values(self) -> dict[str, float | None]:

@@ -21,7 +21,7 @@ _WORDS: dict[Reason, str] = {
     "in_reasoning": "ended inside reasoning",
     "no_text": "cut off before any text",
     "no_option": "cut off before naming an option",
-    "no_answer": "cut off before its answer",
+    "no_answer": "cut off before an answer",
     "refused": "refused or filtered by the server",
 }
 _OPENS_WITH_A_LABEL = re.compile(r"\W*[A-Z][.)] ")  # even if another option's text follows

@@ -205,6 +205,7 @@ def save_stage(
 
     record = folder.tasks[stage.label]
     assert scored.usage
+    record.credit(stage.earlier)  # which has its digests by now
     record.model, record.replies = spec.describe(), scored.usage
     record.model.parameters = parameter_count(spec)
     record.generation_kwargs = decoding_used(stage.decoding, scored.usage)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from typing import Any
 
-from tellback.captions.chain import fed_from_its_option, fed_on_trial
+from tellback.captions.chain import fed_from_its_option, fed_on_trial, score_on_trial
 from tellback.captions.controls import control_stage, wanted_controls
 from tellback.models.checks import check_spec, video_mode_for
 from tellback.models.spec import ModelSpec
@@ -17,7 +17,7 @@ from tellback.tasks.benchmark import Benchmark, CalibrationFlags, FollowUp
 from tellback.tasks.definition import TaskDefinition
 from tellback.tasks.documents import caption_id
 from tellback.tasks.options import Options
-from tellback.tasks.registry import Registry
+from tellback.tasks.registry import BUILT_IN, Registry
 from tellback.utils.arguments import parse_arguments
 from tellback.utils.errors import InputError, first_few, unknown
 from tellback.utils.files import digest
@@ -150,6 +150,8 @@ class _Planner:
                 continue
             stage = placed(self._stage(task, options, earlier), benchmark)
             earlier = self.add(stage)
+            if last_task.reads and stage.docs and benchmark.family not in BUILT_IN:
+                score_on_trial(stage)
         assert earlier
         _check_controls(earlier, benchmark, has_captions=has_captions)
         return earlier
