@@ -148,7 +148,7 @@ def _source_mismatches(a: TaskRun, b: TaskRun) -> Iterator[Mismatch]:
 
 
 def _is_another(first: Doc, second: Doc) -> bool:
-    """A group that only one run has, as a later release may add, changes no question."""
+    """A group that only one run has changes no question."""
     groups = first["groups"].keys() & second["groups"].keys()
     ours, theirs = (
         question_fields(doc) | {"groups": {name: doc["groups"][name] for name in groups}}
