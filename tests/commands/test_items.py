@@ -63,7 +63,8 @@ def test_each_file_holds_what_python_gets(sweep, cli, tmp_path, suffix):
     done = cli("items", sweep, "--output_path", path := tmp_path / f"items{suffix}")
     assert (done.returncode, done.stdout) == (0, f"Wrote 24 rows to {path}\n")
     written, given = READERS[suffix](path), pd.DataFrame(tellback.items(sweep))
-    pd.testing.assert_frame_equal(written.fillna(-9), given.fillna(-9), check_dtype=False)
+    written, given = (frame.astype(object).where(frame.notna(), None) for frame in (written, given))
+    pd.testing.assert_frame_equal(written, given)
 
 
 def test_without_a_file_it_prints_csv_and_its_notes_go_elsewhere(sweep, cli, caplog):

@@ -88,6 +88,9 @@ class BenchmarkCallback(TrainerCallback):
             Trainer.log(self._trainer, logs)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._group is not None:  # or its threads may abort a process that ends just after
+            distributed.destroy_process_group(self._group)
+            self._group = None
         if self._writes_report and run_folders(self.folder) and state.is_world_process_zero:
             outside = self._settings.get("include_path")
             try:
