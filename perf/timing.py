@@ -10,6 +10,7 @@ from pathlib import Path
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 
+from tellback.captions.chain import fed_from_its_option
 from tellback.models.backends import backend_of
 from tellback.models.backends.hf_engine import load_hugging_face
 from tellback.models.dialogue import Dialogue
@@ -18,6 +19,7 @@ from tellback.models.packed.engine import AutoBatch, PackedEngine
 from tellback.models.prompt import RenderedRequest
 from tellback.models.settings import RequestSettings
 from tellback.models.spec import ModelSpec
+from tellback.stage import Stage
 from tellback.tasks.registry import Registry
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))  # whose `support` builds random models
@@ -40,13 +42,14 @@ class Work:
         task, template = Registry().find(name).task(name), backend_of(lm).chat_template(lm, {})
         dialogue = Dialogue(lm, RequestSettings(Decoding(), Decoding()), template, lm.tokenizer)
         parsed, requests = task.options.parse(options), []
-        for doc in keep(task.documents(parsed, inputs=True)):
+        stage = Stage(task, parsed, task.documents(parsed, inputs=True), task.decoding(parsed, {}))
+        for doc in keep(fed_from_its_option(stage).docs if task.reads else stage.docs):
             for r in task.requests(doc):
                 context = dialogue.context(r)
                 requests.append(
                     RenderedRequest(str(len(requests)), r.id, r.group, context, r.images)
                 )
-        return cls(lm, requests, task.decoding(parsed, {}).as_kwargs())
+        return cls(lm, requests, stage.decoding.as_kwargs())
 
     def but(self, **settings: object) -> "Work":
         return replace(self, settings=self.settings | settings)
