@@ -67,6 +67,11 @@ def _without_user(parts: SplitResult, query: list[tuple[str, str]]) -> str:
     return parts._replace(netloc=parts.netloc.rpartition("@")[2], query=kept).geturl()
 
 
+def recorded(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments as a file may hold them."""
+    return dict(arguments)
+
+
 def identifying(value: Any) -> Any:
     """The value as a digest should see it. A URL's query stays, as it may choose the model."""
     if isinstance(value, Mapping):

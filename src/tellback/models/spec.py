@@ -16,7 +16,7 @@ from tellback.models.record import IN_MEMORY, UNKNOWN, ModelRecord
 from tellback.utils.arguments import Arguments, parse_arguments
 from tellback.utils.errors import InputError, unknown
 from tellback.utils.files import digest
-from tellback.utils.secrets import held, identifying, is_secret
+from tellback.utils.secrets import held, identifying, is_secret, recorded
 
 if TYPE_CHECKING:
     from tellback.models.checkpoint.pretrained import CheckpointFiles
@@ -134,7 +134,7 @@ class ModelSpec:
         return ModelRecord(
             name=self.name,
             backend=IN_MEMORY if self.in_memory else self.backend,
-            args=dict(self.args),
+            args=recorded(self.args),
             processor_args=dict(self.processor_args),
             revisions=self.revisions,
             identity=self.identity,
