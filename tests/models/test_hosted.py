@@ -126,6 +126,111 @@ def test_the_probe_passes_a_server_that_reasons(serve, caption_and_read):
     assert caption_and_read(serve(name_colors), serve(reader))["metrics"]["acc,official"] == 1
 
 
+BELOW_MINIMUM = "integer below minimum value. Expected a value >= 16, but got 4 instead."
+LIMIT_REACHED = (
+    "Could not finish the message because max_tokens or model output limit was reached. Please "
+    "try again with higher max_tokens."
+)
+
+
+@pytest.mark.parametrize(
+    "complaint",
+    [
+        BELOW_MINIMUM,
+        f"Invalid 'max_output_tokens': {BELOW_MINIMUM}",
+        "max_tokens: Input should be greater than or equal to 16",
+        "max_tokens must be greater than 15",
+        "max_tokens is out of range: it must be between 16 and 4096",
+    ],
+)
+def test_a_limit_is_raised_to_the_servers_minimum(serve, caption_and_read, tmp_path, complaint):
+    def reader(seen):
+        return rejection(complaint) if seen.settings["max_tokens"] < 16 else read_colors(seen)
+
+    result = caption_and_read(serve(name_colors), server := serve(reader))
+    assert result["metrics"]["acc,official"] == 1
+    assert [seen.settings["max_tokens"] for seen in server.seen] == [4] + [16] * (1 + 6)
+    assert any("the token limit was raised to 16" in note for note in result["notes"])
+    entry = entry_of(tmp_path / "run", "captionqa")
+    assert [used["sent"]["max_tokens"] for used in entry["replies"]["settings"]] == [16]
+    assert entry["generation_kwargs"]["max_gen_toks"] == 16
+
+
+@pytest.mark.parametrize(
+    "complaint",
+    [
+        "Invalid 'top_k': integer below minimum value. Expected a value >= 100.",
+        "The context holds 4096 tokens, and max_tokens and your prompt make at least 4097.",
+    ],
+)
+def test_another_minimum_does_not_raise_the_limit(serve, run, complaint):
+    server = serve(lambda _: rejection(complaint))
+    with pytest.raises(RunError, match="HTTP 400"):
+        run(server, gen_kwargs="top_k=5", limit=1)
+    names = ("max_tokens", "max_completion_tokens")
+    assert {s.settings[name] for s in server.seen for name in names if name in s.settings} == {64}
+
+
+def test_a_rejection_for_reaching_the_limit_gives_the_budget(serve, caption_and_read, tmp_path):
+    def reasoning(script):
+        def reply(seen):
+            if "chat_template_kwargs" in seen.settings:
+                return rejection("Unknown parameter: 'chat_template_kwargs'.")
+            if (limit := seen.settings["max_tokens"]) < 16:
+                return rejection(BELOW_MINIMUM)
+            return rejection(LIMIT_REACHED) if limit < 8000 else script(seen)
+
+        return serve(reply)
+
+    result = caption_and_read(reasoning(name_colors), reasoning(read_colors))
+    assert (result["metrics"]["acc,official"], result["unfinished"]) == (1, {})
+    assert any("a thinking budget was added" in note for note in result["notes"])
+    (used,) = entry_of(tmp_path / "run", "captionqa")["replies"]["settings"]
+    assert (used["max_think_toks"], used["sent"]["max_tokens"]) == (8192, 8192 + 4)
+
+
+def test_reaching_the_limit_with_the_budget_is_unfinished(serve, run):
+    with pytest.raises(RunError, match="max_think_toks=16384"):
+        run(serve(lambda _: rejection(LIMIT_REACHED)))
+
+
+def caption_clips(server, clips, **more):
+    server.owner = "vllm"
+    given = {"model": SERVED, "model_args": server.args, "options": {"video_input": "native"}}
+    return tellback.run("video_caption", data=clips, **given | more)
+
+
+@pytest.mark.parametrize(
+    "complaint",
+    [
+        "Per-request mm_processor_kwargs are disabled by default because they can change "
+        "multimodal preprocessing resource usage. Start the server with --trust-request-mm-kwargs "
+        "only when clients are trusted.",
+        "Unknown field media_io_kwargs",
+    ],
+)
+def test_a_vllm_server_that_would_choose_other_frames_stops_the_run(serve, clips, complaint):
+    server = serve(lambda s: rejection(complaint) if "media_io_kwargs" in s.settings else "A clip.")
+    with pytest.raises(RunError, match=r"--trust-request-mm-kwargs, or .*video_input=timed_frames"):
+        caption_clips(server, clips)
+    assert all({"media_io_kwargs", "mm_processor_kwargs"} <= set(s.settings) for s in server.seen)
+    assert caption_clips(server, clips, options={"video_input": "timed_frames"})["n"] == 2
+
+
+def test_the_users_processor_settings_do_not_bring_sampling_back(serve, clips):
+    server = serve(lambda _: "A clip.")
+    caption_clips(server, clips, gen_kwargs={"mm_processor_kwargs": {"max_pixels": 9}})
+    sent = server.seen[0].settings["mm_processor_kwargs"]
+    assert sent == {"do_sample_frames": False, "max_pixels": 9}
+
+
+def test_azures_back_end_is_refused_with_the_alternative(serve, run):
+    import lm_eval.models.openai_completions  # noqa: F401  (the only module that registers it)
+
+    with pytest.raises(InputError, match=r"--model local-chat-completions .*api_key_env=AZURE"):
+        run(serve(answer_charts), model="azure-openai-chat-completions")
+
+
 def test_a_budget_shrinks_to_what_the_server_has_room_for(serve, run):
     def small_context(seen):
         if seen.settings["max_tokens"] > 3000:

@@ -75,8 +75,16 @@ def test_a_time_out_is_retried(serve, run):
         Raw(200, "<html>"),
         Raw(200, "[" * 100_000),
         "A" * 500_001,
+        Raw(200, completion("B", "abort")),
+        Raw(200, completion("B", "ERROR")),
+        Raw(200, completion("B", "insufficient_system_resource")),
+        Raw(200, completion("B", "tool_calls")),
+        Raw(200, {"choices": [{"message": {"content": "B"}, "error": {"code": 502}}]}),
+        "",
+        " \n",
+        "<think>Hm.</think>\n",
     ],
-    ids=range(8),
+    ids=range(16),
 )
 def test_a_failure_is_never_an_answer_and_costs_no_other_item(serve, run, tmp_path, failure):
     server = serve(failing_on_one_question(failure))
@@ -112,8 +120,16 @@ def test_a_server_that_never_answers_is_given_up_on(serve, run, monkeypatch):
             run(server)
 
 
-def test_cut_off_replies_are_counted(serve, run):
-    result = run(serve(failing_on_one_question(Raw(200, completion("B", "length")))))
+@pytest.mark.parametrize("ending", ["STOP", "eos", "eos_token", "end_turn", "stop_sequence", None])
+def test_each_servers_normal_ending_is_an_answer(serve, run, ending):
+    result = run(serve(lambda seen: Raw(body=completion(answer_charts(seen), ending))))
+    assert result["metrics"]["acc,flexible"] == 0.5
+    assert not any("cut off" in note for note in result["notes"])
+
+
+@pytest.mark.parametrize("ending", ["length", "MAX_TOKENS", "model_length"])
+def test_cut_off_replies_are_counted(serve, run, ending):
+    result = run(serve(failing_on_one_question(Raw(200, completion("B", ending)))))
     assert any("cut off replies for 1 of 6 items: 0" in note for note in result["notes"])
 
 
@@ -139,6 +155,20 @@ def test_a_reader_that_breaks_later_leaves_the_captions(serve, cli, captionqa, t
     assert json.loads((tmp_path / "run/captions.json").read_text())["emb_1"] == "blue red"
 
 
+@pytest.mark.parametrize(
+    "empty", ["", Raw(body=completion("", reasoning_content="Blue, then red?"))], ids=range(2)
+)
+def test_an_empty_caption_is_asked_for_again(serve, cli, captionqa, tmp_path, empty):
+    captioner = serve(lambda seen: empty if len(seen.colors) > 1 else name_colors(seen))
+    line = (cli, captionqa, captioner, serve(read_colors), tmp_path / "run", ",max_retries=1")
+    done = caption_and_read(*line)
+    assert (done.returncode, "requests failed: emb_1 (an empty reply" in done.stderr) == (1, True)
+    assert "emb_1" not in (tmp_path / "run/replies/captionqa_caption.jsonl").read_text()
+    captioner.script, captioner.seen[:] = name_colors, []
+    assert (caption_and_read(*line).returncode, len(captioner.seen)) == (0, 1)
+    assert json.loads((tmp_path / "run/captions.json").read_text())["emb_1"] == "blue red"
+
+
 @pytest.mark.parametrize("place", ["environment", "api_key", "auth_token"])
 def test_a_key_reaches_the_server_and_nothing_else(
     serve, cli, captionqa, tmp_path, monkeypatch, caplog, place
@@ -146,7 +176,8 @@ def test_a_key_reaches_the_server_and_nothing_else(
     key, extra = f"{KEY}-{place}", ""
     caplog.set_level(logging.DEBUG)
     if place == "environment":
-        monkeypatch.setenv("OPENAI_API_KEY", key)
+        monkeypatch.setenv("OF_THE_SERVER", key)
+        extra = ",api_key_env=OF_THE_SERVER"
     else:
         extra = f",{place}={key}"
     captioner = serve(lambda seen: f"{name_colors(seen)} {key}")
@@ -209,8 +240,10 @@ def test_a_stand_in_key_that_is_a_word_stays_in_replies(serve, run):
     assert read_lines(result["files"]["samples"])[0]["resps"] == [["a secret garden"]]
 
 
-def test_another_api_back_ends_empty_reply_is_a_failure(serve, captionqa):
-    server = serve(lambda _: Raw(200, {"choices": [{"index": 0, "text": None}]}))
+@pytest.mark.parametrize(("text", "ending"), [(None, None), (" ", "stop"), ("A", "abort")])
+def test_another_api_back_ends_empty_or_broken_reply_is_a_failure(serve, captionqa, text, ending):
+    choice = {"index": 0, "text": text, "finish_reason": ending}
+    server = serve(lambda _: Raw(200, {"choices": [choice]}))
     arguments = server.args + ",tokenizer_backend=none,tokenized_requests=False"
     with pytest.raises(RunError, match="6 of 6 requests failed"):
         tellback.run(

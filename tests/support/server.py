@@ -53,7 +53,7 @@ class ChatServer:
 
     def __init__(self, script):
         self.script, self.seen, self.keys, self.url = script, [], [], None
-        self.paths = []
+        self.paths, self.headers = [], []
         self.images = []  # the format and the length in base64 of each
         self.owner = "someone"  # as its list of models gives it
 
@@ -72,6 +72,7 @@ class ChatServer:
                 seen = _seen(json.loads(body))
                 owner.seen.append(seen)
                 owner.paths.append(self.path)
+                owner.headers.append(dict(self.headers))
                 owner.keys.append(self.headers.get("Authorization"))
                 answer = owner.script(seen)
                 self.respond(answer if isinstance(answer, Raw) else Raw(body=completion(answer)))

@@ -98,7 +98,7 @@ class Failure:
     retry_after: float = 0.0
     status: int | None = None  # of a server's response
     complaint: str = ""  # the message in that response
-    is_empty: bool = False  # a served reader sent no text
+    is_empty: bool = False  # a server sent no text
 
     @property
     def advice(self) -> str:

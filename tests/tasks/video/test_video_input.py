@@ -14,7 +14,6 @@ from support import REPOSITORY, entry_of, write_lines
 from support.clips import nearest_primary, write_clip
 from support.data import BLUE, GREEN, RED, name_frames, read_frames
 from support.models import ScriptedLM, stock
-from support.server import rejection
 from tellback import InputError
 from tellback.utils.media import frames as video
 
@@ -89,15 +88,10 @@ def test_frames_of_uneven_length_keep_their_times_for_a_server(serve, tmp_path):
 
 
 def test_vllms_server_is_told_not_to_sample_again(clips, serve):
-    def older(seen):
-        unknown = "media_io_kwargs" in seen.settings
-        return rejection("Unknown field media_io_kwargs") if unknown else "A clip."
-
-    (server := serve(older)).owner = "vllm"
-    result = ask_server(server, clips, video_input="native")
+    (server := serve(lambda _: "A clip.")).owner = "vllm"
+    ask_server(server, clips, video_input="native")
     assert server.seen[0].settings["media_io_kwargs"]["video"]["num_frames"] == -1
     assert server.seen[-1].settings["mm_processor_kwargs"] == {"do_sample_frames": False}
-    assert "`media_io_kwargs` was left out" in result["notes"][-1]
 
 
 def test_bare_frames_are_asked_for_as_in_the_first_release(clips, serve):

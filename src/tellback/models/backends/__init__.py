@@ -16,10 +16,11 @@ _BY_ANCESTOR: dict[str, type[base.Backend]] = {
     "VLLM": local.VllmBackend,
     "TemplateAPI": server.ServerBackend,
     "LocalCompletionsAPI": server.CompletionsBackend,
-    "LiteLLMChatCompletion": server.MessagesBackend,
+    "LiteLLMChatCompletion": server.LiteLLMBackend,
     "AnthropicChat": server.AnthropicBackend,
     "LocalChatCompletion": server.ChatServerBackend,
     "OpenAIChatCompletion": server.OpenAIBackend,
+    "AzureOpenaiChatCompletionsLM": server.AzureBackend,
 }
 # Not their subclasses, which may generate in another way.
 _PLAIN_HF = ("HFLM", "HFMultimodalLM", "RepairedHFLM", "RepairedMultimodalLM")

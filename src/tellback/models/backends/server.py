@@ -1,5 +1,6 @@
 """The back ends that send requests to a server or a hosted API."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -10,6 +11,11 @@ from pydantic import BaseModel, Field
 
 from tellback.models.backends.base import Backend, no_stock_video, template_of_checkpoint
 from tellback.models.backends.server_dialect import Dialect
+from tellback.models.backends.server_keys import (
+    OPENAI_VARIABLE,
+    key_in_variable,
+    misdirects_openai_key,
+)
 from tellback.models.checkpoint.chat_format import ChatTemplate
 from tellback.models.generation import validated
 from tellback.models.prompt import Request
@@ -31,6 +37,7 @@ class ServerArguments(BaseModel):
     max_wait: float = Field(600, ge=0, description="a number of seconds, 0 or more")
     image_max_side: int | None = Field(None, gt=0, description="a whole number above 0")
     max_image_bytes: int = Field(IMAGE_BYTES, ge=10_000, description="a whole number from 10000")
+    api_key_env: str | None = Field(None, description="the name of an environment variable")
 
     @classmethod
     def of(cls, spec: "ModelSpec") -> "ServerArguments":
@@ -42,13 +49,17 @@ class ServerBackend(Backend):
 
     def check_arguments(self, spec: "ModelSpec") -> None:
         super().check_arguments(spec)
+        key_in_variable(spec.args, f"--{spec.role}_args")
         url = urlsplit(str(spec.args.get("base_url", "")))
         is_address = url.scheme in ("http", "https") and url.netloc
-        if spec.backend.startswith("local-") and not is_address:
+        if (spec.backend.startswith("local-") or spec.args.get("base_url")) and not is_address:
             raise InputError(
                 f"--{spec.role}_args needs the server's address, as in "
                 "base_url=http://localhost:8000/v1/chat/completions,model=NAME."
             )
+
+    def _known_arguments(self, spec: "ModelSpec", usual: set[str]) -> set[str]:
+        return usual | {"api_key_env"}
 
     def default_video_mode(self, spec: "ModelSpec") -> VideoMode:
         """Nothing tells whether the model behind a server takes video."""
@@ -58,8 +69,11 @@ class ServerBackend(Backend):
         return True
 
     def create(self, spec: "ModelSpec", args: dict[str, Any]) -> Any:
+        if from_variable := key_in_variable(args, f"--{spec.role}_args"):
+            args["auth_token"] = from_variable  # which the harness also sends to a tokenizer
+        args.pop("api_key_env", None)
         if key := args.pop("api_key", None) or args.get("auth_token"):
-            args.setdefault("header", {"Authorization": f"Bearer {key}"})
+            args["header"] = {"Authorization": f"Bearer {key}"} | (args.get("header") or {})
         return spec.model_class.create_from_arg_obj(_DEFAULTS | args)
 
     def gpus_of_actor(self, spec: "ModelSpec", nodes: Sequence[int], actors: int) -> int:
@@ -80,6 +94,14 @@ class ServerBackend(Backend):
         if asked not in ("auto", "frames"):
             raise no_stock_video(asked, offered="frames")
         return "frames"
+
+    def stock_warnings(self, lm: Any) -> list[str]:
+        if not (os.environ.get(OPENAI_VARIABLE) and misdirects_openai_key(lm)):
+            return []
+        return [
+            f"lm_eval sends {OPENAI_VARIABLE} to this server, which is not OpenAI's. Unset that "
+            "variable if it is not this server's key, or use `tellback run`."
+        ]
 
     def stock_hides_failures(self) -> bool:
         return True
@@ -121,8 +143,31 @@ class MessagesBackend(ServerBackend):
             raise _needs_template()
 
 
+class LiteLLMBackend(MessagesBackend):
+    """LiteLLM chooses the address and the key from the model's name."""
+
+    def check_arguments(self, spec: "ModelSpec") -> None:
+        if "api_key_env" in spec.args:
+            raise InputError(
+                f"{spec.backend} reads each provider's usual variable, and cannot take "
+                "api_key_env. Leave it out, or use local-chat-completions."
+            )
+        super().check_arguments(spec)
+
+    def stock_warnings(self, lm: Any) -> list[str]:
+        return []
+
+
 class AnthropicBackend(_TextOnly, MessagesBackend):
     """It takes chat messages without images."""
+
+    def create(self, spec: "ModelSpec", args: dict[str, Any]) -> Any:
+        """It makes its own header, and ignores the one that it is given."""
+        key = key_in_variable(args, f"--{spec.role}_args") or args.get("api_key")
+        lm = super().create(spec, args)
+        if key:
+            lm.api_key = key
+        return lm
 
 
 class ChatServerBackend(MessagesBackend):
@@ -154,6 +199,18 @@ class OpenAIBackend(ChatServerBackend):
             "openai-chat-completions samples at temperature 1 from any model with a 5 in its "
             "name. For a served open model, use local-chat-completions."
         ]
+
+
+class AzureBackend(OpenAIBackend):
+    """Its constructor passes on none of its arguments, such as the key or the time-out."""
+
+    def check_arguments(self, spec: "ModelSpec") -> None:
+        raise InputError(
+            f"lm-eval's {spec.backend} drops its arguments, so tellback does not use it. Write "
+            f"--{spec.role} local-chat-completions --{spec.role}_args "
+            "base_url=https://RESOURCE.openai.azure.com/openai/v1/chat/completions,"
+            "model=DEPLOYMENT,api_key_env=AZURE_OPENAI_API_KEY."
+        )
 
 
 def _needs_template() -> InputError:

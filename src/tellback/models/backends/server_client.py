@@ -22,10 +22,11 @@ from tenacity import (
     wait_random,
 )
 
+from tellback.models.backends.server_keys import headers_of
 from tellback.models.reply import Failure, Reply
 from tellback.utils import limits
-from tellback.utils.errors import InputError, excerpt
-from tellback.utils.secrets import note_sent, redact, revealed
+from tellback.utils.errors import excerpt
+from tellback.utils.secrets import redact, revealed
 
 _CONNECT_SECONDS = 5
 _LIVENESS_SECONDS = 15
@@ -40,6 +41,26 @@ _FILTERED = re.compile(
 )
 _OUT_OF_CREDIT = re.compile(r"insufficient_quota|billing_not_active|credit balance", re.IGNORECASE)
 _THINKING_PARTS = ("thinking", "reasoning")
+# The values of finish_reason for a whole reply, and for one that a token limit ended. After any
+# other, such as "abort", the text may be only the start of what the model would have said.
+_ENDED = {
+    *("", "none", "null", "stop", "stop_sequence", "stop_token", "eos", "eos_token", "end"),
+    *("end_turn", "end_of_turn", "complete", "completed", "finished", "normal"),
+}
+_CUT_OFF = {
+    *("length", "max_length", "max_tokens", "max_output_tokens", "model_length"),
+    "model_context_window_exceeded",
+}
+
+
+class _Session(requests.Session):
+    def rebuild_auth(self, prepared_request: Any, response: Any) -> None:
+        """After a redirect to another host, requests would still send a header such as api-key."""
+        if self.should_strip_auth(response.request.url, prepared_request.url):
+            usual = {*self.headers.keys(), "Content-Type", "Content-Length"}
+            for name in prepared_request.headers.keys() - usual:
+                del prepared_request.headers[name]
+        super().rebuild_auth(prepared_request, response)
 
 
 class ChatClient:
@@ -51,11 +72,7 @@ class ChatClient:
         self._auth = (
             (unquote(address.username), "") if address.username and not address.password else None
         )
-        try:
-            self._headers = {name: v for name, v in lm.header.items() if v.strip() != "Bearer"}
-        except ValueError as error:  # the harness names the variable that lacks a key
-            raise InputError(str(error)) from None
-        note_sent(self._headers.get("Authorization", ""))
+        self._headers = headers_of(lm)
 
     def complete(
         self,
@@ -63,18 +80,14 @@ class ChatClient:
         stop: threading.Event,
         timeout: float,
         *,
-        needs_text: bool = False,
+        had_budget: bool = False,
         tries: int | None = None,
     ) -> Reply | Failure:
         def once() -> Reply | Failure:
             if stop.is_set():
                 return Failure("the run was stopped", may_pass=False)
             answer = self._post(payload, timeout)
-            is_answer = isinstance(answer, Reply) and not answer.cut_off and answer.refusal is None
-            if needs_text and isinstance(answer, Reply) and is_answer and not answer.strip():
-                where = ", with text only as reasoning" if answer.reasoning else ""
-                return Failure(f"an empty reply{where}", is_empty=True)
-            return answer
+            return _unless_empty(answer, had_budget) if isinstance(answer, Reply) else answer
 
         return Retrying(
             retry=retry_if_result(_is_worth_a_try),
@@ -88,19 +101,20 @@ class ChatClient:
         """The body of that listing, whatever its status. None if the server gives no answer."""
         url = self._lm.base_url.replace("/chat/completions", "/models")
         try:
-            return requests.get(
-                url,
-                headers=self._headers,
-                auth=self._auth,
-                timeout=_LIVENESS_SECONDS,
-                verify=self._verify,
-            ).text
+            with _Session() as session:
+                return session.get(
+                    url,
+                    headers=self._headers,
+                    auth=self._auth,
+                    timeout=_LIVENESS_SECONDS,
+                    verify=self._verify,
+                ).text
         except requests.RequestException:
             return None
 
     def _post(self, payload: Mapping[str, Any], timeout: float) -> Reply | Failure:
         """Posts in a thread, since a socket's time-out starts anew with each byte that arrives."""
-        session = vars(self._threads).pop("session", None) or requests.Session()
+        session = vars(self._threads).pop("session", None) or _Session()
         opened: list[requests.Response] = []
         result: queue.SimpleQueue[Reply | Failure] = queue.SimpleQueue()
         threading.Thread(
@@ -147,6 +161,26 @@ class ChatClient:
             )
         retry_after = response.headers.get("Retry-After", "0")
         return read_response(response.status_code, body.decode(errors="replace"), retry_after)
+
+
+def _unless_empty(reply: Reply, had_budget: bool) -> Reply | Failure:
+    """A stop string may have ended its reasoning, so such a reply first leads to the budget."""
+    if reply.cut_off or reply.refusal is not None or (parts := reply.separated()).strip():
+        return reply
+    if parts.in_reasoning and not had_budget:
+        return reply
+    where = ", with text only as reasoning" if parts.reasoning else ""
+    return Failure(f"an empty reply{where}", is_empty=True)
+
+
+def is_broken_off(choice: Mapping[str, Any]) -> bool:
+    """Whether something other than the model or a token limit ended this choice's text."""
+    ending = _ending(choice)
+    return bool(choice.get("error")) or not (ending in _ENDED or ending in _CUT_OFF)
+
+
+def _ending(choice: Mapping[str, Any]) -> str:
+    return str(choice.get("finish_reason")).strip().lower()
 
 
 def _is_worth_a_try(answer: Reply | Failure) -> bool:
@@ -200,12 +234,10 @@ def _completion(parsed: Any) -> Reply | Failure:
     if message.get("refusal") or _FILTERED.search(ending):
         words = [message.get("refusal"), text, f"(finish_reason {ending})"]
         return Reply("", refusal=" ".join(map(str, filter(None, words))))
-    cut_off = ending == "length"
-    if (
-        parsed.get("error")
-        or ending in ("error", "abort")
-        or (text is None and not (cut_off or thought))
-    ):
+    if parsed.get("error") or is_broken_off(choice):
+        return Failure(f"the server broke its reply off (finish_reason {excerpt(redact(ending))})")
+    cut_off = _ending(choice) in _CUT_OFF
+    if text is None and not (cut_off or thought):
         return Failure(f"no content (finish_reason {excerpt(ending)})")
     usage = parsed.get("usage") if isinstance(parsed.get("usage"), dict) else {}
     asked, said = usage.get("prompt_tokens"), usage.get("completion_tokens")

@@ -20,6 +20,17 @@ _TOO_MANY_TOKENS = re.compile(
     re.IGNORECASE,
 )
 _SMALLEST_BUDGET = 128
+_A_TOKEN_LIMIT = re.compile(r"max[_ ]?(?:\w+[_ ])?(?:output)?tokens", re.IGNORECASE)
+_LEAST = re.compile(
+    r"(?:>=|at least|greater than or equal to|(?:no|not be) (?:less|lower|smaller) than|between"
+    r"|minimum(?: value)?(?: of| is)?|(?P<above>>|greater than))[\s:=`']*(?P<count>\d+)",
+    re.IGNORECASE,
+)
+_LIMIT_REACHED = re.compile(
+    r"could not finish the message|(?:max_\w*tokens|output limit)(?: limit)? (?:was|has been) "
+    r"reached",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -29,12 +40,14 @@ class Dialect:
     at_temperature_1: bool = False
     merges_system: bool = False
     most_budget: int | None = None  # the thinking budget that the server has room for
+    least_limit: int = 0  # the lowest token limit that it takes
 
     def apply(self, payload: Mapping[str, Any], budget: int) -> Payload:
         """`budget` is the part of the payload's token limit that is for reasoning."""
         sent = {name: value for name, value in payload.items() if name not in self.left_out}
         for name in (name for name in LIMIT_NAMES if name in payload):
-            sent[self.limit_name or name] = sent.pop(name) - budget + self._budget(budget)
+            limit = sent.pop(name) - budget + self._budget(budget)
+            sent[self.limit_name or name] = max(limit, self.least_limit)
         if self.at_temperature_1 and "temperature" in sent:
             sent["temperature"] = 1
         if self.merges_system and _has_system(sent):
@@ -55,6 +68,8 @@ class Dialect:
             return replace(self, merges_system=True)
         if failure.status not in (400, 422):
             return None
+        if (least := _least_limit(complaint, sent)) > limit_in(sent):
+            return replace(self, least_limit=least)
         if "token" in complaint and _TOO_MANY_TOKENS.search(complaint):
             halved = self._budget(budget) // 2
             return replace(self, most_budget=halved) if halved >= _SMALLEST_BUDGET else None
@@ -73,6 +88,8 @@ class Dialect:
         changes = [f"`{name}` was left out" for name in sorted(self.left_out & payload.keys())]
         if self.limit_name and self.limit_name not in payload:
             changes.append(f"the token limit was sent as `{self.limit_name}`")
+        if limit_in(payload) < self.least_limit:
+            changes.append(f"the token limit was raised to {self.least_limit}")
         if (
             self.at_temperature_1
             and "temperature" not in self.left_out
@@ -95,10 +112,31 @@ class ServerHistory:
 
     dialect: Dialect = Dialect()
     answered: Payload | None = None  # a request that it has answered
+    needs_budget: bool = False  # it has rejected a request whose reasoning reached the limit
 
     @property
     def has_worked(self) -> bool:
         return self.answered is not None
+
+
+def limit_in(payload: Mapping[str, Any]) -> int:
+    return int(next(payload[name] for name in LIMIT_NAMES if name in payload))
+
+
+def has_reached_limit(failure: Failure) -> bool:
+    """Some APIs reject a request, where others return a reply that was cut off in its reasoning."""
+    return failure.status in (400, 422) and _LIMIT_REACHED.search(failure.complaint) is not None
+
+
+def _least_limit(complaint: str, sent: Payload) -> int:
+    """The lowest token limit that a complaint asks for, or 0 if it is about something else."""
+    found = _LEAST.search(complaint)
+    if not found or re.search("context|(?:input|prompt).tokens", complaint, re.IGNORECASE):
+        return 0
+    others = "|".join(map(re.escape, sent.keys() - {*LIMIT_NAMES, "model"}))
+    is_unnamed = "below minimum" in complaint and not re.search(rf"\b(?:{others})\b", complaint)
+    is_about_it = is_unnamed or _A_TOKEN_LIMIT.search(complaint)
+    return int(found["count"]) + bool(found["above"]) if is_about_it else 0
 
 
 def _has_system(payload: Mapping[str, Any]) -> bool:

@@ -10,16 +10,27 @@ import re
 import threading
 import time
 from collections.abc import Callable, Generator, Mapping, Sequence
+from copy import copy
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
+from aiohttp import ClientError
 from lm_eval.models.utils import resize_image
+from more_itertools import always_iterable
+from requests import RequestException
 
 from tellback.models.backends import server_media as media
 from tellback.models.backends.server import ServerArguments
-from tellback.models.backends.server_client import UNREACHABLE, ChatClient
-from tellback.models.backends.server_dialect import LIMIT_NAMES, Payload, ServerHistory
+from tellback.models.backends.server_client import UNREACHABLE, ChatClient, is_broken_off
+from tellback.models.backends.server_dialect import (
+    LIMIT_NAMES,
+    Payload,
+    ServerHistory,
+    has_reached_limit,
+    limit_in,
+)
+from tellback.models.backends.server_keys import about_the_key, misdirects_openai_key
 from tellback.models.engine import BatchedEngine, Engine
 from tellback.models.generation import Decoding
 from tellback.models.prompt import RenderedRequest
@@ -37,6 +48,8 @@ _OWNER = re.compile(r'"owned_by":\s*"(vllm|sglang)"')
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.5, 15.0
 _SECONDS_BETWEEN_NOTICES = 15.0
 _FAILURES_BEFORE_CHECK = 3
+_DENIED = (401, 403)
+_MEDIA_SETTINGS = re.compile("|".join([*media.VLLM_SETTINGS, "trust.request.mm.kwargs"]))
 _SILENCE_BEFORE_CHECK = 30.0  # seconds
 
 
@@ -89,35 +102,63 @@ class Server:
     def ask(
         self, request: RenderedRequest, settings: Decoding, seed: int, stop: threading.Event
     ) -> Reply | Failure:
-        parts, extras, media_changes = self._media(request)
-        payload = extras | self._payload(
-            media.messages_with(request.context, parts), settings, seed
-        )
+        parts, extras, media_changes = self._media(request, settings)
+        messages = media.messages_with(request.context, parts)
+        payload = self._payload(messages, settings, seed) | extras
         budget = settings.max_think_toks or 0
         usual_timeout = _TIMEOUT_WITH_REASONING if budget else self._lm.timeout
         timeout = self._arguments.timeout or usual_timeout
         ours = {"seed", "chat_template_kwargs", *settings.defaults.keys() - settings.extras.keys()}
-        ours |= extras.keys() - settings.extras.keys()
         dialect = known = self._history.dialect
         while True:
             sent = dialect.apply(payload, budget)
-            answer = self._through_outages(sent, timeout, request.needs_text, stop)
+            answer = self._through_outages(sent, timeout, bool(budget), stop)
             if isinstance(answer, Reply):
                 break
+            if has_reached_limit(answer):
+                answer, self._history.needs_budget = Reply("", True, in_reasoning=True), True
+                break
+            self._check_media_settings(answer, sent, is_clip=bool(extras))
             if self._history.dialect != known:  # another request has learnt more meanwhile
                 dialect = known = self._history.dialect
             elif adapted := dialect.after(answer, sent, budget, ours):
                 dialect = adapted
             else:
-                return replace(answer, reason=redact(answer.reason))
+                return self._explained(answer)
         changes = dialect.changes(payload, budget)
         with self._lock:  # only what has led to a reply is kept
             if dialect != known and self._history.dialect == known:
                 self._history.dialect = dialect
                 logger.warning("The server rejected a request, so %s.", ", and ".join(changes))
-        return _recorded(answer, sent, changes + media_changes)
+        if budget and self._history.needs_budget:
+            changes.append("a thinking budget was added to the token limit")
+        return _recorded(answer, sent, changes + media_changes, limit_in(payload))
 
-    def _media(self, request: RenderedRequest) -> tuple[list[Payload], Payload, list[str]]:
+    def _check_media_settings(self, failure: Failure, sent: Payload, *, is_clip: bool) -> None:
+        """They are never left out, since the model would then see other frames or pixels."""
+        names = " and ".join(name for name in media.VLLM_SETTINGS if name in sent)
+        if not (names and _MEDIA_SETTINGS.search(failure.complaint)):
+            return
+        instead = (
+            "add --option video_input=timed_frames, which sends the frames as images"
+            if is_clip
+            else "leave that out of the generation settings"
+        )
+        why = ", without which it would choose other frames of each clip" * is_clip
+        raise RunError(
+            f"The server at {self._address} rejects {names}{why} ({failure.reason}). Start "
+            f"`vllm serve` with --trust-request-mm-kwargs, or {instead}."
+        )
+
+    def _explained(self, failure: Failure) -> Failure:
+        reason = redact(failure.reason)
+        if failure.status in _DENIED:
+            reason += f"; {about_the_key(self._lm, self._arguments.api_key_env)}"
+        return replace(failure, reason=reason)
+
+    def _media(
+        self, request: RenderedRequest, settings: Decoding
+    ) -> tuple[list[Payload], Payload, list[str]]:
         """The message's parts, any settings that they need, and what to tell the user."""
         side, most_bytes = self._arguments.image_max_side, self._arguments.max_image_bytes
         if (video := request.video) is None or video.mode != "native":
@@ -128,7 +169,7 @@ class Server:
         part = media.video_part(frames, video.times, most_bytes * media.IMAGES_AT_FULL_SIZE)
         sent = "each clip's chosen frames were sent as an MP4 of the clip's length"
         if self._owner == "vllm":
-            return [part], media.vllm_settings(), [sent]
+            return [part], media.vllm_settings(settings.extras), [sent]
         return [part], {}, [f"{sent}, from which the server may have taken fewer"]
 
     def check_after_silence(self, stop: threading.Event, has_replied: Callable[[], bool]) -> None:
@@ -154,9 +195,9 @@ class Server:
         )
 
     def _through_outages(
-        self, sent: Payload, timeout: float, needs_text: bool, stop: threading.Event
+        self, sent: Payload, timeout: float, had_budget: bool, stop: threading.Event
     ) -> Reply | Failure:
-        answer = self._client.complete(sent, stop, timeout, needs_text=needs_text)
+        answer = self._client.complete(sent, stop, timeout, had_budget=had_budget)
         while isinstance(answer, Failure) and answer.may_pass and not answer.is_empty:
             is_down = answer.status == 429 or answer.reason.startswith(UNREACHABLE)
             is_down = is_down or (self._history.has_worked and self._is_down(stop))
@@ -164,7 +205,7 @@ class Server:
                 self._wait_or_give_up(answer, stop)
             elif not self._history.has_worked:
                 break
-            answer = self._client.complete(sent, stop, timeout, needs_text=needs_text, tries=1)
+            answer = self._client.complete(sent, stop, timeout, had_budget=had_budget, tries=1)
             if not is_down:  # it may have come back only now; if not, it is this item that fails
                 break
         if isinstance(answer, Reply):
@@ -191,9 +232,10 @@ class Server:
         """Whether it fails a request that it has answered before, or else a trivial one."""
         trivial = self._payload([{"role": "user", "content": "Reply with OK."}], Decoding(), 0)
         known = self._history.answered or self._history.dialect.apply(trivial, 0)
-        short = {name: min(known[name], _CANARY_TOKENS) for name in LIMIT_NAMES if name in known}
+        few = max(_CANARY_TOKENS, self._history.dialect.least_limit)
+        short = {name: min(known[name], few) for name in LIMIT_NAMES if name in known}
         answer = self._client.complete(known | short, stop, _CANARY_SECONDS, tries=1)
-        return isinstance(answer, Failure) and answer.may_pass
+        return isinstance(answer, Failure) and answer.may_pass and not answer.is_empty
 
     @cached_property
     def _owner(self) -> str | None:
@@ -214,10 +256,12 @@ class Server:
         return {key: value for key, value in payload.items() if (key, value) != ("stop", [])}
 
 
-def _recorded(reply: Reply, sent: Payload, changes: list[str]) -> Reply:
+def _recorded(reply: Reply, sent: Payload, changes: list[str], asked_limit: int) -> Reply:
     settings = {name: value for name, value in sent.items() if name not in ("messages", "model")}
     used = {"temperature": sent.get("temperature", 1), "sent": settings}
     used |= {"do_sample": bool(used["temperature"])} | ({"adapted": changes} if changes else {})
+    if limit_in(sent) > asked_limit:
+        used["max_gen_toks"] = limit_in(sent)
     texts = {"text": reply, "reasoning": reply.reasoning, "refusal": reply.refusal}
     hidden = {name: redact(str(t), _SHORTEST_KEY_IN_A_REPLY) for name, t in texts.items() if t}
     return reply.but(**hidden, settings=used)
@@ -292,6 +336,27 @@ class ServedEngine(Engine):
 class HarnessClientEngine(BatchedEngine):
     """For an API that does not speak OpenAI's chat protocol. The harness's client sends to it."""
 
+    def __init__(self, lm: Any, batch_size: int) -> None:
+        lm = copy(lm)  # it may be the caller's
+        if misdirects_openai_key(lm):
+            lm.header = {}
+        lm.parse_generations = partial(_whole_texts, lm.parse_generations)
+        super().__init__(lm, batch_size)
+
+    def generate_batch(
+        self, batch: list[RenderedRequest], settings: Decoding
+    ) -> Sequence[Reply | Failure]:
+        try:
+            return super().generate_batch(batch, settings)
+        except (RequestException, ClientError) as error:  # which quote the address
+            response = getattr(error, "response", None)
+            status = getattr(error, "status", getattr(response, "status_code", None))
+            key = f"; {about_the_key(self.lm)}" if status in _DENIED else ""
+            raise RunError(
+                f"The server at {held_address(self.lm.base_url)} failed ({redact(str(error))}"
+                f"{key}). The replies so far are kept; run the same command again to go on."
+            ) from None
+
     def arguments(self, request: RenderedRequest, settings: Decoding) -> tuple[Any, ...]:
         if request.video and request.video.mode == "timed_frames":
             # The harness would put all the images first, away from their times.
@@ -302,6 +367,13 @@ class HarnessClientEngine(BatchedEngine):
         return super().arguments(request, settings)
 
     def reply(self, request: RenderedRequest, text: str, settings: Decoding) -> Reply | Failure:
-        if not text:
-            return Failure("an empty reply, which this back end gives for failures", is_empty=True)
+        if not text.strip():
+            return Failure("an empty reply, or one that the server broke off", is_empty=True)
         return Reply(text)
+
+
+def _whole_texts(parse: Callable[..., list[str | None]], outputs: Any, **more: Any) -> list[str]:
+    """The harness's parsers ignore why a reply ended, so one that broke off is emptied."""
+    choices = [c for output in always_iterable(outputs, dict) for c in output.get("choices", [])]
+    is_broken = any(map(is_broken_off, choices))
+    return ["" if is_broken else text or "" for text in parse(outputs, **more)]

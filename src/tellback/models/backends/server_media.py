@@ -3,7 +3,7 @@
 import base64
 import io
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import pairwise, zip_longest
@@ -18,6 +18,7 @@ from tellback.utils.media.clips import Times
 IMAGES_AT_FULL_SIZE = 4  # so that a request stays under 20 MB in base64
 _JPEG_QUALITIES = (95, 85)
 _RATE_FACTORS = (10, 18, 26, 34)  # x264's constant rate factors, from the best
+VLLM_SETTINGS = ("media_io_kwargs", "mm_processor_kwargs")
 _TICK = Fraction(1, 1000)
 
 
@@ -94,11 +95,16 @@ def video_part(frames: Sequence[Image.Image], times: Times, most_bytes: int) -> 
     return {"type": "video_url", "video_url": {"url": url}}
 
 
-def vllm_settings() -> dict[str, Any]:
-    """Stops vLLM's server from sampling the frames again, in its loader and in the processor."""
+def vllm_settings(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Stops vLLM's server from sampling the frames again, in its loader and in the processor.
+
+    What the user has `given` under the same names, such as `max_pixels`, is added.
+    """
+    loader, processor = (given.get(name) or {} for name in VLLM_SETTINGS)
+    every_frame = {"video_backend": "opencv", "num_frames": -1, "fps": -1}
     return {
-        "media_io_kwargs": {"video": {"video_backend": "opencv", "num_frames": -1, "fps": -1}},
-        "mm_processor_kwargs": {"do_sample_frames": False},
+        "media_io_kwargs": loader | {"video": every_frame | loader.get("video", {})},
+        "mm_processor_kwargs": {"do_sample_frames": False} | processor,
     }
 
 

@@ -1,0 +1,72 @@
+"""Which key a server is sent. OpenAI's own is not for whatever host an address names."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import urlsplit
+
+from tellback.utils.errors import InputError
+from tellback.utils.secrets import note_sent
+
+OPENAI_VARIABLE = "OPENAI_API_KEY"
+# The whole network location, since parsers disagree about the host of one with a user name.
+_OPENAI_HOST = re.compile(r"(?:[a-z]+\.)?api\.openai\.com(?::443)?", re.IGNORECASE)
+_USUAL_VARIABLE = re.compile(r"[A-Z][A-Z0-9]*(?:_[A-Z0-9]+)+|[A-Z]{1,12}")
+
+
+def key_in_variable(args: Mapping[str, Any], flag: str) -> str | None:
+    """The value of the variable that `api_key_env` names, if there is such an argument."""
+    if (name := args.get("api_key_env")) is None:
+        return None
+    if others := sorted(args.keys() & {"api_key", "auth_token"}):
+        raise InputError(f"{flag} has both api_key_env and {others[0]}. Leave one of them out.")
+    if key := os.environ.get(str(name), "").strip():
+        note_sent(key)
+        return key
+    if _USUAL_VARIABLE.fullmatch(str(name)):
+        raise InputError(
+            f"api_key_env in {flag} names the environment variable {name}, which is not set or is "
+            "empty. Export the key under that name."
+        )
+    # It is not quoted, since the shell may have put the key itself there.
+    raise InputError(
+        f"api_key_env in {flag} names no environment variable that is set. Give the variable's "
+        "name without a $, as in api_key_env=MY_API_KEY."
+    )
+
+
+def misdirects_openai_key(lm: Any) -> bool:
+    """Whether the harness would by default send OpenAI's key to another host.
+
+    Choosing `openai-chat-completions` is asking for that, and it has a property of its own.
+    """
+    from lm_eval.models.openai_completions import LocalCompletionsAPI, OpenAICompletionsAPI
+
+    inherited = (LocalCompletionsAPI.api_key, OpenAICompletionsAPI.api_key)
+    if getattr(type(lm), "api_key", None) not in inherited or getattr(lm, "_header", None):
+        return False
+    address = urlsplit(lm.base_url or "")
+    return not (address.scheme == "https" and _OPENAI_HOST.fullmatch(address.netloc))
+
+
+def headers_of(lm: Any) -> dict[str, str]:
+    """The headers to send with each request to this harness model's server."""
+    if misdirects_openai_key(lm):
+        return {}
+    try:
+        headers = {name: value for name, value in lm.header.items() if value.strip() != "Bearer"}
+    except ValueError as error:  # the harness names the variable that lacks a key
+        raise InputError(str(error)) from None
+    note_sent(headers.get("Authorization", ""))
+    return headers
+
+
+def about_the_key(lm: Any, variable: str | None = None) -> str:
+    """A clause for an error in which a server has denied access."""
+    if variable:
+        return f"the key was the value of {variable}, which api_key_env names"
+    how = "api_key_env=NAME in the server's arguments sends the environment variable NAME"
+    if misdirects_openai_key(lm):
+        return f"{OPENAI_VARIABLE} is sent only to OpenAI, and {how}"
+    return how
