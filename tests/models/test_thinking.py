@@ -54,6 +54,8 @@ def test_a_reader_thinks_only_on_request_and_then_has_a_budget(read, reader, tmp
     [
         (("<think>", "</think>"), ""),
         (("[THINK]", "[/THINK]"), ""),
+        (("<mm:think>", "</mm:think>"), ""),
+        (("to=self<|message|>", "<|eom|>"), ""),
         (("<hm>", "<done>"), ",think_end_token=<done>"),
     ],
 )

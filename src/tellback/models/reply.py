@@ -8,7 +8,6 @@ from more_itertools import split_after
 
 from tellback.models.generation import Decoding
 from tellback.utils import reasoning as markers
-from tellback.utils.reasoning import MARKER_TOKENS
 
 
 class Details(TypedDict):
@@ -67,7 +66,7 @@ class Reply(str):
 
     def separated(self, *, opened: bool = False, end_marker: str | None = None) -> "Reply":
         """A copy with any reasoning moved out of its text."""
-        opened = opened or (self.cut_off and markers.is_start_of_marker(self))
+        opened = opened or (self.cut_off and markers.begins_reasoning(self))
         parts = markers.split(self.text, opened=opened, end_marker=end_marker)
         if parts == markers.Parts(self):
             return self
@@ -120,8 +119,9 @@ class Detokenizer:
 
     def __init__(self, tokenizer: Any, end_marker: str | None) -> None:
         self._tokenizer, vocabulary = tokenizer, tokenizer.get_vocab()
-        markers = {vocabulary[m]: m for m in (*MARKER_TOKENS, end_marker) if m and m in vocabulary}
-        self.special_markers = {t: marker for t, marker in markers.items() if not self._text([t])}
+        named = (*markers.marker_tokens(vocabulary), end_marker)
+        kept = {vocabulary[marker]: marker for marker in named if marker and marker in vocabulary}
+        self.special_markers = {t: marker for t, marker in kept.items() if not self._text([t])}
 
     def reply(
         self, tokens: Sequence[int], prompt_length: int, endings: Collection[int], asked: Decoding
