@@ -7,7 +7,7 @@ import traceback
 
 import typer
 
-from tellback.cli import analyse, author, evaluate
+from tellback.cli import analyse, author, evaluate, flags
 from tellback.utils.errors import TellbackError
 from tellback.utils.logs import log_to_standard_error, printable
 from tellback.utils.secrets import redact
@@ -46,6 +46,7 @@ def main() -> None:
         sys.stdout.reconfigure(errors="replace")  # so that an ASCII locale can print results
     log_to_standard_error()
     try:
+        flags.guard_keys(sys.argv[1:])
         app(prog_name="tellback")
     except Exception as error:
         expected = isinstance(error, TellbackError | OSError)

@@ -1,6 +1,8 @@
 """Flags that several commands share. Those that the harness has keep its spelling."""
 
 import re
+from collections.abc import Sequence
+from itertools import pairwise
 from operator import itemgetter
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,8 +11,12 @@ from more_itertools import first, map_reduce
 from typer import Context, Option
 
 from tellback.tasks.options import options_in, user_path
-from tellback.utils.arguments import parse_arguments
+from tellback.utils.arguments import is_a_path, parse_arguments
 from tellback.utils.errors import InputError
+from tellback.utils.secrets import note_if_named_a_key
+
+_TAKES_PAIRS = re.compile(r"--\w+_(?:kw)?args\b")
+_PAIR = re.compile(r"([\w-]+)=([^\s,;&]+)")
 
 
 def _text(name: str, description: str, metavar: str = "TEXT") -> Any:
@@ -154,6 +160,26 @@ def per_benchmark(values: list[str] | None, flag: str) -> str | dict[str, str] |
         if isinstance(given, dict)
         else first(given, None)
     )
+
+
+def guard_keys(words: Sequence[str]) -> None:
+    """Errors quote a word that is out of place, and such a word may hold a key.
+
+    After a space in a list of pairs, the shell makes the rest a word of its own.
+    """
+    for name, value in _PAIR.findall(" ".join(words).replace("args=", "args ")):
+        note_if_named_a_key(name, value)
+    flag = None
+    for before, word in pairwise(["", *words]):
+        if word.startswith("--"):
+            flag = _TAKES_PAIRS.match(word)
+        elif flag and before != flag[0]:
+            is_a_pair = re.match(r"[,;]?[\w-]*=", word) or before.endswith("=")
+            if is_a_pair and not is_a_path(word):
+                raise InputError(
+                    f"{flag[0]} is followed by a word that belongs to no flag. Separate its "
+                    "name=value pairs with commas and no spaces, as in model=NAME,api_key=KEY."
+                )
 
 
 def keywords(context: Context) -> dict[str, Any]:

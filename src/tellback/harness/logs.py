@@ -22,13 +22,14 @@ from tellback.results.scored import Scored
 from tellback.stage import Stage
 from tellback.tasks.documents import Doc
 from tellback.utils.files import to_utf8_json, write_json
+from tellback.utils.secrets import recorded
 
 _IDENTIFYING = ("id", "cluster", "groups", "target", "tellback")
 
 
 def write_logs(stage: Stage, scored: Scored, record: TaskRecord, folder: RunFolder) -> None:
     task = ScoringTask(stage)
-    task.config.generation_kwargs, task.config.num_fewshot = stage.decoding.as_kwargs(), 0
+    task.config.generation_kwargs, task.config.num_fewshot = recorded(stage.decoding.as_kwargs()), 0
     task.scored = scored
     assert record.model
     results = _results(task, record.model)

@@ -13,13 +13,13 @@ from tellback.results.notes import notes_of
 from tellback.results.record import TaskRecord
 from tellback.results.samples import check_count, first_document, read_samples
 from tellback.tasks.documents import Sample, captions_read
-from tellback.utils.arguments import parse_arguments
+from tellback.utils.arguments import read_arguments
 from tellback.utils.errors import InputError
 from tellback.utils.files import digest
 from tellback.utils.files.text import read_json
 from tellback.utils.names import natural
 from tellback.utils.records import DataFile
-from tellback.utils.secrets import held
+from tellback.utils.secrets import recorded, recorded_value
 
 logger = logging.getLogger(__name__)
 
@@ -33,12 +33,12 @@ _DATE = re.compile(r"_(\d{4}-\d\d-\d\dT[\d.-]+)\.jsonl$")
 
 def samples_of(record: TaskRecord) -> list[Sample]:
     """Reads a task's samples. Raises if they are not those that its run wrote."""
-    samples, recorded = read_samples(DataFile(record.samples)), record.provenance
+    samples, stored = read_samples(DataFile(record.samples)), record.provenance
     check_count(record.samples, len(samples), record.n)
     read = captions_read(sample.doc for sample in samples)
-    has_other_captions = bool(read) and recorded.captions not in (None, digest(read))
+    has_other_captions = bool(read) and stored.captions not in (None, digest(read))
     texts = {sample.doc["id"]: sample.texts for sample in samples}
-    if has_other_captions or recorded.replies not in (None, digest(texts)):
+    if has_other_captions or stored.replies not in (None, digest(texts)):
         raise InputError(
             f"{record.samples}: its replies or captions are not those that its run stored. Run "
             "its command again to restore it. To score edited replies, copy the file to another "
@@ -104,9 +104,9 @@ def _stock_output(samples: Path) -> TaskRecord:
     results = read_json(beside)
     config, called = results["configs"][task], results["config"]
     model = ModelRecord(
-        name=results.get("model_name") or samples.parent.name,
+        name=recorded_value("model", results.get("model_name") or samples.parent.name),
         revisions={"pretrained": called["model_sha"]} if called.get("model_sha") else {},
-        args=held(parse_arguments(called["model_args"], "model_args")),
+        args=recorded(read_arguments(called["model_args"], "model_args")),
         parameters=called.get("model_num_parameters"),
     )
     count = results.get("n-samples", {}).get(task, {}).get("effective")
@@ -115,7 +115,7 @@ def _stock_output(samples: Path) -> TaskRecord:
     stored = {key: metadata[key] for key in IN_METADATA if key in metadata} | {
         "version": metadata.get("version"),
         "options": metadata.get("tellback", {}),
-        "generation_kwargs": config["generation_kwargs"],
+        "generation_kwargs": recorded(config["generation_kwargs"]),
         "system_instruction": results.get("system_instruction"),
         "model": model,
         "n": count,

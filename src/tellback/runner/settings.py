@@ -12,10 +12,10 @@ from tellback.models.spec import ModelArguments
 from tellback.runner.selection import GivenCaptions
 from tellback.tasks.options import user_path
 from tellback.tasks.registry import IncludePath
-from tellback.utils.arguments import Arguments, parse_arguments
+from tellback.utils.arguments import Arguments, parse_arguments, written_arguments
 from tellback.utils.errors import InputError
 from tellback.utils.files import to_json
-from tellback.utils.secrets import held
+from tellback.utils.secrets import held, recorded
 from tellback.workers.job import Worker
 
 _SWITCHES = {
@@ -121,15 +121,7 @@ def _words(name: str, value: object) -> Iterator[str]:
     else:
         for argument in _listed(value):
             if name in _ARGUMENTS and isinstance(argument, str | Mapping):
-                yield from [f"--{name}", _arguments(argument, name)] * bool(argument)
+                safe = recorded(parse_arguments(argument, f"--{name}"))
+                yield from [f"--{name}", written_arguments(safe)] * bool(argument)
             elif isinstance(argument, str | Path | int | float):  # and not a team of workers
                 yield from (f"--{name}", str(held({name: argument})[name]))
-
-
-def _arguments(given: str | Mapping[str, object], name: str) -> str:
-    safe = held(parse_arguments(given, f"--{name}"))
-    pairs = ",".join(f"{key}={value}" for key, value in safe.items())
-    is_plain = pairs.count(",") < len(safe) and to_json(parse_arguments(pairs, name)) == to_json(
-        safe
-    )
-    return pairs if is_plain else to_json(safe)

@@ -1,7 +1,10 @@
 """Results sent to Weights & Biases, through the harness's own logger."""
 
 import logging
-from collections.abc import Mapping, Sequence
+import shlex
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
 from inspect import signature
@@ -97,7 +100,8 @@ class WandbLog:
             )
             if self.with_samples:
                 samples[name] = _as_the_harness_holds(run, logged["configs"][run.task])
-        harness = WandbLogger({**self.args, **args})
+        with _as_if_started_by(runs[0].record.command):
+            harness = WandbLogger({**self.args, **args})
         harness.run.config.update(
             {"task_configs": results["configs"], "cli_configs": results["config"]},
             allow_val_change=True,
@@ -106,6 +110,17 @@ class WandbLog:
         harness.log_eval_result()
         if self.with_samples:
             harness.log_eval_samples(samples)
+
+
+@contextmanager
+def _as_if_started_by(command: str | None) -> Iterator[None]:
+    """A new run uploads the process's arguments, and only the recorded ones are free of keys."""
+    typed = sys.argv
+    sys.argv = [*typed[:1], *shlex.split(command or "")[1:]]
+    try:
+        yield
+    finally:
+        sys.argv = typed
 
 
 def _is_train(run: TaskRun, others: Sequence[TaskRun]) -> bool:

@@ -36,7 +36,7 @@ from tellback.models.generation import Decoding
 from tellback.models.prompt import RenderedRequest
 from tellback.models.reply import Batch, Failure, Reply
 from tellback.utils.errors import RunError
-from tellback.utils.secrets import held_address, redact
+from tellback.utils.secrets import held_address, recorded, redact
 
 logger = logging.getLogger(__name__)
 
@@ -132,7 +132,7 @@ class Server:
                 logger.warning("The server rejected a request, so %s.", ", and ".join(changes))
         if budget and self._history.needs_budget:
             changes.append("a thinking budget was added to the token limit")
-        return _recorded(answer, sent, changes + media_changes, limit_in(payload))
+        return _with_settings(answer, sent, changes + media_changes, limit_in(payload))
 
     def _check_media_settings(self, failure: Failure, sent: Payload, *, is_clip: bool) -> None:
         """They are never left out, since the model would then see other frames or pixels."""
@@ -256,9 +256,9 @@ class Server:
         return {key: value for key, value in payload.items() if (key, value) != ("stop", [])}
 
 
-def _recorded(reply: Reply, sent: Payload, changes: list[str], asked_limit: int) -> Reply:
+def _with_settings(reply: Reply, sent: Payload, changes: list[str], asked_limit: int) -> Reply:
     settings = {name: value for name, value in sent.items() if name not in ("messages", "model")}
-    used = {"temperature": sent.get("temperature", 1), "sent": settings}
+    used = {"temperature": sent.get("temperature", 1), "sent": recorded(settings)}
     used |= {"do_sample": bool(used["temperature"])} | ({"adapted": changes} if changes else {})
     if limit_in(sent) > asked_limit:
         used["max_gen_toks"] = limit_in(sent)
