@@ -56,11 +56,11 @@ _CUT_OFF = {
 class _Session(requests.Session):
     def rebuild_auth(self, prepared_request: Any, response: Any) -> None:
         """After a redirect to another host, requests would still send a header such as api-key."""
-        if self.should_strip_auth(response.request.url, prepared_request.url):
+        if self.should_strip_auth(response.request.url, prepared_request.url):  # type: ignore[no-untyped-call]
             usual = {*self.headers.keys(), "Content-Type", "Content-Length"}
             for name in prepared_request.headers.keys() - usual:
                 del prepared_request.headers[name]
-        super().rebuild_auth(prepared_request, response)
+        super().rebuild_auth(prepared_request, response)  # type: ignore[no-untyped-call]
 
 
 class ChatClient:
