@@ -229,6 +229,30 @@ def test_loading_a_reader_leaves_the_users_accelerator_alone(tmp_path, monkeypat
     assert accelerator.gradient_accumulation_steps == 8
 
 
+@pytest.mark.parametrize("family", ["llama", "gpt2"])  # packed, and through `generate`
+def test_a_reader_loads_and_runs_apart_from_zero_3(tmp_path, monkeypatch, family):
+    from transformers.integrations import deepspeed
+
+    class Zero3:  # as much of the trainer's setting as transformers reads before it shards
+        def is_zero3(self):
+            return True
+
+    def scores():
+        arguments = f"pretrained={tmp_path}"
+        with CaptionScorer(reader_args=arguments, allow_unfinished=True) as scorer:
+            return [scorer.score([caption], [QUESTIONS]) for caption in ("red", "dog")]
+
+    tiny.text_model(tmp_path, family)
+    expected, while_running = scores(), set()
+    monkeypatch.setattr(deepspeed, "_hf_deepspeed_config_weak_ref", None)
+    deepspeed.set_hf_deepspeed_config(_kept := Zero3())
+    with torch.nn.modules.module.register_module_forward_pre_hook(
+        lambda *_: while_running.add(deepspeed.is_deepspeed_zero3_enabled())
+    ):
+        assert scores() == expected
+    assert (while_running, deepspeed.is_deepspeed_zero3_enabled()) == ({False}, True)
+
+
 @pytest.mark.parametrize(
     ("captions", "questions", "message"),
     [

@@ -5,10 +5,13 @@ import threading
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future
+from contextlib import nullcontext
 from dataclasses import replace
 
 from more_itertools import flatten, iter_except
 
+from tellback.models.backends.server import ServerBackend
+from tellback.models.checkpoint.trainer_isolation import deepspeed_hidden
 from tellback.models.checks import check_spec
 from tellback.models.reply import Failure
 from tellback.models.spec import ModelSpec
@@ -31,6 +34,9 @@ class Reader:
         check_spec(spec, shows_images=False)
         self._model = ModelHandle(spec, LocalWorker(), is_quiet=True)
         self._model.settings(stage)  # which refuses a faulty setting now
+        # A model in memory may be one that the trainer has sharded, and then needs its setting.
+        is_loaded_here = not (spec.in_memory or isinstance(spec.backend_kind, ServerBackend))
+        self._isolated = deepspeed_hidden if is_loaded_here else nullcontext
         self._stage, self._filter = stage, filter_name
         self._turn, self._waiting = threading.Lock(), deque[_Call]()
         self._is_closed, self._is_placed, self._weights = False, False, 0
@@ -83,7 +89,8 @@ class Reader:
             self._model.worker, self._is_placed = LocalWorker(device), True
         is_training = self._follow_training()
         try:
-            scored = ask(replace(self._stage, documents=Documents(docs)), self._model, cache)
+            with self._isolated():
+                scored = ask(replace(self._stage, documents=Documents(docs)), self._model, cache)
         finally:
             if is_training:
                 self._model.worker.release()  # which puts it back into training mode

@@ -1,10 +1,10 @@
-"""Load a model inside a training loop without touching the trainer's state."""
+"""Load and run a model inside a training loop without touching the trainer's state."""
 
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-
-from accelerate.state import AcceleratorState, GradientState, PartialState
+from typing import Any
 
 _OF_A_LAUNCHER = (
     "RANK",
@@ -20,6 +20,8 @@ _OF_A_LAUNCHER = (
 def isolated_from_trainer() -> Iterator[None]:
     """The harness makes an `Accelerator`, and all of those share one state. It would reset a
     trainer's gradient accumulation, and put the model where the trainer's rank is."""
+    from accelerate.state import AcceleratorState, GradientState, PartialState  # it imports torch
+
     states = {kind: kind._shared_state for kind in (AcceleratorState, GradientState, PartialState)}
     hidden = {
         name: os.environ.pop(name) for name in list(os.environ) if name.startswith(_OF_A_LAUNCHER)
@@ -27,8 +29,24 @@ def isolated_from_trainer() -> Iterator[None]:
     for kind, state in states.items():
         kind._shared_state = type(state)()
     try:
-        yield
+        with deepspeed_hidden():
+            yield
     finally:
         os.environ.update(hidden)
         for kind, state in states.items():
             kind._shared_state = state
+
+
+@contextmanager
+def deepspeed_hidden() -> Iterator[None]:
+    """A trainer's ZeRO-3 setting holds for every model in its process. transformers would shard
+    each one that it loads, and make `generate` wait for the other ranks."""
+    integration: Any = sys.modules.get("transformers.integrations.deepspeed")
+    if (setting := getattr(integration, "_hf_deepspeed_config_weak_ref", None)) is None:
+        yield
+        return
+    integration._hf_deepspeed_config_weak_ref = None
+    try:
+        yield
+    finally:
+        integration._hf_deepspeed_config_weak_ref = setting
