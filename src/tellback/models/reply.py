@@ -128,15 +128,19 @@ class Detokenizer:
     ) -> Reply:
         """`tokens` may be padded after their end."""
         generated = next(split_after(tokens, endings.__contains__), [])
-        whole = "".join(
-            self._text(part) + self.special_markers.get(part[-1], "")
-            for part in split_after(generated, self.special_markers.__contains__)
-        )
+        whole = self.with_markers(generated)
         text = asked.before_stop(whole)
         if spelt_out := getattr(self._tokenizer, "eos_token", None):  # as the harness does
             text = text.split(spelt_out)[0]
         cut_off = bool(generated) and generated[-1] not in endings and text == whole
         return Reply(text, cut_off, (prompt_length, len(generated)))
+
+    def with_markers(self, tokens: Sequence[int]) -> str:
+        """The text without its special tokens, but for those that mark reasoning."""
+        return "".join(
+            self._text(part) + self.special_markers.get(part[-1], "")
+            for part in split_after(tokens, self.special_markers.__contains__)
+        )
 
     def _text(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=True))

@@ -1,15 +1,15 @@
 """A caption's score as a reward, in the shapes that TRL and verl call."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, Literal, get_args
 
+from tellback.training.completions import CaptionFinder, Turns
 from tellback.training.scorer import CaptionScore, CaptionScorer, Questions, without_reasoning
 from tellback.utils.errors import InputError, excerpt, first_few, unknown
 
 RewardMetric = Literal["net", "acc", "score"]
-Completion = str | Sequence[Mapping[str, Any]]  # text, or the messages of a chat
 _Logged = Literal["acc", "cannot", "wrong", "unparsed", "only_reasoning"]
 _LOGGED: tuple[_Logged, ...] = get_args(_Logged)
 
@@ -25,6 +25,8 @@ class Reward:
     seed: int = 0
     length_penalty: float = 0.0  # for each word beyond the free ones
     free_words: int = 0
+    # Whether the prompt opens the model's reasoning. With None, TRL and verl are asked.
+    starts_in_reasoning: bool | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.scorer, CaptionScorer):
@@ -40,6 +42,8 @@ class Reward:
         self, captions: Sequence[str], questions: Iterable[Questions], step: int = 0
     ) -> list[float]:
         """Each step has its own sample of the questions, and its own order of options."""
+        if self.starts_in_reasoning and not isinstance(captions, str):
+            captions = [without_reasoning(caption, opened=True) for caption in captions]
         return list(map(self.value, captions, self.scores(captions, questions, step)))
 
     def scores(
@@ -60,16 +64,17 @@ def trl_reward(
     """For `reward_funcs` of TRL's trainers. The data set's `column` has each row's questions.
     The other settings are those of `Reward`."""
     reward = Reward(scorer, **settings)
+    finder = CaptionFinder(reward.starts_in_reasoning)
 
     def caption_reward(
-        prompts: object = None, completions: Sequence[Completion] = (), **columns: Any
+        prompts: Sequence[Turns] | None = None, completions: Sequence[Turns] = (), **columns: Any
     ) -> list[float]:
         if column not in columns:
             raise InputError(
                 f"The reward got no column '{column}', only {first_few(columns, 12)}. Name the "
                 "questions' column with column=, and keep remove_unused_columns=False."
             )
-        captions = list(map(_text_of, completions))
+        captions = finder.from_trl(prompts, completions, columns)
         step = getattr(columns.get("trainer_state"), "global_step", 0)
         scores = reward.scores(captions, columns[column], step)
         for name in _LOGGED if scores and "log_metric" in columns else ():
@@ -79,19 +84,11 @@ def trl_reward(
     return caption_reward
 
 
-def _text_of(completion: Completion) -> str:
-    if isinstance(completion, str):
-        return completion
-    said = [message for message in completion if message.get("role", "assistant") == "assistant"]
-    last = said[-1] if said else {}
-    content = last.get("content") or ("<think>" if last.get("reasoning_content") else "")
-    return content if isinstance(content, str) else "".join(p.get("text") or "" for p in content)
-
-
 def verl_reward(scorer: CaptionScorer, **settings: Any) -> Callable[..., float]:
-    """For verl's `custom_reward_function`. A row's `ground_truth` has its questions. The settings
-    are those of `Reward`."""
+    """For verl's `reward.custom_reward_function`. A row's `ground_truth` has its questions. The
+    settings are those of `Reward`."""
     reward = Reward(scorer, **settings)
+    finder = CaptionFinder(reward.starts_in_reasoning)
 
     def compute_score(
         data_source: object,
@@ -100,6 +97,7 @@ def verl_reward(scorer: CaptionScorer, **settings: Any) -> Callable[..., float]:
         extra_info: object = None,
         **_: Any,
     ) -> float:
-        return reward([solution_str], [ground_truth])[0]
+        caption = finder.from_verl(solution_str, extra_info)
+        return reward.value(caption, reward.scores([caption], [ground_truth], step=0)[0])
 
     return compute_score

@@ -166,9 +166,12 @@ class CaptionScorer:
             unfinished.check(self._decoding, allow=allow, dashes="", so_far=so_far)
 
 
-def without_reasoning(caption: str) -> Reply:
-    """Separates a caption from its reasoning, just as a run does."""
-    return Reply(well_formed(caption)).separated()
+def without_reasoning(caption: str, *, opened: bool = False) -> Reply:
+    """Separates a caption from its reasoning, just as a run does. `opened` says that its prompt
+    began the reasoning."""
+    if isinstance(caption, Reply) and caption.in_reasoning:  # it has been separated already
+        return caption
+    return Reply(well_formed(caption)).separated(opened=opened)
 
 
 def _paired(
