@@ -28,7 +28,7 @@ from timing import Work, in_turns
 from vllm_baseline import Job, vllm_ready
 
 from support import tiny
-from tellback.models.backends.hf_engine import load_hugging_face
+from tellback.models.backends.hf_loading import load_hugging_face
 from tellback.models.engine import free_device_memory
 from tellback.models.spec import ModelSpec
 
@@ -71,7 +71,7 @@ def random_model(scale: Scale, *, sees: bool) -> HFLM:
     torch.manual_seed(0)
     with torch.device(DEVICE):
         model = kind.from_config(config, dtype=getattr(torch, scale.dtype)).eval()
-    return load_hugging_face(ModelSpec(model, {"processor": processor}), {}, sees=sees)
+    return load_hugging_face(ModelSpec(model, {"processor": processor}), {})
 
 
 def prepare(root: Path, scale: Scale, *, sees: bool) -> tuple[str, Work, Job]:

@@ -12,7 +12,7 @@ from lm_eval.models.huggingface import HFLM
 
 from tellback.captions.chain import fed_from_its_option
 from tellback.models.backends import backend_of
-from tellback.models.backends.hf_engine import load_hugging_face
+from tellback.models.backends.hf_loading import load_hugging_face
 from tellback.models.dialogue import Dialogue
 from tellback.models.generation import Decoding
 from tellback.models.packed.engine import AutoBatch, PackedEngine
@@ -28,7 +28,7 @@ Timed = tuple[float, Sequence[str]]  # seconds, and replies
 
 def load(name: str | Path, dtype: str, device: str, *, sees: bool = False) -> HFLM:
     spec = ModelSpec("hf", {"pretrained": str(name)}, device=device)
-    return load_hugging_face(spec, {"dtype": dtype}, sees=sees)
+    return load_hugging_face(spec, {"dtype": dtype})
 
 
 @dataclass(frozen=True)

@@ -83,7 +83,8 @@ def built(name, folder):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_a_released_key_is_found_only_for_the_very_same_request(name, tmp_path):
+def test_a_released_key_is_found_only_for_the_very_same_request(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(migration, "_released_identity", lambda spec: spec.identity)
     spec, settings, request = built(name, tmp_path)
     asked, images = settings.asked, ["an image"] * len(request.images)
     stored = dict.fromkeys(RELEASED.values(), "another") | {RELEASED[name]: "its reply"}

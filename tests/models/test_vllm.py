@@ -245,7 +245,9 @@ def test_native_video_is_not_taken_where_vllm_lacks_it(events, tmp_path):
         video_mode_for(spec, "native")
 
 
-def test_the_keys_of_release_1973bf8_are_found(events, tmp_path):
+def test_the_keys_of_release_1973bf8_are_found(events, tmp_path, monkeypatch):
+    monkeypatch.setattr(migration, "_released_identity", lambda spec: spec.identity)
+
     def found(name, folder, **args):
         spec, asked = ModelSpec("vllm", {"pretrained": str(folder), **args}, "reader"), Decoding()
         spec.identity = name  # a folder's real one holds its path and its files' times

@@ -3,19 +3,18 @@
 import math
 import threading
 from array import array
-from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import dropwhile
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from PIL import Image
 from pydantic import TypeAdapter
 
 from tellback.utils.errors import InputError
-from tellback.utils.files import cache_folder, digest, file_digest, replacing
+from tellback.utils.files import digest, file_digest
+from tellback.utils.files.remembered import remembered
 from tellback.utils.media.clips import Clip, Sampling, choose, opened
 from tellback.utils.media.images import LazyImage, Stamp, file_stamp
 
@@ -31,7 +30,6 @@ _CODE = [file_digest(Path(__file__).with_name(name)) for name in _SOURCES]
 _CLIP, _TEXT = TypeAdapter(Clip), TypeAdapter(str)
 _last_clip = threading.local()
 _checking = threading.Lock()  # the decoder has threads of its own
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -63,13 +61,15 @@ def sample_frames(path: str | Path, sampling: Sampling) -> list[LazyImage]:
 
 @cache
 def _chosen(path: Path, stamp: Stamp, sampling: Sampling) -> Clip:
-    return _remembered(_CLIP, choose, path, stamp, sampling)
+    return remembered(
+        "clips", [_CODE, path, stamp, sampling], _CLIP, lambda: choose(path, stamp, sampling)
+    )
 
 
 @cache
 def clip_digest(clip: Clip) -> str:
     """The file's digest, joined with the pixel limit if that may change the frames."""
-    return _remembered(_TEXT, _checked_digest, clip)
+    return remembered("clips", [_CODE, clip], _TEXT, lambda: _checked_digest(clip))
 
 
 def _checked_digest(clip: Clip) -> str:
@@ -83,18 +83,6 @@ def _checked_digest(clip: Clip) -> str:
     if clip.pixels and (tried is not clip or any(_SCALED in frame.info for frame in frames)):
         return digest([content, clip.pixels])
     return content
-
-
-def _remembered(kind: TypeAdapter[T], work: Callable[..., T], *given: Any) -> T:
-    """Cache a result on disk, since reading through a set of long clips takes many minutes."""
-    name = digest([_CODE, given])
-    path = cache_folder() / "clips" / name[:2] / name
-    with suppress(OSError, ValueError):
-        return kind.validate_json(path.read_bytes())
-    result = work(*given)
-    with suppress(OSError, ValueError), replacing(path, durable=False) as stream:
-        stream.write(kind.dump_json(result))
-    return result
 
 
 def decode(clip: Clip) -> list[Image.Image]:

@@ -77,18 +77,29 @@ class ImageFile:
         return upright
 
     def digest(self) -> str:
-        return _checked_digest(self)
+        return _size_and_digest(self)[1]
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return _size_and_digest(self)[0]
+
+    @property
+    def name(self) -> str:
+        return _name_of(self.path)
 
 
 @cache
-def _checked_digest(file: ImageFile) -> str:
-    file.decode()  # raises if it cannot be decoded
-    return file_digest(file.path)
+def _size_and_digest(file: ImageFile) -> tuple[tuple[int, int], str]:
+    return file.decode().size, file_digest(file.path)  # which raises if it cannot be decoded
+
+
+def _name_of(path: Path) -> str:
+    return f"{_origins[path]}, its image" if path in _origins else str(path)
 
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Image.Image]:
-    name = f"{_origins[path]}, its image" if path in _origins else path
+    name = _name_of(path)
     too_large = InputError(f"{name}: has more than {limits.IMAGE_PIXELS:,} pixels. Scale it down.")
     Image.init()
     try:

@@ -199,7 +199,10 @@ def _of_readers(a: TaskRecord, b: TaskRecord) -> Iterator[Mismatch]:
     if not (first and second and a.asked_generation_kwargs and b.asked_generation_kwargs):
         yield Mismatch("readers", "one is unknown: keep the results file beside the samples")
         return
-    if first.name != second.name:
+    if first.identity and first.identity == second.identity:  # also a copy in another folder
+        revisions = differing_revisions(first, second)
+        yield from _settings("reader's revision: ", first.revisions, second.revisions, revisions)
+    elif first.name != second.name:
         yield Mismatch("readers", f"{first.name} against {second.name}")
     else:
         revisions = differing_revisions(first, second)

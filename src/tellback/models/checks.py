@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -9,8 +10,10 @@ from tellback.models.generation import Decoding
 from tellback.models.settings import RequestSettings, arguments_of
 from tellback.models.spec import ModelSpec
 from tellback.models.video import VideoInput, VideoMode
-from tellback.utils.errors import InputError
+from tellback.utils.errors import InputError, first_few
+from tellback.utils.media.images import ImageFile, LazyImage
 
+_USUAL_SIDE, _USUAL_RATIO = 32, 10
 _SIZE_IN_NAME = re.compile(r"(?<![a-z0-9.])(\d+(?:\.\d+)?)([mb])(?![a-z0-9])", re.IGNORECASE)
 
 
@@ -29,7 +32,40 @@ def check_spec(spec: ModelSpec, *, shows_images: bool) -> None:
         raise InputError(f"max_think_toks is a generation setting. Move it to {flag}.")
     if not spec.in_memory:
         backend.check_arguments(spec)
-    _ = spec.identity  # finds the checkpoint, or says why not
+    _ = spec.identity, spec.loaded_from  # while the files are sure to be there
+    if spec.has_files and not backend.accounts_for_weights():
+        _check_nothing_is_left_out(spec)
+    if spec.in_memory and spec.chat_template and (defaults := backend.checkpoint_defaults(spec)):
+        defaults.chat.check_template(spec.name)
+
+
+def _check_nothing_is_left_out(spec: ModelSpec) -> None:
+    """A back end that loads in its own way looks only for the usual files."""
+    sources = spec.sources
+    adapter = sources.adapter_files[bool(sources.is_adapter_named) :]
+    others = sources.unexplained if sources.weight_files else []
+    if left_out := [*(f"{sources.adapter}/{name}" for name in adapter), *others]:
+        raise InputError(
+            f"--{spec.role} {spec.backend} would not load {first_few(left_out)}. Use the hf or "
+            f"vllm back ends, or name in ignore_weights=PATTERN what is no part of the model."
+        )
+
+
+def check_images_fit(spec: ModelSpec, images: Iterable[LazyImage]) -> None:
+    """Tries the processor on the images of odd shapes, which are those that it may reject."""
+    if spec.loads_processor:
+        files = {image.source: image for image in images}
+        odd = (
+            (source.name, image)
+            for source, image in files.items()
+            if isinstance(source, ImageFile) and _is_odd(*source.size)
+        )
+        spec.checkpoint.check_images(odd)
+
+
+def _is_odd(width: int, height: int) -> bool:
+    shorter, longer = sorted([width, height])
+    return shorter < _USUAL_SIDE or longer > _USUAL_RATIO * shorter
 
 
 def settings_for(spec: ModelSpec, asked: Decoding, *, shows_images: bool) -> RequestSettings:
@@ -60,7 +96,7 @@ def video_mode_for(spec: ModelSpec, asked: VideoInput) -> VideoMode:
 
 def parameter_count(spec: ModelSpec) -> int | None:
     """Read from a name such as `…-7B-…`, or else from a local checkpoint's headers."""
-    name = spec.sources.weights if "base" in spec.revisions else spec.args.get("pretrained")
+    name = spec.sources.weights if spec.has_files else spec.args.get("pretrained")
     name = str(name or spec.name)
     if stated := _SIZE_IN_NAME.search(Path(name).name):
         return round(float(stated[1]) * (1e9 if stated[2] in "bB" else 1e6))

@@ -44,6 +44,7 @@ def decoded_ahead(requests: Sequence[RenderedRequest], count: int) -> Iterator[R
 class Engine(ABC):
     path = "stock"  # how replies are computed, for the run's record
     hides_template = False  # a server applies the chat template, out of our sight
+    watches_logits = False  # it stops at any that are not finite
 
     def __init__(self, lm: Any) -> None:
         self.lm = lm

@@ -17,7 +17,10 @@ from tellback.utils.errors import InputError, RunError, TellbackError
 from tellback.utils.secrets import revealed
 
 # tellback acts on these itself, in the same way for every local back end.
-_HANDLED = (*THINKING_ARGUMENTS, "processor", "tokenizer", "peft", "lora_local_path")
+_HANDLED = (
+    *THINKING_ARGUMENTS,
+    *("processor", "tokenizer", "peft", "lora_local_path", "ignore_weights", "subfolder"),
+)
 # What the harness says of every vision model, and of every model in memory.
 _FALSE_ALARMS = (
     "HF model type is neither marked as CausalLM",
@@ -69,7 +72,8 @@ def _loaded(spec: ModelSpec, scratch: Path) -> Any:
     harness_logger = logging.getLogger("lm_eval.models.huggingface")
     harness_logger.addFilter(is_worth_saying)
     try:
-        return _harness_model(spec, scratch)
+        with _unchanged(spec):
+            return _harness_model(spec, scratch)
     except TellbackError:
         raise
     except Exception as error:
@@ -84,21 +88,31 @@ def _loaded(spec: ModelSpec, scratch: Path) -> Any:
         harness_logger.removeFilter(is_worth_saying)
 
 
+@contextmanager
+def _unchanged(spec: ModelSpec) -> Iterator[None]:
+    if spec.has_files:
+        spec.checkpoint.check_unchanged()
+    yield
+    if spec.has_files:
+        spec.checkpoint.check_unchanged()
+
+
 def _harness_model(spec: ModelSpec, scratch: Path) -> Any:
     if spec.in_memory and spec.network is None:
         return spec.backend
     args = {k: v for k, v in revealed(spec.args).items() if k not in ("batch_size", "device")}
     unhandled = {name: value for name, value in args.items() if name not in _HANDLED}
     match spec.backend_kind:
-        case HfBackend() as backend:
-            from tellback.models.backends.hf_engine import load_hugging_face
+        case HfBackend():
+            from tellback.models.backends.hf_loading import load_hugging_face
 
-            return load_hugging_face(spec, unhandled, sees=backend.takes_images(spec))
+            return load_hugging_face(spec, unhandled)
         case VllmBackend():
             from tellback.models.backends.vllm_engine import load_vllm
 
             return load_vllm(spec, unhandled, scratch)
         case backend:
+            args.pop("ignore_weights", None)
             return backend.create(spec, args)
 
 
@@ -129,7 +143,8 @@ def _engine(spec: ModelSpec, lm: Any) -> Engine:
 
 
 def _hf_engine(spec: ModelSpec, lm: Any) -> Engine:
-    from tellback.models.backends.hf_engine import RepairedHFLM, UnpackedEngine
+    from tellback.models.backends.hf_engine import UnpackedEngine
+    from tellback.models.backends.hf_loading import RepairedHFLM
     from tellback.models.packed.engine import AutoBatch, PackedEngine
 
     if spec.stock or not isinstance(lm, RepairedHFLM):  # only what tellback loaded is packed

@@ -6,6 +6,29 @@ from pydantic import BaseModel, ConfigDict
 
 IN_MEMORY = "in memory"  # in place of a back end's name
 UNKNOWN = "unknown "  # starts the revision of weights in memory that cannot be hashed
+FELL_BACK = "fell_back"  # in a reply's settings, why the packed path gave way to the stock one
+# These arguments change how fast or where a model runs, and not what it says.
+OPERATIONAL = frozenset(
+    {
+        *("batch_size", "max_batch_size", "device", "device_map", "parallelize", "offload_folder"),
+        *("max_memory_per_gpu", "max_cpu_memory", "gpu_memory_utilization", "trust_remote_code"),
+        *("tensor_parallel_size", "data_parallel_size", "max_images", "cache_dir"),
+        *("num_concurrent", "max_retries", "timeout", "verify_certificate", "ca_cert_path"),
+        *("max_wait", "api_key_env", "check_server", "ignore_weights"),
+    }
+)
+
+
+class LoadedFrom(BaseModel):
+    """Where each part of a local model came from: a folder, a repository or a file in one."""
+
+    weights: str
+    adapter: list[str]  # its files
+    is_base_model: bool  # its adapter changes nothing
+    processor: str | None  # the settings for images
+    tokenizer: str
+    chat_template: str | None
+    chat_template_digest: str | None
 
 
 class ModelRecord(BaseModel):
@@ -18,3 +41,4 @@ class ModelRecord(BaseModel):
     revisions: dict[str, str] = {}
     identity: str | None = None
     parameters: int | None = None
+    loaded_from: LoadedFrom | None = None

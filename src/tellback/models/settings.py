@@ -52,6 +52,8 @@ class RequestSettings:
         return settings._with_template(checkpoint.chat, shows_images) if templated else settings
 
     def _with_template(self, chat: ChatFormat, shows_images: bool) -> Self:
+        if shows_images:
+            chat.check_template("This model")
         switches, thinking, given = chat.switches(), self.thinking, dict(self.template_args)
         if thinking is None and self.is_reader and not given.keys() & set(switches):
             thinking = False

@@ -5,14 +5,15 @@ from collections.abc import Mapping
 from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tellback.models.backends import backend_of
 from tellback.models.backends.base import Backend
 from tellback.models.backends.local import NetworkBackend
 from tellback.models.backends.server_dialect import ServerHistory
-from tellback.models.checkpoint.sources import SourceFinder, Sources
-from tellback.models.record import IN_MEMORY, UNKNOWN, ModelRecord
+from tellback.models.checkpoint.sources import NAMING_ARGUMENTS, SourceFinder, Sources
+from tellback.models.record import IN_MEMORY, OPERATIONAL, UNKNOWN, LoadedFrom, ModelRecord
 from tellback.utils.arguments import Arguments, parse_arguments
 from tellback.utils.errors import InputError, unknown
 from tellback.utils.files import digest
@@ -24,16 +25,7 @@ if TYPE_CHECKING:
 # An identity is worked out from a back end's name, since importing its class costs seconds.
 _LOAD_CHECKPOINTS = ("hf", "huggingface", "vllm", "sglang")  # the starts of their names
 _LOAD_PROCESSORS = ("hf-multimodal", "vllm-vlm")
-# These change how fast or where a model runs, and are not meant to change what it says.
-_OPERATIONAL = frozenset(
-    {
-        *("batch_size", "max_batch_size", "device", "device_map", "parallelize", "offload_folder"),
-        *("max_memory_per_gpu", "max_cpu_memory", "gpu_memory_utilization", "trust_remote_code"),
-        *("tensor_parallel_size", "data_parallel_size", "max_images", "cache_dir"),
-        *("num_concurrent", "max_retries", "timeout", "verify_certificate", "ca_cert_path"),
-        *("max_wait",),
-    }
-)
+_LOAD_ONLY_TOKENIZERS = ("hf", "hf-auto", "huggingface", "vllm", "sglang")
 
 
 @dataclass
@@ -65,6 +57,10 @@ class ModelSpec:
         return self.role != "model"
 
     @property
+    def flag(self) -> str:
+        return f"--{self.role}_args"
+
+    @property
     def backend_name(self) -> str:
         return type(self.backend).__name__ if self.in_memory else str(self.backend)
 
@@ -90,7 +86,7 @@ class ModelSpec:
         """The small files of a local model. Asking for them imports transformers."""
         from tellback.models.checkpoint.pretrained import CheckpointFiles
 
-        return CheckpointFiles(self)
+        return CheckpointFiles(self, self.backend_kind.takes_images(self))
 
     @property
     def name(self) -> str:
@@ -99,17 +95,31 @@ class ModelSpec:
                 return str(self.args[key])
         return self.backend_name
 
+    @property
+    def has_files(self) -> bool:
+        """Whether its back end loads the checkpoint that `pretrained` names."""
+        is_local = not self.in_memory and self.backend.startswith(_LOAD_CHECKPOINTS)
+        return is_local and bool(self.args.get("pretrained"))
+
     @cached_property
     def revisions(self) -> dict[str, str]:
-        """What the weights are now: a hub commit, or a digest of a folder or of the tensors."""
+        """What the weights are now: a hub commit, or a digest of files or of tensors."""
         if self.in_memory:
             return {"weights": _in_memory_revision(self.backend, named=bool(self.args))}
-        is_checkpoint = self.backend.startswith(_LOAD_CHECKPOINTS) and self.args.get("pretrained")
-        return self.sources.revisions if is_checkpoint else {}
+        return self.sources.revisions() if self.has_files else {}
 
     @cached_property
     def sources(self) -> Sources:
-        return SourceFinder(self.args, f"--{self.role}_args", self.loads_processor).sources()
+        return self.sources_now()
+
+    @cached_property
+    def loaded_from(self) -> LoadedFrom | None:
+        is_known = self.has_files and self.backend_kind.accounts_for_weights()
+        return self.checkpoint.loaded_from() if is_known else None
+
+    def sources_now(self) -> Sources:
+        sees = self.backend not in _LOAD_ONLY_TOKENIZERS
+        return SourceFinder(self.args, self.flag, sees).sources()
 
     @cached_property
     def identity(self) -> str:
@@ -117,10 +127,15 @@ class ModelSpec:
         args = {
             k: identifying(v)
             for k, v in self.args.items()
-            if k not in _OPERATIONAL and not is_secret(k)
+            if k not in OPERATIONAL and not is_secret(k) and not self._names_a_folder(k)
         }
         settings = [self.processor_args, self.chat_template, self.stock]
         return digest([self.backend_name, args, self.revisions, *settings])
+
+    def _names_a_folder(self, key: str) -> bool:
+        """What counts of a folder is its content, wherever it lies."""
+        is_naming = self.has_files and key in NAMING_ARGUMENTS
+        return is_naming and Path(str(self.args[key])).expanduser().exists()
 
     def on_device(self, device: str | None) -> "ModelSpec":
         """The same model on a worker's own GPU, unless the user chose the CPU."""

@@ -34,6 +34,12 @@ NO_DOCUMENTS = NoteKind(
     "warning",
     footnote="{count:,} of {total:,} items gave nothing to ask about, and are left out.",
 )
+BASE_MODEL = NoteKind(
+    "base_model",
+    "The adapter in {adapter} is still zero, so its replies are those of its base model, {base}.",
+    "warning",
+    footnote="The {role}'s adapter is still zero, so this is its base model.",
+)
 DEMO = NoteKind("demo", "This is a demo set, so this is no {benchmark} score.")
 READ_AGAIN = NoteKind(
     "read_again",
@@ -90,6 +96,10 @@ REASONING = NoteKind(
     "reasoning",
     "{count} of {total} replies had reasoning{although}. It is kept in the samples file, and only "
     "what follows it is read.",
+)
+FELL_BACK = NoteKind(
+    "fell_back",
+    "replies came from the slower stock path, because {why}. They are not affected.",
 )
 ADAPTED = NoteKind("adapted", "to suit the server, {changes}.")
 EMPTY_REPLIES = NoteKind(

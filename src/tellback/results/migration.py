@@ -7,6 +7,7 @@ import re
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from fnmatch import fnmatch
 from functools import cache
 from itertools import dropwhile
 from pathlib import Path
@@ -17,8 +18,12 @@ from PIL import Image
 
 from tellback.models.backends.local import VllmBackend
 from tellback.models.backends.server import OpenAIBackend, ServerBackend
+from tellback.models.checkpoint import layout
+from tellback.models.checkpoint.places import Place, find_place
+from tellback.models.checkpoint.sources import NAMING_ARGUMENTS
 from tellback.models.keys import KEY_PREFIX
 from tellback.models.prompt import Request
+from tellback.models.record import OPERATIONAL
 from tellback.models.reply import Reply
 from tellback.models.settings import (
     RequestSettings,
@@ -38,6 +43,7 @@ from tellback.utils.media.clips import Clip, opened, read_timeline
 from tellback.utils.media.frames import Frame, clip_digest
 from tellback.utils.media.images import ImageFile, Source
 from tellback.utils.records import DataFile
+from tellback.utils.secrets import identifying, is_secret
 
 if TYPE_CHECKING:
     from tellback.models.spec import ModelSpec
@@ -55,6 +61,8 @@ _SENTENCES = {
 # These are now worked out from the record and the replies each time that a run is opened.
 _WORKED_OUT = re.compile(r"^The reader is .*are official|^WARNING: MOST REPLIES|items are unparsed")
 _MARK = "corrected by tellback"
+_NAMED = (*NAMING_ARGUMENTS, "base")
+_PROCESSOR_PATTERNS = ("*processor*", "*token*", "chat_template*", "vocab*", "merges*", "*.model")
 _DOMAINS = ("nat", "doc", "ecom", "emb")  # the starts of CaptionQA's own ids
 
 
@@ -83,6 +91,8 @@ def task_record(stored: object, label: str, folder: Path) -> TaskRecord:
         record.typed_caveats = _typed_notes(s for s in sentences if not _WORKED_OUT.search(s))
     if "answered_by" not in stored and (record.captioner or record.options.get("captions")):
         record.answered_by = "reader"
+    for model in filter(None, [record.model, record.captioner]):
+        model.revisions = _revisions(model.revisions)
     if record.scored_from:  # `tellback score` once copied these options without their controls
         record.options.update(dict.fromkeys(record.options.keys() & {"blind", "direct"}, False))
     for options in filter(None, [record.options, record.caption_options]):
@@ -94,6 +104,17 @@ def task_record(stored: object, label: str, folder: Path) -> TaskRecord:
     if record.status == "complete" and "captions" not in record.file_digests:
         _add_digest_of_captions(record)
     return record
+
+
+def _revisions(stored: Mapping[str, str]) -> dict[str, str]:
+    """Formats 1 and 2 had an adapter under the argument that named it. For a folder they had a
+    digest of its files' times, which must not be held against one of their content."""
+    renamed = {"lora_local_path": "peft"}
+    renamed |= {"pretrained": "peft", "base": "pretrained"} if "base" in stored else {}
+    return {
+        renamed.get(key, key) + " folder" * (key in _NAMED and len(revision) == 32): revision
+        for key, revision in stored.items()
+    }
 
 
 def _add_digest_of_captions(record: TaskRecord) -> None:
@@ -179,8 +200,10 @@ def replies(
     """
     if not requests or all(key.startswith(KEY_PREFIX) for key in stored):
         return {}
+    if (identity := _released_identity(spec)) is None:
+        return {}
     asked, departures = settings.asked, _departures(spec, settings)
-    parts = [spec.identity, asked.as_kwargs(), seed if asked.do_sample else None]
+    parts = [identity, asked.as_kwargs(), seed if asked.do_sample else None]
     common, found = digest([*parts, departures] if departures else parts), {}
     for key, request in requests.items():
         video, images = request.video, [_media_digest(image.source) for image in request.images]
@@ -190,6 +213,64 @@ def replies(
         ) in stored:
             found[key] = stored[earlier]
     return found
+
+
+def _released_identity(spec: "ModelSpec") -> str | None:
+    """Formats 1 and 2 knew a folder by its path and its files' times. None if those releases did
+    not load or prompt this checkpoint as it is done now."""
+    if not spec.has_files:
+        return spec.identity
+    args, sources = spec.args, spec.sources
+    named = {
+        key: find_place(key, str(args[key]), args.get("revision"), args, spec.flag)
+        for key in ("pretrained", "peft", "delta", "tokenizer", "lora_local_path")
+        if args.get(key)
+    }
+    revisions = {key: _released_revision(place, ["*"]) for key, place in named.items()}
+    near = [named["pretrained"]]
+    if near[0] != sources.weights:
+        revisions["base"] = _released_revision(sources.weights, ["*"])
+        near.append(sources.weights)
+    if args.get("processor"):
+        near = [find_place("processor", str(args["processor"]), None, args, spec.flag)]
+    near = [named["tokenizer"]] if "tokenizer" in named and not args.get("processor") else near
+    above = (Path(place.name).absolute() for place in near)
+    tried = [place for place in near if not place.commit or place == near[-1]]
+    tried += [Place.at(folder.parent) for folder in above if folder.name.startswith("checkpoint")]
+    wanted = layout.PROCESSOR_FILES if spec.loads_processor else layout.TOKENIZER_FILES
+    processor = next((place for place in tried if place.matching(*wanted)), sources.weights)
+    if processor not in (sources.weights, named.get("tokenizer")):
+        revisions["processor"] = _released_revision(processor, _PROCESSOR_PATTERNS)
+    is_whole = sources.is_adapter_named or not sources.adapter
+    if not (is_whole and not sources.adapter_files[1:] and _is_prompted_as_by(processor, spec)):
+        return None
+    kept = {k: identifying(v) for k, v in args.items() if k not in OPERATIONAL and not is_secret(k)}
+    settings = [spec.processor_args, spec.chat_template, spec.stock]
+    return digest([spec.backend_name, kept, revisions, *settings])
+
+
+def _released_revision(place: Place, patterns: Sequence[str]) -> str:
+    if place.commit:
+        return place.commit
+    described = []
+    for file in sorted(Path(place.name).iterdir()):
+        if file.is_file() and any(fnmatch(file.name, pattern) for pattern in patterns):
+            with file.open("rb") as stream:
+                start = stream.read(1 << 16).hex()
+            described.append([file.name, file.stat().st_size, file.stat().st_mtime_ns, start])
+    return digest(described)
+
+
+def _is_prompted_as_by(place: Place, spec: "ModelSpec") -> bool:
+    """Those releases took the processor, the tokenizer and the template all from one place."""
+    if (defaults := spec.backend_kind.checkpoint_defaults(spec)) is None:
+        return True
+    now, then = defaults.chat, spec.checkpoint.chat_format_at(place)
+    template = then.template if then.processor.chat_template else None
+    if spec.chat_template and (template != now.template or now.prints_the_date):
+        return False
+    images = [str(getattr(chat.processor, "image_processor", None)) for chat in (now, then)]
+    return bool(images[0] == images[1] and now.tokenizer.get_vocab() == then.tokenizer.get_vocab())
 
 
 def _media_digest(source: Source) -> str:

@@ -17,7 +17,7 @@ from tellback.results.folder import sweep_members
 from tellback.results.record import TaskRecord
 from tellback.tasks.options import user_path
 from tellback.utils.arguments import Arguments, parse_arguments
-from tellback.utils.errors import InputError, unknown
+from tellback.utils.errors import InputError, TellbackError, unknown
 from tellback.utils.files.text import read_json, read_yaml
 from tellback.utils.names import natural, step_in
 
@@ -144,8 +144,27 @@ def _listed(path: Path) -> list[dict[str, Any]]:
 
 def in_folders(checkpoints: Sequence[Checkpoint], root: Path | None) -> list[Checkpoint]:
     wanted = [(str(checkpoint.label), checkpoint.origin) for checkpoint in checkpoints]
-    named = zip(checkpoints, folder_names(wanted, root), strict=True)
+    named = zip(checkpoints, folder_names(_as_before(wanted, checkpoints, root), root), strict=True)
     return [replace(checkpoint, name=name) for checkpoint, name in named]
+
+
+def _as_before(
+    wanted: Sequence[tuple[str, Origin | None]],
+    checkpoints: Sequence[Checkpoint],
+    root: Path | None,
+) -> list[tuple[str, Origin | None]]:
+    """A checkpoint that has been moved or copied under its name goes on in its folder."""
+    members, found = sweep_members(root) if root else {}, list(wanted)
+    for index, name in enumerate(_distinct([label for label, _ in wanted])):
+        spec, records = checkpoints[index].spec, members.get(name, [])
+        with suppress(TellbackError):  # which its own check will raise
+            if (
+                spec
+                and spec.has_files
+                and any(r.provenance.model == spec.identity for r in records)
+            ):
+                found[index] = wanted[index][0], None
+    return found
 
 
 def origin_of(name: str, args: Mapping[str, object], start: Path = Path()) -> Origin:

@@ -13,8 +13,9 @@ from tellback.captions.chain import fed, with_items
 from tellback.captions.earlier import EarlierStage
 from tellback.models.checks import parameter_count
 from tellback.models.spec import ModelSpec
+from tellback.results import kinds
 from tellback.results.folder import RunFolder, package_versions
-from tellback.results.notes import distinct_notes, noted
+from tellback.results.notes import Note, distinct_notes, noted
 from tellback.results.provenance import provenance_of
 from tellback.results.record import TaskRecord
 from tellback.results.scored import Scored
@@ -197,6 +198,13 @@ def _digest_of(stage: Stage, planned: TaskRecord) -> str:
     )
 
 
+def _notes_on_model(spec: ModelSpec) -> list[Note]:
+    if not ((origin := spec.loaded_from) and origin.is_base_model):
+        return []
+    role = "reader" if spec.is_reader else "model"
+    return [kinds.BASE_MODEL(adapter=origin.adapter[0], base=origin.weights, role=role)]
+
+
 def save_stage(
     folder: RunFolder, stage: Stage, scored: Scored, benchmark: Benchmark, spec: ModelSpec
 ) -> TaskRun:
@@ -208,9 +216,10 @@ def save_stage(
     record.credit(stage.earlier)  # which has its digests by now
     record.model, record.replies = spec.describe(), scored.usage
     record.model.parameters = parameter_count(spec)
+    record.model.loaded_from = spec.loaded_from
     record.generation_kwargs = decoding_used(stage.decoding, scored.usage)
     write_logs(stage, scored, record, folder)
-    caveats = [*stage.documents.notes, *notes_on_replies(stage, scored)]
+    caveats = [*stage.documents.notes, *_notes_on_model(spec), *notes_on_replies(stage, scored)]
     record.typed_caveats, record.provenance = distinct_notes(caveats), provenance_of(scored, record)
     run = TaskRun(record, benchmark, scored, stage.options)
     keep_result(folder, run)

@@ -7,7 +7,7 @@ from typing import Any
 
 from tellback.captions.chain import fed_from_its_option, fed_on_trial, score_on_trial
 from tellback.captions.controls import control_stage, wanted_controls
-from tellback.models.checks import check_spec, video_mode_for
+from tellback.models.checks import check_images_fit, check_spec, video_mode_for
 from tellback.models.spec import ModelSpec
 from tellback.models.video import VideoMode
 from tellback.runner.selection import Selection
@@ -84,6 +84,8 @@ class Plan:
                     "--model_args pretrained=NAME."
                 )
             check_spec(model, shows_images=any(task.shows_images for task in tasks))
+            shown = (stage for stage in self.stages if stage.task.shows_images)
+            check_images_fit(model, (i for s in shown for d in s.docs for i in s.task.images(d)))
 
 
 def placed(stage: Stage, benchmark: Benchmark) -> Stage:

@@ -9,6 +9,7 @@ from more_itertools import map_reduce
 
 from tellback.models.generation import Decoding
 from tellback.models.prompt import Request
+from tellback.models.record import FELL_BACK
 from tellback.models.reply import Reply
 from tellback.results import kinds
 from tellback.results.notes import Note
@@ -20,7 +21,7 @@ from tellback.stage import Stage
 _OPENS_WITH_A_LETTER = re.compile(
     r"\W*(?:(?:the )?answer(?: is)?\W*)?[a-z]\b|cannot", re.IGNORECASE
 )
-_OF_A_SERVER = ("sent", "adapted")
+_NOT_DECODING = ("sent", "adapted", "replies", FELL_BACK)
 
 
 def usage_of(
@@ -57,7 +58,7 @@ def decoding_used(asked: Decoding, usage: Usage) -> Decoding:
     merged = {
         name: value for settings in reversed(usage.settings) for name, value in settings.items()
     }
-    used = {name: value for name, value in merged.items() if name not in (*_OF_A_SERVER, "replies")}
+    used = {name: value for name, value in merged.items() if name not in _NOT_DECODING}
     return Decoding.model_validate(used or asked.as_kwargs())
 
 
@@ -86,6 +87,10 @@ def _usage_notes(task: str, usage: Usage) -> list[Note]:
         change for settings in all_settings for change in settings.get("adapted", [])
     ):
         notes.append(kinds.ADAPTED(stage=task, changes="; ".join(changes)))
+    for why in dict.fromkeys(
+        settings[FELL_BACK] for settings in all_settings if FELL_BACK in settings
+    ):
+        notes.append(kinds.FELL_BACK(stage=task, why=why))
     if count := usage.with_reasoning:
         is_off = any(settings.get("enable_thinking") is False for settings in all_settings)
         although = ", although thinking was switched off" * is_off

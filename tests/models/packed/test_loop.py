@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from support import tiny
 from support.packing import DEVICE, SMALL, largest_error, packed, plain, questions, scheduler_of
 from tellback.models.packed import attention, cache, device, support
-from tellback.models.packed.decode import DecodeRules, Sampler, choose
+from tellback.models.packed.decode import DecodeRules, LogitsNotFiniteError, Sampler, choose
 from tellback.models.packed.network import Network
 from tellback.models.packed.scheduler import run_steps
 from tellback.models.packed.tree import PrefixTree
@@ -128,11 +128,19 @@ def test_a_decode_step_fetches_once_and_costs_the_same_calls_for_any_number_of_r
     assert {name: few[name] for name in waiting if few[name]} == {"cpu": 1}
 
 
-def test_one_sequences_nan_reaches_no_other():
-    model, groups = model_of(), [[[20 + i] * (9 - i)] for i in range(6)]
-    expected = plain(model, groups)
-    model.get_input_embeddings().weight.data[20] = torch.nan
-    assert packed(model, groups, sizes=replace(SMALL, groups=2))[1:] == expected[1:]
+@pytest.mark.parametrize(
+    "rules",
+    [{}, {"repetition_penalty": 1.3}, {"sampler": Sampler(0.7, top_k=5, top_p=0.9, min_p=0.1)}],
+)
+@pytest.mark.parametrize("fault", [torch.nan, torch.inf])
+def test_one_logit_that_is_not_finite_ends_the_loop(rules, fault):
+    model, groups = model_of(), [[[20 + i] * (9 - i)] for i in range(3)]
+    model.lm_head.bias = torch.nn.Parameter(torch.zeros(model.lm_head.out_features, device=DEVICE))
+    model.lm_head.bias.data[5] = -torch.inf  # which only rules a token out
+    assert len(packed(model, groups, **rules)) == 3
+    model.lm_head.bias.data[500] = fault
+    with pytest.raises(LogitsNotFiniteError):
+        packed(model, groups, **rules)
 
 
 @pytest.mark.parametrize(

@@ -4,17 +4,30 @@ import json
 import random
 import shutil
 from dataclasses import replace
+from itertools import count
 
 import pytest
 import torch
 from PIL import Image
 
 import tellback
-from support import read_lines, tiny, write_json
+from support import entry_of, read_lines, replies_of, tiny, write_json
 from support.models import ScriptedLM, stock
 from support.packing import DEVICE
 from tellback import InputError
-from tellback.models.packed import device, engine, network, support, vision
+from tellback.models.packed import (
+    attention,
+    decode,
+    device,
+    engine,
+    fused,
+    network,
+    prefill,
+    scheduler,
+    self_check,
+    support,
+    vision,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -92,12 +105,98 @@ def test_other_models_fall_back_and_say_why(read, tmp_path, family, settings, re
     assert reason in path
 
 
+def test_gemmas_kind_of_cache_is_no_obstacle(read, tmp_path):
+    folder = tiny.text_model(tmp_path / "model", "gemma3_text", {"cache_implementation": "hybrid"})
+    assert read(folder) == (read(folder, stock=True)[0], "packed")
+
+
+def _blind_to_siblings(mask):
+    def faulty(view, *arguments):
+        slots = view.slots.clone()
+        slots[:, 0], slots[:, 1] = 0, 99 * (slots[:, 1] > 0)
+        return mask(attention.View(view.rows, slots), *arguments)
+
+    return faulty
+
+
+def _raising_after(calls):
+    def planted(attend):
+        def faulty(*arguments):
+            if next(counter) >= calls:
+                raise IndexError("planted")
+            return attend(*arguments)
+
+        return faulty
+
+    counter = count()
+    return planted
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    ("part", "name", "fault", "said"),
+    [
+        (attention.View, "_mask", lambda: _blind_to_siblings, "differ from the stock ones"),
+        (decode.DecodePart, "attend", lambda: lambda _: lambda *a: a[-1].zero_(), "differ from"),
+        (attention.View, "attend", lambda: lambda f: lambda *a: f(*a) * torch.nan, "not finite"),
+        (attention.View, "attend", lambda: _raising_after(0), "IndexError: 'planted'"),
+        (network.Network, "logits", lambda: _raising_after(9), "IndexError: 'planted'"),
+    ],
+    ids=["sees its siblings", "only in decode", "nan", "raises", "raises after some replies"],
+)
+def test_a_planted_fault_gives_the_stock_replies_and_a_note(
+    captionqa, tmp_path, monkeypatch, dtype, part, name, fault, said
+):
+    given = {"data": captionqa, "captions": captionqa / "captions.json", "batch_size": 1}
+    given["reader_args"] = f"pretrained={tiny.text_model(tmp_path / 'm', 'qwen2')},dtype={dtype}"
+    given["options"] = {"allow_unfinished": True}
+    expected = replies_of(
+        tellback.run("captionqa", stock=True, output_path=tmp_path / "a", **given)
+    )
+    monkeypatch.setattr(part, name, fault()(getattr(part, name)))
+    result = tellback.run("captionqa", output_path=tmp_path / "b", **given)
+    paths = entry_of(tmp_path / "b", "captionqa")["replies"]["paths"]
+    (note,) = (note for note in result["typed_notes"] if note["kind"] == "fell_back")
+    assert said in note["text"]
+    assert [path == "packed" for path in paths] == [True, False][name != "logits" :]
+    if name != "logits" or dtype == "float32":  # in 16 bits the packed ones may break a tie
+        assert replies_of(result) == expected
+
+
+def test_a_fault_in_the_vision_tower_is_found_too(run, photos, tmp_path, monkeypatch):
+    given = photos | {"model_args": f"pretrained={tiny.vision_model(tmp_path / 'm', 'qwen2_5_vl')}"}
+    expected, _ = run("crai", stock=True, **given)
+    monkeypatch.setattr(fused._Runs, "attend", lambda _, projected, __: projected[:, 2])
+    replies, path = run("crai", **given)
+    assert (replies, "logits for an image differ" in path) == (expected, True)
+
+
+def test_no_float64_reaches_the_device(run, photos, tmp_path, monkeypatch):
+    """Apple's GPUs have none."""
+    kinds = set()
+    for module in (fused, decode, prefill, network, scheduler):
+        monkeypatch.setattr(
+            module, "upload", lambda a, to: kinds.add(a.dtype.name) or device.upload(a, to)
+        )
+    run(
+        "crai", model_args=f"pretrained={tiny.vision_model(tmp_path / 'm', 'qwen2_5_vl')}", **photos
+    )
+    assert kinds - {"int32", "int64"} == {"float32"}
+
+
 @pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
 def test_a_vision_checkpoint_as_the_reader(read, tmp_path, family):
     folder = tiny.vision_model(tmp_path / "model", family)
     assert read(folder) == (read(folder, stock=True)[0], "packed")
 
 
+@pytest.fixture
+def unchecked(monkeypatch):
+    """For tests that count a step's rows, of which the self-check has its own."""
+    monkeypatch.setattr(self_check, "distance_on_text", lambda *_: 0.0)
+
+
+@pytest.mark.usefixtures("unchecked")
 def test_running_out_of_memory_shrinks_the_step(read, tmp_path, monkeypatch):
     folder, logits = tiny.text_model(tmp_path / "model", "llama"), network.Network.logits
 
@@ -110,6 +209,7 @@ def test_running_out_of_memory_shrinks_the_step(read, tmp_path, monkeypatch):
     assert read(folder, batch_size=4) == (read(folder, stock=True)[0], "packed")
 
 
+@pytest.mark.usefixtures("unchecked")
 @pytest.mark.parametrize(("free", "size", "most"), [(1, "auto", 2), (1, 3, 6), (10**12, "auto", 6)])
 def test_auto_follows_the_free_memory(read, tmp_path, monkeypatch, free, size, most):
     """Each of the three captions has two questions."""

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 HF_ARGUMENTS = {"token", "attn_implementation", "device_map", "cache_dir"}
 # Arguments that are valid although no back end's constructor names them.
 EXTRA_ARGUMENTS = {
-    *(*HF_ARGUMENTS, *THINKING_ARGUMENTS, "processor", "peft"),
+    *(*HF_ARGUMENTS, *THINKING_ARGUMENTS, "processor", "peft", "ignore_weights"),
     *("api_key", "max_wait", "image_max_side", "max_image_bytes"),
 }
 _LEAST_SHARE, _AUTO_SHARE = 8, 64  # in groups
@@ -94,6 +94,10 @@ class Backend:
     def checkpoint_defaults(self, spec: "ModelSpec") -> CheckpointDefaults | None:
         """None unless the checkpoint's files are on this machine."""
         return None
+
+    def accounts_for_weights(self) -> bool:
+        """Whether tellback loads the checkpoint itself, with all that belongs to it."""
+        return False
 
     def can_be_tried_early(self) -> bool:
         """Whether a trial request is cheap enough to send while another model is loaded."""

@@ -1,99 +1,52 @@
-"""The harness's Hugging Face models: loaded with their faults put right, and asked unpacked."""
+"""The harness's Hugging Face models, asked without packing."""
 
-from collections.abc import Sequence
-from contextlib import nullcontext
-from functools import partial
-from itertools import groupby
-from pathlib import Path
-from types import SimpleNamespace
+from collections.abc import Collection, Sequence
+from itertools import compress, groupby
 from typing import Any
 
 import torch
-from lm_eval.models.hf_vlms import HFMultimodalLM
-from lm_eval.models.huggingface import HFLM
 from lm_eval.models.utils import handle_stop_sequences, resize_image
 from more_itertools import all_equal, always_iterable
+from torch import Tensor
 
-from tellback.models.checkpoint.adapters import adapter_folder, with_adapter
-from tellback.models.checkpoint.trainer_isolation import isolated_from_trainer
 from tellback.models.engine import BatchedEngine
 from tellback.models.generation import Decoding
 from tellback.models.prompt import RenderedRequest, too_long_with_images
 from tellback.models.reply import Reply, ending_tokens
-from tellback.models.spec import ModelSpec
 from tellback.models.video import NativeVideo, is_native, video_of
-from tellback.utils.errors import InputError, first_few
-
-_MOST_MISSING = 0.1  # a share of the tensors, since some checkpoints lack an unused head
+from tellback.utils.errors import RunError, first_few
 
 
-def load_hugging_face(spec: ModelSpec, args: dict[str, Any], *, sees: bool) -> Any:
-    device = spec.device or ("cuda" if torch.cuda.is_available() else "cpu")
-    if spec.in_memory:
-        args["pretrained"], device = spec.backend, str(spec.backend.device)
-    else:
-        args |= {"pretrained": spec.sources.weights, "revision": spec.sources.revision or "main"}
-        if args.get("device_map"):  # which the harness would otherwise discard
-            args["parallelize"] = True
-    # "auto" starts high and halves until a batch fits.
-    largest = args.pop("max_batch_size", 8 if device == "cpu" else 64)
-    size = int(named) if (named := str(spec.batch_size)).isdigit() else largest
-    args |= {"batch_size": size, "device": device, "adapter": adapter_folder(spec)}
-    names = ("min_pixels", "max_pixels") if sees else ("add_bos_token",)
-    settings = {name: args[name] for name in names if args.get(name) is not None}
-    processor = spec.checkpoint.processor(sees=sees, settings=settings | dict(spec.processor_args))
-    with nullcontext() if "tp_plan" in args else isolated_from_trainer():
-        return (RepairedMultimodalLM if sees else RepairedHFLM)(processor=processor, **args)
-
-
-class RepairedHFLM(HFLM):
-    def __init__(
-        self, pretrained: Any, processor: Any, adapter: Path | None, **arguments: Any
-    ) -> None:
-        self._processor, self._adapter = processor, adapter
-        self._stored_head = None if isinstance(pretrained, str) else _head_weight(pretrained)
-        super().__init__(pretrained, **arguments)
-        # The harness ties the output head to the embeddings even where the checkpoint has its own.
-        if self._stored_head is not None and not self._stored_head.is_meta:
-            self.model.get_output_embeddings().weight = self._stored_head
-
-    def _create_tokenizer(self, *_: Any, **__: Any) -> None:
-        self.tokenizer = self._processor
-
-    def _create_model(self, *args: Any, **kwargs: Any) -> None:
-        loader = self.AUTO_MODEL_CLASS  # type: ignore[has-type]
-        self.AUTO_MODEL_CLASS = SimpleNamespace(from_pretrained=partial(_load_whole, loader))
-        super()._create_model(*args, **kwargs)
-        self.AUTO_MODEL_CLASS = loader
-        if self._adapter is not None:
-            self._model: Any = with_adapter(self._model, self._adapter, len(self.tokenizer))
-        self._stored_head = _head_weight(self._model)
-
-    def _get_accelerate_args(self, **settings: Any) -> dict[str, Any]:
-        placed: dict[str, Any] = super()._get_accelerate_args(**settings)
-        return placed | {"max_memory": placed["max_memory"] or None}  # it is empty without a GPU
-
-
-class RepairedMultimodalLM(RepairedHFLM, HFMultimodalLM):
-    def _create_tokenizer(self, *_: Any, **__: Any) -> None:
-        self.processor, self.tokenizer = self._processor, self._processor.tokenizer
-
-
-def _load_whole(loader: Any, name: str, **settings: Any) -> Any:
-    """transformers fills in missing weights at random, and only logs it."""
-    network, found = loader.from_pretrained(name, output_loading_info=True, **settings)
-    if len(missing := sorted(found["missing_keys"])) > _MOST_MISSING * len(network.state_dict()):
-        raise InputError(
-            f"{name} lacks {len(missing)} of the model's weights ({first_few(missing, 2)}), so it "
-            "would answer at random. Check that it was saved whole, and without a wrapper's prefix."
+class NotFiniteError(RunError):
+    def __init__(self, ids: Collection[str], dtype: torch.dtype) -> None:
+        advice = "Its weights probably hold NaN, as after training that has diverged."
+        if dtype == torch.float16:
+            advice = (
+                "float16 overflows easily, so add dtype=bfloat16 or dtype=float32 to its arguments."
+            )
+        super().__init__(
+            f"The model's logits are not finite (NaN or infinite) for {first_few(ids)}, so its "
+            f"replies would mean nothing. {advice}"
         )
-    return network
 
 
-def _head_weight(model: Any) -> Any:
-    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
-    weight = getattr(head, "weight", None)
-    return weight if hasattr(weight, "is_meta") else None
+class _FiniteLogits:
+    """Notes on the device which rows have had a logit that is not finite, and then ends them all.
+
+    `generate` waits for the device to see whether its rows have ended, so this need not.
+    """
+
+    def __init__(self, endings: frozenset[int]) -> None:
+        self._endings = sorted(endings)
+        self._only_endings: Tensor | None = None
+        self.faulty = torch.zeros((), dtype=torch.bool)
+
+    def __call__(self, _: Tensor, scores: Tensor) -> Tensor:
+        if self._only_endings is None:
+            self._only_endings = torch.full_like(scores[0], torch.finfo(scores.dtype).min / 1e4)
+            self._only_endings[[token for token in self._endings if token < scores.shape[1]]] = 0
+        self.faulty = self.faulty | ~scores.amax(dim=1).isfinite()
+        return torch.where(self.faulty.any(), self._only_endings, scores)
 
 
 class TransformersEngine(BatchedEngine):
@@ -119,6 +72,8 @@ class UnpackedEngine(TransformersEngine):
     the special tokens that mark reasoning.
     """
 
+    watches_logits = True
+
     @property
     def endings(self) -> frozenset[int]:
         return ending_tokens(self.lm.model.generation_config.eos_token_id, self.lm)
@@ -133,6 +88,7 @@ class UnpackedEngine(TransformersEngine):
         stop = handle_stop_sequences(list(always_iterable(arguments.pop("until"))), eos)
         # Unlike max_length, this overrides a checkpoint's limit and is right for encoder-decoders.
         arguments |= {"max_new_tokens": arguments.pop("max_gen_toks"), "max_length": None}
+        arguments["logits_processor"] = [watch := _FiniteLogits(self.endings)]
         contexts = [request.context for request in batch]
         if batch[0].images:
             inputs = encode_with_images(lm, batch, settings.max_gen_toks)
@@ -141,6 +97,9 @@ class UnpackedEngine(TransformersEngine):
         else:
             ids, real = (part.to(lm.device) for part in lm.tok_batch_encode(contexts))
             output = lm._model_generate(ids, attention_mask=real, stop=stop, **arguments)
+        faulty = watch.faulty.view(len(batch), -1).any(dim=1).tolist()  # a request may have beams
+        if any(faulty):
+            raise NotFiniteError([r.id for r in compress(batch, faulty)], lm.model.dtype)
         start = 1 if lm.backend == "seq2seq" else real.shape[1]
         return [
             self.detokenizer.reply(tokens[start:], length, self.endings, settings)

@@ -15,7 +15,6 @@ from tellback.models.backends.base import (
     parameters_of,
     template_of_checkpoint,
 )
-from tellback.models.checkpoint.adapters import adapter_folder, vllm_arguments
 from tellback.models.checkpoint.chat_format import ChatFormat, ChatTemplate, CheckpointDefaults
 from tellback.models.generation import Decoding
 from tellback.models.reply import Detokenizer
@@ -42,7 +41,7 @@ class LocalBackend(Backend, ABC):
             )
         if not self._has_dtype(spec, dtype := str(spec.args.get("dtype", "auto"))):
             raise unknown("dtype", dtype, _DTYPES)
-        spec.checkpoint.check(sees=self.takes_images(spec))
+        spec.checkpoint.check()
 
     @abstractmethod
     def _has_dtype(self, spec: "ModelSpec", name: str) -> bool: ...
@@ -53,7 +52,7 @@ class LocalBackend(Backend, ABC):
     def checkpoint_defaults(self, spec: "ModelSpec") -> CheckpointDefaults:
         if spec.in_memory:
             return self.defaults_of(spec.backend)
-        return spec.checkpoint.defaults(sees=self.takes_images(spec))
+        return spec.checkpoint.defaults()
 
     @abstractmethod
     def defaults_of(self, lm: Any) -> CheckpointDefaults: ...
@@ -129,6 +128,14 @@ class TransformersBackend(LocalBackend):
 class HfBackend(TransformersBackend):
     """`hf` and `hf-multimodal` themselves, whose network tellback can run directly."""
 
+    def check_arguments(self, spec: "ModelSpec") -> None:
+        super().check_arguments(spec)
+        spec.checkpoint.check_quantizing()
+        spec.checkpoint.check_weights()
+
+    def accounts_for_weights(self) -> bool:
+        return True
+
     def why_no_native_video(self, spec: "ModelSpec") -> str | None:
         return self._why_processor_takes_no_video(spec)
 
@@ -140,14 +147,16 @@ class NetworkBackend(HfBackend):
         return hasattr(getattr(spec.backend, "config", None), "vision_config")
 
     def checkpoint_defaults(self, spec: "ModelSpec") -> CheckpointDefaults:
-        return spec.checkpoint.defaults(sees=self.takes_images(spec))
+        return spec.checkpoint.defaults()
 
 
 class VllmBackend(LocalBackend):
     def check_arguments(self, spec: "ModelSpec") -> None:
         super().check_arguments(spec)
-        if adapter := adapter_folder(spec):
-            vllm_arguments(adapter, dict(spec.args))
+        spec.checkpoint.check_weights(on_vllm=True)
+
+    def accounts_for_weights(self) -> bool:
+        return True
 
     def _known_arguments(self, spec: "ModelSpec", usual: set[str]) -> set[str]:
         """vLLM lists all its arguments, so any other name is refused outright."""

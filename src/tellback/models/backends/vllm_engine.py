@@ -8,7 +8,10 @@ from typing import Any
 from lm_eval.models.utils import resize_image
 
 from tellback.models.backends.local import vllm_sampling_arguments
-from tellback.models.checkpoint.adapters import adapter_folder, vllm_arguments
+from tellback.models.checkpoint import layout
+from tellback.models.checkpoint.places import Place
+from tellback.models.checkpoint.processors import link_processor
+from tellback.models.checkpoint.sources import Sources
 from tellback.models.engine import Engine, decoded_ahead
 from tellback.models.generation import Decoding
 from tellback.models.prompt import RenderedRequest, too_long_with_images
@@ -24,33 +27,37 @@ _ADDED_IN_A_STEP, _ADDED_WITH_IMAGES = 256, 8  # so that finished replies are st
 
 def load_vllm(spec: ModelSpec, args: dict[str, Any], scratch: Path) -> Any:
     """Loads one engine. With `data_parallel_size`, each child process loads one."""
-    sources, sees = spec.sources, spec.backend_kind.takes_images(spec)
-    args |= {"pretrained": sources.weights, "revision": sources.revision, "data_parallel_size": 1}
-    args.setdefault("tokenizer_revision", None if sources.processor else sources.revision)
-    if (adapter := adapter_folder(spec)) is not None:
-        args |= vllm_arguments(adapter, args)
-    if sources.processor and sees:
-        args["pretrained"] = str(_joined_with_processor(spec, scratch))
-    elif sources.processor:
-        args["tokenizer"] = sources.processor
+    sources, checkpoint = spec.sources, spec.checkpoint
+    if adapter := checkpoint.check_weights(on_vllm=True, downloads=True):
+        args |= adapter.vllm_arguments(args) | {"lora_local_path": str(adapter.saved(scratch))}
+    weights = sources.weights
+    if not _is_plain(sources):
+        weights.link([*sources.weight_files, *weights.matching(*layout.MODEL_SETTINGS)], scratch)
+        link_processor(sources, scratch)
+        weights = Place.at(scratch)
+    elif "params.json" in weights.files and sources.weight_files:  # Mistral's own format too
+        args = {"config_format": "hf", "load_format": "hf"} | args
+    # vLLM would take Mistral's own tokenizer where it can, which has no chat template.
+    args = {"tokenizer_mode": "hf", "tokenizer_revision": weights.commit} | args
+    args |= {"pretrained": weights.name, "revision": weights.commit, "data_parallel_size": 1}
     if spec.processor_args:
-        args["mm_processor_kwargs"] = args.get("mm_processor_kwargs", {}) | dict(
-            spec.processor_args
-        )
-    return spec.model_class(**args)
+        args["mm_processor_kwargs"] = {**args.get("mm_processor_kwargs", {}), **spec.processor_args}
+    lm = spec.model_class(**args)
+    if checkpoint.sees:
+        lm.processor = checkpoint.processor({})
+    else:
+        given = {name: args[name] for name in ["add_bos_token"] if args.get(name) is not None}
+        lm.tokenizer = checkpoint.processor(given)
+    return lm
 
 
-def _joined_with_processor(spec: ModelSpec, folder: Path) -> Path:
-    """vLLM takes a processor only from the folder of the weights."""
-    from huggingface_hub import snapshot_download
-
-    spec.checkpoint.processor(sees=True, settings={}).save_pretrained(folder)
-    if not (weights := Path(spec.sources.weights)).exists():
-        weights = Path(snapshot_download(spec.sources.weights, revision=spec.sources.revision))
-    for file in weights.iterdir():
-        if not (folder / file.name).exists():
-            (folder / file.name).symlink_to(file.absolute())
-    return folder
+def _is_plain(sources: Sources) -> bool:
+    """vLLM takes everything from one folder, and every file of weights in a local one."""
+    weights = sources.weights
+    others = {name for name in layout.weight_files(weights) if "/" not in name}
+    others -= set(sources.weight_files)
+    is_together = {sources.processor or weights, sources.tokenizer} == {weights}
+    return is_together and not weights.subfolder and bool(weights.commit or not others)
 
 
 class VllmEngine(Engine):

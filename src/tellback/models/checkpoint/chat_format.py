@@ -7,10 +7,14 @@ different values of `enable_thinking`.
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from datetime import datetime
 from functools import cached_property
 from typing import Any
 
 from PIL import Image
+
+from tellback.models.checkpoint.sources import File
+from tellback.utils.errors import InputError
 
 PLACEHOLDER = "<image>"
 CLIP_PLACEHOLDER = "\ue000clip\ue000"  # private characters, so that no data holds it
@@ -19,6 +23,8 @@ ChatTemplate = Callable[[Messages], Any]
 Parts = list[dict[str, str]]
 _SWITCHES = ("enable_thinking", "thinking")  # Qwen's name for it, and DeepSeek's
 _GREETING = [{"role": "user", "content": "Hello"}]
+# Some templates print the day, and a prompt must be the same on every day.
+_CLOCK = {"strftime_now": datetime(2025, 1, 1, 12).strftime}
 
 
 @dataclass(frozen=True)
@@ -38,8 +44,28 @@ class ChatFormat:
         return hasattr(self.processor, "image_processor")
 
     @property
+    def template(self) -> str | None:
+        """The processor's, or else its tokenizer's."""
+        own = getattr(self.processor, "chat_template", None)
+        found = own or getattr(self.tokenizer, "chat_template", None)
+        return found.get("default") if isinstance(found, dict) else found
+
+    @property
     def has_template(self) -> bool:
-        return bool(getattr(self.processor, "chat_template", None))
+        return bool(self.template)
+
+    @property
+    def prints_the_date(self) -> bool:
+        return any(name in (self.template or "") for name in _CLOCK)
+
+    def check_template(self, name: str) -> None:
+        """Without its template a vision model still answers, but far worse."""
+        if self.sees and not self.has_a_place_for_images:
+            lacks = "no chat template" + " with a place for an image" * self.has_template
+            raise InputError(
+                f"{name} has {lacks}. Add processor=NAME to its arguments, naming the model that "
+                "it was trained from. If it was trained without one, add --no_chat_template."
+            )
 
     def apply(self, arguments: Mapping[str, Any], messages: Messages) -> str:
         """Renders a prompt. Drops the system message if the template refuses that role."""
@@ -47,14 +73,17 @@ class ChatFormat:
 
         turns = [m | {"content": self._content(m["content"])} for m in messages]
         try:
-            text: str = self.processor.apply_chat_template(
-                turns, tokenize=False, add_generation_prompt=True, **arguments
-            )
+            return self._filled(turns, add_generation_prompt=True, **arguments)
         except TemplateError:
             if messages[0]["role"] != "system":
                 raise
             return self.apply(arguments, messages[1:])
-        return text
+
+    def _filled(self, turns: object, **arguments: Any) -> str:
+        clock = _CLOCK if self.prints_the_date else {}
+        if not getattr(self.processor, "chat_template", None):
+            arguments["chat_template"] = self.template
+        return str(self.processor.apply_chat_template(turns, tokenize=False, **clock | arguments))
 
     def _content(self, text: str) -> str | Parts:
         if not self.sees:
@@ -73,6 +102,15 @@ class ChatFormat:
         return token not in rendered[0] or rendered[0].find(token) > rendered[1].find(token)
 
     @property
+    def has_a_place_for_images(self) -> bool:
+        """A template for text alone fails on a list of parts, prints it, or skips the image."""
+        try:
+            shown, bare = (self._rendered(_parts(f"{slot}Hello")) for slot in (PLACEHOLDER, ""))
+        except Exception:  # a template can raise anything, and so does the lack of one
+            return False
+        return shown != bare and "Hello" in shown and "'Hello'" not in shown
+
+    @property
     def has_a_place_for_video(self) -> bool:
         from jinja2 import TemplateError
 
@@ -84,18 +122,27 @@ class ChatFormat:
         return bool(token and token in str(text))
 
     def _rendered(self, parts: Parts) -> str:
-        turns = [{"role": "user", "content": parts}]
-        return str(self.processor.apply_chat_template(turns, tokenize=False))
+        return self._filled([{"role": "user", "content": parts}])
 
     def sample(self, arguments: Mapping[str, Any]) -> str:
         """A prompt that shows what the template does with these arguments."""
         return self.apply(arguments, _GREETING) if self.has_template else ""
 
+    def encoded_sample(self, image: Image.Image | None) -> Any:
+        """The model's inputs for a short prompt, with the image in as few tiles as can be."""
+        if image is None:
+            return self.tokenizer(["Hello"], return_tensors="pt")
+        if self.has_a_place_for_images:
+            text = self.apply({}, [{"role": "user", "content": f"{PLACEHOLDER}What is this?"}])
+        else:
+            text = f"{self.processor.image_token}What is this?"
+        is_split = getattr(self.processor.image_processor, "do_image_splitting", False)
+        whole = {"do_image_splitting": False} if is_split else {}
+        return self.processor(text=[text], images=[[image]], return_tensors="pt", **whole)
+
     def switches(self) -> list[str]:
         """The template's arguments that turn thinking on and off."""
-        named = [
-            name for name in _SWITCHES if name in str(getattr(self.processor, "chat_template", ""))
-        ]
+        named = [name for name in _SWITCHES if name in (self.template or "")]
         return [name for name in named if self.sample({name: True}) != self.sample({name: False})]
 
     def doubled_bos(self) -> str:
@@ -117,6 +164,7 @@ class CheckpointDefaults:
 
     chat: ChatFormat
     generation: Mapping[str, Any]
+    template_file: File | None = None
 
 
 def _parts(text: str) -> Parts:

@@ -1,97 +1,239 @@
-"""A checkpoint's processor, configuration and generation defaults, read without its weights."""
+"""A local model's files: checked, and read as far as that is possible without loading it."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
 from cachetools import LRUCache, cached
+from PIL import Image
 
+from tellback.models.checkpoint import layout, weights
 from tellback.models.checkpoint.chat_format import ChatFormat, CheckpointDefaults
-from tellback.utils.errors import InputError, TellbackError, first_few, unknown
+from tellback.models.checkpoint.places import CONFIG, Place
+from tellback.models.checkpoint.processors import (
+    assembled,
+    check_processor_args,
+    first_line,
+    load_processor,
+)
+from tellback.models.checkpoint.sources import File
+from tellback.models.record import LoadedFrom
+from tellback.utils.errors import InputError, RunError, TellbackError, first_few, unknown
+from tellback.utils.files import digest
+from tellback.utils.media.images import LazyImage
 from tellback.utils.secrets import revealed
 
 if TYPE_CHECKING:
+    from tellback.models.checkpoint.adapters import Adapter
     from tellback.models.spec import ModelSpec
 
-_CHOOSE_FRAMES = {"fps", "num_frames", "min_frames", "max_frames", "do_sample_frames"}
+QUANTIZING = ("load_in_4bit", "load_in_8bit")
 
 
 @dataclass(frozen=True)
 class CheckpointFiles:
     spec: "ModelSpec"
+    sees: bool
 
-    def check(self, *, sees: bool) -> None:
-        """Raises if it is no model, or if the device or a processor argument is wrong."""
-        _check_device(self.spec.device)
+    def check(self) -> None:
+        """Raises if it is no model, or if its device, processor or chat template is wrong."""
+        spec, sources = self.spec, self.spec.sources
+        _check_device(spec.device)
+        if CONFIG not in sources.weights.files and not sources.weight_files:
+            raise layout.holds_no_model(sources.weights, f"pretrained={sources.weights}")
         self._config()
-        _check_processor_args(self.defaults(sees=sees).chat.processor, self.spec.processor_args)
+        chat = self.defaults().chat
+        check_processor_args(chat.processor, spec.processor_args)
+        if spec.chat_template:
+            chat.check_template(spec.name)
+
+    def check_weights(self, *, on_vllm: bool = False, downloads: bool = False) -> "Adapter | None":
+        """Accounts for every weight. The weights of a model on the hub wait until it loads,
+        unless they have been downloaded."""
+        spec, sources = self.spec, self.spec.sources
+        are_here = all(map(sources.weights.has_on_disk, sources.weight_files))
+        if not sources.weight_files and not (on_vllm and sources.weights.commit):
+            raise layout.holds_no_model(sources.weights, f"pretrained={sources.weights}")
+        weights.check_files(sources, spec.flag)
+        skeleton = self._skeleton(on_vllm=on_vllm)
+        if skeleton and sources.weight_files and (are_here or downloads):
+            weights.check_tensors(sources, self._architecture(), skeleton, spec.args)
+            if on_vllm and weights.has_untied_head(sources, skeleton):
+                raise InputError(
+                    f"{sources.weights} has an lm_head of its own, which vLLM would ignore because "
+                    f"{CONFIG} ties it to the embeddings. Set tie_word_embeddings to false there."
+                )
+        adapter = self._adapter(skeleton)
+        if adapter and skeleton:
+            adapter.check(skeleton)
+        if adapter and on_vllm:
+            adapter.vllm_arguments(dict(spec.args))
+        if skeleton:
+            self._check_vocabulary(skeleton.get_input_embeddings().weight.shape[0])
+        return adapter
+
+    def check_missing(self, names: Collection[str]) -> None:
+        weights.check_missing(self.spec.sources.weights, names, self._architecture())
+
+    def check_unchanged(self) -> None:
+        """A trainer may rewrite a checkpoint while it waits its turn, or while it loads."""
+        try:
+            is_same = self.spec.sources_now().revisions() == self.spec.revisions
+        except TellbackError as error:
+            raise RunError(f"{self.spec.name} has changed since the run began. {error}") from None
+        if not is_same:
+            raise RunError(
+                f"{self.spec.name} has changed since the run began, so its replies would be filed "
+                "under other weights. Run the same command again once it is no longer written to."
+            )
+
+    def check_images(self, images: Iterable[tuple[str, LazyImage]]) -> None:
+        """Names the images that the processor rejects."""
+        from lm_eval.models.utils import resize_image
+
+        sizes = [self.spec.args.get(f"image_{name}") for name in ("width", "height", "max_side")]
+        if not (listed := list(images)):
+            return
+        processor, problems = self.processor(self.spec.processor_args), {}
+        for name, image in listed:
+            try:
+                processor.image_processor(images=[resize_image(image.copy(), *sizes)])
+            except Exception as error:
+                problems[f"{name} ({image.width}×{image.height})"] = first_line(error)
+        for problem in problems.values():
+            raise InputError(
+                f"The processor of {self.spec.name} rejects {len(problems)} image(s): "
+                f"{first_few(problems)}. It says: {problem.rstrip('.')}. Pad or replace them."
+            )
+
+    def check_quantizing(self) -> None:
+        for name in (name for name in QUANTIZING if self.spec.args.get(name)):
+            if not find_spec("bitsandbytes"):
+                raise InputError(
+                    f"{name} in {self.spec.flag} needs the package bitsandbytes. Install it, or "
+                    f"leave out {name}."
+                )
 
     @staticmethod
     def is_torch_dtype(name: str) -> bool:
         return isinstance(getattr(torch, name, None), torch.dtype)
 
-    def processor(self, *, sees: bool, settings: Mapping[str, Any]) -> Any:
+    def processor(self, settings: Mapping[str, Any]) -> Any:
         """The processor of a model that sees, or else its tokenizer."""
-        spec = self.spec
-        if spec.in_memory:
-            name = spec.args.get("processor") or spec.args.get("tokenizer")
-            if not isinstance(name := name or spec.backend.name_or_path, str):
-                if settings:
-                    raise InputError(
-                        f"A processor in memory is used as it is, so {first_few(settings)} would "
-                        "have no effect. Set that on the processor itself."
-                    )
-                return name
-            access = self._hub_settings(of_weights=False)
-        else:
-            name = spec.sources.processor or spec.sources.weights
-            access = self._hub_settings(of_weights=spec.sources.processor is None)
-        loader = transformers.AutoProcessor if sees else transformers.AutoTokenizer
-        try:
-            processor = loader.from_pretrained(name, **access, **settings)
-            if sees and not ChatFormat(processor).sees:
-                raise ValueError("it has only a tokenizer")
-        except Exception as error:
-            raise InputError(
-                f"Could not load a {'processor' if sees else 'tokenizer'} from {name} "
-                f"({_first_line(error)}). Name one with processor=NAME in --{spec.role}_args."
-            ) from None
-        return processor
+        return self._processor(settings)[0]
 
-    @cached(LRUCache(2), key=lambda self, sees: (self.spec.identity, sees))
-    def defaults(self, *, sees: bool) -> CheckpointDefaults:
-        spec, chat = self.spec, ChatFormat(self.processor(sees=sees, settings={}))
+    def chat_format_at(self, place: Place) -> ChatFormat:
+        """What transformers alone would load from that place."""
+        settings = place.arguments | self._given("trust_remote_code", "gguf_file")
+        return ChatFormat(load_processor(place.name, sees=self.sees, settings=settings))
+
+    def _processor(self, settings: Mapping[str, Any]) -> tuple[Any, File | None]:
+        spec = self.spec
+        trusted = self._given("trust_remote_code", "gguf_file") | dict(settings)
+        if not spec.in_memory:
+            return assembled(spec.sources, sees=self.sees, settings=trusted, flag=spec.flag)
+        name = spec.args.get("processor") or spec.args.get("tokenizer")
+        if isinstance(name := name or spec.backend.name_or_path, str):
+            access = self._given("token", "cache_dir")
+            return load_processor(name, sees=self.sees, settings=access | trusted), None
+        if settings:
+            raise InputError(
+                f"A processor in memory is used as it is, so {first_few(settings)} would have no "
+                "effect. Set that on the processor itself."
+            )
+        return name, None
+
+    @cached(LRUCache(2), key=lambda self: (self.spec.identity, self.spec.name, self.sees))
+    def defaults(self) -> CheckpointDefaults:
+        spec, (processor, template_file) = self.spec, self._processor({})
         if spec.in_memory:
             config = getattr(spec.backend, "generation_config", None)
-            return CheckpointDefaults(chat, config.to_diff_dict() if config else {})
-        try:
-            access = {k: v for k, v in self._hub_settings().items() if k != "gguf_file"}
-            config = transformers.GenerationConfig.from_pretrained(spec.sources.weights, **access)
-        except OSError:  # it has no such file
+        elif "generation_config.json" in (place := spec.sources.weights).files:
+            config = transformers.GenerationConfig.from_pretrained(place.name, **place.arguments)
+        else:
             config = transformers.GenerationConfig.from_model_config(self._config())
-        return CheckpointDefaults(chat, config.to_diff_dict())
+        generation = config.to_diff_dict() if config else {}
+        return CheckpointDefaults(ChatFormat(processor), generation, template_file)
+
+    def loaded_from(self) -> LoadedFrom:
+        sources, defaults = self.spec.sources, self.defaults()
+        template = defaults.chat.template if self.spec.chat_template else None
+        adapter = sources.adapter
+        return LoadedFrom(
+            weights=str(sources.weights),
+            adapter=[str(File(adapter, name)) for name in sources.adapter_files if adapter],
+            is_base_model=self._is_base_model(),
+            processor=str(sources.processor) if self.sees else None,
+            tokenizer=str(sources.tokenizer),
+            chat_template=str(defaults.template_file or sources.tokenizer) if template else None,
+            chat_template_digest=digest(template) if template else None,
+        )
+
+    def _is_base_model(self) -> bool:
+        """Whether it has an adapter that changes nothing."""
+        sources, adapter = self.spec.sources, self._adapter(None)
+        base = (File(sources.weights, name) for name in sources.weight_files)
+        return adapter is not None and adapter.changes_nothing(base)
+
+    def _adapter(self, skeleton: Any | None) -> "Adapter | None":
+        if (place := self.spec.sources.adapter) is None:
+            return None
+        from tellback.models.checkpoint.adapters import Adapter  # PEFT takes a second to import
+
+        return Adapter(place, self.spec.sources.adapter_files, skeleton)
+
+    def _skeleton(self, *, on_vllm: bool) -> Any | None:
+        """None where transformers cannot tell which weights the model has."""
+        architecture = self._architecture()
+        is_remote = not type(architecture.config).__module__.startswith("transformers.models.")
+        if self.spec.args.get("gguf_file") or (on_vllm and is_remote):
+            return None
+        try:
+            return architecture.skeleton()
+        except Exception as error:
+            if on_vllm:  # which has models of its own
+                return None
+            raise InputError(
+                f"transformers cannot run {self.spec.sources.weights} as a "
+                f"{'vision' if self.sees else 'text'} model ({first_line(error)[:300]}). Check "
+                f"--{self.spec.role} and {self.spec.flag}."
+            ) from None
+
+    def _architecture(self) -> weights.Architecture:
+        chat, trusts = self.defaults().chat, bool(self.spec.args.get("trust_remote_code"))
+        sample = partial(chat.encoded_sample, Image.new("RGB", (64, 64)) if self.sees else None)
+        return weights.Architecture(self._config(), self.sees, trusts, sample)
+
+    def _check_vocabulary(self, rows: int) -> None:
+        chat = self.defaults().chat
+        tokens = chat.tokenizer.encode(chat.sample({})) if self.spec.chat_template else []
+        if beyond := [token for token in tokens if token >= rows]:
+            raise InputError(
+                f"The chat template of {self.spec.name} uses the token "
+                f"{chat.tokenizer.decode(beyond[:1])}, for which the model has no embedding. Save "
+                "the embeddings with the checkpoint, or name its own tokenizer with processor=NAME."
+            )
 
     def _config(self) -> Any:
-        weights = self.spec.sources.weights
+        place = self.spec.sources.weights
+        settings = place.arguments | self._given("trust_remote_code", "gguf_file")
         try:
-            return transformers.AutoConfig.from_pretrained(weights, **self._hub_settings())
+            return transformers.AutoConfig.from_pretrained(place.name, **settings)
         except TellbackError:
             raise
         except Exception as error:
             raise InputError(
-                f"pretrained={weights} in --{self.spec.role}_args is not a model: "
-                f"{_first_line(error)}"
+                f"pretrained={place} in {self.spec.flag} is not a model: {first_line(error)}"
             ) from None
 
-    def _hub_settings(self, *, of_weights: bool = True) -> dict[str, Any]:
-        """What `from_pretrained` needs to find a file of this checkpoint."""
-        spec, names = self.spec, ["trust_remote_code", "token", "cache_dir"]
-        names += ["subfolder", "gguf_file"] if of_weights else []
-        settings = {"trust_remote_code": False} | {k: spec.args[k] for k in names if k in spec.args}
-        revision = spec.sources.revision if of_weights and not spec.in_memory else None
-        return dict(revealed(settings)) | ({"revision": revision} if revision else {})
+    def _given(self, *names: str) -> dict[str, Any]:
+        given = {name: self.spec.args[name] for name in names if name in self.spec.args}
+        # Left out, it would make transformers ask on the terminal.
+        return {"trust_remote_code": False} | dict(revealed(given))
 
 
 def _check_device(device: str | None) -> None:
@@ -102,23 +244,3 @@ def _check_device(device: str | None) -> None:
         raise unknown("device", device, ["cpu", "cuda", "cuda:0", "mps"])
     if int(index or 0) >= module.device_count():
         raise InputError(f"There is no device {device} here. Choose another with --device.")
-
-
-def _check_processor_args(processor: Any, settings: Mapping[str, Any]) -> None:
-    """A processor accepts any argument and ignores those that it does not know."""
-    known = set()
-    for name in settings.keys() & _CHOOSE_FRAMES:
-        raise InputError(
-            f"tellback chooses a clip's frames itself, so {name} in --processor_args would have no "
-            "effect. Use the options frames and fps, as in --option frames=32."
-        )
-    parts = (getattr(processor, f"{kind}_processor", None) for kind in ("image", "video"))
-    for part in (processor, *parts):
-        known |= {key for key in getattr(part, "__dict__", {}) if not key.startswith("_")}
-        known |= set(getattr(getattr(part, "valid_kwargs", None), "__annotations__", {}))
-    for key in settings.keys() - known:
-        raise unknown("name in --processor_args:", key, known)
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().split("\n")[0]

@@ -1,33 +1,89 @@
-"""Where a checkpoint's weights, adapter and processor are, for folders as a trainer saves them."""
+"""Which files make a checkpoint's model: its weights, adapter, processor and chat template."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from tellback.utils.errors import InputError, RunError, first_few
+from more_itertools import unique_everseen
+
+from tellback.models.checkpoint import layout
+from tellback.models.checkpoint.places import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    TOKENIZER_CONFIG,
+    Place,
+    find_place,
+)
+from tellback.utils.errors import InputError, first_few
 from tellback.utils.files import digest
-from tellback.utils.files.text import read_json
-from tellback.utils.secrets import revealed
+from tellback.utils.files.remembered import content_digests
 
-ADAPTER_CONFIG = "adapter_config.json"
-_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
-_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json")
-_PROCESSOR_PATTERNS = ("*processor*", "*token*", "chat_template*", "vocab*", "merges*", "*.model")
-_NAMED = ("pretrained", "peft", "delta", "tokenizer", "lora_local_path")
-_SMALL_FILE = {
-    **dict.fromkeys(("peft", "lora_local_path"), ADAPTER_CONFIG),
-    **dict.fromkeys(("tokenizer", "processor"), "tokenizer_config.json"),
-}
+NAMING_ARGUMENTS = ("pretrained", "peft", "lora_local_path", "delta", "processor", "tokenizer")
+# In the order in which transformers prefers them.
+_TEMPLATE_FILES = ("chat_template.jinja", TOKENIZER_CONFIG)
+_TEMPLATE_FILES_OF_A_PROCESSOR = ("processor_config.json", "chat_template.json", *_TEMPLATE_FILES)
+_BASE = "base_model_name_or_path"
+
+
+class File(NamedTuple):
+    place: Place
+    name: str
+
+    @property
+    def path(self) -> Path:
+        return self.place.path(self.name)
+
+    def __str__(self) -> str:
+        return f"{self.place}/{self.name}"
 
 
 @dataclass(frozen=True)
 class Sources:
-    weights: str
-    revision: str | None  # of the weights
-    adapter: str | None
-    processor: str | None  # or the tokenizer, where it does not lie with the weights
-    revisions: dict[str, str]  # what each is now: a hub commit, or a digest of a folder
+    weights: Place
+    weight_files: list[str]
+    adapter: Place | None
+    is_adapter_named: bool  # or else it was found in the folder of the weights
+    processor: Place | None  # only for a model that sees
+    tokenizer: Place | None
+    templates: list[File]  # where a chat template may be, the nearest first
+    unexplained: list[File]  # files of weights that are not loaded
+    delta: Place | None = None
+
+    @property
+    def adapter_files(self) -> list[str]:
+        return layout.adapter_files(self.adapter) if self.adapter else []
+
+    def revisions(self) -> dict[str, str]:
+        """What each part is now: a commit of the hub, or a digest of the files that load."""
+        own = self.weight_files or layout.weight_files(self.weights)  # of another library
+        own = [*own, *self.weights.matching(*layout.MODEL_SETTINGS, *layout.CODE)]
+        parts = {"pretrained": _revision(File(self.weights, name) for name in own)}
+        if self.adapter:
+            # The base model's path may be corrected without changing the model.
+            settings = self.adapter.settings(ADAPTER_CONFIG) | {_BASE: None}
+            files = (File(self.adapter, name) for name in self.adapter_files)
+            parts["peft"] = _revision(files, settings)
+        if self.delta:
+            parts["delta"] = _revision(File(self.delta, n) for n in layout.weight_files(self.delta))
+        patterns = [
+            (self.processor, layout.PROCESSOR_FILES),
+            (self.tokenizer, (*layout.TOKENIZER_FILES, *layout.TOKENIZER_SETTINGS)),
+        ]
+        prompting = [File(p, name) for p, names in patterns if p for name in p.matching(*names)]
+        if (prompting_now := _revision([*prompting, *self.templates])) != parts["pretrained"]:
+            parts["processor"] = prompting_now
+        return parts
+
+
+def _revision(files: Iterable[File], settings: object = None) -> str:
+    listed = list(files)
+    commits = list(unique_everseen(file.place.commit for file in listed))
+    if len(commits) == 1 and commits[0]:
+        return commits[0]
+    here = content_digests(file.path for file in listed if not file.place.commit)
+    contents = [[file.name, file.place.commit or here[file.path]] for file in listed]
+    return "content " + digest([contents, settings])
 
 
 @dataclass(frozen=True)
@@ -37,129 +93,120 @@ class SourceFinder:
     sees: bool  # it needs a processor, and not only a tokenizer
 
     def sources(self) -> Sources:
-        args, name = self.args, _expanded(self.args["pretrained"])
-        if not any(
-            self._folder(name).joinpath(file).exists() for file in ("config.json", ADAPTER_CONFIG)
-        ) and any(Path(name).glob("checkpoint-*")):
+        weights, adapter = self._named("pretrained"), self._named("peft", "lora_local_path")
+        assert weights
+        if adapter and not layout.adapter_files(adapter):
             raise InputError(
-                f"pretrained={name} holds checkpoints, and is not one itself. Name one of them, or "
-                f"all with pretrained={name}/checkpoint-*."
+                f"peft={adapter} has no adapter. Name a folder with {ADAPTER_CONFIG} and "
+                "adapter_model.safetensors."
             )
-        revision = str(args["revision"]) if args.get("revision") else None
-        revisions = {k: self._revision(k, str(args[k]), revision) for k in _NAMED if args.get(k)}
-        adapter = args.get("peft") or args.get("lora_local_path")
-        places = [name]
-        if config := self._adapter_config(name, revision):
+        if adapter and self.args.get("delta"):
+            raise InputError(f"{self.flag} has both peft and delta. Leave one out.")
+        if ADAPTER_CONFIG in weights.files and not layout.model_files(weights, self.args):
             if adapter:
                 raise InputError(
-                    f"pretrained={name} is itself an adapter. Write pretrained=BASE,peft=ADAPTER, "
-                    "or leave out peft."
+                    f"pretrained={weights} is itself an adapter. Write pretrained=BASE,"
+                    "peft=ADAPTER, or leave out peft."
                 )
-            adapter, (name, revision) = name, self._base(name, config)
-            revisions["base"] = self._revision("base", name, revision)
-            places.append(name)
-        processor = args.get("processor") or args.get("tokenizer") or self._with_processor(places)
-        if (processor := _expanded(processor)) != name and processor != args.get("tokenizer"):
-            revisions["processor"] = self._revision("processor", processor, None)
-        elsewhere = None if processor == name else processor
+            weights, adapter = self._base(weights), weights
+        is_named, files = adapter is not None, layout.model_files(weights, self.args)
+        adapter = adapter or (self._adapter_in(weights) if files else None)
+        near = [p for place in (adapter, weights) if place for p in (place, *_above(place))]
+        processor, places = self._prompting(near)
+        names = _TEMPLATE_FILES_OF_A_PROCESSOR if self.sees else _TEMPLATE_FILES
         return Sources(
-            name, revision, _expanded(adapter) if adapter else None, elsewhere, revisions
+            weights,
+            files,
+            adapter,
+            is_named,
+            processor,
+            next(filter(_has_tokenizer, places), None),
+            [File(place, name) for place in places for name in names if name in place.files],
+            self._unexplained(weights, files, adapter),
+            self._named("delta"),
         )
 
-    def _adapter_config(self, name: str, revision: str | None) -> Path | None:
-        if (folder := self._folder(name)).exists():
-            is_adapter = (folder / ADAPTER_CONFIG).is_file() and not _has_weights(folder)
-            return folder / ADAPTER_CONFIG if is_adapter else None
-        fetched = self._fetch("pretrained", name, revision)
-        return fetched if fetched.name == ADAPTER_CONFIG else None
+    @property
+    def _ignored(self) -> str:
+        return str(self.args.get("ignore_weights") or "")
 
-    def _base(self, adapter: str, config: Path) -> tuple[str, str | None]:
-        settings = read_json(config)
-        base = settings.get("base_model_name_or_path") if isinstance(settings, dict) else None
+    def _named(self, *keys: str) -> Place | None:
+        if (key := next((key for key in keys if self.args.get(key)), None)) is None:
+            return None
+        revision = self.args.get("revision") if key != "processor" else None
+        name = str(self.args[key])
+        return find_place(key, name, str(revision) if revision else None, self.args, self.flag)
+
+    def _base(self, adapter: Place) -> Place:
+        if not layout.adapter_files(adapter):
+            raise layout.holds_no_model(adapter, f"pretrained={adapter}")
+        settings = adapter.settings(ADAPTER_CONFIG)
+        name, revision = settings.get(_BASE), settings.get("revision")
         try:
-            self._revision("base", base or "?", base and settings.get("revision"))
+            return find_place("base", str(name or "?"), revision, self.args, self.flag)
         except InputError:
+            why = f"whose base model, {name}, is neither a folder here nor on the hub"
             raise InputError(
-                f"{adapter} is an adapter whose base model, {base}, is neither a folder here nor "
-                f"on the hub. Name the base in {self.flag}: pretrained=BASE,peft={adapter}."
-            ) from None
-        return _expanded(base), settings.get("revision")
-
-    def _with_processor(self, places: list[str]) -> str:
-        """The first place with a processor. A trainer may have saved it above its checkpoints."""
-        above = [
-            str(Path(p).absolute().parent) for p in places if Path(p).name.startswith("checkpoint")
-        ]
-        files = _PROCESSOR_FILES if self.sees else _TOKENIZER_FILES
-        for place in [*places, *above]:
-            folder = self._folder(place)
-            if not folder.exists():  # on the hub, where an adapter seldom has one
-                if place == places[-1]:
-                    return place
-            elif self.args.get("gguf_file") or any((folder / name).exists() for name in files):
-                return place
-        if not self._folder(places[-1]).joinpath("config.json").exists():
-            return places[-1]  # it is no model at all, which a later check says
-        raise InputError(
-            f"{places[-1]} was saved without its {'processor' if self.sees else 'tokenizer'}. Add "
-            f"processor=NAME to {self.flag}, naming the model that it was trained from."
-        )
-
-    def _folder(self, name: str) -> Path:
-        return Path(name).expanduser() / str(self.args.get("subfolder", ""))
-
-    def _revision(self, key: str, name: str, revision: str | None) -> str:
-        if Path(name).expanduser().exists():
-            return _files_revision(
-                self._folder(name), _PROCESSOR_PATTERNS if key == "processor" else ["*"]
-            )
-        parts = self._fetch(key, name, revision).parts
-        return parts[len(parts) - parts[::-1].index("snapshots")]
-
-    def _fetch(self, key: str, name: str, revision: str | None, file: str | None = None) -> Path:
-        from huggingface_hub import errors, hf_hub_download
-
-        try:
-            return Path(
-                hf_hub_download(
-                    name,
-                    file or self.args.get("gguf_file") or _SMALL_FILE.get(key, "config.json"),
-                    subfolder=self.args.get("subfolder") or None,
-                    revision=revision or "main",
-                    token=revealed(self.args.get("token")),
-                    cache_dir=self.args.get("cache_dir"),
-                )
-            )
-        except Exception as error:  # the hub client's errors share no base class
-            if key == "pretrained" and not file and isinstance(error, errors.EntryNotFoundError):
-                return self._fetch(key, name, revision, ADAPTER_CONFIG)
-            causes = (error, error.__cause__)
-            refused = any(isinstance(e, errors.HfHubHTTPError | ValueError) for e in causes)
-            parent = Path(name).expanduser().parent
-            beside = sorted(p for p in parent.glob("*") if p.is_dir()) if parent.name else []
-            raise (InputError if refused or beside else RunError)(
-                f"{key}={name} in {self.flag} is not a folder here, and the hub did not give "
-                f"it ({type(error).__name__}). Check the name, the revision and your access."
-                + (f" These folders exist: {first_few(beside)}." if beside else "")
+                f"{adapter} is an adapter {why if name else 'that does not name its base model'}. "
+                f"Name the base in {self.flag}: pretrained=BASE,peft={adapter}."
             ) from None
 
+    def _adapter_in(self, weights: Place) -> Place | None:
+        """verl saves the untrained weights, and the training in a folder below them."""
+        found = layout.adapters_in(weights, self._ignored)
+        if len(found) > 1:
+            raise InputError(
+                f"{weights} has several adapters: {first_few(name or '.' for name in found)}. "
+                f"Choose one with peft=FOLDER in {self.flag}."
+            )
+        return weights.below(found[0]) if found else None
 
-def _expanded(name: object) -> str:
-    return str(Path(str(name)).expanduser()) if str(name).startswith("~") else str(name)
+    def _prompting(self, near: list[Place]) -> tuple[Place | None, list[Place]]:
+        """The processor's place, and the places to try for a tokenizer and a chat template."""
+        tokenizer, processor = self._named("tokenizer"), self._named("processor")
+        for key, place in {"tokenizer": tokenizer, "processor": processor}.items():
+            if place and not (_has_tokenizer(place) or (self.sees and _has_processor(place))):
+                raise InputError(f"{key}={place} in {self.flag} has no {key}. Check the name.")
+        # A trainer often saves the tokenizer, with any new tokens, but not the image settings.
+        first = next((p for p in near if _has_processor(p) or _has_tokenizer(p)), None)
+        kept = first if self.sees and first and not _has_processor(first) else None
+        places = list(unique_everseen(filter(None, [tokenizer, kept, processor, *near])))
+        with_settings = filter(_has_processor, filter(None, [processor, *places]))
+        return next(with_settings, None) if self.sees else None, places
+
+    def _unexplained(
+        self, weights: Place, files: Sequence[str], adapter: Place | None
+    ) -> list[File]:
+        family, found = weights.settings(CONFIG).get("model_type"), []
+        loaded = {weights: list(files)} if weights.commit is None else {}
+        if adapter:
+            if _is_one_folder(weights, adapter):
+                loaded = {weights: [*files, *layout.adapter_files(adapter)]}
+            else:
+                loaded[adapter] = layout.adapter_files(adapter)
+        for place, names in loaded.items():
+            others = layout.unexplained(place, names, family, self._ignored)
+            found += [File(place, name) for name in others]
+        return found
 
 
-def _has_weights(folder: Path) -> bool:
-    return any(
-        next(folder.glob(pattern), None) for pattern in ("model*.safetensors", "pytorch_model*.bin")
-    )
+def _is_one_folder(one: Place, other: Place) -> bool:
+    is_here = one.commit is None and other.commit is None
+    return Path(one.name).samefile(other.name) if is_here else one == other
 
 
-def _files_revision(path: Path, patterns: Sequence[str]) -> str:
-    """Hashing tens of gigabytes would take minutes, so weights count by size, time and start."""
-    found = {file for pattern in patterns for file in path.glob(pattern) if file.is_file()}
-    described = []
-    for file in [path] if path.is_file() else sorted(found):
-        with file.open("rb") as stream:
-            start = stream.read(1 << 16).hex()
-        described.append([file.name, file.stat().st_size, file.stat().st_mtime_ns, start])
-    return digest(described)
+def _above(place: Place) -> list[Place]:
+    """A trainer may save the processor only once, above its checkpoints."""
+    folder = Path(place.name).absolute()
+    if place.commit or not folder.name.startswith("checkpoint"):
+        return []
+    files = sorted(path.name for path in folder.parent.iterdir() if path.is_file())
+    return [Place(str(folder.parent), tuple(files))]
+
+
+def _has_tokenizer(place: Place) -> bool:
+    return bool(place.matching(*layout.TOKENIZER_FILES))
+
+
+def _has_processor(place: Place) -> bool:
+    return bool(place.matching(*layout.PROCESSOR_FILES))

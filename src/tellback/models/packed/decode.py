@@ -26,6 +26,12 @@ _RANDOM_BITS = 23  # with a half added, float32 still holds them exactly
 _TOKEN, _SEED, _RANK, _DEPTH, _POSITION, _USED = _COLUMNS = range(6)
 
 
+class LogitsNotFiniteError(ArithmeticError):
+    def __init__(self, lanes: list[int]) -> None:
+        super().__init__("its logits are not finite")
+        self.lanes = lanes
+
+
 @dataclass(frozen=True)
 class Sampler:
     temperature: float
@@ -150,7 +156,12 @@ class ActiveReplies:
             self._used_counts += 1
         columns[_TOKEN] = chosen
         columns[_DEPTH:].add_(1)
-        tokens = chosen.cpu().numpy()  # the one place where a step waits for the device
+        # NaN counts as the largest number, so the chosen token's logit speaks for its row.
+        is_finite = logits.gather(1, chosen[:, None])[:, 0].isfinite()
+        # This is the one place where a step waits for the device.
+        tokens = torch.where(is_finite, chosen, -1).cpu().numpy()
+        if tokens.min() < 0:
+            raise LogitsNotFiniteError(self.lanes[tokens < 0].tolist())
         lengths = self._lengths[self.lanes, self._prompts]
         if lengths.max() == (room := self._said.shape[2]):
             self._said = np.pad(self._said, [(0, 0), (0, 0), (0, room)])

@@ -19,21 +19,23 @@ from tellback.models.engine import (
     out_of_memory,
 )
 from tellback.models.generation import Decoding
-from tellback.models.packed import support, vision
-from tellback.models.packed.decode import DecodeRules, Sampler
+from tellback.models.packed import self_check, support, vision
+from tellback.models.packed.decode import DecodeRules, LogitsNotFiniteError, Sampler
 from tellback.models.packed.device import freed_memory_kept, has_slow_fused_attention
 from tellback.models.packed.network import Network
 from tellback.models.packed.prefill import Prefill
 from tellback.models.packed.scheduler import Scheduler, Sizes, run_steps
 from tellback.models.packed.tree import Finished, PromptGroup
 from tellback.models.prompt import RenderedRequest
+from tellback.models.record import FELL_BACK
 from tellback.models.reply import Batch, Reply
 from tellback.models.video import is_native
-from tellback.utils.errors import InputError
+from tellback.utils.errors import InputError, TellbackError, excerpt
 
 logger = logging.getLogger(__name__)
 
 _GROUPS_PREPARED_AHEAD = 2
+_NOT_FINITE = "the packed path's logits are not finite"
 # A reply's attention also passes over its siblings' tokens, so long replies go in smaller groups.
 _REPLY_TOKENS_IN_A_GROUP, _FEWEST_PROMPTS = 16_384, 8
 # A CPU wants a step and a block to stay in its cache, and shares its memory with other programs.
@@ -88,6 +90,14 @@ class ExpectedRating:
         return float(shares @ torch.tensor(self._ratings, dtype=torch.double))
 
 
+class _WrongLogitsError(Exception):
+    """`suspects` are the requests for which the model's own logits may not be finite."""
+
+    def __init__(self, message: str, suspects: Sequence[RenderedRequest] = ()) -> None:
+        super().__init__(message)
+        self.suspects = suspects
+
+
 class PackedEngine(UnpackedEngine):
     """Here the batch size counts captions or images in flight, each with all its questions."""
 
@@ -102,6 +112,8 @@ class PackedEngine(UnpackedEngine):
             else replace(usual, groups=batch_size, share_of_memory=None)
         )
         self._in_flight = 0
+        self.distances: dict[str, float] = {}  # from the stock logits, in each check so far
+        self._fault: str | None = None  # why this model is no longer packed
 
     @cached_property
     def network(self) -> Network:
@@ -113,19 +125,69 @@ class PackedEngine(UnpackedEngine):
 
     def release(self) -> None:
         super().release()
+        self._drop_network()
+
+    def _drop_network(self) -> None:
         vars(self).pop("_tower", None)
         vars(self).pop("network", None)
 
     def generate(
         self, requests: Sequence[RenderedRequest], settings: Decoding, seed: int
     ) -> Generator[Batch, None, None]:
-        if reason := support.obstacle(self.lm, settings, has_video=is_native(requests[0].video)):
-            self.path = f"stock, because {reason}"
-            logger.info("Taking the stock path, because %s.", reason)
-            yield from super().generate(requests, settings, seed)
-            return
-        self.path = "packed"
         pending = {request.key: request for request in requests}
+        reason = support.obstacle(self.lm, settings, has_video=is_native(requests[0].video))
+        if reason:
+            logger.info("Taking the stock path, because %s.", reason)
+        elif self._fault is None:
+            self.path = "packed"
+            try:
+                self._check_itself(requests[0])
+                yield from self._within_memory(pending, settings, seed)
+                return
+            except TellbackError:
+                raise
+            except _WrongLogitsError as error:
+                self._fault, suspects = str(error), error.suspects
+            except Exception as error:
+                cause = f"{type(error).__name__}: {excerpt(str(error), 200)}"
+                self._fault, suspects = f"the packed path failed ({cause})", []
+            self._drop_network()
+            free_device_memory()
+            # If the model itself is at fault, the stock path says so, and the run stops here.
+            for suspect in suspects:
+                self.within_memory([suspect], settings.but(expected_over=None))
+            logger.warning("Taking the stock path, because %s.", self._fault)
+        self.path = f"stock, because {reason or self._fault}"
+        fell_back = {} if reason else {FELL_BACK: self._fault}
+        for batch in super().generate(list(pending.values()), settings, seed):
+            yield {
+                key: reply.but(settings=fell_back) if isinstance(reply, Reply) else reply
+                for key, reply in batch.items()
+            }
+
+    def _check_itself(self, first: RenderedRequest) -> None:
+        """Once for each model, since no test can cover every device and every checkpoint."""
+        lm, sizes, checked = self.lm, self.sizes, self.distances
+        if "text" not in checked:
+            checked["text"] = self_check.distance_on_text(lm, self.network, sizes)
+        if first.images and "an image" not in checked:
+            checked["an image"] = self_check.distance_on_an_image(
+                lm, self.network, self._tower, sizes
+            )
+        tolerance = self_check.TOLERANCE.get(lm.model.dtype, min(self_check.TOLERANCE.values()))
+        for what, distance in checked.items():
+            if distance == float("inf"):
+                raise _WrongLogitsError(_NOT_FINITE, [first])
+            if distance > tolerance:
+                raise _WrongLogitsError(
+                    f"the packed path's logits for {what} differ from the stock ones by "
+                    f"{distance:.1%}, where {tolerance:.1%} is allowed"
+                )
+
+    def _within_memory(
+        self, pending: dict[str, RenderedRequest], settings: Decoding, seed: int
+    ) -> Iterator[Batch]:
+        """Answers and removes the pending requests."""
         while pending:
             try:
                 for replies in self._packed(list(pending.values()), settings, seed):
@@ -185,6 +247,8 @@ class PackedEngine(UnpackedEngine):
                             done.group.tag, done.group.tokens, done.replies, strict=True
                         )
                     }
+        except LogitsNotFiniteError as error:
+            raise _WrongLogitsError(_NOT_FINITE, scheduler.in_flight[error.lanes[0]].tag) from None
         finally:
             self._in_flight = len(scheduler.in_flight)
 

@@ -109,7 +109,8 @@ class _Runs:
             is_real = np.arange(lengths.max()) < lengths[:, None]
             self._grid = upload(ends[:-1, None] + is_real.cumsum(axis=1) - 1, like.device)
             self._real = upload(np.flatnonzero(is_real), like.device)
-            self._mask = upload(np.where(is_real, 0, -np.inf)[:, None, None], like.device).to(like)
+            mask = np.where(is_real, 0, -np.inf).astype(np.float32)  # Apple's GPUs have no float64
+            self._mask = upload(mask[:, None, None], like.device).to(like)
 
     def attend(self, projected: Tensor, scale: float) -> Tensor:
         """Takes patches × (query, key, value) × heads × width. Gives patches × heads × width."""

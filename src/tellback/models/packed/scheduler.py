@@ -4,15 +4,21 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import accumulate
+from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from tellback.models.packed.cache import KVCache, capacity_for
-from tellback.models.packed.decode import ActiveReplies, DecodePart, DecodeRules
+from tellback.models.packed.decode import (
+    ActiveReplies,
+    DecodePart,
+    DecodeRules,
+    LogitsNotFiniteError,
+)
 from tellback.models.packed.device import MemoryBudget, upload
-from tellback.models.packed.network import ForwardPass, Network
+from tellback.models.packed.network import ForwardPass
 from tellback.models.packed.prefill import PathCache, Prefill, PrefillPart
 from tellback.models.packed.tree import Finished, PromptGroup
 
@@ -104,6 +110,8 @@ class Scheduler:
     def _watched(self, prefill: Prefill) -> Finished:
         tokens = upload(np.array(self._rules.watched_tokens), self._device)
         by_rank = torch.cat(prefill.logits).log_softmax(dim=1)[:, tokens].cpu()
+        if by_rank.isnan().any():
+            raise LogitsNotFiniteError([prefill.lane])
         ranks = np.argsort(prefill.tree.order)
         return Finished(self._release(prefill.lane), watched=[by_rank[rank] for rank in ranks])
 
@@ -121,8 +129,12 @@ def _state_bytes(prefill: Prefill) -> Counter[torch.device]:
     return sizes
 
 
+class Steps(Protocol):
+    def logits(self, step: ForwardPass) -> Tensor: ...
+
+
 @torch.inference_mode()
-def run_steps(network: Network, scheduler: Scheduler) -> Iterator[list[Finished]]:
+def run_steps(network: Steps, scheduler: Scheduler) -> Iterator[list[Finished]]:
     """Yield the groups that each step finishes."""
     while step := scheduler.schedule():
         if finished := scheduler.settle(step, network.logits(step)):

@@ -30,6 +30,7 @@ _TOKEN_IDS = {"eos_token_id", "bos_token_id", "pad_token_id"}
 _HARMLESS_DEFAULTS = {
     *(*_TOKEN_IDS, "repetition_penalty", "max_length", "max_new_tokens"),
     *("do_sample", "temperature", "top_k", "top_p", "min_p", "use_cache"),
+    *("compile_config", "disable_compile"),
     *("output_attentions", "output_hidden_states", "transformers_version", "_from_model_config"),
 }
 
@@ -79,5 +80,7 @@ def _in_decoding(lm: Any, settings: Decoding) -> str | None:
     if settings.until:
         return "decoding has stop strings"
     in_force = effective(lm.model.generation_config.to_diff_dict() | settings.extras)
+    if in_force.get("cache_implementation") != "quantized":  # every other kind is exact
+        in_force.pop("cache_implementation", None)
     others = sorted(in_force.keys() - _HARMLESS_DEFAULTS | settings.extras.keys() & _TOKEN_IDS)
     return f"decoding sets {', '.join(others)}" if others else None

@@ -63,10 +63,11 @@ def preprocess(
             tokens.append(opening + tail)
         else:
             tokens.append(encode_with_images(lm, [request], reply_tokens)["input_ids"][0].tolist())
-    return tokens, _pictures(VISION_FAMILIES[lm.model.config.model_type], encoded)
+    return tokens, pictures_in(lm, encoded)
 
 
-def _pictures(kind: str, encoded: Any) -> list[Picture]:
+def pictures_in(lm: Any, encoded: Any) -> list[Picture]:
+    kind = VISION_FAMILIES[lm.model.config.model_type]
     if "video_grid_thw" in encoded:
         pixels, layout = encoded["pixel_values_videos"], encoded["video_grid_thw"][0]
         # The same frames at another speed have other positions, so they must not count as shared.

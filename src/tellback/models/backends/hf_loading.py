@@ -1,0 +1,116 @@
+"""The harness's Hugging Face models, loaded with their faults put right."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import transformers
+from lm_eval.models.hf_vlms import HFMultimodalLM
+from lm_eval.models.huggingface import HFLM
+
+from tellback.models.checkpoint import layout
+from tellback.models.checkpoint.places import ADAPTER_CONFIG, Place
+from tellback.models.checkpoint.pretrained import QUANTIZING
+from tellback.models.checkpoint.trainer_isolation import isolated_from_trainer
+from tellback.models.spec import ModelSpec
+
+
+def load_hugging_face(spec: ModelSpec, args: dict[str, Any]) -> Any:
+    sees = spec.checkpoint.sees
+    device = spec.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    if spec.in_memory:
+        args["pretrained"], device = spec.backend, str(spec.backend.device)
+    elif args.get("device_map"):  # which the harness would otherwise discard
+        args["parallelize"] = True
+    # "auto" starts high and halves until a batch fits.
+    largest = args.pop("max_batch_size", 8 if device == "cpu" else 64)
+    size = int(named) if (named := str(spec.batch_size)).isdigit() else largest
+    args |= {"batch_size": size, "device": device}
+    names = ("min_pixels", "max_pixels") if sees else ("add_bos_token",)
+    settings = {name: args[name] for name in names if args.get(name) is not None}
+    processor = spec.checkpoint.processor(settings | dict(spec.processor_args))
+    with (
+        nullcontext() if "tp_plan" in args else isolated_from_trainer(),
+        TemporaryDirectory() as scratch,
+    ):
+        load = None
+        if not spec.in_memory:
+            weights = _without_adapter(spec, Path(scratch))
+            args |= {"pretrained": weights.name, "revision": "main"} | weights.arguments
+            load = partial(_load, spec, Path(scratch))
+        return (RepairedMultimodalLM if sees else RepairedHFLM)(
+            processor=processor, load=load, **args
+        )
+
+
+def _without_adapter(spec: ModelSpec, scratch: Path) -> Place:
+    """transformers would act on an adapter's configuration that lies beside the weights."""
+    weights = spec.sources.weights
+    if ADAPTER_CONFIG not in weights.files:
+        return weights
+    settings = weights.matching(*layout.MODEL_SETTINGS, "*.py")
+    weights.link([*spec.sources.weight_files, *settings], scratch)
+    return Place.at(scratch)
+
+
+def _load(spec: ModelSpec, scratch: Path, loader: Any, name: str, **settings: Any) -> Any:
+    adapter = spec.checkpoint.check_weights(downloads=True)
+    # The harness passes these on, but transformers 5 no longer takes them.
+    names = [
+        name for name in settings if name in QUANTIZING or name.startswith(("bnb_", "llm_int8"))
+    ]
+    if any((quantizing := {name: settings.pop(name) for name in names}).get(n) for n in QUANTIZING):
+        settings["quantization_config"] = transformers.BitsAndBytesConfig(**quantizing)
+    network, found = loader.from_pretrained(name, output_loading_info=True, **settings)
+    spec.checkpoint.check_missing(found["missing_keys"])
+    # Nothing was seen to read these. If anything does after all, the run stops.
+    for missing in found["missing_keys"]:
+        if (tensor := network.get_parameter_or_buffer(missing)).is_floating_point():
+            tensor.data.fill_(torch.nan)
+    return adapter.applied(network, scratch) if adapter else network
+
+
+class RepairedHFLM(HFLM):
+    def __init__(
+        self, pretrained: Any, processor: Any, load: Callable[..., Any] | None, **arguments: Any
+    ) -> None:
+        self._processor, self._load = processor, load
+        with ExitStack() as self._while_made:
+            if not isinstance(pretrained, str):
+                self._keep_head(pretrained)
+            super().__init__(pretrained, **arguments)
+        self._load = None
+        # Training may add a token for padding alone, which then has no embedding.
+        rows = getattr(self.model.get_input_embeddings(), "num_embeddings", float("inf"))
+        if (self.tokenizer.pad_token_id or 0) >= rows:
+            self.tokenizer.pad_token = self.tokenizer.eos_token
+
+    def _keep_head(self, model: Any) -> None:
+        """The harness ties the head to the embeddings even where the checkpoint has its own."""
+        vars(model)["tie_weights"] = lambda: None
+        self._while_made.callback(vars(model).pop, "tie_weights")
+
+    def _create_tokenizer(self, *_: Any, **__: Any) -> None:
+        self.tokenizer = self._processor
+
+    def _create_model(self, *args: Any, **kwargs: Any) -> None:
+        assert self._load
+        loader = self.AUTO_MODEL_CLASS  # type: ignore[has-type]
+        self.AUTO_MODEL_CLASS = SimpleNamespace(from_pretrained=partial(self._load, loader))
+        super()._create_model(*args, **kwargs)
+        self.AUTO_MODEL_CLASS = loader
+        self._keep_head(self._model)
+
+    def _get_accelerate_args(self, **settings: Any) -> dict[str, Any]:
+        placed: dict[str, Any] = super()._get_accelerate_args(**settings)
+        return placed | {"max_memory": placed["max_memory"] or None}  # it is empty without a GPU
+
+
+class RepairedMultimodalLM(RepairedHFLM, HFMultimodalLM):
+    def _create_tokenizer(self, *_: Any, **__: Any) -> None:
+        self.processor, self.tokenizer = self._processor, self._processor.tokenizer

@@ -1,0 +1,102 @@
+"""A checkpoint's processor or tokenizer, put together from the places that `Sources` names."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import transformers
+
+from tellback.models.checkpoint import layout
+from tellback.models.checkpoint.chat_format import ChatFormat
+from tellback.models.checkpoint.places import CONFIG, Place
+from tellback.models.checkpoint.sources import File, Sources
+from tellback.utils.errors import InputError, TellbackError, unknown
+
+_CHOOSE_FRAMES = {"fps", "num_frames", "min_frames", "max_frames", "do_sample_frames"}
+
+
+def load_processor(
+    name: str, *, sees: bool, settings: Mapping[str, Any], shown: object = None
+) -> Any:
+    loader = transformers.AutoProcessor if sees else transformers.AutoTokenizer
+    try:
+        # With mistral_common installed, Mistral's tokenizers would come without their template.
+        processor = loader.from_pretrained(name, mistral_format=False, **settings)
+        if sees and not ChatFormat(processor).sees:
+            raise ValueError("it has only a tokenizer")
+    except TellbackError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"Could not load a {'processor' if sees else 'tokenizer'} from {shown or name} "
+            f"({first_line(error)}). Name one with processor=NAME in that model's arguments."
+        ) from None
+    return processor
+
+
+def assembled(
+    sources: Sources, *, sees: bool, settings: Mapping[str, Any], flag: str
+) -> tuple[Any, File | None]:
+    """The processor with its chat template, and the file that has that template."""
+    place = sources.processor if sees else sources.tokenizer
+    if place is None or sources.tokenizer is None:
+        raise InputError(
+            f"{sources.weights} was saved without its {'processor' if sees else 'tokenizer'}. Add "
+            f"processor=NAME to {flag}, naming the model that it was trained from."
+        )
+    if place == sources.tokenizer:
+        processor = load_processor(place.name, sees=sees, settings=place.arguments | dict(settings))
+    else:
+        with TemporaryDirectory() as folder:
+            link_processor(sources, Path(folder))
+            shown = f"{place} and {sources.tokenizer}"
+            processor = load_processor(folder, sees=sees, settings=settings, shown=shown)
+    built_in = getattr(processor, "chat_template", None)
+    for file in sources.templates:
+        processor.chat_template = _template_in(file)
+        if processor.chat_template and (not sees or ChatFormat(processor).has_a_place_for_images):
+            return processor, file
+    processor.chat_template = built_in
+    return processor, None
+
+
+def link_processor(sources: Sources, folder: Path) -> None:
+    """Joins the parts of a processor in one folder, since loaders take it only from one."""
+    parts: list[tuple[Place | None, tuple[str, ...]]] = [
+        (sources.weights, (CONFIG, *layout.CODE)),
+        (sources.processor, (*layout.PROCESSOR_FILES, "*processing_*.py")),
+        (sources.tokenizer, (*layout.TOKENIZER_FILES, *layout.TOKENIZER_SETTINGS)),
+    ]
+    for place, patterns in parts:
+        if place:
+            place.link(place.matching(*patterns), folder)
+
+
+def _template_in(file: File) -> str | None:
+    if not file.name.endswith(".json"):
+        return file.path.read_text(encoding="utf-8")
+    found = file.place.settings(file.name).get("chat_template")
+    if isinstance(found, list):
+        found = {entry["name"]: entry["template"] for entry in found}
+    return found.get("default") if isinstance(found, dict) else found
+
+
+def check_processor_args(processor: Any, settings: Mapping[str, Any]) -> None:
+    """A processor accepts any argument and ignores those that it does not know."""
+    known = set()
+    for name in settings.keys() & _CHOOSE_FRAMES:
+        raise InputError(
+            f"tellback chooses a clip's frames itself, so {name} in --processor_args would have no "
+            "effect. Use the options frames and fps, as in --option frames=32."
+        )
+    parts = (getattr(processor, f"{kind}_processor", None) for kind in ("image", "video"))
+    for part in (processor, *parts):
+        known |= {key for key in getattr(part, "__dict__", {}) if not key.startswith("_")}
+        known |= set(getattr(getattr(part, "valid_kwargs", None), "__annotations__", {}))
+    for key in settings.keys() - known:
+        raise unknown("name in --processor_args:", key, known)
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().split("\n")[0]

@@ -1,0 +1,55 @@
+import json
+import shutil
+
+import pytest
+
+import tellback
+from support import plain, replies_of, tiny
+from tellback.models import loading
+
+
+@pytest.fixture(scope="session")
+def _qwen(tmp_path_factory):
+    return tiny.vision_model(tmp_path_factory.mktemp("qwen"), "qwen2_5_vl")
+
+
+@pytest.fixture
+def qwen(_qwen, tmp_path):
+    """The folder of a tiny Qwen2.5-VL, which a test may change."""
+    return shutil.copytree(_qwen, tmp_path / "base")
+
+
+class Captioner:
+    def __init__(self, data, folder):
+        self.data, self.folder, self.loads = data, folder, []
+
+    def run(self, args, **more):
+        given = {"data": self.data, "gen_kwargs": "max_gen_toks=6", "output_path": self.folder}
+        return tellback.run("captionqa_caption", model_args=f"pretrained={args}", **given | more)
+
+    def gives_those_of(self, args, model, processor, **more):
+        """Whether the captions are those of a model in memory, and draw no note on the model."""
+        result = self.run(args, **more)
+        assert {note["kind"] for note in result["typed_notes"]} <= {"cut_off"}
+        return replies_of(result) == plain.captions((model, processor), self.data, 6)
+
+    def refusal(self, args, **more):
+        """The message with which it is refused before any model loads."""
+        self.loads.clear()
+        with pytest.raises(tellback.InputError) as raised:
+            self.run(args, **more)
+        assert self.loads == []
+        return str(raised.value)
+
+    @property
+    def record(self):
+        return json.loads((self.folder / "run.json").read_text())["tasks"]["captionqa_caption"]
+
+
+@pytest.fixture
+def captioner(captionqa, tmp_path, monkeypatch):
+    made, load = Captioner(captionqa, tmp_path / "run"), loading._harness_model
+    monkeypatch.setattr(
+        loading, "_harness_model", lambda spec, at: made.loads.append(spec.name) or load(spec, at)
+    )
+    return made
