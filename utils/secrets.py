@@ -38,8 +38,8 @@ _HARMLESS = {
     *("api_key_env", "min_pixels", "max_pixels", "max_model_len", "image_string", "video_backend"),
     *("eos_string", "think_end_token", "until", "stop", "stop_strings", "padding_side", "type"),
     *("reasoning_effort", "effort", "thinking_mode", "verbosity", "service_tier"),
-    *("check_server", "ignore_weights"),
-    *("adapted", "fell_back"),  # tellback's own words, among the settings of a reply
+    *("ignore_weights", "variant"),
+    *("adapted", "fell_back", "served"),  # tellback's own words, among the settings of a reply
 }
 _NAME = re.compile(r"[A-Za-z_][\w.-]{0,39}")
 _HOST = re.compile(r"(?:[\w.-]*|\[[\w:.%]+\])(?::\d*)?")

@@ -225,8 +225,6 @@ def test_the_users_processor_settings_do_not_bring_sampling_back(serve, clips):
 
 
 def test_azures_back_end_is_refused_with_the_alternative(serve, run):
-    import lm_eval.models.openai_completions  # noqa: F401  (the only module that registers it)
-
     with pytest.raises(InputError, match=r"--model local-chat-completions .*api_key_env=AZURE"):
         run(serve(answer_charts), model="azure-openai-chat-completions")
 

@@ -97,7 +97,8 @@ def test_a_copied_reader_is_the_same_reader(captionqa, tmp_path):
         )
         return folder.parent / "run"
 
-    assert tellback.compare(first := run("a"), run("b"))["pairs"][0]["diff"] == 0
+    first = run("a")
+    assert tellback.compare(first, run("b"))["pairs"][0]["diff"] == 0
     change_the_last_byte(reader / WEIGHTS)
     with pytest.raises(tellback.InputError, match="differ in readers"):
         tellback.compare(first, run("c"))

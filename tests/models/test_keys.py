@@ -10,7 +10,7 @@ import pytest
 
 import tellback
 from support import command_line, entry_of
-from support.data import answer_charts, read_colors
+from support.data import answer_charts, name_colors, read_colors
 from support.server import rejection
 from support.stand_ins import run_lm_eval
 from tellback import InputError
@@ -212,3 +212,30 @@ def test_weights_and_biases_gets_the_command_without_its_keys(
     subprocess.run(command_line(*line), check=True, capture_output=True)
     logged = text_in(tmp_path / "wandb")
     assert ("model=scripted" in logged, PRIVATE in logged) == (True, False)
+
+
+def test_an_unknown_generation_setting_is_sent_and_never_written(serve, run, tmp_path):
+    server = serve(answer_charts)
+    arguments = {"base_url": server.url, "chat_template_args": {"who": PRIVATE}}
+    settings = ("--gen_kwargs", f"user={PRIVATE},reasoning_effort=low")
+    done = run("--model_args", json.dumps(arguments), *settings, "--json")
+    assert (done.returncode, server.seen[0].settings["user"]) == (0, PRIVATE)
+    assert PRIVATE not in text_in(tmp_path / "run") + done.stdout + done.stderr
+    assert entry_of(tmp_path / "run", "encqa")["generation_kwargs"]["reasoning_effort"] == "low"
+
+
+def test_a_key_that_an_earlier_release_stored_goes_no_further(serve, cli, captionqa, tmp_path):
+    served = {"model": SERVED, "model_args": serve(name_colors).args, "data": captionqa}
+    tellback.run("captionqa_caption", output_path=tmp_path / "old", **served)
+    index = json.loads((tmp_path / "old/run.json").read_text())
+    model = index["tasks"]["captionqa_caption"]["model"]
+    model["name"] = model["args"]["model"] = f"m api_key={PRIVATE}"
+    model["args"] |= {"hub_token": PRIVATE, "base_url": f"http://h/{PRIVATE}/v1"}
+    (tmp_path / "old/run.json").write_text(json.dumps(index))
+    done = cli(
+        *("run", "captionqa", "--data", captionqa, "--captions", tmp_path / "old", "--json"),
+        *("--reader", SERVED, "--reader_args", serve(read_colors).args),
+        *("--output_path", tmp_path / "new"),
+    )
+    assert done.returncode == 0, done.stderr
+    assert PRIVATE not in text_in(tmp_path / "new") + done.stdout + done.stderr

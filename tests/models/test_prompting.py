@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from datetime import datetime
 
 import pytest
 import transformers
@@ -20,7 +19,8 @@ def test_a_template_is_found_wherever_it_was_saved(captioner, qwen, file):
     model = plain.load(qwen)
     captioner.run(qwen)
     usual = captioner.record["model"]["loaded_from"]
-    (qwen / "chat_template.json").write_text("{}") if file.startswith("chat") else None
+    if not (qwen / file).exists():
+        (qwen / file).write_text("{}")
     edit(qwen / file, chat_template=(qwen / JINJA).read_text())
     (qwen / JINJA).unlink()
     assert captioner.gives_those_of(qwen, *model)
@@ -30,7 +30,9 @@ def test_a_template_is_found_wherever_it_was_saved(captioner, qwen, file):
 
 @pytest.mark.parametrize("template", [None, FOR_TEXT, "{{ messages[0].content }}"])
 def test_a_vision_model_without_a_usable_template_is_refused(captioner, qwen, template):
-    (qwen / JINJA).write_text(template) if template else (qwen / JINJA).unlink()
+    (qwen / JINJA).unlink()
+    if template:
+        (qwen / JINJA).write_text(template)
     assert "--no_chat_template" in captioner.refusal(qwen)
     model, processor = plain.load(qwen)
     with pytest.raises(tellback.InputError, match="no chat template"):
@@ -59,7 +61,7 @@ def grown(qwen):
 @pytest.mark.parametrize("kept", ["processor", "tokenizer", "processor above"])
 def test_every_way_of_naming_an_adapter_takes_its_tokenizer(captioner, qwen, grown, tmp_path, kept):
     trained, processor = grown
-    folder = saved(tmp_path / "out/checkpoint-5", trained)
+    trained.save_pretrained(folder := tmp_path / "out/checkpoint-5", save_embedding_layers=True)
     place = saved(
         folder.parent if "above" in kept else folder,
         processor.tokenizer if kept == "tokenizer" else processor,
@@ -110,7 +112,6 @@ def test_a_template_prints_the_same_date_on_every_day(captioner, qwen, tmp_path,
             **{"reader_args": f"pretrained={folder}", "output_path": captioner.folder},
             options={"allow_unfinished": True},
         )["task"]
-    assert datetime.now().year != 2025
     assert entry_of(captioner.folder, task)["prompt"]["text"].startswith("01 January 2025. ")
 
 

@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 
 import tellback
 from support import REPOSITORY, command, entry_of, plain, read_lines, replies_of, tiny
+from support.checkpoints import ADAPTER_WEIGHTS, WEIGHTS, drop, edit, rename, saved, with_lora
 from support.clips import write_set
 from support.models import stock
 from support.thinker import thinking_model
@@ -243,6 +244,44 @@ def test_native_video_is_not_taken_where_vllm_lacks_it(events, tmp_path):
     assert video_mode_for(spec, "auto") == "timed_frames"
     with pytest.raises(InputError, match="takes only images"):
         video_mode_for(spec, "native")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("settings", "said"),
+    [
+        ({"modules_to_save": ["lm_head"]}, "also changes lm_head.weight, which vLLM would ignore"),
+        ({"use_dora": True}, "also changes .*lora_magnitude_vector"),
+        ({"init_lora_weights": "pissa"}, "as pissa does"),
+        ({"alpha_pattern": {"q_proj": 2}}, "scale every layer alike"),
+    ],
+)
+def test_an_adapter_that_vllm_would_apply_in_part_is_refused(
+    events, captioner, qwen, settings, said
+):
+    folder = saved(qwen.with_name("lora"), with_lora(plain.load(qwen)[0], **settings))
+    assert re.search(said, captioner.refusal(folder, model="vllm-vlm"))
+
+
+def test_weights_are_accounted_for_before_an_engine_starts(events, captioner, qwen):
+    edit(qwen / "config.json", tie_word_embeddings=True)
+    assert "Set tie_word_embeddings to false" in captioner.refusal(qwen, model="vllm-vlm")
+    drop(qwen / WEIGHTS, "layers.1.mlp")
+    assert "lacks 3 of the model's weights" in captioner.refusal(qwen, model="vllm-vlm")
+
+
+@with_the_stand_in
+def test_vllm_gets_the_trained_model_and_its_template(events, captioner, qwen):
+    model, processor = plain.load(qwen)
+    adapter = saved(qwen / "lora_adapter", trained := with_lora(model))
+    rename(adapter / ADAPTER_WEIGHTS, "model.language_model.", "model.")
+    edit(qwen / "tokenizer_config.json", chat_template=processor.chat_template)
+    (qwen / "chat_template.jinja").unlink()
+    save_file({"v_head.weight": model.lm_head.weight[:1].clone()}, qwen / "value_head.safetensors")
+    assert captioner.gives_those_of(f"{qwen},{ENGINE}", trained, processor, model="vllm-vlm")
+    (built,) = events("built")
+    assert built["tokenizer_mode"] == "hf"
+    assert built["model"] != str(qwen)  # where it would load the value head too
 
 
 def test_the_keys_of_release_1973bf8_are_found(events, tmp_path, monkeypatch):

@@ -217,7 +217,7 @@ def test_what_was_trained_beside_an_adapter_is_loaded(captioner, qwen, tmp_path,
         {"use_dora": True, "bias": "all", "rank_pattern": {"v_proj": 2}},
         {"init_lora_weights": "pissa"},
     ],
-    ids=str,
+    ids=lambda settings: str(settings)[:80],
 )
 def test_every_kind_of_lora_gives_what_was_trained(captioner, qwen, tmp_path, is_tied, settings):
     if is_tied:
@@ -277,6 +277,29 @@ def test_a_damaged_adapter_is_refused(captioner, qwen, tmp_path, damage, said):
     folder = saved(tmp_path / "lora", with_lora(plain.load(qwen)[0], modules_to_save=["lm_head"]))
     damage(folder / ADAPTER_WEIGHTS)
     assert re.search(said, captioner.refusal(folder))
+
+
+def test_checkpoints_from_the_hub_are_held_to_the_same(captioner, qwen, tmp_path, monkeypatch):
+    """The hub's cache stands in for the hub, as it does on a machine without a network."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
+    def published(name, folder):
+        root, commit = tmp_path / f"hub/models--lab--{name}", name[0] * 40
+        (root / "refs").mkdir(parents=True)
+        (root / "refs/main").write_text(commit)
+        return shutil.copytree(folder, root / "snapshots" / commit)
+
+    model, processor = plain.load(qwen)
+    base, trained = published("base", qwen), with_lora(model)
+    adapter = published("adapter", saved(tmp_path / "lora", trained))
+    edit(adapter / CONFIG, base_model_name_or_path="lab/base")
+    written(adapter / "non_lora_trainables.bin", shaken(trained, "merger"))
+    args = f"lab/adapter,cache_dir={tmp_path}/hub"
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    assert captioner.gives_those_of(args, trained, processor)
+    assert captioner.record["model"]["revisions"] == {"pretrained": "b" * 40, "peft": "a" * 40}
+    drop(base / WEIGHTS, "lm_head")
+    assert "lab/base lacks 1 of the model's weights (lm_head.weight)" in captioner.refusal(args)
 
 
 def test_an_adapter_that_is_still_zero_is_footnoted_as_its_base(qwen, captionqa, serve, tmp_path):

@@ -56,6 +56,7 @@ class ChatServer:
         self.paths, self.headers = [], []
         self.images = []  # the format and the length in base64 of each
         self.owner = "someone"  # as its list of models gives it
+        self.listed = {}  # anything else that this list says of its model
 
     @property
     def args(self):
@@ -78,7 +79,9 @@ class ChatServer:
                 self.respond(answer if isinstance(answer, Raw) else Raw(body=completion(answer)))
 
             def do_GET(self):
-                self.respond(Raw(body={"data": [{"id": "scripted", "owned_by": owner.owner}]}))
+                self.respond(
+                    Raw(body={"data": [{"id": "scripted", "owned_by": owner.owner} | owner.listed]})
+                )
 
             def respond(self, raw):
                 body = (raw.body if isinstance(raw.body, str) else json.dumps(raw.body)).encode()

@@ -19,8 +19,9 @@ from tellback.results.notes import Note
 from tellback.results.scored import Scored
 from tellback.results.task_run import scores_by_question
 from tellback.results.unfinished import MOST_UNFINISHED
-from tellback.runner.ask import ModelHandle, ask
+from tellback.runner.ask import ask
 from tellback.runner.cache import ReplyCache
+from tellback.runner.handle import ModelHandle
 from tellback.stage import Stage
 from tellback.tasks.documents import Doc, Documents, captions_read
 from tellback.utils import stats

@@ -19,8 +19,9 @@ from tellback.models.reply import Reply
 from tellback.results.notes import Note
 from tellback.results.record import Usage
 from tellback.results.scored import Scored
-from tellback.runner.ask import ModelHandle, ask, probe
+from tellback.runner.ask import ask
 from tellback.runner.cache import ReplyCache
+from tellback.runner.handle import ModelHandle, probe
 from tellback.stage import Stage
 from tellback.tasks.definition import TaskDefinition
 from tellback.tasks.documents import Doc, Documents

@@ -15,9 +15,10 @@ from tellback.results.folder import RunFolder
 from tellback.results.notes import Printable, add_notes, noted
 from tellback.results.record import TaskRecord
 from tellback.results.scored import Scored
-from tellback.runner.ask import ModelHandle, working_in
+from tellback.runner.ask import working_in
 from tellback.runner.cache import ReplyCache
 from tellback.runner.execute import save_stage
+from tellback.runner.handle import ModelHandle
 from tellback.runner.plan import placed
 from tellback.runner.selection import Selection, share_out
 from tellback.stage import Stage

@@ -18,8 +18,9 @@ from tellback.models.spec import ModelArguments
 from tellback.models.video import described
 from tellback.results.notes import Printable, add_notes
 from tellback.results.record import Usage
-from tellback.runner.ask import ModelHandle, working_in
+from tellback.runner.ask import working_in
 from tellback.runner.cache import ReplyCache
+from tellback.runner.handle import ModelHandle
 from tellback.tasks.options import FrameOptions, user_path
 from tellback.tasks.registry import Registry
 from tellback.utils.arguments import Arguments, parse_arguments

@@ -169,7 +169,8 @@ class StockModel:
         """The harness returns only text, so a cut-off reply is told by tokenizing it again."""
         cut_off = len(self._dialogue.tokens(text)) >= self.decoding.max_gen_toks
         opened = cut_off and self._thinks if self._is_stripped else opens_reasoning(context)
-        return self._dialogue.reply(Reply(text, cut_off), opened=opened, had_budget=self._thinks)
+        reply = self._dialogue.reply(Reply(text, cut_off), opened=opened, had_budget=self._thinks)
+        return reply.but(repeats=True) if reply.is_one_token_repeated else reply
 
     @property
     def remedy_decoding(self) -> Decoding:

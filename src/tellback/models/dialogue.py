@@ -10,13 +10,13 @@ from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
 from tellback.models.backends import backend_of
-from tellback.models.checkpoint.chat_format import CLIP_PLACEHOLDER, ChatFormat, ChatTemplate
+from tellback.models.checkpoint.chat_format import ChatFormat, ChatTemplate
 from tellback.models.generation import Decoding
 from tellback.models.prompt import Prompt, RenderedRequest, Request
 from tellback.models.reply import Batch, Reply
 from tellback.models.settings import RequestSettings
-from tellback.models.video import is_native
 from tellback.utils.reasoning import has_known_start, opens_reasoning
+from tellback.utils.secrets import recorded
 
 if TYPE_CHECKING:
     from tellback.models.engine import Engine
@@ -43,9 +43,8 @@ class Dialogue:
         """The prompt as this model must be given it, without a BOS that its processor will add."""
         prompt, bos = request.prompt, self.settings.doubled_bos
         context = self._templated(prompt, self._backend.user_message(self._lm, request))
-        if self._template is None and is_native(request.video):
-            token = ChatFormat.of(self._lm).processor.video_token
-            context = context.replace(CLIP_PLACEHOLDER, token)
+        if self._template is None:
+            context = ChatFormat.of(self._lm).without_template(context)
         return context.removeprefix(bos) if bos and prompt.images else context
 
     def _templated(self, prompt: Prompt, text: str) -> Any:
@@ -154,7 +153,7 @@ class ReasoningBudget:
     ) -> Generator[Batch, None, None]:
         asked = self._settings.decoding
         decoding = self.dialogue.with_budget(asked) if with_budget else asked.but(max_think_toks=0)
-        used = asked.as_kwargs() | self._template_args
+        used = recorded(asked.as_kwargs() | self._template_args)
         if with_budget:
             used |= {"max_think_toks": asked.budget, "max_total_toks": decoding.max_gen_toks}
         decoding = self._engine.with_template_args(decoding, self._template_args)

@@ -14,7 +14,7 @@ from tellback.models.engine import BatchedEngine, Engine, free_device_memory
 from tellback.models.settings import THINKING_ARGUMENTS
 from tellback.models.spec import ModelSpec
 from tellback.utils.errors import InputError, RunError, TellbackError
-from tellback.utils.secrets import revealed
+from tellback.utils.secrets import redact, revealed
 
 # tellback acts on these itself, in the same way for every local back end.
 _HANDLED = (
@@ -80,8 +80,9 @@ def _loaded(spec: ModelSpec, scratch: Path) -> Any:
         mistaken = isinstance(
             error, TypeError | ValueError | ImportError | OSError | AssertionError
         )
+        words = redact(str(error)).strip()[:400]
         raise (InputError if mistaken else RunError)(
-            f"Could not load {spec.name} ({type(error).__name__}: {str(error).strip()[:400]}). "
+            f"Could not load {spec.name} ({type(error).__name__}: {words}). "
             f"Check --{spec.role} and --{spec.role}_args."
         ) from error
     finally:

@@ -39,7 +39,6 @@ class RenderedRequest:
     group: str
     context: Any  # the prompt, as this model must be given it
     images: Sequence[LazyImage]
-    needs_text: bool = False  # an empty reply from a server is then a failure
     video: VideoFrames | None = None
     seed_key: str = ""  # what its random numbers depend on, beside the run's seed
 

@@ -2,10 +2,13 @@
 
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, field_validator
+
+from tellback.utils.secrets import recorded, recorded_value
 
 IN_MEMORY = "in memory"  # in place of a back end's name
 UNKNOWN = "unknown "  # starts the revision of weights in memory that cannot be hashed
+SERVED = "served"  # in a reply's settings, what its server said that it serves
 FELL_BACK = "fell_back"  # in a reply's settings, why the packed path gave way to the stock one
 # These arguments change how fast or where a model runs, and not what it says.
 OPERATIONAL = frozenset(
@@ -42,3 +45,14 @@ class ModelRecord(BaseModel):
     identity: str | None = None
     parameters: int | None = None
     loaded_from: LoadedFrom | None = None
+
+    # These also apply as a record is read, since an earlier release may have stored a key.
+    @field_validator("args", "processor_args")
+    @classmethod
+    def _without_keys(cls, arguments: dict[str, Any]) -> dict[str, Any]:
+        return recorded(arguments)
+
+    @field_validator("name")
+    @classmethod
+    def _without_a_run_in_key(cls, name: str) -> str:
+        return str(recorded_value("model", name))

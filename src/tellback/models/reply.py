@@ -9,6 +9,8 @@ from more_itertools import split_after
 from tellback.models.generation import Decoding
 from tellback.utils import reasoning as markers
 
+_LONGEST_TOKEN = 24  # characters
+
 
 class Details(TypedDict):
     """What a run folder keeps of a reply beside its text."""
@@ -19,6 +21,7 @@ class Details(TypedDict):
     in_reasoning: NotRequired[bool]
     refusal: NotRequired[str]
     boxed: NotRequired[str]
+    repeats: NotRequired[bool]
 
 
 class Reply(str):
@@ -32,6 +35,8 @@ class Reply(str):
     in_reasoning: bool = False  # it ended there, so it has no answer
     refusal: str | None = None  # what a server said in place of an answer
     boxed: str = ""  # the part of its text that the model put between box tokens
+    repeats: bool = False  # it is one token over and over, and its logits could not be seen
+    prompt: str = ""  # as the model got it; only the first reply of a job keeps it
     settings: Mapping[str, Any] = {}  # those that really made it, if they are known
 
     def __new__(
@@ -61,6 +66,13 @@ class Reply(str):
     def shows_thought(self) -> bool:
         return bool(self.reasoning or self.in_reasoning)
 
+    @property
+    def is_one_token_repeated(self) -> bool:
+        """Logits that are not finite choose the same token at every step."""
+        text = "".join(self.split())
+        period = (text * 2).find(text, 1)
+        return 0 < period <= _LONGEST_TOKEN and len(text) >= period * (4 if self.cut_off else 8)
+
     def but(self, text: str | None = None, **changes: Any) -> "Reply":
         return Reply(self if text is None else text, **vars(self) | changes)
 
@@ -87,6 +99,8 @@ class Reply(str):
             details["refusal"] = self.refusal
         if self.boxed:
             details["boxed"] = self.boxed
+        if self.repeats:
+            details["repeats"] = True
         return details
 
 

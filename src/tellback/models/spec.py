@@ -158,9 +158,11 @@ class ModelSpec:
 
 def _registered(name: str, role: str) -> Any:
     """The harness's class of this name."""
-    import lm_eval.models  # noqa: F401  (registers the built-in back ends)
+    import lm_eval.models  # which registers the built-in back ends
     from lm_eval.api.registry import get_model, model_registry
 
+    if name.startswith("azure"):  # the harness lists it only once this module is imported
+        import lm_eval.models.openai_completions  # noqa: F401
     if name not in model_registry:
         if "/" in name:
             raise InputError(

@@ -97,6 +97,12 @@ REASONING = NoteKind(
     "{count} of {total} replies had reasoning{although}. It is kept in the samples file, and only "
     "what follows it is read.",
 )
+UNCHECKED_SERVER = NoteKind(
+    "unchecked_server",
+    "The server of {model} gave no reply, so its stored replies are used without a check that it "
+    "still has the same model.",
+    "warning",
+)
 FELL_BACK = NoteKind(
     "fell_back",
     "replies came from the slower stock path, because {why}. They are not affected.",

@@ -18,6 +18,7 @@ from PIL import Image
 
 from tellback.models.backends.local import VllmBackend
 from tellback.models.backends.server import OpenAIBackend, ServerBackend
+from tellback.models.backends.server_media import VLLM_SETTINGS
 from tellback.models.checkpoint import layout
 from tellback.models.checkpoint.places import Place, find_place
 from tellback.models.checkpoint.sources import NAMING_ARGUMENTS
@@ -212,7 +213,13 @@ def replies(
             earlier := digest([common, request.id, vars(request.prompt), images, *timing])
         ) in stored:
             found[key] = stored[earlier]
-    return found
+    return {key: reply for key, reply in found.items() if not _may_be_wrong(reply)}
+
+
+def _may_be_wrong(reply: Reply) -> bool:
+    """Those releases did not watch the logits, and let a server choose its own frames."""
+    changes = " ".join(reply.settings.get("adapted", []))
+    return reply.is_one_token_repeated or any(name in changes for name in VLLM_SETTINGS)
 
 
 def _released_identity(spec: "ModelSpec") -> str | None:

@@ -3,12 +3,13 @@
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, field_validator
 
 from tellback.models.generation import Decoding
 from tellback.models.record import ModelRecord
 from tellback.results.notes import Note
 from tellback.utils.files import file_digest
+from tellback.utils.secrets import recorded
 
 
 class Usage(BaseModel):
@@ -23,6 +24,11 @@ class Usage(BaseModel):
     paths: list[str]
     with_reasoning: int = 0
     settings: list[dict[str, Any]] = []  # each set with which replies were made
+
+    @field_validator("settings")
+    @classmethod
+    def _without_keys(cls, settings: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        return list(map(recorded, settings))
 
     def plus(self, other: "Usage") -> "Usage":
         """Adds the cost of a further round of requests."""
@@ -54,6 +60,13 @@ class StageCredit(BaseModel):
     questions: str | None  # these two are digests
     prompts: str | None
     reader: str | None  # its name and its decoding, if the reader answered
+
+
+class WholePrompt(BaseModel):
+    """One request as the model got it, before its images' slots were filled."""
+
+    id: str
+    text: str
 
 
 class TaskRecord(BaseModel):
@@ -95,6 +108,7 @@ class TaskRecord(BaseModel):
     error: str | None = None
     files: dict[str, str] = {}
     replies: Usage | None = None
+    prompt: WholePrompt | None = None
     n: int | None = None
     metrics: dict[str, int | float | None] = {}
     notes: list[str] = []
@@ -104,6 +118,11 @@ class TaskRecord(BaseModel):
     file_digests: dict[str, str] = {}  # of those files that a user may edit, by kind
     typed_caveats: list[Note] = []  # those notes that hold however the replies are read
     caveats: list[str] | None = None  # their sentences
+
+    @field_validator("generation_kwargs", "asked_generation_kwargs")
+    @classmethod
+    def _without_keys(cls, decoding: Decoding | None) -> Decoding | None:
+        return decoding and decoding.but(**recorded(decoding.extras))
 
     def credit(self, earlier: "TaskRecord | None") -> None:
         """Record the stage that it read, so that its result keeps the name of the model."""

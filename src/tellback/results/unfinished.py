@@ -1,4 +1,4 @@
-"""Replies that hold no answer because they were cut off or refused, and when they bar a score."""
+"""Replies that hold no answer because they were cut off, refused or senseless, and when they bar a score."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -16,13 +16,14 @@ from tellback.tasks.documents import Doc
 from tellback.utils.errors import RunError, excerpt, first_few
 
 MOST_UNFINISHED = 0.1
-Reason = Literal["in_reasoning", "no_text", "no_option", "no_answer", "refused"]
+Reason = Literal["in_reasoning", "no_text", "no_option", "no_answer", "refused", "repeats"]
 _WORDS: dict[Reason, str] = {
     "in_reasoning": "ended inside reasoning",
     "no_text": "cut off before any text",
     "no_option": "cut off before naming an option",
     "no_answer": "cut off before an answer",
     "refused": "refused or filtered by the server",
+    "repeats": "only one token over and over",
 }
 _OPENS_WITH_A_LABEL = re.compile(r"\W*[A-Z][.)] ")  # even if another option's text follows
 _ALLOW = "--option allow_unfinished=true"
@@ -34,6 +35,8 @@ _FALSE_ALARM = 0.001
 def reason(task: TaskDefinition, doc: Doc, reply: Reply) -> Reason | None:
     if reply.refusal is not None:
         return "refused"
+    if reply.repeats:
+        return "repeats"
     if reply.in_reasoning:
         return "in_reasoning"
     if not reply.cut_off:
@@ -108,6 +111,11 @@ class Unfinished:
         reasons = [why for why, _ in self.found.values() if why != "refused"]
         if not reasons:
             return ""
+        if 2 * reasons.count("repeats") >= len(reasons):
+            return (
+                "That is what logits that are not finite give. Check the weights for NaN, and run "
+                "the model in bfloat16 or float32 instead of float16."
+            )
         if 2 * reasons.count("in_reasoning") >= len(reasons):
             is_off = any(r.settings.get("enable_thinking") is False for _, r in self.found.values())
             switch = f", or put enable_thinking=False in {flags[1]} if it has that switch"

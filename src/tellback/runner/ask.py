@@ -2,60 +2,37 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import chain
 from operator import itemgetter
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from more_itertools import flatten, last, map_reduce, side_effect
+from more_itertools import flatten, map_reduce, side_effect
 from tqdm import tqdm
 
-from tellback.models.checks import settings_for
 from tellback.models.keys import is_reusable, reply_keys, seed_keys
 from tellback.models.prompt import Request
 from tellback.models.reply import Batch, Failure, Reply
-from tellback.models.settings import RequestSettings
-from tellback.models.spec import ModelSpec
 from tellback.results import migration
 from tellback.results.folder import RunFolder
 from tellback.results.record import Usage
 from tellback.results.scored import Scored
 from tellback.results.unfinished import UnfinishedMonitor
 from tellback.runner.cache import ReplyCache
+from tellback.runner.handle import ModelHandle, blamed_on
+from tellback.runner.server_check import check_stored
 from tellback.runner.usage import usage_of
 from tellback.stage import Stage
 from tellback.tasks.definition import TaskDefinition
 from tellback.tasks.documents import Doc, Documents
-from tellback.utils.errors import RunError, TellbackError, first_few
-from tellback.utils.files import digest
-from tellback.workers import gpus
+from tellback.utils.errors import RunError, first_few
 from tellback.workers.job import Job, Worker
-from tellback.workers.local import InProcessWorker, LocalWorker
+from tellback.workers.local import LocalWorker
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass
-class ModelHandle:
-    """A model, and the worker that loads it when it is first needed."""
-
-    spec: ModelSpec
-    worker: Worker
-    seed: int = 1234
-    before_spending: Callable[[], None] | None = None  # called once, before its first request
-    is_quiet: bool = False  # it shows no progress
-    _settings: dict[str, RequestSettings] = field(default_factory=dict)
-
-    def settings(self, stage: Stage) -> RequestSettings:
-        decoding, shows_images = stage.decoding, stage.task.shows_images
-        key = digest([decoding.as_kwargs(), decoding.budget, decoding.defaults, shows_images])
-        if key not in self._settings:
-            with _blamed_on("Its chat template", self.spec):
-                self._settings[key] = settings_for(self.spec, decoding, shows_images=shows_images)
-        return self._settings[key]
 
 
 class FailedRequestsError(RunError):
@@ -102,8 +79,11 @@ def _replies(
     with cache.open(name) as file:
         file.add(_found_elsewhere(stage, model, cache, by_key, file.replies), by_key)
         stored = ((key, file.replies[key]) for key in by_key if key in file.replies)
-        answers: Batch = {key: reply for key, reply in stored if _stands(reply, stage, model.spec)}
+        answers: Batch = {key: reply for key, reply in stored if _stands(reply, stage)}
         pending = {key: request for key, request in by_key.items() if key not in answers}
+        if cache.folder and model.may_have_changed:
+            reused = {key: file.replies[key] for key in answers}
+            check_stored(stage, model, by_key, reused, is_needed=bool(pending))
         if pending:
             for key in answers if is_watched else ():
                 monitor.see(doc_of[key], file.replies[key], is_new=False)
@@ -114,7 +94,7 @@ def _replies(
                 model.seed,
                 seed_keys(model.spec, settings, model.seed, pending),
             )
-            with _blamed_on(name, model.spec), _sent(job, model, name, len(requests)) as batches:
+            with blamed_on(name, model.spec), _sent(job, model, name, len(requests)) as batches:
                 started = time.perf_counter()
                 for batch in batches:
                     arrived = {key: r for key, r in batch.items() if isinstance(r, Reply)}
@@ -151,12 +131,12 @@ def _found_elsewhere(
     return found
 
 
-def _stands(stored: Reply, stage: Stage, spec: ModelSpec) -> bool:
+def _stands(stored: Reply, stage: Stage) -> bool:
     """Decides whether a stored reply can be reused."""
-    if stored.refusal is not None:  # ask again if it would stop the run; filters can change
+    if stored.refusal is not None or stored.repeats:  # a server may have been put right
         return stage.options.allow_unfinished
-    is_blank = not (stored.strip() or stored.cut_off)
-    is_failure = spec.is_reader and stored.path == "served" and is_blank
+    is_blank = not (stored.strip() or stored.cut_off or stored.in_reasoning)
+    is_failure = stored.path == "served" and is_blank
     return not is_failure and is_reusable(stored, stage.decoding.budget)
 
 
@@ -196,37 +176,6 @@ def _without_failures(
         "these requests again.",
         {name: failure for name, _, failure in failed},
     )
-
-
-def probe(reader: ModelHandle, stage: Stage) -> None:
-    """Checks a reader before the model runs, so that a fault shows early."""
-    spec, settings = reader.spec, reader.settings(stage)
-    if isinstance(reader.worker, LocalWorker):
-        gpus.for_processes(spec)
-    if not (spec.backend_kind.can_be_tried_early() and stage.docs):
-        return
-    job = Job(spec, {"probe": stage.task.requests(stage.docs[0])[0]}, settings, reader.seed)
-    with _blamed_on("The probe of the reader", spec):
-        answer = last(InProcessWorker().answer(job))["probe"]
-    # A dropped connection is no refusal: the server may only be starting.
-    if isinstance(answer, Failure) and (answer.status or answer.is_empty):
-        raise RunError(
-            f"The reader {spec.name} fails a trial question ({answer.reason}), so nothing was "
-            "captioned. Check its base_url, its model, its key and the account's credit."
-        )
-
-
-@contextmanager
-def _blamed_on(what: str, spec: ModelSpec) -> Iterator[None]:
-    try:
-        yield
-    except (TellbackError, OSError):
-        raise
-    except Exception as error:
-        raise RunError(
-            f"{what}: {spec.name} failed ({type(error).__name__}: {error}). The replies so far are "
-            "kept; run the same command again to go on."
-        ) from error
 
 
 @contextmanager

@@ -81,7 +81,8 @@ class ReplyFile:
         for key, reply in replies.items():
             row = {"key": key, "id": requests[key].id, "text": reply, "path": reply.path}
             changed = {"settings": reply.settings} if reply.settings != settings else {}
-            rows.append({**row, **reply.details(), **changed})
+            shown = {"prompt": reply.prompt} if reply.prompt else {}
+            rows.append({**row, **reply.details(), **changed, **shown})
             settings = reply.settings
         line = json.dumps(rows, separators=(",", ":")) + "\n"
         unwritten = (line if self._ends_cleanly else "\n" + line).encode()

@@ -12,20 +12,23 @@ from more_itertools import unique_justseen
 from tellback.captions.chain import fed, with_items
 from tellback.captions.earlier import EarlierStage
 from tellback.models.checks import parameter_count
+from tellback.models.record import SERVED
 from tellback.models.spec import ModelSpec
 from tellback.results import kinds
 from tellback.results.folder import RunFolder, package_versions
-from tellback.results.notes import Note, distinct_notes, noted
+from tellback.results.notes import Note, add_notes, distinct_notes, noted
 from tellback.results.provenance import provenance_of
-from tellback.results.record import TaskRecord
+from tellback.results.record import TaskRecord, WholePrompt
 from tellback.results.scored import Scored
 from tellback.results.stored_items import quick_digest, read_items
 from tellback.results.task_run import TaskRun, link
-from tellback.runner.ask import ModelHandle, ask, probe
+from tellback.runner.ask import ask
 from tellback.runner.cache import ReplyCache, replies_file
 from tellback.runner.checkpoints import Checkpoint
+from tellback.runner.handle import ModelHandle, probe
 from tellback.runner.plan import Plan
 from tellback.runner.result import Result, files_of, keep_result, result_of
+from tellback.runner.server_check import check_finished
 from tellback.runner.usage import decoding_used, notes_on_replies
 from tellback.stage import Stage
 from tellback.tasks.benchmark import Benchmark, Summary
@@ -71,13 +74,16 @@ class Execution:
 
     def _run(self, planned: Stage) -> None:
         """Feeds one stage the earlier replies, asks its model, and saves the result."""
-        stage = replace(planned)  # a copy, so that the plan does not keep its requests in memory
-        if planned.reads:
-            earlier = self.runs[planned.reads]
-            replies = EarlierStage.of(earlier.scored, earlier.record)
-            stage = with_items(fed(planned, replies, allow_missing=True))
+        stage = self._fed(planned)
         scored = ask(stage, self._models[stage.task.answered_by], self._cache)
         self.runs[stage.label] = self._save(stage, scored)
+
+    def _fed(self, planned: Stage) -> Stage:
+        if not planned.reads:
+            return replace(planned)  # a copy, so that the plan does not keep its requests in memory
+        earlier = self.runs[planned.reads]
+        replies = EarlierStage.of(earlier.scored, earlier.record)
+        return with_items(fed(planned, replies, allow_missing=True))
 
     def results(self) -> list[Result]:
         """Returns the results that were asked for, without the stages that only fed them."""
@@ -85,6 +91,7 @@ class Execution:
         results = []
         for label in self._plan.wanted:
             results.append(result := result_of(self.runs[label]))
+            add_notes(result, [note for model in self._models.values() for note in model.notes])
             earlier = self._stages[label].reads
             while earlier:
                 result["files"] = files_of(self.runs[earlier].record) | result["files"]
@@ -104,6 +111,8 @@ class Execution:
             records[label] = self._planned_record(stage, records)
             self._given[label] = _digest_of(stage, records[label])
             if self._stands(stage):
+                if (model := self._models[stage.task.answered_by]).may_have_changed:
+                    check_finished(self._fed(stage), model, self._cache)
                 logger.info("%s is finished already, so its files are kept as they are.", label)
                 self._folder.reuse(label)
                 record, benchmark = self._folder.tasks[label], self._plan.benchmark(stage)
@@ -217,6 +226,10 @@ def save_stage(
     record.model, record.replies = spec.describe(), scored.usage
     record.model.parameters = parameter_count(spec)
     record.model.loaded_from = spec.loaded_from
+    if served := next((s[SERVED] for s in scored.usage.settings if SERVED in s), None):
+        record.model.revisions = {SERVED: served}
+    asked = ((name, reply) for name, replies in scored.replies.items() for reply in replies)
+    record.prompt = next((WholePrompt(id=n, text=r.prompt) for n, r in asked if r.prompt), None)
     record.generation_kwargs = decoding_used(stage.decoding, scored.usage)
     write_logs(stage, scored, record, folder)
     caveats = [*stage.documents.notes, *_notes_on_model(spec), *notes_on_replies(stage, scored)]

@@ -9,7 +9,7 @@ from more_itertools import map_reduce
 
 from tellback.models.generation import Decoding
 from tellback.models.prompt import Request
-from tellback.models.record import FELL_BACK
+from tellback.models.record import FELL_BACK, SERVED
 from tellback.models.reply import Reply
 from tellback.results import kinds
 from tellback.results.notes import Note
@@ -17,11 +17,12 @@ from tellback.results.record import Usage
 from tellback.results.scored import Scored
 from tellback.results.unfinished import MOST_UNFINISHED
 from tellback.stage import Stage
+from tellback.utils.secrets import recorded
 
 _OPENS_WITH_A_LETTER = re.compile(
     r"\W*(?:(?:the )?answer(?: is)?\W*)?[a-z]\b|cannot", re.IGNORECASE
 )
-_NOT_DECODING = ("sent", "adapted", "replies", FELL_BACK)
+_NOT_DECODING = ("sent", "adapted", "replies", FELL_BACK, SERVED)
 
 
 def usage_of(
@@ -59,7 +60,7 @@ def decoding_used(asked: Decoding, usage: Usage) -> Decoding:
         name: value for settings in reversed(usage.settings) for name, value in settings.items()
     }
     used = {name: value for name, value in merged.items() if name not in _NOT_DECODING}
-    return Decoding.model_validate(used or asked.as_kwargs())
+    return Decoding.model_validate(used or recorded(asked.as_kwargs()))
 
 
 def notes_on_replies(stage: Stage, scored: Scored) -> list[Note]:

@@ -16,8 +16,9 @@ from tellback.models.checks import check_spec
 from tellback.models.reply import Failure
 from tellback.models.spec import ModelSpec
 from tellback.results.scored import Scored
-from tellback.runner.ask import FailedRequestsError, ModelHandle, ask
+from tellback.runner.ask import FailedRequestsError, ask
 from tellback.runner.cache import ReplyCache
+from tellback.runner.handle import ModelHandle
 from tellback.stage import Stage
 from tellback.tasks.documents import Doc, Documents
 from tellback.utils.errors import InputError, RunError

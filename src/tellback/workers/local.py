@@ -24,6 +24,7 @@ from tellback.models.reply import Batch, Failure, Reply
 from tellback.models.settings import RequestSettings
 from tellback.models.video import is_native
 from tellback.utils import limits
+from tellback.utils.files import to_json
 from tellback.utils.files.text import well_formed
 from tellback.utils.logs import log_to_standard_error
 from tellback.utils.media.images import LazyImage
@@ -98,16 +99,23 @@ class InProcessWorker:
                 request.group,
                 asking.dialogue.context(request),
                 request.images,
-                needs_text=spec.is_reader,
                 video=request.video,
                 seed_key=job.seed_keys.get(key, key),
             )
             for key, request in job.in_order()
         ]
         yield {}
+        prompts = {request.key: _as_text(request, settings) for request in requests[:1]}
         with closing(asking.answer(requests, job.seed)) as batches:
             for batch in batches:
-                yield {key: _storable(answer, engine.path) for key, answer in batch.items()}
+                yield {k: _storable(answer, engine, prompts.get(k)) for k, answer in batch.items()}
+
+
+def _as_text(request: RenderedRequest, settings: RequestSettings) -> str:
+    """A server gets a list of messages, and applies its own template to them."""
+    if isinstance(context := getattr(request.context, "prompt", request.context), str):
+        return settings.doubled_bos * bool(request.images) + context
+    return to_json(context, indent=1)
 
 
 def _asking(engine: Engine, job: Job) -> ReasoningBudget:
@@ -117,13 +125,16 @@ def _asking(engine: Engine, job: Job) -> ReasoningBudget:
     return ReasoningBudget(engine, Dialogue(lm, job.settings, template, engine.tokenizer))
 
 
-def _storable(answer: Reply | Failure, path: str) -> Reply | Failure:
+def _storable(answer: Reply | Failure, engine: Engine, prompt: str | None) -> Reply | Failure:
     if isinstance(answer, Failure):
         return answer
     if len(answer) > limits.REPLY_CHARACTERS:
         return Failure(f"more than {limits.REPLY_CHARACTERS:,} characters")
     texts = {"text": answer, "reasoning": answer.reasoning, "refusal": answer.refusal}
-    return answer.but(**{name: well_formed(t) for name, t in texts.items() if t}, path=path)
+    texts["prompt"] = prompt
+    if not engine.watches_logits and answer.is_one_token_repeated:
+        answer = answer.but(repeats=True)
+    return answer.but(**{name: well_formed(t) for name, t in texts.items() if t}, path=engine.path)
 
 
 class SubprocessWorker:

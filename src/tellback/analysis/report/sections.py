@@ -19,6 +19,8 @@ from tellback.analysis.report import scores
 from tellback.analysis.report.items import Browser
 from tellback.analysis.report.svg import to_svg
 from tellback.captions.controls import controls_table
+from tellback.models.record import ModelRecord
+from tellback.results.record import WholePrompt
 from tellback.results.task_run import TaskRun
 from tellback.tasks.benchmark import Section
 from tellback.utils.plots import Link, Plot
@@ -103,6 +105,38 @@ class ShownTable:
 
 
 @dataclass(frozen=True)
+class Prompting:
+    """How one of a run's models was loaded and asked."""
+
+    model: str
+    origins: Mapping[str, str]
+    prompt: WholePrompt | None
+
+    @classmethod
+    def of(cls, model: ModelRecord, prompt: WholePrompt | None) -> "Prompting":
+        origins = {}
+        if loaded := model.loaded_from:
+            template = f"{loaded.chat_template} (digest {loaded.chat_template_digest})"
+            origins = {
+                "Weights": loaded.weights,
+                "Adapter": ", ".join(loaded.adapter),
+                "Image settings": loaded.processor or "",
+                "Tokenizer": loaded.tokenizer,
+                "Chat template": template if loaded.chat_template else "none",
+            }
+        return cls(model.name, {part: place for part, place in origins.items() if place}, prompt)
+
+
+def _promptings(run: TaskRun, *, shows_data: bool) -> list[Prompting]:
+    captioning = run.captioning.record.prompt if run.captioning else None
+    asked = [(run.record.captioner, captioning), (run.record.model, run.record.prompt)]
+    shown = (
+        Prompting.of(model, prompt if shows_data else None) for model, prompt in asked if model
+    )
+    return [prompting for prompting in shown if prompting.origins or prompting.prompt]
+
+
+@dataclass(frozen=True)
 class Panel:
     run: str
     label: str
@@ -110,6 +144,7 @@ class Panel:
     figures: list[Figure]
     gaps: list[ShownTable]
     details: list[ShownTable]
+    promptings: list[Prompting]
 
 
 @dataclass(frozen=True)
@@ -157,6 +192,7 @@ def shown_section(key: str, section: Section, ranking: Ranking, browser: Browser
             figures=[Figure.of(plot, subtitle, key) for plot in by_run.get(run.name, [])],
             gaps=list(map(ShownTable, _gap_tables(pair, losses, ranking.tests))),
             details=[linked(table, run) for table in tables if table["rows"]],
+            promptings=_promptings(run, shows_data=section.shows_data),
         )
 
     links = {run.name: items_address(key, Link(run.name)) for run in section.runs}

@@ -64,7 +64,8 @@ def _load(spec: ModelSpec, scratch: Path, loader: Any, name: str, **settings: An
     names = [
         name for name in settings if name in QUANTIZING or name.startswith(("bnb_", "llm_int8"))
     ]
-    if any((quantizing := {name: settings.pop(name) for name in names}).get(n) for n in QUANTIZING):
+    quantizing = {name: settings.pop(name) for name in names}
+    if any(quantizing.get(name) for name in QUANTIZING):
         settings["quantization_config"] = transformers.BitsAndBytesConfig(**quantizing)
     network, found = loader.from_pretrained(name, output_loading_info=True, **settings)
     spec.checkpoint.check_missing(found["missing_keys"])

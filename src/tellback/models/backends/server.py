@@ -59,7 +59,7 @@ class ServerBackend(Backend):
             )
 
     def _known_arguments(self, spec: "ModelSpec", usual: set[str]) -> set[str]:
-        return usual | {"api_key_env"}
+        return usual | {"api_key_env", "check_server"}
 
     def default_video_mode(self, spec: "ModelSpec") -> VideoMode:
         """Nothing tells whether the model behind a server takes video."""
@@ -71,7 +71,7 @@ class ServerBackend(Backend):
     def create(self, spec: "ModelSpec", args: dict[str, Any]) -> Any:
         if from_variable := key_in_variable(args, f"--{spec.role}_args"):
             args["auth_token"] = from_variable  # which the harness also sends to a tokenizer
-        args.pop("api_key_env", None)
+        args = {name: args[name] for name in args.keys() - {"api_key_env", "check_server"}}
         if key := args.pop("api_key", None) or args.get("auth_token"):
             args["header"] = {"Authorization": f"Bearer {key}"} | (args.get("header") or {})
         return spec.model_class.create_from_arg_obj(_DEFAULTS | args)

@@ -113,6 +113,7 @@ class ServerHistory:
     dialect: Dialect = Dialect()
     answered: Payload | None = None  # a request that it has answered
     needs_budget: bool = False  # it has rejected a request whose reasoning reached the limit
+    is_gone: bool = False  # it gave no reply when its stored ones were checked
 
     @property
     def has_worked(self) -> bool:

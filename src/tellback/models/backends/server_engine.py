@@ -4,12 +4,14 @@ The harness's model builds each payload. The sending is ours, because the harnes
 requests into empty answers, ignores Retry-After, and loses every reply when one request fails.
 """
 
+import json
 import logging
 import queue
 import re
 import threading
 import time
 from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import suppress
 from copy import copy
 from dataclasses import replace
 from functools import cached_property, partial
@@ -34,6 +36,7 @@ from tellback.models.backends.server_keys import about_the_key, misdirects_opena
 from tellback.models.engine import BatchedEngine, Engine
 from tellback.models.generation import Decoding
 from tellback.models.prompt import RenderedRequest
+from tellback.models.record import SERVED
 from tellback.models.reply import Batch, Failure, Reply
 from tellback.utils.errors import RunError
 from tellback.utils.secrets import held_address, recorded, redact
@@ -132,7 +135,10 @@ class Server:
                 logger.warning("The server rejected a request, so %s.", ", and ".join(changes))
         if budget and self._history.needs_budget:
             changes.append("a thinking budget was added to the token limit")
-        return _with_settings(answer, sent, changes + media_changes, limit_in(payload))
+        reply = _with_settings(answer, sent, changes + media_changes, limit_in(payload))
+        return (
+            reply.but(settings={**reply.settings, SERVED: self._served}) if self._served else reply
+        )
 
     def _check_media_settings(self, failure: Failure, sent: Payload, *, is_clip: bool) -> None:
         """They are never left out, since the model would then see other frames or pixels."""
@@ -238,9 +244,25 @@ class Server:
         return isinstance(answer, Failure) and answer.may_pass and not answer.is_empty
 
     @cached_property
+    def _listing(self) -> str:
+        return self._client.list_models() or ""
+
+    @property
     def _owner(self) -> str | None:
-        found = _OWNER.search(self._client.list_models() or "")
+        found = _OWNER.search(self._listing)
         return found[1] if found else None
+
+    @cached_property
+    def _served(self) -> str:
+        """What its list of models says of the weights. vLLM's `created` is only the present time."""
+        with suppress(ValueError, LookupError, TypeError, AttributeError):
+            models = json.loads(self._listing)["data"]
+            named = [model for model in models if model["id"] == self._lm.model]
+            # A server with one model may take any name for it.
+            (model,) = named or models
+            facts = [model.get(key) for key in ("root", "parent", "digest", "meta")]
+            return redact(", ".join(map(str, filter(None, [not named and model["id"], *facts]))))
+        return ""
 
     def _payload(self, messages: Any, settings: Decoding, seed: int) -> Payload:
         # These servers would otherwise apply the checkpoint's defaults.

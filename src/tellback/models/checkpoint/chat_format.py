@@ -24,7 +24,12 @@ Parts = list[dict[str, str]]
 _SWITCHES = ("enable_thinking", "thinking")  # Qwen's name for it, and DeepSeek's
 _GREETING = [{"role": "user", "content": "Hello"}]
 # Some templates print the day, and a prompt must be the same on every day.
-_CLOCK = {"strftime_now": datetime(2025, 1, 1, 12).strftime}
+_CLOCK, _DAY = "strftime_now", datetime(2025, 1, 1, 12)
+_FIXED_CLOCK = "{{% macro {}(text) %}}{{{{ text{} }}}}{{% endmacro %}}\n".format(
+    _CLOCK,
+    "".join(f"|replace('%{c}', '{_DAY:%{c}}')" for c in "aAbBcdHIjmMpSUwWxXyYzZ")
+    + "|replace('%-d', '1')|replace('%e', ' 1')|replace('%-m', '1')|replace('%F', '2025-01-01')",
+)
 
 
 @dataclass(frozen=True)
@@ -56,7 +61,7 @@ class ChatFormat:
 
     @property
     def prints_the_date(self) -> bool:
-        return any(name in (self.template or "") for name in _CLOCK)
+        return _CLOCK in (self.template or "")
 
     def check_template(self, name: str) -> None:
         """Without its template a vision model still answers, but far worse."""
@@ -80,10 +85,18 @@ class ChatFormat:
             return self.apply(arguments, messages[1:])
 
     def _filled(self, turns: object, **arguments: Any) -> str:
-        clock = _CLOCK if self.prints_the_date else {}
-        if not getattr(self.processor, "chat_template", None):
-            arguments["chat_template"] = self.template
-        return str(self.processor.apply_chat_template(turns, tokenize=False, **clock | arguments))
+        if self.prints_the_date or not getattr(self.processor, "chat_template", None):
+            arguments["chat_template"] = _FIXED_CLOCK * self.prints_the_date + (self.template or "")
+        return str(self.processor.apply_chat_template(turns, tokenize=False, **arguments))
+
+    def without_template(self, text: str) -> str:
+        """A prompt with its slots as the processor needs them, where no template marks them."""
+        if not self.sees:
+            return text
+        if hasattr(self.processor.image_processor, "merge_size"):
+            # Qwen's models would take two images with nothing between them for one.
+            text = re.sub(f"{PLACEHOLDER}(?={PLACEHOLDER})", f"{PLACEHOLDER}\n", text)
+        return text.replace(CLIP_PLACEHOLDER, str(getattr(self.processor, "video_token", "")))
 
     def _content(self, text: str) -> str | Parts:
         if not self.sees:

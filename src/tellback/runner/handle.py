@@ -1,0 +1,81 @@
+"""A model as a command holds it, from before it loads."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from more_itertools import last
+
+from tellback.models.backends.server import ServerBackend
+from tellback.models.checks import settings_for
+from tellback.models.reply import Failure
+from tellback.models.settings import RequestSettings
+from tellback.models.spec import ModelSpec
+from tellback.results.notes import Note
+from tellback.stage import Stage
+from tellback.utils.errors import RunError, TellbackError
+from tellback.utils.files import digest
+from tellback.utils.secrets import redact
+from tellback.workers import gpus
+from tellback.workers.job import Job, Worker
+from tellback.workers.local import InProcessWorker, LocalWorker
+
+
+@dataclass
+class ModelHandle:
+    """A model, and the worker that loads it when it is first needed."""
+
+    spec: ModelSpec
+    worker: Worker
+    seed: int = 1234
+    before_spending: Callable[[], None] | None = None  # called once, before its first request
+    is_quiet: bool = False  # it shows no progress
+    notes: list[Note] = field(default_factory=list)  # on this command, and not on its replies
+    _settings: dict[str, RequestSettings] = field(default_factory=dict)
+    checked: set[str] = field(default_factory=set)  # the stages whose stored replies are its own
+
+    @property
+    def may_have_changed(self) -> bool:
+        """A server can get other weights under the same name."""
+        spec = self.spec
+        is_served = not spec.in_memory and isinstance(spec.backend_kind, ServerBackend)
+        return is_served and spec.args.get("check_server") is not False
+
+    def settings(self, stage: Stage) -> RequestSettings:
+        decoding, shows_images = stage.decoding, stage.task.shows_images
+        key = digest([decoding.as_kwargs(), decoding.budget, decoding.defaults, shows_images])
+        if key not in self._settings:
+            with blamed_on("Its chat template", self.spec):
+                self._settings[key] = settings_for(self.spec, decoding, shows_images=shows_images)
+        return self._settings[key]
+
+
+def probe(reader: ModelHandle, stage: Stage) -> None:
+    """Checks a reader before the model runs, so that a fault shows early."""
+    spec, settings = reader.spec, reader.settings(stage)
+    if isinstance(reader.worker, LocalWorker):
+        gpus.for_processes(spec)
+    if not (spec.backend_kind.can_be_tried_early() and stage.docs):
+        return
+    job = Job(spec, {"probe": stage.task.requests(stage.docs[0])[0]}, settings, reader.seed)
+    with blamed_on("The probe of the reader", spec):
+        answer = last(InProcessWorker().answer(job))["probe"]
+    # A dropped connection is no refusal: the server may only be starting.
+    if isinstance(answer, Failure) and (answer.status or answer.is_empty):
+        raise RunError(
+            f"The reader {spec.name} fails a trial question ({answer.reason}), so nothing was "
+            "captioned. Check its base_url, its model, its key and the account's credit."
+        )
+
+
+@contextmanager
+def blamed_on(what: str, spec: ModelSpec) -> Iterator[None]:
+    try:
+        yield
+    except (TellbackError, OSError):
+        raise
+    except Exception as error:
+        raise RunError(
+            f"{what}: {spec.name} failed ({type(error).__name__}: {redact(str(error))}). The "
+            "replies so far are kept; run the same command again to go on."
+        ) from error

@@ -1,0 +1,140 @@
+"""Whether the model behind a server is still the one that gave a folder's stored replies."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import replace
+from itertools import combinations
+from os.path import commonprefix
+
+from more_itertools import distribute, flatten, unique_everseen
+
+from tellback.models.keys import reply_keys, seed_keys
+from tellback.models.prompt import Request
+from tellback.models.record import SERVED
+from tellback.models.reply import Reply
+from tellback.models.spec import ModelSpec
+from tellback.results import kinds
+from tellback.runner.cache import ReplyCache
+from tellback.runner.handle import ModelHandle, blamed_on
+from tellback.stage import Stage
+from tellback.tasks.documents import Documents
+from tellback.utils.errors import InputError, RunError, excerpt
+from tellback.workers.job import Job
+from tellback.workers.local import InProcessWorker
+
+logger = logging.getLogger(__name__)
+
+AskAgain = Callable[[Sequence[str]], Mapping[str, Reply]]  # by key, without those that fail
+_DOCUMENTS_TO_CHOOSE_FROM = 64
+_FIRST_TRIED, _MOST_TRIED = 4, 16
+_TRIES = 3
+_BEGINNING = 120  # characters
+# Rounding in another batch breaks a near-tie now and then, in the same way on every try.
+_SHARE_THAT_MAY_DIFFER = 0.25
+
+
+def check_finished(stage: Stage, model: ModelHandle, cache: ReplyCache) -> None:
+    """Raises if the server no longer has the model that answered this finished stage."""
+    some = stage.docs[:: max(1, len(stage.docs) // _DOCUMENTS_TO_CHOOSE_FROM)]
+    requests = list(
+        flatten(replace(stage, documents=Documents(some), limit=None).requests.values())
+    )
+    keys = reply_keys(model.spec, model.settings(stage), model.seed, requests)
+    with cache.open(stage.replies_name) as file:
+        stored = {key: file.replies[key] for key in keys if key in file.replies}
+    check_stored(stage, model, dict(zip(keys, requests, strict=True)), stored, is_needed=False)
+
+
+def check_stored(
+    stage: Stage,
+    model: ModelHandle,
+    requests: Mapping[str, Request],
+    stored: Mapping[str, Reply],
+    *,
+    is_needed: bool,  # for further requests, whose replies must not mix with another model's
+) -> None:
+    spec, settings, worker = model.spec, model.settings(stage), InProcessWorker()
+
+    def ask_again(keys: Sequence[str]) -> dict[str, Reply]:
+        again = {key: requests[key] for key in keys}
+        job = Job(spec, again, settings, model.seed, seed_keys(spec, settings, model.seed, again))
+        with blamed_on(stage.replies_name, spec):
+            answers = (
+                [pair for batch in worker.answer(job) for pair in batch.items()] if keys else []
+            )
+        return {key: answer for key, answer in answers if isinstance(answer, Reply)}
+
+    is_new = stage.replies_name not in model.checked
+    model.checked.add(stage.replies_name)
+    if not (is_new and stored):
+        return
+    is_checked = False
+    if is_needed or not spec.server.is_gone:
+        with nullcontext() if is_needed else suppress(RunError):
+            is_checked = _compare(spec, stored, ask_again)
+    if not is_checked:
+        spec.server.is_gone = True
+        model.notes.append(note := kinds.UNCHECKED_SERVER(model=spec.name))
+        logger.warning("%s", note.text)
+
+
+def _compare(spec: ModelSpec, stored: Mapping[str, Reply], ask_again: AskAgain) -> bool:
+    """Asks a few stored requests again, and more of them only if one begins differently. Raises if
+    the model is another, and returns False if it gave no reply."""
+    keys = _most_telling(stored)
+    fresh = {key: [reply] for key, reply in ask_again(keys[:_FIRST_TRIED]).items()}
+    now = {reply.settings.get(SERVED) for reply, *_ in fresh.values()} - {None}
+    if now and (then := {reply.settings.get(SERVED) for reply in stored.values()} - {None} - now):
+        raise _another_model(spec, f"it served {min(then)} then, and serves {min(now)} now")
+
+    def differing() -> list[str]:
+        return [key for key in fresh if _beginning(stored[key]) not in map(_beginning, fresh[key])]
+
+    if not differing():
+        return bool(fresh)
+    fresh |= {key: [reply] for key, reply in ask_again(keys[_FIRST_TRIED:]).items()}
+    for _ in range(_TRIES - 1):
+        for key, reply in ask_again(differing()).items():
+            fresh[key].append(reply)
+    changed = [key for key in differing() if _stands_apart(stored[key], fresh[key])]
+    if len(changed) >= min(len(fresh), max(2, _SHARE_THAT_MAY_DIFFER * len(fresh))):
+        old, new = (_beginning(reply) for reply in (stored[changed[0]], fresh[changed[0]][0]))
+        raise _another_model(
+            spec,
+            f"{len(changed)} of {len(fresh)} requests that were asked again now get another reply, "
+            f"such as {excerpt(new, _BEGINNING)} for {excerpt(old, _BEGINNING)}",
+        )
+    return True
+
+
+def _most_telling(stored: Mapping[str, Reply]) -> list[str]:
+    """Requests from all over the stage, and first those whose replies differ from each other."""
+    keys = list(stored)
+    spread = list(flatten(distribute(max(1, len(keys) // _MOST_TRIED), keys)))
+    varied = list(unique_everseen(spread[: 4 * _MOST_TRIED], lambda key: _beginning(stored[key])))
+    return list(unique_everseen([*varied, *spread]))[:_MOST_TRIED]
+
+
+def _beginning(reply: Reply) -> str:
+    return " ".join(f"{reply.reasoning} {reply}".split())[:_BEGINNING]
+
+
+def _stands_apart(stored: Reply, fresh: Sequence[Reply]) -> bool:
+    """Whether the new replies agree with each other for longer than any does with the stored one.
+    A server that merely varies parts from itself as early as from what it said before."""
+
+    def shared(one: Reply, other: Reply) -> int:
+        return len(commonprefix([f"{_beginning(reply)}\0" for reply in (one, other)]))
+
+    among_themselves = min((shared(*pair) for pair in combinations(fresh, 2)), default=0)
+    return among_themselves > max(shared(stored, reply) for reply in fresh)
+
+
+def _another_model(spec: ModelSpec, evidence: str) -> InputError:
+    return InputError(
+        f"The server's model {spec.name} is no longer the one whose replies are stored in this "
+        f"folder: {evidence}. To score the new one, choose another --output_path, or give it a "
+        f"name of its own with revision=NAME in {spec.flag}. If it is the same model after all, "
+        "add check_server=False there."
+    )

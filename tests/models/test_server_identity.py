@@ -1,0 +1,141 @@
+"""A server is known by what it serves and answers, and its senseless replies are caught."""
+
+import json
+import random
+
+import pytest
+from PIL import Image
+
+import tellback
+from support import entry_of, read_lines, replies_of
+from support.models import ScriptedLM, stock
+from support.server import ChatServer, Raw, completion, serving
+
+SERVED = "local-chat-completions"
+OPENING = "The image shows a scene in which "
+
+
+@pytest.fixture
+def many(captionqa):
+    """Forty images with a question each."""
+    question = {"question": "Which?", "choices": ["a", "b"], "answer": "a"}
+    for number in range(40):
+        Image.new("RGB", (8, 8), (number, 0, 0)).save(captionqa / f"{number}.png")
+    return [
+        {"id": f"i{n}", "images": [str(captionqa / f"{n}.png")], "questions": [question]}
+        for n in range(40)
+    ]
+
+
+@pytest.fixture
+def caption(many, tmp_path):
+    def run(server, more="", **settings):
+        server.seen.clear()
+        given = {"model": SERVED, "model_args": server.args + more, "data": many} | settings
+        return tellback.run("captionqa_caption", output_path=tmp_path / "run", **given)
+
+    return run
+
+
+def saying(word):
+    return lambda seen: f"{OPENING}{word} number {seen.colors[0][0]} stands."
+
+
+def test_the_same_model_is_asked_only_a_few_requests_again(caption, serve):
+    first = caption(server := serve(saying("kite")))
+    again = caption(server)
+    assert (len(server.seen), again["notes"], replies_of(again)) == (4, [], replies_of(first))
+    caption(server, ",check_server=False")
+    assert server.seen == []
+
+
+@pytest.mark.parametrize("first_limit", [None, 10])
+def test_other_weights_under_the_same_name_are_refused(caption, serve, tmp_path, first_limit):
+    caption(server := serve(saying("kite")), limit=first_limit)
+    before = (tmp_path / "run/captions.json").read_text()
+    server.script = saying("boat")
+    with pytest.raises(tellback.InputError, match=r"no longer the one.*boat.*kite.*revision=NAME"):
+        caption(server)
+    if first_limit is None:
+        assert entry_of(tmp_path / "run", "captionqa_caption")["status"] == "complete"
+        assert (tmp_path / "run/captions.json").read_text() == before
+    assert all("boat" in text for text in replies_of(caption(server, ",revision=new")).values())
+
+
+def test_a_reader_with_other_weights_is_refused(captionqa, serve, cli, tmp_path):
+    server = serve(lambda _: "A")
+    command = ("run", "captionqa", "--data", captionqa, "--captions", captionqa / "captions.json")
+    command += ("--reader", SERVED, "--reader_args", server.args, "--output_path", tmp_path / "run")
+    assert cli(*command).returncode == 0
+    server.script = lambda _: "B"
+    done = cli(*command)
+    assert (done.returncode, done.stdout, "in --reader_args" in done.stderr) == (2, "", True)
+
+
+def test_what_a_server_lists_tells_even_if_its_replies_do_not(caption, serve, tmp_path):
+    server = serve(saying("kite"))
+    server.listed = {"root": "out/checkpoint-1", "created": 1}
+    caption(server)
+    server.listed["created"] = 2
+    caption(server)
+    record = entry_of(tmp_path / "run", "captionqa_caption")
+    assert record["model"]["revisions"] == {"served": "out/checkpoint-1"}
+    server.listed["root"] = "out/checkpoint-2"
+    with pytest.raises(tellback.InputError, match="checkpoint-1 then, and serves out/checkpoint-2"):
+        caption(server)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("choices", [2, 1000])
+def test_a_server_that_varies_is_told_from_one_that_has_changed(caption, serve, seed, choices):
+    rng = random.Random(seed)
+
+    def varying(word):
+        return lambda _: f"{OPENING}{word} number {rng.randrange(choices)} stands."
+
+    first = caption(server := serve(varying("kite")))
+    assert replies_of(caption(server)) == replies_of(first)
+    server.script = varying("boat")
+    with pytest.raises(tellback.InputError, match="no longer the one"):
+        caption(server)
+
+
+def test_a_near_tie_that_falls_the_other_way_is_allowed(caption, serve):
+    caption(server := serve(saying("kite")))
+    server.script = lambda seen: saying("boat" if seen.colors[0][0] in (0, 2) else "kite")(seen)
+    assert caption(server)["notes"] == []
+    assert len(server.seen) > 4
+
+
+def test_a_server_that_is_gone_leaves_the_result_with_a_warning(caption):
+    server = ChatServer(saying("kite"))
+    with serving(server.handler()) as server.url:
+        first = caption(server, ",max_retries=1")
+    again = caption(server, ",max_retries=1")
+    assert replies_of(again) == replies_of(first)
+    assert [note["kind"] for note in again["typed_notes"]] == ["unchecked_server"]
+
+
+@pytest.mark.parametrize(
+    ("text", "ending"), [("!!!!", "length"), ("!" * 64, "stop"), ("the " * 30, "length")]
+)
+def test_one_token_over_and_over_is_no_caption(caption, serve, text, ending):
+    server = serve(lambda _: Raw(body=completion(text, ending)))
+    with pytest.raises(tellback.RunError, match=r"one token over and over.*bfloat16"):
+        caption(server)
+    server.script = saying("kite")  # it has been put right, and nothing senseless is reused
+    assert all("kite" in reply for reply in replies_of(caption(server)).values())
+
+
+def test_a_few_such_captions_are_counted_and_left_empty(caption, serve, tmp_path):
+    odd = {0: "!" * 64, 1: "Ha ha ha ha", 2: "1111"}
+    result = caption(serve(lambda seen: odd.get(seen.colors[0][0], "A kite.")))
+    assert result["unfinished"] == {"i0": "repeats"}
+    captions = json.loads((tmp_path / "run/captions.json").read_text())
+    assert [captions[name] for name in ("i0", "i1", "i2")] == ["", "Ha ha ha ha", "1111"]
+    assert read_lines(result["files"]["samples"])[0]["reply_details"][0]["repeats"]
+
+
+def test_the_stock_command_catches_them_too(encqa):
+    with pytest.raises(tellback.RunError, match="one token over and over"):
+        stock("encqa", ScriptedLM(lambda _: "!" * 64), {"data": str(encqa)})
