@@ -23,6 +23,7 @@ from support.data import (
     write_crai,
 )
 from support.models import ScriptedLM
+from support.server import CHECKED
 
 SERVED = "local-chat-completions"
 
@@ -281,7 +282,7 @@ def test_a_damaged_index_says_how_to_recover(run, server, damage):
     assert "delete that file and run the same command again" in run(status=2).stderr
     Path("run/run.json").unlink()
     server.seen.clear()
-    assert (json.loads(run().stdout)["n"], server.seen) == (6, [])
+    assert (json.loads(run().stdout)["n"], len(server.seen)) == (6, 3 + CHECKED)  # of 3 and 6
     assert [path.name for path in Path("run").glob("captions*")] == ["captions.json"]
 
 

@@ -27,7 +27,7 @@ class Captioner:
         given = {"data": self.data, "gen_kwargs": "max_gen_toks=6", "output_path": self.folder}
         return tellback.run("captionqa_caption", model_args=f"pretrained={args}", **given | more)
 
-    def gives_those_of(self, args, model, processor, **more):
+    def gives_those_of(self, args, model, processor, /, **more):
         """Whether the captions are those of a model in memory, and draw no note on the model."""
         result = self.run(args, **more)
         assert {note["kind"] for note in result["typed_notes"]} <= {"cut_off"}

@@ -175,7 +175,8 @@ def test_a_device_map_reaches_transformers(base, caption, captionqa, monkeypatch
     monkeypatch.setattr(
         Model, "from_pretrained", lambda *a, **k: maps.append(k["device_map"]) or load(*a, **k)
     )
-    assert (replies_of(caption(f"{base},device_map=auto")), maps) == (expected, ["meta", "auto"])
+    assert replies_of(caption(f"{base},device_map=auto")) == expected
+    assert [placed for placed in maps if placed != "meta"] == ["auto"]
 
 
 def test_loading_raises_no_false_alarm(base, caption, caplog):

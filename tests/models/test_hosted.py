@@ -64,7 +64,7 @@ def test_a_rejected_setting_is_adapted_once_and_recorded(
     entry = entry_of(tmp_path / "run", "encqa")
     assert [used["sent"] for used in entry["replies"]["settings"]] == [sent]
     assert entry["generation_kwargs"]["temperature"] == sent["temperature"]
-    again = run(server)
+    again = run(server, ",check_server=False")
     assert len(server.seen) == 6 + rejected
     assert all(any(words in note for note in output["notes"]) for output in (result, again))
 
@@ -293,7 +293,7 @@ def test_a_server_that_stays_down_is_not_blamed_on_the_key(serve, run):
         run(server, ONE_AT_A_TIME + ",max_wait=1")
     assert "key" not in str(raised.value)
     server.script, server.seen[:] = answer_charts, []
-    assert (run(server)["n"], len(server.seen)) == (6, 4)
+    assert (run(server)["n"], len(server.seen)) == (6, 4 + 2)  # both stored ones are checked
 
 
 def test_the_time_out_bounds_a_reply_that_drips(serve, run):

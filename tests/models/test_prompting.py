@@ -93,6 +93,7 @@ def test_a_named_processor_gives_only_what_the_checkpoint_lacks(captioner, qwen,
     merged, processor = grown[0].merge_and_unload(), grown[1]
     folder = saved(tmp_path / "full", merged, processor.tokenizer)
     assert "saved without its processor" in captioner.refusal(folder)
+    assert "has no processor" in captioner.refusal(f"{qwen},processor={captioner.data}")
     assert captioner.gives_those_of(f"{folder},processor={qwen}", merged, processor)
     (folder / JINJA).write_text(FOR_TEXT)  # as LLaMA-Factory may leave it
     captioner.run(f"{folder},processor={qwen}")

@@ -15,6 +15,7 @@ from tellback.models.checks import settings_for
 from tellback.models.generation import Decoding
 from tellback.models.keys import reply_keys, seed_keys
 from tellback.models.prompt import Prompt, Request
+from tellback.models.reply import Reply
 from tellback.models.spec import ModelSpec
 from tellback.models.video import VideoFrames
 from tellback.results import migration
@@ -87,7 +88,9 @@ def test_a_released_key_is_found_only_for_the_very_same_request(name, tmp_path, 
     monkeypatch.setattr(migration, "_released_identity", lambda spec: spec.identity)
     spec, settings, request = built(name, tmp_path)
     asked, images = settings.asked, ["an image"] * len(request.images)
-    stored = dict.fromkeys(RELEASED.values(), "another") | {RELEASED[name]: "its reply"}
+    stored = dict.fromkeys(RELEASED.values(), Reply("another")) | {
+        RELEASED[name]: Reply("its reply")
+    }
     assert migration.replies(spec, settings, SEED, {"now": request}, stored) == {"now": "its reply"}
     common = digest([name, asked.as_kwargs(), SEED if asked.do_sample else None])
     of_first_release = digest([common, request.id, vars(request.prompt), images])

@@ -12,7 +12,7 @@ import pytest
 import tellback
 from support import SMOLLM, read_lines
 from support.data import answer_charts, is_probe, name_colors, read_colors
-from support.server import Raw, completion
+from support.server import CHECKED, Raw, completion
 from tellback import RunError
 from tellback.models.backends import server_engine
 
@@ -94,7 +94,7 @@ def test_a_failure_is_never_an_answer_and_costs_no_other_item(serve, run, tmp_pa
     assert not list((tmp_path / "run").glob("results*"))
     server.script, server.seen[:] = answer_charts, []
     assert run(server)["metrics"]["acc,flexible"] == 0.5
-    assert len(server.seen) == 1
+    assert len(server.seen) == 1 + CHECKED
 
 
 def test_a_row_of_bad_items_does_not_end_the_run(serve, run):
@@ -165,7 +165,7 @@ def test_an_empty_caption_is_asked_for_again(serve, cli, captionqa, tmp_path, em
     assert (done.returncode, "requests failed: emb_1 (an empty reply" in done.stderr) == (1, True)
     assert "emb_1" not in (tmp_path / "run/replies/captionqa_caption.jsonl").read_text()
     captioner.script, captioner.seen[:] = name_colors, []
-    assert (caption_and_read(*line).returncode, len(captioner.seen)) == (0, 1)
+    assert (caption_and_read(*line).returncode, len(captioner.seen)) == (0, 1 + 2)  # 2 checks
     assert json.loads((tmp_path / "run/captions.json").read_text())["emb_1"] == "blue red"
 
 
@@ -199,7 +199,7 @@ def test_a_new_key_or_batch_size_changes_nothing(serve, run):
     server = serve(answer_charts)
     run(server, f",api_key={KEY}")
     run(server, ",api_key=another-key,num_concurrent=2", batch_size=3)
-    assert len(server.seen) == 6
+    assert len(server.seen) == 6 + CHECKED
 
 
 def test_images_are_scaled_on_request(serve, run):

@@ -22,6 +22,7 @@ from tellback import InputError
 from tellback.models.checks import settings_for, video_mode_for
 from tellback.models.generation import Decoding
 from tellback.models.prompt import Prompt, Request
+from tellback.models.reply import Reply
 from tellback.models.spec import ModelSpec
 from tellback.results import migration
 from tellback.workers import gpus
@@ -294,7 +295,10 @@ def test_the_keys_of_release_1973bf8_are_found(events, tmp_path, monkeypatch):
         settings = settings_for(spec, asked, shows_images=False)
         return migration.replies(spec, settings, 7, {"now": request}, stored)
 
-    stored = {"0ded7909cf37026e223d9a4272e64b55": "A", "9065944a0ffc8e62dbd574c2e36a42d3": "B"}
+    stored = {
+        "0ded7909cf37026e223d9a4272e64b55": Reply("A"),
+        "9065944a0ffc8e62dbd574c2e36a42d3": Reply("B"),
+    }
     penalised = tiny.text_model(tmp_path / "plain", "llama", {"repetition_penalty": 1.3})
     assert found("penalty", penalised) == {"now": "A"}
     thinker, off = thinking_model(tmp_path / "thinker", sees=False), {"enable_thinking": False}

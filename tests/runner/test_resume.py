@@ -13,6 +13,7 @@ import tellback
 from support import command_line, write_json
 from support.data import GREEN, answer_charts, name_colors, png, read_colors
 from support.models import ScriptedLM
+from support.server import CHECKED
 from tellback import InputError, RunError
 from tellback.models.spec import ModelSpec
 from tellback.results.folder import RunFolder
@@ -68,7 +69,7 @@ def test_a_killed_process_loses_only_the_request_in_flight(encqa, serve, tmp_pat
     assert second.returncode == 2
     assert "another process is running" in second.stderr
     resumed = json.loads(subprocess.check_output(line, stderr=subprocess.DEVNULL))
-    assert (resumed["metrics"]["acc,flexible"], len(server.seen)) == (0.5, 5 + 2)
+    assert (resumed["metrics"]["acc,flexible"], len(server.seen)) == (0.5, 5 + 2 + CHECKED)
 
 
 def test_a_write_torn_at_any_byte_loses_only_its_batch(run, tmp_path):

@@ -7,7 +7,7 @@ import pytest
 import tellback
 from support import entry_of, read_lines, replies_of, write_json, write_lines
 from support.data import RED, answer_charts, is_probe, name_colors, png, read_colors
-from support.server import Raw, completion, rejection
+from support.server import CHECKED, Raw, completion, rejection
 from tellback import InputError, RunError
 
 SERVED = "local-chat-completions"
@@ -147,7 +147,8 @@ def test_the_advised_flag_asks_again_only_for_the_unfinished(serve, read):
     with pytest.raises(RunError, match="max_think_toks=16384"):
         read(server, limit=12)
     server.seen.clear()
-    result = read(server, limit=12, reader_gen_kwargs="max_think_toks=16384")
+    unchecked = {"reader_args": f"{server.args},check_server=False"}
+    result = read(server, limit=12, reader_gen_kwargs="max_think_toks=16384", **unchecked)
     assert result["metrics"]["acc,official"] == 1
     assert {seen.text.split("\n")[1] for seen in server.seen} == {"red 1", "red 10", "red 11"}
 
@@ -202,7 +203,7 @@ def test_a_refusal_is_kept_and_can_be_passed_over(serve, read, response, words):
         read(server, limit=20)
     server.seen.clear()
     result = read(server, limit=20, options=ALLOWED)
-    assert (result["unfinished"], server.seen) == ({"i3/0": "refused"}, [])
+    assert (result["unfinished"], len(server.seen)) == ({"i3/0": "refused"}, CHECKED)
     assert result["metrics"]["acc,official"] == 0.95
     assert words in read_lines(result["files"]["samples"])[3]["reply_details"][0]["refusal"]
 

@@ -13,6 +13,8 @@ from PIL import Image
 
 from support.models import Seen
 
+CHECKED = 4  # stored requests that are asked again, to see that the model is the same
+
 
 @dataclass
 class Raw:

@@ -11,7 +11,7 @@ import tellback
 from support import REPOSITORY, command, read_lines, tiny, write_json
 from support.data import answer_anything, name_colors, read_colors
 from support.models import ScriptedLM
-from support.server import Raw, completion
+from support.server import CHECKED, Raw, completion
 from tellback import InputError
 
 EXAMPLES = REPOSITORY / "examples/benchmarks"
@@ -44,7 +44,7 @@ def test_the_example_goes_through_every_command(cli, serve, tmp_path):
         for name, server in {"far": far, "near": near}.items():
             arguments = ("--model_args", f"{server.args}-{name}", "--output_path", tmp_path / name)
             assert cli("run", "counting", *mine, *SERVED, *arguments).returncode == 0
-    assert (len(near.seen), len(far.seen)) == (16, 16)
+    assert (len(near.seen), len(far.seen)) == (16 + CHECKED, 16 + CHECKED)
     runs = (tmp_path / "far", tmp_path / "near")
 
     compared = json.loads(cli("compare", *runs, *mine, "--json").stdout)

@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from more_itertools import map_reduce, unique_everseen
+
 from tellback.models.generation import Decoding
 from tellback.models.settings import RequestSettings, arguments_of
 from tellback.models.spec import ModelSpec
@@ -53,14 +55,12 @@ def _check_nothing_is_left_out(spec: ModelSpec) -> None:
 
 def check_images_fit(spec: ModelSpec, images: Iterable[LazyImage]) -> None:
     """Tries the processor on the images of odd shapes, which are those that it may reject."""
-    if spec.loads_processor:
-        files = {image.source: image for image in images}
-        odd = (
-            (source.name, image)
-            for source, image in files.items()
-            if isinstance(source, ImageFile) and _is_odd(*source.size)
+    if spec.loads_processor and spec.backend_kind.accounts_for_weights():
+        files = unique_everseen(i.source for i in images if isinstance(i.source, ImageFile))
+        odd = (file for file in files if _is_odd(*file.size))
+        spec.checkpoint.check_images(
+            map_reduce(odd, lambda file: file.size, lambda file: file.name)
         )
-        spec.checkpoint.check_images(odd)
 
 
 def _is_odd(width: int, height: int) -> bool:

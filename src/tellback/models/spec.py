@@ -110,16 +110,16 @@ class ModelSpec:
 
     @cached_property
     def sources(self) -> Sources:
-        return self.sources_now()
+        return self.finder.sources()
 
     @cached_property
     def loaded_from(self) -> LoadedFrom | None:
         is_known = self.has_files and self.backend_kind.accounts_for_weights()
         return self.checkpoint.loaded_from() if is_known else None
 
-    def sources_now(self) -> Sources:
-        sees = self.backend not in _LOAD_ONLY_TOKENIZERS
-        return SourceFinder(self.args, self.flag, sees).sources()
+    @property
+    def finder(self) -> SourceFinder:
+        return SourceFinder(self.args, self.flag, self.backend not in _LOAD_ONLY_TOKENIZERS)
 
     @cached_property
     def identity(self) -> str:

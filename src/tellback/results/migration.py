@@ -18,7 +18,6 @@ from PIL import Image
 
 from tellback.models.backends.local import VllmBackend
 from tellback.models.backends.server import OpenAIBackend, ServerBackend
-from tellback.models.backends.server_media import VLLM_SETTINGS
 from tellback.models.checkpoint import layout
 from tellback.models.checkpoint.places import Place, find_place
 from tellback.models.checkpoint.sources import NAMING_ARGUMENTS
@@ -219,7 +218,7 @@ def replies(
 def _may_be_wrong(reply: Reply) -> bool:
     """Those releases did not watch the logits, and let a server choose its own frames."""
     changes = " ".join(reply.settings.get("adapted", []))
-    return reply.is_one_token_repeated or any(name in changes for name in VLLM_SETTINGS)
+    return reply.is_one_token_repeated or bool(re.search("(mm_processor|media_io)_kwargs", changes))
 
 
 def _released_identity(spec: "ModelSpec") -> str | None:

@@ -1,4 +1,4 @@
-"""Replies that hold no answer because they were cut off, refused or senseless, and when they bar a score."""
+"""Replies that were cut off, refused or senseless, and when they bar a score."""
 
 import re
 from collections.abc import Mapping, Sequence

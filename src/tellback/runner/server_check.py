@@ -1,13 +1,12 @@
 """Whether the model behind a server is still the one that gave a folder's stored replies."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from itertools import combinations
-from os.path import commonprefix
 
-from more_itertools import distribute, flatten, unique_everseen
+from more_itertools import distribute, flatten, ilen, longest_common_prefix, unique_everseen
 
 from tellback.models.keys import reply_keys, seed_keys
 from tellback.models.prompt import Request
@@ -67,6 +66,9 @@ def check_stored(
 
     is_new = stage.replies_name not in model.checked
     model.checked.add(stage.replies_name)
+    stored = {
+        key: reply for key, reply in stored.items() if reply.refusal is None and not reply.repeats
+    }
     if not (is_new and stored):
         return
     is_checked = False
@@ -84,8 +86,8 @@ def _compare(spec: ModelSpec, stored: Mapping[str, Reply], ask_again: AskAgain) 
     the model is another, and returns False if it gave no reply."""
     keys = _most_telling(stored)
     fresh = {key: [reply] for key, reply in ask_again(keys[:_FIRST_TRIED]).items()}
-    now = {reply.settings.get(SERVED) for reply, *_ in fresh.values()} - {None}
-    if now and (then := {reply.settings.get(SERVED) for reply in stored.values()} - {None} - now):
+    now = _served(flatten(fresh.values()))
+    if now and (then := _served(stored.values()) - now):
         raise _another_model(spec, f"it served {min(then)} then, and serves {min(now)} now")
 
     def differing() -> list[str]:
@@ -98,7 +100,9 @@ def _compare(spec: ModelSpec, stored: Mapping[str, Reply], ask_again: AskAgain) 
         for key, reply in ask_again(differing()).items():
             fresh[key].append(reply)
     changed = [key for key in differing() if _stands_apart(stored[key], fresh[key])]
-    if len(changed) >= min(len(fresh), max(2, _SHARE_THAT_MAY_DIFFER * len(fresh))):
+    varying = [key for key in fresh if fresh[key][1:] and key not in changed]
+    enough = min(len(fresh), max(2, _SHARE_THAT_MAY_DIFFER * len(fresh)))
+    if len(changed) >= enough and len(changed) > len(varying):
         old, new = (_beginning(reply) for reply in (stored[changed[0]], fresh[changed[0]][0]))
         raise _another_model(
             spec,
@@ -106,6 +110,10 @@ def _compare(spec: ModelSpec, stored: Mapping[str, Reply], ask_again: AskAgain) 
             f"such as {excerpt(new, _BEGINNING)} for {excerpt(old, _BEGINNING)}",
         )
     return True
+
+
+def _served(replies: Iterable[Reply]) -> set[str]:
+    return {reply.settings[SERVED] for reply in replies if SERVED in reply.settings}
 
 
 def _most_telling(stored: Mapping[str, Reply]) -> list[str]:
@@ -125,7 +133,7 @@ def _stands_apart(stored: Reply, fresh: Sequence[Reply]) -> bool:
     A server that merely varies parts from itself as early as from what it said before."""
 
     def shared(one: Reply, other: Reply) -> int:
-        return len(commonprefix([f"{_beginning(reply)}\0" for reply in (one, other)]))
+        return ilen(longest_common_prefix(f"{_beginning(reply)}\0" for reply in (one, other)))
 
     among_themselves = min((shared(*pair) for pair in combinations(fresh, 2)), default=0)
     return among_themselves > max(shared(stored, reply) for reply in fresh)

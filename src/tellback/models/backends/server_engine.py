@@ -254,7 +254,7 @@ class Server:
 
     @cached_property
     def _served(self) -> str:
-        """What its list of models says of the weights. vLLM's `created` is only the present time."""
+        """What its list of models says of the weights. vLLM's `created` is the present time."""
         with suppress(ValueError, LookupError, TypeError, AttributeError):
             models = json.loads(self._listing)["data"]
             named = [model for model in models if model["id"] == self._lm.model]

@@ -6,9 +6,11 @@ different values of `enable_thinking`.
 
 import re
 from collections.abc import Callable, Mapping
+from copy import copy
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
+from math import isqrt
 from typing import Any
 
 from PIL import Image
@@ -149,9 +151,14 @@ class ChatFormat:
             text = self.apply({}, [{"role": "user", "content": f"{PLACEHOLDER}What is this?"}])
         else:
             text = f"{self.processor.image_token}What is this?"
-        is_split = getattr(self.processor.image_processor, "do_image_splitting", False)
-        whole = {"do_image_splitting": False} if is_split else {}
-        return self.processor(text=[text], images=[[image]], return_tensors="pt", **whole)
+        processor, small = self.processor, {}
+        if type(processor).__name__ in ("Idefics3Processor", "SmolVLMProcessor"):
+            # SmolVLM would enlarge it to 17 tiles. Its tower also takes one tile of 2×2 tokens.
+            tile = processor.image_processor.max_image_size["longest_edge"]
+            size = {"longest_edge": 2 * tile // isqrt(processor.image_seq_len)}
+            small = {"do_image_splitting": False, "max_image_size": size, "size": size}
+            (processor := copy(processor)).image_seq_len = 4
+        return processor(text=[text], images=[[image]], return_tensors="pt", **small)
 
     def switches(self) -> list[str]:
         """The template's arguments that turn thinking on and off."""

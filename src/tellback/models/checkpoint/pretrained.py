@@ -1,6 +1,6 @@
 """A local model's files: checked, and read as far as that is possible without loading it."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
@@ -21,10 +21,10 @@ from tellback.models.checkpoint.processors import (
     load_processor,
 )
 from tellback.models.checkpoint.sources import File
+from tellback.models.checkpoint.trainer_isolation import deepspeed_hidden
 from tellback.models.record import LoadedFrom
 from tellback.utils.errors import InputError, RunError, TellbackError, first_few, unknown
 from tellback.utils.files import digest
-from tellback.utils.media.images import LazyImage
 from tellback.utils.secrets import revealed
 
 if TYPE_CHECKING:
@@ -41,11 +41,12 @@ class CheckpointFiles:
 
     def check(self) -> None:
         """Raises if it is no model, or if its device, processor or chat template is wrong."""
+        _check_device(self.spec.device)
         spec, sources = self.spec, self.spec.sources
-        _check_device(spec.device)
         if CONFIG not in sources.weights.files and not sources.weight_files:
             raise layout.holds_no_model(sources.weights, f"pretrained={sources.weights}")
         self._config()
+        spec.finder.check_named_places()
         chat = self.defaults().chat
         check_processor_args(chat.processor, spec.processor_args)
         if spec.chat_template:
@@ -55,10 +56,15 @@ class CheckpointFiles:
         """Accounts for every weight. The weights of a model on the hub wait until it loads,
         unless they have been downloaded."""
         spec, sources = self.spec, self.spec.sources
-        are_here = all(map(sources.weights.has_on_disk, sources.weight_files))
         if not sources.weight_files and not (on_vllm and sources.weights.commit):
             raise layout.holds_no_model(sources.weights, f"pretrained={sources.weights}")
         weights.check_files(sources, spec.flag)
+        with deepspeed_hidden():
+            return self._check_tensors(on_vllm=on_vllm, downloads=downloads)
+
+    def _check_tensors(self, *, on_vllm: bool, downloads: bool) -> "Adapter | None":
+        spec, sources = self.spec, self.spec.sources
+        are_here = all(map(sources.weights.has_on_disk, sources.weight_files))
         skeleton = self._skeleton(on_vllm=on_vllm)
         if skeleton and sources.weight_files and (are_here or downloads):
             weights.check_tensors(sources, self._architecture(), skeleton, spec.args)
@@ -82,7 +88,7 @@ class CheckpointFiles:
     def check_unchanged(self) -> None:
         """A trainer may rewrite a checkpoint while it waits its turn, or while it loads."""
         try:
-            is_same = self.spec.sources_now().revisions() == self.spec.revisions
+            is_same = self.spec.finder.sources().revisions() == self.spec.revisions
         except TellbackError as error:
             raise RunError(f"{self.spec.name} has changed since the run began. {error}") from None
         if not is_same:
@@ -91,19 +97,19 @@ class CheckpointFiles:
                 "under other weights. Run the same command again once it is no longer written to."
             )
 
-    def check_images(self, images: Iterable[tuple[str, LazyImage]]) -> None:
-        """Names the images that the processor rejects."""
+    def check_images(self, listed: Mapping[tuple[int, int], list[str]]) -> None:
+        """Takes the names of images by their size, and names those that the processor rejects."""
         from lm_eval.models.utils import resize_image
 
         sizes = [self.spec.args.get(f"image_{name}") for name in ("width", "height", "max_side")]
-        if not (listed := list(images)):
+        if not listed:
             return
         processor, problems = self.processor(self.spec.processor_args), {}
-        for name, image in listed:
+        for (width, height), names in listed.items():
             try:
-                processor.image_processor(images=[resize_image(image.copy(), *sizes)])
+                processor.image_processor([resize_image(Image.new("RGB", (width, height)), *sizes)])
             except Exception as error:
-                problems[f"{name} ({image.width}×{image.height})"] = first_line(error)
+                problems |= {f"{name} ({width}×{height})": first_line(error) for name in names}
         for problem in problems.values():
             raise InputError(
                 f"The processor of {self.spec.name} rejects {len(problems)} image(s): "

@@ -126,6 +126,12 @@ class SourceFinder:
             self._named("delta"),
         )
 
+    def check_named_places(self) -> None:
+        """One that has nothing to give would be passed over without a word."""
+        for key in ("processor", "tokenizer"):
+            if (place := self._named(key)) and not (_has_tokenizer(place) or _has_processor(place)):
+                raise InputError(f"{key}={place} in {self.flag} has no {key}. Check the name.")
+
     @property
     def _ignored(self) -> str:
         return str(self.args.get("ignore_weights") or "")
@@ -164,9 +170,6 @@ class SourceFinder:
     def _prompting(self, near: list[Place]) -> tuple[Place | None, list[Place]]:
         """The processor's place, and the places to try for a tokenizer and a chat template."""
         tokenizer, processor = self._named("tokenizer"), self._named("processor")
-        for key, place in {"tokenizer": tokenizer, "processor": processor}.items():
-            if place and not (_has_tokenizer(place) or (self.sees and _has_processor(place))):
-                raise InputError(f"{key}={place} in {self.flag} has no {key}. Check the name.")
         # A trainer often saves the tokenizer, with any new tokens, but not the image settings.
         first = next((p for p in near if _has_processor(p) or _has_tokenizer(p)), None)
         kept = first if self.sees and first and not _has_processor(first) else None

@@ -24,6 +24,7 @@ VISION_FAMILIES = {
     "llava_onevision": "any resolution",
 }
 _ON_ANY_TEXT_FAMILY = ("idefics3", "smolvlm", "internvl", "llava_onevision")
+_BEYOND_PLAIN_LORA = ("alora_invocation_tokens", "trainable_token_indices")
 
 # A checkpoint's generation defaults that packing applies, or that greedy decoding ignores.
 _TOKEN_IDS = {"eos_token_id", "bos_token_id", "pad_token_id"}
@@ -67,7 +68,8 @@ def _in_loading(lm: Any) -> str | None:
     adapters = getattr(lm.model, "peft_config", {}).values()
     if "disk" in places or ("cpu" in places and len(places) > 1):
         return "some of its weights are offloaded"
-    if any(a.peft_type != "LORA" or getattr(a, "alora_invocation_tokens", None) for a in adapters):
+    extras = (getattr(a, name, None) for a in adapters for name in _BEYOND_PLAIN_LORA)
+    if any(a.peft_type != "LORA" for a in adapters) or any(extras):
         return "its adapter is not plain LoRA"
     if lm.mixed_precision_dtype is not None:
         return "mixed_precision_dtype is set"
