@@ -62,6 +62,7 @@ class Findings:
     footnotes: Sequence[str] = ()
     notes: Notes = ()
     tables: Sequence[Table] = ()
+    submitted: str | None = None  # the system that `export` gives, which is then the one ranked
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,7 @@ Role = Literal["model", "reader"]
 _CONTROLS = ("blind", "direct")  # each is a file beside defaults.yml
 _TELLBACK_KEYS = (
     *("class", "options", "documents", "metrics", "headline", "qualifier"),
-    *("requests_per_document", "generation_defaults", "title", "retry_max_gen_toks"),
+    *("requests_per_document", "generation_defaults", "title", "reads_only_whole_answers"),
     *("answered_by", "reads", "documents_from", "controls", "control", "control_documents"),
 )
 HARNESS_KEYS = (

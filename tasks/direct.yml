@@ -11,7 +11,6 @@ doc_to_text: |-
 generation_kwargs:
   max_gen_toks: 8
 generation_defaults: null
-retry_max_gen_toks: 64 # a model that opens with a sentence is not wrong for that
 filter_list:
   - name: flexible
     filter:

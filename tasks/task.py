@@ -13,8 +13,7 @@ from tellback.harness.scoring_task import ScoringTask
 from tellback.harness.task_file import TASKS_FOLDER, read_task_files
 from tellback.models.prompt import check_image_count
 from tellback.results import kinds
-from tellback.results.notes import Notes, noted
-from tellback.results.unfinished import Unfinished
+from tellback.results.notes import Notes, add_notes, noted
 from tellback.stage import Stage
 from tellback.tasks.definition import TaskDefinition
 from tellback.tasks.documents import Doc
@@ -105,23 +104,19 @@ class TellbackTask(ScoringTask):
         for request in self.instances:
             request.resps = [self._model.reply(text, request.args[0]) for text in request.resps]
         super().apply_filters()
-        for doc in self.scored.docs:
-            replies = self.scored.replies[doc["id"]]
-            if any(reply.cut_off or reply.shows_thought or reply.boxed for reply in replies):
-                doc["tellback"] = doc["tellback"] | {"replies": [r.details() for r in replies]}
-        self._count_unfinished(self.scored.unfinished)
-        self._warn(self.scored.alarms)
-        empty = [name for name, replies in self.scored.replies.items() if "" in replies]
-        if empty and self._model.hides_failures:  # a failed request becomes an empty reply
-            self._warn([kinds.EMPTY_REPLIES(empty, total=len(self.scored.docs))])
-
-    def _count_unfinished(self, unfinished: Unfinished) -> None:
-        is_allowed = self.stage.options.allow_unfinished or "bypass" in self._aggregation_list
-        if not is_allowed:
-            unfinished.check(self._model.remedy_decoding, allow=_ALLOW_UNFINISHED, role="model")
+        scored, unfinished = self.scored, self.scored.unfinished
+        for doc in scored.docs:
+            details = [reply.details() for reply in scored.replies[doc["id"]]]
+            if any(any(each.values()) for each in details):
+                doc["tellback"] = doc["tellback"] | {"replies": details}
+        if not (self.stage.options.allow_unfinished or "bypass" in self._aggregation_list):
+            scored.check(self._model.remedy_decoding, allow=_ALLOW_UNFINISHED, role="model")
         if unfinished.found:
             self.config.metadata["unfinished"] = unfinished.reasons
             self.config.task_alias += f" [{len(unfinished.found)} unfinished]"
+        cut_off = scored.notes_on_cut_off(self.stage.decoding.max_gen_toks)
+        add_notes(self.config.metadata, cut_off)
+        self._warn([*scored.alarms, *cut_off])
 
     def dump_config(self) -> Any:
         """The harness calls this between working out a task's results and recording them."""

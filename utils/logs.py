@@ -1,12 +1,14 @@
 """Everything but a command's result goes to standard error, with no keys and no control codes."""
 
 import ctypes
+import io
 import logging
 import os
 import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
+from typing import Any
 
 from tellback.utils.secrets import redact
 
@@ -22,6 +24,29 @@ def printable(text: str) -> str:
 class _RedactingFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         return printable(redact(super().format(record)))
+
+
+class _Forgiving(io.FileIO):
+    def write(self, content: Any) -> int:
+        try:
+            return super().write(content)
+        except BrokenPipeError:
+            with open(os.devnull, "wb") as nowhere:  # noqa: PTH123
+                os.dup2(nowhere.fileno(), self.fileno())
+            return len(content)
+
+
+def outlive_readers() -> None:
+    """A run goes on if what reads its output has ended, as `head` does."""
+    for name, descriptor in {"stdout": _OUTPUT, "stderr": _ERROR}.items():
+        stream = getattr(sys, name)
+        if stream is getattr(sys, f"__{name}__") and stream and not stream.isatty():
+            raw = io.BufferedWriter(_Forgiving(descriptor, "w", closefd=False))
+            setattr(
+                sys,
+                name,
+                io.TextIOWrapper(raw, stream.encoding, stream.errors, line_buffering=True),
+            )
 
 
 def log_to_standard_error() -> None:

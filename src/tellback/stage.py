@@ -50,6 +50,11 @@ class Stage:
         return {doc["id"]: self.task.requests(doc) for doc in self.docs}
 
     @property
+    def has_chosen_limit(self) -> bool:
+        """Whether the user has set another token limit than the task's, which is then kept to."""
+        return self.decoding.max_gen_toks != self.task.decoding(self.options, {}).max_gen_toks
+
+    @property
     def replies_name(self) -> str:
         return self.name or self.task.name
 

@@ -5,6 +5,7 @@ options: !function tellback.tasks.crai.data.CraiOptions
 documents: !function tellback.tasks.crai.hooks.documents
 doc_to_image: !function tellback.tasks.documents.images
 doc_to_text: !function tellback.tasks.crai.hooks.json_prompt
+reads_only_whole_answers: true # all five scores or none
 generation_kwargs:
   until: []
   temperature: 0.0

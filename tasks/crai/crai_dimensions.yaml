@@ -3,6 +3,7 @@ include: crai.yaml
 tag: []
 doc_to_text: !function tellback.tasks.crai.hooks.dimension_prompts
 requests_per_document: 5
+reads_only_whole_answers: false
 generation_kwargs:
   until: []
   temperature: 0.0

@@ -26,11 +26,6 @@ from tellback.utils import plots, stats
 from tellback.utils.render.tables import Table
 from tellback.utils.stats import COUNT, SPEARMAN
 
-_UNPARSED = NoteKind(
-    "unparsed_ratings",
-    "{count} of {total} items are unparsed and nothing is filled in for them[ ({ids})]. The "
-    "metrics stand on {scored} items.",
-)
 _NO_GOLD = NoteKind(
     "no_gold", "This split has no gold_human.tsv: there are predictions, and no metrics."
 )
@@ -133,13 +128,7 @@ def tables(scored: Scored) -> list[Table]:
 
 
 def remarks(scored: Scored) -> list[Note]:
-    notes = []
-    if unparsed := [doc["id"] for doc, outcome in scored.marked() if outcome["unparsed"]]:
-        count = int(scored.value("n_scored") or 0)
-        notes.append(_UNPARSED(unparsed, total=len(scored.docs), scored=count))
-    if scored.docs[0]["target"] is None:
-        notes.append(_NO_GOLD())
-    return notes
+    return [_NO_GOLD()] if scored.docs[0]["target"] is None else []
 
 
 def read_table(path: Path, _: Documents) -> Replies | None:

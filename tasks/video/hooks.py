@@ -21,6 +21,12 @@ from tellback.utils.stats import RATIO, Estimator
 _DISAGREEMENTS_SHOWN = 5
 _FROM_CAPTIONS = "{set}'s questions were answered from captions, so this is not its own score."
 _NOT_ITS_SCORE = NoteKind("not_its_own_score", _FROM_CAPTIONS, footnote=_FROM_CAPTIONS)
+_UNKNOWN_SOURCE = NoteKind(
+    "unknown_source",
+    "These replies do not say what their model was shown, and tellback's parser read them, so this "
+    "may not be {set}'s own score.",
+    effect="footnote",
+)
 _GIVEN_AS = "The model got each clip as {how}."
 _VIDEO_INPUT = NoteKind("video_input", _GIVEN_AS, footnote=_GIVEN_AS)
 
@@ -69,7 +75,9 @@ def question_documents(options: data.VideoOptions, inputs: bool) -> Documents:
     public = loaded.layout or public_sets.set_of(docs)
     for doc in docs if public is public_sets.NEXTQA else []:
         doc["groups"]["aspect"] = public_sets.nextqa_aspect(doc)
-    bare = Documents(docs, [*notes, _NOT_ITS_SCORE(set=public.title)] if public else notes)
+    bare = Documents(
+        docs, [*notes, _NOT_ITS_SCORE(set=public.title)] if public and inputs else notes
+    )
     bare.stamp = {"set": loaded.layout.name} if loaded.layout else {}
     return bare
 
@@ -88,7 +96,16 @@ def set_name(docs: Sequence[Doc]) -> str | None:
 
 
 def title(docs: Sequence[Doc]) -> str | None:
-    return f"{public.title} read through captions" if (public := public_sets.set_of(docs)) else None
+    if (public := public_sets.set_of(docs)) is None:
+        return None
+    return (
+        f"{public.title} {'read through captions' if _has_captions(docs) else 'from saved replies'}"
+    )
+
+
+def _has_captions(docs: Sequence[Doc]) -> bool:
+    """Bare replies that are scored may just as well have been given from the clips."""
+    return "caption" in docs[0].get("inputs", {})
 
 
 def outcome(doc: Doc, letters: Sequence[str | None]) -> Outcome:
@@ -149,7 +166,8 @@ def tables(scored: Scored) -> list[Table]:
 
 def remarks(scored: Scored) -> list[Note]:
     public = public_sets.set_of(scored.docs)
-    return [_NOT_ITS_SCORE(set=public.title)] if public else []
+    kind = _NOT_ITS_SCORE if _has_captions(scored.docs) else _UNKNOWN_SOURCE
+    return [kind(set=public.title)] if public else []
 
 
 BENCHMARK = Benchmark(

@@ -37,6 +37,13 @@ def test_a_touched_or_copied_checkpoint_is_the_same_model(captioner, qwen, tmp_p
     assert len(captioner.loads) == 1
 
 
+def test_a_step_is_the_same_model_away_from_its_training_folder(captioner, qwen, tmp_path):
+    step = shutil.copytree(qwen, qwen / "checkpoint-5")
+    for folder in (step, shutil.copytree(step, tmp_path / "copy")):
+        captioner.run(folder)
+    assert len(captioner.loads) == 1
+
+
 @pytest.mark.parametrize(
     "change",
     [
@@ -167,4 +174,5 @@ def test_the_releases_replies_stand_only_where_it_loaded_the_same(captioner, qwe
     (lora / "chat_template.jinja").write_text(processor.chat_template + " Go:")
     assert as_released(captioner, apart, pretrained=qwen, peft=lora) == 1
     shutil.copytree(lora, qwen / "lora_adapter", ignore=shutil.ignore_patterns("*token*", "chat*"))
+    edit(qwen / "lora_adapter/adapter_config.json", base_model_name_or_path=None)
     assert as_released(captioner, {"pretrained": str(qwen)}, pretrained=qwen) == 1

@@ -82,6 +82,30 @@ def test_a_new_token_without_its_embedding_is_refused(captioner, grown, tmp_path
     assert "<|look|>, for which the model has no embedding" in captioner.refusal(folder)
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_new_embeddings_without_their_tokenizer_are_refused(captioner, grown, tmp_path):
+    grown[0].save_pretrained(tmp_path / "lora", save_embedding_layers=True)
+    assert "lacks those that training added" in captioner.refusal(tmp_path / "lora")
+
+
+def test_a_link_to_a_step_finds_the_processor_above_that_step(captioner, qwen, tmp_path):
+    model, processor = plain.load(qwen)
+    processor.chat_template += " Go:"
+    step = saved(saved(tmp_path / "out", processor) / "checkpoint-5", trained := with_lora(model))
+    (tmp_path / "latest").symlink_to(step)
+    assert captioner.gives_those_of(tmp_path / "latest", trained, processor)
+
+
+def test_only_a_whole_processor_is_overridden_and_that_is_said(captioner, qwen, tmp_path):
+    model, processor = plain.load(qwen)
+    processor.image_processor = transformers.Qwen2VLImageProcessor(min_pixels=784, max_pixels=784)
+    folder = saved(tmp_path / "full", model, processor)
+    (note,) = (n for n in captioner.run(f"{folder},processor={qwen}")["notes"] if "WARNING" in n)
+    assert "ran without its own image settings" in note
+    (folder / JINJA).unlink()
+    assert captioner.gives_those_of(f"{folder},processor={qwen}", model, processor)
+
+
 def test_a_new_token_for_padding_needs_no_embedding(captioner, qwen, tmp_path):
     model, processor = plain.load(qwen)
     processor.tokenizer.add_special_tokens({"pad_token": "[PAD]"})

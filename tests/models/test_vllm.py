@@ -275,6 +275,7 @@ def test_weights_are_accounted_for_before_an_engine_starts(events, captioner, qw
 def test_vllm_gets_the_trained_model_and_its_template(events, captioner, qwen):
     model, processor = plain.load(qwen)
     adapter = saved(qwen / "lora_adapter", trained := with_lora(model))
+    edit(adapter / "adapter_config.json", base_model_name_or_path=None)
     rename(adapter / ADAPTER_WEIGHTS, "model.language_model.", "model.")
     edit(qwen / "tokenizer_config.json", chat_template=processor.chat_template)
     (qwen / "chat_template.jinja").unlink()

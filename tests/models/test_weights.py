@@ -5,8 +5,10 @@ import re
 import shutil
 from importlib.util import find_spec
 
+import peft
 import pytest
 import torch
+import transformers
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
@@ -100,7 +102,40 @@ def test_other_weights_in_the_folder_are_refused_by_name(captioner, qwen, name):
     written(qwen / name, shaken(plain.load(qwen)[0], "merger"))
     (qwen / "vision_tower").mkdir(exist_ok=True)
     (qwen / "vision_tower/config.json").write_text('{"model_type": "siglip"}')
-    assert f"{name} holds weights that would not be loaded" in captioner.refusal(qwen)
+    said = captioner.refusal(qwen)
+    assert f"{name} holds weights" in said or f"and {name} would not. Remove the one" in said
+
+
+def test_the_newer_of_two_saves_is_scored_once_the_older_is_left_out(captioner, qwen):
+    model, processor = plain.load(shutil.copytree(qwen, qwen.with_name("copy")))
+    shaken(model, "mlp")
+    model.save_pretrained(qwen, max_shard_size="300KB")
+    assert "two different models. model.safetensors would be loaded" in captioner.refusal(qwen)
+    assert captioner.gives_those_of(f"{qwen},ignore_weights=model.safetensors", model, processor)
+
+
+def test_a_step_that_lacks_what_was_trained_beside_it_is_refused(captioner, qwen, tmp_path):
+    step = saved(tmp_path / "out/checkpoint-1", trained := with_lora(plain.load(qwen)[0]))
+    written(saved(step.parent, trained) / "non_lora_trainables.bin", shaken(trained, "merger"))
+    assert "non_lora_trainables.bin shows that other weights" in captioner.refusal(step)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("kind", [peft.PromptTuningConfig, peft.PrefixTuningConfig])
+def test_a_learnt_prompt_is_applied(captionqa, tmp_path, kind):
+    base = tiny.text_model(tmp_path / "base", "llama")
+    model = transformers.AutoModelForCausalLM.from_pretrained(base)
+    trained = peft.get_peft_model(model, kind(task_type="CAUSAL_LM", num_virtual_tokens=4)).eval()
+    shaken(trained, "prompt_encoder")
+    given = {"data": captionqa, "captions": captionqa / "captions.json", "batch_size": 1}
+    given |= {"options": {"allow_unfinished": True}, "reader_gen_kwargs": "max_gen_toks=5"}
+
+    def replies(name, **reader):
+        return replies_of(tellback.run("captionqa", output_path=tmp_path / name, **reader, **given))
+
+    expected = replies("a", reader=trained, reader_args=f"tokenizer={base}")
+    assert replies("b", reader_args=f"pretrained={saved(tmp_path / 'p', trained)}") == expected
+    assert replies("c", reader_args=f"pretrained={base}") != expected
 
 
 def test_what_a_trainer_leaves_beside_the_weights_is_no_obstacle(captioner, qwen):
@@ -167,6 +202,13 @@ def test_an_adapter_with_its_base_weights_is_applied_once(captioner, qwen, tmp_p
     shutil.copy(saved(tmp_path / "merged", merged) / WEIGHTS, folder)
     remedy = re.search(r"add (ignore_weights=.*)\.$", captioner.refusal(folder))[1]
     assert captioner.gives_those_of(f"{folder},{remedy}", merged, processor)
+
+
+def test_an_adapter_that_names_its_own_folder_may_have_been_merged_into_it(captioner, qwen):
+    model, processor = plain.load(qwen)
+    saved(qwen / "adapter", trained := with_lora(model))
+    assert f"add peft={qwen}/adapter" in captioner.refusal(qwen)
+    assert captioner.gives_those_of(f"{qwen},peft={qwen}/adapter", trained, processor)
 
 
 def test_verls_merger_needs_its_alpha_put_back(captioner, qwen):
@@ -270,6 +312,8 @@ def test_a_wrappers_part_of_a_name_does_not_matter(captioner, qwen, tmp_path, ol
         (lambda file: rename(file, "layers.2", "layers.7"), "does not fit"),
         (lambda file: edit(file.with_name(CONFIG), r=8), "size mismatch"),
         (lambda file: edit(file.with_name(CONFIG), alpha_pattern={"q_proj": 0}), "alpha of 0"),
+        (lambda file: edit(file.with_name(CONFIG), init_lora_weights="pissa_niter_4"), "PiSSA"),
+        (lambda file: edit(file.with_name(CONFIG), base_model_name_or_path="/gone"), "peft="),
         (lambda file: file.unlink(), "no file of weights"),
     ],
 )

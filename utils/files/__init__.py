@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -127,13 +128,25 @@ def free_name(path: Path, tag: str) -> Path:
     return next(name for name in names if not name.exists())
 
 
-def write_keeping_the_old(files: Mapping[Path, bytes | None]) -> list[str]:
-    """Write files, or retire those without content. Returns a note for each that was in the way."""
-    notes = []
+def new_earlier_folder(folder: Path, name: str) -> Path:
+    """Makes the next folder below earlier/, for what a command displaces in this one."""
+    parent = make_folder(folder / "earlier")
+    numbers = (path.name.partition("-")[0] for path in parent.iterdir())
+    number = 1 + max((int(text) for text in numbers if text.isdecimal()), default=0)
+    plain = re.sub(r"[^\w.+-]+", "_", name.rstrip("/").rpartition("/")[2])[:80]
+    return make_folder(parent / f"{number}-{plain}")
+
+
+def write_keeping_the_old(files: Mapping[Path, bytes | None], name: str) -> list[str]:
+    """Write files into one folder, or retire those without content. If any would be lost, all the
+    old ones move below earlier/ together, and a note says so."""
+    old, notes = [path for path in files if path.is_file()], []
+    if any(path.read_bytes() != files[path] for path in old):
+        kept = new_earlier_folder(old[0].parent, name)
+        for path in old:
+            path.rename(kept / path.name)
+        notes.append(f"The files that were in {old[0].parent} are now in {kept}.")
     for path, content in files.items():
-        if path.is_file() and path.read_bytes() != content:
-            kept = path.rename(free_name(path, ".old"))
-            notes.append(f"{path} held something else, which is now {kept.name}.")
         if content is not None:
             with replacing(path) as stream:
                 stream.write(content)

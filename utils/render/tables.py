@@ -36,7 +36,7 @@ class Table(TypedDict):
     title: str
     columns: list[str]
     rows: list[list[Any]]
-    footnotes: NotRequired[dict[str, str]]  # by the marks that headings and scores carry
+    footnotes: NotRequired[dict[str, str]]  # by their marks; in a table without scores, all hold
 
 
 @dataclass(frozen=True)
@@ -160,6 +160,8 @@ def _score_fields(cell: object) -> list[object]:
 
 
 def _footnotes_of(table: Table, row: Sequence[object]) -> str:
+    if not has_blocks(table):
+        return " ".join(table["footnotes"].values())
     texts = (
         f"{heading.block or heading}: {table['footnotes'][mark]}"
         for heading, cell in zip(headings(table), row, strict=True)

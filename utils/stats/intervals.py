@@ -19,6 +19,7 @@ LEVEL = 0.05
 TRUSTED_CLUSTERS = 20
 _POWER, _NO_SPREAD = 0.8, 1e-12
 _UNBOUNDED = (-math.inf, math.inf)
+_NORMAL_MARGIN = 1.96  # standard errors on each side of a 95% interval
 _GRID = 4096
 _MOST_VALUES = 1000  # Student's t is as good by then, and 2 to this power still fits a float
 _Gap = tuple[float | None, float | None, list[float]]  # value, error, each cluster's part
@@ -90,7 +91,16 @@ class Estimate:
 
     @property
     def stderr(self) -> float | None:
-        return self.spread.stderr if self.spread else None
+        """Clusters that all agree give a formula's error of 0, although others might not agree.
+        Inside the scale, the error is then the one that the interval's width stands for."""
+        if self.spread is None:
+            return None
+        is_inside = (
+            self.value is not None and self.bounds[0] < round(self.value, 9) < self.bounds[1]
+        )
+        if self.spread.is_nil and is_inside and (interval := self.ci95):
+            return (interval[1] - interval[0]) / (2 * _NORMAL_MARGIN)
+        return self.spread.stderr
 
     @property
     def ci95(self) -> list[float] | None:

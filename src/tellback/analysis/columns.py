@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import comb
 
@@ -61,9 +61,20 @@ class Ranking:
         """The checkpoints that have a value, the best first."""
         return sorted(self._merit, key=lambda name: -self._merit[name])
 
+    @property
+    def _is_on_the_same_items(self) -> bool:
+        """A metric such as the error of the parsed numbers has other items in each run."""
+        first, *others = (self.observed[name] for name in self.ranked)
+        return first.has_varying_items or all(
+            other.items.ids == first.items.ids or set(other.items.ids) == set(first.items.ids)
+            for other in others
+        )
+
     @cached_property
     def best(self) -> list[str]:
         if self.is_control or self.higher_is_better is None or len(self.ranked) < 2:
+            return []
+        if not self._is_on_the_same_items:
             return []
         return [name for name in self.ranked if self._merit[name] == self._merit[self.ranked[0]]]
 
@@ -79,7 +90,9 @@ class Ranking:
         return [
             name
             for name, lead in leads
-            if name not in self.best and not (lead.is_clear and self._sign * (lead.value or 0) > 0)
+            if name not in self.best
+            and lead.p is not None
+            and not (lead.is_clear and self._sign * (lead.value or 0) > 0)
         ]
 
 
@@ -94,8 +107,21 @@ class RankedColumn:
     is_headline: bool = False
 
 
+def ranked_system(runs: Sequence[TaskRun]) -> str | None:
+    """The system that `export` submits in place of the raw replies, if every run has it."""
+    labels = {run.findings.submitted for run in runs if run.has_score}
+    return labels.pop() if len(labels) == 1 else None
+
+
+def headline_of(run: TaskRun, system: str | None, filter_name: str | None = None) -> Observed:
+    if system and run.has_score:
+        return run.findings.systems[system]
+    return run.scored.observed(filter_name)
+
+
 def headline_ranking(runs: Sequence[TaskRun]) -> Ranking:
-    return Ranking({run.name: run.scored.observed() for run in runs})
+    system = ranked_system(runs)
+    return Ranking({run.name: headline_of(run, system) for run in runs})
 
 
 def choose_columns(
@@ -174,7 +200,9 @@ def _metric(runs: Sequence[TaskRun], metric: str, filter_name: str) -> Iterator[
 
 
 def _headline(runs: Sequence[TaskRun]) -> Iterator[RankedColumn]:
-    yield from _metric(runs, *runs[0].scored.headline)
+    system = ranked_system(runs)
+    for column in _metric(runs, *runs[0].scored.headline):
+        yield replace(column, is_headline=system is None)
     metric = ",".join(runs[0].scored.headline)
     for is_ranked in (True, False):
         beside = {
@@ -184,9 +212,11 @@ def _headline(runs: Sequence[TaskRun]) -> Iterator[RankedColumn]:
                 if other.is_ranked is is_ranked and not other.has_columns
             }
             for run in runs
+            if run.has_score
         }
         for label, observed in _transposed(beside).items():
-            yield RankedColumn(label, metric, Ranking(observed, is_control=not is_ranked))
+            ranking = Ranking(observed, is_control=not is_ranked)
+            yield RankedColumn(label, metric, ranking, is_headline=label == system)
 
 
 def _by_label(runs: Sequence[TaskRun], group: str) -> list[RankedColumn]:

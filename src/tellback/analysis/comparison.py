@@ -9,13 +9,22 @@ from typing import TypedDict
 
 from more_itertools import flatten, map_reduce
 
+from tellback.analysis.columns import headline_of, ranked_system
 from tellback.analysis.gaps import Gap, Losses, gap, gap_table
 from tellback.analysis.grouping import line_ups
 from tellback.analysis.mismatches import check_alike
-from tellback.analysis.notes import RunNote
+from tellback.analysis.notes import RunNote, footnotes_of
 from tellback.analysis.scoreboard import Scoreboard, scoreboard
-from tellback.analysis.verdicts import Sentence, Verdict, add_sentences, pair_text, verdict_of
-from tellback.results.notes import Printable, noted
+from tellback.analysis.side_by_side import on_shared_items, side_by_side
+from tellback.analysis.verdicts import (
+    Sentence,
+    Verdict,
+    add_sentences,
+    also_differing,
+    pair_text,
+    verdict_of,
+)
+from tellback.results.notes import Note, Printable, noted
 from tellback.results.task_run import TaskRun
 from tellback.tasks.metrics import direction
 from tellback.utils.errors import InputError
@@ -42,6 +51,7 @@ class RunScore(Subject):
     n: int
     value: float | None
     ci95: list[float] | None
+    footnotes: list[str]
 
 
 class Pair(Subject):
@@ -91,11 +101,12 @@ def compare(
 ) -> Comparison:
     """In each pair, a is the one that comes first in `runs`."""
     compared, across_tasks, notes = no_comparison(), [], []
+    runs = side_by_side(runs, allow_different=allow_different)
     for line_up in line_ups(runs):
         is_mixed = len({run.kind for run in line_up}) > 1  # the scoreboard checks one kind only
-        mismatches = check_alike(line_up, allow_different=allow_different) if is_mixed else []
-        notes += [RunNote(note, line_up[0].task) for note in mismatches]
-        sentences = _add(compared, line_up)
+        mismatches = check_alike(line_up, allow_different=allow_different, vary=vary)
+        notes += [RunNote(note, line_up[0].task) for note in mismatches if is_mixed]
+        sentences = _add(compared, on_shared_items(line_up) if is_mixed else line_up, mismatches)
         add_sentences(compared, sentences)
         across_tasks += sentences if is_mixed else []
     board = scoreboard(runs, allow_different=allow_different, vary=vary, further=notes)
@@ -105,14 +116,25 @@ def compare(
     return compared
 
 
-def _add(compared: Comparison, runs: Sequence[TaskRun]) -> list[Sentence]:
+def _add(
+    compared: Comparison, runs: Sequence[TaskRun], mismatches: Sequence[Note]
+) -> list[Sentence]:
     """Adds one line-up, and returns the verdict on each of its pairs."""
     pairs, filter_name = list(combinations(runs, 2)), _common_filter(runs)
-    observed = {run: run.scored.observed(filter_name) for run in runs}
-    subjects = {run: _subject(run, filter_name) for run in runs}
+    system = ranked_system(runs)
+    observed = {run: headline_of(run, system, filter_name) for run in runs}
+    subjects = {run: _subject(run, filter_name, system) for run in runs}
     differences = {(a, b): observed[b].minus(observed[a], len(pairs)) for a, b in pairs}
+    footnotes = {run: footnotes_of(run, mismatches) for run in runs}
     scores = [
-        RunScore(run=run.name, **subjects[run], n=score.n, value=score.value, ci95=score.ci95)
+        RunScore(
+            run=run.name,
+            **subjects[run],
+            n=score.n,
+            value=score.value,
+            ci95=score.ci95,
+            footnotes=footnotes[run],
+        )
         for run, score in ((run, observed[run].estimate) for run in runs)
     ]
     records = [_pair(a, b, subjects[a], diff) for (a, b), diff in differences.items()]
@@ -129,7 +151,10 @@ def _add(compared: Comparison, runs: Sequence[TaskRun]) -> list[Sentence]:
         *map(gap_table, gaps),
     ]
     return [
-        Sentence(subject=subjects[a]["title"], text=pair_text(a, b, diff))
+        Sentence(
+            subject=subjects[a]["title"],
+            text=f"{pair_text(a, b, diff)} {also_differing([a, b])}".strip(),
+        )
         for (a, b), diff in differences.items()
     ]
 
@@ -147,11 +172,13 @@ def _common_filter(runs: Sequence[TaskRun]) -> str:
     )
 
 
-def _subject(run: TaskRun, filter_name: str) -> Subject:
+def _subject(run: TaskRun, filter_name: str, system: str | None = None) -> Subject:
     return Subject(
         benchmark=run.benchmark.name,
         task=run.benchmark.qualified_name(run.scored),
-        title=" · ".join(filter(None, [run.benchmark.title(run.scored), run.level])),
+        title=" · ".join(
+            filter(None, [run.benchmark.title(run.scored), run.other_set, run.level, system])
+        ),
         metric=f"{run.scored.metric.name},{filter_name}",
         higher_is_better=run.scored.metric.higher_is_better,
     )

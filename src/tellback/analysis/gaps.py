@@ -56,6 +56,7 @@ class Losses:
         is_reading = run.definition.reads and not run.definition.has_varying_items
         return bool(
             is_reading
+            and run.has_score
             and run.scored.metric.higher_is_better
             and run.scored.limits == SHARE
             and "cannot" in outcome

@@ -32,7 +32,7 @@ def check_alike(
 ) -> list[Note]:
     """Refuse runs that differ in more than the model, or else return a warning for each pair."""
     notes = []
-    for a, b in combinations(runs, 2):
+    for a, b in combinations((run.whole for run in runs), 2):
         reader = [] if vary == "reader" else reader_mismatches(a, b)
         prompt = [] if vary == "prompt" else prompt_mismatches(a, b)
         if not (found := other_mismatches(a, b) + reader + prompt):
@@ -45,7 +45,7 @@ def check_alike(
                 f"{first} and {second} differ in {differences}. Run them with the same settings, "
                 f"or add --allow_different to compare them anyway.{hint}"
             )
-        aspects = "; ".join(mismatch.aspect for mismatch in found)
+        aspects = ", ".join(dict.fromkeys(mismatch.aspect for mismatch in found))
         notes.append(
             kinds.NOT_ALIKE(a=first, b=second, differences=differences, aspects=aspects, hint=hint)
         )
@@ -145,6 +145,19 @@ def _source_mismatches(a: TaskRun, b: TaskRun) -> Iterator[Mismatch]:
         )
     if _both_differ(a.record.provenance.prompts, b.record.provenance.prompts):
         yield Mismatch("prompts")
+
+
+def same_items(a: TaskRun, b: TaskRun) -> set[str]:
+    """The ids that stand for the same question in both. A caption may be about other frames."""
+    first, second = a.scored, b.scored
+    ids = {doc["id"] for doc in first.docs}
+    if first.items_digest != second.items_digest:
+        theirs = {doc["id"]: doc for doc in second.docs}
+        pairs = ((doc, theirs.get(doc["id"])) for doc in first.docs)
+        ids = {doc["id"] for doc, other in pairs if other and not _is_another(doc, other)}
+    if a.definition.reads:
+        return ids
+    return {name for name in ids if not _both_differ(first.media[name], second.media[name])}
 
 
 def _is_another(first: Doc, second: Doc) -> bool:

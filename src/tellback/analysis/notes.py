@@ -43,10 +43,11 @@ def notes_on(runs: Sequence[TaskRun], mismatches: Iterable[Note] = ()) -> list[R
 
 
 def footnotes_of(run: TaskRun, further: Iterable[Note] = ()) -> list[str]:
-    """Lists the reasons why a run's score is not the official one."""
-    notes = [*run.notes, *(kinds.FOOTNOTE(text=text) for text in run.findings.footnotes)]
+    """Lists all that must stand with a run's numbers."""
+    notes = distinct_notes([*run.notes, *run.findings.notes])
+    notes += (kinds.FOOTNOTE(text=text) for text in run.findings.footnotes)
     notes.sort(key=lambda note: list(KINDS).index(note.kind))
-    docs = run.scored.docs
+    docs = run.whole.scored.docs
     items = len(set(map(caption_id, docs)) if run.definition.has_varying_items else docs)
     footnotes = (note.footnote(items) for note in [*notes, *further])
     return list(dict.fromkeys(filter(None, footnotes)))
@@ -65,7 +66,7 @@ def in_full(notes: Iterable[RunNote], *, with_examples: bool = True) -> list[Pri
 def in_brief(notes: Sequence[RunNote]) -> list[PrintedNote]:
     """Puts warnings first, and drops the notes that a footnote already gives. Notes that differ
     only in their numbers are merged into one, with ranges."""
-    notes = [n for n in notes if n.note.level == "warning" or not KINDS[n.note.kind].footnote]
+    notes = [n for n in notes if n.note.level == "warning" or n.note.effect == "information"]
     runs = map_reduce(notes, lambda entry: entry.task, reducefunc=_runs)
     short = shortened([name for names in runs.values() for name in names])
     printed = []

@@ -13,6 +13,7 @@ from tellback.analysis.columns import DOMAINS, HEADLINE, RankedColumn, Ranking, 
 from tellback.analysis.grouping import RankAgreement, across_levels, agreements, by_kind, in_order
 from tellback.analysis.mismatches import check_alike
 from tellback.analysis.notes import RunNote, footnotes_of, in_brief, in_full, notes_on
+from tellback.analysis.side_by_side import side_by_side
 from tellback.analysis.verdicts import Verdict, agreeing, effects, standing, verdict_of
 from tellback.results.notes import Note, Printable, PrintedNote, noted_as
 from tellback.results.task_run import TaskRun
@@ -69,6 +70,7 @@ def scoreboard(
     further: Sequence[RunNote] = (),
     with_examples: bool = True,
 ) -> Scoreboard:
+    runs = side_by_side(runs, allow_different=allow_different)
     kinds, notes, mismatches = by_kind(runs), list(further), dict[TaskRun, list[Note]]()
     for group in [*across_levels(runs), *(kind for kind in kinds if not kind[0].level)]:
         found = check_alike(group, allow_different=allow_different, vary=vary)
@@ -80,7 +82,7 @@ def scoreboard(
     tasks = zip(kinds, choose_columns(kinds, wanted), strict=True)
     blocks = [(kind, chosen) for kind, chosen in tasks if chosen]
     changes = list(effects(runs, short))
-    sentences = [standing(kind, short) for kind, _ in blocks]
+    sentences = [standing(kind, short, mismatches[kind[0]]) for kind, _ in blocks]
     sentences += [
         agreeing(pair, short) for pair in agreed if pair["checkpoints"] > 1 or not changes
     ]
@@ -125,7 +127,9 @@ def _add_block(
         name = f"{column.group}={column.name}" if column.group else column.name
         board["columns"].append(
             ScoreboardColumn(
-                key=" ".join(filter(None, [task, run.set_name, run.split, run.level, name])),
+                key=" ".join(
+                    filter(None, [task, run.set_name, run.other_set, run.split, run.level, name])
+                ),
                 benchmark=run.benchmark.name,
                 title=run.title,
                 name=column.name,
@@ -138,7 +142,8 @@ def _add_block(
             )
         )
         for row in board["rows"]:
-            row_marks = marks.get(row["run"], []) if column is columns[0] else []
+            first = next((c for c in columns if row["run"] in c.ranking.observed), None)
+            row_marks = marks.get(row["run"], []) if column is first else []
             unshared = [mark for mark in row_marks if mark not in shared]
             row["cells"].append(_cell(column.ranking, row["run"], unshared))
 

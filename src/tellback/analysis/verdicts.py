@@ -4,8 +4,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations
 from typing import TypedDict
 
-from tellback.analysis.columns import Ranking, headline_ranking
+from tellback.analysis.columns import Ranking, headline_ranking, ranked_system
 from tellback.analysis.grouping import RankAgreement, across_levels
+from tellback.results import kinds
+from tellback.results.notes import Note
 from tellback.results.task_run import TaskRun
 from tellback.tasks.metrics import SHARE
 from tellback.utils.errors import first_few
@@ -37,21 +39,41 @@ def verdict_lines(sentences: Sequence[Sentence]) -> list[str]:
     return [f"{sentence['subject']}: {sentence['text']}" for sentence in sentences]
 
 
-def standing(runs: Sequence[TaskRun], short: Mapping[str, str]) -> Sentence:
+def standing(
+    runs: Sequence[TaskRun], short: Mapping[str, str], mismatches: Sequence[Note]
+) -> Sentence:
     """Says who leads among runs of one kind. `short` gives each checkpoint's short name."""
     ranking = headline_ranking(runs)
     leader = next((run for run in runs if [run.name] == ranking.ranked[:1]), runs[0])
     if not ranking.ranked:
         said = f"There is no {leader.scored.metric.name} on these items."
     elif len(ranking.ranked) == 1:
-        said = _alone(leader, ranking.unit, short)
+        said = _alone(leader, ranking, short)
     else:
         said = _against_the_rest(ranking, short, leader.benchmark.clusters_are)
-    return Sentence(subject=leader.title, text=f"{said} {leader.findings.verdict}".strip())
+    system = ranked_system(runs)
+    barred = [run.name for run in runs if not run.has_score]
+    parts = [
+        said,
+        f"{_listed(barred, short, 'and')} {'have' if barred[1:] else 'has'} no score."
+        if barred
+        else "",
+        f"This goes by the system that `export` submits: {system}." if system else "",
+        also_differing(runs, mismatches),
+        leader.findings.verdict if leader.has_score else "",
+    ]
+    return Sentence(subject=leader.title, text=" ".join(filter(None, parts)))
 
 
-def _alone(run: TaskRun, unit: Unit, short: Mapping[str, str]) -> str:
-    score, chance = run.scored.score(), run.chance
+def also_differing(runs: Sequence[TaskRun], mismatches: Sequence[Note] = ()) -> str:
+    notes = (note for run in runs for note in run.beside_others)
+    named = [note.facts["names"] for note in notes if note.kind == kinds.OTHER_SETTINGS.name]
+    named = named or [note.facts["aspects"] for note in mismatches]
+    return f"The runs also differ in {', '.join(map(str, dict.fromkeys(named)))}." if named else ""
+
+
+def _alone(run: TaskRun, ranking: Ranking, short: Mapping[str, str]) -> str:
+    score, chance, unit = ranking.observed[run.name].estimate, run.chance, ranking.unit
     interval = f" (95% interval {Interval(score.ci95, unit)})" if score.ci95 else ""
     guessing = "" if chance is None else f", where guessing would get {unit.amount(chance)}"
     return f"{short[run.name]} scores {unit.amount(score.value)}{interval}{guessing}."
@@ -70,7 +92,7 @@ def _against_the_rest(ranking: Ranking, short: Mapping[str, str], noun: str) -> 
         opening = f"{_listed(ranking.best, short, 'and')} share the lead with {score}{direction}"
         behind = f", and cannot be told apart from {_listed(ranking.tied, short, 'or')}"
         return f"{opening}{behind * bool(ranking.tied)}. {_doubt(lead, unit, noun)}".strip()
-    if lead.value is None or lead.p is None:
+    if lead.value is None or lead.p is None or not ranking.best:
         return f"{opening}, but that cannot be tested on these items."
     gap = unit.points(lead.value, signed=True)
     if not level:

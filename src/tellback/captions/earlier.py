@@ -36,7 +36,13 @@ class EarlierStage:
     def of(cls, scored: Scored, record: TaskRecord) -> Self:
         alarms = [note.about(record.task) for note in scored.alarms]
         notes = [*alarms, *record.typed_caveats]
-        return cls(record.samples, scored.samples(), record, scored.unfinished.found, notes)
+        return cls(
+            record.file("samples") or Path(record.task),
+            scored.samples(),
+            record,
+            scored.unfinished.found,
+            notes,
+        )
 
     @property
     def texts(self) -> dict[str, str]:

@@ -9,7 +9,7 @@ import typer
 
 from tellback.cli import analyse, author, evaluate, flags
 from tellback.utils.errors import TellbackError
-from tellback.utils.logs import log_to_standard_error, printable
+from tellback.utils.logs import log_to_standard_error, outlive_readers, printable
 from tellback.utils.secrets import redact
 
 app = typer.Typer(
@@ -42,6 +42,7 @@ app.add_typer(
 
 
 def main() -> None:
+    outlive_readers()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # so that an ASCII locale can print results
     log_to_standard_error()

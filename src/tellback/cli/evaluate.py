@@ -9,8 +9,9 @@ from typer import Argument, Context, Option
 
 import tellback
 from tellback.cli import flags
-from tellback.cli.output import emit, say, show_results
+from tellback.cli.output import emit, say, show_paths, show_results
 from tellback.runner.result import Result
+from tellback.runner.sweep import reports_put_off
 from tellback.tasks.registry import BUILT_IN
 from tellback.utils.errors import InputError, RunError
 from tellback.workers import torchrun
@@ -148,7 +149,10 @@ def run(
             return  # rank 0 prints the results
         given["workers"] = team
         work = partial(tellback.run, **given)
-        results = emit(work, partial(show_results, verbose=verbose), as_json=as_json)
+        with reports_put_off(is_wanted=not as_json) as reports:  # JSON names the report
+            results = emit(work, partial(show_results, verbose=verbose), as_json=as_json)
+    for write in reports:
+        emit(write, show_paths, as_json=False)
     if not isinstance(results, list) and "failed" in results and (failed := results["failed"]):
         raise RunError(" ".join(f"{name} failed: {why}" for name, why in failed.items()))
 

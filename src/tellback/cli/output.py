@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import TypeVar
 
 from rich.console import Console
@@ -47,7 +47,11 @@ def show_notes(notes: Iterable[PrintedNote]) -> None:
 
 
 def show_files(result: Printable) -> None:
-    for path in result["files"].values():
+    show_paths(result["files"])
+
+
+def show_paths(files: Mapping[str, str]) -> None:
+    for path in files.values():
         say(f"Wrote {path}", "dim")
 
 

@@ -33,7 +33,7 @@ _SUFFIXES = {".md": "markdown", ".tex": "latex", ".csv": "csv", ".json": "json"}
 _NOT_TEXT = (".pdf", ".xlsx", ".xls", ".docx", ".png", ".svg", ".html", ".parquet")
 _CSV_COLUMNS = (
     *("kind", "benchmark", "task", "metric", "run", "a", "b", "group", "label", "n", "value"),
-    *("diff", "low", "high", "p", "detectable"),
+    *("diff", "low", "high", "p", "detectable", "footnotes"),
 )
 
 
@@ -61,7 +61,7 @@ class TextOutput:
         self, kind: str, text_in: Callable[[str], str], notes: Sequence[str]
     ) -> dict[str, str]:
         """Writes the file if one was asked for, and returns the result's `files`."""
-        for note in notes if self.format == "csv" else []:  # CSV has no place for notes
+        for note in notes if self.format == "csv" else []:  # it holds only the footnotes
             logger.warning("%s", note)
         if self.path is None:
             return {}
@@ -176,4 +176,9 @@ def format_comparison(compared: Comparison, name: str) -> str:
         for kind, records in kinds.items()
         for record in records
     ]
+    footnotes = {(s["title"], s["run"]): s["footnotes"] for s in compared["scores"]}
+    for row in rows:
+        runs = filter(None, map(row.get, ("run", "a", "b")))
+        texts = (text for run in runs for text in footnotes.get((row["title"], run), []))
+        row["footnotes"] = " ".join(dict.fromkeys(texts))
     return to_csv([_CSV_COLUMNS, *([*map(row.get, _CSV_COLUMNS)] for row in rows)])

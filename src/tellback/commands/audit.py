@@ -17,7 +17,7 @@ from tellback.results.record import TaskRecord
 from tellback.results.scored import Scored
 from tellback.runner.ask import working_in
 from tellback.runner.cache import ReplyCache
-from tellback.runner.execute import save_stage
+from tellback.runner.execute import described, write_files
 from tellback.runner.handle import ModelHandle
 from tellback.runner.plan import placed
 from tellback.runner.selection import Selection, share_out
@@ -103,8 +103,8 @@ def _keep_blind(
         control_items=items_digest(questions.docs),
         status="running",
     )
-    folder.add(stage.label, record)
-    save_stage(folder, stage, blind, benchmark, reader)
+    folder.begin({stage.label: record})
+    write_files(folder, stage, described(record, stage, blind, benchmark, reader))
     record.status = "complete"
     folder.save()
 

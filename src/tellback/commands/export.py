@@ -101,7 +101,7 @@ def _written(benchmark: str, submission: Submission, folder: Path | None) -> Exp
         contents[path] = (
             content.encode(errors="backslashreplace") if isinstance(content, str) else content
         )
-    replaced = write_keeping_the_old(contents)
+    replaced = write_keeping_the_old(contents, benchmark)
     return Exported(
         benchmark=benchmark,
         n=submission.n,

@@ -7,6 +7,7 @@ from typing import Any
 
 from tellback.captions.chain import fed_from_its_option
 from tellback.captions.controls import refuse_controls
+from tellback.models.reply import Reply
 from tellback.results import kinds
 from tellback.results.folder import RunFolder
 from tellback.results.notes import Notes, add_notes, distinct_notes
@@ -70,7 +71,7 @@ def score(
     parsed = _options(selection, scored.task)
     refuse_controls(scored.task, parsed, "`tellback score`")
     if not (parsed.allow_unfinished or source.options.get("allow_unfinished")):
-        scored.unfinished.check(None)
+        scored.check(None)
     record = _as_a_run(chosen, scored, source, parsed)
     record.typed_caveats = distinct_notes([*notes, *source.typed_caveats])
     if is_logged:  # today's prompts say nothing about those of its run
@@ -159,7 +160,12 @@ def _rows(selection: Selection, file: DataFile) -> tuple[Scored, Notes, TaskReco
             name: [text] for name, text in read_texts(file, "response", "model_response").items()
         }
     ids = [doc["id"] for doc in docs]
-    notes = check_coverage(ids, replies, path, what="reply", allow_missing=options.allow_missing)
+    if options.allow_unfinished and not options.allow_missing and replies.keys() & ids:
+        replies = {name: [Reply("", is_missing=True)] for name in ids} | dict(replies)
+    as_wrong = "count them as unanswered with --option allow_unfinished=true, "
+    notes = check_coverage(
+        ids, replies, path, what="reply", allow_missing=options.allow_missing, remedy=as_wrong
+    )
     _refuse_foreign(set(replies), docs, path, options)
     answered = [doc for doc in docs if doc["id"] in replies]
     return Scored(task, answered, replies), [*docs.notes, *notes], source
@@ -210,7 +216,7 @@ def _save(path: Path, run: TaskRun, result: Result) -> None:
     if run.definition.is_for_reader and not record.model:
         record.typed_caveats = distinct_notes([*record.typed_caveats, kinds.UNKNOWN_READER()])
     with RunFolder.locked(path) as folder:
-        for other in folder.tasks.values():
+        for other in (other for other in folder.tasks.values() if other.label != label):
             other.files = {k: name for k, name in other.files.items() if k not in _LATEST}
         record.status, record.files = "running", dict(_LATEST)
         folder.begin({label: record})
@@ -218,7 +224,7 @@ def _save(path: Path, run: TaskRun, result: Result) -> None:
         unowned = {
             path / name: text.encode() for name, text in outputs.items() if name not in owned
         }
-        add_notes(result, write_keeping_the_old(unowned))
+        add_notes(result, write_keeping_the_old(unowned, record.task))
         samples = folder.claim(label, "samples", f"samples_{record.task}.jsonl")
         write_samples(samples, _sample_rows(run.scored), len(run.scored.docs))
         keep_result(folder, run)

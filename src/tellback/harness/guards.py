@@ -125,7 +125,7 @@ class StockModel:
         if templated and checkpoint and checkpoint.chat.has_template:
             template = backend.chat_template(lm, settings.template_args)
         self._dialogue = Dialogue(lm, settings, template, backend.tokenizer(lm))
-        self.hides_failures = backend.stock_hides_failures()
+        self._hides_failures = backend.stock_hides_failures()
 
         # A task cannot ask again, so only a model that is known to reason gets the budget.
         has_marker = settings.end_marker is not None
@@ -167,6 +167,8 @@ class StockModel:
 
     def reply(self, text: str, context: Any) -> Reply:
         """The harness returns only text, so a cut-off reply is told by tokenizing it again."""
+        if self._hides_failures and not text:
+            return Reply("", is_missing=True)
         cut_off = len(self._dialogue.tokens(text)) >= self.decoding.max_gen_toks
         opened = cut_off and self._thinks if self._is_stripped else opens_reasoning(context)
         reply = self._dialogue.reply(Reply(text, cut_off), opened=opened, had_budget=self._thinks)

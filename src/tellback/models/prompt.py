@@ -56,8 +56,12 @@ def check_image_count(lm: object, most_images: int) -> None:
         )
 
 
+class PromptTooLongError(InputError):
+    """A prompt and the room for its reply do not both fit into the model's context."""
+
+
 def too_long_with_images(length: int, room: int) -> InputError:
-    return InputError(
+    return PromptTooLongError(
         f"With its images a prompt has {length} tokens, and the model has room for {room}. Use "
         "fewer pixels (--processor_args, or for clips the option frame_pixels) or fewer frames, or "
         "lower max_gen_toks or max_think_toks."

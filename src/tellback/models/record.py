@@ -27,6 +27,7 @@ class LoadedFrom(BaseModel):
 
     weights: str
     adapter: list[str]  # its files
+    overridden: list[str]  # its own parts, in place of which the arguments name different ones
     is_base_model: bool  # its adapter changes nothing
     processor: str | None  # the settings for images
     tokenizer: str
@@ -41,6 +42,7 @@ class ModelRecord(BaseModel):
     backend: str | None = None
     args: dict[str, Any] = {}  # without keys
     processor_args: dict[str, Any] = {}
+    has_chat_template: bool = True  # unless the command switched it off
     revisions: dict[str, str] = {}
     identity: str | None = None
     parameters: int | None = None

@@ -22,6 +22,7 @@ class Details(TypedDict):
     refusal: NotRequired[str]
     boxed: NotRequired[str]
     repeats: NotRequired[bool]
+    is_missing: NotRequired[bool]
 
 
 class Reply(str):
@@ -36,6 +37,7 @@ class Reply(str):
     refusal: str | None = None  # what a server said in place of an answer
     boxed: str = ""  # the part of its text that the model put between box tokens
     repeats: bool = False  # it is one token over and over, and its logits could not be seen
+    is_missing: bool = False  # it stands for a request that failed elsewhere
     prompt: str = ""  # as the model got it; only the first reply of a job keeps it
     settings: Mapping[str, Any] = {}  # those that really made it, if they are known
 
@@ -101,6 +103,8 @@ class Reply(str):
             details["boxed"] = self.boxed
         if self.repeats:
             details["repeats"] = True
+        if self.is_missing:
+            details["is_missing"] = True
         return details
 
 

@@ -151,6 +151,7 @@ class ModelSpec:
             backend=IN_MEMORY if self.in_memory else self.backend,
             args=recorded(self.args),
             processor_args=dict(self.processor_args),
+            has_chat_template=self.chat_template,
             revisions=self.revisions,
             identity=self.identity,
         )

@@ -1,7 +1,8 @@
 """A run folder with its index, `run.json`, and a sweep's folder of run folders."""
 
 import logging
-from collections.abc import Collection, Iterable, Iterator, Mapping
+import shutil
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 from importlib import metadata
@@ -16,7 +17,14 @@ from tellback.models.record import IN_MEMORY
 from tellback.results import migration
 from tellback.results.record import TaskRecord
 from tellback.utils.errors import InputError, first_few
-from tellback.utils.files import file_digest, free_name, make_folder, write_json, write_text
+from tellback.utils.files import (
+    file_digest,
+    free_name,
+    make_folder,
+    new_earlier_folder,
+    write_json,
+    write_text,
+)
 from tellback.utils.files.text import read_json
 from tellback.utils.names import natural, step_in
 
@@ -32,6 +40,9 @@ class RunFolder:
         self.path = path
         self.tasks = _read_index(path / INDEX) if (path / INDEX).exists() else {}
         self._latest = next(reversed(self.tasks), None)
+        self._packages = package_versions()
+        self._packages_then = read_json(path / INDEX).get("packages", {}) if self.tasks else {}
+        self._earlier: RunFolder | None = None  # what this command has displaced
 
     @property
     def command(self) -> str | None:
@@ -61,47 +72,70 @@ class RunFolder:
         try:
             for leftover in path.glob(".*.partial"):
                 leftover.unlink()
-            yield cls(path)
+            yield (folder := cls(path))
+            folder._drop_repeats()
         finally:
             lock.release()
 
+    def holds_a_result(self, labels: Iterable[str]) -> bool:
+        return any(label in self.tasks and _is_a_result(self.tasks[label]) for label in labels)
+
     def begin(self, records: Mapping[str, TaskRecord], kept: Collection[str] = ()) -> None:
-        """Record the tasks about to run, and withdraw their old results, which may be another
-        model's. The replies stay, so the old command gives them back without a model.
+        """Record the tasks that are about to be saved, in place of any with their labels.
 
         A result's controls go with it, but for those that are `kept`.
         """
-        old = {label: self.tasks[label] for label in records.keys() & self.tasks.keys()}
-        replaced = {
-            record.tested_model
-            for label, record in old.items()
-            if record.status == "complete"
-            and not record.control_of
-            and record.tested_model not in (None, records[label].tested_model)
-        }
-        if replaced:
-            logger.warning(
-                "This run replaces the results of %s in %s. Their replies are kept, so their "
-                "command brings them back at once. To compare models, give each a folder of its "
-                "own, or repeat --model_args in one command.",
-                first_few(replaced),
-                self.path,
-            )
-        controls = [label for label, record in self.tasks.items() if record.control_of in old]
-        for label in (label for label in controls if label not in kept):
-            _remove_files(self.tasks.pop(label))
-        withdraw_report(self.path)
+        controls = [
+            label
+            for label, record in self.tasks.items()
+            if record.control_of in records and label not in kept
+        ]
+        old = [self.tasks[label] for label in [*records, *controls] if label in self.tasks]
+        self._set_aside([record for record in old if _is_a_result(record)])
+        for label in controls:
+            self.tasks.pop(label, None)
         for label, record in records.items():
-            self.add(label, record)
+            record.label, record.folder = label, self.path
+            self.tasks[label] = record
         self._latest = next(iter(records), None)
+        withdraw_report(self.path)
         self.save()
+        in_use = {name for record in self.tasks.values() for name in record.files.values()}
+        for name in (name for record in old for name in record.files.values()):
+            if name not in in_use:
+                (self.path / Path(name).name).unlink(missing_ok=True)
 
-    def add(self, label: str, record: TaskRecord) -> None:
-        """In place of any record with this label, whose files are removed."""
-        if label in self.tasks:
-            _remove_files(self.tasks[label])
-        record.label, record.folder = label, self.path
-        self.tasks[label] = record
+    def _set_aside(self, displaced: Sequence[TaskRecord]) -> None:
+        """Copies results to a run folder below earlier/, with the stages that make them whole."""
+        if not displaced:
+            return
+        if self._earlier is None:
+            name = displaced[0].tested_model or displaced[0].task
+            self._earlier = RunFolder(new_earlier_folder(self.path, name))
+            self._earlier._packages = self._packages_then
+            if (report := report_path(self.path)).exists():
+                shutil.copy2(report, self._earlier.path / REPORT)
+        earlier = self._earlier
+        for record in _with_their_stages(displaced, self.tasks.values()):
+            if record.label not in earlier.tasks:
+                for path in filter(None, map(record.file, record.files)):
+                    with suppress(FileNotFoundError):
+                        shutil.copy2(path, earlier.path / path.name)
+                earlier.tasks[record.label] = record.model_copy(update={"folder": earlier.path})
+                earlier._latest = record.label
+        earlier.save()
+
+    def _drop_repeats(self) -> None:
+        """A command that only made the same results again has displaced nothing."""
+        if self._earlier is None:
+            return
+        pairs = ((old, self.tasks.get(label)) for label, old in self._earlier.tasks.items())
+        if all(new and old.is_same_result(new) for old, new in pairs):
+            shutil.rmtree(self._earlier.path)
+            with suppress(OSError):
+                self._earlier.path.parent.rmdir()
+        else:
+            logger.info("The results that this replaces are now in %s.", self._earlier.path)
 
     def reuse(self, label: str) -> None:
         """Record that a task was asked for again, and that its results stand."""
@@ -178,18 +212,35 @@ class RunFolder:
             "format_version": FORMAT_VERSION,
             "status": next((s for s in ("running", "incomplete") if s in statuses), "complete"),
             "command": self.command,
-            "packages": package_versions(),
+            "packages": self._packages,
             "tasks": {k: record.model_dump(exclude_unset=True) for k, record in self.tasks.items()},
         }
         write_json(self.path / INDEX, index)
 
 
-def _remove_files(record: TaskRecord) -> None:
-    for kind, path in ((kind, record.folder / Path(n).name) for kind, n in record.files.items()):
-        if record.is_edited(kind):
-            copy = path.rename(free_name(path, ".edited"))
-            logger.warning("%s had been edited, so it is kept as %s.", path, copy.name)
-        path.unlink(missing_ok=True)
+def _is_a_result(record: TaskRecord) -> bool:
+    """A stage that has been saved counts even while its follow-up has not finished."""
+    return record.status == "complete" or bool(record.metrics)
+
+
+def _with_their_stages(
+    displaced: Sequence[TaskRecord], records: Iterable[TaskRecord]
+) -> list[TaskRecord]:
+    """Adds the stages that they read or that read them, any train split, and their controls."""
+    tasks, benchmarks = ({getattr(r, key) for r in displaced} for key in ("task", "benchmark"))
+    near = [r for r in records if r.benchmark in benchmarks and _is_a_result(r)]
+    scored = [
+        record
+        for record in near
+        if any(record is other for other in displaced)
+        or tasks & {stage.task for stage in record.earlier_stages}
+        or record.caption_task in tasks
+        or any(other.control_of == record.label for other in displaced)
+    ]
+    labels = {record.label for record in scored}
+    return [
+        r for r in near if r.label in labels or (r.preparatory and r.control_of in (None, *labels))
+    ]
 
 
 def _is_a_report(path: Path) -> bool:

@@ -1,8 +1,16 @@
-"""Every kind of note that shared code makes, with its level and its words."""
+"""Every kind of note that shared code makes, with its words, its level and its effect."""
 
 from tellback.results.notes import NoteKind
 
 _SUBSET = "A subset of {items:,} items, not the whole set."
+
+NO_SCORE = NoteKind(
+    "no_score",
+    "There is no score, because {count} of {total} replies are {state}[: {ids}].[ `tellback score` "
+    "gives one in spite of them, with --option allow_unfinished=true.]",
+    "warning",
+    "stops",
+)
 
 # What a score covers, and who read it
 LIMIT = NoteKind(
@@ -40,7 +48,13 @@ BASE_MODEL = NoteKind(
     "warning",
     footnote="The {role}'s adapter is still zero, so this is its base model.",
 )
-DEMO = NoteKind("demo", "This is a demo set, so this is no {benchmark} score.")
+OVERRIDDEN = NoteKind(
+    "overridden",
+    "The {role} ran without its own {parts}, since its arguments name others.[ To use its own, "
+    "leave `processor` and `tokenizer` out of its arguments.]",
+    "warning",
+)
+DEMO = NoteKind("demo", "This is a demo set, so this is no {benchmark} score.", effect="footnote")
 READ_AGAIN = NoteKind(
     "read_again",
     "This ran as version {then} of {task}. The prompts are unchanged, so version {now} has read "
@@ -66,7 +80,13 @@ UNFINISHED_CAPTIONS = NoteKind(
     "warning",
 )
 UNREAD = NoteKind(
-    "unread", "{count} of {total} replies are {state} under the {filter} filter.", "warning"
+    "unread", "{count} of {total} replies are {state} under the {filter} filter.", effect="footnote"
+)
+LEFT_OUT = NoteKind(
+    "left_out",
+    "{count} of {total} items are unparsed and nothing is filled in for them[ ({ids})]. The "
+    "metrics stand on {scored} items.",
+    footnote="{count:,} of {total:,} replies are unparsed, and their items are left out.",
 )
 MOSTLY_UNREAD = NoteKind(
     "mostly_unread",
@@ -74,23 +94,25 @@ MOSTLY_UNREAD = NoteKind(
     "little about the model. Look at any other filter's score, and check the model's chat "
     "template, weights and max_gen_toks.",
     "warning",
+    footnote="Most replies are unread: {count:,} of {total:,} under the {filter} filter.",
 )
 FILTERS_DISAGREE = NoteKind(
     "filters_disagree",
     "The official and flexible filters read {count} of {total} replies differently, so look at "
     "both scores.",
     "warning",
+    footnote="The official and flexible filters read {count:,} of {total:,} replies differently.",
 )
 CUT_OFF = NoteKind(
     "cut_off",
     "the limit of {tokens} tokens cut off replies for {count} of {total} items[: {ids}].",
+    effect="footnote",
 )
-CUT_OFF_IN_A_SENTENCE = NoteKind(
-    "cut_off_in_a_sentence",
-    "{count} of {total} replies of the reader were cut off in a sentence that names an option, "
-    "which may not be its answer[: {ids}]. Raise max_gen_toks in --reader_gen_kwargs, or set "
-    "think_end_token in --reader_args.",
-    "warning",
+ASKED_AGAIN = NoteKind(
+    "asked_again",
+    "the limit of {tokens} tokens cut off replies for {count} of {total} items before their "
+    "answer, so these were asked again with more room[: {ids}].",
+    effect="footnote",
 )
 REASONING = NoteKind(
     "reasoning",
@@ -100,34 +122,31 @@ REASONING = NoteKind(
 UNCHECKED_SERVER = NoteKind(
     "unchecked_server",
     "The server of {model} gave no reply, so its stored replies are used without a check that it "
-    "still has the same model.",
+    "still has the same model.[{why}]",
     "warning",
 )
 FELL_BACK = NoteKind(
     "fell_back",
     "replies came from the slower stock path, because {why}. They are not affected.",
 )
-ADAPTED = NoteKind("adapted", "to suit the server, {changes}.")
-EMPTY_REPLIES = NoteKind(
-    "empty_replies",
-    "{count} of {total} items have an empty reply[: {ids}]. The harness scores a failed request "
-    "as one; `tellback run` does not.",
-    "warning",
-)
+ADAPTED = NoteKind("adapted", "to suit the server, {changes}.", effect="footnote")
 STOCK_COMMAND = NoteKind("stock_command", "{text}")
 
 # Question sets and captions
-LABELS = NoteKind("labels", "The questions are {labels}.")
+LABELS = NoteKind("labels", "The questions are {labels}.", effect="footnote")
 UNUSABLE_QUESTIONS = NoteKind(
     "unusable_questions",
     "{count} of {total} questions cannot be used and are left out[: {faults}].",
+    effect="footnote",
 )
 ANSWER_TWICE = NoteKind(
     "answer_twice",
     "In {count} question(s) the right option appears twice, and the flexible filter takes either "
     "copy[: {ids}].",
 )
-EMPTY_CAPTIONS = NoteKind("empty_captions", "{count} of {total} captions are empty[: {ids}].")
+EMPTY_CAPTIONS = NoteKind(
+    "empty_captions", "{count} of {total} captions are empty[: {ids}].", effect="footnote"
+)
 LOST_CAPTIONS = NoteKind(
     "lost_captions",
     "{count} of {total} captions were unfinished or refused, and are read as empty[: {ids}].",
@@ -153,6 +172,7 @@ CONTROL_UNREAD = NoteKind(
     "control_unread",
     "{count} of {total} replies for the {control} score are unfinished, refused or name no "
     "option. They count as wrong, so that score is too low.",
+    effect="footnote",
 )
 BLIND_UNREAD = NoteKind(
     "blind_unread",
@@ -172,7 +192,18 @@ NOT_ALIKE = NoteKind(
     "not_alike",
     "{a} and {b} differ in {differences}. Their difference is not the models' alone.{hint}",
     "warning",
-    footnote="The runs in this column were not made alike, so they may differ for other reasons.",
+    footnote="The runs in this column were not made alike: they differ in {aspects}.",
+)
+OTHER_SETTINGS = NoteKind(
+    "other_settings", "Unlike another run here, this one had {settings}.", effect="footnote"
+)
+SHARED_ITEMS = NoteKind(
+    "shared_items",
+    "These scores are on the {count} items that every run here has a score for.",
+    effect="footnote",
+)
+OTHER_SET = NoteKind(
+    "other_set", "Runs on sets that share no item stand in separate columns, and are not compared."
 )
 FEW_CLUSTERS = NoteKind(
     "few_clusters", "With only {count} {noun}, the errors and intervals are rough."

@@ -35,7 +35,7 @@ from tellback.models.settings import (
 from tellback.results.notes import REMARK, Note, noted
 from tellback.results.record import TaskRecord
 from tellback.results.samples import read_samples
-from tellback.tasks.documents import Doc, caption_id, captions_read
+from tellback.tasks.documents import Doc, Sample, caption_id, captions_read
 from tellback.utils.errors import InputError
 from tellback.utils.files import digest, file_digest
 from tellback.utils.files.text import read_json
@@ -56,10 +56,13 @@ _SENTENCES = {
     "public_questions": r"These are the public questions only, .*",
     "paper_rule": r"With yes_no=paper, .*",
     "not_its_own_score": r"(?P<set>\S+)'s questions were answered from captions, .*",
+    "cut_off": r"(?P<stage>\S+): the limit of (?P<tokens>\d+) tokens cut off replies for "
+    r"(?P<count>\d+) of (?P<total>\d+) items: (?P<ids>.*)\.",
     "video_input": r"The model got each clip as (?P<how>.*)\.",
 }
 # These are now worked out from the record and the replies each time that a run is opened.
 _WORKED_OUT = re.compile(r"^The reader is .*are official|^WARNING: MOST REPLIES|items are unparsed")
+_OF_AN_API = re.compile("completions|chat|litellm")  # in a back end's name
 _MARK = "corrected by tellback"
 _NAMED = (*NAMING_ARGUMENTS, "base")
 _PROCESSOR_PATTERNS = ("*processor*", "*token*", "chat_template*", "vocab*", "merges*", "*.model")
@@ -75,7 +78,8 @@ def _note(sentence: str) -> Note:
         if found := re.fullmatch(pattern, sentence):
             facts = found.groupdict()
             count, total = (int(facts.pop(n)) if n in facts else None for n in ("count", "total"))
-            return Note(kind, "note", count, total, facts=facts)
+            stage = facts.pop("stage", None)
+            return Note(kind, "note", count, total, facts=facts, stage=stage)
     text, _, example = sentence.removeprefix("WARNING: ").partition(" For example ")
     is_warning = sentence.startswith("WARNING: ")
     return REMARK(examples=[example] if example else [], is_warning=is_warning, text=text)
@@ -127,9 +131,13 @@ def _add_digest_of_captions(record: TaskRecord) -> None:
         record.file_digests = {"captions": file_digest(path) if is_as_written else "edited"}
 
 
-def samples(record: TaskRecord, docs: Sequence[Doc]) -> None:
-    """Add to a samples file's documents what later formats record."""
-    stamp(docs)
+def samples(record: TaskRecord, read: Sequence[Sample]) -> None:
+    """Add to a samples file's documents and replies what later formats record."""
+    stamp(docs := [sample.doc for sample in read])
+    if not record.benchmark and record.model and _OF_AN_API.search(record.model.backend or ""):
+        # Under the stock command a failed request became an empty reply, with nothing to mark it.
+        for reply in (reply for sample in read for reply in sample.replies):
+            reply.is_missing = not (reply or reply.cut_off or reply.shows_thought)
     if record.captioner and not (record.provenance.replies or record.options.get("captions")):
         _add_described_media(record, docs)
 
@@ -182,6 +190,8 @@ def noted_file(stored: dict[str, Any]) -> dict[str, Any]:
 def calibration(stored: dict[str, Any]) -> dict[str, Any]:
     """Format 1 stored no p, and its first table has intervals from another method."""
     is_current = "p" in stored.get("difference", {})
+    for row in stored["tables"][0]["rows"]:  # formats 1 and 2 gave two systems this label
+        row[0] = f"calibrated without {stored['covariate']}" if row[0] == "calibrated" else row[0]
     return noted_file(stored) | {"tables": stored["tables"][0 if is_current else 1 :]}
 
 
@@ -275,8 +285,7 @@ def _is_prompted_as_by(place: Place, spec: "ModelSpec") -> bool:
     template = then.template if then.processor.chat_template else None
     if spec.chat_template and (template != now.template or now.prints_the_date):
         return False
-    images = [str(getattr(chat.processor, "image_processor", None)) for chat in (now, then)]
-    return bool(images[0] == images[1] and now.tokenizer.get_vocab() == then.tokenizer.get_vocab())
+    return not set(then.differences(now)) - {"chat template"}
 
 
 def _media_digest(source: Source) -> str:

@@ -16,6 +16,7 @@ from tellback.utils.errors import first_few
 from tellback.utils.render.tables import Table
 
 Level = Literal["warning", "note"]
+Effect = Literal["stops", "footnote", "information"]
 Fact = str | int | None
 KINDS: dict[str, "NoteKind"] = {}  # by name, in the order in which footnotes stand
 _DETAIL = re.compile(r"\[(.*?)\]")
@@ -24,12 +25,16 @@ _DETAIL = re.compile(r"\[(.*?)\]")
 @dataclass(frozen=True)
 class NoteKind:
     """Its `wording` may use `count`, `total`, `ids` and a note's other facts. What stands in
-    square brackets is detail, which a summary of several runs leaves out."""
+    square brackets is detail, which a summary of several runs leaves out.
+
+    Its `effect` is stated once, for every command and format. A warning is always a footnote too.
+    """
 
     name: str
     wording: str
     level: Level = "note"
-    footnote: str | None = None  # its words under a table, which may also use the run's `items`
+    effect: Effect = "information"
+    footnote: str | None = None  # other words for under a table, which may use the run's `items`
 
     def __post_init__(self) -> None:
         KINDS[self.name] = self
@@ -81,9 +86,18 @@ class Note:
         names = (name for _, name, *_ in Formatter().parse(self.brief_wording))
         return {name: self.values[name] for name in names if name}
 
+    @property
+    def effect(self) -> Effect:
+        kind = KINDS[self.kind]
+        is_raised = kind.effect == "information" and (kind.footnote or self.level == "warning")
+        return "footnote" if is_raised else kind.effect
+
     def footnote(self, items: int) -> str | None:
-        wording = KINDS[self.kind].footnote
-        return wording and wording.format_map({"items": items, **self.values})
+        if self.effect == "information":
+            return None
+        if wording := KINDS[self.kind].footnote:
+            return wording.format_map({"items": items, **self.values})
+        return f"{self.stage}: " * bool(self.stage) + self.brief_wording.format_map(self.values)
 
     def about(self, stage: str) -> "Note":
         return replace(self, stage=stage)
@@ -92,6 +106,7 @@ class Note:
         return PrintedNote(
             kind=self.kind,
             level=self.level,
+            effect=self.effect,
             text=text or self.text,
             stage=self.stage,
             count=self.count,
@@ -110,6 +125,7 @@ class PrintedNote(TypedDict):
 
     kind: str
     level: Level
+    effect: Effect
     text: str
     stage: str | None
     count: int | None

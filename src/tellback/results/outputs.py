@@ -44,7 +44,7 @@ def samples_of(record: TaskRecord) -> list[Sample]:
             "its command again to restore it. To score edited replies, copy the file to another "
             "folder."
         )
-    migration.samples(record, [sample.doc for sample in samples])
+    migration.samples(record, samples)
     return samples
 
 
@@ -105,6 +105,7 @@ def _stock_output(samples: Path) -> TaskRecord:
     config, called = results["configs"][task], results["config"]
     model = ModelRecord(
         name=recorded_value("model", results.get("model_name") or samples.parent.name),
+        backend=called["model"] if isinstance(called.get("model"), str) else None,
         revisions={"pretrained": called["model_sha"]} if called.get("model_sha") else {},
         args=recorded(read_arguments(called["model_args"], "model_args")),
         parameters=called.get("model_num_parameters"),

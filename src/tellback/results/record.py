@@ -30,13 +30,14 @@ class Usage(BaseModel):
     def _without_keys(cls, settings: list[dict[str, Any]]) -> list[dict[str, Any]]:
         return list(map(recorded, settings))
 
-    def plus(self, other: "Usage") -> "Usage":
-        """Adds the cost of a further round of requests."""
-        costs = ("requests", "sent", "prompt_tokens", "reply_tokens", "seconds")
-        both = {name: (getattr(self, name), getattr(other, name)) for name in costs}
-        return self.model_copy(
-            update={n: sum(pair) for n, pair in both.items() if None not in pair}
-        )
+    asked_again: list[str] = Field(default=[], exclude=True)  # with more room, by id
+
+    def add(self, other: "Usage") -> None:
+        """Adds the cost and the settings of a further round of requests."""
+        for name in ("requests", "sent", "prompt_tokens", "reply_tokens", "seconds"):
+            if None not in (pair := (getattr(self, name), getattr(other, name))):
+                setattr(self, name, sum(pair))
+        self.settings = self.settings + other.settings
 
 
 class Provenance(BaseModel):
@@ -60,6 +61,8 @@ class StageCredit(BaseModel):
     questions: str | None  # these two are digests
     prompts: str | None
     reader: str | None  # its name and its decoding, if the reader answered
+    decoding: Decoding | None = None  # as it was asked for
+    seed: int | None = None
 
 
 class WholePrompt(BaseModel):
@@ -138,6 +141,8 @@ class TaskRecord(BaseModel):
             questions=earlier.provenance.questions,
             prompts=earlier.provenance.prompts,
             reader=reader,
+            decoding=earlier.asked_generation_kwargs,
+            seed=earlier.seed,
         )
         self.earlier_stages = [*earlier.earlier_stages, stage]
         if earlier.answered_by == "model":
@@ -168,6 +173,19 @@ class TaskRecord(BaseModel):
     def file(self, kind: str) -> Path | None:
         """One of its files, such as its captions."""
         return self.folder / Path(self.files[kind]).name if kind in self.files else None
+
+    def is_same_result(self, later: "TaskRecord") -> bool:
+        """Whether the later record has all that this one has."""
+        same = ("tested_model", "provenance", "metrics", "options", "asked_generation_kwargs")
+        return (
+            later.status == "complete"
+            and all(getattr(self, name) == getattr(later, name) for name in same)
+            and all(
+                (path := self.file(kind))
+                and (not path.exists() or file_digest(path) == later.file_digests.get(kind))
+                for kind in self.file_digests
+            )
+        )
 
     def is_edited(self, kind: str) -> bool:
         path, written = self.file(kind), self.file_digests.get(kind)

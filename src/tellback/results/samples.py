@@ -89,7 +89,13 @@ def write_samples(path: Path, samples: Iterable[Mapping[str, Any]], count: int) 
 
 
 def check_coverage(
-    needed: Sequence[str], found: Iterable[str], path: object, *, what: str, allow_missing: bool
+    needed: Sequence[str],
+    found: Iterable[str],
+    path: object,
+    *,
+    what: str,
+    allow_missing: bool,
+    remedy: str = "",
 ) -> list[Note]:
     """Refuse a file that lacks ids. With `allow_missing`, return a note about it instead."""
     present = dict.fromkeys(found)
@@ -103,7 +109,7 @@ def check_coverage(
         )
     if not allow_missing:
         raise InputError(
-            f"{path}: {summary}. Add them, or score the subset with the option allow_missing=true "
-            "(--option allow_missing=true)."
+            f"{path}: {summary}. Add them, {remedy}or score the subset with the option "
+            "allow_missing=true (--option allow_missing=true)."
         )
     return [kinds.SUBSET(missing, total=len(needed), what=what)]

@@ -1,23 +1,25 @@
 """Replies that have been read and marked, and the numbers and tables made of them."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import islice
 from typing import Any
 
 from more_itertools import flatten, map_reduce
 
+from tellback.models.generation import Decoding
 from tellback.models.reply import Reply
 from tellback.results import kinds
 from tellback.results.notes import Note
 from tellback.results.observed import Observed
 from tellback.results.record import Usage
-from tellback.results.unfinished import Unfinished, reason
-from tellback.tasks.definition import TaskDefinition
+from tellback.results.unfinished import ALLOW, MOST_UNFINISHED, Unfinished, reason
+from tellback.tasks.definition import Role, TaskDefinition
 from tellback.tasks.documents import Doc, Sample, items_digest
 from tellback.tasks.metrics import Metric, Outcome
-from tellback.utils.errors import excerpt
+from tellback.utils.errors import RunError, excerpt, first_few
 from tellback.utils.render.tables import Table
 from tellback.utils.stats import MEAN, RATIO, intervals
 
@@ -210,13 +212,99 @@ class Scored:
     def alarms(self) -> list[Note]:
         """Warnings about unfinished or unparsed replies, and about filters that disagree."""
         marked = {name: self._finished(name) for name in self.task.filters}
-        return self.unfinished.alarms() + reading_alarms(marked, self.headline[1], self.replies)
+        alarms = self.unfinished.alarms() + reading_alarms(marked, self.headline[1], self.replies)
+        if not self.left_out:
+            return alarms
+        count, total = len(self.observed().observations), len(self.docs)
+        # The next note says as much.
+        alarms = [n for n in alarms if n.kind != kinds.UNREAD.name or n.level == "warning"]
+        return [*alarms, kinds.LEFT_OUT(self.left_out, total=total, scored=count)]
+
+    @cached_property
+    def left_out(self) -> list[str]:
+        """The items that the headline passes over because their reply cannot be read. Leaving out
+        the hardest ones would flatter a model."""
+        return [
+            doc["id"]
+            for doc, outcome in self.marked()
+            if outcome.get("unparsed") and self.metric.observe(doc, outcome) is None
+        ]
+
+    @property
+    def bar(self) -> Note | None:
+        """Why it has no score, unless the user allows for that."""
+        found, total = self.unfinished.found, len(self.docs)
+        if self.unfinished.bars_a_score(len(found), total):
+            return kinds.NO_SCORE(found, total=total, state="unfinished or missing")
+        has_gold = self.docs[0]["target"] is not None
+        if has_gold and len(self.left_out) > MOST_UNFINISHED * total:
+            return kinds.NO_SCORE(self.left_out, total=total, state="unparsed and left out")
+        return None
+
+    def check(
+        self, decoding: Decoding | None, *, allow: str = ALLOW, role: Role | None = None
+    ) -> None:
+        """Raises where `bar` has a note, with the remedy."""
+        self.unfinished.check(decoding, allow=allow, role=role)
+        if self.bar:
+            first = self.left_out[0]
+            raise RunError(
+                f"{self.task.name} has no score, because {len(self.left_out)} of {len(self.docs)} "
+                f"replies are unparsed, and leaving their items out could flatter the model: "
+                f"{first_few(self.left_out)}. For example, {first}: "
+                f"{excerpt(self.replies[first][0], 160)}. To score the others alone, add {allow}"
+            )
+
+    def notes_on_cut_off(self, limit: int) -> list[Note]:
+        """A reader is meant to stop after its letter, so its cut-off replies are no news."""
+        if self.task.is_for_reader and self.task.is_scored and "options" in self.docs[0]:
+            return []
+        names = [n for n, replies in self.replies.items() if any(r.cut_off and r for r in replies)]
+        names = [name for name in names if name not in self.unfinished.found]
+        note = kinds.CUT_OFF(names, total=len(self.docs), stage=self.task.name, tokens=limit)
+        return [note] if names else []
+
+    def on(self, ids: Container[str], *, has_score: bool = True) -> "Scored":
+        """The same marks, for only these documents."""
+        return _Part(self, ids, has_score=has_score)
 
     def _finished(self, filter_name: str) -> dict[str, Outcome]:
         marked = self.marked(filter_name)
         return {
             doc["id"]: outcome for doc, outcome in marked if doc["id"] not in self.unfinished.found
         }
+
+
+class _Part(Scored):
+    def __init__(self, whole: Scored, ids: Container[str], *, has_score: bool) -> None:
+        docs = [doc for doc in whole.docs if doc["id"] in ids]
+        super().__init__(whole.task, docs, {})
+        self._whole, self._ids, self._has_score = whole, ids, has_score
+        self.metrics, self.metric, self.title = whole.metrics, whole.metric, whole.title
+
+    @cached_property
+    def replies(self) -> dict[str, list[Reply]]:
+        return {doc["id"]: self._whole.replies[doc["id"]] for doc in self.docs}
+
+    @cached_property
+    def media(self) -> dict[str, Sequence[str]]:
+        return {doc["id"]: self._whole.media[doc["id"]] for doc in self.docs}
+
+    def _outcomes(self, filter_name: str) -> list[Outcome]:
+        return [
+            outcome for doc, outcome in self._whole.marked(filter_name) if doc["id"] in self._ids
+        ]
+
+    def observed(self, filter_name: str | None = None, name: str | None = None) -> Observed:
+        found = super().observed(filter_name, name)
+        return (
+            found
+            if self._has_score
+            else replace(Observed.of(found.metric, []), limits=found.limits)
+        )
+
+    def value(self, name: str) -> float | None:
+        return super().value(name) if self._has_score else None
 
 
 def _by_label(marked: Sequence[Marked], group: str) -> dict[str, list[Marked]]:
@@ -248,13 +336,15 @@ def reading_alarms(
 def _unread(name: str, outcomes: Outcomes, is_headline: bool, replies: Replies) -> Note | None:
     kind = "unparsed" if any("unparsed" in outcome for outcome in outcomes.values()) else "empty"
     unread = [doc for doc, outcome in outcomes.items() if outcome.get(kind)]
-    if len(unread) <= _MOST_UNPARSED * len(replies):
+    is_many = len(unread) > _MOST_UNPARSED * len(replies)
+    if not (is_many or (unread and is_headline and kind == "unparsed")):
         return None
     is_most = is_headline and 2 * len(unread) > len(replies)
     return (kinds.MOSTLY_UNREAD if is_most else kinds.UNREAD)(
         unread,
         total=len(replies),
-        examples=(f"{doc}: {excerpt(replies[doc][0], 60)}" for doc in unread[:3]),
+        examples=(f"{doc}: {excerpt(replies[doc][0], 60)}" for doc in unread[: 3 * is_many]),
+        is_warning=is_many,
         state=kind.upper() if is_most else kind,
         filter=name,
     )

@@ -1,6 +1,6 @@
 """One model's result on one task, as tables, reports and exports see it."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -58,6 +58,9 @@ class TaskRun:
         )
         self.captioning_beside: TaskRun | None = None  # the latest in the same folder
         self.control_runs: list[TaskRun] = []
+        self.other_set: str | None = None  # names its data, where other runs beside it have other
+        self.whole = self  # with all its items
+        self.beside_others: list[Note] = []
 
     def with_record(self, record: TaskRecord) -> "TaskRun":
         """The same result as its folder now has it, without reading anything again."""
@@ -87,15 +90,42 @@ class TaskRun:
         return beside if captions_read(self.scored.docs).items() <= written.items() else None
 
     @property
+    def bar(self) -> Note | None:
+        """Why it has no score. Replies from elsewhere, or an older release's, were not stopped."""
+        is_allowed = self.record.options.get("allow_unfinished") or self.record.control_of
+        return None if is_allowed else self.whole.scored.bar
+
+    @property
     def notes(self) -> list[Note]:
         """What must be said wherever its numbers are shown."""
-        return distinct_notes([*self.own_notes, *self._controls[1]])
+        return distinct_notes([*self.whole.own_notes, *self._controls[1], *self.beside_others])
+
+    @property
+    def has_score(self) -> bool:
+        return all(note.effect != "stops" for note in self.notes)
+
+    def shown(self, ids: Container[str] | None, notes: Sequence[Note]) -> "TaskRun":
+        """The same result as it stands beside others: on the items that they share, if `ids` are
+        given, and with the notes on how it differs from them."""
+        scored = self.scored
+        if ids is not None or not self.has_score:
+            scored = scored.on(scored.replies if ids is None else ids, has_score=self.has_score)
+        run = TaskRun(self.record, self.benchmark, scored, self._options)
+        for name in ("name", "varied", "other_set", "whole", "captioning_beside", "control_runs"):
+            setattr(run, name, getattr(self, name))
+        run.beside_others = [*self.beside_others, *notes]
+        return run
 
     @cached_property
     def own_notes(self) -> list[Note | str]:
         """The notes on this stage alone. Its controls may not have run yet."""
         scored, record, benchmark = self.scored, self.record, self.benchmark
-        notes = [*scored.alarms, *benchmark.remarks_on(scored), *record.typed_caveats]
+        notes = [
+            *filter(None, [self.bar]),
+            *scored.alarms,
+            *benchmark.remarks_on(scored),
+            *record.typed_caveats,
+        ]
         split = record.options.get("split")
         if not benchmark.keeps_splits_apart and split not in (None, "all"):
             notes.append(kinds.SPLIT(split=split))
@@ -158,12 +188,12 @@ class TaskRun:
 
     @cached_property
     def set_name(self) -> str | None:
-        return self.benchmark.set_name(self.scored.docs)
+        return self.benchmark.set_name(self.whole.scored.docs)
 
     @property
     def comparison_key(self) -> tuple[str | None, ...]:
         """Runs that differ in this are never set against each other."""
-        return self.benchmark.family, self.set_name, self.level
+        return self.benchmark.family, self.set_name, self.other_set, self.level
 
     @property
     def level(self) -> str | None:
@@ -175,7 +205,8 @@ class TaskRun:
 
     @property
     def title(self) -> str:
-        return " · ".join(filter(None, [self.benchmark.title(self.scored), self.split, self.level]))
+        parts = [self.benchmark.title(self.whole.scored), self.other_set, self.split, self.level]
+        return " · ".join(filter(None, parts))
 
     @property
     def model(self) -> ModelRecord | None:

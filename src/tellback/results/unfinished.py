@@ -1,7 +1,7 @@
 """Replies that were cut off, refused or senseless, and when they bar a score."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -16,7 +16,9 @@ from tellback.tasks.documents import Doc
 from tellback.utils.errors import RunError, excerpt, first_few
 
 MOST_UNFINISHED = 0.1
-Reason = Literal["in_reasoning", "no_text", "no_option", "no_answer", "refused", "repeats"]
+Reason = Literal[
+    "in_reasoning", "no_text", "no_option", "no_answer", "refused", "repeats", "missing"
+]
 _WORDS: dict[Reason, str] = {
     "in_reasoning": "ended inside reasoning",
     "no_text": "cut off before any text",
@@ -24,9 +26,15 @@ _WORDS: dict[Reason, str] = {
     "no_answer": "cut off before an answer",
     "refused": "refused or filtered by the server",
     "repeats": "only one token over and over",
+    "missing": "missing, as after a failed request",
 }
+_CUT_SHORT: tuple[Reason, ...] = ("no_text", "no_option", "no_answer")  # more room may help
+_NEVER_ALLOWED: tuple[Reason, ...] = ("refused", "missing")
 _OPENS_WITH_A_LABEL = re.compile(r"\W*[A-Z][.)] ")  # even if another option's text follows
-_ALLOW = "--option allow_unfinished=true"
+_STATES_AN_ANSWER = re.compile(r"answer\W{0,3}(?:is|:|=|>)|\\boxed\{[^{}]+\}|答案", re.IGNORECASE)
+_NOTHING_READ = (None, "[invalid]")  # the second is from the harness's filters
+_WORDS_OF_AN_ANSWER, _OPENING_WORDS = 5, 3
+ALLOW = "--option allow_unfinished=true"
 _LEAST_REPLIES = 24
 _LEAST_CLUSTERS = 3  # one odd caption spoils all its questions, and says little about the rest
 _FALSE_ALARM = 0.001
@@ -35,6 +43,8 @@ _FALSE_ALARM = 0.001
 def reason(task: TaskDefinition, doc: Doc, reply: Reply) -> Reason | None:
     if reply.refusal is not None:
         return "refused"
+    if reply.is_missing:
+        return "missing"
     if reply.repeats:
         return "repeats"
     if reply.in_reasoning:
@@ -43,13 +53,40 @@ def reason(task: TaskDefinition, doc: Doc, reply: Reply) -> Reason | None:
         return None
     if not reply.strip():
         return "no_text"
-    if "options" in doc and _OPENS_WITH_A_LABEL.match(reply):
+    if task.writes_captions or _holds_its_answer(task, doc, reply):
         return None
+    return "no_option" if doc.get("options") else "no_answer"
+
+
+def needs_room(task: TaskDefinition, doc: Doc, reply: Reply) -> bool:
+    return reply.cut_off and not task.writes_captions and reason(task, doc, reply) in _CUT_SHORT
+
+
+def _holds_its_answer(task: TaskDefinition, doc: Doc, reply: Reply) -> bool:
+    """Whether a reply that was cut off gave its answer first, and nothing more could change it."""
     # The official parser would take the "a" of "Let me take a" for an option.
     careful = "flexible" if "flexible" in task.filters else next(iter(task.filters))
-    if not task.is_for_reader or task.read(careful, [doc], [reply]) != [None]:
-        return None
-    return "no_option" if "options" in doc else "no_answer"
+    if doc.get("options") and _OPENS_WITH_A_LABEL.match(reply):
+        return True
+    text, words = reply.rstrip(), reply.split()
+    going_on = text + ("7" if re.search(r"\d[.,]?$", reply) else " thing")
+    texts = [reply, reply.but(going_on), reply.but(" ".join(words[:_OPENING_WORDS]))]
+    reading, later, opening = task.read(careful, [doc] * len(texts), texts)
+    if reading in _NOTHING_READ or later != reading:
+        return False
+    if task.config.get("reads_only_whole_answers") or reply.boxed:
+        return True
+    if text.count("{") + text.count("[") > text.count("}") + text.count("]"):
+        return False  # a list or an object, of which the filter has read only the start
+    is_stated = len(words) <= _WORDS_OF_AN_ANSWER or _STATES_AN_ANSWER.search(text)
+    return bool(is_stated or opening == reading or text.startswith(("{", "[", "```")))
+
+
+def is_clearly_too_many(count: int, seen: int, share: float) -> bool:
+    """Whether `count` of a sample of `seen` shows that the whole has more than this share."""
+    from scipy.stats import binom
+
+    return share < 1 and bool(binom.sf(count - 1, seen, share) < _FALSE_ALARM)
 
 
 @dataclass(frozen=True)
@@ -73,11 +110,15 @@ class Unfinished:
             f"{len(names)} {_WORDS[why]} ({first_few(names)})" for why, names in ids.items()
         )
 
+    def bars_a_score(self, count: int, total: int) -> bool:
+        is_never_allowed = any(why in _NEVER_ALLOWED for why, _ in self.found.values())
+        return bool(self.found) and (is_never_allowed or count > MOST_UNFINISHED * total)
+
     def check(
         self,
         decoding: Decoding | None,
         *,
-        allow: str = _ALLOW,
+        allow: str = ALLOW,
         role: Role | None = None,
         dashes: str = "--",
         so_far: tuple[int, int] | None = None,
@@ -89,8 +130,7 @@ class Unfinished:
         given, its counts of unfinished and of all replies decide in place of this stage's.
         """
         count, total = so_far or (len(self.found), self.total)
-        is_refused = "refused" in self.reasons.values()
-        if not self.found or not (is_refused or count > MOST_UNFINISHED * total):
+        if not self.bars_a_score(count, total):
             return
         remedy = self._remedy(decoding, role or self.task.answered_by, dashes) if decoding else ""
         name, (_, reply) = next(iter(self.found.items()))
@@ -98,7 +138,7 @@ class Unfinished:
         parts = [
             f"{self.task.name} has no score, because {len(self.found)} of "
             f"{'the first ' * is_early}{self.total} replies are unfinished: {self._by_reason()}.",
-            f"For example, {name}: {sample}.",
+            f"For example, {name}: {sample}." * (not reply.is_missing),
             remedy,
             f"To score them as unparsed{' instead' * bool(remedy)}, add {allow}",
         ]
@@ -108,7 +148,7 @@ class Unfinished:
         """The flag that would let these replies finish."""
         prefix = "reader_" * (role == "reader")
         flags = f"{dashes}{prefix}gen_kwargs", f"{dashes}{role}_args"
-        reasons = [why for why, _ in self.found.values() if why != "refused"]
+        reasons = [why for why, _ in self.found.values() if why not in _NEVER_ALLOWED]
         if not reasons:
             return ""
         if 2 * reasons.count("repeats") >= len(reasons):
@@ -123,36 +163,39 @@ class Unfinished:
                 f"Add {flags[0]} max_think_toks={max(2 * decoding.budget, 1024)} to give it more "
                 f"room to reason{'' if is_off else switch}."
             )
-        longer = max(2 * decoding.max_gen_toks, 64)
+        had = (reply.settings.get("max_gen_toks", 0) for _, reply in self.found.values())
+        longer = max(2 * decoding.max_gen_toks, 2 * max(had), 64)
         return f"Add {flags[0]} max_gen_toks={longer} to give it more room to answer."
 
 
 class UnfinishedMonitor:
     """Stops a stage as soon as it is clear that too many of its replies are unfinished."""
 
-    def __init__(self, task: TaskDefinition, docs: Sequence[Doc], decoding: Decoding) -> None:
+    def __init__(
+        self, task: TaskDefinition, docs: Sequence[Doc], decoding: Decoding, *, asks_again: bool
+    ) -> None:
         self._task, self._docs, self._decoding = task, docs, decoding
+        self._passed_over = _CUT_SHORT if asks_again else ()
         self._seen: set[str] = set()
         self._found: dict[str, tuple[Reason, Reply]] = {}
         self._clusters: set[str] = set()
         self._new = 0
 
-    def see(self, doc: Doc, reply: Reply, *, is_new: bool) -> None:
-        self._seen.add(doc["id"])
-        self._new += is_new
-        if why := reason(self._task, doc, reply):
-            self._found.setdefault(doc["id"], (why, reply))
-            self._clusters.add(doc["cluster"])
+    def see(self, answered: Iterable[tuple[Doc, Reply]], *, are_new: bool) -> None:
+        for doc, reply in answered:
+            self._seen.add(doc["id"])
+            self._new += are_new
+            if (why := reason(self._task, doc, reply)) and why not in self._passed_over:
+                self._found.setdefault(doc["id"], (why, reply))
+                self._clusters.add(doc["cluster"])
 
     def check_so_far(self) -> None:
         count, seen, total = len(self._found), len(self._seen), len(self._docs)
         if self._new < _LEAST_REPLIES or count <= MOST_UNFINISHED * seen:
             return
-        from scipy.stats import binom
-
         is_certain = count > MOST_UNFINISHED * total
         is_spread = len(self._clusters) >= _LEAST_CLUSTERS
-        if is_certain or (is_spread and binom.sf(count - 1, seen, MOST_UNFINISHED) < _FALSE_ALARM):
+        if is_certain or (is_spread and is_clearly_too_many(count, seen, MOST_UNFINISHED)):
             ids = (doc["id"] for doc in self._docs)
             in_order = {name: self._found[name] for name in ids if name in self._found}
             Unfinished(self._task, in_order, seen).check(self._decoding, is_early=seen < total)

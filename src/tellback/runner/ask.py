@@ -14,25 +14,32 @@ from more_itertools import flatten, map_reduce, side_effect
 from tqdm import tqdm
 
 from tellback.models.keys import is_reusable, reply_keys, seed_keys
-from tellback.models.prompt import Request
+from tellback.models.prompt import PromptTooLongError, Request
 from tellback.models.reply import Batch, Failure, Reply
 from tellback.results import migration
 from tellback.results.folder import RunFolder
 from tellback.results.record import Usage
 from tellback.results.scored import Scored
-from tellback.results.unfinished import UnfinishedMonitor
+from tellback.results.unfinished import (
+    MOST_UNFINISHED,
+    UnfinishedMonitor,
+    is_clearly_too_many,
+    needs_room,
+)
 from tellback.runner.cache import ReplyCache
 from tellback.runner.handle import ModelHandle, blamed_on
 from tellback.runner.server_check import check_stored
 from tellback.runner.usage import usage_of
 from tellback.stage import Stage
-from tellback.tasks.definition import TaskDefinition
 from tellback.tasks.documents import Doc, Documents
 from tellback.utils.errors import RunError, first_few
 from tellback.workers.job import Job, Worker
 from tellback.workers.local import LocalWorker
 
 logger = logging.getLogger(__name__)
+
+_LEAST_ROOM, _GROWTH = 64, 4  # for a reply that is asked again, in tokens and as a factor
+_FIRST_ASKED_AGAIN = 24
 
 
 class FailedRequestsError(RunError):
@@ -44,38 +51,74 @@ class FailedRequestsError(RunError):
 def ask(stage: Stage, model: ModelHandle, cache: ReplyCache) -> Scored:
     """Raises `RunError` if a request fails or too many replies are unfinished. Every reply that
     arrived is stored all the same."""
-    replies, usage = _replies(stage, model, cache)
-    if room := stage.task.config.get("retry_max_gen_toks"):
-        docs = [doc for doc in stage.docs if _needs_room(stage.task, doc, replies[doc["id"]])]
-        decoding = stage.decoding.but(max_gen_toks=room)
-        again = replace(stage, documents=Documents(docs), decoding=decoding, limit=None)
-        longer, further = _replies(again, model, cache)
-        replies, usage = replies | longer, usage.plus(further)
+    asks_again = not (stage.has_chosen_limit or stage.task.writes_captions)
+    monitor = UnfinishedMonitor(stage.task, stage.docs, stage.decoding, asks_again=asks_again)
+    is_strict = not stage.options.allow_unfinished
+    replies, usage = _replies(stage, model, cache, monitor if is_strict else None)
+    if asks_again and (short := _cut_short(stage, stage.docs, replies)):
+        usage.asked_again = [doc["id"] for doc in short]
+        # A few go first, since a model that never stops would take very long over all of them.
+        step = max(1, len(short) // _FIRST_ASKED_AGAIN)
+        first, rest = short[::step], [doc for at, doc in enumerate(short) if at % step]
+        still = _with_more_room(stage, first, model, cache, replies, usage)
+        allowed = MOST_UNFINISHED * len(stage.docs) / len(short)
+        if is_strict and rest and is_clearly_too_many(len(still), len(first), allowed):
+            Scored(stage.task, first, replies).unfinished.check(stage.decoding, is_early=True)
+        _with_more_room(stage, rest, model, cache, replies, usage)
+        usage.cut_off = sum(any(reply.cut_off for reply in each) for each in replies.values())
     media = {
         name: [image.source.digest() for image in requests[0].images]
         for name, requests in stage.requests.items()
     }
     scored = Scored(stage.task, stage.docs, replies, media, usage)
-    if not stage.options.allow_unfinished:
-        scored.unfinished.check(stage.decoding)
+    if is_strict:
+        scored.check(stage.decoding)
     return scored
 
 
-def _needs_room(task: TaskDefinition, doc: Doc, replies: Sequence[Reply]) -> bool:
-    cut_off = [reply for reply in replies if reply.cut_off]
-    return None in task.read(next(iter(task.filters)), [doc] * len(cut_off), cut_off)
+def _cut_short(stage: Stage, docs: Sequence[Doc], replies: Mapping[str, list[Reply]]) -> list[Doc]:
+    return [d for d in docs if any(needs_room(stage.task, d, reply) for reply in replies[d["id"]])]
+
+
+def _with_more_room(
+    stage: Stage,
+    docs: Sequence[Doc],
+    model: ModelHandle,
+    cache: ReplyCache,
+    replies: dict[str, list[Reply]],
+    usage: Usage,
+) -> Sequence[Doc]:
+    """Replaces the replies that were cut off before their answer, and adds what that took to
+    `usage`. Returns the documents that are still cut off."""
+    first_room = max(_LEAST_ROOM, _GROWTH * stage.decoding.max_gen_toks)
+    for room in (first_room, _GROWTH * first_room):
+        if not docs:
+            break
+        decoding = stage.decoding.but(max_gen_toks=room)
+        again = replace(stage, documents=Documents(docs), decoding=decoding, limit=None)
+        try:
+            longer, further = _replies(again, model, cache, None)
+        except PromptTooLongError:  # the model has no more room to give
+            break
+        usage.add(further)
+        for doc in docs:
+            both = zip(replies[doc["id"]], longer[doc["id"]], strict=True)
+            replies[doc["id"]] = [
+                new if needs_room(stage.task, doc, old) else old for old, new in both
+            ]
+        docs = _cut_short(stage, docs, replies)
+    return docs
 
 
 def _replies(
-    stage: Stage, model: ModelHandle, cache: ReplyCache
+    stage: Stage, model: ModelHandle, cache: ReplyCache, monitor: UnfinishedMonitor | None
 ) -> tuple[dict[str, list[Reply]], Usage]:
     name, settings = stage.replies_name, model.settings(stage)
     docs = [doc for doc in stage.docs for _ in stage.requests[doc["id"]]]
     requests = list(flatten(stage.requests.values()))
     keys = reply_keys(model.spec, settings, model.seed, requests)
     by_key, doc_of = dict(zip(keys, requests, strict=True)), dict(zip(keys, docs, strict=True))
-    monitor = UnfinishedMonitor(stage.task, stage.docs, stage.decoding)
-    is_watched, seconds = not stage.options.allow_unfinished, 0.0
+    seconds = 0.0
     with cache.open(name) as file:
         file.add(_found_elsewhere(stage, model, cache, by_key, file.replies), by_key)
         stored = ((key, file.replies[key]) for key in by_key if key in file.replies)
@@ -85,8 +128,8 @@ def _replies(
             reused = {key: file.replies[key] for key in answers}
             check_stored(stage, model, by_key, reused, is_needed=bool(pending))
         if pending:
-            for key in answers if is_watched else ():
-                monitor.see(doc_of[key], file.replies[key], is_new=False)
+            if monitor:
+                monitor.see(((doc_of[key], file.replies[key]) for key in answers), are_new=False)
             job = Job(
                 model.spec,
                 pending,
@@ -100,9 +143,10 @@ def _replies(
                     arrived = {key: r for key, r in batch.items() if isinstance(r, Reply)}
                     file.add(arrived, pending)
                     answers |= batch
-                    for key in arrived if is_watched else ():
-                        monitor.see(doc_of[key], arrived[key], is_new=True)
-                    monitor.check_so_far()
+                    model.spec.server.known |= arrived.keys() if model.may_have_changed else set()
+                    if monitor:
+                        monitor.see(((doc_of[key], arrived[key]) for key in arrived), are_new=True)
+                        monitor.check_so_far()
                 seconds = time.perf_counter() - started
         elif requests and not model.is_quiet:
             logger.info("%s: all %d replies are stored already", name, len(requests))
@@ -122,12 +166,9 @@ def _found_elsewhere(
     """Finds missing replies under an older release's keys, or in another checkpoint's folder."""
     missing = {key: request for key, request in requests.items() if key not in stored}
     found = migration.replies(model.spec, model.settings(stage), model.seed, missing, stored)
-    # A reader's control does not depend on the checkpoint.
-    if len(found) < len(missing) and stage.task.control and stage.task.is_for_reader:
-        for batch in cache.of_other_checkpoints(stage.replies_name):
-            found |= {key: batch[key] for key in missing.keys() & batch}
-            if len(found) == len(missing):
-                break
+    # A reader's control is the same for every checkpoint, and so are some captions.
+    if stage.task.is_for_reader:
+        found |= cache.of_other_checkpoints(stage.replies_name, missing.keys() - found.keys())
     return found
 
 

@@ -2,8 +2,9 @@
 
 import json
 import os
+import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Set
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,6 +16,7 @@ from tellback.models.reply import Reply
 from tellback.utils.files import make_folder
 
 _SECONDS_BETWEEN_SYNCS = 1.0
+_KEY = re.compile(rb'"key":"([^"]+)"')
 
 
 def replies_file(folder: Path, stage: str) -> Path:
@@ -34,11 +36,16 @@ class ReplyCache:
             return nullcontext(_Unsaved(self._in_memory))
         return ReplyFile(replies_file(self.folder, stage))
 
-    def of_other_checkpoints(self, stage: str) -> Iterator[dict[str, Reply]]:
+    def of_other_checkpoints(self, stage: str, keys: Set[str]) -> dict[str, Reply]:
+        """Only the lines that hold one of these keys are parsed, since most hold none."""
+        wanted, found = {key.encode() for key in keys}, dict[str, Reply]()
         for path in sorted(self.sweep.glob(f"*/replies/{stage}.jsonl")) if self.sweep else []:
-            if path.parents[1] != self.folder:
+            if wanted and path.parents[1] != self.folder:
                 with path.open("rb") as lines:
-                    yield from map(_batch, lines)
+                    for line in (line for line in lines if wanted.intersection(_KEY.findall(line))):
+                        found |= {key: r for key, r in _batch(line).items() if key in keys}
+                wanted -= {key.encode() for key in found}
+        return found
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 import xxhash
-from more_itertools import unique_justseen
+from more_itertools import map_reduce, unique_justseen
 
 from tellback.captions.chain import fed, with_items
 from tellback.captions.earlier import EarlierStage
@@ -58,7 +58,12 @@ class Execution:
         self.runs: dict[str, TaskRun] = {}  # of the stages that are finished, by label
         self._summaries: dict[str, Summary] = {}
         self._given: dict[str, str] = {}  # a digest of all that each stage is given
-        self.is_unchanged = not self._begin()
+        self._pending: dict[str, TaskRecord] = {}
+        # A finished result stays until all the stages that replace it have their replies.
+        self._waiting: dict[str, dict[str, TaskRecord]] = {}  # those stages, by benchmark
+        self._unsaved: list[Stage] = []
+        self._begin()
+        self.is_unchanged = not self._pending
 
     def run(self, role: Role) -> None:
         """Runs the stages that this role answers, and then their follow-ups."""
@@ -74,9 +79,20 @@ class Execution:
 
     def _run(self, planned: Stage) -> None:
         """Feeds one stage the earlier replies, asks its model, and saves the result."""
-        stage = self._fed(planned)
-        scored = ask(stage, self._models[stage.task.answered_by], self._cache)
-        self.runs[stage.label] = self._save(stage, scored)
+        stage, record = self._fed(planned), self._pending[planned.label]
+        model = self._models[stage.task.answered_by]
+        scored = ask(stage, model, self._cache)
+        self.runs[stage.label] = described(
+            record, stage, scored, self._plan.benchmark(stage), model.spec
+        )
+        self._unsaved.append(stage)
+        if waiting := self._waiting.get(stage.benchmark):
+            if not waiting.keys() <= self.runs.keys():
+                return
+            self._folder.begin(self._waiting.pop(stage.benchmark), kept=self.runs)
+        for answered in [other for other in self._unsaved if other.benchmark == stage.benchmark]:
+            self._unsaved.remove(answered)
+            self._save(answered)
 
     def _fed(self, planned: Stage) -> Stage:
         if not planned.reads:
@@ -103,9 +119,8 @@ class Execution:
                 }
         return results
 
-    def _begin(self) -> list[str]:
-        """Keeps the results that are still valid. Withdraws the others, and returns their
-        labels."""
+    def _begin(self) -> None:
+        """Keeps the results that are still valid, and plans the records of the others."""
         records: dict[str, TaskRecord] = {}
         for label, stage in self._stages.items():
             records[label] = self._planned_record(stage, records)
@@ -118,9 +133,13 @@ class Execution:
                 record, benchmark = self._folder.tasks[label], self._plan.benchmark(stage)
                 scored = read_items(stage.task, record, stage.docs)
                 self.runs[label] = TaskRun(record, benchmark, scored, stage.options)
-        if pending := {label: records[label] for label in records if label not in self.runs}:
-            self._folder.begin(pending, kept=self.runs)
-        return list(pending)
+        self._pending = {label: records[label] for label in records if label not in self.runs}
+        for name, labels in map_reduce(self._pending, lambda k: records[k].benchmark).items():
+            pending = {label: records[label] for label in labels}
+            if self._folder.holds_a_result(labels):
+                self._waiting[str(name)] = pending
+            else:
+                self._folder.begin(pending, kept=self.runs)
 
     def _planned_record(self, stage: Stage, earlier: Mapping[str, TaskRecord]) -> TaskRecord:
         task, benchmark = stage.task, self._plan.benchmark(stage)
@@ -175,16 +194,13 @@ class Execution:
     def _replies_file(self, stage: Stage) -> Path:
         return replies_file(self._folder.path, stage.replies_name)
 
-    def _save(self, stage: Stage, scored: Scored) -> TaskRun:
-        benchmark, record = self._plan.benchmark(stage), self._folder.tasks[stage.label]
-        run = save_stage(
-            self._folder, stage, scored, benchmark, self._models[record.answered_by].spec
-        )
+    def _save(self, stage: Stage) -> None:
+        record = self._folder.tasks[stage.label]
+        write_files(self._folder, stage, self.runs[stage.label])
         record.status = "running" if stage.label in self._plan.follow_ups else "complete"
         record.sealed_bytes = self._replies_file(stage).stat().st_size
         record.seal = self._seal(stage, record)
         self._folder.save()
-        return run
 
     def _follow_up(self, label: str) -> None:
         follow_up = self._plan.follow_ups[label]
@@ -208,19 +224,20 @@ def _digest_of(stage: Stage, planned: TaskRecord) -> str:
 
 
 def _notes_on_model(spec: ModelSpec) -> list[Note]:
-    if not ((origin := spec.loaded_from) and origin.is_base_model):
+    if (origin := spec.loaded_from) is None:
         return []
-    role = "reader" if spec.is_reader else "model"
-    return [kinds.BASE_MODEL(adapter=origin.adapter[0], base=origin.weights, role=role)]
+    role, notes = "reader" if spec.is_reader else "model", []
+    if origin.is_base_model:
+        notes.append(kinds.BASE_MODEL(adapter=origin.adapter[0], base=origin.weights, role=role))
+    if origin.overridden:
+        notes.append(kinds.OVERRIDDEN(parts=" and ".join(origin.overridden), role=role))
+    return notes
 
 
-def save_stage(
-    folder: RunFolder, stage: Stage, scored: Scored, benchmark: Benchmark, spec: ModelSpec
+def described(
+    record: TaskRecord, stage: Stage, scored: Scored, benchmark: Benchmark, spec: ModelSpec
 ) -> TaskRun:
-    """Write its files, and complete the record that the folder has begun for it."""
-    from tellback.harness.logs import write_logs  # the harness takes a second to import
-
-    record = folder.tasks[stage.label]
+    """Adds to a stage's record how its replies were made. Nothing is written yet."""
     assert scored.usage
     record.credit(stage.earlier)  # which has its digests by now
     record.model, record.replies = spec.describe(), scored.usage
@@ -231,9 +248,15 @@ def save_stage(
     asked = ((name, reply) for name, replies in scored.replies.items() for reply in replies)
     record.prompt = next((WholePrompt(id=n, text=r.prompt) for n, r in asked if r.prompt), None)
     record.generation_kwargs = decoding_used(stage.decoding, scored.usage)
-    write_logs(stage, scored, record, folder)
     caveats = [*stage.documents.notes, *_notes_on_model(spec), *notes_on_replies(stage, scored)]
     record.typed_caveats, record.provenance = distinct_notes(caveats), provenance_of(scored, record)
-    run = TaskRun(record, benchmark, scored, stage.options)
+    record.n = len(scored.docs)
+    return TaskRun(record, benchmark, scored, stage.options)
+
+
+def write_files(folder: RunFolder, stage: Stage, run: TaskRun) -> None:
+    """The folder must have begun the run's record."""
+    from tellback.harness.logs import write_logs  # the harness takes a second to import
+
+    write_logs(stage, run.scored, run.record, folder)
     keep_result(folder, run)
-    return run

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import nullcontext, suppress
 from dataclasses import replace
 from itertools import combinations
 
@@ -64,20 +63,23 @@ def check_stored(
             )
         return {key: answer for key, answer in answers if isinstance(answer, Reply)}
 
-    is_new = stage.replies_name not in model.checked
-    model.checked.add(stage.replies_name)
-    stored = {
-        key: reply for key, reply in stored.items() if reply.refusal is None and not reply.repeats
-    }
-    if not (is_new and stored):
+    unknown = (key for key in stored if key not in spec.server.known)
+    stored = {k: stored[k] for k in unknown if stored[k].refusal is None and not stored[k].repeats}
+    if not stored or stage.replies_name in model.checked:
         return
-    is_checked = False
-    if is_needed or not spec.server.is_gone:
-        with nullcontext() if is_needed else suppress(RunError):
-            is_checked = _compare(spec, stored, ask_again)
-    if not is_checked:
+    model.checked.add(stage.replies_name)
+    is_checked, why = False, ""
+    try:
+        is_checked = (is_needed or not spec.server.is_gone) and _compare(spec, stored, ask_again)
+    except RunError as error:
+        if is_needed:
+            raise
+        why = f" {error}"
+    if is_checked:
+        spec.server.known |= stored.keys()
+    else:
         spec.server.is_gone = True
-        model.notes.append(note := kinds.UNCHECKED_SERVER(model=spec.name))
+        model.notes.append(note := kinds.UNCHECKED_SERVER(model=spec.name, why=why))
         logger.warning("%s", note.text)
 
 

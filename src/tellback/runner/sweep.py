@@ -1,8 +1,9 @@
 """The order of a whole run: each checkpoint in turn, the reader once for all, then the report."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -31,6 +32,8 @@ from tellback.workers.job import Worker
 from tellback.workers.local import LocalWorker
 
 logger = logging.getLogger(__name__)
+
+_PUT_OFF = ContextVar[list[Callable[[], dict[str, str]]] | None]("reports", default=None)
 
 
 def run_one(
@@ -76,13 +79,14 @@ def sweep(
     worker = worker or LocalWorker()
     with ExitStack() as stack:
         root = path or Path(stack.enter_context(TemporaryDirectory()))
-        withdraw_report(root)
         runs: dict[str, Execution] = {}
         for checkpoint, plan in plans:
             with isolated(name := str(checkpoint.name)):
                 plan.check_model(checkpoint.spec)
                 folder, _ = stack.enter_context(working_in(root / name, worker))
                 runs[name] = Execution(plan, checkpoint, folder, worker)
+        if not all(run.is_unchanged for run in runs.values()):
+            withdraw_report(root)
         for role in get_args(Role):
             for name in [name for name in runs if name not in failed]:
                 with isolated(name):
@@ -93,7 +97,7 @@ def sweep(
         finished = [list(run.runs.values()) for run in done.values()]
         compared, plan, notes = no_comparison(), plans[0][1], list[Note]()
         if plan.is_scored:
-            loaded, notes = _everything(plan, root, list(done), list(flatten(finished)))
+            loaded, notes = _everything(plan, root, list(done), list(flatten(finished)), failed)
             compared = compare(loaded, allow_different=True)
             compared["files"] = (
                 _write_report(lambda: loaded, root) if path and plan.settings.report else {}
@@ -110,11 +114,13 @@ def sweep(
 
 
 def _everything(
-    plan: Plan, root: Path, done: Sequence[Path], fresh: Sequence[TaskRun]
+    plan: Plan, root: Path, done: Sequence[Path], fresh: Sequence[TaskRun], failed: Container[str]
 ) -> tuple[list[TaskRun], list[Note]]:
     """Loads every run in the sweep's folder. An unreadable earlier run only draws a warning."""
     earlier, notes = [], []
-    for folder in (folder for folder in run_folders(root) if folder not in done):
+    for folder in (
+        folder for folder in run_folders(root) if folder not in done and folder.name not in failed
+    ):
         try:
             runs = scored_in(folder, plan.registry)
             earlier += [runs] if all(task.scored for run in runs for task in run) else []
@@ -124,11 +130,25 @@ def _everything(
     return in_order(named_apart([*flatten(earlier), *flatten(new)])), notes
 
 
+@contextmanager
+def reports_put_off(*, is_wanted: bool) -> Iterator[list[Callable[[], dict[str, str]]]]:
+    """Gives the reports that are still to be written, so that the scores can be printed first."""
+    reports: list[Callable[[], dict[str, str]]] = []
+    token = _PUT_OFF.set(reports if is_wanted else None)
+    try:
+        yield reports
+    finally:
+        _PUT_OFF.reset(token)
+
+
 def _write_report(runs: Callable[[], Sequence[TaskRun]], folder: Path) -> dict[str, str]:
     """The scores are saved by now, so a report that cannot be made only draws a warning."""
+    if (later := _PUT_OFF.get()) is not None:
+        later.append(partial(_write_report, runs, folder))
+        return {}
     try:
         write_text(path := report_path(folder), render(runs(), ReportSettings()))
-    except (TellbackError, OSError, ValueError) as error:
+    except (TellbackError, OSError, ValueError, MemoryError) as error:
         logger.warning("No report was written: %s", error)
         return {}
     return {"report": str(path)}

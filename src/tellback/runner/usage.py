@@ -1,7 +1,6 @@
 """What a stage's replies took, how they were really made, and what must be said of that."""
 
 import json
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,13 +14,9 @@ from tellback.results import kinds
 from tellback.results.notes import Note
 from tellback.results.record import Usage
 from tellback.results.scored import Scored
-from tellback.results.unfinished import MOST_UNFINISHED
 from tellback.stage import Stage
 from tellback.utils.secrets import recorded
 
-_OPENS_WITH_A_LETTER = re.compile(
-    r"\W*(?:(?:the )?answer(?: is)?\W*)?[a-z]\b|cannot", re.IGNORECASE
-)
 _NOT_DECODING = ("sent", "adapted", "replies", FELL_BACK, SERVED)
 
 
@@ -66,19 +61,11 @@ def decoding_used(asked: Decoding, usage: Usage) -> Decoding:
 def notes_on_replies(stage: Stage, scored: Scored) -> list[Note]:
     task, total = stage.task, len(scored.docs)
     notes = [] if stage.limit is None else [kinds.LIMIT(count=total, task=task.name)]
-    cut_off = [n for n, replies in scored.replies.items() if any(r.cut_off and r for r in replies)]
-    if task.is_for_reader and "options" in scored.docs[0]:  # it is meant to stop after its letter
-        rambling = [
-            name
-            for name in cut_off
-            if not _OPENS_WITH_A_LETTER.match(scored.replies[name][0])
-            and name not in scored.unfinished.found
-        ]
-        if len(rambling) > MOST_UNFINISHED * total:
-            notes.append(kinds.CUT_OFF_IN_A_SENTENCE(rambling, total=total))
-    elif cut_off:
-        tokens = stage.decoding.max_gen_toks
-        notes.append(kinds.CUT_OFF(cut_off, total=total, stage=task.name, tokens=tokens))
+    limit = stage.decoding.max_gen_toks
+    if scored.usage and (again := scored.usage.asked_again):
+        notes.append(kinds.ASKED_AGAIN(again, total=total, stage=task.name, tokens=limit))
+    else:
+        notes += scored.notes_on_cut_off(limit)
     return notes + (_usage_notes(task.name, scored.usage) if scored.usage else [])
 
 

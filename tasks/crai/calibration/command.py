@@ -17,7 +17,7 @@ from tellback.tasks.crai.calibration import fit as calibration
 from tellback.tasks.crai.calibration.calibrator import CONTROL, SYSTEM, Calibrator, JudgedItem
 from tellback.tasks.crai.calibration.fit import TRAIN_SPLIT, Split
 from tellback.tasks.crai.calibration.judges import judge_at, judge_of
-from tellback.tasks.crai.calibration.records import Calibration
+from tellback.tasks.crai.calibration.records import Calibration, system_labels
 from tellback.tasks.crai.scoring import DIMENSIONS
 from tellback.tasks.crai.tables import read_judgements, to_tsv
 from tellback.tasks.options import user_path
@@ -144,11 +144,13 @@ def _calibrated(run: TaskRun, fitted: Calibrator, table: Path, summary: Path) ->
         pairs = zip(evaluation.composites[name].tolist(), evaluation.human.tolist(), strict=True)
         return Observed.of(run.scored.metric, zip(docs, pairs, strict=True))
 
+    labels = system_labels(fitted.covariate)
     stored = migration.calibration(read_json(summary))
     edited = [kinds.EDITED_SCORES(file=str(table))] if run.record.is_edited("calibrated") else []
     return Findings(
-        systems={"calibrated": observed(SYSTEM)},
-        controls={f"{fitted.covariate} only": observed(CONTROL)},
+        systems={labels[SYSTEM]: observed(SYSTEM)},
+        controls={labels[CONTROL]: observed(CONTROL)},
+        submitted=labels[SYSTEM],
         verdict=controls.verdict(evaluation.against_control(), fitted.covariate, [run.name]),
         notes=[*notes_of(stored), *edited],
         tables=stored["tables"],

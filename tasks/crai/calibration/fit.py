@@ -11,7 +11,6 @@ from tellback.results.notes import Note, NoteKind, add_notes
 from tellback.tasks.crai import data
 from tellback.tasks.crai.calibration import controls
 from tellback.tasks.crai.calibration.calibrator import (
-    CONTROL,
     SYSTEM,
     Calibrator,
     JudgedItem,
@@ -167,7 +166,7 @@ def apply(
     add_notes(result, warnings + _notes(result))
     if gold := [triple.gold for triple in split.triples if triple.gold]:
         _evaluate(result, controls.Evaluation(items, predicted, gold), split, judges)
-    result["tables"] = calibration_tables(result, SYSTEM, CONTROL)
+    result["tables"] = calibration_tables(result)
     scores = map(controls.as_scores, predicted[SYSTEM])
     return dict(zip((item.id for item in items), scores, strict=True)), result
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Literal, NotRequired, TypedDict
 
 from tellback.tasks.benchmark import Summary
+from tellback.tasks.crai.calibration.calibrator import CONTROL, SYSTEM
 from tellback.tasks.crai.scoring import DIMENSIONS
 from tellback.utils import stats
 from tellback.utils.render.cells import bracketed
@@ -56,10 +57,20 @@ class Calibration(Summary):
     categories: NotRequired[ByLabel]
 
 
-def calibration_tables(result: Calibration, system: str, control: str) -> list[Table]:
+def system_labels(covariate: str) -> dict[str, str]:
+    """What each system is called, in every table."""
+    return {
+        "raw": "raw",
+        "calibrated": f"calibrated without {covariate}",
+        SYSTEM: f"calibrated with {covariate}",
+        CONTROL: f"{covariate} only",
+        "train_mean": "train mean",
+    }
+
+
+def calibration_tables(result: Calibration) -> list[Table]:
     covariate, systems = result["covariate"], result["systems"]
-    labels = {name: name.replace("_", " ") for name in systems}
-    labels |= {system: f"calibrated with {covariate}", control: f"{covariate} only"}
+    labels = system_labels(covariate)
     main = Table(
         title=f"Composite on {result['split']}; CV is on train, by reference image, and optimistic",
         columns=["system", "spearman", "95%", "mae", "95%", "CV spearman", "CV mae", "alpha"],
@@ -78,10 +89,10 @@ def calibration_tables(result: Calibration, system: str, control: str) -> list[T
     main["rows"].append(["system − control", *_with_intervals(result["difference"]), "", "", ""])
     kinds: tuple[_Kind, ...] = ("spearman", "mae", "bias")
     dimensions = Table(
-        title=f"By dimension: raw, then {labels[system]}",
+        title=f"By dimension: raw, then {labels[SYSTEM]}",
         columns=["dimension", *(f"raw {kind}" for kind in kinds), *kinds],
         rows=[
-            [d.upper(), *(systems[n]["dimensions"][d][k] for n in ("raw", system) for k in kinds)]
+            [d.upper(), *(systems[n]["dimensions"][d][k] for n in ("raw", SYSTEM) for k in kinds)]
             for d in DIMENSIONS
         ],
     )
@@ -89,13 +100,13 @@ def calibration_tables(result: Calibration, system: str, control: str) -> list[T
         f"Spearman within each {covariate}: the part that the {covariate} cannot explain",
         covariate,
         result["within"],
-        {labels[name]: (name, "spearman") for name in ("raw", system)},
+        {labels[name]: (name, "spearman") for name in ("raw", SYSTEM)},
     )
     columns = zip(*(row[2:] for row in within["rows"]), strict=True)
     within["rows"].append(
         ["mean", "", *(stats.mean([x for x in c if x is not None]) for c in columns)]
     )
-    shown = {"raw": "raw", "system": system, "control": control}
+    shown = {"raw": "raw", "system": SYSTEM, "control": CONTROL}
     categories = _by_label(
         "By category",
         "category",

@@ -4,7 +4,7 @@ import base64
 import hashlib
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,6 +15,7 @@ from tellback.analysis.grouping import by_kind
 from tellback.analysis.report.items import Gallery, browser_data
 from tellback.analysis.report.sections import ShownTable, items_address, section_keys, shown_section
 from tellback.analysis.scoreboard import Scoreboard, ScoreboardColumn, scoreboard, scoreboard_table
+from tellback.analysis.side_by_side import side_by_side
 from tellback.analysis.verdicts import Sentence
 from tellback.results import kinds
 from tellback.results.task_run import TaskRun
@@ -69,6 +70,7 @@ def templates() -> "Environment":
 
 def render(runs: Sequence[TaskRun], settings: ReportSettings) -> str:
     withholds = not settings.with_private_data and any(run.benchmark.is_private for run in runs)
+    runs = side_by_side(runs, allow_different=True)
     board = scoreboard(
         runs,
         settings.columns,
@@ -86,7 +88,11 @@ def render(runs: Sequence[TaskRun], settings: ReportSettings) -> str:
         featured = [by_name[name] for name in unique_everseen([*ranking.ranked, *by_name])]
         shows_data = settings.with_private_data or not benchmark.is_private
         section = Section(task_runs, runs, shows_data, featured[:_FEATURED], labels)
-        browser, picture_notes = browser_data(section, gallery, settings.data.get(benchmark.name))
+        browser, picture_notes = browser_data(
+            replace(section, runs=[run.whole for run in task_runs]),
+            gallery,
+            settings.data.get(benchmark.name),
+        )
         for problem in (n.about(task_runs[0].task) for n in picture_notes if n.level == "warning"):
             brief.append(problem.printed())
             logger.warning("%s", problem.text)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from more_itertools import unique_everseen
 
-from tellback.analysis.columns import Ranking
+from tellback.analysis.columns import Ranking, ranked_system
 from tellback.analysis.grouping import series
 from tellback.results import migration
 from tellback.results.task_run import TaskRun
@@ -27,19 +27,21 @@ class _Line:
     value: float | None
     ci95: list[float] | None = None
     n: int | None = None
-    run: TaskRun | None = None  # set if the line is a run's headline score
+    run: TaskRun | None = None
+    is_ranked: bool = False  # the verdict goes by this line of its run
 
 
 def _lines(section: Section, names: Mapping[str, str]) -> list[_Line]:
-    first, lines, controls = section.runs[0], [], []
+    first, lines, controls, system = section.runs[0], [], [], ranked_system(section.runs)
     for run in section.runs:
         score, name = run.scored.score(), names.get(run.name, run.name)
-        lines.append(_Line(name, "checkpoint", score.value, score.ci95, score.n, run))
-        for other in run.beside:
+        lines.append(_Line(name, "checkpoint", score.value, score.ci95, score.n, run, not system))
+        for other in run.beside if run.has_score else []:
             estimate = other.observed.estimate
             figures = estimate.value, estimate.ci95, estimate.n
             if other.is_ranked:
-                lines.append(_Line(f"{name}, {other.label}", other.label, *figures))
+                is_ranked = other.label == system
+                lines.append(_Line(f"{name}, {other.label}", other.label, *figures, run, is_ranked))
             else:
                 controls.append(_Line(other.label, "control", *figures))
     fixed = {**first.benchmark.controls(section), **migration.audited_blind_score(first.record)}
@@ -60,7 +62,7 @@ def scores_table(section: Section, ranking: Ranking) -> Table:
             number(line.value, unit),
             Interval(line.ci95, unit) if line.ci95 else "",
         )
-        lead = ranking.leads.get(line.run.name) if line.run else None
+        lead = ranking.leads.get(line.run.name) if line.run and line.is_ranked else None
         if has_rivals and lead:
             yield from (
                 Delta(lead.value, unit),
@@ -70,7 +72,7 @@ def scores_table(section: Section, ranking: Ranking) -> Table:
         else:
             yield from [""] * 3 * has_rivals
         for name in others:
-            if line.run and name in line.run.scored.metrics:
+            if line.run and line.kind == "checkpoint" and name in line.run.scored.metrics:
                 value, bounds = line.run.scored.value(name), line.run.scored.metrics[name].bounds
                 yield value if isinstance(value, int) else number(value, Unit.of(bounds == SHARE))
             else:
@@ -116,7 +118,7 @@ def step_plot(section: Section, ranking: Ranking) -> list[Plot]:
             "tip": f"{run.name}: {ranking.unit.amount(score.value)}",
         }
         for name, runs in curves.items()
-        for run, score in ((run, run.scored.score()) for run in runs)
+        for run, score in ((run, ranking.observed[run.name].estimate) for run in runs)
     ]
     axis = section.runs[0].scored.metric.axis_title
     return plots.curves(

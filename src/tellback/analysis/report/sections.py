@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from operator import itemgetter
 from urllib.parse import urlencode
 
 from markupsafe import Markup
@@ -15,11 +16,14 @@ from more_itertools import map_reduce
 from tellback.analysis.columns import Ranking
 from tellback.analysis.comparison import by_group, group_tables
 from tellback.analysis.gaps import Losses, gap, gap_table
+from tellback.analysis.mismatches import check_alike
+from tellback.analysis.notes import footnotes_of
 from tellback.analysis.report import scores
 from tellback.analysis.report.items import Browser
 from tellback.analysis.report.svg import to_svg
 from tellback.captions.controls import controls_table
 from tellback.models.record import ModelRecord
+from tellback.results.notes import Note
 from tellback.results.record import WholePrompt
 from tellback.results.task_run import TaskRun
 from tellback.tasks.benchmark import Section
@@ -169,6 +173,8 @@ def shown_section(key: str, section: Section, ranking: Ranking, browser: Browser
     }
     losses = {run: Losses(run) for run in section.runs if Losses.exist_for(run)}
 
+    footnoted = partial(_with_footnotes, check_alike(section.runs, allow_different=True))
+
     def linked(table: Table, run: TaskRun) -> ShownTable:
         """Where the rows are the labels of a group, each links to its items."""
         group = table["columns"][0]
@@ -190,8 +196,8 @@ def shown_section(key: str, section: Section, ranking: Ranking, browser: Browser
             label=section.labels[run.name],
             verdict=run.findings.verdict,
             figures=[Figure.of(plot, subtitle, key) for plot in by_run.get(run.name, [])],
-            gaps=list(map(ShownTable, _gap_tables(pair, losses, ranking.tests))),
-            details=[linked(table, run) for table in tables if table["rows"]],
+            gaps=[ShownTable(footnoted(t, pair)) for t in _gap_tables(pair, losses, ranking.tests)],
+            details=[linked(footnoted(table, [run]), run) for table in tables if table["rows"]],
             promptings=_promptings(run, shows_data=section.shows_data),
         )
 
@@ -199,13 +205,28 @@ def shown_section(key: str, section: Section, ranking: Ranking, browser: Browser
     return ShownSection(
         key=key,
         title=first.title,
-        scores=ShownTable.with_label_links(scores.scores_table(section, ranking), links),
+        scores=ShownTable.with_label_links(
+            footnoted(scores.scores_table(section, ranking), section.runs), links
+        ),
         steps=[Figure.of(plot, first.title, key) for plot in scores.step_plot(section, ranking)],
         figures=[Figure.of(plot, first.title, key) for plot in by_run.get(None, [])],
         panels=list(map(panel, section.runs)),
         leader=section.featured[0].name,
         browser=browser,
     )
+
+
+def _with_footnotes(mismatches: Sequence[Note], table: Table, runs: Sequence[TaskRun]) -> Table:
+    """A table that is copied from the page must take its runs' footnotes with it."""
+    pairs = ((text, run.name) for run in runs for text in footnotes_of(run, mismatches))
+    texts = [
+        f"{', '.join(names)}: {text}" if len(names) < len(runs) else text
+        for text, names in map_reduce(pairs, itemgetter(0), itemgetter(1)).items()
+    ]
+    marked = table.copy()
+    if texts:
+        marked["footnotes"] = {str(number): text for number, text in enumerate(texts, 1)}
+    return marked
 
 
 def _gap_tables(pair: list[TaskRun], losses: Mapping[TaskRun, Losses], tests: int) -> list[Table]:

@@ -2,10 +2,12 @@
 
 import textwrap
 from collections.abc import Callable, Mapping
+from html import escape
 from typing import Any
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
+from tellback.analysis.report.drawing import RENDERER
 from tellback.utils.plots import Link, Plot
 
 # After Okabe and Ito, for people with colour blindness. Olive replaces black, for dark mode.
@@ -27,8 +29,6 @@ Address = Callable[[Link], str]
 
 
 def to_svg(plot: Plot, subtitle: str, address: Address) -> str:
-    import vl_convert
-
     # Vega writes a mark's description into the SVG, which lets us find the mark's row.
     values = [
         {key: _drawable(value) for key, value in row.items() if key not in ("link", "tip")}
@@ -40,7 +40,8 @@ def to_svg(plot: Plot, subtitle: str, address: Address) -> str:
         "title": {"text": _lines(plot.title), "subtitle": _lines(subtitle)},
         "config": _CONFIG,
     }
-    drawn = vl_convert.vegalite_to_svg(spec, allowed_base_urls=[])
+    if (drawn := RENDERER.svg(spec)) is None:
+        return f"<p>{escape(_drawable(plot.title))}: this figure could not be drawn.</p>"
     root = ElementTree.fromstring(drawn.replace(f' xmlns="{_NAMESPACE}"', "", 1))
     for parent in list(root.iter()):
         parent[:] = [_annotated(child, parent, plot, address) for child in parent]

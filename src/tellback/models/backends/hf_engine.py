@@ -17,17 +17,16 @@ from tellback.models.video import NativeVideo, is_native, video_of
 from tellback.utils.errors import RunError, first_few
 
 
-class NotFiniteError(RunError):
-    def __init__(self, ids: Collection[str], dtype: torch.dtype) -> None:
-        advice = "Its weights probably hold NaN, as after training that has diverged."
-        if dtype == torch.float16:
-            advice = (
-                "float16 overflows easily, so add dtype=bfloat16 or dtype=float32 to its arguments."
-            )
-        super().__init__(
-            f"The model's logits are not finite (NaN or infinite) for {first_few(ids)}, so its "
-            f"replies would mean nothing. {advice}"
+def _not_finite(ids: Collection[str], dtype: torch.dtype) -> RunError:
+    advice = "Its weights probably hold NaN, as after training that has diverged."
+    if dtype == torch.float16:
+        advice = (
+            "float16 overflows easily, so add dtype=bfloat16 or dtype=float32 to its arguments."
         )
+    return RunError(
+        f"The model's logits are not finite (NaN or infinite) for {first_few(ids)}, so its "
+        f"replies would mean nothing. {advice}"
+    )
 
 
 class _FiniteLogits:
@@ -99,7 +98,7 @@ class UnpackedEngine(TransformersEngine):
             output = lm._model_generate(ids, attention_mask=real, stop=stop, **arguments)
         faulty = watch.faulty.view(len(batch), -1).any(dim=1).tolist()  # a request may have beams
         if any(faulty):
-            raise NotFiniteError([r.id for r in compress(batch, faulty)], lm.model.dtype)
+            raise _not_finite([r.id for r in compress(batch, faulty)], lm.model.dtype)
         start = 1 if lm.backend == "seq2seq" else real.shape[1]
         return [
             self.detokenizer.reply(tokens[start:], length, self.endings, settings)

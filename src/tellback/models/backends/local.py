@@ -17,6 +17,7 @@ from tellback.models.backends.base import (
 )
 from tellback.models.checkpoint.chat_format import ChatFormat, ChatTemplate, CheckpointDefaults
 from tellback.models.generation import Decoding
+from tellback.models.prompt import PromptTooLongError
 from tellback.models.reply import Detokenizer
 from tellback.models.settings import RequestSettings, defaults_in_force, effective
 from tellback.utils.errors import InputError, first_few, unknown
@@ -88,7 +89,7 @@ class LocalBackend(Backend, ABC):
             if len(context.encode()) + 8 > room
         }
         if too_long := [name for name, length in lengths.items() if length > room]:
-            raise InputError(
+            raise PromptTooLongError(
                 f"{len(too_long)} prompt(s) of up to {max(lengths.values())} tokens exceed the "
                 f"{room} that the model has room for, and would lose their start: "
                 f"{first_few(too_long)}. Raise max_length in that model's or reader's arguments, "

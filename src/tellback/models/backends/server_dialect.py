@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tellback.models.reply import Failure
@@ -114,6 +114,7 @@ class ServerHistory:
     answered: Payload | None = None  # a request that it has answered
     needs_budget: bool = False  # it has rejected a request whose reasoning reached the limit
     is_gone: bool = False  # it gave no reply when its stored ones were checked
+    known: set[str] = field(default_factory=set)  # the keys of replies that are surely its own
 
     @property
     def has_worked(self) -> bool:

@@ -120,6 +120,8 @@ class Adapter:
             raise self._does_not_fit(
                 " ".join(str(error).split("\n")[:2]).strip(" .")[:300]
             ) from None
+        if config.is_prompt_learning:  # whose one tensor PEFT loads by itself, or else raises
+            return
         if unused := [name.removeprefix(_PREFIX) for name in found.unexpected_keys]:
             raise self._does_not_fit(f"the model has no place for {_listed(unused)}")
         own = peft.get_peft_model_state_dict(network, save_embedding_layers=False)
@@ -250,6 +252,12 @@ def _config_of(place: Place) -> Any:
         raise InputError(
             f"{place}/{ADAPTER_CONFIG} has a lora_alpha of 0, which scales the adapter to nothing. "
             "verl's merger writes that. Put in the lora_alpha that it was trained with."
+        )
+    if str(getattr(config, "init_lora_weights", "")).startswith("pissa_niter"):
+        raise InputError(
+            f"The adapter in {place} was trained on weights that a randomised PiSSA had changed, "
+            "and loading would change them in another way. Name the plain LoRA that the trainer "
+            "converted it to, such as pissa_converted, or the merged model."
         )
     config.inference_mode = True
     return config

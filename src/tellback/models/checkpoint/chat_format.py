@@ -65,6 +65,21 @@ class ChatFormat:
     def prints_the_date(self) -> bool:
         return _CLOCK in (self.template or "")
 
+    def differences(self, other: "ChatFormat") -> list[str]:
+        """Names those of its parts that the other has otherwise."""
+
+        def parts(chat: ChatFormat) -> dict[str, object]:
+            return {
+                "image settings": str(getattr(chat.processor, "image_processor", "")),
+                "tokenizer": chat.tokenizer.get_vocab(),
+                "chat template": chat.template
+                if not chat.sees or chat.has_a_place_for_images
+                else "",
+            }
+
+        theirs = parts(other)
+        return [name for name, part in parts(self).items() if part and part != theirs[name]]
+
     def check_template(self, name: str) -> None:
         """Without its template a vision model still answers, but far worse."""
         if self.sees and not self.has_a_place_for_images:

@@ -50,7 +50,9 @@ def model_files(place: Place, args: Mapping[str, Any]) -> list[str]:
     names = [place.settings(CONFIG).get("transformers_weights")]
     for stem, suffix in formats[args.get("use_safetensors") is False :]:
         names += [f"{stem}{variant}{suffix}", f"{stem}{suffix}.index{variant}.json"]
-    if (first := next((name for name in names if name in place.files), None)) is None:
+    ignored = str(args.get("ignore_weights") or "")
+    present = (name for name in names if name in place.files and not is_ignored(name, ignored))
+    if (first := next(present, None)) is None:
         return []
     shards = place.settings(first).get("weight_map", {}) if first.endswith(".json") else {}
     return [first, *sorted(set(shards.values()))]
@@ -75,6 +77,10 @@ def is_ignored(name: str, patterns: str) -> bool:
     """Whether the argument `ignore_weights` names this file or tensor, or a folder above it."""
     listed = (pattern.strip().rstrip("/") for pattern in patterns.split("|"))
     return any(fnmatch(name, pattern) or fnmatch(name, f"{pattern}/*") for pattern in listed)
+
+
+def is_of_a_whole_model(file: str) -> bool:
+    return re.fullmatch(r"(?:pytorch_)?model(?:-\d+-of-\d+)?\.\w+", file) is not None
 
 
 def weight_files(place: Place) -> list[str]:

@@ -1,7 +1,7 @@
 """A local model's files: checked, and read as far as that is possible without loading it."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
@@ -58,6 +58,7 @@ class CheckpointFiles:
         spec, sources = self.spec, self.spec.sources
         if not sources.weight_files and not (on_vllm and sources.weights.commit):
             raise layout.holds_no_model(sources.weights, f"pretrained={sources.weights}")
+        spec.finder.check_is_complete(sources.adapter)
         weights.check_files(sources, spec.flag)
         with deepspeed_hidden():
             return self._check_tensors(on_vllm=on_vllm, downloads=downloads)
@@ -73,13 +74,13 @@ class CheckpointFiles:
                     f"{sources.weights} has an lm_head of its own, which vLLM would ignore because "
                     f"{CONFIG} ties it to the embeddings. Set tie_word_embeddings to false there."
                 )
-        adapter = self._adapter(skeleton)
+        adapter, base_rows = self._adapter(skeleton), _rows_of(skeleton)
         if adapter and skeleton:
             adapter.check(skeleton)
         if adapter and on_vllm:
             adapter.vllm_arguments(dict(spec.args))
         if skeleton:
-            self._check_vocabulary(skeleton.get_input_embeddings().weight.shape[0])
+            self._check_vocabulary(base_rows, _rows_of(skeleton))
         return adapter
 
     def check_missing(self, names: Collection[str]) -> None:
@@ -104,7 +105,7 @@ class CheckpointFiles:
         sizes = [self.spec.args.get(f"image_{name}") for name in ("width", "height", "max_side")]
         if not listed:
             return
-        processor, problems = self.processor(self.spec.processor_args), {}
+        processor, problems = self.processor(self.spec.processor_args), dict[str, str]()
         for (width, height), names in listed.items():
             try:
                 processor.image_processor([resize_image(Image.new("RGB", (width, height)), *sizes)])
@@ -172,6 +173,7 @@ class CheckpointFiles:
         return LoadedFrom(
             weights=str(sources.weights),
             adapter=[str(File(adapter, name)) for name in sources.adapter_files if adapter],
+            overridden=self._overridden(),
             is_base_model=self._is_base_model(),
             processor=str(sources.processor) if self.sees else None,
             tokenizer=str(sources.tokenizer),
@@ -214,15 +216,42 @@ class CheckpointFiles:
         sample = partial(chat.encoded_sample, Image.new("RGB", (64, 64)) if self.sees else None)
         return weights.Architecture(self._config(), self.sees, trusts, sample)
 
-    def _check_vocabulary(self, rows: int) -> None:
-        chat = self.defaults().chat
-        tokens = chat.tokenizer.encode(chat.sample({})) if self.spec.chat_template else []
-        if beyond := [token for token in tokens if token >= rows]:
+    def _check_vocabulary(self, base_rows: int, rows: int) -> None:
+        """Training that adds tokens must save both the tokenizer and the embeddings."""
+        chat, name = self.defaults().chat, self.spec.name
+        tokenizer = chat.tokenizer
+        if rows > base_rows >= len(tokenizer):
             raise InputError(
-                f"The chat template of {self.spec.name} uses the token "
-                f"{chat.tokenizer.decode(beyond[:1])}, for which the model has no embedding. Save "
-                "the embeddings with the checkpoint, or name its own tokenizer with processor=NAME."
+                f"{name} has embeddings for {rows} tokens, but its tokenizer, from "
+                f"{self.spec.sources.tokenizer}, lacks those that training added. Save the "
+                "tokenizer with the checkpoint."
             )
+        tokens = tokenizer.encode(chat.sample({})) if self.spec.chat_template else []
+        if self.spec.sources.adapter:
+            # Padding needs no embedding, and Gemma's text models have none for their image token.
+            added = tokenizer.get_added_vocab().items()
+            tokens += [
+                n for text, n in added if n != tokenizer.pad_token_id and "image" not in text
+            ]
+        for token in (token for token in tokens if token >= rows):
+            raise InputError(
+                f"The tokenizer of {name} has the token {tokenizer.decode([token])}, for which the "
+                "model has no embedding. Save the embeddings with the checkpoint, as PEFT does "
+                "with save_embedding_layers=True, or name the right tokenizer with processor=NAME."
+            )
+
+    def _overridden(self) -> list[str]:
+        """The checkpoint's own parts that differ from those which its arguments name."""
+        finder = self.spec.finder
+        unnamed = {k: v for k, v in finder.args.items() if k not in ("processor", "tokenizer")}
+        if len(unnamed) == len(finder.args):
+            return []
+        own, trusted = replace(finder, args=unnamed).sources(), self._given("trust_remote_code")
+        try:
+            processor, _ = assembled(own, sees=self.sees, settings=trusted, flag=finder.flag)
+        except InputError:  # it has none
+            return []
+        return ChatFormat(processor).differences(self.defaults().chat)
 
     def _config(self) -> Any:
         place = self.spec.sources.weights
@@ -240,6 +269,10 @@ class CheckpointFiles:
         given = {name: self.spec.args[name] for name in names if name in self.spec.args}
         # Left out, it would make transformers ask on the terminal.
         return {"trust_remote_code": False} | dict(revealed(given))
+
+
+def _rows_of(network: Any | None) -> int:
+    return int(network.get_input_embeddings().weight.shape[0]) if network else 0
 
 
 def _check_device(device: str | None) -> None:

@@ -10,7 +10,7 @@ import transformers
 from tellback.models.checkpoint import layout
 from tellback.models.checkpoint.chat_format import ChatFormat
 from tellback.models.checkpoint.places import CONFIG, Place
-from tellback.models.checkpoint.sources import File, Sources
+from tellback.models.checkpoint.sources import File, Sources, template_in
 from tellback.utils.errors import InputError, TellbackError, unknown
 
 _CHOOSE_FRAMES = {"fps", "num_frames", "min_frames", "max_frames", "do_sample_frames"}
@@ -39,11 +39,11 @@ def assembled(
     sources: Sources, *, sees: bool, settings: Mapping[str, Any], flag: str
 ) -> tuple[Any, File | None]:
     """The processor with its chat template, and the file that has that template."""
-    place = sources.processor if sees else sources.tokenizer
+    place, part = (sources.processor, "processor") if sees else (sources.tokenizer, "tokenizer")
     if place is None or sources.tokenizer is None:
         raise InputError(
-            f"{sources.weights} was saved without its {'processor' if sees else 'tokenizer'}. Add "
-            f"processor=NAME to {flag}, naming the model that it was trained from."
+            f"{sources.weights} was saved without its {part}. Add "
+            f"{part}=NAME to {flag}, naming the model that it was trained from."
         )
     if place == sources.tokenizer:
         processor = load_processor(place.name, sees=sees, settings=place.arguments | dict(settings))
@@ -54,7 +54,7 @@ def assembled(
             processor = load_processor(folder, sees=sees, settings=settings, shown=shown)
     built_in = getattr(processor, "chat_template", None)
     for file in sources.templates:
-        processor.chat_template = _template_in(file)
+        processor.chat_template = template_in(file)
         if processor.chat_template and (not sees or ChatFormat(processor).has_a_place_for_images):
             return processor, file
     processor.chat_template = built_in
@@ -71,15 +71,6 @@ def link_processor(sources: Sources, folder: Path) -> None:
     for place, patterns in parts:
         if place:
             place.link(place.matching(*patterns), folder)
-
-
-def _template_in(file: File) -> str | None:
-    if not file.name.endswith(".json"):
-        return file.path.read_text(encoding="utf-8")
-    found = file.place.settings(file.name).get("chat_template")
-    if isinstance(found, list):
-        found = {entry["name"]: entry["template"] for entry in found}
-    return found.get("default") if isinstance(found, dict) else found
 
 
 def check_processor_args(processor: Any, settings: Mapping[str, Any]) -> None:

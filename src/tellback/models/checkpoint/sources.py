@@ -15,7 +15,7 @@ from tellback.models.checkpoint.places import (
     Place,
     find_place,
 )
-from tellback.utils.errors import InputError, first_few
+from tellback.utils.errors import InputError, TellbackError, first_few
 from tellback.utils.files import digest
 from tellback.utils.files.remembered import content_digests
 
@@ -23,6 +23,7 @@ NAMING_ARGUMENTS = ("pretrained", "peft", "lora_local_path", "delta", "processor
 # In the order in which transformers prefers them.
 _TEMPLATE_FILES = ("chat_template.jinja", TOKENIZER_CONFIG)
 _TEMPLATE_FILES_OF_A_PROCESSOR = ("processor_config.json", "chat_template.json", *_TEMPLATE_FILES)
+_KEPT_STEPS = ("best", "last", "latest", "final")
 _BASE = "base_model_name_or_path"
 
 
@@ -113,7 +114,6 @@ class SourceFinder:
         adapter = adapter or (self._adapter_in(weights) if files else None)
         near = [p for place in (adapter, weights) if place for p in (place, *_above(place))]
         processor, places = self._prompting(near)
-        names = _TEMPLATE_FILES_OF_A_PROCESSOR if self.sees else _TEMPLATE_FILES
         return Sources(
             weights,
             files,
@@ -121,7 +121,7 @@ class SourceFinder:
             is_named,
             processor,
             next(filter(_has_tokenizer, places), None),
-            [File(place, name) for place in places for name in names if name in place.files],
+            self._templates(places),
             self._unexplained(weights, files, adapter),
             self._named("delta"),
         )
@@ -150,12 +150,26 @@ class SourceFinder:
         name, revision = settings.get(_BASE), settings.get("revision")
         try:
             return find_place("base", str(name or "?"), revision, self.args, self.flag)
-        except InputError:
-            why = f"whose base model, {name}, is neither a folder here nor on the hub"
+        except TellbackError:
+            why = f"whose {ADAPTER_CONFIG} names the base model {name}, which was found neither here nor on the hub"
             raise InputError(
                 f"{adapter} is an adapter {why if name else 'that does not name its base model'}. "
                 f"Name the base in {self.flag}: pretrained=BASE,peft={adapter}."
             ) from None
+
+    def check_is_complete(self, adapter: Place | None) -> None:
+        """LLaVA saves what it trains beside an adapter only when training ends."""
+        if adapter is None or layout.adapter_files(adapter)[1:]:
+            return
+        for parent in _above(adapter):
+            for name in layout.adapter_files(parent)[1:]:
+                if not layout.is_ignored(name, self._ignored):
+                    raise InputError(
+                        f"{adapter} has only the adapter, but {parent}/{name} shows that other "
+                        "weights were trained with it. Save those with each checkpoint, or name "
+                        f"{parent}. If they were not trained, add ignore_weights={name} to "
+                        f"{self.flag}."
+                    )
 
     def _adapter_in(self, weights: Place) -> Place | None:
         """verl saves the untrained weights, and the training in a folder below them."""
@@ -170,12 +184,25 @@ class SourceFinder:
     def _prompting(self, near: list[Place]) -> tuple[Place | None, list[Place]]:
         """The processor's place, and the places to try for a tokenizer and a chat template."""
         tokenizer, processor = self._named("tokenizer"), self._named("processor")
-        # A trainer often saves the tokenizer, with any new tokens, but not the image settings.
+        # A trainer may save only some parts, such as a tokenizer with new tokens. Those are kept.
         first = next((p for p in near if _has_processor(p) or _has_tokenizer(p)), None)
-        kept = first if self.sees and first and not _has_processor(first) else None
+        is_whole = (
+            first and _has_processor(first) and _has_tokenizer(first) and self._templates([first])
+        )
+        kept = first if self.sees and not is_whole else None
         places = list(unique_everseen(filter(None, [tokenizer, kept, processor, *near])))
-        with_settings = filter(_has_processor, filter(None, [processor, *places]))
-        return next(with_settings, None) if self.sees else None, places
+        return next(filter(_has_processor, places), None) if self.sees else None, places
+
+    def _templates(self, places: list[Place]) -> list[File]:
+        names = _TEMPLATE_FILES_OF_A_PROCESSOR if self.sees else _TEMPLATE_FILES
+        files = (File(place, name) for place in places for name in names if name in place.files)
+        found = []
+        for file in files:
+            if template := template_in(file):
+                found.append(file)
+                if not self.sees or "image" in template:  # no later one is needed
+                    break
+        return found
 
     def _unexplained(
         self, weights: Place, files: Sequence[str], adapter: Place | None
@@ -187,10 +214,21 @@ class SourceFinder:
                 loaded = {weights: [*files, *layout.adapter_files(adapter)]}
             else:
                 loaded[adapter] = layout.adapter_files(adapter)
+        # Without the argument `variant`, transformers would load these.
+        usual = layout.model_files(weights, {}) if self.args.get("variant") else []
         for place, names in loaded.items():
-            others = layout.unexplained(place, names, family, self._ignored)
+            others = layout.unexplained(place, [*names, *usual], family, self._ignored)
             found += [File(place, name) for name in others]
         return found
+
+
+def template_in(file: File) -> str | None:
+    if not file.name.endswith(".json"):
+        return file.path.read_text(encoding="utf-8")
+    found = file.place.settings(file.name).get("chat_template")
+    if isinstance(found, list):
+        found = {entry["name"]: entry["template"] for entry in found}
+    return found.get("default") if isinstance(found, dict) else found
 
 
 def _is_one_folder(one: Place, other: Place) -> bool:
@@ -200,8 +238,9 @@ def _is_one_folder(one: Place, other: Place) -> bool:
 
 def _above(place: Place) -> list[Place]:
     """A trainer may save the processor only once, above its checkpoints."""
-    folder = Path(place.name).absolute()
-    if place.commit or not folder.name.startswith("checkpoint"):
+    folder = Path(place.name).resolve()
+    is_beside_steps = folder.name in _KEPT_STEPS and any(folder.parent.glob("checkpoint-*"))
+    if place.commit or not (folder.name.startswith("checkpoint") or is_beside_steps):
         return []
     files = sorted(path.name for path in folder.parent.iterdir() if path.is_file())
     return [Place(str(folder.parent), tuple(files))]

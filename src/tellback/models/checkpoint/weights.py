@@ -131,7 +131,7 @@ def check_tensors(
         missing = {n for n in missing if not (is_spelt_out and ".experts." in n)}
         check_missing(sources.weights, missing, architecture)
         return
-    check_missing(sources.weights, missing, architecture)
+    check_missing(sources.weights, missing, architecture, extra)
     for name, shape, wanted in sorted(found["mismatched_keys"]):
         remedy = "Put the config.json that it was trained with beside it"
         if 0 in shape:
@@ -163,14 +163,20 @@ def _is_spare(name: str, architecture: Architecture) -> bool:
     )
 
 
-def check_missing(weights: Place, missing: Collection[str], architecture: Architecture) -> None:
+def check_missing(
+    weights: Place,
+    missing: Collection[str],
+    architecture: Architecture,
+    extra: Collection[str] = (),
+) -> None:
     """transformers fills in missing weights at random, and only logs it."""
     if missing and architecture.uses(missing):
+        other_names = f" It has others, with names such as {min(extra)}." if extra else ""
         raise InputError(
             f"{weights} lacks {len(missing)} of the model's weights "
             f"({first_few(sorted(missing, key=natural), 3)}), so random ones would take their "
-            "place. Save the whole model again with save_pretrained, after unwrapping it and "
-            "merging any adapter."
+            f"place.{other_names} Save the whole model again with save_pretrained, after "
+            "unwrapping it and merging any adapter."
         )
 
 
@@ -182,6 +188,12 @@ def check_files(sources: Sources, flag: str) -> None:
         with suppress(InputError):
             if are_copies(tensors_in([file]), _loaded(sources)):
                 continue
+        if file.place == sources.weights and layout.is_of_a_whole_model(file.name):
+            raise InputError(
+                f"{file.place} holds two different models. {sources.weight_files[0]} would be "
+                f"loaded, and {file.name} would not. Remove the one that is left over from an "
+                "earlier save."
+            )
         raise InputError(
             f"{file} holds weights that would not be loaded, so the model that is scored may not "
             "be the one that was trained. If they belong to it, merge them into the checkpoint. "
@@ -192,17 +204,18 @@ def check_files(sources: Sources, flag: str) -> None:
 def _check_is_unmerged(sources: Sources, adapter: Place, flag: str) -> None:
     """Applied to weights into which it has been merged, an adapter would count twice."""
     base = adapter.settings(ADAPTER_CONFIG).get("base_model_name_or_path")
-    if not base or base == sources.weights.name:
+    if not base and str(adapter).endswith("/lora_adapter"):  # as verl's merger leaves it
         return
-    named = Place.at(Path(base).expanduser())
-    if files := layout.model_files(named, {}):
+    named = Place.at(Path(str(base)).expanduser())
+    is_itself = Path(named.name).resolve() == Path(sources.weights.name).resolve()
+    if not is_itself and (files := layout.model_files(named, {})):
         own = tensors_in(_files(sources.weights, sources.weight_files))
         if are_copies(own, tensors_in(_files(named, files))):
             return
     inside = str(adapter).removeprefix(str(sources.weights)).strip("/") or "adapter_model.*"
     raise InputError(
-        f"{sources.weights} has a whole model, and also an adapter in {adapter} that was trained "
-        f"on {base}. If the adapter is still to be applied, add peft={adapter} to {flag}. If it "
+        f"{sources.weights} has a whole model, and also an adapter in {adapter}. "
+        f"If the adapter is still to be applied, add peft={adapter} to {flag}. If it "
         f"has been merged into those weights, add ignore_weights={inside}."
     )
 

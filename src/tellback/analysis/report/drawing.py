@@ -1,0 +1,73 @@
+"""Vega-Lite in a process of its own, since its JavaScript engine ends the process that it fails in.
+
+It does that under a limit on address space, for example, as clusters often set.
+"""
+
+import atexit
+import json
+import logging
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping
+
+logger = logging.getLogger(__name__)
+
+_DRAW = """
+import json, sys, vl_convert
+for line in sys.stdin:
+    try:
+        drawn = vl_convert.vegalite_to_svg(json.loads(line), allowed_base_urls=[])
+    except ValueError:
+        drawn = None
+    print(json.dumps(drawn), flush=True)
+"""
+
+
+class Renderer:
+    """Its process starts with the first figure, and is kept since starting takes a second."""
+
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[str] | None = None
+        self._lock, self._has_failed = threading.Lock(), False
+        atexit.register(self.close)
+
+    def svg(self, spec: Mapping[str, object]) -> str | None:
+        """None if the figure cannot be drawn."""
+        with self._lock:
+            try:
+                return None if self._has_failed else self._exchange(json.dumps(spec, default=float))
+            except (OSError, ValueError):
+                logger.warning(
+                    "The report has no figures, because their renderer has failed. It needs more "
+                    "address space than `ulimit -v` often allows. `tellback report` makes it again."
+                )
+                self._has_failed = True
+                self.close()
+                return None
+            except BaseException:  # its answer would be taken for the next figure
+                self.close()
+                raise
+
+    def _exchange(self, spec: str) -> str | None:
+        self._process = self._process or subprocess.Popen(
+            [sys.executable, "-P", "-c", _DRAW],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            text=True,
+        )
+        assert self._process.stdin
+        assert self._process.stdout
+        print(spec, file=self._process.stdin, flush=True)
+        drawn: str | None = json.loads(self._process.stdout.readline())
+        return drawn
+
+    def close(self) -> None:
+        process, self._process = self._process, None
+        if process is not None:
+            process.kill()
+            process.communicate()
+
+
+RENDERER = Renderer()

@@ -1,0 +1,131 @@
+"""Runs as they may stand side by side: on the same items, with every other difference named."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from more_itertools import all_equal, all_unique, map_reduce
+
+from tellback.analysis.mismatches import same_items
+from tellback.models.generation import Decoding
+from tellback.models.record import OPERATIONAL, ModelRecord
+from tellback.models.settings import effective
+from tellback.results import kinds
+from tellback.results.notes import Note
+from tellback.results.task_run import TaskRun
+from tellback.utils.errors import excerpt
+from tellback.utils.secrets import is_secret
+
+Settings = dict[str, dict[str, object]]  # for each part that a run has a record of
+# Every other argument and option counts, so that a new one cannot be forgotten.
+_NAMES_THE_MODEL = {
+    *("pretrained", "peft", "lora_local_path", "delta", "processor", "tokenizer", "model"),
+    *("revision", "subfolder", "base_url", "gguf_file"),
+}
+_OPTION = "option "
+_CHOOSES_ITEMS = {"data", "captions", "split", "allow_missing", "allow_unfinished"}
+
+
+def side_by_side(runs: Sequence[TaskRun], *, allow_different: bool) -> list[TaskRun]:
+    """Everything that sets runs against each other starts here. Doing it twice changes nothing."""
+    if any(run.whole is not run for run in runs):
+        return list(runs)
+    if allow_different:  # otherwise other data is refused
+        for family in map_reduce(
+            runs, lambda run: (run.benchmark.family, run.set_name, run.split)
+        ).values():
+            _set_apart(family)
+    shown: dict[TaskRun, TaskRun] = {}
+    for kind in map_reduce(runs, lambda run: run.kind).values():
+        shown |= zip(kind, on_shared_items(kind), strict=True)
+    return [shown[run] for run in runs]
+
+
+def _set_apart(runs: Sequence[TaskRun]) -> None:
+    """The same id may be another question in another set, so such sets are never paired."""
+    sets: list[list[TaskRun]] = []
+    for run in (run for run in runs if not run.definition.has_varying_items):
+        known = next((members for members in sets if same_items(members[0], run)), None)
+        if known is None:
+            sets.append(known := [])
+        known.append(run)
+    names = [Path(str(members[0].record.options.get("data") or "")).stem for members in sets]
+    for number, (name, members) in enumerate(zip(names, sets, strict=True), 1):
+        is_nameable = all(names) and all_unique(names) and not members[0].benchmark.is_private
+        for run in members if len(sets) > 1 else []:
+            run.other_set = name if is_nameable else f"set {number}"
+
+
+def on_shared_items(runs: Sequence[TaskRun]) -> list[TaskRun]:
+    ranked = [run for run in runs if run.has_score]
+    ids, notes = _shared(ranked), list[Note]()
+    if ids is not None:
+        notes.append(kinds.SHARED_ITEMS(count=len(ids)))
+    notes += [kinds.OTHER_SET()] if runs[0].other_set else []
+    others = dict(zip(runs, _other_settings(runs), strict=True))
+    return [
+        run.shown(ids, notes + others[run]) if run.has_score else run.shown(None, others[run])
+        for run in runs
+    ]
+
+
+def _shared(runs: Sequence[TaskRun]) -> set[str] | None:
+    """The items that every run has a score for, or None if each has just those."""
+    if len(runs) < 2 or runs[0].definition.has_varying_items:
+        return None
+    scored = [
+        {doc["id"] for doc in run.scored.docs}.difference(run.scored.left_out) for run in runs
+    ]
+    ids = set.intersection(*scored, *(same_items(runs[0], run) for run in runs[1:]))
+    return ids if ids and any(own != ids for own in scored) else None
+
+
+def _other_settings(runs: Sequence[TaskRun]) -> Iterator[list[Note]]:
+    """For each run, a note with its value of every setting in which the runs' records differ."""
+    records = list(map(_settings, runs))
+    for own in records:
+        values = {}
+        for part, settings in own.items():
+            known = [record[part] for record in records if part in record]
+            for name in sorted(set().union(*known)):
+                if not all_equal(other.get(name) for other in known):
+                    owner = "the option" if part.startswith(_OPTION) else f"the {part}'s"
+                    values[f"{owner} {name}"] = _spelt(settings.get(name))
+        listed = ", ".join(f"{name} {value}" for name, value in values.items())
+        yield [kinds.OTHER_SETTINGS(settings=listed, names=", ".join(values))] if values else []
+
+
+def _spelt(value: object) -> str:
+    if value is None:
+        return "unset"
+    return f"at {value}" if isinstance(value, int | float) else f"at {excerpt(value, 40)}"
+
+
+def _settings(run: TaskRun) -> Settings:
+    record, role = run.record, "captioner" if run.definition.captioning else "model"
+    found: Settings = {}
+    asked = record.asked_generation_kwargs
+    if record.model:
+        name = "reader" if run.definition.is_for_reader else role
+        found[name] = _of_model(record.model, asked, record.seed)
+    if record.captioner and run.definition.is_for_reader:
+        credit = next((s for s in record.earlier_stages if s.task == record.caption_task), None)
+        if credit and credit.decoding:
+            found[role] = _of_model(record.captioner, credit.decoding, credit.seed)
+        elif earlier := run.captioning and run.captioning.record:
+            found[role] = _of_model(record.captioner, earlier.asked_generation_kwargs, earlier.seed)
+    # An option that an older record lacks is unknown, and not unset, so each is a part of its own.
+    options = record.options | (record.caption_options or {})
+    if not record.scored_from:
+        for name in sorted(options.keys() - _CHOOSES_ITEMS - set(run.definition.controls)):
+            found[_OPTION + name] = {name: options[name]}
+    return found
+
+
+def _of_model(model: ModelRecord, decoding: Decoding | None, seed: int | None) -> dict[str, object]:
+    passed_over = OPERATIONAL | _NAMES_THE_MODEL
+    given: Mapping[str, object] = {**model.args, **model.processor_args}
+    settings = {k: v for k, v in given.items() if k not in passed_over and not is_secret(k)}
+    if decoding:
+        settings |= effective(decoding.as_kwargs()) | {"max_think_toks": decoding.max_think_toks}
+        settings |= {"seed": seed} if settings.pop("do_sample", False) else {}
+    return settings | ({} if model.has_chat_template else {"chat template": "off"})
