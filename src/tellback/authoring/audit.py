@@ -166,8 +166,10 @@ def _position_preference(answers: Sequence[Answers]) -> Position:
 
 def _faults(figures: ReaderFigures, clusters: Sequence[str]) -> list[str]:
     gain, position = figures["gain"], figures["position"]
-    spread = Spread.of(gain["stderr"] or 0.0, clusters)
-    margin = spread.margin(2 * LEVEL)  # one-sided
+    # With one item nothing can be tested, so any gain could be chance.
+    count, margin = len(set(clusters)), float("inf")
+    if count > 1:
+        margin = Spread.of(gain["stderr"] or 0.0, clusters).margin(2 * LEVEL)  # one-sided
     agreement, unparsed = figures["shuffle_agreement"], figures["unparsed"]
     excess = f"{100 * position['excess']:.0f} points more often than that is right"
     if (unfinished := figures["unfinished"]) > MOST_UNFINISHED:  # which explains all the rest
@@ -179,7 +181,7 @@ def _faults(figures: ReaderFigures, clusters: Sequence[str]) -> list[str]:
         (gain["value"] < LEAST_GAIN, f"true captions gain only {gain['value']:+.2f} in accuracy"),
         (
             LEAST_GAIN <= gain["value"] <= margin,
-            f"on {spread.clusters} items its gain could be chance",
+            f"on {count} item(s) its gain could be chance",
         ),
         (agreement < LEAST_AGREEMENT, f"only {agreement:.0%} of its picks survive reshuffling"),
         (position["excess"] > MOST_POSITION_EXCESS, f"it picks {position['letter']} {excess}"),

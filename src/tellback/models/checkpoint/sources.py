@@ -151,7 +151,10 @@ class SourceFinder:
         try:
             return find_place("base", str(name or "?"), revision, self.args, self.flag)
         except TellbackError:
-            why = f"whose {ADAPTER_CONFIG} names the base model {name}, which was found neither here nor on the hub"
+            why = (
+                f"whose {ADAPTER_CONFIG} names the base model {name}, which was found neither here "
+                "nor on the hub"
+            )
             raise InputError(
                 f"{adapter} is an adapter {why if name else 'that does not name its base model'}. "
                 f"Name the base in {self.flag}: pretrained=BASE,peft={adapter}."
