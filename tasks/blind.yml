@@ -6,4 +6,5 @@ control_documents: !function tellback.captions.controls.blind_documents
 process_results: !function tellback.captions.controls.outcome
 metrics: !function tellback.captions.controls.metrics
 metadata:
-  version: 1
+  version: 2
+  same_prompts_as: [1]

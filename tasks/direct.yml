@@ -19,4 +19,5 @@ filter_list:
 process_results: !function tellback.captions.controls.outcome
 metrics: !function tellback.captions.controls.metrics
 metadata:
-  version: 1
+  version: 2
+  same_prompts_as: [1]

@@ -125,7 +125,10 @@ def test_a_stored_folder_gives_the_table_that_it_gave_then(enter, name):
     for command, then in json.loads(Path("tables.json").read_text()).items():
         now = tellback.table(command.removeprefix("table "))
         assert figures_of(now) == figures_of(then), command
-        assert sorted(now["notes"]) == sorted(then["notes"]), command
+        # The only news is that today's versions of the tasks have read the same replies again.
+        again = [note["text"] for note in now["typed_notes"] if note["kind"] == "read_again"]
+        assert again, command
+        assert sorted(now["notes"]) == sorted(then["notes"] + again), command
 
 
 @pytest.mark.parametrize(

@@ -41,5 +41,5 @@ metrics: !function tellback.tasks.captionqa.hooks.metrics
 title: !function tellback.tasks.captionqa.hooks.title
 headline: score,official
 metadata:
-  version: 3
-  same_prompts_as: [1, 2]
+  version: 4
+  same_prompts_as: [1, 2, 3]

@@ -19,5 +19,5 @@ process_results: !function tellback.tasks.crai.hooks.json_outcome
 metrics: !function tellback.tasks.crai.hooks.metrics
 headline: spearman,flexible
 metadata:
-  version: 3
-  same_prompts_as: [1, 2]
+  version: 4
+  same_prompts_as: [1, 2, 3]

@@ -35,5 +35,5 @@ process_results: !function tellback.tasks.encqa.hooks.outcome
 metrics: !function tellback.tasks.encqa.hooks.metrics
 headline: acc,official
 metadata:
-  version: 3
-  same_prompts_as: [1, 2]
+  version: 4
+  same_prompts_as: [1, 2, 3]

@@ -5,5 +5,5 @@ control: blind
 documents: !function tellback.tasks.encqa.hooks.blind_documents
 doc_to_image: null
 metadata:
-  version: 3
-  same_prompts_as: [1, 2]
+  version: 4
+  same_prompts_as: [1, 2, 3]

@@ -22,5 +22,5 @@ generation_kwargs:
   max_gen_toks: 1024
 headline: acc,flexible # the official parser fails the format that this prompt asks for
 metadata:
-  version: 3
-  same_prompts_as: [1, 2]
+  version: 4
+  same_prompts_as: [1, 2, 3]

@@ -34,5 +34,5 @@ metrics: !function tellback.tasks.video.hooks.metrics
 title: !function tellback.tasks.video.hooks.title
 headline: fidelity,flexible
 metadata:
-  version: 4
-  same_prompts_as: [1, 2, 3]
+  version: 5
+  same_prompts_as: [1, 2, 3, 4]

@@ -21,6 +21,7 @@ from tellback.utils.answers.options import (
     normal,
     option_of,
 )
+from tellback.utils.answers.other_scripts import letter_in_another_script
 from tellback.utils.answers.precedence import UNCLEAR, Claim, read_answer
 from tellback.utils.answers.question import QuestionCues, content_words, has_a_direction
 from tellback.utils.answers.statements import Mood, statements, words
@@ -52,6 +53,8 @@ def read_choice(
     offer = Offer(options, asked, lettered=lettered)
     if (whole := offer.whole(text)) is not None:
         return whole
+    if (letter := letter_in_another_script(text, offer, question)) is not None:
+        return None if letter is UNCLEAR else letter
     return read_answer(Choice(offer, asked), in_runs(offer.masked(text)))
 
 

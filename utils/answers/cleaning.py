@@ -54,12 +54,16 @@ def plain(reply: str) -> str:
     return re.sub(r"[*`$]|__|</?answer>", "", reasoning.split(reply).answer).strip()
 
 
-@lru_cache(maxsize=4096)  # a reader gives the same few replies again and again
 def cleaned(reply: str) -> str:
     """The answer part of a reply, spelt in one way. Bold stays, since it may mark the answer."""
-    parts = reasoning.split(reply)
     # A `Reply` has lost its box tokens already, and remembers what stood between them.
-    boxed = parts.boxed or getattr(reply, "boxed", "")
+    return _cleaned(reply, getattr(reply, "boxed", ""))
+
+
+@lru_cache(maxsize=4096)  # a reader gives the same few replies again and again
+def _cleaned(reply: str, remembered_box: str) -> str:
+    parts = reasoning.split(reply)
+    boxed = parts.boxed or remembered_box
     text = _before_invented_questions(parts.answer)
     if len(text) > _HEAD + _TAIL:
         text = f"{text[:_HEAD].rpartition(' ')[0]}\n{text[-_TAIL:].partition(' ')[2]}"
