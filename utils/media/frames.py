@@ -16,6 +16,7 @@ from tellback.utils.errors import InputError
 from tellback.utils.files import digest, file_digest
 from tellback.utils.files.remembered import remembered
 from tellback.utils.media.clips import Clip, Sampling, choose, opened
+from tellback.utils.media.colours import as_rgb, needs_mapping
 from tellback.utils.media.images import LazyImage, Stamp, file_stamp
 
 VIDEO_SUFFIXES = (
@@ -24,8 +25,9 @@ VIDEO_SUFFIXES = (
 )
 _LONGEST_CHECKED_WHOLE = 60  # seconds
 _SCALED = "scaled by tellback"  # a key in the `info` of a frame that was scaled down
+_MAPPED = "colours mapped by tellback"  # and of one that was HDR or had a wide gamut
 # What is cached on disk is valid only for this code.
-_SOURCES = ("clips.py", "frames.py", "images.py")
+_SOURCES = ("clips.py", "colours.py", "frames.py", "images.py")
 _CODE = [file_digest(Path(__file__).with_name(name)) for name in _SOURCES]
 _CLIP, _TEXT = TypeAdapter(Clip), TypeAdapter(str)
 _last_clip = threading.local()
@@ -68,7 +70,7 @@ def _chosen(path: Path, stamp: Stamp, sampling: Sampling) -> Clip:
 
 @cache
 def clip_digest(clip: Clip) -> str:
-    """The file's digest, joined with the pixel limit if that may change the frames."""
+    """The file's digest, joined with the pixel limit and any mapping of colours that apply."""
     return remembered("clips", [_CODE, clip], _TEXT, lambda: _checked_digest(clip))
 
 
@@ -80,6 +82,8 @@ def _checked_digest(clip: Clip) -> str:
         times = replace(clip.times, positions=clip.times.positions[::step])
         tried = replace(clip, times=times, timestamps=clip.timestamps[::step])
     frames, content = decode(tried), file_digest(clip.path)
+    if any(_MAPPED in frame.info for frame in frames):
+        content = digest([content, _MAPPED])
     if clip.pixels and (tried is not clip or any(_SCALED in frame.info for frame in frames)):
         return digest([content, clip.pixels])
     return content
@@ -122,6 +126,8 @@ def _in_one_pass(clip: Clip) -> list[Image.Image]:
 
 def _picture(frame: Any, stream: Any, most_pixels: int | None) -> Image.Image:
     image = _upright(frame, stream)
+    if needs_mapping(frame):
+        image.info[_MAPPED] = True
     if most_pixels is None or image.width * image.height <= most_pixels:
         return image
     scale = math.sqrt(most_pixels / (image.width * image.height))
@@ -132,13 +138,8 @@ def _picture(frame: Any, stream: Any, most_pixels: int | None) -> Image.Image:
 
 
 def _upright(frame: Any, stream: Any) -> Image.Image:
-    from av.video.reformatter import VideoReformatter
-
     width = round(frame.width * min(4, stream.sample_aspect_ratio or 1))
-    # PyAV would keep a scaler for this thread. Its own threads do not survive a fork, so freeing it
-    # would hang any forked child, such as a trainer's data loader.
-    rgb: Any = VideoReformatter().reformat(frame, max(1, width), frame.height, "rgb24")
-    image: Image.Image = rgb.to_image()
+    image = as_rgb(frame, max(1, width))
     matrix = frame.side_data.get("DISPLAYMATRIX")
     a, b, _, c, d, *_ = array("i", bytes(matrix)) if matrix is not None else (1, 0, 0, 0, 1)
     if a * d >= b * c:
