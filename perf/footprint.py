@@ -6,6 +6,8 @@ Importing tellback is not timed. Times are medians.
 """
 
 import argparse
+import base64
+import io
 import json
 import os
 import resource
@@ -18,6 +20,7 @@ import time
 from pathlib import Path
 
 import fakes
+from PIL import Image
 
 import tellback
 from tellback.tasks.options import FrameOptions
@@ -42,6 +45,26 @@ def read(root: Path, folder: str, captions: str = "captions.json") -> None:
 def caption(root: Path) -> None:
     settings = {"data": root / "images", "output_path": root / "fresh", "batch_size": 8}
     tellback.run("captionqa", task="captionqa_caption", model=fakes.FakeModel(), **settings)
+
+
+def write_tsv(path: Path, size: int) -> None:
+    """VLMEvalKit's layout. Each image has two questions, and the first names the second's row."""
+    noise = Image.effect_noise((700, 700), 64).convert("RGB")
+    noise.save(content := io.BytesIO(), "JPEG")
+    with path.open("w", encoding="utf-8") as table:
+        table.write("index\tquestion\tA\tB\tanswer\timage\n")
+        while (index := table.tell()) < size:
+            image = base64.b64encode(content.getvalue() + str(index).encode()).decode()
+            table.write(f"{index}\tWhich comes first?\tred\tblue\tA\t{index + 1}\n")
+            table.write(f"{index + 1}\t哪个在后面\tred\tblue\tB\t{image}\n")
+
+
+def run_tsv(root: Path, limit: int | None) -> None:
+    os.environ["TELLBACK_CACHE"] = str(root / "fresh/cache")
+    models = {"model": fakes.FakeModel(), "reader": fakes.FakeModel(), "batch_size": 8}
+    tellback.run(
+        "captionqa", data=root / "large.tsv", limit=limit, output_path=root / "fresh/run", **models
+    )
 
 
 def score_captions(root: Path) -> None:
@@ -73,6 +96,8 @@ CASES = {
     "compare2": ("compare of 2 such runs", lambda root: compare(root, 2)),
     "compare5": ("compare of 5 such runs", lambda root: compare(root, 5)),
     "compare10": ("compare of 10 such runs", lambda root: compare(root, 10)),
+    "tsv": ("A VLMEvalKit TSV of 2 GB", lambda root: run_tsv(root, None)),
+    "tsv2": ("The same with --limit 2", lambda root: run_tsv(root, 2)),
     "scorer": ("CaptionScorer with 8,192 questions", score_captions),
     "minute": ("32 frames of a one-minute 720p clip", lambda root: look_at_frames(root, "minute")),
     "hour": ("32 frames of an hour-long 720p clip", lambda root: look_at_frames(root, "hour")),
@@ -90,6 +115,8 @@ def prepare(root: Path, cases: list[str]) -> None:
         read(root, f"run{index}", f"captions{index}.json")
     if "images" in cases:
         fakes.write_images(fakes.write_questions(root / "images", 2000, 2000), 2000, 1500)
+    if {"tsv", "tsv2"} & set(cases):
+        write_tsv(root / "large.tsv", 2_000_000_000)
     for case in CLIP_SECONDS.keys() & cases:
         fakes.write_clip(root / f"{case}.mp4", CLIP_SECONDS[case], (1280, 720))
 

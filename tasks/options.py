@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError,
 from tellback.models.video import VideoInput
 from tellback.utils import limits
 from tellback.utils.errors import InputError, excerpt, unknown
+from tellback.utils.files.guesses import Guess, collected_guesses, recall
 from tellback.utils.media.clips import Sampling
 
 if TYPE_CHECKING:
@@ -36,7 +37,7 @@ class Options(BaseModel):
     data: PathOption = None
     allow_missing: bool = False
     allow_unfinished: bool = False
-    _loaded: dict[str, Any] = PrivateAttr(default_factory=dict)
+    _loaded: dict[str, tuple[Any, list[Guess]]] = PrivateAttr(default_factory=dict)
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:
@@ -73,8 +74,10 @@ class Options(BaseModel):
     def once(self, name: str, load: Callable[[], T]) -> T:
         """What `load` gives, kept for the other stages that share these options."""
         if name not in self._loaded:
-            self._loaded[name] = load()
-        loaded: T = self._loaded[name]
+            with collected_guesses() as guesses:
+                self._loaded[name] = load(), guesses
+        recall(self._loaded[name][1])
+        loaded: T = self._loaded[name][0]
         return loaded
 
 

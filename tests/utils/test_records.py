@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from tellback import InputError
+from tellback.utils.files import lines
 from tellback.utils.files.text import read_json, read_text, read_yaml
 from tellback.utils.records import by_id, read_rows
 
@@ -25,8 +26,7 @@ def read(path):
         CLEAN.encode(),
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
-        CLEAN.encode("utf-16-le"),
-        CLEAN.encode("utf-16-be"),
+        f"\ufeff{CLEAN}".encode("utf-16-be"),
         CLEAN.replace("\n", "\r\n").encode(),
         CLEAN.replace("\t", ";").replace("0.5", "0,5").encode(),
         CLEAN.replace("id\tcaption", " ID \tCaption").encode(),
@@ -38,7 +38,11 @@ def read(path):
         f"[{LINES.replace(chr(10), ',')}]".encode("utf-16"),
     ],
 )
-def test_every_form_gives_the_clean_rows(tmp_path, content):
+@pytest.mark.parametrize("is_large", [False, True])
+def test_every_form_gives_the_clean_rows(tmp_path, monkeypatch, content, is_large):
+    if is_large:  # it is then read in blocks, which end within characters and line ends
+        monkeypatch.setattr(lines, "_HELD_WHOLE", 0)
+        monkeypatch.setattr(lines, "_BLOCK", 7)
     (path := tmp_path / "rows.json").write_bytes(content)
     assert read(path) == {"7": ("سوق, قديم", 0.5), "8": ("dhow", 1.0)}
 
@@ -54,7 +58,8 @@ def test_every_form_gives_the_clean_rows(tmp_path, content):
         (b"id,text\n7,a", r"column\(s\) caption"),
         (b"id,caption,caption\n7,a,b", "appears twice"),
         (b"PK\x03\x04sheet", "a workbook that cannot be read"),
-        (b"\x89PNG" + bytes(range(32)) * 9 + b"\xff", "no header"),
+        (b"\x89PNG" + bytes(range(32)) * 9 + b"\xff", "not a text file"),
+        (CLEAN.encode("utf-16-le"), "Save it as UTF-8"),
         (b'{"id": 7, "caption": "a", "score": 1}\n{"id": 8,', "line 2: not valid JSON"),
         (b'{"id": 7, "score": 1}', "line 1: no value for 'caption'"),
         (b"[" * 100_000, "nested more than 64"),
@@ -99,7 +104,8 @@ def test_duplicate_json_keys_are_refused(tmp_path):
 def test_an_older_encoding_is_read_and_named(tmp_path, caplog, text, encoding):
     (path := tmp_path / "rows.csv").write_text(f"id,caption,score\n7,{text},1\n", encoding)
     assert read(path) == {"7": (text, 1.0)}
-    assert f"read as {encoding}" in caplog.text
+    name = {"cp932": "shift_jis"}.get(encoding, encoding.replace("cp", "windows-"))
+    assert f"read as {name}" in caplog.text
 
 
 @settings(max_examples=300)

@@ -1,9 +1,9 @@
 """Text, JSON and YAML files, as editors and spreadsheets save them."""
 
 import json
-import logging
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -11,17 +11,12 @@ from typing import Any
 import chardetng_py
 import webencodings
 import yaml
-from more_itertools import duplicates_everseen
+from more_itertools import duplicates_everseen, flatten
 
 from tellback.utils import limits
 from tellback.utils.errors import InputError, first_few
+from tellback.utils.files.guesses import Guess, report
 
-logger = logging.getLogger(__name__)
-
-# chardetng cannot detect UTF-16. With no byte-order mark, the place of a leading zero byte tells.
-_UTF_16 = {0: "utf-16be", 1: "utf-16le"}
-# chardetng reads only 5 MB a second beyond plain ASCII, so it gets 1 MB of that, in whole words.
-_SAMPLE = re.compile(rb"[\0-\x7f]*+.{0,1000000}+[^\n ]*+", re.DOTALL)
 _NOT_A_BRACKET = re.compile(r'(?:"(?:[^"\\]++|\\.?)*+"?|[^"\[\]{}]++)++', re.DOTALL)
 _DEEPER = {"[": 1, "{": 1, "]": -1, "}": -1}
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -29,20 +24,42 @@ _BLANK = re.compile(r"[\s\ufeff]*")
 
 
 def read_text(path: Path) -> str:
-    """A file's text, with `\\n` for line ends."""
+    """The text of a user's file, with `\\n` for line ends."""
+    check_size(path)
+    with reading(path):
+        text, _ = decoded(path.read_bytes(), path)
+    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+
+
+def decoded(data: bytes, path: Path) -> tuple[str, object]:
+    """The text and its encoding, as a browser finds them. A guess is reported."""
+    label = chardetng_py.detect(data, allow_utf8=True).replace("cp874", "windows-874")  # for Thai
+    text, encoding = webencodings.decode(data, label, errors="strict")
+    if "\0" in text:
+        raise UnicodeError
+    if not encoding.name.startswith("utf"):
+        report(Guess.of(path, encoding.name, text))
+    return text, encoding
+
+
+@contextmanager
+def reading(path: Path, fault: str = "is not a text file in any one encoding") -> Iterator[None]:
     try:
-        data = path.read_bytes()
-        sample = next(_SAMPLE.finditer(data))[0]
-        guess = _UTF_16.get(data.find(0, 0, 2)) or chardetng_py.detect(sample, allow_utf8=True)
-        # The two libraries name the Thai encoding differently.
-        text, encoding = webencodings.decode(data, guess.replace("cp874", "windows-874"), "strict")
+        yield
     except OSError as error:
         raise InputError(f"{path}: {str(error.strerror).lower()}. Check the path.") from None
     except UnicodeError:
-        raise InputError(f"{path}: is not a text file. Save it as UTF-8 text.") from None
-    if not (name := encoding.codec_info.name).startswith("utf"):
-        logger.warning("%s is not UTF-8, so it is being read as %s.", path, name)
-    return str(text).replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+        raise InputError(f"{path}: {fault}. Save it as UTF-8 text.") from None
+
+
+def check_size(path: Path) -> None:
+    with reading(path):
+        size = path.stat().st_size
+    if size > limits.TEXT_BYTES:
+        raise InputError(
+            f"{path}: has more than {limits.TEXT_BYTES:,} bytes, and would have to be read whole. "
+            "Give rows as JSON Lines, CSV or Parquet, which may be larger."
+        )
 
 
 def well_formed(text: str) -> str:
@@ -51,8 +68,10 @@ def well_formed(text: str) -> str:
 
 
 def read_json(path: Path) -> Any:
-    """The one JSON value in a file."""
-    return one_json_value(read_text(path), path)
+    """The one JSON value in a file that a program wrote, such as run.json or a checkpoint's."""
+    with reading(path, "is not UTF-8"):
+        text = path.read_bytes().decode()
+    return one_json_value(text, path)
 
 
 def one_json_value(text: str, path: Path) -> Any:
@@ -66,6 +85,7 @@ def read_yaml(path: Path, loader: type[yaml.SafeLoader] = yaml.SafeLoader) -> An
     """Read YAML with PyYAML, as the harness does. ruamel.yaml would read `n` as false."""
     text = read_text(path)
     try:
+        _refuse_too_much(text, path)
         value = yaml.load(text, loader)
         _refuse_repeated_keys(text, path)
     except (yaml.YAMLError, RecursionError) as error:
@@ -76,6 +96,23 @@ def read_yaml(path: Path, loader: type[yaml.SafeLoader] = yaml.SafeLoader) -> An
             "plain spaces, not with tabs or no-break spaces."
         ) from None
     return value
+
+
+def _refuse_too_much(text: str, path: Path) -> None:
+    """Aliases of aliases let a few lines stand for billions of values."""
+    is_short = len(text) <= limits.YAML_CHARACTERS
+    size, waiting = 0, [yaml.compose(text, yaml.SafeLoader)] if is_short else []
+    while waiting and size <= limits.YAML_CHARACTERS:
+        if (node := waiting.pop()) is not None:
+            size += len(node.value)
+            if isinstance(node, yaml.CollectionNode):
+                is_mapping = isinstance(node, yaml.MappingNode)
+                waiting += flatten(node.value) if is_mapping else node.value
+    if not is_short or size > limits.YAML_CHARACTERS:
+        raise InputError(
+            f"{path}: holds more than {limits.YAML_CHARACTERS:,} characters once its aliases are "
+            "written out. Shorten it, and remove any alias (*name) of other aliases."
+        )
 
 
 def _refuse_repeated_keys(text: str, path: Path) -> None:

@@ -30,6 +30,7 @@ _SECONDS_BEFORE_PROGRESS = 5
 _BASE64 = re.compile(
     r"(?:data:image/[\w+.-]+;base64,)?((?:/9j/|iVBORw0|R0lGOD|UklGR|Qk|SUkq|TU0AK)[A-Za-z0-9+/\s]{30,}+=*)"
 )
+_LONGER_THAN_A_PATH = 5000
 _origins: dict[Path, str] = {}  # the row of each image that was unpacked from a data file
 _named_at: dict[Path, str] = {}  # the first row that names each image file
 # Image generators store whole workflows in a text chunk. Pillow's limit on all chunks still holds.
@@ -207,14 +208,20 @@ def check_images(images: Iterable[LazyImage]) -> None:
 
 def is_embedded(entry: object) -> bool:
     """Whether a row holds the image itself, and not its name."""
-    return isinstance(entry, bytes | Mapping) or bool(_BASE64.fullmatch(str(entry).strip()))
+    return isinstance(entry, bytes | Mapping) or _base64_in(str(entry)) is not None
+
+
+def _base64_in(cell: str) -> str | None:
+    """Only its start is examined, since a file may hold gigabytes of it."""
+    found = _BASE64.fullmatch((cell := cell.strip())[:_LONGER_THAN_A_PATH])
+    return cell[found.start(1) :] if found else None
 
 
 def image_path(entry: object, folder: Path, row: Row) -> str:
     """The file for a row's image: a path relative to `folder`, base64, or a `{bytes, path}`."""
-    if isinstance(entry, str) and (encoded := _BASE64.fullmatch(entry.strip())):
+    if isinstance(entry, str) and (encoded := _base64_in(entry)):
         try:
-            entry = base64.b64decode(encoded[1])
+            entry = base64.b64decode(encoded)
         except ValueError:
             raise row.error(
                 "its base64 image is cut off. A spreadsheet keeps only 32,767 characters of a "

@@ -11,8 +11,11 @@ from typing import Any, Literal
 
 from more_itertools import duplicates_everseen, map_reduce
 
+from tellback.utils import limits
 from tellback.utils.errors import InputError, excerpt, first_few
-from tellback.utils.files.text import json_lines, json_values, read_text, well_formed
+from tellback.utils.files.lines import TextFile
+from tellback.utils.files.text import json_lines, json_values, well_formed
+from tellback.utils.records.parquet import parquet_rows
 from tellback.utils.records.sheets import (
     Required,
     Sheet,
@@ -21,8 +24,9 @@ from tellback.utils.records.sheets import (
     names_of,
     number_readings,
     read_delimited,
-    read_workbook,
 )
+from tellback.utils.records.sizes import check_counts
+from tellback.utils.records.workbooks import read_workbook
 
 
 class Row:
@@ -116,7 +120,7 @@ class DataFile:
 
     def __init__(self, path: Path, renamed: Mapping[str, str] | None = None) -> None:
         """`renamed` keeps apart fields of Parquet or JSON rows that differ only in spelling."""
-        self.path, self._renamed = path, renamed or {}
+        self.path, self._renamed, self._text = path, renamed or {}, TextFile(path)
 
     @cached_property
     def format(self) -> Literal["parquet", "workbook", "log", "json", "table"]:
@@ -131,35 +135,51 @@ class DataFile:
             return "parquet"
         if start.startswith(b'{"doc_id":'):  # a samples file, perhaps of hundreds of megabytes
             return "log"
-        return "json" if re.match(r'\s*(?:\{|\[\s*[\[\]{"])', self.text) else "table"
+        return "json" if re.match(r'\s*(?:\{|\[\s*[\[\]{"])', self._start) else "table"
 
     @cached_property
-    def text(self) -> str:
-        return read_text(self.path)
+    def _start(self) -> str:
+        """Enough of its first lines to tell JSON from a table."""
+        filled = filter(None, map(str.strip, self._text.lines()))
+        return "\n".join(line[:100] + line[100:][-100:] for line in islice(filled, 2))
 
     @cached_property
     def mapping(self) -> dict[str, Any] | None:
         """The file's content, if that is one JSON object."""
-        values = list(islice(json_values(self.text, self.path), 2)) if self.format == "json" else []
+        values = list(islice(self._json_values(), 2)) if self.format == "json" else []
         return values[0][1] if len(values) == 1 and isinstance(values[0][1], dict) else None
 
     def rows(self, required: Required, skip: Sequence[str] = ()) -> Iterator[Row]:
         """A table's header is the first line that holds the `required` columns. Parquet columns
         in `skip` are not read."""
         if self.format == "parquet":
-            rows = self._named(_parquet_rows(self.path, skip))
+            rows = self._named(parquet_rows(self.path, skip))
         elif self.format == "table":
-            sheet = read_delimited(self.text, self.path, required) if self.text.strip() else None
-            rows = _sheet_rows(sheet or Sheet([], []), self.path)
+            sheet = read_delimited(self._text, required) if self._start else Sheet([], list)
+            rows = _sheet_rows(sheet, self.path)
         elif self.format == "workbook":
             rows = _sheet_rows(read_workbook(self.path, required), self.path)
         elif self.format == "log":
             rows = self._named(_json_rows(json_lines(self.path), self.path))
         else:
-            rows = self._named(_json_rows(json_values(self.text, self.path), self.path))
+            rows = self._named(_json_rows(self._json_values(), self.path))
         if (first := next(rows, None)) is None:
             raise InputError(f"{self.path}: holds no rows. Give a file with {names_of(required)}.")
         return chain([first], rows)
+
+    def _json_values(self) -> Iterator[tuple[int, Any]]:
+        """A large file of JSON Lines is read line by line, since its rows may hold images."""
+        if self._text.is_large and re.fullmatch(r"\{.*\}\n\{.*\}", self._start):
+            check_counts(self.path, rows=sum(map(bool, self._text.lines())))
+            pieces: Iterable[str] = self._text.lines()
+        else:
+            pieces = [self._text.whole]
+        for number, piece in enumerate(pieces, 1):
+            if len(piece) > limits.CELLS:  # each comma may begin a value that takes memory
+                check_counts(self.path, cells=piece.count(",") + 2 * piece.count("{"))
+            for line, value in json_values(piece, self.path, number):
+                check_counts(self.path, rows=len(value) if isinstance(value, list | dict) else 1)
+                yield line, value
 
     def _named(self, records: Iterable[tuple[str, Any]]) -> Iterator[Row]:
         for where, fields in records:
@@ -201,28 +221,12 @@ def _without_metrics(value: Any) -> Any:
     return {name: field for name, field in value.items() if name not in metrics}
 
 
-def _parquet_rows(path: Path, skip: Sequence[str]) -> Iterator[tuple[str, Any]]:
-    import pyarrow
-    from pyarrow import parquet
-
-    try:
-        file = parquet.ParquetFile(path)
-        names = file.schema_arrow.names
-        # Without an id, a row is known by its image.
-        columns = [n for n in names if n not in skip or ("id" not in names and "image" in n)]
-        batches = file.iter_batches(batch_size=32, columns=columns)
-        for index, fields in enumerate(row for batch in batches for row in batch.to_pylist()):
-            yield f"{path}, row index {index}", fields
-    except (pyarrow.ArrowException, OSError, UnicodeError, OverflowError) as error:
-        raise InputError(f"{path}: damaged Parquet file ({error}). Copy it again.") from None
-
-
 def _sheet_rows(sheet: Sheet, path: Path) -> Iterator[Row]:
     header = sheet.header
     if repeated := list(duplicates_everseen(filter(None, header))):
         raise InputError(f"{path}: the column '{repeated[0]}' appears twice. Remove one.")
-    for line, values in sheet.lines:
-        if "".join(values).strip() in ("", "```"):
+    for line, values in sheet.lines():
+        if [value for value in map(str.strip, values) if value] in ([], ["```"]):
             continue
         if any(value.strip() for value in values[len(header) :]):
             raise InputError(

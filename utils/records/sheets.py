@@ -1,24 +1,24 @@
-"""Read CSV, TSV and Excel tables, and the numbers and lists that are written in their cells."""
+"""Read CSV and TSV tables, and the numbers and lists that are written in any table's cells."""
 
 import ast
 import csv
-import io
 import json
 import re
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from datetime import datetime, time
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, Literal
 
+from tellback.utils import limits
 from tellback.utils.errors import InputError
+from tellback.utils.files.lines import TextFile
+from tellback.utils.records.sizes import check_counts
 
-_ROWS_ABOVE_HEADER = 20
-_LONGEST_CELL = 2**31 - 1  # a cell may hold an image
+ROWS_ABOVE_HEADER = 20
 
 DecimalMark = Literal[".", ","]
 Line = tuple[int, list[str]]  # its number in the file, and its cells
@@ -46,14 +46,14 @@ def column_name(header: str) -> str:
 @dataclass
 class Sheet:
     header: list[str]
-    lines: list[Line]
+    lines: Callable[[], Iterable[Line]]  # those below the header
     delimiter: str = ""
     _marks: dict[str, DecimalMark | None] = field(default_factory=dict)
 
     def decimal_mark(self, name: str) -> DecimalMark | None:
         if name not in self._marks:
             index = self.header.index(name)
-            column = (cell for _, cells in self.lines for cell in cells[index : index + 1])
+            column = (cell for _, cells in self.lines() for cell in cells[index : index + 1])
             self._marks[name] = decimal_mark(column)
         return self._marks[name]
 
@@ -62,7 +62,7 @@ def names_of(required: Required) -> str:
     return ", ".join(column if isinstance(column, str) else column[0] for column in required)
 
 
-def _lacking(cells: Iterable[str], required: Required) -> Required:
+def lacking_in(cells: Iterable[str], required: Required) -> Required:
     names = {column_name(cell[:200].strip(' "')) for cell in cells}
     return [
         column
@@ -71,97 +71,96 @@ def _lacking(cells: Iterable[str], required: Required) -> Required:
     ]
 
 
-def _no_header(path: Path, lacking: Iterable[Required], required: Required) -> InputError:
+class NoHeaderError(InputError):
+    pass
+
+
+def no_header(path: Path, lacking: Iterable[Required], required: Required) -> InputError:
     missing = names_of(min(lacking, key=len, default=required))
-    return InputError(
+    return NoHeaderError(
         f"{path}: no header with the column(s) {missing}. Start the table with a row that names "
         f"{names_of(required)}."
     )
 
 
-def read_delimited(text: str, path: Path, required: Required) -> Sheet:
-    lines, lacking = text.split("\n"), []
-    for index, line in enumerate(islice(lines, _ROWS_ABOVE_HEADER)):
+def read_delimited(file: TextFile, required: Required) -> Sheet:
+    lacking = []
+    for index, line in enumerate(islice(file.lines(), ROWS_ABOVE_HEADER)):
         for delimiter in sorted("\t,;|", key=line.count, reverse=True):
-            lacking.append(_lacking(line[:10_000].split(delimiter), required))
+            lacking.append(lacking_in(line[:10_000].split(delimiter), required))
             if not lacking[-1]:
-                (_, header), *body = _cells(lines[index:], delimiter, path, index)
-                return Sheet(list(map(column_name, header)), body, delimiter)
-    if path.suffix in (".json", ".jsonl"):
-        raise InputError(f"{path}, line 1: not valid JSON. Remove what stands before the data.")
-    raise _no_header(path, lacking, required)
-
-
-def _cells(lines: list[str], delimiter: str, path: Path, offset: int) -> list[Line]:
-    csv.field_size_limit(_LONGEST_CELL)
-    spaced = lines[0].count(delimiter) == lines[0].count(f"{delimiter} ")  # typed as "a, b, c"
-    reader = csv.reader(
-        io.StringIO("\n".join(lines)), delimiter=delimiter, strict=True, skipinitialspace=spaced
-    )
-    try:
-        return [(reader.line_num + offset, cells) for cells in reader]
-    except csv.Error as error:
-        if delimiter != "\t":
-            raise InputError(
-                f"{path}, line {reader.line_num + offset}: {error}. Close each quoted cell, and "
-                "write a quote inside a cell twice."
-            ) from None
-    # Tab-separated files are often written with no quoting, so a quote is just a character.
-    return [(number, line.split("\t")) for number, line in enumerate(lines, offset + 1)]
-
-
-def read_workbook(path: Path, required: Required) -> Sheet:
-    """The one visible sheet that has the required columns."""
-    found, lacking = {}, []
-    for title, lines in _workbook_lines(path).items():
-        heads = [_lacking(cells, required) for _, cells in lines[:_ROWS_ABOVE_HEADER]]
-        lacking += heads
-        if [] in heads:
-            (_, header), *body = lines[heads.index([]) :]
-            found[title] = Sheet(list(map(column_name, header)), body)
-    if len(found) > 1:
-        raise InputError(f"{path}: the sheets {', '.join(found)} each hold such a table. Keep one.")
-    if not found:
-        raise _no_header(path, lacking, required)
-    return found.popitem()[1]
-
-
-def _workbook_lines(path: Path) -> dict[str, list[Line]]:
-    from openpyxl import load_workbook
-
-    try:
-        with warnings.catch_warnings(action="ignore"):  # about skipped styles and extensions
-            values, typed = (
-                load_workbook(io.BytesIO(path.read_bytes()), data_only=computed)
-                for computed in (True, False)
-            )
-    except Exception as error:  # zipfile, XML and openpyxl errors share no base class
+                spaced = line.count(delimiter) == line.count(f"{delimiter} ")  # as in "a, b, c"
+                return _Delimited(file, index, delimiter, spaced).sheet()
+    if file.path.suffix in (".json", ".jsonl"):
         raise InputError(
-            f"{path}: is an archive or a workbook that cannot be read ({error}). Save the table "
-            "as .xlsx or CSV."
-        ) from None
-    return {
-        sheet.title: [
-            (number, [_shown(cell, typed[sheet.title][cell.coordinate].value) for cell in row])
-            for number, row in enumerate(sheet.iter_rows(), 1)
-        ]
-        for sheet in values.worksheets
-        if sheet.sheet_state == "visible"
-    }
+            f"{file.path}, line 1: not valid JSON. Remove what stands before the data."
+        )
+    raise no_header(file.path, lacking, required)
 
 
-def _shown(cell: Any, typed: object) -> str:
-    """A cell's text as a spreadsheet shows it, but with every digit."""
-    if (value := cell.value) is None:  # pandas saves text that starts with "=" as a bare formula
-        return typed if isinstance(typed, str) and cell.data_type != "str" else ""
-    if isinstance(value, datetime) and value.time() == time():
-        return value.date().isoformat()
-    if isinstance(value, bool) or not isinstance(value, int | float):
-        return str(value)
-    if cell.number_format.endswith("%"):
-        return f"{value * 100:.12g}%"
-    is_padded = set(cell.number_format) == {"0"} and isinstance(value, int)
-    return str(value).zfill(len(cell.number_format)) if is_padded else str(value).removesuffix(".0")
+class _BadQuoteError(InputError):
+    pass
+
+
+@dataclass(frozen=True)
+class _Delimited:
+    """A table in a text file. Its rows are read from the file each time, and never held."""
+
+    file: TextFile
+    lines_above: int
+    delimiter: str
+    is_spaced: bool
+    is_quoted: bool = True
+
+    def sheet(self) -> Sheet:
+        """Reads the file through first, so that no row is used of one that must be refused."""
+        rows = cells = 0
+        try:
+            for _, values in self.lines():
+                filled = len(values) - values.count("")
+                rows, cells = rows + bool(filled), cells + filled
+                check_counts(self.file.path, rows=rows - 1, cells=cells)
+        except _BadQuoteError:
+            if self.delimiter != "\t":
+                raise
+            # Tab-separated files are often written with no quoting, so a quote is just a character.
+            return replace(self, is_quoted=False).sheet()
+        header = list(map(column_name, next(self.lines())[1]))
+        return Sheet(header, lambda: islice(self.lines(), 1, None), self.delimiter)
+
+    def lines(self) -> Iterator[Line]:
+        path, number = self.file.path, self.lines_above
+        lines = islice(self.file.lines(), self.lines_above, None)
+        csv.field_size_limit(limits.CELL_CHARACTERS)
+        for line in lines:
+            if len(line) > limits.CELLS:
+                check_counts(path, cells=line.count(self.delimiter))
+            # Splitting is many times as fast as the csv module, which matters for images.
+            if not self.is_quoted or not ('"' in line or self.is_spaced):
+                number, cells = number + 1, line.split(self.delimiter)
+            else:
+                number, cells = self._quoted(chain([line], lines), number)
+            if len(line) > limits.CELL_CHARACTERS < max(map(len, cells), default=0):
+                raise InputError(
+                    f"{path}, line {number}: a cell has more than {limits.CELL_CHARACTERS:,} "
+                    "characters. Shorten it, or name an image by its path."
+                )
+            yield number, cells
+
+    def _quoted(self, lines: Iterator[str], above: int) -> Line:
+        """One row, which takes as many lines as its quoted cells need."""
+        ended = (f"{line}\n" for line in lines)
+        reader = csv.reader(
+            ended, delimiter=self.delimiter, strict=True, skipinitialspace=self.is_spaced
+        )
+        try:
+            cells = next(reader)
+        except csv.Error as error:
+            raise _BadQuoteError(
+                f"{self.file.path}, line {above + reader.line_num}: {error}. Close each quoted "
+                "cell, and write a quote inside a cell twice."
+            ) from None
+        return above + reader.line_num, cells
 
 
 def number_readings(written: str) -> dict[DecimalMark, float]:

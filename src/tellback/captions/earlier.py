@@ -11,6 +11,7 @@ from tellback.captions import lmms_eval
 from tellback.models.record import ModelRecord
 from tellback.models.reply import Reply
 from tellback.results import kinds, migration
+from tellback.results.encodings import encoding_notes
 from tellback.results.notes import Note
 from tellback.results.outputs import outputs_at, owner_of, samples_of
 from tellback.results.provenance import provenance_of
@@ -20,6 +21,7 @@ from tellback.results.scored import Scored
 from tellback.tasks.definition import TaskDefinition
 from tellback.tasks.documents import Doc, Sample
 from tellback.utils.errors import InputError, first_few
+from tellback.utils.files.guesses import collected_guesses
 from tellback.utils.records import DataFile
 from tellback.utils.records.keyed_texts import read_texts
 
@@ -49,8 +51,17 @@ class EarlierStage:
         return {sample.doc["id"]: sample.reply for sample in self.samples}
 
 
-def load_earlier(path: Path, task: TaskDefinition | None = None) -> EarlierStage:
-    """The replies to `task`, or any captions, from a file or the folder of a run."""
+def load_earlier(
+    path: Path, task: TaskDefinition | None = None, ids: Collection[str] = ()
+) -> EarlierStage:
+    """The replies to `task`, or any captions, from a file or the folder of a run. The set's `ids`
+    tell which of a table's columns names its images."""
+    with collected_guesses() as guesses:
+        earlier = _load(path, task, ids)
+    return replace(earlier, notes=[*earlier.notes, *encoding_notes(guesses)])
+
+
+def _load(path: Path, task: TaskDefinition | None, ids: Collection[str]) -> EarlierStage:
     if path.is_dir():
         path, *others = found = replies_in(folder := path, task)
         if others:
@@ -75,10 +86,10 @@ def load_earlier(path: Path, task: TaskDefinition | None = None) -> EarlierStage
     owner = owner_of(path)
     if owner and owner.is_edited("captions"):
         edited = kinds.EDITED_CAPTIONS(file=path.name, model=owner.tested_model)
-        return replace(_plain(path, read_texts(file, "caption"), None), notes=[edited])
+        return replace(_plain(path, read_texts(file, "caption", ids=ids), None), notes=[edited])
     if owner and owner.samples.exists():
         return replace(_of_a_run(owner, task), source=path)
-    return _plain(path, read_texts(file, "caption"), owner)
+    return _plain(path, read_texts(file, "caption", ids=ids), owner)
 
 
 def _plain(path: Path, texts: Mapping[str, str], record: TaskRecord | None) -> EarlierStage:

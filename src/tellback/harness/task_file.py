@@ -14,7 +14,9 @@ import yaml
 from more_itertools import always_iterable
 
 import tellback.tasks
+from tellback.utils import limits
 from tellback.utils.errors import InputError
+from tellback.utils.files.guesses import Guess, collected_guesses
 from tellback.utils.files.text import read_yaml
 
 TASKS_FOLDER = Path(tellback.tasks.__file__).resolve().parent
@@ -25,6 +27,7 @@ _packages: dict[Path, str] = {}  # the name under which each benchmark's folder 
 class TaskFile:
     path: Path
     keys: Mapping[str, Any]  # without included keys, and with functions not yet imported
+    guesses: Sequence[Guess] = ()  # at its encoding
 
     @property
     def metadata(self) -> Mapping[str, Any]:
@@ -46,15 +49,20 @@ def read_task_files(path: Path, including: tuple[Path, ...] = ()) -> list[TaskFi
     """The files that `path` includes and then itself, so that a later key wins."""
     if (path := path.resolve()) in including:
         raise InputError(f"{path}: includes itself. Remove that `include`.")
-    keys, files = read_yaml(path, _Loader), []
-    keys = keys if isinstance(keys, dict) else {}
+    with collected_guesses() as guesses:
+        keys = read_yaml(path, _Loader)
+    keys, files = keys if isinstance(keys, dict) else {}, []
     for name in map(str, always_iterable(keys.pop("include", None))):
         # A file that is not beside it may be a built-in one, such as ../defaults.yml.
         places = [path.parent / name, TASKS_FOLDER / re.sub(r"^(\.\./)*(tasks/)?", "", name)]
         if (included := next(filter(Path.is_file, places), None)) is None:
             raise InputError(f"{path}: includes {name}, which does not exist. Correct the path.")
         files += read_task_files(included, (*including, path))
-    return [*files, TaskFile(path, keys)]
+        if len(files) + len(including) > limits.INCLUDED_FILES:
+            raise InputError(
+                f"{path}: includes more than {limits.INCLUDED_FILES} files. Include each only once."
+            )
+    return [*files, TaskFile(path, keys, guesses)]
 
 
 def merged_config(files: list[TaskFile]) -> dict[str, Any]:

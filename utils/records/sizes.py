@@ -1,0 +1,30 @@
+"""Refuse a file of rows that is past the limits, before it is unpacked or held."""
+
+from pathlib import Path
+
+from tellback.utils import limits
+from tellback.utils.errors import InputError
+
+
+def check_counts(path: Path, *, rows: int = 0, cells: int = 0) -> None:
+    if rows > limits.ROWS:
+        raise InputError(
+            f"{path}: has more than {limits.ROWS:,} rows. Split it into smaller files."
+        )
+    if cells > limits.CELLS:
+        raise InputError(
+            f"{path}: has more than {limits.CELLS:,} cells. Remove the rows and columns that are "
+            "not needed."
+        )
+
+
+def most_unpacked(path: Path) -> int:
+    return limits.UNPACKED_BYTES + limits.UNPACKED_TIMES * path.stat().st_size
+
+
+def unpacks_too_far(path: Path) -> InputError:
+    return InputError(
+        f"{path}: unpacks to more than {limits.UNPACKED_BYTES:,} bytes plus "
+        f"{limits.UNPACKED_TIMES} times its own size. Remove what is not needed, or save the "
+        "table as CSV or JSON Lines."
+    )

@@ -1,0 +1,97 @@
+"""Read an Excel workbook's cells as a spreadsheet shows them."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import closing
+from datetime import datetime, time
+from pathlib import Path
+from typing import Any
+from zipfile import ZipFile
+
+from tellback.utils.errors import InputError
+from tellback.utils.records.sheets import (
+    ROWS_ABOVE_HEADER,
+    Line,
+    Required,
+    Sheet,
+    column_name,
+    lacking_in,
+    no_header,
+)
+from tellback.utils.records.sizes import check_counts, most_unpacked, unpacks_too_far
+
+
+def read_workbook(path: Path, required: Required) -> Sheet:
+    """The one visible sheet that has the required columns."""
+    found, lacking = {}, []
+    for title, lines in _visible_lines(path).items():
+        heads = [lacking_in(cells, required) for _, cells in lines[:ROWS_ABOVE_HEADER]]
+        lacking += heads
+        if [] in heads:
+            found[title] = lines[heads.index([]) :]
+    if len(found) > 1:
+        raise InputError(f"{path}: the sheets {', '.join(found)} each hold such a table. Keep one.")
+    if not found:
+        raise no_header(path, lacking, required)
+    (_, header), *body = found.popitem()[1]
+    check_counts(path, cells=len(header) * len(body))
+    # A row ends at its last filled cell.
+    lines = [(number, cells + [""] * (len(header) - len(cells))) for number, cells in body]
+    return Sheet(list(map(column_name, header)), lambda: lines)
+
+
+def _visible_lines(path: Path) -> dict[str, list[Line]]:
+    from openpyxl import load_workbook
+
+    try:
+        with ZipFile(path) as archive:
+            if sum(member.file_size for member in archive.infolist()) > most_unpacked(path):
+                raise unpacks_too_far(path)
+        with (
+            warnings.catch_warnings(action="ignore"),  # about skipped styles and extensions
+            path.open("rb") as stream,
+            closing(load_workbook(stream, read_only=True, data_only=True)) as values,
+            closing(load_workbook(stream, read_only=True)) as typed,
+        ):
+            return {
+                sheet.title: list(_filled_lines(path, sheet, typed[sheet.title]))
+                for sheet in values.worksheets
+                if sheet.sheet_state == "visible"
+            }
+    except InputError:
+        raise
+    except Exception as error:  # zipfile, XML and openpyxl errors share no base class
+        raise InputError(
+            f"{path}: is an archive or a workbook that cannot be read ({error}). Save the table "
+            "as .xlsx or CSV."
+        ) from None
+
+
+def _filled_lines(path: Path, values: Any, typed: Any) -> Iterator[Line]:
+    # A sheet's declared size reaches to its last formatted cell, however far off that is.
+    values.reset_dimensions()
+    typed.reset_dimensions()
+    count, room = 0, most_unpacked(path)
+    rows = zip(values.iter_rows(), typed.iter_rows(values_only=True), strict=True)
+    for number, (row, written) in enumerate(rows, 1):
+        check_counts(path, rows=number, cells=(count := count + len(row)))
+        if written.count(None) == len(written):
+            continue
+        filled = {at: _shown(row[at], text) for at, text in enumerate(written) if text is not None}
+        if (room := room - sum(map(len, filled.values()))) < 0:  # cells can share one long text
+            raise unpacks_too_far(path)
+        yield number, [filled.get(at, "") for at in range(max(filled) + 1)]
+
+
+def _shown(cell: Any, typed: object) -> str:
+    """A cell's text as a spreadsheet shows it, but with every digit."""
+    if (value := cell.value) is None:  # pandas saves text that starts with "=" as a bare formula
+        return typed if isinstance(typed, str) and cell.data_type != "str" else ""
+    if isinstance(value, datetime) and value.time() == time():
+        return value.date().isoformat()
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        return str(value)
+    if cell.number_format.endswith("%"):
+        return f"{value * 100:.12g}%"
+    is_padded = set(cell.number_format) == {"0"} and isinstance(value, int)
+    return str(value).zfill(len(cell.number_format)) if is_padded else str(value).removesuffix(".0")
