@@ -10,7 +10,7 @@ from more_itertools import map_reduce
 from tellback.captions import mcqa, report
 from tellback.captions.captioning import read_aspects
 from tellback.captions.mcqa import Question, question_document
-from tellback.results.notes import NoteKind
+from tellback.results.notes import Note, NoteKind
 from tellback.results.scored import Scored
 from tellback.tasks.benchmark import Benchmark
 from tellback.tasks.captionqa import data, export, scoring
@@ -47,12 +47,12 @@ def image_documents(options: data.CaptionQAOptions, inputs: bool) -> Documents:
 
 def question_documents(options: data.CaptionQAOptions, inputs: bool) -> Documents:
     loaded = data.load(options, images=False)
+    is_public = data.is_the_public_set(options, loaded)
     asked = map_reduce(
-        shuffled(loaded.questions, random.Random(0), options.yes_no),
+        shuffled(loaded.questions, random.Random(0), options.yes_no, is_public=is_public),
         lambda doc: doc["cluster"],
     )
     items = [item for item in data.in_split(loaded, options.split) if item.id in asked]
-    is_public = data.is_the_public_set(options, loaded)
     docs = [
         doc | {"groups": {"domain": data.domain_of(item)} | doc["groups"]}
         for item in items
@@ -112,6 +112,10 @@ def tables(scored: Scored) -> list[Table]:
     return [scored.group_table(g, ["score", "acc", "cannot"]) for g in ("domain", "category")]
 
 
+def remarks(scored: Scored) -> list[Note]:
+    return mcqa.order_notes(scored.docs) if data.is_own_set(scored.docs) else []
+
+
 def prompt_inputs(options: CaptionQAOptions) -> Doc:
     """What the caption task's template chooses its prompt by."""
     if options.prompt_text is not None and (options.prompt or options.taxonomy):
@@ -136,11 +140,21 @@ def is_yes_no(question: Question, rule: str) -> bool:
 
 
 def shuffled(
-    questions: Sequence[Question], rng: random.Random, rule: str = "official"
+    questions: Sequence[Question],
+    rng: random.Random,
+    rule: str = "official",
+    *,
+    is_public: bool = False,
 ) -> list[Doc]:
-    """One generator runs through the whole set, so choose a subset only afterwards."""
+    """One generator runs through the whole set, so choose a subset only afterwards.
+
+    The authors shuffle every question of their own set, even one with "None of the above".
+    """
     usable = (question for question in questions if question.is_usable)
-    return [question_document(q, rng, abstention=not is_yes_no(q, rule)) for q in usable]
+    return [
+        question_document(q, rng, abstention=not is_yes_no(q, rule), always_shuffle=is_public)
+        for q in usable
+    ]
 
 
 BENCHMARK = Benchmark(
@@ -153,6 +167,7 @@ BENCHMARK = Benchmark(
     export=export.submission,
     figures=partial(report.figures, right="acc"),
     chance=report.chance,
+    remarks=remarks,
     domains=["domain"],
     clusters_are="images",
     items=report.item_view(right="acc"),

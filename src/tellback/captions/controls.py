@@ -9,6 +9,7 @@ from typing import Any
 from more_itertools import map_reduce
 
 from tellback.captions import mcqa
+from tellback.captions.option_order import depends_on_order
 from tellback.results import kinds
 from tellback.results.notes import Note
 from tellback.results.scored import Scored
@@ -35,8 +36,10 @@ def rearranged(doc: Doc, turn: int, *, abstention: bool | None = None) -> Doc:
     """The options in another order, with the cannot-answer option added, removed or left alone.
 
     Each turn moves the right answer on by one place, so a reader that always gives the same
-    letter is not right twice.
+    letter is not right twice. Options that refer to each other stay where they were written.
     """
+    if mcqa.is_as_written(doc) and depends_on_order(doc["question"], doc["options"]):
+        return doc if abstention is None else _in_its_order(doc, abstention=abstention)
     answer = doc["options"][ascii_uppercase.index(doc["target"])]
     others = list(doc["options"])
     others.remove(answer)
@@ -47,6 +50,15 @@ def rearranged(doc: Doc, turn: int, *, abstention: bool | None = None) -> Doc:
     place = (ascii_uppercase.index(doc["target"]) + turn) % (len(others) + 1)
     others.insert(place, answer)
     return doc | {"options": others, "target": ascii_uppercase[place]}
+
+
+def _in_its_order(doc: Doc, *, abstention: bool) -> Doc:
+    """Only a cannot-answer option at the end can go without shifting a letter."""
+    options = list(doc["options"])
+    is_last_right = doc["target"] == ascii_uppercase[len(options) - 1]
+    if mcqa.is_cannot_answer(options[-1]) and not is_last_right:
+        options.pop()
+    return doc | {"options": options + [mcqa.CANNOT_ANSWER] * abstention}
 
 
 def captioned(docs: Sequence[Doc], captions: Mapping[str, str] | None) -> list[Doc]:

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from string import ascii_uppercase
 
+from tellback.captions.option_order import depends_on_order
 from tellback.results import kinds
-from tellback.results.notes import Note
+from tellback.results.notes import Note, NoteKind
 from tellback.tasks.definition import reading
 from tellback.tasks.documents import Doc
 from tellback.utils.answers import read_choice
@@ -14,6 +15,20 @@ from tellback.utils.errors import InputError, excerpt
 
 # The wording is CaptionQA's (Yang et al., arXiv:2511.21025).
 CANNOT_ANSWER = "Cannot answer from the caption"
+_KEPT_ORDER = NoteKind(
+    "kept_order",
+    "{count} question(s) keep the order of their options, which refer to each other[: {ids}].",
+)
+_WAS_SHUFFLED = (
+    "{count} question(s) were asked with shuffled options that refer to each other, so a right "
+    "answer may count as wrong"
+)
+_LOST_ORDER = NoteKind(
+    "lost_order",
+    _WAS_SHUFFLED + "[: {ids}]. Run the command again, which asks only those anew.",
+    "warning",
+    footnote=f"{_WAS_SHUFFLED}.",
+)
 
 
 @dataclass(frozen=True)
@@ -74,12 +89,33 @@ def question_notes(
     return notes
 
 
-def question_document(question: Question, rng: random.Random | None, *, abstention: bool) -> Doc:
-    """The question with its options in the order that one draw from `rng` gives, if any."""
+def order_notes(docs: Iterable[Doc]) -> list[Note]:
+    """Says which questions depend on their order. A stored run may have shuffled them."""
+    ordered = [doc for doc in docs if depends_on_order(doc["question"], doc["choices"])]
+    kept = [doc["id"] for doc in ordered if is_as_written(doc)]
+    lost = [doc["id"] for doc in ordered if not is_as_written(doc)]
+    return [_LOST_ORDER(lost)] if lost else [_KEPT_ORDER(kept)] if kept else []
+
+
+def is_as_written(doc: Doc) -> bool:
+    choices = list(doc.get("choices", ()))
+    return list(doc["options"][: len(choices)]) == choices
+
+
+def question_document(
+    question: Question, rng: random.Random | None, *, abstention: bool, always_shuffle: bool = False
+) -> Doc:
+    """The question with its options in the order that one draw from `rng` gives, if any.
+
+    Options that refer to each other keep their order. The cannot-answer option then comes last,
+    where it shifts no letter and is not one of "the above".
+    """
     offered = [*question.choices, CANNOT_ANSWER] if abstention else list(question.choices)
     order = list(range(len(offered)))
     if rng:
-        rng.shuffle(order)
+        rng.shuffle(order)  # in any case, since the order of later questions depends on the draw
+        if not always_shuffle and depends_on_order(question.text, question.choices):
+            order.sort()
     assert question.answer_index is not None
     return {
         "id": question.id,

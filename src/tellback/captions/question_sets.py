@@ -11,6 +11,7 @@ from pathlib import Path
 from string import ascii_lowercase
 
 from tellback.captions.mcqa import Question
+from tellback.captions.option_order import names_places
 from tellback.utils.errors import InputError, excerpt, first_few
 from tellback.utils.media.images import is_embedded
 from tellback.utils.records import Row
@@ -44,10 +45,11 @@ def read_set(
     """`locate` gives the path or the name of one of a row's images or clips."""
     names, items = _Names(media_columns, locate), dict[str, MediaItem]()
     questions: list[Question] = []
-    for row in rows:
-        name, media = names.of(row)
+    # A row may name the image of a later one, so all are read before any is named.
+    for held in list(map(names.hold, rows)):
+        row, (name, media) = held.row, names.of(held)
         if (item := items.get(name)) is None:
-            kept = {k: v for k, v in row.fields.items() if k not in (*media_columns, "questions")}
+            kept = {k: v for k, v in row.fields.items() if k != "questions"}
             item = items[name] = MediaItem(name, media, Row(row.where, kept))
         elif row.has("questions"):
             raise row.error(f"duplicate id {name}. Give each item its own id.")
@@ -66,6 +68,15 @@ def read_set(
     return QuestionSet(list(items.values()), questions)
 
 
+@dataclass(frozen=True)
+class _HeldRow:
+    """A row without the images that it held, which are in the cache now."""
+
+    row: Row
+    typed: str  # the names in its cell of media
+    media: tuple[str, ...]
+
+
 class _Names:
     """Without an id, rows about the same media are one item, which is named after them."""
 
@@ -74,14 +85,19 @@ class _Names:
         self._by_media: dict[tuple[str, ...], str] = {}
         self._by_index: dict[str, tuple[str, ...]] = {}
 
-    def of(self, row: Row) -> tuple[str, tuple[str, ...]]:
+    def hold(self, row: Row) -> _HeldRow:
         column = next(filter(row.has, self._columns), "")
         entries, index = row.entries(column), row.label("index", "")
         typed = [Row(row.where, {column: e}).label(column) for e in entries if not is_embedded(e)]
-        # VLMEvalKit gives an image once, and afterwards the index of the row that has it.
-        media = self._by_index.get("+".join(typed)) or tuple(self._locate(e, row) for e in entries)
+        media = tuple(self._locate(entry, row) for entry in entries)
         if index and not typed:
             self._by_index[index] = media
+        rest = {name: value for name, value in row.fields.items() if name not in self._columns}
+        return _HeldRow(Row(row.where, rest, row.sheet), "+".join(typed), media)
+
+    def of(self, held: _HeldRow) -> tuple[str, tuple[str, ...]]:
+        # VLMEvalKit gives an image in one row, and in the others the index of that row.
+        row, media = held.row, self._by_index.get(held.typed) or held.media
         if "id" in row.fields and "a0" not in row.fields:  # NExT-QA's rows go by their clip
             return row.label("id"), media
         if not media:
@@ -90,7 +106,7 @@ class _Names:
                 f"has nothing under '{wanted}' or 'id' (found: {first_few(row.fields, 8)}). "
                 f"Name the {wanted} on every row, without merged cells."
             )
-        name = "+".join(typed) or index or str(len(self._by_media) + 1)
+        name = held.typed or row.label("index", "") or str(len(self._by_media) + 1)
         return self._by_media.setdefault(media, name), media
 
 
@@ -145,7 +161,7 @@ def _from_a_list(row: Row, column: str) -> tuple[list[str], str]:
         return choices, answer
     if answer.strip() not in filter(None, map(str.strip, choices)):
         answer = _right_choice(row, choices, answer)  # by its place, before the blanks are dropped
-    return [choice for choice in choices if choice.strip()], answer
+    return _without_blanks(row, choices), answer
 
 
 def _from_columns(row: Row) -> tuple[list[str], str]:
@@ -167,7 +183,17 @@ def _from_columns(row: Row) -> tuple[list[str], str]:
         if is_vlmevalkit and re.fullmatch("[A-Z]", answer):
             answer += "."  # it always answers by letter, even among choices such as "A"
         answer = _right_choice(row, cells, answer)
-    return [cell for cell in cells if cell.strip()], answer
+    return _without_blanks(row, cells), answer
+
+
+def _without_blanks(row: Row, cells: Sequence[str]) -> list[str]:
+    choices = [cell for cell in cells if cell.strip()]
+    if choices != list(cells[: len(choices)]) and names_places(cells):
+        raise row.error(
+            "a choice names others by their places, which a blank choice would shift. Close the "
+            "gap, and correct the letters."
+        )
+    return choices
 
 
 def _refuse_stray_choices(row: Row, prefix: str, found: int) -> None:
