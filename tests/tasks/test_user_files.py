@@ -137,7 +137,7 @@ def test_row_numbers_are_not_taken_for_ids(encqa, tmp_path):
 
 def test_a_vlmevalkit_image_may_name_a_later_row(tmp_path):
     red, blue = (base64.b64encode(png(color)).decode() for color in (RED, BLUE))
-    rows = [(1, "4", "B"), (2, red, "A"), (3, "2", "A"), (4, blue, "B")]
+    rows = [(1, "4", "B"), (2, red, "A"), (3, "2.0", "A"), (4, blue, "B")]
     lines = [f"{index}\tWhich?\tred\tblue\t{right}\t{image}\n" for index, image, right in rows]
     (path := tmp_path / "set.tsv").write_text(
         "index\tquestion\tA\tB\tanswer\timage\n" + "".join(lines)

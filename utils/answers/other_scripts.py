@@ -3,7 +3,7 @@
 import re
 import unicodedata
 
-from tellback.utils.answers.options import Offer
+from tellback.utils.answers.options import MENTION, Offer, mention
 from tellback.utils.answers.precedence import UNCLEAR, Claim
 
 # One Greek letter alone is a symbol of mathematics.
@@ -12,6 +12,7 @@ _LATIN = r"A-Za-z\xc0-\u024f"
 _LATIN_WORD = re.compile(f"[{_LATIN}]{{2}}")
 _LETTER = re.compile(rf"(?<![{_LATIN}\d°])[A-Za-z](?![{_LATIN}\d])")
 _CLAUSE = re.compile(r"[^\n.,;!?\u060c\u061f\u0964]+[?\u061f]?")
+_BECAUSE = re.compile("因为|因為|由于|потому что")
 # Words that deny or doubt, in Chinese, Japanese, Korean, Russian, Greek, Arabic, Hebrew and Hindi.
 _DENIES = re.compile(
     r"[不没沒未非错錯误誤?\u061f]|排除|除了|无法|無法|是否|如果|ない|ません|間違|以外|아니|아닙|아닌|않|없|틀"
@@ -24,8 +25,11 @@ def letter_in_another_script(text: str, offer: Offer, question: str) -> Claim[in
     """None leaves the reply to the rules for English, which also read bare and boxed letters."""
     if text.isascii():
         return None
-    text, named = _without_options(unicodedata.normalize("NFKC", text), offer)
-    found = ((clause, _letters(clause, offer, question)) for clause in _CLAUSE.findall(text))
+    text = _masked(unicodedata.normalize("NFKC", text), offer)
+    found = (
+        (clause, _letters(clause, offer, question))
+        for clause in _CLAUSE.findall(_BECAUSE.sub(",", text))
+    )
     naming = {clause: letters for clause, letters in found if letters}
     around = " ".join(naming) if _LATIN_WORD.search(text) else text
     if not naming or _LATIN_WORD.search(around) or not _OTHER_SCRIPT.search(around):
@@ -34,24 +38,24 @@ def letter_in_another_script(text: str, offer: Offer, question: str) -> Claim[in
         return UNCLEAR
     if len(letters := set().union(*naming.values())) > 1:
         return None
-    index = offer.letters.get(letters.pop())
+    index = offer.letters.get(letter := letters.pop())
     if index is None or any(map(_DENIES.search, naming)):
         return UNCLEAR
     # As in "B. red", where option B is green.
-    return UNCLEAR if named and offer.texts[index] not in named else index
+    glosses = re.findall(rf"(?i){letter}\W{{0,4}}?({MENTION})", text)
+    return index if set(glosses) <= {mention(offer.texts.index(offer.texts[index]))} else UNCLEAR
 
 
-def _without_options(text: str, offer: Offer) -> tuple[str, set[str]]:
-    """An option's own words may hold a letter or a denial. Also returns those that were found."""
-    named = set()
+def _masked(text: str, offer: Offer) -> str:
+    """An option's own words may hold a letter or a denial, so each becomes one character."""
     for option in sorted(offer.texts, key=len, reverse=True):
         if len(option) > 1 or _OTHER_SCRIPT.match(option):
             spelt = re.escape(unicodedata.normalize("NFKC", option))
             # One character is an option only where it is not part of a word.
             edge = r"\w" if len(option) == 1 else rf"[{_LATIN}\d]"
-            text, count = re.subn(f"(?i)(?<!{edge}){spelt}(?!{edge})", " ", text)
-            named |= {option} if count else set()
-    return text, named
+            pattern = f"(?i)(?<!{edge}){spelt}(?!{edge})"
+            text = re.sub(pattern, mention(offer.texts.index(option)), text)
+    return text
 
 
 def _letters(clause: str, offer: Offer, question: str) -> set[str]:

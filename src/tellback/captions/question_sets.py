@@ -91,13 +91,13 @@ class _Names:
         typed = [Row(row.where, {column: e}).label(column) for e in entries if not is_embedded(e)]
         media = tuple(self._locate(entry, row) for entry in entries)
         if index and not typed:
-            self._by_index[index] = media
+            self._by_index[index.removesuffix(".0")] = media  # pandas may write 7 as 7.0
         rest = {name: value for name, value in row.fields.items() if name not in self._columns}
         return _HeldRow(Row(row.where, rest, row.sheet), "+".join(typed), media)
 
     def of(self, held: _HeldRow) -> tuple[str, tuple[str, ...]]:
         # VLMEvalKit gives an image in one row, and in the others the index of that row.
-        row, media = held.row, self._by_index.get(held.typed) or held.media
+        row, media = held.row, self._by_index.get(held.typed.removesuffix(".0")) or held.media
         if "id" in row.fields and "a0" not in row.fields:  # NExT-QA's rows go by their clip
             return row.label("id"), media
         if not media:
