@@ -19,10 +19,12 @@ from tellback.harness.task_file import (
 from tellback.models.generation import Decoding
 from tellback.models.prompt import Prompt, Request
 from tellback.models.video import VideoFrames
+from tellback.results.encodings import encoding_notes
 from tellback.tasks.documents import Doc, Documents, caption_id
 from tellback.tasks.metrics import Metric, Outcome, text_metrics, text_outcome
 from tellback.tasks.options import Options, options_in, with_stage_options
 from tellback.utils.errors import InputError, excerpt, first_few, unknown
+from tellback.utils.files.guesses import collected_guesses, recall
 from tellback.utils.media.images import LazyImage, open_lazily
 
 Filter = Callable[[Sequence[Sequence[str]], Sequence[Doc]], Any]
@@ -252,7 +254,10 @@ class TaskDefinition:
 
     def documents(self, options: Options, *, inputs: bool) -> Documents:
         """Loads the documents from the data. They do not hold any earlier stage's replies yet."""
-        docs = self.checked(self.config["documents"](options, inputs))
+        with collected_guesses() as guesses:
+            recall(guess for file in self.files for guess in file.guesses)
+            docs = self.checked(self.config["documents"](options, inputs))
+        docs.notes += encoding_notes(guesses)
         if not docs:
             raise self.error("its data gave no documents. Check the option `data`.")
         self._check_inputs(docs[0])

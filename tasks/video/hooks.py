@@ -167,7 +167,8 @@ def tables(scored: Scored) -> list[Table]:
 def remarks(scored: Scored) -> list[Note]:
     public = public_sets.set_of(scored.docs)
     kind = _NOT_ITS_SCORE if _has_captions(scored.docs) else _UNKNOWN_SOURCE
-    return [kind(set=public.title)] if public else []
+    notes = [kind(set=public.title)] if public else []
+    return notes + mcqa.order_notes(scored.docs)
 
 
 BENCHMARK = Benchmark(

@@ -79,11 +79,11 @@ def test_judges_are_compared_on_spearman(crai, tmp_path):
 def test_other_data_prompts_or_versions_are_refused_by_name(charts):
     first, later = charts("first"), charts("later")
     samples = next(later.glob("samples_*"))
-    samples.write_text(samples.read_text().replace('"version":3', '"version":99'))
+    samples.write_text(samples.read_text().replace('"version":4', '"version":99'))
     for other, named in [
         (charts("part", limit=4), r"data \(2 item\(s\) are in only one"),
         (charts("reasoning", task="encqa_cot"), r"task \(encqa against encqa_cot\)"),
-        (later, r"version \(3 against 99\)"),
+        (later, r"version \(4 against 99\)"),
     ]:
         with pytest.raises(InputError, match=named):
             tellback.compare(first, other)

@@ -106,7 +106,7 @@ def test_a_group_file_gives_each_task_its_options(lm_eval, suite, first, on_the_
         f"task:\n{first}\n- task: crai\n  metadata: {json.dumps(own)}\n"
     )
     results, seen = lm_eval("mine.yaml", charts if on_the_command_line else None)
-    assert [results["versions"][task] for task in ("encqa", "crai")] == [3, 3]
+    assert [results["versions"][task] for task in ("encqa", "crai")] == [4, 4]
     assert results["results"]["encqa"]["acc,official"] == pytest.approx(2 / 6)
     assert sum("Omani" in request.text for request in seen) == 6
 

@@ -206,7 +206,7 @@ def collect(folder: Path, references: Path | None) -> Collection:
     files = {name: same[0].absolute() for name, same in named.items()}
     if references is None:
         return Collection(bool(clips), files, {}, [])
-    texts = load_earlier(references).texts
+    texts = load_earlier(references, ids={*files, *(p.name for p in files.values())}).texts
     keys = {n: next((k for k in (n, path.name) if k in texts), None) for n, path in files.items()}
     matched = {name: texts[key].strip() for name, key in keys.items() if key}
     if not matched:

@@ -56,7 +56,9 @@ def as_document(draft: Draft) -> Doc:
     question = Question(
         draft.item, draft.index, draft.question, choices, draft.answer, draft.category
     )
-    return question_document(question, random.Random(draft.id), abstention=False)
+    # A draft's answer comes first, so its own order must never stand.
+    rng = random.Random(draft.id)
+    return question_document(question, rng, abstention=False, always_shuffle=True)
 
 
 class Check(TypedDict):

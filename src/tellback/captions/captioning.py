@@ -8,7 +8,7 @@ from tellback.tasks.definition import reading
 from tellback.tasks.documents import Doc
 from tellback.tasks.options import Options, PathOption
 from tellback.utils.errors import InputError
-from tellback.utils.files.text import read_json
+from tellback.utils.files.text import one_json_value, read_text
 
 
 class CaptionOptions(Options):
@@ -36,7 +36,7 @@ class Aspect:
 
 
 def read_aspects(path: Path) -> list[Aspect]:
-    taxonomy = read_json(path)
+    taxonomy = one_json_value(read_text(path), path)
     if not isinstance(taxonomy, dict) or not taxonomy:
         raise InputError(
             f'{path}: not a taxonomy. Write it as {{"Attribute": {{"Color": ["red", "blue"]}}}}.'

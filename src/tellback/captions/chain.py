@@ -59,7 +59,8 @@ def fed_from_its_option(stage: Stage) -> Stage:
             "folder of that stage as the option `captions`. That is --option captions=FOLDER, or "
             """under lm_eval --metadata '{"tellback": {"captions": "FOLDER"}}'."""
         )
-    return with_items(fed(stage, load_earlier(user_path(given), stage.task.earlier)))
+    ids = set(map(caption_id, stage.data or stage.documents))
+    return with_items(fed(stage, load_earlier(user_path(given), stage.task.earlier, ids)))
 
 
 def fed_on_trial(stage: Stage, earlier: Stage) -> Stage:

@@ -8,6 +8,7 @@ from more_itertools import all_unique
 
 from tellback.analysis.loading import task_runs
 from tellback.analysis.media import MovedData, by_benchmark, has_gone
+from tellback.results.encodings import noting_encodings
 from tellback.results.folder import INDEX, RunFolder
 from tellback.results.notes import Printable, noted
 from tellback.results.task_run import TaskRun
@@ -23,6 +24,7 @@ class Exported(Printable):
     n: int
 
 
+@noting_encodings
 def export(
     source: str | Path,
     *,

@@ -16,6 +16,7 @@ from tellback.models.checks import check_spec, video_mode_for
 from tellback.models.generation import Decoding
 from tellback.models.spec import ModelArguments
 from tellback.models.video import described
+from tellback.results.encodings import noting_encodings
 from tellback.results.notes import Printable, add_notes
 from tellback.results.record import Usage
 from tellback.runner.ask import working_in
@@ -42,6 +43,7 @@ class WrittenQuestions(Printable):
     spent: NotRequired[dict[str, dict[str, int | None]]]
 
 
+@noting_encodings
 def questions(
     media: str | Path,
     *,

@@ -6,7 +6,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from tellback.results.encodings import encoding_notes
 from tellback.results.folder import is_sweep_folder
+from tellback.results.notes import add_notes
 from tellback.runner.checkpoints import Checkpoint, in_folders, read_checkpoints
 from tellback.runner.plan import Plan, plan
 from tellback.runner.result import Result, Sweep
@@ -23,9 +25,11 @@ from tellback.runner.selection import (
 from tellback.runner.settings import PerBenchmark, RunSettings, names_in
 from tellback.runner.sweep import run_one, sweep
 from tellback.runner.wandb_log import WandbLog
+from tellback.tasks.options import user_path
 from tellback.tasks.registry import IncludePath, Registry
 from tellback.utils.arguments import Arguments, parse_arguments
 from tellback.utils.errors import InputError
+from tellback.utils.files.guesses import collected_guesses
 from tellback.utils.garbage import seldom_collected
 from tellback.workers.job import Worker
 from tellback.workers.ray_cluster import ray_team
@@ -111,7 +115,8 @@ def run(
 
 
 def run_with(settings: RunSettings, registry: Registry) -> Result | list[Result] | Sweep:
-    plans = _plans(settings, registry)
+    with collected_guesses() as guesses:
+        plans = _plans(settings, registry)
     checkpoint, first = plans[0]
     first.check_reader()
     logged = parse_arguments(settings.wandb_args, "--wandb_args")
@@ -119,7 +124,13 @@ def run_with(settings: RunSettings, registry: Registry) -> Result | list[Result]
     if checkpoint.name is None:
         first.check_model(checkpoint.spec)
     with _team(settings) as team:
-        return sweep(plans, team, log) if checkpoint.name else run_one(checkpoint, first, team, log)
+        if not checkpoint.name:
+            return run_one(checkpoint, first, team, log)
+        swept = sweep(plans, team, log)
+    # Every other file's note stands with the stage that read it.
+    models = user_path(str(settings.models))
+    add_notes(swept, encoding_notes(guess for guess in guesses if guess.path == models))
+    return swept
 
 
 def _plans(settings: RunSettings, registry: Registry) -> list[tuple[Checkpoint, Plan]]:

@@ -9,6 +9,7 @@ from tellback.captions.chain import fed_from_its_option
 from tellback.captions.controls import refuse_controls
 from tellback.models.reply import Reply
 from tellback.results import kinds
+from tellback.results.encodings import encoding_notes
 from tellback.results.folder import RunFolder
 from tellback.results.notes import Notes, add_notes, distinct_notes
 from tellback.results.outputs import outputs_at, samples_of
@@ -28,6 +29,7 @@ from tellback.tasks.options import Options, user_path
 from tellback.tasks.registry import IncludePath, Registry
 from tellback.utils.errors import InputError, first_few
 from tellback.utils.files import write_json, write_json_lines, write_keeping_the_old
+from tellback.utils.files.guesses import collected_guesses
 from tellback.utils.garbage import seldom_collected
 from tellback.utils.records import DataFile
 from tellback.utils.records.keyed_texts import read_texts
@@ -64,16 +66,17 @@ def score(
         wanted = selection.options_of(selection.tasks[0])
         of_split = wanted.get("split") if chosen.keeps_splits_apart else None
         path = folder.complete(folder.find(chosen.name, named, of_split)).samples
-    is_logged = first_document(file := DataFile(path)) is not None
-    scored, notes, source = (
-        _samples(selection, named, path) if is_logged else _rows(selection, file)
-    )
+    with collected_guesses() as guesses:
+        is_logged = first_document(file := DataFile(path)) is not None
+        scored, notes, source = (
+            _samples(selection, named, path) if is_logged else _rows(selection, file)
+        )
     parsed = _options(selection, scored.task)
     refuse_controls(scored.task, parsed, "`tellback score`")
     if not (parsed.allow_unfinished or source.options.get("allow_unfinished")):
         scored.check(None)
     record = _as_a_run(chosen, scored, source, parsed)
-    record.typed_caveats = distinct_notes([*notes, *source.typed_caveats])
+    record.typed_caveats = distinct_notes([*notes, *encoding_notes(guesses), *source.typed_caveats])
     if is_logged:  # today's prompts say nothing about those of its run
         record.provenance.prompts = source.provenance.prompts
     fill_record(run := TaskRun(record, chosen, scored, parsed))
@@ -154,12 +157,11 @@ def _rows(selection: Selection, file: DataFile) -> tuple[Scored, Notes, TaskReco
         stage = fed_from_its_option(Stage(task, options, docs, task.decoding(options, {})))
         docs = stage.documents
         source.credit(stage.earlier)
+    ids = [doc["id"] for doc in docs]
     replies = selection.benchmark.read_native(path, docs)
     if replies is None:
-        replies = {
-            name: [text] for name, text in read_texts(file, "response", "model_response").items()
-        }
-    ids = [doc["id"] for doc in docs]
+        texts = read_texts(file, "response", "model_response", ids=ids)
+        replies = {name: [text] for name, text in texts.items()}
     if options.allow_unfinished and not options.allow_missing and replies.keys() & ids:
         replies = {name: [Reply("", is_missing=True)] for name in ids} | dict(replies)
     as_wrong = "count them as unanswered with --option allow_unfinished=true, "

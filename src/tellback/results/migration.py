@@ -40,6 +40,7 @@ from tellback.utils.errors import InputError
 from tellback.utils.files import digest, file_digest
 from tellback.utils.files.text import read_json
 from tellback.utils.media.clips import Clip, opened, read_timeline
+from tellback.utils.media.colours import needs_mapping
 from tellback.utils.media.frames import Frame, clip_digest
 from tellback.utils.media.images import ImageFile, Source
 from tellback.utils.records import DataFile
@@ -308,6 +309,8 @@ def _clip_digest(clip: Clip) -> str:
         first = next(frame for packet in packets for frame in packet.decode())
         matrix = first.side_data.get("DISPLAYMATRIX")
         a, b, _, c, d, *_ = array("i", bytes(matrix)) if matrix is not None else (1, 0, 0, 0, 1)
+    if needs_mapping(first):  # no older reply is about its true colours
+        return clip_digest(clip)
     if a * d < b * c:  # it is mirrored
         marked = digest([marked, _MARK])
     if clip_digest(clip) != whole:

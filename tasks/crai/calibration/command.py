@@ -7,6 +7,7 @@ import numpy as np
 from more_itertools import always_iterable
 
 from tellback.results import kinds, migration
+from tellback.results.encodings import noting_encodings
 from tellback.results.notes import Note, add_notes, notes_of, warning
 from tellback.results.observed import Observed
 from tellback.results.task_run import TaskRun
@@ -33,6 +34,7 @@ _MISSING = (
 )
 
 
+@noting_encodings
 def calibrate(
     *,
     data: str | Path,
