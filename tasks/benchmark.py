@@ -174,6 +174,11 @@ class Benchmark:
         return list(dict.fromkeys([*self.tasks, *earlier]))
 
     @property
+    def reads(self) -> bool:
+        """Whether any of its tasks reads an earlier stage."""
+        return any(self.definitions[name].reads for name in self.tasks)
+
+    @property
     def family(self) -> str:
         return self.base.family if self.base else self.name
 

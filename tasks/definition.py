@@ -30,7 +30,7 @@ from tellback.utils.media.images import LazyImage, open_lazily
 Filter = Callable[[Sequence[Sequence[str]], Sequence[Doc]], Any]
 
 Role = Literal["model", "reader"]
-_CONTROLS = ("blind", "direct")  # each is a file beside defaults.yml
+CONTROLS = ("blind", "direct")  # each is a file beside defaults.yml
 _TELLBACK_KEYS = (
     *("class", "options", "documents", "metrics", "headline", "qualifier"),
     *("requests_per_document", "generation_defaults", "title", "reads_only_whole_answers"),
@@ -136,8 +136,8 @@ class TaskDefinition:
             )
         if self.config.get("documents_from") and not self.reads:
             raise self.error("has `documents_from`, but reads no stage. Add `reads: TASK`.")
-        for name in set(self.controls) - set(_CONTROLS):
-            raise self.error(str(unknown("control", name, _CONTROLS)))
+        for name in set(self.controls) - set(CONTROLS):
+            raise self.error(str(unknown("control", name, CONTROLS)))
         if self.controls and not (self.reads and self.is_for_reader):
             raise self.error("only a reader that answers from captions can have `controls`.")
 

@@ -24,6 +24,7 @@ _FRAME_PIXELS = 1280 * 720  # more frames than the default cap share the pixels 
 
 
 _IS_PATH = "path"
+IS_OF_THE_PROMPT = "prompt"  # marks an option that does nothing but word the request for a caption
 # An option that may name a file. A run records its whole path.
 PathOption = Annotated[str | None, _IS_PATH]
 T = TypeVar("T")
@@ -66,6 +67,11 @@ class Options(BaseModel):
     def with_whole_paths(self) -> dict[str, Any]:
         """The options as a record that stays true in another working folder."""
         return self.with_paths_from(Path(), self.model_dump())
+
+    def prompt_options(self) -> list[str]:
+        """Those that were given, and that only captioning uses."""
+        fields = type(self).model_fields
+        return sorted(n for n in self.model_fields_set if IS_OF_THE_PROMPT in fields[n].metadata)
 
     def generation_kwargs(self, task: "TaskDefinition") -> dict[str, Any]:
         """Decoding settings that these options call for."""

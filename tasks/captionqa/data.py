@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, suppress
 from itertools import chain
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 from tellback.captions.captioning import CaptionOptions
 from tellback.captions.question_sets import HEADER, MediaItem, QuestionSet, questions_file, read_set
 from tellback.tasks.documents import Doc, interleave
-from tellback.tasks.options import PathOption, user_path
+from tellback.tasks.options import IS_OF_THE_PROMPT, PathOption, user_path
 from tellback.utils.errors import InputError, unknown
 from tellback.utils.files import digest
 from tellback.utils.files.given import media_folder
@@ -22,12 +22,13 @@ DOMAINS = {"nat": "natural", "doc": "document", "ecom": "ecommerce", "emb": "emb
 OTHER_DOMAIN = "other"
 PUBLIC_IMAGES = 657
 _IMAGE_COLUMNS = ("images", "image", "image_path")
+_PromptName = Literal["simple", "short", "long", "taxonomy"]
 
 
 class CaptionQAOptions(CaptionOptions):
     split: str = "all"
-    prompt: Literal["simple", "short", "long", "taxonomy"] | None = None
-    taxonomy: PathOption = None
+    prompt: Annotated[_PromptName | None, IS_OF_THE_PROMPT] = None
+    taxonomy: Annotated[PathOption, IS_OF_THE_PROMPT] = None
     yes_no: Literal["official", "paper"] = "official"
 
 

@@ -72,13 +72,13 @@ def question_documents(options: data.VideoOptions, inputs: bool) -> Documents:
     docs = [d for i in items for d in _questions_about(i, loaded, abstention=options.abstention)]
     questions = [question for item in items for question in item.questions]
     notes = mcqa.question_notes(questions, (item.labels for item in items), options.data)
-    public = loaded.layout or public_sets.set_of(docs)
+    public = loaded.layout or (public_sets.NEXTQA if public_sets.is_nextqa(items) else None)
     for doc in docs if public is public_sets.NEXTQA else []:
-        doc["groups"]["aspect"] = public_sets.nextqa_aspect(doc)
+        doc["groups"]["aspect"] = public_sets.NEXTQA_ASPECTS[doc["category"]]
     bare = Documents(
         docs, [*notes, _NOT_ITS_SCORE(set=public.title)] if public and inputs else notes
     )
-    bare.stamp = {"set": loaded.layout.name} if loaded.layout else {}
+    bare.stamp = {"set": public.name} if public else {}
     return bare
 
 

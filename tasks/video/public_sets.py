@@ -12,6 +12,7 @@ from filelock import FileLock
 from more_itertools import peekable
 from pydantic import TypeAdapter
 
+from tellback.captions.question_sets import MediaItem
 from tellback.tasks.documents import Doc
 from tellback.utils.errors import RunError, excerpt
 from tellback.utils.files import cache_folder, make_folder, replacing
@@ -21,7 +22,7 @@ from tellback.utils.records import DataFile, Row
 from tellback.utils.records.sheets import Required
 
 CLIP_COLUMNS = ("video", "video_id")
-_NEXTQA_ASPECTS = {
+NEXTQA_ASPECTS = {
     **dict.fromkeys(("CW", "CH"), "causal"),
     **dict.fromkeys(("TN", "TC", "TP"), "temporal"),
     **dict.fromkeys(("DB", "DC", "DL", "DO"), "descriptive"),
@@ -131,15 +132,14 @@ def source_of(clip: str) -> str:
     return clip.partition("_")[0]
 
 
-def nextqa_aspect(doc: Doc) -> str | None:
-    return _NEXTQA_ASPECTS.get(doc["category"]) if len(doc["choices"]) == 5 else None
+def is_nextqa(items: Sequence[MediaItem]) -> bool:
+    """Its files are read as any other sheet is, so it is known by its columns and its types."""
+    types = {question.category for item in items for question in item.questions}
+    return {"a4", "type", "qid"} <= items[0].columns.fields.keys() and types <= {*NEXTQA_ASPECTS}
 
 
 def set_of(docs: Sequence[Doc]) -> PublicSet | None:
-    """NExT-QA's files have the layout of any other set, so it is known by its questions."""
-    if recorded := docs[0].get("tellback", {}).get("set"):
-        return PUBLIC_SETS[recorded]
-    return NEXTQA if "choices" in docs[0] and all(map(nextqa_aspect, docs)) else None
+    return PUBLIC_SETS.get(docs[0].get("tellback", {}).get("set"))
 
 
 def question_files(public: PublicSet) -> list[Path]:

@@ -221,15 +221,15 @@ def test_a_calibrated_sweep_ranks_the_system_that_is_exported(tmp_path):
 
 
 def test_a_control_that_never_varies_has_the_error_of_its_interval(tmp_path):
-    # Every photograph has the same two scores, so leaving one out changes nothing.
-    data = write_crai(write_crai(tmp_path / "crai", photos=(1, 12, 23)), "train", (7, 8, 9))
+    # Either photograph alone gives the same correlation, so the jackknife finds no spread.
+    data = write_crai(write_crai(tmp_path / "crai", photos=(1, 2)), "train", (7, 8, 9))
     tellback.run(
         "crai", data=data, calibrate=True, output_path=tmp_path / "run", **scripted(judge, "j")
     )
     control = tellback.table(tmp_path / "run")["rows"][0]["cells"][2]
     low, high = control["ci95"]
     assert high - low > 0.5
-    assert control["stderr"] == pytest.approx((high - low) / 3.92) or control["value"] == 1
+    assert control["stderr"] == pytest.approx((high - low) / 3.92)
 
 
 def test_a_failed_request_in_the_stock_commands_output_stops_its_score(

@@ -68,7 +68,7 @@ def test_a_judge_stands_beside_its_control_or_is_said_to_lack_it(crai, tmp_path)
     cells = dict(zip((c["name"] for c in board["columns"]), board["rows"][0]["cells"], strict=True))
     systems = {
         "spearman": "raw",
-        "calibrated": "calibrated_version",
+        "calibrated with version": "calibrated_version",
         "version only": "version_only",
     }
     for name, key in systems.items():

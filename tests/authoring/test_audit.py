@@ -96,3 +96,15 @@ def test_guessable_questions_and_the_gap_to_the_media(animals, tmp_path):
     caption = (7 + 5 * (1 / 3 + 0.05)) / 12
     expected = {"media": 1, "blind": 0.5, "chance": 1 / 3, "caption": caption, "gap": 1 - caption}
     assert {name: e["value"] for name, e in result["scores"].items()} == pytest.approx(expected)
+
+
+def test_an_audit_of_one_cluster_gives_a_result(tmp_path):
+    asked = {"question": "Which?\nA. ant\nB. bee", "dim": "order"}
+    rows = [{"video_id": "7", "answer": "A. ant"}, {"video_id": "7_reverse", "answer": "B. bee"}]
+    result = tellback.audit_reader(
+        "video",
+        data=write_lines(tmp_path / "questions.jsonl", [row | asked for row in rows]),
+        captions=write_json(tmp_path / "captions.json", {"7": "ant", "7_reverse": "bee"}),
+        reader=ScriptedLM(lambda seen: seen.letter_of(seen.text.split("\n")[1] or "ant")),
+    )
+    assert (result["fit"], "its gain could be chance" in result["verdict"]) == (False, True)

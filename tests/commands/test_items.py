@@ -86,7 +86,8 @@ def test_a_caption_stays_text_in_a_spreadsheet(captionqa, tmp_path):
 
 def test_private_data_is_left_out_unless_it_is_asked_for(crai, tmp_path, caplog):
     model = ScriptedLM(lambda seen: "A dhow." if seen.colors[0][0] == 3 else judge(seen))
-    tellback.run("crai", model=model, data=crai, output_path=tmp_path / "run")
+    given = {"data": crai, "options": {"allow_unfinished": True}}
+    tellback.run("crai", model=model, output_path=tmp_path / "run", **given)
     caplog.clear()
     row, *_ = rows = tellback.items(tmp_path / "run")
     shown = {"checkpoint", "benchmark", "stage", "id", "cluster", "picked", "unparsed"}

@@ -225,7 +225,7 @@ def test_a_users_own_files_stay(run, cli):
     assert saved(files["captions"])["nat_1"] == "red"
 
 
-def test_edited_captions_are_kept_and_are_not_the_models(run, cli, caplog):
+def test_edited_captions_are_kept_and_are_not_the_models(run, cli):
     run()
     write_json(Path("run/captions.json"), edited := saved("run/captions.json") | {"nat_1": "green"})
     result = json.loads(run("--captions", "run", model=None, out="edited").stdout)
@@ -234,21 +234,20 @@ def test_edited_captions_are_kept_and_are_not_the_models(run, cli, caplog):
     assert "without those edits" in cli("export", "run", "--output_path", "out").stdout
     assert saved("out/captions.json")["nat_1"] == "red"
     run()
-    assert saved("run/captions.edited.json") == edited
-    assert "kept as captions.edited.json" in caplog.text
+    assert saved("run/earlier/1-sharp/captions.json") == edited
 
 
 def test_an_export_keeps_what_another_one_wrote(run, cli):
     run()
     run(task="captionqa_caption", model="vague", out="vague")
-    assert all("held" not in cli("export", "run", "--output_path", "out").stdout for _ in range(2))
-    assert "now captions.old.json" in cli("export", "vague", "--output_path", "out").stdout
-    assert (saved("out/captions.old.json")["nat_1"], saved("out/captions.json")["nat_1"]) == (
-        "red",
-        "gray",
+    assert all(
+        "earlier" not in cli("export", "run", "--output_path", "out").stdout for _ in range(2)
     )
+    assert "out/earlier/1-captionqa" in cli("export", "vague", "--output_path", "out").stdout
+    assert saved("out/earlier/1-captionqa/captions.json")["nat_1"] == "red"
+    assert saved("out/captions.json")["nat_1"] == "gray"
     assert not Path("out/leaderboard.md").exists()  # it was the other model's
-    assert "CaptionQA" not in Path("out/leaderboard.old.md").read_text()
+    assert Path("out/earlier/1-captionqa/leaderboard.md").exists()
 
 
 @pytest.mark.parametrize("more", [[], ["second"]])

@@ -65,6 +65,7 @@ def test_a_family_gets_the_token_ids_of_its_own_template(
         expected = dict(zip([sample["doc"]["id"] for sample in samples], replies, strict=False))
         assert len(set(replies)) > 2  # the prompts matter
         given = {"model_args": f"pretrained={folder}", "data": data, "gen_kwargs": SHORT}
+        given["options"] = {"allow_unfinished": True}
         for is_stock in (False, True):
             sent.clear()
             result = tellback.run(task, stock=is_stock, output_path=tmp_path / "run", **given)
@@ -158,7 +159,7 @@ def test_a_pattern_is_a_sweep_in_step_order_and_one_bad_checkpoint_costs_nothing
     done = cli(
         *("run", "encqa", "--data", encqa, "--gen_kwargs", SHORT, "--json"),
         *("--model_args", f"pretrained={out}/checkpoint-*,processor={base}"),
-        *("--output_path", tmp_path / "sweep"),
+        *("--output_path", tmp_path / "sweep", "--option", "allow_unfinished=true"),
     )
     result = json.loads(done.stdout)
     assert [run["model"] for run in result["runs"]] == ["checkpoint-5", "checkpoint-10"]

@@ -151,8 +151,9 @@ def test_each_engine_is_built_once_on_its_own_gpus_and_kept_fed(
 ):
     monkeypatch.setattr(gpus, "visible", lambda: ["4", "5", "6", "7"])
     sizes = "data_parallel_size=2,tensor_parallel_size=2,max_num_seqs=1"
-    by_vllm = read("vllm", f"{reader},{sizes}", batch_size=1)
-    assert (by_vllm, capfd.readouterr().out) == (read("hf", reader), "")
+    once = {"reader_gen_kwargs": "max_gen_toks=7"}  # so that no reply is asked again
+    by_vllm = read("vllm", f"{reader},{sizes}", batch_size=1, **once)
+    assert (by_vllm, capfd.readouterr().out) == (read("hf", reader, **once), "")
     engines = {row["gpus"]: row["pid"] for row in events("built")}
     assert (len(events("built")), sorted(engines)) == (2, ["4,5", "6,7"])
     # One request runs at a time, and another waits behind it until none are left.

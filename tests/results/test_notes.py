@@ -34,11 +34,11 @@ def test_each_sentence_has_its_record_beside_it(captionqa, tmp_path):
     assert again["typed_notes"] == result["typed_notes"]
 
 
-def test_notes_that_differ_in_their_counts_become_one_line(captionqa, tmp_path):
+def test_each_run_keeps_its_own_count_in_a_note(captionqa, tmp_path):
     read(captionqa, tmp_path / "one", {"nat_1": "", "nat_2": "red", "emb_1": "red"})
     read(captionqa, tmp_path / "two", {"nat_1": "", "nat_2": "", "emb_1": "red"})
     table = tellback.table(tmp_path / "one", tmp_path / "two")
-    assert "captionqa (all runs): 1 to 2 of 3 captions are empty." in table["brief_notes"]
+    assert {f"{n} of 3 captions are empty." for n in (1, 2)} <= set(table["footnotes"].values())
     empty = [note for note in table["typed_notes"] if note["kind"] == "empty_captions"]
     assert [(note["runs"], note["count"]) for note in empty] == [(["one"], 1), (["two"], 2)]
 
@@ -51,13 +51,14 @@ def test_the_words_of_users_and_models_do_not_steer_a_note(captionqa, tmp_path):
     given = {"captions": captionqa / "captions.json", "output_path": tmp_path / "run"}
     tellback.run("captionqa", data=captionqa, reader=ScriptedLM(read_colors), **given)
     table = tellback.table(tmp_path / "run")
-    assert f"captionqa (captions): The questions are {labels}." in table["brief_notes"]
+    assert f"The questions are {labels}." in table["footnotes"].values()
     assert not any("subset" in footnote for footnote in table["footnotes"].values())
 
 
 def test_a_report_quotes_no_reply_about_private_data(crai, tmp_path):
     model = ScriptedLM(lambda seen: "A secret dhow." if seen.colors[0][0] == 3 else judge(seen))
-    result = tellback.run("crai", model=model, data=crai, output_path=tmp_path / "run")
+    given = {"data": crai, "options": {"allow_unfinished": True}}
+    result = tellback.run("crai", model=model, output_path=tmp_path / "run", **given)
     assert "secret" in str(result["typed_notes"][0]["examples"])
     page = Path(result["files"]["report"]).read_text()
     assert ("2 of 6 replies are unparsed" in page, "secret" in page) == (True, False)
@@ -74,6 +75,7 @@ def test_an_older_folders_sentences_keep_their_level_and_their_footnote(tmp_path
     write_json(shutil.copytree(stored, tmp_path / "run") / "run.json", index)
     table = tellback.table(tmp_path / "run")
     assert list(table["footnotes"].values()) == [
+        "1 of 3 captions were unfinished or refused, and are read as empty: nat_1.",
         "A subset of 6 items, not the whole set.",
         "Unofficial: read by reader, not by Qwen/Qwen2.5-72B-Instruct.",
         "These are the public questions only, so this is not a leaderboard score.",

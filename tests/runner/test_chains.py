@@ -236,15 +236,17 @@ def test_an_item_with_nothing_to_ask_is_counted_and_none_at_all_is_no_score(mine
         run("wild", lambda _: "")
 
 
-def test_a_middle_stages_cut_off_replies_are_noted_with_the_result(mine, serve):
+def test_a_middle_stages_cut_off_list_is_unfinished_and_not_short(mine, serve):
     def wordy(seen):
         is_long = seen.text.startswith("List") and "white" in seen.text
         return Raw(body=completion(reader(seen), "length")) if is_long else reader(seen)
 
-    result = run(reader="local-chat-completions", reader_args=serve(wordy).args)
-    assert [(n["kind"], n["stage"], n["ids"]) for n in result["typed_notes"]] == [
-        ("cut_off", "checklist_claims", ["3"])
-    ]
+    served = {"reader": "local-chat-completions", "reader_args": serve(wordy).args}
+    with pytest.raises(RunError, match="checklist_claims has no score"):
+        run(**served)
+    result = run(options={"allow_unfinished": True}, **served)
+    notes = [(n["kind"], n["stage"], n["ids"]) for n in result["typed_notes"]]
+    assert ("unfinished", "checklist_claims", ["3"]) in notes
 
 
 @pytest.mark.parametrize(
@@ -431,12 +433,11 @@ def test_the_model_may_answer_two_stages_on_one_load(pair, caplog):
         tellback.run("pair", task="revised", model=model, captions=captions, **given)
 
 
-def test_every_cut_off_reply_within_a_limit_gets_more_room(tmp_path, serve):
-    folder = shutil.copytree(REPOSITORY / "examples/benchmarks/counting", tmp_path / "counting")
-    edit(folder / "counting.yaml", "metadata:", "retry_max_gen_toks: 99\nmetadata:")
+def test_every_cut_off_reply_within_a_limit_gets_more_room(serve):
+    folder = REPOSITORY / "examples/benchmarks/counting"
     cut_off = Raw(body=completion("Let me see", "length"))
-    server = serve(lambda seen: "3" if seen.settings["max_tokens"] == 99 else cut_off)
-    served = {"model": "local-chat-completions", "model_args": server.args}
+    server = serve(lambda seen: "3" if seen.settings["max_tokens"] >= 64 else cut_off)
+    served = {"model": "local-chat-completions", "model_args": f"{server.args},check_server=False"}
     result = tellback.run("counting", include_path=folder, limit=0.5, **served)
-    again = [seen for seen in server.seen if seen.settings["max_tokens"] == 99]
+    again = [seen for seen in server.seen if seen.settings["max_tokens"] >= 64]
     assert (result["n"], result["metrics"]["unparsed,flexible"], len(again)) == (8, 0, 8)

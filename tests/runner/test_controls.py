@@ -5,7 +5,7 @@ import json
 import pytest
 
 import tellback
-from support import release, write_json
+from support import REPOSITORY, read_lines, release, write_json
 from support.clips import nearest_primary
 from support.data import name_frames, read_frames
 from support.models import ScriptedLM, stock
@@ -104,7 +104,7 @@ def test_a_sweep_asks_the_reader_blind_once_and_ranks_the_direct_scores(clips, s
         **{"data": clips, "options": BOTH, "output_path": tmp_path / "sweep"},
     )
     assert [own["controls"]["direct"]["value"] for own in swept["runs"]] == [1, 0.5]
-    assert len(reader.seen) == 2 * 4 + 3 * 4
+    assert len(reader.seen) == 4 + 3 * 4  # the two write the same captions
     place = [column["name"] for column in swept["table"]["columns"]].index("direct")
     assert [row["cells"][place]["best"] for row in swept["table"]["rows"]] == [True, False]
 
@@ -217,3 +217,38 @@ def test_a_finished_run_stands_although_its_controls_share_a_file(suite, tmp_pat
         return {path: path.stat().st_mtime_ns for path in (tmp_path / "run").glob("*_*")}
 
     assert files() == files()
+
+
+def variant(folder, keys):
+    (folder / "mine").mkdir(parents=True)
+    text = f"include: {REPOSITORY}/tasks/video/video_fidelity.yaml\ntask: mine\n{keys}\n"
+    (folder / "mine/mine.yaml").write_text(text)
+    return folder
+
+
+def test_the_blind_score_needs_no_generation_settings(clips, tmp_path):
+    result = tellback.run(
+        "mine",
+        include_path=variant(tmp_path / "tasks", "generation_kwargs: null"),
+        **{"model": ScriptedLM(looker), "reader": ScriptedLM(guesser)},
+        **{"data": clips, "options": {"blind": True}},
+    )
+    assert 0 <= result["controls"]["blind"]["value"] < result["metrics"]["fidelity,flexible"]
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "said"),
+    [
+        ("mine", {"options": {"blind": True}}, "has no control blind"),
+        ("video", {"options": {"prompt_text": "Hi."}, "captions": True}, "written already"),
+        ("video_caption", {"captions": True}, "has no such stages"),
+    ],
+)
+def test_an_option_that_would_be_ignored_is_refused(clips, tmp_path, name, given, said):
+    ids = [row["id"] for row in read_lines(clips)]
+    captions = {"captions": dict.fromkeys(ids, "red")} if "captions" in given else {}
+    models = {"model": (model := ScriptedLM()), "reader": model, "data": clips}
+    include = variant(tmp_path / "tasks", "controls: []")
+    with pytest.raises(InputError, match=said):
+        tellback.run(name, include_path=include, **models, **given | captions)
+    assert not model.seen

@@ -74,6 +74,7 @@ def test_a_limit_that_the_user_chose_is_kept(charts):
     [
         ("Right, this is a question about colour. The answer is {}", True),
         ("Let me think about it. {}", True),
+        ("根据 图中 的 选项A 不对 所以 the answer is {}", True),
         ("{}. That is what the caption says", False),
         ("The answer is {} because of the caption", False),
     ],

@@ -131,13 +131,12 @@ def test_old_replies_never_stand_for_other_settings(run, change):
     assert (sent, result["metrics"]) == (0, first)
 
 
-def test_a_failed_run_leaves_no_other_models_results(run, tmp_path):
-    run()
+def test_a_failed_run_leaves_the_result_before_it(run, tmp_path):
+    first, *_ = run()
     with pytest.raises(RunError):
         run(lambda _: None, model_args="model=second")
-    with pytest.raises(InputError, match="incomplete"):
-        tellback.score("encqa", tmp_path / "run")
-    assert not list((tmp_path / "run").glob("results*"))
+    kept = tellback.score("encqa", tmp_path / "run")
+    assert (kept["model"], kept["metrics"]) == (first["model"], first["metrics"])
 
 
 def test_a_changed_image_is_captioned_and_read_again(captionqa, tmp_path):

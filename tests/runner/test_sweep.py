@@ -272,10 +272,12 @@ def test_replacing_another_models_results_is_announced(charts, caplog):
 
     for name in ("step-80", "step-80", "step-900"):
         run(name, f"runs/{name}")
-    assert "replaces the results" not in caplog.text
+    assert not list(Path("runs").glob("*/earlier"))
     assert headlines(tellback.table("runs")) == [("step-80", 0.25), ("step-900", 0.25)]
-    run("step-1200", "runs/step-80")
-    assert "replaces the results of step-80" in caplog.text
+    with caplog.at_level("INFO", "tellback"):
+        run("step-1200", "runs/step-80")
+    assert "are now in runs/step-80/earlier/1-step-80" in caplog.text
+    assert headlines(tellback.table("runs")) == [("step-900", 0.25), ("step-1200", 0.25)]
 
 
 def test_a_warning_names_only_the_runs_that_it_holds_for(charts):

@@ -63,9 +63,9 @@ def test_a_reader_that_is_cut_off_after_its_letter_has_finished(read):
     assert (result["unfinished"], result["metrics"]["acc,official"]) == ({}, 1)
 
 
-def test_a_reader_that_is_cut_off_in_a_sentence_draws_a_warning(read):
-    result = read(lambda _: Raw(body=completion("Hmm, option B seems", "length")), limit=4)
-    assert any("4 of 4 replies of the reader were cut off" in note for note in result["notes"])
+def test_a_reader_that_is_always_cut_off_in_a_sentence_has_no_score(read):
+    with pytest.raises(RunError, match="4 cut off before naming an option"):
+        read(lambda _: Raw(body=completion("Hmm, I would say option B seems", "length")), limit=4)
 
 
 def test_the_count_reaches_every_output(serve, read, cli, many, tmp_path):

@@ -14,7 +14,7 @@ from support import command, read_lines, write_json
 from support.data import answer_charts, judge, name_colors, read_colors
 from support.models import ScriptedLM, load_tasks, stock
 from support.server import Raw
-from tellback import InputError
+from tellback import InputError, RunError
 from tellback.tasks.registry import Registry
 
 TASKS = {
@@ -67,7 +67,8 @@ def test_the_lm_eval_command_captions_then_reads(captionqa, serve, tmp_path):
 
 
 def test_undefined_values_print_and_stay_valid_json(crai):
-    loaded = load_tasks(["crai"], {"tellback": {"data": str(crai)}, "api_key": "sk-private"})
+    options = {"data": str(crai), "allow_unfinished": True}
+    loaded = load_tasks(["crai"], {"tellback": options, "api_key": "sk-private"})
     results = evaluate(lm=ScriptedLM(), task_dict=loaded)
     assert "spearman_hp" in make_table(results)
     assert "sk-private" not in json.dumps(results, allow_nan=False, default=str)
@@ -167,7 +168,7 @@ def test_a_template_without_a_system_role_keeps_the_instruction(captionqa):
     assert "no explanation.\n\nCaption:\n<\u200bimage>{{x}}\n" in lm.seen[0].text
 
 
-def test_empty_replies_from_the_harnesss_own_client_are_named(encqa, serve, caplog):
+def test_empty_replies_from_the_harnesss_own_client_are_named(encqa, serve):
     server = serve(lambda s: Raw(200, {"error": "busy"}) if "longest" in s.text else "A")
-    stock("encqa", served(server), {"data": str(encqa)})
-    assert "1 of 6 items have an empty reply: 0" in caplog.text
+    with pytest.raises(RunError, match=r"1 missing, as after a failed request \(0\)"):
+        stock("encqa", served(server), {"data": str(encqa)})

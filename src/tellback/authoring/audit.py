@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from string import ascii_uppercase
 from typing import TypedDict
 
@@ -100,8 +101,19 @@ def _differences(first: Sequence[float], second: Sequence[float]) -> list[float]
 
 
 def _agreement(answers: Sequence[Answers]) -> float:
+    return _share(_agreeing(answers))
+
+
+def _agreeing(answers: Sequence[Answers]) -> list[bool]:
     picks = zip(*(part.picked for part in answers), strict=True)
-    return _share([None not in same and len(set(same)) == 1 for same in picks])
+    return [None not in same and len(set(same)) == 1 for same in picks]
+
+
+def _shuffle_agreement(shuffles: Sequence[Answers]) -> float:
+    """A question that keeps its order was asked the same way each time, so it proves nothing."""
+    pairs = zip(shuffles[0].docs, shuffles[1].docs, strict=True)
+    is_moved = [first["options"] != second["options"] for first, second in pairs]
+    return _share(list(compress(_agreeing(shuffles), is_moved)) or _agreeing(shuffles))
 
 
 def _audit_stage(questions: Stage, docs: Sequence[Doc], condition: str) -> Stage:
@@ -144,7 +156,7 @@ def audit_reader(
         "gain": _estimate(_differences(given["true"].correct, control), docs),
         "cannot_answer_on_empty": _share(abstained),
         "position": _position_preference(shuffles),
-        "shuffle_agreement": _agreement(shuffles),
+        "shuffle_agreement": _shuffle_agreement(shuffles),
         "unparsed": _share([letter is None for part in shuffles for letter in part.letters]),
         "unfinished": len(scored["true"].unfinished.found) / len(docs),
         "questions_per_second": spent.sent / spent.seconds if spent and spent.sent else None,
@@ -252,7 +264,8 @@ def reader_rows(figures: ReaderFigures) -> dict[str, object]:
     """A reader's figures as the cells of one table column."""
 
     def with_error(estimate: MeanWithError) -> str:
-        return f"{estimate['value']:.3f} ± {estimate['stderr']:.3f}"
+        error = "" if estimate["stderr"] is None else f" ± {estimate['stderr']:.3f}"
+        return f"{estimate['value']:.3f}{error}"
 
     position = figures["position"]
     return {f"accuracy, {n} captions": with_error(e) for n, e in figures["accuracy"].items()} | {

@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
 from tellback.tasks.definition import reading
 from tellback.tasks.documents import Doc
-from tellback.tasks.options import Options, PathOption
+from tellback.tasks.options import IS_OF_THE_PROMPT, Options, PathOption
 from tellback.utils.errors import InputError
 from tellback.utils.files.text import one_json_value, read_text
 
@@ -15,7 +16,7 @@ class CaptionOptions(Options):
     """Both stages take all of these, so that they can share one reading of the data."""
 
     captions: PathOption = None
-    prompt_text: str | None = None
+    prompt_text: Annotated[str | None, IS_OF_THE_PROMPT] = None
     blind: bool = False
     direct: bool = False
 

@@ -83,12 +83,13 @@ class RunFolder:
     def begin(self, records: Mapping[str, TaskRecord], kept: Collection[str] = ()) -> None:
         """Record the tasks that are about to be saved, in place of any with their labels.
 
-        A result's controls go with it, but for those that are `kept`.
+        A result's controls go with it, but for those that are `kept`. An audit's control has no
+        options, and stays for any run of its questions.
         """
         controls = [
             label
             for label, record in self.tasks.items()
-            if record.control_of in records and label not in kept
+            if record.control_of in records and record.options and label not in kept
         ]
         old = [self.tasks[label] for label in [*records, *controls] if label in self.tasks]
         self._set_aside([record for record in old if _is_a_result(record)])

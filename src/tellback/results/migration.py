@@ -150,6 +150,8 @@ def stamp(docs: Sequence[Doc]) -> None:
     is_captionqa = "choices" in first and "domain" in first["groups"] and "abstention" not in first
     if is_captionqa and "own_set" not in first["tellback"]:
         added["own_set"] = any(doc["id"].split("_")[0] not in _DOMAINS for doc in docs)
+    if "abstention" in first and "aspect" in first["groups"] and "set" not in first["tellback"]:
+        added["set"] = "nextqa"  # only its questions got an aspect
     for doc in docs if added else []:
         doc["tellback"] |= added
 

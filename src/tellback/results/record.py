@@ -176,10 +176,12 @@ class TaskRecord(BaseModel):
 
     def is_same_result(self, later: "TaskRecord") -> bool:
         """Whether the later record has all that this one has."""
-        same = ("tested_model", "provenance", "metrics", "options", "asked_generation_kwargs")
+        same = {"provenance", "metrics", "options", "asked_generation_kwargs"}
         return (
             later.status == "complete"
-            and all(getattr(self, name) == getattr(later, name) for name in same)
+            and self.tested_model == later.tested_model
+            and self.model_dump(mode="json", include=same)
+            == later.model_dump(mode="json", include=same)
             and all(
                 (path := self.file(kind))
                 and (not path.exists() or file_digest(path) == later.file_digests.get(kind))

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
+from unicodedata import east_asian_width
 
 from more_itertools import map_reduce
 
@@ -30,7 +31,8 @@ _WORDS: dict[Reason, str] = {
 }
 _CUT_SHORT: tuple[Reason, ...] = ("no_text", "no_option", "no_answer")  # more room may help
 _NEVER_ALLOWED: tuple[Reason, ...] = ("refused", "missing")
-_OPENS_WITH_A_LABEL = re.compile(r"\W*[A-Z][.)] ")  # even if another option's text follows
+# A label counts even if another option's text follows, or if the limit was a single token.
+_OPENS_WITH_A_LABEL = re.compile(r"\W*[A-Z](?:[.)] |\W*$)")
 _STATES_AN_ANSWER = re.compile(r"answer\W{0,3}(?:is|:|=|>)|\\boxed\{[^{}]+\}|答案", re.IGNORECASE)
 _NOTHING_READ = (None, "[invalid]")  # the second is from the harness's filters
 _WORDS_OF_AN_ANSWER, _OPENING_WORDS = 5, 3
@@ -78,8 +80,11 @@ def _holds_its_answer(task: TaskDefinition, doc: Doc, reply: Reply) -> bool:
         return True
     if text.count("{") + text.count("[") > text.count("}") + text.count("]"):
         return False  # a list or an object, of which the filter has read only the start
-    is_stated = len(words) <= _WORDS_OF_AN_ANSWER or _STATES_AN_ANSWER.search(text)
-    return bool(is_stated or opening == reading or text.startswith(("{", "[", "```")))
+    if _STATES_AN_ANSWER.search(text) or text.startswith(("{", "[", "```")):
+        return True
+    # In a script without spaces, a whole sentence would pass for one word.
+    is_spaced = not any(east_asian_width(letter) == "W" for letter in text if letter.isalpha())
+    return is_spaced and (len(words) <= _WORDS_OF_AN_ANSWER or opening == reading)
 
 
 def is_clearly_too_many(count: int, seen: int, share: float) -> bool:

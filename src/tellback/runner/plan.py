@@ -14,7 +14,7 @@ from tellback.runner.selection import Selection
 from tellback.runner.settings import RunSettings
 from tellback.stage import Stage
 from tellback.tasks.benchmark import Benchmark, CalibrationFlags, FollowUp
-from tellback.tasks.definition import TaskDefinition
+from tellback.tasks.definition import CONTROLS, TaskDefinition
 from tellback.tasks.documents import caption_id
 from tellback.tasks.options import Options
 from tellback.tasks.registry import BUILT_IN, Registry
@@ -112,6 +112,7 @@ def plan(
             follow_ups[stage.label] = replace(made, stages=further)
     if settings.calibrate and not follow_ups:
         raise InputError("None of these benchmarks can be calibrated. Leave out --calibrate.")
+    _refuse_idle_prompts(list(planner.stages.values()))
     labels = [stage.label for stage in wanted]
     return Plan(settings, registry, list(planner.stages.values()), labels, follow_ups, reader)
 
@@ -137,7 +138,7 @@ class _Planner:
         """Adds a task after the stages that it reads. Given captions replace the model's stages."""
         benchmark, given = selection.benchmark, selection.options_of(name)
         last_task, earlier = benchmark.task(name), None
-        has_captions = bool(given.get("captions") and last_task.reads)
+        has_captions = bool(given.get("captions") and (last_task.reads or benchmark.reads))
         if has_captions and not (last_task.is_for_reader and last_task.captioning):
             raise InputError(
                 f"--captions stands for the stages that the model answers before the reader's, and "
@@ -186,9 +187,28 @@ class _Planner:
         return {**shared, **given.get(task.name, {})}
 
 
+def _refuse_idle_prompts(stages: Sequence[Stage]) -> None:
+    """A user who gives a prompt believes that the captions follow it."""
+    if any(stage.task.writes_captions for stage in stages):
+        return
+    for stage in (stage for stage in stages if stage.task.reads and not stage.reads):
+        given, used = stage.options.with_whole_paths(), stage.earlier and stage.earlier.options
+        known = stage.task.default_options | (used or {})
+        for name in (n for n in stage.options.prompt_options() if given[n] != known.get(n)):
+            raise InputError(
+                f"The option {name} says how to ask for captions, but --captions gives captions "
+                "that are written already. Leave one of them out."
+            )
+
+
 def _check_controls(stage: Stage, benchmark: Benchmark, *, has_captions: bool) -> None:
     offered = {name for task in benchmark.tasks for name in benchmark.task(task).controls}
-    asked = [name for name in sorted(offered) if getattr(stage.options, name, False)]
+    asked = [name for name in CONTROLS if getattr(stage.options, name, False)]
+    for name in (name for name in asked if name not in offered):
+        raise InputError(
+            f"{benchmark.name} has no control {name}. Leave that option out, or add `controls: "
+            f"[{name}]` to its task's file."
+        )
     if asked and stage.task.name not in benchmark.tasks:
         raise InputError(
             f"The option {asked[0]} adds a score beside the reader's, and this run only captions. "

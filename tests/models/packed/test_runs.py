@@ -67,7 +67,8 @@ def photos(crai):
         noise = Image.frombytes("RGB", size, rng.randbytes(3 * size[0] * size[1]))
         # Noise alone is the same grey to a tower that pools its patches.
         Image.blend(noise, Image.new("RGB", size, tuple(rng.randbytes(3))), 0.5).save(path)
-    return {"data": crai, "task": "crai_dimensions", "limit": 3, "gen_kwargs": "max_gen_toks=5"}
+    given = {"data": crai, "task": "crai_dimensions", "limit": 3, "gen_kwargs": "max_gen_toks=5"}
+    return given | {"options": {"allow_unfinished": True}}  # a random model gives no rating
 
 
 @pytest.mark.parametrize("family", ["qwen2", "gemma3_text", "qwen3_5_text", "qwen3_moe"])
@@ -284,12 +285,16 @@ def test_the_expected_rating_follows_the_models_probabilities(run, photos, tmp_p
     from transformers import AutoModelForImageTextToText, AutoProcessor
 
     folder = tiny.vision_model(tmp_path / "model", "qwen2_5_vl")
-    replies, _ = run(
-        "crai", model_args=f"pretrained={folder}", options={"expected": True}, **photos
-    )
+    expecting = photos | {"options": {"expected": True}}
+    replies, _ = run("crai", model_args=f"pretrained={folder}", **expecting)
     assert tellback.score("crai", tmp_path / "run")["metrics"]["unparsed,flexible"] == 0
 
-    stock("crai_dimensions", asked := ScriptedLM(), {"data": str(photos["data"])}, limit=1)
+    stock(
+        "crai_dimensions",
+        asked := ScriptedLM(lambda _: "3"),
+        {"data": str(photos["data"])},
+        limit=1,
+    )
     text = asked.seen[0].text.replace("<image>", "".join(tiny.QWEN_TOKENS[:3]))
     images = [
         Image.open(photos["data"] / f"dev/imgs/{n}.png")

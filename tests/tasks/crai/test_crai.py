@@ -71,11 +71,12 @@ def test_dimensions_are_asked_one_at_a_time(crai):
 
 def test_unparsed_items_are_counted_and_left_out(crai, tmp_path):
     lm = ScriptedLM(lambda seen: "Nice." if seen.colors == PAIRS[0] else judge(seen))
-    result = tellback.run("crai", model=lm, data=crai, output_path=tmp_path / "run")
+    given = {"data": crai, "options": {"allow_unfinished": True}}
+    result = tellback.run("crai", model=lm, output_path=tmp_path / "run", **given)
     assert "1 of 6 items are unparsed" in result["notes"][1]
     assert "stand on 5 items" in result["notes"][1]
     assert result["metrics"]["mae,flexible"] == pytest.approx(0.09)
-    again = tellback.score("crai", tmp_path / "run/predictions.tsv", data=crai)
+    again = tellback.score("crai", tmp_path / "run/predictions.tsv", **given)
     assert again["metrics"] == pytest.approx(result["metrics"])
 
 
@@ -98,9 +99,8 @@ def test_culture_and_rubric_are_options(crai, tmp_path):
         ("crai_dimensions", text, "Judge Omani dress"),
         ("crai", keyed, "How Omani is it?"),
     ]:
-        stock(
-            task, lm := ScriptedLM(), {"data": str(crai), "culture": "Omani", "rubric": str(rubric)}
-        )
+        options = {"data": str(crai), "culture": "Omani", "rubric": str(rubric)}
+        stock(task, lm := ScriptedLM(), options | {"allow_unfinished": True})
         assert expected in lm.seen[0].text
         assert "Qatari" not in lm.seen[0].text
 

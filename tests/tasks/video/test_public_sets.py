@@ -260,3 +260,23 @@ def test_each_set_has_its_own_columns(hub):
     ]
     assert [row["run"] for row in board["rows"]] == ["one", "other"]
     assert len(tellback.compare(*folders)["pairs"]) == 2
+
+
+def test_a_set_of_ones_own_is_not_taken_for_next_qa(videos):
+    question = {"question": "Which is first?", "choices": [*OPTIONS, "gray", "pink"]}
+    rows = [{"video": "7", "answer": "red", "category": "DC"} | question]
+    result = run(rows, options={"videos": str(videos)})
+    assert (result["title"], result["metrics"]["fidelity,flexible"]) == ("video_fidelity", 1)
+    assert "NExT" not in json.dumps(result)
+
+
+def test_saved_replies_are_not_said_to_come_from_captions(tmp_path):
+    data = write_json(tmp_path / "questions.json", ROWS["tempcompass"])
+    ids = [f"{clip}/{number}" for clip in CLIPS for number in range(2)]
+    replies = {name: "ABC"[right] for name, (_, _, right) in zip(ids, ASKED, strict=True)}
+    result = tellback.score("video", write_json(tmp_path / "replies.json", replies), data=data)
+    assert result["title"] == "TempCompass from saved replies"
+    assert (result["metrics"]["fidelity,flexible"], "captions" in str(result["notes"])) == (
+        1,
+        False,
+    )

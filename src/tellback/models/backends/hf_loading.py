@@ -40,7 +40,7 @@ def load_hugging_face(spec: ModelSpec, args: dict[str, Any]) -> Any:
     ):
         load = None
         if not spec.in_memory:
-            weights = _without_adapter(spec, Path(scratch))
+            weights = _weights_alone(spec, Path(scratch))
             args |= {"pretrained": weights.name, "revision": "main"} | weights.arguments
             load = partial(_load, spec, Path(scratch))
         return (RepairedMultimodalLM if sees else RepairedHFLM)(
@@ -48,10 +48,11 @@ def load_hugging_face(spec: ModelSpec, args: dict[str, Any]) -> Any:
         )
 
 
-def _without_adapter(spec: ModelSpec, scratch: Path) -> Place:
-    """transformers would act on an adapter's configuration that lies beside the weights."""
+def _weights_alone(spec: ModelSpec, scratch: Path) -> Place:
+    """transformers would act on an adapter's configuration or other weights beside these."""
     weights = spec.sources.weights
-    if ADAPTER_CONFIG not in weights.files:
+    preferred = layout.model_files(weights, dict(spec.args, ignore_weights=None))
+    if ADAPTER_CONFIG not in weights.files and set(preferred) <= set(spec.sources.weight_files):
         return weights
     settings = weights.matching(*layout.MODEL_SETTINGS, "*.py")
     weights.link([*spec.sources.weight_files, *settings], scratch)
