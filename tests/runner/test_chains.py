@@ -437,7 +437,7 @@ def test_every_cut_off_reply_within_a_limit_gets_more_room(serve):
     folder = REPOSITORY / "examples/benchmarks/counting"
     cut_off = Raw(body=completion("Let me see", "length"))
     server = serve(lambda seen: "3" if seen.settings["max_tokens"] >= 64 else cut_off)
-    served = {"model": "local-chat-completions", "model_args": f"{server.args},check_server=False"}
+    served = {"model": "local-chat-completions", "model_args": server.args}
     result = tellback.run("counting", include_path=folder, limit=0.5, **served)
-    again = [seen for seen in server.seen if seen.settings["max_tokens"] >= 64]
+    again = [seen for seen in server.seen if seen.settings["max_tokens"] == 64]
     assert (result["n"], result["metrics"]["unparsed,flexible"], len(again)) == (8, 0, 8)
