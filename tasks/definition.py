@@ -4,9 +4,10 @@ import re
 from ast import literal_eval
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, cached_property, wraps
+from operator import itemgetter
 from typing import Any, Literal, Self, get_args
 
-from more_itertools import always_iterable, collapse, duplicates_everseen, last
+from more_itertools import always_iterable, collapse, duplicates_everseen, last, map_reduce
 
 from tellback.harness.task_file import (
     TASKS_FOLDER,
@@ -19,6 +20,7 @@ from tellback.harness.task_file import (
 from tellback.models.generation import Decoding
 from tellback.models.prompt import Prompt, Request
 from tellback.models.video import VideoFrames
+from tellback.results import kinds
 from tellback.results.encodings import encoding_notes
 from tellback.tasks.documents import Doc, Documents, caption_id
 from tellback.tasks.metrics import Metric, Outcome, text_metrics, text_outcome
@@ -26,6 +28,7 @@ from tellback.tasks.options import Options, options_in, with_stage_options
 from tellback.utils.errors import InputError, excerpt, first_few, unknown
 from tellback.utils.files.guesses import collected_guesses, recall
 from tellback.utils.media.images import LazyImage, open_lazily
+from tellback.utils.stats.sampling import shuffled
 
 Filter = Callable[[Sequence[Sequence[str]], Sequence[Doc]], Any]
 
@@ -33,7 +36,7 @@ Role = Literal["model", "reader"]
 CONTROLS = ("blind", "direct")  # each is a file beside defaults.yml
 _TELLBACK_KEYS = (
     *("class", "options", "documents", "metrics", "headline", "qualifier"),
-    *("requests_per_document", "generation_defaults", "title", "reads_only_whole_answers"),
+    *("requests_per_document", "generation_defaults", "title", "reads_only_whole_answers", "unit"),
     *("answered_by", "reads", "documents_from", "controls", "control", "control_documents"),
 )
 HARNESS_KEYS = (
@@ -177,6 +180,12 @@ class TaskDefinition:
         return last((task for task in self.chain[:-1] if not task.is_for_reader), None)
 
     @property
+    def unit(self) -> str:
+        """What `--limit` counts, in the plural."""
+        first = self.chain[0]
+        return str(first.config.get("unit") or ("images" if first.shows_images else "items"))
+
+    @property
     def has_varying_items(self) -> bool:
         """Whether its documents depend on earlier replies, and so differ between checkpoints."""
         return any(task.config.get("documents_from") for task in self.chain)
@@ -261,7 +270,21 @@ class TaskDefinition:
         if not docs:
             raise self.error("its data gave no documents. Check the option `data`.")
         self._check_inputs(docs[0])
+        docs.seed = options.sample_seed
+        if self.is_for_reader and (most := getattr(options, "questions_per_item", None)):
+            self._thin(docs, most)
         return docs
+
+    def _thin(self, docs: Documents, most: int) -> None:
+        """Keeps a seeded sample of each item's questions. A larger one contains a smaller one."""
+        by_item = map_reduce(docs, caption_id, itemgetter("id")).values()
+        kept = {name for ids in by_item for name in shuffled(ids, docs.seed)[:most]}
+        if len(kept) < len(docs):
+            note = kinds.FEWER_QUESTIONS(
+                count=len(kept), total=len(docs), most=most, unit=self.unit
+            )
+            docs.notes.append(note)
+            docs[:] = [doc for doc in docs if doc["id"] in kept]
 
     def checked(self, made: Iterable[Doc]) -> Documents:
         """What a hook made, with each document stamped as this task's."""

@@ -5,10 +5,11 @@ Every document has `id`, `cluster` (the image, chart or clip that it shares with
 caption, is under `inputs`, which is absent when saved replies are scored.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
 
-from more_itertools import interleave_longest, map_reduce
+from more_itertools import map_reduce
 
 from tellback.models.reply import Reply
 from tellback.results.notes import Note
@@ -17,9 +18,9 @@ from tellback.utils.files import digest
 from tellback.utils.media.clips import Sampling
 from tellback.utils.media.frames import sample_frames
 from tellback.utils.media.images import LazyImage, open_lazily
+from tellback.utils.stats.sampling import in_proportion
 
 Doc = dict[str, Any]
-T = TypeVar("T")
 
 
 class Documents(list[Doc]):
@@ -29,6 +30,21 @@ class Documents(list[Doc]):
         super().__init__(docs)
         self.notes = list(notes)
         self.stamp: dict[str, object] = {}  # what each records of the set, under `tellback`
+        # The domain of each image, clip or chart. By default, its first document's first group.
+        self.domains: Mapping[str, str] = {}
+        self.seed = 0
+
+    @cached_property
+    def order(self) -> list[str]:
+        """The set's images, clips or charts, in an order whose every prefix is a fair sample."""
+        firsts = {unit_id(doc): next(iter(doc["groups"].values()), "") for doc in reversed(self)}
+        return in_proportion({**firsts, **self.domains}, self.seed)
+
+    def sample(self, count: int | None = None) -> list[Doc]:
+        """The documents in that order, without those whose place is past `count`."""
+        places = {name: place for place, name in enumerate(self.order)}
+        placed = map_reduce(self, lambda doc: places.get(unit_id(doc), 0))
+        return [doc for at in sorted(placed) if not count or at < count for doc in placed[at]]
 
     @property
     def features(self) -> dict[str, None]:
@@ -53,6 +69,12 @@ class Sample(NamedTuple):
 def caption_id(doc: Doc) -> str:
     """The id of a question's image or clip. That is its cluster, unless several are related."""
     name: str = doc.get("caption_id") or doc["cluster"]
+    return name
+
+
+def unit_id(doc: Doc) -> str:
+    """The id of the image, clip or chart that a document is about, which `--limit` counts."""
+    name: str = doc["id"] if doc["tellback"].get("captions") else caption_id(doc)
     return name
 
 
@@ -82,8 +104,3 @@ def images(doc: Doc) -> list[LazyImage]:
 def frames(doc: Doc) -> list[LazyImage]:
     """The `doc_to_image` hook of tasks whose documents name a clip."""
     return sample_frames(doc["inputs"]["video"], Sampling(**doc["inputs"]["sampling"]))
-
-
-def interleave(items: Sequence[T], key: Callable[[T], Hashable]) -> list[T]:
-    """Take one item of each group in turn, so that the first N, as `--limit` takes, cover them."""
-    return list(interleave_longest(*map_reduce(items, key).values()))

@@ -27,6 +27,8 @@ _IS_PATH = "path"
 IS_OF_THE_PROMPT = "prompt"  # marks an option that does nothing but word the request for a caption
 # An option that may name a file. A run records its whole path.
 PathOption = Annotated[str | None, _IS_PATH]
+QuestionsPerItem = Annotated[int | None, Field(ge=1)]
+_OF_A_READER = {"captions": (PathOption, None), "questions_per_item": (QuestionsPerItem, None)}
 T = TypeVar("T")
 
 
@@ -38,6 +40,7 @@ class Options(BaseModel):
     data: PathOption = None
     allow_missing: bool = False
     allow_unfinished: bool = False
+    sample_seed: int = 0
     _loaded: dict[str, tuple[Any, list[Guess]]] = PrivateAttr(default_factory=dict)
 
     @classmethod
@@ -103,9 +106,9 @@ class FrameOptions(Options):
 
 @cache
 def with_stage_options(options: type[Options], reads: bool, *controls: str) -> type[Options]:
-    """Adds the options that a task needs for its place in a chain: `captions` and its controls."""
-    fields: dict[str, Any] = {"captions": (PathOption, None)} if reads else {}
-    fields |= dict.fromkeys(controls, (bool, False))
+    """Adds the options that a task needs for its place in a chain, and for its controls."""
+    fields: dict[str, Any] = _OF_A_READER if reads else {}
+    fields = fields | dict.fromkeys(controls, (bool, False))
     added = {name: field for name, field in fields.items() if name not in options.model_fields}
     return create_model(options.__name__, __base__=options, **added) if added else options
 

@@ -57,12 +57,12 @@ class TellbackTask(ScoringTask):
             self.stage.task.shows_images,
         )
         call.check(templated=bool(settings.get("apply_chat_template")), shows_images=shows_images)
-        if asked_mode := self.stage.video_input:
-            shown = self.stage.shown_as(call.video_mode_for(asked_mode))
-            self._restage(fed_from_its_option(shown) if shown.task.reads else shown)
-        self._warn(
-            [*self.stage.documents.notes, *(kinds.STOCK_COMMAND(text=t) for t in call.warnings())]
-        )
+        stage = replace(self.stage, limit=call.limit or settings.get("limit"))
+        if asked_mode := stage.video_input:
+            stage = stage.shown_as(call.video_mode_for(asked_mode))
+        self._restage(fed_from_its_option(stage) if stage.task.reads else stage)
+        notes = [*self.stage.documents.notes, *self.stage.notes_on_limit]
+        self._warn([*notes, *(kinds.STOCK_COMMAND(text=text) for text in call.warnings())])
         self.stage.decoding.refuse_expected_ratings("the stock lm_eval")
         asked = self.stage.task.decoding_of(self.config.generation_kwargs)  # with --gen_kwargs
         self.stage = replace(self.stage, decoding=asked)
@@ -76,10 +76,10 @@ class TellbackTask(ScoringTask):
         of_model = [kinds.STOCK_COMMAND(text=text) for text in self._model.warnings]
         self._warn(of_model)
         self.config.task, self.config.generation_kwargs = self.task_name, self._model.recorded
-        self.config.metadata |= noted([*self.stage.documents.notes, *of_model])
+        self.config.metadata |= noted([*notes, *of_model]) | {"limit": self.stage.count}
         self.config.metadata["asked_generation_kwargs"] = asked.as_kwargs()
         # The request cache ignores options, so it would serve another run's prompts.
-        super().build_all_requests(**settings | {"cache_requests": False})
+        super().build_all_requests(**settings | {"cache_requests": False, "limit": None})
         if shows_images:
             visuals = [request.args[2]["visual"] for request in self.instances]
             check_image_count(call.lm, max(map(len, visuals)))
@@ -87,6 +87,10 @@ class TellbackTask(ScoringTask):
         contexts = ((request.doc["id"], request.args[0]) for request in self.instances)
         self._model.check_lengths(contexts)
         self._model.let_go()  # a task must not keep a model in memory
+
+    def doc_iterator(self, **settings: Any) -> Any:
+        """`--limit` counts images, clips or charts, where the harness would count documents."""
+        return super().doc_iterator(**settings | {"limit": len(self.stage.docs)})
 
     def _restage(self, stage: Stage) -> None:
         self.stage = stage
@@ -158,4 +162,5 @@ def _stage(config: dict[str, Any]) -> Stage:
     options = task.options.parse(resolve_options([task], names, *layers))
     refuse_controls(task, options, "lm_eval")
     stage = Stage(task, options, task.documents(options, inputs=True), task.decoding(options, {}))
-    return fed_from_its_option(stage) if task.chain[1:] else stage
+    # The captions need only cover the limit, which is not known yet.
+    return fed_from_its_option(stage, allow_missing=True) if task.chain[1:] else stage

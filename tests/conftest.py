@@ -28,6 +28,7 @@ def pytest_runtest_setup():
 def private_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("TELLBACK_CACHE", str(tmp_path_factory.mktemp("cache")))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.delenv("TELLBACK_TIMED_LOG", raising=False)  # from a command run in this process
 
 
 @pytest.fixture(scope="session")

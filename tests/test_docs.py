@@ -95,6 +95,7 @@ def workspace(tmp_path, monkeypatch, offline_wandb):
     for step in (500, 1000):
         Path(f"out/checkpoint-{step}").mkdir(parents=True)
     Path("models.yaml").write_text(blocks("docs/comparing.md", "yaml")[0])
+    Path("paper.yaml").write_text(blocks("docs/long-runs.md", "yaml")[0])
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if commands(p) and p != SEVERAL_PROCESSES])
@@ -132,6 +133,7 @@ def test_the_commands_for_several_processes_run(line, workspace):
             pytest.skip("Ray is tested only in a network namespace, and none can be made here")
         line = [*isolated, *command_line(*line[1:], module="support.on_loopback")]
     environment = os.environ | {"PYTHONPATH": str(REPOSITORY / "tests")}
+    line += ["--gen_kwargs", "max_gen_toks=4", "--option", "allow_unfinished=true"]  # it is random
     done = subprocess.run([*line, "--json"], capture_output=True, text=True, env=environment)
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout)["n"] == 6

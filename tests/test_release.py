@@ -12,7 +12,7 @@ from lm_eval.evaluator import evaluate
 from lm_eval.tasks import TaskManager
 
 import tellback
-from support import REPOSITORY, release, write_lines
+from support import REPOSITORY, read_lines, release, write_lines
 from support.models import ScriptedLM
 from tellback.models.spec import ModelSpec
 from tellback.tasks.benchmark import Benchmark
@@ -44,6 +44,11 @@ def never(_):
     pytest.fail("a stored request was sent again")
 
 
+def questions_in(folder, entry):
+    docs = [row["doc"] for row in read_lines(Path(folder, entry["files"]["samples"]))][::-1]
+    return {d["id"]: {k: v for k, v in d.items() if k not in ("inputs", "tellback")} for d in docs}
+
+
 def test_the_changelog_has_a_step_for_all_that_was_withdrawn():
     changelog = (REPOSITORY / "CHANGELOG.md").read_text()
     assert [name for name in WITHDRAWN if name not in changelog] == []
@@ -52,7 +57,8 @@ def test_the_changelog_has_a_step_for_all_that_was_withdrawn():
 def test_every_flag_is_kept():
     flags = release.flags()
     expected = {name: flag for name, flag in RELEASED["flags"].items() if not GONE.search(name)}
-    assert {name: flags.get(name) for name in expected} == expected
+    for name, flag in expected.items():  # a flag that was required may have become optional
+        assert flags[name] in (flag, flag | {"required": False}), name
     added = [name for name in flags.keys() - RELEASED["flags"].keys() if flags[name]["required"]]
     commands = {" ".join(name.split()[:2]) for name in RELEASED["flags"]}
     assert not [name for name in added if " ".join(name.split()[:2]) in commands]
@@ -62,10 +68,10 @@ def test_every_flag_is_kept():
 def test_every_call_still_binds(name):
     old, new = RELEASED["signatures"][name], release.signatures()[name]
     positional = [parameter for parameter in old if "POSITIONAL" in parameter[1]]
-    assert new[: len(positional)] == positional
-    assert [
-        parameter for parameter in old if parameter not in new and not GONE.search(parameter[0])
-    ] == []
+    assert [p[:2] for p in new[: len(positional)]] == [p[:2] for p in positional]
+    # A parameter that had no default may have got one.
+    kept = [*new, *([*p[:2], q[2]] for p in new for q in old if q[:2] == p[:2] and "empty" in q[2])]
+    assert [p for p in old if p not in kept and not GONE.search(p[0])] == []
     assert [p for p in new if p not in old and "empty" in p[2]] == []
 
 
@@ -96,6 +102,7 @@ def test_every_json_key_is_kept(tmp_path, monkeypatch):
 def test_a_stored_folder_resumes_without_a_request(enter, name, benchmark):
     enter(name)
     before = json.loads(Path(benchmark, "run.json").read_text())["tasks"]
+    asked = {label: questions_in(benchmark, entry) for label, entry in before.items()}
     release.run(benchmark, release.scripted(never), RUNS[name])
     after = json.loads(Path(benchmark, "run.json").read_text())["tasks"]
     assert [
@@ -104,7 +111,7 @@ def test_a_stored_folder_resumes_without_a_request(enter, name, benchmark):
     for label, entry in before.items():
         assert after[label]["replies"]["sent"] == 0
         assert after[label]["metrics"] == pytest.approx(entry["metrics"])
-        assert after[label]["data_digest"] == entry["data_digest"]
+        assert questions_in(benchmark, after[label]) == asked[label]
 
 
 def assert_same_figures(now, then):
@@ -130,7 +137,8 @@ def test_a_stored_sweep_resumes_without_a_request(enter, name):
     swept = release.sweep(never, never)
     assert swept["failed"] == {}
     assert_same_figures(swept["table"], then)
-    assert swept["table"]["verdict"] == then["verdict"]
+    lines = (table["verdict"].split("\n") for table in (swept["table"], then))
+    assert all(now.startswith(old) for now, old in zip(*lines, strict=True))
 
 
 @pytest.mark.parametrize("name", WITH_A_SWEEP)

@@ -6,6 +6,7 @@ import logging
 import os
 import re
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from typing import Any
@@ -14,6 +15,8 @@ from tellback.utils.secrets import redact
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _OUTPUT, _ERROR = 1, 2
+_IS_A_LOG = "TELLBACK_TIMED_LOG"
+_NO_BARS = ("TQDM_DISABLE", "HF_HUB_DISABLE_PROGRESS_BARS", "HF_DATASETS_DISABLE_PROGRESS_BARS")
 
 
 def printable(text: str) -> str:
@@ -21,9 +24,23 @@ def printable(text: str) -> str:
     return _CONTROL.sub("\ufffd", text)
 
 
+def timed(text: str) -> str:
+    now = time.strftime("%H:%M:%S")
+    return "\n".join(f"{now} {line}" for line in text.split("\n"))
+
+
 class _RedactingFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        return printable(redact(super().format(record)))
+        text = printable(redact(super().format(record)))
+        return timed(text) if os.environ.get(_IS_A_LOG) else text
+
+
+def keep_plain_if_redirected() -> None:
+    """A long job's log gets the time of day on each line, and no library's progress bars. This goes
+    through the environment, so that it holds for child processes too."""
+    if not sys.stderr.isatty():
+        os.environ.update(dict.fromkeys([_IS_A_LOG, *_NO_BARS], "1"))
+        logging.captureWarnings(True)
 
 
 class _Forgiving(io.FileIO):

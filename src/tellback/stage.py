@@ -9,10 +9,18 @@ from typing import Any
 from tellback.models.generation import Decoding
 from tellback.models.prompt import Request
 from tellback.models.video import VideoInput, VideoMode
-from tellback.results.record import TaskRecord
+from tellback.results import kinds
+from tellback.results.notes import Note
+from tellback.results.record import RaceEntry, TaskRecord
 from tellback.tasks.definition import TaskDefinition
 from tellback.tasks.documents import Doc, Documents
 from tellback.tasks.options import Options
+from tellback.utils.errors import InputError
+
+
+def check_limit(limit: float | None) -> None:
+    if limit is not None and not 0 < limit < math.inf:
+        raise InputError(f"--limit is {limit}. Give a count, or a share between 0 and 1.")
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,7 +29,7 @@ class Stage:
     options: Options
     documents: Documents
     decoding: Decoding
-    limit: float | None = None  # a count, or a share of the documents
+    limit: float | None = None  # a count or a share of its images, clips or charts
     # These are set only for a stage that reads another:
     data: Documents | None = None  # its documents before they got the earlier replies
     earlier: TaskRecord | None = None  # the stage that made those replies, where it is known
@@ -31,18 +39,33 @@ class Stage:
     reads: str | None = None  # the label of the stage whose replies it is still waiting for
     control_of: str | None = None  # the label of the stage beside whose headline it stands
     name: str | None = None  # names its file of replies, in place of the task's name
+    race: tuple[RaceEntry, Note] | None = None  # how the race ended that set its limit
     keeps_empty: bool = False  # a served reader's empty reply counts against it, and stops nothing
 
     @property
     def count(self) -> int | None:
+        """How many images, clips or charts it samples, or None if it takes them all."""
         if self.limit is None:
             return None
-        return math.ceil(len(self.documents) * self.limit) if self.limit < 1 else int(self.limit)
+        count = math.ceil(round(self.total * self.limit, 9)) if self.limit < 1 else int(self.limit)
+        return count if count < self.total else None
+
+    @property
+    def total(self) -> int:
+        return len(self.documents.order)
+
+    @property
+    def notes_on_limit(self) -> list[Note]:
+        if self.race:
+            return [self.race[1]]
+        if not self.count:
+            return []
+        return [kinds.LIMIT(count=self.count, total=self.total, unit=self.task.unit)]
 
     @cached_property
     def docs(self) -> list[Doc]:
         """The documents within the limit."""
-        return self.documents[: self.count]
+        return self.documents.sample(self.count) if self.count else list(self.documents)
 
     @cached_property
     def requests(self) -> dict[str, list[Request]]:

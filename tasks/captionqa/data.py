@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 
 from tellback.captions.captioning import CaptionOptions
 from tellback.captions.question_sets import HEADER, MediaItem, QuestionSet, questions_file, read_set
-from tellback.tasks.documents import Doc, interleave
+from tellback.tasks.documents import Doc
 from tellback.tasks.options import IS_OF_THE_PROMPT, PathOption, user_path
 from tellback.utils.errors import InputError, unknown
 from tellback.utils.files import digest
@@ -37,11 +37,11 @@ def domain_of(item: MediaItem) -> str:
 
 
 def in_split(loaded: QuestionSet, split: str) -> list[MediaItem]:
-    """The items of one domain or of all, with the domains taking turns."""
+    """The items of one domain or of all."""
     domains = set(map(domain_of, loaded.items))
     if split != "all" and split not in domains:
         raise unknown("split", split, domains | {"all"})
-    return interleave([i for i in loaded.items if split in ("all", domain_of(i))], domain_of)
+    return [item for item in loaded.items if split in ("all", domain_of(item))]
 
 
 def is_the_public_set(options: CaptionQAOptions, loaded: QuestionSet) -> bool:

@@ -87,7 +87,9 @@ def _checked_captions(
     if found := [
         f"{len(v)} caption(s) {kind}: {first_few(v)}" for kind, v in problems.items() if v
     ]:
-        raise InputError(f"{source}: {'; '.join(found)}. Caption every image, with no --limit.")
+        raise InputError(
+            f"{source}: {'; '.join(found)}. Caption every image, with no --limit or --race."
+        )
     return {name: captions[name] for name in ids}
 
 

@@ -58,7 +58,7 @@ def question_documents(options: data.CaptionQAOptions, inputs: bool) -> Document
         for item in items
         for doc in asked[item.id]
     ]
-    chosen = {item.id for item in data.in_split(loaded, options.split)}
+    chosen = {item.id: data.domain_of(item) for item in data.in_split(loaded, options.split)}
     questions = [question for question in loaded.questions if question.item in chosen]
     notes = mcqa.question_notes(questions, (item.labels for item in items), options.data)
     if is_public:
@@ -66,7 +66,7 @@ def question_documents(options: data.CaptionQAOptions, inputs: bool) -> Document
     if options.yes_no == "paper":
         notes.append(_PAPER_RULE())
     bare = Documents(docs, notes)
-    bare.stamp = {"own_set": not is_public}
+    bare.stamp, bare.domains = {"own_set": not is_public}, chosen  # as the captioning has them
     return bare
 
 

@@ -3,6 +3,7 @@ include: ../defaults.yml
 tag: tellback_vision
 options: !function tellback.tasks.crai.data.CraiOptions
 documents: !function tellback.tasks.crai.hooks.documents
+unit: reference images
 doc_to_image: !function tellback.tasks.documents.images
 doc_to_text: !function tellback.tasks.crai.hooks.json_prompt
 reads_only_whole_answers: true # all five scores or none

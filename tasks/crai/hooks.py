@@ -50,6 +50,7 @@ def documents(options: data.CraiOptions, inputs: bool) -> Documents:
         if inputs:
             doc["inputs"] = {"images": data.image_pair(folder, triple), "rubric": rubric}
         docs.append(doc)
+    docs.domains = {doc["cluster"]: doc["groups"].get("category", "") for doc in docs}
     return docs
 
 

@@ -3,6 +3,7 @@ include: ../defaults.yml
 tag: [tellback_vision, tellback_public]
 options: !function tellback.tasks.options.Options
 documents: !function tellback.tasks.encqa.hooks.documents
+unit: charts
 qualifier: !function tellback.tasks.encqa.hooks.qualifier
 doc_to_image: !function tellback.tasks.documents.images
 # The paper's prompt (Mukherjee et al., arXiv:2508.04650), with its spaces before line breaks.

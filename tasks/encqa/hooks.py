@@ -1,13 +1,16 @@
 """What EncQA's YAML files name."""
 
 from collections.abc import Sequence
+from operator import itemgetter
+
+from more_itertools import map_reduce
 
 from tellback.results.notes import Note, NoteKind
 from tellback.results.scored import Scored, estimate
 from tellback.results.task_run import TaskRun
 from tellback.tasks.benchmark import Benchmark, ExportFlags, ItemView, Submission, response_files
 from tellback.tasks.definition import reading
-from tellback.tasks.documents import Doc, Documents, interleave
+from tellback.tasks.documents import Doc, Documents
 from tellback.tasks.encqa import data, report, scoring
 from tellback.tasks.encqa.data import source_rows
 from tellback.tasks.encqa.official import parse
@@ -27,9 +30,12 @@ _DIFFICULTIES = ("marks", "min_difference", "size")
 
 
 def documents(options: Options, inputs: bool) -> Documents:
-    docs = [_document(question) for question in data.load(options.data, images=inputs)]
-    notes = [_GENERATED()] if qualifier(docs) else []
-    return Documents(interleave(docs, lambda doc: doc["groups"]["cell"]), notes)
+    docs = Documents(map(_document, data.load(options.data, images=inputs)))
+    docs.notes += [_GENERATED()] if qualifier(docs) else []
+    # A chart may serve several cells, and its first in the alphabet stands for it.
+    cells = map_reduce(docs, itemgetter("cluster"), lambda doc: doc["groups"]["cell"], min)
+    docs.domains = dict(cells)
+    return docs
 
 
 def blind_documents(options: Options, inputs: bool) -> Documents:

@@ -10,7 +10,6 @@ from more_itertools import flatten, map_reduce
 
 from tellback.captions.captioning import CaptionOptions
 from tellback.captions.question_sets import HEADER, MediaItem, questions_file, read_set
-from tellback.tasks.documents import interleave
 from tellback.tasks.options import FrameOptions, PathOption, user_path
 from tellback.tasks.video.public_sets import (
     CLIP_COLUMNS,
@@ -49,6 +48,16 @@ class ClipSet:
 
     def cluster(self, item: MediaItem) -> str:
         return source_of(item.id) if self.layout is TEMPCOMPASS else item.id
+
+    @property
+    def domains(self) -> dict[str, str]:
+        """A sample keeps the shares of the clips' lengths, or else of their first categories."""
+        return {
+            item.id: item.columns.label("duration", "")
+            if self.layout and item.columns.has("duration")
+            else next((question.category for question in item.questions), "")
+            for item in self.items
+        }
 
 
 def _local_files(path: Path) -> list[Path]:
@@ -97,12 +106,7 @@ def _read(source: PublicSet | Path) -> ClipSet:
     items = read_set(flatten(rows), ["video"], lambda _, row: row.label("video")).items
     for item in (item for item in items if len(item.media) != 1):
         raise item.columns.error("'video' must name one clip. Fill it in.")
-    # So that the first few, as --limit takes them, are not all of one aspect or length.
-    return ClipSet(interleave(items, _kind) if layouts[0] else items, layouts[0])
-
-
-def _kind(item: MediaItem) -> str:
-    return item.columns.label("duration", "") or item.questions[0].category
+    return ClipSet(items, layouts[0])
 
 
 def _clips_folder(options: VideoOptions) -> Path:

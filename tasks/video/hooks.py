@@ -37,6 +37,7 @@ def clip_documents(options: data.VideoOptions, inputs: bool) -> Documents:
         {"id": i.id, "cluster": loaded.cluster(i), "groups": {}, "target": data.reference(i)}
         for i in loaded.items
     )
+    docs.domains = loaded.domains
     if inputs:
         paths = data.clip_paths(options, loaded.items)
         docs.notes += (
@@ -79,6 +80,7 @@ def question_documents(options: data.VideoOptions, inputs: bool) -> Documents:
         docs, [*notes, _NOT_ITS_SCORE(set=public.title)] if public and inputs else notes
     )
     bare.stamp = {"set": public.name} if public else {}
+    bare.domains = loaded.domains
     return bare
 
 

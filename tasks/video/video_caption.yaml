@@ -4,6 +4,7 @@ tag: tellback_vision
 answered_by: model
 options: !function tellback.tasks.video.data.VideoOptions
 documents: !function tellback.tasks.video.hooks.clip_documents
+unit: clips
 doc_to_image: !function tellback.tasks.documents.frames
 # The option `prompt_text` is the instruction.
 doc_to_text: |-

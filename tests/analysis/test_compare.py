@@ -2,13 +2,15 @@ import csv
 import io
 import json
 
+import numpy as np
 import pytest
 from scipy import stats as scipy_stats
 
 import tellback
-from support import command, write_json, write_lines
+from support import command, sweeps, write_json, write_lines
 from support.data import GREEN, answer_charts, judge, name_colors, png, read_colors
 from support.models import ScriptedLM
+from support.racing import Field, is_right, write_set
 from support.server import Raw
 from tellback import InputError
 from tellback.utils.render import tables
@@ -206,3 +208,31 @@ def test_a_file_that_is_no_run_is_refused(charts, tmp_path):
         tellback.compare(
             charts("a"), write_lines(tmp_path / "p.jsonl", [{"id": 0, "response": "A"}])
         )
+
+
+def test_another_metric_is_compared_in_place_of_the_headline(tmp_path, cli):
+    data = sweeps.write_sets(tmp_path / "sets")
+    sweeps.sweep({"weak": 4, "strong": 20}, data, tmp_path / "sweep", report=False)
+    compared = tellback.compare(tmp_path / "sweep", metric="cannot")
+    (pair,) = compared["pairs"]  # EncQA has no such metric
+    assert (pair["metric"], pair["a"]) == ("cannot,official", "strong")
+    assert pair["diff"] == pytest.approx((20 - 4) / 96)
+    assert "strong leads with 4.2 (lower is better)" in compared["table"]["verdict"]
+    both = json.loads(
+        cli("compare", tmp_path / "sweep", "--metric", "acc,flexible", "--json").stdout
+    )
+    assert [pair["diff"] for pair in both["pairs"]] == pytest.approx([-32 / 96, -16 / 24])
+    done = cli("compare", tmp_path / "sweep", "--metric", "canot")
+    assert (done.returncode, "cannot" in done.stderr) == (2, True)
+
+
+def test_an_unclear_difference_says_how_many_images_would_settle_it(tmp_path):
+
+    field = Field({"a": 0.5, "b": 0.56}, write_set(tmp_path / "set", 200), tmp_path / "sweep")
+    (pair,) = (compared := field.run())["pairs"]
+    gaps = np.array([is_right(0.56, n) - is_right(0.5, n) for n in range(200)])
+    textbook = ((1.96 + 0.8416) * gaps.std(ddof=1) / gaps.mean()) ** 2
+    assert (pair["p"] > 0.05, textbook <= pair["needed"] <= 1.1 * textbook) == (True, True)
+    assert f"about {pair['needed']:,} images would settle it" in compared["verdict"]
+    field.models["b"].script = field.models["a"].script
+    assert field.run(output_path=tmp_path / "equal")["pairs"][0]["needed"] is None

@@ -4,9 +4,10 @@ import json
 import pytest
 
 import tellback
-from support import read_lines
+from support import read_lines, sweeps
 from support.data import ENCQA_REPLIES, GREEN, answer_charts, name_colors, read_colors
 from support.models import ScriptedLM
+from support.stand_ins import replace_back_ends, run_lm_eval
 from tellback import InputError
 
 
@@ -74,3 +75,43 @@ def test_encqa_rows_get_a_model_response_column(encqa, tmp_path):
         "set",
         False,
     )
+
+
+def test_a_sweep_exports_each_benchmarks_leader_or_the_one_named(tmp_path, cli):
+    data = sweeps.write_sets(tmp_path / "sets")
+    sweeps.sweep({"step-1": 4, "step-2": 20, "step-3": 9}, data, tmp_path / "sweep", report=False)
+    done = cli("export", tmp_path / "sweep", "--output_path", tmp_path / "out")
+    assert done.stdout.count("This is the leader, step-2;") == 2
+    assert json.loads((tmp_path / "out/captions.json").read_text()) == sweeps.captions(20)
+    named = tellback.export(tmp_path / "sweep", checkpoint="step-3", output_path=tmp_path / "out")
+    assert [exported["checkpoint"] for exported in named] == ["step-3"] * 2
+    assert json.loads((tmp_path / "out/captions.json").read_text()) == sweeps.captions(9)
+    done = cli("export", tmp_path / "sweep", "--checkpoint", "step-4")
+    assert (done.returncode, "step-3" in done.stderr) == (2, True)
+
+
+def test_the_stock_commands_output_is_exported(tmp_path, monkeypatch):
+    data = sweeps.write_sets(tmp_path / "sets")
+    looks = sweeps.checkpoint(7)
+    replace_back_ends(monkeypatch, lambda seen: looks(seen) if seen.colors else sweeps.read(seen))
+    for task, model, options in [
+        ("encqa", "hf-multimodal", {"data": data["encqa"]}),
+        ("captionqa_caption", "hf-multimodal", {"data": data["captionqa"]}),
+        (
+            "captionqa",
+            "hf",
+            {"data": data["captionqa"], "captions": tmp_path / "captionqa_caption"},
+        ),
+    ]:
+        run_lm_eval(
+            monkeypatch,
+            *("--tasks", task, "--model", model, "--model_args", f"pretrained={tmp_path}"),
+            *("--include_path", str(tellback.path()), "--apply_chat_template", "--log_samples"),
+            *("--metadata", json.dumps({"tellback": options}, default=str)),
+            *("--output_path", str(tmp_path / task)),
+        )
+        exported = tellback.export(tmp_path / task, output_path=(out := tmp_path / "out" / task))
+        assert exported["n"] == (48 if task == "encqa" else 24)
+        if task != "encqa":
+            assert json.loads((out / "captions.json").read_text()) == sweeps.captions(7)
+    assert f"{100 * sweeps.caption_score(7):.2f}" in (out / "leaderboard.md").read_text()

@@ -78,6 +78,7 @@ def test_an_outside_benchmark_takes_the_packed_path(tmp_path):
     def replies(name, **settings):
         model = f"pretrained={tmp_path / 'model'}"
         given = {"include_path": EXAMPLES, "limit": 4, "output_path": tmp_path / name}
+        given |= {"options": {"allow_unfinished": True}, "gen_kwargs": "max_gen_toks=8"}
         result = tellback.run("counting", model_args=model, **given, **settings)
         (entry,) = json.loads((tmp_path / name / "run.json").read_text())["tasks"].values()
         return [s["resps"] for s in read_lines(result["files"]["samples"])], entry["replies"][

@@ -109,7 +109,10 @@ def download(url: str, blob_id: str, name: str) -> Path:
         with requests.get(url, stream=True, timeout=30) as response:
             response.raise_for_status()
             size = int(response.headers.get("Content-Length", 0)) or None
-            with replacing(path) as stream, tqdm(total=size, desc=name, unit="B") as bar:
+            with (
+                replacing(path) as stream,
+                tqdm(total=size, desc=name, unit="B", disable=None) as bar,
+            ):
                 for chunk in response.iter_content(1 << 20):
                     bar.update(stream.write(chunk))
     except requests.RequestException as error:

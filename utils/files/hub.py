@@ -94,7 +94,12 @@ def _download_the_rest(file: HubFile, part: Path) -> None:
             if response.status_code != 206:  # it sends the whole file
                 stream.truncate(start := 0)
             with tqdm(
-                total=file.size, initial=start, desc=file.name, unit="B", unit_scale=True
+                total=file.size,
+                initial=start,
+                desc=file.name,
+                unit="B",
+                unit_scale=True,
+                disable=None,
             ) as bar:
                 for chunk in response.iter_content(1 << 16):
                     bar.update(stream.write(chunk))
@@ -116,7 +121,9 @@ def unpack(archive: Path, folder: Path, suffixes: Collection[str]) -> None:
             check_room(
                 folder, sum(member.file_size for path, member in members if not path.exists())
             )
-            for path, member in tqdm(members, desc="Unpacking", unit="file", leave=False):
+            for path, member in tqdm(
+                members, desc="Unpacking", unit="file", leave=False, disable=None
+            ):
                 if not path.exists():
                     with opened.open(member) as source, replacing(path) as target:
                         shutil.copyfileobj(source, target)

@@ -43,6 +43,7 @@ def content_digests(paths: Iterable[Path]) -> dict[Path, str]:
             unit="file",
             delay=_SECONDS_BEFORE_PROGRESS,
             leave=False,
+            disable=None,
         )
         return dict(zip(listed, digests, strict=True))
 

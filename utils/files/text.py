@@ -43,7 +43,9 @@ def decoded(data: bytes, path: Path) -> tuple[str, object]:
 
 
 @contextmanager
-def reading(path: Path, fault: str = "is not a text file in any one encoding") -> Iterator[None]:
+def reading(
+    path: Path, fault: str = "is not text in an encoding that can be recognised"
+) -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -196,7 +196,7 @@ def check_images(images: Iterable[LazyImage]) -> None:
             return str(error)
         return None
 
-    shown = partial(tqdm, unit="image", delay=_SECONDS_BEFORE_PROGRESS, leave=False)
+    shown = partial(tqdm, unit="image", delay=_SECONDS_BEFORE_PROGRESS, leave=False, disable=None)
     sources = dict.fromkeys(image.source for image in shown(images, desc="Finding the media"))
     with ThreadPoolExecutor(max_workers=8) as pool:
         found = shown(pool.map(problem, sources), total=len(sources), desc="Checking the media")

@@ -180,6 +180,22 @@ class Difference:
         """The true difference that would be found four times in five."""
         return None if self.is_too_small else self._detectable
 
+    @property
+    def needed(self) -> int | None:
+        """For a difference that is not clear: about how many clusters in all would find a true one
+        of its size four times in five."""
+        from scipy.special import gammaincinv, ndtri
+
+        if self.is_clear or not (self.value and self.spread and self.contributions):
+            return None
+        scores = ndtri(1 - LEVEL / self.tests / 2) + ndtri(_POWER)
+        by_error = (scores * max(self.spread.scale, self.spread.pooled) / self.value) ** 2
+        wins = self._least_wins if self.spread.is_nil else gammaincinv(self._least_wins, _POWER)
+        by_wins = wins * np.abs(self.contributions).mean() / abs(self.value)
+        count = max(self.clusters + 1, math.ceil(self.clusters * max(by_error, by_wins)))
+        step: int = 10 ** max(0, len(str(count)) - 2)  # two digits are all that it can claim
+        return math.ceil(count / step) * step
+
 
 def _towards(value: float, ends: tuple[float, float], share: float) -> list[float]:
     return [value + share * (end - value) if math.isfinite(end) else value for end in ends]

@@ -1,10 +1,11 @@
 """The scoreboard's columns: which ones a task gets, and who leads in each."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import comb
+from typing import Self
 
 from more_itertools import unique_everseen
 
@@ -27,6 +28,20 @@ class Ranking:
     observed: Mapping[str, Observed]  # by checkpoint
     siblings: int = 1  # how many labels its group has; the tests are corrected for these too
     is_control: bool = False
+    least_tests: int = 1  # a race has looked at every pair in each of its rounds
+    stopped: Container[str] = ()  # by a race, on fewer items than the others
+
+    @classmethod
+    def of(
+        cls,
+        runs: Sequence[TaskRun],
+        observed: Mapping[str, Observed],
+        siblings: int = 1,
+        *,
+        is_control: bool = False,
+    ) -> Self:
+        stopped = {run.name for run in runs if run.is_out_of_the_race}
+        return cls(observed, siblings, is_control, race_tests(runs), stopped)
 
     @property
     def higher_is_better(self) -> bool | None:
@@ -43,7 +58,7 @@ class Ranking:
     @property
     def tests(self) -> int:
         """The leader is picked after seeing the scores, so the correction counts every pair."""
-        return max(1, comb(len(self.observed), 2)) * self.siblings
+        return max(self.least_tests, comb(len(self.observed), 2)) * self.siblings
 
     @property
     def _sign(self) -> int:
@@ -51,7 +66,11 @@ class Ranking:
 
     @cached_property
     def _merit(self) -> dict[str, float]:
-        values = {name: observed.estimate.value for name, observed in self.observed.items()}
+        values = {
+            name: observed.estimate.value
+            for name, observed in self.observed.items()
+            if name not in self.stopped
+        }
         return {
             n: round(self._sign * value, 12) for n, value in values.items() if value is not None
         }
@@ -86,14 +105,22 @@ class Ranking:
 
     @cached_property
     def tied(self) -> list[str]:
-        leads = self.leads.items() if self.best else ()
+        leads, apart = self.leads.items() if self.best else (), {*self.best, *self.beaten}
+        return [name for name, lead in leads if name not in apart and lead.p is not None]
+
+    @cached_property
+    def beaten(self) -> list[str]:
+        """Those that are clearly behind the leader."""
+        leads = self.leads.items()
         return [
-            name
-            for name, lead in leads
-            if name not in self.best
-            and lead.p is not None
-            and not (lead.is_clear and self._sign * (lead.value or 0) > 0)
+            name for name, lead in leads if lead.is_clear and self._sign * (lead.value or 0) > 0
         ]
+
+
+def race_tests(runs: Sequence[TaskRun]) -> int:
+    """Where a race chose how many items a run stands on, the tests allow for all its looks."""
+    entries = [run.record.race for run in runs if run.record.race]
+    return max(entry.tests for entry in entries) if any(e.is_short for e in entries) else 1
 
 
 @dataclass(frozen=True)
@@ -121,7 +148,7 @@ def headline_of(run: TaskRun, system: str | None, filter_name: str | None = None
 
 def headline_ranking(runs: Sequence[TaskRun]) -> Ranking:
     system = ranked_system(runs)
-    return Ranking({run.name: headline_of(run, system) for run in runs})
+    return Ranking.of(runs, {run.name: headline_of(run, system) for run in runs})
 
 
 def choose_columns(
@@ -195,7 +222,7 @@ def _metric(runs: Sequence[TaskRun], metric: str, filter_name: str) -> Iterator[
         name = metric if filter_name == headline[1] else f"{metric} ({filter_name})"
         is_headline = (metric, filter_name) == headline
         yield RankedColumn(
-            name, f"{metric},{filter_name}", Ranking(observed), is_headline=is_headline
+            name, f"{metric},{filter_name}", Ranking.of(runs, observed), is_headline=is_headline
         )
 
 
@@ -215,7 +242,7 @@ def _headline(runs: Sequence[TaskRun]) -> Iterator[RankedColumn]:
             if run.has_score
         }
         for label, observed in _transposed(beside).items():
-            ranking = Ranking(observed, is_control=not is_ranked)
+            ranking = Ranking.of(runs, observed, is_control=not is_ranked)
             yield RankedColumn(label, metric, ranking, is_headline=label == system)
 
 
@@ -223,7 +250,7 @@ def _by_label(runs: Sequence[TaskRun], group: str) -> list[RankedColumn]:
     parts = _transposed({run.name: run.scored.observed().by_label(group) for run in runs})
     metric = ",".join(runs[0].scored.headline)
     return [
-        RankedColumn(label, metric, Ranking(parts[label], len(parts)), group)
+        RankedColumn(label, metric, Ranking.of(runs, parts[label], len(parts)), group)
         for label in sorted(parts, key=natural)
     ]
 

@@ -9,7 +9,7 @@ from typing import TypedDict
 
 from more_itertools import flatten, map_reduce
 
-from tellback.analysis.columns import headline_of, ranked_system
+from tellback.analysis.columns import headline_of, race_tests, ranked_system
 from tellback.analysis.gaps import Gap, Losses, gap, gap_table
 from tellback.analysis.grouping import line_ups
 from tellback.analysis.mismatches import check_alike
@@ -27,7 +27,7 @@ from tellback.analysis.verdicts import (
 from tellback.results.notes import Note, Printable, noted
 from tellback.results.task_run import TaskRun
 from tellback.tasks.metrics import direction
-from tellback.utils.errors import InputError
+from tellback.utils.errors import InputError, unknown
 from tellback.utils.render.cells import Delta, Interval, PValue, Unit, bracketed
 from tellback.utils.render.tables import Table
 from tellback.utils.stats.intervals import Difference
@@ -52,6 +52,7 @@ class RunScore(Subject):
     value: float | None
     ci95: list[float] | None
     footnotes: list[str]
+    stopped: bool  # a race stopped it on fewer items than the others have, so it is not ranked
 
 
 class Pair(Subject):
@@ -63,8 +64,10 @@ class Pair(Subject):
     ci95: list[float] | None
     p: float | None
     p_uncorrected: float | None
+    tests: int  # for which `p` and `ci95` are corrected
     detectable: float | None
     too_small: bool  # these items would miss any difference that the metric allows
+    needed: int | None  # about how many clusters would settle a difference that is not clear
 
 
 class GroupPair(Pair):
@@ -97,11 +100,17 @@ def no_comparison() -> Comparison:
 
 
 def compare(
-    runs: Sequence[TaskRun], *, allow_different: bool, vary: str | None = None
+    runs: Sequence[TaskRun],
+    *,
+    allow_different: bool,
+    vary: str | None = None,
+    metric: str | None = None,
+    further: Sequence[RunNote] = (),
 ) -> Comparison:
     """In each pair, a is the one that comes first in `runs`."""
-    compared, across_tasks, notes = no_comparison(), [], []
+    compared, across_tasks, notes = no_comparison(), [], list(further)
     runs = side_by_side(runs, allow_different=allow_different)
+    runs = _by_metric(runs, metric) if metric else runs
     for line_up in line_ups(runs):
         is_mixed = len({run.kind for run in line_up}) > 1  # the scoreboard checks one kind only
         mismatches = check_alike(line_up, allow_different=allow_different, vary=vary)
@@ -116,15 +125,25 @@ def compare(
     return compared
 
 
+def _by_metric(runs: Sequence[TaskRun], metric: str) -> list[TaskRun]:
+    """The runs that have this metric, with it as their headline."""
+    name, _, wanted = map(str.strip, metric.partition(","))
+    if not (having := [run for run in runs if name in run.scored.metrics]):
+        raise unknown("metric", name, {known for run in runs for known in run.scored.metrics})
+    for run in (run for run in having if wanted and wanted not in run.definition.filters):
+        raise unknown(f"filter of {run.task}:", wanted, run.definition.filters)
+    return [run.by_metric(name, wanted or run.scored.headline[1]) for run in having]
+
+
 def _add(
     compared: Comparison, runs: Sequence[TaskRun], mismatches: Sequence[Note]
 ) -> list[Sentence]:
     """Adds one line-up, and returns the verdict on each of its pairs."""
     pairs, filter_name = list(combinations(runs, 2)), _common_filter(runs)
-    system = ranked_system(runs)
+    system, tests = ranked_system(runs), max(len(pairs), race_tests(runs))
     observed = {run: headline_of(run, system, filter_name) for run in runs}
     subjects = {run: _subject(run, filter_name, system) for run in runs}
-    differences = {(a, b): observed[b].minus(observed[a], len(pairs)) for a, b in pairs}
+    differences = {(a, b): observed[b].minus(observed[a], tests) for a, b in pairs}
     footnotes = {run: footnotes_of(run, mismatches) for run in runs}
     scores = [
         RunScore(
@@ -134,13 +153,14 @@ def _add(
             value=score.value,
             ci95=score.ci95,
             footnotes=footnotes[run],
+            stopped=run.is_out_of_the_race,
         )
         for run, score in ((run, observed[run].estimate) for run in runs)
     ]
     records = [_pair(a, b, subjects[a], diff) for (a, b), diff in differences.items()]
-    groups = list(by_group(pairs, len(pairs), filter_name))
+    groups = list(by_group(pairs, tests, filter_name))
     losses = [Losses(run, filter_name) for run in runs if Losses.exist_for(run)]
-    gaps = [gap(a, b, len(pairs)) for a, b in combinations(losses, 2)]
+    gaps = [gap(a, b, tests) for a, b in combinations(losses, 2)]
     compared["scores"] += scores
     compared["pairs"] += records
     compared["groups"] += groups
@@ -195,8 +215,10 @@ def _pair(a: TaskRun, b: TaskRun, subject: Subject, difference: Difference) -> P
         ci95=difference.ci95,
         p=difference.p,
         p_uncorrected=difference.p_uncorrected,
+        tests=difference.tests,
         detectable=difference.detectable,
         too_small=difference.is_too_small,
+        needed=difference.needed,
     )
 
 
@@ -228,9 +250,11 @@ def _title(subject: Subject) -> str:
     return f"{subject['title']} {subject['metric']}"
 
 
-def _pairs_table(pairs: Sequence[Pair], tests: int) -> Table:
+def _pairs_table(pairs: Sequence[Pair], count: int) -> Table:
+    tests = pairs[0]["tests"]
+    looks = f"{count} pair(s)" if tests == count else f"the {tests} tests of a race"
     return Table(
-        title=f"{_title(pairs[0])}: paired differences, corrected for {tests} pair(s)",
+        title=f"{_title(pairs[0])}: paired differences, corrected for {looks}",
         columns=["a", "b", *_FIGURES, "detectable"],
         rows=[
             [p["a"], p["b"], *_figures(p), "set too small" if p["too_small"] else p["detectable"]]
@@ -287,7 +311,8 @@ def main_tables(compared: Comparison) -> list[Table]:
     for title, pairs in map_reduce(compared["pairs"], lambda pair: pair["title"]).items():
         scores = [s for s in compared["scores"] if s["title"] == title and s["value"] is not None]
         sign = 1 if pairs[0]["higher_is_better"] is False else -1
-        ranked = [s["run"] for s in sorted(scores, key=lambda s: sign * (s["value"] or 0))]
+        scores.sort(key=lambda s: (s["stopped"], sign * (s["value"] or 0)))
+        ranked = [s["run"] for s in scores]
         leading = [pair for pair in pairs if {pair["a"], pair["b"]} & {*ranked[:1]}]
         columns = compared["table"]["columns"] if compared["table"] else []
         unit = Unit.of(

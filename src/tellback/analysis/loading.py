@@ -1,6 +1,6 @@
 """The scored runs that a command's paths name, each under a name of its own."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import product
 from pathlib import Path
 
@@ -8,7 +8,9 @@ from more_itertools import all_unique, always_iterable, flatten, map_reduce, uni
 
 from tellback.analysis.grouping import with_levels
 from tellback.analysis.mismatches import differing_revisions
-from tellback.results.folder import RunFolder
+from tellback.analysis.notes import RunNote
+from tellback.results import kinds
+from tellback.results.folder import RunFolder, run_folders
 from tellback.results.outputs import complete_outputs, outputs_at
 from tellback.results.record import TaskRecord
 from tellback.results.task_run import TaskRun, link
@@ -55,6 +57,18 @@ def load_runs(
         found, lambda pair: (pair[0], *(task.record.samples.resolve() for task in pair[1]))
     )
     return named_apart([run for _, run in runs], vary)
+
+
+def notes_on_folders(paths: Sequence[Path]) -> Iterator[RunNote]:
+    """What a table would otherwise pass over in silence."""
+    folders = (folder for path in paths if path.is_dir() for folder in run_folders(path))
+    for folder in map(RunFolder, unique_everseen(folders)):
+        for record in (record for record in folder.tasks.values() if not record.preparatory):
+            name = record.tested_model or folder.path.name
+            if record.status != "complete":
+                yield RunNote(kinds.INCOMPLETE(run=name), record.task)
+            elif folder.pending_mark(record.benchmark).exists():
+                yield RunNote(kinds.NOT_REPLACED(run=name), record.task)
 
 
 def named_apart(runs: Sequence[list[TaskRun]], vary: str | None = None) -> list[TaskRun]:
@@ -108,6 +122,9 @@ def _scored(
 def _scored_at(path: Path, registry: Registry, fresh: Sequence[TaskRun]) -> list[list[TaskRun]]:
     runs = [run for records in outputs_at(path) for run in _scored(records, registry, fresh)]
     if not runs:
+        records = RunFolder(path).tasks.values() if path.is_dir() else []
+        if error := next((record.error for record in records if record.error), None):
+            raise InputError(f"{path}: holds no complete score. Its run ended with this: {error}")
         raise InputError(
             f"{path}: holds no complete score. If its run stopped early, run that command again. "
             "Under lm_eval, add --log_samples; captions also need a reader's run."

@@ -109,7 +109,9 @@ def _data_mismatches(a: TaskRun, b: TaskRun) -> Iterator[Mismatch]:
         return  # which spares every pair of runs a walk through its documents
     first, second = ({doc["id"]: doc for doc in run.scored.docs} for run in (a, b))
     shared, changed = [name for name in first if name in second], []
-    if unshared := sorted(first.keys() ^ second.keys()):
+    unshared = sorted(first.keys() ^ second.keys())
+    is_nested = len(shared) == min(len(first), len(second))
+    if unshared and not (is_nested and _is_raced(a, b)):
         yield Mismatch("data", f"{len(unshared)} item(s) are in only one: {first_few(unshared, 3)}")
     if a.scored.items_digest != b.scored.items_digest:
         changed = [n for n in shared if _is_another(first[n], second[n])]
@@ -132,9 +134,15 @@ def _data_mismatches(a: TaskRun, b: TaskRun) -> Iterator[Mismatch]:
             yield Mismatch("prompts")
 
 
+def _is_raced(*runs: TaskRun) -> bool:
+    """A race gives its checkpoints samples of different sizes, and their footnotes say so."""
+    return any(run.record.race and run.record.race.is_short for run in runs)
+
+
 def _source_mismatches(a: TaskRun, b: TaskRun) -> Iterator[Mismatch]:
     """Each run made its own items from its replies, so what must agree is the data behind them."""
-    if a.scored.items_digest != b.scored.items_digest or a.record.limit != b.record.limit:
+    is_other = a.scored.items_digest != b.scored.items_digest or a.record.limit != b.record.limit
+    if is_other and not _is_raced(a, b):
         yield Mismatch("data", "the items from which their documents were made")
     first, second = (
         {caption_id(doc): run.scored.media[doc["id"]] for doc in run.scored.docs} for run in (a, b)

@@ -15,6 +15,7 @@ from tellback.analysis.mismatches import check_alike
 from tellback.analysis.notes import RunNote, footnotes_of, in_brief, in_full, notes_on
 from tellback.analysis.side_by_side import side_by_side
 from tellback.analysis.verdicts import Verdict, agreeing, effects, standing, verdict_of
+from tellback.results import kinds as note_kinds
 from tellback.results.notes import Note, Printable, PrintedNote, noted_as
 from tellback.results.task_run import TaskRun
 from tellback.utils.names import shortened
@@ -101,6 +102,9 @@ def scoreboard(
     )
     for kind, chosen in blocks:
         _add_block(board, kind, chosen, mismatches)
+    for left_out in (n for n in further if n.note.effect != "information" and not n.run):
+        if left_out.note.kind != note_kinds.NOT_ALIKE.name:  # which its runs' footnotes have
+            _mark_task(board, left_out)
     # JSON cannot hold block titles or a legend, so its copy has them in the headings and title.
     table = scoreboard_table(board)
     title = legend(table, has_bold=False)
@@ -146,6 +150,14 @@ def _add_block(
             row_marks = marks.get(row["run"], []) if column is first else []
             unshared = [mark for mark in row_marks if mark not in shared]
             row["cells"].append(_cell(column.ranking, row["run"], unshared))
+
+
+def _mark_task(board: Scoreboard, entry: RunNote) -> None:
+    """A note on no row marks the columns of its task, or all of them if it has none."""
+    mark = _mark(board, str(entry.note.footnote(0)))
+    own = [column for column in board["columns"] if column["key"].split()[0] == entry.task]
+    for column in own or board["columns"]:
+        column["footnotes"] = list(dict.fromkeys([*column["footnotes"], mark]))
 
 
 def _mark(board: Scoreboard, text: str) -> str:

@@ -1,10 +1,12 @@
 """Runs as they may stand side by side: on the same items, with every other difference named."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from operator import itemgetter
 from pathlib import Path
 
-from more_itertools import all_equal, all_unique, map_reduce
+from more_itertools import all_equal, all_unique, flatten, map_reduce
 
+from tellback.analysis.columns import ranked_system
 from tellback.analysis.mismatches import same_items
 from tellback.models.generation import Decoding
 from tellback.models.record import OPERATIONAL, ModelRecord
@@ -12,6 +14,7 @@ from tellback.models.settings import effective
 from tellback.results import kinds
 from tellback.results.notes import Note
 from tellback.results.task_run import TaskRun
+from tellback.tasks.documents import caption_id
 from tellback.utils.errors import excerpt
 from tellback.utils.secrets import is_secret
 
@@ -22,7 +25,15 @@ _NAMES_THE_MODEL = {
     *("revision", "subfolder", "base_url", "gguf_file"),
 }
 _OPTION = "option "
-_CHOOSES_ITEMS = {"data", "captions", "split", "allow_missing", "allow_unfinished"}
+_CHOOSES_ITEMS = {
+    "data",
+    "captions",
+    "split",
+    "allow_missing",
+    "allow_unfinished",
+    "sample_seed",
+    "questions_per_item",
+}
 
 
 def side_by_side(runs: Sequence[TaskRun], *, allow_different: bool) -> list[TaskRun]:
@@ -56,27 +67,69 @@ def _set_apart(runs: Sequence[TaskRun]) -> None:
 
 
 def on_shared_items(runs: Sequence[TaskRun]) -> list[TaskRun]:
-    ranked = [run for run in runs if run.has_score]
-    ids, notes = _shared(ranked), list[Note]()
-    if ids is not None:
-        notes.append(kinds.SHARED_ITEMS(count=len(ids)))
+    out = _out_of_the_race(runs)
+    ranked = [run for run in runs if run.has_score and run not in out]
+    ids, without, notes = _shared(ranked), _left_out(ranked), list[Note]()
+    if ids is not None or without:
+        scored, system = ranked[0].scored, ranked_system(ranked)
+        counted = (ids or set(scored.replies)) - without.get(scored.metric.name, set())
+        kind = kinds.SHARED_RAW_ITEMS if system and without else kinds.SHARED_ITEMS
+        notes.append(kind(count=len(counted)))
     notes += [kinds.OTHER_SET()] if runs[0].other_set else []
     others = dict(zip(runs, _other_settings(runs), strict=True))
-    return [
-        run.shown(ids, notes + others[run]) if run.has_score else run.shown(None, others[run])
+    shown = [
+        run.shown(ids, notes + others[run], without)
+        if run in ranked
+        else run.shown(None, others[run])
         for run in runs
+    ]
+    for run, as_shown in zip(runs, shown, strict=True):
+        as_shown.is_out_of_the_race = run in out
+    return shown
+
+
+def _out_of_the_race(runs: Sequence[TaskRun]) -> list[TaskRun]:
+    """Those that lost to a run which is here, and lack items that all the others have. They keep
+    their own scores and are not ranked, so that the others need not be cut down to their items."""
+    here = {(run.record.name, run.record.provenance.model) for run in runs}
+    names = {name for name, _ in here}
+
+    def has_lost(run: TaskRun) -> bool:
+        if not ((race := run.record.race) and race.behind):
+            return False
+        return (
+            (race.behind, race.behind_model) in here if race.behind_model else race.behind in names
+        )
+
+    def units(run: TaskRun) -> set[str]:
+        return set(map(caption_id, run.scored.docs))
+
+    lost = list(filter(has_lost, runs))
+    others = [units(run) for run in runs if run not in lost] if lost else []
+    common = set.intersection(*others) if others else set()
+    return [
+        run
+        for run in lost
+        if run.record.race and run.record.race.is_short and len(units(run)) < len(common)
     ]
 
 
 def _shared(runs: Sequence[TaskRun]) -> set[str] | None:
-    """The items that every run has a score for, or None if each has just those."""
+    """The items that every run has, or None if each has just those."""
     if len(runs) < 2 or runs[0].definition.has_varying_items:
         return None
-    scored = [
-        {doc["id"] for doc in run.scored.docs}.difference(run.scored.left_out) for run in runs
-    ]
-    ids = set.intersection(*scored, *(same_items(runs[0], run) for run in runs[1:]))
-    return ids if ids and any(own != ids for own in scored) else None
+    ids = set.intersection(*(same_items(runs[0], run) for run in runs[1:]))
+    return ids if ids and any(len(run.scored.docs) > len(ids) for run in runs) else None
+
+
+def _left_out(runs: Sequence[TaskRun]) -> dict[str, set[str]]:
+    """For each metric, the items that any of the runs passes over for want of a reading."""
+    if len({frozenset(run.scored.left_out) for run in runs}) < 2:
+        return {}
+    if runs[0].definition.has_varying_items:
+        return {}
+    pairs = (pair for run in runs for pair in run.scored.left_out_by_metric().items())
+    return dict(map_reduce(pairs, itemgetter(0), itemgetter(1), lambda lists: set(flatten(lists))))
 
 
 def _other_settings(runs: Sequence[TaskRun]) -> Iterator[list[Note]]:
@@ -87,7 +140,9 @@ def _other_settings(runs: Sequence[TaskRun]) -> Iterator[list[Note]]:
         for part, settings in own.items():
             known = [record[part] for record in records if part in record]
             for name in sorted(set().union(*known)):
-                if not all_equal(other.get(name) for other in known):
+                # A run that does not sample has no seed to differ in.
+                having = [other for other in known if name in other or name != "seed"]
+                if settings in having and not all_equal(other.get(name) for other in having):
                     owner = "the option" if part.startswith(_OPTION) else f"the {part}'s"
                     values[f"{owner} {name}"] = _spelt(settings.get(name))
         listed = ", ".join(f"{name} {value}" for name, value in values.items())

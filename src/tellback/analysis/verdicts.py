@@ -53,8 +53,10 @@ def standing(
         said = _against_the_rest(ranking, short, leader.benchmark.clusters_are)
     system = ranked_system(runs)
     barred = [run.name for run in runs if not run.has_score]
+    out = [run.name for run in runs if run.is_out_of_the_race]
     parts = [
         said,
+        f"The race stopped {_listed(out, short, 'and')} earlier." if out else "",
         f"{_listed(barred, short, 'and')} {'have' if barred[1:] else 'has'} no score."
         if barred
         else "",
@@ -96,8 +98,9 @@ def _against_the_rest(ranking: Ranking, short: Mapping[str, str], noun: str) -> 
         return f"{opening}, but that cannot be tested on these items."
     gap = unit.points(lead.value, signed=True)
     if not level:
-        rest = "all the others" if len(ranking.ranked) > 2 else short[second]
-        nearest = f" against {short[second]}" * (len(ranking.ranked) > 2)
+        has_more = len(ranking.ranked) > 2 or bool(ranking.stopped)
+        rest = "all the others" if has_more else short[second]
+        nearest = f" against {short[second]}" * has_more
         return f"{opening}, clearly ahead of {rest} ({gap}{nearest}, {_evidence(lead, unit)})."
     nearest = f" against {short[level[0]]}" * (len(level) > 1)
     return (
@@ -169,11 +172,14 @@ def _evidence(difference: Difference, unit: Unit) -> str:
 
 
 def _doubt(difference: Difference, unit: Unit, noun: str) -> str:
-    """Says how large a true difference the test could have missed."""
+    """Says how large a true difference the test could have missed, and what would settle it."""
     count = f"{difference.clusters:,} {noun}"
+    said = ""
     if difference.is_too_small:
-        return f"With {count}, the set is too small to show any difference."
-    if difference.detectable is None:
-        return ""
-    size = unit.points(difference.detectable)
-    return f"With {count}, a difference under {size} could well be missed."
+        said = f"With {count}, the set is too small to show any difference."
+    elif difference.detectable is not None:
+        size = unit.points(difference.detectable)
+        said = f"With {count}, a difference under {size} could well be missed."
+    if needed := difference.needed:
+        said += f" If the difference seen here is real, about {needed:,} {noun} would settle it."
+    return said.strip()

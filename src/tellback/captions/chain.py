@@ -14,12 +14,22 @@ from tellback.results.samples import check_coverage
 from tellback.results.scored import Scored
 from tellback.stage import Stage
 from tellback.tasks.definition import TaskDefinition
-from tellback.tasks.documents import Doc, Documents, Sample, caption_id, items_digest
+from tellback.tasks.documents import Doc, Documents, Sample, caption_id, items_digest, unit_id
 from tellback.tasks.options import user_path
 from tellback.utils.errors import InputError, RunError, excerpt
 from tellback.utils.files import digest
 
 TRIAL_REPLY = "A photograph."
+_SAMPLES = {
+    kind.name
+    for kind in (
+        kinds.LIMIT,
+        kinds.FIRST_ITEMS,
+        kinds.RACE_STOPPED,
+        kinds.RACE_WON,
+        kinds.RACE_FINISHED,
+    )
+}
 _NULLS = {"none", "nan", "null", "#n/a", "n/a", "na", "<na>", "nat", "#value!", "#name?", "#ref!"}
 
 
@@ -27,31 +37,49 @@ def fed(stage: Stage, earlier: EarlierStage, *, allow_missing: bool = False) -> 
     """The stage with documents that hold the earlier replies, or that were made from them."""
     task, data = stage.task, stage.data or stage.documents
     assert task.earlier
-    are_captions = not task.earlier.is_for_reader
+    are_captions, drawn = not task.earlier.is_for_reader, _drawn_like(data, earlier)
+    sampled = replace(stage, documents=drawn)
     key, by_key = _matching(data, earlier.samples, are_captions=are_captions)
-    needed, notes = list(dict.fromkeys(map(key, data))), list[Note]()
+    needed, notes = list(dict.fromkeys(map(key, sampled.docs))), list[Note]()
+    is_sample = any(note.kind in _SAMPLES for note in earlier.notes)
     if not task.earlier.has_varying_items:  # such a stage has already counted what it left out
-        what = "caption" if are_captions else f"reply of {task.earlier.name}"
-        allowed = allow_missing or stage.options.allow_missing
-        notes = check_coverage(needed, by_key, earlier.source, what=what, allow_missing=allowed)
-        is_limited = any(note.kind == kinds.LIMIT.name for note in earlier.notes)
-        notes = [] if is_limited and not are_captions else notes  # which that note explains
+        notes = check_coverage(
+            needed,
+            by_key,
+            earlier.source,
+            what="caption" if are_captions else f"reply of {task.earlier.name}",
+            allow_missing=allow_missing or stage.options.allow_missing,
+            remedy="give the --limit that their run had, " * is_sample,
+        )
+        notes = [] if is_sample and not sampled.count else notes  # which its own note explains
         if key is caption_id and not (are_captions or task.config.get("documents_from")):
             _refuse_unpaired(task, data, by_key)
     inputs = {name: _inputs(by_key[name], are_captions) for name in needed if name in by_key}
     notes += _notes_on_captions(inputs, earlier.unfinished) if are_captions else []
-    docs = [doc | {"inputs": _with(doc, inputs[key(doc)])} for doc in data if key(doc) in inputs]
-    documents = Documents(docs, [*data.notes, *notes, *earlier.notes])
+    docs = [d | {"inputs": _with(d, inputs[key(d)])} for d in sampled.docs if key(d) in inputs]
+    carried = [note for note in earlier.notes if not (sampled.count and note.kind in _SAMPLES)]
+    documents = Documents(docs, [*data.notes, *notes, *carried])
     documents.stamp = data.stamp
     if task.has_varying_items:
         behind = earlier.samples[0].doc.get("tellback", {}) if earlier.samples else {}
         covered = behind.get("made_from") or sorted(inputs)
         documents.stamp = data.stamp | {"made_from": digest([items_digest(data), covered])}
         documents = _made_from(task, documents, lambda doc: by_key[key(doc)])
+    documents.order = drawn.order
     return replace(stage, documents=documents, data=data, earlier=earlier.record)
 
 
-def fed_from_its_option(stage: Stage) -> Stage:
+def _drawn_like(data: Documents, earlier: EarlierStage) -> Documents:
+    """If the earlier stage took a sample, the same limit must take the same one here."""
+    if not (earlier.record and earlier.record.limit):
+        return data
+    taken = [unit_id(sample.doc) for sample in earlier.samples]
+    drawn = Documents(data)
+    drawn.order = list(dict.fromkeys([*taken, *data.order]))
+    return drawn
+
+
+def fed_from_its_option(stage: Stage, *, allow_missing: bool = False) -> Stage:
     """Feeds a stage the replies that its option `captions` names."""
     if (given := getattr(stage.options, "captions", None)) is None:
         raise InputError(
@@ -60,7 +88,14 @@ def fed_from_its_option(stage: Stage) -> Stage:
             """under lm_eval --metadata '{"tellback": {"captions": "FOLDER"}}'."""
         )
     ids = set(map(caption_id, stage.data or stage.documents))
-    return with_items(fed(stage, load_earlier(user_path(given), stage.task.earlier, ids)))
+    earlier = load_earlier(user_path(given), stage.task.earlier, ids)
+    return with_items(fed(stage, earlier, allow_missing=allow_missing))
+
+
+def fed_by(stage: Stage, earlier: Scored) -> Stage:
+    """Feeds a stage replies that have no record yet."""
+    replies = EarlierStage(earlier.task.name, earlier.samples(), None, earlier.unfinished.found)
+    return fed(stage, replies, allow_missing=True)
 
 
 def fed_on_trial(stage: Stage, earlier: Stage) -> Stage:
@@ -91,6 +126,8 @@ def score_on_trial(stage: Stage) -> None:
 
 
 def with_items(stage: Stage) -> Stage:
+    if stage.count and not stage.docs:
+        raise InputError(f"None of the {stage.task.unit} within --limit has a question. Raise it.")
     if not stage.docs:
         raise RunError(
             f"{stage.task.name} has no score, because the replies of {stage.task.reads} gave "

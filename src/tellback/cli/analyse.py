@@ -23,6 +23,7 @@ from tellback.cli.output import (
 from tellback.commands.analyse import TERMINAL, format_comparison, format_scoreboard
 from tellback.commands.export import Exported
 from tellback.commands.items import ItemRow, items_csv
+from tellback.runner.settings import per_benchmark
 
 _Runs = Annotated[
     list[Path], Argument(metavar="RUN...", help="Run folders, or outputs of lm_eval --log_samples.")
@@ -112,8 +113,22 @@ def calibrate(
 
 def export(
     context: Context,
-    source: Annotated[Path, Argument(metavar="RUN", help="A run folder, or a CRAI .tsv or .zip.")],
+    source: Annotated[
+        Path,
+        Argument(
+            metavar="RUN",
+            help="A run folder, a sweep, an output of lm_eval, or a CRAI .tsv or .zip.",
+        ),
+    ],
     output_path: flags.OptionalFolder = None,
+    checkpoint: Annotated[
+        str | None,
+        Option(
+            "--checkpoint",
+            metavar="NAME",
+            help="The checkpoint of a sweep to export. [default: each benchmark's leader]",
+        ),
+    ] = None,
     data: _MovedData = None,
     split: flags.Split = None,
     task: flags.Task = None,
@@ -136,7 +151,7 @@ def export(
             show_sections(one)
 
     given = flags.keywords(context)
-    given["data"] = flags.per_benchmark(data, "--data")
+    given["data"] = per_benchmark(data, "--data")
     emit(partial(tellback.export, **given), show, as_json=as_json)
 
 
@@ -167,6 +182,14 @@ def table(
 def compare(
     context: Context,
     runs: _Runs,
+    metric: Annotated[
+        str | None,
+        Option(
+            "--metric",
+            metavar="NAME[,FILTER]",
+            help="Compare by this metric, such as acc or cannot,flexible. [default: the headline]",
+        ),
+    ] = None,
     allow_different: _AllowDifferent = False,
     vary: _Vary = None,
     format: _Format = None,
@@ -200,7 +223,7 @@ def report(
 ) -> None:
     """Write one HTML page, which works offline, for one run or several."""
     given = flags.keywords(context)
-    given["data"] = flags.per_benchmark(data, "--data")
+    given["data"] = per_benchmark(data, "--data")
     emit(lambda: str(tellback.report(given.pop("runs"), **given)), print, as_json=as_json)
 
 

@@ -10,10 +10,14 @@ from typer import Argument, Context, Option
 import tellback
 from tellback.cli import flags
 from tellback.cli.output import emit, say, show_paths, show_results
+from tellback.commands.run import run_with
+from tellback.runner.config import with_config
 from tellback.runner.result import Result
+from tellback.runner.settings import by_benchmark, per_benchmark
 from tellback.runner.sweep import reports_put_off
 from tellback.tasks.registry import BUILT_IN
 from tellback.utils.errors import InputError, RunError
+from tellback.utils.logs import keep_plain_if_redirected
 from tellback.workers import torchrun
 
 _BENCHMARKS = f"{', '.join(BUILT_IN)}, or one from --include_path or an installed package."
@@ -27,8 +31,22 @@ def path(as_json: flags.Json = False) -> None:
 
 def run(
     context: Context,
-    benchmark: Annotated[list[str], Argument(metavar="BENCHMARK...", help=_BENCHMARKS)],
-    output_path: flags.OutputFolder,
+    benchmark: Annotated[
+        list[str] | None, Argument(metavar="BENCHMARK...", help=_BENCHMARKS)
+    ] = None,
+    output_path: Annotated[
+        Path | None,
+        Option("--output_path", metavar="DIR", help="The run folder to write to, or to resume."),
+    ] = None,
+    config: Annotated[
+        Path | None,
+        Option(
+            "--config",
+            metavar="FILE",
+            help="A YAML file with `benchmarks` and any of these flags' names as keys. Flags "
+            "override it.",
+        ),
+    ] = None,
     model: Annotated[
         list[str] | None,
         Option(
@@ -86,6 +104,21 @@ def run(
     batch_size: flags.BatchSize = None,
     device: flags.Device = None,
     limit: flags.Limit = None,
+    race: Annotated[
+        bool,
+        Option(
+            "--race/--no_race",
+            help="Find the best of several checkpoints on growing samples, and stop each one as "
+            "soon as it is clearly behind.",
+        ),
+    ] = False,
+    dry_run: Annotated[
+        bool,
+        Option(
+            "--dry_run",
+            help="Only count the requests, and estimate tokens and time. No model is loaded.",
+        ),
+    ] = False,
     seed: flags.Seed = 1234,
     chat_template: Annotated[
         bool,
@@ -139,20 +172,33 @@ def run(
 ) -> None:
     """Run all stages of one or more benchmarks. Run it again to resume."""
     given = flags.keywords(context)
-    given |= {name: flags.per_benchmark(given[name], f"--{name}") for name in ("data", "split")}
-    given["captions"] = flags.by_benchmark(captions, "--captions")
-    launched = torchrun.is_launched()
+    given |= {name: per_benchmark(given[name], f"--{name}") for name in ("data", "split")}
+    given["captions"] = by_benchmark(captions, "--captions")
+    if given.pop("config"):
+        typed = {name for name in context.params if flags.is_typed(context, name)}
+        typed |= {"options"} if option or metadata else set()
+        given = with_config(str(config), {name: given[name] for name in given if name in typed})
+        verbose, as_json = (
+            verbose or given.get("verbose", False),
+            as_json or given.get("as_json", False),
+        )
+    if not (given.get("output_path") or given.get("dry_run")):
+        raise InputError("A run needs a folder for its replies and results. Add --output_path DIR.")
+    keep_plain_if_redirected()
+    launched, workers = torchrun.is_launched(), given.get("workers")
     if workers is not None and launched:
         raise InputError("--workers starts Ray workers. Leave it out under torchrun.")
     with torchrun.launched_team() if launched else nullcontext(workers) as team:
         if team is None and launched:
             return  # rank 0 prints the results
         given["workers"] = team
-        work = partial(tellback.run, **given)
+        work = partial(run_with, given)
         with reports_put_off(is_wanted=not as_json) as reports:  # JSON names the report
             results = emit(work, partial(show_results, verbose=verbose), as_json=as_json)
     for write in reports:
         emit(write, show_paths, as_json=False)
+    if not isinstance(results, list) and "refused" in results and (refused := results["refused"]):
+        raise InputError(" ".join(f"{name} would fail: {why}" for name, why in refused.items()))
     if not isinstance(results, list) and "failed" in results and (failed := results["failed"]):
         raise RunError(" ".join(f"{name} failed: {why}" for name, why in failed.items()))
 
@@ -190,4 +236,5 @@ def demo(
         show_results(results)
         say(f"\n{DISCLAIMER}", "bold")
 
+    keep_plain_if_redirected()
     emit(partial(run_demo, output_path, device), show, as_json=as_json)

@@ -3,14 +3,12 @@
 import re
 from collections.abc import Sequence
 from itertools import pairwise
-from operator import itemgetter
 from pathlib import Path
 from typing import Annotated, Any
 
-from more_itertools import first, map_reduce
 from typer import Context, Option
 
-from tellback.tasks.options import options_in, user_path
+from tellback.runner.settings import task_options
 from tellback.utils.arguments import is_a_path, parse_arguments
 from tellback.utils.errors import InputError
 from tellback.utils.secrets import note_if_named_a_key
@@ -76,7 +74,10 @@ Device = Annotated[
 Limit = Annotated[
     float | None,
     _text(
-        "--limit", "Use only N items, for a trial. A number below 1 is a share, such as 0.1.", "N"
+        "--limit",
+        "Use a fair sample of N images, clips or charts, with all their questions. A number "
+        "below 1 is a share, such as 0.1.",
+        "N",
     ),
 ]
 Seed = Annotated[
@@ -128,40 +129,6 @@ Verbose = Annotated[
 Json = Annotated[bool, Option("--json", help="Print one JSON value and nothing else.")]
 
 
-def _task_options(pairs: list[str] | None, metadata: str | None) -> dict[str, Any]:
-    parsed = parse_arguments(metadata, "--metadata")
-    options = dict(options_in(parsed, dict.fromkeys(parsed.keys() - {"tellback"})))
-    for pair in pairs or []:
-        name, equals, value = pair.partition("=")
-        if not equals:
-            raise InputError(f"--option {pair} has no value. Write it as NAME=VALUE.")
-        benchmark, _, name = name.strip().rpartition(".")
-        (options.setdefault(benchmark, {}) if benchmark else options)[name] = value
-    return options
-
-
-def by_benchmark(values: list[str] | None, flag: str) -> list[str] | dict[str, list[str]]:
-    """Groups values written as BENCHMARK=VALUE. A path that exists is plain, even with a =."""
-    named = [v for v in values or [] if re.match(r"[\w-]+=", v) and not user_path(v).exists()]
-    if not named:
-        return values or []
-    if named != values:
-        raise InputError(f"Write every {flag} as {flag} BENCHMARK=VALUE, or none of them.")
-    return dict(map_reduce((v.partition("=") for v in named), itemgetter(0), itemgetter(2)))
-
-
-def per_benchmark(values: list[str] | None, flag: str) -> str | dict[str, str] | None:
-    """Returns one value, or one for each benchmark."""
-    given = by_benchmark(values, flag)
-    if any(len(listed) > 1 for listed in (given.values() if isinstance(given, dict) else [given])):
-        raise InputError(f"Give {flag} once, or once for each benchmark as {flag} BENCHMARK=VALUE.")
-    return (
-        {name: listed[0] for name, listed in given.items()}
-        if isinstance(given, dict)
-        else first(given, None)
-    )
-
-
 def guard_keys(words: Sequence[str]) -> None:
     """Errors quote a word that is out of place, and such a word may hold a key.
 
@@ -182,6 +149,11 @@ def guard_keys(words: Sequence[str]) -> None:
                 )
 
 
+def is_typed(context: Context, name: str) -> bool:
+    source = context.get_parameter_source(name)
+    return source is not None and source.name == "COMMANDLINE"
+
+
 def keywords(context: Context) -> dict[str, Any]:
     """Turns a command's flags into the keywords of its Python function."""
     given: dict[str, Any] = {
@@ -193,5 +165,5 @@ def keywords(context: Context) -> dict[str, Any]:
         parts = (parse_arguments(text, f"--{name}") for text in given[name] or [])
         given[name] = {key: value for part in parts for key, value in part.items()}
     if "option" in given:
-        given["options"] = _task_options(given.pop("option"), given.pop("metadata", None))
+        given["options"] = task_options(given.pop("option") or [], given.pop("metadata", None))
     return given

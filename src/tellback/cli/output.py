@@ -10,8 +10,9 @@ from rich.text import Text
 
 from tellback.analysis.comparison import Comparison, main_tables
 from tellback.analysis.scoreboard import Scoreboard, scoreboard_table
+from tellback.commands.run import Outcome
 from tellback.results.notes import Printable, PrintedNote, sentence, warning
-from tellback.runner.result import Result, Sweep
+from tellback.runner.result import Sweep
 from tellback.tasks.benchmark import Summary
 from tellback.utils.logs import output_diverted, printable
 from tellback.utils.render.cells import cell_text
@@ -118,10 +119,12 @@ def show_summary(summary: Summary) -> None:
     show_sections(summary)
 
 
-def show_results(results: Result | list[Result] | Sweep, *, verbose: bool = False) -> None:
+def show_results(results: Outcome, *, verbose: bool = False) -> None:
     if isinstance(results, list):
         for result in results:
             show_results(result)
+    elif "to_send" in results:
+        show_sections(results)
     elif "runs" in results:
         _show_sweep(results, verbose=verbose)
     else:

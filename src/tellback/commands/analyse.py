@@ -12,7 +12,7 @@ from more_itertools import always_iterable, flatten
 from tellback.analysis import comparison
 from tellback.analysis.comparison import Comparison
 from tellback.analysis.grouping import in_order, line_ups
-from tellback.analysis.loading import Runs, load_runs, run_paths
+from tellback.analysis.loading import Runs, load_runs, notes_on_folders, run_paths
 from tellback.analysis.media import MovedData, by_benchmark
 from tellback.analysis.report.page import ReportSettings, render
 from tellback.analysis.scoreboard import Scoreboard, scoreboard, scoreboard_table
@@ -33,7 +33,7 @@ _SUFFIXES = {".md": "markdown", ".tex": "latex", ".csv": "csv", ".json": "json"}
 _NOT_TEXT = (".pdf", ".xlsx", ".xls", ".docx", ".png", ".svg", ".html", ".parquet")
 _CSV_COLUMNS = (
     *("kind", "benchmark", "task", "metric", "run", "a", "b", "group", "label", "n", "value"),
-    *("diff", "low", "high", "p", "detectable", "footnotes"),
+    *("diff", "low", "high", "p", "detectable", "footnotes", "needed"),
 )
 
 
@@ -81,9 +81,9 @@ def table(
 ) -> Scoreboard:
     """One table of run folders or stock `lm_eval` outputs, with a row for each checkpoint."""
     output = TextOutput.of(format, output_path)
-    loaded = load_runs(run_paths(runs), Registry(include_path), vary=vary)
-    chosen = list(always_iterable(columns))
-    board = scoreboard(loaded, chosen, allow_different=allow_different, vary=vary)
+    loaded = load_runs(paths := run_paths(runs), Registry(include_path), vary=vary)
+    chosen, further = list(always_iterable(columns)), list(notes_on_folders(paths))
+    board = scoreboard(loaded, chosen, allow_different=allow_different, vary=vary, further=further)
     board["files"] = output.write("table", partial(format_scoreboard, board), board["notes"])
     return board
 
@@ -91,6 +91,7 @@ def table(
 @seldom_collected()
 def compare(
     *runs: Runs,
+    metric: str | None = None,
     allow_different: bool = False,
     vary: str | None = None,
     format: str | None = None,
@@ -111,7 +112,13 @@ def compare(
         )
     is_one_pair = len(paths) == models == 2  # then a and b keep the order given
     ordered = loaded if is_one_pair else in_order(loaded)
-    compared = comparison.compare(ordered, allow_different=allow_different, vary=vary)
+    compared = comparison.compare(
+        ordered,
+        allow_different=allow_different,
+        vary=vary,
+        metric=metric,
+        further=list(notes_on_folders(paths)),
+    )
     compared["files"] = output.write(
         "comparison", partial(format_comparison, compared), compared["notes"]
     )

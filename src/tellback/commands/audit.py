@@ -21,7 +21,7 @@ from tellback.runner.execute import described, write_files
 from tellback.runner.handle import ModelHandle
 from tellback.runner.plan import placed
 from tellback.runner.selection import Selection, share_out
-from tellback.stage import Stage
+from tellback.stage import Stage, check_limit
 from tellback.tasks.benchmark import Benchmark
 from tellback.tasks.documents import Documents, caption_id, items_digest
 from tellback.tasks.options import user_path
@@ -65,8 +65,7 @@ def _load(
             f"{benchmark.name} has no reader to audit. Name a benchmark that reads captions, such "
             "as captionqa."
         )
-    if limit is not None and limit < 1:
-        raise InputError(f"--limit is {limit}. Give a number of questions.")
+    check_limit(limit)
     share_out([selection := Selection(benchmark)], options, **flags)
     parsed = task.options.parse(given := selection.known_to(task, selection.options_of(task.name)))
     decoding = task.decoding(parsed, parse_arguments(gen_kwargs, "--reader_gen_kwargs"))
@@ -76,7 +75,9 @@ def _load(
     references = {caption_id(doc): doc["reference"] for doc in stage.docs if doc.get("reference")}
     if all(caption_id(doc) in references for doc in stage.docs):
         notes = [*stage.documents.notes, "The reference captions stand as the captions."]
-        stage = replace(stage, documents=Documents(captioned(stage.docs, references), notes))
+        stage = replace(
+            stage, documents=Documents(captioned(stage.docs, references), notes), limit=None
+        )
     return benchmark, stage
 
 

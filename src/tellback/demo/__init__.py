@@ -40,7 +40,13 @@ def run_demo(folder: Path, device: str | None = None) -> list[Result]:
             "video": sets.write_video(folder / "data" / "video"),
             "crai": sets.write_crai(folder / "data" / "crai"),
         },
-        options={"culture": "geometric folk-art", "frames": 2, "expected": True},
+        # To be quick it cuts answers short, so a few may be unfinished. Their count is a footnote.
+        options={
+            "culture": "geometric folk-art",
+            "frames": 2,
+            "expected": True,
+            "allow_unfinished": True,
+        },
         model_args={"pretrained": MODEL, "dtype": "float32"},
         processor_args={"do_image_splitting": False},  # 64 tokens an image, not about 860
         reader_args={"pretrained": READER},

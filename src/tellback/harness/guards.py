@@ -62,6 +62,7 @@ class Call:
     lm: Any
     tasks: Mapping[str, Any] = field(default_factory=dict)
     caches_replies: bool = False
+    limit: float | None = None  # as it was typed, before the harness makes a share a count
 
     def check(self, *, templated: bool, shows_images: bool) -> None:
         generating = {n: t for n, t in self.tasks.items() if t.OUTPUT_TYPE == "generate_until"}
@@ -95,7 +96,8 @@ def find_call(chat_template: object) -> Call:
     call = next(_callers("lm_eval.evaluator", "evaluate"), {})
     lm = call.get("lm") or getattr(chat_template, "__self__", None)
     cached = isinstance(lm, CachingLM)
-    return Call(vars(lm)["lm"] if cached else lm, call.get("eval_tasks", {}), cached)
+    model = vars(lm)["lm"] if cached else lm
+    return Call(model, call.get("eval_tasks", {}), cached, call.get("limit_arg"))
 
 
 class StockModel:

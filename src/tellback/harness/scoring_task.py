@@ -13,7 +13,7 @@ from tellback.results.record import TaskRecord
 from tellback.results.scored import Scored
 from tellback.stage import Stage
 from tellback.tasks.definition import HARNESS_KEYS
-from tellback.tasks.documents import Doc
+from tellback.tasks.documents import Doc, Documents
 from tellback.tasks.metrics import Metric, Outcome
 from tellback.tasks.options import METADATA_KEY
 
@@ -69,7 +69,8 @@ class ScoringTask(ConfigurableTask):
         raise NotImplementedError
 
     def download(self, *_: Any, **__: Any) -> None:
-        self.dataset = {"test": self.stage.documents}
+        # The harness takes a prefix of these for a limit.
+        self.dataset = {"test": Documents(self.stage.documents.sample())}
 
     def doc_to_text(self, doc: Doc, *_: Any) -> str:
         return self.stage.task.prompts(doc)[0][0]

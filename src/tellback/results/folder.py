@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 from importlib import metadata
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 from typing import Self
 
@@ -31,7 +31,10 @@ from tellback.utils.names import natural, step_in
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 3
-INDEX, REPORT = "run.json", "report.html"
+INDEX, REPORT, CONFIG = "run.json", "report.html", "config.yaml"
+CONFIG_HEADING = (
+    "# tellback wrote these settings. Repeat the run with: tellback run --config THIS_FILE"
+)
 _PACKAGES = ("tellback", "lm_eval", "transformers", "datasets", "torch", "accelerate", "vllm")
 
 
@@ -110,14 +113,20 @@ class RunFolder:
         """Copies results to a run folder below earlier/, with the stages that make them whole."""
         if not displaced:
             return
+        whole = _with_their_stages(displaced, self.tasks.values())
         if self._earlier is None:
-            name = displaced[0].tested_model or displaced[0].task
+            first = next((record for record in whole if not record.preparatory), displaced[0])
+            name = first.tested_model or first.task
             self._earlier = RunFolder(new_earlier_folder(self.path, name))
             self._earlier._packages = self._packages_then
-            if (report := report_path(self.path)).exists():
-                shutil.copy2(report, self._earlier.path / REPORT)
+            for name, path in {
+                REPORT: report_path(self.path),
+                CONFIG: config_path(self.path),
+            }.items():
+                if path.exists():
+                    shutil.copy2(path, self._earlier.path / name)
         earlier = self._earlier
-        for record in _with_their_stages(displaced, self.tasks.values()):
+        for record in whole:
             if record.label not in earlier.tasks:
                 for path in filter(None, map(record.file, record.files)):
                     with suppress(FileNotFoundError):
@@ -137,6 +146,10 @@ class RunFolder:
                 self._earlier.path.parent.rmdir()
         else:
             logger.info("The results that this replaces are now in %s.", self._earlier.path)
+
+    def pending_mark(self, benchmark: str | None) -> Path:
+        """A file that exists while a result waits to be replaced, and so outlasts a kill."""
+        return self.path / "replies" / f"{benchmark}.pending"
 
     def reuse(self, label: str) -> None:
         """Record that a task was asked for again, and that its results stand."""
@@ -244,16 +257,24 @@ def _with_their_stages(
     ]
 
 
-def _is_a_report(path: Path) -> bool:
-    with suppress(OSError), path.open("rb") as page:
-        return b"<title>tellback: " in page.read(1000)
-    return False
+def _our_path(path: Path, mark: str) -> Path:
+    """A file of the user's own keeps its name, and ours then gets a number."""
+
+    def is_free(candidate: Path) -> bool:
+        with suppress(OSError), candidate.open("rb") as file:
+            return mark.encode() in file.read(1000)
+        return not candidate.exists()
+
+    numbered = (path.with_stem(f"{path.stem}_{number}") for number in count(2))
+    return next(filter(is_free, chain([path], numbered)))
 
 
 def report_path(folder: Path) -> Path:
-    """Where a folder's report goes. A page of the user's own keeps its name."""
-    paths = (folder / (f"report_{n}.html" if n > 1 else REPORT) for n in count(1))
-    return next(path for path in paths if not path.exists() or _is_a_report(path))
+    return _our_path(folder / REPORT, "<title>tellback: ")
+
+
+def config_path(folder: Path) -> Path:
+    return _our_path(folder / CONFIG, CONFIG_HEADING)
 
 
 def withdraw_report(folder: Path) -> None:

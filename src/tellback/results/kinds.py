@@ -14,7 +14,34 @@ NO_SCORE = NoteKind(
 
 # What a score covers, and who read it
 LIMIT = NoteKind(
-    "limit", "--limit was set: {task} covers its first {count} items.", footnote=_SUBSET
+    "limit",
+    "--limit was set, so this covers a sample of {count} of the {total} {unit}.",
+    footnote="A subset of {count:,} of the {total:,} {unit}, not the whole set.",
+)
+FIRST_ITEMS = NoteKind(  # as earlier releases took them
+    "first_items", "--limit was set: {task} covers its first {count} items.", footnote=_SUBSET
+)
+FEWER_QUESTIONS = NoteKind(
+    "fewer_questions",
+    "questions_per_item was set, so {count} of the {total} questions can be asked: up to {most} "
+    "for each of the {unit}.",
+    footnote="A subset of the questions: up to {most} for each of the {unit}.",
+)
+_STANDS = "It stands on {count:,} of the {total:,} {unit}"
+RACE_STOPPED = NoteKind(
+    "race_stopped",
+    "The race stopped it after {count} of the {total} {unit}, as it was clearly behind {leader}.",
+    footnote=_STANDS + ": the race stopped it there, as it was clearly behind {leader}.",
+)
+RACE_WON = NoteKind(
+    "race_won",
+    "The race ended after {count} of the {total} {unit}, as all the others were clearly behind.",
+    footnote=_STANDS + ": the race ended there, as all the others were clearly behind.",
+)
+RACE_FINISHED = NoteKind(
+    "race_finished",
+    "It has replies for the whole race, on {count} of the {total} {unit}.",
+    footnote=_STANDS + ", which is the whole race.",
 )
 SUBSET = NoteKind(
     "subset",
@@ -72,7 +99,7 @@ UNFINISHED = NoteKind(
     "unfinished",
     "{count} of {total} replies are unfinished[: {reasons}]. They score as unparsed.",
     "warning",
-    footnote="{count:,} unfinished or refused replies score as unparsed.",
+    footnote="{count:,} replies were unfinished, refused or missing, and score as unparsed.",
 )
 UNFINISHED_CAPTIONS = NoteKind(
     "unfinished_captions",
@@ -202,11 +229,26 @@ SHARED_ITEMS = NoteKind(
     "These scores are on the {count} items that every run here has a score for.",
     effect="footnote",
 )
+SHARED_RAW_ITEMS = NoteKind(
+    "shared_raw_items",
+    "The raw scores are on the {count} items that every run here has a raw score for.",
+    effect="footnote",
+)
+INCOMPLETE = NoteKind(
+    "incomplete",
+    "{run} is left out, because its run failed or has not finished. Its run.json says why.",
+    "warning",
+)
+NOT_REPLACED = NoteKind(
+    "not_replaced",
+    "A later command in the folder of {run} has not finished, so this is the result before it.",
+    "warning",
+)
 OTHER_SET = NoteKind(
     "other_set", "Runs on sets that share no item stand in separate columns, and are not compared."
 )
 FEW_CLUSTERS = NoteKind(
-    "few_clusters", "With only {count} {noun}, the errors and intervals are rough."
+    "few_clusters", "With so few {noun} ({count}), the errors and intervals are rough."
 )
 UNEVEN_CLUSTERS = NoteKind(
     "uneven_clusters",

@@ -32,7 +32,8 @@ from tellback.models.settings import (
     effective,
     template_arguments,
 )
-from tellback.results.notes import REMARK, Note, noted
+from tellback.results import kinds
+from tellback.results.notes import REMARK, Note, noted, notes_of
 from tellback.results.record import TaskRecord
 from tellback.results.samples import read_samples
 from tellback.tasks.documents import Doc, Sample, caption_id, captions_read
@@ -51,7 +52,7 @@ if TYPE_CHECKING:
 
 # Formats 1 and 2 kept notes only as sentences. These patterns find the ones that are footnotes.
 _SENTENCES = {
-    "limit": r"--limit was set: (?P<task>\S+) covers its first (?P<count>\d+) items\.",
+    "first_items": r"--limit was set: (?P<task>\S+) covers its first (?P<count>\d+) items\.",
     "subset": r"This is a subset, not the whole benchmark: no (?P<what>\w+) for (?P<count>\d+) of "
     r"(?P<total>\d+) ids: (?P<ids>.*)\.",
     "public_questions": r"These are the public questions only, .*",
@@ -188,6 +189,15 @@ def noted_file(stored: dict[str, Any]) -> dict[str, Any]:
     if "typed_notes" in stored:
         return stored
     return stored | noted(_typed_notes(stored.get("notes", [])))
+
+
+def stock_metadata(stored: dict[str, Any], task: str, limited_to: int | None) -> dict[str, Any]:
+    """Earlier releases left `--limit` to the harness, which took the first documents."""
+    metadata = noted_file(stored)
+    if "limit" in metadata or not limited_to:
+        return metadata
+    notes = [*notes_of(metadata), kinds.FIRST_ITEMS(count=limited_to, task=task)]
+    return metadata | noted(notes) | {"limit": limited_to}
 
 
 def calibration(stored: dict[str, Any]) -> dict[str, Any]:

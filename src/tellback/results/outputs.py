@@ -7,7 +7,7 @@ from pathlib import Path
 from more_itertools import map_reduce
 
 from tellback.models.record import ModelRecord
-from tellback.results import kinds, migration
+from tellback.results import migration
 from tellback.results.folder import RunFolder, run_folders
 from tellback.results.notes import notes_of
 from tellback.results.record import TaskRecord
@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 # The keys of a record that a task keeps in its metadata under the stock command.
 IN_METADATA = (
     *("answered_by", "asked_generation_kwargs", "unfinished", "captioner", "caption_task"),
-    *("caption_options", "captions_file", "earlier_stages"),
+    *("caption_options", "captions_file", "earlier_stages", "limit"),
 )
 _DATE = re.compile(r"_(\d{4}-\d\d-\d\dT[\d.-]+)\.jsonl$")
 
@@ -111,8 +111,7 @@ def _stock_output(samples: Path) -> TaskRecord:
         parameters=called.get("model_num_parameters"),
     )
     count = results.get("n-samples", {}).get(task, {}).get("effective")
-    limit = [kinds.LIMIT(count=count, task=task)] if called.get("limit") else []
-    metadata = migration.noted_file(config["metadata"])
+    metadata = migration.stock_metadata(config["metadata"], task, called.get("limit") and count)
     stored = {key: metadata[key] for key in IN_METADATA if key in metadata} | {
         "version": metadata.get("version"),
         "options": metadata.get("tellback", {}),
@@ -120,7 +119,6 @@ def _stock_output(samples: Path) -> TaskRecord:
         "system_instruction": results.get("system_instruction"),
         "model": model,
         "n": count,
-        "limit": count if limit else None,
-        "typed_caveats": notes_of(metadata) + limit,
+        "typed_caveats": notes_of(metadata),
     }
     return migration.task_record(stored | known, task, samples.parent)

@@ -65,6 +65,15 @@ class StageCredit(BaseModel):
     seed: int | None = None
 
 
+class RaceEntry(BaseModel):
+    """How a checkpoint fared in a race."""
+
+    tests: int  # the pairs of checkpoints times the rounds, for which each test was corrected
+    is_short: bool  # it stands on less than the race's last round
+    behind: str | None = None  # the checkpoint that it was clearly behind
+    behind_model: str | None = None  # that one's identity, where it is known
+
+
 class WholePrompt(BaseModel):
     """One request as the model got it, before its images' slots were filled."""
 
@@ -88,6 +97,7 @@ class TaskRecord(BaseModel):
     asked_generation_kwargs: Decoding | None = None  # by the task and the command alone
     system_instruction: str | None = None
     limit: int | None = None
+    race: RaceEntry | None = None
     preparatory: bool = False
     data_digest: str | None = None
     name: str | None = None  # the checkpoint's, where one command ran several
@@ -176,10 +186,11 @@ class TaskRecord(BaseModel):
 
     def is_same_result(self, later: "TaskRecord") -> bool:
         """Whether the later record has all that this one has."""
-        same = {"provenance", "metrics", "options", "asked_generation_kwargs"}
+        same = {"provenance", "metrics", "asked_generation_kwargs"}
         return (
             later.status == "complete"
             and self.tested_model == later.tested_model
+            and (self.preparatory or self.options.items() <= later.options.items())
             and self.model_dump(mode="json", include=same)
             == later.model_dump(mode="json", include=same)
             and all(

@@ -1,7 +1,7 @@
 """Replies that have been read and marked, and the numbers and tables made of them."""
 
 import math
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence, Set
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
@@ -26,6 +26,7 @@ from tellback.utils.stats import MEAN, RATIO, intervals
 Replies = Mapping[str, Sequence[str]]  # by document id, one reply for each of its prompts
 Marked = tuple[Doc, Outcome]
 _MOST_UNPARSED, _MOST_DISAGREEING = 0.1, 0.05
+LeftOut = Mapping[str, Set[str]]  # the ids that a metric passes over, by its name
 Outcomes = Mapping[str, Outcome]  # by document id
 
 
@@ -264,9 +265,20 @@ class Scored:
         note = kinds.CUT_OFF(names, total=len(self.docs), stage=self.task.name, tokens=limit)
         return [note] if names else []
 
-    def on(self, ids: Container[str], *, has_score: bool = True) -> "Scored":
+    def on(
+        self, ids: Container[str], without: LeftOut | None = None, *, has_score: bool = True
+    ) -> "Scored":
         """The same marks, for only these documents."""
-        return _Part(self, ids, has_score=has_score)
+        return _Part(self, ids, without or {}, has_score=has_score)
+
+    def left_out_by_metric(self) -> dict[str, list[str]]:
+        """A metric such as the share of unparsed replies passes over none of `left_out`."""
+        ids = set(self.left_out)
+        marked = [pair for pair in self.marked() if pair[0]["id"] in ids] if ids else []
+        return {
+            name: [doc["id"] for doc, outcome in marked if metric.observe(doc, outcome) is None]
+            for name, metric in self.metrics.items()
+        }
 
     def _finished(self, filter_name: str) -> dict[str, Outcome]:
         marked = self.marked(filter_name)
@@ -276,11 +288,14 @@ class Scored:
 
 
 class _Part(Scored):
-    def __init__(self, whole: Scored, ids: Container[str], *, has_score: bool) -> None:
+    def __init__(
+        self, whole: Scored, ids: Container[str], without: LeftOut, *, has_score: bool
+    ) -> None:
         docs = [doc for doc in whole.docs if doc["id"] in ids]
         super().__init__(whole.task, docs, {})
         self._whole, self._ids, self._has_score = whole, ids, has_score
         self.metrics, self.metric, self.title = whole.metrics, whole.metric, whole.title
+        self.headline, self._without = whole.headline, without or getattr(whole, "_without", {})
 
     @cached_property
     def replies(self) -> dict[str, list[Reply]]:
@@ -297,6 +312,9 @@ class _Part(Scored):
 
     def observed(self, filter_name: str | None = None, name: str | None = None) -> Observed:
         found = super().observed(filter_name, name)
+        if without := self._without.get(found.metric.name):
+            pairs = zip(found.items.docs, found.observations, strict=True)
+            found = Observed.of(found.metric, (p for p in pairs if p[0]["id"] not in without))
         return (
             found
             if self._has_score
@@ -304,7 +322,7 @@ class _Part(Scored):
         )
 
     def value(self, name: str) -> float | None:
-        return super().value(name) if self._has_score else None
+        return self.observed(name=name).estimate.value if name in self.metrics else None
 
 
 def _by_label(marked: Sequence[Marked], group: str) -> dict[str, list[Marked]]:

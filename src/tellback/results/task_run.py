@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Sequence
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -17,7 +18,7 @@ from tellback.results.observed import Observed
 from tellback.results.outputs import samples_of
 from tellback.results.provenance import texts_of
 from tellback.results.record import TaskRecord
-from tellback.results.scored import Scored
+from tellback.results.scored import LeftOut, Scored
 from tellback.results.stored_items import read_items
 from tellback.results.unfinished import MOST_UNFINISHED
 from tellback.tasks.documents import captions_read
@@ -27,6 +28,11 @@ from tellback.utils.names import step_in
 
 if TYPE_CHECKING:
     from tellback.tasks.benchmark import Benchmark, Findings
+
+_KEPT_WHEN_SHOWN = (
+    *("name", "varied", "other_set", "whole", "captioning_beside", "control_runs"),
+    *("is_out_of_the_race", "_has_its_headline"),
+)
 
 
 @dataclass(frozen=True)
@@ -61,6 +67,8 @@ class TaskRun:
         self.other_set: str | None = None  # names its data, where other runs beside it have other
         self.whole = self  # with all its items
         self.beside_others: list[Note] = []
+        self.is_out_of_the_race = False  # it stopped on fewer items than those beside it
+        self._has_its_headline = True
 
     def with_record(self, record: TaskRecord) -> "TaskRun":
         """The same result as its folder now has it, without reading anything again."""
@@ -104,16 +112,31 @@ class TaskRun:
     def has_score(self) -> bool:
         return all(note.effect != "stops" for note in self.notes)
 
-    def shown(self, ids: Container[str] | None, notes: Sequence[Note]) -> "TaskRun":
+    def shown(
+        self, ids: Container[str] | None, notes: Sequence[Note], without: LeftOut | None = None
+    ) -> "TaskRun":
         """The same result as it stands beside others: on the items that they share, if `ids` are
         given, and with the notes on how it differs from them."""
         scored = self.scored
-        if ids is not None or not self.has_score:
-            scored = scored.on(scored.replies if ids is None else ids, has_score=self.has_score)
+        if ids is not None or without or not self.has_score:
+            scored = scored.on(
+                scored.replies if ids is None else ids, without, has_score=self.has_score
+            )
         run = TaskRun(self.record, self.benchmark, scored, self._options)
-        for name in ("name", "varied", "other_set", "whole", "captioning_beside", "control_runs"):
+        for name in _KEPT_WHEN_SHOWN:
             setattr(run, name, getattr(self, name))
         run.beside_others = [*self.beside_others, *notes]
+        return run
+
+    def by_metric(self, metric: str, filter_name: str) -> "TaskRun":
+        """The same result with another headline, and without what stands beside its own."""
+        run = self.shown(None, [])
+        if (metric, filter_name) != self.scored.headline:
+            run._scored, run._has_its_headline = copy(run.scored), False
+            run._scored.headline, run._scored.metric = (
+                (metric, filter_name),
+                run.scored.metrics[metric],
+            )
         return run
 
     @cached_property
@@ -129,7 +152,7 @@ class TaskRun:
         split = record.options.get("split")
         if not benchmark.keeps_splits_apart and split not in (None, "all"):
             notes.append(kinds.SPLIT(split=split))
-        reader = record.model.name if record.model else "an unknown reader"
+        reader = record.model.name if record.model else "a model that is not recorded"
         if scored.task.is_for_reader and benchmark.official_reader not in (None, reader):
             notes.append(kinds.UNOFFICIAL_READER(reader=reader, official=benchmark.official_reader))
         if (then := scored.docs[0]["tellback"]["version"]) != scored.task.version:
@@ -139,12 +162,15 @@ class TaskRun:
 
     @cached_property
     def findings(self) -> "Findings":
-        return self.benchmark.findings(self)
+        if self._has_its_headline:
+            return self.benchmark.findings(self)
+        found = self.whole.findings
+        return type(found)(footnotes=found.footnotes)
 
     @property
     def controls(self) -> list[Beside]:
         """The results of its control stages."""
-        return self._controls[0]
+        return self._controls[0] if self._has_its_headline else []
 
     @property
     def beside(self) -> list[Beside]:
@@ -220,7 +246,7 @@ class TaskRun:
 
     @cached_property
     def chance(self) -> float | None:
-        return self.benchmark.chance(self.scored)
+        return self.benchmark.chance(self.scored) if self._has_its_headline else None
 
 
 def scores_by_question(control: Scored) -> dict[str, float]:

@@ -1,8 +1,7 @@
 """The one way to ask a model: for a stage's replies, of which only the missing ones are sent."""
 
-import logging
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from itertools import chain
@@ -10,8 +9,7 @@ from operator import itemgetter
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from more_itertools import flatten, map_reduce, side_effect
-from tqdm import tqdm
+from more_itertools import flatten, map_reduce, split_into
 
 from tellback.models.keys import is_reusable, reply_keys, seed_keys
 from tellback.models.prompt import PromptTooLongError, Request
@@ -26,7 +24,7 @@ from tellback.results.unfinished import (
     is_clearly_too_many,
     needs_room,
 )
-from tellback.runner.cache import ReplyCache
+from tellback.runner.cache import Pace, ReplyCache
 from tellback.runner.handle import ModelHandle, blamed_on
 from tellback.runner.server_check import check_stored
 from tellback.runner.usage import usage_of
@@ -35,8 +33,6 @@ from tellback.tasks.documents import Doc, Documents
 from tellback.utils.errors import RunError, first_few
 from tellback.workers.job import Job, Worker
 from tellback.workers.local import LocalWorker
-
-logger = logging.getLogger(__name__)
 
 _LEAST_ROOM, _GROWTH = 64, 4  # for a reply that is asked again, in tokens and as a factor
 _FIRST_ASKED_AGAIN = 24
@@ -137,7 +133,7 @@ def _replies(
                 model.seed,
                 seed_keys(model.spec, settings, model.seed, pending),
             )
-            with blamed_on(name, model.spec), _sent(job, model, name, len(requests)) as batches:
+            with blamed_on(name, model.spec), _sent(job, stage, model, cache, len(keys)) as batches:
                 started = time.perf_counter()
                 for batch in batches:
                     arrived = {key: r for key, r in batch.items() if isinstance(r, Reply)}
@@ -148,12 +144,26 @@ def _replies(
                         monitor.see(((doc_of[key], arrived[key]) for key in arrived), are_new=True)
                         monitor.check_so_far()
                 seconds = time.perf_counter() - started
-        elif requests and not model.is_quiet:
-            logger.info("%s: all %d replies are stored already", name, len(requests))
+    if model.progress:
+        model.progress.finish(model.work(stage), len(keys))
     ids = [doc["id"] for doc in docs]
     replies = _without_failures(stage, ids, requests, [answers[key] for key in keys])
     by_id = map_reduce(zip(ids, replies, strict=True), itemgetter(0), itemgetter(1))
     return by_id, usage_of(requests, replies, len(pending), seconds)
+
+
+def stored_replies(
+    stage: Stage, model: ModelHandle, cache: ReplyCache
+) -> tuple[dict[str, list[Reply]], set[str]]:
+    """The replies of each document that has them all, and the keys of those that are missing."""
+    requests = list(flatten(stage.requests.values()))
+    keys = reply_keys(model.spec, model.settings(stage), model.seed, requests)
+    stored = cache.stored(stage.replies_name)
+    stored |= _found_elsewhere(stage, model, cache, dict(zip(keys, requests, strict=True)), stored)
+    missing = {key for key in keys if key not in stored or not _stands(stored[key], stage)}
+    by_id = zip(stage.requests, split_into(keys, map(len, stage.requests.values())), strict=True)
+    whole = {name: [stored[key] for key in own] for name, own in by_id if missing.isdisjoint(own)}
+    return whole, missing
 
 
 def _found_elsewhere(
@@ -182,17 +192,39 @@ def _stands(stored: Reply, stage: Stage) -> bool:
 
 
 @contextmanager
-def _sent(job: Job, model: ModelHandle, name: str, total: int) -> Iterator[Iterator[Batch]]:
+def _sent(
+    job: Job, stage: Stage, model: ModelHandle, cache: ReplyCache, total: int
+) -> Iterator[Iterator[Batch]]:
     """Sends the job, and yields the batches of answers as they arrive."""
     check, model.before_spending = model.before_spending, None
     if check is not None:
         check()
-    with closing(model.worker.answer(job)) as arriving:
-        first, done = next(arriving), total - len(job.requests)
-        with tqdm(
-            total=total, initial=done, desc=name, unit="reply", disable=model.is_quiet
-        ) as bar:
-            yield side_effect(lambda batch: bar.update(len(batch)), chain([first], arriving))
+    name, spec = stage.replies_name, model.spec
+    if (pace := cache.paces().get(name, Pace())).identity != spec.identity:
+        pace = Pace(model=spec.name, identity=spec.identity)
+
+    def counted(batches: Iterable[Batch]) -> Iterator[Batch]:
+        since = time.perf_counter()
+        for batch in batches:
+            pace.count(batch, time.perf_counter() - since)
+            since = time.perf_counter()
+            advance(len(batch))
+            yield batch
+
+    with ExitStack() as stack:
+        stack.callback(cache.keep_pace, name, pace)
+        advance: Callable[[int], None] = lambda _: None  # noqa: E731
+        if progress := model.progress:
+            shown = progress.of(model.work(stage), pace, total, len(job.requests))
+            advance = stack.enter_context(shown)
+        arriving, started = (
+            stack.enter_context(closing(model.worker.answer(job))),
+            time.perf_counter(),
+        )
+        first = next(arriving)
+        if spec.has_files:  # a model that was loaded already takes no time
+            pace.load_seconds = max(pace.load_seconds, time.perf_counter() - started)
+        yield counted(chain([first], arriving))
 
 
 def _without_failures(

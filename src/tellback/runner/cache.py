@@ -5,22 +5,46 @@ import os
 import re
 import time
 from collections.abc import Mapping, Set
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import TracebackType
 from typing import Self
 
+from pydantic import BaseModel, TypeAdapter, ValidationError
+
 from tellback.models.prompt import Request
-from tellback.models.reply import Reply
-from tellback.utils.files import make_folder
+from tellback.models.reply import Batch, Reply
+from tellback.utils.files import make_folder, replacing
 
 _SECONDS_BETWEEN_SYNCS = 1.0
+_PACE_FILE = "replies/pace.json"
 _KEY = re.compile(rb'"key":"([^"]+)"')
 
 
 def replies_file(folder: Path, stage: str) -> Path:
     return folder / "replies" / f"{stage}.jsonl"
+
+
+class Pace(BaseModel):
+    """What a stage's requests have taken so far, from which further ones are estimated."""
+
+    model: str = ""
+    identity: str = ""
+    requests: int = 0
+    seconds: float = 0.0
+    prompt_tokens: int = 0
+    reply_tokens: int = 0
+    load_seconds: float = 0.0
+
+    def count(self, batch: Batch, seconds: float) -> None:
+        tokens = [reply.tokens for reply in batch.values() if isinstance(reply, Reply)]
+        self.prompt_tokens += sum(pair[0] for pair in tokens if pair)
+        self.reply_tokens += sum(pair[1] for pair in tokens if pair)
+        self.requests, self.seconds = self.requests + len(batch), self.seconds + seconds
+
+
+_PACES = TypeAdapter(dict[str, Pace])
 
 
 @dataclass(frozen=True)
@@ -35,6 +59,26 @@ class ReplyCache:
         if self.folder is None:
             return nullcontext(_Unsaved(self._in_memory))
         return ReplyFile(replies_file(self.folder, stage))
+
+    def stored(self, stage: str) -> dict[str, Reply]:
+        """Reads a stage's replies without making or changing any file."""
+        if self.folder is None or not (path := replies_file(self.folder, stage)).is_file():
+            return {}
+        with path.open("rb") as lines:
+            return {key: reply for line in lines for key, reply in _batch(line).items()}
+
+    def paces(self) -> dict[str, Pace]:
+        """By stage. They only serve estimates, so a file that cannot be read counts as none."""
+        with suppress(OSError, ValidationError):
+            return (
+                _PACES.validate_json((self.folder / _PACE_FILE).read_bytes()) if self.folder else {}
+            )
+        return {}
+
+    def keep_pace(self, stage: str, pace: Pace) -> None:
+        if self.folder and pace.requests:
+            with suppress(OSError), replacing(self.folder / _PACE_FILE, durable=False) as stream:
+                stream.write(_PACES.dump_json(self.paces() | {stage: pace}, indent=1))
 
     def of_other_checkpoints(self, stage: str, keys: Set[str]) -> dict[str, Reply]:
         """Only the lines that hold one of these keys are parsed, since most hold none."""

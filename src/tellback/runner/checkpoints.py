@@ -22,11 +22,12 @@ from tellback.utils.files.text import read_json, read_yaml
 from tellback.utils.names import natural, step_in
 
 Origin = tuple[str, ...]  # where a model or a file of captions came from
-_KEYS = ("name", "model", "model_args", "processor_args")
+Models = str | Path | Sequence[Mapping[str, Any]] | None  # a file, or its entries
+_KEYS = ("name", "model", "model_args", "processor_args", "gen_kwargs")
 _NAMES = ("name", "model", "pretrained", "revision")
 
 
-class _NamesAsTyped(yaml.SafeLoader):
+class NamesAsTyped(yaml.SafeLoader):
     """YAML would read the name 1.10 as the number 1.1, and `no` as false."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
@@ -43,6 +44,7 @@ class Checkpoint:
     captions: Mapping[str, Path] = field(default_factory=dict)  # by benchmark, in a sweep of files
     label: str | None = None  # what its folder is named after: a path, or a name that was chosen
     origin: Origin | None = None  # None where the user chose its name
+    gen_kwargs: Mapping[str, Any] = field(default_factory=dict)  # from its entry in a models file
 
     @property
     def step(self) -> int | None:
@@ -63,7 +65,7 @@ def read_checkpoints(
     model: Any,
     model_args: Arguments | Sequence[Arguments],
     processor_args: Arguments,
-    listing: str | Path | None,
+    listing: Models,
 ) -> tuple[list[Checkpoint], bool]:
     """Returns the checkpoints, and whether they make a sweep."""
     backends = list(model) if isinstance(model, list | tuple) else [model]
@@ -81,7 +83,7 @@ def read_checkpoints(
     if listing is not None:
         if count > 1 or arguments[0]:
             raise InputError("--models lists the checkpoints. Leave out --model_args.")
-        entries = [{"model": backends[0], **entry} for entry in _listed(user_path(listing))]
+        entries = [{"model": backends[0], **entry} for entry in _listed(listing)]
     expanded = [match for entry in entries for match in _matching(entry)]
     is_sweep, entries = listing is not None or count > 1 or expanded != entries, expanded
     found = [
@@ -93,6 +95,7 @@ def read_checkpoints(
             spec,
             label=str(entry.get("name") or (spec and spec.name)),
             origin=origin_of(spec.name, spec.args) if spec and not entry.get("name") else None,
+            gen_kwargs=parse_arguments(entry.get("gen_kwargs"), "gen_kwargs"),
         )
         for entry, spec in zip(entries, found, strict=True)
     ], is_sweep
@@ -126,8 +129,10 @@ def matches(pattern: object) -> list[str] | None:
     return sorted(glob.glob(str(user_path(pattern))), key=natural)  # noqa: PTH207 (may be absolute)
 
 
-def _listed(path: Path) -> list[dict[str, Any]]:
-    entries = read_yaml(path, _NamesAsTyped)
+def _listed(listing: Models) -> list[dict[str, Any]]:
+    path, entries = "`models`", listing
+    if isinstance(listing, str | Path):
+        path, entries = str(listing), read_yaml(user_path(listing), NamesAsTyped)
     entries = entries.get("models") if isinstance(entries, dict) else entries
     if not (isinstance(entries, list) and entries):
         raise InputError(f"{path}: lists no models. Write a list whose entries have model_args.")
@@ -139,6 +144,9 @@ def _listed(path: Path) -> list[dict[str, Any]]:
                 f"{path}, entry {number}: has no model_args. Add a line such as model_args: "
                 "pretrained=NAME."
             )
+        for key in ("gen_kwargs", "processor_args"):
+            if not isinstance(entry.get(key), str | dict | None):
+                raise InputError(f"{path}, entry {number}: {key} must be a mapping.")
     return entries
 
 

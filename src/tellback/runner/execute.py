@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import xxhash
@@ -15,17 +14,16 @@ from tellback.models.checks import parameter_count
 from tellback.models.record import SERVED
 from tellback.models.spec import ModelSpec
 from tellback.results import kinds
-from tellback.results.folder import RunFolder, package_versions
+from tellback.results.folder import RunFolder, config_path, package_versions
 from tellback.results.notes import Note, add_notes, distinct_notes, noted
 from tellback.results.provenance import provenance_of
 from tellback.results.record import TaskRecord, WholePrompt
 from tellback.results.scored import Scored
 from tellback.results.stored_items import quick_digest, read_items
 from tellback.results.task_run import TaskRun, link
+from tellback.runner.answering import Answering
 from tellback.runner.ask import ask
-from tellback.runner.cache import ReplyCache, replies_file
-from tellback.runner.checkpoints import Checkpoint
-from tellback.runner.handle import ModelHandle, probe
+from tellback.runner.cache import replies_file
 from tellback.runner.plan import Plan
 from tellback.runner.result import Result, files_of, keep_result, result_of
 from tellback.runner.server_check import check_finished
@@ -34,27 +32,17 @@ from tellback.stage import Stage
 from tellback.tasks.benchmark import Benchmark, Summary
 from tellback.tasks.definition import Role
 from tellback.tasks.documents import caption_id, items_digest, question_fields
-from tellback.utils.files import digest, to_json
+from tellback.utils.files import digest, to_json, write_text
 from tellback.utils.secrets import redact
-from tellback.workers.job import Worker
 
 logger = logging.getLogger(__name__)
 
 
 class Execution:
-    def __init__(
-        self, plan: Plan, checkpoint: Checkpoint, folder: RunFolder, worker: Worker
-    ) -> None:
-        self._plan, self._checkpoint, self._folder = plan, checkpoint, folder
-        self._stages = {stage.label: stage for stage in plan.stages_for(checkpoint.spec)}
-        self._cache = ReplyCache(folder.path, folder.path.parent if checkpoint.name else None)
-        specs = {"model": checkpoint.spec, "reader": plan.reader}
-        self._models = {
-            r: ModelHandle(s, worker, plan.settings.seed) for r, s in specs.items() if s
-        }
-        reading = next((s for s in self._stages.values() if s.task.is_for_reader), None)
-        if reading and "model" in self._models:
-            self._models["model"].before_spending = partial(probe, self._models["reader"], reading)
+    def __init__(self, answering: Answering, plan: Plan, folder: RunFolder, config: str) -> None:
+        self._plan, self._checkpoint, self._folder = plan, answering.checkpoint, folder
+        self._cache, self._models, self._config = answering.cache, answering.models, config
+        self._stages = {stage.label: stage for stage in answering.stages(plan)}
         self.runs: dict[str, TaskRun] = {}  # of the stages that are finished, by label
         self._summaries: dict[str, Summary] = {}
         self._given: dict[str, str] = {}  # a digest of all that each stage is given
@@ -64,6 +52,7 @@ class Execution:
         self._unsaved: list[Stage] = []
         self._begin()
         self.is_unchanged = not self._pending
+        self.work = answering.work(self._stages[label] for label in self._pending)
 
     def run(self, role: Role) -> None:
         """Runs the stages that this role answers, and then their follow-ups."""
@@ -82,6 +71,8 @@ class Execution:
         stage, record = self._fed(planned), self._pending[planned.label]
         model = self._models[stage.task.answered_by]
         scored = ask(stage, model, self._cache)
+        if scored.usage and not (scored.usage.sent or record.race):
+            logger.info("%s: all %d replies are stored already", stage.label, scored.usage.requests)
         self.runs[stage.label] = described(
             record, stage, scored, self._plan.benchmark(stage), model.spec
         )
@@ -90,6 +81,8 @@ class Execution:
             if not waiting.keys() <= self.runs.keys():
                 return
             self._folder.begin(self._waiting.pop(stage.benchmark), kept=self.runs)
+            self._folder.pending_mark(stage.benchmark).unlink(missing_ok=True)
+            self._keep_config()
         for answered in [other for other in self._unsaved if other.benchmark == stage.benchmark]:
             self._unsaved.remove(answered)
             self._save(answered)
@@ -138,8 +131,16 @@ class Execution:
             pending = {label: records[label] for label in labels}
             if self._folder.holds_a_result(labels):
                 self._waiting[str(name)] = pending
+                write_text(self._folder.pending_mark(name), "")
             else:
                 self._folder.begin(pending, kept=self.runs)
+        for name in {record.benchmark for record in records.values()} - self._waiting.keys():
+            self._folder.pending_mark(name).unlink(missing_ok=True)
+        if not self._waiting:
+            self._keep_config()
+
+    def _keep_config(self) -> None:
+        write_text(config_path(self._folder.path), self._config)
 
     def _planned_record(self, stage: Stage, earlier: Mapping[str, TaskRecord]) -> TaskRecord:
         task, benchmark = stage.task, self._plan.benchmark(stage)
@@ -164,6 +165,8 @@ class Execution:
             model=self._models[task.answered_by].spec.describe(),
             status="running",
         )
+        if stage.race or (stage.reads and earlier[stage.reads].race):
+            record.race = stage.race[0] if stage.race else earlier[str(stage.reads)].race
         record.credit(earlier[stage.reads] if stage.reads else stage.earlier)
         if parent := stage.control_of:
             record.control_of = parent

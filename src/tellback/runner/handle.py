@@ -12,6 +12,7 @@ from tellback.models.reply import Failure
 from tellback.models.settings import RequestSettings
 from tellback.models.spec import ModelSpec
 from tellback.results.notes import Note
+from tellback.runner.progress import Progress, Work
 from tellback.stage import Stage
 from tellback.utils.errors import RunError, TellbackError
 from tellback.utils.files import digest
@@ -28,8 +29,9 @@ class ModelHandle:
     spec: ModelSpec
     worker: Worker
     seed: int = 1234
+    progress: Progress | None = field(default_factory=Progress)
+    checkpoint: str | None = None  # its name in a sweep
     before_spending: Callable[[], None] | None = None  # called once, before its first request
-    is_quiet: bool = False  # it shows no progress
     notes: list[Note] = field(default_factory=list)  # on this command, and not on its replies
     _settings: dict[str, RequestSettings] = field(default_factory=dict)
     checked: set[str] = field(default_factory=set)  # the stages whose stored replies are its own
@@ -40,6 +42,9 @@ class ModelHandle:
         spec = self.spec
         is_served = not spec.in_memory and isinstance(spec.backend_kind, ServerBackend)
         return is_served and spec.args.get("check_server") is not False
+
+    def work(self, stage: Stage) -> Work:
+        return Work(self.checkpoint, stage.replies_name, self.spec.identity)
 
     def settings(self, stage: Stage) -> RequestSettings:
         decoding, shows_images = stage.decoding, stage.task.shows_images

@@ -34,7 +34,8 @@ class Plan:
     wanted: list[str]  # the labels of the stages whose results were asked for
     follow_ups: dict[str, FollowUp]  # by the label of the stage that each follows
     reader: ModelSpec | None
-    _by_modes: dict[object, list[Stage]] = field(default_factory=dict)
+    _by_modes: dict[object, list[Stage]] = field(default_factory=dict, init=False)
+    _by_limits: dict[object, "Plan"] = field(default_factory=dict, init=False)
 
     def benchmark(self, stage: Stage) -> Benchmark:
         return self.registry.find(stage.benchmark)
@@ -42,6 +43,32 @@ class Plan:
     @property
     def is_scored(self) -> bool:
         return any(stage.task.name in self.benchmark(stage).tasks for stage in self.stages)
+
+    @property
+    def first_stages(self) -> list[Stage]:
+        return [stage for stage in self.stages if not stage.reads]
+
+    def first_of(self, label: str) -> Stage:
+        """The first stage of this one's chain."""
+        stage = next(stage for stage in self.stages if stage.label == label)
+        return self.first_of(stage.reads) if stage.reads else stage
+
+    def within(self, limits: Mapping[str, int]) -> "Plan":
+        """Only the chains of these first stages, each with its limit."""
+        if (key := tuple(limits.items())) not in self._by_limits:
+            firsts = {label: replace(self.first_of(label), limit=n) for label, n in limits.items()}
+            self._by_limits[key] = self.starting_with(firsts)
+        return self._by_limits[key]
+
+    def starting_with(self, firsts: Mapping[str, Stage]) -> "Plan":
+        stages: dict[str | None, Stage] = {}
+        for stage in self.stages:
+            if stage.label in firsts:
+                stages[stage.label] = firsts[stage.label]
+            elif earlier := stages.get(stage.reads):
+                stages[stage.label] = fed_on_trial(stage, earlier)
+        wanted = [label for label in self.wanted if label in stages]
+        return replace(self, stages=list(stages.values()), wanted=wanted)
 
     def stages_for(self, model: ModelSpec | None) -> list[Stage]:
         """Returns the stages in this model's video mode, followed by their controls."""
@@ -98,8 +125,9 @@ def plan(
     registry: Registry,
     selections: Sequence[Selection],
     reader: ModelSpec | None,
+    gen_kwargs: Mapping[str, Any],  # a checkpoint's own, over those of the command
 ) -> Plan:
-    planner, wanted, follow_ups = _Planner(settings, registry), [], {}
+    planner, wanted, follow_ups = _Planner(settings, registry, gen_kwargs), [], {}
     for selection in selections:
         scored = [name for name in selection.tasks if name in selection.benchmark.tasks]
         for name in scored or selection.tasks:
@@ -118,12 +146,14 @@ def plan(
 
 
 class _Planner:
-    def __init__(self, settings: RunSettings, registry: Registry) -> None:
+    def __init__(
+        self, settings: RunSettings, registry: Registry, gen_kwargs: Mapping[str, Any]
+    ) -> None:
         self.stages: dict[str, Stage] = {}
         self._limit, self._parsed = settings.limit, dict[object, Options]()
         self._tasks = [name for known in registry.benchmarks for name in known.all_tasks]
         self._gen_kwargs = {
-            "model": parse_arguments(settings.gen_kwargs, "--gen_kwargs"),
+            "model": parse_arguments(settings.gen_kwargs, "--gen_kwargs") | dict(gen_kwargs),
             "reader": parse_arguments(settings.reader_gen_kwargs, "--reader_gen_kwargs"),
         }
 
@@ -175,7 +205,7 @@ class _Planner:
             return _checked_media(fed_from_its_option(stage)) if task.reads else stage
         covered = set(map(caption_id, earlier.docs)) | {doc["id"] for doc in earlier.docs}
         if earlier.limit is not None and covered.isdisjoint(map(caption_id, stage.documents)):
-            raise InputError("No item within --limit has a usable question. Raise --limit.")
+            raise InputError(f"None of the {task.unit} within --limit has a question. Raise it.")
         return replace(fed_on_trial(stage, earlier), reads=earlier.label)
 
     def _overrides(self, task: TaskDefinition) -> dict[str, Any]:

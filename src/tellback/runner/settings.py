@@ -1,16 +1,21 @@
 """A run's settings as one record, and the command that reproduces them without any API key."""
 
+import re
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
-from more_itertools import always_iterable
+from more_itertools import always_iterable, first, map_reduce
 
 from tellback.models.spec import ModelArguments
+from tellback.results.folder import config_path
+from tellback.runner.checkpoints import Models
 from tellback.runner.selection import GivenCaptions
-from tellback.tasks.options import user_path
+from tellback.stage import check_limit
+from tellback.tasks.options import options_in, user_path
 from tellback.tasks.registry import IncludePath
 from tellback.utils.arguments import Arguments, parse_arguments, written_arguments
 from tellback.utils.errors import InputError
@@ -23,9 +28,10 @@ _SWITCHES = {
     ("report", False): "--no_report",
     ("calibrate", True): "--calibrate",
     ("stock", True): "--stock",
+    ("race", True): "--race",
 }
-_ARGUMENTS = ("model_args", "reader_args", "processor_args", "gen_kwargs", "reader_gen_kwargs")
-_BY_BENCHMARK = ("captions", "data", "split")
+ARGUMENTS = ("model_args", "reader_args", "processor_args", "gen_kwargs", "reader_gen_kwargs")
+BY_BENCHMARK = ("captions", "data", "split")
 _OF_THE_LOGGER = ("wandb_args", "log_samples")
 
 
@@ -36,10 +42,10 @@ PerBenchmark = str | Path | Mapping[str, str | Path] | None
 class RunSettings:
     """Its fields have the names of the flags of `tellback run`, so any mapping of them fills it."""
 
-    benchmark: str | Sequence[str]
+    benchmark: str | Sequence[str] = ()
     model: Any = None
     model_args: Arguments | Sequence[Arguments] = None
-    models: str | Path | None = None
+    models: Models = None
     reader: Any = None
     reader_args: Arguments = None
     captions: GivenCaptions = None
@@ -66,10 +72,20 @@ class RunSettings:
     include_path: IncludePath = None
     wandb_args: Arguments = None
     log_samples: bool = False
+    race: bool = False
+    dry_run: bool = False
 
     def __post_init__(self) -> None:
-        if self.limit is not None and not self.limit > 0:
-            raise InputError(f"--limit is {self.limit}. Give a count, or a share between 0 and 1.")
+        if not self.benchmark:
+            raise InputError(
+                "Name a benchmark, such as captionqa, or list `benchmarks` in --config."
+            )
+        check_limit(self.limit)
+        if self.race and self.calibrate:
+            raise InputError(
+                "--race goes by the raw score, and --calibrate by the calibrated one. Race first, "
+                "and then calibrate the checkpoints that are left."
+            )
         if not self.calibrate and (self.alpha is not None or self.covariate):
             raise InputError(
                 "--alpha and --covariate only apply to a calibration. Add --calibrate, or leave "
@@ -88,7 +104,10 @@ class RunSettings:
 
     @property
     def command(self) -> str | None:
-        return command_line(vars(self))
+        command = command_line(vars(self))
+        if command and self.folder and isinstance(self.models, list | tuple):  # as no flag can
+            return shlex.join(["tellback", "run", "--config", str(config_path(self.folder))])
+        return command
 
 
 def names_in(listed: str | Sequence[str] | None) -> list[str]:
@@ -114,14 +133,53 @@ def _words(name: str, value: object) -> Iterator[str]:
         yield from filter(None, [_SWITCHES.get((name, value))])
     elif name == "options" and isinstance(value, Mapping):
         yield from ["--metadata", to_json({"tellback": held(value)})] * bool(value)
-    elif name in _BY_BENCHMARK and isinstance(value, Mapping):
+    elif name in BY_BENCHMARK and isinstance(value, Mapping):
         for benchmark, sources in value.items():
             for source in always_iterable(sources):
                 yield from (f"--{name}", f"{benchmark}={source}")
     else:
         for argument in _listed(value):
-            if name in _ARGUMENTS and isinstance(argument, str | Mapping):
+            if name in ARGUMENTS and isinstance(argument, str | Mapping):
                 safe = recorded(parse_arguments(argument, f"--{name}"))
                 yield from [f"--{name}", written_arguments(safe)] * bool(argument)
             elif isinstance(argument, str | Path | int | float):  # and not a team of workers
                 yield from (f"--{name}", str(held({name: argument})[name]))
+
+
+def task_options(pairs: Iterable[str] | Mapping[str, Any], metadata: Arguments) -> dict[str, Any]:
+    """The options of --metadata, and over them those written as [BENCHMARK.]NAME=VALUE."""
+    parsed = parse_arguments(metadata, "--metadata")
+    options = dict(options_in(parsed, dict.fromkeys(parsed.keys() - {"tellback"})))
+    for name, value in pairs.items() if isinstance(pairs, Mapping) else map(_option, pairs):
+        benchmark, _, name = name.strip().rpartition(".")
+        (options.setdefault(benchmark, {}) if benchmark else options)[name] = value
+    return options
+
+
+def _option(pair: str) -> tuple[str, str]:
+    name, equals, value = pair.partition("=")
+    if not equals:
+        raise InputError(f"--option {pair} has no value. Write it as NAME=VALUE.")
+    return name, value
+
+
+def by_benchmark(values: list[str] | None, flag: str) -> list[str] | dict[str, list[str]]:
+    """Groups values written as BENCHMARK=VALUE. A path that exists is plain, even with a =."""
+    named = [v for v in values or [] if re.match(r"[\w-]+=", v) and not user_path(v).exists()]
+    if not named:
+        return values or []
+    if named != values:
+        raise InputError(f"Write every {flag} as {flag} BENCHMARK=VALUE, or none of them.")
+    return dict(map_reduce((v.partition("=") for v in named), itemgetter(0), itemgetter(2)))
+
+
+def per_benchmark(values: list[str] | None, flag: str) -> str | dict[str, str] | None:
+    """Returns one value, or one for each benchmark."""
+    given = by_benchmark(values, flag)
+    if any(len(listed) > 1 for listed in (given.values() if isinstance(given, dict) else [given])):
+        raise InputError(f"Give {flag} once, or once for each benchmark as {flag} BENCHMARK=VALUE.")
+    return (
+        {name: listed[0] for name, listed in given.items()}
+        if isinstance(given, dict)
+        else first(given, None)
+    )

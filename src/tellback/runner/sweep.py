@@ -15,19 +15,22 @@ from tellback.analysis.comparison import compare, no_comparison
 from tellback.analysis.grouping import in_order
 from tellback.analysis.loading import load_runs, named_apart, scored_in
 from tellback.analysis.report.page import ReportSettings, render
-from tellback.results.folder import report_path, run_folders, withdraw_report
+from tellback.results.folder import INDEX, config_path, report_path, run_folders, withdraw_report
 from tellback.results.notes import Note, add_notes, warning
 from tellback.results.task_run import TaskRun
+from tellback.runner.answering import Answering, isolated
 from tellback.runner.ask import working_in
 from tellback.runner.checkpoints import Checkpoint
+from tellback.runner.config import config_text
 from tellback.runner.execute import Execution
 from tellback.runner.plan import Plan
+from tellback.runner.progress import Progress
+from tellback.runner.race import Race
 from tellback.runner.result import Result, Sweep, forget_files
 from tellback.runner.wandb_log import WandbLog
 from tellback.tasks.definition import Role
 from tellback.utils.errors import RunError, TellbackError
 from tellback.utils.files import write_text
-from tellback.utils.secrets import redact
 from tellback.workers.job import Worker
 from tellback.workers.local import LocalWorker
 
@@ -41,7 +44,9 @@ def run_one(
 ) -> Result | list[Result]:
     path, page = plan.settings.folder, {}
     with working_in(path, worker) as (folder, worker):
-        execution = Execution(plan, checkpoint, folder, worker)
+        answering = Answering(checkpoint, plan, folder.path, worker, progress := Progress())
+        execution = Execution(answering, plan, folder, config_text(plan.settings, [checkpoint]))
+        progress.work = execution.work
         execution.run("model")
         execution.run("reader")
         results, finished = execution.results(), list(execution.runs.values())
@@ -65,31 +70,32 @@ def sweep(
 ) -> Sweep:
     """Each checkpoint gets a run folder of its own. One that fails is listed under `failed`.
     The comparison also covers those that the folder held already."""
-    path, failed = plans[0][1].settings.folder, dict[str, str]()
-
-    @contextmanager
-    def isolated(name: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # a damaged checkpoint can fail anywhere in its libraries
-            kind = "" if isinstance(error, TellbackError) else f"{type(error).__name__}: "
-            failed[name] = redact(f"{kind}{error}")
-            logger.warning("%s failed, and the others go on: %s", name, failed[name])
-
-    worker = worker or LocalWorker()
+    settings, failed = plans[0][1].settings, dict[str, str]()
+    path, config = settings.folder, config_text(settings, [checkpoint for checkpoint, _ in plans])
+    worker, progress = worker or LocalWorker(), Progress()
     with ExitStack() as stack:
         root = path or Path(stack.enter_context(TemporaryDirectory()))
-        runs: dict[str, Execution] = {}
+        entrants, folders, runs = dict[str, Answering](), {}, dict[str, Execution]()
         for checkpoint, plan in plans:
-            with isolated(name := str(checkpoint.name)):
+            with isolated(name := str(checkpoint.name), failed):
                 plan.check_model(checkpoint.spec)
-                folder, _ = stack.enter_context(working_in(root / name, worker))
-                runs[name] = Execution(plan, checkpoint, folder, worker)
+                folders[name], _ = stack.enter_context(working_in(root / name, worker))
+                entrants[name] = Answering(checkpoint, plan, root / name, worker, progress)
+        if entrants and not (root / INDEX).exists():  # or else it has the settings of its own run
+            write_text(config_path(root), config)
+        final = {name: entrant.plan for name, entrant in entrants.items()}
+        for name, plan in (
+            Race(entrants, failed, progress).run() if settings.race else final
+        ).items():
+            with isolated(name, failed):
+                runs[name] = Execution(entrants[name], plan, folders[name], config)
+                progress.work |= runs[name].work
+        progress.checkpoints = list(runs)
         if not all(run.is_unchanged for run in runs.values()):
             withdraw_report(root)
         for role in get_args(Role):
             for name in [name for name in runs if name not in failed]:
-                with isolated(name):
+                with isolated(name, failed):
                     runs[name].run(role)
         done = {root / name: run for name, run in runs.items() if name not in failed}
         if not done:

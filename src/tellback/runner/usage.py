@@ -60,8 +60,7 @@ def decoding_used(asked: Decoding, usage: Usage) -> Decoding:
 
 def notes_on_replies(stage: Stage, scored: Scored) -> list[Note]:
     task, total = stage.task, len(scored.docs)
-    notes = [] if stage.limit is None else [kinds.LIMIT(count=total, task=task.name)]
-    limit = stage.decoding.max_gen_toks
+    notes, limit = stage.notes_on_limit, stage.decoding.max_gen_toks
     if scored.usage and (again := scored.usage.asked_again):
         notes.append(kinds.ASKED_AGAIN(again, total=total, stage=task.name, tokens=limit))
     else:

@@ -33,7 +33,7 @@ class Reader:
 
     def __init__(self, spec: ModelSpec, stage: Stage, filter_name: str | None) -> None:
         check_spec(spec, shows_images=False)
-        self._model = ModelHandle(spec, LocalWorker(), is_quiet=True)
+        self._model = ModelHandle(spec, LocalWorker(), progress=None)
         self._model.settings(stage)  # which refuses a faulty setting now
         # A model in memory may be one that the trainer has sharded, and then needs its setting.
         is_loaded_here = not (spec.in_memory or isinstance(spec.backend_kind, ServerBackend))

@@ -102,7 +102,8 @@ def after_run(stage: Stage, flags: CalibrationFlags) -> FollowUp:
         column_name(flags.covariate or "version"),
     )
     train, target = (
-        Split.load(s.options.data, s.docs[0]["split"], s.count) for s in (on_train, stage)
+        Split.load(s.options.data, s.docs[0]["split"]).only({doc["id"] for doc in s.docs})
+        for s in (on_train, stage)
     )
     calibration.check_train(train, covariate, flags.alpha)
     calibration.refuse_leakage(train.photos(), target)

@@ -1,7 +1,7 @@
 """Fit a calibrator on train, apply it to another split, and lay out what came of it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -49,9 +49,12 @@ class Split:
     triples: list[data.Triple]
 
     @classmethod
-    def load(cls, root: str | Path | None, name: str, limit: int | None = None) -> "Split":
+    def load(cls, root: str | Path | None, name: str) -> "Split":
         folder = data.split_folder(root, name)
-        return cls(folder, data.load(folder)[:limit])
+        return cls(folder, data.load(folder))
+
+    def only(self, ids: Container[str]) -> "Split":
+        return Split(self.folder, [triple for triple in self.triples if triple.id in ids])
 
     def photos(self) -> dict[str, str | None]:
         found = {t.image_id: data.find_image(self.folder, "ref", t.image_id) for t in self.triples}

@@ -91,7 +91,7 @@ def charts(
     with (
         replacing(files["charts"]) as stream,
         parquet.ParquetWriter(stream, _schema()) as writer,
-        tqdm(made, total=len(designs), desc="charts", unit="chart") as progress,
+        tqdm(made, total=len(designs), desc="charts", unit="chart", disable=None) as progress,
     ):
         for group in chunked(enumerate(progress), _ROWS_IN_A_GROUP):
             writer.write_table(Table.from_pylist([row for _, row in group], _schema()))

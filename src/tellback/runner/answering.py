@@ -1,0 +1,90 @@
+"""One checkpoint's models and stored replies, apart from any result that is saved."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from tellback.captions.chain import fed_by, with_items
+from tellback.results.scored import Scored
+from tellback.runner.ask import ask, stored_replies
+from tellback.runner.cache import ReplyCache
+from tellback.runner.checkpoints import Checkpoint
+from tellback.runner.handle import ModelHandle, probe
+from tellback.runner.plan import Plan
+from tellback.runner.progress import Progress, Work
+from tellback.stage import Stage
+from tellback.utils.errors import TellbackError
+from tellback.utils.secrets import redact
+from tellback.workers.job import Worker
+
+logger = logging.getLogger(__name__)
+
+
+class Answering:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        plan: Plan,
+        folder: Path | None,
+        worker: Worker,
+        progress: Progress,
+    ) -> None:
+        self.checkpoint, self.plan = checkpoint, plan
+        self.cache = ReplyCache(folder, folder.parent if folder and checkpoint.name else None)
+        specs = {"model": checkpoint.spec, "reader": plan.reader}
+        self.models = {
+            role: ModelHandle(spec, worker, plan.settings.seed, progress, checkpoint.name)
+            for role, spec in specs.items()
+            if spec
+        }
+        reading = next((s for s in self.stages() if s.task.is_for_reader), None)
+        if reading and "model" in self.models:
+            self.models["model"].before_spending = partial(probe, self.models["reader"], reading)
+        progress.paces |= self.cache.paces()
+
+    def stages(self, plan: Plan | None = None) -> list[Stage]:
+        return (plan or self.plan).stages_for(self.checkpoint.spec)
+
+    def model(self, stage: Stage) -> ModelHandle:
+        return self.models[stage.task.answered_by]
+
+    def work(self, stages: Iterable[Stage]) -> dict[Work, int]:
+        """The requests of these stages, as far as they can be known beforehand."""
+        return {
+            self.model(stage).work(stage): len(stage.docs) * stage.task.requests_per_document
+            for stage in stages
+        }
+
+    def ask(self, stages: Iterable[Stage], scored: dict[str, Scored]) -> None:
+        """Adds each stage's replies to `scored`, by its label."""
+        for stage in stages:
+            fed = with_items(fed_by(stage, scored[stage.reads])) if stage.reads else replace(stage)
+            scored[stage.label] = ask(fed, self.model(stage), self.cache)
+
+    def stored(self, stages: Iterable[Stage]) -> Iterator[tuple[Stage, Stage | None, set[str]]]:
+        """Sends nothing. Yields each stage, that part of it whose earlier replies are stored, and
+        the keys of that part's requests which are not stored themselves."""
+        scored: dict[str, Scored] = {}
+        for stage in stages:
+            if stage.reads and stage.reads not in scored:
+                yield stage, None, set()
+                continue
+            fed = fed_by(stage, scored[stage.reads]) if stage.reads else replace(stage)
+            replies, missing = stored_replies(fed, self.model(stage), self.cache)
+            if docs := [doc for doc in fed.docs if doc["id"] in replies]:
+                scored[stage.label] = Scored(stage.task, docs, replies)
+            yield stage, fed, missing
+
+
+@contextmanager
+def isolated(name: str, failed: dict[str, str]) -> Iterator[None]:
+    """One checkpoint's failure costs the others nothing."""
+    try:
+        yield
+    except Exception as error:  # a damaged checkpoint can fail anywhere in its libraries
+        kind = "" if isinstance(error, TellbackError) else f"{type(error).__name__}: "
+        failed[name] = redact(f"{kind}{error}")
+        logger.warning("%s failed, and the others go on: %s", name, failed[name])
