@@ -44,6 +44,11 @@ def never(_):
     pytest.fail("a stored request was sent again")
 
 
+def is_first_items(name, benchmark):
+    """Under these releases, --limit took the first items, which no limit takes now."""
+    return name.startswith("release") and "limit" in RUNS[name][benchmark]
+
+
 def questions_in(folder, entry):
     docs = [row["doc"] for row in read_lines(Path(folder, entry["files"]["samples"]))][::-1]
     return {d["id"]: {k: v for k, v in d.items() if k not in ("inputs", "tellback")} for d in docs}
@@ -103,6 +108,19 @@ def test_a_stored_folder_resumes_without_a_request(enter, name, benchmark):
     enter(name)
     before = json.loads(Path(benchmark, "run.json").read_text())["tasks"]
     asked = {label: questions_in(benchmark, entry) for label, entry in before.items()}
+    if is_first_items(name, benchmark):
+        release.run(
+            benchmark, release.scripted(), {benchmark: RUNS[name][benchmark] | {"limit": None}}
+        )
+        after = json.loads(Path(benchmark, "run.json").read_text())["tasks"]
+        (earlier,) = Path(benchmark, "earlier").iterdir()
+        kept = json.loads((earlier / "run.json").read_text())["tasks"]
+        for label, entry in before.items():
+            usage = after[label]["replies"]
+            assert usage["requests"] - usage["sent"] == entry["replies"]["requests"]
+            assert asked[label].items() < questions_in(benchmark, after[label]).items()
+            assert kept[label]["metrics"] == entry["metrics"]
+        return
     release.run(benchmark, release.scripted(never), RUNS[name])
     after = json.loads(Path(benchmark, "run.json").read_text())["tasks"]
     assert [
@@ -166,10 +184,15 @@ def test_a_stored_folder_gives_the_table_that_it_gave_then(enter, name):
 def test_a_stored_folder_is_scored_compared_and_reported(enter, name, benchmark, task, headline):
     enter(name)
     result = tellback.score(benchmark, benchmark, task=task)
-    assert result["metrics"][result["headline"]] == pytest.approx(headline)
+    is_other = is_first_items(name, benchmark)
+    # Of the four questions in today's sample of charts, two are answered rightly.
+    assert result["metrics"][result["headline"]] == pytest.approx(
+        headline if is_other or benchmark != "encqa" else 0.5
+    )
     fresh = RUNS[name][benchmark] | release.scripted(name="second")
-    tellback.run(benchmark, output_path="fresh", report=False, **fresh)
-    pairs = tellback.compare(benchmark, "fresh")["pairs"]
+    whole = {"limit": None, "calibrate": False} if is_other else {}
+    tellback.run(benchmark, output_path="fresh", report=False, **fresh | whole)
+    pairs = tellback.compare(benchmark, "fresh", allow_different=is_other)["pairs"]
     assert {(pair["a"], pair["b"], pair["diff"]) for pair in pairs} == {("first", "second", 0)}
     page = tellback.report(benchmark, output_path="page.html").read_text()
     assert f"<h2>{result['title']}" in page

@@ -47,7 +47,8 @@ def test_a_pair_on_three_charts_is_too_small_to_test(charts):
     assert (pair["ci95"][0] < 0, pair["ci95"][1]) == (True, 1)
     assert (pair["detectable"], pair["too_small"]) == (None, True)
     assert compared["verdict"].endswith(
-        "With 3 charts, the set is too small to show any difference."
+        "With 3 charts, the set is too small to show any difference. If the difference seen here "
+        "is real, about 12 charts would settle it."
     )
 
     three = tellback.compare([*runs, charts("same")])
@@ -83,7 +84,7 @@ def test_other_data_prompts_or_versions_are_refused_by_name(charts):
     samples = next(later.glob("samples_*"))
     samples.write_text(samples.read_text().replace('"version":4', '"version":99'))
     for other, named in [
-        (charts("part", limit=4), r"data \(2 item\(s\) are in only one"),
+        (charts("part", limit=2), r"data \(2 item\(s\) are in only one"),
         (charts("reasoning", task="encqa_cot"), r"task \(encqa against encqa_cot\)"),
         (later, r"version \(4 against 99\)"),
     ]:
@@ -217,7 +218,7 @@ def test_another_metric_is_compared_in_place_of_the_headline(tmp_path, cli):
     (pair,) = compared["pairs"]  # EncQA has no such metric
     assert (pair["metric"], pair["a"]) == ("cannot,official", "strong")
     assert pair["diff"] == pytest.approx((20 - 4) / 96)
-    assert "strong leads with 4.2 (lower is better)" in compared["table"]["verdict"]
+    assert "strong leads with 4.2% (lower is better)" in compared["table"]["verdict"]
     both = json.loads(
         cli("compare", tmp_path / "sweep", "--metric", "acc,flexible", "--json").stdout
     )

@@ -119,7 +119,7 @@ def test_what_only_changes_the_speed_is_not_named(caption):
 
 
 def test_runs_with_different_limits_are_ranked_on_the_items_that_they_share(encqa, tmp_path):
-    for name, limit in {"whole": None, "trial": 2}.items():
+    for name, limit in {"whole": None, "trial": 1}.items():
         given = scripted(answer_charts, name) | {"limit": limit, "output_path": tmp_path / name}
         result = tellback.run("encqa", data=encqa, **given)
     compared = tellback.compare(tmp_path / "whole", tmp_path / "trial", allow_different=True)
@@ -244,7 +244,7 @@ def test_a_failed_request_in_the_stock_commands_output_stops_its_score(
         *("--output_path", tmp_path / "out"),
     )
     allowed = tellback.table(tmp_path / "out")
-    assert any("1 unfinished" in text for text in allowed["footnotes"].values())
+    assert any("1 replies were unfinished" in text for text in allowed["footnotes"].values())
     # An earlier release neither stopped nor marked it.
     (results,), (samples,) = (list(tmp_path.glob(f"out/*/{n}_*")) for n in ("results", "samples"))
     results.write_text(

@@ -109,10 +109,10 @@ def test_subsets_and_unofficial_readers_get_footnotes(tmp_path):
         [board["footnotes"][m] for m in column["footnotes"]] for column in board["columns"]
     ] == [
         [
-            "A subset of 24 items, not the whole set.",
+            "A subset of 6 of the 24 images, not the whole set.",
             "Unofficial: read by reader, not by Qwen/Qwen2.5-72B-Instruct.",
         ],
-        ["A subset of 6 items, not the whole set."],
+        ["A subset of 6 of the 24 charts, not the whole set."],
     ]
 
 

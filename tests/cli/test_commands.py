@@ -96,7 +96,7 @@ def test_run_prints_tables_in_which_data_stays_text(cli, captionqa, serve, tmp_p
     assert done.returncode == 0, done.stderr
     assert "score,official = 1.0000" in done.stdout
     assert "[/bold]\ufffd[2J" in done.stdout
-    assert "100%" in done.stderr
+    assert "captionqa_caption: 0 of 3 replies" in done.stderr
     assert captioner.seen[0].text == "Write a very short caption for the given image."
 
 

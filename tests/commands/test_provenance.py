@@ -91,7 +91,7 @@ def test_a_later_captioner_is_never_mixed_into_an_export(run, cli, limit):
 def test_a_captions_file_that_has_changed_is_not_mixed_in(run, cli, captionqa):
     run("--captions", captionqa / "captions.json", "--limit", 2, model=None)
     write_json(captionqa / "captions.json", dict.fromkeys(["nat_1", "nat_2", "emb_1"], "other"))
-    assert "2 caption(s) missing" in refusal(cli("export", "run"))
+    assert "1 caption(s) missing" in refusal(cli("export", "run"))
 
 
 def test_runs_on_other_images_are_not_compared(run, cli, captionqa):
@@ -162,13 +162,17 @@ def test_another_runs_samples_under_this_ones_name_are_refused(run, cli):
 def test_warnings_follow_a_result_into_every_output(run, cli, caplog):
     write_json(Path("gaps.json"), {"nat_1": " ", "nat_2": "nan", "emb_1": "blue"})
     run()
-    notes = ["1 of 3 captions are empty: nat_1", "missing value, such as nan", "--limit was set"]
+    notes = [
+        "1 of 3 captions are empty: nat_1",
+        "missing value, such as nan",
+        "questions_per_item was set",
+    ]
     tellback.run(
         "captionqa",
         reader=ScriptedLM(),
         data="captionqa",
         captions="gaps.json",
-        limit=5,
+        options={"questions_per_item": 1},
         output_path="gaps",
     )
     caplog.clear()
@@ -181,7 +185,11 @@ def test_warnings_follow_a_result_into_every_output(run, cli, caplog):
         Path("gaps/report.html").read_text(),
     ]:
         assert [note for note in notes if note not in text] == []
-    in_brief = ["1 of 3 captions are empty", "missing value, such as nan", "A subset of 5 items"]
+    in_brief = [
+        "1 of 3 captions are empty",
+        "missing value, such as nan",
+        "A subset of the questions",
+    ]
     for name in ("compare", "table"):
         for form in ("table", "markdown"):
             text = cli(name, "run", "gaps", "--allow_different", "--format", form).stdout

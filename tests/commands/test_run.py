@@ -77,15 +77,13 @@ def test_run_score_and_the_harness_agree(encqa, tmp_path):
         assert tellback.score("encqa", tmp_path / "run", **given)["metrics"] == result["metrics"]
 
 
-def test_a_limit_counts_the_documents_of_the_first_task(captionqa):
+def test_a_limit_counts_images_with_or_without_captions(captionqa):
     captioner, reader = ScriptedLM(name_colors), ScriptedLM(read_colors)
     result = tellback.run("captionqa", model=captioner, reader=reader, data=captionqa, limit=2)
     assert (len(captioner.seen), result["n"]) == (2, 4)
     captions = captionqa / "captions.json"
-    assert (
-        tellback.run("captionqa", reader=reader, captions=captions, data=captionqa, limit=3)["n"]
-        == 3
-    )
+    given = {"reader": reader, "captions": captions, "data": captionqa}
+    assert tellback.run("captionqa", limit=2, **given)["n"] == 4
 
 
 def test_gen_kwargs_leave_the_reader_alone(captionqa):

@@ -212,7 +212,9 @@ def test_a_limit_counts_images_all_along_the_chain(mine):
     result = run(limit=2)
     assert (result["n"], result["metrics"]["claims,flexible"]) == (2, 1.5)
     table = tellback.table("careful", include_path=mine)
-    assert list(table["footnotes"].values()) == ["A subset of 2 items, not the whole set."]
+    assert list(table["footnotes"].values()) == [
+        "A subset of 2 of the 4 images, not the whole set."
+    ]
 
 
 def test_given_captions_stand_for_the_models_stage(mine):
@@ -315,7 +317,7 @@ def test_under_the_stock_command_each_stage_is_one_call(mine, lm_eval):
     run("wild")
     ours, theirs = (tellback.items(path, include_path=mine) for path in ("wild", scores))
     assert tellback.compare("wild", scores, include_path=mine, vary="reader")["table"]["rows"]
-    assert [r | {"checkpoint": "vlm"} for r in ours] == theirs
+    assert [r | {"checkpoint": "vlm"} for r in ours] == sorted(theirs, key=lambda r: r["id"])
 
 
 # Written from the released docs alone: it knows none of our option classes.

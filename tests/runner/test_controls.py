@@ -178,7 +178,7 @@ def test_an_audits_blind_score_stands_only_beside_its_own_reader_and_questions(c
         return blind_in(tmp_path / "run")
 
     run(clips, tmp_path / "run", options={})
-    assert [audit("model=reader,revision=old"), audit(limit=2), audit()] == [None, None, 0.25]
+    assert [audit("model=reader,revision=old"), audit(limit=1), audit()] == [None, None, 0.25]
 
 
 def test_an_audit_does_not_turn_a_sweeps_folder_into_a_run(clips, tmp_path):

@@ -100,12 +100,12 @@ def test_a_full_disk_is_an_error_and_the_run_goes_on_later(run, monkeypatch):
 
 def test_a_model_that_raises_leaves_its_replies(run):
     with pytest.raises(RunError, match="ValueError: boom"):
-        run(stopping_at("Which?", ValueError("boom")))  # the third chart's first question
-    assert run()[1] == 2
+        run(stopping_at("Which?", ValueError("boom")))  # the last question
+    assert run()[1] == 1
 
 
 def test_raising_the_limit_reuses_replies(run):
-    assert [run(limit=limit)[1] for limit in (2, 5, None)] == [2, 3, 1]
+    assert [run(limit=limit)[1] for limit in (1, 2, None)] == [2, 2, 2]
 
 
 def test_sampled_replies_are_stored_by_their_seed(run):

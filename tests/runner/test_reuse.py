@@ -119,8 +119,11 @@ def test_the_samples_are_the_harnesss_without_repeats(run, captionqa):
     rows = read_lines(run()["files"]["samples"])
     options = {"data": str(captionqa), "captions": str(captionqa / "captions.json")}
     _, theirs = stock("captionqa", ScriptedLM(answer_anything), options, chat=False)
-    for row, expected in zip(rows, theirs, strict=True):
-        keys = ["doc_id", "target", "filter", *(m for m in row["metrics"] if "stderr" not in m)]
+    by_id = {(sample["filter"], sample["doc"]["id"]): sample for sample in theirs}
+    assert len(by_id) == len(rows)
+    for row in rows:
+        expected = by_id[row["filter"], row["doc"]["id"]]
+        keys = ["target", "filter", *(m for m in row["metrics"] if "stderr" not in m)]
         if row["filter"] == "official":
             keys += ["doc", "doc_hash", "prompt_hash", "target_hash"]
         assert {key: row[key] for key in keys} == {key: expected[key] for key in keys}

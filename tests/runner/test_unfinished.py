@@ -29,7 +29,9 @@ def many(tmp_path):
 
 @pytest.fixture
 def read(serve, many, tmp_path):
-    def with_reader(script, folder="run", **settings):
+    def with_reader(script, folder="run", first=200, **settings):
+        data = write_lines(tmp_path / f"first-{first}.jsonl", read_lines(many["data"])[:first])
+        settings = {"data": data} | settings
         server = serve(script) if callable(script) else script
         given = {"reader": SERVED, "reader_args": server.args, "output_path": tmp_path / folder}
         return tellback.run("captionqa", **many | given | settings)
@@ -52,26 +54,26 @@ def failing_on(numbers, response):
     ],
 )
 def test_a_few_are_named_and_score_as_unparsed_under_every_filter(read, response, why):
-    result = read(failing_on([3, 8], response), limit=20)
+    result = read(failing_on([3, 8], response), first=20)
     assert result["unfinished"] == {"i3/0": why, "i8/0": why}
     for name in ("official", "flexible"):
         assert [result["metrics"][f"{m},{name}"] for m in ("acc", "unparsed")] == [0.9, 0.1]
 
 
 def test_a_reader_that_is_cut_off_after_its_letter_has_finished(read):
-    result = read(lambda seen: Raw(body=completion(f"{read_colors(seen)}. It", "length")), limit=9)
+    result = read(lambda seen: Raw(body=completion(f"{read_colors(seen)}. It", "length")), first=9)
     assert (result["unfinished"], result["metrics"]["acc,official"]) == ({}, 1)
 
 
 def test_a_reader_that_is_always_cut_off_in_a_sentence_has_no_score(read):
     with pytest.raises(RunError, match="4 cut off before naming an option"):
-        read(lambda _: Raw(body=completion("Hmm, I would say option B seems", "length")), limit=4)
+        read(lambda _: Raw(body=completion("Hmm, I would say option B seems", "length")), first=4)
 
 
 def test_the_count_reaches_every_output(serve, read, cli, many, tmp_path):
-    read(server := serve(failing_on([3], THINKING)), limit=20)
+    read(server := serve(failing_on([3], THINKING)), first=20)
     server.script = read_colors
-    read(server, "other", limit=20)
+    read(server, "other", first=20)
     run, warning = tmp_path / "run", "1 of 20 replies are unfinished"
     assert entry_of(run, "captionqa")["unfinished"] == {"i3/0": "in_reasoning"}
     assert warning in (run / "report.html").read_text()
@@ -86,8 +88,8 @@ def test_the_count_reaches_every_output(serve, read, cli, many, tmp_path):
 
 
 def test_readers_with_other_budgets_are_not_compared(read, tmp_path):
-    read(needing(500), limit=4)
-    read(needing(500), "other", limit=4, reader_gen_kwargs="max_think_toks=600")
+    read(needing(500), first=4)
+    read(needing(500), "other", first=4, reader_gen_kwargs="max_think_toks=600")
     with pytest.raises(InputError, match=r"max_think_toks \(8192 against 600"):
         tellback.compare([tmp_path / "run", tmp_path / "other"])
 
@@ -111,7 +113,7 @@ def test_too_many_stop_the_run_early_and_name_the_flags(serve, cli, many, tmp_pa
 
 def test_just_over_a_tenth_bars_a_score(read):
     with pytest.raises(RunError, match="3 ended inside reasoning"):
-        read(failing_on([1, 2, 3], THINKING), limit=29)
+        read(failing_on([1, 2, 3], THINKING), first=29)
 
 
 def test_an_unlucky_start_does_not_stop_a_sound_run(read):
@@ -130,7 +132,7 @@ def needing(tokens, script=read_colors):
 
 
 def test_a_reasoning_server_gets_a_recorded_budget(read, tmp_path):
-    result = read(needing(500), limit=12)
+    result = read(needing(500), first=12)
     assert (result["metrics"]["acc,official"], result["unfinished"]) == (1, {})
     entry = entry_of(tmp_path / "run", "captionqa")
     used = entry["generation_kwargs"]
@@ -145,10 +147,10 @@ def test_the_advised_flag_asks_again_only_for_the_unfinished(serve, read):
     short, long = needing(500), needing(9000)
     server = serve(lambda seen: (long if "red 1" in seen.text else short)(seen))
     with pytest.raises(RunError, match="max_think_toks=16384"):
-        read(server, limit=12)
+        read(server, first=12)
     server.seen.clear()
     unchecked = {"reader_args": f"{server.args},check_server=False"}
-    result = read(server, limit=12, reader_gen_kwargs="max_think_toks=16384", **unchecked)
+    result = read(server, first=12, reader_gen_kwargs="max_think_toks=16384", **unchecked)
     assert result["metrics"]["acc,official"] == 1
     assert {seen.text.split("\n")[1] for seen in server.seen} == {"red 1", "red 10", "red 11"}
 
@@ -166,7 +168,7 @@ def with_a_switch(script):
 
 
 def test_a_served_readers_thinking_is_switched_off(read, tmp_path):
-    assert read(with_a_switch(read_colors), limit=12)["metrics"]["acc,official"] == 1
+    assert read(with_a_switch(read_colors), first=12)["metrics"]["acc,official"] == 1
     entry = entry_of(tmp_path / "run", "captionqa")
     assert entry["generation_kwargs"]["enable_thinking"] is False
     assert entry["replies"]["with_reasoning"] == 0
@@ -186,7 +188,7 @@ def test_a_served_model_thinks_unless_told_not_to(serve, encqa, tmp_path, switch
 def test_a_readers_empty_reply_is_a_failed_request(serve, read):
     server = serve(failing_on([3], ""))
     with pytest.raises(RunError, match=r"1 of 20 requests failed: i3/0 \(an empty reply"):
-        read(server, limit=20, options=ALLOWED, reader_args=server.args + ",max_retries=1")
+        read(server, first=20, options=ALLOWED, reader_args=server.args + ",max_retries=1")
 
 
 @pytest.mark.parametrize(
@@ -200,9 +202,9 @@ def test_a_readers_empty_reply_is_a_failed_request(serve, read):
 def test_a_refusal_is_kept_and_can_be_passed_over(serve, read, response, words):
     server = serve(failing_on([3], response))
     with pytest.raises(RunError, match=f"1 refused or filtered by the server .i3/0.*{words}"):
-        read(server, limit=20)
+        read(server, first=20)
     server.seen.clear()
-    result = read(server, limit=20, options=ALLOWED)
+    result = read(server, first=20, options=ALLOWED)
     assert (result["unfinished"], len(server.seen)) == ({"i3/0": "refused"}, CHECKED)
     assert result["metrics"]["acc,official"] == 0.95
     assert words in read_lines(result["files"]["samples"])[3]["reply_details"][0]["refusal"]

@@ -33,8 +33,8 @@ _CONTROLS = {"blind": True, "direct": True}
 # The stored run folders, and the arguments that made them. Paths start at the release's folder.
 RUNS = {
     "captionqa": {"data": "data/captionqa", "options": {"prompt": "long", **_CONTROLS}},
-    "encqa": {"data": "data/encqa.parquet", "task": "encqa,encqa_cot,encqa_blind", "limit": 4},
-    "crai": {"data": "data/crai", "task": "crai,crai_dimensions", "calibrate": True, "limit": 4},
+    "encqa": {"data": "data/encqa.parquet", "task": "encqa,encqa_cot,encqa_blind", "limit": 2},
+    "crai": {"data": "data/crai", "task": "crai,crai_dimensions", "calibrate": True, "limit": 2},
     "video": {"data": "data/video", "gen_kwargs": "temperature=0.7,top_p=0.9", "seed": 7}
     | {"options": {"abstention": True, **_CONTROLS}},
 }

@@ -151,7 +151,7 @@ def test_caption_prompts(captionqa):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ('{"nat_1": "a"}', "no caption for 2 of 3 ids: emb_1, nat_2"),
+        ('{"nat_1": "a"}', "no caption for 2 of 3 ids: nat_2, emb_1"),
         ('{"nat_1": "a", "nat_2": null, "emb_1": "c"}', "no caption for 1 of 3 ids: nat_2"),
         ('{"nat_1": "a", "nat_1": "b"}', "1 duplicate key"),
         ('{"nat_1": ["a"]}', "id nat_1: 'caption' must be text"),

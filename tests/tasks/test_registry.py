@@ -68,7 +68,7 @@ def test_the_example_goes_through_every_command(cli, serve, tmp_path):
         scored = cli("score", "counting", *mine, "--predictions", predictions, "--json")
         assert json.loads(scored.stdout)["metrics"]["error,flexible"] == 45.75
 
-    assert "holds several runs. Give one of" in cli("export", tmp_path, *mine).stderr
+    assert "This is the leader, scripted-near" in cli("export", tmp_path, *mine).stdout
     refused = cli("compare", *runs)
     assert (refused.returncode, "add --include_path" in refused.stderr) == (2, True)
 

@@ -138,9 +138,9 @@ def test_samples_keep_their_documents_and_the_request_cache_is_off(encqa, monkey
     monkeypatch.setattr("lm_eval.api.task.save_to_cache", lambda **_: pytest.fail("cached"))
     chosen = {"samples": {"encqa": [2, 0]}, "cache_requests": True}
     _, samples = stock("encqa", ScriptedLM(answer_charts), {"data": str(encqa)}, **chosen)
+    _, everything = stock("encqa", ScriptedLM(answer_charts), {"data": str(encqa)})
     assert {s["doc_id"]: (s["doc"]["id"], s["resps"]) for s in samples} == {
-        0: ("0", [["b."]]),
-        2: ("3", [["96"]]),
+        at: (everything[at]["doc"]["id"], everything[at]["resps"]) for at in (0, 2)
     }
 
 

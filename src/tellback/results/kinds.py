@@ -248,7 +248,7 @@ OTHER_SET = NoteKind(
     "other_set", "Runs on sets that share no item stand in separate columns, and are not compared."
 )
 FEW_CLUSTERS = NoteKind(
-    "few_clusters", "With so few {noun} ({count}), the errors and intervals are rough."
+    "few_clusters", "With only {count} {noun}, the errors and intervals are rough."
 )
 UNEVEN_CLUSTERS = NoteKind(
     "uneven_clusters",

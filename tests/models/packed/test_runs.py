@@ -67,7 +67,7 @@ def photos(crai):
         noise = Image.frombytes("RGB", size, rng.randbytes(3 * size[0] * size[1]))
         # Noise alone is the same grey to a tower that pools its patches.
         Image.blend(noise, Image.new("RGB", size, tuple(rng.randbytes(3))), 0.5).save(path)
-    given = {"data": crai, "task": "crai_dimensions", "limit": 3, "gen_kwargs": "max_gen_toks=5"}
+    given = {"data": crai, "task": "crai_dimensions", "limit": 1, "gen_kwargs": "max_gen_toks=5"}
     return given | {"options": {"allow_unfinished": True}}  # a random model gives no rating
 
 
@@ -249,7 +249,7 @@ def test_vision_families(run, photos, tmp_path, family, monkeypatch):
         lambda s, pictures: encoded.extend(pictures) or encode(s, pictures),
     )
     assert run("crai", batch_size="auto", **given) == (expected, "packed")
-    assert len(set(map(str, expected.values()))) == 3  # the images matter
+    assert len(set(map(str, expected.values()))) == 2  # the images matter
     assert 0 < len(encoded) == len({picture.key for picture in encoded})
 
 

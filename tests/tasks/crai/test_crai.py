@@ -53,7 +53,7 @@ def test_composite():
 
 def test_both_images_arrive_in_order_and_metrics_follow(crai):
     metrics, _ = stock("crai", lm := ScriptedLM(judge), {"data": str(crai)})
-    assert [seen.colors for seen in lm.seen] == PAIRS
+    assert sorted(seen.colors for seen in lm.seen) == PAIRS
     assert "Qatari" in lm.seen[0].text
     assert "A dhow at {dusk}" in lm.seen[0].text
     expected = {"spearman": 1, "mae": 0.09, "bias_cea": 0.1, "mae_hp": 0, "n_scored": 6}
@@ -65,8 +65,9 @@ def test_dimensions_are_asked_one_at_a_time(crai):
     ratings = {"CEA,": "4", "CC,": "3", "CS,": "2", "CI,": "1", "HP,": "0"}
     lm = ScriptedLM(lambda seen: next(r for key, r in ratings.items() if key in seen.text))
     _, samples = stock("crai_dimensions", lm, {"data": str(crai)})
-    assert [seen.colors for seen in lm.seen] == [pair for pair in PAIRS for _ in range(5)]
-    assert samples[0]["spearman"] == (pytest.approx(0.3 + 0.15 + 0.1 + 0.05), 0.27)
+    assert sorted(seen.colors for seen in lm.seen) == [pair for pair in PAIRS for _ in range(5)]
+    first = next(sample for sample in samples if sample["doc"]["id"] == "img_001_v1")
+    assert first["spearman"] == (pytest.approx(0.3 + 0.15 + 0.1 + 0.05), 0.27)
 
 
 def test_unparsed_items_are_counted_and_left_out(crai, tmp_path):

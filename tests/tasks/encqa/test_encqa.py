@@ -75,10 +75,10 @@ def test_chain_of_thought_is_headlined_by_the_flexible_reading(encqa):
     assert (result["metrics"]["acc,flexible"], result["metrics"]["acc,official"]) == (0.5, 0)
 
 
-def test_a_limit_covers_the_cells(encqa):
-    lm, _ = ask(encqa, limit=4)
-    questions = [seen.text.split("\n")[1] for seen in lm.seen]
-    assert questions == ["Which is longest?", "Which is largest?", "How long is A?", "Which?"]
+def test_a_limit_takes_whole_charts(encqa):
+    lm, _ = ask(encqa, limit=2)
+    charts = [seen.colors[0] for seen in lm.seen]
+    assert (len(charts), len(set(charts))) == (4, 2)
 
 
 def test_cell_table(encqa):

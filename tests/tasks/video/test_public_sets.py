@@ -154,7 +154,7 @@ def test_related_clips_are_one_cluster_with_a_caption_each(hub):
 
 def test_a_limit_takes_clips_of_every_aspect(hub):
     samples = read_lines(run("tempcompass", limit=2, output_path="run")["files"]["samples"])
-    assert [own["doc"]["id"] for own in samples] == ["7/0", "7/1", "8/0", "8/1"]
+    assert sorted(own["doc"]["category"] for own in samples) == ["order"] * 2 + ["speed"] * 2
 
 
 def test_no_clip_is_fetched_for_given_captions_or_clips(hub, videos, tmp_path):

@@ -9,7 +9,7 @@ reader_args:
   model: reader
 data: data/crai
 task: crai,crai_dimensions
-limit: 4
+limit: 2
 seed: 1234
 chat_template: true
 calibrate: true

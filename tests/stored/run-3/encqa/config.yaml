@@ -9,7 +9,7 @@ reader_args:
   model: reader
 data: data/encqa.parquet
 task: encqa,encqa_cot,encqa_blind
-limit: 4
+limit: 2
 seed: 1234
 chat_template: true
 calibrate: false
