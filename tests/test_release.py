@@ -184,11 +184,8 @@ def test_a_stored_folder_gives_the_table_that_it_gave_then(enter, name):
 def test_a_stored_folder_is_scored_compared_and_reported(enter, name, benchmark, task, headline):
     enter(name)
     result = tellback.score(benchmark, benchmark, task=task)
+    assert result["metrics"][result["headline"]] == pytest.approx(headline)
     is_other = is_first_items(name, benchmark)
-    # Of the four questions in today's sample of charts, two are answered rightly.
-    assert result["metrics"][result["headline"]] == pytest.approx(
-        headline if is_other or benchmark != "encqa" else 0.5
-    )
     fresh = RUNS[name][benchmark] | release.scripted(name="second")
     whole = {"limit": None, "calibrate": False} if is_other else {}
     tellback.run(benchmark, output_path="fresh", report=False, **fresh | whole)

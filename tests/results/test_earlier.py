@@ -107,7 +107,7 @@ def test_a_refused_server_costs_no_result(serve, encqa, tmp_path):
         "data": encqa,
         "output_path": tmp_path / "run",
     }
-    tellback.run("encqa", limit=4, **given)
+    tellback.run("encqa", limit=2, **given)
     server.script = lambda _: "It is hard to say."
     with pytest.raises(tellback.InputError, match="no longer the one"):
         tellback.run("encqa", **given)

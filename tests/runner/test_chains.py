@@ -314,10 +314,11 @@ def test_under_the_stock_command_each_stage_is_one_call(mine, lm_eval):
     scores = lm_eval("checklist", reader, "judge", captions=claims)
     (row,) = tellback.table(scores, include_path=mine)["rows"]
     assert (row["run"], row["cells"][0]["value"]) == ("vlm", 2 / 10)
-    run("wild")
-    ours, theirs = (tellback.items(path, include_path=mine) for path in ("wild", scores))
+    theirs = sorted(tellback.items(scores, include_path=mine), key=lambda row: row["id"])
+    run("wild", captions=[row["caption"] for row in theirs])
+    ours = tellback.items("wild", include_path=mine)
     assert tellback.compare("wild", scores, include_path=mine, vary="reader")["table"]["rows"]
-    assert [r | {"checkpoint": "vlm"} for r in ours] == sorted(theirs, key=lambda r: r["id"])
+    assert [r | {"checkpoint": "vlm"} for r in ours] == theirs
 
 
 # Written from the released docs alone: it knows none of our option classes.

@@ -148,7 +148,8 @@ def write_a_question(seen):
 
 def outputs():
     """Every command's JSON value and JSON files, made in the working folder from its `data`."""
-    made = {f"run {name}": run(name, scripted()) for name in RUNS}
+    whole = {name: given | {"limit": None} for name, given in RUNS.items()}  # with every group
+    made = {f"run {name}": run(name, scripted(), whole) for name in RUNS}
     for name in RUNS:
         made[f"{name}/run.json"] = json.loads(Path(name, "run.json").read_text())
     files = made["run captionqa"]["files"]
