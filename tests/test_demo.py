@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 
 import pytest
 
@@ -23,7 +24,7 @@ def test_the_demo_scores_every_benchmark_and_says_that_it_is_a_demo(cli, tmp_pat
     assert all("demo set" in result["notes"][0] for result in results)
     assert "synthetic" in results[-1]["calibration"]["notes"][0]
     page = (tmp_path / results[0]["files"]["report"]).read_text()
-    first_screen = page.partition("Every warning and note in full")[0]
+    first_screen = re.sub('data-copy="[^"]*"', "", page.partition("Every warning and note")[0])
     assert first_screen.count("This is a demo set") == 4
     assert "version only" in first_screen
 

@@ -6,7 +6,7 @@ import pytest
 from lm_eval.models.openai_completions import LocalChatCompletion
 
 import tellback
-from support.data import answer_charts, name_colors
+from support.data import answer_charts, encqa_rows, name_colors, one_question
 from support.server import Raw, rejection
 from tellback import InputError, RunError
 from tellback.models.backends import backend_of
@@ -24,15 +24,15 @@ def variables(monkeypatch):
 
 
 @pytest.fixture
-def run(encqa):
+def run():
     return lambda args, model=SERVED: tellback.run(
-        "encqa", model=model, model_args=args, data=encqa, limit=1
+        "encqa", model=model, model_args=args, data=encqa_rows()[:1]
     )
 
 
 @pytest.fixture
-def read(captionqa):
-    given = {"data": captionqa, "captions": captionqa / "captions.json", "limit": 1}
+def read():
+    given = one_question()
     return lambda reader, args: tellback.run("captionqa", reader=reader, reader_args=args, **given)
 
 

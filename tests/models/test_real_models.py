@@ -6,6 +6,7 @@ from lm_eval.models.huggingface import HFLM
 
 import tellback
 from support import FLAN, SMOLLM, SMOLVLM, read_lines, write_json
+from support.data import encqa_rows, write_encqa
 from support.models import stock
 from tellback import InputError
 
@@ -32,10 +33,11 @@ def test_a_causal_reader_replies_as_under_the_stock_harness(captionqa, tmp_path)
         assert replies(read_lines(result["files"]["samples"])) == expected
 
 
-def test_a_vlm_replies_as_under_the_stock_harness(encqa, tmp_path):
+def test_a_vlm_replies_as_under_the_stock_harness(tmp_path):
     lm = HFMultimodalLM(SMOLVLM, device="cpu", dtype="float32", batch_size=2)
     lm.processor.image_processor.do_image_splitting = False
-    settings = {"limit": 2, "gen_kwargs": {"max_gen_toks": 6}}
+    encqa = write_encqa(tmp_path / "two.parquet", encqa_rows()[:2])
+    settings = {"gen_kwargs": {"max_gen_toks": 6}}
     expected = replies(stock("encqa", lm, {"data": str(encqa)}, **settings)[1])
     result = tellback.run(
         "encqa",

@@ -9,6 +9,7 @@ import torch
 
 import tellback
 from support import tiny
+from support.data import one_question
 from support.models import ScriptedLM
 from support.thinker import thinking_model
 from tellback.models.checks import settings_for
@@ -132,11 +133,11 @@ def test_a_sampled_request_keeps_its_released_seed(tmp_path):
 
 
 @pytest.fixture
-def read(captionqa, tmp_path):
+def read(tmp_path):
     """Asks one question of a reader, and returns how many requests it got."""
 
     def run(script, args, **settings):
-        given = {"data": captionqa, "captions": captionqa / "captions.json", "limit": 1}
+        given = one_question()
         given |= {"reader": (lm := ScriptedLM(script)), "reader_args": args, "report": False}
         tellback.run("captionqa", output_path=tmp_path / "run", **given, **settings)
         return len(lm.seen)

@@ -11,13 +11,14 @@ import pytest
 
 import tellback
 from support import SMOLLM, read_lines
-from support.data import answer_charts, is_probe, name_colors, read_colors
+from support.data import answer_charts, encqa_rows, is_probe, name_colors, read_colors
 from support.server import CHECKED, Raw, completion
 from tellback import RunError
 from tellback.models.backends import server_engine
 
 KEY = "sk-0123456789-private"
 SERVED = "local-chat-completions"
+ONE_QUESTION = encqa_rows()[:1]
 
 
 @pytest.fixture
@@ -53,14 +54,14 @@ def test_passing_failures_are_retried(serve, run, status):
 
 def test_retry_after_is_honoured(serve, run):
     times, script = [], failing_once(Raw(429, headers={"Retry-After": "2"}))
-    run(serve(lambda seen: (times.append(time.monotonic()), script(seen))[1]), limit=1)
+    run(serve(lambda seen: (times.append(time.monotonic()), script(seen))[1]), data=ONE_QUESTION)
     assert times[1] - times[0] >= 2
 
 
 def test_a_time_out_is_retried(serve, run):
     waits = [3]
     server = serve(lambda seen: (time.sleep(waits.pop() if waits else 0), answer_charts(seen))[1])
-    assert run(server, ",timeout=1", limit=1)["metrics"]["acc,flexible"] == 1
+    assert run(server, ",timeout=1", data=ONE_QUESTION)["metrics"]["acc,flexible"] == 1
     assert len(server.seen) == 2
 
 

@@ -45,6 +45,12 @@ def captionqa_rows():
     return [row("nat_1", ["red"]), row("nat_2", ["green"]), row("emb_1", ["blue", "red"])]
 
 
+def one_question():
+    """The keywords of a run that sends its reader a single request."""
+    row = captionqa_rows()[0]
+    return {"data": [row | {"questions": row["questions"][:1]}], "captions": {"nat_1": "red"}}
+
+
 def write_captionqa(folder):
     folder.mkdir(parents=True)
     for color, name in COLOR_NAMES.items():
@@ -105,8 +111,8 @@ def answer_charts(seen):
     return ENCQA_REPLIES[seen.text.split("\n")[1]]
 
 
-def write_encqa(path):
-    parquet.write_table(pa.Table.from_pylist(encqa_rows()), path)
+def write_encqa(path, rows=None):
+    parquet.write_table(pa.Table.from_pylist(rows or encqa_rows()), path)
     return path
 
 

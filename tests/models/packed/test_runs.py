@@ -100,7 +100,7 @@ def test_a_checkpoints_generation_defaults_are_kept(read, tmp_path):
     ],
 )
 def test_other_models_fall_back_and_say_why(read, tmp_path, family, settings, reason):
-    replies, path = read(tiny.text_model(tmp_path / "model", family, **settings), limit=2)
+    replies, path = read(tiny.text_model(tmp_path / "model", family, **settings), limit=1)
     assert len(replies) == 2
     assert path.startswith("stock, because")
     assert reason in path
@@ -234,7 +234,7 @@ def test_sampled_replies_depend_on_the_seed_and_not_on_the_batch(read, tmp_path)
     replies, path = sampled(batch_size=3)
     assert path == "packed"
     assert sampled(batch_size=1)[0] == replies
-    assert sampled(limit=3)[0].items() < replies.items()
+    assert sampled(limit=2)[0].items() < replies.items()
     assert sampled(seed=5)[0] != replies != read(folder)[0]
 
 
@@ -296,9 +296,10 @@ def test_the_expected_rating_follows_the_models_probabilities(run, photos, tmp_p
         limit=1,
     )
     text = asked.seen[0].text.replace("<image>", "".join(tiny.QWEN_TOKENS[:3]))
+    item = next(iter(replies))
     images = [
         Image.open(photos["data"] / f"dev/imgs/{n}.png")
-        for n in ("ref/img_001", "generated/img_001_v1")
+        for n in (f"ref/{item.removesuffix('_v1')}", f"generated/{item}")
     ]
     processor, model = (
         AutoProcessor.from_pretrained(folder),
@@ -315,7 +316,7 @@ def test_the_expected_rating_follows_the_models_probabilities(run, photos, tmp_p
     (space,) = processor.tokenizer.encode(" ", add_special_tokens=False)
     weights = following("")[digits] + following("")[space] * following(" ")[digits]
     expected = float(weights @ torch.arange(5.0).double() / weights.sum())
-    assert float(replies["img_001_v1"][0][0]) == pytest.approx(expected, abs=1e-3)
+    assert float(replies[item][0][0]) == pytest.approx(expected, abs=1e-3)
 
 
 def test_the_expected_rating_is_refused_where_it_cannot_be_had(crai):
