@@ -13,13 +13,14 @@ from tellback.results.observed import Observed
 from tellback.results.scored import Replies, Scored
 from tellback.results.task_run import TaskRun
 from tellback.stage import Stage
-from tellback.tasks.definition import TaskDefinition
+from tellback.tasks.definition import TaskDefinition, word_limit_of
 from tellback.tasks.documents import Doc, Documents
 from tellback.tasks.metrics import Outcome
 from tellback.utils.errors import unknown
 from tellback.utils.files import to_json
 from tellback.utils.media.images import LazyImage
 from tellback.utils.plots import Plot
+from tellback.utils.records import Row
 from tellback.utils.render.tables import Table, to_csv
 
 # The reader's documents for one item's questions, with their options ordered by the generator.
@@ -95,6 +96,15 @@ class Summary(Printable):
 
 
 @dataclass(frozen=True)
+class TaskChoice:
+    """What a benchmark may go by when it chooses the tasks of a run."""
+
+    named: Sequence[str]  # by the user
+    options: Any  # of the benchmark's own class
+    has_checker: bool
+
+
+@dataclass(frozen=True)
 class FollowUp:
     """Work that follows a stage, once it and the further `stages` have their replies."""
 
@@ -135,6 +145,7 @@ class Benchmark:
     name: str
     tasks: Sequence[str]  # the scored variants; the first is the default
     tables: Callable[[Scored], list[Table]] = tables_by_group
+    choose_tasks: Callable[[TaskChoice], Sequence[str]] | None = None
     summary: Sequence[str] = ()  # the metrics of a result's first table
     caption_task: str | None = None  # as if each of its other tasks had `reads` with this name
     keeps_splits_apart: bool = False  # a run folder holds a result for each split
@@ -160,6 +171,9 @@ class Benchmark:
     is_private: bool = False
     question_media: Literal["image", "video"] | None = None  # it runs `tellback questions`' sets
     question_documents: QuestionDocuments | None = None  # for a `CaptionScorer`
+    # The same where there are no options: each task's documents, for the row of one caption.
+    row_documents: Callable[[Row], Mapping[str, list[Doc]]] | None = None
+    row_columns: Sequence[str] = ("questions",)  # of such a row; a plain list is the first
     recognises: Callable[[str], bool] = lambda _: False  # whether a `data` option is its own
     # Which of several public sets the documents are. Each set gets columns of its own.
     set_name: Callable[[Sequence[Doc]], str | None] = lambda _: None
@@ -174,29 +188,26 @@ class Benchmark:
         return list(dict.fromkeys([*self.tasks, *earlier]))
 
     @property
-    def reads(self) -> bool:
-        """Whether any of its tasks reads an earlier stage."""
-        return any(self.definitions[name].reads for name in self.tasks)
-
-    @property
     def family(self) -> str:
         return self.base.family if self.base else self.name
 
     def task(self, name: str | None = None) -> TaskDefinition:
         if name is None or name in self.all_tasks:
             return self.definitions[name or self.tasks[0]]
-        if name not in self._controls:
+        if (control := self._control(name)) is None:
             raise unknown(f"{self.name} task", name, self.all_tasks)
-        task, control = self._controls[name]
-        return task.control_task(control)
+        return control
 
-    @property
-    def _controls(self) -> dict[str, tuple[TaskDefinition, str]]:
-        tasks = map(self.definitions.__getitem__, self.tasks)
-        return {f"{task.name}_{name}": (task, name) for task in tasks for name in task.controls}
+    def _control(self, name: str) -> TaskDefinition | None:
+        for task in map(self.definitions.__getitem__, self.all_tasks):
+            control = name.removeprefix(f"{task.name}_") if task.reads else name
+            if control != name and (control in task.controls or word_limit_of(control)):
+                return task.control_task(control)
+        return None
 
     def borrows(self, task: str) -> bool:
-        return self.base is not None and task in (*self.base.all_tasks, *self.base._controls)
+        base = self.base
+        return base is not None and (task in base.all_tasks or base._control(task) is not None)
 
     def label(self, task: str, split: str | None) -> str:
         """A task's name in a run folder."""

@@ -5,6 +5,7 @@ from ast import literal_eval
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, cached_property, wraps
 from operator import itemgetter
+from pathlib import Path
 from typing import Any, Literal, Self, get_args
 
 from more_itertools import always_iterable, collapse, duplicates_everseen, last, map_reduce
@@ -29,15 +30,20 @@ from tellback.utils.errors import InputError, excerpt, first_few, unknown
 from tellback.utils.files.guesses import collected_guesses, recall
 from tellback.utils.media.images import LazyImage, open_lazily
 from tellback.utils.stats.sampling import shuffled
+from tellback.utils.words import quoted
 
 Filter = Callable[[Sequence[Sequence[str]], Sequence[Doc]], Any]
 
-Role = Literal["model", "reader"]
-CONTROLS = ("blind", "direct")  # each is a file beside defaults.yml
+Role = Literal["model", "reader", "checker"]  # in the order in which they are loaded
+ROLES: tuple[Role, ...] = get_args(Role)
+CONTROLS = ("blind", "direct")  # each is a file beside the task's, or else beside defaults.yml
+CONTROL_OPTIONS = (*CONTROLS, "word_limits")
+_WORD_LIMIT = re.compile(r"([1-9][0-9]*)_words")
 _TELLBACK_KEYS = (
     *("class", "options", "documents", "metrics", "headline", "qualifier"),
     *("requests_per_document", "generation_defaults", "title", "reads_only_whole_answers", "unit"),
     *("answered_by", "reads", "documents_from", "controls", "control", "control_documents"),
+    *("runs_away", "replaces"),
 )
 HARNESS_KEYS = (
     *("task", "task_alias", "description", "doc_to_text", "doc_to_image", "doc_to_target"),
@@ -70,6 +76,10 @@ def reading(read: Callable[[str, Doc], Any]) -> Filter:
     return apply
 
 
+def word_limit_of(control: str) -> int | None:
+    return int(found[1]) if (found := _WORD_LIMIT.fullmatch(control)) else None
+
+
 class TaskDefinition:
     def __init__(
         self,
@@ -91,11 +101,12 @@ class TaskDefinition:
         self.is_built_in = all(TASKS_FOLDER in file.path.parents for file in files)
         self.reads: str | None = config["reads"] if "reads" in config else caption_task_of(files)
         self.answered_by: Role = config.get("answered_by") or ("reader" if self.reads else "model")
-        self.is_for_reader = self.answered_by == "reader"
+        self.is_for_reader = self.answered_by != "model"  # a checker is a reader that sees images
         self.is_scored = config.get("process_results") is not None
         self.writes_captions = not (self.is_scored or self.is_for_reader)
         self.control: str | None = config.get("control")  # its name beside another's headline
         self.controls: list[str] = list(always_iterable(config.get("controls")))
+        self._control_tasks: dict[str, TaskDefinition] = {}
         self.options: type[Options] = with_stage_options(
             config.get("options", Options), bool(self.reads), *self.controls
         )
@@ -122,18 +133,22 @@ class TaskDefinition:
         if self.config.get("doc_to_text") is None:
             raise self.error("has no `doc_to_text`. Add the prompt.")
         pair = ("process_results", "metrics")
-        named = [key for key in ("documents_from", *pair) if self.config.get(key) is not None]
+        named = [
+            key
+            for key in ("documents_from", "runs_away", *pair)
+            if self.config.get(key) is not None
+        ]
         for key in ("documents", *named, *(pair if set(pair) & set(named) else ())):
             if not callable(self.config.get(key)):
                 name = self.config.get(key) or f"hooks.{key}"
                 raise self.error(f"needs a hook, such as `{key}: !function {name}`.")
 
     def _check_stage(self) -> None:
-        if self.answered_by not in get_args(Role):
-            raise self.error(str(unknown("`answered_by`:", self.answered_by, get_args(Role))))
+        if self.answered_by not in ROLES:
+            raise self.error(str(unknown("`answered_by`:", self.answered_by, ROLES)))
         if not isinstance(self.reads, str | None):
             raise self.error("`reads` must name one task.")
-        if self.is_for_reader and self.shows_images:
+        if self.answered_by == "reader" and self.shows_images:
             raise self.error(
                 "the reader sees no images. Remove `doc_to_image`, or write `answered_by: model`."
             )
@@ -166,10 +181,11 @@ class TaskDefinition:
             if earlier.name in (task.name for task in chain):
                 names = " reads ".join(task.name for task in reversed([earlier, *chain]))
                 raise self.error(f"its stages go in a circle ({names}). Change one `reads`.")
-            if earlier.is_for_reader and not later.is_for_reader:
+            if ROLES.index(earlier.answered_by) > ROLES.index(later.answered_by):
                 raise later.error(
-                    f"the model cannot read {earlier.name}, which the reader answers, because "
-                    "each is loaded only once and the model goes first."
+                    f"the {later.answered_by} cannot read {earlier.name}, which the "
+                    f"{earlier.answered_by} answers, because each is loaded only once and the "
+                    f"{later.answered_by} goes first."
                 )
             chain.insert(0, earlier)
         return chain
@@ -177,26 +193,57 @@ class TaskDefinition:
     @property
     def captioning(self) -> "TaskDefinition | None":
         """The last earlier stage that the model answers. Its replies are the captions."""
-        return last((task for task in self.chain[:-1] if not task.is_for_reader), None)
+        earlier = (task for task in self.chain[:-1] if not (task.is_for_reader or task.control))
+        return last(earlier, None)
 
-    @property
-    def unit(self) -> str:
+    def unit(self, docs: Documents) -> str:
         """What `--limit` counts, in the plural."""
         first = self.chain[0]
-        return str(first.config.get("unit") or ("images" if first.shows_images else "items"))
+        named = docs.stamp.get("unit") or first.config.get("unit")
+        return str(named or ("images" if first.shows_images else "items"))
 
     @property
     def has_varying_items(self) -> bool:
         """Whether its documents depend on earlier replies, and so differ between checkpoints."""
         return any(task.config.get("documents_from") for task in self.chain)
 
+    @property
+    def word_limit(self) -> int | None:
+        """The length to which this control cuts each caption."""
+        return word_limit_of(self.control or "")
+
+    def controls_for(self, options: Mapping[str, Any]) -> list[str]:
+        """The names of the controls that these options ask of it."""
+        is_offered = self.is_for_reader and self.captioning and not self.control
+        limits = (options.get("word_limits") or []) if is_offered else []
+        return [*filter(options.get, self.controls), *(f"{count}_words" for count in limits)]
+
     def control_task(self, name: str) -> "TaskDefinition":
-        """Builds a control's task by laying its file over the reader's or the model's task."""
-        files = read_task_files(TASKS_FOLDER / f"{name}.yml")
-        is_for_reader = files[-1].keys["answered_by"] == "reader"
-        base = self if is_for_reader else self.chain[0]
-        filter_name = str(self.config.get("headline")).partition(",")[2] * is_for_reader
-        return base.overlaid(files, task=f"{self.name}_{name}", headline=f"acc,{filter_name}")
+        """A control changes what the reader's first stage is given. Any later stage follows it."""
+        if name not in self._control_tasks:
+            earlier, keys = self.earlier, {"task": f"{self.name}_{name}", "control": name}
+            assert earlier
+            if earlier.is_for_reader and (word_limit_of(name) or name in earlier.controls):
+                earlier = earlier.control_task(name)
+            if earlier.control or word_limit_of(name):
+                config = {**self.config, **keys, "reads": earlier.name, "controls": None}
+                self._control_tasks[name] = TaskDefinition(config, self.files, earlier)
+            else:
+                self._control_tasks[name] = self._without_a_caption(name, keys)
+        return self._control_tasks[name]
+
+    def _without_a_caption(self, name: str, keys: Mapping[str, str]) -> "TaskDefinition":
+        """Lays the control's file over the task. `direct` shows the captioning's media."""
+        beside = (file.path.with_name(f"{name}.yml") for file in reversed(self.files))
+        files = read_task_files(next(filter(Path.is_file, beside), TASKS_FOLDER / f"{name}.yml"))
+        metric, _, filter_name = str(self.config.get("headline") or "").partition(",")
+        own = merged_config(files)
+        filter_name = "" if "filter_list" in own else filter_name
+        fixed = {"reads": None, "headline": f"{own.get('headline', metric)},{filter_name}"}
+        if name == "direct":
+            shown = self.chain[0].config.get("doc_to_image")
+            fixed |= {"answered_by": "model", "doc_to_image": shown}
+        return self.overlaid(files, **{"answered_by": "reader", **keys, **fixed})
 
     def overlaid(self, files: list[TaskFile], **keys: object) -> "TaskDefinition":
         cleared = dict.fromkeys(("controls", "documents_from", "title", "task_alias"))
@@ -233,8 +280,8 @@ class TaskDefinition:
 
     def headline(self, metrics: Sequence[str]) -> tuple[str, str]:
         """The metric to quote and its filter, by default the first of each."""
-        metric, _, name = str(self.config.get("headline") or metrics[0]).partition(",")
-        chosen = metric.strip(), name.strip() or next(iter(self.filters))
+        metric, _, name = str(self.config.get("headline") or "").partition(",")
+        chosen = metric.strip() or metrics[0], name.strip() or next(iter(self.filters))
         for kind, wanted, known in zip(
             ("metric", "filter"), chosen, (metrics, self.filters), strict=True
         ):
@@ -281,7 +328,7 @@ class TaskDefinition:
         kept = {name for ids in by_item for name in shuffled(ids, docs.seed)[:most]}
         if len(kept) < len(docs):
             note = kinds.FEWER_QUESTIONS(
-                count=len(kept), total=len(docs), most=most, unit=self.unit
+                count=len(kept), total=len(docs), most=most, unit=self.unit(docs)
             )
             docs.notes.append(note)
             docs[:] = [doc for doc in docs if doc["id"] in kept]
@@ -393,7 +440,9 @@ class TaskDefinition:
 def _template(source: str) -> Any:
     from lm_eval.utils import env
 
-    template = env.from_string(source)
+    ours = env.overlay()
+    ours.filters = {**env.filters, "quoted": quoted}
+    template = ours.from_string(source)
     template.globals = dict(template.globals)  # a chain of maps, which each render copies slowly
     return template
 

@@ -1,7 +1,4 @@
 # The control `direct`: the model gets the media just as it did for the caption, and a question.
-control: direct
-answered_by: model
-reads: null
 control_documents: !function tellback.captions.controls.direct_documents
 description: null
 doc_to_text: |-
@@ -18,6 +15,7 @@ filter_list:
         filter_fn: !function tellback.captions.controls.letter
 process_results: !function tellback.captions.controls.outcome
 metrics: !function tellback.captions.controls.metrics
+headline: acc
 metadata:
   version: 2
   same_prompts_as: [1]

@@ -46,6 +46,12 @@ class Documents(list[Doc]):
         placed = map_reduce(self, lambda doc: places.get(unit_id(doc), 0))
         return [doc for at in sorted(placed) if not count or at < count for doc in placed[at]]
 
+    def with_docs(self, docs: Iterable[Doc]) -> "Documents":
+        """Other documents of the same set, which are sampled in the same order."""
+        other = Documents(docs, self.notes)
+        other.stamp, other.order = self.stamp, self.order
+        return other
+
     @property
     def features(self) -> dict[str, None]:
         """The column names: all that the harness needs of a `datasets.Dataset`."""
@@ -74,7 +80,8 @@ def caption_id(doc: Doc) -> str:
 
 def unit_id(doc: Doc) -> str:
     """The id of the image, clip or chart that a document is about, which `--limit` counts."""
-    name: str = doc["id"] if doc["tellback"].get("captions") else caption_id(doc)
+    is_a_caption = doc["tellback"].get("captions")
+    name: str = doc.get("media_id") or (doc["id"] if is_a_caption else caption_id(doc))
     return name
 
 
@@ -104,3 +111,8 @@ def images(doc: Doc) -> list[LazyImage]:
 def frames(doc: Doc) -> list[LazyImage]:
     """The `doc_to_image` hook of tasks whose documents name a clip."""
     return sample_frames(doc["inputs"]["video"], Sampling(**doc["inputs"]["sampling"]))
+
+
+def media(doc: Doc) -> list[LazyImage]:
+    """The `doc_to_image` hook of tasks that take sets of images and sets of clips."""
+    return frames(doc) if "video" in doc.get("inputs", {}) else images(doc)

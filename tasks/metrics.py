@@ -9,11 +9,12 @@ from typing import Any
 
 from tellback.tasks.documents import Doc
 from tellback.utils.stats import MEAN, Estimator
+from tellback.utils.words import word_count
 
 logger = logging.getLogger(__name__)
 
 Outcome = dict[str, Any]
-SHARE = (0.0, 1.0)
+SHARE, AMOUNT = (0.0, 1.0), (0.0, inf)
 _MOST_GROUP_METRICS = 64
 _SPELLED_OUT = {
     "acc": "accuracy",
@@ -60,6 +61,9 @@ class Metric:
         return self.estimator.stderr([pair[0] for pair in pairs], [pair[1] for pair in pairs])
 
 
+WORDS = Metric("words", higher_is_better=None, bounds=AMOUNT)
+
+
 def direction(higher_is_better: bool | None) -> str:
     """Words to add to a title, so that a wrong direction is seen."""
     return {True: "; higher is better", False: "; lower is better", None: ""}[higher_is_better]
@@ -88,8 +92,8 @@ def per_group(metric: Metric, docs: Sequence[Doc], group: str, infix: str = "") 
 def text_outcome(_: Doc, readings: Sequence[object]) -> Outcome:
     """The default outcome, for a stage that only writes text for a later one."""
     text = str(readings[0] or "").strip()
-    return {"words": len(text.split()), "empty": int(not text), "picked": text}
+    return {"words": word_count(text), "empty": int(not text), "picked": text}
 
 
 def text_metrics(_: Sequence[Doc]) -> list[Metric]:
-    return [Metric("words", higher_is_better=None, bounds=(0, inf)), share("empty", False)]
+    return [WORDS, share("empty", False)]

@@ -7,7 +7,18 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError, create_model
+from more_itertools import always_iterable
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PositiveInt,
+    PrivateAttr,
+    ValidationError,
+    create_model,
+)
 
 from tellback.models.video import VideoInput
 from tellback.utils import limits
@@ -28,8 +39,24 @@ IS_OF_THE_PROMPT = "prompt"  # marks an option that does nothing but word the re
 # An option that may name a file. A run records its whole path.
 PathOption = Annotated[str | None, _IS_PATH]
 QuestionsPerItem = Annotated[int | None, Field(ge=1)]
-_OF_A_READER = {"captions": (PathOption, None), "questions_per_item": (QuestionsPerItem, None)}
+WordLimits = Annotated[
+    list[PositiveInt] | None,
+    BeforeValidator(lambda given: _listed(given) or None),
+    AfterValidator(lambda counts: counts and sorted(set(counts))),
+]
+_OF_A_READER = {
+    "captions": (PathOption, None),
+    "questions_per_item": (QuestionsPerItem, None),
+    "word_limits": (WordLimits, None),
+}
 T = TypeVar("T")
+
+
+def _listed(given: object) -> list[object]:
+    """A list, one value, or values with commas between them."""
+    if isinstance(given, str):
+        return [*given.strip("[] ").replace(",", " ").split()]
+    return list(always_iterable(given))
 
 
 class Options(BaseModel):

@@ -122,6 +122,7 @@ class Registry:
             base,
             name=folder_name if folder_name and not self._lookup(folder_name) else task.name,
             tasks=base.tasks if is_read else [task.name],
+            choose_tasks=base.choose_tasks if is_read else None,
             definitions={**definitions, task.name: task},
             base=base,
         )

@@ -12,6 +12,7 @@ from tellback.harness.guards import StockModel
 from tellback.harness.scoring_task import ScoringTask
 from tellback.harness.task_file import TASKS_FOLDER, read_task_files
 from tellback.models.prompt import check_image_count
+from tellback.models.record import ModelRecord, name_in, refuse_to_check_itself
 from tellback.results import kinds
 from tellback.results.notes import Notes, add_notes, noted
 from tellback.stage import Stage
@@ -42,6 +43,8 @@ class TellbackTask(ScoringTask):
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__(_stage(config))
         self._model: StockModel
+        name = name_in(config["metadata"])  # into which the harness merges --model_args
+        self._named = ModelRecord(name=name or "", args={"model": name})
 
     @property
     def task_name(self) -> str:
@@ -61,6 +64,9 @@ class TellbackTask(ScoringTask):
         if asked_mode := stage.video_input:
             stage = stage.shown_as(call.video_mode_for(asked_mode))
         self._restage(fed_from_its_option(stage) if stage.task.reads else stage)
+        if (earlier := self.stage.earlier) and self.stage.task.answered_by == "checker":
+            for tested in filter(None, [earlier.captioner or earlier.model]):
+                refuse_to_check_itself(tested, self._named)
         notes = [*self.stage.documents.notes, *self.stage.notes_on_limit]
         self._warn([*notes, *(kinds.STOCK_COMMAND(text=text) for text in call.warnings())])
         self.stage.decoding.refuse_expected_ratings("the stock lm_eval")

@@ -10,12 +10,8 @@ from typing import Any
 
 Rows = Sequence[Mapping[str, Any]]
 Spec = dict[str, Any]
-_VERDICTS = {
-    "correct": "#0072B2",
-    "cannot answer": "#BBBBBB",
-    "wrong": "#D55E00",
-    "unparsed": "#CC79A7",
-}
+VERDICTS = ("correct", "cannot answer", "wrong", "unparsed")
+_VERDICT_COLORS = ("#0072B2", "#BBBBBB", "#D55E00", "#CC79A7")
 _RUN = {"field": "run", "type": "nominal", "sort": None}
 _WIDTH = 280
 
@@ -82,8 +78,10 @@ def intervals(title: str, rows: Rows, axis: str, bounds: tuple[float, float]) ->
     return _plot(title, _valued(rows), size | {"encoding": encoding, "layer": layers})
 
 
-def curves(title: str, rows: Rows, axis: str, *, percent: bool) -> list[Plot]:
-    """Rows of run (the name of a series), step, value, low and high."""
+def curves(
+    title: str, rows: Rows, axis: str, *, percent: bool, x: str = "training step"
+) -> list[Plot]:
+    """Rows of run (the name of a series), step, value, low and high. `x` says what a step is."""
     y = _number("value", axis, percent=percent, scale={"zero": False})
     y["axis"] |= {"tickCount": 4}
     layers = [
@@ -94,10 +92,10 @@ def curves(title: str, rows: Rows, axis: str, *, percent: bool) -> list[Plot]:
         {"mark": "line", "encoding": {"y": y}},
         {"mark": {"type": "circle", "size": 45, "opacity": 1}, "encoding": {"y": y}},
     ]
-    x = _number("step", "training step", scale={"zero": False, "nice": False, "padding": 8})
-    x["axis"] |= {"tickCount": 4, "tickMinStep": 1, "format": ",d"}
+    step = _number("step", x, scale={"zero": False, "nice": False, "padding": 8})
+    step["axis"] |= {"tickCount": 4, "tickMinStep": 1, "format": ",d"}
     color = _RUN | ({} if len({row["run"] for row in rows}) > 1 else {"legend": None})
-    spec = {"width": 230, "height": 95, "encoding": {"x": x, "color": color}, "layer": layers}
+    spec = {"width": 230, "height": 95, "encoding": {"x": step, "color": color}, "layer": layers}
     return _plot(title, _valued(rows), spec)
 
 
@@ -113,16 +111,18 @@ def _label_links(rows: Rows, run: str | None = None) -> dict[str, Link]:
     return {row["label"]: Link(run, row["link"].groups) for row in rows if "link" in row}
 
 
-def verdict_shares(title: str, rows: Rows, run: str | None = None) -> list[Plot]:
-    """Rows of label, verdict and count."""
-    colors = {"domain": list(_VERDICTS), "range": list(_VERDICTS.values())}
+def verdict_shares(
+    title: str, rows: Rows, run: str | None = None, verdicts: Sequence[str] = VERDICTS
+) -> list[Plot]:
+    """Rows of label, verdict and count. `verdicts` are a benchmark's words for the usual four."""
+    colors = {"domain": list(verdicts), "range": list(_VERDICT_COLORS)}
     encoding = {
         "y": _label("label"),
-        "x": _number("count", "share of questions", percent=True, stack="normalize"),
+        "x": _number("count", "share of items", percent=True, stack="normalize"),
         "color": _label("verdict", scale=colors, legend={"direction": "horizontal"}),
         "order": {"field": "order", "type": "quantitative"},
     }
-    ordered = [{**row, "order": list(_VERDICTS).index(row["verdict"])} for row in rows]
+    ordered = [{**row, "order": verdicts.index(row["verdict"])} for row in rows]
     spec = {"width": _WIDTH, "height": {"step": 18}, "mark": "bar", "encoding": encoding}
     return _plot(title, ordered, spec, run=run, label_links=_label_links(rows, run))
 

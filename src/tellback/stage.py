@@ -55,12 +55,16 @@ class Stage:
         return len(self.documents.order)
 
     @property
+    def unit(self) -> str:
+        return self.task.unit(self.documents)
+
+    @property
     def notes_on_limit(self) -> list[Note]:
         if self.race:
             return [self.race[1]]
         if not self.count:
             return []
-        return [kinds.LIMIT(count=self.count, total=self.total, unit=self.task.unit)]
+        return [kinds.LIMIT(count=self.count, total=self.total, unit=self.unit)]
 
     @cached_property
     def docs(self) -> list[Doc]:

@@ -32,5 +32,5 @@ filter_list:
         filter_fn: !function tellback.captions.captioning.caption
 headline: words,flexible
 metadata:
-  version: 2
-  same_prompts_as: [1]
+  version: 3
+  same_prompts_as: [1, 2]

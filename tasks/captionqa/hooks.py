@@ -3,7 +3,6 @@
 import random
 import re
 from collections.abc import Sequence
-from functools import partial
 
 from more_itertools import map_reduce
 
@@ -165,7 +164,7 @@ BENCHMARK = Benchmark(
     summary=["score", "acc", "cannot", "unparsed"],
     read_native=export.read_results,
     export=export.submission,
-    figures=partial(report.figures, right="acc"),
+    figures=report.figures,
     chance=report.chance,
     remarks=remarks,
     domains=["domain"],

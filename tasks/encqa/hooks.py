@@ -154,6 +154,11 @@ def remarks(scored: Scored) -> list[Note]:
 def submission(run: TaskRun, flags: ExportFlags) -> Submission:
     source, table = flags.data or run.record.options["data"], []
     asked = {doc["id"]: doc for doc in run.scored.docs}
+    if run.definition.reads:
+        raise InputError(
+            f"{run.task} was answered from captions, so it is no EncQA result. Export the task "
+            "encqa with --task, or take these replies with `tellback items`."
+        )
     for index, row in enumerate(source_rows(str(source) if source else None)[0]):
         if doc := asked.pop(str(index), None):
             if row.text("question") != doc["question"]:
@@ -170,7 +175,7 @@ def submission(run: TaskRun, flags: ExportFlags) -> Submission:
 
 BENCHMARK = Benchmark(
     name="encqa",
-    tasks=["encqa", "encqa_cot", "encqa_blind"],
+    tasks=["encqa", "encqa_cot", "encqa_blind", "encqa_from_caption"],
     tables=tables,
     remarks=remarks,
     summary=["acc", "acc_macro", "exact", "smape", "jaccard", "unparsed"],

@@ -2,13 +2,11 @@
 
 import random
 from collections.abc import Iterator, Sequence
-from functools import partial
 
 from more_itertools import map_reduce
 
-from tellback.captions import mcqa, report
+from tellback.captions import mcqa, media_sets, report
 from tellback.captions.question_sets import MediaItem
-from tellback.models.video import described
 from tellback.results.notes import Note, NoteKind
 from tellback.results.scored import Scored
 from tellback.tasks.benchmark import Benchmark
@@ -27,29 +25,20 @@ _UNKNOWN_SOURCE = NoteKind(
     "may not be {set}'s own score.",
     effect="footnote",
 )
-_GIVEN_AS = "The model got each clip as {how}."
-_VIDEO_INPUT = NoteKind("video_input", _GIVEN_AS, footnote=_GIVEN_AS)
 
 
 def clip_documents(options: data.VideoOptions, inputs: bool) -> Documents:
-    loaded, mode = data.load(options), options.video_input
+    loaded = data.load(options)
     docs = Documents(
         {"id": i.id, "cluster": loaded.cluster(i), "groups": {}, "target": data.reference(i)}
         for i in loaded.items
     )
     docs.domains = loaded.domains
     if inputs:
-        paths = data.clip_paths(options, loaded.items)
-        docs.notes += (
-            [] if mode == "auto" else [_VIDEO_INPUT(how=described(mode, options.sampling))]
-        )
+        shown = options.clip_inputs(loaded.items)
+        docs.notes += options.notes_on_clips()
         for doc in docs:
-            doc["inputs"] = {
-                "video": paths[doc["id"]],
-                "sampling": vars(options.sampling),
-                "video_input": mode,
-                "instruction": options.prompt_text,
-            }
+            doc["inputs"] = shown[doc["id"]] | {"instruction": options.prompt_text}
     return docs
 
 
@@ -91,10 +80,6 @@ def with_abstention(questions: Sequence[mcqa.Question], rng: random.Random) -> l
     return [
         mcqa.question_document(question, rng, abstention=True) | fields for question in questions
     ]
-
-
-def set_name(docs: Sequence[Doc]) -> str | None:
-    return public.name if (public := public_sets.set_of(docs)) else None
 
 
 def title(docs: Sequence[Doc]) -> str | None:
@@ -179,17 +164,17 @@ BENCHMARK = Benchmark(
     tables=tables,
     summary=["fidelity", "factuality", "coverage", "f1", "cannot", "unparsed", "bleu", "chrf"],
     export=None,  # it has no leaderboard
-    figures=partial(report.figures, right="fidelity"),
+    figures=report.figures,
     chance=report.chance,
     remarks=remarks,
     domains=["category", "duration"],
     clusters_are="clips",
     items=report.item_view(right="fidelity"),
-    must_match=dict.fromkeys(("prompt_text", "frames", "fps", "frame_pixels", "video_input")),
+    must_match=media_sets.MUST_MATCH,
     question_media="video",
     question_documents=with_abstention,
     recognises=data.is_about_clips,
-    set_name=set_name,
+    set_name=media_sets.set_name,
 )
 
 

@@ -1,23 +1,16 @@
-"""The public sets: where each is, its copy in the cache, and its rows in the shape of ours."""
+"""The public sets: where each is, and its rows in the shape of ours."""
 
-import logging
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from string import ascii_uppercase
 
-from filelock import FileLock
 from more_itertools import peekable
-from pydantic import TypeAdapter
 
+from tellback.captions.public_sets import PublicSet
 from tellback.captions.question_sets import MediaItem
 from tellback.tasks.documents import Doc
-from tellback.utils.errors import RunError, excerpt
-from tellback.utils.files import cache_folder, make_folder, replacing
-from tellback.utils.files.hub import HubFile, check_room, fetch, list_files, spelled_size, unpack
-from tellback.utils.media.frames import VIDEO_SUFFIXES
+from tellback.utils.errors import excerpt
 from tellback.utils.records import DataFile, Row
 from tellback.utils.records.sheets import Required
 
@@ -28,42 +21,28 @@ NEXTQA_ASPECTS = {
     **dict.fromkeys(("DB", "DC", "DL", "DO"), "descriptive"),
 }
 _OPTION_LINE = re.compile(r"\n *(?=[A-Z]\.)")
-logger = logging.getLogger(__name__)
-_LISTING = TypeAdapter(list[HubFile])
-
-
-@dataclass(frozen=True)
-class PublicSet:
-    name: str  # as `--data` takes it
-    title: str
-    repository: str  # on the hub
-    config: str  # its folder of multiple-choice questions there
-    licence: str
-
 
 TEMPCOMPASS = PublicSet(
-    *("tempcompass", "TempCompass", "lmms-eval/TempCompass", "multi-choice"),
+    *("tempcompass", "TempCompass", "lmms-eval/TempCompass"),
+    questions="multi-choice/test-*.parquet",
     licence="CC BY-NC 4.0, for academic research only",
 )
 NEXTQA = PublicSet(
-    *("nextqa", "NExT-QA", "lmms-eval/NExTQA", "MC"),
+    *("nextqa", "NExT-QA", "lmms-eval/NExTQA"),
+    questions="MC/test-*.parquet",
     licence="MIT for the questions; the clips are VidOR's, and stay under their owners' terms",
 )
 VIDEOMME = PublicSet(
-    *("videomme", "Video-MME", "lmms-eval/Video-MME", "videomme"),
+    *("videomme", "Video-MME", "lmms-eval/Video-MME"),
+    questions="videomme/test-*.parquet",
     licence="for academic research only; the clips are their owners', and may not be passed on",
 )
 PUBLIC_SETS = {public.name: public for public in (TEMPCOMPASS, NEXTQA, VIDEOMME)}
 
 
-def named(data: str) -> PublicSet | None:
-    """Finds a public set by any spelling of its name, such as NExT-QA."""
-    return PUBLIC_SETS.get(data.lower().replace("-", ""))
-
-
 def questions_in_a_copy(folder: Path) -> list[Path]:
     """Finds the question files in a download from the hub, or in a clone of the repository."""
-    patterns = [f"{public.config}/test-*.parquet" for public in PUBLIC_SETS.values()]
+    patterns = [public.questions for public in PUBLIC_SETS.values()]
     found = (sorted(folder.glob(pattern)) for pattern in [*patterns, "questions/multi-choice.json"])
     return next(filter(None, found), [])
 
@@ -140,74 +119,3 @@ def is_nextqa(items: Sequence[MediaItem]) -> bool:
 
 def set_of(docs: Sequence[Doc]) -> PublicSet | None:
     return PUBLIC_SETS.get(docs[0].get("tellback", {}).get("set"))
-
-
-def question_files(public: PublicSet) -> list[Path]:
-    with _held(public) as (folder, files):
-        return [fetch(file, folder) for file in _questions(public, files)]
-
-
-def clips_folder(public: PublicSet) -> Path:
-    """Each archive is deleted once it is unpacked, so the disk holds the set only once."""
-    with _held(public) as (folder, files):
-        clips = folder / "clips"
-        lacking = [file for file in _archives(files) if not (clips / f".{file.checksum}").exists()]
-        if lacking:
-            size = sum(file.size for file in lacking)
-            logger.warning(
-                "Downloading %s of %s's clips to %s. Its licence: %s. If you have the clips "
-                "already, stop this and add --option videos=FOLDER.",
-                *(spelled_size(size), public.title, clips, public.licence),
-            )
-            begun = sum(path.stat().st_size for path in folder.glob("*.zip*"))
-            check_room(folder, size + max(file.size for file in lacking) - begun)
-        for file in lacking:
-            unpack(archive := fetch(file, folder), clips, VIDEO_SUFFIXES)
-            (clips / f".{file.checksum}").touch()
-            archive.unlink()
-        return clips
-
-
-@contextmanager
-def _held(public: PublicSet) -> Iterator[tuple[Path, list[HubFile]]]:
-    """Locks the set's folder, and yields it with the files that the hub listed at first use."""
-    folder = make_folder(cache_folder() / "sets" / public.name)
-    listing = folder / "files.json"
-    try:
-        with FileLock(folder / ".lock"):
-            if not listing.is_file():
-                files = _listed(public)
-                with replacing(listing) as stream:
-                    stream.write(_LISTING.dump_json(files, indent=1))
-            yield folder, _LISTING.validate_json(listing.read_bytes())
-    except (RunError, OSError) as error:
-        raise RunError(
-            f"{error} You can also download {public.title} yourself, and give its question file as "
-            "--data and its clips as --option videos=FOLDER."
-        ) from None
-
-
-def _listed(public: PublicSet) -> list[HubFile]:
-    files = list_files(public.repository)
-    questions, archives = _questions(public, files), _archives(files)
-    if not (questions and archives):
-        raise RunError(
-            f"{public.repository} on the hub no longer has {public.config}/test-*.parquet and zip "
-            "archives of clips."
-        )
-    logger.warning(
-        "%s has %s of questions and %s of clips, from %s on the hub. Its licence: %s.",
-        public.title,
-        *(spelled_size(sum(file.size for file in group)) for group in (questions, archives)),
-        *(public.repository, public.licence),
-    )
-    return [*questions, *archives]
-
-
-def _questions(public: PublicSet, files: Sequence[HubFile]) -> list[HubFile]:
-    wanted = (file for file in files if Path(file.name).match(f"{public.config}/test-*.parquet"))
-    return sorted(wanted, key=lambda file: file.name)
-
-
-def _archives(files: Sequence[HubFile]) -> list[HubFile]:
-    return [file for file in files if file.name.endswith(".zip") and "subtitle" not in file.name]

@@ -26,5 +26,5 @@ filter_list:
         filter_fn: !function tellback.captions.captioning.caption
 headline: words,flexible
 metadata:
-  version: 3
-  same_prompts_as: [1, 2] # which had only video_input=frames, and runs record that
+  version: 4
+  same_prompts_as: [1, 2, 3] # 1 and 2 had only video_input=frames, and runs record that

@@ -146,7 +146,7 @@ class DataFile:
     @cached_property
     def mapping(self) -> dict[str, Any] | None:
         """The file's content, if that is one JSON object."""
-        values = list(islice(self._json_values(), 2)) if self.format == "json" else []
+        values = list(islice(self.json_values(), 2)) if self.format == "json" else []
         return values[0][1] if len(values) == 1 and isinstance(values[0][1], dict) else None
 
     def rows(self, required: Required, skip: Sequence[str] = ()) -> Iterator[Row]:
@@ -162,12 +162,12 @@ class DataFile:
         elif self.format == "log":
             rows = self._named(_json_rows(json_lines(self.path), self.path))
         else:
-            rows = self._named(_json_rows(self._json_values(), self.path))
+            rows = self._named(_json_rows(self.json_values(), self.path))
         if (first := next(rows, None)) is None:
             raise InputError(f"{self.path}: holds no rows. Give a file with {names_of(required)}.")
         return chain([first], rows)
 
-    def _json_values(self) -> Iterator[tuple[int, Any]]:
+    def json_values(self) -> Iterator[tuple[int, Any]]:
         """A large file of JSON Lines is read line by line, since its rows may hold images."""
         if self._text.is_large and re.fullmatch(r"\{.*\}\n\{.*\}", self._start):
             check_counts(self.path, rows=sum(map(bool, self._text.lines())))

@@ -17,6 +17,7 @@ BEST, TIED = "*", "†"
 class Unit(Enum):
     PLAIN = "plain"
     SHARE = "share"  # from 0 to 1; shown in percent, and a difference of two in points
+    AMOUNT = "amount"  # a mean count, such as of words
 
     @classmethod
     def of(cls, is_share: bool) -> "Unit":
@@ -29,7 +30,7 @@ class Unit(Enum):
     def digits(self, value: float | None, *, signed: bool = False) -> str:
         if value is None:
             return UNDEFINED
-        decimals = 1 if self is Unit.SHARE else 3
+        decimals = 3 if self is Unit.PLAIN else 1
         return f"{self.scale * value:{'+' * signed}z.{decimals}f}"
 
     def amount(self, value: float | None) -> str:

@@ -11,7 +11,7 @@ from more_itertools import unique_everseen
 
 from tellback.results.observed import Observed
 from tellback.results.task_run import TaskRun
-from tellback.tasks.metrics import SHARE
+from tellback.tasks.metrics import AMOUNT, SHARE, WORDS
 from tellback.utils.errors import InputError, unknown
 from tellback.utils.names import natural
 from tellback.utils.render.cells import Unit
@@ -53,7 +53,10 @@ class Ranking:
 
     @property
     def unit(self) -> Unit:
-        return Unit.of(self.is_share)
+        is_amount = next(iter(self.observed.values())).limits == AMOUNT
+        return (
+            Unit.AMOUNT if is_amount and self.higher_is_better is None else Unit.of(self.is_share)
+        )
 
     @property
     def tests(self) -> int:
@@ -105,7 +108,9 @@ class Ranking:
 
     @cached_property
     def tied(self) -> list[str]:
-        leads, apart = self.leads.items() if self.best else (), {*self.best, *self.beaten}
+        if not self.best:
+            return []
+        leads, apart = self.leads.items(), {*self.best, *self.beaten}
         return [name for name, lead in leads if name not in apart and lead.p is not None]
 
     @cached_property
@@ -244,6 +249,8 @@ def _headline(runs: Sequence[TaskRun]) -> Iterator[RankedColumn]:
         for label, observed in _transposed(beside).items():
             ranking = Ranking.of(runs, observed, is_control=not is_ranked)
             yield RankedColumn(label, metric, ranking, is_headline=label == system)
+    if lengths := {run.name: run.caption_lengths for run in runs if run.caption_lengths}:
+        yield RankedColumn(WORDS.name, WORDS.name, Ranking.of(runs, lengths, is_control=True))
 
 
 def _by_label(runs: Sequence[TaskRun], group: str) -> list[RankedColumn]:

@@ -99,7 +99,9 @@ def gap(a: Losses, b: Losses, tests: int) -> Gap:
         left_out=parts["left_out"],
         wrong=parts["wrong"],
         unparsed=parts["unparsed"],
-        can_abstain=any(CANNOT_ANSWER in doc.get("options", []) for doc in a.run.scored.docs),
+        can_abstain=any(
+            CANNOT_ANSWER in doc.get("options", [CANNOT_ANSWER]) for doc in a.run.scored.docs
+        ),
         categories=_categories(a, b, whole["diff"] or 0.0),
     )
 

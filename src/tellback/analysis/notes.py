@@ -31,7 +31,7 @@ def notes_on(runs: Sequence[TaskRun], mismatches: Iterable[Note] = ()) -> list[R
         for run in runs
         for note in distinct_notes([*run.notes, *run.findings.notes])
     ]
-    of_all, noun = [], runs[0].benchmark.clusters_are
+    of_all, noun = [], runs[0].clusters_are
     fewest = min(scores, key=lambda score: score.spread.freedom if score.spread else 0)
     if 0 < fewest.clusters < TRUSTED_CLUSTERS:
         of_all.append(kinds.FEW_CLUSTERS(count=fewest.clusters, noun=noun))

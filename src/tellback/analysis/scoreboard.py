@@ -33,6 +33,7 @@ class ScoreboardColumn(TypedDict):
     is_headline: bool
     higher_is_better: bool | None
     is_share: bool  # it is shown in percent
+    unit: str  # share, amount or plain
     footnotes: list[str]  # the marks of the footnotes that hold for every row
 
 
@@ -142,6 +143,7 @@ def _add_block(
                 is_headline=column.is_headline,
                 higher_is_better=column.ranking.higher_is_better,
                 is_share=column.ranking.is_share,
+                unit=column.ranking.unit.value,
                 footnotes=shared,
             )
         )
@@ -218,7 +220,7 @@ def _score(column: ScoreboardColumn, cell: ScoreboardCell | None) -> str:
     return Score(
         cell["value"],
         cell["stderr"],
-        Unit.of(column["is_share"]),
+        Unit(column["unit"]),
         n=cell["n"],
         best=cell["best"],
         tied=cell["tied"],

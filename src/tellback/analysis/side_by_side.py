@@ -14,6 +14,7 @@ from tellback.models.settings import effective
 from tellback.results import kinds
 from tellback.results.notes import Note
 from tellback.results.task_run import TaskRun
+from tellback.tasks.definition import CONTROL_OPTIONS
 from tellback.tasks.documents import caption_id
 from tellback.utils.errors import excerpt
 from tellback.utils.secrets import is_secret
@@ -160,7 +161,7 @@ def _settings(run: TaskRun) -> Settings:
     found: Settings = {}
     asked = record.asked_generation_kwargs
     if record.model:
-        name = "reader" if run.definition.is_for_reader else role
+        name = run.definition.answered_by if run.definition.is_for_reader else role
         found[name] = _of_model(record.model, asked, record.seed)
     if record.captioner and run.definition.is_for_reader:
         credit = next((s for s in record.earlier_stages if s.task == record.caption_task), None)
@@ -171,7 +172,7 @@ def _settings(run: TaskRun) -> Settings:
     # An option that an older record lacks is unknown, and not unset, so each is a part of its own.
     options = record.options | (record.caption_options or {})
     if not record.scored_from:
-        for name in sorted(options.keys() - _CHOOSES_ITEMS - set(run.definition.controls)):
+        for name in sorted(options.keys() - _CHOOSES_ITEMS - set(CONTROL_OPTIONS)):
             found[_OPTION + name] = {name: options[name]}
     return found
 

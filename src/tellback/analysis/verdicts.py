@@ -6,6 +6,7 @@ from typing import TypedDict
 
 from tellback.analysis.columns import Ranking, headline_ranking, ranked_system
 from tellback.analysis.grouping import RankAgreement, across_levels
+from tellback.analysis.lengths import leads_when_cut
 from tellback.results import kinds
 from tellback.results.notes import Note
 from tellback.results.task_run import TaskRun
@@ -50,12 +51,13 @@ def standing(
     elif len(ranking.ranked) == 1:
         said = _alone(leader, ranking, short)
     else:
-        said = _against_the_rest(ranking, short, leader.benchmark.clusters_are)
+        said = _against_the_rest(ranking, short, leader.clusters_are)
     system = ranked_system(runs)
     barred = [run.name for run in runs if not run.has_score]
     out = [run.name for run in runs if run.is_out_of_the_race]
     parts = [
         said,
+        _at_equal_length(runs, ranking, short),
         f"The race stopped {_listed(out, short, 'and')} earlier." if out else "",
         f"{_listed(barred, short, 'and')} {'have' if barred[1:] else 'has'} no score."
         if barred
@@ -107,6 +109,26 @@ def _against_the_rest(ranking: Ranking, short: Mapping[str, str], noun: str) -> 
         f"{opening}, but cannot be told apart from {_listed(level, short, 'or')} "
         f"({gap}{nearest}, {_evidence(lead, unit)}). {_doubt(lead, unit, noun)}"
     ).strip()
+
+
+def _at_equal_length(runs: Sequence[TaskRun], ranking: Ranking, short: Mapping[str, str]) -> str:
+    """Says whether a clear lead outlasts the option `word_limits`."""
+    if not (leads := list(leads_when_cut(runs, ranking))):
+        return ""
+    lost = [lead for lead in leads if not lead.holds]
+    lead = next(iter([lead for lead in lost if lead.is_gone] or lost or leads))
+    alike = [other for other in lost if (other.words, other.is_gone) == (lead.words, lead.is_gone)]
+    cut = f"ith each caption cut to {lead.words} words"
+    opening = f"At equal length, w{cut}" if lead.is_equal else f"W{cut}"
+    gap = ranking.unit.points(lead.difference.value, signed=True)
+    nearest = f" against {short[lead.rival]}" * (len(alike or leads) > 1)
+    evidence = f"({gap}{nearest}, {_evidence(lead.difference, ranking.unit)})"
+    if not lost:
+        longer = "" if lead.is_equal else " Its captions are still the longer ones there."
+        return f"{opening}, it keeps its lead {evidence}.{longer}"
+    rivals = _listed([other.rival for other in alike], short, "and")
+    state = "gone" if lead.is_gone else "no longer clear"
+    return f"{opening}, its lead over {rivals} is {state} {evidence}."
 
 
 def _listed(names: Sequence[str], short: Mapping[str, str], word: str) -> str:
@@ -163,7 +185,7 @@ def pair_text(a: TaskRun, b: TaskRun, difference: Difference) -> str:
         first, second = (b, a) if (difference.value > 0) != (higher_is_better is False) else (a, b)
         relation = "scores higher" if higher_is_better is None else "is better"
         return f"{first.name} {relation} than {second.name} ({PValue(difference.p)})."
-    doubt = _doubt(difference, Unit.of(a.scored.limits == SHARE), a.benchmark.clusters_are)
+    doubt = _doubt(difference, Unit.of(a.scored.limits == SHARE), a.clusters_are)
     return f"no clear difference between {a.name} and {b.name}. {doubt}".strip()
 
 

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
 from string import ascii_uppercase
-from typing import TypedDict
+from typing import Self, TypedDict
 
+from tellback.captions.chain import fed_by
 from tellback.captions.controls import (
     SHUFFLES,
     blind_alarm,
@@ -15,7 +16,7 @@ from tellback.captions.controls import (
     guessable,
     rearranged,
 )
-from tellback.captions.mcqa import is_cannot_answer, option_text
+from tellback.captions.mcqa import is_cannot_answer, is_lettered, option_text
 from tellback.results.notes import Note
 from tellback.results.scored import Scored
 from tellback.results.task_run import scores_by_question
@@ -50,8 +51,8 @@ class ReaderFigures(TypedDict):
     accuracy: dict[str, MeanWithError]
     gain: MeanWithError
     cannot_answer_on_empty: float
-    position: Position
-    shuffle_agreement: float
+    position: Position | None  # these two are None for questions without options
+    shuffle_agreement: float | None
     unparsed: float
     unfinished: float
     questions_per_second: float | None
@@ -73,16 +74,27 @@ class QuestionFigures(TypedDict):
 
 @dataclass(frozen=True)
 class Answers:
+    """A reader's answers under one condition."""
+
     docs: Sequence[Doc]
-    letters: Sequence[str | None]
+    readings: Sequence[str | None]  # letters, where the questions have options
+    correct: Sequence[float]
+    picked: Sequence[str | None]
+    abstained: Sequence[bool]  # only for those questions that allow it
 
-    @property
-    def correct(self) -> list[float]:
-        return [float(x == doc["target"]) for doc, x in zip(self.docs, self.letters, strict=True)]
-
-    @property
-    def picked(self) -> list[str | None]:
-        return [option_text(doc, x) for doc, x in zip(self.docs, self.letters, strict=True)]
+    @classmethod
+    def of(cls, scored: Scored) -> Self:
+        docs, readings = scored.docs, [reading for (reading,) in scored.readings()]
+        if not is_lettered(docs[0]):
+            outcomes = [outcome for _, outcome in scored.marked()]
+            correct = [scored.metric.observe(*pair) or 0.0 for pair in scored.marked()]
+            picks = [outcome["picked"] for outcome in outcomes]
+            return cls(docs, readings, correct, picks, [bool(o["cannot"]) for o in outcomes])
+        pairs = list(zip(docs, readings, strict=True))
+        picks = [option_text(*pair) for pair in pairs]
+        allowed = (any(map(is_cannot_answer, doc["options"])) for doc in docs)
+        abstained = list(compress(map(is_cannot_answer, picks), allowed))
+        return cls(docs, readings, [float(x == d["target"]) for d, x in pairs], picks, abstained)
 
 
 def _share(flags: Sequence[float]) -> float:
@@ -123,41 +135,42 @@ def _audit_stage(questions: Stage, docs: Sequence[Doc], condition: str) -> Stage
 
 
 def audit_reader(
-    questions: Stage, reader: ModelHandle, cache: ReplyCache
+    questions: Stage, reader: ModelHandle, cache: ReplyCache, grading: Stage | None = None
 ) -> tuple[ReaderFigures, Answers]:
-    """The reader's figures and verdict, and its answers from the true captions."""
-    docs = questions.docs
-    true = captions_read(docs)
-    texts = list(true.values())
+    """The reader's figures and verdict, and its answers from the true captions. `grading` is the
+    stage in which it grades its answers, if it does."""
+    docs, true = questions.docs, captions_read(questions.docs)
+    texts, turns = list(true.values()), range(1, SHUFFLES if is_lettered(docs[0]) else 1)
     conditions = {
         "true": list(docs),
         "empty": captioned(docs, None),
         "swapped": captioned(docs, dict(zip(true, texts[1:] + texts[:1], strict=True))),
-    } | {f"shuffle{turn}": [rearranged(doc, turn) for doc in docs] for turn in range(1, SHUFFLES)}
-    if not any(is_cannot_answer(option) for doc in docs for option in doc["options"]):
+    } | {f"shuffle{turn}": [rearranged(doc, turn) for doc in docs] for turn in turns}
+    if turns and not any(is_cannot_answer(option) for doc in docs for option in doc["options"]):
         conditions["abstaining"] = captioned(
             [rearranged(d, 0, abstention=True) for d in docs], None
         )
-    stages = {n: _audit_stage(questions, d, n) for n, d in conditions.items()}
-    scored = {n: ask(replace(s, keeps_empty=True), reader, cache) for n, s in stages.items()}
-    given = {n: Answers(s.docs, [letter for (letter,) in s.readings()]) for n, s in scored.items()}
-    shuffles = [given["true"], *(given[f"shuffle{turn}"] for turn in range(1, SHUFFLES))]
+
+    def asked(stage: Stage, docs: Sequence[Doc], condition: str) -> Scored:
+        return ask(replace(_audit_stage(stage, docs, condition), keeps_empty=True), reader, cache)
+
+    scored = {name: asked(questions, own, name) for name, own in conditions.items()}
+    graded = {
+        name: asked(grading, fed_by(grading, own).docs, f"{name}_grades") if grading else own
+        for name, own in scored.items()
+    }
+    given = {name: Answers.of(own) for name, own in graded.items()}
+    shuffles = [given["true"], *(given[f"shuffle{turn}"] for turn in turns)]
     control = max(given["empty"].correct, given["swapped"].correct, key=sum)
-    unaided = given.get("abstaining", given["empty"])
-    abstained = [
-        is_cannot_answer(pick)
-        for doc, pick in zip(unaided.docs, unaided.picked, strict=True)
-        if any(map(is_cannot_answer, doc["options"]))
-    ]
     spent = scored["true"].usage
     figures: ReaderFigures = {
         "reader": reader.spec.name,
         "accuracy": {n: _estimate(given[n].correct, docs) for n in ("true", "empty", "swapped")},
         "gain": _estimate(_differences(given["true"].correct, control), docs),
-        "cannot_answer_on_empty": _share(abstained),
-        "position": _position_preference(shuffles),
-        "shuffle_agreement": _shuffle_agreement(shuffles),
-        "unparsed": _share([letter is None for part in shuffles for letter in part.letters]),
+        "cannot_answer_on_empty": _share(given.get("abstaining", given["empty"]).abstained),
+        "position": _position_preference(shuffles) if turns else None,
+        "shuffle_agreement": _shuffle_agreement(shuffles) if turns else None,
+        "unparsed": _share([read is None for part in shuffles for read in part.readings]),
         "unfinished": len(scored["true"].unfinished.found) / len(docs),
         "questions_per_second": spent.sent / spent.seconds if spent and spent.sent else None,
         "fit": False,
@@ -170,7 +183,7 @@ def audit_reader(
 
 def _position_preference(answers: Sequence[Answers]) -> Position:
     """The letter that is picked most beyond how often it is right."""
-    picked = Counter(letter for part in answers for letter in part.letters)
+    picked = Counter(letter for part in answers for letter in part.readings)
     right = Counter(doc["target"] for part in answers for doc in part.docs)
     letter = max(ascii_uppercase, key=lambda letter: picked[letter] - right[letter])
     return {"letter": letter, "excess": (picked[letter] - right[letter]) / right.total()}
@@ -183,7 +196,6 @@ def _faults(figures: ReaderFigures, clusters: Sequence[str]) -> list[str]:
     if count > 1:
         margin = Spread.of(gain["stderr"] or 0.0, clusters).margin(2 * LEVEL)  # one-sided
     agreement, unparsed = figures["shuffle_agreement"], figures["unparsed"]
-    excess = f"{100 * position['excess']:.0f} points more often than that is right"
     if (unfinished := figures["unfinished"]) > MOST_UNFINISHED:  # which explains all the rest
         return [
             f"{unfinished:.0%} of its replies are unfinished or refused (more room may help: "
@@ -195,10 +207,14 @@ def _faults(figures: ReaderFigures, clusters: Sequence[str]) -> list[str]:
             LEAST_GAIN <= gain["value"] <= margin,
             f"on {count} item(s) its gain could be chance",
         ),
-        (agreement < LEAST_AGREEMENT, f"only {agreement:.0%} of its picks survive reshuffling"),
-        (position["excess"] > MOST_POSITION_EXCESS, f"it picks {position['letter']} {excess}"),
-        (unparsed > MOST_UNPARSED, f"{unparsed:.0%} of its replies are unparsed"),
     ]
+    if position and agreement is not None:
+        excess = f"{100 * position['excess']:.0f} points more often than that is right"
+        checks += [
+            (agreement < LEAST_AGREEMENT, f"only {agreement:.0%} of its picks survive reshuffling"),
+            (position["excess"] > MOST_POSITION_EXCESS, f"it picks {position['letter']} {excess}"),
+        ]
+    checks.append((unparsed > MOST_UNPARSED, f"{unparsed:.0%} of its replies are unparsed"))
     return [fault for failed, fault in checks if failed]
 
 
@@ -207,9 +223,11 @@ def _verdict(figures: ReaderFigures, faults: Sequence[str]) -> str:
         return f"{figures['reader']} is unfit: {'; '.join(faults)}."
     abstains = figures["cannot_answer_on_empty"]
     caveat = f" It is lenient, though: it abstains on only {abstains:.0%} of empty captions."
+    agreement = figures["shuffle_agreement"]
+    steady = "" if agreement is None else f", and {agreement:.0%} of picks survive reshuffling"
     return (
         f"{figures['reader']} is fit: true captions gain {figures['gain']['value']:+.2f} over "
-        f"the better control, and {figures['shuffle_agreement']:.0%} of picks survive reshuffling."
+        f"the better control{steady}."
     ) + (caveat if abstains < LEAST_ABSTENTION else "")
 
 
@@ -267,12 +285,16 @@ def reader_rows(figures: ReaderFigures) -> dict[str, object]:
         error = "" if estimate["stderr"] is None else f" ± {estimate['stderr']:.3f}"
         return f"{estimate['value']:.3f}{error}"
 
-    position = figures["position"]
+    of_options = {}
+    if position := figures["position"]:
+        of_options = {
+            "favoured position": f"{position['letter']} {position['excess']:+.3f}",
+            "agreement across shuffles": figures["shuffle_agreement"],
+        }
     return {f"accuracy, {n} captions": with_error(e) for n, e in figures["accuracy"].items()} | {
         "gain over the better control": with_error(figures["gain"]),
         "cannot-answer on an empty caption": figures["cannot_answer_on_empty"],
-        "favoured position": f"{position['letter']} {position['excess']:+.3f}",
-        "agreement across shuffles": figures["shuffle_agreement"],
+        **of_options,
         "unparsed": figures["unparsed"],
         "unfinished": figures["unfinished"],
         "questions a second": figures["questions_per_second"],

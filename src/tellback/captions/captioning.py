@@ -7,7 +7,13 @@ from typing import Annotated
 
 from tellback.tasks.definition import reading
 from tellback.tasks.documents import Doc
-from tellback.tasks.options import IS_OF_THE_PROMPT, Options, PathOption, QuestionsPerItem
+from tellback.tasks.options import (
+    IS_OF_THE_PROMPT,
+    Options,
+    PathOption,
+    QuestionsPerItem,
+    WordLimits,
+)
 from tellback.utils.errors import InputError
 from tellback.utils.files.text import one_json_value, read_text
 
@@ -18,6 +24,7 @@ class CaptionOptions(Options):
     captions: PathOption = None
     prompt_text: Annotated[str | None, IS_OF_THE_PROMPT] = None
     questions_per_item: QuestionsPerItem = None
+    word_limits: WordLimits = None
     blind: bool = False
     direct: bool = False
 

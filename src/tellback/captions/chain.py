@@ -18,6 +18,7 @@ from tellback.tasks.documents import Doc, Documents, Sample, caption_id, items_d
 from tellback.tasks.options import user_path
 from tellback.utils.errors import InputError, RunError, excerpt
 from tellback.utils.files import digest
+from tellback.utils.words import first_words
 
 TRIAL_REPLY = "A photograph."
 _SAMPLES = {
@@ -37,7 +38,7 @@ def fed(stage: Stage, earlier: EarlierStage, *, allow_missing: bool = False) -> 
     """The stage with documents that hold the earlier replies, or that were made from them."""
     task, data = stage.task, stage.data or stage.documents
     assert task.earlier
-    are_captions, drawn = not task.earlier.is_for_reader, _drawn_like(data, earlier)
+    are_captions, drawn = task.earlier is task.captioning, _drawn_like(data, earlier)
     sampled = replace(stage, documents=drawn)
     key, by_key = _matching(data, earlier.samples, are_captions=are_captions)
     needed, notes = list(dict.fromkeys(map(key, sampled.docs))), list[Note]()
@@ -56,6 +57,8 @@ def fed(stage: Stage, earlier: EarlierStage, *, allow_missing: bool = False) -> 
             _refuse_unpaired(task, data, by_key)
     inputs = {name: _inputs(by_key[name], are_captions) for name in needed if name in by_key}
     notes += _notes_on_captions(inputs, earlier.unfinished) if are_captions else []
+    for given in inputs.values() if are_captions and task.word_limit else []:
+        given["caption"] = first_words(given["caption"], task.word_limit or 0)
     docs = [d | {"inputs": _with(d, inputs[key(d)])} for d in sampled.docs if key(d) in inputs]
     carried = [note for note in earlier.notes if not (sampled.count and note.kind in _SAMPLES)]
     documents = Documents(docs, [*data.notes, *notes, *carried])
@@ -74,7 +77,7 @@ def _drawn_like(data: Documents, earlier: EarlierStage) -> Documents:
     if not (earlier.record and earlier.record.limit):
         return data
     taken = [unit_id(sample.doc) for sample in earlier.samples]
-    drawn = Documents(data)
+    drawn = data.with_docs(data)
     drawn.order = list(dict.fromkeys([*taken, *data.order]))
     return drawn
 
@@ -127,7 +130,7 @@ def score_on_trial(stage: Stage) -> None:
 
 def with_items(stage: Stage) -> Stage:
     if stage.count and not stage.docs:
-        raise InputError(f"None of the {stage.task.unit} within --limit has a question. Raise it.")
+        raise InputError(f"None of the {stage.unit} within --limit has a question. Raise it.")
     if not stage.docs:
         raise RunError(
             f"{stage.task.name} has no score, because the replies of {stage.task.reads} gave "

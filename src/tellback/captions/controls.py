@@ -1,4 +1,4 @@
-"""A caption score's floor and ceiling: the hooks of blind.yml and direct.yml, and their stages."""
+"""A caption score's controls: their stages, and the hooks of blind.yml and direct.yml."""
 
 import random
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,13 +9,14 @@ from typing import Any
 from more_itertools import map_reduce
 
 from tellback.captions import mcqa
+from tellback.captions.chain import fed_from_its_option, fed_on_trial
 from tellback.captions.option_order import depends_on_order
 from tellback.results import kinds
 from tellback.results.notes import Note
 from tellback.results.scored import Scored
 from tellback.results.task_run import TaskRun
 from tellback.stage import Stage
-from tellback.tasks.definition import TaskDefinition, reading
+from tellback.tasks.definition import CONTROLS, TaskDefinition, reading
 from tellback.tasks.documents import Doc, caption_id
 from tellback.tasks.metrics import Metric, Outcome, share
 from tellback.tasks.options import Options
@@ -103,34 +104,46 @@ def metrics(_: Sequence[Doc]) -> list[Metric]:
     return [share("acc"), share("unparsed", higher_is_better=False)]
 
 
-def wanted_controls(task: TaskDefinition, options: Options) -> list[str]:
-    return [name for name in task.controls if getattr(options, name)]
-
-
 def refuse_controls(task: TaskDefinition, options: Options, command: str) -> None:
-    for name in wanted_controls(task, options):
+    for name in task.controls_for(dict(options)):
         raise InputError(
-            f"The option {name} puts further questions to a model, which {command} cannot do. Use "
-            "`tellback run` for it, or leave it out."
+            f"The option {name if name in CONTROLS else 'word_limits'} puts further questions to a "
+            f"model, which {command} cannot do. Use `tellback run` for it, or leave it out."
         )
 
 
 def control_stage(name: str, questions: Stage, captioning: Stage | None = None) -> Stage:
-    """Builds a control's stage. `direct` needs `captioning`, whose media it shows."""
-    task = questions.task.control_task(name)
-    for doc in questions.docs[:1]:
-        options = doc.get("options") or ()
-        if "question" not in doc or doc["target"] not in list(ascii_uppercase[: len(options)]):
+    """Builds the stage of `blind` or of `direct`, which shows the media of `captioning`."""
+    task, items = questions.task.control_task(name), captioning.docs if captioning else []
+    if make := task.config.get("control_documents"):
+        for doc in (doc for doc in questions.docs[:1] if not mcqa.is_lettered(doc)):
             raise questions.task.error(
                 f"the control {name} needs documents with a `question`, its `options`, and the "
-                "right option's letter as the `target`."
+                f"right option's letter as the `target`, which {doc['id']} lacks."
             )
-    docs = task.config["control_documents"](questions.docs, captioning.docs if captioning else [])
+        docs = make(questions.docs, items)
+    elif task.is_for_reader:
+        docs = captioned(questions.docs, None)
+    else:
+        docs = with_media(questions.docs, items)
     stage = questions.with_documents(task, docs, _FILES_OF_REPLIES[name])
     if task.is_for_reader:
         return stage
     budget = captioning.decoding.max_think_toks if captioning else None
     return replace(stage, decoding=task.decoding(stage.options, {}).but(max_think_toks=budget))
+
+
+def chained_control(name: str, stage: Stage, earlier: Stage | None) -> Stage:
+    """The stage of a control that reads `earlier`, or else the captions that were given. It shares
+    the stage's file of replies, so a request that the control leaves as it is costs nothing."""
+    task, data = stage.task.control_task(name), stage.data or stage.documents
+    documents = task.checked(data.with_docs(map(dict, data)))
+    control = replace(stage, task=task, data=documents, name=stage.replies_name, race=None)
+    if not task.word_limit:
+        control = replace(control, options=earlier.options if earlier else stage.options)
+    if earlier is None:
+        return fed_from_its_option(control)
+    return replace(fed_on_trial(control, earlier), reads=earlier.label)
 
 
 def guessable(blind: Scored) -> dict[str, int]:
@@ -149,18 +162,23 @@ def blind_alarm(blind: Scored) -> list[Note]:
 
 
 def controls_table(run: TaskRun) -> list[Table]:
-    if not any(beside.label in _SOURCES for beside in run.controls):
+    if not (controls := [beside for beside in run.controls if not beside.has_columns]):
         return []
     caption = run.scored.observed()
-    observed = {beside.label: beside.observed for beside in run.controls} | {"caption": caption}
+    observed = {beside.label: beside.observed for beside in controls} | {"caption": caption}
+    cut = {c.label: f"the caption is cut to {c.label}" for c in controls if c.word_limit}
+    sources = {"blind": _SOURCES["blind"], **cut, **_SOURCES}
     rows: list[list[Any]] = []
-    for name in filter(observed.__contains__, _SOURCES):
+    for name in filter(observed.__contains__, sources):
         estimate = observed[name].estimate
         gap = None if name == "caption" else observed[name].minus(caption)
         against = [gap.value, gap.spread and gap.spread.stderr] if gap else ["", ""]
-        rows.append([_SOURCES[name], estimate.value, estimate.stderr, *against])
+        rows.append([sources[name], estimate.value, estimate.stderr, *against])
+    is_only_cut = len(cut) == len(controls)
     table = Table(
-        title="The caption between its floor and its ceiling",
+        title="Shorter captions"
+        if is_only_cut
+        else "The caption between its floor and its ceiling",
         columns=["source", run.scored.metric.name, "stderr", "minus the caption", "its stderr"],
         rows=rows,
     )

@@ -53,6 +53,8 @@ class Question:
     @property
     def fault(self) -> str | None:
         """Why it cannot be asked."""
+        if not self.choices:
+            return "is an open question"
         if len(self.choices) < 2:
             return "has fewer than two choices (in one cell, separate them with |)"
         if self.answer_index is None:
@@ -75,15 +77,19 @@ def question_notes(
     """What to say of a set: who labelled it, where its rows tell, and which questions are odd."""
     unusable = [f"{q.id} ({q.where}) {q.fault}" for q in questions if q.fault]
     faults = "; ".join(unusable[:5]) + (f"; and {len(unusable) - 5} more" if unusable[5:] else "")
+    has_open = any(not question.choices for question in questions)
     if len(unusable) == len(questions):
         raise InputError(
             f"{source}: no usable question. {faults}. Each needs two or more choices, and an "
             "answer that is the letter or the text of one of them."
+            + f" {kinds.WHERE_OPEN_ONES_RUN}"
+            * has_open
         )
     notes = [kinds.LABELS(labels=label) for label in sorted(set(filter(None, labels)))[:3]]
     if ids := [question.id for question in questions if question.fault]:
         total, is_many = len(questions), 10 * len(ids) > len(questions)
-        notes.append(kinds.UNUSABLE_QUESTIONS(ids, total=total, faults=faults, is_warning=is_many))
+        kind = kinds.OPEN_QUESTIONS if has_open else kinds.UNUSABLE_QUESTIONS
+        notes.append(kind(ids, total=total, faults=faults, is_warning=is_many))
     if twice := [q.id for q in questions if q.is_usable and q.has_its_answer_twice]:
         notes.append(kinds.ANSWER_TWICE(twice))
     return notes
@@ -95,6 +101,12 @@ def order_notes(docs: Iterable[Doc]) -> list[Note]:
     kept = [doc["id"] for doc in ordered if is_as_written(doc)]
     lost = [doc["id"] for doc in ordered if not is_as_written(doc)]
     return [_LOST_ORDER(lost)] if lost else [_KEPT_ORDER(kept)] if kept else []
+
+
+def is_lettered(doc: Doc) -> bool:
+    """Whether it is a question with options, whose target is the right option's letter."""
+    letters = list(ascii_uppercase[: len(doc.get("options") or ())])
+    return "question" in doc and doc["target"] in letters
 
 
 def is_as_written(doc: Doc) -> bool:

@@ -4,7 +4,7 @@ A row holds an item with a list of `questions`, or one question in flat columns.
 """
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count, takewhile
 from pathlib import Path
@@ -39,19 +39,22 @@ class QuestionSet:
     questions: list[Question]  # in the file's order, on which CaptionQA's shuffle depends
 
 
-def read_set(
-    rows: Iterable[Row], media_columns: Sequence[str], locate: Callable[[object, Row], str]
-) -> QuestionSet:
-    """`locate` gives the path or the name of one of a row's images or clips."""
+def items_with_rows(
+    rows: Iterable[Row],
+    media_columns: Sequence[str],
+    locate: Callable[[object, Row], str],
+    listed: str,
+) -> Iterator[tuple[MediaItem, Row]]:
+    """Each row with the item that it is about. `locate` gives the path or the name of one of a
+    row's images or clips. A row that has the column `listed` holds its whole item."""
     names, items = _Names(media_columns, locate), dict[str, MediaItem]()
-    questions: list[Question] = []
     # A row may name the image of a later one, so all are read before any is named.
     for held in list(map(names.hold, rows)):
         row, (name, media) = held.row, names.of(held)
         if (item := items.get(name)) is None:
-            kept = {k: v for k, v in row.fields.items() if k != "questions"}
+            kept = {k: v for k, v in row.fields.items() if k != listed}
             item = items[name] = MediaItem(name, media, Row(row.where, kept))
-        elif row.has("questions"):
+        elif row.has(listed):
             raise row.error(f"duplicate id {name}. Give each item its own id.")
         elif media and item.media and media != item.media:
             raise row.error(
@@ -59,8 +62,17 @@ def read_set(
                 "each one its own id, or list an item's images together in one cell."
             )
         item.media = item.media or media
+        yield item, row
+
+
+def read_set(
+    rows: Iterable[Row], media_columns: Sequence[str], locate: Callable[[object, Row], str]
+) -> QuestionSet:
+    items, questions = dict[str, MediaItem](), list[Question]()
+    for item, row in items_with_rows(rows, media_columns, locate, "questions"):
+        items[item.id] = item
         for entry in question_rows(row):
-            item.questions.append(question := read_question(entry, name, len(item.questions)))
+            item.questions.append(question := read_question(entry, item.id, len(item.questions)))
             questions.append(question)
     questions = with_letters_read(questions)
     for question in questions:
@@ -131,8 +143,19 @@ def question_rows(row: Row) -> list[Row]:
     if "question" in row.fields and (row.has("question") or "questions" not in row.fields):
         return [row]
     if "questions" not in row.fields:
-        raise row.error("no 'question'. Add the columns question, A, B, C… and answer.")
+        raise row.error("no 'question'. Add the columns question and answer, and any choices.")
     return []
+
+
+def question_text(row: Row) -> str:
+    """With any hint before it, as VLMEvalKit asks it."""
+    hint = row.text("hint", "").strip()
+    return f"Hint: {hint}\n" * bool(hint) + row.filled_text("question")
+
+
+def has_choices(row: Row) -> bool:
+    firsts = ("choices", "options", "a0", *(f"{prefix}a" for prefix in _PREFIXES))
+    return any(row.has(name) and row.fields[name] != "[]" for name in firsts)
 
 
 def read_question(row: Row, item: str, index: int) -> Question:
@@ -144,9 +167,7 @@ def read_question(row: Row, item: str, index: int) -> Question:
         raise row.error(
             f"this question has {len(choices)} choices. Keep to 25, since each needs a letter."
         )
-    text = row.filled_text("question")
-    if hint := row.text("hint", "").strip() if not listed else "":  # as VLMEvalKit asks it
-        text = f"Hint: {hint}\n{text}"
+    text = row.filled_text("question") if listed else question_text(row)
     category = (
         row.label("type", "") if "a0" in row.fields else next(iter(row.texts("category")), "")
     )
@@ -174,7 +195,10 @@ def _from_columns(row: Row) -> tuple[list[str], str]:
     else:
         prefix = next((prefix for prefix in _PREFIXES if present(f"{prefix}a")), None)
         if prefix is None:
-            raise row.error("no choices. Add the columns A, B, C…, or a list under 'choices'.")
+            raise row.error(
+                "no choices. Add the columns A, B, C…, or a list under 'choices'. For open "
+                "questions, run the benchmark answers."
+            )
         columns = takewhile(present, (prefix + letter for letter in ascii_lowercase))
         cells = [row.text(column, "").strip() for column in columns]
         _refuse_stray_choices(row, prefix, len(cells))

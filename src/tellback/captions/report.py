@@ -1,7 +1,7 @@
 """How a report shows questions that were answered from captions."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from string import ascii_uppercase
 
@@ -14,6 +14,7 @@ from tellback.tasks.benchmark import ItemView, Section
 from tellback.tasks.documents import Doc, caption_id
 from tellback.tasks.metrics import Outcome
 from tellback.utils import plots, stats
+from tellback.utils.words import word_count
 
 
 def item_view(right: str) -> ItemView:
@@ -42,8 +43,8 @@ def chance(scored: Scored) -> float | None:
     return stats.mean(list(map(of, scored.docs)))
 
 
-def figures(section: Section, right: str) -> list[plots.Plot]:
-    drawn = [plot for run in section.runs for plot in _by_category(run, right)]
+def figures(section: Section, verdicts: Sequence[str] = plots.VERDICTS) -> list[plots.Plot]:
+    drawn = [plot for run in section.runs for plot in _by_category(run, verdicts)]
     points = [
         point for run in section.featured for point in _lengths(run, section.labels[run.name])
     ]
@@ -52,24 +53,26 @@ def figures(section: Section, right: str) -> list[plots.Plot]:
     return drawn + plots.scatter(title, points, "words in the caption", measure, percent=True)
 
 
-def _by_category(run: TaskRun, right: str) -> list[plots.Plot]:
+def _by_category(run: TaskRun, verdicts: Sequence[str]) -> list[plots.Plot]:
+    verdict_of, parts = run.benchmark.items.verdict, run.scored.by_group("category")
+    assert verdict_of
     rows = [
         {
             "label": label,
             "verdict": kind,
             "count": count,
             "tip": f"{label}: {count:,} of {len(part):,} {kind}",
-            "link": plots.Link(run.name, {"category": label}, kind),
+            "link": plots.Link(run.name, {"category": label} if parts else {}, kind),
         }
-        for label, part in run.scored.by_group("category").items()
-        for kind, count in Counter(verdict(outcome, right) for _, outcome in part).items()
+        for label, part in (parts or {"all": run.scored.marked()}).items()
+        for kind, count in Counter(verdict_of(outcome) for _, outcome in part).items()
     ]
-    return plots.verdict_shares("Verdicts by category", rows, run.name)
+    return plots.verdict_shares("Verdicts" + " by category" * bool(parts), rows, run.name, verdicts)
 
 
 def _lengths(run: TaskRun, label: str) -> Iterator[dict[str, object]]:
     """Replies that were scored from a plain file come without their captions."""
     captioned = (pair for pair in run.scored.marked() if "inputs" in pair[0])
     for name, marked in map_reduce(captioned, lambda pair: caption_id(pair[0])).items():
-        words = len(marked[0][0]["inputs"]["caption"].split())
+        words = word_count(marked[0][0]["inputs"]["caption"])
         yield {"run": label, "x": words, "y": estimate(run.scored.metric, marked)[0], "tip": name}

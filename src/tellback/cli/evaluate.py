@@ -69,6 +69,18 @@ def run(
     ] = None,
     reader: flags.Reader = None,
     reader_args: flags.ReaderArgs = None,
+    checker: Annotated[
+        str | None,
+        Option("--checker", help="The back end of the checker. [default: hf-multimodal]"),
+    ] = None,
+    checker_args: Annotated[
+        str | None,
+        Option(
+            "--checker_args",
+            help="A second vision model, the checker, which tests a caption's own claims against "
+            "the image or clip instead of a reference: pretrained=NAME.",
+        ),
+    ] = None,
     captions: Annotated[
         list[str] | None,
         Option(
@@ -81,8 +93,9 @@ def run(
         list[str] | None,
         Option(
             "--data",
-            help="The data, as a file, a folder or a name on the hub. For video, it can also "
-            "be tempcompass, nextqa or videomme." + _EACH,
+            help="The data, as a file, a folder or a name on the hub. It can also be a public "
+            "set: tempcompass, nextqa or videomme for video, capeval or dream1k for claims, and "
+            "vdc for answers." + _EACH,
         ),
     ] = None,
     split: Annotated[
@@ -101,6 +114,13 @@ def run(
     processor_args: flags.ProcessorArgs = None,
     gen_kwargs: flags.GenKwargs = None,
     reader_gen_kwargs: flags.ReaderGenKwargs = None,
+    checker_processor_args: Annotated[
+        str | None,
+        Option("--checker_processor_args", help="Settings for the checker's processor."),
+    ] = None,
+    checker_gen_kwargs: Annotated[
+        list[str] | None, Option("--checker_gen_kwargs", help="The checker's generation settings.")
+    ] = None,
     batch_size: flags.BatchSize = None,
     device: flags.Device = None,
     limit: flags.Limit = None,

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from typer import Context, Option
 
-from tellback.runner.settings import task_options
+from tellback.runner.settings import ADDING_UP, task_options
 from tellback.utils.arguments import is_a_path, parse_arguments
 from tellback.utils.errors import InputError
 from tellback.utils.secrets import note_if_named_a_key
@@ -161,7 +161,7 @@ def keywords(context: Context) -> dict[str, Any]:
     }
     del given["as_json"]
     given.pop("verbose", None)
-    for name in given.keys() & {"gen_kwargs", "reader_gen_kwargs", "wandb_args"}:  # repeats add up
+    for name in given.keys() & ADDING_UP:
         parts = (parse_arguments(text, f"--{name}") for text in given[name] or [])
         given[name] = {key: value for part in parts for key, value in part.items()}
     if "option" in given:

@@ -8,6 +8,7 @@ from typing import Any, NotRequired
 from tellback.authoring import audit
 from tellback.captions.chain import fed_from_its_option
 from tellback.captions.controls import SHUFFLES, captioned
+from tellback.captions.mcqa import is_lettered
 from tellback.models.checks import check_spec, video_mode_for
 from tellback.models.generation import Decoding
 from tellback.models.spec import ModelArguments, ModelSpec
@@ -79,6 +80,15 @@ def _load(
             stage, documents=Documents(captioned(stage.docs, references), notes), limit=None
         )
     return benchmark, stage
+
+
+def _grading(benchmark: Benchmark, questions: Stage) -> Stage | None:
+    """The stage that a run with these options would add, to grade the reader's answers."""
+    options = questions.options
+    (name, *_) = Selection(benchmark, [questions.task.name]).chosen(options, has_checker=False)
+    if (task := benchmark.task(name)) is questions.task:
+        return None
+    return Stage(task, options, task.documents(options, inputs=False), task.decoding(options, {}))
 
 
 def _keep_blind(
@@ -158,7 +168,8 @@ def audit_reader(
     ]
     with working_in(user_path(output_path) if output_path else None) as (folder, worker):
         cache = ReplyCache(folder.path)
-        audits = [audit.audit_reader(loaded, ModelHandle(spec, worker), cache) for spec in readers]
+        handles, grading = (ModelHandle(spec, worker) for spec in readers), _grading(chosen, loaded)
+        audits = [audit.audit_reader(loaded, handle, cache, grading) for handle in handles]
     figures = [measured for measured, _ in audits]
     columns = [audit.reader_rows(measured) for measured in figures]
     table = Table(
@@ -224,6 +235,11 @@ def audit_questions(
     chosen, loaded = _load(
         benchmark, Registry(include_path), limit, options, data=data, captions=captions
     )
+    if not is_lettered(loaded.docs[0]):
+        raise InputError(
+            f"Only multiple-choice questions can be audited. For {chosen.name}, add --option "
+            "blind=true or --option direct=true to `tellback run`."
+        )
     shared, notes = ModelArguments(batch_size, device), list(loaded.documents.notes)
     guesser, captioning = _checked_reader(shared.reader(reader, reader_args)), None
     if vlm := shared.model(model, model_args, processor_args):

@@ -54,6 +54,10 @@ def run(
     models: Models = None,
     reader: Any = None,
     reader_args: Arguments = None,
+    checker: Any = None,
+    checker_args: Arguments = None,
+    checker_processor_args: Arguments = None,
+    checker_gen_kwargs: Arguments = None,
     captions: Captions = None,
     data: Data = None,
     split: PerBenchmark = None,
@@ -84,9 +88,9 @@ def run(
 ) -> Outcome:
     """Run one or more benchmarks. Several results come as a list.
 
-    `model` and `reader` are each a harness back end's name, a harness model, or a transformers
-    model in memory, which stays usable. `data` may be a list of rows, and `captions` a mapping from
-    ids to captions. Without `output_path` nothing is kept. Several
+    `model`, `reader` and `checker` are each a harness back end's name, a harness model, or a
+    transformers model in memory, which stays usable. `data` may be a list of rows, and `captions` a
+    mapping from ids to captions. Without `output_path` nothing is kept. Several
     checkpoints, as lists, in the YAML file `models` or as several `captions`, give their `runs`,
     those that `failed`, and the comparison. So does one checkpoint added to a sweep's folder.
     `config` is a YAML file of settings, which any keyword that is not at its default overrides.
@@ -117,7 +121,7 @@ def run_with(given: Mapping[str, Any]) -> Outcome:
     with collected_guesses() as guesses:
         plans = _plans(settings, registry)
     checkpoint, first = plans[0]
-    first.check_reader()
+    first.check_readers()
     if checkpoint.name is None:
         first.check_model(checkpoint.spec)
     if settings.race:
@@ -138,7 +142,7 @@ def run_with(given: Mapping[str, Any]) -> Outcome:
 
 def _plans(settings: RunSettings, registry: Registry) -> list[tuple[Checkpoint, Plan]]:
     """In a sweep, each checkpoint has the name of its folder."""
-    reader, folder = settings.shared.reader(settings.reader, settings.reader_args), settings.folder
+    readers, folder = settings.readers, settings.folder
     selected = partial(select, registry, names_in(settings.benchmark), names_in(settings.task))
     files = caption_files(settings.captions, selected())
 
@@ -147,7 +151,7 @@ def _plans(settings: RunSettings, registry: Registry) -> list[tuple[Checkpoint, 
         flags = {"data": settings.data, "split": settings.split, "captions": captions}
         share_out(selections, settings.options, **flags)
         having = [selection for selection in selections if selection.benchmark.name not in lacking]
-        return plan(settings, registry, having, reader, gen_kwargs)
+        return plan(settings, registry, having, readers, gen_kwargs)
 
     checkpoints, is_sweep = read_checkpoints(
         settings.shared,

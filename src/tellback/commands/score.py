@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ from tellback.runner.selection import Selection, select, share_out
 from tellback.runner.settings import command_line
 from tellback.stage import Stage
 from tellback.tasks.benchmark import Benchmark
-from tellback.tasks.definition import TaskDefinition
+from tellback.tasks.definition import CONTROL_OPTIONS, TaskDefinition
 from tellback.tasks.documents import Documents
 from tellback.tasks.options import Options, user_path
 from tellback.tasks.registry import IncludePath, Registry
@@ -152,6 +153,13 @@ def _rows(selection: Selection, file: DataFile) -> tuple[Scored, Notes, TaskReco
             "samples file."
         )
     options, source = _options(selection, task), TaskRecord(task=task.name)
+    chosen = replace(selection, named=[task.name]).chosen(options, has_checker=False)
+    if task.name not in chosen:
+        raise InputError(
+            f"With this data and these options, the result comes from {chosen[0]}, which needs a "
+            f"reader. Run it with `tellback run`, or score its saved replies with --task "
+            f"{chosen[0]}. The benchmark's page lists the options that need no reader."
+        )
     docs = task.documents(options, inputs=False)
     if task.reads and (getattr(options, "captions", None) or task.has_varying_items):
         stage = fed_from_its_option(Stage(task, options, docs, task.decoding(options, {})))
@@ -194,7 +202,8 @@ def _as_a_run(
         scored.task.answered_by,
         source.version or scored.task.version,
     )
-    record.options |= dict.fromkeys(scored.task.controls, False)  # which it does not carry over
+    for name in whole.keys() & CONTROL_OPTIONS:  # it does not carry the controls over
+        record.options[name] = type(options).model_fields[name].default
     record.label = benchmark.label(record.task, record.options.get("split"))
     record.preparatory = record.options.get("split") in benchmark.preparatory_splits
     record.files, record.file_digests, record.seal = {}, {}, None

@@ -32,12 +32,13 @@ def run_demo(folder: Path, device: str | None = None) -> list[Result]:
     drawn = charts(output_path=folder / "data" / "charts.parquet", per_cell=1, cells=_CELLS)
     captions = {"max_gen_toks": 96}  # the reader takes 512 tokens in all
     results = run(
-        ["captionqa", "encqa", "video", "crai"],
+        ["captionqa", "encqa", "video", "claims", "crai"],
         task="crai_dimensions",
         data={
             "captionqa": sets.write_captionqa(folder / "data" / "captionqa"),
             "encqa": Path(drawn["files"]["charts"]),
             "video": sets.write_video(folder / "data" / "video"),
+            "claims": sets.write_claims(folder / "data" / "claims"),
             "crai": sets.write_crai(folder / "data" / "crai"),
         },
         # To be quick it cuts answers short, so a few may be unfinished. Their count is a footnote.
@@ -50,7 +51,8 @@ def run_demo(folder: Path, device: str | None = None) -> list[Result]:
         model_args={"pretrained": MODEL, "dtype": "float32"},
         processor_args={"do_image_splitting": False},  # 64 tokens an image, not about 860
         reader_args={"pretrained": READER},
-        gen_kwargs={"max_gen_toks": 8, "captionqa_caption": captions, "video_caption": captions},
+        gen_kwargs={"max_gen_toks": 8}
+        | dict.fromkeys(("captionqa_caption", "video_caption", "claims_caption"), captions),
         batch_size=4,
         device=device,
         calibrate=True,

@@ -86,6 +86,21 @@ def write_captionqa(folder: Path) -> Path:
     return folder
 
 
+def write_claims(folder: Path) -> Path:
+    make_folder(folder)
+    rows = []
+    for index, scene in enumerate(_SCENES):
+        scene.draw().save(folder / (name := f"scene_{index}.png"))
+        claims = [
+            {"claim": f"There is a {scene.shape}.", "category": "Object"},
+            {"claim": f"The {scene.shape} is {scene.color}.", "category": "Attribute"},
+            {"claim": f"The background is {scene.background}.", "category": "Attribute"},
+        ]
+        rows.append({"image": name, "claims": claims, "reference": scene.caption})
+    write_json_lines(folder / "claims.jsonl", rows)
+    return folder
+
+
 def write_crai(folder: Path) -> Path:
     """Each "generated" image is its reference with faults added, and its gold counts them.
     Later versions tend to have more."""

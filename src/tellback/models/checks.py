@@ -20,7 +20,7 @@ _SIZE_IN_NAME = re.compile(r"(?<![a-z0-9.])(\d+(?:\.\d+)?)([mb])(?![a-z0-9])", r
 
 
 def check_spec(spec: ModelSpec, *, shows_images: bool) -> None:
-    backend = spec.backend_kind
+    backend, prefix = spec.backend_kind, "" if spec.role == "model" else f"{spec.role}_"
     backend.check_model(spec)
     if shows_images and not backend.takes_images(spec):
         raise InputError(
@@ -28,10 +28,14 @@ def check_spec(spec: ModelSpec, *, shows_images: bool) -> None:
             "local-chat-completions."
         )
     if spec.processor_args and not spec.loads_processor:
-        raise InputError("--processor_args need --model hf-multimodal or vllm-vlm. Leave them out.")
+        raise InputError(
+            f"--{prefix}processor_args need --{spec.role} hf-multimodal or vllm-vlm. Leave them "
+            "out."
+        )
     if "max_think_toks" in spec.args:
-        flag = "--reader_gen_kwargs" if spec.is_reader else "--gen_kwargs"
-        raise InputError(f"max_think_toks is a generation setting. Move it to {flag}.")
+        raise InputError(
+            f"max_think_toks is a generation setting. Move it to --{prefix}gen_kwargs."
+        )
     if not spec.in_memory:
         backend.check_arguments(spec)
     _ = spec.identity, spec.loaded_from  # while the files are sure to be there

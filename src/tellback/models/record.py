@@ -1,9 +1,11 @@
 """What a run keeps of a model."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, field_validator
 
+from tellback.utils.errors import InputError
 from tellback.utils.secrets import recorded, recorded_value
 
 IN_MEMORY = "in memory"  # in place of a back end's name
@@ -58,3 +60,23 @@ class ModelRecord(BaseModel):
     @classmethod
     def _without_a_run_in_key(cls, name: str) -> str:
         return str(recorded_value("model", name))
+
+
+def name_in(args: Mapping[str, Any]) -> str | None:
+    """The name that a model's arguments give it."""
+    names = map(args.get, ("peft", "lora_local_path", "model", "pretrained"))
+    return next((name for name in names if isinstance(name, str)), None)
+
+
+def refuse_to_check_itself(tested: ModelRecord, checker: ModelRecord) -> None:
+    """Another type, back end or folder does not make the same weights another model."""
+
+    def marks(model: ModelRecord) -> set[object]:
+        weights = tuple(map(model.revisions.get, ("pretrained", "peft", "delta")))
+        return {*filter(None, [model.identity, name_in(model.args), any(weights) and weights])}
+
+    if marks(tested) & marks(checker):
+        raise InputError(
+            f"The checker {checker.name} is the model that wrote the captions, and would confirm "
+            "its own mistakes. Name another vision model."
+        )

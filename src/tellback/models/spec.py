@@ -13,7 +13,7 @@ from tellback.models.backends.base import Backend
 from tellback.models.backends.local import NetworkBackend
 from tellback.models.backends.server_dialect import ServerHistory
 from tellback.models.checkpoint.sources import NAMING_ARGUMENTS, SourceFinder, Sources
-from tellback.models.record import IN_MEMORY, OPERATIONAL, UNKNOWN, LoadedFrom, ModelRecord
+from tellback.models.record import IN_MEMORY, OPERATIONAL, UNKNOWN, LoadedFrom, ModelRecord, name_in
 from tellback.utils.arguments import Arguments, parse_arguments
 from tellback.utils.errors import InputError, unknown
 from tellback.utils.files import digest
@@ -32,7 +32,7 @@ _LOAD_ONLY_TOKENIZERS = ("hf", "hf-auto", "huggingface", "vllm", "sglang")
 class ModelSpec:
     backend: Any  # a harness model's name, or a model in memory
     args: Mapping[str, Any] = field(default_factory=dict)
-    role: str = "model"  # or "reader": the flags' prefix, for messages
+    role: str = "model"  # or "reader" or "checker": the flags' prefix, for messages
     batch_size: int | str | None = None
     device: str | None = None
     processor_args: Mapping[str, Any] = field(default_factory=dict)
@@ -90,10 +90,7 @@ class ModelSpec:
 
     @property
     def name(self) -> str:
-        for key in ("peft", "lora_local_path", "model", "pretrained"):
-            if isinstance(self.args.get(key), str):
-                return str(self.args[key])
-        return self.backend_name
+        return name_in(self.args) or self.backend_name
 
     @property
     def has_files(self) -> bool:
@@ -208,13 +205,18 @@ class ModelArguments:
     chat_template: bool = True
     stock: bool = False
 
-    def model(self, backend: Any, args: Arguments, processor_args: Arguments) -> ModelSpec | None:
+    def model(
+        self, backend: Any, args: Arguments, processor_args: Arguments, role: str = "model"
+    ) -> ModelSpec | None:
+        """A vision model: the one under test, or the checker."""
         if backend is None and not args:
             return None
+        prefix = "" if role == "model" else f"{role}_"
         return ModelSpec(
             "hf-multimodal" if backend is None else backend,
-            parse_arguments(args, "--model_args"),
-            processor_args=parse_arguments(processor_args, "--processor_args"),
+            parse_arguments(args, f"--{role}_args"),
+            role,
+            processor_args=parse_arguments(processor_args, f"--{prefix}processor_args"),
             **vars(self),
         )
 

@@ -81,6 +81,12 @@ OVERRIDDEN = NoteKind(
     "leave `processor` and `tokenizer` out of its arguments.]",
     "warning",
 )
+OUR_PROTOCOL = NoteKind(
+    "our_protocol",
+    "This is {set}'s data with tellback's prompts and metrics, so it is not {set}'s own score.",
+    effect="footnote",
+)
+VIDEO_INPUT = NoteKind("video_input", "The model got each clip as {how}.", effect="footnote")
 DEMO = NoteKind("demo", "This is a demo set, so this is no {benchmark} score.", effect="footnote")
 READ_AGAIN = NoteKind(
     "read_again",
@@ -166,6 +172,10 @@ UNUSABLE_QUESTIONS = NoteKind(
     "{count} of {total} questions cannot be used and are left out[: {faults}].",
     effect="footnote",
 )
+WHERE_OPEN_ONES_RUN = "`tellback run answers` asks the open questions of the same file."
+OPEN_QUESTIONS = NoteKind(
+    "open_questions", f"{UNUSABLE_QUESTIONS.wording} {WHERE_OPEN_ONES_RUN}", effect="footnote"
+)
 ANSWER_TWICE = NoteKind(
     "answer_twice",
     "In {count} question(s) the right option appears twice, and the flexible filter takes either "
@@ -198,7 +208,12 @@ EDITED_SCORES = NoteKind(
 CONTROL_UNREAD = NoteKind(
     "control_unread",
     "{count} of {total} replies for the {control} score are unfinished, refused or name no "
-    "option. They count as wrong, so that score is too low.",
+    "answer. They count as wrong, so that score is too low.",
+    effect="footnote",
+)
+CONTROL_LEFT_OUT = NoteKind(
+    "control_left_out",
+    "The {control} score leaves out {count} of {total} {what}, for want of a reading.",
     effect="footnote",
 )
 BLIND_UNREAD = NoteKind(

@@ -89,7 +89,7 @@ class TaskRecord(BaseModel):
     folder: Path = Field(default=Path(), exclude=True)
 
     task: str
-    answered_by: Literal["model", "reader"] = "model"
+    answered_by: Literal["model", "reader", "checker"] = "model"
     benchmark: str | None = None
     version: int | float | str | None = None
     options: dict[str, Any] = {}
@@ -142,7 +142,7 @@ class TaskRecord(BaseModel):
         if earlier is None:
             return
         self.step, reader = earlier.step, None
-        if earlier.answered_by == "reader" and earlier.model and earlier.asked_generation_kwargs:
+        if earlier.answered_by != "model" and earlier.model and earlier.asked_generation_kwargs:
             reader = f"{earlier.model.name}, {earlier.asked_generation_kwargs.as_kwargs()}"
         stage = StageCredit(
             task=earlier.task,
@@ -170,7 +170,7 @@ class TaskRecord(BaseModel):
     @property
     def tested_model(self) -> str | None:
         """Whose result this is. After captioning, that is the captioner."""
-        is_read = self.answered_by == "reader"
+        is_read = self.answered_by != "model"
         if is_read and not self.name and (captions := self.source_of_captions):
             return Path(captions).stem
         model = (self.captioner if is_read else None) or self.model

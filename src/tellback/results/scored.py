@@ -257,8 +257,9 @@ class Scored:
             )
 
     def notes_on_cut_off(self, limit: int) -> list[Note]:
-        """A reader is meant to stop after its letter, so its cut-off replies are no news."""
-        if self.task.is_for_reader and self.task.is_scored and "options" in self.docs[0]:
+        """A reader is meant to stop after its letter or verdict, so such a cut is no news."""
+        is_brief = "options" in self.docs[0] or self.task.config.get("reads_only_whole_answers")
+        if self.task.is_for_reader and self.task.is_scored and is_brief:
             return []
         names = [n for n, replies in self.replies.items() if any(r.cut_off and r for r in replies)]
         names = [name for name in names if name not in self.unfinished.found]

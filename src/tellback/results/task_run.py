@@ -1,13 +1,14 @@
 """One model's result on one task, as tables, reports and exports see it."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
+from operator import itemgetter
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from more_itertools import map_reduce
 
@@ -21,10 +22,13 @@ from tellback.results.record import TaskRecord
 from tellback.results.scored import LeftOut, Scored
 from tellback.results.stored_items import read_items
 from tellback.results.unfinished import MOST_UNFINISHED
-from tellback.tasks.documents import captions_read
+from tellback.tasks.definition import word_limit_of
+from tellback.tasks.documents import caption_id, captions_read
+from tellback.tasks.metrics import WORDS
 from tellback.tasks.options import Options
 from tellback.utils.errors import InputError
 from tellback.utils.names import step_in
+from tellback.utils.words import word_count
 
 if TYPE_CHECKING:
     from tellback.tasks.benchmark import Benchmark, Findings
@@ -43,6 +47,7 @@ class Beside:
     observed: Observed
     is_ranked: bool  # a control that sees nothing is never the best
     has_columns: bool = False  # it was run as a task in its own right
+    word_limit: int | None = None  # to which each caption was cut
 
 
 class TaskRun:
@@ -181,7 +186,8 @@ class TaskRun:
 
     @cached_property
     def _controls(self) -> tuple[list[Beside], list[Note]]:
-        scores, notes, alone = migration.control_scores(self.record), [], []
+        scores, notes, alone = migration.control_scores(self.record), list[Note](), []
+        found: dict[str, Observed] = {}
         for run in self.control_runs:
             name = str(run.definition.control)
             if not run.record.control_of:
@@ -189,16 +195,36 @@ class TaskRun:
                 alone.append(Beside(f"{name}: {run.name}", observed, False, has_columns=True))
                 continue
             with suppress(InputError):
-                scores[name] = scores_by_question(run.scored)
-                notes += _unread(name, run.scored)
-        asked = (name for name in self.definition.controls if self.record.options.get(name))
-        notes += [kinds.CONTROL_LOST(control=name) for name in asked if name not in scores]
-        found = []
-        for name, by_id in sorted(scores.items()):
+                if run.definition.has_varying_items:
+                    found[name] = run.scored.observed()
+                else:
+                    scores[name] = scores_by_question(run.scored)
+                notes += _unread(run)
+        for name, by_id in scores.items():
             pairs = ((doc, by_id.get(doc["id"])) for doc in self.scored.docs)
-            is_ranked = self.definition.control_task(name).shows_images
-            found.append(Beside(name, Observed.of(self.scored.metric, pairs), is_ranked))
-        return found + alone, notes
+            found[name] = Observed.of(self.scored.metric, pairs)
+        asked = self.definition.controls_for(self.record.options)
+        notes += [kinds.CONTROL_LOST(control=_label(name)) for name in asked if name not in found]
+        beside = [
+            Beside(_label(name), found[name], name != "blind", word_limit=word_limit_of(name))
+            for name in sorted(found, key=lambda name: (word_limit_of(name) or 0, name))
+        ]
+        return beside + alone, notes
+
+    @cached_property
+    def caption_lengths(self) -> Observed | None:
+        """The words in each caption that it read."""
+        docs = {caption_id(doc): doc for doc in self.scored.docs}
+        pairs = [
+            ({"id": name, "cluster": docs[name]["cluster"], "groups": {}}, word_count(text))
+            for name, text in captions_read(docs.values()).items()
+        ]
+        return Observed.of(WORDS, pairs) if pairs and self.has_score else None
+
+    @property
+    def clusters_are(self) -> str:
+        """A benchmark that takes images and clips alike says which in its documents."""
+        return str(self.whole.scored.docs[0]["tellback"].get("unit") or self.benchmark.clusters_are)
 
     @property
     def split(self) -> str | None:
@@ -249,17 +275,33 @@ class TaskRun:
         return self.benchmark.chance(self.scored) if self._has_its_headline else None
 
 
-def scores_by_question(control: Scored) -> dict[str, float]:
+def scores_by_question(control: Scored) -> dict[str, Any]:
     """A control may ask each question several times."""
-    marked = control.marked()
-    return map_reduce(marked, lambda x: x[0]["request_id"], lambda x: x[1]["acc"], fmean)
+    observed = control.observed()
+    ids = (doc.get("request_id", doc["id"]) for doc in observed.items.docs)
+    by_id = map_reduce(zip(ids, observed.observations, strict=True), itemgetter(0), itemgetter(1))
+    return {name: fmean(values) if values[1:] else values[0] for name, values in by_id.items()}
 
 
-def _unread(name: str, control: Scored) -> list[Note]:
-    count, total = sum(outcome["unparsed"] for _, outcome in control.marked()), len(control.docs)
-    is_many = count > MOST_UNFINISHED * total
-    note = kinds.CONTROL_UNREAD(count=count, total=total, control=name, is_warning=is_many)
-    return [note] if count else []
+def _label(control: str) -> str:
+    return control.replace("_", " ")
+
+
+def _unread(run: TaskRun) -> Iterator[Note]:
+    scored, name = run.scored, _label(str(run.definition.control))
+    count = sum(outcome.get("unparsed", 0) for _, outcome in scored.marked())
+    kind, total = (
+        kinds.CONTROL_LEFT_OUT if scored.left_out else kinds.CONTROL_UNREAD,
+        len(scored.docs),
+    )
+    if count:
+        is_many = count > MOST_UNFINISHED * total
+        yield kind(count=count, total=total, control=name, what="items", is_warning=is_many)
+    for note in run.record.typed_caveats:
+        if note.kind == kinds.NO_DOCUMENTS.name:
+            yield kinds.CONTROL_LEFT_OUT(
+                count=note.count, total=note.total, control=name, what="captions"
+            )
 
 
 def link(runs: Sequence[TaskRun]) -> None:
@@ -274,7 +316,8 @@ def link(runs: Sequence[TaskRun]) -> None:
 
 def _is_its_control(control: TaskRun, record: TaskRecord) -> bool:
     theirs = control.record
-    if (theirs.control_of, theirs.control_items) != (record.label, record.provenance.questions):
+    is_of_its_items = theirs.control_items in (None, record.provenance.questions)
+    if theirs.control_of != record.label or not is_of_its_items:
         return False
     # An audit may have left it, with another reader.
     ours, its = (

@@ -18,7 +18,14 @@ from tellback.utils.errors import RunError, excerpt, first_few
 
 MOST_UNFINISHED = 0.1
 Reason = Literal[
-    "in_reasoning", "no_text", "no_option", "no_answer", "refused", "repeats", "missing"
+    "in_reasoning",
+    "no_text",
+    "no_option",
+    "no_answer",
+    "refused",
+    "repeats",
+    "runs_away",
+    "missing",
 ]
 _WORDS: dict[Reason, str] = {
     "in_reasoning": "ended inside reasoning",
@@ -27,6 +34,7 @@ _WORDS: dict[Reason, str] = {
     "no_answer": "cut off before an answer",
     "refused": "refused or filtered by the server",
     "repeats": "only one token over and over",
+    "runs_away": "running on far past any answer",
     "missing": "missing, as after a failed request",
 }
 _CUT_SHORT: tuple[Reason, ...] = ("no_text", "no_option", "no_answer")  # more room may help
@@ -51,6 +59,8 @@ def reason(task: TaskDefinition, doc: Doc, reply: Reply) -> Reason | None:
         return "repeats"
     if reply.in_reasoning:
         return "in_reasoning"
+    if (runs_away := task.config.get("runs_away")) and runs_away(reply, doc):
+        return "runs_away"
     if not reply.cut_off:
         return None
     if not reply.strip():
@@ -151,7 +161,7 @@ class Unfinished:
 
     def _remedy(self, decoding: Decoding, role: Role, dashes: str) -> str:
         """The flag that would let these replies finish."""
-        prefix = "reader_" * (role == "reader")
+        prefix = f"{role}_" * (role != "model")
         flags = f"{dashes}{prefix}gen_kwargs", f"{dashes}{role}_args"
         reasons = [why for why, _ in self.found.values() if why not in _NEVER_ALLOWED]
         if not reasons:
@@ -161,6 +171,8 @@ class Unfinished:
                 "That is what logits that are not finite give. Check the weights for NaN, and run "
                 "the model in bfloat16 or float32 instead of float16."
             )
+        if 2 * reasons.count("runs_away") >= len(reasons):
+            return f"More room would not help, so use a stronger {role}."
         if 2 * reasons.count("in_reasoning") >= len(reasons):
             is_off = any(r.settings.get("enable_thinking") is False for _, r in self.found.values())
             switch = f", or put enable_thinking=False in {flags[1]} if it has that switch"

@@ -4,8 +4,9 @@ import logging
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
+
+from more_itertools import unique_everseen
 
 from tellback.captions.chain import fed_by, with_items
 from tellback.results.scored import Scored
@@ -34,16 +35,20 @@ class Answering:
     ) -> None:
         self.checkpoint, self.plan = checkpoint, plan
         self.cache = ReplyCache(folder, folder.parent if folder and checkpoint.name else None)
-        specs = {"model": checkpoint.spec, "reader": plan.reader}
+        specs = {"model": checkpoint.spec, **plan.readers}
         self.models = {
             role: ModelHandle(spec, worker, plan.settings.seed, progress, checkpoint.name)
             for role, spec in specs.items()
             if spec
         }
-        reading = next((s for s in self.stages() if s.task.is_for_reader), None)
-        if reading and "model" in self.models:
-            self.models["model"].before_spending = partial(probe, self.models["reader"], reading)
+        if "model" in self.models:
+            self.models["model"].before_spending = self._probe_readers
         progress.paces |= self.cache.paces()
+
+    def _probe_readers(self) -> None:
+        reading = (stage for stage in self.stages() if stage.task.is_for_reader)
+        for stage in unique_everseen(reading, lambda stage: stage.task.answered_by):
+            probe(self.model(stage), stage)
 
     def stages(self, plan: Plan | None = None) -> list[Stage]:
         return (plan or self.plan).stages_for(self.checkpoint.spec)

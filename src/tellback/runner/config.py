@@ -13,6 +13,7 @@ from tellback.models.record import IN_MEMORY
 from tellback.results.folder import CONFIG_HEADING
 from tellback.runner.checkpoints import Checkpoint, NamesAsTyped
 from tellback.runner.settings import (
+    ADDING_UP,
     ARGUMENTS,
     BY_BENCHMARK,
     RunSettings,
@@ -35,9 +36,10 @@ _TYPES: dict[str, tuple[Any, str]] = {
     name: (kind, wanted)
     for names, kind, wanted in [
         ("benchmarks model task include_path", str | list[str], "a name or a list"),
-        ("reader device output_path covariate ray_address", str, "text"),
-        ("model_args gen_kwargs reader_gen_kwargs wandb_args", _Pairs | list[_Pairs], "a mapping"),
+        ("reader checker device output_path covariate ray_address", str, "text"),
+        (" ".join(["model_args", *ADDING_UP]), _Pairs | list[_Pairs], "a mapping"),
         ("reader_args processor_args metadata", _Pairs, "a mapping"),
+        ("checker_args checker_processor_args", _Pairs, "a mapping"),
         ("option options", _Pairs | list[str], "a mapping"),
         ("models", str | list[dict[str, Any]], "a file or a list of entries"),
         ("captions data split", _Each, "a value, or one for each benchmark"),
@@ -54,7 +56,6 @@ _TYPES: dict[str, tuple[Any, str]] = {
     for name in names.split()
 }
 _SPELLINGS = {"benchmarks": "benchmark", "apply_chat_template": "chat_template", "json": "as_json"}
-_ADDING_UP = ("gen_kwargs", "reader_gen_kwargs", "wandb_args")
 _NOT_KEPT = ("benchmark", "dry_run", "wandb_args", "log_samples", "options")
 _OF_A_CHECKPOINT = ("model", "model_args", "models", "processor_args")
 
@@ -69,8 +70,8 @@ def with_config(path: str | Path, flags: Keywords) -> Keywords:
         for name in (n for n in (*BY_BENCHMARK, "options") if isinstance(settings.get(n), dict)):
             settings[name] = {k: v for k, v in settings[name].items() if k not in gone}
     for name, value in flags.items():
-        value = parse_arguments(value, f"--{name}") if name in _ADDING_UP else value
-        is_merged = name in (*_ADDING_UP, *BY_BENCHMARK, "options")
+        value = parse_arguments(value, f"--{name}") if name in ADDING_UP else value
+        is_merged = name in (*ADDING_UP, *BY_BENCHMARK, "options")
         settings[name] = _merged(settings.get(name), value) if is_merged else value
     # A plain --option also overrides what the file says under a benchmark's name.
     options, plain = settings.get("options") or {}, flags.get("options") or {}
@@ -112,7 +113,7 @@ def _read(path: Path) -> Keywords:
 
 
 def _as_a_keyword(name: str, value: Any) -> Any:
-    if name in _ADDING_UP:
+    if name in ADDING_UP:
         parts = value if isinstance(value, list) else [value]
         return {k: v for part in parts for k, v in parse_arguments(part, name).items()}
     if name in ("option", "options"):
@@ -135,7 +136,7 @@ def config_text(settings: RunSettings, checkpoints: Sequence[Checkpoint]) -> str
         value = getattr(settings, name)
         if name in ARGUMENTS:
             value = _without_keys(parse_arguments(value, f"--{name}"))
-        elif name == "reader" and not isinstance(value, str | None):
+        elif name in ("reader", "checker") and not isinstance(value, str | None):
             value = IN_MEMORY
         elif name == "workers" and not isinstance(value, int):
             value = None

@@ -154,7 +154,7 @@ class Execution:
             options=stage.options.with_whole_paths(),
             asked_generation_kwargs=stage.decoding,
             limit=stage.count,
-            preparatory=task.name not in benchmark.tasks
+            preparatory=not self._plan.has_a_result(stage)
             or stage.split in benchmark.preparatory_splits,
             data_digest=digest([list(map(question_fields, docs)), images]),
             name=self._checkpoint.name,
@@ -170,7 +170,8 @@ class Execution:
         record.credit(earlier[stage.reads] if stage.reads else stage.earlier)
         if parent := stage.control_of:
             record.control_of = parent
-            record.control_items = items_digest(self._stages[parent].docs)
+            if not task.has_varying_items:
+                record.control_items = items_digest(self._stages[parent].docs)
         return record
 
     def _stands(self, stage: Stage) -> bool:
@@ -229,7 +230,7 @@ def _digest_of(stage: Stage, planned: TaskRecord) -> str:
 def _notes_on_model(spec: ModelSpec) -> list[Note]:
     if (origin := spec.loaded_from) is None:
         return []
-    role, notes = "reader" if spec.is_reader else "model", []
+    role, notes = spec.role, []
     if origin.is_base_model:
         notes.append(kinds.BASE_MODEL(adapter=origin.adapter[0], base=origin.weights, role=role))
     if origin.overridden:

@@ -44,7 +44,7 @@ class ModelHandle:
         return is_served and spec.args.get("check_server") is not False
 
     def work(self, stage: Stage) -> Work:
-        return Work(self.checkpoint, stage.replies_name, self.spec.identity)
+        return Work(self.checkpoint, stage.replies_name, self.spec.identity, stage.label)
 
     def settings(self, stage: Stage) -> RequestSettings:
         decoding, shows_images = stage.decoding, stage.task.shows_images
@@ -63,12 +63,12 @@ def probe(reader: ModelHandle, stage: Stage) -> None:
     if not (spec.backend_kind.can_be_tried_early() and stage.docs):
         return
     job = Job(spec, {"probe": stage.task.requests(stage.docs[0])[0]}, settings, reader.seed)
-    with blamed_on("The probe of the reader", spec):
+    with blamed_on(f"The probe of the {spec.role}", spec):
         answer = last(InProcessWorker().answer(job))["probe"]
     # A dropped connection is no refusal: the server may only be starting.
     if isinstance(answer, Failure) and (answer.status or answer.is_empty):
         raise RunError(
-            f"The reader {spec.name} fails a trial question ({answer.reason}), so nothing was "
+            f"The {spec.role} {spec.name} fails a trial question ({answer.reason}), so nothing was "
             "captioned. Check its base_url, its model, its key and the account's credit."
         )
 

@@ -1,20 +1,23 @@
 """Turn a run's settings into a list of stages, checking all that can be checked without a model."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from typing import Any
 
+from more_itertools import map_reduce
+
 from tellback.captions.chain import fed_from_its_option, fed_on_trial, score_on_trial
-from tellback.captions.controls import control_stage, wanted_controls
+from tellback.captions.controls import chained_control, control_stage
 from tellback.models.checks import check_images_fit, check_spec, video_mode_for
+from tellback.models.record import refuse_to_check_itself
 from tellback.models.spec import ModelSpec
 from tellback.models.video import VideoMode
 from tellback.runner.selection import Selection
 from tellback.runner.settings import RunSettings
 from tellback.stage import Stage
 from tellback.tasks.benchmark import Benchmark, CalibrationFlags, FollowUp
-from tellback.tasks.definition import CONTROLS, TaskDefinition
+from tellback.tasks.definition import CONTROL_OPTIONS, CONTROLS, Role, TaskDefinition
 from tellback.tasks.documents import caption_id
 from tellback.tasks.options import Options
 from tellback.tasks.registry import BUILT_IN, Registry
@@ -33,7 +36,7 @@ class Plan:
     stages: list[Stage]
     wanted: list[str]  # the labels of the stages whose results were asked for
     follow_ups: dict[str, FollowUp]  # by the label of the stage that each follows
-    reader: ModelSpec | None
+    readers: Mapping[Role, ModelSpec]  # the reader and the checker, where they are given
     _by_modes: dict[object, list[Stage]] = field(default_factory=dict, init=False)
     _by_limits: dict[object, "Plan"] = field(default_factory=dict, init=False)
 
@@ -70,49 +73,77 @@ class Plan:
         wanted = [label for label in self.wanted if label in stages]
         return replace(self, stages=list(stages.values()), wanted=wanted)
 
+    def has_a_result(self, stage: Stage) -> bool:
+        """A scored task has none if it only feeds the task that `replaces` it."""
+        replaced = (s.task.config.get("replaces") for s in self.stages if s.reads == stage.label)
+        is_scored = stage.task.name in self.benchmark(stage).tasks
+        return is_scored and (stage.label in self.wanted or stage.task.name not in replaced)
+
     def stages_for(self, model: ModelSpec | None) -> list[Stage]:
-        """Returns the stages in this model's video mode, followed by their controls."""
-        modes: dict[str | None, VideoMode | None] = {}
+        """Returns the stages in their models' video modes, followed by their controls."""
+        specs, modes = {"model": model, **self.readers}, dict[str | None, VideoMode | None]()
         for stage in self.stages:
-            asked = stage.video_input
+            spec, asked = specs.get(stage.task.answered_by), stage.video_input
             modes[stage.label] = (
-                video_mode_for(model, asked) if model and asked else modes.get(stage.reads)
+                video_mode_for(spec, asked) if spec and asked else modes.get(stage.reads)
             )
         if (key := tuple(modes.values())) not in self._by_modes:
-            shown = {s.label: s.shown_as(m) if (m := modes[s.label]) else s for s in self.stages}
-            controls = [c for stage in shown.values() for c in self._controls(stage, shown)]
-            self._by_modes[key] = [*shown.values(), *controls]
+            stages = {s.label: s.shown_as(m) if (m := modes[s.label]) else s for s in self.stages}
+            for stage in list(filter(self.has_a_result, stages.values())):
+                for name in stage.task.controls_for(dict(stage.options)):
+                    self._add_control(name, stage, stages)
+            self._by_modes[key] = list(stages.values())
         return self._by_modes[key]
 
-    def _controls(self, stage: Stage, stages: Mapping[str, Stage]) -> Iterator[Stage]:
-        first = stage
-        while first.reads:
-            first = stages[first.reads]
-        for name in wanted_controls(stage.task, stage.options):
-            control = placed(control_stage(name, stage, first), self.benchmark(stage))
-            yield replace(control, control_of=stage.label)
+    def _add_control(self, name: str, stage: Stage, stages: dict[str, Stage]) -> Stage:
+        """Adds it after any stage of the same control that it reads."""
+        task, earlier = stage.task.control_task(name), stages.get(str(stage.reads))
+        if earlier and task.earlier and task.earlier.control:
+            earlier = self._add_control(name, earlier, stages)
+        if task.reads:
+            control = chained_control(name, stage, earlier)
+        else:
+            control = control_stage(name, stage, stages[self.first_of(stage.label).label])
+        control = replace(placed(control, self.benchmark(stage)), control_of=stage.label)
+        return stages.setdefault(control.label, control)
 
-    def check_reader(self) -> None:
-        if first := next((stage.task for stage in self.stages if stage.task.is_for_reader), None):
-            if self.reader is None:
-                captioning = first.captioning
-                other = f", or only caption with --task {captioning.name}" if captioning else ""
-                raise InputError(
-                    f"{first.name} needs a text-only reader. Add --reader hf --reader_args "
-                    f"pretrained=NAME{other}."
-                )
-            check_spec(self.reader, shows_images=False)
+    def check_readers(self) -> None:
+        by_role = map_reduce((stage.task for stage in self.stages), lambda task: task.answered_by)
+        if (tasks := by_role.get("reader")) and "reader" not in self.readers:
+            captioning = tasks[0].captioning
+            other = f", or only caption with --task {captioning.name}" if captioning else ""
+            raise InputError(
+                f"{tasks[0].name} needs a text-only reader. Add --reader hf --reader_args "
+                f"pretrained=NAME{other}."
+            )
+        if "checker" in by_role and "checker" not in self.readers:
+            raise InputError(
+                f"{by_role['checker'][0].name} needs a second vision model. Add --checker_args "
+                "pretrained=NAME."
+            )
+        if "checker" in self.readers and "checker" not in by_role:
+            raise InputError("None of these tasks has a checker. Leave out --checker_args.")
+        for role in (role for role in self.readers if role in by_role):
+            self._check(self.readers[role], role)
 
     def check_model(self, model: ModelSpec | None) -> None:
-        if tasks := [stage.task for stage in self.stages if not stage.task.is_for_reader]:
+        if task := next((s.task for s in self.stages if not s.task.is_for_reader), None):
             if model is None:
                 raise InputError(
-                    f"{tasks[0].name} needs a model. Add --model hf-multimodal "
+                    f"{task.name} needs a model. Add --model hf-multimodal "
                     "--model_args pretrained=NAME."
                 )
-            check_spec(model, shows_images=any(task.shows_images for task in tasks))
-            shown = (stage for stage in self.stages if stage.task.shows_images)
-            check_images_fit(model, (i for s in shown for d in s.docs for i in s.task.images(d)))
+            self._check(model, "model")
+        if checker := self.readers.get("checker"):
+            given = [e.captioner or e.model for s in self.first_stages if (e := s.earlier)]
+            for tested in filter(None, [model.describe() if model else None, *given]):
+                refuse_to_check_itself(tested, checker.describe())
+
+    def _check(self, spec: ModelSpec, role: Role) -> None:
+        shown = [s for s in self.stages if s.task.answered_by == role and s.task.shows_images]
+        check_spec(spec, shows_images=bool(shown))
+        if shown:
+            check_images_fit(spec, (i for s in shown for d in s.docs for i in s.task.images(d)))
 
 
 def placed(stage: Stage, benchmark: Benchmark) -> Stage:
@@ -124,14 +155,15 @@ def plan(
     settings: RunSettings,
     registry: Registry,
     selections: Sequence[Selection],
-    reader: ModelSpec | None,
+    readers: Mapping[Role, ModelSpec],
     gen_kwargs: Mapping[str, Any],  # a checkpoint's own, over those of the command
 ) -> Plan:
     planner, wanted, follow_ups = _Planner(settings, registry, gen_kwargs), [], {}
     for selection in selections:
-        scored = [name for name in selection.tasks if name in selection.benchmark.tasks]
-        for name in scored or selection.tasks:
-            wanted.append(planner.add_chain(selection, name))
+        names = planner.tasks_of(selection, has_checker="checker" in readers)
+        scored = [name for name in names if name in selection.benchmark.tasks]
+        wanted += (last := [planner.add_chain(selection, name) for name in scored or names])
+        _check_controls(last, selection.benchmark)
     for stage in wanted if settings.calibrate else []:
         benchmark = registry.find(stage.benchmark)
         if benchmark.follow_up and stage.task.name in benchmark.tasks:
@@ -142,7 +174,7 @@ def plan(
         raise InputError("None of these benchmarks can be calibrated. Leave out --calibrate.")
     _refuse_idle_prompts(list(planner.stages.values()))
     labels = [stage.label for stage in wanted]
-    return Plan(settings, registry, list(planner.stages.values()), labels, follow_ups, reader)
+    return Plan(settings, registry, list(planner.stages.values()), labels, follow_ups, readers)
 
 
 class _Planner:
@@ -155,6 +187,7 @@ class _Planner:
         self._gen_kwargs = {
             "model": parse_arguments(settings.gen_kwargs, "--gen_kwargs") | dict(gen_kwargs),
             "reader": parse_arguments(settings.reader_gen_kwargs, "--reader_gen_kwargs"),
+            "checker": parse_arguments(settings.checker_gen_kwargs, "--checker_gen_kwargs"),
         }
 
     def add(self, stage: Stage) -> Stage:
@@ -164,11 +197,17 @@ class _Planner:
             check_images(image for doc in stage.docs for image in stage.task.images(doc))
         return self.stages.setdefault(stage.label, stage)
 
+    def tasks_of(self, selection: Selection, *, has_checker: bool) -> list[str]:
+        task = selection.benchmark.task(selection.tasks[0])
+        given = selection.known_to(task, selection.options_of(task.name))
+        options = self._options(selection.benchmark, task, given)
+        return selection.chosen(options, has_checker=has_checker)
+
     def add_chain(self, selection: Selection, name: str) -> Stage:
         """Adds a task after the stages that it reads. Given captions replace the model's stages."""
         benchmark, given = selection.benchmark, selection.options_of(name)
         last_task, earlier = benchmark.task(name), None
-        has_captions = bool(given.get("captions") and (last_task.reads or benchmark.reads))
+        has_captions = bool(given.get("captions")) and any(t.reads for t in selection.related)
         if has_captions and not (last_task.is_for_reader and last_task.captioning):
             raise InputError(
                 f"--captions stands for the stages that the model answers before the reader's, and "
@@ -186,7 +225,6 @@ class _Planner:
             if last_task.reads and stage.docs and benchmark.family not in BUILT_IN:
                 score_on_trial(stage)
         assert earlier
-        _check_controls(earlier, benchmark, has_captions=has_captions)
         return earlier
 
     def _options(
@@ -198,23 +236,25 @@ class _Planner:
         return self._parsed[key]
 
     def _stage(self, task: TaskDefinition, options: Options, earlier: Stage | None) -> Stage:
-        decoding = task.decoding(options, self._overrides(task))
+        given = self._gen_kwargs[task.answered_by]
+        decoding = task.decoding(options, settings_of(task.name, given, self._tasks))
         stage = Stage(task, options, task.documents(options, inputs=True), decoding)
         if earlier is None:
             stage = replace(stage, limit=self._limit)
             return _checked_media(fed_from_its_option(stage)) if task.reads else stage
         covered = set(map(caption_id, earlier.docs)) | {doc["id"] for doc in earlier.docs}
         if earlier.limit is not None and covered.isdisjoint(map(caption_id, stage.documents)):
-            raise InputError(f"None of the {task.unit} within --limit has a question. Raise it.")
+            raise InputError(f"None of the {stage.unit} within --limit has a question. Raise it.")
         return replace(fed_on_trial(stage, earlier), reads=earlier.label)
 
-    def _overrides(self, task: TaskDefinition) -> dict[str, Any]:
-        given = self._gen_kwargs[task.answered_by]
-        shared = {key: value for key, value in given.items() if key not in self._tasks}
-        for key in (key for key, value in shared.items() if isinstance(value, Mapping)):
-            if get_close_matches(key, self._tasks, cutoff=0.8):
-                raise unknown("task in the generation settings:", key, self._tasks)
-        return {**shared, **given.get(task.name, {})}
+
+def settings_of(task: str, given: Mapping[str, Any], tasks: Collection[str]) -> dict[str, Any]:
+    """The generation settings for one task. Those under a task's name are for that task alone."""
+    shared = {key: value for key, value in given.items() if key not in tasks}
+    for key in (key for key, value in shared.items() if isinstance(value, Mapping)):
+        if get_close_matches(key, tasks, cutoff=0.8):
+            raise unknown("task in the generation settings:", key, tasks)
+    return {**shared, **given.get(task, {})}
 
 
 def _refuse_idle_prompts(stages: Sequence[Stage]) -> None:
@@ -231,26 +271,27 @@ def _refuse_idle_prompts(stages: Sequence[Stage]) -> None:
             )
 
 
-def _check_controls(stage: Stage, benchmark: Benchmark, *, has_captions: bool) -> None:
+def _check_controls(wanted: Sequence[Stage], benchmark: Benchmark) -> None:
+    """`wanted` are the last stages of one benchmark."""
     offered = {name for task in benchmark.tasks for name in benchmark.task(task).controls}
-    asked = [name for name in CONTROLS if getattr(stage.options, name, False)]
-    for name in (name for name in asked if name not in offered):
+    asked = [name for name in CONTROL_OPTIONS if getattr(wanted[0].options, name, None)]
+    for name in (name for name in asked if name in CONTROLS and name not in offered):
         raise InputError(
             f"{benchmark.name} has no control {name}. Leave that option out, or add `controls: "
             f"[{name}]` to its task's file."
         )
-    if asked and stage.task.name not in benchmark.tasks:
+    if asked and wanted[0].task.name not in benchmark.tasks:
         raise InputError(
             f"The option {asked[0]} adds a score beside the reader's, and this run only captions. "
             "Leave it out, or leave out --task."
         )
-    for name in wanted_controls(stage.task, stage.options) if has_captions else []:
-        if not stage.task.control_task(name).is_for_reader:
-            raise InputError(
-                f"The option {name} has the captioning model answer the questions itself, so it "
-                "does not go with --captions. Add it to the command that wrote them, which reuses "
-                "them."
-            )
+    for name in set(asked) & set(CONTROLS) - {c for stage in wanted for c in stage.task.controls}:
+        raise InputError(f"{wanted[0].task.name} has no control {name}. Leave that option out.")
+    if "direct" in asked and getattr(wanted[0].options, "captions", None):
+        raise InputError(
+            "The option direct has the captioning model answer the questions itself, so it does "
+            "not go with --captions. Add it to the command that wrote them, which reuses them."
+        )
 
 
 def _checked_media(stage: Stage) -> Stage:

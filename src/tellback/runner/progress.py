@@ -22,6 +22,7 @@ class Work(NamedTuple):
     checkpoint: str | None
     stage: str  # the name of its file of replies
     model: str  # the identity of the model that answers it
+    label: str = ""  # a control may share its stage's file
 
 
 def time_for(work: Mapping[Work, int], paces: Mapping[str, Pace]) -> tuple[float, bool]:
@@ -100,7 +101,7 @@ class Progress:
         name = part.checkpoint
         if name in self.checkpoints:
             name = f"{name} ({self.checkpoints.index(name) + 1} of {len(self.checkpoints)})"
-        return printable(", ".join(filter(None, [self.heading, name, part.stage])))
+        return printable(", ".join(filter(None, [self.heading, name, part.label or part.stage])))
 
     def _time_left(self, current: Work, left: int, is_loaded: bool) -> str:
         work = {part: max(0, n - self._answered.get(part, 0)) for part, n in self.work.items()}

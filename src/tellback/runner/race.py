@@ -8,7 +8,6 @@ import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import get_args
 
 from more_itertools import map_reduce
 
@@ -22,7 +21,7 @@ from tellback.runner.cache import Pace
 from tellback.runner.plan import Plan
 from tellback.runner.progress import Progress, time_for
 from tellback.stage import Stage
-from tellback.tasks.definition import Role
+from tellback.tasks.definition import ROLES, Role
 from tellback.utils.errors import InputError, first_few
 
 logger = logging.getLogger(__name__)
@@ -111,7 +110,7 @@ class Race:
                 self._stages(name, self._further(own, rounds))
             )
         scored: dict[str, dict[str, Scored]] = {name: {} for name in limits}
-        for role in get_args(Role):
+        for role in ROLES:
             for name in [name for name in limits if name not in self._failed]:
                 with isolated(name, self._failed):
                     self._entrants[name].ask(self._stages(name, limits[name], role), scored[name])
@@ -127,11 +126,11 @@ class Race:
         entrant, paces = self._entrants[name], self._progress.paces
         if not entrant.models["model"].spec.has_files:  # a server loads nothing
             return
-        loads = dict.fromkeys(get_args(Role), 0.0)
+        loads = dict.fromkeys(ROLES, 0.0)
         for stage in self._stages(name, limits):
             role, pace = stage.task.answered_by, paces.get(stage.replies_name, Pace())
             loads[role] = max(loads[role], pace.load_seconds)
-        spare = loads["model"] + loads["reader"] / rivals
+        spare = loads["model"] + (loads["reader"] + loads["checker"]) / rivals
 
         def seconds(ahead: int) -> float:
             work = entrant.work(self._stages(name, self._further(limits, ahead), "model"))
@@ -154,7 +153,7 @@ class Race:
             if stopped := [name for name in before if contest.behind(name)]:
                 left = len(before) - len(stopped)
                 said = f"{first_few(stopped)} fell clearly behind, which leaves {left}"
-            unit = self._entrants[before[0]].plan.first_of(first).task.unit
+            unit = self._entrants[before[0]].plan.first_of(first).unit
             logger.info(
                 "%s on %d %s: %s.", ", ".join(by_task), contest.reached[before[0]], unit, said
             )
@@ -179,7 +178,7 @@ class Race:
             behind=leader,
             behind_model=rival.identity if rival else None,
         )
-        note = kind(count=count, total=first.total, unit=first.task.unit, leader=leader)
+        note = kind(count=count, total=first.total, unit=first.unit, leader=leader)
         return replace(first, limit=count, race=(entry, note))
 
     def _is_whole(self, name: str, label: str) -> bool:

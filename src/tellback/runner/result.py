@@ -112,11 +112,14 @@ def forget_files(result: Result) -> None:
 
 def _summary(run: TaskRun) -> Table:
     filters, values = list(run.definition.filters), run.record.metrics
+    lengths = run.caption_lengths.estimate if run.caption_lengths else None
+    words = [["words", *[lengths.value, lengths.stderr] * len(filters)]] if lengths else []
     return Table(
         title="Overall",
         columns=["metric", *(column for name in filters for column in (name, "stderr"))],
         rows=[
             [name, *(values[f"{name}{end},{f}"] for f in filters for end in ("", "_stderr"))]
             for name in run.benchmark.summary_of(run.scored)
-        ],
+        ]
+        + words,
     )

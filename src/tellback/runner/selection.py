@@ -9,9 +9,9 @@ from more_itertools import always_iterable
 
 from tellback.captions.earlier import distinct, load_earlier, replies_in
 from tellback.runner.checkpoints import Checkpoint, matches, origin_of
-from tellback.tasks.benchmark import Benchmark
+from tellback.tasks.benchmark import Benchmark, TaskChoice
 from tellback.tasks.definition import TaskDefinition
-from tellback.tasks.options import addressed, resolve_options, user_path
+from tellback.tasks.options import Options, addressed, resolve_options, user_path
 from tellback.tasks.registry import Registry
 from tellback.utils.errors import InputError, unknown
 from tellback.utils.files.given import Rows, captions_file, rows_file
@@ -26,15 +26,27 @@ Captions = _Captions | Mapping[str, _Captions] | None
 @dataclass
 class Selection:
     benchmark: Benchmark
-    tasks: list[str] = field(default_factory=list)
+    named: list[str] = field(default_factory=list)  # those of its tasks that the command names
     given: dict[str, Any] = field(default_factory=dict)  # options, its own and others' by name
 
     @property
+    def tasks(self) -> list[str]:
+        return self.named or [self.benchmark.tasks[0]]
+
+    @property
+    def related(self) -> list[TaskDefinition]:
+        """The stages of every chain that has one of its tasks."""
+        chains = (self.benchmark.task(name).chain for name in [*self.tasks, *self.benchmark.tasks])
+        return [t for chain in chains if {t.name for t in chain} & {*self.tasks} for t in chain]
+
+    @property
     def option_names(self) -> set[str]:
-        benchmark = self.benchmark
-        return {
-            name for t in benchmark.all_tasks for name in benchmark.task(t).options.model_fields
-        }
+        return {name for task in self.related for name in task.options.model_fields}
+
+    def chosen(self, options: Options, *, has_checker: bool) -> list[str]:
+        """The tasks to run, which the benchmark may choose by its data and options."""
+        choose, choice = self.benchmark.choose_tasks, TaskChoice(self.named, options, has_checker)
+        return list(dict.fromkeys(choose(choice))) if choose else self.tasks
 
     def options_of(self, task: str) -> dict[str, Any]:
         """The stages of a chain share their options."""
@@ -54,7 +66,7 @@ def select(registry: Registry, names: Sequence[str], tasks: Sequence[str]) -> li
     chosen: dict[str, Selection] = {}
 
     def add(benchmark: Benchmark, task: str) -> None:
-        selected = chosen.setdefault(benchmark.name, Selection(benchmark)).tasks
+        selected = chosen.setdefault(benchmark.name, Selection(benchmark)).named
         selected += [task] * (task not in selected)
 
     unused = set(tasks)
@@ -68,6 +80,9 @@ def select(registry: Registry, names: Sequence[str], tasks: Sequence[str]) -> li
         unused -= {task for _, task in picked}
         if name != benchmark.name and benchmark.base is None:
             picked.append((benchmark, name))
+        if not picked and benchmark.choose_tasks:
+            chosen.setdefault(benchmark.name, Selection(benchmark))
+            continue
         for pair in picked or [(benchmark, benchmark.tasks[0])]:
             add(*pair)
     known = {task for selection in chosen.values() for task in selection.benchmark.all_tasks}
@@ -119,8 +134,8 @@ def caption_files(given: GivenCaptions, selections: Sequence[Selection]) -> dict
     reading = {
         selection.benchmark.name: task
         for selection in selections
-        for name in [*selection.tasks, *selection.benchmark.tasks][::-1]
-        if (task := selection.benchmark.task(name).captioning)
+        for related in selection.related[::-1]
+        if (task := related.captioning)
     }
     if not given:
         return {}

@@ -10,11 +10,12 @@ from typing import Any
 
 from more_itertools import always_iterable, first, map_reduce
 
-from tellback.models.spec import ModelArguments
+from tellback.models.spec import ModelArguments, ModelSpec
 from tellback.results.folder import config_path
 from tellback.runner.checkpoints import Models
 from tellback.runner.selection import GivenCaptions
 from tellback.stage import check_limit
+from tellback.tasks.definition import ROLES, Role
 from tellback.tasks.options import options_in, user_path
 from tellback.tasks.registry import IncludePath
 from tellback.utils.arguments import Arguments, parse_arguments, written_arguments
@@ -30,7 +31,11 @@ _SWITCHES = {
     ("stock", True): "--stock",
     ("race", True): "--race",
 }
-ARGUMENTS = ("model_args", "reader_args", "processor_args", "gen_kwargs", "reader_gen_kwargs")
+ADDING_UP = ("gen_kwargs", "reader_gen_kwargs", "checker_gen_kwargs", "wandb_args")  # if repeated
+ARGUMENTS = (
+    *("model_args", "reader_args", "checker_args", "processor_args", "checker_processor_args"),
+    *("gen_kwargs", "reader_gen_kwargs", "checker_gen_kwargs"),
+)
 BY_BENCHMARK = ("captions", "data", "split")
 _OF_THE_LOGGER = ("wandb_args", "log_samples")
 
@@ -48,6 +53,10 @@ class RunSettings:
     models: Models = None
     reader: Any = None
     reader_args: Arguments = None
+    checker: Any = None
+    checker_args: Arguments = None
+    checker_processor_args: Arguments = None
+    checker_gen_kwargs: Arguments = None
     captions: GivenCaptions = None
     data: PerBenchmark = None
     split: PerBenchmark = None
@@ -103,6 +112,15 @@ class RunSettings:
         return ModelArguments(self.batch_size, self.device, self.chat_template, self.stock)
 
     @property
+    def readers(self) -> dict[Role, ModelSpec]:
+        shared, processor = self.shared, self.checker_processor_args
+        specs: dict[Role, ModelSpec | None] = {
+            "reader": shared.reader(self.reader, self.reader_args),
+            "checker": shared.model(self.checker, self.checker_args, processor, "checker"),
+        }
+        return {role: spec for role, spec in specs.items() if spec}
+
+    @property
     def command(self) -> str | None:
         command = command_line(vars(self))
         if command and self.folder and isinstance(self.models, list | tuple):  # as no flag can
@@ -116,7 +134,7 @@ def names_in(listed: str | Sequence[str] | None) -> list[str]:
 
 def command_line(keywords: Mapping[str, object], command: str = "run") -> str | None:
     """Returns None if a model was in memory, because no command can name it."""
-    backends = (backend for name in ("model", "reader") for backend in _listed(keywords.get(name)))
+    backends = (backend for name in ROLES for backend in _listed(keywords.get(name)))
     if not all(isinstance(backend, str) for backend in backends):
         return None
     flags = {k: v for k, v in keywords.items() if k not in ("benchmark", *_OF_THE_LOGGER)}

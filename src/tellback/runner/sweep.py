@@ -7,7 +7,6 @@ from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import get_args
 
 from more_itertools import flatten
 
@@ -28,7 +27,7 @@ from tellback.runner.progress import Progress
 from tellback.runner.race import Race
 from tellback.runner.result import Result, Sweep, forget_files
 from tellback.runner.wandb_log import WandbLog
-from tellback.tasks.definition import Role
+from tellback.tasks.definition import ROLES
 from tellback.utils.errors import RunError, TellbackError
 from tellback.utils.files import write_text
 from tellback.workers.job import Worker
@@ -47,8 +46,8 @@ def run_one(
         answering = Answering(checkpoint, plan, folder.path, worker, progress := Progress())
         execution = Execution(answering, plan, folder, config_text(plan.settings, [checkpoint]))
         progress.work = execution.work
-        execution.run("model")
-        execution.run("reader")
+        for role in ROLES:
+            execution.run(role)
         results, finished = execution.results(), list(execution.runs.values())
         notes = log.send([finished]) if log else []
     if path and plan.settings.report and plan.is_scored:
@@ -93,7 +92,7 @@ def sweep(
         progress.checkpoints = list(runs)
         if not all(run.is_unchanged for run in runs.values()):
             withdraw_report(root)
-        for role in get_args(Role):
+        for role in ROLES:
             for name in [name for name in runs if name not in failed]:
                 with isolated(name, failed):
                     runs[name].run(role)

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import nullcontext
 from dataclasses import replace
+from typing import NamedTuple
 
-from more_itertools import flatten, iter_except
+from more_itertools import flatten, iter_except, map_reduce
 
 from tellback.models.backends.server import ServerBackend
 from tellback.models.checkpoint.trainer_isolation import deepspeed_hidden
@@ -24,7 +25,11 @@ from tellback.tasks.documents import Doc, Documents
 from tellback.utils.errors import InputError, RunError
 from tellback.workers.local import LocalWorker
 
-_Call = tuple[list[Doc], "Future[Scored]"]
+
+class _Call(NamedTuple):
+    stage: Stage
+    docs: list[Doc]
+    result: "Future[Scored]"
 
 
 class Reader:
@@ -38,7 +43,7 @@ class Reader:
         # A model in memory may be one that the trainer has sharded, and then needs its setting.
         is_loaded_here = not (spec.in_memory or isinstance(spec.backend_kind, ServerBackend))
         self._isolated = deepspeed_hidden if is_loaded_here else nullcontext
-        self._stage, self._filter = stage, filter_name
+        self._filter = filter_name
         self._turn, self._waiting = threading.Lock(), deque[_Call]()
         self._is_closed, self._is_placed, self._weights = False, False, 0
 
@@ -49,40 +54,41 @@ class Reader:
             self._model.worker.release()
             self._model.spec = ModelSpec(self._model.spec.name)  # without a model in memory
 
-    def ask(self, docs: list[Doc]) -> Scored:
+    def ask(self, stage: Stage, docs: list[Doc]) -> Scored:
         """The result may hold other callers' documents too, so ids must differ between calls."""
-        self._waiting.append((docs, result := Future[Scored]()))
+        self._waiting.append(_Call(stage, docs, result := Future[Scored]()))
         with self._turn:
             if not result.done():
                 calls = list(iter_except(self._waiting.popleft, IndexError))
                 try:
-                    self._settle(calls, ReplyCache(None))
+                    for alike in map_reduce(calls, lambda call: call.stage).values():
+                        self._settle(alike, ReplyCache(None))
                 finally:  # after Ctrl-C, the others must not wait for ever
-                    for _, other in (call for call in calls if not call[1].done()):
+                    for other in (call.result for call in calls if not call.result.done()):
                         other.set_exception(RunError("Scoring was interrupted in another thread."))
         return result.result()
 
     def _settle(self, calls: Sequence[_Call], cache: ReplyCache) -> None:
         """One caller's fault, such as a caption that is too long, must not fail the others."""
         try:
-            scored = self._ask(list(flatten(docs for docs, _ in calls)), cache)
+            scored = self._ask(calls[0].stage, list(flatten(call.docs for call in calls)), cache)
         except FailedRequestsError as error:
-            for docs, result in calls:
+            for _, docs, result in calls:
                 if doc := next((doc for doc in docs if doc["id"] in error.failures), None):
                     result.set_exception(_failure(doc, error.failures[doc["id"]]))
-            if others := [call for call in calls if not call[1].done()]:
+            if others := [call for call in calls if not call.result.done()]:
                 self._settle(others, cache)
         except Exception as error:
             for call in calls:
                 if isinstance(error, InputError) and len(calls) > 1:
                     self._settle([call], cache)
                 else:
-                    call[1].set_exception(error)
+                    call.result.set_exception(error)
         else:
-            for _, result in calls:
-                result.set_result(scored)
+            for call in calls:
+                call.result.set_result(scored)
 
-    def _ask(self, docs: list[Doc], cache: ReplyCache) -> Scored:
+    def _ask(self, stage: Stage, docs: list[Doc], cache: ReplyCache) -> Scored:
         if self._is_closed:
             raise InputError("This CaptionScorer has been closed. Make a new one.")
         if not self._is_placed:
@@ -91,7 +97,7 @@ class Reader:
         is_training = self._follow_training()
         try:
             with self._isolated():
-                scored = ask(replace(self._stage, documents=Documents(docs)), self._model, cache)
+                scored = ask(replace(stage, documents=Documents(docs)), self._model, cache)
         finally:
             if is_training:
                 self._model.worker.release()  # which puts it back into training mode

@@ -6,7 +6,8 @@ from statistics import fmean
 from typing import Any, Literal, get_args
 
 from tellback.training.completions import CaptionFinder, Turns
-from tellback.training.scorer import CaptionScore, CaptionScorer, Questions, without_reasoning
+from tellback.training.questions import Questions
+from tellback.training.scorer import CaptionScore, CaptionScorer, without_reasoning
 from tellback.utils.errors import InputError, excerpt, first_few, unknown
 
 RewardMetric = Literal["net", "acc", "score"]
@@ -27,6 +28,9 @@ class Reward:
     free_words: int = 0
     # Whether the prompt opens the model's reasoning. With None, TRL and verl are asked.
     starts_in_reasoning: bool | None = None
+    # For the shares of a caption's own claims that its reference contradicts, and does not mention.
+    invention_penalty: float = 1.0
+    unverified_penalty: float = 0.0
 
     def __post_init__(self) -> None:
         if not isinstance(self.scorer, CaptionScorer):
@@ -37,6 +41,8 @@ class Reward:
             raise unknown("reward metric", self.metric, get_args(RewardMetric))
         if not (self.length_penalty >= 0 and self.free_words >= 0):
             raise InputError("length_penalty and free_words must be 0 or more.")
+        if not (self.invention_penalty >= 0 and self.unverified_penalty >= 0):
+            raise InputError("invention_penalty and unverified_penalty must be 0 or more.")
 
     def __call__(
         self, captions: Sequence[str], questions: Iterable[Questions], step: int = 0
@@ -54,31 +60,43 @@ class Reward:
 
     def value(self, caption: str, score: CaptionScore) -> float:
         earned = score["acc"] - score["wrong"] if self.metric == "net" else score[self.metric]
+        invented, unverified = score.get("invented", 0.0), score.get("unverified", 0.0)
+        if invented is None or unverified is None:  # or a caption could gain by foiling the reader
+            earned -= max(self.invention_penalty, self.unverified_penalty)
+        else:
+            earned -= self.invention_penalty * invented + self.unverified_penalty * unverified
         words = len(without_reasoning(caption).split())
         return earned - self.length_penalty * max(0, words - self.free_words)
 
 
 def trl_reward(
-    scorer: CaptionScorer, *, column: str = "questions", **settings: Any
+    scorer: CaptionScorer, *, column: str | None = None, **settings: Any
 ) -> Callable[..., list[float]]:
-    """For `reward_funcs` of TRL's trainers. The data set's `column` has each row's questions.
-    The other settings are those of `Reward`."""
+    """For `reward_funcs` of TRL's trainers. The data set's `column` has each row's questions
+    or claims, and is called so by default. The other settings are those of `Reward`."""
     reward = Reward(scorer, **settings)
+    listed, *further = scorer.columns
+    wanted = dict(zip(scorer.columns, [column or listed, *further], strict=True))
     finder = CaptionFinder(reward.starts_in_reasoning)
 
     def caption_reward(
         prompts: Sequence[Turns] | None = None, completions: Sequence[Turns] = (), **columns: Any
     ) -> list[float]:
-        if column not in columns:
+        found = {name: columns[own] for name, own in wanted.items() if own in columns}
+        if not found or (column and listed not in found):
             raise InputError(
-                f"The reward got no column '{column}', only {first_few(columns, 12)}. Name the "
-                "questions' column with column=, and keep remove_unused_columns=False."
+                f"The reward got no column '{wanted[listed]}', only {first_few(columns, 12)}. Name "
+                f"the {listed}' column with column=, and keep remove_unused_columns=False."
             )
+        rows = [dict(zip(found, cells, strict=True)) for cells in zip(*found.values(), strict=True)]
         captions = finder.from_trl(prompts, completions, columns)
         step = getattr(columns.get("trainer_state"), "global_step", 0)
-        scores = reward.scores(captions, columns[column], step)
+        scores = reward.scores(captions, rows if further else found[listed], step)
         for name in _LOGGED if scores and "log_metric" in columns else ():
             columns["log_metric"](f"caption/{name}", fmean(score[name] for score in scores))
+        invented = [share for score in scores if (share := score.get("invented")) is not None]
+        if invented and "log_metric" in columns:
+            columns["log_metric"]("caption/invented", fmean(invented))
         return list(map(reward.value, captions, scores))
 
     return caption_reward

@@ -1,36 +1,30 @@
-"""Score single captions against questions given as Python values."""
+"""Score single captions against questions or claims given as Python values."""
 
-import json
-import random
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import count
 from operator import itemgetter
-from typing import Any, Self, TypedDict
+from typing import Any, NotRequired, Self, TypedDict
 
-from more_itertools import flatten, unique_everseen
+from more_itertools import flatten, map_reduce, unique_everseen
 
-from tellback.captions.mcqa import Question
-from tellback.captions.question_sets import question_rows, read_question, with_letters_read
+from tellback.captions.chain import fed_by
 from tellback.models.reply import Reply
 from tellback.models.spec import ModelArguments
 from tellback.results.scored import Scored
 from tellback.results.unfinished import Unfinished
+from tellback.runner.plan import settings_of
 from tellback.stage import Stage
-from tellback.tasks.benchmark import QuestionDocuments
 from tellback.tasks.documents import Doc, Documents
 from tellback.tasks.metrics import Outcome
 from tellback.tasks.registry import Registry
+from tellback.training.questions import ByTask, Questions, as_json, documents
 from tellback.training.reader import Reader
 from tellback.utils.arguments import Arguments, parse_arguments
-from tellback.utils.errors import InputError, excerpt, unknown
-from tellback.utils.files import digest
+from tellback.utils.errors import InputError, unknown
 from tellback.utils.files.text import well_formed
 from tellback.utils.garbage import seldom_collected
-from tellback.utils.records import Row
-
-Questions = Iterable[Mapping[str, Any]] | str  # of one image or clip; a string holds them as JSON
 
 
 class CaptionScore(TypedDict):
@@ -41,9 +35,13 @@ class CaptionScore(TypedDict):
     cannot: float
     wrong: float
     unparsed: float
-    picks: list[str | None]  # for each question that was asked, the text of the reader's option
+    picks: list[str | None]  # for each question that was asked, the reader's answer or verdict
     asked: list[int]  # the places of those questions in their list
     only_reasoning: bool  # the caption ended inside its reasoning, so the reader got an empty one
+    # Of the caption's own claims, where it has a reference. None means that the reader failed.
+    invented: NotRequired[float | None]
+    unverified: NotRequired[float | None]
+    claims: NotRequired[int | None]
 
 
 class CaptionScorer:
@@ -68,9 +66,10 @@ class CaptionScorer:
     ) -> None:
         registry = Registry()
         chosen = registry.find(benchmark) if benchmark else registry.for_media("image")
-        if chosen.question_documents is None:
+        if not (chosen.question_documents or chosen.row_documents):
             raise InputError(f"{chosen.name} does not read captions, so it cannot score one.")
-        self._task, self._make = chosen.task(), chosen.question_documents
+        self._benchmark, self._task = chosen, chosen.task()
+        self.columns = chosen.row_columns
         if filter not in (None, *self._task.filters):
             raise unknown("filter", filter, self._task.filters)
         self._filter, self._allows_unfinished = filter, allow_unfinished
@@ -79,10 +78,16 @@ class CaptionScorer:
             raise InputError('A CaptionScorer needs a reader. Add reader_args="pretrained=NAME".')
         settings = parse_arguments(reader_gen_kwargs, "reader_gen_kwargs")
         options = self._task.options(allow_unfinished=True)  # they are counted over all calls
-        self._decoding = self._task.decoding(options, settings)
-        self._reader = Reader(
-            spec, Stage(self._task, options, Documents([]), self._decoding), filter
-        )
+        self._stages = {
+            task.name: Stage(
+                task,
+                options,
+                Documents([]),
+                task.decoding(options, settings_of(task.name, settings, chosen.all_tasks)),
+            )
+            for task in map(chosen.task, chosen.all_tasks)
+        }
+        self._reader = Reader(spec, self._stages[self._task.name], filter)
         self._calls = count()
         self._counting, self._replies, self._unfinished = threading.Lock(), 0, 0
 
@@ -112,16 +117,44 @@ class CaptionScorer:
             raise InputError(f"sample is {sample!r}. Give a number of questions, or None for all.")
         with seldom_collected():
             separated, lists = _paired(captions, questions)
-            asked = self._documents(separated, lists, sample, seed)
-            if not (docs := list(unique_everseen(flatten(asked), itemgetter("id")))):
-                return []
-            scored = self._reader.ask(docs)
-            self._count_unfinished(scored, list(flatten(asked)))
-            outcomes = {doc["id"]: outcome for doc, outcome in scored.marked(self._filter)}
-            return [
-                _summed(scored, caption, its_docs, [outcomes[doc["id"]] for doc in its_docs])
-                for caption, its_docs in zip(separated, asked, strict=True)
+            rows = self._documents(separated, lists, sample, seed)
+            asked = [row.get(self._task.name, []) for row in rows]
+            scored = self._ask(self._stages[self._task.name], list(flatten(asked)))
+            outcomes = {d["id"]: o for d, o in scored.marked(self._filter)} if scored else {}
+            scores = [
+                _summed(scored, caption, docs, [outcomes[doc["id"]] for doc in docs])
+                for caption, docs in zip(separated, asked, strict=True)
             ]
+            for name in dict.fromkeys(name for row in rows for name in row):
+                if name != self._task.name:
+                    having = [pair for pair in zip(rows, scores, strict=True) if name in pair[0]]
+                    self._check_claims(name, [(row[name][0], score) for row, score in having])
+            return scores
+
+    def _ask(self, stage: Stage, docs: list[Doc]) -> Scored | None:
+        if not docs:
+            return None
+        scored = self._reader.ask(stage, list(unique_everseen(docs, itemgetter("id"))))
+        self._count_unfinished(stage, scored, docs)
+        return scored
+
+    def _check_claims(self, task: str, items: Sequence[tuple[Doc, CaptionScore]]) -> None:
+        """Has the reader list each caption's own claims, and then check each of them."""
+        checking = self._stages[task]
+        docs = list(unique_everseen((doc for doc, _ in items), itemgetter("id")))
+        lists = self._ask(self._stages[str(checking.task.reads)], docs)
+        assert lists
+        made = fed_by(replace(checking, documents=Documents(docs)), lists).docs
+        scored = self._ask(checking, made)
+        by_item = map_reduce(scored.marked() if scored else [], lambda pair: pair[0]["made_from"])
+        for doc, score in items:
+            outcomes = [outcome for _, outcome in by_item.get(doc["id"], [])]
+            read = [outcome for outcome in outcomes if not outcome["unparsed"]]
+            is_lost = doc["id"] in lists.unfinished.found
+            score["claims"] = None if is_lost else len(outcomes)
+            for name in ("invented", "unverified"):
+                share = sum(outcome[name] for outcome in read) / max(1, len(read))
+                score[name] = None if is_lost or (outcomes and not read) else share
 
     def _documents(
         self,
@@ -129,30 +162,33 @@ class CaptionScorer:
         questions: Sequence[Questions],
         sample: int | None,
         seed: int | None,
-    ) -> list[list[Doc]]:
+    ) -> list[ByTask]:
         """Equal captions with equal questions get the same documents, and so are asked once."""
-        known: dict[str, list[Doc]] = {}
-        made: dict[tuple[str, str], list[Doc]] = {}
+        known: dict[str, ByTask] = {}
+        made: dict[tuple[str, str], ByTask] = {}
         asked, call = [], next(self._calls)
         stamp = {"task": self._task.name, "version": self._task.version}
         for at, (caption, listed) in enumerate(zip(captions, questions, strict=True)):
             if (text := as_json(listed, where := f"questions[{at}]")) not in known:
-                known[text] = documents(read_questions(text, where), self._make, sample, seed)
+                known[text] = documents(self._benchmark, text, where, sample, seed)
             # Calls from several threads share a batch, so a caption is known by its text.
             shared: Doc = {"cluster": str(at), "caption_id": caption.text or " ", "tellback": stamp}
             shared["inputs"] = {"caption": caption.text}
             if (key := (caption.text, text)) not in made:
-                made[key] = [
-                    doc
-                    | shared
-                    | {"id": f"{call}/{at}/{_place(doc)}"}
-                    | {"request_id": f"question {_place(doc)} of captions[{at}]"}
-                    for doc in known[text]
-                ]
+                made[key] = {
+                    task: [
+                        doc
+                        | shared
+                        | {"id": f"{call}/{at}/{_place(doc)}"}
+                        | {"request_id": f"question {_place(doc)} of captions[{at}]"}
+                        for doc in docs
+                    ]
+                    for task, docs in known[text].items()
+                }
             asked.append(made[key])
         return asked
 
-    def _count_unfinished(self, scored: Scored, docs: Sequence[Doc]) -> None:
+    def _count_unfinished(self, stage: Stage, scored: Scored, docs: Sequence[Doc]) -> None:
         """Counts over all calls so far, so that one odd caption does not end a training run."""
         found = scored.unfinished.found
         ids = [doc["id"] for doc in docs if doc["id"] in found]
@@ -162,8 +198,8 @@ class CaptionScorer:
         if not self._allows_unfinished:
             named = {name.partition("/")[2]: found[name] for name in ids}
             allow = "allow_unfinished=True to the CaptionScorer."
-            unfinished = Unfinished(self._task, named, len(docs))
-            unfinished.check(self._decoding, allow=allow, dashes="", so_far=so_far)
+            unfinished = Unfinished(stage.task, named, len(docs))
+            unfinished.check(stage.decoding, allow=allow, dashes="", so_far=so_far)
 
 
 def without_reasoning(caption: str, *, opened: bool = False) -> Reply:
@@ -198,61 +234,22 @@ def _place(doc: Doc) -> int:
 
 
 def _summed(
-    scored: Scored, caption: Reply, docs: Sequence[Doc], outcomes: Sequence[Outcome]
+    scored: Scored | None, caption: Reply, docs: Sequence[Doc], outcomes: Sequence[Outcome]
 ) -> CaptionScore:
+    """An unparsed reply earns nothing. With only a reference, nothing was asked, and all is 0."""
     pairs, count = list(zip(docs, outcomes, strict=True)), len(docs)
     cannot, unparsed = (
         sum(outcome[kind] for outcome in outcomes) for kind in ("cannot", "unparsed")
     )
-    right = sum(outcome["acc" if "acc" in outcome else scored.metric.name] for outcome in outcomes)
+    earned = [scored.metric.observe(*pair) or 0 for pair in pairs] if scored else []
+    right = sum(outcome.get("acc", x) for outcome, x in zip(outcomes, earned, strict=True))
     return CaptionScore(
-        score=sum(scored.metric.observe(*pair) for pair in pairs) / count,
-        acc=right / count,
-        cannot=cannot / count,
-        wrong=(count - right - cannot - unparsed) / count,
-        unparsed=unparsed / count,
+        score=sum(earned) / (count or 1),
+        acc=right / (count or 1),
+        cannot=cannot / (count or 1),
+        wrong=(count - right - cannot - unparsed) / (count or 1),
+        unparsed=unparsed / (count or 1),
         picks=[outcome["picked"] for outcome in outcomes],
         asked=list(map(_place, docs)),
         only_reasoning=caption.in_reasoning,
     )
-
-
-def as_json(questions: Questions, where: str) -> str:
-    """Trainers hand on a column as lists, as NumPy arrays or as JSON."""
-    if isinstance(questions, str):
-        return questions
-    try:
-        return json.dumps(questions, default=lambda array: array.tolist())
-    except (AttributeError, TypeError, ValueError) as error:
-        raise InputError(f"{where} must be a list of plain mappings ({error}).") from None
-
-
-def read_questions(text: str, where: str) -> list[Question]:
-    try:
-        entries = json.loads(text)
-    except ValueError:
-        entries = None
-    if not (entries and isinstance(entries, list)):
-        raise InputError(
-            f"{where} is {excerpt(text)}. Give each caption a list of one or more questions, each "
-            "with question, choices and answer."
-        )
-    rows = question_rows(Row(where, {"questions": entries}))
-    questions = with_letters_read([read_question(r, "", at) for at, r in enumerate(rows)])
-    for question in (question for question in questions if question.fault):
-        raise InputError(f"{question.where} {question.fault}. Correct it, or leave it out.")
-    name = digest([(q.text, q.choices, q.answer) for q in questions])
-    return [replace(question, item=name) for question in questions]
-
-
-def documents(
-    questions: list[Question], make: QuestionDocuments, sample: int | None, seed: int | None
-) -> list[Doc]:
-    """Nothing but the questions and the seed decides their order and their sample, so candidates
-    get the same ones in any call and any process."""
-    name = questions[0].item
-    docs = make(questions, random.Random(0 if seed is None else f"{seed} {name}"))
-    if sample is None or sample >= len(docs):
-        return docs
-    chosen = random.Random(f"sample {seed} {name}").sample(range(len(docs)), sample)
-    return [docs[at] for at in sorted(chosen)]

@@ -54,6 +54,7 @@ function matching({ data, a, b, groups, search, verdict, verdict_b, disagree }) 
     const [first, second] = runs.map((run) => data.answers[item.answers[run]]);
     const differ = (part) => first && second && first[part].toLowerCase() !== second[part].toLowerCase();
     return (
+      (first || second) &&
       inGroups[item.groups] &&
       (!verdict || first?.[0] === verdict) &&
       (!verdict_b || second?.[0] === verdict_b) &&
@@ -61,7 +62,7 @@ function matching({ data, a, b, groups, search, verdict, verdict_b, disagree }) 
       (!words ||
         inLabels[item.groups] ||
         captioned.has(item.source) ||
-        [item.id, item.question, item.truth, first?.[2], second?.[2]].some(holds))
+        [item.id, item.question, data.truths[item.truth], first?.[2], second?.[2]].some(holds))
     );
   });
 }
@@ -129,7 +130,9 @@ function drawItem(list, { data, a, b }, item) {
   const labels = data.labels[item.groups].map((pair) => pair.join(": "));
   add(question, "p", [item.id, ...labels].join(" · "), "quiet");
   add(question, "p", item.question);
-  if (item.truth) add(add(question, "p"), "b", `Truth: ${item.truth}`);
+  const truth = data.truths[item.truth];
+  if (truth.length > 200) addText(question, `Truth: ${truth}`);
+  else if (truth) add(add(question, "p"), "b", `Truth: ${truth}`);
   for (const run of new Set([a, b].map((name) => data.runs.indexOf(name)))) {
     const answer = add(article, "div");
     add(answer, "p", data.names[run], "quiet");

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Generic, TypedDict, TypeVar
 
-from more_itertools import map_reduce
+from more_itertools import flatten, map_reduce
 from PIL import Image
 
 from tellback.analysis.media import FoundMedia, find_media
@@ -84,7 +84,7 @@ class BrowserItem(TypedDict):
     source: str  # the key of its pictures and its caption
     groups: int  # an index into `labels`
     question: str
-    truth: str
+    truth: int  # an index into `truths`
     answers: list[int | None]  # for each run, an index into `answers`
 
 
@@ -94,6 +94,7 @@ class Browser(TypedDict):
     ranked: list[str]
     items: list[BrowserItem]
     labels: list[Labels]
+    truths: list[str]
     answers: list[Answer]
     captions: list[dict[str, str]]
     pictures: Placed
@@ -116,6 +117,9 @@ def browser_data(
     marked = [{doc["id"]: (doc, outcome) for doc, outcome in run.scored.marked()} for run in runs]
     docs = {doc["id"]: doc for run in reversed(runs) for doc in run.scored.docs}
     sources, labels, answers = _sources(runs, docs), _Pool[Labels](), _Pool[Answer]()
+    truths = _Pool[str]()
+    if runs[0].definition.has_varying_items:  # those about one image stay together
+        docs = {doc["id"]: doc for doc in flatten(map_reduce(docs.values(), caption_id).values())}
     items = [
         BrowserItem(
             id=name,
@@ -128,7 +132,7 @@ def browser_data(
                 )
             ),
             question=question_of(runs[0], doc) if shown else "",
-            truth=_truth(runs[0], doc) if shown else "",
+            truth=truths.place(_truth(runs[0], doc) if shown else ""),
             answers=[
                 answers.place(_answer(run, *by_id[name], shown)) if name in by_id else None
                 for run, by_id in zip(runs, marked, strict=True)
@@ -143,6 +147,7 @@ def browser_data(
         ranked=[run.name for run in section.featured],
         items=items,
         labels=list(labels.places),
+        truths=list(truths.places),
         answers=list(answers.places),
         captions=[captions_read(run.scored.docs) if shown else {} for run in runs],
         pictures=pictures,

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from math import inf
 
 from more_itertools import unique_everseen
 
 from tellback.analysis.columns import Ranking, ranked_system
 from tellback.analysis.grouping import series
+from tellback.analysis.lengths import cut_scores, mean_length
 from tellback.results import migration
 from tellback.results.task_run import TaskRun
 from tellback.tasks.benchmark import Section
@@ -37,6 +39,8 @@ def _lines(section: Section, names: Mapping[str, str]) -> list[_Line]:
         score, name = run.scored.score(), names.get(run.name, run.name)
         lines.append(_Line(name, "checkpoint", score.value, score.ci95, score.n, run, not system))
         for other in run.beside if run.has_score else []:
+            if other.word_limit:  # these have a figure and a table of their own
+                continue
             estimate = other.observed.estimate
             figures = estimate.value, estimate.ci95, estimate.n
             if other.is_ranked:
@@ -55,6 +59,7 @@ def scores_table(section: Section, ranking: Ranking) -> Table:
     metric, filter_name = first.scored.headline
     others = [name for name in first.benchmark.summary_of(first.scored) if name != metric]
     has_rivals = len(ranking.ranked) > 1
+    has_lengths = any(run.caption_lengths for run in section.runs)
 
     def cells(line: _Line) -> Iterator[object]:
         yield from (
@@ -77,6 +82,8 @@ def scores_table(section: Section, ranking: Ranking) -> Table:
                 yield value if isinstance(value, int) else number(value, Unit.of(bounds == SHARE))
             else:
                 yield ""
+        lengths = line.run.caption_lengths if line.run and line.kind == "checkpoint" else None
+        yield from [number(lengths.estimate.value, Unit.AMOUNT) if lengths else ""] * has_lengths
         yield line.n or ""
 
     against = ["leader minus this", "95% interval", "paired test"] * has_rivals
@@ -88,6 +95,7 @@ def scores_table(section: Section, ranking: Ranking) -> Table:
             "95% interval",
             *against,
             *others,
+            *["words"] * has_lengths,
             "n",
         ],
         rows=[list(cells(line)) for line in _lines(section, {})],
@@ -103,6 +111,22 @@ def scores_plot(section: Section) -> list[Plot]:
     lows, highs = zip(*(run.scored.limits for run in section.runs), strict=True)
     axis = section.runs[0].scored.metric.axis_title
     return plots.intervals("Scores with 95% intervals", rows, axis, (min(lows), max(highs)))
+
+
+def length_plot(section: Section, ranking: Ranking) -> list[Plot]:
+    """Each point stands at the captions' mean length under its limit, and the last is uncut."""
+    rows = []
+    for run in (run for run in section.featured if cut_scores(run)):
+        for limit, observed in [*cut_scores(run).items(), (inf, run.scored.observed())]:
+            score = observed.estimate
+            how = "whole" if limit == inf else f"cut to {limit} words"
+            tip = f"{run.name}, {how}: {ranking.unit.amount(score.value)}"
+            rows.append(
+                plots.interval_row(run.name, section.labels[run.name], score.value, score.ci95)
+                | {"step": mean_length(run, limit), "link": Link(run.name), "tip": tip}
+            )
+    title, axis = "Score with shortened captions", section.runs[0].scored.metric.axis_title
+    return plots.curves(title, rows, axis, percent=ranking.is_share, x="mean words in a caption")
 
 
 def step_plot(section: Section, ranking: Ranking) -> list[Plot]:

@@ -165,7 +165,8 @@ class ShownSection:
 
 def shown_section(key: str, section: Section, ranking: Ranking, browser: Browser) -> ShownSection:
     first = section.runs[0]
-    drawn = scores.scores_plot(section) + (first.benchmark.figures or scores.bars_by_group)(section)
+    drawn = scores.scores_plot(section) + scores.length_plot(section, ranking)
+    drawn += (first.benchmark.figures or scores.bars_by_group)(section)
     by_run = map_reduce(drawn, lambda plot: plot.run)
     hidden = first.benchmark.items.hidden_groups if section.shows_data else first.scored.groups
     groups = {

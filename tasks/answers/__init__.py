@@ -1,0 +1,1 @@
+"""Open questions that a reader answers from a caption."""

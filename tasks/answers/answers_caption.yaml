@@ -1,0 +1,6 @@
+task: answers_caption
+include: ../captioning.yml
+options: !function tellback.tasks.answers.data.AnswersOptions
+documents: !function tellback.tasks.answers.hooks.caption_documents
+metadata:
+  version: 1

@@ -1,0 +1,138 @@
+"""What the answers tasks' YAML files name."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+from tellback.captions import media_sets, report
+from tellback.captions.question_sets import question_rows
+from tellback.results.notes import NoteKind
+from tellback.results.scored import Scored
+from tellback.tasks.answers import data, marking
+from tellback.tasks.answers.data import AnswersOptions, OpenQuestion
+from tellback.tasks.benchmark import Benchmark, ItemView, TaskChoice
+from tellback.tasks.documents import Doc, Documents
+from tellback.tasks.metrics import Metric, Outcome, per_group, share
+from tellback.utils.errors import InputError
+from tellback.utils.records import Row
+from tellback.utils.render.tables import Table
+
+_BY_RULE, _GRADED = "answers", "answers_graded"
+_WITH_CHOICES = NoteKind(
+    "with_choices",
+    "{count} of {total} questions have choices and are left out[: {ids}]. The benchmark "
+    "{benchmark} asks those.",
+    effect="footnote",
+)
+
+
+def choose_tasks(choice: TaskChoice) -> list[str]:
+    options = choice.options
+    if _GRADED in choice.named:
+        if options.grading == "anls" and _BY_RULE not in choice.named:
+            raise InputError(f"{_GRADED} is graded by the reader. Leave out the option grading.")
+        return list(choice.named)
+    if choice.named and _BY_RULE not in choice.named:
+        return list(choice.named)
+    grading = options.grading or ("reader" if data.load(options).media.public else "rule")
+    return [_GRADED if grading == "reader" else _BY_RULE]
+
+
+def caption_documents(options: AnswersOptions, inputs: bool) -> Documents:
+    return data.load(options).media.caption_documents(options, inputs)
+
+
+def question_documents(options: AnswersOptions, inputs: bool) -> Documents:
+    loaded, docs = data.load(options), []
+    media, references = loaded.media, dict(loaded.media.references)
+    items = {name: media.document(name) for name in media.items}
+    for question in loaded.questions:
+        docs.append(doc := _document(items[question.item], question, options))
+        if reference := references.pop(question.item, ""):  # an audit takes it for a true caption
+            doc["reference"] = reference
+    notes = []
+    if ids := loaded.with_choices:
+        other = "video" if media.is_of_clips else "captionqa"
+        notes.append(_WITH_CHOICES(ids, total=len(docs) + len(ids), benchmark=other))
+    return media.documents(docs, notes)
+
+
+def _document(item: Doc, question: OpenQuestion, options: AnswersOptions) -> Doc:
+    return item | {
+        "id": question.id,
+        "groups": {"category": question.category, **item["groups"]},
+        "question": question.text,
+        "target": question.accepted[0],
+        "accepted": list(question.accepted),
+        "tolerance": options.tolerance,
+        "by_anls": options.grading == "anls",
+    }
+
+
+def row_documents(row: Row) -> Mapping[str, list[Doc]]:
+    listed = enumerate(question_rows(row))
+    questions = (data.open_question(entry, "", f"caption/{index}") for index, entry in listed)
+    return {_BY_RULE: [_document({"groups": {}}, q, AnswersOptions.parse({})) for q in questions]}
+
+
+def outcome(doc: Doc, answers: Sequence[str | None]) -> Outcome:
+    if (given := answers[0]) is None:
+        return {"acc": 0, "cannot": 0, "unparsed": 1, "picked": None}
+    cannot = marking.abstains(given, doc["accepted"])
+    rule = partial(marking.mark, tolerance=doc["tolerance"], by_anls=doc["by_anls"])
+    marks = (rule(given, truth, doc["question"]) for truth in doc["accepted"])
+    return {
+        "acc": 0 if cannot else max(marks),
+        "cannot": int(cannot),
+        "unparsed": 0,
+        "picked": given,
+    }
+
+
+def graded_outcome(doc: Doc, grades: Sequence[str | None]) -> Outcome:
+    """No grade can make an empty answer or "unknown" right. Any other answer whose grade cannot be
+    read is left out."""
+    reply, grade = doc.get("inputs", {}).get("reply"), grades[0]
+    given = None if reply is None else marking.as_given(reply)  # saved grades come without it
+    cannot = bool(given) and marking.abstains(str(given), doc["accepted"])
+    if cannot or given == "":
+        grade = marking.INCORRECT
+    return {
+        "acc": int(grade == marking.CORRECT) if grade else None,
+        "cannot": int(cannot),
+        "unparsed": int(grade is None),
+        "picked": grade if given is None else given,
+    }
+
+
+def metrics(docs: Sequence[Doc]) -> list[Metric]:
+    accuracy, groups = share("acc"), dict.fromkeys(g for doc in docs for g in doc["groups"])
+    return [
+        accuracy,
+        share("cannot", higher_is_better=False),
+        share("unparsed", higher_is_better=False),
+        *(metric for g in groups for metric in per_group(accuracy, docs, g, f"{g}_")),
+    ]
+
+
+def tables(scored: Scored) -> list[Table]:
+    return [scored.group_table(group, ["acc", "cannot"]) for group in scored.groups]
+
+
+BENCHMARK = Benchmark(
+    name="answers",
+    tasks=[_BY_RULE, _GRADED],
+    choose_tasks=choose_tasks,
+    keeps_splits_apart=True,
+    tables=tables,
+    remarks=media_sets.remarks,
+    export=None,  # it has no leaderboard
+    figures=report.figures,
+    domains=["category"],
+    items=ItemView(
+        truth=lambda doc: " or ".join(doc["accepted"]), verdict=partial(report.verdict, right="acc")
+    ),
+    must_match=media_sets.MUST_MATCH,
+    row_documents=row_documents,
+    recognises=lambda name: AnswersOptions.to_fetch(name) is not None,
+    set_name=media_sets.set_name,
+)

@@ -1,0 +1,1 @@
+"""What a caption covers, and what it invents."""

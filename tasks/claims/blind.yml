@@ -1,0 +1,3 @@
+# The control `blind` is the task as it is, with an empty caption. A sound reader scores 0.
+metadata:
+  version: 1

@@ -1,0 +1,6 @@
+task: claims_caption
+include: ../captioning.yml
+options: !function tellback.tasks.claims.data.ClaimsOptions
+documents: !function tellback.tasks.claims.hooks.caption_documents
+metadata:
+  version: 1

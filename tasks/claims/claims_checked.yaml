@@ -1,0 +1,12 @@
+# Like claims_made, but a second vision model looks at the image or clip in place of a reference.
+task: claims_checked
+include: [verdict.yml, seeing.yml]
+answered_by: checker
+reads: claims_list
+documents: !function tellback.tasks.claims.hooks.media_documents
+documents_from: !function tellback.tasks.claims.hooks.made_documents
+process_results: !function tellback.tasks.claims.hooks.made_outcome
+metrics: !function tellback.tasks.claims.hooks.made_metrics
+headline: invented,flexible
+metadata:
+  version: 1

@@ -1,0 +1,73 @@
+"""Reading a verdict on one claim, and a list of claims. What is in doubt is unparsed."""
+
+import re
+from functools import lru_cache
+
+from more_itertools import unique_everseen
+
+from tellback.tasks.definition import reading
+from tellback.tasks.documents import Doc
+from tellback.utils.answers.verdicts import Vocabulary
+from tellback.utils.words import word_count
+
+SUPPORTED, CONTRADICTED, UNMENTIONED = "supported", "contradicted", "unmentioned"
+# The token limit may end a word early. "No" could mean either of the last two, so it is neither.
+_OF_A_CAPTION = Vocabulary(
+    {
+        SUPPORTED: r"supported|supports?|entail(?:ed|ment|s)",
+        CONTRADICTED: r"contrad\w*",
+        UNMENTIONED: r"unment\w*|(?:not|n't)(?: explicitly)?[ _-]mention(?:ed)?|neutral",
+    },
+    alone={SUPPORTED: "yes"},
+)
+_OF_A_PICTURE = Vocabulary(
+    {
+        SUPPORTED: r"true|supported",
+        CONTRADICTED: r"false|contrad\w*",
+        UNMENTIONED: r"unclear|unment\w*|cannot (?:be seen|tell)",
+    },
+    alone={SUPPORTED: "yes", CONTRADICTED: "no"},
+)
+_BULLET = re.compile(r"(?:[-*+•–]|\(?\d{1,3}[.)]|claim ?\d{0,3}:)(?:\s+|$)", re.IGNORECASE)
+_NO_CLAIM = re.compile(r"\W*(?:none|no claims?)\W*", re.IGNORECASE)
+_SPARE_LINES, _LOOP = 3, 5
+
+
+@reading
+def verdict(reply: str, _: Doc) -> str | None:
+    return _OF_A_CAPTION.read(reply)
+
+
+@reading
+def seen_verdict(reply: str, _: Doc) -> str | None:
+    return _OF_A_PICTURE.read(reply)
+
+
+@lru_cache(maxsize=256)
+def _lines(reply: str) -> tuple[str, ...]:
+    """Only a line feed ends a claim, and the reader gets its caption without any."""
+    lines = (line.strip() for line in reply.split("\n") if not line.lstrip().startswith("```"))
+    bare = (line[bullet.end() :] if (bullet := _BULLET.match(line)) else line for line in lines)
+    return tuple(" ".join(line.split()) for line in bare if any(map(str.isalnum, line)))
+
+
+def claims_in(reply: str) -> list[str]:
+    """Each claim once. A line that ends in a colon is a heading."""
+    claims = [line for line in _lines(reply) if not line.rstrip("*").endswith(":")]
+    claims = list(unique_everseen(claims, lambda claim: claim.casefold().rstrip(".")))
+    return [] if len(claims) == 1 and _NO_CLAIM.fullmatch(claims[0]) else claims
+
+
+@reading
+def whole_list(reply: str, _: Doc) -> str | None:
+    return None if getattr(reply, "cut_off", False) else reply.strip()
+
+
+def runs_away(reply: str, doc: Doc) -> bool:
+    """A list with more lines than its caption has words, or one that was cut off in a loop."""
+    lines = _lines(reply)
+    is_looping = len(lines) > 2 * _LOOP and set(lines[-_LOOP - 1 : -1]) <= set(lines[: -_LOOP - 1])
+    if is_looping and getattr(reply, "cut_off", False):
+        return True
+    caption = doc.get("inputs", {}).get("caption", "")
+    return bool(caption.strip()) and len(lines) > word_count(caption) + _SPARE_LINES

@@ -1,0 +1,31 @@
+"""EncQA through captions: the model describes each chart, and the reader answers from that."""
+
+from collections.abc import Sequence
+from operator import itemgetter
+from typing import Annotated
+
+from more_itertools import unique_everseen
+
+from tellback.tasks.documents import Doc, Documents
+from tellback.tasks.encqa.hooks import documents, qualifier
+from tellback.tasks.options import IS_OF_THE_PROMPT, Options, WordLimits
+
+
+class ChartCaptionOptions(Options):
+    prompt_text: Annotated[str | None, IS_OF_THE_PROMPT] = None
+    word_limits: WordLimits = None
+
+
+def chart_documents(options: ChartCaptionOptions, inputs: bool) -> Documents:
+    questions = documents(options, inputs)
+    docs = Documents(
+        {"id": doc["cluster"], "cluster": doc["cluster"], "groups": {}, "target": ""}
+        | ({"inputs": doc["inputs"] | {"instruction": options.prompt_text}} if inputs else {})
+        for doc in unique_everseen(questions, itemgetter("cluster"))
+    )
+    docs.domains = questions.domains
+    return docs
+
+
+def title(docs: Sequence[Doc]) -> str:
+    return f"{qualifier(docs) or 'EncQA'} read through captions"
