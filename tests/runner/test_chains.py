@@ -259,7 +259,12 @@ def test_a_middle_stages_cut_off_list_is_unfinished_and_not_short(mine, serve):
         ("checklist.yaml", "reads: checklist_claims", "reads: checklist", "in a circle"),
         ("checklist.yaml", "reads: checklist_claims", "reads: [a, b]", "must name one task"),
         ("checklist.yaml", "reads: checklist_claims", "", "reads no stage"),
-        ("checklist.yaml", "answered_by: reader", "answered_by: judge", "Known: model, reader"),
+        (
+            "checklist.yaml",
+            "answered_by: reader",
+            "answered_by: judge",
+            "Known: checker, model, reader",
+        ),
         ("checklist.yaml", "answered_by: reader", "answered_by: model", "loaded only once"),
         ("checklist_caption.yaml", "by: model", "by: reader", "the reader sees no images"),
         ("checklist.yaml", "{{ target }}", "{{ facts }}", "template fails"),

@@ -53,6 +53,7 @@ def test_a_captions_score_stands_between_its_floor_and_its_ceiling(clips, tmp_pa
     board = tellback.table(folder, columns=["headline"])
     cells = zip(board["columns"], board["rows"][0]["cells"], strict=True)
     assert {c["name"]: cell["value"] for c, cell in cells} == {
+        "words": 1,
         "blind": 0.25,
         "fidelity": 0.5,
         "direct": 1,
@@ -138,7 +139,7 @@ def test_an_edited_file_of_controls_is_not_shown(clips, tmp_path):
     (samples,) = folder.glob("samples_*_direct_*")
     samples.write_text(samples.read_text().replace('"resps":[["', '"resps":[["Z'))
     board = tellback.table(folder, columns=["headline"])
-    assert [column["name"] for column in board["columns"]] == ["fidelity", "blind"]
+    assert [column["name"] for column in board["columns"]] == ["fidelity", "blind", "words"]
     assert any("missing or was edited" in note for note in board["notes"])
     assert run(clips, folder)[0]["controls"]["direct"]["value"] == 1
 

@@ -21,6 +21,7 @@ from tellback.analysis.verdicts import (
     Verdict,
     add_sentences,
     also_differing,
+    pair_at_equal_length,
     pair_text,
     verdict_of,
 )
@@ -170,12 +171,13 @@ def _add(
         *group_tables(groups),
         *map(gap_table, gaps),
     ]
-    return [
-        Sentence(
-            subject=subjects[a]["title"],
-            text=f"{pair_text(a, b, diff)} {also_differing([a, b])}".strip(),
-        )
+    said = {
+        (a, b): [pair_text(a, b, diff), pair_at_equal_length(a, b, tests), also_differing([a, b])]
         for (a, b), diff in differences.items()
+    }
+    return [
+        Sentence(subject=subjects[a]["title"], text=" ".join(filter(None, parts)))
+        for (a, _), parts in said.items()
     ]
 
 

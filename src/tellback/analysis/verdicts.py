@@ -1,12 +1,13 @@
 """The sentences that say who leads, and whether that lead is real."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import combinations
 from typing import TypedDict
 
 from tellback.analysis.columns import Ranking, headline_ranking, ranked_system
 from tellback.analysis.grouping import RankAgreement, across_levels
-from tellback.analysis.lengths import leads_when_cut
+from tellback.analysis.lengths import cut_scores, leads_when_cut
 from tellback.results import kinds
 from tellback.results.notes import Note
 from tellback.results.task_run import TaskRun
@@ -109,6 +110,13 @@ def _against_the_rest(ranking: Ranking, short: Mapping[str, str], noun: str) -> 
         f"{opening}, but cannot be told apart from {_listed(level, short, 'or')} "
         f"({gap}{nearest}, {_evidence(lead, unit)}). {_doubt(lead, unit, noun)}"
     ).strip()
+
+
+def pair_at_equal_length(a: TaskRun, b: TaskRun, tests: int) -> str:
+    if a.task != b.task or not (cut_scores(a) and cut_scores(b)):
+        return ""
+    ranking = replace(headline_ranking([a, b]), least_tests=tests)
+    return _at_equal_length([a, b], ranking, {run.name: run.name for run in (a, b)})
 
 
 def _at_equal_length(runs: Sequence[TaskRun], ranking: Ranking, short: Mapping[str, str]) -> str:

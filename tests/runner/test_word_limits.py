@@ -1,0 +1,73 @@
+"""Scores with shortened captions, and what the verdict makes of them."""
+
+import pytest
+
+import tellback
+from support.claims import captioner, models, read, write_claims
+from support.data import name_colors, read_colors
+from support.models import ScriptedLM, stock
+from tellback import InputError
+from tellback.utils.words import first_words, word_count
+
+ALL = "shape is square. size is small. light is even."
+
+
+def swept(tmp_path, rests, limits):
+    return tellback.run(
+        "claims",
+        task="claims",
+        data=write_claims(tmp_path / "set", 24),
+        model=[ScriptedLM(captioner(rest)) for rest in rests.values()],
+        model_args=[{"model": name} for name in rests],
+        reader=ScriptedLM(read),
+        options={"word_limits": limits},
+        output_path=tmp_path / "run",
+    )
+
+
+def test_the_verdict_says_when_a_lead_is_only_length(tmp_path):
+    verdict = swept(tmp_path, {"long": ALL, "short": "shape is square."}, "3,6,9")["table"][
+        "verdict"
+    ]
+    assert "long leads with 100.0%, clearly ahead of short" in verdict
+    assert (
+        "At equal length, with each caption cut to 6 words, its lead over short is gone" in verdict
+    )
+    assert "Score with shortened captions" in (tmp_path / "run/report.html").read_text()
+    assert "its lead over short is gone" in tellback.compare(tmp_path / "run")["verdict"]
+    assert {row["6 words"] for row in tellback.items(tmp_path / "run")} == {0, 1}
+
+
+def test_the_verdict_says_when_a_lead_holds(tmp_path):
+    verdict = swept(tmp_path, {"full": ALL, "vague": "it looks nice " * 3}, "6")["verdict"]
+    assert "cut to 6 words, it keeps its lead (+25.0 points" in verdict
+
+
+def test_a_caption_that_fits_is_not_read_again_and_old_limits_go(captionqa, tmp_path):
+    def run(limits, **settings):
+        used = models(name_colors, read_colors)
+        given = {"data": captionqa, "output_path": tmp_path, "options": {"word_limits": limits}}
+        return tellback.run("captionqa", **given, **used, **settings), used["reader"].seen
+
+    run(None)
+    planned, _ = run("1,2", dry_run=True)
+    result, seen = run("1,2")
+    assert planned["to_send"] == len(seen) == 2  # the questions about the one caption of two words
+    assert list(result["controls"]) == ["1 words", "2 words"]
+    run("2")
+    names = [column["name"] for column in tellback.table(tmp_path, columns=["headline"])["columns"]]
+    assert names == ["score", "2 words", "words"]
+
+
+def test_faulty_limits_are_refused(captionqa):
+    for limits in ("0", "fifty", "50;100"):
+        with pytest.raises(InputError, match="Option 'word_limits'"):
+            tellback.run("captionqa", data=captionqa, options={"word_limits": limits}, **models())
+    options = {"data": str(captionqa), "captions": str(captionqa / "captions.json")}
+    with pytest.raises(InputError, match="word_limits puts further questions"):
+        stock("captionqa", ScriptedLM(), options | {"word_limits": "5"})
+
+
+def test_words_are_counted_in_any_script():
+    assert first_words("One two\n\nthree four", 3) == "One two\n\nthree"
+    assert (word_count("一只猫。 A cat"), first_words("一只猫。在这", 3)) == (5, "一只猫。")
