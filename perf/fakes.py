@@ -21,6 +21,10 @@ def reply_to(text: str) -> str:
     rng = random.Random(hashlib.sha256(text.encode()).digest())
     if "JSON object" in text:
         return json.dumps({key: round(rng.random(), 2) for key in ("CEA", "CC", "CS", "CI", "HP")})
+    if "Given answer:" in text:
+        return rng.choice(["correct", "incorrect"])
+    if "reply: unknown" in text:
+        return f"a thing with the number {rng.randrange(1000)}"
     return f"Scene {rng.random()}" if "Describe" in text else rng.choice("ABC")
 
 
@@ -44,7 +48,7 @@ class FakeModel(LM):
 def write_questions(folder: Path, items: int, questions: int) -> Path:
     """`questions` spread over `items`, in 24 categories, with a 250-word caption for each item."""
     folder.mkdir(parents=True, exist_ok=True)
-    rng, rows = random.Random(0), []
+    rows = []
     for index in range(items):
         asked = [
             {"question": f"What is number {number} of the things in the picture?"}
@@ -55,10 +59,29 @@ def write_questions(folder: Path, items: int, questions: int) -> Path:
         media = {"images": [f"{index}.jpg"], "video": f"{index}.mp4"}
         rows.append({"id": f"{DOMAINS[index % 4]}_{index}", **media, "questions": asked})
     (folder / "questions.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    words = ["light", "table", "green", "beside", "small", "the"]
-    captions = {row["id"]: " ".join(rng.choices(words, k=250)) for row in rows}
-    (folder / "captions.json").write_text(json.dumps(captions))
+    _write_captions(folder, [row["id"] for row in rows])
     return folder
+
+
+def _write_captions(folder: Path, ids: list[str]) -> None:
+    rng, words = random.Random(0), ["light", "table", "green", "beside", "small", "the"]
+    captions = {name: " ".join(rng.choices(words, k=250)) for name in ids}
+    (folder / "captions.json").write_text(json.dumps(captions))
+
+
+def write_open_questions(folder: Path, clips: int, questions: int) -> None:
+    """In VDC's layout, with a 250-word caption of each clip for each of its five kinds."""
+    folder.mkdir(parents=True)
+    kinds = ["detailed", "short", "background", "camera", "main_object"]
+    pairs = [(f"clip-{number:032}", kind) for kind in kinds for number in range(clips)]
+    for place, (clip, kind) in enumerate(pairs):
+        asked = [
+            {"question": f"What is number {number} of the things?", "answer": "a lamp on a table"}
+            for number in range(place, questions, len(pairs))
+        ]
+        with (folder / f"{kind}.jsonl").open("a") as file:
+            print(json.dumps({clip: asked}), file=file)
+    _write_captions(folder, list(map("/".join, pairs)))
 
 
 def write_images(folder: Path, count: int, side: int) -> None:

@@ -76,6 +76,12 @@ def score_captions(root: Path) -> None:
         scorer.score(captions, [row["questions"][:8] for row in rows for _ in range(16)])
 
 
+def grade(root: Path) -> None:
+    reader = {"reader": fakes.FakeModel(), "reader_args": "model=fake", "batch_size": 8}
+    data = {"data": root / "vdc", "captions": root / "vdc/captions.json"}
+    tellback.run("answers", output_path=root / "fresh", **data, **reader)
+
+
 def compare(root: Path, count: int) -> None:
     tellback.compare([root / f"run{index}" for index in range(count)])
 
@@ -96,6 +102,7 @@ CASES = {
     "compare2": ("compare of 2 such runs", lambda root: compare(root, 2)),
     "compare5": ("compare of 5 such runs", lambda root: compare(root, 5)),
     "compare10": ("compare of 10 such runs", lambda root: compare(root, 10)),
+    "vdc": ("96,902 open questions, answered and graded", grade),
     "tsv": ("A VLMEvalKit TSV of 2 GB", lambda root: run_tsv(root, None)),
     "tsv2": ("The same with --limit 2", lambda root: run_tsv(root, 2)),
     "scorer": ("CaptionScorer with 8,192 questions", score_captions),
@@ -115,6 +122,8 @@ def prepare(root: Path, cases: list[str]) -> None:
         read(root, f"run{index}", f"captions{index}.json")
     if "images" in cases:
         fakes.write_images(fakes.write_questions(root / "images", 2000, 2000), 2000, 1500)
+    if "vdc" in cases:
+        fakes.write_open_questions(root / "vdc", 1027, 96_902)
     if {"tsv", "tsv2"} & set(cases):
         write_tsv(root / "large.tsv", 2_000_000_000)
     for case in CLIP_SECONDS.keys() & cases:

@@ -1,6 +1,8 @@
 """The packed path against its peers, with the same model, dtype and cores.
 
     python perf/speed.py reader DATA [--dtype bfloat16] [--vllm PYTHON]
+    python perf/speed.py claims DATA [--vllm PYTHON]
+    python perf/speed.py lists DATA --items 16 [--vllm PYTHON]
     python perf/speed.py families DATA
     python perf/speed.py captions DATA
     python perf/speed.py vision DATA
@@ -29,8 +31,10 @@ from vllm_baseline import Job, vllm_ready
 
 from tellback.models.packed import device
 from tellback.models.packed.tree import PrefixTree
+from tellback.utils.files.given import rows_file
 
 READER, VLM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"
+LIST_TOKENS = 256  # so small a reader often never ends a list
 MATRIX = (1024, 576, 3072)
 # About the reader's size, with each family's own mix of layers.
 SIZE = {"hidden_size": 576, "intermediate_size": 1536, "head_dim": 64}
@@ -104,8 +108,21 @@ def questions(name: str | Path, given: argparse.Namespace) -> Work:
     )
 
 
+def claims(name: str | Path, given: argparse.Namespace) -> Work:
+    """Each question with its answer stands for a claim. Only its length matters here."""
+    folder, task = given.data / "reader-workload", {"claims": "claims", "lists": "claims_list"}
+    lines = (folder / "questions.jsonl").read_text().splitlines()[: given.items]
+    rows = [
+        {"id": row["id"], "claims": [f"{q['question']} {q['answer']}" for q in row["questions"]]}
+        for row in map(json.loads, lines)
+    ]
+    lm, files = load(name, given.dtype, given.device), {"captions": folder / "captions.json"}
+    work = Work.of(lm, task[given.work], data=rows_file(rows), **files)
+    return work.but(max_gen_toks=LIST_TOKENS) if given.work == "lists" else work
+
+
 def time_reader(given: argparse.Namespace) -> None:
-    work = questions(READER, given)
+    work = (questions if given.work == "reader" else claims)(READER, given)
     ways: dict[str, Callable[[], Timed]] = {"packed": work.packed()}
     if given.device == "cpu":
         ways["matrix"] = partial(matrix_multiply, work.lm.model.dtype)
@@ -124,7 +141,7 @@ def time_reader(given: argparse.Namespace) -> None:
         timed = in_turns(ways, given.repeats)
     matrix = timed.pop("matrix", None)
     is_emulated = device.is_emulated(work.lm.model.lm_head.weight)
-    show(f"Reader, {given.dtype}, {'not ' * is_emulated}native", timed)
+    show(f"{given.work.title()}, {given.dtype}, {'not ' * is_emulated}native", timed)
     if matrix:
         rate = arithmetic(work, timed["packed"][1]) / timed["packed"][0] / 1e9
         peak = 2 * torch.Size(MATRIX).numel() / matrix[0] / 1e9
@@ -201,7 +218,7 @@ def write_triples(photos: Path, split: Path) -> None:
 
 
 if __name__ == "__main__":
-    works = {"reader": time_reader, "families": time_families}
+    works = dict.fromkeys(("reader", "claims", "lists"), time_reader) | {"families": time_families}
     works |= {"captions": time_captions, "vision": time_vision}
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument

@@ -1,4 +1,4 @@
-"""The demo's real models take minutes on all four sets, so they get only the first."""
+"""The demo's real models take minutes on all its sets, so they get only the first."""
 
 import json
 import math
@@ -19,13 +19,14 @@ def test_the_demo_scores_every_benchmark_and_says_that_it_is_a_demo(cli, tmp_pat
     done = cli("demo", "--json")
     assert done.returncode == 0, done.stderr
     results = json.loads(done.stdout)
-    assert [result["benchmark"] for result in results] == ["captionqa", "encqa", "video", "crai"]
+    tasks = ["captionqa", "encqa", "video_fidelity", "claims", "claims_made", "crai_dimensions"]
+    assert [result["task"] for result in results] == tasks
     assert all(math.isfinite(result["metrics"][result["headline"]]) for result in results)
     assert all("demo set" in result["notes"][0] for result in results)
     assert "synthetic" in results[-1]["calibration"]["notes"][0]
     page = (tmp_path / results[0]["files"]["report"]).read_text()
     first_screen = re.sub('data-copy="[^"]*"', "", page.partition("Every warning and note")[0])
-    assert first_screen.count("This is a demo set") == 4
+    assert first_screen.count("This is a demo set") == 5
     assert "version only" in first_screen
 
 

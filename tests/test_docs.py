@@ -26,6 +26,7 @@ PAGES = [
     for path in sorted(REPOSITORY.glob(pattern))
 ]
 SEVERAL_PROCESSES = "docs/speed.md"
+VERDICT_IDS = ("red.png/0", "red.png/1", "green.png/0")
 SMALLER = {
     "--per_cell 50": "--per_cell 1",
     "node 8": "node 2",
@@ -46,6 +47,14 @@ def commands(page):
 
 
 def answer(seen):
+    if "List the claims" in seen.text:
+        return "It is plain."
+    if "Claim: " in seen.text:
+        return "supported"
+    if "Given answer: " in seen.text:
+        return "correct"
+    if 'Caption: "' in seen.text:
+        return "A"
     if "Caption:\n\n" in seen.text:  # the blind control
         return "A"
     if "Answer with the letter" in seen.text and not re.search(
@@ -89,6 +98,13 @@ def workspace(tmp_path, monkeypatch, offline_wandb):
     write_json(Path("references.json"), {"a": "Red, then blue.", "b": "Green, then red."})
     data.write_captionqa(Path("my-set"))
     Path("my-set/sheet.csv").write_text(blocks("docs/own-questions.md", "csv")[0])
+    Path("my-set/claims.csv").write_text(claims := blocks("tasks/claims/README.md", "csv")[0])
+    Path("my-set/open.csv").write_text(blocks("tasks/answers/README.md", "csv")[0])
+    write_json(Path("verdicts.json"), dict.fromkeys(VERDICT_IDS, "supported"))
+    shutil.copytree("my-set", "capeval")
+    Path("capeval/claims.csv").write_text(claims)
+    data.write_video(Path("vdc")).unlink()
+    write_json(Path("vdc/camera.jsonl"), {"a": [{"question": "What?", "answer": "red"}]})
     Path("captions").mkdir()
     for step in (1, 2):
         shutil.copy("my-set/captions.json", f"captions/step-{step}.json")
@@ -150,6 +166,15 @@ def test_the_python_examples_run(workspace, monkeypatch):
     replace_back_ends(monkeypatch, lambda seen: re.search(r"(\w)\. red", seen.text)[1])
     exec(of_values, names)
     assert names["result"]["metrics"]["acc,official"] == 1
+
+
+def test_the_example_of_rewards_for_claims_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("Qwen/Qwen2.5-3B-Instruct").mkdir(parents=True)
+    replace_back_ends(monkeypatch, answer)
+    (example,) = (block for block in blocks("docs/training.md", "python") if "claims" in block)
+    exec(example, names := {"tellback": tellback})
+    assert names["rewards"] == [1, 1]
 
 
 @pytest.mark.real_model
