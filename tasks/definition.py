@@ -30,7 +30,7 @@ from tellback.utils.errors import InputError, excerpt, first_few, unknown
 from tellback.utils.files.guesses import collected_guesses, recall
 from tellback.utils.media.images import LazyImage, open_lazily
 from tellback.utils.stats.sampling import shuffled
-from tellback.utils.words import quoted
+from tellback.utils.words import quoted, without_loops
 
 Filter = Callable[[Sequence[Sequence[str]], Sequence[Doc]], Any]
 
@@ -441,7 +441,7 @@ def _template(source: str) -> Any:
     from lm_eval.utils import env
 
     ours = env.overlay()
-    ours.filters = {**env.filters, "quoted": quoted}
+    ours.filters = {**env.filters, "quoted": quoted, "without_loops": without_loops}
     template = ours.from_string(source)
     template.globals = dict(template.globals)  # a chain of maps, which each render copies slowly
     return template

@@ -120,6 +120,8 @@ def test_a_pages_commands_run_in_order(page, workspace, cli, monkeypatch, capsys
         r"(?:pretrained|processor)=([\w/.-]+\w)\b(?!-)", (REPOSITORY / page).read_text()
     ):
         Path(name).mkdir(parents=True, exist_ok=True)  # so that no hub is asked about it
+        if f"--checker_args pretrained={name}" in (REPOSITORY / page).read_text():
+            write_json(Path(name, "config.json"), {})  # or its files would be those of the model
     for program, *arguments in commands(page):
         seen = replace_back_ends(monkeypatch, answer)
         if arguments[0] == "questions":

@@ -5,6 +5,7 @@ import json
 import pkgutil
 import re
 import shutil
+from itertools import compress
 from pathlib import Path
 
 import pytest
@@ -133,15 +134,16 @@ def test_a_stored_folder_resumes_without_a_request(enter, name, benchmark):
 
 
 def assert_same_figures(now, then):
-    """A later release may add footnotes, and replace an error of 0 that the interval belied."""
+    """A later release may add footnotes and lengths, and replace an error of 0 that was untrue."""
     names = [
         {"calibrated": "calibrated with version"}.get(n := c["name"], n) for c in then["columns"]
     ]
-    assert [column["name"] for column in now["columns"]] == names
+    is_old = [column["name"] != "words" or "words" in names for column in now["columns"]]
+    assert [column["name"] for column in compress(now["columns"], is_old)] == names
     assert set(then["footnotes"].values()) <= set(now["footnotes"].values())
     for new_row, old_row in zip(now["rows"], then["rows"], strict=True):
         assert new_row["run"] == old_row["run"]
-        for new, old in zip(new_row["cells"], old_row["cells"], strict=True):
+        for new, old in zip(compress(new_row["cells"], is_old), old_row["cells"], strict=True):
             assert bool(new) == bool(old)
             keys = ["value", "ci95", "n", "best"] if old else []
             keys += ["stderr", "text"] * bool(old and round(old["stderr"] or 0, 9))

@@ -11,6 +11,7 @@ _UNSPACED = r"\u3040-\u30ff\u3400-\u9fff"
 _WORD = re.compile(rf"[{_UNSPACED}][^\w\s]*|[^\s{_UNSPACED}]+")
 # Line breaks that JSON leaves as they are, and the starts of tokens such as </s> and [INST].
 _ACTS_ON_A_PROMPT = re.compile(r"[\x85\u2028\u2029]|<(?=[^\s\d])|\[(?=/?[A-Z_]{3,}\])")
+_LOOP = re.compile(r"(?<!\S)(\S.{0,200}?\s+)\1{4,}", re.DOTALL)
 
 
 def word_count(text: str) -> int:
@@ -22,6 +23,11 @@ def first_words(text: str, count: int) -> str:
     if word_count(text) <= count:
         return text
     return text[: last(islice(_WORD.finditer(text), count)).end()]
+
+
+def without_loops(text: str) -> str:
+    """Words that stand five times or more in a row are kept only twice."""
+    return _LOOP.sub(r"\1\1", text)
 
 
 def quoted(text: str) -> str:

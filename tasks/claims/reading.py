@@ -30,7 +30,8 @@ _OF_A_PICTURE = Vocabulary(
 )
 _BULLET = re.compile(r"(?:[-*+•–]|\(?\d{1,3}[.)]|claim ?\d{0,3}:)(?:\s+|$)", re.IGNORECASE)
 _NO_CLAIM = re.compile(r"\W*(?:none|no claims?)\W*", re.IGNORECASE)
-_SPARE_LINES, _LOOP = 3, 5
+_SPARE_LINES = 3
+_LOOP, _ECHO = 5, 200  # so many lines, or characters, at a list's end that came before are a loop
 
 
 @reading
@@ -67,6 +68,7 @@ def runs_away(reply: str, doc: Doc) -> bool:
     """A list with more lines than its caption has words, or one that was cut off in a loop."""
     lines = _lines(reply)
     is_looping = len(lines) > 2 * _LOOP and set(lines[-_LOOP - 1 : -1]) <= set(lines[: -_LOOP - 1])
+    is_looping |= len(reply) > 2 * _ECHO and reply[-_ECHO:] in reply[:-1]
     if is_looping and getattr(reply, "cut_off", False):
         return True
     caption = doc.get("inputs", {}).get("caption", "")

@@ -163,7 +163,7 @@ def test_a_category_and_a_score_lead_to_their_items(page, report):
     expect_items(page, 4)
     page.locator("#captionqa .panel svg .role-axis a", has_text="Colour").click()
     expect_items(page, 24)
-    page.locator(".board tbody tr:visible").first.get_by_role("link").nth(1).click()
+    page.locator(".board tbody tr:visible").first.get_by_role("link").nth(2).click()
     filters, _, _ = view(page)
     assert (filters["a"], filters["group.domain"]) == ("step-80", "document")
     expect_items(page, 48)
@@ -192,7 +192,7 @@ def test_a_figure_is_saved_with_its_title_legend_and_axis_names(page, report):
     assert saved.value.suggested_filename == "captionqa-Verdicts-by-category-step-1200.svg"
     root = ElementTree.parse(saved.value.path()).getroot()
     texts = {text.strip() for text in root.itertext()}
-    assert {"Verdicts by category", "cannot answer", "share of questions", "Colour"} <= texts
+    assert {"Verdicts by category", "cannot answer", "share of items", "Colour"} <= texts
     assert root.tag == "{http://www.w3.org/2000/svg}svg"
     assert root.findall(".//{*}a") == []
 

@@ -42,7 +42,7 @@ def test_rows_are_checkpoints_and_columns_are_headlines_and_domains(folder):
         zip(ORDER, [80, 900, 1200], strict=True)
     )
     assert [column["name"] for column in board["columns"]] == [
-        *("score", "document", "natural"),
+        *("score", "words", "document", "natural"),
         *("acc", "area", "length"),
     ]
     scores = cells_of(board, "captionqa score")
@@ -79,7 +79,8 @@ def test_a_number_has_one_interval_in_every_command(folder):
 @pytest.mark.parametrize(
     ("columns", "names"),
     [
-        (["headline"], ["score", "acc"]),
+        (["headline"], ["score", "words", "acc"]),
+        (["words"], ["words"]),
         (["captionqa.cannot,encqa"], ["cannot", "acc"]),
         (["captionqa.category"], list(sweeps.CATEGORIES)),
         (["category=Text", "encqa.acc,flexible"], ["Text", "acc (flexible)"]),
@@ -106,7 +107,7 @@ def test_subsets_and_unofficial_readers_get_footnotes(tmp_path):
     sweeps.sweep({"a": 4, "b": 9}, data, tmp_path / "runs", limit=6, report=False)
     board = tellback.table(tmp_path / "runs", columns="headline")
     assert [
-        [board["footnotes"][m] for m in column["footnotes"]] for column in board["columns"]
+        [board["footnotes"][m] for m in column["footnotes"]] for column in board["columns"][::2]
     ] == [
         [
             "A subset of 6 of the 24 images, not the whole set.",
@@ -156,7 +157,7 @@ def test_latex_puts_many_columns_in_panels(folder, cli):
     columns = "headline,domains,category,cell"
     text = cli("table", folder, "--columns", columns, "--format", "latex").stdout
     rows = [line for line in text.splitlines() if line.startswith("checkpoint-80 ")]
-    assert ([row.count("&") for row in rows], text.count(r"\caption")) == ([7, 7], 1)
+    assert ([row.count("&") for row in rows], text.count(r"\caption")) == ([8, 7], 1)
 
 
 def test_a_gap_is_split_into_what_was_left_out_and_what_was_wrong(folder, cli):

@@ -54,8 +54,9 @@ def test_the_means_of_its_columns_are_the_tables_scores(sweep):
             rows = frame[
                 (frame.checkpoint == row["run"]) & (frame.benchmark == column["benchmark"])
             ]
+            rows = rows.assign(words=rows.caption.map(lambda text: len(str(text).split())))
             assert rows[column["name"]].mean() == pytest.approx(cell["value"])
-    assert [column["name"] for column in table["columns"]] == ["score", "blind", "acc"]
+    assert [column["name"] for column in table["columns"]] == ["score", "blind", "words", "acc"]
 
 
 @pytest.mark.parametrize("suffix", READERS)

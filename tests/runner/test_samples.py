@@ -112,7 +112,7 @@ def test_two_stock_calls_with_one_limit_give_the_runs_result(
             *("--limit", str(limit), "--output_path", str(tmp_path / task)),
         )
     table = tellback.table(tmp_path / "captionqa", columns="headline")
-    (cell,) = table["rows"][0]["cells"]
+    cell, _ = table["rows"][0]["cells"]
     assert (cell["n"], cell["value"]) == (30, expected["metrics"]["score,official"])
     assert [t for t in table["footnotes"].values() if "subset" in t] == [
         "A subset of 10 of the 100 images, not the whole set."

@@ -168,7 +168,7 @@ def test_the_reader_can_be_varied_on_purpose(photos, cli):
     assert (refused.returncode, "--vary reader" in refused.stderr) == (2, True)
     board = tellback.table("first", "second", vary="reader")
     assert [row["run"] for row in board["rows"]] == list(skills)
-    assert [own["title"].split(" · ")[-1] for own in board["columns"]] == [
+    assert [own["title"].split(" · ")[-1] for own in board["columns"] if own["is_headline"]] == [
         "reader reader",
         "reader contrary",
     ]
@@ -186,7 +186,7 @@ def test_the_prompt_can_be_varied_but_nothing_else_with_it(photos):
     for prompt, skills in {"short": {"a": 4, "b": 8}, "long": {"a": 12, "b": 20}}.items():
         sweeps.sweep(skills, photos, prompt, options={"prompt": prompt}, report=False)
     board = tellback.table("short", "long", vary="prompt")
-    assert [[cell["value"] for cell in row["cells"]] for row in board["rows"]] == [
+    assert [[cell["value"] for cell in row["cells"][::2]] for row in board["rows"]] == [
         pytest.approx([caption_score(4), caption_score(12)]),
         pytest.approx([caption_score(8), caption_score(20)]),
     ]

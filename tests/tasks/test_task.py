@@ -25,6 +25,8 @@ TASKS = {
     "encqa",
     "encqa_cot",
     "encqa_blind",
+    *("encqa_caption", "encqa_from_caption", "answers_caption", "answers", "answers_graded"),
+    *("claims_caption", "claims", "claims_list", "claims_made", "claims_checked"),
     "video_caption",
     "video_fidelity",
 }

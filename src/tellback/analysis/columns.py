@@ -209,6 +209,8 @@ def _chosen(runs: Sequence[TaskRun], choice: str) -> Iterator[RankedColumn]:
     metric, _, filter_name = name.partition(",")
     if name == HEADLINE:
         yield from _headline(runs)
+    elif name == WORDS.name and name not in first.scored.metrics:
+        yield from _lengths(runs)
     elif name == DOMAINS:
         listed = first.benchmark.domains
         for domain in first.scored.groups[:1] if listed is None else listed:
@@ -249,6 +251,10 @@ def _headline(runs: Sequence[TaskRun]) -> Iterator[RankedColumn]:
         for label, observed in _transposed(beside).items():
             ranking = Ranking.of(runs, observed, is_control=not is_ranked)
             yield RankedColumn(label, metric, ranking, is_headline=label == system)
+    yield from _lengths(runs)
+
+
+def _lengths(runs: Sequence[TaskRun]) -> Iterator[RankedColumn]:
     if lengths := {run.name: run.caption_lengths for run in runs if run.caption_lengths}:
         yield RankedColumn(WORDS.name, WORDS.name, Ranking.of(runs, lengths, is_control=True))
 

@@ -71,7 +71,7 @@ def read_items(
             columns = dict(zip(about["columns"], starmap(_Column, chunked(file, 2)), strict=True))
     except (OSError, EOFError, ValueError, LookupError, TypeError, zlib.error):
         return None
-    stored = columns.pop("question")
+    stored, questions = columns.pop("question"), None if task.has_varying_items else questions
     return _Restored(task, questions or stored.values(_questions), columns, about)
 
 

@@ -12,6 +12,7 @@ from tellback.results.stored_items import write_items
 from tellback.results.task_run import TaskRun
 from tellback.tasks.benchmark import Summary
 from tellback.utils.files import to_json
+from tellback.utils.render.cells import Unit, number
 from tellback.utils.render.tables import Table
 
 
@@ -28,6 +29,7 @@ class Result(Printable):
     unfinished: dict[str, str]  # why, by id
     provenance: dict[str, str | None]  # digests of what is behind it
     model: NotRequired[str]
+    words: NotRequired[float | None]  # the mean length of the captions that it read
     calibration: NotRequired[Summary]
     controls: NotRequired[dict[str, dict[str, float | None]]]  # each one's value and stderr
 
@@ -76,7 +78,13 @@ def files_of(record: TaskRecord) -> dict[str, str]:
 
 def result_of(run: TaskRun) -> Result:
     scored, record, benchmark = run.scored, run.record, run.benchmark
-    tables = [_summary(run), *controls_table(run)]
+    tables, lengths = [_summary(run)], run.caption_lengths and run.caption_lengths.estimate
+    if lengths:
+        words = [number(x, Unit.AMOUNT) for x in (lengths.value, lengths.stderr)]
+        tables.append(
+            Table(title="The captions' length", columns=["mean words", "stderr"], rows=[words])
+        )
+    tables += controls_table(run)
     tables += benchmark.tables(scored) if run.task in benchmark.tasks else []
     result = Result(
         benchmark=benchmark.name,
@@ -95,6 +103,8 @@ def result_of(run: TaskRun) -> Result:
     add_notes(result, run.notes)
     if record.tested_model:
         result["model"] = record.tested_model
+    if lengths:
+        result["words"] = lengths.value
     estimates = {c.label: c.observed.estimate for c in run.controls if not c.has_columns}
     if estimates:
         result["controls"] = {
@@ -112,14 +122,11 @@ def forget_files(result: Result) -> None:
 
 def _summary(run: TaskRun) -> Table:
     filters, values = list(run.definition.filters), run.record.metrics
-    lengths = run.caption_lengths.estimate if run.caption_lengths else None
-    words = [["words", *[lengths.value, lengths.stderr] * len(filters)]] if lengths else []
     return Table(
         title="Overall",
         columns=["metric", *(column for name in filters for column in (name, "stderr"))],
         rows=[
             [name, *(values[f"{name}{end},{f}"] for f in filters for end in ("", "_stderr"))]
             for name in run.benchmark.summary_of(run.scored)
-        ]
-        + words,
+        ],
     )

@@ -70,20 +70,20 @@ class Reward:
 
 
 def trl_reward(
-    scorer: CaptionScorer, *, column: str | None = None, **settings: Any
+    scorer: CaptionScorer, *, column: str = "questions", **settings: Any
 ) -> Callable[..., list[float]]:
-    """For `reward_funcs` of TRL's trainers. The data set's `column` has each row's questions
-    or claims, and is called so by default. The other settings are those of `Reward`."""
+    """For `reward_funcs` of TRL's trainers. The data set's `column` has each row's questions.
+    For claims, it is `claims` by default. The other settings are those of `Reward`."""
     reward = Reward(scorer, **settings)
-    listed, *further = scorer.columns
-    wanted = dict(zip(scorer.columns, [column or listed, *further], strict=True))
+    (listed, *further), is_named = scorer.columns, column != "questions"
+    wanted = dict(zip(scorer.columns, [column if is_named else listed, *further], strict=True))
     finder = CaptionFinder(reward.starts_in_reasoning)
 
     def caption_reward(
         prompts: Sequence[Turns] | None = None, completions: Sequence[Turns] = (), **columns: Any
     ) -> list[float]:
         found = {name: columns[own] for name, own in wanted.items() if own in columns}
-        if not found or (column and listed not in found):
+        if not found or (is_named and listed not in found):
             raise InputError(
                 f"The reward got no column '{wanted[listed]}', only {first_few(columns, 12)}. Name "
                 f"the {listed}' column with column=, and keep remove_unused_columns=False."

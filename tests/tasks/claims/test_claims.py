@@ -33,6 +33,7 @@ def test_both_tasks_run_on_one_captioning(claims, tmp_path):
     expected |= {"coverage_category_look": 1, "factuality_category_scene": 0}
     expected |= {"mentioned_category_scene": 1 / 2, "f1_category_look": 1}
     assert {name: values(given)[name] for name in expected} == pytest.approx(expected)
+    assert given["words"] == 12
     assert [values(made)[name] for name in ("invented", "unverified", "claims")] == [0.25, 0.25, 4]
     board = tellback.table(tmp_path / "run")
     cells = zip(board["columns"], board["rows"][0]["cells"], strict=True)
@@ -204,6 +205,7 @@ def test_only_a_line_feed_ends_a_claim(reply, claims):
     [
         (completion("colour is green.\nshape is square.\n", "length"), "cut off before", True),
         (completion("colour is green.\n" * 12 + "col", "length"), "running on", False),
+        (completion("It says " + "Cotton " * 200, "length"), "running on", False),
         (completion("".join(f"thing{n} is here.\n" for n in range(40))), "running on", False),
     ],
 )
@@ -220,6 +222,15 @@ def test_a_list_that_does_not_end_is_unfinished(claims, serve, listed, why, gets
     made = tellback.run("claims", data=claims, options={"allow_unfinished": True}, **used)
     assert (made["n"], values(made)["claims"]) == (8, 4)
     assert "1 of 3 items are left out" in " ".join(made["notes"])
+
+
+def test_a_loop_in_a_caption_is_not_passed_on_to_the_list(claims):
+    used = models(lambda _: "It says " + "pure cotton " * 300 + "and 0 0 0 .")
+    with pytest.raises(RunError, match="gave nothing to ask about"):
+        tellback.run("claims", task="claims_made", data=claims, **used)
+    assert (
+        field(used["reader"].seen[-1], "Caption") == "It says pure cotton pure cotton and 0 0 0 ."
+    )
 
 
 def test_another_judges_verdicts_get_the_table(claims, tmp_path, cli):

@@ -254,7 +254,7 @@ def test_each_set_has_its_own_columns(hub):
             run(data, model, output_path=f"{data}-{model}", report=False)
     folders = sorted(Path().glob("*-o*"))
     board = tellback.table(*folders, columns=["headline"])
-    assert [column["title"].split()[0] for column in board["columns"]] == [
+    assert [column["title"].split()[0] for column in board["columns"] if column["is_headline"]] == [
         "TempCompass",
         "Video-MME",
     ]
