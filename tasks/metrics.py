@@ -35,6 +35,11 @@ class Metric:
     bounds: tuple[float, float] | None = None  # the lowest and highest values that it can take
 
     @property
+    def is_amount(self) -> bool:
+        """A mean count that has no better end, such as that of a caption's words."""
+        return self.bounds == AMOUNT and self.higher_is_better is None
+
+    @property
     def axis_title(self) -> str:
         name = _SPELLED_OUT.get(self.name, self.name.replace("_", " "))
         return name + " (lower is better)" * (self.higher_is_better is False)

@@ -19,8 +19,11 @@ from tellback.utils.errors import InputError
 
 
 def check_limit(limit: float | None) -> None:
-    if limit is not None and not 0 < limit < math.inf:
-        raise InputError(f"--limit is {limit}. Give a count, or a share between 0 and 1.")
+    if limit is not None and not (0 < limit < 1 or (1 <= limit < math.inf and limit % 1 == 0)):
+        raise InputError(
+            f"--limit is {limit}. Give a count, or a share between 0 and 1. A count above the "
+            "set's size takes all of it."
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +63,7 @@ class Stage:
 
     @property
     def notes_on_limit(self) -> list[Note]:
-        if self.race:
+        if self.race and (self.count or self.race[0].behind):
             return [self.race[1]]
         if not self.count:
             return []

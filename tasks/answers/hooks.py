@@ -64,7 +64,7 @@ def _document(item: Doc, question: OpenQuestion, options: AnswersOptions) -> Doc
         "target": question.accepted[0],
         "accepted": list(question.accepted),
         "tolerance": options.tolerance,
-        "by_anls": options.grading == "anls",
+        "grading": "anls" if options.grading == "anls" else "rule",
     }
 
 
@@ -78,7 +78,7 @@ def outcome(doc: Doc, answers: Sequence[str | None]) -> Outcome:
     if (given := answers[0]) is None:
         return {"acc": 0, "cannot": 0, "unparsed": 1, "picked": None}
     cannot = marking.abstains(given, doc["accepted"])
-    rule = partial(marking.mark, tolerance=doc["tolerance"], by_anls=doc["by_anls"])
+    rule = partial(marking.mark, tolerance=doc["tolerance"], by_anls=doc["grading"] == "anls")
     marks = (rule(given, truth, doc["question"]) for truth in doc["accepted"])
     return {
         "acc": 0 if cannot else max(marks),
@@ -115,7 +115,9 @@ def metrics(docs: Sequence[Doc]) -> list[Metric]:
 
 
 def tables(scored: Scored) -> list[Table]:
-    return [scored.group_table(group, ["acc", "cannot"]) for group in scored.groups]
+    return [
+        scored.group_table(group, ["acc", "cannot"]) for group in media_sets.named_groups(scored)
+    ]
 
 
 BENCHMARK = Benchmark(

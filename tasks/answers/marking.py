@@ -18,10 +18,12 @@ _GRADES = Vocabulary(
 )
 _LABEL = re.compile(r"^\W*(?:the )?(?:final )?answer(?:\W*:| is\b:?)\**\s*", re.IGNORECASE)
 _ABSTAINS = re.compile(
-    r"unknown|unanswerable|not (?:mentioned|specified|stated|given)(?: in caption)?"
+    r"unknown|unanswerable|unclear|n a|not (?:mentioned|specified|stated|given)(?: in caption)?"
     r"|(?:i )?(?:dont|do not) know|(?:i )?cannot (?:answer|tell|be determined).*"
-    r"|caption (?:does not|doesnt) .*"
+    r"|(?:.* )?caption (?:does not|doesnt) (?:say|mention|specify|state|give|provide|tell).*"
 )
+_OPENING = re.compile(r"^(?:it is|its|they are|this is|there is|there are) (?=\S)")
+_CURRENCY = re.compile("[$€£¥]")
 _YES_OR_NO = re.compile(r"\W*(yes|no)\s*[,.!;:\n]", re.IGNORECASE)
 # Marks that change a meaning stay: those inside a number, a minus sign, and the + of "C++".
 _PUNCTUATION = re.compile(r"(?!(?<=\d)[.:/](?=\d)|(?<!\w)[-.](?=\d)|[+#<>=])[^\w\s]|_")
@@ -68,10 +70,13 @@ def number_in(truth: str) -> float | None:
 
 
 def mark(given: str, truth: str, question: str, *, tolerance: float, by_anls: bool) -> float:
-    if normalised(given) == normalised(truth):
+    signs = [set(_CURRENCY.findall(text)) for text in (given, truth)]
+    if all(signs) and signs[0] != signs[1]:
+        return 0
+    if normalised(truth) in ((said := normalised(given)), _OPENING.sub("", said)):
         return 1
     if (right := number_in(truth)) is not None:
-        number = read_number(given, question)
+        number = 0 if said in ("none", "nothing") else read_number(given, question)
         room = 0 if _YEAR.fullmatch(truth.strip()) else tolerance * abs(right)
         return int(number is not None and round(abs(number - right) - room, 12) <= 0)
     if normalised(truth) in ("yes", "no"):

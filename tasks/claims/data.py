@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from difflib import get_close_matches
+from functools import cache
 from pathlib import Path
 
 from more_itertools import peekable
@@ -109,6 +111,8 @@ def _read(files: Sequence[Path]) -> ClaimSet:
 
 def claims_of(row: Row) -> Iterator[tuple[str, str]]:
     """The text and the category of a row's one claim, or of each in its list."""
+    if "reference" not in row.fields and (name := _misspelt_reference(tuple(row.fields))):
+        raise row.error(f"has '{name}' and no 'reference'. Rename it, or remove it.")
     listed = [
         Row(f"{row.where}, claim {number}", {"claim": entry} if isinstance(entry, str) else entry)
         for number, entry in enumerate(row.entries("claims"))
@@ -123,6 +127,13 @@ def claims_of(row: Row) -> Iterator[tuple[str, str]]:
             )
         category = entry.label("category", "") or row.label("category", "")
         yield entry.filled_text("claim").strip(), category or "none"
+
+
+@cache
+def _misspelt_reference(columns: tuple[str, ...]) -> str | None:
+    """It would turn the check for invention off unseen."""
+    alike = get_close_matches("reference", [name for name in columns if name.startswith("ref")])
+    return next(iter([*alike, *{"ref", "refs"} & {*columns}]), None)
 
 
 def _of_capeval(rows: Iterator[Row], references: Path) -> Iterator[Row]:

@@ -171,7 +171,7 @@ def _by_groups(overall: Sequence[Metric], docs: Sequence[Doc]) -> list[Metric]:
 
 def tables(scored: Scored) -> list[Table]:
     shown = [name for name, metric in scored.metrics.items() if not metric.only]
-    return [scored.group_table(group, shown[:-1]) for group in scored.groups]
+    return [scored.group_table(group, shown[:-1]) for group in media_sets.named_groups(scored)]
 
 
 def read_verdicts(path: Path, docs: Documents) -> Replies:

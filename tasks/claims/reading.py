@@ -1,9 +1,11 @@
 """Reading a verdict on one claim, and a list of claims. What is in doubt is unparsed."""
 
 import re
+from contextlib import suppress
 from functools import lru_cache
 
 from more_itertools import unique_everseen
+from pydantic import TypeAdapter, ValidationError
 
 from tellback.tasks.definition import reading
 from tellback.tasks.documents import Doc
@@ -29,7 +31,15 @@ _OF_A_PICTURE = Vocabulary(
     alone={SUPPORTED: "yes", CONTRADICTED: "no"},
 )
 _BULLET = re.compile(r"(?:[-*+•–]|\(?\d{1,3}[.)]|claim ?\d{0,3}:)(?:\s+|$)", re.IGNORECASE)
-_NO_CLAIM = re.compile(r"\W*(?:none|no claims?)\W*", re.IGNORECASE)
+_NO_CLAIM = re.compile(
+    r"\W*(?:none|(?:(?:the|this) caption|there|it)\b.{0,20}\b(?:no|any) claims?\b.*|no claims?)\W*",
+    re.IGNORECASE,
+)
+_REMARK = re.compile(
+    r".*:\**|\W*(?:note:|let me know|i hope|(?:here|these) are (?:all )?the claims).*",
+    re.IGNORECASE,
+)
+_JSON_LIST = TypeAdapter(list[str])
 _SPARE_LINES = 3
 _LOOP, _ECHO = 5, 200  # so many lines, or characters, at a list's end that came before are a loop
 
@@ -46,15 +56,21 @@ def seen_verdict(reply: str, _: Doc) -> str | None:
 
 @lru_cache(maxsize=256)
 def _lines(reply: str) -> tuple[str, ...]:
-    """Only a line feed ends a claim, and the reader gets its caption without any."""
-    lines = (line.strip() for line in reply.split("\n") if not line.lstrip().startswith("```"))
-    bare = (line[bullet.end() :] if (bullet := _BULLET.match(line)) else line for line in lines)
-    return tuple(" ".join(line.split()) for line in bare if any(map(str.isalnum, line)))
+    """Only a line feed ends a claim, and the reader gets its caption without any. If most lines
+    have a bullet or a number, the others are the reader's own remarks."""
+    lines = [line.strip() for line in reply.split("\n") if not line.lstrip().startswith("```")]
+    with suppress(ValidationError):
+        lines = _JSON_LIST.validate_json("\n".join(lines))
+    lines = [line for line in lines if any(map(str.isalnum, line))]
+    bare = [line[bullet.end() :] if (bullet := _BULLET.match(line)) else None for line in lines]
+    if 2 * bare.count(None) > len(lines):
+        bare = [listed or line for listed, line in zip(bare, lines, strict=True)]
+    return tuple(" ".join(line.split()) for line in bare if line)
 
 
 def claims_in(reply: str) -> list[str]:
-    """Each claim once. A line that ends in a colon is a heading."""
-    claims = [line for line in _lines(reply) if not line.rstrip("*").endswith(":")]
+    """Each claim once, without headings and remarks."""
+    claims = [line for line in _lines(reply) if not _REMARK.fullmatch(line)]
     claims = list(unique_everseen(claims, lambda claim: claim.casefold().rstrip(".")))
     return [] if len(claims) == 1 and _NO_CLAIM.fullmatch(claims[0]) else claims
 

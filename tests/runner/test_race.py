@@ -80,7 +80,7 @@ def test_each_checkpoint_stops_where_the_paired_test_says(field, tmp_path):
 
 def test_the_table_says_how_far_each_row_got_and_why(field, cli):
     reached = counts(field.run(race=True, report=True))
-    said = f"It stands on {reached['poor']} of the 400 images: the race stopped it there, as it was"
+    said = f"It ran on {reached['poor']} of the 400 images: the race stopped it there, as it was"
     for name in ("table", "markdown", "latex", "csv", "json"):
         done = cli("table", field.folder, "--format", name)
         assert (done.returncode, said in " ".join(done.stdout.split())) == (0, True), name

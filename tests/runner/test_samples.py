@@ -75,8 +75,16 @@ def test_captions_get_the_same_sample_and_need_cover_only_that(run, tmp_path):
     assert "A subset of 10 of the 100 images, not the whole set." in footnotes
     with pytest.raises(InputError, match="no caption for 1 of 11 ids"):
         run(captions=captions, limit=11)
-    with pytest.raises(InputError, match="give the --limit that their run had"):
+    with pytest.raises(InputError, match="give the --limit and any sample_seed that their run"):
         run(captions=tmp_path / "run", output_path=tmp_path / "other")
+
+
+def test_another_seed_is_not_given_the_sample_of_the_captions(run, tmp_path):
+    run(limit=10, output_path=tmp_path / "run")
+    with pytest.raises(InputError, match="no caption for"):
+        run(captions=tmp_path / "run", limit=10, options={"sample_seed": 1})
+    with pytest.raises(InputError, match="Give a count, or a share"):
+        run(limit=1.5)
 
 
 def test_a_limit_that_takes_everything_is_no_subset(run):

@@ -45,6 +45,8 @@ def test_the_rewards_charge_for_invention(scorer):
     reward = trl_reward(scorer, starts_in_reasoning=False)
     assert reward(completions=[PADDED] * 2, log_metric=logged.__setitem__, **columns) == [0.75, 1]
     assert logged["caption/invented"] == 0.25
+    with pytest.raises(InputError, match="has 'references' and no 'reference'"):
+        reward(completions=[PADDED], claims=[CLAIMS], references=[REFERENCE])
 
 
 def test_a_caption_gains_nothing_by_foiling_the_list():

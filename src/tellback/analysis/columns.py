@@ -11,7 +11,7 @@ from more_itertools import unique_everseen
 
 from tellback.results.observed import Observed
 from tellback.results.task_run import TaskRun
-from tellback.tasks.metrics import AMOUNT, SHARE, WORDS
+from tellback.tasks.metrics import SHARE, WORDS
 from tellback.utils.errors import InputError, unknown
 from tellback.utils.names import natural
 from tellback.utils.render.cells import Unit
@@ -53,10 +53,8 @@ class Ranking:
 
     @property
     def unit(self) -> Unit:
-        is_amount = next(iter(self.observed.values())).limits == AMOUNT
-        return (
-            Unit.AMOUNT if is_amount and self.higher_is_better is None else Unit.of(self.is_share)
-        )
+        is_amount = next(iter(self.observed.values())).metric.is_amount
+        return Unit.AMOUNT if is_amount else Unit.of(self.is_share)
 
     @property
     def tests(self) -> int:
@@ -194,7 +192,7 @@ def _no_such_column(kinds: Sequence[Sequence[TaskRun]], choice: str) -> InputErr
     if label and (labels := {doc["groups"][group] for doc in docs if group in doc["groups"]}):
         return unknown(group, label, labels)
     offers = dict.fromkeys(
-        f"{run.benchmark.name} has "
+        f"{run.task if run.benchmark.choose_tasks else run.benchmark.name} has "
         + ", ".join([HEADLINE, DOMAINS, *run.benchmark.summary_of(run.scored), *run.scored.groups])
         for run in firsts
     )

@@ -110,7 +110,7 @@ def _recorded(runs: Sequence[TaskRun], sources: Mapping[str, str]) -> dict[str, 
     recorded: dict[str, str] = {}
     for run in runs:
         for name, media in (run.captioning or run).scored.media.items():
-            is_described = run.definition.captioning and not run.captioning
+            is_described = not (run.captioning or run.definition.shows_images)
             source = name if run.captioning else sources[name]
             if media and source not in recorded:
                 recorded[source] = media[0] if is_described else digest(media)

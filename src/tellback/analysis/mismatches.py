@@ -121,7 +121,10 @@ def _data_mismatches(a: TaskRun, b: TaskRun) -> Iterator[Mismatch]:
             "data", f"the images or frames of {len(other)} item(s): {first_few(other, 3)}"
         )
     if changed:
-        yield Mismatch("data", f"{len(changed)} item(s) differ: {first_few(changed, 3)}")
+        ours, theirs = (question_fields(docs[changed[0]]) for docs in (first, second))
+        fields = first_few(name for name in ours | theirs if ours.get(name) != theirs.get(name))
+        listed = f"{len(changed)} item(s) differ: {first_few(changed, 3)}"
+        yield Mismatch("data", f"{listed}; the first in its {fields}")
     elif a.task == b.task:
         pairs = (
             [] if all(digests) and not unshared else [(first[n], second[n]) for n in shared[:50]]

@@ -34,7 +34,8 @@ def notes_on(runs: Sequence[TaskRun], mismatches: Iterable[Note] = ()) -> list[R
     of_all, noun = [], runs[0].clusters_are
     fewest = min(scores, key=lambda score: score.spread.freedom if score.spread else 0)
     if 0 < fewest.clusters < TRUSTED_CLUSTERS:
-        of_all.append(kinds.FEW_CLUSTERS(count=fewest.clusters, noun=noun))
+        counted = noun.removesuffix("s") if fewest.clusters == 1 else noun
+        of_all.append(kinds.FEW_CLUSTERS(count=fewest.clusters, noun=counted))
     elif fewest.spread and fewest.spread.freedom < TRUSTED_CLUSTERS / 2:
         of_all.append(kinds.UNEVEN_CLUSTERS(count=fewest.clusters, noun=noun))
     if any(score.ci95 and score.ci95[0] == score.ci95[1] for score in scores):

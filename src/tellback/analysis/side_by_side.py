@@ -1,6 +1,7 @@
 """Runs as they may stand side by side: on the same items, with every other difference named."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import permutations
 from operator import itemgetter
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from tellback.results import kinds
 from tellback.results.notes import Note
 from tellback.results.task_run import TaskRun
 from tellback.tasks.definition import CONTROL_OPTIONS
-from tellback.tasks.documents import caption_id
+from tellback.tasks.documents import caption_id, captions_read
 from tellback.utils.errors import excerpt
 from tellback.utils.secrets import is_secret
 
@@ -49,7 +50,21 @@ def side_by_side(runs: Sequence[TaskRun], *, allow_different: bool) -> list[Task
     shown: dict[TaskRun, TaskRun] = {}
     for kind in map_reduce(runs, lambda run: run.kind).values():
         shown |= zip(kind, on_shared_items(kind), strict=True)
+    reading = (run for run in runs if run.definition.captioning)
+    for row in map_reduce(reading, lambda run: (run.name, run.split, run.comparison_key)).values():
+        for run, other in permutations(row, 2):
+            if parts := " and ".join(_unlike_parts(run, other)):
+                shown[run].beside_others.append(kinds.OTHER_COMMAND(task=other.task, parts=parts))
     return [shown[run] for run in runs]
+
+
+def _unlike_parts(a: TaskRun, b: TaskRun) -> Iterator[str]:
+    """Two tasks of one checkpoint and benchmark are taken to share their captions and reader."""
+    ours, theirs = (captions_read(run.scored.docs) for run in (a, b))
+    if any(theirs.get(name, caption) != caption for name, caption in ours.items()):
+        yield "other captions"
+    if len({a.record.reader_name, b.record.reader_name} - {None}) > 1:
+        yield "another reader"
 
 
 def _set_apart(runs: Sequence[TaskRun]) -> None:
@@ -74,7 +89,8 @@ def on_shared_items(runs: Sequence[TaskRun]) -> list[TaskRun]:
     if ids is not None or without:
         scored, system = ranked[0].scored, ranked_system(ranked)
         counted = (ids or set(scored.replies)) - without.get(scored.metric.name, set())
-        kind = kinds.SHARED_RAW_ITEMS if system and without else kinds.SHARED_ITEMS
+        kind = kinds.SHARED_RANKED_ITEMS if out else kinds.SHARED_ITEMS
+        kind = kinds.SHARED_RAW_ITEMS if system and without else kind
         notes.append(kind(count=len(counted)))
     notes += [kinds.OTHER_SET()] if runs[0].other_set else []
     others = dict(zip(runs, _other_settings(runs), strict=True))

@@ -38,7 +38,7 @@ def fed(stage: Stage, earlier: EarlierStage, *, allow_missing: bool = False) -> 
     """The stage with documents that hold the earlier replies, or that were made from them."""
     task, data = stage.task, stage.data or stage.documents
     assert task.earlier
-    are_captions, drawn = task.earlier is task.captioning, _drawn_like(data, earlier)
+    are_captions, drawn = task.earlier is task.captioning, _drawn_like(stage, earlier)
     sampled = replace(stage, documents=drawn)
     key, by_key = _matching(data, earlier.samples, are_captions=are_captions)
     needed, notes = list(dict.fromkeys(map(key, sampled.docs))), list[Note]()
@@ -50,7 +50,7 @@ def fed(stage: Stage, earlier: EarlierStage, *, allow_missing: bool = False) -> 
             earlier.source,
             what="caption" if are_captions else f"reply of {task.earlier.name}",
             allow_missing=allow_missing or stage.options.allow_missing,
-            remedy="give the --limit that their run had, " * is_sample,
+            remedy="give the --limit and any sample_seed that their run had, " * is_sample,
         )
         notes = [] if is_sample and not sampled.count else notes  # which its own note explains
         if key is caption_id and not (are_captions or task.config.get("documents_from")):
@@ -72,9 +72,14 @@ def fed(stage: Stage, earlier: EarlierStage, *, allow_missing: bool = False) -> 
     return replace(stage, documents=documents, data=data, earlier=earlier.record)
 
 
-def _drawn_like(data: Documents, earlier: EarlierStage) -> Documents:
-    """If the earlier stage took a sample, the same limit must take the same one here."""
+def _drawn_like(stage: Stage, earlier: EarlierStage) -> Documents:
+    """If the earlier stage took a sample, the same limit takes the same one here, unless the user
+    asks for another seed."""
+    data, options = stage.data or stage.documents, stage.options
     if not (earlier.record and earlier.record.limit):
+        return data
+    its_seed = earlier.record.options.get("sample_seed", 0)
+    if "sample_seed" in options.model_fields_set and options.sample_seed != its_seed:
         return data
     taken = [unit_id(sample.doc) for sample in earlier.samples]
     drawn = data.with_docs(data)

@@ -211,6 +211,11 @@ class MediaSet:
         return self.documents(docs, options.notes_on_clips() if self.is_of_clips else [])
 
 
+def named_groups(scored: Scored) -> list[str]:
+    """Its groups, without `category` if the set has none."""
+    return [group for group in scored.groups if list(scored.by_group(group)) != ["none"]]
+
+
 def set_name(docs: Sequence[Doc]) -> str | None:
     name: str | None = docs[0].get("tellback", {}).get("set")
     return name

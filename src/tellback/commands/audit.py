@@ -75,7 +75,7 @@ def _load(
         return benchmark, fed_from_its_option(stage)
     references = {caption_id(doc): doc["reference"] for doc in stage.docs if doc.get("reference")}
     if all(caption_id(doc) in references for doc in stage.docs):
-        notes = [*stage.documents.notes, "The reference captions stand as the captions."]
+        notes = [*stage.documents.notes, "The set's references serve as the true captions."]
         stage = replace(
             stage, documents=Documents(captioned(stage.docs, references), notes), limit=None
         )

@@ -23,11 +23,11 @@ FIRST_ITEMS = NoteKind(  # as earlier releases took them
 )
 FEWER_QUESTIONS = NoteKind(
     "fewer_questions",
-    "questions_per_item was set, so {count} of the {total} questions can be asked: up to {most} "
+    "questions_per_item was set, so the set keeps {count} of its {total} questions: up to {most} "
     "for each of the {unit}.",
     footnote="A subset of the questions: up to {most} for each of the {unit}.",
 )
-_STANDS = "It stands on {count:,} of the {total:,} {unit}"
+_STANDS = "It ran on {count:,} of the {total:,} {unit}"
 RACE_STOPPED = NoteKind(
     "race_stopped",
     "The race stopped it after {count} of the {total} {unit}, as it was clearly behind {leader}.",
@@ -213,7 +213,7 @@ CONTROL_UNREAD = NoteKind(
 )
 CONTROL_LEFT_OUT = NoteKind(
     "control_left_out",
-    "The {control} score leaves out {count} of {total} {what}, for want of a reading.",
+    "The {control} score leaves out {count} of {total} {what}.",
     effect="footnote",
 )
 BLIND_UNREAD = NoteKind(
@@ -239,9 +239,19 @@ NOT_ALIKE = NoteKind(
 OTHER_SETTINGS = NoteKind(
     "other_settings", "Unlike another run here, this one had {settings}.", effect="footnote"
 )
+OTHER_COMMAND = NoteKind(
+    "other_command",
+    "This had {parts} than {task} in the same row.[ To make both alike, run them in one command.]",
+    "warning",
+)
 SHARED_ITEMS = NoteKind(
     "shared_items",
     "These scores are on the {count} items that every run here has a score for.",
+    effect="footnote",
+)
+SHARED_RANKED_ITEMS = NoteKind(
+    "shared_ranked_items",
+    "The ranked scores are on the {count} items that each of their runs has a score for.",
     effect="footnote",
 )
 SHARED_RAW_ITEMS = NoteKind(

@@ -65,7 +65,9 @@ class Observed:
     @cached_property
     def estimate(self) -> intervals.Estimate:
         clusters = [doc["cluster"] for doc in self.items.docs]
-        return intervals.estimate(self.metric.estimator, self.observations, clusters, self.limits)
+        # Equal lengths are no sign of doubt, as equal marks on a few items are.
+        limits = self.metric.estimator.bounds if self.metric.is_amount else self.limits
+        return intervals.estimate(self.metric.estimator, self.observations, clusters, limits)
 
     def by_label(self, group: str) -> dict[str, "Observed"]:
         observation = self.observations.__getitem__

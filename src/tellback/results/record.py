@@ -61,6 +61,7 @@ class StageCredit(BaseModel):
     questions: str | None  # these two are digests
     prompts: str | None
     reader: str | None  # its name and its decoding, if the reader answered
+    reader_name: str | None = None
     decoding: Decoding | None = None  # as it was asked for
     seed: int | None = None
 
@@ -151,6 +152,7 @@ class TaskRecord(BaseModel):
             questions=earlier.provenance.questions,
             prompts=earlier.provenance.prompts,
             reader=reader,
+            reader_name=earlier.reader_name,
             decoding=earlier.asked_generation_kwargs,
             seed=earlier.seed,
         )
@@ -161,6 +163,13 @@ class TaskRecord(BaseModel):
             return
         self.captioner, self.captions_file = earlier.captioner, earlier.source_of_captions
         self.caption_task, self.caption_options = earlier.caption_task, earlier.caption_options
+
+    @property
+    def reader_name(self) -> str | None:
+        """The text-only reader, of this stage or of the one before it."""
+        if self.answered_by == "reader":
+            return self.model.name if self.model else None
+        return self.earlier_stages[-1].reader_name if self.earlier_stages else None
 
     @property
     def source_of_captions(self) -> str | None:

@@ -295,12 +295,15 @@ def _unread(run: TaskRun) -> Iterator[Note]:
         len(scored.docs),
     )
     if count:
-        is_many = count > MOST_UNFINISHED * total
-        yield kind(count=count, total=total, control=name, what="items", is_warning=is_many)
+        is_many, unread = count > MOST_UNFINISHED * total, "items, whose replies are unparsed"
+        yield kind(count=count, total=total, control=name, what=unread, is_warning=is_many)
     for note in run.record.typed_caveats:
         if note.kind == kinds.NO_DOCUMENTS.name:
             yield kinds.CONTROL_LEFT_OUT(
-                count=note.count, total=note.total, control=name, what="captions"
+                count=note.count,
+                total=note.total,
+                control=name,
+                what="captions, which gave nothing to ask about",
             )
 
 

@@ -41,7 +41,7 @@ class Pace(BaseModel):
         tokens = [reply.tokens for reply in batch.values() if isinstance(reply, Reply)]
         self.prompt_tokens += sum(pair[0] for pair in tokens if pair)
         self.reply_tokens += sum(pair[1] for pair in tokens if pair)
-        self.requests, self.seconds = self.requests + len(batch), self.seconds + seconds
+        self.requests, self.seconds = self.requests + len(tokens), self.seconds + seconds
 
 
 _PACES = TypeAdapter(dict[str, Pace])

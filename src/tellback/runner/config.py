@@ -64,6 +64,9 @@ def with_config(path: str | Path, flags: Keywords) -> Keywords:
     """The file's settings with the flags over them. Those that are mappings merge by name."""
     settings = _read(user_path(path))
     if "models" in flags or "model_args" in flags:
+        entries = settings["models"] if isinstance(settings.get("models"), list) else []
+        if len(backends := {str(entry["model"]) for entry in entries if "model" in entry}) == 1:
+            settings.setdefault("model", backends.pop())  # a kept file has it only in its entries
         settings = {k: v for k, v in settings.items() if k not in ("models", "model_args")}
     if "benchmark" in flags:  # what the file says of other benchmarks no longer applies
         gone = set(names_in(settings.get("benchmark"))) - set(names_in(flags["benchmark"]))
@@ -138,6 +141,8 @@ def config_text(settings: RunSettings, checkpoints: Sequence[Checkpoint]) -> str
             value = _without_keys(parse_arguments(value, f"--{name}"))
         elif name in ("reader", "checker") and not isinstance(value, str | None):
             value = IN_MEMORY
+        elif name == "limit" and value and value >= 1:
+            value = int(value)
         elif name == "workers" and not isinstance(value, int):
             value = None
         kept[name] = held({name: value})[name] if isinstance(value, str) else value

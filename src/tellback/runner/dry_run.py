@@ -79,7 +79,8 @@ def dry_run(plans: Sequence[tuple[Checkpoint, Plan]]) -> DryRun:
         **noted(_notes(entrants, [paces[work.stage] for work in costs if work.stage in paces])),
         files={},
     )
-    result["verdict"] = _verdict(result)
+    stages_left = (s for plan in whole.values() for s in plan.stages if s.task.has_varying_items)
+    result["verdict"] = _verdict(result, may_be_more=any(stages_left))
     return result
 
 
@@ -116,7 +117,8 @@ def _notes(entrants: Mapping[str, Answering], paces: Sequence[Pace]) -> Iterator
             yield from [*stage.notes_on_limit, *stage.documents.notes]
         for stage in (stage for stage in entrant.plan.stages if stage.task.has_varying_items):
             yield f"The requests of {stage.label} depend on earlier replies, so there may be more."
-    if trials := dict.fromkeys(pace.model for pace in paces):
+    own = (pace for entrant in entrants.values() for pace in entrant.cache.paces().values())
+    if trials := dict.fromkeys(pace.model for pace in [*own, *paces]):
         yield f"Tokens and time are estimated from this folder's replies by {first_few(trials)}."
 
 
@@ -139,13 +141,16 @@ def _table(stages: Sequence[StageCost]) -> Table:
     )
 
 
-def _verdict(result: DryRun) -> str:
+def _verdict(result: DryRun, *, may_be_more: bool) -> str:
     count, least, seconds = result["to_send"], result["first_round"], result["seconds"]
     if not count:
         return f"All {result['requests']:,} replies are stored, so no model would be loaded."
-    said = f"It would send {count:,} requests"
+    said = f"It would send {'at least ' * may_be_more}{count:,} requests"
     if least is not None:
-        said = f"The race would send at least {least:,} requests. With no stop, it sends {count:,}"
+        opening = f"The race would send at least {least:,} requests."
+        opening = opening if least else "The race's first round is stored already."
+        said = f"{opening} If it stops no checkpoint, it sends {count:,}"
     if seconds is not None:
-        return f"{said}, which would take about {duration(seconds)}."
+        how = "at least" if may_be_more else "about"
+        return f"{said}, which would take {how} {duration(seconds)}."
     return f"{said}. For tokens and time, first run it in this folder with a small --limit."

@@ -72,7 +72,8 @@ class Execution:
         model = self._models[stage.task.answered_by]
         scored = ask(stage, model, self._cache)
         if scored.usage and not (scored.usage.sent or record.race):
-            logger.info("%s: all %d replies are stored already", stage.label, scored.usage.requests)
+            whose = ", ".join(filter(None, [self._checkpoint.name, stage.label]))
+            logger.info("%s: all %d replies are stored already", whose, scored.usage.requests)
         self.runs[stage.label] = described(
             record, stage, scored, self._plan.benchmark(stage), model.spec
         )

@@ -152,7 +152,7 @@ class Race:
             said = f"none of the {len(before)} is clearly behind"
             if stopped := [name for name in before if contest.behind(name)]:
                 left = len(before) - len(stopped)
-                said = f"{first_few(stopped)} fell clearly behind, which leaves {left}"
+                said = f"{first_few(stopped)} fell clearly behind, which leaves {left} in the race"
             unit = self._entrants[before[0]].plan.first_of(first).unit
             logger.info(
                 "%s on %d %s: %s.", ", ".join(by_task), contest.reached[before[0]], unit, said

@@ -41,10 +41,24 @@ def test_both_tasks_run_on_one_captioning(claims, tmp_path):
         ("claims coverage", 0.5),
         ("claims words", 12),
     ]
+    assert board["rows"][0]["cells"][1]["text"] == "12.0 ± 0.0"
     assert "3 images" in " ".join(board["notes"])
     again = models()
     tellback.run("claims", data=claims, output_path=tmp_path / "run", **again)
     assert again["model"].seen == again["reader"].seen == []
+
+
+def test_a_row_says_when_its_tasks_come_from_unlike_commands(claims, tmp_path):
+    given = {"data": claims, "output_path": tmp_path / "run"}
+    tellback.run("claims", checker=ScriptedLM(see), **given, **models())
+    assert tellback.table(tmp_path / "run")["footnotes"] == {}
+    other = models(captioner("")) | {"reader_args": "model=other"}
+    tellback.run("claims", task="claims", options={"prompt_text": "Be brief."}, **given, **other)
+    assert sorted(tellback.table(tmp_path / "run")["footnotes"].values()) == [
+        f"This had other captions and another reader than {task} in the same row."
+        for task in ("claims", "claims_checked")
+    ]
+    assert "have changed since the run" not in (tmp_path / "run/report.html").read_text()
 
 
 def test_the_set_decides_which_tasks_run(tmp_path):
@@ -81,6 +95,7 @@ def test_a_sheet_gives_the_ids_of_a_set_of_questions(claims):
         ("image,claim,answer\n0.png,Is it blue?,no\n", "every claim must be true"),
         ("image,claim,reference\n0.png,a,one\n0.png,b,two\n", "line 3: .* another reference"),
         ("image,video,claim\n0.png,,a\n,b.mp4,b\n", "images and clips as two sets"),
+        ("image,claim,references\n0.png,a,b\n", "has 'references' and no 'reference'"),
         ("id,claim\nx,a\n", "no 'image' or 'video' to show"),
     ],
 )
@@ -194,6 +209,10 @@ def test_a_verdict_is_read_or_left_unparsed(reply, right):
         ("3.5 cups are there.\n-5 is shown.", ["3.5 cups are there.", "-5 is shown."]),
         ("A sign says: END\u2028none; Dr. X\nnone", ["A sign says: END none; Dr. X", "none"]),
         ("None.", []),
+        ("The caption makes no claims.", []),
+        ('```json\n["A cat.", "A dog."]\n```', ["A cat.", "A dog."]),
+        ("Sure!\n- A cat.\n- A dog.\nAnything else?", ["A cat.", "A dog."]),
+        ("A cat.\nLet me know if you need more!", ["A cat."]),
     ],
 )
 def test_only_a_line_feed_ends_a_claim(reply, claims):

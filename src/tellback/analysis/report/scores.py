@@ -145,9 +145,11 @@ def step_plot(section: Section, ranking: Ranking) -> list[Plot]:
         for run, score in ((run, ranking.observed[run.name].estimate) for run in runs)
     ]
     axis = section.runs[0].scored.metric.axis_title
-    return plots.curves(
-        "Score against step, with 95% intervals", rows, axis, percent=ranking.is_share
+    is_raced = any(run.is_out_of_the_race for run in section.runs)
+    title = "Score against step, " + (
+        "each on its own sample" if is_raced else "with 95% intervals"
     )
+    return plots.curves(title, rows, axis, percent=ranking.is_share)
 
 
 def bars_by_group(section: Section) -> list[Plot]:

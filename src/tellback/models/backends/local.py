@@ -39,6 +39,8 @@ class LocalBackend(Backend, ABC):
         if not spec.args.get("pretrained"):
             raise InputError(
                 f"--{spec.role}_args names no checkpoint. Add pretrained=NAME_OR_FOLDER."
+                + f" For a server, add --{spec.role} local-chat-completions."
+                * ("base_url" in spec.args)
             )
         if not self._has_dtype(spec, dtype := str(spec.args.get("dtype", "auto"))):
             raise unknown("dtype", dtype, _DTYPES)
