@@ -8,7 +8,11 @@ documents: !function tellback.tasks.claims.hooks.claim_documents
 doc_to_text: |-
   Caption: {{ inputs.caption | quoted }}
 
+  {% if question.endswith("?") -%}
+  Answer the question below from this caption. Reply with one word: yes, contradicted if the caption says otherwise, or unmentioned.
+  {%- else -%}
   Is the claim below supported, contradicted or unmentioned in this caption? Reply with one word.
+  {%- endif %}
   Claim: {{ question | quoted }}
 process_results: !function tellback.tasks.claims.hooks.outcome
 metrics: !function tellback.tasks.claims.hooks.metrics
