@@ -185,6 +185,20 @@ def test_a_judge_gains_nothing_by_skipping_items(tmp_path):
     assert [cell["n"] for cell in cells] == [36, 36, 0]
     assert (cells[0]["value"], cells[2]["value"]) == (cells[1]["value"], None)
     assert "half has no score" in board["verdict"]
+    unparsed = tellback.table(tmp_path / "all", tmp_path / "most", columns="unparsed")
+    assert [row["cells"][0]["value"] for row in unparsed["rows"]] == [0, 4 / 40]
+
+
+def test_calibrated_scores_keep_the_items_that_a_raw_score_lacks(tmp_path):
+    data = write_crai(write_crai(tmp_path / "crai", photos=range(1, 13)), "train", range(20, 26))
+    board = tellback.run(
+        "crai",
+        model=[ScriptedLM(judge), ScriptedLM(skipping([1]))],
+        model_args=["model=all", "model=most"],
+        **{"data": data, "calibrate": True, "report": False},
+    )["table"]
+    assert [[cell["n"] for cell in row["cells"][:2]] for row in board["rows"]] == [[22, 24]] * 2
+    assert "The raw scores are on the 22 items" in str(board["footnotes"])
 
 
 def test_a_calibrated_sweep_ranks_the_system_that_is_exported(tmp_path):

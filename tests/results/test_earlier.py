@@ -81,6 +81,24 @@ def test_a_result_stays_until_the_next_is_complete(run, serve, tmp_path):
     assert {path: path.read_bytes() for path in (tmp_path / "run").glob("*.*")} == before
     assert not (tmp_path / "run/earlier").exists()
 
+    def footnotes():
+        return str(tellback.table(tmp_path / "run")["footnotes"])
+
+    assert "A later command in the folder of good has not finished" in footnotes()
+    run("good")
+    assert "A later command" not in footnotes()
+
+
+def test_a_table_names_the_checkpoint_that_failed(run, tmp_path):
+    models = [ScriptedLM(name_colors), ScriptedLM(lambda _: 1 / 0)]
+    run("", model=models, model_args=["model=good", "model=broken"])
+    run("", model=models[:1], model_args=["model=late"], reader=ScriptedLM(read_colors))
+    edited = json.loads((index := tmp_path / "run/late/run.json").read_text())
+    edited["tasks"]["captionqa"]["status"] = "running"
+    index.write_text(json.dumps(edited))
+    footnotes = str(tellback.table(tmp_path / "run")["footnotes"])
+    assert all(f"{name} is left out" in footnotes for name in ("broken", "late"))
+
 
 def test_the_same_result_again_displaces_nothing(run, tmp_path):
     for settings in ({}, {"batch_size": 2}, {"seed": 3}):
