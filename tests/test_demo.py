@@ -19,7 +19,7 @@ def test_the_demo_scores_every_benchmark_and_says_that_it_is_a_demo(cli, tmp_pat
     done = cli("demo", "--json")
     assert done.returncode == 0, done.stderr
     results = json.loads(done.stdout)
-    tasks = ["captionqa", "encqa", "video_fidelity", "claims", "claims_made", "crai_dimensions"]
+    tasks = ["captionqa", "encqa", "video_fidelity", "claims", "crai_dimensions"]
     assert [result["task"] for result in results] == tasks
     assert all(math.isfinite(result["metrics"][result["headline"]]) for result in results)
     assert all("demo set" in result["notes"][0] for result in results)

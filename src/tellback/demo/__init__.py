@@ -33,7 +33,7 @@ def run_demo(folder: Path, device: str | None = None) -> list[Result]:
     captions = {"max_gen_toks": 96}  # the reader takes 512 tokens in all
     results = run(
         ["captionqa", "encqa", "video", "claims", "crai"],
-        task="crai_dimensions",
+        task=["crai_dimensions", "claims"],  # this reader cannot write a list, for claims_made
         data={
             "captionqa": sets.write_captionqa(folder / "data" / "captionqa"),
             "encqa": Path(drawn["files"]["charts"]),
