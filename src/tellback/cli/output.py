@@ -130,7 +130,8 @@ def show_results(results: Outcome, *, verbose: bool = False) -> None:
     else:
         model = f" · {results['model']}" if "model" in results else ""
         headline = f"{results['headline']} = {cell_text(results['metrics'][results['headline']])}"
-        say(f"\n{results['title']}{model} · n = {results['n']} · {headline}", "bold")
+        length = f" · {results['words']:.1f} words" if results.get("words") is not None else ""
+        say(f"\n{results['title']}{model} · n = {results['n']}{length} · {headline}", "bold")
         show_sections(results)
         if "calibration" in results:
             show_summary(results["calibration"])

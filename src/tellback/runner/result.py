@@ -12,7 +12,6 @@ from tellback.results.stored_items import write_items
 from tellback.results.task_run import TaskRun
 from tellback.tasks.benchmark import Summary
 from tellback.utils.files import to_json
-from tellback.utils.render.cells import Unit, number
 from tellback.utils.render.tables import Table
 
 
@@ -78,13 +77,7 @@ def files_of(record: TaskRecord) -> dict[str, str]:
 
 def result_of(run: TaskRun) -> Result:
     scored, record, benchmark = run.scored, run.record, run.benchmark
-    tables, lengths = [_summary(run)], run.caption_lengths and run.caption_lengths.estimate
-    if lengths:
-        words = [number(x, Unit.AMOUNT) for x in (lengths.value, lengths.stderr)]
-        tables.append(
-            Table(title="The captions' length", columns=["mean words", "stderr"], rows=[words])
-        )
-    tables += controls_table(run)
+    tables = [_summary(run), *controls_table(run)]
     tables += benchmark.tables(scored) if run.task in benchmark.tasks else []
     result = Result(
         benchmark=benchmark.name,
@@ -103,8 +96,8 @@ def result_of(run: TaskRun) -> Result:
     add_notes(result, run.notes)
     if record.tested_model:
         result["model"] = record.tested_model
-    if lengths:
-        result["words"] = lengths.value
+    if run.caption_lengths:
+        result["words"] = run.caption_lengths.estimate.value
     estimates = {c.label: c.observed.estimate for c in run.controls if not c.has_columns}
     if estimates:
         result["controls"] = {
