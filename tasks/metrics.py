@@ -94,6 +94,12 @@ def per_group(metric: Metric, docs: Sequence[Doc], group: str, infix: str = "") 
     return list(metrics.values())
 
 
+def per_every_group(metrics: Sequence[Metric], docs: Sequence[Doc]) -> list[Metric]:
+    """Each metric again for every label, named `<metric>_<group>_<label>`."""
+    groups = dict.fromkeys(group for doc in docs for group in doc["groups"])
+    return [m for g in groups for metric in metrics for m in per_group(metric, docs, g, f"{g}_")]
+
+
 def text_outcome(_: Doc, readings: Sequence[object]) -> Outcome:
     """The default outcome, for a stage that only writes text for a later one."""
     text = str(readings[0] or "").strip()

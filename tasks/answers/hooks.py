@@ -11,7 +11,7 @@ from tellback.tasks.answers import data, marking
 from tellback.tasks.answers.data import AnswersOptions, OpenQuestion
 from tellback.tasks.benchmark import Benchmark, ItemView, TaskChoice
 from tellback.tasks.documents import Doc, Documents
-from tellback.tasks.metrics import Metric, Outcome, per_group, share
+from tellback.tasks.metrics import Metric, Outcome, per_every_group, share
 from tellback.utils.errors import InputError
 from tellback.utils.records import Row
 from tellback.utils.render.tables import Table
@@ -105,12 +105,12 @@ def graded_outcome(doc: Doc, grades: Sequence[str | None]) -> Outcome:
 
 
 def metrics(docs: Sequence[Doc]) -> list[Metric]:
-    accuracy, groups = share("acc"), dict.fromkeys(g for doc in docs for g in doc["groups"])
+    accuracy = share("acc")
     return [
         accuracy,
         share("cannot", higher_is_better=False),
         share("unparsed", higher_is_better=False),
-        *(metric for g in groups for metric in per_group(accuracy, docs, g, f"{g}_")),
+        *per_every_group([accuracy], docs),
     ]
 
 

@@ -13,7 +13,7 @@ from tellback.tasks.claims import data
 from tellback.tasks.claims.data import ClaimsOptions
 from tellback.tasks.claims.reading import CONTRADICTED, SUPPORTED, UNMENTIONED, claims_in
 from tellback.tasks.documents import Doc, Documents, Sample
-from tellback.tasks.metrics import AMOUNT, SHARE, Metric, Outcome, per_group, share
+from tellback.tasks.metrics import AMOUNT, SHARE, Metric, Outcome, per_every_group, share
 from tellback.utils.errors import InputError, first_few
 from tellback.utils.files import digest
 from tellback.utils.records import DataFile, Row
@@ -142,7 +142,7 @@ def metrics(docs: Sequence[Doc]) -> list[Metric]:
         *map(share, ("coverage", "factuality", "mentioned")),
         Metric("f1", RATIO, bounds=SHARE),
     ]
-    return [*overall, share("unparsed", higher_is_better=False), *_by_groups(overall, docs)]
+    return [*overall, share("unparsed", higher_is_better=False), *per_every_group(overall, docs)]
 
 
 def made_outcome(doc: Doc, verdicts: Sequence[str | None]) -> Outcome:
@@ -161,12 +161,7 @@ def made_metrics(docs: Sequence[Doc]) -> list[Metric]:
         share(name, higher_is_better=False) for name in ("invented", "unverified", "unparsed")
     )
     count = Metric("claims", RATIO, higher_is_better=None, bounds=AMOUNT)
-    return [invented, unverified, count, unparsed, *_by_groups([invented], docs)]
-
-
-def _by_groups(overall: Sequence[Metric], docs: Sequence[Doc]) -> list[Metric]:
-    groups = dict.fromkeys(group for doc in docs for group in doc["groups"])
-    return [m for g in groups for metric in overall for m in per_group(metric, docs, g, f"{g}_")]
+    return [invented, unverified, count, unparsed, *per_every_group([invented], docs)]
 
 
 def tables(scored: Scored) -> list[Table]:

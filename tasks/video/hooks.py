@@ -11,7 +11,7 @@ from tellback.results.notes import Note, NoteKind
 from tellback.results.scored import Scored
 from tellback.tasks.benchmark import Benchmark
 from tellback.tasks.documents import Doc, Documents, caption_id
-from tellback.tasks.metrics import SHARE, Metric, Outcome, per_group, share
+from tellback.tasks.metrics import SHARE, Metric, Outcome, per_every_group, share
 from tellback.tasks.video import data, public_sets
 from tellback.utils.render.tables import Table
 from tellback.utils.stats import RATIO, Estimator
@@ -124,10 +124,7 @@ def metrics(docs: Sequence[Doc]) -> list[Metric]:
     if any(doc.get("reference") and "inputs" in doc for doc in docs):
         listed.append(Metric("bleu", Estimator(bleu), source="captions", bounds=(0, 100)))
         listed.append(Metric("chrf", Estimator(chrf), source="captions", bounds=(0, 100)))
-    groups = dict.fromkeys(group for doc in docs for group in doc["groups"])
-    return listed + [
-        metric for g in groups for metric in per_group(fidelity, docs, g, infix=f"{g}_")
-    ]
+    return listed + per_every_group([fidelity], docs)
 
 
 def disagreements(scored: Scored) -> Table:

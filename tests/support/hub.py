@@ -3,7 +3,12 @@
 import hashlib
 import json
 import re
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler
+
+from huggingface_hub import constants
+
+from support.server import serving
 
 REVISION = "5" * 40
 
@@ -14,6 +19,16 @@ class Hub:
         self.asked = []  # each download's name and first byte
         self.most_bytes = None  # that it sends of an archive before it hangs up
         self.takes_ranges, self.damages = True, False
+
+    @contextmanager
+    def in_place(self, monkeypatch):
+        """Serves its sets, and points the hub's client at them."""
+        with serving(self.handler()) as url:
+            template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, url)
+            monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+            monkeypatch.setattr(constants, "ENDPOINT", url)
+            monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+            yield
 
     def listing(self, repository):
         def entry(name, content):

@@ -139,8 +139,8 @@ def chained_control(name: str, stage: Stage, earlier: Stage | None) -> Stage:
     task, data = stage.task.control_task(name), stage.data or stage.documents
     documents = task.checked(data.with_docs(map(dict, data)))
     control = replace(stage, task=task, data=documents, name=stage.replies_name, race=None)
-    if not task.word_limit:
-        control = replace(control, options=earlier.options if earlier else stage.options)
+    if earlier and not task.word_limit:
+        control = replace(control, options=earlier.options)
     if earlier is None:
         return fed_from_its_option(control)
     return replace(fed_on_trial(control, earlier), reads=earlier.label)

@@ -4,7 +4,6 @@ import io
 import zipfile
 
 import pytest
-from huggingface_hub import constants
 
 import tellback
 from support import write_lines
@@ -12,7 +11,6 @@ from support.claims import models, values
 from support.clips import write_clip
 from support.data import GREEN, RED, png
 from support.hub import Hub
-from support.server import serving
 from tellback.captions import public_sets
 
 IMAGES = {"SO001.jpg": png(RED), "TI001.png": png(GREEN)}
@@ -51,11 +49,7 @@ def hub(copy, monkeypatch):
     hub.sets["LiuzhipengUCAS/CAPEval"] = {f"image/{n}": image for n, image in IMAGES.items()}
     hub.sets["omni-research/DREAM-1K"] = {"video/video.zip": content.getvalue()}
     monkeypatch.setattr(public_sets, "download", lambda url, blob_id, name: copy / name)
-    with serving(hub.handler()) as url:
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, url)
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "ENDPOINT", url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    with hub.in_place(monkeypatch):
         yield hub
 
 

@@ -11,7 +11,6 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from huggingface_hub import constants
 
 import tellback
 from support import read_lines, write_json
@@ -19,7 +18,6 @@ from support.clips import write_clip
 from support.data import BLUE, GREEN, RED, name_frames, read_frames, write_video
 from support.hub import Hub
 from support.models import ScriptedLM, stock
-from support.server import serving
 from tellback import InputError, RunError
 
 CLIPS = {"7": (RED, BLUE), "7_reverse": (BLUE, RED), "8": (GREEN, RED), "9_8_0": (RED, GREEN)}
@@ -89,11 +87,7 @@ def hub(videos, monkeypatch, tmp_path):
             "videos_02.zip": zipped({k: v for own in others for k, v in own.items()}),
         }
     monkeypatch.chdir(tmp_path)
-    with serving(hub.handler()) as url:
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", url)
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    with hub.in_place(monkeypatch):
         yield hub
 
 
