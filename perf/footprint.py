@@ -10,6 +10,7 @@ import base64
 import io
 import json
 import os
+import random
 import resource
 import shutil
 import statistics
@@ -82,6 +83,23 @@ def grade(root: Path) -> None:
     tellback.run("answers", output_path=root / "fresh", **data, **reader)
 
 
+def write_ratings(path: Path, count: int) -> None:
+    """Each row is an item and a cluster of its own, which is the most work for the errors."""
+    rng = random.Random(0)
+    with path.open("w") as table:
+        table.write("id,generator,mos,clip,other\n")
+        for index in range(count):
+            mos = round(rng.uniform(1, 5), 2)
+            table.write(f"{index},g{index % 5},{mos},{rng.gauss(mos, 1)},{rng.gauss(mos, 2)}\n")
+
+
+def rate(root: Path, judge: str, **more: object) -> None:
+    options, table = {"human": "mos", "judge": judge}, root / "ratings.csv"
+    tellback.score(
+        "ratings", table, data=table, options=options, output_path=root / "fresh", **more
+    )
+
+
 def compare(root: Path, count: int) -> None:
     tellback.compare([root / f"run{index}" for index in range(count)])
 
@@ -103,6 +121,12 @@ CASES = {
     "compare5": ("compare of 5 such runs", lambda root: compare(root, 5)),
     "compare10": ("compare of 10 such runs", lambda root: compare(root, 10)),
     "vdc": ("96,902 open questions, answered and graded", grade),
+    "ratings": ("100,000 ratings of one judge", lambda root: rate(root, "clip")),
+    "judges": ("The same for two judges, compared", lambda root: rate(root, "clip,other")),
+    "calibrated": (
+        "One judge, cross-validated with a covariate",
+        lambda root: rate(root, "clip", calibrate=True, covariate="generator"),
+    ),
     "tsv": ("A VLMEvalKit TSV of 2 GB", lambda root: run_tsv(root, None)),
     "tsv2": ("The same with --limit 2", lambda root: run_tsv(root, 2)),
     "scorer": ("CaptionScorer with 8,192 questions", score_captions),
@@ -124,6 +148,8 @@ def prepare(root: Path, cases: list[str]) -> None:
         fakes.write_images(fakes.write_questions(root / "images", 2000, 2000), 2000, 1500)
     if "vdc" in cases:
         fakes.write_open_questions(root / "vdc", 1027, 96_902)
+    if {"ratings", "judges", "calibrated"} & set(cases):
+        write_ratings(root / "ratings.csv", 100_000)
     if {"tsv", "tsv2"} & set(cases):
         write_tsv(root / "large.tsv", 2_000_000_000)
     for case in CLIP_SECONDS.keys() & cases:

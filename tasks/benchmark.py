@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from operator import itemgetter
 from pathlib import Path
 from random import Random
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from tellback.captions.mcqa import Question
 from tellback.results.notes import Notes, Printable
@@ -16,7 +16,8 @@ from tellback.stage import Stage
 from tellback.tasks.definition import TaskDefinition, word_limit_of
 from tellback.tasks.documents import Doc, Documents
 from tellback.tasks.metrics import Outcome
-from tellback.utils.errors import unknown
+from tellback.tasks.options import user_path
+from tellback.utils.errors import InputError, unknown
 from tellback.utils.files import to_json
 from tellback.utils.media.images import LazyImage
 from tellback.utils.plots import Plot
@@ -35,6 +36,9 @@ class ItemView:
     spell: Callable[[Any], str] = str  # a target or a reading
     truth: Callable[[Doc], str] | None = None  # by default its spelled target
     verdict: Callable[[Outcome], str] | None = None  # by default from the headline metric
+    # For all items at once, in place of `verdict`. The browser lists the items in this order.
+    verdicts: Callable[[Scored], Mapping[str, str]] | None = None
+    order: str = ""  # that order, in words
     target: Callable[[Doc], Any] = itemgetter("target")  # in the same terms as a reading
     pictures: Callable[[Doc], list[LazyImage]] | None = None  # by default the model's images
     picture_labels: Sequence[str] = ()  # by default a frame's time, or an image's number
@@ -63,6 +67,7 @@ class Findings:
     footnotes: Sequence[str] = ()
     notes: Notes = ()
     tables: Sequence[Table] = ()
+    main_tables: Sequence[Table] = ()  # the report shows these without a click
     submitted: str | None = None  # the system that `export` gives, which is then the one ranked
 
 
@@ -88,6 +93,28 @@ class Submission:
 class CalibrationFlags:
     alpha: float | None
     covariate: str | None
+    calibrator: Path | None = None  # a saved fit, to apply in place of a new one
+
+    @classmethod
+    def of(
+        cls, calibrate: bool, alpha: float | None, covariate: str | None, saved: str | Path | None
+    ) -> Self | None:
+        """None if the flags ask for no calibration."""
+        if (alpha is not None or covariate) and saved:
+            raise InputError(
+                "A saved calibrator has its own alpha and covariate. Leave out --alpha and "
+                "--covariate."
+            )
+        if (alpha is not None or covariate) and not calibrate:
+            raise InputError(
+                "--alpha and --covariate only apply to a calibration. Add --calibrate, or leave "
+                "them out."
+            )
+        return (
+            cls(alpha, covariate, user_path(saved) if saved else None)
+            if calibrate or saved
+            else None
+        )
 
 
 class Summary(Printable):
@@ -134,7 +161,7 @@ def response_files(run: TaskRun, rows: Sequence[Mapping[str, Any]], column: str)
         f"{run.record.label}_responses.csv": to_csv([columns, *cells]),
         f"{run.record.label}_responses.jsonl": "".join(to_json(row) + "\n" for row in rows),
     }
-    note = f"{run.scored.title}: {len(rows)} replies, in the column {column}."
+    note = f"{run.set_title}: {len(rows)} replies, in the column {column}."
     return Submission(len(rows), files, [note])
 
 
@@ -162,6 +189,10 @@ class Benchmark:
     controls: Callable[[Section], dict[str, float | None]] = lambda _: {}
     findings: Callable[[TaskRun], Findings] = lambda _: Findings()
     domains: Sequence[str] | None = None  # the groups that get columns; by default the first
+    # The metrics that get columns beside the headline.
+    columns: Callable[[Scored], Sequence[str]] = lambda _: []
+    # For a file with several systems' predictions: the options that pick each one, by its name.
+    systems_in: Callable[[Any], Mapping[str, Mapping[str, object]]] = lambda _: {}
     clusters_are: str = "independent items"  # as in "with 6 images"
     items: ItemView = field(default_factory=ItemView)
     # Options that compared runs must share, each with the value that leaving it out stands for.
@@ -214,13 +245,10 @@ class Benchmark:
         variant = self.name if self.borrows(task) else None
         return "@".join(filter(None, [task, variant, split if self.keeps_splits_apart else None]))
 
-    def title(self, scored: Scored) -> str:
-        return scored.title + self._variant(scored)
-
     def qualified_name(self, scored: Scored) -> str:
-        return scored.task.qualified_name(scored.docs) + self._variant(scored)
+        return scored.task.qualified_name(scored.docs) + self.variant_of(scored)
 
-    def _variant(self, scored: Scored) -> str:
+    def variant_of(self, scored: Scored) -> str:
         return f" ({self.name})" if self.borrows(scored.task.name) else ""
 
     def remarks_on(self, scored: Scored) -> Notes:

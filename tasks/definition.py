@@ -18,6 +18,7 @@ from tellback.harness.task_file import (
     read_task_files,
     task_files_beside,
 )
+from tellback.harness.task_keys import check_keys
 from tellback.models.generation import Decoding
 from tellback.models.prompt import Prompt, Request
 from tellback.models.video import VideoFrames
@@ -39,30 +40,6 @@ ROLES: tuple[Role, ...] = get_args(Role)
 CONTROLS = ("blind", "direct")  # each is a file beside the task's, or else beside defaults.yml
 CONTROL_OPTIONS = (*CONTROLS, "word_limits")
 _WORD_LIMIT = re.compile(r"([1-9][0-9]*)_words")
-_TELLBACK_KEYS = (
-    *("class", "options", "documents", "metrics", "headline", "qualifier"),
-    *("requests_per_document", "generation_defaults", "title", "reads_only_whole_answers", "unit"),
-    *("answered_by", "reads", "documents_from", "controls", "control", "control_documents"),
-    *("runs_away", "replaces"),
-)
-HARNESS_KEYS = (
-    *("task", "task_alias", "description", "doc_to_text", "doc_to_image", "doc_to_target"),
-    *("generation_kwargs", "filter_list", "process_results", "metadata", "unsafe_code"),
-)
-# These have no effect on a task that generates with no examples in its prompt.
-_IDLE_KEYS = ("tag", "test_split", "fewshot_config", "fewshot_delimiter", "target_delimiter")
-_FIXED = {"output_type": "generate_until", "num_fewshot": 0, "repeats": 1}
-_REPLACEMENTS = {
-    "documents": (
-        "dataset_path",
-        "dataset_name",
-        "dataset_kwargs",
-        "custom_dataset",
-        "process_docs",
-    ),
-    "metrics": ("metric_list",),
-    "doc_to_text": ("doc_to_choice", "gen_prefix", "use_prompt"),
-}
 
 
 def reading(read: Callable[[str, Doc], Any]) -> Filter:
@@ -90,13 +67,12 @@ class TaskDefinition:
         """`earlier` replaces the stage that its YAML file says it reads."""
         self.config, self.files, self.name = config, files, str(config["task"])
         self._where, self._earlier = str(files[-1].path) if files else self.name, earlier
-        self._check_keys()
+        check_keys(config, self.error)
         versions = [file.metadata for file in files] or [config.get("metadata") or {}]
         latest = next((data for data in reversed(versions) if "version" in data), {"version": 1})
         self.version: int | float | str = latest["version"]
         # Stored replies of these versions answer the same prompts, and are simply read again.
         self.same_prompts = [self.version, *always_iterable(latest.get("same_prompts_as"))]
-        self.requests_per_document: int = config.get("requests_per_document", 1)
         self.shows_images = config.get("doc_to_image") is not None
         self.is_built_in = all(TASKS_FOLDER in file.path.parents for file in files)
         self.reads: str | None = config["reads"] if "reads" in config else caption_task_of(files)
@@ -118,30 +94,6 @@ class TaskDefinition:
 
     def error(self, problem: str) -> InputError:
         return InputError(f"{self._where}: {problem}")
-
-    def _check_keys(self) -> None:
-        known = (*_TELLBACK_KEYS, *HARNESS_KEYS, *_IDLE_KEYS, *_FIXED)
-        for key, value in self.config.items():
-            for instead in (
-                replacement for replacement, replaced in _REPLACEMENTS.items() if key in replaced
-            ):
-                raise self.error(f"tellback tasks do not take `{key}`. Use `{instead}` instead.")
-            if key not in known:
-                raise self.error(str(unknown("key", key, known)))
-            if value != _FIXED.get(key, value):
-                raise self.error(f"tellback tasks only support `{key}: {_FIXED[key]}`.")
-        if self.config.get("doc_to_text") is None:
-            raise self.error("has no `doc_to_text`. Add the prompt.")
-        pair = ("process_results", "metrics")
-        named = [
-            key
-            for key in ("documents_from", "runs_away", *pair)
-            if self.config.get(key) is not None
-        ]
-        for key in ("documents", *named, *(pair if set(pair) & set(named) else ())):
-            if not callable(self.config.get(key)):
-                name = self.config.get(key) or f"hooks.{key}"
-                raise self.error(f"needs a hook, such as `{key}: !function {name}`.")
 
     def _check_stage(self) -> None:
         if self.answered_by not in ROLES:
@@ -296,6 +248,18 @@ class TaskDefinition:
             return self.qualified_name(docs)
         return f"{custom} ({self.name})" if self.included_benchmarks else custom
 
+    def is_own_set(self, docs: Sequence[Doc]) -> bool:
+        is_own = self.config.get("is_own_set")
+        return bool(is_own(docs) if callable(is_own) else is_own)
+
+    def own_title(self, docs: Sequence[Doc], options: Mapping[str, Any]) -> str | None:
+        """What its results are called on a set that has a name of its own."""
+        name = self.options.set_name(options, is_own=self.is_own_set(docs))
+        if name is None or name in {self.name, *(file.path.parent.name for file in self.files)}:
+            return None
+        usual = None if self.included_benchmarks else self.config.get("own_title")
+        return f"{name} ({usual or self.name})"
+
     def qualified_name(self, docs: Sequence[Doc]) -> str:
         """Its name, with anything that keeps these documents from being the benchmark's own."""
         qualifier = self.config["qualifier"](docs) if self.config.get("qualifier") else None
@@ -382,6 +346,10 @@ class TaskDefinition:
         system = self._field(doc, self.config.get("description") or "")
         texts = always_iterable(self._field(doc, self.config["doc_to_text"]))
         return [(text, system) for text in texts]
+
+    def request_count(self, doc: Doc) -> int:
+        count = self.config.get("requests_per_document", 1)
+        return int(count(doc) if callable(count) else count)
 
     def requests(self, doc: Doc, instruction: str | None = None) -> list[Request]:
         """`instruction` goes before the task's own system message."""

@@ -20,6 +20,8 @@ _SPELLED_OUT = {
     "acc": "accuracy",
     "mae": "mean absolute error",
     "spearman": "Spearman correlation",
+    "kendall": "Kendall's tau-b",
+    "pearson": "Pearson correlation",
 }
 
 

@@ -1,11 +1,12 @@
 """Task options, which travel under the one metadata key `tellback`."""
 
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from difflib import get_close_matches
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self, TypeVar
 
 from more_itertools import always_iterable
 from pydantic import (
@@ -34,7 +35,7 @@ _DEFAULT_FRAMES, _DEFAULT_CAP = 8, 32
 _FRAME_PIXELS = 1280 * 720  # more frames than the default cap share the pixels of that many
 
 
-_IS_PATH = "path"
+_IS_PATH, _NAMES_THE_SET = "path", "name"
 IS_OF_THE_PROMPT = "prompt"  # marks an option that does nothing but word the request for a caption
 # An option that may name a file. A run records its whole path.
 PathOption = Annotated[str | None, _IS_PATH]
@@ -65,9 +66,11 @@ class Options(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
 
     data: PathOption = None
+    name: Annotated[str | None, _NAMES_THE_SET] = None
     allow_missing: bool = False
     allow_unfinished: bool = False
     sample_seed: int = 0
+    split_is_a_part: ClassVar[bool] = True  # the option `split` picks a part of the set
     _loaded: dict[str, tuple[Any, list[Guess]]] = PrivateAttr(default_factory=dict)
 
     @classmethod
@@ -93,6 +96,18 @@ class Options(BaseModel):
         named = {n for n, field in cls.model_fields.items() if _IS_PATH in field.metadata}
         paths = {n: folder / user_path(str(values[n])) for n in named if values.get(n)}
         return {**values, **{n: str(path.absolute()) for n, path in paths.items() if path.exists()}}
+
+    @classmethod
+    def set_name(cls, values: Mapping[str, Any], *, is_own: bool) -> str | None:
+        """The option `name`, or else the name of a user's own file or folder."""
+        if values.get("name") and _NAMES_THE_SET in cls.model_fields["name"].metadata:
+            return str(values["name"])
+        if not (is_own and values.get("data")):
+            return None
+        path = Path(values["data"])
+        if path.stem in ("questions", "claims") and path.suffix:  # the usual file of a set's folder
+            return path.parent.name or path.stem
+        return path.stem if re.fullmatch(r"\.[a-zA-Z]+", path.suffix) else path.name
 
     def with_whole_paths(self) -> dict[str, Any]:
         """The options as a record that stays true in another working folder."""

@@ -69,7 +69,7 @@ class TellbackTask(ScoringTask):
                 refuse_to_check_itself(tested, self._named)
         notes = [*self.stage.documents.notes, *self.stage.notes_on_limit]
         self._warn([*notes, *(kinds.STOCK_COMMAND(text=text) for text in call.warnings())])
-        self.stage.decoding.refuse_expected_ratings("the stock lm_eval")
+        self.stage.decoding.without_probabilities("this is the stock lm_eval")
         asked = self.stage.task.decoding_of(self.config.generation_kwargs)  # with --gen_kwargs
         self.stage = replace(self.stage, decoding=asked)
         self._model = StockModel(

@@ -46,7 +46,14 @@ def commands(page):
     return [line for line in lines if line and line[0] != "make"]  # .ci/run is `make test`
 
 
+def anchors(path):
+    headings = re.findall(r"^#+ (.*)", path.read_text().lower(), re.M)
+    return [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
+
+
 def answer(seen):
+    if "Give a rating" in seen.text:
+        return "4" if "red" in seen.text else "2"
     if "List the claims" in seen.text:
         return "It is plain."
     if "Claim: " in seen.text:
@@ -67,7 +74,7 @@ def answer(seen):
         return release.write_a_question(seen)
     try:
         return data.answer_anything(seen) if "What color is it?" not in seen.text else "A"
-    except KeyError:  # a picture that is no plain colour
+    except (KeyError, StopIteration):  # a picture or a caption that is no plain colour
         return "3"
 
 
@@ -100,6 +107,8 @@ def workspace(tmp_path, monkeypatch, offline_wandb):
     Path("my-set/sheet.csv").write_text(blocks("docs/own-questions.md", "csv")[0])
     Path("my-set/claims.csv").write_text(claims := blocks("tasks/claims/README.md", "csv")[0])
     Path("my-set/open.csv").write_text(blocks("tasks/answers/README.md", "csv")[0])
+    for name, table in zip(("ratings", "unrated"), blocks("docs/judges.md", "csv"), strict=True):
+        Path(f"my-set/{name}.csv").write_text(table)
     write_json(Path("verdicts.json"), dict.fromkeys(VERDICT_IDS, "supported"))
     shutil.copytree("my-set", "capeval")
     Path("capeval/claims.csv").write_text(claims)
@@ -124,6 +133,8 @@ def test_a_pages_commands_run_in_order(page, workspace, cli, monkeypatch, capsys
             write_json(Path(name, "config.json"), {})  # or its files would be those of the model
     for program, *arguments in commands(page):
         seen = replace_back_ends(monkeypatch, answer)
+        if arguments[0] == "charts":
+            Path("charts.parquet").unlink()  # this command writes it
         if arguments[0] == "questions":
             shutil.rmtree("my-questions")  # this command writes it
         if program == "lm_eval":
@@ -197,8 +208,10 @@ def test_commands_and_links_in_the_text_exist(page):
     for name, rest in re.findall(r"`(tellback (?:audit )?[a-z]+)([^`]*)`", text):
         assert any(flag.startswith(f"{name} ") for flag in known), name
         assert [own for own in re.findall(r"--\w+", rest) if f"{name} {own}" not in known] == []
-    for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", text):
-        assert (REPOSITORY / page).parent.joinpath(target).exists(), target
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+        linked = (REPOSITORY / page).parent / target if target else REPOSITORY / page
+        assert linked.exists(), target
+        assert not anchor or anchor in anchors(linked), f"{target}#{anchor}"
 
 
 def test_the_examples_are_shown_as_they_are():

@@ -23,6 +23,9 @@ class Link:
     run: str | None = None  # its full name
     groups: Mapping[str, str] = field(default_factory=dict)
     verdict: str | None = None
+    item: str | None = None  # its id
+    rival: str | None = None  # the items are then those on which its verdict is another
+    rival_verdict: str | None = None
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,7 @@ class Plot:
     spec: Spec
     run: str | None = None  # a plot of one run is shown when that run is chosen
     label_links: Mapping[str, Link] = field(default_factory=dict)  # for the labels on its axes
+    has_many_marks: bool = False  # too many for the keyboard to stop at each
 
 
 def _plot(title: str, rows: Rows, spec: Spec, **more: Any) -> list[Plot]:
@@ -93,7 +97,11 @@ def curves(
         {"mark": {"type": "circle", "size": 45, "opacity": 1}, "encoding": {"y": y}},
     ]
     step = _number("step", x, scale={"zero": False, "nice": False, "padding": 8})
-    step["axis"] |= {"tickCount": 4, "tickMinStep": 1, "format": ",d"}
+    step["axis"] |= {
+        "tickCount": 4,
+        "format": ",~f",
+        "labelExpr": "datum.value % 1 ? '' : datum.label",
+    }
     color = _RUN | ({} if len({row["run"] for row in rows}) > 1 else {"legend": None})
     spec = {"width": 230, "height": 95, "encoding": {"x": step, "color": color}, "layer": layers}
     return _plot(title, _valued(rows), spec)
@@ -136,19 +144,24 @@ def scatter(
     log_x: bool = False,
     percent: bool = False,
     facet: str = "",
+    run: str | None = None,
+    from_zero: bool = True,
 ) -> list[Plot]:
     """Rows of run, x and y."""
     top = max([1, *(row["y"] or 0 for row in rows)])
+    x_scale = {"type": "log"} if log_x else {"zero": from_zero}
     encoding = {
-        "x": _number(
-            "x", x, scale={"type": "log"} if log_x else {}, axis={"tickCount": 2 if facet else 5}
+        "x": _number("x", x, scale=x_scale, axis={"tickCount": 2 if facet else 5}),
+        "y": _number(
+            "y", y, percent=percent, scale={"domainMax": top} if from_zero else {"zero": False}
         ),
-        "y": _number("y", y, percent=percent, scale={"domainMax": top}),
         "color": _RUN,
     } | ({"facet": _label(facet, columns=3)} if facet else {})
     size = {"width": 120, "height": 120} if facet else {"width": _WIDTH + 60, "height": 200}
     mark = {"type": "circle", "size": 70 if len(rows) < 100 else 25, "opacity": 0.7}
-    return _plot(title, rows, size | {"mark": mark, "encoding": encoding})
+    return _plot(
+        title, rows, size | {"mark": mark, "encoding": encoding}, run=run, has_many_marks=True
+    )
 
 
 def heat_map(

@@ -63,7 +63,7 @@ class Stage:
 
     @property
     def notes_on_limit(self) -> list[Note]:
-        if self.race and (self.count or self.race[0].behind):
+        if self.race and self.count:
             return [self.race[1]]
         if not self.count:
             return []
@@ -78,6 +78,11 @@ class Stage:
     def requests(self) -> dict[str, list[Request]]:
         """Each document's requests, by its id."""
         return {doc["id"]: self.task.requests(doc) for doc in self.docs}
+
+    @property
+    def request_count(self) -> int:
+        """Known even while its documents wait for an earlier stage's replies."""
+        return sum(map(self.task.request_count, self.docs))
 
     @property
     def has_chosen_limit(self) -> bool:
@@ -112,7 +117,8 @@ class Stage:
     def with_options(self, **changes: Any) -> "Stage":
         """The same task on other data, such as another split."""
         options = self.task.options.parse(self.options.model_dump(exclude_unset=True) | changes)
-        return replace(self, options=options, documents=self.task.documents(options, inputs=True))
+        documents = self.task.documents(options, inputs="inputs" in self.documents[0])
+        return replace(self, options=options, documents=documents)
 
     def with_documents(self, task: TaskDefinition, docs: Iterable[Doc], name: str) -> "Stage":
         """Returns a stage for other documents with the same settings. Its unfinished replies count

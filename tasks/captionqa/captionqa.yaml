@@ -39,6 +39,8 @@ filter_list:
 process_results: !function tellback.tasks.captionqa.hooks.outcome
 metrics: !function tellback.tasks.captionqa.hooks.metrics
 title: !function tellback.tasks.captionqa.hooks.title
+is_own_set: !function tellback.tasks.captionqa.data.is_own_set
+own_title: questions
 headline: score,official
 metadata:
   version: 4

@@ -111,8 +111,8 @@ def _read(files: Sequence[Path]) -> ClaimSet:
 
 def claims_of(row: Row) -> Iterator[tuple[str, str]]:
     """The text and the category of a row's one claim, or of each in its list."""
-    if "reference" not in row.fields and (name := _misspelt_reference(tuple(row.fields))):
-        raise row.error(f"has '{name}' and no 'reference'. Rename it, or remove it.")
+    for given, meant in _misspelt(tuple(row.fields)):
+        raise row.error(f"has '{given}' and no '{meant}'. Rename it, or remove it.")
     listed = [
         Row(f"{row.where}, claim {number}", {"claim": entry} if isinstance(entry, str) else entry)
         for number, entry in enumerate(row.entries("claims"))
@@ -130,10 +130,17 @@ def claims_of(row: Row) -> Iterator[tuple[str, str]]:
 
 
 @cache
-def _misspelt_reference(columns: tuple[str, ...]) -> str | None:
-    """It would turn the check for invention off unseen."""
-    alike = get_close_matches("reference", [name for name in columns if name.startswith("ref")])
-    return next(iter([*alike, *{"ref", "refs"} & {*columns}]), None)
+def _misspelt(columns: tuple[str, ...]) -> list[tuple[str, str]]:
+    """Pairs of a column and the one that was meant. A set may lack claims or references, so such
+    a slip would turn one of the two scores off unseen."""
+    found = []
+    if "reference" not in columns:
+        alike = get_close_matches("reference", [name for name in columns if name.startswith("ref")])
+        found += [(name, "reference") for name in [*alike, *{"ref", "refs"} & {*columns}]]
+    if {"claim", "claims"}.isdisjoint(columns):
+        for name in columns:
+            found += [(name, x) for x in get_close_matches(name, ("claim", "claims"), 1, 0.8)]
+    return found
 
 
 def _of_capeval(rows: Iterator[Row], references: Path) -> Iterator[Row]:

@@ -11,10 +11,16 @@ from tellback.results.scored import Replies, Scored
 from tellback.tasks.benchmark import Benchmark, ItemView, TaskChoice
 from tellback.tasks.claims import data
 from tellback.tasks.claims.data import ClaimsOptions
-from tellback.tasks.claims.reading import CONTRADICTED, SUPPORTED, UNMENTIONED, claims_in
+from tellback.tasks.claims.reading import (
+    CONTRADICTED,
+    SUPPORTED,
+    UNMENTIONED,
+    claims_in,
+    only_denies,
+)
 from tellback.tasks.documents import Doc, Documents, Sample
 from tellback.tasks.metrics import AMOUNT, SHARE, Metric, Outcome, per_every_group, share
-from tellback.utils.errors import InputError, first_few
+from tellback.utils.errors import InputError, excerpt, first_few
 from tellback.utils.files import digest
 from tellback.utils.records import DataFile, Row
 from tellback.utils.records.keyed_texts import read_texts
@@ -172,6 +178,13 @@ def tables(scored: Scored) -> list[Table]:
 def read_verdicts(path: Path, docs: Documents) -> Replies:
     ids = [doc["id"] for doc in docs]
     texts = read_texts(DataFile(path), "verdict", "response", "model_response", ids=ids)
+    # Leaving out just the verdicts against a caption would raise every score.
+    if denied := [name for name, text in texts.items() if only_denies(text)]:
+        raise InputError(
+            f"{path}: {len(denied)} verdict(s), such as {excerpt(texts[denied[0]])}, could mean "
+            f"either that the caption says otherwise or that it does not say: {first_few(denied)}. "
+            f"Write each verdict as {SUPPORTED}, {CONTRADICTED} or {UNMENTIONED}."
+        )
     return {name: [text] for name, text in texts.items()}
 
 

@@ -30,6 +30,7 @@ _OF_A_PICTURE = Vocabulary(
     },
     alone={SUPPORTED: "yes", CONTRADICTED: "no"},
 )
+_DENIAL = re.compile(r"\W*(?:no|false|unsupported|not[ _-]supported)\W*", re.IGNORECASE)
 _BULLET = re.compile(r"(?:[-*+•–]|\(?\d{1,3}[.)]|claim ?\d{0,3}:)(?:\s+|$)", re.IGNORECASE)
 _NO_CLAIM = re.compile(
     r"\W*(?:none|(?:(?:the|this) caption|there|it)\b.{0,20}\b(?:no|any) claims?\b.*|no claims?)\W*",
@@ -52,6 +53,11 @@ def verdict(reply: str, _: Doc) -> str | None:
 @reading
 def seen_verdict(reply: str, _: Doc) -> str | None:
     return _OF_A_PICTURE.read(reply)
+
+
+def only_denies(reply: str) -> bool:
+    """It says that a claim is not supported, but not which of the other two verdicts holds."""
+    return bool(_DENIAL.fullmatch(reply))
 
 
 @lru_cache(maxsize=256)

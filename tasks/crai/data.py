@@ -21,7 +21,7 @@ class CraiOptions(Options):
     expected: bool = False
 
     def generation_kwargs(self, task: TaskDefinition) -> dict[str, Any]:
-        if self.expected and task.requests_per_document == 1:
+        if self.expected and task.config.get("requests_per_document", 1) == 1:
             raise InputError("The option `expected` belongs to crai_dimensions. Use that task.")
         return {"expected_over": list(range(TOP_RATING + 1))} if self.expected else {}
 

@@ -2,8 +2,10 @@
 
 import json
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
+from tellback.judging.agreement import agreement_metrics, agreement_outcome
 from tellback.results.notes import Note, NoteKind
 from tellback.results.scored import Replies, Scored
 from tellback.tasks.benchmark import Benchmark, ItemView, Section
@@ -24,7 +26,7 @@ from tellback.tasks.documents import Doc, Documents
 from tellback.tasks.metrics import Metric, Outcome, share
 from tellback.utils import plots, stats
 from tellback.utils.render.tables import Table
-from tellback.utils.stats import COUNT, SPEARMAN
+from tellback.utils.stats import COUNT
 
 _NO_GOLD = NoteKind(
     "no_gold", "This split has no gold_human.tsv: there are predictions, and no metrics."
@@ -91,20 +93,12 @@ def _outcome(gold: Scores | None, scores: Scores | None) -> Outcome:
     for name in ("composite", *DIMENSIONS):
         suffix = "" if name == "composite" else f"_{name}"
         pair = (judged[name], gold[name]) if judged and gold else None
-        outcome[f"spearman{suffix}"] = pair
-        outcome[f"mae{suffix}"] = pair and abs(pair[0] - pair[1])
-        outcome[f"bias{suffix}"] = pair and pair[0] - pair[1]
+        outcome |= agreement_outcome(pair, suffix)
     return outcome
 
 
 def metrics(_: Sequence[Doc]) -> list[Metric]:
-    def agreement(suffix: str) -> list[Metric]:
-        return [
-            Metric(f"spearman{suffix}", SPEARMAN),
-            Metric(f"mae{suffix}", higher_is_better=False, bounds=(0, LARGEST_ERROR)),
-            Metric(f"bias{suffix}", higher_is_better=None, bounds=(-LARGEST_ERROR, LARGEST_ERROR)),
-        ]
-
+    agreement = partial(agreement_metrics, correlations=["spearman"], largest_error=LARGEST_ERROR)
     return [
         *agreement(""),
         share("unparsed", higher_is_better=False),

@@ -1,4 +1,4 @@
-"""Read a judge's reply. Nothing is ever filled in, clipped or rescaled."""
+"""Read a judge's reply. Nothing is ever filled in or clipped."""
 
 import math
 import re
@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from tellback.tasks.crai.scoring import DIMENSIONS, NAMES, TOP_RATING, Scores
+from tellback.utils.answers import ratings
 from tellback.utils.answers.cleaning import BOLD, cleaned
-from tellback.utils.numbers import read_number
 
 _BY_NAME = {name: key for key, name in NAMES.items()}
 _ONE_NAME = "|".join([*DIMENSIONS, *(name.replace(" ", "[ _]") for name in _BY_NAME)])
@@ -32,13 +32,6 @@ _ROW_OF_NAMES = re.compile(
     rf"^\|?((?: ?(?:crai_)?(?:{_ONE_NAME}) ?\|?){{5}})\n(?:[|: -]++\n)?\|?([^\n]{{1,200}})",
     re.MULTILINE,
 )
-_COUNT = re.compile(
-    r"(?i)(?<![\d.])\b(?:\d{1,3}|one|two|three|four)(?= (?!(?:out|because|since|as|for|points?"
-    r"|stars?|is|and"
-    r"|or|to|on|in|given|due|seems|would|rating|overall|here|but|with|based|which"
-    r"|means)\b)[a-z]{3})"
-)
-_OUT_OF_TOP = re.compile(rf" ?(?:/|out of) ?{TOP_RATING}\b(?!\.\d)")
 
 
 def read_scores(reply: str) -> Scores | None:
@@ -95,8 +88,7 @@ def _is_in_passing(name: re.Match[str]) -> bool:
 
 def read_rating(reply: str, *, whole: bool = True) -> float | None:
     """A rating from 0 to 4 as a score from 0 to 1. A model's "0.75" could mean either scale."""
-    text = _COUNT.sub("some", _OUT_OF_TOP.sub("", cleaned(reply)))
-    rating = None if re.search(r"\d ?(?:/|out of) ?\d", text) else read_number(text)
-    if rating is None or (whole and not rating.is_integer()) or not 0 <= rating <= TOP_RATING:
+    rating = ratings.read_rating(reply, 0, TOP_RATING)
+    if rating is None or (whole and not rating.is_integer()):
         return None
     return rating / TOP_RATING

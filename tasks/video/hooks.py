@@ -134,7 +134,13 @@ def disagreements(scored: Scored) -> Table:
         if pair := next((o["captions"] for _, o in marked if o["captions"]), None):
             fidelity = sum(outcome["fidelity"] for _, outcome in marked) / len(marked)
             overlap = chrf([pair]) or 0.0
-            row = [clip, fidelity, bleu([pair]), overlap, " ".join(pair[0].split())[:90]]
+            row = [
+                clip,
+                scored.cell("fidelity", fidelity),
+                bleu([pair]),
+                overlap,
+                " ".join(pair[0].split())[:90],
+            ]
             gaps.append((-abs(fidelity - overlap / 100), row))
     return Table(
         title="Where fidelity and n-gram overlap disagree most",

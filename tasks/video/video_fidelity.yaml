@@ -32,6 +32,7 @@ filter_list:
 process_results: !function tellback.tasks.video.hooks.outcome
 metrics: !function tellback.tasks.video.hooks.metrics
 title: !function tellback.tasks.video.hooks.title
+is_own_set: !function tellback.captions.media_sets.is_own_set
 headline: fidelity,flexible
 metadata:
   version: 5

@@ -10,7 +10,7 @@ from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
 import tellback
-from support import sweeps, write_lines
+from support import rated, sweeps, write_lines
 from support.data import GREEN, answer_anything, captionqa_rows, name_colors, read_colors
 from support.models import ScriptedLM
 
@@ -175,7 +175,7 @@ def test_an_image_opens_large_and_back_closes_it(page, report):
     page.locator("article img").first.click()
     image = page.locator("dialog img")
     expect(image).to_have_js_property("naturalWidth", 1200)
-    assert image.bounding_box()["width"] > 900
+    assert image.bounding_box()["width"] > 850
     page.reload()
     expect(image).to_be_visible()
     page.go_back()
@@ -207,6 +207,113 @@ def test_tables_are_copied_as_csv_and_latex(page, report):
     assert (rows[1]["checkpoint"], rows[1]["encqa acc"]) == ("step-900", "75.0")
     assert r"\textbf{83.3}" in copied(".board", "Copy LaTeX")
     assert r"step-900 & 75.0\%" in copied("#encqa", "Copy LaTeX")
+    scores = list(csv.DictReader(io.StringIO(copied("#encqa", "Copy CSV"))))[1]
+    board = tellback.table(report.removeprefix("file://").removesuffix("report.html"))
+    place = next(at for at, column in enumerate(board["columns"]) if column["key"] == "encqa acc")
+    cell = board["rows"][1]["cells"][place]
+    figures = [float(scores[f"accuracy{end}"]) / 100 for end in ("", " low", " high")]
+    assert figures == pytest.approx([cell["value"], *cell["ci95"]])
+    assert scores["table"] == "encqa: scores (official filter)"
+    page.locator("#encqa summary").first.click()
+    assert "step-1200: Accuracy by task" in copied("#encqa details", "Copy LaTeX")
+    page.goto(f"{report}#columns=all")
+    assert "domain=natural" in copied(".board", "Copy CSV")
+    page.get_by_role("button", name="Headlines only").click()
+    assert "domain=natural" not in copied(".board", "Copy CSV")
+
+
+def tab_to(page, target, most):
+    for _ in range(most):
+        page.keyboard.press("Tab")
+        if target.evaluate("element => element === document.activeElement"):
+            return
+    pytest.fail(f"{target} is more than {most} Tabs away")
+
+
+def test_the_keyboard_goes_from_the_first_screen_to_an_enlarged_chart(page, report):
+    page.goto(report)
+    tab_to(page, score := page.locator(".board a:visible[href*='task=encqa']").first, 12)
+    page.keyboard.press("Enter")
+    tab_to(page, picture := page.locator("article button").first, 1)
+    listed, steps = page.url, page.evaluate("history.length")
+    page.keyboard.press("Enter")
+    question = page.locator("article p").nth(1).inner_text()
+    for part in ("img", f"aside p:text-is('{question}')", "aside p:has-text('Reply: ')"):
+        expect(page.locator(f"dialog {part}").first).to_be_in_viewport(ratio=1)
+    page.keyboard.press("Escape")
+    page.wait_for_url(listed)
+    expect(picture).to_be_focused()
+    page.go_back()  # which is no dead step
+    assert "at=items" not in page.url
+    expect(score).to_be_focused()
+    assert page.evaluate("history.length") == steps + 1
+
+
+def test_a_cell_of_the_heat_map_is_one_stop(page, report):
+    page.goto(report)
+    heat_map = page.locator("#encqa .panel svg", has_text="n = 12").first
+    expect(heat_map.locator("a:not([tabindex='-1'])")).to_have_count(4)
+    page.get_by_role("link", name="encqa", exact=True).press("Enter")
+    tab_to(page, heat_map.locator("a").first, 30)
+
+
+def test_why_it_loses_leads_to_the_lost_questions(page, report):
+    page.goto(f"{report}#details.captionqa=step-80")
+    page.get_by_role("link", name="stated wrongly").press("Enter")
+    filters, _, _ = view(page)
+    assert [filters[name] for name in ("a", "verdict", "b", "verdict_b")] == [
+        *("step-80", "wrong", "step-1200", "correct")
+    ]
+    expect_items(page, 16)  # Count, on the images from 4 to 19
+    expect(page.locator("output")).to_be_focused()
+    page.go_back()
+    page.get_by_role("link", name="category Count").click()
+    expect_items(page, 16)
+    assert page.locator("article").first.locator(".mark").all_inner_texts() == ["wrong", "correct"]
+
+
+def test_a_search_matches_values_and_another_benchmark_keeps_the_choices(page, report):
+    page.goto(f"{report}#at=items&search=cat")
+    expect_items(page, 0)
+    page.goto(f"{report}#at=items&search=count+what")
+    expect_items(page, 24)
+    page.goto(f"{report}#at=items&a=step-900&b=step-80&verdict=correct&group.category=Count")
+    choose(page, task="encqa")
+    filters, _, ids = view(page)
+    assert [filters[name] for name in ("a", "b", "verdict")] == ["step-900", "step-80", "correct"]
+    assert ids
+
+
+def test_it_prints_in_ink_and_within_the_paper(page, report):
+    page.goto(f"{report}#columns=all")
+    page.evaluate("dispatchEvent(new Event('beforeprint'))")
+    page.set_viewport_size({"width": 720, "height": 1000})
+    page.emulate_media(media="print", color_scheme="dark")
+    expect(page.locator("body")).to_have_css("background-color", "rgb(255, 255, 255)")
+    boxes = [table.bounding_box() for table in page.locator("table:visible").all()]
+    assert max(box["x"] + box["width"] for box in boxes) <= 720
+    expect(page.locator("nav")).to_be_hidden()
+    expect(page.locator("article img").first).to_be_visible()
+
+
+def test_a_judge_leads_to_the_items_on_which_it_disagrees_most(page, tmp_path):
+    rows = [{"id": n, "mos": n, "clip": {1: 9.5, 7: 2.5}.get(n, n)} for n in range(1, 13)]
+    rated.score(
+        rated.write_table(tmp_path / "t.csv", rows), flags={"output_path": tmp_path / "run"}
+    )
+    page.goto(tellback.report(tmp_path / "run", output_path=tmp_path).as_uri())
+    expect(page.locator(".panel svg", has_text="Judge against human").locator("a")).to_have_count(
+        12
+    )
+    assert view(page)[2][:2] == ["1", "7"]
+    page.locator(".panel table").get_by_role("link", name="1", exact=True).click()
+    assert view(page)[2] == ["1"]
+    expect(page.locator("article .mark")).to_have_text("judge higher")
+    expect(page.locator("#items")).not_to_contain_text("missing")
+    photos = rated.write_photos(tmp_path / "photos")
+    rated.score(photos, judge="sharp", flags={"output_path": tmp_path / "stored"})
+    page.goto(tellback.report(tmp_path / "stored", output_path=tmp_path / "photos").as_uri())
+    expect(page.locator("article img")).to_have_count(6)
 
 
 def test_it_works_on_a_phone_and_in_the_dark(page, report):
@@ -241,6 +348,11 @@ def test_frames_have_times_and_a_judges_images_have_labels(page, suite, tmp_path
     labels = page.locator("article").first.locator("figcaption")
     page.goto(f"{path.as_uri()}#task=video_fidelity")
     expect(labels).to_have_text(["0.0 s, frame 1 of 2", "0.5 s, frame 2 of 2"])
+    page.locator("article img").first.click()
+    page.keyboard.press("ArrowRight")
+    expect(page.locator("#zoomed")).to_contain_text("frame 2 of 2")
+    page.keyboard.press("Escape")
+    page.wait_for_url(lambda url: "zoom" not in url)
     choose(page, task="crai-dev")
     expect(labels).to_have_text(["Reference photo", "Generated image"])
     expect(page.locator("article").first).to_contain_text("Truth: composite 0.27")

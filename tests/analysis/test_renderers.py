@@ -23,7 +23,6 @@ from tellback.utils.render.cells import (
     RunName,
     Score,
     Unit,
-    bracketed,
 )
 from tellback.utils.render.tables import Table, table_csv, to_markdown
 from tellback.utils.render.terminal import print_table
@@ -53,7 +52,7 @@ TABLE = Table(
             ABSENT,
             0.5,
             7,
-            bracketed([0.1, 0.2]),
+            Interval([0.1, 0.2]),
             None,
         ],
     ],
@@ -75,9 +74,9 @@ def test_terminal():
         "",
         "All <kinds>",
         "        set_1 [a]                  rest",
-        "run     acc               error ↓   value    gap  95%             other",
-        "step-9  83.3 ± 7.8*       -0.250    50.0%  +11.7  -1.0 to +20.0   p = 0.0499",
-        "=b|<i>   5.0 ± 10.0† [b]  –        0.5000      7  [0.100, 0.200]  undefined",
+        "run     acc               error ↓  value    gap  95%                  other",
+        "step-9  83.3 ± 7.8*       -0.250   50.0%  +11.7  -1.0 to +20.0   p = 0.0499",
+        "=b|<i>   5.0 ± 10.0† [b]  –        0.500      7  0.100 to 0.200           –",
         "",
         LEGEND.format("* marks the best"),
         "[a] A 5% subset.",
@@ -99,7 +98,7 @@ def test_markdown():
     assert [header, *rows] == [
         r"| run | set\_1 \[a\]: acc | error ↓ | rest: value | gap | 95% | other |",
         "| step-9 | **83.3 ± 7.8** | -0.250 | 50.0% | +11.7 | -1.0 to +20.0 | p = 0.0499 |",
-        r"| =b\|\<i\> | 5.0 ± 10.0† [b] | – | 0.5000 | 7 | \[0.100, 0.200\] | undefined |",
+        r"| =b\|\<i\> | 5.0 ± 10.0† [b] | – | 0.500 | 7 | 0.100 to 0.200 | – |",
     ]
     assert below == [LEGEND.format("The best is bold"), r"\[a\] A 5% subset.", r"\[b\] Unofficial."]
 
@@ -108,9 +107,11 @@ def test_csv():
     assert table_csv(TABLE).splitlines() == [
         "run,step,set_1 acc,set_1 acc stderr,set_1 acc rank,"
         "set_1 error,set_1 error stderr,set_1 error rank,"
-        "rest value,rest gap,rest 95%,rest other,footnotes",
-        "step-9,9,83.33,7.8,best,-0.25,,,50.0%,+11.7,'-1.0 to +20.0,p = 0.0499,set_1: A 5% subset.",
-        '\'=b|<i>,,5.0,10.0,tied,,,,0.5,7,"[0.100, 0.200]",,set_1: A 5% subset. set_1: Unofficial.',
+        "rest value,rest gap,gap low,gap high,rest other,table,footnotes",
+        "step-9,9,83.33,7.8,best,-0.25,,,50.0,11.7,-1.0,20.0,0.04996,All <kinds>,"
+        "set_1: A 5% subset.",
+        "'=b|<i>,,5.0,10.0,tied,,,,0.5,7,0.1,0.2,,All <kinds>,"
+        "set_1: A 5% subset. set_1: Unofficial.",
     ]
 
 
@@ -125,8 +126,8 @@ def test_latex():
         r"step-9 & \textbf{83.3}{\scriptsize\,$\pm$\,7.8} & $-$0.250 & 50.0\% & +11.7 & "
         r"-1.0 to +20.0 & p = 0.0499 \\",
         r"=b\textbar{}\textless{}i\textgreater{} & "
-        r"5.0{\scriptsize\,$\pm$\,10.0}\textsuperscript{\dag,b} & -- & 0.5000 & 7 & "
-        r"{[}0.100, 0.200] & undefined \\",
+        r"5.0{\scriptsize\,$\pm$\,10.0}\textsuperscript{\dag,b} & -- & 0.500 & 7 & "
+        r"0.100 to 0.200 & -- \\",
     ]
     assert r"\textsuperscript{a}A 5\% subset.\par" in text
 
@@ -148,7 +149,7 @@ def test_html():
         *("step-9", '<a href="#items"><span>83.3</span> <small>±7.8</small></a>'),
         *("<span>-0.250</span>", "50.0%", "+11.7", "-1.0 to +20.0", "p = 0.0499"),
         *("=b|&lt;i&gt;", "<span>5.0<sup>†,b</sup></span> <small>±10.0</small>"),
-        *("–", "0.5000", "7", "[0.100, 0.200]", "undefined"),
+        *("–", "0.500", "7", "0.100 to 0.200", "–"),
     ]
     assert page.count('class="first headline best"') == 1
     assert LEGEND.format("The best is bold") + " [a] A 5% subset. [b] Unofficial." in page
@@ -157,11 +158,11 @@ def test_html():
 def test_a_table_is_plain_json_and_draws_when_read_back():
     stored = json.loads(json.dumps(TABLE))
     assert stored == TABLE == json.loads(to_utf8_json(TABLE))
-    assert stored["rows"][0][:5] == ["step-9", "83.3 ± 7.8*", "-0.250", 0.5, "+11.7"]
+    assert stored["rows"][0][:5] == ["step-9", "83.3 ± 7.8*", "-0.250", 0.5, 0.117]
     assert "83.3 ± 7.8*" in "".join(terminal_lines(stored))
     assert "83.3 ± 7.8*" in table_csv(stored)
     assert r"83.3 ± 7.8\*" in to_markdown([stored])
-    assert "0.5000" in latex.floats(stored)[0]
+    assert "0.500" in latex.floats(stored)[0]
 
 
 def test_a_copy_keeps_its_types():
@@ -172,7 +173,7 @@ def test_a_copy_keeps_its_types():
 def test_a_hooks_uneven_rows_are_drawn():
     table = Table(title="Counts", columns=["label", "n"], rows=[["a", 1, "extra"], ["total"]])
     assert [line.split() for line in terminal_lines(table)[-2:]] == [["a", "1", "extra"], ["total"]]
-    assert table_csv(table).splitlines() == ["label,n,", "a,1,extra", "total,,"]
+    assert table_csv(table).splitlines() == ["label,n,,table", "a,1,extra,Counts", "total,,,Counts"]
     page = templates().get_template("parts.html").module.table(ShownTable(table))
     assert "<tr><th>a</th><td>1</td><td>extra</td></tr>" in page
 

@@ -94,4 +94,15 @@ def test_a_measured_blind_score_is_a_control(captionqa, tmp_path):
 )
 def test_any_label_can_be_drawn(label):
     (plot,) = plots.bars("Title", [{"label": label, "run": label, "value": 1}], "score")
-    assert ElementTree.fromstring(to_svg(plot, label, str)).tag.endswith("svg")
+    assert ElementTree.fromstring(to_svg(plot, label, str, [label])).tag.endswith("svg")
+
+
+def test_a_checkpoint_has_one_colour_in_every_figure():
+    def colours(*runs):
+        rows = [{"label": "all", "run": run, "value": 1, "tip": run} for run in runs]
+        root = ElementTree.fromstring(to_svg(*plots.bars("Title", rows, "score"), "", str, "abc"))
+        return {mark[0].text: mark.get("fill") for mark in root.iterfind(".//{*}title/..")}
+
+    first, second = colours("a", "b", "c"), colours("human", "c", "a")
+    assert (second["a"], second["c"]) == (first["a"], first["c"])
+    assert len({*first.values(), second["human"]}) == 4

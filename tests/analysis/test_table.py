@@ -61,6 +61,12 @@ def test_rows_are_checkpoints_and_columns_are_headlines_and_domains(folder):
     )
 
 
+def test_a_lead_that_could_not_be_tested_does_not_pass_for_a_clear_one(folder, cli, tmp_path):
+    sweeps.sweep({"a": 0, "b": 24}, sweeps.write_sets(tmp_path), tmp_path / "runs", limit=2)
+    assert "could not be tested" in cli("table", tmp_path / "runs").stdout  # a domain has one image
+    assert "could not be tested" not in cli("table", folder).stdout
+
+
 def test_a_clear_lead_is_called_so(folder):
     verdict = tellback.table(folder / "checkpoint-80", folder / "checkpoint-900")["verdict"]
     assert (
@@ -102,7 +108,7 @@ def test_a_misspelt_column_is_refused(folder, cli):
     assert (done.returncode, "category" in done.stderr) == (2, True)
 
 
-def test_subsets_and_unofficial_readers_get_footnotes(tmp_path):
+def test_subsets_get_footnotes_and_an_own_set_has_no_official_reader(tmp_path):
     data = sweeps.write_sets(tmp_path)
     sweeps.sweep({"a": 4, "b": 9}, data, tmp_path / "runs", limit=6, report=False)
     board = tellback.table(tmp_path / "runs", columns="headline")
@@ -111,7 +117,6 @@ def test_subsets_and_unofficial_readers_get_footnotes(tmp_path):
     ] == [
         [
             "A subset of 6 of the 24 images, not the whole set.",
-            "Unofficial: read by reader, not by Qwen/Qwen2.5-72B-Instruct.",
         ],
         ["A subset of 6 of the 24 charts, not the whole set."],
     ]

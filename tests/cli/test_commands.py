@@ -1,10 +1,12 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
 
 from support import REPOSITORY, command, write_json, write_lines
 from support.data import ENCQA_REPLIES, answer_anything, captionqa_rows, name_colors, read_colors
+from support.server import Raw, completion
 
 REPLIES = [{"id": i, "response": text} for i, text in enumerate(ENCQA_REPLIES.values())]
 
@@ -78,8 +80,7 @@ def test_a_subset_is_scored_on_request_and_says_so(cli, encqa, tmp_path):
     done = cli(
         "score", "encqa", "--predictions", path, "--data", encqa, "--option", "allow_missing=true"
     )
-    assert "n = 5" in done.stdout
-    assert "This is a subset" in done.stdout
+    assert "A subset of 5 items, not the whole set." in done.stdout
 
 
 def test_run_prints_tables_in_which_data_stays_text(cli, captionqa, serve, tmp_path):
@@ -91,10 +92,10 @@ def test_run_prints_tables_in_which_data_stays_text(cli, captionqa, serve, tmp_p
         *("run", "captionqa", "--data", captionqa, "--output_path", tmp_path / "run"),
         *("--model", "local-chat-completions", "--model_args", captioner.args),
         *("--reader", "local-chat-completions", "--reader_args", serve(read_colors).args),
-        *("--metadata", '{"tellback": {"prompt": "short"}}'),
+        *("--metadata", '{"tellback": {"prompt": "short"}}', "--verbose"),
     )
     assert done.returncode == 0, done.stderr
-    assert "score,official = 1.0000" in done.stdout
+    assert "scripted    100.0 ± 0.0" in done.stdout
     assert "[/bold]\ufffd[2J" in done.stdout
     assert "captionqa_caption: 0 of 3 replies" in done.stderr
     assert captioner.seen[0].text == "Write a very short caption for the given image."
@@ -103,7 +104,7 @@ def test_run_prints_tables_in_which_data_stays_text(cli, captionqa, serve, tmp_p
 def test_tables_print_in_an_ascii_locale(monkeypatch):
     monkeypatch.setenv("PYTHONIOENCODING", "ascii")
     done = command("score", "encqa", "--predictions", REPOSITORY / "tests/stored/run-1")
-    assert "acc,official = 0.3333" in done.stdout
+    assert "33.3 ? 16.7" in done.stdout
 
 
 def test_several_benchmarks_run_in_one_command(cli, suite, serve, tmp_path):
@@ -118,5 +119,30 @@ def test_several_benchmarks_run_in_one_command(cli, suite, serve, tmp_path):
     assert (printed.returncode, dumped.returncode) == (0, 0), printed.stderr
     headlines = {r["benchmark"]: r["metrics"][r["headline"]] for r in json.loads(dumped.stdout)}
     assert headlines == pytest.approx({"captionqa": 1, "encqa": 2 / 6, "crai": 1, "video": 1})
-    assert "acc,official = 0.3333" in printed.stdout
-    assert "fidelity,flexible = 1.0000" in printed.stdout
+    assert printed.stdout.startswith(cli("table", tmp_path / "run").stdout)
+    assert "33.3 ± 16.7" in printed.stdout
+    assert len(printed.stdout.splitlines()) <= 45
+    assert "The official filter read the replies of own questions" in printed.stdout
+    detail = cli(*arguments, "--verbose").stdout
+    assert re.search(r"^acc +33.3% +16.7% ", detail, re.M)
+    assert "By category (official filter)\n" in detail
+    assert "By category\n" in detail
+    assert not re.search(r"undefined|\b0\.\d{4}\b", detail)
+
+
+@pytest.mark.parametrize(("flags", "name"), [((), "pets.v2"), (("--option", "name=Pets"), "Pets")])
+def test_an_own_set_goes_by_its_name_everywhere(cli, captionqa, serve, tmp_path, flags, name):
+    cut_off = serve(lambda seen: Raw(body=completion(name_colors(seen), "length")))
+    done = cli(
+        *("run", "captionqa", "--data", captionqa.rename(tmp_path / "pets.v2"), *flags),
+        *("--model", "local-chat-completions", "--model_args", cut_off.args, "--verbose"),
+        *("--reader", "local-chat-completions", "--reader_args", serve(lambda _: "?").args),
+        *("--output_path", folder := tmp_path / "run"),
+    )
+    assert f"{name} (questions) · scripted · n = 6" in done.stdout
+    for form in ("table", "markdown", "latex", "csv"):
+        text = cli("table", folder, "--format", form).stdout
+        assert f"{name} (questions)" in text
+        assert "captioning: the limit" in text
+        assert "captionqa" not in text.lower()
+    assert f"<h2>{name} (questions)</h2>" in (folder / "report.html").read_text()

@@ -180,7 +180,7 @@ def test_warnings_follow_a_result_into_every_output(run, cli, caplog):
     assert (table.startswith("kind,"), "Their difference is not" in caplog.text) == (True, True)
     for text in [
         caplog.text,
-        cli("score", "captionqa", "--predictions", "gaps").stdout,
+        cli("score", "captionqa", "--predictions", "gaps", "--verbose").stdout,
         cli("compare", "run", "gaps", "--allow_different", "--verbose").stdout,
         Path("gaps/report.html").read_text(),
     ]:
@@ -216,7 +216,7 @@ def test_both_filters_are_watched(cli, tmp_path, odd, count, warning):
     replies = write_json(
         tmp_path / "r.json", {f"{n}/0": odd if n < count else "A" for n in range(20)}
     )
-    shown = cli("score", "captionqa", "--predictions", replies, "--data", data).stdout
+    shown = cli("score", "captionqa", "--predictions", replies, "--data", data, "--verbose").stdout
     assert warning in shown if warning else "WARNING" not in shown
 
 

@@ -235,7 +235,7 @@ def test_the_score_comes_first_and_a_figure_cannot_end_the_run(served_run, tmp_p
         *served_run, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (32 << 30,) * 2)
     )
     assert done.returncode == 0, done.stderr
-    assert "acc,official = " in done.stdout
+    assert "scripted    33.3 ± 16.7" in done.stdout
     assert done.stdout.splitlines()[-1] == f"Wrote {tmp_path / 'run/report.html'}"
     assert "scripted scores" in (tmp_path / "run/report.html").read_text()
 

@@ -80,7 +80,7 @@ def test_an_older_folders_sentences_keep_their_level_and_their_footnote(tmp_path
         "Unofficial: read by reader, not by Qwen/Qwen2.5-72B-Instruct.",
         "These are the public questions only, so this is not a leaderboard score.",
     ]
-    assert table["brief_notes"][0].startswith("WARNING: captionqa (first): 1 of 3 captions were")
+    assert table["brief_notes"][0].startswith("WARNING: captionqa: 1 of 3 captions were")
     assert any("no caption for 2 of 5 ids: a, b." in note for note in table["notes"])
 
 

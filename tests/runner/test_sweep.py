@@ -262,7 +262,7 @@ def test_a_sweep_is_a_curve_in_weights_and_biases(charts, offline_wandb, monkeyp
 def test_given_captions_do_not_make_an_own_set_captionqa(data):
     result = read_captions(write_json(Path("mine.json"), sweeps.captions(4)), data)
     titles = {column["title"] for column in tellback.table("runs")["columns"]}
-    assert {result["title"]} == titles == {"own questions read through captions"}
+    assert {result["title"]} == titles == {"photos (questions)"}
 
 
 def test_replacing_another_models_results_is_announced(charts, caplog):

@@ -1,9 +1,11 @@
 """Scores with shortened captions, and what the verdict makes of them."""
 
+from collections import Counter
+
 import pytest
 
 import tellback
-from support.claims import captioner, models, read, write_claims
+from support.claims import captioner, field, models, read, write_claims
 from support.data import name_colors, read_colors
 from support.models import ScriptedLM, stock
 from tellback import InputError
@@ -12,10 +14,10 @@ from tellback.utils.words import first_words, word_count
 ALL = "shape is square. size is small. light is even."
 
 
-def swept(tmp_path, rests, limits):
+def swept(tmp_path, rests, limits, task="claims"):
     return tellback.run(
         "claims",
-        task="claims",
+        task=task,
         data=write_claims(tmp_path / "set", 24),
         model=[ScriptedLM(captioner(rest)) for rest in rests.values()],
         model_args=[{"model": name} for name in rests],
@@ -41,6 +43,40 @@ def test_the_verdict_says_when_a_lead_is_only_length(tmp_path):
 def test_the_verdict_says_when_a_lead_holds(tmp_path):
     verdict = swept(tmp_path, {"full": ALL, "vague": "it looks nice " * 3}, "6")["verdict"]
     assert "cut to 6 words, it keeps its lead (+25.0 points" in verdict
+
+
+@pytest.mark.parametrize(
+    ("limits", "expected"),
+    [
+        ("6,9", "At equal length, with each caption cut to 6 words, its lead over long is gone"),
+        ("9", "The captions still differ in length there."),
+    ],
+)
+def test_shorter_captions_that_lead_are_not_called_equally_long(tmp_path, limits, expected):
+    rests = {"short": "shape is square.", "long": "shape is square. size is huge. light is even."}
+    verdict = swept(tmp_path, rests, limits, "claims_made")["table"]["verdict"]
+    assert "short leads with 0.0%" in verdict
+    assert expected in verdict
+    assert "At equal length, with each caption cut to 9" not in verdict
+
+
+def test_the_items_give_a_cut_captions_score_or_none_of_it(tmp_path, caplog):
+    def reader(seen):
+        is_cut_short = "List the claims" in seen.text and field(seen, "Caption").endswith("size is")
+        return read(seen) + "\n- size is unknown." * is_cut_short
+
+    tellback.run(
+        "claims",
+        task="claims_made",
+        data=write_claims(tmp_path / "set"),
+        options={"word_limits": "5,6"},
+        output_path=tmp_path / "run",
+        **models(captioner("size is huge. shape is square."), reader),
+    )
+    rows = tellback.items(tmp_path / "run")
+    assert Counter(row["6 words"] for row in rows) == {0: 3, 1: 3, None: 3}
+    assert "5 words" not in rows[0]
+    assert "The control '5 words' has items of its own" in caplog.text
 
 
 def test_a_caption_that_fits_is_not_read_again_and_old_limits_go(captionqa, tmp_path):

@@ -109,7 +109,7 @@ def test_a_vlmevalkit_file_runs_through_captions(run, tmp_path):
         "11": "blue red",
     }
     assert read_lines(result["files"]["samples"])[2]["doc"]["question"] == "Hint: Look.\nWhich?"
-    assert result["title"].startswith("own questions")
+    assert result["title"] == "MMTiny (questions)"
 
     rows[1][-1] = red[:60]
     frame(rows).to_csv(tmp_path / "MMTiny.tsv", sep="\t", index=False)

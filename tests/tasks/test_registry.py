@@ -158,7 +158,7 @@ def test_variants_of_captionqa_run_beside_it(outside, captionqa, tmp_path):
     title = "own questions read through captions"
     assert [(r["title"], r["n"], r["metrics"]["acc,official"]) for r in results] == [
         (title, 6, 1),
-        (f"{title} (own_set)", 2, 0),
+        ("one (own_set)", 2, 0),
         (f"{title} (brief)", 6, pytest.approx(2 / 6)),
     ]
     assert (tmp_path / "run/report.html").read_text().count('class="task"') == 3

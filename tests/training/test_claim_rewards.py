@@ -47,6 +47,8 @@ def test_the_rewards_charge_for_invention(scorer):
     assert logged["caption/invented"] == 0.25
     with pytest.raises(InputError, match="has 'references' and no 'reference'"):
         reward(completions=[PADDED], claims=[CLAIMS], references=[REFERENCE])
+    with pytest.raises(InputError, match="has 'cliams' and no 'claims'"):
+        reward(completions=[PADDED], cliams=[CLAIMS], reference=[REFERENCE])
 
 
 def test_a_caption_gains_nothing_by_foiling_the_list():

@@ -4,6 +4,8 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import deepcopy
+from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -85,7 +87,11 @@ def one_json_value(text: str, path: Path) -> Any:
 
 def read_yaml(path: Path, loader: type[yaml.SafeLoader] = yaml.SafeLoader) -> Any:
     """Read YAML with PyYAML, as the harness does. ruamel.yaml would read `n` as false."""
-    text = read_text(path)
+    return deepcopy(_parsed_yaml(read_text(path), path, loader))  # type: ignore[arg-type]
+
+
+@lru_cache(maxsize=64)  # many tasks include the same few files
+def _parsed_yaml(text: str, path: Path, loader: Any) -> Any:
     try:
         _refuse_too_much(text, path)
         value = yaml.load(text, loader)

@@ -9,8 +9,7 @@ from collections.abc import Sequence
 from enum import Enum
 from typing import Self
 
-UNDEFINED = "undefined"
-ABSENT = "–"  # the cell of a run that has no such score
+ABSENT = "–"  # a value that is undefined, or that a run does not have
 BEST, TIED = "*", "†"
 
 
@@ -29,7 +28,7 @@ class Unit(Enum):
 
     def digits(self, value: float | None, *, signed: bool = False) -> str:
         if value is None:
-            return UNDEFINED
+            return ABSENT
         decimals = 3 if self is Unit.PLAIN else 1
         return f"{self.scale * value:{'+' * signed}z.{decimals}f}"
 
@@ -50,9 +49,38 @@ class Number(float):
         cell.unit = unit
         return cell
 
+    @property
+    def text(self) -> str:
+        return self.unit.amount(self)
+
+
+class Delta(Number):
+    """Drawn with its sign, and one of shares in points."""
+
+    @property
+    def text(self) -> str:
+        return self.unit.digits(self, signed=True)
+
+
+class PValue(Number):
+    @property
+    def text(self) -> str:
+        # Rounding must not lift a significant value to 0.05.
+        return (
+            "p < 0.001" if self < 0.001 else f"p = {min(self, 0.0499) if self < 0.05 else self:.3g}"
+        )
+
+
+def p_value(value: float | None) -> PValue | None:
+    return None if value is None else PValue(value)
+
 
 def number(value: float | None, unit: Unit) -> Number | None:
     return None if value is None else Number(value, unit)
+
+
+def delta(value: float | None, unit: Unit) -> Delta | None:
+    return None if value is None else Delta(value, unit)
 
 
 class _TextCell(str):
@@ -63,55 +91,21 @@ class _TextCell(str):
         return str.__new__, (type(self), str(self)), vars(self)
 
 
-class Delta(_TextCell):
-    """A difference, such as +11.7. One of shares is in points."""
-
-    value: float | None
-    unit: Unit
-
-    def __new__(cls, value: float | None, unit: Unit, *, signed: bool = True) -> Self:
-        cell = super().__new__(cls, unit.digits(value, signed=signed))
-        cell.value, cell.unit = value, unit
-        return cell
-
-
 class Interval(_TextCell):
-    """Such as 71.2 to 90.4. With no unit it is [0.712, 0.904], to stand beside plain floats."""
+    """Such as 71.2 to 90.4."""
 
     bounds: Sequence[float] | None
-    unit: Unit | None
+    unit: Unit
 
     def __new__(
-        cls, bounds: Sequence[float] | None, unit: Unit | None = None, *, signed: bool = False
+        cls, bounds: Sequence[float] | None, unit: Unit = Unit.PLAIN, *, signed: bool = False
     ) -> Self:
         if not bounds:
-            text = UNDEFINED
-        elif unit is None:
-            text = f"[{bounds[0]:.3f}, {bounds[1]:.3f}]"
+            text = ABSENT
         else:
             text = " to ".join(unit.digits(end, signed=signed) for end in bounds)
         cell = super().__new__(cls, text)
         cell.bounds, cell.unit = bounds, unit
-        return cell
-
-
-def bracketed(bounds: Sequence[float] | None) -> Interval | None:
-    return None if bounds is None else Interval(bounds)
-
-
-class PValue(_TextCell):
-    value: float | None
-
-    def __new__(cls, value: float | None) -> Self:
-        if value is None:
-            text = f"p is {UNDEFINED}"
-        elif value < 0.001:
-            text = "p < 0.001"
-        else:
-            # Rounding must not lift a significant value to 0.05.
-            text = f"p = {min(value, 0.0499) if value < 0.05 else value:.3g}"
-        cell = super().__new__(cls, text)
-        cell.value = value
         return cell
 
 
@@ -172,6 +166,7 @@ class Heading(_TextCell):
     key: str  # its name in CSV, which has no block titles
     lower_is_better: bool
     is_headline: bool
+    filter: str | None  # that read the replies, where its task has several
 
     def __new__(
         cls,
@@ -182,10 +177,11 @@ class Heading(_TextCell):
         key: str | None = None,
         lower_is_better: bool = False,
         is_headline: bool = False,
+        filter: str | None = None,
     ) -> Self:
         cell = super().__new__(cls, name + " ↓" * lower_is_better)
         cell.block, cell.marks, cell.key = block, marks, key or f"{block} {name}".strip()
-        cell.lower_is_better, cell.is_headline = lower_is_better, is_headline
+        cell.lower_is_better, cell.is_headline, cell.filter = lower_is_better, is_headline, filter
         return cell
 
 
@@ -200,10 +196,10 @@ def mark_text(marks: Sequence[str]) -> str:
 def cell_text(cell: object) -> str:
     """Any cell as plain text, not yet escaped."""
     if cell is None:
-        return UNDEFINED
+        return ABSENT
     if isinstance(cell, Number):
-        return cell.unit.amount(cell)
-    return f"{cell:.4f}" if isinstance(cell, float) else str(cell)
+        return cell.text
+    return Unit.PLAIN.digits(cell) if isinstance(cell, float) else str(cell)
 
 
 def one_line(text: str) -> str:

@@ -7,7 +7,14 @@ from more_itertools import chunked, constrained_batches, flatten
 from pylatexenc import latexencode
 
 from tellback.utils.render.cells import ABSENT, Score, cell_text, one_line
-from tellback.utils.render.tables import Table, blocks, has_blocks, legend, with_columns
+from tellback.utils.render.tables import (
+    Table,
+    blocks,
+    has_blocks,
+    legend,
+    marked_footnotes,
+    with_columns,
+)
 
 _MOST_NARROW_COLUMNS, _MOST_COLUMNS, _LINES_OF_A_PAGE = 4, 12, 44
 
@@ -90,7 +97,9 @@ def document(floats: Sequence[str], comments: Iterable[str] = ()) -> str:
 def floats(table: Table) -> list[str]:
     """Blocks that would be scaled down too far continue in a panel below, or in another float."""
     caption = escaped(" ".join(filter(None, [table["title"], legend(table)])))
-    below = [_raised([mark]) + escaped(text) for mark, text in table.get("footnotes", {}).items()]
+    below = [
+        _raised([mark] if mark else []) + escaped(text) for mark, text in marked_footnotes(table)
+    ]
     is_wide = has_blocks(table) and len(table["columns"]) - 1 > _MOST_NARROW_COLUMNS
     panels_per_page = max(1, _LINES_OF_A_PAGE // (len(table["rows"]) + 4))
     return [
@@ -123,8 +132,8 @@ def _tabular_of(table: Table) -> str:
 
 def _cell(cell: object) -> str:
     if not isinstance(cell, Score):
-        return "--" if cell == ABSENT else escaped(cell_text(cell))
-    value = cell.value_text.replace("-", "$-$")
+        return "--" if cell_text(cell) == ABSENT else escaped(cell_text(cell))
+    value = cell.value_text.replace("-", "$-$").replace(ABSENT, "--")
     value = rf"\textbf{{{value}}}" if cell.best else value
     error = rf"{{\scriptsize\,$\pm$\,{cell.error_text}}}" if cell.error_text else ""
     return value + error + _raised(cell.marks, is_tied=cell.tied)

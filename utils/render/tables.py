@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, NotRequired, TypedDict
 
-from more_itertools import padded
+from more_itertools import map_reduce, padded
 from tabulate import tabulate
 
 from tellback.utils.render.cells import (
@@ -16,6 +16,7 @@ from tellback.utils.render.cells import (
     BEST,
     TIED,
     Heading,
+    Interval,
     Number,
     RunName,
     Score,
@@ -99,14 +100,28 @@ def legend(table: Table, *, has_bold: bool = True) -> str:
     if any(score.best for score in scores):
         best = "The best is bold" if has_bold else f"{BEST} marks the best"
         text += f" {best}, and {TIED} marks those that a paired test cannot tell apart from it."
+    if any(score.best and score.stderr is None for score in scores):
+        text += " Values without an error could not be tested."
     if any(heading.lower_is_better for heading in headings(table)):
         text += " ↓ means that lower is better."
+    by_filter = map_reduce(
+        (h for h in headings(table) if h.filter), lambda h: h.filter, lambda h: h.block
+    )
+    for name, titles in by_filter.items():
+        is_of_all = set(titles) == {block.title for block in blocks(table)}
+        whose = "" if is_of_all else f" of {' and '.join(dict.fromkeys(titles))}"
+        text += f" The {name} filter read the replies{whose}."
     return text
+
+
+def marked_footnotes(table: Table) -> list[tuple[str, str]]:
+    """Only a table with blocks carries marks. In any other, a mark would point at nothing."""
+    return [(mark * has_blocks(table), text) for mark, text in table.get("footnotes", {}).items()]
 
 
 def lines_below(table: Table, *, has_bold: bool = True) -> list[str]:
     """The legend and the footnotes."""
-    footnotes = (f"[{mark}] {text}" for mark, text in table.get("footnotes", {}).items())
+    footnotes = (f"[{mark}] {text}" if mark else text for mark, text in marked_footnotes(table))
     return list(filter(None, [legend(table, has_bold=has_bold), *footnotes]))
 
 
@@ -135,27 +150,47 @@ def _markdown_cell(cell: object) -> str:
 
 
 def table_csv(table: Table) -> str:
-    """A column of scores becomes three, so that its numbers stay numbers."""
+    """Numbers stay numbers, in the table's unit. A score takes three columns, an interval two."""
     columns: list[list[object]] = []
     for index, heading in enumerate(headings(table)):
         cells = column_cells(table, index)
         if any(isinstance(cell, Score) for cell in cells):
             names = [heading.key + suffix for suffix in ("", " stderr", " rank")]
             columns += map(list, zip(names, *map(_score_fields, cells), strict=True))
+        elif any(isinstance(cell, Interval) for cell in cells):
+            names = [f"{table['columns'][index - 1]} {end}" for end in ("low", "high")]
+            columns += map(list, zip(names, *map(_interval_fields, cells), strict=True))
         else:
-            name = heading.key if heading.block else heading
-            columns.append([name, *(cell_text(c) if isinstance(c, Number) else c for c in cells)])
+            columns.append([heading.key if heading.block else heading, *map(_field, cells)])
         if any(isinstance(cell, RunName) for cell in cells):
             columns.append(["step", *(c.step if isinstance(c, RunName) else None for c in cells)])
+    if table["title"]:
+        columns.append(["table", *[table["title"]] * len(table["rows"])])
     if "footnotes" in table:
         columns.append(["footnotes", *(_footnotes_of(table, row) for row in table["rows"])])
     return to_csv(zip(*columns, strict=True))
 
 
+def _scaled(value: float | None, unit: Unit) -> float | None:
+    return None if value is None else round(unit.scale * value, 6)
+
+
+def _field(cell: object) -> object:
+    if isinstance(cell, Number):
+        return _scaled(cell, cell.unit) if cell.unit.scale > 1 else float(cell)
+    return None if cell == ABSENT else cell
+
+
+def _interval_fields(cell: object) -> list[object]:
+    if not (isinstance(cell, Interval) and cell.bounds):
+        return [None, None]
+    return [_scaled(end, cell.unit) for end in cell.bounds]
+
+
 def _score_fields(cell: object) -> list[object]:
     if not isinstance(cell, Score):
-        return [None if cell == ABSENT else cell, None, None]
-    numbers = (x if x is None else round(cell.unit.scale * x, 6) for x in (cell.value, cell.stderr))
+        return [_field(cell), None, None]
+    numbers = (_scaled(value, cell.unit) for value in (cell.value, cell.stderr))
     return [*numbers, "best" if cell.best else "tied" if cell.tied else None]
 
 

@@ -6,15 +6,25 @@ A value that is undefined is None, never 0 or NaN.
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
+from itertools import compress
 from typing import Any
 
 import numpy as np
 from more_itertools import map_reduce
 from numpy.typing import NDArray
 
+from tellback.utils.stats.correlations import Correlation
+from tellback.utils.stats.correlations import kendall as kendall
+from tellback.utils.stats.correlations import pearson as pearson
+from tellback.utils.stats.correlations import spearman as spearman
+
+Statistic = Callable[[Sequence[Any]], float | None]
 Numbers = Sequence[float] | NDArray[np.float64]
 Clusters = Sequence[str] | NDArray[np.intp]  # names, or numbers from 0 up with none left out
+_UNBOUNDED = (-math.inf, math.inf)
+_FEWEST_TO_APPROXIMATE, _MOST_EXACT_WORK = 50, 1_000_000  # clusters, and clusters × observations
 
 
 def numbered(clusters: Clusters) -> NDArray[np.intp]:
@@ -83,33 +93,28 @@ def ratio_stderr(pairs: Sequence[Sequence[float]], clusters: Sequence[str]) -> f
     )
 
 
-def spearman(pairs: Sequence[Sequence[float]]) -> float | None:
-    """Rank correlation with average ranks for ties. Undefined when either side is constant."""
-    first, second = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
-    if len(set(first)) < 2 or len(set(second)) < 2:
-        return None
-    return round(float(np.corrcoef(_ranks(first), _ranks(second))[0, 1]), 12)
-
-
-def _ranks(values: Sequence[float]) -> Any:
-    """Average ranks. SciPy's function would spend most of a jackknife on checking its input."""
-    _, level, counts = np.unique(values, return_inverse=True, return_counts=True)
-    return (np.cumsum(counts) - counts / 2)[level]
-
-
 def without_each(
-    statistic: Callable[[Sequence[Any]], float | None],
-    observations: Sequence[Any],
-    clusters: Sequence[str],
-) -> dict[str, float] | None:
-    """The statistic with each cluster left out in turn, if it is defined every time."""
-    estimates = {}
-    for left_out in dict.fromkeys(clusters):
-        kept = [x for x, name in zip(observations, clusters, strict=True) if name != left_out]
-        if not kept or (estimate := statistic(kept)) is None:
-            return None
-        estimates[left_out] = estimate
-    return estimates or None
+    statistic: Statistic, observations: Sequence[Any], clusters: Sequence[str]
+) -> NDArray[np.float64] | None:
+    """The statistic with each cluster left out in turn, if it is defined every time.
+
+    On a large set that would take hours. No one cluster then moves a correlation much, so its
+    derivative gives nearly the same values.
+    """
+    numbers = numbered(clusters)
+    if (count := int(numbers.max(initial=0)) + 1) < 2:
+        return None
+    if not isinstance(statistic, Correlation):
+        parts: Any = (list(compress(observations, numbers != at)) for at in range(count))
+    elif count < _FEWEST_TO_APPROXIMATE or count * len(numbers) <= _MOST_EXACT_WORK:
+        array = np.asarray(observations, dtype=float)
+        parts = (array[numbers != at] for at in range(count))
+    elif (whole := statistic(observations)) is None:
+        return None
+    else:
+        return whole - count / (count - 1) * totals(statistic.influences(observations), numbers)
+    estimates = list(map(statistic, parts))
+    return None if None in estimates else np.array(estimates)
 
 
 def jackknife_error(estimates: Sequence[float]) -> float:
@@ -118,13 +123,11 @@ def jackknife_error(estimates: Sequence[float]) -> float:
 
 
 def jackknife_stderr(
-    statistic: Callable[[Sequence[Any]], float | None],
-    observations: Sequence[Any],
-    clusters: Sequence[str],
+    statistic: Statistic, observations: Sequence[Any], clusters: Sequence[str]
 ) -> float | None:
     """The error of any statistic, by leaving out one cluster at a time."""
     estimates = without_each(statistic, observations, clusters)
-    return None if estimates is None else jackknife_error(list(estimates.values()))
+    return None if estimates is None else jackknife_error(estimates.tolist())
 
 
 def _strata(pairs: Sequence[tuple[float, str]]) -> dict[str, list[float]]:
@@ -146,17 +149,19 @@ def _error_from_influences(influences: Numbers, clusters: Clusters) -> float | N
 class Estimator:
     """How per-document observations become one number, and that number's error."""
 
-    value: Callable[[Sequence[Any]], float | None]
+    value: Statistic
     stderr: Callable[[Sequence[Any], Sequence[str]], float | None] | None = None
-    bounds: tuple[float, float] = (-math.inf, math.inf)
+    bounds: tuple[float, float] = _UNBOUNDED
 
 
-def jackknifed(statistic: Callable[[Sequence[Any]], float | None]) -> Estimator:
-    return Estimator(statistic, lambda xs, clusters: jackknife_stderr(statistic, xs, clusters))
+def jackknifed(statistic: Statistic, bounds: tuple[float, float] = _UNBOUNDED) -> Estimator:
+    return Estimator(statistic, partial(jackknife_stderr, statistic), bounds)
 
 
 MEAN = Estimator(mean, mean_stderr)
 MACRO_MEAN = Estimator(macro_mean, macro_stderr)
 RATIO = Estimator(ratio, ratio_stderr)
-SPEARMAN = replace(jackknifed(spearman), bounds=(-1.0, 1.0))
+SPEARMAN, KENDALL, PEARSON = (
+    jackknifed(each, (-1.0, 1.0)) for each in (spearman, kendall, pearson)
+)
 COUNT = Estimator(sum)

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from more_itertools import map_reduce
 from numpy.typing import NDArray
 
 from tellback.utils import stats
@@ -269,21 +268,16 @@ def _of_statistics(
     estimator: stats.Estimator, pairs: Sequence[tuple[Any, Any]], clusters: Sequence[str]
 ) -> _Gap:
     """A cluster's part is its jackknife pseudo-value, divided by the number of clusters."""
-
-    def gap(some: Sequence[tuple[Any, Any]]) -> float | None:
-        first, second = (estimator.value([pair[side] for pair in some]) for side in (0, 1))
-        return None if first is None or second is None else second - first
-
-    value, without = gap(pairs), stats.without_each(gap, pairs, clusters)
-    if value is None or without is None:
-        return value, None, []
-    by_cluster = map_reduce(zip(clusters, pairs, strict=True), lambda x: x[0], lambda x: x[1])
-    parts = [
-        value - (1 - 1 / len(without)) * without[name]
-        for name, members in by_cluster.items()
-        if any(first != second for first, second in members)
-    ]
-    return value, stats.jackknife_error(list(without.values())), parts
+    sides = [[pair[side] for pair in pairs] for side in (0, 1)]
+    first, second = map(estimator.value, sides)
+    if first is None or second is None:
+        return None, None, []
+    before, after = (stats.without_each(estimator.value, side, clusters) for side in sides)
+    if before is None or after is None:
+        return second - first, None, []
+    without, differs = after - before, stats.totals([a != b for a, b in pairs], clusters) > 0
+    parts = second - first - (1 - 1 / len(without)) * without[differs]
+    return second - first, stats.jackknife_error(without.tolist()), parts.tolist()
 
 
 def sign_flip_p(values: Sequence[float]) -> float:

@@ -235,6 +235,8 @@ def _headline(runs: Sequence[TaskRun]) -> Iterator[RankedColumn]:
     system = ranked_system(runs)
     for column in _metric(runs, *runs[0].scored.headline):
         yield replace(column, is_headline=system is None)
+    for name in dict.fromkeys(name for run in runs for name in run.benchmark.columns(run.scored)):
+        yield from _metric(runs, name, runs[0].scored.headline[1])
     metric = ",".join(runs[0].scored.headline)
     for is_ranked in (True, False):
         beside = {

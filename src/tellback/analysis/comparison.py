@@ -29,7 +29,7 @@ from tellback.results.notes import Note, Printable, noted
 from tellback.results.task_run import TaskRun
 from tellback.tasks.metrics import direction
 from tellback.utils.errors import InputError, unknown
-from tellback.utils.render.cells import Delta, Interval, PValue, Unit, bracketed
+from tellback.utils.render.cells import Interval, Unit, delta, number, p_value
 from tellback.utils.render.tables import Table
 from tellback.utils.stats.intervals import Difference
 
@@ -45,6 +45,8 @@ class Subject(TypedDict):
     title: str
     metric: str
     higher_is_better: bool | None
+    unit: str  # in which tables show it: share, amount or plain
+    measure: str  # the metric in words, with its filter where the task has several
 
 
 class RunScore(Subject):
@@ -198,11 +200,11 @@ def _subject(run: TaskRun, filter_name: str, system: str | None = None) -> Subje
     return Subject(
         benchmark=run.benchmark.name,
         task=run.benchmark.qualified_name(run.scored),
-        title=" · ".join(
-            filter(None, [run.benchmark.title(run.scored), run.other_set, run.level, system])
-        ),
+        title=" · ".join(filter(None, [run.set_title, run.set_apart_as, run.level, system])),
         metric=f"{run.scored.metric.name},{filter_name}",
         higher_is_better=run.scored.metric.higher_is_better,
+        unit=run.scored.unit(run.scored.metric.name).value,
+        measure=run.scored.metric.name + run.scored.under_filter(filter_name),
     )
 
 
@@ -245,32 +247,44 @@ def by_group(
 
 
 def _figures(pair: Pair) -> list[object]:
-    return [pair["n"], pair["diff"], bracketed(pair["ci95"]), pair["p"]]
+    unit = Unit(pair["unit"])
+    interval = Interval(pair["ci95"], unit, signed=True)
+    return [pair["n"], delta(pair["diff"], unit), interval, p_value(pair["p"])]
 
 
 def _title(subject: Subject) -> str:
-    return f"{subject['title']} {subject['metric']}"
+    return f"{subject['title']} {subject['measure']}"
 
 
 def _pairs_table(pairs: Sequence[Pair], count: int) -> Table:
-    tests = pairs[0]["tests"]
-    looks = f"{count} pair(s)" if tests == count else f"the {tests} tests of a race"
+    tests, unit = pairs[0]["tests"], Unit(pairs[0]["unit"])
+    looks = f"{count} pair{'s' * (count > 1)}" if tests == count else f"the {tests} tests of a race"
     return Table(
-        title=f"{_title(pairs[0])}: paired differences, corrected for {looks}",
+        title=f"{_title(pairs[0])}: paired differences, corrected for {looks}"
+        + ", in points" * (unit is Unit.SHARE),
         columns=["a", "b", *_FIGURES, "detectable"],
         rows=[
-            [p["a"], p["b"], *_figures(p), "set too small" if p["too_small"] else p["detectable"]]
+            [
+                p["a"],
+                p["b"],
+                *_figures(p),
+                "set too small" if p["too_small"] else delta(p["detectable"], unit),
+            ]
             for p in pairs
         ],
     )
 
 
 def _line_up_tables(scores: list[RunScore], pairs: list[Pair]) -> list[Table]:
+    unit = Unit(scores[0]["unit"])
     return [
         Table(
             title=_title(scores[0]) + direction(scores[0]["higher_is_better"]),
             columns=["run", "n", "score", "95%"],
-            rows=[[s["run"], s["n"], s["value"], bracketed(s["ci95"])] for s in scores],
+            rows=[
+                [s["run"], s["n"], number(s["value"], unit), Interval(s["ci95"], unit)]
+                for s in scores
+            ],
         ),
         _pairs_table(pairs, len(pairs)),
     ]
@@ -289,23 +303,6 @@ def group_tables(groups: Iterable[GroupPair]) -> list[Table]:
     ]
 
 
-def _in_unit(pairs: Sequence[Pair], tests: int, unit: Unit) -> Table:
-    """The paired differences, in the scoreboard's unit."""
-    table = _pairs_table(pairs, tests)
-    table["title"] += ", in points" * (unit is Unit.SHARE)
-    table["rows"] = [
-        [
-            *(pair["a"], pair["b"], pair["n"]),
-            Delta(pair["diff"], unit),
-            Interval(pair["ci95"], unit, signed=True),
-            PValue(pair["p"]),
-            "set too small" if pair["too_small"] else Delta(pair["detectable"], unit, signed=False),
-        ]
-        for pair in pairs
-    ]
-    return table
-
-
 def main_tables(compared: Comparison) -> list[Table]:
     """The tables shown without --verbose: the paired differences, and why the nearest rivals lose
     to the leader. If there are many pairs, only the leader's are shown."""
@@ -316,17 +313,8 @@ def main_tables(compared: Comparison) -> list[Table]:
         scores.sort(key=lambda s: (s["stopped"], sign * (s["value"] or 0)))
         ranked = [s["run"] for s in scores]
         leading = [pair for pair in pairs if {pair["a"], pair["b"]} & {*ranked[:1]}]
-        columns = compared["table"]["columns"] if compared["table"] else []
-        unit = Unit.of(
-            any(
-                c["is_share"]
-                and c["metric"] == pairs[0]["metric"]
-                and c["benchmark"] == pairs[0]["benchmark"]
-                for c in columns
-            )
-        )
         tables.append(
-            _in_unit(leading if leading and pairs[_MOST_PAIRS:] else pairs, len(pairs), unit)
+            _pairs_table(leading if leading and pairs[_MOST_PAIRS:] else pairs, len(pairs))
         )
         gaps = {
             frozenset((gap["a"], gap["b"])): gap

@@ -1,7 +1,7 @@
 """Why one captioner loses to another: what it left out, and what it stated wrongly."""
 
 from functools import cached_property
-from typing import TypedDict
+from typing import Self, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +10,7 @@ from tellback.captions.mcqa import CANNOT_ANSWER
 from tellback.results.observed import Observed
 from tellback.results.task_run import TaskRun
 from tellback.tasks.metrics import SHARE, Outcome, share
-from tellback.utils.render.cells import Delta, Interval, Unit
+from tellback.utils.render.cells import Delta, Interval, Unit, delta
 from tellback.utils.render.tables import Table
 
 CAUSES = ("left_out", "wrong", "unparsed")
@@ -78,6 +78,14 @@ class Losses:
             for cause in CAUSES
         }
 
+    def example(self, cause: str | None) -> Outcome | None:
+        """The outcome of a question that was lost for this cause, or with None, of one won."""
+        for doc, outcome in self.run.scored.marked(self._filter):
+            earned = self.whole.metric.observe(doc, outcome)
+            if earned is not None and cause == (None if earned == 1 else _cause(outcome)):
+                return outcome
+        return None
+
 
 def _cause(outcome: Outcome) -> str:
     return "left_out" if outcome["cannot"] else "unparsed" if outcome.get("unparsed") else "wrong"
@@ -135,31 +143,50 @@ def _categories(a: Losses, b: Losses, whole: float) -> list[CategoryGap]:
     return chosen
 
 
+class GapLabel(str):
+    """A row's label, which knows the lost questions that the row is about."""
+
+    cause: str | None = None
+    category: str | None = None
+
+    def about(self, cause: str | None = None, category: str | None = None) -> Self:
+        self.cause, self.category = cause, category
+        return self
+
+
+def loser_and_winner(gap: Gap) -> tuple[str, str]:
+    return (gap["b"], gap["a"]) if (gap["diff"] or 0) < 0 else (gap["a"], gap["b"])
+
+
 def gap_table(gap: Gap) -> Table:
     """Shows the gap as the loser's deficit, whether the loser is a or b."""
     sign = -1 if (gap["diff"] or 0) < 0 else 1
-    loser, winner = (gap["a"], gap["b"])[::sign]
+    loser, winner = loser_and_winner(gap)
 
-    def points(value: float | None) -> Delta:
-        return Delta(value and sign * value, Unit.SHARE)
+    def points(value: float | None) -> Delta | None:
+        return delta(value and sign * value, Unit.SHARE)
 
-    def row(label: str, part: GapPart) -> list[object]:
+    def row(words: str, part: GapPart, cause: str | None = None) -> list[object]:
         bounds = part["ci95"] and sorted(sign * end for end in part["ci95"])
+        label = GapLabel(words).about(cause)
         return [label, points(part["diff"]), Interval(bounds, Unit.SHARE, signed=True), "", ""]
 
     rows = [row("the whole gap", gap)]
     if gap["can_abstain"]:
         rows += [
-            row("left out (cannot answer)", gap["left_out"]),
-            row("stated wrongly", gap["wrong"]),
+            row("left out (cannot answer)", gap["left_out"], "left_out"),
+            row("stated wrongly", gap["wrong"], "wrong"),
         ]
     else:
-        rows += [row("left out or wrong (--option abstention=true splits these)", gap["wrong"])]
-    rows += [row("unparsed replies of the reader", gap["unparsed"])] * bool(gap["unparsed"]["diff"])
+        rows += [
+            row("left out or wrong (--option abstention=true splits these)", gap["wrong"], "wrong")
+        ]
+    if gap["unparsed"]["diff"]:
+        rows.append(row("unparsed replies of the reader", gap["unparsed"], "unparsed"))
     for category in gap["categories"]:
         split = [points(category["left_out"]), points(category["wrong"])]
-        label = f"category {category['label']} (n = {category['n']:,})"
-        rows.append([label, points(category["diff"]), "", *split])
+        label = GapLabel(f"category {category['label']} (n = {category['n']:,})")
+        rows.append([label.about(category=category["label"]), points(category["diff"]), "", *split])
     subject = f"why {loser} loses to {winner} (+ is a loss, - a gain)"
     subject = subject if gap["diff"] else f"{loser} is level with {winner}"
     columns = ["part", "points", "95% interval"] + ["left out", "wrong"] * gap["can_abstain"]

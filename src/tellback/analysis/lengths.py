@@ -1,4 +1,4 @@
-"""Whether a leader is ahead only because its captions are longer."""
+"""Whether a leader is ahead only because of the length of its captions."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from tellback.results.observed import Observed
 from tellback.results.task_run import TaskRun
 from tellback.utils.stats.intervals import Difference
 
-_NEARLY_EQUAL = 1.1  # the most by which the leader's mean length may exceed its rival's
+_NEARLY_EQUAL = 1.1  # the most by which one mean length may exceed the other
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class CutLead:
     rival: str
     words: int
     difference: Difference
-    is_equal: bool  # the leader's captions are no longer than the rival's there
+    is_equal: bool  # their captions are about equally long there
     holds: bool
     is_gone: bool  # it is not clear, and at most half of it is left
 
@@ -34,6 +34,12 @@ def mean_length(run: TaskRun, limit: float = np.inf) -> float:
     return float(np.minimum(lengths.values, limit).mean()) if lengths else 0.0
 
 
+def _are_equally_long(a: TaskRun, b: TaskRun, limit: int) -> bool:
+    """Either may gain: a longer caption covers more, and a shorter one invents less."""
+    shorter, longer = sorted(mean_length(run, limit) for run in (a, b))
+    return longer <= _NEARLY_EQUAL * shorter
+
+
 def leads_when_cut(runs: Sequence[TaskRun], ranking: Ranking) -> Iterator[CutLead]:
     """For each rival that is clearly behind, at the highest limit that makes the lengths equal.
     Where none does, the lowest comes nearest."""
@@ -43,9 +49,7 @@ def leads_when_cut(runs: Sequence[TaskRun], ranking: Ranking) -> Iterator[CutLea
         ours, theirs = cut_scores(leader), cut_scores(rival)
         if not (limits := ours.keys() & theirs.keys()):
             continue
-        equal = [
-            n for n in limits if mean_length(leader, n) <= _NEARLY_EQUAL * mean_length(rival, n)
-        ]
+        equal = [limit for limit in limits if _are_equally_long(leader, rival, limit)]
         words = max(equal, default=min(limits))
         difference = ours[words].minus(theirs[words], ranking.tests)
         if difference.value is not None and (whole := ranking.leads[name].value):

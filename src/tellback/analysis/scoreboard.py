@@ -25,6 +25,8 @@ from tellback.utils.render.tables import Table, flat_headings, legend
 
 class ScoreboardColumn(TypedDict):
     key: str
+    label: str  # its name in CSV
+    filter: str | None  # that read the replies, where its task has several
     benchmark: str
     title: str  # of its task's block
     name: str
@@ -88,7 +90,7 @@ def scoreboard(
     sentences += [
         agreeing(pair, short) for pair in agreed if pair["checkpoints"] > 1 or not changes
     ]
-    brief = noted_as(in_brief(notes))
+    brief = noted_as(in_brief(notes, is_of_one_run=len(steps) == 1 and not (vary or further)))
     board = Scoreboard(
         columns=[],
         rows=[ScoreboardRow(run=name, step=step, cells=[]) for name, step in steps.items()],
@@ -113,6 +115,12 @@ def scoreboard(
     return board
 
 
+def add_passing_notes(board: Scoreboard, notes: Sequence[Note]) -> None:
+    """Adds notes that are about the command, and not about any one run."""
+    board["brief_notes"][:0] = map(str, notes)
+    board["typed_brief_notes"][:0] = (note.printed() for note in notes)
+
+
 def _add_block(
     board: Scoreboard,
     runs: Sequence[TaskRun],
@@ -122,12 +130,14 @@ def _add_block(
     """A footnote that holds for every run marks the block's title. Others mark a row's first
     cell."""
     marks = {
-        run.name: [_mark(board, text) for text in footnotes_of(run, mismatches[run])]
+        run.name: sorted(_mark(board, text) for text in footnotes_of(run, mismatches[run]))
         for run in runs
     }
     run = runs[0]
     shared = [mark for mark in marks[run.name] if all(mark in other for other in marks.values())]
     task = run.benchmark.name if run.benchmark.borrows(run.task) else run.task
+    named = [run.own_title or task, run.set_name, run.set_apart_as]
+    has_filters = len(run.definition.filters) > 1
     for column in columns:
         name = f"{column.group}={column.name}" if column.group else column.name
         board["columns"].append(
@@ -135,6 +145,8 @@ def _add_block(
                 key=" ".join(
                     filter(None, [task, run.set_name, run.other_set, run.split, run.level, name])
                 ),
+                label=" ".join(filter(None, [*named, run.split, run.level, name])),
+                filter=column.metric.partition(",")[2] or None if has_filters else None,
                 benchmark=run.benchmark.name,
                 title=run.title,
                 name=column.name,
@@ -208,7 +220,8 @@ def _heading(column: ScoreboardColumn) -> Heading:
         column["name"],
         column["title"],
         marks=column["footnotes"],
-        key=column["key"],
+        key=column["label"],
+        filter=column["filter"] if column["is_headline"] else None,
         lower_is_better=column["higher_is_better"] is False,
         is_headline=column["is_headline"],
     )

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import permutations
 from operator import itemgetter
-from pathlib import Path
 
 from more_itertools import all_equal, all_unique, flatten, map_reduce
 
@@ -17,6 +16,7 @@ from tellback.results.notes import Note
 from tellback.results.task_run import TaskRun
 from tellback.tasks.definition import CONTROL_OPTIONS
 from tellback.tasks.documents import caption_id, captions_read
+from tellback.tasks.options import Options
 from tellback.utils.errors import excerpt
 from tellback.utils.secrets import is_secret
 
@@ -29,6 +29,7 @@ _NAMES_THE_MODEL = {
 _OPTION = "option "
 _CHOOSES_ITEMS = {
     "data",
+    "name",
     "captions",
     "split",
     "allow_missing",
@@ -75,7 +76,7 @@ def _set_apart(runs: Sequence[TaskRun]) -> None:
         if known is None:
             sets.append(known := [])
         known.append(run)
-    names = [Path(str(members[0].record.options.get("data") or "")).stem for members in sets]
+    names = [Options.set_name(members[0].record.options, is_own=True) for members in sets]
     for number, (name, members) in enumerate(zip(names, sets, strict=True), 1):
         is_nameable = all(names) and all_unique(names) and not members[0].benchmark.is_private
         for run in members if len(sets) > 1 else []:

@@ -132,8 +132,8 @@ def _at_equal_length(runs: Sequence[TaskRun], ranking: Ranking, short: Mapping[s
     nearest = f" against {short[lead.rival]}" * (len(alike or leads) > 1)
     evidence = f"({gap}{nearest}, {_evidence(lead.difference, ranking.unit)})"
     if not lost:
-        longer = "" if lead.is_equal else " Its captions are still the longer ones there."
-        return f"{opening}, it keeps its lead {evidence}.{longer}"
+        unequal = "" if lead.is_equal else " The captions still differ in length there."
+        return f"{opening}, it keeps its lead {evidence}.{unequal}"
     rivals = _listed([other.rival for other in alike], short, "and")
     state = "gone" if lead.is_gone else "no longer clear"
     return f"{opening}, its lead over {rivals} is {state} {evidence}."
@@ -192,13 +192,16 @@ def pair_text(a: TaskRun, b: TaskRun, difference: Difference) -> str:
     if difference.is_clear:
         first, second = (b, a) if (difference.value > 0) != (higher_is_better is False) else (a, b)
         relation = "scores higher" if higher_is_better is None else "is better"
-        return f"{first.name} {relation} than {second.name} ({PValue(difference.p)})."
+        return f"{first.name} {relation} than {second.name} ({PValue(difference.p).text})."
     doubt = _doubt(difference, Unit.of(a.scored.limits == SHARE), a.clusters_are)
     return f"no clear difference between {a.name} and {b.name}. {doubt}".strip()
 
 
 def _evidence(difference: Difference, unit: Unit) -> str:
-    return f"95% interval {Interval(difference.ci95, unit, signed=True)}, {PValue(difference.p)}"
+    if difference.p is None:
+        return "which cannot be tested on these items"
+    interval = Interval(difference.ci95, unit, signed=True)
+    return f"95% interval {interval}, {PValue(difference.p).text}"
 
 
 def _doubt(difference: Difference, unit: Unit, noun: str) -> str:

@@ -27,6 +27,7 @@ from tellback.runner.handle import ModelHandle
 from tellback.stage import Stage
 from tellback.tasks.documents import Doc, Documents, captions_read
 from tellback.utils import stats
+from tellback.utils.render.cells import Score, Unit, number
 from tellback.utils.stats.intervals import LEVEL, Spread
 
 LEAST_GAIN = 0.2
@@ -281,21 +282,21 @@ def audit_questions(
 def reader_rows(figures: ReaderFigures) -> dict[str, object]:
     """A reader's figures as the cells of one table column."""
 
-    def with_error(estimate: MeanWithError) -> str:
-        error = "" if estimate["stderr"] is None else f" ± {estimate['stderr']:.3f}"
-        return f"{estimate['value']:.3f}{error}"
+    def score(estimate: MeanWithError) -> Score:
+        return Score(estimate["value"], estimate["stderr"], Unit.SHARE)
 
     of_options = {}
     if position := figures["position"]:
+        excess = Unit.SHARE.points(position["excess"], signed=True)
         of_options = {
-            "favoured position": f"{position['letter']} {position['excess']:+.3f}",
-            "agreement across shuffles": figures["shuffle_agreement"],
+            "favoured position": f"{position['letter']}, {excess}",
+            "agreement across shuffles": number(figures["shuffle_agreement"], Unit.SHARE),
         }
-    return {f"accuracy, {n} captions": with_error(e) for n, e in figures["accuracy"].items()} | {
-        "gain over the better control": with_error(figures["gain"]),
-        "cannot-answer on an empty caption": figures["cannot_answer_on_empty"],
+    return {f"accuracy, {n} captions": score(e) for n, e in figures["accuracy"].items()} | {
+        "gain over the better control": score(figures["gain"]),
+        "cannot-answer on an empty caption": number(figures["cannot_answer_on_empty"], Unit.SHARE),
         **of_options,
-        "unparsed": figures["unparsed"],
-        "unfinished": figures["unfinished"],
-        "questions a second": figures["questions_per_second"],
+        "unparsed": number(figures["unparsed"], Unit.SHARE),
+        "unfinished": number(figures["unfinished"], Unit.SHARE),
+        "questions a second": number(figures["questions_per_second"], Unit.AMOUNT),
     }

@@ -21,16 +21,6 @@ from tellback.utils.files import digest
 from tellback.utils.words import first_words
 
 TRIAL_REPLY = "A photograph."
-_SAMPLES = {
-    kind.name
-    for kind in (
-        kinds.LIMIT,
-        kinds.FIRST_ITEMS,
-        kinds.RACE_STOPPED,
-        kinds.RACE_WON,
-        kinds.RACE_FINISHED,
-    )
-}
 _NULLS = {"none", "nan", "null", "#n/a", "n/a", "na", "<na>", "nat", "#value!", "#name?", "#ref!"}
 
 
@@ -42,7 +32,7 @@ def fed(stage: Stage, earlier: EarlierStage, *, allow_missing: bool = False) -> 
     sampled = replace(stage, documents=drawn)
     key, by_key = _matching(data, earlier.samples, are_captions=are_captions)
     needed, notes = list(dict.fromkeys(map(key, sampled.docs))), list[Note]()
-    is_sample = any(note.kind in _SAMPLES for note in earlier.notes)
+    is_sample = any(note.is_of_a_sample for note in earlier.notes)
     if not task.earlier.has_varying_items:  # such a stage has already counted what it left out
         notes = check_coverage(
             needed,
@@ -60,7 +50,7 @@ def fed(stage: Stage, earlier: EarlierStage, *, allow_missing: bool = False) -> 
     for given in inputs.values() if are_captions and task.word_limit else []:
         given["caption"] = first_words(given["caption"], task.word_limit or 0)
     docs = [d | {"inputs": _with(d, inputs[key(d)])} for d in sampled.docs if key(d) in inputs]
-    carried = [note for note in earlier.notes if not (sampled.count and note.kind in _SAMPLES)]
+    carried = [note for note in earlier.notes if not (sampled.count and note.is_of_a_sample)]
     documents = Documents(docs, [*data.notes, *notes, *carried])
     documents.stamp = data.stamp
     if task.has_varying_items:

@@ -172,8 +172,10 @@ def controls_table(run: TaskRun) -> list[Table]:
     for name in filter(observed.__contains__, sources):
         estimate = observed[name].estimate
         gap = None if name == "caption" else observed[name].minus(caption)
-        against = [gap.value, gap.spread and gap.spread.stderr] if gap else ["", ""]
-        rows.append([sources[name], estimate.value, estimate.stderr, *against])
+        values = [estimate.value, estimate.stderr]
+        values += [gap.value, gap.spread.stderr if gap.spread else None] if gap else []
+        cells = (run.scored.cell(run.scored.metric.name, value) for value in values)
+        rows.append([sources[name], *cells, *["", ""] * (gap is None)])
     is_only_cut = len(cut) == len(controls)
     table = Table(
         title="Shorter captions"

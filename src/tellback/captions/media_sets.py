@@ -221,6 +221,10 @@ def set_name(docs: Sequence[Doc]) -> str | None:
     return name
 
 
+def is_own_set(docs: Sequence[Doc]) -> bool:
+    return set_name(docs) is None
+
+
 def qualifier(docs: Sequence[Doc]) -> str | None:
     title = docs[0].get("tellback", {}).get("set_title")
     return f"on {title}'s data" if title else None

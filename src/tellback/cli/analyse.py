@@ -91,9 +91,7 @@ def calibrate(
             help="The same judges' scores on the train split, in the same order as --apply.",
         ),
     ] = None,
-    calibrator: Annotated[
-        Path | None, Option("--calibrator", help="A saved fit, in place of --train.")
-    ] = None,
+    calibrator: flags.Calibrator = None,
     split: Annotated[str, Option("--split", help="The split to predict.")] = "dev",
     alpha: flags.Alpha = None,
     covariate: flags.Covariate = None,

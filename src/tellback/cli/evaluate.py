@@ -147,16 +147,10 @@ def run(
             help="Use each model's chat template if it has one.",
         ),
     ] = True,
-    calibrate: Annotated[
-        bool,
-        Option(
-            "--calibrate",
-            help="For CRAI, also judge the train split, fit the judge to its human scores, "
-            "and report the calibrated scores.",
-        ),
-    ] = False,
+    calibrate: flags.Calibrate = False,
     alpha: flags.Alpha = None,
     covariate: flags.Covariate = None,
+    calibrator: flags.Calibrator = None,
     stock: Annotated[
         bool,
         Option(
@@ -227,33 +221,44 @@ def score(
     context: Context,
     benchmark: Annotated[str, Argument(help=_BENCHMARKS)],
     predictions: Annotated[
-        Path, Option("--predictions", help="Saved replies, a samples file or a run folder.")
+        Path,
+        Option(
+            "--predictions",
+            help="Saved replies, a table of a judge's scores, a samples file or a run folder.",
+        ),
     ],
     data: flags.Data = None,
     split: flags.Split = None,
     task: flags.Task = None,
     option: flags.TaskOptions = None,
     metadata: flags.Metadata = None,
+    calibrate: flags.Calibrate = False,
+    alpha: flags.Alpha = None,
+    covariate: flags.Covariate = None,
+    calibrator: flags.Calibrator = None,
     output_path: Annotated[
         Path | None, Option("--output_path", metavar="DIR", help="A run folder to write.")
     ] = None,
+    verbose: flags.Verbose = False,
     include_path: flags.IncludePath = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Score saved replies, with no model."""
-    emit(partial(tellback.score, **flags.keywords(context)), show_results, as_json=as_json)
+    """Score saved replies or a judge's scores, with no model."""
+    show = partial(show_results, verbose=verbose)
+    emit(partial(tellback.score, **flags.keywords(context)), show, as_json=as_json)
 
 
 def demo(
     output_path: flags.OutputFolder = Path("tellback-demo"),
     device: flags.Device = None,
+    verbose: flags.Verbose = False,
     as_json: flags.Json = False,
 ) -> None:
     """Run real small models on small built-in sets, with no account or key."""
     from tellback.demo import DISCLAIMER, run_demo
 
     def show(results: list[Result]) -> None:
-        show_results(results)
+        show_results(results, verbose=verbose)
         say(f"\n{DISCLAIMER}", "bold")
 
     keep_plain_if_redirected()

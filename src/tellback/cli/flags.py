@@ -103,6 +103,17 @@ OptionalFolder = Annotated[Path | None, _text("--output_path", "A folder to writ
 Task = Annotated[
     str | None, _text("--task", "A task other than the benchmark's default, such as encqa_cot.")
 ]
+Calibrate = Annotated[
+    bool,
+    Option(
+        "--calibrate",
+        help="For a judge, also fit its scores to the human ones, and score that fit on held-out "
+        "items. CRAI's fit is on its train split, which is then judged too.",
+    ),
+]
+Calibrator = Annotated[
+    Path | None, _text("--calibrator", "A saved fit to apply, in place of a new one.", "FILE")
+]
 Alpha = Annotated[
     float | None,
     _text(
@@ -116,7 +127,7 @@ Covariate = Annotated[
     _text(
         "--covariate",
         "The column of the data from which the calibration's control predicts, without seeing "
-        "any image. [default: version]",
+        "any image. [default: version for CRAI]",
     ),
 ]
 IncludePath = Annotated[

@@ -2,9 +2,11 @@
 
 import json
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import TypeVar
 
+from more_itertools import map_reduce
 from rich.console import Console
 from rich.text import Text
 
@@ -12,13 +14,14 @@ from tellback.analysis.comparison import Comparison, main_tables
 from tellback.analysis.scoreboard import Scoreboard, scoreboard_table
 from tellback.commands.run import Outcome
 from tellback.results.notes import Printable, PrintedNote, sentence, warning
-from tellback.runner.result import Sweep
+from tellback.runner.result import Result, Sweep
 from tellback.tasks.benchmark import Summary
+from tellback.utils.errors import first_few
 from tellback.utils.logs import output_diverted, printable
-from tellback.utils.render.cells import cell_text
 from tellback.utils.render.terminal import print_table
 
 T = TypeVar("T")
+_LOGS = ("samples", "results", "items", "calibration")  # kinds of files that programs read
 
 
 def emit(work: Callable[[], T], show: Callable[[T], None], *, as_json: bool) -> T:
@@ -97,18 +100,15 @@ def show_comparison(compared: Comparison, *, verbose: bool) -> None:
 
 def _show_sweep(sweep: Sweep, *, verbose: bool) -> None:
     if sweep["table"] is None:  # the sweep only wrote captions
-        show_results(sweep["runs"])
+        _show_details(sweep["runs"])
         show_notes(sweep["typed_notes"])
     elif verbose:
         show_comparison(sweep, verbose=True)
-        show_results(sweep["runs"])
+        _show_details(sweep["runs"])
     else:
         show_scoreboard(sweep["table"])
-        say(
-            f"\nEach checkpoint has a run folder in {sweep['folder']}. "
-            "--verbose prints all their figures.",
-            "dim",
-        )
+        kept = f"Each row has a run folder in {sweep['folder']}. " * bool(sweep["folder"])
+        say(f"\n{kept}--verbose prints all their figures.", "dim")
         show_files(sweep)
     failed = (warning(f"{name} failed, so its scores are missing.") for name in sweep["failed"])
     show_notes(note.printed() for note in failed)
@@ -121,17 +121,39 @@ def show_summary(summary: Summary) -> None:
 
 def show_results(results: Outcome, *, verbose: bool = False) -> None:
     if isinstance(results, list):
-        for result in results:
-            show_results(result)
+        _show_run(results, verbose=verbose)
     elif "to_send" in results:
         show_sections(results)
     elif "runs" in results:
         _show_sweep(results, verbose=verbose)
     else:
-        model = f" · {results['model']}" if "model" in results else ""
-        headline = f"{results['headline']} = {cell_text(results['metrics'][results['headline']])}"
-        length = f" · {results['words']:.1f} words" if results.get("words") is not None else ""
-        say(f"\n{results['title']}{model} · n = {results['n']}{length} · {headline}", "bold")
-        show_sections(results)
-        if "calibration" in results:
-            show_summary(results["calibration"])
+        _show_run([results], verbose=verbose)
+
+
+def _show_run(results: Sequence[Result], *, verbose: bool) -> None:
+    if board := results[0].get("table"):
+        show_scoreboard(board, with_notes=not verbose)
+    if verbose or not board:
+        _show_details(results)
+        return
+    say("")
+    for folder, names in _main_files(results).items():
+        say(f"Wrote {first_few(names, 6)} in {folder}", "dim")
+    say("--verbose adds every metric, the scores by group, and each note in full.", "dim")
+
+
+def _main_files(results: Sequence[Result]) -> dict[Path, list[str]]:
+    """The names of the files that people open, by their folder."""
+    parts = (part for result in results for part in (result, result.get("calibration")) if part)
+    paths = (Path(p) for part in parts for kind, p in part["files"].items() if kind not in _LOGS)
+    return map_reduce(dict.fromkeys(paths), lambda path: path.parent, lambda path: path.name)
+
+
+def _show_details(results: Sequence[Result]) -> None:
+    for result in results:
+        words = [f"{result['words']:.1f} words"] if result.get("words") is not None else []
+        parts = [result["title"], result.get("model"), f"n = {result['n']}", *words]
+        say("\n" + " · ".join(filter(None, parts)), "bold")
+        show_sections(result)
+        if "calibration" in result:
+            show_summary(result["calibration"])

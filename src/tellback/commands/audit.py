@@ -30,6 +30,7 @@ from tellback.tasks.registry import IncludePath, Registry
 from tellback.utils.arguments import Arguments, parse_arguments
 from tellback.utils.errors import InputError
 from tellback.utils.media.images import check_images
+from tellback.utils.render.cells import Unit, number
 from tellback.utils.render.tables import Table
 
 
@@ -173,7 +174,7 @@ def audit_reader(
     figures = [measured for measured, _ in audits]
     columns = [audit.reader_rows(measured) for measured in figures]
     table = Table(
-        title=f"Reader audit on {len(loaded.docs)} questions (± is a clustered standard error)",
+        title=f"Reader audit on {len(loaded.docs)} questions",
         columns=["measure", *(measured["reader"] for measured in figures)],
         rows=[[name, *(column[name] for column in columns)] for name in columns[0]],
     )
@@ -256,7 +257,10 @@ def audit_questions(
     scores = Table(
         title="Score from each source (gap: media minus caption)",
         columns=["source", "score", "stderr"],
-        rows=[[name, score["value"], score["stderr"]] for name, score in found["scores"].items()],
+        rows=[
+            [name, number(score["value"], Unit.SHARE), number(score["stderr"], Unit.SHARE)]
+            for name, score in found["scores"].items()
+        ],
     )
     guessable = Table(
         title="Guessable with no caption",

@@ -72,7 +72,8 @@ def _columns(run: TaskRun, *, is_withheld: bool) -> Columns:
     scored, view, count = run.scored, run.benchmark.items, len(run.scored.docs)
     docs, marked = scored.docs, scored.marked()
     leading = [[run.name] * count, [run.benchmark.name] * count, [run.record.label] * count]
-    leading += [[doc[key] for doc in docs] for key in ("id", "cluster")]
+    ids = [doc["id"] for doc in docs]
+    leading += [ids, [doc["cluster"] for doc in docs]]
     texts = [
         [doc["question"] if "question" in doc else question_of(run, doc) for doc in docs],
         [doc.get("options") or None for doc in docs],
@@ -85,7 +86,14 @@ def _columns(run: TaskRun, *, is_withheld: bool) -> Columns:
     numbers = dict(_metrics(scored))
     for other in (other for other in run.controls if not other.has_columns):
         by_id = dict(zip(other.observed.items.ids, other.observed.observations, strict=True))
-        numbers[other.label] = [by_id.get(doc["id"]) for doc in docs]
+        # A cut caption may make claims that have no row here. The rest would misstate its score.
+        if by_id.keys() <= set(ids):
+            numbers[other.label] = list(map(by_id.get, ids))
+        else:
+            logger.warning(
+                "The control '%s' has items of its own, so its scores are left out (%s, %s).",
+                *(other.label, run.name, run.record.label),
+            )
     taken = {*_LEADING, *_TEXTS, *numbers}
     groups = {
         f"group_{group}" if group in taken else group: [doc["groups"].get(group) for doc in docs]

@@ -74,6 +74,7 @@ def run(
     calibrate: bool = False,
     alpha: float | None = None,
     covariate: str | None = None,
+    calibrator: str | Path | None = None,
     stock: bool = False,
     report: bool = True,
     ray_address: str | None = None,

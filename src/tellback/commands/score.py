@@ -2,28 +2,44 @@
 
 import logging
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
+from tellback.analysis.comparison import compare
 from tellback.captions.chain import fed_from_its_option
 from tellback.captions.controls import refuse_controls
+from tellback.models.generation import Decoding
 from tellback.models.reply import Reply
 from tellback.results import kinds
 from tellback.results.encodings import encoding_notes
-from tellback.results.folder import RunFolder
-from tellback.results.notes import Notes, add_notes, distinct_notes
+from tellback.results.folder import INDEX, RunFolder
+from tellback.results.notes import Notes, add_notes, distinct_notes, notes_of
 from tellback.results.outputs import outputs_at, samples_of
 from tellback.results.provenance import provenance_of
 from tellback.results.record import TaskRecord
 from tellback.results.samples import check_coverage, first_document, write_samples
 from tellback.results.scored import Scored
 from tellback.results.task_run import TaskRun
-from tellback.runner.result import Result, fill_record, keep_result, outputs_of, result_of
+from tellback.runner.checkpoints import folder_names
+from tellback.runner.result import (
+    Result,
+    Sweep,
+    add_summary,
+    add_table,
+    fill_record,
+    forget_files,
+    keep_result,
+    keep_summary,
+    outputs_of,
+    result_of,
+)
 from tellback.runner.selection import Selection, select, share_out
 from tellback.runner.settings import command_line
 from tellback.stage import Stage
-from tellback.tasks.benchmark import Benchmark
+from tellback.tasks.benchmark import Benchmark, CalibrationFlags, FollowUp
 from tellback.tasks.definition import CONTROL_OPTIONS, TaskDefinition
 from tellback.tasks.documents import Documents
 from tellback.tasks.options import Options, user_path
@@ -51,22 +67,71 @@ def score(
     split: str | None = None,
     task: str | None = None,
     options: Given | None = None,
+    calibrate: bool = False,
+    alpha: float | None = None,
+    covariate: str | None = None,
+    calibrator: str | Path | None = None,
     output_path: str | Path | None = None,
     include_path: IncludePath = None,
-) -> Result:
-    """Score a file of replies, a harness samples file or a run folder."""
-    given = {"data": data, "split": split, "task": task, "options": options}
-    written = {"output_path": output_path, "include_path": include_path}
-    flags = {"benchmark": benchmark, "predictions": predictions, **given, **written}
+) -> Result | Sweep:
+    """Score a file of replies, a harness samples file or a run folder.
+
+    A table with the scores of several judges gives their `runs` and their comparison.
+    """
+    flags, root = dict(locals()), None if output_path is None else user_path(output_path)
+    calibration = CalibrationFlags.of(calibrate, alpha, covariate, calibrator)
     (selection,) = select(Registry(include_path), [benchmark], [task] if task else [])
     share_out([selection], options, data=data, split=split)
-    chosen, path = selection.benchmark, user_path(predictions)
-    named = selection.tasks[0] if task or benchmark in chosen.tasks[1:] else None
-    if path.is_dir():
-        folder = RunFolder.existing(path)
-        wanted = selection.options_of(selection.tasks[0])
-        of_split = wanted.get("split") if chosen.keeps_splits_apart else None
-        path = folder.complete(folder.find(chosen.name, named, of_split)).samples
+    named = selection.tasks[0] if task or benchmark in selection.benchmark.tasks[1:] else None
+    path = _file(selection, named, user_path(predictions))
+    systems = selection.benchmark.systems_in(
+        _options(selection, selection.benchmark.task(selection.tasks[0]))
+    )
+    runs = [
+        _run(
+            replace(selection, given={**selection.given, selection.tasks[0]: own}),
+            named,
+            path,
+            name,
+        )
+        for name, own in systems.items()
+    ] or [_run(selection, named, path, None)]
+    follow_ups = [_follow_up(run, calibration) if calibration else None for run in runs]
+    with ExitStack() as stack:
+        # A calibration is shown from its files.
+        top = root or (calibration and Path(stack.enter_context(TemporaryDirectory())))
+        names = folder_names([(run.name, None) for run in runs], root) if runs[1:] else [""]
+        if root and runs[1:] and (root / INDEX).exists():
+            raise InputError(f"{root}: already holds a run. Choose another --output_path.")
+        for run in runs if top else []:
+            run.record.command = command_line(flags, "score")
+            run.record.working_directory = str(Path.cwd())
+        results = [
+            _save(top / name, run, follow_up) if top else result_of(run)
+            for name, run, follow_up in zip(names, runs, follow_ups, strict=True)
+        ]
+        for result in results if root is None else []:
+            forget_files(result)
+        if not runs[1:]:
+            runs[0].name = runs[0].record.tested_model or path.stem
+            of_the_run = set(map(str, runs[0].notes))
+            add_table(results, runs, [n for n in notes_of(results[0]) if str(n) not in of_the_run])
+            return results[0]
+        compared = compare(runs, allow_different=True)
+        return Sweep(runs=results, failed={}, folder=str(root) if root else None, **compared)
+
+
+def _file(selection: Selection, named: str | None, path: Path) -> Path:
+    """A run folder stands for its samples file."""
+    if not path.is_dir():
+        return path
+    folder, chosen = RunFolder.existing(path), selection.benchmark
+    wanted = selection.options_of(selection.tasks[0])
+    of_split = wanted.get("split") if chosen.keeps_splits_apart else None
+    return folder.complete(folder.find(chosen.name, named, of_split)).samples
+
+
+def _run(selection: Selection, named: str | None, path: Path, name: str | None) -> TaskRun:
     with collected_guesses() as guesses:
         is_logged = first_document(file := DataFile(path)) is not None
         scored, notes, source = (
@@ -76,19 +141,28 @@ def score(
     refuse_controls(scored.task, parsed, "`tellback score`")
     if not (parsed.allow_unfinished or source.options.get("allow_unfinished")):
         scored.check(None)
-    record = _as_a_run(chosen, scored, source, parsed)
+    record = _as_a_run(selection.benchmark, scored, source, parsed)
+    record.name, record.scored_from = record.name or name, str(path.resolve())
     record.typed_caveats = distinct_notes([*notes, *encoding_notes(guesses), *source.typed_caveats])
     if is_logged:  # today's prompts say nothing about those of its run
         record.provenance.prompts = source.provenance.prompts
-    fill_record(run := TaskRun(record, chosen, scored, parsed))
-    result = result_of(run)
+    fill_record(run := TaskRun(record, selection.benchmark, scored, parsed))
     for alarm in scored.alarms:
         logger.warning("%s", alarm)
-    if output_path is not None:
-        record.command, record.working_directory = command_line(flags, "score"), str(Path.cwd())
-        record.scored_from = str(path.resolve())
-        _save(user_path(output_path), run, result)
-    return result
+    return run
+
+
+def _follow_up(run: TaskRun, flags: CalibrationFlags) -> FollowUp:
+    if run.benchmark.follow_up is None:
+        raise InputError(f"{run.benchmark.name} cannot be calibrated. Leave out --calibrate.")
+    task, docs = run.definition, Documents(run.scored.docs)
+    stage = Stage(task, task.options.parse(run.record.options), docs, Decoding())
+    if (follow_up := run.benchmark.follow_up(stage, flags)).stages:
+        raise InputError(
+            f"{run.benchmark.name} is fitted on another split, which this file lacks. Use "
+            "`tellback calibrate`, or give a saved fit with --calibrator."
+        )
+    return follow_up
 
 
 def _options(selection: Selection, task: TaskDefinition) -> Options:
@@ -147,11 +221,6 @@ def _asked(doc: Given) -> Given:
 
 def _rows(selection: Selection, file: DataFile) -> tuple[Scored, Notes, TaskRecord]:
     task, path = selection.benchmark.task(selection.tasks[0]), file.path
-    if task.requests_per_document > 1:
-        raise InputError(
-            f"{path}: {task.name} needs more than one reply for each id. Pass a run folder or a "
-            "samples file."
-        )
     options, source = _options(selection, task), TaskRecord(task=task.name)
     chosen = replace(selection, named=[task.name]).chosen(options, has_checker=False)
     if task.name not in chosen:
@@ -165,13 +234,18 @@ def _rows(selection: Selection, file: DataFile) -> tuple[Scored, Notes, TaskReco
         stage = fed_from_its_option(Stage(task, options, docs, task.decoding(options, {})))
         docs = stage.documents
         source.credit(stage.earlier)
-    ids = [doc["id"] for doc in docs]
+    ids, count = [doc["id"] for doc in docs], task.request_count(docs[0])
     replies = selection.benchmark.read_native(path, docs)
     if replies is None:
         texts = read_texts(file, "response", "model_response", ids=ids)
         replies = {name: [text] for name, text in texts.items()}
+    if any(len(each) != count for each in replies.values()):
+        raise InputError(
+            f"{path}: {task.name} needs more than one reply for each id. Pass a run folder or a "
+            "samples file."
+        )
     if options.allow_unfinished and not options.allow_missing and replies.keys() & ids:
-        replies = {name: [Reply("", is_missing=True)] for name in ids} | dict(replies)
+        replies = {name: [Reply("", is_missing=True)] * count for name in ids} | dict(replies)
     as_wrong = "count them as unanswered with --option allow_unfinished=true, "
     notes = check_coverage(
         ids, replies, path, what="reply", allow_missing=options.allow_missing, remedy=as_wrong
@@ -184,7 +258,8 @@ def _rows(selection: Selection, file: DataFile) -> tuple[Scored, Notes, TaskReco
 def _refuse_foreign(ids: set[str], docs: Documents, path: Path, options: Options) -> None:
     """Ids that the data lacks suggest other data, where the same id is another question."""
     foreign = sorted(ids.difference(doc["id"] for doc in docs))
-    if foreign and options.model_dump(exclude_unset=True).get("split", "all") == "all":
+    split = options.model_dump(exclude_unset=True).get("split", "all")
+    if foreign and (split == "all" or not options.split_is_a_part):
         raise InputError(
             f"{path}: {len(foreign)} id(s) are not in the data: {first_few(foreign)}. "
             "Give the --data and --split that these replies were made for."
@@ -211,9 +286,10 @@ def _as_a_run(
     return record
 
 
-def _save(path: Path, run: TaskRun, result: Result) -> None:
+def _save(path: Path, run: TaskRun, follow_up: FollowUp | None) -> Result:
     """Writes a run folder, and adds the files of scores and items to it."""
     record, label, outputs = run.record, run.record.label, outputs_of(run)
+    finished = follow_up.finish(run, []) if follow_up else None  # it may refuse, so it goes first
     tasks = RunFolder(path).tasks
     names = [*_LATEST.values(), *outputs, *(tasks[label].files.values() if label in tasks else [])]
     is_input = Path(str(record.scored_from)) in {(path / name).resolve() for name in names}
@@ -235,16 +311,21 @@ def _save(path: Path, run: TaskRun, result: Result) -> None:
         unowned = {
             path / name: text.encode() for name, text in outputs.items() if name not in owned
         }
-        add_notes(result, write_keeping_the_old(unowned, record.task))
+        moved = write_keeping_the_old(unowned, record.task)
         samples = folder.claim(label, "samples", f"samples_{record.task}.jsonl")
         write_samples(samples, _sample_rows(run.scored), len(run.scored.docs))
         keep_result(folder, run)
+        summary = finished and keep_summary(folder, label, *finished)
+        add_notes(result := result_of(run), moved)
         result["files"] = {name: str(path / name) for name in [*_LATEST.values(), *outputs]}
         result["files"]["samples"] = str(samples)
+        if summary:
+            add_summary(result, summary)
         write_json_lines(path / _LATEST["items"], _items(run.scored))
         write_json(path / _LATEST["scores"], result)
         record.status = "complete"
         folder.save()
+    return result
 
 
 def _items(scored: Scored) -> Iterator[dict[str, Any]]:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tellback.commands.analyse import report
+from tellback.commands.analyse import report, table
 from tellback.commands.run import run
 from tellback.demo import sets
 from tellback.results import kinds
@@ -43,6 +43,7 @@ def run_demo(folder: Path, device: str | None = None) -> list[Result]:
         },
         # To be quick it cuts answers short, so a few may be unfinished. Their count is a footnote.
         options={
+            "name": "demo",
             "culture": "geometric folk-art",
             "frames": 2,
             "expected": True,
@@ -68,7 +69,9 @@ def run_demo(folder: Path, device: str | None = None) -> list[Result]:
             record.notes = list(dict.fromkeys([str(note), *record.notes]))
         kept.save()
     page = report(folder / "run", output_path=folder / "run" / REPORT, include_private_data=True)
+    board = table(folder / "run", columns="headline")
     for result in results:
+        result["table"] = board
         add_notes(result, [kinds.DEMO(benchmark=result["benchmark"])], first=True)
         result["files"] = {"report": str(page)}
     add_notes(results[-1]["calibration"], [_SYNTHETIC], first=True)

@@ -8,11 +8,11 @@ from lm_eval.api.instance import Instance
 from lm_eval.api.task import ConfigurableTask
 from more_itertools import all_equal, always_iterable, map_reduce
 
+from tellback.harness.task_keys import HARNESS_KEYS
 from tellback.results.outputs import IN_METADATA
 from tellback.results.record import TaskRecord
 from tellback.results.scored import Scored
 from tellback.stage import Stage
-from tellback.tasks.definition import HARNESS_KEYS
 from tellback.tasks.documents import Doc, Documents
 from tellback.tasks.metrics import Metric, Outcome
 from tellback.tasks.options import METADATA_KEY
@@ -43,8 +43,9 @@ class ScoringTask(ConfigurableTask):
         metadata |= credited.model_dump(include=set(IN_METADATA), exclude_unset=True)
         if credited.captioner:
             remarks.insert(0, f"captions by {credited.captioner.name}")
+        title = task.own_title(stage.docs, metadata[METADATA_KEY]) or task.title(stage.docs)
         defaults = {
-            "task_alias": f"{task.title(stage.docs)} [{'; '.join(remarks)}]",
+            "task_alias": f"{title} [{'; '.join(remarks)}]",
             "doc_to_target": "target",
         }
         declared = {

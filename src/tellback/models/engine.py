@@ -98,7 +98,7 @@ class BatchedEngine(Engine):
     def generate(
         self, requests: Sequence[RenderedRequest], settings: Decoding, seed: int
     ) -> Generator[Batch, None, None]:
-        settings.refuse_expected_ratings(self.path)
+        settings = settings.without_probabilities(f"this is {self.path}")
         coming = peekable(decoded_ahead(self.in_order(requests), self.batch_size))
         while batch := take(self.batch_size, coming):
             # Seeded by its content, a sampled batch comes out the same in a resumed run.

@@ -52,6 +52,7 @@ class Decoding(BaseModel):
     do_sample: bool = False
     # Reply with the mean of these ratings under the model's probabilities.
     expected_over: list[int] | None = None
+    may_reply_instead: bool = False  # in text, where those probabilities cannot be had
     max_think_toks: int | None = None  # for reasoning, on top of max_gen_toks
     # What a benchmark puts in place of a checkpoint's generation defaults.
     defaults: dict[str, Any] = Field(default={}, exclude=True)
@@ -80,7 +81,7 @@ class Decoding(BaseModel):
 
     def as_kwargs(self) -> dict[str, Any]:
         """A new copy of the settings as the harness takes them, and as reply keys hash them."""
-        unset = {"expected_over"} if self.expected_over is None else set()
+        unset = {name for name in ("expected_over", "may_reply_instead") if not getattr(self, name)}
         # Pydantic would hand a `Secret` back as plain text.
         return self.model_dump(exclude={"max_think_toks", *unset}) | deepcopy(self.extras)
 
@@ -101,9 +102,17 @@ class Decoding(BaseModel):
             text = text.split(stop)[0]
         return text
 
-    def refuse_expected_ratings(self, path: str) -> None:
-        if self.expected_over is not None:
+    @property
+    def for_text(self) -> Self:
+        """The settings for an ordinary reply, in place of a rating's mean."""
+        return self.but(expected_over=None, may_reply_instead=False)
+
+    def without_probabilities(self, why: str) -> Self:
+        """Raises if the mean of a rating is required."""
+        if self.expected_over and not self.may_reply_instead:
             raise InputError(
-                "The option `expected` needs the model's probabilities, which only the packed path "
-                f"of `tellback run --model hf-multimodal` gives; this is {path}. Leave it out."
+                "The option `expected` needs the model's probabilities, which `tellback run` gets "
+                f"from the packed path, from vLLM and from servers with top_logprobs; {why}. "
+                "Leave it out."
             )
+        return self.for_text

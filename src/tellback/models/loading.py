@@ -121,12 +121,13 @@ def _engine(spec: ModelSpec, lm: Any) -> Engine:
     """Imports only the engine that is needed, since some take seconds to import."""
     match backend_of(lm):
         case ChatServerBackend() as backend:
-            from tellback.models.backends.server_engine import ServedEngine, Server
+            from tellback.models.backends.server_engine import ServedEngine
+            from tellback.models.backends.server_requests import Server
 
             spec.server.dialect = backend.with_known_limits(spec.server.dialect, str(lm.model))
             return ServedEngine(lm, Server(lm, ServerArguments.of(spec), spec.server))
         case ServerBackend():
-            from tellback.models.backends.server_engine import HarnessClientEngine
+            from tellback.models.backends.harness_client_engine import HarnessClientEngine
 
             return HarnessClientEngine(lm, _batch_size(spec, lm))
         case VllmBackend() if lm.data_parallel_size == 1:

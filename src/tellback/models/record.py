@@ -50,7 +50,7 @@ class ModelRecord(BaseModel):
     parameters: int | None = None
     loaded_from: LoadedFrom | None = None
 
-    # These also apply as a record is read, since an earlier release may have stored a key.
+    # No record holds a key, whether it is made here or read from a file.
     @field_validator("args", "processor_args")
     @classmethod
     def _without_keys(cls, arguments: dict[str, Any]) -> dict[str, Any]:

@@ -23,6 +23,7 @@ class Details(TypedDict):
     boxed: NotRequired[str]
     repeats: NotRequired[bool]
     is_missing: NotRequired[bool]
+    is_mean: NotRequired[bool]
 
 
 class Reply(str):
@@ -38,6 +39,8 @@ class Reply(str):
     boxed: str = ""  # the part of its text that the model put between box tokens
     repeats: bool = False  # it is one token over and over, and its logits could not be seen
     is_missing: bool = False  # it stands for a request that failed elsewhere
+    is_mean: bool = False  # it is a rating's mean under the model's probabilities
+    listed_tokens: Sequence[Any] = ()  # with their probabilities, if a server sent those
     prompt: str = ""  # as the model got it; only the first reply of a job keeps it
     settings: Mapping[str, Any] = {}  # those that really made it, if they are known
 
@@ -105,6 +108,8 @@ class Reply(str):
             details["repeats"] = True
         if self.is_missing:
             details["is_missing"] = True
+        if self.is_mean:
+            details["is_mean"] = True
         return details
 
 

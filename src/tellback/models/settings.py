@@ -61,13 +61,15 @@ class RequestSettings:
             given = dict.fromkeys(switches, thinking) | given
         prompt, switched_off = chat.sample(given), given | dict.fromkeys(switches, False)
         opens = opens_reasoning(prompt)
-        if self.asked.expected_over and (opens or prompt != chat.sample(switched_off)):
+        reasons = self.asked.expected_over and (opens or prompt != chat.sample(switched_off))
+        if reasons and not self.asked.may_reply_instead:
             raise InputError(
                 "The option `expected` reads the first token of a reply, and this model reasons "
                 "first. Add enable_thinking=False to --model_args, or leave the option out."
             )
         return replace(
             self,
+            decoding=self.decoding.for_text if reasons else self.decoding,
             thinking=thinking if switches else None,
             template_args=given,
             doubled_bos=chat.doubled_bos() if shows_images else "",

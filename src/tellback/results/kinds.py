@@ -2,8 +2,6 @@
 
 from tellback.results.notes import NoteKind
 
-_SUBSET = "A subset of {items:,} items, not the whole set."
-
 NO_SCORE = NoteKind(
     "no_score",
     "There is no score, because {count} of {total} replies are {state}[: {ids}].[ `tellback score` "
@@ -17,9 +15,7 @@ LIMIT = NoteKind(
     "limit",
     "--limit was set, so this covers a sample of {count} of the {total} {unit}.",
     footnote="A subset of {count:,} of the {total:,} {unit}, not the whole set.",
-)
-FIRST_ITEMS = NoteKind(  # as earlier releases took them
-    "first_items", "--limit was set: {task} covers its first {count} items.", footnote=_SUBSET
+    is_of_a_sample=True,
 )
 FEWER_QUESTIONS = NoteKind(
     "fewer_questions",
@@ -32,21 +28,24 @@ RACE_STOPPED = NoteKind(
     "race_stopped",
     "The race stopped it after {count} of the {total} {unit}, as it was clearly behind {leader}.",
     footnote=_STANDS + ": the race stopped it there, as it was clearly behind {leader}.",
+    is_of_a_sample=True,
 )
 RACE_WON = NoteKind(
     "race_won",
     "The race ended after {count} of the {total} {unit}, as all the others were clearly behind.",
     footnote=_STANDS + ": the race ended there, as all the others were clearly behind.",
+    is_of_a_sample=True,
 )
 RACE_FINISHED = NoteKind(
     "race_finished",
     "It has replies for the whole race, on {count} of the {total} {unit}.",
     footnote=_STANDS + ", which is the whole race.",
+    is_of_a_sample=True,
 )
 SUBSET = NoteKind(
     "subset",
     "This is a subset, not the whole benchmark: no {what} for {count} of {total} ids[: {ids}].",
-    footnote=_SUBSET,
+    footnote="A subset of {items:,} items, not the whole set.",
 )
 SPLIT = NoteKind(
     "split", "This covers only the split {split}.", footnote="A subset: only the split {split}."
@@ -113,7 +112,9 @@ UNFINISHED_CAPTIONS = NoteKind(
     "warning",
 )
 UNREAD = NoteKind(
-    "unread", "{count} of {total} replies are {state} under the {filter} filter.", effect="footnote"
+    "unread",
+    "{count} of {total} replies are {state}< under the {filter} filter>.",
+    effect="footnote",
 )
 LEFT_OUT = NoteKind(
     "left_out",
@@ -123,11 +124,11 @@ LEFT_OUT = NoteKind(
 )
 MOSTLY_UNREAD = NoteKind(
     "mostly_unread",
-    "MOST REPLIES ARE {state} ({count} of {total} under the {filter} filter), so this result says "
-    "little about the model. Look at any other filter's score, and check the model's chat "
+    "MOST REPLIES ARE {state} ({count} of {total}< under the {filter} filter>), so this result "
+    "says little about the model. Look at any other filter's score, and check the model's chat "
     "template, weights and max_gen_toks.",
     "warning",
-    footnote="Most replies are unread: {count:,} of {total:,} under the {filter} filter.",
+    footnote="Most replies are unread: {count:,} of {total:,}< under the {filter} filter>.",
 )
 FILTERS_DISAGREE = NoteKind(
     "filters_disagree",
@@ -145,6 +146,12 @@ ASKED_AGAIN = NoteKind(
     "asked_again",
     "the limit of {tokens} tokens cut off replies for {count} of {total} items before their "
     "answer, so these were asked again with more room[: {ids}].",
+    effect="footnote",
+)
+READ_RATINGS = NoteKind(
+    "read_ratings",
+    "The ratings of {count} of {total} items were read from the judge's reply, and are not means "
+    "under its token probabilities.",
     effect="footnote",
 )
 REASONING = NoteKind(

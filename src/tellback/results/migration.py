@@ -33,7 +33,7 @@ from tellback.models.settings import (
     template_arguments,
 )
 from tellback.results import kinds
-from tellback.results.notes import REMARK, Note, noted, notes_of
+from tellback.results.notes import REMARK, Note, NoteKind, noted, notes_of
 from tellback.results.record import TaskRecord
 from tellback.results.samples import read_samples
 from tellback.tasks.documents import Doc, Sample, caption_id, captions_read
@@ -51,6 +51,12 @@ if TYPE_CHECKING:
     from tellback.models.spec import ModelSpec
 
 # Formats 1 and 2 kept notes only as sentences. These patterns find the ones that are footnotes.
+_FIRST_ITEMS = NoteKind(
+    "first_items",
+    "--limit was set: {task} covers its first {count} items.",
+    footnote=kinds.SUBSET.footnote,
+    is_of_a_sample=True,
+)
 _SENTENCES = {
     "first_items": r"--limit was set: (?P<task>\S+) covers its first (?P<count>\d+) items\.",
     "subset": r"This is a subset, not the whole benchmark: no (?P<what>\w+) for (?P<count>\d+) of "
@@ -196,7 +202,7 @@ def stock_metadata(stored: dict[str, Any], task: str, limited_to: int | None) ->
     metadata = noted_file(stored)
     if "limit" in metadata or not limited_to:
         return metadata
-    notes = [*notes_of(metadata), kinds.FIRST_ITEMS(count=limited_to, task=task)]
+    notes = [*notes_of(metadata), _FIRST_ITEMS(count=limited_to, task=task)]
     return metadata | noted(notes) | {"limit": limited_to}
 
 

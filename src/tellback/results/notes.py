@@ -20,12 +20,14 @@ Effect = Literal["stops", "footnote", "information"]
 Fact = str | int | None
 KINDS: dict[str, "NoteKind"] = {}  # by name, in the order in which footnotes stand
 _DETAIL = re.compile(r"\[(.*?)\]")
+_IF_KNOWN = re.compile(r"<(.*?\{(\w+)\}.*?)>")
 
 
 @dataclass(frozen=True)
 class NoteKind:
     """Its `wording` may use `count`, `total`, `ids` and a note's other facts. What stands in
-    square brackets is detail, which a summary of several runs leaves out.
+    square brackets is detail, which a summary of several runs leaves out. What stands in angle
+    brackets is left out if its fact is None.
 
     Its `effect` is stated once, for every command and format. A warning is always a footnote too.
     """
@@ -35,6 +37,7 @@ class NoteKind:
     level: Level = "note"
     effect: Effect = "information"
     footnote: str | None = None  # other words for under a table, which may use the run's `items`
+    is_of_a_sample: bool = False  # it says that only some of the set's images or clips were run
 
     def __post_init__(self) -> None:
         KINDS[self.name] = self
@@ -71,15 +74,18 @@ class Note:
     def values(self) -> dict[str, Fact]:
         return {"count": self.count, "total": self.total, "ids": first_few(self.ids), **self.facts}
 
+    def _known(self, wording: str) -> str:
+        return _IF_KNOWN.sub(lambda part: part[1] * (self.values[part[2]] is not None), wording)
+
     @property
     def text(self) -> str:
-        words = _DETAIL.sub(r"\1", KINDS[self.kind].wording).format_map(self.values)
+        words = _DETAIL.sub(r"\1", self._known(KINDS[self.kind].wording)).format_map(self.values)
         examples = f" For example {'; '.join(self.examples)}" if self.examples else ""
         return f"{self.stage}: " * bool(self.stage) + words + examples
 
     @property
     def brief_wording(self) -> str:
-        return _DETAIL.sub("", KINDS[self.kind].wording)
+        return _DETAIL.sub("", self._known(KINDS[self.kind].wording))
 
     @property
     def brief_values(self) -> dict[str, Fact]:
@@ -92,11 +98,15 @@ class Note:
         is_raised = kind.effect == "information" and (kind.footnote or self.level == "warning")
         return "footnote" if is_raised else kind.effect
 
+    @property
+    def is_of_a_sample(self) -> bool:
+        return KINDS[self.kind].is_of_a_sample
+
     def footnote(self, items: int) -> str | None:
         if self.effect == "information":
             return None
         if wording := KINDS[self.kind].footnote:
-            return wording.format_map({"items": items, **self.values})
+            return self._known(wording).format_map({"items": items, **self.values})
         return f"{self.stage}: " * bool(self.stage) + self.brief_wording.format_map(self.values)
 
     def about(self, stage: str) -> "Note":

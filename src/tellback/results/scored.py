@@ -12,22 +12,22 @@ from more_itertools import flatten, map_reduce
 from tellback.models.generation import Decoding
 from tellback.models.reply import Reply
 from tellback.results import kinds
+from tellback.results.alarms import reading_alarms
 from tellback.results.notes import Note
 from tellback.results.observed import Observed
 from tellback.results.record import Usage
 from tellback.results.unfinished import ALLOW, MOST_UNFINISHED, Unfinished, reason
 from tellback.tasks.definition import Role, TaskDefinition
 from tellback.tasks.documents import Doc, Sample, items_digest
-from tellback.tasks.metrics import Metric, Outcome
+from tellback.tasks.metrics import SHARE, Metric, Outcome
 from tellback.utils.errors import RunError, excerpt, first_few
+from tellback.utils.render.cells import Unit, number
 from tellback.utils.render.tables import Table
 from tellback.utils.stats import MEAN, RATIO, intervals
 
 Replies = Mapping[str, Sequence[str]]  # by document id, one reply for each of its prompts
 Marked = tuple[Doc, Outcome]
-_MOST_UNPARSED, _MOST_DISAGREEING = 0.1, 0.05
 LeftOut = Mapping[str, Set[str]]  # the ids that a metric passes over, by its name
-Outcomes = Mapping[str, Outcome]  # by document id
 
 
 class Scored:
@@ -197,14 +197,41 @@ class Scored:
     def by_group(self, group: str) -> dict[str, list[Marked]]:
         return _by_label(self.marked(), group)
 
+    def unit(self, name: str) -> Unit:
+        """That in which every table shows this metric."""
+        metric = self.metrics[name]
+        if metric.bounds:
+            return Unit.AMOUNT if metric.is_amount else Unit.of(metric.bounds == SHARE)
+        return Unit.of(self.observed(name=metric.name).limits == SHARE)
+
+    def cell(self, name: str, value: float | None) -> float | None:
+        """A value of this metric for a table. A count stays whole."""
+        return value if isinstance(value, int) else number(value, self.unit(name))
+
+    def cells(self, name: str, marked: Sequence[Marked]) -> list[float | None]:
+        """A metric's value on these documents, and the error that every table shows."""
+        value, stderr = estimate(metric := self.metrics[name], marked)
+        if stderr is not None and round(stderr, 12) == 0:
+            pairs = ((doc, metric.observe(doc, outcome)) for doc, outcome in marked)
+            limits = self.observed(name=name).limits
+            stderr = replace(Observed.of(metric, pairs), limits=limits).estimate.stderr
+        return [self.cell(name, value), self.cell(name, stderr)]
+
+    def under_filter(self, name: str | None = None) -> str:
+        """Words for a title. A task's only filter needs no name."""
+        return f" ({name or self.headline[1]} filter)" * (len(self.task.filters) > 1)
+
     def group_table(self, group: str, names: Sequence[str]) -> Table:
         """A row for each label: the first metric with its error, then the others."""
-        first, *others = (self.metrics[name] for name in names)
+        first, *others = names
         return Table(
-            title=f"By {group.replace('_', ' ')} ({self.headline[1]})",
-            columns=[group, "n", first.name, "stderr", *names[1:]],
+            title=f"By {group.replace('_', ' ')}{self.under_filter()}",
+            columns=[group, "n", first, "stderr", *others],
             rows=[
-                [label, len(part), *estimate(first, part), *(estimate(m, part)[0] for m in others)]
+                [
+                    *(label, len(part), *self.cells(first, part)),
+                    *(self.cell(n, estimate(self.metrics[n], part)[0]) for n in others),
+                ]
                 for label, part in self.by_group(group).items()
             ],
         )
@@ -237,7 +264,7 @@ class Scored:
         found, total = self.unfinished.found, len(self.docs)
         if self.unfinished.bars_a_score(len(found), total):
             return kinds.NO_SCORE(found, total=total, state="unfinished or missing")
-        has_gold = self.docs[0]["target"] is not None
+        has_gold = any(doc["target"] is not None for doc in self.docs)
         if has_gold and len(self.left_out) > MOST_UNFINISHED * total:
             return kinds.NO_SCORE(self.left_out, total=total, state="unparsed and left out")
         return None
@@ -339,52 +366,3 @@ def estimate(metric: Metric, marked: Sequence[Marked]) -> tuple[float | None, fl
         if (observed := metric.observe(doc, outcome)) is not None
     ]
     return metric.value(observed for observed, _ in clustered), metric.stderr(clustered)
-
-
-def reading_alarms(
-    by_filter: Mapping[str, Outcomes], headline: str, replies: Replies
-) -> list[Note]:
-    alarms = [
-        _unread(name, outcomes, name == headline, replies) for name, outcomes in by_filter.items()
-    ]
-    if {"official", "flexible"} <= by_filter.keys():
-        alarms.append(_disagreeing(by_filter["official"], by_filter["flexible"], replies))
-    return [alarm for alarm in alarms if alarm]
-
-
-def _unread(name: str, outcomes: Outcomes, is_headline: bool, replies: Replies) -> Note | None:
-    kind = "unparsed" if any("unparsed" in outcome for outcome in outcomes.values()) else "empty"
-    unread = [doc for doc, outcome in outcomes.items() if outcome.get(kind)]
-    is_many = len(unread) > _MOST_UNPARSED * len(replies)
-    if not (is_many or (unread and is_headline and kind == "unparsed")):
-        return None
-    is_most = is_headline and 2 * len(unread) > len(replies)
-    return (kinds.MOSTLY_UNREAD if is_most else kinds.UNREAD)(
-        unread,
-        total=len(replies),
-        examples=(f"{doc}: {excerpt(replies[doc][0], 60)}" for doc in unread[: 3 * is_many]),
-        is_warning=is_many,
-        state=kind.upper() if is_most else kind,
-        filter=name,
-    )
-
-
-def _disagreeing(official: Outcomes, flexible: Outcomes, replies: Replies) -> Note | None:
-    readings = {doc: (_reading(official[doc]), _reading(flexible[doc])) for doc in official}
-    differing = [
-        doc for doc, (first, second) in readings.items() if first.lower() != second.lower()
-    ]
-    if len(differing) <= _MOST_DISAGREEING * len(replies):
-        return None
-    examples = (
-        f"{doc}: {excerpt(replies[doc][0], 60)} is {' or '.join(readings[doc])}"
-        for doc in differing[:3]
-    )
-    return kinds.FILTERS_DISAGREE(differing, total=len(replies), examples=examples)
-
-
-def _reading(outcome: Outcome) -> str:
-    picked = outcome.get("picked")
-    if outcome.get("unparsed"):
-        return "unparsed"
-    return excerpt(sorted(set(picked)) if isinstance(picked, list) else picked, 200)

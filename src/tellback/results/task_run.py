@@ -155,10 +155,16 @@ class TaskRun:
             *record.typed_caveats,
         ]
         split = record.options.get("split")
-        if not benchmark.keeps_splits_apart and split not in (None, "all"):
+        is_a_part = self.definition.options.split_is_a_part and not benchmark.keeps_splits_apart
+        if is_a_part and split not in (None, "all"):
             notes.append(kinds.SPLIT(split=split))
         reader = record.model.name if record.model else "a model that is not recorded"
-        if scored.task.is_for_reader and benchmark.official_reader not in (None, reader):
+        is_unofficial = benchmark.official_reader not in (None, reader)
+        if (
+            scored.task.is_for_reader
+            and is_unofficial
+            and not (self.own_title and scored.task.is_own_set(scored.docs))
+        ):
             notes.append(kinds.UNOFFICIAL_READER(reader=reader, official=benchmark.official_reader))
         if (then := scored.docs[0]["tellback"]["version"]) != scored.task.version:
             kind = kinds.READ_AGAIN if then in scored.task.same_prompts else kinds.OTHER_PROMPTS
@@ -255,9 +261,24 @@ class TaskRun:
     def name_and_level(self) -> str:
         return f"{self.name} ({self.level})" if self.level else self.name
 
+    @cached_property
+    def own_title(self) -> str | None:
+        """What it is called if it is on a user's own set, or on one that the user has named."""
+        title = self.definition.own_title(self.whole.scored.docs, self.record.options)
+        return title and title + self.benchmark.variant_of(self.scored)
+
+    @property
+    def set_title(self) -> str:
+        return self.own_title or self.whole.scored.title + self.benchmark.variant_of(self.scored)
+
+    @property
+    def set_apart_as(self) -> str | None:
+        """`other_set`, unless its title says as much."""
+        return None if (self.own_title or "").startswith(f"{self.other_set} (") else self.other_set
+
     @property
     def title(self) -> str:
-        parts = [self.benchmark.title(self.whole.scored), self.other_set, self.split, self.level]
+        parts = [self.set_title, self.set_apart_as, self.split, self.level]
         return " · ".join(filter(None, parts))
 
     @property

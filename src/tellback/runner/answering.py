@@ -58,10 +58,7 @@ class Answering:
 
     def work(self, stages: Iterable[Stage]) -> dict[Work, int]:
         """The requests of these stages, as far as they can be known beforehand."""
-        return {
-            self.model(stage).work(stage): len(stage.docs) * stage.task.requests_per_document
-            for stage in stages
-        }
+        return {self.model(stage).work(stage): stage.request_count for stage in stages}
 
     def ask(self, stages: Iterable[Stage], scored: dict[str, Scored]) -> None:
         """Adds each stage's replies to `scored`, by its label."""

@@ -36,7 +36,7 @@ _TYPES: dict[str, tuple[Any, str]] = {
     name: (kind, wanted)
     for names, kind, wanted in [
         ("benchmarks model task include_path", str | list[str], "a name or a list"),
-        ("reader checker device output_path covariate ray_address", str, "text"),
+        ("reader checker device output_path covariate calibrator ray_address", str, "text"),
         (" ".join(["model_args", *ADDING_UP]), _Pairs | list[_Pairs], "a mapping"),
         ("reader_args processor_args metadata", _Pairs, "a mapping"),
         ("checker_args checker_processor_args", _Pairs, "a mapping"),

@@ -92,7 +92,7 @@ def _costs(
         paces = {**trials, **entrant.cache.paces()}
         for stage, known, missing in entrant.stored(entrant.stages(plans[name])):
             counted = ilen(r for each in known.requests.values() for r in each) if known else 0
-            requests = max(counted, len(stage.docs) * stage.task.requests_per_document)
+            requests = max(counted, stage.request_count)
             stored, repeated = counted - len(missing), len(missing & shared)
             shared |= missing if stage.task.is_for_reader else set()
             to_send, pace = requests - stored - repeated, paces.get(stage.replies_name, Pace())

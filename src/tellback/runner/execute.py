@@ -15,7 +15,7 @@ from tellback.models.record import SERVED
 from tellback.models.spec import ModelSpec
 from tellback.results import kinds
 from tellback.results.folder import RunFolder, config_path, package_versions
-from tellback.results.notes import Note, add_notes, distinct_notes, noted
+from tellback.results.notes import Note, add_notes, distinct_notes
 from tellback.results.provenance import provenance_of
 from tellback.results.record import TaskRecord, WholePrompt
 from tellback.results.scored import Scored
@@ -25,14 +25,21 @@ from tellback.runner.answering import Answering
 from tellback.runner.ask import ask
 from tellback.runner.cache import replies_file
 from tellback.runner.plan import Plan
-from tellback.runner.result import Result, files_of, keep_result, result_of
+from tellback.runner.result import (
+    Result,
+    add_summary,
+    files_of,
+    keep_result,
+    keep_summary,
+    result_of,
+)
 from tellback.runner.server_check import check_finished
 from tellback.runner.usage import decoding_used, notes_on_replies
 from tellback.stage import Stage
 from tellback.tasks.benchmark import Benchmark, Summary
 from tellback.tasks.definition import Role
 from tellback.tasks.documents import caption_id, items_digest, question_fields
-from tellback.utils.files import digest, to_json, write_text
+from tellback.utils.files import digest, write_text
 from tellback.utils.secrets import redact
 
 logger = logging.getLogger(__name__)
@@ -107,10 +114,7 @@ class Execution:
                 result["files"] = files_of(self.runs[earlier].record) | result["files"]
                 earlier = self._stages[earlier].reads
             if summary := self._summaries.get(label):
-                result["calibration"] = summary
-                result["files"] = {
-                    k: v for k, v in result["files"].items() if k not in summary["files"]
-                }
+                add_summary(result, summary)
         return results
 
     def _begin(self) -> None:
@@ -210,11 +214,7 @@ class Execution:
     def _follow_up(self, label: str) -> None:
         follow_up = self._plan.follow_ups[label]
         further = [self.runs[stage.label] for stage in follow_up.stages]
-        summary, texts = follow_up.finish(self.runs[label], further)
-        if "typed_notes" not in dict(summary):  # a hook may give plain sentences
-            summary.update(noted(summary["notes"]))  # type: ignore[typeddict-item]
-        texts = {**texts, "calibration.json": to_json(summary, indent=1) + "\n"}
-        summary["files"] = {Path(n).stem: str(self._folder.keep(label, n, texts[n])) for n in texts}
+        summary = keep_summary(self._folder, label, *follow_up.finish(self.runs[label], further))
         self._summaries[label], self._folder.tasks[label].status = summary, "complete"
         self._folder.save()
 

@@ -16,7 +16,7 @@ from tellback.models.video import VideoMode
 from tellback.runner.selection import Selection
 from tellback.runner.settings import RunSettings
 from tellback.stage import Stage
-from tellback.tasks.benchmark import Benchmark, CalibrationFlags, FollowUp
+from tellback.tasks.benchmark import Benchmark, FollowUp
 from tellback.tasks.definition import CONTROL_OPTIONS, CONTROLS, Role, TaskDefinition
 from tellback.tasks.documents import caption_id
 from tellback.tasks.options import Options
@@ -164,13 +164,14 @@ def plan(
         scored = [name for name in names if name in selection.benchmark.tasks]
         wanted += (last := [planner.add_chain(selection, name) for name in scored or names])
         _check_controls(last, selection.benchmark)
-    for stage in wanted if settings.calibrate else []:
+    flags = settings.calibration
+    for stage in wanted:
         benchmark = registry.find(stage.benchmark)
-        if benchmark.follow_up and stage.task.name in benchmark.tasks:
-            made = benchmark.follow_up(stage, CalibrationFlags(settings.alpha, settings.covariate))
+        if flags and benchmark.follow_up and stage.task.name in benchmark.tasks:
+            made = benchmark.follow_up(stage, flags)
             further = [planner.add(placed(other, benchmark)) for other in made.stages]
             follow_ups[stage.label] = replace(made, stages=further)
-    if settings.calibrate and not follow_ups:
+    if flags and not follow_ups:
         raise InputError("None of these benchmarks can be calibrated. Leave out --calibrate.")
     _refuse_idle_prompts(list(planner.stages.values()))
     labels = [stage.label for stage in wanted]

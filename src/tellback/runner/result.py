@@ -1,11 +1,15 @@
 """What `run` and `score` keep of a result, and what they return and print with `--json`."""
 
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import NotRequired, final
 
 from tellback.analysis.comparison import Comparison
+from tellback.analysis.loading import named_apart
+from tellback.analysis.scoreboard import Scoreboard, add_passing_notes, scoreboard
 from tellback.captions.controls import controls_table
 from tellback.results.folder import RunFolder
-from tellback.results.notes import Printable, add_notes, noted
+from tellback.results.notes import Note, Printable, add_notes, noted
 from tellback.results.provenance import texts_of
 from tellback.results.record import TaskRecord
 from tellback.results.stored_items import write_items
@@ -29,6 +33,7 @@ class Result(Printable):
     provenance: dict[str, str | None]  # digests of what is behind it
     model: NotRequired[str]
     words: NotRequired[float | None]  # the mean length of the captions that it read
+    table: NotRequired[Scoreboard]  # of all the tasks of a single run, as `tellback table` gives it
     calibration: NotRequired[Summary]
     controls: NotRequired[dict[str, dict[str, float | None]]]  # each one's value and stderr
 
@@ -71,6 +76,22 @@ def keep_result(folder: RunFolder, run: TaskRun) -> None:
         write_items(path, run.scored, record.samples)
 
 
+def keep_summary(
+    folder: RunFolder, label: str, summary: Summary, texts: Mapping[str, str]
+) -> Summary:
+    """Writes what a stage's follow-up gave."""
+    if "typed_notes" not in dict(summary):  # a hook may give plain sentences
+        summary.update(noted(summary["notes"]))  # type: ignore[typeddict-item]
+    texts = {**texts, "calibration.json": to_json(summary, indent=1) + "\n"}
+    summary["files"] = {Path(n).stem: str(folder.keep(label, n, texts[n])) for n in texts}
+    return summary
+
+
+def add_summary(result: Result, summary: Summary) -> None:
+    result["calibration"] = summary
+    result["files"] = {k: v for k, v in result["files"].items() if k not in summary["files"]}
+
+
 def files_of(record: TaskRecord) -> dict[str, str]:
     return {kind: str(record.file(kind)) for kind in record.files if kind != "table"}
 
@@ -82,7 +103,7 @@ def result_of(run: TaskRun) -> Result:
     result = Result(
         benchmark=benchmark.name,
         task=run.task,
-        title=benchmark.title(scored),
+        title=run.set_title,
         n=len(scored.docs),
         headline=",".join(scored.headline),
         metrics=dict(record.metrics),
@@ -106,6 +127,15 @@ def result_of(run: TaskRun) -> Result:
     return result
 
 
+def add_table(results: Sequence[Result], runs: Sequence[TaskRun], notes: Sequence[Note]) -> None:
+    """`notes` are about the command. Captioning alone has no table."""
+    if scored := [run for run in runs if run.task in run.benchmark.tasks]:
+        board = scoreboard(named_apart([scored]), allow_different=True)
+        add_passing_notes(board, notes)
+        for result in results:
+            result["table"] = board
+
+
 def forget_files(result: Result) -> None:
     """Removes the paths from a result whose folder was only temporary."""
     result["files"] = {}
@@ -114,12 +144,20 @@ def forget_files(result: Result) -> None:
 
 
 def _summary(run: TaskRun) -> Table:
-    filters, values = list(run.definition.filters), run.record.metrics
+    scored, filters = run.scored, list(run.definition.filters)
+
+    def cells(name: str, filter_name: str) -> list[float | None]:
+        value, stderr = (run.record.metrics[f"{name}{e},{filter_name}"] for e in ("", "_stderr"))
+        if stderr is not None and round(stderr, 12) == 0:
+            stderr = scored.observed(filter_name, name).estimate.stderr
+        return [scored.cell(name, value), scored.cell(name, stderr)]
+
+    names = filters if filters[1:] else ["value"]
     return Table(
         title="Overall",
-        columns=["metric", *(column for name in filters for column in (name, "stderr"))],
+        columns=["metric", *(column for name in names for column in (name, "stderr"))],
         rows=[
-            [name, *(values[f"{name}{end},{f}"] for f in filters for end in ("", "_stderr"))]
-            for name in run.benchmark.summary_of(run.scored)
+            [name, *(cell for filter_name in filters for cell in cells(name, filter_name))]
+            for name in run.benchmark.summary_of(scored)
         ],
     )

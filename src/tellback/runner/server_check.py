@@ -127,7 +127,8 @@ def _most_telling(stored: Mapping[str, Reply]) -> list[str]:
 
 
 def _beginning(reply: Reply) -> str:
-    return " ".join(f"{reply.reasoning} {reply}".split())[:_BEGINNING]
+    text = round(float(reply)) if reply.is_mean else reply  # its decimals vary with the batch
+    return " ".join(f"{reply.reasoning} {text}".split())[:_BEGINNING]
 
 
 def _stands_apart(stored: Reply, fresh: Sequence[Reply]) -> bool:

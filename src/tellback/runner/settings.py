@@ -15,6 +15,7 @@ from tellback.results.folder import config_path
 from tellback.runner.checkpoints import Models
 from tellback.runner.selection import GivenCaptions
 from tellback.stage import check_limit
+from tellback.tasks.benchmark import CalibrationFlags
 from tellback.tasks.definition import ROLES, Role
 from tellback.tasks.options import options_in, user_path
 from tellback.tasks.registry import IncludePath
@@ -73,6 +74,7 @@ class RunSettings:
     calibrate: bool = False
     alpha: float | None = None
     covariate: str | None = None
+    calibrator: str | Path | None = None
     stock: bool = False
     report: bool = True
     ray_address: str | None = None
@@ -90,18 +92,17 @@ class RunSettings:
                 "Name a benchmark, such as captionqa, or list `benchmarks` in --config."
             )
         check_limit(self.limit)
-        if self.race and self.calibrate:
+        if self.calibration and self.race:
             raise InputError(
                 "--race goes by the raw score, and --calibrate by the calibrated one. Race first, "
                 "and then calibrate the checkpoints that are left."
             )
-        if not self.calibrate and (self.alpha is not None or self.covariate):
-            raise InputError(
-                "--alpha and --covariate only apply to a calibration. Add --calibrate, or leave "
-                "them out."
-            )
         if self.ray_address is not None and not isinstance(self.workers, int):
             raise InputError("--ray_address needs --workers N, and does not go with torchrun.")
+
+    @property
+    def calibration(self) -> CalibrationFlags | None:
+        return CalibrationFlags.of(self.calibrate, self.alpha, self.covariate, self.calibrator)
 
     @property
     def folder(self) -> Path | None:

@@ -14,6 +14,7 @@ from tellback.analysis.comparison import compare, no_comparison
 from tellback.analysis.grouping import in_order
 from tellback.analysis.loading import load_runs, named_apart, scored_in
 from tellback.analysis.report.page import ReportSettings, render
+from tellback.analysis.scoreboard import add_passing_notes
 from tellback.results.folder import INDEX, config_path, report_path, run_folders, withdraw_report
 from tellback.results.notes import Note, add_notes, warning
 from tellback.results.task_run import TaskRun
@@ -25,7 +26,7 @@ from tellback.runner.execute import Execution
 from tellback.runner.plan import Plan
 from tellback.runner.progress import Progress
 from tellback.runner.race import Race
-from tellback.runner.result import Result, Sweep, forget_files
+from tellback.runner.result import Result, Sweep, add_table, forget_files
 from tellback.runner.wandb_log import WandbLog
 from tellback.tasks.definition import ROLES
 from tellback.utils.errors import RunError, TellbackError
@@ -50,6 +51,7 @@ def run_one(
             execution.run(role)
         results, finished = execution.results(), list(execution.runs.values())
         notes = log.send([finished]) if log else []
+        add_table(results, [execution.runs[label] for label in plan.wanted], notes)
     if path and plan.settings.report and plan.is_scored:
         page = {"report": str(report_path(path))}
         if not (execution.is_unchanged and report_path(path).exists()):
@@ -110,8 +112,7 @@ def sweep(
         notes += log.send(finished) if log else []
         add_notes(compared, notes)
         if compared["table"]:
-            compared["table"]["brief_notes"][:0] = map(str, notes)
-            compared["table"]["typed_brief_notes"][:0] = (note.printed() for note in notes)
+            add_passing_notes(compared["table"], notes)
         results = [result for run in done.values() for result in run.results()]
         for result in results if path is None else []:
             forget_files(result)

@@ -65,6 +65,12 @@ def notes_on_replies(stage: Stage, scored: Scored) -> list[Note]:
         notes.append(kinds.ASKED_AGAIN(again, total=total, stage=task.name, tokens=limit))
     else:
         notes += scored.notes_on_cut_off(limit)
+    if stage.decoding.expected_over and not stage.decoding.may_reply_instead:
+        replies = scored.replies.items()
+        if read := [
+            n for n, each in replies if any(r.path != "packed" and not r.is_mean for r in each)
+        ]:
+            notes.append(kinds.READ_RATINGS(read, total=total))
     return notes + (_usage_notes(task.name, scored.usage) if scored.usage else [])
 
 

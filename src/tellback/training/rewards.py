@@ -89,8 +89,8 @@ def trl_reward(
                 f"The reward got no column '{wanted[listed]}', only {first_few(columns, 12)}. Name "
                 f"the {listed}' column with column=, and keep remove_unused_columns=False."
             )
-        for name in (name for name in further if name not in found):  # the scorer then names it
-            found |= {alike: columns[alike] for alike in get_close_matches(name, columns, 1, 0.85)}
+        for name in (name for name in wanted if name not in found):  # the scorer then names it
+            found |= {alike: columns[alike] for alike in get_close_matches(name, columns, 1, 0.8)}
         rows = [dict(zip(found, cells, strict=True)) for cells in zip(*found.values(), strict=True)]
         captions = finder.from_trl(prompts, completions, columns)
         step = getattr(columns.get("trainer_state"), "global_step", 0)

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
 from more_itertools import always_iterable
 
+from tellback.judging.records import Calibration, system_labels
+from tellback.judging.ridge import CONTROL, SYSTEM, JudgedItems
 from tellback.results import kinds, migration
 from tellback.results.encodings import noting_encodings
 from tellback.results.notes import Note, add_notes, notes_of, warning
@@ -13,17 +14,13 @@ from tellback.results.observed import Observed
 from tellback.results.task_run import TaskRun
 from tellback.stage import Stage
 from tellback.tasks.benchmark import CalibrationFlags, Findings, FollowUp
-from tellback.tasks.crai.calibration import controls
 from tellback.tasks.crai.calibration import fit as calibration
-from tellback.tasks.crai.calibration.calibrator import CONTROL, SYSTEM, Calibrator, JudgedItem
-from tellback.tasks.crai.calibration.fit import TRAIN_SPLIT, Split
+from tellback.tasks.crai.calibration.fit import RUBRIC, TRAIN_SPLIT, CraiCalibrator, Split
 from tellback.tasks.crai.calibration.judges import judge_at, judge_of
-from tellback.tasks.crai.calibration.records import Calibration, system_labels
-from tellback.tasks.crai.scoring import DIMENSIONS
 from tellback.tasks.crai.tables import read_judgements, to_tsv
 from tellback.tasks.options import user_path
 from tellback.utils.errors import InputError
-from tellback.utils.files import to_json, write_json, write_text
+from tellback.utils.files import write_text
 from tellback.utils.files.text import read_json
 from tellback.utils.records.sheets import column_name
 
@@ -53,9 +50,11 @@ def calibrate(
     trained, applied = _paths(train), _paths(apply)
     if bool(trained) == (calibrator is not None):
         raise InputError("Give either --train to fit a calibrator, or --calibrator to reuse one.")
-    if calibrator is not None and (alpha is not None or covariate):
+    CalibrationFlags.of(True, alpha, covariate, calibrator)
+    if user_path(data).is_file():
         raise InputError(
-            "A saved calibrator has its own alpha and covariate. Leave out --alpha and --covariate."
+            f"{data}: is a file, and this command takes the folder of CRAI's splits. For a table "
+            "of ratings, use `tellback score ratings` with --calibrate or --calibrator."
         )
     target = Split.load(data, split)
     notes: list[Note] = []
@@ -64,7 +63,7 @@ def calibrate(
         column = column_name(covariate or "version")
         fitted, notes = calibration.fit(Split.load(data, TRAIN_SPLIT), judges, column, alpha)
     else:
-        fitted = Calibrator.load(user_path(calibrator))
+        fitted = CraiCalibrator.load(user_path(calibrator))
     predictions, result = calibration.apply(fitted, target, [judge_at(p, split) for p in applied])
     add_notes(result, notes, first=True)
     if output_path is not None:
@@ -78,7 +77,7 @@ def calibrate(
             )
         write_text(paths["predictions"], to_tsv(predictions))
         if "calibrator" in paths:
-            write_json(paths["calibrator"], fitted.model_dump())
+            write_text(paths["calibrator"], fitted.text)
         result["files"] = {kind: str(path) for kind, path in paths.items()}
     return result
 
@@ -96,27 +95,31 @@ def _output_paths(path: Path, *, with_calibrator: bool) -> dict[str, Path]:
 
 
 def after_run(stage: Stage, flags: CalibrationFlags) -> FollowUp:
-    """Judge train as well, fit to it, and predict the stage's split."""
-    on_train, covariate = (
-        stage.with_options(split=TRAIN_SPLIT),
-        column_name(flags.covariate or "version"),
-    )
-    train, target = (
-        Split.load(s.options.data, s.docs[0]["split"]).only({doc["id"] for doc in s.docs})
-        for s in (on_train, stage)
-    )
-    calibration.check_train(train, covariate, flags.alpha)
-    calibration.refuse_leakage(train.photos(), target)
-    target.levels(covariate)
+    """Judge train as well and fit to it, unless a fit is given. Then predict the stage's split."""
+    target, covariate = _split_of(stage), column_name(flags.covariate or "version")
+    saved, further = CraiCalibrator.load(flags.calibrator) if flags.calibrator else None, []
+    if saved is None:
+        further = [stage.with_options(split=TRAIN_SPLIT)]
+        calibration.check_train(train := _split_of(further[0]), covariate, flags.alpha)
+    calibration.refuse_leakage(saved.train_photos if saved else train.photos(), target)
+    target.levels(saved.covariate if saved else covariate)
 
     def finish(run: TaskRun, trained: Sequence[TaskRun]) -> tuple[Calibration, dict[str, str]]:
-        fitted, notes = calibration.fit(train, [judge_of(trained[0])], covariate, flags.alpha)
+        fitted, notes = (
+            (saved, [])
+            if saved
+            else calibration.fit(train, [judge_of(trained[0])], covariate, flags.alpha)
+        )
         predictions, result = calibration.apply(fitted, target, [judge_of(run)])
         add_notes(result, notes, first=True)
-        saved = to_json(fitted.model_dump(), indent=1) + "\n"
-        return result, {"calibrated.tsv": to_tsv(predictions), "calibrator.json": saved}
+        return result, {"calibrated.tsv": to_tsv(predictions), "calibrator.json": fitted.text}
 
-    return FollowUp([on_train], finish)
+    return FollowUp(further, finish)
+
+
+def _split_of(stage: Stage) -> Split:
+    split = Split.load(stage.options.data, stage.docs[0]["split"])
+    return split.only({doc["id"] for doc in stage.docs})
 
 
 def findings(run: TaskRun) -> Findings:
@@ -128,24 +131,24 @@ def findings(run: TaskRun) -> Findings:
     if not (calibrator and calibrated and summary):
         return Findings(verdict=f"{missing} Run it with --calibrate.")
     try:
-        return _calibrated(run, Calibrator.load(calibrator), calibrated, summary)
+        return _calibrated(run, CraiCalibrator.load(calibrator), calibrated, summary)
     except InputError as error:
         return Findings(verdict=missing, notes=[warning(f"The calibration is left out. {error}")])
 
 
-def _calibrated(run: TaskRun, fitted: Calibrator, table: Path, summary: Path) -> Findings:
+def _calibrated(run: TaskRun, fitted: CraiCalibrator, table: Path, summary: Path) -> Findings:
     docs, scores = run.scored.docs, read_judgements(table)
-    rows = [[row[name] for name in DIMENSIONS] for doc in docs if (row := scores.get(doc["id"]))]
+    rows = [row for doc in docs if (row := scores.get(doc["id"]))]
     if len(rows) < len(docs):
         raise InputError(f"{table}: lacks some of the run's items. Run its command again.")
     levels = _levels(run, fitted.covariate)
-    items = [JudgedItem(doc["id"], doc["cluster"], levels[doc["id"]], (None,)) for doc in docs]
-    predicted = {SYSTEM: np.array(rows), CONTROL: fitted.systems[CONTROL].predict(items)}
-    evaluation = controls.Evaluation(items, predicted, [doc["target"] for doc in docs])
+    named = [(doc["id"], doc["cluster"], levels[doc["id"]]) for doc in docs]
+    items = JudgedItems.of(RUBRIC, named, [[None] * len(docs)])
+    predicted = {SYSTEM: calibration.as_rows(rows), CONTROL: fitted.systems[CONTROL].predict(items)}
+    evaluation = calibration.evaluation(items, predicted, [doc["target"] for doc in docs])
 
     def observed(name: str) -> Observed:
-        pairs = zip(evaluation.composites[name].tolist(), evaluation.human.tolist(), strict=True)
-        return Observed.of(run.scored.metric, zip(docs, pairs, strict=True))
+        return Observed.of(run.scored.metric, zip(docs, evaluation.pairs(name), strict=True))
 
     labels = system_labels(fitted.covariate)
     stored = migration.calibration(read_json(summary))
@@ -154,7 +157,7 @@ def _calibrated(run: TaskRun, fitted: Calibrator, table: Path, summary: Path) ->
         systems={labels[SYSTEM]: observed(SYSTEM)},
         controls={labels[CONTROL]: observed(CONTROL)},
         submitted=labels[SYSTEM],
-        verdict=controls.verdict(evaluation.against_control(), fitted.covariate, [run.name]),
+        verdict=evaluation.verdict(evaluation.against_control(), fitted.covariate, [run.name]),
         notes=[*notes_of(stored), *edited],
         tables=stored["tables"],
     )

@@ -96,6 +96,7 @@ def test_a_sheet_gives_the_ids_of_a_set_of_questions(claims):
         ("image,claim,reference\n0.png,a,one\n0.png,b,two\n", "line 3: .* another reference"),
         ("image,video,claim\n0.png,,a\n,b.mp4,b\n", "images and clips as two sets"),
         ("image,claim,references\n0.png,a,b\n", "has 'references' and no 'reference'"),
+        ("image,cliam,reference\n0.png,a,b\n", "has 'cliam' and no 'claim'"),
         ("id,claim\nx,a\n", "no 'image' or 'video' to show"),
     ],
 )
@@ -261,6 +262,23 @@ def test_another_judges_verdicts_get_the_table(claims, tmp_path, cli):
     assert "a leads with 100.0%" in cli("compare", tmp_path / "a", tmp_path / "b").stdout
 
 
+@pytest.mark.parametrize("denial", ["no", "No.", "not_supported", "false"])
+def test_a_verdict_that_only_denies_is_refused_and_never_left_out(claims, tmp_path, denial):
+    verdicts = {f"p{i}/{n}": "yes" for i in range(3) for n in range(4)} | {"p1/2": denial}
+    (file := tmp_path / "verdicts.json").write_text(json.dumps(verdicts))
+    with pytest.raises(InputError, match=r"p1/2\. Write each verdict as supported, contradicted"):
+        tellback.score("claims", file, data=claims)
+
+
+def test_another_judge_gives_verdicts_on_the_captions_own_claims(claims, tmp_path):
+    tellback.run("claims", data=claims, output_path=(run := tmp_path / "run"), **models())
+    rows = [row for row in tellback.items(run) if row["stage"] == "claims_made"]
+    verdicts = {r["id"]: "supported" if "mood" in r["question"] else "contradicted" for r in rows}
+    (file := tmp_path / "verdicts.json").write_text(json.dumps(verdicts))
+    given = {"data": claims, "task": "claims_made", "options": {"captions": str(run)}}
+    assert values(tellback.score("claims", file, **given))["invented"] == 0.75
+
+
 def test_a_race_goes_by_both_tasks_and_the_report_shows_each_verdict(tmp_path):
     rests = {"true": "shape is square. size is small.", "liar": "shape is round. size is huge."}
     swept = tellback.run(
@@ -273,10 +291,9 @@ def test_a_race_goes_by_both_tasks_and_the_report_shows_each_verdict(tmp_path):
         output_path=tmp_path / "run",
     )
     assert [result["n"] for result in swept["runs"]] == [80, 60, 80, 60]
-    assert "claims: true leads with 75.0%, clearly ahead" in swept["table"]["verdict"]
-    assert (
-        "claims_made: true leads with 0.0% (lower is better), clearly" in swept["table"]["verdict"]
-    )
+    verdict = swept["table"]["verdict"]
+    assert "set (claims): true leads with 75.0%, clearly ahead" in verdict
+    assert "set (claims_made): true leads with 0.0% (lower is better), clearly" in verdict
     page = (tmp_path / "run/report.html").read_text().partition('id="claims_made"')[2]
     data = json.loads(page.partition('type="application/json">')[2].partition("</script>")[0])
     shown = {

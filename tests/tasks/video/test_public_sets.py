@@ -203,7 +203,7 @@ def test_a_full_disk_and_a_missing_set_are_named(hub, monkeypatch):
 
 def test_the_users_own_folder_goes_before_a_set_of_its_name(hub, tmp_path):
     write_video(tmp_path / "nextqa")
-    assert (run("nextqa")["title"], hub.asked) == ("video_fidelity", [])
+    assert (run("nextqa")["title"], hub.asked) == ("nextqa (video_fidelity)", [])
 
 
 def in_the_repositorys_layout(rows):
@@ -260,7 +260,8 @@ def test_a_set_of_ones_own_is_not_taken_for_next_qa(videos):
     question = {"question": "Which is first?", "choices": [*OPTIONS, "gray", "pink"]}
     rows = [{"video": "7", "answer": "red", "category": "DC"} | question]
     result = run(rows, options={"videos": str(videos)})
-    assert (result["title"], result["metrics"]["fidelity,flexible"]) == ("video_fidelity", 1)
+    assert result["title"] == "rows (video_fidelity)"
+    assert result["metrics"]["fidelity,flexible"] == 1
     assert "NExT" not in json.dumps(result)
 
 

@@ -1,9 +1,8 @@
 // The item browser.
 const PAGE_SIZE = 10;
 const GROUP = "group.";
-const FILTERS = ["search", "verdict", "verdict_b", "disagree"];
+const FILTERS = ["search", "verdict", "verdict_b", "disagree", "item"];
 const form = document.querySelector("#items form");
-const dialog = document.querySelector("dialog");
 const parsed = new Map();
 let drawnItems, drawnTask;
 
@@ -35,13 +34,15 @@ function selectionOf(view) {
   };
 }
 
-function matching({ data, a, b, groups, search, verdict, verdict_b, disagree }) {
+function matching({ data, a, b, groups, search, verdict, verdict_b, disagree, item: wanted }) {
   const runs = [a, b].map((name) => data.runs.indexOf(name));
   const has = (labels, [group, label]) => labels.some((pair) => pair[0] === group && pair[1] === label);
   const inGroups = data.labels.map((labels) => groups.every((wanted) => has(labels, wanted)));
   const words = search.trim().toLowerCase();
-  const holds = (text) => Boolean(text?.toLowerCase().includes(words));
-  const inLabels = data.labels.map((labels) => labels.some((pair) => isNamed(pair.join(": "))));
+  const holds = (text) => Boolean(text) && words.split(/\s+/).every((word) => text.toLowerCase().includes(word));
+  // A group's name is in every item, so it counts only in a search such as "domain: natural".
+  const searched = (pair) => (words.includes(":") ? pair.join(": ") : pair[1]);
+  const inLabels = data.labels.map((labels) => labels.some((pair) => isNamed(searched(pair))));
   const captioned = new Set(
     runs.flatMap((run) => Object.keys(data.captions[run]).filter((key) => holds(data.captions[run][key]))),
   );
@@ -50,11 +51,14 @@ function matching({ data, a, b, groups, search, verdict, verdict_b, disagree }) 
     return holds(label) || holds(label.replaceAll("_", " "));
   }
 
-  return data.items.filter((item) => {
+  const order = data.orders[runs[0]];
+  const items = order.length ? [...new Set([...order.map((at) => data.items[at]), ...data.items])] : data.items;
+  return items.filter((item) => {
     const [first, second] = runs.map((run) => data.answers[item.answers[run]]);
     const differ = (part) => first && second && first[part].toLowerCase() !== second[part].toLowerCase();
     return (
       (first || second) &&
+      (!wanted || item.id === wanted) &&
       inGroups[item.groups] &&
       (!verdict || first?.[0] === verdict) &&
       (!verdict_b || second?.[0] === verdict_b) &&
@@ -116,7 +120,7 @@ function drawPictures(article, item, pictures) {
     const figure = add(strip, "figure");
     const button = add(figure, "button");
     Object.assign(add(button, "img"), { src: imageAt(place), alt: `Enlarge ${item.source} ${label}` });
-    button.addEventListener("click", () => go({ zoom: `${index + 1}:${item.source}` }));
+    button.addEventListener("click", () => go({ zoom: `${index + 1}:${item.id}` }, { state: "zoomed" }));
     if (label) add(figure, "figcaption", label, "quiet");
   });
 }
@@ -126,6 +130,10 @@ function drawItem(list, { data, a, b }, item) {
   article.dataset.id = item.id;
   const pictures = lookUp(data.pictures, item.source);
   if (pictures) drawPictures(article, item, pictures);
+  drawTexts(article, { data, a, b }, item);
+}
+
+function drawTexts(article, { data, a, b }, item) {
   const question = add(article, "div");
   const labels = data.labels[item.groups].map((pair) => pair.join(": "));
   add(question, "p", [item.id, ...labels].join(" · "), "quiet");
@@ -151,15 +159,6 @@ function drawItem(list, { data, a, b }, item) {
   }
 }
 
-function drawZoom({ data }, view) {
-  const [, number, source] = view.get("zoom")?.match(/^(\d+):(.*)$/s) ?? [];
-  const picture = lookUp(data.pictures, source)?.[number - 1];
-  if (!picture) return dialog.close();
-  dialog.querySelector("span").textContent = [source, picture[0]].filter(Boolean).join(" · ");
-  Object.assign(dialog.querySelector("img"), { src: imageAt(picture[1]), className: "" });
-  if (!dialog.open) dialog.showModal();
-}
-
 function drawItems(view) {
   const selection = selectionOf(view);
   const { data, ...asked } = selection;
@@ -171,6 +170,7 @@ function drawItems(view) {
   const notes = document.getElementById("item-notes");
   notes.replaceChildren();
   for (const name of selection.unknown) add(notes, "li", `The link names ${name}, which is not here.`);
+  if (selection.item) add(notes, "li", `Only the item ${selection.item} is shown. Clear the filters for the others.`);
   for (const note of data.notes) add(notes, "li", note);
   const shown = matching(selection);
   const pages = Math.max(1, Math.ceil(shown.length / PAGE_SIZE));
@@ -191,12 +191,25 @@ function withoutFilters() {
   return Object.fromEntries([...FILTERS, ...groups, "page"].map((name) => [name, ""]));
 }
 
+// Another benchmark keeps the pair of checkpoints, and each filter that it can meet.
+function keptFor(task, { a, b }) {
+  const data = dataOf(document.getElementById(task).querySelector("script"));
+  const kept = { item: "", a: data.runs.includes(a) ? a : "", b: data.runs.includes(b) ? b : "" };
+  for (const [name, value] of currentView()) {
+    const isLabel = (pair) => GROUP + pair[0] === name && pair[1] === value;
+    if (name.startsWith(GROUP) && !data.labels.flat().some(isLabel)) kept[name] = "";
+    if (name.startsWith("verdict") && !data.answers.some((answer) => answer[0] === value)) kept[name] = "";
+  }
+  if (data.runs.length < 2) kept.disagree = kept.verdict_b = "";
+  return kept;
+}
+
 function listenToItems() {
   form.addEventListener("submit", (event) => event.preventDefault());
   form.addEventListener("input", ({ target }) => {
     const { task, a, b, data, search } = selectionOf(currentView());
     // The checkpoints are named, so that the link stays true when another one takes the lead.
-    const kept = target.name === "task" ? { ...withoutFilters(), a: "", b: "" } : { task, a, b };
+    const kept = target.name === "task" ? keptFor(target.value, { a, b }) : { task, a, b, item: "" };
     if (data.runs.length < 2) kept.a = kept.b = "";
     if (target.name === "a" && target.value === b) kept.b = a;
     // Typing on makes no further step for Back to undo.
@@ -207,14 +220,7 @@ function listenToItems() {
   for (const button of document.querySelectorAll("[data-turn]")) {
     button.addEventListener("click", () => {
       go({ at: "items", page: button.value });
-      scrollToPlace();
+      scrollToPlace({ toTheList: true });
     });
   }
-  dialog.addEventListener("click", ({ target }) => {
-    if (target.tagName === "IMG") target.classList.toggle("whole");
-    else if (target === dialog || target.tagName === "BUTTON") dialog.close();
-  });
-  dialog.addEventListener("close", () => {
-    if (!dialog.open && currentView().has("zoom")) go({ zoom: "" }, { replace: true });
-  });
 }

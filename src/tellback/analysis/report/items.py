@@ -99,6 +99,7 @@ class Browser(TypedDict):
     captions: list[dict[str, str]]
     pictures: Placed
     notes: list[str]
+    orders: list[list[int]]  # for each run, the items in its own order, if the benchmark has one
 
 
 class _Pool(Generic[T]):
@@ -118,6 +119,7 @@ def browser_data(
     docs = {doc["id"]: doc for run in reversed(runs) for doc in run.scored.docs}
     sources, labels, answers = _sources(runs, docs), _Pool[Labels](), _Pool[Answer]()
     truths = _Pool[str]()
+    verdicts = [view.verdicts(run.scored) if view.verdicts else {} for run in runs]
     if runs[0].definition.has_varying_items:  # those about one image stay together
         docs = {doc["id"]: doc for doc in flatten(map_reduce(docs.values(), caption_id).values())}
     items = [
@@ -134,13 +136,16 @@ def browser_data(
             question=question_of(runs[0], doc) if shown else "",
             truth=truths.place(_truth(runs[0], doc) if shown else ""),
             answers=[
-                answers.place(_answer(run, *by_id[name], shown)) if name in by_id else None
-                for run, by_id in zip(runs, marked, strict=True)
+                answers.place(_answer(run, *by_id[name], said.get(name), shown))
+                if name in by_id
+                else None
+                for run, by_id, said in zip(runs, marked, verdicts, strict=True)
             ],
         )
         for name, doc in docs.items()
     ]
     pictures, notes = gallery.add(find_media(runs, sources, moved) if shown else FoundMedia())
+    places = {name: place for place, name in enumerate(docs)}
     browser = Browser(
         runs=[run.name for run in runs],
         names=[section.labels[run.name] for run in runs],
@@ -151,7 +156,8 @@ def browser_data(
         answers=list(answers.places),
         captions=[captions_read(run.scored.docs) if shown else {} for run in runs],
         pictures=pictures,
-        notes=list(map(str, notes)) if shown else [_PRIVATE],
+        notes=[*map(str, notes), *filter(None, [view.order])] if shown else [_PRIVATE],
+        orders=[[places[name] for name in said] for said in verdicts],
     )
     return browser, notes
 
@@ -191,13 +197,13 @@ def _spelled(run: TaskRun, value: Any) -> str:
     return "" if value is None else run.benchmark.items.spell(value)
 
 
-def _answer(run: TaskRun, doc: Doc, outcome: Outcome, shown: bool) -> Answer:
+def _answer(run: TaskRun, doc: Doc, outcome: Outcome, verdict: str | None, shown: bool) -> Answer:
     """Leaves out the reply unless the data is `shown`, since it may quote private data."""
     replies = run.scored.replies[doc["id"]] if shown else []
     text = " | ".join(reply.refusal or reply for reply in replies)
     thoughts = " | ".join(reply.reasoning for reply in replies if reply.reasoning)
     reading = _cut(_spelled(run, outcome.get("picked")), _LONGEST_REPLY)
-    verdict = _verdict(run, doc, outcome)
+    verdict = verdict or _verdict(run, doc, outcome)
     return verdict, reading, _cut(text, _LONGEST_REPLY), _cut(thoughts, _LONGEST_REASONING)
 
 

@@ -1,5 +1,6 @@
 // The overview, the tasks' sections and the navigation.
 const DETAILS = "details.";
+const PAPER_WIDTH = 680;
 const grids = Object.fromEntries(
   [...document.querySelectorAll("[data-columns]")].map((grid) => [grid.dataset.columns, grid]),
 );
@@ -18,6 +19,9 @@ function drawBoard(view) {
     grids.all.classList.toggle("stacked", !fits() && grids.all.querySelectorAll("tbody tr").length < 7);
     shown = lookUp(grids, view.get("columns")) ?? (fits() ? grids.all : grids.headlines);
     for (const grid of Object.values(grids)) grid.hidden = grid !== shown;
+    for (const copies of document.querySelectorAll("[data-copies]")) {
+      copies.hidden = grids[copies.dataset.copies] !== shown;
+    }
     const button = document.getElementById("columns");
     button.value = shown === grids.all ? "headlines" : "all";
     button.textContent = shown === grids.all ? "Headlines only" : "All columns";
@@ -45,11 +49,28 @@ function drawPage() {
   drawItems(view);
 }
 
+// Back returns the focus to the link that was followed, or to its section if that was redrawn.
+const leftFrom = new Map();
+
+function comeBack() {
+  drawPage();
+  leftFrom.get(location.hash)?.find((element) => element?.isConnected)?.focus({ preventScroll: true });
+  leftFrom.delete(location.hash);
+}
+
 // A link to items replaces the filters, and a link in the navigation keeps them.
 function follow(link) {
   const asked = Object.fromEntries(new URLSearchParams(link.getAttribute("href").slice(1)));
+  leftFrom.set(location.hash, [link, link.closest("section")]);
   go(link.dataset.at ? asked : { ...withoutFilters(), a: "", b: "", ...asked });
-  scrollToPlace();
+  scrollToPlace({ toTheList: !link.dataset.at });
+}
+
+// Paper cannot scroll, so a wide table is scaled down to it.
+function fitToPaper() {
+  for (const table of document.querySelectorAll(".scrolls table")) {
+    table.style.setProperty("--fit", Math.min(1, PAPER_WIDTH / (table.offsetWidth || 1)));
+  }
 }
 
 document.addEventListener("click", (event) => {
@@ -68,13 +89,15 @@ for (const section of document.querySelectorAll(".task")) {
   });
 }
 listenToItems();
+listenToZoom();
 addEventListener("resize", () => drawBoard(currentView()));
-addEventListener("popstate", drawPage);
+addEventListener("beforeprint", fitToPaper);
+addEventListener("popstate", comeBack);
 // The browser restores the place on Back. An address that was typed or pasted has no place yet.
 addEventListener("hashchange", () => {
   if (!history.state) scrollToPlace();
-  history.replaceState("drawn", "");
+  history.replaceState(history.state ?? "drawn", "");
 });
 drawPage();
 scrollToPlace();
-history.replaceState("drawn", "");
+history.replaceState(history.state ?? "drawn", "");

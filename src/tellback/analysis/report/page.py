@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _FOLDER = Path(__file__).parent
-_SCRIPTS = ("view.js", "saving.js", "items.js", "page.js")
+_SCRIPTS = ("view.js", "saving.js", "items.js", "zoom.js", "page.js")
 _FEATURED = 4
 
 
@@ -82,8 +82,11 @@ def render(runs: Sequence[TaskRun], settings: ReportSettings) -> str:
     gallery, sections, brief = Gallery(), [], board["typed_brief_notes"]
     for note in (note for note in brief if note["kind"] == kinds.NOT_ALIKE.name):
         logger.warning("%s", note["text"])
-    for key, task_runs in zip(section_keys(groups), groups, strict=True):
-        benchmark, ranking = task_runs[0].benchmark, headline_ranking(task_runs)
+    rankings = list(map(headline_ranking, groups))
+    leading = (name for ranking in rankings for name in ranking.ranked[:_FEATURED])
+    coloured = [labels[name] for name in unique_everseen([*leading, *labels])]
+    for key, task_runs, ranking in zip(section_keys(groups), groups, rankings, strict=True):
+        benchmark = task_runs[0].benchmark
         by_name = {run.name: run for run in task_runs}
         featured = [by_name[name] for name in unique_everseen([*ranking.ranked, *by_name])]
         shows_data = settings.with_private_data or not benchmark.is_private
@@ -93,10 +96,14 @@ def render(runs: Sequence[TaskRun], settings: ReportSettings) -> str:
             gallery,
             settings.data.get(benchmark.name),
         )
-        for problem in (n.about(task_runs[0].task) for n in picture_notes if n.level == "warning"):
+        for problem in (
+            n.about(task_runs[0].own_title or task_runs[0].task)
+            for n in picture_notes
+            if n.level == "warning"
+        ):
             brief.append(problem.printed())
             logger.warning("%s", problem.text)
-        sections.append(shown_section(key, section, ranking, browser))
+        sections.append(shown_section(key, section, ranking, browser, coloured))
     script = "\n".join((_FOLDER / name).read_text(encoding="utf-8") for name in _SCRIPTS)
     template = templates().get_template("page.html")
     return template.render(

@@ -16,7 +16,7 @@ from tellback.tasks.metrics import SHARE
 from tellback.utils import plots
 from tellback.utils.names import shortened
 from tellback.utils.plots import Link, Plot
-from tellback.utils.render.cells import Delta, Interval, PValue, Unit, number
+from tellback.utils.render.cells import Interval, Unit, delta, number, p_value
 from tellback.utils.render.tables import Table
 
 _MOST_BARS = 30
@@ -56,7 +56,7 @@ def _lines(section: Section, names: Mapping[str, str]) -> list[_Line]:
 
 def scores_table(section: Section, ranking: Ranking) -> Table:
     first, unit = section.runs[0], ranking.unit
-    metric, filter_name = first.scored.headline
+    metric = first.scored.metric.name
     others = [name for name in first.benchmark.summary_of(first.scored) if name != metric]
     has_rivals = len(ranking.ranked) > 1
     has_lengths = any(run.caption_lengths for run in section.runs)
@@ -70,16 +70,15 @@ def scores_table(section: Section, ranking: Ranking) -> Table:
         lead = ranking.leads.get(line.run.name) if line.run and line.is_ranked else None
         if has_rivals and lead:
             yield from (
-                Delta(lead.value, unit),
+                delta(lead.value, unit),
                 Interval(lead.ci95, unit, signed=True),
-                PValue(lead.p),
+                p_value(lead.p),
             )
         else:
             yield from [""] * 3 * has_rivals
         for name in others:
             if line.run and line.kind == "checkpoint" and name in line.run.scored.metrics:
-                value, bounds = line.run.scored.value(name), line.run.scored.metrics[name].bounds
-                yield value if isinstance(value, int) else number(value, Unit.of(bounds == SHARE))
+                yield line.run.scored.cell(name, line.run.scored.value(name))
             else:
                 yield ""
         lengths = line.run.caption_lengths if line.run and line.kind == "checkpoint" else None
@@ -88,7 +87,7 @@ def scores_table(section: Section, ranking: Ranking) -> Table:
 
     against = ["leader minus this", "95% interval", "paired test"] * has_rivals
     return Table(
-        title=f"{first.title}: scores under the filter {filter_name}",
+        title=f"{first.title}: scores{first.scored.under_filter()}",
         columns=[
             "checkpoint",
             first.scored.metric.axis_title,

@@ -4,8 +4,8 @@ The part of the page's URL after the # names what is shown, so every view can be
 """
 
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from operator import itemgetter
 from urllib.parse import urlencode
@@ -15,7 +15,7 @@ from more_itertools import map_reduce
 
 from tellback.analysis.columns import Ranking
 from tellback.analysis.comparison import by_group, group_tables
-from tellback.analysis.gaps import Losses, gap, gap_table
+from tellback.analysis.gaps import GapLabel, Losses, gap, gap_table, loser_and_winner
 from tellback.analysis.mismatches import check_alike
 from tellback.analysis.notes import footnotes_of
 from tellback.analysis.report import scores
@@ -53,6 +53,8 @@ def section_keys(kinds: Sequence[Sequence[TaskRun]]) -> list[str]:
 
 def items_address(section: str, link: Link) -> str:
     view = {"at": "items", "task": section, "a": link.run, "verdict": link.verdict}
+    view |= {"item": link.item, "b": link.rival, "verdict_b": link.rival_verdict}
+    view |= {"disagree": link.rival and "verdicts"}
     view |= {f"group.{group}": label for group, label in link.groups.items()}
     return "#" + urlencode({name: value for name, value in view.items() if value}, errors="replace")
 
@@ -63,9 +65,9 @@ class Figure:
     svg: Markup
 
     @classmethod
-    def of(cls, plot: Plot, subtitle: str, section: str) -> "Figure":
+    def of(cls, plot: Plot, subtitle: str, section: str, coloured: Sequence[str]) -> "Figure":
         name = " ".join(filter(None, [section, plot.title, plot.run]))
-        return cls(name, Markup(to_svg(plot, subtitle, partial(items_address, section))))
+        return cls(name, Markup(to_svg(plot, subtitle, partial(items_address, section), coloured)))
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,7 @@ class ShownTable:
 
     table: Table
     links: Mapping[tuple[int, int], str] = field(default_factory=dict)  # by row and column
+    copied_title: str = ""  # with what the page around it would otherwise say
 
     @classmethod
     def with_label_links(cls, table: Table, addresses: Mapping[str, str]) -> "ShownTable":
@@ -101,11 +104,15 @@ class ShownTable:
 
     @property
     def csv(self) -> str:
-        return table_csv(self.table)
+        return table_csv(self._copied)
 
     @property
     def latex(self) -> str:
-        return "\n".join(latex.floats(self.table))
+        return "\n".join(latex.floats(self._copied))
+
+    @property
+    def _copied(self) -> Table:
+        return self.table | {"title": self.copied_title or self.table["title"]}
 
 
 @dataclass(frozen=True)
@@ -146,7 +153,7 @@ class Panel:
     label: str
     verdict: str
     figures: list[Figure]
-    gaps: list[ShownTable]
+    tables: list[ShownTable]
     details: list[ShownTable]
     promptings: list[Prompting]
 
@@ -163,8 +170,11 @@ class ShownSection:
     browser: Browser
 
 
-def shown_section(key: str, section: Section, ranking: Ranking, browser: Browser) -> ShownSection:
-    first = section.runs[0]
+def shown_section(
+    key: str, section: Section, ranking: Ranking, browser: Browser, coloured: Sequence[str]
+) -> ShownSection:
+    """`coloured` are the checkpoints that keep one colour throughout the page."""
+    first, figure = section.runs[0], partial(Figure.of, section=key, coloured=coloured)
     drawn = scores.scores_plot(section) + scores.length_plot(section, ranking)
     drawn += (first.benchmark.figures or scores.bars_by_group)(section)
     by_run = map_reduce(drawn, lambda plot: plot.run)
@@ -177,13 +187,24 @@ def shown_section(key: str, section: Section, ranking: Ranking, browser: Browser
     footnoted = partial(_with_footnotes, check_alike(section.runs, allow_different=True))
 
     def linked(table: Table, run: TaskRun) -> ShownTable:
-        """Where the rows are the labels of a group, each links to its items."""
-        group = table["columns"][0]
-        addresses = {
-            label: items_address(key, Link(run.name, {group: label}))
-            for label in groups.get(group, ())
-        }
-        return ShownTable.with_label_links(table, addresses)
+        """Where the rows are items, or the labels of a group, each links to its items."""
+        group, copied = table["columns"][0], f"{first.title} · {run.name}: {table['title']}"
+        links = {label: Link(run.name, {group: label}) for label in groups.get(group, ())}
+        if group == "item":
+            links = {row[0]: Link(run.name, item=row[0]) for row in table["rows"]}
+        addresses = {label: items_address(key, link) for label, link in links.items()}
+        shown = ShownTable.with_label_links(footnoted(table, [run]), addresses)
+        return replace(shown, copied_title=copied)
+
+    def gaps(pair: Sequence[TaskRun]) -> Iterator[ShownTable]:
+        if pair and all(run in losses for run in pair):
+            found = gap(losses[pair[0]], losses[pair[1]], ranking.tests)
+            by_name, table = {run.name: losses[run] for run in pair}, gap_table(found)
+            loser, winner = map(by_name.__getitem__, loser_and_winner(found))
+            links = {
+                row[0]: items_address(key, _lost(row[0], loser, winner)) for row in table["rows"]
+            }
+            yield ShownTable.with_label_links(footnoted(table, pair), links)
 
     def panel(run: TaskRun) -> Panel:
         rival = next((other for other in section.featured if other is not run), None)
@@ -196,9 +217,9 @@ def shown_section(key: str, section: Section, ranking: Ranking, browser: Browser
             run=run.name,
             label=section.labels[run.name],
             verdict=run.findings.verdict,
-            figures=[Figure.of(plot, subtitle, key) for plot in by_run.get(run.name, [])],
-            gaps=[ShownTable(footnoted(t, pair)) for t in _gap_tables(pair, losses, ranking.tests)],
-            details=[linked(footnoted(table, [run]), run) for table in tables if table["rows"]],
+            figures=[figure(plot, subtitle) for plot in by_run.get(run.name, [])],
+            tables=[*gaps(pair), *(linked(t, run) for t in run.findings.main_tables if t["rows"])],
+            details=[linked(table, run) for table in tables if table["rows"]],
             promptings=_promptings(run, shows_data=section.shows_data),
         )
 
@@ -209,8 +230,8 @@ def shown_section(key: str, section: Section, ranking: Ranking, browser: Browser
         scores=ShownTable.with_label_links(
             footnoted(scores.scores_table(section, ranking), section.runs), links
         ),
-        steps=[Figure.of(plot, first.title, key) for plot in scores.step_plot(section, ranking)],
-        figures=[Figure.of(plot, first.title, key) for plot in by_run.get(None, [])],
+        steps=[figure(plot, first.title) for plot in scores.step_plot(section, ranking)],
+        figures=[figure(plot, first.title) for plot in by_run.get(None, [])],
         panels=list(map(panel, section.runs)),
         leader=section.featured[0].name,
         browser=browser,
@@ -230,7 +251,14 @@ def _with_footnotes(mismatches: Sequence[Note], table: Table, runs: Sequence[Tas
     return marked
 
 
-def _gap_tables(pair: list[TaskRun], losses: Mapping[TaskRun, Losses], tests: int) -> list[Table]:
-    if not pair or any(run not in losses for run in pair):
-        return []
-    return [gap_table(gap(losses[pair[0]], losses[pair[1]], tests))]
+def _lost(label: GapLabel, loser: Losses, winner: Losses) -> Link:
+    """The questions of this row that the winner got right and the loser did not."""
+
+    def verdict(losses: Losses, cause: str | None) -> str | None:
+        hook, example = losses.run.benchmark.items.verdict, losses.example(cause)
+        return hook(example) if hook and example else None
+
+    # Where the loser never failed for this cause, the list is rightly empty.
+    lost = label.cause and (verdict(loser, label.cause) or label.cause.replace("_", " "))
+    groups = {"category": label.category} if label.category else {}
+    return Link(loser.run.name, groups, lost, None, winner.run.name, verdict(winner, None))

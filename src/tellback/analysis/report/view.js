@@ -3,18 +3,22 @@
 
 const currentView = () => new URLSearchParams(location.hash.slice(1));
 
-function go(changes, { replace = false } = {}) {
+function go(changes, { replace = false, state = "drawn" } = {}) {
   const view = currentView();
   for (const [name, value] of Object.entries(changes)) {
     if (value) view.set(name, value);
     else view.delete(name);
   }
-  history[replace ? "replaceState" : "pushState"]("drawn", "", `#${view}`);
+  history[replace ? "replaceState" : "pushState"](state, "", `#${view}`);
   drawPage();
 }
 
-function scrollToPlace() {
-  document.getElementById(currentView().get("at"))?.scrollIntoView();
+// The focus goes along, so that the next Tab stays in view.
+function scrollToPlace({ toTheList = false } = {}) {
+  const place = document.getElementById(currentView().get("at"));
+  place?.scrollIntoView();
+  if (document.querySelector("dialog").open) return;
+  (toTheList ? place?.querySelector("output") : place)?.focus({ preventScroll: true });
 }
 
 // Everything from the data goes in through textContent, so it stays text.

@@ -13,6 +13,7 @@ from urllib.parse import unquote, urlsplit
 
 import requests
 from more_itertools import always_iterable
+from pydantic import TypeAdapter, ValidationError
 from tenacity import (
     RetryCallState,
     Retrying,
@@ -23,6 +24,7 @@ from tenacity import (
 )
 
 from tellback.models.backends.server_keys import headers_of
+from tellback.models.mean_rating import Token
 from tellback.models.reply import Failure, Reply
 from tellback.utils import limits
 from tellback.utils.errors import excerpt
@@ -40,6 +42,7 @@ _FILTERED = re.compile(
     re.IGNORECASE,
 )
 _OUT_OF_CREDIT = re.compile(r"insufficient_quota|billing_not_active|credit balance", re.IGNORECASE)
+_TOKENS = TypeAdapter(list[Token])
 _THINKING_PARTS = ("thinking", "reasoning")
 # The values of finish_reason for a whole reply, and for one that a token limit ended. After any
 # other, such as "abort", the text may be only the start of what the model would have said.
@@ -244,6 +247,8 @@ def _completion(parsed: Any) -> Reply | Failure:
     reply = Reply(text or "", cut_off, (asked, said) if type(asked) is type(said) is int else None)
     if hidden := (usage.get("completion_tokens_details") or {}).get("reasoning_tokens"):
         thought = thought or f"({hidden} tokens that the server does not show)"
+    with suppress(LookupError, TypeError, ValidationError):
+        reply = reply.but(listed_tokens=_TOKENS.validate_python(choice["logprobs"]["content"]))
     # Hosted models also reason without showing it, and then the limit leaves no text.
     in_reasoning = not reply.strip() and (cut_off or bool(thought))
     return (

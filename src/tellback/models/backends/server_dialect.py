@@ -8,6 +8,8 @@ from typing import Any
 from tellback.models.reply import Failure
 
 LIMIT_NAMES = ("max_tokens", "max_completion_tokens")
+PROBABILITIES = ("logprobs", "top_logprobs")
+_FEW_TOP_TOKENS = 5  # the most that some APIs list
 Payload = dict[str, Any]
 _SYSTEM_ROLE = re.compile(
     r"system (?:role|message|prompt|instruction)|role.{0,40}\bsystem\b|developer instruction"
@@ -41,6 +43,7 @@ class Dialect:
     merges_system: bool = False
     most_budget: int | None = None  # the thinking budget that the server has room for
     least_limit: int = 0  # the lowest token limit that it takes
+    lists_few_tokens: bool = False
 
     def apply(self, payload: Mapping[str, Any], budget: int) -> Payload:
         """`budget` is the part of the payload's token limit that is for reasoning."""
@@ -50,6 +53,8 @@ class Dialect:
             sent[self.limit_name or name] = max(limit, self.least_limit)
         if self.at_temperature_1 and "temperature" in sent:
             sent["temperature"] = 1
+        if self.lists_few_tokens and "top_logprobs" in sent:
+            sent["top_logprobs"] = _FEW_TOP_TOKENS
         if self.merges_system and _has_system(sent):
             system, user = sent["messages"]
             sent["messages"] = [user | {"content": _joined(system["content"], user["content"])}]
@@ -66,6 +71,11 @@ class Dialect:
             and _SYSTEM_ROLE.search(complaint)
         ):
             return replace(self, merges_system=True)
+        is_ours = ours >= set(PROBABILITIES) and "logprobs" in sent
+        if is_ours and failure.status in (400, 403, 422) and "logprobs" in complaint.lower():
+            if self.lists_few_tokens:
+                return replace(self, left_out=self.left_out | set(PROBABILITIES))
+            return replace(self, lists_few_tokens=True)
         if failure.status not in (400, 422):
             return None
         if (least := _least_limit(complaint, sent)) > limit_in(sent):
@@ -98,6 +108,8 @@ class Dialect:
             changes.append("the temperature was 1, so replies are sampled")
         if self.merges_system and _has_system(payload):
             changes.append("the system message was put before the user's")
+        if self.lists_few_tokens and "top_logprobs" in payload.keys() - self.left_out:
+            changes.append(f"only the {_FEW_TOP_TOKENS} likeliest tokens were asked for")
         if self._budget(budget) < budget:
             changes.append(f"the thinking budget was {self.most_budget} tokens")
         return changes

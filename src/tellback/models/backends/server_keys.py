@@ -10,6 +10,7 @@ from tellback.utils.errors import InputError
 from tellback.utils.secrets import note_sent
 
 OPENAI_VARIABLE = "OPENAI_API_KEY"
+DENIED = (401, 403)  # the statuses that are about the key
 # The whole network location, since parsers disagree about the host of one with a user name.
 _OPENAI_HOST = re.compile(r"(?:[a-z]+\.)?api\.openai\.com(?::443)?", re.IGNORECASE)
 _USUAL_VARIABLE = re.compile(r"[A-Z][A-Z0-9]*(?:_[A-Z0-9]+)+|[A-Z]{1,12}")

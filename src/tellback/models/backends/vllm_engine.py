@@ -1,6 +1,6 @@
 """Replies from vLLM. Requests are fed in as others finish, so the engine never runs dry."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from tellback.models.checkpoint.processors import link_processor
 from tellback.models.checkpoint.sources import Sources
 from tellback.models.engine import Engine, decoded_ahead
 from tellback.models.generation import Decoding
+from tellback.models.mean_rating import TOP_TOKENS, Token, with_mean
 from tellback.models.prompt import RenderedRequest, too_long_with_images
 from tellback.models.reply import Batch, Failure, Reply, ending_tokens
 from tellback.models.spec import ModelSpec
@@ -66,8 +67,8 @@ class VllmEngine(Engine):
     def generate(
         self, requests: Sequence[RenderedRequest], settings: Decoding, seed: int
     ) -> Generator[Batch, None, None]:
-        settings.refuse_expected_ratings("vLLM")
         engine, arguments = self.lm.model.llm_engine, vllm_sampling_arguments(settings)
+        arguments |= {"logprobs": TOP_TOKENS} if settings.expected_over else {}
         defaults = self.lm.model.model_config.try_get_generation_config()
         endings = ending_tokens(defaults.get("eos_token_id"), self.lm)
         # Twice what it runs at once, so that there is always a queue.
@@ -134,4 +135,15 @@ class VllmEngine(Engine):
         if length > room:  # vLLM would shorten the reply instead
             raise too_long_with_images(length, room)
         reply = self.detokenizer.reply(list(made.token_ids), length, endings, settings)
-        return reply.but(cut_off=made.finish_reason == "length")
+        reply = reply.but(cut_off=made.finish_reason == "length")
+        if not settings.expected_over:
+            return reply
+        steps = zip(made.token_ids, made.logprobs, strict=True)
+        return with_mean(reply, [self._token(*step) for step in steps], settings.expected_over)
+
+    def _token(self, chosen: int, likeliest: Mapping[int, Any]) -> Token:
+        tokens = {
+            number: Token(token=self.detokenizer.with_markers([number]), logprob=entry.logprob)
+            for number, entry in likeliest.items()
+        }
+        return tokens[chosen].model_copy(update={"top_logprobs": list(tokens.values())})

@@ -7,9 +7,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import torch
 from more_itertools import chunked, map_reduce
-from torch import Tensor
 
 from tellback.models.backends.hf_engine import UnpackedEngine
 from tellback.models.engine import (
@@ -19,18 +17,20 @@ from tellback.models.engine import (
     out_of_memory,
 )
 from tellback.models.generation import Decoding
+from tellback.models.mean_rating import LEAST_SHARE
 from tellback.models.packed import self_check, support, vision
 from tellback.models.packed.decode import DecodeRules, LogitsNotFiniteError, Sampler
 from tellback.models.packed.device import freed_memory_kept, has_slow_fused_attention
 from tellback.models.packed.network import Network
 from tellback.models.packed.prefill import Prefill
+from tellback.models.packed.ratings import ExpectedRating
 from tellback.models.packed.scheduler import Scheduler, Sizes, run_steps
-from tellback.models.packed.tree import Finished, PromptGroup
+from tellback.models.packed.tree import PromptGroup
 from tellback.models.prompt import RenderedRequest
 from tellback.models.record import FELL_BACK
 from tellback.models.reply import Batch, Reply
 from tellback.models.video import is_native
-from tellback.utils.errors import InputError, TellbackError, excerpt
+from tellback.utils.errors import TellbackError, excerpt
 
 logger = logging.getLogger(__name__)
 
@@ -50,44 +50,6 @@ class AutoBatch:
     """As many captions or images are in flight as free memory allows."""
 
     most: int | None = None
-
-
-class ExpectedRating:
-    """The mean of a rating under the model's probabilities, instead of its likeliest one.
-
-    A reply may open with the digit or with a space, which is often a token of its own.
-    """
-
-    def __init__(self, tokenizer: Any, ratings: Sequence[int]) -> None:
-        self._ratings = list(ratings)
-        self._spellings = [
-            {
-                tuple(tokenizer.encode(f"{gap}{rating}", add_special_tokens=False))
-                for gap in ("", " ")
-            }
-            for rating in ratings
-        ]
-        every = sorted(set().union(*self._spellings))
-        if len(every) < sum(map(len, self._spellings)):
-            raise InputError("This tokenizer cannot tell the ratings apart. Leave out `expected`.")
-        # The model is asked what follows each of these continuations of a prompt.
-        self.stems = sorted({spelling[:end] for spelling in every for end in range(len(spelling))})
-        self.tokens = sorted({token for spelling in every for token in spelling})
-
-    def mean(self, after_each_stem: Sequence[Tensor]) -> float:
-        def log_probability(spelling: tuple[int, ...]) -> Tensor:
-            steps = [
-                after_each_stem[self.stems.index(spelling[:end])][self.tokens.index(token)]
-                for end, token in enumerate(spelling)
-            ]
-            return torch.stack(steps).sum()
-
-        totals = [
-            torch.stack(list(map(log_probability, spellings))).logsumexp(0)
-            for spellings in self._spellings
-        ]
-        shares = torch.stack(totals).double().softmax(0)
-        return float(shares @ torch.tensor(self._ratings, dtype=torch.double))
 
 
 class _WrongLogitsError(Exception):
@@ -142,7 +104,9 @@ class PackedEngine(UnpackedEngine):
             self.path = "packed"
             try:
                 self._check_itself(requests[0])
-                yield from self._within_memory(pending, settings, seed)
+                if settings.expected_over:
+                    yield from self._means(pending, settings, seed)
+                yield from self._within_memory(pending, settings.for_text, seed)
                 return
             except TellbackError:
                 raise
@@ -155,7 +119,7 @@ class PackedEngine(UnpackedEngine):
             free_device_memory()
             # If the model itself is at fault, the stock path says so, and the run stops here.
             for suspect in suspects:
-                self.within_memory([suspect], settings.but(expected_over=None))
+                self.within_memory([suspect], settings.for_text)
             logger.warning("Taking the stock path, because %s.", self._fault)
         self.path = f"stock, because {reason or self._fault}"
         fell_back = {} if reason else {FELL_BACK: self._fault}
@@ -183,6 +147,16 @@ class PackedEngine(UnpackedEngine):
                     f"the packed path's logits for {what} differ from the stock ones by "
                     f"{distance:.1%}, where {tolerance:.1%} is allowed"
                 )
+
+    def _means(
+        self, pending: dict[str, RenderedRequest], settings: Decoding, seed: int
+    ) -> Iterator[Batch]:
+        """Answers and removes the pending requests whose rating has a mean."""
+        for batch in self._within_memory(dict(pending), settings, seed):
+            rated: Batch = {key: reply for key, reply in batch.items() if reply}
+            for key in rated:
+                del pending[key]
+            yield rated
 
     def _within_memory(
         self, pending: dict[str, RenderedRequest], settings: Decoding, seed: int
@@ -217,7 +191,8 @@ class PackedEngine(UnpackedEngine):
     ) -> Iterator[Batch]:
         rating = None
         if settings.expected_over is not None:
-            rating = ExpectedRating(self.tokenizer, settings.expected_over)
+            least = LEAST_SHARE * settings.may_reply_instead
+            rating = ExpectedRating(self.tokenizer, settings.expected_over, least)
         rules = _rules(settings, self.endings, rating)
         detokenizer = self.detokenizer  # made before the preparing thread takes the tokenizer
         most_prompts = max(_FEWEST_PROMPTS, _REPLY_TOKENS_IN_A_GROUP // rules.most_tokens)
@@ -238,7 +213,7 @@ class PackedEngine(UnpackedEngine):
             with freed_memory_kept(self.lm.device.type):
                 for finished in run_steps(network, scheduler):
                     if rating:
-                        yield dict(pair for done in finished for pair in _ratings(done, rating))
+                        yield {k: r for done in finished for k, r in rating.replies(done).items()}
                         continue
                     yield {
                         request.key: detokenizer.reply(reply, len(prompt), self.endings, settings)
@@ -305,10 +280,3 @@ def _grouped(requests: Sequence[RenderedRequest], most: int) -> list[list[Render
         for alike in map_reduce(group, sources).values()
         for part in chunked(sorted(alike, key=lambda request: request.context), most)
     ]
-
-
-def _ratings(finished: Finished, rating: ExpectedRating) -> Iterator[tuple[str, Reply]]:
-    group, each = finished.group, len(rating.stems)
-    for index, request in enumerate(group.tag):
-        mean = rating.mean(finished.watched[index * each : (index + 1) * each])
-        yield request.key, Reply(f"{mean:.6f}", tokens=(len(group.tokens[index * each]), 1))

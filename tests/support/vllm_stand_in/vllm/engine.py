@@ -53,6 +53,7 @@ class SamplingParams:
     top_p: float = 1.0
     repetition_penalty: float = 1.0
     seed: int | None = None
+    logprobs: int | None = None
     stop: list | None = None
     detokenize: bool = True
     skip_special_tokens: bool = True
@@ -153,12 +154,19 @@ class LLMEngine:
         if sampling.seed is not None:
             torch.manual_seed(sampling.seed)
         prompt = inputs["input_ids"][0].tolist()
-        tokens = self._network.generate(
+        output = self._network.generate(
             **inputs,
             max_new_tokens=sampling.max_tokens,
             repetition_penalty=sampling.repetition_penalty,
             **sampled | {"do_sample": True} if sampling.temperature else {},
-        )[0, len(prompt) :].tolist()
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        tokens, logprobs = output.sequences[0, len(prompt) :].tolist(), []
+        for token, logits in zip(tokens, output.logits, strict=True):
+            each = logits[0].log_softmax(0)
+            listed = [token, *each.topk(sampling.logprobs or 0).indices.tolist()]
+            logprobs.append({at: SimpleNamespace(logprob=float(each[at])) for at in listed})
         ends = torch.tensor(self._network.generation_config.eos_token_id).flatten().tolist()
         has_ended = tokens[-1] in ends
         text = self._tokenizer.decode(
@@ -166,6 +174,7 @@ class LLMEngine:
         )
         made = SimpleNamespace(
             token_ids=tokens,
+            logprobs=None if sampling.logprobs is None else logprobs,
             text=text if sampling.detokenize else "",
             finish_reason="stop" if has_ended else "length",
         )

@@ -1,23 +1,16 @@
 """A calibration's figures, as `--json` prints them and as tables."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Literal, NotRequired, TypedDict
 
+from tellback.judging.agreement import HumanAgreement
+from tellback.judging.ridge import CONSTANT, CONTROL, RAW, SYSTEM
 from tellback.tasks.benchmark import Summary
-from tellback.tasks.crai.calibration.calibrator import CONTROL, SYSTEM
-from tellback.tasks.crai.scoring import DIMENSIONS
 from tellback.utils import stats
-from tellback.utils.render.cells import bracketed
+from tellback.utils.render.cells import Interval
 from tellback.utils.render.tables import Table
 
 _Kind = Literal["spearman", "mae", "bias"]
-
-
-class HumanAgreement(TypedDict):
-    n: int
-    spearman: float | None
-    mae: float | None
-    bias: float | None
 
 
 class Figures(TypedDict, total=False):
@@ -58,66 +51,79 @@ class Calibration(Summary):
 
 
 def system_labels(covariate: str) -> dict[str, str]:
-    """What each system is called, in every table."""
+    """What each system is called. Without a covariate, two of them only repeat others."""
+    if not covariate:
+        return {RAW: "raw", SYSTEM: "calibrated", CONTROL: "train mean"}
     return {
-        "raw": "raw",
+        RAW: "raw",
         "calibrated": f"calibrated without {covariate}",
         SYSTEM: f"calibrated with {covariate}",
         CONTROL: f"{covariate} only",
-        "train_mean": "train mean",
+        CONSTANT: "train mean",
     }
 
 
-def calibration_tables(result: Calibration) -> list[Table]:
+def calibration_tables(result: Calibration, title: str, spell: Callable[[str], str]) -> list[Table]:
+    """`title` is that of the first table, and `spell` gives a dimension's name."""
     covariate, systems = result["covariate"], result["systems"]
     labels = system_labels(covariate)
+    validated = ("spearman", "mae") if systems[SYSTEM]["cv"] else ()
     main = Table(
-        title=f"Composite on {result['split']}; CV is on train, by reference image, and optimistic",
-        columns=["system", "spearman", "95%", "mae", "95%", "CV spearman", "CV mae", "alpha"],
+        title=title,
+        columns=[
+            "system",
+            "spearman",
+            "95%",
+            "mae",
+            "95%",
+            *(f"CV {n}" for n in validated),
+            "alpha",
+        ],
         rows=[
             [
-                labels[name],
-                *_with_intervals(figures),
-                *(figures["cv"].get(key) for key in ("spearman", "mae")),
-                "" if figures["alpha"] is None else f"{figures['alpha']:g}",
+                label,
+                *_with_intervals(systems[name]),
+                *map(systems[name]["cv"].get, validated),
+                "" if systems[name]["alpha"] is None else f"{systems[name]['alpha']:g}",
             ]
-            for name, figures in systems.items()
+            for name, label in labels.items()
         ],
     )
     if "difference" not in result:
         return [main]
-    main["rows"].append(["system − control", *_with_intervals(result["difference"]), "", "", ""])
+    blank = [""] * (len(validated) + 1)
+    main["rows"].append(["system − control", *_with_intervals(result["difference"]), *blank])
     kinds: tuple[_Kind, ...] = ("spearman", "mae", "bias")
+    names = list(systems[RAW]["dimensions"])
     dimensions = Table(
         title=f"By dimension: raw, then {labels[SYSTEM]}",
         columns=["dimension", *(f"raw {kind}" for kind in kinds), *kinds],
         rows=[
-            [d.upper(), *(systems[n]["dimensions"][d][k] for n in ("raw", SYSTEM) for k in kinds)]
-            for d in DIMENSIONS
+            [spell(d), *(systems[n]["dimensions"][d][k] for n in (RAW, SYSTEM) for k in kinds)]
+            for d in (names if names[1:] else [])
         ],
     )
     within = _by_label(
         f"Spearman within each {covariate}: the part that the {covariate} cannot explain",
         covariate,
         result["within"],
-        {labels[name]: (name, "spearman") for name in ("raw", SYSTEM)},
+        {labels[name]: (name, "spearman") for name in (RAW, SYSTEM)},
     )
-    columns = zip(*(row[2:] for row in within["rows"]), strict=True)
-    within["rows"].append(
-        ["mean", "", *(stats.mean([x for x in c if x is not None]) for c in columns)]
-    )
-    shown = {"raw": "raw", "system": SYSTEM, "control": CONTROL}
+    if columns := list(zip(*(row[2:] for row in within["rows"]), strict=True)):
+        means = (stats.mean([x for x in column if x is not None]) for column in columns)
+        within["rows"].append(["mean", "", *means])
+    shown = {"raw": RAW, "system": SYSTEM, "control": CONTROL}
     categories = _by_label(
         "By category",
         "category",
-        result["categories"],
+        result.get("categories", {}),
         {f"{label} {kind}": (name, kind) for kind in kinds[:2] for label, name in shown.items()},
     )
     return [table for table in (main, dimensions, within, categories) if table["rows"]]
 
 
 def _with_intervals(figures: Figures) -> list[object]:
-    spearman, mae = bracketed(figures.get("spearman_ci95")), bracketed(figures.get("mae_ci95"))
+    spearman, mae = Interval(figures.get("spearman_ci95")), Interval(figures.get("mae_ci95"))
     return [figures["spearman"], spearman, figures["mae"], mae]
 
 
@@ -128,7 +134,7 @@ def _by_label(
         title=title,
         columns=[group, "n", *columns],
         rows=[
-            [label, part["train_mean"]["n"], *(part[name][kind] for name, kind in columns.values())]
+            [label, part[CONSTANT]["n"], *(part[name][kind] for name, kind in columns.values())]
             for label, part in parts.items()
         ],
     )

@@ -1,0 +1,1 @@
+"""What judges share: their agreement with human ratings, and their calibration."""

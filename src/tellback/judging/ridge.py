@@ -1,0 +1,205 @@
+"""One ridge regression for each dimension, from a judge's raw scores to the human ones."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import inf
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, FiniteFloat, model_validator
+
+from tellback.judging.agreement import Dimensions
+from tellback.utils.errors import InputError
+from tellback.utils.stats.correlations import Floats, Ints
+
+ALPHAS = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0, 1000.0)
+FOLDS = 6
+RAW, SYSTEM, CONTROL, CONSTANT = "raw", "calibrated_version", "version_only", "train_mean"
+# Whether each fitted system sees the judges' scores, and whether it sees the covariate.
+INPUTS = {
+    "calibrated": (True, False),
+    SYSTEM: (True, True),
+    CONTROL: (False, True),
+    CONSTANT: (False, False),
+}
+_LEAST_ALPHA = 1e-6  # a full one-hot beside an intercept is singular without a penalty
+_DECIMALS = 10  # so that a constant stays one, whatever noise the solver left in it
+Predictions = dict[str, Floats]  # items × dimensions, by system
+Rows = Ints | NDArray[np.bool_]
+
+
+@dataclass(frozen=True)
+class JudgedItems:
+    """All that a prediction may depend on. Human scores are kept apart, so none can leak."""
+
+    dimensions: Dimensions
+    ids: NDArray[np.object_]
+    clusters: NDArray[np.object_]
+    levels: NDArray[np.object_]  # of the covariate; empty text where there is none
+    scores: Floats  # items × judges × dimensions, with NaN for an unparsed reply
+
+    @classmethod
+    def of(
+        cls,
+        dimensions: Dimensions,
+        labels: Sequence[tuple[str, str, str]],  # each item's id, cluster and level
+        judges: Sequence[Sequence[Sequence[float] | None]],
+    ) -> Self:
+        blank = [np.nan] * len(dimensions.names)
+        scores = np.array([[row or blank for row in judge] for judge in judges], dtype=float)
+        ids, clusters, levels = np.array(labels, dtype=object).T
+        return cls(dimensions, ids, clusters, levels, scores.swapaxes(0, 1))
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __getitem__(self, rows: Rows) -> Self:
+        columns = ("ids", "clusters", "levels", "scores")
+        return replace(self, **{name: getattr(self, name)[rows] for name in columns})
+
+    @property
+    def is_parsed(self) -> NDArray[np.bool_]:
+        return np.asarray(~np.isnan(self.scores).any(axis=(1, 2)))
+
+    @property
+    def known_levels(self) -> list[str]:
+        return sorted(set(self.levels) - {""})
+
+    def matrix(self, features: Sequence[str]) -> Floats:
+        names = feature_names(self.dimensions.names, self.scores.shape[1], [], True, False)
+        judged = dict(zip(names, np.nan_to_num(self.scores.reshape(len(self), -1)).T, strict=True))
+        columns = [
+            judged[name] if name in judged else self.levels == name.removeprefix("level=")
+            for name in features
+        ]
+        return np.array(columns, dtype=float).reshape(len(features), len(self)).T
+
+    @cached_property
+    def folds(self) -> list[tuple[Ints, Ints]]:
+        """The kept and the held-out rows of each fold. A cluster is never divided."""
+        from sklearn.model_selection import GroupKFold
+
+        names, numbers = np.unique(self.clusters.astype(str), return_inverse=True)
+        return list(GroupKFold(min(FOLDS, len(names))).split(numbers, groups=numbers))
+
+
+def feature_names(
+    dimensions: Sequence[str], judges: int, levels: Sequence[str], scores: bool, covariate: bool
+) -> list[str]:
+    names = [f"judge{n}.{name}" for n in range(1, judges + 1) for name in dimensions]
+    return (names if scores else []) + ([f"level={level}" for level in levels] if covariate else [])
+
+
+class Linear(BaseModel):
+    """Feature weights for each dimension, in the order of `features`."""
+
+    alpha: FiniteFloat | None
+    features: list[str]
+    intercepts: dict[str, FiniteFloat]
+    weights: dict[str, list[FiniteFloat]]
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        complete = set(self.intercepts) == set(self.weights)
+        if not complete or any(len(row) != len(self.features) for row in self.weights.values()):
+            raise ValueError("each dimension needs an intercept and a weight for every feature")
+        return self
+
+    def predict(self, items: JudgedItems) -> Floats:
+        weights = np.array([self.weights[name] for name in items.dimensions.names])
+        intercepts = np.array([self.intercepts[name] for name in items.dimensions.names])
+        predicted = items.matrix(self.features) @ weights.T + intercepts
+        return np.asarray(np.clip(predicted, *items.dimensions.scale).round(_DECIMALS))
+
+
+def predict_all(systems: Mapping[str, Linear], items: JudgedItems) -> Predictions:
+    """`raw` is the judges' mean, and NaN for an unparsed item; the others use the control there."""
+    raw, unparsed = items.scores.mean(axis=1), ~items.is_parsed
+    predicted = {RAW: raw.round(_DECIMALS) if items.scores.shape[1] > 1 else raw}
+    predicted |= {name: systems[name].predict(items) for name in INPUTS}
+    for name in ("calibrated", SYSTEM):
+        predicted[name][unparsed] = predicted[CONTROL][unparsed]
+    return predicted
+
+
+def check_alpha(alpha: float | None) -> None:
+    if alpha is not None and not _LEAST_ALPHA <= alpha < inf:
+        raise InputError(f"--alpha is {alpha}. Give a number of {_LEAST_ALPHA:g} or more.")
+
+
+@dataclass(frozen=True)
+class Ridge:
+    # A system that is not named takes the penalty with the least cross-validated error.
+    alphas: Mapping[str, float | None]
+    standardises: bool = False  # so that the penalty means the same for a judge on any scale
+
+    @classmethod
+    def with_alpha(cls, alpha: float | None, *, standardises: bool = False) -> Self:
+        return cls(dict.fromkeys(INPUTS, alpha), standardises)
+
+    def fit(self, items: JudgedItems, human: Floats) -> dict[str, Linear]:
+        systems, is_parsed, judges = {}, items.is_parsed, items.scores.shape[1]
+        parsed, levels = items if is_parsed.all() else items[is_parsed], items.known_levels
+        for name, inputs in INPUTS.items():
+            features = feature_names(items.dimensions.names, judges, levels, *inputs)
+            usable = (parsed, human[is_parsed]) if inputs[0] else (items, human)
+            systems[name] = self._fit(*usable, features, self.alphas[name])
+        return systems
+
+    def out_of_fold(
+        self, items: JudgedItems, human: Floats, *, levelled: bool = False
+    ) -> Predictions | None:
+        """Each item predicted by systems that saw nothing of its cluster.
+
+        A fold that people rated high is predicted from lower ratings, which can pass for a reversed
+        ranking. `levelled` moves each fold's fit so that all predict one mean for the whole set.
+        """
+        predicted = {name: np.zeros_like(human) for name in [RAW, *INPUTS]}
+        for kept, held in items.folds:
+            if not items.is_parsed[kept].any():
+                return None
+            for name, scores in predict_all(self.fit(items[kept], human[kept]), items).items():
+                predicted[name][held] = scores[held]
+                if levelled and name != RAW:
+                    moved = scores[held] + human.mean(axis=0) - scores.mean(axis=0)
+                    predicted[name][held] = np.clip(moved, *items.dimensions.scale)
+        return predicted
+
+    def _fit(
+        self, items: JudgedItems, human: Floats, features: list[str], alpha: float | None
+    ) -> Linear:
+        from sklearn import linear_model
+
+        names = items.dimensions.names
+        weights, intercepts = np.zeros((len(names), 0)), human.mean(axis=0)
+        if features:
+            matrix, units = items.matrix(features), np.ones(len(features))
+            if self.standardises:
+                is_judged = np.char.startswith(features, "judge") & (np.ptp(matrix, axis=0) > 0)
+                units[is_judged] = matrix.std(axis=0)[is_judged]
+            alpha = alpha or _best_alpha(items, matrix / units, human)
+            ridge = linear_model.Ridge(alpha=alpha, solver="svd").fit(matrix / units, human)
+            weights, intercepts = ridge.coef_.reshape(len(names), -1) / units, ridge.intercept_
+        return Linear(
+            alpha=alpha if features else None,
+            features=features,
+            intercepts=dict(zip(names, intercepts.tolist(), strict=True)),
+            weights=dict(zip(names, weights.tolist(), strict=True)),
+        )
+
+
+def _best_alpha(items: JudgedItems, matrix: Floats, human: Floats) -> float:
+    from sklearn import linear_model
+
+    dimensions, errors = items.dimensions, np.zeros(len(ALPHAS))
+    # One fit for all: each alpha gets its own copy of the targets.
+    ridge = linear_model.Ridge(alpha=np.repeat(ALPHAS, len(dimensions.names)), solver="svd")
+    for kept, held in items.folds:
+        ridge.fit(matrix[kept], np.tile(human[kept], len(ALPHAS)))
+        predicted = np.clip(ridge.predict(matrix[held]), *dimensions.scale)
+        gaps = predicted.reshape(len(held), len(ALPHAS), -1) - human[held, None]
+        gaps = gaps @ np.array(dimensions.weights)[:, None] if dimensions.weights else gaps
+        errors += (gaps**2).sum(axis=(0, 2))
+    return ALPHAS[int(np.argmin(errors.round(12)))]

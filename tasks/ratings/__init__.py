@@ -1,0 +1,1 @@
+"""Any judge against any human ratings."""

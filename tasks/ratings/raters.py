@@ -1,0 +1,80 @@
+"""How far the raters agree with each other, in a form that a judge can be held to.
+
+A rater cannot be set against a mean that holds their own rating, and the mean of the others is
+noisier than the mean of all. So the judge is also put in each rater's place, against those others.
+"""
+
+from dataclasses import dataclass
+from math import fsum
+from typing import Self
+
+from tellback.judging.agreement import CORRELATIONS, Pair, as_rating
+from tellback.results.observed import Observed
+from tellback.results.scored import Scored
+from tellback.tasks.documents import Doc
+from tellback.tasks.metrics import Metric
+from tellback.utils.render.cells import Interval, Score, Unit
+from tellback.utils.render.tables import Table
+
+RATER, AS_A_RATER = "one rater", "in a rater's place"
+FOOTNOTE = (
+    f"“{RATER}” sets each human rating against the mean of the item's other raters, and "
+    f"“{AS_A_RATER}” sets the judge against the same means."
+)
+
+
+@dataclass(frozen=True)
+class Raters:
+    """There is an observation for each rating of an item that has several."""
+
+    docs: list[Doc]
+    of_raters: list[Pair]
+    of_the_judge: list[Pair]
+
+    @classmethod
+    def of(cls, scored: Scored) -> Self | None:
+        raters = cls([], [], [])
+        for doc, outcome in scored.marked():
+            if outcome["spearman"] is None or "ratings" not in doc:
+                continue
+            rows = doc["ratings"]
+            for place, row in enumerate(rows):
+                others = zip(*rows[:place], *rows[place + 1 :], strict=True)
+                mean = as_rating([fsum(column) / len(column) for column in others])
+                raters.docs.append({"id": f"{doc['id']}#{place}", "cluster": doc["cluster"]})
+                raters.of_raters.append((as_rating(row), mean))
+                raters.of_the_judge.append((outcome["spearman"][0], mean))
+        return raters if raters.docs else None
+
+    def observed(self, name: str = "spearman") -> tuple[Observed, Observed]:
+        """A rater's agreement, and the judge's."""
+        metric = Metric(name, CORRELATIONS[name])
+        first, second = (
+            Observed.of(metric, zip(self.docs, pairs, strict=True))
+            for pairs in (self.of_raters, self.of_the_judge)
+        )
+        return first, second
+
+    def table(self) -> Table:
+        columns = [[side.estimate for side in self.observed(name)] for name in CORRELATIONS]
+        return Table(
+            title="Against the mean of an item's other raters",
+            columns=["rating by", *CORRELATIONS],
+            rows=[
+                [label, *(Score(e.value, e.stderr, Unit.PLAIN) for e in estimates)]
+                for label, *estimates in zip((RATER, "the judge"), *columns, strict=True)
+            ],
+        )
+
+
+def verdict(name: str, rater: Observed, judge: Observed) -> str:
+    gap = judge.minus(rater)
+    if gap.value is None or gap.ci95 is None:
+        return ""
+    standing = "cannot be told apart from"
+    if gap.is_clear:
+        standing = f"agrees with the others clearly {'more' if gap.value > 0 else 'less'} than"
+    return (
+        f"In a rater's place, {name} {standing} a human rater ({gap.value:+.3f}, 95% interval "
+        f"{Interval(gap.ci95, Unit.PLAIN, signed=True)})."
+    )

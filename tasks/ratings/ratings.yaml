@@ -1,0 +1,23 @@
+task: ratings
+include: ../defaults.yml
+options: !function tellback.tasks.ratings.options.RatingsOptions
+documents: !function tellback.tasks.ratings.data.documents
+unit: items
+is_own_set: true
+doc_to_image: !function tellback.tasks.documents.images
+doc_to_text: !function tellback.tasks.ratings.rubrics.prompts
+requests_per_document: !function tellback.tasks.ratings.hooks.dimension_count
+generation_kwargs:
+  until: []
+  temperature: 0.0
+  max_gen_toks: 8
+filter_list:
+  - name: flexible
+    filter:
+      - function: custom
+        filter_fn: !function tellback.tasks.ratings.hooks.rating
+process_results: !function tellback.tasks.ratings.hooks.outcome
+metrics: !function tellback.tasks.ratings.hooks.metrics
+headline: spearman,flexible
+metadata:
+  version: 1

@@ -1,0 +1,92 @@
+"""What a live judge is asked. The question comes last, so an item's requests share the rest."""
+
+from tellback.tasks.documents import Doc
+from tellback.tasks.options import user_path
+from tellback.tasks.ratings.options import BUILT_IN_RUBRICS, RatingsOptions, listed
+from tellback.utils.errors import InputError, unknown
+from tellback.utils.files.text import read_json, read_text
+from tellback.utils.records.sheets import column_name
+from tellback.utils.words import quoted
+
+ALIGNMENT, QUALITY = BUILT_IN_RUBRICS
+# Each question, and what the two ends of its scale mean.
+_BUILT_IN = {
+    ALIGNMENT: ("How well does the image show {prompt}?", "not at all", "exactly"),
+    QUALITY: (
+        "How good is the image's visual quality, whatever it shows?",
+        "badly blurred or distorted",
+        "sharp, natural and free of flaws",
+    ),
+}
+_PROMPT = "{prompt}"
+_REFERENCE = "The first image is a reference. The second is the image to rate."
+_REQUEST = "Give a rating from {} to {}. Answer with a single number."
+
+
+def load_rubrics(options: RatingsOptions, prompt: str | None) -> list[str]:
+    """For each dimension, a built-in rubric's name or the user's own text."""
+    if not options.rubric:
+        raise InputError(
+            "A live judge needs to be told what to rate. Add --option rubric=alignment for the "
+            "agreement with the prompt, rubric=quality, or rubric=FILE with your own words."
+        )
+    path = user_path(options.rubric)
+    if path.suffix.lower() == ".json":
+        rubrics = _by_dimension(read_json(path), options)
+    else:
+        rubrics = list(
+            map(_text, [options.rubric] if _is_a_file(options.rubric) else listed(options.rubric))
+        )
+    if options.is_rated and len(rubrics) != len(options.human):
+        raise InputError(
+            f"There are {len(options.human)} dimension(s) under `human` and {len(rubrics)} "
+            "rubric(s). Give one for each, in the same order, as in rubric=quality,alignment."
+        )
+    if prompt is None and any(own == ALIGNMENT or _PROMPT in own for own in rubrics):
+        raise InputError("The rubric needs each prompt. Add --option prompt=COLUMN.")
+    return rubrics
+
+
+def _is_a_file(name: str) -> bool:
+    return len(name) < 255 and name not in _BUILT_IN and user_path(name).is_file()
+
+
+def _text(name: str) -> str:
+    if name in _BUILT_IN:
+        return name
+    if not _is_a_file(name):
+        error = unknown("rubric", name[:60], _BUILT_IN)
+        raise InputError(f"{error} For your own words, give the path of a text file.")
+    if not (text := read_text(user_path(name)).strip()):
+        raise InputError(f"{name}: is empty. Write the rubric in it.")
+    return text
+
+
+def _by_dimension(given: object, options: RatingsOptions) -> list[str]:
+    if not (isinstance(given, dict) and all(isinstance(t, str) and t for t in given.values())):
+        raise InputError(
+            f'{options.rubric}: not a rubric. Write it as {{"COLUMN": "what to rate"}}.'
+        )
+    texts = {column_name(name): text.strip() for name, text in given.items()}
+    names = options.human if options.is_rated else list(texts)
+    for name in (name for name in names if name not in texts):
+        raise unknown(f"dimension in {options.rubric}:", name, texts)
+    return [texts[name] for name in names]
+
+
+def prompts(doc: Doc) -> list[str]:
+    opening = f"{_REFERENCE}\n\n" * (len(doc["inputs"]["images"]) > 1)
+    return [opening + _question(doc, rubric) for rubric in doc["inputs"]["rubrics"]]
+
+
+def _question(doc: Doc, rubric: str) -> str:
+    (lowest, highest), prompt = doc["inputs"]["scale"], doc.get("prompt", "")
+    if rubric not in _BUILT_IN:
+        if prompt and _PROMPT not in rubric:
+            rubric = f"The image was made for this prompt: {_PROMPT}\n\n{rubric}"
+        return f"{rubric.replace(_PROMPT, quoted(prompt))}\n{_REQUEST.format(lowest, highest)}"
+    if rubric == ALIGNMENT and not prompt:
+        raise InputError(f"The item {doc['id']} has no prompt to match. Fill it in.")
+    question, worst, best = _BUILT_IN[rubric]
+    request = _REQUEST.format(f"{lowest} ({worst})", f"{highest} ({best})")
+    return f"{question.format(prompt=quoted(prompt))}\n{request}"

@@ -1,0 +1,204 @@
+import json
+from math import log
+
+import pytest
+
+import tellback
+from support import SMOLVLM, replies_of
+from support.models import ScriptedLM, stock
+from support.rated import read_table, redness, write_photos, write_table
+from support.server import Raw, completion, rejection
+from tellback import InputError
+
+USUAL = {"human": "mos", "scale": "1-5", "rubric": "alignment"}
+MEANS, READ = "mean_ratings", "read_ratings"
+
+
+@pytest.fixture
+def photos(tmp_path):
+    return write_photos(tmp_path / "photos")
+
+
+@pytest.fixture
+def ask(serve, photos, tmp_path):
+    def run(script, **options):
+        server = serve(script)
+        given = {"model": "local-chat-completions", "model_args": server.args, "data": photos}
+        given |= {"options": USUAL | options, "output_path": tmp_path / "run", "report": False}
+        return tellback.run("ratings", **given), server
+
+    return run
+
+
+def kinds(result):
+    return {note["kind"] for note in result["typed_notes"]}
+
+
+def listing(*steps, ending="stop", text=None, **message):
+    """A completion whose tokens are the first keys of `steps`, which hold probabilities."""
+    tops = [[{"token": token, "logprob": log(p)} for token, p in step.items()] for step in steps]
+    body = completion(text or "".join(top[0]["token"] for top in tops), ending, **message)
+    body["choices"][0]["logprobs"] = {"content": [top[0] | {"top_logprobs": top} for top in tops]}
+    return Raw(body=body)
+
+
+def sure(*tokens):
+    return [{token: 0.99, "?": 0.01} for token in tokens]
+
+
+@pytest.mark.parametrize(
+    ("answer", "expected"),
+    [
+        (listing({"4": 0.5, " 4": 0.1, "2": 0.2, "The": 0.1, "7": 0.1}), (2.4 + 0.4) / 0.8),
+        (listing({" ": 0.6, "5": 0.4}, {"1": 0.75, "3": 0.25}), 2 + 0.45 + 0.45),
+        (listing(*sure("Rating", ":"), {" 3": 0.75, " 5": 0.25}, *sure("/", "5")), 3.5),
+        (listing({"2": 0.5, "1": 0.5}, *sure(",", " as", " 3", " cats"), ending="length"), 1.5),
+        (listing(*sure("<think>", "1", "</think>"), {"4": 0.5, "5": 0.5}), 4.5),
+        (listing(*sure("1", "?"), {"4": 0.5, "5": 0.5}, text="4", reasoning="1?"), 4.5),
+    ],
+)
+def test_a_servers_top_logprobs_give_the_mean(ask, answer, expected):
+    result, server = ask(lambda _: answer)
+    assert [float(text) for text in replies_of(result).values()] == pytest.approx([expected] * 6)
+    assert server.seen[-1].settings.items() >= {("logprobs", True), ("top_logprobs", 20)}
+    assert "expected_over" not in server.seen[-1].settings
+    assert MEANS in kinds(result)
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        listing({"I": 0.99, "1": 0.01}, *sure(" cannot", " say")),
+        listing(*sure("I", " see"), {" 2": 0.6, " 3": 0.4}, *sure(" cats")),
+        listing({"1": 0.6, "2": 0.4}, *sure("0")),
+    ],
+)
+def test_a_reply_that_is_no_rating_gets_no_mean(ask, answer):
+    result, _ = ask(lambda _: answer, allow_unfinished=True)
+    assert result["metrics"]["unparsed,flexible"] == 1
+
+
+def test_without_probabilities_the_reply_is_read_and_the_result_says_so(ask, tmp_path):
+    def refusing(seen):
+        return rejection("logprobs is not supported") if "logprobs" in seen.settings else "4/5"
+
+    result, _ = ask(refusing)
+    assert READ in kinds(result)
+    assert result["metrics"]["bias,flexible"] == pytest.approx(1)
+    with pytest.raises(InputError, match="this server sends none"):
+        ask(lambda _: "4", expected=True)
+
+
+def test_an_own_rubric_places_the_prompt_and_another_scale_is_refused_at_once(photos, tmp_path):
+    (rubric := tmp_path / "rubric.txt").write_text("Does it show {prompt}?")
+    asked = []
+    model = ScriptedLM(lambda seen: asked.append(seen.text) or str(min(5, 1 + redness(seen))))
+    given = {"model": model, "data": photos, "options": USUAL | {"rubric": rubric}}
+    tellback.run("ratings", calibrate=True, output_path=tmp_path / "fit", report=False, **given)
+    assert asked[-1].startswith('<image>Does it show "Something red"?\n')
+    asked.clear()
+    given["options"]["scale"] = "0-5"
+    with pytest.raises(InputError, match="another rubric or scale"):
+        tellback.run("ratings", calibrator=tmp_path / "fit/calibrator.json", **given)
+    assert asked == []
+
+
+def test_a_server_that_lists_few_tokens_is_asked_for_few(ask):
+    def capped(seen):
+        if seen.settings.get("top_logprobs", 0) > 5:
+            return rejection("top_logprobs must be less than or equal to 5")
+        return listing({"1": 0.5, "2": 0.5})
+
+    result, _ = ask(capped)
+    assert set(replies_of(result).values()) == {"1.500000"}
+
+
+def test_crais_expected_rating_comes_from_a_server_too(serve, crai):
+    server = serve(lambda _: listing({"3": 0.5, "0": 0.25, "4": 0.25}))
+    given = {"model": "local-chat-completions", "model_args": server.args, "data": crai}
+    result = tellback.run("crai_dimensions", options={"expected": True}, **given)
+    text = tellback.run("crai_dimensions", **given)["metrics"]["bias_cea,flexible"]
+    assert result["metrics"]["bias_cea,flexible"] == pytest.approx(text - 0.5 / 4)
+
+
+def test_each_dimension_gets_its_rubric_also_under_the_stock_command(photos, tmp_path):
+    (own := tmp_path / "own.txt").write_text("How sharp is it {really}?")
+    options = USUAL | {"human": "mos,sharp", "rubric": f"alignment,{own}", "data": str(photos)}
+    lm = ScriptedLM(lambda seen: f"Rating: {max(1, redness(seen))}")
+    result = tellback.run("ratings", model=lm, options=options)
+    expected = (17 / 17.5) ** 0.5  # the first two ratings tie
+    assert result["metrics"]["spearman_mos,flexible"] == pytest.approx(expected)
+    assert result["metrics"]["spearman_sharp,flexible"] == pytest.approx(-expected)
+    assert READ in kinds(result)
+    assert lm.seen[1].text.endswith(
+        '"Something red"\n\nHow sharp is it {really}?\n'
+        "Give a rating from 1 to 5. Answer with a single number."
+    )
+    assert not {"expected_over", "may_reply_instead"} & lm.seen[0].settings.keys()
+    values, _ = stock("ratings", lm, options)
+    assert values["spearman_mos,flexible"] == pytest.approx(expected)
+
+
+def test_a_reference_goes_first_and_a_wide_scale_is_kept_only_for_an_own_rubric(photos, tmp_path):
+    table = write_table(photos, [row | {"real": "5.png"} for row in read_table(photos)])
+    lm, options = ScriptedLM(lambda _: "3"), USUAL | {"reference": "real", "scale": "1-10"}
+    result = tellback.run("ratings", model=lm, data=table, options=options)
+    assert lm.seen[0].colors == [(200, 0, 0), (0, 0, 0)]
+    assert "from 1 (not at all) to 5 (exactly)" in lm.seen[0].text
+    assert "mae,flexible" not in result["metrics"]
+    (own := tmp_path / "own.json").write_text(json.dumps({"MOS": "10 is perfect."}))
+    result = tellback.run("ratings", model=lm, data=table, options=options | {"rubric": own})
+    assert "from 1 to 10" in lm.seen[-1].text
+    assert result["metrics"]["bias,flexible"] == pytest.approx(0)
+
+
+def test_a_live_judge_is_calibrated_and_compared_with_stored_scores(photos, tmp_path):
+    lm = ScriptedLM(lambda seen: str(5 - redness(seen) * 0.5))
+    live = {"model": lm, "data": photos, "options": USUAL, "output_path": tmp_path / "live"}
+    result = tellback.run("ratings", calibrate=True, alpha=1e-6, **live)
+    assert result["calibration"]["systems"]["calibrated_version"]["mae"] < 1e-4
+    stored = {"human": "mos", "judge": "sharp"}
+    tellback.score("ratings", photos, data=photos, options=stored, output_path=tmp_path / "stored")
+    (pair,) = tellback.compare(tmp_path / "live", tmp_path / "stored")["pairs"]
+    assert (pair["n"], pair["diff"]) == (6, 0)
+    assert len(tellback.items(tmp_path / "live")) == 6
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"rubric": None}, "told what to rate"),
+        ({"rubric": "qualty"}, "Did you mean 'quality'"),
+        ({"human": "mos,sharp"}, "2 dimension.* and 1 rubric"),
+        ({"judge": "sharp"}, "Use `tellback score ratings`"),
+        ({"image": "file"}, "`image`: 'file'.*Known: image, mos"),
+        ({"image": "sharp"}, "5.0"),
+        ({"expected": True}, "needs the model's probabilities"),
+    ],
+)
+def test_what_a_live_judge_lacks_is_said_before_it_is_asked(photos, options, message):
+    with pytest.raises(InputError, match=message):
+        tellback.run("ratings", model=(lm := ScriptedLM()), data=photos, options=USUAL | options)
+    assert not lm.seen
+
+
+@pytest.mark.real_model
+def test_smolvlm_rates_photographs_higher_with_their_own_prompts(reference_data, tmp_path):
+    prompts = {
+        "text.png": "Handwritten formulas on paper",
+        "coffee.png": "A cup of coffee on a saucer",
+    }
+    rows = [
+        {"image": name, "prompt": prompt, "mos": 5 if name == own else 1}
+        for name in prompts
+        for own, prompt in prompts.items()
+    ]
+    result = tellback.run(
+        "ratings",
+        model_args=f"pretrained={SMOLVLM}",
+        processor_args="do_image_splitting=False",
+        data=write_table(tmp_path / "t.csv", rows),
+        options=USUAL | {"images": reference_data / "captionqa/images"},
+    )
+    assert result["metrics"]["kendall,flexible"] == pytest.approx((4 / 6) ** 0.5)
+    assert MEANS in kinds(result)
