@@ -142,11 +142,11 @@ def _shared(runs: Sequence[TaskRun]) -> set[str] | None:
 
 def _left_out(runs: Sequence[TaskRun]) -> dict[str, set[str]]:
     """For each metric, the items that any of the runs passes over for want of a reading."""
-    if len({frozenset(run.scored.left_out) for run in runs}) < 2:
+    if not any(run.scored.left_out for run in runs) or runs[0].definition.has_varying_items:
         return {}
-    if runs[0].definition.has_varying_items:
+    if all_equal(of_runs := [run.scored.left_out_by_metric() for run in runs]):
         return {}
-    pairs = (pair for run in runs for pair in run.scored.left_out_by_metric().items())
+    pairs = flatten(by_metric.items() for by_metric in of_runs)
     return dict(map_reduce(pairs, itemgetter(0), itemgetter(1), lambda lists: set(flatten(lists))))
 
 

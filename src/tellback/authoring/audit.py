@@ -90,7 +90,11 @@ class Answers:
             outcomes = [outcome for _, outcome in scored.marked()]
             correct = [scored.metric.observe(*pair) or 0.0 for pair in scored.marked()]
             picks = [outcome["picked"] for outcome in outcomes]
-            return cls(docs, readings, correct, picks, [bool(o["cannot"]) for o in outcomes])
+            whole = [
+                None if outcome.get("partly_read") else reading
+                for outcome, reading in zip(outcomes, readings, strict=True)
+            ]
+            return cls(docs, whole, correct, picks, [bool(o["cannot"]) for o in outcomes])
         pairs = list(zip(docs, readings, strict=True))
         picks = [option_text(*pair) for pair in pairs]
         allowed = (any(map(is_cannot_answer, doc["options"])) for doc in docs)

@@ -122,6 +122,12 @@ LEFT_OUT = NoteKind(
     "metrics stand on {scored} items.",
     footnote="{count:,} of {total:,} replies are unparsed, and their items are left out.",
 )
+PARTLY_READ = NoteKind(
+    "partly_read",
+    "{count} of {total} replies say only enough for {kept}[ ({ids})], and are left out of "
+    "{others}.",
+    effect="footnote",
+)
 MOSTLY_UNREAD = NoteKind(
     "mostly_unread",
     "MOST REPLIES ARE {state} ({count} of {total}< under the {filter} filter>), so this result "

@@ -4,7 +4,7 @@ import math
 from collections.abc import Container, Mapping, Sequence, Set
 from dataclasses import replace
 from functools import cached_property
-from itertools import islice
+from itertools import filterfalse, islice
 from typing import Any
 
 from more_itertools import flatten, map_reduce
@@ -243,19 +243,27 @@ class Scored:
         alarms = self.unfinished.alarms() + reading_alarms(marked, self.headline[1], self.replies)
         if not self.left_out:
             return alarms
-        count, total = len(self.observed().observations), len(self.docs)
-        # The next note says as much.
+        # The next notes say as much.
         alarms = [n for n in alarms if n.kind != kinds.UNREAD.name or n.level == "warning"]
-        return [*alarms, kinds.LEFT_OUT(self.left_out, total=total, scored=count)]
+        by_metric, total, kept = self.left_out_by_metric(), len(self.docs), self.headline[0]
+        if wholly := by_metric[kept]:
+            count = len(self.observed().observations)
+            alarms.append(kinds.LEFT_OUT(wholly, total=total, scored=count))
+        if partly := list(filterfalse(set(wholly).__contains__, self.left_out)):
+            others = (n for n, ids in by_metric.items() if partly[0] in ids)
+            names = ", ".join(name for name in others if not self.metrics[name].only)
+            alarms.append(kinds.PARTLY_READ(partly, total=total, kept=kept, others=names))
+        return alarms
 
     @cached_property
     def left_out(self) -> list[str]:
-        """The items that the headline passes over because their reply cannot be read. Leaving out
-        the hardest ones would flatter a model."""
+        """The items that metrics pass over because their reply cannot be read, or only in part.
+        Leaving out the hardest ones would flatter a model."""
         return [
             doc["id"]
             for doc, outcome in self.marked()
-            if outcome.get("unparsed") and self.metric.observe(doc, outcome) is None
+            if outcome.get("partly_read")
+            or (outcome.get("unparsed") and self.metric.observe(doc, outcome) is None)
         ]
 
     @property

@@ -310,7 +310,7 @@ def _label(control: str) -> str:
 
 def _unread(run: TaskRun) -> Iterator[Note]:
     scored, name = run.scored, _label(str(run.definition.control))
-    count = sum(outcome.get("unparsed", 0) for _, outcome in scored.marked())
+    count = sum(o.get("unparsed", 0) - o.get("partly_read", 0) for _, o in scored.marked())
     kind, total = (
         kinds.CONTROL_LEFT_OUT if scored.left_out else kinds.CONTROL_UNREAD,
         len(scored.docs),
