@@ -2,7 +2,7 @@
 
     python perf/speed.py reader DATA [--dtype bfloat16] [--vllm PYTHON]
     python perf/speed.py claims DATA [--vllm PYTHON]
-    python perf/speed.py lists DATA --items 16 [--vllm PYTHON]
+    python perf/speed.py lists DATA --items 16 [--vllm PYTHON] [--reader NAME]
     python perf/speed.py families DATA
     python perf/speed.py captions DATA
     python perf/speed.py vision DATA
@@ -122,14 +122,16 @@ def claims(name: str | Path, given: argparse.Namespace) -> Work:
 
 
 def time_reader(given: argparse.Namespace) -> None:
-    work = (questions if given.work == "reader" else claims)(READER, given)
+    work = (questions if given.work == "reader" else claims)(given.reader, given)
     ways: dict[str, Callable[[], Timed]] = {"packed": work.packed()}
+    if given.work == "lists":
+        ways["packed without drafts"] = work.packed(drafts=0)
     if given.device == "cpu":
         ways["matrix"] = partial(matrix_multiply, work.lm.model.dtype)
     with ExitStack() as stack:
         if given.vllm:
             engine = {
-                "model": READER,
+                "model": given.reader,
                 "dtype": given.dtype,
                 "max_model_len": 2048,
             } | given.vllm_args
@@ -224,6 +226,7 @@ if __name__ == "__main__":
     add = parser.add_argument
     add("work", choices=works)
     add("data", type=Path)
+    add("--reader", default=READER)
     add("--dtype", default="float32")
     add("--device", default="cpu")
     add("--repeats", type=int, default=3)

@@ -39,7 +39,8 @@ class Work:
 
     @classmethod
     def of(cls, lm: HFLM, name: str, keep: Callable = list, **options: object) -> "Work":
-        task, template = Registry().find(name).task(name), backend_of(lm).chat_template(lm, {})
+        task = Registry().find(name).task(name)
+        template = backend_of(lm).chat_template(lm, {"enable_thinking": False})  # as for a reader
         dialogue = Dialogue(lm, RequestSettings(Decoding(), Decoding()), template, lm.tokenizer)
         parsed, requests = task.options.parse(options), []
         stage = Stage(task, parsed, task.documents(parsed, inputs=True), task.decoding(parsed, {}))
@@ -77,9 +78,10 @@ class Work:
         print(f"  The stock batch size is {best} ({tried or 'as given'}).", file=sys.stderr)
         return lambda: self.stock(best)
 
-    def packed(self) -> Callable[[], Timed]:
+    def packed(self, **sizes: int) -> Callable[[], Timed]:
         """Laying out the weights counts as loading. Nothing else is kept between runs."""
         engine = PackedEngine(self.lm, 8, AutoBatch())
+        engine.sizes = replace(engine.sizes, **sizes)
 
         def run(work: Work = self) -> Timed:
             vars(engine).pop("_tower", None)  # with the images that it has encoded

@@ -1,3 +1,4 @@
 # The control `blind` is the task as it is, with an empty caption. A sound reader scores 0.
 metadata:
-  version: 1
+  version: 2
+  same_prompts_as: [1]

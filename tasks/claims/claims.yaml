@@ -14,8 +14,14 @@ doc_to_text: |-
   Is the claim below supported, contradicted or unmentioned in this caption? Reply with one word.
   {%- endif %}
   Claim: {{ question | quoted }}
+filter_list:
+  - name: flexible
+    filter:
+      - function: custom
+        filter_fn: !function tellback.tasks.claims.reading.verdict_or_denial
 process_results: !function tellback.tasks.claims.hooks.outcome
 metrics: !function tellback.tasks.claims.hooks.metrics
 headline: coverage,flexible
 metadata:
-  version: 1
+  version: 2
+  same_prompts_as: [1]

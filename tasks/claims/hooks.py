@@ -13,6 +13,7 @@ from tellback.tasks.claims import data
 from tellback.tasks.claims.data import ClaimsOptions
 from tellback.tasks.claims.reading import (
     CONTRADICTED,
+    DENIED,
     SUPPORTED,
     UNMENTIONED,
     claims_in,
@@ -127,8 +128,10 @@ def row_documents(row: Row) -> Mapping[str, list[Doc]]:
 
 
 def outcome(doc: Doc, verdicts: Sequence[str | None]) -> Outcome:
-    """No verdict is filled in for a reply that cannot be read. Its claim is left out."""
-    picked = verdicts[0]
+    """No verdict is filled in for a reply that cannot be read. Its claim is left out, except that
+    a denial says enough for the coverage."""
+    is_denied = verdicts[0] == DENIED
+    picked = None if is_denied else verdicts[0]
     supported, mentioned = int(picked == SUPPORTED), int(picked != UNMENTIONED)
     values = {
         "coverage": supported,
@@ -136,7 +139,9 @@ def outcome(doc: Doc, verdicts: Sequence[str | None]) -> Outcome:
         "mentioned": mentioned,
         "f1": (2 * supported, 1 + mentioned),  # the harmonic mean of coverage and factuality
     }
-    return (values if picked else dict.fromkeys(values)) | {
+    known = values if picked else {"coverage": 0} if is_denied else {}
+    return (dict.fromkeys(values) | known) | {
+        "partly_read": int(is_denied),
         "cannot": int(picked == UNMENTIONED),
         "unparsed": int(picked is None),
         "picked": picked,
@@ -178,7 +183,7 @@ def tables(scored: Scored) -> list[Table]:
 def read_verdicts(path: Path, docs: Documents) -> Replies:
     ids = [doc["id"] for doc in docs]
     texts = read_texts(DataFile(path), "verdict", "response", "model_response", ids=ids)
-    # Leaving out just the verdicts against a caption would raise every score.
+    # Leaving out just the verdicts against a caption would raise its factuality.
     if denied := [name for name, text in texts.items() if only_denies(text)]:
         raise InputError(
             f"{path}: {len(denied)} verdict(s), such as {excerpt(texts[denied[0]])}, could mean "

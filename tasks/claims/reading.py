@@ -13,6 +13,7 @@ from tellback.utils.answers.verdicts import Vocabulary
 from tellback.utils.words import word_count
 
 SUPPORTED, CONTRADICTED, UNMENTIONED = "supported", "contradicted", "unmentioned"
+DENIED = "not supported"  # without saying which of the other two verdicts holds
 # The token limit may end a word early. "No" could mean either of the last two, so it is neither.
 _OF_A_CAPTION = Vocabulary(
     {
@@ -30,7 +31,7 @@ _OF_A_PICTURE = Vocabulary(
     },
     alone={SUPPORTED: "yes", CONTRADICTED: "no"},
 )
-_DENIAL = re.compile(r"\W*(?:no|false|unsupported|not[ _-]supported)\W*", re.IGNORECASE)
+_DENIAL = re.compile(r"\W*(?:no|false|unsupported|not[ _-]supported)[ ]*(?:$|[^\w ])", re.I)
 _BULLET = re.compile(r"(?:[-*+•–]|\(?\d{1,3}[.)]|claim ?\d{0,3}:)(?:\s+|$)", re.IGNORECASE)
 _NO_CLAIM = re.compile(
     r"\W*(?:none|(?:(?:the|this) caption|there|it)\b.{0,20}\b(?:no|any) claims?\b.*|no claims?)\W*",
@@ -55,9 +56,13 @@ def seen_verdict(reply: str, _: Doc) -> str | None:
     return _OF_A_PICTURE.read(reply)
 
 
+@reading
+def verdict_or_denial(reply: str, _: Doc) -> str | None:
+    return DENIED if only_denies(reply) else _OF_A_CAPTION.read(reply)
+
+
 def only_denies(reply: str) -> bool:
-    """It says that a claim is not supported, but not which of the other two verdicts holds."""
-    return bool(_DENIAL.fullmatch(reply))
+    return bool(_DENIAL.match(reply)) and _OF_A_CAPTION.read(reply) is None
 
 
 @lru_cache(maxsize=256)

@@ -12,7 +12,8 @@ from tellback.models.packed.scheduler import Scheduler, Sizes, run_steps
 from tellback.models.packed.tree import PromptGroup
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-SMALL = Sizes(groups=3, prompts=64, step=23, block=7)  # so that prompts span steps and blocks
+# So small that prompts span steps and blocks.
+SMALL = Sizes(groups=3, prompts=64, step=23, block=7, drafts=64)
 
 
 def questions(seed=0, captions=(19, 0, 30), each=4):

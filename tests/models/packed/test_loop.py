@@ -15,6 +15,7 @@ from support import tiny
 from support.packing import DEVICE, SMALL, largest_error, packed, plain, questions, scheduler_of
 from tellback.models.packed import attention, cache, device, support
 from tellback.models.packed.decode import DecodeRules, LogitsNotFiniteError, Sampler, choose
+from tellback.models.packed.drafts import Drafter
 from tellback.models.packed.network import Network
 from tellback.models.packed.scheduler import run_steps
 from tellback.models.packed.tree import PrefixTree
@@ -68,6 +69,81 @@ def test_replies_that_end_unevenly_and_outgrow_their_lanes(family, seed, monkeyp
     assert len({len(reply) for group in expected for reply in group}) > 8
     sizes = replace(SMALL, groups=(12, 4)[seed], step=(200, 23)[seed])
     assert packed(model, groups, **rules, sizes=sizes, repetition_penalty=0.8) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "room", "draft"),
+    [
+        ([1, 2, 3, 4, 5, 6, 1, 2, 3], 9, [4, 5]),
+        ([1, 2, 3, 4, 5, 6, 1, 2, 3], 1, [4]),
+        ([1, 2, 3, 4, 5, 2, 3, 6, 1, 2, 3], 9, [4, 5]),  # the longest match
+        ([1, 2, 3, 1, 2, 4, 1, 2], 9, [4]),  # the latest of equal ones
+        ([1, 2, 3, 1], 9, []),
+        ([7, 7, 7, 7, 7], 9, [7]),  # the text has no more
+        ([*range(40), *range(20)], 99, list(range(20, 28))),
+    ],
+)
+def test_a_draft_goes_on_from_an_earlier_match(text, room, draft):
+    drafter, lanes = Drafter(3, 100), np.array([2, 0])
+    drafter.begin(2, [*range(50, 99)])  # the lane's last text leaves no trace
+    drafter.begin(2, text[:2])
+    drafter.begin(0, None)
+    drafter.extend(lanes, np.array([[*text[2:], -1], [*text[2:], -1]]))
+    drafted = drafter.drafts(lanes, np.array([room, 9]))
+    assert [row[row >= 0].tolist() for row in drafted] == [draft, []]
+
+
+def drafting(monkeypatch, groups, replies):
+    """Drafts are the right replies, with every third to seventh token wrong."""
+    truth = [[*g[0], *r[0], *[5] * 8] for g, r in zip(groups, replies, strict=True) if len(g) == 1]
+    rng = np.random.default_rng(0)
+
+    def drafts(self, lanes, room):
+        made = np.full((len(lanes), 8), -1)
+        for row, lane, most in zip(made, lanes, room, strict=True):
+            if so_far := [token for token in self._texts[lane].tolist() if token >= 0]:
+                rest = next(t[len(so_far) :] for t in truth if t[: len(so_far)] == so_far)
+                row[:], row[rng.integers(2, 7)], row[most:] = rest[:8], 3, -1
+        return made
+
+    monkeypatch.setattr(Drafter, "drafts", drafts)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "gpt2", "gpt_oss", "qwen3_5_text"])
+def test_right_and_wrong_drafts_leave_the_replies_as_they_are(family, monkeypatch):
+    monkeypatch.setattr(cache, "_SHORTEST_LANE", 16)
+    groups = [
+        group[: 2 if i == 2 else 1] for i, group in enumerate(questions(0, (0, 3, 40, 1, 2, 9)))
+    ]
+    model, rules = model_of(family), {"tokens": 30, "endings": range(0, 2000, 29)}
+    expected = plain(model, groups, **rules)
+    steps = rows_through(model.lm_head)
+    assert packed(model, groups, **rules, sizes=replace(SMALL, groups=1, drafts=0)) == expected
+    without = len(steps)
+    drafting(monkeypatch, groups, expected)
+    assert packed(model, groups, **rules, sizes=replace(SMALL, groups=1)) == expected
+    assert (len(steps) - without < 0.7 * without) == (family != "qwen3_5_text")  # a hybrid has none
+    assert packed(model, groups, **rules) == expected
+
+
+def test_drafts_leave_samples_as_they_are(monkeypatch):
+    model, groups = model_of(), questions(each=1)
+    rules = {"tokens": 20, "sampler": Sampler(1.0, top_k=50), "seeds": [[1], [2], [3]]}
+    expected = packed(model, groups, **rules, sizes=replace(SMALL, drafts=0))
+    drafting(monkeypatch, groups, expected)
+    assert packed(model, groups, **rules) == expected
+
+
+def test_a_reply_that_repeats_itself_takes_fewer_steps():
+    model, groups = model_of(), [[[20, 21, 22]]]
+    for layer in model.model.layers:  # so a token depends only on the one before it
+        layer.self_attn.o_proj.weight.data.zero_()
+    model.lm_head.bias = torch.nn.Parameter(torch.zeros(model.lm_head.out_features, device=DEVICE))
+    model.lm_head.bias.data[20:30] = 1000
+    expected = plain(model, groups, tokens=100)
+    steps = rows_through(model.lm_head)
+    assert packed(model, groups, tokens=100) == expected
+    assert len(steps) < 60
 
 
 @pytest.mark.parametrize(("family", "system_messages"), [("llama", 1), ("qwen3_5_text", 2)])

@@ -62,13 +62,13 @@ class KVCache:
     def __init__(self, lanes: int, device: torch.device) -> None:
         self.capacity, self.place, self.used = np.zeros((3, lanes), dtype=np.int64)
         self.shelves: dict[int, Shelf] = {}
-        self._device = device
+        self.device = device
 
     def open(self, sight: Ints, room: int) -> int:
         """A new lane for nodes with this sight, and with `room` for their first replies."""
         lane, nodes = int(np.flatnonzero(self.capacity == 0)[0]), sight.shape[1]
         shelf = self._shelve(lane, nodes + room)
-        shelf.sight[self.place[lane], :, :nodes] = upload(sight, self._device)
+        shelf.sight[self.place[lane], :, :nodes] = upload(sight, self.device)
         self.used[lane] = nodes
         return lane
 
@@ -85,10 +85,15 @@ class KVCache:
             for layer, both in old.layers.items():
                 for target, source in zip(self.entries(lane, layer, both), both, strict=True):
                     target[:, :used] = source[place, :, :used]
-            self._vacate(old, place, used)
+            self._vacate(old, place)
+
+    def take_back(self, lanes: Ints, slots: Ints) -> None:
+        """Frees the last slots of these lanes. They lie deeper than the one reply in their lane,
+        so it cannot see them until it has written them anew."""
+        np.subtract.at(self.used, lanes, slots)
 
     def close(self, lane: int) -> None:
-        self._vacate(self.shelves[self.capacity[lane]], self.place[lane], self.used[lane])
+        self._vacate(self.shelves[self.capacity[lane]], self.place[lane])
         self.capacity[lane] = self.used[lane] = 0
 
     def tidy(self) -> None:
@@ -110,7 +115,7 @@ class KVCache:
 
     def _shelve(self, lane: int, slots: int) -> Shelf:
         if (capacity := capacity_for(slots)) not in self.shelves:
-            self.shelves[capacity] = Shelf(capacity, self._device)
+            self.shelves[capacity] = Shelf(capacity, self.device)
         shelf = self.shelves[capacity]
         if _EMPTY not in shelf.lanes:
             self._repack(shelf, spare=max(1, len(shelf.lanes) // 2))
@@ -123,8 +128,8 @@ class KVCache:
         taken = np.flatnonzero(shelf.lanes != _EMPTY)
         self.place[shelf.lanes[taken]] = taken
 
-    def _vacate(self, shelf: Shelf, place: int, used: int) -> None:
+    def _vacate(self, shelf: Shelf, place: int) -> None:
         shelf.lanes[place], shelf.sight[place] = _EMPTY, 0
         for both in shelf.layers.values():
             for entry in both:
-                entry[place, :, :used] = 0  # a mask would not keep a NaN from the next lane here
+                entry[place] = 0  # a mask would not keep a NaN from the next lane here

@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
+from numpy.typing import NDArray
 from torch import Tensor
 
 from tellback.models.packed import recurrent
 from tellback.models.packed.attention import ALIGNMENT, Layer, View
 from tellback.models.packed.cache import Entries, KVCache, Shelf
 from tellback.models.packed.device import upload
+from tellback.models.packed.drafts import NO_TOKEN, Drafter
 from tellback.models.packed.prefill import Prefill
 from tellback.models.packed.recurrent import State
 from tellback.models.packed.tree import Ints
@@ -23,7 +25,8 @@ from tellback.models.packed.tree import Ints
 _INCREMENT = 0x9E3779B97F4A7C15 - (1 << 64)
 _MIXING = ((30, 0xBF58476D1CE4E5B9 - (1 << 64)), (27, 0x94D049BB133111EB - (1 << 64)))
 _RANDOM_BITS = 23  # with a half added, float32 still holds them exactly
-_TOKEN, _SEED, _RANK, _DEPTH, _POSITION, _USED = _COLUMNS = range(6)
+# The columns from the depth onwards grow with each token.
+_LANE, _PROMPT, _TOKEN, _SEED, _RANK, _DEPTH, _POSITION, _USED = _COLUMNS = range(8)
 
 
 class LogitsNotFiniteError(ArithmeticError):
@@ -95,35 +98,40 @@ def _shifted(bits: Tensor, count: int) -> Tensor:
 class ActiveReplies:
     """Each reply that has not ended is a row, and the rows of one lane are next to each other."""
 
-    def __init__(self, rules: DecodeRules, lanes: int, device: torch.device) -> None:
-        self._rules, self._device = rules, device
-        self._endings = np.array(sorted(rules.ending_tokens))
-        # On the device: each row's last token and its place, its tokens so far, and its states.
-        self.columns = torch.empty(len(_COLUMNS), 0, dtype=torch.long, device=device)
-        self._used = torch.empty(0, 1, dtype=torch.long, device=device)
+    def __init__(self, rules: DecodeRules, cache: KVCache, drafted: int) -> None:
+        """`drafted` is the most tokens of drafts in one step."""
+        self._rules, self._cache, self._device = rules, cache, cache.device
+        self._endings, lanes = np.array(sorted(rules.ending_tokens)), len(cache.used)
+        # A penalty would have to follow each draft, and it keeps a reply from copying anyway.
+        self._drafter = Drafter(lanes, drafted if rules.repetition_penalty == 1 else 0)
+        # On the device: each row's tokens so far, and its states.
+        self._used = torch.empty(0, 1, dtype=torch.long, device=self._device)
         self.states: dict[int, State] = {}
-        # On the host: each row's lane and prompt, and the tokens of each prompt's reply so far.
-        self.lanes, self._prompts, self._used_counts = np.empty((3, 0), dtype=np.int64)
+        # On the host: each row's last token, its place and its draft, and each reply so far.
+        self._columns = np.empty((len(_COLUMNS), 0), dtype=np.int64)
+        self._drafts: Ints = np.empty((0, 0), dtype=np.int64)
         self._said = np.zeros((lanes, 1, 1), dtype=np.int32)
         self._lengths = np.zeros((lanes, 1), dtype=np.int64)
 
     def __len__(self) -> int:
-        return len(self.lanes)
+        return self._columns.shape[1]
 
     def join(self, prefill: Prefill, vocabulary: int) -> None:
         group, order = prefill.group, prefill.tree.order
         columns = np.zeros((len(_COLUMNS), len(order)), dtype=np.int64)
+        columns[_LANE], columns[_PROMPT] = prefill.lane, order
         columns[_POSITION] = [group.positions[index].max() for index in order]
         columns[_RANK], columns[_DEPTH] = np.arange(len(order)), prefill.tree.lengths - 1
         columns[_SEED] = [group.seeds[index] for index in order]
         if self._rules.repetition_penalty != 1:
             columns[_USED] = self._add_used([group.tokens[index] for index in order], vocabulary)
-        self.columns = torch.cat([self.columns, upload(columns, self._device)], dim=1)
-        self._used_counts = np.append(self._used_counts, columns[_USED])
+        self._columns = np.concatenate([self._columns, columns], axis=1)
+        self._drafts = np.pad(self._drafts, [(0, len(order)), (0, 0)], constant_values=NO_TOKEN)
+        # A wrong draft can be taken back only from the end of a lane, and never from a state.
+        can_draft = len(order) == 1 and not prefill.is_recurrent and group.images is None
+        self._drafter.begin(prefill.lane, group.tokens[0] if can_draft else None)
         for layer, state in prefill.leaf_states.items():
             self.states[layer] = recurrent.joined(self.states.get(layer, ()), state)
-        self.lanes = np.append(self.lanes, np.full(len(order), prefill.lane))
-        self._prompts = np.append(self._prompts, order)
         if (lacking := len(order) - self._lengths.shape[1]) > 0:
             self._said = np.pad(self._said, [(0, 0), (0, lacking), (0, 0)])
             self._lengths = np.pad(self._lengths, [(0, 0), (0, lacking)])
@@ -146,41 +154,65 @@ class ActiveReplies:
             padding = self._used[:, :1].expand(-1, width + width // 4 - self._used.shape[1])
             self._used = torch.cat([self._used, padding], dim=1)
 
+    def inputs(self) -> Ints:
+        """The columns of each token that a step takes: a row's last, and then its draft."""
+        tokens = np.column_stack([self._columns[_TOKEN], self._drafts])
+        rows, ahead = np.nonzero(tokens != NO_TOKEN)
+        columns: Ints = self._columns[:, rows]
+        columns[_TOKEN] = tokens[rows, ahead]
+        columns[_DEPTH:] += ahead
+        return columns
+
     def extend(self, logits: Tensor) -> Ints:
-        """Choose each row's next token. Returns the lanes whose last reply has now ended."""
-        columns, rules, width = self.columns, self._rules, int(self._used_counts.max())
-        chosen = choose(logits, rules, self._used[:, :width], columns[_SEED], columns[_DEPTH])
-        if rules.repetition_penalty != 1:
+        """Takes the logits after `inputs`. Returns the lanes whose last reply has now ended."""
+        tokens, (lanes, prompts) = self._accepted(logits), self._columns[[_LANE, _PROMPT]]
+        counts, lengths = (tokens != NO_TOKEN).sum(axis=1), self._lengths[lanes, prompts]
+        places = lengths[:, None] + np.arange(tokens.shape[1])
+        if places.max() >= self._said.shape[2]:
+            self._said = np.pad(self._said, [(0, 0), (0, 0), (0, places.max())])
+        self._said[lanes[:, None], prompts[:, None], places] = tokens
+        self._lengths[lanes, prompts] += counts
+        self._columns[_TOKEN] = last = tokens[np.arange(len(self)), counts - 1]
+        self._columns[_DEPTH:] += counts
+        self._cache.take_back(lanes, (self._drafts != NO_TOKEN).sum(axis=1) + 1 - counts)
+        self._drafter.extend(lanes, tokens)
+        room = self._rules.most_tokens - lengths - counts
+        if (ended := self._is_ending(last) | (room == 0)).any():
+            self._keep(np.flatnonzero(~ended))
+        self._drafts = self._drafter.drafts(lanes[~ended], room[~ended] - 1)
+        return np.setdiff1d(lanes[ended], lanes[~ended]) if ended.any() else lanes[ended]
+
+    def _accepted(self, logits: Tensor) -> Ints:
+        """Each row's new tokens: its draft as far as the model agrees, and then the model's own."""
+        is_drafted, is_first = self._drafts != NO_TOKEN, np.ones(len(self), dtype=bool)
+        tokens = np.full((len(self), 1 + is_drafted.shape[1]), NO_TOKEN)
+        tokens[np.column_stack([is_first, is_drafted])] = self._chosen(logits)
+        goes_on = is_drafted & (tokens[:, :-1] == self._drafts) & ~self._is_ending(self._drafts)
+        is_kept = np.logical_and.accumulate(np.column_stack([is_first, goes_on]), axis=1)
+        if (is_lost := (is_kept & (tokens == NO_TOKEN)).any(axis=1)).any():
+            raise LogitsNotFiniteError(self._columns[_LANE, is_lost].tolist())
+        return np.where(is_kept, tokens, NO_TOKEN)
+
+    def _chosen(self, logits: Tensor) -> Ints:
+        """The token after each of `inputs`, or none where the logits are not finite."""
+        columns, width = upload(self.inputs(), self._device), int(self._columns[_USED].max())
+        chosen = choose(logits, self._rules, self._used[:, :width], columns[_SEED], columns[_DEPTH])
+        if self._rules.repetition_penalty != 1:
             self._widen_used(width + 1)
             self._used.scatter_(1, columns[_USED, :, None], chosen[:, None])
-            self._used_counts += 1
-        columns[_TOKEN] = chosen
-        columns[_DEPTH:].add_(1)
         # NaN counts as the largest number, so the chosen token's logit speaks for its row.
         is_finite = logits.gather(1, chosen[:, None])[:, 0].isfinite()
         # This is the one place where a step waits for the device.
-        tokens = torch.where(is_finite, chosen, -1).cpu().numpy()
-        if tokens.min() < 0:
-            raise LogitsNotFiniteError(self.lanes[tokens < 0].tolist())
-        lengths = self._lengths[self.lanes, self._prompts]
-        if lengths.max() == (room := self._said.shape[2]):
-            self._said = np.pad(self._said, [(0, 0), (0, 0), (0, room)])
-        self._said[self.lanes, self._prompts, lengths] = tokens
-        self._lengths[self.lanes, self._prompts] += 1
-        ended = (tokens[:, None] == self._endings).any(axis=1) | (lengths + 1 == rules.most_tokens)
-        before = self.lanes[ended]
-        if len(before):
-            self._keep(np.flatnonzero(~ended))
-        return np.setdiff1d(before, self.lanes) if len(before) else before
+        return torch.where(is_finite, chosen, NO_TOKEN).cpu().numpy()
+
+    def _is_ending(self, tokens: Ints) -> NDArray[np.bool_]:
+        return np.asarray((tokens[..., None] == self._endings).any(axis=-1))
 
     def said(self, lane: int, prompts: int) -> list[list[int]]:
         return [self._said[lane, at, : self._lengths[lane, at]].tolist() for at in range(prompts)]
 
     def _keep(self, rows: Ints) -> None:
-        self.lanes, self._prompts = self.lanes[rows], self._prompts[rows]
-        self._used_counts = self._used_counts[rows]
-        kept = upload(rows, self._device)
-        self.columns = self.columns[:, kept]
+        self._columns, kept = self._columns[:, rows], upload(rows, self._device)
         if self._rules.repetition_penalty != 1:
             self._used = self._used[kept]
         for layer, state in self.states.items():
@@ -212,12 +244,12 @@ class _OnShelf:
 
 
 class DecodePart:
-    """One more token for every reply under way, as a part of a step."""
+    """One more token for every reply under way, with any draft, as a part of a step."""
 
     def __init__(self, replies: ActiveReplies, cache: KVCache) -> None:
-        self._replies, lanes = replies, replies.lanes
-        self.tokens = replies.columns[_TOKEN]
-        self.positions = replies.columns[_POSITION, None]
+        self._replies, columns = replies, replies.inputs()
+        self._columns, lanes = upload(columns, cache.device), columns[_LANE]
+        self.tokens, self.positions = self._columns[_TOKEN], self._columns[_POSITION, None]
         self.wanted: Ints = np.arange(len(lanes))
         starts = np.maximum.accumulate(self.wanted * (lanes != np.append(-1, lanes[:-1])))
         lines, added = self.wanted - starts, np.bincount(lanes, minlength=len(cache.used))
@@ -240,7 +272,7 @@ class DecodePart:
         on_device, grid_on_device = (upload(array, self.tokens.device) for array in (index, grid))
         numbers, lanes, lines, slots = on_device
         rows = slice(None) if index.shape[1] == len(self.wanted) else numbers
-        rank, depth = self._replies.columns[_RANK : _DEPTH + 1].int()
+        rank, depth = self._columns[_RANK : _DEPTH + 1].int()
         sight = shelf.sight[places]
         sight[lanes, :, slots] = torch.stack([rank, rank + 1, depth], dim=1)[rows]
         asking = torch.stack([rank, depth, depth], dim=1)[grid_on_device].transpose(1, 2)

@@ -33,13 +33,14 @@ class Sizes:
     step: int  # prompt tokens in one forward pass
     block: int  # tokens in one attention call
     share_of_memory: float | None = None  # of what is free, which the groups in flight may take
+    drafts: int = 0  # tokens of drafts in one forward pass
 
     def halved(self, in_flight: int) -> "Sizes | None":
         if min(in_flight, self.groups) > 1:
-            return replace(self, groups=min(in_flight, self.groups) // 2)
+            return replace(self, groups=min(in_flight, self.groups) // 2, drafts=0)
         if self.prompts > 1:
             step = max(64, self.step // 2)
-            return replace(self, groups=1, prompts=self.prompts // 2, step=step)
+            return replace(self, groups=1, prompts=self.prompts // 2, step=step, drafts=0)
         return None
 
 
@@ -49,7 +50,7 @@ class Scheduler:
     ) -> None:
         self._waiting, self._sizes, self._rules, self._device = waiting, sizes, rules, device
         self._cache, self._path = KVCache(sizes.groups, device), PathCache()
-        self._replies = ActiveReplies(rules, sizes.groups, device)
+        self._replies = ActiveReplies(rules, self._cache, sizes.drafts)
         self._budget = MemoryBudget(sizes.share_of_memory)
         self._next: Prefill | None = None  # it has been made, and waits for room
         self._prefill: Prefill | None = None
@@ -91,7 +92,7 @@ class Scheduler:
         """Take in the logits of a step's wanted rows. Returns the groups that it finished."""
         if not self._budget.knows_costs:
             self._budget.learn(self._cache.bytes_of_a_slot(), _state_bytes(step.prompts[0].prefill))
-        counts = [len(self._replies), *(len(part.wanted) for part in step.prompts)]
+        counts = [len(part.wanted) if part else 0 for part in (step.replies, *step.prompts)]
         going, *of_prompts = logits.to(self._device).tensor_split(list(accumulate(counts))[:-1])
         finished, joining = [], []
         for part, part_logits in zip(step.prompts, of_prompts, strict=True):

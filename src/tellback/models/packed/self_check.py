@@ -80,7 +80,7 @@ def _packed(
     """The tokens that each prompt and its reply gave the model, and prompts × steps × logits."""
     prefills = [Prefill(group, is_recurrent=network.is_recurrent) for group in groups]
     at_once = sum(len(prefill.tree) for prefill in prefills)
-    sizes = replace(sizes, groups=len(groups), step=at_once, share_of_memory=None)
+    sizes = replace(sizes, groups=len(groups), step=at_once, share_of_memory=None, drafts=0)
     scheduler = Scheduler(iter(prefills), sizes, DecodeRules(_STEPS, frozenset()), network.device)
     # A random model might go on with an image's token, which the stock pass would refuse.
     recording = _Recording(network, token=groups[0].tokens[0][-1])
