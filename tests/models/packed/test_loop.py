@@ -74,11 +74,12 @@ def test_replies_that_end_unevenly_and_outgrow_their_lanes(family, seed, monkeyp
 @pytest.mark.parametrize(
     ("text", "room", "draft"),
     [
-        ([1, 2, 3, 4, 5, 6, 1, 2, 3], 9, [4, 5]),
+        ([1, 2, 3, 4, 5, 6, 1, 2, 3], 9, [4, 5, 6]),
         ([1, 2, 3, 4, 5, 6, 1, 2, 3], 1, [4]),
-        ([1, 2, 3, 4, 5, 2, 3, 6, 1, 2, 3], 9, [4, 5]),  # the longest match
-        ([1, 2, 3, 1, 2, 4, 1, 2], 9, [4]),  # the latest of equal ones
-        ([1, 2, 3, 1], 9, []),
+        ([1, 2, 3, 4, 5, 2, 3, 6, 1, 2, 3], 9, [4, 5, 2]),  # the longest match
+        ([1, 2, 3, 1, 2, 4, 1, 2], 9, [4, 1]),  # the latest of equal ones
+        ([1, 2, 3, 1], 9, [2]),
+        ([1, 2, 3, 4], 9, []),
         ([7, 7, 7, 7, 7], 9, [7]),  # the text has no more
         ([*range(40), *range(20)], 99, list(range(20, 28))),
     ],

@@ -9,7 +9,7 @@ import numpy as np
 from tellback.models.packed.tree import Ints
 
 NO_TOKEN = -1
-_LONGEST_MATCH = 9  # a draft has one token fewer than the match that it follows
+_LONGEST_MATCH = 8  # a draft is as long as the match that it follows
 
 
 class Drafter:
@@ -46,7 +46,7 @@ class Drafter:
         lengths, starts = np.zeros((2, len(lanes)), dtype=np.int64)
         matched, starts[rows] = self._longest_matches(lanes[rows])
         # The longer the match, the likelier it is to go on. A wrong token costs a row of the step.
-        lengths[rows] = np.minimum(matched - 1, room[rows]).clip(0)
+        lengths[rows] = np.minimum(matched, room[rows])
         lengths = lengths.clip(max=self._tokens_in_a_step // len(lanes))
         ahead = np.arange(lengths.max())
         following = self._texts[lanes[:, None], starts[:, None] + ahead]
