@@ -425,6 +425,7 @@ def test_a_sound_checkpoint_is_packed_without_a_note(captioner, captionqa, tmp_p
     lora = saved(tmp_path / "lora", with_lora(model, target_modules=targets))
     given = {"data": captionqa, "captions": captionqa / "captions.json", "limit": 1}
     given |= {"options": {"allow_unfinished": True}, "output_path": captioner.folder}
+    given["reader_gen_kwargs"] = "max_gen_toks=6"  # or a random reader gets ever more room
     for folder in (base, lora):
         if sees:
             result = captioner.run(folder, limit=1)

@@ -151,6 +151,7 @@ def test_a_planted_fault_gives_the_stock_replies_and_a_note(
     given = {"data": captionqa, "captions": captionqa / "captions.json", "batch_size": 1}
     given["reader_args"] = f"pretrained={tiny.text_model(tmp_path / 'm', 'qwen2')},dtype={dtype}"
     given["options"] = {"allow_unfinished": True}
+    given["reader_gen_kwargs"] = "max_gen_toks=3"  # or a random reader gets ever more room
     expected = replies_of(
         tellback.run("captionqa", stock=True, output_path=tmp_path / "a", **given)
     )
