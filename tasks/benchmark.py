@@ -13,7 +13,8 @@ from tellback.results.observed import Observed
 from tellback.results.scored import Replies, Scored
 from tellback.results.task_run import TaskRun
 from tellback.stage import Stage
-from tellback.tasks.definition import TaskDefinition, word_limit_of
+from tellback.tasks.control_tasks import control_task, word_limit_of
+from tellback.tasks.definition import TaskDefinition
 from tellback.tasks.documents import Doc, Documents
 from tellback.tasks.metrics import Outcome
 from tellback.tasks.options import user_path
@@ -233,7 +234,7 @@ class Benchmark:
         for task in map(self.definitions.__getitem__, self.all_tasks):
             control = name.removeprefix(f"{task.name}_") if task.reads else name
             if control != name and (control in task.controls or word_limit_of(control)):
-                return task.control_task(control)
+                return control_task(task, control)
         return None
 
     def borrows(self, task: str) -> bool:

@@ -5,7 +5,6 @@ from ast import literal_eval
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, cached_property, wraps
 from operator import itemgetter
-from pathlib import Path
 from typing import Any, Literal, Self, get_args
 
 from more_itertools import always_iterable, collapse, duplicates_everseen, last, map_reduce
@@ -15,7 +14,6 @@ from tellback.harness.task_file import (
     TaskFile,
     caption_task_of,
     merged_config,
-    read_task_files,
     task_files_beside,
 )
 from tellback.harness.task_keys import check_keys
@@ -38,8 +36,6 @@ Filter = Callable[[Sequence[Sequence[str]], Sequence[Doc]], Any]
 Role = Literal["model", "reader", "checker"]  # in the order in which they are loaded
 ROLES: tuple[Role, ...] = get_args(Role)
 CONTROLS = ("blind", "direct")  # each is a file beside the task's, or else beside defaults.yml
-CONTROL_OPTIONS = (*CONTROLS, "word_limits")
-_WORD_LIMIT = re.compile(r"([1-9][0-9]*)_words")
 
 
 def reading(read: Callable[[str, Doc], Any]) -> Filter:
@@ -51,10 +47,6 @@ def reading(read: Callable[[str, Doc], Any]) -> Filter:
         return [read(repeats[0], doc) for repeats, doc in zip(replies, docs, strict=True)]
 
     return apply
-
-
-def word_limit_of(control: str) -> int | None:
-    return int(found[1]) if (found := _WORD_LIMIT.fullmatch(control)) else None
 
 
 class TaskDefinition:
@@ -82,7 +74,6 @@ class TaskDefinition:
         self.writes_captions = not (self.is_scored or self.is_for_reader)
         self.control: str | None = config.get("control")  # its name beside another's headline
         self.controls: list[str] = list(always_iterable(config.get("controls")))
-        self._control_tasks: dict[str, TaskDefinition] = {}
         self.options: type[Options] = with_stage_options(
             config.get("options", Options), bool(self.reads), *self.controls
         )
@@ -158,44 +149,6 @@ class TaskDefinition:
     def has_varying_items(self) -> bool:
         """Whether its documents depend on earlier replies, and so differ between checkpoints."""
         return any(task.config.get("documents_from") for task in self.chain)
-
-    @property
-    def word_limit(self) -> int | None:
-        """The length to which this control cuts each caption."""
-        return word_limit_of(self.control or "")
-
-    def controls_for(self, options: Mapping[str, Any]) -> list[str]:
-        """The names of the controls that these options ask of it."""
-        is_offered = self.is_for_reader and self.captioning and not self.control
-        limits = (options.get("word_limits") or []) if is_offered else []
-        return [*filter(options.get, self.controls), *(f"{count}_words" for count in limits)]
-
-    def control_task(self, name: str) -> "TaskDefinition":
-        """A control changes what the reader's first stage is given. Any later stage follows it."""
-        if name not in self._control_tasks:
-            earlier, keys = self.earlier, {"task": f"{self.name}_{name}", "control": name}
-            assert earlier
-            if earlier.is_for_reader and (word_limit_of(name) or name in earlier.controls):
-                earlier = earlier.control_task(name)
-            if earlier.control or word_limit_of(name):
-                config = {**self.config, **keys, "reads": earlier.name, "controls": None}
-                self._control_tasks[name] = TaskDefinition(config, self.files, earlier)
-            else:
-                self._control_tasks[name] = self._without_a_caption(name, keys)
-        return self._control_tasks[name]
-
-    def _without_a_caption(self, name: str, keys: Mapping[str, str]) -> "TaskDefinition":
-        """Lays the control's file over the task. `direct` shows the captioning's media."""
-        beside = (file.path.with_name(f"{name}.yml") for file in reversed(self.files))
-        files = read_task_files(next(filter(Path.is_file, beside), TASKS_FOLDER / f"{name}.yml"))
-        metric, _, filter_name = str(self.config.get("headline") or "").partition(",")
-        own = merged_config(files)
-        filter_name = "" if "filter_list" in own else filter_name
-        fixed = {"reads": None, "headline": f"{own.get('headline', metric)},{filter_name}"}
-        if name == "direct":
-            shown = self.chain[0].config.get("doc_to_image")
-            fixed |= {"answered_by": "model", "doc_to_image": shown}
-        return self.overlaid(files, **{"answered_by": "reader", **keys, **fixed})
 
     def overlaid(self, files: list[TaskFile], **keys: object) -> "TaskDefinition":
         cleared = dict.fromkeys(("controls", "documents_from", "title", "task_alias"))

@@ -14,7 +14,7 @@ from tellback.models.settings import effective
 from tellback.results import kinds
 from tellback.results.notes import Note
 from tellback.results.task_run import TaskRun
-from tellback.tasks.definition import CONTROL_OPTIONS
+from tellback.tasks.control_tasks import CONTROL_OPTIONS
 from tellback.tasks.documents import caption_id, captions_read
 from tellback.tasks.options import Options
 from tellback.utils.errors import excerpt

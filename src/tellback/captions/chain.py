@@ -13,6 +13,7 @@ from tellback.results.notes import Note
 from tellback.results.samples import check_coverage
 from tellback.results.scored import Scored
 from tellback.stage import Stage
+from tellback.tasks.control_tasks import word_limit_of
 from tellback.tasks.definition import TaskDefinition
 from tellback.tasks.documents import Doc, Documents, Sample, caption_id, items_digest, unit_id
 from tellback.tasks.options import user_path
@@ -47,8 +48,9 @@ def fed(stage: Stage, earlier: EarlierStage, *, allow_missing: bool = False) -> 
             _refuse_unpaired(task, data, by_key)
     inputs = {name: _inputs(by_key[name], are_captions) for name in needed if name in by_key}
     notes += _notes_on_captions(inputs, earlier.unfinished) if are_captions else []
-    for given in inputs.values() if are_captions and task.word_limit else []:
-        given["caption"] = first_words(given["caption"], task.word_limit or 0)
+    if are_captions and (limit := word_limit_of(task.control)):
+        for given in inputs.values():
+            given["caption"] = first_words(given["caption"], limit)
     docs = [d | {"inputs": _with(d, inputs[key(d)])} for d in sampled.docs if key(d) in inputs]
     carried = [note for note in earlier.notes if not (sampled.count and note.is_of_a_sample)]
     documents = Documents(docs, [*data.notes, *notes, *carried])

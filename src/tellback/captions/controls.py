@@ -16,6 +16,7 @@ from tellback.results.notes import Note
 from tellback.results.scored import Scored
 from tellback.results.task_run import TaskRun
 from tellback.stage import Stage
+from tellback.tasks.control_tasks import control_task, controls_for, word_limit_of
 from tellback.tasks.definition import CONTROLS, TaskDefinition, reading
 from tellback.tasks.documents import Doc, caption_id
 from tellback.tasks.metrics import Metric, Outcome, share
@@ -105,7 +106,7 @@ def metrics(_: Sequence[Doc]) -> list[Metric]:
 
 
 def refuse_controls(task: TaskDefinition, options: Options, command: str) -> None:
-    for name in task.controls_for(dict(options)):
+    for name in controls_for(task, dict(options)):
         raise InputError(
             f"The option {name if name in CONTROLS else 'word_limits'} puts further questions to a "
             f"model, which {command} cannot do. Use `tellback run` for it, or leave it out."
@@ -114,7 +115,7 @@ def refuse_controls(task: TaskDefinition, options: Options, command: str) -> Non
 
 def control_stage(name: str, questions: Stage, captioning: Stage | None = None) -> Stage:
     """Builds the stage of `blind` or of `direct`, which shows the media of `captioning`."""
-    task, items = questions.task.control_task(name), captioning.docs if captioning else []
+    task, items = control_task(questions.task, name), captioning.docs if captioning else []
     if make := task.config.get("control_documents"):
         for doc in (doc for doc in questions.docs[:1] if not mcqa.is_lettered(doc)):
             raise questions.task.error(
@@ -136,10 +137,10 @@ def control_stage(name: str, questions: Stage, captioning: Stage | None = None) 
 def chained_control(name: str, stage: Stage, earlier: Stage | None) -> Stage:
     """The stage of a control that reads `earlier`, or else the captions that were given. It shares
     the stage's file of replies, so a request that the control leaves as it is costs nothing."""
-    task, data = stage.task.control_task(name), stage.data or stage.documents
+    task, data = control_task(stage.task, name), stage.data or stage.documents
     documents = task.checked(data.with_docs(map(dict, data)))
     control = replace(stage, task=task, data=documents, name=stage.replies_name, race=None)
-    if earlier and not task.word_limit:
+    if earlier and not word_limit_of(task.control):
         control = replace(control, options=earlier.options)
     if earlier is None:
         return fed_from_its_option(control)

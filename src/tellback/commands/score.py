@@ -40,7 +40,8 @@ from tellback.runner.selection import Selection, select, share_out
 from tellback.runner.settings import command_line
 from tellback.stage import Stage
 from tellback.tasks.benchmark import Benchmark, CalibrationFlags, FollowUp
-from tellback.tasks.definition import CONTROL_OPTIONS, TaskDefinition
+from tellback.tasks.control_tasks import CONTROL_OPTIONS
+from tellback.tasks.definition import TaskDefinition
 from tellback.tasks.documents import Documents
 from tellback.tasks.options import Options, user_path
 from tellback.tasks.registry import IncludePath, Registry

@@ -22,7 +22,7 @@ from tellback.results.record import TaskRecord
 from tellback.results.scored import LeftOut, Scored
 from tellback.results.stored_items import read_items
 from tellback.results.unfinished import MOST_UNFINISHED
-from tellback.tasks.definition import word_limit_of
+from tellback.tasks.control_tasks import controls_for, word_limit_of
 from tellback.tasks.documents import caption_id, captions_read
 from tellback.tasks.metrics import WORDS
 from tellback.tasks.options import Options
@@ -209,7 +209,7 @@ class TaskRun:
         for name, by_id in scores.items():
             pairs = ((doc, by_id.get(doc["id"])) for doc in self.scored.docs)
             found[name] = Observed.of(self.scored.metric, pairs)
-        asked = self.definition.controls_for(self.record.options)
+        asked = controls_for(self.definition, self.record.options)
         notes += [kinds.CONTROL_LOST(control=_label(name)) for name in asked if name not in found]
         beside = [
             Beside(_label(name), found[name], name != "blind", word_limit=word_limit_of(name))

@@ -17,7 +17,8 @@ from tellback.runner.selection import Selection
 from tellback.runner.settings import RunSettings
 from tellback.stage import Stage
 from tellback.tasks.benchmark import Benchmark, FollowUp
-from tellback.tasks.definition import CONTROL_OPTIONS, CONTROLS, Role, TaskDefinition
+from tellback.tasks.control_tasks import CONTROL_OPTIONS, control_task, controls_for
+from tellback.tasks.definition import CONTROLS, Role, TaskDefinition
 from tellback.tasks.documents import caption_id
 from tellback.tasks.options import Options
 from tellback.tasks.registry import BUILT_IN, Registry
@@ -90,14 +91,14 @@ class Plan:
         if (key := tuple(modes.values())) not in self._by_modes:
             stages = {s.label: s.shown_as(m) if (m := modes[s.label]) else s for s in self.stages}
             for stage in list(filter(self.has_a_result, stages.values())):
-                for name in stage.task.controls_for(dict(stage.options)):
+                for name in controls_for(stage.task, dict(stage.options)):
                     self._add_control(name, stage, stages)
             self._by_modes[key] = list(stages.values())
         return self._by_modes[key]
 
     def _add_control(self, name: str, stage: Stage, stages: dict[str, Stage]) -> Stage:
         """Adds it after any stage of the same control that it reads."""
-        task, earlier = stage.task.control_task(name), stages.get(str(stage.reads))
+        task, earlier = control_task(stage.task, name), stages.get(str(stage.reads))
         if earlier and task.earlier and task.earlier.control:
             earlier = self._add_control(name, earlier, stages)
         if task.reads:
