@@ -2,6 +2,7 @@
 
 import json
 import random
+from types import SimpleNamespace
 
 import pytest
 from PIL import Image
@@ -10,6 +11,8 @@ import tellback
 from support import entry_of, read_lines, replies_of
 from support.models import ScriptedLM, stock
 from support.server import ChatServer, Raw, completion, serving
+from tellback.models.reply import Reply
+from tellback.runner.server_check import _compare
 
 SERVED = "local-chat-completions"
 OPENING = "The image shows a scene in which "
@@ -85,19 +88,71 @@ def test_what_a_server_lists_tells_even_if_its_replies_do_not(caption, serve, tm
         caption(server)
 
 
+def varying(word, choices, seed):
+    """Each image has its own draws, so the order in which requests arrive changes nothing."""
+    draws = [random.Random(f"{seed} {word} {image}") for image in range(40)]
+    return lambda image: f"{OPENING}{word} number {draws[image].randrange(choices)} stands."
+
+
+def drifting(word, chance, seed):
+    """As a server that batches: at any word, a near-tie may fall the other way."""
+    draws = [random.Random(f"{seed} {word} {image}") for image in range(40)]
+
+    def reply(image):
+        words = [str(image), *("an" if draws[image].random() < chance else "a" for _ in range(28))]
+        words[1 + image % 20] = word
+        return " ".join(words)
+
+    return reply
+
+
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("choices", [2, 1000])
 def test_a_server_that_varies_is_told_from_one_that_has_changed(caption, serve, seed, choices):
-    rng = random.Random(seed)
-
-    def varying(word):
-        return lambda _: f"{OPENING}{word} number {rng.randrange(choices)} stands."
-
-    first = caption(server := serve(varying("kite")))
+    reply = varying("kite", choices, seed)
+    first = caption(server := serve(lambda seen: reply(seen.colors[0][0])))
     assert replies_of(caption(server)) == replies_of(first)
-    server.script = varying("boat")
+    assert len(server.seen) <= 96
+    reply = varying("boat", choices, seed)
     with pytest.raises(tellback.InputError, match="no longer the one"):
         caption(server)
+
+
+def is_refused(then, now, count):
+    stored = {str(image): Reply(then(image)) for image in range(count)}
+    spec = SimpleNamespace(name="scripted", flag="--model_args")
+    try:
+        _compare(spec, stored, lambda keys: {key: Reply(now(int(key))) for key in keys})
+    except tellback.InputError:
+        return True
+    return False
+
+
+# At levels of 10% and 1%, 400 trials give more false alarms with a chance below 0.5%.
+@pytest.mark.parametrize(("count", "most"), [(5, 56), (40, 10)])
+@pytest.mark.parametrize(("server", "amount"), [(varying, 2), (drifting, 0.01)])
+def test_how_often_a_server_that_varies_is_refused(server, amount, count, most):
+    same = [server("kite", amount, seed) for seed in range(400)]
+    assert sum(is_refused(reply, reply, count) for reply in same) <= most
+    changed = [[server(word, amount, seed) for word in ("kite", "boat")] for seed in range(40)]
+    assert sum(is_refused(*pair, count) for pair in changed) >= 38
+
+
+@pytest.mark.parametrize(("count", "least"), [(1, 1), (2, 2), (8, 2), (9, 3), (16, 4)])
+def test_a_steady_server_is_refused_once_a_quarter_of_its_replies_change(count, least):
+    def changing(first):
+        return lambda image: f"{'boat' if image < first else 'kite'} number {image}"
+
+    assert is_refused(changing(0), changing(least), count)
+    assert not is_refused(changing(0), changing(least - 1), count)
+
+
+def test_a_server_that_stops_answering_during_the_check_is_not_trusted(caption, serve):
+    first = caption(server := serve(saying("kite")), ",max_retries=1,max_wait=1")
+    server.script = lambda seen: saying("boat")(seen) if len(server.seen) <= 16 else Raw(500)
+    again = caption(server, ",max_retries=1,max_wait=1")
+    assert replies_of(again) == replies_of(first)
+    assert [note["kind"] for note in again["typed_notes"]] == ["unchecked_server"]
 
 
 def test_a_near_tie_that_falls_the_other_way_is_allowed(caption, serve):

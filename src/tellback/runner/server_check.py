@@ -3,8 +3,10 @@
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from itertools import combinations
+from fractions import Fraction
+from math import ceil
 
+import numpy as np
 from more_itertools import distribute, flatten, ilen, longest_common_prefix, unique_everseen
 
 from tellback.models.keys import reply_keys, seed_keys
@@ -26,7 +28,9 @@ logger = logging.getLogger(__name__)
 AskAgain = Callable[[Sequence[str]], Mapping[str, Reply]]  # by key, without those that fail
 _DOCUMENTS_TO_CHOOSE_FROM = 64
 _FIRST_TRIED, _MOST_TRIED = 4, 16
-_TRIES = 3
+_MOST_TRIES, _MOST_REQUESTS = 12, 96
+# A few stored replies give less evidence, and little is lost if they are refused in error.
+_LEVEL, _LEVEL_FOR_FEW = Fraction(1, 100), Fraction(1, 10)
 _BEGINNING = 120  # characters
 # Rounding in another batch breaks a near-tie now and then, in the same way on every try.
 _SHARE_THAT_MAY_DIFFER = 0.25
@@ -98,13 +102,19 @@ def _compare(spec: ModelSpec, stored: Mapping[str, Reply], ask_again: AskAgain) 
     if not differing():
         return bool(fresh)
     fresh |= {key: [reply] for key, reply in ask_again(keys[_FIRST_TRIED:]).items()}
-    for _ in range(_TRIES - 1):
-        for key, reply in ask_again(differing()).items():
-            fresh[key].append(reply)
-    changed = [key for key in differing() if _stands_apart(stored[key], fresh[key])]
-    varying = [key for key in fresh if fresh[key][1:] and key not in changed]
-    enough = min(len(fresh), max(2, _SHARE_THAT_MAY_DIFFER * len(fresh)))
-    if len(changed) >= enough and len(changed) > len(varying):
+    enough = min(len(fresh), max(2, ceil(_SHARE_THAT_MAY_DIFFER * len(fresh))))
+    tries = min(_MOST_TRIES, _MOST_REQUESTS // len(fresh))
+    for _ in range(tries - 1):
+        if len(differing()) < enough:
+            return True
+        # Those that matched are asked too, since they show how much the server varies by itself.
+        fresh = {key: [*fresh[key], reply] for key, reply in ask_again(list(fresh)).items()}
+        if len(fresh) < enough:
+            return False
+    changed = differing()
+    chance = _chance_of_standing_apart([stored[key], *fresh[key]] for key in fresh)
+    level = _LEVEL if len(keys) == _MOST_TRIED else _LEVEL_FOR_FEW
+    if len(changed) >= enough and chance <= level:
         old, new = (_beginning(reply) for reply in (stored[changed[0]], fresh[changed[0]][0]))
         raise _another_model(
             spec,
@@ -131,15 +141,25 @@ def _beginning(reply: Reply) -> str:
     return " ".join(f"{reply.reasoning} {text}".split())[:_BEGINNING]
 
 
-def _stands_apart(stored: Reply, fresh: Sequence[Reply]) -> bool:
-    """Whether the new replies agree with each other for longer than any does with the stored one.
-    A server that merely varies parts from itself as early as from what it said before."""
+def _chance_of_standing_apart(requests: Iterable[Sequence[Reply]]) -> Fraction:
+    """An exact permutation test of whether each request's first reply, the stored one, is unlike
+    its others. From one model, any of a request's replies could as well have been the first."""
+    ways, observed = np.ones(1, np.int64), 0
+    for replies in requests:
+        oddness = _oddness(replies)
+        ways = np.convolve(ways, np.bincount(oddness))
+        observed += oddness[0]
+    return Fraction(int(ways[observed:].sum()), int(ways.sum()))
 
-    def shared(one: Reply, other: Reply) -> int:
-        return ilen(longest_common_prefix(f"{_beginning(reply)}\0" for reply in (one, other)))
 
-    among_themselves = min((shared(*pair) for pair in combinations(fresh, 2)), default=0)
-    return among_themselves > max(shared(stored, reply) for reply in fresh)
+def _oddness(replies: Sequence[Reply]) -> list[int]:
+    """For each reply, how many others share more of their beginning with the rest than it does."""
+    texts = [f"{_beginning(reply)}\0" for reply in replies]
+    shared = [
+        sum(ilen(longest_common_prefix([text, other])) for other in texts) - len(text)
+        for text in texts
+    ]
+    return [sum(theirs > its for theirs in shared) for its in shared]
 
 
 def _another_model(spec: ModelSpec, evidence: str) -> InputError:
