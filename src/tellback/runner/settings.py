@@ -169,17 +169,24 @@ def task_options(pairs: Iterable[str] | Mapping[str, Any], metadata: Arguments) 
     """The options of --metadata, and over them those written as [BENCHMARK.]NAME=VALUE."""
     parsed = parse_arguments(metadata, "--metadata")
     options = dict(options_in(parsed, dict.fromkeys(parsed.keys() - {"tellback"})))
-    for name, value in pairs.items() if isinstance(pairs, Mapping) else map(_option, pairs):
+    for name, value in (pairs if isinstance(pairs, Mapping) else _options(pairs)).items():
         benchmark, _, name = name.strip().rpartition(".")
         (options.setdefault(benchmark, {}) if benchmark else options)[name] = value
     return options
 
 
-def _option(pair: str) -> tuple[str, str]:
-    name, equals, value = pair.partition("=")
-    if not equals:
-        raise InputError(f"--option {pair} has no value. Write it as NAME=VALUE.")
-    return name, value
+def _options(pairs: Iterable[str]) -> dict[str, str]:
+    options: dict[str, str] = {}
+    for pair in pairs:
+        name, equals, value = pair.partition("=")
+        if not equals:
+            raise InputError(f"--option {pair} has no value. Write it as NAME=VALUE.")
+        if options.setdefault(name := name.strip(), value) != value:
+            raise InputError(
+                f"--option {name} is given twice, with different values. Give it once. If it takes "
+                f"several, separate them with commas, as in --option {name}=A,B."
+            )
+    return options
 
 
 def by_benchmark(values: list[str] | None, flag: str) -> list[str] | dict[str, list[str]]:

@@ -79,6 +79,13 @@ def test_errors_need_one_scale(table):
     assert "mae,flexible" not in score(table, judge_scale="0-10", **scales)["metrics"]
 
 
+def test_a_repeated_option_never_drops_a_judge(table, cli):
+    line = ("score", "ratings", "--data", table, "--predictions", table, "--option", "human=MOS")
+    done = cli(*line, "--option", "judge=noise", "--option", "judge=clip")
+    assert (done.returncode, done.stdout, "--option judge=A,B" in done.stderr) == (2, "", True)
+    assert cli(*line, "--option", "judge=clip", "--option", "judge=clip").returncode == 0
+
+
 def test_several_judges_give_a_row_each_and_a_paired_test(table, cli, tmp_path):
     other = write_table(tmp_path / "judges.csv", read_table(table)[::-1])
     line = ("score", "ratings", "--data", table, "--predictions", other, "--option", "human=MOS")
