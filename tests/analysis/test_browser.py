@@ -296,6 +296,16 @@ def test_it_prints_in_ink_and_within_the_paper(page, report):
     expect(page.locator("article img").first).to_be_visible()
 
 
+def test_what_is_folded_is_printed_and_then_folded_again(page, report):
+    page.goto(report)
+    page.get_by_text("More tables").first.click()
+    opened, folds = page.locator("details[open]"), page.locator("details").count()
+    page.evaluate("dispatchEvent(new Event('beforeprint'))")
+    assert opened.count() == folds > 1
+    page.evaluate("dispatchEvent(new Event('afterprint'))")
+    expect(opened.locator("summary")).to_have_text(["More tables"])
+
+
 def test_a_judge_leads_to_the_items_on_which_it_disagrees_most(page, tmp_path):
     rows = [{"id": n, "mos": n, "clip": {1: 9.5, 7: 2.5}.get(n, n)} for n in range(1, 13)]
     rated.score(

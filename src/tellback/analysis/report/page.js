@@ -73,6 +73,14 @@ function fitToPaper() {
   }
 }
 
+// Paper cannot unfold either, so what is folded is opened until the printing ends.
+function openForPaper() {
+  const closed = document.querySelectorAll("details:not([open])");
+  for (const details of closed) details.open = true;
+  addEventListener("afterprint", () => closed.forEach((details) => (details.open = false)), { once: true });
+  fitToPaper();
+}
+
 document.addEventListener("click", (event) => {
   const link = event.target.closest("a[href^='#']");
   const button = event.target.closest("button");
@@ -91,7 +99,7 @@ for (const section of document.querySelectorAll(".task")) {
 listenToItems();
 listenToZoom();
 addEventListener("resize", () => drawBoard(currentView()));
-addEventListener("beforeprint", fitToPaper);
+addEventListener("beforeprint", openForPaper);
 addEventListener("popstate", comeBack);
 // The browser restores the place on Back. An address that was typed or pasted has no place yet.
 addEventListener("hashchange", () => {
