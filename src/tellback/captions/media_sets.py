@@ -3,6 +3,8 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from difflib import get_close_matches
+from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -154,6 +156,7 @@ class MediaSet:
                     f"{firsts[True]} has a clip, and {firsts[False]} has an image. Give images and "
                     "clips as two sets."
                 )
+            refuse_misspelt(row, "category", "domain")
             self.is_of_clips = True in firsts
             self.items[item.id], text = item, row.text("reference", "").strip()
             if text and self.references.setdefault(item.id, text) != text:
@@ -209,6 +212,24 @@ class MediaSet:
             )
             doc["inputs"] = shown | {"instruction": options.prompt_text, "request": request}
         return self.documents(docs, options.notes_on_clips() if self.is_of_clips else [])
+
+
+def refuse_misspelt(row: Row, *optional: str) -> None:
+    """A slip in the name of a column that may be left out would turn off a score unseen."""
+    for given, meant in _misspelt(tuple(row.fields), optional):
+        raise row.error(f"has '{given}' and no '{meant}'. Rename it, or remove it.")
+
+
+@cache
+def _misspelt(columns: tuple[str, ...], optional: tuple[str, ...]) -> list[tuple[str, str]]:
+    """Longer names, such as `subcategory` or `category_id`, are columns in their own right."""
+    return [
+        (given, meant)
+        for meant in optional
+        if meant not in columns
+        for given in get_close_matches(meant, columns, cutoff=0.75)
+        if given[0] == meant[0] and len(given) <= len(meant) + 2
+    ]
 
 
 def named_groups(scored: Scored) -> list[str]:

@@ -24,6 +24,17 @@ def marked(tmp_path, truth, reply, **options):
     return values(tellback.score("answers", replies, data=data, options=options))["acc"]
 
 
+def test_a_misspelt_label_is_refused_and_other_columns_are_not(tmp_path):
+    def score(*columns):
+        row = {"id": "a", "question": "What?", "answer": "red"} | dict.fromkeys(columns, "x")
+        data, replies = write_lines(tmp_path / "q.jsonl", [row]), {"a/0": "red"}
+        return tellback.score("answers", write_json(tmp_path / "r.json", replies), data=data)
+
+    assert values(score("subcategory", "category_id", "l2-category", "main"))["acc"] == 1
+    with pytest.raises(InputError, match="line 1: has 'categories' and no 'category'"):
+        score("categories")
+
+
 @pytest.mark.parametrize(
     ("truth", "reply", "mark"),
     [

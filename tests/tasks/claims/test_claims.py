@@ -97,6 +97,10 @@ def test_a_sheet_gives_the_ids_of_a_set_of_questions(claims):
         ("image,video,claim\n0.png,,a\n,b.mp4,b\n", "images and clips as two sets"),
         ("image,claim,references\n0.png,a,b\n", "has 'references' and no 'reference'"),
         ("image,cliam,reference\n0.png,a,b\n", "has 'cliam' and no 'claim'"),
+        ("image,claim,refrence\n0.png,a,b\n", "has 'refrence' and no 'reference'"),
+        ("image,claim,reference_caption\n0.png,a,b\n", "'reference_caption' and no 'reference'"),
+        ("image,claim,catagory\n0.png,a,b\n", "has 'catagory' and no 'category'"),
+        ("image,claim,domian\n0.png,a,b\n", "has 'domian' and no 'domain'"),
         ("id,claim\nx,a\n", "no 'image' or 'video' to show"),
     ],
 )
