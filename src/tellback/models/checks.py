@@ -10,7 +10,7 @@ from more_itertools import map_reduce, unique_everseen
 
 from tellback.models.generation import Decoding
 from tellback.models.settings import RequestSettings, arguments_of
-from tellback.models.spec import ModelSpec
+from tellback.models.spec import ModelSpec, setting_of
 from tellback.models.video import VideoInput, VideoMode
 from tellback.utils.errors import InputError, first_few
 from tellback.utils.media.images import ImageFile, LazyImage
@@ -20,7 +20,7 @@ _SIZE_IN_NAME = re.compile(r"(?<![a-z0-9.])(\d+(?:\.\d+)?)([mb])(?![a-z0-9])", r
 
 
 def check_spec(spec: ModelSpec, *, shows_images: bool) -> None:
-    backend, prefix = spec.backend_kind, "" if spec.role == "model" else f"{spec.role}_"
+    backend = spec.backend_kind
     backend.check_model(spec)
     if shows_images and not backend.takes_images(spec):
         raise InputError(
@@ -29,13 +29,12 @@ def check_spec(spec: ModelSpec, *, shows_images: bool) -> None:
         )
     if spec.processor_args and not spec.loads_processor:
         raise InputError(
-            f"--{prefix}processor_args need --{spec.role} hf-multimodal or vllm-vlm. Leave them "
-            "out."
+            f"--{setting_of(spec.role, 'processor_args')} need --{spec.role} hf-multimodal or "
+            "vllm-vlm. Leave them out."
         )
     if "max_think_toks" in spec.args:
-        raise InputError(
-            f"max_think_toks is a generation setting. Move it to --{prefix}gen_kwargs."
-        )
+        flag = setting_of(spec.role, "gen_kwargs")
+        raise InputError(f"max_think_toks is a generation setting. Move it to --{flag}.")
     if not spec.in_memory:
         backend.check_arguments(spec)
     _ = spec.identity, spec.loaded_from  # while the files are sure to be there

@@ -83,7 +83,7 @@ def _loaded(spec: ModelSpec, scratch: Path) -> Any:
         words = redact(str(error)).strip()[:400]
         raise (InputError if mistaken else RunError)(
             f"Could not load {spec.name} ({type(error).__name__}: {words}). "
-            f"Check --{spec.role} and --{spec.role}_args."
+            f"Check --{spec.role} and {spec.flag}."
         ) from error
     finally:
         harness_logger.removeFilter(is_worth_saying)

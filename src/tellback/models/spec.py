@@ -28,6 +28,11 @@ _LOAD_PROCESSORS = ("hf-multimodal", "vllm-vlm")
 _LOAD_ONLY_TOKENIZERS = ("hf", "hf-auto", "huggingface", "vllm", "sglang")
 
 
+def setting_of(role: str, name: str) -> str:
+    """What a flag such as `gen_kwargs` is called for this role."""
+    return name if role == "model" else f"{role}_{name}"
+
+
 @dataclass
 class ModelSpec:
     backend: Any  # a harness model's name, or a model in memory
@@ -211,12 +216,13 @@ class ModelArguments:
         """A vision model: the one under test, or the checker."""
         if backend is None and not args:
             return None
-        prefix = "" if role == "model" else f"{role}_"
         return ModelSpec(
             "hf-multimodal" if backend is None else backend,
             parse_arguments(args, f"--{role}_args"),
             role,
-            processor_args=parse_arguments(processor_args, f"--{prefix}processor_args"),
+            processor_args=parse_arguments(
+                processor_args, f"--{setting_of(role, 'processor_args')}"
+            ),
             **vars(self),
         )
 

@@ -10,6 +10,7 @@ from more_itertools import map_reduce
 
 from tellback.models.generation import Decoding
 from tellback.models.reply import Reply
+from tellback.models.spec import setting_of
 from tellback.results import kinds
 from tellback.results.notes import Note
 from tellback.tasks.definition import Role, TaskDefinition
@@ -161,8 +162,7 @@ class Unfinished:
 
     def _remedy(self, decoding: Decoding, role: Role, dashes: str) -> str:
         """The flag that would let these replies finish."""
-        prefix = f"{role}_" * (role != "model")
-        flags = f"{dashes}{prefix}gen_kwargs", f"{dashes}{role}_args"
+        flags = dashes + setting_of(role, "gen_kwargs"), f"{dashes}{role}_args"
         reasons = [why for why, _ in self.found.values() if why not in _NEVER_ALLOWED]
         if not reasons:
             return ""

@@ -43,7 +43,7 @@ class Parallelism(BaseModel):
 
     @classmethod
     def of(cls, spec: "ModelSpec") -> "Parallelism":
-        return validated(cls, spec.args, f" in --{spec.role}_args")
+        return validated(cls, spec.args, f" in {spec.flag}")
 
     @property
     def gpus_of_an_engine(self) -> int:
@@ -64,7 +64,7 @@ class Backend:
         known = self._known_arguments(spec, EXTRA_ARGUMENTS | parameters)
         for name in spec.args.keys() - known:
             if nearest := "".join(get_close_matches(name, known, n=1, cutoff=0.86)):
-                raise InputError(f"Unknown name '{name}' in --{spec.role}_args. Use '{nearest}'.")
+                raise InputError(f"Unknown name '{name}' in {spec.flag}. Use '{nearest}'.")
         if template_arguments(spec.args):
             self._check_template_arguments(spec)
 

@@ -38,7 +38,7 @@ class LocalBackend(Backend, ABC):
         super().check_arguments(spec)
         if not spec.args.get("pretrained"):
             raise InputError(
-                f"--{spec.role}_args names no checkpoint. Add pretrained=NAME_OR_FOLDER."
+                f"{spec.flag} names no checkpoint. Add pretrained=NAME_OR_FOLDER."
                 + f" For a server, add --{spec.role} local-chat-completions."
                 * ("base_url" in spec.args)
             )
@@ -168,7 +168,7 @@ class VllmBackend(LocalBackend):
         known = usual - HF_ARGUMENTS | parameters_of(vllm.LLM) | parameters_of(vllm.EngineArgs)
         for name in spec.args.keys() - known - {"device", "swap_space"}:
             nearest = "".join(f" Did you mean '{n}'?" for n in get_close_matches(name, known, n=1))
-            raise InputError(f"vLLM takes no '{name}' in --{spec.role}_args.{nearest}")
+            raise InputError(f"vLLM takes no '{name}' in {spec.flag}.{nearest}")
         return known
 
     def _has_dtype(self, spec: "ModelSpec", name: str) -> bool:
@@ -200,7 +200,7 @@ class VllmBackend(LocalBackend):
             raise InputError(
                 f"{spec.name} needs {engines * each} GPUs ({engines} engine(s) of {each} each), "
                 f"and this process has {len(usable)}. Lower data_parallel_size or "
-                f"tensor_parallel_size in --{spec.role}_args, or start fewer ranks."
+                f"tensor_parallel_size in {spec.flag}, or start fewer ranks."
             )
         return list(chunked(usable, each))[:engines]
 

@@ -41,7 +41,7 @@ class ServerArguments(BaseModel):
 
     @classmethod
     def of(cls, spec: "ModelSpec") -> "ServerArguments":
-        return validated(cls, spec.args, f" in --{spec.role}_args")
+        return validated(cls, spec.args, f" in {spec.flag}")
 
 
 class ServerBackend(Backend):
@@ -49,12 +49,12 @@ class ServerBackend(Backend):
 
     def check_arguments(self, spec: "ModelSpec") -> None:
         super().check_arguments(spec)
-        key_in_variable(spec.args, f"--{spec.role}_args")
+        key_in_variable(spec.args, spec.flag)
         url = urlsplit(str(spec.args.get("base_url", "")))
         is_address = url.scheme in ("http", "https") and url.netloc
         if (spec.backend.startswith("local-") or spec.args.get("base_url")) and not is_address:
             raise InputError(
-                f"--{spec.role}_args needs the server's address, as in "
+                f"{spec.flag} needs the server's address, as in "
                 "base_url=http://localhost:8000/v1/chat/completions,model=NAME."
             )
 
@@ -69,7 +69,7 @@ class ServerBackend(Backend):
         return True
 
     def create(self, spec: "ModelSpec", args: dict[str, Any]) -> Any:
-        if from_variable := key_in_variable(args, f"--{spec.role}_args"):
+        if from_variable := key_in_variable(args, spec.flag):
             args["auth_token"] = from_variable  # which the harness also sends to a tokenizer
         args = {name: args[name] for name in args.keys() - {"api_key_env", "check_server"}}
         if key := args.pop("api_key", None) or args.get("auth_token"):
@@ -163,7 +163,7 @@ class AnthropicBackend(_TextOnly, MessagesBackend):
 
     def create(self, spec: "ModelSpec", args: dict[str, Any]) -> Any:
         """It makes its own header, and ignores the one that it is given."""
-        key = key_in_variable(args, f"--{spec.role}_args") or args.get("api_key")
+        key = key_in_variable(args, spec.flag) or args.get("api_key")
         lm = super().create(spec, args)
         if key:
             lm.api_key = key
@@ -207,7 +207,7 @@ class AzureBackend(OpenAIBackend):
     def check_arguments(self, spec: "ModelSpec") -> None:
         raise InputError(
             f"lm-eval's {spec.backend} drops its arguments, so tellback does not use it. Write "
-            f"--{spec.role} local-chat-completions --{spec.role}_args "
+            f"--{spec.role} local-chat-completions {spec.flag} "
             "base_url=https://RESOURCE.openai.azure.com/openai/v1/chat/completions,"
             "model=DEPLOYMENT,api_key_env=AZURE_OPENAI_API_KEY."
         )
