@@ -1,9 +1,10 @@
 """Does `claims` tell true captions from swapped ones, and from ones that are padded with lies?
 
-    python perf/invention.py DATA FOLDER [--reader_args pretrained=NAME]
+    python perf/invention.py DATA FOLDER [--reader_args pretrained=NAME] [--checker_args …]
 
-DATA holds `captionqa`, whose true captions also stand as the references. The claims and the false
-sentences below are model-labelled. The run is kept in FOLDER, and resumes there.
+DATA holds `captionqa`, whose true captions also stand as the references, unless a checker looks at
+the photographs instead. The claims and the false sentences below are model-labelled. The run is
+kept in FOLDER, and resumes there.
 """
 
 import argparse
@@ -41,10 +42,16 @@ PHOTOGRAPHS = {
 }
 
 
-def main(data: Path, folder: Path, reader_args: str) -> None:
+def main(data: Path, folder: Path, reader_args: str, checker_args: str | None) -> None:
     true = json.loads((data / "captionqa/captions.json").read_text())
+    lines = (data / "captionqa/questions.jsonl").read_text().splitlines()
+    images = {
+        row["id"]: [str(data.absolute() / "captionqa" / image) for image in row["images"]]
+        for row in map(json.loads, lines)
+    }
     rows = [
-        {"id": name, "claims": claims, "reference": true[name], "labels": "model-labelled"}
+        {"id": name, "images": images[name], "claims": claims, "reference": true[name]}
+        | {"labels": "model-labelled"}
         for name, (claims, _) in PHOTOGRAPHS.items()
     ]
     texts = [true[name] for name in PHOTOGRAPHS]
@@ -58,9 +65,10 @@ def main(data: Path, folder: Path, reader_args: str) -> None:
         by_id = dict(zip(PHOTOGRAPHS, captions, strict=True))
         (folder / f"{kind}.json").write_text(json.dumps(by_id))
     files = [folder / f"{kind}.json" for kind in kinds]
-    swept = tellback.run(
-        "claims", data=rows, captions=files, reader_args=reader_args, output_path=folder / "runs"
-    )
+    models = {"reader_args": reader_args, "checker_args": checker_args}
+    if checker_args:
+        models["checker_processor_args"] = "do_image_splitting=False"
+    swept = tellback.run("claims", data=rows, captions=files, output_path=folder / "runs", **models)
     for result in swept["runs"]:
         metrics = result["metrics"].items()
         shown = {
@@ -75,4 +83,5 @@ if __name__ == "__main__":
     parser.add_argument("data", type=Path)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--reader_args", default="pretrained=HuggingFaceTB/SmolLM3-3B")
+    parser.add_argument("--checker_args", help="a SmolVLM model, as in pretrained=NAME")
     main(**vars(parser.parse_args()))
