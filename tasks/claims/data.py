@@ -39,7 +39,7 @@ _CAPEVAL_DOMAINS = {
     "DK": "Design & Knowledge",
 }
 _HEADER: Required = [("claim", "claims", "reference", "image", "images", "video")]
-_LIKE_A_REFERENCE = re.compile(r"refs?$|reference")
+_LIKE_A_REFERENCE = re.compile(r"refs?$|refe?rence")
 _FALSE = ("no", "false", "0", "contradicted")
 
 
@@ -111,8 +111,10 @@ def _read(files: Sequence[Path]) -> ClaimSet:
 
 def claims_of(row: Row) -> Iterator[tuple[str, str]]:
     """The text and the category of a row's one claim, or of each in its list."""
-    refuse_misspelt(row, "reference", *["claim"] * ("claims" not in row.fields))
+    if row.fields.keys().isdisjoint({"claim", "claims"}):
+        refuse_misspelt(row, "claim", "claims")
     if "reference" not in row.fields:
+        refuse_misspelt(row, "reference")
         for given in filter(_LIKE_A_REFERENCE.match, row.fields):
             raise row.error(f"has '{given}' and no 'reference'. Rename it, or remove it.")
     listed = [

@@ -223,11 +223,11 @@ def refuse_misspelt(row: Row, *optional: str) -> None:
 @cache
 def _misspelt(columns: tuple[str, ...], optional: tuple[str, ...]) -> list[tuple[str, str]]:
     """Longer names, such as `subcategory` or `category_id`, are columns in their own right."""
+    missing = [name for name in optional if name not in columns]
     return [
         (given, meant)
-        for meant in optional
-        if meant not in columns
-        for given in get_close_matches(meant, columns, cutoff=0.75)
+        for given in columns
+        for meant in get_close_matches(given, missing, 1, 0.75)
         if given[0] == meant[0] and len(given) <= len(meant) + 2
     ]
 
