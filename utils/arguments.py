@@ -67,6 +67,11 @@ def written_arguments(arguments: Mapping[str, Any]) -> str:
     return pairs if is_plain and to_json(read_arguments(pairs, "")) == whole else whole
 
 
+def setting_of(role: str, name: str) -> str:
+    """What a flag such as `gen_kwargs` is called for the model, the reader or the checker."""
+    return name if role == "model" else f"{role}_{name}"
+
+
 def _is_json(given: str) -> bool:
     return given.lstrip().startswith("{")
 

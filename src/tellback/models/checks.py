@@ -10,8 +10,9 @@ from more_itertools import map_reduce, unique_everseen
 
 from tellback.models.generation import Decoding
 from tellback.models.settings import RequestSettings, arguments_of
-from tellback.models.spec import ModelSpec, setting_of
+from tellback.models.spec import ModelSpec
 from tellback.models.video import VideoInput, VideoMode
+from tellback.utils.arguments import setting_of
 from tellback.utils.errors import InputError, first_few
 from tellback.utils.media.images import ImageFile, LazyImage
 

@@ -14,7 +14,7 @@ from tellback.models.backends.local import NetworkBackend
 from tellback.models.backends.server_dialect import ServerHistory
 from tellback.models.checkpoint.sources import NAMING_ARGUMENTS, SourceFinder, Sources
 from tellback.models.record import IN_MEMORY, OPERATIONAL, UNKNOWN, LoadedFrom, ModelRecord, name_in
-from tellback.utils.arguments import Arguments, parse_arguments
+from tellback.utils.arguments import Arguments, parse_arguments, setting_of
 from tellback.utils.errors import InputError, unknown
 from tellback.utils.files import digest
 from tellback.utils.secrets import held, identifying, is_secret, recorded
@@ -26,11 +26,6 @@ if TYPE_CHECKING:
 _LOAD_CHECKPOINTS = ("hf", "huggingface", "vllm", "sglang")  # the starts of their names
 _LOAD_PROCESSORS = ("hf-multimodal", "vllm-vlm")
 _LOAD_ONLY_TOKENIZERS = ("hf", "hf-auto", "huggingface", "vllm", "sglang")
-
-
-def setting_of(role: str, name: str) -> str:
-    """What a flag such as `gen_kwargs` is called for this role."""
-    return name if role == "model" else f"{role}_{name}"
 
 
 @dataclass

@@ -10,11 +10,11 @@ from more_itertools import map_reduce
 
 from tellback.models.generation import Decoding
 from tellback.models.reply import Reply
-from tellback.models.spec import setting_of
 from tellback.results import kinds
 from tellback.results.notes import Note
 from tellback.tasks.definition import Role, TaskDefinition
 from tellback.tasks.documents import Doc
+from tellback.utils.arguments import setting_of
 from tellback.utils.errors import RunError, excerpt, first_few
 
 MOST_UNFINISHED = 0.1
