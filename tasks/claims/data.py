@@ -1,9 +1,10 @@
 """Sets of claims: the user's own, and the files of CAPEval and DREAM-1K as they come."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from difflib import get_close_matches
+from functools import cache
 from pathlib import Path
 
 from more_itertools import peekable
@@ -39,7 +40,6 @@ _CAPEVAL_DOMAINS = {
     "DK": "Design & Knowledge",
 }
 _HEADER: Required = [("claim", "claims", "reference", "image", "images", "video")]
-_LIKE_A_REFERENCE = re.compile(r"refs?$|refe?rence")
 _FALSE = ("no", "false", "0", "contradicted")
 
 
@@ -111,12 +111,9 @@ def _read(files: Sequence[Path]) -> ClaimSet:
 
 def claims_of(row: Row) -> Iterator[tuple[str, str]]:
     """The text and the category of a row's one claim, or of each in its list."""
-    if row.fields.keys().isdisjoint({"claim", "claims"}):
-        refuse_misspelt(row, "claim", "claims")
-    if "reference" not in row.fields:
-        refuse_misspelt(row, "reference")
-        for given in filter(_LIKE_A_REFERENCE.match, row.fields):
-            raise row.error(f"has '{given}' and no 'reference'. Rename it, or remove it.")
+    for given, meant in _misspelt(tuple(row.fields)):
+        raise row.error(f"has '{given}' and no '{meant}'. Rename it, or remove it.")
+    refuse_misspelt(row, "reference")
     listed = [
         Row(f"{row.where}, claim {number}", {"claim": entry} if isinstance(entry, str) else entry)
         for number, entry in enumerate(row.entries("claims"))
@@ -131,6 +128,21 @@ def claims_of(row: Row) -> Iterator[tuple[str, str]]:
             )
         category = entry.label("category", "") or row.label("category", "")
         yield entry.filled_text("claim").strip(), category or "none"
+
+
+@cache
+def _misspelt(columns: tuple[str, ...]) -> list[tuple[str, str]]:
+    """Pairs of a column and the one that was meant. A set may lack claims or references, so such
+    a slip would turn one of the two scores off unseen."""
+    found = []
+    if "reference" not in columns:
+        alike = get_close_matches("reference", [name for name in columns if name.startswith("ref")])
+        alike += [name for name in columns if name.startswith(("reference", "refrence"))]
+        found += [(name, "reference") for name in [*alike, *{"ref", "refs"} & {*columns}]]
+    if {"claim", "claims"}.isdisjoint(columns):
+        for name in columns:
+            found += [(name, x) for x in get_close_matches(name, ("claim", "claims"), 1, 0.8)]
+    return found
 
 
 def _of_capeval(rows: Iterator[Row], references: Path) -> Iterator[Row]:

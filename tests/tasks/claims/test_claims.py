@@ -99,6 +99,8 @@ def test_a_sheet_gives_the_ids_of_a_set_of_questions(claims):
         ("image,cliam,reference\n0.png,a,b\n", "has 'cliam' and no 'claim'"),
         ("image,claim,refrence\n0.png,a,b\n", "has 'refrence' and no 'reference'"),
         ("image,claim,reference_caption\n0.png,a,b\n", "'reference_caption' and no 'reference'"),
+        ("image,klaim,reference\n0.png,a,b\n", "has 'klaim' and no 'claim'"),
+        ("image,claim,ref_sentence\n0.png,a,b\n", "has 'ref_sentence' and no 'reference'"),
         ("image,claim,catagory\n0.png,a,b\n", "has 'catagory' and no 'category'"),
         ("image,claim,domian\n0.png,a,b\n", "has 'domian' and no 'domain'"),
         ("id,claim\nx,a\n", "no 'image' or 'video' to show"),
