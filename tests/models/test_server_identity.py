@@ -147,6 +147,13 @@ def test_a_steady_server_is_refused_once_a_quarter_of_its_replies_change(count, 
     assert not is_refused(changing(0), changing(least - 1), count)
 
 
+def test_a_changed_server_that_answers_only_one_request_is_refused(caption, serve):
+    caption(server := serve(saying("kite")))
+    server.script = lambda seen: Raw(400) if seen.colors[0][0] else saying("boat")(seen)
+    with pytest.raises(tellback.InputError, match="1 of 1 requests"):
+        caption(server)
+
+
 def test_a_server_that_stops_answering_during_the_check_is_not_trusted(caption, serve):
     first = caption(server := serve(saying("kite")), ",max_retries=1,max_wait=1")
     server.script = lambda seen: saying("boat")(seen) if len(server.seen) <= 16 else Raw(500)

@@ -113,7 +113,8 @@ def _compare(spec: ModelSpec, stored: Mapping[str, Reply], ask_again: AskAgain) 
             return False
     changed = differing()
     chance = _chance_of_standing_apart([stored[key], *fresh[key]] for key in fresh)
-    level = _LEVEL if len(keys) == _MOST_TRIED else _LEVEL_FOR_FEW
+    # One request alone could never reach the stricter level.
+    level = _LEVEL if len(keys) == _MOST_TRIED and len(fresh) > 1 else _LEVEL_FOR_FEW
     if len(changed) >= enough and chance <= level:
         old, new = (_beginning(reply) for reply in (stored[changed[0]], fresh[changed[0]][0]))
         raise _another_model(
