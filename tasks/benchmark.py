@@ -141,6 +141,17 @@ class FollowUp:
     finish: Callable[[TaskRun, Sequence[TaskRun]], tuple[Summary, Mapping[str, str]]]
 
 
+@dataclass(frozen=True)
+class ReaderTest:
+    """A further demand of `tellback audit reader`, which most of these documents must pass."""
+
+    name: str
+    docs: Sequence[Doc]
+    passes: Callable[[Doc, Any], bool]  # takes a reading, which is None if there is none
+    fault: str  # a clause for the verdict, with the share that `{failed}`
+    task: str | None = None  # another of the reader's tasks, in place of the audited one
+
+
 def tables_by_group(scored: Scored) -> list[Table]:
     return [scored.group_table(group, [scored.metric.name]) for group in scored.groups]
 
@@ -178,6 +189,8 @@ class Benchmark:
     caption_task: str | None = None  # as if each of its other tasks had `reads` with this name
     keeps_splits_apart: bool = False  # a run folder holds a result for each split
     official_reader: str | None = None
+    # From the options, and the first task's documents with their true captions.
+    reader_tests: Callable[[Any, Sequence[Doc]], Sequence[ReaderTest]] = lambda *_: []
     remarks: Callable[[Scored], Notes] = lambda _: []
     # Reads the benchmark's own format of predictions, or returns None for any other.
     read_native: Callable[[Path, Documents], Replies | None] = lambda *_: None

@@ -38,6 +38,10 @@ class Registry:
         roots = [user_path(given).resolve() for given in always_iterable(include_path)]
         self._add([root for root in roots if root != TASKS_FOLDER])
 
+    @property
+    def task_names(self) -> list[str]:
+        return [name for benchmark in self.benchmarks for name in benchmark.all_tasks]
+
     def find(self, name: str) -> Benchmark:
         """The benchmark of this name, or the one that has a task of this name."""
         found = self._lookup(name)

@@ -18,6 +18,11 @@ def word_count(text: str) -> int:
     return len(text.split() if text.isascii() else _WORD.findall(text))
 
 
+def vocabulary(text: str) -> set[str]:
+    """Its different words, whatever their case and punctuation."""
+    return set(_WORD.findall(re.sub(r"[^\w\s]", " ", text.casefold())))
+
+
 def first_words(text: str, count: int) -> str:
     """A text that is short enough stays exactly as it is, so its replies can be reused."""
     if word_count(text) <= count:

@@ -10,6 +10,7 @@ from tellback.results.notes import NoteKind
 from tellback.results.scored import Replies, Scored
 from tellback.tasks.benchmark import Benchmark, ItemView, TaskChoice
 from tellback.tasks.claims import data
+from tellback.tasks.claims.audit import reader_tests
 from tellback.tasks.claims.data import ClaimsOptions
 from tellback.tasks.claims.reading import (
     CONTRADICTED,
@@ -55,10 +56,13 @@ def caption_documents(options: ClaimsOptions, inputs: bool) -> Documents:
 
 def claim_documents(options: ClaimsOptions, inputs: bool) -> Documents:
     if not (loaded := data.load(options)).claims:
+        otherwise = (
+            " To check only the captions' own claims, add the column 'reference', or "
+            "--checker_args."
+        )
         raise InputError(
             f"{options.data}: has no 'claim' (found: {first_few(loaded.columns, 8)}). Add that "
-            "column. To check only the captions' own claims, add the column 'reference', or "
-            "--checker_args."
+            f"column.{'' if loaded.media.references else otherwise}"
         )
     media, docs = loaded.media, []
     items = {name: media.document(name) for name in media.items}
@@ -198,6 +202,7 @@ BENCHMARK = Benchmark(
     tasks=[_GIVEN, _MADE, _CHECKED],
     choose_tasks=choose_tasks,
     tables=tables,
+    reader_tests=reader_tests,
     remarks=media_sets.remarks,
     read_native=read_verdicts,
     export=None,  # it has no leaderboard

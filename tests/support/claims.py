@@ -81,7 +81,8 @@ def read(seen):
     thing, value = next(iter(_stated(field(seen, "Claim")).items()), ("", ""))
     if thing not in stated:
         return "unmentioned"
-    return "supported" if stated[thing] == value else "contradicted"
+    is_denied = field(seen, "Caption").startswith("It is not true")
+    return "supported" if stated[thing] == value and not is_denied else "contradicted"
 
 
 def see(seen):

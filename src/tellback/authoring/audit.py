@@ -25,6 +25,7 @@ from tellback.runner.ask import ask
 from tellback.runner.cache import ReplyCache
 from tellback.runner.handle import ModelHandle
 from tellback.stage import Stage
+from tellback.tasks.benchmark import ReaderTest
 from tellback.tasks.documents import Doc, Documents, captions_read
 from tellback.utils import stats
 from tellback.utils.render.cells import Score, Unit, number
@@ -35,6 +36,7 @@ LEAST_AGREEMENT = 0.7
 MOST_UNPARSED = 0.1
 MOST_POSITION_EXCESS = 0.2
 LEAST_ABSTENTION = 0.5
+LEAST_PASSED = 0.7  # of a benchmark's own test
 
 
 class MeanWithError(TypedDict):
@@ -56,6 +58,7 @@ class ReaderFigures(TypedDict):
     shuffle_agreement: float | None
     unparsed: float
     unfinished: float
+    tests: dict[str, float]  # the share that passed, for each of the benchmark's own tests
     questions_per_second: float | None
     fit: bool
     verdict: str
@@ -71,6 +74,15 @@ class QuestionFigures(TypedDict):
     scores: dict[str, MeanWithError]
     guessable: list[dict[str, str | int]]
     notes: list[Note]
+
+
+@dataclass(frozen=True)
+class ReaderWork:
+    """All that a run would ask of its reader."""
+
+    questions: Stage  # with true captions
+    grading: Stage | None  # the stage in which it grades its answers, if it does
+    tests: Sequence[tuple[ReaderTest, Stage]]
 
 
 @dataclass(frozen=True)
@@ -140,10 +152,10 @@ def _audit_stage(questions: Stage, docs: Sequence[Doc], condition: str) -> Stage
 
 
 def audit_reader(
-    questions: Stage, reader: ModelHandle, cache: ReplyCache, grading: Stage | None = None
+    work: ReaderWork, reader: ModelHandle, cache: ReplyCache
 ) -> tuple[ReaderFigures, Answers]:
-    """The reader's figures and verdict, and its answers from the true captions. `grading` is the
-    stage in which it grades its answers, if it does."""
+    """The reader's figures and verdict, and its answers from the true captions."""
+    questions, grading = work.questions, work.grading
     docs, true = questions.docs, captions_read(questions.docs)
     texts, turns = list(true.values()), range(1, SHUFFLES if is_lettered(docs[0]) else 1)
     conditions = {
@@ -177,13 +189,22 @@ def audit_reader(
         "shuffle_agreement": _shuffle_agreement(shuffles) if turns else None,
         "unparsed": _share([read is None for part in shuffles for read in part.readings]),
         "unfinished": len(scored["true"].unfinished.found) / len(docs),
+        "tests": {
+            test.name: _passed(test, asked(stage, test.docs, stage.task.name))
+            for test, stage in work.tests
+        },
         "questions_per_second": spent.sent / spent.seconds if spent and spent.sent else None,
         "fit": False,
         "verdict": "",
     }
-    faults = _faults(figures, [doc["cluster"] for doc in docs])
+    faults = _faults(figures, [doc["cluster"] for doc in docs], [t for t, _ in work.tests])
     figures["fit"], figures["verdict"] = not faults, _verdict(figures, faults)
     return figures, given["true"]
+
+
+def _passed(test: ReaderTest, scored: Scored) -> float:
+    read = zip(scored.docs, scored.readings(), strict=True)
+    return _share([test.passes(doc, readings[0]) for doc, readings in read])
 
 
 def _position_preference(answers: Sequence[Answers]) -> Position:
@@ -194,7 +215,9 @@ def _position_preference(answers: Sequence[Answers]) -> Position:
     return {"letter": letter, "excess": (picked[letter] - right[letter]) / right.total()}
 
 
-def _faults(figures: ReaderFigures, clusters: Sequence[str]) -> list[str]:
+def _faults(
+    figures: ReaderFigures, clusters: Sequence[str], tests: Sequence[ReaderTest]
+) -> list[str]:
     gain, position = figures["gain"], figures["position"]
     # With one item nothing can be tested, so any gain could be chance.
     count, margin = len(set(clusters)), float("inf")
@@ -220,6 +243,9 @@ def _faults(figures: ReaderFigures, clusters: Sequence[str]) -> list[str]:
             (position["excess"] > MOST_POSITION_EXCESS, f"it picks {position['letter']} {excess}"),
         ]
     checks.append((unparsed > MOST_UNPARSED, f"{unparsed:.0%} of its replies are unparsed"))
+    for test in tests:
+        passed = figures["tests"][test.name]
+        checks.append((passed < LEAST_PASSED, test.fault.format(failed=f"{1 - passed:.0%}")))
     return [fault for failed, fault in checks if failed]
 
 
@@ -300,6 +326,7 @@ def reader_rows(figures: ReaderFigures) -> dict[str, object]:
         "gain over the better control": score(figures["gain"]),
         "cannot-answer on an empty caption": number(figures["cannot_answer_on_empty"], Unit.SHARE),
         **of_options,
+        **{name: number(passed, Unit.SHARE) for name, passed in figures["tests"].items()},
         "unparsed": number(figures["unparsed"], Unit.SHARE),
         "unfinished": number(figures["unfinished"], Unit.SHARE),
         "questions a second": number(figures["questions_per_second"], Unit.AMOUNT),

@@ -20,10 +20,11 @@ from tellback.runner.ask import working_in
 from tellback.runner.cache import ReplyCache
 from tellback.runner.execute import described, write_files
 from tellback.runner.handle import ModelHandle
-from tellback.runner.plan import placed
+from tellback.runner.plan import placed, settings_of
 from tellback.runner.selection import Selection, share_out
 from tellback.stage import Stage, check_limit
 from tellback.tasks.benchmark import Benchmark
+from tellback.tasks.definition import TaskDefinition
 from tellback.tasks.documents import Documents, caption_id, items_digest
 from tellback.tasks.options import user_path
 from tellback.tasks.registry import IncludePath, Registry
@@ -56,7 +57,6 @@ def _load(
     registry: Registry,
     limit: float | None,
     options: Mapping[str, Any] | None,
-    gen_kwargs: Arguments = None,
     **flags: Any,
 ) -> tuple[Benchmark, Stage]:
     """The reader's stage, with captions where there are any."""
@@ -70,8 +70,8 @@ def _load(
     check_limit(limit)
     share_out([selection := Selection(benchmark)], options, **flags)
     parsed = task.options.parse(given := selection.known_to(task, selection.options_of(task.name)))
-    decoding = task.decoding(parsed, parse_arguments(gen_kwargs, "--reader_gen_kwargs"))
-    stage = Stage(task, parsed, task.documents(parsed, inputs=False), decoding, limit)
+    documents = task.documents(parsed, inputs=False)
+    stage = Stage(task, parsed, documents, task.decoding(parsed, {}), limit)
     if "captions" in given:
         return benchmark, fed_from_its_option(stage)
     references = {caption_id(doc): doc["reference"] for doc in stage.docs if doc.get("reference")}
@@ -83,13 +83,29 @@ def _load(
     return benchmark, stage
 
 
-def _grading(benchmark: Benchmark, questions: Stage) -> Stage | None:
-    """The stage that a run with these options would add, to grade the reader's answers."""
-    options = questions.options
-    (name, *_) = Selection(benchmark, [questions.task.name]).chosen(options, has_checker=False)
-    if (task := benchmark.task(name)) is questions.task:
-        return None
-    return Stage(task, options, task.documents(options, inputs=False), task.decoding(options, {}))
+def _reader_work(
+    registry: Registry, benchmark: Benchmark, questions: Stage, gen_kwargs: Arguments
+) -> audit.ReaderWork:
+    """Each stage has the generation settings that a run would give it."""
+    options, given = questions.options, parse_arguments(gen_kwargs, "--reader_gen_kwargs")
+
+    def stage(task: TaskDefinition) -> Stage:
+        decoding = task.decoding(options, settings_of(task.name, given, registry.task_names))
+        if task is questions.task:
+            return replace(questions, decoding=decoding)
+        return Stage(task, options, task.documents(options, inputs=False), decoding)
+
+    (last, *_) = Selection(benchmark, [questions.task.name]).chosen(options, has_checker=False)
+    tests = [
+        (test, benchmark.definitions[test.task] if test.task else questions.task)
+        for test in benchmark.reader_tests(options, questions.docs)
+    ]
+    return audit.ReaderWork(
+        questions=stage(questions.task),
+        grading=None if last == questions.task.name else stage(benchmark.task(last)),
+        # A variant of one task does not run the others.
+        tests=[(test, stage(task)) for test, task in tests if task.name in benchmark.all_tasks],
+    )
 
 
 def _keep_blind(
@@ -146,15 +162,8 @@ def audit_reader(
     include_path: IncludePath = None,
 ) -> ReaderAudit:
     """Measure a reader on a question set whose captions are known to be true."""
-    chosen, loaded = _load(
-        benchmark,
-        Registry(include_path),
-        limit,
-        options,
-        reader_gen_kwargs,
-        data=data,
-        captions=captions,
-    )
+    registry = Registry(include_path)
+    chosen, loaded = _load(benchmark, registry, limit, options, data=data, captions=captions)
     if "inputs" not in loaded.docs[0]:
         raise InputError("Auditing a reader needs true captions. Give them with --captions.")
     if len({doc["inputs"]["caption"] for doc in loaded.docs}) < 2:
@@ -162,6 +171,7 @@ def audit_reader(
             "The audit swaps captions between items, so it needs at least two different "
             "captions. Add items or raise --limit."
         )
+    work = _reader_work(registry, chosen, loaded, reader_gen_kwargs)
     shared = ModelArguments(batch_size, device)
     second = shared.reader(second_reader, second_reader_args, "second_reader")
     readers = [
@@ -169,8 +179,7 @@ def audit_reader(
     ]
     with working_in(user_path(output_path) if output_path else None) as (folder, worker):
         cache = ReplyCache(folder.path)
-        handles, grading = (ModelHandle(spec, worker) for spec in readers), _grading(chosen, loaded)
-        audits = [audit.audit_reader(loaded, handle, cache, grading) for handle in handles]
+        audits = [audit.audit_reader(work, ModelHandle(spec, worker), cache) for spec in readers]
     figures = [measured for measured, _ in audits]
     columns = [audit.reader_rows(measured) for measured in figures]
     table = Table(

@@ -185,7 +185,7 @@ class _Planner:
     ) -> None:
         self.stages: dict[str, Stage] = {}
         self._limit, self._parsed = settings.limit, dict[object, Options]()
-        self._tasks = [name for known in registry.benchmarks for name in known.all_tasks]
+        self._tasks = registry.task_names
         self._gen_kwargs = {
             "model": parse_arguments(settings.gen_kwargs, "--gen_kwargs") | dict(gen_kwargs),
             "reader": parse_arguments(settings.reader_gen_kwargs, "--reader_gen_kwargs"),

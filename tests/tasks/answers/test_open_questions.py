@@ -189,6 +189,21 @@ def test_the_reader_can_be_audited(questions, grading):
     assert [accuracy[kind]["value"] for kind in ("true", "empty", "swapped")] == [0.5, 0, 0.25]
 
 
+def test_an_audited_reader_grades_with_the_settings_of_a_run(questions):
+    captions = {f"{c}.png": f"colour is {c}." for c in ("red", "green", "blue")}
+    reader = ScriptedLM(read)
+    tellback.audit_reader(
+        "answers",
+        data=questions,
+        captions=write_json(questions.with_name("c.json"), captions),
+        reader=reader,
+        reader_gen_kwargs={"max_gen_toks": 77, "answers": {"max_gen_toks": 55}},
+        options={"grading": "reader"},
+    )
+    limits = {("Given answer" in s.text, s.settings["max_gen_toks"]) for s in reader.seen}
+    assert limits == {(False, 55), (True, 77)}
+
+
 def test_the_stock_command_answers_from_captions(questions):
     captions = {f"{c}.png": "shape is square." for c in ("red", "green", "blue")}
     file = write_json(questions.with_name("c.json"), captions)

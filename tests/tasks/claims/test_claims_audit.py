@@ -1,0 +1,113 @@
+"""`tellback audit reader claims` finds the readers that would flatter every caption."""
+
+import pytest
+
+import tellback
+from support import write_lines
+from support.claims import field, read
+from support.models import ScriptedLM
+from tellback import InputError
+
+DENIED, LISTS = "denied claims called contradicted", ["complete", "faithful", "divided"]
+
+
+def write_set(folder, *, references=True):
+    rest = "sky is blue. sun is low. sea is calm."
+    rows = [
+        {"id": n, "claims": [claim], "reference": f"{claim} {rest}" * references}
+        for n, claim in enumerate(f"thing{n} is here." for n in range(6))
+    ]
+    return write_lines(folder / "set.jsonl", rows)
+
+
+def listing(write):
+    """A sound reader, except that it writes its lists in this way."""
+    return lambda seen: write(field(seen, "Caption")) if "List the" in seen.text else read(seen)
+
+
+def audited(data, script, **flags):
+    return tellback.audit_reader(data=data, reader=ScriptedLM(script), **flags)["readers"][0]
+
+
+def test_a_reader_is_told_from_one_that_agrees_to_everything(tmp_path):
+    audit = tellback.audit_reader(
+        data=write_set(tmp_path),
+        reader=ScriptedLM(read),
+        second_reader=ScriptedLM(lambda _: "supported"),
+    )
+    assert (audit["benchmark"], [r["fit"] for r in audit["readers"]]) == ("claims", [True, False])
+    sound = audit["readers"][0]
+    assert [sound["accuracy"][kind]["value"] for kind in ("true", "empty", "swapped")] == [1, 0, 0]
+    assert sound["tests"] == {DENIED: 1} | {f"{name} lists": 1 for name in LISTS}
+    assert [DENIED, 1, 0] in audit["tables"][0]["rows"]
+
+
+@pytest.mark.parametrize("instead", ["unmentioned", "no"])
+def test_a_reader_that_never_says_contradicted_is_unfit(tmp_path, instead):
+    figures = audited(write_set(tmp_path), lambda seen: read(seen).replace("contradicted", instead))
+    assert figures["gain"]["value"] == 1
+    assert figures["verdict"].endswith("is unfit: it misses 100% of the plain contradictions.")
+
+
+@pytest.mark.parametrize(
+    ("write", "failed"),
+    [
+        (lambda _: "Sky is.\nSun is.", ["complete"]),
+        (lambda caption: f"{caption}\n{' '.join('abcdefghijk')}", ["faithful"]),
+        (lambda caption: caption, ["divided"]),
+        (lambda _: "none", ["complete", "divided"]),
+        (lambda caption: caption.replace(". ", ".\n") * 9, ["complete", "divided"]),  # runs away
+    ],
+)
+def test_a_reader_whose_lists_are_not_the_caption_is_unfit(tmp_path, write, failed):
+    figures = audited(write_set(tmp_path), listing(write))
+    assert [name for name in LISTS if figures["tests"][f"{name} lists"] == 0] == failed
+    assert figures["verdict"].count("100% of its lists") == len(failed)
+    assert not figures["fit"]
+
+
+def test_each_caption_is_listed_once_and_a_second_audit_asks_nothing(tmp_path):
+    readers = [ScriptedLM(read), ScriptedLM(read)]
+    for reader in readers:
+        given = {"reader_args": "model=reader", "output_path": tmp_path / "audit"}
+        tellback.audit_reader(data=write_set(tmp_path), reader=reader, **given)
+    assert sum("List the" in seen.text for seen in readers[0].seen) == 6
+    assert readers[1].seen == []
+
+
+def test_lists_are_tested_only_where_a_run_would_make_them(tmp_path):
+    captions = tmp_path / "captions.csv"
+    captions.write_text("id,caption\n" + "".join(f"{n},thing{n} is here.\n" for n in range(6)))
+    data = write_set(tmp_path, references=False)
+    figures = audited(data, listing(lambda _: "none"), captions=captions)
+    assert (figures["fit"], figures["tests"]) == (True, {DENIED: 1})
+
+
+def test_a_variant_is_tested_with_its_own_prompt(tmp_path):
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/terse.yaml").write_text(
+        f"task: terse\ninclude: {tellback.path()}/claims/claims.yaml\ndescription: Be terse.\n"
+    )
+    reader = ScriptedLM(read)
+    audit = tellback.audit_reader(
+        "terse", data=write_set(tmp_path), reader=reader, include_path=tmp_path / "mine"
+    )
+    assert audit["readers"][0]["tests"] == {DENIED: 1}
+    assert {seen.system for seen in reader.seen} == {"Be terse."}
+
+
+def test_a_question_is_denied_by_its_answer_and_chinese_lists_count_characters(tmp_path):
+    rows = [
+        {"id": n, "claims": [f"Is there a {n}?"], "reference": f"有一只{n}。它很小。它在睡觉。"}
+        for n in "猫狗"
+    ]
+    reader = ScriptedLM(listing(lambda caption: caption.replace("。", "\n")))
+    audit = tellback.audit_reader(data=write_lines(tmp_path / "s.jsonl", rows), reader=reader)
+    assert [audit["readers"][0]["tests"][f"{name} lists"] for name in LISTS] == [1, 1, 1]
+    assert "Is there a 猫? No." in [field(seen, "Caption") for seen in reader.seen]
+
+
+def test_a_set_of_references_alone_is_told_what_it_lacks(tmp_path):
+    (data := tmp_path / "set.csv").write_text("image,reference\n0.png,sky is blue.\n")
+    with pytest.raises(InputError, match=r"has no 'claim'.*Add that column\.$"):
+        tellback.audit_reader("claims", data=data, reader=ScriptedLM(read))
