@@ -21,6 +21,7 @@ from tellback.models.generation import Decoding
 from tellback.models.prompt import Prompt, Request
 from tellback.models.video import VideoFrames
 from tellback.results import kinds
+from tellback.results.alarms import alike_labels
 from tellback.results.encodings import encoding_notes
 from tellback.tasks.documents import Doc, Documents, caption_id
 from tellback.tasks.metrics import Metric, Outcome, text_metrics, text_outcome
@@ -230,7 +231,7 @@ class TaskDefinition:
         with collected_guesses() as guesses:
             recall(guess for file in self.files for guess in file.guesses)
             docs = self.checked(self.config["documents"](options, inputs))
-        docs.notes += encoding_notes(guesses)
+        docs.notes += [*encoding_notes(guesses), *alike_labels(docs)]
         if not docs:
             raise self.error("its data gave no documents. Check the option `data`.")
         self._check_inputs(docs[0])

@@ -1,9 +1,15 @@
-"""Warnings about replies that could not be read, and about filters that disagree."""
+"""Notes on likely faults: replies that could not be read, filters that disagree, and labels that
+are spelt in two ways."""
 
 from collections.abc import Mapping, Sequence
+from operator import itemgetter
+from unicodedata import normalize
+
+from more_itertools import map_reduce
 
 from tellback.results import kinds
 from tellback.results.notes import Note
+from tellback.tasks.documents import Doc
 from tellback.tasks.metrics import Outcome
 from tellback.utils.errors import excerpt
 
@@ -63,3 +69,18 @@ def _reading(outcome: Outcome) -> str:
     if outcome.get("unparsed"):
         return "unparsed"
     return excerpt(sorted(set(picked)) if isinstance(picked, list) else picked, 200)
+
+
+def alike_labels(docs: Sequence[Doc]) -> list[Note]:
+    """They are not merged, since the benchmarks' own scorers keep them apart too."""
+    labels = sorted({pair for doc in docs for pair in doc["groups"].items()})
+    spellings = map_reduce(
+        labels,
+        lambda pair: (pair[0], *normalize("NFKC", pair[1]).casefold().split()),
+        lambda pair: excerpt(pair[1]),
+    )
+    alike = [(key[0], " and ".join(spelt)) for key, spelt in spellings.items() if spelt[1:]]
+    return [
+        kinds.ALIKE_LABELS(group=group, examples=examples[:3])
+        for group, examples in map_reduce(alike, itemgetter(0), itemgetter(1)).items()
+    ]

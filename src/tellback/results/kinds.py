@@ -180,6 +180,11 @@ STOCK_COMMAND = NoteKind("stock_command", "{text}")
 
 # Question sets and captions
 LABELS = NoteKind("labels", "The questions are {labels}.", effect="footnote")
+ALIKE_LABELS = NoteKind(
+    "alike_labels",
+    "Some labels of {group} differ only in capitals, spaces or how an accent is stored, and each "
+    "is scored apart.[ If they mean the same, spell them alike in the data.]",
+)
 UNUSABLE_QUESTIONS = NoteKind(
     "unusable_questions",
     "{count} of {total} questions cannot be used and are left out[: {faults}].",

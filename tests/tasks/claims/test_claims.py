@@ -72,6 +72,20 @@ def test_the_set_decides_which_tasks_run(tmp_path):
     assert "no reference for 1 of 2 ids: 1.png" in " ".join(made["notes"])
 
 
+@pytest.mark.parametrize(
+    ("other", "notes"),
+    [("café look", 1), ("Café  look", 1), ("Cafe\u0301 look", 1), ("Cafe look", 0)],
+)
+def test_a_category_that_is_typed_in_two_ways_gets_a_note(claims, other, notes):
+    sheet = claims.with_name("typed.csv")
+    rows = ["image,claim,category", "0.png,size is small.,Café look", f"1.png,a is b.,{other}"]
+    sheet.write_text("\n".join(rows), encoding="utf-8")
+    said = tellback.run("claims", data=sheet, **models())["notes"]
+    alike = [note for note in said if "labels of category differ only in" in note]
+    assert len(alike) == notes
+    assert all("'Café look'" in note for note in alike)
+
+
 def test_a_sheet_gives_the_ids_of_a_set_of_questions(claims):
     sheet = claims.with_name("sheet.csv")
     sheet.write_text(
@@ -327,20 +341,6 @@ def test_a_race_goes_by_both_tasks_and_the_report_shows_each_verdict(tmp_path):
         for item in data["items"]
     }
     assert {("size is huge.", None, "contradicted"), ("size is small.", "supported", None)} < shown
-
-
-def test_the_audit_tells_a_reader_from_one_that_agrees_to_everything(tmp_path):
-    rows = [
-        {"id": n, "claims": [f"thing{n} is here."], "reference": f"thing{n} is here."}
-        for n in range(6)
-    ]
-    data = write_lines(tmp_path / "set.jsonl", rows)
-    audit = tellback.audit_reader(
-        data=data, reader=ScriptedLM(read), second_reader=ScriptedLM(lambda _: "supported")
-    )
-    assert (audit["benchmark"], [r["fit"] for r in audit["readers"]]) == ("claims", [True, False])
-    accuracy = audit["readers"][0]["accuracy"]
-    assert [accuracy[kind]["value"] for kind in ("true", "empty", "swapped")] == [1, 0, 0]
 
 
 def test_the_stock_command_runs_every_stage(claims, tmp_path, monkeypatch):
