@@ -14,15 +14,37 @@ from tellback.tasks.documents import Doc, caption_id
 from tellback.utils.words import vocabulary
 
 _SENTENCE_END = re.compile(r"[.!?](?=\s+\w)|[\u3002\uff01\uff1f](?=.)")
+# For each caption, what it contradicts, as a clause and as a question.
+_CONTRADICTED = {
+    "A yellow bus stands beside a stone bridge. The street is empty. The sky is cloudy.": {
+        "the bus is red": "Is the bus red?",
+        "the street is crowded": "Is the street crowded?",
+        "the sky is clear": "Is the sky clear?",
+    },
+    "A woman holds a book in a small room. The door is closed. Her coat is black.": {
+        "the room is large": "Is the room large?",
+        "the door is open": "Is the door open?",
+        "her coat is white": "Is her coat white?",
+    },
+    "Three pears lie on a round plate. The table is wooden. The lamp is off.": {
+        "the plate is square": "Is the plate square?",
+        "the table is metal": "Is the table metal?",
+        "the lamp is on": "Is the lamp on?",
+    },
+    "A brown horse stands in a field. The grass is wet. The gate is on the left.": {
+        "the horse is grey": "Is the horse grey?",
+        "the grass is dry": "Is the grass dry?",
+        "the gate is on the right": "Is the gate on the right?",
+    },
+}
 
 
 def reader_tests(options: ClaimsOptions, docs: Sequence[Doc]) -> list[ReaderTest]:
     """`docs` are the set's claims, with true captions."""
-    denied = [doc | {"inputs": {"caption": _denial(doc["question"])}} for doc in docs]
     tests = [
         ReaderTest(
-            "denied claims called contradicted",
-            docs=denied,
+            "contradictions found",
+            docs=_contradictions(docs),
             passes=lambda _, verdict: verdict == CONTRADICTED,
             fault="it misses {failed} of the plain contradictions",
         )
@@ -40,10 +62,19 @@ def reader_tests(options: ClaimsOptions, docs: Sequence[Doc]) -> list[ReaderTest
     ]
 
 
-def _denial(claim: str) -> str:
-    if claim.endswith("?"):
-        return f"{claim} No."
-    return f"It is not true that {claim[0].lower()}{claim[1:]}"
+def _contradictions(docs: Sequence[Doc]) -> list[Doc]:
+    """Statements, questions or both, as the set has them. The set's own claims cannot serve, since
+    they are all true."""
+    kinds, made = {"is_question" in doc for doc in docs}, []
+    for number, (caption, falsehoods) in enumerate(_CONTRADICTED.items()):
+        name = f"contradiction{number}"
+        item = {"id": name, "cluster": name, "groups": {}, "inputs": {"caption": caption}}
+        statements = [f"{clause.capitalize()}." for clause in falsehoods]
+        of_the_caption = [f"Does the caption mention that {clause}?" for clause in falsehoods]
+        texts = statements * (False in kinds)
+        texts += [*falsehoods.values(), *of_the_caption] * (True in kinds)
+        made += [data.claim_document(item, at, text, "none") for at, text in enumerate(texts)]
+    return made
 
 
 def _holds_half(text: str, of: str) -> bool:

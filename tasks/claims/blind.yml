@@ -1,4 +1,3 @@
 # The control `blind` is the task as it is, with an empty caption. A sound reader scores 0.
 metadata:
-  version: 2
-  same_prompts_as: [1]
+  version: 3

@@ -8,12 +8,13 @@ documents: !function tellback.tasks.claims.hooks.claim_documents
 doc_to_text: |-
   Caption: {{ inputs.caption | quoted }}
 
-  {% if question.endswith("?") -%}
-  Answer the question below from this caption. Reply with one word: yes, contradicted if the caption says otherwise, or unmentioned.
+  {% if is_question is defined -%}
+  Reply to the question below with one word: true, false if the caption says otherwise, or unknown if it does not say.
+  Question: {{ question | quoted }}
   {%- else -%}
   Is the claim below supported, contradicted or unmentioned in this caption? Reply with one word.
-  {%- endif %}
   Claim: {{ question | quoted }}
+  {%- endif %}
 filter_list:
   - name: flexible
     filter:
@@ -23,5 +24,4 @@ process_results: !function tellback.tasks.claims.hooks.outcome
 metrics: !function tellback.tasks.claims.hooks.metrics
 headline: coverage,flexible
 metadata:
-  version: 2
-  same_prompts_as: [1]
+  version: 3

@@ -13,4 +13,4 @@ process_results: !function tellback.tasks.claims.hooks.made_outcome
 metrics: !function tellback.tasks.claims.hooks.made_metrics
 headline: invented,flexible
 metadata:
-  version: 1
+  version: 2

@@ -11,6 +11,8 @@ from more_itertools import peekable
 
 from tellback.captions.media_sets import MediaOptions, MediaSet, refuse_misspelt
 from tellback.captions.public_sets import PublicSet
+from tellback.tasks.claims.reading import SUPPORTED
+from tellback.tasks.documents import Doc
 from tellback.tasks.options import user_path
 from tellback.utils.errors import InputError, excerpt, first_few
 from tellback.utils.records import Row, by_id, read_rows
@@ -40,6 +42,7 @@ _CAPEVAL_DOMAINS = {
     "DK": "Design & Knowledge",
 }
 _HEADER: Required = [("claim", "claims", "reference", "image", "images", "video")]
+_QUESTION_MARKS = ("?", "\N{FULLWIDTH QUESTION MARK}", "\N{ARABIC QUESTION MARK}")
 _FALSE = ("no", "false", "0", "contradicted")
 
 
@@ -128,6 +131,16 @@ def claims_of(row: Row) -> Iterator[tuple[str, str]]:
             )
         category = entry.label("category", "") or row.label("category", "")
         yield entry.filled_text("claim").strip(), category or "none"
+
+
+def claim_document(item: Doc, index: int, text: str, category: str) -> Doc:
+    doc = item | {
+        "id": f"{item['id']}/{index}",
+        "groups": {"category": category, **item["groups"]},
+        "question": text,
+        "target": SUPPORTED,
+    }
+    return doc | {"is_question": True} if text.endswith(_QUESTION_MARKS) else doc
 
 
 @cache

@@ -1,4 +1,4 @@
 # The control `direct`: the model under test says of each of the set's claims whether it sees that.
 include: seeing.yml
 metadata:
-  version: 1
+  version: 2

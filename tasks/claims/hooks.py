@@ -67,7 +67,7 @@ def claim_documents(options: ClaimsOptions, inputs: bool) -> Documents:
     media, docs = loaded.media, []
     items = {name: media.document(name) for name in media.items}
     for claim in loaded.claims:
-        doc = _claim_document(items[claim.item], claim.index, claim.text, claim.category)
+        doc = data.claim_document(items[claim.item], claim.index, claim.text, claim.category)
         # An audit takes it for a true caption. It stands once for each item.
         docs.append(
             doc | {"reference": "" if claim.index else media.references.get(claim.item, "")}
@@ -75,16 +75,6 @@ def claim_documents(options: ClaimsOptions, inputs: bool) -> Documents:
     having = {claim.item for claim in loaded.claims}
     bare = [name for name in items if name not in having]
     return media.documents(docs, [_WITHOUT_CLAIMS(bare, total=len(items))] if bare else [])
-
-
-def _claim_document(item: Doc, index: int, text: str, category: str) -> Doc:
-    groups = {"category": category, **item["groups"]}
-    return item | {
-        "id": f"{item['id']}/{index}",
-        "groups": groups,
-        "question": text,
-        "target": SUPPORTED,
-    }
 
 
 def list_documents(options: ClaimsOptions, inputs: bool) -> Documents:
@@ -125,7 +115,7 @@ def made_documents(doc: Doc, earlier: Sequence[Sample]) -> list[Doc]:
 def row_documents(row: Row) -> Mapping[str, list[Doc]]:
     item: Doc = {"id": "caption", "groups": {}}
     listed = enumerate(data.claims_of(row))
-    docs = {_GIVEN: [_claim_document(item, index, *claim) for index, claim in listed]}
+    docs = {_GIVEN: [data.claim_document(item, index, *claim) for index, claim in listed]}
     if reference := row.text("reference", "").strip():
         docs[_MADE] = [item | {"id": "caption/0", "target": reference}]
     return docs

@@ -15,12 +15,15 @@ from tellback.utils.words import word_count
 SUPPORTED, CONTRADICTED, UNMENTIONED = "supported", "contradicted", "unmentioned"
 DENIED = "not supported"  # without saying which of the other two verdicts holds
 # The token limit may end a word early. "No" could mean either of the last two, so it is neither.
-_OF_A_CAPTION = Vocabulary(
-    {
-        SUPPORTED: r"supported|supports?|entail(?:ed|ment|s)",
-        CONTRADICTED: r"contrad\w*",
-        UNMENTIONED: r"unment\w*|(?:not|n't)(?: explicitly)?[ _-]mention(?:ed)?|neutral",
-    },
+_WORDS = {
+    SUPPORTED: r"supported|supports?|entail(?:ed|ment|s)",
+    CONTRADICTED: r"contrad\w*",
+    UNMENTIONED: r"unment\w*|(?:not|n't)(?: explicitly)?[ _-]mention(?:ed)?|neutral",
+}
+_FOR_A_QUESTION = {SUPPORTED: "true", CONTRADICTED: "false", UNMENTIONED: "unknown"}
+_OF_A_CAPTION = Vocabulary(_WORDS, alone={SUPPORTED: "yes"})
+_OF_A_QUESTION = Vocabulary(
+    {name: f"{word}|{_WORDS[name]}" for name, word in _FOR_A_QUESTION.items()},
     alone={SUPPORTED: "yes"},
 )
 _OF_A_PICTURE = Vocabulary(
@@ -57,8 +60,9 @@ def seen_verdict(reply: str, _: Doc) -> str | None:
 
 
 @reading
-def verdict_or_denial(reply: str, _: Doc) -> str | None:
-    return DENIED if only_denies(reply) else _OF_A_CAPTION.read(reply)
+def verdict_or_denial(reply: str, doc: Doc) -> str | None:
+    words = _OF_A_QUESTION if doc.get("is_question") else _OF_A_CAPTION
+    return words.read(reply) or (DENIED if only_denies(reply) else None)
 
 
 def only_denies(reply: str) -> bool:

@@ -76,13 +76,18 @@ def read(seen):
     stated = _stated(field(seen, "Caption"))
     if "List the claims" in seen.text:
         return "\n".join(f"- {thing} is {value}." for thing, value in stated.items()) or "none"
+    if "true, false if" in seen.text:
+        return _verdict(stated, field(seen, "Question"), "true", "false", "unknown")
     if "Claim: " not in seen.text:
         return stated.get(re.search(r"(\w+)\?$", seen.text)[1], "unknown")
-    thing, value = next(iter(_stated(field(seen, "Claim")).items()), ("", ""))
+    return _verdict(stated, field(seen, "Claim"), "supported", "contradicted", "unmentioned")
+
+
+def _verdict(stated, claim, same, other, absent):
+    thing, value = next(iter(_stated(claim).items()), ("", ""))
     if thing not in stated:
-        return "unmentioned"
-    is_denied = field(seen, "Caption").startswith("It is not true")
-    return "supported" if stated[thing] == value and not is_denied else "contradicted"
+        return absent
+    return same if stated[thing] == value else other
 
 
 def see(seen):

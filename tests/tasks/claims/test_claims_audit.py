@@ -3,12 +3,21 @@
 import pytest
 
 import tellback
-from support import write_lines
-from support.claims import field, read
+from support import claims, write_lines
+from support.claims import field
 from support.models import ScriptedLM
 from tellback import InputError
 
-DENIED, LISTS = "denied claims called contradicted", ["complete", "faithful", "divided"]
+FOUND, LISTS = "contradictions found", ["complete", "faithful", "divided"]
+
+
+def is_planted(seen):
+    """Whether the caption is one of the audit's own."""
+    return field(seen, "Caption").startswith(("A ", "Three "))
+
+
+def read(seen):
+    return "contradicted" if is_planted(seen) else claims.read(seen)
 
 
 def write_set(folder, *, references=True):
@@ -38,8 +47,8 @@ def test_a_reader_is_told_from_one_that_agrees_to_everything(tmp_path):
     assert (audit["benchmark"], [r["fit"] for r in audit["readers"]]) == ("claims", [True, False])
     sound = audit["readers"][0]
     assert [sound["accuracy"][kind]["value"] for kind in ("true", "empty", "swapped")] == [1, 0, 0]
-    assert sound["tests"] == {DENIED: 1} | {f"{name} lists": 1 for name in LISTS}
-    assert [DENIED, 1, 0] in audit["tables"][0]["rows"]
+    assert sound["tests"] == {FOUND: 1} | {f"{name} lists": 1 for name in LISTS}
+    assert [FOUND, 1, 0] in audit["tables"][0]["rows"]
 
 
 @pytest.mark.parametrize("instead", ["unmentioned", "no"])
@@ -80,7 +89,7 @@ def test_lists_are_tested_only_where_a_run_would_make_them(tmp_path):
     captions.write_text("id,caption\n" + "".join(f"{n},thing{n} is here.\n" for n in range(6)))
     data = write_set(tmp_path, references=False)
     figures = audited(data, listing(lambda _: "none"), captions=captions)
-    assert (figures["fit"], figures["tests"]) == (True, {DENIED: 1})
+    assert (figures["fit"], figures["tests"]) == (True, {FOUND: 1})
 
 
 def test_a_variant_is_tested_with_its_own_prompt(tmp_path):
@@ -92,19 +101,27 @@ def test_a_variant_is_tested_with_its_own_prompt(tmp_path):
     audit = tellback.audit_reader(
         "terse", data=write_set(tmp_path), reader=reader, include_path=tmp_path / "mine"
     )
-    assert audit["readers"][0]["tests"] == {DENIED: 1}
+    assert audit["readers"][0]["tests"] == {FOUND: 1}
     assert {seen.system for seen in reader.seen} == {"Be terse."}
 
 
-def test_a_question_is_denied_by_its_answer_and_chinese_lists_count_characters(tmp_path):
-    rows = [
-        {"id": n, "claims": [f"Is there a {n}?"], "reference": f"有一只{n}。它很小。它在睡觉。"}
-        for n in "猫狗"
-    ]
-    reader = ScriptedLM(listing(lambda caption: caption.replace("。", "\n")))
+@pytest.mark.parametrize(
+    ("given", "asked", "found"),
+    [(["A cat."], 12, 0), (["A cat?"], 24, 1), (["A cat.", "A dog?"], 36, 2 / 3)],
+)
+def test_contradictions_are_put_in_the_forms_that_the_set_has(tmp_path, given, asked, found):
+    rows = [{"id": n, "claims": given, "reference": f"thing{n} is here."} for n in range(2)]
+    reader = ScriptedLM(lambda seen: "false" if "Question: " in seen.text else "unmentioned")
     audit = tellback.audit_reader(data=write_lines(tmp_path / "s.jsonl", rows), reader=reader)
-    assert [audit["readers"][0]["tests"][f"{name} lists"] for name in LISTS] == [1, 1, 1]
-    assert "Is there a 猫? No." in [field(seen, "Caption") for seen in reader.seen]
+    assert sum(map(is_planted, reader.seen)) == asked
+    assert audit["readers"][0]["tests"][FOUND] == pytest.approx(found)
+
+
+def test_the_words_of_a_chinese_list_are_its_characters(tmp_path):
+    rows = [{"id": n, "claim": n, "reference": f"有一只{n}。它很小。它在睡觉。"} for n in "猫狗"]
+    data = write_lines(tmp_path / "s.jsonl", rows)
+    figures = audited(data, listing(lambda caption: caption.replace("。", "\n")))
+    assert [figures["tests"][f"{name} lists"] for name in LISTS] == [1, 1, 1]
 
 
 def test_a_set_of_references_alone_is_told_what_it_lacks(tmp_path):
