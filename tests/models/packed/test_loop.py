@@ -304,8 +304,9 @@ def test_a_laid_out_layer_serves_any_number_of_rows(kind):
         assert torch.allclose(fast(hidden), layer(hidden), atol=1e-4)
 
 
-def test_the_kernels_for_other_makers_cpus(monkeypatch):
-    monkeypatch.setattr(device, "_CPU", {"cpu_name": "AMD EPYC"})
+@pytest.mark.parametrize("has_avx512", [False, True])
+def test_the_kernels_for_other_makers_cpus(monkeypatch, has_avx512):
+    monkeypatch.setattr(device, "_CPU", {"cpu_name": "AMD EPYC", "avx512_f": has_avx512})
     assert largest_error(model_of("qwen2"), questions()) < 1e-3
 
 

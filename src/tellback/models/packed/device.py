@@ -12,6 +12,7 @@ import psutil
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.nn.functional import silu
 
 from tellback.models.packed.twin import is_plain, replace_modules
 
@@ -146,8 +147,12 @@ class OneDnnLinear(nn.Module):
         return self._product(hidden.to(self._dtype), "none").to(hidden.dtype)
 
     def gated(self, gate: "OneDnnLinear", hidden: Tensor) -> Tensor:
-        """`silu(gate(hidden)) * self(hidden)`, without separate passes for the two operations."""
+        """`silu(gate(hidden)) * self(hidden)`. With AVX-512, the kernels take in both operations.
+        Without it, that would slow them by a fifth."""
         inputs = hidden.to(self._dtype)
+        if not _CPU.get("avx512_f"):
+            factor = silu(gate._product(inputs, "none"), inplace=True)
+            return factor.mul_(self._product(inputs, "none")).to(hidden.dtype)
         output: Tensor = _onednn._linear_pointwise.binary(
             inputs, gate._product(inputs, "swish"), self._packed, self._bias, "mul"
         )

@@ -39,8 +39,8 @@ _NOT_FINITE = "the packed path's logits are not finite"
 # A reply's attention also passes over its siblings' tokens, so long replies go in smaller groups.
 _REPLY_TOKENS_IN_A_GROUP, _FEWEST_PROMPTS = 16_384, 8
 # A CPU wants a step and a block to stay in its cache, and shares its memory with other programs.
-_CPU_SIZES = Sizes(groups=32, prompts=64, step=1024, block=64, share_of_memory=0.2, drafts=128)
-_CPU_SIZES_FOR_PRODUCTS = replace(_CPU_SIZES, step=1536, block=192)
+_CPU_SIZES = Sizes(groups=32, prompts=64, step=1536, block=96, share_of_memory=0.2, drafts=48)
+_CPU_SIZES_FOR_PRODUCTS = replace(_CPU_SIZES, block=192)
 _ACCELERATOR_SIZES = Sizes(
     groups=256, prompts=64, step=8192, block=1024, share_of_memory=0.5, drafts=1024
 )
