@@ -147,7 +147,7 @@ class ReaderTest:
 
     name: str
     docs: Sequence[Doc]
-    passes: Callable[[Doc, Any], bool]  # takes a reading, which is None if there is none
+    passes: Callable[[Doc, Any], bool | None]  # takes a reading; None leaves a document out
     fault: str  # a clause for the verdict, with the share that `{failed}`
     task: str | None = None  # another of the reader's tasks, in place of the audited one
 

@@ -9,7 +9,7 @@ from more_itertools import unique_everseen
 from tellback.tasks.benchmark import ReaderTest
 from tellback.tasks.claims import data
 from tellback.tasks.claims.data import ClaimsOptions
-from tellback.tasks.claims.reading import CONTRADICTED, claims_in
+from tellback.tasks.claims.reading import CONTRADICTED, UNMENTIONED, claims_in
 from tellback.tasks.documents import Doc, caption_id
 from tellback.utils.words import vocabulary
 
@@ -41,13 +41,11 @@ _CONTRADICTED = {
 
 def reader_tests(options: ClaimsOptions, docs: Sequence[Doc]) -> list[ReaderTest]:
     """`docs` are the set's claims, with true captions."""
+    forms = sorted({"is_question" in doc for doc in docs})
     tests = [
-        ReaderTest(
-            "contradictions found",
-            docs=_contradictions(docs),
-            passes=lambda _, verdict: verdict == CONTRADICTED,
-            fault="it misses {failed} of the plain contradictions",
-        )
+        _verdict_test(right, as_questions=form)
+        for form in forms
+        for right in (CONTRADICTED, UNMENTIONED)
     ]
     if not data.load(options).media.references:  # then a run makes no lists by default
         return tests
@@ -62,19 +60,21 @@ def reader_tests(options: ClaimsOptions, docs: Sequence[Doc]) -> list[ReaderTest
     ]
 
 
-def _contradictions(docs: Sequence[Doc]) -> list[Doc]:
-    """Statements, questions or both, as the set has them. The set's own claims cannot serve, since
-    they are all true."""
-    kinds, made = {"is_question" in doc for doc in docs}, []
-    for number, (caption, falsehoods) in enumerate(_CONTRADICTED.items()):
-        name = f"contradiction{number}"
+def _verdict_test(right: str, *, as_questions: bool) -> ReaderTest:
+    """The set's own claims cannot serve, since they are all true. Those that one of our captions
+    contradicts go unmentioned in another."""
+    captions, docs = list(_CONTRADICTED), []
+    for number, falsehoods in enumerate(_CONTRADICTED.values()):
+        name, caption = f"{right}{number}", captions[number - (right == UNMENTIONED)]
         item = {"id": name, "cluster": name, "groups": {}, "inputs": {"caption": caption}}
-        statements = [f"{clause.capitalize()}." for clause in falsehoods]
-        of_the_caption = [f"Does the caption mention that {clause}?" for clause in falsehoods]
-        texts = statements * (False in kinds)
-        texts += [*falsehoods.values(), *of_the_caption] * (True in kinds)
-        made += [data.claim_document(item, at, text, "none") for at, text in enumerate(texts)]
-    return made
+        texts = [f"{clause.capitalize()}." for clause in falsehoods]
+        if as_questions:
+            of_the_caption = (f"Does the caption mention that {clause}?" for clause in falsehoods)
+            texts = [*falsehoods.values(), *of_the_caption]
+        docs += [data.claim_document(item, at, text, "none") for at, text in enumerate(texts)]
+    claims = f"{right} {'questions' if as_questions else 'statements'}"
+    fault = f"it gives the wrong verdict on {{failed}} of plainly {claims}"
+    return ReaderTest(f"{claims} found", docs, lambda _, verdict: verdict == right, fault)
 
 
 def _holds_half(text: str, of: str) -> bool:
@@ -85,8 +85,9 @@ def _is_complete(doc: Doc, listed: str | None) -> bool:
     return _holds_half(" ".join(claims_in(listed or "")), of=doc["inputs"]["caption"])
 
 
-def _is_faithful(doc: Doc, listed: str | None) -> bool:
-    return _holds_half(doc["inputs"]["caption"], of=" ".join(claims_in(listed or "")))
+def _is_faithful(doc: Doc, listed: str | None) -> bool | None:
+    claims = " ".join(claims_in(listed or ""))
+    return _holds_half(doc["inputs"]["caption"], of=claims) if claims else None
 
 
 def _is_divided(doc: Doc, listed: str | None) -> bool:

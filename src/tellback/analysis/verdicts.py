@@ -81,7 +81,8 @@ def _alone(run: TaskRun, ranking: Ranking, short: Mapping[str, str]) -> str:
     score, chance, unit = ranking.observed[run.name].estimate, run.chance, ranking.unit
     interval = f" (95% interval {Interval(score.ci95, unit)})" if score.ci95 else ""
     guessing = "" if chance is None else f", where guessing would get {unit.amount(chance)}"
-    return f"{short[run.name]} scores {unit.amount(score.value)}{interval}{guessing}."
+    end = " Lower is better." * (ranking.higher_is_better is False)
+    return f"{short[run.name]} scores {unit.amount(score.value)}{interval}{guessing}.{end}"
 
 
 def _against_the_rest(ranking: Ranking, short: Mapping[str, str], noun: str) -> str:

@@ -58,7 +58,7 @@ class ReaderFigures(TypedDict):
     shuffle_agreement: float | None
     unparsed: float
     unfinished: float
-    tests: dict[str, float]  # the share that passed, for each of the benchmark's own tests
+    tests: dict[str, float | None]  # the share that passed each of the benchmark's own tests
     questions_per_second: float | None
     fit: bool
     verdict: str
@@ -202,9 +202,10 @@ def audit_reader(
     return figures, given["true"]
 
 
-def _passed(test: ReaderTest, scored: Scored) -> float:
+def _passed(test: ReaderTest, scored: Scored) -> float | None:
     read = zip(scored.docs, scored.readings(), strict=True)
-    return _share([test.passes(doc, readings[0]) for doc, readings in read])
+    marks = (test.passes(doc, readings[0]) for doc, readings in read)
+    return stats.mean([mark for mark in marks if mark is not None])
 
 
 def _position_preference(answers: Sequence[Answers]) -> Position:
@@ -244,8 +245,8 @@ def _faults(
         ]
     checks.append((unparsed > MOST_UNPARSED, f"{unparsed:.0%} of its replies are unparsed"))
     for test in tests:
-        passed = figures["tests"][test.name]
-        checks.append((passed < LEAST_PASSED, test.fault.format(failed=f"{1 - passed:.0%}")))
+        if (passed := figures["tests"][test.name]) is not None:
+            checks.append((passed < LEAST_PASSED, test.fault.format(failed=f"{1 - passed:.0%}")))
     return [fault for failed, fault in checks if failed]
 
 

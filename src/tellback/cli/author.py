@@ -11,13 +11,17 @@ from tellback.cli import flags
 from tellback.cli.output import emit, show_sections
 
 _Benchmark = Annotated[
-    str | None, Argument(help="captionqa or video. [default: video if the data names clips]")
+    str | None,
+    Argument(
+        help="A benchmark that reads captions, such as captionqa, video, claims or answers. "
+        "[default: the one that suits the data]"
+    ),
 ]
 _Captions = Annotated[
     Path | None,
     Option(
         "--captions",
-        help="A file of captions, with their items' ids. [default: a video set's references]",
+        help="A file of captions, with their items' ids. [default: the set's references]",
     ),
 ]
 

@@ -62,7 +62,13 @@ def _load(
     """The reader's stage, with captions where there are any."""
     data = flags["data"] or (options or {}).get("data")
     benchmark = registry.find(name) if name else registry.for_data(data)
-    if not (task := benchmark.task()).controls:
+    if (task := benchmark.task()).is_for_reader and not task.controls:
+        raise InputError(
+            f"{benchmark.name} cannot be audited, because an audit is built on the controls, and "
+            "its task has none. Add `controls` to that task's file, as the manual's page on hooks "
+            "describes."
+        )
+    if not task.controls:
         raise InputError(
             f"{benchmark.name} has no reader to audit. Name a benchmark that reads captions, such "
             "as captionqa."

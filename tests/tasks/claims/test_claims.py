@@ -43,6 +43,7 @@ def test_both_tasks_run_on_one_captioning(claims, tmp_path):
     ]
     assert board["rows"][0]["cells"][1]["text"] == "12.0 ± 0.0"
     assert "3 images" in " ".join(board["notes"])
+    assert [line.endswith("Lower is better.") for line in board["verdict"].splitlines()] == [0, 1]
     again = models()
     tellback.run("claims", data=claims, output_path=tmp_path / "run", **again)
     assert again["model"].seen == again["reader"].seen == []

@@ -8,7 +8,8 @@ from support.claims import field
 from support.models import ScriptedLM
 from tellback import InputError
 
-FOUND, LISTS = "contradictions found", ["complete", "faithful", "divided"]
+LISTS = ["complete", "faithful", "divided"]
+SOUND = {"contradicted statements found": 1, "unmentioned statements found": 1}
 
 
 def is_planted(seen):
@@ -17,7 +18,10 @@ def is_planted(seen):
 
 
 def read(seen):
-    return "contradicted" if is_planted(seen) else claims.read(seen)
+    if not is_planted(seen):
+        return claims.read(seen)
+    thing = field(seen, "Claim").split()[1]
+    return "contradicted" if thing in field(seen, "Caption") else "unmentioned"
 
 
 def write_set(folder, *, references=True):
@@ -47,15 +51,29 @@ def test_a_reader_is_told_from_one_that_agrees_to_everything(tmp_path):
     assert (audit["benchmark"], [r["fit"] for r in audit["readers"]]) == ("claims", [True, False])
     sound = audit["readers"][0]
     assert [sound["accuracy"][kind]["value"] for kind in ("true", "empty", "swapped")] == [1, 0, 0]
-    assert sound["tests"] == {FOUND: 1} | {f"{name} lists": 1 for name in LISTS}
-    assert [FOUND, 1, 0] in audit["tables"][0]["rows"]
+    assert sound["tests"] == SOUND | {f"{name} lists": 1 for name in LISTS}
+    assert ["contradicted statements found", 1, 0] in audit["tables"][0]["rows"]
 
 
 @pytest.mark.parametrize("instead", ["unmentioned", "no"])
 def test_a_reader_that_never_says_contradicted_is_unfit(tmp_path, instead):
     figures = audited(write_set(tmp_path), lambda seen: read(seen).replace("contradicted", instead))
     assert figures["gain"]["value"] == 1
-    assert figures["verdict"].endswith("is unfit: it misses 100% of the plain contradictions.")
+    assert figures["verdict"].endswith(
+        "is unfit: it gives the wrong verdict on 100% of plainly contradicted statements."
+    )
+
+
+def test_a_reader_that_takes_silence_for_a_contradiction_is_unfit(tmp_path):
+    figures = audited(write_set(tmp_path), lambda s: read(s).replace("unmentioned", "contradicted"))
+    assert figures["verdict"].endswith(
+        "is unfit: it gives the wrong verdict on 100% of plainly unmentioned statements."
+    )
+
+
+def test_empty_lists_are_neither_faithful_nor_unfaithful(tmp_path):
+    figures = audited(write_set(tmp_path), listing(lambda _: "none"))
+    assert figures["tests"]["faithful lists"] is None
 
 
 @pytest.mark.parametrize(
@@ -89,7 +107,7 @@ def test_lists_are_tested_only_where_a_run_would_make_them(tmp_path):
     captions.write_text("id,caption\n" + "".join(f"{n},thing{n} is here.\n" for n in range(6)))
     data = write_set(tmp_path, references=False)
     figures = audited(data, listing(lambda _: "none"), captions=captions)
-    assert (figures["fit"], figures["tests"]) == (True, {FOUND: 1})
+    assert (figures["fit"], figures["tests"]) == (True, SOUND)
 
 
 def test_a_variant_is_tested_with_its_own_prompt(tmp_path):
@@ -101,20 +119,20 @@ def test_a_variant_is_tested_with_its_own_prompt(tmp_path):
     audit = tellback.audit_reader(
         "terse", data=write_set(tmp_path), reader=reader, include_path=tmp_path / "mine"
     )
-    assert audit["readers"][0]["tests"] == {FOUND: 1}
+    assert audit["readers"][0]["tests"] == SOUND
     assert {seen.system for seen in reader.seen} == {"Be terse."}
 
 
 @pytest.mark.parametrize(
     ("given", "asked", "found"),
-    [(["A cat."], 12, 0), (["A cat?"], 24, 1), (["A cat.", "A dog?"], 36, 2 / 3)],
+    [(["A."], 24, [0, 1]), (["A?"], 48, [1, 0]), (["A.", "B?"], 72, [0, 1, 1, 0])],
 )
-def test_contradictions_are_put_in_the_forms_that_the_set_has(tmp_path, given, asked, found):
+def test_verdicts_are_tested_in_the_forms_that_the_set_has(tmp_path, given, asked, found):
     rows = [{"id": n, "claims": given, "reference": f"thing{n} is here."} for n in range(2)]
     reader = ScriptedLM(lambda seen: "false" if "Question: " in seen.text else "unmentioned")
     audit = tellback.audit_reader(data=write_lines(tmp_path / "s.jsonl", rows), reader=reader)
     assert sum(map(is_planted, reader.seen)) == asked
-    assert audit["readers"][0]["tests"][FOUND] == pytest.approx(found)
+    assert list(audit["readers"][0]["tests"].values())[: -len(LISTS)] == found
 
 
 def test_the_words_of_a_chinese_list_are_its_characters(tmp_path):
@@ -128,3 +146,11 @@ def test_a_set_of_references_alone_is_told_what_it_lacks(tmp_path):
     (data := tmp_path / "set.csv").write_text("image,reference\n0.png,sky is blue.\n")
     with pytest.raises(InputError, match=r"has no 'claim'.*Add that column\.$"):
         tellback.audit_reader("claims", data=data, reader=ScriptedLM(read))
+
+
+def test_a_readers_task_without_controls_is_told_why_it_cannot_be_audited(tmp_path):
+    (tmp_path / "bare.yaml").write_text(
+        f"task: bare\ninclude: {tellback.path()}/claims/claims.yaml\ncontrols: []\n"
+    )
+    with pytest.raises(InputError, match="built on the controls, and its task has none"):
+        tellback.audit_reader("bare", reader=ScriptedLM(read), include_path=tmp_path)
