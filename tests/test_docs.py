@@ -56,6 +56,8 @@ def answer(seen):
         return "4" if "red" in seen.text else "2"
     if "List the claims" in seen.text:
         return "It is plain."
+    if "true, false if" in seen.text:
+        return "true"
     if "Claim: " in seen.text:
         return "supported"
     if "Given answer: " in seen.text:
