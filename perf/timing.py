@@ -27,7 +27,7 @@ Timed = tuple[float, Sequence[str]]  # seconds, and replies
 
 
 def load(name: str | Path, dtype: str, device: str, *, sees: bool = False) -> HFLM:
-    spec = ModelSpec("hf", {"pretrained": str(name)}, device=device)
+    spec = ModelSpec("hf-multimodal" if sees else "hf", {"pretrained": str(name)}, device=device)
     return load_hugging_face(spec, {"dtype": dtype})
 
 

@@ -19,6 +19,7 @@ class Hub:
         self.asked = []  # each download's name and first byte
         self.most_bytes = None  # that it sends of an archive before it hangs up
         self.takes_ranges, self.damages = True, False
+        self.is_gated = False  # it then hides the checksums of large files, and refuses those
 
     @contextmanager
     def in_place(self, monkeypatch):
@@ -34,6 +35,8 @@ class Hub:
         def entry(name, content):
             blob = hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
             large = {"sha256": hashlib.sha256(content).hexdigest(), "size": len(content)}
+            if self.is_gated:
+                large["sha256"] = "*" * 64
             lfs = {"lfs": large | {"pointerSize": 130}} if name.endswith(".zip") else {}
             return {"rfilename": name, "size": len(content), "blobId": blob, **lfs}
 
@@ -50,6 +53,8 @@ class Hub:
                     return self.respond(200, hub.listing(listed[1]))
                 if not (file := re.match(f"/datasets/(.+)/resolve/{REVISION}/(.+)", self.path)):
                     return self.respond(404, b"{}")
+                if hub.is_gated and file[2].endswith(".zip"):
+                    return self.respond(401, b"{}")
                 start = int(re.search(r"\d+", self.headers["Range"])[0]) * hub.takes_ranges
                 hub.asked.append((file[2], start))
                 content = hub.sets[file[1]][file[2]][start:]

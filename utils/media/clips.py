@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tellback.utils import limits
-from tellback.utils.errors import InputError
+from tellback.utils.errors import InputError, RunError
 from tellback.utils.media.images import Stamp
 
 # FFmpeg would also follow a playlist to other files, or render a text file as a video.
@@ -72,10 +72,10 @@ def opened(path: Path) -> Iterator[tuple[Any, Any]]:
     import av
 
     options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "file"}
+    # PyAV 18 fails on a title that is not UTF-8. PyAV 19 does not, and lacks this argument.
+    tolerance: Any = {"metadata_errors": "ignore"} if av.__version__.startswith("18.") else {}
     try:
-        with av.open(
-            f"file:{path}", container_options=options, metadata_errors="ignore"
-        ) as container:
+        with av.open(f"file:{path}", container_options=options, **tolerance) as container:
             stream: Any = container.streams.best("video")
             if stream is None or stream.codec_context is None:
                 raise InputError(f"{path}: holds no video frames. Replace the file.")
@@ -87,9 +87,13 @@ def opened(path: Path) -> Iterator[tuple[Any, Any]]:
             yield container, stream
     except InputError:
         raise
-    except Exception as error:  # not every fault in a file arrives as an FFmpegError
-        cause = error.strerror if isinstance(error, av.FFmpegError) else error
-        raise InputError(f"{path}: not a readable video ({cause}). Replace it.") from None
+    except av.FFmpegError as error:
+        raise InputError(f"{path}: not a readable video ({error.strerror}). Replace it.") from None
+    except Exception as error:
+        raise RunError(
+            f"PyAV {av.__version__} failed while it read {path} ({type(error).__name__}: {error}). "
+            "The decoder reported no fault in the file, so try another version of the package av."
+        ) from error
 
 
 @dataclass

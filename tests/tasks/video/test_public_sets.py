@@ -177,6 +177,14 @@ def test_a_damaged_download_is_not_kept(hub):
     assert run("nextqa")["n"] == 4
 
 
+def test_a_gated_set_is_listed_again_after_logging_in(hub):
+    hub.is_gated = True
+    with pytest.raises(RunError, match="401"):
+        run("nextqa")
+    hub.is_gated = False
+    assert run("nextqa")["n"] == 4
+
+
 def test_an_archive_writes_nothing_outside_its_folder(hub, videos, tmp_path):
     clip = (videos / "7.mp4").read_bytes()
     odd = ["../../up.mp4", f"{tmp_path}/whole.mp4", "..\\back.mp4", "__MACOSX/._7.mp4", "run.sh"]

@@ -24,7 +24,7 @@ from tellback.utils.errors import InputError
 if TYPE_CHECKING:
     from tellback.models.spec import ModelSpec
 
-HF_ARGUMENTS = {"token", "attn_implementation", "device_map", "cache_dir"}
+HF_ARGUMENTS = {"token", "attn_implementation", "device_map", "cache_dir", "use_kernels"}
 # Arguments that are valid although no back end's constructor names them.
 EXTRA_ARGUMENTS = {
     *(*HF_ARGUMENTS, *THINKING_ARGUMENTS, "processor", "peft", "ignore_weights"),

@@ -15,7 +15,7 @@ from lm_eval.models.huggingface import HFLM
 
 from tellback.models.checkpoint import layout
 from tellback.models.checkpoint.places import ADAPTER_CONFIG, Place
-from tellback.models.checkpoint.pretrained import QUANTIZING
+from tellback.models.checkpoint.quantization import QUANTIZING
 from tellback.models.checkpoint.trainer_isolation import isolated_from_trainer
 from tellback.models.spec import ModelSpec
 
@@ -68,6 +68,8 @@ def _load(spec: ModelSpec, scratch: Path, loader: Any, name: str, **settings: An
     quantizing = {name: settings.pop(name) for name in names}
     if any(quantizing.get(name) for name in QUANTIZING):
         settings["quantization_config"] = transformers.BitsAndBytesConfig(**quantizing)
+    # By default transformers downloads kernels for a GPU, which fails without a network.
+    settings.setdefault("use_kernels", False)
     network, found = loader.from_pretrained(name, output_loading_info=True, **settings)
     spec.checkpoint.check_missing(found["missing_keys"])
     # Nothing was seen to read these. If anything does after all, the run stops.

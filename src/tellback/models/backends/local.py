@@ -156,6 +156,7 @@ class NetworkBackend(HfBackend):
 class VllmBackend(LocalBackend):
     def check_arguments(self, spec: "ModelSpec") -> None:
         super().check_arguments(spec)
+        spec.checkpoint.check_quantizing(on_vllm=True)
         spec.checkpoint.check_weights(on_vllm=True)
 
     def accounts_for_weights(self) -> bool:

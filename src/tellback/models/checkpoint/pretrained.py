@@ -3,7 +3,6 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,7 +10,7 @@ import transformers
 from cachetools import LRUCache, cached
 from PIL import Image
 
-from tellback.models.checkpoint import layout, weights
+from tellback.models.checkpoint import layout, quantization, weights
 from tellback.models.checkpoint.chat_format import ChatFormat, CheckpointDefaults
 from tellback.models.checkpoint.places import CONFIG, Place
 from tellback.models.checkpoint.processors import (
@@ -31,8 +30,6 @@ if TYPE_CHECKING:
     from tellback.models.checkpoint.adapters import Adapter
     from tellback.models.spec import ModelSpec
 
-QUANTIZING = ("load_in_4bit", "load_in_8bit")
-
 
 @dataclass(frozen=True)
 class CheckpointFiles:
@@ -45,7 +42,7 @@ class CheckpointFiles:
         spec, sources = self.spec, self.spec.sources
         if CONFIG not in sources.weights.files and not sources.weight_files:
             raise layout.holds_no_model(sources.weights, f"pretrained={sources.weights}")
-        self._config()
+        self.config()
         spec.finder.check_named_places()
         chat = self.defaults().chat
         check_processor_args(chat.processor, spec.processor_args)
@@ -117,13 +114,10 @@ class CheckpointFiles:
                 f"{first_few(problems)}. It says: {problem.rstrip('.')}. Pad or replace them."
             )
 
-    def check_quantizing(self) -> None:
-        for name in (name for name in QUANTIZING if self.spec.args.get(name)):
-            if not find_spec("bitsandbytes"):
-                raise InputError(
-                    f"{name} in {self.spec.flag} needs the package bitsandbytes. Install it, or "
-                    f"leave out {name}."
-                )
+    def check_quantizing(self, *, on_vllm: bool = False) -> None:
+        """Raises if a package that the checkpoint's quantisation needs is missing."""
+        check = quantization.check_for_vllm if on_vllm else quantization.check_for_transformers
+        check(self.spec.name, self.config(), self.spec.args, self.spec.flag)
 
     @staticmethod
     def is_torch_dtype(name: str) -> bool:
@@ -162,7 +156,7 @@ class CheckpointFiles:
         elif "generation_config.json" in (place := spec.sources.weights).files:
             config = transformers.GenerationConfig.from_pretrained(place.name, **place.arguments)
         else:
-            config = transformers.GenerationConfig.from_model_config(self._config())
+            config = transformers.GenerationConfig.from_model_config(self.config())
         generation = config.to_diff_dict() if config else {}
         return CheckpointDefaults(ChatFormat(processor), generation, template_file)
 
@@ -214,7 +208,7 @@ class CheckpointFiles:
     def _architecture(self) -> weights.Architecture:
         chat, trusts = self.defaults().chat, bool(self.spec.args.get("trust_remote_code"))
         sample = partial(chat.encoded_sample, Image.new("RGB", (64, 64)) if self.sees else None)
-        return weights.Architecture(self._config(), self.sees, trusts, sample)
+        return weights.Architecture(self.config(), self.sees, trusts, sample)
 
     def _check_vocabulary(self, base_rows: int, rows: int) -> None:
         """Training that adds tokens must save both the tokenizer and the embeddings."""
@@ -253,7 +247,7 @@ class CheckpointFiles:
             return []
         return ChatFormat(processor).differences(self.defaults().chat)
 
-    def _config(self) -> Any:
+    def config(self) -> Any:
         place = self.spec.sources.weights
         settings = place.arguments | self._given("trust_remote_code", "gguf_file")
         try:
