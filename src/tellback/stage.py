@@ -85,6 +85,15 @@ class Stage:
         return sum(map(self.task.request_count, self.docs))
 
     @property
+    def modalities(self) -> set[str]:
+        """Which of "image" and "video" it shows to its model."""
+        if not self.task.shows_images:
+            return set()
+        # The documents of a stage that reads another get their mode only with those replies.
+        mode = self.video_input and getattr(self.options, "video_input", self.video_input)
+        return {"video" if mode == "native" else "image"}
+
+    @property
     def has_chosen_limit(self) -> bool:
         """Whether the user has set another token limit than the task's, which is then kept to."""
         return self.decoding.max_gen_toks != self.task.decoding(self.options, {}).max_gen_toks

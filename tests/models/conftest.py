@@ -1,10 +1,14 @@
 import json
+import os
 import shutil
+import sys
 
 import pytest
+from lm_eval.api.registry import model_registry
 
 import tellback
-from support import plain, replies_of, tiny
+from support import plain, read_lines, replies_of, tiny
+from support.vllm import IS_INSTALLED, STAND_IN
 from tellback.models import loading
 
 
@@ -50,6 +54,31 @@ class Captioner:
 def captioner(captionqa, tmp_path, monkeypatch):
     made, load = Captioner(captionqa, tmp_path / "run"), loading._harness_model
     monkeypatch.setattr(
-        loading, "_harness_model", lambda spec, at: made.loads.append(spec.name) or load(spec, at)
+        loading, "_harness_model", lambda spec: made.loads.append(spec.name) or load(spec)
     )
     return made
+
+
+@pytest.fixture
+def events(tmp_path, monkeypatch):
+    """Makes vLLM importable here and in child processes. Gives the stand-in's log by kind."""
+    if IS_INSTALLED:
+        from vllm.platforms import current_platform
+
+        if not current_platform.device_type:
+            pytest.skip("this build of vLLM has no device here")
+        yield None
+        return
+    (record := tmp_path / "site/vllm-0.35.0.dist-info").mkdir(parents=True)
+    (record / "METADATA").write_text("Name: vllm\nVersion: 0.35.0\n")
+    for folder in (STAND_IN, record.parent):
+        monkeypatch.syspath_prepend(folder)
+        monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+    monkeypatch.setenv("VLLM_STAND_IN_LOG", str(log := tmp_path / "vllm.log"))
+    log.touch()
+    import lm_eval.models  # noqa: F401
+
+    monkeypatch.setattr(model_registry, "_objs", dict(model_registry._objs))
+    yield lambda kind: [row for row in read_lines(log) if row["event"] == kind]
+    for name in [name for name in sys.modules if name.partition(".")[0] == "vllm"]:
+        del sys.modules[name]

@@ -5,21 +5,21 @@ import os
 import re
 import subprocess
 import sys
-from importlib.util import find_spec
 
 import pytest
 import torch
-from lm_eval.api.registry import get_model, model_registry
+from lm_eval.api.registry import get_model
 from safetensors.torch import load_file, save_file
 
 import tellback
-from support import REPOSITORY, command, entry_of, plain, read_lines, replies_of, tiny
+from support import command, entry_of, plain, replies_of, tiny
 from support.checkpoints import ADAPTER_WEIGHTS, WEIGHTS, drop, edit, rename, saved, with_lora
 from support.clips import write_set
 from support.models import stock
 from support.rated import write_photos
 from support.thinker import thinking_model
 from support.trainer import train
+from support.vllm import ENGINE, IS_INSTALLED, STAND_IN, with_the_stand_in
 from tellback import InputError
 from tellback.models.checks import settings_for, video_mode_for
 from tellback.models.generation import Decoding
@@ -29,37 +29,8 @@ from tellback.models.spec import ModelSpec
 from tellback.results import migration
 from tellback.workers import gpus
 
-STAND_IN = REPOSITORY / "tests/support/vllm_stand_in"
-IS_INSTALLED = find_spec("vllm") is not None
-ENGINE = "dtype=float32,max_model_len=2048,enforce_eager=True,gpu_memory_utilization=0.1"
 PENALTY = {"repetition_penalty": 0.5}  # below 1, so that a random model feels it
 SHORT, ALLOWED = "max_gen_toks=6", {"allow_unfinished": True}
-with_the_stand_in = pytest.mark.skipif(IS_INSTALLED, reason="it reads the stand-in's log")
-
-
-@pytest.fixture
-def events(tmp_path, monkeypatch):
-    """Makes vLLM importable here and in child processes. Gives the stand-in's log by kind."""
-    if IS_INSTALLED:
-        from vllm.platforms import current_platform
-
-        if not current_platform.device_type:
-            pytest.skip("this build of vLLM has no device here")
-        yield None
-        return
-    (record := tmp_path / "site/vllm-0.35.0.dist-info").mkdir(parents=True)
-    (record / "METADATA").write_text("Name: vllm\nVersion: 0.35.0\n")
-    for folder in (STAND_IN, record.parent):
-        monkeypatch.syspath_prepend(folder)
-        monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
-    monkeypatch.setenv("VLLM_STAND_IN_LOG", str(log := tmp_path / "vllm.log"))
-    log.touch()
-    import lm_eval.models  # noqa: F401
-
-    monkeypatch.setattr(model_registry, "_objs", dict(model_registry._objs))
-    yield lambda kind: [row for row in read_lines(log) if row["event"] == kind]
-    for name in [name for name in sys.modules if name.partition(".")[0] == "vllm"]:
-        del sys.modules[name]
 
 
 @pytest.fixture(scope="module")
@@ -126,6 +97,11 @@ def test_gemma_gets_one_bos_and_a_processor_from_elsewhere(events, captionqa, tm
         **{"data": captionqa, "gen_kwargs": SHORT, "output_path": tmp_path / "run"},
     )
     assert replies_of(result) == plain.captions(loaded, captionqa, 6)
+
+
+@pytest.mark.parametrize("length", ["auto", -1])
+def test_the_engine_may_choose_its_context_length(events, reader, read, length):
+    assert read("vllm", f"{reader},max_model_len={length}") == read("hf", reader)
 
 
 def test_a_reader_reasons_in_its_budget(events, read, tmp_path):
@@ -210,6 +186,8 @@ from vllm.exceptions import VLLMValidationError
 from vllm.lora.request import LoRARequest
 from vllm.renderers.hf import resolve_chat_template
 calls = [vllm.EngineArgs, vllm.SamplingParams, vllm.LLM.enqueue, vllm.LLM.generate, LoRARequest]
+calls += [vllm.LLM.collective_rpc, vllm.LLM.sleep, vllm.LLM.wake_up, vllm.LLMEngine.add_lora]
+calls += [vllm.LLM.reset_prefix_cache, vllm.LLM.reset_mm_cache, vllm.LLMEngine.reset_encoder_cache]
 calls += [vllm.LLMEngine.step, vllm.LLMEngine.abort_request, resolve_chat_template]
 print(json.dumps([list(inspect.signature(call).parameters) for call in calls]))
 """
@@ -257,13 +235,15 @@ def test_native_video_is_not_taken_where_vllm_lacks_it(events, tmp_path):
         ({"modules_to_save": ["lm_head"]}, "also changes lm_head.weight, which vLLM would ignore"),
         ({"use_dora": True}, "also changes .*lora_magnitude_vector"),
         ({"init_lora_weights": "pissa"}, "as pissa does"),
-        ({"alpha_pattern": {"q_proj": 2}}, "scale every layer alike"),
+        ({"target_modules": ["q_proj", "lm_head"]}, "also changes .*lm_head.lora_A"),
+        ({"target_modules": ["embed_tokens"]}, "also changes .*embed_tokens.lora_embedding_A"),
     ],
 )
 def test_an_adapter_that_vllm_would_apply_in_part_is_refused(
     events, captioner, qwen, settings, said
 ):
-    folder = saved(qwen.with_name("lora"), with_lora(plain.load(qwen)[0], **settings))
+    adapter = with_lora(plain.load(qwen)[0], **settings)
+    adapter.save_pretrained(folder := qwen.with_name("lora"), save_embedding_layers=False)
     assert re.search(said, captioner.refusal(folder, model="vllm-vlm"))
 
 

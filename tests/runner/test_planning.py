@@ -185,8 +185,8 @@ def test_lines_come_at_intervals_with_the_time_left_for_everything(photos, monke
 
 
 def test_the_time_left_adds_up_every_stage_and_each_load():
-    work = {progress.Work(c, "write", c): 100 for c in "ab"}
-    work |= {progress.Work(c, "read", "reader"): 1000 for c in "ab"}
+    work = {progress.Work(c, "write", c, c): 100 for c in "ab"}
+    work |= {progress.Work(c, "read", "reader", "reader"): 1000 for c in "ab"}
     paces = {"write": progress.Pace(requests=10, seconds=30, load_seconds=20)}
     assert progress.time_for(work, paces) == (2 * (300 + 20), False)
     paces["read"] = progress.Pace(requests=50, seconds=5, load_seconds=60)

@@ -38,7 +38,7 @@ def check_spec(spec: ModelSpec, *, shows_images: bool) -> None:
         raise InputError(f"max_think_toks is a generation setting. Move it to --{flag}.")
     if not spec.in_memory:
         backend.check_arguments(spec)
-    _ = spec.identity, spec.loaded_from  # while the files are sure to be there
+    _ = spec.identity, spec.engine_key, spec.loaded_from  # while the files are sure to be there
     if spec.has_files and not backend.accounts_for_weights():
         _check_nothing_is_left_out(spec)
     if spec.in_memory and spec.chat_template and (defaults := backend.checkpoint_defaults(spec)):

@@ -91,7 +91,7 @@ class ReasoningBudget:
     """
 
     def __init__(self, engine: "Engine", dialogue: Dialogue) -> None:
-        self._engine, self.dialogue = engine, dialogue
+        self.engine, self.dialogue = engine, dialogue
         self._settings = settings = dialogue.settings
         self._template_args = dict(settings.template_args)
         self._thinks, is_server = settings.thinking is True, engine.hides_template
@@ -156,10 +156,10 @@ class ReasoningBudget:
         used = recorded(asked.as_kwargs() | self._template_args)
         if with_budget:
             used |= {"max_think_toks": asked.budget, "max_total_toks": decoding.max_gen_toks}
-        decoding = self._engine.with_template_args(decoding, self._template_args)
+        decoding = self.engine.with_template_args(decoding, self._template_args)
         self.dialogue.check_lengths(((r.id, r.context) for r in requests), decoding)
         contexts = {request.key: request.context for request in requests}
-        with closing(self._engine.generate(requests, decoding, seed)) as batches:
+        with closing(self.engine.generate(requests, decoding, seed)) as batches:
             for batch in batches:
                 yield {
                     key: self._read(reply, contexts[key], used, with_budget)

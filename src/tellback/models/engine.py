@@ -74,8 +74,11 @@ class Engine(ABC):
         """Yield replies in any order, as soon as they exist, so that they can be stored."""
 
 
-def ahead(prepare: Callable[[T], U], items: Iterable[T], count: int) -> Iterator[U]:
-    pool = ThreadPoolExecutor(max_workers=1)
+def ahead(
+    prepare: Callable[[T], U], items: Iterable[T], count: int, threads: int = 1
+) -> Iterator[U]:
+    """Yields `prepare(item)` for each item in order, while threads prepare the next `count`."""
+    pool = ThreadPoolExecutor(max_workers=threads)
     futures = (pool.submit(prepare, item) for item in items)
     try:
         coming = deque(islice(futures, count))

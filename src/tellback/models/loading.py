@@ -3,8 +3,6 @@
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from tellback.models.backends import backend_of
@@ -42,8 +40,9 @@ class ModelSlot:
             self.release()
             if spec.network is not None:
                 self._while_held.enter_context(_modes_restored(spec.network))
-            scratch = Path(self._while_held.enter_context(TemporaryDirectory()))
-            self._engine, self._held = _engine(spec, _loaded(spec, scratch)), spec.identity
+            with checked_loading(spec):
+                lm = _harness_model(spec)
+            self._engine, self._held = _engine(spec, lm), spec.identity
         return self._engine
 
     def release(self) -> None:
@@ -65,7 +64,10 @@ def _modes_restored(network: Any) -> Iterator[None]:
             module.training = training
 
 
-def _loaded(spec: ModelSpec, scratch: Path) -> Any:
+@contextmanager
+def checked_loading(spec: ModelSpec) -> Iterator[None]:
+    """Explains any failure to load the model, and refuses files that change while they load."""
+
     def is_worth_saying(record: logging.LogRecord) -> bool:
         return not record.getMessage().startswith(_FALSE_ALARMS)
 
@@ -73,7 +75,7 @@ def _loaded(spec: ModelSpec, scratch: Path) -> Any:
     harness_logger.addFilter(is_worth_saying)
     try:
         with _unchanged(spec):
-            return _harness_model(spec, scratch)
+            yield
     except TellbackError:
         raise
     except Exception as error:
@@ -98,23 +100,25 @@ def _unchanged(spec: ModelSpec) -> Iterator[None]:
         spec.checkpoint.check_unchanged()
 
 
-def _harness_model(spec: ModelSpec, scratch: Path) -> Any:
+def constructor_arguments(spec: ModelSpec) -> dict[str, Any]:
+    """Returns the user's arguments for a local back end, without those that tellback acts on."""
+    return {name: value for name, value in _arguments(spec).items() if name not in _HANDLED}
+
+
+def _arguments(spec: ModelSpec) -> dict[str, Any]:
+    return {k: v for k, v in revealed(spec.args).items() if k not in ("batch_size", "device")}
+
+
+def _harness_model(spec: ModelSpec) -> Any:
     if spec.in_memory and spec.network is None:
         return spec.backend
-    args = {k: v for k, v in revealed(spec.args).items() if k not in ("batch_size", "device")}
-    unhandled = {name: value for name, value in args.items() if name not in _HANDLED}
-    match spec.backend_kind:
-        case HfBackend():
-            from tellback.models.backends.hf_loading import load_hugging_face
+    if isinstance(spec.backend_kind, HfBackend):
+        from tellback.models.backends.hf_loading import load_hugging_face
 
-            return load_hugging_face(spec, unhandled)
-        case VllmBackend():
-            from tellback.models.backends.vllm_engine import load_vllm
-
-            return load_vllm(spec, unhandled, scratch)
-        case backend:
-            args.pop("ignore_weights", None)
-            return backend.create(spec, args)
+        return load_hugging_face(spec, constructor_arguments(spec))
+    args = _arguments(spec)
+    args.pop("ignore_weights", None)
+    return spec.backend_kind.create(spec, args)
 
 
 def _engine(spec: ModelSpec, lm: Any) -> Engine:

@@ -1,10 +1,10 @@
 """A request, before and after it is rendered for one model."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tellback.models.video import VideoFrames
+from tellback.models.video import VideoFrames, is_native
 from tellback.utils.errors import InputError
 from tellback.utils.files import digest
 from tellback.utils.media.images import LazyImage
@@ -45,6 +45,11 @@ class RenderedRequest:
     def seed(self, of_run: int) -> int:
         """Each request has a seed, so a sampled reply does not depend on its batch."""
         return int(digest([of_run, self.seed_key])[:15], 16)
+
+
+def list_modalities(requests: Iterable[Request]) -> set[str]:
+    """Returns which of "image" and "video" the requests show. Separate frames count as images."""
+    return {"video" if is_native(r.video) else "image" for r in requests if r.images}
 
 
 def check_image_count(lm: object, most_images: int) -> None:

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from tellback.models.backends import backend_of
 from tellback.models.backends.base import Backend
-from tellback.models.backends.local import NetworkBackend
+from tellback.models.backends.local import NetworkBackend, VllmBackend
 from tellback.models.backends.server_dialect import ServerHistory
+from tellback.models.backends.vllm_sharing import build_engine_key
 from tellback.models.checkpoint.sources import NAMING_ARGUMENTS, SourceFinder, Sources
 from tellback.models.record import IN_MEMORY, OPERATIONAL, UNKNOWN, LoadedFrom, ModelRecord, name_in
 from tellback.utils.arguments import Arguments, parse_arguments, setting_of
@@ -128,6 +129,23 @@ class ModelSpec:
         }
         settings = [self.processor_args, self.chat_template, self.stock]
         return digest([self.backend_name, args, self.revisions, *settings])
+
+    @property
+    def runs_on_vllm(self) -> bool:
+        """Whether tellback starts a vLLM engine for it. A vLLM model in memory has one already."""
+        return not self.in_memory and isinstance(self.backend_kind, VllmBackend)
+
+    @cached_property
+    def engine_key(self) -> str:
+        """Equal for two models if one engine can serve both, one after the other."""
+        return build_engine_key(self) if self.runs_on_vllm else self.identity
+
+    def count_weight_bytes(self) -> int:
+        """Returns the size of its files of weights, which are downloaded if they are missing."""
+        if not self.has_files:
+            return 0
+        weights = self.sources.weights
+        return sum(weights.path(file).stat().st_size for file in self.sources.weight_files)
 
     def _names_a_folder(self, key: str) -> bool:
         """What counts of a folder is its content, wherever it lies."""

@@ -21,6 +21,7 @@ class Usage(BaseModel):
     prompt_tokens: int | None
     reply_tokens: int | None
     seconds: float
+    load_seconds: float | None = None  # spent waiting for the model before that; None if unknown
     paths: list[str]
     with_reasoning: int = 0
     settings: list[dict[str, Any]] = []  # each set with which replies were made
@@ -34,7 +35,14 @@ class Usage(BaseModel):
 
     def add(self, other: "Usage") -> None:
         """Adds the cost and the settings of a further round of requests."""
-        for name in ("requests", "sent", "prompt_tokens", "reply_tokens", "seconds"):
+        for name in (
+            "requests",
+            "sent",
+            "prompt_tokens",
+            "reply_tokens",
+            "seconds",
+            "load_seconds",
+        ):
             if None not in (pair := (getattr(self, name), getattr(other, name))):
                 setattr(self, name, sum(pair))
         self.settings = self.settings + other.settings

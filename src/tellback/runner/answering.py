@@ -9,9 +9,11 @@ from pathlib import Path
 from more_itertools import unique_everseen
 
 from tellback.captions.chain import fed_by, with_items
+from tellback.models.spec import ModelSpec
 from tellback.results.scored import Scored
+from tellback.runner.agenda import Agenda
 from tellback.runner.ask import ask, stored_replies
-from tellback.runner.cache import ReplyCache
+from tellback.runner.cache import ReplyCache, merge_paces
 from tellback.runner.checkpoints import Checkpoint
 from tellback.runner.handle import ModelHandle, probe
 from tellback.runner.plan import Plan
@@ -32,18 +34,19 @@ class Answering:
         folder: Path | None,
         worker: Worker,
         progress: Progress,
+        agenda: Agenda,
     ) -> None:
         self.checkpoint, self.plan = checkpoint, plan
         self.cache = ReplyCache(folder, folder.parent if folder and checkpoint.name else None)
         specs = {"model": checkpoint.spec, **plan.readers}
         self.models = {
-            role: ModelHandle(spec, worker, plan.settings.seed, progress, checkpoint.name)
+            role: ModelHandle(spec, worker, plan.settings.seed, progress, checkpoint.name, agenda)
             for role, spec in specs.items()
             if spec
         }
         if "model" in self.models:
             self.models["model"].before_spending = self._probe_readers
-        progress.paces |= self.cache.paces()
+        progress.paces = merge_paces([progress.paces, self.cache.paces()])
 
     def _probe_readers(self) -> None:
         reading = (stage for stage in self.stages() if stage.task.is_for_reader)
@@ -55,6 +58,9 @@ class Answering:
 
     def model(self, stage: Stage) -> ModelHandle:
         return self.models[stage.task.answered_by]
+
+    def pair_with_models(self, stages: Iterable[Stage]) -> list[tuple[ModelSpec, Stage]]:
+        return [(self.model(stage).spec, stage) for stage in stages]
 
     def work(self, stages: Iterable[Stage]) -> dict[Work, int]:
         """The requests of these stages, as far as they can be known beforehand."""

@@ -114,7 +114,7 @@ def _replies(
     requests = list(flatten(stage.requests.values()))
     keys = reply_keys(model.spec, settings, model.seed, requests)
     by_key, doc_of = dict(zip(keys, requests, strict=True)), dict(zip(keys, docs, strict=True))
-    seconds = 0.0
+    seconds = load_seconds = 0.0
     with cache.open(name) as file:
         file.add(_found_elsewhere(stage, model, cache, by_key, file.replies), by_key)
         stored = ((key, file.replies[key]) for key in by_key if key in file.replies)
@@ -133,7 +133,8 @@ def _replies(
                 model.seed,
                 seed_keys(model.spec, settings, model.seed, pending),
             )
-            with blamed_on(name, model.spec), _sent(job, stage, model, cache, len(keys)) as batches:
+            with blamed_on(name, model.spec), _sent(job, stage, model, cache, len(keys)) as sent:
+                batches, load_seconds = sent
                 started = time.perf_counter()
                 for batch in batches:
                     arrived = {key: r for key, r in batch.items() if isinstance(r, Reply)}
@@ -149,7 +150,7 @@ def _replies(
     ids = [doc["id"] for doc in docs]
     replies = _without_failures(stage, ids, requests, [answers[key] for key in keys])
     by_id = map_reduce(zip(ids, replies, strict=True), itemgetter(0), itemgetter(1))
-    return by_id, usage_of(requests, replies, len(pending), seconds)
+    return by_id, usage_of(requests, replies, len(pending), seconds, load_seconds)
 
 
 def stored_replies(
@@ -194,8 +195,9 @@ def _stands(stored: Reply, stage: Stage) -> bool:
 @contextmanager
 def _sent(
     job: Job, stage: Stage, model: ModelHandle, cache: ReplyCache, total: int
-) -> Iterator[Iterator[Batch]]:
-    """Sends the job, and yields the batches of answers as they arrive."""
+) -> Iterator[tuple[Iterator[Batch], float]]:
+    """Sends the job. Once its model has loaded, yields the batches of answers as they arrive, and
+    the seconds that loading took."""
     check, model.before_spending = model.before_spending, None
     if check is not None:
         check()
@@ -217,14 +219,18 @@ def _sent(
         if progress := model.progress:
             shown = progress.of(model.work(stage), pace, total, len(job.requests))
             advance = stack.enter_context(shown)
-        arriving, started = (
-            stack.enter_context(closing(model.worker.answer(job))),
-            time.perf_counter(),
-        )
+        is_reload = model.agenda.has_used_engine_of(spec)
+        job = replace(job, outlook=model.agenda.begin_job(spec))
+        arriving = stack.enter_context(closing(model.worker.answer(job)))
+        started = time.perf_counter()
         first = next(arriving)
-        if spec.has_files:  # a model that was loaded already takes no time
-            pace.load_seconds = max(pace.load_seconds, time.perf_counter() - started)
-        yield counted(chain([first], arriving))
+        load_seconds = time.perf_counter() - started
+        # The longest time counts, because a model that was loaded already takes none.
+        if spec.has_files and is_reload:
+            pace.reload_seconds = max(pace.reload_seconds, load_seconds)
+        elif spec.has_files:
+            pace.load_seconds = max(pace.load_seconds, load_seconds)
+        yield counted(chain([first], arriving)), load_seconds
 
 
 def _without_failures(

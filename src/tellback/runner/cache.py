@@ -4,7 +4,7 @@ import json
 import os
 import re
 import time
-from collections.abc import Mapping, Set
+from collections.abc import Iterable, Mapping, Set
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -35,7 +35,8 @@ class Pace(BaseModel):
     seconds: float = 0.0
     prompt_tokens: int = 0
     reply_tokens: int = 0
-    load_seconds: float = 0.0
+    load_seconds: float = 0.0  # to load a model, with the start of its engine
+    reload_seconds: float = 0.0  # to load another checkpoint into that engine, or to wake it
 
     def count(self, batch: Batch, seconds: float) -> None:
         tokens = [reply.tokens for reply in batch.values() if isinstance(reply, Reply)]
@@ -45,6 +46,18 @@ class Pace(BaseModel):
 
 
 _PACES = TypeAdapter(dict[str, Pace])
+
+
+def merge_paces(all_paces: Iterable[Mapping[str, Pace]]) -> dict[str, Pace]:
+    """Returns the last pace of each stage, with the longest loading times of them all. In a sweep,
+    only the first checkpoint starts an engine, and only the others reload its weights."""
+    merged: dict[str, Pace] = {}
+    for paces in all_paces:
+        for stage, pace in paces.items():
+            earlier, merged[stage] = merged.get(stage, pace), pace.model_copy()
+            merged[stage].load_seconds = max(pace.load_seconds, earlier.load_seconds)
+            merged[stage].reload_seconds = max(pace.reload_seconds, earlier.reload_seconds)
+    return merged
 
 
 @dataclass(frozen=True)

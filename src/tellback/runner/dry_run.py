@@ -6,11 +6,12 @@ from typing import TypedDict, final
 from more_itertools import ilen
 
 from tellback.results.notes import Note, Printable, noted
+from tellback.runner.agenda import Agenda
 from tellback.runner.answering import Answering, isolated
-from tellback.runner.cache import Pace, ReplyCache
+from tellback.runner.cache import Pace, ReplyCache, merge_paces
 from tellback.runner.checkpoints import Checkpoint
 from tellback.runner.plan import Plan
-from tellback.runner.progress import Progress, Work, duration, time_for
+from tellback.runner.progress import Progress, Work, duration, estimate_loading, time_for
 from tellback.runner.race import first_round
 from tellback.utils.errors import InputError, first_few
 from tellback.utils.render.cells import ABSENT
@@ -29,6 +30,7 @@ class StageCost(TypedDict):
     prompt_tokens: int | None
     reply_tokens: int | None
     seconds: float | None
+    load_seconds: float | None
 
 
 @final
@@ -51,17 +53,22 @@ def dry_run(plans: Sequence[tuple[Checkpoint, Plan]]) -> DryRun:
             plan.check_model(checkpoint.spec)
             folder = root / checkpoint.name if root and checkpoint.name else root
             entrants[str(checkpoint.name)] = Answering(
-                checkpoint, plan, folder, LocalWorker(), progress
+                checkpoint, plan, folder, LocalWorker(), progress, Agenda()
             )
     if not entrants:
         raise InputError(
             "Every checkpoint would fail. " + " ".join(map(": ".join, refused.items()))
         )
     trials = (root, *sorted(root.glob("*/"))) if root else ()
-    paces = {s: pace for folder in trials for s, pace in ReplyCache(folder).paces().items()}
+    paces = merge_paces(ReplyCache(folder).paces() for folder in trials)
     whole = {name: entrant.plan for name, entrant in entrants.items()}
     costs = dict(_costs(entrants, whole, paces))
     seconds, is_whole = time_for({work: cost["to_send"] for work, cost in costs.items()}, paces)
+    to_load = {
+        w: paces[w.stage] for w, cost in costs.items() if cost["to_send"] and w.stage in paces
+    }
+    for work, load_seconds in estimate_loading(to_load).items():
+        costs[work]["load_seconds"] = load_seconds
     stages, least = list(costs.values()), None
     if plans[0][1].settings.race:
         opening = _costs(entrants, first_round(whole), paces)
@@ -107,6 +114,7 @@ def _costs(
                 prompt_tokens=round((share or 0) * pace.prompt_tokens) if has_tokens else None,
                 reply_tokens=round((share or 0) * pace.reply_tokens) if has_tokens else None,
                 seconds=None if share is None else share * pace.seconds,
+                load_seconds=None if share is None else 0.0,
             )
             yield entrant.model(stage).work(stage), cost
 
@@ -127,15 +135,15 @@ def _table(stages: Sequence[StageCost]) -> Table:
         counts = [cost["requests"], cost["stored"], cost["to_send"]]
         tokens = [cost["prompt_tokens"], cost["reply_tokens"]]
         shown = [ABSENT if count is None else f"{count:,}" for count in counts + tokens]
-        time = duration(cost["seconds"]) if cost["seconds"] else ABSENT
-        return [*filter(None, [cost["checkpoint"]]), cost["stage"], *shown, time]
+        times = [duration(t) if t else ABSENT for t in (cost["load_seconds"], cost["seconds"])]
+        return [*filter(None, [cost["checkpoint"]]), cost["stage"], *shown, *times]
 
     named = ["checkpoint"] * any(cost["checkpoint"] for cost in stages)
     return Table(
         title="A dry run: nothing was loaded or sent",
         columns=[
             *(*named, "stage", "requests", "stored", "to send"),
-            *("prompt tokens", "reply tokens", "time"),
+            *("prompt tokens", "reply tokens", "loading", "time"),
         ],
         rows=list(map(cells, stages)),
     )

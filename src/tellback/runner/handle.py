@@ -12,14 +12,16 @@ from tellback.models.reply import Failure
 from tellback.models.settings import RequestSettings
 from tellback.models.spec import ModelSpec
 from tellback.results.notes import Note
+from tellback.runner.agenda import Agenda
 from tellback.runner.progress import Progress, Work
 from tellback.stage import Stage
 from tellback.utils.errors import RunError, TellbackError
 from tellback.utils.files import digest
 from tellback.utils.secrets import redact
 from tellback.workers import gpus
+from tellback.workers.in_process import InProcessWorker
 from tellback.workers.job import Job, Worker
-from tellback.workers.local import InProcessWorker, LocalWorker
+from tellback.workers.local import LocalWorker
 
 
 @dataclass
@@ -31,6 +33,7 @@ class ModelHandle:
     seed: int = 1234
     progress: Progress | None = field(default_factory=Progress)
     checkpoint: str | None = None  # its name in a sweep
+    agenda: Agenda = field(default_factory=Agenda)
     before_spending: Callable[[], None] | None = None  # called once, before its first request
     notes: list[Note] = field(default_factory=list)  # on this command, and not on its replies
     _settings: dict[str, RequestSettings] = field(default_factory=dict)
@@ -44,7 +47,10 @@ class ModelHandle:
         return is_served and spec.args.get("check_server") is not False
 
     def work(self, stage: Stage) -> Work:
-        return Work(self.checkpoint, stage.replies_name, self.spec.identity, stage.label)
+        spec = self.spec
+        return Work(
+            self.checkpoint, stage.replies_name, spec.identity, spec.engine_key, stage.label
+        )
 
     def settings(self, stage: Stage) -> RequestSettings:
         decoding, shows_images = stage.decoding, stage.task.shows_images

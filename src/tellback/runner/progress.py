@@ -8,9 +8,10 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple, Never
 
+from more_itertools import map_reduce
 from tqdm import tqdm
 
-from tellback.runner.cache import Pace
+from tellback.runner.cache import Pace, merge_paces
 from tellback.utils.logs import printable, timed
 
 SECONDS_BETWEEN_LINES = 60.0
@@ -22,6 +23,7 @@ class Work(NamedTuple):
     checkpoint: str | None
     stage: str  # the name of its file of replies
     model: str  # the identity of the model that answers it
+    engine: str  # that model's engine key
     label: str = ""  # a control may share its stage's file
 
 
@@ -30,11 +32,21 @@ def time_for(work: Mapping[Work, int], paces: Mapping[str, Pace]) -> tuple[float
     them all."""
     wanted = [part for part, requests in work.items() if requests]
     known = {part: paces[part.stage] for part in wanted if paces.get(part.stage, Pace()).requests}
-    loads: dict[str, float] = {}
-    for part, pace in known.items():
-        loads[part.model] = max(pace.load_seconds, loads.get(part.model, 0))
     asking = sum(work[part] * pace.seconds / pace.requests for part, pace in known.items())
-    return asking + sum(loads.values()), len(known) == len(wanted)
+    return asking + sum(estimate_loading(known).values()), len(known) == len(wanted)
+
+
+def estimate_loading(paces: Mapping[Work, Pace]) -> dict[Work, float]:
+    """Returns each stage's seconds of loading. A model is loaded for its first stage, and an engine
+    is started for its first model."""
+    seconds, started = dict.fromkeys(paces, 0.0), set[str]()
+    for stages in map_reduce(paces, lambda part: part.model).values():
+        first = stages[0]
+        start = max(paces[part].load_seconds for part in stages)
+        reload = max(paces[part].reload_seconds for part in stages)
+        seconds[first] = reload if reload and first.engine in started else start
+        started.add(first.engine)
+    return seconds
 
 
 def duration(seconds: float) -> str:
@@ -68,7 +80,7 @@ class Progress:
             nonlocal done
             done += count
             if pace.requests:
-                self.paces[part.stage] = pace
+                self.paces |= merge_paces([self.paces, {part.stage: pace}])
             if not bars:  # only now, since loading draws bars of its own
                 bars.append(stack.enter_context(self._bar(part, total, done - count)))
             if not bars[0].disable:

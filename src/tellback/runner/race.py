@@ -9,13 +9,14 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from more_itertools import map_reduce
+from more_itertools import flatten, map_reduce
 
 from tellback.analysis.contest import Contest, round_sizes
 from tellback.results import kinds
 from tellback.results.observed import Observed
 from tellback.results.record import RaceEntry
 from tellback.results.scored import Scored
+from tellback.runner.agenda import Agenda, order_by_engine
 from tellback.runner.answering import Answering, isolated
 from tellback.runner.cache import Pace
 from tellback.runner.plan import Plan
@@ -52,9 +53,16 @@ def contests_of(plans: Mapping[str, Plan]) -> dict[str, Contest]:
 
 class Race:
     def __init__(
-        self, entrants: Mapping[str, Answering], failed: dict[str, str], progress: Progress
+        self,
+        entrants: Mapping[str, Answering],
+        failed: dict[str, str],
+        progress: Progress,
+        agenda: Agenda,
     ) -> None:
         self._entrants, self._failed, self._progress = entrants, failed, progress
+        self._order = order_by_engine({n: e.checkpoint.spec for n, e in entrants.items()})
+        in_order = [entrants[name] for name in self._order]
+        agenda.add(flatten(entrant.pair_with_models(entrant.stages()) for entrant in in_order))
         self._contests: dict[str, Contest] = {}
 
     def run(self) -> dict[str, Plan]:
@@ -103,7 +111,8 @@ class Race:
         contests, progress = self._contests.values(), self._progress
         rounds = max(len(contest.sizes) for contest in contests)
         number = 1 + max(contest.next_round for contest in contests)
-        progress.heading, progress.checkpoints = f"round {number} of {rounds}", list(limits)
+        order = [name for name in self._order if name in limits]
+        progress.heading, progress.checkpoints = f"round {number} of {rounds}", order
         progress.may_end_early, progress.work = True, {}
         for name, own in limits.items():
             progress.work |= self._entrants[name].work(
@@ -111,7 +120,7 @@ class Race:
             )
         scored: dict[str, dict[str, Scored]] = {name: {} for name in limits}
         for role in ROLES:
-            for name in [name for name in limits if name not in self._failed]:
+            for name in [name for name in order if name not in self._failed]:
                 with isolated(name, self._failed):
                     self._entrants[name].ask(self._stages(name, limits[name], role), scored[name])
                     if role == "model" and any(
@@ -129,7 +138,9 @@ class Race:
         loads = dict.fromkeys(ROLES, 0.0)
         for stage in self._stages(name, limits):
             role, pace = stage.task.answered_by, paces.get(stage.replies_name, Pace())
-            loads[role] = max(loads[role], pace.load_seconds)
+            # A vLLM engine stays alive, so returning to a model does not cost another start.
+            is_kept = entrant.model(stage).spec.runs_on_vllm
+            loads[role] = max(loads[role], pace.reload_seconds if is_kept else pace.load_seconds)
         spare = loads["model"] + (loads["reader"] + loads["checker"]) / rivals
 
         def seconds(ahead: int) -> float:

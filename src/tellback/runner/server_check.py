@@ -20,8 +20,8 @@ from tellback.runner.handle import ModelHandle, blamed_on
 from tellback.stage import Stage
 from tellback.tasks.documents import Documents
 from tellback.utils.errors import InputError, RunError, excerpt
+from tellback.workers.in_process import InProcessWorker
 from tellback.workers.job import Job
-from tellback.workers.local import InProcessWorker
 
 logger = logging.getLogger(__name__)
 

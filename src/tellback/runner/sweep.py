@@ -18,6 +18,7 @@ from tellback.analysis.scoreboard import add_passing_notes
 from tellback.results.folder import INDEX, config_path, report_path, run_folders, withdraw_report
 from tellback.results.notes import Note, add_notes, warning
 from tellback.results.task_run import TaskRun
+from tellback.runner.agenda import Agenda, order_by_engine
 from tellback.runner.answering import Answering, isolated
 from tellback.runner.ask import working_in
 from tellback.runner.checkpoints import Checkpoint
@@ -44,9 +45,11 @@ def run_one(
 ) -> Result | list[Result]:
     path, page = plan.settings.folder, {}
     with working_in(path, worker) as (folder, worker):
-        answering = Answering(checkpoint, plan, folder.path, worker, progress := Progress())
+        progress, agenda = Progress(), Agenda()
+        answering = Answering(checkpoint, plan, folder.path, worker, progress, agenda)
         execution = Execution(answering, plan, folder, config_text(plan.settings, [checkpoint]))
         progress.work = execution.work
+        agenda.add(execution.pending_models)
         for role in ROLES:
             execution.run(role)
         results, finished = execution.results(), list(execution.runs.values())
@@ -73,7 +76,7 @@ def sweep(
     The comparison also covers those that the folder held already."""
     settings, failed = plans[0][1].settings, dict[str, str]()
     path, config = settings.folder, config_text(settings, [checkpoint for checkpoint, _ in plans])
-    worker, progress = worker or LocalWorker(), Progress()
+    worker, progress, agenda = worker or LocalWorker(), Progress(), Agenda(is_race=settings.race)
     with ExitStack() as stack:
         root = path or Path(stack.enter_context(TemporaryDirectory()))
         entrants, folders, runs = dict[str, Answering](), {}, dict[str, Execution]()
@@ -81,21 +84,23 @@ def sweep(
             with isolated(name := str(checkpoint.name), failed):
                 plan.check_model(checkpoint.spec)
                 folders[name], _ = stack.enter_context(working_in(root / name, worker))
-                entrants[name] = Answering(checkpoint, plan, root / name, worker, progress)
+                entrants[name] = Answering(checkpoint, plan, root / name, worker, progress, agenda)
         if entrants and not (root / INDEX).exists():  # or else it has the settings of its own run
             write_text(config_path(root), config)
         final = {name: entrant.plan for name, entrant in entrants.items()}
-        for name, plan in (
-            Race(entrants, failed, progress).run() if settings.race else final
-        ).items():
+        if settings.race:
+            final = Race(entrants, failed, progress, agenda).run()
+        for name, plan in final.items():
             with isolated(name, failed):
                 runs[name] = Execution(entrants[name], plan, folders[name], config)
                 progress.work |= runs[name].work
-        progress.checkpoints = list(runs)
+        order = order_by_engine({name: entrants[name].checkpoint.spec for name in runs})
+        progress.checkpoints = order
+        agenda.add(flatten(runs[name].pending_models for name in order))
         if not all(run.is_unchanged for run in runs.values()):
             withdraw_report(root)
         for role in ROLES:
-            for name in [name for name in runs if name not in failed]:
+            for name in [name for name in order if name not in failed]:
                 with isolated(name, failed):
                     runs[name].run(role)
         done = {root / name: run for name, run in runs.items() if name not in failed}

@@ -25,6 +25,7 @@ def usage_of(
     replies: Sequence[Reply],
     sent: int,
     seconds: float,
+    load_seconds: float = 0.0,
 ) -> Usage:
     counts = [reply.tokens for reply in replies if reply.tokens]
     return Usage(
@@ -35,6 +36,7 @@ def usage_of(
         prompt_tokens=sum(count[0] for count in counts) if counts else None,
         reply_tokens=sum(count[1] for count in counts) if counts else None,
         seconds=seconds,
+        load_seconds=load_seconds,
         paths=sorted({reply.path for reply in replies}),
         settings=_distinct_settings(replies),
     )

@@ -28,6 +28,11 @@ def for_processes(spec: ModelSpec) -> Sequence[list[str] | None]:
     return spec.backend_kind.gpus_of_processes(spec, visible)
 
 
+def shares_of(spec: ModelSpec) -> dict[str, float]:
+    """Returns the share of each GPU's memory that a model may take, by the GPU's name."""
+    return spec.backend_kind.gpu_shares(spec, visible)
+
+
 def for_actor(spec: ModelSpec, nodes: Sequence[Mapping[str, float]], actors: int) -> int:
     """How many GPUs a Ray actor asks for, given each node's resources."""
     counts = [int(node.get("GPU", 0)) for node in nodes]

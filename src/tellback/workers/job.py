@@ -1,17 +1,34 @@
 """The work that a worker is given."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Protocol
 
 from more_itertools import map_reduce
 
-from tellback.models.prompt import Request
+from tellback.models.backends.vllm_sharing import EngineFeatures, read_lora_rank
+from tellback.models.prompt import Request, list_modalities
 from tellback.models.reply import Batch
 from tellback.models.settings import RequestSettings
 from tellback.models.spec import ModelSpec
 
 _OPENING = 32
+
+
+@dataclass(frozen=True)
+class Outlook:
+    """What a worker is told about the rest of the command, so that it starts few vLLM engines."""
+
+    # What all the checkpoints and stages that can share this job's engine need of it.
+    features: EngineFeatures = field(default_factory=EngineFeatures)
+    next_model: ModelSpec | None = None  # the next one that needs another engine
+    keeps_engines: bool = False  # the command will come back to each model, as a race does
+
+
+def features_for(spec: ModelSpec, modalities: Iterable[str]) -> EngineFeatures:
+    """Returns what a vLLM engine needs in order to show these media to this checkpoint."""
+    return EngineFeatures(frozenset(modalities), read_lora_rank(spec))
 
 
 @dataclass(frozen=True)
@@ -22,6 +39,12 @@ class Job:
     seed: int
     # What each request is sampled from, by the same keys. The default is the key itself.
     seed_keys: dict[str, str] = field(default_factory=dict)
+    outlook: Outlook = field(default_factory=Outlook)
+
+    @cached_property
+    def features(self) -> EngineFeatures:
+        """What this job alone needs of a vLLM engine."""
+        return features_for(self.spec, list_modalities(self.requests.values()))
 
     def groups(self) -> list[dict[str, Request]]:
         """Keeps a group's requests together, so that a prefix cache hits."""

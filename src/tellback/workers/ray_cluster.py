@@ -3,7 +3,7 @@
 import logging
 import os
 import pickle
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -24,10 +24,20 @@ class _Actor:
     def __init__(self) -> None:
         # Its GPUs are numbered from 0, whatever --device says.
         self._worker = LocalWorker("cuda" if os.environ.get(gpus.VISIBLE) else None)
+        self._batches: Iterator[Batch] = iter(())
 
-    def answer(self, job: bytes) -> list[Batch] | TellbackError:
+    def load(self, job: bytes) -> list[Batch] | TellbackError:
+        """Begins a job, and returns once its model is ready."""
         try:
-            return list(self._worker.answer(pickle.loads(job)))
+            self._batches = self._worker.answer(pickle.loads(job))
+            return [next(self._batches)]
+        except Exception as error:
+            return portable(error, "A worker")
+
+    def answer(self) -> list[Batch] | TellbackError:
+        """Finishes the job that `load` began."""
+        try:
+            return list(self._batches)
         except Exception as error:
             return portable(error, "A worker")
 
@@ -43,15 +53,18 @@ class _RayWorker:
         self._ray, self._actors = ray, actors
         self._needs: dict[str, float] = {}
         self._actor: Any = None
-        self._identity = ""
 
     def answer(self, job: Job) -> Generator[Batch, None, None]:
-        if job.spec.identity != self._identity:
-            self.release()  # ending the process is the surest way to free a GPU
+        nodes = [node["Resources"] for node in self._ray.nodes() if node["Alive"]]
+        wanted, held = gpus.for_actor(job.spec, nodes, self._actors), self._needs.get("num_gpus", 0)
+        # An actor keeps its GPUs for life. In a race, a model that needs fewer can use it too.
+        if wanted > held or (wanted < held and not job.outlook.keeps_engines):
+            self.release()
         try:
             if self._actor is None:
-                self._start(job)
-            answered = self._ray.get(self._actor.answer.remote(pickle.dumps(job)))
+                self._start(nodes, wanted)
+            yield from self._get(self._actor.load.remote(pickle.dumps(job)))
+            yield from self._get(self._actor.answer.remote())
         except self._ray.exceptions.GetTimeoutError:
             raise RunError(f"The cluster has no room for {self._needs}. Lower --workers.") from None
         except self._ray.exceptions.RayError as error:
@@ -60,18 +73,17 @@ class _RayWorker:
             raise WorkerLostError(
                 f"Workers keep dying ({type(error).__name__}). The replies so far are kept."
             ) from None
-        if isinstance(answered, Exception):
-            raise answered
-        yield from answered
 
-    def _start(self, job: Job) -> None:
-        nodes = [node["Resources"] for node in self._ray.nodes() if node["Alive"]]
-        self._needs = {
-            "num_cpus": min(8, sum(node.get("CPU", 0) for node in nodes) // self._actors),
-            "num_gpus": gpus.for_actor(job.spec, nodes, self._actors),
-        }
+    def _get(self, call: object) -> list[Batch]:
+        result: list[Batch] | TellbackError = self._ray.get(call)
+        if isinstance(result, TellbackError):
+            raise result
+        return result
+
+    def _start(self, nodes: Sequence[Mapping[str, float]], gpu_count: int) -> None:
+        cpu_count = min(8, sum(node.get("CPU", 0) for node in nodes) // self._actors)
+        self._needs = {"num_cpus": cpu_count, "num_gpus": gpu_count}
         self._actor = self._ray.remote(_Actor).options(**self._needs).remote()
-        self._identity = job.spec.identity
         self._ray.get(self._actor.is_ready.remote(), timeout=_SECONDS_TO_START)
 
     def release(self) -> None:

@@ -1,24 +1,34 @@
 """A worker in another process, at either end of a connection."""
 
 import pickle
-from collections.abc import Callable, Generator
+import threading
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, contextmanager, suppress
 from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
 
 from tellback.models.reply import Batch
 from tellback.utils.errors import RunError, TellbackError
 from tellback.utils.secrets import redact
 from tellback.workers.job import Job, Worker
 
-_RELEASE, _FINISH = "release", "finish"
+_RELEASE, _FINISH, _CANCEL = "release", "finish", "cancel"
 
 
-def serve(connection: Connection, worker: Worker, who: str) -> bool:
+class _Call(NamedTuple):
+    method: str
+    arguments: tuple[object, ...]
+
+
+def serve(connection: Connection, worker: Worker, who: str, target_of_calls: object = None) -> bool:
     """Answer jobs until told to finish. False if the other end went away instead."""
     try:
         while (message := connection.recv()) != _FINISH:
             if message == _RELEASE:
                 worker.release()
-            else:
+            elif isinstance(message, _Call):
+                _call(connection, target_of_calls, message, who)
+            elif message != _CANCEL:  # whose job has ended by now
                 _answer(connection, worker, message, who)
     except (EOFError, ConnectionError):
         return False
@@ -27,10 +37,21 @@ def serve(connection: Connection, worker: Worker, who: str) -> bool:
     return True
 
 
+def _call(connection: Connection, target: object, call: _Call, who: str) -> None:
+    try:
+        result = getattr(target, call.method)(*call.arguments)
+    except Exception as error:
+        result = portable(error, who)
+    connection.send(result)
+
+
 def _answer(connection: Connection, worker: Worker, job: Job, who: str) -> None:
     try:
-        for batch in worker.answer(job):
-            connection.send(batch)
+        with closing(worker.answer(job)) as batches:
+            for batch in batches:
+                connection.send(batch)
+                if connection.poll():  # the other end has cancelled the job, or has gone away
+                    break
         connection.send(None)
     except Exception as error:
         connection.send(portable(error, who))
@@ -48,21 +69,28 @@ class RemoteWorker:
         self, connection: Connection, who: str, dumps: Callable[[Job], bytes] = pickle.dumps
     ) -> None:
         self._connection, self._who, self._dumps = connection, who, dumps
+        self._sending = threading.Lock()  # `cancel` is called from another thread
         self.is_busy = False
 
     def answer(self, job: Job) -> Generator[Batch, None, None]:
-        self.is_busy = True
-        try:
-            self._connection.send_bytes(self._dumps(job))
+        with self._exchange(self._dumps(job)):
             while isinstance(message := self._connection.recv(), dict):
                 yield message
-        except (EOFError, OSError):
-            raise RunError(
-                f"{self._who} died; the lines above may say why. Run the command again to go on."
-            ) from None
-        self.is_busy = False
         if message is not None:
             raise message
+
+    def call(self, method: str, *arguments: object) -> Any:
+        """Calls a method of the object that the other end gave to `serve` as `target_of_calls`."""
+        with self._exchange(pickle.dumps(_Call(method, arguments))):
+            result = self._connection.recv()
+        if isinstance(result, TellbackError):
+            raise result
+        return result
+
+    def cancel(self) -> None:
+        """Asks the other end to end its job after the next batch."""
+        with self._sending, suppress(OSError):
+            self._connection.send(_CANCEL)
 
     def release(self) -> None:
         if not self.is_busy:
@@ -70,3 +98,17 @@ class RemoteWorker:
 
     def finish(self) -> None:
         self._connection.send(_FINISH)
+
+    @contextmanager
+    def _exchange(self, message: bytes) -> Iterator[None]:
+        """Sends a message. The worker counts as busy until the block has received all replies."""
+        self.is_busy = True
+        try:
+            with self._sending:
+                self._connection.send_bytes(message)
+            yield
+        except (EOFError, OSError):
+            raise RunError(
+                f"{self._who} died; the lines above may say why. Run the command again to go on."
+            ) from None
+        self.is_busy = False

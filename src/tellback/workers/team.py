@@ -55,14 +55,19 @@ class Team:
         for worker in self._workers:
             worker.release()
 
+    def wait(self, seconds: float | None = None) -> bool:
+        """Waits for the shares that an interrupted job has left. Returns whether all have ended."""
+        for thread in self._threads:
+            thread.join(seconds)
+        return not any(thread.is_alive() for thread in self._threads)
+
     def answer(self, job: Job) -> Generator[Batch, None, None]:
         if job.spec.in_memory or "tp_plan" in job.spec.args:
             raise InputError(
                 "Each worker loads its own copy of the model, so it cannot be a model in memory "
                 "or use tp_plan. Name it with pretrained=NAME."
             )
-        for thread in self._threads:  # a job that failed may have left a share under way
-            thread.join()
+        self.wait()
         shares = deque(self._divide(job, len(self._workers)))
         arrived: queue.SimpleQueue[Batch | BaseException | None] = queue.SimpleQueue()
 

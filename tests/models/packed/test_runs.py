@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 import tellback
-from support import entry_of, read_lines, replies_of, tiny, write_json
+from support import entry_of, racing, read_lines, replies_of, tiny, write_json
 from support.models import ScriptedLM, stock
 from support.packing import DEVICE
 from tellback import InputError
@@ -252,6 +252,29 @@ def test_vision_families(run, photos, tmp_path, family, monkeypatch):
     assert run("crai", batch_size="auto", **given) == (expected, "packed")
     assert len(set(map(str, expected.values()))) == 2  # the images matter
     assert 0 < len(encoded) == len({picture.key for picture in encoded})
+
+
+@pytest.mark.parametrize("family", support.VISION_FAMILIES)
+def test_the_images_of_several_groups_are_encoded_together(run, tmp_path, family, monkeypatch):
+    """As on a GPU. The images differ in size, so that one in the wrong group would show."""
+    data, rng = racing.write_set(tmp_path / "photos", 10), random.Random(0)
+    for path in sorted(data.glob("*.png")):
+        size = rng.choice([56, 84, 112]), rng.choice([56, 84])
+        Image.new("RGB", size, tuple(rng.randbytes(3))).save(path)
+    given = {"data": data, "gen_kwargs": "max_gen_toks=4", "options": {"allow_unfinished": True}}
+    given["model_args"] = f"pretrained={tiny.vision_model(tmp_path / 'model', family)}"
+    expected, _ = run("captionqa_caption", stock=True, batch_size=1, **given)
+    for name in ("_CPU_SIZES", "_ACCELERATOR_SIZES"):
+        monkeypatch.setattr(engine, name, replace(getattr(engine, name), images=4))
+    encode, together = vision.VisionTower.encode_groups, []
+    monkeypatch.setattr(
+        vision.VisionTower,
+        "encode_groups",
+        lambda tower, groups: together.append(len(groups)) or encode(tower, groups),
+    )
+    assert run("captionqa_caption", **given) == (expected, "packed")
+    assert together == [1, 4, 4, 2]  # the first is the self-check's
+    assert len(set(map(str, expected.values()))) > 1
 
 
 @pytest.mark.parametrize("family", ["llava_onevision", "gemma3", "qwen3_5"])

@@ -117,6 +117,16 @@ class Backend:
         """The GPUs of each child process that the model runs in. Most models need no such child."""
         return []
 
+    def gpu_shares(self, spec: "ModelSpec", visible: Callable[[], list[str]]) -> dict[str, float]:
+        """Returns the share of each GPU's memory that the model may take. Most may take all."""
+        if spec.device == "cpu":
+            return {}
+        gpus, index = visible(), str(spec.device).partition(":")[2]
+        is_spread = spec.args.get("parallelize") or spec.args.get("device_map")
+        if index and not is_spread:
+            gpus = gpus[int(index) :][:1]
+        return dict.fromkeys(gpus, 1.0)
+
     def gpus_of_actor(self, spec: "ModelSpec", nodes: Sequence[int], actors: int) -> int:
         """How many GPUs a Ray actor asks for, given how many each node has."""
         return 0 if spec.device == "cpu" else self._gpus_of_a_copy(spec, nodes, actors)

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 _DTYPES = ["auto", "float32", "bfloat16", "float16"]
 _VLLM_SHARE = 256  # in groups
+_RAY_CLUSTER = "ray"  # stands for the GPUs that Ray chooses
 _RENAMED_IN_VLLM = {"min_new_tokens": "min_tokens"}
 _SWITCHED_OFF = {"no_repeat_ngram_size": 0, "num_beams": 1}
 
@@ -74,16 +75,22 @@ class LocalBackend(Backend, ABC):
     def chat_template(self, lm: Any, arguments: Mapping[str, Any]) -> ChatTemplate | None:
         return template_of_checkpoint(lm, arguments) or super().chat_template(lm, arguments)
 
+    def context_length(self, lm: Any) -> int:
+        """Returns the most tokens that a prompt and its reply may have together."""
+        return int(lm.max_length)
+
     def reasoning_budget(self, lm: Any, decoding: Decoding) -> int:
         if decoding.max_think_toks is not None:
             return decoding.budget
         # The default leaves the prompt as much room as the reasoning.
-        return min(decoding.budget, max(0, int(lm.max_length) - decoding.max_gen_toks) // 2)
+        return min(decoding.budget, max(0, self.context_length(lm) - decoding.max_gen_toks) // 2)
 
     def check_lengths(
         self, lm: Any, contexts: Iterable[tuple[str, Any]], max_gen_toks: int
     ) -> None:
-        room = lm.max_length - (0 if getattr(lm, "backend", "") == "seq2seq" else max_gen_toks)
+        room = self.context_length(lm)
+        if getattr(lm, "backend", "") != "seq2seq":
+            room -= max_gen_toks
         # No tokenizer makes many more tokens than bytes, so most prompts need no tokenizing.
         lengths = {
             name: len(lm.tok_encode(context))
@@ -204,6 +211,19 @@ class VllmBackend(LocalBackend):
                 f"tensor_parallel_size in {spec.flag}, or start fewer ranks."
             )
         return list(chunked(usable, each))[:engines]
+
+    def gpu_shares(self, spec: "ModelSpec", visible: Callable[[], list[str]]) -> dict[str, float]:
+        if spec.in_memory or spec.args.get("distributed_executor_backend") == "ray":
+            return dict.fromkeys([*visible(), _RAY_CLUSTER], 1.0)
+        share = float(spec.args.get("gpu_memory_utilization") or 1)
+        assigned = self.gpus_of_processes(spec, visible)
+        return {gpu: share for gpus in assigned for gpu in gpus or []}
+
+    def context_length(self, lm: Any) -> int:
+        # With -1, vLLM chooses a length that fits. The harness would keep the -1 as its limit.
+        if lm.max_length == -1:
+            lm._max_length = None  # so that it asks the engine
+        return super().context_length(lm)
 
     def gpus_of_actor(self, spec: "ModelSpec", nodes: Sequence[int], actors: int) -> int:
         return self._gpus_of_a_copy(spec, nodes, actors)  # vLLM ignores --device cpu

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
@@ -75,6 +75,9 @@ class ServerBackend(Backend):
         if key := args.pop("api_key", None) or args.get("auth_token"):
             args["header"] = {"Authorization": f"Bearer {key}"} | (args.get("header") or {})
         return spec.model_class.create_from_arg_obj(_DEFAULTS | args)
+
+    def gpu_shares(self, spec: "ModelSpec", visible: Callable[[], list[str]]) -> dict[str, float]:
+        return {}
 
     def gpus_of_actor(self, spec: "ModelSpec", nodes: Sequence[int], actors: int) -> int:
         return 0

@@ -1,99 +1,93 @@
 """Replies from vLLM. Requests are fed in as others finish, so the engine never runs dry."""
 
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 from lm_eval.models.utils import resize_image
+from more_itertools import chunked, flatten
 
-from tellback.models.backends.local import vllm_sampling_arguments
-from tellback.models.checkpoint import layout
-from tellback.models.checkpoint.places import Place
-from tellback.models.checkpoint.processors import link_processor
-from tellback.models.checkpoint.sources import Sources
-from tellback.models.engine import Engine, decoded_ahead
+from tellback.models.backends.local import VllmBackend, vllm_sampling_arguments
+from tellback.models.engine import Engine, ahead
 from tellback.models.generation import Decoding
 from tellback.models.mean_rating import TOP_TOKENS, Token, with_mean
 from tellback.models.prompt import RenderedRequest, too_long_with_images
 from tellback.models.reply import Batch, Failure, Reply, ending_tokens
-from tellback.models.spec import ModelSpec
-from tellback.models.video import video_of
+from tellback.models.video import is_native, video_of
 from tellback.utils.errors import InputError
+from tellback.utils.memory import available_memory
 
-# A request holds its preprocessed pixels while it waits.
-_MOST_WITH_IMAGES, _MOST_IMAGES = 256, 1024
+_MOST_IMAGES = 2048  # in flight, which is twice the requests that vLLM runs at once on an H100
 _ADDED_IN_A_STEP, _ADDED_WITH_IMAGES = 256, 8  # so that finished replies are stored meanwhile
+_DECODING_THREADS = 4
+Prompt = dict[str, Any]  # as vLLM takes it
 
 
-def load_vllm(spec: ModelSpec, args: dict[str, Any], scratch: Path) -> Any:
-    """Loads one engine. With `data_parallel_size`, each child process loads one."""
-    sources, checkpoint = spec.sources, spec.checkpoint
-    if adapter := checkpoint.check_weights(on_vllm=True, downloads=True):
-        args |= adapter.vllm_arguments(args) | {"lora_local_path": str(adapter.saved(scratch))}
-    weights = sources.weights
-    if not _is_plain(sources):
-        weights.link([*sources.weight_files, *weights.matching(*layout.MODEL_SETTINGS)], scratch)
-        link_processor(sources, scratch)
-        weights = Place.at(scratch)
-    elif "params.json" in weights.files and sources.weight_files:  # Mistral's own format too
-        args = {"config_format": "hf", "load_format": "hf"} | args
-    # vLLM would take Mistral's own tokenizer where it can, which has no chat template.
-    args = {"tokenizer_mode": "hf", "tokenizer_revision": weights.commit} | args
-    args |= {"pretrained": weights.name, "revision": weights.commit, "data_parallel_size": 1}
-    if spec.processor_args:
-        args["mm_processor_kwargs"] = {**args.get("mm_processor_kwargs", {}), **spec.processor_args}
-    lm = spec.model_class(**args)
-    if checkpoint.sees:
-        lm.processor = checkpoint.processor({})
-    else:
-        given = {name: args[name] for name in ["add_bos_token"] if args.get(name) is not None}
-        lm.tokenizer = checkpoint.processor(given)
-    return lm
+class _RequestLimit:
+    """The most requests that are in flight, whether running or queued."""
 
+    def __init__(self, max_num_seqs: int, images_each: int) -> None:
+        self._most = 2 * max_num_seqs  # so that there is always a queue
+        self._step = _ADDED_WITH_IMAGES if images_each else _ADDED_IN_A_STEP
+        # A request holds its pixels until it ends. They may take half of the free main memory.
+        self._reserved = available_memory() // 2 if images_each else None
+        if images_each:
+            self._most = min(self._most, max(self._step, _MOST_IMAGES // images_each))
 
-def _is_plain(sources: Sources) -> bool:
-    """vLLM takes everything from one folder, and every file of weights in a local one."""
-    weights = sources.weights
-    others = {name for name in layout.weight_files(weights) if "/" not in name}
-    others -= set(sources.weight_files)
-    is_together = {sources.processor or weights, sources.tokenizer} == {weights}
-    return is_together and not weights.subfolder and bool(weights.commit or not others)
+    def count_to_add(self, in_flight: int) -> int:
+        if self._reserved is not None and available_memory() < self._reserved:
+            # Memory that a finished request frees is reused, but may not show as available.
+            self._most, self._reserved = min(self._most, max(self._step, in_flight)), None
+        return max(0, min(self._step, self._most - in_flight))
 
 
 class VllmEngine(Engine):
     path = "vllm"
 
+    def __init__(self, lm: Any, generation_defaults: Mapping[str, Any] | None = None) -> None:
+        """Without `generation_defaults`, those with which the engine was started apply."""
+        super().__init__(lm)
+        if generation_defaults is None:
+            generation_defaults = lm.model.model_config.try_get_generation_config()
+        self._endings = ending_tokens(generation_defaults.get("eos_token_id"), lm)
+        self._context_length = VllmBackend().context_length(lm)
+
     def generate(
         self, requests: Sequence[RenderedRequest], settings: Decoding, seed: int
     ) -> Generator[Batch, None, None]:
-        engine, arguments = self.lm.model.llm_engine, vllm_sampling_arguments(settings)
-        arguments |= {"logprobs": TOP_TOKENS} if settings.expected_over else {}
-        defaults = self.lm.model.model_config.try_get_generation_config()
-        endings = ending_tokens(defaults.get("eos_token_id"), self.lm)
-        # Twice what it runs at once, so that there is always a queue.
-        most, step = 2 * engine.vllm_config.scheduler_config.max_num_seqs, _ADDED_IN_A_STEP
-        if requests[0].images:
-            room = max(_ADDED_WITH_IMAGES, _MOST_IMAGES // len(requests[0].images))
-            most, step = min(most, _MOST_WITH_IMAGES, room), _ADDED_WITH_IMAGES
-        waiting, running = decoded_ahead(requests, step), dict[str, str]()  # keys, by vLLM's ids
+        engine, arguments = self.lm.model.llm_engine, self._sampling_arguments(settings)
+        max_num_seqs = engine.vllm_config.scheduler_config.max_num_seqs
+        limit = _RequestLimit(max_num_seqs, max(len(request.images) for request in requests))
+        waiting = zip(requests, self._build_prompts(requests), strict=True)
+        running: dict[str, str] = {}  # the requests' keys, by vLLM's ids
         try:
             while True:
-                for request in islice(waiting, min(step, most - len(running))):
-                    running[self._add(request, arguments, seed)] = request.key
+                for request, prompt in islice(waiting, limit.count_to_add(len(running))):
+                    running[self._add(request, prompt, arguments, seed)] = request.key
                 if not running:
                     return
                 done = [output for output in engine.step() if output.finished]
-                if batch := {
-                    running.pop(output.request_id): self._reply(output, endings, settings)
-                    for output in done
-                }:
-                    yield batch
-        except GeneratorExit:
+                keys = [running.pop(output.request_id) for output in done]
+                if keys:
+                    replies = [self._reply(output, settings) for output in done]
+                    yield dict(zip(keys, replies, strict=True))
+        except (GeneratorExit, InputError):
             engine.abort_request(list(running))
             raise
 
-    def _add(self, request: RenderedRequest, arguments: dict[str, Any], seed: int) -> str:
+    def _sampling_arguments(self, settings: Decoding) -> dict[str, Any]:
+        arguments = vllm_sampling_arguments(settings)
+        if settings.expected_over:
+            arguments["logprobs"] = TOP_TOKENS
+        if not arguments.get("ignore_eos"):
+            # vLLM would stop at the end tokens of the checkpoint with which it was started.
+            end_tokens = {*self._endings, *arguments.get("stop_token_ids", [])}
+            arguments |= {"ignore_eos": True, "stop_token_ids": sorted(end_tokens)}
+        return arguments
+
+    def _add(
+        self, request: RenderedRequest, prompt: Prompt, arguments: dict[str, Any], seed: int
+    ) -> str:
         """Returns the id that its output will have."""
         from vllm import SamplingParams
         from vllm.exceptions import VLLMValidationError
@@ -101,7 +95,7 @@ class VllmEngine(Engine):
         seeded = {"seed": request.seed(seed)} if arguments["temperature"] else {}
         try:
             (internal,) = self.lm.model.enqueue(
-                [self._prompt(request)],
+                [prompt],
                 SamplingParams(**seeded | arguments),
                 lora_request=self.lm.lora_request,
                 use_tqdm=False,
@@ -110,31 +104,45 @@ class VllmEngine(Engine):
             raise InputError(f"vLLM refuses the request for {request.id}: {error}") from None
         return str(internal).partition("-")[0]
 
-    def _prompt(self, request: RenderedRequest) -> dict[str, Any]:
-        lm, context = self.lm, request.context
+    def _build_prompts(self, requests: Sequence[RenderedRequest]) -> Iterator[Prompt]:
+        """Tokenizes the texts or decodes the media in other threads, while vLLM is being fed."""
+        if not any(request.images for request in requests):
+            contexts = chunked((request.context for request in requests), _ADDED_IN_A_STEP)
+            for tokens in flatten(ahead(self.lm.tok_encode, contexts, count=2)):
+                yield {"prompt_token_ids": tokens}
+            return
+        decoded = ahead(self._decode_media, requests, _ADDED_WITH_IMAGES, _DECODING_THREADS)
+        bos = getattr(self.lm.tokenizer, "bos_token", None)
+        for request, media in zip(requests, decoded, strict=True):
+            # vLLM would add a second BOS token to a text that has one.
+            if not media or (bos and request.context.startswith(bos)):
+                yield {"prompt_token_ids": self.lm.tok_encode(request.context)} | media
+            else:
+                yield {"prompt": request.context} | media
+
+    def _decode_media(self, request: RenderedRequest) -> Prompt:
         if not request.images:
-            return {"prompt_token_ids": lm.tok_encode(context)}
+            return {}
+        lm = self.lm
         sizes = (lm.image_width, lm.image_height, lm.image_max_side)
         images = [resize_image(image.copy(), *sizes) for image in request.images]
-        has_bos = context.startswith(getattr(lm.tokenizer, "bos_token", None) or "\0")
-        text = {"prompt_token_ids": lm.tok_encode(context)} if has_bos else {"prompt": context}
-        if request.video is None or request.video.mode != "native":
-            return text | {"multi_modal_data": {"image": images}}
+        if request.video is None or not is_native(request.video):
+            return {"multi_modal_data": {"image": images}}
         clip = video_of(images, request.video.times, lm.processor)
         unsampled = {"do_sample_frames": False}
-        return text | {
+        return {
             "multi_modal_data": {"video": [(clip.frames, clip.metadata | unsampled)]},
             "mm_processor_kwargs": unsampled,
         }
 
-    def _reply(self, output: Any, endings: frozenset[int], settings: Decoding) -> Reply | Failure:
+    def _reply(self, output: Any, settings: Decoding) -> Reply | Failure:
         made, length = output.outputs[0], len(output.prompt_token_ids)
         if made.finish_reason not in ("stop", "length"):
             return Failure(f"vLLM ended the request with '{made.finish_reason}'")
-        room = self.lm.max_length - settings.max_gen_toks
+        room = self._context_length - settings.max_gen_toks
         if length > room:  # vLLM would shorten the reply instead
             raise too_long_with_images(length, room)
-        reply = self.detokenizer.reply(list(made.token_ids), length, endings, settings)
+        reply = self.detokenizer.reply(list(made.token_ids), length, self._endings, settings)
         reply = reply.but(cut_off=made.finish_reason == "length")
         if not settings.expected_over:
             return reply

@@ -1,8 +1,9 @@
 """LoRA and other PEFT adapters, fitted to their base model so that no part of one is lost."""
 
+import math
 import re
 import warnings
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
 from pathlib import Path
@@ -15,6 +16,7 @@ from peft.tuners.tuners_utils import check_target_module_exists
 from peft.utils.other import get_pattern_key
 from safetensors.torch import save_file
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from tellback.models.checkpoint.places import ADAPTER_CONFIG, Place
 from tellback.models.checkpoint.sources import File
@@ -24,7 +26,7 @@ from tellback.utils.names import natural
 
 _PREFIX = "base_model.model."
 _FACTOR = re.compile(r"\.lora_(?:embedding_)?[AB]\b")
-_VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+_ON_TOKENS = re.compile(r"\.lora_embedding_[AB]\b|\.(?:lm_head|embed_out|output)\.lora_")
 _OUTSIDE_THE_LANGUAGE_MODEL = re.compile(r"vision|visual|connector|projector|merger")
 _CHANGES_ITS_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")  # ways to begin a LoRA
 
@@ -209,10 +211,12 @@ class Adapter:
         whole |= self.replacements
         return not whole or are_copies(whole, tensors_in(base))
 
-    def vllm_arguments(self, given: dict[str, Any]) -> dict[str, Any]:
+    def check_for_vllm(self, given: Mapping[str, Any]) -> None:
         """Refuses the adapters of which vLLM would apply only a part."""
         start = str(getattr(self.config, "init_lora_weights", ""))
-        others = [name for name in self.updates if not _FACTOR.search(name)]
+        others = [
+            name for name in self.updates if _ON_TOKENS.search(name) or not _FACTOR.search(name)
+        ]
         lost = [*self.replacements, *others]
         if lost or start.startswith(_CHANGES_ITS_BASE):
             what = _listed(lost) if lost else f"its base model's weights, as {start} does"
@@ -228,13 +232,38 @@ class Adapter:
                 "enable_tower_connector_lora=True to --model_args if vLLM supports that for this "
                 "model."
             )
-        if self.config.rank_pattern or self.config.alpha_pattern:
+        has_patterns = self.config.rank_pattern or self.config.alpha_pattern
+        if has_patterns and getattr(self.config, "target_parameters", None):
             raise InputError(
-                f"The adapter in {self._place} has a rank_pattern or an alpha_pattern, and vLLM "
-                "would scale every layer alike. Use the hf back ends, or merge the adapter first."
+                f"The adapter in {self._place} has a rank_pattern or an alpha_pattern together "
+                "with target_parameters. Use the hf back ends, or merge the adapter first."
             )
-        fitting = next((rank for rank in _VLLM_RANKS if rank >= self.config.r), self.config.r)
-        return {"max_lora_rank": given.get("max_lora_rank", fitting)}
+
+    def remove_patterns(self) -> None:
+        """Turns a LoRA with `rank_pattern` or `alpha_pattern` into an equal one without them.
+
+        Each layer's factors are padded with zeros to the highest rank, and take in its scale. The
+        result does not depend on how vLLM matches patterns with names.
+        """
+        config = self.config
+        ranks, alphas = config.rank_pattern or {}, config.alpha_pattern or {}
+        if not (ranks or alphas):
+            return
+        highest = max([config.r, *ranks.values()])
+
+        def compute_scale(rank: int, alpha: float) -> float:
+            return alpha / (math.sqrt(rank) if config.use_rslora else rank)
+
+        for name, factor in self.updates.items():
+            layer = name.removeprefix(_PREFIX).partition(".lora_")[0]
+            rank = ranks.get(get_pattern_key(ranks, layer), config.r)
+            alpha = alphas.get(get_pattern_key(alphas, layer), config.lora_alpha)
+            if ".lora_A" in name:
+                self.updates[name] = pad(factor, (0, 0, 0, highest - rank))
+            else:
+                scale = compute_scale(rank, alpha) / compute_scale(highest, config.lora_alpha)
+                self.updates[name] = pad(factor.float() * scale, (0, highest - rank))
+        config.r, config.rank_pattern, config.alpha_pattern = highest, {}, {}
 
 
 def _config_of(place: Place) -> Any:

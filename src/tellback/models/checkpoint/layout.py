@@ -17,7 +17,8 @@ TOKENIZER_SETTINGS = (
     "added_tokens.json",
     "merges.txt",
 )
-MODEL_SETTINGS = (CONFIG, "generation_config.json", "*quant*_config.json")
+QUANTIZATION_SETTINGS = ("*quant*_config.json",)
+MODEL_SETTINGS = (CONFIG, "generation_config.json", *QUANTIZATION_SETTINGS)
 CODE = ("configuration_*.py", "modeling_*.py", "*processing_*.py", "tokenization_*.py")
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".distcp", ".npz")
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")

@@ -16,6 +16,7 @@ from tellback.models.checkpoint.places import CONFIG, Place
 from tellback.models.checkpoint.processors import (
     assembled,
     check_processor_args,
+    fingerprint,
     first_line,
     load_processor,
 )
@@ -75,7 +76,7 @@ class CheckpointFiles:
         if adapter and skeleton:
             adapter.check(skeleton)
         if adapter and on_vllm:
-            adapter.vllm_arguments(dict(spec.args))
+            adapter.check_for_vllm(spec.args)
         if skeleton:
             self._check_vocabulary(base_rows, _rows_of(skeleton))
         return adapter
@@ -150,7 +151,12 @@ class CheckpointFiles:
 
     @cached(LRUCache(2), key=lambda self: (self.spec.identity, self.spec.name, self.sees))
     def defaults(self) -> CheckpointDefaults:
-        spec, (processor, template_file) = self.spec, self._processor({})
+        spec = self.spec
+        if spec.in_memory:
+            processor, template_file = self._processor({})
+        else:
+            processor, index = self._shared_processor()
+            template_file = None if index is None else spec.sources.templates[index]
         if spec.in_memory:
             config = getattr(spec.backend, "generation_config", None)
         elif "generation_config.json" in (place := spec.sources.weights).files:
@@ -159,6 +165,22 @@ class CheckpointFiles:
             config = transformers.GenerationConfig.from_model_config(self.config())
         generation = config.to_diff_dict() if config else {}
         return CheckpointDefaults(ChatFormat(processor), generation, template_file)
+
+    def _processor_key(self) -> object:
+        given = digest(self._given("trust_remote_code", "gguf_file"))
+        return self.spec.sources.processor_revision(), self.sees, given
+
+    @cached(LRUCache(4), key=_processor_key)
+    def _shared_processor(self) -> tuple[Any, int | None]:
+        """Loads the processor once for all checkpoints that have the same files for it. Also
+        returns the position of its chat template's file in `sources.templates`."""
+        processor, file = self._processor({})
+        return processor, self.spec.sources.templates.index(file) if file else None
+
+    @cached(LRUCache(64), key=_processor_key)
+    def processor_fingerprint(self) -> str:
+        """Digests what the tokenizer and the processor do, apart from the chat template."""
+        return fingerprint(self.defaults().chat) or digest(self._processor_key())
 
     def loaded_from(self) -> LoadedFrom:
         sources, defaults = self.spec.sources, self.defaults()

@@ -1,5 +1,6 @@
 """A checkpoint's processor or tokenizer, put together from the places that `Sources` names."""
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -12,6 +13,7 @@ from tellback.models.checkpoint.chat_format import ChatFormat
 from tellback.models.checkpoint.places import CONFIG, Place
 from tellback.models.checkpoint.sources import File, Sources, template_in
 from tellback.utils.errors import InputError, TellbackError, unknown
+from tellback.utils.files import digest
 
 _CHOOSE_FRAMES = {"fps", "num_frames", "min_frames", "max_frames", "do_sample_frames"}
 
@@ -71,6 +73,22 @@ def link_processor(sources: Sources, folder: Path) -> None:
     for place, patterns in parts:
         if place:
             place.link(place.matching(*patterns), folder)
+
+
+def fingerprint(chat: ChatFormat) -> str | None:
+    """Digests a processor's behaviour, which stays the same when a trainer saves it again in other
+    bytes. Returns None for a tokenizer whose rules cannot be listed."""
+    tokenizer, processor = chat.tokenizer, chat.processor
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        return None
+    rules = json.loads(tokenizer.backend_tokenizer.to_str())
+    rules["padding"] = rules["truncation"] = None  # left behind by the last call in training
+    settings = processor.to_dict() if chat.sees else {}
+    settings.pop("chat_template", None)
+    kinds = [type(tokenizer).__name__, type(processor).__name__]
+    # The padding token is left out, because trainers add one and vLLM never pads.
+    special = {k: v for k, v in tokenizer.special_tokens_map.items() if k != "pad_token"}
+    return digest([kinds, rules, special, tokenizer.split_special_tokens, settings])
 
 
 def check_processor_args(processor: Any, settings: Mapping[str, Any]) -> None:

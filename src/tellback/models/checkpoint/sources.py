@@ -59,25 +59,37 @@ class Sources:
         """What each part is now: a commit of the hub, or a digest of the files that load."""
         own = self.weight_files or layout.weight_files(self.weights)  # of another library
         own = [*own, *self.weights.matching(*layout.MODEL_SETTINGS, *layout.CODE)]
-        parts = {"pretrained": _revision(File(self.weights, name) for name in own)}
+        parts = {"pretrained": revision_of(File(self.weights, name) for name in own)}
         if self.adapter:
             # The base model's path may be corrected without changing the model.
             settings = self.adapter.settings(ADAPTER_CONFIG) | {_BASE: None}
             files = (File(self.adapter, name) for name in self.adapter_files)
-            parts["peft"] = _revision(files, settings)
+            parts["peft"] = revision_of(files, settings)
         if self.delta:
-            parts["delta"] = _revision(File(self.delta, n) for n in layout.weight_files(self.delta))
+            parts["delta"] = revision_of(
+                File(self.delta, n) for n in layout.weight_files(self.delta)
+            )
+        if (prompting_now := revision_of(self._prompting_files())) != parts["pretrained"]:
+            parts["processor"] = prompting_now
+        return parts
+
+    def processor_revision(self) -> object:
+        """Identifies every file that loading the processor or the tokenizer reads."""
+        own = [File(self.weights, name) for name in self.weights.matching(CONFIG, *layout.CODE)]
+        files = [*self._prompting_files(), *own]
+        return revision_of(files), tuple((file.place.subfolder, file.name) for file in files)
+
+    def _prompting_files(self) -> list[File]:
         patterns = [
             (self.processor, layout.PROCESSOR_FILES),
             (self.tokenizer, (*layout.TOKENIZER_FILES, *layout.TOKENIZER_SETTINGS)),
         ]
-        prompting = [File(p, name) for p, names in patterns if p for name in p.matching(*names)]
-        if (prompting_now := _revision([*prompting, *self.templates])) != parts["pretrained"]:
-            parts["processor"] = prompting_now
-        return parts
+        files = [File(p, name) for p, names in patterns if p for name in p.matching(*names)]
+        return [*files, *self.templates]
 
 
-def _revision(files: Iterable[File], settings: object = None) -> str:
+def revision_of(files: Iterable[File], settings: object = None) -> str:
+    """Returns the commit that all the files are from, or else a digest of their content."""
     listed = list(files)
     commits = list(unique_everseen(file.place.commit for file in listed))
     if len(commits) == 1 and commits[0]:

@@ -3,11 +3,11 @@
 import logging
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
-from more_itertools import chunked, map_reduce
+from more_itertools import chunked, constrained_batches, map_reduce
 
 from tellback.models.backends.hf_engine import UnpackedEngine
 from tellback.models.engine import (
@@ -25,7 +25,7 @@ from tellback.models.packed.network import Network
 from tellback.models.packed.prefill import Prefill
 from tellback.models.packed.ratings import ExpectedRating
 from tellback.models.packed.scheduler import Scheduler, Sizes, run_steps
-from tellback.models.packed.tree import PromptGroup
+from tellback.models.packed.tree import ImageFeatures, PromptGroup
 from tellback.models.prompt import RenderedRequest
 from tellback.models.record import FELL_BACK
 from tellback.models.reply import Batch, Reply
@@ -34,7 +34,8 @@ from tellback.utils.errors import TellbackError, excerpt
 
 logger = logging.getLogger(__name__)
 
-_GROUPS_PREPARED_AHEAD = 2
+_GROUPS_PREPARED_AHEAD, _PREPARING_THREADS = 2, 4
+_PIXEL_BYTES_IN_A_PASS = 384 << 20  # of the vision tower; 16 photographs of a megapixel
 _NOT_FINITE = "the packed path's logits are not finite"
 # A reply's attention also passes over its siblings' tokens, so long replies go in smaller groups.
 _REPLY_TOKENS_IN_A_GROUP, _FEWEST_PROMPTS = 16_384, 8
@@ -42,9 +43,32 @@ _REPLY_TOKENS_IN_A_GROUP, _FEWEST_PROMPTS = 16_384, 8
 _CPU_SIZES = Sizes(groups=32, prompts=64, step=1536, block=96, share_of_memory=0.2, drafts=48)
 _CPU_SIZES_FOR_PRODUCTS = replace(_CPU_SIZES, block=192)
 _ACCELERATOR_SIZES = Sizes(
-    groups=256, prompts=64, step=8192, block=1024, share_of_memory=0.5, drafts=1024
+    groups=256, prompts=64, step=8192, block=1024, share_of_memory=0.5, drafts=1024, images=16
 )
-Prepared = tuple[list[list[int]], list[vision.Picture]]
+
+
+class _Prepared(NamedTuple):
+    """A group of requests, with the tokens of each and the pictures that they share."""
+
+    requests: list[RenderedRequest]
+    tokens: list[list[int]]
+    pictures: list[vision.Picture]
+
+
+def _tokenize(lm: Any, requests: list[RenderedRequest]) -> _Prepared:
+    ids, real = lm.tok_batch_encode([request.context for request in requests])
+    tokens = [row[mask.bool()].tolist() for row, mask in zip(ids, real, strict=True)]
+    return _Prepared(requests, tokens, [])
+
+
+def _preprocess(lm: Any, reply_tokens: int, requests: list[RenderedRequest]) -> _Prepared:
+    if not requests[0].images:
+        return _tokenize(lm, requests)
+    return _Prepared(requests, *vision.preprocess(lm, requests, reply_tokens))
+
+
+def _count_pixel_bytes(group: _Prepared) -> int:
+    return sum(picture.pixels.nbytes for picture in group.pictures)
 
 
 @dataclass(frozen=True)
@@ -85,7 +109,8 @@ class PackedEngine(UnpackedEngine):
 
     @cached_property
     def _tower(self) -> vision.VisionTower:
-        return vision.VisionTower(self.network.model, self.lm.image_token_id)
+        in_batches = self.sizes.images > 1
+        return vision.VisionTower(self.network.model, self.lm.image_token_id, in_batches=in_batches)
 
     def release(self) -> None:
         super().release()
@@ -199,15 +224,10 @@ class PackedEngine(UnpackedEngine):
         detokenizer = self.detokenizer  # made before the preparing thread takes the tokenizer
         most_prompts = max(_FEWEST_PROMPTS, _REPLY_TOKENS_IN_A_GROUP // rules.most_tokens)
         groups = _grouped(requests, min(self.sizes.prompts, most_prompts))
-        prepared = ahead(
-            lambda members: (members, self._prepare(members, rules.most_tokens)),
-            groups,
-            _GROUPS_PREPARED_AHEAD,
-        )
         network = self.network
         waiting = (
-            Prefill(self._group(members, *ready, rating, seed), is_recurrent=network.is_recurrent)
-            for members, ready in prepared
+            Prefill(self._group(*ready, rating, seed), is_recurrent=network.is_recurrent)
+            for ready in self._prepare_and_encode(groups, rules.most_tokens)
         )
         sizes = replace(self.sizes, groups=min(self.sizes.groups, len(groups)))
         scheduler = Scheduler(waiting, sizes, rules, network.device)
@@ -229,28 +249,42 @@ class PackedEngine(UnpackedEngine):
         finally:
             self._in_flight = len(scheduler.in_flight)
 
-    def _prepare(self, requests: list[RenderedRequest], reply_tokens: int) -> Prepared:
-        if requests[0].images:
-            return vision.preprocess(self.lm, requests, reply_tokens)
-        ids, real = self.lm.tok_batch_encode([request.context for request in requests])
-        return [row[mask.bool()].tolist() for row, mask in zip(ids, real, strict=True)], []
+    def _prepare_and_encode(
+        self, groups: list[list[RenderedRequest]], reply_tokens: int
+    ) -> Iterator[tuple[_Prepared, ImageFeatures | None]]:
+        """Prepares groups in other threads, and encodes the images of several groups at once."""
+        if not (images_each := max(len(group[0].images) for group in groups)):
+            for group in ahead(partial(_tokenize, self.lm), groups, _GROUPS_PREPARED_AHEAD):
+                yield group, None
+            return
+        lm, together = vision.copy_for_threads(self.lm), max(1, self.sizes.images // images_each)
+        prepared = ahead(
+            partial(_preprocess, lm, reply_tokens),
+            groups,
+            count=max(together, _GROUPS_PREPARED_AHEAD),
+            threads=_PREPARING_THREADS if self.sizes.images > 1 else 1,
+        )
+        for batch in constrained_batches(
+            prepared, _PIXEL_BYTES_IN_A_PASS, together, _count_pixel_bytes, strict=False
+        ):
+            features = self._tower.encode_groups([group.pictures for group in batch])
+            yield from zip(batch, features, strict=True)
 
     def _group(
         self,
-        requests: list[RenderedRequest],
-        tokens: list[list[int]],
-        pictures: list[vision.Picture],
+        prepared: _Prepared,
+        images: ImageFeatures | None,
         rating: ExpectedRating | None,
         seed: int,
     ) -> PromptGroup:
+        requests, tokens, pictures = prepared
         seeds = [request.seed(seed) for request in requests]
         if rating:
             tokens = [[*prompt, *stem] for prompt in tokens for stem in rating.stems]
-        if not pictures:
+        if images is None:
             return PromptGroup(
                 requests, tokens, [np.arange(len(prompt))[None] for prompt in tokens], seeds
             )
-        images = self._tower.images(pictures)
         if any(prompt.count(images.token) != len(images.features) for prompt in tokens):
             raise ValueError(f"the image tokens of {requests[0].id} do not match its images")
         positions = [self._tower.positions(prompt, pictures) for prompt in tokens]

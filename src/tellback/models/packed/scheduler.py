@@ -34,10 +34,14 @@ class Sizes:
     block: int  # tokens in one attention call
     share_of_memory: float | None = None  # of what is free, which the groups in flight may take
     drafts: int = 0  # tokens of drafts in one forward pass
+    images: int = 1  # of different groups, which are prepared and encoded together
 
     def halved(self, in_flight: int) -> "Sizes | None":
         if min(in_flight, self.groups) > 1:
-            return replace(self, groups=min(in_flight, self.groups) // 2, drafts=0)
+            groups = min(in_flight, self.groups) // 2
+            return replace(self, groups=groups, drafts=0, images=max(1, self.images // 2))
+        if self.images > 1:
+            return replace(self, images=1)
         if self.prompts > 1:
             step = max(64, self.step // 2)
             return replace(self, groups=1, prompts=self.prompts // 2, step=step, drafts=0)

@@ -49,7 +49,7 @@ def distance_on_an_image(
     encoded = ChatFormat.of(lm).encoded_sample(image)
     tokens, pictures = encoded["input_ids"][0].tolist(), vision.pictures_in(lm, encoded)
     positions = [tower.positions(tokens, pictures)]
-    group = PromptGroup(None, [tokens], positions, [0], tower.images(pictures))
+    group = PromptGroup(None, [tokens], positions, [0], *tower.encode_groups([pictures]))
     sequences, packed = _packed(network, [group], sizes)
     for name, tensor in encoded.items():
         if name.endswith("type_ids"):  # the reply is text

@@ -1,6 +1,7 @@
 """Prompts with images: each set of images is preprocessed once, and each image encoded once."""
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 import xxhash
 from cachetools import LRUCache
-from more_itertools import chunked
+from more_itertools import chunked, flatten, map_reduce
 from torch import Tensor
 
 from tellback.models.backends.hf_engine import encode_with_images
@@ -32,14 +33,39 @@ class Picture:
     seconds: Tensor | None = None  # for a video, between one layer of its grid and the next
 
 
+class _LockedTokenizer:
+    """Lets threads share a tokenizer, which fails if one sets its padding while another encodes."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer, self._lock = tokenizer, threading.Lock()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._tokenizer, name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with self._lock:
+            return self._tokenizer(*args, **kwargs)
+
+    def encode(self, *args: Any, **kwargs: Any) -> Any:
+        with self._lock:
+            return self._tokenizer.encode(*args, **kwargs)
+
+
+def copy_for_threads(lm: Any) -> Any:
+    """Returns a shallow copy of the harness's model, for `preprocess` in several threads."""
+    lm = copy(lm)
+    # The harness would move the inputs to the device, where a thread would wait behind the model.
+    lm._device = torch.device("cpu")
+    lm.processor = copy(lm.processor)
+    lm.tokenizer = lm.processor.tokenizer = _LockedTokenizer(lm.tokenizer)
+    return lm
+
+
 def preprocess(
     lm: Any, requests: Sequence[RenderedRequest], reply_tokens: int
 ) -> tuple[list[list[int]], list[Picture]]:
     """The tokens of requests that share their images, and those images' pictures."""
-    # The harness would move them to the device, where this thread would wait behind the model.
-    lm, room = copy(lm), lm.max_length - reply_tokens
-    lm._device = torch.device("cpu")
-
+    room = lm.max_length - reply_tokens
     token = lm.processor.video_token if is_native(requests[0].video) else lm.image_token
 
     def split(context: str) -> tuple[str, list[int]]:
@@ -98,21 +124,31 @@ def _key(*tensors: Tensor) -> str:
 
 
 class VisionTower:
-    def __init__(self, model: Any, image_token: int) -> None:
+    def __init__(self, model: Any, image_token: int, *, in_batches: bool) -> None:
         self._model, self._image_token = model, image_token
         self._kind = VISION_FAMILIES[model.config.model_type]
         # On a CPU one picture at a time stays in the cache; an accelerator wants them together.
-        self._together = 1 if model.device.type == "cpu" or self._kind == "any resolution" else 32
+        self._together = 32 if in_batches and self._kind != "any resolution" else 1
         self._features: LRUCache[str, Tensor] = LRUCache(
             _FEATURE_BYTES_KEPT, lambda features: min(features.nbytes, _FEATURE_BYTES_KEPT)
         )
 
-    def images(self, pictures: Sequence[Picture]) -> ImageFeatures:
-        known = {p.key: self._features[p.key] for p in pictures if p.key in self._features}
-        new = {p.key: p for p in pictures if p.key not in known}
-        for part in chunked(new.values(), self._together):
-            known.update(zip((p.key for p in part), self._encode(part), strict=True))
+    def encode_groups(self, groups: Sequence[Sequence[Picture]]) -> list[ImageFeatures | None]:
+        """Returns the features of each group's pictures. Those not seen lately are encoded."""
+        pictures = {picture.key: picture for picture in flatten(groups)}
+        known = {key: self._features[key] for key in pictures if key in self._features}
+        new = (picture for key, picture in pictures.items() if key not in known)
+        for stackable in map_reduce(new, self._shape_to_stack).values():
+            for part in chunked(stackable, self._together):
+                known.update(zip((p.key for p in part), self._encode(part), strict=True))
         self._features.update(known)
+        return [self._join(group, known) if group else None for group in groups]
+
+    def _shape_to_stack(self, picture: Picture) -> object:
+        """Pictures share a pass only if this is equal. A grid's patches are simply concatenated."""
+        return None if self._kind == "grid" else picture.pixels.shape
+
+    def _join(self, pictures: Sequence[Picture], known: Mapping[str, Tensor]) -> ImageFeatures:
         features = [known[picture.key] for picture in pictures]
         identities = [-1 - int(picture.key[:15], 16) for picture in pictures]
         return ImageFeatures(

@@ -1,0 +1,243 @@
+"""Starts a vLLM engine, and switches it from one checkpoint to the next."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Any
+
+from tenacity import retry, retry_if_not_result, stop_after_delay, wait_fixed
+
+from tellback.models.backends.vllm_engine import VllmEngine
+from tellback.models.backends.vllm_extension import AdapterInspection
+from tellback.models.backends.vllm_sharing import EngineFeatures
+from tellback.models.checkpoint import layout
+from tellback.models.checkpoint.places import Place
+from tellback.models.checkpoint.processors import link_processor
+from tellback.models.checkpoint.sources import File, Sources
+from tellback.models.checkpoint.tensors import plain_name, tensors_in
+from tellback.models.engine import Engine, free_device_memory
+from tellback.models.loading import checked_loading, constructor_arguments
+from tellback.models.spec import ModelSpec
+from tellback.utils.errors import InputError, RunError, TellbackError, excerpt, first_few
+
+if TYPE_CHECKING:
+    from tellback.models.checkpoint.adapters import Adapter
+
+# torch.compile adds half a minute to a start and gained nothing on an H100. Decode graphs halve
+# the time of small batches.
+_NO_COMPILATION = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
+_MODALITIES = ("image", "video", "audio")
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the values that max_lora_rank may have
+# vLLM would take all of a GPU, and could not wake up beside what a sleeping engine still holds.
+_GPU_SHARE_WITH_SLEEP_MODE = 0.9
+_SECONDS_TO_DRAIN = 20
+
+
+class VllmSlot:
+    """Holds one engine, and the checkpoint that the engine is serving."""
+
+    def __init__(self) -> None:
+        self._lm: Any = None  # the harness's model, around a vllm.LLM
+        self._scratch = TemporaryDirectory()
+        self._tensor_names: set[str] = set()  # of the weights with which the engine started
+        self._weights: object = None  # identifies the weights in the engine; None if unknown
+        self._serving: tuple[str, VllmEngine] | None = None  # with the checkpoint's identity
+        self._tokenizer: Any = None
+        self._adapter_ids = count(1)
+
+    def start(self, spec: ModelSpec, features: EngineFeatures) -> EngineFeatures:
+        """Starts the engine on the checkpoint's weights. Returns the features that it has."""
+        from vllm.platforms import current_platform
+
+        can_sleep = current_platform.is_sleep_mode_available()
+        if not can_sleep or spec.args.get("enable_sleep_mode") is False:
+            features = replace(features, sleep_mode=False)
+        with checked_loading(spec):
+            spec.checkpoint.check_weights(on_vllm=True, downloads=True)
+            arguments = _add_defaults(constructor_arguments(spec), spec, features)
+            arguments = _add_location(arguments, spec.sources, Path(self._scratch.name))
+            # The harness would replace all of limit_mm_per_prompt with this limit.
+            max_images = arguments.pop("max_images", None)
+            self._lm = spec.model_class(**arguments)
+            if max_images is not None:
+                self._lm.max_images = max_images
+            self._tensor_names = _list_tensors(spec.sources)
+        self._weights = _identify_weights(spec)
+        return features
+
+    def switch(self, spec: ModelSpec) -> None:
+        """Makes the engine serve a checkpoint that has the engine's key.
+
+        Raises InputError if the checkpoint is at fault, and the engine can then serve another.
+        Raises RunError if the engine is at fault.
+        """
+        self._serving, lm = None, self._lm
+        with checked_loading(spec):
+            adapter = spec.checkpoint.check_weights(on_vllm=True, downloads=True)
+            _use_processor(lm, spec)
+            with _blaming_the_engine():
+                self._reset_prefix_cache()  # which also waits for any aborted requests to end
+                if self._weights != _identify_weights(spec):
+                    self._reload_weights(spec)
+                self._reset_caches()
+                lm.lora_request = self._add_adapter(adapter, spec) if adapter else None
+        # With the argument generation_config, a folder replaces the checkpoint's defaults.
+        has_own_defaults = spec.args.get("generation_config", "auto") in ("auto", "vllm")
+        engine = VllmEngine(lm, spec.checkpoint.defaults().generation if has_own_defaults else None)
+        if self._tokenizer is None:  # a copy takes a second, and all these checkpoints share it
+            self._tokenizer = engine.tokenizer
+        engine.tokenizer = self._tokenizer
+        self._serving = spec.identity, engine
+
+    def engine(self, spec: ModelSpec) -> Engine:
+        if self._serving is None or self._serving[0] != spec.identity:
+            raise RunError(f"The engine does not hold {spec.name}. Run the command again.")
+        return self._serving[1]
+
+    def sleep(self) -> None:
+        """Frees the GPU. The weights wait in main memory."""
+        self._lm.model.sleep(level=1)
+
+    def wake_up(self) -> None:
+        self._lm.model.wake_up()
+
+    def release(self) -> None:
+        if self._serving is not None:
+            self._serving[1].release()
+        self._lm = self._serving = None
+        free_device_memory()
+        self._scratch.cleanup()
+
+    def _reload_weights(self, spec: ModelSpec) -> None:
+        sources = spec.sources
+        # A reload only warns of a weight that it does not find, and keeps the old values.
+        if missing := self._tensor_names - _list_tensors(sources):
+            raise RunError(f"its files would not replace {first_few(sorted(missing), 3)}.")
+        self._weights = None
+        with TemporaryDirectory() as folder:
+            # A reload forgets the revision, so a repository is given as links to its files.
+            if sources.weights.commit or not _is_plain(sources):
+                sources.weights.link(sources.weight_files, Path(folder))
+                path = folder
+            else:
+                path = sources.weights.name
+            self._lm.model.collective_rpc("reload_weights", kwargs={"weights_path": path})
+        self._weights = _identify_weights(spec)
+
+    @retry(
+        retry=retry_if_not_result(bool),
+        stop=stop_after_delay(_SECONDS_TO_DRAIN),
+        wait=wait_fixed(0.1),
+    )
+    def _reset_prefix_cache(self) -> bool:
+        """vLLM returns False, and keeps the cache, while any request still holds a part of it."""
+        return bool(self._lm.model.reset_prefix_cache())
+
+    def _reset_caches(self) -> None:
+        self._reset_prefix_cache()
+        self._lm.model.reset_mm_cache()
+        self._lm.model.llm_engine.reset_encoder_cache()
+
+    def _add_adapter(self, adapter: "Adapter", spec: ModelSpec) -> Any:
+        """Loads an adapter under a new id, and returns the LoRARequest that selects it."""
+        from vllm.lora.request import LoRARequest
+
+        model, number = self._lm.model, next(self._adapter_ids)
+        adapter.remove_patterns()
+        folder = adapter.saved(Path(self._scratch.name))  # in place of the last adapter's files
+        request = LoRARequest(f"adapter-{number}", number, str(folder))
+        model.llm_engine.add_lora(request)
+        by_worker = model.collective_rpc("list_skipped_lora_layers", args=(number,))
+        # With pipeline parallelism, each worker has only some of the layers.
+        if skipped := set.intersection(*map(set, by_worker)):
+            raise InputError(
+                f"The adapter in {spec.sources.adapter} also changes "
+                f"{first_few(sorted(skipped), 3)}, which vLLM would ignore for this model. Use the "
+                "hf back ends, or merge the adapter first."
+            )
+        return request
+
+
+@contextmanager
+def _blaming_the_engine() -> Iterator[None]:
+    try:
+        yield
+    except TellbackError:
+        raise
+    except Exception as error:
+        raise RunError(f"vLLM failed ({type(error).__name__}: {excerpt(error, 400)}).") from error
+
+
+def _add_defaults(
+    given: dict[str, Any], spec: ModelSpec, features: EngineFeatures
+) -> dict[str, Any]:
+    """Completes the arguments of the harness's model. Those that the user has given are kept."""
+    limits = {modality: 0 for modality in _MODALITIES if modality not in features.modalities}
+    if "max_images" in given and "image" in features.modalities:
+        limits["image"] = given["max_images"]
+    # vLLM would take Mistral's own tokenizer where it can, which has no chat template.
+    defaults: dict[str, Any] = {"tokenizer_mode": "hf", "limit_mm_per_prompt": limits}
+    if not (given.get("enforce_eager") or "optimization_level" in given):
+        defaults["compilation_config"] = dict(_NO_COMPILATION)
+    if features.sleep_mode:
+        defaults["enable_sleep_mode"] = True
+        defaults["gpu_memory_utilization"] = _GPU_SHARE_WITH_SLEEP_MODE
+    fixed: dict[str, Any] = {"data_parallel_size": 1}  # each engine has a process of its own
+    if rank := features.lora_rank:
+        defaults["max_lora_rank"] = next((step for step in _LORA_RANKS if step >= rank), rank)
+        fixed["enable_lora"] = True
+        fixed["worker_extension_cls"] = f"{AdapterInspection.__module__}.AdapterInspection"
+    if spec.processor_args:
+        fixed["mm_processor_kwargs"] = given.get("mm_processor_kwargs", {}) | {
+            **spec.processor_args
+        }
+    for name in ("max_model_len", "max_length"):
+        if given.get(name) == "auto":  # the harness takes only vLLM's number for it
+            fixed[name] = -1
+    return defaults | given | fixed
+
+
+def _add_location(given: dict[str, Any], sources: Sources, scratch: Path) -> dict[str, Any]:
+    """Adds the arguments that say where the weights and the processor are."""
+    weights = sources.weights
+    if not _is_plain(sources):
+        weights.link([*sources.weight_files, *weights.matching(*layout.MODEL_SETTINGS)], scratch)
+        link_processor(sources, scratch)
+        weights = Place.at(scratch)
+    elif "params.json" in weights.files and sources.weight_files:  # Mistral's own format too
+        given = {"config_format": "hf", "load_format": "hf"} | given
+    location = {"pretrained": weights.name, "revision": weights.commit}
+    return {"tokenizer_revision": weights.commit} | given | location
+
+
+def _is_plain(sources: Sources) -> bool:
+    """vLLM takes everything from one folder, and every file of weights in a local one."""
+    weights = sources.weights
+    others = {name for name in layout.weight_files(weights) if "/" not in name}
+    others -= set(sources.weight_files)
+    is_together = {sources.processor or weights, sources.tokenizer} == {weights}
+    return is_together and not weights.subfolder and bool(weights.commit or not others)
+
+
+def _use_processor(lm: Any, spec: ModelSpec) -> None:
+    """Gives the harness's model the checkpoint's own processor, with its chat template."""
+    checkpoint = spec.checkpoint
+    if checkpoint.sees:
+        lm.processor = checkpoint.defaults().chat.processor
+    elif spec.args.get("add_bos_token") is None:
+        lm.tokenizer = checkpoint.defaults().chat.processor
+    else:
+        lm.tokenizer = checkpoint.processor({"add_bos_token": spec.args["add_bos_token"]})
+
+
+def _identify_weights(spec: ModelSpec) -> object:
+    """A commit on the hub can hold several models, in different subfolders."""
+    return spec.revisions["pretrained"], spec.sources.weights.subfolder, spec.sources.weight_files
+
+
+def _list_tensors(sources: Sources) -> set[str]:
+    names = [name for name in sources.weight_files if not name.endswith(".gguf")]
+    return set(map(plain_name, tensors_in((File(sources.weights, n) for n in names), "meta")))

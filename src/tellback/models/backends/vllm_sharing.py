@@ -1,0 +1,84 @@
+"""Which checkpoints can share a vLLM engine, and what that engine must be started with."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from tellback.models.checkpoint import layout
+from tellback.models.checkpoint.places import ADAPTER_CONFIG
+from tellback.models.checkpoint.sources import NAMING_ARGUMENTS, File, revision_of
+from tellback.models.settings import THINKING_ARGUMENTS
+from tellback.utils.files import digest
+from tellback.utils.secrets import identifying, is_secret
+
+if TYPE_CHECKING:
+    from tellback.models.spec import ModelSpec
+
+# These choose a checkpoint's files or shape its requests, and never reach the engine.
+_CHECKPOINT_ARGUMENTS = {
+    *NAMING_ARGUMENTS,
+    *THINKING_ARGUMENTS,
+    *("revision", "subfolder", "ignore_weights"),
+}
+# Saving a checkpoint rewrites these entries of config.json. End tokens go with each request.
+_IGNORED_CONFIG = {"_name_or_path", "transformers_version", "use_cache", "eos_token_id", "dtype"}
+
+
+@dataclass(frozen=True)
+class EngineFeatures:
+    """The options of a vLLM engine that depend on its work, and that are fixed once it starts."""
+
+    modalities: frozenset[str] = frozenset()  # of "image" and "video"
+    lora_rank: int = 0  # the highest rank of an adapter, or 0 without adapters
+    sleep_mode: bool = False
+
+    def merge(self, other: "EngineFeatures") -> "EngineFeatures":
+        return EngineFeatures(
+            self.modalities | other.modalities,
+            max(self.lora_rank, other.lora_rank),
+            self.sleep_mode or other.sleep_mode,
+        )
+
+    def includes(self, other: "EngineFeatures") -> bool:
+        return self.merge(other) == self
+
+
+def read_lora_rank(spec: "ModelSpec") -> int:
+    """Returns the highest rank in the checkpoint's adapter, or 0 if it has no adapter."""
+    if not spec.has_files or spec.sources.adapter is None:
+        return 0
+    settings = spec.sources.adapter.settings(ADAPTER_CONFIG)
+    return int(max([settings.get("r") or 0, *(settings.get("rank_pattern") or {}).values()]))
+
+
+def build_engine_key(spec: "ModelSpec") -> str:
+    """Digests all that an engine is built from, except what can be changed while it runs: the
+    weights' values, the adapter, the chat template and the generation defaults."""
+    weights, checkpoint = spec.sources.weights, spec.checkpoint
+    if not spec.sources.weight_files or spec.args.get("gguf_file"):
+        return spec.identity  # vLLM finds these weights by itself
+    arguments = {
+        name: identifying(value)
+        for name, value in spec.args.items()
+        if name not in _CHECKPOINT_ARGUMENTS and not is_secret(name)
+    }
+    config = checkpoint.config()
+    stored_dtype = config.dtype or config.get_text_config().dtype
+    code = weights.matching(*layout.CODE, *layout.QUANTIZATION_SETTINGS)
+    return digest(
+        {
+            "backend": spec.backend,
+            "arguments": arguments,
+            "device": spec.device,
+            "processor_args": spec.processor_args,
+            "dtype": stored_dtype if arguments.get("dtype", "auto") == "auto" else None,
+            "config": _drop_ignored(config.to_dict()),
+            "code": revision_of(File(weights, name) for name in code),
+            "processor": checkpoint.processor_fingerprint(),
+        }
+    )
+
+
+def _drop_ignored(config: Any) -> Any:
+    if not isinstance(config, dict):
+        return config
+    return {str(k): _drop_ignored(value) for k, value in config.items() if k not in _IGNORED_CONFIG}

@@ -1,0 +1,57 @@
+"""The models that a command will use, in order, so that a worker can prepare for them."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from more_itertools import flatten, map_reduce
+
+from tellback.models.backends.vllm_sharing import EngineFeatures
+from tellback.models.spec import ModelSpec
+from tellback.stage import Stage
+from tellback.tasks.definition import ROLES
+from tellback.workers.job import Outlook, features_for
+
+
+@dataclass
+class Agenda:
+    """Without `add`, it knows of no further work, and each engine is started for one job."""
+
+    is_race: bool = False
+    _features: dict[str, EngineFeatures] = field(default_factory=dict)  # by engine key
+    _waiting: dict[str, ModelSpec] = field(default_factory=dict)  # not yet used, in their order
+    _used: set[str] = field(default_factory=set)
+
+    def add(self, work: Iterable[tuple[ModelSpec, Stage]]) -> None:
+        """Adds stages that are still to be run, each with the model that answers it."""
+        for spec, stage in sorted(work, key=lambda pair: ROLES.index(pair[1].task.answered_by)):
+            if not spec.runs_on_vllm:
+                continue
+            key = spec.engine_key
+            known = self._features.get(key, EngineFeatures())
+            self._features[key] = known.merge(features_for(spec, stage.modalities))
+            if key not in self._used:
+                self._waiting.setdefault(key, spec)
+
+    def has_used_engine_of(self, spec: ModelSpec) -> bool:
+        return spec.engine_key in self._used
+
+    def begin_job(self, spec: ModelSpec) -> Outlook:
+        """Notes that the model is now in use, and returns what its worker should know."""
+        key = spec.engine_key
+        self._used.add(key)
+        self._waiting.pop(key, None)
+        return Outlook(
+            features=self._features.get(key, EngineFeatures()),
+            next_model=next(iter(self._waiting.values()), None),
+            keeps_engines=self.is_race,
+        )
+
+
+def order_by_engine(specs: Mapping[str, ModelSpec | None]) -> list[str]:
+    """Orders the names of checkpoints so that those which share an engine run one after another."""
+
+    def find_engine(name: str) -> str:
+        spec = specs[name]
+        return spec.engine_key if spec else name
+
+    return list(flatten(map_reduce(specs, find_engine).values()))

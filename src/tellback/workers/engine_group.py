@@ -1,0 +1,87 @@
+"""The vLLM engines that serve one model together: one, or `data_parallel_size` of them."""
+
+from collections.abc import Generator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from tellback.models.backends.vllm_sharing import EngineFeatures
+from tellback.models.reply import Batch
+from tellback.models.spec import ModelSpec
+from tellback.utils.errors import InputError
+from tellback.workers import gpus
+from tellback.workers.job import Job
+from tellback.workers.team import Team, one_share_each
+from tellback.workers.vllm_process import VllmProcess
+
+_SECONDS_TO_CANCEL = 30
+
+
+class EngineGroup:
+    """Its processes start with it. Their engines start only with `start`."""
+
+    def __init__(self, spec: ModelSpec, assigned_gpus: Sequence[Sequence[str] | None]) -> None:
+        self._processes = [VllmProcess(assigned) for assigned in assigned_gpus]
+        self._team = Team(self._processes, one_share_each)
+        self._identity: str | None = None  # of the checkpoint that is being served
+        self.spec = spec  # of the first checkpoint, whose engine arguments all the others have
+        self.gpu_shares = gpus.shares_of(spec)
+        self.features = EngineFeatures()
+        self.weight_bytes = 0  # of all its engines
+        self.is_asleep = False
+
+    @property
+    def is_alive(self) -> bool:
+        return all(process.is_alive for process in self._processes)
+
+    def start(self, spec: ModelSpec, features: EngineFeatures) -> None:
+        self.features = self._call_all("start", spec, features)
+        self.weight_bytes = len(self._processes) * spec.count_weight_bytes()
+
+    def switch(self, spec: ModelSpec) -> None:
+        """Makes every engine serve this checkpoint, after waking it if need be."""
+        if self.is_asleep:
+            self._call_all("wake_up")
+            self.is_asleep = False
+        if self._identity != spec.identity:
+            self._identity = None
+            self._call_all("switch", spec)
+            self._identity = spec.identity
+
+    def sleep(self) -> None:
+        self._call_all("sleep")
+        self.is_asleep = True
+
+    def answer(self, job: Job) -> Generator[Batch, None, None]:
+        try:
+            yield from self._team.answer(job)
+        except (GeneratorExit, InputError):
+            self._cancel()
+            raise
+        except BaseException:
+            self.release()
+            raise
+
+    def release(self) -> None:
+        with ThreadPoolExecutor(len(self._processes)) as pool:
+            list(pool.map(VllmProcess.release, self._processes))
+
+    def _cancel(self) -> None:
+        """Stops a job that is no longer wanted, and keeps the engines for the next checkpoint."""
+        self._identity = None  # so that the next job resets the caches
+        for process in self._processes:
+            process.cancel()
+        if not self._team.wait(_SECONDS_TO_CANCEL):
+            self.release()
+
+    def _call_all(self, method: str, *arguments: object) -> Any:
+        """Calls every engine at once, and returns the first result. If the call fails, the engines
+        are ended, unless the checkpoint was at fault."""
+        with ThreadPoolExecutor(len(self._processes)) as pool:
+            calls = [pool.submit(process.call, method, *arguments) for process in self._processes]
+            try:
+                return [call.result() for call in calls][0]  # noqa: RUF015 (any of them may raise)
+            except InputError:
+                raise
+            except BaseException:
+                self.release()
+                raise

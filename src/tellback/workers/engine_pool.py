@@ -1,0 +1,140 @@
+"""Decides when vLLM engines are started, reused, put to sleep and ended."""
+
+import logging
+from collections import Counter
+from contextlib import suppress
+from dataclasses import replace
+
+from tellback.models.backends.vllm_sharing import EngineFeatures
+from tellback.models.spec import ModelSpec
+from tellback.utils.errors import InputError, RunError, TellbackError
+from tellback.utils.memory import available_memory
+from tellback.workers import gpus
+from tellback.workers.engine_group import EngineGroup
+from tellback.workers.job import Job
+
+logger = logging.getLogger(__name__)
+
+_MOST_OF_A_GPU = 0.95  # that the shares of the engines on it may add up to
+_MEMORY_MARGIN = 2  # weights are put into main memory only if this many times their size is free
+
+
+class EnginePool:
+    def __init__(self) -> None:
+        self._running: dict[str, EngineGroup] = {}  # by engine key
+        self._next: EngineGroup | None = None  # has done its imports, and waits for its turn
+        # Set once an engine could start only alone, and with no more features than its job needs.
+        self._is_constrained = False
+
+    def load(self, job: Job) -> EngineGroup:
+        """Returns engines that serve the job's checkpoint. Running ones are reused if possible."""
+        spec = job.spec
+        self.make_room(job)
+        group = self._running.get(spec.engine_key)
+        if group and group.is_alive and group.features.includes(job.features):
+            try:
+                group.switch(spec)
+            except RunError as error:
+                logger.warning("Starting a new engine for %s, because %s", spec.name, error)
+                if group.is_asleep:  # it could not wake up beside the other engines
+                    self._is_constrained = True
+                    self.make_room(job)
+            else:
+                return group
+        self._end(spec.engine_key)
+        group = self._start_with_fallback(job)
+        group.switch(spec)
+        return group
+
+    def make_room(self, job: Job) -> None:
+        """Ends the engines of other models. In a race they stay, asleep if they must give way."""
+        others = {k: group for k, group in self._running.items() if k != job.spec.engine_key}
+        if not job.outlook.keeps_engines or self._is_constrained:
+            for key in others:
+                self._end(key)
+            return
+        for key, group in others.items():
+            if not group.is_asleep and self._is_in_the_way(group, job.spec):
+                self._suspend(key)
+
+    def prepare(self, spec: ModelSpec) -> None:
+        """Starts the processes of the next model, so that their imports overlap the present job."""
+        if spec.engine_key in self._running:
+            return
+        if self._next and self._next.spec.engine_key != spec.engine_key:
+            self._next.release()
+            self._next = None
+        with suppress(InputError):  # too few GPUs, which is reported when that model's turn comes
+            self._next = self._take_processes(spec)
+
+    def release(self) -> None:
+        for key in list(self._running):
+            self._end(key)
+        if self._next is not None:
+            self._next.release()
+        self._next, self._is_constrained = None, False
+
+    def _start_with_fallback(self, job: Job) -> EngineGroup:
+        """Starts an engine that can also serve the command's other checkpoints and stages. If that
+        fails, starts one for this job alone, so that no checkpoint fails because of another."""
+        spec, wanted = job.spec, job.features
+        if not self._is_constrained:
+            # Asleep, an engine on Ray would still hold its GPUs in Ray's books.
+            on_ray = spec.args.get("distributed_executor_backend") == "ray"
+            sleep_mode = job.outlook.keeps_engines and not on_ray
+            wanted = replace(wanted.merge(job.outlook.features), sleep_mode=sleep_mode)
+        try:
+            return self._start(spec, wanted)
+        except TellbackError as error:
+            if wanted == job.features and not self._running:
+                raise
+            logger.warning("%s Trying again with an engine for %s alone.", error, spec.name)
+        for key in list(self._running):
+            self._end(key)
+        group = self._start(spec, job.features)
+        self._is_constrained = True
+        return group
+
+    def _start(self, spec: ModelSpec, features: EngineFeatures) -> EngineGroup:
+        group = self._running[spec.engine_key] = self._take_processes(spec)
+        logger.info("Starting a vLLM engine for %s", spec.name)
+        try:
+            group.start(spec, features)
+        except BaseException:
+            self._end(spec.engine_key)
+            raise
+        return group
+
+    def _take_processes(self, spec: ModelSpec) -> EngineGroup:
+        prepared = self._next
+        if prepared and prepared.spec.engine_key == spec.engine_key and prepared.is_alive:
+            self._next = None
+            return prepared
+        return EngineGroup(spec, gpus.for_processes(spec))
+
+    def _is_in_the_way(self, group: EngineGroup, spec: ModelSpec) -> bool:
+        """Whether the model cannot be loaded while these engines are awake."""
+        if not (wanted := gpus.shares_of(spec)):
+            is_loaded = spec.engine_key in self._running
+            return not is_loaded and spec.count_weight_bytes() * _MEMORY_MARGIN > available_memory()
+        taken = Counter(wanted)
+        for key, other in self._running.items():
+            if key != spec.engine_key and not other.is_asleep:
+                taken.update(other.gpu_shares)
+        return any(taken[gpu] > _MOST_OF_A_GPU for gpu in wanted.keys() & group.gpu_shares.keys())
+
+    def _suspend(self, key: str) -> None:
+        """Puts engines to sleep. Ends them if they lack sleep mode, or main memory is short."""
+        group = self._running[key]
+        if group.features.sleep_mode and group.weight_bytes * _MEMORY_MARGIN < available_memory():
+            try:
+                group.sleep()
+            except TellbackError as error:
+                logger.warning("Ending the engine of %s, because %s", group.spec.name, error)
+            else:
+                return
+        self._end(key)
+
+    def _end(self, key: str) -> None:
+        if group := self._running.pop(key, None):
+            group.release()

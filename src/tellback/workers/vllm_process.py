@@ -1,0 +1,121 @@
+"""A child process that runs one vLLM engine.
+
+Only a new process can be given other GPUs, and only its end is sure to free all their memory.
+"""
+
+import io
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Generator, Sequence
+from contextlib import suppress
+from importlib import import_module
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from typing import Any
+
+from tellback.models.reply import Batch
+from tellback.utils.errors import InputError
+from tellback.utils.logs import log_to_standard_error
+from tellback.utils.media.images import LazyImage
+from tellback.workers import gpus
+from tellback.workers.in_process import InProcessWorker
+from tellback.workers.job import Job
+from tellback.workers.remote import RemoteWorker, serve
+
+_SECONDS_TO_END = 20
+_STANDARD_ERROR = 2
+# With these, vLLM's own process group would try to join the launcher's.
+_OF_A_LAUNCHER = ("TORCHELASTIC_", "MASTER_", "GROUP_", "ROLE_")
+
+
+class VllmProcess:
+    """Starts at once and imports vLLM, but uses no GPU until its engine is started."""
+
+    def __init__(self, assigned_gpus: Sequence[str] | None) -> None:
+        ours, theirs = Pipe()
+        variables = {k: v for k, v in os.environ.items() if not k.startswith(_OF_A_LAUNCHER)}
+        if assigned_gpus:
+            variables[gpus.VISIBLE] = ",".join(assigned_gpus)
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", f"import {__name__} as w; w.main({theirs.fileno()})"],
+                env=variables,
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=_STANDARD_ERROR,
+                start_new_session=True,  # so that its own children can be ended with it
+            )
+        self._remote = RemoteWorker(ours, "The process that runs vLLM", _with_images_by_source)
+        self._ending = threading.Lock()
+        self._was_used = self._has_ended = False
+
+    @property
+    def is_alive(self) -> bool:
+        return not self._has_ended and self._process.poll() is None
+
+    def call(self, method: str, *arguments: object) -> Any:
+        """Calls a method of the child's VllmSlot, and returns the result."""
+        self._was_used = True
+        return self._remote.call(method, *arguments)
+
+    def answer(self, job: Job) -> Generator[Batch, None, None]:
+        try:
+            yield from self._remote.answer(job)
+        except InputError:
+            raise
+        except BaseException:
+            self.release()  # its engine may be broken
+            raise
+
+    def cancel(self) -> None:
+        self._remote.cancel()
+
+    def release(self) -> None:
+        """Ends the process, and every process that it has started."""
+        with self._ending:
+            if self._has_ended:
+                return
+            self._has_ended = True
+            if self._remote.is_busy or not self._was_used:
+                self._process.terminate()
+            else:  # a signal could interrupt vLLM's own cleaning up
+                with suppress(OSError):
+                    self._remote.finish()
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(_SECONDS_TO_END)
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+
+
+def _with_images_by_source(job: Job) -> bytes:
+    """The child shares this disk, so it can decode each image when its turn comes."""
+    pickler = pickle.Pickler(content := io.BytesIO())
+    pickler.dispatch_table = {LazyImage: lambda image: (LazyImage, (image.source,))}
+    pickler.dump(job)
+    return content.getvalue()
+
+
+def _end_with_parent(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os.killpg(os.getpid(), signal.SIGKILL)
+
+
+def main(descriptor: int) -> None:
+    os.set_inheritable(descriptor, False)
+    log_to_standard_error()
+    threading.Thread(target=_end_with_parent, args=[os.getppid()], daemon=True).start()
+    # These imports take many seconds, which can pass while another model is still working.
+    import_module("lm_eval.models.vllm_causallms")
+    import_module("tellback.models.checkpoint.pretrained")
+    from tellback.models.backends.vllm_loading import VllmSlot
+
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # vLLM then stops its processes itself
+    slot = VllmSlot()
+    serve(Connection(descriptor), InProcessWorker(slot), "vLLM", target_of_calls=slot)
