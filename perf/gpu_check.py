@@ -1,135 +1,183 @@
-"""Time the packed path, the stock path and vLLM on random models, and print a table.
+"""Time a sweep as whole commands: `tellback run` on each back end, and a plain vLLM script.
 
-    python perf/gpu_check.py [--tiny] [--no_vllm] [--repeats 3]
+    python perf/gpu_check.py [--tiny] [--ways hf vllm plain] [--checkpoints 3] [--workload FOLDER]
 
-It needs no network and no weights. On a GPU the models have the shapes of Qwen2.5-7B and
-Qwen2.5-VL-7B, in bfloat16; on a CPU, or with --tiny, they are tiny. `make gpu-check` first tests
-that packed and stock replies are the same.
+It needs no network. `sweep_workload.py` writes the checkpoints and the questions, at full size on
+a GPU and else tiny.
+
+The cost of a further checkpoint is the mean time from one checkpoint's end to the next one's, in
+each phase: checking its files, captioning, and reading. Its share of the time after the last phase
+is added. The ends are seen from outside, as the times at which files appear. The GPU's busy share
+is the mean of the utilisation that nvidia-smi reports ten times a second.
 """
 
 import argparse
 import os
-import random
+import shutil
+import statistics
+import subprocess
+import sys
 import tempfile
-from dataclasses import dataclass
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
-os.environ["HF_HUB_OFFLINE"] = "1"
-
-import fakes
-import torch
-import transformers
-from lm_eval.models.huggingface import HFLM
-from PIL import Image
 from tabulate import tabulate
-from timing import Work, in_turns
-from vllm_baseline import Job, vllm_ready
 
-from support import tiny
-from tellback.models.backends.hf_loading import load_hugging_face
-from tellback.models.engine import free_device_memory
-from tellback.models.spec import ModelSpec
-
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+HERE = Path(__file__).parent
+TITLES = {
+    "hf": "tellback run, default back end",
+    "vllm": "tellback run, vLLM",
+    "plain": "Plain vLLM script",
+}
+SECONDS_BETWEEN_SAMPLES = 0.1
+OFFLINE = {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1"}
+HAS_GPU = shutil.which("nvidia-smi") is not None
+Span = tuple[float, float]  # a start and an end
 
 
 @dataclass(frozen=True)
-class Scale:
-    names: tuple[str, str]
-    text: dict
-    vision: dict
-    dtype: str
-    captions: int  # with 50 questions each
-    images: int
-    longest_side: int
-    caption_tokens: int
-    stock_sizes: tuple[int, ...]
+class Way:
+    commands: list[list[object]]
+    phases: list[str]  # for each, the pattern of what appears in a checkpoint's folder at its end
 
 
-TINY = Scale(("tiny Qwen2", "tiny Qwen2.5-VL"), tiny.WIDE, {}, "float32", 1, 4, 112, 8, (4,))
-FULL = Scale(
-    ("Qwen2.5-7B", "Qwen2.5-VL-7B"),
-    {"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28, "head_dim": 128}
-    | {"num_attention_heads": 28, "num_key_value_heads": 4, "vocab_size": 152_064}
-    | {"initializer_range": 0.02},
-    {"depth": 32, "hidden_size": 1280, "intermediate_size": 3420, "num_heads": 16}
-    | {"fullatt_block_indexes": [7, 15, 23, 31], "initializer_range": 0.02},
-    *("bfloat16", 16, 64, 1120, 128, (16, 64)),
-)
+@dataclass
+class Timeline:
+    start: float = field(default_factory=time.monotonic)
+    end: float = 0.0
+    appeared: dict[str, list[float]] = field(default_factory=dict)  # by phase, in order
+    utilisation: list[tuple[float, float]] = field(default_factory=list)  # with its time
+
+    def measure_busy_share(self, spans: Sequence[Span]) -> str:
+        samples = [u for at, u in self.utilisation if any(a <= at <= b for a, b in spans)]
+        return f"{statistics.mean(samples):.0f}%" if samples else "no GPU"
 
 
-def random_model(scale: Scale, *, sees: bool) -> HFLM:
-    if sees:
-        kind = transformers.AutoModelForImageTextToText
-        config, processor = tiny.vision_parts("qwen2_5_vl", **scale.text)
-        config.vision_config.update(scale.vision)
-    else:
-        kind, (processor, text) = transformers.AutoModelForCausalLM, tiny.tokenizer_and_sizes()
-        config = transformers.Qwen2Config(**text | scale.text)
-    torch.manual_seed(0)
-    with torch.device(DEVICE):
-        model = kind.from_config(config, dtype=getattr(torch, scale.dtype)).eval()
-    return load_hugging_face(ModelSpec(model, {"processor": processor}), {})
+def build_way(name: str, workload: Path, checkpoints: Sequence[Path], output: Path) -> Way:
+    data, reader = workload / "set", workload / "reader"
+    if name == "plain":
+        script = [sys.executable, HERE / "plain_vllm.py"]
+        commands = [[*script, "caption", data, output, folder] for folder in checkpoints]
+        commands.append([*script, "read", data, output, reader])
+        return Way(commands, ["*/captions.json", "*/answers.json"])
+    command = [Path(sys.executable).with_name("tellback"), "run", "captionqa"]
+    command += ["--data", data, "--output_path", output, "--reader_args", f"pretrained={reader}"]
+    for folder in checkpoints:
+        command += ["--model_args", f"pretrained={folder}"]
+    if name == "vllm":
+        command += ["--model", "vllm-vlm", "--reader", "vllm"]
+    return Way([command], ["*/", "*/captions.json", "*/samples_captionqa_2*.jsonl"])
 
 
-def prepare(root: Path, scale: Scale, *, sees: bool) -> tuple[str, Work, Job]:
-    lm = random_model(scale, sees=sees)
-    engine = {"model": str(root / "model"), "dtype": scale.dtype, "max_model_len": 4096}
-    if not sees:
-        data = fakes.write_questions(root / "data", scale.captions, 50 * scale.captions)
-        work = Work.of(lm, "captionqa", data=data, captions=data / "captions.json")
-        prompts = [lm.tok_encode(request.context) for request in work.requests]
-        name = f"{scale.names[0]}: {len(prompts)} questions, 50 for each caption"
-        return name, work, Job(engine, prompts, work.settings["max_gen_toks"])
-    data, rng = fakes.write_questions(root / "data", scale.images, scale.images), random.Random(0)
-    for index in range(scale.images):
-        size = [rng.randint(scale.longest_side // 3, scale.longest_side) for _ in range(2)]
-        Image.effect_noise(size, 64).convert("RGB").save(data / f"{index}.jpg")
-    work = Work.of(lm, "captionqa_caption", data=data).but(max_gen_toks=scale.caption_tokens)
-    files = [str(data / f"{request.id.partition('_')[2]}.jpg") for request in work.requests]
-    name = f"{scale.names[1]}: {len(files)} captions of {scale.caption_tokens} tokens"
-    return name, work, Job(engine, [r.context for r in work.requests], scale.caption_tokens, files)
+@contextmanager
+def sampling_gpu(timeline: Timeline) -> Iterator[None]:
+    if not HAS_GPU:
+        yield
+        return
+    gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    query = ["nvidia-smi", f"--id={gpu}", "--query-gpu=utilization.gpu"]
+    query += ["--format=csv,noheader,nounits", f"--loop-ms={1000 * SECONDS_BETWEEN_SAMPLES:.0f}"]
+    with subprocess.Popen(query, stdout=subprocess.PIPE, text=True) as sampler:
+
+        def collect() -> None:
+            for line in sampler.stdout:
+                timeline.utilisation.append((time.monotonic(), float(line)))
+
+        (collector := threading.Thread(target=collect)).start()
+        try:
+            yield
+        finally:
+            sampler.terminate()
+            collector.join()
 
 
-def row(scale: Scale, given: argparse.Namespace, *, sees: bool) -> list[str]:
-    with tempfile.TemporaryDirectory() as root:
-        name, work, job = prepare(Path(root), scale, sees=sees)
-        stock = work.best_stock(scale.stock_sizes, max(scale.stock_sizes))
-        timed = in_turns({"packed": work.packed(), "stock": stock}, given.repeats)
-        if given.with_vllm:
-            work.lm.model.save_pretrained(job.engine["model"])
-            (work.lm.processor if sees else work.lm.tokenizer).save_pretrained(job.engine["model"])
-        del work, stock
-        free_device_memory()  # vLLM wants nearly all of it
-        if given.with_vllm:
-            with vllm_ready(job) as vllm:
-                timed |= in_turns({"vLLM": vllm}, given.repeats)
-    ours = timed["packed"][0]
-    peers = {
-        peer: f"{seconds:.2f} s ({seconds / ours:.1f}×)" for peer, (seconds, _) in timed.items()
-    }
-    return [name, f"{ours:.2f} s", peers["stock"], peers.get("vLLM", "not run")]
+def run_way(way: Way, output: Path, cache: Path) -> Timeline:
+    """Each way gets an empty cache, so that tellback reads every checkpoint as if it were new."""
+    timeline, variables = Timeline(), os.environ | OFFLINE | {"TELLBACK_CACHE": str(cache)}
+
+    def note_new_files() -> None:
+        for phase in way.phases:
+            times = timeline.appeared.setdefault(phase, [])
+            times += [time.monotonic()] * (len(list(output.glob(phase))) - len(times))
+
+    with sampling_gpu(timeline):
+        for command in way.commands:
+            with subprocess.Popen(list(map(str, command)), env=variables, stdout=sys.stderr) as run:
+                while run.poll() is None:
+                    time.sleep(SECONDS_BETWEEN_SAMPLES)
+                    note_new_files()
+            if run.returncode:
+                sys.exit(f"{command[0]} failed. Its log is above.")
+    timeline.end = time.monotonic()
+    return timeline
+
+
+def build_row(name: str, timeline: Timeline, checkpoints: int) -> list[str]:
+    if any(len(times) != checkpoints for times in timeline.appeared.values()):
+        sys.exit(f"{TITLES[name]} did not write the expected files for each checkpoint.")
+    spans = [(times[0], times[-1]) for times in timeline.appeared.values()]
+    last = spans[-1][1]
+    spans.append((last, last + (timeline.end - last) * (checkpoints - 1) / checkpoints))
+    by_phase = [(end - start) / (checkpoints - 1) for start, end in spans]
+    return [
+        TITLES[name],
+        f"{timeline.end - timeline.start:.0f} s",
+        timeline.measure_busy_share([(timeline.start, timeline.end)]),
+        f"{sum(by_phase):.1f} s ({' + '.join(f'{seconds:.1f}' for seconds in by_phase)})",
+        timeline.measure_busy_share(spans),
+    ]
+
+
+def describe_machine(ways: Sequence[str]) -> str:
+    packages = ["torch", "transformers", "lm_eval"]
+    if {"vllm", "plain"} & set(ways):
+        packages.append("vllm")
+    device = "a CPU"
+    if HAS_GPU:
+        query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
+        device = subprocess.check_output(query, text=True).splitlines()[0]
+    return f"{device}, with {', '.join(f'{name} {metadata.version(name)}' for name in packages)}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tiny", action="store_true", default=DEVICE == "cpu")
-    parser.add_argument("--no_vllm", action="store_true", help="even if it is installed")
-    parser.add_argument("--repeats", type=int, default=3)
+    add = parser.add_argument
+    add("--tiny", action="store_true", default=not HAS_GPU)
+    add("--ways", nargs="+", choices=TITLES, default=list(TITLES) if find_spec("vllm") else ["hf"])
+    add("--checkpoints", type=int, choices=range(2, 10), default=3)
+    add("--workload", type=Path, help="a folder in which the checkpoints are kept between runs")
     given = parser.parse_args()
-    given.with_vllm = not given.no_vllm and find_spec("vllm") is not None
-    scale = TINY if given.tiny else FULL
-    rows = [row(scale, given, sees=sees) for sees in (False, True)]
-    packages = ["torch", "transformers", "lm_eval", *["vllm"] * given.with_vllm]
-    versions = ", ".join(f"{name} {metadata.version(name)}" for name in packages)
-    device = torch.cuda.get_device_name() if DEVICE == "cuda" else "the CPU"
+    rows = []
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = Path(folder)
+        workload = given.workload or scratch / "workload"
+        if not workload.exists():  # in a process of its own, whose end frees the GPU
+            writer = [sys.executable, HERE / "sweep_workload.py", workload]
+            writer += [f"--checkpoints={given.checkpoints}", *(["--tiny"] if given.tiny else [])]
+            subprocess.run(writer, check=True, stdout=sys.stderr)
+        checkpoints = [workload / f"vl{number}" for number in range(1, given.checkpoints + 1)]
+        for name in given.ways:
+            way = build_way(name, workload, checkpoints, scratch / name)
+            timeline = run_way(way, scratch / name, scratch / f"{name}-cache")
+            rows.append(build_row(name, timeline, given.checkpoints))
+            print(*rows[-1], sep=" | ", file=sys.stderr)
     print(
-        f"\nRandom weights in {scale.dtype} on {device}, with {versions}.\nEach time is the median "
-        f"of {given.repeats}, without loading. A ratio above 1 means that packed is faster.\n"
+        f"\nA sweep of {given.checkpoints} random checkpoints on {describe_machine(given.ways)}.\n"
     )
-    print(tabulate(rows, ["Work", "Packed", "Stock", "vLLM"], tablefmt="github"))
+    headings = [
+        "Way",
+        "Wall time",
+        "GPU busy",
+        "A further checkpoint (by phase)",
+        "GPU busy in that",
+    ]
+    print(tabulate(rows, headings, tablefmt="github"))
     if given.tiny:
         print("\nThese models are tiny, so the times only show that everything runs.")
 

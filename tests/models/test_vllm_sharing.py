@@ -8,6 +8,7 @@ import sys
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 import tellback
@@ -83,6 +84,25 @@ def test_a_sweep_starts_one_engine_for_each_architecture(events, models, caption
         assert len(events("reloaded")) == 2
         # The next engine's process was there while the first engine was still at work.
         assert {first["pid"], second["pid"]} <= set(events("reloaded")[0]["siblings"])
+
+
+@pytest.mark.skipif(not IS_INSTALLED, reason="it tests vLLM's own code for each family")
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "internvl"])
+def test_a_reload_replaces_every_weight(events, caption, captionqa, tmp_path, caplog, family, tied):
+    config, processor = tiny.vision_parts(family, **tiny.WIDE)
+    config.tie_word_embeddings = config.text_config.tie_word_embeddings = tied
+    for name in "ab":
+        torch.manual_seed(ord(name))
+        model = transformers.AutoModelForImageTextToText.from_config(config)
+        for weight in model.parameters():  # norms and biases start alike
+            weight.data += 0.05 * torch.randn_like(weight)
+        saved(tmp_path / name, model, processor)
+    (_, reloaded), _ = caption([tmp_path / "a", tmp_path / "b"], options=ALLOWED)
+    assert caplog.text.count(STARTED) == 1
+    given = {"data": captionqa, "gen_kwargs": SHORT, "output_path": tmp_path / "alone"}
+    given |= {"model": "vllm-vlm", "model_args": f"pretrained={tmp_path / 'b'},{ENGINE}"}
+    assert reloaded == replies_of(tellback.run("captionqa_caption", options=ALLOWED, **given))
 
 
 def test_each_checkpoint_keeps_its_template_and_generation_defaults(

@@ -27,7 +27,8 @@ def small_shares(job: Job, workers: int) -> Iterator[Job]:
     groups, worthwhile = job.groups(), job.spec.backend_kind.groups_in_a_share(job.spec)
     images = max(1, *(len(request.images) for request in job.requests.values()))
     size = min(worthwhile, _MOST_IMAGES // images, len(groups) // (2 * workers))
-    return _jobs(job, chunked(groups, max(1, size)))
+    for share in _jobs(job, chunked(groups, max(1, size))):
+        yield replace(share, requests=_with_shared_images(share.requests))
 
 
 def one_share_each(job: Job, workers: int) -> Iterator[Job]:
@@ -39,7 +40,7 @@ def _jobs(job: Job, parts: Iterable[Iterable[dict[str, Request]]]) -> Iterator[J
     for part in parts:
         if requests := {key: request for group in part for key, request in group.items()}:
             seed_keys = {key: job.seed_keys[key] for key in requests.keys() & job.seed_keys.keys()}
-            yield replace(job, requests=_with_shared_images(requests), seed_keys=seed_keys)
+            yield replace(job, requests=requests, seed_keys=seed_keys)
 
 
 class Team:

@@ -75,7 +75,7 @@ def photos(crai):
 def test_text_families(read, tmp_path, family):
     folder = tiny.text_model(tmp_path / "model", family)
     expected, path = read(folder, stock=True, reader_gen_kwargs="max_gen_toks=12")
-    assert (len(set(map(str, expected.values()))), path) == (6, "stock")
+    assert (len(set(map(str, expected.values()))), path) == (6, "stock"), expected
     assert read(folder, batch_size=2, reader_gen_kwargs="max_gen_toks=12") == (expected, "packed")
 
 

@@ -1,10 +1,17 @@
-"""A method that tellback adds to vLLM's workers, through the argument `worker_extension_cls`."""
+"""Methods that tellback adds to vLLM's workers, through the argument `worker_extension_cls`."""
 
 from typing import Any
 
 
-class AdapterInspection:
+class WorkerExtension:
     model_runner: Any  # of the worker, which inherits from this class
+
+    def refresh_tied_head(self) -> None:
+        """On a CPU, vLLM computes with a repacked copy of the output head. In some versions a
+        reload leaves that copy as it was if the head is tied to the embeddings."""
+        for name, layer in self.model_runner.get_model().named_modules():
+            if "lm_head" in name and "cpu_linear" in vars(layer):
+                layer.quant_method.process_weights_after_loading(layer)
 
     def list_skipped_lora_layers(self, adapter_id: int) -> list[str]:
         """Lists the layers of a loaded adapter that this worker does not apply.

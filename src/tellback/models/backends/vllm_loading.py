@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from tenacity import retry, retry_if_not_result, stop_after_delay, wait_fixed
 
 from tellback.models.backends.vllm_engine import VllmEngine
-from tellback.models.backends.vllm_extension import AdapterInspection
+from tellback.models.backends.vllm_extension import WorkerExtension
 from tellback.models.backends.vllm_sharing import EngineFeatures
 from tellback.models.checkpoint import layout
 from tellback.models.checkpoint.places import Place
@@ -125,6 +125,7 @@ class VllmSlot:
             else:
                 path = sources.weights.name
             self._lm.model.collective_rpc("reload_weights", kwargs={"weights_path": path})
+        self._lm.model.collective_rpc("refresh_tied_head")
         self._weights = _identify_weights(spec)
 
     @retry(
@@ -185,11 +186,13 @@ def _add_defaults(
     if features.sleep_mode:
         defaults["enable_sleep_mode"] = True
         defaults["gpu_memory_utilization"] = _GPU_SHARE_WITH_SLEEP_MODE
-    fixed: dict[str, Any] = {"data_parallel_size": 1}  # each engine has a process of its own
+    fixed: dict[str, Any] = {
+        "data_parallel_size": 1,  # each engine has a process of its own
+        "worker_extension_cls": f"{WorkerExtension.__module__}.{WorkerExtension.__name__}",
+    }
     if rank := features.lora_rank:
         defaults["max_lora_rank"] = next((step for step in _LORA_RANKS if step >= rank), rank)
         fixed["enable_lora"] = True
-        fixed["worker_extension_cls"] = f"{AdapterInspection.__module__}.AdapterInspection"
     if spec.processor_args:
         fixed["mm_processor_kwargs"] = given.get("mm_processor_kwargs", {}) | {
             **spec.processor_args

@@ -149,7 +149,8 @@ class Worker:
             modules=dict.fromkeys(name for name in layers if self._takes_lora(name)),
             get_adapter=lambda number: self.adapters[number],
         )
-        self.model_runner = SimpleNamespace(get_model=lambda: SimpleNamespace(lora_manager=manager))
+        model = SimpleNamespace(lora_manager=manager, named_modules=self.network.named_modules)
+        self.model_runner = SimpleNamespace(get_model=lambda: model)
 
     def _takes_lora(self, layer):
         """It stands for a family whose vision tower takes no LoRA, whatever the arguments say."""
