@@ -97,7 +97,7 @@ def write_clip(path: Path, seconds: int, size: tuple[int, int] = (64, 64), rate:
     picture = np.asarray(Image.radial_gradient("L").resize(size).convert("RGB"))
     with av.open(stretch := io.BytesIO(), "w", format="mp4") as container:
         stream = container.add_stream("libx264", rate, {"preset": "veryfast", "sc_threshold": "0"})
-        stream.width, stream.height = size
+        stream.codec_context.width, stream.codec_context.height = size
         for number in range(min(KEYFRAME_EVERY, seconds * rate)):
             container.mux(
                 stream.encode(av.VideoFrame.from_ndarray(np.roll(picture, 8 * number, 1)))

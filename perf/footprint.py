@@ -22,13 +22,15 @@ from pathlib import Path
 
 import fakes
 from PIL import Image
+from smoke import choose_size
 
 import tellback
 from tellback.tasks.options import FrameOptions
 from tellback.utils.media.frames import sample_frames
 from tellback.utils.media.images import check_images
 
-QUESTIONS = 33_027
+ITEMS, QUESTIONS = choose_size((657, 33_027), (8, 40))
+IMAGES = choose_size(2000, 2)
 
 
 def peak_megabytes() -> float:
@@ -133,25 +135,25 @@ CASES = {
     "minute": ("32 frames of a one-minute 720p clip", lambda root: look_at_frames(root, "minute")),
     "hour": ("32 frames of an hour-long 720p clip", lambda root: look_at_frames(root, "hour")),
 }
-CLIP_SECONDS = {"minute": 60, "hour": 3600}
+CLIP_SECONDS = {"minute": choose_size(60, 2), "hour": 3600}
 FINISHED_RUNS = {"again": 1, "compare2": 2, "compare5": 5, "compare10": 10}
 
 
 def prepare(root: Path, cases: list[str]) -> None:
-    data = fakes.write_questions(root / "questions", 657, QUESTIONS)
+    data = fakes.write_questions(root / "questions", ITEMS, QUESTIONS)
     captions = json.loads((data / "captions.json").read_text())
     for index in range(max(FINISHED_RUNS.get(case, 0) for case in cases)):
         own = {name: f"{index} {text}" for name, text in captions.items()}  # so other replies too
         (data / f"captions{index}.json").write_text(json.dumps(own))
         read(root, f"run{index}", f"captions{index}.json")
     if "images" in cases:
-        fakes.write_images(fakes.write_questions(root / "images", 2000, 2000), 2000, 1500)
+        fakes.write_images(fakes.write_questions(root / "images", IMAGES, IMAGES), IMAGES, 1500)
     if "vdc" in cases:
-        fakes.write_open_questions(root / "vdc", 1027, 96_902)
+        fakes.write_open_questions(root / "vdc", *choose_size((1027, 96_902), (4, 20)))
     if {"ratings", "judges", "calibrated"} & set(cases):
-        write_ratings(root / "ratings.csv", 100_000)
+        write_ratings(root / "ratings.csv", choose_size(100_000, 100))
     if {"tsv", "tsv2"} & set(cases):
-        write_tsv(root / "large.tsv", 2_000_000_000)
+        write_tsv(root / "large.tsv", choose_size(2_000_000_000, 2_000_000))
     for case in CLIP_SECONDS.keys() & cases:
         fakes.write_clip(root / f"{case}.mp4", CLIP_SECONDS[case], (1280, 720))
 

@@ -6,8 +6,8 @@ It needs no network. `sweep_workload.py` writes the checkpoints and the question
 a GPU and else tiny.
 
 The cost of a further checkpoint is the mean time from one checkpoint's end to the next one's, in
-each phase: checking its files, captioning, and reading. Its share of the time after the last phase
-is added. The ends are seen from outside, as the times at which files appear. The GPU's busy share
+each phase: checking its files, captioning, and reading. The ends are seen from outside, as the
+times at which files appear. Writing the report counts only in the wall time. The GPU's busy share
 is the mean of the utilisation that nvidia-smi reports ten times a second.
 """
 
@@ -122,8 +122,6 @@ def build_row(name: str, timeline: Timeline, checkpoints: int) -> list[str]:
     if any(len(times) != checkpoints for times in timeline.appeared.values()):
         sys.exit(f"{TITLES[name]} did not write the expected files for each checkpoint.")
     spans = [(times[0], times[-1]) for times in timeline.appeared.values()]
-    last = spans[-1][1]
-    spans.append((last, last + (timeline.end - last) * (checkpoints - 1) / checkpoints))
     by_phase = [(end - start) / (checkpoints - 1) for start, end in spans]
     return [
         TITLES[name],

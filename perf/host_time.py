@@ -14,6 +14,7 @@ from collections import Counter
 
 import timing  # noqa: F401 (it puts `support` on the path)
 import torch
+from smoke import choose_size
 
 from support import packing, tiny
 from tellback.models.packed import attention
@@ -21,7 +22,7 @@ from tellback.models.packed.decode import DecodeRules
 from tellback.models.packed.network import Network
 from tellback.models.packed.scheduler import Sizes
 
-CAPTIONS, PROMPT, STEPS = 64, 2500, 150
+CAPTIONS, PROMPT, STEPS = choose_size((64, 2500, 150), (2, 20, 3))
 spent: Counter[str] = Counter()
 
 

@@ -16,12 +16,14 @@ import time
 from pathlib import Path
 
 import fakes
+from smoke import choose_size
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.data import encqa_rows, write_crai
 from support.server import ChatServer, serving
 
-KILLS, CONCURRENT = 20, 2
+KILLS, LATE_KILLS = choose_size((20, 4), (1, 0))
+CONCURRENT = 2
 
 
 def write_sets(root: Path) -> dict[str, Path]:
@@ -70,13 +72,15 @@ def interrupt(benchmark: str, data: Path, root: Path) -> bool:
         expected = finish(command(benchmark, data, arguments, root / f"{benchmark}-whole"))
         needed, server.seen[:], killed = len(server.seen), [], 0
         line = command(benchmark, data, arguments, root / f"{benchmark}-killed")
-        for number, point in enumerate(sorted(rng.sample(range(1, needed), KILLS - 4)) + [0] * 4):
+        for number, point in enumerate(
+            sorted(rng.sample(range(1, needed), KILLS - LATE_KILLS)) + [0] * LATE_KILLS
+        ):
             kill_at = max(point, len(server.seen) + 1)
             reached.clear()
             with subprocess.Popen(
                 line, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
             ) as run:
-                if number < KILLS - 4:  # among the requests, a moment after one arrives
+                if number < KILLS - LATE_KILLS:  # among the requests, a moment after one arrives
                     while run.poll() is None and not reached.wait(0.01):
                         pass
                     time.sleep(rng.uniform(0, 0.004))
@@ -94,7 +98,7 @@ def interrupt(benchmark: str, data: Path, root: Path) -> bool:
 
 
 def time_dead_servers(data: Path, root: Path) -> None:
-    for kind in ("refuses connections", "never answers"):
+    for kind in ("refuses connections", "never answers")[: choose_size(2, 1)]:
         with socket.socket() as port:
             port.bind(("127.0.0.1", 0))
             if kind == "never answers":
@@ -110,6 +114,8 @@ def time_dead_servers(data: Path, root: Path) -> None:
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         sets = write_sets(Path(scratch))
-        outcomes = [interrupt(name, data, Path(scratch)) for name, data in sets.items()]
+        outcomes = [
+            interrupt(name, sets[name], Path(scratch)) for name in choose_size(sets, ["encqa"])
+        ]
         time_dead_servers(sets["encqa"], Path(scratch))
     sys.exit(not all(outcomes))

@@ -42,7 +42,7 @@ PHOTOGRAPHS = {
 }
 
 
-def main(data: Path, folder: Path, reader_args: str, checker_args: str | None) -> None:
+def main(data: Path, folder: Path, reader: str, reader_args: str, checker_args: str | None) -> None:
     true = json.loads((data / "captionqa/captions.json").read_text())
     lines = (data / "captionqa/questions.jsonl").read_text().splitlines()
     images = {
@@ -65,7 +65,7 @@ def main(data: Path, folder: Path, reader_args: str, checker_args: str | None) -
         by_id = dict(zip(PHOTOGRAPHS, captions, strict=True))
         (folder / f"{kind}.json").write_text(json.dumps(by_id))
     files = [folder / f"{kind}.json" for kind in kinds]
-    models = {"reader_args": reader_args, "checker_args": checker_args}
+    models = {"reader": reader, "reader_args": reader_args, "checker_args": checker_args}
     if checker_args:
         models["checker_processor_args"] = "do_image_splitting=False"
     swept = tellback.run("claims", data=rows, captions=files, output_path=folder / "runs", **models)
@@ -82,6 +82,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("folder", type=Path)
+    parser.add_argument("--reader", default="hf")
     parser.add_argument("--reader_args", default="pretrained=HuggingFaceTB/SmolLM3-3B")
     parser.add_argument("--checker_args", help="a SmolVLM model, as in pretrained=NAME")
     main(**vars(parser.parse_args()))

@@ -20,6 +20,7 @@ import fakes
 import numpy as np
 from numpy.typing import NDArray
 from scipy.special import ndtri
+from smoke import choose_size
 
 import tellback
 from tellback.analysis.contest import Contest, round_sizes
@@ -41,7 +42,7 @@ class Case:
 
 
 CASES = [
-    Case("13 spread out, 10,000 items", SPREAD, 10_000),
+    Case("13 spread out, 10,000 items", SPREAD, choose_size(10_000, 100)),
     Case("13 spread out, 657 images of 13", SPREAD, 657, 13, 0.2),
     Case("13 equal, 10,000 items", [0.5] * 13, 10_000),
     Case("13 equal, 657 images of 13", [0.5] * 13, 657, 13, 0.2),

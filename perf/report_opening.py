@@ -10,12 +10,15 @@ from pathlib import Path
 
 import fakes
 from playwright.sync_api import sync_playwright
+from smoke import choose_size
 
 import tellback
 
+IMAGES, QUESTIONS = choose_size((657, 33_027), (4, 8))
+
 with tempfile.TemporaryDirectory() as scratch, sync_playwright() as playwright:
-    data = fakes.write_questions(Path(scratch), 657, 33_027)
-    fakes.write_images(data, 657, 512)
+    data = fakes.write_questions(Path(scratch), IMAGES, QUESTIONS)
+    fakes.write_images(data, IMAGES, 512)
     given = {"data": data, "captions": data / "captions.json", "output_path": data / "run"}
     report = Path(tellback.run("captionqa", reader=fakes.FakeModel(), **given)["files"]["report"])
     page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()

@@ -26,6 +26,7 @@ import torch
 import transformers
 from more_itertools import map_reduce
 from PIL import Image
+from smoke import choose_size
 from timing import Timed, Work, in_turns, load
 from vllm_baseline import Job, vllm_ready
 
@@ -34,15 +35,21 @@ from tellback.models.packed.tree import PrefixTree
 from tellback.utils.files.given import rows_file
 
 READER, VLM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"
-LIST_TOKENS = 256  # so small a reader often never ends a list
-MATRIX = (1024, 576, 3072)
+LIST_TOKENS = choose_size(256, 8)  # so small a reader often never ends a list
+CAPTION_TOKENS = choose_size(1024, 4)
+MATRIX = (choose_size(1024, 8), 576, 3072)
 # About the reader's size, with each family's own mix of layers.
-SIZE = {"hidden_size": 576, "intermediate_size": 1536, "head_dim": 64}
+SIZE = {"hidden_size": choose_size(576, 36), "intermediate_size": choose_size(1536, 32)}
+SIZE |= {"head_dim": choose_size(64, 8)}
 SIZE |= {"num_attention_heads": 9, "num_key_value_heads": 3}
 FAMILIES = {
-    "gemma3_text": {"num_hidden_layers": 30, "sliding_window": 128, "query_pre_attn_scalar": 64},
+    "gemma3_text": {
+        "num_hidden_layers": choose_size(30, 1),
+        "sliding_window": 128,
+        "query_pre_attn_scalar": 64,
+    },
     "qwen3_5_text": {
-        "num_hidden_layers": 20,
+        "num_hidden_layers": choose_size(20, 4),
         "linear_num_key_heads": 8,
         "linear_num_value_heads": 8,
     },
@@ -155,7 +162,7 @@ def time_reader(given: argparse.Namespace) -> None:
 
 
 def time_families(given: argparse.Namespace) -> None:
-    tokenizer = transformers.AutoTokenizer.from_pretrained(READER)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(given.reader)
     ids = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("eos", "pad")}
     common = SIZE | ids | {"vocab_size": len(tokenizer), "tie_word_embeddings": False}
     for family, sizes in FAMILIES.items():
@@ -164,13 +171,13 @@ def time_families(given: argparse.Namespace) -> None:
         with tempfile.TemporaryDirectory() as folder:
             transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
             tokenizer.save_pretrained(folder)
-            work = questions(folder, given)
+            work = questions(folder, given).first(choose_size(None, 4))
             name = f"Random {family}, {work.lm.model.num_parameters() / 1e6:.0f}M"
             against_stock(name, work, given.sizes, given.trial, given.repeats)
 
 
 def unsplit_vlm(given: argparse.Namespace) -> object:
-    lm = load(VLM, given.dtype, given.device, sees=True)
+    lm = load(given.vlm, given.dtype, given.device, sees=True)
     lm.processor.image_processor.do_image_splitting = False
     return lm
 
@@ -188,6 +195,7 @@ def time_captions(given: argparse.Namespace) -> None:
                 rows.append({"id": f"nat_{len(rows)}", "images": [name], "questions": [asked]})
         Path(root, "questions.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
         work = Work.of(unsplit_vlm(given), "captionqa_caption", data=root)
+        work = work.but(max_gen_toks=CAPTION_TOKENS)
         _, replies = against_stock("Captions", work, given.sizes, len(rows), given.repeats)
     lengths = sorted(reply.tokens[1] for reply in replies)
     print(f"  They have {lengths[0]} to {lengths[-1]} tokens, and {sum(lengths)} in all.")
@@ -227,6 +235,7 @@ if __name__ == "__main__":
     add("work", choices=works)
     add("data", type=Path)
     add("--reader", default=READER)
+    add("--vlm", default=VLM, help="a model of the SmolVLM family")
     add("--dtype", default="float32")
     add("--device", default="cpu")
     add("--repeats", type=int, default=3)

@@ -55,7 +55,7 @@ class Work:
     def but(self, **settings: object) -> "Work":
         return replace(self, settings=self.settings | settings)
 
-    def first(self, count: int) -> "Work":
+    def first(self, count: int | None) -> "Work":
         return replace(self, requests=self.requests[:count])
 
     def stock(self, size: int) -> Timed:

@@ -86,7 +86,7 @@ def forms(clause: str, question: str) -> dict[str, str]:
     }
 
 
-def main(data: Path, folder: Path, reader_args: str) -> None:
+def main(data: Path, folder: Path, reader: str, reader_args: str) -> None:
     rows = [
         {"id": name, "claim": text, "category": f"{form}: {right}"}
         for name, claims in CLAIMS.items()
@@ -95,7 +95,12 @@ def main(data: Path, folder: Path, reader_args: str) -> None:
     ]
     captions = data / "captionqa/captions.json"
     tellback.run(
-        "claims", data=rows, captions=captions, reader_args=reader_args, output_path=folder
+        "claims",
+        data=rows,
+        captions=captions,
+        reader=reader,
+        reader_args=reader_args,
+        output_path=folder,
     )
     items = tellback.items(folder)
     for kind in sorted({item["category"] for item in items}):
@@ -106,5 +111,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("folder", type=Path)
+    parser.add_argument("--reader", default="hf")
     parser.add_argument("--reader_args", default="pretrained=HuggingFaceTB/SmolLM3-3B")
     main(**vars(parser.parse_args()))

@@ -1,6 +1,8 @@
+import re
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
 from pathlib import Path
 
@@ -35,3 +37,11 @@ def test_the_wheel_holds_every_file_of_the_tree(tmp_path):
     assert done.returncode == 0, done.stderr
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         assert {name for name in wheel.namelist() if ".dist-info/" not in name} == expected
+
+
+def test_every_dependency_has_a_test_on_the_newest_python():
+    project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
+    required = {re.match(r"[\w.-]+", line)[0] for line in project["dependencies"]}
+    lines = (REPOSITORY / "tests/library_tests.txt").read_text().splitlines()
+    tested = {name for line in lines for name in line.partition("  # ")[2].split()}
+    assert required - tested == set()

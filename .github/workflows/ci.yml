@@ -11,12 +11,19 @@ permissions:
 jobs:
   check:
     runs-on: ubuntu-latest
-    timeout-minutes: 30
+    timeout-minutes: 40
+    strategy:
+      fail-fast: false
+      matrix:
+        python: ["3.11", "3.13"]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          # The last one is the default. .ci/newest always uses 3.13.
+          python-version: |
+            3.13
+            ${{ matrix.python }}
       - uses: actions/cache@v4
         with:
           path: ~/.cache/huggingface/hub

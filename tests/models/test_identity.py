@@ -120,10 +120,10 @@ def test_a_checkpoint_that_is_rewritten_meanwhile_is_not_filed_as_the_old(
         last = shutil.copytree(qwen, tmp_path / f"out/checkpoint-{step}")
     load = loading._harness_model
 
-    def while_the_trainer_writes(spec, scratch):
+    def while_the_trainer_writes(spec):
         if spec.name.endswith(during):
             rewrite(last / WEIGHTS, lambda old: {name: -tensor for name, tensor in old.items()})
-        return load(spec, scratch)
+        return load(spec)
 
     monkeypatch.setattr(loading, "_harness_model", while_the_trainer_writes)
     failed = captioner.run(tmp_path / "out/checkpoint-*")["failed"]

@@ -5,14 +5,16 @@ import os
 import re
 import subprocess
 import sys
+from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 from lm_eval.api.registry import get_model
 from safetensors.torch import load_file, save_file
 
 import tellback
-from support import command, entry_of, plain, replies_of, tiny
+from support import command, entry_of, plain, racing, replies_of, tiny
 from support.checkpoints import ADAPTER_WEIGHTS, WEIGHTS, drop, edit, rename, saved, with_lora
 from support.clips import write_set
 from support.models import stock
@@ -313,3 +315,26 @@ def test_a_rating_is_the_same_mean_as_on_the_packed_path(events, tmp_path):
     packed = list(map(float, ratings("hf-multimodal", "dtype=float32")))
     assert list(map(float, ratings("vllm-vlm", ENGINE))) == pytest.approx(packed, abs=1e-3)
     assert all(1 < mean < 5 and mean % 1 for mean in packed)
+
+
+@with_the_stand_in
+@pytest.mark.parametrize(("room", "most_in_flight"), [(10_000, 300), (40, 48), (0, 8)])
+def test_the_images_in_flight_follow_memory(
+    events, vlm, tmp_path, monkeypatch, room, most_in_flight
+):
+    """Each request in flight takes one unit, and half of the memory is left to others."""
+    lm = get_model("vllm-vlm")(str(vlm), max_num_seqs=1024)
+    queue = lm.model.llm_engine._queue
+    free = lambda: SimpleNamespace(available=2 * room - len(queue))  # noqa: E731
+    monkeypatch.setattr(psutil, "virtual_memory", free)
+    sizes, step = [], lm.model.llm_engine.step
+
+    def step_slowly():
+        """Nothing finishes for as long as requests keep coming."""
+        sizes.append(len(queue))
+        return step() if len(queue) in sizes[:-1] else []
+
+    monkeypatch.setattr(lm.model.llm_engine, "step", step_slowly)
+    given = {"data": racing.write_set(tmp_path / "photos", 300), "gen_kwargs": "max_gen_toks=1"}
+    assert tellback.run("captionqa_caption", model=lm, **given)["n"] == 300
+    assert max(sizes) == most_in_flight

@@ -79,6 +79,18 @@ def test_a_sweep_starts_one_engine_for_each_architecture(events, models, caption
         for name in names
     }
     assert 0 < loading["b"] < loading["a"]
+    shutil.copytree(models / "b", tmp_path / "c")
+    edit(shutil.copytree(models / "b", tmp_path / "d") / "generation_config.json", top_k=3)
+    estimate = tellback.run(
+        "captionqa_caption",
+        model="vllm-vlm",
+        model_args=[f"pretrained={tmp_path / name},{ENGINE}" for name in "cd"],
+        **{"data": captionqa, "output_path": tmp_path / "sweep", "dry_run": True},
+    )
+    assert [stage["load_seconds"] for stage in estimate["stages"]] == [
+        max(loading["a"], loading["other"]),
+        max(loading["b"], loading["a_again"]),
+    ]
     if events:
         first, second, _ = events("built")
         assert len(events("reloaded")) == 2

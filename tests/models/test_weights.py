@@ -435,3 +435,43 @@ def test_a_sound_checkpoint_is_packed_without_a_note(captioner, captionqa, tmp_p
             )
         assert entry_of(captioner.folder, result["task"])["replies"]["paths"] == ["packed"]
         assert not {"fell_back", "base_model"} & {note["kind"] for note in result["typed_notes"]}
+
+
+def test_kernels_are_downloaded_only_if_the_user_asks(captioner, qwen, monkeypatch):
+    """On a GPU, transformers would fetch them from the hub."""
+    asked = []
+    monkeypatch.setattr(
+        transformers.PreTrainedModel,
+        "set_use_kernels",
+        lambda model, use_kernels, *_, **__: asked.append(use_kernels),
+        raising=False,
+    )
+    monkeypatch.delenv("USE_HUB_KERNELS", raising=False)
+    captioner.run(qwen)
+    assert set(asked) == {False}
+    captioner.run(f"{qwen},use_kernels=True")
+    assert asked[-1] is True
+    record = captioner.record
+    assert (record["model"]["args"]["use_kernels"], record["replies"]["sent"]) == (True, 3)
+
+
+@pytest.mark.parametrize(
+    ("settings", "package"),
+    [
+        ({"quant_method": "awq", "bits": 4}, "gptqmodel"),
+        ({"quant_method": "gptq", "bits": 4}, "optimum"),
+        ({"quant_method": "bitsandbytes", "load_in_4bit": True}, "bitsandbytes"),
+        ({"quant_method": "compressed-tensors"}, "compressed_tensors"),
+    ],
+)
+def test_a_readers_quantisation_package_is_missed_before_any_caption(
+    captioner, qwen, captionqa, tmp_path, settings, package
+):
+    if find_spec(package):
+        pytest.skip(f"{package} is installed")
+    reader = tiny.text_model(tmp_path / "reader", "qwen2")
+    edit(reader / "config.json", quantization_config=settings)
+    given = {"model_args": f"pretrained={qwen}", "reader_args": f"pretrained={reader}"}
+    with pytest.raises(tellback.InputError, match=package.replace("_", ".")):
+        tellback.run("captionqa", data=captionqa, **given)
+    assert captioner.loads == []

@@ -1,13 +1,14 @@
 """Tiny random checkpoints of real families. Nothing is downloaded for them."""
 
-import re
-from functools import cache
-from pydoc_data.topics import topics
+from pathlib import Path
 
 import tokenizers
 import torch
 import transformers
 
+# A byte-level BPE of 2,000 tokens, learnt from the help texts of Python 3.11 without their digits.
+# It is stored, because each version of Python would give other tokens and so other replies.
+_TOKENIZER = Path(__file__).with_name("tiny_tokenizer.json")
 TEXT = {
     "hidden_size": 32,
     "intermediate_size": 48,
@@ -77,19 +78,9 @@ _TOWER = {
 }
 
 
-@cache
-def _vocabulary():
-    """Learnt from the English that comes with Python."""
-    learner = tokenizers.ByteLevelBPETokenizer()
-    special = ["<unk>", "<s>", "</s>", "<pad>", "<image>", "<video>", *QWEN_TOKENS]
-    texts = [re.sub(r"\d", "", text) for text in topics.values()]  # each digit stays a token
-    learner.train_from_iterator(texts, 2000, show_progress=False, special_tokens=special)
-    return learner.to_str()
-
-
 def tokenizer_and_sizes(named_tokens=None):
     tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizers.Tokenizer.from_str(_vocabulary()),
+        tokenizer_object=tokenizers.Tokenizer.from_file(str(_TOKENIZER)),
         **{"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>", "unk_token": "<unk>"},
         extra_special_tokens=named_tokens or {},
         chat_template=TEMPLATE,

@@ -6,7 +6,7 @@ from PIL import Image
 
 from support.clips import nearest_primary, write_clip
 from support.data import BLUE, RED
-from tellback import InputError
+from tellback import InputError, RunError
 from tellback.utils.media.clips import Sampling
 from tellback.utils.media.frames import sample_frames
 from tellback.utils.media.images import check_images
@@ -91,3 +91,13 @@ def test_files_that_hold_no_whole_clip_are_named(tmp_path):
     for name in ("none.mp4", "cut.mkv", "notes.txt", "list.mp4", "absent.mp4"):
         with pytest.raises(InputError, match=f"{name}: "):
             check_images(sample_frames(tmp_path / name, Sampling(8)))
+
+
+def test_a_fault_of_the_library_is_not_blamed_on_the_file(tmp_path, monkeypatch):
+    def refuse(*_, **__):
+        raise TypeError("open() got an unexpected keyword argument")
+
+    (clip := tmp_path / "sound.mp4").touch()
+    monkeypatch.setattr("av.open", refuse)
+    with pytest.raises(RunError, match=r"PyAV .* failed"):
+        sample_frames(clip, Sampling(2))

@@ -79,11 +79,11 @@ def opened(path: Path) -> Iterator[tuple[Any, Any]]:
             stream: Any = container.streams.best("video")
             if stream is None or stream.codec_context is None:
                 raise InputError(f"{path}: holds no video frames. Replace the file.")
-            if stream.width * stream.height > limits.IMAGE_PIXELS:
+            if stream.codec_context.width * stream.codec_context.height > limits.IMAGE_PIXELS:
                 raise InputError(
                     f"{path}: has more than {limits.IMAGE_PIXELS:,} pixels. Scale it down."
                 )
-            stream.thread_type = "AUTO"
+            stream.codec_context.thread_type = "AUTO"
             yield container, stream
     except InputError:
         raise

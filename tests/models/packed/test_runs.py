@@ -290,7 +290,7 @@ def test_windows_of_uneven_sizes_in_qwens_tower(tmp_path):
     from transformers import AutoModelForImageTextToText, AutoProcessor
 
     folder, rng = tiny.vision_model(tmp_path / "model", "qwen2_5_vl"), random.Random(0)
-    model = AutoModelForImageTextToText.from_pretrained(folder).to(DEVICE)
+    model = AutoModelForImageTextToText.from_pretrained(folder, use_kernels=False).to(DEVICE)
     sizes = [(308, 140), (56, 476), (504, 392)]
     images = [Image.frombytes("RGB", (w, h), rng.randbytes(3 * w * h)) for w, h in sizes]
     pixels = AutoProcessor.from_pretrained(folder).image_processor(images, return_tensors="pt")
@@ -327,7 +327,7 @@ def test_the_expected_rating_follows_the_models_probabilities(run, photos, tmp_p
     ]
     processor, model = (
         AutoProcessor.from_pretrained(folder),
-        AutoModelForImageTextToText.from_pretrained(folder),
+        AutoModelForImageTextToText.from_pretrained(folder, use_kernels=False),
     )
 
     def following(opening):

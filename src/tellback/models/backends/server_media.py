@@ -129,11 +129,12 @@ def _as_mp4(frames: Sequence[Image.Image], times: Times, quality: int) -> bytes:
     with av.open(content := io.BytesIO(), "w", format="mp4") as container:
         options = {"crf": str(quality), "preset": "veryfast", "bf": "0"}
         stream: Any = container.add_stream("libx264", rate, options)
-        stream.width, stream.height = (max(2, side - side % 2) for side in frames[0].size)
-        stream.time_base = stream.codec_context.time_base = _TICK
+        encoder = stream.codec_context
+        encoder.width, encoder.height = size = [max(2, side - side % 2) for side in frames[0].size]
+        stream.time_base = encoder.time_base = _TICK
         packets = []
         for image, start in zip(frames, bounds, strict=False):
-            frame: Any = av.VideoFrame.from_image(image.resize((stream.width, stream.height)))  # type: ignore[no-untyped-call]
+            frame: Any = av.VideoFrame.from_image(image.resize(size))  # type: ignore[no-untyped-call]
             frame.pts, frame.time_base = start, _TICK
             packets += stream.encode(frame)
         for packet in [*packets, *stream.encode()]:
