@@ -359,4 +359,7 @@ def test_only_checkpoints_that_an_engine_cannot_tell_apart_share_it(events, mode
     others = [key(add_token), key(change_image_size), key(change_rope), key(dtype="bfloat16")]
     others += [key(lambda folder: edit(folder / "config.json", dtype="bfloat16"))]
     others += [key(quantization="fp8"), key(max_model_len=99), key(None, {"max_pixels": 6272})]
+    for dtype in ("int8", "fp8"):
+        settings = {"quantization_config": {"quant_method": "quark", "weight": {"dtype": dtype}}}
+        others.append(key(lambda folder, given=settings: edit(folder / "config.json", **given)))
     assert len({usual, *others}) == 1 + len(others)

@@ -78,7 +78,10 @@ def build_engine_key(spec: "ModelSpec") -> str:
     )
 
 
-def _drop_ignored(config: Any) -> Any:
-    if not isinstance(config, dict):
-        return config
-    return {str(k): _drop_ignored(value) for k, value in config.items() if k not in _IGNORED_CONFIG}
+def _drop_ignored(config: dict[str, Any]) -> dict[str, Any]:
+    """Also cleans the configurations of the model's parts, but not `quantization_config`."""
+    kept = {name: value for name, value in config.items() if name not in _IGNORED_CONFIG}
+    for name, value in kept.items():
+        if isinstance(value, dict) and "model_type" in value:
+            kept[name] = _drop_ignored(value)
+    return kept
