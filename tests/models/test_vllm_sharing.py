@@ -1,6 +1,7 @@
 """One vLLM engine serves many checkpoints, and each reply is still its own checkpoint's."""
 
 import json
+import logging
 import os
 import shutil
 import subprocess
@@ -15,6 +16,7 @@ import tellback
 from support import REPOSITORY, command, entry_of, plain, racing, read_lines, replies_of, tiny
 from support.checkpoints import WEIGHTS, edit, saved, shaken, with_lora
 from support.clips import write_set
+from support.trainer import train
 from support.vllm import ENGINE, IS_INSTALLED, with_the_stand_in
 from tellback.models.spec import ModelSpec
 from tellback.workers import gpus
@@ -207,8 +209,8 @@ def test_a_weight_that_a_reload_would_keep_gets_a_new_engine(events, models, cap
     first = shutil.copytree(models / "a", tmp_path / "first")
     scale = {"model.layers.0.self_attn.k_scale": torch.ones(())}
     save_file(load_file(models / "a" / WEIGHTS) | scale, first / WEIGHTS, {"format": "pt"})
-    assert caption([first, models / "b"])[1] == {}
-    assert (len(events("built")), events("reloaded")) == (2, [])
+    assert caption([models / "a", first, models / "b"])[1] == {}
+    assert (len(events("built")), len(events("reloaded"))) == (2, 1)
 
 
 @with_the_stand_in
@@ -355,6 +357,10 @@ def test_only_checkpoints_that_an_engine_cannot_tell_apart_share_it(events, mode
         saved(folder, config)
 
     usual = ModelSpec("vllm-vlm", {"pretrained": str(models / "a")}).engine_key
+    trained = train(models / "a", tmp_path / "trained", lora=False) / "checkpoint-5"
+    edit(trained / "config.json", pad_token_id=2, bos_token_id=None)  # given a tokenizer, it does
+    args = {"pretrained": str(trained), "processor": str(models / "a")}
+    assert ModelSpec("vllm-vlm", args).engine_key == usual
     assert {key(), key(save_as_a_trainer_does), key(enable_thinking=False)} == {usual}
     others = [key(add_token), key(change_image_size), key(change_rope), key(dtype="bfloat16")]
     others += [key(lambda folder: edit(folder / "config.json", dtype="bfloat16"))]
@@ -363,3 +369,42 @@ def test_only_checkpoints_that_an_engine_cannot_tell_apart_share_it(events, mode
         settings = {"quantization_config": {"quant_method": "quark", "weight": {"dtype": dtype}}}
         others.append(key(lambda folder, given=settings: edit(folder / "config.json", **given)))
     assert len({usual, *others}) == 1 + len(others)
+    offloading = ModelSpec("vllm-vlm", {"pretrained": str(models / "a"), "kv_offloading_size": 4})
+    assert offloading.engine_key != key(kv_offloading_size=4)
+
+
+@with_the_stand_in
+def test_a_checkpoint_that_is_rewritten_meanwhile_costs_no_engine(
+    events, models, captionqa, tmp_path, caplog
+):
+    doomed = shutil.copytree(models / "b", tmp_path / "doomed")
+
+    class Trainer(logging.Handler):
+        def emit(self, record):
+            if STARTED in record.getMessage():
+                shutil.copyfile(models / "a" / WEIGHTS, doomed / WEIGHTS)
+
+    caplog.set_level("INFO")
+    logging.getLogger("tellback").addHandler(trainer := Trainer())
+    try:
+        swept = tellback.run(
+            "captionqa_caption",
+            model="vllm-vlm",
+            model_args=[f"pretrained={folder}" for folder in (models / "a", doomed, models / "b")],
+            **{"data": captionqa, "gen_kwargs": SHORT, "output_path": tmp_path / "sweep"},
+        )
+    finally:
+        logging.getLogger("tellback").removeHandler(trainer)
+    assert "has changed" in swept["failed"]["doomed"]
+    assert replies_of(swept["runs"][1]) == captions_of(models / "b", captionqa)
+    assert caplog.text.count(STARTED) == 1
+
+
+@with_the_stand_in
+@pytest.mark.timeout(120)
+def test_a_killed_process_is_noticed_although_its_fork_lives_on(
+    events, models, caption, monkeypatch
+):
+    monkeypatch.setenv("VLLM_STAND_IN_FAILS", "killed")
+    with pytest.raises(tellback.RunError, match="died"):
+        caption([models / "a"])

@@ -14,7 +14,7 @@ from tellback.workers.job import Outlook, features_for
 
 @dataclass
 class Agenda:
-    """Without `add`, it knows of no further work, and each engine is started for one job."""
+    """Tracks which vLLM engines a command still needs, and with which features."""
 
     is_race: bool = False
     _features: dict[str, EngineFeatures] = field(default_factory=dict)  # by engine key
@@ -39,7 +39,9 @@ class Agenda:
         """Notes that the model is now in use, and returns what its worker should know."""
         key = spec.engine_key
         self._used.add(key)
-        self._waiting.pop(key, None)
+        if key in self._waiting:  # any before it have failed, or had all their replies stored
+            position = list(self._waiting).index(key)
+            self._waiting = dict(list(self._waiting.items())[position + 1 :])
         return Outlook(
             features=self._features.get(key, EngineFeatures()),
             next_model=next(iter(self._waiting.values()), None),

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from tellback.models.backends.vllm_sharing import EngineFeatures
+from tellback.models.checkpoint.sources import CheckpointChangedError
 from tellback.models.reply import Batch
 from tellback.models.spec import ModelSpec
 from tellback.utils.errors import InputError
@@ -17,7 +18,7 @@ _SECONDS_TO_CANCEL = 30
 
 
 class EngineGroup:
-    """Its processes start with it. Their engines start only with `start`."""
+    """The constructor spawns the processes, and `start` builds an engine in each."""
 
     def __init__(self, spec: ModelSpec, assigned_gpus: Sequence[Sequence[str] | None]) -> None:
         self._processes = [VllmProcess(assigned) for assigned in assigned_gpus]
@@ -80,7 +81,7 @@ class EngineGroup:
             calls = [pool.submit(process.call, method, *arguments) for process in self._processes]
             try:
                 return [call.result() for call in calls][0]  # noqa: RUF015 (any of them may raise)
-            except InputError:
+            except (InputError, CheckpointChangedError):
                 raise
             except BaseException:
                 self.release()

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from tellback.models.backends.vllm_sharing import EngineFeatures
+from tellback.models.checkpoint.sources import CheckpointChangedError
 from tellback.models.spec import ModelSpec
 from tellback.utils.errors import InputError, RunError, TellbackError
 from tellback.utils.memory import available_memory
@@ -15,7 +16,7 @@ from tellback.workers.job import Job
 
 logger = logging.getLogger(__name__)
 
-_MOST_OF_A_GPU = 0.95  # that the shares of the engines on it may add up to
+_MAX_GPU_UTILIZATION = 0.95  # of all the engines that are awake on one GPU
 _MEMORY_MARGIN = 2  # weights are put into main memory only if this many times their size is free
 
 
@@ -23,8 +24,8 @@ class EnginePool:
     def __init__(self) -> None:
         self._running: dict[str, EngineGroup] = {}  # by engine key
         self._next: EngineGroup | None = None  # has done its imports, and waits for its turn
-        # Set once an engine could start only alone, and with no more features than its job needs.
-        self._is_constrained = False
+        self._may_keep_engines = True  # until one cannot start or wake up beside the others
+        self._without_extras: set[str] = set()  # keys whose engines needed the fallback to start
 
     def load(self, job: Job) -> EngineGroup:
         """Returns engines that serve the job's checkpoint. Running ones are reused if possible."""
@@ -34,10 +35,12 @@ class EnginePool:
         if group and group.is_alive and group.features.includes(job.features):
             try:
                 group.switch(spec)
+            except CheckpointChangedError:
+                raise
             except RunError as error:
                 logger.warning("Starting a new engine for %s, because %s", spec.name, error)
                 if group.is_asleep:  # it could not wake up beside the other engines
-                    self._is_constrained = True
+                    self._may_keep_engines = False
                     self.make_room(job)
             else:
                 return group
@@ -49,7 +52,7 @@ class EnginePool:
     def make_room(self, job: Job) -> None:
         """Ends the engines of other models. In a race they stay, asleep if they must give way."""
         others = {k: group for k, group in self._running.items() if k != job.spec.engine_key}
-        if not job.outlook.keeps_engines or self._is_constrained:
+        if not (job.outlook.keeps_engines and self._may_keep_engines):
             for key in others:
                 self._end(key)
             return
@@ -72,27 +75,34 @@ class EnginePool:
             self._end(key)
         if self._next is not None:
             self._next.release()
-        self._next, self._is_constrained = None, False
+        self._next, self._may_keep_engines, self._without_extras = None, True, set()
 
     def _start_with_fallback(self, job: Job) -> EngineGroup:
-        """Starts an engine that can also serve the command's other checkpoints and stages. If that
-        fails, starts one for this job alone, so that no checkpoint fails because of another."""
-        spec, wanted = job.spec, job.features
-        if not self._is_constrained:
-            # Asleep, an engine on Ray would still hold its GPUs in Ray's books.
+        """Starts an engine with two extras: LoRA for the command's other checkpoints, and sleep
+        mode in a race. If that fails, starts one without them and with the GPUs to itself, so that
+        no checkpoint fails because of another."""
+        spec, shared = job.spec, job.features.merge(job.outlook.features)
+        needed = wanted = replace(shared, lora_rank=job.features.lora_rank)
+        if spec.engine_key not in self._without_extras:
+            # Ray does not give the GPUs of a sleeping engine to another.
             on_ray = spec.args.get("distributed_executor_backend") == "ray"
-            sleep_mode = job.outlook.keeps_engines and not on_ray
-            wanted = replace(wanted.merge(job.outlook.features), sleep_mode=sleep_mode)
+            sleep_mode = job.outlook.keeps_engines and self._may_keep_engines and not on_ray
+            wanted = replace(shared, sleep_mode=sleep_mode)
         try:
             return self._start(spec, wanted)
+        except CheckpointChangedError:
+            raise
         except TellbackError as error:
-            if wanted == job.features and not self._running:
+            if wanted == needed and not self._running:
                 raise
             logger.warning("%s Trying again with an engine for %s alone.", error, spec.name)
+        had_neighbours = bool(self._running)
         for key in list(self._running):
             self._end(key)
-        group = self._start(spec, job.features)
-        self._is_constrained = True
+        group = self._start(spec, needed)
+        self._without_extras.add(spec.engine_key)
+        if had_neighbours:
+            self._may_keep_engines = False
         return group
 
     def _start(self, spec: ModelSpec, features: EngineFeatures) -> EngineGroup:
@@ -121,7 +131,9 @@ class EnginePool:
         for key, other in self._running.items():
             if key != spec.engine_key and not other.is_asleep:
                 taken.update(other.gpu_shares)
-        return any(taken[gpu] > _MOST_OF_A_GPU for gpu in wanted.keys() & group.gpu_shares.keys())
+        return any(
+            taken[gpu] > _MAX_GPU_UTILIZATION for gpu in wanted.keys() & group.gpu_shares.keys()
+        )
 
     def _suspend(self, key: str) -> None:
         """Puts engines to sleep. Ends them if they lack sleep mode, or main memory is short."""

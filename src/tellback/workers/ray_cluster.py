@@ -1,4 +1,4 @@
-"""Workers on a Ray cluster. Images travel as pixels, so no shared disk is needed."""
+"""Workers on a Ray cluster. Images travel as pixels, so only checkpoints need a shared disk."""
 
 import logging
 import os
@@ -66,6 +66,8 @@ class _RayWorker:
             yield from self._get(self._actor.load.remote(pickle.dumps(job)))
             yield from self._get(self._actor.answer.remote())
         except self._ray.exceptions.GetTimeoutError:
+            self._ray.kill(self._actor)  # or the next job would wait for it for ever
+            self._actor = None
             raise RunError(f"The cluster has no room for {self._needs}. Lower --workers.") from None
         except self._ray.exceptions.RayError as error:
             self.release()

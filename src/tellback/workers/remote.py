@@ -28,7 +28,7 @@ def serve(connection: Connection, worker: Worker, who: str, target_of_calls: obj
                 worker.release()
             elif isinstance(message, _Call):
                 _call(connection, target_of_calls, message, who)
-            elif message != _CANCEL:  # whose job has ended by now
+            elif message != _CANCEL:  # a late cancel is ignored, since its job has ended
                 _answer(connection, worker, message, who)
     except (EOFError, ConnectionError):
         return False

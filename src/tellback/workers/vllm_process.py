@@ -30,7 +30,7 @@ from tellback.workers.remote import RemoteWorker, serve
 _SECONDS_TO_END = 20
 _STANDARD_ERROR = 2
 # With these, vLLM's own process group would try to join the launcher's.
-_OF_A_LAUNCHER = ("TORCHELASTIC_", "MASTER_", "GROUP_", "ROLE_")
+_LAUNCHER_PREFIXES = ("TORCHELASTIC_", "MASTER_", "GROUP_", "ROLE_")
 
 
 class VllmProcess:
@@ -38,7 +38,7 @@ class VllmProcess:
 
     def __init__(self, assigned_gpus: Sequence[str] | None) -> None:
         ours, theirs = Pipe()
-        variables = {k: v for k, v in os.environ.items() if not k.startswith(_OF_A_LAUNCHER)}
+        variables = {k: v for k, v in os.environ.items() if not k.startswith(_LAUNCHER_PREFIXES)}
         if assigned_gpus:
             variables[gpus.VISIBLE] = ",".join(assigned_gpus)
         with theirs:
@@ -108,7 +108,10 @@ def _end_with_parent(parent: int) -> None:
 
 
 def main(descriptor: int) -> None:
+    # If vLLM's own processes kept the connection open, the parent could not see this one die.
+    connection = Connection(descriptor)
     os.set_inheritable(descriptor, False)
+    os.register_at_fork(after_in_child=connection.close)
     log_to_standard_error()
     threading.Thread(target=_end_with_parent, args=[os.getppid()], daemon=True).start()
     # These imports take many seconds, which can pass while another model is still working.
@@ -118,4 +121,4 @@ def main(descriptor: int) -> None:
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # vLLM then stops its processes itself
     slot = VllmSlot()
-    serve(Connection(descriptor), InProcessWorker(slot), "vLLM", target_of_calls=slot)
+    serve(connection, InProcessWorker(slot), "vLLM", target_of_calls=slot)

@@ -18,7 +18,8 @@ from tellback.utils.errors import InputError
 from tellback.utils.memory import available_memory
 
 _MOST_IMAGES = 2048  # in flight, which is twice the requests that vLLM runs at once on an H100
-_ADDED_IN_A_STEP, _ADDED_WITH_IMAGES = 256, 8  # so that finished replies are stored meanwhile
+# Only so many are added between two steps, so that finished replies are stored meanwhile.
+_TEXT_REQUESTS_PER_STEP, _IMAGE_REQUESTS_PER_STEP = 256, 8
 _DECODING_THREADS = 4
 Prompt = dict[str, Any]  # as vLLM takes it
 
@@ -28,16 +29,16 @@ class _RequestLimit:
 
     def __init__(self, max_num_seqs: int, images_each: int) -> None:
         self._most = 2 * max_num_seqs  # so that there is always a queue
-        self._step = _ADDED_WITH_IMAGES if images_each else _ADDED_IN_A_STEP
+        self._step = _IMAGE_REQUESTS_PER_STEP if images_each else _TEXT_REQUESTS_PER_STEP
         # A request holds its pixels until it ends. They may take half of the free main memory.
-        self._reserved = available_memory() // 2 if images_each else None
+        self._free_memory_floor = available_memory() // 2 if images_each else None
         if images_each:
             self._most = min(self._most, max(self._step, _MOST_IMAGES // images_each))
 
     def count_to_add(self, in_flight: int) -> int:
-        if self._reserved is not None and available_memory() < self._reserved:
+        if self._free_memory_floor is not None and available_memory() < self._free_memory_floor:
             # Memory that a finished request frees is reused, but may not show as available.
-            self._most, self._reserved = min(self._most, max(self._step, in_flight)), None
+            self._most, self._free_memory_floor = min(self._most, max(self._step, in_flight)), None
         return max(0, min(self._step, self._most - in_flight))
 
 
@@ -107,11 +108,11 @@ class VllmEngine(Engine):
     def _build_prompts(self, requests: Sequence[RenderedRequest]) -> Iterator[Prompt]:
         """Tokenizes the texts or decodes the media in other threads, while vLLM is being fed."""
         if not any(request.images for request in requests):
-            contexts = chunked((request.context for request in requests), _ADDED_IN_A_STEP)
+            contexts = chunked((request.context for request in requests), _TEXT_REQUESTS_PER_STEP)
             for tokens in flatten(ahead(self.lm.tok_encode, contexts, count=2)):
                 yield {"prompt_token_ids": tokens}
             return
-        decoded = ahead(self._decode_media, requests, _ADDED_WITH_IMAGES, _DECODING_THREADS)
+        decoded = ahead(self._decode_media, requests, _IMAGE_REQUESTS_PER_STEP, _DECODING_THREADS)
         bos = getattr(self.lm.tokenizer, "bos_token", None)
         for request, media in zip(requests, decoded, strict=True):
             # vLLM would add a second BOS token to a text that has one.

@@ -16,7 +16,7 @@ from tellback.models.backends.vllm_sharing import EngineFeatures
 from tellback.models.checkpoint import layout
 from tellback.models.checkpoint.places import Place
 from tellback.models.checkpoint.processors import link_processor
-from tellback.models.checkpoint.sources import File, Sources
+from tellback.models.checkpoint.sources import CheckpointChangedError, File, Sources
 from tellback.models.checkpoint.tensors import plain_name, tensors_in
 from tellback.models.engine import Engine, free_device_memory
 from tellback.models.loading import checked_loading, constructor_arguments
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 _NO_COMPILATION = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
 _MODALITIES = ("image", "video", "audio")
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the values that max_lora_rank may have
-# vLLM would take all of a GPU, and could not wake up beside what a sleeping engine still holds.
+# Below vLLM's default, to leave room for what a sleeping engine still holds on the GPU.
 _GPU_SHARE_WITH_SLEEP_MODE = 0.9
 _SECONDS_TO_DRAIN = 20
 
@@ -42,7 +42,7 @@ class VllmSlot:
     def __init__(self) -> None:
         self._lm: Any = None  # the harness's model, around a vllm.LLM
         self._scratch = TemporaryDirectory()
-        self._tensor_names: set[str] = set()  # of the weights with which the engine started
+        self._tensor_names: set[str] = set()  # of all the weights that have been loaded
         self._weights: object = None  # identifies the weights in the engine; None if unknown
         self._serving: tuple[str, VllmEngine] | None = None  # with the checkpoint's identity
         self._tokenizer: Any = None
@@ -64,26 +64,25 @@ class VllmSlot:
             self._lm = spec.model_class(**arguments)
             if max_images is not None:
                 self._lm.max_images = max_images
-            self._tensor_names = _list_tensors(spec.sources)
+            self._tensor_names = _list_tensors(spec)
         self._weights = _identify_weights(spec)
         return features
 
     def switch(self, spec: ModelSpec) -> None:
         """Makes the engine serve a checkpoint that has the engine's key.
 
-        Raises InputError if the checkpoint is at fault, and the engine can then serve another.
-        Raises RunError if the engine is at fault.
+        After an InputError or a CheckpointChangedError, the engine can still serve another
+        checkpoint. Any other error means that the engine is at fault.
         """
         self._serving, lm = None, self._lm
-        with checked_loading(spec):
-            adapter = spec.checkpoint.check_weights(on_vllm=True, downloads=True)
-            _use_processor(lm, spec)
-            with _blaming_the_engine():
-                self._reset_prefix_cache()  # which also waits for any aborted requests to end
-                if self._weights != _identify_weights(spec):
-                    self._reload_weights(spec)
-                self._reset_caches()
-                lm.lora_request = self._add_adapter(adapter, spec) if adapter else None
+        weights_before = self._weights
+        try:
+            with checked_loading(spec):
+                self._load_checkpoint(spec)
+        except CheckpointChangedError:
+            if self._weights != weights_before:  # they were read while they were being rewritten
+                self._weights = None
+            raise
         # With the argument generation_config, a folder replaces the checkpoint's defaults.
         has_own_defaults = spec.args.get("generation_config", "auto") in ("auto", "vllm")
         engine = VllmEngine(lm, spec.checkpoint.defaults().generation if has_own_defaults else None)
@@ -111,15 +110,25 @@ class VllmSlot:
         free_device_memory()
         self._scratch.cleanup()
 
+    def _load_checkpoint(self, spec: ModelSpec) -> None:
+        adapter = spec.checkpoint.check_weights(on_vllm=True, downloads=True)
+        _use_processor(self._lm, spec)
+        with _blaming_the_engine():
+            self._reset_prefix_cache()  # which also waits for any aborted requests to end
+            if self._weights != _identify_weights(spec):
+                self._reload_weights(spec)
+            self._reset_caches()
+            self._lm.lora_request = self._add_adapter(adapter, spec) if adapter else None
+
     def _reload_weights(self, spec: ModelSpec) -> None:
-        sources = spec.sources
+        sources, names = spec.sources, _list_tensors(spec)
         # A reload only warns of a weight that it does not find, and keeps the old values.
-        if missing := self._tensor_names - _list_tensors(sources):
+        if missing := self._tensor_names - names:
             raise RunError(f"its files would not replace {first_few(sorted(missing), 3)}.")
-        self._weights = None
+        self._weights, self._tensor_names = None, names
         with TemporaryDirectory() as folder:
             # A reload forgets the revision, so a repository is given as links to its files.
-            if sources.weights.commit or not _is_plain(sources):
+            if sources.weights.commit or not _can_load_in_place(sources):
                 sources.weights.link(sources.weight_files, Path(folder))
                 path = folder
             else:
@@ -206,7 +215,7 @@ def _add_defaults(
 def _add_location(given: dict[str, Any], sources: Sources, scratch: Path) -> dict[str, Any]:
     """Adds the arguments that say where the weights and the processor are."""
     weights = sources.weights
-    if not _is_plain(sources):
+    if not _can_load_in_place(sources):
         weights.link([*sources.weight_files, *weights.matching(*layout.MODEL_SETTINGS)], scratch)
         link_processor(sources, scratch)
         weights = Place.at(scratch)
@@ -216,8 +225,9 @@ def _add_location(given: dict[str, Any], sources: Sources, scratch: Path) -> dic
     return {"tokenizer_revision": weights.commit} | given | location
 
 
-def _is_plain(sources: Sources) -> bool:
-    """vLLM takes everything from one folder, and every file of weights in a local one."""
+def _can_load_in_place(sources: Sources) -> bool:
+    """Whether vLLM can be given the weights' location as it is. It takes the processor from there
+    too, and loads every file of weights that lies in a local folder."""
     weights = sources.weights
     others = {name for name in layout.weight_files(weights) if "/" not in name}
     others -= set(sources.weight_files)
@@ -241,6 +251,13 @@ def _identify_weights(spec: ModelSpec) -> object:
     return spec.revisions["pretrained"], spec.sources.weights.subfolder, spec.sources.weight_files
 
 
-def _list_tensors(sources: Sources) -> set[str]:
-    names = [name for name in sources.weight_files if not name.endswith(".gguf")]
-    return set(map(plain_name, tensors_in((File(sources.weights, n) for n in names), "meta")))
+def _list_tensors(spec: ModelSpec) -> set[str]:
+    """Returns the names of the stored tensors. Only some trainers store a copy of a tied head."""
+    weights, config = spec.sources.weights, spec.checkpoint.config()
+    files = [
+        File(weights, name) for name in spec.sources.weight_files if not name.endswith(".gguf")
+    ]
+    names = set(map(plain_name, tensors_in(files, "meta")))
+    if any(getattr(c, "tie_word_embeddings", False) for c in (config, config.get_text_config())):
+        names.discard("lm_head.weight")
+    return names

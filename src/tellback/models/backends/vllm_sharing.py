@@ -5,22 +5,26 @@ from typing import TYPE_CHECKING, Any
 
 from tellback.models.checkpoint import layout
 from tellback.models.checkpoint.places import ADAPTER_CONFIG
-from tellback.models.checkpoint.sources import NAMING_ARGUMENTS, File, revision_of
+from tellback.models.checkpoint.sources import NAMING_ARGUMENTS
 from tellback.models.settings import THINKING_ARGUMENTS
-from tellback.utils.files import digest
+from tellback.utils.files import digest, file_digest
 from tellback.utils.secrets import identifying, is_secret
 
 if TYPE_CHECKING:
     from tellback.models.spec import ModelSpec
 
-# These choose a checkpoint's files or shape its requests, and never reach the engine.
+# These may differ between checkpoints that share an engine.
 _CHECKPOINT_ARGUMENTS = {
     *NAMING_ARGUMENTS,
     *THINKING_ARGUMENTS,
     *("revision", "subfolder", "ignore_weights"),
 }
+# With these, vLLM keeps caches outside the engine, which cannot all be reset.
+_EXTERNAL_CACHES = ("kv_offloading_size", "kv_transfer_config", "ec_transfer_config")
 # Saving a checkpoint rewrites these entries of config.json. End tokens go with each request.
 _IGNORED_CONFIG = {"_name_or_path", "transformers_version", "use_cache", "eos_token_id", "dtype"}
+# Trainer also rewrites these, which vLLM reads only for a few models that have their own code.
+_TOKEN_IDS = {"pad_token_id", "bos_token_id"}
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,8 @@ def build_engine_key(spec: "ModelSpec") -> str:
     weights, checkpoint = spec.sources.weights, spec.checkpoint
     if not spec.sources.weight_files or spec.args.get("gguf_file"):
         return spec.identity  # vLLM finds these weights by itself
+    if any(map(spec.args.get, _EXTERNAL_CACHES)):
+        return spec.identity
     arguments = {
         name: identifying(value)
         for name, value in spec.args.items()
@@ -63,6 +69,7 @@ def build_engine_key(spec: "ModelSpec") -> str:
     }
     config = checkpoint.config()
     stored_dtype = config.dtype or config.get_text_config().dtype
+    ignored = _IGNORED_CONFIG if hasattr(config, "auto_map") else _IGNORED_CONFIG | _TOKEN_IDS
     code = weights.matching(*layout.CODE, *layout.QUANTIZATION_SETTINGS)
     return digest(
         {
@@ -71,17 +78,17 @@ def build_engine_key(spec: "ModelSpec") -> str:
             "device": spec.device,
             "processor_args": spec.processor_args,
             "dtype": stored_dtype if arguments.get("dtype", "auto") == "auto" else None,
-            "config": _drop_ignored(config.to_dict()),
-            "code": revision_of(File(weights, name) for name in code),
+            "config": _drop_entries(config.to_dict(), ignored),
+            "code": {name: file_digest(weights.path(name)) for name in code},
             "processor": checkpoint.processor_fingerprint(),
         }
     )
 
 
-def _drop_ignored(config: dict[str, Any]) -> dict[str, Any]:
+def _drop_entries(config: dict[str, Any], ignored: set[str]) -> dict[str, Any]:
     """Also cleans the configurations of the model's parts, but not `quantization_config`."""
-    kept = {name: value for name, value in config.items() if name not in _IGNORED_CONFIG}
+    kept = {name: value for name, value in config.items() if name not in ignored}
     for name, value in kept.items():
         if isinstance(value, dict) and "model_type" in value:
-            kept[name] = _drop_ignored(value)
+            kept[name] = _drop_entries(value, ignored)
     return kept

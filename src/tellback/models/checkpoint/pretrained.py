@@ -20,10 +20,10 @@ from tellback.models.checkpoint.processors import (
     first_line,
     load_processor,
 )
-from tellback.models.checkpoint.sources import File
+from tellback.models.checkpoint.sources import CheckpointChangedError, File
 from tellback.models.checkpoint.trainer_isolation import deepspeed_hidden
 from tellback.models.record import LoadedFrom
-from tellback.utils.errors import InputError, RunError, TellbackError, first_few, unknown
+from tellback.utils.errors import InputError, TellbackError, first_few, unknown
 from tellback.utils.files import digest
 from tellback.utils.secrets import revealed
 
@@ -89,9 +89,11 @@ class CheckpointFiles:
         try:
             is_same = self.spec.finder.sources().revisions() == self.spec.revisions
         except TellbackError as error:
-            raise RunError(f"{self.spec.name} has changed since the run began. {error}") from None
+            raise CheckpointChangedError(
+                f"{self.spec.name} has changed since the run began. {error}"
+            ) from None
         if not is_same:
-            raise RunError(
+            raise CheckpointChangedError(
                 f"{self.spec.name} has changed since the run began, so its replies would be filed "
                 "under other weights. Run the same command again once it is no longer written to."
             )

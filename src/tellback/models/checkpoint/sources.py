@@ -15,7 +15,7 @@ from tellback.models.checkpoint.places import (
     Place,
     find_place,
 )
-from tellback.utils.errors import InputError, TellbackError, first_few
+from tellback.utils.errors import InputError, RunError, TellbackError, first_few
 from tellback.utils.files import digest
 from tellback.utils.files.remembered import content_digests
 
@@ -25,6 +25,10 @@ _TEMPLATE_FILES = ("chat_template.jinja", TOKENIZER_CONFIG)
 _TEMPLATE_FILES_OF_A_PROCESSOR = ("processor_config.json", "chat_template.json", *_TEMPLATE_FILES)
 _KEPT_STEPS = ("best", "last", "latest", "final")
 _BASE = "base_model_name_or_path"
+
+
+class CheckpointChangedError(RunError):
+    """A checkpoint's files were rewritten or deleted after the run had begun."""
 
 
 class File(NamedTuple):
@@ -59,17 +63,15 @@ class Sources:
         """What each part is now: a commit of the hub, or a digest of the files that load."""
         own = self.weight_files or layout.weight_files(self.weights)  # of another library
         own = [*own, *self.weights.matching(*layout.MODEL_SETTINGS, *layout.CODE)]
-        parts = {"pretrained": revision_of(File(self.weights, name) for name in own)}
+        parts = {"pretrained": _revision(File(self.weights, name) for name in own)}
         if self.adapter:
             # The base model's path may be corrected without changing the model.
             settings = self.adapter.settings(ADAPTER_CONFIG) | {_BASE: None}
             files = (File(self.adapter, name) for name in self.adapter_files)
-            parts["peft"] = revision_of(files, settings)
+            parts["peft"] = _revision(files, settings)
         if self.delta:
-            parts["delta"] = revision_of(
-                File(self.delta, n) for n in layout.weight_files(self.delta)
-            )
-        if (prompting_now := revision_of(self._prompting_files())) != parts["pretrained"]:
+            parts["delta"] = _revision(File(self.delta, n) for n in layout.weight_files(self.delta))
+        if (prompting_now := _revision(self._prompting_files())) != parts["pretrained"]:
             parts["processor"] = prompting_now
         return parts
 
@@ -77,7 +79,7 @@ class Sources:
         """Identifies every file that loading the processor or the tokenizer reads."""
         own = [File(self.weights, name) for name in self.weights.matching(CONFIG, *layout.CODE)]
         files = [*self._prompting_files(), *own]
-        return revision_of(files), tuple((file.place.subfolder, file.name) for file in files)
+        return _revision(files), tuple((file.place.subfolder, file.name) for file in files)
 
     def _prompting_files(self) -> list[File]:
         patterns = [
@@ -88,7 +90,7 @@ class Sources:
         return [*files, *self.templates]
 
 
-def revision_of(files: Iterable[File], settings: object = None) -> str:
+def _revision(files: Iterable[File], settings: object = None) -> str:
     """Returns the commit that all the files are from, or else a digest of their content."""
     listed = list(files)
     commits = list(unique_everseen(file.place.commit for file in listed))

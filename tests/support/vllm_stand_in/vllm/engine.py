@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 from copy import deepcopy
 from dataclasses import dataclass
 from itertools import count
@@ -263,6 +264,10 @@ class LLMEngine:
 
     def step(self):
         """Finishes the newest of the running requests, so outputs come out of order."""
+        if _fails("killed"):  # as for lack of memory, beside the engine core that vLLM has forked
+            if os.fork():
+                os.kill(os.getpid(), signal.SIGKILL)
+            signal.pause()
         running = list(self._queue)[: self.vllm_config.scheduler_config.max_num_seqs]
         _log("step", queued=len(self._queue))
         under_way = [SimpleNamespace(request_id=name, finished=False) for name in running[:-1]]
