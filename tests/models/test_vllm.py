@@ -237,6 +237,7 @@ def test_native_video_is_not_taken_where_vllm_lacks_it(events, tmp_path):
         ({"modules_to_save": ["lm_head"]}, "also changes lm_head.weight, which vLLM would ignore"),
         ({"use_dora": True}, "also changes .*lora_magnitude_vector"),
         ({"init_lora_weights": "pissa"}, "as pissa does"),
+        ({"alora_invocation_tokens": [8]}, "sets alora_invocation_tokens"),
         ({"target_modules": ["q_proj", "lm_head"]}, "also changes .*lm_head.lora_A"),
         ({"target_modules": ["embed_tokens"]}, "also changes .*embed_tokens.lora_embedding_A"),
     ],

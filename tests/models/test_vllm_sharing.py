@@ -131,6 +131,9 @@ def test_each_checkpoint_keeps_its_template_and_generation_defaults(
     (folders[1] / "chat_template.jinja").write_text("Listen. " + processor.chat_template)
     edit(folders[2] / "generation_config.json", repetition_penalty=0.2)
     folders += [models / "a", shutil.copytree(folders[0], tmp_path / "ends_again")]
+    # The first checkpoint's end token is an ordinary one here, so it must not be suppressed.
+    folders.append(shutil.copytree(models / "a", tmp_path / "at_least"))
+    edit(folders[-1] / "generation_config.json", min_new_tokens=4)
     expected = [captions_of(folder, captionqa) for folder in folders]
     assert usual not in expected[:3]
     assert caption(folders) == (expected, {})
@@ -365,6 +368,7 @@ def test_only_checkpoints_that_an_engine_cannot_tell_apart_share_it(events, mode
     others = [key(add_token), key(change_image_size), key(change_rope), key(dtype="bfloat16")]
     others += [key(lambda folder: edit(folder / "config.json", dtype="bfloat16"))]
     others += [key(quantization="fp8"), key(max_model_len=99), key(None, {"max_pixels": 6272})]
+    others += [key(lambda f: edit(f / "generation_config.json", attn_temperature_tuning=True))]
     for dtype in ("int8", "fp8"):
         settings = {"quantization_config": {"quant_method": "quark", "weight": {"dtype": dtype}}}
         others.append(key(lambda folder, given=settings: edit(folder / "config.json", **given)))
@@ -408,3 +412,14 @@ def test_a_killed_process_is_noticed_although_its_fork_lives_on(
     monkeypatch.setenv("VLLM_STAND_IN_FAILS", "killed")
     with pytest.raises(tellback.RunError, match="died"):
         caption([models / "a"])
+
+
+def test_a_default_that_vllm_lacks_is_refused_by_name_before_any_engine_starts(
+    events, models, captionqa, tmp_path
+):
+    edit(shutil.copytree(models / "b", tmp_path / "beams") / "generation_config.json", num_beams=2)
+    listed = [f"pretrained={folder}" for folder in (models / "a", tmp_path / "beams")]
+    given = {"model": "vllm-vlm", "model_args": listed, "data": captionqa, "dry_run": True}
+    estimate = tellback.run("captionqa_caption", **given)
+    assert "num_beams" in estimate["refused"]["beams"]
+    assert estimate["to_send"] == 3

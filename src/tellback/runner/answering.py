@@ -46,6 +46,9 @@ class Answering:
         }
         if "model" in self.models:
             self.models["model"].before_spending = self._probe_readers
+        for stage in self.stages():
+            if stage.task.answered_by == "model":  # so that a wrong setting is refused now
+                self.model(stage).settings(stage)
         progress.paces = merge_paces([progress.paces, self.cache.paces()])
 
     def _probe_readers(self) -> None:

@@ -81,9 +81,8 @@ class VllmEngine(Engine):
         if settings.expected_over:
             arguments["logprobs"] = TOP_TOKENS
         if not arguments.get("ignore_eos"):
-            # vLLM would stop at the end tokens of the checkpoint with which it was started.
             end_tokens = {*self._endings, *arguments.get("stop_token_ids", [])}
-            arguments |= {"ignore_eos": True, "stop_token_ids": sorted(end_tokens)}
+            arguments["stop_token_ids"] = sorted(end_tokens)
         return arguments
 
     def _add(

@@ -1,5 +1,6 @@
 """Starts a vLLM engine, and switches it from one checkpoint to the next."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,7 +13,7 @@ from tenacity import retry, retry_if_not_result, stop_after_delay, wait_fixed
 
 from tellback.models.backends.vllm_engine import VllmEngine
 from tellback.models.backends.vllm_extension import WorkerExtension
-from tellback.models.backends.vllm_sharing import EngineFeatures
+from tellback.models.backends.vllm_sharing import EngineFeatures, read_engine_defaults
 from tellback.models.checkpoint import layout
 from tellback.models.checkpoint.places import Place
 from tellback.models.checkpoint.processors import link_processor
@@ -59,6 +60,10 @@ class VllmSlot:
             spec.checkpoint.check_weights(on_vllm=True, downloads=True)
             arguments = _add_defaults(constructor_arguments(spec), spec, features)
             arguments = _add_location(arguments, spec.sources, Path(self._scratch.name))
+            if not _names_generation_config(spec):
+                arguments["generation_config"] = _write_engine_defaults(
+                    spec, Path(self._scratch.name)
+                )
             # The harness would replace all of limit_mm_per_prompt with this limit.
             max_images = arguments.pop("max_images", None)
             self._lm = spec.model_class(**arguments)
@@ -83,9 +88,8 @@ class VllmSlot:
             if self._weights != weights_before:  # they were read while they were being rewritten
                 self._weights = None
             raise
-        # With the argument generation_config, a folder replaces the checkpoint's defaults.
-        has_own_defaults = spec.args.get("generation_config", "auto") in ("auto", "vllm")
-        engine = VllmEngine(lm, spec.checkpoint.defaults().generation if has_own_defaults else None)
+        defaults = None if _names_generation_config(spec) else spec.checkpoint.defaults().generation
+        engine = VllmEngine(lm, defaults)
         if self._tokenizer is None:  # a copy takes a second, and all these checkpoints share it
             self._tokenizer = engine.tokenizer
         engine.tokenizer = self._tokenizer
@@ -223,6 +227,19 @@ def _add_location(given: dict[str, Any], sources: Sources, scratch: Path) -> dic
         given = {"config_format": "hf", "load_format": "hf"} | given
     location = {"pretrained": weights.name, "revision": weights.commit}
     return {"tokenizer_revision": weights.commit} | given | location
+
+
+def _names_generation_config(spec: ModelSpec) -> bool:
+    """Whether the user gives vLLM a folder whose generation defaults replace the checkpoint's."""
+    return spec.args.get("generation_config", "auto") not in ("auto", "vllm")
+
+
+def _write_engine_defaults(spec: ModelSpec, scratch: Path) -> str:
+    """Returns a folder with only those generation defaults that the engine must hold. Otherwise it
+    would apply the first checkpoint's end tokens to all the others."""
+    (folder := scratch / "defaults").mkdir()
+    (folder / "generation_config.json").write_text(json.dumps(read_engine_defaults(spec)))
+    return str(folder)
 
 
 def _can_load_in_place(sources: Sources) -> bool:

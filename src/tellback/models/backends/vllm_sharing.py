@@ -54,6 +54,19 @@ def read_lora_rank(spec: "ModelSpec") -> int:
     return int(max([settings.get("r") or 0, *(settings.get("rank_pattern") or {}).values()]))
 
 
+def read_engine_defaults(spec: "ModelSpec") -> dict[str, Any]:
+    """Returns the generation defaults that vLLM's models read once, when the engine starts.
+
+    Those are `suppress_tokens` and a family's own entries, such as Llama 4's
+    `attn_temperature_tuning`. All the others go with each request.
+    """
+    from transformers import GenerationConfig
+
+    standard = vars(GenerationConfig()).keys() - {"suppress_tokens"}
+    defaults = spec.checkpoint.defaults().generation
+    return {k: v for k, v in defaults.items() if k not in standard and not k.startswith("_")}
+
+
 def build_engine_key(spec: "ModelSpec") -> str:
     """Digests all that an engine is built from, except what can be changed while it runs: the
     weights' values, the adapter, the chat template and the generation defaults."""
@@ -80,6 +93,7 @@ def build_engine_key(spec: "ModelSpec") -> str:
             "dtype": stored_dtype if arguments.get("dtype", "auto") == "auto" else None,
             "config": _drop_entries(config.to_dict(), ignored),
             "code": {name: file_digest(weights.path(name)) for name in code},
+            "generation": read_engine_defaults(spec),
             "processor": checkpoint.processor_fingerprint(),
         }
     )

@@ -28,6 +28,7 @@ _PREFIX = "base_model.model."
 _FACTOR = re.compile(r"\.lora_(?:embedding_)?[AB]\b")
 _ON_TOKENS = re.compile(r"\.lora_embedding_[AB]\b|\.(?:lm_head|embed_out|output)\.lora_")
 _OUTSIDE_THE_LANGUAGE_MODEL = re.compile(r"vision|visual|connector|projector|merger")
+_VARIANTS = ("alora_invocation_tokens", "layer_replication", "use_bdlora", "use_qalora")
 _CHANGES_ITS_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")  # ways to begin a LoRA
 
 
@@ -223,6 +224,11 @@ class Adapter:
             raise InputError(
                 f"The adapter in {self._place} also changes {what}, which vLLM would ignore. Use "
                 "the hf back ends, or merge the adapter first."
+            )
+        if variants := [name for name in _VARIANTS if getattr(self.config, name, None)]:
+            raise InputError(
+                f"The adapter in {self._place} sets {variants[0]}, a variant of LoRA that vLLM "
+                "lacks. Use the hf back ends."
             )
         in_tower = any(map(_OUTSIDE_THE_LANGUAGE_MODEL.search, self.updates))
         if in_tower and not given.get("enable_tower_connector_lora"):

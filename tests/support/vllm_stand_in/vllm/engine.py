@@ -69,6 +69,7 @@ class EngineArgs:
     compilation_config: dict | None = None
     limit_mm_per_prompt: dict | None = None
     worker_extension_cls: str = ""
+    generation_config: str = "auto"
     gpu_memory_utilization: float | None = None
     mm_processor_kwargs: dict | None = None
 
@@ -77,6 +78,7 @@ class EngineArgs:
 class SamplingParams:
     temperature: float = 1.0
     max_tokens: int = 16
+    min_tokens: int = 0
     top_k: int = 0
     top_p: float = 1.0
     repetition_penalty: float = 1.0
@@ -205,6 +207,8 @@ class LLMEngine:
             settings = args.mm_processor_kwargs or {}
             self._processor = transformers.AutoProcessor.from_pretrained(args.model, **settings)
         defaults = self._worker.network.generation_config
+        if args.generation_config not in ("auto", "vllm"):
+            defaults = transformers.GenerationConfig.from_pretrained(args.generation_config)
         self._worker.network.generation_config = transformers.GenerationConfig()
         named = [] if defaults.eos_token_id is None else defaults.eos_token_id
         self._end_tokens = [self._tokenizer.eos_token_id, *torch.tensor(named).flatten().tolist()]
@@ -292,6 +296,7 @@ class LLMEngine:
         output = self._prefix_cache[cache_key].generate(
             **inputs,
             max_new_tokens=sampling.max_tokens,
+            min_new_tokens=sampling.min_tokens,
             eos_token_id=ends,
             pad_token_id=self._tokenizer.pad_token_id,
             repetition_penalty=sampling.repetition_penalty,
