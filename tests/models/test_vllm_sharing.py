@@ -368,7 +368,8 @@ def test_only_checkpoints_that_an_engine_cannot_tell_apart_share_it(events, mode
     others = [key(add_token), key(change_image_size), key(change_rope), key(dtype="bfloat16")]
     others += [key(lambda folder: edit(folder / "config.json", dtype="bfloat16"))]
     others += [key(quantization="fp8"), key(max_model_len=99), key(None, {"max_pixels": 6272})]
-    others += [key(lambda f: edit(f / "generation_config.json", attn_temperature_tuning=True))]
+    of_family = {"attn_temperature_tuning": True, "_from_model_config": False}
+    others += [key(lambda folder: edit(folder / "generation_config.json", **of_family))]
     for dtype in ("int8", "fp8"):
         settings = {"quantization_config": {"quant_method": "quark", "weight": {"dtype": dtype}}}
         others.append(key(lambda folder, given=settings: edit(folder / "config.json", **given)))
