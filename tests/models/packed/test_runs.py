@@ -37,6 +37,12 @@ def small_steps(monkeypatch):
         monkeypatch.setattr(engine, name, replace(getattr(engine, name), step=70, block=3))
 
 
+@pytest.fixture(autouse=True)
+def exact_convolutions(monkeypatch):
+    """A GPU would round a float32 tower's first layer to TF32, unlike the references on the CPU."""
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
 @pytest.fixture
 def run(tmp_path):
     def replies_and_path(benchmark, **settings):
