@@ -1,5 +1,6 @@
 import gc
 import os
+import subprocess
 import sys
 from contextlib import ExitStack
 from pathlib import Path
@@ -8,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import settings
 
-from support import data
+from support import REPOSITORY, data
 from support.server import ChatServer, serving
 from tellback.cli import main
 
@@ -99,3 +100,13 @@ def cli(monkeypatch, capsys):
         return SimpleNamespace(returncode=ended.value.code, stdout=stdout, stderr=stderr)
 
     return invoke
+
+
+@pytest.fixture
+def isolated(monkeypatch):
+    """The start of a command that runs in a network namespace, and can import `support`."""
+    prefix = ["unshare", "--map-root-user", "--net"]
+    if sys.platform != "linux" or subprocess.run([*prefix, "true"], capture_output=True).returncode:
+        pytest.skip("Ray is tested only in a network namespace, and none can be made here")
+    monkeypatch.setenv("PYTHONPATH", str(REPOSITORY / "tests"), prepend=os.pathsep)
+    return prefix

@@ -7,7 +7,6 @@ import shlex
 import shutil
 import socket
 import subprocess
-import sys
 import zipfile
 from pathlib import Path
 
@@ -152,16 +151,14 @@ def test_a_pages_commands_run_in_order(page, workspace, cli, monkeypatch, capsys
 
 @pytest.mark.real_model
 @pytest.mark.parametrize("line", commands(SEVERAL_PROCESSES), ids=lambda line: line[0])
-def test_the_commands_for_several_processes_run(line, workspace):
+def test_the_commands_for_several_processes_run(line, workspace, request):
     tiny.vision_model(Path("Qwen/Qwen2.5-VL-7B-Instruct").absolute(), "qwen2_5_vl")
     if line[0] == "torchrun":
         with socket.create_server(("127.0.0.1", 0)) as free:
             address = ["--master_addr", "127.0.0.1", "--master_port", free.getsockname()[1]]
         line = command_line(*address, *line[1:], module="torch.distributed.run")
     else:
-        isolated = ["unshare", "--map-root-user", "--net"]
-        if sys.platform != "linux" or subprocess.run([*isolated, "true"]).returncode:
-            pytest.skip("Ray is tested only in a network namespace, and none can be made here")
+        isolated = request.getfixturevalue("isolated")
         line = [*isolated, *command_line(*line[1:], module="support.on_loopback")]
     environment = os.environ | {"PYTHONPATH": str(REPOSITORY / "tests")}
     line += ["--gen_kwargs", "max_gen_toks=4", "--option", "allow_unfinished=true"]  # it is random

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import shutil
 import subprocess
 import sys
@@ -13,7 +12,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import tellback
-from support import REPOSITORY, command, entry_of, plain, racing, read_lines, replies_of, tiny
+from support import command, entry_of, plain, racing, read_lines, replies_of, tiny
 from support.checkpoints import WEIGHTS, edit, saved, shaken, with_lora
 from support.clips import write_set
 from support.trainer import train
@@ -246,14 +245,7 @@ def test_data_parallel_engines_all_switch(events, models, caption, captionqa, mo
     assert sorted(row["gpus"] for row in events("built")) == ["0", "1"]
 
 
-def test_a_ray_worker_keeps_its_engine(events, models, captionqa, tmp_path, monkeypatch):
-    isolated = ["unshare", "--map-root-user", "--net"]
-    if (
-        sys.platform != "linux"
-        or subprocess.run([*isolated, "true"], capture_output=True).returncode
-    ):
-        pytest.skip("Ray is tested only in a network namespace, and none can be made here")
-    monkeypatch.setenv("PYTHONPATH", str(REPOSITORY / "tests"), prepend=os.pathsep)
+def test_a_ray_worker_keeps_its_engine(events, models, captionqa, tmp_path, isolated):
     line = ["run", "captionqa_caption", "--data", captionqa, "--output_path", tmp_path / "sweep"]
     line += ["--gen_kwargs", SHORT, "--model", "vllm-vlm", "--workers", 1, "--json"]
     for name in "ab":

@@ -9,7 +9,7 @@ import threading
 import pytest
 
 import tellback
-from support import REPOSITORY, command, read_lines, tiny
+from support import command, read_lines, tiny
 from support.data import name_colors, read_colors
 from tellback.workers.local import LocalWorker
 from tellback.workers.team import Team
@@ -106,14 +106,7 @@ def test_one_rank_raising_ends_them_all(captionqa, tmp_path, monkeypatch):
     assert "needs a package that is missing" in done.stderr
 
 
-def test_a_killed_ray_workers_items_are_redone_once(captionqa, tmp_path, monkeypatch):
-    isolated = ["unshare", "--map-root-user", "--net"]
-    if (
-        sys.platform != "linux"
-        or subprocess.run([*isolated, "true"], capture_output=True).returncode
-    ):
-        pytest.skip("Ray is tested only in a network namespace, and none can be made here")
-    monkeypatch.setenv("PYTHONPATH", str(REPOSITORY / "tests"), prepend=os.pathsep)
+def test_a_killed_ray_workers_items_are_redone_once(captionqa, tmp_path, isolated):
     line = [*isolated, sys.executable, "-m", "support.ray_scenario", captionqa, tmp_path / "run"]
     happened = json.loads(subprocess.check_output(line, timeout=400))
     assert len(happened["killed"]) == 1, happened["stderr"]

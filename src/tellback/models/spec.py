@@ -84,7 +84,8 @@ class ModelSpec:
 
     @property
     def checkpoint(self) -> "CheckpointFiles":
-        """The small files of a local model. Asking for them imports transformers."""
+        """Returns a reader of the checkpoint's config, processor and weight files. It loads no
+        model, but imports transformers."""
         from tellback.models.checkpoint.pretrained import CheckpointFiles
 
         return CheckpointFiles(self, self.backend_kind.takes_images(self))
@@ -226,7 +227,7 @@ class ModelArguments:
     def model(
         self, backend: Any, args: Arguments, processor_args: Arguments, role: str = "model"
     ) -> ModelSpec | None:
-        """A vision model: the one under test, or the checker."""
+        """Builds the spec of a vision model, which is the model under test or the checker."""
         if backend is None and not args:
             return None
         return ModelSpec(

@@ -60,10 +60,8 @@ class Execution:
         self._begin()
         self.is_unchanged = not self._pending
         pending = [self._stages[label] for label in self._pending]
-        self.work, self.pending_models = (
-            answering.work(pending),
-            answering.pair_with_models(pending),
-        )
+        self.work = answering.work(pending)
+        self.pending_models = answering.pair_with_models(pending)
 
     def run(self, role: Role) -> None:
         """Runs the stages that this role answers, and then their follow-ups."""

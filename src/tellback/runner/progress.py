@@ -80,7 +80,7 @@ class Progress:
             nonlocal done
             done += count
             if pace.requests:
-                self.paces |= merge_paces([self.paces, {part.stage: pace}])
+                self.paces = merge_paces([self.paces, {part.stage: pace}])
             if not bars:  # only now, since loading draws bars of its own
                 bars.append(stack.enter_context(self._bar(part, total, done - count)))
             if not bars[0].disable:

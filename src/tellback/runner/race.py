@@ -66,7 +66,7 @@ class Race:
         self._contests: dict[str, Contest] = {}
 
     def run(self) -> dict[str, Plan]:
-        """Returns each checkpoint's plan, cut to the items that it stands on."""
+        """Runs the rounds. Returns each checkpoint's plan, limited to the sample it reached."""
         self._start()
         while limits := self._next_limits():
             failures = len(self._failed)

@@ -25,7 +25,7 @@ def usage_of(
     replies: Sequence[Reply],
     sent: int,
     seconds: float,
-    load_seconds: float = 0.0,
+    load_seconds: float,
 ) -> Usage:
     counts = [reply.tokens for reply in replies if reply.tokens]
     return Usage(

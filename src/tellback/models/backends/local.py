@@ -170,7 +170,7 @@ class VllmBackend(LocalBackend):
         return True
 
     def _known_arguments(self, spec: "ModelSpec", usual: set[str]) -> set[str]:
-        """vLLM lists all its arguments, so any other name is refused outright."""
+        """Returns the argument names that vLLM accepts, and raises if the spec has another."""
         import vllm
 
         known = usual - HF_ARGUMENTS | parameters_of(vllm.LLM) | parameters_of(vllm.EngineArgs)

@@ -62,7 +62,7 @@ class ServerBackend(Backend):
         return usual | {"api_key_env", "check_server"}
 
     def default_video_mode(self, spec: "ModelSpec") -> VideoMode:
-        """Nothing tells whether the model behind a server takes video."""
+        """Chooses timed frames, because a server does not say whether its model takes video."""
         return "timed_frames"
 
     def can_be_tried_early(self) -> bool:

@@ -21,7 +21,7 @@ _MOST_IMAGES = 2048  # in flight, which is twice the requests that vLLM runs at 
 # Only so many are added between two steps, so that finished replies are stored meanwhile.
 _TEXT_REQUESTS_PER_STEP, _IMAGE_REQUESTS_PER_STEP = 256, 8
 _DECODING_THREADS = 4
-Prompt = dict[str, Any]  # as vLLM takes it
+VllmPrompt = dict[str, Any]
 
 
 class _RequestLimit:
@@ -86,7 +86,7 @@ class VllmEngine(Engine):
         return arguments
 
     def _add(
-        self, request: RenderedRequest, prompt: Prompt, arguments: dict[str, Any], seed: int
+        self, request: RenderedRequest, prompt: VllmPrompt, arguments: dict[str, Any], seed: int
     ) -> str:
         """Returns the id that its output will have."""
         from vllm import SamplingParams
@@ -104,7 +104,7 @@ class VllmEngine(Engine):
             raise InputError(f"vLLM refuses the request for {request.id}: {error}") from None
         return str(internal).partition("-")[0]
 
-    def _build_prompts(self, requests: Sequence[RenderedRequest]) -> Iterator[Prompt]:
+    def _build_prompts(self, requests: Sequence[RenderedRequest]) -> Iterator[VllmPrompt]:
         """Tokenizes the texts or decodes the media in other threads, while vLLM is being fed."""
         if not any(request.images for request in requests):
             contexts = chunked((request.context for request in requests), _TEXT_REQUESTS_PER_STEP)
@@ -120,7 +120,7 @@ class VllmEngine(Engine):
             else:
                 yield {"prompt": request.context} | media
 
-    def _decode_media(self, request: RenderedRequest) -> Prompt:
+    def _decode_media(self, request: RenderedRequest) -> VllmPrompt:
         if not request.images:
             return {}
         lm = self.lm

@@ -264,7 +264,8 @@ def _use_processor(lm: Any, spec: ModelSpec) -> None:
 
 
 def _identify_weights(spec: ModelSpec) -> object:
-    """A commit on the hub can hold several models, in different subfolders."""
+    """Returns a value that is equal for equal weights, whatever adapter is applied to them.
+    A commit on the hub can hold several models, in different subfolders."""
     return spec.revisions["pretrained"], spec.sources.weights.subfolder, spec.sources.weight_files
 
 

@@ -69,7 +69,7 @@ def read_engine_defaults(spec: "ModelSpec") -> dict[str, Any]:
 
 def build_engine_key(spec: "ModelSpec") -> str:
     """Digests all that an engine is built from, except what can be changed while it runs: the
-    weights' values, the adapter, the chat template and the generation defaults."""
+    weights' values, the adapter, the chat template and most generation defaults."""
     weights, checkpoint = spec.sources.weights, spec.checkpoint
     if not spec.sources.weight_files or spec.args.get("gguf_file"):
         return spec.identity  # vLLM finds these weights by itself
@@ -100,7 +100,8 @@ def build_engine_key(spec: "ModelSpec") -> str:
 
 
 def _drop_entries(config: dict[str, Any], ignored: set[str]) -> dict[str, Any]:
-    """Also cleans the configurations of the model's parts, but not `quantization_config`."""
+    """Returns the configuration without the ignored entries, also in those of the model's parts.
+    `quantization_config` stays whole."""
     kept = {name: value for name, value in config.items() if name not in ignored}
     for name, value in kept.items():
         if isinstance(value, dict) and "model_type" in value:

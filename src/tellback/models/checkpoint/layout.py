@@ -67,7 +67,8 @@ def adapter_files(place: Place) -> list[str]:
 
 
 def adapters_in(place: Place, ignored: str) -> list[str]:
-    """The folders in it that hold an adapter and are no step of training. Its own is ""."""
+    """Lists the folders of a checkpoint that hold an adapter, leaving out saved training steps.
+    The checkpoint's own folder is listed as the empty string."""
     files = (PurePosixPath(file) for file in place.files if not is_ignored(file, ignored))
     folders = {file.parent.parts for file in files if file.name in _ADAPTER_WEIGHTS}
     named = ("/".join(parts) for parts in folders if not any(map(_STEP.fullmatch, parts)))
