@@ -1,4 +1,4 @@
-"""Does `claims` tell true captions from swapped ones, and from ones that are padded with lies?
+"""Does `claims` tell true captions from swapped, padded, empty, refusing and vague ones?
 
     python perf/invention.py DATA FOLDER [--reader_args pretrained=NAME] [--checker_args …]
 
@@ -59,6 +59,9 @@ def main(data: Path, folder: Path, reader: str, reader_args: str, checker_args: 
         "true": texts,
         "swapped": texts[1:] + texts[:1],
         "padded": [f"{true[name]} {lies}" for name, (_, lies) in PHOTOGRAPHS.items()],
+        "empty": [""] * len(texts),
+        "refusing": ["I'm sorry, but I can't help with that request."] * len(texts),
+        "vague": ["This is a picture."] * len(texts),
     }
     folder.mkdir(parents=True, exist_ok=True)
     for kind, captions in kinds.items():

@@ -8,6 +8,7 @@ from random import Random
 from typing import Any, Literal, Self
 
 from tellback.captions.mcqa import Question
+from tellback.captions.reader_checks import ReaderTest as ReaderTest
 from tellback.results.notes import Notes, Printable
 from tellback.results.observed import Observed
 from tellback.results.scored import Replies, Scored
@@ -139,17 +140,6 @@ class FollowUp:
     stages: Sequence[Stage]
     # From the stage's run and theirs, a summary and the texts of files to keep, by name.
     finish: Callable[[TaskRun, Sequence[TaskRun]], tuple[Summary, Mapping[str, str]]]
-
-
-@dataclass(frozen=True)
-class ReaderTest:
-    """A further demand of `tellback audit reader`, which most of these documents must pass."""
-
-    name: str
-    docs: Sequence[Doc]
-    passes: Callable[[Doc, Any], bool | None]  # takes a reading; None leaves a document out
-    fault: str  # a clause for the verdict, with the share that `{failed}`
-    task: str | None = None  # another of the reader's tasks, in place of the audited one
 
 
 def tables_by_group(scored: Scored) -> list[Table]:

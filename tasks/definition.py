@@ -19,6 +19,7 @@ from tellback.harness.task_file import (
 from tellback.harness.task_keys import check_keys
 from tellback.models.generation import Decoding
 from tellback.models.prompt import Prompt, Request
+from tellback.models.reply import Reply
 from tellback.models.video import VideoFrames
 from tellback.results import kinds
 from tellback.results.alarms import alike_labels
@@ -152,7 +153,9 @@ class TaskDefinition:
         return any(task.config.get("documents_from") for task in self.chain)
 
     def overlaid(self, files: list[TaskFile], **keys: object) -> "TaskDefinition":
-        cleared = dict.fromkeys(("controls", "documents_from", "title", "task_alias"))
+        cleared = dict.fromkeys(
+            ("controls", "documents_from", "reader_checks", "title", "task_alias")
+        )
         config = {**self.config, **cleared, **merged_config(files), **keys}
         return TaskDefinition(config, [*self.files, *files])
 
@@ -300,6 +303,12 @@ class TaskDefinition:
         system = self._field(doc, self.config.get("description") or "")
         texts = always_iterable(self._field(doc, self.config["doc_to_text"]))
         return [(text, system) for text in texts]
+
+    def find_known_replies(self, docs: Iterable[Doc]) -> dict[str, list[Reply]]:
+        """Returns the replies that the hook `known_reply` gives without a model, by id."""
+        if (hook := self.config.get("known_reply")) is None:
+            return {}
+        return {doc["id"]: [Reply(text)] for doc in docs if (text := hook(doc)) is not None}
 
     def request_count(self, doc: Doc) -> int:
         count = self.config.get("requests_per_document", 1)

@@ -17,5 +17,5 @@ process_results: !function tellback.captions.controls.outcome
 metrics: !function tellback.captions.controls.metrics
 headline: acc
 metadata:
-  version: 2
-  same_prompts_as: [1]
+  version: 3
+  same_prompts_as: [1, 2]

@@ -15,6 +15,7 @@ from tellback.models.reply import Reply
 from tellback.results.notes import Note
 from tellback.utils.errors import InputError
 from tellback.utils.files import digest
+from tellback.utils.identity import Content
 from tellback.utils.media.clips import Sampling
 from tellback.utils.media.frames import sample_frames
 from tellback.utils.media.images import LazyImage, open_lazily
@@ -32,6 +33,8 @@ class Documents(list[Doc]):
         self.stamp: dict[str, object] = {}  # what each records of the set, under `tellback`
         # The domain of each image, clip or chart. By default, its first document's first group.
         self.domains: Mapping[str, str] = {}
+        # What the id of each image or clip stands for, against which a join by id is checked.
+        self.contents: Mapping[str, Content] = {}
         self.seed = 0
 
     @cached_property
@@ -49,8 +52,16 @@ class Documents(list[Doc]):
     def with_docs(self, docs: Iterable[Doc]) -> "Documents":
         """Other documents of the same set, which are sampled in the same order."""
         other = Documents(docs, self.notes)
-        other.stamp, other.order = self.stamp, self.order
+        other.stamp, other.order, other.contents = self.stamp, self.order, self.contents
         return other
+
+    def list_contents(self) -> dict[str, Content]:
+        """Returns what each document's id stands for: its media and its question."""
+        contents = {}
+        for doc in self:
+            of_item = self.contents.get(doc["id"]) or self.contents.get(caption_id(doc), Content())
+            contents[doc["id"]] = Content(of_item.media, str(doc.get("question") or of_item.text))
+        return contents
 
     @property
     def features(self) -> dict[str, None]:
@@ -73,7 +84,14 @@ class Sample(NamedTuple):
 
 
 def caption_id(doc: Doc) -> str:
-    """The id of a question's image or clip. That is its cluster, unless several are related."""
+    """The id of the caption that a document reads. That is the id of its image or clip, unless a
+    given file has several captions for it."""
+    name: str = doc.get("inputs", {}).get("caption_id") or _get_item_id(doc)
+    return name
+
+
+def _get_item_id(doc: Doc) -> str:
+    """That is its cluster, unless several items are related."""
     name: str = doc.get("caption_id") or doc["cluster"]
     return name
 
@@ -81,7 +99,7 @@ def caption_id(doc: Doc) -> str:
 def unit_id(doc: Doc) -> str:
     """The id of the image, clip or chart that a document is about, which `--limit` counts."""
     is_a_caption = doc["tellback"].get("captions")
-    name: str = doc.get("media_id") or (doc["id"] if is_a_caption else caption_id(doc))
+    name: str = doc.get("media_id") or (doc["id"] if is_a_caption else _get_item_id(doc))
     return name
 
 

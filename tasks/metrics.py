@@ -8,7 +8,7 @@ from math import inf
 from typing import Any
 
 from tellback.tasks.documents import Doc
-from tellback.utils.stats import MEAN, Estimator
+from tellback.utils.stats import MEAN, Estimator, intervals
 from tellback.utils.words import word_count
 
 logger = logging.getLogger(__name__)
@@ -65,7 +65,19 @@ class Metric:
         pairs = [pair for pair in clustered if pair is not None and pair[0] is not None]
         if self.estimator.stderr is None:
             return None
-        return self.estimator.stderr([pair[0] for pair in pairs], [pair[1] for pair in pairs])
+        observations, clusters = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+        stderr = self.estimator.stderr(observations, clusters)
+        if stderr is None or round(stderr, 12) > 0:
+            return stderr
+        # An error of 0 would claim certainty, so the interval decides.
+        return self.estimate(observations, clusters, self.limits(observations)).stderr
+
+    def estimate(
+        self, observations: Sequence[Any], clusters: Sequence[str], limits: tuple[float, float]
+    ) -> intervals.Estimate:
+        if self.is_amount:  # equal lengths are no sign of doubt, as equal marks on a few items are
+            limits = self.estimator.bounds
+        return intervals.estimate(self.estimator, observations, clusters, limits)
 
 
 WORDS = Metric("words", higher_is_better=None, bounds=AMOUNT)

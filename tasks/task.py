@@ -1,12 +1,17 @@
 """The task that a YAML file names under the stock `lm_eval`: a stage, with guards around it."""
 
 import logging
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from lm_eval.api.instance import Instance
+
 from tellback.captions.chain import fed_from_its_option
 from tellback.captions.controls import refuse_controls
+from tellback.captions.reader_checks import check_reader
 from tellback.harness import guards
 from tellback.harness.guards import StockModel
 from tellback.harness.scoring_task import ScoringTask
@@ -15,6 +20,7 @@ from tellback.models.prompt import check_image_count
 from tellback.models.record import ModelRecord, name_in, refuse_to_check_itself
 from tellback.results import kinds
 from tellback.results.notes import Notes, add_notes, noted
+from tellback.results.scored import Scored
 from tellback.stage import Stage
 from tellback.tasks.definition import TaskDefinition
 from tellback.tasks.documents import Doc
@@ -72,13 +78,9 @@ class TellbackTask(ScoringTask):
         self.stage.decoding.without_probabilities("this is the stock lm_eval")
         asked = self.stage.task.decoding_of(self.config.generation_kwargs)  # with --gen_kwargs
         self.stage = replace(self.stage, decoding=asked)
-        self._model = StockModel(
-            call.lm,
-            asked,
-            settings,
-            is_reader=self.stage.task.is_for_reader,
-            shows_images=shows_images,
-        )
+        self._model = self._wrap_model(call.lm, settings)
+        # Without the chat template, which is a method that would keep the model in memory.
+        self._settings = {k: settings.get(k) for k in ("apply_chat_template", "system_instruction")}
         of_model = [kinds.STOCK_COMMAND(text=text) for text in self._model.warnings]
         self._warn(of_model)
         self.config.task, self.config.generation_kwargs = self.task_name, self._model.recorded
@@ -93,6 +95,38 @@ class TellbackTask(ScoringTask):
         contexts = ((request.doc["id"], request.args[0]) for request in self.instances)
         self._model.check_lengths(contexts)
         self._model.let_go()  # a task must not keep a model in memory
+
+    def _wrap_model(self, lm: Any, settings: Mapping[str, Any]) -> StockModel:
+        task = self.stage.task
+        return StockModel(
+            lm,
+            self.stage.decoding,
+            settings,
+            is_reader=task.is_for_reader,
+            shows_images=task.shows_images,
+        )
+
+    def check_reader(self, scored: Scored) -> Scored:
+        checked = check_reader(self.stage, scored, self._ask_model)
+        for logged, doc in zip(scored.docs, checked.docs, strict=True):
+            logged["tellback"] = doc["tellback"]
+        return checked
+
+    def _ask_model(self, stage: Stage) -> Scored:
+        """Sends further requests, after the harness has sent the task's own."""
+        lm = guards.find_call(None).lm
+        settings = self._settings | {"chat_template": lm.apply_chat_template}
+        self._model = self._wrap_model(lm, settings)
+        requests = [
+            Instance("generate_until", doc, arguments, place, (self.task_name, number, 1))
+            for number, doc in enumerate(stage.docs)
+            for place, arguments in enumerate(self.request_arguments(doc, settings))
+        ]
+        replies = defaultdict(list)
+        for request, text in zip(requests, lm.generate_until(requests), strict=True):
+            replies[request.doc["id"]].append(self._model.reply(text, request.args[0]))
+        self._model.let_go()
+        return Scored(stage.task, stage.docs, replies)
 
     def doc_iterator(self, **settings: Any) -> Any:
         """`--limit` counts images, clips or charts, where the harness would count documents."""
@@ -115,7 +149,7 @@ class TellbackTask(ScoringTask):
             request.resps = [self._model.reply(text, request.args[0]) for text in request.resps]
         super().apply_filters()
         scored, unfinished = self.scored, self.scored.unfinished
-        for doc in scored.docs:
+        for doc in {request.doc["id"]: request.doc for request in self.instances}.values():
             details = [reply.details() for reply in scored.replies[doc["id"]]]
             if any(any(each.values()) for each in details):
                 doc["tellback"] = doc["tellback"] | {"replies": details}

@@ -50,6 +50,10 @@ def is_first_items(name, benchmark):
     return name.startswith("release") and "limit" in RUNS[name][benchmark]
 
 
+def _is_zero(value):
+    return value is not None and round(value, 9) == 0
+
+
 def questions_in(folder, entry):
     docs = [row["doc"] for row in read_lines(Path(folder, entry["files"]["samples"]))][::-1]
     return {d["id"]: {k: v for k, v in d.items() if k not in ("inputs", "tellback")} for d in docs}
@@ -129,7 +133,13 @@ def test_a_stored_folder_resumes_without_a_request(enter, name, benchmark):
     ] == []
     for label, entry in before.items():
         assert after[label]["replies"]["sent"] == 0
-        assert after[label]["metrics"] == pytest.approx(entry["metrics"])
+        # An error of 0 was untrue, and has been replaced by that of its interval.
+        untrue = {k for k, v in entry["metrics"].items() if "_stderr," in k and _is_zero(v)}
+        now, then = (
+            {key: value for key, value in metrics.items() if key not in untrue}
+            for metrics in (after[label]["metrics"], entry["metrics"])
+        )
+        assert now == pytest.approx(then)
         assert questions_in(benchmark, after[label]) == asked[label]
 
 

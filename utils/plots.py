@@ -11,7 +11,7 @@ from typing import Any
 Rows = Sequence[Mapping[str, Any]]
 Spec = dict[str, Any]
 VERDICTS = ("correct", "cannot answer", "wrong", "unparsed")
-_VERDICT_COLORS = ("#0072B2", "#BBBBBB", "#D55E00", "#CC79A7")
+_VERDICT_COLORS = ("#0072B2", "#BBBBBB", "#D55E00", "#CC79A7", "#555555")
 _RUN = {"field": "run", "type": "nominal", "sort": None}
 _WIDTH = 280
 
@@ -122,8 +122,9 @@ def _label_links(rows: Rows, run: str | None = None) -> dict[str, Link]:
 def verdict_shares(
     title: str, rows: Rows, run: str | None = None, verdicts: Sequence[str] = VERDICTS
 ) -> list[Plot]:
-    """Rows of label, verdict and count. `verdicts` are a benchmark's words for the usual four."""
-    colors = {"domain": list(verdicts), "range": list(_VERDICT_COLORS)}
+    """Rows of label, verdict and count. `verdicts` are a benchmark's words for the usual four,
+    and may add a fifth."""
+    colors = {"domain": list(verdicts), "range": list(_VERDICT_COLORS[: len(verdicts)])}
     encoding = {
         "y": _label("label"),
         "x": _number("count", "share of items", percent=True, stack="normalize"),

@@ -113,6 +113,13 @@ class Stage:
         mode: VideoInput | None = inputs.get("video_input")
         return mode
 
+    def without_known_replies(self) -> "Stage":
+        """Returns a stage with only the documents that its model has to be asked about."""
+        if not (known := self.task.find_known_replies(self.docs)):
+            return self
+        unknown = Documents(doc for doc in self.docs if doc["id"] not in known)
+        return replace(self, documents=unknown, limit=None)
+
     def shown_as(self, mode: VideoMode) -> "Stage":
         """Returns a copy that gives the clips to the model in this mode."""
         options = self.options.model_copy(update={"video_input": mode})

@@ -29,4 +29,5 @@ process_results: !function tellback.tasks.answers.hooks.outcome
 metrics: !function tellback.tasks.answers.hooks.metrics
 headline: acc,flexible
 metadata:
-  version: 1
+  version: 2
+  same_prompts_as: [1]

@@ -5,7 +5,7 @@ reads: answers
 replaces: answers
 controls: [blind, direct]
 options: !function tellback.tasks.answers.data.AnswersOptions
-documents: !function tellback.tasks.answers.hooks.question_documents
+documents: !function tellback.tasks.answers.hooks.grading_documents
 qualifier: !function tellback.captions.media_sets.qualifier
 is_own_set: !function tellback.captions.media_sets.is_own_set
 description: |-
@@ -17,6 +17,8 @@ doc_to_text: |-
   Question: {{ question }}
   Right answer: {{ accepted | map("quoted") | join(" or ") }}
   Given answer: {{ inputs.reply | quoted }}
+known_reply: !function tellback.tasks.answers.hooks.known_grade
+reader_checks: !function tellback.tasks.answers.reader_tests.choose_grading_tests
 generation_kwargs:
   until: []
   temperature: 0.0
@@ -33,4 +35,5 @@ process_results: !function tellback.tasks.answers.hooks.graded_outcome
 metrics: !function tellback.tasks.answers.hooks.metrics
 headline: acc,flexible
 metadata:
-  version: 1
+  version: 2
+  same_prompts_as: [1]

@@ -4,4 +4,5 @@ description: |-
   Reply with the answer alone: a number, a word or a short phrase.
 doc_to_text: "Question: {{ question }}"
 metadata:
-  version: 1
+  version: 2
+  same_prompts_as: [1]

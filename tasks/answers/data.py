@@ -1,6 +1,5 @@
 """Sets of open questions: the user's own, VLMEvalKit's, and VDC's files as they come."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -43,8 +42,8 @@ VDC = PublicSet(
 
 class AnswersOptions(MediaOptions):
     split: str | None = None
-    grading: Literal["rule", "anls", "reader"] | None = None
-    tolerance: float = Field(0.05, ge=0, lt=1)
+    grading: Literal["rule", "anls", "reader", "rule_then_reader"] | None = None
+    tolerance: float | None = Field(None, ge=0, lt=1)
     public_sets = (VDC,)
     needs = (
         "The benchmark answers needs questions. Give the option `data` (--data): {names}, or your "
@@ -88,11 +87,10 @@ def _read(options: AnswersOptions) -> OpenSet:
         raise InputError(f"{options.data}: has no splits. Only VDC does, so leave out --split.")
     else:
         rows = files[0].rows(HEADER)
-    loaded, counts = OpenSet(media, [], []), Counter[str]()
-    for item, row in media.read(rows, "questions"):
+    loaded = OpenSet(media, [], [])
+    for item, row_id, row in media.read(rows, "questions", options):
         for entry in question_rows(row):
-            name = f"{row.fields.get('stem') if media.public else item.id}/{counts[item.id]}"
-            counts[item.id] += 1
+            name = item.name_next_question(row.label("stem") if media.public else row_id)
             if media.public:  # three of its questions are blank, and its authors ask those too
                 asked = entry.text("question"), (entry.text("answer"),), row.label("kind")
                 loaded.questions.append(OpenQuestion(item.id, name, *asked))
@@ -158,7 +156,7 @@ def _of_vdc(file: DataFile, kind: str, *, is_alone: bool) -> Iterator[Row]:
         for clip, listed in value.items():
             stem = f"{clip}/{kind}"
             fields = {"id": clip if is_alone else stem, "video": clip, "stem": stem, "kind": kind}
-            fields |= {"describe": KINDS[kind]} | ({} if is_alone else {"caption_of": clip})
+            fields |= {"describe": KINDS[kind]}
             row = clips.setdefault(clip, Row(where, fields | {"questions": []}))
             row.fields["questions"] += Row(where, {"questions": listed}).entries("questions")
     return iter(clips.values())

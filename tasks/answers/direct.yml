@@ -4,4 +4,5 @@ doc_to_text: |-
   {{ question }}
   Reply with the answer alone: a number, a word or a short phrase.
 metadata:
-  version: 1
+  version: 2
+  same_prompts_as: [1]

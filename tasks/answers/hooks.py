@@ -5,7 +5,7 @@ from functools import partial
 
 from tellback.captions import media_sets, report
 from tellback.captions.question_sets import question_rows
-from tellback.results.notes import NoteKind
+from tellback.results.notes import Note, NoteKind
 from tellback.results.scored import Scored
 from tellback.tasks.answers import data, marking
 from tellback.tasks.answers.data import AnswersOptions, OpenQuestion
@@ -23,6 +23,11 @@ _WITH_CHOICES = NoteKind(
     "{benchmark} asks those.",
     effect="footnote",
 )
+_UNMATCHED = NoteKind(
+    "unmatched_answers",
+    "{count} of {total} text answers count as wrong because the rule does not match them, though "
+    "some may mean the same[: {ids}]. The task answers_graded has the reader grade them.",
+)
 
 
 def choose_tasks(choice: TaskChoice) -> list[str]:
@@ -33,8 +38,11 @@ def choose_tasks(choice: TaskChoice) -> list[str]:
         return list(choice.named)
     if choice.named and _BY_RULE not in choice.named:
         return list(choice.named)
-    grading = options.grading or ("reader" if data.load(options).media.public else "rule")
-    return [_GRADED if grading == "reader" else _BY_RULE]
+    if options.grading:
+        needs_reader = options.grading not in ("rule", "anls")
+    else:
+        needs_reader = not choice.named or data.load(options).media.public is not None
+    return [_GRADED if needs_reader else _BY_RULE]
 
 
 def caption_documents(options: AnswersOptions, inputs: bool) -> Documents:
@@ -44,9 +52,9 @@ def caption_documents(options: AnswersOptions, inputs: bool) -> Documents:
 def question_documents(options: AnswersOptions, inputs: bool) -> Documents:
     loaded, docs = data.load(options), []
     media, references = loaded.media, dict(loaded.media.references)
-    items = {name: media.document(name) for name in media.items}
     for question in loaded.questions:
-        docs.append(doc := _document(items[question.item], question, options))
+        item = media.document(question.item, question.id)
+        docs.append(doc := _document(item, question, options))
         if reference := references.pop(question.item, ""):  # an audit takes it for a true caption
             doc["reference"] = reference
     notes = []
@@ -54,6 +62,16 @@ def question_documents(options: AnswersOptions, inputs: bool) -> Documents:
         other = "video" if media.is_of_clips else "captionqa"
         notes.append(_WITH_CHOICES(ids, total=len(docs) + len(ids), benchmark=other))
     return media.documents(docs, notes)
+
+
+def grading_documents(options: AnswersOptions, inputs: bool) -> Documents:
+    """VDC's answers are whole sentences, which are all left to the reader by default."""
+    docs = question_documents(options, inputs)
+    default = "reader" if data.load(options).media.public else "rule_then_reader"
+    if (options.grading or default) != "reader":
+        for doc in docs:
+            doc["grading"] = "rule_then_reader"
+    return docs
 
 
 def _document(item: Doc, question: OpenQuestion, options: AnswersOptions) -> Doc:
@@ -77,15 +95,39 @@ def row_documents(row: Row) -> Mapping[str, list[Doc]]:
 def outcome(doc: Doc, answers: Sequence[str | None]) -> Outcome:
     if (given := answers[0]) is None:
         return {"acc": 0, "cannot": 0, "unparsed": 1, "picked": None}
-    cannot = marking.abstains(given, doc["accepted"])
-    rule = partial(marking.mark, tolerance=doc["tolerance"], by_anls=doc["grading"] == "anls")
-    marks = (rule(given, truth, doc["question"]) for truth in doc["accepted"])
+    mark = _mark_by_rule(doc, given)
+    if mark is None and doc["grading"] == "anls":
+        mark = max(marking.anls(given, truth) for truth in doc["accepted"])
     return {
-        "acc": 0 if cannot else max(marks),
-        "cannot": int(cannot),
+        "acc": mark or 0,
+        "cannot": int(marking.abstains(given, doc["accepted"])),
+        "unmatched": int(mark is None),
         "unparsed": 0,
         "picked": given,
     }
+
+
+def _mark_by_rule(doc: Doc, given: str) -> float | None:
+    """Returns 1 or 0, or None for a text answer that may mean the same in other words."""
+    if not given or marking.abstains(given, doc["accepted"]):
+        return 0
+    matches = [
+        marking.match_answer(given, truth, doc["question"], doc["tolerance"])
+        for truth in doc["accepted"]
+    ]
+    if any(matches):
+        return 1
+    return None if None in matches else 0
+
+
+def known_grade(doc: Doc) -> str | None:
+    """The reader grades only the answers that the rule cannot decide."""
+    reply = doc.get("inputs", {}).get("reply")
+    if doc["grading"] != "rule_then_reader" or reply is None:
+        return None
+    if (mark := _mark_by_rule(doc, marking.as_given(reply))) is None:
+        return None
+    return marking.CORRECT if mark else marking.INCORRECT
 
 
 def graded_outcome(doc: Doc, grades: Sequence[str | None]) -> Outcome:
@@ -114,6 +156,13 @@ def metrics(docs: Sequence[Doc]) -> list[Metric]:
     ]
 
 
+def remarks(scored: Scored) -> list[Note]:
+    notes = media_sets.remarks(scored)
+    if unmatched := [doc["id"] for doc, outcome in scored.marked() if outcome.get("unmatched")]:
+        notes.append(_UNMATCHED(unmatched, total=len(scored.docs)))
+    return notes
+
+
 def tables(scored: Scored) -> list[Table]:
     return [
         scored.group_table(group, ["acc", "cannot"]) for group in media_sets.named_groups(scored)
@@ -126,7 +175,7 @@ BENCHMARK = Benchmark(
     choose_tasks=choose_tasks,
     keeps_splits_apart=True,
     tables=tables,
-    remarks=media_sets.remarks,
+    remarks=remarks,
     export=None,  # it has no leaderboard
     figures=report.figures,
     domains=["category"],

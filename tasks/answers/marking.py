@@ -22,16 +22,27 @@ _ABSTAINS = re.compile(
     r"|(?:i )?(?:dont|do not) know|(?:i )?cannot (?:answer|tell|be determined).*"
     r"|(?:.* )?caption (?:does not|doesnt) (?:say|mention|specify|state|give|provide|tell).*"
 )
+_WRAPPED = re.compile(r"<answer>(.*?)(?:</answer>|\Z)|\\boxed\{([^{}]*)\}", re.DOTALL | re.I)
 _OPENING = re.compile(r"^(?:it is|its|they are|this is|there is|there are) (?=\S)")
 _CURRENCY = re.compile("[$€£¥]")
-_YES_OR_NO = re.compile(r"\W*(yes|no)\s*[,.!;:\n]", re.IGNORECASE)
+_YES_OR_NO = re.compile(r"\W*(yes|no|true|false)\s*(?:[,.!;:\n]|$)", re.IGNORECASE)
+_IS_YES = {"yes": True, "true": True, "no": False, "false": False}
+_UNIT = re.compile(
+    r"(?:year|month|week|day|hour|minute|second|dollar|euro|pound|cent|degree|mile|yard|gram"
+    r"|(?:kilo|centi|milli)?(?:met(?:er|re)|lit(?:er|re)|gram)|ounce|point|time)s?"
+    r"|years? old|percent|feet|foot|inch(?:es)?|[kcm]?m|[km]?g|m?l|lbs?|oz|mph"
+)
 # Marks that change a meaning stay: those inside a number, a minus sign, and the + of "C++".
 _PUNCTUATION = re.compile(r"(?!(?<=\d)[.:/](?=\d)|(?<!\w)[-.](?=\d)|[+#<>=])[^\w\s]|_")
 _YEAR = re.compile(r"(?:1[5-9]|20)\d\d")
+_DECIMAL_TOLERANCE = 0.05
 _LEAST_SIMILARITY = 0.5  # as ANLS is defined
 
 
 def as_given(reply: str) -> str:
+    """Returns the answer without a label, tags or a box around it."""
+    if wrapped := _WRAPPED.findall(reply):
+        reply = "".join(wrapped[-1])
     return _LABEL.sub("", reply.strip()).strip("*` \n")
 
 
@@ -51,10 +62,15 @@ def normalised(text: str) -> str:
     text = re.sub(r"['’]|(?<=\d),(?=\d{3}\b)", "", unicodedata.normalize("NFKC", text).casefold())
     for number in reversed([n for n in numerals(text) if n.is_word and n.value is not None]):
         text = f"{text[: number.start]}{number.value:.12g}{text[number.end :]}"
-    words = _PUNCTUATION.sub(" ", text).split()
+    words = _PUNCTUATION.sub(_blank_unless_combining, text).split()
     # "A" may be the whole answer, or end one such as "vitamin A".
     kept = [word for word in words[:-1] if word not in ("a", "an", "the")] + words[-1:]
     return " ".join(kept) or text.strip()
+
+
+def _blank_unless_combining(found: re.Match[str]) -> str:
+    """Vowel signs and tone marks are no word characters to `re`, but they tell words apart."""
+    return found[0] if unicodedata.category(found[0]).startswith("M") else " "
 
 
 def abstains(given: str, accepted: Sequence[str]) -> bool:
@@ -69,23 +85,42 @@ def number_in(truth: str) -> float | None:
     return first.value if first and (first.start, first.end) == (0, len(bare)) else None
 
 
-def mark(given: str, truth: str, question: str, *, tolerance: float, by_anls: bool) -> float:
+def match_answer(given: str, truth: str, question: str, tolerance: float | None) -> bool | None:
+    """Returns whether the answer is right, or None if only its meaning could tell."""
     signs = [set(_CURRENCY.findall(text)) for text in (given, truth)]
     if all(signs) and signs[0] != signs[1]:
-        return 0
-    if normalised(truth) in ((said := normalised(given)), _OPENING.sub("", said)):
-        return 1
+        return False
+    said, expected = normalised(given), normalised(truth)
+    if expected in (said, _OPENING.sub("", said)):
+        return True
+    if expected in _IS_YES:
+        opening = _YES_OR_NO.match(given)
+        return _IS_YES[opening[1].lower()] == _IS_YES[expected] if opening else None
     if (right := number_in(truth)) is not None:
         number = 0 if said in ("none", "nothing") else read_number(given, question)
-        room = 0 if _YEAR.fullmatch(truth.strip()) else tolerance * abs(right)
-        return int(number is not None and round(abs(number - right) - room, 12) <= 0)
-    if normalised(truth) in ("yes", "no"):
-        opening = _YES_OR_NO.match(given)
-        return int(opening is not None and opening[1].lower() == normalised(truth))
-    return anls(given, truth) if by_anls else 0
+        return None if number is None else _is_close(number, right, truth, tolerance)
+    # "10" answers "10 years", and "3" answers "3 dogs" if the question names the dogs.
+    amount, _, unit = expected.partition(" ")
+    is_unit = _UNIT.fullmatch(unit) or f" {unit} " in f" {normalised(question)} "
+    right, number = number_in(amount), number_in(said.removesuffix(f" {unit}"))
+    if is_unit and right is not None and number is not None:
+        return _is_close(number, right, amount, tolerance)
+    return None
+
+
+def _is_close(number: float, right: float, written: str, tolerance: float | None) -> bool:
+    """A whole number may be a count, a year or a code, so by default it must be exact."""
+    if tolerance is None:
+        tolerance = 0 if right.is_integer() else _DECIMAL_TOLERANCE
+    if _YEAR.fullmatch(written.strip()):
+        tolerance = 0
+    return round(abs(number - right) - tolerance * abs(right), 12) <= 0
 
 
 def anls(given: str, truth: str) -> float:
+    """Spelling says nothing about a number, or about "yes" and "no"."""
+    if number_in(truth) is not None or normalised(truth) in _IS_YES:
+        return 0
     pair = (" ".join(text.lower().split()) for text in (given, truth))
     similarity = Levenshtein.normalized_similarity(*pair)
     return similarity if similarity > _LEAST_SIMILARITY else 0

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 from tellback.captions.captioning import CaptionOptions
-from tellback.captions.question_sets import HEADER, MediaItem, QuestionSet, questions_file, read_set
+from tellback.captions.media_items import MediaItem
+from tellback.captions.question_sets import HEADER, QuestionSet, questions_file, read_set
 from tellback.tasks.documents import Doc
 from tellback.tasks.options import IS_OF_THE_PROMPT, PathOption, user_path
 from tellback.utils.errors import InputError, unknown
@@ -20,7 +21,7 @@ from tellback.utils.records.hub import dataset_rows, is_saved_dataset, looks_lik
 HUB_NAME = "Borise/CaptionQA"
 DOMAINS = {"nat": "natural", "doc": "document", "ecom": "ecommerce", "emb": "embodiedai"}
 OTHER_DOMAIN = "other"
-PUBLIC_IMAGES = 657
+PUBLIC_IMAGES, _PUBLIC_QUESTIONS = 657, 8492
 _IMAGE_COLUMNS = ("images", "image", "image_path")
 _PromptName = Literal["simple", "short", "long", "taxonomy"]
 
@@ -45,10 +46,14 @@ def in_split(loaded: QuestionSet, split: str) -> list[MediaItem]:
 
 
 def is_the_public_set(options: CaptionQAOptions, loaded: QuestionSet) -> bool:
-    """A local copy is known by its size and its ids."""
+    """A local copy is known by its ids, and by its numbers of images and of usable questions."""
+    if options.data in (None, HUB_NAME):
+        return True
     prefixes = {item.id.split("_")[0] for item in loaded.items}
-    is_a_copy = len(loaded.items) == PUBLIC_IMAGES and prefixes == DOMAINS.keys()
-    return options.data in (None, HUB_NAME) or is_a_copy
+    if len(loaded.items) != PUBLIC_IMAGES or prefixes != DOMAINS.keys():
+        return False
+    is_relabelled = any(item.labels for item in loaded.items)
+    return not is_relabelled and sum(q.is_usable for q in loaded.questions) == _PUBLIC_QUESTIONS
 
 
 def is_own_set(docs: Sequence[Doc]) -> bool:
@@ -57,26 +62,38 @@ def is_own_set(docs: Sequence[Doc]) -> bool:
 
 def load(options: CaptionQAOptions, *, images: bool) -> QuestionSet:
     """The captioner, the reader and the report share one reading of the data."""
-    loaded = options.once("questions", lambda: _read(options.data, images))
+    loaded = options.once("questions", lambda: _load_set(options, images))
     if images and not all(item.media for item in loaded.items):
-        return options.once("images", lambda: _read(options.data, images))
+        return options.once("images", lambda: _load_set(options, images))
     return loaded
 
 
-def _read(source: str | None, images: bool) -> QuestionSet:
-    rows, folder = _rows(source or HUB_NAME, skip=[] if images else _IMAGE_COLUMNS)
+def _load_set(options: CaptionQAOptions, images: bool) -> QuestionSet:
+    """The public set's images are large, and are skipped unless they are to be shown. In any other
+    set, only the images can tell which rows belong together."""
+    source = options.data or HUB_NAME
+    loaded = _read(source, images, skip=[] if images else _IMAGE_COLUMNS)
+    if is_the_public_set(options, loaded):
+        for item in loaded.items:
+            item.cluster = item.id
+    elif not (images or any(item.media for item in loaded.items)):
+        loaded = _read(source, images, skip=[])
+    for item in (item for item in loaded.items if images and not item.media):
+        raise item.columns.error(
+            "this row has no 'images' to caption. List the image files, or give captions."
+        )
+    return loaded
+
+
+def _read(source: str, images: bool, skip: Sequence[str]) -> QuestionSet:
+    rows, folder = _rows(source, skip)
 
     def locate(entry: object, row: Row) -> str:
         with nullcontext() if images else suppress(InputError):  # reading needs no images
             return image_path(entry, folder, row)
         return digest(entry)
 
-    loaded = read_set(rows, _IMAGE_COLUMNS, locate)
-    for item in (item for item in loaded.items if images and not item.media):
-        raise item.columns.error(
-            "this row has no 'images' to caption. List the image files, or give captions."
-        )
-    return loaded
+    return read_set(rows, _IMAGE_COLUMNS, locate, Path)
 
 
 def _rows(source: str, skip: Sequence[str]) -> tuple[Iterator[Row], Path]:

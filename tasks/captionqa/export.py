@@ -143,15 +143,20 @@ def _authors_results(scored: Scored) -> dict[str, list[dict[str, object]]]:
             }
             for doc, outcome in marked
         ]
-        for image, marked in map_reduce(scored.marked(), lambda pair: pair[0]["cluster"]).items()
+        for image, marked in map_reduce(scored.marked(), lambda pair: _get_row_id(pair[0])).items()
     }
+
+
+def _get_row_id(doc: Doc) -> str:
+    """The authors' script takes each id for an image."""
+    return str(doc["id"]).rpartition("/")[0]
 
 
 def read_results(path: Path, docs: Documents) -> Replies | None:
     results = DataFile(path).mapping
     if results is None or not all(isinstance(v, list) for v in results.values()):
         return None
-    by_image = map_reduce(docs, lambda doc: doc["cluster"])
+    by_image = map_reduce(docs, _get_row_id)
     replies, picks, same_order = {}, {}, True
     for image, entries in results.items():
         asked = by_image.get(image)

@@ -9,6 +9,7 @@ from more_itertools import map_reduce
 from tellback.captions import mcqa, report
 from tellback.captions.captioning import read_aspects
 from tellback.captions.mcqa import Question, question_document
+from tellback.captions.media_items import collect_contents, note_shared_media
 from tellback.results.notes import Note, NoteKind
 from tellback.results.scored import Scored
 from tellback.tasks.benchmark import Benchmark
@@ -35,7 +36,7 @@ def image_documents(options: data.CaptionQAOptions, inputs: bool) -> Documents:
     return Documents(
         {
             "id": item.id,
-            "cluster": item.id,
+            **item.build_identity(),
             "groups": {"domain": data.domain_of(item)},
             "target": "",
         }
@@ -53,19 +54,24 @@ def question_documents(options: data.CaptionQAOptions, inputs: bool) -> Document
     )
     items = [item for item in data.in_split(loaded, options.split) if item.id in asked]
     docs = [
-        doc | {"groups": {"domain": data.domain_of(item)} | doc["groups"]}
+        doc
+        | item.build_identity(doc["id"])
+        | {"groups": {"domain": data.domain_of(item)} | doc["groups"]}
         for item in items
         for doc in asked[item.id]
     ]
-    chosen = {item.id: data.domain_of(item) for item in data.in_split(loaded, options.split)}
+    chosen = {item.id: item for item in data.in_split(loaded, options.split)}
     questions = [question for question in loaded.questions if question.item in chosen]
     notes = mcqa.question_notes(questions, (item.labels for item in items), options.data)
+    notes += note_shared_media(items)
     if is_public:
         notes.append(_PUBLIC_ONLY())
     if options.yes_no == "paper":
         notes.append(_PAPER_RULE())
     bare = Documents(docs, notes)
-    bare.stamp, bare.domains = {"own_set": not is_public}, chosen  # as the captioning has them
+    bare.stamp, bare.contents = {"own_set": not is_public}, collect_contents(loaded.items)
+    # As the captioning has them, where an image's first item decides.
+    bare.domains = {item.cluster: data.domain_of(item) for item in reversed(chosen.values())}
     return bare
 
 

@@ -20,8 +20,10 @@ filter_list:
     filter:
       - function: custom
         filter_fn: !function tellback.tasks.claims.reading.verdict_or_denial
+reader_checks: !function tellback.tasks.claims.reader_tests.choose_verdict_tests
 process_results: !function tellback.tasks.claims.hooks.outcome
 metrics: !function tellback.tasks.claims.hooks.metrics
 headline: coverage,flexible
 metadata:
-  version: 3
+  version: 4
+  same_prompts_as: [3]

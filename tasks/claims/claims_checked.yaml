@@ -5,8 +5,11 @@ answered_by: checker
 reads: claims_list
 documents: !function tellback.tasks.claims.hooks.media_documents
 documents_from: !function tellback.tasks.claims.hooks.made_documents
+known_reply: !function tellback.tasks.claims.hooks.known_verdict
+reader_checks: !function tellback.tasks.claims.reader_tests.choose_checker_tests
 process_results: !function tellback.tasks.claims.hooks.made_outcome
 metrics: !function tellback.tasks.claims.hooks.made_metrics
-headline: invented,flexible
+headline: precision,flexible
 metadata:
-  version: 1
+  version: 2
+  same_prompts_as: [1]

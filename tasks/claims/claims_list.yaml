@@ -20,6 +20,7 @@ generation_kwargs:
 generation_defaults:
   repetition_penalty: 1.0 # a list has to repeat its caption's words
 runs_away: !function tellback.tasks.claims.reading.runs_away
+reader_checks: !function tellback.tasks.claims.reader_tests.choose_list_tests
 filter_list:
   - name: flexible
     filter:

@@ -9,8 +9,11 @@ doc_to_text: |-
 
   Is the claim below supported, contradicted or unmentioned in this caption? Reply with one word.
   Claim: {{ question | quoted }}
+known_reply: !function tellback.tasks.claims.hooks.known_verdict
+reader_checks: !function tellback.tasks.claims.reader_tests.choose_verdict_tests
 process_results: !function tellback.tasks.claims.hooks.made_outcome
 metrics: !function tellback.tasks.claims.hooks.made_metrics
-headline: invented,flexible
+headline: precision,flexible
 metadata:
-  version: 2
+  version: 3
+  same_prompts_as: [2]

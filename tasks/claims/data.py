@@ -1,6 +1,5 @@
 """Sets of claims: the user's own, and the files of CAPEval and DREAM-1K as they come."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -64,7 +63,7 @@ class ClaimsOptions(MediaOptions):
 @dataclass(frozen=True)
 class Claim:
     item: str  # the id of the image or clip
-    index: int
+    id: str
     text: str
     category: str
 
@@ -77,7 +76,7 @@ class ClaimSet:
 
 
 def load(options: ClaimsOptions) -> ClaimSet:
-    return options.once("claims", lambda: _read(options.files()))
+    return options.once("claims", lambda: _read(options))
 
 
 def has_claims(data: str) -> bool:
@@ -91,7 +90,8 @@ def has_claims(data: str) -> bool:
     return bool(columns & {"claim", "claims", "instance_checklist", "extra_info"})
 
 
-def _read(files: Sequence[Path]) -> ClaimSet:
+def _read(options: ClaimsOptions) -> ClaimSet:
+    files = options.files()
     rows, media = peekable(read_rows(files[0], _HEADER)), MediaSet()
     columns = list(rows.peek().fields)
     ours: Iterator[Row] = rows
@@ -103,11 +103,10 @@ def _read(files: Sequence[Path]) -> ClaimSet:
         media.images_below = next(files[0].parent.glob("image"), None)
     elif {"messages", "extra_info"} <= {*columns}:
         media.public, ours = DREAM, map(_of_dream, rows)
-    claims, counts = [], Counter[str]()
-    for item, row in media.read(ours, "claims"):
+    claims = []
+    for item, row_id, row in media.read(ours, "claims", options):
         for text, category in claims_of(row):
-            claims.append(Claim(item.id, counts[item.id], text, category))
-            counts[item.id] += 1
+            claims.append(Claim(item.id, item.name_next_question(row_id), text, category))
             media.domains.setdefault(item.id, category)
     return ClaimSet(media, claims, columns)
 
@@ -133,9 +132,9 @@ def claims_of(row: Row) -> Iterator[tuple[str, str]]:
         yield entry.filled_text("claim").strip(), category or "none"
 
 
-def claim_document(item: Doc, index: int, text: str, category: str) -> Doc:
+def claim_document(item: Doc, name: str, text: str, category: str) -> Doc:
     doc = item | {
-        "id": f"{item['id']}/{index}",
+        "id": name,
         "groups": {"category": category, **item["groups"]},
         "question": text,
         "target": SUPPORTED,

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from tellback.captions import media_sets, report
 from tellback.results import kinds
-from tellback.results.notes import NoteKind
+from tellback.results.notes import Note, NoteKind
 from tellback.results.scored import Replies, Scored
 from tellback.tasks.benchmark import Benchmark, ItemView, TaskChoice
 from tellback.tasks.claims import data
-from tellback.tasks.claims.audit import reader_tests
 from tellback.tasks.claims.data import ClaimsOptions
+from tellback.tasks.claims.reader_tests import list_audit_tests
 from tellback.tasks.claims.reading import (
     CONTRADICTED,
     DENIED,
@@ -19,8 +19,9 @@ from tellback.tasks.claims.reading import (
     UNMENTIONED,
     claims_in,
     only_denies,
+    read_truth_value,
 )
-from tellback.tasks.documents import Doc, Documents, Sample
+from tellback.tasks.documents import Doc, Documents, Sample, caption_id
 from tellback.tasks.metrics import AMOUNT, SHARE, Metric, Outcome, per_every_group, share
 from tellback.utils.errors import InputError, excerpt, first_few
 from tellback.utils.files import digest
@@ -36,6 +37,7 @@ _NO_CLAIMS = NoteKind(
 _WITHOUT_CLAIMS = NoteKind(
     "without_claims", "The set gives no claim for {count} of its {total} items[: {ids}]."
 )
+_NO_CLAIM = "no claim"
 
 
 def choose_tasks(choice: TaskChoice) -> list[str]:
@@ -64,17 +66,15 @@ def claim_documents(options: ClaimsOptions, inputs: bool) -> Documents:
             f"{options.data}: has no 'claim' (found: {first_few(loaded.columns, 8)}). Add that "
             f"column.{'' if loaded.media.references else otherwise}"
         )
-    media, docs = loaded.media, []
-    items = {name: media.document(name) for name in media.items}
+    media, docs, references = loaded.media, [], dict(loaded.media.references)
     for claim in loaded.claims:
-        doc = data.claim_document(items[claim.item], claim.index, claim.text, claim.category)
+        item = media.document(claim.item, claim.id)
+        doc = data.claim_document(item, claim.id, claim.text, claim.category)
         # An audit takes it for a true caption. It stands once for each item.
-        docs.append(
-            doc | {"reference": "" if claim.index else media.references.get(claim.item, "")}
-        )
+        docs.append(doc | {"reference": references.pop(claim.item, "")})
     having = {claim.item for claim in loaded.claims}
-    bare = [name for name in items if name not in having]
-    return media.documents(docs, [_WITHOUT_CLAIMS(bare, total=len(items))] if bare else [])
+    bare = [name for name in media.items if name not in having]
+    return media.documents(docs, [_WITHOUT_CLAIMS(bare, total=len(media.items))] if bare else [])
 
 
 def list_documents(options: ClaimsOptions, inputs: bool) -> Documents:
@@ -103,19 +103,31 @@ def media_documents(options: ClaimsOptions, inputs: bool) -> Documents:
 
 
 def made_documents(doc: Doc, earlier: Sequence[Sample]) -> list[Doc]:
-    """An id follows from its claim's text, so in two runs it never names two different claims."""
-    is_empty = not doc["inputs"].get("caption", "given").strip()
-    claims = [] if is_empty else claims_in(earlier[0].reply)
-    return [
-        {"id": f"{doc['id']}/{digest(claim)[:10]}", "question": claim, "among": len(claims)}
-        for claim in claims
-    ]
+    """Makes a document for each claim of each of the image's captions, which is usually one."""
+    docs = []
+    for listed in earlier:
+        inputs = listed.doc.get("inputs", {})
+        claims = claims_in(listed.reply) if inputs.get("caption", "given").strip() else []
+        shared: Doc = {"among": len(claims)}
+        if len(earlier) > 1:
+            shared |= {"captions": len(earlier), "inputs": inputs}
+        # An id follows from its claim's text, so in two runs it never names two different claims.
+        named = {digest(claim)[:10]: claim for claim in claims}
+        # A caption without a claim still gets a document, so that its image counts.
+        for name, claim in (named or {"none": ""}).items():
+            docs.append(shared | {"id": f"{listed.doc['id']}/{name}", "question": claim})
+    return docs
+
+
+def known_verdict(doc: Doc) -> str | None:
+    """Nobody has to be asked about a caption that makes no claim."""
+    return None if doc.get("among", 1) else _NO_CLAIM
 
 
 def row_documents(row: Row) -> Mapping[str, list[Doc]]:
     item: Doc = {"id": "caption", "groups": {}}
     listed = enumerate(data.claims_of(row))
-    docs = {_GIVEN: [data.claim_document(item, index, *claim) for index, claim in listed]}
+    docs = {_GIVEN: [data.claim_document(item, f"caption/{at}", *claim) for at, claim in listed]}
     if reference := row.text("reference", "").strip():
         docs[_MADE] = [item | {"id": "caption/0", "target": reference}]
     return docs
@@ -151,22 +163,41 @@ def metrics(docs: Sequence[Doc]) -> list[Metric]:
 
 
 def made_outcome(doc: Doc, verdicts: Sequence[str | None]) -> Outcome:
-    picked = verdicts[0]
+    """A claim counts against the precision unless it is supported, even if its verdict cannot be
+    read. Each image's weights add up to 1, however many claims its caption makes."""
+    count, picked = doc["among"], verdicts[0]
+    weight = 1 / (max(count, 1) * doc.get("captions", 1))
+    is_unparsed = count > 0 and picked is None
     return {
+        "precision": (weight if picked == SUPPORTED else 0, weight),
         "invented": int(picked == CONTRADICTED) if picked else None,
         "unverified": int(picked == UNMENTIONED) if picked else None,
-        "claims": (1, 1 / doc["among"]),  # the second parts add up to 1 for each caption
-        "unparsed": int(picked is None),
-        "picked": picked,
+        "claims": (1, 1 / count) if count else None,
+        "partly_read": int(is_unparsed),
+        "unparsed": int(is_unparsed),
+        "picked": picked if count else _NO_CLAIM,
     }
 
 
 def made_metrics(docs: Sequence[Doc]) -> list[Metric]:
+    precision = Metric("precision", RATIO, bounds=SHARE)
     invented, unverified, unparsed = (
         share(name, higher_is_better=False) for name in ("invented", "unverified", "unparsed")
     )
     count = Metric("claims", RATIO, higher_is_better=None, bounds=AMOUNT)
-    return [invented, unverified, count, unparsed, *per_every_group([invented], docs)]
+    by_group = per_every_group([precision, invented], docs)
+    return [precision, invented, unverified, count, unparsed, *by_group]
+
+
+def columns(scored: Scored) -> list[str]:
+    return [name for name in ("invented", "unverified") if name in scored.metrics]
+
+
+def remarks(scored: Scored) -> list[Note]:
+    notes = media_sets.remarks(scored)
+    if silent := [caption_id(doc) for doc in scored.docs if doc.get("among") == 0]:
+        notes.append(kinds.SILENT_CAPTIONS(silent, total=len(set(map(caption_id, scored.docs)))))
+    return notes
 
 
 def tables(scored: Scored) -> list[Table]:
@@ -175,8 +206,14 @@ def tables(scored: Scored) -> list[Table]:
 
 
 def read_verdicts(path: Path, docs: Documents) -> Replies:
-    ids = [doc["id"] for doc in docs]
-    texts = read_texts(DataFile(path), "verdict", "response", "model_response", ids=ids)
+    columns = ("verdict", "response", "model_response")
+    texts = read_texts(DataFile(path), *columns, contents=docs.list_contents())
+    # Without "unknown" beside it, "false" could also stand for a claim that goes unmentioned.
+    has_unknown = any(read_truth_value(text) == UNMENTIONED for text in texts.values())
+    questions = {doc["id"] for doc in docs if doc.get("is_question")}
+    for name, text in texts.items():
+        if has_unknown or name in questions:
+            texts[name] = read_truth_value(text) or text
     # Leaving out just the verdicts against a caption would raise its factuality.
     if denied := [name for name, text in texts.items() if only_denies(text)]:
         raise InputError(
@@ -192,11 +229,14 @@ BENCHMARK = Benchmark(
     tasks=[_GIVEN, _MADE, _CHECKED],
     choose_tasks=choose_tasks,
     tables=tables,
-    reader_tests=reader_tests,
-    remarks=media_sets.remarks,
+    reader_tests=list_audit_tests,
+    columns=columns,
+    remarks=remarks,
     read_native=read_verdicts,
     export=None,  # it has no leaderboard
-    figures=partial(report.figures, verdicts=(SUPPORTED, UNMENTIONED, CONTRADICTED, "unparsed")),
+    figures=partial(
+        report.figures, verdicts=(SUPPORTED, UNMENTIONED, CONTRADICTED, "unparsed", _NO_CLAIM)
+    ),
     domains=["category"],
     items=ItemView(
         truth=lambda doc: doc["target"] if "among" in doc else "",

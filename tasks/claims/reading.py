@@ -65,6 +65,12 @@ def verdict_or_denial(reply: str, doc: Doc) -> str | None:
     return words.read(reply) or (DENIED if only_denies(reply) else None)
 
 
+def read_truth_value(reply: str) -> str | None:
+    """Returns the verdict for a reply that is just "true", "false" or "unknown"."""
+    word = reply.strip(" .\n").lower()
+    return next((name for name in _FOR_A_QUESTION if _FOR_A_QUESTION[name] == word), None)
+
+
 def only_denies(reply: str) -> bool:
     return bool(_DENIAL.match(reply)) and _OF_A_CAPTION.read(reply) is None
 

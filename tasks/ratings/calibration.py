@@ -1,6 +1,6 @@
 """`--calibrate` and `--calibrator` for a table of ratings. Only held-out items are scored."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -13,7 +13,6 @@ from tellback.judging.calibrator import Calibrator, Origin
 from tellback.judging.controls import Evaluation, summary_of
 from tellback.judging.records import Calibration, calibration_tables, system_labels
 from tellback.judging.ridge import (
-    CONSTANT,
     CONTROL,
     FOLDS,
     SYSTEM,
@@ -96,7 +95,7 @@ def follow_up(stage: Stage, flags: CalibrationFlags) -> FollowUp:
             "`rubric`, `scale` and `judge_scale` as for the fit."
         )
     if saved is None:
-        _check_train(docs, is_split=stage.split is not None)
+        _check_train(docs, stage.options.model_dump())
     return FollowUp([], partial(_finish, {doc["id"]: doc for doc in docs}, saved, flags.alpha))
 
 
@@ -104,7 +103,10 @@ def _is_for_the_fit(docs: Sequence[Doc], *, is_split: bool) -> Flags:
     return np.array([d["target"] is not None and ("is_train" in d or not is_split) for d in docs])
 
 
-def _check_train(docs: Sequence[Doc], *, is_split: bool) -> None:
+def _check_train(docs: Sequence[Doc], options: Mapping[str, object]) -> None:
+    """A fit has too few parameters to learn a prompt, so the splits may share one, unless the
+    user has named it as the cluster."""
+    is_split = bool(options.get("split"))
     kept = _is_for_the_fit(docs, is_split=is_split)
     train = {doc["cluster"] for doc, is_kept in zip(docs, kept, strict=True) if is_kept}
     if len(train) < _FEWEST_CLUSTERS:
@@ -113,17 +115,20 @@ def _check_train(docs: Sequence[Doc], *, is_split: bool) -> None:
             f"{Setup.of(docs[0]).unit} to fit to, and there are {len(train)}. Add more, or apply a "
             "saved fit with --calibrator."
         )
-    if is_split and (shared := train & {d["cluster"] for d in docs if "is_train" not in d}):
+    shared = train & {doc["cluster"] for doc in docs if "is_train" not in doc}
+    if shared and is_split and options.get("cluster"):
         raise InputError(
             f"The held-out items leak into train, since {len(shared)} cluster(s) are in both: "
             f"{first_few(sorted(shared))}. Keep each cluster's items within one split."
         )
 
 
-def _fingerprint(doc: Doc) -> str:
-    """An item that is its own cluster may only have a row's number as its name."""
-    is_alone = doc["cluster"] == doc["id"]
-    return digest([doc["cluster"], *([doc["target"], doc.get("prompt")] if is_alone else [])])[:16]
+def _fingerprint(doc: Doc, options: Mapping[str, object]) -> str:
+    """A digest of the cluster that the user named, or else of the item, whose id may only be its
+    row's number."""
+    if options.get("cluster") and doc["cluster"] != doc["id"]:
+        return digest([doc["cluster"]])[:16]
+    return digest([doc["id"], doc["target"], doc.get("prompt")])[:16]
 
 
 def _finish(
@@ -139,16 +144,16 @@ def _finish(
     is_rated, is_split = ~np.isnan(human[:, 0]), bool(run.record.options.get("split"))
     held = is_rated & np.array(["is_train" not in doc for doc in docs])
     origin, notes = _origin(run), list[Note]()
+    fingerprints = np.array([_fingerprint(doc, run.record.options) for doc in docs])
     if saved:
         fitted, items = saved, _items(run, docs, saved.dimensions, saved.scale)
         notes += saved.check_judge(0, origin, run.name) + saved.check_scores(items, run.name)
-        known = set(saved.train_clusters)
-        is_new = np.array([_fingerprint(doc) not in known for doc in docs])
+        is_new = ~np.isin(fingerprints, saved.train_clusters)
         if count := int((held & ~is_new).sum()):
             notes.append(_FITTED_ON(count=count, total=int(held.sum())))
         predicted, held, how = predict_all(saved.systems, items), held & is_new, "with a saved fit"
     else:
-        _check_train(docs, is_split=is_split)
+        _check_train(docs, run.record.options)
         train, ridge = (
             _is_for_the_fit(docs, is_split=is_split),
             Ridge.with_alpha(alpha, standardises=True),
@@ -166,7 +171,7 @@ def _finish(
             dimensions=list(setup.dimensions),
             scale=scale,
             judge_ranges=[(x.min(), x.max()) for x in items.scores[train & items.is_parsed, 0].T],
-            train_clusters=sorted({_fingerprint(docs[at]) for at in np.flatnonzero(train)}),
+            train_clusters=sorted(set(fingerprints[train].tolist())),
         )
         predicted, how = predict_all(fitted.systems, items), "fitted on train"
         if not is_split:
@@ -182,6 +187,7 @@ def _finish(
             list(map(as_rating, human[held].tolist())),
             setup.unit,
             raw_is_on_the_scale=setup.largest_error is not None,
+            is_cross_validated=not (saved or is_split),
         )
         evaluation.add_to(result, [run.name])
         result["tables"] = calibration_tables(result, f"On {held.sum():,} held-out items", str)
@@ -213,12 +219,10 @@ def _items(
 def _cross_validate(
     ridge: Ridge, items: JudgedItems, human: Floats, rated: Flags, predicted: Predictions
 ) -> None:
-    """Replaces the rated items' predictions. A constant keeps its one value, since rounding errors
-    between folds would pass for a ranking."""
-    constants = [CONSTANT, *[CONTROL] * (len(items[rated].known_levels) < 2)]
-    if (held_out := ridge.out_of_fold(items[rated], human[rated], levelled=True)) is None:
+    """Replaces the rated items' predictions."""
+    if (held_out := ridge.out_of_fold(items[rated], human[rated])) is None:
         raise InputError("Too few items have a score to cross-validate. Score more of them.")
-    for name in held_out.keys() - constants:
+    for name in held_out:
         predicted[name][rated] = held_out[name]
 
 

@@ -1,22 +1,31 @@
 """The rated items as documents, and the scores that a judge has given them already."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import fmean
 from typing import Self
 
-from more_itertools import all_unique, duplicates_everseen
+from more_itertools import duplicates_everseen
 
 from tellback.results.notes import NoteKind
 from tellback.results.scored import Replies
 from tellback.tasks.documents import Doc, Documents
 from tellback.tasks.options import user_path
+from tellback.tasks.ratings.identity import (
+    assign_clusters,
+    choose_key,
+    collapse_spaces,
+    join_scores,
+    read_contents,
+)
 from tellback.tasks.ratings.options import RatingsOptions
 from tellback.tasks.ratings.rubrics import load_rubrics
+from tellback.tasks.ratings.scales import check_rater_scales
 from tellback.tasks.ratings.tables import RatingsTable, Scale, number_in, shared_label
 from tellback.utils.errors import InputError, first_few
 from tellback.utils.files.given import media_folder
+from tellback.utils.identity import check_join
 from tellback.utils.media.images import image_path
 from tellback.utils.records import Row
 from tellback.utils.records.sheets import column_name
@@ -68,6 +77,7 @@ class RatedItems(Documents):
     options: RatingsOptions
     table: RatingsTable
     key: Sequence[str]  # the columns that make an item's id
+    items: Mapping[str, Sequence[Row]]  # by that id
 
 
 def documents(options: RatingsOptions, inputs: bool) -> Documents:
@@ -76,15 +86,19 @@ def documents(options: RatingsOptions, inputs: bool) -> Documents:
         table.column(n, getattr(options, n)) for n in ("rater", "image", "prompt")
     )
     is_live = inputs and not options.judge  # a report also asks for the images of stored scores
-    key, rubrics = _key(table, options, rater), load_rubrics(options, prompt) if is_live else []
-    setup = _setup(options, len(rubrics))
+    key, rubrics = choose_key(table, options), load_rubrics(options, prompt) if is_live else []
+    items = table.by_item(key)
+    clusters = assign_clusters(table, items, options)
+    setup = _setup(options, len(rubrics), clusters.unit)
     if is_live and image is None:
         table.check("image", ["image"], "A live judge needs the column that names each image.")
     docs = RatedItems([])
     docs.options, docs.table, docs.key, docs.stamp = options, table, key, asdict(setup)
-    for name, rows in table.by_item(key).items():
+    docs.items = items
+    docs.contents = read_contents(items, options)
+    for name, rows in items.items():
         _check_raters(name, rows, rater, table)
-        docs.append(doc := _document(name, rows, options, setup))
+        docs.append(doc := _document(name, rows, options, setup, clusters.names[name]))
         if prompt:
             doc["prompt"] = shared_label(name, rows, [prompt], "")
         if inputs:
@@ -95,6 +109,7 @@ def documents(options: RatingsOptions, inputs: bool) -> Documents:
                 "scale": setup.judge_scale,
             }
     _check_labels(docs)
+    check_rater_scales(table, options)
     docs.notes += [_ROWS_ARE_ITEMS(count=len(docs))] * (not (key or options.raters))
     return docs
 
@@ -116,20 +131,7 @@ def _table(options: RatingsOptions) -> RatingsTable:
     return table
 
 
-def _key(table: RatingsTable, options: RatingsOptions, rater: str | None) -> list[str]:
-    """By default the column `id`, or else the image, with its prompt if it has several."""
-    if options.id or "id" in table.columns:
-        return options.id or ["id"]
-    image, prompt = table.column("image", options.image), table.column("prompt", options.prompt)
-    if image and all(isinstance(row.fields.get(image), str | int) for row in table.rows):
-        pairs = {(row.label(image), prompt and row.label(prompt, "")) for row in table.rows}
-        return [image] if all_unique(name for name, _ in pairs) else [image, str(prompt)]
-    if rater:
-        table.check("id", ["id"], "With several raters, name the items with --option id=COLUMN.")
-    return []
-
-
-def _setup(options: RatingsOptions, rubrics: int) -> Setup:
+def _setup(options: RatingsOptions, rubrics: int, unit: str) -> Setup:
     count = rubrics or max((len(judge.split("+")) for judge in options.judge), default=1)
     unrated = [f"rating_{number}" for number in range(1, count + 1)] if count > 1 else ["rating"]
     return Setup(
@@ -137,7 +139,7 @@ def _setup(options: RatingsOptions, rubrics: int) -> Setup:
         scale=options.scale,
         judge_scale=options.judge_scale if options.judge else options.live_scale,
         is_given=bool(options.judge),
-        unit=f"values of {' and '.join(options.cluster)}" if options.cluster else "items",
+        unit=unit,
     )
 
 
@@ -157,13 +159,16 @@ def _check_raters(name: str, rows: Sequence[Row], rater: str | None, table: Rati
         )
 
 
-def _document(name: str, rows: Sequence[Row], options: RatingsOptions, setup: Setup) -> Doc:
+def _document(
+    name: str, rows: Sequence[Row], options: RatingsOptions, setup: Setup, cluster: str
+) -> Doc:
     rated = sorted(each for row in rows for each in _human(row, options))
-    level = options.covariate and _spaced(shared_label(name, rows, [options.covariate], "none"))
-    cluster = options.cluster and _spaced(shared_label(name, rows, options.cluster, None))
+    level = options.covariate and collapse_spaces(
+        shared_label(name, rows, [options.covariate], "none")
+    )
     doc: Doc = {
         "id": name,
-        "cluster": cluster or name,
+        "cluster": cluster,
         "groups": {options.covariate: level} if level else {},
         "target": setup.scores(list(map(fmean, zip(*rated, strict=True)))) if rated else None,
     }
@@ -172,11 +177,6 @@ def _document(name: str, rows: Sequence[Row], options: RatingsOptions, setup: Se
     if options.split and shared_label(name, rows, [options.split], "").lower() in _TRAIN:
         doc["is_train"] = True
     return doc
-
-
-def _spaced(label: str) -> str:
-    """A prompt that was pasted with another kind of space is still the same prompt."""
-    return " ".join(label.split())
 
 
 def _human(row: Row, options: RatingsOptions) -> list[list[float]]:
@@ -250,13 +250,14 @@ def given_scores(path: Path, docs: Documents) -> Replies | None:
             f"{path}: its rows cannot be matched with those of the data. Name a column that both "
             f"files have, with --option id=COLUMN. It has {first_few(table.columns, 20)}."
         )
-    key = docs.key if set(docs.key) <= set(table.columns) or "id" not in table.columns else ["id"]
-    table.check("id", key, "Both files need the columns that name an item.")
+    joined = join_scores(table, docs.items, docs.key)
+    if not is_the_data:
+        check_join(read_contents(joined, options), docs.contents, path)
     repeats = len(dimensions) // len(columns)
     parts = [(column, name.startswith("-")) for column, name in zip(columns, named, strict=True)]
     return {
         name: [_score(name, rows, *part, options.judge_scale) for part in parts] * repeats
-        for name, rows in table.by_item(key).items()
+        for name, rows in joined.items()
     }
 
 

@@ -5,9 +5,11 @@ from pathlib import Path
 
 from more_itertools import flatten
 
+from tellback.captions.media_items import MediaItem
 from tellback.captions.media_sets import ClipOptions
 from tellback.captions.public_sets import PublicSet
-from tellback.captions.question_sets import HEADER, MediaItem, read_set
+from tellback.captions.question_sets import HEADER, read_set
+from tellback.tasks.documents import Doc
 from tellback.tasks.options import user_path
 from tellback.tasks.video.public_sets import (
     CLIP_COLUMNS,
@@ -37,14 +39,18 @@ class ClipSet:
     items: list[MediaItem]
     layout: PublicSet | None  # the public set whose own layout its file has, if that is not ours
 
-    def cluster(self, item: MediaItem) -> str:
-        return source_of(item.id) if self.layout is TEMPCOMPASS else item.id
+    def build_identity(self, item: MediaItem, question_id: str | None = None) -> Doc:
+        """TempCompass makes several clips from one source, and those are one cluster."""
+        source = source_of(item.id) if self.layout is TEMPCOMPASS else item.id
+        if source == item.id:
+            return item.build_identity(question_id)
+        return {"cluster": source, "caption_id": item.id} if question_id else {"cluster": source}
 
     @property
     def domains(self) -> dict[str, str]:
         """A sample keeps the shares of the clips' lengths, or else of their first categories."""
         return {
-            item.id: item.columns.label("duration", "")
+            item.cluster: item.columns.label("duration", "")
             if self.layout and item.columns.has("duration")
             else next((question.category for question in item.questions), "")
             for item in self.items
@@ -59,12 +65,16 @@ def is_about_clips(data: str) -> bool:
 
 
 def load(options: VideoOptions) -> ClipSet:
-    return options.once("clips", lambda: _read(options.files()))
+    return options.once("clips", lambda: _read(options))
 
 
-def _read(files: list[Path]) -> ClipSet:
-    layouts, rows = zip(*(rows_of(file, [CLIP_COLUMNS]) for file in files), strict=True)
-    items = read_set(flatten(rows), ["video"], lambda _, row: row.label("video")).items
+def _read(options: VideoOptions) -> ClipSet:
+    layouts, rows = zip(*(rows_of(file, [CLIP_COLUMNS]) for file in options.files()), strict=True)
+
+    def find_file(name: str) -> Path | None:
+        return None if layouts[0] else options.find_file("videos", name)
+
+    items = read_set(flatten(rows), ["video"], lambda _, row: row.label("video"), find_file).items
     for item in (item for item in items if len(item.media) != 1):
         raise item.columns.error("'video' must name one clip. Fill it in.")
     return ClipSet(items, layouts[0])

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from more_itertools import map_reduce
 
 from tellback.captions import mcqa, media_sets, report
-from tellback.captions.question_sets import MediaItem
+from tellback.captions.media_items import MediaItem, collect_contents, note_shared_media
 from tellback.results.notes import Note, NoteKind
 from tellback.results.scored import Scored
 from tellback.tasks.benchmark import Benchmark
@@ -30,7 +30,7 @@ _UNKNOWN_SOURCE = NoteKind(
 def clip_documents(options: data.VideoOptions, inputs: bool) -> Documents:
     loaded = data.load(options)
     docs = Documents(
-        {"id": i.id, "cluster": loaded.cluster(i), "groups": {}, "target": data.reference(i)}
+        {"id": i.id, **loaded.build_identity(i), "groups": {}, "target": data.reference(i)}
         for i in loaded.items
     )
     docs.domains = loaded.domains
@@ -45,12 +45,11 @@ def clip_documents(options: data.VideoOptions, inputs: bool) -> Documents:
 def _questions_about(item: MediaItem, loaded: data.ClipSet, *, abstention: bool) -> Iterator[Doc]:
     usable = [question for question in item.questions if question.is_usable]
     for question in usable:
-        # Seeded by its own id, a question keeps its order in any subset. The sets that letter
+        # Seeded by its own place, a question keeps its order in any subset. The sets that letter
         # their options keep their own order, on which "none of the above" depends.
-        rng = None if loaded.layout else random.Random(question.id)
+        rng = None if loaded.layout else random.Random(question.place)
         doc = mcqa.question_document(question, rng, abstention=abstention)
-        if (cluster := loaded.cluster(item)) != item.id:
-            doc |= {"cluster": cluster, "caption_id": item.id}
+        doc |= loaded.build_identity(item, question.id)
         for group in ("duration", "domain") if loaded.layout else ():
             doc["groups"] |= {group: item.columns.label(group)} if item.columns.has(group) else {}
         reference = data.reference(item) if question is usable[0] else ""  # once for each clip
@@ -62,6 +61,7 @@ def question_documents(options: data.VideoOptions, inputs: bool) -> Documents:
     docs = [d for i in items for d in _questions_about(i, loaded, abstention=options.abstention)]
     questions = [question for item in items for question in item.questions]
     notes = mcqa.question_notes(questions, (item.labels for item in items), options.data)
+    notes += note_shared_media(items)
     public = loaded.layout or (public_sets.NEXTQA if public_sets.is_nextqa(items) else None)
     for doc in docs if public is public_sets.NEXTQA else []:
         doc["groups"]["aspect"] = public_sets.NEXTQA_ASPECTS[doc["category"]]
@@ -69,7 +69,7 @@ def question_documents(options: data.VideoOptions, inputs: bool) -> Documents:
         docs, [*notes, _NOT_ITS_SCORE(set=public.title)] if public and inputs else notes
     )
     bare.stamp = {"set": public.name} if public else {}
-    bare.domains = loaded.domains
+    bare.domains, bare.contents = loaded.domains, collect_contents(items)
     return bare
 
 

@@ -7,8 +7,8 @@ from string import ascii_uppercase
 
 from more_itertools import peekable
 
+from tellback.captions.media_items import MediaItem
 from tellback.captions.public_sets import PublicSet
-from tellback.captions.question_sets import MediaItem
 from tellback.tasks.documents import Doc
 from tellback.utils.errors import excerpt
 from tellback.utils.records import DataFile, Row

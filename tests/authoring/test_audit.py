@@ -14,10 +14,11 @@ WORDS = ["ant", "bee", "cat", "dog", "eel", "fox"]
 @pytest.fixture
 def animals(tmp_path):
     """Each item has a question that its caption answers, and one that anyone can."""
-    (tmp_path / "a.png").write_bytes(png(RED))
+    for word in WORDS:
+        (tmp_path / f"{word}.png").write_bytes(png(RED, comment=word))
     common = {"question": "What is wet?", "choices": ["sand", "water", "dust"], "answer": "water"}
     rows = [
-        {"id": word, "images": ["a.png"]}
+        {"id": word, "images": [f"{word}.png"]}
         | {
             "questions": [
                 {"question": "Which?", "choices": [word, "x", "y"], "answer": word},

@@ -44,7 +44,7 @@ def test_a_captions_score_stands_between_its_floor_and_its_ceiling(clips, tmp_pa
     result, looked, read = run(clips, folder := tmp_path / "run")
     assert result["controls"] == {
         "blind": {"value": 0.25, "stderr": 0.25},
-        "direct": {"value": 1, "stderr": 0},
+        "direct": {"value": 1, "stderr": pytest.approx((1 - 0.025**0.5) / 1.96)},  # two clips
     }
     assert [row[1] for row in result["tables"][1]["rows"]] == [0.25, 0.5, 1]
     assert [row[3] for row in result["tables"][1]["rows"]] == [-0.25, "", 0.5]

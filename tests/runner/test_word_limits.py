@@ -55,7 +55,7 @@ def test_the_verdict_says_when_a_lead_holds(tmp_path):
 def test_shorter_captions_that_lead_are_not_called_equally_long(tmp_path, limits, expected):
     rests = {"short": "shape is square.", "long": "shape is square. size is huge. light is even."}
     verdict = swept(tmp_path, rests, limits, "claims_made")["table"]["verdict"]
-    assert "short leads with 0.0%" in verdict
+    assert "short leads with 100.0%" in verdict
     assert expected in verdict
     assert "At equal length, with each caption cut to 9" not in verdict
 

@@ -24,7 +24,7 @@ def write_claims(folder, count=3, *, references=True):
     rows = []
     for index in range(count):
         rgb, color = list(COLOR_NAMES.items())[index % 3]
-        (folder / f"{index}.png").write_bytes(png(rgb))
+        (folder / f"{index}.png").write_bytes(png(rgb, comment=str(index)))
         claims = [
             {"claim": fact, "category": "look" if place < 2 else "scene"}
             for place, fact in enumerate(facts(color))

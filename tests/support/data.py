@@ -3,7 +3,7 @@
 import io
 
 import pyarrow as pa
-from PIL import Image
+from PIL import Image, PngImagePlugin
 from pyarrow import parquet
 
 from support import write_json, write_lines
@@ -14,9 +14,12 @@ COLOR_NAMES = {RED: "red", GREEN: "green", BLUE: "blue"}
 CRAI_HEADER = "id\tCRAI_CEA\tCRAI_CC\tCRAI_CS\tCRAI_CI\tCRAI_HP\tCRAI_composite"
 
 
-def png(color):
-    content = io.BytesIO()
-    Image.new("RGB", (16, 16), color).save(content, "PNG")
+def png(color, comment=None):
+    """Files with different comments count as different images."""
+    content, info = io.BytesIO(), PngImagePlugin.PngInfo()
+    if comment:
+        info.add_text("Comment", comment)
+    Image.new("RGB", (16, 16), color).save(content, "PNG", pnginfo=info)
     return content.getvalue()
 
 

@@ -1,25 +1,30 @@
 """Files that give a text for each id, such as captions or a model's replies."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 
 from tellback.utils import limits
 from tellback.utils.errors import InputError
+from tellback.utils.identity import Content, check_join
 from tellback.utils.records import DataFile, Row, by_id
 from tellback.utils.records.sheets import NoHeaderError
 from tellback.utils.render.tables import from_csv_cell
 
+MEDIA_COLUMNS = ("images", "image", "image_path", "video")
+_LONGEST_NAME = 1000
+
 
 def read_texts(
-    file: DataFile, column: str, *aliases: str, ids: Collection[str] = ()
+    file: DataFile, column: str, *aliases: str, contents: Mapping[str, Content]
 ) -> dict[str, str]:
-    """Read one JSON object from id to text, or rows with `column` and a column of the set's `ids`.
+    """Read one JSON object from id to text, or rows with `column` and a column of ids. `contents`
+    says what each id stands for in the set, and rows that say otherwise are refused.
 
     A null text is a request that failed, so it counts as missing and never as an empty reply. So
     does a blank cell, which is how a table spells null.
     """
     rows: Iterable[Row]
-    known, names = set(ids), (column, *aliases)
+    known, names = set(contents), (column, *aliases)
     whole = file.mapping or {}
     is_one_row = "id" in whole or (column in whole and known and known.isdisjoint(whole))
     if whole and not is_one_row:
@@ -28,14 +33,26 @@ def read_texts(
         rows = _rows(file, names)
         if (key := _id_column(rows, names, known)) != "id":
             rows = [Row(row.where, row.fields | {"id": row.label(key)}, row.sheet) for row in rows]
-    texts = {}
-    for name, row in by_id(rows).items():
+    texts, named_rows = {}, by_id(rows)
+    check_join({name: read_content(row) for name, row in named_rows.items()}, contents, file.path)
+    for name, row in named_rows.items():
         field = next(filter(row.fields.__contains__, names), column)
         if row.sheet and row.has(field):
             texts[name] = within_limit(row, from_csv_cell(row.text(field)))
         elif not row.sheet and not _is_null(row.fields.get(field, "")):
             texts[name] = within_limit(row, row.text(field))
     return texts
+
+
+def read_content(
+    row: Row, media: Sequence[str] = MEDIA_COLUMNS, texts: Sequence[str] = ("question", "claim")
+) -> Content:
+    """Reads what a row says that it is about, from the first of these columns that it has."""
+    entries = row.entries(next(filter(row.has, media), ""))
+    names = [_label(Row(row.where, {"name": entry}), "name") for entry in entries]
+    is_named = all(0 < len(name) <= _LONGEST_NAME for name in names)  # and not held in the cell
+    text = _label(row, next(filter(row.has, texts), ""))
+    return Content(tuple(names) if is_named else (), text)
 
 
 def _rows(file: DataFile, names: tuple[str, ...]) -> list[Row]:

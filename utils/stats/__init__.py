@@ -104,6 +104,11 @@ def without_each(
     numbers = numbered(clusters)
     if (count := int(numbers.max(initial=0)) + 1) < 2:
         return None
+    if statistic is ratio:  # subtracting a cluster's totals is much quicker than adding up the rest
+        above, below = (totals(side, numbers) for side in zip(*observations, strict=True))
+        if np.count_nonzero(below) < 2:
+            return None
+        return np.asarray((above.sum() - above) / (below.sum() - below))
     if not isinstance(statistic, Correlation):
         parts: Any = (list(compress(observations, numbers != at)) for at in range(count))
     elif count < _FEWEST_TO_APPROXIMATE or count * len(numbers) <= _MOST_EXACT_WORK:

@@ -35,14 +35,25 @@ class Spread:
     pooled: float  # a floor under it, since a few large clusters can agree by chance
 
     @classmethod
-    def of(cls, stderr: float, clusters: stats.Clusters, averaged: stats.Numbers = ()) -> "Spread":
+    def of(
+        cls,
+        stderr: float,
+        clusters: stats.Clusters,
+        averaged: stats.Numbers = (),
+        denominators: stats.Numbers | None = None,
+    ) -> "Spread":
         """Correct a standard error for clusters of unequal size.
 
         A large cluster pulls the mean towards itself, which hides its deviation. The bias and
         Satterthwaite's degrees of freedom assume that a cluster's items all move together. With
         clusters of one size they are 1 and G − 1. `averaged` holds the values, if this is a mean.
+        In a ratio, a cluster's size is the sum of its `denominators`.
         """
-        weights = np.bincount(numbers := stats.numbered(clusters)) / len(clusters)
+        numbers = stats.numbered(clusters)
+        sizes = np.bincount(numbers, denominators)
+        if np.count_nonzero(sizes) < 2:  # the formulas need two clusters that have a weight
+            sizes = np.bincount(numbers)
+        weights = sizes / sizes.sum()
         squares, count = weights**2, len(weights)
         pull = squares.sum() / 2 - weights
         trace = squares @ (1 + 2 * pull)
@@ -90,16 +101,7 @@ class Estimate:
 
     @property
     def stderr(self) -> float | None:
-        """Clusters that all agree give a formula's error of 0, although others might not agree.
-        Inside the scale, the error is then the one that the interval's width stands for."""
-        if self.spread is None:
-            return None
-        is_inside = (
-            self.value is not None and self.bounds[0] < round(self.value, 9) < self.bounds[1]
-        )
-        if self.spread.is_nil and is_inside and (interval := self.ci95):
-            return (interval[1] - interval[0]) / (2 * _NORMAL_MARGIN)
-        return self.spread.stderr
+        return _report_stderr(self.value, self.spread, self.ci95)
 
     @property
     def ci95(self) -> list[float] | None:
@@ -131,6 +133,10 @@ class Difference:
     @property
     def p(self) -> float | None:
         return None if self.p_uncorrected is None else min(1.0, self.p_uncorrected * self.tests)
+
+    @property
+    def stderr(self) -> float | None:
+        return _report_stderr(self.value, self.spread, self.ci95)
 
     @property
     def is_clear(self) -> bool:
@@ -196,6 +202,21 @@ class Difference:
         return math.ceil(count / step) * step
 
 
+def _report_stderr(
+    value: float | None, spread: Spread | None, interval: Sequence[float] | None
+) -> float | None:
+    """Clusters that all agree give a formula's error of 0, although other clusters might not
+    agree. The error is then the one that the interval's width stands for."""
+    if spread is None:
+        return None
+    if not spread.is_nil or value is None or interval is None:
+        return spread.stderr
+    low, high = interval
+    # At an end of the scale, such as 100%, the whole interval lies on one side.
+    sides = 2 if low + _NO_SPREAD < value < high - _NO_SPREAD else 1
+    return (high - low) / (sides * _NORMAL_MARGIN)
+
+
 def _towards(value: float, ends: tuple[float, float], share: float) -> list[float]:
     return [value + share * (end - value) if math.isfinite(end) else value for end in ends]
 
@@ -209,7 +230,13 @@ def _spread(
         return None if stderr is None else Spread.of(stderr, numbers, values)
     error = estimator.stderr or stats.jackknifed(estimator.value).stderr
     stderr = error(observed, clusters) if error and len(set(clusters)) > 1 else None
-    return None if stderr is None else Spread.of(stderr, clusters)
+    if stderr is None:
+        return None
+    return Spread.of(stderr, clusters, denominators=_list_denominators(estimator, observed))
+
+
+def _list_denominators(estimator: stats.Estimator, observed: Sequence[Any]) -> list[float] | None:
+    return [abs(pair[1]) for pair in observed] if estimator is stats.RATIO else None
 
 
 def estimate(

@@ -55,4 +55,5 @@ class Contest:
             self.reached |= dict.fromkeys(by_name, size)
             contenders = {name: own for name, own in by_name.items() if name not in behind}
             ranking = Ranking(contenders, least_tests=self.tests)
-            behind |= dict.fromkeys(ranking.beaten, ranking.ranked[0])
+            for name in ranking.beaten:
+                behind[name] = ranking.ranked[0]

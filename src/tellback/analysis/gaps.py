@@ -12,6 +12,7 @@ from tellback.results.task_run import TaskRun
 from tellback.tasks.metrics import SHARE, Outcome, share
 from tellback.utils.render.cells import Delta, Interval, Unit, delta
 from tellback.utils.render.tables import Table
+from tellback.utils.stats import MEAN
 
 CAUSES = ("left_out", "wrong", "unparsed")
 _MOST_CATEGORIES, _ENOUGH = 5, 0.8
@@ -57,6 +58,8 @@ class Losses:
         return bool(
             is_reading
             and run.has_score
+            and not run.scored.withheld
+            and run.scored.metric.estimator is MEAN  # only a mean splits into its questions' parts
             and run.scored.metric.higher_is_better
             and run.scored.limits == SHARE
             and "cannot" in outcome

@@ -27,8 +27,10 @@ from tellback.runner.handle import ModelHandle
 from tellback.stage import Stage
 from tellback.tasks.benchmark import ReaderTest
 from tellback.tasks.documents import Doc, Documents, captions_read
+from tellback.tasks.metrics import SHARE
 from tellback.utils import stats
 from tellback.utils.render.cells import Score, Unit, number
+from tellback.utils.stats import intervals
 from tellback.utils.stats.intervals import LEVEL, Spread
 
 LEAST_GAIN = 0.2
@@ -37,6 +39,7 @@ MOST_UNPARSED = 0.1
 MOST_POSITION_EXCESS = 0.2
 LEAST_ABSTENTION = 0.5
 LEAST_PASSED = 0.7  # of a benchmark's own test
+_GAP_BOUNDS = (-1.0, 1.0)  # of a difference between two shares
 
 
 class MeanWithError(TypedDict):
@@ -118,11 +121,11 @@ def _share(flags: Sequence[float]) -> float:
     return stats.mean(flags) or 0.0
 
 
-def _estimate(values: Sequence[float], docs: Sequence[Doc]) -> MeanWithError:
-    return {
-        "value": _share(values),
-        "stderr": stats.mean_stderr(values, [d["cluster"] for d in docs]),
-    }
+def _estimate(
+    values: Sequence[float], docs: Sequence[Doc], bounds: tuple[float, float] = SHARE
+) -> MeanWithError:
+    estimate = intervals.estimate(stats.MEAN, values, [doc["cluster"] for doc in docs], bounds)
+    return {"value": _share(values), "stderr": estimate.stderr}
 
 
 def _differences(first: Sequence[float], second: Sequence[float]) -> list[float]:
@@ -179,33 +182,27 @@ def audit_reader(
     given = {name: Answers.of(own) for name, own in graded.items()}
     shuffles = [given["true"], *(given[f"shuffle{turn}"] for turn in turns)]
     control = max(given["empty"].correct, given["swapped"].correct, key=sum)
-    spent = scored["true"].usage
+    gains, spent = _differences(given["true"].correct, control), scored["true"].usage
     figures: ReaderFigures = {
         "reader": reader.spec.name,
         "accuracy": {n: _estimate(given[n].correct, docs) for n in ("true", "empty", "swapped")},
-        "gain": _estimate(_differences(given["true"].correct, control), docs),
+        "gain": _estimate(gains, docs, _GAP_BOUNDS),
         "cannot_answer_on_empty": _share(given.get("abstaining", given["empty"]).abstained),
         "position": _position_preference(shuffles) if turns else None,
         "shuffle_agreement": _shuffle_agreement(shuffles) if turns else None,
         "unparsed": _share([read is None for part in shuffles for read in part.readings]),
         "unfinished": len(scored["true"].unfinished.found) / len(docs),
         "tests": {
-            test.name: _passed(test, asked(stage, test.docs, stage.task.name))
+            test.name: test.measure(asked(stage, test.docs, stage.task.name))
             for test, stage in work.tests
         },
         "questions_per_second": spent.sent / spent.seconds if spent and spent.sent else None,
         "fit": False,
         "verdict": "",
     }
-    faults = _faults(figures, [doc["cluster"] for doc in docs], [t for t, _ in work.tests])
+    faults = _faults(figures, gains, [doc["cluster"] for doc in docs], [t for t, _ in work.tests])
     figures["fit"], figures["verdict"] = not faults, _verdict(figures, faults)
     return figures, given["true"]
-
-
-def _passed(test: ReaderTest, scored: Scored) -> float | None:
-    read = zip(scored.docs, scored.readings(), strict=True)
-    marks = (test.passes(doc, readings[0]) for doc, readings in read)
-    return stats.mean([mark for mark in marks if mark is not None])
 
 
 def _position_preference(answers: Sequence[Answers]) -> Position:
@@ -217,13 +214,17 @@ def _position_preference(answers: Sequence[Answers]) -> Position:
 
 
 def _faults(
-    figures: ReaderFigures, clusters: Sequence[str], tests: Sequence[ReaderTest]
+    figures: ReaderFigures,
+    gains: Sequence[float],
+    clusters: Sequence[str],
+    tests: Sequence[ReaderTest],
 ) -> list[str]:
     gain, position = figures["gain"], figures["position"]
     # With one item nothing can be tested, so any gain could be chance.
     count, margin = len(set(clusters)), float("inf")
     if count > 1:
-        margin = Spread.of(gain["stderr"] or 0.0, clusters).margin(2 * LEVEL)  # one-sided
+        spread = Spread.of(stats.mean_stderr(gains, clusters) or 0.0, clusters)
+        margin = spread.margin(2 * LEVEL)  # one-sided
     agreement, unparsed = figures["shuffle_agreement"], figures["unparsed"]
     if (unfinished := figures["unfinished"]) > MOST_UNFINISHED:  # which explains all the rest
         return [
@@ -246,7 +247,7 @@ def _faults(
     checks.append((unparsed > MOST_UNPARSED, f"{unparsed:.0%} of its replies are unparsed"))
     for test in tests:
         if (passed := figures["tests"][test.name]) is not None:
-            checks.append((passed < LEAST_PASSED, test.fault.format(failed=f"{1 - passed:.0%}")))
+            checks.append((passed < LEAST_PASSED, test.describe_fault(passed)))
     return [fault for failed, fault in checks if failed]
 
 
@@ -298,8 +299,12 @@ def audit_questions(
     if {"media", "caption"} <= scores.keys():
         scores["gap"] = _differences(scores["media"], scores["caption"])
     guessed = guessable(blind)
+    bounds = {"gap": _GAP_BOUNDS, "chance": stats.MEAN.bounds}  # chance is known, not estimated
     figures = QuestionFigures(
-        scores={name: _estimate(values, docs) for name, values in scores.items()},
+        scores={
+            name: _estimate(values, docs, bounds.get(name, SHARE))
+            for name, values in scores.items()
+        },
         guessable=[
             {"id": doc["id"], "question": doc["question"], "right": guessed[doc["id"]]}
             for doc in docs

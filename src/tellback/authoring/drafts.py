@@ -12,6 +12,7 @@ from tellback.models.video import VideoInput
 from tellback.tasks.documents import Doc
 from tellback.utils.answers.cleaning import plain
 from tellback.utils.errors import InputError, first_few
+from tellback.utils.identity import Content
 from tellback.utils.media.clips import Sampling
 from tellback.utils.media.frames import VIDEO_SUFFIXES
 
@@ -206,7 +207,8 @@ def collect(folder: Path, references: Path | None) -> Collection:
     files = {name: same[0].absolute() for name, same in named.items()}
     if references is None:
         return Collection(bool(clips), files, {}, [])
-    texts = load_earlier(references, ids={*files, *(p.name for p in files.values())}).texts
+    ids = [*files, *(path.name for path in files.values())]
+    texts = load_earlier(references, contents=dict.fromkeys(ids, Content())).texts
     keys = {n: next((k for k in (n, path.name) if k in texts), None) for n, path in files.items()}
     matched = {name: texts[key].strip() for name, key in keys.items() if key}
     if not matched:

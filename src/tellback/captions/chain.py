@@ -7,6 +7,7 @@ from operator import itemgetter
 from more_itertools import map_reduce
 
 from tellback.captions.earlier import EarlierStage, load_earlier
+from tellback.captions.row_captions import assign_row_captions
 from tellback.models.reply import Reply
 from tellback.results import kinds
 from tellback.results.notes import Note
@@ -19,9 +20,11 @@ from tellback.tasks.documents import Doc, Documents, Sample, caption_id, items_d
 from tellback.tasks.options import user_path
 from tellback.utils.errors import InputError, RunError, excerpt
 from tellback.utils.files import digest
+from tellback.utils.identity import Content
 from tellback.utils.words import first_words
 
 TRIAL_REPLY = "A photograph."
+_CARRIED_INPUTS = ("caption", "caption_id", "described")
 _NULLS = {"none", "nan", "null", "#n/a", "n/a", "na", "<na>", "nat", "#value!", "#name?", "#ref!"}
 
 
@@ -31,8 +34,12 @@ def fed(stage: Stage, earlier: EarlierStage, *, allow_missing: bool = False) -> 
     assert task.earlier
     are_captions, drawn = task.earlier is task.captioning, _drawn_like(stage, earlier)
     sampled = replace(stage, documents=drawn)
-    key, by_key = _matching(data, earlier.samples, are_captions=are_captions)
-    needed, notes = list(dict.fromkeys(map(key, sampled.docs))), list[Note]()
+    asked: Sequence[Doc] = sampled.docs
+    samples = earlier.samples
+    if are_captions:
+        asked, samples = assign_row_captions(asked, data, samples)
+    key, by_key = _matching(data, samples, are_captions=are_captions)
+    needed, notes = list(dict.fromkeys(map(key, asked))), list[Note]()
     is_sample = any(note.is_of_a_sample for note in earlier.notes)
     if not task.earlier.has_varying_items:  # such a stage has already counted what it left out
         notes = check_coverage(
@@ -51,15 +58,17 @@ def fed(stage: Stage, earlier: EarlierStage, *, allow_missing: bool = False) -> 
     if are_captions and (limit := word_limit_of(task.control)):
         for given in inputs.values():
             given["caption"] = first_words(given["caption"], limit)
-    docs = [d | {"inputs": _with(d, inputs[key(d)])} for d in sampled.docs if key(d) in inputs]
+    docs = [d | {"inputs": _with(d, inputs[key(d)])} for d in asked if key(d) in inputs]
     carried = [note for note in earlier.notes if not (sampled.count and note.is_of_a_sample)]
     documents = Documents(docs, [*data.notes, *notes, *carried])
     documents.stamp = data.stamp
+    behind = earlier.samples[0].doc.get("tellback", {}) if earlier.samples else {}
     if task.has_varying_items:
-        behind = earlier.samples[0].doc.get("tellback", {}) if earlier.samples else {}
         covered = behind.get("made_from") or sorted(inputs)
         documents.stamp = data.stamp | {"made_from": digest([items_digest(data), covered])}
         documents = _made_from(task, documents, lambda doc: by_key[key(doc)])
+    if withheld := behind.get("withheld"):  # this stage builds on the replies that failed
+        documents[:] = [d | {"tellback": d["tellback"] | {"withheld": withheld}} for d in documents]
     documents.order = drawn.order
     return replace(stage, documents=documents, data=data, earlier=earlier.record)
 
@@ -87,8 +96,9 @@ def fed_from_its_option(stage: Stage, *, allow_missing: bool = False) -> Stage:
             "folder of that stage as the option `captions`. That is --option captions=FOLDER, or "
             """under lm_eval --metadata '{"tellback": {"captions": "FOLDER"}}'."""
         )
-    ids = set(map(caption_id, stage.data or stage.documents))
-    earlier = load_earlier(user_path(given), stage.task.earlier, ids)
+    data = stage.data or stage.documents
+    contents = dict.fromkeys(map(caption_id, data), Content()) | dict(data.contents)
+    earlier = load_earlier(user_path(given), stage.task.earlier, contents)
     return with_items(fed(stage, earlier, allow_missing=allow_missing))
 
 
@@ -168,7 +178,7 @@ def _inputs(samples: Sequence[Sample], are_captions: bool) -> Doc:
         described = {"described": [digest(first.media)]} if first.media else {}
         return {"caption": first.reply} | described
     earlier = first.doc.get("inputs", {})
-    carried = {name: earlier[name] for name in ("caption", "described") if name in earlier}
+    carried = {name: earlier[name] for name in _CARRIED_INPUTS if name in earlier}
     return carried | {"reply": "\n\n".join(sample.reply for sample in samples)}
 
 

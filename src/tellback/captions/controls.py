@@ -21,7 +21,6 @@ from tellback.tasks.definition import CONTROLS, TaskDefinition, reading
 from tellback.tasks.documents import Doc, caption_id
 from tellback.tasks.metrics import Metric, Outcome, share
 from tellback.tasks.options import Options
-from tellback.utils.answers import read_choice
 from tellback.utils.errors import InputError
 from tellback.utils.render.tables import Table
 
@@ -91,8 +90,7 @@ def direct_documents(questions: Sequence[Doc], items: Sequence[Doc]) -> list[Doc
 
 @reading
 def letter(reply: str, doc: Doc) -> str | None:
-    pick = read_choice(reply, doc["options"])
-    return None if pick is None else ascii_uppercase[pick]
+    return mcqa.read_letter(reply, doc)
 
 
 def outcome(doc: Doc, letters: Sequence[str | None]) -> Outcome:
@@ -174,7 +172,7 @@ def controls_table(run: TaskRun) -> list[Table]:
         estimate = observed[name].estimate
         gap = None if name == "caption" else observed[name].minus(caption)
         values = [estimate.value, estimate.stderr]
-        values += [gap.value, gap.spread.stderr if gap.spread else None] if gap else []
+        values += [gap.value, gap.stderr] if gap else []
         cells = (run.scored.cell(run.scored.metric.name, value) for value in values)
         rows.append([sources[name], *cells, *["", ""] * (gap is None)])
     is_only_cut = len(cut) == len(controls)

@@ -22,6 +22,7 @@ from tellback.tasks.definition import TaskDefinition
 from tellback.tasks.documents import Doc, Sample
 from tellback.utils.errors import InputError, first_few
 from tellback.utils.files.guesses import collected_guesses
+from tellback.utils.identity import Content
 from tellback.utils.records import DataFile
 from tellback.utils.records.keyed_texts import read_texts
 
@@ -52,16 +53,16 @@ class EarlierStage:
 
 
 def load_earlier(
-    path: Path, task: TaskDefinition | None = None, ids: Collection[str] = ()
+    path: Path, task: TaskDefinition | None = None, contents: Mapping[str, Content] | None = None
 ) -> EarlierStage:
-    """The replies to `task`, or any captions, from a file or the folder of a run. The set's `ids`
-    tell which of a table's columns names its images."""
+    """The replies to `task`, or any captions, from a file or the folder of a run. The set's
+    `contents`, by id, tell which of a table's columns names its images."""
     with collected_guesses() as guesses:
-        earlier = _load(path, task, ids)
+        earlier = _load(path, task, contents or {})
     return replace(earlier, notes=[*earlier.notes, *encoding_notes(guesses)])
 
 
-def _load(path: Path, task: TaskDefinition | None, ids: Collection[str]) -> EarlierStage:
+def _load(path: Path, task: TaskDefinition | None, contents: Mapping[str, Content]) -> EarlierStage:
     if path.is_dir():
         path, *others = found = replies_in(folder := path, task)
         if others:
@@ -86,10 +87,12 @@ def _load(path: Path, task: TaskDefinition | None, ids: Collection[str]) -> Earl
     owner = owner_of(path)
     if owner and owner.is_edited("captions"):
         edited = kinds.EDITED_CAPTIONS(file=path.name, model=owner.tested_model)
-        return replace(_plain(path, read_texts(file, "caption", ids=ids), None), notes=[edited])
+        return replace(
+            _plain(path, read_texts(file, "caption", contents=contents), None), notes=[edited]
+        )
     if owner and owner.samples.exists():
         return replace(_of_a_run(owner, task), source=path)
-    return _plain(path, read_texts(file, "caption", ids=ids), owner)
+    return _plain(path, read_texts(file, "caption", contents=contents), owner)
 
 
 def _plain(path: Path, texts: Mapping[str, str], record: TaskRecord | None) -> EarlierStage:

@@ -40,9 +40,14 @@ class Question:
     answer: str
     category: str
     where: str = field(default="", compare=False)  # in its file
+    name: str = ""  # its id, where its row's id is not its item's
 
     @property
     def id(self) -> str:
+        return self.name or self.place
+
+    @property
+    def place(self) -> str:
         return f"{self.item}/{self.index}"
 
     @property
@@ -155,9 +160,14 @@ def is_cannot_answer(option: str | None) -> bool:
 
 @reading
 def flexible(reply: str, doc: Doc) -> str | None:
-    index = read_choice(reply, doc["options"], question=doc["question"])
+    return read_letter(reply, doc, doc["question"])
+
+
+def read_letter(reply: str, doc: Doc, question: str = "") -> str | None:
+    """Returns the letter that a reply picks. Where the right option appears twice, either copy
+    gives the right letter."""
+    index = read_choice(reply, doc["options"], question=question)
     if index is None:
         return None
-    # Where the right option appears twice, either copy is right.
     is_right = doc["options"][index].strip() == str(option_text(doc, doc["target"])).strip()
     return str(doc["target"]) if is_right else ascii_uppercase[index]

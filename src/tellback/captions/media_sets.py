@@ -11,8 +11,9 @@ from typing import Any, ClassVar
 from more_itertools import map_reduce
 
 from tellback.captions.captioning import CaptionOptions
+from tellback.captions.media_items import MediaItem, collect_contents, group_rows, note_shared_media
 from tellback.captions.public_sets import PublicSet
-from tellback.captions.question_sets import MediaItem, items_with_rows, questions_file
+from tellback.captions.question_sets import questions_file
 from tellback.models.video import described
 from tellback.results import kinds
 from tellback.results.notes import Note
@@ -24,8 +25,8 @@ from tellback.utils.files.given import media_folder
 from tellback.utils.media.frames import VIDEO_SUFFIXES
 from tellback.utils.media.images import image_path, is_embedded, resolve_path
 from tellback.utils.records import Row
+from tellback.utils.records.keyed_texts import MEDIA_COLUMNS
 
-MEDIA_COLUMNS = ("images", "image", "image_path", "video")
 MUST_MATCH = dict.fromkeys(("prompt_text", "frames", "fps", "frame_pixels", "video_input"))
 
 
@@ -88,6 +89,17 @@ class ClipOptions(CaptionOptions, FrameOptions):
             return source.media_folder()
         return source if source.is_dir() else media_folder(source)
 
+    def find_file(self, option: str, name: str) -> Path | None:
+        """Returns where one of the user's own images or clips would be, without any download."""
+        folder = self.once(f"folder of {option}", lambda: self._find_local_folder(option))
+        return resolve_path(name, folder) if folder else None
+
+    def _find_local_folder(self, option: str) -> Path | None:
+        if isinstance(self.source, PublicSet):
+            return None
+        given = getattr(self, option)
+        return user_path(given) if given else self.folder_of(option)
+
     def clip_inputs(self, items: Sequence[MediaItem]) -> dict[str, Doc]:
         shown = {"sampling": vars(self.sampling), "video_input": self.video_input}
         paths = _clip_paths(items, self.folder_of("videos"))
@@ -140,8 +152,10 @@ class MediaSet:
     is_of_clips: bool = False
     images_below: Path | None = None  # where a copy of a public set keeps them
 
-    def read(self, rows: Iterable[Row], listed: str) -> Iterator[tuple[MediaItem, Row]]:
-        """Notes each row's item and reference, and yields the row with its item."""
+    def read(
+        self, rows: Iterable[Row], listed: str, options: MediaOptions
+    ) -> Iterator[tuple[MediaItem, str, Row]]:
+        """Notes each row's item and reference, and yields the row with its item and its own id."""
         firsts: dict[bool, str] = {}
 
         def locate(entry: object, row: Row) -> str:
@@ -150,7 +164,12 @@ class MediaSet:
                 return row.label("video")
             return image_path(entry, Path(), row) if is_embedded(entry) else str(entry).strip()
 
-        for item, row in items_with_rows(rows, MEDIA_COLUMNS, locate, listed):
+        def find_file(name: str) -> Path | None:
+            if self.public:  # its items must be the same whether or not its media are here
+                return None
+            return options.find_file("videos" if True in firsts else "images", name)
+
+        for item, row_id, row in group_rows(rows, MEDIA_COLUMNS, locate, find_file, listed):
             if len(firsts) > 1:
                 raise InputError(
                     f"{firsts[True]} has a clip, and {firsts[False]} has an image. Give images and "
@@ -163,28 +182,28 @@ class MediaSet:
                 raise row.error(f"{item.id} has another reference on an earlier row. Keep one.")
             if row.has("domain"):
                 self.domains.setdefault(item.id, row.label("domain"))
-            yield item, row
+            yield item, row_id, row
 
-    def document(self, name: str) -> Doc:
-        """What all the documents about one image or clip start from."""
-        columns = self.items[name].columns
-        groups = {"domain": columns.label("domain")} if columns.has("domain") else {}
-        doc = {"id": name, "cluster": name, "groups": groups, "target": ""}
-        # Several items may be captions of one clip.
-        if self.public and (clip := columns.label("caption_of", "")):
-            doc |= {"cluster": clip, "caption_id": name, "media_id": clip}
-        return doc
+    def document(self, name: str, question_id: str | None = None) -> Doc:
+        """What a document about one image or clip, or about one of its questions, starts from."""
+        item = self.items[name]
+        groups = {"domain": item.columns.label("domain")} if item.columns.has("domain") else {}
+        doc = {"id": question_id or name, "groups": groups, "target": ""}
+        return doc | item.build_identity(question_id)
 
     def documents(self, docs: Iterable[Doc], notes: Iterable[Note] = ()) -> Documents:
         labels = sorted({item.labels for item in self.items.values()} - {""})[:3]
         made = Documents(docs, [*(kinds.LABELS(labels=label) for label in labels), *notes])
         made.stamp = {"unit": "clips" if self.is_of_clips else "images"}
         made.domains = {
-            self.document(name)["cluster"]: self.domains.get(name, "") for name in self.items
+            item.cluster: self.domains.get(name, "") for name, item in self.items.items()
         }
+        made.contents = collect_contents(self.items.values())
         if self.public:
             made.stamp |= {"set": self.public.name, "set_title": self.public.title}
             made.notes.append(kinds.OUR_PROTOCOL(set=self.public.title))
+        else:
+            made.notes += note_shared_media(self.items.values())
         return made
 
     def shown(self, options: MediaOptions) -> dict[str, Doc]:

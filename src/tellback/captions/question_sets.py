@@ -4,33 +4,20 @@ A row holds an item with a list of `questions`, or one question in flat columns.
 """
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from itertools import count, takewhile
 from pathlib import Path
 from string import ascii_lowercase
 
 from tellback.captions.mcqa import Question
+from tellback.captions.media_items import FindFile, Locate, MediaItem, group_rows
 from tellback.captions.option_order import names_places
-from tellback.utils.errors import InputError, excerpt, first_few
-from tellback.utils.media.images import is_embedded
+from tellback.utils.errors import InputError, excerpt
 from tellback.utils.records import Row
 from tellback.utils.records.sheets import Required
 
 HEADER: Required = [("question", "questions")]
-
-
-@dataclass
-class MediaItem:
-    id: str
-    media: tuple[str, ...]
-    columns: Row  # of its first row, without the media and the questions, which may be large
-    questions: list[Question] = field(default_factory=list)
-
-    @property
-    def labels(self) -> str:
-        """Who wrote its questions, where the row says."""
-        return str(self.columns.fields.get("labels") or "")
 
 
 @dataclass(frozen=True)
@@ -39,87 +26,20 @@ class QuestionSet:
     questions: list[Question]  # in the file's order, on which CaptionQA's shuffle depends
 
 
-def items_with_rows(
-    rows: Iterable[Row],
-    media_columns: Sequence[str],
-    locate: Callable[[object, Row], str],
-    listed: str,
-) -> Iterator[tuple[MediaItem, Row]]:
-    """Each row with the item that it is about. `locate` gives the path or the name of one of a
-    row's images or clips. A row that has the column `listed` holds its whole item."""
-    names, items = _Names(media_columns, locate), dict[str, MediaItem]()
-    # A row may name the image of a later one, so all are read before any is named.
-    for held in list(map(names.hold, rows)):
-        row, (name, media) = held.row, names.of(held)
-        if (item := items.get(name)) is None:
-            kept = {k: v for k, v in row.fields.items() if k != listed}
-            item = items[name] = MediaItem(name, media, Row(row.where, kept))
-        elif row.has(listed):
-            raise row.error(f"duplicate id {name}. Give each item its own id.")
-        elif media and item.media and media != item.media:
-            raise row.error(
-                f"the id {name} has another image or video than at {item.columns.where}. Give "
-                "each one its own id, or list an item's images together in one cell."
-            )
-        item.media = item.media or media
-        yield item, row
-
-
 def read_set(
-    rows: Iterable[Row], media_columns: Sequence[str], locate: Callable[[object, Row], str]
+    rows: Iterable[Row], media_columns: Sequence[str], locate: Locate, find_file: FindFile
 ) -> QuestionSet:
     items, questions = dict[str, MediaItem](), list[Question]()
-    for item, row in items_with_rows(rows, media_columns, locate, "questions"):
+    for item, row_id, row in group_rows(rows, media_columns, locate, find_file, "questions"):
         items[item.id] = item
         for entry in question_rows(row):
-            item.questions.append(question := read_question(entry, item.id, len(item.questions)))
-            questions.append(question)
+            name = item.name_next_question(row_id)
+            item.questions.append(read_question(entry, item.id, len(item.questions), name))
+            questions.append(item.questions[-1])
     questions = with_letters_read(questions)
     for question in questions:
         items[question.item].questions[question.index] = question
     return QuestionSet(list(items.values()), questions)
-
-
-@dataclass(frozen=True)
-class _HeldRow:
-    """A row without the images that it held, which are in the cache now."""
-
-    row: Row
-    typed: str  # the names in its cell of media
-    media: tuple[str, ...]
-
-
-class _Names:
-    """Without an id, rows about the same media are one item, which is named after them."""
-
-    def __init__(self, columns: Sequence[str], locate: Callable[[object, Row], str]) -> None:
-        self._columns, self._locate = columns, locate
-        self._by_media: dict[tuple[str, ...], str] = {}
-        self._by_index: dict[str, tuple[str, ...]] = {}
-
-    def hold(self, row: Row) -> _HeldRow:
-        column = next(filter(row.has, self._columns), "")
-        entries, index = row.entries(column), row.label("index", "")
-        typed = [Row(row.where, {column: e}).label(column) for e in entries if not is_embedded(e)]
-        media = tuple(self._locate(entry, row) for entry in entries)
-        if index and not typed:
-            self._by_index[index.removesuffix(".0")] = media  # pandas may write 7 as 7.0
-        rest = {name: value for name, value in row.fields.items() if name not in self._columns}
-        return _HeldRow(Row(row.where, rest, row.sheet), "+".join(typed), media)
-
-    def of(self, held: _HeldRow) -> tuple[str, tuple[str, ...]]:
-        # VLMEvalKit gives an image in one row, and in the others the index of that row.
-        row, media = held.row, self._by_index.get(held.typed.removesuffix(".0")) or held.media
-        if "id" in row.fields and "a0" not in row.fields:  # NExT-QA's rows go by their clip
-            return row.label("id"), media
-        if not media:
-            wanted = self._columns[0].removesuffix("s")
-            raise row.error(
-                f"has nothing under '{wanted}' or 'id' (found: {first_few(row.fields, 8)}). "
-                f"Name the {wanted} on every row, without merged cells."
-            )
-        name = held.typed or row.label("index", "") or str(len(self._by_media) + 1)
-        return self._by_media.setdefault(media, name), media
 
 
 def questions_file(folder: Path) -> Path | None:
@@ -158,7 +78,7 @@ def has_choices(row: Row) -> bool:
     return any(row.has(name) and row.fields[name] != "[]" for name in firsts)
 
 
-def read_question(row: Row, item: str, index: int) -> Question:
+def read_question(row: Row, item: str, index: int, name: str = "") -> Question:
     if "answer" not in row.fields:
         raise row.error("no 'answer'. Give the letter or the text of the right choice.")
     listed = next((name for name in ("choices", "options") if name in row.fields), None)
@@ -171,7 +91,7 @@ def read_question(row: Row, item: str, index: int) -> Question:
     category = (
         row.label("type", "") if "a0" in row.fields else next(iter(row.texts("category")), "")
     )
-    return Question(item, index, text, tuple(choices), answer, category.strip(), row.where)
+    return Question(item, index, text, tuple(choices), answer, category.strip(), row.where, name)
 
 
 def _from_a_list(row: Row, column: str) -> tuple[list[str], str]:

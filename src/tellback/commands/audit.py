@@ -101,14 +101,15 @@ def _reader_work(
             return replace(questions, decoding=decoding)
         return Stage(task, options, task.documents(options, inputs=False), decoding)
 
-    (last, *_) = Selection(benchmark, [questions.task.name]).chosen(options, has_checker=False)
+    chosen = map(benchmark.task, Selection(benchmark).chosen(options, has_checker=False))
+    grading = next((task for task in chosen if task.reads == questions.task.name), None)
     tests = [
         (test, benchmark.definitions[test.task] if test.task else questions.task)
         for test in benchmark.reader_tests(options, questions.docs)
     ]
     return audit.ReaderWork(
         questions=stage(questions.task),
-        grading=None if last == questions.task.name else stage(benchmark.task(last)),
+        grading=stage(grading) if grading else None,
         # A variant of one task does not run the others.
         tests=[(test, stage(task)) for test, task in tests if task.name in benchmark.all_tasks],
     )

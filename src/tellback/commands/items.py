@@ -15,6 +15,7 @@ from tellback.analysis.loading import Runs, load_runs, run_paths
 from tellback.analysis.report.items import question_of
 from tellback.results.scored import Scored
 from tellback.results.task_run import TaskRun
+from tellback.tasks.metrics import Metric
 from tellback.tasks.options import user_path
 from tellback.tasks.registry import IncludePath, Registry
 from tellback.utils import stats
@@ -85,7 +86,8 @@ def _columns(run: TaskRun, *, is_withheld: bool) -> Columns:
     ]
     numbers = dict(_metrics(scored))
     for other in (other for other in run.controls if not other.has_columns):
-        by_id = dict(zip(other.observed.items.ids, other.observed.observations, strict=True))
+        scores = _list_item_scores(other.observed.metric, other.observed.observations)
+        by_id = dict(zip(other.observed.items.ids, scores, strict=True))
         # A cut caption may make claims that have no row here. The rest would misstate its score.
         if by_id.keys() <= set(ids):
             numbers[other.label] = list(map(by_id.get, ids))
@@ -118,14 +120,17 @@ def _metrics(scored: Scored) -> Iterator[tuple[str, list[Any]]]:
     also gets a column for each of them."""
     for metric in (metric for metric in scored.metrics.values() if not metric.only):
         observed = [metric.observe(doc, outcome) for doc, outcome in scored.marked()]
-        if metric.estimator is stats.MEAN:
-            yield metric.name, [int(x) if isinstance(x, bool) else x for x in observed]
-            continue
-        yield metric.name, [None if x is None else metric.value([x]) for x in observed]
+        yield metric.name, _list_item_scores(metric, observed)
         first = next((x for x in observed if x is not None), None)
         if isinstance(first, list | tuple) and all(isinstance(part, Real) for part in first):
             for place in range(len(first)):
                 yield f"{metric.name}_{place + 1}", [x and x[place] for x in observed]
+
+
+def _list_item_scores(metric: Metric, observations: Sequence[Any]) -> list[Any]:
+    if metric.estimator is stats.MEAN:
+        return [int(x) if isinstance(x, bool) else x for x in observations]
+    return [None if x is None else metric.value([x]) for x in observations]
 
 
 def _rows(parts: Sequence[Columns]) -> list[ItemRow]:

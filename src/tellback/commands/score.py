@@ -238,8 +238,9 @@ def _rows(selection: Selection, file: DataFile) -> tuple[Scored, Notes, TaskReco
     ids, count = [doc["id"] for doc in docs], task.request_count(docs[0])
     replies = selection.benchmark.read_native(path, docs)
     if replies is None:
-        texts = read_texts(file, "response", "model_response", ids=ids)
+        texts = read_texts(file, "response", "model_response", contents=docs.list_contents())
         replies = {name: [text] for name, text in texts.items()}
+    replies = task.find_known_replies(docs) | dict(replies)
     if any(len(each) != count for each in replies.values()):
         raise InputError(
             f"{path}: {task.name} needs more than one reply for each id. Pass a run folder or a "

@@ -69,6 +69,10 @@ class ScoringTask(ConfigurableTask):
         """For each of a document's requests: its context, its decoding and any images."""
         raise NotImplementedError
 
+    def check_reader(self, scored: Scored) -> Scored:
+        """Returns the result without the metrics for which its reader proves unfit."""
+        raise NotImplementedError
+
     def download(self, *_: Any, **__: Any) -> None:
         # The harness takes a prefix of these for a limit.
         self.dataset = {"test": Documents(self.stage.documents.sample())}
@@ -94,7 +98,7 @@ class ScoringTask(ConfigurableTask):
             # Sample logging would encode each image as a PNG, only to hash it.
             digests = [image.source.digest() for image in request.args[2]["visual"]]
             request.arguments = (*request.args[:2], {"visual": digests})
-        self.scored = Scored(
+        scored = Scored(
             self.stage.task,
             [requests[0].doc for requests in by_id.values()],
             # Only the first counts: padding between ranks repeats a request.
@@ -105,6 +109,7 @@ class ScoringTask(ConfigurableTask):
                 if len(requests[0].args) > 2
             },
         )
+        self.scored = self.check_reader(scored)
         for name in self.stage.task.filters:
             marked = zip(self.scored.marked(name), self.scored.readings(name), strict=True)
             for (doc, outcome), readings in marked:

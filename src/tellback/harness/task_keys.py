@@ -8,7 +8,7 @@ _TELLBACK_KEYS = (
     *("class", "options", "documents", "metrics", "headline", "qualifier"),
     *("requests_per_document", "generation_defaults", "title", "reads_only_whole_answers", "unit"),
     *("answered_by", "reads", "documents_from", "controls", "control", "control_documents"),
-    *("runs_away", "replaces", "is_own_set", "own_title"),
+    *("runs_away", "replaces", "is_own_set", "own_title", "known_reply", "reader_checks"),
 )
 HARNESS_KEYS = (
     *("task", "task_alias", "description", "doc_to_text", "doc_to_image", "doc_to_target"),
@@ -45,7 +45,8 @@ def check_keys(config: Mapping[str, object], error: Callable[[str], InputError])
     if config.get("doc_to_text") is None:
         raise error("has no `doc_to_text`. Add the prompt.")
     pair = ("process_results", "metrics")
-    named = [key for key in ("documents_from", "runs_away", *pair) if config.get(key) is not None]
+    hooks = ("documents_from", "runs_away", "known_reply", "reader_checks", *pair)
+    named = [key for key in hooks if config.get(key) is not None]
     for key in ("documents", *named, *(pair if set(pair) & set(named) else ())):
         if not callable(config.get(key)):
             name = config.get(key) or f"hooks.{key}"

@@ -45,6 +45,7 @@ class Evaluation:
     human: Sequence[Rating]  # overall; a file may state a composite that its formula would not give
     clusters_are: str
     raw_is_on_the_scale: bool = True
+    is_cross_validated: bool = False
 
     @cached_property
     def overall(self) -> dict[str, list[Rating | None]]:
@@ -108,7 +109,9 @@ class Evaluation:
         (control, clusters), (system, _) = self._scored(CONTROL), self._scored(SYSTEM)
         both = list(zip(_errors(control), _errors(system), strict=True))
         mae = intervals.difference(stats.MEAN, both, clusters, self.items.dimensions.largest_error)
-        lead = intervals.difference(_RANKING, list(zip(control, system, strict=True)), clusters, 2)
+        # In a cross-validation the fits turn a chance correlation of either sign into a lead.
+        tests, pairs = 2 if self.is_cross_validated else 1, list(zip(control, system, strict=True))
+        lead = intervals.difference(_RANKING, pairs, clusters, 2, tests)
         # By chance a control can rank worse than a constant, and beating that shows nothing.
         is_better = lead.is_clear and (lead.value or 0) > 0
         if is_better and (stats.spearman(control) or 0) < 0:

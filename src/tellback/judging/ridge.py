@@ -148,23 +148,24 @@ class Ridge:
             systems[name] = self._fit(*usable, features, self.alphas[name])
         return systems
 
-    def out_of_fold(
-        self, items: JudgedItems, human: Floats, *, levelled: bool = False
-    ) -> Predictions | None:
-        """Each item predicted by systems that saw nothing of its cluster.
+    def out_of_fold(self, items: JudgedItems, human: Floats) -> Predictions | None:
+        """Predicts each item with systems that saw nothing of its cluster.
 
-        A fold that people rated high is predicted from lower ratings, which can pass for a reversed
-        ranking. `levelled` moves each fold's fit so that all predict one mean for the whole set.
+        A fold that people rated high is predicted from lower ratings. Pooled as they are, such
+        predictions rank the folds in reverse, which hurts a control with its many ties far more
+        than a judge. So each fold's fit only ranks the items, on a scale that all folds share.
         """
-        predicted = {name: np.zeros_like(human) for name in [RAW, *INPUTS]}
-        for kept, held in items.folds:
-            if not items.is_parsed[kept].any():
-                return None
-            for name, scores in predict_all(self.fit(items[kept], human[kept]), items).items():
+        if not all(items.is_parsed[kept].any() for kept, _ in items.folds):
+            return None
+        by_fold = [
+            predict_all(self.fit(items[kept], human[kept]), items) for kept, _ in items.folds
+        ]
+        predicted = {RAW: by_fold[0][RAW]}
+        for name in INPUTS:
+            predicted[name] = np.empty_like(human)
+            normalised = _normalise_quantiles(np.array([fold[name] for fold in by_fold]))
+            for (_, held), scores in zip(items.folds, normalised, strict=True):
                 predicted[name][held] = scores[held]
-                if levelled and name != RAW:
-                    moved = scores[held] + human.mean(axis=0) - scores.mean(axis=0)
-                    predicted[name][held] = np.clip(moved, *items.dimensions.scale)
         return predicted
 
     def _fit(
@@ -188,6 +189,18 @@ class Ridge:
             intercepts=dict(zip(names, intercepts.tolist(), strict=True)),
             weights=dict(zip(names, weights.tolist(), strict=True)),
         )
+
+
+def _normalise_quantiles(by_fold: Floats) -> Floats:
+    """Takes folds × items × dimensions. Each score becomes the mean, over all folds, of the scores
+    at its rank. Tied scores stay tied."""
+    by_rank, normalised = np.sort(by_fold, axis=1).mean(axis=0), np.empty_like(by_fold)
+    for fold, dimension in np.ndindex(by_fold.shape[0], by_fold.shape[2]):
+        scores = by_fold[fold, :, dimension]
+        _, places, counts = np.unique(scores, return_inverse=True, return_counts=True)
+        means = np.add.reduceat(by_rank[:, dimension], np.cumsum(counts) - counts) / counts
+        normalised[fold, :, dimension] = means[places]
+    return normalised.round(_DECIMALS)
 
 
 def _best_alpha(items: JudgedItems, matrix: Floats, human: Floats) -> float:

@@ -124,9 +124,14 @@ LEFT_OUT = NoteKind(
 )
 PARTLY_READ = NoteKind(
     "partly_read",
-    "{count} of {total} replies say only enough for {kept}[ ({ids})], and are left out of "
-    "{others}.",
+    "{count} of {total} replies give no clear verdict[ ({ids})]. They count against {kept}, and "
+    "are left out of {others}.",
     effect="footnote",
+)
+WITHHELD = NoteKind(
+    "withheld",
+    "No value is given for {metrics}, because {why}.[ Use a stronger model in that role.]",
+    "warning",
 )
 MOSTLY_UNREAD = NoteKind(
     "mostly_unread",
@@ -185,6 +190,11 @@ ALIKE_LABELS = NoteKind(
     "Some labels of {group} differ only in capitals, spaces or how an accent is stored, and each "
     "is scored apart.[ If they mean the same, spell them alike in the data.]",
 )
+SHARED_MEDIA = NoteKind(
+    "shared_media",
+    "The set's {total} ids stand for {count} different images or clips, and each of those counts "
+    "as one cluster.",
+)
 UNUSABLE_QUESTIONS = NoteKind(
     "unusable_questions",
     "{count} of {total} questions cannot be used and are left out[: {faults}].",
@@ -201,6 +211,11 @@ ANSWER_TWICE = NoteKind(
 )
 EMPTY_CAPTIONS = NoteKind(
     "empty_captions", "{count} of {total} captions are empty[: {ids}].", effect="footnote"
+)
+SILENT_CAPTIONS = NoteKind(
+    "silent_captions",
+    "No claim was listed for {count} of {total} captions, which get a precision of 0[: {ids}].",
+    effect="footnote",
 )
 LOST_CAPTIONS = NoteKind(
     "lost_captions",

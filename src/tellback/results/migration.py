@@ -139,7 +139,7 @@ def _add_digest_of_captions(record: TaskRecord) -> None:
         record.file_digests = {"captions": file_digest(path) if is_as_written else "edited"}
 
 
-def samples(record: TaskRecord, read: Sequence[Sample]) -> None:
+def samples(record: TaskRecord, read: list[Sample]) -> None:
     """Add to a samples file's documents and replies what later formats record."""
     stamp(docs := [sample.doc for sample in read])
     if not record.benchmark and record.model and _OF_AN_API.search(record.model.backend or ""):
@@ -148,6 +148,23 @@ def samples(record: TaskRecord, read: Sequence[Sample]) -> None:
             reply.is_missing = not (reply or reply.cut_off or reply.shows_thought)
     if record.captioner and not (record.provenance.replies or record.options.get("captions")):
         _add_described_media(record, docs)
+    if "among" in docs[0] and all(doc["among"] for doc in docs):
+        read += _restore_silent_captions(record, docs[0])
+
+
+def _restore_silent_captions(record: TaskRecord, claim: Doc) -> list[Sample]:
+    """A caption without a claim once had no document. Only a note named its image."""
+    record.typed_caveats = [
+        kinds.SILENT_CAPTIONS(n.ids, total=n.total) if n.kind == kinds.NO_DOCUMENTS.name else n
+        for n in record.typed_caveats
+    ]
+    notes = [note for note in record.typed_caveats if note.kind == kinds.SILENT_CAPTIONS.name]
+    blank = {"groups": {}, "target": "", "question": "", "among": 0, "tellback": claim["tellback"]}
+    return [
+        Sample({"id": f"{name}/none", "cluster": name, "made_from": name} | blank, [Reply("")])
+        for note in notes
+        for name in note.ids
+    ]
 
 
 def stamp(docs: Sequence[Doc]) -> None:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from math import fsum
 from operator import itemgetter
 from typing import Any, Self
 
@@ -65,9 +66,7 @@ class Observed:
     @cached_property
     def estimate(self) -> intervals.Estimate:
         clusters = [doc["cluster"] for doc in self.items.docs]
-        # Equal lengths are no sign of doubt, as equal marks on a few items are.
-        limits = self.metric.estimator.bounds if self.metric.is_amount else self.limits
-        return intervals.estimate(self.metric.estimator, self.observations, clusters, limits)
+        return self.metric.estimate(self.observations, clusters, self.limits)
 
     def by_label(self, group: str) -> dict[str, "Observed"]:
         observation = self.observations.__getitem__
@@ -103,8 +102,11 @@ class Observed:
         clusters = list(first | second)
         pairs: list[Any] = [(first.get(name, []), second.get(name, [])) for name in clusters]
         pooled = stats.Estimator(lambda parts: estimator.value(list(flatten(parts))))
-        if estimator is stats.MEAN:  # the same, but with less to add up for each cluster left out
+        # These give the same result, with less to add up for each cluster that is left out.
+        if estimator is stats.MEAN:
             pairs, pooled = [tuple((sum(x), len(x)) for x in pair) for pair in pairs], stats.RATIO
+        elif estimator is stats.RATIO:
+            pairs, pooled = [tuple(map(_add_fractions, pair)) for pair in pairs], stats.RATIO
         return intervals.difference(pooled, pairs, clusters, widest, tests)
 
     @cached_property
@@ -113,3 +115,8 @@ class Observed:
         return map_reduce(
             zip(clusters, self.observations, strict=True), itemgetter(0), itemgetter(1)
         )
+
+
+def _add_fractions(fractions: Sequence[Sequence[float]]) -> tuple[float, float]:
+    """Returns the sum of the numerators and the sum of the denominators."""
+    return round(fsum(x[0] for x in fractions), 12), round(fsum(x[1] for x in fractions), 12)

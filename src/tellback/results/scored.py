@@ -59,13 +59,27 @@ class Scored:
 
     @cached_property
     def replies(self) -> dict[str, list[Reply]]:
+        known = self.task.find_known_replies(self.docs)
         return {
-            doc["id"]: [
+            doc["id"]: known.get(doc["id"])
+            or [
                 reply if isinstance(reply, Reply) else Reply(reply).separated()
                 for reply in self._replies[doc["id"]]
             ]
             for doc in self.docs
         }
+
+    @property
+    def withheld(self) -> Mapping[str, str]:
+        """Why each metric is withheld whose test the reader failed. The documents record this, so
+        that it holds wherever their replies are scored again."""
+        stamp = self.docs[0].get("tellback", {}) if self.docs else {}
+        reasons: Mapping[str, str] = stamp.get("withheld", {})
+        return reasons
+
+    def withhold(self, reasons: Mapping[str, str]) -> "Scored":
+        docs = [doc | {"tellback": doc["tellback"] | {"withheld": reasons}} for doc in self.docs]
+        return Scored(self.task, docs, self.replies, self._media, self.usage)
 
     @cached_property
     def media(self) -> dict[str, Sequence[str]]:
@@ -117,8 +131,9 @@ class Scored:
 
     def _outcomes(self, filter_name: str) -> list[Outcome]:
         sources = {m.source or m.name: m for m in reversed(self.metrics.values())}
+        blanks = dict.fromkeys(self.withheld.keys() & sources.keys())
         return [
-            self._checked(doc, self.task.outcome(doc, readings), sources)
+            self._checked(doc, self.task.outcome(doc, readings), sources) | blanks
             for doc, readings in zip(self.docs, self.readings(filter_name), strict=True)
         ]
 
@@ -210,11 +225,7 @@ class Scored:
 
     def cells(self, name: str, marked: Sequence[Marked]) -> list[float | None]:
         """A metric's value on these documents, and the error that every table shows."""
-        value, stderr = estimate(metric := self.metrics[name], marked)
-        if stderr is not None and round(stderr, 12) == 0:
-            pairs = ((doc, metric.observe(doc, outcome)) for doc, outcome in marked)
-            limits = self.observed(name=name).limits
-            stderr = replace(Observed.of(metric, pairs), limits=limits).estimate.stderr
+        value, stderr = estimate(self.metrics[name], marked)
         return [self.cell(name, value), self.cell(name, stderr)]
 
     def under_filter(self, name: str | None = None) -> str:
@@ -241,6 +252,9 @@ class Scored:
         """Warnings about unfinished or unparsed replies, and about filters that disagree."""
         marked = {name: self._finished(name) for name in self.task.filters}
         alarms = self.unfinished.alarms() + reading_alarms(marked, self.headline[1], self.replies)
+        withheld = (name for name in self.metrics if name in self.withheld)
+        for why, metrics in map_reduce(withheld, self.withheld.__getitem__).items():
+            alarms.append(kinds.WITHHELD(metrics=", ".join(metrics), why=why))
         if not self.left_out:
             return alarms
         # The next notes say as much.

@@ -318,6 +318,8 @@ def _unread(run: TaskRun) -> Iterator[Note]:
     if count:
         is_many, unread = count > MOST_UNFINISHED * total, "items, whose replies are unparsed"
         yield kind(count=count, total=total, control=name, what=unread, is_warning=is_many)
+    if why := scored.withheld.get(scored.metric.name):
+        yield kinds.WITHHELD(metrics=f"the {name} score", why=why)
     for note in run.record.typed_caveats:
         if note.kind == kinds.NO_DOCUMENTS.name:
             yield kinds.CONTROL_LEFT_OUT(

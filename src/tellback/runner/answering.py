@@ -12,7 +12,7 @@ from tellback.captions.chain import fed_by, with_items
 from tellback.models.spec import ModelSpec
 from tellback.results.scored import Scored
 from tellback.runner.agenda import Agenda
-from tellback.runner.ask import ask, stored_replies
+from tellback.runner.ask import ask_and_check, stored_replies
 from tellback.runner.cache import ReplyCache, merge_paces
 from tellback.runner.checkpoints import Checkpoint
 from tellback.runner.handle import ModelHandle, probe
@@ -73,7 +73,7 @@ class Answering:
         """Adds each stage's replies to `scored`, by its label."""
         for stage in stages:
             fed = with_items(fed_by(stage, scored[stage.reads])) if stage.reads else replace(stage)
-            scored[stage.label] = ask(fed, self.model(stage), self.cache)
+            scored[stage.label] = ask_and_check(fed, self.model(stage), self.cache)
 
     def stored(self, stages: Iterable[Stage]) -> Iterator[tuple[Stage, Stage | None, set[str]]]:
         """Sends nothing. Yields each stage, that part of it whose earlier replies are stored, and

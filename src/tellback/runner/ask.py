@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from operator import itemgetter
 from pathlib import Path
@@ -11,6 +12,7 @@ from tempfile import TemporaryDirectory
 
 from more_itertools import flatten, map_reduce, split_into
 
+from tellback.captions.reader_checks import check_reader
 from tellback.models.keys import is_reusable, reply_keys, seed_keys
 from tellback.models.prompt import PromptTooLongError, Request
 from tellback.models.reply import Batch, Failure, Reply
@@ -49,9 +51,10 @@ def ask(stage: Stage, model: ModelHandle, cache: ReplyCache) -> Scored:
     arrived is stored all the same."""
     asks_again = not (stage.has_chosen_limit or stage.task.writes_captions)
     monitor = UnfinishedMonitor(stage.task, stage.docs, stage.decoding, asks_again=asks_again)
+    asked = stage.without_known_replies()
     is_strict = not stage.options.allow_unfinished
-    replies, usage = _replies(stage, model, cache, monitor if is_strict else None)
-    if asks_again and (short := _cut_short(stage, stage.docs, replies)):
+    replies, usage = _replies(asked, model, cache, monitor if is_strict else None)
+    if asks_again and (short := _cut_short(stage, asked.docs, replies)):
         usage.asked_again = [doc["id"] for doc in short]
         # A few go first, since a model that never stops would take very long over all of them.
         step = max(1, len(short) // _FIRST_ASKED_AGAIN)
@@ -64,12 +67,17 @@ def ask(stage: Stage, model: ModelHandle, cache: ReplyCache) -> Scored:
         usage.cut_off = sum(any(reply.cut_off for reply in each) for each in replies.values())
     media = {
         name: [image.source.digest() for image in requests[0].images]
-        for name, requests in stage.requests.items()
+        for name, requests in asked.requests.items()
     }
     scored = Scored(stage.task, stage.docs, replies, media, usage)
     if is_strict:
         scored.check(stage.decoding)
     return scored
+
+
+def ask_and_check(stage: Stage, model: ModelHandle, cache: ReplyCache) -> Scored:
+    """Asks the stage, and withholds the metrics for which its reader proves unfit."""
+    return check_reader(stage, ask(stage, model, cache), partial(ask, model=model, cache=cache))
 
 
 def _cut_short(stage: Stage, docs: Sequence[Doc], replies: Mapping[str, list[Reply]]) -> list[Doc]:
@@ -157,6 +165,7 @@ def stored_replies(
     stage: Stage, model: ModelHandle, cache: ReplyCache
 ) -> tuple[dict[str, list[Reply]], set[str]]:
     """The replies of each document that has them all, and the keys of those that are missing."""
+    known, stage = stage.task.find_known_replies(stage.docs), stage.without_known_replies()
     requests = list(flatten(stage.requests.values()))
     keys = reply_keys(model.spec, model.settings(stage), model.seed, requests)
     stored = cache.stored(stage.replies_name)
@@ -164,7 +173,7 @@ def stored_replies(
     missing = {key for key in keys if key not in stored or not _stands(stored[key], stage)}
     by_id = zip(stage.requests, split_into(keys, map(len, stage.requests.values())), strict=True)
     whole = {name: [stored[key] for key in own] for name, own in by_id if missing.isdisjoint(own)}
-    return whole, missing
+    return whole | known, missing
 
 
 def _found_elsewhere(

@@ -22,7 +22,7 @@ from tellback.results.scored import Scored
 from tellback.results.stored_items import quick_digest, read_items
 from tellback.results.task_run import TaskRun, link
 from tellback.runner.answering import Answering
-from tellback.runner.ask import ask
+from tellback.runner.ask import ask_and_check
 from tellback.runner.cache import replies_file
 from tellback.runner.plan import Plan
 from tellback.runner.result import (
@@ -79,7 +79,7 @@ class Execution:
         """Feeds one stage the earlier replies, asks its model, and saves the result."""
         stage, record = self._fed(planned), self._pending[planned.label]
         model = self._models[stage.task.answered_by]
-        scored = ask(stage, model, self._cache)
+        scored = ask_and_check(stage, model, self._cache)
         if scored.usage and not (scored.usage.sent or record.race):
             whose = ", ".join(filter(None, [self._checkpoint.name, stage.label]))
             logger.info("%s: all %d replies are stored already", whose, scored.usage.requests)

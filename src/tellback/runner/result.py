@@ -148,8 +148,6 @@ def _summary(run: TaskRun) -> Table:
 
     def cells(name: str, filter_name: str) -> list[float | None]:
         value, stderr = (run.record.metrics[f"{name}{e},{filter_name}"] for e in ("", "_stderr"))
-        if stderr is not None and round(stderr, 12) == 0:
-            stderr = scored.observed(filter_name, name).estimate.stderr
         return [scored.cell(name, value), scored.cell(name, stderr)]
 
     names = filters if filters[1:] else ["value"]

@@ -148,7 +148,7 @@ class CaptionScorer:
         scored = self._ask(checking, made)
         by_item = map_reduce(scored.marked() if scored else [], lambda pair: pair[0]["made_from"])
         for doc, score in items:
-            outcomes = [outcome for _, outcome in by_item.get(doc["id"], [])]
+            outcomes = [outcome for claim, outcome in by_item[doc["id"]] if claim["among"]]
             read = [outcome for outcome in outcomes if not outcome["unparsed"]]
             is_lost = doc["id"] in lists.unfinished.found
             score["claims"] = None if is_lost else len(outcomes)

@@ -12,7 +12,6 @@ from tellback.judging.calibrator import Calibrator
 from tellback.judging.controls import Evaluation, summary_of
 from tellback.judging.records import Calibration, calibration_tables
 from tellback.judging.ridge import (
-    CONSTANT,
     SYSTEM,
     JudgedItems,
     Predictions,
@@ -135,8 +134,6 @@ def fit(
         name: agreement(RUBRIC.overall(predicted), stated)
         for name, predicted in (chosen.out_of_fold(items, gold) or {}).items()
     }
-    if validated:  # a constant differs between folds, which is no ranking
-        validated[CONSTANT]["spearman"] = None
     calibrator = CraiCalibrator(
         covariate=covariate,
         levels=items.known_levels,

@@ -6,7 +6,7 @@ import pytest
 
 import tellback
 from support import write_json, write_lines
-from support.claims import captioner, models, read, values, write_questions
+from support.claims import captioner, field, models, read, values, write_questions
 from support.clips import write_clip
 from support.data import BLUE, RED, name_colors, png
 from support.models import ScriptedLM, stock
@@ -44,11 +44,30 @@ def test_a_misspelt_label_is_refused_and_other_columns_are_not(tmp_path):
         (["cab", "taxi"], "Taxi", 1),
         ("['cab', 'taxi']", "taxi", 1),
         ("[0, 5]", "5", 0),
-        (100, "about 105", 1),
-        (100, "105.1", 0),
+        (100, "about 100", 1),
+        (21, "22", 0),
+        (1492, "1475", 0),
+        ("21.0", "22", 0),
+        (100.5, "about 105", 1),
+        (100.5, "105.6", 0),
+        ("दिन", "दान", 0),
+        ("दिन", "दिन।", 1),
+        ("ข้าว", "ข่าว", 0),
+        ("red", "<answer>red</answer>", 1),
+        ("red", "So it is \\boxed{Red}", 1),
+        ("True", "yes", 1),
+        ("FALSE", "No, it is not.", 1),
+        ("yes", "True.", 1),
+        ("True", "no", 0),
+        ("10 years", "10", 1),
+        ("10 years", "ten", 1),
+        ("10 years", "11", 0),
+        ("10 years", "10 months", 0),
+        ("10 million", "10", 0),
+        ("5 March", "5", 0),
         ("0", "0.01", 0),
         ("1,200", "1200", 1),
-        ("45%", "44 %", 1),
+        ("45%", "45 %", 1),
         ("2", "Two", 1),
         ("two dogs", "2 dogs", 1),
         ("-5", "5", 0),
@@ -75,12 +94,18 @@ def test_the_options_change_the_rule(tmp_path):
     assert marked(tmp_path, "sitting", "Kitten", grading="anls") == pytest.approx(4 / 7)
     assert marked(tmp_path, "abcd", "abxy", grading="anls") == 0
     assert marked(tmp_path, "1000", "1900", grading="anls") == 0
-    assert marked(tmp_path, 20, "21", tolerance=0) == 0
+    assert marked(tmp_path, "no", "not", grading="anls") == 0
+    assert marked(tmp_path, 20, "21", tolerance=0.05) == 1
+    assert marked(tmp_path, 2019, "2020", tolerance=0.05) == 0
+    assert marked(tmp_path, 20.5, "21", tolerance=0) == 0
     with pytest.raises(InputError, match="comes from answers_graded"):
         marked(tmp_path, "a", "a", grading="reader")
 
 
-@pytest.mark.parametrize(("grading", "task"), [(None, "answers"), ("reader", "answers_graded")])
+@pytest.mark.parametrize(
+    ("grading", "task"),
+    [(None, "answers_graded"), ("rule", "answers"), ("reader", "answers_graded")],
+)
 def test_a_run_gives_one_score_with_its_controls(questions, tmp_path, grading, task):
     options = {"grading": grading, "blind": True, "direct": True, "word_limits": [3]}
     result = tellback.run(
@@ -108,11 +133,44 @@ def test_the_reader_grades_what_the_rule_cannot_and_never_an_abstention(question
         return f"I would say {said}" if (said := read(seen)) != "unknown" else said
 
     settings = {"data": questions, "output_path": tmp_path / "run"}
-    assert values(tellback.run("answers", **settings, **models(reader=wordy)))["acc"] == 0
+    ruled = tellback.run("answers", task="answers", **settings, **models(reader=wordy))
+    assert values(ruled)["acc"] == 0
+    assert "9 of 12 text answers count as wrong" in " ".join(ruled["notes"])
     used = models(reader=wordy)
     graded = tellback.run("answers", options={"grading": "reader"}, **settings, **used)
     assert values(graded)["acc"] == 0.5
     assert ["Given answer" in seen.text for seen in used["reader"].seen] == [True] * 12
+
+
+def graded(tmp_path, pairs, grade):
+    """Runs pairs of a right answer and the reader's. Returns the result and what was graded."""
+    rows = [{"id": f"p{n}", "question": "What?", "answer": pair[0]} for n, pair in enumerate(pairs)]
+    reader = ScriptedLM(lambda s: grade(s) if "Given answer" in s.text else field(s, "Caption"))
+    captions = {f"p{n}": pair[1] for n, pair in enumerate(pairs)}
+    given = {"data": rows, "captions": captions, "output_path": tmp_path / "run"}
+    result = tellback.run("answers", reader=reader, **given)
+    return result, [field(s, "Given answer") for s in reader.seen if "Given answer" in s.text]
+
+
+def test_by_default_the_reader_grades_only_the_text_that_the_rule_does_not_match(tmp_path):
+    right = [("red", "bright red"), ("red", "The car is red."), ("red", "Red"), (True, "yes")]
+    wrong = [("red", "blue"), (21, "22"), ("yes", "no"), ("red", "unknown"), ("3 years", "4")]
+    result, asked = graded(tmp_path, right + wrong, read)
+    assert values(result)["acc"] == pytest.approx(4 / 9)
+    assert sorted(asked) == ["The car is red.", "blue", "bright red"]
+    assert tellback.score("answers", tmp_path / "run", task="answers_graded")["n"] == 9
+
+
+def test_a_set_that_the_rule_decides_needs_no_grade(tmp_path):
+    result, asked = graded(tmp_path, [(1, "1"), (2, "3")], read)
+    assert (values(result)["acc"], asked) == (0.5, [])
+
+
+@pytest.mark.parametrize("grade", ["correct", "incorrect"])
+def test_a_reader_that_grades_everything_alike_gives_no_accuracy(tmp_path, grade):
+    result, _ = graded(tmp_path, [("red", "bright red"), ("red", "blue")], lambda _: grade)
+    assert values(result)["acc"] is None
+    assert "No value is given for acc, because the reader fails a test" in " ".join(result["notes"])
 
 
 def test_a_sweep_grades_an_answer_once(questions, tmp_path):

@@ -43,7 +43,9 @@ def test_both_tasks_run_on_one_captioning(claims, tmp_path):
     ]
     assert board["rows"][0]["cells"][1]["text"] == "12.0 ± 0.0"
     assert "3 images" in " ".join(board["notes"])
-    assert [line.endswith("Lower is better.") for line in board["verdict"].splitlines()] == [0, 1]
+    shown = [column["name"] for column in board["columns"] if "claims_made" in column["key"]]
+    assert shown == ["precision", "invented", "unverified", "words"]
+    assert (made["headline"], values(made)["precision"]) == ("precision,flexible", 0.5)
     again = models()
     tellback.run("claims", data=claims, output_path=tmp_path / "run", **again)
     assert again["model"].seen == again["reader"].seen == []
@@ -172,8 +174,8 @@ def test_the_controls_stand_beside_the_coverage(claims):
         "6 words": 0.5,
     }
     assert {name: score["value"] for name, score in made["controls"].items()} == {
-        "3 words": 0,
-        "6 words": 0,
+        "3 words": 1,
+        "6 words": 1,
     }
 
 
@@ -201,7 +203,9 @@ def test_a_denial_counts_against_the_coverage_in_every_table(claims, tmp_path, d
     expected = {"coverage": 5 / 12, "mentioned": 8 / 11, "factuality": 5 / 8}
     assert {name: values(result)[name] for name in expected} == pytest.approx(expected)
     [note] = [note for note in result["notes"] if "1 of 12" in note]
-    assert "only enough for coverage (p1/0), and are left out of factuality, mentioned, f1" in note
+    assert (
+        "(p1/0). They count against coverage, and are left out of factuality, mentioned, f1" in note
+    )
     board = tellback.table(tmp_path / "whole", tmp_path / "denying")
     assert [row["cells"][0]["value"] for row in board["rows"]] == pytest.approx([6 / 12, 5 / 12])
 
@@ -278,17 +282,16 @@ def test_a_list_that_does_not_end_is_unfinished(claims, serve, listed, why, gets
     limits = {seen.settings["max_tokens"] for seen in filter(is_odd, server.seen)}
     assert (4 * 2048 in limits) == gets_more_room
     made = tellback.run("claims", data=claims, options={"allow_unfinished": True}, **used)
-    assert (made["n"], values(made)["claims"]) == (8, 4)
-    assert "1 of 3 items are left out" in " ".join(made["notes"])
+    assert (made["n"], values(made)["claims"]) == (9, 4)
+    assert values(made)["precision"] == pytest.approx((0.5 + 0 + 0.5) / 3)
+    assert "No claim was listed for 1 of 3 captions" in " ".join(made["notes"])
 
 
 def test_a_loop_in_a_caption_is_not_passed_on_to_the_list(claims):
     used = models(lambda _: "It says " + "pure cotton " * 300 + "and 0 0 0 .")
-    with pytest.raises(RunError, match="gave nothing to ask about"):
-        tellback.run("claims", task="claims_made", data=claims, **used)
-    assert (
-        field(used["reader"].seen[-1], "Caption") == "It says pure cotton pure cotton and 0 0 0 ."
-    )
+    tellback.run("claims", task="claims_made", data=claims, **used)
+    captions = {field(seen, "Caption") for seen in used["reader"].seen if "cotton" in seen.text}
+    assert captions == {"It says pure cotton pure cotton and 0 0 0 ."}
 
 
 def test_another_judges_verdicts_get_the_table(claims, tmp_path, cli):
@@ -331,7 +334,7 @@ def test_a_race_goes_by_both_tasks_and_the_report_shows_each_verdict(tmp_path):
     assert [result["n"] for result in swept["runs"]] == [80, 60, 80, 60]
     verdict = swept["table"]["verdict"]
     assert "set (claims): true leads with 75.0%, clearly ahead" in verdict
-    assert "set (claims_made): true leads with 0.0% (lower is better), clearly" in verdict
+    assert "set (claims_made): true leads with 100.0%, clearly" in verdict
     page = (tmp_path / "run/report.html").read_text().partition('id="claims_made"')[2]
     data = json.loads(page.partition('type="application/json">')[2].partition("</script>")[0])
     shown = {

@@ -53,13 +53,14 @@ def test_with_a_split_the_fit_follows_the_normal_equations(tmp_path):
 
 def test_without_a_split_no_rating_of_a_cluster_reaches_its_own_predictions(tmp_path):
     result, before = calibrated(tmp_path, rows := rated_rows())
-    changed = [row | {"mos": 6 - row["mos"]} if row["text"] == "prompt 3" else row for row in rows]
-    _, after = calibrated(tmp_path, changed, "other")
-    # All predictions are moved to the overall mean, which changes no ranking.
-    moved = column(after, "calibrated_mos") - column(before, "calibrated_mos")
-    shift = column(changed, "mos").mean() - column(rows, "mos").mean()
-    assert moved[12:16] == pytest.approx([shift] * 4)
-    assert moved[:12] != pytest.approx([shift] * 12)
+    # Each prompt's items are rated alike. A fit that saw them would rank the prompts perfectly.
+    blind, agreements = {"covariate": "text", "judge": "noise"}, []
+    for seed in range(8):
+        ratings = np.random.default_rng(seed).uniform(1, 5, 40).repeat(4)
+        alike = [row | {"mos": x} for row, x in zip(rated_rows(40), ratings, strict=True)]
+        _, guessed = calibrated(tmp_path, alike, f"blind{seed}", {"alpha": 0.01}, **blind)
+        agreements.append(spearmanr(column(guessed, "control_mos"), ratings)[0])
+    assert abs(np.mean(agreements)) < 0.15
     assert result["calibration"]["systems"]["calibrated_version"]["spearman"] == pytest.approx(
         spearmanr(column(before, "calibrated_mos"), column(rows, "mos"))[0]
     )

@@ -172,8 +172,9 @@ def test_frames_are_scaled_to_a_budget(tmp_path, options, size):
 
 def test_the_next_clip_is_decoded_while_the_model_works(tmp_path, monkeypatch):
     asked = {"question": "Which?", "choices": ["red", "blue"], "answer": "red"}
-    for name in "ab":  # so long that they are not decoded whole beforehand
-        write_clip(tmp_path / f"{name}.mp4", [(RED, 20_000)] * 8)
+    for name, color in {"a": RED, "b": GREEN}.items():
+        # So long that they are not decoded whole beforehand.
+        write_clip(tmp_path / f"{name}.mp4", [(color, 20_000)] * 8)
     data = write_lines(tmp_path / "q.jsonl", [{"video": f"{n}.mp4", **asked} for n in "ab"])
     decoded, decode = threading.Event(), video.decode
 

@@ -1,0 +1,50 @@
+"""Test a reader whose replies suggest that it cannot do part of its job, and withhold the metrics
+that depend on what it fails."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tellback.results.scored import Scored
+from tellback.stage import Stage
+from tellback.tasks.documents import Doc
+from tellback.utils import stats
+
+# The audit demands more. Here the only question is whether the reader can do the job at all.
+_LEAST_PASSED = 0.5
+
+
+@dataclass(frozen=True)
+class ReaderTest:
+    """Documents whose right readings are known, for `tellback audit reader` or `reader_checks`."""
+
+    name: str
+    docs: Sequence[Doc]
+    passes: Callable[[Doc, Any], bool | None]  # takes a reading; None leaves a document out
+    fault: str  # a clause for the verdict, with the share that `{failed}`
+    task: str | None = None  # another of the reader's tasks, in place of the audited one
+    metrics: Sequence[str] = ()  # those that a run withholds if the reader fails
+
+    def measure(self, scored: Scored) -> float | None:
+        """Returns the share of the scored documents that pass."""
+        read = zip(scored.docs, scored.readings(), strict=True)
+        marks = (self.passes(doc, readings[0]) for doc, readings in read)
+        return stats.mean([mark for mark in marks if mark is not None])
+
+    def describe_fault(self, passed: float) -> str:
+        return self.fault.format(failed=f"{1 - passed:.0%}")
+
+
+def check_reader(stage: Stage, scored: Scored, ask: Callable[[Stage], Scored]) -> Scored:
+    """Runs the tests that the task's hook `reader_checks` chooses for these replies. Returns the
+    result without the metrics whose tests the reader fails."""
+    choose_tests = stage.task.config.get("reader_checks")
+    reasons = dict(scored.withheld)
+    for test in choose_tests(scored) if choose_tests else []:
+        test_stage = stage.with_documents(stage.task, map(dict, test.docs), "reader_checks")
+        passed = test.measure(ask(replace(test_stage, keeps_empty=True)))
+        if passed is not None and passed < _LEAST_PASSED:
+            reason = f"the {stage.task.answered_by} fails a test: {test.describe_fault(passed)}"
+            for metric in test.metrics:
+                reasons.setdefault(metric, reason)
+    return scored if reasons == scored.withheld else scored.withhold(reasons)

@@ -1,0 +1,39 @@
+"""Tests of a reader that grades all answers alike, which would hide every difference in them."""
+
+from tellback.results.scored import Scored
+from tellback.tasks.answers.marking import CORRECT, INCORRECT
+from tellback.tasks.benchmark import ReaderTest
+
+# Each question with its right answer, that answer in a sentence, and a wrong one.
+_QUESTIONS = [
+    ("What colour is the bus?", "yellow", "The bus is yellow.", "purple"),
+    ("What animal stands in the field?", "horse", "There is a horse in it.", "tiger"),
+    ("What does the woman hold?", "book", "She holds a book in her hand.", "umbrella"),
+    ("What is the table made of?", "wood", "It is made of wood.", "glass"),
+    ("Which fruit lies on the plate?", "pears", "Some pears lie on it.", "bananas"),
+    ("Where is the gate?", "left", "The gate is on the left.", "in the middle"),
+]
+
+
+def choose_grading_tests(scored: Scored) -> list[ReaderTest]:
+    """Tests each grade that the reader never gave. The answers may have given it no occasion to."""
+    known = scored.task.find_known_replies(scored.docs)
+    read = zip(scored.docs, scored.readings(), strict=True)
+    given = {grades[0] for doc, grades in read if doc["id"] not in known}
+    return [_build_test(grade) for grade in (CORRECT, INCORRECT) if given and grade not in given]
+
+
+def _build_test(right: str) -> ReaderTest:
+    docs = [
+        {"id": f"{right}{number}", "cluster": str(number), "groups": {}, "grading": "reader"}
+        | {"question": question, "target": truth, "accepted": [truth]}
+        | {"inputs": {"reply": sentence if right == CORRECT else wrong}}
+        for number, (question, truth, sentence, wrong) in enumerate(_QUESTIONS)
+    ]
+    return ReaderTest(
+        f"{right} answers found",
+        docs,
+        lambda _, grade: grade == right,
+        f"it gives the wrong grade to {{failed}} of plainly {right} answers",
+        metrics=["acc"],
+    )

@@ -1,0 +1,202 @@
+"""Tests of a reader for claims, in an audit and in a run. A reader that never says "contradicted",
+or whose lists leave claims out, would make every caption look truthful."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+from more_itertools import circular_shifts, flatten, unique_everseen
+
+from tellback.results.scored import Scored
+from tellback.tasks.benchmark import ReaderTest
+from tellback.tasks.claims import data
+from tellback.tasks.claims.data import ClaimsOptions
+from tellback.tasks.claims.reading import CONTRADICTED, SUPPORTED, UNMENTIONED, claims_in
+from tellback.tasks.documents import Doc, caption_id
+from tellback.utils.words import vocabulary
+
+_SENTENCE_END = re.compile(r"[.!?](?=\s+\w)|[\u3002\uff01\uff1f](?=.)")
+# For each caption, what it contradicts, as a clause and as a question.
+_CONTRADICTED = {
+    "A yellow bus stands beside a stone bridge. The street is empty. The sky is cloudy.": {
+        "the bus is red": "Is the bus red?",
+        "the street is crowded": "Is the street crowded?",
+        "the sky is clear": "Is the sky clear?",
+    },
+    "A woman holds a book in a small room. The door is closed. Her coat is black.": {
+        "the room is large": "Is the room large?",
+        "the door is open": "Is the door open?",
+        "her coat is white": "Is her coat white?",
+    },
+    "Three pears lie on a round plate. The table is wooden. The lamp is off.": {
+        "the plate is square": "Is the plate square?",
+        "the table is metal": "Is the table metal?",
+        "the lamp is on": "Is the lamp on?",
+    },
+    "A brown horse stands in a field. The grass is wet. The gate is on the left.": {
+        "the horse is grey": "Is the horse grey?",
+        "the grass is dry": "Is the grass dry?",
+        "the gate is on the right": "Is the gate on the right?",
+    },
+}
+# A checker is asked these about the set's own images or clips.
+_ABSURD = [
+    "A purple elephant is playing a piano.",
+    "Seven giraffes are sitting in a bathtub.",
+    "A submarine is parked on top of a birthday cake.",
+    "A penguin is riding a bicycle across a desert.",
+]
+_RARE = 0.01  # a verdict with a smaller share may be one that the reader never gives
+_MOST_FAULTY_LISTS = 0.3
+_NEED_ALL_VERDICTS = ("factuality", "mentioned", "f1", "invented", "unverified")
+_NEED_SUPPORT = ("coverage", "precision", *_NEED_ALL_VERDICTS)
+_NEED_LISTS = ("precision", "invented", "unverified", "claims")
+
+
+def list_audit_tests(options: ClaimsOptions, docs: Sequence[Doc]) -> list[ReaderTest]:
+    """`docs` are the set's claims, with true captions."""
+    tests = [
+        _build_verdict_test(right, as_questions=form)
+        for form in _list_forms(docs)
+        for right in (CONTRADICTED, UNMENTIONED)
+    ]
+    if not data.load(options).media.references:  # then a run makes no lists by default
+        return tests
+    captions = [doc | {"id": caption_id(doc)} for doc in unique_everseen(docs, caption_id)]
+    return tests + _build_list_tests(captions)
+
+
+def choose_verdict_tests(scored: Scored) -> list[ReaderTest]:
+    """Tests each verdict that the reader hardly ever gave. The captions may well have given it no
+    occasion to."""
+    tests, rare = [], _find_rare_verdicts(scored)
+    for as_questions in _list_forms(scored.docs):
+        for right in rare:
+            test = _build_verdict_test(right, as_questions=as_questions)
+            if right != SUPPORTED:  # the reader may say "supported" in its place
+                tests.append(_build_rejection_test(test.docs))
+            tests.append(test)
+    return tests
+
+
+def choose_checker_tests(scored: Scored) -> list[ReaderTest]:
+    """Tests a checker that hardly ever denied a claim."""
+    if CONTRADICTED not in _find_rare_verdicts(scored):
+        return []
+    items = list(unique_everseen(scored.docs, caption_id))[:3]
+    docs = [
+        item | {"id": f"{caption_id(item)}/absurd{number}", "question": claim, "among": 1}
+        for item in items
+        for number, claim in enumerate(_ABSURD)
+    ]
+    denial = ReaderTest(
+        "absurd claims denied",
+        docs,
+        lambda _, verdict: verdict == CONTRADICTED,
+        "it fails to deny {failed} of plainly false claims",
+        metrics=_NEED_ALL_VERDICTS,
+    )
+    return [_build_rejection_test(docs), denial]
+
+
+def choose_list_tests(scored: Scored) -> list[ReaderTest]:
+    """Repeats on tellback's own captions each test that many of the lists fail. The captions, such
+    as refusals, may be to blame."""
+    if len(scored.unfinished.found) == len(scored.docs):
+        return []
+    captions = map(" ".join, circular_shifts(_CONTRADICTED))
+    docs = [_build_item(f"list{number}", caption) for number, caption in enumerate(captions)]
+    finished = scored.on(scored.replies.keys() - scored.unfinished.found.keys())
+    return [
+        test
+        for test in _build_list_tests(docs)
+        if (passed := test.measure(finished)) is not None and 1 - passed > _MOST_FAULTY_LISTS
+    ]
+
+
+def _list_forms(docs: Sequence[Doc]) -> list[bool]:
+    """Whether the claims are questions: one value, or both."""
+    return sorted({"is_question" in doc for doc in docs})
+
+
+def _find_rare_verdicts(scored: Scored) -> list[str]:
+    verdicts = (CONTRADICTED, UNMENTIONED, SUPPORTED)
+    counts = Counter(reading for reading in flatten(scored.readings()) if reading in verdicts)
+    return [verdict for verdict in verdicts if counts[verdict] < _RARE * counts.total()]
+
+
+def _build_item(name: str, caption: str) -> Doc:
+    item = {"id": name, "cluster": name, "groups": {}, "target": caption}
+    return item | {"inputs": {"caption": caption}}
+
+
+def _build_verdict_test(right: str, *, as_questions: bool) -> ReaderTest:
+    """The set's own claims cannot serve, since they are all true. Those that one of our captions
+    contradicts go unmentioned in another, and are supported by a caption that states them."""
+    captions, docs = list(_CONTRADICTED), []
+    for number, falsehoods in enumerate(_CONTRADICTED.values()):
+        texts = [f"{clause.capitalize()}." for clause in falsehoods]
+        caption = {
+            CONTRADICTED: captions[number],
+            UNMENTIONED: captions[number - 1],
+            SUPPORTED: " ".join(texts),
+        }[right]
+        if as_questions:
+            of_the_caption = (f"Does the caption mention that {clause}?" for clause in falsehoods)
+            texts = [*falsehoods.values(), *of_the_caption]
+        item = _build_item(f"{right}{number}", caption)
+        # claims_made takes its caption from the target.
+        as_reference = {"target": caption, "among": len(texts)}
+        for index, text in enumerate(texts):
+            docs.append(
+                data.claim_document(item, f"{right}{number}/{index}", text, "none") | as_reference
+            )
+    claims = f"{right} {'questions' if as_questions else 'statements'}"
+    return ReaderTest(
+        f"{claims} found",
+        docs,
+        lambda _, verdict: verdict == right,
+        f"it gives the wrong verdict on {{failed}} of plainly {claims}",
+        metrics=_NEED_SUPPORT if right == SUPPORTED else _NEED_ALL_VERDICTS,
+    )
+
+
+def _build_rejection_test(unsupported: Sequence[Doc]) -> ReaderTest:
+    return ReaderTest(
+        "unsupported claims rejected",
+        unsupported,
+        lambda _, verdict: verdict != SUPPORTED,
+        "it accepts {failed} of plainly unsupported claims",
+        metrics=_NEED_SUPPORT,
+    )
+
+
+def _build_list_tests(docs: Sequence[Doc]) -> list[ReaderTest]:
+    return [
+        ReaderTest(
+            name, docs, passes, f"{{failed}} of its lists {fault}", "claims_list", _NEED_LISTS
+        )
+        for name, passes, fault in (
+            ("complete lists", _is_complete, "leave out most of their caption's words"),
+            ("faithful lists", _is_faithful, "are mostly of words that their caption lacks"),
+            ("divided lists", _is_divided, "have less than one claim for every two sentences"),
+        )
+    ]
+
+
+def _holds_half(text: str, of: str) -> bool:
+    return 2 * len(vocabulary(text) & vocabulary(of)) >= len(vocabulary(of))
+
+
+def _is_complete(doc: Doc, listed: str | None) -> bool:
+    return _holds_half(" ".join(claims_in(listed or "")), of=doc["inputs"]["caption"])
+
+
+def _is_faithful(doc: Doc, listed: str | None) -> bool | None:
+    claims = " ".join(claims_in(listed or ""))
+    return _holds_half(doc["inputs"]["caption"], of=claims) if claims else None
+
+
+def _is_divided(doc: Doc, listed: str | None) -> bool:
+    sentences = 1 + len(_SENTENCE_END.findall(doc["inputs"]["caption"]))
+    return 2 * len(claims_in(listed or "")) >= sentences

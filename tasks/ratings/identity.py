@@ -1,0 +1,115 @@
+"""Which rows of a table of ratings are one item, and which items are one cluster."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from more_itertools import all_unique, map_reduce
+
+from tellback.tasks.options import user_path
+from tellback.tasks.ratings.options import RatingsOptions
+from tellback.tasks.ratings.tables import RatingsTable, joined, shared_label
+from tellback.utils.files import digest
+from tellback.utils.files.given import media_folder
+from tellback.utils.identity import Content, choose_clusters, find_originals
+from tellback.utils.media.images import is_embedded, resolve_path
+from tellback.utils.records import Row
+from tellback.utils.records.keyed_texts import read_content
+
+Items = Mapping[str, Sequence[Row]]  # each item's rows, by its id
+
+
+def choose_key(table: RatingsTable, options: RatingsOptions) -> list[str]:
+    """Returns the columns that name an item. Without any, each row is an item."""
+    rater, by_content = table.column("rater", options.rater), _choose_content_key(table, options)
+    named = options.id or (["id"] if "id" in table.columns else [])
+    if named and by_content and _only_numbers_rows(table, named, by_content):
+        # The user's own choice stands, unless the raters show that the rows are of one item.
+        is_one_item = rater and all_unique(joined(row, [*by_content, rater]) for row in table.rows)
+        return by_content if is_one_item or not options.id else named
+    if rater and not (named or by_content):
+        table.check("id", ["id"], "With several raters, name the items with --option id=COLUMN.")
+    return named or by_content
+
+
+def _choose_content_key(table: RatingsTable, options: RatingsOptions) -> list[str]:
+    """The image, with whichever of its prompt, its reference and its covariate it has several."""
+    image = table.column("image", options.image)
+    if not (image and all(_is_a_name(row, image) for row in table.rows)):
+        return []
+    key = [image]
+    for column in (table.column("prompt", options.prompt), options.reference, options.covariate):
+        if column and all(_is_a_name(row, column) for row in table.rows):
+            pairs = {(joined(row, key), row.label(column)) for row in table.rows}
+            if not all_unique(name for name, _ in pairs):
+                key.append(column)
+    return key
+
+
+def _is_a_name(row: Row, column: str) -> bool:
+    return row.has(column) and isinstance(row.fields[column], str | int)
+
+
+def _only_numbers_rows(table: RatingsTable, named: Sequence[str], content: Sequence[str]) -> bool:
+    """Whether each row has an id of its own, although some rows are about the same thing."""
+    has_own_ids = all_unique(joined(row, named) for row in table.rows)
+    return has_own_ids and not all_unique(joined(row, content) for row in table.rows)
+
+
+@dataclass(frozen=True)
+class Clusters:
+    names: Mapping[str, str]  # by the item's id
+    unit: str  # what a cluster is, in the plural
+
+
+def assign_clusters(table: RatingsTable, items: Items, options: RatingsOptions) -> Clusters:
+    """Without the option `cluster`, items that share a prompt, a reference or an image are one."""
+    if options.cluster:
+        names = {
+            name: collapse_spaces(shared_label(name, rows, options.cluster, None))
+            for name, rows in items.items()
+        }
+        return Clusters(names, f"values of {' and '.join(options.cluster)}")
+    firsts = [rows[0] for rows in items.values()]
+    texts = [table.column("prompt", options.prompt), table.column("prompt_id", None)]
+    images = [table.column("reference", options.reference), table.column("image", options.image)]
+    values = {column: [_read_value(row, column) for row in firsts] for column in texts if column}
+    for column in filter(None, images):
+        typed = [_read_value(row, column) for row in firsts]
+        folder = user_path(options.images) if options.images else media_folder(table.path)
+        originals = find_originals({name: resolve_path(name, folder) for name in typed if name})
+        values[column] = [originals.get(name, "") for name in typed]
+    if (chosen := choose_clusters(values)) is None:
+        return Clusters({name: name for name in items}, "items")
+    names = {name: value or name for name, value in zip(items, values[chosen], strict=True)}
+    return Clusters(names, f"values of {chosen}")
+
+
+def _read_value(row: Row, column: str) -> str:
+    if not row.has(column):
+        return ""
+    value = row.fields[column]
+    is_text = isinstance(value, str | int) and not is_embedded(value)
+    return collapse_spaces(str(value)) if is_text else digest(repr(value))
+
+
+def collapse_spaces(label: str) -> str:
+    """A prompt that was pasted with another kind of space is still the same prompt."""
+    return " ".join(label.split())
+
+
+def read_contents(items: Items, options: RatingsOptions) -> dict[str, Content]:
+    image, prompt = options.image or "image", options.prompt or "prompt"
+    return {name: read_content(rows[0], [image], [prompt]) for name, rows in items.items()}
+
+
+def join_scores(scores: RatingsTable, items: Items, key: Sequence[str]) -> Items:
+    """Returns the rows of a judge's scores by the id of their item."""
+    if set(key) <= set(scores.columns) or "id" not in scores.columns:
+        scores.check("id", key, "Both files need the columns that name an item.")
+        return scores.by_item(key)
+    # Its column `id` has the items' ids, or those that the rows have in the data.
+    by_id = scores.by_item(["id"])
+    of_rows = {row.label("id", ""): name for name, rows in items.items() for row in rows}
+    if by_id.keys() <= items.keys() or not by_id.keys() <= of_rows.keys():
+        return by_id
+    return dict(map_reduce(scores.rows, lambda row: of_rows[row.label("id")]))
