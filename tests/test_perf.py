@@ -21,6 +21,7 @@ COMMANDS = {
     "footprint.py --repeats 1 images questions compare2 vdc calibrated tsv2 scorer minute": (
         r"(.*: \d+\.\d s, peak .*\n(  .*\n)?){8}"
     ),
+    "false_positives.py --sweeps 1 --trials 1": r"a fit reader .* 100.0% of 1",
     "host_time.py": r"28 layer\(s\).* the layers \d",
     "interruptions.py": r"same: True",
     "invention.py {data} {folder} {served}": r"padded claims \{",

@@ -102,15 +102,16 @@ def choose_checker_tests(scored: Scored) -> list[ReaderTest]:
 def choose_list_tests(scored: Scored) -> list[ReaderTest]:
     """Repeats on tellback's own captions each test that many of the lists fail. The captions, such
     as refusals, may be to blame."""
-    if len(scored.unfinished.found) == len(scored.docs):
+    listed = {doc["id"] for doc in scored.docs if doc["inputs"]["caption"].strip()}
+    if not (finished := listed - scored.unfinished.found.keys()):
         return []
     captions = map(" ".join, circular_shifts(_CONTRADICTED))
     docs = [_build_item(f"list{number}", caption) for number, caption in enumerate(captions)]
-    finished = scored.on(scored.replies.keys() - scored.unfinished.found.keys())
+    own = scored.on(finished)
     return [
         test
         for test in _build_list_tests(docs)
-        if (passed := test.measure(finished)) is not None and 1 - passed > _MOST_FAULTY_LISTS
+        if (passed := test.measure(own)) is not None and 1 - passed > _MOST_FAULTY_LISTS
     ]
 
 

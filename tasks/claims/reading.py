@@ -10,7 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 from tellback.tasks.definition import reading
 from tellback.tasks.documents import Doc
 from tellback.utils.answers.verdicts import Vocabulary
-from tellback.utils.words import word_count
+from tellback.utils.words import vocabulary, word_count
 
 SUPPORTED, CONTRADICTED, UNMENTIONED = "supported", "contradicted", "unmentioned"
 DENIED = "not supported"  # without saying which of the other two verdicts holds
@@ -43,6 +43,13 @@ _NO_CLAIM = re.compile(
 _REMARK = re.compile(
     r".*:\**|\W*(?:note:|let me know|i hope|(?:here|these) are (?:all )?the claims).*",
     re.IGNORECASE,
+)
+# A sentence of only these words, such as "This is a picture.", would be supported by any reference.
+_EMPTY_WORDS = vocabulary(
+    "a an the this that it its s there here is are be has have can of in on with and some "
+    "i we you none show shows shown showing depict depicts depicted contain contains see seen "
+    "visible present picture image photo photograph video clip frame frames scene view content "
+    "something thing things object objects detail details"
 )
 _JSON_LIST = TypeAdapter(list[str])
 _SPARE_LINES = 3
@@ -90,8 +97,9 @@ def _lines(reply: str) -> tuple[str, ...]:
 
 
 def claims_in(reply: str) -> list[str]:
-    """Each claim once, without headings and remarks."""
+    """Each claim once, without headings, remarks and what is true of any picture."""
     claims = [line for line in _lines(reply) if not _REMARK.fullmatch(line)]
+    claims = [claim for claim in claims if not vocabulary(claim) <= _EMPTY_WORDS]
     claims = list(unique_everseen(claims, lambda claim: claim.casefold().rstrip(".")))
     return [] if len(claims) == 1 and _NO_CLAIM.fullmatch(claims[0]) else claims
 

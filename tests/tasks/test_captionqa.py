@@ -230,3 +230,17 @@ def test_ids_that_differ_only_in_case_keep_their_own_captions(captionqa):
     )
     write_json(captionqa / "captions.json", {"IMG_1": "red", "img-1": "green"})
     assert read(captionqa)[1]["acc,official"] == 1
+
+
+@pytest.mark.parametrize(("count", "is_public"), [(657, False), (8492, True)])
+def test_captionqas_ids_alone_do_not_make_a_set_the_public_one(tmp_path, count, is_public):
+    ids = [f"{('nat', 'doc', 'ecom', 'emb')[n % 4]}_{n}" for n in range(657)]
+    asked = {"question": "Which?", "choices": ["a", "b"], "answer": "a"}
+    rows = [
+        {"id": name, "questions": [asked] * len(range(n, count, 657))} for n, name in enumerate(ids)
+    ]
+    given = {"data": rows, "captions": dict.fromkeys(ids, "A cat."), "reader": ScriptedLM()}
+    result = tellback.run("captionqa", output_path=tmp_path / "run", report=False, **given)
+    assert (result["title"] == "captionqa") == is_public
+    tellback.export(tmp_path / "run", output_path=tmp_path / "out")
+    assert ("public split" in (tmp_path / "out/leaderboard.md").read_text()) == is_public

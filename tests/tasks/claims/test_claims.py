@@ -250,7 +250,11 @@ def test_a_verdict_is_read_or_left_unparsed(reply, right):
     [
         ("Here are the claims:\n\n1. A cat.\n2) A dog.\n- a cat\n```", ["A cat.", "A dog."]),
         ("3.5 cups are there.\n-5 is shown.", ["3.5 cups are there.", "-5 is shown."]),
-        ("A sign says: END\u2028none; Dr. X\nnone", ["A sign says: END none; Dr. X", "none"]),
+        ("A sign says: END\u2028none; Dr. X\nnone", ["A sign says: END none; Dr. X"]),
+        (
+            "This is a picture.\nThe image shows something.\nIt's a photo of a cat.",
+            ["It's a photo of a cat."],
+        ),
         ("None.", []),
         ("The caption makes no claims.", []),
         ('```json\n["A cat.", "A dog."]\n```', ["A cat.", "A dog."]),

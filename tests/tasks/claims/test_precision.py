@@ -134,3 +134,13 @@ def test_a_released_run_gets_the_precision_of_all_its_images(tmp_path):
         board = tellback.table(run)
         assert board["rows"][0]["cells"][0]["value"] == (1 + 1 / 2 + 0) / 3
         assert "left out" not in str(board["footnotes"])
+
+
+def test_a_caption_that_is_true_of_any_picture_earns_nothing(claims):
+    def literal(seen):
+        if "List the claims" in seen.text:
+            return field(seen, "Caption").replace(". ", ".\n")
+        return "supported" if "picture" in field(seen, "Claim") else read(seen)
+
+    used = models(lambda _: "This is a picture.", literal)
+    assert values(tellback.run("claims", task="claims_made", data=claims, **used))["precision"] == 0

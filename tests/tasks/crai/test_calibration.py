@@ -205,3 +205,12 @@ def test_run_finds_leakage_before_it_judges(crai):
     with pytest.raises(InputError, match="leakage"):
         tellback.run("crai", model=(lm := ScriptedLM(judge)), data=crai, calibrate=True)
     assert not lm.seen
+
+
+def test_cross_validation_does_not_favour_a_random_judge_over_the_control(tmp_path):
+    leads = []
+    for seed in range(10):
+        systems = calibrate(write_ratings(tmp_path, seed, judge_noise=None), alpha=None)["systems"]
+        system, control = (systems[name]["cv"] for name in ("calibrated_version", "version_only"))
+        leads.append(system["spearman"] - control["spearman"])
+    assert np.mean(leads) < 0

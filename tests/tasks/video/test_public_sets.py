@@ -4,6 +4,7 @@ import io
 import json
 import os
 import random
+import re
 import shutil
 import zipfile
 from collections import namedtuple
@@ -283,3 +284,23 @@ def test_saved_replies_are_not_said_to_come_from_captions(tmp_path):
         1,
         False,
     )
+
+
+@pytest.mark.parametrize("copy", ["first", "last"])
+def test_either_copy_of_a_right_answer_is_right(tmp_path, copy):
+    """Two of NExT-QA's test questions list their right answer twice."""
+    write_clip(tmp_path / "1.mp4", [((255, 0, 0), 200)])
+    (data := tmp_path / "test.csv").write_text(
+        "video,question,answer,qid,type,a0,a1,a2,a3,a4\n"
+        "1,how many dogs are there,0,1,DC,four,one,two,six,four\n"
+        "1,how does the dog feel,4,2,TC,sad,angry,bored,calm,calm\n"
+    )
+
+    def pick(seen):
+        letters = re.findall(r"^([A-E])\. (?:four|calm)$", seen.text, re.M) or ["A dog."]
+        return letters[0 if copy == "first" else -1]
+
+    used = {"model": ScriptedLM(pick), "reader": ScriptedLM(pick)}
+    result = tellback.run("video", data=data, options={"blind": True, "direct": True}, **used)
+    assert result["metrics"]["fidelity,flexible"] == 1
+    assert [control["value"] for control in result["controls"].values()] == [1, 1]
