@@ -25,7 +25,6 @@ def test_every_format_has_that_error(tmp_path, cli, reply, score):
     for metrics in (result["metrics"], entry_of(folder, "answers")["metrics"], logged, harness):
         assert metrics["acc,flexible"] == score
         assert metrics["acc_stderr,flexible"] == pytest.approx(ERROR)
-    for format in ("table", "markdown", "latex"):
+    for format in ("table", "markdown", "latex", "csv"):
         assert "5.9" in cli("table", folder, "--format", format).stdout
-    assert f"{ERROR:.4f}"[:5] in cli("table", folder, "--format", "csv").stdout
     assert "± 5.9" in (folder / "report.html").read_text()

@@ -239,6 +239,8 @@ def _of_readers(a: TaskRecord, b: TaskRecord) -> Iterator[Mismatch]:
         if _both_differ(one.reader, other.reader):
             yield Mismatch(f"the reader of {one.task}", f"{one.reader} against {other.reader}")
     used = [record.generation_kwargs for record in (a, b) if record.generation_kwargs]
+    if any(record.replies and not record.replies.requests for record in (a, b)):
+        used = []  # all of that run's replies were known without its reader
     asked = [a.asked_generation_kwargs, b.asked_generation_kwargs]
     ours, theirs = map(_decoding, used if len(used) == 2 else asked)
     # A budget is used only once a reply needs it, so what counts is the one that was on offer.

@@ -166,6 +166,14 @@ def test_a_set_that_the_rule_decides_needs_no_grade(tmp_path):
     assert (values(result)["acc"], asked) == (0.5, [])
 
 
+def test_a_run_that_needed_no_grade_compares_with_one_that_did(questions, tmp_path):
+    reader = {"reader": ScriptedLM(read), "reader_args": "model=r,enable_thinking=True"}
+    for name, rest in {"exact": "shape is square.", "wrong": "shape is round."}.items():
+        used = models(captioner(rest)) | reader | {"model_args": f"model={name}"}
+        tellback.run("answers", data=questions, output_path=tmp_path / name, **used)
+    assert tellback.compare(tmp_path / "wrong", tmp_path / "exact")["pairs"][0]["diff"] == 0.25
+
+
 @pytest.mark.parametrize("grade", ["correct", "incorrect"])
 def test_a_reader_that_grades_everything_alike_gives_no_accuracy(tmp_path, grade):
     result, _ = graded(tmp_path, [("red", "bright red"), ("red", "blue")], lambda _: grade)
