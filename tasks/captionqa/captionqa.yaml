@@ -43,5 +43,5 @@ is_own_set: !function tellback.tasks.captionqa.data.is_own_set
 own_title: questions
 headline: score,official
 metadata:
-  version: 4
-  same_prompts_as: [1, 2, 3]
+  version: 5
+  same_prompts_as: [1, 2, 3, 4]

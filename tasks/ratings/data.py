@@ -28,7 +28,6 @@ from tellback.utils.files.given import media_folder
 from tellback.utils.identity import check_join
 from tellback.utils.media.images import image_path
 from tellback.utils.records import Row
-from tellback.utils.records.sheets import column_name
 
 _MOST_LEVELS = 100
 _TRAIN = ("train", "training")
@@ -229,8 +228,7 @@ def given_scores(path: Path, docs: Documents) -> Replies | None:
     """A judge's column becomes the replies. Without that option, the file must hold replies."""
     assert isinstance(docs, RatedItems)
     options, dimensions = docs.options, docs.stamp["dimensions"]
-    named = [name.strip() for judge in options.judge for name in judge.split("+")]
-    columns = [column_name(name.removeprefix("-")) for name in named]
+    named, columns = options.signed_judge_columns, options.judge_columns
     is_the_data = path.resolve() == docs.table.path.resolve()
     table = docs.table if is_the_data else RatingsTable.read(path, [*columns, *docs.key, "id"])
     if not columns:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from more_itertools import all_unique, map_reduce
+from more_itertools import all_equal, all_unique, map_reduce
 
 from tellback.tasks.options import user_path
 from tellback.tasks.ratings.options import RatingsOptions
@@ -22,7 +22,7 @@ def choose_key(table: RatingsTable, options: RatingsOptions) -> list[str]:
     """Returns the columns that name an item. Without any, each row is an item."""
     rater, by_content = table.column("rater", options.rater), _choose_content_key(table, options)
     named = options.id or (["id"] if "id" in table.columns else [])
-    if named and by_content and _only_numbers_rows(table, named, by_content):
+    if named and by_content and _only_numbers_rows(table, named, by_content, options):
         # The user's own choice stands, unless the raters show that the rows are of one item.
         is_one_item = rater and all_unique(joined(row, [*by_content, rater]) for row in table.rows)
         return by_content if is_one_item or not options.id else named
@@ -32,12 +32,12 @@ def choose_key(table: RatingsTable, options: RatingsOptions) -> list[str]:
 
 
 def _choose_content_key(table: RatingsTable, options: RatingsOptions) -> list[str]:
-    """The image, with whichever of its prompt, its reference and its covariate it has several."""
+    """The image, with whichever of its prompt and its reference it has several."""
     image = table.column("image", options.image)
     if not (image and all(_is_a_name(row, image) for row in table.rows)):
         return []
     key = [image]
-    for column in (table.column("prompt", options.prompt), options.reference, options.covariate):
+    for column in (table.column("prompt", options.prompt), options.reference):
         if column and all(_is_a_name(row, column) for row in table.rows):
             pairs = {(joined(row, key), row.label(column)) for row in table.rows}
             if not all_unique(name for name, _ in pairs):
@@ -49,10 +49,19 @@ def _is_a_name(row: Row, column: str) -> bool:
     return row.has(column) and isinstance(row.fields[column], str | int)
 
 
-def _only_numbers_rows(table: RatingsTable, named: Sequence[str], content: Sequence[str]) -> bool:
-    """Whether each row has an id of its own, although some rows are about the same thing."""
-    has_own_ids = all_unique(joined(row, named) for row in table.rows)
-    return has_own_ids and not all_unique(joined(row, content) for row in table.rows)
+def _only_numbers_rows(
+    table: RatingsTable, named: Sequence[str], content: Sequence[str], options: RatingsOptions
+) -> bool:
+    """Whether each row has an id of its own, although some rows are about the same thing. Rows to
+    which a judge gave different scores differ in something, such as a column that is not named."""
+    groups = map_reduce(table.rows, lambda row: joined(row, content)).values()
+    if len(groups) == len(table.rows) or not all_unique(joined(row, named) for row in table.rows):
+        return False
+    return all(
+        all_equal(row.fields[column] for row in rows if row.has(column))
+        for column in options.judge_columns
+        for rows in groups
+    )
 
 
 @dataclass(frozen=True)

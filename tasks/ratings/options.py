@@ -81,6 +81,15 @@ class RatingsOptions(Options):
         return self.raters or (self.human if self.is_rated else [])
 
     @property
+    def signed_judge_columns(self) -> list[str]:
+        """A minus before a name says that lower scores are better."""
+        return [name.strip() for judge in self.judge for name in judge.split("+")]
+
+    @property
+    def judge_columns(self) -> list[str]:
+        return [column_name(name.removeprefix("-")) for name in self.signed_judge_columns]
+
+    @property
     def has_built_in_rubrics(self) -> bool:
         return set(listed(self.rubric)) <= set(BUILT_IN_RUBRICS)
 

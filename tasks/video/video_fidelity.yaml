@@ -35,5 +35,5 @@ title: !function tellback.tasks.video.hooks.title
 is_own_set: !function tellback.captions.media_sets.is_own_set
 headline: fidelity,flexible
 metadata:
-  version: 5
-  same_prompts_as: [1, 2, 3, 4]
+  version: 6
+  same_prompts_as: [1, 2, 3, 4, 5]

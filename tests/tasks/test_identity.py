@@ -205,6 +205,14 @@ def test_a_row_for_each_rater_is_one_item_whatever_its_id(tmp_path, options):
         score(tmp_path, unnamed)
 
 
+def test_rows_that_a_judge_scored_differently_stay_apart_in_their_images_cluster(tmp_path):
+    rows = [
+        row | {"id": n, "image": row.pop("group")} for n, row in enumerate(rated_by_group("group"))
+    ]
+    assert score(tmp_path, rows) == score(tmp_path, rows, id="id", cluster="image")
+    assert score(tmp_path, rows)["n_scored"] == 60
+
+
 @pytest.mark.parametrize("column", ["image", "prompt"])
 def test_a_join_by_id_is_checked(tmp_path, column):
     rows = [{"id": n, column: f"{n}.png", "human": n} for n in range(12)]
