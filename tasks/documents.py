@@ -86,12 +86,12 @@ class Sample(NamedTuple):
 def caption_id(doc: Doc) -> str:
     """The id of the caption that a document reads. That is the id of its image or clip, unless a
     given file has several captions for it."""
-    name: str = doc.get("inputs", {}).get("caption_id") or _get_item_id(doc)
+    name: str = doc.get("inputs", {}).get("caption_id") or get_item_id(doc)
     return name
 
 
-def _get_item_id(doc: Doc) -> str:
-    """That is its cluster, unless several items are related."""
+def get_item_id(doc: Doc) -> str:
+    """The id of a document's image or clip. That is its cluster, unless several are related."""
     name: str = doc.get("caption_id") or doc["cluster"]
     return name
 
@@ -99,7 +99,7 @@ def _get_item_id(doc: Doc) -> str:
 def unit_id(doc: Doc) -> str:
     """The id of the image, clip or chart that a document is about, which `--limit` counts."""
     is_a_caption = doc["tellback"].get("captions")
-    name: str = doc.get("media_id") or (doc["id"] if is_a_caption else _get_item_id(doc))
+    name: str = doc.get("media_id") or (doc["id"] if is_a_caption else get_item_id(doc))
     return name
 
 

@@ -6,6 +6,11 @@ from itertools import islice
 
 from more_itertools import last
 
+# How spreadsheets and data frames spell a missing value.
+NULL_WORDS = {
+    *("none", "nan", "null", "n/a", "na", "<na>", "nat"),
+    *("#n/a", "#value!", "#name?", "#ref!"),
+}
 # Chinese and Japanese have no spaces, so each of their characters counts as a word.
 _UNSPACED = r"\u3040-\u30ff\u3400-\u9fff"
 _WORD = re.compile(rf"[{_UNSPACED}][^\w\s]*|[^\s{_UNSPACED}]+")

@@ -125,7 +125,9 @@ def known_grade(doc: Doc) -> str | None:
     reply = doc.get("inputs", {}).get("reply")
     if doc["grading"] != "rule_then_reader" or reply is None:
         return None
-    if (mark := _mark_by_rule(doc, marking.as_given(reply))) is None:
+    given = marking.as_given(reply)
+    is_in_doubt = any(marking.may_be_misread(given, truth) for truth in doc["accepted"])
+    if is_in_doubt or (mark := _mark_by_rule(doc, given)) is None:
         return None
     return marking.CORRECT if mark else marking.INCORRECT
 

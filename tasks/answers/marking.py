@@ -24,7 +24,11 @@ _ABSTAINS = re.compile(
 )
 _WRAPPED = re.compile(r"<answer>(.*?)(?:</answer>|\Z)|\\boxed\{([^{}]*)\}", re.DOTALL | re.I)
 _OPENING = re.compile(r"^(?:it is|its|they are|this is|there is|there are) (?=\S)")
-_CURRENCY = re.compile("[$€£¥]")
+_CURRENCIES = {"$": r"\$|\d dollar", "€": r"€|\d euro", "£": r"£|\d pound", "¥": r"¥|\d yen"}
+# With these, the one number that is read may not be the amount that is meant, as in "two dozen".
+_CHANGES_A_NUMBER = re.compile(
+    r"\b(?:and|plus|dozens?|pairs?|couples?|cents?|pence|below)\b|\d[a-z]\b", re.IGNORECASE
+)
 _YES_OR_NO = re.compile(r"\W*(yes|no|true|false)\s*(?:[,.!;:\n]|$)", re.IGNORECASE)
 _IS_YES = {"yes": True, "true": True, "no": False, "false": False}
 _UNIT = re.compile(
@@ -74,8 +78,27 @@ def _blank_unless_combining(found: re.Match[str]) -> str:
 
 
 def abstains(given: str, accepted: Sequence[str]) -> bool:
-    text = normalised(given)
-    return bool(_ABSTAINS.fullmatch(text)) and text not in map(normalised, accepted)
+    """An answer such as "unknown" is no abstention where that is the right answer."""
+    return _says_unknown(given) and not any(map(_says_unknown, accepted))
+
+
+def _says_unknown(text: str) -> bool:
+    return bool(_ABSTAINS.fullmatch(normalised(text)))
+
+
+def may_be_misread(given: str, truth: str) -> bool:
+    """Whether the right answer is a number that the given one may state in other terms."""
+    if (right := number_in(truth)) is None:
+        return False
+    is_a_fraction = ("%" in truth) != ("%" in given) and number_in(given) in (
+        right / 100,
+        right * 100,
+    )
+    return is_a_fraction or bool(_CHANGES_A_NUMBER.search(given))
+
+
+def _find_currencies(text: str) -> set[str]:
+    return {sign for sign, names in _CURRENCIES.items() if re.search(names, text, re.IGNORECASE)}
 
 
 def number_in(truth: str) -> float | None:
@@ -87,11 +110,13 @@ def number_in(truth: str) -> float | None:
 
 def match_answer(given: str, truth: str, question: str, tolerance: float | None) -> bool | None:
     """Returns whether the answer is right, or None if only its meaning could tell."""
-    signs = [set(_CURRENCY.findall(text)) for text in (given, truth)]
+    signs = _find_currencies(given), _find_currencies(truth)
     if all(signs) and signs[0] != signs[1]:
         return False
     said, expected = normalised(given), normalised(truth)
-    if expected in (said, _OPENING.sub("", said)):
+    if expected in (said, _OPENING.sub("", said)) or (
+        _says_unknown(given) and _says_unknown(truth)
+    ):
         return True
     if expected in _IS_YES:
         opening = _YES_OR_NO.match(given)

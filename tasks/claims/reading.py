@@ -49,7 +49,8 @@ _EMPTY_WORDS = vocabulary(
     "a an the this that it its s there here is are be has have can of in on with and some "
     "i we you none show shows shown showing depict depicts depicted contain contains see seen "
     "visible present picture image photo photograph video clip frame frames scene view content "
-    "something thing things object objects detail details"
+    "something thing things object objects item items detail details element elements "
+    "several various many multiple different color colors colour colours shapes"
 )
 _JSON_LIST = TypeAdapter(list[str])
 _SPARE_LINES = 3

@@ -177,6 +177,7 @@ def _finish(
         if not is_split:
             _cross_validate(ridge, items, human, train, predicted)
             how = f"cross-validated in {min(FOLDS, len(set(items.clusters[train])))} folds"
+    held &= items.is_parsed  # as in the table; an item without a score says nothing of the judge
     result = summary_of(fitted, items, run.benchmark.name, how, notes)
     result["verdict"] = "No item here is both rated and held out, so there are only predictions."
     if held.any():

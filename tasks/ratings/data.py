@@ -12,12 +12,14 @@ from tellback.results.notes import NoteKind
 from tellback.results.scored import Replies
 from tellback.tasks.documents import Doc, Documents
 from tellback.tasks.options import user_path
+from tellback.tasks.ratings.harshness import Ratings, remove_harshness
 from tellback.tasks.ratings.identity import (
     assign_clusters,
     choose_key,
     collapse_spaces,
     join_scores,
     read_contents,
+    unify_spellings,
 )
 from tellback.tasks.ratings.options import RatingsOptions
 from tellback.tasks.ratings.rubrics import load_rubrics
@@ -97,7 +99,15 @@ def documents(options: RatingsOptions, inputs: bool) -> Documents:
     docs.contents = read_contents(items, options)
     for name, rows in items.items():
         _check_raters(name, rows, rater, table)
-        docs.append(doc := _document(name, rows, options, setup, clusters.names[name]))
+    ratings = {name: _read_ratings(rows, rater, options) for name, rows in items.items()}
+    check_rater_scales(table, options)
+    levelled = remove_harshness(ratings)
+    for name, rows in items.items():
+        docs.append(doc := _document(name, rows, options, clusters.names[name]))
+        if rated := sorted(ratings[name].values()):
+            doc["target"] = setup.scores(list(map(fmean, zip(*rated, strict=True))))
+        if len(rated) > 1:
+            doc["ratings"] = sorted(levelled[name].values())
         if prompt:
             doc["prompt"] = shared_label(name, rows, [prompt], "")
         if inputs:
@@ -108,7 +118,6 @@ def documents(options: RatingsOptions, inputs: bool) -> Documents:
                 "scale": setup.judge_scale,
             }
     _check_labels(docs)
-    check_rater_scales(table, options)
     docs.notes += [_ROWS_ARE_ITEMS(count=len(docs))] * (not (key or options.raters))
     return docs
 
@@ -127,6 +136,7 @@ def _table(options: RatingsOptions) -> RatingsTable:
         table.check(option, getattr(options, option))
     for option in ("covariate", "split", "reference"):
         table.check(option, [getattr(options, option)])
+    unify_spellings(table, options)
     return table
 
 
@@ -158,10 +168,7 @@ def _check_raters(name: str, rows: Sequence[Row], rater: str | None, table: Rati
         )
 
 
-def _document(
-    name: str, rows: Sequence[Row], options: RatingsOptions, setup: Setup, cluster: str
-) -> Doc:
-    rated = sorted(each for row in rows for each in _human(row, options))
+def _document(name: str, rows: Sequence[Row], options: RatingsOptions, cluster: str) -> Doc:
     level = options.covariate and collapse_spaces(
         shared_label(name, rows, [options.covariate], "none")
     )
@@ -169,27 +176,28 @@ def _document(
         "id": name,
         "cluster": cluster,
         "groups": {options.covariate: level} if level else {},
-        "target": setup.scores(list(map(fmean, zip(*rated, strict=True)))) if rated else None,
+        "target": None,
     }
-    if rated[1:]:
-        doc["ratings"] = rated
     if options.split and shared_label(name, rows, [options.split], "").lower() in _TRAIN:
         doc["is_train"] = True
     return doc
 
 
-def _human(row: Row, options: RatingsOptions) -> list[list[float]]:
-    """For each of the row's raters, a rating in each dimension."""
-    numbers = {
-        name: number_in(row, name, options.scale, "scale") for name in options.rating_columns
-    }
-    present = [number for number in numbers.values() if number is not None]
-    if options.raters:
-        return [[number] for number in present]
-    if 0 < len(present) < len(numbers):
-        empty = first_few(name for name, number in numbers.items() if number is None)
-        raise row.error(f"{empty} is empty. Fill it in, or score each dimension by itself.")
-    return [present] if present else []
+def _read_ratings(rows: Sequence[Row], rater: str | None, options: RatingsOptions) -> Ratings:
+    ratings: Ratings = {}
+    for row in rows:
+        numbers = {
+            name: number_in(row, name, options.scale, "scale") for name in options.rating_columns
+        }
+        present = {name: number for name, number in numbers.items() if number is not None}
+        if options.raters:
+            ratings |= {name: [number] for name, number in present.items()}
+        elif 0 < len(present) < len(numbers):
+            empty = first_few(name for name in numbers if name not in present)
+            raise row.error(f"{empty} is empty. Fill it in, or score each dimension by itself.")
+        elif present:
+            ratings[row.label(rater) if rater else ""] = list(present.values())
+    return ratings
 
 
 def _image(

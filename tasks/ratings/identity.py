@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from posixpath import normpath
 
 from more_itertools import all_equal, all_unique, map_reduce
 
@@ -13,15 +14,17 @@ from tellback.utils.files.given import media_folder
 from tellback.utils.identity import Content, choose_clusters, find_originals
 from tellback.utils.media.images import is_embedded, resolve_path
 from tellback.utils.records import Row
-from tellback.utils.records.keyed_texts import read_content
+from tellback.utils.records.keyed_texts import FILE_COLUMNS, MEDIA_COLUMNS, read_content
 
 Items = Mapping[str, Sequence[Row]]  # each item's rows, by its id
 
 
 def choose_key(table: RatingsTable, options: RatingsOptions) -> list[str]:
     """Returns the columns that name an item. Without any, each row is an item."""
-    rater, by_content = table.column("rater", options.rater), _choose_content_key(table, options)
-    named = options.id or (["id"] if "id" in table.columns else [])
+    rater, named = table.column("rater", options.rater), options.id
+    named = named or (["id"] if "id" in table.columns else [])
+    image = _find_image_column(table, options) if named else table.column("image", options.image)
+    by_content = _choose_content_key(table, image, options)
     if named and by_content and _only_numbers_rows(table, named, by_content, options):
         # The user's own choice stands, unless the raters show that the rows are of one item.
         is_one_item = rater and all_unique(joined(row, [*by_content, rater]) for row in table.rows)
@@ -31,9 +34,27 @@ def choose_key(table: RatingsTable, options: RatingsOptions) -> list[str]:
     return named or by_content
 
 
-def _choose_content_key(table: RatingsTable, options: RatingsOptions) -> list[str]:
+def _find_image_column(table: RatingsTable, options: RatingsOptions) -> str | None:
+    others = (name for name in (*MEDIA_COLUMNS, *FILE_COLUMNS) if name in table.columns)
+    return table.column("image", options.image) or next(others, None)
+
+
+def unify_spellings(table: RatingsTable, options: RatingsOptions) -> None:
+    """Spells each image's path in every row as its first row does."""
+    if (column := _find_image_column(table, options)) is None:
+        return
+    spellings: dict[str, str] = {}
+    for row in table.rows:
+        if isinstance(path := row.fields.get(column), str) and not is_embedded(path):
+            row.fields[column] = spellings.setdefault(
+                normpath(path.strip().replace("\\", "/")), path
+            )
+
+
+def _choose_content_key(
+    table: RatingsTable, image: str | None, options: RatingsOptions
+) -> list[str]:
     """The image, with whichever of its prompt and its reference it has several."""
-    image = table.column("image", options.image)
     if not (image and all(_is_a_name(row, image) for row in table.rows)):
         return []
     key = [image]
@@ -80,7 +101,7 @@ def assign_clusters(table: RatingsTable, items: Items, options: RatingsOptions) 
         return Clusters(names, f"values of {' and '.join(options.cluster)}")
     firsts = [rows[0] for rows in items.values()]
     texts = [table.column("prompt", options.prompt), table.column("prompt_id", None)]
-    images = [table.column("reference", options.reference), table.column("image", options.image)]
+    images = [table.column("reference", options.reference), _find_image_column(table, options)]
     values = {column: [_read_value(row, column) for row in firsts] for column in texts if column}
     for column in filter(None, images):
         typed = [_read_value(row, column) for row in firsts]
@@ -107,8 +128,9 @@ def collapse_spaces(label: str) -> str:
 
 
 def read_contents(items: Items, options: RatingsOptions) -> dict[str, Content]:
-    image, prompt = options.image or "image", options.prompt or "prompt"
-    return {name: read_content(rows[0], [image], [prompt]) for name, rows in items.items()}
+    images = [options.image or "image", *MEDIA_COLUMNS, *FILE_COLUMNS]
+    prompt = options.prompt or "prompt"
+    return {name: read_content(rows[0], images, [prompt]) for name, rows in items.items()}
 
 
 def join_scores(scores: RatingsTable, items: Items, key: Sequence[str]) -> Items:

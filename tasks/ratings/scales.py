@@ -11,8 +11,9 @@ from tellback.utils.records import Row
 
 # With at least so many ratings, a rater whose highest is so many times below another rater's is
 # taken to use another scale. A harsh rater could explain a small ratio on a few items.
-_EVIDENCE = [(5, 4), (20, 2)]
+_EVIDENCE = [(5, 4), (10, 2)]
 _EVIDENCE_AGAINST_THE_OPTION = [(5, 8)]  # where the user has said that there is one scale
+_RATER_COLUMNS = ("rater", "rater_id", "annotator", "annotator_id", "worker", "worker_id")
 _LEAST_SHARE_ABOVE = 0.25  # so that one mistyped rating is not taken for a scale
 
 
@@ -20,8 +21,8 @@ def check_rater_scales(table: RatingsTable, options: RatingsOptions) -> None:
     if options.raters:
         by_column = {column: _read_ratings(table.rows, column) for column in options.raters}
         _compare_raters(by_column, table, options)
-    elif rater := table.column("rater", options.rater):
-        by_rater = map_reduce(table.rows, lambda row: row.label(rater))
+    elif rater := options.rater or next(filter(table.columns.__contains__, _RATER_COLUMNS), None):
+        by_rater = map_reduce(table.rows, lambda row: row.label(rater, ""))
         for column in options.rating_columns:
             ratings = {name: _read_ratings(rows, column) for name, rows in by_rater.items()}
             _compare_raters(ratings, table, options)

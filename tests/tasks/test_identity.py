@@ -105,6 +105,10 @@ def test_an_images_several_given_captions_stay_apart_in_one_cluster(tmp_path, be
     items = tellback.items(tmp_path / "run")
     assert {item["cluster"] for item in items} == {f"{image}.png" for image in range(IMAGES)}
     assert "23/0" in {item["id"] for item in items}
+    sample, _ = run(benchmark, data, captions=captions, limit=3)
+    assert [next(iter(metrics.values())) for metrics, _ in sample] == pytest.approx(
+        [1 / 3] * len(results)
+    )
 
 
 def test_whole_items_about_one_image_are_one_cluster(tmp_path):
@@ -198,6 +202,8 @@ def test_a_row_for_each_rater_is_one_item_whatever_its_id(tmp_path, options):
     means = [sum(row["human"] for row in rows[3 * item : 3 * item + 3]) for item in range(30)]
     expected = pytest.approx(spearmanr(means, range(30))[0])
     assert score(tmp_path, rows, **options)["spearman"] == expected
+    respelt = [row | {"image": "./" * row["rater"] + row["image"]} for row in rows]
+    assert score(tmp_path, respelt, **options)["spearman"] == expected
     by_row = [{"id": row["id"], "j": row["j"]} for row in rows]
     assert score(tmp_path, rows, by_row, **options)["spearman"] == expected
     unnamed = [{"worker" if k == "rater" else k: v for k, v in row.items()} for row in rows]
@@ -213,7 +219,7 @@ def test_rows_that_a_judge_scored_differently_stay_apart_in_their_images_cluster
     assert score(tmp_path, rows)["n_scored"] == 60
 
 
-@pytest.mark.parametrize("column", ["image", "prompt"])
+@pytest.mark.parametrize("column", ["image", "filename", "prompt"])
 def test_a_join_by_id_is_checked(tmp_path, column):
     rows = [{"id": n, column: f"{n}.png", "human": n} for n in range(12)]
     scores = [{"id": n, column: f"/elsewhere/{n}.png", "j": n} for n in range(12)]

@@ -11,6 +11,11 @@ from tellback.utils.records.sheets import NoHeaderError
 from tellback.utils.render.tables import from_csv_cell
 
 MEDIA_COLUMNS = ("images", "image", "image_path", "video")
+# Other tools' names for the column of an image or a clip.
+FILE_COLUMNS = (
+    *("filename", "file_name", "file", "filepath", "file_path", "path", "img", "img_path"),
+    *("image_name", "image_file", "video_name", "video_path"),
+)
 _LONGEST_NAME = 1000
 
 
@@ -45,7 +50,9 @@ def read_texts(
 
 
 def read_content(
-    row: Row, media: Sequence[str] = MEDIA_COLUMNS, texts: Sequence[str] = ("question", "claim")
+    row: Row,
+    media: Sequence[str] = (*MEDIA_COLUMNS, *FILE_COLUMNS),
+    texts: Sequence[str] = ("question", "claim"),
 ) -> Content:
     """Reads what a row says that it is about, from the first of these columns that it has."""
     entries = row.entries(next(filter(row.has, media), ""))

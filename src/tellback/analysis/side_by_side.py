@@ -1,5 +1,6 @@
 """Runs as they may stand side by side: on the same items, with every other difference named."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import permutations
 from operator import itemgetter
@@ -43,6 +44,7 @@ def side_by_side(runs: Sequence[TaskRun], *, allow_different: bool) -> list[Task
     """Everything that sets runs against each other starts here. Doing it twice changes nothing."""
     if any(run.whole is not run for run in runs):
         return list(runs)
+    runs = _share_failed_tests(runs)
     if allow_different:  # otherwise other data is refused
         for family in map_reduce(
             runs, lambda run: (run.benchmark.family, run.set_name, run.split)
@@ -57,6 +59,23 @@ def side_by_side(runs: Sequence[TaskRun], *, allow_different: bool) -> list[Task
             if parts := " and ".join(_unlike_parts(run, other)):
                 shown[run].beside_others.append(kinds.OTHER_COMMAND(task=other.task, parts=parts))
     return [shown[run] for run in runs]
+
+
+def _share_failed_tests(runs: Sequence[TaskRun]) -> list[TaskRun]:
+    """A reader is tested only in the runs whose replies call for it. What it fails there, it
+    cannot do in the others either."""
+
+    def identify_readers(run: TaskRun) -> tuple[object, ...]:
+        return run.task, run.record.reader_name, run.record.provenance.reader
+
+    reasons: dict[object, dict[str, str]] = defaultdict(dict)
+    for run in runs:
+        reasons[identify_readers(run)] |= run.scored.withheld
+    shared = []
+    for run in runs:
+        failed = reasons[identify_readers(run)]
+        shared.append(run.withhold(failed) if failed.keys() - run.scored.withheld.keys() else run)
+    return shared
 
 
 def _unlike_parts(a: TaskRun, b: TaskRun) -> Iterator[str]:

@@ -21,11 +21,10 @@ from tellback.tasks.options import user_path
 from tellback.utils.errors import InputError, RunError, excerpt
 from tellback.utils.files import digest
 from tellback.utils.identity import Content
-from tellback.utils.words import first_words
+from tellback.utils.words import NULL_WORDS, first_words
 
 TRIAL_REPLY = "A photograph."
 _CARRIED_INPUTS = ("caption", "caption_id", "described")
-_NULLS = {"none", "nan", "null", "#n/a", "n/a", "na", "<na>", "nat", "#value!", "#name?", "#ref!"}
 
 
 def fed(stage: Stage, earlier: EarlierStage, *, allow_missing: bool = False) -> Stage:
@@ -111,7 +110,8 @@ def fed_by(stage: Stage, earlier: Scored) -> Stage:
 def fed_on_trial(stage: Stage, earlier: Stage) -> Stage:
     """Feeds a stage placeholder replies, so that a fault shows before a model loads."""
     samples = [Sample(doc, [Reply(TRIAL_REPLY)]) for doc in earlier.docs]
-    is_subset = len(earlier.docs) < len(earlier.data or earlier.documents)
+    covered = {doc.get("made_from", doc["id"]) for doc in earlier.docs}
+    is_subset = len(covered) < len(earlier.data or earlier.documents)
     source = f"The task {earlier.task.name}, which {stage.task.name} reads"
     return fed(stage, EarlierStage(source, samples), allow_missing=is_subset)
 
@@ -193,7 +193,7 @@ def _notes_on_captions(inputs: Mapping[str, Doc], unfinished: Collection[str]) -
         notes.append(kinds.EMPTY_CAPTIONS(empty, total=len(texts)))
     if lost := [name for name in blank if name in unfinished]:
         notes.append(kinds.LOST_CAPTIONS(lost, total=len(texts)))
-    if null := [name for name, text in texts.items() if text.lower() in _NULLS]:
+    if null := [name for name, text in texts.items() if text.lower() in NULL_WORDS]:
         notes.append(kinds.NULL_CAPTIONS(null, total=len(texts), word=texts[null[0]]))
     return notes
 

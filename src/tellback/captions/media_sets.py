@@ -26,6 +26,7 @@ from tellback.utils.media.frames import VIDEO_SUFFIXES
 from tellback.utils.media.images import image_path, is_embedded, resolve_path
 from tellback.utils.records import Row
 from tellback.utils.records.keyed_texts import MEDIA_COLUMNS
+from tellback.utils.words import NULL_WORDS
 
 MUST_MATCH = dict.fromkeys(("prompt_text", "frames", "fps", "frame_pixels", "video_input"))
 
@@ -178,7 +179,8 @@ class MediaSet:
             refuse_misspelt(row, "category", "domain")
             self.is_of_clips = True in firsts
             self.items[item.id], text = item, row.text("reference", "").strip()
-            if text and self.references.setdefault(item.id, text) != text:
+            is_given = text and text.lower() not in NULL_WORDS
+            if is_given and self.references.setdefault(item.id, text) != text:
                 raise row.error(f"{item.id} has another reference on an earlier row. Keep one.")
             if row.has("domain"):
                 self.domains.setdefault(item.id, row.label("domain"))

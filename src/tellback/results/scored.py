@@ -79,7 +79,7 @@ class Scored:
 
     def withhold(self, reasons: Mapping[str, str]) -> "Scored":
         docs = [doc | {"tellback": doc["tellback"] | {"withheld": reasons}} for doc in self.docs]
-        return Scored(self.task, docs, self.replies, self._media, self.usage)
+        return Scored(self.task, docs, self.replies, self.media, self.usage)
 
     @cached_property
     def media(self) -> dict[str, Sequence[str]]:

@@ -1,6 +1,6 @@
 """One model's result on one task, as tables, reports and exports see it."""
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass
@@ -131,6 +131,12 @@ class TaskRun:
         for name in _KEPT_WHEN_SHOWN:
             setattr(run, name, getattr(self, name))
         run.beside_others = [*self.beside_others, *notes]
+        return run
+
+    def withhold(self, reasons: Mapping[str, str]) -> "TaskRun":
+        """Returns the same result without these metrics, whose test its reader has failed."""
+        run = self.shown(None, [])
+        run._scored, run.whole = self.scored.withhold({**reasons, **self.scored.withheld}), run
         return run
 
     def by_metric(self, metric: str, filter_name: str) -> "TaskRun":

@@ -19,7 +19,7 @@ from tellback.stage import Stage
 from tellback.tasks.benchmark import Benchmark, FollowUp
 from tellback.tasks.control_tasks import CONTROL_OPTIONS, control_task, controls_for
 from tellback.tasks.definition import CONTROLS, Role, TaskDefinition
-from tellback.tasks.documents import caption_id
+from tellback.tasks.documents import caption_id, get_item_id
 from tellback.tasks.options import Options
 from tellback.tasks.registry import BUILT_IN, Registry
 from tellback.utils.arguments import parse_arguments
@@ -244,7 +244,7 @@ class _Planner:
         if earlier is None:
             stage = replace(stage, limit=self._limit)
             return _checked_media(fed_from_its_option(stage)) if task.reads else stage
-        covered = set(map(caption_id, earlier.docs)) | {doc["id"] for doc in earlier.docs}
+        covered = set(map(get_item_id, earlier.docs)) | {doc["id"] for doc in earlier.docs}
         if earlier.limit is not None and covered.isdisjoint(map(caption_id, stage.documents)):
             raise InputError(f"None of the {stage.unit} within --limit has a question. Raise it.")
         return replace(fed_on_trial(stage, earlier), reads=earlier.label)

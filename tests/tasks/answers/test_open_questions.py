@@ -80,6 +80,8 @@ def test_a_misspelt_label_is_refused_and_other_columns_are_not(tmp_path):
         ("no", "No idea", 0),
         ("no", "No, the caption does not say.", 0),
         ("$5", "€5", 0),
+        ("$5", "5 euros", 0),
+        ("unanswerable", "unknown", 1),
         ("0", "None", 1),
         ("red", "It is red.", 1),
         ("unknown", "Unknown", 1),
@@ -159,6 +161,19 @@ def test_by_default_the_reader_grades_only_the_text_that_the_rule_does_not_match
     assert values(result)["acc"] == pytest.approx(4 / 9)
     assert sorted(asked) == ["The car is red.", "blue", "bright red"]
     assert tellback.score("answers", tmp_path / "run", task="answers_graded")["n"] == 9
+
+
+def test_a_number_in_other_terms_is_left_to_the_reader(tmp_path):
+    pairs = [
+        ("$5", "5 cents"),
+        (24, "two dozen"),
+        ("50%", "0.5"),
+        (12, "12A"),
+        (3, "2 men and a boy"),
+    ]
+    _, asked = graded(tmp_path, [*pairs, (3, "There are 4 men.")], read)
+    assert {given for _, given in pairs} <= set(asked)
+    assert "There are 4 men." not in asked
 
 
 def test_a_set_that_the_rule_decides_needs_no_grade(tmp_path):

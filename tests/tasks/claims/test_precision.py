@@ -144,3 +144,24 @@ def test_a_caption_that_is_true_of_any_picture_earns_nothing(claims):
 
     used = models(lambda _: "This is a picture.", literal)
     assert values(tellback.run("claims", task="claims_made", data=claims, **used))["precision"] == 0
+
+
+def test_a_test_that_the_reader_fails_in_one_row_holds_for_all(claims, tmp_path):
+    def lenient(seen):
+        return "supported" if "Claim: " in seen.text and "fog" not in seen.text else read(seen)
+
+    rests = {"clear": TRUTHFUL, "foggy": "fog is thick. size is huge."}
+    scripts = {"model": [ScriptedLM(captioner(rest)) for rest in rests.values()]}
+    scripts["model_args"] = [{"model": name} for name in rests]
+    given = {"data": claims, "task": "claims", "output_path": tmp_path / "run"}
+    swept = tellback.run("claims", **given, **models(reader=lenient) | scripts)
+    assert [values(result)["coverage"] for result in swept["runs"]] == [None, 0.25]
+    for board in (swept["table"], tellback.compare(tmp_path / "run")["table"]):
+        assert [row["cells"][0]["value"] for row in board["rows"]] == [None, None]
+        assert board["columns"][0]["footnotes"]
+
+
+def test_a_word_for_a_missing_value_is_no_reference(claims):
+    claims.with_name("r.csv").write_text("image,reference\n0.png,colour is red.\n1.png,N/A\n")
+    result = tellback.run("claims", data=claims.with_name("r.csv"), **models(captioner("")))
+    assert values(result)["precision"] == 1

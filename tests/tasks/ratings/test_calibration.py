@@ -152,3 +152,15 @@ def test_what_cannot_be_calibrated_is_refused(tmp_path):
     with pytest.raises(InputError, match="at least 4 values of text to fit to, and there are 3"):
         calibrated(tmp_path, rated_rows(3))
     assert not (tmp_path / "run").exists()
+
+
+def test_missing_scores_do_not_put_a_random_judge_ahead(tmp_path):
+    rows = rated_rows(40)
+    worst = sorted(rows, key=lambda row: row["mos"])[:14]
+    blanked = [row | {"noise": ""} if row in worst else row for row in rows]
+    result, _ = calibrated(tmp_path, blanked, judge="noise")
+    board = result["table"]
+    cells = {c["name"]: x for c, x in zip(board["columns"], board["rows"][0]["cells"], strict=True)}
+    shown = cells["calibrated with generator"]["value"] - cells["generator only"]["value"]
+    assert result["calibration"]["difference"]["spearman"] == pytest.approx(shown)
+    assert not result["calibration"]["difference"]["better"]

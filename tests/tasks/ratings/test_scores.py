@@ -238,3 +238,18 @@ def test_gaps_are_left_out_and_counted(tmp_path):
     }
     with pytest.raises(RunError, match="has no score"):
         score(write_table(tmp_path / "t.csv", rows[:10]))
+
+
+def test_raters_who_differ_only_in_harshness_agree(tmp_path):
+    rng = np.random.default_rng(0)
+    quality = rng.uniform(1, 6, 60)
+    a, b, c = (quality + offset + rng.normal(0, 0.4, 60) for offset in (0, 2, 4))
+    columns = {"a": a, "b": b, "c": c, "j": quality + rng.normal(0, 1, 60)}
+    rows = [{name: values[at] for name, values in columns.items()} for at in range(60)]
+    table = write_table(tmp_path / "t.csv", rows)
+    options = {"raters": "a,b,c", "judge": "j"}
+    board = tellback.score("ratings", table, data=table, options=options)["table"]
+    cells = {c["name"]: x for c, x in zip(board["columns"], board["rows"][0]["cells"], strict=True)}
+    each = [scipy_stats.spearmanr(own, a + b + c - own)[0] for own in (a, b, c)]
+    assert cells["one rater"]["value"] == pytest.approx(np.mean(each), abs=0.01)
+    assert "clearly less than a human rater" in board["verdict"]
