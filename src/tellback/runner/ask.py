@@ -65,10 +65,11 @@ def ask(stage: Stage, model: ModelHandle, cache: ReplyCache) -> Scored:
             Scored(stage.task, first, replies).unfinished.check(stage.decoding, is_early=True)
         _with_more_room(stage, rest, model, cache, replies, usage)
         usage.cut_off = sum(any(reply.cut_off for reply in each) for each in replies.values())
-    media = {
-        name: [image.source.digest() for image in requests[0].images]
-        for name, requests in asked.requests.items()
-    }
+    media = {}
+    for doc in stage.docs:
+        requests = asked.requests.get(doc["id"])
+        images = requests[0].images if requests else stage.task.images(doc)
+        media[doc["id"]] = [image.source.digest() for image in images]
     scored = Scored(stage.task, stage.docs, replies, media, usage)
     if is_strict:
         scored.check(stage.decoding)

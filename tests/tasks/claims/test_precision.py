@@ -165,3 +165,12 @@ def test_a_word_for_a_missing_value_is_no_reference(claims):
     claims.with_name("r.csv").write_text("image,reference\n0.png,colour is red.\n1.png,N/A\n")
     result = tellback.run("claims", data=claims.with_name("r.csv"), **models(captioner("")))
     assert values(result)["precision"] == 1
+
+
+def test_a_silent_caption_is_about_the_same_image_to_a_checker(claims, tmp_path):
+    for name, script in {"full": captioner(), "silent": lambda _: ""}.items():
+        used = models(script) | {"model_args": f"model={name}", "checker": ScriptedLM(see)}
+        tellback.run(
+            "claims", task="claims_checked", data=claims, output_path=tmp_path / name, **used
+        )
+    assert tellback.compare(tmp_path / "silent", tmp_path / "full")["pairs"][0]["diff"] == 0.25
