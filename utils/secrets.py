@@ -39,7 +39,7 @@ _HARMLESS = {
     *("eos_string", "think_end_token", "until", "stop", "stop_strings", "padding_side", "type"),
     *("reasoning_effort", "effort", "thinking_mode", "verbosity", "service_tier"),
     *("ignore_weights", "variant"),
-    *("adapted", "fell_back", "served"),  # tellback's own words, among the settings of a reply
+    *("adapted", "fell_back", "served", "answered_as"),  # tellback adds these to a reply's settings
 }
 _NAME = re.compile(r"[A-Za-z_][\w.-]{0,39}")
 _HOST = re.compile(r"(?:[\w.-]*|\[[\w:.%]+\])(?::\d*)?")

@@ -117,7 +117,11 @@ def tables(scored: Scored) -> list[Table]:
 def remarks(scored: Scored) -> list[Note]:
     setup, total, notes = Setup.of(scored.docs[0]), len(scored.docs), list[Note]()
     if not setup.is_given:
-        read = [name for name, each in scored.replies.items() if not all(r.is_mean for r in each)]
+        read = [
+            name
+            for name, each in scored.replies.items()
+            if any(reply.mean is None and not reply.is_mean for reply in each)
+        ]
         notes.append(kinds.READ_RATINGS(read, total=total) if read else _MEANS())
     elif setup.scale and not setup.judge_scale:
         lowest, highest = setup.scale

@@ -20,4 +20,4 @@ process_results: !function tellback.tasks.ratings.hooks.outcome
 metrics: !function tellback.tasks.ratings.hooks.metrics
 headline: spearman,flexible
 metadata:
-  version: 1
+  version: 2

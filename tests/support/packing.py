@@ -78,7 +78,8 @@ def plain(model, groups, tokens=5, endings=(), **settings):
 def largest_error(model, groups, reference=None):
     """Between the two paths' log-probabilities of the token after each prompt."""
     tokens = tuple(range(20, 220))
-    ours = finished(model, groups, DecodeRules(1, frozenset(), watched_tokens=tokens))
+    done = finished(model, groups, DecodeRules(1, frozenset(), top_logprobs=10**6))
+    ours = [[steps[0][token] for token in tokens] for group in done for steps in group.logprobs]
     with torch.no_grad():
         logits = [
             (reference or model)(
@@ -88,6 +89,4 @@ def largest_error(model, groups, reference=None):
             for prompt in group
         ]
     expected = torch.stack(logits).float().log_softmax(1)[:, tokens].cpu()
-    return float(
-        (torch.stack([row for done in ours for row in done.watched]) - expected).abs().max()
-    )
+    return float((torch.tensor(ours) - expected).abs().max())

@@ -13,6 +13,7 @@ from PIL import Image
 
 from support.models import Seen
 
+PROBE = re.compile(r'"(?:content|text)": "\d{6}\\n')  # one that checks the count of prompt tokens
 CHECKED = 4  # stored requests that are asked again, to see that the model is the same
 
 
@@ -59,6 +60,8 @@ class ChatServer:
         self.images = []  # the format and the length in base64 of each
         self.owner = "someone"  # as its list of models gives it
         self.listed = {}  # anything else that this list says of its model
+        self.others = []  # the other entries of that list
+        self.scripts_probes = False  # or else they get a constant count, and are not in `seen`
 
     @property
     def args(self):
@@ -70,6 +73,9 @@ class ChatServer:
         class Handler(BaseHTTPRequestHandler):
             def do_POST(self):
                 body = self.rfile.read(int(self.headers["Content-Length"])).decode()
+                if PROBE.search(body) and not owner.scripts_probes:
+                    self.respond(Raw(body=completion("OK")))
+                    return
                 images = re.findall(r'data:image/(\w+);base64,([^"]*)', body)
                 owner.images += [(kind, len(content)) for kind, content in images]
                 seen = _seen(json.loads(body))
@@ -81,9 +87,8 @@ class ChatServer:
                 self.respond(answer if isinstance(answer, Raw) else Raw(body=completion(answer)))
 
             def do_GET(self):
-                self.respond(
-                    Raw(body={"data": [{"id": "scripted", "owned_by": owner.owner} | owner.listed]})
-                )
+                own = {"id": "scripted", "owned_by": owner.owner} | owner.listed
+                self.respond(Raw(body={"data": [own, *owner.others]}))
 
             def respond(self, raw):
                 body = (raw.body if isinstance(raw.body, str) else json.dumps(raw.body)).encode()

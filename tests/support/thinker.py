@@ -1,8 +1,9 @@
-"""Real checkpoints whose weights are set so that they reason and then answer.
+"""Real checkpoints whose weights are set so that they reason and then answer, or give a rating.
 
 Their layers add nothing, so each token depends only on the one before it.
 """
 
+import math
 from itertools import pairwise
 
 import torch
@@ -35,14 +36,36 @@ def thinking_model(
     ending = [THOUGHT[0]] if loops else [marks[1]]
     chains = [[":", marks[0], *THOUGHT, *ending], [marks[1], *ANSWER, tokenizer.eos_token]]
     steps = [pair for chain in chains for pair in pairwise(chain)]
-    with torch.no_grad():
-        for name, weights in model.named_parameters():
-            if name.endswith(("o_proj.weight", "down_proj.weight", "lm_head.weight")):
-                weights.zero_()
-        embeddings = model.get_input_embeddings().weight.zero_()
-        for slot, step in enumerate(steps):
-            (before,), (after,) = (tokenizer.encode(t, add_special_tokens=False) for t in step)
-            embeddings[before, slot] = model.get_output_embeddings().weight[after, slot] = 3
+    _set_steps(model, tokenizer, steps)
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
     return folder
+
+
+def rating_model(folder, words):
+    """A vision model that says `words`, and then 4 or 5 with the probabilities 0.75 and 0.25."""
+    tiny.vision_model(folder, "idefics3", **tiny.WIDE)
+    model = transformers.AutoModelForImageTextToText.from_pretrained(folder)
+    processor = transformers.AutoProcessor.from_pretrained(folder)
+    tokenizer = processor.tokenizer
+    tokenizer.add_tokens([word for word in words if len(word) > 1])
+    model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    _set_steps(model, tokenizer, list(pairwise([":", *words, "4", tokenizer.eos_token])))
+    head = model.get_output_embeddings().weight
+    scale = head.shape[1] ** 0.5  # of a one-hot vector after the last norm
+    with torch.no_grad():
+        head[tokenizer.convert_tokens_to_ids("5"), len(words)] = 3 - math.log(3) / scale
+    model.save_pretrained(folder)
+    processor.save_pretrained(folder)
+    return folder
+
+
+@torch.no_grad()
+def _set_steps(model, tokenizer, steps):
+    for name, weights in model.named_parameters():
+        if name.endswith(("o_proj.weight", "down_proj.weight", "lm_head.weight")):
+            weights.zero_()
+    embeddings = model.get_input_embeddings().weight.zero_()
+    for slot, step in enumerate(steps):
+        (before,), (after,) = (tokenizer.encode(t, add_special_tokens=False) for t in step)
+        embeddings[before, slot] = model.get_output_embeddings().weight[after, slot] = 3

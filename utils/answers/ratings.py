@@ -12,17 +12,62 @@ _NO_NOUN = (
     "|overall|here|but|with|based|which|means"
 )
 
+_FIRST_OF_A_LIST = re.compile(r"[\s*(]*1(?:[.):](?![0-9])|\** - )")
+_LIST_NUMBER = re.compile(
+    r"(?:^|(?<=[.!?] ))[ *(]*[1-9](?:[.):]|\** -)\** *(?=\**[^\W\d])", re.MULTILINE
+)
+
 
 @cache
 def _count(highest: int) -> re.Pattern[str]:
     """A number that counts things, as in "two camels"."""
     numbers = "|".join([r"\d{1,3}", *_NUMBER_WORDS[:highest]])
-    return re.compile(rf"(?i)(?<![\d.])\b(?:{numbers})(?= (?!(?:{_NO_NOUN})\b)[a-z]{{3}})")
+    things = (
+        rf"(?!(?:{_NO_NOUN})\b)[a-z]{{3}}|(?:out )?of (?:the|these|those|its|them|\d+ [a-z]+s\b)"
+    )
+    return re.compile(rf"(?i)(?<![\d.])\b(?:{numbers})(?= (?:{things}))")
 
 
 def read_rating(reply: str, lowest: int, highest: int) -> float | None:
     """A rating that is off the scale, or out of another top than this scale's, gives None."""
-    text = re.sub(rf" ?(?:/|out of) ?{highest}\b(?!\.\d)", "", cleaned(reply))
+    text = cleaned(reply)
+    if not _FIRST_OF_A_LIST.match(text):
+        return _read_number_on_scale(text, lowest, highest)
+    # A `Reply` knows whether it was cut off. If so, its rating may have been still to come.
+    if getattr(reply, "cut_off", False):
+        return None
+    unnumbered, items = _LIST_NUMBER.subn("", text)
+    rating = _read_number_on_scale(unnumbered, lowest, highest)
+    # With no second item and no other number, "1. It is blurred." is a rating and its reason.
+    is_alone = items == 1 and not re.search("[0-9]", _count(highest).sub("", unnumbered))
+    return 1.0 if rating is None and is_alone and lowest <= 1 <= highest else rating
+
+
+def _read_number_on_scale(text: str, lowest: int, highest: int) -> float | None:
+    text = re.sub(rf" ?(?:/|out of) ?{highest}\b(?!\.\d)", "", text)
     text = _count(highest).sub("some", text)
     rating = None if re.search(r"\d ?(?:/|out of) ?\d", text) else read_number(text)
     return rating if rating is not None and lowest <= rating <= highest else None
+
+
+def locate_rating(reply: str, lowest: int, highest: int) -> int | None:
+    """Returns the offset of the digit that `read_rating` reads, or None if it reads no one digit.
+
+    That is the digit which, when it is replaced, changes the reading.
+    """
+    rating = read_rating(reply, lowest, highest)
+    if rating is None or not rating.is_integer():
+        return None
+    digit = int(rating)
+    other = digit + 1 if digit + 1 < highest or digit == lowest else digit - 1
+    offsets = [found.start() for found in re.finditer(str(digit), reply)]
+    readings = {
+        offset: read_rating(f"{reply[:offset]}{other}{reply[offset + 1 :]}", lowest, highest)
+        for offset in offsets
+    }
+    # A rating that is stated twice becomes unclear instead, and was decided at its first mention.
+    followed = [offset for offset in offsets if readings[offset] == other]
+    changed = [offset for offset in offsets if readings[offset] != rating]
+    if followed:
+        return followed[-1]
+    return changed[0] if changed else None

@@ -20,8 +20,11 @@ def reply_keys(
 ) -> list[str]:
     """For each request, a digest of what is really sent, and to which weights."""
     decoding = settings.decoding
+    # A mean was once taken at a reply's first digit, so those replies must not be found.
+    means = {"mean_at": "rating"} if decoding.expected_over else {}
     common = digest(
         {
+            **means,
             "model": spec.identity,
             "decoding": decoding.defaults | decoding.as_kwargs(),
             "template_args": settings.template_args,

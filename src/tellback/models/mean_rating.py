@@ -2,17 +2,16 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from pydantic import BaseModel
 
-from tellback.models.reply import Reply
-from tellback.utils.answers.ratings import read_rating
+from tellback.models.reply import Detokenizer, Reply
+from tellback.utils.answers.ratings import locate_rating
 
 TOP_TOKENS = 20  # the most that OpenAI's API and vLLM give
 # With less of the probability on the ratings, the model was about to say something else.
 LEAST_SHARE = 0.1
-_OPENS_WITH_A_DIGIT = re.compile(r"[\s*\"']*[0-9](?![0-9]|[.,][0-9])")
 
 
 class Token(BaseModel):
@@ -23,14 +22,24 @@ class Token(BaseModel):
     top_logprobs: "list[Token]" = []
 
 
-def as_mean(mean: float, tokens: Sequence[int] | None) -> Reply:
-    return Reply(f"{mean:.6f}", tokens=tokens, is_mean=True)
+def list_tokens(
+    steps: Iterable[tuple[int, Mapping[int, float]]], detokenizer: Detokenizer
+) -> list[Token]:
+    """Each step has the chosen token's id, and the log-probabilities of it and the likeliest."""
+    listed = []
+    for chosen, logprobs in steps:
+        tokens = {
+            number: Token(token=detokenizer.decode_token(number), logprob=logprob)
+            for number, logprob in logprobs.items()
+        }
+        listed.append(tokens[chosen].model_copy(update={"top_logprobs": list(tokens.values())}))
+    return listed
 
 
 def with_mean(reply: Reply, tokens: Sequence[Token], ratings: Sequence[int]) -> Reply:
-    """Returns the reply unchanged if it gives no rating whose probabilities are known."""
-    answer = reply.separated()
-    if (place := _place_of_the_rating(answer, tokens, ratings)) is None:
+    """Adds the mean at the token that the parser reads as the rating. Returns the reply unchanged
+    if it gives no rating whose probabilities are known."""
+    if (place := _find_rating_token(reply.separated(), tokens, ratings)) is None:
         return reply
     # The model may have written a space where it could have written its rating at once.
     start = place
@@ -45,19 +54,20 @@ def with_mean(reply: Reply, tokens: Sequence[Token], ratings: Sequence[int]) -> 
     if not (total := sum(shares.values())) >= LEAST_SHARE or len(tokens[place].top_logprobs) < 2:
         return reply
     mean = sum(int(text) * share for text, share in shares.items()) / total
-    return as_mean(mean, reply.tokens).but(reasoning=answer.reasoning, settings=reply.settings)
+    return reply.but(mean=round(mean, 6))
 
 
-def _place_of_the_rating(
+def _find_rating_token(
     answer: Reply, tokens: Sequence[Token], ratings: Sequence[int]
 ) -> int | None:
-    """It is the answer's first digit, if that opens the answer or is what the answer means."""
-    digits = re.findall("[0-9]", answer)
+    """Counts digits to match the text to the tokens, which may spell the rest differently."""
+    offset = locate_rating(answer, min(ratings), max(ratings))
+    if offset is None:
+        return None
+    digits = [found.start() for found in re.finditer("[0-9]", answer)]
     places = [at for at, token in enumerate(tokens) for _ in re.findall("[0-9]", token.token)]
-    if not 0 < len(digits) <= len(places) or int(digits[0]) not in ratings:
+    if len(digits) > len(places):
         return None
-    meant = None if answer.cut_off else read_rating(answer, min(ratings), max(ratings))
-    if not (meant == int(digits[0]) or (meant is None and _OPENS_WITH_A_DIGIT.match(answer))):
-        return None
-    place = places[-len(digits) if answer.shows_thought else 0]  # reasoning may be listed too
-    return place if tokens[place].token.strip() == digits[0] else None
+    in_reasoning = len(places) - len(digits) if answer.shows_thought else 0  # which may be listed
+    place = places[in_reasoning + digits.index(offset)]
+    return place if tokens[place].token.strip() == answer[offset] else None

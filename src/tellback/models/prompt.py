@@ -47,7 +47,7 @@ class RenderedRequest:
         return int(digest([of_run, self.seed_key])[:15], 16)
 
 
-def list_modalities(requests: Iterable[Request]) -> set[str]:
+def list_modalities(requests: Iterable[Request | RenderedRequest]) -> set[str]:
     """Returns which of "image" and "video" the requests show. Separate frames count as images."""
     return {"video" if is_native(r.video) else "image" for r in requests if r.images}
 

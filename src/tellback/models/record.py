@@ -11,6 +11,7 @@ from tellback.utils.secrets import recorded, recorded_value
 IN_MEMORY = "in memory"  # in place of a back end's name
 UNKNOWN = "unknown "  # starts the revision of weights in memory that cannot be hashed
 SERVED = "served"  # in a reply's settings, what its server said that it serves
+ANSWERED_AS = "answered_as"  # in a reply's settings, the model that its response named
 FELL_BACK = "fell_back"  # in a reply's settings, why the packed path gave way to the stock one
 # These arguments change how fast or where a model runs, and not what it says.
 OPERATIONAL = frozenset(
@@ -19,7 +20,7 @@ OPERATIONAL = frozenset(
         *("max_memory_per_gpu", "max_cpu_memory", "gpu_memory_utilization", "trust_remote_code"),
         *("tensor_parallel_size", "data_parallel_size", "max_images", "cache_dir"),
         *("num_concurrent", "max_retries", "timeout", "verify_certificate", "ca_cert_path"),
-        *("max_wait", "api_key_env", "check_server", "ignore_weights"),
+        *("max_wait", "api_key_env", "check_server", "check_prompts", "ignore_weights"),
     }
 )
 

@@ -23,7 +23,9 @@ class Details(TypedDict):
     boxed: NotRequired[str]
     repeats: NotRequired[bool]
     is_missing: NotRequired[bool]
+    mean: NotRequired[float]
     is_mean: NotRequired[bool]
+    filled_context: NotRequired[bool]
 
 
 class Reply(str):
@@ -39,7 +41,9 @@ class Reply(str):
     boxed: str = ""  # the part of its text that the model put between box tokens
     repeats: bool = False  # it is one token over and over, and its logits could not be seen
     is_missing: bool = False  # it stands for a request that failed elsewhere
-    is_mean: bool = False  # it is a rating's mean under the model's probabilities
+    mean: float | None = None  # of the rating in its text, under the model's probabilities
+    is_mean: bool = False  # an earlier release stored such a mean in place of its text
+    filled_context: bool = False  # a server's context cut it off, before the token limit could
     listed_tokens: Sequence[Any] = ()  # with their probabilities, if a server sent those
     prompt: str = ""  # as the model got it; only the first reply of a job keeps it
     settings: Mapping[str, Any] = {}  # those that really made it, if they are known
@@ -108,8 +112,12 @@ class Reply(str):
             details["repeats"] = True
         if self.is_missing:
             details["is_missing"] = True
+        if self.mean is not None:
+            details["mean"] = self.mean
         if self.is_mean:
             details["is_mean"] = True
+        if self.filled_context:
+            details["filled_context"] = True
         return details
 
 
@@ -121,6 +129,7 @@ class Failure:
     status: int | None = None  # of a server's response
     complaint: str = ""  # the message in that response
     is_empty: bool = False  # a server sent no text
+    tokens: tuple[int, int] | None = None  # that it counted all the same
 
     @property
     def advice(self) -> str:
@@ -144,6 +153,7 @@ class Detokenizer:
         self._tokenizer, vocabulary = tokenizer, tokenizer.get_vocab()
         named = (*markers.marker_tokens(vocabulary), end_marker)
         kept = {vocabulary[marker]: marker for marker in named if marker and marker in vocabulary}
+        self._decoded: dict[int, str] = {}
         self.special_markers = {t: marker for t, marker in kept.items() if not self._text([t])}
 
     def reply(
@@ -164,6 +174,11 @@ class Detokenizer:
             self._text(part) + self.special_markers.get(part[-1], "")
             for part in split_after(tokens, self.special_markers.__contains__)
         )
+
+    def decode_token(self, token: int) -> str:
+        if token not in self._decoded:
+            self._decoded[token] = self.with_markers([token])
+        return self._decoded[token]
 
     def _text(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=True))

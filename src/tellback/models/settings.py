@@ -64,8 +64,8 @@ class RequestSettings:
         reasons = self.asked.expected_over and (opens or prompt != chat.sample(switched_off))
         if reasons and not self.asked.may_reply_instead:
             raise InputError(
-                "The option `expected` reads the first token of a reply, and this model reasons "
-                "first. Add enable_thinking=False to --model_args, or leave the option out."
+                "The option `expected` is not for a local model that reasons before it "
+                "answers. Add enable_thinking=False to --model_args, or leave the option out."
             )
         return replace(
             self,

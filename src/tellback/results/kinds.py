@@ -148,6 +148,13 @@ CUT_OFF = NoteKind(
     "the limit of {tokens} tokens cut off replies for {count} of {total} items[: {ids}].",
     effect="footnote",
 )
+FILLED_CONTEXT = NoteKind(
+    "filled_context",
+    "the server's context of {tokens} tokens cut off replies for {count} of {total} items[: {ids}]."
+    "[ Restart it with a larger one, such as vLLM's --max-model-len, and run the command again.]",
+    "warning",
+    footnote="The server's context cut off replies for {count:,} of {total:,} items.",
+)
 ASKED_AGAIN = NoteKind(
     "asked_again",
     "the limit of {tokens} tokens cut off replies for {count} of {total} items before their "
@@ -159,6 +166,15 @@ READ_RATINGS = NoteKind(
     "The ratings of {count} of {total} items were read from the judge's reply, and are not means "
     "under its token probabilities.",
     effect="footnote",
+)
+FIRST_DIGIT_MEANS = NoteKind(
+    "first_digit_means",
+    "The ratings of {count} of {total} items are means that an earlier release took at the first "
+    "digit of a reply, which is wrong if the judge began with a list or a count.[ Run the command "
+    "again, which asks for them anew.]",
+    "warning",
+    footnote="An earlier release took {count:,} of {total:,} ratings at a reply's first digit, "
+    "so they may be wrong.",
 )
 REASONING = NoteKind(
     "reasoning",

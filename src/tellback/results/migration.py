@@ -23,7 +23,7 @@ from tellback.models.checkpoint.places import Place, find_place
 from tellback.models.checkpoint.sources import NAMING_ARGUMENTS
 from tellback.models.keys import KEY_PREFIX
 from tellback.models.prompt import Request
-from tellback.models.record import OPERATIONAL
+from tellback.models.record import OPERATIONAL, SERVED
 from tellback.models.reply import Reply
 from tellback.models.settings import (
     RequestSettings,
@@ -124,9 +124,16 @@ def _revisions(stored: Mapping[str, str]) -> dict[str, str]:
     renamed = {"lora_local_path": "peft"}
     renamed |= {"pretrained": "peft", "base": "pretrained"} if "base" in stored else {}
     return {
-        renamed.get(key, key) + " folder" * (key in _NAMED and len(revision) == 32): revision
+        renamed.get(key, key) + " folder" * (key in _NAMED and len(revision) == 32): (
+            served_model(revision) if key == SERVED else revision
+        )
         for key, revision in stored.items()
     }
+
+
+def served_model(description: str) -> str:
+    """What a server listed of its model once included llama.cpp's context, which is a setting."""
+    return re.sub(r"'n_ctx': \d+, |, 'n_ctx': \d+|(?:, )?\{'n_ctx': \d+\}", "", description)
 
 
 def _add_digest_of_captions(record: TaskRecord) -> None:
@@ -228,6 +235,8 @@ def replies(
     requests differed from those of format 1.
     """
     if not requests or all(key.startswith(KEY_PREFIX) for key in stored):
+        return {}
+    if settings.decoding.expected_over:  # their means were taken at a reply's first digit
         return {}
     if (identity := _released_identity(spec)) is None:
         return {}

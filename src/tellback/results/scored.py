@@ -88,11 +88,15 @@ class Scored:
 
     @cached_property
     def answers(self) -> dict[str, list[Reply]]:
-        """The replies as filters and later stages get them: an unfinished one is empty."""
+        """The replies as filters and later stages get them. An unfinished one is empty, and one
+        with a mean rating is that number."""
         answers, found = dict(self.replies), self.unfinished.found
         for doc in (doc for doc in self.docs if doc["id"] in found):
             replies = answers[doc["id"]]
             answers[doc["id"]] = [Reply("") if reason(self.task, doc, r) else r for r in replies]
+        for name, replies in answers.items():
+            if any(reply.mean is not None for reply in replies):
+                answers[name] = [r if r.mean is None else Reply(f"{r.mean:.6f}") for r in replies]
         return answers
 
     def samples(self) -> list[Sample]:
@@ -241,6 +245,8 @@ class Scored:
         """Warnings about unfinished or unparsed replies, and about filters that disagree."""
         marked = {name: self._finished(name) for name in self.task.filters}
         alarms = self.unfinished.alarms() + reading_alarms(marked, self.headline[1], self.replies)
+        if old := [name for name, each in self.replies.items() if any(r.is_mean for r in each)]:
+            alarms.append(kinds.FIRST_DIGIT_MEANS(old, total=len(self.docs)))
         if not self.left_out:
             return alarms
         # The next notes say as much.
@@ -296,7 +302,11 @@ class Scored:
         is_brief = "options" in self.docs[0] or self.task.config.get("reads_only_whole_answers")
         if self.task.is_for_reader and self.task.is_scored and is_brief:
             return []
-        names = [n for n, replies in self.replies.items() if any(r.cut_off and r for r in replies)]
+        names = [
+            name
+            for name, replies in self.replies.items()
+            if any(reply and reply.cut_off and not reply.filled_context for reply in replies)
+        ]
         names = [name for name in names if name not in self.unfinished.found]
         note = kinds.CUT_OFF(names, total=len(self.docs), stage=self.task.name, tokens=limit)
         return [note] if names else []

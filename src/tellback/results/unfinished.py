@@ -8,6 +8,7 @@ from unicodedata import east_asian_width
 
 from more_itertools import map_reduce
 
+from tellback.models.backends.server import RAISE_THE_CONTEXT
 from tellback.models.generation import Decoding
 from tellback.models.reply import Reply
 from tellback.results import kinds
@@ -72,7 +73,9 @@ def reason(task: TaskDefinition, doc: Doc, reply: Reply) -> Reason | None:
 
 
 def needs_room(task: TaskDefinition, doc: Doc, reply: Reply) -> bool:
-    return reply.cut_off and not task.writes_captions and reason(task, doc, reply) in _CUT_SHORT
+    if not reply.cut_off or reply.filled_context or task.writes_captions:
+        return False
+    return reason(task, doc, reply) in _CUT_SHORT
 
 
 def _holds_its_answer(task: TaskDefinition, doc: Doc, reply: Reply) -> bool:
@@ -171,6 +174,8 @@ class Unfinished:
                 "That is what logits that are not finite give. Check the weights for NaN, and run "
                 "the model in bfloat16 or float32 instead of float16."
             )
+        if 2 * sum(reply.filled_context for _, reply in self.found.values()) >= len(reasons):
+            return f"The server's context was full. {RAISE_THE_CONTEXT}"
         if 2 * reasons.count("runs_away") >= len(reasons):
             return f"More room would not help, so use a stronger {role}."
         if 2 * reasons.count("in_reasoning") >= len(reasons):

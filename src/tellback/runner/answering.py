@@ -1,7 +1,7 @@
 """One checkpoint's models and stored replies, apart from any result that is saved."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -18,7 +18,10 @@ from tellback.runner.checkpoints import Checkpoint
 from tellback.runner.handle import ModelHandle, probe
 from tellback.runner.plan import Plan
 from tellback.runner.progress import Progress, Work
+from tellback.runner.saved_requests import SavedResults
+from tellback.runner.server_check import check_folder
 from tellback.stage import Stage
+from tellback.tasks.definition import ROLES
 from tellback.utils.errors import TellbackError
 from tellback.utils.secrets import redact
 from tellback.workers.job import Worker
@@ -39,8 +42,10 @@ class Answering:
         self.checkpoint, self.plan = checkpoint, plan
         self.cache = ReplyCache(folder, folder.parent if folder and checkpoint.name else None)
         specs = {"model": checkpoint.spec, **plan.readers}
+        saved = SavedResults(self.cache.sweep or folder, plan.registry) if folder else None
+        seed, name = plan.settings.seed, checkpoint.name
         self.models = {
-            role: ModelHandle(spec, worker, plan.settings.seed, progress, checkpoint.name, agenda)
+            role: ModelHandle(spec, worker, seed, progress, name, agenda, saved=saved)
             for role, spec in specs.items()
             if spec
         }
@@ -50,6 +55,12 @@ class Answering:
             if stage.task.answered_by == "model":  # so that a wrong setting is refused now
                 self.model(stage).settings(stage)
         progress.paces = merge_paces([progress.paces, self.cache.paces()])
+
+    def check_servers(self, roles: Container[str] = ROLES) -> None:
+        """Raises if a server no longer has the model behind the folder's saved results."""
+        for role in unique_everseen(stage.task.answered_by for stage in self.stages()):
+            if role in roles:
+                check_folder(self.models[role], is_needed=False)
 
     def _probe_readers(self) -> None:
         reading = (stage for stage in self.stages() if stage.task.is_for_reader)

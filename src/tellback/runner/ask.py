@@ -122,7 +122,7 @@ def _replies(
         pending = {key: request for key, request in by_key.items() if key not in answers}
         if cache.folder and model.may_have_changed:
             reused = {key: file.replies[key] for key in answers}
-            check_stored(stage, model, by_key, reused, is_needed=bool(pending))
+            check_stored(stage, model, cache, by_key, reused, is_needed=bool(pending))
         if pending:
             if monitor:
                 monitor.see(((doc_of[key], file.replies[key]) for key in answers), are_new=False)
@@ -185,7 +185,8 @@ def _found_elsewhere(
 
 def _stands(stored: Reply, stage: Stage) -> bool:
     """Decides whether a stored reply can be reused."""
-    if stored.refusal is not None or stored.repeats:  # a server may have been put right
+    # A server may have been put right.
+    if stored.refusal is not None or stored.repeats or stored.filled_context:
         return stage.options.allow_unfinished
     is_blank = not (stored.strip() or stored.cut_off or stored.in_reasoning)
     is_failure = stored.path == "served" and is_blank

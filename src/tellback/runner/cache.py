@@ -94,15 +94,21 @@ class ReplyCache:
                 stream.write(_PACES.dump_json(self.paces() | {stage: pace}, indent=1))
 
     def of_other_checkpoints(self, stage: str, keys: Set[str]) -> dict[str, Reply]:
-        """Only the lines that hold one of these keys are parsed, since most hold none."""
-        wanted, found = {key.encode() for key in keys}, dict[str, Reply]()
+        found: dict[str, Reply] = {}
         for path in sorted(self.sweep.glob(f"*/replies/{stage}.jsonl")) if self.sweep else []:
-            if wanted and path.parents[1] != self.folder:
-                with path.open("rb") as lines:
-                    for line in (line for line in lines if wanted.intersection(_KEY.findall(line))):
-                        found |= {key: r for key, r in _batch(line).items() if key in keys}
-                wanted -= {key.encode() for key in found}
+            if len(found) < len(keys) and path.parents[1] != self.folder:
+                found |= find_replies(path, keys - found.keys())
         return found
+
+
+def find_replies(path: Path, keys: Set[str]) -> dict[str, Reply]:
+    """Only the lines that hold one of these keys are parsed, since most hold none."""
+    wanted, found = {key.encode() for key in keys}, dict[str, Reply]()
+    with path.open("rb") as lines:
+        for line in lines:
+            if wanted.intersection(_KEY.findall(line)):
+                found |= {key: reply for key, reply in _batch(line).items() if key in keys}
+    return found
 
 
 @dataclass(frozen=True)

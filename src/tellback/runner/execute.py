@@ -11,13 +11,13 @@ from more_itertools import map_reduce, unique_justseen
 from tellback.captions.chain import fed, with_items
 from tellback.captions.earlier import EarlierStage
 from tellback.models.checks import parameter_count
-from tellback.models.record import SERVED
+from tellback.models.record import ANSWERED_AS, SERVED
 from tellback.models.spec import ModelSpec
 from tellback.results import kinds
 from tellback.results.folder import RunFolder, config_path, package_versions
 from tellback.results.notes import Note, add_notes, distinct_notes
 from tellback.results.provenance import provenance_of
-from tellback.results.record import TaskRecord, WholePrompt
+from tellback.results.record import TaskRecord, Usage, WholePrompt
 from tellback.results.scored import Scored
 from tellback.results.stored_items import quick_digest, read_items
 from tellback.results.task_run import TaskRun, link
@@ -188,7 +188,8 @@ class Execution:
         if not (record and record.status == "complete" and stage.task.is_built_in):
             return False
         is_open = record.unfinished or stage.label in self._plan.follow_ups
-        if is_open or stage.reads not in (None, *self.runs):
+        was_cut = any(note.kind == kinds.FILLED_CONTEXT.name for note in record.typed_caveats)
+        if is_open or was_cut or stage.reads not in (None, *self.runs):
             return False
         try:
             return record.seal == self._seal(stage, record)
@@ -241,6 +242,18 @@ def _notes_on_model(spec: ModelSpec) -> list[Note]:
     return notes
 
 
+def _read_served_revisions(usage: Usage, spec: ModelSpec) -> dict[str, str]:
+    """What a server listed of its model, and any other name that its responses gave."""
+    revisions: dict[str, str] = {}
+    for settings in reversed(usage.settings):
+        revisions |= {name: settings[name] for name in (SERVED, ANSWERED_AS) if name in settings}
+    return {
+        name: value
+        for name, value in revisions.items()
+        if (name, value) != (ANSWERED_AS, spec.name)
+    }
+
+
 def described(
     record: TaskRecord, stage: Stage, scored: Scored, benchmark: Benchmark, spec: ModelSpec
 ) -> TaskRun:
@@ -250,8 +263,7 @@ def described(
     record.model, record.replies = spec.describe(), scored.usage
     record.model.parameters = parameter_count(spec)
     record.model.loaded_from = spec.loaded_from
-    if served := next((s[SERVED] for s in scored.usage.settings if SERVED in s), None):
-        record.model.revisions = {SERVED: served}
+    record.model.revisions = record.model.revisions | _read_served_revisions(scored.usage, spec)
     asked = ((name, reply) for name, replies in scored.replies.items() for reply in replies)
     record.prompt = next((WholePrompt(id=n, text=r.prompt) for n, r in asked if r.prompt), None)
     record.generation_kwargs = decoding_used(stage.decoding, scored.usage)

@@ -11,9 +11,11 @@ from tellback.models.checks import settings_for
 from tellback.models.reply import Failure
 from tellback.models.settings import RequestSettings
 from tellback.models.spec import ModelSpec
+from tellback.results import kinds
 from tellback.results.notes import Note
 from tellback.runner.agenda import Agenda
 from tellback.runner.progress import Progress, Work
+from tellback.runner.saved_requests import SavedResults
 from tellback.stage import Stage
 from tellback.utils.errors import RunError, TellbackError
 from tellback.utils.files import digest
@@ -35,9 +37,14 @@ class ModelHandle:
     checkpoint: str | None = None  # its name in a sweep
     agenda: Agenda = field(default_factory=Agenda)
     before_spending: Callable[[], None] | None = None  # called once, before its first request
-    notes: list[Note] = field(default_factory=list)  # on this command, and not on its replies
+    saved: SavedResults | None = None  # those that its new results will stand beside
     _settings: dict[str, RequestSettings] = field(default_factory=dict)
-    checked: set[str] = field(default_factory=set)  # the stages whose stored replies are its own
+
+    @property
+    def notes(self) -> list[Note]:
+        """On this command, and not on its replies."""
+        why = self.spec.server.unchecked_reason
+        return [] if why is None else [kinds.UNCHECKED_SERVER(model=self.spec.name, why=why)]
 
     @property
     def may_have_changed(self) -> bool:

@@ -4,19 +4,29 @@ import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
+from functools import partial
+from itertools import islice
 from math import ceil
 
 import numpy as np
-from more_itertools import distribute, flatten, ilen, longest_common_prefix, unique_everseen
+from more_itertools import (
+    distribute,
+    flatten,
+    ilen,
+    longest_common_prefix,
+    roundrobin,
+    unique_everseen,
+)
 
-from tellback.models.keys import reply_keys, seed_keys
+from tellback.models.keys import is_reusable, reply_keys, seed_keys
 from tellback.models.prompt import Request
-from tellback.models.record import SERVED
+from tellback.models.record import ANSWERED_AS, SERVED
 from tellback.models.reply import Reply
 from tellback.models.spec import ModelSpec
-from tellback.results import kinds
-from tellback.runner.cache import ReplyCache
+from tellback.results import migration
+from tellback.runner.cache import ReplyCache, replies_file
 from tellback.runner.handle import ModelHandle, blamed_on
+from tellback.runner.saved_requests import StoredRequests, sample_documents
 from tellback.stage import Stage
 from tellback.tasks.documents import Documents
 from tellback.utils.errors import InputError, RunError, excerpt
@@ -26,7 +36,6 @@ from tellback.workers.job import Job
 logger = logging.getLogger(__name__)
 
 AskAgain = Callable[[Sequence[str]], Mapping[str, Reply]]  # by key, without those that fail
-_DOCUMENTS_TO_CHOOSE_FROM = 64
 _FIRST_TRIED, _MOST_TRIED = 4, 16
 _MOST_TRIES, _MOST_REQUESTS = 12, 96
 # A few stored replies give less evidence, and little is lost if they are refused in error.
@@ -34,74 +43,138 @@ _LEVEL, _LEVEL_FOR_FEW = Fraction(1, 100), Fraction(1, 10)
 _BEGINNING = 120  # characters
 # Rounding in another batch breaks a near-tie now and then, in the same way on every try.
 _SHARE_THAT_MAY_DIFFER = 0.25
+_MEANS_MAY_DIFFER_BY = 0.05  # in points of the scale, through the same rounding
+
+
+def check_folder(model: ModelHandle, *, is_needed: bool) -> None:
+    """Compares the server with its saved results in the whole folder, once for each command.
+
+    `is_needed` says that new requests follow, whose replies must not mix with another model's.
+    Otherwise a server that gives no reply only draws a warning.
+    """
+    history = model.spec.server
+    if model.saved is None or not model.may_have_changed or history.is_folder_checked:
+        return
+    if history.unchecked_reason is not None and not is_needed:
+        return
+    history.unchecked_reason = None
+    # A reader's replies are short and say little each, and every row of a sweep depends on it.
+    first_tried = _MOST_TRIED if model.spec.is_reader and model.saved.is_sweep else _FIRST_TRIED
+    for task in model.saved.sample_tasks(model.spec):
+        if _check_samples(model, task.name, task.samples, first_tried, is_needed=is_needed):
+            history.checked_files |= task.files
+    history.is_folder_checked = is_needed or history.unchecked_reason is None
 
 
 def check_finished(stage: Stage, model: ModelHandle, cache: ReplyCache) -> None:
     """Raises if the server no longer has the model that answered this finished stage."""
-    some = stage.docs[:: max(1, len(stage.docs) // _DOCUMENTS_TO_CHOOSE_FROM)]
-    requests = list(
-        flatten(replace(stage, documents=Documents(some), limit=None).requests.values())
-    )
+    assert cache.folder
+    if replies_file(cache.folder, stage.replies_name) in model.spec.server.checked_files:
+        return
+    some = Documents(sample_documents(stage.docs))
+    requests = list(flatten(replace(stage, documents=some, limit=None).requests.values()))
     keys = reply_keys(model.spec, model.settings(stage), model.seed, requests)
     with cache.open(stage.replies_name) as file:
         stored = {key: file.replies[key] for key in keys if key in file.replies}
-    check_stored(stage, model, dict(zip(keys, requests, strict=True)), stored, is_needed=False)
+    by_key = dict(zip(keys, requests, strict=True))
+    check_stored(stage, model, cache, by_key, stored, is_needed=False)
 
 
 def check_stored(
     stage: Stage,
     model: ModelHandle,
+    cache: ReplyCache,
     requests: Mapping[str, Request],
     stored: Mapping[str, Reply],
     *,
-    is_needed: bool,  # for further requests, whose replies must not mix with another model's
+    is_needed: bool,
 ) -> None:
-    spec, settings, worker = model.spec, model.settings(stage), InProcessWorker()
-
-    def ask_again(keys: Sequence[str]) -> dict[str, Reply]:
-        again = {key: requests[key] for key in keys}
-        job = Job(spec, again, settings, model.seed, seed_keys(spec, settings, model.seed, again))
-        with blamed_on(stage.replies_name, spec):
-            answers = (
-                [pair for batch in worker.answer(job) for pair in batch.items()] if keys else []
-            )
-        return {key: answer for key, answer in answers if isinstance(answer, Reply)}
-
-    unknown = (key for key in stored if key not in spec.server.known)
-    stored = {k: stored[k] for k in unknown if stored[k].refusal is None and not stored[k].repeats}
-    if not stored or stage.replies_name in model.checked:
+    """Also checks replies that `check_folder` cannot reach, such as an interrupted stage's."""
+    assert cache.folder
+    check_folder(model, is_needed=is_needed)
+    history, path = model.spec.server, replies_file(cache.folder, stage.replies_name)
+    unknown = {key: reply for key, reply in stored.items() if key not in history.known}
+    if not unknown or path in history.checked_files:
         return
-    model.checked.add(stage.replies_name)
-    is_checked, why = False, ""
+    sample = StoredRequests(model.settings(stage), model.seed, requests, unknown)
+    if _check_samples(model, stage.replies_name, [sample], _FIRST_TRIED, is_needed=is_needed):
+        history.checked_files.add(path)
+        history.known |= unknown.keys()
+
+
+def _check_samples(
+    model: ModelHandle,
+    stage_name: str,
+    samples: Sequence[StoredRequests],
+    first_tried: int,
+    *,
+    is_needed: bool,
+) -> bool:
+    """The samples have the same settings. Returns whether the server was shown to be the same."""
+    spec, history = model.spec, model.spec.server
+    chosen = list(islice(roundrobin(*map(_choose_replies, samples)), _MOST_TRIED))
+    if not chosen or (history.unchecked_reason is not None and not is_needed):
+        return False
+    requests = {key: request for sample in samples for key, request in sample.requests.items()}
+    merged = replace(samples[0], requests=requests, replies=dict(chosen))
+    ask_again = partial(_ask_again, spec, InProcessWorker(), stage_name, merged)
     try:
-        is_checked = (is_needed or not spec.server.is_gone) and _compare(spec, stored, ask_again)
+        if _compare(spec, merged.replies, ask_again, first_tried):
+            return True
+        history.unchecked_reason = ""
     except RunError as error:
         if is_needed:
             raise
-        why = f" {error}"
-    if is_checked:
-        spec.server.known |= stored.keys()
-    else:
-        spec.server.is_gone = True
-        model.notes.append(note := kinds.UNCHECKED_SERVER(model=spec.name, why=why))
-        logger.warning("%s", note.text)
+        history.unchecked_reason = f" {error}"
+    logger.warning("%s", model.notes[0].text)
+    return False
 
 
-def _compare(spec: ModelSpec, stored: Mapping[str, Reply], ask_again: AskAgain) -> bool:
-    """Asks a few stored requests again, and more of them only if one begins differently. Raises if
-    the model is another, and returns False if it gave no reply."""
+def _choose_replies(sample: StoredRequests) -> list[tuple[str, Reply]]:
+    usable = {
+        key: reply
+        for key, reply in sample.replies.items()
+        if reply.refusal is None
+        and not (reply.repeats or reply.filled_context)
+        and is_reusable(reply, sample.settings.decoding.budget)
+    }
+    return [(key, usable[key]) for key in _most_telling(usable)]
+
+
+def _ask_again(
+    spec: ModelSpec,
+    worker: InProcessWorker,
+    stage_name: str,
+    stored: StoredRequests,
+    keys: Sequence[str],
+) -> dict[str, Reply]:
+    if not keys:
+        return {}
+    settings, seed, requests = stored.settings, stored.seed, {k: stored.requests[k] for k in keys}
+    job = Job(spec, requests, settings, seed, seed_keys(spec, settings, seed, requests))
+    with blamed_on(stage_name, spec):
+        answers = [pair for batch in worker.answer(job) for pair in batch.items()]
+    return {key: answer for key, answer in answers if isinstance(answer, Reply)}
+
+
+def _compare(
+    spec: ModelSpec,
+    stored: Mapping[str, Reply],
+    ask_again: AskAgain,
+    first_tried: int = _FIRST_TRIED,
+) -> bool:
+    """Asks a few stored requests again, and more of them only if a reply differs. Raises if the
+    model is another, and returns False if it gave no reply."""
     keys = _most_telling(stored)
-    fresh = {key: [reply] for key, reply in ask_again(keys[:_FIRST_TRIED]).items()}
-    now = _served(flatten(fresh.values()))
-    if now and (then := _served(stored.values()) - now):
-        raise _another_model(spec, f"it served {min(then)} then, and serves {min(now)} now")
+    fresh = {key: [reply] for key, reply in ask_again(keys[:first_tried]).items()}
+    _compare_names(spec, list(stored.values()), list(flatten(fresh.values())))
 
     def differing() -> list[str]:
-        return [key for key in fresh if _beginning(stored[key]) not in map(_beginning, fresh[key])]
+        return [k for k in fresh if not any(_are_alike(stored[k], new) for new in fresh[k])]
 
     if not differing():
         return bool(fresh)
-    fresh |= {key: [reply] for key, reply in ask_again(keys[_FIRST_TRIED:]).items()}
+    fresh |= {key: [reply] for key, reply in ask_again(keys[first_tried:]).items()}
     enough = min(len(fresh), max(2, ceil(_SHARE_THAT_MAY_DIFFER * len(fresh))))
     tries = min(_MOST_TRIES, _MOST_REQUESTS // len(fresh))
     for _ in range(tries - 1):
@@ -116,7 +189,7 @@ def _compare(spec: ModelSpec, stored: Mapping[str, Reply], ask_again: AskAgain) 
     # One request alone could never reach the stricter level.
     level = _LEVEL if len(keys) == _MOST_TRIED and len(fresh) > 1 else _LEVEL_FOR_FEW
     if len(changed) >= enough and chance <= level:
-        old, new = (_beginning(reply) for reply in (stored[changed[0]], fresh[changed[0]][0]))
+        old, new = (_describe(reply) for reply in (stored[changed[0]], fresh[changed[0]][0]))
         raise _another_model(
             spec,
             f"{len(changed)} of {len(fresh)} requests that were asked again now get another reply, "
@@ -125,8 +198,18 @@ def _compare(spec: ModelSpec, stored: Mapping[str, Reply], ask_again: AskAgain) 
     return True
 
 
-def _served(replies: Iterable[Reply]) -> set[str]:
-    return {reply.settings[SERVED] for reply in replies if SERVED in reply.settings}
+def _compare_names(spec: ModelSpec, stored: Sequence[Reply], fresh: Sequence[Reply]) -> None:
+    """Raises if the server lists other weights than it did, or names another model."""
+    then, now = _collect_setting(stored, SERVED), _collect_setting(fresh, SERVED)
+    if now and (gone := set(map(migration.served_model, then)) - now - {""}):
+        raise _another_model(spec, f"it served {min(gone)} then, and serves {min(now)} now")
+    then, now = _collect_setting(stored, ANSWERED_AS), _collect_setting(fresh, ANSWERED_AS)
+    if then and now and then.isdisjoint(now):
+        raise _another_model(spec, f"it answered as {min(then)} then, and as {min(now)} now")
+
+
+def _collect_setting(replies: Iterable[Reply], name: str) -> set[str]:
+    return {reply.settings[name] for reply in replies if name in reply.settings}
 
 
 def _most_telling(stored: Mapping[str, Reply]) -> list[str]:
@@ -138,8 +221,18 @@ def _most_telling(stored: Mapping[str, Reply]) -> list[str]:
 
 
 def _beginning(reply: Reply) -> str:
-    text = round(float(reply)) if reply.is_mean else reply  # its decimals vary with the batch
-    return " ".join(f"{reply.reasoning} {text}".split())[:_BEGINNING]
+    return " ".join(f"{reply.reasoning} {reply}".split())[:_BEGINNING]
+
+
+def _describe(reply: Reply) -> str:
+    mean = "" if reply.mean is None else f"(mean {reply.mean:.2f}) "
+    return mean + _beginning(reply)
+
+
+def _are_alike(stored: Reply, fresh: Reply) -> bool:
+    if stored.mean is not None and fresh.mean is not None:
+        return abs(stored.mean - fresh.mean) <= _MEANS_MAY_DIFFER_BY
+    return _beginning(stored) == _beginning(fresh)
 
 
 def _chance_of_standing_apart(requests: Iterable[Sequence[Reply]]) -> Fraction:
@@ -154,7 +247,12 @@ def _chance_of_standing_apart(requests: Iterable[Sequence[Reply]]) -> Fraction:
 
 
 def _oddness(replies: Sequence[Reply]) -> list[int]:
-    """For each reply, how many others share more of their beginning with the rest than it does."""
+    """For each reply, how many others are closer to the rest than it is, in their means or else in
+    the beginnings that they share."""
+    means = [reply.mean for reply in replies if reply.mean is not None]
+    if len(means) == len(replies):
+        distances = [sum(abs(mean - other) for other in means) for mean in means]
+        return [sum(theirs < its for theirs in distances) for its in distances]
     texts = [f"{_beginning(reply)}\0" for reply in replies]
     shared = [
         sum(ilen(longest_common_prefix([text, other])) for other in texts) - len(text)

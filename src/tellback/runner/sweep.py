@@ -47,6 +47,7 @@ def run_one(
     with working_in(path, worker) as (folder, worker):
         progress, agenda = Progress(), Agenda()
         answering = Answering(checkpoint, plan, folder.path, worker, progress, agenda)
+        answering.check_servers()
         execution = Execution(answering, plan, folder, config_text(plan.settings, [checkpoint]))
         progress.work = execution.work
         agenda.add(execution.pending_models)
@@ -84,7 +85,11 @@ def sweep(
             with isolated(name := str(checkpoint.name), failed):
                 plan.check_model(checkpoint.spec)
                 folders[name], _ = stack.enter_context(working_in(root / name, worker))
-                entrants[name] = Answering(checkpoint, plan, root / name, worker, progress, agenda)
+                entrant = Answering(checkpoint, plan, root / name, worker, progress, agenda)
+                entrant.check_servers(["model"])
+                entrants[name] = entrant
+        for entrant in entrants.values():  # another reader or checker would spoil every row
+            entrant.check_servers()
         if entrants and not (root / INDEX).exists():  # or else it has the settings of its own run
             write_text(config_path(root), config)
         final = {name: entrant.plan for name, entrant in entrants.items()}

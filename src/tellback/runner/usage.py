@@ -8,7 +8,7 @@ from more_itertools import map_reduce
 
 from tellback.models.generation import Decoding
 from tellback.models.prompt import Request
-from tellback.models.record import FELL_BACK, SERVED
+from tellback.models.record import ANSWERED_AS, FELL_BACK, SERVED
 from tellback.models.reply import Reply
 from tellback.results import kinds
 from tellback.results.notes import Note
@@ -17,7 +17,7 @@ from tellback.results.scored import Scored
 from tellback.stage import Stage
 from tellback.utils.secrets import recorded
 
-_NOT_DECODING = ("sent", "adapted", "replies", FELL_BACK, SERVED)
+_NOT_DECODING = ("sent", "adapted", "replies", FELL_BACK, SERVED, ANSWERED_AS)
 
 
 def usage_of(
@@ -67,13 +67,24 @@ def notes_on_replies(stage: Stage, scored: Scored) -> list[Note]:
         notes.append(kinds.ASKED_AGAIN(again, total=total, stage=task.name, tokens=limit))
     else:
         notes += scored.notes_on_cut_off(limit)
-    if stage.decoding.expected_over and not stage.decoding.may_reply_instead:
-        replies = scored.replies.items()
-        if read := [
-            n for n, each in replies if any(r.path != "packed" and not r.is_mean for r in each)
-        ]:
-            notes.append(kinds.READ_RATINGS(read, total=total))
+    notes += _notes_on_full_context(scored)
+    without_mean = [n for n, each in scored.replies.items() if any(r.mean is None for r in each)]
+    if without_mean and stage.decoding.expected_over and not stage.decoding.may_reply_instead:
+        notes.append(kinds.READ_RATINGS(without_mean, total=total))
     return notes + (_usage_notes(task.name, scored.usage) if scored.usage else [])
+
+
+def _notes_on_full_context(scored: Scored) -> list[Note]:
+    lengths = {
+        name: sum(reply.tokens or ())
+        for name, replies in scored.replies.items()
+        for reply in replies
+        if reply.filled_context
+    }
+    if not lengths:
+        return []
+    total, tokens = len(scored.docs), max(lengths.values())
+    return [kinds.FILLED_CONTEXT(lengths, total=total, stage=scored.task.name, tokens=tokens)]
 
 
 def _usage_notes(task: str, usage: Usage) -> list[Note]:

@@ -12,7 +12,16 @@ from scipy.stats import chisquare
 from torch.overrides import TorchFunctionMode
 
 from support import tiny
-from support.packing import DEVICE, SMALL, largest_error, packed, plain, questions, scheduler_of
+from support.packing import (
+    DEVICE,
+    SMALL,
+    finished,
+    largest_error,
+    packed,
+    plain,
+    questions,
+    scheduler_of,
+)
 from tellback.models.packed import attention, cache, device, support
 from tellback.models.packed.decode import DecodeRules, LogitsNotFiniteError, Sampler, choose
 from tellback.models.packed.drafts import Drafter
@@ -92,6 +101,18 @@ def test_a_draft_goes_on_from_an_earlier_match(text, room, draft):
     drafter.extend(lanes, np.array([[*text[2:], -1], [*text[2:], -1]]))
     drafted = drafter.drafts(lanes, np.array([room, 9]))
     assert [row[row >= 0].tolist() for row in drafted] == [draft, []]
+
+
+def test_each_steps_log_probabilities_are_the_models_own(monkeypatch):
+    model, groups = model_of(), [*(group[:1] for group in questions()), *questions(1, (5,))]
+    drafting(monkeypatch, groups, plain(model, groups, tokens=12))
+    for done in finished(model, groups, DecodeRules(12, frozenset(), top_logprobs=3)):
+        for prompt, reply, steps in zip(
+            done.group.tokens, done.replies, done.logprobs, strict=True
+        ):
+            logits = model(torch.tensor([prompt + reply[:-1]], device=DEVICE)).logits[0, -12:]
+            for step, own in zip(steps, logits.log_softmax(1).tolist(), strict=True):
+                assert step == pytest.approx({at: own[at] for at in np.argsort(own)[-3:]}, abs=1e-3)
 
 
 def drafting(monkeypatch, groups, replies):

@@ -311,44 +311,6 @@ def test_windows_of_uneven_sizes_in_qwens_tower(tmp_path):
     assert torch.allclose(ours, usual, atol=1e-3)
 
 
-def test_the_expected_rating_follows_the_models_probabilities(run, photos, tmp_path):
-    from transformers import AutoModelForImageTextToText, AutoProcessor
-
-    folder = tiny.vision_model(tmp_path / "model", "qwen2_5_vl")
-    expecting = photos | {"options": {"expected": True}}
-    replies, _ = run("crai", model_args=f"pretrained={folder}", **expecting)
-    assert tellback.score("crai", tmp_path / "run")["metrics"]["unparsed,flexible"] == 0
-
-    stock(
-        "crai_dimensions",
-        asked := ScriptedLM(lambda _: "3"),
-        {"data": str(photos["data"])},
-        limit=1,
-    )
-    text = asked.seen[0].text.replace("<image>", "".join(tiny.QWEN_TOKENS[:3]))
-    item = next(iter(replies))
-    images = [
-        Image.open(photos["data"] / f"dev/imgs/{n}.png")
-        for n in (f"ref/{item.removesuffix('_v1')}", f"generated/{item}")
-    ]
-    processor, model = (
-        AutoProcessor.from_pretrained(folder),
-        AutoModelForImageTextToText.from_pretrained(folder, use_kernels=False),
-    )
-
-    def following(opening):
-        inputs = processor(
-            text=[f"user: {text}reply:{opening}"], images=images, return_tensors="pt"
-        )
-        return model(**inputs).logits[0, -1].double().softmax(0).detach()
-
-    digits = processor.tokenizer.convert_tokens_to_ids(list("01234"))
-    (space,) = processor.tokenizer.encode(" ", add_special_tokens=False)
-    weights = following("")[digits] + following("")[space] * following(" ")[digits]
-    expected = float(weights @ torch.arange(5.0).double() / weights.sum())
-    assert float(replies[item][0][0]) == pytest.approx(expected, abs=1e-3)
-
-
 def test_the_expected_rating_is_refused_where_it_cannot_be_had(crai):
     with pytest.raises(InputError, match="this is the stock lm_eval"):
         stock("crai_dimensions", ScriptedLM(), {"data": str(crai), "expected": True})

@@ -4,11 +4,12 @@ from math import log
 import pytest
 
 import tellback
-from support import SMOLVLM, replies_of
+from support import SMOLVLM, entry_of, read_lines, replies_of, write_lines
 from support.models import ScriptedLM, stock
 from support.rated import read_table, redness, write_photos, write_table
 from support.server import Raw, completion, rejection
-from tellback import InputError
+from support.thinker import rating_model
+from tellback import InputError, RunError
 
 USUAL = {"human": "mos", "scale": "1-5", "rubric": "alignment"}
 MEANS, READ = "mean_ratings", "read_ratings"
@@ -34,6 +35,11 @@ def kinds(result):
     return {note["kind"] for note in result["typed_notes"]}
 
 
+def means_of(result):
+    """The ratings that were scored."""
+    return [float(row["filtered_resps"][0]) for row in read_lines(result["files"]["samples"])]
+
+
 def listing(*steps, ending="stop", text=None, **message):
     """A completion whose tokens are the first keys of `steps`, which hold probabilities."""
     tops = [[{"token": token, "logprob": log(p)} for token, p in step.items()] for step in steps]
@@ -55,11 +61,20 @@ def sure(*tokens):
         (listing({"2": 0.5, "1": 0.5}, *sure(",", " as", " 3", " cats"), ending="length"), 1.5),
         (listing(*sure("<think>", "1", "</think>"), {"4": 0.5, "5": 0.5}), 4.5),
         (listing(*sure("1", "?"), {"4": 0.5, "5": 0.5}, text="4", reasoning="1?"), 4.5),
+        (listing(*sure("1", ".", " Good", ".", " Rating", ":"), {" 4": 0.5, " 5": 0.5}), 4.5),
+        (listing(*sure("1", ".", " Bad", ".", " Rating", ":"), {" 1": 0.5, " 2": 0.5}), 1.5),
+        (
+            listing(*sure("2", " cats", " sit", ",", " so", " I", " say"), {" 2": 0.5, "3": 0.5}),
+            2.5,
+        ),
+        (listing(*sure("2", " of", " the", " 3", " fit", ".\n"), {"3": 0.75, "2": 0.25}), 2.75),
+        (listing({"1": 0.75, "2": 0.25}, *sure(".", " It", " is", " blurred", ".")), 1.25),
+        (listing({"5": 0.75, "4": 0.25}, *sure("/", "5")), 4.75),
     ],
 )
 def test_a_servers_top_logprobs_give_the_mean(ask, answer, expected):
     result, server = ask(lambda _: answer)
-    assert [float(text) for text in replies_of(result).values()] == pytest.approx([expected] * 6)
+    assert means_of(result) == pytest.approx([expected] * 6)
     assert server.seen[-1].settings.items() >= {("logprobs", True), ("top_logprobs", 20)}
     assert "expected_over" not in server.seen[-1].settings
     assert MEANS in kinds(result)
@@ -71,11 +86,88 @@ def test_a_servers_top_logprobs_give_the_mean(ask, answer, expected):
         listing({"I": 0.99, "1": 0.01}, *sure(" cannot", " say")),
         listing(*sure("I", " see"), {" 2": 0.6, " 3": 0.4}, *sure(" cats")),
         listing({"1": 0.6, "2": 0.4}, *sure("0")),
+        listing({"2": 0.6, "3": 0.4}, *sure(" cats", " sit", " there")),
+        listing({"1": 0.6, "2": 0.4}, *sure(".", " Cats", "\n", "2", ".", " Dogs")),
     ],
 )
 def test_a_reply_that_is_no_rating_gets_no_mean(ask, answer):
     result, _ = ask(lambda _: answer, allow_unfinished=True)
     assert result["metrics"]["unparsed,flexible"] == 1
+
+
+LISTED = [
+    "1",
+    ".",
+    " The",
+    " objects",
+    " match",
+    " their",
+    " prompt",
+    ",",
+    " so",
+    " rating",
+    " is",
+    " ",
+]
+COUNTED = ["2", " cats", ",", " so", " rating", " is", " "]
+
+
+def within_the_limit(steps):
+    def reply(seen):
+        limit = seen.settings["max_tokens"]
+        return listing(*steps[:limit], ending="length" if limit < len(steps) else "stop")
+
+    return reply
+
+
+def test_a_reply_that_is_cut_off_before_its_rating_gets_more_room(ask, tmp_path):
+    result, _ = ask(within_the_limit([*sure(*LISTED), {"4": 0.75, "5": 0.25}]))
+    assert (means_of(result), "asked_again" in kinds(result)) == ([4.25] * 6, True)
+    assert set(replies_of(result).values()) == {"".join(LISTED) + "4"}
+    assert tellback.score("ratings", tmp_path / "run")["metrics"] == result["metrics"]
+
+
+def test_a_list_that_never_reaches_its_rating_gives_no_score(ask):
+    with pytest.raises(RunError, match="6 cut off before an answer"):
+        ask(within_the_limit(sure("1", ".", *[" The", " cat", " sits", "."] * 100)))
+
+
+@pytest.mark.parametrize(("words", "expected"), [(LISTED, None), (COUNTED, True), ([], None)])
+def test_the_packed_path_takes_the_mean_at_the_rating(photos, tmp_path, words, expected):
+    result = tellback.run(
+        "ratings",
+        model_args=f"pretrained={rating_model(tmp_path / 'model', words)}",
+        data=photos,
+        options=USUAL | {"expected": expected},
+        output_path=tmp_path / "run",
+        report=False,
+    )
+    assert means_of(result) == pytest.approx([4.25] * 6, abs=1e-3)
+    assert set(replies_of(result).values()) == {"".join(words) + "4"}
+    assert entry_of(tmp_path / "run", "ratings")["replies"]["paths"] == ["packed"]
+
+
+def test_a_mean_at_the_first_digit_is_not_scored_without_a_warning(ask, tmp_path):
+    result, _ = ask(lambda _: listing({"4": 0.5, "5": 0.5}))
+    old = {"resps": [["1.002000"]], "reply_details": [{"cut_off": False, "is_mean": True}]}
+    rows = [row | old for row in read_lines(result["files"]["samples"])]
+    scored = tellback.score("ratings", write_lines(tmp_path / "samples_old.jsonl", rows))
+    assert scored["metrics"]["bias,flexible"] == pytest.approx(1.002 - 3)
+    assert "first_digit_means" in kinds(scored)
+
+
+def test_a_stored_mean_at_the_first_digit_is_asked_for_again(photos, tmp_path):
+    (tmp_path / "replies").mkdir()
+    old = {
+        "key": "s-902e2324caf124122fcffbeb2f28ac8e",
+        "id": "0.png",
+        "text": "1.002000",
+        "is_mean": True,
+    }
+    write_lines(tmp_path / "replies/ratings.jsonl", [[old]])
+    given = {"model": ScriptedLM(lambda _: "4"), "model_args": "model=m", "data": photos}
+    result = tellback.run("ratings", options=USUAL, output_path=tmp_path, report=False, **given)
+    assert means_of(result) == [4] * 6
 
 
 def test_without_probabilities_the_reply_is_read_and_the_result_says_so(ask, tmp_path):
@@ -110,7 +202,7 @@ def test_a_server_that_lists_few_tokens_is_asked_for_few(ask):
         return listing({"1": 0.5, "2": 0.5})
 
     result, _ = ask(capped)
-    assert set(replies_of(result).values()) == {"1.500000"}
+    assert set(means_of(result)) == {1.5}
 
 
 def test_crais_expected_rating_comes_from_a_server_too(serve, crai):

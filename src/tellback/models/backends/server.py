@@ -26,7 +26,12 @@ if TYPE_CHECKING:
     from tellback.models.spec import ModelSpec
 
 IMAGE_BYTES = 3_700_000  # in base64 this stays under the 5 MB that providers accept
+RAISE_THE_CONTEXT = (
+    "Restart the server with a larger context: OLLAMA_CONTEXT_LENGTH or num_ctx for Ollama, "
+    "--ctx-size for llama.cpp, --max-model-len for vLLM, or Context Length in LM Studio."
+)
 _DEFAULTS = {"num_concurrent": 8, "max_retries": 4, "max_images": 999}
+_OWN_ARGUMENTS = {"api_key_env", "check_server", "check_prompts"}  # which the harness never gets
 _ONLY_SAMPLES = re.compile(r"o\d|gpt-5")  # the starts of OpenAI's names
 
 
@@ -38,6 +43,7 @@ class ServerArguments(BaseModel):
     image_max_side: int | None = Field(None, gt=0, description="a whole number above 0")
     max_image_bytes: int = Field(IMAGE_BYTES, ge=10_000, description="a whole number from 10000")
     api_key_env: str | None = Field(None, description="the name of an environment variable")
+    check_prompts: bool = Field(True, description="True or False")
 
     @classmethod
     def of(cls, spec: "ModelSpec") -> "ServerArguments":
@@ -59,7 +65,7 @@ class ServerBackend(Backend):
             )
 
     def _known_arguments(self, spec: "ModelSpec", usual: set[str]) -> set[str]:
-        return usual | {"api_key_env", "check_server"}
+        return usual | _OWN_ARGUMENTS
 
     def default_video_mode(self, spec: "ModelSpec") -> VideoMode:
         """Chooses timed frames, because a server does not say whether its model takes video."""
@@ -71,7 +77,7 @@ class ServerBackend(Backend):
     def create(self, spec: "ModelSpec", args: dict[str, Any]) -> Any:
         if from_variable := key_in_variable(args, spec.flag):
             args["auth_token"] = from_variable  # which the harness also sends to a tokenizer
-        args = {name: args[name] for name in args.keys() - {"api_key_env", "check_server"}}
+        args = {name: args[name] for name in args.keys() - _OWN_ARGUMENTS}
         if key := args.pop("api_key", None) or args.get("auth_token"):
             args["header"] = {"Authorization": f"Bearer {key}"} | (args.get("header") or {})
         return spec.model_class.create_from_arg_obj(_DEFAULTS | args)

@@ -25,6 +25,7 @@ from tenacity import (
 
 from tellback.models.backends.server_keys import headers_of
 from tellback.models.mean_rating import Token
+from tellback.models.record import ANSWERED_AS
 from tellback.models.reply import Failure, Reply
 from tellback.utils import limits
 from tellback.utils.errors import excerpt
@@ -36,12 +37,15 @@ _LONGEST_WAIT = 15.0  # between tries; a longer Retry-After is left to the wait 
 _BACK_OFF = wait_exponential(0.5, max=8) + wait_random(0, 0.25)
 _LONGEST_BODY = 16 * limits.REPLY_CHARACTERS
 UNREACHABLE = "no connection"
+ONLY_REASONING = "with text only as reasoning"
 _FILTERED = re.compile(
     r"content[_ ](?:filter|policy|management policy)|ResponsibleAIPolicy|prohibited_content"
     r"|invalid_prompt|^(?:refusal|safety|recitation)$",
     re.IGNORECASE,
 )
 _OUT_OF_CREDIT = re.compile(r"insufficient_quota|billing_not_active|credit balance", re.IGNORECASE)
+# The requests in flight share one context or cache, and have filled it.
+_OUT_OF_ROOM = re.compile(r"context size has been exceeded|KV cache|memory slot", re.IGNORECASE)
 _TOKENS = TypeAdapter(list[Token])
 _THINKING_PARTS = ("thinking", "reasoning")
 # The values of finish_reason for a whole reply, and for one that a token limit ended. After any
@@ -162,7 +166,7 @@ class ChatClient:
             return Failure(
                 f"{UNREACHABLE}: {type(error).__name__}" if is_down else type(error).__name__
             )
-        retry_after = response.headers.get("Retry-After", "0")
+        retry_after = _read_retry_after(response.headers)
         return read_response(response.status_code, body.decode(errors="replace"), retry_after)
 
 
@@ -172,8 +176,8 @@ def _unless_empty(reply: Reply, had_budget: bool) -> Reply | Failure:
         return reply
     if parts.in_reasoning and not had_budget:
         return reply
-    where = ", with text only as reasoning" if parts.reasoning else ""
-    return Failure(f"an empty reply{where}", is_empty=True)
+    where = f", {ONLY_REASONING}" if parts.reasoning else ""
+    return Failure(f"an empty reply{where}", is_empty=True, tokens=reply.tokens)
 
 
 def is_broken_off(choice: Mapping[str, Any]) -> bool:
@@ -186,15 +190,21 @@ def _ending(choice: Mapping[str, Any]) -> str:
     return str(choice.get("finish_reason")).strip().lower()
 
 
+def is_out_of_room(failure: Failure) -> bool:
+    return _OUT_OF_ROOM.search(failure.complaint) is not None
+
+
 def _is_worth_a_try(answer: Reply | Failure) -> bool:
-    return isinstance(answer, Failure) and answer.may_pass and answer.retry_after <= _LONGEST_WAIT
+    if isinstance(answer, Reply) or is_out_of_room(answer):
+        return False
+    return answer.may_pass and answer.retry_after <= _LONGEST_WAIT
 
 
 def _last_answer(state: RetryCallState) -> Any:
     return state.outcome and state.outcome.result()
 
 
-def read_response(status: int, body: str, retry_after: str = "0") -> Reply | Failure:
+def read_response(status: int, body: str, retry_after: float = 0.0) -> Reply | Failure:
     """Reads a response as a reply, a refusal of the item, or a failure."""
     try:
         parsed = json.loads(body)
@@ -212,7 +222,7 @@ def read_response(status: int, body: str, retry_after: str = "0") -> Reply | Fai
     return Failure(
         f"HTTP {status}: {excerpt(complaint, 200)}",
         may_pass=passes and not _OUT_OF_CREDIT.search(complaint),
-        retry_after=_seconds(retry_after),
+        retry_after=retry_after,
         status=status,
         complaint=complaint,
     )
@@ -243,8 +253,10 @@ def _completion(parsed: Any) -> Reply | Failure:
     if text is None and not (cut_off or thought):
         return Failure(f"no content (finish_reason {excerpt(ending)})")
     usage = parsed.get("usage") if isinstance(parsed.get("usage"), dict) else {}
-    asked, said = usage.get("prompt_tokens"), usage.get("completion_tokens")
+    asked, said = usage.get("prompt_tokens"), usage.get("completion_tokens") or 0
     reply = Reply(text or "", cut_off, (asked, said) if type(asked) is type(said) is int else None)
+    if isinstance(name := parsed.get("model"), str) and name:
+        reply = reply.but(settings={ANSWERED_AS: redact(name)})
     if hidden := (usage.get("completion_tokens_details") or {}).get("reasoning_tokens"):
         thought = thought or f"({hidden} tokens that the server does not show)"
     with suppress(LookupError, TypeError, ValidationError):
@@ -276,8 +288,11 @@ def _text_and_thought(message: dict[str, Any]) -> tuple[str | None, str]:
     return content if isinstance(content, str) else None, thought
 
 
-def _seconds(retry_after: str) -> float:
-    """The header holds a number of seconds or a date."""
+def _read_retry_after(headers: Mapping[str, str]) -> float:
+    """Returns seconds. The standard header holds a number of seconds or a date."""
+    with suppress(KeyError, ValueError):
+        return float(headers["retry-after-ms"]) / 1000
+    retry_after = headers.get("Retry-After", "0")
     try:
         return float(retry_after)
     except ValueError:

@@ -1,8 +1,10 @@
 """What a server will not take, learnt from its complaints, and how requests are adapted to it."""
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from tellback.models.reply import Failure
@@ -119,13 +121,35 @@ class Dialect:
 
 
 @dataclass
+class Coverage:
+    """The range of prompts that have been shown to reach a server's model whole."""
+
+    sizes: dict[str, int] = field(default_factory=dict)  # the largest, by each measure of size
+    tokens: int = 0  # every count below this one is covered
+    tokens_per_image: float = math.inf  # the lowest
+
+    def add_count(self, tokens: int, images: int) -> None:
+        self.tokens = max(self.tokens, tokens + 1)
+        if images:
+            self.tokens_per_image = min(self.tokens_per_image, tokens / images)
+
+
+@dataclass
 class ServerHistory:
     """What one command has learnt of a server, from its probe onwards."""
 
     dialect: Dialect = Dialect()
     answered: Payload | None = None  # a request that it has answered
     needs_budget: bool = False  # it has rejected a request whose reasoning reached the limit
-    is_gone: bool = False  # it gave no reply when its stored ones were checked
+    obeys_no_effort: bool | None = (
+        None  # reasoning_effort="none" ends its thinking; None if untried
+    )
+    most_in_flight: int | None = None  # after requests have failed together
+    answered_as: str | None = None  # the model that its first response named
+    coverage: dict[str, Coverage] = field(default_factory=dict)  # for text, images and video
+    is_folder_checked: bool = False  # against the saved results of the whole folder
+    checked_files: set[Path] = field(default_factory=set)  # of replies, which a check has covered
+    unchecked_reason: str | None = None  # why a check got no reply; it may be empty
     known: set[str] = field(default_factory=set)  # the keys of replies that are surely its own
 
     @property

@@ -9,7 +9,7 @@ from tellback.models.backends.server_requests import Server
 from tellback.models.engine import Engine
 from tellback.models.generation import Decoding
 from tellback.models.prompt import RenderedRequest
-from tellback.models.reply import Batch, Failure
+from tellback.models.reply import Batch, Failure, Reply
 
 _FAILURES_BEFORE_CHECK = 3
 _SILENCE_BEFORE_CHECK = 30.0  # seconds
@@ -48,12 +48,16 @@ class ServedEngine(Engine):
                 except Exception as error:
                     finished.put(error)
 
+        by_key = {request.key: request for request in requests}
+        prompt_check = self._server.start_prompt_check(requests, settings, seed, stop)
         for _ in range(concurrent):
             threading.Thread(target=work, daemon=True).start()
         try:
             failures_in_a_row = 0
             for remaining in reversed(range(len(requests))):
-                (answer,) = (batch := self._next(finished, stop)).values()
+                ((key, answer),) = (batch := self._next(finished, stop)).items()
+                if prompt_check and isinstance(answer, Reply):
+                    prompt_check.check_reply(by_key[key], answer)
                 yield batch
                 unstored.release()
                 if not isinstance(answer, Failure):

@@ -60,6 +60,15 @@ def with_images_inside(context: Any, images: Sequence[Any], labels: Sequence[str
     return context._replace(prompt=json.dumps(messages_with(context, parts)))
 
 
+def encode_part(image: Image.Image) -> dict[str, Any]:
+    return _encode(image, IMAGE_BYTES).as_part()
+
+
+def read_image_size(part: Mapping[str, Any]) -> tuple[int, int]:
+    content = base64.b64decode(part["image_url"]["url"].partition(",")[2])
+    return Image.open(io.BytesIO(content)).size
+
+
 def image_changes(encoded: Sequence[EncodedImage]) -> list[str]:
     if all(image.format == "png" for image in encoded):
         return []

@@ -4,22 +4,25 @@ The harness's model builds each payload. The sending is ours, because the harnes
 requests into empty answers, ignores Retry-After, and loses every reply when one request fails.
 """
 
-import json
 import logging
 import re
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from lm_eval.models.utils import resize_image
 
 from tellback.models.backends import server_media as media
-from tellback.models.backends.server import ServerArguments
-from tellback.models.backends.server_client import UNREACHABLE, ChatClient
+from tellback.models.backends.server import RAISE_THE_CONTEXT, ServerArguments
+from tellback.models.backends.server_client import (
+    ONLY_REASONING,
+    UNREACHABLE,
+    ChatClient,
+    is_out_of_room,
+)
 from tellback.models.backends.server_dialect import (
     LIMIT_NAMES,
     PROBABILITIES,
@@ -28,12 +31,17 @@ from tellback.models.backends.server_dialect import (
     has_reached_limit,
     limit_in,
 )
+from tellback.models.backends.server_evidence import PromptCheck, check_model_name
 from tellback.models.backends.server_keys import DENIED, about_the_key
+from tellback.models.backends.server_limit import InFlightLimit
+from tellback.models.backends.server_listing import Listing
+from tellback.models.backends.server_probes import SMALLEST_CONTEXT, ChatPrompt, Measurement, Prober
 from tellback.models.generation import Decoding
 from tellback.models.mean_rating import TOP_TOKENS, with_mean
 from tellback.models.prompt import RenderedRequest
 from tellback.models.record import SERVED
 from tellback.models.reply import Failure, Reply
+from tellback.models.video import is_native
 from tellback.utils.errors import RunError
 from tellback.utils.secrets import held_address, recorded, redact
 
@@ -43,7 +51,7 @@ _SHORTEST_KEY_IN_A_REPLY = 12  # a stand-in key such as "secret" is also a word 
 _WAIT_IF_NEVER_WORKED = 40.0  # seconds, for a rate limit
 _TIMEOUT_WITH_REASONING = 1800.0
 _CANARY_SECONDS, _CANARY_TOKENS = 30, 16
-_OWNER = re.compile(r'"owned_by":\s*"(vllm|sglang)"')
+_NO_EFFORT = {"reasoning_effort": "none"}  # Ollama's switch, which ignores chat_template_kwargs
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.5, 15.0
 _SECONDS_BETWEEN_NOTICES = 15.0
 _MEDIA_SETTINGS = re.compile("|".join([*media.VLLM_SETTINGS, "trust.request.mm.kwargs"]))
@@ -94,13 +102,12 @@ class Server:
         self._lm, self._arguments, self._history = lm, arguments, history
         self._client, self._outage, self._lock = ChatClient(lm), Outage(), threading.Lock()
         self._address = held_address(lm.base_url)
+        self._limit = InFlightLimit(history.most_in_flight or lm._concurrent)
 
     def ask(
         self, request: RenderedRequest, settings: Decoding, seed: int, stop: threading.Event
     ) -> Reply | Failure:
-        parts, extras, media_changes = self._media(request, settings)
-        messages = media.messages_with(request.context, parts)
-        payload = self._payload(messages, settings, seed) | extras
+        payload, media_changes = self._build_request(request, settings, seed)
         budget = settings.max_think_toks or 0
         usual_timeout = _TIMEOUT_WITH_REASONING if budget else self._lm.timeout
         timeout = self._arguments.timeout or usual_timeout
@@ -109,19 +116,24 @@ class Server:
         dialect = known = self._history.dialect
         while True:
             sent = dialect.apply(payload, budget)
-            answer = self._through_outages(sent, timeout, bool(budget), stop)
+            if _turns_thinking_off(payload):
+                sent, answer = self._send_without_thinking(sent, timeout, bool(budget), stop)
+            else:
+                answer = self._through_outages(sent, timeout, bool(budget), stop)
             if isinstance(answer, Reply):
                 break
             if has_reached_limit(answer):
                 answer, self._history.needs_budget = Reply("", True, in_reasoning=True), True
                 break
-            self._check_media_settings(answer, sent, is_clip=bool(extras))
+            self._check_media_settings(answer, sent, is_clip=is_native(request.video))
             if self._history.dialect != known:  # another request has learnt more meanwhile
                 dialect = known = self._history.dialect
             elif adapted := dialect.after(answer, sent, budget, ours):
                 dialect = adapted
             else:
-                return self._explained(answer)
+                return self._explained(answer, payload)
+        if answer.settings:
+            check_model_name(answer, self._lm.model, self._listing, self._history)
         changes = dialect.changes(payload, budget)
         with self._lock:  # only what has led to a reply is kept
             if dialect != known and self._history.dialect == known:
@@ -129,11 +141,75 @@ class Server:
                 logger.warning("The server rejected a request, so %s.", ", and ".join(changes))
         if budget and self._history.needs_budget:
             changes.append("a thinking budget was added to the token limit")
-        answer = _rated(answer, settings)
+        answer = _rated(answer, settings).but(filled_context=_has_filled_context(answer, sent))
         reply = _with_settings(answer, sent, changes + media_changes, limit_in(payload))
-        return (
-            reply.but(settings={**reply.settings, SERVED: self._served}) if self._served else reply
-        )
+        if served := self._listing.describe_weights(self._lm.model):
+            return reply.but(settings={**reply.settings, SERVED: served})
+        return reply
+
+    def start_prompt_check(
+        self,
+        requests: Sequence[RenderedRequest],
+        settings: Decoding,
+        seed: int,
+        stop: threading.Event,
+    ) -> PromptCheck | None:
+        """Returns None if the user has turned that check off."""
+
+        def measure(request: RenderedRequest) -> Measurement:
+            payload, _ = self._build_request(request, settings.for_text, seed)
+            sent = self._history.dialect.apply(payload, 0)
+            prober = Prober(partial(self._send_probe, sent, stop))
+            return prober.measure(ChatPrompt.from_messages(sent["messages"]))
+
+        if not self._arguments.check_prompts:
+            return None
+        return PromptCheck(requests, self._history, measure)
+
+    def _send_probe(
+        self, original: Payload, stop: threading.Event, messages: list[Payload], tokens: int
+    ) -> Reply | None:
+        dialect = self._history.dialect
+        probe = original | {"messages": messages}
+        probe |= {name: max(tokens, dialect.least_limit) for name in LIMIT_NAMES if name in probe}
+        if "temperature" in probe and not dialect.at_temperature_1:
+            probe["temperature"] = 0
+        timeout = self._arguments.timeout or self._lm.timeout
+        answer = self._through_outages(probe, timeout, False, stop, tries=1)
+        if isinstance(answer, Reply):
+            return answer
+        if answer.is_empty:
+            return Reply("", tokens=answer.tokens)
+        if answer.may_pass:
+            logger.warning(
+                "A check that the server keeps prompts whole got no reply (%s).", answer.reason
+            )
+        return None
+
+    def _build_request(
+        self, request: RenderedRequest, settings: Decoding, seed: int
+    ) -> tuple[Payload, list[str]]:
+        """Returns the payload, and what to tell the user about its media."""
+        parts, extras, media_changes = self._media(request, settings)
+        messages = media.messages_with(request.context, parts)
+        return self._payload(messages, settings, seed) | extras, media_changes
+
+    def _send_without_thinking(
+        self, sent: Payload, timeout: float, had_budget: bool, stop: threading.Event
+    ) -> tuple[Payload, Reply | Failure]:
+        """Tries the other switch if the model still thinks. Also returns what was really sent."""
+        history, switched = self._history, sent | _NO_EFFORT
+        if history.obeys_no_effort:
+            return switched, self._through_outages(switched, timeout, had_budget, stop)
+        answer = self._through_outages(sent, timeout, had_budget, stop)
+        has_thought = isinstance(answer, Reply) and answer.separated().shows_thought
+        if not has_thought or history.obeys_no_effort is False:
+            return sent, answer
+        second = self._through_outages(switched, timeout, had_budget, stop)
+        obeys = isinstance(second, Reply) and not second.separated().shows_thought
+        with self._lock:
+            history.obeys_no_effort = history.obeys_no_effort or obeys
+        return (switched, second) if obeys else (sent, answer)
 
     def _check_media_settings(self, failure: Failure, sent: Payload, *, is_clip: bool) -> None:
         """They are never left out, since the model would then see other frames or pixels."""
@@ -151,8 +227,15 @@ class Server:
             f"`vllm serve` with --trust-request-mm-kwargs, or {instead}."
         )
 
-    def _explained(self, failure: Failure) -> Failure:
+    def _explained(self, failure: Failure, payload: Payload) -> Failure:
         reason = redact(failure.reason)
+        if is_out_of_room(failure):
+            reason += f", even alone. {RAISE_THE_CONTEXT.rstrip('.')}"
+        if ONLY_REASONING in reason and _turns_thinking_off(payload):
+            reason += (
+                "; with thinking off, this server seems to take the answer for reasoning, so add "
+                "enable_thinking=True to the model's arguments"
+            )
         if failure.status in DENIED:
             reason += f"; {about_the_key(self._lm, self._arguments.api_key_env)}"
         return replace(failure, reason=reason)
@@ -169,7 +252,7 @@ class Server:
         frames = [resize_image(image, max_dimension=side) for image in request.images]
         part = media.video_part(frames, video.times, most_bytes * media.IMAGES_AT_FULL_SIZE)
         sent = "each clip's chosen frames were sent as an MP4 of the clip's length"
-        if self._owner == "vllm":
+        if self._listing.is_owned_by("vllm"):
             return [part], media.vllm_settings(settings.extras), [sent]
         return [part], {}, [f"{sent}, from which the server may have taken fewer"]
 
@@ -196,22 +279,51 @@ class Server:
         )
 
     def _through_outages(
-        self, sent: Payload, timeout: float, had_budget: bool, stop: threading.Event
+        self,
+        sent: Payload,
+        timeout: float,
+        had_budget: bool,
+        stop: threading.Event,
+        tries: int | None = None,
     ) -> Reply | Failure:
-        answer = self._client.complete(sent, stop, timeout, had_budget=had_budget)
+        answer = self._send_within_limit(sent, timeout, had_budget, stop, tries)
         while isinstance(answer, Failure) and answer.may_pass and not answer.is_empty:
+            if is_out_of_room(answer):
+                break
             is_down = answer.status == 429 or answer.reason.startswith(UNREACHABLE)
             is_down = is_down or (self._history.has_worked and self._is_down(stop))
             if is_down:
                 self._wait_or_give_up(answer, stop)
             elif not self._history.has_worked:
                 break
-            answer = self._client.complete(sent, stop, timeout, had_budget=had_budget, tries=1)
+            answer = self._send_within_limit(sent, timeout, had_budget, stop, tries=1)
             if not is_down:  # it may have come back only now; if not, it is this item that fails
                 break
         if isinstance(answer, Reply):
             self._history.answered = sent
             self._outage.end()
+        return answer
+
+    def _send_within_limit(
+        self,
+        sent: Payload,
+        timeout: float,
+        had_budget: bool,
+        stop: threading.Event,
+        tries: int | None = None,
+    ) -> Reply | Failure:
+        """Lowers the number of requests in flight if one fails among others and succeeds alone."""
+        with self._limit.share() as most:
+            answer = self._client.complete(sent, stop, timeout, had_budget=had_budget, tries=tries)
+        if isinstance(answer, Reply) or not (answer.status == 500 or is_out_of_room(answer)):
+            return answer
+        if most == 1:
+            return answer
+        with self._limit.exclude_others():
+            answer = self._client.complete(sent, stop, timeout, had_budget=had_budget, tries=1)
+            if isinstance(answer, Reply):
+                self._limit.halve(most)
+                self._history.most_in_flight = self._limit.most
         return answer
 
     def _wait_or_give_up(self, failure: Failure, stop: threading.Event) -> None:
@@ -239,29 +351,13 @@ class Server:
         return isinstance(answer, Failure) and answer.may_pass and not answer.is_empty
 
     @cached_property
-    def _listing(self) -> str:
-        return self._client.list_models() or ""
-
-    @property
-    def _owner(self) -> str | None:
-        found = _OWNER.search(self._listing)
-        return found[1] if found else None
-
-    @cached_property
-    def _served(self) -> str:
-        """What its list of models says of the weights. vLLM's `created` is the present time."""
-        with suppress(ValueError, LookupError, TypeError, AttributeError):
-            models = json.loads(self._listing)["data"]
-            named = [model for model in models if model["id"] == self._lm.model]
-            # A server with one model may take any name for it.
-            (model,) = named or models
-            facts = [model.get(key) for key in ("root", "parent", "digest", "meta")]
-            return redact(", ".join(map(str, filter(None, [not named and model["id"], *facts]))))
-        return ""
+    def _listing(self) -> Listing:
+        return Listing.parse(self._client.list_models() or "")
 
     def _payload(self, messages: Any, settings: Decoding, seed: int) -> Payload:
         # These servers would otherwise apply the checkpoint's defaults.
-        defaults = settings.defaults if settings.defaults and self._owner else {}
+        has_defaults = settings.defaults and self._listing.is_owned_by("vllm", "sglang")
+        defaults = settings.defaults if has_defaults else {}
         payload: Payload = self._lm._create_payload(
             messages,
             generate=True,
@@ -273,6 +369,19 @@ class Server:
         if settings.expected_over:
             payload = {"logprobs": True, "top_logprobs": TOP_TOKENS} | payload
         return {key: value for key, value in payload.items() if (key, value) != ("stop", [])}
+
+
+def _turns_thinking_off(payload: Payload) -> bool:
+    """An effort that the user has set is kept to."""
+    switch = (payload.get("chat_template_kwargs") or {}).get("enable_thinking")
+    return switch is False and "reasoning_effort" not in payload
+
+
+def _has_filled_context(reply: Reply, sent: Payload) -> bool:
+    """Whether the server cut the reply off before the token limit that it was given."""
+    if not (reply.cut_off and reply.tokens and sum(reply.tokens) >= SMALLEST_CONTEXT):
+        return False
+    return 0 < reply.tokens[1] < limit_in(sent) - 1  # some servers do not count the last token
 
 
 def _rated(reply: Reply, settings: Decoding) -> Reply:
@@ -292,4 +401,4 @@ def _with_settings(reply: Reply, sent: Payload, changes: list[str], asked_limit:
         used["max_gen_toks"] = limit_in(sent)
     texts = {"text": reply, "reasoning": reply.reasoning, "refusal": reply.refusal}
     hidden = {name: redact(str(t), _SHORTEST_KEY_IN_A_REPLY) for name, t in texts.items() if t}
-    return reply.but(**hidden, settings=used)
+    return reply.but(**hidden, settings={**reply.settings, **used})

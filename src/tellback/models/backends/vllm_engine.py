@@ -10,7 +10,7 @@ from more_itertools import chunked, flatten
 from tellback.models.backends.local import VllmBackend, vllm_sampling_arguments
 from tellback.models.engine import Engine, ahead
 from tellback.models.generation import Decoding
-from tellback.models.mean_rating import TOP_TOKENS, Token, with_mean
+from tellback.models.mean_rating import TOP_TOKENS, list_tokens, with_mean
 from tellback.models.prompt import RenderedRequest, too_long_with_images
 from tellback.models.reply import Batch, Failure, Reply, ending_tokens
 from tellback.models.video import is_native, video_of
@@ -146,12 +146,6 @@ class VllmEngine(Engine):
         reply = reply.but(cut_off=made.finish_reason == "length")
         if not settings.expected_over:
             return reply
-        steps = zip(made.token_ids, made.logprobs, strict=True)
-        return with_mean(reply, [self._token(*step) for step in steps], settings.expected_over)
-
-    def _token(self, chosen: int, likeliest: Mapping[int, Any]) -> Token:
-        tokens = {
-            number: Token(token=self.detokenizer.with_markers([number]), logprob=entry.logprob)
-            for number, entry in likeliest.items()
-        }
-        return tokens[chosen].model_copy(update={"top_logprobs": list(tokens.values())})
+        logprobs = ({n: entry.logprob for n, entry in step.items()} for step in made.logprobs)
+        tokens = list_tokens(zip(made.token_ids, logprobs, strict=True), self.detokenizer)
+        return with_mean(reply, tokens, settings.expected_over)

@@ -19,7 +19,7 @@ from tellback.models.packed.device import upload
 from tellback.models.packed.drafts import NO_TOKEN, Drafter
 from tellback.models.packed.prefill import Prefill
 from tellback.models.packed.recurrent import State
-from tellback.models.packed.tree import Ints
+from tellback.models.packed.tree import Ints, PromptGroup
 
 # The constants of the SplitMix64 generator, as signed numbers.
 _INCREMENT = 0x9E3779B97F4A7C15 - (1 << 64)
@@ -60,7 +60,7 @@ class DecodeRules:
     ending_tokens: frozenset[int]
     repetition_penalty: float = 1.0
     sampler: Sampler | None = None
-    watched_tokens: tuple[int, ...] = ()  # keep their log-probabilities instead of replying
+    top_logprobs: int = 0  # keep the log-probabilities of so many tokens at each step
 
 
 def choose(
@@ -112,6 +112,8 @@ class ActiveReplies:
         self._drafts: Ints = np.empty((0, 0), dtype=np.int64)
         self._said = np.zeros((lanes, 1, 1), dtype=np.int32)
         self._lengths = np.zeros((lanes, 1), dtype=np.int64)
+        # By lane, and then by the prompt and the depth of the token that they follow.
+        self._logprobs: dict[int, dict[tuple[int, int], dict[int, float]]] = {}
 
     def __len__(self) -> int:
         return self._columns.shape[1]
@@ -196,7 +198,10 @@ class ActiveReplies:
     def _chosen(self, logits: Tensor) -> Ints:
         """The token after each of `inputs`, or none where the logits are not finite."""
         columns, width = upload(self.inputs(), self._device), int(self._columns[_USED].max())
+        logprobs = logits.float().log_softmax(dim=1) if self._rules.top_logprobs else None
         chosen = choose(logits, self._rules, self._used[:, :width], columns[_SEED], columns[_DEPTH])
+        if logprobs is not None:
+            self._keep_logprobs(logprobs, chosen)
         if self._rules.repetition_penalty != 1:
             self._widen_used(width + 1)
             self._used.scatter_(1, columns[_USED, :, None], chosen[:, None])
@@ -204,6 +209,24 @@ class ActiveReplies:
         is_finite = logits.gather(1, chosen[:, None])[:, 0].isfinite()
         # This is the one place where a step waits for the device.
         return torch.where(is_finite, chosen, NO_TOKEN).cpu().numpy()
+
+    def _keep_logprobs(self, logprobs: Tensor, chosen: Tensor) -> None:
+        """Those after a wrong draft are replaced when a later step reaches the same depth."""
+        likeliest = logprobs.topk(min(self._rules.top_logprobs, logprobs.shape[1])).indices
+        tokens = torch.cat([likeliest, chosen[:, None]], dim=1)
+        places = self.inputs()[[_LANE, _PROMPT, _DEPTH]].T.tolist()
+        rows = zip(places, tokens.tolist(), logprobs.gather(1, tokens).tolist(), strict=True)
+        for (lane, prompt, depth), listed, values in rows:
+            step = dict(zip(listed, values, strict=True))
+            self._logprobs.setdefault(lane, {})[prompt, depth] = step
+
+    def pop_logprobs(self, lane: int, group: PromptGroup) -> list[list[dict[int, float]]]:
+        if not (kept := self._logprobs.pop(lane, None)):
+            return []
+        return [
+            [kept[at, len(prompt) - 1 + step] for step in range(self._lengths[lane, at])]
+            for at, prompt in enumerate(group.tokens)
+        ]
 
     def _is_ending(self, tokens: Ints) -> NDArray[np.bool_]:
         return np.asarray((tokens[..., None] == self._endings).any(axis=-1))

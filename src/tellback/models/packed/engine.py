@@ -17,18 +17,17 @@ from tellback.models.engine import (
     out_of_memory,
 )
 from tellback.models.generation import Decoding
-from tellback.models.mean_rating import LEAST_SHARE
+from tellback.models.mean_rating import TOP_TOKENS, list_tokens, with_mean
 from tellback.models.packed import self_check, support, vision
 from tellback.models.packed.decode import DecodeRules, LogitsNotFiniteError, Sampler
 from tellback.models.packed.device import freed_memory_kept, has_slow_fused_attention
 from tellback.models.packed.network import Network
 from tellback.models.packed.prefill import Prefill
-from tellback.models.packed.ratings import ExpectedRating
 from tellback.models.packed.scheduler import Scheduler, Sizes, run_steps
-from tellback.models.packed.tree import ImageFeatures, PromptGroup
+from tellback.models.packed.tree import Finished, ImageFeatures, PromptGroup
 from tellback.models.prompt import RenderedRequest
 from tellback.models.record import FELL_BACK
-from tellback.models.reply import Batch, Reply
+from tellback.models.reply import Batch, Detokenizer, Reply
 from tellback.models.video import is_native
 from tellback.utils.errors import TellbackError, excerpt
 
@@ -131,9 +130,7 @@ class PackedEngine(UnpackedEngine):
             self.path = "packed"
             try:
                 self._check_itself(requests[0])
-                if settings.expected_over:
-                    yield from self._means(pending, settings, seed)
-                yield from self._within_memory(pending, settings.for_text, seed)
+                yield from self._within_memory(pending, settings, seed)
                 return
             except TellbackError:
                 raise
@@ -175,16 +172,6 @@ class PackedEngine(UnpackedEngine):
                     f"{distance:.1%}, where {tolerance:.1%} is allowed"
                 )
 
-    def _means(
-        self, pending: dict[str, RenderedRequest], settings: Decoding, seed: int
-    ) -> Iterator[Batch]:
-        """Answers and removes the pending requests whose rating has a mean."""
-        for batch in self._within_memory(dict(pending), settings, seed):
-            rated: Batch = {key: reply for key, reply in batch.items() if reply}
-            for key in rated:
-                del pending[key]
-            yield rated
-
     def _within_memory(
         self, pending: dict[str, RenderedRequest], settings: Decoding, seed: int
     ) -> Iterator[Batch]:
@@ -216,17 +203,13 @@ class PackedEngine(UnpackedEngine):
     def _packed(
         self, requests: list[RenderedRequest], settings: Decoding, seed: int
     ) -> Iterator[Batch]:
-        rating = None
-        if settings.expected_over is not None:
-            least = LEAST_SHARE * settings.may_reply_instead
-            rating = ExpectedRating(self.tokenizer, settings.expected_over, least)
-        rules = _rules(settings, self.endings, rating)
+        rules = _rules(settings, self.endings)
         detokenizer = self.detokenizer  # made before the preparing thread takes the tokenizer
         most_prompts = max(_FEWEST_PROMPTS, _REPLY_TOKENS_IN_A_GROUP // rules.most_tokens)
         groups = _grouped(requests, min(self.sizes.prompts, most_prompts))
         network = self.network
         waiting = (
-            Prefill(self._group(*ready, rating, seed), is_recurrent=network.is_recurrent)
+            Prefill(self._group(*ready, seed), is_recurrent=network.is_recurrent)
             for ready in self._prepare_and_encode(groups, rules.most_tokens)
         )
         sizes = replace(self.sizes, groups=min(self.sizes.groups, len(groups)))
@@ -234,20 +217,26 @@ class PackedEngine(UnpackedEngine):
         try:
             with freed_memory_kept(self.lm.device.type):
                 for finished in run_steps(network, scheduler):
-                    if rating:
-                        yield {k: r for done in finished for k, r in rating.replies(done).items()}
-                        continue
                     yield {
-                        request.key: detokenizer.reply(reply, len(prompt), self.endings, settings)
+                        key: reply
                         for done in finished
-                        for request, prompt, reply in zip(
-                            done.group.tag, done.group.tokens, done.replies, strict=True
-                        )
+                        for key, reply in self._read_replies(done, detokenizer, settings)
                     }
         except LogitsNotFiniteError as error:
             raise _WrongLogitsError(_NOT_FINITE, scheduler.in_flight[error.lanes[0]].tag) from None
         finally:
             self._in_flight = len(scheduler.in_flight)
+
+    def _read_replies(
+        self, done: Finished, detokenizer: Detokenizer, settings: Decoding
+    ) -> Iterator[tuple[str, Reply]]:
+        for index, request in enumerate(done.group.tag):
+            tokens, prompt_length = done.replies[index], len(done.group.tokens[index])
+            reply = detokenizer.reply(tokens, prompt_length, self.endings, settings)
+            if settings.expected_over:
+                listed = list_tokens(zip(tokens, done.logprobs[index], strict=True), detokenizer)
+                reply = with_mean(reply, listed, settings.expected_over)
+            yield request.key, reply
 
     def _prepare_and_encode(
         self, groups: list[list[RenderedRequest]], reply_tokens: int
@@ -274,13 +263,10 @@ class PackedEngine(UnpackedEngine):
         self,
         prepared: _Prepared,
         images: ImageFeatures | None,
-        rating: ExpectedRating | None,
         seed: int,
     ) -> PromptGroup:
         requests, tokens, pictures = prepared
         seeds = [request.seed(seed) for request in requests]
-        if rating:
-            tokens = [[*prompt, *stem] for prompt in tokens for stem in rating.stems]
         if images is None:
             return PromptGroup(
                 requests, tokens, [np.arange(len(prompt))[None] for prompt in tokens], seeds
@@ -291,16 +277,14 @@ class PackedEngine(UnpackedEngine):
         return PromptGroup(requests, tokens, positions, seeds, images)
 
 
-def _rules(
-    settings: Decoding, endings: frozenset[int], rating: ExpectedRating | None
-) -> DecodeRules:
+def _rules(settings: Decoding, endings: frozenset[int]) -> DecodeRules:
     filters = {name: settings.extras.get(name) for name in ("top_k", "top_p", "min_p")}
     return DecodeRules(
         most_tokens=settings.max_gen_toks,
         ending_tokens=endings,
         repetition_penalty=settings.extras.get("repetition_penalty", 1.0),
         sampler=Sampler(settings.temperature, **filters) if settings.do_sample else None,
-        watched_tokens=tuple(rating.tokens) if rating else (),
+        top_logprobs=TOP_TOKENS if settings.expected_over else 0,
     )
 
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,9 +14,8 @@ from tellback.models.packed.decode import (
     ActiveReplies,
     DecodePart,
     DecodeRules,
-    LogitsNotFiniteError,
 )
-from tellback.models.packed.device import MemoryBudget, upload
+from tellback.models.packed.device import MemoryBudget
 from tellback.models.packed.network import ForwardPass
 from tellback.models.packed.prefill import PathCache, Prefill, PrefillPart
 from tellback.models.packed.tree import Finished, PromptGroup
@@ -101,24 +99,15 @@ class Scheduler:
         finished, joining = [], []
         for part, part_logits in zip(step.prompts, of_prompts, strict=True):
             part.prefill.logits.append(part_logits)
-            if part.ends_group and self._rules.watched_tokens:
-                finished.append(self._watched(part.prefill))
-            elif part.ends_group:
+            if part.ends_group:
                 self._replies.join(part.prefill, logits.shape[1])
                 joining += part.prefill.logits
         if self._replies:
             for lane in self._replies.extend(torch.cat([going, *joining]) if joining else going):
                 group = self._release(lane)
-                finished.append(Finished(group, self._replies.said(lane, len(group.tokens))))
+                said = self._replies.said(lane, len(group.tokens))
+                finished.append(Finished(group, said, self._replies.pop_logprobs(lane, group)))
         return finished
-
-    def _watched(self, prefill: Prefill) -> Finished:
-        tokens = upload(np.array(self._rules.watched_tokens), self._device)
-        by_rank = torch.cat(prefill.logits).log_softmax(dim=1)[:, tokens].cpu()
-        if by_rank.isnan().any():
-            raise LogitsNotFiniteError([prefill.lane])
-        ranks = np.argsort(prefill.tree.order)
-        return Finished(self._release(prefill.lane), watched=[by_rank[rank] for rank in ranks])
 
     def _release(self, lane: int) -> PromptGroup:
         self._cache.close(lane)

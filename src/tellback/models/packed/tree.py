@@ -77,7 +77,8 @@ class PromptGroup:
 class Finished:
     group: PromptGroup
     replies: list[list[int]] = field(default_factory=list)
-    watched: list[Tensor] = field(default_factory=list)  # log-probabilities, in place of replies
+    # If they were asked for: for each reply and step, the log-probabilities by token.
+    logprobs: list[list[dict[int, float]]] = field(default_factory=list)
 
 
 class Nodes:
