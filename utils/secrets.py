@@ -56,6 +56,9 @@ _PUBLIC_PARAMETER = "api-version"
 _SHORTEST_SECRET = 6  # hiding a stand-in such as "EMPTY" would garble ordinary text
 _SHORTEST_GUESSED = 12  # of a text that is only presumed to be a key
 _LOOKS_RANDOM = re.compile(rf"(?=.*\d)[\w+/=.-]{{{_SHORTEST_GUESSED},}}")
+_PROVIDERS_KEY = re.compile(r"(?<![\w/.-])(?:sk-|hf_|gsk_|xai-|nvapi-|AIza)[\w-]{12,}(?![\w/.-])")
+_BARE_KEY = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[A-Za-z0-9]{24,}")
+_KEY_IN_A_PAIR = re.compile(r"(?:api[_-]?key|auth_token)\s*[=:]", re.IGNORECASE)
 _sent: set[str] = set()
 
 
@@ -149,6 +152,14 @@ def _digested(value: object) -> str:
     return (
         text if text in ("", HIDDEN) or DIGEST.fullmatch(text) else f"<hidden:{digest(text)[:8]}>"
     )
+
+
+def looks_like_a_key(text: str) -> bool:
+    """Goes by the text alone, for a key that was typed in the wrong place."""
+    if is_address(text):
+        return False
+    patterns = (_PROVIDERS_KEY.search, _KEY_IN_A_PAIR.search, _BARE_KEY.fullmatch)
+    return any(matches(text) for matches in patterns)
 
 
 def is_address(text: str) -> bool:

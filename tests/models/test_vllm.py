@@ -9,7 +9,6 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
-import torch
 from lm_eval.api.registry import get_model
 from safetensors.torch import load_file, save_file
 
@@ -19,7 +18,7 @@ from support.checkpoints import ADAPTER_WEIGHTS, WEIGHTS, drop, edit, rename, sa
 from support.clips import write_set
 from support.models import stock
 from support.rated import write_photos
-from support.thinker import thinking_model
+from support.thinker import rating_model, thinking_model
 from support.trainer import train
 from support.vllm import ENGINE, IS_INSTALLED, STAND_IN, with_the_stand_in
 from tellback import InputError
@@ -292,30 +291,19 @@ def test_the_keys_of_release_1973bf8_are_found(events, tmp_path, monkeypatch):
     assert found("switch", thinker, chat_template_args=off) == {"now": "B"}
 
 
-def test_a_rating_is_the_same_mean_as_on_the_packed_path(events, tmp_path):
-    from transformers import AutoModelForImageTextToText, AutoTokenizer
-
-    folder = tiny.vision_model(tmp_path / "judge", "qwen2_5_vl", **tiny.WIDE)
-    given = {"data": write_photos(tmp_path / "photos", 3), "report": False}
-    given["options"] = {"human": "mos", "rubric": "quality", "allow_unfinished": True}
-
-    def ratings(backend, args):
-        model = {"model": backend, "model_args": f"pretrained={folder},{args}"}
-        limit = {"gen_kwargs": "max_gen_toks=1", "output_path": tmp_path / backend}
-        return list(replies_of(tellback.run("ratings", **model | given | limit)).values())
-
-    # A random model is about to say anything, so the packed path lets it reply.
-    assert all(len(text) < len("1.000000") for text in ratings("hf-multimodal", "dtype=float32"))
-    model = AutoModelForImageTextToText.from_pretrained(folder)
-    digits = AutoTokenizer.from_pretrained(folder).convert_tokens_to_ids(list("12345"))
-    model.model.language_model.embed_tokens.weight.data[:, 0] = 1000  # which every layer passes on
-    model.model.visual.merger.mlp[-1].bias.data[0] = 1000
-    model.lm_head.weight.data[:, 0] = 0
-    model.lm_head.weight.data[digits, 0] = torch.tensor([3.0, 3.1, 3.2, 3.1, 3.1])
-    model.save_pretrained(folder)
-    packed = list(map(float, ratings("hf-multimodal", "dtype=float32")))
-    assert list(map(float, ratings("vllm-vlm", ENGINE))) == pytest.approx(packed, abs=1e-3)
-    assert all(1 < mean < 5 and mean % 1 for mean in packed)
+def test_a_ratings_mean_is_taken_at_the_rating(events, tmp_path):
+    words = ["1", ".", " The", " cat", " looks", " sharp", ",", " so", " rating", " is", " "]
+    result = tellback.run(
+        "ratings",
+        model="vllm-vlm",
+        model_args=f"pretrained={rating_model(tmp_path / 'judge', words)},{ENGINE}",
+        data=write_photos(tmp_path / "photos", 3),
+        options={"human": "mos", "scale": "1-5", "rubric": "quality"},
+        output_path=tmp_path / "run",
+        report=False,
+    )
+    assert set(replies_of(result).values()) == {"".join(words) + "4"}
+    assert result["metrics"]["bias,flexible"] == pytest.approx(4.25 - 1.8, abs=1e-3)
 
 
 @with_the_stand_in

@@ -14,16 +14,18 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from cachetools import LRUCache, cached
-from PIL import Image, ImageOps, PngImagePlugin
+from PIL import Image, ImageOps, PngImagePlugin, TiffImagePlugin
 from tqdm import tqdm
 
 from tellback.utils import limits
 from tellback.utils.errors import InputError
 from tellback.utils.files import cache_folder, file_digest, replacing
+from tellback.utils.files.formats import describe_foreign_format
 from tellback.utils.records import Row
 
 # Formats that Pillow decodes itself; others, such as EPS, would start an outside program.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
+_SUBFILE_TYPE, _PREVIEW_OR_MASK = 254, 0b101  # a TIFF tag, and two of its bits
 _PIXELS_KEPT_DECODED = 40_000_000
 _SECONDS_BEFORE_PROGRESS = 5
 # The starts of JPEG, PNG, GIF, WebP, BMP and TIFF files.
@@ -107,13 +109,35 @@ def _opened(path: Path) -> Iterator[Image.Image]:
         with Image.open(path, formats=[name for name in _FORMATS if name in Image.OPEN]) as image:
             if image.width * image.height > limits.IMAGE_PIXELS:
                 raise too_large
+            if (pages := _count_pages(image)) > 1:
+                raise InputError(
+                    f"{name}: is a {image.format} file with {pages} pages or frames, of which a "
+                    "model would see only the first. Save those that it should see as separate "
+                    "images."
+                )
             yield image
     except InputError:
         raise
     except Image.DecompressionBombError:
         raise too_large from None
     except Exception as error:  # Pillow's decoders raise all kinds
-        raise InputError(f"{name}: not a readable image ({error}). Replace the file.") from None
+        problem = describe_foreign_format(path)
+        problem = problem or f"not a readable image ({error}). Replace the file."
+        raise InputError(f"{name}: {problem}") from None
+
+
+def _count_pages(image: Image.Image) -> int:
+    """Does not count previews, which cameras add to a JPEG file and scanners to a TIFF file."""
+    if image.format == "MPO":
+        return 1
+    if not isinstance(image, TiffImagePlugin.TiffImageFile):
+        return int(getattr(image, "n_frames", 1))
+    pages = 1
+    for index in range(1, image.n_frames):
+        image.seek(index)
+        pages += not image.tag_v2.get(_SUBFILE_TYPE, 0) & _PREVIEW_OR_MASK
+    image.seek(0)
+    return pages
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:

@@ -13,6 +13,7 @@ from more_itertools import duplicates_everseen, map_reduce
 
 from tellback.utils import limits
 from tellback.utils.errors import InputError, excerpt, first_few
+from tellback.utils.files.formats import describe_foreign_format
 from tellback.utils.files.lines import TextFile
 from tellback.utils.files.text import json_lines, json_values, well_formed
 from tellback.utils.records.parquet import parquet_rows
@@ -129,6 +130,8 @@ class DataFile:
             start = stream.read(16)
         if start.startswith(b"\xd0\xcf\x11\xe0"):
             raise InputError(f"{self.path}: is an old or locked workbook. Save it as .xlsx or CSV.")
+        if problem := describe_foreign_format(self.path):
+            raise InputError(f"{self.path}: {problem}")
         if start.startswith(b"PK\x03\x04"):
             return "workbook"
         if start.startswith(b"PAR1"):

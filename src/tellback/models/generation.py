@@ -9,7 +9,7 @@ from more_itertools import always_iterable
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from tellback.utils.errors import InputError
-from tellback.utils.secrets import held
+from tellback.utils.secrets import HIDDEN, held, looks_like_a_key
 
 THINKING_BUDGET = 8192
 _LIMIT_ALIASES = ("max_tokens", "max_new_tokens", "max_completion_tokens")
@@ -38,7 +38,8 @@ def validated(model: type[Fields], values: Mapping[str, Any], where: str = "") -
     except ValidationError as error:
         name = str(error.errors()[0]["loc"][0])
         wanted = model.model_fields[name].description
-        raise InputError(f"{name} is {values[name]!r}{where}. Give {wanted}.") from None
+        shown = HIDDEN if looks_like_a_key(str(values[name])) else repr(values[name])
+        raise InputError(f"{name} is {shown}{where}. Give {wanted}.") from None
 
 
 class Decoding(BaseModel):

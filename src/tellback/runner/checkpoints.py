@@ -20,6 +20,7 @@ from tellback.utils.arguments import Arguments, parse_arguments
 from tellback.utils.errors import InputError, TellbackError, unknown
 from tellback.utils.files.text import read_json, read_yaml
 from tellback.utils.names import natural, step_in
+from tellback.utils.secrets import looks_like_a_key
 
 Origin = tuple[str, ...]  # where a model or a file of captions came from
 Models = str | Path | Sequence[Mapping[str, Any]] | None  # a file, or its entries
@@ -143,6 +144,10 @@ def _listed(listing: Models) -> list[dict[str, Any]]:
             raise InputError(
                 f"{path}, entry {number}: has no model_args. Add a line such as model_args: "
                 "pretrained=NAME."
+            )
+        if looks_like_a_key(str(entry.get("model"))):
+            raise InputError(
+                f"{path}, entry {number}: `model` seems to hold a key. Put it under model_args."
             )
         for key in ("gen_kwargs", "processor_args"):
             if not isinstance(entry.get(key), str | dict | None):

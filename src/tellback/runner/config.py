@@ -23,10 +23,10 @@ from tellback.runner.settings import (
     task_options,
 )
 from tellback.tasks.options import addressed, user_path
-from tellback.utils.arguments import parse_arguments
-from tellback.utils.errors import InputError, excerpt, unknown
+from tellback.utils.arguments import is_a_path, parse_arguments
+from tellback.utils.errors import InputError, unknown
 from tellback.utils.files.text import read_yaml
-from tellback.utils.secrets import HIDDEN, held, recorded
+from tellback.utils.secrets import HIDDEN, held, looks_like_a_key, recorded
 
 Keywords = dict[str, Any]  # of `tellback.run`
 _Text = str | int | float
@@ -57,6 +57,9 @@ _TYPES: dict[str, tuple[Any, str]] = {
 }
 _SPELLINGS = {"benchmarks": "benchmark", "apply_chat_template": "chat_template", "json": "as_json"}
 _NOT_KEPT = ("benchmark", "dry_run", "wandb_args", "log_samples", "options")
+# Arguments hide their own keys, and a new folder may be named by a hash.
+_MAY_HOLD_KEYS = (*ARGUMENTS, "wandb_args", "models", "output_path")
+_WHERE_KEYS_GO = "Put it under model_args or reader_args as api_key, or use api_key_env there."
 _OF_A_CHECKPOINT = ("model", "model_args", "models", "processor_args")
 
 
@@ -96,6 +99,8 @@ def _read(path: Path) -> Keywords:
         raise InputError(f"{path}: holds no settings. Write lines such as benchmarks: [encqa].")
     settings: Keywords = {}
     for key, value in written.items():
+        if _holds_a_key(key):
+            raise InputError(f"{path}: the name of a setting seems to hold a key. {_WHERE_KEYS_GO}")
         if (name := str(key).removeprefix("--")) not in _TYPES:
             raise unknown(f"key in {path}:", name, _TYPES)
         if value is None:
@@ -104,8 +109,10 @@ def _read(path: Path) -> Keywords:
         try:
             TypeAdapter(kind).validate_python(value, strict=True)
         except ValidationError:
-            shown = "" if name in ARGUMENTS or name == "models" else f", not {excerpt(value)}"
-            raise InputError(f"{path}: `{name}` must be {wanted}{shown}.") from None
+            # The value is not quoted, since it may be a key in the wrong place.
+            raise InputError(f"{path}: `{name}` must be {wanted}.") from None
+        if name not in _MAY_HOLD_KEYS and _holds_a_key(value):
+            raise InputError(f"{path}: `{name}` seems to hold a key. {_WHERE_KEYS_GO}")
         if name.startswith("no_"):
             name, value = name.removeprefix("no_"), not value
         settings[_SPELLINGS.get(name, name)] = _as_a_keyword(name, value)
@@ -113,6 +120,15 @@ def _read(path: Path) -> Keywords:
     for name in ("options", "option"):
         options = _merged(options, settings.pop(name, {}))  # type: ignore[assignment]
     return settings | {"options": options}
+
+
+def _holds_a_key(value: object) -> bool:
+    """Later errors quote a value that is no back end, device or file, so a key must stop here."""
+    if isinstance(value, Mapping):
+        return any(_holds_a_key([name, entry]) for name, entry in value.items())
+    if isinstance(value, list):
+        return any(map(_holds_a_key, value))
+    return isinstance(value, str) and looks_like_a_key(value) and not is_a_path(value)
 
 
 def _as_a_keyword(name: str, value: Any) -> Any:

@@ -15,6 +15,7 @@ from tellback.models.checkpoint.chat_format import ChatFormat, CheckpointDefault
 from tellback.models.checkpoint.places import CONFIG, Place
 from tellback.models.checkpoint.processors import (
     assembled,
+    check_own_code,
     check_processor_args,
     fingerprint,
     first_line,
@@ -67,6 +68,8 @@ class CheckpointFiles:
         skeleton = self._skeleton(on_vllm=on_vllm)
         if skeleton and sources.weight_files and (are_here or downloads):
             weights.check_tensors(sources, self._architecture(), skeleton, spec.args)
+            if not on_vllm:
+                quantization.check_skip_list(sources, self.config(), skeleton)
             if on_vllm and weights.has_untied_head(sources, skeleton):
                 raise InputError(
                     f"{sources.weights} has an lm_head of its own, which vLLM would ignore because "
@@ -82,6 +85,7 @@ class CheckpointFiles:
         return adapter
 
     def check_missing(self, names: Collection[str]) -> None:
+        quantization.check_missing_scales(self.spec.sources.weights, self.config(), names)
         weights.check_missing(self.spec.sources.weights, names, self._architecture())
 
     def check_unchanged(self) -> None:
@@ -215,19 +219,31 @@ class CheckpointFiles:
     def _skeleton(self, *, on_vllm: bool) -> Any | None:
         """None where transformers cannot tell which weights the model has."""
         architecture = self._architecture()
-        is_remote = not type(architecture.config).__module__.startswith("transformers.models.")
-        if self.spec.args.get("gguf_file") or (on_vllm and is_remote):
+        if self.spec.args.get("gguf_file") or (on_vllm and architecture.has_own_code):
             return None
         try:
             return architecture.skeleton()
         except Exception as error:
             if on_vllm:  # which has models of its own
                 return None
+            check_own_code(error, self.spec.sources.weights, self.spec.flag)
             raise InputError(
                 f"transformers cannot run {self.spec.sources.weights} as a "
-                f"{'vision' if self.sees else 'text'} model ({first_line(error)[:300]}). Check "
-                f"--{self.spec.role} and {self.spec.flag}."
+                f"{'vision' if self.sees else 'text'} model ({first_line(error)[:300]}). "
+                f"{self._suggest_back_end(architecture)}"
             ) from None
+
+    def _suggest_back_end(self, architecture: weights.Architecture) -> str:
+        flag, config = f"--{self.spec.role}", architecture.config
+        if not self.sees and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            return f"It is a vision model, so add {flag} hf-multimodal."
+        if architecture.has_own_code:
+            return (
+                f"Its own code does not offer that interface. Use {flag} "
+                f"{'vllm-vlm' if self.sees else 'vllm'} if vLLM supports the model, or serve it "
+                f"and use {flag} local-chat-completions."
+            )
+        return f"Check {flag} and {self.spec.flag}."
 
     def _architecture(self) -> weights.Architecture:
         chat, trusts = self.defaults().chat, bool(self.spec.args.get("trust_remote_code"))
@@ -279,6 +295,7 @@ class CheckpointFiles:
         except TellbackError:
             raise
         except Exception as error:
+            check_own_code(error, place, self.spec.flag)
             raise InputError(
                 f"pretrained={place} in {self.spec.flag} is not a model: {first_line(error)}"
             ) from None

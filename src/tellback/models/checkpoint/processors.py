@@ -30,6 +30,7 @@ def load_processor(
     except TellbackError:
         raise
     except Exception as error:
+        check_own_code(error, shown or name, "that model's arguments")
         raise InputError(
             f"Could not load a {'processor' if sees else 'tokenizer'} from {shown or name} "
             f"({first_line(error)}). Name one with processor=NAME in that model's arguments."
@@ -105,6 +106,15 @@ def check_processor_args(processor: Any, settings: Mapping[str, Any]) -> None:
         known |= set(getattr(getattr(part, "valid_kwargs", None), "__annotations__", {}))
     for key in settings.keys() - known:
         raise unknown("name in --processor_args:", key, known)
+
+
+def check_own_code(error: Exception, checkpoint: object, arguments: str) -> None:
+    """Raises if transformers has refused to run the code that comes with a checkpoint."""
+    if "trust_remote_code" in str(error):
+        raise InputError(
+            f"{checkpoint} comes with its own code, which has to run for it to load. If you trust "
+            f"that code, add trust_remote_code=True to {arguments}."
+        ) from None
 
 
 def first_line(error: Exception) -> str:

@@ -1,17 +1,29 @@
-"""Checks, before any model loads, that a quantised checkpoint has the packages that it needs."""
+"""Checks, before any model loads, that a quantised checkpoint can be loaded here."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
 from copy import deepcopy
 from importlib.util import find_spec
 from typing import Any
 
+from torch import nn
+from transformers.quantizers.quantizers_utils import should_convert_module
+
+from tellback.models.checkpoint.places import CONFIG, Place
 from tellback.models.checkpoint.processors import first_line
+from tellback.models.checkpoint.sources import File, Sources
+from tellback.models.checkpoint.tensors import Names, tensors_in
 from tellback.models.checkpoint.weights import quietly
-from tellback.utils.errors import InputError
+from tellback.utils.errors import InputError, first_few
 
 QUANTIZING = ("load_in_4bit", "load_in_8bit")  # the harness's arguments for bitsandbytes
 # vLLM has kernels of its own for the other methods.
 _VLLM_PACKAGES = {"bitsandbytes": "bitsandbytes", "torchao": "torchao"}
+# Each method's name for its skip list, which holds the layers that were left unquantised.
+_SKIP_LISTS = ("modules_to_not_convert", "llm_int8_skip_modules", "ignore")
+# transformers renames the weights of these methods as it loads them, but not their skip lists.
+_KEEP_OLD_NAMES = ("awq", "bitsandbytes")
+_QUANTISED_PART = re.compile(r"\.(?:qweight|qzeros|scales|weight_packed|weight_scale\w*)$")
 
 
 def check_for_transformers(name: str, config: Any, args: Mapping[str, Any], flag: str) -> None:
@@ -48,6 +60,54 @@ def check_for_vllm(name: str, config: Any, args: Mapping[str, Any], flag: str) -
             f"{name} in {flag} is quantised with {method}, for which vLLM needs the package "
             f"{package}. Install it."
         )
+
+
+def check_skip_list(sources: Sources, config: Any, skeleton: Any) -> None:
+    """Raises if a layer that is stored unquantised would be loaded as a quantised one."""
+    settings, key = _stored_settings(config), _find_skip_list(config)
+    if key is None or settings.get("quant_method") not in _KEEP_OLD_NAMES:
+        return
+    layers = Names(name for name, part in skeleton.named_modules() if isinstance(part, nn.Linear))
+    stored = tensors_in([File(sources.weights, name) for name in sources.weight_files], "meta")
+    renamed = {}
+    for name, tensor in stored.items():
+        old = name.removesuffix(".weight")
+        if (
+            old == name
+            or not tensor.is_floating_point()
+            or should_convert_module(old, settings[key])
+        ):
+            continue
+        new = layers.find(old)
+        is_head = new and skeleton.get_submodule(new) is skeleton.get_output_embeddings()
+        if new and not is_head and should_convert_module(new, settings[key]):
+            renamed[old] = new
+    if renamed:
+        old, new = next(iter(renamed.items()))
+        problem = f"{len(renamed)} layer(s) have other names now, such as {new} for {old}"
+        raise _outdated_skip_list(sources.weights, key, problem)
+
+
+def check_missing_scales(weights: Place, config: Any, missing: Collection[str]) -> None:
+    """For other methods the same fault shows after loading, as parts that the files lack."""
+    parts = sorted(filter(_QUANTISED_PART.search, missing))
+    if parts and (key := _find_skip_list(config)):
+        raise _outdated_skip_list(weights, key, f"the files lack {first_few(parts, 2)}")
+
+
+def _find_skip_list(config: Any) -> str | None:
+    settings = _stored_settings(config)
+    if not isinstance(settings, dict):
+        return None
+    return next((key for key in _SKIP_LISTS if settings.get(key)), None)
+
+
+def _outdated_skip_list(weights: Place, key: str, problem: str) -> InputError:
+    return InputError(
+        f"{weights} is quantised, and its skip list misses layers that were left unquantised: "
+        f"{problem}. Add their present names to quantization_config.{key} in its {CONFIG}, or "
+        "run it on vLLM."
+    )
 
 
 def _stored_settings(config: Any) -> Any:

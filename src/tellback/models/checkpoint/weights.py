@@ -61,6 +61,10 @@ class Architecture:
     def is_quantized(self) -> bool:
         return getattr(self.config, "quantization_config", None) is not None
 
+    @property
+    def has_own_code(self) -> bool:
+        return not type(self.config).__module__.startswith("transformers.models.")
+
     def skeleton(self) -> Any:
         """The model on torch's meta device, where it takes no memory."""
         loader = transformers.AutoModelForCausalLM
