@@ -8,11 +8,11 @@ import time
 from math import log
 
 import pytest
-from more_itertools import ilen, longest_common_prefix
+from more_itertools import collapse, ilen, longest_common_prefix
 from PIL import Image
 
 import tellback
-from support import entry_of, replies_of, write_lines
+from support import entry_of, replies_of, tiny, write_lines
 from support.rated import write_photos
 from support.server import Raw, completion, rejection
 from support.training import QUESTIONS
@@ -230,6 +230,32 @@ def test_a_sound_server_is_not_refused(counting, read, caption, kind):
 def test_a_model_that_sees_images_without_tokens_is_not_refused(counting, caption):
     server = counting(uncached(image_tokens=1), lambda seen: f"I see {seen.colors}.")
     assert caption(server, side=256)["n"] == 6
+
+
+def test_a_completions_server_is_checked_too(serve, write_set, tmp_path):
+    def complete(seen):
+        usage = {
+            "prompt_tokens": min(ilen(collapse(seen.settings["prompt"])), 1500),
+            "completion_tokens": 1,
+        }
+        choice = {"index": 0, "text": "A", "finish_reason": "stop"}
+        return Raw(body={"choices": [choice], "usage": usage, "model": "scripted"})
+
+    def read(caption, more=""):
+        arguments = f"{server.args},tokenizer={tokenizer}{more}"
+        return tellback.run(
+            "captionqa", reader="local-completions", reader_args=arguments, **write_set([caption])
+        )
+
+    server, tokenizer = serve(complete), tiny.text_model(tmp_path / "model", "llama")
+    server.scripts_probes, server.others = True, [{"id": "large"}]
+    assert read(TILE)["n"] == 1
+    with pytest.raises(InputError, match="request for large with scripted"):
+        read(TILE, ",model=large")
+    with pytest.raises(InputError, match="Set max_length"):
+        read(TILE * 400)
+    with pytest.raises(InputError, match="truncates"):
+        read(TILE * 400, ",max_length=32000")
 
 
 def test_the_probes_do_not_grow_with_the_set(counting, read):

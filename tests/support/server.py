@@ -13,7 +13,9 @@ from PIL import Image
 
 from support.models import Seen
 
-PROBE = re.compile(r'"(?:content|text)": "\d{6}\\n')  # one that checks the count of prompt tokens
+PROBE = re.compile(
+    r'"(?:content|text|prompt)": "\d{6}\\n'
+)  # one that checks the count of prompt tokens
 CHECKED = 4  # stored requests that are asked again, to see that the model is the same
 
 

@@ -133,7 +133,9 @@ def _engine(spec: ModelSpec, lm: Any) -> Engine:
         case ServerBackend():
             from tellback.models.backends.harness_client_engine import HarnessClientEngine
 
-            return HarnessClientEngine(lm, _batch_size(spec, lm))
+            return HarnessClientEngine(
+                lm, _batch_size(spec, lm), ServerArguments.of(spec), spec.server
+            )
         case VllmBackend() if lm.data_parallel_size == 1:
             from tellback.models.backends.vllm_engine import VllmEngine
 

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
@@ -18,9 +18,9 @@ from tellback.models.backends.server_keys import (
 )
 from tellback.models.checkpoint.chat_format import ChatTemplate
 from tellback.models.generation import validated
-from tellback.models.prompt import Request
+from tellback.models.prompt import PromptTooLongError, Request
 from tellback.models.video import VideoInput, VideoMode
-from tellback.utils.errors import InputError
+from tellback.utils.errors import InputError, first_few
 
 if TYPE_CHECKING:
     from tellback.models.spec import ModelSpec
@@ -137,6 +137,24 @@ class CompletionsBackend(_TextOnly):
     def chat_template(self, lm: Any, arguments: Mapping[str, Any]) -> ChatTemplate | None:
         template = template_of_checkpoint(lm, arguments) if arguments else None
         return template or super().chat_template(lm, arguments)
+
+    def check_lengths(
+        self, lm: Any, contexts: Iterable[tuple[str, Any]], max_gen_toks: int
+    ) -> None:
+        if not (lm.tokenized_requests and lm.tokenizer):  # it then sends the text whole
+            return
+        room = lm.max_length - max_gen_toks
+        too_long = [
+            name
+            for name, context in contexts
+            if len(lm.tok_encode(context, add_special_tokens=lm.add_bos_token)) > room
+        ]
+        if too_long:
+            raise PromptTooLongError(
+                f"The harness would cut off the start of {len(too_long)} prompt(s) at {room} "
+                f"tokens: {first_few(too_long)}. Set max_length to the server's context in its "
+                "arguments."
+            )
 
 
 class MessagesBackend(ServerBackend):

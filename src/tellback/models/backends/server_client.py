@@ -106,7 +106,7 @@ class ChatClient:
 
     def list_models(self) -> str | None:
         """The body of that listing, whatever its status. None if the server gives no answer."""
-        url = self._lm.base_url.replace("/chat/completions", "/models")
+        url = re.sub("(?:/chat)?/completions", "/models", self._lm.base_url)
         try:
             with _Session() as session:
                 return session.get(
@@ -253,10 +253,7 @@ def _completion(parsed: Any) -> Reply | Failure:
     if text is None and not (cut_off or thought):
         return Failure(f"no content (finish_reason {excerpt(ending)})")
     usage = parsed.get("usage") if isinstance(parsed.get("usage"), dict) else {}
-    asked, said = usage.get("prompt_tokens"), usage.get("completion_tokens") or 0
-    reply = Reply(text or "", cut_off, (asked, said) if type(asked) is type(said) is int else None)
-    if isinstance(name := parsed.get("model"), str) and name:
-        reply = reply.but(settings={ANSWERED_AS: redact(name)})
+    reply = with_evidence(Reply(text or "", cut_off), parsed)
     if hidden := (usage.get("completion_tokens_details") or {}).get("reasoning_tokens"):
         thought = thought or f"({hidden} tokens that the server does not show)"
     with suppress(LookupError, TypeError, ValidationError):
@@ -268,6 +265,17 @@ def _completion(parsed: Any) -> Reply | Failure:
         if thought or in_reasoning
         else reply
     )
+
+
+def with_evidence(reply: Reply, response: Mapping[str, Any]) -> Reply:
+    """Adds the tokens that the response counts, and the model that it names."""
+    usage = response["usage"] if isinstance(response.get("usage"), dict) else {}
+    asked, said = usage.get("prompt_tokens"), usage.get("completion_tokens") or 0
+    if type(asked) is type(said) is int:
+        reply = reply.but(tokens=(asked, said))
+    if isinstance(name := response.get("model"), str) and name:
+        reply = reply.but(settings={ANSWERED_AS: redact(name)})
+    return reply
 
 
 def _text_and_thought(message: dict[str, Any]) -> tuple[str | None, str]:

@@ -12,7 +12,6 @@ from tellback.models.backends.server_dialect import Coverage, ServerHistory
 from tellback.models.backends.server_listing import Listing
 from tellback.models.backends.server_probes import SMALLEST_CONTEXT, TOLERANCE, Measurement
 from tellback.models.prompt import RenderedRequest, list_modalities
-from tellback.models.record import ANSWERED_AS
 from tellback.models.reply import Reply
 from tellback.models.video import is_native
 from tellback.utils.errors import InputError
@@ -24,11 +23,8 @@ class ServerFaultError(InputError):
     """The server's own responses show that it did not do what it was asked."""
 
 
-def check_model_name(reply: Reply, asked: str, listing: Listing, history: ServerHistory) -> None:
+def check_model_name(answered: str, asked: str, listing: Listing, history: ServerHistory) -> None:
     """Raises if the response names another listed model than was asked for, or answered before."""
-    answered = reply.settings.get(ANSWERED_AS)
-    if answered is None:
-        return
     history.answered_as = history.answered_as or answered
     for expected in (asked, history.answered_as):
         if listing.are_different_models(expected, answered):
@@ -58,9 +54,7 @@ class PromptCheck:
     def check_reply(self, request: RenderedRequest, reply: Reply) -> None:
         if not (reply.tokens and reply.tokens[0]):
             return
-        if self._unchecked:
-            self._check_largest(self._unchecked)
-            self._unchecked = ()
+        self.check_largest()
         count, coverage = reply.tokens[0], self._get_coverage(request)
         is_high = count >= max(coverage.tokens, SMALLEST_CONTEXT)
         images = len(request.images)
@@ -69,7 +63,11 @@ class PromptCheck:
             self._probe(request)
             coverage.add_count(count, images)
 
-    def _check_largest(self, requests: Sequence[RenderedRequest]) -> None:
+    def check_largest(self) -> None:
+        """Probes the job's largest requests, unless that has been done."""
+        requests, self._unchecked = self._unchecked, ()
+        if not requests:
+            return
         for size_of in (_count_images, _count_bytes, _count_non_letters):
             largest = max(requests, key=size_of)
             coverage = self._get_coverage(largest)
@@ -116,14 +114,19 @@ def _describe_loss(request: RenderedRequest, measurement: Measurement) -> str:
     )
 
 
+def _encode_prompt(request: RenderedRequest) -> bytes:
+    """The context is plain text, or the harness's wrapper of chat messages in JSON."""
+    return str(getattr(request.context, "prompt", request.context)).encode(errors="replace")
+
+
 def _count_images(request: RenderedRequest) -> int:
     return len(request.images)
 
 
 def _count_bytes(request: RenderedRequest) -> int:
-    return len(request.context.prompt.encode())
+    return len(_encode_prompt(request))
 
 
 def _count_non_letters(request: RenderedRequest) -> int:
     """Digits, punctuation and other scripts take more tokens for each byte than English words."""
-    return len(request.context.prompt.encode().translate(None, _LETTERS))
+    return len(_encode_prompt(request).translate(None, _LETTERS))

@@ -39,7 +39,7 @@ from tellback.models.backends.server_probes import SMALLEST_CONTEXT, ChatPrompt,
 from tellback.models.generation import Decoding
 from tellback.models.mean_rating import TOP_TOKENS, with_mean
 from tellback.models.prompt import RenderedRequest
-from tellback.models.record import SERVED
+from tellback.models.record import ANSWERED_AS, SERVED
 from tellback.models.reply import Failure, Reply
 from tellback.models.video import is_native
 from tellback.utils.errors import RunError
@@ -132,8 +132,8 @@ class Server:
                 dialect = adapted
             else:
                 return self._explained(answer, payload)
-        if answer.settings:
-            check_model_name(answer, self._lm.model, self._listing, self._history)
+        if answered := answer.settings.get(ANSWERED_AS):
+            check_model_name(answered, self._lm.model, self._listing, self._history)
         changes = dialect.changes(payload, budget)
         with self._lock:  # only what has led to a reply is kept
             if dialect != known and self._history.dialect == known:
