@@ -13,6 +13,7 @@ from PIL import Image
 
 import tellback
 from support import entry_of, replies_of, tiny, write_lines
+from support.models import ScriptedLM
 from support.rated import write_photos
 from support.server import Raw, completion, rejection
 from support.training import QUESTIONS
@@ -188,12 +189,23 @@ def test_every_caller_of_a_reader_is_protected(counting, write_set):
     [
         (1, lambda colors: []),
         (2, lambda colors: colors[-1:]),
+        (16, lambda colors: colors[-1:]),
+        (32, lambda colors: colors[-2:]),
         (16, lambda colors: colors[-15:]),
         (16, lambda colors: colors[:15]),
         (16, lambda colors: colors[1:]),
         (16, lambda colors: colors[1:] if len(colors) > 4 else colors),
     ],
-    ids=["all", "one of two", "earliest", "latest", "always the first", "one of many"],
+    ids=[
+        "all",
+        "one of two",
+        "all but one",
+        "all but two",
+        "earliest",
+        "latest",
+        "always the first",
+        "one of many",
+    ],
 )
 def test_a_dropped_image_stops_the_run(counting, caption, tmp_path, images, keep):
     def count(seen):  # as in Ollama, a tag stays in each image's place
@@ -209,7 +221,7 @@ def test_an_image_that_is_dropped_from_one_request_stops_the_run(counting, capti
         return len(tokenize(seen, [color for color in seen.colors if color != (4, 0, 0)]))
 
     with pytest.raises(InputError, match=r"drops images.* i4 "):
-        caption(counting(count), side=256)
+        caption(counting(count))
 
 
 def test_frames_that_overflow_the_context_stop_the_run(counting, clips):
@@ -320,6 +332,19 @@ def test_a_checkpoint_that_joins_a_sweep_gets_the_same_reader(serve, sweep, tmp_
     assert not list((tmp_path / "sweep/step-7").glob("replies/*"))
     reader.script = lambda _: "A"
     assert len(sweep(reader, "step-7")["table"]["rows"]) == 7
+
+
+def test_a_later_step_of_training_gets_the_same_reader(serve, captionqa, tmp_path):
+    def run(step):
+        model = {"model": ScriptedLM(lambda _: f"At {step}."), "model_args": f"model={step}"}
+        given = {"reader": SERVED, "reader_args": reader.args, "data": captionqa, "report": False}
+        return tellback.run("captionqa", output_path=tmp_path / "steps" / step, **model, **given)
+
+    reader = serve(lambda _: "A")
+    assert run("checkpoint-1")["n"] == run("checkpoint-2")["n"] == 6
+    reader.script = lambda _: "B"
+    with pytest.raises(InputError, match="no longer the one"):
+        run("checkpoint-3")
 
 
 def test_another_benchmark_in_the_folder_gets_the_same_model(serve, caption, encqa, tmp_path):

@@ -10,6 +10,7 @@ from more_itertools import unique_everseen
 
 from tellback.captions.chain import fed_by, with_items
 from tellback.models.spec import ModelSpec
+from tellback.results.folder import is_sweep_folder
 from tellback.results.scored import Scored
 from tellback.runner.agenda import Agenda
 from tellback.runner.ask import ask, stored_replies
@@ -42,7 +43,7 @@ class Answering:
         self.checkpoint, self.plan = checkpoint, plan
         self.cache = ReplyCache(folder, folder.parent if folder and checkpoint.name else None)
         specs = {"model": checkpoint.spec, **plan.readers}
-        saved = SavedResults(self.cache.sweep or folder, plan.registry) if folder else None
+        saved = SavedResults(_find_root(checkpoint, folder), plan.registry) if folder else None
         seed, name = plan.settings.seed, checkpoint.name
         self.models = {
             role: ModelHandle(spec, worker, seed, progress, name, agenda, saved=saved)
@@ -99,6 +100,15 @@ class Answering:
             if docs := [doc for doc in fed.docs if doc["id"] in replies]:
                 scored[stage.label] = Scored(stage.task, docs, replies)
             yield stage, fed, missing
+
+
+def _find_root(checkpoint: Checkpoint, folder: Path) -> Path:
+    """Returns the folder of all the results that will share a table with this checkpoint's."""
+    # A trainer's callback runs each step by itself, in a folder beside those of the earlier steps.
+    is_in_training = checkpoint.spec is not None and checkpoint.spec.in_memory
+    if checkpoint.name or (is_in_training and is_sweep_folder(folder.parent)):
+        return folder.parent
+    return folder
 
 
 @contextmanager

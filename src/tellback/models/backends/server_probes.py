@@ -4,6 +4,7 @@ The server's tokenizer is unknown, so one count proves nothing. A probe is a var
 such as one half of it, and only the differences between the counts of probes are evidence.
 """
 
+import math
 import secrets
 from collections.abc import Callable, Container
 from dataclasses import dataclass, replace
@@ -27,6 +28,7 @@ _LEAST_TILE_TOKENS = 64
 _ORDINARY_SIDE = 224  # pixels; a smaller image may cost almost no tokens
 _PADDING_WORD, _LEAST_PADDING = " more", 32
 _COLOUR_QUESTION, _COLOUR_TOKENS = "What colour is this image? Answer in one word.", 16
+_SWATCH_SIZE = (448, 448)
 _RED, _BLUE = (221, 0, 0), (2, 0, 221)
 
 
@@ -140,7 +142,7 @@ class Prober:
             return False
         total = whole - text_only
         if total < _LEAST_IMAGE_TOKENS * len(media):
-            return self._ignores_media(prompt, text_only)
+            return self._ignores_media(prompt, text_only, total)
         if len(media) == 1:
             return False
         # A server that has no room for all the images drops the first ones or the last ones.
@@ -161,22 +163,31 @@ class Prober:
         has_fixed_cost = is_uniform and max(costs) - min(costs) < _LEAST_IMAGE_TOKENS
         return has_fixed_cost and total < (len(media) - 0.5) * min(costs) - TOLERANCE
 
-    def _ignores_media(self, prompt: ChatPrompt, text_only: int) -> bool:
-        """Decides about media that cost almost no tokens."""
-        without_media = prompt.keep_media([])
-        with_ordinary = replace(without_media, parts=(_build_swatch(_RED), *without_media.parts))
-        cost = self._count_added(with_ordinary, text_only)
-        if cost is None:
+    def _ignores_media(self, prompt: ChatPrompt, text_only: int, total: int) -> bool:
+        """Decides about media that cost almost no tokens, by what plain images cost instead."""
+        parts, without_media = [prompt.parts[i] for i in prompt.media], prompt.keep_media([])
+        tiny_sizes = [read_image_size(part) for part in parts if _is_tiny(part)]
+
+        def count_swatch(size: tuple[int, int]) -> int | None:
+            added = (_build_swatch(_RED, size), *without_media.parts)
+            return self._count_added(replace(without_media, parts=added), text_only)
+
+        if tiny_sizes:
+            cost = count_swatch(min(tiny_sizes, key=math.prod)) or 0
+            if cost >= _LEAST_IMAGE_TOKENS:
+                return total < (len(parts) - 0.5) * cost
+        ordinary_cost = count_swatch(_SWATCH_SIZE)
+        if ordinary_cost is None:
             return False
-        if cost >= _LEAST_IMAGE_TOKENS:
-            return not any(_is_tiny(prompt.parts[index]) for index in prompt.media)
+        if ordinary_cost >= _LEAST_IMAGE_TOKENS:
+            return not tiny_sizes
         return not self._ignores_text() and self._is_colour_blind()
 
     def _is_colour_blind(self) -> bool:
         """A model with cross-attention sees images without tokens for them, so ask the model."""
         answers = []
         for colour in (_RED, _BLUE, _RED):
-            question = ChatPrompt(_COLOUR_QUESTION, parts=(_build_swatch(colour),))
+            question = ChatPrompt(_COLOUR_QUESTION, parts=(_build_swatch(colour, _SWATCH_SIZE),))
             reply = self._send(question.to_messages(), _COLOUR_TOKENS)
             if reply is None:
                 return False
@@ -187,8 +198,8 @@ class Prober:
         return any(answers) and not (names_both or follows_the_image)
 
 
-def _build_swatch(colour: tuple[int, int, int]) -> Payload:
-    return encode_part(Image.new("RGB", (2 * _ORDINARY_SIDE, 2 * _ORDINARY_SIDE), colour))
+def _build_swatch(colour: tuple[int, int, int], size: tuple[int, int]) -> Payload:
+    return encode_part(Image.new("RGB", size, colour))
 
 
 def _is_tiny(part: Payload) -> bool:
