@@ -23,7 +23,6 @@ from tellback.models.packed import (
     fused,
     network,
     prefill,
-    scheduler,
     self_check,
     support,
     vision,
@@ -182,7 +181,7 @@ def test_a_fault_in_the_vision_tower_is_found_too(run, photos, tmp_path, monkeyp
 def test_no_float64_reaches_the_device(run, photos, tmp_path, monkeypatch):
     """Apple's GPUs have none."""
     kinds = set()
-    for module in (fused, decode, prefill, network, scheduler):
+    for module in (fused, decode, prefill, network):
         monkeypatch.setattr(
             module, "upload", lambda a, to: kinds.add(a.dtype.name) or device.upload(a, to)
         )

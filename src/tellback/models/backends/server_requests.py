@@ -9,7 +9,7 @@ import re
 import threading
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -55,6 +55,14 @@ _NO_EFFORT = {"reasoning_effort": "none"}  # Ollama's switch, which ignores chat
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.5, 15.0
 _SECONDS_BETWEEN_NOTICES = 15.0
 _MEDIA_SETTINGS = re.compile("|".join([*media.VLLM_SETTINGS, "trust.request.mm.kwargs"]))
+
+
+@dataclass(frozen=True)
+class _SendOptions:
+    stop: threading.Event
+    timeout: float
+    had_budget: bool = False
+    tries: int | None = None  # by default, the model's max_retries
 
 
 class Outage:
@@ -110,16 +118,16 @@ class Server:
         payload, media_changes = self._build_request(request, settings, seed)
         budget = settings.max_think_toks or 0
         usual_timeout = _TIMEOUT_WITH_REASONING if budget else self._lm.timeout
-        timeout = self._arguments.timeout or usual_timeout
+        options = _SendOptions(stop, self._arguments.timeout or usual_timeout, bool(budget))
         ours = {"seed", "chat_template_kwargs", *settings.defaults.keys() - settings.extras.keys()}
         ours |= set(PROBABILITIES) - settings.extras.keys()
         dialect = known = self._history.dialect
         while True:
             sent = dialect.apply(payload, budget)
             if _turns_thinking_off(payload):
-                sent, answer = self._send_without_thinking(sent, timeout, bool(budget), stop)
+                sent, answer = self._send_without_thinking(sent, options)
             else:
-                answer = self._through_outages(sent, timeout, bool(budget), stop)
+                answer = self._through_outages(sent, options)
             if isinstance(answer, Reply):
                 break
             if has_reached_limit(answer):
@@ -175,7 +183,7 @@ class Server:
         if "temperature" in probe and not dialect.at_temperature_1:
             probe["temperature"] = 0
         timeout = self._arguments.timeout or self._lm.timeout
-        answer = self._through_outages(probe, timeout, False, stop, tries=1)
+        answer = self._through_outages(probe, _SendOptions(stop, timeout, tries=1))
         if isinstance(answer, Reply):
             return answer
         if answer.is_empty:
@@ -195,17 +203,17 @@ class Server:
         return self._payload(messages, settings, seed) | extras, media_changes
 
     def _send_without_thinking(
-        self, sent: Payload, timeout: float, had_budget: bool, stop: threading.Event
+        self, sent: Payload, options: _SendOptions
     ) -> tuple[Payload, Reply | Failure]:
         """Tries the other switch if the model still thinks. Also returns what was really sent."""
         history, switched = self._history, sent | _NO_EFFORT
         if history.obeys_no_effort:
-            return switched, self._through_outages(switched, timeout, had_budget, stop)
-        answer = self._through_outages(sent, timeout, had_budget, stop)
+            return switched, self._through_outages(switched, options)
+        answer = self._through_outages(sent, options)
         has_thought = isinstance(answer, Reply) and answer.separated().shows_thought
         if not has_thought or history.obeys_no_effort is False:
             return sent, answer
-        second = self._through_outages(switched, timeout, had_budget, stop)
+        second = self._through_outages(switched, options)
         obeys = isinstance(second, Reply) and not second.separated().shows_thought
         with self._lock:
             history.obeys_no_effort = history.obeys_no_effort or obeys
@@ -278,25 +286,18 @@ class Server:
             "Then run the same command again."
         )
 
-    def _through_outages(
-        self,
-        sent: Payload,
-        timeout: float,
-        had_budget: bool,
-        stop: threading.Event,
-        tries: int | None = None,
-    ) -> Reply | Failure:
-        answer = self._send_within_limit(sent, timeout, had_budget, stop, tries)
+    def _through_outages(self, sent: Payload, options: _SendOptions) -> Reply | Failure:
+        answer = self._send_within_limit(sent, options)
         while isinstance(answer, Failure) and answer.may_pass and not answer.is_empty:
             if is_out_of_room(answer):
                 break
             is_down = answer.status == 429 or answer.reason.startswith(UNREACHABLE)
-            is_down = is_down or (self._history.has_worked and self._is_down(stop))
+            is_down = is_down or (self._history.has_worked and self._is_down(options.stop))
             if is_down:
-                self._wait_or_give_up(answer, stop)
+                self._wait_or_give_up(answer, options.stop)
             elif not self._history.has_worked:
                 break
-            answer = self._send_within_limit(sent, timeout, had_budget, stop, tries=1)
+            answer = self._send_within_limit(sent, replace(options, tries=1))
             if not is_down:  # it may have come back only now; if not, it is this item that fails
                 break
         if isinstance(answer, Reply):
@@ -304,23 +305,23 @@ class Server:
             self._outage.end()
         return answer
 
-    def _send_within_limit(
-        self,
-        sent: Payload,
-        timeout: float,
-        had_budget: bool,
-        stop: threading.Event,
-        tries: int | None = None,
-    ) -> Reply | Failure:
+    def _send_within_limit(self, sent: Payload, options: _SendOptions) -> Reply | Failure:
         """Lowers the number of requests in flight if one fails among others and succeeds alone."""
+        send = partial(
+            self._client.complete,
+            sent,
+            options.stop,
+            options.timeout,
+            had_budget=options.had_budget,
+        )
         with self._limit.share() as most:
-            answer = self._client.complete(sent, stop, timeout, had_budget=had_budget, tries=tries)
+            answer = send(tries=options.tries)
         if isinstance(answer, Reply) or not (answer.status == 500 or is_out_of_room(answer)):
             return answer
         if most == 1:
             return answer
         with self._limit.exclude_others():
-            answer = self._client.complete(sent, stop, timeout, had_budget=had_budget, tries=1)
+            answer = send(tries=1)
             if isinstance(answer, Reply):
                 self._limit.halve(most)
                 self._history.most_in_flight = self._limit.most
