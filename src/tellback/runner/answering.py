@@ -1,7 +1,7 @@
 """One checkpoint's models and stored replies, apart from any result that is saved."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -10,6 +10,7 @@ from more_itertools import unique_everseen
 
 from tellback.captions.chain import fed_by, with_items
 from tellback.models.spec import ModelSpec
+from tellback.results.folder import is_sweep_folder
 from tellback.results.scored import Scored
 from tellback.runner.agenda import Agenda
 from tellback.runner.ask import ask_and_check, stored_replies
@@ -18,7 +19,10 @@ from tellback.runner.checkpoints import Checkpoint
 from tellback.runner.handle import ModelHandle, probe
 from tellback.runner.plan import Plan
 from tellback.runner.progress import Progress, Work
+from tellback.runner.saved_requests import SavedResults
+from tellback.runner.server_check import check_folder
 from tellback.stage import Stage
+from tellback.tasks.definition import ROLES
 from tellback.utils.errors import TellbackError
 from tellback.utils.secrets import redact
 from tellback.workers.job import Worker
@@ -39,8 +43,10 @@ class Answering:
         self.checkpoint, self.plan = checkpoint, plan
         self.cache = ReplyCache(folder, folder.parent if folder and checkpoint.name else None)
         specs = {"model": checkpoint.spec, **plan.readers}
+        saved = SavedResults(_find_root(checkpoint, folder), plan.registry) if folder else None
+        seed, name = plan.settings.seed, checkpoint.name
         self.models = {
-            role: ModelHandle(spec, worker, plan.settings.seed, progress, checkpoint.name, agenda)
+            role: ModelHandle(spec, worker, seed, progress, name, agenda, saved=saved)
             for role, spec in specs.items()
             if spec
         }
@@ -50,6 +56,12 @@ class Answering:
             if stage.task.answered_by == "model":  # so that a wrong setting is refused now
                 self.model(stage).settings(stage)
         progress.paces = merge_paces([progress.paces, self.cache.paces()])
+
+    def check_servers(self, roles: Container[str] = ROLES) -> None:
+        """Raises if a server no longer has the model behind the folder's saved results."""
+        for role in unique_everseen(stage.task.answered_by for stage in self.stages()):
+            if role in roles:
+                check_folder(self.models[role], is_needed=False)
 
     def _probe_readers(self) -> None:
         reading = (stage for stage in self.stages() if stage.task.is_for_reader)
@@ -88,6 +100,15 @@ class Answering:
             if docs := [doc for doc in fed.docs if doc["id"] in replies]:
                 scored[stage.label] = Scored(stage.task, docs, replies)
             yield stage, fed, missing
+
+
+def _find_root(checkpoint: Checkpoint, folder: Path) -> Path:
+    """Returns the folder of all the results that will share a table with this checkpoint's."""
+    # A trainer's callback runs each step by itself, in a folder beside those of the earlier steps.
+    is_in_training = checkpoint.spec is not None and checkpoint.spec.in_memory
+    if checkpoint.name or (is_in_training and is_sweep_folder(folder.parent)):
+        return folder.parent
+    return folder
 
 
 @contextmanager
