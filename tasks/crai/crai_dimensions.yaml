@@ -15,5 +15,5 @@ filter_list:
         filter_fn: !function tellback.tasks.crai.hooks.rating
 process_results: !function tellback.tasks.crai.hooks.ratings_outcome
 metadata:
-  version: 4
-  same_prompts_as: [1, 2, 3]
+  version: 5
+  same_prompts_as: [1, 2, 3, 4]

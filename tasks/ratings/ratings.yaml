@@ -21,3 +21,4 @@ metrics: !function tellback.tasks.ratings.hooks.metrics
 headline: spearman,flexible
 metadata:
   version: 2
+  same_prompts_as: [1]
