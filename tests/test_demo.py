@@ -5,6 +5,8 @@ import math
 import re
 
 import pytest
+import torch
+import transformers
 
 import tellback
 from support import tiny
@@ -13,9 +15,27 @@ from tellback import demo
 pytestmark = pytest.mark.real_model
 
 
+@torch.no_grad()
+def write_digit_model(folder):
+    """A random vision model that always replies with one digit, so that it can serve as a judge."""
+    tiny.vision_model(folder, "idefics3")
+    model = transformers.AutoModelForImageTextToText.from_pretrained(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    digits, colon = tokenizer.convert_tokens_to_ids(list("01234")), tokenizer.encode(":")[-1]
+    embeddings, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
+    preferences = head[digits].clone()
+    head.zero_()
+    head[digits] = preferences
+    # One dimension calls for a digit after the prompt's last colon, and another for the end.
+    embeddings[colon, 0], head[digits, 0] = 100, 3
+    embeddings[digits, 1], head[tokenizer.eos_token_id, 1] = 100, 3
+    model.save_pretrained(folder)
+    return folder
+
+
 def test_the_demo_scores_every_benchmark_and_says_that_it_is_a_demo(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(demo, "MODEL", str(tiny.vision_model(tmp_path / "model", "idefics3")))
+    monkeypatch.setattr(demo, "MODEL", str(write_digit_model(tmp_path / "model")))
     done = cli("demo", "--json")
     assert done.returncode == 0, done.stderr
     results = json.loads(done.stdout)

@@ -36,4 +36,5 @@ def _build_test(right: str) -> ReaderTest:
         lambda _, grade: grade == right,
         f"it gives the wrong grade to {{failed}} of plainly {right} answers",
         metrics=["acc"],
+        finds_leniency=right == INCORRECT,
     )

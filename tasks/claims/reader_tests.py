@@ -169,6 +169,7 @@ def _build_rejection_test(unsupported: Sequence[Doc]) -> ReaderTest:
         lambda _, verdict: verdict != SUPPORTED,
         "it accepts {failed} of plainly unsupported claims",
         metrics=_NEED_SUPPORT,
+        finds_leniency=True,
     )
 
 

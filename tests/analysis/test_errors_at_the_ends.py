@@ -27,4 +27,4 @@ def test_every_format_has_that_error(tmp_path, cli, reply, score):
         assert metrics["acc_stderr,flexible"] == pytest.approx(ERROR)
     for format in ("table", "markdown", "latex", "csv"):
         assert "5.9" in cli("table", folder, "--format", format).stdout
-    assert "± 5.9" in (folder / "report.html").read_text()
+    assert "±5.9" in (folder / "report.html").read_text()

@@ -95,7 +95,7 @@ def test_run_prints_tables_in_which_data_stays_text(cli, captionqa, serve, tmp_p
         *("--metadata", '{"tellback": {"prompt": "short"}}', "--verbose"),
     )
     assert done.returncode == 0, done.stderr
-    assert "scripted    100.0 ± 0.0" in done.stdout
+    assert "scripted    100.0 ± 36.1" in done.stdout
     assert "[/bold]\ufffd[2J" in done.stdout
     assert "captionqa_caption: 0 of 3 replies" in done.stderr
     assert captioner.seen[0].text == "Write a very short caption for the given image."

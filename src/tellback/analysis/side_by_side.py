@@ -62,15 +62,15 @@ def side_by_side(runs: Sequence[TaskRun], *, allow_different: bool) -> list[Task
 
 
 def _share_failed_tests(runs: Sequence[TaskRun]) -> list[TaskRun]:
-    """A reader is tested only in the runs whose replies call for it. What it fails there, it
-    cannot do in the others either."""
+    """A reader is tested only in the runs whose replies call for it. If it proves lenient
+    there, it is lenient in the others too."""
 
     def identify_readers(run: TaskRun) -> tuple[object, ...]:
         return run.task, run.record.reader_name, run.record.provenance.reader
 
     reasons: dict[object, dict[str, str]] = defaultdict(dict)
     for run in runs:
-        reasons[identify_readers(run)] |= run.scored.withheld
+        reasons[identify_readers(run)] |= run.scored.withheld_for_leniency
     shared = []
     for run in runs:
         failed = reasons[identify_readers(run)]

@@ -24,6 +24,9 @@ class ReaderTest:
     fault: str  # a clause for the verdict, with the share that `{failed}`
     task: str | None = None  # another of the reader's tasks, in place of the audited one
     metrics: Sequence[str] = ()  # those that a run withholds if the reader fails
+    # A failure shows that the reader accepts what is false. No other run's replies can disprove
+    # that, so the metrics are withheld from every run beside this one too.
+    finds_leniency: bool = False
 
     def measure(self, scored: Scored) -> float | None:
         """Returns the share of the scored documents that pass."""
@@ -39,12 +42,11 @@ def check_reader(stage: Stage, scored: Scored, ask: Callable[[Stage], Scored]) -
     """Runs the tests that the task's hook `reader_checks` chooses for these replies. Returns the
     result without the metrics whose tests the reader fails."""
     choose_tests = stage.task.config.get("reader_checks")
-    reasons = dict(scored.withheld)
     for test in choose_tests(scored) if choose_tests else []:
         test_stage = stage.with_documents(stage.task, map(dict, test.docs), "reader_checks")
         passed = test.measure(ask(replace(test_stage, keeps_empty=True)))
         if passed is not None and passed < _LEAST_PASSED:
             reason = f"the {stage.task.answered_by} fails a test: {test.describe_fault(passed)}"
-            for metric in test.metrics:
-                reasons.setdefault(metric, reason)
-    return scored if reasons == scored.withheld else scored.withhold(reasons)
+            reasons = dict.fromkeys(test.metrics, reason)
+            scored = scored.withhold(reasons, is_lenient=test.finds_leniency)
+    return scored

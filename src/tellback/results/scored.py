@@ -73,12 +73,24 @@ class Scored:
     def withheld(self) -> Mapping[str, str]:
         """Why each metric is withheld whose test the reader failed. The documents record this, so
         that it holds wherever their replies are scored again."""
+        return self._read_reasons("withheld")
+
+    @property
+    def withheld_for_leniency(self) -> Mapping[str, str]:
+        """Those of them that hold for any run with this reader."""
+        return self._read_reasons("withheld_for_leniency")
+
+    def _read_reasons(self, key: str) -> Mapping[str, str]:
         stamp = self.docs[0].get("tellback", {}) if self.docs else {}
-        reasons: Mapping[str, str] = stamp.get("withheld", {})
+        reasons: Mapping[str, str] = stamp.get(key, {})
         return reasons
 
-    def withhold(self, reasons: Mapping[str, str]) -> "Scored":
-        docs = [doc | {"tellback": doc["tellback"] | {"withheld": reasons}} for doc in self.docs]
+    def withhold(self, reasons: Mapping[str, str], *, is_lenient: bool = False) -> "Scored":
+        """Returns the same replies without these metrics. A metric keeps its first reason."""
+        added = {"withheld": {**reasons, **self.withheld}}
+        if is_lenient:
+            added["withheld_for_leniency"] = {**reasons, **self.withheld_for_leniency}
+        docs = [doc | {"tellback": doc["tellback"] | added} for doc in self.docs]
         return Scored(self.task, docs, self.replies, self.media, self.usage)
 
     @cached_property

@@ -136,7 +136,7 @@ class TaskRun:
     def withhold(self, reasons: Mapping[str, str]) -> "TaskRun":
         """Returns the same result without these metrics, whose test its reader has failed."""
         run = self.shown(None, [])
-        run._scored, run.whole = self.scored.withhold({**reasons, **self.scored.withheld}), run
+        run._scored, run.whole = self.scored.withhold(reasons), run
         return run
 
     def by_metric(self, metric: str, filter_name: str) -> "TaskRun":
