@@ -3,6 +3,7 @@
 import hashlib
 import os
 import posixpath
+import re
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -92,14 +93,15 @@ def check_join(given: Mapping[str, Content], known: Mapping[str, Content], sourc
 def _find_other_media(
     given: Mapping[str, Content], known: Mapping[str, Content]
 ) -> list[tuple[str, str, str]]:
-    """The two files may keep the media in different folders, and in different formats."""
+    """Returns each id whose media differ between the two files, with both spellings. Another
+    folder or another suffix is no difference, unless it names another item."""
     theirs, ours = _shorten_names(given), _shorten_names(known)
     in_the_data = set(ours.values())
     return [
         (name, ", ".join(given[name].media), ", ".join(known[name].media))
         for name, paths in theirs.items()
         if name in ours and paths != ours[name]
-        if paths in in_the_data or _list_stems(paths) != _list_stems(ours[name])
+        if paths in in_the_data or _drop_folders(paths) != _drop_folders(ours[name])
     ]
 
 
@@ -120,17 +122,17 @@ def _shorten_names(contents: Mapping[str, Content]) -> dict[str, tuple[str, ...]
 def _drop_suffix(path: str) -> str:
     """The ".5" of "guidance_7.5" is no suffix."""
     stem, suffix = posixpath.splitext(path)
-    return stem if suffix[1:2].isalpha() else path
+    return stem if re.fullmatch(r"\.\d?[A-Za-z]\w{1,3}", suffix) else path
 
 
-def _list_stems(paths: Iterable[str]) -> list[str]:
+def _drop_folders(paths: Iterable[str]) -> list[str]:
     return [PurePosixPath(path).name for path in paths]
 
 
 def _find_other_texts(
     given: Mapping[str, Content], known: Mapping[str, Content]
 ) -> list[tuple[str, str, str]]:
-    """Another tool may have reworded a text, so only the text of another item is a conflict."""
+    """Returns each id that has another item's text. Any other text may only have been reworded."""
     theirs = {name: " ".join(content.text.split()) for name, content in given.items()}
     ours = {name: " ".join(content.text.split()) for name, content in known.items()}
     in_the_data = set(ours.values()) - {""}

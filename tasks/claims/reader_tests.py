@@ -100,23 +100,23 @@ def choose_checker_tests(scored: Scored) -> list[ReaderTest]:
 
 
 def choose_list_tests(scored: Scored) -> list[ReaderTest]:
-    """Repeats on tellback's own captions each test that many of the lists fail. The captions, such
-    as refusals, may be to blame."""
+    """Repeats on tellback's own captions each test that many of the lists fail. That shows whether
+    the reader is at fault, or the captions, as refusals would be."""
     listed = {doc["id"] for doc in scored.docs if doc["inputs"]["caption"].strip()}
     if not (finished := listed - scored.unfinished.found.keys()):
         return []
     captions = map(" ".join, circular_shifts(_CONTRADICTED))
     docs = [_build_item(f"list{number}", caption) for number, caption in enumerate(captions)]
-    own = scored.on(finished)
+    lists = scored.on(finished)
     return [
         test
         for test in _build_list_tests(docs)
-        if (passed := test.measure(own)) is not None and 1 - passed > _MOST_FAULTY_LISTS
+        if (passed := test.measure(lists)) is not None and 1 - passed > _MOST_FAULTY_LISTS
     ]
 
 
 def _list_forms(docs: Sequence[Doc]) -> list[bool]:
-    """Whether the claims are questions: one value, or both."""
+    """Returns False if there are statements among the claims, and True if there are questions."""
     return sorted({"is_question" in doc for doc in docs})
 
 
@@ -186,17 +186,17 @@ def _build_list_tests(docs: Sequence[Doc]) -> list[ReaderTest]:
     ]
 
 
-def _holds_half(text: str, of: str) -> bool:
+def _has_half_the_words(text: str, of: str) -> bool:
     return 2 * len(vocabulary(text) & vocabulary(of)) >= len(vocabulary(of))
 
 
 def _is_complete(doc: Doc, listed: str | None) -> bool:
-    return _holds_half(" ".join(claims_in(listed or "")), of=doc["inputs"]["caption"])
+    return _has_half_the_words(" ".join(claims_in(listed or "")), of=doc["inputs"]["caption"])
 
 
 def _is_faithful(doc: Doc, listed: str | None) -> bool | None:
     claims = " ".join(claims_in(listed or ""))
-    return _holds_half(doc["inputs"]["caption"], of=claims) if claims else None
+    return _has_half_the_words(doc["inputs"]["caption"], of=claims) if claims else None
 
 
 def _is_divided(doc: Doc, listed: str | None) -> bool:

@@ -27,8 +27,10 @@ def choose_key(table: RatingsTable, options: RatingsOptions) -> list[str]:
     by_content = _choose_content_key(table, image, options)
     if named and by_content and _only_numbers_rows(table, named, by_content, options):
         # The user's own choice stands, unless the raters show that the rows are of one item.
-        is_one_item = rater and all_unique(joined(row, [*by_content, rater]) for row in table.rows)
-        return by_content if is_one_item or not options.id else named
+        each_rater_rates_once = rater and all_unique(
+            joined(row, [*by_content, rater]) for row in table.rows
+        )
+        return by_content if each_rater_rates_once or not options.id else named
     if rater and not (named or by_content):
         table.check("id", ["id"], "With several raters, name the items with --option id=COLUMN.")
     return named or by_content
@@ -54,7 +56,7 @@ def unify_spellings(table: RatingsTable, options: RatingsOptions) -> None:
 def _choose_content_key(
     table: RatingsTable, image: str | None, options: RatingsOptions
 ) -> list[str]:
-    """The image, with whichever of its prompt and its reference it has several."""
+    """Returns the image column, plus the prompt or the reference if an image has several."""
     if not (image and all(_is_a_name(row, image) for row in table.rows)):
         return []
     key = [image]
@@ -141,6 +143,7 @@ def join_scores(scores: RatingsTable, items: Items, key: Sequence[str]) -> Items
     # Its column `id` has the items' ids, or those that the rows have in the data.
     by_id = scores.by_item(["id"])
     of_rows = {row.label("id", ""): name for name, rows in items.items() for row in rows}
-    if by_id.keys() <= items.keys() or not by_id.keys() <= of_rows.keys():
+    has_row_ids = by_id.keys() <= of_rows.keys() and not by_id.keys() <= items.keys()
+    if not has_row_ids:
         return by_id
     return dict(map_reduce(scores.rows, lambda row: of_rows[row.label("id")]))

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 from more_itertools import map_reduce
 
 from tellback.tasks.ratings.options import RatingsOptions
@@ -40,7 +41,7 @@ def _compare_raters(
     tops = {name: max(map(abs, own)) for name, own in ratings.items() if len(set(own)) > 1}
     if not tops:
         return
-    widest = max(tops, key=tops.__getitem__)
+    widest = max(tops, key=lambda name: np.quantile(np.abs(ratings[name]), 1 - _LEAST_SHARE_ABOVE))
     evidence = _EVIDENCE_AGAINST_THE_OPTION if options.scale else _EVIDENCE
     for name, top in tops.items():
         count, ratio = len(ratings[name]), tops[widest] / top

@@ -152,9 +152,10 @@ SOUND = {
         (capped(8192), CHINESE * 800),
         (halved(4096), TILE * 700),
         (without_blocks(2048), TILE * 500),
+        (lambda seen: whole(seen) if whole(seen) <= 2048 else 60, TILE * 400),
         (halved(2048), "7" * 2100),  # which has fewer bytes than a caption that fits
     ],
-    ids=["cap", "non-Latin", "half", "blocks", "dense"],
+    ids=["cap", "non-Latin", "half", "blocks", "lines", "dense"],
 )
 def test_one_truncated_prompt_stops_the_run(counting, read, count, long_caption):
     captions = [TILE * 5] * 4 + [TILE * 250, long_caption]
@@ -298,6 +299,16 @@ def test_the_model_that_answers_is_checked_and_recorded(
         return
     read(server, more=f",model={asked}")
     assert entry_of(tmp_path / "run", "captionqa")["model"]["revisions"]["answered_as"] == answered
+
+
+@pytest.mark.parametrize("names", [["step-2", "step-1"], ["step-1", "step-2"]])
+def test_one_model_does_not_answer_for_two_rows(serve, write_set, names):
+    server = serve(lambda _: answer("A square.", model="step-1"))
+    server.listed = {"id": "step-1"}
+    given = {"model": SERVED, "model_args": [f"{server.args},model={name}" for name in names]}
+    swept = tellback.run("captionqa", data=write_set()["data"], reader=ScriptedLM(), **given)
+    assert list(swept["failed"]) == ["step-2"]
+    assert "does not list step-2" in swept["failed"]["step-2"]
 
 
 def test_an_alias_that_has_moved_to_another_model_is_refused(serve, read):

@@ -65,6 +65,14 @@ def test_other_weights_under_the_same_name_are_refused(caption, serve, tmp_path,
     assert all("boat" in text for text in replies_of(caption(server, ",revision=new")).values())
 
 
+def test_a_long_opening_that_all_captions_share_hides_no_change(caption, serve):
+    opening = "The image shows a quiet street in soft daylight. " * 4
+    caption(server := serve(lambda seen: opening + saying("kite")(seen)))
+    server.script = lambda seen: opening + saying("boat")(seen)
+    with pytest.raises(tellback.InputError, match=r"no longer the one.*boat.*kite"):
+        caption(server)
+
+
 def test_a_reader_with_other_weights_is_refused(captionqa, serve, cli, tmp_path):
     server = serve(lambda _: "A")
     command = ("run", "captionqa", "--data", captionqa, "--captions", captionqa / "captions.json")

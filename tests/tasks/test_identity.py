@@ -266,3 +266,12 @@ def test_raters_on_two_scales_are_refused(tmp_path, rescale, options, is_refused
                 score(tmp_path, rows, **layout, **options)
         else:
             assert score(tmp_path, rows, **layout, **options)["spearman"] == 1
+
+
+def test_one_mistyped_rating_does_not_hide_two_scales(tmp_path):
+    rows = [
+        {"a": 1 + n % 5, "b": 2 + 2 * (n % 5), "c": 1 + n % 5 if n else 44, "j": n}
+        for n in range(30)
+    ]
+    with pytest.raises(InputError, match="b rates from 2 to 10, and a rates from 1 to 5"):
+        score(tmp_path, rows, raters="a,b,c")

@@ -3,6 +3,8 @@
 import re
 from functools import cache
 
+from more_itertools import last
+
 from tellback.utils.answers.cleaning import cleaned
 from tellback.utils.numbers import read_number
 
@@ -16,6 +18,14 @@ _FIRST_OF_A_LIST = re.compile(r"[\s*(]*1(?:[.):](?![0-9])|\** - )")
 _LIST_NUMBER = re.compile(
     r"(?:^|(?<=[.!?] ))[ *(]*[1-9](?:[.):]|\** -)\** *(?=\**[^\W\d])", re.MULTILINE
 )
+# A rating that has its own label, and ends its line or its sentence. "Sharpness score:" is none.
+_LABELLED = re.compile(
+    r"(?i:^|(?<=[.!?,] ))\**(?i:(?:overall|final)(?: rating| score)?|rating)\**:[* ]*"
+    r"(\d+(?:\.\d+)?)\**(?=\.? *$|\. +[A-Z])",
+    re.MULTILINE,
+)
+_REVISES = re.compile(r"answer|boxed|wait|actually|instead|rather|rating|final|overall", re.I)
+_NO_RATING = re.compile(r"\b\d[DK]\b|(?<=\bnot a )\d(?:/\d+)?")  # as in "3D" and "not a 5"
 
 
 @cache
@@ -30,7 +40,12 @@ def _count(highest: int) -> re.Pattern[str]:
 
 def read_rating(reply: str, lowest: int, highest: int) -> float | None:
     """A rating that is off the scale, or out of another top than this scale's, gives None."""
-    text = cleaned(reply)
+    text = _NO_RATING.sub("such", cleaned(reply))
+    labelled = last(_LABELLED.finditer(text), None)
+    if labelled and not _REVISES.search(text, labelled.end()):
+        is_cut = getattr(reply, "cut_off", False) and labelled.end() + 1 >= len(text)
+        if not is_cut:
+            return float(labelled[1]) if lowest <= float(labelled[1]) <= highest else None
     if not _FIRST_OF_A_LIST.match(text):
         return _read_number_on_scale(text, lowest, highest)
     # A `Reply` knows whether it was cut off. If so, its rating may have been still to come.

@@ -42,7 +42,11 @@ class MediaItem:
         return f"{row_id}/{self._counts[row_id] - 1}"
 
     def build_identity(self, question_id: str | None = None) -> Doc:
-        """Returns the fields that tie a document to this item, or to one of its questions."""
+        """Returns the fields that tie a document to this item, or to one of its questions.
+
+        `cluster` groups the errors, `caption_id` finds the caption, and `media_id` is what
+        `--limit` counts. `row_ids` finds captions that are given by the ids of the rows.
+        """
         fields: Doc = {"cluster": self.cluster}
         if self.cluster != self.id:
             fields |= {"caption_id": self.id, "media_id": self.cluster}
@@ -67,27 +71,35 @@ def note_shared_media(items: Collection[MediaItem]) -> list[Note]:
 
 
 def group_rows(
-    rows: Iterable[Row], columns: Sequence[str], locate: Locate, find_file: FindFile, listed: str
+    rows: Iterable[Row],
+    columns: Sequence[str],
+    locate: Locate,
+    find_file: FindFile,
+    list_column: str,
 ) -> Iterator[tuple[MediaItem, str, Row]]:
     """Yields each row with its item and its own id. `columns` may hold the media.
 
-    Rows about the same image or clip are one item, whatever their ids. Only a row that has the
-    column `listed` is a whole item by itself, and then shares a cluster with the others.
+    Rows about the same image or clip are one item, whatever their ids. A row with a list of
+    questions in `list_column` stands alone as an item, but shares a cluster with the others.
     """
-    media_rows = _read_media(rows, columns, locate, listed)
+    media_rows = _read_media(rows, columns, locate, list_column)
     firsts = _find_first_rows(media_rows)
     image_names = _name_images(firsts, find_file)
-    whole = {entry.id for entry in media_rows if entry.row.has(listed)}
+    standalone = {entry.id for entry in media_rows if entry.row.has(list_column)}
     items: dict[str, MediaItem] = {}
     for entry in media_rows:
         first, cluster = firsts[entry.id], image_names[entry.id]
-        name = entry.id if entry.id in whole else cluster
+        name = entry.id if entry.id in standalone else cluster
         if name not in items:
-            kept = {key: value for key, value in entry.row.fields.items() if key != listed}
+            kept = {key: value for key, value in entry.row.fields.items() if key != list_column}
             items[name] = MediaItem(name, first.media, Row(entry.row.where, kept), cluster)
         items[name].row_ids.setdefault(entry.id, Content(first.typed))
     for entry in media_rows:
-        yield items[entry.id if entry.id in whole else image_names[entry.id]], entry.id, entry.row
+        yield (
+            items[entry.id if entry.id in standalone else image_names[entry.id]],
+            entry.id,
+            entry.row,
+        )
 
 
 @dataclass
@@ -101,9 +113,9 @@ class _MediaRow:
 
 
 def _read_media(
-    rows: Iterable[Row], columns: Sequence[str], locate: Locate, listed: str
+    rows: Iterable[Row], columns: Sequence[str], locate: Locate, list_column: str
 ) -> list[_MediaRow]:
-    """A row without an id is named after its media."""
+    """Gives each row its media and its id. A row without an id is named after its media."""
     media_rows = [_take_media(row, columns, locate) for row in rows]
     # VLMEvalKit gives an image in one row, and in the others the index of that row.
     indexed = (entry for entry in media_rows if entry.row.has("index") and not entry.typed)
@@ -125,7 +137,7 @@ def _read_media(
                 f"has nothing under '{wanted}' or 'id' (found: {first_few(row.fields, 8)}). "
                 f"Name the {wanted} on every row, without merged cells."
             )
-        if entry.id in seen and row.has(listed):
+        if entry.id in seen and row.has(list_column):
             raise row.error(f"duplicate id {entry.id}. Give each item its own id.")
         seen.add(entry.id)
     return media_rows
@@ -156,8 +168,8 @@ def _find_first_rows(media_rows: Iterable[_MediaRow]) -> dict[str, _MediaRow]:
 
 
 def _name_images(firsts: Mapping[str, _MediaRow], find_file: FindFile) -> dict[str, str]:
-    """Returns the name of each id's image or clip. That is its first id, unless the ids are not
-    those of images at all. It is then named as it would be without them."""
+    """Returns the name of each id's image or clip. That is its first id. But if any two ids
+    have the same path, the ids only name rows, and every image is named by its path."""
     all_media = dict.fromkeys(flatten(entry.media for entry in firsts.values()))
     originals = find_originals({name: file for name in all_media if (file := find_file(name))})
 

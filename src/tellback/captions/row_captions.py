@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from more_itertools import unique_everseen
+from more_itertools import flatten, unique_everseen
 
 from tellback.tasks.documents import Doc, Sample, caption_id
 
@@ -19,7 +19,8 @@ def assign_row_captions(
     for doc in all_docs:
         row_ids.setdefault(caption_id(doc), []).extend(doc.get("row_ids", ()))
     given = {sample.doc["id"]: sample for sample in captions}
-    if not any(row in given and row not in row_ids for rows in row_ids.values() for row in rows):
+    only_of_rows = set(flatten(row_ids.values())) - row_ids.keys()
+    if only_of_rows.isdisjoint(given):  # the captions are keyed by image
         return docs, captions
     keys = {image: _choose_keys(image, rows or [image], given) for image, rows in row_ids.items()}
     renamed = {

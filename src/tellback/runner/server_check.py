@@ -46,6 +46,14 @@ _SHARE_THAT_MAY_DIFFER = 0.25
 _MEANS_MAY_DIFFER_BY = 0.05  # in points of the scale, through the same rounding
 
 
+def note_shared_servers(specs: Sequence[ModelSpec]) -> None:
+    """Tells each of a sweep's models which other names its server is asked for."""
+    served = [spec for spec in specs if spec.args.get("base_url")]
+    for spec in served:
+        beside = (other for other in served if other.args["base_url"] == spec.args["base_url"])
+        spec.server.other_names = {other.name for other in beside} - {spec.name}
+
+
 def check_folder(model: ModelHandle, *, is_needed: bool) -> None:
     """Compares the server with its saved results in the whole folder, once for each command.
 
@@ -165,8 +173,15 @@ def _compare(
 ) -> bool:
     """Asks a few stored requests again, and more of them only if a reply differs. Raises if the
     model is another, and returns False if it gave no reply."""
+    # An opening that all replies share, such as "The image shows", tells no model from another.
+    length = ilen(longest_common_prefix(map(_join_text, stored.values()))) + _BEGINNING
+    stored = _cut_replies(stored, length)
+
+    def ask_and_cut(keys: Sequence[str]) -> dict[str, Reply]:
+        return _cut_replies(ask_again(keys), length)
+
     keys = _most_telling(stored)
-    fresh = {key: [reply] for key, reply in ask_again(keys[:first_tried]).items()}
+    fresh = {key: [reply] for key, reply in ask_and_cut(keys[:first_tried]).items()}
     _compare_names(spec, list(stored.values()), list(flatten(fresh.values())))
 
     def differing() -> list[str]:
@@ -174,14 +189,14 @@ def _compare(
 
     if not differing():
         return bool(fresh)
-    fresh |= {key: [reply] for key, reply in ask_again(keys[first_tried:]).items()}
+    fresh |= {key: [reply] for key, reply in ask_and_cut(keys[first_tried:]).items()}
     enough = min(len(fresh), max(2, ceil(_SHARE_THAT_MAY_DIFFER * len(fresh))))
     tries = min(_MOST_TRIES, _MOST_REQUESTS // len(fresh))
     for _ in range(tries - 1):
         if len(differing()) < enough:
             return True
         # Those that matched are asked too, since they show how much the server varies by itself.
-        fresh = {key: [*fresh[key], reply] for key, reply in ask_again(list(fresh)).items()}
+        fresh = {key: [*fresh[key], reply] for key, reply in ask_and_cut(list(fresh)).items()}
         if len(fresh) < enough:
             return False
     changed = differing()
@@ -216,23 +231,28 @@ def _most_telling(stored: Mapping[str, Reply]) -> list[str]:
     """Requests from all over the stage, and first those whose replies differ from each other."""
     keys = list(stored)
     spread = list(flatten(distribute(max(1, len(keys) // _MOST_TRIED), keys)))
-    varied = list(unique_everseen(spread[: 4 * _MOST_TRIED], lambda key: _beginning(stored[key])))
+    varied = list(unique_everseen(spread[: 4 * _MOST_TRIED], lambda key: stored[key].text))
     return list(unique_everseen([*varied, *spread]))[:_MOST_TRIED]
 
 
-def _beginning(reply: Reply) -> str:
-    return " ".join(f"{reply.reasoning} {reply}".split())[:_BEGINNING]
+def _join_text(reply: Reply) -> str:
+    return " ".join(f"{reply.reasoning} {reply}".split())
+
+
+def _cut_replies(replies: Mapping[str, Reply], length: int) -> dict[str, Reply]:
+    """Keeps only the beginnings, since long replies drift apart even on an unchanged server."""
+    return {key: r.but(_join_text(r)[:length], reasoning="") for key, r in replies.items()}
 
 
 def _describe(reply: Reply) -> str:
     mean = "" if reply.mean is None else f"(mean {reply.mean:.2f}) "
-    return mean + _beginning(reply)
+    return mean + reply.text[-_BEGINNING:]
 
 
 def _are_alike(stored: Reply, fresh: Reply) -> bool:
     if stored.mean is not None and fresh.mean is not None:
         return abs(stored.mean - fresh.mean) <= _MEANS_MAY_DIFFER_BY
-    return _beginning(stored) == _beginning(fresh)
+    return stored.text == fresh.text
 
 
 def _chance_of_standing_apart(requests: Iterable[Sequence[Reply]]) -> Fraction:
@@ -253,7 +273,7 @@ def _oddness(replies: Sequence[Reply]) -> list[int]:
     if len(means) == len(replies):
         distances = [sum(abs(mean - other) for other in means) for mean in means]
         return [sum(theirs < its for theirs in distances) for its in distances]
-    texts = [f"{_beginning(reply)}\0" for reply in replies]
+    texts = [f"{reply.text}\0" for reply in replies]
     shared = [
         sum(ilen(longest_common_prefix([text, other])) for other in texts) - len(text)
         for text in texts

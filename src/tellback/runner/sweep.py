@@ -28,6 +28,7 @@ from tellback.runner.plan import Plan
 from tellback.runner.progress import Progress
 from tellback.runner.race import Race
 from tellback.runner.result import Result, Sweep, add_table, forget_files
+from tellback.runner.server_check import note_shared_servers
 from tellback.runner.wandb_log import WandbLog
 from tellback.tasks.definition import ROLES
 from tellback.utils.errors import RunError, TellbackError
@@ -78,6 +79,7 @@ def sweep(
     settings, failed = plans[0][1].settings, dict[str, str]()
     path, config = settings.folder, config_text(settings, [checkpoint for checkpoint, _ in plans])
     worker, progress, agenda = worker or LocalWorker(), Progress(), Agenda(is_race=settings.race)
+    note_shared_servers([checkpoint.spec for checkpoint, _ in plans if checkpoint.spec])
     with ExitStack() as stack:
         root = path or Path(stack.enter_context(TemporaryDirectory()))
         entrants, folders, runs = dict[str, Answering](), {}, dict[str, Execution]()

@@ -10,6 +10,7 @@ from support.rated import read_table, redness, write_photos, write_table
 from support.server import Raw, completion, rejection
 from support.thinker import rating_model
 from tellback import InputError, RunError
+from tellback.utils.answers.ratings import read_rating
 
 USUAL = {"human": "mos", "scale": "1-5", "rubric": "alignment"}
 MEANS, READ = "mean_ratings", "read_ratings"
@@ -294,3 +295,21 @@ def test_smolvlm_rates_photographs_higher_with_their_own_prompts(reference_data,
     )
     assert result["metrics"]["kendall,flexible"] == pytest.approx((4 / 6) ** 0.5)
     assert MEANS in kinds(result)
+
+
+@pytest.mark.parametrize(
+    ("reply", "rating"),
+    [
+        ("Overall: 4\nSharpness score: 2", 4),
+        ("Rating: 1. A perfect score is 5.", 1),
+        ("Rating: 1. There are 2 flaws.", 1),
+        ("Rating: 3. Wait, final rating: 4", 4),
+        ("1. Crisp 3D render.", 1),
+        ("1. It is not a 5/5.", 1),
+        ("3D render, 4", 4),
+        ("3D render of a cat.", None),
+        ("Rating: 7", None),
+    ],
+)
+def test_another_digit_is_not_taken_for_the_rating(reply, rating):
+    assert read_rating(reply, 1, 5) == rating

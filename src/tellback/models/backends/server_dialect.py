@@ -146,6 +146,7 @@ class ServerHistory:
     )
     most_in_flight: int | None = None  # after requests have failed together
     answered_as: str | None = None  # the model that its first response named
+    other_names: set[str] = field(default_factory=set)  # that a sweep asks the same server for
     coverage: dict[str, Coverage] = field(default_factory=dict)  # for text, images and video
     is_folder_checked: bool = False  # against the saved results of the whole folder
     checked_files: set[Path] = field(default_factory=set)  # of replies, which a check has covered

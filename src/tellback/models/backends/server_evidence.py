@@ -14,7 +14,7 @@ from tellback.models.backends.server_probes import SMALLEST_CONTEXT, TOLERANCE, 
 from tellback.models.prompt import RenderedRequest, list_modalities
 from tellback.models.reply import Reply
 from tellback.models.video import is_native
-from tellback.utils.errors import InputError
+from tellback.utils.errors import InputError, first_few
 
 _LETTERS = string.ascii_letters.encode()
 
@@ -26,6 +26,12 @@ class ServerFaultError(InputError):
 def check_model_name(answered: str, asked: str, listing: Listing, history: ServerHistory) -> None:
     """Raises if the response names another listed model than was asked for, or answered before."""
     history.answered_as = history.answered_as or answered
+    if listing.must_be_another_model(asked, answered, history.other_names):
+        raise ServerFaultError(
+            f"The server does not list {asked}, and answered for it with {answered}, which would "
+            f"also answer for {first_few(sorted(history.other_names))} in this sweep. Serve each "
+            "checkpoint under its own name, or leave this one out."
+        )
     for expected in (asked, history.answered_as):
         if listing.are_different_models(expected, answered):
             raise ServerFaultError(

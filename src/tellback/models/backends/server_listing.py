@@ -1,6 +1,7 @@
 """A server's list of models: what it says of the weights, and which names mean the same model."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Self
 
@@ -66,6 +67,13 @@ class Listing:
         )
         is_listed_alias = first.id in (second.aliases or []) or second.id in (first.aliases or [])
         return not (has_same_files or is_listed_alias or _is_version_of(asked, answered))
+
+    def must_be_another_model(self, asked: str, answered: str, others: Collection[str]) -> bool:
+        """A name that is not listed may be an alias, but not of a model that one of the sweep's
+        `others` names, or of the only model that they could all reach."""
+        if not others or self._find(asked) or not self._find(answered):
+            return False
+        return answered in others or len(self.models) == 1
 
     def _find(self, name: str) -> ListedModel | None:
         by_id = (model for model in self.models if model.id in (name, f"{name}:latest"))

@@ -26,6 +26,8 @@ _LEAST_IMAGE_TOKENS = 10
 # Some models use fewer tiles for each image when there are more images. That saves at least this.
 _LEAST_TILE_TOKENS = 64
 _ORDINARY_SIDE = 224  # pixels; a smaller image may cost almost no tokens
+_MOST_CHARACTERS_IN_A_TOKEN = 12  # on average; English has about 4
+_EXCERPT = 256  # characters, which fit into any context
 _PADDING_WORD, _LEAST_PADDING = " more", 32
 _COLOUR_QUESTION, _COLOUR_TOKENS = "What colour is this image? Answer in one word.", 16
 _SWATCH_SIZE = (448, 448)
@@ -102,6 +104,8 @@ class Prober:
         whole = self._count(prompt)
         if whole is None:
             return Measurement()
+        if self._counts_far_too_few(prompt, whole):
+            return Measurement(whole, whole, is_truncated=True)
         capacity = whole
         if whole >= SMALLEST_CONTEXT:
             padding = _PADDING_WORD * max(_LEAST_PADDING, whole // 4)
@@ -126,6 +130,15 @@ class Prober:
         longer = ChatPrompt(_PADDING_WORD * _LEAST_PADDING)
         added = self._count_added(longer, self._count(ChatPrompt()))
         return added is not None and added <= 0
+
+    def _counts_far_too_few(self, prompt: ChatPrompt, whole: int) -> bool:
+        """Catches a server that drops whole lines or messages, which can leave very little."""
+        length = len(prompt.text)
+        if length < max(_MOST_CHARACTERS_IN_A_TOKEN * whole, 2 * _EXCERPT):
+            return False
+        excerpt = ChatPrompt(prompt.text[(length - _EXCERPT) // 2 :][:_EXCERPT])
+        tokens = self._count_added(excerpt, self._count(ChatPrompt())) or 0
+        return tokens * length / _EXCERPT > 2 * whole
 
     def _halves_count_more(self, prompt: ChatPrompt, whole: int) -> bool:
         """Catches a server that cuts out a block of text, so that its count has no fixed cap."""
@@ -180,7 +193,7 @@ class Prober:
         if ordinary_cost is None:
             return False
         if ordinary_cost >= _LEAST_IMAGE_TOKENS:
-            return not tiny_sizes
+            return not tiny_sizes  # images of ordinary size cost tokens, so these were dropped
         return not self._ignores_text() and self._is_colour_blind()
 
     def _is_colour_blind(self) -> bool:
