@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from posixpath import normpath
+from unicodedata import normalize
 
 from more_itertools import all_equal, all_unique, map_reduce
 
@@ -42,15 +43,24 @@ def _find_image_column(table: RatingsTable, options: RatingsOptions) -> str | No
 
 
 def unify_spellings(table: RatingsTable, options: RatingsOptions) -> None:
-    """Spells each image's path in every row as its first row does."""
-    if (column := _find_image_column(table, options)) is None:
-        return
-    spellings: dict[str, str] = {}
-    for row in table.rows:
-        if isinstance(path := row.fields.get(column), str) and not is_embedded(path):
-            row.fields[column] = spellings.setdefault(
-                normpath(path.strip().replace("\\", "/")), path
-            )
+    """Spells each image's path and each prompt in every row as its first row does."""
+    normalisers = {
+        _find_image_column(table, options): _normalise_path,
+        table.column("prompt", options.prompt): _normalise_text,
+    }
+    for column, normalise in normalisers.items():
+        spellings: dict[str, str] = {}
+        for row in table.rows:
+            if column and isinstance(text := row.fields.get(column), str):
+                row.fields[column] = spellings.setdefault(normalise(text), text)
+
+
+def _normalise_path(path: str) -> str:
+    return path if is_embedded(path) else normpath(path.strip().replace("\\", "/"))
+
+
+def _normalise_text(text: str) -> str:
+    return collapse_spaces(normalize("NFC", text))
 
 
 def _choose_content_key(

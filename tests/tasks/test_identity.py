@@ -203,6 +203,8 @@ def test_a_row_for_each_rater_is_one_item_whatever_its_id(tmp_path, options):
     expected = pytest.approx(spearmanr(means, range(30))[0])
     assert score(tmp_path, rows, **options)["spearman"] == expected
     respelt = [row | {"image": "./" * row["rater"] + row["image"]} for row in rows]
+    spaces = [" ", "\N{NO-BREAK SPACE}", "  "]
+    respelt = [row | {"prompt": f"A{spaces[row['rater']]}cat"} for row in respelt]
     assert score(tmp_path, respelt, **options)["spearman"] == expected
     by_row = [{"id": row["id"], "j": row["j"]} for row in rows]
     assert score(tmp_path, rows, by_row, **options)["spearman"] == expected
