@@ -32,6 +32,9 @@ _FROM_THE_MEAN = NoteKind(
 _UNSEEN_LEVELS = NoteKind(
     "unseen_levels", "Train lacks the {covariate} {ids}, which therefore has no effect."
 )
+# Cross-validated fits turn a chance correlation of either sign into a lead, which makes two tests.
+# In simulations, it takes three to keep such leads below 2.5%.
+_CROSS_VALIDATED_TESTS = 3
 _RANKING = stats.Estimator(replace(stats.spearman, if_constant=0.0))
 
 
@@ -109,8 +112,8 @@ class Evaluation:
         (control, clusters), (system, _) = self._scored(CONTROL), self._scored(SYSTEM)
         both = list(zip(_errors(control), _errors(system), strict=True))
         mae = intervals.difference(stats.MEAN, both, clusters, self.items.dimensions.largest_error)
-        # In a cross-validation the fits turn a chance correlation of either sign into a lead.
-        tests, pairs = 2 if self.is_cross_validated else 1, list(zip(control, system, strict=True))
+        tests = _CROSS_VALIDATED_TESTS if self.is_cross_validated else 1
+        pairs = list(zip(control, system, strict=True))
         lead = intervals.difference(_RANKING, pairs, clusters, 2, tests)
         # By chance a control can rank worse than a constant, and beating that shows nothing.
         is_better = lead.is_clear and (lead.value or 0) > 0
