@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Sequence
+from functools import lru_cache
 
 from rapidfuzz.distance import Levenshtein
 
@@ -61,6 +62,7 @@ def grade(reply: str, _: Doc) -> str | None:
     return _GRADES.read(reply)
 
 
+@lru_cache(maxsize=1024)  # marking one answer normalises it several times
 def normalised(text: str) -> str:
     """In lower case, without articles and punctuation, and with numbers in digits."""
     text = re.sub(r"['’]|(?<=\d),(?=\d{3}\b)", "", unicodedata.normalize("NFKC", text).casefold())
@@ -108,6 +110,7 @@ def number_in(truth: str) -> float | None:
     return first.value if first and (first.start, first.end) == (0, len(bare)) else None
 
 
+@lru_cache(maxsize=2**17)  # a run marks each answer in both of its stages
 def match_answer(given: str, truth: str, question: str, tolerance: float | None) -> bool | None:
     """Returns whether the answer is right, or None if only its meaning could tell."""
     signs = _find_currencies(given), _find_currencies(truth)
