@@ -44,7 +44,8 @@ class Documents(list[Doc]):
         return in_proportion({**firsts, **self.domains}, self.seed)
 
     def sample(self, count: int | None = None) -> list[Doc]:
-        """The documents in that order, without those whose place is past `count`."""
+        """Returns the documents about the first `count` images, clips or charts of `order`, sorted
+        in that order. Without a count, it returns all of them."""
         places = {name: place for place, name in enumerate(self.order)}
         placed = map_reduce(self, lambda doc: places.get(unit_id(doc), 0))
         return [doc for at in sorted(placed) if not count or at < count for doc in placed[at]]

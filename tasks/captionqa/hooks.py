@@ -151,9 +151,10 @@ def shuffled(
     *,
     is_public: bool = False,
 ) -> list[Doc]:
-    """One generator runs through the whole set, so choose a subset only afterwards.
+    """Returns a document for each usable question, with its choices shuffled.
 
-    The authors shuffle every question of their own set, even one with "None of the above".
+    Each shuffle depends on those before it, so pass the whole set and take a subset afterwards.
+    In the public set, even a question with "None of the above" is shuffled, as its authors do.
     """
     usable = (question for question in questions if question.is_usable)
     return [

@@ -294,7 +294,8 @@ def _tested(
 def _of_statistics(
     estimator: stats.Estimator, pairs: Sequence[tuple[Any, Any]], clusters: Sequence[str]
 ) -> _Gap:
-    """A cluster's part is its jackknife pseudo-value, divided by the number of clusters."""
+    """Returns the difference in a statistic, its jackknife error, and each differing cluster's
+    part in it. That part is its jackknife pseudo-value, divided by the number of clusters."""
     sides = [[pair[side] for pair in pairs] for side in (0, 1)]
     first, second = map(estimator.value, sides)
     if first is None or second is None:
@@ -308,7 +309,12 @@ def _of_statistics(
 
 
 def sign_flip_p(values: Sequence[float]) -> float:
-    """The two-sided p-value of nonzero values. Rounding ignores signs, so it stays exact."""
+    """Returns the two-sided p-value of a sign-flip permutation test on nonzero differences.
+
+    It counts the assignments of signs whose sum is at least as extreme as the observed one. The
+    sizes are rounded to a grid first, which keeps the test exact since it ignores their signs.
+    With too many values it returns 0, which leaves the decision to the caller's t-test.
+    """
     if not values:
         return 1.0
     if len(values) > _MOST_VALUES:

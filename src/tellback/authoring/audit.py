@@ -188,7 +188,7 @@ def audit_reader(
         "accuracy": {n: _estimate(given[n].correct, docs) for n in ("true", "empty", "swapped")},
         "gain": _estimate(gains, docs, _GAP_BOUNDS),
         "cannot_answer_on_empty": _share(given.get("abstaining", given["empty"]).abstained),
-        "position": _position_preference(shuffles) if turns else None,
+        "position": _measure_position_bias(shuffles) if turns else None,
         "shuffle_agreement": _shuffle_agreement(shuffles) if turns else None,
         "unparsed": _share([read is None for part in shuffles for read in part.readings]),
         "unfinished": len(scored["true"].unfinished.found) / len(docs),
@@ -205,8 +205,9 @@ def audit_reader(
     return figures, given["true"]
 
 
-def _position_preference(answers: Sequence[Answers]) -> Position:
-    """The letter that is picked most beyond how often it is right."""
+def _measure_position_bias(answers: Sequence[Answers]) -> Position:
+    """Returns the letter that the reader favours most, and its excess: the share of answers that
+    pick it, minus the share of questions for which it is right."""
     picked = Counter(letter for part in answers for letter in part.readings)
     right = Counter(doc["target"] for part in answers for doc in part.docs)
     letter = max(ascii_uppercase, key=lambda letter: picked[letter] - right[letter])

@@ -86,20 +86,16 @@ def group_rows(
     firsts = _find_first_rows(media_rows)
     image_names = _name_images(firsts, find_file)
     standalone = {entry.id for entry in media_rows if entry.row.has(list_column)}
+    item_ids = image_names | {row_id: row_id for row_id in standalone}
     items: dict[str, MediaItem] = {}
     for entry in media_rows:
-        first, cluster = firsts[entry.id], image_names[entry.id]
-        name = entry.id if entry.id in standalone else cluster
+        first, cluster, name = firsts[entry.id], image_names[entry.id], item_ids[entry.id]
         if name not in items:
             kept = {key: value for key, value in entry.row.fields.items() if key != list_column}
             items[name] = MediaItem(name, first.media, Row(entry.row.where, kept), cluster)
         items[name].row_ids.setdefault(entry.id, Content(first.typed))
     for entry in media_rows:
-        yield (
-            items[entry.id if entry.id in standalone else image_names[entry.id]],
-            entry.id,
-            entry.row,
-        )
+        yield items[item_ids[entry.id]], entry.id, entry.row
 
 
 @dataclass

@@ -39,7 +39,7 @@ class ModelSlot:
         if self._engine is None or self._held != spec.identity:
             self.release()
             if spec.network is not None:
-                self._while_held.enter_context(_modes_restored(spec.network))
+                self._while_held.enter_context(_restore_training_modes(spec.network))
             with checked_loading(spec):
                 lm = _harness_model(spec)
             self._engine, self._held = _engine(spec, lm), spec.identity
@@ -54,8 +54,9 @@ class ModelSlot:
 
 
 @contextmanager
-def _modes_restored(network: Any) -> Iterator[None]:
-    """The harness switches a caller's model to evaluation mode, which would end its dropout."""
+def _restore_training_modes(network: Any) -> Iterator[None]:
+    """Puts each module back in its training or evaluation mode on exit. The harness switches a
+    caller's model to evaluation mode, which would turn dropout off for the rest of its training."""
     modes = [(module, module.training) for module in network.modules()]
     try:
         yield

@@ -200,14 +200,15 @@ def _add_described_media(record: TaskRecord, docs: Sequence[Doc]) -> None:
 
 
 def control_scores(record: TaskRecord) -> dict[str, dict[str, float]]:
-    """Format 2 kept each question's controls in one file, which may have been lost or edited."""
+    """Returns the control scores of a format 2 folder, or none if their file is lost or edited."""
     if not ((path := record.file("controls")) and path.is_file()) or record.is_edited("controls"):
         return {}
     return {name: scores for name, scores in read_json(path).items() if scores}
 
 
 def audited_blind_score(record: TaskRecord) -> dict[str, float]:
-    """Format 2 kept only the mean of an audit's blind score, in a file of its own."""
+    """Returns the mean score of a reader without captions, from the audit in a format 2 folder.
+    The result is empty if there is no audit, or if it covers another number of questions."""
     audit = record.folder / "audit_questions.json"
     if audit.is_file() and (audited := read_json(audit))["items"] == record.provenance.questions:
         return {"blind reader, made to guess": audited["scores"]["blind"]["value"]}
@@ -215,14 +216,15 @@ def audited_blind_score(record: TaskRecord) -> dict[str, float]:
 
 
 def noted_file(stored: dict[str, Any]) -> dict[str, Any]:
-    """A calibration's summary, or the metadata of a task under the stock `lm_eval`."""
+    """Adds typed notes to an old calibration summary, or to the stock `lm_eval`'s task metadata."""
     if "typed_notes" in stored:
         return stored
     return stored | noted(_typed_notes(stored.get("notes", [])))
 
 
 def stock_metadata(stored: dict[str, Any], task: str, limited_to: int | None) -> dict[str, Any]:
-    """Earlier releases left `--limit` to the harness, which took the first documents."""
+    """Updates the task metadata of an old stock `lm_eval` run. It gets a note if the run had a
+    `--limit`, since the harness then took the first documents and not a fair sample."""
     metadata = noted_file(stored)
     if "limit" in metadata or not limited_to:
         return metadata

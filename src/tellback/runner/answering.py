@@ -78,11 +78,12 @@ class Answering:
         return [(self.model(stage).spec, stage) for stage in stages]
 
     def work(self, stages: Iterable[Stage]) -> dict[Work, int]:
-        """The requests of these stages, as far as they can be known beforehand."""
+        """Counts the requests of each stage, as far as they can be known beforehand."""
         return {self.model(stage).work(stage): stage.request_count for stage in stages}
 
     def ask(self, stages: Iterable[Stage], scored: dict[str, Scored]) -> None:
-        """Adds each stage's replies to `scored`, by its label."""
+        """Asks each stage's model in turn, and stores the results in `scored` under the stage's
+        label. A stage that reads an earlier one, such as its captions, finds it there too."""
         for stage in stages:
             fed = with_items(fed_by(stage, scored[stage.reads])) if stage.reads else replace(stage)
             scored[stage.label] = ask_and_check(fed, self.model(stage), self.cache)
@@ -113,7 +114,7 @@ def _find_root(checkpoint: Checkpoint, folder: Path) -> Path:
 
 @contextmanager
 def isolated(name: str, failed: dict[str, str]) -> Iterator[None]:
-    """One checkpoint's failure costs the others nothing."""
+    """Records an error in `failed` under the checkpoint's name, so that the others can go on."""
     try:
         yield
     except Exception as error:  # a damaged checkpoint can fail anywhere in its libraries

@@ -68,9 +68,10 @@ def notes_on_replies(stage: Stage, scored: Scored) -> list[Note]:
     else:
         notes += scored.notes_on_cut_off(limit)
     notes += _notes_on_full_context(scored)
-    without_mean = [n for n, each in scored.replies.items() if any(r.mean is None for r in each)]
-    if without_mean and stage.decoding.expected_over and not stage.decoding.may_reply_instead:
-        notes.append(kinds.READ_RATINGS(without_mean, total=total))
+    if stage.decoding.expected_over and not stage.decoding.may_reply_instead:
+        replies = scored.replies.items()
+        if without_mean := [name for name, own in replies if any(r.mean is None for r in own)]:
+            notes.append(kinds.READ_RATINGS(without_mean, total=total))
     return notes + (_usage_notes(task.name, scored.usage) if scored.usage else [])
 
 

@@ -7,7 +7,6 @@ requests into empty answers, ignores Retry-After, and loses every reply when one
 import logging
 import re
 import threading
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -35,6 +34,7 @@ from tellback.models.backends.server_evidence import PromptCheck, check_model_na
 from tellback.models.backends.server_keys import DENIED, about_the_key
 from tellback.models.backends.server_limit import InFlightLimit
 from tellback.models.backends.server_listing import Listing
+from tellback.models.backends.server_outage import Outage
 from tellback.models.backends.server_probes import SMALLEST_CONTEXT, ChatPrompt, Measurement, Prober
 from tellback.models.generation import Decoding
 from tellback.models.mean_rating import TOP_TOKENS, with_mean
@@ -52,8 +52,6 @@ _WAIT_IF_NEVER_WORKED = 40.0  # seconds, for a rate limit
 _TIMEOUT_WITH_REASONING = 1800.0
 _CANARY_SECONDS, _CANARY_TOKENS = 30, 16
 _NO_EFFORT = {"reasoning_effort": "none"}  # Ollama's switch, which ignores chat_template_kwargs
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.5, 15.0
-_SECONDS_BETWEEN_NOTICES = 15.0
 _MEDIA_SETTINGS = re.compile("|".join([*media.VLLM_SETTINGS, "trust.request.mm.kwargs"]))
 
 
@@ -63,46 +61,6 @@ class _SendOptions:
     timeout: float
     had_budget: bool = False
     tries: int | None = None  # by default, the model's max_retries
-
-
-class Outage:
-    """Waits for a server through a restart or a rate limit, with one countdown for all requests."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._since: float | None = None
-        self._noticed: float | None = None
-
-    def end(self) -> None:
-        with self._lock:
-            if self._noticed is not None:
-                logger.info("The server answers again.")
-            self._since = self._noticed = None
-
-    def wait(self, failure: Failure, patience: float, stop: threading.Event) -> bool:
-        """Pause before another try. False once the outage has lasted `patience` seconds."""
-        began = time.monotonic()
-        with self._lock:
-            since = self._since = self._since or began
-        pause = min(max((began - since) / 4, _SHORTEST_PAUSE), _LONGEST_PAUSE)
-        deadline = since + patience
-        if began + failure.retry_after >= deadline:
-            return False
-        until = min(began + max(pause, failure.retry_after), deadline)
-        while (now := time.monotonic()) < until and not stop.is_set():
-            self._notice(failure, now, deadline)
-            stop.wait(min(until - now, _SECONDS_BETWEEN_NOTICES))
-        return not stop.is_set()
-
-    def _notice(self, failure: Failure, now: float, deadline: float) -> None:
-        with self._lock:
-            if self._noticed is None or now - self._noticed >= _SECONDS_BETWEEN_NOTICES:
-                self._noticed = now
-                logger.warning(
-                    "Waiting for the server (%s). The run gives up in %d:%02d.",
-                    failure.reason,
-                    *divmod(round(deadline - now), 60),
-                )
 
 
 class Server:

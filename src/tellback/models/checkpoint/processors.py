@@ -41,7 +41,8 @@ def load_processor(
 def assembled(
     sources: Sources, *, sees: bool, settings: Mapping[str, Any], flag: str
 ) -> tuple[Any, File | None]:
-    """The processor with its chat template, and the file that has that template."""
+    """Loads a checkpoint's processor, or only its tokenizer unless `sees`, and sets the first
+    usable chat template. Also returns that template's file, or None if the built-in one stays."""
     place, part = (sources.processor, "processor") if sees else (sources.tokenizer, "tokenizer")
     if place is None or sources.tokenizer is None:
         raise InputError(

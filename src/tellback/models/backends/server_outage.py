@@ -1,0 +1,52 @@
+"""Wait for a server that has stopped answering."""
+
+import logging
+import threading
+import time
+
+from tellback.models.reply import Failure
+
+logger = logging.getLogger(__name__)
+
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.5, 15.0
+_SECONDS_BETWEEN_NOTICES = 15.0
+
+
+class Outage:
+    """Waits for a server through a restart or a rate limit, with one countdown for all requests."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._since: float | None = None
+        self._noticed: float | None = None
+
+    def end(self) -> None:
+        with self._lock:
+            if self._noticed is not None:
+                logger.info("The server answers again.")
+            self._since = self._noticed = None
+
+    def wait(self, failure: Failure, patience: float, stop: threading.Event) -> bool:
+        """Pause before another try. False once the outage has lasted `patience` seconds."""
+        began = time.monotonic()
+        with self._lock:
+            since = self._since = self._since or began
+        pause = min(max((began - since) / 4, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+        deadline = since + patience
+        if began + failure.retry_after >= deadline:
+            return False
+        until = min(began + max(pause, failure.retry_after), deadline)
+        while (now := time.monotonic()) < until and not stop.is_set():
+            self._notice(failure, now, deadline)
+            stop.wait(min(until - now, _SECONDS_BETWEEN_NOTICES))
+        return not stop.is_set()
+
+    def _notice(self, failure: Failure, now: float, deadline: float) -> None:
+        with self._lock:
+            if self._noticed is None or now - self._noticed >= _SECONDS_BETWEEN_NOTICES:
+                self._noticed = now
+                logger.warning(
+                    "Waiting for the server (%s). The run gives up in %d:%02d.",
+                    failure.reason,
+                    *divmod(round(deadline - now), 60),
+                )
