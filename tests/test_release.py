@@ -15,11 +15,17 @@ from lm_eval.tasks import TaskManager
 import tellback
 from support import REPOSITORY, read_lines, release, write_lines
 from support.models import ScriptedLM
+from tellback.analysis.loading import load_runs
 from tellback.models.spec import ModelSpec
 from tellback.tasks.benchmark import Benchmark
+from tellback.tasks.registry import Registry
 
 STORED = REPOSITORY / "tests/stored/release-1973bf8"
-RELEASED = json.loads((STORED / "interface.json").read_text())
+LATEST = "release-e4331f6"
+INTERFACES = {
+    name: json.loads((STORED.with_name(name) / "interface.json").read_text())
+    for name in (STORED.name, LATEST)
+}
 # The arguments that made each release's folders.
 RUNS = {
     "release-0.1.0": release.RUNS
@@ -29,10 +35,12 @@ RUNS = {
     },
     "release-1973bf8": release.RUNS,
     "run-3": release.RUNS,
+    LATEST: {name: given | {"limit": None} for name, given in release.RUNS.items()},
 }
 # Of the record, what is gone. CHANGELOG.md gives the upgrade step for each.
 WITHDRAWN = ["include_crai_data", "controls.json", "departures"]
 GONE = re.compile(r"include_crai_data|\.file(s|_digests)\.controls$|\.replies\.departures")
+NEW_DEFAULTS = {"answers": {"grading", "tolerance"}}
 WITH_A_SWEEP = list(RUNS)[1:]
 
 
@@ -41,13 +49,18 @@ def enter(tmp_path, monkeypatch):
     return lambda name: monkeypatch.chdir(shutil.copytree(STORED.with_name(name), tmp_path / name))
 
 
+@pytest.fixture(params=INTERFACES)
+def released(request):
+    return INTERFACES[request.param]
+
+
 def never(_):
     pytest.fail("a stored request was sent again")
 
 
 def is_first_items(name, benchmark):
     """Under these releases, --limit took the first items, which no limit takes now."""
-    return name.startswith("release") and "limit" in RUNS[name][benchmark]
+    return name in ("release-0.1.0", STORED.name) and "limit" in RUNS[name][benchmark]
 
 
 def _is_zero(value):
@@ -64,33 +77,54 @@ def test_the_changelog_has_a_step_for_all_that_was_withdrawn():
     assert [name for name in WITHDRAWN if name not in changelog] == []
 
 
-def test_every_flag_is_kept():
+def test_every_flag_is_kept(released):
     flags = release.flags()
-    expected = {name: flag for name, flag in RELEASED["flags"].items() if not GONE.search(name)}
+    expected = {name: flag for name, flag in released["flags"].items() if not GONE.search(name)}
     for name, flag in expected.items():  # a flag that was required may have become optional
         assert flags[name] in (flag, flag | {"required": False}), name
-    added = [name for name in flags.keys() - RELEASED["flags"].keys() if flags[name]["required"]]
-    commands = {" ".join(name.split()[:2]) for name in RELEASED["flags"]}
+    added = [name for name in flags.keys() - released["flags"].keys() if flags[name]["required"]]
+    commands = {" ".join(name.split()[:2]) for name in released["flags"]}
     assert not [name for name in added if " ".join(name.split()[:2]) in commands]
 
 
-@pytest.mark.parametrize("name", RELEASED["signatures"])
-def test_every_call_still_binds(name):
-    old, new = RELEASED["signatures"][name], release.signatures()[name]
-    positional = [parameter for parameter in old if "POSITIONAL" in parameter[1]]
-    assert [p[:2] for p in new[: len(positional)]] == [p[:2] for p in positional]
-    # A parameter that had no default may have got one.
-    kept = [*new, *([*p[:2], q[2]] for p in new for q in old if q[:2] == p[:2] and "empty" in q[2])]
-    assert [p for p in old if p not in kept and not GONE.search(p[0])] == []
-    assert [p for p in new if p not in old and "empty" in p[2]] == []
+def test_every_call_still_binds(released):
+    signatures = release.signatures()
+    for name, old in released["signatures"].items():
+        new = signatures[name]
+        positional = [parameter for parameter in old if "POSITIONAL" in parameter[1]]
+        assert [p[:2] for p in new[: len(positional)]] == [p[:2] for p in positional], name
+        # A parameter that had no default may have got one.
+        required = [p for p in old if "empty" in p[2]]
+        kept = [*new, *(p for p in required if p[:2] in [q[:2] for q in new])]
+        assert [p for p in old if p not in kept and not GONE.search(p[0])] == [], name
+        assert [p for p in new if p not in old and "empty" in p[2]] == [], name
 
 
-def test_every_documented_name_hook_and_option_is_kept():
-    assert all(map(pkgutil.resolve_name, RELEASED["names"]))
-    assert set(RELEASED["hooks"]) <= {own.name for own in dataclasses.fields(Benchmark)}
+def test_every_documented_name_hook_and_option_is_kept(released):
+    assert all(map(pkgutil.resolve_name, released["names"]))
+    assert set(released["hooks"]) <= {own.name for own in dataclasses.fields(Benchmark)}
+    for record, names in released.get("fields", {}).items():
+        fields = dataclasses.fields(getattr(tellback.tasks.benchmark, record))
+        assert set(names) <= {field.name for field in fields}
     options = release.task_options()
-    for task, defaults in RELEASED["options"].items():
-        assert defaults.items() <= options[task].items()
+    for task, defaults in released["options"].items():
+        changed = {name for name in defaults if options[task][name] != defaults[name]}
+        assert changed <= NEW_DEFAULTS.get(task.partition("_")[0], set()), task
+
+
+def test_hooks_get_the_documented_attributes(enter):
+    enter(LATEST)
+    (run,) = load_runs([Path("captionqa")], Registry())
+    assert (run.name, run.task, run.options.prompt) == ("first", "captionqa", "long")
+    assert (run.split, run.step, run.record.file("ids")) == (None, None, None)
+    assert "unofficial_reader" in [note.kind for note in run.notes]
+    scored = run.scored
+    assert (scored.headline, scored.values["score,official"]) == (("score", "official"), 1)
+    assert len(scored.docs) == len(scored.replies) == len(scored.marked("flexible")) == 6
+    assert scored.value("acc") == scored.observed("flexible").estimate.value == 1
+    assert scored.metric is scored.metrics["score"]
+    labels = [row[0] for row in scored.group_table("domain", ["score"])["rows"]]
+    assert labels == list(scored.by_group("domain")) == ["embodiedai", "natural"]
 
 
 def test_the_errors_keep_their_kinds():
@@ -99,12 +133,15 @@ def test_the_errors_keep_their_kinds():
 
 
 def test_every_json_key_is_kept(tmp_path, monkeypatch):
-    shutil.copytree(STORED / "data", tmp_path / "data")
+    shutil.copytree(STORED.with_name(LATEST) / "data", tmp_path / "data")
     monkeypatch.chdir(tmp_path)
     made = release.outputs()
-    for name, paths in RELEASED["keys"].items():
-        present, paths = release.key_paths(made[name]), [p for p in paths if not GONE.search(p)]
-        assert [p for p in paths if not any(own.startswith(p) for own in present)] == [], name
+    made |= {f"run {name}": make() for name, make in release.FURTHER_RUNS.items()}
+    for interface in INTERFACES.values():
+        for name, paths in interface["keys"].items():
+            present = release.key_paths(json.loads(json.dumps(made[name])))
+            kept = [path for path in paths if not GONE.search(path)]
+            assert [p for p in kept if not any(now.startswith(p) for now in present)] == [], name
 
 
 @pytest.mark.parametrize("benchmark", release.RUNS)
@@ -175,12 +212,50 @@ def test_a_stored_sweep_resumes_without_a_request(enter, name):
 def test_a_stored_folder_gives_the_table_that_it_gave_then(enter, name):
     enter(name)
     for command, then in json.loads(Path("tables.json").read_text()).items():
+        if command == "table chain":  # its headline has changed, so it has a test of its own
+            continue
         now = tellback.table(command.removeprefix("table "))
         assert_same_figures(now, then)
         # The only news is that today's versions of the tasks have read the same replies again.
         again = [note["text"] for note in now["typed_notes"] if note["kind"] == "read_again"]
-        assert again or name == "run-3", command
+        assert again or name in ("run-3", LATEST), command
         assert sorted(now["notes"]) == sorted(then["notes"] + again), command
+
+
+def test_a_stored_race_resumes_without_a_request(enter):
+    enter(LATEST)
+    then = json.loads(Path("tables.json").read_text())["table race"]
+    raced = release.race(never)
+    assert raced["failed"] == {}
+    assert_same_figures(raced["table"], then)
+
+
+def test_a_stored_chain_opens_whole_and_resumes_without_repeating_a_request(enter):
+    enter(LATEST)
+    before = json.loads(Path("chain/run.json").read_text())["tasks"]
+    # Each caption has two of four facts, and the reference contradicts one of its four claims.
+    board = tellback.table("chain", columns="headline,invented")
+    columns = zip(board["columns"], board["rows"][0]["cells"], strict=True)
+    values = {column["key"]: cell["value"] for column, cell in columns}
+    assert values["claims coverage"] == values["claims 6 words"] == 2 / 4
+    assert values["claims_made invented"] == 1 / 4
+    release.chain()
+    after = json.loads(Path("chain/run.json").read_text())["tasks"]
+    assert {label: after[label]["replies"]["sent"] for label in before} == dict.fromkeys(before, 0)
+
+
+def test_a_stored_audit_resumes_and_keeps_its_blind_score(enter):
+    enter(LATEST)
+    then = json.loads(Path("tables.json").read_text())["table audited"]
+    release.audit(never)
+    assert_same_figures(tellback.table("audited"), then)
+
+
+def test_a_stored_calibration_is_kept_when_it_is_made_again(enter):
+    enter(LATEST)
+    then = Path("ratings/calibrated.csv").read_text()
+    release.calibrated_scores()
+    assert [path.read_text() for path in Path("ratings").glob("earlier/*/calibrated.csv")] == [then]
 
 
 @pytest.mark.parametrize(
@@ -196,6 +271,8 @@ def test_a_stored_folder_gives_the_table_that_it_gave_then(enter, name):
 def test_a_stored_folder_is_scored_compared_and_reported(enter, name, benchmark, task, headline):
     enter(name)
     result = tellback.score(benchmark, benchmark, task=task)
+    if (name, benchmark) == (LATEST, "encqa"):  # which has all six questions
+        headline = 3 / 6
     assert result["metrics"][result["headline"]] == pytest.approx(headline)
     is_other = is_first_items(name, benchmark)
     fresh = RUNS[name][benchmark] | release.scripted(name="second")
@@ -211,7 +288,9 @@ def test_a_stored_folder_is_scored_compared_and_reported(enter, name, benchmark,
 def test_a_stored_folder_is_exported(enter, name):
     enter(name)
     assert tellback.export("captionqa", output_path="out")["n"] == 3
-    assert tellback.export("encqa", task="encqa", output_path="out")["n"] == 4
+    assert tellback.export("encqa", task="encqa", output_path="out")["n"] == (
+        6 if name == LATEST else 4
+    )
 
 
 @pytest.mark.parametrize(

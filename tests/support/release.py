@@ -1,6 +1,6 @@
 """What a release promises: the names in its docs, its JSON keys and its run folders.
 
-To record them, run `python -m support.release FOLDER` in `tests` with that release installed.
+To record them, run `python -m support.release FOLDER` in the `tests` of that release's checkout.
 With `--folders`, only the run folders are kept, as the fixture of a new format.
 """
 
@@ -17,7 +17,7 @@ from pathlib import Path
 import typer
 
 import tellback
-from support import REPOSITORY, read_lines
+from support import REPOSITORY, claims, racing, rated, read_lines
 from support.data import answer_anything, write_suite
 from support.models import ScriptedLM
 from tellback import training
@@ -26,6 +26,7 @@ from tellback.results.folder import RunFolder
 from tellback.results.outputs import samples_of
 from tellback.results.scored import Scored
 from tellback.results.stored_items import write_items
+from tellback.tasks import benchmark as benchmark_module
 from tellback.tasks.benchmark import Benchmark
 from tellback.tasks.registry import Registry
 
@@ -76,6 +77,37 @@ def sweep(script=answer_with_controls, poorer=lambda seen: "green" if seen.color
     )
 
 
+def race(script=None):
+    """Two of three checkpoints run to the end, and the third stops after the first round."""
+    field = racing.Field({"good": 0.95, "near": 0.9, "poor": 0.05}, "data/race", "race")
+    for model in [*field.models.values(), field.reader] if script else []:
+        model.script = script
+    return field.run(race=True)
+
+
+def chain(script=None):
+    """The model captions, the reader lists each caption's claims, and then it checks them."""
+    models = claims.models(script, script or claims.read)
+    given = {"data": "data/claims/claims.jsonl", "options": {"word_limits": [6]}}
+    return tellback.run("claims", output_path="chain", report=False, **given, **models)
+
+
+def calibrated_scores():
+    given = {"calibrate": True, "covariate": "generator", "output_path": "ratings"}
+    return rated.score("data/ratings.csv", flags=given, cluster="text")
+
+
+def audit(script=answer_with_controls):
+    """Leaves its blind score in the folder, as a control of the run that follows."""
+    reader = {"reader": ScriptedLM(script), "reader_args": "model=reader"}
+    given = {"data": "data/captionqa", "output_path": "audited", **reader}
+    tellback.audit_questions(**given)
+    return tellback.run("captionqa", captions="data/captionqa/captions.json", report=False, **given)
+
+
+FURTHER_RUNS = {"race": race, "chain": chain, "ratings": calibrated_scores, "audited": audit}
+
+
 def flags(command=None, name="tellback"):
     """Each flag's spelling and its command, with whether it is a switch, repeats or is required."""
     command = command or typer.main.get_command(app)
@@ -116,9 +148,19 @@ def documented_names():
         names |= {f"{module}.{name}" for name in imported.split(", ")}
     in_prose = {
         "tasks.benchmark": "Scored Table TaskRun ExportFlags Submission Section Plot Findings "
-        "ItemView Stage CalibrationFlags FollowUp",
+        "ItemView Stage CalibrationFlags FollowUp ReaderTest TaskChoice",
+        "tasks.definition": "reading",
+        "tasks.documents": "Doc Documents Sample",
+        "tasks.metrics": "Metric share per_group",
+        "tasks.options": "user_path",
+        "results.notes": "warning",
+        "results.observed": "Observed.of",
         "utils.answers": "read_choice read_set",
-        "utils.stats": "SPEARMAN jackknifed",
+        "utils.numbers": "read_number",
+        "utils.plots": "bars intervals interval_row curves scatter heat_map Link",
+        "utils.records": "read_rows Row.label Row.text Row.number Row.texts Row.has Row.error",
+        "utils.render.cells": "number Unit.SHARE",
+        "utils.stats": "RATIO MACRO_MEAN SPEARMAN KENDALL PEARSON COUNT jackknifed",
     }
     names |= {f"tellback.{m}.{name}" for m, listed in in_prose.items() for name in listed.split()}
     return sorted(names)
@@ -128,6 +170,20 @@ def hooks():
     """The fields of `Benchmark` that the docs list."""
     page = (REPOSITORY / "docs/hooks.md").read_text()
     return [own.name for own in dataclasses.fields(Benchmark) if f"`{own.name}`" in page]
+
+
+def record_fields():
+    """The fields of the records that hooks get and return, where the docs list them."""
+    page = (REPOSITORY / "docs/hooks.md").read_text()
+    names = "Section ItemView Findings ReaderTest ExportFlags Submission CalibrationFlags FollowUp"
+    return {
+        name: [
+            field.name
+            for field in dataclasses.fields(getattr(benchmark_module, name))
+            if re.search(rf"[`( ]{field.name}[`(),]", page)
+        ]
+        for name in [*names.split(), "TaskChoice"]
+    }
 
 
 def task_options():
@@ -197,13 +253,19 @@ def write_items_again(path):
 
 def record(folder, *, with_interface):
     write_suite(folder / "data")
+    racing.write_set(folder / "data/race", 40)
+    claims.write_claims(folder / "data/claims")
+    rated.write_table(folder / "data/ratings.csv", rated.rated_rows())
+    folders = [*RUNS, *FURTHER_RUNS, "sweep", "scored"]
     scratch = shutil.copytree(folder, folder / "scratch")
     os.environ["TELLBACK_CACHE"] = str(scratch / "cache")
     with chdir(scratch):
         made = outputs()
-        for name in [*RUNS, "sweep", "scored"]:
+        for name, make in FURTHER_RUNS.items():
+            made[f"run {name}"] = json.loads(json.dumps(make()))
+        for name in folders:
             made[f"table {name}"] = tellback.table(name)
-    for name in [*RUNS, "sweep", "scored"]:
+    for name in folders:
         shutil.move(scratch / name, folder / name)
         for lock in (folder / name).rglob(".lock"):
             lock.unlink()
@@ -220,6 +282,7 @@ def record(folder, *, with_interface):
         "signatures": signatures(),
         "names": documented_names(),
         "hooks": hooks(),
+        "fields": record_fields(),
         "options": task_options(),
         "keys": {name: sorted(key_paths(own)) for name, own in made.items() if name not in tables},
     }
