@@ -2,14 +2,15 @@ import json
 import os
 import shutil
 import sys
+from functools import wraps
 
 import pytest
 from lm_eval.api.registry import model_registry
+from lm_eval.models.huggingface import HFLM
 
 import tellback
 from support import plain, read_lines, replies_of, tiny
 from support.vllm import IS_INSTALLED, STAND_IN
-from tellback.models import loading
 
 
 @pytest.fixture(scope="session")
@@ -52,11 +53,15 @@ class Captioner:
 
 @pytest.fixture
 def captioner(captionqa, tmp_path, monkeypatch):
-    made, load = Captioner(captionqa, tmp_path / "run"), loading._harness_model
-    monkeypatch.setattr(
-        loading, "_harness_model", lambda spec: made.loads.append(spec.name) or load(spec)
-    )
-    return made
+    captioner, construct = Captioner(captionqa, tmp_path / "run"), HFLM.__init__
+
+    @wraps(construct)
+    def record_load(self, pretrained, *args, **kwargs):
+        captioner.loads.append(pretrained)
+        construct(self, pretrained, *args, **kwargs)
+
+    monkeypatch.setattr(HFLM, "__init__", record_load)
+    return captioner
 
 
 @pytest.fixture

@@ -4,14 +4,15 @@ import hashlib
 import os
 import shutil
 import time
+from functools import wraps
 
 import pytest
 import torch
+from lm_eval.models.huggingface import HFLM
 
 import tellback
 from support import plain, read_lines, tiny, write_lines
 from support.checkpoints import WEIGHTS, edit, rewrite, saved, with_lora
-from tellback.models import loading
 from tellback.models.spec import ModelSpec
 from tellback.utils.files import digest
 
@@ -118,14 +119,15 @@ def test_a_checkpoint_that_is_rewritten_meanwhile_is_not_filed_as_the_old(
     for step in (1, 2):
         change_the_last_byte(qwen / WEIGHTS)
         last = shutil.copytree(qwen, tmp_path / f"out/checkpoint-{step}")
-    load = loading._harness_model
+    construct = HFLM.__init__
 
-    def while_the_trainer_writes(spec):
-        if spec.name.endswith(during):
+    @wraps(construct)
+    def load_while_the_trainer_writes(self, pretrained, **arguments):
+        if pretrained.endswith(during):
             rewrite(last / WEIGHTS, lambda old: {name: -tensor for name, tensor in old.items()})
-        return load(spec)
+        construct(self, pretrained, **arguments)
 
-    monkeypatch.setattr(loading, "_harness_model", while_the_trainer_writes)
+    monkeypatch.setattr(HFLM, "__init__", load_while_the_trainer_writes)
     failed = captioner.run(tmp_path / "out/checkpoint-*")["failed"]
     assert list(failed) == ["checkpoint-2"]
     assert "has changed since the run began" in failed["checkpoint-2"]

@@ -9,7 +9,7 @@ import tellback
 from support.data import answer_charts, encqa_rows, name_colors, one_question
 from support.server import Raw, rejection
 from tellback import InputError, RunError
-from tellback.models.backends import backend_of
+from tellback.models import stock
 from tellback.models.backends.server_keys import headers_of
 
 SERVED = "local-chat-completions"
@@ -89,7 +89,7 @@ def test_anthropics_back_end_sends_the_named_variable(serve, read):
 def test_the_header_has_openais_key_only_for_its_own_host(address, is_openais):
     lm = LocalChatCompletion(base_url=f"{address}/v1/chat/completions")  # it sends nothing
     assert headers_of(lm) == ({"Authorization": f"Bearer {OPENAIS}"} if is_openais else {})
-    assert len(backend_of(lm).stock_warnings(lm)) == (not is_openais)
+    assert len(stock.list_warnings(lm)) == (not is_openais)
 
 
 def test_no_key_follows_a_redirect_to_another_host(serve, run):

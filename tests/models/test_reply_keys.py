@@ -73,20 +73,25 @@ RELEASED = {
 }
 
 
+class NamedSpec(ModelSpec):
+    """A model known by its identity alone. Releases knew a folder by its path and file times."""
+
+    has_files = False
+
+
 def built(name, folder):
     backend, args, role, asked, request = CASES[name]
     if "pretrained" in args:
         args = {"pretrained": str(CHECKPOINTS[args["pretrained"]](folder))}
     if isinstance(request, str):
         request = replace(PICTURE, video=VideoFrames(request, TIMES))
-    spec = ModelSpec(backend, args, role)
-    spec.identity = name  # a folder's real one holds its path and its files' times
+    spec = NamedSpec(backend, args, role)
+    spec.identity = name
     return spec, settings_for(spec, asked, shows_images=bool(request.images)), request
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_a_released_key_is_found_only_for_the_very_same_request(name, tmp_path, monkeypatch):
-    monkeypatch.setattr(migration, "_released_identity", lambda spec: spec.identity)
+def test_a_released_key_is_found_only_for_the_very_same_request(name, tmp_path):
     spec, settings, request = built(name, tmp_path)
     asked, images = settings.asked, ["an image"] * len(request.images)
     stored = dict.fromkeys(RELEASED.values(), Reply("another")) | {

@@ -112,8 +112,8 @@ def test_a_dead_server_is_given_up_on(serve, run):
 
 
 def test_a_server_that_never_answers_is_given_up_on(serve, run, monkeypatch):
-    monkeypatch.setattr(server_engine, "_SILENCE_BEFORE_CHECK", 0.2)
-    monkeypatch.setattr("tellback.models.backends.server_client._LIVENESS_SECONDS", 0.2)
+    monkeypatch.setattr(server_engine, "SILENCE_BEFORE_CHECK", 0.2)
+    monkeypatch.setattr("tellback.models.backends.server_client.LIVENESS_SECONDS", 0.2)
     with socket.create_server(("127.0.0.1", 0), backlog=32) as silent:
         server = serve(answer_charts)
         server.url = f"http://127.0.0.1:{silent.getsockname()[1]}"

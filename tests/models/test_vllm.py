@@ -128,7 +128,7 @@ def test_a_lora_folder_runs_as_it_lies(events, reader, read, tmp_path):
 def test_each_engine_is_built_once_on_its_own_gpus_and_kept_fed(
     events, reader, read, monkeypatch, capfd
 ):
-    monkeypatch.setattr(gpus, "visible", lambda: ["4", "5", "6", "7"])
+    monkeypatch.setattr(gpus, "list_visible", lambda: ["4", "5", "6", "7"])
     sizes = "data_parallel_size=2,tensor_parallel_size=2,max_num_seqs=1"
     once = {"reader_gen_kwargs": "max_gen_toks=7"}  # so that no reply is asked again
     by_vllm = read("vllm", f"{reader},{sizes}", batch_size=1, **once)
@@ -271,12 +271,16 @@ def test_vllm_gets_the_trained_model_and_its_template(events, captioner, qwen):
     assert built["model"] != str(qwen)  # where it would load the value head too
 
 
-def test_the_keys_of_release_1973bf8_are_found(events, tmp_path, monkeypatch):
-    monkeypatch.setattr(migration, "_released_identity", lambda spec: spec.identity)
+class NamedSpec(ModelSpec):
+    """A model known by its identity alone. Releases knew a folder by its path and file times."""
 
+    has_files = False
+
+
+def test_the_keys_of_release_1973bf8_are_found(events, tmp_path):
     def found(name, folder, **args):
-        spec, asked = ModelSpec("vllm", {"pretrained": str(folder), **args}, "reader"), Decoding()
-        spec.identity = name  # a folder's real one holds its path and its files' times
+        spec, asked = NamedSpec("vllm", {"pretrained": str(folder), **args}, "reader"), Decoding()
+        spec.identity = name
         request = Request("q1", "caption", Prompt("Which?", "Be brief."))
         settings = settings_for(spec, asked, shows_images=False)
         return migration.replies(spec, settings, 7, {"now": request}, stored)

@@ -17,6 +17,7 @@ from support.checkpoints import WEIGHTS, edit, saved, shaken, with_lora
 from support.clips import write_set
 from support.trainer import train
 from support.vllm import ENGINE, IS_INSTALLED, with_the_stand_in
+from tellback.models.backends.vllm_sharing import get_engine_key
 from tellback.models.spec import ModelSpec
 from tellback.workers import gpus
 
@@ -238,7 +239,7 @@ def test_a_checkpoint_that_is_stopped_early_leaves_a_clean_engine(
 
 @with_the_stand_in
 def test_data_parallel_engines_all_switch(events, models, caption, captionqa, monkeypatch):
-    monkeypatch.setattr(gpus, "visible", lambda: ["0", "1"])
+    monkeypatch.setattr(gpus, "list_visible", lambda: ["0", "1"])
     folders = [models / name for name in ("a", "b", "a_again")]
     captions, _ = caption(folders, f"{ENGINE},data_parallel_size=2")
     assert captions == [captions_of(folder, captionqa) for folder in folders]
@@ -271,7 +272,7 @@ def test_a_ray_worker_keeps_its_engine(events, models, captionqa, tmp_path, isol
 def test_a_race_keeps_its_engines_where_it_can(
     events, models, tmp_path, monkeypatch, share, fails, starts, sleeps
 ):
-    monkeypatch.setattr(gpus, "visible", lambda: ["0"])
+    monkeypatch.setattr(gpus, "list_visible", lambda: ["0"])
     monkeypatch.setenv("VLLM_STAND_IN_FAILS", fails)
     given = {"data": racing.write_set(tmp_path / "photos", 40), "race": True, "report": False}
     given |= {"gen_kwargs": "max_gen_toks=2", "reader_gen_kwargs": "max_gen_toks=2"}
@@ -328,7 +329,7 @@ def test_only_checkpoints_that_an_engine_cannot_tell_apart_share_it(events, mode
         if change:
             change(folder)
         args["pretrained"] = str(folder)
-        return ModelSpec("vllm-vlm", args, processor_args=processor_args or {}).engine_key
+        return get_engine_key(ModelSpec("vllm-vlm", args, processor_args=processor_args or {}))
 
     def save_as_a_trainer_does(folder):
         model, processor = plain.load(folder)
@@ -351,11 +352,11 @@ def test_only_checkpoints_that_an_engine_cannot_tell_apart_share_it(events, mode
         config.text_config.rope_parameters["rope_theta"] = 200.0
         saved(folder, config)
 
-    usual = ModelSpec("vllm-vlm", {"pretrained": str(models / "a")}).engine_key
+    usual = get_engine_key(ModelSpec("vllm-vlm", {"pretrained": str(models / "a")}))
     trained = train(models / "a", tmp_path / "trained", lora=False) / "checkpoint-5"
     edit(trained / "config.json", pad_token_id=2, bos_token_id=None)  # given a tokenizer, it does
     args = {"pretrained": str(trained), "processor": str(models / "a")}
-    assert ModelSpec("vllm-vlm", args).engine_key == usual
+    assert get_engine_key(ModelSpec("vllm-vlm", args)) == usual
     assert {key(), key(save_as_a_trainer_does), key(enable_thinking=False)} == {usual}
     others = [key(add_token), key(change_image_size), key(change_rope), key(dtype="bfloat16")]
     others += [key(lambda folder: edit(folder / "config.json", dtype="bfloat16"))]
@@ -367,7 +368,7 @@ def test_only_checkpoints_that_an_engine_cannot_tell_apart_share_it(events, mode
         others.append(key(lambda folder, given=settings: edit(folder / "config.json", **given)))
     assert len({usual, *others}) == 1 + len(others)
     offloading = ModelSpec("vllm-vlm", {"pretrained": str(models / "a"), "kv_offloading_size": 4})
-    assert offloading.engine_key != key(kv_offloading_size=4)
+    assert get_engine_key(offloading) != key(kv_offloading_size=4)
 
 
 @with_the_stand_in

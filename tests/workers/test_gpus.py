@@ -1,7 +1,6 @@
 import pytest
 
 from tellback import InputError
-from tellback.models.backends.local import VllmBackend
 from tellback.models.spec import ModelSpec
 from tellback.workers import gpus
 
@@ -9,19 +8,19 @@ EIGHT = list("01234567")
 TWO_NODES = [{"GPU": 4}, {"GPU": 4, "CPU": 8}]
 
 
-def of_engines(args):
-    return VllmBackend().gpus_of_processes(ModelSpec("vllm", args), lambda: EIGHT)
+def assign_to_engines(args):
+    return gpus.assign_to_engines(ModelSpec("vllm", args), EIGHT)
 
 
 def test_each_rank_gets_its_own_part():
-    assert [gpus.for_rank(EIGHT, rank, 2) for rank in (0, 1)] == [list("0123"), list("4567")]
-    assert [gpus.for_rank(["3", "5"], rank, 3) for rank in (0, 1, 2)] == [["3"], ["5"], ["3"]]
+    assert [gpus.assign_to_rank(EIGHT, rank, 2) for rank in (0, 1)] == [list("0123"), list("4567")]
+    assert [gpus.assign_to_rank(["3", "5"], rank, 3) for rank in (0, 1, 2)] == [["3"], ["5"], ["3"]]
 
 
 def test_the_users_choice_of_gpus_is_kept(monkeypatch):
     monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
-    monkeypatch.setenv(gpus.VISIBLE, "6, GPU-8932f937")
-    assert gpus.visible() == ["6", "GPU-8932f937"]
+    monkeypatch.setenv(gpus.VISIBLE_DEVICES, "6, GPU-8932f937")
+    assert gpus.list_visible() == ["6", "GPU-8932f937"]
 
 
 @pytest.mark.parametrize(
@@ -36,12 +35,12 @@ def test_the_users_choice_of_gpus_is_kept(monkeypatch):
     ],
 )
 def test_each_vllm_engine_gets_its_own(args, expected):
-    assert of_engines(args) == expected
+    assert assign_to_engines(args) == expected
 
 
 def test_too_few_for_the_engines_is_an_error():
     with pytest.raises(InputError, match=r"needs 12 GPUs .* this process has 8"):
-        of_engines({"tensor_parallel_size": 4, "data_parallel_size": 3})
+        assign_to_engines({"tensor_parallel_size": 4, "data_parallel_size": 3})
 
 
 @pytest.mark.parametrize(
@@ -55,4 +54,4 @@ def test_too_few_for_the_engines_is_an_error():
     ],
 )
 def test_a_ray_actor_asks_for_what_its_model_uses(backend, args, actors, expected):
-    assert gpus.for_actor(ModelSpec(backend, args), TWO_NODES, actors) == expected
+    assert gpus.count_for_actor(ModelSpec(backend, args), TWO_NODES, actors) == expected

@@ -8,7 +8,14 @@ from pathlib import Path
 
 from more_itertools import map_reduce, unique_everseen
 
+from tellback.models.backends.base import UnknownBackend
+from tellback.models.backends.registry import backend_of
+from tellback.models.backends.vllm_settings import build_sampling_arguments
+from tellback.models.backends.vllm_sharing import get_engine_key
+from tellback.models.defaults import read_checkpoint_defaults
 from tellback.models.generation import Decoding
+from tellback.models.model_class import is_multimodal
+from tellback.models.record import LoadedFrom
 from tellback.models.settings import RequestSettings, arguments_of
 from tellback.models.spec import ModelSpec
 from tellback.models.video import VideoInput, VideoMode
@@ -21,9 +28,13 @@ _SIZE_IN_NAME = re.compile(r"(?<![a-z0-9.])(\d+(?:\.\d+)?)([mb])(?![a-z0-9])", r
 
 
 def check_spec(spec: ModelSpec, *, shows_images: bool) -> None:
-    backend = spec.backend_kind
-    backend.check_model(spec)
-    if shows_images and not backend.takes_images(spec):
+    backend = backend_of(spec)
+    if spec.in_memory and isinstance(backend, UnknownBackend):
+        raise InputError(
+            f"The {spec.role} is a {spec.backend_name}. Give a back end's name, a harness model or "
+            "a transformers model."
+        )
+    if shows_images and not takes_images(spec):
         raise InputError(
             f"--{spec.role} {spec.backend_name} takes no images. Use hf-multimodal, vllm-vlm or "
             "local-chat-completions."
@@ -37,12 +48,27 @@ def check_spec(spec: ModelSpec, *, shows_images: bool) -> None:
         flag = setting_of(spec.role, "gen_kwargs")
         raise InputError(f"max_think_toks is a generation setting. Move it to --{flag}.")
     if not spec.in_memory:
-        backend.check_arguments(spec)
-    _ = spec.identity, spec.engine_key, spec.loaded_from  # while the files are sure to be there
-    if spec.has_files and not backend.accounts_for_weights():
+        backend.validate(spec)
+    # These are cached now, while the files are sure to be there.
+    _ = spec.identity, get_engine_key(spec), get_loaded_from(spec)
+    if spec.has_files and not backend.verifies_weights:
         _check_nothing_is_left_out(spec)
-    if spec.in_memory and spec.chat_template and (defaults := backend.checkpoint_defaults(spec)):
+    if spec.in_memory and spec.chat_template and (defaults := read_checkpoint_defaults(spec)):
         defaults.chat.check_template(spec.name)
+
+
+def takes_images(spec: ModelSpec) -> bool:
+    """Returns whether images in a request reach the model."""
+    return is_multimodal(spec) and not backend_of(spec).drops_images
+
+
+def get_loaded_from(spec: ModelSpec) -> LoadedFrom | None:
+    """Returns where each part of the model comes from, or None unless tellback loads its files."""
+    if spec.cached_loaded_from is None and spec.has_files:
+        backend = backend_of(spec)
+        if backend.verifies_weights:
+            spec.cached_loaded_from = backend.open_checkpoint(spec).loaded_from()
+    return spec.cached_loaded_from
 
 
 def _check_nothing_is_left_out(spec: ModelSpec) -> None:
@@ -59,10 +85,10 @@ def _check_nothing_is_left_out(spec: ModelSpec) -> None:
 
 def check_images_fit(spec: ModelSpec, images: Iterable[LazyImage]) -> None:
     """Tries the processor on the images of odd shapes, which are those that it may reject."""
-    if spec.loads_processor and spec.backend_kind.accounts_for_weights():
+    if spec.loads_processor and backend_of(spec).verifies_weights:
         files = unique_everseen(i.source for i in images if isinstance(i.source, ImageFile))
         odd = (file for file in files if _is_odd(*file.size))
-        spec.checkpoint.check_images(
+        backend_of(spec).open_checkpoint(spec).check_images(
             map_reduce(odd, lambda file: file.size, lambda file: file.name)
         )
 
@@ -74,28 +100,50 @@ def _is_odd(width: int, height: int) -> bool:
 
 def settings_for(spec: ModelSpec, asked: Decoding, *, shows_images: bool) -> RequestSettings:
     """Reads only small files, since a stage whose replies are stored loads no model."""
-    backend = spec.backend_kind
     settings = RequestSettings.resolve(
         asked,
         arguments_of(spec.backend) | dict(spec.args),
-        backend.checkpoint_defaults(spec),
+        read_checkpoint_defaults(spec),
         is_reader=spec.is_reader,
         templated=spec.chat_template,
         shows_images=shows_images,
     )
-    backend.check_decoding(settings.decoding)
+    if backend_of(spec).runtime == "vllm":
+        build_sampling_arguments(settings.decoding)  # raises for a setting that vLLM lacks
     return settings
 
 
 def video_mode_for(spec: ModelSpec, asked: VideoInput) -> VideoMode:
     if asked == "auto":
-        return spec.backend_kind.default_video_mode(spec)
-    if asked == "native" and (reason := spec.backend_kind.why_no_native_video(spec)):
+        # A server does not say whether its model takes video.
+        if backend_of(spec).is_server or _explain_no_native_video(spec):
+            return "timed_frames"
+        return "native"
+    if asked == "native" and (reason := _explain_no_native_video(spec)):
         raise InputError(
             f"{spec.name} cannot take video_input=native, because {reason}. Use "
             "video_input=timed_frames, which works on any image back end."
         )
     return asked
+
+
+def _explain_no_native_video(spec: ModelSpec) -> str | None:
+    """Returns why the model cannot take a clip as a video, or None if it can."""
+    backend = backend_of(spec)
+    is_vllm = backend.runtime == "vllm"
+    is_data_parallel = is_vllm and getattr(spec.backend, "data_parallel_size", 1) != 1
+    if not backend.takes_native_video or is_data_parallel:
+        return "its back end takes only images"
+    if (defaults := read_checkpoint_defaults(spec)) is None:
+        return None
+    chat = defaults.chat
+    if not getattr(chat.processor, "video_processor", None):
+        return "it has no video processor"
+    if spec.chat_template and not chat.has_a_place_for_video:
+        return "its chat template has no place for a video"
+    if is_vllm and type(chat.processor).__name__ == "SmolVLMProcessor":
+        return "vLLM takes only images for this family"
+    return None
 
 
 def parameter_count(spec: ModelSpec) -> int | None:

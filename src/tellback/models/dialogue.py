@@ -1,78 +1,88 @@
-"""How one model is asked: from a request to its context, and from its text to a reply.
+"""Renders requests for a loaded model and parses its replies, also under the stock `lm_eval`."""
 
-`Dialogue` has the steps that `tellback run` shares with the stock command. `ReasoningBudget` is
-the loop between them, which only `tellback run` controls.
-"""
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any
 
-import logging
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
-from typing import TYPE_CHECKING, Any
-
-from tellback.models.backends import backend_of
-from tellback.models.checkpoint.chat_format import ChatFormat, ChatTemplate
+from tellback.models.backends.registry import backend_of_model
+from tellback.models.backends.vllm_settings import read_vllm_context_length
+from tellback.models.checkpoint.chat_format import (
+    CLIP_PLACEHOLDER,
+    PLACEHOLDER,
+    ChatFormat,
+    ChatTemplate,
+)
 from tellback.models.generation import Decoding
-from tellback.models.prompt import Prompt, RenderedRequest, Request
-from tellback.models.reply import Batch, Reply
+from tellback.models.prompt import Prompt, PromptTooLongError, Request
+from tellback.models.reply import Reply
 from tellback.models.settings import RequestSettings
-from tellback.utils.reasoning import has_known_start, opens_reasoning
-from tellback.utils.secrets import recorded
+from tellback.utils.errors import first_few
 
-if TYPE_CHECKING:
-    from tellback.models.engine import Engine
 
-logger = logging.getLogger(__name__)
+def find_chat_template(lm: Any, arguments: Mapping[str, Any]) -> ChatTemplate | None:
+    """Returns a function that renders chat messages for the model, or None if it has no template.
 
-_TRIALS = 2  # requests that are repeated with the budget, to see whether they were reasoning
+    Where possible, tellback applies the template itself, so that it receives `arguments`.
+    """
+    from lm_eval.api.model import LM
+
+    backend, chat = backend_of_model(lm), ChatFormat.of(lm)
+    is_applied_here = backend.is_local or (backend.prompt_format == "text" and arguments)
+    if is_applied_here and chat.has_template:
+        lm.chat_applied = True  # or the harness would look for image placeholders itself
+        return partial(chat.apply, arguments)
+    lacks_template = hasattr(chat.processor, "chat_template") and not chat.has_template
+    is_unimplemented = type(lm).apply_chat_template is LM.apply_chat_template
+    return None if lacks_template or is_unimplemented else lm.apply_chat_template
 
 
 class Dialogue:
-    """One loaded model under one stage's settings."""
+    """The prompt rendering and reply parsing of one loaded model under one stage's settings."""
 
     def __init__(
         self, lm: Any, settings: RequestSettings, template: ChatTemplate | None, tokenizer: Any
     ) -> None:
-        self._lm, self._backend, self.settings = lm, backend_of(lm), settings
+        self._lm, self._backend, self.settings = lm, backend_of_model(lm), settings
         self._template, self._tokenizer = template, tokenizer
 
     def release(self) -> None:
-        """Drops the model. Replies can still be read afterwards."""
+        """Drops the reference to the model. Replies can still be parsed afterwards."""
         self._lm = self._template = None
 
     def context(self, request: Request) -> Any:
-        """The prompt as this model must be given it, without a BOS that its processor will add."""
+        """Renders a request's prompt for the model, without a BOS that the processor will add."""
         prompt, bos = request.prompt, self.settings.doubled_bos
-        context = self._templated(prompt, self._backend.user_message(self._lm, request))
+        context = self._apply_template(prompt, self._build_user_message(request))
         if self._template is None:
             context = ChatFormat.of(self._lm).without_template(context)
         return context.removeprefix(bos) if bos and prompt.images else context
 
-    def _templated(self, prompt: Prompt, text: str) -> Any:
-        if self._template is None:
-            return prompt.merged(text)
-        if prompt.system:
-            context = self._template(
-                [{"role": "system", "content": prompt.system}, {"role": "user", "content": text}]
-            )
-            if self._backend.kept_system_message(context, prompt.system):
-                return context
-        return self._template([{"role": "user", "content": prompt.merged(text)}])
-
     def with_budget(self, decoding: Decoding) -> Decoding:
-        """Adds room to reason. Stop strings would also end reasoning, so `reply` applies them."""
-        budget = self._backend.reasoning_budget(self._lm, decoding)
+        """Returns the decoding with the thinking budget added to its token limit. Stop strings are
+        removed, since they would also end the reasoning, and are applied when a reply is parsed."""
+        budget = decoding.budget
+        if self._backend.is_local and decoding.max_think_toks is None:
+            # The default leaves the prompt as much room as the reasoning.
+            budget = min(budget, max(0, self._read_context_length() - decoding.max_gen_toks) // 2)
         limit = decoding.max_gen_toks + budget
         return decoding.but(max_gen_toks=limit, until=[], max_think_toks=budget)
 
     def check_lengths(self, contexts: Iterable[tuple[str, Any]], decoding: Decoding) -> None:
-        self._backend.check_lengths(self._lm, contexts, decoding.max_gen_toks)
+        """Raises PromptTooLongError if the harness would truncate any of the (id, prompt) pairs."""
+        if self._backend.is_local:
+            self._check_local_lengths(contexts, decoding.max_gen_toks)
+        elif self._backend.prompt_format == "text":
+            self._check_completion_lengths(contexts, decoding.max_gen_toks)
 
     def tokens(self, text: str) -> list[int]:
-        """Empty if the model's tokenizer is not known."""
+        """Tokenizes the text. Returns no tokens if the model's tokenizer is not known."""
         return self._tokenizer.encode(text, add_special_tokens=False) if self._tokenizer else []
 
     def reply(self, raw: Reply, *, opened: bool, had_budget: bool) -> Reply:
-        """Splits off any reasoning. `opened` says that the text starts inside it."""
+        """Splits a raw reply into reasoning and answer, and applies the answer's limits.
+
+        `opened` says that the text starts inside the reasoning.
+        """
         reply = raw.separated(opened=opened, end_marker=self.settings.end_marker)
         if not had_budget:
             return reply
@@ -83,93 +93,78 @@ class Dialogue:
             return reply.but(answer)
         return reply.but(self._tokenizer.decode(tokens[:limit]), cut_off=True)
 
+    def _build_user_message(self, request: Request) -> str:
+        """Returns the prompt's text, with a placeholder for each image unless it is for an API."""
+        lm, prompt, video = self._lm, request.prompt, request.video
+        if self._backend.is_server or not (prompt.images or getattr(lm, "MULTIMODAL", False)):
+            return prompt.text
+        text, markers = prompt.text, {PLACEHOLDER, getattr(lm, "image_token", None)}
+        if video:
+            markers.add(getattr(ChatFormat.of(lm).processor, "video_token", None))
+        for marker in filter(None, markers):
+            # A zero-width space keeps an "<image>" in the data from being taken for a placeholder.
+            text = text.replace(marker, f"{marker[0]}\u200b{marker[1:]}")
+        if video is None or video.mode == "frames":
+            return PLACEHOLDER * prompt.images + text
+        if video.mode == "native":
+            return CLIP_PLACEHOLDER + text
+        return "".join(label + PLACEHOLDER for label in video.labels) + f"\n{text}"
 
-class ReasoningBudget:
-    """Asks an engine, and gives the model room to reason once it is seen to need that.
+    def _apply_template(self, prompt: Prompt, text: str) -> Any:
+        """Renders the system message and the user's `text` with the chat template, if there is one.
+        The two are merged into one message if the template drops the system role."""
+        if self._template is None:
+            return prompt.merged(text)
+        if prompt.system:
+            context = self._template(
+                [{"role": "system", "content": prompt.system}, {"role": "user", "content": text}]
+            )
+            can_be_checked = isinstance(context, str) and not self._backend.is_server
+            if not can_be_checked or prompt.system.strip() in context:
+                return context
+        return self._template([{"role": "user", "content": prompt.merged(text)}])
 
-    A model is first asked just as the task says, so nothing changes for one that does not reason.
-    """
+    def _read_context_length(self) -> int:
+        if self._backend.runtime == "vllm":
+            return read_vllm_context_length(self._lm)
+        return int(self._lm.max_length)
 
-    def __init__(self, engine: "Engine", dialogue: Dialogue) -> None:
-        self.engine, self.dialogue = engine, dialogue
-        self._settings = settings = dialogue.settings
-        self._template_args = dict(settings.template_args)
-        self._thinks, is_server = settings.thinking is True, engine.hides_template
-        # A server's template is hidden, so its switch is tried only on a reader seen to reason.
-        self._may_switch = is_server and settings.is_reader and settings.thinking is None
-        # Where the opening of reasoning cannot be seen, a cut-off thought looks like an answer.
-        has_unknown_start = not has_known_start(settings.end_marker)
-        self._is_blind = is_server or (has_unknown_start and settings.thinking is not False)
-        self._has_thought = self._thinks
-        self._trials_left = _TRIALS
+    def _check_local_lengths(self, contexts: Iterable[tuple[str, Any]], max_gen_toks: int) -> None:
+        """Raises if a prompt and its reply do not fit into a local model's context."""
+        room = self._read_context_length()
+        if getattr(self._lm, "backend", "") != "seq2seq":
+            room -= max_gen_toks
+        # No tokenizer makes many more tokens than bytes, so most prompts need no tokenizing.
+        lengths = {
+            name: len(self._lm.tok_encode(context))
+            for name, context in contexts
+            if len(context.encode()) + 8 > room
+        }
+        if too_long := [name for name, length in lengths.items() if length > room]:
+            raise PromptTooLongError(
+                f"{len(too_long)} prompt(s) of up to {max(lengths.values())} tokens exceed the "
+                f"{room} that the model has room for, and would lose their start: "
+                f"{first_few(too_long)}. Raise max_length in that model's or reader's arguments, "
+                "or shorten the captions or max_gen_toks (and max_think_toks, for a model that "
+                "reasons)."
+            )
 
-    def answer(
-        self, requests: Sequence[RenderedRequest], seed: int
-    ) -> Generator[Batch, None, None]:
-        self._thinks = self._thinks or opens_reasoning(requests[0].context)
-        pending = {request.key: request for request in requests}
-        while pending:
-            yield from self._pass(pending, seed)
-
-    def _pass(self, pending: dict[str, RenderedRequest], seed: int) -> Iterator[Batch]:
-        """Answer and remove pending requests, until a reply shows that they need other settings."""
-        answers = self._generate(list(pending.values()), seed, with_budget=self._thinks)
-        with closing(answers) as batches:
-            for batch in batches:
-                replies = ((pending[k], r) for k, r in batch.items() if isinstance(r, Reply))
-                if any(self._calls_for_change(request, reply, seed) for request, reply in replies):
-                    return
-                for key in batch:
-                    del pending[key]
-                yield batch
-
-    def _calls_for_change(self, request: RenderedRequest, reply: Reply, seed: int) -> bool:
-        self._has_thought |= reply.shows_thought
-        if reply.cut_off and self._is_blind and self._trials_left and not self._has_thought:
-            self._has_thought = self._reasons_given_room(request, seed)
-        if self._has_thought and self._may_switch:
-            logger.info("The reader reasons, so its server is asked to turn thinking off.")
-            self._template_args["enable_thinking"] = False
-            self._may_switch, self._has_thought, self._trials_left = False, False, _TRIALS
-            return True
-        if self._has_thought and (reply.cut_off or reply.in_reasoning) and not self._thinks:
-            budget = self._settings.decoding.budget
-            logger.info("The model reasons, so it gets %d more tokens for that.", budget)
-            self._thinks = True
-            return True
-        return False
-
-    def _reasons_given_room(self, request: RenderedRequest, seed: int) -> bool:
-        self._trials_left -= 1
-        (batch,) = self._generate([request], seed, with_budget=True)
-        if not isinstance(reply := batch[request.key], Reply):
-            return False
-        if not reply.cut_off:
-            self._trials_left = 0
-        return reply.shows_thought or (reply.cut_off and self._settings.end_marker is not None)
-
-    def _generate(
-        self, requests: Sequence[RenderedRequest], seed: int, *, with_budget: bool
-    ) -> Generator[Batch, None, None]:
-        asked = self._settings.decoding
-        decoding = self.dialogue.with_budget(asked) if with_budget else asked.but(max_think_toks=0)
-        used = recorded(asked.as_kwargs() | self._template_args)
-        if with_budget:
-            used |= {"max_think_toks": asked.budget, "max_total_toks": decoding.max_gen_toks}
-        decoding = self.engine.with_template_args(decoding, self._template_args)
-        self.dialogue.check_lengths(((r.id, r.context) for r in requests), decoding)
-        contexts = {request.key: request.context for request in requests}
-        with closing(self.engine.generate(requests, decoding, seed)) as batches:
-            for batch in batches:
-                yield {
-                    key: self._read(reply, contexts[key], used, with_budget)
-                    if isinstance(reply, Reply)
-                    else reply
-                    for key, reply in batch.items()
-                }
-
-    def _read(self, raw: Reply, context: Any, used: Mapping[str, Any], had_budget: bool) -> Reply:
-        presumed = self._is_blind and self._has_thought and raw.cut_off and not raw.shows_thought
-        opened = opens_reasoning(context) or presumed
-        reply = self.dialogue.reply(raw, opened=opened, had_budget=had_budget)
-        return reply.but(settings={**used, **raw.settings} if raw.settings else used)
+    def _check_completion_lengths(
+        self, contexts: Iterable[tuple[str, Any]], max_gen_toks: int
+    ) -> None:
+        """Raises if the harness's client for a completions API would truncate a prompt."""
+        lm = self._lm
+        if not (lm.tokenized_requests and lm.tokenizer):  # the client then sends the text whole
+            return
+        room = lm.max_length - max_gen_toks
+        too_long = [
+            name
+            for name, context in contexts
+            if len(lm.tok_encode(context, add_special_tokens=lm.add_bos_token)) > room
+        ]
+        if too_long:
+            raise PromptTooLongError(
+                f"The harness would cut off the start of {len(too_long)} prompt(s) at {room} "
+                f"tokens: {first_few(too_long)}. Set max_length to the server's context in its "
+                "arguments."
+            )

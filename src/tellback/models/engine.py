@@ -16,7 +16,6 @@ from typing import Any, TypeVar
 
 from more_itertools import peekable, take
 
-from tellback.models.backends import backend_of
 from tellback.models.generation import Decoding
 from tellback.models.prompt import RenderedRequest
 from tellback.models.reply import Batch, Detokenizer, Failure, Reply
@@ -44,6 +43,7 @@ def decoded_ahead(requests: Sequence[RenderedRequest], count: int) -> Iterator[R
 class Engine(ABC):
     path = "stock"  # how replies are computed, for the run's record
     hides_template = False  # a server applies the chat template, out of our sight
+    has_tokenizer = False  # the model counts its limits in the tokens of `lm.tokenizer`
     watches_logits = False  # it stops at any that are not finite
 
     def __init__(self, lm: Any) -> None:
@@ -53,7 +53,7 @@ class Engine(ABC):
     @cached_property
     def tokenizer(self) -> Any:
         """A copy, since the original may be busy in a thread that prepares prompts."""
-        return deepcopy(backend_of(self.lm).tokenizer(self.lm))
+        return deepcopy(self.lm.tokenizer) if self.has_tokenizer else None
 
     @cached_property
     def detokenizer(self) -> Detokenizer:

@@ -5,20 +5,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from tellback.models.backends import backend_of
-from tellback.models.backends.local import HfBackend, TransformersBackend, VllmBackend
-from tellback.models.backends.server import ChatServerBackend, ServerArguments, ServerBackend
-from tellback.models.engine import BatchedEngine, Engine, free_device_memory
-from tellback.models.settings import THINKING_ARGUMENTS
+from tellback.models.backends.registry import backend_of
+from tellback.models.engine import Engine, free_device_memory
 from tellback.models.spec import ModelSpec
 from tellback.utils.errors import InputError, RunError, TellbackError
-from tellback.utils.secrets import redact, revealed
+from tellback.utils.secrets import redact
 
-# tellback acts on these itself, in the same way for every local back end.
-_HANDLED = (
-    *THINKING_ARGUMENTS,
-    *("processor", "tokenizer", "peft", "lora_local_path", "ignore_weights", "subfolder"),
-)
 # What the harness says of every vision model, and of every model in memory.
 _FALSE_ALARMS = (
     "HF model type is neither marked as CausalLM",
@@ -41,8 +33,10 @@ class ModelSlot:
             if spec.network is not None:
                 self._while_held.enter_context(_restore_training_modes(spec.network))
             with checked_loading(spec):
-                lm = _harness_model(spec)
-            self._engine, self._held = _engine(spec, lm), spec.identity
+                backend = backend_of(spec)
+                is_loaded = spec.in_memory and spec.network is None
+                lm = spec.backend if is_loaded else backend.load(spec)
+            self._engine, self._held = backend.create_engine(spec, lm), spec.identity
         return self._engine
 
     def release(self) -> None:
@@ -75,8 +69,9 @@ def checked_loading(spec: ModelSpec) -> Iterator[None]:
     harness_logger = logging.getLogger("lm_eval.models.huggingface")
     harness_logger.addFilter(is_worth_saying)
     try:
-        with _unchanged(spec):
-            yield
+        _check_files_unchanged(spec)
+        yield
+        _check_files_unchanged(spec)
     except TellbackError:
         raise
     except Exception as error:
@@ -92,78 +87,6 @@ def checked_loading(spec: ModelSpec) -> Iterator[None]:
         harness_logger.removeFilter(is_worth_saying)
 
 
-@contextmanager
-def _unchanged(spec: ModelSpec) -> Iterator[None]:
+def _check_files_unchanged(spec: ModelSpec) -> None:
     if spec.has_files:
-        spec.checkpoint.check_unchanged()
-    yield
-    if spec.has_files:
-        spec.checkpoint.check_unchanged()
-
-
-def constructor_arguments(spec: ModelSpec) -> dict[str, Any]:
-    """Returns the user's arguments for a local back end, without those that tellback acts on."""
-    return {name: value for name, value in _arguments(spec).items() if name not in _HANDLED}
-
-
-def _arguments(spec: ModelSpec) -> dict[str, Any]:
-    return {k: v for k, v in revealed(spec.args).items() if k not in ("batch_size", "device")}
-
-
-def _harness_model(spec: ModelSpec) -> Any:
-    if spec.in_memory and spec.network is None:
-        return spec.backend
-    if isinstance(spec.backend_kind, HfBackend):
-        from tellback.models.backends.hf_loading import load_hugging_face
-
-        return load_hugging_face(spec, constructor_arguments(spec))
-    args = _arguments(spec)
-    args.pop("ignore_weights", None)
-    return spec.backend_kind.create(spec, args)
-
-
-def _engine(spec: ModelSpec, lm: Any) -> Engine:
-    """Imports only the engine that is needed, since some take seconds to import."""
-    match backend_of(lm):
-        case ChatServerBackend() as backend:
-            from tellback.models.backends.server_engine import ServedEngine
-            from tellback.models.backends.server_requests import Server
-
-            spec.server.dialect = backend.with_known_limits(spec.server.dialect, str(lm.model))
-            return ServedEngine(lm, Server(lm, ServerArguments.of(spec), spec.server))
-        case ServerBackend():
-            from tellback.models.backends.harness_client_engine import HarnessClientEngine
-
-            return HarnessClientEngine(
-                lm, _batch_size(spec, lm), ServerArguments.of(spec), spec.server
-            )
-        case VllmBackend() if lm.data_parallel_size == 1:
-            from tellback.models.backends.vllm_engine import VllmEngine
-
-            return VllmEngine(lm)
-        case HfBackend():
-            return _hf_engine(spec, lm)
-        case TransformersBackend():
-            from tellback.models.backends.hf_engine import TransformersEngine
-
-            return TransformersEngine(lm, _batch_size(spec, lm))
-        case _:
-            return BatchedEngine(lm, _batch_size(spec, lm))
-
-
-def _hf_engine(spec: ModelSpec, lm: Any) -> Engine:
-    from tellback.models.backends.hf_engine import UnpackedEngine
-    from tellback.models.backends.hf_loading import RepairedHFLM
-    from tellback.models.packed.engine import AutoBatch, PackedEngine
-
-    if spec.stock or not isinstance(lm, RepairedHFLM):  # only what tellback loaded is packed
-        return UnpackedEngine(lm, _batch_size(spec, lm))
-    auto = None if str(spec.batch_size).isdigit() else AutoBatch(spec.args.get("max_batch_size"))
-    return PackedEngine(lm, _batch_size(spec, lm), auto)
-
-
-def _batch_size(spec: ModelSpec, lm: Any) -> int:
-    size = str(spec.batch_size or getattr(lm, "batch_size", 1))
-    if size.isdigit():
-        return int(size)
-    return lm.batch_size if isinstance(getattr(lm, "batch_size", None), int) else 32
+        backend_of(spec).open_checkpoint(spec).check_unchanged()

@@ -6,22 +6,15 @@ from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from tellback.models.backends import backend_of
-from tellback.models.backends.base import Backend
-from tellback.models.backends.local import NetworkBackend, VllmBackend
-from tellback.models.backends.server_dialect import ServerHistory
-from tellback.models.backends.vllm_sharing import build_engine_key
 from tellback.models.checkpoint.sources import NAMING_ARGUMENTS, SourceFinder, Sources
 from tellback.models.record import IN_MEMORY, OPERATIONAL, UNKNOWN, LoadedFrom, ModelRecord, name_in
+from tellback.models.server_history import ServerHistory
 from tellback.utils.arguments import Arguments, parse_arguments, setting_of
-from tellback.utils.errors import InputError, unknown
+from tellback.utils.errors import InputError
 from tellback.utils.files import digest
 from tellback.utils.secrets import held, identifying, is_secret, recorded
-
-if TYPE_CHECKING:
-    from tellback.models.checkpoint.pretrained import CheckpointFiles
 
 # An identity is worked out from a back end's name, since importing its class costs seconds.
 _LOAD_CHECKPOINTS = ("hf", "huggingface", "vllm", "sglang")  # the starts of their names
@@ -43,6 +36,9 @@ class ModelSpec:
     def __post_init__(self) -> None:
         self.args = held(self.args)
         self.server = ServerHistory()
+        # Filled in on first use, and kept because a trainer may later delete the checkpoint.
+        self.cached_engine_key: str | None = None
+        self.cached_loaded_from: LoadedFrom | None = None
         self.batch_size = self.args.get("batch_size", self.batch_size)
         self.device = self.args.get("device", self.device)
         size = str(self.batch_size or "auto").partition(":")[0]
@@ -66,29 +62,15 @@ class ModelSpec:
         return type(self.backend).__name__ if self.in_memory else str(self.backend)
 
     @property
-    def model_class(self) -> Any:
-        return type(self.backend) if self.in_memory else _registered(self.backend, self.role)
-
-    @property
-    def backend_kind(self) -> Backend:
-        return backend_of(self.model_class)
-
-    @property
     def network(self) -> Any:
         """The bare torch model that was passed in, or else None."""
-        return self.backend if isinstance(backend_of(self.backend), NetworkBackend) else None
+        ancestors = (parent.__name__ for parent in type(self.backend).__mro__)
+        nearest = next((name for name in ancestors if name in ("Module", "LM")), None)
+        return self.backend if nearest == "Module" else None
 
     @property
     def loads_processor(self) -> bool:
         return self.network is not None or self.backend in _LOAD_PROCESSORS
-
-    @property
-    def checkpoint(self) -> "CheckpointFiles":
-        """Returns a reader of the checkpoint's config, processor and weight files. It loads no
-        model, but imports transformers."""
-        from tellback.models.checkpoint.pretrained import CheckpointFiles
-
-        return CheckpointFiles(self, self.backend_kind.takes_images(self))
 
     @property
     def name(self) -> str:
@@ -111,11 +93,6 @@ class ModelSpec:
     def sources(self) -> Sources:
         return self.finder.sources()
 
-    @cached_property
-    def loaded_from(self) -> LoadedFrom | None:
-        is_known = self.has_files and self.backend_kind.accounts_for_weights()
-        return self.checkpoint.loaded_from() if is_known else None
-
     @property
     def finder(self) -> SourceFinder:
         return SourceFinder(self.args, self.flag, self.backend not in _LOAD_ONLY_TOKENIZERS)
@@ -130,16 +107,6 @@ class ModelSpec:
         }
         settings = [self.processor_args, self.chat_template, self.stock]
         return digest([self.backend_name, args, self.revisions, *settings])
-
-    @property
-    def runs_on_vllm(self) -> bool:
-        """Whether tellback starts a vLLM engine for it. A vLLM model in memory has one already."""
-        return not self.in_memory and isinstance(self.backend_kind, VllmBackend)
-
-    @cached_property
-    def engine_key(self) -> str:
-        """Equal for two models if one engine can serve both, one after the other."""
-        return build_engine_key(self) if self.runs_on_vllm else self.identity
 
     def count_weight_bytes(self) -> int:
         """Returns the size of its files of weights, which are downloaded if they are missing."""
@@ -171,30 +138,6 @@ class ModelSpec:
             revisions=self.revisions,
             identity=self.identity,
         )
-
-
-def _registered(name: str, role: str) -> Any:
-    """The harness's class of this name."""
-    import lm_eval.models  # which registers the built-in back ends
-    from lm_eval.api.registry import get_model, model_registry
-
-    if name.startswith("azure"):  # the harness lists it only once this module is imported
-        import lm_eval.models.openai_completions  # noqa: F401
-    if name not in model_registry:
-        if "/" in name:
-            raise InputError(
-                f"--{role} names a back end, such as hf or vllm. To name a checkpoint, write "
-                f"--{role}_args pretrained={name}."
-            )
-        raise unknown(f"--{role}", name, model_registry)
-    try:
-        return get_model(name)
-    except ImportError as error:
-        is_vllm = name.startswith("vllm")
-        remedy = 'In the clone, run: pip install ".[vllm]"' if is_vllm else "Install it."
-        raise InputError(
-            f"--{role} {name} needs a package that is missing ({error}). {remedy}"
-        ) from None
 
 
 def _in_memory_revision(model: Any, *, named: bool) -> str:

@@ -25,7 +25,7 @@ class EngineGroup:
         self._team = Team(self._processes, one_share_each)
         self._identity: str | None = None  # of the checkpoint that is being served
         self.spec = spec  # of the first checkpoint, whose engine arguments all the others have
-        self.gpu_shares = gpus.shares_of(spec)
+        self.gpu_shares = gpus.estimate_memory_shares(spec)
         self.features = EngineFeatures()
         self.weight_bytes = 0  # of all its engines
         self.is_asleep = False

@@ -5,7 +5,7 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
 
-from tellback.models.backends.vllm_sharing import EngineFeatures
+from tellback.models.backends.vllm_sharing import EngineFeatures, get_engine_key
 from tellback.models.checkpoint.sources import CheckpointChangedError
 from tellback.models.spec import ModelSpec
 from tellback.utils.errors import InputError, RunError, TellbackError
@@ -31,7 +31,7 @@ class EnginePool:
         """Returns engines that serve the job's checkpoint. Running ones are reused if possible."""
         spec = job.spec
         self.make_room(job)
-        group = self._running.get(spec.engine_key)
+        group = self._running.get(get_engine_key(spec))
         if group and group.is_alive and group.features.includes(job.features):
             try:
                 group.switch(spec)
@@ -44,14 +44,14 @@ class EnginePool:
                     self.make_room(job)
             else:
                 return group
-        self._end(spec.engine_key)
+        self._end(get_engine_key(spec))
         group = self._start_with_fallback(job)
         group.switch(spec)
         return group
 
     def make_room(self, job: Job) -> None:
         """Ends the engines of other models. In a race they stay, asleep if they must give way."""
-        others = {k: group for k, group in self._running.items() if k != job.spec.engine_key}
+        others = {k: group for k, group in self._running.items() if k != get_engine_key(job.spec)}
         if not (job.outlook.keeps_engines and self._may_keep_engines):
             for key in others:
                 self._end(key)
@@ -62,9 +62,9 @@ class EnginePool:
 
     def prepare(self, spec: ModelSpec) -> None:
         """Starts the processes of the next model, so that their imports overlap the present job."""
-        if spec.engine_key in self._running:
+        if get_engine_key(spec) in self._running:
             return
-        if self._next and self._next.spec.engine_key != spec.engine_key:
+        if self._next and get_engine_key(self._next.spec) != get_engine_key(spec):
             self._next.release()
             self._next = None
         with suppress(InputError):  # too few GPUs, which is reported when that model's turn comes
@@ -83,9 +83,9 @@ class EnginePool:
         no checkpoint fails because of another."""
         spec, shared = job.spec, job.features.merge(job.outlook.features)
         needed = wanted = replace(shared, lora_rank=job.features.lora_rank)
-        if spec.engine_key not in self._without_extras:
+        if get_engine_key(spec) not in self._without_extras:
             # Ray does not give the GPUs of a sleeping engine to another.
-            on_ray = spec.args.get("distributed_executor_backend") == "ray"
+            on_ray = gpus.uses_ray_executor(spec)
             sleep_mode = job.outlook.keeps_engines and self._may_keep_engines and not on_ray
             wanted = replace(shared, sleep_mode=sleep_mode)
         try:
@@ -100,36 +100,36 @@ class EnginePool:
         for key in list(self._running):
             self._end(key)
         group = self._start(spec, needed)
-        self._without_extras.add(spec.engine_key)
+        self._without_extras.add(get_engine_key(spec))
         if had_neighbours:
             self._may_keep_engines = False
         return group
 
     def _start(self, spec: ModelSpec, features: EngineFeatures) -> EngineGroup:
-        group = self._running[spec.engine_key] = self._take_processes(spec)
+        group = self._running[get_engine_key(spec)] = self._take_processes(spec)
         logger.info("Starting a vLLM engine for %s", spec.name)
         try:
             group.start(spec, features)
         except BaseException:
-            self._end(spec.engine_key)
+            self._end(get_engine_key(spec))
             raise
         return group
 
     def _take_processes(self, spec: ModelSpec) -> EngineGroup:
         prepared = self._next
-        if prepared and prepared.spec.engine_key == spec.engine_key and prepared.is_alive:
+        if prepared and get_engine_key(prepared.spec) == get_engine_key(spec) and prepared.is_alive:
             self._next = None
             return prepared
         return EngineGroup(spec, gpus.for_processes(spec))
 
     def _is_in_the_way(self, group: EngineGroup, spec: ModelSpec) -> bool:
         """Whether the model cannot be loaded while these engines are awake."""
-        if not (wanted := gpus.shares_of(spec)):
-            is_loaded = spec.engine_key in self._running
+        if not (wanted := gpus.estimate_memory_shares(spec)):
+            is_loaded = get_engine_key(spec) in self._running
             return not is_loaded and spec.count_weight_bytes() * _MEMORY_MARGIN > available_memory()
         taken = Counter(wanted)
         for key, other in self._running.items():
-            if key != spec.engine_key and not other.is_asleep:
+            if key != get_engine_key(spec) and not other.is_asleep:
                 taken.update(other.gpu_shares)
         return any(
             taken[gpu] > _MAX_GPU_UTILIZATION for gpu in wanted.keys() & group.gpu_shares.keys()

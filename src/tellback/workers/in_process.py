@@ -4,11 +4,11 @@ from collections.abc import Generator
 from contextlib import closing
 from typing import Protocol
 
-from tellback.models.backends import backend_of
-from tellback.models.dialogue import Dialogue, ReasoningBudget
+from tellback.models.dialogue import Dialogue, find_chat_template
 from tellback.models.engine import Engine
 from tellback.models.loading import ModelSlot
 from tellback.models.prompt import RenderedRequest, check_image_count
+from tellback.models.reasoning_budget import ReasoningBudget
 from tellback.models.reply import Batch, Failure, Reply
 from tellback.models.settings import RequestSettings
 from tellback.models.spec import ModelSpec
@@ -81,7 +81,7 @@ def _as_text(request: RenderedRequest, settings: RequestSettings) -> str:
 def _asking(engine: Engine, job: Job) -> ReasoningBudget:
     lm, template = engine.lm, None
     if job.spec.chat_template:
-        template = backend_of(lm).chat_template(lm, job.settings.template_args)
+        template = find_chat_template(lm, job.settings.template_args)
     return ReasoningBudget(engine, Dialogue(lm, job.settings, template, engine.tokenizer))
 
 

@@ -5,6 +5,7 @@ from collections.abc import Generator
 from contextlib import closing
 from dataclasses import replace
 
+from tellback.models.backends.vllm_sharing import runs_on_vllm
 from tellback.models.reply import Batch
 from tellback.workers.engine_pool import EnginePool
 from tellback.workers.in_process import InProcessWorker
@@ -31,7 +32,7 @@ class LocalWorker:
             logger.info("Loading %s", job.spec.name)
             self._identity = job.spec.identity
         worker: Worker
-        if job.spec.runs_on_vllm:
+        if runs_on_vllm(job.spec):
             worker = self._engines.load(job)
         else:
             self._engines.make_room(job)

@@ -23,7 +23,7 @@ _SECONDS_TO_START, _SECONDS_TO_RELEASE = 300, 30
 class _Actor:
     def __init__(self) -> None:
         # Its GPUs are numbered from 0, whatever --device says.
-        self._worker = LocalWorker("cuda" if os.environ.get(gpus.VISIBLE) else None)
+        self._worker = LocalWorker("cuda" if os.environ.get(gpus.VISIBLE_DEVICES) else None)
         self._batches: Iterator[Batch] = iter(())
 
     def load(self, job: bytes) -> list[Batch] | TellbackError:
@@ -56,7 +56,10 @@ class _RayWorker:
 
     def answer(self, job: Job) -> Generator[Batch, None, None]:
         nodes = [node["Resources"] for node in self._ray.nodes() if node["Alive"]]
-        wanted, held = gpus.for_actor(job.spec, nodes, self._actors), self._needs.get("num_gpus", 0)
+        wanted, held = (
+            gpus.count_for_actor(job.spec, nodes, self._actors),
+            self._needs.get("num_gpus", 0),
+        )
         # An actor keeps its GPUs for life. In a race, a model that needs fewer can use it too.
         if wanted > held or (wanted < held and not job.outlook.keeps_engines):
             self.release()

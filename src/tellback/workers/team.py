@@ -9,13 +9,16 @@ from dataclasses import replace
 from more_itertools import chunked, distribute, iter_except
 from tenacity import Retrying, retry_if_exception_type, stop_after_attempt
 
+from tellback.models.backends.vllm_sharing import runs_on_vllm
 from tellback.models.prompt import Request
 from tellback.models.reply import Batch
+from tellback.models.spec import ModelSpec
 from tellback.utils.errors import InputError, RunError
 from tellback.workers.job import Job, Worker
 
 _MOST_IMAGES = 512  # in a share, where they travel as pixels
 _TRIES = 3
+_MIN_GROUPS, _AUTO_BATCH_GROUPS, _VLLM_GROUPS = 8, 64, 256  # in one shard
 
 
 class WorkerLostError(RunError):
@@ -24,11 +27,19 @@ class WorkerLostError(RunError):
 
 def small_shares(job: Job, workers: int) -> Iterator[Job]:
     """Makes many shares, so that a fast worker takes more of them and little waits in memory."""
-    groups, worthwhile = job.groups(), job.spec.backend_kind.groups_in_a_share(job.spec)
+    groups, worthwhile = job.groups(), _choose_groups_per_shard(job.spec)
     images = max(1, *(len(request.images) for request in job.requests.values()))
     size = min(worthwhile, _MOST_IMAGES // images, len(groups) // (2 * workers))
     for share in _jobs(job, chunked(groups, max(1, size))):
         yield replace(share, requests=_with_shared_images(share.requests))
+
+
+def _choose_groups_per_shard(spec: ModelSpec) -> int:
+    """Returns how many captions or images are worth sending to a worker at once."""
+    if runs_on_vllm(spec):
+        return _VLLM_GROUPS
+    batch_size = str(spec.batch_size)
+    return max(_MIN_GROUPS, 2 * int(batch_size)) if batch_size.isdigit() else _AUTO_BATCH_GROUPS
 
 
 def one_share_each(job: Job, workers: int) -> Iterator[Job]:

@@ -31,9 +31,12 @@ def launched_team() -> Iterator[Worker | None]:
     from torch.distributed.rendezvous import rendezvous
 
     device = None
-    if all_gpus := gpus.visible():
+    if all_gpus := gpus.list_visible():
         place = (int(os.environ[name]) for name in ("LOCAL_RANK", "LOCAL_WORLD_SIZE"))
-        os.environ[gpus.VISIBLE], device = ",".join(gpus.for_rank(all_gpus, *place)), "cuda"
+        os.environ[gpus.VISIBLE_DEVICES], device = (
+            ",".join(gpus.assign_to_rank(all_gpus, *place)),
+            "cuda",
+        )
     store, rank, world_size = next(rendezvous("env://"))
     for name in _LAUNCHER_VARIABLES:  # or the harness would start a process group of its own
         os.environ.pop(name, None)

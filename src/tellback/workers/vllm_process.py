@@ -40,7 +40,7 @@ class VllmProcess:
         ours, theirs = Pipe()
         variables = {k: v for k, v in os.environ.items() if not k.startswith(_LAUNCHER_PREFIXES)}
         if assigned_gpus:
-            variables[gpus.VISIBLE] = ",".join(assigned_gpus)
+            variables[gpus.VISIBLE_DEVICES] = ",".join(assigned_gpus)
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", f"import {__name__} as w; w.main({theirs.fileno()})"],

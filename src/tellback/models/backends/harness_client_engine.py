@@ -12,9 +12,8 @@ from more_itertools import always_iterable
 from requests import RequestException
 
 from tellback.models.backends import server_media as media
-from tellback.models.backends.server import ServerArguments
+from tellback.models.backends.server_arguments import ServerArguments
 from tellback.models.backends.server_client import ChatClient, is_broken_off, with_evidence
-from tellback.models.backends.server_dialect import Payload, ServerHistory
 from tellback.models.backends.server_evidence import PromptCheck, check_model_name
 from tellback.models.backends.server_keys import DENIED, about_the_key, misdirects_openai_key
 from tellback.models.backends.server_listing import Listing
@@ -24,6 +23,7 @@ from tellback.models.generation import Decoding
 from tellback.models.prompt import RenderedRequest
 from tellback.models.record import ANSWERED_AS
 from tellback.models.reply import Batch, Failure, Reply
+from tellback.models.server_history import Payload, ServerHistory
 from tellback.utils.errors import RunError
 from tellback.utils.secrets import held_address, redact
 

@@ -51,6 +51,8 @@ class _FiniteLogits:
 class TransformersEngine(BatchedEngine):
     """For a subclass of `HFLM`, which may have another way to generate."""
 
+    has_tokenizer = True
+
     def in_order(self, requests: Sequence[RenderedRequest]) -> list[RenderedRequest]:
         """Sorts as the harness does, so that the batches and the replies are the stock ones."""
         return sorted(requests, key=lambda r: (-len(self.lm.tok_encode(r.context)), r.context))

@@ -15,13 +15,15 @@ from lm_eval.models.huggingface import HFLM
 
 from tellback.models.checkpoint import layout
 from tellback.models.checkpoint.places import ADAPTER_CONFIG, Place
+from tellback.models.checkpoint.pretrained import CheckpointFiles
 from tellback.models.checkpoint.quantization import QUANTIZING
 from tellback.models.checkpoint.trainer_isolation import isolated_from_trainer
 from tellback.models.spec import ModelSpec
 
 
 def load_hugging_face(spec: ModelSpec, args: dict[str, Any]) -> Any:
-    sees = spec.checkpoint.sees
+    checkpoint = CheckpointFiles(spec)
+    sees = checkpoint.sees
     device = spec.device or ("cuda" if torch.cuda.is_available() else "cpu")
     if spec.in_memory:
         args["pretrained"], device = spec.backend, str(spec.backend.device)
@@ -33,7 +35,7 @@ def load_hugging_face(spec: ModelSpec, args: dict[str, Any]) -> Any:
     args |= {"batch_size": size, "device": device}
     names = ("min_pixels", "max_pixels") if sees else ("add_bos_token",)
     settings = {name: args[name] for name in names if args.get(name) is not None}
-    processor = spec.checkpoint.processor(settings | dict(spec.processor_args))
+    processor = checkpoint.processor(settings | dict(spec.processor_args))
     with (
         nullcontext() if "tp_plan" in args else isolated_from_trainer(),
         TemporaryDirectory() as scratch,
@@ -60,7 +62,8 @@ def _weights_alone(spec: ModelSpec, scratch: Path) -> Place:
 
 
 def _load(spec: ModelSpec, scratch: Path, loader: Any, name: str, **settings: Any) -> Any:
-    adapter = spec.checkpoint.check_weights(downloads=True)
+    checkpoint = CheckpointFiles(spec)
+    adapter = checkpoint.check_weights(downloads=True)
     # The harness passes these on, but transformers 5 no longer takes them.
     names = [
         name for name in settings if name in QUANTIZING or name.startswith(("bnb_", "llm_int8"))
@@ -71,7 +74,7 @@ def _load(spec: ModelSpec, scratch: Path, loader: Any, name: str, **settings: An
     # By default transformers downloads kernels for a GPU, which fails without a network.
     settings.setdefault("use_kernels", False)
     network, found = loader.from_pretrained(name, output_loading_info=True, **settings)
-    spec.checkpoint.check_missing(found["missing_keys"])
+    checkpoint.check_missing(found["missing_keys"])
     # Nothing was seen to read these. If anything does after all, the run stops.
     for missing in found["missing_keys"]:
         if (tensor := network.get_parameter_or_buffer(missing)).is_floating_point():

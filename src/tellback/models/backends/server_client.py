@@ -32,7 +32,7 @@ from tellback.utils.errors import excerpt
 from tellback.utils.secrets import redact, revealed
 
 _CONNECT_SECONDS = 5
-_LIVENESS_SECONDS = 15
+LIVENESS_SECONDS = 15
 _LONGEST_WAIT = 15.0  # between tries; a longer Retry-After is left to the wait with a countdown
 _BACK_OFF = wait_exponential(0.5, max=8) + wait_random(0, 0.25)
 _LONGEST_BODY = 16 * limits.REPLY_CHARACTERS
@@ -113,7 +113,7 @@ class ChatClient:
                     url,
                     headers=self._headers,
                     auth=self._auth,
-                    timeout=_LIVENESS_SECONDS,
+                    timeout=LIVENESS_SECONDS,
                     verify=self._verify,
                 ).text
         except requests.RequestException:

@@ -1,18 +1,17 @@
-"""What a server will not take, learnt from its complaints, and how requests are adapted to it."""
+"""Learns from a server's error messages what it rejects, and adapts requests accordingly."""
 
-import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 from tellback.models.reply import Failure
+from tellback.models.server_history import Dialect, Payload
 
 LIMIT_NAMES = ("max_tokens", "max_completion_tokens")
-PROBABILITIES = ("logprobs", "top_logprobs")
+LOGPROB_SETTINGS = ("logprobs", "top_logprobs")
 _FEW_TOP_TOKENS = 5  # the most that some APIs list
-Payload = dict[str, Any]
+_MIN_BUDGET = 128
 _SYSTEM_ROLE = re.compile(
     r"system (?:role|message|prompt|instruction)|role.{0,40}\bsystem\b|developer instruction"
     r"|roles must alternate",
@@ -23,9 +22,8 @@ _TOO_MANY_TOKENS = re.compile(
     r"|maximum|max_model_len",
     re.IGNORECASE,
 )
-_SMALLEST_BUDGET = 128
-_A_TOKEN_LIMIT = re.compile(r"max[_ ]?(?:\w+[_ ])?(?:output)?tokens", re.IGNORECASE)
-_LEAST = re.compile(
+_TOKEN_LIMIT = re.compile(r"max[_ ]?(?:\w+[_ ])?(?:output)?tokens", re.IGNORECASE)
+_LOWER_BOUND = re.compile(
     r"(?:>=|at least|greater than or equal to|(?:no|not be) (?:less|lower|smaller) than|between"
     r"|minimum(?: value)?(?: of| is)?|(?P<above>>|greater than))[\s:=`']*(?P<count>\d+)",
     re.IGNORECASE,
@@ -37,153 +35,113 @@ _LIMIT_REACHED = re.compile(
 )
 
 
-@dataclass(frozen=True)
-class Dialect:
-    left_out: frozenset[str] = frozenset()
-    limit_name: str | None = None
-    at_temperature_1: bool = False
-    merges_system: bool = False
-    most_budget: int | None = None  # the thinking budget that the server has room for
-    least_limit: int = 0  # the lowest token limit that it takes
-    lists_few_tokens: bool = False
+def adapt_payload(dialect: Dialect, payload: Mapping[str, Any], budget: int) -> Payload:
+    """Returns the payload with the changes that the server's dialect requires.
 
-    def apply(self, payload: Mapping[str, Any], budget: int) -> Payload:
-        """`budget` is the part of the payload's token limit that is for reasoning."""
-        sent = {name: value for name, value in payload.items() if name not in self.left_out}
-        for name in (name for name in LIMIT_NAMES if name in payload):
-            limit = sent.pop(name) - budget + self._budget(budget)
-            sent[self.limit_name or name] = max(limit, self.least_limit)
-        if self.at_temperature_1 and "temperature" in sent:
-            sent["temperature"] = 1
-        if self.lists_few_tokens and "top_logprobs" in sent:
-            sent["top_logprobs"] = _FEW_TOP_TOKENS
-        if self.merges_system and _has_system(sent):
-            system, user = sent["messages"]
-            sent["messages"] = [user | {"content": _joined(system["content"], user["content"])}]
-        return sent
-
-    def after(
-        self, failure: Failure, sent: Payload, budget: int, ours: set[str]
-    ) -> "Dialect | None":
-        """A dialect that may get past this rejection. Only settings in `ours` may be left out."""
-        complaint = failure.complaint
-        if (
-            failure.status in (400, 422, 500)
-            and _has_system(sent)
-            and _SYSTEM_ROLE.search(complaint)
-        ):
-            return replace(self, merges_system=True)
-        is_ours = ours >= set(PROBABILITIES) and "logprobs" in sent
-        if is_ours and failure.status in (400, 403, 422) and "logprobs" in complaint.lower():
-            if self.lists_few_tokens:
-                return replace(self, left_out=self.left_out | set(PROBABILITIES))
-            return replace(self, lists_few_tokens=True)
-        if failure.status not in (400, 422):
-            return None
-        if (least := _least_limit(complaint, sent)) > limit_in(sent):
-            return replace(self, least_limit=least)
-        if "token" in complaint and _TOO_MANY_TOKENS.search(complaint):
-            halved = self._budget(budget) // 2
-            return replace(self, most_budget=halved) if halved >= _SMALLEST_BUDGET else None
-        named = "|".join(sorted(sent.keys() & {*ours, *LIMIT_NAMES, "temperature"}))
-        if not (found := re.search(rf"\b({named})\b", complaint, re.IGNORECASE)):
-            return None
-        if (name := found[1].lower()) in LIMIT_NAMES:
-            other = LIMIT_NAMES[name == LIMIT_NAMES[0]]
-            return None if self.limit_name else replace(self, limit_name=other)
-        if name == "temperature" and sent[name] != 1:
-            return replace(self, at_temperature_1=True)
-        return replace(self, left_out=self.left_out | {name})
-
-    def changes(self, payload: Mapping[str, Any], budget: int) -> list[str]:
-        """What `apply` does to this payload, as clauses for the user."""
-        changes = [f"`{name}` was left out" for name in sorted(self.left_out & payload.keys())]
-        if self.limit_name and self.limit_name not in payload:
-            changes.append(f"the token limit was sent as `{self.limit_name}`")
-        if limit_in(payload) < self.least_limit:
-            changes.append(f"the token limit was raised to {self.least_limit}")
-        if (
-            self.at_temperature_1
-            and "temperature" not in self.left_out
-            and payload["temperature"] != 1
-        ):
-            changes.append("the temperature was 1, so replies are sampled")
-        if self.merges_system and _has_system(payload):
-            changes.append("the system message was put before the user's")
-        if self.lists_few_tokens and "top_logprobs" in payload.keys() - self.left_out:
-            changes.append(f"only the {_FEW_TOP_TOKENS} likeliest tokens were asked for")
-        if self._budget(budget) < budget:
-            changes.append(f"the thinking budget was {self.most_budget} tokens")
-        return changes
-
-    def _budget(self, wanted: int) -> int:
-        return min(wanted, self.most_budget or wanted)
+    `budget` is the part of the payload's token limit that is for reasoning.
+    """
+    sent = {name: value for name, value in payload.items() if name not in dialect.omitted_settings}
+    for name in LIMIT_NAMES:
+        if name in payload:
+            limit = sent.pop(name) - budget + _cap_budget(dialect, budget)
+            sent[dialect.limit_name or name] = max(limit, dialect.min_limit)
+    if dialect.at_temperature_1 and "temperature" in sent:
+        sent["temperature"] = 1
+    if dialect.has_few_logprobs and "top_logprobs" in sent:
+        sent["top_logprobs"] = _FEW_TOP_TOKENS
+    if dialect.merges_system and _has_system_message(sent):
+        system, user = sent["messages"]
+        sent["messages"] = [user | {"content": _prepend_text(system["content"], user["content"])}]
+    return sent
 
 
-@dataclass
-class Coverage:
-    """The range of prompts that have been shown to reach a server's model whole."""
+def revise_dialect(
+    dialect: Dialect, failure: Failure, sent: Payload, budget: int, optional: set[str]
+) -> Dialect | None:
+    """Returns a dialect that may avoid the server's rejection of `sent`, or None if there is none.
 
-    sizes: dict[str, int] = field(default_factory=dict)  # the largest, by each measure of size
-    tokens: int = 0  # every count below this one is covered
-    tokens_per_image: float = math.inf  # the lowest
-
-    def add_count(self, tokens: int, images: int) -> None:
-        self.tokens = max(self.tokens, tokens + 1)
-        if images:
-            self.tokens_per_image = min(self.tokens_per_image, tokens / images)
-
-
-@dataclass
-class ServerHistory:
-    """What one command has learnt of a server, from its probe onwards."""
-
-    dialect: Dialect = Dialect()
-    answered: Payload | None = None  # a request that it has answered
-    needs_budget: bool = False  # it has rejected a request whose reasoning reached the limit
-    obeys_no_effort: bool | None = (
-        None  # reasoning_effort="none" ends its thinking; None if untried
-    )
-    most_in_flight: int | None = None  # after requests have failed together
-    answered_as: str | None = None  # the model that its first response named
-    other_names: set[str] = field(default_factory=set)  # that a sweep asks the same server for
-    coverage: dict[str, Coverage] = field(default_factory=dict)  # for text, images and video
-    is_folder_checked: bool = False  # against the saved results of the whole folder
-    checked_files: set[Path] = field(default_factory=set)  # of replies, which a check has covered
-    unchecked_reason: str | None = None  # why a check got no reply; it may be empty
-    known: set[str] = field(default_factory=set)  # the keys of replies that are surely its own
-
-    @property
-    def has_worked(self) -> bool:
-        return self.answered is not None
+    `optional` names the settings that tellback added itself, and that may therefore be omitted.
+    """
+    message, status, omitted = failure.complaint, failure.status, dialect.omitted_settings
+    if status in (400, 422, 500) and _has_system_message(sent) and _SYSTEM_ROLE.search(message):
+        return replace(dialect, merges_system=True)
+    has_optional_logprobs = optional >= set(LOGPROB_SETTINGS) and "logprobs" in sent
+    if has_optional_logprobs and status in (400, 403, 422) and "logprobs" in message.lower():
+        if dialect.has_few_logprobs:
+            return replace(dialect, omitted_settings=omitted | set(LOGPROB_SETTINGS))
+        return replace(dialect, has_few_logprobs=True)
+    if status not in (400, 422):
+        return None
+    if (min_limit := _parse_min_limit(message, sent)) > get_token_limit(sent):
+        return replace(dialect, min_limit=min_limit)
+    if "token" in message and _TOO_MANY_TOKENS.search(message):
+        halved = _cap_budget(dialect, budget) // 2
+        return replace(dialect, max_budget=halved) if halved >= _MIN_BUDGET else None
+    adaptable = "|".join(sorted(sent.keys() & {*optional, *LIMIT_NAMES, "temperature"}))
+    if not (match := re.search(rf"\b({adaptable})\b", message, re.IGNORECASE)):
+        return None
+    if (name := match[1].lower()) in LIMIT_NAMES:
+        other_name = "max_completion_tokens" if name == "max_tokens" else "max_tokens"
+        return None if dialect.limit_name else replace(dialect, limit_name=other_name)
+    if name == "temperature" and sent[name] != 1:
+        return replace(dialect, at_temperature_1=True)
+    return replace(dialect, omitted_settings=omitted | {name})
 
 
-def limit_in(payload: Mapping[str, Any]) -> int:
+def describe_adaptations(dialect: Dialect, payload: Mapping[str, Any], budget: int) -> list[str]:
+    """Returns a clause for the user about each change that the dialect makes to the payload."""
+    omitted = dialect.omitted_settings
+    changes = [f"`{name}` was left out" for name in sorted(omitted & payload.keys())]
+    if dialect.limit_name and dialect.limit_name not in payload:
+        changes.append(f"the token limit was sent as `{dialect.limit_name}`")
+    if get_token_limit(payload) < dialect.min_limit:
+        changes.append(f"the token limit was raised to {dialect.min_limit}")
+    if dialect.at_temperature_1 and "temperature" not in omitted and payload["temperature"] != 1:
+        changes.append("the temperature was 1, so replies are sampled")
+    if dialect.merges_system and _has_system_message(payload):
+        changes.append("the system message was put before the user's")
+    if dialect.has_few_logprobs and "top_logprobs" in payload.keys() - omitted:
+        changes.append(f"only the {_FEW_TOP_TOKENS} likeliest tokens were asked for")
+    if _cap_budget(dialect, budget) < budget:
+        changes.append(f"the thinking budget was {dialect.max_budget} tokens")
+    return changes
+
+
+def get_token_limit(payload: Mapping[str, Any]) -> int:
+    """Returns the payload's `max_tokens` or `max_completion_tokens`."""
     return int(next(payload[name] for name in LIMIT_NAMES if name in payload))
 
 
 def has_reached_limit(failure: Failure) -> bool:
-    """Some APIs reject a request, where others return a reply that was cut off in its reasoning."""
+    """Returns whether the failure says that reasoning used up the token limit. Some APIs reject
+    such a request, where others return a reply that is cut off."""
     return failure.status in (400, 422) and _LIMIT_REACHED.search(failure.complaint) is not None
 
 
-def _least_limit(complaint: str, sent: Payload) -> int:
-    """The lowest token limit that a complaint asks for, or 0 if it is about something else."""
-    found = _LEAST.search(complaint)
-    if not found or re.search("context|(?:input|prompt).tokens", complaint, re.IGNORECASE):
+def _cap_budget(dialect: Dialect, budget: int) -> int:
+    """Returns the thinking budget, lowered to the most that the server accepts."""
+    return min(budget, dialect.max_budget or budget)
+
+
+def _parse_min_limit(message: str, sent: Payload) -> int:
+    """Returns the lowest token limit that an error message demands, or 0 if it demands none."""
+    match = _LOWER_BOUND.search(message)
+    if not match or re.search("context|(?:input|prompt).tokens", message, re.IGNORECASE):
         return 0
     others = "|".join(map(re.escape, sent.keys() - {*LIMIT_NAMES, "model"}))
-    is_unnamed = "below minimum" in complaint and not re.search(rf"\b(?:{others})\b", complaint)
-    is_about_it = is_unnamed or _A_TOKEN_LIMIT.search(complaint)
-    return int(found["count"]) + bool(found["above"]) if is_about_it else 0
+    names_no_setting = "below minimum" in message and not re.search(rf"\b(?:{others})\b", message)
+    if not (names_no_setting or _TOKEN_LIMIT.search(message)):
+        return 0
+    return int(match["count"]) + 1 if match["above"] else int(match["count"])
 
 
-def _has_system(payload: Mapping[str, Any]) -> bool:
+def _has_system_message(payload: Mapping[str, Any]) -> bool:
     return bool(payload["messages"][0].get("role") == "system")
 
 
-def _joined(system: str, content: str | list[Payload]) -> str | list[Payload]:
+def _prepend_text(text: str, content: str | list[Payload]) -> str | list[Payload]:
+    """Puts `text` before the text of a message's content, and after any images."""
     if isinstance(content, str):
-        return f"{system}\n\n{content}"
-    *images, words = content
-    return [*images, words | {"text": f"{system}\n\n{words['text']}"}]
+        return f"{text}\n\n{content}"
+    *images, text_part = content
+    return [*images, text_part | {"text": f"{text}\n\n{text_part['text']}"}]

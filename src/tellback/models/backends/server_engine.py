@@ -12,7 +12,7 @@ from tellback.models.prompt import RenderedRequest
 from tellback.models.reply import Batch, Failure, Reply
 
 _FAILURES_BEFORE_CHECK = 3
-_SILENCE_BEFORE_CHECK = 30.0  # seconds
+SILENCE_BEFORE_CHECK = 30.0  # seconds
 
 
 class ServedEngine(Engine):
@@ -75,7 +75,7 @@ class ServedEngine(Engine):
     ) -> Batch:
         while True:
             try:
-                batch = finished.get(timeout=_SILENCE_BEFORE_CHECK)
+                batch = finished.get(timeout=SILENCE_BEFORE_CHECK)
             except queue.Empty:
                 self._server.check_after_silence(stop, lambda: not finished.empty())
                 continue

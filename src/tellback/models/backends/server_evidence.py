@@ -7,12 +7,12 @@ Every reply passes through here before it is stored, so no folder holds one that
 import string
 from collections.abc import Callable, Sequence
 
-from tellback.models.backends.server import RAISE_THE_CONTEXT
-from tellback.models.backends.server_dialect import Coverage, ServerHistory
+from tellback.models.backends.server_arguments import RAISE_THE_CONTEXT
 from tellback.models.backends.server_listing import Listing
 from tellback.models.backends.server_probes import SMALLEST_CONTEXT, TOLERANCE, Measurement
 from tellback.models.prompt import RenderedRequest, list_modalities
 from tellback.models.reply import Reply
+from tellback.models.server_history import Coverage, ServerHistory
 from tellback.models.video import is_native
 from tellback.utils.errors import InputError, first_few
 

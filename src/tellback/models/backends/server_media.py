@@ -12,7 +12,7 @@ from typing import Any
 from lm_eval.models.utils import resize_image
 from PIL import Image
 
-from tellback.models.backends.server import IMAGE_BYTES
+from tellback.models.backends.server_arguments import IMAGE_BYTES
 from tellback.utils.media.clips import Times
 
 IMAGES_AT_FULL_SIZE = 4  # so that a request stays under 20 MB in base64

@@ -12,9 +12,9 @@ from typing import Self
 
 from PIL import Image
 
-from tellback.models.backends.server_dialect import Payload
 from tellback.models.backends.server_media import encode_part, read_image_size
 from tellback.models.reply import Reply
+from tellback.models.server_history import Payload
 
 # Takes messages and a token limit. Returns None if the server does not answer them.
 SendProbe = Callable[[list[Payload], int], Reply | None]

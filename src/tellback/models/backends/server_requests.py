@@ -15,7 +15,7 @@ from typing import Any
 from lm_eval.models.utils import resize_image
 
 from tellback.models.backends import server_media as media
-from tellback.models.backends.server import RAISE_THE_CONTEXT, ServerArguments
+from tellback.models.backends.server_arguments import RAISE_THE_CONTEXT, ServerArguments
 from tellback.models.backends.server_client import (
     ONLY_REASONING,
     UNREACHABLE,
@@ -24,11 +24,12 @@ from tellback.models.backends.server_client import (
 )
 from tellback.models.backends.server_dialect import (
     LIMIT_NAMES,
-    PROBABILITIES,
-    Payload,
-    ServerHistory,
+    LOGPROB_SETTINGS,
+    adapt_payload,
+    describe_adaptations,
+    get_token_limit,
     has_reached_limit,
-    limit_in,
+    revise_dialect,
 )
 from tellback.models.backends.server_evidence import PromptCheck, check_model_name
 from tellback.models.backends.server_keys import DENIED, about_the_key
@@ -41,6 +42,7 @@ from tellback.models.mean_rating import TOP_TOKENS, with_mean
 from tellback.models.prompt import RenderedRequest
 from tellback.models.record import ANSWERED_AS, SERVED
 from tellback.models.reply import Failure, Reply
+from tellback.models.server_history import Payload, ServerHistory
 from tellback.models.video import is_native
 from tellback.utils.errors import RunError
 from tellback.utils.secrets import held_address, recorded, redact
@@ -68,7 +70,7 @@ class Server:
         self._lm, self._arguments, self._history = lm, arguments, history
         self._client, self._outage, self._lock = ChatClient(lm), Outage(), threading.Lock()
         self._address = held_address(lm.base_url)
-        self._limit = InFlightLimit(history.most_in_flight or lm._concurrent)
+        self._limit = InFlightLimit(history.max_in_flight or lm._concurrent)
 
     def ask(
         self, request: RenderedRequest, settings: Decoding, seed: int, stop: threading.Event
@@ -78,10 +80,10 @@ class Server:
         usual_timeout = _TIMEOUT_WITH_REASONING if budget else self._lm.timeout
         options = _SendOptions(stop, self._arguments.timeout or usual_timeout, bool(budget))
         ours = {"seed", "chat_template_kwargs", *settings.defaults.keys() - settings.extras.keys()}
-        ours |= set(PROBABILITIES) - settings.extras.keys()
+        ours |= set(LOGPROB_SETTINGS) - settings.extras.keys()
         dialect = known = self._history.dialect
         while True:
-            sent = dialect.apply(payload, budget)
+            sent = adapt_payload(dialect, payload, budget)
             if _turns_thinking_off(payload):
                 sent, answer = self._send_without_thinking(sent, options)
             else:
@@ -94,13 +96,13 @@ class Server:
             self._check_media_settings(answer, sent, is_clip=is_native(request.video))
             if self._history.dialect != known:  # another request has learnt more meanwhile
                 dialect = known = self._history.dialect
-            elif adapted := dialect.after(answer, sent, budget, ours):
+            elif adapted := revise_dialect(dialect, answer, sent, budget, ours):
                 dialect = adapted
             else:
                 return self._explained(answer, payload)
         if answered := answer.settings.get(ANSWERED_AS):
             check_model_name(answered, self._lm.model, self._listing, self._history)
-        changes = dialect.changes(payload, budget)
+        changes = describe_adaptations(dialect, payload, budget)
         with self._lock:  # only what has led to a reply is kept
             if dialect != known and self._history.dialect == known:
                 self._history.dialect = dialect
@@ -108,7 +110,7 @@ class Server:
         if budget and self._history.needs_budget:
             changes.append("a thinking budget was added to the token limit")
         answer = _rated(answer, settings).but(filled_context=_has_filled_context(answer, sent))
-        reply = _with_settings(answer, sent, changes + media_changes, limit_in(payload))
+        reply = _with_settings(answer, sent, changes + media_changes, get_token_limit(payload))
         if served := self._listing.describe_weights(self._lm.model):
             return reply.but(settings={**reply.settings, SERVED: served})
         return reply
@@ -124,7 +126,7 @@ class Server:
 
         def measure(request: RenderedRequest) -> Measurement:
             payload, _ = self._build_request(request, settings.for_text, seed)
-            sent = self._history.dialect.apply(payload, 0)
+            sent = adapt_payload(self._history.dialect, payload, 0)
             prober = Prober(partial(self._send_probe, sent, stop))
             return prober.measure(ChatPrompt.from_messages(sent["messages"]))
 
@@ -137,7 +139,7 @@ class Server:
     ) -> Reply | None:
         dialect = self._history.dialect
         probe = original | {"messages": messages}
-        probe |= {name: max(tokens, dialect.least_limit) for name in LIMIT_NAMES if name in probe}
+        probe |= {name: max(tokens, dialect.min_limit) for name in LIMIT_NAMES if name in probe}
         if "temperature" in probe and not dialect.at_temperature_1:
             probe["temperature"] = 0
         timeout = self._arguments.timeout or self._lm.timeout
@@ -235,7 +237,7 @@ class Server:
     def check_after_failures(self, failure: Failure, stop: threading.Event) -> None:
         """Tell a server that fails everything from a row of bad items."""
         is_about_the_caller = failure.status in (401, 402, 403, 404, 405, 429)
-        if is_about_the_caller or (not self._history.has_worked and self._is_down(stop)):
+        if is_about_the_caller or (not self._history.has_answered and self._is_down(stop)):
             raise self.given_up(failure, "fails every request")
 
     def given_up(self, failure: Failure, verdict: str) -> RunError:
@@ -250,16 +252,16 @@ class Server:
             if is_out_of_room(answer):
                 break
             is_down = answer.status == 429 or answer.reason.startswith(UNREACHABLE)
-            is_down = is_down or (self._history.has_worked and self._is_down(options.stop))
+            is_down = is_down or (self._history.has_answered and self._is_down(options.stop))
             if is_down:
                 self._wait_or_give_up(answer, options.stop)
-            elif not self._history.has_worked:
+            elif not self._history.has_answered:
                 break
             answer = self._send_within_limit(sent, replace(options, tries=1))
             if not is_down:  # it may have come back only now; if not, it is this item that fails
                 break
         if isinstance(answer, Reply):
-            self._history.answered = sent
+            self._history.last_answered = sent
             self._outage.end()
         return answer
 
@@ -282,17 +284,17 @@ class Server:
             answer = send(tries=1)
             if isinstance(answer, Reply):
                 self._limit.halve(most)
-                self._history.most_in_flight = self._limit.most
+                self._history.max_in_flight = self._limit.most
         return answer
 
     def _wait_or_give_up(self, failure: Failure, stop: threading.Event) -> None:
-        most, has_worked = self._arguments.max_wait, self._history.has_worked
+        most, has_answered = self._arguments.max_wait, self._history.has_answered
         patience = (
-            most if has_worked else min(most, _WAIT_IF_NEVER_WORKED * (failure.status == 429))
+            most if has_answered else min(most, _WAIT_IF_NEVER_WORKED * (failure.status == 429))
         )
         if self._outage.wait(failure, patience, stop):
             return
-        if not has_worked:
+        if not has_answered:
             raise self.given_up(failure, "does not answer")
         raise RunError(
             f"The server at {self._address} worked, and then stopped ({redact(failure.reason)}). "
@@ -303,8 +305,8 @@ class Server:
     def _is_down(self, stop: threading.Event) -> bool:
         """Whether it fails a request that it has answered before, or else a trivial one."""
         trivial = self._payload([{"role": "user", "content": "Reply with OK."}], Decoding(), 0)
-        known = self._history.answered or self._history.dialect.apply(trivial, 0)
-        few = max(_CANARY_TOKENS, self._history.dialect.least_limit)
+        known = self._history.last_answered or adapt_payload(self._history.dialect, trivial, 0)
+        few = max(_CANARY_TOKENS, self._history.dialect.min_limit)
         short = {name: min(known[name], few) for name in LIMIT_NAMES if name in known}
         answer = self._client.complete(known | short, stop, _CANARY_SECONDS, tries=1)
         return isinstance(answer, Failure) and answer.may_pass and not answer.is_empty
@@ -340,7 +342,9 @@ def _has_filled_context(reply: Reply, sent: Payload) -> bool:
     """Whether the server cut the reply off before the token limit that it was given."""
     if not (reply.cut_off and reply.tokens and sum(reply.tokens) >= SMALLEST_CONTEXT):
         return False
-    return 0 < reply.tokens[1] < limit_in(sent) - 1  # some servers do not count the last token
+    return (
+        0 < reply.tokens[1] < get_token_limit(sent) - 1
+    )  # some servers do not count the last token
 
 
 def _rated(reply: Reply, settings: Decoding) -> Reply:
@@ -356,8 +360,8 @@ def _with_settings(reply: Reply, sent: Payload, changes: list[str], asked_limit:
     settings = {name: value for name, value in sent.items() if name not in ("messages", "model")}
     used = {"temperature": sent.get("temperature", 1), "sent": recorded(settings)}
     used |= {"do_sample": bool(used["temperature"])} | ({"adapted": changes} if changes else {})
-    if limit_in(sent) > asked_limit:
-        used["max_gen_toks"] = limit_in(sent)
+    if get_token_limit(sent) > asked_limit:
+        used["max_gen_toks"] = get_token_limit(sent)
     texts = {"text": reply, "reasoning": reply.reasoning, "refusal": reply.refusal}
     hidden = {name: redact(str(t), _SHORTEST_KEY_IN_A_REPLY) for name, t in texts.items() if t}
     return reply.but(**hidden, settings={**reply.settings, **used})

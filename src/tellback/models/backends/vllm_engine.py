@@ -7,7 +7,10 @@ from typing import Any
 from lm_eval.models.utils import resize_image
 from more_itertools import chunked, flatten
 
-from tellback.models.backends.local import VllmBackend, vllm_sampling_arguments
+from tellback.models.backends.vllm_settings import (
+    build_sampling_arguments,
+    read_vllm_context_length,
+)
 from tellback.models.engine import Engine, ahead
 from tellback.models.generation import Decoding
 from tellback.models.mean_rating import TOP_TOKENS, list_tokens, with_mean
@@ -44,6 +47,7 @@ class _RequestLimit:
 
 class VllmEngine(Engine):
     path = "vllm"
+    has_tokenizer = True
 
     def __init__(self, lm: Any, generation_defaults: Mapping[str, Any] | None = None) -> None:
         """Without `generation_defaults`, those with which the engine was started apply."""
@@ -51,7 +55,7 @@ class VllmEngine(Engine):
         if generation_defaults is None:
             generation_defaults = lm.model.model_config.try_get_generation_config()
         self._endings = ending_tokens(generation_defaults.get("eos_token_id"), lm)
-        self._context_length = VllmBackend().context_length(lm)
+        self._context_length = read_vllm_context_length(lm)
 
     def generate(
         self, requests: Sequence[RenderedRequest], settings: Decoding, seed: int
@@ -77,7 +81,7 @@ class VllmEngine(Engine):
             raise
 
     def _sampling_arguments(self, settings: Decoding) -> dict[str, Any]:
-        arguments = vllm_sampling_arguments(settings)
+        arguments = build_sampling_arguments(settings)
         if settings.expected_over:
             arguments["logprobs"] = TOP_TOKENS
         if not arguments.get("ignore_eos"):

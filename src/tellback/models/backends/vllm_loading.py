@@ -11,16 +11,19 @@ from typing import TYPE_CHECKING, Any
 
 from tenacity import retry, retry_if_not_result, stop_after_delay, wait_fixed
 
+from tellback.models.backends.local import build_local_arguments
 from tellback.models.backends.vllm_engine import VllmEngine
 from tellback.models.backends.vllm_extension import WorkerExtension
 from tellback.models.backends.vllm_sharing import EngineFeatures, read_engine_defaults
 from tellback.models.checkpoint import layout
 from tellback.models.checkpoint.places import Place
+from tellback.models.checkpoint.pretrained import CheckpointFiles
 from tellback.models.checkpoint.processors import link_processor
 from tellback.models.checkpoint.sources import CheckpointChangedError, File, Sources
 from tellback.models.checkpoint.tensors import plain_name, tensors_in
 from tellback.models.engine import Engine, free_device_memory
-from tellback.models.loading import checked_loading, constructor_arguments
+from tellback.models.loading import checked_loading
+from tellback.models.model_class import find_model_class
 from tellback.models.spec import ModelSpec
 from tellback.utils.errors import InputError, RunError, TellbackError, excerpt, first_few
 
@@ -57,8 +60,8 @@ class VllmSlot:
         if not can_sleep or spec.args.get("enable_sleep_mode") is False:
             features = replace(features, sleep_mode=False)
         with checked_loading(spec):
-            spec.checkpoint.check_weights(on_vllm=True, downloads=True)
-            arguments = _add_defaults(constructor_arguments(spec), spec, features)
+            CheckpointFiles(spec).check_weights(on_vllm=True, downloads=True)
+            arguments = _add_defaults(build_local_arguments(spec), spec, features)
             arguments = _add_location(arguments, spec.sources, Path(self._scratch.name))
             if not _names_generation_config(spec):
                 arguments["generation_config"] = _write_engine_defaults(
@@ -66,7 +69,7 @@ class VllmSlot:
                 )
             # The harness would replace all of limit_mm_per_prompt with this limit.
             max_images = arguments.pop("max_images", None)
-            self._lm = spec.model_class(**arguments)
+            self._lm = find_model_class(spec)(**arguments)
             if max_images is not None:
                 self._lm.max_images = max_images
             self._tensor_names = _list_tensors(spec)
@@ -88,7 +91,9 @@ class VllmSlot:
             if self._weights != weights_before:  # they were read while they were being rewritten
                 self._weights = None
             raise
-        defaults = None if _names_generation_config(spec) else spec.checkpoint.defaults().generation
+        defaults = (
+            None if _names_generation_config(spec) else CheckpointFiles(spec).defaults().generation
+        )
         engine = VllmEngine(lm, defaults)
         if self._tokenizer is None:  # a copy takes a second, and all these checkpoints share it
             self._tokenizer = engine.tokenizer
@@ -115,7 +120,7 @@ class VllmSlot:
         self._scratch.cleanup()
 
     def _load_checkpoint(self, spec: ModelSpec) -> None:
-        adapter = spec.checkpoint.check_weights(on_vllm=True, downloads=True)
+        adapter = CheckpointFiles(spec).check_weights(on_vllm=True, downloads=True)
         _use_processor(self._lm, spec)
         with _blaming_the_engine():
             self._reset_prefix_cache()  # which also waits for any aborted requests to end
@@ -254,7 +259,7 @@ def _can_load_in_place(sources: Sources) -> bool:
 
 def _use_processor(lm: Any, spec: ModelSpec) -> None:
     """Gives the harness's model the checkpoint's own processor, with its chat template."""
-    checkpoint = spec.checkpoint
+    checkpoint = CheckpointFiles(spec)
     if checkpoint.sees:
         lm.processor = checkpoint.defaults().chat.processor
     elif spec.args.get("add_bos_token") is None:
@@ -271,7 +276,7 @@ def _identify_weights(spec: ModelSpec) -> object:
 
 def _list_tensors(spec: ModelSpec) -> set[str]:
     """Returns the names of the stored tensors. Only some trainers store a copy of a tied head."""
-    weights, config = spec.sources.weights, spec.checkpoint.config()
+    weights, config = spec.sources.weights, CheckpointFiles(spec).config()
     files = [
         File(weights, name) for name in spec.sources.weight_files if not name.endswith(".gguf")
     ]

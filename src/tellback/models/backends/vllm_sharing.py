@@ -1,17 +1,16 @@
 """Which checkpoints can share a vLLM engine, and what that engine must be started with."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from tellback.models.backends.registry import backend_of
 from tellback.models.checkpoint import layout
 from tellback.models.checkpoint.places import ADAPTER_CONFIG
 from tellback.models.checkpoint.sources import NAMING_ARGUMENTS
 from tellback.models.settings import THINKING_ARGUMENTS
+from tellback.models.spec import ModelSpec
 from tellback.utils.files import digest, file_digest
 from tellback.utils.secrets import identifying, is_secret
-
-if TYPE_CHECKING:
-    from tellback.models.spec import ModelSpec
 
 # These may differ between checkpoints that share an engine.
 _CHECKPOINT_ARGUMENTS = {
@@ -46,7 +45,19 @@ class EngineFeatures:
         return self.merge(other) == self
 
 
-def read_lora_rank(spec: "ModelSpec") -> int:
+def runs_on_vllm(spec: ModelSpec) -> bool:
+    """Returns whether tellback starts a vLLM engine for the model. A model in memory has one."""
+    return not spec.in_memory and backend_of(spec).runtime == "vllm"
+
+
+def get_engine_key(spec: ModelSpec) -> str:
+    """Returns a key that is equal for two models if one engine can serve both in turn."""
+    if spec.cached_engine_key is None:
+        spec.cached_engine_key = _build_engine_key(spec) if runs_on_vllm(spec) else spec.identity
+    return spec.cached_engine_key
+
+
+def read_lora_rank(spec: ModelSpec) -> int:
     """Returns the highest rank in the checkpoint's adapter, or 0 if it has no adapter."""
     if not spec.has_files or spec.sources.adapter is None:
         return 0
@@ -54,7 +65,7 @@ def read_lora_rank(spec: "ModelSpec") -> int:
     return int(max([settings.get("r") or 0, *(settings.get("rank_pattern") or {}).values()]))
 
 
-def read_engine_defaults(spec: "ModelSpec") -> dict[str, Any]:
+def read_engine_defaults(spec: ModelSpec) -> dict[str, Any]:
     """Returns the generation defaults that vLLM's models read once, when the engine starts.
 
     Those are `suppress_tokens` and a family's own entries, such as Llama 4's
@@ -63,14 +74,14 @@ def read_engine_defaults(spec: "ModelSpec") -> dict[str, Any]:
     from transformers import GenerationConfig
 
     standard = vars(GenerationConfig()).keys() - {"suppress_tokens"}
-    defaults = spec.checkpoint.defaults().generation
+    defaults = backend_of(spec).open_checkpoint(spec).defaults().generation
     return {k: v for k, v in defaults.items() if k not in standard and not k.startswith("_")}
 
 
-def build_engine_key(spec: "ModelSpec") -> str:
+def _build_engine_key(spec: ModelSpec) -> str:
     """Digests all that an engine is built from, except what can be changed while it runs: the
     weights' values, the adapter, the chat template and most generation defaults."""
-    weights, checkpoint = spec.sources.weights, spec.checkpoint
+    weights, checkpoint = spec.sources.weights, backend_of(spec).open_checkpoint(spec)
     if not spec.sources.weight_files or spec.args.get("gguf_file"):
         return spec.identity  # vLLM finds these weights by itself
     if any(map(spec.args.get, _EXTERNAL_CACHES)):

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -23,20 +23,24 @@ from tellback.models.checkpoint.processors import (
 )
 from tellback.models.checkpoint.sources import CheckpointChangedError, File
 from tellback.models.checkpoint.trainer_isolation import deepspeed_hidden
+from tellback.models.model_class import is_multimodal
 from tellback.models.record import LoadedFrom
+from tellback.models.spec import ModelSpec
 from tellback.utils.errors import InputError, TellbackError, first_few, unknown
 from tellback.utils.files import digest
 from tellback.utils.secrets import revealed
 
 if TYPE_CHECKING:
     from tellback.models.checkpoint.adapters import Adapter
-    from tellback.models.spec import ModelSpec
 
 
 @dataclass(frozen=True)
 class CheckpointFiles:
-    spec: "ModelSpec"
-    sees: bool
+    spec: ModelSpec
+
+    @cached_property
+    def sees(self) -> bool:
+        return is_multimodal(self.spec)
 
     def check(self) -> None:
         """Raises if it is no model, or if its device, processor or chat template is wrong."""
@@ -125,10 +129,6 @@ class CheckpointFiles:
         """Raises if a package that the checkpoint's quantisation needs is missing."""
         check = quantization.check_for_vllm if on_vllm else quantization.check_for_transformers
         check(self.spec.name, self.config(), self.spec.args, self.spec.flag)
-
-    @staticmethod
-    def is_torch_dtype(name: str) -> bool:
-        return isinstance(getattr(torch, name, None), torch.dtype)
 
     def processor(self, settings: Mapping[str, Any]) -> Any:
         """The processor of a model that sees, or else its tokenizer."""
