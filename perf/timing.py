@@ -11,9 +11,8 @@ from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 
 from tellback.captions.chain import fed_from_its_option
-from tellback.models.backends import backend_of
 from tellback.models.backends.hf_loading import load_hugging_face
-from tellback.models.dialogue import Dialogue
+from tellback.models.dialogue import Dialogue, find_chat_template
 from tellback.models.generation import Decoding
 from tellback.models.packed.engine import AutoBatch, PackedEngine
 from tellback.models.prompt import RenderedRequest
@@ -40,7 +39,7 @@ class Work:
     @classmethod
     def of(cls, lm: HFLM, name: str, keep: Callable = list, **options: object) -> "Work":
         task = Registry().find(name).task(name)
-        template = backend_of(lm).chat_template(lm, {"enable_thinking": False})  # as for a reader
+        template = find_chat_template(lm, {"enable_thinking": False})  # as for a reader
         dialogue = Dialogue(lm, RequestSettings(Decoding(), Decoding()), template, lm.tokenizer)
         parsed, requests = task.options.parse(options), []
         stage = Stage(task, parsed, task.documents(parsed, inputs=True), task.decoding(parsed, {}))

@@ -11,8 +11,10 @@ from typing import Any
 
 from lm_eval.api.model import CachingLM
 
-from tellback.models.backends import backend_of
-from tellback.models.dialogue import Dialogue
+from tellback.models import stock
+from tellback.models.backends.registry import backend_of_model
+from tellback.models.defaults import read_loaded_defaults
+from tellback.models.dialogue import Dialogue, find_chat_template
 from tellback.models.generation import Decoding
 from tellback.models.prompt import Request
 from tellback.models.reply import Reply
@@ -72,10 +74,10 @@ class Call:
                 f"Image tasks ({first_few(with_images)}) and text tasks ({first_few(without)}) "
                 "cannot share one call: the back end would drop the images. Run them separately."
             )
-        backend_of(self.lm).check_stock_call(templated=templated, shows_images=shows_images)
+        stock.check_call(self.lm, templated=templated, shows_images=shows_images)
 
     def video_mode_for(self, asked: VideoInput) -> VideoMode:
-        return backend_of(self.lm).stock_video_mode(asked)
+        return stock.choose_video_mode(self.lm, asked)
 
     def warnings(self) -> list[str]:
         warnings = []
@@ -89,7 +91,7 @@ class Call:
                 "--use_cache does not record which model gave a reply: a cache file filled by "
                 "another checkpoint returns that one's answers. `tellback run` resumes safely."
             )
-        return warnings + backend_of(self.lm).stock_warnings(self.lm)
+        return warnings + stock.list_warnings(self.lm)
 
 
 def find_call(chat_template: object) -> Call:
@@ -112,9 +114,9 @@ class StockModel:
         is_reader: bool,
         shows_images: bool,
     ) -> None:
-        backend, templated = backend_of(lm), bool(harness_settings.get("apply_chat_template"))
+        backend, templated = backend_of_model(lm), bool(harness_settings.get("apply_chat_template"))
         # With data_parallel_size, the harness's vLLM has no engine to ask.
-        checkpoint = backend.defaults_of(lm) if hasattr(lm, "model") else None
+        checkpoint = read_loaded_defaults(lm) if hasattr(lm, "model") else None
         settings = RequestSettings.resolve(
             asked,
             arguments_of(lm),
@@ -125,20 +127,22 @@ class StockModel:
         )
         template = harness_settings.get("chat_template") if templated else None
         if templated and checkpoint and checkpoint.chat.has_template:
-            template = backend.chat_template(lm, settings.template_args)
-        self._dialogue = Dialogue(lm, settings, template, backend.tokenizer(lm))
-        self._hides_failures = backend.stock_hides_failures()
+            template = find_chat_template(lm, settings.template_args)
+        self._dialogue = Dialogue(
+            lm, settings, template, lm.tokenizer if backend.is_local else None
+        )
+        self._hides_failures = backend.is_server
 
         # A task cannot ask again, so only a model that is known to reason gets the budget.
         has_marker = settings.end_marker is not None
         signs = [settings.thinking, asked.max_think_toks, settings.prompt_opens_reasoning]
         self._thinks = any(signs) or (has_marker and settings.thinking is None)
-        self._is_stripped = has_marker and backend.stock_strips_reasoning(shows_images=shows_images)
+        self._is_stripped = has_marker and stock.strips_reasoning(lm, shows_images=shows_images)
         self.warnings = self._check_markers(
-            backend.stock_lost_markers(lm, settings.end_marker, shows_images=shows_images)
+            stock.list_lost_markers(lm, settings.end_marker, shows_images=shows_images)
         )
         # What the harness is given, and what the results record.
-        self.decoding = backend.stock_decoding(settings, checkpoint) if checkpoint else asked
+        self.decoding = stock.choose_decoding(lm, settings, checkpoint) if checkpoint else asked
         self.recorded = settings.decoding.as_kwargs()
         if self._thinks:
             self.decoding = self._dialogue.with_budget(self.decoding)

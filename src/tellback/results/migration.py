@@ -16,11 +16,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from PIL import Image
 
-from tellback.models.backends.local import VllmBackend
-from tellback.models.backends.server import OpenAIBackend, ServerBackend
+from tellback.models.backends.registry import backend_of
 from tellback.models.checkpoint import layout
 from tellback.models.checkpoint.places import Place, find_place
 from tellback.models.checkpoint.sources import NAMING_ARGUMENTS
+from tellback.models.defaults import read_checkpoint_defaults
 from tellback.models.keys import KEY_PREFIX
 from tellback.models.prompt import Request
 from tellback.models.record import OPERATIONAL, SERVED
@@ -326,9 +326,9 @@ def _released_revision(place: Place, patterns: Sequence[str]) -> str:
 
 def _is_prompted_as_by(place: Place, spec: "ModelSpec") -> bool:
     """Those releases took the processor, the tokenizer and the template all from one place."""
-    if (defaults := spec.backend_kind.checkpoint_defaults(spec)) is None:
+    if (defaults := read_checkpoint_defaults(spec)) is None:
         return True
-    now, then = defaults.chat, spec.checkpoint.chat_format_at(place)
+    now, then = defaults.chat, backend_of(spec).open_checkpoint(spec).chat_format_at(place)
     template = then.template if then.processor.chat_template else None
     if spec.chat_template and (template != now.template or now.prints_the_date):
         return False
@@ -366,7 +366,7 @@ def _clip_digest(clip: Clip) -> str:
 
 
 def _departures(spec: "ModelSpec", settings: RequestSettings) -> dict[str, Any]:
-    backend, template_args, asked = spec.backend_kind, settings.template_args, settings.asked
+    backend, template_args, asked = backend_of(spec), settings.template_args, settings.asked
     found: dict[str, Any] = {}
     if settings.end_marker:
         found["think_end_token"] = settings.end_marker
@@ -374,16 +374,16 @@ def _departures(spec: "ModelSpec", settings: RequestSettings) -> dict[str, Any]:
         found["prompt_opens_reasoning"] = True
     if settings.doubled_bos:
         found["one_bos"] = True
-    if isinstance(backend, ServerBackend) and template_args:
+    if backend.is_server and template_args:
         found["template"] = template_args
     # The first release sent temperature 1 for these names, not only for reasoning models.
     was_sampled = re.search(r"5|o[134]", spec.name) and not re.match(r"o\d|gpt-5", spec.name)
-    if isinstance(backend, OpenAIBackend) and was_sampled and asked.temperature != 1:
+    if backend.provider == "openai" and was_sampled and asked.temperature != 1:
         found["temperature"] = asked.temperature
-    if (checkpoint := backend.checkpoint_defaults(spec)) is None:
+    if (checkpoint := read_checkpoint_defaults(spec)) is None:
         return found
 
-    is_vllm, chat = isinstance(backend, VllmBackend), checkpoint.chat
+    is_vllm, chat = backend.runtime == "vllm", checkpoint.chat
     old_defaults = {} if is_vllm else defaults_in_force(checkpoint, sampled=asked.do_sample)
     if (extras := effective(settings.decoding.extras)) != effective(old_defaults | asked.extras):
         found["decoding"] = extras

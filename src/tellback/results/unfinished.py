@@ -8,7 +8,7 @@ from unicodedata import east_asian_width
 
 from more_itertools import map_reduce
 
-from tellback.models.backends.server import RAISE_THE_CONTEXT
+from tellback.models.backends.server_arguments import RAISE_THE_CONTEXT
 from tellback.models.generation import Decoding
 from tellback.models.reply import Reply
 from tellback.results import kinds

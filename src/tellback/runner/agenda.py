@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from more_itertools import flatten, map_reduce
 
-from tellback.models.backends.vllm_sharing import EngineFeatures
+from tellback.models.backends.vllm_sharing import EngineFeatures, get_engine_key, runs_on_vllm
 from tellback.models.spec import ModelSpec
 from tellback.stage import Stage
 from tellback.tasks.definition import ROLES
@@ -24,20 +24,20 @@ class Agenda:
     def add(self, work: Iterable[tuple[ModelSpec, Stage]]) -> None:
         """Adds stages that are still to be run, each with the model that answers it."""
         for spec, stage in sorted(work, key=lambda pair: ROLES.index(pair[1].task.answered_by)):
-            if not spec.runs_on_vllm:
+            if not runs_on_vllm(spec):
                 continue
-            key = spec.engine_key
+            key = get_engine_key(spec)
             known = self._features.get(key, EngineFeatures())
             self._features[key] = known.merge(features_for(spec, stage.modalities))
             if key not in self._used:
                 self._waiting.setdefault(key, spec)
 
     def has_used_engine_of(self, spec: ModelSpec) -> bool:
-        return spec.engine_key in self._used
+        return get_engine_key(spec) in self._used
 
     def begin_job(self, spec: ModelSpec) -> Outlook:
         """Notes that the model is now in use, and returns what its worker should know."""
-        key = spec.engine_key
+        key = get_engine_key(spec)
         self._used.add(key)
         if key in self._waiting:  # any before it have failed, or had all their replies stored
             position = list(self._waiting).index(key)
@@ -54,6 +54,6 @@ def order_by_engine(specs: Mapping[str, ModelSpec | None]) -> list[str]:
 
     def find_engine(name: str) -> str:
         spec = specs[name]
-        return spec.engine_key if spec else name
+        return get_engine_key(spec) if spec else name
 
     return list(flatten(map_reduce(specs, find_engine).values()))

@@ -10,7 +10,7 @@ from more_itertools import map_reduce, unique_justseen
 
 from tellback.captions.chain import fed, with_items
 from tellback.captions.earlier import EarlierStage
-from tellback.models.checks import parameter_count
+from tellback.models.checks import get_loaded_from, parameter_count
 from tellback.models.record import ANSWERED_AS, SERVED
 from tellback.models.spec import ModelSpec
 from tellback.results import kinds
@@ -232,7 +232,7 @@ def _digest_of(stage: Stage, planned: TaskRecord) -> str:
 
 
 def _notes_on_model(spec: ModelSpec) -> list[Note]:
-    if (origin := spec.loaded_from) is None:
+    if (origin := get_loaded_from(spec)) is None:
         return []
     role, notes = spec.role, []
     if origin.is_base_model:
@@ -262,7 +262,7 @@ def described(
     record.credit(stage.earlier)  # which has its digests by now
     record.model, record.replies = spec.describe(), scored.usage
     record.model.parameters = parameter_count(spec)
-    record.model.loaded_from = spec.loaded_from
+    record.model.loaded_from = get_loaded_from(spec)
     record.model.revisions = record.model.revisions | _read_served_revisions(scored.usage, spec)
     asked = ((name, reply) for name, replies in scored.replies.items() for reply in replies)
     record.prompt = next((WholePrompt(id=n, text=r.prompt) for n, r in asked if r.prompt), None)

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 from more_itertools import last
 
-from tellback.models.backends.server import ServerBackend
+from tellback.models.backends.registry import backend_of
+from tellback.models.backends.vllm_sharing import get_engine_key
 from tellback.models.checks import settings_for
 from tellback.models.reply import Failure
 from tellback.models.settings import RequestSettings
@@ -50,13 +51,13 @@ class ModelHandle:
     def may_have_changed(self) -> bool:
         """A server can get other weights under the same name."""
         spec = self.spec
-        is_served = not spec.in_memory and isinstance(spec.backend_kind, ServerBackend)
+        is_served = not spec.in_memory and backend_of(spec).is_server
         return is_served and spec.args.get("check_server") is not False
 
     def work(self, stage: Stage) -> Work:
         spec = self.spec
         return Work(
-            self.checkpoint, stage.replies_name, spec.identity, spec.engine_key, stage.label
+            self.checkpoint, stage.replies_name, spec.identity, get_engine_key(spec), stage.label
         )
 
     def settings(self, stage: Stage) -> RequestSettings:
@@ -73,7 +74,7 @@ def probe(reader: ModelHandle, stage: Stage) -> None:
     spec, settings = reader.spec, reader.settings(stage)
     if isinstance(reader.worker, LocalWorker):
         gpus.for_processes(spec)
-    if not (spec.backend_kind.can_be_tried_early() and stage.docs):
+    if not (backend_of(spec).is_server and stage.docs):
         return
     job = Job(spec, {"probe": stage.task.requests(stage.docs[0])[0]}, settings, reader.seed)
     with blamed_on(f"The probe of the {spec.role}", spec):

@@ -12,6 +12,7 @@ from dataclasses import replace
 from more_itertools import flatten, map_reduce
 
 from tellback.analysis.contest import Contest, round_sizes
+from tellback.models.backends.vllm_sharing import runs_on_vllm
 from tellback.results import kinds
 from tellback.results.observed import Observed
 from tellback.results.record import RaceEntry
@@ -139,7 +140,7 @@ class Race:
         for stage in self._stages(name, limits):
             role, pace = stage.task.answered_by, paces.get(stage.replies_name, Pace())
             # A vLLM engine stays alive, so returning to a model does not cost another start.
-            is_kept = entrant.model(stage).spec.runs_on_vllm
+            is_kept = runs_on_vllm(entrant.model(stage).spec)
             loads[role] = max(loads[role], pace.reload_seconds if is_kept else pace.load_seconds)
         spare = loads["model"] + (loads["reader"] + loads["checker"]) / rivals
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from more_itertools import flatten, iter_except, map_reduce
 
-from tellback.models.backends.server import ServerBackend
+from tellback.models.backends.registry import backend_of
 from tellback.models.checkpoint.trainer_isolation import deepspeed_hidden
 from tellback.models.checks import check_spec
 from tellback.models.reply import Failure
@@ -41,7 +41,7 @@ class Reader:
         self._model = ModelHandle(spec, LocalWorker(), progress=None)
         self._model.settings(stage)  # which refuses a faulty setting now
         # A model in memory may be one that the trainer has sharded, and then needs its setting.
-        is_loaded_here = not (spec.in_memory or isinstance(spec.backend_kind, ServerBackend))
+        is_loaded_here = not (spec.in_memory or backend_of(spec).is_server)
         self._isolated = deepspeed_hidden if is_loaded_here else nullcontext
         self._filter = filter_name
         self._turn, self._waiting = threading.Lock(), deque[_Call]()
