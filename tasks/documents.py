@@ -9,12 +9,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import xxhash
 from more_itertools import map_reduce
 
 from tellback.models.reply import Reply
 from tellback.results.notes import Note
 from tellback.utils.errors import InputError
-from tellback.utils.files import digest
+from tellback.utils.files import digest, to_utf8_json
 from tellback.utils.identity import Content
 from tellback.utils.media.clips import Sampling
 from tellback.utils.media.frames import sample_frames
@@ -42,6 +43,12 @@ class Documents(list[Doc]):
         """The set's images, clips or charts, in an order whose every prefix is a fair sample."""
         firsts = {unit_id(doc): next(iter(doc["groups"].values()), "") for doc in reversed(self)}
         return in_proportion({**firsts, **self.domains}, self.seed)
+
+    @cached_property
+    def digest(self) -> str:
+        """A digest of the questions in any order, which is quick to compute for a large set."""
+        questions = sorted(map(question_fields, self), key=lambda doc: doc["id"])
+        return xxhash.xxh3_128_hexdigest(to_utf8_json(questions))
 
     def sample(self, count: int | None = None) -> list[Doc]:
         """Returns the documents about the first `count` images, clips or charts of `order`, sorted

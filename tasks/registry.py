@@ -4,19 +4,23 @@ This is the only shared module that imports a benchmark.
 """
 
 import logging
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 from importlib import import_module
 from importlib.metadata import entry_points
 from pathlib import Path
 
-from more_itertools import always_iterable
+from more_itertools import always_iterable, flatten
 
 from tellback.harness.task_file import (
     TASKS_FOLDER,
     adopt_package,
     declared_benchmark,
+    is_a_task,
+    read_task_files,
     task_files_in,
     task_names,
 )
@@ -29,12 +33,14 @@ logger = logging.getLogger(__name__)
 
 ENTRY_POINTS = "tellback.benchmarks"
 BUILT_IN = sorted(path.parent.name for path in TASKS_FOLDER.glob("*/hooks.py"))
+_TASK_NAME = re.compile(r"""^task: *["']?([\w.-]+)""", re.MULTILINE)  # even in invalid YAML
 IncludePath = str | Path | Sequence[str | Path] | None
 
 
 class Registry:
     def __init__(self, include_path: IncludePath = None) -> None:
         self.benchmarks, self._has_installed = list(_built_in()), False
+        self._broken: dict[str, InputError] = {}  # by the names of their folders and tasks
         roots = [user_path(given).resolve() for given in always_iterable(include_path)]
         self._add([root for root in roots if root != TASKS_FOLDER])
 
@@ -44,11 +50,10 @@ class Registry:
 
     def find(self, name: str) -> Benchmark:
         """The benchmark of this name, or the one that has a task of this name."""
-        found = self._lookup(name)
-        if found is None and not self._has_installed:
+        if self._lookup(name) is None and not self._has_installed:
             self._add_installed()
-            found = self._lookup(name)
-        if found is not None:
+        self.refuse_if_broken(name)
+        if found := self._lookup(name):
             return found
         if Path(name).is_file():
             raise InputError(
@@ -60,6 +65,11 @@ class Registry:
             f"{unknown('benchmark', name, known)} For a benchmark of your own, add "
             "--include_path with the folder that holds it."
         )
+
+    def refuse_if_broken(self, name: str) -> None:
+        """Raises the error of the outside benchmark or task of this name, if it could not load."""
+        if name in self._broken:
+            raise self._broken[name]
 
     def for_media(self, kind: str) -> Benchmark:
         """The benchmark that runs question sets about images, or about videos."""
@@ -87,27 +97,55 @@ class Registry:
                 logger.warning("The benchmark package %s could not load: %s", entry.value, error)
 
     def _add(self, roots: Sequence[Path]) -> None:
-        """Add these folders and their subfolders."""
-        tasks: dict[Path, list[TaskDefinition]] = {}
+        """Adds the benchmarks in these folders and their subfolders. A benchmark that cannot load
+        is refused only when it is named."""
+        files: dict[Path, list[Path]] = {}
         for root in roots:
             if not root.is_dir():
                 raise InputError(f"--include_path {root} is not a folder. Check the path.")
             folders = [root, *sorted(path for path in root.glob("[!._]*") if path.is_dir())]
-            tasks |= {folder: _definitions(folder) for folder in folders}
-            if not any(tasks[folder] for folder in folders):
-                raise InputError(f"{root}: neither it nor a subfolder has a tellback task's .yaml.")
+            files |= {folder: sorted(folder.glob("*.yaml")) for folder in folders}
         known = {task.files[-1].path for b in self.benchmarks for task in b.definitions.values()}
-        new = {
-            f: found for f, found in tasks.items() if found and found[0].files[-1].path not in known
-        }
+        wholes, variants, has_tasks = [], [], set()
+        for folder, paths in files.items():
+            tasks, errors = _load_tasks(paths)
+            if tasks or errors:
+                has_tasks |= {folder, folder.parent}
+            if tasks and tasks[0].files[-1].path in known:
+                continue
+            with self._isolate_failure(paths, folder.name):
+                if errors and not (tasks and not _is_whole(folder, tasks)):
+                    raise next(iter(errors.values()))
+                if tasks and _is_whole(folder, tasks):
+                    wholes.append((folder, tasks))
+                    continue
+                is_alone = len(tasks) + len(errors) == 1 and folder not in roots
+                variants += [(task, folder.name if is_alone else None) for task in tasks]
+                for path, error in errors.items():
+                    self._mark_broken(error, [path])
+        if empty := [root for root in roots if root not in has_tasks]:
+            raise InputError(f"{empty[0]}: neither it nor a subfolder has a tellback task's .yaml.")
         # A variant may include a task of a later folder, so whole benchmarks go first.
-        for folder, definitions in sorted(new.items(), key=lambda pair: not _is_whole(*pair)):
-            if _is_whole(folder, definitions):
-                self._register(_whole(folder, definitions), folder)
-            else:
-                name = folder.name if len(definitions) == 1 and folder not in roots else None
-                for task in definitions:
-                    self._register(self._variant(task, name), folder)
+        for folder, tasks in wholes:
+            with self._isolate_failure(files[folder], folder.name):
+                self._register(_whole(folder, tasks), folder)
+        for task, name in variants:
+            with self._isolate_failure([task.files[-1].path], name, task.name):
+                self._register(self._variant(task, name), task.files[-1].path.parent)
+
+    @contextmanager
+    def _isolate_failure(self, paths: Sequence[Path], *names: str | None) -> Iterator[None]:
+        """Marks a benchmark and the tasks in these files as broken if loading them raises."""
+        try:
+            yield
+        except InputError as error:
+            self._mark_broken(error, paths, *names)
+
+    def _mark_broken(self, error: InputError, paths: Sequence[Path], *names: str | None) -> None:
+        """Keeps the error under these names, and under those of the tasks in the files."""
+        logger.warning("A benchmark of --include_path cannot be used: %s", error)
+        in_files = (_TASK_NAME.findall(path.read_text(errors="replace")) for path in paths)
+        self._broken |= dict.fromkeys([*filter(None, names), *flatten(in_files)], error)
 
     def _variant(self, task: TaskDefinition, folder_name: str | None) -> Benchmark:
         """A task that includes another keeps the hooks of that one's benchmark."""
@@ -143,6 +181,19 @@ class Registry:
 @cache
 def _built_in() -> list[Benchmark]:
     return [_whole(TASKS_FOLDER / name, _definitions(TASKS_FOLDER / name)) for name in BUILT_IN]
+
+
+def _load_tasks(paths: Sequence[Path]) -> tuple[list[TaskDefinition], dict[Path, InputError]]:
+    """Returns the tasks that these YAML files define, and each faulty file's error."""
+    tasks, errors = [], {}
+    for path in paths:
+        try:
+            files = read_task_files(path)
+            if is_a_task(files):
+                tasks.append(TaskDefinition.of(files))
+        except InputError as error:
+            errors[path] = error
+    return tasks, errors
 
 
 def _definitions(folder: Path) -> list[TaskDefinition]:

@@ -38,8 +38,10 @@ RUNS = {
     LATEST: {name: given | {"limit": None} for name, given in release.RUNS.items()},
 }
 # Of the record, what is gone. CHANGELOG.md gives the upgrade step for each.
-WITHDRAWN = ["include_crai_data", "controls.json", "departures"]
-GONE = re.compile(r"include_crai_data|\.file(s|_digests)\.controls$|\.replies\.departures")
+WITHDRAWN = ["include_crai_data", "controls.json", "departures", "seal", ".pending"]
+GONE = re.compile(
+    r"include_crai_data|\.file(s|_digests)\.controls$|\.replies\.departures|\.seal(ed_bytes)?$"
+)
 NEW_DEFAULTS = {"answers": {"grading", "tolerance"}}
 WITH_A_SWEEP = list(RUNS)[1:]
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from more_itertools import unique_justseen
+
 from tellback.models.generation import Decoding
 from tellback.models.prompt import Request
 from tellback.models.video import VideoInput, VideoMode
@@ -13,9 +15,10 @@ from tellback.results import kinds
 from tellback.results.notes import Note
 from tellback.results.record import RaceEntry, TaskRecord
 from tellback.tasks.definition import TaskDefinition
-from tellback.tasks.documents import Doc, Documents
+from tellback.tasks.documents import Doc, Documents, caption_id, question_fields
 from tellback.tasks.options import Options
 from tellback.utils.errors import InputError
+from tellback.utils.files import digest
 
 
 def check_limit(limit: float | None) -> None:
@@ -37,13 +40,13 @@ class Stage:
     data: Documents | None = None  # its documents before they got the earlier replies
     earlier: TaskRecord | None = None  # the stage that made those replies, where it is known
     # Its place in a run:
-    benchmark: str = ""
-    label: str = ""  # its name in the run folder
+    label: str = ""  # its name among the stages of one benchmark and data set
+    title: str = ""  # the same for messages, with the data set if the command has several
     reads: str | None = None  # the label of the stage whose replies it is still waiting for
-    control_of: str | None = None  # the label of the stage beside whose headline it stands
+    control_of: "Stage | None" = None  # the stage whose control this is
     name: str | None = None  # names its file of replies, in place of the task's name
     race: tuple[RaceEntry, Note] | None = None  # how the race ended that set its limit
-    keeps_empty: bool = False  # a served reader's empty reply counts against it, and stops nothing
+    tests_reader: bool = False  # it measures the reader, so an empty reply only counts as wrong
 
     @property
     def count(self) -> int | None:
@@ -78,6 +81,20 @@ class Stage:
     def requests(self) -> dict[str, list[Request]]:
         """Each document's requests, by its id."""
         return {doc["id"]: self.task.requests(doc) for doc in self.docs}
+
+    @cached_property
+    def data_digest(self) -> str:
+        """A digest of the questions within the limit, and of their images or frames."""
+        docs = self.data if self.data and self.task.has_varying_items else self.docs
+        images = [image.source.digest() for doc in self.docs for image in self.task.images(doc)]
+        return digest([list(map(question_fields, docs)), images])
+
+    @cached_property
+    def inputs_digest(self) -> str:
+        """A digest of what its result depends on, besides the questions and the settings."""
+        inputs = list(unique_justseen((caption_id(doc), doc.get("inputs")) for doc in self.docs))
+        notes, versions = map(str, self.documents.notes), [f.metadata for f in self.task.files]
+        return digest([inputs, list(notes), self.documents.stamp, versions])
 
     @property
     def request_count(self) -> int:

@@ -71,14 +71,18 @@ def test_a_displaced_result_moves_whole_and_every_command_opens_it(run, tmp_path
 
 
 def test_a_result_stays_until_the_next_is_complete(run, serve, tmp_path):
+    def read_result():
+        files = {path.name: path.read_bytes() for path in (tmp_path / "run").glob("*.*")}
+        return files | {"run.json": json.loads(files["run.json"])["tasks"]}
+
     run("good")
-    before = {path: path.read_bytes() for path in (tmp_path / "run").glob("*.*")}
+    before = read_result()
     mistyped = serve(lambda _: Raw(404))
     with pytest.raises(tellback.RunError):
         run("typo", model=SERVED, model_args=mistyped.args)
     with pytest.raises(tellback.RunError):  # its captions are finished, but not its score
         run("other", lambda _: "gray", reader=ScriptedLM(lambda _: 1 / 0))
-    assert {path: path.read_bytes() for path in (tmp_path / "run").glob("*.*")} == before
+    assert read_result() == before
     assert not (tmp_path / "run/earlier").exists()
 
     def footnotes():

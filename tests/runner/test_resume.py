@@ -16,7 +16,7 @@ from support.models import ScriptedLM
 from support.server import CHECKED
 from tellback import InputError, RunError
 from tellback.models.spec import ModelSpec
-from tellback.results.folder import RunFolder
+from tellback.results.folder import read_folder
 from tellback.runner.cache import ReplyFile
 
 STORED_RUN = Path(__file__).parents[1] / "stored/run-1"
@@ -200,4 +200,4 @@ def test_a_folder_of_format_1_opens_and_resumes(tmp_path):
 def test_a_later_format_is_refused(tmp_path):
     write_json(tmp_path / "run.json", {"format_version": 99, "tasks": {}})
     with pytest.raises(InputError, match="Upgrade tellback"):
-        RunFolder(tmp_path)
+        read_folder(tmp_path)

@@ -22,7 +22,7 @@ from support.data import answer_anything, write_suite
 from support.models import ScriptedLM
 from tellback import training
 from tellback.cli import app
-from tellback.results.folder import RunFolder
+from tellback.results.folder import read_folder
 from tellback.results.outputs import samples_of
 from tellback.results.scored import Scored
 from tellback.results.stored_items import write_items
@@ -246,7 +246,7 @@ def key_paths(value, above=""):
 
 def write_items_again(path):
     """From its samples, which no longer hold the paths of the machine that made them."""
-    for record in RunFolder(path).tasks.values():
+    for record in read_folder(path).tasks.values():
         scored = Scored.of(Registry().find(record.benchmark).task(record.task), samples_of(record))
         write_items(record.file("table"), scored, record.samples)
 

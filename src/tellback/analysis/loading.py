@@ -10,7 +10,7 @@ from tellback.analysis.grouping import with_levels
 from tellback.analysis.mismatches import differing_revisions
 from tellback.analysis.notes import RunNote
 from tellback.results import kinds
-from tellback.results.folder import RunFolder, run_folders
+from tellback.results.folder import read_folder, run_folders
 from tellback.results.outputs import complete_outputs, outputs_at
 from tellback.results.record import TaskRecord
 from tellback.results.task_run import TaskRun, link
@@ -62,13 +62,12 @@ def load_runs(
 def notes_on_folders(paths: Sequence[Path]) -> Iterator[RunNote]:
     """What a table would otherwise pass over in silence."""
     folders = (folder for path in paths if path.is_dir() for folder in run_folders(path))
-    for folder in map(RunFolder, unique_everseen(folders)):
-        for record in (record for record in folder.tasks.values() if not record.preparatory):
-            name = record.tested_model or folder.path.name
-            if record.status != "complete":
-                yield RunNote(kinds.INCOMPLETE(run=name), record.task)
-            elif folder.pending_mark(record.benchmark).exists():
-                yield RunNote(kinds.NOT_REPLACED(run=name), record.task)
+    for folder in map(read_folder, unique_everseen(folders)):
+        for label, attempt in folder.attempts.items():
+            if not attempt.preparatory:
+                kind = kinds.NOT_REPLACED if label in folder.tasks else kinds.INCOMPLETE
+                name = folder.tasks.get(label, attempt).tested_model or folder.path.name
+                yield RunNote(kind(run=name), attempt.task)
 
 
 def named_apart(runs: Sequence[list[TaskRun]], vary: str | None = None) -> list[TaskRun]:
@@ -107,7 +106,7 @@ def scored_in(
     folder: Path, registry: Registry, fresh: Sequence[TaskRun] = ()
 ) -> list[list[TaskRun]]:
     """Of one run folder, without any sweep inside it."""
-    return _scored(complete_outputs(RunFolder(folder)), registry, fresh)
+    return _scored(complete_outputs(read_folder(folder)), registry, fresh)
 
 
 def _scored(
@@ -122,7 +121,7 @@ def _scored(
 def _scored_at(path: Path, registry: Registry, fresh: Sequence[TaskRun]) -> list[list[TaskRun]]:
     runs = [run for records in outputs_at(path) for run in _scored(records, registry, fresh)]
     if not runs:
-        records = RunFolder(path).tasks.values() if path.is_dir() else []
+        records = read_folder(path).records if path.is_dir() else []
         if error := next((record.error for record in records if record.error), None):
             raise InputError(f"{path}: holds no complete score. Its run ended with this: {error}")
         raise InputError(

@@ -7,7 +7,6 @@ from itertools import compress
 from string import ascii_uppercase
 from typing import Self, TypedDict
 
-from tellback.captions.chain import fed_by
 from tellback.captions.controls import (
     SHUFFLES,
     blind_alarm,
@@ -21,9 +20,10 @@ from tellback.results.notes import Note
 from tellback.results.scored import Scored
 from tellback.results.task_run import scores_by_question
 from tellback.results.unfinished import MOST_UNFINISHED
-from tellback.runner.ask import ask
-from tellback.runner.cache import ReplyCache
-from tellback.runner.handle import ModelHandle
+from tellback.runner.evaluation import Destination, Evaluation
+from tellback.runner.pipeline import raise_first_failure, run_pipeline
+from tellback.runner.plan import Plan
+from tellback.runner.stage_runner import StageRunner
 from tellback.stage import Stage
 from tellback.tasks.benchmark import ReaderTest
 from tellback.tasks.documents import Doc, Documents, captions_read
@@ -83,6 +83,7 @@ class QuestionFigures(TypedDict):
 class ReaderWork:
     """All that a run would ask of its reader."""
 
+    plan: Plan
     questions: Stage  # with true captions
     grading: Stage | None  # the stage in which it grades its answers, if it does
     tests: Sequence[tuple[ReaderTest, Stage]]
@@ -148,15 +149,26 @@ def _shuffle_agreement(shuffles: Sequence[Answers]) -> float:
     return _share(list(compress(_agreeing(shuffles), is_moved)) or _agreeing(shuffles))
 
 
-def _audit_stage(questions: Stage, docs: Sequence[Doc], condition: str) -> Stage:
+def _build_stage(template: Stage, docs: Sequence[Doc], condition: str) -> Stage:
+    """Returns a stage that asks these documents with the template's task and settings."""
     documents = Documents(docs)
-    documents.stamp = questions.documents.stamp
-    return questions.with_documents(questions.task, documents, f"audit_{condition}")
+    documents.stamp = template.documents.stamp
+    stage = template.with_documents(template.task, documents, f"audit_{condition}")
+    return replace(stage, label=condition)
 
 
-def audit_reader(
-    work: ReaderWork, reader: ModelHandle, cache: ReplyCache
-) -> tuple[ReaderFigures, Answers]:
+def _run_stages(evaluations: Sequence[Evaluation]) -> dict[str, Scored]:
+    """Runs the evaluations, and returns each stage's scored replies by its label."""
+    outcomes = run_pipeline(evaluations)
+    raise_first_failure(outcomes)
+    scored: dict[str, Scored] = {}
+    for outcome in outcomes:
+        scored |= {label: answered.scored for label, answered in outcome.answered.items()}
+        scored |= {label: run.scored for label, run in outcome.runs.items()}
+    return scored
+
+
+def audit_reader(work: ReaderWork, runner: StageRunner) -> tuple[ReaderFigures, Answers]:
     """The reader's figures and verdict, and its answers from the true captions."""
     questions, grading = work.questions, work.grading
     docs, true = questions.docs, captions_read(questions.docs)
@@ -171,20 +183,22 @@ def audit_reader(
             [rearranged(d, 0, abstention=True) for d in docs], None
         )
 
-    def asked(stage: Stage, docs: Sequence[Doc], condition: str) -> Scored:
-        return ask(replace(_audit_stage(stage, docs, condition), keeps_empty=True), reader, cache)
-
-    scored = {name: asked(questions, own, name) for name, own in conditions.items()}
-    graded = {
-        name: asked(grading, fed_by(grading, own).docs, f"{name}_grades") if grading else own
-        for name, own in scored.items()
-    }
-    given = {name: Answers.of(own) for name, own in graded.items()}
+    stages = [_build_stage(questions, each, name) for name, each in conditions.items()]
+    if grading:
+        for name in conditions:
+            stages.append(
+                replace(_build_stage(grading, grading.docs, f"{name}_grades"), reads=name)
+            )
+    for test, stage in work.tests:
+        stages.append(replace(_build_stage(stage, test.docs, stage.task.name), label=test.name))
+    stages = [replace(stage, tests_reader=True) for stage in stages]
+    scored = _run_stages([Evaluation(runner, work.plan, stages)])
+    given = {name: Answers.of(scored[f"{name}_grades" if grading else name]) for name in conditions}
     shuffles = [given["true"], *(given[f"shuffle{turn}"] for turn in turns)]
     control = max(given["empty"].correct, given["swapped"].correct, key=sum)
     gains, spent = _differences(given["true"].correct, control), scored["true"].usage
     figures: ReaderFigures = {
-        "reader": reader.spec.name,
+        "reader": runner.models["reader"].spec.name,
         "accuracy": {n: _estimate(given[n].correct, docs) for n in ("true", "empty", "swapped")},
         "gain": _estimate(gains, docs, _GAP_BOUNDS),
         "cannot_answer_on_empty": _share(given.get("abstaining", given["empty"]).abstained),
@@ -192,10 +206,7 @@ def audit_reader(
         "shuffle_agreement": _shuffle_agreement(shuffles) if turns else None,
         "unparsed": _share([read is None for part in shuffles for read in part.readings]),
         "unfinished": len(scored["true"].unfinished.found) / len(docs),
-        "tests": {
-            test.name: test.measure(asked(stage, test.docs, stage.task.name))
-            for test, stage in work.tests
-        },
+        "tests": {test.name: test.measure(scored[test.name]) for test, _ in work.tests},
         "questions_per_second": spent.sent / spent.seconds if spent and spent.sent else None,
         "fit": False,
         "verdict": "",
@@ -280,28 +291,33 @@ def compare_readers(audits: Sequence[tuple[ReaderFigures, Answers]]) -> ReaderCo
 
 
 def audit_questions(
-    questions: Stage,
-    reader: ModelHandle,
-    cache: ReplyCache,
-    looker: tuple[ModelHandle, Stage] | None,
-) -> tuple[QuestionFigures, Stage, Scored]:
-    """With captions this also gives their score, and with a VLM and its captioning stage, their
-    gap to the media. The blind stage and its replies are returned too."""
-    docs, scores = questions.docs, dict[str, list[float]]()
-    if looker is not None:
-        direct = ask(control_stage("direct", questions, looker[1]), looker[0], cache)
-        scores["media"] = list(scores_by_question(direct).values())
-    blind = ask(stage := control_stage("blind", questions), reader, cache)
+    plan: Plan, runner: StageRunner, captioning: Stage | None, destination: Destination | None
+) -> QuestionFigures:
+    """Finds which of the plan's questions the reader can guess without a caption, and saves that
+    blind score to any `destination`. With captions it also gives their score, and with the stage
+    that shows the media to a vision model, that model's score and the gap between the two."""
+    (questions,) = plan.stages
+    docs, others = questions.docs, []
+    if captioning:
+        others.append(replace(control_stage("direct", questions, captioning), label="media"))
+    if "inputs" in docs[0]:
+        others.append(replace(_build_stage(questions, docs, "true"), label="caption"))
+    guessing = replace(plan.label_stage(control_stage("blind", questions)), control_of=questions)
+    scored = _run_stages(
+        [Evaluation(runner, plan, [guessing], destination), Evaluation(runner, plan, others)]
+    )
+    blind, scores = scored[guessing.label], dict[str, list[float]]()
+    if "media" in scored:
+        scores["media"] = list(scores_by_question(scored["media"]).values())
     scores["blind"] = list(scores_by_question(blind).values())
     scores["chance"] = [1 / len(doc["choices"]) for doc in docs]
-    if "inputs" in docs[0]:
-        read = ask(_audit_stage(questions, docs, "true"), reader, cache)
-        scores["caption"] = list(read.observed().observations)
+    if "caption" in scored:
+        scores["caption"] = list(scored["caption"].observed().observations)
     if {"media", "caption"} <= scores.keys():
         scores["gap"] = _differences(scores["media"], scores["caption"])
     guessed = guessable(blind)
     bounds = {"gap": _GAP_BOUNDS, "chance": stats.MEAN.bounds}  # chance is known, not estimated
-    figures = QuestionFigures(
+    return QuestionFigures(
         scores={
             name: _estimate(values, docs, bounds.get(name, SHARE))
             for name, values in scores.items()
@@ -313,7 +329,6 @@ def audit_questions(
         ],
         notes=blind_alarm(blind),
     )
-    return figures, stage, blind
 
 
 def reader_rows(figures: ReaderFigures) -> dict[str, object]:

@@ -11,6 +11,7 @@ from tellback.captions.row_captions import assign_row_captions
 from tellback.models.reply import Reply
 from tellback.results import kinds
 from tellback.results.notes import Note
+from tellback.results.record import DataSet
 from tellback.results.samples import check_coverage
 from tellback.results.scored import Scored
 from tellback.stage import Stage
@@ -97,14 +98,9 @@ def fed_from_its_option(stage: Stage, *, allow_missing: bool = False) -> Stage:
         )
     data = stage.data or stage.documents
     contents = dict.fromkeys(map(caption_id, data), Content()) | dict(data.contents)
-    earlier = load_earlier(user_path(given), stage.task.earlier, contents)
+    data_set = DataSet.from_options(stage.options.with_whole_paths())
+    earlier = load_earlier(user_path(given), stage.task.earlier, contents, data_set)
     return with_items(fed(stage, earlier, allow_missing=allow_missing))
-
-
-def fed_by(stage: Stage, earlier: Scored) -> Stage:
-    """Feeds a stage replies that have no record yet."""
-    replies = EarlierStage(earlier.task.name, earlier.samples(), None, earlier.unfinished.found)
-    return fed(stage, replies, allow_missing=True)
 
 
 def fed_on_trial(stage: Stage, earlier: Stage) -> Stage:

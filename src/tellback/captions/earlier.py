@@ -2,10 +2,11 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Self
 
-from more_itertools import unique_everseen
+from more_itertools import map_reduce, unique_everseen
 
 from tellback.captions import lmms_eval
 from tellback.models.record import ModelRecord
@@ -15,7 +16,7 @@ from tellback.results.encodings import encoding_notes
 from tellback.results.notes import Note
 from tellback.results.outputs import outputs_at, owner_of, samples_of
 from tellback.results.provenance import provenance_of
-from tellback.results.record import TaskRecord
+from tellback.results.record import DataSet, TaskRecord
 from tellback.results.samples import first_document
 from tellback.results.scored import Scored
 from tellback.tasks.definition import TaskDefinition
@@ -36,16 +37,11 @@ class EarlierStage:
     notes: Sequence[Note] = ()
 
     @classmethod
-    def of(cls, scored: Scored, record: TaskRecord) -> Self:
-        alarms = [note.about(record.task) for note in scored.alarms]
-        notes = [*alarms, *record.typed_caveats]
-        return cls(
-            record.file("samples") or Path(record.task),
-            scored.samples(),
-            record,
-            scored.unfinished.found,
-            notes,
-        )
+    def of(cls, scored: Scored, caveats: Sequence[Note], record: TaskRecord | None = None) -> Self:
+        """Returns a scored stage's replies, with its alarms and its caveats as their notes."""
+        notes = [*(note.about(scored.task.name) for note in scored.alarms), *caveats]
+        source = record.samples if record else scored.task.name
+        return cls(source, scored.samples(), record, scored.unfinished.found, notes)
 
     @property
     def texts(self) -> dict[str, str]:
@@ -53,23 +49,31 @@ class EarlierStage:
 
 
 def load_earlier(
-    path: Path, task: TaskDefinition | None = None, contents: Mapping[str, Content] | None = None
+    path: Path,
+    task: TaskDefinition | None = None,
+    contents: Mapping[str, Content] | None = None,
+    data_set: DataSet | None = None,
 ) -> EarlierStage:
-    """The replies to `task`, or any captions, from a file or the folder of a run. The set's
-    `contents`, by id, tell which of a table's columns names its images."""
+    """Loads the replies to `task`, or any captions, from a file or a run folder. The `contents` of
+    the set, by id, tell which of a table's columns names its images. `data_set` chooses among the
+    results of a folder that has several sets."""
+    if path.is_dir():
+        files = replies_in(path, task, data_set or DataSet())
+        if len(files) > 1:
+            raise InputError(
+                f"{path}: holds the captions of several runs. Give one of these files: "
+                f"{first_few(files)}."
+            )
+        path = files[0]
     with collected_guesses() as guesses:
-        earlier = _load(path, task, contents or {})
+        earlier = _load_file(path, task, contents or {})
     return replace(earlier, notes=[*earlier.notes, *encoding_notes(guesses)])
 
 
-def _load(path: Path, task: TaskDefinition | None, contents: Mapping[str, Content]) -> EarlierStage:
-    if path.is_dir():
-        path, *others = found = replies_in(folder := path, task)
-        if others:
-            raise InputError(
-                f"{folder}: holds the captions of several runs. Give one of these files: "
-                f"{first_few(found)}."
-            )
+def _load_file(
+    path: Path, task: TaskDefinition | None, contents: Mapping[str, Content]
+) -> EarlierStage:
+    """Loads a samples file of tellback or lmms-eval, a run's captions file, or any other."""
     file = DataFile(path)
     if not lmms_eval.is_samples_file(file) and first_document(file) is not None:
         return _of_a_run(outputs_at(path)[0][0], task)
@@ -115,8 +119,8 @@ def _of_a_run(record: TaskRecord, task: TaskDefinition | None) -> EarlierStage:
     if task and task.name == record.task:
         scored = Scored.of(task, samples)
         if not record.provenance.replies:  # the stock command records no digests
-            record.provenance = provenance_of(scored, record)
-        return EarlierStage.of(scored, record)
+            record = record.replace(provenance=provenance_of(scored, record))
+        return EarlierStage.of(scored, record.typed_caveats, record)
     if (task and task.is_for_reader) or not _wrote_captions(record, samples[0].doc):
         wanted = task.name if task and task.is_for_reader else "a captioning task"
         raise InputError(
@@ -132,9 +136,18 @@ def _wrote_captions(record: TaskRecord, first: Doc) -> bool:
     return "captions" in record.files or bool(first["tellback"].get("captions"))
 
 
-def replies_in(folder: Path, task: TaskDefinition | None) -> list[Path]:
-    """A file for each run of that task in a folder. Failing that, any captions will do."""
-    records = [record for run in outputs_at(folder) for record in run]
+def _keep_data_set(run: Sequence[TaskRecord], data_set: DataSet) -> list[TaskRecord]:
+    """Returns a run's records, without those on other data sets if their benchmark has this set."""
+    kept: list[TaskRecord] = []
+    for records in map_reduce(run, lambda record: record.benchmark).values():
+        kept += [record for record in records if record.data_set.matches(data_set)] or records
+    return kept
+
+
+def replies_in(folder: Path, task: TaskDefinition | None, data_set: DataSet) -> list[Path]:
+    """Returns a file of replies for each run of `task` in a folder, or else any files of captions.
+    Of a run on several data sets, it takes the replies on `data_set`."""
+    records = [record for run in outputs_at(folder) for record in _keep_data_set(run, data_set)]
     found = [record for record in records if task and record.task == task.name]
     if not found and task and task.is_for_reader:
         raise InputError(
@@ -142,6 +155,13 @@ def replies_in(folder: Path, task: TaskDefinition | None) -> list[Path]:
             "reads. Give the --output_path of the call that ran it with --log_samples."
         )
     found = found or [r for r in records if _wrote_captions(r, _first_document(r))]
+    for first, second in pairwise(found):
+        is_one_run = (first.folder, first.benchmark) == (second.folder, second.benchmark)
+        if is_one_run and first.benchmark and not first.is_of_result(second):
+            raise InputError(
+                f"{folder}: has captions for {first.data_set.name} and {second.data_set.name}, and "
+                f"none for {data_set.name or 'this data'}. Give the file of the right captions."
+            )
     files = [path if (path := r.file("captions")) and path.exists() else r.samples for r in found]
     if not (files := files or distinct(lmms_eval.samples_files(folder))):
         raise InputError(

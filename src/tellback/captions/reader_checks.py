@@ -44,7 +44,7 @@ def check_reader(stage: Stage, scored: Scored, ask: Callable[[Stage], Scored]) -
     choose_tests = stage.task.config.get("reader_checks")
     for test in choose_tests(scored) if choose_tests else []:
         test_stage = stage.with_documents(stage.task, map(dict, test.docs), "reader_checks")
-        passed = test.measure(ask(replace(test_stage, keeps_empty=True)))
+        passed = test.measure(ask(replace(test_stage, tests_reader=True)))
         if passed is not None and passed < _LEAST_PASSED:
             reason = f"the {stage.task.answered_by} fails a test: {test.describe_fault(passed)}"
             reasons = dict.fromkeys(test.metrics, reason)

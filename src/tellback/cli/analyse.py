@@ -23,7 +23,7 @@ from tellback.cli.output import (
 from tellback.commands.analyse import TERMINAL, format_comparison, format_scoreboard
 from tellback.commands.export import Exported
 from tellback.commands.items import ItemRow, items_csv
-from tellback.runner.settings import per_benchmark
+from tellback.runner.flag_kinds import per_benchmark
 
 _Runs = Annotated[
     list[Path], Argument(metavar="RUN...", help="Run folders, or outputs of lm_eval --log_samples.")

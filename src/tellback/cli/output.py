@@ -12,7 +12,7 @@ from rich.text import Text
 
 from tellback.analysis.comparison import Comparison, main_tables
 from tellback.analysis.scoreboard import Scoreboard, scoreboard_table
-from tellback.commands.run import Outcome
+from tellback.commands.run import RunOutput
 from tellback.results.notes import Printable, PrintedNote, sentence, warning
 from tellback.runner.result import Result, Sweep
 from tellback.tasks.benchmark import Summary
@@ -110,7 +110,10 @@ def _show_sweep(sweep: Sweep, *, verbose: bool) -> None:
         kept = f"Each row has a run folder in {sweep['folder']}. " * bool(sweep["folder"])
         say(f"\n{kept}--verbose prints all their figures.", "dim")
         show_files(sweep)
-    failed = (warning(f"{name} failed, so its scores are missing.") for name in sweep["failed"])
+    failed = (
+        warning(f"{name} failed, so some or all of its scores are missing.")
+        for name in sweep["failed"]
+    )
     show_notes(note.printed() for note in failed)
 
 
@@ -119,7 +122,7 @@ def show_summary(summary: Summary) -> None:
     show_sections(summary)
 
 
-def show_results(results: Outcome, *, verbose: bool = False) -> None:
+def show_results(results: RunOutput, *, verbose: bool = False) -> None:
     if isinstance(results, list):
         _show_run(results, verbose=verbose)
     elif "to_send" in results:

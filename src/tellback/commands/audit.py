@@ -12,20 +12,21 @@ from tellback.captions.mcqa import is_lettered
 from tellback.models.checks import check_spec, video_mode_for
 from tellback.models.generation import Decoding
 from tellback.models.spec import ModelArguments, ModelSpec
-from tellback.results.folder import RunFolder
+from tellback.results.locked_folder import LockedFolder
 from tellback.results.notes import Printable, add_notes, noted
-from tellback.results.record import TaskRecord
-from tellback.results.scored import Scored
+from tellback.results.record import DataSet, Invocation
 from tellback.runner.ask import working_in
 from tellback.runner.cache import ReplyCache
-from tellback.runner.execute import described, write_files
+from tellback.runner.evaluation import Destination
 from tellback.runner.handle import ModelHandle
-from tellback.runner.plan import placed, settings_of
-from tellback.runner.selection import Selection, share_out
+from tellback.runner.plan import Plan
+from tellback.runner.planner import settings_of
+from tellback.runner.selection import Selection, assign_options
+from tellback.runner.stage_runner import StageRunner
 from tellback.stage import Stage, check_limit
 from tellback.tasks.benchmark import Benchmark
-from tellback.tasks.definition import TaskDefinition
-from tellback.tasks.documents import Documents, caption_id, items_digest
+from tellback.tasks.definition import Role, TaskDefinition
+from tellback.tasks.documents import Documents, caption_id
 from tellback.tasks.options import user_path
 from tellback.tasks.registry import IncludePath, Registry
 from tellback.utils.arguments import Arguments, parse_arguments
@@ -74,8 +75,10 @@ def _load(
             "as captionqa."
         )
     check_limit(limit)
-    share_out([selection := Selection(benchmark)], options, **flags)
-    parsed = task.options.parse(given := selection.known_to(task, selection.options_of(task.name)))
+    assign_options([selection := Selection(benchmark)], options, **flags)
+    parsed = task.options.parse(
+        given := selection.drop_other_stages_options(task, selection.get_options(task.name))
+    )
     documents = task.documents(parsed, inputs=False)
     stage = Stage(task, parsed, documents, task.decoding(parsed, {}), limit)
     if "captions" in given:
@@ -87,6 +90,12 @@ def _load(
             stage, documents=Documents(captioned(stage.docs, references), notes), limit=None
         )
     return benchmark, stage
+
+
+def _plan_questions(benchmark: Benchmark, questions: Stage) -> Plan:
+    """Returns a plan whose only stage is that of the audited questions."""
+    plan = Plan(benchmark, DataSet.from_options(questions.options.with_whole_paths()))
+    return replace(plan, stages=[plan.label_stage(questions)])
 
 
 def _reader_work(
@@ -101,47 +110,19 @@ def _reader_work(
             return replace(questions, decoding=decoding)
         return Stage(task, options, task.documents(options, inputs=False), decoding)
 
-    chosen = map(benchmark.task, Selection(benchmark).chosen(options, has_checker=False))
+    chosen = map(benchmark.task, Selection(benchmark).choose_tasks(options, has_checker=False))
     grading = next((task for task in chosen if task.reads == questions.task.name), None)
     tests = [
         (test, benchmark.definitions[test.task] if test.task else questions.task)
         for test in benchmark.reader_tests(options, questions.docs)
     ]
     return audit.ReaderWork(
+        plan=_plan_questions(benchmark, questions),
         questions=stage(questions.task),
         grading=stage(grading) if grading else None,
         # A variant of one task does not run the others.
         tests=[(test, stage(task)) for test, task in tests if task.name in benchmark.all_tasks],
     )
-
-
-def _keep_blind(
-    folder: RunFolder,
-    benchmark: Benchmark,
-    questions: Stage,
-    stage: Stage,
-    blind: Scored,
-    reader: ModelSpec,
-) -> None:
-    """Saves the blind score as a control for runs of these questions, unless a run has its own."""
-    stage, label = placed(stage, benchmark), placed(questions, benchmark).label
-    if label in folder.tasks and folder.tasks[label].options.get("blind"):
-        return
-    record = TaskRecord(
-        benchmark=benchmark.name,
-        task=stage.task.name,
-        answered_by="reader",
-        version=stage.task.version,
-        asked_generation_kwargs=stage.decoding,
-        preparatory=True,
-        control_of=label,
-        control_items=items_digest(questions.docs),
-        status="running",
-    )
-    folder.begin({stage.label: record})
-    write_files(folder, stage, described(record, stage, blind, benchmark, reader))
-    record.status = "complete"
-    folder.save()
 
 
 def _checked_reader(spec: ModelSpec | None) -> ModelSpec:
@@ -186,7 +167,8 @@ def audit_reader(
     ]
     with working_in(user_path(output_path) if output_path else None) as (folder, worker):
         cache = ReplyCache(folder.path)
-        audits = [audit.audit_reader(work, ModelHandle(spec, worker), cache) for spec in readers]
+        runners = [StageRunner({"reader": ModelHandle(spec, worker)}, cache) for spec in readers]
+        audits = [audit.audit_reader(work, runner) for runner in runners]
     figures = [measured for measured, _ in audits]
     columns = [audit.reader_rows(measured) for measured in figures]
     table = Table(
@@ -218,6 +200,16 @@ def audit_reader(
             ],
         )
     return result
+
+
+def _has_own_blind_score(folder: LockedFolder, plan: Plan) -> bool:
+    """Returns whether the folder has a run of the plan's questions with the option `blind`."""
+    return any(
+        record.task == plan.stages[0].task.name
+        and record.data_set.matches(plan.data_set)
+        and record.options.get("blind")
+        for record in folder.index.tasks.values()
+    )
 
 
 def _captioning(questions: Stage, model: ModelSpec) -> Stage:
@@ -264,12 +256,13 @@ def audit_questions(
         captioning = _captioning(loaded, vlm)
         notes += captioning.documents.notes
     with working_in(user_path(output_path) if output_path else None) as (folder, worker):
-        looker = (ModelHandle(vlm, worker), captioning) if vlm and captioning else None
-        found, stage, blind = audit.audit_questions(
-            loaded, ModelHandle(guesser, worker), ReplyCache(folder.path), looker
-        )
-        if output_path:
-            _keep_blind(folder, chosen, loaded, stage, blind, guesser)
+        specs: dict[Role, ModelSpec | None] = {"model": vlm, "reader": guesser}
+        models = {role: ModelHandle(spec, worker) for role, spec in specs.items() if spec}
+        plan, runner = _plan_questions(chosen, loaded), StageRunner(models, ReplyCache(folder.path))
+        destination = None
+        if output_path and not _has_own_blind_score(folder, plan):
+            destination = Destination(folder, Invocation())
+        found = audit.audit_questions(plan, runner, captioning, destination)
     scores = Table(
         title="Score from each source (gap: media minus caption)",
         columns=["source", "score", "stderr"],

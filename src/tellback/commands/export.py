@@ -14,7 +14,14 @@ from tellback.analysis.mismatches import check_alike
 from tellback.analysis.side_by_side import side_by_side
 from tellback.analysis.verdicts import standing
 from tellback.results.encodings import noting_encodings
-from tellback.results.folder import INDEX, RunFolder, run_folders
+from tellback.results.folder import (
+    INDEX,
+    RunFolder,
+    build_ambiguity_error,
+    is_selected,
+    read_folder,
+    run_folders,
+)
 from tellback.results.notes import Printable, noted
 from tellback.results.outputs import outputs_at
 from tellback.results.task_run import TaskRun
@@ -74,7 +81,7 @@ def _candidates(
     """The results that could be exported, each joined to the stages that fed it."""
     folders = run_folders(path) if path.is_dir() else []
     if folders == [path]:
-        return _of_folder(RunFolder(path), task, split, registry)
+        return _of_folder(read_folder(path), task, split, registry)
     found = [task_runs(records, registry) for records in outputs_at(path)]
     if not any(found):
         raise InputError(
@@ -84,7 +91,7 @@ def _candidates(
 
     def matches(run: TaskRun) -> bool:
         is_of_split = split in (None, run.record.options.get("split"))
-        return task in (None, run.task, run.record.label) and is_of_split
+        return is_selected(run.record, task) and is_of_split
 
     matching = [list(filter(matches, runs)) for runs in found]
     final = [
@@ -97,15 +104,11 @@ def _candidates(
 def _of_folder(
     folder: RunFolder, task: str | None, split: str | None, registry: Registry
 ) -> list[TaskRun]:
-    labels = folder.labels(task=task, split=split)
-    benchmarks = {folder.tasks[label].benchmark for label in labels}
+    chosen = folder.find_results(task=task, split=split)
     feeding = [
-        label
-        for label, record in folder.tasks.items()
-        if record.benchmark in benchmarks and record.preparatory and record.status == "complete"
+        r for r in folder.tasks.values() if r.preparatory and any(map(r.is_of_result, chosen))
     ]
-    runs = task_runs([folder.complete(label) for label in [*labels, *feeding]], registry)
-    return runs[: len(labels)]
+    return task_runs([*chosen, *feeding], registry)[: len(chosen)]
 
 
 def _chosen(runs: Sequence[TaskRun], name: str | None, path: Path) -> dict[TaskRun, list[str]]:
@@ -143,11 +146,7 @@ def _of_runs(
         submission = replace(submission, notes=[*chosen[run], *submission.notes])
         made.append((run.benchmark.name, run.name, submission))
     if not all_unique(name for *_, submission in made for name in submission.files):
-        labels = (run.record.label for run in exported)
-        raise InputError(
-            f"{path}: holds several results ({first_few(labels)}). Choose one with --task or "
-            "--split."
-        )
+        raise build_ambiguity_error(path, [run.record for run in exported])
     return made
 
 

@@ -1,7 +1,7 @@
 """`tellback score`: score saved replies, with no model."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -11,42 +11,29 @@ from typing import Any
 from tellback.analysis.comparison import compare
 from tellback.captions.chain import fed_from_its_option
 from tellback.captions.controls import refuse_controls
+from tellback.commands.score_files import save_scores
 from tellback.models.generation import Decoding
 from tellback.models.reply import Reply
-from tellback.results import kinds
 from tellback.results.encodings import encoding_notes
-from tellback.results.folder import INDEX, RunFolder
-from tellback.results.notes import Notes, add_notes, distinct_notes, notes_of
+from tellback.results.folder import INDEX, build_ambiguity_error, read_existing_folder
+from tellback.results.notes import Notes, distinct_notes
 from tellback.results.outputs import outputs_at, samples_of
 from tellback.results.provenance import provenance_of
-from tellback.results.record import TaskRecord
-from tellback.results.samples import check_coverage, first_document, write_samples
+from tellback.results.record import DataSet, Invocation, Storage, TaskRecord, build_lineage
+from tellback.results.samples import check_coverage, first_document
 from tellback.results.scored import Scored
 from tellback.results.task_run import TaskRun
 from tellback.runner.checkpoints import folder_names
-from tellback.runner.result import (
-    Result,
-    Sweep,
-    add_summary,
-    add_table,
-    fill_record,
-    forget_files,
-    keep_result,
-    keep_summary,
-    outputs_of,
-    result_of,
-)
-from tellback.runner.selection import Selection, select, share_out
-from tellback.runner.settings import command_line
+from tellback.runner.result import Result, Sweep, add_scores, add_table, build_result, forget_files
+from tellback.runner.selection import Selection, assign_options, select
+from tellback.runner.settings import format_command
 from tellback.stage import Stage
 from tellback.tasks.benchmark import Benchmark, CalibrationFlags, FollowUp
 from tellback.tasks.control_tasks import CONTROL_OPTIONS
-from tellback.tasks.definition import TaskDefinition
 from tellback.tasks.documents import Documents
 from tellback.tasks.options import Options, user_path
 from tellback.tasks.registry import IncludePath, Registry
 from tellback.utils.errors import InputError, first_few
-from tellback.utils.files import write_json, write_json_lines, write_keeping_the_old
 from tellback.utils.files.guesses import collected_guesses
 from tellback.utils.garbage import seldom_collected
 from tellback.utils.records import DataFile
@@ -56,7 +43,6 @@ logger = logging.getLogger(__name__)
 
 Given = Mapping[str, Any]
 _OF_ITS_RUN = ("inputs", "tellback")
-_LATEST = {"scores": "scores.json", "items": "items.jsonl"}  # of whichever task was scored last
 
 
 @seldom_collected()
@@ -82,78 +68,91 @@ def score(
     flags, root = dict(locals()), None if output_path is None else user_path(output_path)
     calibration = CalibrationFlags.of(calibrate, alpha, covariate, calibrator)
     (selection,) = select(Registry(include_path), [benchmark], [task] if task else [])
-    share_out([selection], options, data=data, split=split)
+    assign_options([selection], options, data=data, split=split)
     named = selection.tasks[0] if task or benchmark in selection.benchmark.tasks[1:] else None
-    path = _file(selection, named, user_path(predictions))
-    systems = selection.benchmark.systems_in(
-        _options(selection, selection.benchmark.task(selection.tasks[0]))
-    )
+    path = _find_predictions(selection, named, user_path(predictions))
+    first_task = selection.benchmark.task(selection.tasks[0])
+    systems = selection.benchmark.systems_in(selection.parse_options(first_task))
     runs = [
-        _run(
-            replace(selection, given={**selection.given, selection.tasks[0]: own}),
-            named,
-            path,
-            name,
-        )
-        for name, own in systems.items()
-    ] or [_run(selection, named, path, None)]
-    follow_ups = [_follow_up(run, calibration) if calibration else None for run in runs]
+        _score_file(selection.with_overrides(**system_options), named, path, name)
+        for name, system_options in systems.items()
+    ] or [_score_file(selection, named, path, None)]
+    follow_ups = [_plan_calibration(run, calibration) if calibration else None for run in runs]
+    if root and len(runs) > 1 and (root / INDEX).exists():
+        raise InputError(f"{root}: already holds a run. Choose another --output_path.")
     with ExitStack() as stack:
-        # A calibration is shown from its files.
-        top = root or (calibration and Path(stack.enter_context(TemporaryDirectory())))
-        names = folder_names([(run.name, None) for run in runs], root) if runs[1:] else [""]
-        if root and runs[1:] and (root / INDEX).exists():
-            raise InputError(f"{root}: already holds a run. Choose another --output_path.")
-        for run in runs if top else []:
-            run.record.command = command_line(flags, "score")
-            run.record.working_directory = str(Path.cwd())
-        results = [
-            _save(top / name, run, follow_up) if top else result_of(run)
-            for name, run, follow_up in zip(names, runs, follow_ups, strict=True)
-        ]
-        for result in results if root is None else []:
-            forget_files(result)
-        if not runs[1:]:
+        folder = root
+        if calibration and not root:  # a calibration is shown from its files
+            folder = Path(stack.enter_context(TemporaryDirectory()))
+        if folder:
+            invocation = Invocation(
+                command=format_command("score", flags), working_directory=str(Path.cwd())
+            )
+            names = folder_names([(run.name, None) for run in runs], root) if runs[1:] else [""]
+            saved = [
+                save_scores(folder / name, run.with_record(run.record.with_parts(invocation)), each)
+                for name, run, each in zip(names, runs, follow_ups, strict=True)
+            ]
+            runs, results = [run for run, _ in saved], [result for _, result in saved]
+        else:
+            results = list(map(build_result, runs))
+        if root is None:
+            for result in results:
+                forget_files(result)
+        if len(runs) == 1:
             runs[0].name = runs[0].record.tested_model or path.stem
-            of_the_run = set(map(str, runs[0].notes))
-            add_table(results, runs, [n for n in notes_of(results[0]) if str(n) not in of_the_run])
+            add_table(results, runs, [])
             return results[0]
         compared = compare(runs, allow_different=True)
         return Sweep(runs=results, failed={}, folder=str(root) if root else None, **compared)
 
 
-def _file(selection: Selection, named: str | None, path: Path) -> Path:
-    """A run folder stands for its samples file."""
+def _find_predictions(selection: Selection, named: str | None, path: Path) -> Path:
+    """Returns the file to score, which for a run folder is the chosen samples file."""
     if not path.is_dir():
         return path
-    folder, chosen = RunFolder.existing(path), selection.benchmark
-    wanted = selection.options_of(selection.tasks[0])
-    of_split = wanted.get("split") if chosen.keeps_splits_apart else None
-    return folder.complete(folder.find(chosen.name, named, of_split)).samples
+    benchmark, options = selection.benchmark, selection.get_options(selection.tasks[0])
+    split = options.get("split") if benchmark.keeps_splits_apart else None
+    records = read_existing_folder(path).find_results(benchmark.name, named, split)
+    if options.get("data"):
+        records = [r for r in records if r.data_set.matches(selection.data_set)] or records
+    if len(records) == 1:
+        return records[0].samples
+    if all(record.is_of_result(records[0]) for record in records):
+        raise build_ambiguity_error(path, records)
+    sets = first_few(dict.fromkeys(record.data_set.path for record in records))
+    raise InputError(f"{path}: holds results on several data sets. Choose one with --data: {sets}.")
 
 
-def _run(selection: Selection, named: str | None, path: Path, name: str | None) -> TaskRun:
+def _score_file(selection: Selection, named: str | None, path: Path, name: str | None) -> TaskRun:
+    """Scores a file of replies. `name` is that of the system, if the file has several."""
     with collected_guesses() as guesses:
-        is_logged = first_document(file := DataFile(path)) is not None
-        scored, notes, source = (
-            _samples(selection, named, path) if is_logged else _rows(selection, file)
-        )
-    parsed = _options(selection, scored.task)
-    refuse_controls(scored.task, parsed, "`tellback score`")
-    if not (parsed.allow_unfinished or source.options.get("allow_unfinished")):
+        file = DataFile(path)
+        is_samples_file = first_document(file) is not None
+        if is_samples_file:
+            scored, notes, source = _samples(selection, named, path)
+        else:
+            scored, notes, source = _rows(selection, file)
+    options = selection.parse_options(scored.task)
+    refuse_controls(scored.task, options, "`tellback score`")
+    if not (options.allow_unfinished or source.options.get("allow_unfinished")):
         scored.check(None)
-    record = _as_a_run(selection.benchmark, scored, source, parsed)
-    record.name, record.scored_from = record.name or name, str(path.resolve())
-    record.typed_caveats = distinct_notes([*notes, *encoding_notes(guesses), *source.typed_caveats])
-    if is_logged:  # today's prompts say nothing about those of its run
-        record.provenance.prompts = source.provenance.prompts
-    fill_record(run := TaskRun(record, selection.benchmark, scored, parsed))
+    provenance = provenance_of(scored, source)
+    if is_samples_file:  # today's prompts say nothing about those of its run
+        provenance = provenance.replace(prompts=source.provenance.prompts)
+    record = _build_record(selection.benchmark, scored, source, options).replace(
+        name=source.name or name,
+        scored_from=str(path.resolve()),
+        typed_caveats=distinct_notes([*notes, *encoding_notes(guesses), *source.typed_caveats]),
+        provenance=provenance,
+    )
     for alarm in scored.alarms:
         logger.warning("%s", alarm)
-    return run
+    return add_scores(TaskRun(record, selection.benchmark, scored, options))
 
 
-def _follow_up(run: TaskRun, flags: CalibrationFlags) -> FollowUp:
+def _plan_calibration(run: TaskRun, flags: CalibrationFlags) -> FollowUp:
+    """Returns the benchmark's calibration of a run, and raises if it has none or needs a model."""
     if run.benchmark.follow_up is None:
         raise InputError(f"{run.benchmark.name} cannot be calibrated. Leave out --calibrate.")
     task, docs = run.definition, Documents(run.scored.docs)
@@ -164,10 +163,6 @@ def _follow_up(run: TaskRun, flags: CalibrationFlags) -> FollowUp:
             "`tellback calibrate`, or give a saved fit with --calibrator."
         )
     return follow_up
-
-
-def _options(selection: Selection, task: TaskDefinition) -> Options:
-    return task.options.parse(selection.known_to(task, selection.options_of(task.name)))
 
 
 def _samples(
@@ -182,14 +177,14 @@ def _samples(
             f"Give the samples file of {named or ' or '.join(benchmark.tasks)}."
         )
     task = benchmark.task(source.task)
-    if not selection.given.keys() - {"allow_missing", "allow_unfinished"}:
+    if not {*selection.given, *selection.overrides} - {"allow_missing", "allow_unfinished"}:
         return Scored.of(task, samples), [], source
     if task.has_varying_items:
         raise InputError(
             f"{path}: its documents were made from earlier replies, so it can only be scored as "
             "it stands. Leave out --data and the options."
         )
-    options = _options(selection, task)
+    options = selection.parse_options(task)
     docs, logged = task.documents(options, inputs=False), {s.doc["id"]: s for s in samples}
     kept = [doc for doc in docs if doc["id"] in logged]
     # Gold may have arrived since; anything else would change what a reply means.
@@ -222,8 +217,8 @@ def _asked(doc: Given) -> Given:
 
 def _rows(selection: Selection, file: DataFile) -> tuple[Scored, Notes, TaskRecord]:
     task, path = selection.benchmark.task(selection.tasks[0]), file.path
-    options, source = _options(selection, task), TaskRecord(task=task.name)
-    chosen = replace(selection, named=[task.name]).chosen(options, has_checker=False)
+    options, source = selection.parse_options(task), TaskRecord(task=task.name)
+    chosen = replace(selection, named=[task.name]).choose_tasks(options, has_checker=False)
     if task.name not in chosen:
         raise InputError(
             f"With this data and these options, the result comes from {chosen[0]}, which needs a "
@@ -234,7 +229,7 @@ def _rows(selection: Selection, file: DataFile) -> tuple[Scored, Notes, TaskReco
     if task.reads and (getattr(options, "captions", None) or task.has_varying_items):
         stage = fed_from_its_option(Stage(task, options, docs, task.decoding(options, {})))
         docs = stage.documents
-        source.credit(stage.earlier)
+        source = source.with_parts(build_lineage(stage.earlier))
     ids, count = [doc["id"] for doc in docs], task.request_count(docs[0])
     replies = selection.benchmark.read_native(path, docs)
     if replies is None:
@@ -268,81 +263,25 @@ def _refuse_foreign(ids: set[str], docs: Documents, path: Path, options: Options
         )
 
 
-def _as_a_run(
+def _build_record(
     benchmark: Benchmark, scored: Scored, source: TaskRecord, options: Options
 ) -> TaskRecord:
-    """Makes the record. Options given now override those of the run that made the replies."""
-    whole, record = options.with_whole_paths(), source.model_copy(deep=True)
-    given = {name: whole[name] for name in options.model_fields_set}
-    record.benchmark, record.options = benchmark.name, whole | source.options | given
-    record.answered_by, record.version = (
-        scored.task.answered_by,
-        source.version or scored.task.version,
+    """Returns the record of replies that are scored anew, without any files. The options given now
+    override those of the `source` run, whose controls are not carried over."""
+    defaults = options.with_whole_paths()
+    merged = defaults | source.options | {name: defaults[name] for name in options.model_fields_set}
+    for name in defaults.keys() & CONTROL_OPTIONS:
+        merged[name] = type(options).model_fields[name].default
+    data_set = DataSet.from_options(merged)
+    return source.with_parts(
+        Storage(label=benchmark.label(source.task, merged.get("split")), files={}, file_digests={})
+    ).replace(
+        benchmark=benchmark.name,
+        data_set=source.data_set if source.data_set.path == data_set.path else data_set,
+        options=merged,
+        answered_by=scored.task.answered_by,
+        version=source.version or scored.task.version,
+        preparatory=merged.get("split") in benchmark.preparatory_splits,
+        fingerprint=None,
+        set_digest=None,
     )
-    for name in whole.keys() & CONTROL_OPTIONS:  # it does not carry the controls over
-        record.options[name] = type(options).model_fields[name].default
-    record.label = benchmark.label(record.task, record.options.get("split"))
-    record.preparatory = record.options.get("split") in benchmark.preparatory_splits
-    record.files, record.file_digests, record.seal = {}, {}, None
-    record.provenance = provenance_of(scored, source)
-    return record
-
-
-def _save(path: Path, run: TaskRun, follow_up: FollowUp | None) -> Result:
-    """Writes a run folder, and adds the files of scores and items to it."""
-    record, label, outputs = run.record, run.record.label, outputs_of(run)
-    finished = follow_up.finish(run, []) if follow_up else None  # it may refuse, so it goes first
-    tasks = RunFolder(path).tasks
-    names = [*_LATEST.values(), *outputs, *(tasks[label].files.values() if label in tasks else [])]
-    is_input = Path(str(record.scored_from)) in {(path / name).resolve() for name in names}
-    if is_input or not all(other.scored_from for other in tasks.values()):
-        raise InputError(
-            f"{path}: already holds a run, or the file that is being scored. Choose another "
-            "--output_path."
-        )
-    if not (record.name or record.captioner or record.model):
-        record.name = path.resolve().name
-    if run.definition.is_for_reader and not record.model:
-        record.typed_caveats = distinct_notes([*record.typed_caveats, kinds.UNKNOWN_READER()])
-    with RunFolder.locked(path) as folder:
-        for other in (other for other in folder.tasks.values() if other.label != label):
-            other.files = {k: name for k, name in other.files.items() if k not in _LATEST}
-        record.status, record.files = "running", dict(_LATEST)
-        folder.begin({label: record})
-        owned = {name for other in folder.tasks.values() for name in other.files.values()}
-        unowned = {
-            path / name: text.encode() for name, text in outputs.items() if name not in owned
-        }
-        moved = write_keeping_the_old(unowned, record.task)
-        samples = folder.claim(label, "samples", f"samples_{record.task}.jsonl")
-        write_samples(samples, _sample_rows(run.scored), len(run.scored.docs))
-        keep_result(folder, run)
-        summary = finished and keep_summary(folder, label, *finished)
-        add_notes(result := result_of(run), moved)
-        result["files"] = {name: str(path / name) for name in [*_LATEST.values(), *outputs]}
-        result["files"]["samples"] = str(samples)
-        if summary:
-            add_summary(result, summary)
-        write_json_lines(path / _LATEST["items"], _items(run.scored))
-        write_json(path / _LATEST["scores"], result)
-        record.status = "complete"
-        folder.save()
-    return result
-
-
-def _items(scored: Scored) -> Iterator[dict[str, Any]]:
-    for name in scored.task.filters:
-        for doc, outcome in scored.marked(name):
-            yield {"id": doc["id"], "filter": name, "replies": scored.replies[doc["id"]]} | outcome
-
-
-def _sample_rows(scored: Scored) -> Iterator[dict[str, Any]]:
-    for index, doc in enumerate(scored.docs):
-        shown = scored.media[doc["id"]] if scored.task.shows_images else []
-        yield {
-            "doc_id": index,
-            "doc": doc,
-            "arguments": [(None, None, {"visual": shown})],
-            "resps": [[reply] for reply in scored.replies[doc["id"]]],
-            "filter": scored.headline[1],
-        }

@@ -2,11 +2,15 @@
 
 from pathlib import Path
 
+from more_itertools import map_reduce
+
 from tellback.commands.analyse import report, table
 from tellback.commands.run import run
 from tellback.demo import sets
 from tellback.results import kinds
-from tellback.results.folder import REPORT, RunFolder
+from tellback.results.commit import commit
+from tellback.results.folder import REPORT
+from tellback.results.locked_folder import lock_folder
 from tellback.results.notes import add_notes, distinct_notes
 from tellback.runner.result import Result
 from tellback.tasks.encqa.charts.command import charts
@@ -61,13 +65,7 @@ def run_demo(folder: Path, device: str | None = None) -> list[Result]:
         output_path=folder / "run",
     )
     assert isinstance(results, list)
-    with RunFolder.locked(folder / "run") as kept:
-        for record in kept.tasks.values():
-            note = kinds.DEMO(benchmark=record.benchmark)
-            record.typed_caveats = distinct_notes([note, *record.typed_caveats])
-            record.caveats = list(map(str, record.typed_caveats))
-            record.notes = list(dict.fromkeys([str(note), *record.notes]))
-        kept.save()
+    _mark_as_demo(folder / "run")
     page = report(folder / "run", output_path=folder / "run" / REPORT, include_private_data=True)
     board = table(folder / "run", columns="headline")
     for result in results:
@@ -76,3 +74,18 @@ def run_demo(folder: Path, device: str | None = None) -> list[Result]:
         result["files"] = {"report": str(page)}
     add_notes(results[-1]["calibration"], [_SYNTHETIC], first=True)
     return results
+
+
+def _mark_as_demo(path: Path) -> None:
+    """Commits each result in a run folder again, with the note that it is on a demo set."""
+    with lock_folder(path) as folder:
+        for benchmark, records in map_reduce(
+            folder.index.tasks.values(), lambda r: r.benchmark
+        ).items():
+            marked = []
+            for record in records:
+                caveats = distinct_notes([kinds.DEMO(benchmark=benchmark), *record.typed_caveats])
+                sentences = list(map(str, caveats))
+                notes = list(dict.fromkeys([sentences[0], *record.notes]))
+                marked.append(record.replace(typed_caveats=caveats, caveats=sentences, notes=notes))
+            commit(folder, marked, {})

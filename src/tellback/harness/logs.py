@@ -8,35 +8,37 @@ import hashlib
 import time
 from collections.abc import Iterator, Sequence
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 from more_itertools import map_reduce
 
 from tellback.harness.scoring_task import UNDEFINED_STDERR, ScoringTask, observations
 from tellback.models.prompt import Request
 from tellback.models.record import ModelRecord
-from tellback.results.folder import RunFolder
-from tellback.results.record import TaskRecord
-from tellback.results.samples import write_samples
 from tellback.results.scored import Scored
 from tellback.stage import Stage
 from tellback.tasks.documents import Doc
-from tellback.utils.files import to_utf8_json, write_json
+from tellback.utils.files import to_utf8_json
 from tellback.utils.secrets import recorded
 
 _IDENTIFYING = ("id", "cluster", "groups", "target", "tellback")
 
 
-def write_logs(stage: Stage, scored: Scored, record: TaskRecord, folder: RunFolder) -> None:
+class Logs(NamedTuple):
+    results: dict[str, Any]
+    samples: Iterator[dict[str, Any]]
+    date: str  # as in the names of the harness's files
+
+
+def build_logs(
+    stage: Stage, scored: Scored, model: ModelRecord, requests: dict[str, list[Request]]
+) -> Logs:
+    """Returns the contents of the harness's two files. `requests` are by document id."""
     task = ScoringTask(stage)
     task.config.generation_kwargs, task.config.num_fewshot = recorded(stage.decoding.as_kwargs()), 0
     task.scored = scored
-    assert record.model
-    results = _results(task, record.model)
-    date = datetime.now().isoformat().replace(":", "-")  # the harness's own naming
-    path = folder.claim(record.label, "samples", f"samples_{stage.task.name}_{date}.jsonl")
-    write_samples(path, _samples(task, stage.requests), len(stage.docs))
-    write_json(folder.claim(record.label, "results", f"results_{date}.json"), results)
+    date = datetime.now().isoformat().replace(":", "-")
+    return Logs(_results(task, model), _samples(task, requests), date)
 
 
 def _results(task: ScoringTask, model: ModelRecord) -> dict[str, Any]:

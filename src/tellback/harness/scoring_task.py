@@ -10,7 +10,7 @@ from more_itertools import all_equal, always_iterable, map_reduce
 
 from tellback.harness.task_keys import HARNESS_KEYS
 from tellback.results.outputs import IN_METADATA
-from tellback.results.record import TaskRecord
+from tellback.results.record import TaskRecord, build_lineage
 from tellback.results.scored import Scored
 from tellback.stage import Stage
 from tellback.tasks.documents import Doc, Documents
@@ -39,7 +39,7 @@ class ScoringTask(ConfigurableTask):
         }
         remarks = [f"headline: {self.headline}"]
         credited = TaskRecord(task=task.name, answered_by=task.answered_by)
-        credited.credit(stage.earlier)
+        credited = credited.with_parts(build_lineage(stage.earlier))
         metadata |= credited.model_dump(include=set(IN_METADATA), exclude_unset=True)
         if credited.captioner:
             remarks.insert(0, f"captions by {credited.captioner.name}")

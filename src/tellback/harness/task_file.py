@@ -122,14 +122,15 @@ def declared_benchmark(folder: Path) -> Any:
     return getattr(import_beside(hooks, "hooks"), "BENCHMARK", None) if hooks.is_file() else None
 
 
+def is_a_task(files: list[TaskFile]) -> bool:
+    """Returns False for a group, a config file or a plain harness task."""
+    keys = {key for file in files for key in file.keys}
+    is_ours = bool(keys & {"documents", "metrics", "headline", "reads"})
+    return is_ours and "group" not in keys and "task" in keys
+
+
 def task_files_in(folder: Path) -> list[list[TaskFile]]:
-    """Groups, config files and plain harness tasks may lie in the same folder."""
-
-    def is_a_task(files: list[TaskFile]) -> bool:
-        keys = {key for file in files for key in file.keys}
-        is_ours = bool(keys & {"documents", "metrics", "headline", "reads"})
-        return is_ours and "group" not in keys and "task" in keys
-
+    """Returns the files of each tellback task in a folder."""
     return list(filter(is_a_task, map(read_task_files, sorted(folder.glob("*.yaml")))))
 
 

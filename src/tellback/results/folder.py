@@ -1,370 +1,254 @@
-"""A run folder with its index, `run.json`, and a sweep's folder of run folders."""
+"""Reading a run folder and its index, `run.json`, and finding the run folders of a sweep."""
 
-import logging
-import shutil
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from functools import cache
-from importlib import metadata
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from itertools import chain, count
 from pathlib import Path
-from typing import Self
 
-from filelock import FileLock, Timeout
 from pydantic import ValidationError
 
 from tellback.models.record import IN_MEMORY
 from tellback.results import migration
 from tellback.results.record import TaskRecord
 from tellback.utils.errors import InputError, first_few
-from tellback.utils.files import (
-    file_digest,
-    free_name,
-    make_folder,
-    new_earlier_folder,
-    write_json,
-    write_text,
-)
 from tellback.utils.files.text import read_json
 from tellback.utils.names import natural, step_in
 
-logger = logging.getLogger(__name__)
-
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 INDEX, REPORT, CONFIG = "run.json", "report.html", "config.yaml"
+STAGING = ".commit"  # holds a new result, whose files are being moved into the run folder
+STAGED_INDEX = ".index.json"  # under its final name, the staging folder would pass for a run
 CONFIG_HEADING = (
     "# tellback wrote these settings. Repeat the run with: tellback run --config THIS_FILE"
 )
-_PACKAGES = ("tellback", "lm_eval", "transformers", "datasets", "torch", "accelerate", "vllm")
+_HOW_TO_RECOVER = (
+    "If this is a run folder, delete that file and run the same command again; the replies in "
+    "the folder replies/ will be reused."
+)
 
 
+@dataclass(frozen=True)
 class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.tasks = _read_index(path / INDEX) if (path / INDEX).exists() else {}
-        self._latest = next(reversed(self.tasks), None)
-        self._packages = package_versions()
-        self._packages_then = read_json(path / INDEX).get("packages", {}) if self.tasks else {}
-        self._earlier: RunFolder | None = None  # what this command has displaced
+    """What a run folder's index said when it was read. Both mappings are by label."""
+
+    path: Path
+    tasks: dict[str, TaskRecord] = field(default_factory=dict)  # the stages of complete results
+    attempts: dict[str, TaskRecord] = field(default_factory=dict)  # running or failed stages
+    order: Sequence[str] = ()  # the labels, as the commands first named them
+    command: str | None = None  # the latest
+    packages: dict[str, str] = field(default_factory=dict)  # their versions
 
     @property
-    def command(self) -> str | None:
-        """The command that ran last. Each record also keeps the command that made it."""
-        return self.tasks[self._latest].command if self._latest else None
+    def records(self) -> list[TaskRecord]:
+        return [*self.tasks.values(), *self.attempts.values()]
 
-    @classmethod
-    def existing(cls, path: Path) -> Self:
-        if not (path / INDEX).is_file():
-            if runs := sorted(index.parent for index in path.glob(f"*/{INDEX}")):
-                raise InputError(f"{path}: holds several runs. Give one of {first_few(runs)}.")
-            raise InputError(f"{path}: holds no {INDEX}. Give the --output_path of a tellback run.")
-        return cls(path)
-
-    @classmethod
-    @contextmanager
-    def locked(cls, path: Path) -> Iterator[Self]:
-        """Open a folder for writing. The lock goes with the process, however that ends."""
-        lock = FileLock(make_folder(path) / ".lock")
-        try:
-            lock.acquire(blocking=False)
-        except Timeout:
-            raise InputError(
-                f"{path}: another process is running in this folder. Wait for it to end, or "
-                "choose another --output_path."
-            ) from None
-        try:
-            for leftover in path.glob(".*.partial"):
-                leftover.unlink()
-            yield (folder := cls(path))
-            folder._drop_repeats()
-        finally:
-            lock.release()
-
-    def holds_a_result(self, labels: Iterable[str]) -> bool:
-        return any(label in self.tasks and _is_a_result(self.tasks[label]) for label in labels)
-
-    def begin(self, records: Mapping[str, TaskRecord], kept: Collection[str] = ()) -> None:
-        """Record the tasks that are about to be saved, in place of any with their labels.
-
-        A result's controls go with it, but for those that are `kept`. An audit's control has no
-        options, and stays for any run of its questions.
-        """
-        controls = [
-            label
-            for label, record in self.tasks.items()
-            if record.control_of in records and record.options and label not in kept
-        ]
-        old = [self.tasks[label] for label in [*records, *controls] if label in self.tasks]
-        self._set_aside([record for record in old if _is_a_result(record)])
-        for label in controls:
-            self.tasks.pop(label, None)
-        for label, record in records.items():
-            record.label, record.folder = label, self.path
-            self.tasks[label] = record
-        self._latest = next(iter(records), None)
-        withdraw_report(self.path)
-        self.save()
-        in_use = {name for record in self.tasks.values() for name in record.files.values()}
-        for name in (name for record in old for name in record.files.values()):
-            if name not in in_use:
-                (self.path / Path(name).name).unlink(missing_ok=True)
-
-    def _set_aside(self, displaced: Sequence[TaskRecord]) -> None:
-        """Copies results to a run folder below earlier/, with the stages that make them whole."""
-        if not displaced:
-            return
-        whole = _with_their_stages(displaced, self.tasks.values())
-        if self._earlier is None:
-            first = next((record for record in whole if not record.preparatory), displaced[0])
-            name = first.tested_model or first.task
-            self._earlier = RunFolder(new_earlier_folder(self.path, name))
-            self._earlier._packages = self._packages_then
-            for name, path in {
-                REPORT: report_path(self.path),
-                CONFIG: config_path(self.path),
-            }.items():
-                if path.exists():
-                    shutil.copy2(path, self._earlier.path / name)
-        earlier = self._earlier
-        for record in whole:
-            if record.label not in earlier.tasks:
-                for path in filter(None, map(record.file, record.files)):
-                    with suppress(FileNotFoundError):
-                        shutil.copy2(path, earlier.path / path.name)
-                earlier.tasks[record.label] = record.model_copy(update={"folder": earlier.path})
-                earlier._latest = record.label
-        earlier.save()
-
-    def _drop_repeats(self) -> None:
-        """A command that only made the same results again has displaced nothing."""
-        if self._earlier is None:
-            return
-        pairs = ((old, self.tasks.get(label)) for label, old in self._earlier.tasks.items())
-        if all(new and old.is_same_result(new) for old, new in pairs):
-            shutil.rmtree(self._earlier.path)
-            with suppress(OSError):
-                self._earlier.path.parent.rmdir()
-        else:
-            logger.info("The results that this replaces are now in %s.", self._earlier.path)
-
-    def pending_mark(self, benchmark: str | None) -> Path:
-        """A file that exists while a result waits to be replaced, and so outlasts a kill."""
-        return self.path / "replies" / f"{benchmark}.pending"
-
-    def reuse(self, label: str) -> None:
-        """Record that a task was asked for again, and that its results stand."""
-        if usage := self.tasks[label].replies:
-            usage.sent, usage.seconds = 0, 0.0
-        self._latest = label
-        self.save()
-
-    def claim(self, label: str, kind: str, name: str) -> Path:
-        """The path for one of a task's files. A name that is taken gets the task's label added."""
-        record = self.tasks[label]
-        if kind not in record.files:
-            wanted = self.path / name
-            free = free_name(wanted, f"_{label}") if wanted.exists() else wanted
-            record.files = record.files | {kind: free.name}
-            self.save()  # first, so that no crash leaves a file that the index does not know
-        return self.path / Path(record.files[kind]).name
-
-    def keep(self, label: str, name: str, text: str) -> Path:
-        """Write one of a task's files, and remember it well enough to notice an edit."""
-        record, kind = self.tasks[label], Path(name).stem
-        existing, content = self.path / name, text.encode(errors="replace")
-        is_known = any(name in other.files.values() for other in self.tasks.values())
-        if not is_known and existing.is_file() and existing.read_bytes() == content:
-            existing.unlink()  # it is this very file, from before the index was lost
-        write_text(path := self.claim(label, kind, name), text)
-        record.file_digests = record.file_digests | {kind: file_digest(path)}
-        return path
-
-    def mark_incomplete(self, reason: str) -> None:
-        for record in self.tasks.values():
-            if record.status == "running":
-                record.status, record.error = "incomplete", reason
-        with suppress(OSError):  # the disk may be what failed
-            self.save()
-
-    def labels(
+    def find_results(
         self, benchmark: str | None = None, task: str | None = None, split: str | None = None
-    ) -> list[str]:
-        """Returns the labels of the matching results. Preparatory stages, such as captioning and
-        the train split, count only if they are named or nothing else matches."""
-        matching = {
-            label: record
-            for label, record in self.tasks.items()
+    ) -> list[TaskRecord]:
+        """Returns the records of the matching stages, and raises if none matches or one is
+        incomplete. `task` is a task's name, a label, or TASK@SET. Preparatory stages, such as
+        captioning and the train split, count only if nothing else matches."""
+        stages = self.tasks | {k: r for k, r in self.attempts.items() if k not in self.tasks}
+        matching = [
+            record
+            for record in stages.values()
             if benchmark in (None, record.benchmark)
-            and task in (None, record.task, label)
+            and is_selected(record, task)
             and split in (None, record.options.get("split"))
-        }
-        final = [label for label, record in matching.items() if not record.preparatory]
+        ]
         if not matching:
-            wanted = " ".join(filter(None, [task or benchmark, split and f"on {split}"]))
-            raise InputError(f"{self.path}: has no run of {wanted}, only {first_few(self.tasks)}.")
-        return [task] if task in matching else final or list(matching)
+            wanted = task or benchmark or "any task"
+            if split:
+                wanted += f" on {split}"
+            raise InputError(f"{self.path}: has no run of {wanted}, only {first_few(stages)}.")
+        unborrowed = [record for record in matching if record.label == task]
+        if unborrowed:  # a variant that borrows the task is named by its own label
+            matching = [r for r in matching if r.benchmark == unborrowed[0].benchmark]
+        matching = [record for record in matching if not record.preparatory] or matching
+        incomplete = [record for record in matching if record.status != "complete"]
+        if incomplete:
+            raise build_incomplete_error(incomplete[0])
+        return matching
 
-    def find(self, benchmark: str | None, task: str | None = None, split: str | None = None) -> str:
-        labels = self.labels(benchmark, task, split)
-        if len(labels) > 1:
-            raise InputError(
-                f"{self.path}: holds several results ({first_few(labels)}). Choose one with "
-                "--task or --split."
-            )
-        return labels[0]
-
-    def complete(self, label: str) -> TaskRecord:
-        if self.tasks[label].status != "complete":
-            raise InputError(
-                f"{self.path}: {label} is incomplete. Run its command again to finish."
-            )
-        return self.tasks[label]
-
-    def save(self) -> None:
-        statuses = {record.status for record in self.tasks.values()}
-        index = {
-            "format_version": FORMAT_VERSION,
-            "status": next((s for s in ("running", "incomplete") if s in statuses), "complete"),
-            "command": self.command,
-            "packages": self._packages,
-            "tasks": {k: record.model_dump(exclude_unset=True) for k, record in self.tasks.items()},
-        }
-        write_json(self.path / INDEX, index)
+    def find_result(
+        self, benchmark: str | None, task: str | None = None, split: str | None = None
+    ) -> TaskRecord:
+        """Returns the one record that `find_results` gives, and raises if there are several."""
+        records = self.find_results(benchmark, task, split)
+        if len(records) > 1:
+            raise build_ambiguity_error(self.path, records)
+        return records[0]
 
 
-def _is_a_result(record: TaskRecord) -> bool:
-    """A stage that has been saved counts even while its follow-up has not finished."""
-    return record.status == "complete" or bool(record.metrics)
+def is_selected(record: TaskRecord, task: str | None) -> bool:
+    """Returns whether a value of --task, which is a task's name, a label or TASK@SET, selects this
+    stage. None selects every stage."""
+    return task in (None, record.task, record.label, f"{record.task}@{record.data_set.name}")
 
 
-def _with_their_stages(
-    displaced: Sequence[TaskRecord], records: Iterable[TaskRecord]
-) -> list[TaskRecord]:
-    """Adds the stages that they read or that read them, any train split, and their controls."""
-    tasks, benchmarks = ({getattr(r, key) for r in displaced} for key in ("task", "benchmark"))
-    near = [r for r in records if r.benchmark in benchmarks and _is_a_result(r)]
-    scored = [
-        record
-        for record in near
-        if any(record is other for other in displaced)
-        or tasks & {stage.task for stage in record.earlier_stages}
-        or record.caption_task in tasks
-        or any(other.control_of == record.label for other in displaced)
-    ]
-    labels = {record.label for record in scored}
-    return [
-        r for r in near if r.label in labels or (r.preparatory and r.control_of in (None, *labels))
-    ]
+def build_incomplete_error(record: TaskRecord) -> InputError:
+    return InputError(
+        f"{record.folder}: {record.label} is incomplete. Run its command again to finish."
+    )
 
 
-def _our_path(path: Path, mark: str) -> Path:
-    """A file of the user's own keeps its name, and ours then gets a number."""
+def build_ambiguity_error(path: Path, records: Sequence[TaskRecord]) -> InputError:
+    """Returns the error for a command that needs one result, where these several match."""
+    names = [record.label for record in records]
+    if len({record.data_set.name for record in records if record.task == records[0].task}) > 1:
+        names = [f"{record.task}@{record.data_set.name}" for record in records]
+    return InputError(
+        f"{path}: holds several results ({first_few(names)}). Choose one with --task or --split."
+    )
 
-    def is_free(candidate: Path) -> bool:
+
+def read_folder(path: Path) -> RunFolder:
+    """Reads a run folder's index. A folder without an index has no results."""
+    if (
+        path / STAGING / STAGED_INDEX
+    ).exists():  # its writer is still moving the files, or was killed
+        return read_index(path / STAGING / STAGED_INDEX, path, staging=path / STAGING)
+    if (path / INDEX).exists():
+        return read_index(path / INDEX, path)
+    return RunFolder(path)
+
+
+def read_existing_folder(path: Path) -> RunFolder:
+    """Reads a run folder's index, and raises if the path is not a run folder."""
+    if (path / INDEX).is_file():
+        return read_folder(path)
+    if runs := sorted(index.parent for index in path.glob(f"*/{INDEX}")):
+        raise InputError(f"{path}: holds several runs. Give one of {first_few(runs)}.")
+    raise InputError(f"{path}: holds no {INDEX}. Give the --output_path of a tellback run.")
+
+
+def read_index(file: Path, folder: Path, staging: Path | None = None) -> RunFolder:
+    """Parses and validates an index of any format, whose records name files in `folder`."""
+    try:
+        index = read_json(file)
+    except InputError:
+        raise InputError(f"{file}: is damaged, and is not valid JSON. {_HOW_TO_RECOVER}") from None
+    version = index.get("format_version") if isinstance(index, dict) else None
+    if not isinstance(version, int) or not isinstance(index.get("tasks"), dict):
+        raise InputError(f"{file}: is damaged, or was not written by tellback. {_HOW_TO_RECOVER}")
+    if version > FORMAT_VERSION:
+        raise InputError(f"{file}: has format {version}, from a later release. Upgrade tellback.")
+    try:
+        records = [r.replace(staging=staging) for r in migration.read_records(index, folder)]
+    except ValidationError as error:
+        problem = error.errors()[0]["msg"]
+        raise InputError(f"{file}: is damaged ({problem}). {_HOW_TO_RECOVER}") from None
+    return RunFolder(
+        folder,
+        tasks={record.label: record for record in records if record.status == "complete"},
+        attempts={record.label: record for record in records if record.status != "complete"},
+        order=list(index["tasks"]),
+        command=index.get("command"),
+        packages=index.get("packages", {}),
+    )
+
+
+def serialise_index(folder: RunFolder) -> dict[str, object]:
+    """Returns the content of `run.json`. An attempt to replace a result is listed apart from it."""
+    statuses = {record.status for record in folder.attempts.values()}
+    stages = folder.attempts | folder.tasks
+    labels = [label for label in dict.fromkeys([*folder.order, *stages]) if label in stages]
+    replacing = [label for label in folder.attempts if label in folder.tasks]
+    return {
+        "format_version": FORMAT_VERSION,
+        "status": next((s for s in ("running", "incomplete") if s in statuses), "complete"),
+        "command": folder.command,
+        "packages": folder.packages,
+        "tasks": {label: stages[label].model_dump(exclude_unset=True) for label in labels},
+        "replacements": {k: folder.attempts[k].model_dump(exclude_unset=True) for k in replacing},
+    }
+
+
+def _avoid_users_file(path: Path, signature: str) -> Path:
+    """Returns `path`, or a numbered name if a file there lacks the signature that tellback writes
+    at the start of its own."""
+
+    def is_free_or_ours(candidate: Path) -> bool:
         with suppress(OSError), candidate.open("rb") as file:
-            return mark.encode() in file.read(1000)
+            return signature.encode() in file.read(1000)
         return not candidate.exists()
 
     numbered = (path.with_stem(f"{path.stem}_{number}") for number in count(2))
-    return next(filter(is_free, chain([path], numbered)))
+    return next(filter(is_free_or_ours, chain([path], numbered)))
 
 
 def report_path(folder: Path) -> Path:
-    return _our_path(folder / REPORT, "<title>tellback: ")
+    """Returns the path of the folder's report, which is never that of a file of the user's."""
+    return _avoid_users_file(folder / REPORT, "<title>tellback: ")
 
 
 def config_path(folder: Path) -> Path:
-    return _our_path(folder / CONFIG, CONFIG_HEADING)
+    """Returns the path of the folder's settings, which is never that of a file of the user's."""
+    return _avoid_users_file(folder / CONFIG, CONFIG_HEADING)
 
 
-def withdraw_report(folder: Path) -> None:
-    report_path(folder).unlink(missing_ok=True)
-
-
-def _read_index(path: Path) -> dict[str, TaskRecord]:
-    recovery = (
-        "If this is a run folder, delete that file and run the same command again; the replies "
-        "in the folder replies/ will be reused."
-    )
-    try:
-        index = read_json(path)
-    except InputError:
-        raise InputError(f"{path}: is damaged, and is not valid JSON. {recovery}") from None
-    version = index.get("format_version") if isinstance(index, dict) else None
-    if not isinstance(version, int) or not isinstance(index.get("tasks"), dict):
-        raise InputError(f"{path}: is damaged, or was not written by tellback. {recovery}")
-    if version > FORMAT_VERSION:
-        raise InputError(f"{path}: has format {version}, from a later release. Upgrade tellback.")
-    try:
-        stored = index["tasks"].items()
-        return {
-            label: migration.task_record(fields, label, path.parent) for label, fields in stored
-        }
-    except ValidationError as error:
-        raise InputError(f"{path}: is damaged ({error.errors()[0]['msg']}). {recovery}") from None
-
-
-@cache
-def package_versions() -> dict[str, str]:
-    versions = {}
-    for package in _PACKAGES:
-        with suppress(metadata.PackageNotFoundError):
-            versions[package] = metadata.version(package)
-    return versions
-
-
-def _subfolders(path: Path) -> list[Path]:
-    """Those without a step, such as a base model's, come first."""
+def _list_subfolders(path: Path) -> list[Path]:
+    """Returns the run folders directly below `path`, first those without a training step."""
     folders = (index.parent for index in path.glob(f"*/{INDEX}"))
     return sorted(
         folders, key=lambda folder: (step_in(folder.name) is not None, natural(folder.name))
     )
 
 
-def _records_in(folder: Path) -> list[TaskRecord]:
+def _read_main_records(folder: Path) -> list[TaskRecord]:
+    """Returns a folder's records without its controls, or none if its index cannot be read."""
     with suppress(InputError):  # whatever opens the folder will say what is wrong with it
-        return [record for record in RunFolder(folder).tasks.values() if not record.control_of]
+        return [record for record in read_folder(folder).records if not record.control_of]
     return []
 
 
 def sweep_members(path: Path) -> dict[str, list[TaskRecord]]:
-    """The checkpoints that a sweep, or a training run, has put in this folder."""
+    """Returns the records of each checkpoint that a sweep or a training run has put below this
+    folder, by the name of its subfolder."""
 
-    def belongs(record: TaskRecord, name: str) -> bool:
-        is_live = record.model is not None and record.model.backend == IN_MEMORY
-        return (
-            bool(record.name or (is_live and record.tested_model == name))
-            and not record.scored_from
-        )
+    def is_of_a_checkpoint(record: TaskRecord, folder_name: str) -> bool:
+        if record.scored_from:
+            return False
+        is_in_training = record.model is not None and record.model.backend == IN_MEMORY
+        return bool(record.name) or (is_in_training and record.tested_model == folder_name)
 
-    found = {folder.name: _records_in(folder) for folder in _subfolders(path)}
-    return {
-        n: records for n, records in found.items() if any(belongs(record, n) for record in records)
-    }
+    members = {}
+    for folder in _list_subfolders(path):
+        records = _read_main_records(folder)
+        if any(is_of_a_checkpoint(record, folder.name) for record in records):
+            members[folder.name] = records
+    return members
 
 
 def _holds_a_run(path: Path) -> bool:
-    """An audit may leave an index that has only a control."""
+    """Returns whether the folder has an index with more than the control that an audit leaves."""
     with suppress(InputError):
-        if records := RunFolder(path).tasks.values():
+        if records := read_folder(path).records:
             return not all(record.control_of for record in records)
     return (path / INDEX).exists()
 
 
 def is_sweep_folder(path: Path) -> bool:
+    """Returns whether the folder has checkpoints' run folders below it, and no run of its own."""
     return not _holds_a_run(path) and bool(sweep_members(path))
 
 
 def run_folders(path: Path) -> list[Path]:
-    """A run folder stands for itself, and also for a sweep that was added to it later."""
+    """Returns the run folders that a path stands for: those below it, and the folder itself if it
+    holds a run that they do not repeat."""
     if not _holds_a_run(path):
-        return _subfolders(path)
-    added = sweep_members(path)
-    repeated = _results(record for records in added.values() for record in records)
-    is_repeated = bool(added) and _results(_records_in(path)) <= repeated
-    return [path] * (not is_repeated) + [path / name for name in added]
+        return _list_subfolders(path)
+    members = sweep_members(path)
+    below = [path / name for name in members]
+    if members:
+        repeated = _identify_results(chain.from_iterable(members.values()))
+        if _identify_results(_read_main_records(path)) <= repeated:
+            return below
+    return [path, *below]
 
 
-def _results(records: Iterable[TaskRecord]) -> set[tuple[str, str | None, str | None]]:
+def _identify_results(records: Iterable[TaskRecord]) -> set[tuple[str | None, ...]]:
+    """Returns the task, the model and the digest of the replies of each complete stage."""
     complete = (record for record in records if record.status == "complete")
     return {(r.task, r.model.identity if r.model else None, r.provenance.replies) for r in complete}

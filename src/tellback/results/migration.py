@@ -5,7 +5,7 @@ No other module knows an older format. Nothing here writes to a folder.
 
 import re
 from array import array
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from fnmatch import fnmatch
 from functools import cache
@@ -33,9 +33,9 @@ from tellback.models.settings import (
     template_arguments,
 )
 from tellback.results import kinds
-from tellback.results.notes import REMARK, Note, NoteKind, noted, notes_of
-from tellback.results.record import TaskRecord
-from tellback.results.samples import read_samples
+from tellback.results.notes import KINDS, REMARK, Note, NoteKind, noted, notes_of
+from tellback.results.record import DataSet, TaskRecord
+from tellback.results.samples import first_document, read_samples
 from tellback.tasks.documents import Doc, Sample, caption_id, captions_read
 from tellback.utils.errors import InputError
 from tellback.utils.files import digest, file_digest
@@ -77,11 +77,8 @@ _PROCESSOR_PATTERNS = ("*processor*", "*token*", "chat_template*", "vocab*", "me
 _DOMAINS = ("nat", "doc", "ecom", "emb")  # the starts of CaptionQA's own ids
 
 
-def _typed_notes(sentences: Iterable[str]) -> list[Note]:
-    return list(map(_note, sentences))
-
-
-def _note(sentence: str) -> Note:
+def _parse_note(sentence: str) -> Note:
+    """Turns the sentence of a note in format 1 or 2 into a typed note."""
     for kind, pattern in _SENTENCES.items():
         if found := re.fullmatch(pattern, sentence):
             facts = found.groupdict()
@@ -93,28 +90,93 @@ def _note(sentence: str) -> Note:
     return REMARK(examples=[example] if example else [], is_warning=is_warning, text=text)
 
 
+def read_records(index: Mapping[str, Any], folder: Path) -> list[TaskRecord]:
+    """Returns the records of all the stages in an index, including attempts at replacing one."""
+    entries = [*index["tasks"].items(), *index.get("replacements", {}).items()]
+    records = [task_record(entry, label, folder) for label, entry in entries]
+    if index["format_version"] > 3:
+        return records
+    records = [_replace_outside_note_kinds(record) for record in records]
+    by_label = {record.label: record for record in records}
+    for label, record in by_label.items():
+        if record.control_of in by_label:  # an audit's control has no options that name its set
+            by_label[label] = record.replace(data_set=by_label[record.control_of].data_set)
+    return list(by_label.values()) + _read_pending_marks(records, folder)
+
+
+def _read_pending_marks(records: Sequence[TaskRecord], folder: Path) -> list[TaskRecord]:
+    """Returns an attempt for each result that a command of format 3 had begun to replace."""
+    return [
+        record.replace(status="incomplete", files={}, metrics={})
+        for record in records
+        if record.status == "complete"
+        and not record.preparatory
+        and (folder / "replies" / f"{record.benchmark}.pending").exists()
+    ]
+
+
+def _replace_outside_note_kinds(record: TaskRecord) -> TaskRecord:
+    """Keeps each note of an outside benchmark's own kind as its sentence. Up to format 3, the
+    name of such a kind did not begin with that benchmark's folder."""
+    notes, sentences = record.typed_caveats, record.caveats or []
+    if len(notes) != len(sentences) or all(note.kind in KINDS for note in notes):
+        return record
+    pairs = zip(notes, sentences, strict=True)
+    return record.replace(
+        typed_caveats=[note if note.kind in KINDS else _parse_note(text) for note, text in pairs]
+    )
+
+
 def task_record(stored: object, label: str, folder: Path) -> TaskRecord:
-    """One task's entry in `run.json`, or as much of one as the stock `lm_eval` recorded."""
+    """Parses a stage's entry in `run.json`, or as much of one as the stock `lm_eval` recorded."""
     if not isinstance(stored, dict):
         return TaskRecord.model_validate(stored)  # which says that it is damaged
     record = TaskRecord.model_validate(stored | {"label": label, "folder": folder})
+    if "data_set" in stored:
+        return record
+    record = _upgrade_settings(record)
     if "typed_caveats" not in stored:
         sentences = record.notes if stored.get("caveats") is None else stored["caveats"]
-        record.typed_caveats = _typed_notes(s for s in sentences if not _WORKED_OUT.search(s))
+        notes = [_parse_note(text) for text in sentences if not _WORKED_OUT.search(text)]
+        record = record.replace(typed_caveats=notes)
     if "answered_by" not in stored and (record.captioner or record.options.get("captions")):
-        record.answered_by = "reader"
-    for model in filter(None, [record.model, record.captioner]):
-        model.revisions = _revisions(model.revisions)
-    if record.scored_from:  # `tellback score` once copied these options without their controls
-        record.options.update(dict.fromkeys(record.options.keys() & {"blind", "direct"}, False))
-    for options in filter(None, [record.options, record.caption_options]):
+        record = record.replace(answered_by="reader")
+    if record.status == "complete" and "captions" not in record.file_digests:
+        record = _add_digest_of_captions(record)
+    return _upgrade_silent_captions_note(record)
+
+
+def _upgrade_settings(record: TaskRecord) -> TaskRecord:
+    """Returns the record with its data set, options, models and decoding in today's form."""
+    changes: dict[str, Any] = {"data_set": DataSet.from_options(record.options)}
+    for name, model in {"model": record.model, "captioner": record.captioner}.items():
+        if model:
+            changes[name] = model.model_copy(update={"revisions": _revisions(model.revisions)})
+    for name in ("options", "caption_options"):
+        options = getattr(record, name) or {}
         if "frames" in options:  # bare frames were once the only way to give a clip
-            options.setdefault("video_input", "frames")
+            changes[name] = {"video_input": "frames"} | options
+    if record.scored_from:  # `tellback score` once copied these options without their controls
+        switched_off = dict.fromkeys(record.options.keys() & {"blind", "direct"}, False)
+        changes["options"] = changes.get("options", record.options) | switched_off
     if record.generation_kwargs and not record.asked_generation_kwargs:
         # Format 1 recorded what was asked for, and not what was used.
-        record.asked_generation_kwargs, record.generation_kwargs = record.generation_kwargs, None
-    if record.status == "complete" and "captions" not in record.file_digests:
-        _add_digest_of_captions(record)
+        changes |= {"asked_generation_kwargs": record.generation_kwargs, "generation_kwargs": None}
+    return record.replace(**changes)
+
+
+def _upgrade_silent_captions_note(record: TaskRecord) -> TaskRecord:
+    """Gives today's kind to the note on captions without a claim, which once had no document."""
+    is_old_kind = [note.kind == kinds.NO_DOCUMENTS.name for note in record.typed_caveats]
+    if not any(is_old_kind) or "samples" not in record.files:
+        return record
+    with suppress(InputError):
+        if "among" in first_document(DataFile(record.samples)):
+            notes = [
+                kinds.SILENT_CAPTIONS(note.ids, total=note.total) if is_old else note
+                for note, is_old in zip(record.typed_caveats, is_old_kind, strict=True)
+            ]
+            return record.replace(typed_caveats=notes)
     return record
 
 
@@ -136,14 +198,17 @@ def served_model(description: str) -> str:
     return re.sub(r"'n_ctx': \d+, |, 'n_ctx': \d+|(?:, )?\{'n_ctx': \d+\}", "", description)
 
 
-def _add_digest_of_captions(record: TaskRecord) -> None:
-    """Format 1 kept no digests, but its samples have the same captions."""
-    if (path := record.file("captions")) and path.is_file():
-        is_as_written = False
-        with suppress(InputError):
-            written = read_samples(DataFile(record.samples))
-            is_as_written = read_json(path) == {row.doc["id"]: row.reply for row in written}
-        record.file_digests = {"captions": file_digest(path) if is_as_written else "edited"}
+def _add_digest_of_captions(record: TaskRecord) -> TaskRecord:
+    """Returns a format 1 record with a digest by which an edit of its captions file shows. That
+    format kept no digests, but its samples have the same captions."""
+    path = record.file("captions")
+    if not (path and path.is_file()):
+        return record
+    with suppress(InputError):
+        written = read_samples(DataFile(record.samples))
+        if read_json(path) == {row.doc["id"]: row.reply for row in written}:
+            return record.replace(file_digests={"captions": file_digest(path)})
+    return record.replace(file_digests={"captions": "edited"})
 
 
 def samples(record: TaskRecord, read: list[Sample]) -> None:
@@ -160,11 +225,7 @@ def samples(record: TaskRecord, read: list[Sample]) -> None:
 
 
 def _restore_silent_captions(record: TaskRecord, claim: Doc) -> list[Sample]:
-    """A caption without a claim once had no document. Only a note named its image."""
-    record.typed_caveats = [
-        kinds.SILENT_CAPTIONS(n.ids, total=n.total) if n.kind == kinds.NO_DOCUMENTS.name else n
-        for n in record.typed_caveats
-    ]
+    """Returns a sample for each caption without a claim, which only a note once named."""
     notes = [note for note in record.typed_caveats if note.kind == kinds.SILENT_CAPTIONS.name]
     blank = {"groups": {}, "target": "", "question": "", "among": 0, "tellback": claim["tellback"]}
     return [
@@ -219,7 +280,7 @@ def noted_file(stored: dict[str, Any]) -> dict[str, Any]:
     """Adds typed notes to an old calibration summary, or to the stock `lm_eval`'s task metadata."""
     if "typed_notes" in stored:
         return stored
-    return stored | noted(_typed_notes(stored.get("notes", [])))
+    return stored | noted(map(_parse_note, stored.get("notes", [])))
 
 
 def stock_metadata(stored: dict[str, Any], task: str, limited_to: int | None) -> dict[str, Any]:

@@ -1,45 +1,57 @@
-"""What must be said about a result, as data. Words are made from a note last, and never read back.
+"""Notes on a result, as data. A note's sentence is rendered from its fields, and never parsed.
 
 `kinds.py` declares the kinds that shared code uses, and a benchmark's folder declares its own.
 """
 
 import re
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from string import Formatter
 from typing import Any, Literal, NotRequired, TypedDict
 
 from more_itertools import unique_everseen
 from pydantic import TypeAdapter
 
+import tellback.tasks
 from tellback.utils.errors import first_few
+from tellback.utils.files import digest
 from tellback.utils.render.tables import Table
 
 Level = Literal["warning", "note"]
 Effect = Literal["stops", "footnote", "information"]
 Fact = str | int | None
-KINDS: dict[str, "NoteKind"] = {}  # by name, in the order in which footnotes stand
+KINDS: dict[str, "NoteKind"] = {}  # by name, in the order of a table's footnotes
 _DETAIL = re.compile(r"\[(.*?)\]")
-_IF_KNOWN = re.compile(r"<(.*?\{(\w+)\}.*?)>")
+_OPTIONAL_PART = re.compile(r"<(.*?\{(\w+)\}.*?)>")
+_OUR_FOLDERS = [Path(__file__).resolve().parents[1], Path(tellback.tasks.__file__).resolve().parent]
 
 
-@dataclass(frozen=True)
 class NoteKind:
-    """Its `wording` may use `count`, `total`, `ids` and a note's other facts. What stands in
-    square brackets is detail, which a summary of several runs leaves out. What stands in angle
-    brackets is left out if its fact is None.
+    """A kind of note, with its wording and its effect in every command and format.
 
-    Its `effect` is stated once, for every command and format. A warning is always a footnote too.
+    The `wording` may use `count`, `total`, `ids` and a note's other facts. Text in square brackets
+    is detail, which a summary of several runs leaves out. Text in angle brackets is left out if
+    its fact is None. A warning is always a footnote too.
     """
 
-    name: str
-    wording: str
-    level: Level = "note"
-    effect: Effect = "information"
-    footnote: str | None = None  # other words for under a table, which may use the run's `items`
-    is_of_a_sample: bool = False  # it says that only some of the set's images or clips were run
-
-    def __post_init__(self) -> None:
+    def __init__(
+        self,
+        name: str,
+        wording: str,
+        level: Level = "note",
+        effect: Effect = "information",
+        footnote: str | None = None,  # other wording for under a table, which may use `items`
+        is_of_a_sample: bool = False,  # it says that only some of the set was run
+    ) -> None:
+        # An outside benchmark's kinds are named FOLDER.NAME, so that no two names can collide.
+        declared_in = Path(sys._getframe(1).f_code.co_filename).resolve()
+        is_ours = any(folder in declared_in.parents for folder in _OUR_FOLDERS)
+        self.name = name if is_ours else f"{declared_in.parent.name}.{name}"
+        self.wording, self.footnote = wording, footnote
+        self.level, self.effect = level, effect
+        self.is_of_a_sample = is_of_a_sample
         KINDS[self.name] = self
 
     def __call__(
@@ -53,10 +65,12 @@ class NoteKind:
         is_warning: bool = False,
         **facts: Fact,
     ) -> "Note":
-        """A note of this kind. Its count is that of its ids, unless another is given."""
-        listed, level = tuple(ids), "warning" if is_warning else self.level
-        count = len(listed) if listed and count is None else count
-        return Note(self.name, level, count, total, listed, tuple(examples), facts, stage)
+        """Returns a note of this kind. Its count is the number of `ids`, unless one is given."""
+        ids = tuple(ids)
+        if ids and count is None:
+            count = len(ids)
+        level = "warning" if is_warning else self.level
+        return Note(self.name, level, count, total, ids, tuple(examples), facts, stage)
 
 
 @dataclass(frozen=True)
@@ -70,49 +84,67 @@ class Note:
     facts: Mapping[str, Fact] = field(default_factory=dict)
     stage: str | None = None  # the task that it is about, where that must be said
 
+    def __hash__(self) -> int:
+        return hash((self.kind, self.count, self.stage, frozenset(self.facts.items())))
+
     @property
     def values(self) -> dict[str, Fact]:
+        """The values of the placeholders in its wording."""
         return {"count": self.count, "total": self.total, "ids": first_few(self.ids), **self.facts}
 
-    def _known(self, wording: str) -> str:
-        return _IF_KNOWN.sub(lambda part: part[1] * (self.values[part[2]] is not None), wording)
+    def _drop_unknown_parts(self, wording: str) -> str:
+        """Returns the wording without the parts in angle brackets whose fact is None."""
+        values = self.values
+        return _OPTIONAL_PART.sub(lambda part: "" if values[part[2]] is None else part[1], wording)
+
+    def _prefix_stage(self, text: str) -> str:
+        return f"{self.stage}: {text}" if self.stage else text
 
     @property
     def text(self) -> str:
-        words = _DETAIL.sub(r"\1", self._known(KINDS[self.kind].wording)).format_map(self.values)
-        examples = f" For example {'; '.join(self.examples)}" if self.examples else ""
-        return f"{self.stage}: " * bool(self.stage) + words + examples
+        """The whole sentence, with its details and examples."""
+        wording = _DETAIL.sub(r"\1", self._drop_unknown_parts(KINDS[self.kind].wording))
+        text = self._prefix_stage(wording.format_map(self.values))
+        return f"{text} For example {'; '.join(self.examples)}" if self.examples else text
 
     @property
     def brief_wording(self) -> str:
-        return _DETAIL.sub("", self._known(KINDS[self.kind].wording))
+        """Its wording without the details, and with the placeholders still unfilled."""
+        return _DETAIL.sub("", self._drop_unknown_parts(KINDS[self.kind].wording))
 
     @property
     def brief_values(self) -> dict[str, Fact]:
+        """The values of the placeholders in `brief_wording`."""
         names = (name for _, name, *_ in Formatter().parse(self.brief_wording))
         return {name: self.values[name] for name in names if name}
 
     @property
     def effect(self) -> Effect:
+        """Whether the note withholds the score, is a footnote, or is only information."""
         kind = KINDS[self.kind]
-        is_raised = kind.effect == "information" and (kind.footnote or self.level == "warning")
-        return "footnote" if is_raised else kind.effect
+        if kind.effect == "information" and (kind.footnote or self.level == "warning"):
+            return "footnote"
+        return kind.effect
 
     @property
     def is_of_a_sample(self) -> bool:
+        """Whether the note says that only a sample of the set was run."""
         return KINDS[self.kind].is_of_a_sample
 
     def footnote(self, items: int) -> str | None:
+        """Returns the footnote for a run of so many items, or None if the note makes none."""
         if self.effect == "information":
             return None
         if wording := KINDS[self.kind].footnote:
-            return self._known(wording).format_map({"items": items, **self.values})
-        return f"{self.stage}: " * bool(self.stage) + self.brief_wording.format_map(self.values)
+            return self._drop_unknown_parts(wording).format_map({"items": items, **self.values})
+        return self._prefix_stage(self.brief_wording.format_map(self.values))
 
     def about(self, stage: str) -> "Note":
+        """Returns a copy whose sentence begins with the name of this stage."""
         return replace(self, stage=stage)
 
     def printed(self, text: str | None = None) -> "PrintedNote":
+        """Returns the note as `--json` prints it, with `text` in place of its own sentence."""
         return PrintedNote(
             kind=self.kind,
             level=self.level,
@@ -131,7 +163,7 @@ class Note:
 
 
 class PrintedNote(TypedDict):
-    """A note with its words, as `--json` prints it."""
+    """A note with its sentence, as `--json` prints it."""
 
     kind: str
     level: Level
@@ -143,7 +175,7 @@ class PrintedNote(TypedDict):
     ids: list[str]
     examples: list[str]
     facts: dict[str, Fact]
-    task: NotRequired[str]  # the scored task that it stands with, in a table
+    task: NotRequired[str]  # the scored task that it belongs to, in a table
     runs: NotRequired[list[str]]  # whose note it is, where there are several
 
 
@@ -159,43 +191,50 @@ class Printable(Noted):
     files: dict[str, str]
 
 
-# For what a benchmark's hooks say in their own words, and for a command's passing remarks.
+# For what a benchmark's hooks say in their own words, and for remarks on a whole command.
 REMARK = NoteKind("remark", "{text}")
 Notes = Sequence[Note | str]
 
 
-def remark(text: str) -> Note:
-    return REMARK(text=text)
-
-
 def warning(text: str) -> Note:
+    """Returns a note with this sentence, which is shown as a warning and as a footnote."""
     return REMARK(text=text, is_warning=True)
 
 
 def sentence(level: Level, text: str) -> str:
+    """Returns the text as it is printed, which for a warning begins with "WARNING:"."""
     return f"WARNING: {text}" if level == "warning" else text
 
 
 def distinct_notes(notes: Iterable[Note | str]) -> list[Note]:
-    """A plain sentence becomes a remark."""
+    """Returns each note once, by its kind and fields. A plain sentence becomes a remark."""
     typed = (remark(note) if isinstance(note, str) else note for note in notes)
-    return list(unique_everseen(typed, str))
+    return list(dict.fromkeys(typed))
 
 
 def noted(notes: Iterable[Note | str] = ()) -> Noted:
+    """Returns the keys `notes` and `typed_notes` of a command's result, for these notes."""
     return noted_as(note.printed() for note in distinct_notes(notes))
 
 
 def noted_as(printed: Iterable[PrintedNote]) -> Noted:
-    by_sentence = {sentence(note["level"], note["text"]): note for note in printed}
-    return Noted(notes=list(by_sentence), typed_notes=list(by_sentence.values()))
+    """Returns the keys `notes` and `typed_notes` of a command's result, with each of these
+    already rendered notes once, even if several tasks have it."""
+    notes = list(unique_everseen(printed, lambda note: digest({**note, "task": None})))
+    return Noted(notes=[sentence(note["level"], note["text"]) for note in notes], typed_notes=notes)
 
 
 def add_notes(result: Noted, notes: Iterable[Note | str], *, first: bool = False) -> None:
+    """Adds to a command's result those notes that it lacks, after its own unless `first`."""
     old, new = result["typed_notes"], noted(notes)["typed_notes"]
     result.update(noted_as(new + old if first else old + new))
 
 
 def notes_of(result: Mapping[str, Any]) -> list[Note]:
-    """The notes of a result that was printed, or stored as JSON."""
+    """Parses the `typed_notes` of a result that was printed or stored as JSON."""
     return TypeAdapter(list[Note]).validate_python(result["typed_notes"])
+
+
+def remark(text: str) -> Note:
+    """Returns a note that consists of this sentence, and is only information."""
+    return REMARK(text=text)

@@ -8,7 +8,7 @@ from more_itertools import map_reduce
 
 from tellback.models.record import ModelRecord
 from tellback.results import migration
-from tellback.results.folder import RunFolder, run_folders
+from tellback.results.folder import RunFolder, build_incomplete_error, read_folder, run_folders
 from tellback.results.notes import notes_of
 from tellback.results.record import TaskRecord
 from tellback.results.samples import check_count, first_document, read_samples
@@ -55,12 +55,10 @@ def outputs_at(path: Path) -> list[list[TaskRecord]]:
     if path.is_file():
         if (owner := owner_of(path)) is None:
             return [[_stock_output(path)]]
-        beside = RunFolder(owner.folder).tasks.values()
-        return [
-            [owner, *(r for r in beside if (r.control_of, r.status) == (owner.label, "complete"))]
-        ]
+        beside = read_folder(owner.folder).tasks.values()
+        return [[owner, *(record for record in beside if record.control_of == owner.label)]]
     if folders := run_folders(path):
-        return [complete_outputs(RunFolder(folder)) for folder in folders]
+        return [complete_outputs(read_folder(folder)) for folder in folders]
     ours = [p for p in sorted(path.rglob("samples_*.jsonl"), key=_in_order) if _stamp(p)]
     # A reader's folder holds the results of every captioner that it read.
     runs = map_reduce(map(_stock_output, ours), lambda r: (r.folder, r.tested_model))
@@ -72,20 +70,23 @@ def _in_order(samples: Path) -> tuple[object, ...]:
 
 
 def owner_of(file: Path) -> TaskRecord | None:
-    """The task of a run folder that wrote this file."""
+    """Returns the record of the stage that wrote this file, if the file lies in a run folder."""
     try:
-        folder = RunFolder(file.parent)
+        folder = read_folder(file.parent)
     except InputError:  # some other program's run.json
         return None
-    labels = [label for label, record in folder.tasks.items() if file.name in record.files.values()]
-    return folder.complete(labels[0]) if labels else None
+    owners = [record for record in folder.records if file.name in record.files.values()]
+    if owners and owners[0].status != "complete":
+        raise build_incomplete_error(owners[0])
+    return owners[0] if owners else None
 
 
 def complete_outputs(folder: RunFolder) -> list[TaskRecord]:
-    for label, record in folder.tasks.items():
-        if record.status != "complete" and not record.preparatory:
+    """Returns the records of a folder's saved stages, and logs those that have no result yet."""
+    for label, attempt in folder.attempts.items():
+        if label not in folder.tasks and not attempt.preparatory:
             logger.warning("%s: %s is incomplete, and is left out.", folder.path, label)
-    return [record for record in folder.tasks.values() if record.status == "complete"]
+    return list(folder.tasks.values())
 
 
 def _stamp(samples: Path) -> str | None:

@@ -1,54 +1,61 @@
-"""One stage's record in `run.json`, and the files that it names."""
+"""One stage's entry in `run.json`, and the small frozen records that it is made of."""
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, Field, field_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from tellback.models.generation import Decoding
 from tellback.models.record import ModelRecord
 from tellback.results.notes import Note
+from tellback.tasks.options import Options
 from tellback.utils.files import file_digest
 from tellback.utils.secrets import recorded
 
+Version = int | float | str | None
 
-class Usage(BaseModel):
-    """What one stage's replies took."""
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    def replace(self, **changes: Any) -> Self:
+        """Returns a copy with these fields changed."""
+        return self.model_copy(update=changes)
+
+
+class Usage(Record):
+    """The requests, tokens and time that one stage's replies took."""
 
     requests: int
-    sent: int  # the rest were stored already
+    sent: int  # the rest came from the cache
     cut_off: int
     prompt_tokens: int | None
     reply_tokens: int | None
     seconds: float
-    load_seconds: float | None = None  # spent waiting for the model before that; None if unknown
+    load_seconds: float | None = None  # spent waiting for the model to load; None if unknown
     paths: list[str]
     with_reasoning: int = 0
-    settings: list[dict[str, Any]] = []  # each set with which replies were made
+    settings: list[dict[str, Any]] = []  # each set of settings with which replies were generated
+    asked_again: list[str] = Field(default=[], exclude=True)  # ids retried with a higher limit
 
     @field_validator("settings")
     @classmethod
-    def _without_keys(cls, settings: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    def _hide_api_keys(cls, settings: list[dict[str, Any]]) -> list[dict[str, Any]]:
         return list(map(recorded, settings))
 
-    asked_again: list[str] = Field(default=[], exclude=True)  # with more room, by id
-
-    def add(self, other: "Usage") -> None:
-        """Adds the cost and the settings of a further round of requests."""
-        for name in (
-            "requests",
-            "sent",
-            "prompt_tokens",
-            "reply_tokens",
-            "seconds",
-            "load_seconds",
-        ):
-            if None not in (pair := (getattr(self, name), getattr(other, name))):
-                setattr(self, name, sum(pair))
-        self.settings = self.settings + other.settings
+    def add_retries(self, retries: "Usage") -> Self:
+        """Returns this usage plus the cost and the settings of a further round of requests."""
+        totals = {}
+        costs = ("requests", "sent", "prompt_tokens", "reply_tokens", "seconds", "load_seconds")
+        for name in costs:
+            first, second = getattr(self, name), getattr(retries, name)
+            if first is not None and second is not None:
+                totals[name] = first + second
+        return self.replace(settings=self.settings + retries.settings, **totals)
 
 
-class Provenance(BaseModel):
+class Provenance(Record):
     """Digests of what is behind a result. Each is None where it does not apply or is not known."""
 
     model: str | None = None  # the identity of the model under test
@@ -60,121 +67,174 @@ class Provenance(BaseModel):
     replies: str | None = None
 
 
-class StageCredit(BaseModel):
+class StageCredit(Record):
     """What compared runs must share of a stage that came before the scored one."""
 
     task: str
-    version: int | float | str | None
+    version: Version
     n: int | None
     questions: str | None  # these two are digests
     prompts: str | None
     reader: str | None  # its name and its decoding, if the reader answered
     reader_name: str | None = None
-    decoding: Decoding | None = None  # as it was asked for
+    decoding: Decoding | None = None  # as requested
     seed: int | None = None
 
 
-class RaceEntry(BaseModel):
+class RaceEntry(Record):
     """How a checkpoint fared in a race."""
 
     tests: int  # the pairs of checkpoints times the rounds, for which each test was corrected
-    is_short: bool  # it stands on less than the race's last round
+    is_short: bool  # it stopped before the race's final round
     behind: str | None = None  # the checkpoint that it was clearly behind
-    behind_model: str | None = None  # that one's identity, where it is known
+    behind_model: str | None = None  # that checkpoint's identity, where it is known
 
 
-class WholePrompt(BaseModel):
+class WholePrompt(Record):
     """One request as the model got it, before its images' slots were filled."""
 
     id: str
     text: str
 
 
-class TaskRecord(BaseModel):
-    """One stage's record. For the output of the stock `lm_eval`, only some fields are known."""
+class DataSet(Record):
+    """The data set that a result is on. A benchmark's default set has no name and no path."""
 
-    # Where it is kept. These two are not stored.
-    label: str = Field(default="", exclude=True)
-    folder: Path = Field(default=Path(), exclude=True)
+    name: str | None = None
+    path: str | None = None
+
+    @classmethod
+    def from_options(cls, options: Mapping[str, Any]) -> Self:
+        """Returns the set that the option `data` gives, named by the option `name` or its file."""
+        return cls(name=Options.set_name(options, is_own=True), path=options.get("data"))
+
+    def matches(self, other: "DataSet") -> bool:
+        """Returns whether both are one set, which may have been moved, edited or renamed."""
+        return self.name == other.name or (self.path is not None and self.path == other.path)
+
+
+class StageIdentity(Record):
+    """Which result a stage belongs to, and its role in that result."""
 
     task: str
-    answered_by: Literal["model", "reader", "checker"] = "model"
     benchmark: str | None = None
-    version: int | float | str | None = None
+    data_set: DataSet = DataSet()
+    name: str | None = None  # the checkpoint's, where one command ran several
+    answered_by: Literal["model", "reader", "checker"] = "model"
+    preparatory: bool = False
+    control_of: str | None = None  # the label of the stage whose control this is
+    control_items: str | None = None  # the digest of that stage's questions
+
+
+class StageInputs(Record):
+    """The model, data and settings that a stage was run with."""
+
+    version: Version = None
+    model: ModelRecord | None = None
     options: dict[str, Any] = {}
-    generation_kwargs: Decoding | None = None  # as they were really used
     asked_generation_kwargs: Decoding | None = None  # by the task and the command alone
     system_instruction: str | None = None
+    seed: int | None = None
     limit: int | None = None
     race: RaceEntry | None = None
-    preparatory: bool = False
-    data_digest: str | None = None
-    name: str | None = None  # the checkpoint's, where one command ran several
-    step: int | None = None  # of training, where the checkpoint's folder or name tells it
-    command: str | None = None  # that reproduces it; None for a model in memory
+    data_digest: str | None = None  # of the questions within the limit, and of their media
+    set_digest: str | None = None  # of all the set's questions
+
+    @field_validator("asked_generation_kwargs", "generation_kwargs", check_fields=False)
+    @classmethod
+    def _hide_api_keys(cls, decoding: Decoding | None) -> Decoding | None:
+        return decoding and decoding.but(**recorded(decoding.extras))
+
+
+class Invocation(Record):
+    """The command that made a result."""
+
+    command: str | None = None  # None for a model in memory
     working_directory: str | None = None
-    scored_from: str | None = None  # the file of replies, where `tellback score` made the record
-    seed: int | None = None
-    model: ModelRecord | None = None
+    scored_from: str | None = None  # the file of replies that `tellback score` read
+
+
+class Lineage(Record):
+    """The checkpoint's training step, and the earlier stages whose replies a stage read."""
+
+    step: int | None = None
     captioner: ModelRecord | None = None
-    # These describe the stage that made the captions:
     caption_task: str | None = None
     caption_options: dict[str, Any] | None = None
     captions_file: str | None = None  # a plain file that an earlier stage read
     earlier_stages: list[StageCredit] = []  # in the order in which they ran
-    control_of: str | None = None  # the label of the stage beside whose headline it stands
-    control_items: str | None = None  # the digest of that stage's questions
-    seal: str | None = None  # a digest of all that it was given, and of all that it wrote
-    sealed_bytes: int = 0  # the size of its file of replies then, to which other stages may add
-    status: Literal["running", "incomplete", "complete"] = "complete"
-    error: str | None = None
-    files: dict[str, str] = {}
+
+
+class Generation(Record):
+    """How a stage's replies were really generated."""
+
+    generation_kwargs: Decoding | None = None
     replies: Usage | None = None
     prompt: WholePrompt | None = None
+    provenance: Provenance = Provenance()
+    typed_caveats: list[Note] = []  # the notes that hold however the replies are parsed
+
+
+class Scores(Record):
+    """A stage's metrics and notes, for programs that read `run.json`."""
+
     n: int | None = None
     metrics: dict[str, int | float | None] = {}
-    notes: list[str] = []
     unfinished: dict[str, str] = {}  # why, by id
+    notes: list[str] = []
+    caveats: list[str] | None = None  # the sentences of `typed_caveats`
 
-    provenance: Provenance = Provenance()
-    file_digests: dict[str, str] = {}  # of those files that a user may edit, by kind
-    typed_caveats: list[Note] = []  # those notes that hold however the replies are read
-    caveats: list[str] | None = None  # their sentences
 
-    @field_validator("generation_kwargs", "asked_generation_kwargs")
-    @classmethod
-    def _without_keys(cls, decoding: Decoding | None) -> Decoding | None:
-        return decoding and decoding.but(**recorded(decoding.extras))
+class Storage(Record):
+    """Where a stage's files are."""
 
-    def credit(self, earlier: "TaskRecord | None") -> None:
-        """Record the stage that it read, so that its result keeps the name of the model."""
-        if earlier is None:
-            return
-        self.step, reader = earlier.step, None
-        if earlier.answered_by != "model" and earlier.model and earlier.asked_generation_kwargs:
-            reader = f"{earlier.model.name}, {earlier.asked_generation_kwargs.as_kwargs()}"
-        stage = StageCredit(
-            task=earlier.task,
-            version=earlier.version,
-            n=earlier.n,
-            questions=earlier.provenance.questions,
-            prompts=earlier.provenance.prompts,
-            reader=reader,
-            reader_name=earlier.reader_name,
-            decoding=earlier.asked_generation_kwargs,
-            seed=earlier.seed,
-        )
-        self.earlier_stages = [*earlier.earlier_stages, stage]
-        if earlier.answered_by == "model":
-            self.captioner = earlier.model
-            self.caption_task, self.caption_options = earlier.task, earlier.options
-            return
-        self.captioner, self.captions_file = earlier.captioner, earlier.source_of_captions
-        self.caption_task, self.caption_options = earlier.caption_task, earlier.caption_options
+    # These three describe the entry's place, and are not stored in it.
+    label: str = Field(default="", exclude=True)
+    folder: Path = Field(default=Path(), exclude=True)
+    staging: Path | None = Field(default=None, exclude=True)  # has files not yet moved to `folder`
+
+    status: Literal["running", "incomplete", "complete"] = "complete"
+    error: str | None = None
+    fingerprint: str | None = None  # of the inputs of its whole result
+    files: dict[str, str] = {}  # names, by kind
+    file_digests: dict[str, str] = {}  # by kind
+
+    def file(self, kind: str) -> Path | None:
+        """Returns the path of the stage's file of this kind, such as "captions", if it has one."""
+        if kind not in self.files:
+            return None
+        name = Path(self.files[kind]).name
+        if self.staging and (self.staging / name).exists():
+            return self.staging / name
+        return self.folder / name
+
+    @property
+    def samples(self) -> Path:
+        path = self.file("samples")
+        assert path
+        return path
+
+    def is_edited(self, kind: str) -> bool:
+        """Returns whether the file of this kind exists, and has changed since it was written."""
+        path, written = self.file(kind), self.file_digests.get(kind)
+        return bool(path and written and path.is_file() and file_digest(path) != written)
+
+
+class TaskRecord(Storage, Scores, Generation, Lineage, Invocation, StageInputs, StageIdentity):
+    """All the parts of a stage's entry. For the stock `lm_eval`, only some fields are known."""
+
+    def with_parts(self, *parts: Record) -> Self:
+        """Returns a copy with the fields that were given to these smaller records."""
+        changes = {name: getattr(part, name) for part in parts for name in part.model_fields_set}
+        return self.replace(**changes)
+
+    def is_of_result(self, other: StageIdentity) -> bool:
+        """Returns whether both stages are on the same benchmark and data set."""
+        return self.benchmark == other.benchmark and self.data_set.matches(other.data_set)
 
     @property
     def reader_name(self) -> str | None:
-        """The text-only reader, of this stage or of the one before it."""
+        """The text-only reader of this stage, or else of the stage before it."""
         if self.answered_by == "reader":
             return self.model.name if self.model else None
         return self.earlier_stages[-1].reader_name if self.earlier_stages else None
@@ -182,41 +242,48 @@ class TaskRecord(BaseModel):
     @property
     def source_of_captions(self) -> str | None:
         """The path of the captions, if they came from a file that does not name their model."""
-        return None if self.captioner else self.captions_file or self.options.get("captions")
+        if self.captioner:
+            return None
+        return self.captions_file or self.options.get("captions")
 
     @property
     def tested_model(self) -> str | None:
-        """Whose result this is. After captioning, that is the captioner."""
-        is_read = self.answered_by != "model"
-        if is_read and not self.name and (captions := self.source_of_captions):
-            return Path(captions).stem
-        model = (self.captioner if is_read else None) or self.model
-        return self.name or (model.name if model else None)
+        """The name of the model under test. For a reader's stage, that is the captioner."""
+        if self.name:
+            return self.name
+        if self.answered_by != "model" and self.source_of_captions:
+            return Path(self.source_of_captions).stem
+        if self.answered_by != "model" and self.captioner:
+            return self.captioner.name
+        return self.model.name if self.model else None
 
-    @property
-    def samples(self) -> Path:
-        return self.folder / Path(self.files["samples"]).name
 
-    def file(self, kind: str) -> Path | None:
-        """One of its files, such as its captions."""
-        return self.folder / Path(self.files[kind]).name if kind in self.files else None
-
-    def is_same_result(self, later: "TaskRecord") -> bool:
-        """Whether the later record has all that this one has."""
-        same = {"provenance", "metrics", "asked_generation_kwargs"}
-        return (
-            later.status == "complete"
-            and self.tested_model == later.tested_model
-            and (self.preparatory or self.options.items() <= later.options.items())
-            and self.model_dump(mode="json", include=same)
-            == later.model_dump(mode="json", include=same)
-            and all(
-                (path := self.file(kind))
-                and (not path.exists() or file_digest(path) == later.file_digests.get(kind))
-                for kind in self.file_digests
-            )
+def build_lineage(earlier: TaskRecord | None) -> Lineage:
+    """Returns the lineage of a stage that reads the replies of `earlier`."""
+    if earlier is None:
+        return Lineage()
+    reader = None
+    if earlier.answered_by != "model" and earlier.model and earlier.asked_generation_kwargs:
+        reader = f"{earlier.model.name}, {earlier.asked_generation_kwargs.as_kwargs()}"
+    credit = StageCredit(
+        task=earlier.task,
+        version=earlier.version,
+        n=earlier.n,
+        questions=earlier.provenance.questions,
+        prompts=earlier.provenance.prompts,
+        reader=reader,
+        reader_name=earlier.reader_name,
+        decoding=earlier.asked_generation_kwargs,
+        seed=earlier.seed,
+    )
+    lineage = Lineage(step=earlier.step, earlier_stages=[*earlier.earlier_stages, credit])
+    if earlier.answered_by == "model":
+        return lineage.replace(
+            captioner=earlier.model, caption_task=earlier.task, caption_options=earlier.options
         )
-
-    def is_edited(self, kind: str) -> bool:
-        path, written = self.file(kind), self.file_digests.get(kind)
-        return bool(path and written and path.is_file() and file_digest(path) != written)
+    return lineage.replace(
+        captioner=earlier.captioner,
+        captions_file=earlier.source_of_captions,
+        caption_task=earlier.caption_task,
+        caption_options=earlier.caption_options,
+    )

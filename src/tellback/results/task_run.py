@@ -341,7 +341,7 @@ def link(runs: Sequence[TaskRun]) -> None:
     for run in runs:
         record, captioning = run.record, run.definition.captioning
         if captioning and record.captioner and not record.options.get("captions"):
-            alike = (other for other in runs if other.benchmark.name == run.benchmark.name)
+            alike = (other for other in runs if other.record.is_of_result(record))
             run.captioning_beside = next((o for o in alike if o.task == captioning.name), None)
         run.control_runs = [other for other in runs if _is_its_control(other, record)]
 

@@ -1,6 +1,6 @@
 """The models that a command will use, in order, so that a worker can prepare for them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from more_itertools import flatten, map_reduce
@@ -8,7 +8,6 @@ from more_itertools import flatten, map_reduce
 from tellback.models.backends.vllm_sharing import EngineFeatures, get_engine_key, runs_on_vllm
 from tellback.models.spec import ModelSpec
 from tellback.stage import Stage
-from tellback.tasks.definition import ROLES
 from tellback.workers.job import Outlook, features_for
 
 
@@ -21,16 +20,15 @@ class Agenda:
     _waiting: dict[str, ModelSpec] = field(default_factory=dict)  # not yet used, in their order
     _used: set[str] = field(default_factory=set)
 
-    def add(self, work: Iterable[tuple[ModelSpec, Stage]]) -> None:
-        """Adds stages that are still to be run, each with the model that answers it."""
-        for spec, stage in sorted(work, key=lambda pair: ROLES.index(pair[1].task.answered_by)):
-            if not runs_on_vllm(spec):
-                continue
-            key = get_engine_key(spec)
-            known = self._features.get(key, EngineFeatures())
-            self._features[key] = known.merge(features_for(spec, stage.modalities))
-            if key not in self._used:
-                self._waiting.setdefault(key, spec)
+    def add(self, spec: ModelSpec, stage: Stage) -> None:
+        """Adds a stage that will run after those added so far, with the model that answers it."""
+        if not runs_on_vllm(spec):
+            return
+        key = get_engine_key(spec)
+        known = self._features.get(key, EngineFeatures())
+        self._features[key] = known.merge(features_for(spec, stage.modalities))
+        if key not in self._used:
+            self._waiting.setdefault(key, spec)
 
     def has_used_engine_of(self, spec: ModelSpec) -> bool:
         return get_engine_key(spec) in self._used

@@ -66,6 +66,8 @@ class ReplyCache:
 
     folder: Path | None
     sweep: Path | None = None  # the folder of all the checkpoints, which share some replies
+    # The ids under which several data sets have one image or clip captioned, by its digests.
+    ids_by_media: Mapping[tuple[str, ...], Set[str]] = field(default_factory=dict)
     _in_memory: dict[str, Reply] = field(default_factory=dict)
 
     def open(self, stage: str) -> "AbstractContextManager[ReplyFile | _Unsaved]":

@@ -38,11 +38,11 @@ class NamesAsTyped(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Checkpoint:
     spec: ModelSpec | None  # None when only a reader runs
     name: str | None = None  # its folder, when there are several
-    captions: Mapping[str, Path] = field(default_factory=dict)  # by benchmark, in a sweep of files
+    captions: Mapping[str, Path] = field(default_factory=dict)  # by plan, in a sweep of files
     label: str | None = None  # what its folder is named after: a path, or a name that was chosen
     origin: Origin | None = None  # None where the user chose its name
     gen_kwargs: Mapping[str, Any] = field(default_factory=dict)  # from its entry in a models file

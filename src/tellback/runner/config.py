@@ -1,27 +1,20 @@
 """A run's settings as a YAML file: what `--config` reads, and what every run folder keeps."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import fields
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import yaml
-from more_itertools import always_iterable
+from more_itertools import all_equal, always_iterable
 from pydantic import TypeAdapter, ValidationError
 
 from tellback.models.record import IN_MEMORY
-from tellback.results.folder import CONFIG_HEADING
+from tellback.results.folder import CONFIG_HEADING, config_path
+from tellback.runner import flag_kinds
 from tellback.runner.checkpoints import Checkpoint, NamesAsTyped
-from tellback.runner.settings import (
-    ADDING_UP,
-    ARGUMENTS,
-    BY_BENCHMARK,
-    RunSettings,
-    by_benchmark,
-    names_in,
-    per_benchmark,
-    task_options,
-)
+from tellback.runner.flag_kinds import Kind, parse_task_options, parse_value
+from tellback.runner.settings import FLAGS, RunSettings, split_names
 from tellback.tasks.options import addressed, user_path
 from tellback.utils.arguments import is_a_path, parse_arguments
 from tellback.utils.errors import InputError, unknown
@@ -29,164 +22,209 @@ from tellback.utils.files.text import read_yaml
 from tellback.utils.secrets import HIDDEN, held, looks_like_a_key, recorded
 
 Keywords = dict[str, Any]  # of `tellback.run`
-_Text = str | int | float
-_Pairs = str | dict[str, Any]
-_Each = _Text | list[_Text] | dict[str, _Text | list[_Text]]
-_TYPES: dict[str, tuple[Any, str]] = {
-    name: (kind, wanted)
-    for names, kind, wanted in [
-        ("benchmarks model task include_path", str | list[str], "a name or a list"),
-        ("reader checker device output_path covariate calibrator ray_address", str, "text"),
-        (" ".join(["model_args", *ADDING_UP]), _Pairs | list[_Pairs], "a mapping"),
-        ("reader_args processor_args metadata", _Pairs, "a mapping"),
-        ("checker_args checker_processor_args", _Pairs, "a mapping"),
-        ("option options", _Pairs | list[str], "a mapping"),
-        ("models", str | list[dict[str, Any]], "a file or a list of entries"),
-        ("captions data split", _Each, "a value, or one for each benchmark"),
-        ("batch_size", int | str, "a number or auto"),
-        ("limit alpha", int | float, "a number"),
-        ("seed workers", int, "a whole number"),
-        ("calibrate stock race dry_run log_samples verbose json", bool, "true or false"),
-        (
-            "chat_template apply_chat_template no_chat_template report no_report",
-            bool,
-            "true or false",
-        ),
-    ]
-    for name in names.split()
+# Each key of a config file, with its keyword and its kind.
+_KEYS: dict[str, tuple[str, Kind]] = {
+    "benchmarks": ("benchmark", flag_kinds.NAMES),
+    "option": ("option", flag_kinds.OPTIONS),
+    "options": ("options", flag_kinds.OPTIONS),
+    "metadata": ("metadata", flag_kinds.ARGUMENTS),
+    "verbose": ("verbose", flag_kinds.SWITCH),
+    "json": ("as_json", flag_kinds.SWITCH),
+} | {
+    spelling.removeprefix("--"): (name, flag.kind)
+    for name, flag in FLAGS.items()
+    if name != "config"
+    for spelling in [name, *flag.list_spellings(name)]
 }
-_SPELLINGS = {"benchmarks": "benchmark", "apply_chat_template": "chat_template", "json": "as_json"}
-_NOT_KEPT = ("benchmark", "dry_run", "wandb_args", "log_samples", "options")
-# Arguments hide their own keys, and a new folder may be named by a hash.
-_MAY_HOLD_KEYS = (*ARGUMENTS, "wandb_args", "models", "output_path")
+_PER_BENCHMARK = ["options", *(name for name, flag in FLAGS.items() if flag.kind.is_per_benchmark)]
+_PER_CHECKPOINT = ("model", "model_args", "models", "processor_args")
 _WHERE_KEYS_GO = "Put it under model_args or reader_args as api_key, or use api_key_env there."
-_OF_A_CHECKPOINT = ("model", "model_args", "models", "processor_args")
 
 
-def with_config(path: str | Path, flags: Keywords) -> Keywords:
-    """The file's settings with the flags over them. Those that are mappings merge by name."""
-    settings = _read(user_path(path))
+def merge_with_config(path: str | Path, flags: Keywords) -> Keywords:
+    """Returns a config file's settings, overridden by `flags`. Generation settings, options and
+    values for each benchmark are overridden name by name."""
+    settings = _read_config(user_path(path))
+    if isinstance(settings.get("models"), list):
+        settings = _lift_shared_settings(settings, flags, path)
     if "models" in flags or "model_args" in flags:
-        entries = settings["models"] if isinstance(settings.get("models"), list) else []
-        if len(backends := {str(entry["model"]) for entry in entries if "model" in entry}) == 1:
-            settings.setdefault("model", backends.pop())  # a kept file has it only in its entries
         settings = {k: v for k, v in settings.items() if k not in ("models", "model_args")}
     if "benchmark" in flags:  # what the file says of other benchmarks no longer applies
-        gone = set(names_in(settings.get("benchmark"))) - set(names_in(flags["benchmark"]))
-        for name in (n for n in (*BY_BENCHMARK, "options") if isinstance(settings.get(n), dict)):
-            settings[name] = {k: v for k, v in settings[name].items() if k not in gone}
+        dropped = set(split_names(settings.get("benchmark"))) - set(split_names(flags["benchmark"]))
+        for name in _PER_BENCHMARK:
+            if isinstance(settings.get(name), dict):
+                settings[name] = {k: v for k, v in settings[name].items() if k not in dropped}
     for name, value in flags.items():
-        value = parse_arguments(value, f"--{name}") if name in ADDING_UP else value
-        is_merged = name in (*ADDING_UP, *BY_BENCHMARK, "options")
-        settings[name] = _merged(settings.get(name), value) if is_merged else value
+        if name in FLAGS and FLAGS[name].kind is flag_kinds.MERGED_ARGUMENTS:
+            settings[name] = _merge(settings.get(name), parse_arguments(value, f"--{name}"))
+        elif name in _PER_BENCHMARK:
+            settings[name] = _merge(settings.get(name), value)
+        else:
+            settings[name] = value
     # A plain --option also overrides what the file says under a benchmark's name.
     options, plain = settings.get("options") or {}, flags.get("options") or {}
     for benchmark in addressed(options):
-        outdone = plain.keys() - plain.get(benchmark, {}).keys()
-        options[benchmark] = {k: v for k, v in options[benchmark].items() if k not in outdone}
+        overridden = plain.keys() - plain.get(benchmark, {}).keys()
+        options[benchmark] = {k: v for k, v in options[benchmark].items() if k not in overridden}
     return settings
 
 
-def _merged(old: object, new: object) -> object:
+def _lift_shared_settings(settings: Keywords, flags: Keywords, path: str | Path) -> Keywords:
+    """Moves a back end or processor settings that all entries of `models` share to the top level,
+    where they apply to new checkpoints too, and where a flag can override them. Raises if flags
+    name new checkpoints and the entries disagree on their processor settings."""
+    entries = [dict(entry) for entry in settings["models"]]
+    lifted = settings | {"models": entries}
+    has_new_checkpoints = "models" in flags or "model_args" in flags
+    for name in ("model", "processor_args", "gen_kwargs"):
+        values = [entry.get(name, settings.get(name)) for entry in entries]
+        if name == "gen_kwargs":  # an entry's own override the flag, so they stay with the entry
+            if has_new_checkpoints and values and all_equal(values):
+                own = parse_arguments(values[0], name)
+                lifted[name] = _merge(settings.get(name), own)
+        elif values and all_equal(values) and not _holds_an_api_key(values[0]):
+            lifted[name] = values[0]
+            for entry in entries:
+                entry.pop(name, None)
+        elif name == "processor_args" and "model_args" in flags and name not in flags:
+            raise InputError(
+                f"{path}: its checkpoints have different processor_args, so it is not clear which "
+                "the new checkpoint should get. Add --processor_args, or '{}' for none."
+            )
+    return lifted
+
+
+def _merge(old: object, new: object) -> Any:
+    """Returns `new`, with those keys of `old` that it lacks if both are mappings, at any depth."""
     if not (isinstance(old, Mapping) and isinstance(new, Mapping)):
         return new
-    return {**old, **{name: _merged(old.get(name), value) for name, value in new.items()}}
+    return {**old, **{name: _merge(old.get(name), value) for name, value in new.items()}}
 
 
-def _read(path: Path) -> Keywords:
+def _read_config(path: Path) -> Keywords:
+    """Parses and validates a config file."""
     written = read_yaml(path, NamesAsTyped)
     if not isinstance(written, dict):
         raise InputError(f"{path}: holds no settings. Write lines such as benchmarks: [encqa].")
     settings: Keywords = {}
-    for key, value in written.items():
-        if _holds_a_key(key):
+    for spelling, value in written.items():
+        if _holds_an_api_key(spelling):
             raise InputError(f"{path}: the name of a setting seems to hold a key. {_WHERE_KEYS_GO}")
-        if (name := str(key).removeprefix("--")) not in _TYPES:
-            raise unknown(f"key in {path}:", name, _TYPES)
+        key = str(spelling).removeprefix("--")
+        if key not in _KEYS:
+            raise unknown(f"key in {path}:", key, _KEYS)
         if value is None:
             continue
-        kind, wanted = _TYPES[name]
+        name, kind = _KEYS[key]
         try:
-            TypeAdapter(kind).validate_python(value, strict=True)
+            TypeAdapter(kind.file_type).validate_python(value, strict=True)
         except ValidationError:
-            # The value is not quoted, since it may be a key in the wrong place.
-            raise InputError(f"{path}: `{name}` must be {wanted}.") from None
-        if name not in _MAY_HOLD_KEYS and _holds_a_key(value):
-            raise InputError(f"{path}: `{name}` seems to hold a key. {_WHERE_KEYS_GO}")
-        if name.startswith("no_"):
-            name, value = name.removeprefix("no_"), not value
-        settings[_SPELLINGS.get(name, name)] = _as_a_keyword(name, value)
-    options = task_options([], settings.pop("metadata", None))
+            # The value is not quoted, since it may be an API key in the wrong place.
+            raise InputError(f"{path}: `{key}` must be {kind.description}.") from None
+        # Arguments hide their own keys, and a new folder may be named by a hash.
+        may_hold_keys = (kind.is_arguments and name in FLAGS) or name in ("models", "output_path")
+        if not may_hold_keys and _holds_an_api_key(value):
+            raise InputError(f"{path}: `{key}` seems to hold a key. {_WHERE_KEYS_GO}")
+        settings[name] = not value if key.startswith("no_") else parse_value(kind, value, key)
+    options = parse_task_options([], settings.pop("metadata", None))
     for name in ("options", "option"):
-        options = _merged(options, settings.pop(name, {}))  # type: ignore[assignment]
+        given = settings.pop(name, {})
+        options = _merge(options, parse_task_options([given] if isinstance(given, str) else given))
     return settings | {"options": options}
 
 
-def _holds_a_key(value: object) -> bool:
-    """Later errors quote a value that is no back end, device or file, so a key must stop here."""
+def _holds_an_api_key(value: object) -> bool:
+    """Returns whether any text in a value looks like an API key, which later errors would quote."""
     if isinstance(value, Mapping):
-        return any(_holds_a_key([name, entry]) for name, entry in value.items())
+        return any(_holds_an_api_key([name, entry]) for name, entry in value.items())
     if isinstance(value, list):
-        return any(map(_holds_a_key, value))
+        return any(map(_holds_an_api_key, value))
     return isinstance(value, str) and looks_like_a_key(value) and not is_a_path(value)
 
 
-def _as_a_keyword(name: str, value: Any) -> Any:
-    if name in ADDING_UP:
-        parts = value if isinstance(value, list) else [value]
-        return {k: v for part in parts for k, v in parse_arguments(part, name).items()}
-    if name in ("option", "options"):
-        return task_options(value if isinstance(value, dict) else always_iterable(value), None)
-    if name in BY_BENCHMARK and isinstance(value, dict):
-        return {benchmark: _as_a_keyword(name, own) for benchmark, own in value.items()}
-    if name in BY_BENCHMARK:  # YAML would make a number of a name such as 2024
-        texts = list(map(str, always_iterable(value)))
-        return by_benchmark(texts, name) if name == "captions" else per_benchmark(texts, name)
-    return value
-
-
-def config_text(settings: RunSettings, checkpoints: Sequence[Checkpoint]) -> str:
-    """Every setting, without any key, and with each checkpoint written out."""
-    kept: Keywords = {"benchmarks": names_in(settings.benchmark)}
-    entries = [_entry(checkpoint) for checkpoint in checkpoints if checkpoint.spec]
+def format_config(
+    settings: RunSettings, checkpoints: Sequence[Checkpoint], sweep: Path | None = None
+) -> str:
+    """Returns the text of a config file with every setting and checkpoint, and without API keys.
+    For the folder of a `sweep`, it also lists the rows that earlier commands put there."""
+    kept: Keywords = {"benchmarks": split_names(settings.benchmark)}
+    entries = [_describe_checkpoint(checkpoint) for checkpoint in checkpoints if checkpoint.spec]
     if entries:
         kept |= {"models": entries} if checkpoints[0].name else entries[0]
-    for name in (f.name for f in fields(settings) if f.name not in _NOT_KEPT + _OF_A_CHECKPOINT):
-        value = getattr(settings, name)
-        if name in ARGUMENTS:
-            value = _without_keys(parse_arguments(value, f"--{name}"))
-        elif name in ("reader", "checker") and not isinstance(value, str | None):
-            value = IN_MEMORY
-        elif name == "limit" and value and value >= 1:
-            value = int(value)
-        elif name == "workers" and not isinstance(value, int):
-            value = None
-        kept[name] = held({name: value})[name] if isinstance(value, str) else value
+    for name, flag in FLAGS.items():
+        if flag.is_recorded and name not in _PER_CHECKPOINT:
+            kept[name] = _format_setting(name, getattr(settings, name))
     kept["option"] = held(settings.options or {})
-    plain = {name: _plain(value) for name, value in kept.items() if value not in (None, {}, [])}
+    plain = {name: _to_plain(value) for name, value in kept.items() if value not in (None, {}, [])}
+    if sweep:
+        plain |= _list_all_rows(plain, sweep)
     return f"{CONFIG_HEADING}\n{yaml.safe_dump(plain, sort_keys=False, allow_unicode=True)}"
 
 
-def _entry(checkpoint: Checkpoint) -> Keywords:
+def _format_setting(name: str, value: Any) -> object:
+    """Returns a setting's value as a config file keeps it, without API keys or live objects."""
+    if FLAGS[name].kind.is_arguments:
+        return _drop_api_keys(parse_arguments(value, f"--{name}"))
+    if isinstance(value, str):
+        return held({name: value})[name]
+    if name in ("reader", "checker") and value is not None:
+        return IN_MEMORY
+    if name == "limit" and value and value >= 1:
+        return int(value)
+    if name == "workers" and not isinstance(value, int):
+        return None
+    return value
+
+
+def _list_all_rows(new: Keywords, sweep: Path) -> Keywords:
+    """Returns the setting `models`, or else `captions`, with the rows of the sweep's present config
+    file followed by those of the `new` settings."""
+    old: Any = None
+    with suppress(InputError):
+        if config_path(sweep).exists():
+            old = read_yaml(config_path(sweep), NamesAsTyped)
+    if not isinstance(old, dict):
+        return {}
+    if "models" in new:
+        entries = [entry for entry in old.get("models", []) if isinstance(entry, dict)]
+        present = [entry for entry in entries if (sweep / str(entry.get("name"))).is_dir()]
+        return {"models": list({e["name"]: e for e in [*present, *new["models"]]}.values())}
+    if "models" in old or old.get("benchmarks") != new["benchmarks"]:
+        return {}
+    return {"captions": _join_captions(old.get("captions"), new["captions"])}
+
+
+def _join_captions(old: Any, new: Any) -> Any:
+    """Returns the sources in both values of the setting `captions`, each once."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        return {name: _join_captions(old.get(name), new.get(name)) for name in old | new}
+    if isinstance(old, dict) or isinstance(new, dict):
+        return new
+    return list(dict.fromkeys([*always_iterable(old), *always_iterable(new)]))
+
+
+def _describe_checkpoint(checkpoint: Checkpoint) -> Keywords:
+    """Returns a checkpoint's entry for the setting `models`, without API keys."""
     spec = checkpoint.spec
     assert spec
     entry = {
         "name": checkpoint.name,
         "model": IN_MEMORY if spec.in_memory else spec.backend,
-        "model_args": _without_keys(spec.args),
+        "model_args": _drop_api_keys(spec.args),
         "processor_args": dict(spec.processor_args),
-        "gen_kwargs": _without_keys(checkpoint.gen_kwargs),
+        "gen_kwargs": _drop_api_keys(checkpoint.gen_kwargs),
     }
     return {name: value for name, value in entry.items() if value}
 
 
-def _without_keys(arguments: Mapping[str, Any]) -> Keywords:
+def _drop_api_keys(arguments: Mapping[str, Any]) -> Keywords:
     return {name: value for name, value in recorded(arguments).items() if value != HIDDEN}
 
 
-def _plain(value: object) -> object:
+def _to_plain(value: object) -> object:
+    """Returns the value with every path or other object in it turned into a string."""
     if isinstance(value, Mapping):
-        return {str(name): _plain(entry) for name, entry in value.items()}
+        return {str(name): _to_plain(entry) for name, entry in value.items()}
     if isinstance(value, list | tuple):
-        return list(map(_plain, value))
+        return list(map(_to_plain, value))
     return value if value is None or type(value) in (bool, int, float) else str(value)

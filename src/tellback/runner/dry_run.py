@@ -1,18 +1,17 @@
 """`--dry_run`: what a command would ask, with no model loaded and nothing sent or written."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TypedDict, final
 
-from more_itertools import ilen
-
 from tellback.results.notes import Note, Printable, noted
-from tellback.runner.agenda import Agenda
-from tellback.runner.answering import Answering, isolated
 from tellback.runner.cache import Pace, ReplyCache, merge_paces
-from tellback.runner.checkpoints import Checkpoint
-from tellback.runner.plan import Plan
-from tellback.runner.progress import Progress, Work, duration, estimate_loading, time_for
-from tellback.runner.race import first_round
+from tellback.runner.evaluation import Evaluation
+from tellback.runner.pipeline import describe_failure
+from tellback.runner.plan import CommandPlan
+from tellback.runner.progress import Work, duration, estimate_loading, time_for
+from tellback.runner.race import Race
+from tellback.runner.stage_runner import SharedResources, build_runner
+from tellback.runner.validation import validate_model
 from tellback.utils.errors import InputError, first_few
 from tellback.utils.render.cells import ABSENT
 from tellback.utils.render.tables import Table
@@ -26,7 +25,7 @@ class StageCost(TypedDict):
     stage: str
     requests: int
     stored: int
-    to_send: int  # fewer than the rest where checkpoints share a request
+    to_send: int  # fewer than the rest where checkpoints or data sets share a request
     prompt_tokens: int | None
     reply_tokens: int | None
     seconds: float | None
@@ -45,120 +44,139 @@ class DryRun(Printable):
     verdict: str
 
 
-def dry_run(plans: Sequence[tuple[Checkpoint, Plan]]) -> DryRun:
-    root, progress, refused = plans[0][1].settings.folder, Progress(), dict[str, str]()
-    entrants = {}
-    for checkpoint, plan in plans:
-        with isolated(str(checkpoint.name), refused):
-            plan.check_model(checkpoint.spec)
-            folder = root / checkpoint.name if root and checkpoint.name else root
-            entrants[str(checkpoint.name)] = Answering(
-                checkpoint, plan, folder, LocalWorker(), progress, Agenda()
-            )
-    if not entrants:
-        raise InputError(
-            "Every checkpoint would fail. " + " ".join(map(": ".join, refused.items()))
-        )
-    trials = (root, *sorted(root.glob("*/"))) if root else ()
-    paces = merge_paces(ReplyCache(folder).paces() for folder in trials)
-    whole = {name: entrant.plan for name, entrant in entrants.items()}
-    costs = dict(_costs(entrants, whole, paces))
-    seconds, is_whole = time_for({work: cost["to_send"] for work, cost in costs.items()}, paces)
-    to_load = {
-        w: paces[w.stage] for w, cost in costs.items() if cost["to_send"] and w.stage in paces
-    }
+def estimate_run(command: CommandPlan) -> DryRun:
+    """Counts the requests that a command would send, and estimates their tokens and time."""
+    root, shared = command.settings.folder, SharedResources(LocalWorker())
+    evaluations, refused = _prepare_evaluations(command, shared)
+    trial_folders = (root, *sorted(root.glob("*/"))) if root else ()
+    paces = merge_paces(ReplyCache(folder).paces() for folder in trial_folders)
+    costs = dict(_estimate_costs(evaluations, paces))
+    seconds, covers_all = time_for({work: cost["to_send"] for work, cost in costs.items()}, paces)
+    timed = {work: paces[work.stage] for work in costs if work.stage in paces}
+    to_load = {work: pace for work, pace in timed.items() if costs[work]["to_send"]}
     for work, load_seconds in estimate_loading(to_load).items():
         costs[work]["load_seconds"] = load_seconds
-    stages, least = list(costs.values()), None
-    if plans[0][1].settings.race:
-        opening = _costs(entrants, first_round(whole), paces)
-        least = sum(cost["to_send"] for _, cost in opening)
+    stages, first_round = list(costs.values()), None
+    if command.settings.race:
+        opening = Race(evaluations, shared.progress).plan_round().values()
+        first_round = sum(cost["to_send"] for _, cost in _estimate_costs(opening, paces))
     result = DryRun(
         stages=stages,
         requests=sum(cost["requests"] for cost in stages),
         stored=sum(cost["stored"] for cost in stages),
         to_send=sum(cost["to_send"] for cost in stages),
-        seconds=seconds if is_whole else None,
-        first_round=least,
+        seconds=seconds if covers_all else None,
+        first_round=first_round,
         refused=refused,
         verdict="",
-        tables=[_table(stages)],
-        **noted(_notes(entrants, [paces[work.stage] for work in costs if work.stage in paces])),
+        tables=[_build_table(stages)],
+        **noted(_list_notes(evaluations, list(timed.values()))),
         files={},
     )
-    stages_left = (s for plan in whole.values() for s in plan.stages if s.task.has_varying_items)
-    result["verdict"] = _verdict(result, may_be_more=any(stages_left))
+    may_be_more = any(s.task.has_varying_items for each in evaluations for s in each.stages)
+    result["verdict"] = _describe_total(result, may_be_more=may_be_more)
     return result
 
 
-def _costs(
-    entrants: Mapping[str, Answering], plans: Mapping[str, Plan], trials: Mapping[str, Pace]
+def _prepare_evaluations(
+    command: CommandPlan, shared: SharedResources
+) -> tuple[list[Evaluation], dict[str, str]]:
+    """Returns the command's evaluations, and the reason for each checkpoint that cannot run."""
+    root, evaluations, refused = command.settings.folder, [], {}
+    for checkpoint, plans in command.plans.items():
+        folder = root / checkpoint.name if root and checkpoint.name else root
+        try:
+            validate_model(plans, checkpoint.spec)
+            runner = build_runner(command, checkpoint, folder, shared)
+        except Exception as error:  # a damaged checkpoint can fail anywhere in its libraries
+            if not command.is_sweep:
+                raise
+            refused[str(checkpoint.name)] = describe_failure(error)
+            continue
+        for plan in plans:
+            evaluations.append(Evaluation(runner, plan, plan.list_stages_for(checkpoint.spec)))
+    if not evaluations:
+        reasons = " ".join(map(": ".join, refused.items()))
+        raise InputError(f"Every checkpoint would fail. {reasons}")
+    return evaluations, refused
+
+
+def _estimate_costs(
+    evaluations: Iterable[Evaluation], trials: Mapping[str, Pace]
 ) -> Iterator[tuple[Work, StageCost]]:
-    shared: set[str] = set()
-    for name, entrant in entrants.items():
-        paces = {**trials, **entrant.cache.paces()}
-        for stage, known, missing in entrant.stored(entrant.stages(plans[name])):
-            counted = ilen(r for each in known.requests.values() for r in each) if known else 0
-            requests = max(counted, stage.request_count)
-            stored, repeated = counted - len(missing), len(missing & shared)
-            shared |= missing if stage.task.is_for_reader else set()
-            to_send, pace = requests - stored - repeated, paces.get(stage.replies_name, Pace())
-            share = to_send / pace.requests if pace.requests else None
-            has_tokens = share is not None and pace.prompt_tokens > 0
+    """Yields each stage's cost. A request that stages share is counted only once."""
+    planned: dict[object, set[str]] = {}
+    for evaluation in evaluations:
+        runner = evaluation.runner
+        paces = {**trials, **runner.cache.paces()}
+        for stage, known, missing in runner.inspect_cache(evaluation.stages):
+            counted = sum(map(len, known.requests.values())) if known else 0
+            requests, stored = max(counted, stage.request_count), counted - len(missing)
+            owner = None if stage.task.is_for_reader else runner  # checkpoints share a reader's
+            earlier = planned.setdefault((owner, stage.replies_name), set())
+            to_send = requests - stored - len(missing & earlier)
+            earlier |= missing
+            pace = paces.get(stage.replies_name, Pace())
+            share = to_send / pace.requests if pace.requests else 0.0
             cost = StageCost(
-                checkpoint=entrant.checkpoint.name,
-                stage=stage.label,
+                checkpoint=runner.checkpoint.name,
+                stage=stage.title,
                 requests=requests,
                 stored=stored,
                 to_send=to_send,
-                prompt_tokens=round((share or 0) * pace.prompt_tokens) if has_tokens else None,
-                reply_tokens=round((share or 0) * pace.reply_tokens) if has_tokens else None,
-                seconds=None if share is None else share * pace.seconds,
-                load_seconds=None if share is None else 0.0,
+                prompt_tokens=round(share * pace.prompt_tokens) if pace.prompt_tokens else None,
+                reply_tokens=round(share * pace.reply_tokens) if pace.prompt_tokens else None,
+                seconds=share * pace.seconds if pace.requests else None,
+                load_seconds=0.0 if pace.requests else None,
             )
-            yield entrant.model(stage).work(stage), cost
+            yield runner.get_model(stage).work(stage), cost
 
 
-def _notes(entrants: Mapping[str, Answering], paces: Sequence[Pace]) -> Iterator[Note | str]:
-    for entrant in entrants.values():
-        for stage in entrant.plan.first_stages:
-            yield from [*stage.notes_on_limit, *stage.documents.notes]
-        for stage in (stage for stage in entrant.plan.stages if stage.task.has_varying_items):
-            yield f"The requests of {stage.label} depend on earlier replies, so there may be more."
-    own = (pace for entrant in entrants.values() for pace in entrant.cache.paces().values())
-    if trials := dict.fromkeys(pace.model for pace in [*own, *paces]):
-        yield f"Tokens and time are estimated from this folder's replies by {first_few(trials)}."
+def _list_notes(evaluations: Sequence[Evaluation], paces: Sequence[Pace]) -> list[Note | str]:
+    """Returns the notes on the data, and on how far the estimate can be trusted."""
+    notes: list[Note | str] = []
+    for stage in (stage for evaluation in evaluations for stage in evaluation.plan.stages):
+        if not stage.reads:
+            notes += [*stage.notes_on_limit, *stage.documents.notes]
+        if stage.task.has_varying_items:
+            notes.append(
+                f"The requests of {stage.title} depend on earlier replies, so there may be more."
+            )
+    own_paces = (pace for each in evaluations for pace in each.runner.cache.paces().values())
+    if models := first_few(dict.fromkeys(pace.model for pace in [*own_paces, *paces])):
+        notes.append(f"Tokens and time are estimated from this folder's replies by {models}.")
+    return notes
 
 
-def _table(stages: Sequence[StageCost]) -> Table:
-    def cells(cost: StageCost) -> list[object]:
+def _build_table(stages: Sequence[StageCost]) -> Table:
+    columns = ["stage", "requests", "stored", "to send", "prompt tokens", "reply tokens"]
+    if stages[0]["checkpoint"]:
+        columns.insert(0, "checkpoint")
+    rows: list[list[object]] = []
+    for cost in stages:
         counts = [cost["requests"], cost["stored"], cost["to_send"]]
         tokens = [cost["prompt_tokens"], cost["reply_tokens"]]
-        shown = [ABSENT if count is None else f"{count:,}" for count in counts + tokens]
+        numbers = [ABSENT if count is None else f"{count:,}" for count in counts + tokens]
         times = [duration(t) if t else ABSENT for t in (cost["load_seconds"], cost["seconds"])]
-        return [*filter(None, [cost["checkpoint"]]), cost["stage"], *shown, *times]
-
-    named = ["checkpoint"] * any(cost["checkpoint"] for cost in stages)
-    return Table(
-        title="A dry run: nothing was loaded or sent",
-        columns=[
-            *(*named, "stage", "requests", "stored", "to send"),
-            *("prompt tokens", "reply tokens", "loading", "time"),
-        ],
-        rows=list(map(cells, stages)),
-    )
+        rows.append([*filter(None, [cost["checkpoint"]]), cost["stage"], *numbers, *times])
+    title = "A dry run: nothing was loaded or sent"
+    return Table(title=title, columns=[*columns, "loading", "time"], rows=rows)
 
 
-def _verdict(result: DryRun, *, may_be_more: bool) -> str:
-    count, least, seconds = result["to_send"], result["first_round"], result["seconds"]
+def _describe_total(result: DryRun, *, may_be_more: bool) -> str:
+    """Returns the sentence that says how many requests would be sent, and how long that takes."""
+    count, first_round, seconds = result["to_send"], result["first_round"], result["seconds"]
     if not count:
         return f"All {result['requests']:,} replies are stored, so no model would be loaded."
-    said = f"It would send {'at least ' * may_be_more}{count:,} requests"
-    if least is not None:
-        opening = f"The race would send at least {least:,} requests."
-        opening = opening if least else "The race's first round is stored already."
-        said = f"{opening} If it stops no checkpoint, it sends {count:,}"
-    if seconds is not None:
-        how = "at least" if may_be_more else "about"
-        return f"{said}, which would take {how} {duration(seconds)}."
-    return f"{said}. For tokens and time, first run it in this folder with a small --limit."
+    if first_round is None:
+        amount = f"at least {count:,}" if may_be_more else f"{count:,}"
+        sentence = f"It would send {amount} requests"
+    else:
+        opening = "The race's first round is stored already."
+        if first_round:
+            opening = f"The race would send at least {first_round:,} requests."
+        sentence = f"{opening} If it stops no checkpoint, it sends {count:,}"
+    if seconds is None:
+        return f"{sentence}. For tokens and time, first run it in this folder with a small --limit."
+    precision = "at least" if may_be_more else "about"
+    return f"{sentence}, which would take {precision} {duration(seconds)}."

@@ -1,6 +1,6 @@
 """A model as a command holds it, from before it loads."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -9,6 +9,8 @@ from more_itertools import last
 from tellback.models.backends.registry import backend_of
 from tellback.models.backends.vllm_sharing import get_engine_key
 from tellback.models.checks import settings_for
+from tellback.models.keys import reply_keys
+from tellback.models.prompt import Request
 from tellback.models.reply import Failure
 from tellback.models.settings import RequestSettings
 from tellback.models.spec import ModelSpec
@@ -37,7 +39,7 @@ class ModelHandle:
     progress: Progress | None = field(default_factory=Progress)
     checkpoint: str | None = None  # its name in a sweep
     agenda: Agenda = field(default_factory=Agenda)
-    before_spending: Callable[[], None] | None = None  # called once, before its first request
+    before_spending: Callable[[], None] | None = None  # must pass before its first request
     saved: SavedResults | None = None  # those that its new results will stand beside
     _settings: dict[str, RequestSettings] = field(default_factory=dict)
 
@@ -54,10 +56,20 @@ class ModelHandle:
         is_served = not spec.in_memory and backend_of(spec).is_server
         return is_served and spec.args.get("check_server") is not False
 
+    def announce(self, stage: Stage) -> None:
+        """Tells the progress display and the agenda that this model will answer the stage."""
+        if self.progress:
+            self.progress.work.setdefault(self.work(stage), stage.request_count)
+        self.agenda.add(self.spec, stage)
+
+    def compute_keys(self, stage: Stage, requests: Sequence[Request]) -> list[str]:
+        """Returns the key under which the cache keeps this model's reply to each request."""
+        return reply_keys(self.spec, self.settings(stage), self.seed, requests)
+
     def work(self, stage: Stage) -> Work:
         spec = self.spec
         return Work(
-            self.checkpoint, stage.replies_name, spec.identity, get_engine_key(spec), stage.label
+            self.checkpoint, stage.replies_name, spec.identity, get_engine_key(spec), stage.title
         )
 
     def settings(self, stage: Stage) -> RequestSettings:

@@ -1,4 +1,4 @@
-"""What `run` and `score` keep of a result, and what they return and print with `--json`."""
+"""What `run` and `score` save with a result, and what they return and print with `--json`."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -8,13 +8,11 @@ from tellback.analysis.comparison import Comparison
 from tellback.analysis.loading import named_apart
 from tellback.analysis.scoreboard import Scoreboard, add_passing_notes, scoreboard
 from tellback.captions.controls import controls_table
-from tellback.results.folder import RunFolder
 from tellback.results.notes import Note, Printable, add_notes, noted
 from tellback.results.provenance import texts_of
-from tellback.results.record import TaskRecord
-from tellback.results.stored_items import write_items
+from tellback.results.record import Scores, TaskRecord
 from tellback.results.task_run import TaskRun
-from tellback.tasks.benchmark import Summary
+from tellback.tasks.benchmark import FollowUp, Summary
 from tellback.utils.files import to_json
 from tellback.utils.render.tables import Table
 
@@ -25,6 +23,7 @@ class Result(Printable):
 
     benchmark: str
     task: str
+    data_set: str | None  # its name, or None for the benchmark's default
     title: str
     n: int
     headline: str  # the key in `metrics` to quote
@@ -47,16 +46,41 @@ class Sweep(Comparison):
     folder: str | None
 
 
-def fill_record(run: TaskRun) -> None:
-    record, scored = run.record, run.scored
-    record.n, record.metrics = len(scored.docs), dict(scored.values)
-    record.unfinished = scored.unfinished.reasons
-    record.notes = noted(run.own_notes)["notes"]
-    record.caveats = list(map(str, record.typed_caveats))
+class Calibration:
+    """Runs a benchmark's follow-up while its result is being committed, and keeps its summary."""
+
+    def __init__(self, follow_up: FollowUp) -> None:
+        self.follow_up = follow_up
+
+    def finish(self, run: TaskRun, further: Sequence[TaskRun]) -> dict[str, str]:
+        """Calibrates the run with those of the follow-up's stages, and returns the files' texts."""
+        summary, texts = self.follow_up.finish(run, further)
+        if "typed_notes" not in dict(summary):  # a hook may give plain sentences
+            summary.update(noted(summary["notes"]))  # type: ignore[typeddict-item]
+        self._summary, self._names = summary, [*texts, "calibration.json"]
+        return {**texts, "calibration.json": to_json(summary, indent=1) + "\n"}
+
+    def summarise(self, record: TaskRecord) -> Summary:
+        """Returns the finished calibration's summary, with its files' paths from the record."""
+        paths, summary = list_files(record), self._summary.copy()
+        summary["files"] = {Path(name).stem: paths[Path(name).stem] for name in self._names}
+        return summary
 
 
-def outputs_of(run: TaskRun) -> dict[str, str]:
-    """The texts of the files that it keeps beside its samples, by name."""
+def add_scores(run: TaskRun) -> TaskRun:
+    """Returns the run with its metrics and its notes copied into its record."""
+    scores = Scores(
+        n=len(run.scored.docs),
+        metrics=run.scored.values,
+        unfinished=run.scored.unfinished.reasons,
+        notes=noted(run.own_notes)["notes"],
+        caveats=list(map(str, run.record.typed_caveats)),
+    )
+    return run.with_record(run.record.with_parts(scores))
+
+
+def build_outputs(run: TaskRun) -> dict[str, str]:
+    """Returns the texts of the files that a stage keeps beside its samples, by name."""
     task, benchmark = run.definition, run.benchmark
     if task.name in benchmark.tasks:
         return benchmark.outputs(run.scored)
@@ -65,44 +89,23 @@ def outputs_of(run: TaskRun) -> dict[str, str]:
     return {"captions.json": to_json(texts_of(run.scored), indent=1) + "\n"}
 
 
-def keep_result(folder: RunFolder, run: TaskRun) -> None:
-    """Fills in the record and writes the other files. The samples must be written first."""
-    record = run.record
-    fill_record(run)
-    for name, text in outputs_of(run).items():
-        folder.keep(record.label, name, text)
-    if run.definition.is_built_in:
-        path = folder.claim(record.label, "table", f"items_{record.label}.jsonl.gz")
-        write_items(path, run.scored, record.samples)
+def list_files(record: TaskRecord) -> dict[str, str]:
+    """Returns the path of each of a stage's files that users open, by its kind."""
+    names = {kind: Path(name).name for kind, name in record.files.items() if kind != "table"}
+    return {kind: str(record.folder / name) for kind, name in names.items()}
 
 
-def keep_summary(
-    folder: RunFolder, label: str, summary: Summary, texts: Mapping[str, str]
-) -> Summary:
-    """Writes what a stage's follow-up gave."""
-    if "typed_notes" not in dict(summary):  # a hook may give plain sentences
-        summary.update(noted(summary["notes"]))  # type: ignore[typeddict-item]
-    texts = {**texts, "calibration.json": to_json(summary, indent=1) + "\n"}
-    summary["files"] = {Path(n).stem: str(folder.keep(label, n, texts[n])) for n in texts}
-    return summary
-
-
-def add_summary(result: Result, summary: Summary) -> None:
-    result["calibration"] = summary
-    result["files"] = {k: v for k, v in result["files"].items() if k not in summary["files"]}
-
-
-def files_of(record: TaskRecord) -> dict[str, str]:
-    return {kind: str(record.file(kind)) for kind in record.files if kind != "table"}
-
-
-def result_of(run: TaskRun) -> Result:
+def build_result(run: TaskRun, calibration: Summary | None = None) -> Result:
+    """Returns what `--json` prints for one task."""
     scored, record, benchmark = run.scored, run.record, run.benchmark
-    tables = [_summary(run), *controls_table(run)]
-    tables += benchmark.tables(scored) if run.task in benchmark.tasks else []
+    tables = [_build_summary_table(run), *controls_table(run)]
+    if run.task in benchmark.tasks:
+        tables += benchmark.tables(scored)
+    of_calibration: Mapping[str, str] = calibration["files"] if calibration else {}
     result = Result(
         benchmark=benchmark.name,
         task=run.task,
+        data_set=record.data_set.name,
         title=run.set_title,
         n=len(scored.docs),
         headline=",".join(scored.headline),
@@ -112,7 +115,7 @@ def result_of(run: TaskRun) -> Result:
         tables=[table for table in tables if table["rows"]],
         notes=[],
         typed_notes=[],
-        files=files_of(record),
+        files={k: path for k, path in list_files(record).items() if k not in of_calibration},
     )
     add_notes(result, run.notes)
     if record.tested_model:
@@ -122,13 +125,16 @@ def result_of(run: TaskRun) -> Result:
     estimates = {c.label: c.observed.estimate for c in run.controls if not c.has_columns}
     if estimates:
         result["controls"] = {
-            n: {"value": e.value, "stderr": e.stderr} for n, e in estimates.items()
+            label: {"value": estimate.value, "stderr": estimate.stderr}
+            for label, estimate in estimates.items()
         }
+    if calibration:
+        result["calibration"] = calibration
     return result
 
 
 def add_table(results: Sequence[Result], runs: Sequence[TaskRun], notes: Sequence[Note]) -> None:
-    """`notes` are about the command. Captioning alone has no table."""
+    """Gives each result the table of all the scored runs, with these notes on the command."""
     if scored := [run for run in runs if run.task in run.benchmark.tasks]:
         board = scoreboard(named_apart([scored]), allow_different=True)
         add_passing_notes(board, notes)
@@ -143,19 +149,13 @@ def forget_files(result: Result) -> None:
         result["calibration"]["files"] = {}
 
 
-def _summary(run: TaskRun) -> Table:
+def _build_summary_table(run: TaskRun) -> Table:
+    """Returns a table of the run's main metrics, with a value and an error for each filter."""
     scored, filters = run.scored, list(run.definition.filters)
-
-    def cells(name: str, filter_name: str) -> list[float | None]:
-        value, stderr = (run.record.metrics[f"{name}{e},{filter_name}"] for e in ("", "_stderr"))
-        return [scored.cell(name, value), scored.cell(name, stderr)]
-
-    names = filters if filters[1:] else ["value"]
-    return Table(
-        title="Overall",
-        columns=["metric", *(column for name in names for column in (name, "stderr"))],
-        rows=[
-            [name, *(cell for filter_name in filters for cell in cells(name, filter_name))]
-            for name in run.benchmark.summary_of(scored)
-        ],
-    )
+    columns, rows = ["metric"], []
+    for filter_name in filters:
+        columns += [filter_name if len(filters) > 1 else "value", "stderr"]
+    for name in run.benchmark.summary_of(scored):
+        keys = [f"{name}{suffix},{each}" for each in filters for suffix in ("", "_stderr")]
+        rows.append([name, *(scored.cell(name, run.record.metrics[key]) for key in keys)])
+    return Table(title="Overall", columns=columns, rows=rows)

@@ -13,7 +13,7 @@ from tellback.models.prompt import Request
 from tellback.models.reply import Reply
 from tellback.models.settings import RequestSettings
 from tellback.models.spec import ModelSpec
-from tellback.results.folder import RunFolder, sweep_members
+from tellback.results.folder import read_folder, sweep_members
 from tellback.results.record import TaskRecord
 from tellback.results.task_run import TaskRun
 from tellback.runner.cache import find_replies, replies_file
@@ -76,7 +76,7 @@ class SavedResults:
 
     def _find_records(self, spec: ModelSpec) -> Iterator[TaskRecord]:
         for folder in [self.root, *(self.root / name for name in sweep_members(self.root))]:
-            for record in RunFolder(folder).tasks.values():
+            for record in read_folder(folder).tasks.values():
                 is_its_own = record.model and record.model.identity == spec.identity
                 if is_its_own and "samples" in record.files:
                     yield record
@@ -92,7 +92,7 @@ class SavedResults:
         decoding = task.decoding_of(record.asked_generation_kwargs.as_kwargs())
         decoding = decoding.but(max_think_toks=record.asked_generation_kwargs.max_think_toks)
         settings = settings_for(spec, decoding, shows_images=task.shows_images)
-        requests = list(flatten(map(task.requests, sample_documents(run.scored.docs))))
+        requests = list(flatten(map(task.requests, _sample_documents(run.scored.docs))))
         # A key matches only if the request has been rebuilt exactly.
         by_key = dict(zip(reply_keys(spec, settings, record.seed, requests), requests, strict=True))
         for path in sorted(record.folder.glob("replies/*.jsonl")):
@@ -101,7 +101,7 @@ class SavedResults:
                 yield path.stem, StoredRequests(settings, record.seed, by_key, replies)
 
 
-def sample_documents(docs: Sequence[Doc]) -> Sequence[Doc]:
+def _sample_documents(docs: Sequence[Doc]) -> Sequence[Doc]:
     return docs[:: max(1, len(docs) // _DOCUMENTS_TO_CHOOSE_FROM)]
 
 

@@ -1,107 +1,141 @@
-"""What a command names: its tasks, whose options are whose, and any data or captions given."""
+"""The benchmarks, tasks and data sets that a command names, and the options of each."""
 
-from collections.abc import Collection, Mapping, Sequence
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from more_itertools import always_iterable
-
-from tellback.captions.earlier import distinct, load_earlier, replies_in
-from tellback.runner.checkpoints import Checkpoint, matches, origin_of
+from tellback.results.record import DataSet
 from tellback.tasks.benchmark import Benchmark, TaskChoice
 from tellback.tasks.definition import TaskDefinition
-from tellback.tasks.options import Options, addressed, resolve_options, user_path
+from tellback.tasks.options import Options, addressed, resolve_options
 from tellback.tasks.registry import Registry
 from tellback.utils.errors import InputError, unknown
-from tellback.utils.files.given import Rows, captions_file, rows_file
-
-Sources = str | Path | Sequence[str | Path]
-GivenCaptions = Sources | Mapping[str, Sources] | None
-Data = str | Path | Rows | Mapping[str, str | Path | Rows] | None
-_Captions = str | Path | Mapping[str, str] | Sequence[str | Path | Mapping[str, Any]]
-Captions = _Captions | Mapping[str, _Captions] | None
+from tellback.utils.files.given import rows_file
 
 
 @dataclass
 class Selection:
+    """One benchmark, with the tasks and the options that a command gives it."""
+
     benchmark: Benchmark
     named: list[str] = field(default_factory=list)  # those of its tasks that the command names
-    given: dict[str, Any] = field(default_factory=dict)  # options, its own and others' by name
+    given: dict[str, Any] = field(default_factory=dict)  # options, plain or under a task's name
+    overrides: Mapping[str, Any] = field(default_factory=dict)  # options that win over all those
+    set_name: str | None = None  # where the command runs the benchmark on several data sets
+
+    @property
+    def title(self) -> str:
+        """A name that no other selection of the command has."""
+        return f"{self.benchmark.name}@{self.set_name}" if self.set_name else self.benchmark.name
 
     @property
     def tasks(self) -> list[str]:
+        """The tasks that the command names, or else the benchmark's default."""
         return self.named or [self.benchmark.tasks[0]]
 
     @property
-    def related(self) -> list[TaskDefinition]:
+    def related_tasks(self) -> list[TaskDefinition]:
         """The stages of every chain that has one of its tasks."""
-        chains = (self.benchmark.task(name).chain for name in [*self.tasks, *self.benchmark.tasks])
-        return [t for chain in chains if {t.name for t in chain} & {*self.tasks} for t in chain]
+        related = []
+        for name in [*self.tasks, *self.benchmark.tasks]:
+            chain = self.benchmark.task(name).chain
+            if any(task.name in self.tasks for task in chain):
+                related += chain
+        return related
 
     @property
     def option_names(self) -> set[str]:
-        return {name for task in self.related for name in task.options.model_fields}
+        return {name for task in self.related_tasks for name in task.options.model_fields}
 
-    def chosen(self, options: Options, *, has_checker: bool) -> list[str]:
-        """The tasks to run, which the benchmark may choose by its data and options."""
-        choose, choice = self.benchmark.choose_tasks, TaskChoice(self.named, options, has_checker)
-        return list(dict.fromkeys(choose(choice))) if choose else self.tasks
+    @property
+    def data_set(self) -> DataSet:
+        options = Options.with_paths_from(Path(), self.get_options(self.tasks[0]))
+        data_set = DataSet.from_options(options)
+        return data_set.replace(name=self.set_name) if self.set_name else data_set
 
-    def options_of(self, task: str) -> dict[str, Any]:
-        """The stages of a chain share their options."""
+    def with_overrides(self, **options: Any) -> "Selection":
+        """Returns a copy in which every task has these options, whatever else was given."""
+        return replace(self, overrides={**self.overrides, **options})
+
+    def choose_tasks(self, options: Options, *, has_checker: bool) -> list[str]:
+        """Returns the tasks to run, which the benchmark may choose by its data and options."""
+        if self.benchmark.choose_tasks is None:
+            return self.tasks
+        choice = TaskChoice(self.named, options, has_checker)
+        return list(dict.fromkeys(self.benchmark.choose_tasks(choice)))
+
+    def get_options(self, task: str) -> dict[str, Any]:
+        """Returns the unparsed options of a task and of all the stages that it reads."""
         benchmark, last = self.benchmark, self.benchmark.task(task)
         unborrowed = [stage for stage in last.chain if not benchmark.borrows(stage.name)]
-        return resolve_options(unborrowed or [last], [benchmark.name], self.given)
+        options = resolve_options(unborrowed or [last], [benchmark.name], self.given)
+        return options | dict(self.overrides)
 
-    def known_to(self, task: TaskDefinition, given: Mapping[str, Any]) -> dict[str, Any]:
-        """Drops the options that are meant for another stage of the chain."""
-        is_chained = task.reads or task.name not in self.benchmark.tasks
-        others = self.option_names - task.options.model_fields.keys() if is_chained else ()
-        return {name: value for name, value in given.items() if name not in others}
+    def drop_other_stages_options(
+        self, task: TaskDefinition, options: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        """Returns the options without those that only another stage of the task's chain has."""
+        if not task.reads and task.name in self.benchmark.tasks:
+            return dict(options)
+        others = self.option_names - task.options.model_fields.keys()
+        return {name: value for name, value in options.items() if name not in others}
+
+    def parse_options(self, task: TaskDefinition) -> Options:
+        return task.options.parse(self.drop_other_stages_options(task, self.get_options(task.name)))
+
+    def is_called(self, name: str) -> bool:
+        """Returns whether this names its benchmark, one that it is a variant of, or their tasks."""
+        benchmark: Benchmark | None = self.benchmark
+        while benchmark:
+            if name in (benchmark.name, *benchmark.all_tasks):
+                return True
+            benchmark = benchmark.base
+        return False
 
 
 def select(registry: Registry, names: Sequence[str], tasks: Sequence[str]) -> list[Selection]:
-    """A task's name may stand for its benchmark, and `tasks` may name a variant of one."""
-    chosen: dict[str, Selection] = {}
-
-    def add(benchmark: Benchmark, task: str) -> None:
-        selected = chosen.setdefault(benchmark.name, Selection(benchmark)).named
-        selected += [task] * (task not in selected)
-
+    """Returns a selection for each benchmark in `names`, where a task's name may stand for its
+    benchmark. `tasks` are the values of --task, and may name a variant of one of them."""
+    for task in tasks:
+        registry.refuse_if_broken(task)
+    selections: dict[str, Selection] = {}
     unused = set(tasks)
     for name in names:
         benchmark = registry.find(name)
-        variants = [b for b in registry.benchmarks if b.base is benchmark]
         picked = [(benchmark, task) for task in tasks if task in benchmark.all_tasks]
-        for variant in variants:
-            variant_tasks = [t for t in tasks if t in variant.all_tasks and not variant.borrows(t)]
-            picked += [(variant, task) for task in variant_tasks]
+        for variant in (other for other in registry.benchmarks if other.base is benchmark):
+            own_tasks = [task for task in variant.all_tasks if not variant.borrows(task)]
+            picked += [(variant, task) for task in tasks if task in own_tasks]
         unused -= {task for _, task in picked}
         if name != benchmark.name and benchmark.base is None:
             picked.append((benchmark, name))
         if not picked and benchmark.choose_tasks:
-            chosen.setdefault(benchmark.name, Selection(benchmark))
+            selections.setdefault(benchmark.name, Selection(benchmark))
             continue
-        for pair in picked or [(benchmark, benchmark.tasks[0])]:
-            add(*pair)
-    known = {task for selection in chosen.values() for task in selection.benchmark.all_tasks}
-    for task in unused:
-        raise unknown("task", task, known)
-    return list(chosen.values())
+        for owner, task in picked or [(benchmark, benchmark.tasks[0])]:
+            selection = selections.setdefault(owner.name, Selection(owner))
+            if task not in selection.named:
+                selection.named.append(task)
+    if unused:
+        known = {task for each in selections.values() for task in each.benchmark.all_tasks}
+        raise unknown("task", min(unused), known)
+    return list(selections.values())
 
 
-def share_out(
+def assign_options(
     selections: Sequence[Selection], options: Mapping[str, Any] | None, **flags: Any
 ) -> None:
-    """Hands out the options. One under a benchmark's name goes only to that benchmark, and any
-    other goes to every benchmark that has it."""
+    """Gives each selection its options. An option under a benchmark's name goes only to that
+    benchmark, and any other to every benchmark that has it. `flags` are options that have a flag of
+    their own, each with one value or a value for each benchmark."""
     given = dict(options or {})
     for flag, value in flags.items():
         if isinstance(value, Mapping):
-            given |= {
-                name: {**given.get(name, {}), flag: setting} for name, setting in value.items()
-            }
+            for name, setting in value.items():
+                given[name] = {**given.get(name, {}), flag: setting}
         elif value:
             given[flag] = value
     option_names = {name for selection in selections for name in selection.option_names}
@@ -115,106 +149,57 @@ def share_out(
                     f"This run has several benchmarks, so say which one --{name} is for: --{name} "
                     "BENCHMARK=VALUE."
                 )
-        elif not (takers := [s for s in selections if name in _names_of(s.benchmark)]):
-            raise InputError(f"There are options for '{name}', which this run does not include.")
+        else:
+            takers = find_selections(selections, name)
         for selection in takers:
             selection.given[name] = value
 
 
-def _names_of(benchmark: Benchmark) -> list[str]:
-    return [
-        benchmark.name,
-        *benchmark.all_tasks,
-        *(_names_of(benchmark.base) if benchmark.base else []),
-    ]
+def find_selections(selections: Sequence[Selection], name: str) -> list[Selection]:
+    """Returns the selections that the name of a benchmark or task stands for, or raises."""
+    found = [selection for selection in selections if selection.is_called(name)]
+    if not found:
+        raise InputError(f"There are options for '{name}', which this run does not include.")
+    return found
 
 
-def caption_files(given: GivenCaptions, selections: Sequence[Selection]) -> dict[str, list[Path]]:
-    """By benchmark: a file for each captioner that the files, patterns and folders hold."""
-    reading = {
-        selection.benchmark.name: task
-        for selection in selections
-        for related in selection.related[::-1]
-        if (task := related.captioning)
-    }
-    if not given:
-        return {}
-    if not isinstance(given, Mapping):
-        if not reading:
-            raise InputError("None of these benchmarks reads captions. Leave out --captions.")
-        if len(reading) > 1:
-            raise InputError(
-                "This run has several benchmarks, so say which one the captions are for: "
-                "--captions BENCHMARK=PATH."
-            )
-        given = dict.fromkeys(reading, given)
-    return {name: _files(sources, reading.get(name)) for name, sources in given.items()}
+def split_by_data_set(selections: Sequence[Selection]) -> list[Selection]:
+    """Replaces each selection whose option `data` is a list with one selection for each set."""
+    return [single for selection in selections for single in _split_selection(selection)]
 
 
-def _files(sources: Sources, task: TaskDefinition | None) -> list[Path]:
-    files = []
-    for source in always_iterable(sources):
-        if (found := matches(source)) == []:
-            raise InputError(f"--captions {source} matches no file. Check the path.")
-        for path in map(user_path, found or [source]):
-            files += replies_in(path, task) if path.is_dir() else [path]
-    return distinct(files)
-
-
-def captioners(files: Mapping[str, Sequence[Path]]) -> list[Checkpoint]:
-    """Files for different benchmarks belong to one captioner if they have the same name."""
-    found: dict[tuple[str, int], Checkpoint] = {}
-    for benchmark, paths in files.items():
-        names: list[str] = []
-        for path in paths:
-            new = _captioner(path)
-            names.append(name := str(new.label).rpartition("/")[2])
-            known = found.get(key := (name, names.count(name)), new)
-            found[key] = replace(known, captions={**known.captions, benchmark: path})
-    return list(found.values())
-
-
-def _captioner(path: Path) -> Checkpoint:
-    made_by, whole = load_earlier(path).record, path.absolute()
-    if made_by and made_by.model:
-        origin = origin_of(
-            made_by.model.name, made_by.model.args, Path(made_by.working_directory or "")
+def _split_selection(selection: Selection) -> list[Selection]:
+    options = selection.get_options(selection.tasks[0])
+    if not isinstance(options.get("data"), list | tuple):
+        return [selection]
+    copies = [selection.with_overrides(data=data) for data in options["data"]]
+    by_path = {os.path.normpath(str(copy.data_set.path)): copy for copy in copies}
+    if len(by_path) < 2:
+        return copies[:1] or [selection]
+    if options.get("name"):
+        raise InputError(
+            "The option name would give several data sets the same name. Leave it out, and each "
+            "set is named by its file."
         )
-        return Checkpoint(None, label=made_by.tested_model, origin=origin)
-    label = whole.parent if path.stem == "captions" else whole.with_suffix("")
-    return Checkpoint(None, label=label.as_posix(), origin=origin_of(str(whole), {}))
+    repeats = Counter(copy.data_set.name for copy in by_path.values())
+    named = []
+    for path, copy in by_path.items():
+        name = copy.data_set.name
+        if repeats[name] > 1:  # such as mmmu/test.tsv and chartqa/test.tsv
+            namesakes = [Path(p).absolute() for p, c in by_path.items() if c.data_set.name == name]
+            name = os.path.relpath(path, os.path.commonpath([p.parent for p in namesakes]))
+        named.append(replace(copy, set_name=name))
+    return named
 
 
-def data_as_files(data: Any) -> Any:
+def save_rows_as_files(data: Any) -> Any:
+    """Returns the keyword `data` with each list of rows replaced by the path of a file of them."""
     if isinstance(data, Mapping):
         if data.keys() & {"id", "question", "questions"}:
             raise InputError("data is a single row. Put it in a list, as in data=[row].")
-        return {benchmark: data_as_files(source) for benchmark, source in data.items()}
-    return data if isinstance(data, str | Path | None) else rows_file(data)
-
-
-def captions_as_files(captions: Any, benchmarks: Collection[str]) -> Any:
-    """A mapping goes from ids to captions, unless all its keys name benchmarks or tasks. A list
-    holds one set's rows, or several sets."""
-    if isinstance(captions, Mapping):
-        if captions and all(key in benchmarks for key in captions):
-            return {
-                benchmark: captions_as_files(source, ()) for benchmark, source in captions.items()
-            }
-        if not captions and not benchmarks:
-            raise InputError("captions is an empty mapping. Give a caption for each id.")
-        return captions_file(_as_rows(captions)) if captions else None
-    if isinstance(captions, list | tuple):
-        if captions and all(isinstance(row, Mapping) and "id" in row for row in captions):
-            return captions_file(captions)
-        return [
-            captions_file(_as_rows(source), f"captions-{number}")
-            if isinstance(source, Mapping)
-            else source
-            for number, source in enumerate(captions, 1)
-        ]
-    return captions
-
-
-def _as_rows(captions: Mapping[Any, str]) -> Rows:
-    return ({"id": key, "caption": text} for key, text in captions.items())
+        return {benchmark: save_rows_as_files(source) for benchmark, source in data.items()}
+    if isinstance(data, str | Path | None):
+        return data
+    if isinstance(data, list | tuple) and data and all(isinstance(x, str | Path) for x in data):
+        return list(data)
+    return rows_file(data)

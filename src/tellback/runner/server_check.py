@@ -18,7 +18,7 @@ from more_itertools import (
     unique_everseen,
 )
 
-from tellback.models.keys import is_reusable, reply_keys, seed_keys
+from tellback.models.keys import is_reusable, seed_keys
 from tellback.models.prompt import Request
 from tellback.models.record import ANSWERED_AS, SERVED
 from tellback.models.reply import Reply
@@ -26,9 +26,8 @@ from tellback.models.spec import ModelSpec
 from tellback.results import migration
 from tellback.runner.cache import ReplyCache, replies_file
 from tellback.runner.handle import ModelHandle, blamed_on
-from tellback.runner.saved_requests import StoredRequests, sample_documents
+from tellback.runner.saved_requests import StoredRequests
 from tellback.stage import Stage
-from tellback.tasks.documents import Documents
 from tellback.utils.errors import InputError, RunError, excerpt
 from tellback.workers.in_process import InProcessWorker
 from tellback.workers.job import Job
@@ -72,20 +71,6 @@ def check_folder(model: ModelHandle, *, is_needed: bool) -> None:
         if _check_samples(model, task.name, task.samples, first_tried, is_needed=is_needed):
             history.checked_files |= task.files
     history.is_folder_checked = is_needed or history.unchecked_reason is None
-
-
-def check_finished(stage: Stage, model: ModelHandle, cache: ReplyCache) -> None:
-    """Raises if the server no longer has the model that answered this finished stage."""
-    assert cache.folder
-    if replies_file(cache.folder, stage.replies_name) in model.spec.server.checked_files:
-        return
-    some = Documents(sample_documents(stage.docs))
-    requests = list(flatten(replace(stage, documents=some, limit=None).requests.values()))
-    keys = reply_keys(model.spec, model.settings(stage), model.seed, requests)
-    with cache.open(stage.replies_name) as file:
-        stored = {key: file.replies[key] for key in keys if key in file.replies}
-    by_key = dict(zip(keys, requests, strict=True))
-    check_stored(stage, model, cache, by_key, stored, is_needed=False)
 
 
 def check_stored(

@@ -6,12 +6,14 @@ from typing import Any
 
 from more_itertools import map_reduce
 
+from tellback.models.checks import get_loaded_from
 from tellback.models.generation import Decoding
 from tellback.models.prompt import Request
 from tellback.models.record import ANSWERED_AS, FELL_BACK, SERVED
 from tellback.models.reply import Reply
+from tellback.models.spec import ModelSpec
 from tellback.results import kinds
-from tellback.results.notes import Note
+from tellback.results.notes import Note, distinct_notes
 from tellback.results.record import Usage
 from tellback.results.scored import Scored
 from tellback.stage import Stage
@@ -20,7 +22,7 @@ from tellback.utils.secrets import recorded
 _NOT_DECODING = ("sent", "adapted", "replies", FELL_BACK, SERVED, ANSWERED_AS)
 
 
-def usage_of(
+def measure_usage(
     requests: Sequence[Request],
     replies: Sequence[Reply],
     sent: int,
@@ -60,7 +62,24 @@ def decoding_used(asked: Decoding, usage: Usage) -> Decoding:
     return Decoding.model_validate(used or recorded(asked.as_kwargs()))
 
 
-def notes_on_replies(stage: Stage, scored: Scored) -> list[Note]:
+def list_caveats(stage: Stage, scored: Scored, spec: ModelSpec) -> list[Note]:
+    """Returns the notes on a stage's data, model and replies that hold however those are parsed."""
+    notes = [*stage.documents.notes, *_notes_on_model(spec), *_notes_on_replies(stage, scored)]
+    return distinct_notes(notes)
+
+
+def _notes_on_model(spec: ModelSpec) -> list[Note]:
+    if (origin := get_loaded_from(spec)) is None:
+        return []
+    role, notes = spec.role, []
+    if origin.is_base_model:
+        notes.append(kinds.BASE_MODEL(adapter=origin.adapter[0], base=origin.weights, role=role))
+    if origin.overridden:
+        notes.append(kinds.OVERRIDDEN(parts=" and ".join(origin.overridden), role=role))
+    return notes
+
+
+def _notes_on_replies(stage: Stage, scored: Scored) -> list[Note]:
     task, total = stage.task, len(scored.docs)
     notes, limit = stage.notes_on_limit, stage.decoding.max_gen_toks
     if scored.usage and (again := scored.usage.asked_again):

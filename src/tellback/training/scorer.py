@@ -9,12 +9,13 @@ from typing import Any, NotRequired, Self, TypedDict
 
 from more_itertools import flatten, map_reduce, unique_everseen
 
-from tellback.captions.chain import fed_by
+from tellback.captions.chain import fed
+from tellback.captions.earlier import EarlierStage
 from tellback.models.reply import Reply
 from tellback.models.spec import ModelArguments
 from tellback.results.scored import Scored
 from tellback.results.unfinished import Unfinished
-from tellback.runner.plan import settings_of
+from tellback.runner.planner import settings_of
 from tellback.stage import Stage
 from tellback.tasks.documents import Doc, Documents
 from tellback.tasks.metrics import Outcome
@@ -144,7 +145,11 @@ class CaptionScorer:
         docs = list(unique_everseen((doc for doc, _ in items), itemgetter("id")))
         lists = self._ask(self._stages[str(checking.task.reads)], docs)
         assert lists
-        made = fed_by(replace(checking, documents=Documents(docs)), lists).docs
+        made = fed(
+            replace(checking, documents=Documents(docs)),
+            EarlierStage.of(lists, []),
+            allow_missing=True,
+        ).docs
         scored = self._ask(checking, made)
         by_item = map_reduce(scored.marked() if scored else [], lambda pair: pair[0]["made_from"])
         for doc, score in items:

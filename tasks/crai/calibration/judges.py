@@ -6,7 +6,7 @@ from pathlib import Path
 from tellback.harness.task_file import TASKS_FOLDER, read_task_files
 from tellback.judging.calibrator import Origin
 from tellback.results import kinds
-from tellback.results.folder import RunFolder
+from tellback.results.folder import read_existing_folder
 from tellback.results.outputs import samples_of
 from tellback.results.record import TaskRecord
 from tellback.results.scored import Scored
@@ -26,11 +26,11 @@ def judge_at(path: Path, split: str) -> Judge:
     """Loads a judge from a table of scores or from a run folder."""
     if not path.is_dir():
         return Judge(str(path), read_judgements(path))
-    folder = RunFolder.existing(path)
+    folder = read_existing_folder(path)
     # CRAI, or else a variant of it, which writes the same predictions.
     judged = [record.benchmark for record in folder.tasks.values() if "predictions" in record.files]
     name = "crai" if "crai" in judged or not judged else judged[0]
-    record = folder.complete(folder.find(name, split=split))
+    record = folder.find_result(name, split=split)
     if name != "crai":
         return _judge(record)
     task = TaskDefinition.of(read_task_files(TASKS_FOLDER / f"crai/{record.task}.yaml"))
