@@ -1,1 +1,1 @@
-"""Helpers that know no benchmark."""
+"""Helpers that depend on no benchmark and no back end."""

@@ -1,4 +1,4 @@
-"""The two ways in which tellback fails, and wording shared by their messages."""
+"""The exception types, and helpers for error messages."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -20,15 +20,15 @@ class RunError(TellbackError, RuntimeError):
     """The run failed or is incomplete."""
 
 
-def first_few(names: Iterable[object], shown: int = 5) -> str:
-    """Join the first names and count the rest."""
-    listed = [str(name) for name in names]
-    rest = f" and {len(listed) - shown} more" if len(listed) > shown else ""
-    return ", ".join(listed[:shown]) + rest
+def first_few(names: Iterable[object], limit: int = 5) -> str:
+    """Joins up to `limit` names with commas and counts the rest, as in "a, b and 3 more"."""
+    texts = [str(name) for name in names]
+    rest = f" and {len(texts) - limit} more" if len(texts) > limit else ""
+    return ", ".join(texts[:limit]) + rest
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
-    """An error for a name that is not in `known`, pointing at the nearest one."""
+    """Builds the error for a name that is not in `known`, suggesting the closest match."""
     choices = sorted(known)
     nearest = get_close_matches(str(name).lower(), choices, n=1, cutoff=0.5)
     hint = f" Did you mean '{nearest[0]}'?" if nearest else ""
@@ -36,6 +36,6 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
 
 
 def excerpt(text: object, length: int = 80) -> str:
-    """Quote the start of untrusted text, with control characters escaped."""
-    whole = str(text)
-    return repr(whole if len(whole) <= length else whole[:length] + "…")
+    """Returns the start of untrusted text in quotes, with control characters escaped."""
+    full_text = str(text)
+    return repr(full_text if len(full_text) <= length else full_text[:length] + "…")

@@ -1,17 +1,19 @@
-"""Run the garbage collector less often, since it slows the building of a large set."""
+"""Reduces garbage collection, which slows down the building of a large data set."""
 
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_ALLOCATIONS_BETWEEN_WALKS = 100_000  # the default is 700
+_ALLOCATIONS_PER_COLLECTION = 100_000  # the default is 700
 
 
 @contextmanager
 def seldom_collected() -> Iterator[None]:
-    usual = gc.get_threshold()
-    gc.set_threshold(usual[0] and max(usual[0], _ALLOCATIONS_BETWEEN_WALKS), *usual[1:])
+    """Makes the garbage collector run less often inside the block, unless it is disabled."""
+    original = gc.get_threshold()
+    if original[0]:
+        gc.set_threshold(max(original[0], _ALLOCATIONS_PER_COLLECTION), *original[1:])
     try:
         yield
     finally:
-        gc.set_threshold(*usual)
+        gc.set_threshold(*original)

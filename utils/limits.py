@@ -1,4 +1,4 @@
-"""Sizes far above real use. Past them, input is refused before it costs time or memory."""
+"""Limits on the size of input, far above real use, which protect time and memory."""
 
 IMAGE_PIXELS = 80_000_000
 REPLY_CHARACTERS = 500_000

@@ -1,4 +1,4 @@
-"""Everything but a command's result goes to standard error, with no keys and no control codes."""
+"""Logging to standard error, with API keys and control codes removed."""
 
 import ctypes
 import io
@@ -14,13 +14,13 @@ from typing import Any
 from tellback.utils.secrets import redact
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_OUTPUT, _ERROR = 1, 2
-_IS_A_LOG = "TELLBACK_TIMED_LOG"
+_STDOUT_FD, _STDERR_FD = 1, 2
+_TIMESTAMPS_VARIABLE = "TELLBACK_TIMED_LOG"
 _NO_BARS = ("TQDM_DISABLE", "HF_HUB_DISABLE_PROGRESS_BARS", "HF_DATASETS_DISABLE_PROGRESS_BARS")
 
 
 def printable(text: str) -> str:
-    """Replace control codes, so that data and replies cannot steer the terminal."""
+    """Replaces control codes with U+FFFD, so that data and replies cannot steer the terminal."""
     return _CONTROL.sub("\ufffd", text)
 
 
@@ -32,38 +32,36 @@ def timed(text: str) -> str:
 class _RedactingFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         text = printable(redact(super().format(record)))
-        return timed(text) if os.environ.get(_IS_A_LOG) else text
+        return timed(text) if os.environ.get(_TIMESTAMPS_VARIABLE) else text
 
 
 def keep_plain_if_redirected() -> None:
-    """A long job's log gets the time of day on each line, and no library's progress bars. This goes
-    through the environment, so that it holds for child processes too."""
+    """Adds timestamps and disables progress bars if standard error is not a terminal. The settings
+    are environment variables, so child processes inherit them."""
     if not sys.stderr.isatty():
-        os.environ.update(dict.fromkeys([_IS_A_LOG, *_NO_BARS], "1"))
+        os.environ.update(dict.fromkeys([_TIMESTAMPS_VARIABLE, *_NO_BARS], "1"))
         logging.captureWarnings(True)
 
 
-class _Forgiving(io.FileIO):
+class _BrokenPipeTolerantFile(io.FileIO):
     def write(self, content: Any) -> int:
+        """Writes the bytes, and redirects the file to the null device once its pipe has closed."""
         try:
             return super().write(content)
         except BrokenPipeError:
-            with open(os.devnull, "wb") as nowhere:  # noqa: PTH123
-                os.dup2(nowhere.fileno(), self.fileno())
+            with open(os.devnull, "wb") as devnull:  # noqa: PTH123
+                os.dup2(devnull.fileno(), self.fileno())
             return len(content)
 
 
 def outlive_readers() -> None:
-    """A run goes on if what reads its output has ended, as `head` does."""
-    for name, descriptor in {"stdout": _OUTPUT, "stderr": _ERROR}.items():
+    """Makes standard output and error ignore a closed pipe, so that a run survives `| head`."""
+    for name, descriptor in {"stdout": _STDOUT_FD, "stderr": _STDERR_FD}.items():
         stream = getattr(sys, name)
         if stream is getattr(sys, f"__{name}__") and stream and not stream.isatty():
-            raw = io.BufferedWriter(_Forgiving(descriptor, "w", closefd=False))
-            setattr(
-                sys,
-                name,
-                io.TextIOWrapper(raw, stream.encoding, stream.errors, line_buffering=True),
-            )
+            raw = io.BufferedWriter(_BrokenPipeTolerantFile(descriptor, "w", closefd=False))
+            wrapper = io.TextIOWrapper(raw, stream.encoding, stream.errors, line_buffering=True)
+            setattr(sys, name, wrapper)
 
 
 def log_to_standard_error() -> None:
@@ -75,20 +73,20 @@ def log_to_standard_error() -> None:
 
 @contextmanager
 def output_diverted() -> Iterator[None]:
-    """Send standard output to standard error, for compiled code and child processes too."""
-    _flush()
-    kept = os.dup(_OUTPUT)
-    os.dup2(_ERROR, _OUTPUT)
+    """Sends standard output to standard error, for compiled code and child processes too."""
+    _flush_stdout()
+    original_stdout = os.dup(_STDOUT_FD)
+    os.dup2(_STDERR_FD, _STDOUT_FD)
     try:
         with redirect_stdout(sys.stderr):
             yield
     finally:
-        _flush()
-        os.dup2(kept, _OUTPUT)
-        os.close(kept)
+        _flush_stdout()
+        os.dup2(original_stdout, _STDOUT_FD)
+        os.close(original_stdout)
 
 
-def _flush() -> None:
+def _flush_stdout() -> None:
     sys.stdout.flush()
     if os.name == "posix":
         ctypes.CDLL(None).fflush(None)  # what compiled code has printed

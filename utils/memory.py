@@ -5,7 +5,7 @@ from pathlib import Path
 
 import psutil
 
-_CGROUPS, _OWN_CGROUP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+CGROUP_ROOT, PROCESS_CGROUP_FILE = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def available_memory() -> int:
@@ -22,8 +22,8 @@ def available_memory() -> int:
 def _list_cgroups() -> list[Path]:
     """Lists this process's control group (cgroup v2) and those above it, whose limits all apply."""
     with suppress(OSError):
-        for line in _OWN_CGROUP.read_text().splitlines():
+        for line in PROCESS_CGROUP_FILE.read_text().splitlines():
             if line.startswith("0::/"):
                 own = Path(line.removeprefix("0::/"))
-                return [_CGROUPS / group for group in (own, *own.parents)]
+                return [CGROUP_ROOT / group for group in (own, *own.parents)]
     return []

@@ -1,4 +1,4 @@
-"""Checkpoints' names: their natural order, the step in them, and short forms that still differ."""
+"""Sorts, shortens and parses the names of checkpoints."""
 
 import os
 import re
@@ -10,60 +10,66 @@ _STEP = re.compile(
     r"([0-9]{1,12})(k(?![a-z]))?(?![a-z0-9]|\.[0-9])",
     re.IGNORECASE,
 )
-_SHORT = 28
+_MAX_LENGTH = 28  # characters
 
 
 def natural(name: str) -> tuple[Any, ...]:
-    """A sort key under which 80 comes before 900 and 1200."""
+    """Returns a case-insensitive sort key under which 80 comes before 900 and 1200."""
     from natsort import natsort_key
 
     return natsort_key(name.casefold())
 
 
-def _last_step(name: str) -> re.Match[str] | None:
-    found = [match for part in name.split("/") for match in _STEP.finditer(part)]
-    return found[-1] if found else None
+def _match_last_step_number(name: str) -> re.Match[str] | None:
+    matches = [match for part in name.split("/") for match in _STEP.finditer(part)]
+    return matches[-1] if matches else None
 
 
 def step_in(name: str) -> int | None:
-    """The step in a name such as checkpoint-80, global_step_80, iter_0000080 or step8k."""
-    match = _last_step(name)
+    """Returns the step in a name such as checkpoint-80, iter_0000080 or step8k, or None."""
+    match = _match_last_step_number(name)
     return int(match[1]) * (1000 if match[2] else 1) if match else None
 
 
 def series_of(name: str) -> str:
-    """What the checkpoints of one training run share: the name without its step."""
-    match = _last_step(name)
+    """Returns a checkpoint's name without its training step, or "" if the name has no step."""
+    match = _match_last_step_number(name)
     if match is None:
         return ""
-    return "".join(name.rpartition(match[0])[::2]).strip("-_/ ")
+    before, _, after = name.rpartition(match[0])
+    return (before + after).strip("-_/ ")
 
 
 def shortened(names: Sequence[str]) -> dict[str, str]:
-    """Long names without the start that they share, since they tend to differ at the end."""
-    long = [name for name in dict.fromkeys(names) if len(name) > _SHORT]
-    start = len(os.path.commonprefix(long)) if long[1:] else 0  # noqa: RUF071 (not paths)
-    head = len(re.sub(r"[^/_ -]*$", "", long[0][:start])) if long else 0
-
-    # A bare number says little, so the word before it stays.
-    before = re.search(r"[^/_ -]*[/_ -]$", long[0][:head]) if long else None
-    kept = before.start() if before and long[0][head : head + 1].isdigit() else head
-    fits = all(len(name) - kept < _SHORT for name in long)
-
-    def end_only(name: str) -> str:
-        return f"…{name[kept:]}" if fits else tail(name, _SHORT)
-
-    def tail(name: str, length: int) -> str:
-        cuts = (m.end() for m in re.finditer(r"[/_ -]", name[:-1]))
-        cut = next((cut for cut in cuts if len(name) - cut < length), len(name) - length + 1)
-        return f"…{name[cut:]}" if len(name) > length else name
-
-    def both_ends(name: str) -> str:
-        rest = name[head:]
-        return "…" * bool(head) + (f"{rest[:16]}…{rest[-14:]}" if len(rest) > 32 else rest)
-
-    for shorten in (end_only, both_ends):
-        short = {name: shorten(name) if name in long else name for name in names}
-        if len(set(short.values())) == len(short):
-            return short
+    """Maps each name to a unique short form, preferably by dropping the long names' prefix."""
+    long = [name for name in dict.fromkeys(names) if len(name) > _MAX_LENGTH]
+    if not long:
+        return {name: name for name in names}
+    common = os.path.commonprefix(long) if len(long) > 1 else ""  # noqa: RUF071 (not paths)
+    prefix = re.sub(r"[^/_ -]*$", "", common)
+    # A bare number says little, so the word before the number stays.
+    last_word = re.search(r"[^/_ -]*[/_ -]$", prefix)
+    start = last_word.start() if last_word and long[0][len(prefix) :][:1].isdigit() else len(prefix)
+    if all(len(name) - start < _MAX_LENGTH for name in long):
+        endings = {name: f"…{name[start:]}" for name in long}
+    else:
+        endings = {name: _keep_last_words(name) for name in long}
+    for short_forms in (endings, {name: _elide_prefix_and_middle(name, prefix) for name in long}):
+        result = {name: short_forms.get(name, name) for name in names}
+        if len(set(result.values())) == len(result):
+            return result
     return {name: name for name in names}
+
+
+def _keep_last_words(name: str) -> str:
+    """Shortens a long name to "…" and its end, cutting at a separator where possible."""
+    cuts = (match.end() for match in re.finditer(r"[/_ -]", name[:-1]))
+    cut = next((cut for cut in cuts if len(name) - cut < _MAX_LENGTH), len(name) - _MAX_LENGTH + 1)
+    return f"…{name[cut:]}"
+
+
+def _elide_prefix_and_middle(name: str, prefix: str) -> str:
+    rest = name.removeprefix(prefix)
+    if len(rest) > 32:
+        rest = f"{rest[:16]}…{rest[-14:]}"
+    return f"…{rest}" if prefix else rest

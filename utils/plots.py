@@ -1,7 +1,5 @@
-"""The report's plots, as Vega-Lite specifications. Each function gives none if it has no rows.
-
-A row may have a `tip`, which shows under the pointer, and a `link` to the items behind it.
-"""
+"""The report's plots, as Vega-Lite specifications. Each function returns a list of one plot, or of
+none without rows. A row may have a `tip` (a tooltip) and a `link` to its items."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -18,13 +16,13 @@ _WIDTH = 280
 
 @dataclass(frozen=True)
 class Link:
-    """The items that a mark stands for."""
+    """The items that the report shows when a mark is clicked."""
 
-    run: str | None = None  # its full name
+    run: str | None = None  # the run's full name
     groups: Mapping[str, str] = field(default_factory=dict)
     verdict: str | None = None
-    item: str | None = None  # its id
-    rival: str | None = None  # the items are then those on which its verdict is another
+    item: str | None = None  # the item's id
+    rival: str | None = None  # a second run; selects the items on which the two verdicts differ
     rival_verdict: str | None = None
 
 
@@ -38,55 +36,65 @@ class Plot:
     has_many_marks: bool = False  # too many for the keyboard to stop at each
 
 
-def _plot(title: str, rows: Rows, spec: Spec, **more: Any) -> list[Plot]:
-    return [Plot(title, rows, spec, **more)] if rows else []
+def _make_plot(title: str, rows: Rows, spec: Spec, **fields: Any) -> list[Plot]:
+    """Returns a list of one plot, or an empty list if there are no rows."""
+    return [Plot(title, rows, spec, **fields)] if rows else []
 
 
-def _valued(rows: Rows) -> Rows:
+def _drop_null_values(rows: Rows) -> Rows:
     return [row for row in rows if row["value"] is not None]
 
 
-def _number(name: str, title: str | None = None, *, percent: bool = False, **more: Any) -> Spec:
+def _encode_number(
+    name: str, title: str | None = None, *, percent: bool = False, **overrides: Any
+) -> Spec:
+    """Returns the Vega-Lite encoding of a numeric field."""
     axis = {"tickCount": 5} | ({"format": "~%"} if percent else {})
-    return {"field": name, "type": "quantitative", "title": title or name, "axis": axis} | more
+    return {"field": name, "type": "quantitative", "title": title or name, "axis": axis} | overrides
 
 
-def _label(name: str, **more: Any) -> Spec:
-    return {"field": name, "type": "nominal", "sort": None, "title": None} | more
+def _encode_label(name: str, **overrides: Any) -> Spec:
+    """Returns the Vega-Lite encoding of a categorical field."""
+    return {"field": name, "type": "nominal", "sort": None, "title": None} | overrides
 
 
 def interval_row(
     label: str, kind: str, value: float | None, interval: Sequence[float] | None
 ) -> dict[str, Any]:
-    """A value with its interval. Rows of one `kind` share a colour and a line of the legend."""
+    """Builds a row for `intervals`. Rows of one `kind` share a colour and a legend entry."""
     low, high = interval or (None, None)
     return {"label": label, "run": kind, "value": value, "low": low, "high": high}
 
 
 def intervals(title: str, rows: Rows, axis: str, bounds: tuple[float, float]) -> list[Plot]:
-    """Rows from `interval_row`, coloured by their kind."""
+    """Plots points with their intervals, from rows that `interval_row` built."""
     ends = zip(("domainMin", "domainMax"), bounds, strict=True)
     scale, percent = {end: x for end, x in ends if math.isfinite(x)}, bounds == (0, 1)
     layers = [
         {
             "mark": {"type": "rule", "size": 2},
-            "encoding": {"x": _number("low", axis, percent=percent), "x2": {"field": "high"}},
+            "encoding": {
+                "x": _encode_number("low", axis, percent=percent),
+                "x2": {"field": "high"},
+            },
         },
         {
             "mark": {"type": "point", "filled": True, "size": 80, "opacity": 1},
-            "encoding": {"x": _number("value", axis, percent=percent, scale=scale)},
+            "encoding": {"x": _encode_number("value", axis, percent=percent, scale=scale)},
         },
     ]
-    encoding = {"y": _label("label"), "color": _RUN | {"legend": {"direction": "horizontal"}}}
+    color = _RUN | {"legend": {"direction": "horizontal"}}
+    encoding = {"y": _encode_label("label"), "color": color}
     size = {"width": _WIDTH, "height": {"step": 20 if len(rows) < 12 else 14}}
-    return _plot(title, _valued(rows), size | {"encoding": encoding, "layer": layers})
+    spec = size | {"encoding": encoding, "layer": layers}
+    return _make_plot(title, _drop_null_values(rows), spec)
 
 
 def curves(
     title: str, rows: Rows, axis: str, *, percent: bool, x: str = "training step"
 ) -> list[Plot]:
-    """Rows of run (the name of a series), step, value, low and high. `x` says what a step is."""
-    y = _number("value", axis, percent=percent, scale={"zero": False})
+    """Plots lines with error bands, from rows of run (the series), step, value, low and high."""
+    y = _encode_number("value", axis, percent=percent, scale={"zero": False})
     y["axis"] |= {"tickCount": 4}
     layers = [
         {
@@ -96,44 +104,42 @@ def curves(
         {"mark": "line", "encoding": {"y": y}},
         {"mark": {"type": "circle", "size": 45, "opacity": 1}, "encoding": {"y": y}},
     ]
-    step = _number("step", x, scale={"zero": False, "nice": False, "padding": 8})
-    step["axis"] |= {
-        "tickCount": 4,
-        "format": ",~f",
-        "labelExpr": "datum.value % 1 ? '' : datum.label",
-    }
+    step = _encode_number("step", x, scale={"zero": False, "nice": False, "padding": 8})
+    whole_numbers_only = "datum.value % 1 ? '' : datum.label"
+    step["axis"] |= {"tickCount": 4, "format": ",~f", "labelExpr": whole_numbers_only}
     color = _RUN | ({} if len({row["run"] for row in rows}) > 1 else {"legend": None})
     spec = {"width": 230, "height": 95, "encoding": {"x": step, "color": color}, "layer": layers}
-    return _plot(title, _valued(rows), spec)
+    return _make_plot(title, _drop_null_values(rows), spec)
 
 
 def bars(title: str, rows: Rows, axis: str, *, percent: bool = False) -> list[Plot]:
-    """Rows of label, run and value, with the runs side by side."""
-    x = _number("value", axis, percent=percent)
-    encoding = {"y": _label("label"), "yOffset": _RUN, "x": x, "color": _RUN}
+    """Plots horizontal bars from rows of label, run and value, with the runs side by side."""
+    x = _encode_number("value", axis, percent=percent)
+    encoding = {"y": _encode_label("label"), "yOffset": _RUN, "x": x, "color": _RUN}
     spec = {"width": _WIDTH, "height": {"step": 9}, "mark": "bar", "encoding": encoding}
-    return _plot(title, _valued(rows), spec, label_links=_label_links(rows))
+    return _make_plot(title, _drop_null_values(rows), spec, label_links=_link_labels(rows))
 
 
-def _label_links(rows: Rows, run: str | None = None) -> dict[str, Link]:
+def _link_labels(rows: Rows, run: str | None = None) -> dict[str, Link]:
+    """Maps each row's label to a link to that label's groups of items."""
     return {row["label"]: Link(run, row["link"].groups) for row in rows if "link" in row}
 
 
 def verdict_shares(
     title: str, rows: Rows, run: str | None = None, verdicts: Sequence[str] = VERDICTS
 ) -> list[Plot]:
-    """Rows of label, verdict and count. `verdicts` are a benchmark's words for the usual four,
-    and may add a fifth."""
+    """Plots stacked bars of each verdict's share, from rows of label, verdict and count. `verdicts`
+    are a benchmark's words for the usual four, and may add a fifth."""
     colors = {"domain": list(verdicts), "range": list(_VERDICT_COLORS[: len(verdicts)])}
     encoding = {
-        "y": _label("label"),
-        "x": _number("count", "share of items", percent=True, stack="normalize"),
-        "color": _label("verdict", scale=colors, legend={"direction": "horizontal"}),
+        "y": _encode_label("label"),
+        "x": _encode_number("count", "share of items", percent=True, stack="normalize"),
+        "color": _encode_label("verdict", scale=colors, legend={"direction": "horizontal"}),
         "order": {"field": "order", "type": "quantitative"},
     }
     ordered = [{**row, "order": verdicts.index(row["verdict"])} for row in rows]
     spec = {"width": _WIDTH, "height": {"step": 18}, "mark": "bar", "encoding": encoding}
-    return _plot(title, ordered, spec, run=run, label_links=_label_links(rows, run))
+    return _make_plot(title, ordered, spec, run=run, label_links=_link_labels(rows, run))
 
 
 def scatter(
@@ -148,45 +154,45 @@ def scatter(
     run: str | None = None,
     from_zero: bool = True,
 ) -> list[Plot]:
-    """Rows of run, x and y."""
+    """Plots points from rows of run, x and y. `x` and `y` are the titles of the axes."""
     top = max([1, *(row["y"] or 0 for row in rows)])
     x_scale = {"type": "log"} if log_x else {"zero": from_zero}
     encoding = {
-        "x": _number("x", x, scale=x_scale, axis={"tickCount": 2 if facet else 5}),
-        "y": _number(
+        "x": _encode_number("x", x, scale=x_scale, axis={"tickCount": 2 if facet else 5}),
+        "y": _encode_number(
             "y", y, percent=percent, scale={"domainMax": top} if from_zero else {"zero": False}
         ),
         "color": _RUN,
-    } | ({"facet": _label(facet, columns=3)} if facet else {})
+    } | ({"facet": _encode_label(facet, columns=3)} if facet else {})
     size = {"width": 120, "height": 120} if facet else {"width": _WIDTH + 60, "height": 200}
     mark = {"type": "circle", "size": 70 if len(rows) < 100 else 25, "opacity": 0.7}
-    return _plot(
-        title, rows, size | {"mark": mark, "encoding": encoding}, run=run, has_many_marks=True
-    )
+    spec = size | {"mark": mark, "encoding": encoding}
+    return _make_plot(title, rows, spec, run=run, has_many_marks=True)
 
 
 def heat_map(
     title: str, rows: Rows, x: str, y: str, *, measure: str = "score", run: str | None = None
 ) -> list[Plot]:
-    """Rows of the two named labels, a value from 0 to 1, and its n."""
+    """Plots a heat map from rows of the labels named `x` and `y`, value (0 to 1) and n."""
     legend = {"title": measure, "format": "~%", "direction": "horizontal", "gradientLength": 160}
     scale = {"domain": [0, 1], "scheme": "blues"}
     shade = {"field": "value", "type": "quantitative", "scale": scale, "legend": legend}
-    ink = {"condition": {"test": "datum.value > 0.55", "value": "white"}, "value": "black"}
+    text_color = {"condition": {"test": "datum.value > 0.55", "value": "white"}, "value": "black"}
     layers = [
         {"mark": "rect", "encoding": {"color": shade}},
         *(
             {
                 "mark": {"type": "text", "dy": shift, "fontSize": size},
-                "encoding": {"text": {"field": name}, "color": ink},
+                "encoding": {"text": {"field": name}, "color": text_color},
             }
             for name, shift, size in (("share", -5, 12), ("size", 7, 9))
         ),
     ]
-    axes = {"x": _label(x, title=x, axis={"labelAngle": -30}), "y": _label(y, title=y)}
+    x_axis = _encode_label(x, title=x, axis={"labelAngle": -30})
+    axes = {"x": x_axis, "y": _encode_label(y, title=y)}
     cells = [
         {**row, "share": f"{row['value']:.0%}", "size": f"n = {row['n']:,}"}
-        for row in _valued(rows)
+        for row in _drop_null_values(rows)
     ]
     size = {"width": {"step": 50}, "height": {"step": 32}}
-    return _plot(title, cells, size | {"encoding": axes, "layer": layers}, run=run)
+    return _make_plot(title, cells, size | {"encoding": axes, "layer": layers}, run=run)

@@ -70,7 +70,10 @@ def test_they_hold_when_a_few_clusters_have_most_items(large):
 @pytest.mark.parametrize(("wins", "losses"), [(0.02, 0.02), (0.05, 0.05), (0.04, 0), (0.1, 0.02)])
 def test_they_hold_when_few_of_fifty_clusters_differ(wins, losses):
     rng, chances = np.random.default_rng(0), [wins, losses, 1 - wins - losses]
-    gaps = [paired(rng.choice([1, -1, 0], 50, p=chances).tolist(), widest=1) for _ in range(TRIALS)]
+    gaps = [
+        paired(rng.choice([1, -1, 0], 50, p=chances).tolist(), metric_range=1)
+        for _ in range(TRIALS)
+    ]
     coverage = np.mean([covers(gap, wins - losses) for gap in gaps])
     clear = np.mean([gap.is_clear for gap in gaps])
     print(f"coverage {coverage:.3f}, clear {clear:.3f}")
@@ -80,7 +83,7 @@ def test_they_hold_when_few_of_fifty_clusters_differ(wins, losses):
 
 @pytest.mark.parametrize(("wins", "losses"), [(4, 0), (1, 0), (6, 0), (7, 1), (3, 9)])
 def test_wins_and_losses_get_the_sign_test(wins, losses):
-    gap = paired([1] * wins + [-1] * losses + [0] * (50 - wins - losses), widest=1)
+    gap = paired([1] * wins + [-1] * losses + [0] * (50 - wins - losses), metric_range=1)
     assert gap.p == pytest.approx(scipy_stats.binomtest(wins, wins + losses).pvalue)
 
 
@@ -109,7 +112,7 @@ def test_sign_flips_equal_a_count_of_every_case(values):
     st.integers(1, 10),
 )
 def test_an_interval_never_contradicts_its_p_value_or_the_range(items, tests):
-    gap = paired(*zip(*items, strict=True), widest=1, tests=tests)
+    gap = paired(*zip(*items, strict=True), metric_range=1, tests=tests)
     if gap.clusters > 1:
         assert (gap.p < 0.05) == (not covers(gap, 0))
         assert -1 <= gap.ci95[0] <= gap.value <= gap.ci95[1] <= 1

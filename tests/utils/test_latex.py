@@ -18,15 +18,17 @@ from tellback.utils.render import latex
     ],
 )
 def test_text_stays_text(text, expected):
-    assert latex.escaped(text) == expected
+    assert latex.escape(text) == expected
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="no pdflatex on PATH")
 def test_every_character_compiles_and_has_a_glyph(tmp_path):
     codes = [*range(0x3100), 0xD800, 0xFB01, 0xFFFD, *range(0x1D400, 0x1D800), 0x1F42A]
-    lines = [latex.escaped("".join(map(chr, some))) for some in chunked(codes, 32)]
+    lines = [latex.escape("".join(map(chr, some))) for some in chunked(codes, 32)]
     floats = [
-        latex.float_of(some[0], [latex.tabular([latex.row(["a"])], [[line] for line in some])])
+        latex.build_float(
+            some[0], [latex.build_tabular([latex.format_row(["a"])], [[line] for line in some])]
+        )
         for some in chunked(lines, 4)
     ]
     (tmp_path / "all.tex").write_text(latex.document(floats))

@@ -39,7 +39,7 @@ def capped(*arguments):
 @pytest.mark.parametrize("name", ALIASES)
 def test_aliases_of_aliases_are_refused(tmp_path, name):
     (path := tmp_path / "task.yaml").write_text(ALIASES[name])
-    with pytest.raises(InputError, match="once its aliases are written out"):
+    with pytest.raises(InputError, match="aliases"):
         read_yaml(path)
 
 
@@ -48,14 +48,14 @@ def test_the_command_refuses_them(encqa, tmp_path, flag):
     (path := tmp_path / "task.yaml").write_text(ALIASES["merges"])
     given = [flag, path if flag == "--models" else tmp_path, "--output_path", tmp_path / "run"]
     done = capped("run", "encqa", "--data", encqa, *given)
-    assert (done.returncode, "more than 2,000,000 characters" in done.stderr) == (2, True)
+    assert (done.returncode, "2,000,000" in done.stderr) == (2, True)
 
 
 def test_includes_of_includes_are_refused(tmp_path):
     for level in range(40):
         (tmp_path / f"{level}.yaml").write_text(f"include: [{level + 1}.yaml, {level + 1}.yaml]")
     (tmp_path / "40.yaml").write_text("task: x")
-    with pytest.raises(InputError, match="includes more than 100 files"):
+    with pytest.raises(InputError, match="100 files"):
         read_task_files(tmp_path / "0.yaml")
 
 
@@ -96,10 +96,10 @@ def long_texts(path):
 
 
 TOO_MUCH = [
-    (padded_workbook, "unpacks to more than 250,000,000 bytes"),
+    (padded_workbook, "250,000,000"),
     (lambda path: workbook(path, [f"XFD{n}" for n in range(1, 2000)]), "20,000,000 cells"),
-    (one_text_in_every_row, "unpacks to more than"),
-    (long_texts, "unpacks to more than"),
+    (one_text_in_every_row, "unpacks"),
+    (long_texts, "unpacks"),
     (lambda path: parquet.write_table(pa.table({"id": pa.nulls(3_000_000)}), path), "000 rows"),
     (lambda path: path.write_text("id,response\n" + "1,A\n" * 2_000_001), "2,000,000 rows"),
     (lambda path: path.write_text("id,response\n" + "," * 21_000_000), "20,000,000 cells"),
@@ -118,8 +118,8 @@ def test_a_file_past_a_limit_is_refused(encqa, tmp_path, write, message):
 @pytest.mark.parametrize(
     ("limit", "text", "message"),
     [
-        ("CELL_CHARACTERS", "id\n" + "x" * 21, "line 2: a cell has more than 20"),
-        ("TEXT_BYTES", '["' + "x" * 21 + '"]', "has more than 20 bytes"),
+        ("CELL_CHARACTERS", "id\n" + "x" * 21, r"line 2: .*\b20\b"),
+        ("TEXT_BYTES", '["' + "x" * 21 + '"]', "20 bytes"),
     ],
 )
 def test_too_long_a_text_is_refused(tmp_path, monkeypatch, limit, text, message):

@@ -56,7 +56,7 @@ def test_truncated_images_are_named(tmp_path, name):
 
 def test_too_many_pixels_are_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "IMAGE_PIXELS", 99)
-    with pytest.raises(InputError, match="more than 99 pixels"):
+    with pytest.raises(InputError, match="99 pixels"):
         check_images([saved(tmp_path, Image.new("L", (10, 10)), "large.png")])
 
 

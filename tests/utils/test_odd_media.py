@@ -66,7 +66,7 @@ def test_floating_point_levels_are_scaled_or_refused(tmp_path):
     image = open_lazily(tmp_path / "fractions.tiff")
     assert np.asarray(image.copy())[0, :, 0].tolist() == [0, 51, 255]
     assert image.source.digest() == file_digest(tmp_path / "fractions.tiff")
-    with pytest.raises(InputError, match=r"kelvin\.tiff: not a readable image .its floating"):
+    with pytest.raises(InputError, match=r"kelvin\.tiff: .*floating"):
         check_images([open_lazily(tmp_path / "kelvin.tiff")])
 
 

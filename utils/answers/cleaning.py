@@ -1,4 +1,4 @@
-"""Set aside what is no part of a model's answer, and spell the rest in one way."""
+"""Extracts the answer part of a reply, and normalises its punctuation and markup."""
 
 import re
 from functools import lru_cache
@@ -7,18 +7,9 @@ from tellback.utils import reasoning
 
 BOLD = "**"
 _HEAD, _TAIL = 4_000, 12_000  # the characters that are read of a very long reply
-_SPELLINGS = str.maketrans(
-    {
-        "−": "-",
-        "–": "-",
-        "\u2011": "-",
-        "—": " - ",
-        "’": "'",
-        "“": '"',
-        "”": '"',
-        "\uff1a": ":",
-        "。": ". ",
-    }
+_CHARACTER_MAP = str.maketrans(
+    {"−": "-", "–": "-", "\u2011": "-", "—": " - "}
+    | {"’": "'", "“": '"', "”": '"', "\uff1a": ":", "。": ". "}
     | {"\r": "\n", "\t": " ", "\xa0": " ", "\u202f": " ", "\u200b": "", "`": "", "$": "", "•": "-"}
 )
 _REWRITES = [
@@ -50,37 +41,40 @@ _NEXT_QUESTION = re.compile(
 
 
 def plain(reply: str) -> str:
-    """The reply without reasoning or Markdown emphasis."""
+    """Returns the reply without its reasoning, Markdown emphasis or answer tags."""
     return re.sub(r"[*`$]|__|</?answer>", "", reasoning.split(reply).answer).strip()
 
 
 def cleaned(reply: str) -> str:
-    """The answer part of a reply, spelt in one way. Bold stays, since it may mark the answer."""
+    """Returns a reply's answer part, normalised. Bold stays, since it may mark the answer."""
     # A `Reply` has lost its box tokens already, and remembers what stood between them.
-    return _cleaned(reply, getattr(reply, "boxed", ""))
+    return _clean_reply_cached(reply, getattr(reply, "boxed", ""))
 
 
 @lru_cache(maxsize=4096)  # a reader gives the same few replies again and again
-def _cleaned(reply: str, remembered_box: str) -> str:
+def _clean_reply_cached(reply: str, stored_box: str) -> str:
     parts = reasoning.split(reply)
-    boxed = parts.boxed or remembered_box
-    text = _before_invented_questions(parts.answer)
+    boxed = parts.boxed or stored_box
+    text = _drop_invented_questions(parts.answer)
     if len(text) > _HEAD + _TAIL:
         text = f"{text[:_HEAD].rpartition(' ')[0]}\n{text[-_TAIL:].partition(' ')[2]}"
-    return respelt(text + (f"\n<answer>{boxed}</answer>" if boxed and boxed in text else ""))
+    if boxed and boxed in text:
+        text += f"\n<answer>{boxed}</answer>"
+    return normalize_markup(text)
 
 
-def respelt(text: str) -> str:
-    text = text.translate(_SPELLINGS)
+def normalize_markup(text: str) -> str:
+    """Rewrites Unicode punctuation, LaTeX and Markdown as plain text, keeping only bold."""
+    text = text.translate(_CHARACTER_MAP)
     for pattern, replacement in _REWRITES:
         text = pattern.sub(replacement, text)
     return text.strip()
 
 
-def _before_invented_questions(text: str) -> str:
-    """A reply may repeat its own question first. Any later one is the model's invention."""
-    for later in _NEXT_QUESTION.finditer(text):
-        is_quoted = text[max(0, later.start() - 9) : later.start()].rstrip().endswith(":")
+def _drop_invented_questions(text: str) -> str:
+    """Cuts the text where the model goes on with a question of its own, such as "Q2:"."""
+    for match in _NEXT_QUESTION.finditer(text):
+        is_quoted = text[max(0, match.start() - 9) : match.start()].rstrip().endswith(":")
         if not is_quoted:
-            return text[: later.start()].strip()
+            return text[: match.start()].strip()
     return text

@@ -1,20 +1,17 @@
-"""Find the options that a reply names, and which of those it asserts.
-
-Each mention is replaced by one character, so that an option's own words, such as "not visible,
-because it is dark", are never taken for the reply's.
-"""
+"""Finds the options that a reply mentions and asserts. Each mention is masked (replaced by one
+private-use character), so that an option such as "not visible" is not read as a negation."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from string import ascii_uppercase
 
-from tellback.utils.answers.cleaning import BOLD, respelt
-from tellback.utils.answers.question import QuestionCues, has_a_direction
-from tellback.utils.answers.statements import words
+from tellback.utils.answers.cleaning import BOLD, normalize_markup
+from tellback.utils.answers.question import QuestionCues, has_comparative
+from tellback.utils.answers.statements import regex
 
-FOREIGN = "\ue000"  # a letter that names no option
+UNKNOWN_OPTION = "\ue000"  # a letter that names no option
 MENTION = "[\ue000-\uf8ff]"
 TRIMMED = " \n.,:;!\"'()[]{}*"
 _LETTER = re.compile(
@@ -32,7 +29,7 @@ _AFTER_A_LABEL = (
 _ARTICLE = re.compile(rf"A (?!{_AFTER_A_LABEL})[a-z0-9\"]")
 _PRONOUN = re.compile(r"I (?!is\b|or\b|and\b)[a-z]")
 # Where options are lettered, a capital after any other word is that word's label: "vitamin C".
-_BEFORE_A_LETTER = words(
+_BEFORE_A_LETTER = regex(
     r"(?:^|[^\w ]|\b(?:is|be|are|was|options?|choices?|answer|letter|so|or|and|not|nor|but|think"
     r"|say"
     r"|choose|pick|select|with|therefore|thus|hence|probably|maybe|perhaps|likely|than|out|guess"
@@ -43,30 +40,31 @@ _BEFORE_A_LETTER = words(
 _NO_AS_AN_ANSWER = (
     r"(?<!yes or no)(?= *+(?:[^\w\s]|\n|$|(?:or|and|because|since|as|it|they|the|there)\b))"
 )
-_GLOSS = re.compile(r"(?:\*\*)?(?:\)[.:]?|[.:]| -)[* ]{0,5}")
+_LETTER_SEPARATOR = re.compile(r"(?:\*\*)?(?:\)[.:]?|[.:]| -)[* ]{0,5}")
 
 NOUN = r"(?:(?:the|an?|option|choice|letter|bars?|circles?|marks?) ){0,2}"
 _DETAIL = r"(?: ?\([^()\ue000-\uf8ff]{0,60}\))?"
 WRAPPING = r"[\"'()\[\]*]{0,4}"
-_JOINED = words(
+_JOINED = regex(
     rf"(?<={MENTION})(?:{_DETAIL}|(?: (?!or|but|not|than|is|over|then|to|vs)[a-z]{{2,9}}"
     rf"(?= and))?){WRAPPING}(?:,? and |, ?|; | ?& ?| ){NOUN}{WRAPPING}(?={MENTION})"
 )
-DISMISSES = words(
+DISMISSES = regex(
     r"n't\b|\b(?:not|no|never|nothing|neither|nor|cannot|without|except|than|instead of|unlike"
     r"|compared (?:to|with)|versus|vs|followed by|rul(?:es?|ing) out|eliminat\w+|exclud\w+)\b"
 )
-_DISMISSED = words(
+_DISMISSED = regex(
     rf"{WRAPPING}{_DETAIL}(?: \w{{1,12}}){{0,3}}?(?:n't| not| cannot| wrong| incorrect| unlikely"
     r"| false"
     r"| fails?| ruled out| eliminated| excluded| (?:little|no) sense| a distractor| too(?= \w)"
     r"| absent)\b"
 )
-_BARE = words(
+_BARE = regex(
     rf"\W*?(?:(?:it(?:'s| is)|I think|probably) )?{NOUN}\W*?{MENTION}++(?: \w{{1,9}})?{_DETAIL}\W*"
 )
-_READS_OFF = words(rf"{MENTION}(?::| is| has| =)[a-z ]{{0,30}}\d")
-_DESCRIBES = words(
+_STATES_VALUE = regex(rf"{MENTION}(?::| is| has| =)[a-z ]{{0,30}}\d")
+_CORRECTION = re.compile(rf"(?:, |: |\bit(?:'s| is) ){NOUN}\W?({MENTION}+)\W*$")
+_DESCRIBES = regex(
     r"\b(?:labell?ed|(?:chart|graph|plot|image|figure) (?:shows|has|contains)|options are)\b"
 )
 
@@ -79,118 +77,103 @@ class _Span:
     is_letter: bool = False
 
 
-def mention(index: int) -> str:
-    return chr(ord(FOREIGN) + 1 + index)
+def mask_for_option(index: int) -> str:
+    """Returns the private-use character that stands for the option with this index."""
+    return chr(ord(UNKNOWN_OPTION) + 1 + index)
 
 
-def option_of(character: str) -> int | None:
-    return None if character == FOREIGN else ord(character) - ord(FOREIGN) - 1
+def option_for_mask(character: str) -> int | None:
+    """Returns the index of the option that a mask character stands for, or None if unknown."""
+    return None if character == UNKNOWN_OPTION else ord(character) - ord(UNKNOWN_OPTION) - 1
 
 
-def normal(text: str) -> str:
+def normalize_option(text: str) -> str:
     return " ".join(text.strip(TRIMMED).lower().split())
 
 
-def _without_article(text: str) -> str:
+def _strip_article(text: str) -> str:
     return re.sub(r"^(?:an?|the) (?=\S\S)", "", text)
 
 
-class Offer:
-    """The options that were offered. With `lettered`, they were shown as A, B, C…."""
+class OptionMatcher:
+    """Finds a question's options in a text. With `lettered`, they were shown as A, B, C…."""
 
     def __init__(self, options: Sequence[str], question: QuestionCues, *, lettered: bool) -> None:
         self._options, self._question, self._lettered = options, question, lettered
-        single_letters = {
-            text.upper(): i for i, text in enumerate(options) if len(text) == 1 and text.isalpha()
-        }
-        self.letters = (
-            dict(zip(ascii_uppercase, range(len(options)), strict=False))
-            if lettered
-            else single_letters
-        )
+        labels = ascii_uppercase[: len(options)] if lettered else options
+        self.letters = {x.upper(): i for i, x in enumerate(labels) if len(x) == 1 and x.isalpha()}
 
     @cached_property
     def texts(self) -> list[str]:
-        return [normal(respelt(option)) for option in self._options]
+        return [normalize_option(normalize_markup(option)) for option in self._options]
 
-    def whole(self, text: str) -> int | None:
-        """The option that the whole text is: its letter, its words, or their cut-off start."""
-        if (said := normal(text)).upper() in self.letters:
-            return self.letters[said.upper()]
-        bare = _without_article(said)
+    def match_entire_text(self, text: str) -> int | None:
+        """Returns the option whose letter, text or cut-off start is the entire text, or None."""
+        if (answer := normalize_option(text)).upper() in self.letters:
+            return self.letters[answer.upper()]
+        bare, options = _strip_article(answer), list(enumerate(self.texts))
         for matching in (
-            [i for i, option in enumerate(self.texts) if option == said],
-            [i for i, option in enumerate(self.texts) if _without_article(option) == bare],
-            [
-                i
-                for i, option in enumerate(self.texts)
-                if " " in bare and option.startswith(said + " ")
-            ],
+            [i for i, option in options if option == answer],
+            [i for i, option in options if _strip_article(option) == bare],
+            [i for i, option in options if " " in bare and option.startswith(answer + " ")],
         ):
-            if said and len({self._options[index].strip() for index in matching}) == 1:
+            if answer and len({self._options[index].strip() for index in matching}) == 1:
                 return matching[0]
         return None
 
-    def masked(self, text: str) -> str:
-        spans = [_Span(*found.span(), self._text(index)) for index, found in self._by_text(text)]
-        spans += [
-            _Span(*f.span(), self._letter(f[0]), is_letter=True) for f in self._by_letter(text)
-        ]
+    def mask_mentions(self, text: str) -> str:
+        """Replaces each mention of an option, by text or by letter, with its mask character."""
+        spans = [*self._find_text_mentions(text), *self._find_letter_mentions(text)]
         pieces, last = list[str](), _Span(0, 0, "")
         for span in sorted(spans, key=lambda span: (span.start, -span.end)):
             if span.start < last.end:  # "dark blue" hides "blue"
                 continue
             gap = text[last.end : span.start]
-            if not (
-                self._lettered and last.is_letter and not span.is_letter and _GLOSS.fullmatch(gap)
-            ):
+            follows_letter = self._lettered and last.is_letter and not span.is_letter
+            if not (follows_letter and _LETTER_SEPARATOR.fullmatch(gap)):
                 pieces += [gap, span.character]
             elif gap == ": " and last.end == 1 and text[0] == "A":  # short for "Answer:"
                 pieces = [span.character]
             else:  # as in "B. green", where the two must agree
-                other = "" if self._is_its_gloss(last, span, text) else span.character
-                pieces += [other, ")" * (")" in gap), BOLD * (gap.count(BOLD) % 2)]
+                other = "" if self._is_same_option(last, span, text) else span.character
+                pieces += [other, ")" if ")" in gap else "", BOLD if gap.count(BOLD) % 2 else ""]
             last = span
         return "".join(pieces) + text[last.end :]
 
-    def _is_its_gloss(self, letter: "_Span", words: "_Span", text: str) -> bool:
-        """The words may be only the start of the letter's option, if the reply was cut off."""
-        index = option_of(letter.character)
-        return (
-            index is not None and normal(text[words.start : words.end]) in self.texts[index]
-        ) or letter.character == words.character
+    def _is_same_option(self, letter: _Span, phrase: _Span, text: str) -> bool:
+        """Returns whether a letter and the phrase after it, perhaps cut off, name one option."""
+        index = option_for_mask(letter.character)
+        phrase_text = normalize_option(text[phrase.start : phrase.end])
+        if index is not None and phrase_text in self.texts[index]:
+            return True
+        return letter.character == phrase.character
 
-    def _text(self, index: int) -> str:
-        """Options that differ only in case or punctuation cannot be told apart by their words."""
-        alike = zip(self._options, self.texts, strict=True)
-        spellings = {option.strip() for option, text in alike if text == self.texts[index]}
-        return mention(index) if len(spellings) == 1 else FOREIGN
+    def _mask_unless_ambiguous(self, index: int) -> str:
+        """Returns an option's mask, or the unknown one if another option normalises the same."""
+        pairs = zip(self._options, self.texts, strict=True)
+        spellings = {option.strip() for option, text in pairs if text == self.texts[index]}
+        return mask_for_option(index) if len(spellings) == 1 else UNKNOWN_OPTION
 
-    def _letter(self, letter: str) -> str:
-        index = self.letters.get(letter.upper())
-        return FOREIGN if index is None else mention(index)
+    def _find_text_mentions(self, text: str) -> Iterator[_Span]:
+        """Yields the places that spell out an option, except where they only echo the question."""
+        question = self._question.text.lower()
+        in_question = [x for x in self.texts if x and _compile_option_regex(x).search(question)]
+        for index, option in enumerate(self.texts):
+            is_letter = len(option) == 1 and option.isalpha()
+            if option and not is_letter and index == self.texts.index(option):
+                for match in _compile_option_regex(option).finditer(text):
+                    if in_question != [option] or not _echoes_question(match, question):
+                        yield _Span(*match.span(), self._mask_unless_ambiguous(index))
 
-    def _by_text(self, text: str) -> list[tuple[int, re.Match[str]]]:
-        asked = self._question.text.lower()
-        named = [option for option in self.texts if option and _pattern(option).search(asked)]
-        return [
-            (index, found)
-            for index, option in enumerate(self.texts)
-            if option
-            and not (len(option) == 1 and option.isalpha())
-            and index == self.texts.index(option)
-            for found in _pattern(option).finditer(text)
-            if named != [option] or not _repeats(found, asked)
-        ]
+    def _find_letter_mentions(self, text: str) -> Iterator[_Span]:
+        for match in _LETTER.finditer(text) if self.letters else ():
+            if self._is_option_letter(text, match.start()):
+                index = self.letters.get(match[0].upper())
+                mask = UNKNOWN_OPTION if index is None else mask_for_option(index)
+                yield _Span(*match.span(), mask, is_letter=True)
 
-    def _by_letter(self, text: str) -> list[re.Match[str]]:
-        return [
-            found
-            for found in (_LETTER.finditer(text) if self.letters else ())
-            if self._is_an_option(text, found.start())
-        ]
-
-    def _is_an_option(self, text: str, position: int) -> bool:
+    def _is_option_letter(self, text: str, position: int) -> bool:
+        """Returns whether the letter at `position` is a label: no article, "I" or variable."""
         before = text[max(0, position - 14) : position]
         opens_sentence = before.rstrip(' *"')[-1:] in ("", ".", "!", "?", ":", "\n", "-")
         if (opens_sentence and _ARTICLE.match(text, position)) or _PRONOUN.match(text, position):
@@ -199,53 +182,49 @@ class Offer:
         return not self._lettered or bool(_BEFORE_A_LETTER.search(before) and not is_variable)
 
 
-def _repeats(found: re.Match[str], question: str) -> bool:
-    """Whether a mention only repeats the question's words, such as "to the right"."""
-    before = found.string[max(0, found.start() - 20) : found.start()].split()[-1:]
-    return bool(before) and f"{before[0]} {found[0]}".lower() in question
+def _echoes_question(match: re.Match[str], question: str) -> bool:
+    """Returns whether a mention and the word before it, like "the right", are in the question."""
+    before = match.string[max(0, match.start() - 20) : match.start()].split()[-1:]
+    return bool(before) and f"{before[0]} {match[0]}".lower() in question
 
 
 @lru_cache(maxsize=1024)
-def _pattern(option: str) -> re.Pattern[str]:
-    spelt = r"\s+".join(map(re.escape, _without_article(option).split()))
-    spelt = {"yes": "(?:yes|yep|yeah)", "no": "(?:nope|no)"}.get(option, spelt)
+def _compile_option_regex(option: str) -> re.Pattern[str]:
+    body = r"\s+".join(map(re.escape, _strip_article(option).split()))
+    body = {"yes": "(?:yes|yep|yeah)", "no": "(?:nope|no)"}.get(option, body)
     ending = {
         "yes": r"\b(?! or no\b)",
         "no": _NO_AS_AN_ANSWER,
         "right": r"\b(?! (?:answer|option|choice))",
     }.get(option, r"(?:e?s)?(?![\w√^]|[.,/]\d| ?[+×÷] ?\d)")
-    return words(
-        rf"(?:\b(?:an?|the) )?(?<![\w√^])(?<![+×÷] )(?<!\d[.,/])(?<![^\w]-(?=\d)){spelt}{ending}"
+    return regex(
+        rf"(?:\b(?:an?|the) )?(?<![\w√^])(?<![+×÷] )(?<!\d[.,/])(?<![^\w]-(?=\d)){body}{ending}"
     )
 
 
-def in_runs(masked: str) -> str:
-    """Join mentions that only commas or "and" separate, so that they stay in one clause."""
+def join_listed_mentions(masked: str) -> str:
+    """Joins mentions that only commas or "and" separate, so that they stay in one clause."""
     return _JOINED.sub("", masked)
 
 
 def is_bare_mention(text: str) -> bool:
+    """Returns whether a masked text mentions options and says almost nothing else."""
     return len(text) < 200 and bool(_BARE.fullmatch(text))
 
 
 def compares_if_asked(question: QuestionCues, clause: str) -> bool:
-    """ "A is 10" does not say which bar is the longest."""
-    return not (has_a_direction(question.text) and _READS_OFF.search(clause)) or has_a_direction(
-        clause
-    )
+    """Returns False if the question asks for a comparison and the clause only states a value."""
+    only_states_value = has_comparative(question.text) and _STATES_VALUE.search(clause)
+    return not only_states_value or has_comparative(clause)
 
 
-def asserted_runs(clause: str) -> list[str]:
-    """The mentions that a clause neither denies nor only compares with."""
+def find_asserted_mentions(clause: str) -> list[str]:
+    """Returns the runs of masked options that a clause neither denies nor only compares with."""
     if _DESCRIBES.search(clause) and re.search(f"{MENTION}{{3}}", clause):
         return []
     denial = DISMISSES.search(clause)
     runs = re.finditer(f"{MENTION}+", clause[: denial.start() if denial else None])
-    kept = [run[0] for run in runs if not _DISMISSED.match(clause, run.end())]
-    if denial and (
-        after := re.search(
-            rf"(?:, |: |\bit(?:'s| is) ){NOUN}\W?({MENTION}+)\W*$", clause[denial.end() :][-60:]
-        )
-    ):
-        kept.append(after[1])
-    return kept
+    asserted = [run[0] for run in runs if not _DISMISSED.match(clause, run.end())]
+    if denial and (correction := _CORRECTION.search(clause[denial.end() :][-60:])):
+        asserted.append(correction[1])
+    return asserted

@@ -1,9 +1,9 @@
-"""The option that a reply in Chinese, Russian or another script names by its Latin letter."""
+"""Parses the option that a reply in a non-Latin script names by its Latin letter."""
 
 import re
 import unicodedata
 
-from tellback.utils.answers.options import MENTION, Offer, mention
+from tellback.utils.answers.options import MENTION, OptionMatcher, mask_for_option
 from tellback.utils.answers.precedence import UNCLEAR, Claim
 
 # One Greek letter alone is a symbol of mathematics.
@@ -21,50 +21,51 @@ _DENIES = re.compile(
 )
 
 
-def letter_in_another_script(text: str, offer: Offer, question: str) -> Claim[int]:
-    """None leaves the reply to the rules for English, which also read bare and boxed letters."""
+def parse_non_latin_choice(text: str, matcher: OptionMatcher, question: str) -> Claim[int]:
+    """Returns the option that a non-Latin reply names by letter, or None for the English rules."""
     if text.isascii():
         return None
-    text = _masked(unicodedata.normalize("NFKC", text), offer)
-    found = (
-        (clause, _letters(clause, offer, question))
+    text = _mask_option_texts(unicodedata.normalize("NFKC", text), matcher)
+    clause_letters = (
+        (clause, _find_option_letters(clause, matcher, question))
         for clause in _CLAUSE.findall(_BECAUSE.sub(",", text))
     )
-    naming = {clause: letters for clause, letters in found if letters}
-    around = " ".join(naming) if _LATIN_WORD.search(text) else text
-    if not naming or _LATIN_WORD.search(around) or not _OTHER_SCRIPT.search(around):
+    letters_by_clause = {clause: letters for clause, letters in clause_letters if letters}
+    around = " ".join(letters_by_clause) if _LATIN_WORD.search(text) else text
+    if not letters_by_clause or _LATIN_WORD.search(around) or not _OTHER_SCRIPT.search(around):
         return None
-    if any(len(letters) > 1 for letters in naming.values()):
+    if any(len(letters) > 1 for letters in letters_by_clause.values()):
         return UNCLEAR
-    if len(letters := set().union(*naming.values())) > 1:
+    if len(letters := set().union(*letters_by_clause.values())) > 1:
         return None
-    index = offer.letters.get(letter := letters.pop())
-    if index is None or any(map(_DENIES.search, naming)):
+    index = matcher.letters.get(letter := letters.pop())
+    if index is None or any(map(_DENIES.search, letters_by_clause)):
         return UNCLEAR
     # As in "B. red", where option B is green.
     glosses = re.findall(rf"(?i){letter}\W{{0,4}}?({MENTION})", text)
-    return index if set(glosses) <= {mention(offer.texts.index(offer.texts[index]))} else UNCLEAR
+    expected = mask_for_option(matcher.texts.index(matcher.texts[index]))
+    return index if set(glosses) <= {expected} else UNCLEAR
 
 
-def _masked(text: str, offer: Offer) -> str:
-    """An option's own words may hold a letter or a denial, so each becomes one character."""
-    for option in sorted(offer.texts, key=len, reverse=True):
+def _mask_option_texts(text: str, matcher: OptionMatcher) -> str:
+    """Replaces each option's text, which may contain a letter or a negation, with its mask."""
+    for option in sorted(matcher.texts, key=len, reverse=True):
         if len(option) > 1 or _OTHER_SCRIPT.match(option):
-            spelt = re.escape(unicodedata.normalize("NFKC", option))
+            escaped = re.escape(unicodedata.normalize("NFKC", option))
             # One character is an option only where it is not part of a word.
             edge = r"\w" if len(option) == 1 else rf"[{_LATIN}\d]"
-            pattern = f"(?i)(?<!{edge}){spelt}(?!{edge})"
-            text = re.sub(pattern, mention(offer.texts.index(option)), text)
+            pattern = f"(?i)(?<!{edge}){escaped}(?!{edge})"
+            text = re.sub(pattern, mask_for_option(matcher.texts.index(option)), text)
     return text
 
 
-def _letters(clause: str, offer: Offer, question: str) -> set[str]:
-    """A letter that stands as it does in the question, as in 维生素C, is part of a word."""
+def _find_option_letters(clause: str, matcher: OptionMatcher, question: str) -> set[str]:
+    """Returns a clause's lone Latin letters, except those in a question's word, like 维生素C."""
     letters = set()
-    for found in _LETTER.finditer(clause):
-        start, end = found.span()
+    for match in _LETTER.finditer(clause):
+        start, end = match.span()
         pairs = clause[max(0, start - 1) : end], clause[start : end + 1]
         is_in_a_word = any(_OTHER_SCRIPT.search(pair) and pair in question for pair in pairs)
-        if not is_in_a_word and (found[0].isupper() or found[0].upper() in offer.letters):
-            letters.add(found[0].upper())
+        if not is_in_a_word and (match[0].isupper() or match[0].upper() in matcher.letters):
+            letters.add(match[0].upper())
     return letters

@@ -1,9 +1,9 @@
-"""What the question says about which statement answers it."""
+"""Cues in a question that help to tell which statement of a reply answers it."""
 
 import re
 from functools import cached_property
 
-from tellback.utils.answers.cleaning import respelt
+from tellback.utils.answers.cleaning import normalize_markup
 
 _FILLER_WORDS = (
     "a an the of in on at to for from by with and or is are was were be been do does did has "
@@ -27,9 +27,9 @@ _OPPOSITES = [
     ]
 ]
 # A quantity that must be worked out, and the words by which a statement gives it.
-_WORKED_OUT = [
-    (re.compile(asked), re.compile(rf"[=≈]|\b(?:result|gives?|get|leaves|{given})\b"))
-    for asked, given in [
+_COMPUTED_QUANTITIES = [
+    (re.compile(asked), re.compile(rf"[=≈]|\b(?:result|gives?|get|leaves|{stated})\b"))
+    for asked, stated in [
         (r"\bdifferen\w+ (?:between|of|in)\b|\bhow much (?:more|less)", r"differ\w+|gap|by|than"),
         (r"\bratio\b|\bhow many times\b", r"ratio|times"),
         (r"\bhow many\b", r"\w+"),
@@ -38,30 +38,30 @@ _WORKED_OUT = [
     ]
 ]
 _ENDING = re.compile(r"(?<=...)(?:s|er|est)$")
-_GAP = re.compile(r"\b(?:differ|gap|how (?:much|many) (?:more|less|times|\w+er))")
+_ASKS_FOR_DIFFERENCE = re.compile(r"\b(?:differ|gap|how (?:much|many) (?:more|less|times|\w+er))")
 _COUNTS = re.compile(r"\bhow many\b(?! times)")
 _ASKS_FOR_A_LABEL = re.compile(r"\b(?:which|when|what year)\b")
 
 
-def content_words(text: str) -> list[str]:
-    """The stems of the meaningful words, in order. A lone capital counts: it may be a label."""
-    found = re.findall(r"[^\W_]+", re.sub(r"^A (?=[a-z]{4})|\bI\b", "", text))
-    kept = (word for word in found if word == "A" or word.lower() not in _FILLER)
+def stem_content_words(text: str) -> list[str]:
+    """Returns the stems of the meaningful words, in order. A lone capital counts, as a label."""
+    tokens = re.findall(r"[^\W_]+", re.sub(r"^A (?=[a-z]{4})|\bI\b", "", text))
+    kept = (word for word in tokens if word == "A" or word.lower() not in _FILLER)
     return [word if len(word) == 1 else _ENDING.sub("", word.lower())[:6] for word in kept]
 
 
-def has_a_direction(text: str) -> bool:
-    """Whether it has a word such as "longest" or "below"."""
+def has_comparative(text: str) -> bool:
+    """Returns whether the text has a comparing word such as "longest" or "below"."""
     return any(side.search(text.lower()) for pair in _OPPOSITES for side in pair)
 
 
 class QuestionCues:
     def __init__(self, text: str) -> None:
-        self._given = text  # cleaned lazily, since most replies are read without it
+        self._raw_text = text  # cleaned lazily, since most replies are read without it
 
     @cached_property
     def text(self) -> str:
-        return respelt(self._given)
+        return normalize_markup(self._raw_text)
 
     @cached_property
     def _lower(self) -> str:
@@ -69,41 +69,45 @@ class QuestionCues:
 
     @cached_property
     def words(self) -> list[str]:
-        return content_words(self.text)
+        return stem_content_words(self.text)
 
     @property
-    def counts(self) -> bool:
+    def asks_for_count(self) -> bool:
         return bool(_COUNTS.search(self._lower))
 
     @property
-    def asks_for_a_gap(self) -> bool:
-        return bool(_GAP.search(self._lower))
+    def asks_for_difference(self) -> bool:
+        return bool(_ASKS_FOR_DIFFERENCE.search(self._lower))
 
     @property
-    def asks_for_a_label(self) -> bool:
+    def asks_for_label(self) -> bool:
         return bool(_ASKS_FOR_A_LABEL.search(self._lower))
 
-    def overlap(self, statement: str) -> float:
-        """The share of the question's words that a statement repeats."""
+    def measure_overlap(self, statement: str) -> float:
+        """Returns the share of the question's words that a statement repeats."""
         asked = set(self.words)
-        return len(asked.intersection(content_words(statement))) / max(1, len(asked))
+        return len(asked.intersection(stem_content_words(statement))) / max(1, len(asked))
 
-    def is_worked_out_in(self, statement: str) -> bool:
-        """False for the height of one bar, when the question asks for the average of several."""
-        given = next((given for asked, given in _WORKED_OUT if asked.search(self._lower)), None)
-        return given is None or bool(given.search(statement.lower()))
+    def is_computed_in(self, statement: str) -> bool:
+        """Returns False if the question asks for, say, a sum or mean that the statement lacks."""
+        for asked, stated in _COMPUTED_QUANTITIES:
+            if asked.search(self._lower):
+                return bool(stated.search(statement.lower()))
+        return True
 
-    def is_about_another(self, statement: str) -> bool:
-        """Whether it speaks of the shortest bar when asked for the longest, or of A for B."""
-        said = re.sub(r"at (?:least|most)", "", statement.lower())
+    def is_off_target(self, statement: str) -> bool:
+        """Returns whether a statement is about the opposite extreme, or about another label."""
+        stated = re.sub(r"at (?:least|most)", "", statement.lower())
         asked = re.sub(r"at (?:least|most)", "", self._lower)
         for pair in _OPPOSITES:
-            wanted, found = ([bool(side.search(text)) for side in pair] for text in (asked, said))
-            if sum(wanted) == 1 and found == wanted[::-1]:
+            wanted = [bool(side.search(asked)) for side in pair]
+            present = [bool(side.search(stated)) for side in pair]
+            if sum(wanted) == 1 and present == wanted[::-1]:
                 return True
-        ours, theirs = (_labels(stems) for stems in (self.words, content_words(statement)))
-        return len(ours) == 1 and bool(theirs) and ours.isdisjoint(theirs)
+        question_labels = _find_letter_labels(self.words)
+        labels = _find_letter_labels(stem_content_words(statement))
+        return len(question_labels) == 1 and bool(labels) and question_labels.isdisjoint(labels)
 
 
-def _labels(words: list[str]) -> set[str]:
+def _find_letter_labels(words: list[str]) -> set[str]:
     return {word for word in words if len(word) == 1 and word.isupper()}

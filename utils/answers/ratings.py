@@ -1,4 +1,4 @@
-"""Read a judge's rating on a scale. Nothing is ever filled in, clipped or rescaled."""
+"""Parses a judge's rating on a scale. Nothing is ever filled in, clipped or rescaled."""
 
 import re
 from functools import cache
@@ -29,8 +29,8 @@ _NO_RATING = re.compile(r"\b\d[DK]\b|(?<=\bnot a )\d(?:/\d+)?")  # as in "3D" an
 
 
 @cache
-def _count(highest: int) -> re.Pattern[str]:
-    """A number that counts things, as in "two camels"."""
+def _compile_count_regex(highest: int) -> re.Pattern[str]:
+    """Returns a regex for a number that counts things, as in "two camels", and is no rating."""
     numbers = "|".join([r"\d{1,3}", *_NUMBER_WORDS[:highest]])
     things = (
         rf"(?!(?:{_NO_NOUN})\b)[a-z]{{3}}|(?:out )?of (?:the|these|those|its|them|\d+ [a-z]+s\b)"
@@ -39,7 +39,7 @@ def _count(highest: int) -> re.Pattern[str]:
 
 
 def read_rating(reply: str, lowest: int, highest: int) -> float | None:
-    """A rating that is off the scale, or out of another top than this scale's, gives None."""
+    """Returns a reply's rating, or None if it is unclear, off the scale or on another scale."""
     text = _NO_RATING.sub("such", cleaned(reply))
     labelled = last(_LABELLED.finditer(text), None)
     if labelled and not _REVISES.search(text, labelled.end()):
@@ -54,28 +54,29 @@ def read_rating(reply: str, lowest: int, highest: int) -> float | None:
     unnumbered, items = _LIST_NUMBER.subn("", text)
     rating = _read_number_on_scale(unnumbered, lowest, highest)
     # With no second item and no other number, "1. It is blurred." is a rating and its reason.
-    is_alone = items == 1 and not re.search("[0-9]", _count(highest).sub("", unnumbered))
+    without_counts = _compile_count_regex(highest).sub("", unnumbered)
+    is_alone = items == 1 and not re.search("[0-9]", without_counts)
     return 1.0 if rating is None and is_alone and lowest <= 1 <= highest else rating
 
 
 def _read_number_on_scale(text: str, lowest: int, highest: int) -> float | None:
     text = re.sub(rf" ?(?:/|out of) ?{highest}\b(?!\.\d)", "", text)
-    text = _count(highest).sub("some", text)
+    text = _compile_count_regex(highest).sub("some", text)
     rating = None if re.search(r"\d ?(?:/|out of) ?\d", text) else read_number(text)
     return rating if rating is not None and lowest <= rating <= highest else None
 
 
 def locate_rating(reply: str, lowest: int, highest: int) -> int | None:
-    """Returns the offset of the digit that `read_rating` reads, or None if it reads no one digit.
+    """Returns the offset of the one digit that is the reply's rating, or None if there is none.
 
-    That is the digit which, when it is replaced, changes the reading.
+    That is the digit which, when it is replaced, changes the parsed rating.
     """
     rating = read_rating(reply, lowest, highest)
     if rating is None or not rating.is_integer():
         return None
     digit = int(rating)
     other = digit + 1 if digit + 1 < highest or digit == lowest else digit - 1
-    offsets = [found.start() for found in re.finditer(str(digit), reply)]
+    offsets = [match.start() for match in re.finditer(str(digit), reply)]
     readings = {
         offset: read_rating(f"{reply[:offset]}{other}{reply[offset + 1 :]}", lowest, highest)
         for offset in offsets

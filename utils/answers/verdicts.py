@@ -1,4 +1,4 @@
-"""Read a reply that should be one word of a few, such as a verdict or a grade."""
+"""Parses a reply that should be one of a few words, such as a verdict or a grade."""
 
 import re
 from collections.abc import Mapping
@@ -23,36 +23,35 @@ class Vocabulary:
         }
 
     def read(self, reply: str) -> str | None:
-        """A verdict under a label such as "Answer:" goes first. Otherwise the first sentence
-        decides if it is just the verdict, and else all the sentences must agree."""
+        """Returns the reply's verdict, or None. One after a label like "Answer:" goes first."""
         text = cleaned(reply).lower().replace("*", "")
-        if (labels := list(_LABEL.finditer(text))) and (
-            found := self._in(text[labels[-1].end() :])
-        ):
-            return found
-        return self._in(text)
+        labels = list(_LABEL.finditer(text))
+        if labels and (verdict := self._parse_verdict(text[labels[-1].end() :])):
+            return verdict
+        return self._parse_verdict(text)
 
-    def _in(self, text: str) -> str | None:
-        first, *_ = sentences = [s for s in _SENTENCE_END.split(text) if s.strip()] or [""]
+    def _parse_verdict(self, text: str) -> str | None:
+        """Returns the verdict that the first sentence is, or else that all sentences agree on."""
+        sentences = [s for s in _SENTENCE_END.split(text) if s.strip()] or [""]
+        first = sentences[0]
         is_doubted = re.match(r"\W*\w+\s*(?::\s*(?:no|false)\b|\?)", text)
         for name, pattern in self._spellings.items():
             if pattern.fullmatch(first.strip(" \"'`()[]{},")) and not is_doubted:
                 return name
         opening = {name for name, pattern in self._alone.items() if pattern.match(first)}
-        if opening and not self._named(first):
-            is_bare = len(first.split()) == 1
-            return (
-                opening.pop() if is_bare or not _NEGATION.search(first.partition(",")[2]) else None
-            )
-        named = {name for sentence in sentences for name in self._named(sentence)}
+        if opening and not self._find_verdicts(first):
+            is_denied = len(first.split()) != 1 and _NEGATION.search(first.partition(",")[2])
+            return None if is_denied else opening.pop()
+        named = {name for sentence in sentences for name in self._find_verdicts(sentence)}
         return named.pop() if len(named) == 1 and not is_doubted else None
 
-    def _named(self, sentence: str) -> set[str | None]:
-        """None stands for a verdict that is denied or asked about, which leaves the others open."""
+    def _find_verdicts(self, sentence: str) -> set[str | None]:
+        """Returns a sentence's verdicts. If it is denied, two placeholders make it ambiguous."""
         rest, names = sentence, set[str | None]()
         for name, pattern in self._spellings.items():
             rest, count = pattern.subn(" ", rest)
-            names |= {name} if count else set()
+            if count:
+                names.add(name)
         # A "no" that opens the sentence answers the question, and denies nothing.
         is_denied = _NEGATION.search(re.sub(r"^\W*no\s*,", "", rest)) or "?" in sentence
         return {None, ""} if names and is_denied else names

@@ -12,14 +12,15 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import pydantic_core
+import xxhash
 
 from tellback.utils.errors import InputError, RunError
 
 
 def cache_folder() -> Path:
-    """Where downloads and images unpacked from data files are kept."""
-    if chosen := os.environ.get("TELLBACK_CACHE"):
-        return Path(chosen).expanduser().absolute()
+    """Returns the folder that caches downloads, and images unpacked from data files."""
+    if override := os.environ.get("TELLBACK_CACHE"):
+        return Path(override).expanduser().absolute()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tellback"
 
 
@@ -35,19 +36,19 @@ def make_folder(path: Path) -> Path:
 
 @contextmanager
 def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
-    """Write a file that appears whole or not at all."""
+    """Opens a temporary file that replaces `path` on success. `durable` syncs it to disk first."""
     if path.is_dir():
         raise InputError(f"{path}: is a folder. Give the name of a file to write.")
-    draft = make_folder(path.parent) / f".{path.name}.{uuid.uuid4().hex[:8]}.partial"
+    temporary = make_folder(path.parent) / f".{path.name}.{uuid.uuid4().hex[:8]}.partial"
     try:
-        with draft.open("wb") as stream:
+        with temporary.open("wb") as stream:
             yield stream
             if durable:
                 stream.flush()
                 os.fsync(stream.fileno())
-        draft.replace(path)
+        temporary.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 def to_json(value: object, indent: int | None = None) -> str:
@@ -55,7 +56,7 @@ def to_json(value: object, indent: int | None = None) -> str:
 
 
 def to_utf8_json(value: object, indent: int | None = None) -> bytes:
-    """Like `to_json`, but several times as fast. For the rows of a large file."""
+    """Serialises to JSON bytes, several times as fast as `to_json`. Use it for large files."""
     try:
         return pydantic_core.to_json(value, indent=indent, fallback=str)
     except pydantic_core.PydanticSerializationError:  # a path that is not UTF-8
@@ -63,13 +64,14 @@ def to_utf8_json(value: object, indent: int | None = None) -> bytes:
 
 
 def write_text(path: Path, text: str) -> None:
-    write_lines(path, [text], end="")
+    with replacing(path) as stream:
+        stream.write(text.encode("utf-8", "backslashreplace"))
 
 
-def write_lines(path: Path, lines: Iterable[str], end: str = "\n") -> None:
+def write_lines(path: Path, lines: Iterable[str]) -> None:
     with replacing(path) as stream:
         for line in lines:
-            stream.write((line + end).encode("utf-8", "backslashreplace"))
+            stream.write(f"{line}\n".encode("utf-8", "backslashreplace"))
 
 
 def write_json(path: Path, value: object) -> None:
@@ -81,7 +83,7 @@ def write_json_lines(path: Path, rows: Iterable[object]) -> None:
 
 
 def digest(value: Any) -> str:
-    """A short stable hash of a JSON-like value."""
+    """Returns a stable 32-character hash of a JSON-like value."""
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:32]
 
 
@@ -90,19 +92,24 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
-def git_blob_id(path: Path) -> str:
+def xxhash_file(path: Path) -> str:
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()
+
+
+def compute_git_blob_id(path: Path) -> str:
     header = f"blob {path.stat().st_size}\0".encode()
     with path.open("rb") as stream:
         return hashlib.file_digest(stream, lambda: hashlib.sha1(header)).hexdigest()
 
 
 def download(url: str, blob_id: str, name: str) -> Path:
-    """Fetch a file once into the cache, checking it against its git blob id at every use."""
+    """Downloads a file once into the cache, and checks its git blob id at every use."""
     import requests
     from tqdm import tqdm
 
     path = cache_folder() / "downloads" / blob_id / name
-    if path.is_file() and git_blob_id(path) == blob_id:
+    if path.is_file() and compute_git_blob_id(path) == blob_id:
         return path
     remedy = "Download it yourself and give its path as the option `data` (--data)."
     try:
@@ -118,37 +125,37 @@ def download(url: str, blob_id: str, name: str) -> Path:
     except requests.RequestException as error:
         cause = type(error).__name__ if error.response is None else error.response.status_code
         raise RunError(f"Could not download {url} ({cause}). {remedy}") from None
-    if (found := git_blob_id(path)) != blob_id:
+    if (actual := compute_git_blob_id(path)) != blob_id:
         path.unlink()
-        raise RunError(f"{url} has the checksum {found}, not {blob_id}. {remedy}")
+        raise RunError(f"{url} has the checksum {actual}, not {blob_id}. {remedy}")
     return path
 
 
 def free_name(path: Path, tag: str) -> Path:
-    """A name like that of `path` that no file has."""
+    """Returns an unused path, made by adding `tag`, and a number if needed, to the path's stem."""
     tags = (tag if number == 1 else f"{tag}-{number}" for number in count(1))
     names = (path.with_name(f"{path.stem}{numbered}{path.suffix}") for numbered in tags)
     return next(name for name in names if not name.exists())
 
 
 def new_earlier_folder(folder: Path, name: str) -> Path:
-    """Makes the next folder below earlier/, for what a command displaces in this one."""
+    """Creates and returns the next folder `earlier/<number>-<name>`, for replaced results."""
     parent = make_folder(folder / "earlier")
     numbers = (path.name.partition("-")[0] for path in parent.iterdir())
     number = 1 + max((int(text) for text in numbers if text.isdecimal()), default=0)
-    plain = re.sub(r"[^\w.+-]+", "_", name.rstrip("/").rpartition("/")[2])[:80]
-    return make_folder(parent / f"{number}-{plain}")
+    safe_name = re.sub(r"[^\w.+-]+", "_", name.rstrip("/").rpartition("/")[2])[:80]
+    return make_folder(parent / f"{number}-{safe_name}")
 
 
 def write_keeping_the_old(files: Mapping[Path, bytes | None], name: str) -> list[str]:
-    """Write files into one folder, or retire those without content. If any would be lost, all the
-    old ones move below earlier/ together, and a note says so."""
+    """Writes files into one folder. If any would change or has None as content, first moves all the
+    old ones below earlier/, and returns a message that says so."""
     old, notes = [path for path in files if path.is_file()], []
     if any(path.read_bytes() != files[path] for path in old):
-        kept = new_earlier_folder(old[0].parent, name)
+        backup = new_earlier_folder(old[0].parent, name)
         for path in old:
-            path.rename(kept / path.name)
-        notes.append(f"The files that were in {old[0].parent} are now in {kept}.")
+            path.rename(backup / path.name)
+        notes.append(f"The files that were in {old[0].parent} are now in {backup}.")
     for path, content in files.items():
         if content is not None:
             with replacing(path) as stream:

@@ -4,7 +4,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-_START = 1024  # bytes
+_HEAD_BYTES = 1024  # bytes
 _BEFORE_MARKUP = rb"(?is)(?:\xef\xbb\xbf|\xff\xfe|\xfe\xff)?\s*(?><\?xml[^>]*>\s*|<!--.*?-->\s*)*"
 # Each signature, without any zero bytes, and what to say of a file that starts with it.
 _SIGNATURES = {
@@ -24,7 +24,7 @@ def describe_foreign_format(path: Path) -> str | None:
     """Returns a sentence such as "is a PDF document. …", or None for any other file."""
     start = b""
     with suppress(OSError), path.open("rb") as stream:
-        start = stream.read(_START).replace(b"\0", b"")  # so that UTF-16 text matches too
+        start = stream.read(_HEAD_BYTES).replace(b"\0", b"")  # so that UTF-16 text matches too
     for signature, description in _SIGNATURES.items():
         if re.match(signature, start):
             return f"is {description}."

@@ -1,7 +1,5 @@
-"""Save rows and captions that were given as Python values as files in the cache.
-
-Every loader then reads them by the usual rules, and a later report finds them again.
-"""
+"""Saves rows and captions passed as Python values to the cache, where loaders read them as
+files."""
 
 import io
 import json
@@ -14,13 +12,14 @@ from PIL import Image
 
 from tellback.utils.errors import InputError, excerpt
 from tellback.utils.files import cache_folder, digest, write_text
-from tellback.utils.media.images import unpack
+from tellback.utils.media.images import save_image_to_cache
 
-_WORKING_FOLDER = ".paths_start_at"
+_BASE_FOLDER_MARKER = ".paths_start_at"
 Rows = Iterable[Mapping[str, Any]]
 
 
 def rows_file(rows: Rows) -> Path:
+    """Saves rows of data as a JSON Lines file in the cache, and returns the file's path."""
     lines = []
     for number, row in enumerate(rows, 1):
         if not isinstance(row, Mapping):
@@ -28,54 +27,57 @@ def rows_file(rows: Rows) -> Path:
                 f"Row {number} of data is {excerpt(row)}. Give a path, or a list of mappings; "
                 'for a DataFrame, that is frame.to_dict("records").'
             )
-        lines.append(_as_json(_without_wrappers(row), f"Row {number} of data") + "\n")
+        lines.append(_serialize_row(_unwrap_image_bytes(row), f"Row {number} of data") + "\n")
     if not lines:
         raise InputError("data is an empty list. Give one row or more.")
-    path = _kept("rows.jsonl", "".join(lines), str(Path.cwd()))
-    path.with_name(_WORKING_FOLDER).write_bytes(os.fsencode(Path.cwd()))
+    path = _write_to_cache("rows.jsonl", "".join(lines), str(Path.cwd()))
+    path.with_name(_BASE_FOLDER_MARKER).write_bytes(os.fsencode(Path.cwd()))
     return path
 
 
 def captions_file(rows: Rows, name: str = "captions") -> Path:
-    return _kept(f"{name}.jsonl", "".join(_as_json(row, "captions") + "\n" for row in rows))
+    text = "".join(_serialize_row(row, "captions") + "\n" for row in rows)
+    return _write_to_cache(f"{name}.jsonl", text)
 
 
 def media_folder(data_file: Path) -> Path:
-    """Where a data file's relative paths start."""
-    marker = data_file.with_name(_WORKING_FOLDER)
+    """Returns the folder against which a data file's relative media paths are resolved."""
+    marker = data_file.with_name(_BASE_FOLDER_MARKER)
     return Path(os.fsdecode(marker.read_bytes())) if marker.is_file() else data_file.parent
 
 
-def _kept(name: str, text: str, *context: str) -> Path:
+def _write_to_cache(name: str, text: str, *context: str) -> Path:
+    """Writes the text to a cache file addressed by its content and context. Returns the path."""
     path = cache_folder() / "given" / digest([text, *context]) / name
     if not path.is_file():
         write_text(path, text)
     return path
 
 
-def _without_wrappers(value: object) -> object:
-    """`datasets` holds an image that it has not decoded as its `bytes` and its `path`."""
+def _unwrap_image_bytes(value: object) -> object:
+    """Replaces each `{bytes, path}` image of the `datasets` library with its bytes, recursively."""
     if isinstance(value, Mapping):
         if isinstance(content := value.get("bytes"), bytes):
             return content
-        return {name: _without_wrappers(entry) for name, entry in value.items()}
-    return list(map(_without_wrappers, value)) if isinstance(value, list | tuple) else value
+        return {name: _unwrap_image_bytes(entry) for name, entry in value.items()}
+    return list(map(_unwrap_image_bytes, value)) if isinstance(value, list | tuple) else value
 
 
-def _as_json(value: object, subject: str) -> str:
+def _serialize_row(value: object, subject: str) -> str:
     try:
-        return json.dumps(value, default=_plain)
+        return json.dumps(value, default=_convert_for_json)
     except (TypeError, ValueError, OSError) as error:
         raise InputError(f"{subject} holds a value that cannot be used ({error}).") from None
 
 
-def _plain(value: Any) -> object:
+def _convert_for_json(value: Any) -> object:
+    """Converts an image, bytes, a path or an array to a JSON value. Images go to the cache."""
     if isinstance(value, Image.Image):
         lossless = value.convert("RGB") if value.mode in ("CMYK", "YCbCr") else value
         lossless.save(content := io.BytesIO(), "PNG", exif=value.getexif(), compress_level=1)
         value = content.getvalue()
     if isinstance(value, bytes):
-        return {"path": str(path := unpack(value)), "sha256": path.name}
+        return {"path": str(path := save_image_to_cache(value)), "sha256": path.name}
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if hasattr(value, "tolist"):

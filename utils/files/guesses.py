@@ -1,4 +1,4 @@
-"""Carry each guess at a file's encoding from the code that read it to the result that it shaped."""
+"""Collects the guessed encodings of files, so that a result can report them."""
 
 import logging
 import re
@@ -26,35 +26,36 @@ class Guess:
 
     @classmethod
     def of(cls, path: Path, encoding: str, text: str) -> Self:
-        words = (found[0] for found in _WORD.finditer(text) if not found[0].isascii())
+        """Records a guessed encoding, with a few non-ASCII words of the decoded text."""
+        words = (match[0] for match in _WORD.finditer(text) if not match[0].isascii())
         quotes = (f'"{word}"' for word in islice(unique_everseen(words), _WORDS_QUOTED))
         return cls(path, encoding, tuple(quotes))
 
 
-_collecting: ContextVar[tuple[list[Guess], ...]] = ContextVar("guesses", default=())
+_active_collectors: ContextVar[tuple[list[Guess], ...]] = ContextVar("guesses", default=())
 
 
 @contextmanager
 def collected_guesses() -> Iterator[list[Guess]]:
-    """Yields a list that gets every guess made within the block. Blocks may be nested."""
+    """Yields a list that receives every encoding guess made in the block. Blocks may be nested."""
     guesses: list[Guess] = []
-    token = _collecting.set((*_collecting.get(), guesses))
+    token = _active_collectors.set((*_active_collectors.get(), guesses))
     try:
         yield guesses
     finally:
-        _collecting.reset(token)
+        _active_collectors.reset(token)
 
 
-def report(guess: Guess) -> None:
-    # The log has it at once, since the command may fail, or take hours to give its result.
-    if not any(guess in guesses for guesses in _collecting.get()):
+def report_guess(guess: Guess) -> None:
+    """Collects an encoding guess, and logs it at once, since the command may fail or take hours."""
+    if not any(guess in guesses for guesses in _active_collectors.get()):
         logger.warning("%s is not UTF-8, so it is being read as %s.", guess.path, guess.encoding)
     recall([guess])
 
 
-def recall(made: Iterable[Guess]) -> None:
-    """Passes on earlier guesses, for code that uses again what it read then."""
-    for guess in made:
-        for guesses in _collecting.get():
+def recall(new_guesses: Iterable[Guess]) -> None:
+    """Adds encoding guesses to every active collector, as when a cached file is used again."""
+    for guess in new_guesses:
+        for guesses in _active_collectors.get():
             if guess not in guesses:
                 guesses.append(guess)

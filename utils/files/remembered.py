@@ -1,6 +1,5 @@
-"""Results that take minutes to work out, kept in the cache folder."""
+"""A disk cache for results that take minutes to compute."""
 
-import hashlib
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -8,12 +7,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
-import xxhash
 from pydantic import TypeAdapter
 from tqdm import tqdm
 
 from tellback.utils.errors import InputError
-from tellback.utils.files import cache_folder, digest, replacing
+from tellback.utils.files import cache_folder, digest, replacing, xxhash_file
 
 T = TypeVar("T")
 _TEXT = TypeAdapter(str)
@@ -21,44 +19,43 @@ _CLOCK_TICK = 20_000_000  # nanoseconds, within which two writes may get the sam
 _SECONDS_BEFORE_PROGRESS = 3
 
 
-def remembered(topic: str, key: object, kind: TypeAdapter[T], work: Callable[[], T]) -> T:
+def load_or_compute(
+    topic: str, key: object, adapter: TypeAdapter[T], compute: Callable[[], T]
+) -> T:
+    """Returns the result cached on disk under `topic` and `key`, computing and saving it if new."""
     name = digest(key)
     path = cache_folder() / topic / name[:2] / name
     with suppress(OSError, ValueError):
-        return kind.validate_json(path.read_bytes())
-    result = work()
+        return adapter.validate_json(path.read_bytes())
+    result = compute()
     with suppress(OSError, ValueError), replacing(path, durable=False) as stream:
-        stream.write(kind.dump_json(result))
+        stream.write(adapter.dump_json(result))
     return result
 
 
 def content_digests(paths: Iterable[Path]) -> dict[Path, str]:
-    """A digest of all of each file. A file is read again only after it has been changed."""
-    listed = list(dict.fromkeys(paths))
+    """Returns the digest of each file's content. A file is read again only after it has changed."""
+    unique = list(dict.fromkeys(paths))
     with ThreadPoolExecutor(max_workers=8) as pool:
         digests = tqdm(
-            pool.map(_content_digest, listed),
-            total=len(listed),
-            desc="Reading the checkpoint, once, to know it again",
+            pool.map(_hash_file_with_cache, unique),
+            total=len(unique),
+            desc="Fingerprinting the checkpoint (first use only)",
             unit="file",
             delay=_SECONDS_BEFORE_PROGRESS,
             leave=False,
             disable=None,
         )
-        return dict(zip(listed, digests, strict=True))
+        return dict(zip(unique, digests, strict=True))
 
 
-def _content_digest(path: Path) -> str:
-    def read() -> str:
-        with path.open("rb") as stream:
-            return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()
-
+def _hash_file_with_cache(path: Path) -> str:
     try:
         status = path.stat()
         if 0 <= time.time_ns() - status.st_ctime_ns < _CLOCK_TICK:
-            return read()
+            return xxhash_file(path)
         # A copy can keep the time of the last write, but not the time of the last change.
-        times = status.st_mtime_ns, status.st_ctime_ns
-        return remembered("digests", [path.resolve(), status.st_size, times], _TEXT, read)
+        key = [path.resolve(), status.st_size, (status.st_mtime_ns, status.st_ctime_ns)]
+        return load_or_compute("digests", key, _TEXT, lambda: xxhash_file(path))
     except OSError as error:
         raise InputError(f"{path}: cannot be read ({error.strerror}). Restore it.") from None

@@ -1,4 +1,4 @@
-"""Text, JSON and YAML files, as editors and spreadsheets save them."""
+"""Reads text, JSON and YAML files, as editors and spreadsheets save them."""
 
 import json
 import re
@@ -17,37 +17,38 @@ from more_itertools import duplicates_everseen, flatten
 
 from tellback.utils import limits
 from tellback.utils.errors import InputError, first_few
-from tellback.utils.files.guesses import Guess, report
+from tellback.utils.files.guesses import Guess, report_guess
 
 _NOT_A_BRACKET = re.compile(r'(?:"(?:[^"\\]++|\\.?)*+"?|[^"\[\]{}]++)++', re.DOTALL)
-_DEEPER = {"[": 1, "{": 1, "]": -1, "}": -1}
+_DEPTH_CHANGE = {"[": 1, "{": 1, "]": -1, "}": -1}
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_BLANK = re.compile(r"[\s\ufeff]*")
+_NOT_BLANK = re.compile(r"[^\s\ufeff]")
 
 
 def read_text(path: Path) -> str:
-    """The text of a user's file, with `\\n` for line ends."""
-    check_size(path)
-    with reading(path):
-        text, _ = decoded(path.read_bytes(), path)
+    """Returns the text of a user's file in any detectable encoding, with `\\n` for line ends."""
+    check_file_size(path)
+    with wrap_errors(path):
+        text, _ = decode_bytes(path.read_bytes(), path)
     return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
 
 
-def decoded(data: bytes, path: Path) -> tuple[str, object]:
-    """The text and its encoding, as a browser finds them. A guess is reported."""
+def decode_bytes(data: bytes, path: Path) -> tuple[str, object]:
+    """Returns the text and its encoding, detected as a browser would. Reports a non-UTF guess."""
     label = chardetng_py.detect(data, allow_utf8=True).replace("cp874", "windows-874")  # for Thai
     text, encoding = webencodings.decode(data, label, errors="strict")
     if "\0" in text:
         raise UnicodeError
     if not encoding.name.startswith("utf"):
-        report(Guess.of(path, encoding.name, text))
+        report_guess(Guess.of(path, encoding.name, text))
     return text, encoding
 
 
 @contextmanager
-def reading(
+def wrap_errors(
     path: Path, fault: str = "is not text in an encoding that can be recognised"
 ) -> Iterator[None]:
+    """Turns an OS or Unicode error inside the block into an `InputError` that names the file."""
     try:
         yield
     except OSError as error:
@@ -56,8 +57,8 @@ def reading(
         raise InputError(f"{path}: {fault}. Save it as UTF-8 text.") from None
 
 
-def check_size(path: Path) -> None:
-    with reading(path):
+def check_file_size(path: Path) -> None:
+    with wrap_errors(path):
         size = path.stat().st_size
     if size > limits.TEXT_BYTES:
         raise InputError(
@@ -67,13 +68,13 @@ def check_size(path: Path) -> None:
 
 
 def well_formed(text: str) -> str:
-    """Replace lone surrogates, which JSON can spell but no tokenizer or file accepts."""
+    """Replaces lone surrogates, which JSON allows but no tokenizer or file accepts."""
     return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
 
 
 def read_json(path: Path) -> Any:
-    """The one JSON value in a file that a program wrote, such as run.json or a checkpoint's."""
-    with reading(path, "is not UTF-8"):
+    """Returns the single JSON value in a UTF-8 file that a program wrote, such as run.json."""
+    with wrap_errors(path, "is not UTF-8"):
         text = path.read_bytes().decode()
     return one_json_value(text, path)
 
@@ -86,16 +87,16 @@ def one_json_value(text: str, path: Path) -> Any:
 
 
 def read_yaml(path: Path, loader: type[yaml.SafeLoader] = yaml.SafeLoader) -> Any:
-    """Read YAML with PyYAML, as the harness does. ruamel.yaml would read `n` as false."""
-    return deepcopy(_parsed_yaml(read_text(path), path, loader))  # type: ignore[arg-type]
+    """Reads a YAML file with PyYAML, as the harness does. ruamel.yaml would read `n` as false."""
+    return deepcopy(_parse_yaml_cached(read_text(path), path, loader))  # type: ignore[arg-type]
 
 
 @lru_cache(maxsize=64)  # many tasks include the same few files
-def _parsed_yaml(text: str, path: Path, loader: Any) -> Any:
+def _parse_yaml_cached(text: str, path: Path, loader: Any) -> Any:
     try:
-        _refuse_too_much(text, path)
+        _check_expanded_size(text, path)
         value = yaml.load(text, loader)
-        _refuse_repeated_keys(text, path)
+        _check_duplicate_keys(text, path)
     except (yaml.YAMLError, RecursionError) as error:
         line = getattr(getattr(error, "problem_mark", None), "line", 0) + 1
         cause = getattr(error, "problem", None) or type(error).__name__
@@ -106,16 +107,17 @@ def _parsed_yaml(text: str, path: Path, loader: Any) -> Any:
     return value
 
 
-def _refuse_too_much(text: str, path: Path) -> None:
-    """Aliases of aliases let a few lines stand for billions of values."""
+def _check_expanded_size(text: str, path: Path) -> None:
+    """Raises if YAML is too large with its aliases expanded, as nested aliases can make it."""
     is_short = len(text) <= limits.YAML_CHARACTERS
-    size, waiting = 0, [yaml.compose(text, yaml.SafeLoader)] if is_short else []
-    while waiting and size <= limits.YAML_CHARACTERS:
-        if (node := waiting.pop()) is not None:
+    size = 0
+    pending = [yaml.compose(text, yaml.SafeLoader)] if is_short else []
+    while pending and size <= limits.YAML_CHARACTERS:
+        if (node := pending.pop()) is not None:
             size += len(node.value)
             if isinstance(node, yaml.CollectionNode):
                 is_mapping = isinstance(node, yaml.MappingNode)
-                waiting += flatten(node.value) if is_mapping else node.value
+                pending += flatten(node.value) if is_mapping else node.value
     if not is_short or size > limits.YAML_CHARACTERS:
         raise InputError(
             f"{path}: holds more than {limits.YAML_CHARACTERS:,} characters once its aliases are "
@@ -123,8 +125,8 @@ def _refuse_too_much(text: str, path: Path) -> None:
         )
 
 
-def _refuse_repeated_keys(text: str, path: Path) -> None:
-    """PyYAML keeps the last of two equal keys, so a forgotten dash would drop an entry unseen."""
+def _check_duplicate_keys(text: str, path: Path) -> None:
+    """Raises if a YAML mapping repeats a key, of which PyYAML would silently keep the last."""
     from ruamel.yaml import YAML
     from ruamel.yaml.constructor import DuplicateKeyError
     from ruamel.yaml.error import YAMLError
@@ -142,7 +144,7 @@ def _refuse_repeated_keys(text: str, path: Path) -> None:
 
 
 def json_lines(path: Path) -> Iterator[tuple[int, Any]]:
-    """Stream a samples file, with each value's line. It must be UTF-8, as it was written."""
+    """Yields (line number, value) for each value of a UTF-8 JSON Lines file."""
     with path.open("rb") as lines:
         for number, line in enumerate(lines, 1):
             try:
@@ -155,14 +157,15 @@ def json_lines(path: Path) -> Iterator[tuple[int, Any]]:
 
 
 def json_values(text: str, path: Path, first_line: int = 1) -> Iterator[tuple[int, Any]]:
-    """Each top-level value with its line: one for JSON, many for JSON Lines."""
-    decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
-    line, previous, start = first_line, 0, _skip_blank(text, 0)
-    while start < len(text):
+    """Yields (line number, value) for each top-level value: one for JSON, many for JSON Lines."""
+    decoder = json.JSONDecoder(object_pairs_hook=_build_dict_without_duplicates)
+    line, previous, end = first_line, 0, 0
+    while first_character := _NOT_BLANK.search(text, end):
+        start = first_character.start()
         line += text.count("\n", previous, start)
         try:
             value, end = decoder.raw_decode(text, start)
-            if nested_too_deeply(text[start:end]):
+            if is_nested_too_deeply(text[start:end]):
                 raise RecursionError
         except json.JSONDecodeError as error:
             line = error.lineno + first_line - 1
@@ -177,23 +180,18 @@ def json_values(text: str, path: Path, first_line: int = 1) -> Iterator[tuple[in
         except ValueError as error:
             raise InputError(f"{path}, line {line}: {error}") from None
         yield line, value
-        previous, start = start, _skip_blank(text, end)
+        previous = start
 
 
-def nested_too_deeply(json_text: str) -> bool:
+def is_nested_too_deeply(json_text: str) -> bool:
     if json_text.count("[") + json_text.count("{") <= limits.JSON_DEPTH:
         return False
     brackets = _NOT_A_BRACKET.sub("", json_text)
-    return max(accumulate(map(_DEEPER.__getitem__, brackets)), default=0) > limits.JSON_DEPTH
+    return max(accumulate(map(_DEPTH_CHANGE.__getitem__, brackets)), default=0) > limits.JSON_DEPTH
 
 
-def _skip_blank(text: str, start: int) -> int:
-    blank = _BLANK.match(text, start)
-    return blank.end() if blank else start
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    # The standard decoder keeps the last of two equal keys, which would drop a caption unseen.
+def _build_dict_without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Builds a JSON object's dict. Raises on a duplicate key, which would silently drop a value."""
     members = dict(pairs)
     if len(members) < len(pairs):
         repeated = dict.fromkeys(duplicates_everseen(key for key, _ in pairs))

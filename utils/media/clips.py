@@ -1,4 +1,4 @@
-"""Which frames of a clip are taken, and when each is shown."""
+"""Chooses which frames of a video clip to sample, and finds their timestamps."""
 
 import math
 from array import array
@@ -11,7 +11,7 @@ from typing import Any
 
 from tellback.utils import limits
 from tellback.utils.errors import InputError, RunError
-from tellback.utils.media.images import Stamp
+from tellback.utils.media.images import FileStamp
 
 # FFmpeg would also follow a playlist to other files, or render a text file as a video.
 _CONTAINERS = "mov,mp4,matroska,webm,avi,mpeg,mpegts,ogg,flv,asf,gif"
@@ -23,10 +23,11 @@ class Sampling:
     fps: float | None = None
     pixels: int | None = None  # the most that a frame may have
 
-    def count(self, seconds: float) -> int:
-        return (
-            self.frames if self.fps is None else min(self.frames, max(1, round(seconds * self.fps)))
-        )
+    def count_frames(self, seconds: float) -> int:
+        """Returns how many frames to sample from a clip of this duration."""
+        if self.fps is None:
+            return self.frames
+        return min(self.frames, max(1, round(seconds * self.fps)))
 
 
 @dataclass(frozen=True)
@@ -42,40 +43,43 @@ class Times:
 @dataclass(frozen=True)
 class Clip:
     path: Path
-    stamp: Stamp
+    stamp: FileStamp
     times: Times
     # Each chosen frame's timestamp, with that of the keyframe before it; None if the file has none.
     timestamps: tuple[tuple[int, int], ...] | None
     pixels: int | None
 
 
-def choose(path: Path, stamp: Stamp, sampling: Sampling) -> Clip:
-    """Choose the frame in the middle of each equal part of the clip, without repeats."""
+def choose_frames(path: Path, stamp: FileStamp, sampling: Sampling) -> Clip:
+    """Chooses the frame in the middle of each equal part of the clip, without repeats."""
     timeline, tick = read_timeline(path)
-    shown = sorted(timeline.stamps)
-    span = timeline.end - shown[0]
-    count = sampling.count(span * tick)
-    middles = (math.floor(shown[0] + (part + 0.5) * span / count) for part in range(count))
-    chosen = (
-        range(len(shown)) if len(shown) <= count else {bisect_right(shown, t) - 1 for t in middles}
-    )
-    positions, starts = tuple(sorted(chosen)), [shown[0], *sorted(timeline.keyframes)]
-    pairs = tuple((shown[p], starts[bisect_right(starts, shown[p]) - 1]) for p in positions)
-    seconds = tuple((shown[position] - shown[0]) * tick for position in positions)
-    times = Times(positions, seconds, len(shown), span * tick)
+    frame_times = sorted(timeline.stamps)
+    span = timeline.end - frame_times[0]
+    count = sampling.count_frames(span * tick)
+    middles = (math.floor(frame_times[0] + (part + 0.5) * span / count) for part in range(count))
+    if len(frame_times) <= count:
+        chosen = set(range(len(frame_times)))
+    else:
+        chosen = {bisect_right(frame_times, middle) - 1 for middle in middles}
+    positions, starts = tuple(sorted(chosen)), [frame_times[0], *sorted(timeline.keyframes)]
+    chosen_times = [frame_times[position] for position in positions]
+    pairs = tuple((time, starts[bisect_right(starts, time) - 1]) for time in chosen_times)
+    seconds = tuple((time - frame_times[0]) * tick for time in chosen_times)
+    times = Times(positions, seconds, len(frame_times), span * tick)
     timestamps = pairs if timeline.can_seek else None
     return Clip(path, stamp, times, timestamps, sampling.pixels)
 
 
 @contextmanager
 def opened(path: Path) -> Iterator[tuple[Any, Any]]:
+    """Yields a video's PyAV container and stream, and turns PyAV's errors into tellback's."""
     import av
 
     options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "file"}
     # PyAV 18 fails on a title that is not UTF-8. PyAV 19 does not, and lacks this argument.
-    tolerance: Any = {"metadata_errors": "ignore"} if av.__version__.startswith("18.") else {}
+    extra_options: Any = {"metadata_errors": "ignore"} if av.__version__.startswith("18.") else {}
     try:
-        with av.open(f"file:{path}", container_options=options, **tolerance) as container:
+        with av.open(f"file:{path}", container_options=options, **extra_options) as container:
             stream: Any = container.streams.best("video")
             if stream is None or stream.codec_context is None:
                 raise InputError(f"{path}: holds no video frames. Replace the file.")
@@ -109,18 +113,16 @@ class Timeline:
     shift: int = 0  # for files that were joined, and whose times start again
     _last_decoded: int | None = None
 
-    def add(self, packet: Any) -> None:
+    def add_packet(self, packet: Any) -> None:
+        """Records the time of a video packet's frame, unless the frame cannot be decoded."""
         self.has_begun |= packet.is_keyframe
         if not self.has_begun:
             self.starts_late = True
             return
         time = packet.dts if packet.pts is None else packet.pts
         if packet.dts is not None:
-            if (
-                self._last_decoded is not None
-                and packet.dts < self._last_decoded
-                and packet.is_keyframe
-            ):
+            time_restarts = self._last_decoded is not None and packet.dts < self._last_decoded
+            if time_restarts and packet.is_keyframe:
                 self.shift = self.end - time
             self._last_decoded = packet.dts
         self.can_seek &= packet.pts is not None and not self.shift
@@ -129,31 +131,32 @@ class Timeline:
             return  # it depends on a frame from before the start
         self.stamps.append(stamp)
         self.end = max(self.end, stamp + (packet.duration or 1))
-        self.keyframes += [stamp] if packet.is_keyframe else []
+        if packet.is_keyframe:
+            self.keyframes.append(stamp)
 
 
 def read_timeline(path: Path) -> tuple[Timeline, float]:
-    """The timeline, and its tick in seconds. Packets are read, since many headers are wrong."""
+    """Returns a video's timeline and its tick in seconds, from packets, as headers can be wrong."""
     timeline, last_second = Timeline(), 0.0
     with opened(path) as (container, stream):
         timeline.can_seek = container.format.name != "avi"
         for packet in container.demux():
-            is_ours = packet.size and packet.stream.index == stream.index
-            if is_ours and packet.is_discard:  # an edit list hides it, but it may be the keyframe
+            is_video_packet = packet.size and packet.stream.index == stream.index
+            if is_video_packet and packet.is_discard:  # hidden by an edit list, maybe the keyframe
                 timeline.has_begun |= packet.is_keyframe
             if not packet.size or packet.is_discard:
                 continue
             if (time := packet.dts if packet.pts is None else packet.pts) is not None:
                 ending = (time + (packet.duration or 0)) * packet.time_base
                 last_second = max(last_second, float(ending))
-            if is_ours:
-                timeline.add(packet)
-        tick, promised = float(stream.time_base), (container.duration or 0) / 1e6
+            if is_video_packet:
+                timeline.add_packet(packet)
+        tick, declared = float(stream.time_base), (container.duration or 0) / 1e6
     if not timeline.stamps:
         raise InputError(f"{path}: holds no video frames. Replace the file.")
-    if last_second < 0.9 * promised - 0.5 and not timeline.shift:
+    if last_second < 0.9 * declared - 0.5 and not timeline.shift:
         raise InputError(
-            f"{path}: ends at {last_second:.1f} s of {promised:.1f} s, so it was probably cut "
+            f"{path}: ends at {last_second:.1f} s of {declared:.1f} s, so it was probably cut "
             "short. Copy it again."
         )
     return timeline, tick

@@ -1,4 +1,4 @@
-"""Frames of a clip, sampled evenly in time and handed over as images."""
+"""Samples a clip's frames evenly in time, and decodes them as images."""
 
 import math
 import threading
@@ -14,24 +14,24 @@ from pydantic import TypeAdapter
 
 from tellback.utils.errors import InputError
 from tellback.utils.files import digest, file_digest
-from tellback.utils.files.remembered import remembered
-from tellback.utils.media.clips import Clip, Sampling, choose, opened
-from tellback.utils.media.colours import as_rgb, needs_mapping
-from tellback.utils.media.images import LazyImage, Stamp, file_stamp
+from tellback.utils.files.remembered import load_or_compute
+from tellback.utils.media.clips import Clip, Sampling, choose_frames, opened
+from tellback.utils.media.colours import convert_frame_to_rgb, needs_mapping
+from tellback.utils.media.images import FileStamp, LazyImage, read_file_stamp
 
 VIDEO_SUFFIXES = (
     *(".mp4", ".m4v", ".mov", ".webm", ".mkv", ".avi"),
     *(".mpg", ".mpeg", ".ts", ".ogv", ".flv", ".wmv"),
 )
-_LONGEST_CHECKED_WHOLE = 60  # seconds
+_MAX_FULLY_CHECKED_DURATION = 60  # seconds
 _SCALED = "scaled by tellback"  # a key in the `info` of a frame that was scaled down
 _MAPPED = "colours mapped by tellback"  # and of one that was HDR or had a wide gamut
 # What is cached on disk is valid only for this code.
 _SOURCES = ("clips.py", "colours.py", "frames.py", "images.py")
-_CODE = [file_digest(Path(__file__).with_name(name)) for name in _SOURCES]
+_SOURCE_DIGESTS = [file_digest(Path(__file__).with_name(name)) for name in _SOURCES]
 _CLIP, _TEXT = TypeAdapter(Clip), TypeAdapter(str)
 _last_clip = threading.local()
-_checking = threading.Lock()  # the decoder has threads of its own
+_digest_lock = threading.Lock()  # the decoder has threads of its own
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Frame:
         return self.clip.times.seconds[self.index]
 
     def decode(self) -> Image.Image:
-        # A clip's frames are asked for one after another, and one pass decodes them all.
+        """Returns the frame's image. One pass decodes and caches all of the clip's frames."""
         if getattr(_last_clip, "clip", None) != self.clip:
             _last_clip.clip = _last_clip.frames = None
             _last_clip.frames, _last_clip.clip = decode(self.clip), self.clip
@@ -52,52 +52,54 @@ class Frame:
         return frame
 
     def digest(self) -> str:
-        with _checking:
+        """Returns a hash of the clip's content and the frame's position."""
+        with _digest_lock:
             return digest([clip_digest(self.clip), self.clip.times.positions[self.index]])
 
 
 def sample_frames(path: str | Path, sampling: Sampling) -> list[LazyImage]:
-    clip = _chosen(Path(path).absolute(), file_stamp(Path(path)), sampling)
+    clip = _chosen(Path(path).absolute(), read_file_stamp(Path(path)), sampling)
     return [LazyImage(Frame(clip, index)) for index in range(len(clip.times.positions))]
 
 
 @cache
-def _chosen(path: Path, stamp: Stamp, sampling: Sampling) -> Clip:
-    return remembered(
-        "clips", [_CODE, path, stamp, sampling], _CLIP, lambda: choose(path, stamp, sampling)
-    )
+def _chosen(path: Path, stamp: FileStamp, sampling: Sampling) -> Clip:
+    key = [_SOURCE_DIGESTS, path, stamp, sampling]
+    return load_or_compute("clips", key, _CLIP, lambda: choose_frames(path, stamp, sampling))
 
 
 @cache
 def clip_digest(clip: Clip) -> str:
-    """The file's digest, joined with the pixel limit and any mapping of colours that apply."""
-    return remembered("clips", [_CODE, clip], _TEXT, lambda: _checked_digest(clip))
+    """Returns a hash of the clip's file, and of any pixel limit or colour mapping that applies."""
+    key = [_SOURCE_DIGESTS, clip]
+    return load_or_compute("clips", key, _TEXT, lambda: _validate_and_hash(clip))
 
 
-def _checked_digest(clip: Clip) -> str:
-    """Check that the frames decode. Only the ends of a long clip are tried, to save time."""
-    tried = clip
-    if clip.timestamps and clip.times.duration > _LONGEST_CHECKED_WHOLE and clip.timestamps[2:]:
+def _validate_and_hash(clip: Clip) -> str:
+    """Returns a clip's digest after checking that its frames decode (only the ends, if long)."""
+    checked = clip
+    is_long = clip.times.duration > _MAX_FULLY_CHECKED_DURATION
+    if is_long and clip.timestamps and len(clip.timestamps) > 2:
         step = len(clip.timestamps) - 1
         times = replace(clip.times, positions=clip.times.positions[::step])
-        tried = replace(clip, times=times, timestamps=clip.timestamps[::step])
-    frames, content = decode(tried), file_digest(clip.path)
+        checked = replace(clip, times=times, timestamps=clip.timestamps[::step])
+    frames, content = decode(checked), file_digest(clip.path)
     if any(_MAPPED in frame.info for frame in frames):
         content = digest([content, _MAPPED])
-    if clip.pixels and (tried is not clip or any(_SCALED in frame.info for frame in frames)):
+    if clip.pixels and (checked is not clip or any(_SCALED in frame.info for frame in frames)):
         return digest([content, clip.pixels])
     return content
 
 
 def decode(clip: Clip) -> list[Image.Image]:
-    frames = _by_seeking(clip) or _in_one_pass(clip)
+    frames = _decode_by_seeking(clip) or _decode_sequentially(clip)
     if len(frames) < len(clip.times.positions):
         raise InputError(f"{clip.path}: some of its frames cannot be decoded. Replace the file.")
     return frames
 
 
-def _by_seeking(clip: Clip) -> list[Image.Image] | None:
-    """Returns None if the container cannot seek to exactly these frames."""
+def _decode_by_seeking(clip: Clip) -> list[Image.Image] | None:
+    """Decodes the sampled frames by seeking, or returns None if seeking is not exact."""
     if clip.timestamps is None:
         return None
     images: list[Image.Image] = []
@@ -110,36 +112,38 @@ def _by_seeking(clip: Clip) -> list[Image.Image] | None:
             frame = next((f for f in decoded if f.pts is None or f.pts >= wanted), None)
             if frame is None or frame.pts != wanted:
                 return None
-            images.append(_picture(frame, stream, clip.pixels))
+            images.append(_convert_frame(frame, stream, clip.pixels))
             reached = wanted
     return images
 
 
-def _in_one_pass(clip: Clip) -> list[Image.Image]:
+def _decode_sequentially(clip: Clip) -> list[Image.Image]:
     wanted = set(clip.times.positions)
     with opened(clip.path) as (container, stream):
         packets = dropwhile(lambda packet: not packet.is_keyframe, container.demux(stream))
         frames = (frame for packet in packets for frame in packet.decode())
         numbered = zip(range(max(wanted) + 1), frames, strict=False)
-        return [_picture(frame, stream, clip.pixels) for at, frame in numbered if at in wanted]
+        return [_convert_frame(frame, stream, clip.pixels) for i, frame in numbered if i in wanted]
 
 
-def _picture(frame: Any, stream: Any, most_pixels: int | None) -> Image.Image:
-    image = _upright(frame, stream)
+def _convert_frame(frame: Any, stream: Any, max_pixels: int | None) -> Image.Image:
+    """Returns a PyAV frame as an upright RGB image, scaled down to at most `max_pixels`."""
+    image = _orient_frame(frame, stream)
     if needs_mapping(frame):
         image.info[_MAPPED] = True
-    if most_pixels is None or image.width * image.height <= most_pixels:
+    if max_pixels is None or image.width * image.height <= max_pixels:
         return image
-    scale = math.sqrt(most_pixels / (image.width * image.height))
+    scale = math.sqrt(max_pixels / (image.width * image.height))
     size = max(1, int(image.width * scale + 1e-6)), max(1, int(image.height * scale + 1e-6))
     image = image.resize(size, Image.Resampling.BICUBIC)
     image.info[_SCALED] = True
     return image
 
 
-def _upright(frame: Any, stream: Any) -> Image.Image:
+def _orient_frame(frame: Any, stream: Any) -> Image.Image:
+    """Returns a frame as an RGB image with its pixel aspect ratio, rotation and mirror applied."""
     width = round(frame.width * min(4, stream.sample_aspect_ratio or 1))
-    image = as_rgb(frame, max(1, width))
+    image = convert_frame_to_rgb(frame, max(1, width))
     matrix = frame.side_data.get("DISPLAYMATRIX")
     a, b, _, c, d, *_ = array("i", bytes(matrix)) if matrix is not None else (1, 0, 0, 0, 1)
     if a * d >= b * c:

@@ -1,4 +1,4 @@
-"""Images as every back end should see them: upright, RGB, and decoded only while in use."""
+"""Loads images for every back end: upright, RGB, and decoded only while in use."""
 
 import base64
 import hashlib
@@ -26,19 +26,20 @@ from tellback.utils.records import Row
 # Formats that Pillow decodes itself; others, such as EPS, would start an outside program.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
 _SUBFILE_TYPE, _PREVIEW_OR_MASK = 254, 0b101  # a TIFF tag, and two of its bits
-_PIXELS_KEPT_DECODED = 40_000_000
+_CACHED_PIXELS = 40_000_000
 _SECONDS_BEFORE_PROGRESS = 5
 # The starts of JPEG, PNG, GIF, WebP, BMP and TIFF files.
 _BASE64 = re.compile(
     r"(?:data:image/[\w+.-]+;base64,)?((?:/9j/|iVBORw0|R0lGOD|UklGR|Qk|SUkq|TU0AK)[A-Za-z0-9+/\s]{30,}+=*)"
 )
-_LONGER_THAN_A_PATH = 5000
-_origins: dict[Path, str] = {}  # the row of each image that was unpacked from a data file
-_named_at: dict[Path, str] = {}  # the first row that names each image file
+_BASE64_PREFIX_LENGTH = 5000
+_embedded_image_rows: dict[Path, str] = {}  # the row of each image unpacked from a data file
+_image_file_rows: dict[Path, str] = {}  # the first row that names each image file
+_recent_images: Any = LRUCache(_CACHED_PIXELS, lambda x: min(x.width * x.height, _CACHED_PIXELS))
 # Image generators store whole workflows in a text chunk. Pillow's limit on all chunks still holds.
 PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY
 
-Stamp = tuple[int, int]  # a file's size, and the time of its last change
+FileStamp = tuple[int, int]  # a file's size, and the time of its last change
 
 
 class Source(Protocol):
@@ -47,16 +48,16 @@ class Source(Protocol):
     def decode(self) -> Image.Image: ...
 
     def digest(self) -> str:
-        """A hash of the content. Raises `InputError` if the source cannot be decoded."""
+        """Returns a hash of the content. Raises `InputError` if the source cannot be decoded."""
 
 
-def file_stamp(path: Path) -> Stamp:
-    """A cache key that changes whenever the file does."""
+def read_file_stamp(path: Path) -> FileStamp:
+    """Returns the file's size and change time, as a cache key. Raises if there is no such file."""
     try:
         status = path.stat()
     except (OSError, ValueError):
-        named = f" It is named at {_named_at[path]}." if path in _named_at else ""
-        raise InputError(f"{path}: no such file.{named} Restore it or correct its path.") from None
+        hint = f" It is named at {_image_file_rows[path]}." if path in _image_file_rows else ""
+        raise InputError(f"{path}: no such file.{hint} Restore it or correct its path.") from None
     if not path.is_file():
         raise InputError(f"{path}: not a file. Correct the path.")
     return status.st_size, status.st_ctime_ns
@@ -65,44 +66,46 @@ def file_stamp(path: Path) -> Stamp:
 @dataclass(frozen=True)
 class ImageFile:
     path: Path
-    stamp: Stamp
+    stamp: FileStamp
 
     def decode(self) -> Image.Image:
-        with _opened(self.path) as image:
+        with _open_image(self.path) as image:
             image.load()
             # Damaged EXIF must not spoil the image. In place, the turn is made before Pillow
             # rewrites the tags, which may fail.
             with suppress(Exception):
                 ImageOps.exif_transpose(image, in_place=True)
-            upright = _as_rgb(image)
+            upright = _convert_to_rgb(image)
         # A back end must not turn it again, or trip over its metadata.
         upright.info = {}
         return upright
 
     def digest(self) -> str:
-        return _size_and_digest(self)[1]
+        return _read_size_and_digest(self)[1]
 
     @property
     def size(self) -> tuple[int, int]:
-        return _size_and_digest(self)[0]
+        return _read_size_and_digest(self)[0]
 
     @property
     def name(self) -> str:
-        return _name_of(self.path)
+        return _describe_image(self.path)
 
 
 @cache
-def _size_and_digest(file: ImageFile) -> tuple[tuple[int, int], str]:
+def _read_size_and_digest(file: ImageFile) -> tuple[tuple[int, int], str]:
     return file.decode().size, file_digest(file.path)  # which raises if it cannot be decoded
 
 
-def _name_of(path: Path) -> str:
-    return f"{_origins[path]}, its image" if path in _origins else str(path)
+def _describe_image(path: Path) -> str:
+    """Returns how errors name an image: by its data row if it was embedded, or else by its path."""
+    return f"{_embedded_image_rows[path]}, its image" if path in _embedded_image_rows else str(path)
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
-    name = _name_of(path)
+def _open_image(path: Path) -> Iterator[Image.Image]:
+    """Opens an image with Pillow. Raises if it is unreadable, too large or has several pages."""
+    name = _describe_image(path)
     too_large = InputError(f"{name}: has more than {limits.IMAGE_PIXELS:,} pixels. Scale it down.")
     Image.init()
     try:
@@ -121,13 +124,13 @@ def _opened(path: Path) -> Iterator[Image.Image]:
     except Image.DecompressionBombError:
         raise too_large from None
     except Exception as error:  # Pillow's decoders raise all kinds
-        problem = describe_foreign_format(path)
-        problem = problem or f"not a readable image ({error}). Replace the file."
+        unreadable = f"not a readable image ({error}). Replace the file."
+        problem = describe_foreign_format(path) or unreadable
         raise InputError(f"{name}: {problem}") from None
 
 
 def _count_pages(image: Image.Image) -> int:
-    """Does not count previews, which cameras add to a JPEG file and scanners to a TIFF file."""
+    """Counts an image's pages or frames, without the previews that cameras and scanners add."""
     if image.format == "MPO":
         return 1
     if not isinstance(image, TiffImagePlugin.TiffImageFile):
@@ -135,14 +138,15 @@ def _count_pages(image: Image.Image) -> int:
     pages = 1
     for index in range(1, image.n_frames):
         image.seek(index)
-        pages += not image.tag_v2.get(_SUBFILE_TYPE, 0) & _PREVIEW_OR_MASK
+        if not image.tag_v2.get(_SUBFILE_TYPE, 0) & _PREVIEW_OR_MASK:
+            pages += 1
     image.seek(0)
     return pages
 
 
-def _as_rgb(image: Image.Image) -> Image.Image:
+def _convert_to_rgb(image: Image.Image) -> Image.Image:
     if image.mode == "F":
-        return _from_fractions(image)
+        return _convert_float_image_to_rgb(image)
     if image.mode == "I" and image.getextrema()[1] not in range(256, 1 << 16):
         raise ValueError("its 32-bit levels have no known scale; save it with 8 or 16 bits")
     if image.mode.startswith("I"):  # 16 bits, which `convert` would clip to white
@@ -153,7 +157,7 @@ def _as_rgb(image: Image.Image) -> Image.Image:
     return image.convert("RGB")
 
 
-def _from_fractions(image: Image.Image) -> Image.Image:
+def _convert_float_image_to_rgb(image: Image.Image) -> Image.Image:
     import numpy as np
 
     levels = np.asarray(image)
@@ -164,13 +168,9 @@ def _from_fractions(image: Image.Image) -> Image.Image:
     return Image.fromarray((levels * 255).round().astype("uint8")).convert("RGB")
 
 
-def _pixels(image: Image.Image) -> int:
-    return min(image.width * image.height, _PIXELS_KEPT_DECODED)
-
-
-@cached(LRUCache(_PIXELS_KEPT_DECODED, _pixels), lock=threading.Lock())
-def _decoded(source: Source) -> Image.Image:
-    """The last few images are kept, since a processor reads each one several times."""
+@cached(_recent_images, lock=threading.Lock())
+def _decode_cached(source: Source) -> Image.Image:
+    """Decodes an image. Recent ones are cached, since a processor reads each several times."""
     return source.decode()
 
 
@@ -188,18 +188,18 @@ class LazyImage(Image.Image):
 
     @property
     def size(self) -> tuple[int, int]:
-        return _decoded(self.source).size
+        return _decode_cached(self.source).size
 
     @property
     def im(self) -> Any:
-        return _decoded(self.source).im
+        return _decode_cached(self.source).im
 
     @im.setter
     def im(self, _: Any) -> None:
         raise TypeError("This image is read-only; change a copy() of it.")
 
     def load(self) -> Any:
-        return _decoded(self.source).load()
+        return _decode_cached(self.source).load()
 
     def __reduce_ex__(self, _: Any) -> tuple[Any, ...]:
         # Another process may not share this one's disk, so a pickle carries the pixels.
@@ -207,43 +207,46 @@ class LazyImage(Image.Image):
 
 
 def open_lazily(path: str | Path) -> LazyImage:
-    return LazyImage(ImageFile(Path(path), file_stamp(Path(path))))
+    return LazyImage(ImageFile(Path(path), read_file_stamp(Path(path))))
 
 
 def check_images(images: Iterable[LazyImage]) -> None:
-    """Name every source that cannot be decoded, before a model's time is spent."""
+    """Raises an error that lists the images that cannot be decoded, before any model is run."""
 
-    def problem(source: Source) -> str | None:
+    def find_decode_error(source: Source) -> str | None:
         try:
             source.digest()
         except InputError as error:
             return str(error)
         return None
 
-    shown = partial(tqdm, unit="image", delay=_SECONDS_BEFORE_PROGRESS, leave=False, disable=None)
-    sources = dict.fromkeys(image.source for image in shown(images, desc="Finding the media"))
+    progress = partial(
+        tqdm, unit="image", delay=_SECONDS_BEFORE_PROGRESS, leave=False, disable=None
+    )
+    sources = dict.fromkeys(image.source for image in progress(images, desc="Finding the media"))
     with ThreadPoolExecutor(max_workers=8) as pool:
-        found = shown(pool.map(problem, sources), total=len(sources), desc="Checking the media")
-        problems = list(dict.fromkeys(filter(None, found)))
+        results = pool.map(find_decode_error, sources)
+        errors = progress(results, total=len(sources), desc="Checking the media")
+        problems = list(dict.fromkeys(filter(None, errors)))
     if problems:
         rest = [f"{len(problems) - 5} more files cannot be read."] if len(problems) > 5 else []
         raise InputError("\n".join(problems[:5] + rest))
 
 
 def is_embedded(entry: object) -> bool:
-    """Whether a row holds the image itself, and not its name."""
-    return isinstance(entry, bytes | Mapping) or _base64_in(str(entry)) is not None
+    """Returns whether a cell holds the image itself (bytes or base64) rather than a path."""
+    return isinstance(entry, bytes | Mapping) or _extract_base64(str(entry)) is not None
 
 
-def _base64_in(cell: str) -> str | None:
-    """Only its start is examined, since a file may hold gigabytes of it."""
-    found = _BASE64.fullmatch((cell := cell.strip())[:_LONGER_THAN_A_PATH])
-    return cell[found.start(1) :] if found else None
+def _extract_base64(cell: str) -> str | None:
+    """Returns a cell's base64 image data, or None. Only the start is checked, to save time."""
+    match = _BASE64.fullmatch((cell := cell.strip())[:_BASE64_PREFIX_LENGTH])
+    return cell[match.start(1) :] if match else None
 
 
 def image_path(entry: object, folder: Path, row: Row) -> str:
-    """The file for a row's image: a path relative to `folder`, base64, or a `{bytes, path}`."""
-    if isinstance(entry, str) and (encoded := _base64_in(entry)):
+    """Returns the file of a row's image: a path relative to `folder`, base64 or `{bytes, path}`."""
+    if isinstance(entry, str) and (encoded := _extract_base64(entry)):
         try:
             entry = base64.b64decode(encoded)
         except ValueError:
@@ -253,24 +256,25 @@ def image_path(entry: object, folder: Path, row: Row) -> str:
             ) from None
     content = entry.get("bytes") if isinstance(entry, Mapping) else entry
     if isinstance(content, bytes):
-        _origins[path := unpack(content)] = row.where
+        _embedded_image_rows[path := save_image_to_cache(content)] = row.where
         return str(path)
     name = entry.get("path") if isinstance(entry, Mapping) else entry
     if not isinstance(name, str) or not name.strip():
         raise row.error("an image has neither a path nor bytes. Give the path of an image file.")
-    _named_at.setdefault(path := resolve_path(name, folder), row.where)
+    _image_file_rows.setdefault(path := resolve_path(name, folder), row.where)
     return str(path)
 
 
 def resolve_path(name: str, folder: Path) -> Path:
-    """A path from a data file, which may have been written on Windows."""
+    """Resolves a data file's path against `folder`, accepting Windows backslashes."""
     path = folder.absolute() / name.strip()
     if "\\" in name and not os.path.exists(path):  # noqa: PTH110 (no error for a long name)
         return folder.absolute() / name.strip().replace("\\", "/")
     return path
 
 
-def unpack(content: bytes) -> Path:
+def save_image_to_cache(content: bytes) -> Path:
+    """Saves an image's bytes in the cache under their hash, and returns the path."""
     name = hashlib.sha256(content).hexdigest()
     path = cache_folder() / "images" / name[:2] / name
     if not path.is_file() or path.stat().st_size != len(content):

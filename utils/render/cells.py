@@ -1,7 +1,7 @@
-"""The typed cells of a table: numbers that know their unit, and how people read them.
+"""The typed cells of a table: numbers that carry their unit and display format.
 
-Each is a `float` or a `str`, so a result that holds a table stays plain JSON. A table that was
-read back from JSON has lost the types, and is drawn as plain numbers and text.
+Each is a `float` or a `str`, so a result that holds a table stays plain JSON. A table that was read
+back from JSON has lost the types, and is drawn as plain numbers and text.
 """
 
 import re
@@ -27,16 +27,22 @@ class Unit(Enum):
         return 100 if self is Unit.SHARE else 1
 
     def digits(self, value: float | None, *, signed: bool = False) -> str:
+        """Formats a value without its unit, such as "83.3" for a share, or "–" for None."""
         if value is None:
             return ABSENT
         decimals = 3 if self is Unit.PLAIN else 1
-        return f"{self.scale * value:{'+' * signed}z.{decimals}f}"
+        sign = "+" if signed else ""
+        return f"{self.scale * value:{sign}z.{decimals}f}"
 
     def amount(self, value: float | None) -> str:
-        return self.digits(value) + "%" * (self is Unit.SHARE and value is not None)
+        """Formats a value, with a percent sign if it is a share."""
+        text = self.digits(value)
+        return f"{text}%" if self is Unit.SHARE and value is not None else text
 
     def points(self, value: float | None, *, signed: bool = False) -> str:
-        return self.digits(value, signed=signed) + " points" * (self is Unit.SHARE)
+        """Formats a difference, followed by "points" if it is between two shares."""
+        text = self.digits(value, signed=signed)
+        return f"{text} points" if self is Unit.SHARE else text
 
 
 class Number(float):
@@ -55,7 +61,7 @@ class Number(float):
 
 
 class Delta(Number):
-    """Drawn with its sign, and one of shares in points."""
+    """A difference, drawn with its sign. A difference of shares is in percentage points."""
 
     @property
     def text(self) -> str:
@@ -65,10 +71,10 @@ class Delta(Number):
 class PValue(Number):
     @property
     def text(self) -> str:
+        if self < 0.001:
+            return "p < 0.001"
         # Rounding must not lift a significant value to 0.05.
-        return (
-            "p < 0.001" if self < 0.001 else f"p = {min(self, 0.0499) if self < 0.05 else self:.3g}"
-        )
+        return f"p = {min(self, 0.0499) if self < 0.05 else self:.3g}"
 
 
 def p_value(value: float | None) -> PValue | None:
@@ -76,6 +82,7 @@ def p_value(value: float | None) -> PValue | None:
 
 
 def number(value: float | None, unit: Unit) -> Number | None:
+    """Returns a table cell that is drawn in the unit, or None if the value is None."""
     return None if value is None else Number(value, unit)
 
 
@@ -84,7 +91,7 @@ def delta(value: float | None, unit: Unit) -> Delta | None:
 
 
 class _TextCell(str):
-    """JSON gets its text. Renderers read its attributes."""
+    """A cell that JSON stores as text, and whose attributes the renderers read."""
 
     def __reduce__(self) -> tuple[object, ...]:
         # By default, copy and pickle would pass the text to a constructor that takes numbers.
@@ -92,7 +99,7 @@ class _TextCell(str):
 
 
 class Interval(_TextCell):
-    """Such as 71.2 to 90.4."""
+    """An interval, drawn as "71.2 to 90.4"."""
 
     bounds: Sequence[float] | None
     unit: Unit
@@ -100,10 +107,7 @@ class Interval(_TextCell):
     def __new__(
         cls, bounds: Sequence[float] | None, unit: Unit = Unit.PLAIN, *, signed: bool = False
     ) -> Self:
-        if not bounds:
-            text = ABSENT
-        else:
-            text = " to ".join(unit.digits(end, signed=signed) for end in bounds)
+        text = " to ".join(unit.digits(end, signed=signed) for end in bounds) if bounds else ABSENT
         cell = super().__new__(cls, text)
         cell.bounds, cell.unit = bounds, unit
         return cell
@@ -131,7 +135,8 @@ class Score(_TextCell):
         tied: bool = False,
         marks: Sequence[str] = (),
     ) -> Self:
-        text = with_error(value, stderr, unit) + BEST * best + TIED * tied + mark_text(marks)
+        rank = (BEST if best else "") + (TIED if tied else "")
+        text = with_error(value, stderr, unit) + rank + format_marks(marks)
         cell = super().__new__(cls, text)
         cell.value, cell.stderr, cell.unit, cell.n = value, stderr, unit, n
         cell.best, cell.tied, cell.marks = best, tied, marks
@@ -166,7 +171,7 @@ class Heading(_TextCell):
     key: str  # its name in CSV, which has no block titles
     lower_is_better: bool
     is_headline: bool
-    filter: str | None  # that read the replies, where its task has several
+    filter: str | None  # the filter that parsed the replies, if the task has several
 
     def __new__(
         cls,
@@ -179,7 +184,7 @@ class Heading(_TextCell):
         is_headline: bool = False,
         filter: str | None = None,
     ) -> Self:
-        cell = super().__new__(cls, name + " ↓" * lower_is_better)
+        cell = super().__new__(cls, f"{name} ↓" if lower_is_better else name)
         cell.block, cell.marks, cell.key = block, marks, key or f"{block} {name}".strip()
         cell.lower_is_better, cell.is_headline, cell.filter = lower_is_better, is_headline, filter
         return cell
@@ -189,12 +194,12 @@ def with_error(value: float | None, stderr: float | None, unit: Unit) -> str:
     return unit.digits(value) + ("" if stderr is None else f" ± {unit.digits(stderr)}")
 
 
-def mark_text(marks: Sequence[str]) -> str:
+def format_marks(marks: Sequence[str]) -> str:
     return f" [{','.join(marks)}]" if marks else ""
 
 
 def cell_text(cell: object) -> str:
-    """Any cell as plain text, not yet escaped."""
+    """Returns any cell as plain text, not yet escaped."""
     if cell is None:
         return ABSENT
     if isinstance(cell, Number):
@@ -202,5 +207,5 @@ def cell_text(cell: object) -> str:
     return Unit.PLAIN.digits(cell) if isinstance(cell, float) else str(cell)
 
 
-def one_line(text: str) -> str:
+def collapse_whitespace(text: str) -> str:
     return re.sub(r"[\s\x00-\x1f\x7f-\x9f]+", " ", text)

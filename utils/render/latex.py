@@ -1,4 +1,4 @@
-"""LaTeX tables with booktabs, in which data and replies stay text."""
+"""Renders tables as LaTeX with booktabs, escaping all data and replies."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -6,17 +6,17 @@ from collections.abc import Iterable, Sequence
 from more_itertools import chunked, constrained_batches, flatten
 from pylatexenc import latexencode
 
-from tellback.utils.render.cells import ABSENT, Score, cell_text, one_line
+from tellback.utils.render.cells import ABSENT, Score, cell_text, collapse_whitespace
 from tellback.utils.render.tables import (
     Table,
     blocks,
     has_blocks,
     legend,
-    marked_footnotes,
+    list_footnotes,
     with_columns,
 )
 
-_MOST_NARROW_COLUMNS, _MOST_COLUMNS, _LINES_OF_A_PAGE = 4, 12, 44
+_MAX_NARROW_COLUMNS, _MAX_COLUMNS, _LINES_PER_PAGE = 4, 12, 44
 
 # Many of pylatexenc's macros need a package or another font encoding, and would stop pdfLaTeX.
 # These characters need neither.
@@ -43,7 +43,7 @@ _ENCODER = latexencode.UnicodeToLatexEncoder(
     unknown_char_warning=False,
 )
 # Only a class defines \section, so the file compiles alone and also under \input in a paper.
-_OPENING = r"""% This file compiles alone.
+_PREAMBLE = r"""% This file compiles alone.
 % In a paper, load booktabs and graphicx, then \input the file or paste a table from it.
 \ifdefined\section\def\tellbackend{}\else
   \documentclass{article}\usepackage{booktabs,graphicx}\usepackage[margin=2cm]{geometry}
@@ -51,34 +51,33 @@ _OPENING = r"""% This file compiles alone.
 \fi
 """
 # A table that is wider than the text is scaled down to it, where graphicx is loaded.
-_FITTED = (
+_SCALE_TO_WIDTH = (
     r"\ifdefined\resizebox\ifdim\wd0>\linewidth\sbox0{\resizebox{\linewidth}{!}{\usebox0}}\fi\fi"
     r"\usebox0"
 )
 
 
-def escaped(text: str) -> str:
-    """Text as LaTeX. A character with no glyph becomes its code point, such as (U+732B)."""
-    return str(_ENCODER.unicode_to_latex(one_line(text)))
+def escape(text: str) -> str:
+    """Escapes text for LaTeX. A character with no glyph becomes its code point, like (U+732B)."""
+    return str(_ENCODER.unicode_to_latex(collapse_whitespace(text)))
 
 
-def row(cells: Iterable[str]) -> str:
+def format_row(cells: Iterable[str]) -> str:
     return " & ".join(cells) + r" \\"
 
 
-def tabular(head: Sequence[str], body: Sequence[Sequence[str]]) -> str:
-    """`head` and `body` must be escaped already."""
+def build_tabular(head: Sequence[str], body: Sequence[Sequence[str]]) -> str:
+    """Builds a LaTeX tabular from lines of headings and rows of cells, all already escaped."""
     columns = len(body[0]) if body else head[-1].count(" & ") + 1
     lines = [rf"\sbox0{{\begin{{tabular}}{{l{'c' * (columns - 1)}}}", r"\toprule", *head]
-    return "\n".join(
-        [*lines, r"\midrule", *map(row, body), r"\bottomrule", r"\end{tabular}}", _FITTED]
-    )
+    lines += [r"\midrule", *map(format_row, body), r"\bottomrule", r"\end{tabular}}"]
+    return "\n".join([*lines, _SCALE_TO_WIDTH])
 
 
-def float_of(
+def build_float(
     caption: str, tabulars: Sequence[str], below: Sequence[str] = (), *, is_wide: bool = False
 ) -> str:
-    """A table float. All arguments must be escaped already."""
+    """Builds a LaTeX table float from a caption, tabulars and footnotes, all already escaped."""
     kind = "table*" if is_wide else "table"
     lines = [rf"\begin{{{kind}}}[tbp]", r"\centering\small\setlength{\tabcolsep}{4pt}"]
     lines += [rf"\caption{{{caption}}}", r"\smallskip", "\n\\par\\medskip\n".join(tabulars)]
@@ -87,58 +86,63 @@ def float_of(
     return "\n".join([*lines, rf"\end{{{kind}}}", ""])
 
 
-def document(floats: Sequence[str], comments: Iterable[str] = ()) -> str:
-    remarks = "".join(f"% {one_line(comment)}\n" for comment in comments)
+def document(table_floats: Sequence[str], comments: Iterable[str] = ()) -> str:
+    """Builds a LaTeX file of table floats, which compiles alone or when included in a paper."""
+    remarks = "".join(f"% {collapse_whitespace(comment)}\n" for comment in comments)
     # LaTeX can queue only about fifty floats, so the queue is flushed after every twelfth.
-    parts = [table + "\\clearpage\n" * (n % 12 == 0) for n, table in enumerate(floats, 1)]
-    return "\n".join([remarks + _OPENING, *parts, "\\tellbackend\n"])
+    parts = [text if n % 12 else text + "\\clearpage\n" for n, text in enumerate(table_floats, 1)]
+    return "\n".join([remarks + _PREAMBLE, *parts, "\\tellbackend\n"])
 
 
 def floats(table: Table) -> list[str]:
-    """Blocks that would be scaled down too far continue in a panel below, or in another float."""
-    caption = escaped(" ".join(filter(None, [table["title"], legend(table)])))
+    """Renders a table as LaTeX floats. A table that is too wide is split into several panels."""
+    caption = escape(" ".join(filter(None, [table["title"], legend(table)])))
     below = [
-        _raised([mark] if mark else []) + escaped(text) for mark, text in marked_footnotes(table)
+        _format_superscript([mark] if mark else []) + escape(text)
+        for mark, text in list_footnotes(table)
     ]
-    is_wide = has_blocks(table) and len(table["columns"]) - 1 > _MOST_NARROW_COLUMNS
-    panels_per_page = max(1, _LINES_OF_A_PAGE // (len(table["rows"]) + 4))
+    is_wide = has_blocks(table) and len(table["columns"]) - 1 > _MAX_NARROW_COLUMNS
+    panels_per_page = max(1, _LINES_PER_PAGE // (len(table["rows"]) + 4))
     return [
-        float_of(caption, list(map(_tabular_of, panels)), below, is_wide=is_wide)
-        for panels in chunked(_panels(table), panels_per_page)
+        build_float(caption, list(map(_render_tabular, panels)), below, is_wide=is_wide)
+        for panels in chunked(_split_into_panels(table), panels_per_page)
     ]
 
 
-def _panels(table: Table) -> list[Table]:
+def _split_into_panels(table: Table) -> list[Table]:
+    """Splits a wide table into narrower tables, keeping blocks of columns together if possible."""
     if not has_blocks(table):
         return [table]
-    pieces = (piece for block in blocks(table) for piece in chunked(block.columns, _MOST_COLUMNS))
-    batches = constrained_batches(pieces, _MOST_COLUMNS)
+    pieces = (piece for block in blocks(table) for piece in chunked(block.columns, _MAX_COLUMNS))
+    batches = constrained_batches(pieces, _MAX_COLUMNS)
     return [with_columns(table, flatten(batch)) for batch in batches]
 
 
-def _tabular_of(table: Table) -> str:
+def _render_tabular(table: Table) -> str:
     names, head = list(table["columns"]), []
     if has_blocks(table):
         titles, rules = [""], []
         for block in blocks(table):
-            title = escaped(block.title) + _raised(block.marks)
+            title = escape(block.title) + _format_superscript(block.marks)
             titles.append(rf"\multicolumn{{{len(block.columns)}}}{{c}}{{{title}}}")
             rules.append(rf"\cmidrule(lr){{{block.columns[0] + 1}-{block.columns[-1] + 1}}}")
-        head = [row(titles), " ".join(rules)]
+        head = [format_row(titles), " ".join(rules)]
         names[0] = names[0][:1].upper() + names[0][1:]
-    body = [list(map(_cell, cells)) for cells in table["rows"]]
-    return tabular([*head, row(map(_cell, names))], body)
+    body = [list(map(_render_cell, cells)) for cells in table["rows"]]
+    return build_tabular([*head, format_row(map(_render_cell, names))], body)
 
 
-def _cell(cell: object) -> str:
+def _render_cell(cell: object) -> str:
     if not isinstance(cell, Score):
-        return "--" if cell_text(cell) == ABSENT else escaped(cell_text(cell))
+        return "--" if cell_text(cell) == ABSENT else escape(cell_text(cell))
     value = cell.value_text.replace("-", "$-$").replace(ABSENT, "--")
     value = rf"\textbf{{{value}}}" if cell.best else value
     error = rf"{{\scriptsize\,$\pm$\,{cell.error_text}}}" if cell.error_text else ""
-    return value + error + _raised(cell.marks, is_tied=cell.tied)
+    return value + error + _format_superscript(cell.marks, is_tied=cell.tied)
 
 
-def _raised(marks: Sequence[str], *, is_tied: bool = False) -> str:
-    signs = [r"\dag"] * is_tied + list(map(escaped, marks))
+def _format_superscript(marks: Sequence[str], *, is_tied: bool = False) -> str:
+    signs = list(map(escape, marks))
+    if is_tied:
+        signs.insert(0, r"\dag")
     return rf"\textsuperscript{{{','.join(signs)}}}" if signs else ""

@@ -1,4 +1,4 @@
-"""A table, and its Markdown and CSV, in which data and replies stay text."""
+"""The `Table` type, and its rendering as Markdown and CSV, escaping all data and replies."""
 
 import csv
 import io
@@ -22,8 +22,8 @@ from tellback.utils.render.cells import (
     Score,
     Unit,
     cell_text,
-    mark_text,
-    one_line,
+    collapse_whitespace,
+    format_marks,
     with_error,
 )
 
@@ -50,46 +50,47 @@ class Block:
 
 
 def headings(table: Table) -> list[Heading]:
-    """Has one for every cell of the longest row, since a hook's rows may be uneven."""
+    """Returns a heading for every cell of the longest row, since a hook's rows may be uneven."""
     names = padded(table["columns"], "", max(map(len, table["rows"]), default=0) or None)
     return [name if isinstance(name, Heading) else Heading(str(name)) for name in names]
 
 
-def column_cells(table: Table, index: int) -> list[Any]:
+def get_column_cells(table: Table, index: int) -> list[Any]:
     return [row[index] if index < len(row) else "" for row in table["rows"]]
 
 
 def has_blocks(table: Table) -> bool:
+    """Returns whether any of the table's columns are grouped under a block title."""
     return any(heading.block for heading in headings(table))
 
 
 def blocks(table: Table) -> list[Block]:
-    """Covers every column but the first."""
+    """Groups neighbouring columns by their block title, leaving out the column of labels."""
     keys = [(heading.block, tuple(heading.marks)) for heading in headings(table)]
     grouped = groupby(range(1, len(keys)), keys.__getitem__)
     return [Block(title, marks, list(columns)) for (title, marks), columns in grouped]
 
 
 def with_columns(table: Table, columns: Iterable[int]) -> Table:
-    """Keeps the rows' labels and these columns."""
-    kept, narrowed = [0, *columns], table.copy()
-    narrowed["columns"] = [table["columns"][index] for index in kept]
-    narrowed["rows"] = [[row[index] for index in kept] for row in table["rows"]]
+    """Returns a copy of the table with only the column of labels and these columns."""
+    indices, narrowed = [0, *columns], table.copy()
+    narrowed["columns"] = [table["columns"][index] for index in indices]
+    narrowed["rows"] = [[row[index] for index in indices] for row in table["rows"]]
     return narrowed
 
 
 def flat_headings(table: Table) -> list[str]:
-    """For formats with one row of headings. A block's title joins its first column's name."""
+    """Returns one row of headings, with each block's title joined to its first column's name."""
     names = list(map(str, headings(table)))
     for block in blocks(table):
         if block.title:
             first = block.columns[0]
-            names[first] = f"{block.title}{mark_text(block.marks)}: {names[first]}"
+            names[first] = f"{block.title}{format_marks(block.marks)}: {names[first]}"
     return names
 
 
 def legend(table: Table, *, has_bold: bool = True) -> str:
-    """Explains the table's scores. It is empty if there are none."""
+    """Returns the sentences that explain the table's scores and symbols, or "" without scores."""
     scores = [cell for row in table["rows"] for cell in row if isinstance(cell, Score)]
     if not scores:
         return ""
@@ -108,93 +109,98 @@ def legend(table: Table, *, has_bold: bool = True) -> str:
         (h for h in headings(table) if h.filter), lambda h: h.filter, lambda h: h.block
     )
     for name, titles in by_filter.items():
-        is_of_all = set(titles) == {block.title for block in blocks(table)}
-        whose = "" if is_of_all else f" of {' and '.join(dict.fromkeys(titles))}"
-        text += f" The {name} filter read the replies{whose}."
+        covers_all_blocks = set(titles) == {block.title for block in blocks(table)}
+        scope = "" if covers_all_blocks else f" of {' and '.join(dict.fromkeys(titles))}"
+        text += f" The {name} filter read the replies{scope}."
     return text
 
 
-def marked_footnotes(table: Table) -> list[tuple[str, str]]:
-    """Only a table with blocks carries marks. In any other, a mark would point at nothing."""
-    return [(mark * has_blocks(table), text) for mark, text in table.get("footnotes", {}).items()]
+def list_footnotes(table: Table) -> list[tuple[str, str]]:
+    """Returns (mark, text) for each footnote. Marks are empty in a table without blocks."""
+    footnotes = table.get("footnotes", {})
+    return [(mark if has_blocks(table) else "", text) for mark, text in footnotes.items()]
 
 
 def lines_below(table: Table, *, has_bold: bool = True) -> list[str]:
-    """The legend and the footnotes."""
-    footnotes = (f"[{mark}] {text}" if mark else text for mark, text in marked_footnotes(table))
+    """Returns the lines to print below a table: the legend, and then the footnotes."""
+    footnotes = (f"[{mark}] {text}" if mark else text for mark, text in list_footnotes(table))
     return list(filter(None, [legend(table, has_bold=has_bold), *footnotes]))
 
 
 def to_markdown(tables: Sequence[Table], notes: Sequence[str] = ()) -> str:
     paragraphs = []
     for table in tables:
-        header = list(map(_markdown_text, flat_headings(table)))
-        body = [list(map(_markdown_cell, row)) for row in table["rows"]]
+        header = list(map(_escape_markdown, flat_headings(table)))
+        body = [list(map(_render_markdown_cell, row)) for row in table["rows"]]
         sides = ["left"] + ["right"] * (len(header) - 1) if body else None
         if table["title"]:
-            paragraphs.append(f"**{_markdown_text(table['title'])}**")
+            paragraphs.append(f"**{_escape_markdown(table['title'])}**")
         paragraphs.append(tabulate(body, header, "pipe", disable_numparse=True, colalign=sides))
-        paragraphs += map(_markdown_text, lines_below(table))
-    return "\n\n".join([*paragraphs, *map(_markdown_text, notes)]) + "\n"
+        paragraphs += map(_escape_markdown, lines_below(table))
+    return "\n\n".join([*paragraphs, *map(_escape_markdown, notes)]) + "\n"
 
 
-def _markdown_text(text: str) -> str:
-    return re.sub(r"[\\`*_\[\]<>|&!~$#]|:(?=//)", r"\\\g<0>", one_line(text))
+def _escape_markdown(text: str) -> str:
+    return re.sub(r"[\\`*_\[\]<>|&!~$#]|:(?=//)", r"\\\g<0>", collapse_whitespace(text))
 
 
-def _markdown_cell(cell: object) -> str:
+def _render_markdown_cell(cell: object) -> str:
     if not isinstance(cell, Score):
-        return _markdown_text(cell_text(cell))
+        return _escape_markdown(cell_text(cell))
     text = with_error(cell.value, cell.stderr, cell.unit)
-    return (f"**{text}**" if cell.best else text) + TIED * cell.tied + mark_text(cell.marks)
+    text = f"**{text}**" if cell.best else text
+    return text + (TIED if cell.tied else "") + format_marks(cell.marks)
 
 
 def table_csv(table: Table) -> str:
-    """Numbers stay numbers, in the table's unit. A score takes three columns, an interval two."""
+    """Renders a table as CSV, in its own units. A score takes three columns, an interval two."""
     columns: list[list[object]] = []
     for index, heading in enumerate(headings(table)):
-        cells = column_cells(table, index)
+        cells = get_column_cells(table, index)
         if any(isinstance(cell, Score) for cell in cells):
             names = [heading.key + suffix for suffix in ("", " stderr", " rank")]
-            columns += map(list, zip(names, *map(_score_fields, cells), strict=True))
+            columns += map(list, zip(names, *map(_score_to_csv_fields, cells), strict=True))
         elif any(isinstance(cell, Interval) for cell in cells):
             names = [f"{table['columns'][index - 1]} {end}" for end in ("low", "high")]
-            columns += map(list, zip(names, *map(_interval_fields, cells), strict=True))
+            columns += map(list, zip(names, *map(_interval_to_csv_fields, cells), strict=True))
         else:
-            columns.append([heading.key if heading.block else heading, *map(_field, cells)])
+            columns.append([heading.key if heading.block else heading, *map(_to_csv_field, cells)])
         if any(isinstance(cell, RunName) for cell in cells):
             columns.append(["step", *(c.step if isinstance(c, RunName) else None for c in cells)])
     if table["title"]:
         columns.append(["table", *[table["title"]] * len(table["rows"])])
     if "footnotes" in table:
-        columns.append(["footnotes", *(_footnotes_of(table, row) for row in table["rows"])])
+        columns.append(["footnotes", *(_join_row_footnotes(table, row) for row in table["rows"])])
     return to_csv(zip(*columns, strict=True))
 
 
-def _scaled(value: float | None, unit: Unit) -> float | None:
+def _scale_to_unit(value: float | None, unit: Unit) -> float | None:
     return None if value is None else round(unit.scale * value, 6)
 
 
-def _field(cell: object) -> object:
+def _to_csv_field(cell: object) -> object:
     if isinstance(cell, Number):
-        return _scaled(cell, cell.unit) if cell.unit.scale > 1 else float(cell)
+        return _scale_to_unit(cell, cell.unit) if cell.unit.scale > 1 else float(cell)
     return None if cell == ABSENT else cell
 
 
-def _interval_fields(cell: object) -> list[object]:
+def _interval_to_csv_fields(cell: object) -> list[object]:
     if not (isinstance(cell, Interval) and cell.bounds):
         return [None, None]
-    return [_scaled(end, cell.unit) for end in cell.bounds]
+    return [_scale_to_unit(end, cell.unit) for end in cell.bounds]
 
 
-def _score_fields(cell: object) -> list[object]:
+def _score_to_csv_fields(cell: object) -> list[object]:
+    """Returns a score's value, standard error and rank ("best", "tied" or None)."""
     if not isinstance(cell, Score):
-        return [_field(cell), None, None]
-    numbers = (_scaled(value, cell.unit) for value in (cell.value, cell.stderr))
-    return [*numbers, "best" if cell.best else "tied" if cell.tied else None]
+        return [_to_csv_field(cell), None, None]
+    numbers = (_scale_to_unit(value, cell.unit) for value in (cell.value, cell.stderr))
+    if cell.best:
+        return [*numbers, "best"]
+    return [*numbers, "tied" if cell.tied else None]
 
 
-def _footnotes_of(table: Table, row: Sequence[object]) -> str:
+def _join_row_footnotes(table: Table, row: Sequence[object]) -> str:
     if not has_blocks(table):
         return " ".join(table["footnotes"].values())
     texts = (
@@ -207,21 +213,21 @@ def _footnotes_of(table: Table, row: Sequence[object]) -> str:
 
 
 def to_csv(rows: Iterable[Sequence[object]]) -> str:
-    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    """Renders rows as CSV, with an apostrophe before text that a spreadsheet would run."""
 
-    def inert(value: object) -> object:
-        return f"'{value}" if isinstance(value, str) and _is_formula(value) else value
+    def escape_formula(value: object) -> object:
+        return f"'{value}" if isinstance(value, str) and _is_spreadsheet_formula(value) else value
 
     text = io.StringIO()
-    csv.writer(text).writerows([inert(value) for value in row] for row in rows)
+    csv.writer(text).writerows([escape_formula(value) for value in row] for row in rows)
     return text.getvalue()
 
 
 def from_csv_cell(text: str) -> str:
     """Removes the apostrophe that `to_csv` may have added."""
-    return text[1:] if text.startswith("'") and _is_formula(text[1:]) else text
+    return text[1:] if text.startswith("'") and _is_spreadsheet_formula(text[1:]) else text
 
 
-def _is_formula(text: str) -> bool:
+def _is_spreadsheet_formula(text: str) -> bool:
     starts_like_one = text.lstrip().startswith(("=", "+", "-", "@"))
     return starts_like_one and not _PLAIN_NUMBER.fullmatch(text.strip())

@@ -1,4 +1,4 @@
-"""A table in a terminal. Blocks of columns that do not fit its width continue below."""
+"""Prints a table in a terminal. Blocks of columns that do not fit the width continue below."""
 
 from collections.abc import Iterator, Sequence
 
@@ -9,11 +9,11 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from tellback.utils.logs import printable
-from tellback.utils.render.cells import RunName, Score, cell_text, mark_text, one_line
+from tellback.utils.render.cells import RunName, Score, cell_text, collapse_whitespace, format_marks
 from tellback.utils.render.tables import (
     Table,
     blocks,
-    column_cells,
+    get_column_cells,
     has_blocks,
     headings,
     lines_below,
@@ -24,58 +24,52 @@ _GAP, _LONGEST_NAME = 2, 48
 
 
 def print_table(table: Table, console: Console) -> None:
-    def say(text: str, style: str = "") -> None:
+    def print_line(text: str, style: str = "") -> None:
         console.print(Text(printable(text), style), soft_wrap=True)
 
     if table["title"]:
-        say(f"\n{table['title']}", "italic")
-    for index, panel in enumerate(_panels(table, console.width)):
+        print_line(f"\n{table['title']}", "italic")
+    for index, panel in enumerate(_split_into_panels(table, console.width)):
         if index:
-            say("")
-        columns = _column_texts(panel, console.width)
+            print_line("")
+        columns, widths = _format_columns(panel, console.width), []
         if has_blocks(table):
-            widths = _widths(panel, columns)
-            say(_block_titles(panel, widths), "bold")
-            grid = RichTable(
-                box=None, pad_edge=False, header_style="underline", width=sum(widths) - _GAP
-            )
-        else:
-            widths = []
-            grid = RichTable(
-                box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False
-            )
-        console.print(_filled(grid, panel, columns, widths), crop=False)
+            widths = _measure_columns(panel, columns)
+            print_line(_format_block_title_line(panel, widths), "bold")
+        console.print(_build_rich_table(panel, columns, widths), crop=False)
     if below := lines_below(table, has_bold=False):
-        say("\n" + "\n".join(below), "dim")
+        print_line("\n" + "\n".join(below), "dim")
 
 
-def _filled(
-    grid: RichTable, table: Table, columns: Sequence[Sequence[Text]], widths: Sequence[int]
-) -> RichTable:
-    """Without `widths`, the columns are fitted to the terminal."""
+def _build_rich_table(table: Table, columns: list[list[Text]], widths: list[int]) -> RichTable:
+    """Builds a rich table from formatted columns. Without `widths`, they fit the terminal."""
+    if widths:
+        grid = RichTable(box=None, header_style="underline", width=sum(widths) - _GAP)
+    else:
+        grid = RichTable(box=box.SIMPLE_HEAD, collapse_padding=True, show_edge=False)
+    grid.pad_edge = False
     for index, (heading, *_) in enumerate(columns):
-        is_numeric = any(isinstance(cell, int | float) for cell in column_cells(table, index))
-        least = widths[index] - _GAP if widths else None
+        is_numeric = any(isinstance(cell, int | float) for cell in get_column_cells(table, index))
+        min_width = widths[index] - _GAP if widths else None
         side: JustifyMethod = "right" if is_numeric else "left"
-        grid.add_column(heading, justify=side, overflow="fold", min_width=least)
+        grid.add_column(heading, justify=side, overflow="fold", min_width=min_width)
     for row in zip(*(cells for _, *cells in columns), strict=True):
         grid.add_row(*row)
     return grid
 
 
-def _column_texts(table: Table, width: int) -> list[list[Text]]:
+def _format_columns(table: Table, width: int) -> list[list[Text]]:
     """Returns each column's heading, followed by its cells."""
-    return [
-        [
-            Text(printable(one_line(name) if name.block else name)),
-            *_cell_texts(column_cells(table, index), width),
-        ]
-        for index, name in enumerate(headings(table))
-    ]
+    columns = []
+    for index, name in enumerate(headings(table)):
+        heading = Text(printable(collapse_whitespace(name) if name.block else name))
+        columns.append([heading, *_format_cells(get_column_cells(table, index), width)])
+    return columns
 
 
-def _cell_texts(cells: Sequence[object], width: int) -> Iterator[Text]:
-    names = [one_line(cell) for cell in cells if isinstance(cell, RunName)]
+def _format_cells(cells: Sequence[object], width: int) -> Iterator[Text]:
+    """Yields a column's cells as rich text, with scores aligned and long run names shortened."""
+    names = [collapse_whitespace(cell) for cell in cells if isinstance(cell, RunName)]
     is_cramped = max(map(cell_len, names), default=0) > min(_LONGEST_NAME, width // 2)
     scores = [cell for cell in cells if isinstance(cell, Score) and cell.value is not None]
     longest = max((len(score.value_text) for score in scores), default=0)
@@ -84,42 +78,42 @@ def _cell_texts(cells: Sequence[object], width: int) -> Iterator[Text]:
             indent = " " * (longest - len(cell.value_text))  # aligns the decimal points
             yield Text(printable(indent + cell), "bold" if cell.best else "")
         elif isinstance(cell, RunName):
-            yield Text(printable(one_line(cell.short if is_cramped else cell)))
+            yield Text(printable(collapse_whitespace(cell.short if is_cramped else cell)))
         else:
             yield Text(printable(cell_text(cell)))
 
 
-def _widths(table: Table, columns: Sequence[Sequence[Text]]) -> list[int]:
-    """Includes the gaps. A block's last column is widened to make room for the block's title."""
+def _measure_columns(table: Table, columns: Sequence[Sequence[Text]]) -> list[int]:
+    """Returns each column's width with its gap, widened where a block's title needs more room."""
     widths = [max(text.cell_len for text in column) + _GAP for column in columns]
     for block in blocks(table):
-        needed = cell_len(one_line(block.title) + mark_text(block.marks)) + _GAP
+        needed = cell_len(collapse_whitespace(block.title) + format_marks(block.marks)) + _GAP
         widths[block.columns[-1]] += max(0, needed - sum(widths[i] for i in block.columns))
     return widths
 
 
-def _block_titles(table: Table, widths: Sequence[int]) -> str:
+def _format_block_title_line(table: Table, widths: Sequence[int]) -> str:
     line = " " * widths[0]
     for block in blocks(table):
-        title = one_line(block.title) + mark_text(block.marks)
+        title = collapse_whitespace(block.title) + format_marks(block.marks)
         line += title + " " * (sum(widths[index] for index in block.columns) - cell_len(title))
     return line.rstrip()
 
 
-def _panels(table: Table, width: int) -> list[Table]:
-    """A block stays together unless it alone is too wide. A table with none wraps its cells."""
+def _split_into_panels(table: Table, width: int) -> list[Table]:
+    """Splits a table into tables that fit `width`, keeping blocks together where possible."""
     if not has_blocks(table):
         return [table]
-    texts = _column_texts(table, width)
+    texts = _format_columns(table, width)
 
-    def fits(columns: Sequence[int]) -> bool:
-        widths = _widths(with_columns(table, columns), [texts[index] for index in (0, *columns)])
+    def fits_width(columns: Sequence[int]) -> bool:
+        widths = _measure_columns(with_columns(table, columns), [texts[i] for i in (0, *columns)])
         return sum(widths) - _GAP <= width
 
     panels: list[list[int]] = []
     for block in blocks(table):
-        for piece in [block.columns] if fits(block.columns) else [[i] for i in block.columns]:
-            if panels and fits(panels[-1] + piece):
+        for piece in [block.columns] if fits_width(block.columns) else [[i] for i in block.columns]:
+            if panels and fits_width(panels[-1] + piece):
                 panels[-1] += piece
             else:
                 panels.append(piece)

@@ -1,4 +1,4 @@
-"""Three correlations, and how much each observation moves them.
+"""Pearson, Spearman and Kendall correlations, and each observation's influence on them.
 
 An observation is a pair of numbers. It may also be a pair of lists with a number for each of
 several dimensions, and then the result is the mean of the dimensions' correlations.
@@ -22,27 +22,29 @@ class Correlation:
 
     def __call__(self, pairs: ArrayLike) -> float | None:
         values = [
-            self.of_columns(*both) if _both_vary(both) else self.if_constant
-            for both in _columns(pairs)
+            self.of_columns(*both) if _is_neither_constant(both) else self.if_constant
+            for both in _split_into_columns(pairs)
         ]
         return None if None in values else round(float(np.mean(np.array(values))), 12)
 
     def influences(self, pairs: ArrayLike) -> Floats:
-        """The correlation's derivative by each observation's weight."""
+        """Returns the correlation's derivative with respect to each observation's weight."""
         each = [
-            self.influences_of_columns(*both) if _both_vary(both) else np.zeros_like(both[0])
-            for both in _columns(pairs)
+            self.influences_of_columns(*both)
+            if _is_neither_constant(both)
+            else np.zeros_like(both[0])
+            for both in _split_into_columns(pairs)
         ]
         return np.asarray(np.mean(each, axis=0))
 
 
-def _columns(pairs: ArrayLike) -> Floats:
-    """Dimensions × the two sides × observations."""
+def _split_into_columns(pairs: ArrayLike) -> Floats:
+    """Reshapes pairs to dimensions × the two sides × observations."""
     array = np.asarray(pairs, dtype=float)
     return np.ascontiguousarray(array.reshape(len(array), 2, -1 if array.size else 1).T)
 
 
-def _both_vary(sides: Floats) -> bool:
+def _is_neither_constant(sides: Floats) -> bool:
     return bool(sides.size and np.ptp(sides, axis=1).all())
 
 
@@ -51,36 +53,39 @@ def _pearson(x: Floats, y: Floats) -> float:
 
 
 def _pearson_influences(x: Floats, y: Floats) -> Floats:
+    """Returns the derivative of Pearson's r with respect to each observation's weight."""
     x, y = ((side - side.mean()) / side.std() for side in (x, y))
     return np.asarray((x * y - (x * y).mean() * (x**2 + y**2) / 2) / len(x))
 
 
-def _levels(values: Floats) -> Ints:
-    """Numbers the distinct values from the lowest."""
+def _dense_ranks(values: Floats) -> Ints:
+    """Returns each value's index among the sorted distinct values."""
     return np.unique(values, return_inverse=True)[1]
 
 
-def _below_minus_above(levels: Ints, weights: Floats | None = None) -> Floats:
-    """For each observation, the weight of the lower ones minus that of the higher ones.
+def _weight_below_minus_above(levels: Ints, weights: Floats | None = None) -> Floats:
+    """Returns, for each observation, the weight of the lower ones minus that of the higher ones.
 
-    Without weights this is twice its rank from the middle, with average ranks for ties.
+    Without weights this is twice the centred rank, with average ranks for ties.
     """
     totals = np.bincount(levels, weights).astype(float)
     return np.asarray((2 * np.cumsum(totals) - totals - totals.sum())[levels])
 
 
 def _spearman(x: Floats, y: Floats) -> float:
-    return _pearson(_below_minus_above(_levels(x)), _below_minus_above(_levels(y)))
+    return _pearson(
+        _weight_below_minus_above(_dense_ranks(x)), _weight_below_minus_above(_dense_ranks(y))
+    )
 
 
 def _spearman_influences(x: Floats, y: Floats) -> Floats:
-    """An observation counts for itself, and also moves the ranks of all the others."""
-    of_x, of_y = _levels(x), _levels(y)
-    x, y = _below_minus_above(of_x), _below_minus_above(of_y)
-    both = x * y - _below_minus_above(of_x, y) - _below_minus_above(of_y, x)
+    """Returns each observation's influence on Spearman's rho, also through the others' ranks."""
+    x_levels, y_levels = _dense_ranks(x), _dense_ranks(y)
+    x, y = _weight_below_minus_above(x_levels), _weight_below_minus_above(y_levels)
+    both = x * y - _weight_below_minus_above(x_levels, y) - _weight_below_minus_above(y_levels, x)
     spreads = sum(
-        (ranks**2 - 2 * _below_minus_above(levels, ranks)) / (ranks @ ranks)
-        for levels, ranks in ((of_x, x), (of_y, y))
+        (ranks**2 - 2 * _weight_below_minus_above(levels, ranks)) / (ranks @ ranks)
+        for levels, ranks in ((x_levels, x), (y_levels, y))
     )
     return np.asarray((both - (x @ y) * spreads / 2) / np.sqrt((x @ x) * (y @ y)))
 
@@ -88,11 +93,12 @@ def _spearman_influences(x: Floats, y: Floats) -> Floats:
 def _kendall(x: Floats, y: Floats) -> float:
     from scipy.stats import kendalltau
 
-    return float(kendalltau(x, y, variant="b", method="asymptotic" if x[2:].size else "auto")[0])
+    return float(kendalltau(x, y, variant="b", method="asymptotic" if len(x) > 2 else "auto")[0])
 
 
 def _kendall_influences(x: Floats, y: Floats) -> Floats:
-    levels = sorted((_levels(x), _levels(y)), key=np.max)
+    """Returns the derivative of Kendall's tau-b with respect to each observation's weight."""
+    levels = sorted((_dense_ranks(x), _dense_ranks(y)), key=np.max)
     net = _concordant_minus_discordant(*levels)
     first, second = ((len(x) - np.bincount(side)[side]).astype(float) for side in levels)  # untied
     spreads = first / first.sum() + second / second.sum()
@@ -100,9 +106,9 @@ def _kendall_influences(x: Floats, y: Floats) -> Floats:
 
 
 def _concordant_minus_discordant(x: Ints, y: Ints) -> Floats:
-    """For each observation. A pair is counted at the highest bit in which its two x differ."""
+    """Returns each observation's number of concordant pairs minus its discordant pairs."""
     net, width = np.zeros(len(x)), int(y.max()) + 1
-    for bit in range(int(x.max()).bit_length()):
+    for bit in range(int(x.max()).bit_length()):  # a pair counts at the highest bit where x differs
         halves = x >> bit
         keys, other = np.sort(halves * width + y), (halves ^ 1) * width
         start, lower, upper, end = (

@@ -1,4 +1,4 @@
-"""The one method behind every interval and p-value.
+"""Computes every confidence interval and p-value, by one method.
 
 Each starts from the clustered standard error that a run reports, with Student's t. A difference
 must also pass the exact test that flips the sign of each cluster's contribution.
@@ -16,17 +16,16 @@ from tellback.utils import stats
 
 LEVEL = 0.05
 TRUSTED_CLUSTERS = 20
-_POWER, _NO_SPREAD = 0.8, 1e-12
+_POWER, _EPSILON = 0.8, 1e-12
 _UNBOUNDED = (-math.inf, math.inf)
 _NORMAL_MARGIN = 1.96  # standard errors on each side of a 95% interval
 _GRID = 4096
-_MOST_VALUES = 1000  # Student's t is as good by then, and 2 to this power still fits a float
-_Gap = tuple[float | None, float | None, list[float]]  # value, error, each cluster's part
+_MAX_EXACT_VALUES = 1000  # Student's t is as good by then, and 2 to this power still fits a float
 
 
 @dataclass(frozen=True)
 class Spread:
-    """A standard error, and how far the sizes of its clusters let it be trusted."""
+    """A standard error, with its degrees of freedom and corrections for unequal clusters."""
 
     stderr: float
     clusters: int
@@ -42,7 +41,7 @@ class Spread:
         averaged: stats.Numbers = (),
         denominators: stats.Numbers | None = None,
     ) -> "Spread":
-        """Correct a standard error for clusters of unequal size.
+        """Builds a spread, correcting a standard error for clusters of unequal size.
 
         A large cluster pulls the mean towards itself, which hides its deviation. The bias and
         Satterthwaite's degrees of freedom assume that a cluster's items all move together. With
@@ -65,29 +64,31 @@ class Spread:
         return cls(stderr, count, freedom, stderr / math.sqrt(bias), pooled)
 
     @property
-    def is_nil(self) -> bool:
-        return self.stderr < _NO_SPREAD
+    def is_zero(self) -> bool:
+        return self.stderr < _EPSILON
 
     @property
     def _scales(self) -> list[tuple[float, float]]:
-        """Both estimates of the error, with degrees of freedom. The more cautious one decides."""
-        both = [(self.scale, self.freedom), (self.pooled, self.clusters - 1)]
-        return [pair for pair in both if pair[0] >= _NO_SPREAD]
+        """Returns (error, degrees of freedom) for the scaled and pooled errors, unless zero."""
+        estimates = [(self.scale, self.freedom), (self.pooled, self.clusters - 1)]
+        return [pair for pair in estimates if pair[0] >= _EPSILON]
 
     def margin(self, level: float) -> float:
+        """Returns half the width of the t interval at this significance level."""
         from scipy.special import stdtrit
 
         margins = (-stdtrit(freedom, level / 2) * scale for scale, freedom in self._scales)
         return float(max(margins, default=0))
 
     def p_value(self, value: float) -> float:
+        """Returns the two-sided t-test p-value of `value` against 0, by the more cautious error."""
         from scipy.special import stdtr
 
         tails = (stdtr(freedom, -abs(value) / scale) for scale, freedom in self._scales)
-        return 0.0 if self.is_nil else 2 * float(max(tails))
+        return 0.0 if self.is_zero else 2 * float(max(tails))
 
-    def unseen(self, level: float) -> float:
-        """The share of clusters that could be unlike all of these, and have been missed."""
+    def max_unseen_share(self, level: float) -> float:
+        """Returns the largest share of differing clusters that the sample might have missed."""
         return float(1 - (level / 2) ** (1 / self.clusters))
 
 
@@ -101,31 +102,31 @@ class Estimate:
 
     @property
     def stderr(self) -> float | None:
-        return _report_stderr(self.value, self.spread, self.ci95)
+        return _choose_reported_stderr(self.value, self.spread, self.ci95)
 
     @property
     def ci95(self) -> list[float] | None:
         if self.value is None or self.spread is None:
             return None
-        if self.spread.is_nil:
-            return _towards(self.value, self.bounds, self.spread.unseen(LEVEL))
+        if self.spread.is_zero:
+            return _move_towards_ends(self.value, self.bounds, self.spread.max_unseen_share(LEVEL))
         (lowest, highest), margin = self.bounds, self.spread.margin(LEVEL)
         low, high = self.value - margin, self.value + margin
         if self.bounds == (0, 1):  # in a share, one right answer leaves more room than none
-            room = self.spread.unseen(LEVEL)
+            room = self.spread.max_unseen_share(LEVEL)
             low, high = min(low, 1 - room), max(high, room)
         return [max(lowest, low), min(highest, high)]
 
 
 @dataclass(frozen=True)
 class Difference:
-    """One of `tests` differences that are looked at together (Bonferroni)."""
+    """A paired difference, tested with Bonferroni's correction for `tests` comparisons."""
 
     value: float | None
     spread: Spread | None
     n: int
     clusters: int
-    widest: float  # the metric's range
+    metric_range: float  # the metric's range
     contributions: Sequence[float]  # of the clusters that differ
     tests: int
     p_uncorrected: float | None
@@ -136,7 +137,7 @@ class Difference:
 
     @property
     def stderr(self) -> float | None:
-        return _report_stderr(self.value, self.spread, self.ci95)
+        return _choose_reported_stderr(self.value, self.spread, self.ci95)
 
     @property
     def is_clear(self) -> bool:
@@ -144,86 +145,90 @@ class Difference:
 
     @property
     def ci95(self) -> list[float] | None:
-        """The interval leaves out 0 exactly when the difference is clear."""
+        """Returns the 95% interval, which excludes 0 exactly when the difference is significant."""
         if self.value is None or self.spread is None or self.p_uncorrected is None:
             return None
         level, size = LEVEL / self.tests, abs(self.value)
-        if self.spread.is_nil:
+        if self.spread.is_zero:
             # The unseen clusters go as far the other way, which agrees with the exact test.
-            ends = (-size if size > _NO_SPREAD else -self.widest, self.widest)
-            low, high = _towards(size, ends, self.spread.unseen(level))
+            ends = (-size if size > _EPSILON else -self.metric_range, self.metric_range)
+            low, high = _move_towards_ends(size, ends, self.spread.max_unseen_share(level))
             return [low, high] if self.value >= 0 else [-high, -low]
         margin = self.spread.margin(level)
         if not self.is_clear:  # widen it by as much as the exact test asks for
             margin += max(0.0, size - self.spread.margin(self.p_uncorrected))
             margin = max(margin, size)
-        return [max(-self.widest, self.value - margin), min(self.widest, self.value + margin)]
+        low, high = self.value - margin, self.value + margin
+        return [max(-self.metric_range, low), min(self.metric_range, high)]
 
     @property
-    def _least_wins(self) -> int:
-        """Fewer clusters than this could all fall on one side by chance."""
+    def _min_wins(self) -> int:
+        """Returns the fewest clusters whose all favouring one side would be significant."""
         return math.floor(math.log2(2 * self.tests / LEVEL)) + 1
 
     @property
     def _detectable(self) -> float | None:
+        """Returns the true difference detectable with 80% power, even beyond the metric's range."""
         from scipy.special import gammaincinv
 
-        if self.spread is None or self.spread.is_nil or not self.contributions:
+        if self.spread is None or self.spread.is_zero or not self.contributions:
             return None
         by_error = self.spread.margin(LEVEL / self.tests) + self.spread.margin(2 * (1 - _POWER))
         # Where clusters seldom differ, enough of them must turn up: a Poisson count.
-        wins = min(float(gammaincinv(self._least_wins, _POWER)), self.clusters)
+        wins = min(float(gammaincinv(self._min_wins, _POWER)), self.clusters)
         return max(by_error, wins * float(np.abs(self.contributions).mean()))
 
     @property
     def is_too_small(self) -> bool:
-        """Whether these items would miss any difference that the metric allows."""
-        return self.clusters < self._least_wins or (self._detectable or 0) > self.widest
+        """Returns whether the sample is too small to detect any possible difference."""
+        return self.clusters < self._min_wins or (self._detectable or 0) > self.metric_range
 
     @property
     def detectable(self) -> float | None:
-        """The true difference that would be found four times in five."""
+        """Returns the true difference that is detectable with 80% power, or None if none is."""
         return None if self.is_too_small else self._detectable
 
     @property
     def needed(self) -> int | None:
-        """For a difference that is not clear: about how many clusters in all would find a true one
-        of its size four times in five."""
+        """Estimates how many clusters would detect a true difference of this size with 80% power.
+        Returns None if the difference is already significant."""
         from scipy.special import gammaincinv, ndtri
 
         if self.is_clear or not (self.value and self.spread and self.contributions):
             return None
         scores = ndtri(1 - LEVEL / self.tests / 2) + ndtri(_POWER)
         by_error = (scores * max(self.spread.scale, self.spread.pooled) / self.value) ** 2
-        wins = self._least_wins if self.spread.is_nil else gammaincinv(self._least_wins, _POWER)
+        wins = self._min_wins if self.spread.is_zero else gammaincinv(self._min_wins, _POWER)
         by_wins = wins * np.abs(self.contributions).mean() / abs(self.value)
         count = max(self.clusters + 1, math.ceil(self.clusters * max(by_error, by_wins)))
         step: int = 10 ** max(0, len(str(count)) - 2)  # two digits are all that it can claim
         return math.ceil(count / step) * step
 
 
-def _report_stderr(
+def _choose_reported_stderr(
     value: float | None, spread: Spread | None, interval: Sequence[float] | None
 ) -> float | None:
-    """Clusters that all agree give a formula's error of 0, although other clusters might not
-    agree. The error is then the one that the interval's width stands for."""
+    """Returns the standard error to report. If all clusters agree, the formula gives a misleading
+    0, so the error is derived from the interval's width instead."""
     if spread is None:
         return None
-    if not spread.is_nil or value is None or interval is None:
+    if not spread.is_zero or value is None or interval is None:
         return spread.stderr
     low, high = interval
     # At an end of the scale, such as 100%, the whole interval lies on one side.
-    sides = 2 if low + _NO_SPREAD < value < high - _NO_SPREAD else 1
+    sides = 2 if low + _EPSILON < value < high - _EPSILON else 1
     return (high - low) / (sides * _NORMAL_MARGIN)
 
 
-def _towards(value: float, ends: tuple[float, float], share: float) -> list[float]:
+def _move_towards_ends(value: float, ends: tuple[float, float], share: float) -> list[float]:
+    """Returns the value moved `share` of the way towards each finite end."""
     return [value + share * (end - value) if math.isfinite(end) else value for end in ends]
 
 
-def _spread(
+def _compute_spread(
     estimator: stats.Estimator, observed: Sequence[Any], clusters: Sequence[str]
 ) -> Spread | None:
+    """Returns an estimator's corrected standard error on the observations, or None if undefined."""
     if estimator is stats.MEAN:
         values, numbers = np.array(observed, dtype=float), stats.numbered(clusters)
         stderr = stats.mean_stderr(values, numbers)
@@ -232,11 +237,8 @@ def _spread(
     stderr = error(observed, clusters) if error and len(set(clusters)) > 1 else None
     if stderr is None:
         return None
-    return Spread.of(stderr, clusters, denominators=_list_denominators(estimator, observed))
-
-
-def _list_denominators(estimator: stats.Estimator, observed: Sequence[Any]) -> list[float] | None:
-    return [abs(pair[1]) for pair in observed] if estimator is stats.RATIO else None
+    denominators = [abs(pair[1]) for pair in observed] if estimator is stats.RATIO else None
+    return Spread.of(stderr, clusters, denominators=denominators)
 
 
 def estimate(
@@ -245,7 +247,7 @@ def estimate(
     clusters: Sequence[str],
     bounds: tuple[float, float] = _UNBOUNDED,
 ) -> Estimate:
-    spread = _spread(estimator, observed, clusters)
+    spread = _compute_spread(estimator, observed, clusters)
     return Estimate(estimator.value(observed), spread, len(observed), len(set(clusters)), bounds)
 
 
@@ -253,59 +255,65 @@ def difference(
     estimator: stats.Estimator,
     pairs: Sequence[tuple[Any, Any]],
     clusters: Sequence[str],
-    widest: float = math.inf,
+    metric_range: float = math.inf,
     tests: int = 1,
 ) -> Difference:
-    """The second minus the first, on the same items."""
+    """Estimates and tests the second run's statistic minus the first's, on the same items."""
     if estimator is stats.MEAN:
         gaps = np.array([second - first for first, second in pairs], dtype=float)
-        return mean_difference(gaps, stats.numbered(clusters), widest, tests)
-    value, stderr, parts = _of_statistics(estimator, pairs, clusters)
-    return _tested(value, stderr, np.array(parts), stats.numbered(clusters), (), widest, tests)
+        return mean_difference(gaps, stats.numbered(clusters), metric_range, tests)
+    value, stderr, parts = _jackknife_difference(estimator, pairs, clusters)
+    return _test_difference(
+        value, stderr, np.array(parts), stats.numbered(clusters), (), metric_range, tests
+    )
 
 
 def mean_difference(
-    gaps: NDArray[np.float64], clusters: NDArray[np.intp], widest: float, tests: int
+    gaps: NDArray[np.float64], clusters: NDArray[np.intp], metric_range: float, tests: int
 ) -> Difference:
-    """Test a mean difference, given each item's difference and the number of its cluster."""
-    parts = stats.totals(gaps, clusters) / max(1, len(gaps))
+    """Estimates and tests a mean difference, given each item's difference and cluster index."""
+    parts = stats.sum_by_cluster(gaps, clusters) / max(1, len(gaps))
     stderr = stats.mean_stderr(gaps, clusters)
-    return _tested(stats.mean(gaps), stderr, parts, clusters, gaps, widest, tests)
+    return _test_difference(stats.mean(gaps), stderr, parts, clusters, gaps, metric_range, tests)
 
 
-def _tested(
+def _test_difference(
     value: float | None,
     stderr: float | None,
-    parts: NDArray[np.float64],
+    contributions: NDArray[np.float64],
     clusters: NDArray[np.intp],
     averaged: stats.Numbers,
-    widest: float,
+    metric_range: float,
     tests: int,
 ) -> Difference:
-    differing = parts[np.abs(parts) > _NO_SPREAD].tolist()
+    """Builds a `Difference` with the larger of the t-test's and the sign-flip test's p-values."""
+    differing = contributions[np.abs(contributions) > _EPSILON].tolist()
     spread = None if stderr is None else Spread.of(stderr, clusters, averaged)
     p, count = None, int(clusters.max(initial=-1)) + 1
     if value is not None and spread is not None:
-        value = value if abs(value) > _NO_SPREAD else 0.0
+        value = value if abs(value) > _EPSILON else 0.0
         p = max(spread.p_value(value), sign_flip_p(differing)) if value else 1.0
-    return Difference(value, spread, len(clusters), count, widest, differing, tests, p)
+    return Difference(value, spread, len(clusters), count, metric_range, differing, tests, p)
 
 
-def _of_statistics(
+def _jackknife_difference(
     estimator: stats.Estimator, pairs: Sequence[tuple[Any, Any]], clusters: Sequence[str]
-) -> _Gap:
+) -> tuple[float | None, float | None, list[float]]:
     """Returns the difference in a statistic, its jackknife error, and each differing cluster's
     part in it. That part is its jackknife pseudo-value, divided by the number of clusters."""
     sides = [[pair[side] for pair in pairs] for side in (0, 1)]
     first, second = map(estimator.value, sides)
     if first is None or second is None:
         return None, None, []
-    before, after = (stats.without_each(estimator.value, side, clusters) for side in sides)
+    before, after = (
+        stats.leave_each_cluster_out(estimator.value, side, clusters) for side in sides
+    )
     if before is None or after is None:
         return second - first, None, []
-    without, differs = after - before, stats.totals([a != b for a, b in pairs], clusters) > 0
-    parts = second - first - (1 - 1 / len(without)) * without[differs]
-    return second - first, stats.jackknife_error(without.tolist()), parts.tolist()
+    leave_one_out = after - before
+    differs = stats.sum_by_cluster([a != b for a, b in pairs], clusters) > 0
+    parts = second - first - (1 - 1 / len(leave_one_out)) * leave_one_out[differs]
+    return second - first, stats.stderr_from_leave_one_out(leave_one_out.tolist()), parts.tolist()
 
 
 def sign_flip_p(values: Sequence[float]) -> float:
@@ -317,7 +325,7 @@ def sign_flip_p(values: Sequence[float]) -> float:
     """
     if not values:
         return 1.0
-    if len(values) > _MOST_VALUES:
+    if len(values) > _MAX_EXACT_VALUES:
         return 0.0
     sizes, finest = np.abs(values), float(np.abs(values).sum()) / _GRID
     # A step that divides the smallest size keeps one win and one more equal to a double win.

@@ -6,13 +6,13 @@ import xxhash
 from more_itertools import map_reduce
 
 
-def _draw(name: str, seed: int) -> float:
-    """A number from 0 to 1 that is the same on every machine."""
+def _hash_to_unit_interval(name: str, seed: int) -> float:
+    """Returns a pseudo-random number from 0 to 1 that is the same on every machine."""
     return xxhash.xxh3_64_intdigest(f"{seed} {name}".encode(errors="replace")) / 2**64
 
 
 def shuffled(names: Iterable[str], seed: int) -> list[str]:
-    return sorted(names, key=lambda name: (_draw(name, seed), name))
+    return sorted(names, key=lambda name: (_hash_to_unit_interval(name, seed), name))
 
 
 def in_proportion(domains: Mapping[str, str], seed: int) -> list[str]:
@@ -23,7 +23,7 @@ def in_proportion(domains: Mapping[str, str], seed: int) -> list[str]:
     """
     places = {}
     for domain, names in map_reduce(domains, domains.__getitem__).items():
-        offset = _draw(f"domain {domain}", seed)
+        offset = _hash_to_unit_interval(f"domain {domain}", seed)
         for rank, name in enumerate(shuffled(names, seed)):
             places[name] = (rank + offset) / len(names)
     return sorted(places, key=lambda name: (places[name], name))
