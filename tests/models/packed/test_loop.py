@@ -23,12 +23,12 @@ from support.packing import (
     scheduler_of,
 )
 from tellback.models.packed import attention, cache, device, support
-from tellback.models.packed.decode import DecodeRules, LogitsNotFiniteError, Sampler, choose
+from tellback.models.packed.decode import DecodeRules, LogitsNotFiniteError, Sampler, choose_tokens
 from tellback.models.packed.drafts import Drafter
 from tellback.models.packed.network import Network
 from tellback.models.packed.scheduler import run_steps
 from tellback.models.packed.tree import PrefixTree
-from tellback.models.packed.twin import can_have_twin
+from tellback.models.packed.twin import can_build_twin
 
 
 def model_of(family="llama", **settings):
@@ -44,7 +44,7 @@ def rows_through(module):
 def test_a_tree_holds_each_shared_token_once():
     prompts = [[1, 2, 4, 7], [1, 2, 3], [1, 2], [5], [1, 2, 4, 6]]
     tree = PrefixTree(prompts)
-    tokens = tree.per_node(list(map(np.array, prompts)))
+    tokens = tree.gather_per_node(list(map(np.array, prompts)))
     assert tokens.tolist() == [1, 2, 2, 3, 4, 6, 7, 5]  # a prompt's last token is its own
     held = [tokens[(tree.first <= rank) & (rank < tree.last)].tolist() for rank in range(5)]
     assert held == sorted(prompts)
@@ -68,7 +68,7 @@ def test_gemma_2s_cap_on_attention_applies():
     ("family", "seed"), [("llama", 0), ("gemma3_text", 1), ("qwen3_5_text", 0)]
 )
 def test_replies_that_end_unevenly_and_outgrow_their_lanes(family, seed, monkeypatch):
-    monkeypatch.setattr(cache, "_SHORTEST_LANE", 16)
+    monkeypatch.setattr(cache, "MIN_LANE_CAPACITY", 16)
     groups = [
         group[: 1 + i % 3] for i, group in enumerate(questions(seed, (0, 3, 40, 1, 2, 5, 9) * 2))
     ]
@@ -99,7 +99,7 @@ def test_a_draft_goes_on_from_an_earlier_match(text, room, draft):
     drafter.begin(2, text[:2])
     drafter.begin(0, None)
     drafter.extend(lanes, np.array([[*text[2:], -1], [*text[2:], -1]]))
-    drafted = drafter.drafts(lanes, np.array([room, 9]))
+    drafted = drafter.propose(lanes, np.array([room, 9]))
     assert [row[row >= 0].tolist() for row in drafted] == [draft, []]
 
 
@@ -128,12 +128,12 @@ def drafting(monkeypatch, groups, replies):
                 row[:], row[rng.integers(2, 7)], row[most:] = rest[:8], 3, -1
         return made
 
-    monkeypatch.setattr(Drafter, "drafts", drafts)
+    monkeypatch.setattr(Drafter, "propose", drafts)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "gpt2", "gpt_oss", "qwen3_5_text"])
 def test_right_and_wrong_drafts_leave_the_replies_as_they_are(family, monkeypatch):
-    monkeypatch.setattr(cache, "_SHORTEST_LANE", 16)
+    monkeypatch.setattr(cache, "MIN_LANE_CAPACITY", 16)
     groups = [
         group[: 2 if i == 2 else 1] for i, group in enumerate(questions(0, (0, 3, 40, 1, 2, 9)))
     ]
@@ -256,7 +256,9 @@ def test_samples_follow_the_probabilities(settings, weights, varying):
     logits = torch.tensor([[0.4, 0.3, 0.15, 0.1, 0.05]], device=DEVICE).log().expand(20_000, -1)
     counting = torch.arange(20_000, device=DEVICE)
     places = {"seeds": counting * 0 + 7, "depths": counting * 0 + 7, varying: counting}
-    chosen = choose(logits, DecodeRules(1, frozenset(), sampler=settings), torch.empty(0), **places)
+    chosen = choose_tokens(
+        logits, DecodeRules(1, frozenset(), sampler=settings), torch.empty(0), **places
+    )
     counts = chosen.bincount().cpu().numpy()
     assert len(counts) == len(weights)
     assert chisquare(counts, np.array(weights) * 20_000 / sum(weights)).pvalue > 0.001
@@ -285,7 +287,7 @@ def test_a_device_maps_hooks_an_adapter_and_a_users_hook_all_apply():
     model.model.layers[0].mlp.down_proj.register_forward_hook(lambda _, __, output: -output)
     dispatch_model(model, {"model": DEVICE, "lm_head": DEVICE}, force_hooks=True)
     adapted = get_peft_model(model, lora).eval()
-    assert can_have_twin(adapted)
+    assert can_build_twin(adapted)
     assert packed(adapted, groups) == plain(adapted, groups)
 
 
@@ -293,7 +295,7 @@ def test_a_forward_that_leads_back_to_the_model_bars_packing():
     model = model_of()
     usual = model.model.forward
     model.model.forward = lambda *given, **named: usual(*given, **named)
-    assert not can_have_twin(model)
+    assert not can_build_twin(model)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -314,7 +316,7 @@ def test_16_bit_types_are_as_close_to_float32_as_on_the_stock_path(family, shape
     assert len(packed(narrow, groups)[0][0]) == 5
 
 
-@pytest.mark.skipif(not device._IS_X86, reason="these kernels are for x86")
+@pytest.mark.skipif(not device.IS_X86, reason="these kernels are for x86")
 @pytest.mark.parametrize("kind", [device.MklLinear, device.OneDnnLinear])
 @torch.inference_mode()
 def test_a_laid_out_layer_serves_any_number_of_rows(kind):
@@ -327,7 +329,9 @@ def test_a_laid_out_layer_serves_any_number_of_rows(kind):
 
 @pytest.mark.parametrize("has_avx512", [False, True])
 def test_the_kernels_for_other_makers_cpus(monkeypatch, has_avx512):
-    monkeypatch.setattr(device, "_CPU", {"cpu_name": "AMD EPYC", "avx512_f": has_avx512})
+    monkeypatch.setattr(
+        device, "CPU_CAPABILITIES", {"cpu_name": "AMD EPYC", "avx512_f": has_avx512}
+    )
     assert largest_error(model_of("qwen2"), questions()) < 1e-3
 
 
@@ -347,7 +351,7 @@ def test_a_large_bias_of_the_keys_does_not_blur_16_bit_scores():
     mask = torch.zeros(1, 48, 48, dtype=torch.bfloat16)
     keys[:, 33:], mask[..., 33:] = 0, -torch.inf  # as padding is
     layer = attention.Layer(0, scale=None, window=None, is_last=False)
-    attended = attention._as_products(layer, queries, keys, values, mask)
+    attended = attention._attend_by_matmul(layer, queries, keys, values, mask)
     assert (attended - weights @ values[:, :33].double()).abs().max() < 0.03
 
 

@@ -32,7 +32,7 @@ from tellback.models.packed import (
 @pytest.fixture(autouse=True)
 def small_steps(monkeypatch):
     """So that prompts span several steps and blocks."""
-    for name in ("_CPU_SIZES", "_ACCELERATOR_SIZES"):
+    for name in ("CPU_SIZES", "ACCELERATOR_SIZES"):
         monkeypatch.setattr(engine, name, replace(getattr(engine, name), step=70, block=3))
 
 
@@ -116,11 +116,11 @@ def test_gemmas_kind_of_cache_is_no_obstacle(read, tmp_path):
     assert read(folder) == (read(folder, stock=True)[0], "packed")
 
 
-def _blind_to_siblings(mask):
+def _blind_to_siblings(attend):
     def faulty(view, *arguments):
         slots = view.slots.clone()
         slots[:, 0], slots[:, 1] = 0, 99 * (slots[:, 1] > 0)
-        return mask(attention.View(view.rows, slots), *arguments)
+        return attend(attention.View(view.rows, slots), *arguments)
 
     return faulty
 
@@ -140,10 +140,10 @@ def _raising_after(calls):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize(
-    ("part", "name", "fault", "said"),
+    ("part", "name", "fault", "key_word"),
     [
-        (attention.View, "_mask", lambda: _blind_to_siblings, "differ from the stock ones"),
-        (decode.DecodePart, "attend", lambda: lambda _: lambda *a: a[-1].zero_(), "differ from"),
+        (attention.View, "attend", lambda: _blind_to_siblings, "differ"),
+        (decode.DecodePart, "attend", lambda: lambda _: lambda *a: a[-1].zero_(), "differ"),
         (attention.View, "attend", lambda: lambda f: lambda *a: f(*a) * torch.nan, "not finite"),
         (attention.View, "attend", lambda: _raising_after(0), "IndexError: 'planted'"),
         (network.Network, "logits", lambda: _raising_after(9), "IndexError: 'planted'"),
@@ -151,7 +151,7 @@ def _raising_after(calls):
     ids=["sees its siblings", "only in decode", "nan", "raises", "raises after some replies"],
 )
 def test_a_planted_fault_gives_the_stock_replies_and_a_note(
-    captionqa, tmp_path, monkeypatch, dtype, part, name, fault, said
+    captionqa, tmp_path, monkeypatch, dtype, part, name, fault, key_word
 ):
     given = {"data": captionqa, "captions": captionqa / "captions.json", "batch_size": 1}
     given["reader_args"] = f"pretrained={tiny.text_model(tmp_path / 'm', 'qwen2')},dtype={dtype}"
@@ -164,7 +164,7 @@ def test_a_planted_fault_gives_the_stock_replies_and_a_note(
     result = tellback.run("captionqa", output_path=tmp_path / "b", **given)
     paths = entry_of(tmp_path / "b", "captionqa")["replies"]["paths"]
     (note,) = (note for note in result["typed_notes"] if note["kind"] == "fell_back")
-    assert said in note["text"]
+    assert key_word in note["text"]
     assert [path == "packed" for path in paths] == [True, False][name != "logits" :]
     if name != "logits" or dtype == "float32":  # in 16 bits the packed ones may break a tie
         assert replies_of(result) == expected
@@ -173,7 +173,7 @@ def test_a_planted_fault_gives_the_stock_replies_and_a_note(
 def test_a_fault_in_the_vision_tower_is_found_too(run, photos, tmp_path, monkeypatch):
     given = photos | {"model_args": f"pretrained={tiny.vision_model(tmp_path / 'm', 'qwen2_5_vl')}"}
     expected, _ = run("crai", stock=True, **given)
-    monkeypatch.setattr(fused._Runs, "attend", lambda _, projected, __: projected[:, 2])
+    monkeypatch.setattr(fused.PatchWindows, "attend", lambda _, projected, __: projected[:, 2])
     replies, path = run("crai", **given)
     assert (replies, "logits for an image differ" in path) == (expected, True)
 
@@ -200,7 +200,7 @@ def test_a_vision_checkpoint_as_the_reader(read, tmp_path, family):
 @pytest.fixture
 def unchecked(monkeypatch):
     """For tests that count a step's rows, of which the self-check has its own."""
-    monkeypatch.setattr(self_check, "distance_on_text", lambda *_: 0.0)
+    monkeypatch.setattr(self_check, "measure_error_on_text", lambda *_: 0.0)
 
 
 @pytest.mark.usefixtures("unchecked")
@@ -221,7 +221,7 @@ def test_running_out_of_memory_shrinks_the_step(read, tmp_path, monkeypatch):
 def test_auto_follows_the_free_memory(read, tmp_path, monkeypatch, free, size, most):
     """Each of the three captions has two questions."""
     rows, logits = [], network.Network.logits
-    monkeypatch.setattr(device, "free_bytes", lambda _: free)
+    monkeypatch.setattr(device, "measure_free_bytes", lambda _: free)
     monkeypatch.setattr(
         network.Network, "logits", lambda s, step: rows.append(step.wanted_count) or logits(s, step)
     )
@@ -248,10 +248,10 @@ def test_sampled_replies_depend_on_the_seed_and_not_on_the_batch(read, tmp_path)
 def test_vision_families(run, photos, tmp_path, family, monkeypatch):
     given = photos | {"model_args": f"pretrained={tiny.vision_model(tmp_path / 'model', family)}"}
     expected, _ = run("crai", stock=True, **given)
-    encode, encoded = vision.VisionTower._encode, []
+    encode, encoded = vision.VisionTower.encode_pictures, []
     monkeypatch.setattr(
         vision.VisionTower,
-        "_encode",
+        "encode_pictures",
         lambda s, pictures: encoded.extend(pictures) or encode(s, pictures),
     )
     assert run("crai", batch_size="auto", **given) == (expected, "packed")
@@ -269,7 +269,7 @@ def test_the_images_of_several_groups_are_encoded_together(run, tmp_path, family
     given = {"data": data, "gen_kwargs": "max_gen_toks=4", "options": {"allow_unfinished": True}}
     given["model_args"] = f"pretrained={tiny.vision_model(tmp_path / 'model', family)}"
     expected, _ = run("captionqa_caption", stock=True, batch_size=1, **given)
-    for name in ("_CPU_SIZES", "_ACCELERATOR_SIZES"):
+    for name in ("CPU_SIZES", "ACCELERATOR_SIZES"):
         monkeypatch.setattr(engine, name, replace(getattr(engine, name), images=4))
     encode, together = vision.VisionTower.encode_groups, []
     monkeypatch.setattr(
@@ -311,9 +311,9 @@ def test_windows_of_uneven_sizes_in_qwens_tower(tmp_path):
 
 
 def test_the_expected_rating_is_refused_where_it_cannot_be_had(crai):
-    with pytest.raises(InputError, match="this is the stock lm_eval"):
+    with pytest.raises(InputError, match="stock lm_eval"):
         stock("crai_dimensions", ScriptedLM(), {"data": str(crai), "expected": True})
-    with pytest.raises(InputError, match="needs the model's probabilities"):
+    with pytest.raises(InputError, match="probabilities"):
         tellback.run(
             "crai",
             task="crai_dimensions",

@@ -1,4 +1,4 @@
-"""Attention of some rows to some slots, each row seeing only its own prompt and reply."""
+"""Attention from a step's rows (tokens) to cache slots, each row seeing only its own sequence."""
 
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -13,11 +13,11 @@ from tellback.models.packed.device import has_slow_fused_attention, is_emulated
 
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 ALIGNMENT = 16  # the kernels want the number of slots to be a multiple of this
-_ROWS_WORTH_A_PRODUCT = 16  # the matrix products copy the keys and values
+_MIN_ROWS_FOR_MATMUL = 16  # the matrix products copy the keys and values
 
 
-def kernels_for_any_shape(device: torch.device) -> AbstractContextManager[object]:
-    """Leaves out cuDNN, which plans anew for each shape. Here few shapes come twice."""
+def disable_cudnn_attention(device: torch.device) -> AbstractContextManager[object]:
+    """Returns a context without cuDNN attention, which plans anew for each of the many shapes."""
     return sdpa_kernel(_KERNELS) if device.type == "cuda" else nullcontext()
 
 
@@ -33,43 +33,44 @@ class Layer:
 
 @dataclass
 class View:
-    """Which slots each row sees, in each of some lanes."""
+    """Which cache slots each row (token) may attend to, for a batch of lanes."""
 
     rows: Tensor  # lanes × (rank, depth, reach) × rows
     slots: Tensor  # lanes × (first, last, depth) × slots
     _masks: dict[tuple[torch.device, int | None, int], Tensor] = field(default_factory=dict)
 
     def attend(self, layer: Layer, queries: Tensor, entries: Entries, skipped: int = 0) -> Tensor:
-        """`queries` and the result are lanes × rows × heads × width. No row sees the first
-        `skipped` slots in this layer."""
+        """Returns the attention of `queries` (lanes × rows × heads × width) to cached keys and
+        values, in the same shape. The first `skipped` slots are left out."""
         keys, values = (entry[:, :, skipped : self.slots.shape[2]] for entry in entries)
         (lanes, rows, heads, width), key_heads = queries.shape, keys.shape[1]
         if is_emulated(queries):
-            widened = keys.float(), values.float()
+            as_float32 = keys.float(), values.float()
             cut = View(self.rows, self.slots[:, :, skipped:], self._masks)
-            return cut.attend(layer, queries.float(), widened).to(queries.dtype)
+            return cut.attend(layer, queries.float(), as_float32).to(queries.dtype)
         is_fused = layer.softcap is None and layer.sinks is None
-        is_tall = is_fused and lanes == 1 and rows >= _ROWS_WORTH_A_PRODUCT
-        as_products = is_tall and has_slow_fused_attention(queries)
+        is_tall = is_fused and lanes == 1 and rows >= _MIN_ROWS_FOR_MATMUL
+        use_matmul = is_tall and has_slow_fused_attention(queries)
         # Heads that share keys become extra rows, which every kernel can do without copying keys.
         # For the rows of one lane, the CPU's kernel is faster without that.
-        keeps_heads = is_fused and not as_products and queries.is_cpu and lanes == 1 < rows
+        keeps_heads = is_fused and not use_matmul and queries.is_cpu and lanes == 1 < rows
         folds = 1 if keeps_heads else heads // key_heads
-        asking = queries.transpose(1, 2).reshape(lanes, heads // folds, -1, width)
-        if (kind := (queries.device, layer.window, folds)) not in self._masks:
-            self._masks[kind] = self._mask(queries, layer.window, folds, skipped)
-        mask, shares = self._masks[kind], asking.shape[1] > key_heads
-        if as_products:
-            attended = _as_products(layer, asking[0], keys[0], values[0], mask[0])
+        folded = queries.transpose(1, 2).reshape(lanes, heads // folds, -1, width)
+        if (mask_key := (queries.device, layer.window, folds)) not in self._masks:
+            self._masks[mask_key] = self._mask(queries, layer.window, folds, skipped)
+        mask, shares = self._masks[mask_key], folded.shape[1] > key_heads
+        if use_matmul:
+            attended = _attend_by_matmul(layer, folded[0], keys[0], values[0], mask[0])
         elif is_fused:
             attended = scaled_dot_product_attention(
-                asking, keys, values, mask, scale=layer.scale, enable_gqa=shares
+                folded, keys, values, mask, scale=layer.scale, enable_gqa=shares
             )
         else:
-            attended = _unfused(layer, asking, keys, values, mask)
+            attended = _attend_with_softcap_or_sinks(layer, folded, keys, values, mask)
         return attended.reshape(lanes, heads, rows, -1).transpose(1, 2).to(queries.dtype)
 
     def _mask(self, like: Tensor, window: int | None, folds: int, skipped: int) -> Tensor:
+        """Builds the additive attention mask, in the dtype and on the device of `like`."""
         rank, depth, reach = self.rows.to(like.device)[..., None].unbind(1)
         first, last, slot_depth = self.slots.to(like.device)[:, :, None, skipped:].unbind(1)
         # A row sees a slot if none of these margins is negative. On a CPU this arithmetic is
@@ -81,10 +82,10 @@ class View:
         return mask if 1 in (mask.shape[2], folds) else mask.repeat(1, 1, folds, 1)
 
 
-def _as_products(
+def _attend_by_matmul(
     layer: Layer, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor
 ) -> Tensor:
-    """Attends within one lane by two matrix products."""
+    """Computes attention within one lane by two matrix products, without the fused kernel."""
     # What all keys share, such as Qwen2's large bias, changes no weight. Left in, it would push
     # the differences between scores out of their 16 bits.
     centred = keys - keys[:, : 1 - ALIGNMENT].mean(dim=1, keepdim=True)  # without any padding
@@ -92,7 +93,9 @@ def _as_products(
     return torch.baddbmm(mask, queries, centred.mT, alpha=scale).softmax(-1) @ values
 
 
-def _unfused(layer: Layer, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+def _attend_with_softcap_or_sinks(
+    layer: Layer, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor
+) -> Tensor:
     scores = queries @ keys.mT * (layer.scale or queries.shape[-1] ** -0.5)
     if layer.softcap is not None:
         scores = torch.tanh(scores / layer.softcap) * layer.softcap

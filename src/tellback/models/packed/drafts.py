@@ -1,8 +1,5 @@
-"""Drafts of a reply's next tokens, copied from where its last few stood before.
-
-A list of claims mostly repeats its caption. One step checks a whole draft, and keeps only the
-tokens that the model would have chosen anyway. This is speculative decoding by prompt lookup.
-"""
+"""Speculative decoding by prompt lookup, for replies that repeat their prompt, as claims do. One
+step checks a whole draft, and keeps only the tokens that the model would have chosen anyway."""
 
 import numpy as np
 
@@ -22,13 +19,14 @@ class Drafter:
         self._ends = np.zeros(lanes, dtype=np.int64)  # 0 for a lane without drafts
 
     def begin(self, lane: int, prompt: list[int] | None) -> None:
+        """Resets a lane's text to the prompt. A lane without a prompt gets no drafts."""
         self._texts[lane], self._ends[lane] = NO_TOKEN, 0
         if prompt and self._tokens_in_a_step:
             self._ends[lane] = _LONGEST_MATCH
             self.extend(np.array([lane]), np.array([prompt]))
 
     def extend(self, lanes: Ints, tokens: Ints) -> None:
-        """`tokens` has a row for each lane, which may end in padding."""
+        """Appends a row of tokens, which may end in padding, to each lane's text."""
         if not (is_drafted := self._ends[lanes] > 0).any():
             return
         lanes, tokens = lanes[is_drafted], tokens[is_drafted]
@@ -39,12 +37,12 @@ class Drafter:
         self._texts[lanes[:, None], places] = tokens
         self._ends[lanes] += (tokens != NO_TOKEN).sum(axis=1)
 
-    def drafts(self, lanes: Ints, room: Ints) -> Ints:
-        """A row for each lane, of at most `room` tokens and then padding."""
+    def propose(self, lanes: Ints, room: Ints) -> Ints:
+        """Returns a padded draft of at most `room` next tokens for each lane."""
         if not len(rows := np.flatnonzero(self._ends[lanes])):
             return np.empty((len(lanes), 0), dtype=np.int64)
         lengths, starts = np.zeros((2, len(lanes)), dtype=np.int64)
-        matched, starts[rows] = self._longest_matches(lanes[rows])
+        matched, starts[rows] = self._find_longest_matches(lanes[rows])
         # The longer the match, the likelier it is to go on. A wrong token costs a row of the step.
         lengths[rows] = np.minimum(matched, room[rows])
         lengths = lengths.clip(max=self._tokens_in_a_step // len(lanes))
@@ -52,9 +50,9 @@ class Drafter:
         following = self._texts[lanes[:, None], starts[:, None] + ahead]
         return np.where(ahead < lengths[:, None], following, NO_TOKEN).astype(np.int64)
 
-    def _longest_matches(self, lanes: Ints) -> tuple[Ints, Ints]:
-        """How many of a text's last tokens stood in it before, and where it went on from there.
-        Of equal matches the latest counts."""
+    def _find_longest_matches(self, lanes: Ints) -> tuple[Ints, Ints]:
+        """Returns, per lane, the length of the longest earlier match of the text's ending, and the
+        position after that match. Of equal matches the latest counts."""
         texts, last = self._texts[lanes], self._ends[lanes] - 1
         rows, places = np.nonzero(texts == texts[np.arange(len(lanes)), last, None])
         is_earlier = places < last[rows]

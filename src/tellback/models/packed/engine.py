@@ -1,4 +1,4 @@
-"""Replies from a Hugging Face model: packed where that is exact, else by the stock path."""
+"""Generates replies with a Hugging Face model, packed if that is exact and otherwise stock."""
 
 import logging
 from collections.abc import Generator, Iterator, Sequence
@@ -6,25 +6,19 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
-import numpy as np
 from more_itertools import chunked, constrained_batches, map_reduce
 
 from tellback.models.backends.hf_engine import UnpackedEngine
-from tellback.models.engine import (
-    ahead,
-    free_device_memory,
-    is_out_of_memory,
-    out_of_memory,
-)
+from tellback.models.engine import ahead, free_device_memory, is_out_of_memory, out_of_memory
 from tellback.models.generation import Decoding
 from tellback.models.mean_rating import TOP_TOKENS, list_tokens, with_mean
 from tellback.models.packed import self_check, support, vision
 from tellback.models.packed.decode import DecodeRules, LogitsNotFiniteError, Sampler
-from tellback.models.packed.device import freed_memory_kept, has_slow_fused_attention
+from tellback.models.packed.device import has_slow_fused_attention, retain_freed_memory
 from tellback.models.packed.network import Network
 from tellback.models.packed.prefill import Prefill
 from tellback.models.packed.scheduler import Scheduler, Sizes, run_steps
-from tellback.models.packed.tree import Finished, ImageFeatures, PromptGroup
+from tellback.models.packed.tree import FinishedGroup, ImageFeatures, PromptGroup
 from tellback.models.prompt import RenderedRequest
 from tellback.models.record import FELL_BACK
 from tellback.models.reply import Batch, Detokenizer, Reply
@@ -39,14 +33,14 @@ _NOT_FINITE = "the packed path's logits are not finite"
 # A reply's attention also passes over its siblings' tokens, so long replies go in smaller groups.
 _REPLY_TOKENS_IN_A_GROUP, _FEWEST_PROMPTS = 16_384, 8
 # A CPU wants a step and a block to stay in its cache, and shares its memory with other programs.
-_CPU_SIZES = Sizes(groups=32, prompts=64, step=1536, block=96, share_of_memory=0.2, drafts=48)
-_CPU_SIZES_FOR_PRODUCTS = replace(_CPU_SIZES, block=192)
-_ACCELERATOR_SIZES = Sizes(
+CPU_SIZES = Sizes(groups=32, prompts=64, step=1536, block=96, share_of_memory=0.2, drafts=48)
+_CPU_SIZES_FOR_PRODUCTS = replace(CPU_SIZES, block=192)
+ACCELERATOR_SIZES = Sizes(
     groups=256, prompts=64, step=8192, block=1024, share_of_memory=0.5, drafts=1024, images=16
 )
 
 
-class _Prepared(NamedTuple):
+class _PreparedGroup(NamedTuple):
     """A group of requests, with the tokens of each and the pictures that they share."""
 
     requests: list[RenderedRequest]
@@ -54,19 +48,20 @@ class _Prepared(NamedTuple):
     pictures: list[vision.Picture]
 
 
-def _tokenize(lm: Any, requests: list[RenderedRequest]) -> _Prepared:
+def _tokenize(lm: Any, requests: list[RenderedRequest]) -> _PreparedGroup:
     ids, real = lm.tok_batch_encode([request.context for request in requests])
     tokens = [row[mask.bool()].tolist() for row, mask in zip(ids, real, strict=True)]
-    return _Prepared(requests, tokens, [])
+    return _PreparedGroup(requests, tokens, [])
 
 
-def _preprocess(lm: Any, reply_tokens: int, requests: list[RenderedRequest]) -> _Prepared:
+def _preprocess(lm: Any, reply_tokens: int, requests: list[RenderedRequest]) -> _PreparedGroup:
+    """Tokenizes a group's requests, and preprocesses the images that they share."""
     if not requests[0].images:
         return _tokenize(lm, requests)
-    return _Prepared(requests, *vision.preprocess(lm, requests, reply_tokens))
+    return _PreparedGroup(requests, *vision.preprocess(lm, requests, reply_tokens))
 
 
-def _count_pixel_bytes(group: _Prepared) -> int:
+def _count_pixel_bytes(group: _PreparedGroup) -> int:
     return sum(picture.pixels.nbytes for picture in group.pictures)
 
 
@@ -90,17 +85,16 @@ class PackedEngine(UnpackedEngine):
 
     def __init__(self, lm: Any, batch_size: int, auto: AutoBatch | None = None) -> None:
         super().__init__(lm, batch_size)
-        usual = _CPU_SIZES if lm.device.type == "cpu" else _ACCELERATOR_SIZES
+        defaults = CPU_SIZES if lm.device.type == "cpu" else ACCELERATOR_SIZES
         if has_slow_fused_attention(next(lm.model.parameters())):
-            usual = _CPU_SIZES_FOR_PRODUCTS
-        self.sizes = (
-            replace(usual, groups=auto.most or usual.groups)
-            if auto
-            else replace(usual, groups=batch_size, share_of_memory=None)
-        )
+            defaults = _CPU_SIZES_FOR_PRODUCTS
+        if auto:
+            self.sizes = replace(defaults, groups=auto.most or defaults.groups)
+        else:
+            self.sizes = replace(defaults, groups=batch_size, share_of_memory=None)
         self._in_flight = 0
         self.distances: dict[str, float] = {}  # from the stock logits, in each check so far
-        self._fault: str | None = None  # why this model is no longer packed
+        self._fallback_reason: str | None = None  # why this model is no longer packed
 
     @cached_property
     def network(self) -> Network:
@@ -122,63 +116,64 @@ class PackedEngine(UnpackedEngine):
     def generate(
         self, requests: Sequence[RenderedRequest], settings: Decoding, seed: int
     ) -> Generator[Batch, None, None]:
+        """Yields batches of replies, from the stock path if packing is unsupported or fails."""
         pending = {request.key: request for request in requests}
-        reason = support.obstacle(self.lm, settings, has_video=is_native(requests[0].video))
+        reason = support.find_obstacle(self.lm, settings, has_video=is_native(requests[0].video))
         if reason:
             logger.info("Taking the stock path, because %s.", reason)
-        elif self._fault is None:
+        elif self._fallback_reason is None:
             self.path = "packed"
             try:
-                self._check_itself(requests[0])
-                yield from self._within_memory(pending, settings, seed)
+                self._run_self_check(requests[0])
+                yield from self._generate_pending(pending, settings, seed)
                 return
             except TellbackError:
                 raise
             except _WrongLogitsError as error:
-                self._fault, suspects = str(error), error.suspects
+                self._fallback_reason, suspects = str(error), error.suspects
             except Exception as error:
                 cause = f"{type(error).__name__}: {excerpt(str(error), 200)}"
-                self._fault, suspects = f"the packed path failed ({cause})", []
+                self._fallback_reason, suspects = f"the packed path failed ({cause})", []
             self._drop_network()
             free_device_memory()
             # If the model itself is at fault, the stock path says so, and the run stops here.
             for suspect in suspects:
                 self.within_memory([suspect], settings.for_text)
-            logger.warning("Taking the stock path, because %s.", self._fault)
-        self.path = f"stock, because {reason or self._fault}"
-        fell_back = {} if reason else {FELL_BACK: self._fault}
+            logger.warning("Taking the stock path, because %s.", self._fallback_reason)
+        self.path = f"stock, because {reason or self._fallback_reason}"
+        fell_back = {} if reason else {FELL_BACK: self._fallback_reason}
         for batch in super().generate(list(pending.values()), settings, seed):
             yield {
                 key: reply.but(settings=fell_back) if isinstance(reply, Reply) else reply
                 for key, reply in batch.items()
             }
 
-    def _check_itself(self, first: RenderedRequest) -> None:
-        """Once for each model, since no test can cover every device and every checkpoint."""
+    def _run_self_check(self, first: RenderedRequest) -> None:
+        """Raises if the packed logits differ from the model's own. Each check runs only once."""
         lm, sizes, checked = self.lm, self.sizes, self.distances
         if "text" not in checked:
-            checked["text"] = self_check.distance_on_text(lm, self.network, sizes)
+            checked["text"] = self_check.measure_error_on_text(lm, self.network, sizes)
         if first.images and "an image" not in checked:
-            checked["an image"] = self_check.distance_on_an_image(
+            checked["an image"] = self_check.measure_error_on_image(
                 lm, self.network, self._tower, sizes
             )
         tolerance = self_check.TOLERANCE.get(lm.model.dtype, min(self_check.TOLERANCE.values()))
-        for what, distance in checked.items():
+        for input_kind, distance in checked.items():
             if distance == float("inf"):
                 raise _WrongLogitsError(_NOT_FINITE, [first])
             if distance > tolerance:
                 raise _WrongLogitsError(
-                    f"the packed path's logits for {what} differ from the stock ones by "
+                    f"the packed path's logits for {input_kind} differ from the stock ones by "
                     f"{distance:.1%}, where {tolerance:.1%} is allowed"
                 )
 
-    def _within_memory(
+    def _generate_pending(
         self, pending: dict[str, RenderedRequest], settings: Decoding, seed: int
     ) -> Iterator[Batch]:
-        """Answers and removes the pending requests."""
+        """Answers and removes the pending requests, shrinking the batch when memory runs out."""
         while pending:
             try:
-                for replies in self._packed(list(pending.values()), settings, seed):
+                for replies in self._generate_packed(list(pending.values()), settings, seed):
                     for key in replies:
                         del pending[key]
                     yield replies
@@ -186,12 +181,13 @@ class PackedEngine(UnpackedEngine):
                 if not is_out_of_memory(error):
                     raise
             if pending:
-                self._shrink(next(iter(pending.values())))
+                self._shrink_batch(next(iter(pending.values())))
 
-    def _shrink(self, first: RenderedRequest) -> None:
+    def _shrink_batch(self, first: RenderedRequest) -> None:
+        """Halves the batch after running out of memory, or raises if it cannot get smaller."""
         vars(self).pop("_tower", None)  # with the features that it keeps
         free_device_memory()
-        if (smaller := self.sizes.halved(self._in_flight)) is None:
+        if (smaller := self.sizes.halve(self._in_flight)) is None:
             raise out_of_memory(first)
         self.sizes = smaller
         logger.warning(
@@ -200,47 +196,46 @@ class PackedEngine(UnpackedEngine):
             *(smaller.groups, smaller.prompts),
         )
 
-    def _packed(
+    def _generate_packed(
         self, requests: list[RenderedRequest], settings: Decoding, seed: int
     ) -> Iterator[Batch]:
-        rules = _rules(settings, self.endings)
+        """Runs the requests through the scheduler, and yields each step's finished replies."""
+        rules = _build_decode_rules(settings, self.endings)
         detokenizer = self.detokenizer  # made before the preparing thread takes the tokenizer
         most_prompts = max(_FEWEST_PROMPTS, _REPLY_TOKENS_IN_A_GROUP // rules.most_tokens)
-        groups = _grouped(requests, min(self.sizes.prompts, most_prompts))
+        groups = _group_requests(requests, min(self.sizes.prompts, most_prompts))
         network = self.network
         waiting = (
-            Prefill(self._group(*ready, seed), is_recurrent=network.is_recurrent)
+            Prefill(self._build_prompt_group(*ready, seed), is_recurrent=network.is_recurrent)
             for ready in self._prepare_and_encode(groups, rules.most_tokens)
         )
         sizes = replace(self.sizes, groups=min(self.sizes.groups, len(groups)))
         scheduler = Scheduler(waiting, sizes, rules, network.device)
         try:
-            with freed_memory_kept(self.lm.device.type):
+            with retain_freed_memory(self.lm.device.type):
                 for finished in run_steps(network, scheduler):
-                    yield {
-                        key: reply
-                        for done in finished
-                        for key, reply in self._read_replies(done, detokenizer, settings)
-                    }
+                    yield dict(self._detokenize_replies(finished, detokenizer, settings))
         except LogitsNotFiniteError as error:
             raise _WrongLogitsError(_NOT_FINITE, scheduler.in_flight[error.lanes[0]].tag) from None
         finally:
             self._in_flight = len(scheduler.in_flight)
 
-    def _read_replies(
-        self, done: Finished, detokenizer: Detokenizer, settings: Decoding
+    def _detokenize_replies(
+        self, finished: list[FinishedGroup], detokenizer: Detokenizer, settings: Decoding
     ) -> Iterator[tuple[str, Reply]]:
-        for index, request in enumerate(done.group.tag):
-            tokens, prompt_length = done.replies[index], len(done.group.tokens[index])
-            reply = detokenizer.reply(tokens, prompt_length, self.endings, settings)
-            if settings.expected_over:
-                listed = list_tokens(zip(tokens, done.logprobs[index], strict=True), detokenizer)
-                reply = with_mean(reply, listed, settings.expected_over)
-            yield request.key, reply
+        for done in finished:
+            for index, request in enumerate(done.group.tag):
+                tokens, prompt_length = done.replies[index], len(done.group.tokens[index])
+                reply = detokenizer.reply(tokens, prompt_length, self.endings, settings)
+                if settings.expected_over:
+                    steps = zip(tokens, done.logprobs[index], strict=True)
+                    top_tokens = list_tokens(steps, detokenizer)
+                    reply = with_mean(reply, top_tokens, settings.expected_over)
+                yield request.key, reply
 
     def _prepare_and_encode(
         self, groups: list[list[RenderedRequest]], reply_tokens: int
-    ) -> Iterator[tuple[_Prepared, ImageFeatures | None]]:
+    ) -> Iterator[tuple[_PreparedGroup, ImageFeatures | None]]:
         """Prepares groups in other threads, and encodes the images of several groups at once."""
         if not (images_each := max(len(group[0].images) for group in groups)):
             for group in ahead(partial(_tokenize, self.lm), groups, _GROUPS_PREPARED_AHEAD):
@@ -259,25 +254,20 @@ class PackedEngine(UnpackedEngine):
             features = self._tower.encode_groups([group.pictures for group in batch])
             yield from zip(batch, features, strict=True)
 
-    def _group(
-        self,
-        prepared: _Prepared,
-        images: ImageFeatures | None,
-        seed: int,
+    def _build_prompt_group(
+        self, prepared: _PreparedGroup, images: ImageFeatures | None, seed: int
     ) -> PromptGroup:
         requests, tokens, pictures = prepared
         seeds = [request.seed(seed) for request in requests]
         if images is None:
-            return PromptGroup(
-                requests, tokens, [np.arange(len(prompt))[None] for prompt in tokens], seeds
-            )
+            return PromptGroup.from_text(requests, tokens, seeds)
         if any(prompt.count(images.token) != len(images.features) for prompt in tokens):
             raise ValueError(f"the image tokens of {requests[0].id} do not match its images")
-        positions = [self._tower.positions(prompt, pictures) for prompt in tokens]
+        positions = [self._tower.compute_positions(prompt, pictures) for prompt in tokens]
         return PromptGroup(requests, tokens, positions, seeds, images)
 
 
-def _rules(settings: Decoding, endings: frozenset[int]) -> DecodeRules:
+def _build_decode_rules(settings: Decoding, endings: frozenset[int]) -> DecodeRules:
     filters = {name: settings.extras.get(name) for name in ("top_k", "top_p", "min_p")}
     return DecodeRules(
         most_tokens=settings.max_gen_toks,
@@ -288,15 +278,17 @@ def _rules(settings: Decoding, endings: frozenset[int]) -> DecodeRules:
     )
 
 
-def _grouped(requests: Sequence[RenderedRequest], most: int) -> list[list[RenderedRequest]]:
-    """Requests with the same group and images, with a group's parts next to each other."""
+def _group_requests(
+    requests: Sequence[RenderedRequest], max_size: int
+) -> list[list[RenderedRequest]]:
+    """Splits requests into lists of at most `max_size` that share their group and images."""
 
-    def sources(request: RenderedRequest) -> tuple[object, ...]:
+    def get_image_sources(request: RenderedRequest) -> tuple[object, ...]:
         return tuple(getattr(image, "source", id(image)) for image in request.images)
 
     return [
         part
         for group in map_reduce(requests, lambda request: request.group).values()
-        for alike in map_reduce(group, sources).values()
-        for part in chunked(sorted(alike, key=lambda request: request.context), most)
+        for same_images in map_reduce(group, get_image_sources).values()
+        for part in chunked(sorted(same_images, key=lambda request: request.context), max_size)
     ]

@@ -1,7 +1,4 @@
-"""The commonest layers, with fewer passes over memory and fewer kernels to launch.
-
-Each replaces only classes whose arithmetic is known to be this. Any other runs as it is.
-"""
+"""Faster fused versions of common layers. Only classes with known arithmetic are replaced."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +10,7 @@ from torch.nn.functional import rms_norm, scaled_dot_product_attention, silu
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tellback.models.packed.device import OneDnnLinear, upload
-from tellback.models.packed.twin import is_plain, replace_modules
+from tellback.models.packed.twin import is_unpatched, replace_modules
 
 Attend = Callable[..., tuple[Tensor, None]]
 _LLAMA_LIKE = ("Llama", "Mistral", "Qwen2", "Qwen3", "Qwen3VLText", "Qwen2VL", "Qwen2_5_VL")
@@ -24,31 +21,30 @@ _QWEN_TOWERS = ("", "Qwen2_5_VL", "Qwen3VL", "Qwen3VLMoe", "Qwen3_5", "Qwen3_5Mo
 _LONGEST_PADDED = 256  # a longer run of patches is worth a call of its own
 
 
-def fuse(model: nn.Module, attend: Attend) -> None:
-    def fused(module: Any) -> nn.Module | None:
+def fuse_layers(model: nn.Module, attend: Attend) -> None:
+    """Replaces the model's known norm, feed-forward and attention layers with fused versions."""
+
+    def build_fused_layer(module: Any) -> nn.Module | None:
         name = type(module).__name__
-        if not (is_plain(module) and type(module).__module__.startswith("transformers.")):
+        if not (is_unpatched(module) and type(module).__module__.startswith("transformers.")):
             return None
         if name.removesuffix("RMSNorm") in _SAME_NORM:
             return _Norm(module)
-        if name.removesuffix("MLP") in _SAME_FEED_FORWARD and _is_silu(module.act_fn):
-            return _FeedForward(module)
+        if name.removesuffix("MLP") in _SAME_FEED_FORWARD:
+            is_silu = type(module.act_fn).__name__ in ("SiLU", "SiLUActivation")
+            return _FeedForward(module) if is_silu and is_unpatched(module.act_fn) else None
         if name.removesuffix("VisionAttention") in _QWEN_TOWERS:
             return _PatchAttention(module)
         return _Attention(module, attend) if name.removesuffix("Attention") in _LLAMA_LIKE else None
 
-    replace_modules(model, fused)
-
-
-def _is_silu(activation: nn.Module) -> bool:
-    return type(activation).__name__ in ("SiLU", "SiLUActivation") and is_plain(activation)
+    replace_modules(model, build_fused_layer)
 
 
 class _Norm(nn.Module):
-    def __init__(self, usual: Any) -> None:
+    def __init__(self, original: Any) -> None:
         super().__init__()
-        self.weight: Tensor = usual.weight
-        self._epsilon = usual.variance_epsilon
+        self.weight: Tensor = original.weight
+        self._epsilon = original.variance_epsilon
 
     def forward(self, hidden: Tensor) -> Tensor:
         if not hidden.is_cpu:  # where torch has one kernel for it
@@ -60,27 +56,24 @@ class _Norm(nn.Module):
 
 
 class _FeedForward(nn.Module):
-    def __init__(self, usual: Any) -> None:
+    def __init__(self, original: Any) -> None:
         super().__init__()
-        self.gate_proj, self.up_proj, self.down_proj = (
-            usual.gate_proj,
-            usual.up_proj,
-            usual.down_proj,
-        )
+        self.gate_proj, self.up_proj = original.gate_proj, original.up_proj
+        self.down_proj = original.down_proj
 
     def forward(self, hidden: Tensor) -> Any:
         gate, up = self.gate_proj, self.up_proj
         if isinstance(gate, OneDnnLinear) and isinstance(up, OneDnnLinear):
-            return self.down_proj(up.gated(gate, hidden))
+            return self.down_proj(up.forward_gated(gate, hidden))
         return self.down_proj(silu(gate(hidden), inplace=True).mul_(up(hidden)))
 
 
 class _Attention(nn.Module):
-    def __init__(self, usual: Any, attend: Attend) -> None:
+    def __init__(self, original: Any, attend: Attend) -> None:
         super().__init__()
-        self._modules.update(usual.named_children())
-        self.layer_idx, self._scaling, self._attend = usual.layer_idx, usual.scaling, attend
-        self._width = usual.head_dim
+        self._modules.update(original.named_children())
+        self.layer_idx, self._scaling, self._attend = original.layer_idx, original.scaling, attend
+        self._width = original.head_dim
 
     def forward(
         self, hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor], **_: Any
@@ -93,12 +86,12 @@ class _Attention(nn.Module):
         if "q_norm" in modules:
             query, key = modules["q_norm"](query), modules["k_norm"](key)
         cos, sin = (part[:, :, None] for part in position_embeddings)
-        by_head = (_rotated(query, cos, sin), _rotated(key, cos, sin), value)
+        by_head = (_apply_rotary(query, cos, sin), _apply_rotary(key, cos, sin), value)
         output = self._attend(self, *(x.transpose(1, 2) for x in by_head), scaling=self._scaling)[0]
         return modules["o_proj"](output.flatten(2)), None
 
 
-class _Runs:
+class PatchWindows:
     """The windows or images, each of whose patches attend only to each other."""
 
     def __init__(self, bounds: Tensor, like: Tensor) -> None:
@@ -113,17 +106,17 @@ class _Runs:
             self._mask = upload(mask[:, None, None], like.device).to(like)
 
     def attend(self, projected: Tensor, scale: float) -> Tensor:
-        """Takes patches × (query, key, value) × heads × width. Gives patches × heads × width."""
+        """Attends within each window, from patches × (query, key, value) × heads × width."""
 
-        def within(runs: Tensor, mask: Tensor | None) -> Tensor:
+        def attend_within(runs: Tensor, mask: Tensor | None) -> Tensor:
             queries, keys, values = runs.permute(2, 0, 3, 1, 4)
             attended = scaled_dot_product_attention(queries, keys, values, mask, scale=scale)
             return attended.transpose(1, 2).flatten(0, 1)
 
         if self._is_padded:
-            return within(projected[self._grid], self._mask)[self._real]
+            return attend_within(projected[self._grid], self._mask)[self._real]
         runs = torch.split(projected, self._lengths.tolist())
-        return torch.cat([within(run[None], None) for run in runs])
+        return torch.cat([attend_within(run[None], None) for run in runs])
 
 
 class _PatchAttention(nn.Module):
@@ -134,10 +127,10 @@ class _PatchAttention(nn.Module):
 
     _runs: Any = WeakIdKeyDictionary()  # by the bounds, which all layers of one pass share
 
-    def __init__(self, usual: Any) -> None:
+    def __init__(self, original: Any) -> None:
         super().__init__()
-        self.qkv, self.proj = usual.qkv, usual.proj
-        self._heads, self._scale = usual.num_heads, usual.scaling
+        self.qkv, self.proj = original.qkv, original.proj
+        self._heads, self._scale = original.num_heads, original.scaling
 
     def forward(
         self,
@@ -148,14 +141,14 @@ class _PatchAttention(nn.Module):
     ) -> Any:
         projected = self.qkv(hidden_states).unflatten(-1, (3, self._heads, -1))
         cos, sin = (part[:, None, None].float() for part in position_embeddings)
-        projected[:, :2] = _rotated(projected[:, :2], cos, sin)
+        projected[:, :2] = _apply_rotary(projected[:, :2], cos, sin)
         if cu_seqlens not in self._runs:
-            self._runs[cu_seqlens] = _Runs(cu_seqlens, projected)
+            self._runs[cu_seqlens] = PatchWindows(cu_seqlens, projected)
         return self.proj(self._runs[cu_seqlens].attend(projected, self._scale).flatten(1))
 
 
-def _rotated(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Applies rotary positions, without transformers' copies to swap a head's halves."""
+def _apply_rotary(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Applies rotary position embeddings, without transformers' copies of a head's halves."""
     output, half = heads * cos, heads.shape[-1] // 2
     output[..., :half].addcmul_(heads[..., half:], sin[..., :half], value=-1)
     output[..., half:].addcmul_(heads[..., :half], sin[..., half:])

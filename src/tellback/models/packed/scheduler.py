@@ -1,4 +1,4 @@
-"""The loop, and which tokens go into each step. A finished group's place is taken at once."""
+"""The generation loop, which chooses each step's tokens by continuous batching."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -9,16 +9,12 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from tellback.models.packed.cache import KVCache, capacity_for
-from tellback.models.packed.decode import (
-    ActiveReplies,
-    DecodePart,
-    DecodeRules,
-)
+from tellback.models.packed.cache import KVCache, round_up_capacity
+from tellback.models.packed.decode import ActiveReplies, DecodePart, DecodeRules
 from tellback.models.packed.device import MemoryBudget
 from tellback.models.packed.network import ForwardPass
 from tellback.models.packed.prefill import PathCache, Prefill, PrefillPart
-from tellback.models.packed.tree import Finished, PromptGroup
+from tellback.models.packed.tree import FinishedGroup, PromptGroup
 
 _LIKELY_REPLY = 1024  # tokens for which memory is set aside, at most
 _FIRST_REPLY = 8  # tokens for which a new lane has room
@@ -34,7 +30,8 @@ class Sizes:
     drafts: int = 0  # tokens of drafts in one forward pass
     images: int = 1  # of different groups, which are prepared and encoded together
 
-    def halved(self, in_flight: int) -> "Sizes | None":
+    def halve(self, in_flight: int) -> "Sizes | None":
+        """Returns smaller sizes to retry with when out of memory, or None at the minimum."""
         if min(in_flight, self.groups) > 1:
             groups = min(in_flight, self.groups) // 2
             return replace(self, groups=groups, drafts=0, images=max(1, self.images // 2))
@@ -59,17 +56,19 @@ class Scheduler:
         self.in_flight: dict[int, PromptGroup] = {}  # by lane
 
     def schedule(self) -> ForwardPass | None:
+        """Returns the next step, of prompt tokens and unfinished replies, or None at the end."""
         prompts: list[PrefillPart] = []
         rows, block = self._sizes.step, self._sizes.block
         while rows > 0 and (prefill := self._next_prefill()):
             prompts.append(PrefillPart(prefill, self._cache, self._path, rows, block, self._device))
             rows -= len(prompts[-1].tokens)
-        self._cache.tidy()
+        self._cache.defragment()
         # Replies under way ride along with the next prompts' tokens, at little extra cost.
         replies = DecodePart(self._replies, self._cache) if self._replies else None
         return ForwardPass(replies, prompts) if replies or prompts else None
 
     def _next_prefill(self) -> Prefill | None:
+        """Returns the unfinished prefill, or starts a waiting group's if there is room, or None."""
         if self._prefill is not None and not self._prefill.is_done:
             return self._prefill
         self._prefill = None
@@ -77,45 +76,45 @@ class Scheduler:
             return None
         if (prefill := self._next or next(self._waiting, None)) is None:
             return None
-        nodes, prompts, most = len(prefill.tree), len(prefill.group.tokens), self._rules.most_tokens
-        slots = capacity_for(nodes + prompts * min(most, _LIKELY_REPLY))
-        if self.in_flight and not self._budget.allows(slots, prompts):
+        nodes, prompts = len(prefill.tree), len(prefill.group.tokens)
+        max_tokens = self._rules.most_tokens
+        slots = round_up_capacity(nodes + prompts * min(max_tokens, _LIKELY_REPLY))
+        if self.in_flight and not self._budget.has_room_for(slots, prompts):
             self._next = prefill
             return None
-        prefill.begin(
-            self._cache.open(prefill.sight, prompts * min(most, _FIRST_REPLY)), self._path
-        )
-        self._budget.take(prefill.lane, slots, prompts)
+        lane = self._cache.open_lane(prefill.visibility, prompts * min(max_tokens, _FIRST_REPLY))
+        prefill.begin(lane, self._path)
+        self._budget.reserve(prefill.lane, slots, prompts)
         self.in_flight[prefill.lane] = prefill.group
         self._next, self._prefill = None, prefill
         return prefill
 
-    def settle(self, step: ForwardPass, logits: Tensor) -> list[Finished]:
-        """Take in the logits of a step's wanted rows. Returns the groups that it finished."""
+    def settle(self, step: ForwardPass, logits: Tensor) -> list[FinishedGroup]:
+        """Chooses the next tokens from a step's logits, and returns the finished groups."""
         if not self._budget.knows_costs:
-            self._budget.learn(self._cache.bytes_of_a_slot(), _state_bytes(step.prompts[0].prefill))
+            state_bytes = _measure_state_bytes(step.prompts[0].prefill)
+            self._budget.set_costs(self._cache.measure_bytes_per_slot(), state_bytes)
         counts = [len(part.wanted) if part else 0 for part in (step.replies, *step.prompts)]
-        going, *of_prompts = logits.to(self._device).tensor_split(list(accumulate(counts))[:-1])
+        decode, *prefills = logits.to(self._device).tensor_split(list(accumulate(counts))[:-1])
         finished, joining = [], []
-        for part, part_logits in zip(step.prompts, of_prompts, strict=True):
+        for part, part_logits in zip(step.prompts, prefills, strict=True):
             part.prefill.logits.append(part_logits)
             if part.ends_group:
-                self._replies.join(part.prefill, logits.shape[1])
+                self._replies.add_group(part.prefill, logits.shape[1])
                 joining += part.prefill.logits
         if self._replies:
-            for lane in self._replies.extend(torch.cat([going, *joining]) if joining else going):
-                group = self._release(lane)
-                said = self._replies.said(lane, len(group.tokens))
-                finished.append(Finished(group, said, self._replies.pop_logprobs(lane, group)))
+            reply_logits = torch.cat([decode, *joining]) if joining else decode
+            for lane in self._replies.append_tokens(reply_logits):
+                self._cache.close_lane(lane)
+                self._budget.release(lane)
+                group = self.in_flight.pop(lane)
+                replies = self._replies.get_replies(lane, len(group.tokens))
+                logprobs = self._replies.pop_logprobs(lane, group)
+                finished.append(FinishedGroup(group, replies, logprobs))
         return finished
 
-    def _release(self, lane: int) -> PromptGroup:
-        self._cache.close(lane)
-        self._budget.give_back(lane)
-        return self.in_flight.pop(lane)
 
-
-def _state_bytes(prefill: Prefill) -> Counter[torch.device]:
+def _measure_state_bytes(prefill: Prefill) -> Counter[torch.device]:
     sizes: Counter[torch.device] = Counter()
     for state in (prefill.trunk_states or prefill.leaf_states).values():
         for part in state:
@@ -123,13 +122,14 @@ def _state_bytes(prefill: Prefill) -> Counter[torch.device]:
     return sizes
 
 
-class Steps(Protocol):
-    def logits(self, step: ForwardPass) -> Tensor: ...
+class StepRunner(Protocol):
+    def logits(self, step: ForwardPass) -> Tensor:
+        """Runs the step, and returns the logits of its wanted rows."""
 
 
 @torch.inference_mode()
-def run_steps(network: Steps, scheduler: Scheduler) -> Iterator[list[Finished]]:
-    """Yield the groups that each step finishes."""
+def run_steps(network: StepRunner, scheduler: Scheduler) -> Iterator[list[FinishedGroup]]:
+    """Runs steps until no request is left, and yields the groups that each step finishes."""
     while step := scheduler.schedule():
         if finished := scheduler.settle(step, network.logits(step)):
             yield finished

@@ -1,9 +1,9 @@
-"""Where packing gives exactly the stock replies. Everything else takes the stock path."""
+"""Decides whether packing gives exactly the stock replies. If not, the stock path is taken."""
 
 from typing import Any
 
 from tellback.models.generation import Decoding
-from tellback.models.packed.twin import can_have_twin
+from tellback.models.packed.twin import can_build_twin
 from tellback.models.settings import effective
 
 # Each is compared with the stock path in the tests.
@@ -36,14 +36,15 @@ _HARMLESS_DEFAULTS = {
 }
 
 
-def obstacle(lm: Any, settings: Decoding, *, has_video: bool = False) -> str | None:
-    """Why this model, with these settings, cannot be packed."""
+def find_obstacle(lm: Any, settings: Decoding, *, has_video: bool = False) -> str | None:
+    """Returns the reason why this model with these settings cannot be packed, or None."""
     if has_video and VISION_FAMILIES.get(lm.model.config.model_type) == "any resolution":
         return "its family pools a video's frames in its own way"
-    return _in_architecture(lm) or _in_loading(lm) or _in_decoding(lm, settings)
+    model_obstacle = _find_architecture_obstacle(lm) or _find_loading_obstacle(lm)
+    return model_obstacle or _find_decoding_obstacle(lm, settings)
 
 
-def _in_architecture(lm: Any) -> str | None:
+def _find_architecture_obstacle(lm: Any) -> str | None:
     family, text = lm.model.config.model_type, lm.model.config.get_text_config()
     if lm.backend != "causal":
         return "it is an encoder-decoder"
@@ -52,7 +53,7 @@ def _in_architecture(lm: Any) -> str | None:
     if family not in (*TEXT_FAMILIES, *VISION_FAMILIES):
         return f"the {family} family has not been checked against the stock path"
     is_stock = type(lm.model.get_decoder()).__module__.startswith("transformers.models.")
-    if not (is_stock and can_have_twin(lm.model)):
+    if not (is_stock and can_build_twin(lm.model)):
         return "it runs its own code"
     if getattr(text, "use_bidirectional_attention", False) or not getattr(text, "is_causal", True):
         return "its attention is not causal"
@@ -63,7 +64,7 @@ def _in_architecture(lm: Any) -> str | None:
     return None
 
 
-def _in_loading(lm: Any) -> str | None:
+def _find_loading_obstacle(lm: Any) -> str | None:
     places = set(map(str, (getattr(lm.model, "hf_device_map", None) or {}).values()))
     adapters = getattr(lm.model, "peft_config", {}).values()
     if "disk" in places or ("cpu" in places and len(places) > 1):
@@ -76,7 +77,7 @@ def _in_loading(lm: Any) -> str | None:
     return None
 
 
-def _in_decoding(lm: Any, settings: Decoding) -> str | None:
+def _find_decoding_obstacle(lm: Any, settings: Decoding) -> str | None:
     if settings.do_sample and settings.expected_over:
         return "decoding is sampled"
     if settings.until:

@@ -1,7 +1,7 @@
 """A group's prompts, merged into a prefix tree so that each shared token is one node."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch import Tensor
 Ints = NDArray[np.signedinteger[Any]]
 
 
-def common_length(one: Ints, other: Ints) -> int:
+def common_prefix_length(one: Ints, other: Ints) -> int:
     shorter = min(len(one), len(other))
     differing = np.flatnonzero(one[:shorter] != other[:shorter])
     return int(differing[0]) if len(differing) else shorter
@@ -27,29 +27,31 @@ class PrefixTree:
         ranked = [np.array(prompts[index]) for index in self.order]
         self.lengths = np.array([len(prompt) for prompt in ranked])
         # Each prompt keeps its last token to itself.
-        shared = [common_length(one[:-1], other[:-1]) for one, other in pairwise(ranked)]
+        shared = [common_prefix_length(one[:-1], other[:-1]) for one, other in pairwise(ranked)]
         self.trunk = min(shared, default=len(ranked[0]) - 1)  # the nodes that all prompts hold
         self._starts = np.array([0, *([self.trunk] * len(shared) if forks_once else shared)])
         depths = list(map(np.arange, self._starts, self.lengths))
         self.depth: Ints = np.concatenate(depths)
         self.leaves: Ints = np.cumsum(self.lengths - self._starts) - 1
         self.first: Ints = np.repeat(np.arange(len(ranked)), self.lengths - self._starts)
-        self.last: Ints = np.concatenate(list(map(self._last, range(len(ranked)), depths)))
+        rank_ends = [self._find_rank_ends(rank, depth) for rank, depth in enumerate(depths)]
+        self.last: Ints = np.concatenate(rank_ends)
 
     def __len__(self) -> int:
         return len(self.depth)
 
-    def _last(self, rank: int, depths: Ints) -> Ints:
+    def _find_rank_ends(self, rank: int, depths: Ints) -> Ints:
+        """Returns, for a prompt's node at each depth, the rank after the last prompt sharing it."""
         shared_with_later = np.minimum.accumulate(self._starts[rank + 1 :])
         return np.searchsorted(-shared_with_later, -depths) + rank + 1
 
-    def per_node(self, per_prompt: Sequence[Ints]) -> Ints:
-        """Values for each node, from values for each token along the last axis."""
+    def gather_per_node(self, per_prompt: Sequence[Ints]) -> Ints:
+        """Returns a value for each node, given each prompt's values per token on the last axis."""
         prompts = zip(self.order, self._starts, strict=True)
         return np.concatenate([per_prompt[index][..., start:] for index, start in prompts], axis=-1)
 
-    def seen_by(self, start: int, stop: int) -> Ints:
-        """A run of nodes, after the ancestors of its first."""
+    def list_visible_nodes(self, start: int, stop: int) -> Ints:
+        """Returns the ancestors of node `start`, followed by the nodes from `start` to `stop`."""
         return np.flatnonzero(self.last[:stop] > self.first[start])
 
 
@@ -72,13 +74,16 @@ class PromptGroup:
     seeds: list[int]
     images: ImageFeatures | None = None
 
+    @classmethod
+    def from_text(cls, tag: Any, tokens: list[list[int]], seeds: list[int]) -> "PromptGroup":
+        return cls(tag, tokens, [np.arange(len(prompt))[None] for prompt in tokens], seeds)
+
 
 @dataclass(frozen=True)
-class Finished:
+class FinishedGroup:
     group: PromptGroup
-    replies: list[list[int]] = field(default_factory=list)
-    # If they were asked for: for each reply and step, the log-probabilities by token.
-    logprobs: list[list[dict[int, float]]] = field(default_factory=list)
+    replies: list[list[int]]
+    logprobs: list[list[dict[int, float]]]  # by reply, step and token; empty unless requested
 
 
 class Nodes:
@@ -86,14 +91,15 @@ class Nodes:
 
     def __init__(self, group: PromptGroup, tree: PrefixTree) -> None:
         prompts = [np.array(prompt) for prompt in group.tokens]
-        self.tokens, self.positions = tree.per_node(prompts), tree.per_node(group.positions)
+        self.tokens = tree.gather_per_node(prompts)
+        self.positions = tree.gather_per_node(group.positions)
         self.identities = self.tokens.copy()
         self.feature = np.full(len(tree), -1)  # the row of an image token's features
         self.reach = tree.depth.copy()  # the greatest depth that it sees
         if (images := group.images) is None:
             return
         is_image = self.tokens == images.token
-        counts = tree.per_node([np.cumsum(prompt == images.token) for prompt in prompts])
+        counts = tree.gather_per_node([np.cumsum(prompt == images.token) for prompt in prompts])
         self.feature[is_image] = counts[is_image] - 1
         self.identities[is_image] = images.identities[self.feature[is_image]]
         if images.see_ahead:
