@@ -10,12 +10,10 @@ from typing import TypedDict
 from more_itertools import flatten, map_reduce
 
 from tellback.analysis.columns import headline_of, race_tests, ranked_system
+from tellback.analysis.comparability import align_runs
 from tellback.analysis.gaps import Gap, Losses, gap, gap_table
-from tellback.analysis.grouping import line_ups
-from tellback.analysis.mismatches import check_alike
 from tellback.analysis.notes import RunNote, footnotes_of
-from tellback.analysis.scoreboard import Scoreboard, scoreboard
-from tellback.analysis.side_by_side import on_shared_items, side_by_side
+from tellback.analysis.scoreboard import Scoreboard, tabulate
 from tellback.analysis.verdicts import (
     Sentence,
     Verdict,
@@ -28,7 +26,7 @@ from tellback.analysis.verdicts import (
 from tellback.results.notes import Note, Printable, noted
 from tellback.results.task_run import TaskRun
 from tellback.tasks.metrics import direction
-from tellback.utils.errors import InputError, unknown
+from tellback.utils.errors import InputError
 from tellback.utils.render.cells import Interval, Unit, delta, number, p_value
 from tellback.utils.render.tables import Table
 from tellback.utils.stats.intervals import Difference
@@ -112,30 +110,21 @@ def compare(
 ) -> Comparison:
     """In each pair, a is the one that comes first in `runs`."""
     compared, across_tasks, notes = no_comparison(), [], list(further)
-    runs = side_by_side(runs, allow_different=allow_different)
-    runs = _by_metric(runs, metric) if metric else runs
-    for line_up in line_ups(runs):
+    alignment = align_runs(
+        runs, allow_different=allow_different, vary=vary, metric=metric, paired=True
+    )
+    for line_up in alignment.pairings:
         is_mixed = len({run.kind for run in line_up}) > 1  # the scoreboard checks one kind only
-        mismatches = check_alike(line_up, allow_different=allow_different, vary=vary)
+        mismatches = alignment.list_mismatches(line_up)
         notes += [RunNote(note, line_up[0].task) for note in mismatches if is_mixed]
-        sentences = _add(compared, on_shared_items(line_up) if is_mixed else line_up, mismatches)
+        sentences = _add(compared, line_up, mismatches)
         add_sentences(compared, sentences)
         across_tasks += sentences if is_mixed else []
-    board = scoreboard(runs, allow_different=allow_different, vary=vary, further=notes)
+    board = tabulate(alignment, further=notes)
     add_sentences(board, across_tasks)
     compared["table"] = board
     compared["notes"], compared["typed_notes"] = board["notes"][:], board["typed_notes"][:]
     return compared
-
-
-def _by_metric(runs: Sequence[TaskRun], metric: str) -> list[TaskRun]:
-    """The runs that have this metric, with it as their headline."""
-    name, _, wanted = map(str.strip, metric.partition(","))
-    if not (having := [run for run in runs if name in run.scored.metrics]):
-        raise unknown("metric", name, {known for run in runs for known in run.scored.metrics})
-    for run in (run for run in having if wanted and wanted not in run.definition.filters):
-        raise unknown(f"filter of {run.task}:", wanted, run.definition.filters)
-    return [run.by_metric(name, wanted or run.scored.headline[1]) for run in having]
 
 
 def _add(

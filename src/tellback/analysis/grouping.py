@@ -10,10 +10,16 @@ from itertools import combinations
 from pathlib import Path
 from typing import TypedDict
 
-from more_itertools import flatten, map_reduce
+from more_itertools import all_unique, flatten, map_reduce
 
-from tellback.analysis.mismatches import matched_options, prompt_mismatches, reader_mismatches
+from tellback.analysis.mismatches import (
+    find_prompt_mismatches,
+    find_reader_mismatches,
+    find_shared_ids,
+    matched_options,
+)
 from tellback.results.task_run import TaskRun
+from tellback.tasks.options import Options
 from tellback.utils import stats
 from tellback.utils.errors import InputError, excerpt, unknown
 from tellback.utils.names import natural, series_of
@@ -61,6 +67,27 @@ def line_ups(runs: Sequence[TaskRun]) -> list[list[TaskRun]]:
     return found
 
 
+def separate_data_sets(runs: Sequence[TaskRun]) -> None:
+    """Sets `other_set` on the runs of a benchmark whose data sets share no item, so that they are
+    never paired. The same id may be a different question in another set."""
+    fixed_item_runs = (run for run in runs if not run.definition.has_varying_items)
+    families = map_reduce(fixed_item_runs, lambda r: (r.benchmark.family, r.set_name, r.split))
+    for family in families.values():
+        sets: list[list[TaskRun]] = []
+        for run in family:
+            if same_set := next((s for s in sets if find_shared_ids(s[0], run)), None):
+                same_set.append(run)
+            else:
+                sets.append([run])
+        if len(sets) == 1:
+            continue
+        names = [Options.set_name(members[0].record.options, is_own=True) for members in sets]
+        for number, (name, members) in enumerate(zip(names, sets, strict=True), 1):
+            can_use_name = all(names) and all_unique(names) and not members[0].benchmark.is_private
+            for run in members:
+                run.other_set = name if can_use_name else f"set {number}"
+
+
 class RankAgreement(TypedDict):
     """How far two levels agree on the order of the same checkpoints."""
 
@@ -96,7 +123,10 @@ def _prompt_of(run: TaskRun) -> str:
     return str(options.get("prompt", "default"))
 
 
-FACTORS = {"reader": (_reader_of, reader_mismatches), "prompt": (_prompt_of, prompt_mismatches)}
+FACTORS = {
+    "reader": (_reader_of, find_reader_mismatches),
+    "prompt": (_prompt_of, find_prompt_mismatches),
+}
 
 
 def with_levels(runs: Sequence[list[TaskRun]], factor: str) -> list[list[TaskRun]]:

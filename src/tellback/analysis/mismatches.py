@@ -1,19 +1,16 @@
 """What, other than the model under test, differs between two results."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import combinations
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from tellback.models.generation import Decoding
 from tellback.models.record import UNKNOWN, ModelRecord
 from tellback.models.settings import effective
-from tellback.results import kinds
-from tellback.results.notes import Note
 from tellback.results.provenance import prompts_of
 from tellback.results.record import StageCredit, TaskRecord
 from tellback.results.task_run import TaskRun
 from tellback.tasks.documents import Doc, caption_id, question_fields
-from tellback.utils.errors import InputError, first_few
+from tellback.utils.errors import first_few
 
 _READER_ARGUMENTS = ("pretrained", "peft", "dtype", "quantization", "base_url")
 PROMPT_OPTIONS = ("prompt", "prompt_text", "taxonomy", "task")
@@ -27,32 +24,7 @@ class Mismatch(NamedTuple):
         return f"{self.aspect} ({self.detail})" if self.detail else self.aspect
 
 
-def check_alike(
-    runs: Sequence[TaskRun], *, allow_different: bool, vary: str | None = None
-) -> list[Note]:
-    """Refuse runs that differ in more than the model, or else return a warning for each pair."""
-    notes = []
-    for a, b in combinations((run.whole for run in runs), 2):
-        reader = [] if vary == "reader" else reader_mismatches(a, b)
-        prompt = [] if vary == "prompt" else prompt_mismatches(a, b)
-        if not (found := other_mismatches(a, b) + reader + prompt):
-            continue
-        first, second, differences = a.name_and_level, b.name_and_level, "; ".join(map(str, found))
-        factor = "reader" if reader else "prompt" if prompt else None
-        hint = f" If the {factor} differs on purpose, add --vary {factor}." if factor else ""
-        if not allow_different:
-            raise InputError(
-                f"{first} and {second} differ in {differences}. Run them with the same settings, "
-                f"or add --allow_different to compare them anyway.{hint}"
-            )
-        aspects = ", ".join(dict.fromkeys(mismatch.aspect for mismatch in found))
-        notes.append(
-            kinds.NOT_ALIKE(a=first, b=second, differences=differences, aspects=aspects, hint=hint)
-        )
-    return notes
-
-
-def other_mismatches(a: TaskRun, b: TaskRun) -> list[Mismatch]:
+def find_other_mismatches(a: TaskRun, b: TaskRun) -> list[Mismatch]:
     """Finds every mismatch except those in the reader and in the caption's prompt."""
     found = list(_settings("", _stamp(a), _stamp(b), keys=("task", "version")))
     is_varying = a.definition.has_varying_items and b.definition.has_varying_items
@@ -62,7 +34,7 @@ def other_mismatches(a: TaskRun, b: TaskRun) -> list[Mismatch]:
     return found + _option_mismatches(a, b, lambda name: name not in PROMPT_OPTIONS)
 
 
-def prompt_mismatches(a: TaskRun, b: TaskRun) -> list[Mismatch]:
+def find_prompt_mismatches(a: TaskRun, b: TaskRun) -> list[Mismatch]:
     if _option_mismatches(a, b, lambda _: True):  # an option names the cause of any other prompt
         return _option_mismatches(a, b, PROMPT_OPTIONS.__contains__)
     return list(_stage_mismatches(a, b, of_reader=False))
@@ -90,7 +62,7 @@ def _stage_mismatches(a: TaskRun, b: TaskRun, *, of_reader: bool) -> Iterator[Mi
             yield Mismatch(f"the documents of {task.name}")
 
 
-def reader_mismatches(a: TaskRun, b: TaskRun) -> list[Mismatch]:
+def find_reader_mismatches(a: TaskRun, b: TaskRun) -> list[Mismatch]:
     """The reader behind bare replies is unknown, which their own warning says."""
     is_bare = any(run.record.scored_from and not run.record.model for run in (a, b))
     return [] if is_bare or not a.definition.is_for_reader else [*_of_readers(a.record, b.record)]
@@ -158,7 +130,7 @@ def _source_mismatches(a: TaskRun, b: TaskRun) -> Iterator[Mismatch]:
         yield Mismatch("prompts")
 
 
-def same_items(a: TaskRun, b: TaskRun) -> set[str]:
+def find_shared_ids(a: TaskRun, b: TaskRun) -> set[str]:
     """The ids that stand for the same question in both. A caption may be about other frames."""
     first, second = a.scored, b.scored
     ids = {doc["id"] for doc in first.docs}

@@ -10,10 +10,9 @@ from typing import TypedDict
 from more_itertools import first, map_reduce
 
 from tellback.analysis.columns import DOMAINS, HEADLINE, RankedColumn, Ranking, choose_columns
+from tellback.analysis.comparability import Alignment, align_runs
 from tellback.analysis.grouping import RankAgreement, across_levels, agreements, by_kind, in_order
-from tellback.analysis.mismatches import check_alike
 from tellback.analysis.notes import RunNote, footnotes_of, in_brief, in_full, notes_on
-from tellback.analysis.side_by_side import side_by_side
 from tellback.analysis.verdicts import Verdict, agreeing, effects, standing, verdict_of
 from tellback.results import kinds as note_kinds
 from tellback.results.notes import Note, Printable, PrintedNote, noted_as
@@ -72,12 +71,23 @@ def scoreboard(
     allow_different: bool,
     vary: str | None = None,
     further: Sequence[RunNote] = (),
+) -> Scoreboard:
+    """Aligns the runs and builds their scoreboard."""
+    alignment = align_runs(runs, allow_different=allow_different, vary=vary)
+    return tabulate(alignment, columns, further=further)
+
+
+def tabulate(
+    alignment: Alignment,
+    columns: Sequence[str] = (),
+    *,
+    further: Sequence[RunNote] = (),
     with_examples: bool = True,
 ) -> Scoreboard:
-    runs = side_by_side(runs, allow_different=allow_different)
+    runs, vary = alignment.runs, alignment.vary
     kinds, notes, mismatches = by_kind(runs), list(further), dict[TaskRun, list[Note]]()
     for group in [*across_levels(runs), *(kind for kind in kinds if not kind[0].level)]:
-        found = check_alike(group, allow_different=allow_different, vary=vary)
+        found = alignment.list_mismatches(group)
         notes += notes_on(group, found)
         mismatches |= dict.fromkeys(group, found)
     steps = map_reduce(in_order(runs), lambda run: run.name, lambda run: run.step, first)

@@ -7,11 +7,10 @@ from pathlib import Path
 from more_itertools import all_unique
 
 from tellback.analysis.columns import headline_ranking
+from tellback.analysis.comparability import align_runs
 from tellback.analysis.grouping import by_kind
 from tellback.analysis.loading import named_apart, task_runs
 from tellback.analysis.media import MovedData, by_benchmark, has_gone
-from tellback.analysis.mismatches import check_alike
-from tellback.analysis.side_by_side import side_by_side
 from tellback.analysis.verdicts import standing
 from tellback.results.encodings import noting_encodings
 from tellback.results.folder import INDEX, RunFolder, run_folders
@@ -119,14 +118,15 @@ def _chosen(runs: Sequence[TaskRun], name: str | None, path: Path) -> dict[TaskR
         if len(rivals) == 1 or not rivals[0].benchmark.export:
             chosen[rivals[0]] = []
             continue
-        shown = side_by_side(rivals, allow_different=False)
+        alignment = align_runs(rivals, allow_different=True, separate_sets=False)
+        shown = alignment.runs
         ranking, short = headline_ranking(shown), {run.name: run.name for run in rivals}
         if not (rivals[0].definition.is_scored and ranking.ranked):
             raise InputError(
                 f"{path}: {rivals[0].task} has no score by which to choose among "
                 f"{first_few(short)}. Name one with --checkpoint."
             )
-        said = standing(shown, short, check_alike(shown, allow_different=True))["text"]
+        said = standing(shown, short, alignment.list_mismatches(shown))["text"]
         leader = next(run for run in rivals if run.name == ranking.ranked[0])
         chosen[leader] = [f"This is the leader, {leader.name}; --checkpoint names another. {said}"]
     return chosen

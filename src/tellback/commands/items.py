@@ -10,6 +10,7 @@ from typing import Any
 
 from more_itertools import flatten
 
+from tellback.analysis.comparability import align_runs
 from tellback.analysis.grouping import in_order
 from tellback.analysis.loading import Runs, load_runs, run_paths
 from tellback.analysis.report.items import question_of
@@ -53,6 +54,9 @@ def items(
         for note in run.notes:  # a table has no room for them
             shown = replace(note, examples=()) if is_withheld else note
             logger.warning("%s (%s, %s)", shown, run.name, run.record.label)
+    # The rows keep every item, so only the warnings of the alignment apply.
+    for mismatch in align_runs(loaded, allow_different=True).mismatches.values():
+        logger.warning("%s", mismatch)
     if not include_private_data:
         for name in dict.fromkeys(run.benchmark.name for run in loaded if run.benchmark.is_private):
             logger.warning(

@@ -11,11 +11,16 @@ from typing import TYPE_CHECKING
 from more_itertools import unique_everseen
 
 from tellback.analysis.columns import headline_ranking
+from tellback.analysis.comparability import align_runs
 from tellback.analysis.grouping import by_kind
 from tellback.analysis.report.items import Gallery, browser_data
 from tellback.analysis.report.sections import ShownTable, items_address, section_keys, shown_section
-from tellback.analysis.scoreboard import Scoreboard, ScoreboardColumn, scoreboard, scoreboard_table
-from tellback.analysis.side_by_side import side_by_side
+from tellback.analysis.scoreboard import (
+    Scoreboard,
+    ScoreboardColumn,
+    scoreboard_table,
+    tabulate,
+)
 from tellback.analysis.verdicts import Sentence
 from tellback.results import kinds
 from tellback.results.task_run import TaskRun
@@ -70,14 +75,8 @@ def templates() -> "Environment":
 
 def render(runs: Sequence[TaskRun], settings: ReportSettings) -> str:
     withholds = not settings.with_private_data and any(run.benchmark.is_private for run in runs)
-    runs = side_by_side(runs, allow_different=True)
-    board = scoreboard(
-        runs,
-        settings.columns,
-        allow_different=True,
-        vary=settings.vary,
-        with_examples=not withholds,
-    )
+    alignment = align_runs(runs, allow_different=True, vary=settings.vary)
+    runs, board = alignment.runs, tabulate(alignment, settings.columns, with_examples=not withholds)
     groups, labels = by_kind(runs), shortened([row["run"] for row in board["rows"]])
     gallery, sections, brief = Gallery(), [], board["typed_brief_notes"]
     for note in (note for note in brief if note["kind"] == kinds.NOT_ALIKE.name):
@@ -103,7 +102,8 @@ def render(runs: Sequence[TaskRun], settings: ReportSettings) -> str:
         ):
             brief.append(problem.printed())
             logger.warning("%s", problem.text)
-        sections.append(shown_section(key, section, ranking, browser, coloured))
+        mismatches = alignment.list_mismatches(task_runs)
+        sections.append(shown_section(key, section, ranking, browser, coloured, mismatches))
     script = "\n".join((_FOLDER / name).read_text(encoding="utf-8") for name in _SCRIPTS)
     template = templates().get_template("page.html")
     return template.render(

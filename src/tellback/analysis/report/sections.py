@@ -16,7 +16,6 @@ from more_itertools import map_reduce
 from tellback.analysis.columns import Ranking
 from tellback.analysis.comparison import by_group, group_tables
 from tellback.analysis.gaps import GapLabel, Losses, gap, gap_table, loser_and_winner
-from tellback.analysis.mismatches import check_alike
 from tellback.analysis.notes import footnotes_of
 from tellback.analysis.report import scores
 from tellback.analysis.report.items import Browser
@@ -171,7 +170,12 @@ class ShownSection:
 
 
 def shown_section(
-    key: str, section: Section, ranking: Ranking, browser: Browser, coloured: Sequence[str]
+    key: str,
+    section: Section,
+    ranking: Ranking,
+    browser: Browser,
+    coloured: Sequence[str],
+    mismatches: Sequence[Note],
 ) -> ShownSection:
     """`coloured` are the checkpoints that keep one colour throughout the page."""
     first, figure = section.runs[0], partial(Figure.of, section=key, coloured=coloured)
@@ -184,7 +188,7 @@ def shown_section(
     }
     losses = {run: Losses(run) for run in section.runs if Losses.exist_for(run)}
 
-    footnoted = partial(_with_footnotes, check_alike(section.runs, allow_different=True))
+    footnoted = partial(_with_footnotes, mismatches)
 
     def linked(table: Table, run: TaskRun) -> ShownTable:
         """Where the rows are items, or the labels of a group, each links to its items."""
