@@ -1,14 +1,17 @@
 """The scoreboard's columns: which ones a task gets, and who leads in each."""
 
 import re
+from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import comb
+from operator import itemgetter
 from typing import Self
 
 from more_itertools import unique_everseen
 
+from tellback.analysis.baselines import find_submitted_system, get_ranked_scores, list_baselines
 from tellback.results.observed import Observed
 from tellback.results.task_run import TaskRun
 from tellback.tasks.metrics import SHARE, WORDS
@@ -137,21 +140,9 @@ class RankedColumn:
     is_headline: bool = False
 
 
-def ranked_system(runs: Sequence[TaskRun]) -> str | None:
-    """The system that `export` submits in place of the raw replies, if every run has it."""
-    labels = {run.findings.submitted for run in runs if run.has_score}
-    return labels.pop() if len(labels) == 1 else None
-
-
-def headline_of(run: TaskRun, system: str | None, filter_name: str | None = None) -> Observed:
-    if system and run.has_score:
-        return run.findings.systems[system]
-    return run.scored.observed(filter_name)
-
-
 def headline_ranking(runs: Sequence[TaskRun]) -> Ranking:
-    system = ranked_system(runs)
-    return Ranking.of(runs, {run.name: headline_of(run, system) for run in runs})
+    system = find_submitted_system(runs)
+    return Ranking.of(runs, {run.name: get_ranked_scores(run, system) for run in runs})
 
 
 def choose_columns(
@@ -232,25 +223,20 @@ def _metric(runs: Sequence[TaskRun], metric: str, filter_name: str) -> Iterator[
 
 
 def _headline(runs: Sequence[TaskRun]) -> Iterator[RankedColumn]:
-    system = ranked_system(runs)
+    system = find_submitted_system(runs)
     for column in _metric(runs, *runs[0].scored.headline):
         yield replace(column, is_headline=system is None)
     for name in dict.fromkeys(name for run in runs for name in run.benchmark.columns(run.scored)):
         yield from _metric(runs, name, runs[0].scored.headline[1])
     metric = ",".join(runs[0].scored.headline)
-    for is_ranked in (True, False):
-        beside = {
-            run.name: {
-                other.label: other.observed
-                for other in run.beside
-                if other.is_ranked is is_ranked and not other.has_columns
-            }
-            for run in runs
-            if run.has_score
-        }
-        for label, observed in _transposed(beside).items():
-            ranking = Ranking.of(runs, observed, is_control=not is_ranked)
-            yield RankedColumn(label, metric, ranking, is_headline=label == system)
+    baselines: dict[tuple[bool, str], dict[str, Observed]] = defaultdict(dict)
+    for run in runs:
+        for baseline in list_baselines(run):
+            if baseline.observed and not baseline.is_separate_task:
+                baselines[not baseline.is_ranked, baseline.label][run.name] = baseline.observed
+    for is_control, label in sorted(baselines, key=itemgetter(0)):  # the controls come last
+        ranking = Ranking.of(runs, baselines[is_control, label], is_control=is_control)
+        yield RankedColumn(label, metric, ranking, is_headline=label == system)
     yield from _lengths(runs)
 
 

@@ -7,7 +7,7 @@ from itertools import combinations, permutations
 
 from more_itertools import all_equal, flatten, map_reduce
 
-from tellback.analysis.columns import ranked_system
+from tellback.analysis.baselines import find_submitted_system
 from tellback.analysis.grouping import across_levels, by_kind, line_ups, separate_data_sets
 from tellback.analysis.mismatches import (
     find_other_mismatches,
@@ -155,7 +155,7 @@ def _restrict_to_shared_items(runs: Sequence[TaskRun]) -> list[TaskRun]:
     if shared_ids is not None or unscored_ids:
         scored = ranked[0].scored
         counted = (shared_ids or set(scored.replies)) - unscored_ids.get(scored.metric.name, set())
-        if unscored_ids and ranked_system(ranked):
+        if unscored_ids and find_submitted_system(ranked):
             notes.append(kinds.SHARED_RAW_ITEMS(count=len(counted)))
         elif eliminated:
             notes.append(kinds.SHARED_RANKED_ITEMS(count=len(counted)))

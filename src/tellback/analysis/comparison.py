@@ -9,7 +9,8 @@ from typing import TypedDict
 
 from more_itertools import flatten, map_reduce
 
-from tellback.analysis.columns import headline_of, race_tests, ranked_system
+from tellback.analysis.baselines import find_submitted_system, get_ranked_scores
+from tellback.analysis.columns import race_tests
 from tellback.analysis.comparability import align_runs
 from tellback.analysis.gaps import Gap, Losses, gap, gap_table
 from tellback.analysis.notes import RunNote, footnotes_of
@@ -132,8 +133,8 @@ def _add(
 ) -> list[Sentence]:
     """Adds one line-up, and returns the verdict on each of its pairs."""
     pairs, filter_name = list(combinations(runs, 2)), _common_filter(runs)
-    system, tests = ranked_system(runs), max(len(pairs), race_tests(runs))
-    observed = {run: headline_of(run, system, filter_name) for run in runs}
+    system, tests = find_submitted_system(runs), max(len(pairs), race_tests(runs))
+    observed = {run: get_ranked_scores(run, system, filter_name) for run in runs}
     subjects = {run: _subject(run, filter_name, system) for run in runs}
     differences = {(a, b): observed[b].minus(observed[a], tests) for a, b in pairs}
     footnotes = {run: footnotes_of(run, mismatches) for run in runs}

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tellback.analysis.baselines import list_stage_baselines
 from tellback.analysis.columns import Ranking
 from tellback.results.observed import Observed
 from tellback.results.task_run import TaskRun
@@ -26,7 +27,11 @@ class CutLead:
 
 
 def cut_scores(run: TaskRun) -> dict[int, Observed]:
-    return {beside.word_limit: beside.observed for beside in run.controls if beside.word_limit}
+    return {
+        baseline.word_limit: baseline.observed
+        for baseline in list_stage_baselines(run)
+        if baseline.word_limit and baseline.observed
+    }
 
 
 def mean_length(run: TaskRun, limit: float = np.inf) -> float:

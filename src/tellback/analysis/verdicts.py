@@ -5,7 +5,8 @@ from dataclasses import replace
 from itertools import combinations
 from typing import TypedDict
 
-from tellback.analysis.columns import Ranking, headline_ranking, ranked_system
+from tellback.analysis.baselines import find_submitted_system
+from tellback.analysis.columns import Ranking, headline_ranking
 from tellback.analysis.grouping import RankAgreement, across_levels
 from tellback.analysis.lengths import cut_scores, leads_when_cut
 from tellback.results import kinds
@@ -53,7 +54,7 @@ def standing(
         said = _alone(leader, ranking, short)
     else:
         said = _against_the_rest(ranking, short, leader.clusters_are)
-    system = ranked_system(runs)
+    system = find_submitted_system(runs)
     barred = [run.name for run in runs if not run.has_score]
     out = [run.name for run in runs if run.is_out_of_the_race]
     parts = [

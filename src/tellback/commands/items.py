@@ -10,6 +10,7 @@ from typing import Any
 
 from more_itertools import flatten
 
+from tellback.analysis.baselines import list_stage_baselines
 from tellback.analysis.comparability import align_runs
 from tellback.analysis.grouping import in_order
 from tellback.analysis.loading import Runs, load_runs, run_paths
@@ -89,7 +90,9 @@ def _columns(run: TaskRun, *, is_withheld: bool) -> Columns:
         [outcome.get("picked") for _, outcome in marked],
     ]
     numbers = dict(_metrics(scored))
-    for other in (other for other in run.controls if not other.has_columns):
+    for other in list_stage_baselines(run):
+        if other.is_separate_task or other.observed is None:
+            continue
         scores = _list_item_scores(other.observed.metric, other.observed.observations)
         by_id = dict(zip(other.observed.items.ids, scores, strict=True))
         # A cut caption may make claims that have no row here. The rest would misstate its score.

@@ -1,15 +1,20 @@
 """A task's scores beside their controls, as a table and as figures."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import inf
 
 from more_itertools import unique_everseen
 
-from tellback.analysis.columns import Ranking, ranked_system
+from tellback.analysis.baselines import (
+    Baseline,
+    find_submitted_system,
+    list_baselines,
+    list_fixed_baselines,
+)
+from tellback.analysis.columns import Ranking
 from tellback.analysis.grouping import series
 from tellback.analysis.lengths import cut_scores, mean_length
-from tellback.results import migration
 from tellback.results.task_run import TaskRun
 from tellback.tasks.benchmark import Section
 from tellback.tasks.metrics import SHARE
@@ -33,24 +38,37 @@ class _Line:
     is_ranked: bool = False  # the verdict goes by this line of its run
 
 
+def _build_control_line(baseline: Baseline) -> _Line:
+    if baseline.observed is None:
+        return _Line(baseline.label, "control", baseline.fixed_value)
+    estimate = baseline.observed.estimate
+    return _Line(baseline.label, "control", estimate.value, estimate.ci95, estimate.n)
+
+
 def _lines(section: Section, names: Mapping[str, str]) -> list[_Line]:
-    first, lines, controls, system = section.runs[0], [], [], ranked_system(section.runs)
+    """Returns a line for each run and each of its ranked baselines, and then for each distinct
+    control. `names` replaces the runs' names in the labels."""
+    lines, controls, system = [], [], find_submitted_system(section.runs)
     for run in section.runs:
         score, name = run.scored.score(), names.get(run.name, run.name)
         lines.append(_Line(name, "checkpoint", score.value, score.ci95, score.n, run, not system))
-        for other in run.beside if run.has_score else []:
-            if other.word_limit:  # these have a figure and a table of their own
+        for baseline in list_baselines(run):
+            if baseline.word_limit:  # these have a separate figure and table
                 continue
-            estimate = other.observed.estimate
-            figures = estimate.value, estimate.ci95, estimate.n
-            if other.is_ranked:
-                is_ranked = other.label == system
-                lines.append(_Line(f"{name}, {other.label}", other.label, *figures, run, is_ranked))
+            line, label = _build_control_line(baseline), baseline.label
+            if baseline.is_ranked:
+                lines.append(
+                    replace(
+                        line,
+                        label=f"{name}, {label}",
+                        kind=label,
+                        run=run,
+                        is_ranked=label == system,
+                    )
+                )
             else:
-                controls.append(_Line(other.label, "control", *figures))
-    fixed = {**first.benchmark.controls(section), **migration.audited_blind_score(first.record)}
-    for label, value in (fixed | {"chance": first.chance}).items():
-        controls += [] if value is None else [_Line(label, "control", value)]
+                controls.append(line)
+    controls += map(_build_control_line, list_fixed_baselines(section))
     return lines + list(unique_everseen(controls, lambda line: (line.label, line.value)))
 
 
