@@ -9,8 +9,8 @@ import subprocess
 import pytest
 from rich.console import Console
 
-from tellback.analysis.report.page import templates
-from tellback.analysis.report.sections import ShownTable
+from tellback.analysis.report.page import build_template_environment
+from tellback.analysis.report.sections import HtmlTable
 from tellback.utils.files import to_utf8_json
 from tellback.utils.render import latex
 from tellback.utils.render.cells import (
@@ -141,8 +141,8 @@ def test_the_latex_compiles(tmp_path):
 
 
 def test_html():
-    shown = ShownTable(TABLE, {(0, 1): "#items"})
-    page = str(templates().get_template("parts.html").module.table(shown))
+    shown = HtmlTable(TABLE, {(0, 1): "#items"})
+    page = str(build_template_environment().get_template("parts.html").module.table(shown))
     assert re.findall(r"<t[hd](?: [^>]*)?>(.*?)</t[hd]>", page) == [
         *("run", "set_<wbr>1<sup>a</sup>", "rest"),
         *("acc", "error ↓", "value", "gap", "95%", "other"),
@@ -174,7 +174,7 @@ def test_a_hooks_uneven_rows_are_drawn():
     table = Table(title="Counts", columns=["label", "n"], rows=[["a", 1, "extra"], ["total"]])
     assert [line.split() for line in terminal_lines(table)[-2:]] == [["a", "1", "extra"], ["total"]]
     assert table_csv(table).splitlines() == ["label,n,,table", "a,1,extra,Counts", "total,,,Counts"]
-    page = templates().get_template("parts.html").module.table(ShownTable(table))
+    page = build_template_environment().get_template("parts.html").module.table(HtmlTable(table))
     assert "<tr><th>a</th><td>1</td><td>extra</td></tr>" in page
 
 

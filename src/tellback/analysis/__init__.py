@@ -1,1 +1,1 @@
-"""What is made of finished runs: comparisons and reports."""
+"""Tables, comparisons and reports of finished runs."""

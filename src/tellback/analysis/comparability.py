@@ -8,7 +8,12 @@ from itertools import combinations, permutations
 from more_itertools import all_equal, flatten, map_reduce
 
 from tellback.analysis.baselines import find_submitted_system
-from tellback.analysis.grouping import across_levels, by_kind, line_ups, separate_data_sets
+from tellback.analysis.grouping import (
+    group_across_levels,
+    group_by_kind,
+    group_for_pairing,
+    separate_data_sets,
+)
 from tellback.analysis.mismatches import (
     find_other_mismatches,
     find_prompt_mismatches,
@@ -65,8 +70,8 @@ def align_runs(
     if metric:
         aligned = _select_metric(aligned, metric)
 
-    pairings = line_ups(aligned) if paired else []
-    groups = [*pairings, *across_levels(aligned), *by_kind(aligned)]
+    pairings = group_for_pairing(aligned) if paired else []
+    groups = [*pairings, *group_across_levels(aligned), *group_by_kind(aligned)]
     pairs = flatten(combinations((run.whole for run in group), 2) for group in groups)
     mismatches = {
         (a, b): warning

@@ -1,7 +1,4 @@
-"""Scores with intervals, and paired differences between runs.
-
-Its records are what `tellback compare --json` prints, and its tables are made from them.
-"""
+"""Paired differences between runs: the records of `tellback compare --json`, and their tables."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import combinations
@@ -10,19 +7,19 @@ from typing import TypedDict
 from more_itertools import flatten, map_reduce
 
 from tellback.analysis.baselines import find_submitted_system, get_ranked_scores
-from tellback.analysis.columns import race_tests
+from tellback.analysis.columns import count_race_tests
 from tellback.analysis.comparability import align_runs
-from tellback.analysis.gaps import Gap, Losses, gap, gap_table
-from tellback.analysis.notes import RunNote, footnotes_of
+from tellback.analysis.gaps import Gap, Losses, build_gap_table, split_gap
+from tellback.analysis.notes import RunNote, list_footnotes
 from tellback.analysis.scoreboard import Scoreboard, tabulate
 from tellback.analysis.verdicts import (
     Sentence,
     Verdict,
     add_sentences,
-    also_differing,
-    pair_at_equal_length,
-    pair_text,
-    verdict_of,
+    build_verdict,
+    describe_other_differences,
+    describe_pair,
+    describe_truncated_pair,
 )
 from tellback.results.notes import Note, Printable, noted
 from tellback.results.task_run import TaskRun
@@ -32,8 +29,8 @@ from tellback.utils.render.cells import Interval, Unit, delta, number, p_value
 from tellback.utils.render.tables import Table
 from tellback.utils.stats.intervals import Difference
 
-_FIGURES = ["n", "b − a", "95%", "p"]
-_MOST_PAIRS, _MOST_GAPS = 6, 3  # for each task, without --verbose
+_DIFFERENCE_COLUMNS = ["n", "b − a", "95%", "p"]
+_MAX_PAIRS, _MAX_GAPS = 6, 3  # for each task, without --verbose
 
 
 class Subject(TypedDict):
@@ -78,7 +75,7 @@ class GroupPair(Pair):
 
 
 class Comparison(Printable, Verdict):
-    """Its verdict has a sentence for each pair."""
+    """The result of `compare`. Its verdict has a sentence for each pair."""
 
     table: Scoreboard | None
     scores: list[RunScore]
@@ -88,6 +85,7 @@ class Comparison(Printable, Verdict):
 
 
 def no_comparison() -> Comparison:
+    """Returns a comparison with no scores, pairs or notes."""
     return Comparison(
         table=None,
         scores=[],
@@ -96,7 +94,7 @@ def no_comparison() -> Comparison:
         gaps=[],
         tables=[],
         **noted(),
-        **verdict_of([]),
+        **build_verdict([]),
         files={},
     )
 
@@ -107,37 +105,39 @@ def compare(
     allow_different: bool,
     vary: str | None = None,
     metric: str | None = None,
-    further: Sequence[RunNote] = (),
+    extra_notes: Sequence[RunNote] = (),
 ) -> Comparison:
-    """In each pair, a is the one that comes first in `runs`."""
-    compared, across_tasks, notes = no_comparison(), [], list(further)
+    """Checks that the runs are comparable, and tests the difference in every pair of them. In each
+    pair, a is the run that comes first in `runs`."""
+    comparison, across_tasks, notes = no_comparison(), [], list(extra_notes)
     alignment = align_runs(
         runs, allow_different=allow_different, vary=vary, metric=metric, paired=True
     )
-    for line_up in alignment.pairings:
-        is_mixed = len({run.kind for run in line_up}) > 1  # the scoreboard checks one kind only
-        mismatches = alignment.list_mismatches(line_up)
-        notes += [RunNote(note, line_up[0].task) for note in mismatches if is_mixed]
-        sentences = _add(compared, line_up, mismatches)
-        add_sentences(compared, sentences)
-        across_tasks += sentences if is_mixed else []
-    board = tabulate(alignment, further=notes)
+    for group in alignment.pairings:
+        mismatches = alignment.list_mismatches(group)
+        sentences = _add_pairs(comparison, group, mismatches)
+        add_sentences(comparison, sentences)
+        if len({run.kind for run in group}) > 1:  # the scoreboard only covers one task at a time
+            notes += [RunNote(note, group[0].task) for note in mismatches]
+            across_tasks += sentences
+    board = tabulate(alignment, extra_notes=notes)
     add_sentences(board, across_tasks)
-    compared["table"] = board
-    compared["notes"], compared["typed_notes"] = board["notes"][:], board["typed_notes"][:]
-    return compared
+    comparison["table"] = board
+    comparison["notes"], comparison["typed_notes"] = board["notes"][:], board["typed_notes"][:]
+    return comparison
 
 
-def _add(
-    compared: Comparison, runs: Sequence[TaskRun], mismatches: Sequence[Note]
+def _add_pairs(
+    comparison: Comparison, runs: Sequence[TaskRun], mismatches: Sequence[Note]
 ) -> list[Sentence]:
-    """Adds one line-up, and returns the verdict on each of its pairs."""
-    pairs, filter_name = list(combinations(runs, 2)), _common_filter(runs)
-    system, tests = find_submitted_system(runs), max(len(pairs), race_tests(runs))
+    """Adds the scores, paired differences and tables of one group of runs to the comparison.
+    Returns the verdict on each pair."""
+    pairs, filter_name = list(combinations(runs, 2)), _choose_common_filter(runs)
+    system, tests = find_submitted_system(runs), max(len(pairs), count_race_tests(runs))
     observed = {run: get_ranked_scores(run, system, filter_name) for run in runs}
-    subjects = {run: _subject(run, filter_name, system) for run in runs}
+    subjects = {run: _build_subject(run, filter_name, system) for run in runs}
     differences = {(a, b): observed[b].minus(observed[a], tests) for a, b in pairs}
-    footnotes = {run: footnotes_of(run, mismatches) for run in runs}
+    footnotes = {run: list_footnotes(run, mismatches) for run in runs}
     scores = [
         RunScore(
             run=run.name,
@@ -150,33 +150,41 @@ def _add(
         )
         for run, score in ((run, observed[run].estimate) for run in runs)
     ]
-    records = [_pair(a, b, subjects[a], diff) for (a, b), diff in differences.items()]
-    groups = list(by_group(pairs, tests, filter_name))
-    losses = [Losses(run, filter_name) for run in runs if Losses.exist_for(run)]
-    gaps = [gap(a, b, tests) for a, b in combinations(losses, 2)]
-    compared["scores"] += scores
-    compared["pairs"] += records
-    compared["groups"] += groups
-    compared["gaps"] += gaps
-    compared["tables"] += [
-        *_line_up_tables(scores, records),
-        *group_tables(groups),
-        *map(gap_table, gaps),
+    records = [_build_pair(a, b, subjects[a], diff) for (a, b), diff in differences.items()]
+    groups = list(compare_by_group(pairs, tests, filter_name))
+    losses = [Losses(run, filter_name) for run in runs if Losses.can_split(run)]
+    gaps = [split_gap(a, b, tests) for a, b in combinations(losses, 2)]
+    comparison["scores"] += scores
+    comparison["pairs"] += records
+    comparison["groups"] += groups
+    comparison["gaps"] += gaps
+    comparison["tables"] += [
+        _build_scores_table(scores),
+        _build_pairs_table(records, len(records)),
+        *build_group_tables(groups),
+        *map(build_gap_table, gaps),
     ]
-    said = {
-        (a, b): [pair_text(a, b, diff), pair_at_equal_length(a, b, tests), also_differing([a, b])]
+    texts = {
+        (a, b): [
+            describe_pair(a, b, diff),
+            describe_truncated_pair(a, b, tests),
+            describe_other_differences([a, b]),
+        ]
         for (a, b), diff in differences.items()
     }
     return [
         Sentence(subject=subjects[a]["title"], text=" ".join(filter(None, parts)))
-        for (a, _), parts in said.items()
+        for (a, _), parts in texts.items()
     ]
 
 
-def _common_filter(runs: Sequence[TaskRun]) -> str:
-    """Prefers `flexible` across tasks, since one task's filter may reject the other's replies."""
+def _choose_common_filter(runs: Sequence[TaskRun]) -> str:
+    """Returns a filter that all the runs have. Across tasks it prefers `flexible`, since one task's
+    filter may reject the other's replies."""
     metric, headline_filter = runs[0].scored.headline
-    preferred = ["flexible"] * (len({run.task for run in runs}) > 1) + [headline_filter]
+    preferred = (
+        ["flexible", headline_filter] if len({r.task for r in runs}) > 1 else [headline_filter]
+    )
     for name in preferred:
         if all(name in r.scored.task.filters and r.scored.metric.name == metric for r in runs):
             return name
@@ -186,7 +194,8 @@ def _common_filter(runs: Sequence[TaskRun]) -> str:
     )
 
 
-def _subject(run: TaskRun, filter_name: str, system: str | None = None) -> Subject:
+def _build_subject(run: TaskRun, filter_name: str, system: str | None = None) -> Subject:
+    """Returns the fields that say what a run's score measures: its task, metric and unit."""
     return Subject(
         benchmark=run.benchmark.name,
         task=run.benchmark.qualified_name(run.scored),
@@ -198,7 +207,7 @@ def _subject(run: TaskRun, filter_name: str, system: str | None = None) -> Subje
     )
 
 
-def _pair(a: TaskRun, b: TaskRun, subject: Subject, difference: Difference) -> Pair:
+def _build_pair(a: TaskRun, b: TaskRun, subject: Subject, difference: Difference) -> Pair:
     return Pair(
         a=a.name,
         b=b.name,
@@ -216,10 +225,11 @@ def _pair(a: TaskRun, b: TaskRun, subject: Subject, difference: Difference) -> P
     )
 
 
-def by_group(
+def compare_by_group(
     pairs: Sequence[tuple[TaskRun, TaskRun]], tests: int, filter_name: str
 ) -> Iterator[GroupPair]:
-    """Yields the differences within each label. `tests` counts all the pairs of their task."""
+    """Yields each pair's difference within every label of every group, such as each category.
+    `tests` counts all the pairs of their task."""
     parts = {
         run: {
             group: run.scored.observed(filter_name).by_label(group) for group in run.scored.groups
@@ -227,37 +237,39 @@ def by_group(
         for run in set(flatten(pairs))
     }
     for a, b in pairs:
-        subject = _subject(a, filter_name)
+        subject = _build_subject(a, filter_name)
         for group, first in parts[a].items():
             second = parts[b].get(group, {})
             labels = [label for label in first if label in second]
             for label in labels if len(labels) > 1 else []:
                 difference = second[label].minus(first[label], tests * len(labels))
-                yield GroupPair(**_pair(a, b, subject, difference), group=group, label=label)
+                yield GroupPair(**_build_pair(a, b, subject, difference), group=group, label=label)
 
 
-def _figures(pair: Pair) -> list[object]:
+def _format_difference_cells(pair: Pair) -> list[object]:
     unit = Unit(pair["unit"])
     interval = Interval(pair["ci95"], unit, signed=True)
     return [pair["n"], delta(pair["diff"], unit), interval, p_value(pair["p"])]
 
 
-def _title(subject: Subject) -> str:
+def _format_title(subject: Subject) -> str:
     return f"{subject['title']} {subject['measure']}"
 
 
-def _pairs_table(pairs: Sequence[Pair], count: int) -> Table:
+def _build_pairs_table(pairs: Sequence[Pair], count: int) -> Table:
+    """Builds the table of paired differences. `count` includes the pairs that are not shown."""
     tests, unit = pairs[0]["tests"], Unit(pairs[0]["unit"])
-    looks = f"{count} pair{'s' * (count > 1)}" if tests == count else f"the {tests} tests of a race"
+    pair_count = "1 pair" if count == 1 else f"{count} pairs"
+    correction = pair_count if tests == count else f"the {tests} tests of a race"
+    title = f"{_format_title(pairs[0])}: paired differences, corrected for {correction}"
     return Table(
-        title=f"{_title(pairs[0])}: paired differences, corrected for {looks}"
-        + ", in points" * (unit is Unit.SHARE),
-        columns=["a", "b", *_FIGURES, "detectable"],
+        title=f"{title}, in points" if unit is Unit.SHARE else title,
+        columns=["a", "b", *_DIFFERENCE_COLUMNS, "detectable"],
         rows=[
             [
                 p["a"],
                 p["b"],
-                *_figures(p),
+                *_format_difference_cells(p),
                 "set too small" if p["too_small"] else delta(p["detectable"], unit),
             ]
             for p in pairs
@@ -265,52 +277,51 @@ def _pairs_table(pairs: Sequence[Pair], count: int) -> Table:
     )
 
 
-def _line_up_tables(scores: list[RunScore], pairs: list[Pair]) -> list[Table]:
+def _build_scores_table(scores: Sequence[RunScore]) -> Table:
     unit = Unit(scores[0]["unit"])
-    return [
-        Table(
-            title=_title(scores[0]) + direction(scores[0]["higher_is_better"]),
-            columns=["run", "n", "score", "95%"],
-            rows=[
-                [s["run"], s["n"], number(s["value"], unit), Interval(s["ci95"], unit)]
-                for s in scores
-            ],
-        ),
-        _pairs_table(pairs, len(pairs)),
-    ]
+    return Table(
+        title=_format_title(scores[0]) + direction(scores[0]["higher_is_better"]),
+        columns=["run", "n", "score", "95%"],
+        rows=[
+            [s["run"], s["n"], number(s["value"], unit), Interval(s["ci95"], unit)] for s in scores
+        ],
+    )
 
 
-def group_tables(groups: Iterable[GroupPair]) -> list[Table]:
+def build_group_tables(groups: Iterable[GroupPair]) -> list[Table]:
+    """Builds a table of per-label differences for each pair of runs and each group."""
     parts = map_reduce(groups, lambda record: (record["a"], record["b"], record["group"]))
     return [
         Table(
-            title=f"{_title(records[0])} by {group}: a is {a}, b is {b}; "
+            title=f"{_format_title(records[0])} by {group}: a is {a}, b is {b}; "
             "corrected for pairs and rows",
-            columns=[group, *_FIGURES],
-            rows=[[record["label"], *_figures(record)] for record in records],
+            columns=[group, *_DIFFERENCE_COLUMNS],
+            rows=[[record["label"], *_format_difference_cells(record)] for record in records],
         )
         for (a, b, group), records in parts.items()
     ]
 
 
-def main_tables(compared: Comparison) -> list[Table]:
-    """The tables shown without --verbose: the paired differences, and why the nearest rivals lose
-    to the leader. If there are many pairs, only the leader's are shown."""
+def main_tables(comparison: Comparison) -> list[Table]:
+    """Returns the tables shown without --verbose: the paired differences, and why the nearest
+    rivals lose to the leader. If there are many pairs, only the leader's are shown."""
     tables = []
-    for title, pairs in map_reduce(compared["pairs"], lambda pair: pair["title"]).items():
-        scores = [s for s in compared["scores"] if s["title"] == title and s["value"] is not None]
+    for title, pairs in map_reduce(comparison["pairs"], lambda pair: pair["title"]).items():
+        scores = [s for s in comparison["scores"] if s["title"] == title and s["value"] is not None]
         sign = 1 if pairs[0]["higher_is_better"] is False else -1
         scores.sort(key=lambda s: (s["stopped"], sign * (s["value"] or 0)))
         ranked = [s["run"] for s in scores]
         leading = [pair for pair in pairs if {pair["a"], pair["b"]} & {*ranked[:1]}]
         tables.append(
-            _pairs_table(leading if leading and pairs[_MOST_PAIRS:] else pairs, len(pairs))
+            _build_pairs_table(
+                leading if leading and len(pairs) > _MAX_PAIRS else pairs, len(pairs)
+            )
         )
         gaps = {
             frozenset((gap["a"], gap["b"])): gap
-            for gap in compared["gaps"]
+            for gap in comparison["gaps"]
             if gap["title"] == title and gap["diff"]
         }
-        rivals = (frozenset((ranked[0], rival)) for rival in ranked[1 : 1 + _MOST_GAPS])
-        tables += [gap_table(gaps[pair]) for pair in rivals if pair in gaps]
+        rivals = (frozenset((ranked[0], rival)) for rival in ranked[1 : 1 + _MAX_GAPS])
+        tables += [build_gap_table(gaps[pair]) for pair in rivals if pair in gaps]
     return tables

@@ -1,4 +1,4 @@
-"""The rule of a race: which checkpoints stop after each round."""
+"""The stopping rule of a race: which checkpoints are eliminated after each round."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -12,15 +12,16 @@ _HALVINGS = 4
 
 
 def round_sizes(total: int) -> list[int]:
-    """From a sixteenth to the whole, without any sample that is too small to trust."""
-    shares = (math.ceil(total / 2**halvings) for halvings in range(_HALVINGS, 0, -1))
-    return [*(size for size in shares if size >= TRUSTED_CLUSTERS), total]
+    """Returns the sample size of each round, doubling from a sixteenth of `total` to all of it.
+    Sizes too small for a reliable test are skipped."""
+    sizes = (math.ceil(total / 2**halvings) for halvings in range(_HALVINGS, 0, -1))
+    return [*(size for size in sizes if size >= TRUSTED_CLUSTERS), total]
 
 
 @dataclass
 class Contest:
-    """A race on one set. Every test is corrected for all the pairs in all the rounds, which are
-    fixed beforehand, so the chance that it ever stops a checkpoint wrongly is at most 5%."""
+    """The state of a race on one data set. Every test is corrected for all pairs in all rounds,
+    which are fixed beforehand, so the chance of any wrong elimination is at most 5%."""
 
     entrants: Sequence[str]
     sizes: Sequence[int]
@@ -33,27 +34,28 @@ class Contest:
         return max(1, math.comb(len(self.entrants), 2)) * len(self.sizes)
 
     def behind(self, name: str) -> str | None:
-        """It stops only once it is behind in every task."""
+        """Returns the leader that eliminated this checkpoint, or None unless it lost every task."""
         leaders = [leaders.get(name) for leaders in self._behind.values()]
         return leaders[0] if leaders and all(leaders) else None
 
     def running(self, among: Sequence[str]) -> list[str]:
-        """Those that go on to another round."""
-        left = [name for name in among if name in self.entrants and not self.behind(name)]
-        is_over = self.sizes[-1] in self.reached.values() or (self.reached and len(left) < 2)
-        return [] if is_over else left
+        """Returns those of these checkpoints that go on to another round."""
+        remaining = [name for name in among if name in self.entrants and not self.behind(name)]
+        is_over = self.sizes[-1] in self.reached.values() or (self.reached and len(remaining) < 2)
+        return [] if is_over else remaining
 
     @property
     def next_round(self) -> int:
         return sum(size <= max(self.reached.values(), default=0) for size in self.sizes)
 
     def judge(self, observed: Mapping[str, Mapping[str, Observed]]) -> None:
-        """Takes the next round's headlines, by task and then by checkpoint."""
+        """Records one round's headline scores, keyed by task and then by checkpoint, and eliminates
+        the checkpoints that are significantly behind the leader."""
         size = self.sizes[self.next_round]
         for task, by_name in observed.items():
             behind = self._behind.setdefault(task, {})
             self.reached |= dict.fromkeys(by_name, size)
-            contenders = {name: own for name, own in by_name.items() if name not in behind}
-            ranking = Ranking(contenders, least_tests=self.tests)
+            contenders = {name: scores for name, scores in by_name.items() if name not in behind}
+            ranking = Ranking(contenders, min_tests=self.tests)
             for name in ranking.beaten:
                 behind[name] = ranking.ranked[0]

@@ -1,4 +1,4 @@
-"""Why one captioner loses to another: what it left out, and what it stated wrongly."""
+"""Splits the gap between two captioners into omissions, wrong statements and unparsed replies."""
 
 from functools import cached_property
 from typing import Self, TypedDict
@@ -15,7 +15,7 @@ from tellback.utils.render.tables import Table
 from tellback.utils.stats import MEAN
 
 CAUSES = ("left_out", "wrong", "unparsed")
-_MOST_CATEGORIES, _ENOUGH = 5, 0.8
+_MAX_CATEGORIES, _EXPLAINED_SHARE = 5, 0.8  # categories are listed until they explain this share
 
 
 class GapPart(TypedDict):
@@ -32,7 +32,7 @@ class CategoryGap(TypedDict):
 
 
 class Gap(GapPart):
-    """b − a. The three causes add up to `diff`."""
+    """The difference b − a between two runs' scores. The three causes add up to `diff`."""
 
     benchmark: str
     title: str
@@ -52,11 +52,13 @@ class Losses:
         self.run, self._filter = run, filter_name
 
     @staticmethod
-    def exist_for(run: TaskRun) -> bool:
+    def can_split(run: TaskRun) -> bool:
+        """Returns whether a run's score can be split by cause: a mean over fixed questions that a
+        reader answered from captions."""
         _, outcome = run.scored.marked()[0]
-        is_reading = run.definition.reads and not run.definition.has_varying_items
+        reads_captions = run.definition.reads and not run.definition.has_varying_items
         return bool(
-            is_reading
+            reads_captions
             and run.has_score
             and not run.scored.withheld
             and run.scored.metric.estimator is MEAN  # only a mean splits into its questions' parts
@@ -66,80 +68,91 @@ class Losses:
         )
 
     @property
-    def whole(self) -> Observed:
+    def total(self) -> Observed:
+        """The run's headline score on each question."""
         return self.run.scored.observed(self._filter)
 
     @cached_property
     def by_cause(self) -> dict[str, Observed]:
-        whole, marked = self.whole, self.run.scored.marked(self._filter)
+        total, marked = self.total, self.run.scored.marked(self._filter)
         counted = (
-            outcome for doc, outcome in marked if whole.metric.observe(doc, outcome) is not None
+            outcome for doc, outcome in marked if total.metric.observe(doc, outcome) is not None
         )
-        causes, lost = np.array(list(map(_cause, counted))), whole.values - 1
+        causes, lost = np.array(list(map(_classify_loss, counted))), total.values - 1
         return {
-            cause: Observed(share(cause), whole.items, (lost * (causes == cause)).tolist(), SHARE)
+            cause: Observed(share(cause), total.items, (lost * (causes == cause)).tolist(), SHARE)
             for cause in CAUSES
         }
 
-    def example(self, cause: str | None) -> Outcome | None:
-        """The outcome of a question that was lost for this cause, or with None, of one won."""
+    def find_example(self, cause: str | None) -> Outcome | None:
+        """Returns the outcome of a question lost for this cause, or for None, of a question won."""
         for doc, outcome in self.run.scored.marked(self._filter):
-            earned = self.whole.metric.observe(doc, outcome)
-            if earned is not None and cause == (None if earned == 1 else _cause(outcome)):
+            earned = self.total.metric.observe(doc, outcome)
+            if earned is not None and cause == (None if earned == 1 else _classify_loss(outcome)):
                 return outcome
         return None
 
 
-def _cause(outcome: Outcome) -> str:
-    return "left_out" if outcome["cannot"] else "unparsed" if outcome.get("unparsed") else "wrong"
+def _classify_loss(outcome: Outcome) -> str:
+    """Returns the cause of a lost question, one of `CAUSES`."""
+    if outcome["cannot"]:
+        return "left_out"
+    return "unparsed" if outcome.get("unparsed") else "wrong"
 
 
-def gap(a: Losses, b: Losses, tests: int) -> Gap:
-    def part(first: Observed, second: Observed) -> GapPart:
+def split_gap(a: Losses, b: Losses, tests: int) -> Gap:
+    """Returns the difference b − a, split by cause and by category, and corrected for `tests`."""
+
+    def subtract(first: Observed, second: Observed) -> GapPart:
         difference = second.minus(first, tests)
         return GapPart(diff=difference.value, ci95=difference.ci95)
 
-    parts = {cause: part(a.by_cause[cause], b.by_cause[cause]) for cause in CAUSES}
-    whole = part(a.whole, b.whole)
+    parts = {cause: subtract(a.by_cause[cause], b.by_cause[cause]) for cause in CAUSES}
+    total = subtract(a.total, b.total)
     return Gap(
         benchmark=a.run.benchmark.name,
         title=a.run.title,
         a=a.run.name,
         b=b.run.name,
-        **whole,
+        **total,
         left_out=parts["left_out"],
         wrong=parts["wrong"],
         unparsed=parts["unparsed"],
         can_abstain=any(
             CANNOT_ANSWER in doc.get("options", [CANNOT_ANSWER]) for doc in a.run.scored.docs
         ),
-        categories=_categories(a, b, whole["diff"] or 0.0),
+        categories=_find_main_categories(a, b, total["diff"] or 0.0),
     )
 
 
-def _categories(a: Losses, b: Losses, whole: float) -> list[CategoryGap]:
-    """Picks the categories that add most to the gap, until they explain most of it."""
-    ours, theirs = a.whole.items, b.whole.items
-    shared = None if ours.ids == theirs.ids else set(ours.ids) & set(theirs.ids)
-    count = len(ours.ids if shared is None else shared)
+def _find_main_categories(a: Losses, b: Losses, gap: float) -> list[CategoryGap]:
+    """Returns the categories that add most to the gap, until they explain most of it."""
+    items_a, items_b = a.total.items, b.total.items
+    shared = None if items_a.ids == items_b.ids else set(items_a.ids) & set(items_b.ids)
+    count = len(items_a.ids if shared is None else shared)
 
-    def part(run: Observed, label: str) -> NDArray[np.float64]:
+    def select_values(run: Observed, label: str) -> NDArray[np.float64]:
         places, items = run.items.by_label("category")[label]
         values: NDArray[np.float64] = run.values[places]
         return values if shared is None else values[[name in shared for name in items.ids]]
 
-    def total(first: Observed, second: Observed, label: str) -> float:
-        return round(float(part(second, label).sum() - part(first, label).sum()) / count, 12)
+    def compute_contribution(first: Observed, second: Observed, label: str) -> float:
+        return round(
+            float(select_values(second, label).sum() - select_values(first, label).sum()) / count,
+            12,
+        )
 
-    in_both = ours.by_label("category").keys() & theirs.by_label("category").keys()
-    totals = {label: total(a.whole, b.whole, label) for label in in_both if count}
-    labels = [label for label, diff in totals.items() if diff * whole > 0]
+    in_both = items_a.by_label("category").keys() & items_b.by_label("category").keys()
+    totals = {label: compute_contribution(a.total, b.total, label) for label in in_both if count}
+    labels = [label for label, diff in totals.items() if diff * gap > 0]
     chosen: list[CategoryGap] = []
-    for label in sorted(labels, key=lambda label: (-abs(totals[label]), label))[:_MOST_CATEGORIES]:
-        if sum(category["diff"] for category in chosen) / whole >= _ENOUGH:
+    for label in sorted(labels, key=lambda label: (-abs(totals[label]), label))[:_MAX_CATEGORIES]:
+        if sum(category["diff"] for category in chosen) / gap >= _EXPLAINED_SHARE:
             break
-        left_out, wrong = (total(a.by_cause[c], b.by_cause[c], label) for c in CAUSES[:2])
-        n = len(part(a.whole, label))
+        left_out, wrong = (
+            compute_contribution(a.by_cause[c], b.by_cause[c], label) for c in CAUSES[:2]
+        )
+        n = len(select_values(a.total, label))
         chosen.append(
             CategoryGap(label=label, n=n, diff=totals[label], left_out=left_out, wrong=wrong)
         )
@@ -147,52 +160,69 @@ def _categories(a: Losses, b: Losses, whole: float) -> list[CategoryGap]:
 
 
 class GapLabel(str):
-    """A row's label, which knows the lost questions that the row is about."""
+    """A label in the gap table, with the cause or category that the report links it to."""
 
     cause: str | None = None
     category: str | None = None
 
-    def about(self, cause: str | None = None, category: str | None = None) -> Self:
+    def with_filter(self, cause: str | None = None, category: str | None = None) -> Self:
         self.cause, self.category = cause, category
         return self
 
 
-def loser_and_winner(gap: Gap) -> tuple[str, str]:
+def get_loser_and_winner(gap: Gap) -> tuple[str, str]:
     return (gap["b"], gap["a"]) if (gap["diff"] or 0) < 0 else (gap["a"], gap["b"])
 
 
-def gap_table(gap: Gap) -> Table:
-    """Shows the gap as the loser's deficit, whether the loser is a or b."""
+def build_gap_table(gap: Gap) -> Table:
+    """Builds the table that shows a gap as the loser's deficit, whether the loser is a or b."""
     sign = -1 if (gap["diff"] or 0) < 0 else 1
-    loser, winner = loser_and_winner(gap)
+    loser, winner = get_loser_and_winner(gap)
 
-    def points(value: float | None) -> Delta | None:
+    def format_points(value: float | None) -> Delta | None:
         return delta(value and sign * value, Unit.SHARE)
 
-    def row(words: str, part: GapPart, cause: str | None = None) -> list[object]:
+    def build_row(words: str, part: GapPart, cause: str | None = None) -> list[object]:
         bounds = part["ci95"] and sorted(sign * end for end in part["ci95"])
-        label = GapLabel(words).about(cause)
-        return [label, points(part["diff"]), Interval(bounds, Unit.SHARE, signed=True), "", ""]
+        label = GapLabel(words).with_filter(cause)
+        return [
+            label,
+            format_points(part["diff"]),
+            Interval(bounds, Unit.SHARE, signed=True),
+            "",
+            "",
+        ]
 
-    rows = [row("the whole gap", gap)]
+    rows = [build_row("the whole gap", gap)]
     if gap["can_abstain"]:
         rows += [
-            row("left out (cannot answer)", gap["left_out"], "left_out"),
-            row("stated wrongly", gap["wrong"], "wrong"),
+            build_row("left out (cannot answer)", gap["left_out"], "left_out"),
+            build_row("stated wrongly", gap["wrong"], "wrong"),
         ]
     else:
         rows += [
-            row("left out or wrong (--option abstention=true splits these)", gap["wrong"], "wrong")
+            build_row(
+                "left out or wrong (--option abstention=true splits these)", gap["wrong"], "wrong"
+            )
         ]
     if gap["unparsed"]["diff"]:
-        rows.append(row("unparsed replies of the reader", gap["unparsed"], "unparsed"))
+        rows.append(build_row("unparsed replies of the reader", gap["unparsed"], "unparsed"))
     for category in gap["categories"]:
-        split = [points(category["left_out"]), points(category["wrong"])]
+        split = [format_points(category["left_out"]), format_points(category["wrong"])]
         label = GapLabel(f"category {category['label']} (n = {category['n']:,})")
-        rows.append([label.about(category=category["label"]), points(category["diff"]), "", *split])
+        rows.append(
+            [
+                label.with_filter(category=category["label"]),
+                format_points(category["diff"]),
+                "",
+                *split,
+            ]
+        )
     subject = f"why {loser} loses to {winner} (+ is a loss, - a gain)"
     subject = subject if gap["diff"] else f"{loser} is level with {winner}"
-    columns = ["part", "points", "95% interval"] + ["left out", "wrong"] * gap["can_abstain"]
+    columns = ["part", "points", "95% interval"]
+    if gap["can_abstain"]:
+        columns += ["left out", "wrong"]
     return Table(
         title=f"{gap['title']}: {subject}",
         columns=columns,

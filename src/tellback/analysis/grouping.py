@@ -1,4 +1,4 @@
-"""Which runs stand together, and in what order.
+"""Groups and orders runs by data set, task, training run and level.
 
 With `--vary`, the reader or the caption prompt is a factor, and each of its values is a level.
 """
@@ -10,13 +10,13 @@ from itertools import combinations
 from pathlib import Path
 from typing import TypedDict
 
-from more_itertools import all_unique, flatten, map_reduce
+from more_itertools import all_unique, flatten, map_reduce, unique_everseen
 
 from tellback.analysis.mismatches import (
     find_prompt_mismatches,
     find_reader_mismatches,
     find_shared_ids,
-    matched_options,
+    get_must_match_options,
 )
 from tellback.results.task_run import TaskRun
 from tellback.tasks.options import Options
@@ -37,7 +37,7 @@ def series(runs: Sequence[TaskRun]) -> dict[str, list[TaskRun]]:
 
 
 def in_order(runs: Sequence[TaskRun]) -> list[TaskRun]:
-    """Names that differ only in a step or in digits are sorted. Others stay as they were given."""
+    """Sorts runs whose names differ only in a step or in digits. Other runs keep their order."""
     member = {run: name for name, members in series(runs).items() for run in members}
     families = map_reduce(runs, lambda run: member.get(run, (re.sub(r"[0-9]+", "", run.name),)))
     return [
@@ -47,8 +47,9 @@ def in_order(runs: Sequence[TaskRun]) -> list[TaskRun]:
     ]
 
 
-def by_kind(runs: Sequence[TaskRun]) -> list[list[TaskRun]]:
-    """Groups the runs by kind, in checkpoint order. A benchmark's kinds are neighbours."""
+def group_by_kind(runs: Sequence[TaskRun]) -> list[list[TaskRun]]:
+    """Groups the runs by task, data set and level, in checkpoint order and benchmark by
+    benchmark."""
     return [
         in_order(same_kind)
         for family in map_reduce(runs, lambda run: run.benchmark.family).values()
@@ -56,15 +57,17 @@ def by_kind(runs: Sequence[TaskRun]) -> list[list[TaskRun]]:
     ]
 
 
-def line_ups(runs: Sequence[TaskRun]) -> list[list[TaskRun]]:
+def group_for_pairing(runs: Sequence[TaskRun]) -> list[list[TaskRun]]:
     """Groups the runs to compare with each other: by task if possible, or else by benchmark."""
-    found: list[list[TaskRun]] = []
+    groups: list[list[TaskRun]] = []
     for group in map_reduce(runs, lambda run: run.comparison_key).values():
-        alike = [same for same in map_reduce(group, lambda run: run.kind).values() if len(same) > 1]
+        same_kinds = [
+            same for same in map_reduce(group, lambda run: run.kind).values() if len(same) > 1
+        ]
         names = {run.name for run in group}
-        left_out = names - {run.name for same in alike for run in same}
-        found += [group] if left_out and len(names) == len(group) > 1 else alike
-    return found
+        left_out = names - {run.name for same in same_kinds for run in same}
+        groups += [group] if left_out and len(names) == len(group) > 1 else same_kinds
+    return groups
 
 
 def separate_data_sets(runs: Sequence[TaskRun]) -> None:
@@ -101,14 +104,16 @@ class RankAgreement(TypedDict):
     swapped: list[list[str]]  # the pairs of checkpoints that they order differently
 
 
-def _reader_of(run: TaskRun) -> str:
+def _name_reader_level(run: TaskRun) -> str:
+    """Returns the last part of the name of a run's reader. Raises if no reader is recorded."""
     if run.record.model is None:
         raise InputError(f"{run.record.samples}: its reader is not recorded. Leave out --vary.")
     return run.record.model.name.rstrip("/").rpartition("/")[2]
 
 
-def _prompt_of(run: TaskRun) -> str:
-    if (options := matched_options(run)) is None:
+def _name_prompt_level(run: TaskRun) -> str:
+    """Returns a short name for a run's caption prompt. Raises if the prompt is not recorded."""
+    if (options := get_must_match_options(run)) is None:
         raise InputError(
             f"{run.record.folder}: its captions came from a file that does not say how "
             "they were prompted. Leave out --vary, and each file gets a row of its own."
@@ -124,53 +129,55 @@ def _prompt_of(run: TaskRun) -> str:
 
 
 FACTORS = {
-    "reader": (_reader_of, find_reader_mismatches),
-    "prompt": (_prompt_of, find_prompt_mismatches),
+    "reader": (_name_reader_level, find_reader_mismatches),
+    "prompt": (_name_prompt_level, find_prompt_mismatches),
 }
 
 
-def with_levels(runs: Sequence[list[TaskRun]], factor: str) -> list[list[TaskRun]]:
-    """Sets each caption task's level. Runs of other tasks with the same replies are kept once."""
+def assign_levels(runs: Sequence[list[TaskRun]], factor: str) -> list[list[TaskRun]]:
+    """Sets each caption run's level of `factor`, and returns each run in a list of its own. Runs
+    with the same name, kind and replies are kept once."""
     if factor not in FACTORS:
         raise unknown("factor in --vary:", factor, FACTORS)
-    name_of, mismatches = FACTORS[factor]
-    reading = [run for run in flatten(runs) if run.definition.reads]
-    for family in map_reduce(reading, lambda run: run.benchmark.family).values():
-        firsts: list[TaskRun] = []
+    name_level, find_mismatches = FACTORS[factor]
+    caption_runs = [run for run in flatten(runs) if run.definition.reads]
+    for family in map_reduce(caption_runs, lambda run: run.benchmark.family).values():
+        representatives: list[TaskRun] = []
         names: Counter[str] = Counter()
         for run in family:
-            name = name_of(run)
-            if alike := next((first for first in firsts if not mismatches(first, run)), None):
-                run.varied = alike.varied
+            name = name_level(run)
+            if same_level := next(
+                (first for first in representatives if not find_mismatches(first, run)), None
+            ):
+                run.varied = same_level.varied
             else:
                 names[name] += 1
                 run.varied = factor, name + (f" #{names[name]}" if names[name] > 1 else "")
-                firsts.append(run)
-    if not any(len({run.level for run in group}) > 1 for group in across_levels(reading)):
+                representatives.append(run)
+    if not any(
+        len({run.level for run in group}) > 1 for group in group_across_levels(caption_runs)
+    ):
         raise InputError(
             f"No two of these runs of a caption task differ in their {factor}. Leave out --vary."
         )
-    seen: set[tuple[object, ...]] = set()
-
-    def is_new(run: TaskRun) -> bool:
-        key, count = (run.name, run.kind, run.record.provenance.replies or id(run)), len(seen)
-        seen.add(key)
-        return len(seen) > count
-
+    distinct = unique_everseen(
+        flatten(runs), lambda run: (run.name, run.kind, run.record.provenance.replies or id(run))
+    )
     # One list for each task, so that a name clash in one benchmark renames no run of another.
-    return [[task] for task in flatten(runs) if is_new(task)]
+    return [[run] for run in distinct]
 
 
-def across_levels(runs: Sequence[TaskRun]) -> list[list[TaskRun]]:
-    """Groups the runs that have a level by their task."""
+def group_across_levels(runs: Sequence[TaskRun]) -> list[list[TaskRun]]:
+    """Groups the runs that have a `--vary` level by task and data set, so a group spans levels."""
     levelled = (run for run in runs if run.level)
     return list(map_reduce(levelled, lambda r: (r.benchmark.family, r.set_name, r.task)).values())
 
 
-def agreements(runs: Sequence[TaskRun], factor: str) -> Iterator[RankAgreement]:
+def compute_rank_agreements(runs: Sequence[TaskRun], factor: str) -> Iterator[RankAgreement]:
+    """Yields, for each task and pair of levels, how similarly the levels rank the checkpoints."""
     from scipy.stats import kendalltau
 
-    for task_runs in across_levels(runs):
+    for task_runs in group_across_levels(runs):
         levels: dict[str, dict[str, float]] = map_reduce(
             (run for run in task_runs if run.scored.score().value is not None),
             lambda run: run.varied[1] if run.varied else "",

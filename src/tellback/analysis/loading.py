@@ -1,4 +1,4 @@
-"""The scored runs that a command's paths name, each under a name of its own."""
+"""Loads the scored runs at a command's paths, and gives each run a unique name."""
 
 from collections.abc import Iterator, Sequence
 from itertools import product
@@ -6,8 +6,8 @@ from pathlib import Path
 
 from more_itertools import all_unique, always_iterable, flatten, map_reduce, unique_everseen
 
-from tellback.analysis.grouping import with_levels
-from tellback.analysis.mismatches import differing_revisions
+from tellback.analysis.grouping import assign_levels
+from tellback.analysis.mismatches import list_differing_revisions
 from tellback.analysis.notes import RunNote
 from tellback.results import kinds
 from tellback.results.folder import RunFolder, run_folders
@@ -21,18 +21,19 @@ from tellback.utils.errors import InputError
 Runs = str | Path | Sequence[str | Path]
 
 
-def run_paths(runs: Sequence[Runs]) -> list[Path]:
-    return [user_path(path) for given in runs for path in always_iterable(given)]
+def flatten_paths(runs: Sequence[Runs]) -> list[Path]:
+    return [user_path(path) for entry in runs for path in always_iterable(entry)]
 
 
-def task_runs(
+def build_task_runs(
     records: Sequence[TaskRecord], registry: Registry, fresh: Sequence[TaskRun] = ()
 ) -> list[TaskRun]:
-    """The stages of one run, joined to each other. Those that are `fresh` are in memory already."""
-    known = {run.record.samples: run for run in fresh}
+    """Builds the `TaskRun`s of one run's records, linked to their captions and controls. Runs in
+    `fresh` are already in memory, and are reused instead of read again."""
+    in_memory = {run.record.samples: run for run in fresh}
     runs = [
-        known[record.samples].with_record(record)
-        if record.samples in known
+        in_memory[record.samples].with_record(record)
+        if record.samples in in_memory
         else TaskRun(record, registry.find(record.benchmark or record.task))
         for record in records
     ]
@@ -47,20 +48,21 @@ def load_runs(
     *,
     vary: str | None = None,
 ) -> list[TaskRun]:
-    """In the order given. A run that several paths reach counts once, unless a path is repeated."""
-    found = (
+    """Loads the scored runs at these paths, in order and with unique names. A run that several
+    paths reach counts once, unless the same path is repeated."""
+    numbered = (
         (paths[:index].count(path), run)
         for index, path in enumerate(paths)
-        for run in _scored_at(path, registry, fresh)
+        for run in _load_path(path, registry, fresh)
     )
     runs = unique_everseen(
-        found, lambda pair: (pair[0], *(task.record.samples.resolve() for task in pair[1]))
+        numbered, lambda pair: (pair[0], *(task.record.samples.resolve() for task in pair[1]))
     )
     return named_apart([run for _, run in runs], vary)
 
 
-def notes_on_folders(paths: Sequence[Path]) -> Iterator[RunNote]:
-    """What a table would otherwise pass over in silence."""
+def find_incomplete_runs(paths: Sequence[Path]) -> Iterator[RunNote]:
+    """Yields a note for each result below these paths that is incomplete or being replaced."""
     folders = (folder for path in paths if path.is_dir() for folder in run_folders(path))
     for folder in map(RunFolder, unique_everseen(folders)):
         for record in (record for record in folder.tasks.values() if not record.preparatory):
@@ -72,22 +74,24 @@ def notes_on_folders(paths: Sequence[Path]) -> Iterator[RunNote]:
 
 
 def named_apart(runs: Sequence[list[TaskRun]], vary: str | None = None) -> list[TaskRun]:
-    """`vary` names a factor that differs on purpose."""
+    """Renames the runs whose names clash after their folders, and returns all runs in one list.
+    Each inner list holds one model's tasks. `vary` names a factor that differs on purpose."""
     if vary is not None:
-        runs = with_levels(runs, vary)
-    for _, run in _namesakes(runs):
+        runs = assign_levels(runs, vary)
+    for _, run in _find_name_clashes(runs):
         for task in run:
             folder, model = task.record.folder.resolve(), task.record.model
             # Below its --output_path, the harness makes a folder named after the model.
-            below = model.name.replace("/", "__") if model and not task.record.benchmark else None
-            task.name = folder.parent.name if folder.name == below else folder.name
-    namesakes = _namesakes(runs)
+            harness_folder = (
+                model.name.replace("/", "__") if model and not task.record.benchmark else None
+            )
+            task.name = folder.parent.name if folder.name == harness_folder else folder.name
+    clashing = _find_name_clashes(runs)
     paths = [
-        f"{run[0].record.samples.resolve().parent.parent.name}/{run[0].name}"
-        for _, run in namesakes
+        f"{run[0].record.samples.resolve().parent.parent.name}/{run[0].name}" for _, run in clashing
     ]
     paths_differ = all_unique(paths)
-    for (number, run), path in zip(namesakes, paths, strict=True):
+    for (number, run), path in zip(clashing, paths, strict=True):
         for task in run:
             task.name = path if paths_differ else f"{task.name} ({number})"
     _link_controls(named := list(flatten(runs)))
@@ -95,32 +99,37 @@ def named_apart(runs: Sequence[list[TaskRun]], vary: str | None = None) -> list[
 
 
 def _link_controls(runs: Sequence[TaskRun]) -> None:
-    """A control that was run as a task in its own right stands beside any run on its items."""
+    """Attaches each control that was run as a separate task to the runs on the same items."""
     for control in (run for run in runs if run.definition.control):
         for run in (run for run in runs if not run.definition.control):
-            is_alike = run.benchmark.family == control.benchmark.family
-            if is_alike and run.scored.items_digest == control.scored.items_digest:
+            is_same_family = run.benchmark.family == control.benchmark.family
+            if is_same_family and run.scored.items_digest == control.scored.items_digest:
                 run.control_runs.append(control)
 
 
 def scored_in(
     folder: Path, registry: Registry, fresh: Sequence[TaskRun] = ()
 ) -> list[list[TaskRun]]:
-    """Of one run folder, without any sweep inside it."""
-    return _scored(complete_outputs(RunFolder(folder)), registry, fresh)
+    """Loads the scored runs of one run folder, grouped by model, ignoring any sweep inside it."""
+    return _group_scored_runs(complete_outputs(RunFolder(folder)), registry, fresh)
 
 
-def _scored(
+def _group_scored_runs(
     records: Sequence[TaskRecord], registry: Registry, fresh: Sequence[TaskRun]
 ) -> list[list[TaskRun]]:
-    """The tasks of each model."""
-    scored = [run for run in task_runs(records, registry, fresh) if run.task in run.benchmark.tasks]
+    """Builds the runs of the scored tasks among these records, grouped by model."""
+    scored = [
+        run for run in build_task_runs(records, registry, fresh) if run.task in run.benchmark.tasks
+    ]
     final = [run for run in scored if not run.record.preparatory] or scored
     return list(map_reduce(final, lambda run: run.name).values())
 
 
-def _scored_at(path: Path, registry: Registry, fresh: Sequence[TaskRun]) -> list[list[TaskRun]]:
-    runs = [run for records in outputs_at(path) for run in _scored(records, registry, fresh)]
+def _load_path(path: Path, registry: Registry, fresh: Sequence[TaskRun]) -> list[list[TaskRun]]:
+    """Loads the scored runs at a path, grouped by model. Raises an InputError if there are none."""
+    runs = [
+        run for records in outputs_at(path) for run in _group_scored_runs(records, registry, fresh)
+    ]
     if not runs:
         records = RunFolder(path).tasks.values() if path.is_dir() else []
         if error := next((record.error for record in records if record.error), None):
@@ -132,18 +141,25 @@ def _scored_at(path: Path, registry: Registry, fresh: Sequence[TaskRun]) -> list
     return runs
 
 
-def _namesakes(runs: Sequence[list[TaskRun]]) -> list[tuple[int, list[TaskRun]]]:
-    """The numbered runs that cannot share a row with another of their name."""
+def _find_name_clashes(runs: Sequence[list[TaskRun]]) -> list[tuple[int, list[TaskRun]]]:
+    """Returns the models, numbered from 1, whose runs clash with another model's by name."""
     return [
         (number, run)
         for number, run in enumerate(runs, 1)
-        if any(_clash(a, b) for other in runs if other is not run for a, b in product(run, other))
+        if any(
+            _has_name_clash(a, b)
+            for other in runs
+            if other is not run
+            for a, b in product(run, other)
+        )
     ]
 
 
-def _clash(a: TaskRun, b: TaskRun) -> bool:
+def _has_name_clash(a: TaskRun, b: TaskRun) -> bool:
+    """Returns whether two runs have one name but cannot share a row, because their weights differ
+    or they belong in the same column."""
     if a.name != b.name:
         return False
     first, second = a.model, b.model
-    has_other_weights = bool(first and second and differing_revisions(first, second))
+    has_other_weights = bool(first and second and list_differing_revisions(first, second))
     return has_other_weights or a.comparison_key == b.comparison_key

@@ -18,26 +18,28 @@ from tellback.utils.files import digest
 from tellback.utils.media.frames import Frame
 from tellback.utils.media.images import LazyImage, check_images
 
-_MOST_IMAGES, _MOST_OF_AN_ITEM = 3000, 8
-Labelled = list[tuple[str, LazyImage]]
+_MAX_IMAGES, _MAX_IMAGES_PER_ITEM = 3000, 8
+LabelledImages = list[tuple[str, LazyImage]]
 MovedData = str | Path | Mapping[str, str | Path] | None
 
 
-def by_benchmark(given: MovedData, runs: Sequence[TaskRun]) -> dict[str, str]:
+def parse_moved_data(data: MovedData, runs: Sequence[TaskRun]) -> dict[str, str]:
+    """Returns the new data path of each benchmark from `--data`. Raises an InputError for an
+    unknown benchmark, or for a bare path when the runs have several benchmarks."""
     names = {run.benchmark.name for run in runs}
-    if not isinstance(given, Mapping):
-        if given and len(names) > 1:
+    if not isinstance(data, Mapping):
+        if data and len(names) > 1:
             raise InputError(
                 f"These runs are of {first_few(sorted(names))}. Name the benchmark whose data has "
                 "moved, as in --data BENCHMARK=PATH."
             )
-        given = dict.fromkeys(names, given) if given else {}
-    for name in given.keys() - names:
-        raise unknown("benchmark in --data:", name, names)
-    return {name: str(path) for name, path in given.items()}
+        data = dict.fromkeys(names, data) if data else {}
+    if unknown_names := data.keys() - names:
+        raise unknown("benchmark in --data:", min(unknown_names), names)
+    return {name: str(path) for name, path in data.items()}
 
 
-def has_gone(run: TaskRun) -> str | None:
+def describe_missing_data(run: TaskRun) -> str | None:
     """Returns a message if the data is no longer where the run found it."""
     data = run.record.options.get("data")
     if not (data and Path(data).is_absolute()) or user_path(data).exists():
@@ -48,64 +50,70 @@ def has_gone(run: TaskRun) -> str | None:
 
 @dataclass
 class FoundMedia:
-    found: dict[str, Labelled] = field(default_factory=dict)  # by source
+    images: dict[str, LabelledImages] = field(default_factory=dict)  # by source document
     notes: list[Note] = field(default_factory=list)
 
 
 def find_media(
     runs: Sequence[TaskRun], sources: Mapping[str, str], moved: str | None
 ) -> FoundMedia:
-    """`sources` gives, for each item, the id of the document that has its media."""
+    """Loads the images to show for the runs' items, with notes on any that are missing or changed.
+    `sources` maps each item to the document that has its media. `moved` is a new data path."""
     benchmark, media = runs[0].benchmark, FoundMedia()
-    visual_task = _visual_task(runs[0])
+    visual_task = _get_visual_task(runs[0])
     if not (benchmark.items.pictures or visual_task.shows_images):
         return media
-    recorded, missing = _recorded(runs, sources), dict.fromkeys(sources.values())
+    recorded, missing = _collect_recorded_digests(runs, sources), dict.fromkeys(sources.values())
     total, count, changed = len(missing), 0, set()
-    for doc in (doc for docs in _documents(runs, moved) for doc in docs if doc["id"] in missing):
-        if count >= _MOST_IMAGES:
+    for doc in (
+        doc
+        for docs in _load_candidate_documents(runs, moved)
+        for doc in docs
+        if doc["id"] in missing
+    ):
+        if count >= _MAX_IMAGES:
             media.notes.append(
                 remark(f"To keep this page small, it has only the first {count:,} images.")
             )
             return media
         with suppress(TellbackError):
-            seen = visual_task.images(doc)
-            now = digest([image.source.digest() for image in seen])
-            if recorded.get(doc["id"], now) != now:
+            model_images = visual_task.images(doc)
+            current_digest = digest([image.source.digest() for image in model_images])
+            if recorded.get(doc["id"], current_digest) != current_digest:
                 changed.add(doc["id"])
                 continue
-            shown = benchmark.items.pictures(doc) if benchmark.items.pictures else seen
-            check_images(shown if shown is not seen else [])
-            media.found[doc["id"]] = _labelled(shown, benchmark.items.picture_labels)
-            count += len(media.found[doc["id"]])
+            shown = benchmark.items.pictures(doc) if benchmark.items.pictures else model_images
+            check_images(shown if shown is not model_images else [])
+            media.images[doc["id"]] = _label_images(shown, benchmark.items.picture_labels)
+            count += len(media.images[doc["id"]])
             del missing[doc["id"]]
         if not missing:
             break
     altered = [name for name in missing if name in changed]
     lost = [name for name in missing if name not in changed]
     if lost:
-        flag = f"To show them, run tellback report with --data {benchmark.name}=PATH."
-        was_there = bool(moved or recorded or has_gone(runs[0]))
-        advice = (not moved and has_gone(runs[0])) or flag
-        media.notes.append(
-            (warning if was_there else remark)(f"{_counted(lost, total)} are missing. {advice}")
-        )
+        advice = f"To show them, run tellback report with --data {benchmark.name}=PATH."
+        missing_data = None if moved else describe_missing_data(runs[0])
+        text = f"{_describe_affected_items(lost, total)} are missing. {missing_data or advice}"
+        media.notes.append(warning(text) if moved or recorded or missing_data else remark(text))
     if altered:
-        media.notes.append(
-            warning(f"{_counted(altered, total)} have changed since the run, and are left out.")
-        )
+        affected = _describe_affected_items(altered, total)
+        media.notes.append(warning(f"{affected} have changed since the run, and are left out."))
     return media
 
 
-def _counted(names: Sequence[str], total: int) -> str:
+def _describe_affected_items(names: Sequence[str], total: int) -> str:
     return f"The media of {len(names):,} of {total:,} items ({first_few(names, 3)})"
 
 
-def _visual_task(run: TaskRun) -> TaskDefinition:
+def _get_visual_task(run: TaskRun) -> TaskDefinition:
+    """Returns the task that saw the media: the captioning task, or else the run's own."""
     return run.definition.captioning or run.definition
 
 
-def _recorded(runs: Sequence[TaskRun], sources: Mapping[str, str]) -> dict[str, str]:
+def _collect_recorded_digests(
+    runs: Sequence[TaskRun], sources: Mapping[str, str]
+) -> dict[str, str]:
     """Returns the digest of each source's media, from the first run that recorded one."""
     recorded: dict[str, str] = {}
     for run in runs:
@@ -117,8 +125,11 @@ def _recorded(runs: Sequence[TaskRun], sources: Mapping[str, str]) -> dict[str, 
     return recorded
 
 
-def _documents(runs: Sequence[TaskRun], moved: str | None) -> Iterator[Sequence[Doc]]:
-    """Yields documents that may name the media. Nothing is downloaded unless `moved` is set."""
+def _load_candidate_documents(
+    runs: Sequence[TaskRun], moved: str | None
+) -> Iterator[Sequence[Doc]]:
+    """Yields lists of documents that may name the media: the stored ones, then those of the data
+    set. Nothing is downloaded unless `moved` is set."""
     for run in [] if moved else runs:
         if run.captioning or not run.definition.captioning:
             yield [
@@ -126,25 +137,27 @@ def _documents(runs: Sequence[TaskRun], moved: str | None) -> Iterator[Sequence[
                 for doc in (run.captioning or run).scored.docs
                 if "inputs" in doc or not run.record.scored_from
             ]
-    by_place = {moved or run.record.options.get("data"): run for run in reversed(runs)}
-    for data, run in by_place.items():
+    by_data_path = {moved or run.record.options.get("data"): run for run in reversed(runs)}
+    for data, run in by_data_path.items():
         # Without `data`, our own tasks would download theirs.
-        if moved or (Path(data).exists() if data else not _visual_task(run).is_built_in):
-            task = _visual_task(run)
+        if moved or (Path(data).exists() if data else not _get_visual_task(run).is_built_in):
+            task = _get_visual_task(run)
             try:
                 options = run.options
                 if moved or not isinstance(options, task.options):
-                    given = run.record.options | {"data": data}
-                    known = given.keys() & task.options.model_fields
-                    options = task.options.parse({name: given[name] for name in known})
+                    recorded = run.record.options | {"data": data}
+                    known = recorded.keys() & task.options.model_fields
+                    options = task.options.parse({name: recorded[name] for name in known})
                 yield task.documents(options, inputs=True)
             except TellbackError:
                 if moved:
                     raise
 
 
-def _labelled(images: Sequence[LazyImage], labels: Sequence[str]) -> Labelled:
-    def label(index: int) -> str:
+def _label_images(images: Sequence[LazyImage], labels: Sequence[str]) -> LabelledImages:
+    """Returns an evenly spaced sample of an item's images, each with a label such as its time."""
+
+    def build_label(index: int) -> str:
         source = images[index].source
         if index < len(labels):
             return labels[index]
@@ -152,6 +165,6 @@ def _labelled(images: Sequence[LazyImage], labels: Sequence[str]) -> Labelled:
             return f"{source.seconds:.1f} s, frame {index + 1} of {len(images)}"
         return f"Image {index + 1} of {len(images)}" if len(images) > 1 else ""
 
-    count = min(len(images), _MOST_OF_AN_ITEM)
-    spread = (round(part * (len(images) - 1) / max(1, count - 1)) for part in range(count))
-    return [(label(index), images[index]) for index in spread]
+    count = min(len(images), _MAX_IMAGES_PER_ITEM)
+    indices = (round(part * (len(images) - 1) / max(1, count - 1)) for part in range(count))
+    return [(build_label(index), images[index]) for index in indices]

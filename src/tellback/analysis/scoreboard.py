@@ -11,9 +11,28 @@ from more_itertools import first, map_reduce
 
 from tellback.analysis.columns import DOMAINS, HEADLINE, RankedColumn, Ranking, choose_columns
 from tellback.analysis.comparability import Alignment, align_runs
-from tellback.analysis.grouping import RankAgreement, across_levels, agreements, by_kind, in_order
-from tellback.analysis.notes import RunNote, footnotes_of, in_brief, in_full, notes_on
-from tellback.analysis.verdicts import Verdict, agreeing, effects, standing, verdict_of
+from tellback.analysis.grouping import (
+    RankAgreement,
+    compute_rank_agreements,
+    group_across_levels,
+    group_by_kind,
+    in_order,
+)
+from tellback.analysis.notes import (
+    RunNote,
+    collect_notes,
+    format_brief_notes,
+    format_full_notes,
+    list_footnotes,
+)
+from tellback.analysis.verdicts import (
+    Sentence,
+    Verdict,
+    build_verdict,
+    describe_agreement,
+    describe_factor_effects,
+    describe_standing,
+)
 from tellback.results import kinds as note_kinds
 from tellback.results.notes import Note, Printable, PrintedNote, noted_as
 from tellback.results.task_run import TaskRun
@@ -70,54 +89,63 @@ def scoreboard(
     *,
     allow_different: bool,
     vary: str | None = None,
-    further: Sequence[RunNote] = (),
+    extra_notes: Sequence[RunNote] = (),
 ) -> Scoreboard:
-    """Aligns the runs and builds their scoreboard."""
+    """Checks that the runs are comparable, and builds their scoreboard."""
     alignment = align_runs(runs, allow_different=allow_different, vary=vary)
-    return tabulate(alignment, columns, further=further)
+    return tabulate(alignment, columns, extra_notes=extra_notes)
 
 
 def tabulate(
     alignment: Alignment,
     columns: Sequence[str] = (),
     *,
-    further: Sequence[RunNote] = (),
+    extra_notes: Sequence[RunNote] = (),
     with_examples: bool = True,
 ) -> Scoreboard:
+    """Builds the scoreboard of aligned runs: its cells, footnotes, verdicts and notes."""
     runs, vary = alignment.runs, alignment.vary
-    kinds, notes, mismatches = by_kind(runs), list(further), dict[TaskRun, list[Note]]()
-    for group in [*across_levels(runs), *(kind for kind in kinds if not kind[0].level)]:
-        found = alignment.list_mismatches(group)
-        notes += notes_on(group, found)
-        mismatches |= dict.fromkeys(group, found)
+    kinds, notes, mismatches = group_by_kind(runs), list(extra_notes), dict[TaskRun, list[Note]]()
+    for group in [*group_across_levels(runs), *(kind for kind in kinds if not kind[0].level)]:
+        warnings = alignment.list_mismatches(group)
+        notes += collect_notes(group, warnings)
+        mismatches |= dict.fromkeys(group, warnings)
     steps = map_reduce(in_order(runs), lambda run: run.name, lambda run: run.step, first)
-    short, agreed = shortened(list(steps)), list(agreements(runs, vary)) if vary else []
+    short_names, rank_agreements = (
+        shortened(list(steps)),
+        list(compute_rank_agreements(runs, vary)) if vary else [],
+    )
     wanted = columns or ([HEADLINE] if vary else [HEADLINE, DOMAINS])
     tasks = zip(kinds, choose_columns(kinds, wanted), strict=True)
     blocks = [(kind, chosen) for kind, chosen in tasks if chosen]
-    changes = list(effects(runs, short))
-    sentences = [standing(kind, short, mismatches[kind[0]]) for kind, _ in blocks]
+    factor_effects = list(describe_factor_effects(runs, short_names))
+    sentences = [describe_standing(kind, short_names, mismatches[kind[0]]) for kind, _ in blocks]
     sentences += [
-        agreeing(pair, short) for pair in agreed if pair["checkpoints"] > 1 or not changes
+        Sentence(subject=pair["benchmark"], text=describe_agreement(pair, short_names))
+        for pair in rank_agreements
+        if pair["checkpoints"] > 1 or not factor_effects
     ]
-    brief = noted_as(in_brief(notes, is_of_one_run=len(steps) == 1 and not (vary or further)))
+    brief = noted_as(
+        format_brief_notes(notes, is_single_run=len(steps) == 1 and not (vary or extra_notes))
+    )
     board = Scoreboard(
         columns=[],
         rows=[ScoreboardRow(run=name, step=step, cells=[]) for name, step in steps.items()],
         footnotes={},
-        **verdict_of(sentences + changes),
-        agreement=agreed,
+        **build_verdict(sentences + factor_effects),
+        agreement=rank_agreements,
         brief_notes=brief["notes"],
         typed_brief_notes=brief["typed_notes"],
         tables=[],
-        **noted_as(in_full(notes, with_examples=with_examples)),
+        **noted_as(format_full_notes(notes, with_examples=with_examples)),
         files={},
     )
     for kind, chosen in blocks:
-        _add_block(board, kind, chosen, mismatches)
-    for left_out in (n for n in further if n.note.effect != "information" and not n.run):
-        if left_out.note.kind != note_kinds.NOT_ALIKE.name:  # which its runs' footnotes have
-            _mark_task(board, left_out)
+        _add_task_columns(board, kind, chosen, mismatches)
+    for entry in extra_notes:
+        is_mismatch = entry.note.kind == note_kinds.NOT_ALIKE.name  # already in the runs' footnotes
+        if entry.note.effect != "information" and not entry.run and not is_mismatch:
+            _add_task_footnote(board, entry)
     # JSON cannot hold block titles or a legend, so its copy has them in the headings and title.
     table = scoreboard_table(board)
     title = legend(table, has_bold=False)
@@ -126,27 +154,29 @@ def tabulate(
 
 
 def add_passing_notes(board: Scoreboard, notes: Sequence[Note]) -> None:
-    """Adds notes that are about the command, and not about any one run."""
+    """Prepends notes about the command as a whole to the scoreboard's brief notes."""
     board["brief_notes"][:0] = map(str, notes)
     board["typed_brief_notes"][:0] = (note.printed() for note in notes)
 
 
-def _add_block(
+def _add_task_columns(
     board: Scoreboard,
     runs: Sequence[TaskRun],
     columns: Sequence[RankedColumn],
     mismatches: Mapping[TaskRun, Sequence[Note]],
 ) -> None:
-    """A footnote that holds for every run marks the block's title. Others mark a row's first
-    cell."""
+    """Adds one task's columns and cells to the board. A footnote that applies to every run marks
+    the block's title, and any other footnote marks the first cell of its run's row."""
     marks = {
-        run.name: sorted(_mark(board, text) for text in footnotes_of(run, mismatches[run]))
+        run.name: sorted(
+            _add_footnote(board, text) for text in list_footnotes(run, mismatches[run])
+        )
         for run in runs
     }
     run = runs[0]
     shared = [mark for mark in marks[run.name] if all(mark in other for other in marks.values())]
     task = run.benchmark.name if run.benchmark.borrows(run.task) else run.task
-    named = [run.own_title or task, run.set_name, run.set_apart_as]
+    label_parts = [run.own_title or task, run.set_name, run.set_apart_as]
     has_filters = len(run.definition.filters) > 1
     for column in columns:
         name = f"{column.group}={column.name}" if column.group else column.name
@@ -155,8 +185,8 @@ def _add_block(
                 key=" ".join(
                     filter(None, [task, run.set_name, run.other_set, run.split, run.level, name])
                 ),
-                label=" ".join(filter(None, [*named, run.split, run.level, name])),
-                filter=column.metric.partition(",")[2] or None if has_filters else None,
+                label=" ".join(filter(None, [*label_parts, run.split, run.level, name])),
+                filter=(column.metric.partition(",")[2] or None) if has_filters else None,
                 benchmark=run.benchmark.name,
                 title=run.title,
                 name=column.name,
@@ -173,27 +203,28 @@ def _add_block(
             first = next((c for c in columns if row["run"] in c.ranking.observed), None)
             row_marks = marks.get(row["run"], []) if column is first else []
             unshared = [mark for mark in row_marks if mark not in shared]
-            row["cells"].append(_cell(column.ranking, row["run"], unshared))
+            row["cells"].append(_build_cell(column.ranking, row["run"], unshared))
 
 
-def _mark_task(board: Scoreboard, entry: RunNote) -> None:
-    """A note on no row marks the columns of its task, or all of them if it has none."""
-    mark = _mark(board, str(entry.note.footnote(0)))
-    own = [column for column in board["columns"] if column["key"].split()[0] == entry.task]
-    for column in own or board["columns"]:
+def _add_task_footnote(board: Scoreboard, entry: RunNote) -> None:
+    """Adds a note as a footnote on its task's columns, or on all columns if the task has none."""
+    mark = _add_footnote(board, str(entry.note.footnote(0)))
+    task_columns = [column for column in board["columns"] if column["key"].split()[0] == entry.task]
+    for column in task_columns or board["columns"]:
         column["footnotes"] = list(dict.fromkeys([*column["footnotes"], mark]))
 
 
-def _mark(board: Scoreboard, text: str) -> str:
-    """Returns this footnote's mark, and adds the footnote if it is new."""
+def _add_footnote(board: Scoreboard, text: str) -> str:
+    """Adds the footnote to the board if it is new, and returns its mark: a to z, then aa."""
     marks = {footnote: mark for mark, footnote in board["footnotes"].items()}
-    turns, letter = divmod(len(marks), len(ascii_lowercase))
-    mark = marks.get(text, ascii_lowercase[letter] * (turns + 1))
+    repeats, letter = divmod(len(marks), len(ascii_lowercase))
+    mark = marks.get(text, ascii_lowercase[letter] * (repeats + 1))
     board["footnotes"][mark] = text
     return mark
 
 
-def _cell(ranking: Ranking, name: str, marks: list[str]) -> ScoreboardCell | None:
+def _build_cell(ranking: Ranking, name: str, marks: list[str]) -> ScoreboardCell | None:
+    """Returns a checkpoint's cell in a ranked column, or None if it has no result there."""
     if name not in ranking.observed:
         return None
     estimate = ranking.observed[name].estimate
@@ -210,14 +241,15 @@ def _cell(ranking: Ranking, name: str, marks: list[str]) -> ScoreboardCell | Non
 
 
 def scoreboard_table(board: Scoreboard) -> Table:
-    short = shortened([row["run"] for row in board["rows"]])
+    """Converts the scoreboard to a `Table` that every output format can render."""
+    short_names = shortened([row["run"] for row in board["rows"]])
     return Table(
         title="",
-        columns=["checkpoint", *map(_heading, board["columns"])],
+        columns=["checkpoint", *map(_build_heading, board["columns"])],
         rows=[
             [
-                RunName(row["run"], short[row["run"]], row["step"]),
-                *map(_score, board["columns"], row["cells"]),
+                RunName(row["run"], short_names[row["run"]], row["step"]),
+                *map(_format_cell, board["columns"], row["cells"]),
             ]
             for row in board["rows"]
         ],
@@ -225,7 +257,7 @@ def scoreboard_table(board: Scoreboard) -> Table:
     )
 
 
-def _heading(column: ScoreboardColumn) -> Heading:
+def _build_heading(column: ScoreboardColumn) -> Heading:
     return Heading(
         column["name"],
         column["title"],
@@ -237,7 +269,7 @@ def _heading(column: ScoreboardColumn) -> Heading:
     )
 
 
-def _score(column: ScoreboardColumn, cell: ScoreboardCell | None) -> str:
+def _format_cell(column: ScoreboardColumn, cell: ScoreboardCell | None) -> str:
     if cell is None:
         return ABSENT
     return Score(

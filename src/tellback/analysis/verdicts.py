@@ -1,4 +1,4 @@
-"""The sentences that say who leads, and whether that lead is real."""
+"""Writes the sentences that say which checkpoint leads, and whether the lead is significant."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -6,9 +6,9 @@ from itertools import combinations
 from typing import TypedDict
 
 from tellback.analysis.baselines import find_submitted_system
-from tellback.analysis.columns import Ranking, headline_ranking
-from tellback.analysis.grouping import RankAgreement, across_levels
-from tellback.analysis.lengths import cut_scores, leads_when_cut
+from tellback.analysis.columns import Ranking, rank_by_headline
+from tellback.analysis.grouping import RankAgreement, group_across_levels
+from tellback.analysis.lengths import compute_truncated_leads, get_truncated_scores
 from tellback.results import kinds
 from tellback.results.notes import Note
 from tellback.results.task_run import TaskRun
@@ -17,7 +17,7 @@ from tellback.utils.errors import first_few
 from tellback.utils.render.cells import Interval, PValue, Unit
 from tellback.utils.stats.intervals import Difference
 
-_MOST_NAMED = 2
+_MAX_NAMED = 2
 
 
 class Sentence(TypedDict):
@@ -30,134 +30,148 @@ class Verdict(TypedDict):
     typed_verdict: list[Sentence]
 
 
-def verdict_of(sentences: Sequence[Sentence]) -> Verdict:
-    return Verdict(verdict="\n".join(verdict_lines(sentences)), typed_verdict=list(sentences))
+def build_verdict(sentences: Sequence[Sentence]) -> Verdict:
+    return Verdict(verdict="\n".join(format_sentences(sentences)), typed_verdict=list(sentences))
 
 
 def add_sentences(result: Verdict, sentences: Sequence[Sentence]) -> None:
-    result.update(verdict_of([*result["typed_verdict"], *sentences]))
+    """Appends the sentences to both forms of the result's verdict."""
+    result.update(build_verdict([*result["typed_verdict"], *sentences]))
 
 
-def verdict_lines(sentences: Sequence[Sentence]) -> list[str]:
+def format_sentences(sentences: Sequence[Sentence]) -> list[str]:
     return [f"{sentence['subject']}: {sentence['text']}" for sentence in sentences]
 
 
-def standing(
-    runs: Sequence[TaskRun], short: Mapping[str, str], mismatches: Sequence[Note]
+def describe_standing(
+    runs: Sequence[TaskRun], short_names: Mapping[str, str], mismatches: Sequence[Note]
 ) -> Sentence:
-    """Says who leads among runs of one kind. `short` gives each checkpoint's short name."""
-    ranking = headline_ranking(runs)
+    """Returns the verdict on one task: which run leads, by how much, and with what caveats."""
+    ranking = rank_by_headline(runs)
     leader = next((run for run in runs if [run.name] == ranking.ranked[:1]), runs[0])
     if not ranking.ranked:
-        said = f"There is no {leader.scored.metric.name} on these items."
+        parts = [f"There is no {leader.scored.metric.name} on these items."]
     elif len(ranking.ranked) == 1:
-        said = _alone(leader, ranking, short)
+        parts = [_describe_single_score(leader, ranking, short_names)]
     else:
-        said = _against_the_rest(ranking, short, leader.clusters_are)
-    system = find_submitted_system(runs)
-    barred = [run.name for run in runs if not run.has_score]
-    out = [run.name for run in runs if run.is_out_of_the_race]
-    parts = [
-        said,
-        _at_equal_length(runs, ranking, short),
-        f"The race stopped {_listed(out, short, 'and')} earlier." if out else "",
-        f"{_listed(barred, short, 'and')} {'have' if barred[1:] else 'has'} no score."
-        if barred
-        else "",
-        f"This goes by the system that `export` submits: {system}." if system else "",
-        also_differing(runs, mismatches),
+        parts = [_describe_lead(ranking, short_names, leader.clusters_are)]
+    parts.append(_describe_truncated_lead(runs, ranking, short_names))
+    if stopped := [run.name for run in runs if run.is_out_of_the_race]:
+        parts.append(f"The race stopped {_join_names(stopped, short_names, 'and')} earlier.")
+    if unscored := [run.name for run in runs if not run.has_score]:
+        verb = "have" if len(unscored) > 1 else "has"
+        parts.append(f"{_join_names(unscored, short_names, 'and')} {verb} no score.")
+    if system := find_submitted_system(runs):
+        parts.append(f"This goes by the system that `export` submits: {system}.")
+    parts += [
+        describe_other_differences(runs, mismatches),
         leader.findings.verdict if leader.has_score else "",
     ]
     return Sentence(subject=leader.title, text=" ".join(filter(None, parts)))
 
 
-def also_differing(runs: Sequence[TaskRun], mismatches: Sequence[Note] = ()) -> str:
+def describe_other_differences(runs: Sequence[TaskRun], mismatches: Sequence[Note] = ()) -> str:
+    """Returns a sentence that names the settings or aspects in which the runs differ, or ""."""
     notes = (note for run in runs for note in run.beside_others)
-    named = [note.facts["names"] for note in notes if note.kind == kinds.OTHER_SETTINGS.name]
-    named = named or [note.facts["aspects"] for note in mismatches]
-    return f"The runs also differ in {', '.join(map(str, dict.fromkeys(named)))}." if named else ""
+    aspects = [note.facts["names"] for note in notes if note.kind == kinds.OTHER_SETTINGS.name]
+    aspects = aspects or [note.facts["aspects"] for note in mismatches]
+    return (
+        f"The runs also differ in {', '.join(map(str, dict.fromkeys(aspects)))}." if aspects else ""
+    )
 
 
-def _alone(run: TaskRun, ranking: Ranking, short: Mapping[str, str]) -> str:
+def _describe_single_score(run: TaskRun, ranking: Ranking, short_names: Mapping[str, str]) -> str:
+    """Returns a sentence with one run's score, its interval and the score by chance."""
     score, chance, unit = ranking.observed[run.name].estimate, run.chance, ranking.unit
     interval = f" (95% interval {Interval(score.ci95, unit)})" if score.ci95 else ""
     guessing = "" if chance is None else f", where guessing would get {unit.amount(chance)}"
-    end = " Lower is better." * (ranking.higher_is_better is False)
-    return f"{short[run.name]} scores {unit.amount(score.value)}{interval}{guessing}.{end}"
+    end = " Lower is better." if ranking.higher_is_better is False else ""
+    return f"{short_names[run.name]} scores {unit.amount(score.value)}{interval}{guessing}.{end}"
 
 
-def _against_the_rest(ranking: Ranking, short: Mapping[str, str], noun: str) -> str:
+def _describe_lead(ranking: Ranking, short_names: Mapping[str, str], noun: str) -> str:
+    """Returns a sentence on the leader's score and on whether its lead is significant.
+    `noun` names the clusters, such as "images"."""
     unit, (first, second, *_) = ranking.unit, ranking.ranked
     score = unit.amount(ranking.observed[first].estimate.value)
-    level = [*ranking.best[1:], *ranking.tied]
+    ties = [*ranking.best[1:], *ranking.tied]
     if ranking.higher_is_better is None:
-        return f"{short[first]} has the highest value, {score}; this metric has no better end."
-    lead = ranking.leads[level[0] if level else second]
+        return (
+            f"{short_names[first]} has the highest value, {score}; this metric has no better end."
+        )
+    nearest = ties[0] if ties else second
+    lead = ranking.leads[nearest]
     direction = "" if ranking.higher_is_better else " (lower is better)"
-    opening = f"{short[first]} leads with {score}{direction}"
     if len(ranking.best) > 1:
-        opening = f"{_listed(ranking.best, short, 'and')} share the lead with {score}{direction}"
-        behind = f", and cannot be told apart from {_listed(ranking.tied, short, 'or')}"
-        return f"{opening}{behind * bool(ranking.tied)}. {_doubt(lead, unit, noun)}".strip()
+        leaders = _join_names(ranking.best, short_names, "and")
+        text = f"{leaders} share the lead with {score}{direction}"
+        if ranking.tied:
+            rivals = _join_names(ranking.tied, short_names, "or")
+            text += f", and cannot be told apart from {rivals}"
+        return f"{text}. {_describe_power(lead, unit, noun)}".strip()
+    text = f"{short_names[first]} leads with {score}{direction}"
     if lead.value is None or lead.p is None or not ranking.best:
-        return f"{opening}, but that cannot be tested on these items."
-    gap = unit.points(lead.value, signed=True)
-    if not level:
-        has_more = len(ranking.ranked) > 2 or bool(ranking.stopped)
-        rest = "all the others" if has_more else short[second]
-        nearest = f" against {short[second]}" * has_more
-        return f"{opening}, clearly ahead of {rest} ({gap}{nearest}, {_evidence(lead, unit)})."
-    nearest = f" against {short[level[0]]}" * (len(level) > 1)
-    return (
-        f"{opening}, but cannot be told apart from {_listed(level, short, 'or')} "
-        f"({gap}{nearest}, {_evidence(lead, unit)}). {_doubt(lead, unit, noun)}"
-    ).strip()
+        return f"{text}, but that cannot be tested on these items."
+    if ties:
+        evidence = _format_lead(lead, unit, short_names[nearest] if len(ties) > 1 else None)
+        text += (
+            f", but cannot be told apart from {_join_names(ties, short_names, 'or')} {evidence}."
+        )
+        return f"{text} {_describe_power(lead, unit, noun)}".strip()
+    if len(ranking.ranked) > 2 or ranking.stopped:
+        evidence = _format_lead(lead, unit, short_names[nearest])
+        return f"{text}, clearly ahead of all the others {evidence}."
+    return f"{text}, clearly ahead of {short_names[nearest]} {_format_lead(lead, unit, None)}."
 
 
-def pair_at_equal_length(a: TaskRun, b: TaskRun, tests: int) -> str:
-    if a.task != b.task or not (cut_scores(a) and cut_scores(b)):
+def _format_lead(lead: Difference, unit: Unit, rival: str | None) -> str:
+    """Formats a lead in parentheses, with the rival if given, the interval and the p-value."""
+    against = "" if rival is None else f" against {rival}"
+    return f"({unit.points(lead.value, signed=True)}{against}, {_format_test(lead, unit)})"
+
+
+def describe_truncated_pair(a: TaskRun, b: TaskRun, tests: int) -> str:
+    """Returns a sentence on whether one run still leads the other with truncated captions, or
+    ""."""
+    if a.task != b.task or not (get_truncated_scores(a) and get_truncated_scores(b)):
         return ""
-    ranking = replace(headline_ranking([a, b]), least_tests=tests)
-    return _at_equal_length([a, b], ranking, {run.name: run.name for run in (a, b)})
+    ranking = replace(rank_by_headline([a, b]), min_tests=tests)
+    return _describe_truncated_lead([a, b], ranking, {run.name: run.name for run in (a, b)})
 
 
-def _at_equal_length(runs: Sequence[TaskRun], ranking: Ranking, short: Mapping[str, str]) -> str:
-    """Says whether a clear lead outlasts the option `word_limits`."""
-    if not (leads := list(leads_when_cut(runs, ranking))):
+def _describe_truncated_lead(
+    runs: Sequence[TaskRun], ranking: Ranking, short_names: Mapping[str, str]
+) -> str:
+    """Returns a sentence on whether a significant lead survives truncating the captions, or ""."""
+    if not (leads := list(compute_truncated_leads(runs, ranking))):
         return ""
-    lost = [lead for lead in leads if not lead.holds]
-    lead = next(iter([lead for lead in lost if lead.is_gone] or lost or leads))
-    alike = [other for other in lost if (other.words, other.is_gone) == (lead.words, lead.is_gone)]
-    cut = f"ith each caption cut to {lead.words} words"
-    opening = f"At equal length, w{cut}" if lead.is_equal else f"W{cut}"
-    gap = ranking.unit.points(lead.difference.value, signed=True)
-    nearest = f" against {short[lead.rival]}" * (len(alike or leads) > 1)
-    evidence = f"({gap}{nearest}, {_evidence(lead.difference, ranking.unit)})"
+    lost = [lead for lead in leads if not lead.is_significant]
+    gone = [lead for lead in lost if lead.is_gone]
+    lead = (gone or lost or leads)[0]  # the worst case for the leader
+    similar = [x for x in lost if (x.word_limit, x.is_gone) == (lead.word_limit, lead.is_gone)]
+    start = "At equal length, with" if lead.is_equal_length else "With"
+    opening = f"{start} each caption cut to {lead.word_limit} words"
+    rival = short_names[lead.rival] if len(similar or leads) > 1 else None
+    evidence = _format_lead(lead.difference, ranking.unit, rival)
     if not lost:
-        unequal = "" if lead.is_equal else " The captions still differ in length there."
+        unequal = "" if lead.is_equal_length else " The captions still differ in length there."
         return f"{opening}, it keeps its lead {evidence}.{unequal}"
-    rivals = _listed([other.rival for other in alike], short, "and")
+    rivals = _join_names([other.rival for other in similar], short_names, "and")
     state = "gone" if lead.is_gone else "no longer clear"
     return f"{opening}, its lead over {rivals} is {state} {evidence}."
 
 
-def _listed(names: Sequence[str], short: Mapping[str, str], word: str) -> str:
-    shown = [short[name] for name in names]
-    shown = (
-        shown
-        if len(shown) <= _MOST_NAMED + 1
-        else [*shown[:_MOST_NAMED], f"{len(shown) - _MOST_NAMED} others"]
-    )
-    return f" {word} ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
+def _join_names(names: Sequence[str], short_names: Mapping[str, str], conjunction: str) -> str:
+    """Joins the runs' short names as in "a, b and c", or "a, b and 3 others" if there are many."""
+    shown = [short_names[name] for name in names]
+    if len(shown) > _MAX_NAMED + 1:
+        shown[_MAX_NAMED:] = [f"{len(shown) - _MAX_NAMED} others"]
+    return f" {conjunction} ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
 
 
-def agreeing(agreement: RankAgreement, short: Mapping[str, str]) -> Sentence:
-    return Sentence(subject=agreement["benchmark"], text=_agreement_text(agreement, short))
-
-
-def _agreement_text(agreement: RankAgreement, short: Mapping[str, str]) -> str:
-    levels = f"{agreement['factor']}s {agreement['a']} and {agreement['b']}"
-    subject = f"The {levels}"
+def describe_agreement(agreement: RankAgreement, short_names: Mapping[str, str]) -> str:
+    """Returns a sentence on how similarly two readers or prompts rank the checkpoints."""
+    subject = f"The {agreement['factor']}s {agreement['a']} and {agreement['b']}"
     count, swapped = agreement["checkpoints"], agreement["swapped"]
     if count < 2:
         return f"{subject} share fewer than two checkpoints, so there is no rank agreement."
@@ -167,54 +181,59 @@ def _agreement_text(agreement: RankAgreement, short: Mapping[str, str]) -> str:
     figures = f"rank agreement: Kendall's tau {tau:.2f}, Spearman {rho:.2f}"
     if not swapped:
         return f"{subject} swap none of the {count} checkpoints ({figures})."
-    pairs = first_few((f"{short[a]} with {short[b]}" for a, b in swapped), 3)
+    pairs = first_few((f"{short_names[a]} with {short_names[b]}" for a, b in swapped), 3)
     return f"{subject} rank the {count} checkpoints differently ({figures}). They swap {pairs}."
 
 
-def effects(runs: Sequence[TaskRun], short: Mapping[str, str]) -> Iterator[Sentence]:
-    """Says how the factor changes the score, for tasks with one checkpoint and so no ranking."""
-    for task_runs in across_levels(runs):
+def describe_factor_effects(
+    runs: Sequence[TaskRun], short_names: Mapping[str, str]
+) -> Iterator[Sentence]:
+    """Yields how the `--vary` factor changes the score, for each task with only one checkpoint."""
+    for task_runs in group_across_levels(runs):
         if len({run.name for run in task_runs}) == 1:
             pairs = list(combinations(task_runs, 2))
             for a, b in pairs:
-                unit = headline_ranking([a]).unit
+                unit = rank_by_headline([a]).unit
                 gap = b.scored.observed().minus(a.scored.observed(), len(pairs))
                 yield Sentence(
                     subject=a.benchmark.family,
-                    text=f"For {short[a.name]}, the {b.level} minus the {a.level} is "
-                    f"{unit.points(gap.value)} ({_evidence(gap, unit)}).",
+                    text=f"For {short_names[a.name]}, the {b.level} minus the {a.level} is "
+                    f"{unit.points(gap.value)} ({_format_test(gap, unit)}).",
                 )
 
 
-def pair_text(a: TaskRun, b: TaskRun, difference: Difference) -> str:
-    """Says which of the two is better. `difference` is b − a."""
+def describe_pair(a: TaskRun, b: TaskRun, difference: Difference) -> str:
+    """Returns a sentence on which of two runs is better. `difference` is b − a."""
     higher_is_better = a.scored.metric.higher_is_better
     if difference.p is None or difference.value is None:
         return f"{a.name} and {b.name} cannot be tested on these items."
     if difference.is_clear:
-        first, second = (b, a) if (difference.value > 0) != (higher_is_better is False) else (a, b)
+        b_wins = difference.value <= 0 if higher_is_better is False else difference.value > 0
+        first, second = (b, a) if b_wins else (a, b)
         relation = "scores higher" if higher_is_better is None else "is better"
         return f"{first.name} {relation} than {second.name} ({PValue(difference.p).text})."
-    doubt = _doubt(difference, Unit.of(a.scored.limits == SHARE), a.clusters_are)
-    return f"no clear difference between {a.name} and {b.name}. {doubt}".strip()
+    power = _describe_power(difference, Unit.of(a.scored.limits == SHARE), a.clusters_are)
+    return f"no clear difference between {a.name} and {b.name}. {power}".strip()
 
 
-def _evidence(difference: Difference, unit: Unit) -> str:
+def _format_test(difference: Difference, unit: Unit) -> str:
+    """Formats a difference's 95% interval and p-value."""
     if difference.p is None:
         return "which cannot be tested on these items"
     interval = Interval(difference.ci95, unit, signed=True)
     return f"95% interval {interval}, {PValue(difference.p).text}"
 
 
-def _doubt(difference: Difference, unit: Unit, noun: str) -> str:
-    """Says how large a true difference the test could have missed, and what would settle it."""
+def _describe_power(difference: Difference, unit: Unit, noun: str) -> str:
+    """Returns sentences on how large a difference the test could miss, and on how many clusters,
+    such as images, would settle the observed difference."""
     count = f"{difference.clusters:,} {noun}"
-    said = ""
+    text = ""
     if difference.is_too_small:
-        said = f"With {count}, the set is too small to show any difference."
+        text = f"With {count}, the set is too small to show any difference."
     elif difference.detectable is not None:
         size = unit.points(difference.detectable)
-        said = f"With {count}, a difference under {size} could well be missed."
+        text = f"With {count}, a difference under {size} could well be missed."
     if needed := difference.needed:
-        said += f" If the difference seen here is real, about {needed:,} {noun} would settle it."
-    return said.strip()
+        text += f" If the difference seen here is real, about {needed:,} {noun} would settle it."
+    return text.strip()

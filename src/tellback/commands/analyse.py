@@ -11,12 +11,12 @@ from more_itertools import always_iterable, flatten
 
 from tellback.analysis import comparison
 from tellback.analysis.comparison import Comparison
-from tellback.analysis.grouping import in_order, line_ups
-from tellback.analysis.loading import Runs, load_runs, notes_on_folders, run_paths
-from tellback.analysis.media import MovedData, by_benchmark
+from tellback.analysis.grouping import group_for_pairing, in_order
+from tellback.analysis.loading import Runs, find_incomplete_runs, flatten_paths, load_runs
+from tellback.analysis.media import MovedData, parse_moved_data
 from tellback.analysis.report.page import ReportSettings, render
 from tellback.analysis.scoreboard import Scoreboard, scoreboard, scoreboard_table
-from tellback.analysis.verdicts import verdict_lines
+from tellback.analysis.verdicts import format_sentences
 from tellback.results.folder import report_path
 from tellback.tasks.options import user_path
 from tellback.tasks.registry import IncludePath, Registry
@@ -81,9 +81,11 @@ def table(
 ) -> Scoreboard:
     """One table of run folders or stock `lm_eval` outputs, with a row for each checkpoint."""
     output = TextOutput.of(format, output_path)
-    loaded = load_runs(paths := run_paths(runs), Registry(include_path), vary=vary)
-    chosen, further = list(always_iterable(columns)), list(notes_on_folders(paths))
-    board = scoreboard(loaded, chosen, allow_different=allow_different, vary=vary, further=further)
+    loaded = load_runs(paths := flatten_paths(runs), Registry(include_path), vary=vary)
+    chosen, further = list(always_iterable(columns)), list(find_incomplete_runs(paths))
+    board = scoreboard(
+        loaded, chosen, allow_different=allow_different, vary=vary, extra_notes=further
+    )
     board["files"] = output.write("table", partial(format_scoreboard, board), board["notes"])
     return board
 
@@ -99,14 +101,14 @@ def compare(
     include_path: IncludePath = None,
 ) -> Comparison:
     """Scores with intervals, and paired differences, of run folders or stock `lm_eval` outputs."""
-    output, paths = TextOutput.of(format, output_path), run_paths(runs)
+    output, paths = TextOutput.of(format, output_path), flatten_paths(runs)
     loaded = load_runs(paths, Registry(include_path), vary=vary)
     models = len({run.name for run in loaded})
     if not vary and len(paths) == models == 1:
         raise InputError(
             f"{paths[0]}: holds the results of only one model. Add a run to compare them with."
         )
-    if not (vary or line_ups(loaded)):
+    if not (vary or group_for_pairing(loaded)):
         raise InputError(
             "No two of these runs share a benchmark. Give at least two runs of the same benchmark."
         )
@@ -117,7 +119,7 @@ def compare(
         allow_different=allow_different,
         vary=vary,
         metric=metric,
-        further=list(notes_on_folders(paths)),
+        extra_notes=list(find_incomplete_runs(paths)),
     )
     compared["files"] = output.write(
         "comparison", partial(format_comparison, compared), compared["notes"]
@@ -140,10 +142,10 @@ def report(
     path = report_path(path) if path.is_dir() else path
     if path.suffix not in (".html", ".htm"):
         raise InputError(f"{path}: a report is an HTML file. End --output_path in .html.")
-    loaded = load_runs(run_paths(runs), Registry(include_path), vary=vary)
+    loaded = load_runs(flatten_paths(runs), Registry(include_path), vary=vary)
     settings = ReportSettings(
         with_private_data=include_private_data,
-        data=by_benchmark(data, loaded),
+        data=parse_moved_data(data, loaded),
         columns=list(always_iterable(columns)),
         vary=vary,
     )
@@ -152,7 +154,7 @@ def report(
 
 
 def format_scoreboard(board: Scoreboard, name: str) -> str:
-    drawn, verdict = scoreboard_table(board), verdict_lines(board["typed_verdict"])
+    drawn, verdict = scoreboard_table(board), format_sentences(board["typed_verdict"])
     if name == "json":
         return to_json(board) + "\n"
     if name == "markdown":
@@ -163,12 +165,15 @@ def format_scoreboard(board: Scoreboard, name: str) -> str:
 
 
 def format_comparison(compared: Comparison, name: str) -> str:
-    board, below = compared["table"], verdict_lines(compared["typed_verdict"]) + compared["notes"]
+    board, below = (
+        compared["table"],
+        format_sentences(compared["typed_verdict"]) + compared["notes"],
+    )
     assert board is not None
     if name == "json":
         return to_json(compared) + "\n"
     if name == "markdown":
-        opening = to_markdown([scoreboard_table(board)], verdict_lines(board["typed_verdict"]))
+        opening = to_markdown([scoreboard_table(board)], format_sentences(board["typed_verdict"]))
         return f"{opening}\n{to_markdown(compared['tables'], below)}"
     if name == "latex":
         tables = [scoreboard_table(board), *compared["tables"]]

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from more_itertools import all_unique
 
-from tellback.analysis.columns import headline_ranking
+from tellback.analysis.columns import rank_by_headline
 from tellback.analysis.comparability import align_runs
-from tellback.analysis.grouping import by_kind
-from tellback.analysis.loading import named_apart, task_runs
-from tellback.analysis.media import MovedData, by_benchmark, has_gone
-from tellback.analysis.verdicts import standing
+from tellback.analysis.grouping import group_by_kind
+from tellback.analysis.loading import build_task_runs, named_apart
+from tellback.analysis.media import MovedData, describe_missing_data, parse_moved_data
+from tellback.analysis.verdicts import describe_standing
 from tellback.results.encodings import noting_encodings
 from tellback.results.folder import INDEX, RunFolder, run_folders
 from tellback.results.notes import Printable, noted
@@ -74,7 +74,7 @@ def _candidates(
     folders = run_folders(path) if path.is_dir() else []
     if folders == [path]:
         return _of_folder(RunFolder(path), task, split, registry)
-    found = [task_runs(records, registry) for records in outputs_at(path)]
+    found = [build_task_runs(records, registry) for records in outputs_at(path)]
     if not any(found):
         raise InputError(
             f"{path}: holds no finished run. Give the --output_path of `tellback run`, or of "
@@ -103,7 +103,7 @@ def _of_folder(
         for label, record in folder.tasks.items()
         if record.benchmark in benchmarks and record.preparatory and record.status == "complete"
     ]
-    runs = task_runs([folder.complete(label) for label in [*labels, *feeding]], registry)
+    runs = build_task_runs([folder.complete(label) for label in [*labels, *feeding]], registry)
     return runs[: len(labels)]
 
 
@@ -114,19 +114,19 @@ def _chosen(runs: Sequence[TaskRun], name: str | None, path: Path) -> dict[TaskR
             raise unknown(f"checkpoint in {path}:", name, {run.name for run in runs})
         return {run: [f"This is {name}, as you asked."] for run in named}
     chosen: dict[TaskRun, list[str]] = {}
-    for rivals in by_kind(runs):
+    for rivals in group_by_kind(runs):
         if len(rivals) == 1 or not rivals[0].benchmark.export:
             chosen[rivals[0]] = []
             continue
         alignment = align_runs(rivals, allow_different=True, separate_sets=False)
         shown = alignment.runs
-        ranking, short = headline_ranking(shown), {run.name: run.name for run in rivals}
+        ranking, short = rank_by_headline(shown), {run.name: run.name for run in rivals}
         if not (rivals[0].definition.is_scored and ranking.ranked):
             raise InputError(
                 f"{path}: {rivals[0].task} has no score by which to choose among "
                 f"{first_few(short)}. Name one with --checkpoint."
             )
-        said = standing(shown, short, alignment.list_mismatches(shown))["text"]
+        said = describe_standing(shown, short, alignment.list_mismatches(shown))["text"]
         leader = next(run for run in rivals if run.name == ranking.ranked[0])
         chosen[leader] = [f"This is the leader, {leader.name}; --checkpoint names another. {said}"]
     return chosen
@@ -136,7 +136,7 @@ def _of_runs(
     chosen: Mapping[TaskRun, Sequence[str]], flags: ExportFlags, data: MovedData, path: Path
 ) -> list[tuple[str, str | None, Submission]]:
     exported = [run for run in chosen if run.benchmark.export]
-    moved = by_benchmark(data, list(chosen) if isinstance(data, Mapping) else exported)
+    moved = parse_moved_data(data, list(chosen) if isinstance(data, Mapping) else exported)
     made: list[tuple[str, str | None, Submission]] = []
     for run in exported:
         submission = _submission(run, replace(flags, data=moved.get(run.benchmark.name)))
@@ -156,7 +156,7 @@ def _submission(run: TaskRun, flags: ExportFlags) -> Submission:
     try:
         submission = run.benchmark.export(run, flags)
     except InputError:
-        if not flags.data and (advice := has_gone(run)):
+        if not flags.data and (advice := describe_missing_data(run)):
             raise InputError(advice) from None
         raise
     return replace(submission, notes=[*submission.notes, *run.notes])

@@ -13,8 +13,8 @@ from more_itertools import flatten
 from tellback.analysis.baselines import list_stage_baselines
 from tellback.analysis.comparability import align_runs
 from tellback.analysis.grouping import in_order
-from tellback.analysis.loading import Runs, load_runs, run_paths
-from tellback.analysis.report.items import question_of
+from tellback.analysis.loading import Runs, flatten_paths, load_runs
+from tellback.analysis.report.items import format_question
 from tellback.results.scored import Scored
 from tellback.results.task_run import TaskRun
 from tellback.tasks.metrics import Metric
@@ -47,7 +47,7 @@ def items(
     path = None if output_path is None else user_path(output_path)
     if path and path.suffix.lower() not in _WRITERS:
         raise InputError(f"{path}: end --output_path in one of {', '.join(_WRITERS)}.")
-    loaded = in_order(load_runs(run_paths(runs), Registry(include_path)))
+    loaded = in_order(load_runs(flatten_paths(runs), Registry(include_path)))
     parts = []
     for run in loaded:
         is_withheld = run.benchmark.is_private and not include_private_data
@@ -81,7 +81,7 @@ def _columns(run: TaskRun, *, is_withheld: bool) -> Columns:
     ids = [doc["id"] for doc in docs]
     leading += [ids, [doc["cluster"] for doc in docs]]
     texts = [
-        [doc["question"] if "question" in doc else question_of(run, doc) for doc in docs],
+        [doc["question"] if "question" in doc else format_question(run, doc) for doc in docs],
         [doc.get("options") or None for doc in docs],
         list(map(view.target, docs)),
         [doc.get("inputs", {}).get("caption") for doc in docs],

@@ -1,6 +1,6 @@
-"""Vega-Lite in a process of its own, since its JavaScript engine ends the process that it fails in.
+"""Renders Vega-Lite in a child process, since its JavaScript engine aborts the process on failure.
 
-It does that under a limit on address space, for example, as clusters often set.
+It fails under a limit on address space, for example, which clusters often set.
 """
 
 import atexit
@@ -13,7 +13,7 @@ from collections.abc import Mapping
 
 logger = logging.getLogger(__name__)
 
-_DRAW = """
+_CHILD_SCRIPT = """
 import json, sys, vl_convert
 for line in sys.stdin:
     try:
@@ -25,18 +25,20 @@ for line in sys.stdin:
 
 
 class Renderer:
-    """Its process starts with the first figure, and is kept since starting takes a second."""
+    """A child process that starts with the first figure, and is kept since starting is slow."""
 
     def __init__(self) -> None:
         self._process: subprocess.Popen[str] | None = None
         self._lock, self._has_failed = threading.Lock(), False
         atexit.register(self.close)
 
-    def svg(self, spec: Mapping[str, object]) -> str | None:
-        """None if the figure cannot be drawn."""
+    def render_svg(self, spec: Mapping[str, object]) -> str | None:
+        """Renders a Vega-Lite spec as SVG, or returns None if the figure cannot be drawn."""
         with self._lock:
             try:
-                return None if self._has_failed else self._exchange(json.dumps(spec, default=float))
+                return (
+                    None if self._has_failed else self._send_spec(json.dumps(spec, default=float))
+                )
             except (OSError, ValueError):
                 logger.warning(
                     "The report has no figures, because their renderer has failed. It needs more "
@@ -45,13 +47,14 @@ class Renderer:
                 self._has_failed = True
                 self.close()
                 return None
-            except BaseException:  # its answer would be taken for the next figure
+            except BaseException:  # otherwise the pending output would be read as the next figure
                 self.close()
                 raise
 
-    def _exchange(self, spec: str) -> str | None:
+    def _send_spec(self, spec: str) -> str | None:
+        """Sends a JSON spec to the child process, starting it if needed, and returns its SVG."""
         self._process = self._process or subprocess.Popen(
-            [sys.executable, "-P", "-c", _DRAW],
+            [sys.executable, "-P", "-c", _CHILD_SCRIPT],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
@@ -60,8 +63,8 @@ class Renderer:
         assert self._process.stdin
         assert self._process.stdout
         print(spec, file=self._process.stdin, flush=True)
-        drawn: str | None = json.loads(self._process.stdout.readline())
-        return drawn
+        render_svg: str | None = json.loads(self._process.stdout.readline())
+        return render_svg
 
     def close(self) -> None:
         process, self._process = self._process, None

@@ -1,4 +1,4 @@
-"""The report's parts, put into its template."""
+"""Renders the report's HTML page from its overview and sections."""
 
 import base64
 import hashlib
@@ -10,11 +10,16 @@ from typing import TYPE_CHECKING
 
 from more_itertools import unique_everseen
 
-from tellback.analysis.columns import headline_ranking
+from tellback.analysis.columns import rank_by_headline
 from tellback.analysis.comparability import align_runs
-from tellback.analysis.grouping import by_kind
-from tellback.analysis.report.items import Gallery, browser_data
-from tellback.analysis.report.sections import ShownTable, items_address, section_keys, shown_section
+from tellback.analysis.grouping import group_by_kind
+from tellback.analysis.report.items import Gallery, build_browser_data
+from tellback.analysis.report.sections import (
+    HtmlTable,
+    build_items_url,
+    build_section,
+    build_section_keys,
+)
 from tellback.analysis.scoreboard import (
     Scoreboard,
     ScoreboardColumn,
@@ -38,7 +43,7 @@ logger = logging.getLogger(__name__)
 
 _FOLDER = Path(__file__).parent
 _SCRIPTS = ("view.js", "saving.js", "items.js", "zoom.js", "page.js")
-_FEATURED = 4
+_FEATURED = 4  # how many of the best runs a figure compares
 
 
 @dataclass(frozen=True)
@@ -51,14 +56,14 @@ class ReportSettings:
 
 @dataclass(frozen=True)
 class Overview:
-    """The first screen."""
+    """The report's first screen: the verdicts and the scoreboard."""
 
-    whole: ShownTable
-    headlines: ShownTable | None  # shown where the whole scoreboard does not fit
+    whole: HtmlTable
+    headlines: HtmlTable | None  # shown where the whole scoreboard does not fit
     sentences: list[Sentence]
 
 
-def templates() -> "Environment":
+def build_template_environment() -> "Environment":
     from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
     environment = Environment(
@@ -74,71 +79,77 @@ def templates() -> "Environment":
 
 
 def render(runs: Sequence[TaskRun], settings: ReportSettings) -> str:
-    withholds = not settings.with_private_data and any(run.benchmark.is_private for run in runs)
+    """Returns the report of these runs as one self-contained HTML page."""
+    hides_private_data = not settings.with_private_data and any(
+        run.benchmark.is_private for run in runs
+    )
     alignment = align_runs(runs, allow_different=True, vary=settings.vary)
-    runs, board = alignment.runs, tabulate(alignment, settings.columns, with_examples=not withholds)
-    groups, labels = by_kind(runs), shortened([row["run"] for row in board["rows"]])
+    runs, board = (
+        alignment.runs,
+        tabulate(alignment, settings.columns, with_examples=not hides_private_data),
+    )
+    groups, labels = group_by_kind(runs), shortened([row["run"] for row in board["rows"]])
     gallery, sections, brief = Gallery(), [], board["typed_brief_notes"]
-    for note in (note for note in brief if note["kind"] == kinds.NOT_ALIKE.name):
-        logger.warning("%s", note["text"])
-    rankings = list(map(headline_ranking, groups))
+    for note in brief:
+        if note["kind"] == kinds.NOT_ALIKE.name:
+            logger.warning("%s", note["text"])
+    rankings = list(map(rank_by_headline, groups))
     leading = (name for ranking in rankings for name in ranking.ranked[:_FEATURED])
-    coloured = [labels[name] for name in unique_everseen([*leading, *labels])]
-    for key, task_runs, ranking in zip(section_keys(groups), groups, rankings, strict=True):
+    colour_order = [labels[name] for name in unique_everseen([*leading, *labels])]
+    for key, task_runs, ranking in zip(build_section_keys(groups), groups, rankings, strict=True):
         benchmark = task_runs[0].benchmark
         by_name = {run.name: run for run in task_runs}
         featured = [by_name[name] for name in unique_everseen([*ranking.ranked, *by_name])]
         shows_data = settings.with_private_data or not benchmark.is_private
         section = Section(task_runs, runs, shows_data, featured[:_FEATURED], labels)
-        browser, picture_notes = browser_data(
+        browser, picture_notes = build_browser_data(
             replace(section, runs=[run.whole for run in task_runs]),
             gallery,
             settings.data.get(benchmark.name),
         )
-        for problem in (
-            n.about(task_runs[0].own_title or task_runs[0].task)
-            for n in picture_notes
-            if n.level == "warning"
-        ):
-            brief.append(problem.printed())
-            logger.warning("%s", problem.text)
+        for picture_note in picture_notes:
+            if picture_note.level == "warning":
+                problem = picture_note.about(task_runs[0].own_title or task_runs[0].task)
+                brief.append(problem.printed())
+                logger.warning("%s", problem.text)
         mismatches = alignment.list_mismatches(task_runs)
-        sections.append(shown_section(key, section, ranking, browser, coloured, mismatches))
+        sections.append(build_section(key, section, ranking, browser, colour_order, mismatches))
     script = "\n".join((_FOLDER / name).read_text(encoding="utf-8") for name in _SCRIPTS)
-    template = templates().get_template("page.html")
+    template = build_template_environment().get_template("page.html")
     return template.render(
         title=first_few(labels.values(), 3),
-        overview=_overview(board, {shown.title: shown.key for shown in sections}),
+        overview=_build_overview(board, {shown.title: shown.key for shown in sections}),
         warnings=[note["text"] for note in brief if note["level"] == "warning"],
         notes=[note["text"] for note in brief if note["level"] != "warning"],
         full_notes=board["notes"],
         sections=sections,
-        images=gallery.addresses,
+        images=gallery.data_urls,
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
 
 
-def _overview(board: Scoreboard, keys: Mapping[str, str]) -> Overview:
-    """`keys` gives each section's key by its title."""
+def _build_overview(board: Scoreboard, keys: Mapping[str, str]) -> Overview:
+    """Builds the first screen, with each cell linked to its items. `keys` maps titles to
+    sections."""
     table, columns = scoreboard_table(board), dict(enumerate(board["columns"], 1))
 
-    def address(column: ScoreboardColumn, run: str) -> str:
+    def build_cell_url(column: ScoreboardColumn, run: str) -> str:
         groups = {column["group"]: column["name"]} if column["group"] else {}
-        return items_address(keys[column["title"]], Link(run, groups))
+        return build_items_url(keys[column["title"]], Link(run, groups))
 
-    def shown(kept: Sequence[int]) -> ShownTable:
+    def select_columns(indices: Sequence[int]) -> HtmlTable:
         links = {
-            (row_index, column_index): address(columns[index], row["run"])
+            (row_index, column_index): build_cell_url(columns[index], row["run"])
             for row_index, row in enumerate(board["rows"])
-            for column_index, index in enumerate(kept, 1)
+            for column_index, index in enumerate(indices, 1)
             if row["cells"][index - 1]
         }
-        return ShownTable(with_columns(table, kept), links)
+        return HtmlTable(with_columns(table, indices), links)
 
     overall = [index for index, column in columns.items() if column["group"] is None]
     return Overview(
-        whole=shown(list(columns)),
-        headlines=shown(overall) if 0 < len(overall) < len(columns) else None,
+        whole=select_columns(list(columns)),
+        headlines=select_columns(overall) if 0 < len(overall) < len(columns) else None,
         sentences=board["typed_verdict"],
     )

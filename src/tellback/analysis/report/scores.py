@@ -1,6 +1,6 @@
-"""A task's scores beside their controls, as a table and as figures."""
+"""A task's scores and baselines in the report, as a table and as figures."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from math import inf
 
@@ -14,7 +14,7 @@ from tellback.analysis.baselines import (
 )
 from tellback.analysis.columns import Ranking
 from tellback.analysis.grouping import series
-from tellback.analysis.lengths import cut_scores, mean_length
+from tellback.analysis.lengths import compute_mean_length, get_truncated_scores
 from tellback.results.task_run import TaskRun
 from tellback.tasks.benchmark import Section
 from tellback.tasks.metrics import SHARE
@@ -24,42 +24,46 @@ from tellback.utils.plots import Link, Plot
 from tellback.utils.render.cells import Interval, Unit, delta, number, p_value
 from tellback.utils.render.tables import Table
 
-_MOST_BARS = 30
+_MAX_BARS = 30
 
 
 @dataclass(frozen=True)
-class _Line:
+class _ScoreRow:
+    """A checkpoint or a baseline, as one row of the scores table and of its plot."""
+
     label: str
     kind: str
     value: float | None
     ci95: list[float] | None = None
     n: int | None = None
     run: TaskRun | None = None
-    is_ranked: bool = False  # the verdict goes by this line of its run
+    is_ranked: bool = False  # the run is ranked by this row
 
 
-def _build_control_line(baseline: Baseline) -> _Line:
+def _build_baseline_row(baseline: Baseline) -> _ScoreRow:
     if baseline.observed is None:
-        return _Line(baseline.label, "control", baseline.fixed_value)
+        return _ScoreRow(baseline.label, "control", baseline.fixed_value)
     estimate = baseline.observed.estimate
-    return _Line(baseline.label, "control", estimate.value, estimate.ci95, estimate.n)
+    return _ScoreRow(baseline.label, "control", estimate.value, estimate.ci95, estimate.n)
 
 
-def _lines(section: Section, names: Mapping[str, str]) -> list[_Line]:
-    """Returns a line for each run and each of its ranked baselines, and then for each distinct
+def _list_score_rows(section: Section, names: Mapping[str, str]) -> list[_ScoreRow]:
+    """Returns a row for each run and each of its ranked baselines, and then for each distinct
     control. `names` replaces the runs' names in the labels."""
-    lines, controls, system = [], [], find_submitted_system(section.runs)
+    rows, controls, system = [], [], find_submitted_system(section.runs)
     for run in section.runs:
         score, name = run.scored.score(), names.get(run.name, run.name)
-        lines.append(_Line(name, "checkpoint", score.value, score.ci95, score.n, run, not system))
+        rows.append(
+            _ScoreRow(name, "checkpoint", score.value, score.ci95, score.n, run, not system)
+        )
         for baseline in list_baselines(run):
             if baseline.word_limit:  # these have a separate figure and table
                 continue
-            line, label = _build_control_line(baseline), baseline.label
+            row, label = _build_baseline_row(baseline), baseline.label
             if baseline.is_ranked:
-                lines.append(
+                rows.append(
                     replace(
-                        line,
+                        row,
                         label=f"{name}, {label}",
                         kind=label,
                         run=run,
@@ -67,92 +71,81 @@ def _lines(section: Section, names: Mapping[str, str]) -> list[_Line]:
                     )
                 )
             else:
-                controls.append(line)
-    controls += map(_build_control_line, list_fixed_baselines(section))
-    return lines + list(unique_everseen(controls, lambda line: (line.label, line.value)))
+                controls.append(row)
+    controls += map(_build_baseline_row, list_fixed_baselines(section))
+    return rows + list(unique_everseen(controls, lambda row: (row.label, row.value)))
 
 
-def scores_table(section: Section, ranking: Ranking) -> Table:
+def build_scores_table(section: Section, ranking: Ranking) -> Table:
+    """Builds the table of a task's scores and baselines, with each run's gap to the leader."""
     first, unit = section.runs[0], ranking.unit
-    metric = first.scored.metric.name
-    others = [name for name in first.benchmark.summary_of(first.scored) if name != metric]
+    metric = first.scored.metric
+    other_metrics = [n for n in first.benchmark.summary_of(first.scored) if n != metric.name]
     has_rivals = len(ranking.ranked) > 1
     has_lengths = any(run.caption_lengths for run in section.runs)
-
-    def cells(line: _Line) -> Iterator[object]:
-        yield from (
-            line.label,
-            number(line.value, unit),
-            Interval(line.ci95, unit) if line.ci95 else "",
-        )
-        lead = ranking.leads.get(line.run.name) if line.run and line.is_ranked else None
-        if has_rivals and lead:
-            yield from (
-                delta(lead.value, unit),
-                Interval(lead.ci95, unit, signed=True),
-                p_value(lead.p),
-            )
-        else:
-            yield from [""] * 3 * has_rivals
-        for name in others:
-            if line.run and line.kind == "checkpoint" and name in line.run.scored.metrics:
-                yield line.run.scored.cell(name, line.run.scored.value(name))
+    columns = ["checkpoint", metric.axis_title, "95% interval"]
+    if has_rivals:
+        columns += ["leader minus this", "95% interval", "paired test"]
+    columns += [*other_metrics, "words", "n"] if has_lengths else [*other_metrics, "n"]
+    rows = []
+    for row in _list_score_rows(section, {}):
+        cells: list[object] = [row.label, number(row.value, unit)]
+        cells.append(Interval(row.ci95, unit) if row.ci95 else "")
+        if row.run and row.is_ranked and (lead := ranking.leads.get(row.run.name)):
+            interval = Interval(lead.ci95, unit, signed=True)
+            cells += [delta(lead.value, unit), interval, p_value(lead.p)]
+        elif has_rivals:
+            cells += ["", "", ""]
+        run = row.run if row.kind == "checkpoint" else None
+        for name in other_metrics:
+            if run and name in run.scored.metrics:
+                cells.append(run.scored.cell(name, run.scored.value(name)))
             else:
-                yield ""
-        lengths = line.run.caption_lengths if line.run and line.kind == "checkpoint" else None
-        yield from [number(lengths.estimate.value, Unit.AMOUNT) if lengths else ""] * has_lengths
-        yield line.n or ""
-
-    against = ["leader minus this", "95% interval", "paired test"] * has_rivals
-    return Table(
-        title=f"{first.title}: scores{first.scored.under_filter()}",
-        columns=[
-            "checkpoint",
-            first.scored.metric.axis_title,
-            "95% interval",
-            *against,
-            *others,
-            *["words"] * has_lengths,
-            "n",
-        ],
-        rows=[list(cells(line)) for line in _lines(section, {})],
-    )
+                cells.append("")
+        if has_lengths:
+            lengths = run.caption_lengths if run else None
+            cells.append(number(lengths.estimate.value, Unit.AMOUNT) if lengths else "")
+        rows.append([*cells, row.n or ""])
+    title = f"{first.title}: scores{first.scored.under_filter()}"
+    return Table(title=title, columns=columns, rows=rows)
 
 
-def scores_plot(section: Section) -> list[Plot]:
+def plot_scores(section: Section) -> list[Plot]:
+    """Plots the score and 95% interval of each run and baseline."""
     rows = [
-        plots.interval_row(line.label, line.kind, line.value, line.ci95)
-        | ({"link": Link(line.run.name), "tip": line.run.name} if line.run else {})
-        for line in _lines(section, section.labels)
+        plots.interval_row(row.label, row.kind, row.value, row.ci95)
+        | ({"link": Link(row.run.name), "tip": row.run.name} if row.run else {})
+        for row in _list_score_rows(section, section.labels)
     ]
     lows, highs = zip(*(run.scored.limits for run in section.runs), strict=True)
     axis = section.runs[0].scored.metric.axis_title
     return plots.intervals("Scores with 95% intervals", rows, axis, (min(lows), max(highs)))
 
 
-def length_plot(section: Section, ranking: Ranking) -> list[Plot]:
-    """Each point stands at the captions' mean length under its limit, and the last is uncut."""
+def plot_truncated_scores(section: Section, ranking: Ranking) -> list[Plot]:
+    """Plots each featured run's score against its mean caption length under each word limit."""
     rows = []
-    for run in (run for run in section.featured if cut_scores(run)):
-        for limit, observed in [*cut_scores(run).items(), (inf, run.scored.observed())]:
+    for run in (run for run in section.featured if get_truncated_scores(run)):
+        for limit, observed in [*get_truncated_scores(run).items(), (inf, run.scored.observed())]:
             score = observed.estimate
             how = "whole" if limit == inf else f"cut to {limit} words"
             tip = f"{run.name}, {how}: {ranking.unit.amount(score.value)}"
             rows.append(
                 plots.interval_row(run.name, section.labels[run.name], score.value, score.ci95)
-                | {"step": mean_length(run, limit), "link": Link(run.name), "tip": tip}
+                | {"step": compute_mean_length(run, limit), "link": Link(run.name), "tip": tip}
             )
     title, axis = "Score with shortened captions", section.runs[0].scored.metric.axis_title
     return plots.curves(title, rows, axis, percent=ranking.is_share, x="mean words in a caption")
 
 
-def step_plot(section: Section, ranking: Ranking) -> list[Plot]:
+def plot_scores_by_step(section: Section, ranking: Ranking) -> list[Plot]:
+    """Plots the score against the training step, if any training run has several steps."""
     curves = series(section.runs)
     if not any(len({run.step for run in runs}) > 1 for runs in curves.values()):
         return []
-    short = shortened(list(curves))
+    short_names = shortened(list(curves))
     rows = [
-        plots.interval_row(run.name, short[name] or "others", score.value, score.ci95)
+        plots.interval_row(run.name, short_names[name] or "others", score.value, score.ci95)
         | {
             "step": run.step,
             "link": Link(run.name),
@@ -169,9 +162,9 @@ def step_plot(section: Section, ranking: Ranking) -> list[Plot]:
     return plots.curves(title, rows, axis, percent=ranking.is_share)
 
 
-def bars_by_group(section: Section) -> list[Plot]:
-    """The default figures, for a benchmark that defines none."""
-    drawn, first = [], section.runs[0]
+def plot_scores_by_group(section: Section) -> list[Plot]:
+    """Plots a bar chart for each group, such as `category`. These are the default figures."""
+    figures, first = [], section.runs[0]
     for group in first.scored.groups if section.shows_data else []:
         rows = [
             {"label": label, "run": section.labels[run.name], "value": part.estimate.value}
@@ -179,7 +172,7 @@ def bars_by_group(section: Section) -> list[Plot]:
             for run in section.featured
             for label, part in run.scored.observed().by_label(group).items()
         ]
-        if 1 < len({row["label"] for row in rows}) <= _MOST_BARS:
+        if 1 < len({row["label"] for row in rows}) <= _MAX_BARS:
             axis, percent = first.scored.metric.axis_title, first.scored.limits == SHARE
-            drawn += plots.bars(f"By {group}", rows, axis, percent=percent)
-    return drawn
+            figures += plots.bars(f"By {group}", rows, axis, percent=percent)
+    return figures

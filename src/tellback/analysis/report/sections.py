@@ -1,6 +1,6 @@
-"""One task's part of the page: all its runs, then the details of the chosen one.
+"""Builds one task's section of the report: all its runs, then a panel of details for each run.
 
-The part of the page's URL after the # names what is shown, so every view can be linked to.
+The fragment of the page's URL names what is shown, so every view can be linked to.
 """
 
 import re
@@ -14,12 +14,18 @@ from markupsafe import Markup
 from more_itertools import map_reduce
 
 from tellback.analysis.columns import Ranking
-from tellback.analysis.comparison import by_group, group_tables
-from tellback.analysis.gaps import GapLabel, Losses, gap, gap_table, loser_and_winner
-from tellback.analysis.notes import footnotes_of
+from tellback.analysis.comparison import build_group_tables, compare_by_group
+from tellback.analysis.gaps import (
+    GapLabel,
+    Losses,
+    build_gap_table,
+    get_loser_and_winner,
+    split_gap,
+)
+from tellback.analysis.notes import list_footnotes
 from tellback.analysis.report import scores
 from tellback.analysis.report.items import Browser
-from tellback.analysis.report.svg import to_svg
+from tellback.analysis.report.svg import render_plot
 from tellback.captions.controls import controls_table
 from tellback.models.record import ModelRecord
 from tellback.results.notes import Note
@@ -40,8 +46,9 @@ from tellback.utils.render.tables import (
 )
 
 
-def section_keys(kinds: Sequence[Sequence[TaskRun]]) -> list[str]:
-    """Names each section after its task, so that links still work once runs are added."""
+def build_section_keys(kinds: Sequence[Sequence[TaskRun]]) -> list[str]:
+    """Returns a unique URL key for each section, named after its task so that links stay valid when
+    runs are added."""
     keys: list[str] = []
     for number, (first, *_) in enumerate(kinds, 1):
         words = [first.benchmark.label(first.task, first.split), first.set_name, first.level]
@@ -50,10 +57,11 @@ def section_keys(kinds: Sequence[Sequence[TaskRun]]) -> list[str]:
     return keys
 
 
-def items_address(section: str, link: Link) -> str:
+def build_items_url(section: str, link: Link) -> str:
+    """Returns the URL fragment that opens the item browser with this link's filters."""
     view = {"at": "items", "task": section, "a": link.run, "verdict": link.verdict}
     view |= {"item": link.item, "b": link.rival, "verdict_b": link.rival_verdict}
-    view |= {"disagree": link.rival and "verdicts"}
+    view |= {"disagree": "verdicts" if link.rival else None}
     view |= {f"group.{group}": label for group, label in link.groups.items()}
     return "#" + urlencode({name: value for name, value in view.items() if value}, errors="replace")
 
@@ -64,30 +72,29 @@ class Figure:
     svg: Markup
 
     @classmethod
-    def of(cls, plot: Plot, subtitle: str, section: str, coloured: Sequence[str]) -> "Figure":
+    def from_plot(
+        cls, plot: Plot, subtitle: str, section: str, colour_order: Sequence[str]
+    ) -> "Figure":
         name = " ".join(filter(None, [section, plot.title, plot.run]))
-        return cls(name, Markup(to_svg(plot, subtitle, partial(items_address, section), coloured)))
+        return cls(
+            name,
+            Markup(render_plot(plot, subtitle, partial(build_items_url, section), colour_order)),
+        )
 
 
 @dataclass(frozen=True)
-class ShownTable:
-    """A table as the template draws it."""
+class HtmlTable:
+    """A table as the template draws it, with links and with text for its copy buttons."""
 
     table: Table
     links: Mapping[tuple[int, int], str] = field(default_factory=dict)  # by row and column
-    copied_title: str = ""  # with what the page around it would otherwise say
+    copied_title: str = ""  # a fuller title for the CSV and LaTeX copies
 
     @classmethod
-    def with_label_links(cls, table: Table, addresses: Mapping[str, str]) -> "ShownTable":
+    def with_label_links(cls, table: Table, urls: Mapping[str, str]) -> "HtmlTable":
+        """Wraps a table so that each row's first cell links to the URL for its label, if any."""
         labels = enumerate(row[0] for row in table["rows"])
-        return cls(
-            table,
-            {
-                (index, 0): addresses[label]
-                for index, label in labels
-                if isinstance(label, str) and label in addresses
-            },
-        )
+        return cls(table, {(i, 0): urls[x] for i, x in labels if isinstance(x, str) and x in urls})
 
     @property
     def headings(self) -> list[Heading]:
@@ -98,32 +105,32 @@ class ShownTable:
         return blocks(self.table) if has_blocks(self.table) else []
 
     @property
-    def below(self) -> list[str]:
+    def footer_lines(self) -> list[str]:
         return lines_below(self.table)
 
     @property
     def csv(self) -> str:
-        return table_csv(self._copied)
+        return table_csv(self._table_to_copy)
 
     @property
     def latex(self) -> str:
-        return "\n".join(latex.floats(self._copied))
+        return "\n".join(latex.floats(self._table_to_copy))
 
     @property
-    def _copied(self) -> Table:
+    def _table_to_copy(self) -> Table:
         return self.table | {"title": self.copied_title or self.table["title"]}
 
 
 @dataclass(frozen=True)
 class Prompting:
-    """How one of a run's models was loaded and asked."""
+    """Where one of a run's models was loaded from, and one full prompt that it received."""
 
     model: str
     origins: Mapping[str, str]
     prompt: WholePrompt | None
 
     @classmethod
-    def of(cls, model: ModelRecord, prompt: WholePrompt | None) -> "Prompting":
+    def from_record(cls, model: ModelRecord, prompt: WholePrompt | None) -> "Prompting":
         origins = {}
         if loaded := model.loaded_from:
             template = f"{loaded.chat_template} (digest {loaded.chat_template_digest})"
@@ -137,31 +144,36 @@ class Prompting:
         return cls(model.name, {part: place for part, place in origins.items() if place}, prompt)
 
 
-def _promptings(run: TaskRun, *, shows_data: bool) -> list[Prompting]:
+def _list_promptings(run: TaskRun, *, shows_data: bool) -> list[Prompting]:
+    """Returns the origins and an example prompt of the run's captioner and answering model."""
     captioning = run.captioning.record.prompt if run.captioning else None
-    asked = [(run.record.captioner, captioning), (run.record.model, run.record.prompt)]
-    shown = (
-        Prompting.of(model, prompt if shows_data else None) for model, prompt in asked if model
+    models = [(run.record.captioner, captioning), (run.record.model, run.record.prompt)]
+    promptings = (
+        Prompting.from_record(model, prompt if shows_data else None)
+        for model, prompt in models
+        if model
     )
-    return [prompting for prompting in shown if prompting.origins or prompting.prompt]
+    return [prompting for prompting in promptings if prompting.origins or prompting.prompt]
 
 
 @dataclass(frozen=True)
 class Panel:
+    """The figures and tables of one run, which the menu "Details of" selects."""
+
     run: str
     label: str
     verdict: str
     figures: list[Figure]
-    tables: list[ShownTable]
-    details: list[ShownTable]
+    tables: list[HtmlTable]
+    details: list[HtmlTable]
     promptings: list[Prompting]
 
 
 @dataclass(frozen=True)
-class ShownSection:
+class HtmlSection:
     key: str
     title: str
-    scores: ShownTable
+    scores: HtmlTable
     steps: list[Figure]
     figures: list[Figure]
     panels: list[Panel]
@@ -169,82 +181,91 @@ class ShownSection:
     browser: Browser
 
 
-def shown_section(
+def build_section(
     key: str,
     section: Section,
     ranking: Ranking,
     browser: Browser,
-    coloured: Sequence[str],
+    colour_order: Sequence[str],
     mismatches: Sequence[Note],
-) -> ShownSection:
-    """`coloured` are the checkpoints that keep one colour throughout the page."""
-    first, figure = section.runs[0], partial(Figure.of, section=key, coloured=coloured)
-    drawn = scores.scores_plot(section) + scores.length_plot(section, ranking)
-    drawn += (first.benchmark.figures or scores.bars_by_group)(section)
-    by_run = map_reduce(drawn, lambda plot: plot.run)
+) -> HtmlSection:
+    """Builds one task's section. `colour_order` lists the checkpoints with fixed colours."""
+    first, draw = section.runs[0], partial(Figure.from_plot, section=key, colour_order=colour_order)
+    plots = scores.plot_scores(section) + scores.plot_truncated_scores(section, ranking)
+    plots += (first.benchmark.figures or scores.plot_scores_by_group)(section)
+    by_run = map_reduce(plots, lambda plot: plot.run)
     hidden = first.benchmark.items.hidden_groups if section.shows_data else first.scored.groups
     groups = {
         name: first.scored.by_group(name) for name in first.scored.groups if name not in hidden
     }
-    losses = {run: Losses(run) for run in section.runs if Losses.exist_for(run)}
+    losses = {run: Losses(run) for run in section.runs if Losses.can_split(run)}
 
-    footnoted = partial(_with_footnotes, mismatches)
+    add_footnotes = partial(_with_footnotes, mismatches)
 
-    def linked(table: Table, run: TaskRun) -> ShownTable:
-        """Where the rows are items, or the labels of a group, each links to its items."""
+    def link_rows(table: Table, run: TaskRun) -> HtmlTable:
+        """Wraps a run's table, linking each row that names an item or a group's label to its
+        items."""
         group, copied = table["columns"][0], f"{first.title} · {run.name}: {table['title']}"
         links = {label: Link(run.name, {group: label}) for label in groups.get(group, ())}
         if group == "item":
             links = {row[0]: Link(run.name, item=row[0]) for row in table["rows"]}
-        addresses = {label: items_address(key, link) for label, link in links.items()}
-        shown = ShownTable.with_label_links(footnoted(table, [run]), addresses)
+        urls = {label: build_items_url(key, link) for label, link in links.items()}
+        shown = HtmlTable.with_label_links(add_footnotes(table, [run]), urls)
         return replace(shown, copied_title=copied)
 
-    def gaps(pair: Sequence[TaskRun]) -> Iterator[ShownTable]:
+    def build_gap_tables(pair: Sequence[TaskRun]) -> Iterator[HtmlTable]:
+        """Yields the table on why one run of the pair loses, if both scores can be split by
+        cause."""
         if pair and all(run in losses for run in pair):
-            found = gap(losses[pair[0]], losses[pair[1]], ranking.tests)
-            by_name, table = {run.name: losses[run] for run in pair}, gap_table(found)
-            loser, winner = map(by_name.__getitem__, loser_and_winner(found))
+            gap = split_gap(losses[pair[0]], losses[pair[1]], ranking.tests)
+            by_name, table = {run.name: losses[run] for run in pair}, build_gap_table(gap)
+            loser, winner = map(by_name.__getitem__, get_loser_and_winner(gap))
             links = {
-                row[0]: items_address(key, _lost(row[0], loser, winner)) for row in table["rows"]
+                row[0]: build_items_url(key, _link_lost_questions(row[0], loser, winner))
+                for row in table["rows"]
             }
-            yield ShownTable.with_label_links(footnoted(table, pair), links)
+            yield HtmlTable.with_label_links(add_footnotes(table, pair), links)
 
-    def panel(run: TaskRun) -> Panel:
+    def build_panel(run: TaskRun) -> Panel:
         rival = next((other for other in section.featured if other is not run), None)
         pair = [run, rival] if rival else []
         tables = [*controls_table(run), *run.findings.tables, *run.benchmark.tables(run.scored)]
         if rival:
-            tables += group_tables(by_group([(rival, run)], ranking.tests, run.scored.headline[1]))
+            tables += build_group_tables(
+                compare_by_group([(rival, run)], ranking.tests, run.scored.headline[1])
+            )
         subtitle = f"{first.title} · {run.name}"
         return Panel(
             run=run.name,
             label=section.labels[run.name],
             verdict=run.findings.verdict,
-            figures=[figure(plot, subtitle) for plot in by_run.get(run.name, [])],
-            tables=[*gaps(pair), *(linked(t, run) for t in run.findings.main_tables if t["rows"])],
-            details=[linked(table, run) for table in tables if table["rows"]],
-            promptings=_promptings(run, shows_data=section.shows_data),
+            figures=[draw(plot, subtitle) for plot in by_run.get(run.name, [])],
+            tables=[
+                *build_gap_tables(pair),
+                *(link_rows(t, run) for t in run.findings.main_tables if t["rows"]),
+            ],
+            details=[link_rows(table, run) for table in tables if table["rows"]],
+            promptings=_list_promptings(run, shows_data=section.shows_data),
         )
 
-    links = {run.name: items_address(key, Link(run.name)) for run in section.runs}
-    return ShownSection(
+    links = {run.name: build_items_url(key, Link(run.name)) for run in section.runs}
+    return HtmlSection(
         key=key,
         title=first.title,
-        scores=ShownTable.with_label_links(
-            footnoted(scores.scores_table(section, ranking), section.runs), links
+        scores=HtmlTable.with_label_links(
+            add_footnotes(scores.build_scores_table(section, ranking), section.runs), links
         ),
-        steps=[figure(plot, first.title) for plot in scores.step_plot(section, ranking)],
-        figures=[figure(plot, first.title) for plot in by_run.get(None, [])],
-        panels=list(map(panel, section.runs)),
+        steps=[draw(plot, first.title) for plot in scores.plot_scores_by_step(section, ranking)],
+        figures=[draw(plot, first.title) for plot in by_run.get(None, [])],
+        panels=list(map(build_panel, section.runs)),
         leader=section.featured[0].name,
         browser=browser,
     )
 
 
 def _with_footnotes(mismatches: Sequence[Note], table: Table, runs: Sequence[TaskRun]) -> Table:
-    """A table that is copied from the page must take its runs' footnotes with it."""
-    pairs = ((text, run.name) for run in runs for text in footnotes_of(run, mismatches))
+    """Returns a copy of the table with its runs' footnotes, which a copied table must keep."""
+    pairs = ((text, run.name) for run in runs for text in list_footnotes(run, mismatches))
     texts = [
         f"{', '.join(names)}: {text}" if len(names) < len(runs) else text
         for text, names in map_reduce(pairs, itemgetter(0), itemgetter(1)).items()
@@ -255,14 +276,16 @@ def _with_footnotes(mismatches: Sequence[Note], table: Table, runs: Sequence[Tas
     return marked
 
 
-def _lost(label: GapLabel, loser: Losses, winner: Losses) -> Link:
-    """The questions of this row that the winner got right and the loser did not."""
+def _link_lost_questions(label: GapLabel, loser: Losses, winner: Losses) -> Link:
+    """Returns a link to this row's questions that the winner got right and the loser did not."""
 
-    def verdict(losses: Losses, cause: str | None) -> str | None:
-        hook, example = losses.run.benchmark.items.verdict, losses.example(cause)
+    def find_verdict(losses: Losses, cause: str | None) -> str | None:
+        hook, example = losses.run.benchmark.items.verdict, losses.find_example(cause)
         return hook(example) if hook and example else None
 
     # Where the loser never failed for this cause, the list is rightly empty.
-    lost = label.cause and (verdict(loser, label.cause) or label.cause.replace("_", " "))
+    lost = (
+        (find_verdict(loser, label.cause) or label.cause.replace("_", " ")) if label.cause else None
+    )
     groups = {"category": label.category} if label.category else {}
-    return Link(loser.run.name, groups, lost, None, winner.run.name, verdict(winner, None))
+    return Link(loser.run.name, groups, lost, None, winner.run.name, find_verdict(winner, None))

@@ -1,4 +1,4 @@
-"""A plot as SVG that stands alone, drawn with no browser or network. Its labels stay text."""
+"""Renders a plot as standalone SVG with links, without a browser or network."""
 
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
@@ -27,93 +27,101 @@ _CONFIG = {
     "header": {"title": None, "labelFontSize": 11, "labelLimit": 320},
 }
 _NAMESPACE = "http://www.w3.org/2000/svg"
-_ROW = "row "
-_TITLE_LINE = 56
-Address = Callable[[Link], str]
+_ROW_PREFIX = "row "
+_TITLE_WIDTH = 56
+UrlBuilder = Callable[[Link], str]
 
 
-def to_svg(plot: Plot, subtitle: str, address: Address, checkpoints: Sequence[str]) -> str:
-    """`checkpoints` are the labels of those that keep one colour throughout the page."""
+def render_plot(
+    plot: Plot, subtitle: str, build_url: UrlBuilder, checkpoints: Sequence[str]
+) -> str:
+    """Renders a plot as SVG with tooltips and links. The labels in `checkpoints` get fixed
+    colours."""
     # Vega writes a mark's description into the SVG, which lets us find the mark's row.
     values = [
-        {key: _drawable(value) for key, value in row.items() if key not in ("link", "tip")}
-        | {"origin": f"{_ROW}{index}"}
+        {key: _sanitize(value) for key, value in row.items() if key not in ("link", "tip")}
+        | {"origin": f"{_ROW_PREFIX}{index}"}
         for index, row in enumerate(plot.rows)
     ]
-    spec = _with_origins(_coloured(plot, checkpoints)) | {
+    spec = _tag_marks(_assign_colours(plot, checkpoints)) | {
         "data": {"values": values},
-        "title": {"text": _lines(plot.title), "subtitle": _lines(subtitle)},
+        "title": {"text": _wrap_title(plot.title), "subtitle": _wrap_title(subtitle)},
         "config": _CONFIG,
     }
-    if (drawn := RENDERER.svg(spec)) is None:
-        return f"<p>{escape(_drawable(plot.title))}: this figure could not be drawn.</p>"
-    root = ElementTree.fromstring(drawn.replace(f' xmlns="{_NAMESPACE}"', "", 1))
+    if (svg := RENDERER.render_svg(spec)) is None:
+        return f"<p>{escape(_sanitize(plot.title))}: this figure could not be drawn.</p>"
+    root = ElementTree.fromstring(svg.replace(f' xmlns="{_NAMESPACE}"', "", 1))
     for parent in list(root.iter()):
-        parent[:] = [_annotated(child, parent, plot, address) for child in parent]
+        parent[:] = [_add_tooltip_and_link(child, parent, plot, build_url) for child in parent]
     # A heat map's cell is three marks with one link, and the keyboard should stop there once.
-    stops = set[str | None]()
+    tab_stops = set[str | None]()
     for anchor in root.iter("a"):
-        if plot.has_many_marks or anchor.get("href") in stops:
+        if plot.has_many_marks or anchor.get("href") in tab_stops:
             anchor.set("tabindex", "-1")
-        stops.add(anchor.get("href"))
-    root.attrib |= {"xmlns": _NAMESPACE, "role": "group", "aria-label": _drawable(plot.title)}
+        tab_stops.add(anchor.get("href"))
+    root.attrib |= {"xmlns": _NAMESPACE, "role": "group", "aria-label": _sanitize(plot.title)}
     return ElementTree.tostring(root, encoding="unicode")
 
 
-def _coloured(plot: Plot, checkpoints: Sequence[str]) -> dict[str, Any]:
-    """Any other series, such as a control, takes a colour from the far end of the palette."""
+def _assign_colours(plot: Plot, checkpoints: Sequence[str]) -> dict[str, Any]:
+    """Returns the plot's spec with a fixed colour for each checkpoint. Any other series, such as a
+    control, takes a colour from the far end of the palette."""
     colour = plot.spec.get("encoding", {}).get("color", {})
     if colour.get("field") != "run":
         return plot.spec
     fixed, spare = dict(zip(checkpoints, cycle(_COLORS))), cycle(reversed(_COLORS))
     names = list(dict.fromkeys(row["run"] for row in plot.rows))
     scale = {
-        "domain": list(map(_drawable, names)),
+        "domain": list(map(_sanitize, names)),
         "range": [fixed.get(n) or next(spare) for n in names],
     }
     return plot.spec | {"encoding": plot.spec["encoding"] | {"color": colour | {"scale": scale}}}
 
 
-def _with_origins(spec: dict[str, Any]) -> dict[str, Any]:
+def _tag_marks(spec: dict[str, Any]) -> dict[str, Any]:
+    """Returns the spec with each mark described by the index of its data row."""
     if "layer" in spec:
-        return spec | {"layer": list(map(_with_origins, spec["layer"]))}
+        return spec | {"layer": list(map(_tag_marks, spec["layer"]))}
     kind = spec["mark"] if isinstance(spec["mark"], str) else spec["mark"]["type"]
     if kind in ("line", "area"):  # one mark for many rows
         return spec
     return spec | {"encoding": spec["encoding"] | {"description": {"field": "origin"}}}
 
 
-def _annotated(element: Element, parent: Element, plot: Plot, address: Address) -> Element:
+def _add_tooltip_and_link(
+    element: Element, parent: Element, plot: Plot, build_url: UrlBuilder
+) -> Element:
+    """Adds its row's tooltip to an SVG element, and returns it wrapped in a link if it has one."""
     link, origin = None, element.get("aria-label", "")
-    if origin.startswith(_ROW) and origin.removeprefix(_ROW).isdecimal():
-        row = plot.rows[int(origin.removeprefix(_ROW))]
+    if origin.startswith(_ROW_PREFIX) and origin.removeprefix(_ROW_PREFIX).isdecimal():
+        row = plot.rows[int(origin.removeprefix(_ROW_PREFIX))]
         link = row.get("link")
         for name in ("aria-label", "role", "aria-roledescription"):
             element.attrib.pop(name, None)
         if "tip" in row:
-            SubElement(element, "title").text = _drawable(row["tip"])
+            SubElement(element, "title").text = _sanitize(row["tip"])
     elif "role-axis-label" in parent.get("class", ""):
-        link = _link_of(element.text or "", plot.label_links)
+        link = _find_label_link(element.text or "", plot.label_links)
     if link is None:
         return element
-    anchor = Element("a", {"href": address(link), "pointer-events": "all"})
+    anchor = Element("a", {"href": build_url(link), "pointer-events": "all"})
     anchor.append(element)
     return anchor
 
 
-def _link_of(shown: str, links: Mapping[str, Link]) -> Link | None:
-    """Also matches a long label that the axis cut short."""
+def _find_label_link(shown: str, links: Mapping[str, Link]) -> Link | None:
+    """Returns the link of an axis label, including a long label that the axis truncated."""
     start = shown.removesuffix("…")
-    fitting = [link for label, link in links.items() if start != shown and label.startswith(start)]
-    return links.get(shown) or (fitting[0] if len(fitting) == 1 else None)
+    matches = [link for label, link in links.items() if start != shown and label.startswith(start)]
+    return links.get(shown) or (matches[0] if len(matches) == 1 else None)
 
 
-def _lines(text: str) -> list[str]:
-    return textwrap.wrap(_drawable(text), _TITLE_LINE)
+def _wrap_title(text: str) -> list[str]:
+    return textwrap.wrap(_sanitize(text), _TITLE_WIDTH)
 
 
-def _drawable(value: Any) -> Any:
-    """The renderer aborts the whole process on a character that XML forbids."""
+def _sanitize(value: Any) -> Any:
+    """Truncates a string and replaces its unprintable characters, which abort the renderer."""
     if not isinstance(value, str):
         return value
     return "".join(c if c.isprintable() else "\ufffd" for c in value[:200])
