@@ -164,28 +164,20 @@ def _add_pairs(
         *build_group_tables(groups),
         *map(build_gap_table, gaps),
     ]
-    texts = {
-        (a, b): [
-            describe_pair(a, b, diff),
-            describe_truncated_pair(a, b, tests),
-            describe_other_differences([a, b]),
-        ]
-        for (a, b), diff in differences.items()
-    }
-    return [
-        Sentence(subject=subjects[a]["title"], text=" ".join(filter(None, parts)))
-        for (a, _), parts in texts.items()
-    ]
+    sentences = []
+    for (a, b), difference in differences.items():
+        parts = [describe_pair(a, b, difference), describe_truncated_pair(a, b, tests)]
+        parts.append(describe_other_differences([a, b]))
+        sentences.append(Sentence(subject=subjects[a]["title"], text=" ".join(filter(None, parts))))
+    return sentences
 
 
 def _choose_common_filter(runs: Sequence[TaskRun]) -> str:
     """Returns a filter that all the runs have. Across tasks it prefers `flexible`, since one task's
     filter may reject the other's replies."""
     metric, headline_filter = runs[0].scored.headline
-    preferred = (
-        ["flexible", headline_filter] if len({r.task for r in runs}) > 1 else [headline_filter]
-    )
-    for name in preferred:
+    spans_tasks = len({run.task for run in runs}) > 1
+    for name in ["flexible", headline_filter] if spans_tasks else [headline_filter]:
         if all(name in r.scored.task.filters and r.scored.metric.name == metric for r in runs):
             return name
     raise InputError(
@@ -247,6 +239,7 @@ def compare_by_group(
 
 
 def _format_difference_cells(pair: Pair) -> list[object]:
+    """Returns a pair's table cells: n, the difference, its 95% interval and its p-value."""
     unit = Unit(pair["unit"])
     interval = Interval(pair["ci95"], unit, signed=True)
     return [pair["n"], delta(pair["diff"], unit), interval, p_value(pair["p"])]

@@ -131,14 +131,19 @@ def _find_main_categories(a: Losses, b: Losses, gap: float) -> list[CategoryGap]
     shared = None if items_a.ids == items_b.ids else set(items_a.ids) & set(items_b.ids)
     count = len(items_a.ids if shared is None else shared)
 
-    def select_values(run: Observed, label: str) -> NDArray[np.float64]:
+    def select_category_values(run: Observed, label: str) -> NDArray[np.float64]:
         places, items = run.items.by_label("category")[label]
         values: NDArray[np.float64] = run.values[places]
         return values if shared is None else values[[name in shared for name in items.ids]]
 
     def compute_contribution(first: Observed, second: Observed, label: str) -> float:
+        """Returns how much one category's questions add to the overall gap, second minus first."""
         return round(
-            float(select_values(second, label).sum() - select_values(first, label).sum()) / count,
+            float(
+                select_category_values(second, label).sum()
+                - select_category_values(first, label).sum()
+            )
+            / count,
             12,
         )
 
@@ -152,7 +157,7 @@ def _find_main_categories(a: Losses, b: Losses, gap: float) -> list[CategoryGap]
         left_out, wrong = (
             compute_contribution(a.by_cause[c], b.by_cause[c], label) for c in CAUSES[:2]
         )
-        n = len(select_values(a.total, label))
+        n = len(select_category_values(a.total, label))
         chosen.append(
             CategoryGap(label=label, n=n, diff=totals[label], left_out=left_out, wrong=wrong)
         )

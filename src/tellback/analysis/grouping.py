@@ -10,7 +10,7 @@ from itertools import combinations
 from pathlib import Path
 from typing import TypedDict
 
-from more_itertools import all_unique, flatten, map_reduce, unique_everseen
+from more_itertools import all_equal, all_unique, flatten, map_reduce, unique_everseen
 
 from tellback.analysis.mismatches import (
     find_prompt_mismatches,
@@ -61,12 +61,10 @@ def group_for_pairing(runs: Sequence[TaskRun]) -> list[list[TaskRun]]:
     """Groups the runs to compare with each other: by task if possible, or else by benchmark."""
     groups: list[list[TaskRun]] = []
     for group in map_reduce(runs, lambda run: run.comparison_key).values():
-        same_kinds = [
-            same for same in map_reduce(group, lambda run: run.kind).values() if len(same) > 1
-        ]
+        by_task = [same for same in map_reduce(group, lambda r: r.kind).values() if len(same) > 1]
         names = {run.name for run in group}
-        left_out = names - {run.name for same in same_kinds for run in same}
-        groups += [group] if left_out and len(names) == len(group) > 1 else same_kinds
+        unpaired = names - {run.name for run in flatten(by_task)}
+        groups += [group] if unpaired and len(names) == len(group) > 1 else by_task
     return groups
 
 
@@ -146,17 +144,14 @@ def assign_levels(runs: Sequence[list[TaskRun]], factor: str) -> list[list[TaskR
         names: Counter[str] = Counter()
         for run in family:
             name = name_level(run)
-            if same_level := next(
-                (first for first in representatives if not find_mismatches(first, run)), None
-            ):
+            matching = (first for first in representatives if not find_mismatches(first, run))
+            if same_level := next(matching, None):
                 run.varied = same_level.varied
             else:
                 names[name] += 1
-                run.varied = factor, name + (f" #{names[name]}" if names[name] > 1 else "")
+                run.varied = factor, (f"{name} #{names[name]}" if names[name] > 1 else name)
                 representatives.append(run)
-    if not any(
-        len({run.level for run in group}) > 1 for group in group_across_levels(caption_runs)
-    ):
+    if all(all_equal(run.level for run in group) for group in group_across_levels(caption_runs)):
         raise InputError(
             f"No two of these runs of a caption task differ in their {factor}. Leave out --vary."
         )
@@ -187,16 +182,16 @@ def compute_rank_agreements(runs: Sequence[TaskRun], factor: str) -> Iterator[Ra
         for (a, first), (b, second) in combinations(levels.items(), 2):
             names = [name for name in first if name in second]
             pairs = [(first[name], second[name]) for name in names]
-            spearman = stats.spearman(pairs)
+            spearman, kendall = stats.spearman(pairs), None
+            if spearman is not None:
+                kendall = float(kendalltau(*zip(*pairs, strict=True))[0])
             yield RankAgreement(
                 benchmark=task_runs[0].benchmark.family,
                 factor=factor,
                 a=a,
                 b=b,
                 checkpoints=len(names),
-                kendall=None
-                if spearman is None
-                else float(kendalltau(*zip(*pairs, strict=True))[0]),
+                kendall=kendall,
                 spearman=spearman,
                 swapped=[
                     [x, y]

@@ -224,18 +224,14 @@ def _compare_readers(a: TaskRecord, b: TaskRecord) -> Iterator[Mismatch]:
     if not (first and second and a.asked_generation_kwargs and b.asked_generation_kwargs):
         yield Mismatch("readers", "one is unknown: keep the results file beside the samples")
         return
+    parts = list_differing_revisions(first, second)
+    revisions = _compare_keys("reader's revision: ", first.revisions, second.revisions, parts)
     if first.identity and first.identity == second.identity:  # also a copy in another folder
-        revisions = list_differing_revisions(first, second)
-        yield from _compare_keys(
-            "reader's revision: ", first.revisions, second.revisions, revisions
-        )
+        yield from revisions
     elif first.name != second.name:
         yield Mismatch("readers", f"{first.name} against {second.name}")
     else:
-        revisions = list_differing_revisions(first, second)
-        yield from _compare_keys(
-            "reader's revision: ", first.revisions, second.revisions, revisions
-        )
+        yield from revisions
         yield from _compare_keys("reader's ", first.args, second.args, _READER_ARGUMENTS)
         hides_query = "?" in str(first.args.get("base_url")) and first.args == second.args
         if hides_query and _known_and_different(first.identity, second.identity):

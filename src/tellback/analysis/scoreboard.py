@@ -43,8 +43,8 @@ from tellback.utils.render.tables import Table, flat_headings, legend
 
 class ScoreboardColumn(TypedDict):
     key: str
-    label: str  # its name in CSV
-    filter: str | None  # that read the replies, where its task has several
+    label: str  # the column's name in CSV
+    filter: str | None  # that parsed the replies, if the task has several
     benchmark: str
     title: str  # of its task's block
     name: str
@@ -84,16 +84,10 @@ class Scoreboard(Printable, Verdict):
 
 
 def scoreboard(
-    runs: Sequence[TaskRun],
-    columns: Sequence[str] = (),
-    *,
-    allow_different: bool,
-    vary: str | None = None,
-    extra_notes: Sequence[RunNote] = (),
+    runs: Sequence[TaskRun], columns: Sequence[str] = (), *, allow_different: bool
 ) -> Scoreboard:
     """Checks that the runs are comparable, and builds their scoreboard."""
-    alignment = align_runs(runs, allow_different=allow_different, vary=vary)
-    return tabulate(alignment, columns, extra_notes=extra_notes)
+    return tabulate(align_runs(runs, allow_different=allow_different), columns)
 
 
 def tabulate(
@@ -111,10 +105,8 @@ def tabulate(
         notes += collect_notes(group, warnings)
         mismatches |= dict.fromkeys(group, warnings)
     steps = map_reduce(in_order(runs), lambda run: run.name, lambda run: run.step, first)
-    short_names, rank_agreements = (
-        shortened(list(steps)),
-        list(compute_rank_agreements(runs, vary)) if vary else [],
-    )
+    short_names = shortened(list(steps))
+    rank_agreements = list(compute_rank_agreements(runs, vary)) if vary else []
     wanted = columns or ([HEADLINE] if vary else [HEADLINE, DOMAINS])
     tasks = zip(kinds, choose_columns(kinds, wanted), strict=True)
     blocks = [(kind, chosen) for kind, chosen in tasks if chosen]
@@ -125,9 +117,8 @@ def tabulate(
         for pair in rank_agreements
         if pair["checkpoints"] > 1 or not factor_effects
     ]
-    brief = noted_as(
-        format_brief_notes(notes, is_single_run=len(steps) == 1 and not (vary or extra_notes))
-    )
+    is_single_run = len(steps) == 1 and not (vary or extra_notes)
+    brief = noted_as(format_brief_notes(notes, is_single_run=is_single_run))
     board = Scoreboard(
         columns=[],
         rows=[ScoreboardRow(run=name, step=step, cells=[]) for name, step in steps.items()],
@@ -176,16 +167,15 @@ def _add_task_columns(
     run = runs[0]
     shared = [mark for mark in marks[run.name] if all(mark in other for other in marks.values())]
     task = run.benchmark.name if run.benchmark.borrows(run.task) else run.task
-    label_parts = [run.own_title or task, run.set_name, run.set_apart_as]
+    key_parts = [task, run.set_name, run.other_set, run.split, run.level]
+    label_parts = [run.own_title or task, run.set_name, run.set_apart_as, run.split, run.level]
     has_filters = len(run.definition.filters) > 1
     for column in columns:
         name = f"{column.group}={column.name}" if column.group else column.name
         board["columns"].append(
             ScoreboardColumn(
-                key=" ".join(
-                    filter(None, [task, run.set_name, run.other_set, run.split, run.level, name])
-                ),
-                label=" ".join(filter(None, [*label_parts, run.split, run.level, name])),
+                key=" ".join(filter(None, [*key_parts, name])),
+                label=" ".join(filter(None, [*label_parts, name])),
                 filter=(column.metric.partition(",")[2] or None) if has_filters else None,
                 benchmark=run.benchmark.name,
                 title=run.title,

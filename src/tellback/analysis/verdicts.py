@@ -75,9 +75,8 @@ def describe_other_differences(runs: Sequence[TaskRun], mismatches: Sequence[Not
     notes = (note for run in runs for note in run.beside_others)
     aspects = [note.facts["names"] for note in notes if note.kind == kinds.OTHER_SETTINGS.name]
     aspects = aspects or [note.facts["aspects"] for note in mismatches]
-    return (
-        f"The runs also differ in {', '.join(map(str, dict.fromkeys(aspects)))}." if aspects else ""
-    )
+    text = ", ".join(map(str, dict.fromkeys(aspects)))
+    return f"The runs also differ in {text}." if aspects else ""
 
 
 def _describe_single_score(run: TaskRun, ranking: Ranking, short_names: Mapping[str, str]) -> str:
@@ -114,9 +113,8 @@ def _describe_lead(ranking: Ranking, short_names: Mapping[str, str], noun: str) 
         return f"{text}, but that cannot be tested on these items."
     if ties:
         evidence = _format_lead(lead, unit, short_names[nearest] if len(ties) > 1 else None)
-        text += (
-            f", but cannot be told apart from {_join_names(ties, short_names, 'or')} {evidence}."
-        )
+        rivals = _join_names(ties, short_names, "or")
+        text += f", but cannot be told apart from {rivals} {evidence}."
         return f"{text} {_describe_power(lead, unit, noun)}".strip()
     if len(ranking.ranked) > 2 or ranking.stopped:
         evidence = _format_lead(lead, unit, short_names[nearest])
@@ -131,8 +129,7 @@ def _format_lead(lead: Difference, unit: Unit, rival: str | None) -> str:
 
 
 def describe_truncated_pair(a: TaskRun, b: TaskRun, tests: int) -> str:
-    """Returns a sentence on whether one run still leads the other with truncated captions, or
-    ""."""
+    """Returns a sentence on whether the lead between two runs survives truncation, or ""."""
     if a.task != b.task or not (get_truncated_scores(a) and get_truncated_scores(b)):
         return ""
     ranking = replace(rank_by_headline([a, b]), min_tests=tests)

@@ -10,12 +10,13 @@ from typing import Any, Self
 from more_itertools import always_iterable, flatten
 
 from tellback.analysis import comparison
+from tellback.analysis.comparability import align_runs
 from tellback.analysis.comparison import Comparison
 from tellback.analysis.grouping import group_for_pairing, in_order
 from tellback.analysis.loading import Runs, find_incomplete_runs, flatten_paths, load_runs
 from tellback.analysis.media import MovedData, parse_moved_data
 from tellback.analysis.report.page import ReportSettings, render
-from tellback.analysis.scoreboard import Scoreboard, scoreboard, scoreboard_table
+from tellback.analysis.scoreboard import Scoreboard, scoreboard_table, tabulate
 from tellback.analysis.verdicts import format_sentences
 from tellback.results.folder import report_path
 from tellback.tasks.options import user_path
@@ -45,7 +46,8 @@ class TextOutput:
     path: Path | None
 
     @classmethod
-    def of(cls, name: str | None, output_path: str | Path | None) -> Self:
+    def from_flags(cls, name: str | None, output_path: str | Path | None) -> Self:
+        """Validates `--format` and `--output_path`. Without a format, the path's suffix decides."""
         path = None if output_path is None else user_path(output_path)
         if path and path.suffix.lower() in _NOT_TEXT:
             raise InputError(
@@ -58,14 +60,15 @@ class TextOutput:
         return cls("markdown" if path and name == TERMINAL else name, path)
 
     def write(
-        self, kind: str, text_in: Callable[[str], str], notes: Sequence[str]
+        self, kind: str, render_text: Callable[[str], str], notes: Sequence[str]
     ) -> dict[str, str]:
         """Writes the file if one was asked for, and returns the result's `files`."""
-        for note in notes if self.format == "csv" else []:  # it holds only the footnotes
-            logger.warning("%s", note)
+        if self.format == "csv":  # CSV has room only for the footnotes
+            for note in notes:
+                logger.warning("%s", note)
         if self.path is None:
             return {}
-        write_text(self.path, text_in(self.format))
+        write_text(self.path, render_text(self.format))
         return {kind: str(self.path)}
 
 
@@ -79,13 +82,12 @@ def table(
     output_path: str | Path | None = None,
     include_path: IncludePath = None,
 ) -> Scoreboard:
-    """One table of run folders or stock `lm_eval` outputs, with a row for each checkpoint."""
-    output = TextOutput.of(format, output_path)
+    """Builds one table of run folders or `lm_eval` outputs, with a row for each checkpoint."""
+    output = TextOutput.from_flags(format, output_path)
     loaded = load_runs(paths := flatten_paths(runs), Registry(include_path), vary=vary)
-    chosen, further = list(always_iterable(columns)), list(find_incomplete_runs(paths))
-    board = scoreboard(
-        loaded, chosen, allow_different=allow_different, vary=vary, extra_notes=further
-    )
+    alignment = align_runs(loaded, allow_different=allow_different, vary=vary)
+    incomplete = list(find_incomplete_runs(paths))
+    board = tabulate(alignment, list(always_iterable(columns)), extra_notes=incomplete)
     board["files"] = output.write("table", partial(format_scoreboard, board), board["notes"])
     return board
 
@@ -100,8 +102,8 @@ def compare(
     output_path: str | Path | None = None,
     include_path: IncludePath = None,
 ) -> Comparison:
-    """Scores with intervals, and paired differences, of run folders or stock `lm_eval` outputs."""
-    output, paths = TextOutput.of(format, output_path), flatten_paths(runs)
+    """Tests the paired differences between run folders or `lm_eval` outputs."""
+    output, paths = TextOutput.from_flags(format, output_path), flatten_paths(runs)
     loaded = load_runs(paths, Registry(include_path), vary=vary)
     models = len({run.name for run in loaded})
     if not vary and len(paths) == models == 1:
@@ -114,17 +116,17 @@ def compare(
         )
     is_one_pair = len(paths) == models == 2  # then a and b keep the order given
     ordered = loaded if is_one_pair else in_order(loaded)
-    compared = comparison.compare(
+    result = comparison.compare(
         ordered,
         allow_different=allow_different,
         vary=vary,
         metric=metric,
         extra_notes=list(find_incomplete_runs(paths)),
     )
-    compared["files"] = output.write(
-        "comparison", partial(format_comparison, compared), compared["notes"]
+    result["files"] = output.write(
+        "comparison", partial(format_comparison, result), result["notes"]
     )
-    return compared
+    return result
 
 
 @seldom_collected()
@@ -137,7 +139,7 @@ def report(
     columns: str | Sequence[str] | None = None,
     vary: str | None = None,
 ) -> Path:
-    """Write one HTML page that works offline, and return its path."""
+    """Writes one HTML page that works offline, and returns its path."""
     path = user_path(output_path)
     path = report_path(path) if path.is_dir() else path
     if path.suffix not in (".html", ".htm"):
@@ -153,42 +155,41 @@ def report(
     return path
 
 
-def format_scoreboard(board: Scoreboard, name: str) -> str:
-    drawn, verdict = scoreboard_table(board), format_sentences(board["typed_verdict"])
-    if name == "json":
+def format_scoreboard(board: Scoreboard, format_name: str) -> str:
+    """Renders the scoreboard as json, markdown, latex or csv."""
+    grid, verdict = scoreboard_table(board), format_sentences(board["typed_verdict"])
+    if format_name == "json":
         return to_json(board) + "\n"
-    if name == "markdown":
-        return to_markdown([drawn], verdict + board["brief_notes"])
-    if name == "latex":
-        return latex.document(latex.floats(drawn), verdict + board["notes"])
-    return table_csv(drawn)
+    if format_name == "markdown":
+        return to_markdown([grid], verdict + board["brief_notes"])
+    if format_name == "latex":
+        return latex.document(latex.floats(grid), verdict + board["notes"])
+    return table_csv(grid)
 
 
-def format_comparison(compared: Comparison, name: str) -> str:
-    board, below = (
-        compared["table"],
-        format_sentences(compared["typed_verdict"]) + compared["notes"],
-    )
+def format_comparison(result: Comparison, format_name: str) -> str:
+    """Renders the comparison as json, markdown, latex or csv."""
+    board, below = (result["table"], format_sentences(result["typed_verdict"]) + result["notes"])
     assert board is not None
-    if name == "json":
-        return to_json(compared) + "\n"
-    if name == "markdown":
+    if format_name == "json":
+        return to_json(result) + "\n"
+    if format_name == "markdown":
         opening = to_markdown([scoreboard_table(board)], format_sentences(board["typed_verdict"]))
-        return f"{opening}\n{to_markdown(compared['tables'], below)}"
-    if name == "latex":
-        tables = [scoreboard_table(board), *compared["tables"]]
+        return f"{opening}\n{to_markdown(result['tables'], below)}"
+    if format_name == "latex":
+        tables = [scoreboard_table(board), *result["tables"]]
         return latex.document(list(flatten(map(latex.floats, tables))), below)
     kinds: dict[str, Sequence[Mapping[str, Any]]] = {
-        "scores": compared["scores"],
-        "pairs": compared["pairs"],
-        "groups": compared["groups"],
+        "scores": result["scores"],
+        "pairs": result["pairs"],
+        "groups": result["groups"],
     }
     rows = [
         {**record, "kind": kind} | dict(zip(("low", "high"), record["ci95"] or (), strict=False))
         for kind, records in kinds.items()
         for record in records
     ]
-    footnotes = {(s["title"], s["run"]): s["footnotes"] for s in compared["scores"]}
+    footnotes = {(s["title"], s["run"]): s["footnotes"] for s in result["scores"]}
     for row in rows:
         runs = filter(None, map(row.get, ("run", "a", "b")))
         texts = (text for run in runs for text in footnotes.get((row["title"], run), []))

@@ -114,6 +114,7 @@ class _ValueIndex(Generic[T]):
         self.indices: dict[T, int] = {}
 
     def index(self, value: T) -> int:
+        """Returns the value's number, adding the value if it is new."""
         return self.indices.setdefault(value, len(self.indices))
 
 

@@ -20,12 +20,7 @@ from tellback.analysis.report.sections import (
     build_section,
     build_section_keys,
 )
-from tellback.analysis.scoreboard import (
-    Scoreboard,
-    ScoreboardColumn,
-    scoreboard_table,
-    tabulate,
-)
+from tellback.analysis.scoreboard import Scoreboard, ScoreboardColumn, scoreboard_table, tabulate
 from tellback.analysis.verdicts import Sentence
 from tellback.results import kinds
 from tellback.results.task_run import TaskRun

@@ -200,11 +200,10 @@ def build_section(
     }
     losses = {run: Losses(run) for run in section.runs if Losses.can_split(run)}
 
-    add_footnotes = partial(_with_footnotes, mismatches)
+    add_footnotes = partial(_attach_footnotes, mismatches)
 
     def link_rows(table: Table, run: TaskRun) -> HtmlTable:
-        """Wraps a run's table, linking each row that names an item or a group's label to its
-        items."""
+        """Wraps a run's table, linking each row that names an item or a label to its items."""
         group, copied = table["columns"][0], f"{first.title} · {run.name}: {table['title']}"
         links = {label: Link(run.name, {group: label}) for label in groups.get(group, ())}
         if group == "item":
@@ -214,8 +213,7 @@ def build_section(
         return replace(shown, copied_title=copied)
 
     def build_gap_tables(pair: Sequence[TaskRun]) -> Iterator[HtmlTable]:
-        """Yields the table on why one run of the pair loses, if both scores can be split by
-        cause."""
+        """Yields the table on why one run of the pair loses, if the gap can be split by cause."""
         if pair and all(run in losses for run in pair):
             gap = split_gap(losses[pair[0]], losses[pair[1]], ranking.tests)
             by_name, table = {run.name: losses[run] for run in pair}, build_gap_table(gap)
@@ -263,7 +261,7 @@ def build_section(
     )
 
 
-def _with_footnotes(mismatches: Sequence[Note], table: Table, runs: Sequence[TaskRun]) -> Table:
+def _attach_footnotes(mismatches: Sequence[Note], table: Table, runs: Sequence[TaskRun]) -> Table:
     """Returns a copy of the table with its runs' footnotes, which a copied table must keep."""
     pairs = ((text, run.name) for run in runs for text in list_footnotes(run, mismatches))
     texts = [
@@ -280,12 +278,12 @@ def _link_lost_questions(label: GapLabel, loser: Losses, winner: Losses) -> Link
     """Returns a link to this row's questions that the winner got right and the loser did not."""
 
     def find_verdict(losses: Losses, cause: str | None) -> str | None:
+        """Returns the verdict word of a question lost for this cause, or for None, of one won."""
         hook, example = losses.run.benchmark.items.verdict, losses.find_example(cause)
         return hook(example) if hook and example else None
 
-    # Where the loser never failed for this cause, the list is rightly empty.
-    lost = (
-        (find_verdict(loser, label.cause) or label.cause.replace("_", " ")) if label.cause else None
-    )
+    lost = None
+    if label.cause:  # if the loser never failed for this cause, the list is rightly empty
+        lost = find_verdict(loser, label.cause) or label.cause.replace("_", " ")
     groups = {"category": label.category} if label.category else {}
     return Link(loser.run.name, groups, lost, None, winner.run.name, find_verdict(winner, None))
