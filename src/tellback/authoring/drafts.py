@@ -1,4 +1,4 @@
-"""A user's media, and a question while it is being written: its prompts, replies and checks."""
+"""Draft questions about a user's media: their prompts, reply parsers and rule-based checks."""
 
 import re
 from collections.abc import Sequence
@@ -24,10 +24,10 @@ DEFAULT_ASPECTS = {
     "Count": "the number of things",
 }
 DISTRACTORS = 3
-_LONGEST_OPTION, _LONGEST_QUESTION = 120, 300
+_MAX_OPTION_LENGTH, _MAX_QUESTION_LENGTH = 120, 300
 _LABEL = re.compile(r"^(?:[-•]|\(?(?:\d|[A-Da-d])[.):](?=\s|$)|(?:wrong )?answers? ?\d?:)\s*", re.I)
 _QUESTION_LABEL = re.compile(r"^(?:\d[.)]\s*)?(?:(?:question|q) ?\d?:)?\s*", re.IGNORECASE)
-_FILLERS = frozenset({"a", "an", "the", "is", "are", "of", "in", "this"})
+_STOP_WORDS = frozenset({"a", "an", "the", "is", "are", "of", "in", "this"})
 _IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".avif", ".gif")
 
 
@@ -41,14 +41,14 @@ class Draft:
     answer: str = ""
     distractors: list[str] = field(default_factory=list)
     replies: dict[str, str] = field(default_factory=dict)  # by stage, for the rejects file
-    rejection: tuple[str, str] | None = None  # the reason, and its particulars
+    rejection: tuple[str, str] | None = None  # the check that failed, and the details
 
     @property
     def id(self) -> str:
         return f"{self.item}/{self.index}"
 
 
-def question_prompt(draft: Draft, noun: str, reference: str, round_number: int) -> str:
+def build_question_prompt(draft: Draft, noun: str, reference: str, round_number: int) -> str:
     context = f"{reference}\n" if reference else ""
     another = (
         f" Ask about a less obvious detail (variation {round_number})." if round_number else ""
@@ -59,100 +59,112 @@ def question_prompt(draft: Draft, noun: str, reference: str, round_number: int) 
     )
 
 
-def answer_prompt(draft: Draft, reference: str) -> str:
+def build_answer_prompt(draft: Draft, reference: str) -> str:
     context = f"{reference}\n" if reference else ""
     return f"{context}{draft.question} Answer in one to three words."
 
 
-def distractor_prompt(draft: Draft) -> str:
+def build_distractor_prompt(draft: Draft) -> str:
     return (
         f"{draft.question} {draft.answer} is right. Name three other possible answers, which fit "
         "this scene but are wrong. Use a numbered list."
     )
 
 
-def top_up_prompt(draft: Draft) -> str:
-    """A simpler prompt, for a model that gave too few distractors the first time."""
+def build_top_up_prompt(draft: Draft) -> str:
+    """Returns a simpler prompt, for a model that gave too few distractors the first time."""
     request = "Name three other possible answers. Use a numbered list."
     return f"{draft.question} {draft.answer} is right. {request}"
 
 
-def truth_prompt(draft: Draft, distractor: str) -> str:
+def build_truth_prompt(draft: Draft, distractor: str) -> str:
     return f'{draft.question} Is "{distractor}" a true answer? Answer yes or no.'
 
 
 def read_question(reply: str) -> tuple[str, str]:
-    """The first question in a reply and the answer after it. Either may be empty."""
+    """Parses the first question in a reply and the answer after it. Either may be empty."""
     before, mark, after = plain(reply).replace("؟", "?").partition("?")
     if not mark:
         return "", ""
     question = _QUESTION_LABEL.sub("", before.rsplit("\n", 1)[-1].strip()).strip('"“')
-    answer = read_answer(after.lstrip('"”'))
+    answer = parse_answer(after.lstrip('"”'))
     return f"{question}?", "" if "?" in answer else answer
 
 
-def read_answer(reply: str) -> str:
+def parse_answer(reply: str) -> str:
     line = plain(reply).partition("\n")[0]
-    return _option(line.rstrip(". "))  # "3." is an answer here, not a list's label
+    return _normalize_option(line.rstrip(". "))  # "3." is an answer here, not a list's label
 
 
 def read_distractors(reply: str, answer: str, known: Sequence[str] = ()) -> list[str]:
-    listed = re.sub(r"(?<=[.,;]) (?=[2-9]\. \S)", "\n", plain(reply))  # a list run into one line
-    lines = [line for line in listed.split("\n") if line.strip() and line.strip()[-1] != ":"]
+    """Parses up to three distinct wrong options from a reply, starting with those already
+    `known`."""
+    text = re.sub(r"(?<=[.,;]) (?=[2-9]\. \S)", "\n", plain(reply))  # a list run into one line
+    lines = [line for line in text.split("\n") if line.strip() and line.strip()[-1] != ":"]
     parts = lines if len(lines) >= DISTRACTORS else re.split(r"[,;\n]", "\n".join(lines))
-    distinct = {_words(answer): answer}
-    for option in filter(_words, map(_option, [*known, *parts])):
-        distinct.setdefault(_words(option), option)
+    distinct = {_tokenize(answer): answer}
+    for option in filter(_tokenize, map(_normalize_option, [*known, *parts])):
+        distinct.setdefault(_tokenize(option), option)
     return list(distinct.values())[1 : DISTRACTORS + 1]
 
 
-def _option(text: str) -> str:
-    """Evenly capitalised and unpunctuated, so that style cannot mark out the answer."""
+def _normalize_option(text: str) -> str:
+    """Strips an option's list label and punctuation and capitalises it, so style reveals
+    nothing."""
     bare = re.sub(r"^(?:and|or) ", "", _LABEL.sub("", text.strip())).strip(' .,;"“”[]')
     return bare[:1].upper() + bare[1:]
 
 
-def _words(text: str) -> tuple[str, ...]:
+def _tokenize(text: str) -> tuple[str, ...]:
+    """Returns a text's lower-case words, without stop words unless it has no others."""
     words = re.findall(r"\w+", text.lower())
-    return tuple([word for word in words if word not in _FILLERS] or words)
+    return tuple([word for word in words if word not in _STOP_WORDS] or words)
 
 
-def _contains(text: str, part: str) -> bool:
-    return f" {' '.join(_words(part))} " in f" {' '.join(_words(text))} "
+def _contains_phrase(text: str, part: str) -> bool:
+    return f" {' '.join(_tokenize(part))} " in f" {' '.join(_tokenize(text))} "
 
 
-def malformed_question(draft: Draft) -> str | None:
-    if len(draft.question.split()) < 2 or len(draft.question) > _LONGEST_QUESTION:
+def check_question(draft: Draft) -> str | None:
+    """Returns why a draft's question or answer is unusable, or None if both are usable."""
+    if len(draft.question.split()) < 2 or len(draft.question) > _MAX_QUESTION_LENGTH:
         return "no question, or an overlong one"
-    if not _words(draft.answer) or len(draft.answer) > _LONGEST_OPTION:
+    if not _tokenize(draft.answer) or len(draft.answer) > _MAX_OPTION_LENGTH:
         return "no answer, or an overlong one"
     is_yes_no = re.match(r"(?:yes|no)(?:,|$)", draft.answer, re.IGNORECASE)
     return "a yes/no question cannot have three distractors" if is_yes_no else None
 
 
-def malformed_options(draft: Draft) -> str | None:
+def check_distractors(draft: Draft) -> str | None:
+    """Returns why a draft's distractors are unusable, or None if they are usable."""
     if len(draft.distractors) < DISTRACTORS:
         return f"{len(draft.distractors)} distinct distractor(s)"
-    return "an overlong distractor" if max(map(len, draft.distractors)) > _LONGEST_OPTION else None
+    return (
+        "an overlong distractor" if max(map(len, draft.distractors)) > _MAX_OPTION_LENGTH else None
+    )
 
 
-def duplicate(draft: Draft, earlier: Sequence[Draft]) -> str | None:
-    """The same words, or mostly the same words with the same answer."""
-    words = set(_words(draft.question))
+def check_duplicate(draft: Draft, earlier: Sequence[Draft]) -> str | None:
+    """Returns which earlier question a draft repeats, or None. A repeat has the same words, or
+    mostly the same words and the same answer."""
+    words = set(_tokenize(draft.question))
     for other in earlier:
-        other_words = set(_words(other.question))
+        other_words = set(_tokenize(other.question))
         overlap = len(words & other_words) / (len(words | other_words) or 1)
-        if overlap == 1 or (overlap >= 0.6 and _words(other.answer) == _words(draft.answer)):
+        if overlap == 1 or (overlap >= 0.6 and _tokenize(other.answer) == _tokenize(draft.answer)):
             return f"repeats {other.question!r}"
     return None
 
 
-def giveaway(draft: Draft) -> str | None:
-    quoted = [_contains(draft.question, option) for option in (draft.answer, *draft.distractors)]
+def check_giveaway(draft: Draft) -> str | None:
+    """Returns how a draft's wording or option lengths give its answer away, or None."""
+    quoted = [
+        _contains_phrase(draft.question, option) for option in (draft.answer, *draft.distractors)
+    ]
     if quoted[0] and not any(quoted[1:]):
         return "the question repeats the answer"
     for option in draft.distractors:
-        if _contains(option, draft.answer) or _contains(draft.answer, option):
+        if _contains_phrase(option, draft.answer) or _contains_phrase(draft.answer, option):
             return f"{option!r} repeats the answer"
     length, others = len(draft.answer), [len(option) for option in draft.distractors]
     if length > max(2 * max(others), max(others) + 8) or min(others) > max(2 * length, length + 8):
@@ -160,13 +172,15 @@ def giveaway(draft: Draft) -> str | None:
     return None
 
 
-def without_cut_end(reply: str) -> str:
-    """What a reply said in full before the token limit ended it."""
+def drop_incomplete_end(reply: str) -> str:
+    """Returns a cut-off reply up to its last punctuation mark or line break."""
     return reply[: max(reply.rfind(mark) for mark in "?,;.\n") + 1]
 
 
 @dataclass(frozen=True)
 class Collection:
+    """The images or clips in a user's folder, with any reference captions."""
+
     is_video: bool
     files: dict[str, Path]  # by id: the path below the folder, without its suffix
     references: dict[str, str]
@@ -176,35 +190,31 @@ class Collection:
     def noun(self) -> str:
         return "video" if self.is_video else "image"
 
-    def items(self, sampling: Sampling, mode: VideoInput) -> list[Doc]:
+    def build_items(self, sampling: Sampling, mode: VideoInput) -> list[Doc]:
         """Returns a document for each file, with the inputs that show it to a model."""
-        shown = {"sampling": vars(sampling), "video_input": mode}
-        return [
-            {"id": name}
-            | {
-                "inputs": {"video": str(path), **shown}
-                if self.is_video
-                else {"images": [str(path)]}
-            }
-            for name, path in self.files.items()
-        ]
+        if not self.is_video:
+            return [{"id": n, "inputs": {"images": [str(path)]}} for n, path in self.files.items()]
+        video = {"sampling": vars(sampling), "video_input": mode}
+        return [{"id": n, "inputs": {"video": str(p), **video}} for n, p in self.files.items()]
 
 
-def collect(folder: Path, references: Path | None) -> Collection:
+def load_collection(folder: Path, references: Path | None) -> Collection:
+    """Finds the images or clips below a folder, and matches them to the captions in
+    `references`."""
     paths = [path for path in sorted(folder.rglob("*")) if not path.name.startswith(".")]
     clips = [path for path in paths if path.suffix.lower() in VIDEO_SUFFIXES]
     images = [path for path in paths if path.suffix.lower() in _IMAGE_SUFFIXES]
     if bool(clips) == bool(images):
-        found = "both clips and images" if clips else "no clips or images"
+        contents = "both clips and images" if clips else "no clips or images"
         raise InputError(
-            f"{folder}: holds {found}. Give a folder that holds only images or only clips."
+            f"{folder}: holds {contents}. Give a folder that holds only images or only clips."
         )
-    named = map_reduce(
+    by_id = map_reduce(
         clips or images, lambda p: "_".join(p.relative_to(folder).with_suffix("").parts)
     )
-    if clashing := [name for name, same in named.items() if len(same) > 1]:
+    if clashing := [name for name, same in by_id.items() if len(same) > 1]:
         raise InputError(f"{folder}: several files are named {first_few(clashing)}. Rename them.")
-    files = {name: same[0].absolute() for name, same in named.items()}
+    files = {name: same[0].absolute() for name, same in by_id.items()}
     if references is None:
         return Collection(bool(clips), files, {}, [])
     ids = [*files, *(path.name for path in files.values())]
@@ -216,6 +226,6 @@ def collect(folder: Path, references: Path | None) -> Collection:
             f"{references}: no id is the name of a file in {folder}. Use the files' names as the "
             "ids."
         )
-    lacking = [name for name in files if name not in matched]
-    note = f"{len(lacking)} item(s) have no reference caption: {first_few(lacking)}."
-    return Collection(bool(clips), files, matched, [note] if lacking else [])
+    unmatched = [name for name in files if name not in matched]
+    note = f"{len(unmatched)} item(s) have no reference caption: {first_few(unmatched)}."
+    return Collection(bool(clips), files, matched, [note] if unmatched else [])

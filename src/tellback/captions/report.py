@@ -1,4 +1,4 @@
-"""How a report shows questions that were answered from captions."""
+"""The report's figures and item view for questions that were answered from captions."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -18,6 +18,8 @@ from tellback.utils.words import word_count
 
 
 def item_view(right: str) -> ItemView:
+    """Builds the item browser's view of multiple-choice questions. `right` is the outcome's key
+    that is true for a correct answer."""
     return ItemView(
         question=lambda doc: f"{doc['question']}\n{lettered(doc['options'])}",
         truth=lambda doc: f"{doc['target']}. {option_text(doc, doc['target'])}",
@@ -27,33 +29,40 @@ def item_view(right: str) -> ItemView:
 
 
 def verdict(outcome: Outcome, right: str) -> str:
-    """`right` is the outcome's key that tells a correct answer."""
-    if outcome["unparsed"] or outcome["cannot"]:
-        return "unparsed" if outcome["unparsed"] else "cannot answer"
+    """Returns "unparsed", "cannot answer", "correct" or "wrong". `right` is the outcome's key that
+    is true for a correct answer."""
+    if outcome["unparsed"]:
+        return "unparsed"
+    if outcome["cannot"]:
+        return "cannot answer"
     return "correct" if outcome[right] else "wrong"
 
 
 def chance(scored: Scored) -> float | None:
-    """The score of a reader that picks any option at random."""
+    """Returns the expected score of a reader that picks an option at random."""
 
-    def of(doc: Doc) -> float:
+    def expected_score(doc: Doc) -> float:
         outcomes = (scored.task.outcome(doc, [x]) for x in ascii_uppercase[: len(doc["options"])])
         return stats.mean([scored.metric.observe(doc, outcome) or 0 for outcome in outcomes]) or 0
 
-    return stats.mean(list(map(of, scored.docs)))
+    return stats.mean(list(map(expected_score, scored.docs)))
 
 
 def figures(section: Section, verdicts: Sequence[str] = plots.VERDICTS) -> list[plots.Plot]:
-    drawn = [plot for run in section.runs for plot in _by_category(run, verdicts)]
+    """Plots each run's verdicts by category, and each caption's score against its length."""
+    bars = [plot for run in section.runs for plot in _plot_verdicts(run, verdicts)]
     points = [
-        point for run in section.featured for point in _lengths(run, section.labels[run.name])
+        point
+        for run in section.featured
+        for point in _list_length_points(run, section.labels[run.name])
     ]
     measure = section.runs[0].scored.metric.axis_title
     title = "Score against caption length"
-    return drawn + plots.scatter(title, points, "words in the caption", measure, percent=True)
+    return bars + plots.scatter(title, points, "words in the caption", measure, percent=True)
 
 
-def _by_category(run: TaskRun, verdicts: Sequence[str]) -> list[plots.Plot]:
+def _plot_verdicts(run: TaskRun, verdicts: Sequence[str]) -> list[plots.Plot]:
+    """Plots the share of each verdict in each category of one run's questions."""
     verdict_of, parts = run.benchmark.items.verdict, run.scored.by_group("category")
     assert verdict_of
     rows = [
@@ -67,11 +76,13 @@ def _by_category(run: TaskRun, verdicts: Sequence[str]) -> list[plots.Plot]:
         for label, part in (parts or {"all": run.scored.marked()}).items()
         for kind, count in Counter(verdict_of(outcome) for _, outcome in part).items()
     ]
-    return plots.verdict_shares("Verdicts" + " by category" * bool(parts), rows, run.name, verdicts)
+    title = "Verdicts by category" if parts else "Verdicts"
+    return plots.verdict_shares(title, rows, run.name, verdicts)
 
 
-def _lengths(run: TaskRun, label: str) -> Iterator[dict[str, object]]:
-    """Replies that were scored from a plain file come without their captions."""
+def _list_length_points(run: TaskRun, label: str) -> Iterator[dict[str, object]]:
+    """Yields a point with each caption's length and score, for replies stored with their
+    caption."""
     captioned = (pair for pair in run.scored.marked() if "inputs" in pair[0])
     for name, marked in map_reduce(captioned, lambda pair: caption_id(pair[0])).items():
         words = word_count(marked[0][0]["inputs"]["caption"])

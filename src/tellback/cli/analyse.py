@@ -22,7 +22,7 @@ from tellback.cli.output import (
 )
 from tellback.commands.analyse import TERMINAL, format_comparison, format_scoreboard
 from tellback.commands.export import Exported
-from tellback.commands.items import ItemRow, items_csv
+from tellback.commands.items import ItemRow, format_items_csv
 from tellback.runner.settings import per_benchmark
 
 _Runs = Annotated[
@@ -44,8 +44,8 @@ _Vary = Annotated[
     Option(
         "--vary",
         metavar="FACTOR",
-        help="Write reader or prompt here if the runs differ in that on purpose. Each reader or "
-        "prompt then gets its own column.",
+        help="The factor that differs on purpose: reader or prompt. Each reader or prompt then "
+        "gets its own column.",
     ),
 ]
 _Columns = Annotated[
@@ -105,7 +105,7 @@ def calibrate(
     ] = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Fit a CRAI judge to human scores, and show it beside its controls."""
+    """Fit a CRAI judge to human scores, and compare it with its controls."""
     emit(partial(tellback.calibrate, **flags.keywords(context)), show_summary, as_json=as_json)
 
 
@@ -142,15 +142,15 @@ def export(
     include_path: flags.IncludePath = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Write checked submission files. Without --output_path, only check."""
+    """Validate a run and write its submission files. Without --output_path, only validate."""
 
     def show(exported: Exported | list[Exported]) -> None:
-        for one in exported if isinstance(exported, list) else [exported]:
-            show_sections(one)
+        for result in exported if isinstance(exported, list) else [exported]:
+            show_sections(result)
 
-    given = flags.keywords(context)
-    given["data"] = per_benchmark(data, "--data")
-    emit(partial(tellback.export, **given), show, as_json=as_json)
+    keywords = flags.keywords(context)
+    keywords["data"] = per_benchmark(data, "--data")
+    emit(partial(tellback.export, **keywords), show, as_json=as_json)
 
 
 def table(
@@ -165,7 +165,7 @@ def table(
     as_json: flags.Json = False,
 ) -> None:
     """Make one table, with a row for each checkpoint and columns for each benchmark."""
-    given = flags.keywords(context)
+    keywords = flags.keywords(context)
 
     def show(board: Scoreboard) -> None:
         if format in (None, TERMINAL) or output_path:
@@ -174,7 +174,7 @@ def table(
         else:
             show_text(format_scoreboard(board, str(format)))
 
-    emit(partial(tellback.table, given.pop("runs"), **given), show, as_json=as_json)
+    emit(partial(tellback.table, keywords.pop("runs"), **keywords), show, as_json=as_json)
 
 
 def compare(
@@ -197,15 +197,15 @@ def compare(
     as_json: flags.Json = False,
 ) -> None:
     """Test the differences between checkpoints, and show why one loses to another."""
-    given = flags.keywords(context)
+    keywords = flags.keywords(context)
 
-    def show(compared: Comparison) -> None:
+    def show(comparison: Comparison) -> None:
         if format in (None, TERMINAL) or output_path:
-            show_comparison(compared, verbose=verbose)
+            show_comparison(comparison, verbose=verbose)
         else:
-            show_text(format_comparison(compared, str(format)))
+            show_text(format_comparison(comparison, str(format)))
 
-    emit(partial(tellback.compare, given.pop("runs"), **given), show, as_json=as_json)
+    emit(partial(tellback.compare, keywords.pop("runs"), **keywords), show, as_json=as_json)
 
 
 def report(
@@ -220,9 +220,9 @@ def report(
     as_json: flags.Json = False,
 ) -> None:
     """Write one HTML page, which works offline, for one run or several."""
-    given = flags.keywords(context)
-    given["data"] = per_benchmark(data, "--data")
-    emit(lambda: str(tellback.report(given.pop("runs"), **given)), print, as_json=as_json)
+    keywords = flags.keywords(context)
+    keywords["data"] = per_benchmark(data, "--data")
+    emit(lambda: str(tellback.report(keywords.pop("runs"), **keywords)), print, as_json=as_json)
 
 
 def items(
@@ -240,12 +240,12 @@ def items(
     as_json: flags.Json = False,
 ) -> None:
     """Write one table with a row for each checkpoint and item, for your own analysis."""
-    given = flags.keywords(context)
+    keywords = flags.keywords(context)
 
     def show(rows: list[ItemRow]) -> None:
         if output_path:
             say(f"Wrote {len(rows):,} rows to {output_path}")
         else:
-            show_text(items_csv(rows))
+            show_text(format_items_csv(rows))
 
-    emit(partial(tellback.items, given.pop("runs"), **given), show, as_json=as_json)
+    emit(partial(tellback.items, keywords.pop("runs"), **keywords), show, as_json=as_json)

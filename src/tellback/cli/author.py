@@ -1,4 +1,4 @@
-"""The commands that make and check question sets."""
+"""The commands that generate and audit question sets."""
 
 from functools import partial
 from pathlib import Path
@@ -133,8 +133,8 @@ def audit_questions(
 
     With --model_args, that model also answers from the images or clips themselves.
     """
-    work = partial(tellback.audit_questions, **flags.keywords(context))
-    emit(work, show_sections, as_json=as_json)
+    command = partial(tellback.audit_questions, **flags.keywords(context))
+    emit(command, show_sections, as_json=as_json)
 
 
 def charts(
@@ -156,7 +156,7 @@ def charts(
         list[float] | None,
         Option(
             "--min_difference",
-            help="The smallest difference that a question turns on, from 0.01 to 0.3 of the "
+            help="The smallest difference that decides an answer, from 0.01 to 0.3 of the "
             "scale. [default: 0.15]",
         ),
     ] = None,
@@ -165,7 +165,7 @@ def charts(
     ] = None,
     workers: Annotated[
         int | None,
-        Option("--workers", help="How many processes draw. [default: one for each core]"),
+        Option("--workers", help="The number of processes. [default: one for each core]"),
     ] = None,
     contact_sheet: Annotated[
         Path | None,

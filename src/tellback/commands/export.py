@@ -43,49 +43,50 @@ def export(
     raw: bool = False,
     include_path: IncludePath = None,
 ) -> Exported | list[Exported]:
-    """Check a run, or a submission's file. With `output_path`, write the submission. Of several
-    checkpoints it takes each benchmark's leader, unless one is named."""
+    """Validates a run or a submission file, and writes the submission if `output_path` is given. Of
+    several checkpoints it exports each benchmark's leader, unless one is named."""
     path, registry = user_path(source), Registry(include_path)
     output = None if output_path is None else user_path(output_path)
     if output is not None and (output / INDEX).exists():
         raise InputError(f"{output}: is a run folder. Choose another --output_path.")
     flags = ExportFlags(None, split, output, snap_cs, raw)
-    made: list[tuple[str, str | None, Submission]]
+    submissions: list[tuple[str, str | None, Submission]]
     if path.is_dir() or path.suffix == ".jsonl":
-        runs = _chosen(_candidates(path, task, split, registry), checkpoint, path)
-        made = _of_runs(runs, flags, data, path)
+        runs = _choose_runs(_load_candidates(path, task, split, registry), checkpoint, path)
+        submissions = _build_submissions(runs, flags, data, path)
     else:
-        takers = [registry.find(task)] if task else registry.benchmarks
-        made = []
-        if taker := next((benchmark for benchmark in takers if benchmark.export_file), None):
-            assert taker.export_file
-            source_data = data.get(taker.name) if isinstance(data, Mapping) else data
-            made = [(taker.name, None, taker.export_file(path, replace(flags, data=source_data)))]
-    if not made:
+        benchmarks = [registry.find(task)] if task else registry.benchmarks
+        submissions = []
+        if benchmark := next((b for b in benchmarks if b.export_file), None):
+            assert benchmark.export_file
+            source_data = data.get(benchmark.name) if isinstance(data, Mapping) else data
+            submission = benchmark.export_file(path, replace(flags, data=source_data))
+            submissions = [(benchmark.name, None, submission)]
+    if not submissions:
         raise InputError(f"{path}: holds nothing that has a leaderboard. Use `tellback report`.")
-    exported = [_written(*parts, output) for parts in made]
+    exported = [_write_submission(*parts, output) for parts in submissions]
     return exported[0] if len(exported) == 1 else exported
 
 
-def _candidates(
+def _load_candidates(
     path: Path, task: str | None, split: str | None, registry: Registry
 ) -> list[TaskRun]:
-    """The results that could be exported, each joined to the stages that fed it."""
+    """Loads the results at a path that match `task` and `split`, linked to their earlier stages."""
     folders = run_folders(path) if path.is_dir() else []
     if folders == [path]:
-        return _of_folder(RunFolder(path), task, split, registry)
-    found = [build_task_runs(records, registry) for records in outputs_at(path)]
-    if not any(found):
+        return _load_folder(RunFolder(path), task, split, registry)
+    outputs = [build_task_runs(records, registry) for records in outputs_at(path)]
+    if not any(outputs):
         raise InputError(
             f"{path}: holds no finished run. Give the --output_path of `tellback run`, or of "
             "lm_eval with --log_samples."
         )
 
-    def matches(run: TaskRun) -> bool:
+    def matches_task_and_split(run: TaskRun) -> bool:
         is_of_split = split in (None, run.record.options.get("split"))
         return task in (None, run.task, run.record.label) and is_of_split
 
-    matching = [list(filter(matches, runs)) for runs in found]
+    matching = [list(filter(matches_task_and_split, runs)) for runs in outputs]
     final = [
         [r for r in runs if r.task in r.benchmark.tasks and not r.record.preparatory]
         for runs in matching
@@ -93,22 +94,24 @@ def _candidates(
     return named_apart([runs for runs in (final if any(final) else matching) if runs])
 
 
-def _of_folder(
+def _load_folder(
     folder: RunFolder, task: str | None, split: str | None, registry: Registry
 ) -> list[TaskRun]:
+    """Loads one run folder's results that match `task` and `split`, linked to their earlier
+    stages."""
     labels = folder.labels(task=task, split=split)
     benchmarks = {folder.tasks[label].benchmark for label in labels}
-    feeding = [
+    preparatory = [
         label
         for label, record in folder.tasks.items()
         if record.benchmark in benchmarks and record.preparatory and record.status == "complete"
     ]
-    runs = build_task_runs([folder.complete(label) for label in [*labels, *feeding]], registry)
+    runs = build_task_runs([folder.complete(label) for label in [*labels, *preparatory]], registry)
     return runs[: len(labels)]
 
 
-def _chosen(runs: Sequence[TaskRun], name: str | None, path: Path) -> dict[TaskRun, list[str]]:
-    """The runs to export, each with the reason for choosing it."""
+def _choose_runs(runs: Sequence[TaskRun], name: str | None, path: Path) -> dict[TaskRun, list[str]]:
+    """Returns the named checkpoint's runs, or else each task's leader, with notes on the choice."""
     if name is not None:
         if not (named := [run for run in runs if run.name == name]):
             raise unknown(f"checkpoint in {path}:", name, {run.name for run in runs})
@@ -119,39 +122,45 @@ def _chosen(runs: Sequence[TaskRun], name: str | None, path: Path) -> dict[TaskR
             chosen[rivals[0]] = []
             continue
         alignment = align_runs(rivals, allow_different=True, separate_sets=False)
-        shown = alignment.runs
-        ranking, short = rank_by_headline(shown), {run.name: run.name for run in rivals}
+        aligned = alignment.runs
+        ranking, names = rank_by_headline(aligned), {run.name: run.name for run in rivals}
         if not (rivals[0].definition.is_scored and ranking.ranked):
             raise InputError(
                 f"{path}: {rivals[0].task} has no score by which to choose among "
-                f"{first_few(short)}. Name one with --checkpoint."
+                f"{first_few(names)}. Name one with --checkpoint."
             )
-        said = describe_standing(shown, short, alignment.list_mismatches(shown))["text"]
+        verdict = describe_standing(aligned, names, alignment.list_mismatches(aligned))["text"]
         leader = next(run for run in rivals if run.name == ranking.ranked[0])
-        chosen[leader] = [f"This is the leader, {leader.name}; --checkpoint names another. {said}"]
+        chosen[leader] = [
+            f"This is the leader, {leader.name}; --checkpoint names another. {verdict}"
+        ]
     return chosen
 
 
-def _of_runs(
+def _build_submissions(
     chosen: Mapping[TaskRun, Sequence[str]], flags: ExportFlags, data: MovedData, path: Path
 ) -> list[tuple[str, str | None, Submission]]:
+    """Returns the benchmark, checkpoint and submission of each chosen run that has a
+    leaderboard."""
     exported = [run for run in chosen if run.benchmark.export]
     moved = parse_moved_data(data, list(chosen) if isinstance(data, Mapping) else exported)
-    made: list[tuple[str, str | None, Submission]] = []
+    submissions: list[tuple[str, str | None, Submission]] = []
     for run in exported:
-        submission = _submission(run, replace(flags, data=moved.get(run.benchmark.name)))
+        submission = _build_submission(run, replace(flags, data=moved.get(run.benchmark.name)))
         submission = replace(submission, notes=[*chosen[run], *submission.notes])
-        made.append((run.benchmark.name, run.name, submission))
-    if not all_unique(name for *_, submission in made for name in submission.files):
+        submissions.append((run.benchmark.name, run.name, submission))
+    if not all_unique(name for *_, submission in submissions for name in submission.files):
         labels = (run.record.label for run in exported)
         raise InputError(
             f"{path}: holds several results ({first_few(labels)}). Choose one with --task or "
             "--split."
         )
-    return made
+    return submissions
 
 
-def _submission(run: TaskRun, flags: ExportFlags) -> Submission:
+def _build_submission(run: TaskRun, flags: ExportFlags) -> Submission:
+    """Calls the benchmark's export hook. If that fails and the data has moved, the error says
+    so."""
     assert run.benchmark.export
     try:
         submission = run.benchmark.export(run, flags)
@@ -162,9 +171,10 @@ def _submission(run: TaskRun, flags: ExportFlags) -> Submission:
     return replace(submission, notes=[*submission.notes, *run.notes])
 
 
-def _written(
+def _write_submission(
     benchmark: str, checkpoint: str | None, submission: Submission, folder: Path | None
 ) -> Exported:
+    """Writes a submission's files to `folder`, if given, and returns the command's result."""
     files = {name: folder / name for name in submission.files} if folder else {}
     contents: dict[Path, bytes | None] = (
         dict.fromkeys(folder / n for n in submission.outdates) if folder else {}

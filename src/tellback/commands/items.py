@@ -31,9 +31,9 @@ logger = logging.getLogger(__name__)
 
 Value = str | int | float | None
 ItemRow = dict[str, Value]
-_LEADING = ("checkpoint", "benchmark", "stage", "id", "cluster")
-_TEXTS = ("question", "options", "target", "caption", "earlier_reply", "reply", "picked")
-_PUBLIC = (*_LEADING, "picked", "unparsed")  # a reply may quote what is withheld
+_ID_COLUMNS = ("checkpoint", "benchmark", "stage", "id", "cluster")
+_TEXT_COLUMNS = ("question", "options", "target", "caption", "earlier_reply", "reply", "picked")
+_PUBLIC_COLUMNS = (*_ID_COLUMNS, "picked", "unparsed")  # a reply may quote what is withheld
 
 
 @seldom_collected()
@@ -43,7 +43,8 @@ def items(
     include_private_data: bool = False,
     include_path: IncludePath = None,
 ) -> list[ItemRow]:
-    """Each item under its headline's filter. `pandas.DataFrame` takes the rows as they are."""
+    """Returns a row for each checkpoint and item, scored under the headline's filter, and writes
+    the rows to `output_path` if given. `pandas.DataFrame` takes them as they are."""
     path = None if output_path is None else user_path(output_path)
     if path and path.suffix.lower() not in _WRITERS:
         raise InputError(f"{path}: end --output_path in one of {', '.join(_WRITERS)}.")
@@ -51,7 +52,7 @@ def items(
     parts = []
     for run in loaded:
         is_withheld = run.benchmark.is_private and not include_private_data
-        parts.append(_columns(run, is_withheld=is_withheld))
+        parts.append(_build_columns(run, is_withheld=is_withheld))
         for note in run.notes:  # a table has no room for them
             shown = replace(note, examples=()) if is_withheld else note
             logger.warning("%s (%s, %s)", shown, run.name, run.record.label)
@@ -65,7 +66,7 @@ def items(
                 "include them, add --include_private_data.",
                 name,
             )
-    rows = _rows(parts)
+    rows = _merge_into_rows(parts)
     if path:
         _WRITERS[path.suffix.lower()](path, rows)
     return rows
@@ -74,12 +75,14 @@ def items(
 Columns = dict[tuple[int, str], Sequence[Any]]  # by their section of the table, and their name
 
 
-def _columns(run: TaskRun, *, is_withheld: bool) -> Columns:
+def _build_columns(run: TaskRun, *, is_withheld: bool) -> Columns:
+    """Returns one run's columns: ids, groups, texts and scores. With `is_withheld`, the values of
+    all but the public columns are None."""
     scored, view, count = run.scored, run.benchmark.items, len(run.scored.docs)
     docs, marked = scored.docs, scored.marked()
-    leading = [[run.name] * count, [run.benchmark.name] * count, [run.record.label] * count]
+    id_values = [[run.name] * count, [run.benchmark.name] * count, [run.record.label] * count]
     ids = [doc["id"] for doc in docs]
-    leading += [ids, [doc["cluster"] for doc in docs]]
+    id_values += [ids, [doc["cluster"] for doc in docs]]
     texts = [
         [doc["question"] if "question" in doc else format_question(run, doc) for doc in docs],
         [doc.get("options") or None for doc in docs],
@@ -89,71 +92,76 @@ def _columns(run: TaskRun, *, is_withheld: bool) -> Columns:
         ["\n\n".join(r.refusal or r for r in scored.replies[doc["id"]]) for doc in docs],
         [outcome.get("picked") for _, outcome in marked],
     ]
-    numbers = dict(_metrics(scored))
-    for other in list_stage_baselines(run):
-        if other.is_separate_task or other.observed is None:
+    numbers = dict(_list_metric_columns(scored))
+    for control in list_stage_baselines(run):
+        if control.is_separate_task or control.observed is None:
             continue
-        scores = _list_item_scores(other.observed.metric, other.observed.observations)
-        by_id = dict(zip(other.observed.items.ids, scores, strict=True))
+        scores = _list_item_scores(control.observed.metric, control.observed.observations)
+        by_id = dict(zip(control.observed.items.ids, scores, strict=True))
         # A cut caption may make claims that have no row here. The rest would misstate its score.
         if by_id.keys() <= set(ids):
-            numbers[other.label] = list(map(by_id.get, ids))
+            numbers[control.label] = list(map(by_id.get, ids))
         else:
             logger.warning(
                 "The control '%s' has items of its own, so its scores are left out (%s, %s).",
-                *(other.label, run.name, run.record.label),
+                *(control.label, run.name, run.record.label),
             )
-    taken = {*_LEADING, *_TEXTS, *numbers}
+    taken = {*_ID_COLUMNS, *_TEXT_COLUMNS, *numbers}
     groups = {
         f"group_{group}" if group in taken else group: [doc["groups"].get(group) for doc in docs]
         for group in scored.groups
     }
-    numbers = {f"metric_{n}" if n in (*_LEADING, *_TEXTS) else n: numbers[n] for n in numbers}
+    numbers = {
+        f"metric_{n}" if n in (*_ID_COLUMNS, *_TEXT_COLUMNS) else n: numbers[n] for n in numbers
+    }
     sections = [
-        dict(zip(_LEADING, leading, strict=True)),
+        dict(zip(_ID_COLUMNS, id_values, strict=True)),
         groups,
-        dict(zip(_TEXTS, texts, strict=True)),
+        dict(zip(_TEXT_COLUMNS, texts, strict=True)),
         numbers,
     ]
     return {
-        (place, name): [None] * count if is_withheld and name not in _PUBLIC else values
-        for place, section in enumerate(sections)
+        (position, name): [None] * count if is_withheld and name not in _PUBLIC_COLUMNS else values
+        for position, section in enumerate(sections)
         for name, values in section.items()
     }
 
 
-def _metrics(scored: Scored) -> Iterator[tuple[str, list[Any]]]:
-    """A metric's value on each item alone. One that is made of several numbers, such as a ratio,
-    also gets a column for each of them."""
+def _list_metric_columns(scored: Scored) -> Iterator[tuple[str, list[Any]]]:
+    """Yields each metric's name and per-item values. A metric made of several numbers, such as a
+    ratio, also gets a column for each number."""
     for metric in (metric for metric in scored.metrics.values() if not metric.only):
         observed = [metric.observe(doc, outcome) for doc, outcome in scored.marked()]
         yield metric.name, _list_item_scores(metric, observed)
         first = next((x for x in observed if x is not None), None)
         if isinstance(first, list | tuple) and all(isinstance(part, Real) for part in first):
-            for place in range(len(first)):
-                yield f"{metric.name}_{place + 1}", [x and x[place] for x in observed]
+            for position in range(len(first)):
+                yield f"{metric.name}_{position + 1}", [x and x[position] for x in observed]
 
 
 def _list_item_scores(metric: Metric, observations: Sequence[Any]) -> list[Any]:
+    """Returns the metric's value on each observation alone, with booleans as 0 and 1."""
     if metric.estimator is stats.MEAN:
         return [int(x) if isinstance(x, bool) else x for x in observations]
     return [None if x is None else metric.value([x]) for x in observations]
 
 
-def _rows(parts: Sequence[Columns]) -> list[ItemRow]:
-    """Every row has every column, and each column has one type."""
+def _merge_into_rows(parts: Sequence[Columns]) -> list[ItemRow]:
+    """Merges the runs' columns into rows that all have every column, with one type per column."""
     columns: dict[str, list[Value]] = {}
     for key in sorted(dict.fromkeys(flatten(parts)), key=itemgetter(0)):
         values = [x for part in parts for x in part.get(key) or [None] * len(part[0, "id"])]
-        if key[1] not in ("options", "caption", "earlier_reply") or any(
-            x is not None for x in values
-        ):
+        is_optional = key[1] in ("options", "caption", "earlier_reply")
+        if not is_optional or any(x is not None for x in values):
             # One benchmark's group may have the name of another's metric.
-            columns[f"metric_{key[1]}" if key[1] in columns else key[1]] = _of_one_type(values)
+            columns[f"metric_{key[1]}" if key[1] in columns else key[1]] = _coerce_to_one_type(
+                values
+            )
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
-def _of_one_type(values: Sequence[Any]) -> list[Value]:
+def _coerce_to_one_type(values: Sequence[Any]) -> list[Value]:
+    """Converts a column's values to all ints, all floats or all strings, keeping each None."""
     kinds = {type(x) for x in values if x is not None}
     if bool not in kinds and all(issubclass(kind, Real) for kind in kinds):
         number = int if all(issubclass(kind, Integral) for kind in kinds) else float
@@ -164,7 +172,7 @@ def _of_one_type(values: Sequence[Any]) -> list[Value]:
     ]
 
 
-def items_csv(rows: Sequence[ItemRow]) -> str:
+def format_items_csv(rows: Sequence[ItemRow]) -> str:
     return to_csv([list(rows[0]), *(list(row.values()) for row in rows)])
 
 
@@ -177,7 +185,7 @@ def _write_parquet(path: Path, rows: Sequence[ItemRow]) -> None:
 
 
 _WRITERS: dict[str, Callable[[Path, Sequence[ItemRow]], None]] = {
-    ".csv": lambda path, rows: write_text(path, items_csv(rows)),
+    ".csv": lambda path, rows: write_text(path, format_items_csv(rows)),
     ".parquet": _write_parquet,
     ".jsonl": write_json_lines,
 }

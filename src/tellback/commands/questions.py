@@ -9,8 +9,8 @@ from typing import Any, NotRequired
 
 from more_itertools import map_reduce
 
-from tellback.authoring.drafts import DEFAULT_ASPECTS, collect
-from tellback.authoring.writing import MOST_CALLS, Check, QuestionWriter, as_document, plan_drafts
+from tellback.authoring.drafts import DEFAULT_ASPECTS, load_collection
+from tellback.authoring.writing import MAX_CALLS, Check, QuestionWriter, build_document, plan_drafts
 from tellback.captions.captioning import read_aspects
 from tellback.models.checks import check_spec, video_mode_for
 from tellback.models.generation import Decoding
@@ -66,14 +66,16 @@ def questions(
     seed: int = 1234,
     dry_run: bool = False,
 ) -> WrittenQuestions:
-    """Write `questions.jsonl`, which `video` or `captionqa` runs unchanged, and its rejects."""
+    """Generates and validates questions about a folder of images or clips. Writes the kept ones to
+    `questions.jsonl`, which `video` or `captionqa` runs unchanged, and the rest to a rejects
+    file."""
     if per_item < 1:
         raise InputError(f"--per_item is {per_item}. Give 1 or more.")
-    collection = collect(user_path(media), user_path(references) if references else None)
-    shown = FrameOptions.parse(
+    collection = load_collection(user_path(media), user_path(references) if references else None)
+    frame_options = FrameOptions.parse(
         {"frames": frames, "fps": fps, "frame_pixels": frame_pixels, "video_input": video_input}
     )
-    drafts = plan_drafts(list(collection.files), _aspects(taxonomy), per_item)
+    drafts = plan_drafts(list(collection.files), _load_aspects(taxonomy), per_item)
     benchmark = Registry().for_media(collection.noun)
     result = WrittenQuestions(
         benchmark=benchmark.name,
@@ -86,19 +88,19 @@ def questions(
     )
     add_notes(result, collection.notes)
     if dry_run:
-        calls = {stage: each * len(drafts) for stage, each in MOST_CALLS.items()}
+        calls = {stage: each * len(drafts) for stage, each in MAX_CALLS.items()}
         rows: list[list[Any]] = [*map(list, calls.items()), ["all", sum(calls.values())]]
         table = Table(
             title="Calls, if no draft is dropped", columns=["stage", "at most"], rows=rows
         )
         return result | {"calls": calls, "tables": [table]}
 
-    shared = ModelArguments(batch_size, device)
-    writer, guesser = (
-        shared.model(model, model_args, processor_args),
-        shared.reader(reader, reader_args),
+    arguments = ModelArguments(batch_size, device)
+    writer_spec, reader_spec = (
+        arguments.model(model, model_args, processor_args),
+        arguments.reader(reader, reader_args),
     )
-    if writer is None or guesser is None or output_path is None:
+    if writer_spec is None or reader_spec is None or output_path is None:
         raise InputError(
             "Writing questions needs --model_args for a VLM, --reader_args for a text-only reader, "
             "and --output_path. Add them, or --dry_run."
@@ -107,37 +109,37 @@ def questions(
     folder = user_path(output_path)
     _refuse_to_overwrite(folder)
     task = benchmark.task()
-    items = collection.items(shown.sampling, shown.video_input)
+    items = collection.build_items(frame_options.sampling, frame_options.video_input)
     check_images(image for item in items for image in task.chain[0].images(item))
-    check_spec(guesser, shows_images=False)
-    check_spec(writer, shows_images=True)
+    check_spec(reader_spec, shows_images=False)
+    check_spec(writer_spec, shows_images=True)
     if collection.is_video:
-        result["video_input"] = mode = video_mode_for(writer, shown.video_input)
-        items = collection.items(shown.sampling, mode)
-        given_as = f"The model got each clip as {described(mode, shown.sampling)}."
-        add_notes(result, [given_as], first=True)
+        result["video_input"] = mode = video_mode_for(writer_spec, frame_options.video_input)
+        items = collection.build_items(frame_options.sampling, mode)
+        input_note = f"The model got each clip as {described(mode, frame_options.sampling)}."
+        add_notes(result, [input_note], first=True)
     with working_in(folder) as (_, worker):
-        models = ModelHandle(writer, worker, seed), ModelHandle(guesser, worker, seed)
-        writing = QuestionWriter(
+        models = ModelHandle(writer_spec, worker, seed), ModelHandle(reader_spec, worker, seed)
+        writer = QuestionWriter(
             task, *models, ReplyCache(folder), collection, items, decoding, drafts
         )
-        writing.run()
-        spent = {stage: _cost(usage) for stage, usage in writing.usage.items()}
-        result |= {"kept": len(writing.kept), "funnel": writing.funnel, "spent": spent}
-        files = _save(writing, folder, result)
-    if not writing.kept:
-        why = ", ".join(f"{s['dropped']} {s['check']}" for s in writing.funnel if s["dropped"])
+        writer.run()
+        spent = {stage: _summarize_usage(usage) for stage, usage in writer.usage.items()}
+        result |= {"kept": len(writer.kept), "funnel": writer.funnel, "spent": spent}
+        files = _save(writer, folder, result)
+    if not writer.kept:
+        reasons = ", ".join(f"{s['dropped']} {s['check']}" for s in writer.funnel if s["dropped"])
         raise RunError(
-            f"None of the {len(drafts)} drafts survived ({why}). {files['rejects']} has each "
+            f"None of the {len(drafts)} drafts survived ({reasons}). {files['rejects']} has each "
             "reason and reply. Try a larger model, reference captions, or a higher --per_item."
         )
-    labelled = f"The {len(writing.kept)} questions are model-labelled."
-    add_notes(result, [labelled, *writing.notes], first=True)
-    return result | {"tables": _tables(result), "files": files}
+    labelled = f"The {len(writer.kept)} questions are model-labelled."
+    add_notes(result, [labelled, *writer.notes], first=True)
+    return result | {"tables": _build_summary_tables(result), "files": files}
 
 
-def _aspects(taxonomy: str | Path | None) -> list[tuple[str, str]]:
-    """Each aspect's category, and its wording in the prompt."""
+def _load_aspects(taxonomy: str | Path | None) -> list[tuple[str, str]]:
+    """Returns the category and prompt wording of each aspect of the taxonomy, or the defaults."""
     if taxonomy is None:
         return list(DEFAULT_ASPECTS.items())
     return [
@@ -146,6 +148,8 @@ def _aspects(taxonomy: str | Path | None) -> list[tuple[str, str]]:
 
 
 def _refuse_to_overwrite(folder: Path) -> None:
+    """Raises an InputError if the folder has a `questions.jsonl` that this command did not
+    write."""
     existing, record = folder / "questions.jsonl", folder / "funnel.json"
     if existing.exists() and not (
         record.exists() and file_digest(existing) in read_json(record).get("digests", [])
@@ -155,7 +159,7 @@ def _refuse_to_overwrite(folder: Path) -> None:
         )
 
 
-def _cost(usage: Usage) -> dict[str, int | None]:
+def _summarize_usage(usage: Usage) -> dict[str, int | None]:
     return {
         "calls": usage.requests,
         "reused": usage.requests - usage.sent,
@@ -164,25 +168,27 @@ def _cost(usage: Usage) -> dict[str, int | None]:
     }
 
 
-def _save(writing: QuestionWriter, folder: Path, result: WrittenQuestions) -> dict[str, str]:
+def _save(writer: QuestionWriter, folder: Path, result: WrittenQuestions) -> dict[str, str]:
+    """Writes the rejects, the funnel's record and the kept questions. Returns the files' paths."""
     paths = {name: folder / f"{name}.jsonl" for name in ("questions", "rejects")}
     rejects = (
         {"id": draft.id, "reason": draft.rejection[0], "detail": draft.rejection[1]}
         | {k: v for k, v in asdict(draft).items() if k not in ("rejection", "index", "aspect")}
-        for draft in writing.drafts
+        for draft in writer.drafts
         if draft.rejection
     )
     write_json_lines(paths["rejects"], rejects)
-    # The record goes first and knows the old set too, so that a crash between them is harmless.
-    text = "".join(to_json(row) + "\n" for row in _rows(writing, folder))
+    # The record is written first and has the old set's digest too, so a crash between is harmless.
+    text = "".join(to_json(row) + "\n" for row in _build_question_rows(writer, folder))
     digests = [sha256(text.encode()).hexdigest()]
-    digests += [file_digest(paths["questions"])] if paths["questions"].exists() else []
-    models = {"model": writing.model, "reader": writing.reader}
-    described = {
+    if paths["questions"].exists():
+        digests.append(file_digest(paths["questions"]))
+    models = {"model": writer.model, "reader": writer.reader}
+    model_records = {
         role: s.spec.describe().model_dump(exclude_unset=True) for role, s in models.items()
     }
-    figures = {key: value for key, value in result.items() if key not in Printable.__annotations__}
-    write_json(folder / "funnel.json", {**figures, **described, "digests": digests})
+    summary = {key: value for key, value in result.items() if key not in Printable.__annotations__}
+    write_json(folder / "funnel.json", {**summary, **model_records, "digests": digests})
     if text:
         write_text(paths["questions"], text)
     else:
@@ -190,13 +196,14 @@ def _save(writing: QuestionWriter, folder: Path, result: WrittenQuestions) -> di
     return {name: str(path) for name, path in paths.items()}
 
 
-def _rows(writing: QuestionWriter, folder: Path) -> Iterator[dict[str, Any]]:
-    collection, author, reader = writing.collection, writing.model, writing.reader
+def _build_question_rows(writer: QuestionWriter, folder: Path) -> Iterator[dict[str, Any]]:
+    """Yields a row of `questions.jsonl` for each image or clip that has a kept question."""
+    collection, author, reader = writer.collection, writer.model, writer.reader
     labels = f"model-labelled: written by {author.spec.name}, filtered by {reader.spec.name}"
-    for name, kept in map_reduce(writing.kept, lambda draft: draft.item).items():
+    for name, kept in map_reduce(writer.kept, lambda draft: draft.item).items():
         path = Path(os.path.relpath(collection.files[name].resolve(), folder.resolve())).as_posix()
-        asked = [
-            {"question": d.question, "choices": as_document(d)["options"]}
+        item_questions = [
+            {"question": d.question, "choices": build_document(d)["options"]}
             | {"answer": d.answer, "category": [d.category]}
             for d in kept
         ]
@@ -205,11 +212,11 @@ def _rows(writing: QuestionWriter, folder: Path) -> Iterator[dict[str, Any]]:
             **({"video": path} if collection.is_video else {"images": [path]}),
             **({"reference": collection.references[name]} if name in collection.references else {}),
             "labels": labels,
-            "questions": asked,
+            "questions": item_questions,
         }
 
 
-def _tables(result: WrittenQuestions) -> list[Table]:
+def _build_summary_tables(result: WrittenQuestions) -> list[Table]:
     steps = [["drafted", "", result["drafts"]], *(list(s.values()) for s in result["funnel"])]
     costs = [[stage, *cost.values()] for stage, cost in result["spent"].items() if cost["calls"]]
     columns = ["stage", "calls", "reused", "prompt tokens", "reply tokens"]

@@ -1,4 +1,4 @@
-"""`tellback demo`: real small models on small sets that are made on the spot."""
+"""`tellback demo`: runs small real models on small generated data sets."""
 
 from pathlib import Path
 
@@ -29,19 +29,20 @@ _SYNTHETIC = (
 
 
 def run_demo(folder: Path, device: str | None = None) -> list[Result]:
-    drawn = charts(output_path=folder / "data" / "charts.parquet", per_cell=1, cells=_CELLS)
+    """Generates the demo's data in `folder`, runs five benchmarks on it and writes the report."""
+    chart_set = charts(output_path=folder / "data" / "charts.parquet", per_cell=1, cells=_CELLS)
     captions = {"max_gen_toks": 96}  # the reader takes 512 tokens in all
     results = run(
         ["captionqa", "encqa", "video", "claims", "crai"],
         task=["crai_dimensions", "claims"],  # this reader cannot write a list, for claims_made
         data={
             "captionqa": sets.write_captionqa(folder / "data" / "captionqa"),
-            "encqa": Path(drawn["files"]["charts"]),
+            "encqa": Path(chart_set["files"]["charts"]),
             "video": sets.write_video(folder / "data" / "video"),
             "claims": sets.write_claims(folder / "data" / "claims"),
             "crai": sets.write_crai(folder / "data" / "crai"),
         },
-        # To be quick it cuts answers short, so a few may be unfinished. Their count is a footnote.
+        # Replies are kept short for speed, so a few may be unfinished. A footnote counts them.
         options={
             "name": "demo",
             "culture": "geometric folk-art",
@@ -61,13 +62,13 @@ def run_demo(folder: Path, device: str | None = None) -> list[Result]:
         output_path=folder / "run",
     )
     assert isinstance(results, list)
-    with RunFolder.locked(folder / "run") as kept:
-        for record in kept.tasks.values():
+    with RunFolder.locked(folder / "run") as run_folder:
+        for record in run_folder.tasks.values():
             note = kinds.DEMO(benchmark=record.benchmark)
             record.typed_caveats = distinct_notes([note, *record.typed_caveats])
             record.caveats = list(map(str, record.typed_caveats))
             record.notes = list(dict.fromkeys([str(note), *record.notes]))
-        kept.save()
+        run_folder.save()
     page = report(folder / "run", output_path=folder / "run" / REPORT, include_private_data=True)
     board = table(folder / "run", columns="headline")
     for result in results:

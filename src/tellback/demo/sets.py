@@ -19,6 +19,8 @@ from tellback.utils.files.text import read_json
 
 @dataclass(frozen=True)
 class Scene:
+    """A picture of one to three identical shapes on a plain background."""
+
     count: int
     color: str
     shape: str
@@ -27,10 +29,11 @@ class Scene:
     @property
     def caption(self) -> str:
         number = ("One", "Two", "Three")[self.count - 1]
-        plural = "s" * (self.count > 1)
+        plural = "s" if self.count > 1 else ""
         return f"{number} {self.color} {self.shape}{plural} on a {self.background} background."
 
     def draw(self, shift: int = 0) -> Image.Image:
+        """Draws the scene, with its shapes moved `shift` pixels to the right."""
         image = Image.new("RGB", (SIDE, SIDE), self.background)
         pen = ImageDraw.Draw(image)
         radius = SIDE // (2 * self.count + 2)
@@ -53,16 +56,18 @@ SHAPES = ("circle", "square", "triangle")
 SIDE = 384
 
 
-def _question(text: str, answer: str, choices: Any, category: str) -> dict[str, Any]:
+def _build_question(text: str, answer: str, choices: Any, category: str) -> dict[str, Any]:
     return {"question": text, "choices": list(choices), "answer": answer, "category": category}
 
 
-def scene_questions(scene: Scene) -> list[dict[str, Any]]:
+def _build_scene_questions(scene: Scene) -> list[dict[str, Any]]:
     backgrounds = ("white", "black", "purple")
     return [
-        _question("What shape is shown?", scene.shape, SHAPES, "Object"),
-        _question(f"What color is the {scene.shape}?", scene.color, COLORS, "Attribute"),
-        _question("What color is the background?", scene.background, backgrounds, "Attribute"),
+        _build_question("What shape is shown?", scene.shape, SHAPES, "Object"),
+        _build_question(f"What color is the {scene.shape}?", scene.color, COLORS, "Attribute"),
+        _build_question(
+            "What color is the background?", scene.background, backgrounds, "Attribute"
+        ),
     ]
 
 
@@ -70,17 +75,23 @@ def write_captionqa(folder: Path) -> Path:
     make_folder(folder)
     rows = []
     # Each entry is a question, its answer, then the distractors.
-    for name, entries in read_json(Path(__file__).with_name("photo_questions.json"))[
-        "questions"
-    ].items():
+    photos = read_json(Path(__file__).with_name("photo_questions.json"))["questions"]
+    for name, entries in photos.items():
         shutil.copyfile(str(files("sklearn") / "datasets" / "images" / name), folder / name)
-        questions = [_question(entry[0], entry[1], entry[1:], "Photograph") for entry in entries]
+        questions = [
+            _build_question(entry[0], entry[1], entry[1:], "Photograph") for entry in entries
+        ]
         rows.append({"id": name, "domain": "photographs", "images": [name], "questions": questions})
     for index, scene in enumerate(_SCENES):
         name = f"scene_{index}.png"
         scene.draw().save(folder / name)
         rows.append(
-            {"id": name, "domain": "scenes", "images": [name], "questions": scene_questions(scene)}
+            {
+                "id": name,
+                "domain": "scenes",
+                "images": [name],
+                "questions": _build_scene_questions(scene),
+            }
         )
     write_json_lines(folder / "questions.jsonl", rows)
     return folder
@@ -102,8 +113,8 @@ def write_claims(folder: Path) -> Path:
 
 
 def write_crai(folder: Path) -> Path:
-    """Each "generated" image is its reference with faults added, and its gold counts them.
-    Later versions tend to have more."""
+    """Writes a synthetic CRAI set. Each "generated" image is its reference with random faults,
+    which its gold scores count. Later versions tend to have more faults."""
     rng = random.Random(0)
     references = [Scene(1 + n % 2, COLORS[n % 4], SHAPES[n % 3]) for n in range(8)]
     for name, numbers in {"train": range(4), "dev": range(4, 8)}.items():
@@ -114,9 +125,9 @@ def write_crai(folder: Path) -> Path:
             image_id, scene = f"img_{number + 1:03}", references[number]
             scene.draw().save(make_folder(split / "imgs" / "ref") / f"{image_id}.png")
             for version in (1, 2):
-                item, generated = f"{image_id}_v{version}", _with_faults(scene, version / 3, rng)
+                item, generated = f"{image_id}_v{version}", _add_faults(scene, version / 3, rng)
                 generated.draw().save(make_folder(split / "imgs" / "generated") / f"{item}.png")
-                scores = scene_scores(scene, generated)
+                scores = _compute_gold_scores(scene, generated)
                 captions.append(f"{item}\t{image_id}\tv{version}\t{scene.caption}")
                 gold.append("\t".join(map(str, [item, *scores.values(), composite(scores)])))
         write_lines(split / "captions.tsv", captions)
@@ -124,31 +135,30 @@ def write_crai(folder: Path) -> Path:
     return folder
 
 
-def _with_faults(scene: Scene, chance: float, rng: random.Random) -> Scene:
+def _add_faults(scene: Scene, chance: float, rng: random.Random) -> Scene:
+    """Returns the scene with each of its attributes changed with this probability."""
     return Scene(
-        count=scene.count + (rng.random() < chance),
-        color=COLORS[COLORS.index(scene.color) - (rng.random() < chance)],
-        shape=SHAPES[SHAPES.index(scene.shape) - (rng.random() < chance)],
+        count=scene.count + 1 if rng.random() < chance else scene.count,
+        color=COLORS[COLORS.index(scene.color) - 1] if rng.random() < chance else scene.color,
+        shape=SHAPES[SHAPES.index(scene.shape) - 1] if rng.random() < chance else scene.shape,
         background="black" if rng.random() < chance else scene.background,
     )
 
 
-def scene_scores(reference: Scene, generated: Scene) -> dict[str, float]:
+def _compute_gold_scores(reference: Scene, generated: Scene) -> dict[str, float]:
+    """Returns a score for each of CRAI's dimensions, from how two scenes differ."""
     shape, color = reference.shape == generated.shape, reference.color == generated.color
-    setting, invented = (
-        reference.background == generated.background,
-        generated.count > reference.count,
-    )
+    setting = reference.background == generated.background
+    invented = generated.count > reference.count
     scores = [(shape + color) / 2, setting, shape, color, invented]
     return dict(zip(DIMENSIONS, map(float, scores), strict=True))
 
 
 def write_video(folder: Path) -> Path:
-    """Two short clips in which a shape slides across the picture."""
+    """Writes two short clips in which a shape slides across the picture, with their questions."""
     make_folder(folder)
     rows = []
-    for index, scene in enumerate([_SCENES[0], _SCENES[2]]):
-        direction = ("right", "left")[index]
+    for index, (scene, direction) in enumerate([(_SCENES[0], "right"), (_SCENES[2], "left")]):
         shifts = range(-80, 81, 16) if direction == "right" else range(80, -81, -16)
         with av.open(str(folder / f"{index}.mp4"), "w") as container:
             stream = container.add_stream("mpeg4", rate=5, width=SIDE, height=SIDE)
@@ -156,18 +166,11 @@ def write_video(folder: Path) -> Path:
                 frame = av.VideoFrame.from_ndarray(np.asarray(scene.draw(shift)))
                 container.mux(stream.encode(frame))
             container.mux(stream.encode())
-        movement = _question(
+        movement = _build_question(
             "Which way does it move?", direction, ["left", "right", "up", "down"], "Motion"
         )
         reference = f"{scene.caption} It moves to the {direction}."
-        asked = [*scene_questions(scene), movement]
-        rows.append(
-            {
-                "id": f"clip_{index}",
-                "video": f"{index}.mp4",
-                "reference": reference,
-                "questions": asked,
-            }
-        )
+        row = {"id": f"clip_{index}", "video": f"{index}.mp4", "reference": reference}
+        rows.append({**row, "questions": [*_build_scene_questions(scene), movement]})
     write_json_lines(folder / "questions.jsonl", rows)
     return folder

@@ -1,1 +1,1 @@
-"""The side that faces lm-evaluation-harness: task files, its task class, logs and guards."""
+"""The interface to lm-evaluation-harness: task files, the task class, logs and guards."""

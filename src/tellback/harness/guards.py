@@ -1,4 +1,4 @@
-"""What a task learns of the stock `lm_eval` from its stack, and the runs that it must refuse.
+"""Guards for the stock `lm_eval`, which read the harness's state from the call stack.
 
 The harness hands a task neither its model nor its group, yet both can make a score wrong. Contract
 tests pin the names read here. Under a harness that changes them, tasks warn and go on.
@@ -23,7 +23,7 @@ from tellback.utils.reasoning import opens_reasoning
 
 
 def _callers(module: str, function: str) -> Iterator[Mapping[str, Any]]:
-    """The variables of each such call that is under way, from the innermost."""
+    """Yields the local variables of each active call of this function, the innermost first."""
     frame = inspect.currentframe()
     while frame is not None:
         if (frame.f_globals.get("__name__"), frame.f_code.co_name) == (module, function):
@@ -32,32 +32,36 @@ def _callers(module: str, function: str) -> Iterator[Mapping[str, Any]]:
 
 
 @dataclass(frozen=True)
-class Loading:
+class LoadContext:
+    """What the harness knows while it builds a task."""
+
     metadata: list[Mapping[str, Any]]  # of the task's groups and its entry in them, outermost first
     names: set[str]  # of the tasks under --include_path, and of their folders
 
 
-def find_loading() -> Loading:
-    found = Loading([], set())
+def find_loading() -> LoadContext:
+    """Returns the group metadata and task names of the harness's task loading in progress."""
+    context = LoadContext([], set())
     for call in reversed(list(_callers("lm_eval.tasks._factory", "build"))):
         config = getattr(call.get("entry"), "cfg", None) or {}
         for layer in (config if "group" in config else {}, call.get("overrides") or {}):
-            found.metadata.append(layer.get("metadata") or {})
+            context.metadata.append(layer.get("metadata") or {})
         for name, entry in call.get("registry", {}).items():
             if "documents" in (getattr(entry, "cfg", None) or {}):
-                found.names.update([name, entry.yaml_path.parent.name])
-    return found
+                context.names.update([name, entry.yaml_path.parent.name])
+    return context
 
 
 def results_being_recorded(task: object) -> dict[str, Any] | None:
-    """The harness has no hook through which a task could leave a key out of its results."""
+    """Returns the harness's mutable results for this task if it is recording them now, or None. The
+    harness has no hook through which a task could leave a key out of its results."""
     call = next(_callers("lm_eval.evaluator_utils", "_collect_results"), {})
     return call.get("agg_metrics") if call.get("task") is task else None
 
 
 @dataclass(frozen=True)
-class Call:
-    """The harness's `evaluate`."""
+class EvaluateCall:
+    """The arguments of the harness's `evaluate` call in progress."""
 
     lm: Any
     tasks: Mapping[str, Any] = field(default_factory=dict)
@@ -65,19 +69,22 @@ class Call:
     limit: float | None = None  # as it was typed, before the harness makes a share a count
 
     def check(self, *, templated: bool, shows_images: bool) -> None:
+        """Raises an InputError if this call's mix of tasks, or its back end, would lose inputs."""
         generating = {n: t for n, t in self.tasks.items() if t.OUTPUT_TYPE == "generate_until"}
         with_images = [name for name, t in generating.items() if getattr(t, "MULTIMODAL", False)]
-        if without := [name for name in generating if with_images and name not in with_images]:
+        if text_only := [name for name in generating if with_images and name not in with_images]:
             raise InputError(
-                f"Image tasks ({first_few(with_images)}) and text tasks ({first_few(without)}) "
+                f"Image tasks ({first_few(with_images)}) and text tasks ({first_few(text_only)}) "
                 "cannot share one call: the back end would drop the images. Run them separately."
             )
         backend_of(self.lm).check_stock_call(templated=templated, shows_images=shows_images)
 
-    def video_mode_for(self, asked: VideoInput) -> VideoMode:
-        return backend_of(self.lm).stock_video_mode(asked)
+    def video_mode_for(self, requested: VideoInput) -> VideoMode:
+        """Returns the mode in which this call's back end can receive a clip."""
+        return backend_of(self.lm).stock_video_mode(requested)
 
     def warnings(self) -> list[str]:
+        """Returns warnings on the risks of this call that a task cannot prevent."""
         warnings = []
         if not self.tasks:
             warnings.append(
@@ -92,21 +99,23 @@ class Call:
         return warnings + backend_of(self.lm).stock_warnings(self.lm)
 
 
-def find_call(chat_template: object) -> Call:
+def find_call(chat_template: object) -> EvaluateCall:
+    """Returns the harness's `evaluate` call on the stack. If there is none, the model is taken from
+    `chat_template`, which is one of its bound methods."""
     call = next(_callers("lm_eval.evaluator", "evaluate"), {})
     lm = call.get("lm") or getattr(chat_template, "__self__", None)
     cached = isinstance(lm, CachingLM)
     model = vars(lm)["lm"] if cached else lm
-    return Call(model, call.get("eval_tasks", {}), cached, call.get("limit_arg"))
+    return EvaluateCall(model, call.get("eval_tasks", {}), cached, call.get("limit_arg"))
 
 
 class StockModel:
-    """The harness sends the requests, so this has only the steps before and after that."""
+    """Prepares the requests that the stock harness sends to a model, and parses their replies."""
 
     def __init__(
         self,
         lm: Any,
-        asked: Decoding,
+        requested: Decoding,
         harness_settings: Mapping[str, Any],  # the keywords of a task's `build_all_requests`
         *,
         is_reader: bool,
@@ -116,7 +125,7 @@ class StockModel:
         # With data_parallel_size, the harness's vLLM has no engine to ask.
         checkpoint = backend.defaults_of(lm) if hasattr(lm, "model") else None
         settings = RequestSettings.resolve(
-            asked,
+            requested,
             arguments_of(lm),
             checkpoint,
             is_reader=is_reader,
@@ -131,25 +140,30 @@ class StockModel:
 
         # A task cannot ask again, so only a model that is known to reason gets the budget.
         has_marker = settings.end_marker is not None
-        signs = [settings.thinking, asked.max_think_toks, settings.prompt_opens_reasoning]
-        self._thinks = any(signs) or (has_marker and settings.thinking is None)
+        thinking_signs = [
+            settings.thinking,
+            requested.max_think_toks,
+            settings.prompt_opens_reasoning,
+        ]
+        self._thinks = any(thinking_signs) or (has_marker and settings.thinking is None)
         self._is_stripped = has_marker and backend.stock_strips_reasoning(shows_images=shows_images)
         self.warnings = self._check_markers(
             backend.stock_lost_markers(lm, settings.end_marker, shows_images=shows_images)
         )
         # What the harness is given, and what the results record.
-        self.decoding = backend.stock_decoding(settings, checkpoint) if checkpoint else asked
+        self.decoding = backend.stock_decoding(settings, checkpoint) if checkpoint else requested
         self.recorded = settings.decoding.as_kwargs()
         if self._thinks:
             self.decoding = self._dialogue.with_budget(self.decoding)
             self.recorded["max_think_toks"] = self.decoding.max_think_toks
 
-    def _check_markers(self, lost: list[str]) -> list[str]:
-        """Without its markers, reasoning looks like an answer."""
-        if not lost or self._dialogue.settings.thinking is False:
+    def _check_markers(self, dropped: list[str]) -> list[str]:
+        """Returns a warning if lm_eval drops the model's reasoning markers, without which reasoning
+        looks like an answer. Raises an InputError instead if the model is known to reason."""
+        if not dropped or self._dialogue.settings.thinking is False:
             return []
         problem = (
-            f"This model marks reasoning with special tokens ({first_few(lost)}), which lm_eval "
+            f"This model marks reasoning with special tokens ({first_few(dropped)}), which lm_eval "
             "drops, so its reasoning would be read as its answer. Use `tellback run`."
         )
         if self._thinks:
@@ -157,22 +171,24 @@ class StockModel:
         return [problem]
 
     def context(self, request: Request) -> Any:
+        """Returns a request's prompt in the form that the harness's back end takes."""
         return self._dialogue.context(request)
 
     def check_lengths(self, contexts: Iterable[tuple[str, Any]]) -> None:
-        """Refuses the (id, context) pairs whose start the harness would cut off."""
+        """Raises an InputError if the harness would truncate any of these (id, context) pairs."""
         self._dialogue.check_lengths(contexts, self.decoding)
 
     def let_go(self) -> None:
-        """Drops the model. Replies can still be read afterwards."""
+        """Releases the model. Replies can still be parsed afterwards."""
         self._dialogue.release()
 
     def reply(self, text: str, context: Any) -> Reply:
-        """The harness returns only text, so a cut-off reply is told by tokenizing it again."""
+        """Parses generated text into a `Reply`. The harness returns only text, so a cut-off reply
+        is detected by tokenizing it again."""
         if self._hides_failures and not text:
             return Reply("", is_missing=True)
         cut_off = len(self._dialogue.tokens(text)) >= self.decoding.max_gen_toks
-        opened = cut_off and self._thinks if self._is_stripped else opens_reasoning(context)
+        opened = (cut_off and self._thinks) if self._is_stripped else opens_reasoning(context)
         reply = self._dialogue.reply(Reply(text, cut_off), opened=opened, had_budget=self._thinks)
         return reply.but(repeats=True) if reply.is_one_token_repeated else reply
 

@@ -1,6 +1,6 @@
-"""A scored stage as the harness's results and samples files.
+"""Writes a scored stage as the harness's results and samples files.
 
-The harness's `evaluate` would write the same, but works out every metric's key for every document
+The harness's `evaluate` would write the same, but computes every metric's key for every document
 and filter, which takes longer than all the rest of a large run.
 """
 
@@ -12,7 +12,7 @@ from typing import Any
 
 from more_itertools import map_reduce
 
-from tellback.harness.scoring_task import UNDEFINED_STDERR, ScoringTask, observations
+from tellback.harness.scoring_task import UNDEFINED_STDERR, ScoringTask, observe_metrics
 from tellback.models.prompt import Request
 from tellback.models.record import ModelRecord
 from tellback.results.folder import RunFolder
@@ -24,28 +24,30 @@ from tellback.tasks.documents import Doc
 from tellback.utils.files import to_utf8_json, write_json
 from tellback.utils.secrets import recorded
 
-_IDENTIFYING = ("id", "cluster", "groups", "target", "tellback")
+_ID_FIELDS = ("id", "cluster", "groups", "target", "tellback")
 
 
 def write_logs(stage: Stage, scored: Scored, record: TaskRecord, folder: RunFolder) -> None:
+    """Writes a stage's samples and results files into the run folder, in the harness's format."""
     task = ScoringTask(stage)
     task.config.generation_kwargs, task.config.num_fewshot = recorded(stage.decoding.as_kwargs()), 0
     task.scored = scored
     assert record.model
-    results = _results(task, record.model)
+    results = _build_results(task, record.model)
     date = datetime.now().isoformat().replace(":", "-")  # the harness's own naming
     path = folder.claim(record.label, "samples", f"samples_{stage.task.name}_{date}.jsonl")
-    write_samples(path, _samples(task, stage.requests), len(stage.docs))
+    write_samples(path, _build_samples(task, stage.requests), len(stage.docs))
     write_json(folder.claim(record.label, "results", f"results_{date}.json"), results)
 
 
-def _results(task: ScoringTask, model: ModelRecord) -> dict[str, Any]:
+def _build_results(task: ScoringTask, model: ModelRecord) -> dict[str, Any]:
+    """Returns the contents of the harness's results file for one scored task."""
     stage, name, count = task.stage, task.stage.task.name, len(task.stage.docs)
     values = {
         key: UNDEFINED_STDERR if value is None and "_stderr," in key else value
         for key, value in task.scored.values.items()
     }
-    task.list_metrics()
+    task.set_metric_list()
     return {
         "results": {
             name: {"name": name, "alias": task.config.task_alias, "sample_len": count} | values
@@ -63,8 +65,11 @@ def _results(task: ScoringTask, model: ModelRecord) -> dict[str, Any]:
     }
 
 
-def _samples(task: ScoringTask, asked: dict[str, list[Request]]) -> Iterator[dict[str, Any]]:
-    """A caption is most of a row, so a reader's questions are whole only in their first rows."""
+def _build_samples(
+    task: ScoringTask, requests: dict[str, list[Request]]
+) -> Iterator[dict[str, Any]]:
+    """Yields a row of the samples file for each filter and document. To save space, a reader's
+    documents and prompts are complete only under the first filter."""
     scored, definition = task.scored, task.stage.task
     metrics = map_reduce(scored.metrics.values(), lambda metric: metric.only)
     targets = list(map(task.doc_to_target, scored.docs))
@@ -74,7 +79,7 @@ def _samples(task: ScoringTask, asked: dict[str, list[Request]]) -> Iterator[dic
             applicable = [
                 m for only in (None, *doc["groups"].items()) for m in metrics.get(only, ())
             ]
-            observed = observations(applicable, doc, outcome)
+            observed = observe_metrics(applicable, doc, outcome)
             sample = {
                 "doc_id": number,
                 "doc": doc,
@@ -86,24 +91,27 @@ def _samples(task: ScoringTask, asked: dict[str, list[Request]]) -> Iterator[dic
                 "metrics": list(observed),
             }
             if index and definition.is_for_reader:
-                sample["doc"] = {key: doc[key] for key in _IDENTIFYING}
+                sample["doc"] = {key: doc[key] for key in _ID_FIELDS}
             else:
-                sample |= _asked(task, doc, asked[doc["id"]])
-                sample["target_hash"] = _hash(target.encode(errors="replace"))
+                sample |= _build_request_fields(task, doc, requests[doc["id"]])
+                sample["target_hash"] = _compute_sha256(target.encode(errors="replace"))
             yield sample | observed
 
 
-def _asked(task: ScoringTask, doc: Doc, requests: Sequence[Request]) -> dict[str, Any]:
-    shown = [{"visual": task.scored.media[doc["id"]]}] if task.stage.task.shows_images else []
+def _build_request_fields(
+    task: ScoringTask, doc: Doc, requests: Sequence[Request]
+) -> dict[str, Any]:
+    """Returns a sample's logged request arguments, and the hashes of its document and prompt."""
+    images = [{"visual": task.scored.media[doc["id"]]}] if task.stage.task.shows_images else []
     arguments = [
-        (request.prompt.merged(), task.config.generation_kwargs, *shown) for request in requests
+        (request.prompt.merged(), task.config.generation_kwargs, *images) for request in requests
     ]
     return {
         "arguments": arguments,
-        "doc_hash": _hash(to_utf8_json(doc, indent=2)),
-        "prompt_hash": _hash(str(arguments[0][0]).encode(errors="replace")),
+        "doc_hash": _compute_sha256(to_utf8_json(doc, indent=2)),
+        "prompt_hash": _compute_sha256(str(arguments[0][0]).encode(errors="replace")),
     }
 
 
-def _hash(content: bytes) -> str:
+def _compute_sha256(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()

@@ -1,4 +1,4 @@
-"""A stage as a harness task. The harness builds requests and logs them; `Scored` marks them."""
+"""A stage as a harness task. The harness builds and logs the requests, and `Scored` scores them."""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -20,9 +20,9 @@ from tellback.tasks.options import METADATA_KEY
 UNDEFINED_STDERR = "N/A"  # the harness's table crashes on None in this column
 
 
-class _Reading(str):
-    """A reading as the harness logs it, with the outcome of its document. It is text because
-    Weights & Biases refuses a column that mixes numbers, strings and lists."""
+class _ParsedAnswer(str):
+    """A parsed answer as the harness logs it, with the outcome of its document. It is a string
+    because Weights & Biases refuses a column that mixes numbers, strings and lists."""
 
     outcome: Outcome
 
@@ -44,10 +44,7 @@ class ScoringTask(ConfigurableTask):
         if credited.captioner:
             remarks.insert(0, f"captions by {credited.captioner.name}")
         title = task.own_title(stage.docs, metadata[METADATA_KEY]) or task.title(stage.docs)
-        defaults = {
-            "task_alias": f"{title} [{'; '.join(remarks)}]",
-            "doc_to_target": "target",
-        }
+        defaults = {"task_alias": f"{title} [{'; '.join(remarks)}]", "doc_to_target": "target"}
         declared = {
             key: task.config[key] for key in HARNESS_KEYS if task.config.get(key) is not None
         }
@@ -63,10 +60,14 @@ class ScoringTask(ConfigurableTask):
         self._aggregation_list: dict[str, Callable[[Any], Any]] = {}
         for name, metric in self._metrics.items():
             # The harness gives a custom aggregation no error, so each is a metric of its own.
-            self._aggregation_list |= {name: metric.value, f"{name}_stderr": partial(_cell, metric)}
+            self._aggregation_list |= {
+                name: metric.value,
+                f"{name}_stderr": partial(_aggregate_stderr, metric),
+            }
 
     def request_arguments(self, doc: Doc, settings: dict[str, Any]) -> list[tuple[Any, ...]]:
-        """For each of a document's requests: its context, its decoding and any images."""
+        """Returns the context, decoding settings and any images of each of a document's
+        requests."""
         raise NotImplementedError
 
     def check_reader(self, scored: Scored) -> Scored:
@@ -74,6 +75,7 @@ class ScoringTask(ConfigurableTask):
         raise NotImplementedError
 
     def download(self, *_: Any, **__: Any) -> None:
+        """Sets the harness's data set to the stage's documents. Nothing is downloaded."""
         # The harness takes a prefix of these for a limit.
         self.dataset = {"test": Documents(self.stage.documents.sample())}
 
@@ -84,6 +86,8 @@ class ScoringTask(ConfigurableTask):
         return str(super().doc_to_target(doc))
 
     def fewshot_context(self, doc: Doc, *_: Any, **settings: Any) -> list[tuple[Any, ...]]:
+        """Returns a document's request arguments, which the harness passes to
+        `construct_requests`."""
         return self.request_arguments(doc, settings)
 
     def construct_requests(self, doc: Doc, ctx: list[Any], metadata: Any, **_: Any) -> list[Any]:
@@ -93,11 +97,12 @@ class ScoringTask(ConfigurableTask):
         ]
 
     def apply_filters(self) -> None:
+        """Parses and scores all the replies, and stores each parsed answer on its request."""
         by_id = map_reduce(self.instances, lambda request: request.doc["id"])
-        for request in self.instances if self.stage.task.shows_images else []:
-            # Sample logging would encode each image as a PNG, only to hash it.
-            digests = [image.source.digest() for image in request.args[2]["visual"]]
-            request.arguments = (*request.args[:2], {"visual": digests})
+        if self.stage.task.shows_images:  # sample logging would encode each image only to hash it
+            for request in self.instances:
+                digests = [image.source.digest() for image in request.args[2]["visual"]]
+                request.arguments = (*request.args[:2], {"visual": digests})
         scored = Scored(
             self.stage.task,
             [requests[0].doc for requests in by_id.values()],
@@ -113,13 +118,14 @@ class ScoringTask(ConfigurableTask):
         for name in self.stage.task.filters:
             marked = zip(self.scored.marked(name), self.scored.readings(name), strict=True)
             for (doc, outcome), readings in marked:
-                for request, read in zip(by_id[doc["id"]], readings, strict=True):
-                    request.filtered_resps[name] = logged = _Reading(read)
+                for request, answer in zip(by_id[doc["id"]], readings, strict=True):
+                    request.filtered_resps[name] = logged = _ParsedAnswer(answer)
                     logged.outcome = outcome
         if "bypass" not in self._aggregation_list:
-            self.list_metrics()
+            self.set_metric_list()
 
-    def list_metrics(self) -> None:
+    def set_metric_list(self) -> None:
+        """Sets the config's `metric_list` to the metrics that loggers can store as a column."""
         self.config.metric_list = [
             {"metric": name, "higher_is_better": metric.higher_is_better}
             for name, metric in self._metrics.items()
@@ -127,24 +133,26 @@ class ScoringTask(ConfigurableTask):
         ]
 
     def _fits_a_column(self, metric: Metric) -> bool:
-        """Loggers make a column for each listed metric, and refuse a number paired with a label."""
+        """Returns whether a metric's observations have one type, as a logger's column needs."""
         observed = (metric.observe(doc, outcome) for doc, outcome in self.scored.marked())
         first = next((value for value in observed if value is not None), None)
         return all_equal(isinstance(part, str) for part in always_iterable(first))
 
-    def process_results(self, doc: Doc, results: Sequence[_Reading]) -> dict[str, Any]:
-        """Every key for every document, and each error after its metric."""
+    def process_results(self, doc: Doc, results: Sequence[_ParsedAnswer]) -> dict[str, Any]:
+        """Returns a document's observation for every metric and for its standard error."""
         if "bypass" in self._aggregation_list:  # --predict_only
             return {"bypass": None}
-        return observations(self._metrics.values(), doc, results[0].outcome)
+        return observe_metrics(self._metrics.values(), doc, results[0].outcome)
 
     def tidy(self, values: dict[str, Any]) -> None:
-        """Drop the error that the harness adds for each error."""
+        """Removes the standard error that the harness adds for each standard error."""
         for key in [key for key in values if key.partition(",")[0].endswith("_stderr_stderr")]:
             del values[key]
 
 
-def observations(metrics: Iterable[Metric], doc: Doc, outcome: Outcome) -> dict[str, Any]:
+def observe_metrics(metrics: Iterable[Metric], doc: Doc, outcome: Outcome) -> dict[str, Any]:
+    """Returns each metric's observation on a document, and under `NAME_stderr` the same with its
+    cluster, from which the standard error is computed."""
     row = {}
     for metric in metrics:
         observed = row[metric.name] = metric.observe(doc, outcome)
@@ -152,6 +160,6 @@ def observations(metrics: Iterable[Metric], doc: Doc, outcome: Outcome) -> dict[
     return row
 
 
-def _cell(metric: Metric, clustered: Sequence[Any]) -> float | str:
+def _aggregate_stderr(metric: Metric, clustered: Sequence[Any]) -> float | str:
     stderr = metric.stderr(clustered)
     return UNDEFINED_STDERR if stderr is None else stderr

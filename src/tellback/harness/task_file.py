@@ -1,4 +1,4 @@
-"""Task files, read without the harness, whose import takes seconds, and the stage each reads."""
+"""Reads task YAML files and imports their hooks, without the harness, whose import is slow."""
 
 import re
 import sys
@@ -27,7 +27,7 @@ _packages: dict[Path, str] = {}  # the name under which each benchmark's folder 
 class TaskFile:
     path: Path
     keys: Mapping[str, Any]  # without included keys, and with functions not yet imported
-    guesses: Sequence[Guess] = ()  # at its encoding
+    guesses: Sequence[Guess] = ()  # any guesses at the file's text encoding
 
     @property
     def metadata(self) -> Mapping[str, Any]:
@@ -46,7 +46,7 @@ _Loader.add_constructor("!function", lambda _, node: _FunctionName(node.value))
 
 
 def read_task_files(path: Path, including: tuple[Path, ...] = ()) -> list[TaskFile]:
-    """The files that `path` includes and then itself, so that a later key wins."""
+    """Reads the files that `path` includes and then `path` itself, so that a later key wins."""
     if (path := path.resolve()) in including:
         raise InputError(f"{path}: includes itself. Remove that `include`.")
     with collected_guesses() as guesses:
@@ -54,8 +54,8 @@ def read_task_files(path: Path, including: tuple[Path, ...] = ()) -> list[TaskFi
     keys, files = keys if isinstance(keys, dict) else {}, []
     for name in map(str, always_iterable(keys.pop("include", None))):
         # A file that is not beside it may be a built-in one, such as ../defaults.yml.
-        places = [path.parent / name, TASKS_FOLDER / re.sub(r"^(\.\./)*(tasks/)?", "", name)]
-        if (included := next(filter(Path.is_file, places), None)) is None:
+        candidates = [path.parent / name, TASKS_FOLDER / re.sub(r"^(\.\./)*(tasks/)?", "", name)]
+        if (included := next(filter(Path.is_file, candidates), None)) is None:
             raise InputError(f"{path}: includes {name}, which does not exist. Correct the path.")
         files += read_task_files(included, (*including, path))
         if len(files) + len(including) > limits.INCLUDED_FILES:
@@ -66,27 +66,31 @@ def read_task_files(path: Path, including: tuple[Path, ...] = ()) -> list[TaskFi
 
 
 def merged_config(files: list[TaskFile]) -> dict[str, Any]:
-    """The task's keys, with functions imported. `class` is left out: it imports the harness."""
+    """Merges the files' keys and imports their functions, except `class`, which needs the
+    harness."""
     owners = {key: file for file in files for key in file.keys if key != "class"}
-    return {key: _with_functions(file.keys[key], file.path) for key, file in owners.items()}
+    return {key: _resolve_functions(file.keys[key], file.path) for key, file in owners.items()}
 
 
-def _with_functions(value: Any, path: Path) -> Any:
+def _resolve_functions(value: Any, path: Path) -> Any:
+    """Returns a YAML value with each `!function` name replaced by the imported function."""
     if isinstance(value, _FunctionName):
         module, _, name = value.rpartition(".")
-        if not (module and hasattr(imported := import_beside(path, module), name)):
+        if not (module and hasattr(imported := _import_hook_module(path, module), name)):
             raise InputError(f"{path}: !function {value} does not exist. Check its spelling.")
         return getattr(imported, name)
     if isinstance(value, dict):
-        return {key: _with_functions(entry, path) for key, entry in value.items()}
-    return [_with_functions(entry, path) for entry in value] if isinstance(value, list) else value
+        return {key: _resolve_functions(entry, path) for key, entry in value.items()}
+    return (
+        [_resolve_functions(entry, path) for entry in value] if isinstance(value, list) else value
+    )
 
 
-def import_beside(file: Path, module: str) -> Any:
-    """Import a module from the folder of `file`, as the harness does, or else by its name."""
+def _import_hook_module(file: Path, module: str) -> Any:
+    """Imports a module from the folder of `file`, as the harness does, or else by its full name."""
     local = module.removeprefix(f"tellback.tasks.{file.parent.name}.")
     if (file.parent / f"{local.replace('.', '/')}.py").is_file():
-        module = f"{_package(file.parent)}.{local}"
+        module = f"{_register_package(file.parent)}.{local}"
     try:
         return import_module(module)
     except Exception as error:
@@ -96,17 +100,18 @@ def import_beside(file: Path, module: str) -> Any:
 
 
 def adopt_package(folder: Path, name: str) -> None:
-    """Record that this folder is an installed package, so that it is not imported twice."""
+    """Records that this folder is an installed package, so that it is not imported twice."""
     _packages[folder] = name
 
 
-def _package(folder: Path) -> str:
-    """An outside folder is imported as `tellback.tasks.<folder>`, as if it were one of ours."""
+def _register_package(folder: Path) -> str:
+    """Returns a task folder's package name. An external folder is first registered in `sys.modules`
+    as `tellback.tasks.<folder>`, like a built-in one."""
     name = folder.name.replace(".", "_")
     if folder.parent == TASKS_FOLDER or folder in _packages:
         return _packages.get(folder, f"tellback.tasks.{name}")
     is_taken = any(entry.stem == name for entry in TASKS_FOLDER.iterdir())
-    package = f"tellback.tasks.{name}{'_outside' * is_taken}"
+    package = f"tellback.tasks.{name}_outside" if is_taken else f"tellback.tasks.{name}"
     if getattr(sys.modules.get(package), "__path__", []) != [str(folder)]:
         for stale in [module for module in sys.modules if f"{module}.".startswith(f"{package}.")]:
             del sys.modules[stale]  # another folder of the same name
@@ -117,20 +122,22 @@ def _package(folder: Path) -> str:
 
 
 def declared_benchmark(folder: Path) -> Any:
-    """The `BENCHMARK` in a folder's hooks, if it has one."""
+    """Imports a folder's `hooks.py` and returns its `BENCHMARK`, or None if it has none."""
     hooks = folder / "hooks.py"
-    return getattr(import_beside(hooks, "hooks"), "BENCHMARK", None) if hooks.is_file() else None
+    return (
+        getattr(_import_hook_module(hooks, "hooks"), "BENCHMARK", None) if hooks.is_file() else None
+    )
 
 
 def task_files_in(folder: Path) -> list[list[TaskFile]]:
-    """Groups, config files and plain harness tasks may lie in the same folder."""
+    """Reads each tellback task in a folder, skipping groups, configs and plain harness tasks."""
 
-    def is_a_task(files: list[TaskFile]) -> bool:
+    def is_tellback_task(files: list[TaskFile]) -> bool:
         keys = {key for file in files for key in file.keys}
-        is_ours = bool(keys & {"documents", "metrics", "headline", "reads"})
-        return is_ours and "group" not in keys and "task" in keys
+        has_tellback_keys = bool(keys & {"documents", "metrics", "headline", "reads"})
+        return has_tellback_keys and "group" not in keys and "task" in keys
 
-    return list(filter(is_a_task, map(read_task_files, sorted(folder.glob("*.yaml")))))
+    return list(filter(is_tellback_task, map(read_task_files, sorted(folder.glob("*.yaml")))))
 
 
 def task_names(files: Sequence[TaskFile]) -> list[str]:
@@ -139,15 +146,16 @@ def task_names(files: Sequence[TaskFile]) -> list[str]:
 
 
 def task_files_beside(files: Sequence[TaskFile]) -> dict[str, list[TaskFile]]:
-    """The tasks in the folders of these files, by name. Those of a later file win."""
+    """Reads the tasks in the folders of these files, by name. A later file's folder wins."""
     folders = dict.fromkeys(file.path.parent for file in files)
     return {task_names(task)[-1]: task for folder in folders for task in task_files_in(folder)}
 
 
 def caption_task_of(files: Sequence[TaskFile]) -> str | None:
-    """The `caption_task` of a task's benchmark, which all its other tasks read."""
-    outside = (file for file in files if TASKS_FOLDER not in file.path.parents)
-    for file in reversed([file for file in outside if "task" in file.keys]):
+    """Returns the `caption_task` that an external task's benchmark declares, or None if there is
+    none or the task is itself that caption task."""
+    external = (file for file in files if TASKS_FOLDER not in file.path.parents)
+    for file in reversed([file for file in external if "task" in file.keys]):
         if benchmark := declared_benchmark(file.path.parent):
             return None if benchmark.caption_task == file.keys["task"] else benchmark.caption_task
     return None

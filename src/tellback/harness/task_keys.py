@@ -15,29 +15,22 @@ HARNESS_KEYS = (
     *("generation_kwargs", "filter_list", "process_results", "metadata", "unsafe_code"),
 )
 # These have no effect on a task that generates with no examples in its prompt.
-_IDLE_KEYS = ("tag", "test_split", "fewshot_config", "fewshot_delimiter", "target_delimiter")
+_IGNORED_KEYS = ("tag", "test_split", "fewshot_config", "fewshot_delimiter", "target_delimiter")
 _FIXED = {"output_type": "generate_until", "num_fewshot": 0, "repeats": 1}
 _REPLACEMENTS = {
-    "documents": (
-        "dataset_path",
-        "dataset_name",
-        "dataset_kwargs",
-        "custom_dataset",
-        "process_docs",
-    ),
-    "metrics": ("metric_list",),
-    "doc_to_text": ("doc_to_choice", "gen_prefix", "use_prompt"),
+    **dict.fromkeys(("dataset_path", "dataset_name", "dataset_kwargs"), "documents"),
+    **dict.fromkeys(("custom_dataset", "process_docs"), "documents"),
+    **dict.fromkeys(("doc_to_choice", "gen_prefix", "use_prompt"), "doc_to_text"),
+    "metric_list": "metrics",
 }
 
 
 def check_keys(config: Mapping[str, object], error: Callable[[str], InputError]) -> None:
-    """`error` puts the file's name before a problem."""
-    known = (*_TELLBACK_KEYS, *HARNESS_KEYS, *_IDLE_KEYS, *_FIXED)
+    """Raises `error(message)` for an unknown, unsupported or missing key in a task's config."""
+    known = (*_TELLBACK_KEYS, *HARNESS_KEYS, *_IGNORED_KEYS, *_FIXED)
     for key, value in config.items():
-        for instead in (
-            replacement for replacement, replaced in _REPLACEMENTS.items() if key in replaced
-        ):
-            raise error(f"tellback tasks do not take `{key}`. Use `{instead}` instead.")
+        if key in _REPLACEMENTS:
+            raise error(f"tellback tasks do not take `{key}`. Use `{_REPLACEMENTS[key]}` instead.")
         if key not in known:
             raise error(str(unknown("key", key, known)))
         if value != _FIXED.get(key, value):
@@ -46,8 +39,10 @@ def check_keys(config: Mapping[str, object], error: Callable[[str], InputError])
         raise error("has no `doc_to_text`. Add the prompt.")
     pair = ("process_results", "metrics")
     hooks = ("documents_from", "runs_away", "known_reply", "reader_checks", *pair)
-    named = [key for key in hooks if config.get(key) is not None]
-    for key in ("documents", *named, *(pair if set(pair) & set(named) else ())):
+    present = [key for key in hooks if config.get(key) is not None]
+    if set(pair) & set(present):  # each of these two needs the other
+        present += pair
+    for key in ("documents", *present):
         if not callable(config.get(key)):
             name = config.get(key) or f"hooks.{key}"
             raise error(f"needs a hook, such as `{key}: !function {name}`.")

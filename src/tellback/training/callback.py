@@ -1,4 +1,4 @@
-"""Run benchmarks on the live model each time that a transformers Trainer saves it."""
+"""Runs benchmarks on the live model each time that a transformers Trainer saves it."""
 
 import inspect
 import logging
@@ -28,16 +28,17 @@ from tellback.workers.job import Job
 
 logger = logging.getLogger(__name__)
 
-_LONGEST_WAIT = timedelta(days=7)  # of the other ranks; the trainer's own group gives up far sooner
-_NOT_ITS_TO_SET = {"benchmark", "model", "models", "captions", "workers", "ray_address"}
+_RANK_TIMEOUT = timedelta(days=7)  # the trainer's own process group gives up far sooner
+_RESERVED_SETTINGS = {"benchmark", "model", "models", "captions", "workers", "ray_address"}
 Logs = dict[str, float]
 
 
 class BenchmarkCallback(TrainerCallback):
-    """Add it with `trainer.add_callback`. The `settings` are the keywords of `tellback.run`.
+    """Runs benchmarks at each save. Add it with `trainer.add_callback`.
 
-    The first rank runs the benchmarks, and the others wait for it. Each save gets a run folder in
-    `output_path`, which by default is `tellback` in the trainer's `output_dir`.
+    The `settings` are the keywords of `tellback.run`. The first rank runs the benchmarks, and the
+    others wait for it. Each save gets a run folder in `output_path`, which by default is `tellback`
+    in the trainer's `output_dir`.
     """
 
     def __init__(
@@ -53,32 +54,33 @@ class BenchmarkCallback(TrainerCallback):
                 "BenchmarkCallback takes the trainer first, so that it can use its loggers: "
                 "trainer.add_callback(BenchmarkCallback(trainer, BENCHMARK, …))."
             )
-        known = inspect.signature(run).parameters.keys() - _NOT_ITS_TO_SET
-        for name in settings.keys() - known:
-            raise unknown("setting of BenchmarkCallback:", name, known)
+        known = inspect.signature(run).parameters.keys() - _RESERVED_SETTINGS
+        if unknown_names := settings.keys() - known:
+            raise unknown("setting of BenchmarkCallback:", min(unknown_names), known)
         self._trainer, self._benchmark = trainer, benchmark
         self.folder = Path(output_path or Path(trainer.args.output_dir, "tellback")).expanduser()
         self._writes_report = settings.pop("report", True)
         self._model_args = parse_arguments(settings.pop("model_args", None), "model_args")
         self._settings = settings
         self._group: Any = None
-        self.failed: dict[int, str] = {}  # why, by step
+        self.failed: dict[int, str] = {}  # the error message of each step that has no scores
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        """A mistake in the settings is found now, and not at the first save."""
+        """Validates the settings, so that a mistake stops training before the first step."""
         if self._trainer.is_fsdp_enabled or _is_zero_3(self._trainer):
             raise InputError(
                 "BenchmarkCallback needs the whole model on one rank, which FSDP and ZeRO-3 do not "
                 "keep. Run `tellback run` on the saved checkpoints instead."
             )
         if distributed.is_available() and distributed.is_initialized():
-            self._group = distributed.new_group(backend="gloo", timeout=_LONGEST_WAIT)
-        if isinstance(problem := self._on_first_rank(state, self._check), str):
+            self._group = distributed.new_group(backend="gloo", timeout=_RANK_TIMEOUT)
+        if isinstance(problem := self._run_on_first_rank(state, self._validate_settings), str):
             raise InputError(problem)
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """Runs the benchmarks and logs their scores. A failure only logs a warning."""
         step = state.global_step
-        logs = self._on_first_rank(state, lambda: self._evaluate(step))
+        logs = self._run_on_first_rank(state, lambda: self._evaluate(step))
         if isinstance(logs, str):
             self.failed[step] = logs
             if state.is_world_process_zero:
@@ -88,23 +90,27 @@ class BenchmarkCallback(TrainerCallback):
             Trainer.log(self._trainer, logs)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """Closes the callback's process group, and writes the report of all the saves."""
         if self._group is not None:  # or its threads may abort a process that ends just after
             distributed.destroy_process_group(self._group)
             self._group = None
         if self._writes_report and run_folders(self.folder) and state.is_world_process_zero:
-            outside = self._settings.get("include_path")
+            include_path = self._settings.get("include_path")
             try:
-                with _random_states_kept():
-                    report(self.folder, output_path=report_path(self.folder), include_path=outside)
+                with _preserve_random_states():
+                    report(
+                        self.folder, output_path=report_path(self.folder), include_path=include_path
+                    )
             except (TellbackError, OSError) as error:
                 logger.warning("No report was written: %s", error)
 
-    def _on_first_rank(self, state: Any, work: Callable[[], Logs]) -> Logs | str:
-        """Every rank gets the result, or the reason why there is none."""
+    def _run_on_first_rank(self, state: Any, work: Callable[[], Logs]) -> Logs | str:
+        """Runs `work` on the first rank, and returns its logs or its error message on every
+        rank."""
         outcome: list[Logs | str] = [{}]
         if state.is_world_process_zero:
             try:
-                with _random_states_kept():
+                with _preserve_random_states():
                     outcome = [work()]
             except Exception as error:
                 kind = "" if isinstance(error, TellbackError) else f"{type(error).__name__}: "
@@ -113,51 +119,59 @@ class BenchmarkCallback(TrainerCallback):
             distributed.broadcast_object_list(outcome, src=0, group=self._group)
         return outcome[0]
 
-    def _check(self) -> Logs:
+    def _validate_settings(self) -> Logs:
+        """Saves a copy of the processor, and starts a run that stops before its first request."""
         processor = self._model_args.get("processor", self._trainer.processing_class)
         if hasattr(processor, "image_processor"):
             # A copy on disk takes `processor_args`, and leaves the trainer's own untouched.
             processor.save_pretrained(saved := self.folder.absolute() / ".processor")
             self._model_args["processor"] = str(saved)
-        with suppress(_CheckedError):
-            self._run("the model in training", workers=_NoWorker())
+        with suppress(_DryRunDoneError):
+            self._run_benchmarks("the model in training", workers=_DryRunWorker())
         return {}
 
     def _evaluate(self, step: int) -> Logs:
-        results = self._run(name := f"checkpoint-{step}", output_path=self.folder / name)
+        """Runs the benchmarks into this step's run folder, and returns the scores to log."""
+        results = self._run_benchmarks(name := f"checkpoint-{step}", output_path=self.folder / name)
         for note in (note for result in results for note in result["typed_notes"]):
             if note["level"] == "warning":
                 logger.warning("Step %d: %s", step, note["text"])
-        return {key: value for result in results for key, value in _logs(result)}
+        return {key: value for result in results for key, value in _list_log_entries(result)}
 
-    def _run(self, name: str, **more: Any) -> list[Result]:
+    def _run_benchmarks(self, name: str, **overrides: Any) -> list[Result]:
+        """Runs the benchmarks on the trainer's model under this name, and returns a result per
+        task."""
         model = {"model": self._trainer.model, "model_args": self._model_args | {"model": name}}
-        made: Any = run(self._benchmark, report=False, **model, **self._settings, **more)
-        return list(
-            always_iterable(made.get("runs", made) if isinstance(made, dict) else made, dict)
-        )
+        output: Any = run(self._benchmark, report=False, **model, **self._settings, **overrides)
+        results = output.get("runs", output) if isinstance(output, dict) else output
+        return list(always_iterable(results, dict))
 
 
-class _CheckedError(TellbackError):
-    """A run has passed all its checks, and would now ask a model."""
+class _DryRunDoneError(TellbackError):
+    """Stops a run that has passed all its checks, before it sends a request."""
 
 
-class _NoWorker:
+class _DryRunWorker:
+    """A worker that ends a run at its first request, by which time all the settings are
+    validated."""
+
     def answer(self, job: Job) -> Generator[Batch, None, None]:
-        raise _CheckedError
+        raise _DryRunDoneError
 
     def release(self) -> None:
         pass
 
 
 def _is_zero_3(trainer: Any) -> bool:
+    """Returns whether the trainer shards its model with DeepSpeed ZeRO stage 3."""
     return bool(
         trainer.is_deepspeed_enabled and trainer.accelerator.state.deepspeed_plugin.zero_stage == 3
     )
 
 
-def _logs(result: Result) -> Iterator[tuple[str, float]]:
-    """The metrics of its first table, under the headline's filter, and any controls."""
+def _list_log_entries(result: Result) -> Iterator[tuple[str, float]]:
+    """Yields the logger key and value of a result's main metrics and controls, with their
+    errors."""
     filter_name, metrics = result["headline"].partition(",")[2], result["metrics"]
     values = {
         f"{name}{suffix}": metrics[f"{name}{suffix},{filter_name}"]
@@ -169,18 +183,19 @@ def _logs(result: Result) -> Iterator[tuple[str, float]]:
     benchmark, task = result["benchmark"], result["task"]
     subject = task if task.startswith(benchmark) else benchmark  # a variant may borrow its task
     for name, value in values.items():
-        if value is not None:  # loggers file keys that start so under "eval"
+        if value is not None:  # loggers group keys with this prefix under "eval"
             yield re.sub(r"\W+", "_", f"eval_{subject}_{name}"), value
 
 
 @contextmanager
-def _random_states_kept() -> Iterator[None]:
-    of_python, of_numpy = random.getstate(), np.random.get_state()
+def _preserve_random_states() -> Iterator[None]:
+    """Restores the random states of Python, NumPy and torch when the block ends."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
     # Only the trainer's own GPU, since asking another would take memory on it.
     gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []  # type: ignore[no-untyped-call]
     try:
         with torch.random.fork_rng(devices=gpus):
             yield
     finally:
-        random.setstate(of_python)
-        np.random.set_state(of_numpy)
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

@@ -1,4 +1,4 @@
-"""What a single caption is scored against, given as Python values."""
+"""Converts the questions or claims for one caption, given as Python values, into documents."""
 
 import json
 import random
@@ -19,8 +19,8 @@ Questions = Iterable[Mapping[str, Any] | str] | Mapping[str, Any] | str
 ByTask = Mapping[str, list[Doc]]
 
 
-def as_json(questions: Questions, where: str) -> str:
-    """Trainers hand on a column as lists, as NumPy arrays or as JSON."""
+def serialize_questions(questions: Questions, where: str) -> str:
+    """Returns questions as JSON, whether a trainer passed lists, NumPy arrays or JSON already."""
     if isinstance(questions, str):
         return questions
     try:
@@ -29,40 +29,41 @@ def as_json(questions: Questions, where: str) -> str:
         raise InputError(f"{where} must be a list of plain mappings ({error}).") from None
 
 
-def documents(
+def build_documents(
     benchmark: Benchmark, text: str, where: str, sample: int | None, seed: int | None
 ) -> ByTask:
-    """Nothing but the questions and the seed decides their order and their sample, so candidates
-    get the same ones in any call and any process."""
+    """Builds each task's documents from one caption's questions, given as JSON. Only the questions
+    and the seed decide the order and the sample, so all candidate captions get the same ones."""
     try:
-        given = json.loads(text)
+        parsed = json.loads(text)
     except ValueError:
-        given = None
-    first, listed = benchmark.tasks[0], benchmark.row_columns[0]
-    is_a_row = isinstance(given, dict) and benchmark.row_documents
-    row = Row(where, given if is_a_row else {listed: given if isinstance(given, list) else []})
-    by_task, name = dict[str, list[Doc]](), digest(given)
+        parsed = None
+    first, column = benchmark.tasks[0], benchmark.row_columns[0]
+    is_a_row = isinstance(parsed, dict) and benchmark.row_documents
+    row = Row(where, parsed if is_a_row else {column: parsed if isinstance(parsed, list) else []})
+    by_task, name = dict[str, list[Doc]](), digest(parsed)
     if benchmark.row_documents and any(map(row.has, benchmark.row_columns)):
         by_task |= benchmark.row_documents(row)
-    elif benchmark.question_documents and row.has(listed):
-        name = (questions := _multiple_choice(row))[0].item
+    elif benchmark.question_documents and row.has(column):
+        name = (questions := _parse_multiple_choice(row))[0].item
         rng = random.Random(0 if seed is None else f"{seed} {name}")
         by_task[first] = benchmark.question_documents(questions, rng)
     if not any(by_task.values()):
-        each = ", each with question, choices and answer" * bool(benchmark.question_documents)
+        fields = ", each with question, choices and answer" if benchmark.question_documents else ""
         raise InputError(
-            f"{where} is {excerpt(text)}. Give each caption a list of one or more {listed}{each}."
+            f"{where} is {excerpt(text)}. Give each caption a list of one or more {column}{fields}."
         )
     if sample is not None and sample < len(docs := by_task[first]):
         chosen = random.Random(f"sample {seed} {name}").sample(range(len(docs)), sample)
-        by_task[first] = [docs[at] for at in sorted(chosen)]
+        by_task[first] = [docs[index] for index in sorted(chosen)]
     return by_task
 
 
-def _multiple_choice(row: Row) -> list[Question]:
+def _parse_multiple_choice(row: Row) -> list[Question]:
+    """Parses and validates a row's questions, and gives them their digest as the item's id."""
     rows = question_rows(row)
-    questions = with_letters_read([read_question(r, "", at) for at, r in enumerate(rows)])
-    for question in (question for question in questions if question.fault):
-        raise InputError(f"{question.where} {question.fault}. Correct it, or leave it out.")
+    questions = with_letters_read([read_question(r, "", index) for index, r in enumerate(rows)])
+    if faulty := next((question for question in questions if question.fault), None):
+        raise InputError(f"{faulty.where} {faulty.fault}. Correct it, or leave it out.")
     name = digest([(q.text, q.choices, q.answer) for q in questions])
     return [replace(question, item=name) for question in questions]

@@ -1,4 +1,4 @@
-"""One reader, held between calls. Calls from several threads are asked together."""
+"""Keeps one reader model loaded between calls, and batches the calls of several threads."""
 
 import sys
 import threading
@@ -33,70 +33,75 @@ class _Call(NamedTuple):
 
 
 class Reader:
-    """The caller that finds the reader idle sends the requests of all waiting callers. So it needs
-    no background thread, and a lone caller is never delayed."""
+    """A thread-safe reader model. The caller that finds it idle sends the requests of all waiting
+    callers, so it needs no background thread, and a lone caller is never delayed."""
 
     def __init__(self, spec: ModelSpec, stage: Stage, filter_name: str | None) -> None:
         check_spec(spec, shows_images=False)
         self._model = ModelHandle(spec, LocalWorker(), progress=None)
-        self._model.settings(stage)  # which refuses a faulty setting now
+        self._model.settings(stage)  # raises now for an invalid setting
         # A model in memory may be one that the trainer has sharded, and then needs its setting.
         is_loaded_here = not (spec.in_memory or isinstance(spec.backend_kind, ServerBackend))
-        self._isolated = deepspeed_hidden if is_loaded_here else nullcontext
+        self._isolate_from_trainer = deepspeed_hidden if is_loaded_here else nullcontext
         self._filter = filter_name
-        self._turn, self._waiting = threading.Lock(), deque[_Call]()
-        self._is_closed, self._is_placed, self._weights = False, False, 0
+        self._lock, self._waiting = threading.Lock(), deque[_Call]()
+        self._is_closed, self._has_device, self._weights_version = False, False, 0
 
     def close(self) -> None:
-        """Waits for the batch that is under way."""
-        with self._turn:
+        """Waits for the batch in progress, and then frees the model."""
+        with self._lock:
             self._is_closed = True
             self._model.worker.release()
             self._model.spec = ModelSpec(self._model.spec.name)  # without a model in memory
 
     def ask(self, stage: Stage, docs: list[Doc]) -> Scored:
-        """The result may hold other callers' documents too, so ids must differ between calls."""
+        """Runs a stage on these documents, and returns the scored replies. The result may hold
+        other callers' documents too, so ids must be unique across calls."""
         self._waiting.append(_Call(stage, docs, result := Future[Scored]()))
-        with self._turn:
+        with self._lock:
             if not result.done():
                 calls = list(iter_except(self._waiting.popleft, IndexError))
                 try:
-                    for alike in map_reduce(calls, lambda call: call.stage).values():
-                        self._settle(alike, ReplyCache(None))
+                    for same_stage in map_reduce(calls, lambda call: call.stage).values():
+                        self._resolve_calls(same_stage, ReplyCache(None))
                 finally:  # after Ctrl-C, the others must not wait for ever
                     for other in (call.result for call in calls if not call.result.done()):
                         other.set_exception(RunError("Scoring was interrupted in another thread."))
         return result.result()
 
-    def _settle(self, calls: Sequence[_Call], cache: ReplyCache) -> None:
-        """One caller's fault, such as a caption that is too long, must not fail the others."""
+    def _resolve_calls(self, calls: Sequence[_Call], cache: ReplyCache) -> None:
+        """Runs the calls as one batch, and sets each call's result or exception. One call's fault,
+        such as a caption that is too long, does not fail the others."""
         try:
-            scored = self._ask(calls[0].stage, list(flatten(call.docs for call in calls)), cache)
+            scored = self._run_batch(
+                calls[0].stage, list(flatten(call.docs for call in calls)), cache
+            )
         except FailedRequestsError as error:
             for _, docs, result in calls:
                 if doc := next((doc for doc in docs if doc["id"] in error.failures), None):
-                    result.set_exception(_failure(doc, error.failures[doc["id"]]))
+                    result.set_exception(_build_failure_error(doc, error.failures[doc["id"]]))
             if others := [call for call in calls if not call.result.done()]:
-                self._settle(others, cache)
+                self._resolve_calls(others, cache)
         except Exception as error:
             for call in calls:
                 if isinstance(error, InputError) and len(calls) > 1:
-                    self._settle([call], cache)
+                    self._resolve_calls([call], cache)
                 else:
                     call.result.set_exception(error)
         else:
             for call in calls:
                 call.result.set_result(scored)
 
-    def _ask(self, stage: Stage, docs: list[Doc], cache: ReplyCache) -> Scored:
+    def _run_batch(self, stage: Stage, docs: list[Doc], cache: ReplyCache) -> Scored:
+        """Generates and scores the replies for one batch, on the trainer's GPU by default."""
         if self._is_closed:
             raise InputError("This CaptionScorer has been closed. Make a new one.")
-        if not self._is_placed:
-            device = None if self._model.spec.device else _trainers_gpu()
-            self._model.worker, self._is_placed = LocalWorker(device), True
-        is_training = self._follow_training()
+        if not self._has_device:
+            device = None if self._model.spec.device else _find_trainer_gpu()
+            self._model.worker, self._has_device = LocalWorker(device), True
+        is_training = self._sync_with_training()
         try:
-            with self._isolated():
+            with self._isolate_from_trainer():
                 scored = ask(replace(stage, documents=Documents(docs)), self._model, cache)
         finally:
             if is_training:
@@ -104,25 +109,25 @@ class Reader:
         scored.marked(self._filter)  # once, and not in each caller's thread
         return scored
 
-    def _follow_training(self) -> bool:
-        """Whether the reader is a network in training mode. One whose weights have changed is
-        loaded anew, since the packed path may hold a copy of them."""
+    def _sync_with_training(self) -> bool:
+        """Releases an in-memory reader whose weights have changed, since the packed path may hold a
+        copy of them. Returns whether the reader is in training mode."""
         if (network := self._model.spec.network) is None:
             return False
-        weights = sum(p._version for p in network.parameters() if not p.is_inference())
-        if weights != self._weights or network.training:
+        version = sum(p._version for p in network.parameters() if not p.is_inference())
+        if version != self._weights_version or network.training:
             self._model.worker.release()
-        self._weights = weights
+        self._weights_version = version
         return bool(network.training)
 
 
-def _trainers_gpu() -> str | None:
+def _find_trainer_gpu() -> str | None:
     """Returns the GPU that the trainer chose for this rank, if there is one."""
     torch = sys.modules.get("torch")
     return f"cuda:{torch.cuda.current_device()}" if torch and torch.cuda.is_initialized() else None
 
 
-def _failure(doc: Doc, failure: Failure) -> RunError:
+def _build_failure_error(doc: Doc, failure: Failure) -> RunError:
     advice = f" {failure.advice}" if failure.status else ""
     return RunError(
         f"The reader failed on captions[{doc['cluster']}] ({failure.reason}), so this call has no "

@@ -1,4 +1,4 @@
-"""Score single captions against questions or claims given as Python values."""
+"""Scores single captions against questions or claims given as Python values."""
 
 import threading
 from collections.abc import Iterable, Mapping, Sequence
@@ -19,7 +19,7 @@ from tellback.stage import Stage
 from tellback.tasks.documents import Doc, Documents
 from tellback.tasks.metrics import Outcome
 from tellback.tasks.registry import Registry
-from tellback.training.questions import ByTask, Questions, as_json, documents
+from tellback.training.questions import ByTask, Questions, build_documents, serialize_questions
 from tellback.training.reader import Reader
 from tellback.utils.arguments import Arguments, parse_arguments
 from tellback.utils.errors import InputError, unknown
@@ -36,7 +36,7 @@ class CaptionScore(TypedDict):
     wrong: float
     unparsed: float
     picks: list[str | None]  # for each question that was asked, the reader's answer or verdict
-    asked: list[int]  # the places of those questions in their list
+    asked: list[int]  # the positions of those questions in their list
     only_reasoning: bool  # the caption ended inside its reasoning, so the reader got an empty one
     # Of the caption's own claims, where it has a reference. None means that the reader failed.
     invented: NotRequired[float | None]
@@ -65,11 +65,11 @@ class CaptionScorer:
         chat_template: bool = True,
     ) -> None:
         registry = Registry()
-        chosen = registry.find(benchmark) if benchmark else registry.for_media("image")
-        if not (chosen.question_documents or chosen.row_documents):
-            raise InputError(f"{chosen.name} does not read captions, so it cannot score one.")
-        self._benchmark, self._task = chosen, chosen.task()
-        self.columns = chosen.row_columns
+        resolved = registry.find(benchmark) if benchmark else registry.for_media("image")
+        if not (resolved.question_documents or resolved.row_documents):
+            raise InputError(f"{resolved.name} does not read captions, so it cannot score one.")
+        self._benchmark, self._task = resolved, resolved.task()
+        self.columns = resolved.row_columns
         if filter not in (None, *self._task.filters):
             raise unknown("filter", filter, self._task.filters)
         self._filter, self._allows_unfinished = filter, allow_unfinished
@@ -83,13 +83,13 @@ class CaptionScorer:
                 task,
                 options,
                 Documents([]),
-                task.decoding(options, settings_of(task.name, settings, chosen.all_tasks)),
+                task.decoding(options, settings_of(task.name, settings, resolved.all_tasks)),
             )
-            for task in map(chosen.task, chosen.all_tasks)
+            for task in map(resolved.task, resolved.all_tasks)
         }
         self._reader = Reader(spec, self._stages[self._task.name], filter)
-        self._calls = count()
-        self._counting, self._replies, self._unfinished = threading.Lock(), 0, 0
+        self._call_numbers = count()
+        self._count_lock, self._replies, self._unfinished = threading.Lock(), 0, 0
 
     def __enter__(self) -> Self:
         return self
@@ -98,6 +98,7 @@ class CaptionScorer:
         self.close()
 
     def close(self) -> None:
+        """Frees the reader. The scorer cannot be used afterwards."""
         self._reader.close()
 
     def score(
@@ -108,111 +109,122 @@ class CaptionScorer:
         sample: int | None = None,
         seed: int | None = None,
     ) -> list[CaptionScore]:
-        """One score for each caption, from its own list of questions.
+        """Returns a score for each caption, from that caption's list of questions.
 
-        Captions with equal lists face the same questions in the same order of options. `sample`
-        asks only that many of each list. `seed` draws another sample and another order.
+        Captions with equal lists get the same questions in the same order of options. `sample` asks
+        only that many of each list. `seed` draws another sample and another order.
         """
         if sample is not None and not (isinstance(sample, int) and sample > 0):
             raise InputError(f"sample is {sample!r}. Give a number of questions, or None for all.")
         with seldom_collected():
-            separated, lists = _paired(captions, questions)
-            rows = self._documents(separated, lists, sample, seed)
+            replies, question_lists = _validate_inputs(captions, questions)
+            rows = self._build_caption_documents(replies, question_lists, sample, seed)
             asked = [row.get(self._task.name, []) for row in rows]
-            scored = self._ask(self._stages[self._task.name], list(flatten(asked)))
+            scored = self._run_stage(self._stages[self._task.name], list(flatten(asked)))
             outcomes = {d["id"]: o for d, o in scored.marked(self._filter)} if scored else {}
             scores = [
-                _summed(scored, caption, docs, [outcomes[doc["id"]] for doc in docs])
-                for caption, docs in zip(separated, asked, strict=True)
+                _aggregate_score(scored, caption, docs, [outcomes[doc["id"]] for doc in docs])
+                for caption, docs in zip(replies, asked, strict=True)
             ]
             for name in dict.fromkeys(name for row in rows for name in row):
                 if name != self._task.name:
-                    having = [pair for pair in zip(rows, scores, strict=True) if name in pair[0]]
-                    self._check_claims(name, [(row[name][0], score) for row, score in having])
+                    with_task = [pair for pair in zip(rows, scores, strict=True) if name in pair[0]]
+                    self._add_claim_scores(
+                        name, [(row[name][0], score) for row, score in with_task]
+                    )
             return scores
 
-    def _ask(self, stage: Stage, docs: list[Doc]) -> Scored | None:
+    def _run_stage(self, stage: Stage, docs: list[Doc]) -> Scored | None:
+        """Has the reader answer the distinct documents. Returns None if there are none."""
         if not docs:
             return None
         scored = self._reader.ask(stage, list(unique_everseen(docs, itemgetter("id"))))
-        self._count_unfinished(stage, scored, docs)
+        self._check_unfinished(stage, scored, docs)
         return scored
 
-    def _check_claims(self, task: str, items: Sequence[tuple[Doc, CaptionScore]]) -> None:
-        """Has the reader list each caption's own claims, and then check each of them."""
+    def _add_claim_scores(self, task: str, items: Sequence[tuple[Doc, CaptionScore]]) -> None:
+        """Has the reader list each caption's claims and check them against its reference. Adds
+        `claims`, `invented` and `unverified` to each score."""
         checking = self._stages[task]
         docs = list(unique_everseen((doc for doc, _ in items), itemgetter("id")))
-        lists = self._ask(self._stages[str(checking.task.reads)], docs)
+        lists = self._run_stage(self._stages[str(checking.task.reads)], docs)
         assert lists
-        made = fed_by(replace(checking, documents=Documents(docs)), lists).docs
-        scored = self._ask(checking, made)
+        claim_docs = fed_by(replace(checking, documents=Documents(docs)), lists).docs
+        scored = self._run_stage(checking, claim_docs)
         by_item = map_reduce(scored.marked() if scored else [], lambda pair: pair[0]["made_from"])
         for doc, score in items:
             outcomes = [outcome for claim, outcome in by_item[doc["id"]] if claim["among"]]
-            read = [outcome for outcome in outcomes if not outcome["unparsed"]]
-            is_lost = doc["id"] in lists.unfinished.found
-            score["claims"] = None if is_lost else len(outcomes)
+            parsed = [outcome for outcome in outcomes if not outcome["unparsed"]]
+            is_unfinished = doc["id"] in lists.unfinished.found
+            score["claims"] = None if is_unfinished else len(outcomes)
             for name in ("invented", "unverified"):
-                share = sum(outcome[name] for outcome in read) / max(1, len(read))
-                score[name] = None if is_lost or (outcomes and not read) else share
+                share = sum(outcome[name] for outcome in parsed) / max(1, len(parsed))
+                score[name] = None if is_unfinished or (outcomes and not parsed) else share
 
-    def _documents(
+    def _build_caption_documents(
         self,
         captions: Sequence[Reply],
         questions: Sequence[Questions],
         sample: int | None,
         seed: int | None,
     ) -> list[ByTask]:
-        """Equal captions with equal questions get the same documents, and so are asked once."""
-        known: dict[str, ByTask] = {}
-        made: dict[tuple[str, str], ByTask] = {}
-        asked, call = [], next(self._calls)
-        stamp = {"task": self._task.name, "version": self._task.version}
-        for at, (caption, listed) in enumerate(zip(captions, questions, strict=True)):
-            if (text := as_json(listed, where := f"questions[{at}]")) not in known:
-                known[text] = documents(self._benchmark, text, where, sample, seed)
-            # Calls from several threads share a batch, so a caption is known by its text.
-            shared: Doc = {"cluster": str(at), "caption_id": caption.text or " ", "tellback": stamp}
-            shared["inputs"] = {"caption": caption.text}
-            if (key := (caption.text, text)) not in made:
-                made[key] = {
-                    task: [
-                        doc
-                        | shared
-                        | {"id": f"{call}/{at}/{_place(doc)}"}
-                        | {"request_id": f"question {_place(doc)} of captions[{at}]"}
-                        for doc in docs
-                    ]
-                    for task, docs in known[text].items()
+        """Returns each caption's documents, by task. Equal captions with equal questions share
+        their documents, so the reader answers them once."""
+        by_questions: dict[str, ByTask] = {}
+        by_pair: dict[tuple[str, str], ByTask] = {}
+        rows, call = [], next(self._call_numbers)
+        for index, (caption, caption_questions) in enumerate(zip(captions, questions, strict=True)):
+            text = serialize_questions(caption_questions, where := f"questions[{index}]")
+            if text not in by_questions:
+                by_questions[text] = build_documents(self._benchmark, text, where, sample, seed)
+            if (caption.text, text) not in by_pair:
+                by_pair[caption.text, text] = {
+                    task: [self._attach_caption(doc, caption.text, index, call) for doc in docs]
+                    for task, docs in by_questions[text].items()
                 }
-            asked.append(made[key])
-        return asked
+            rows.append(by_pair[caption.text, text])
+        return rows
 
-    def _count_unfinished(self, stage: Stage, scored: Scored, docs: Sequence[Doc]) -> None:
-        """Counts over all calls so far, so that one odd caption does not end a training run."""
-        found = scored.unfinished.found
-        ids = [doc["id"] for doc in docs if doc["id"] in found]
-        with self._counting:
+    def _attach_caption(self, doc: Doc, caption: str, index: int, call: int) -> Doc:
+        """Returns a question's document with the caption at `index`, and an id unique to `call`."""
+        question = _get_question_index(doc)
+        return doc | {
+            "cluster": str(index),
+            "caption_id": caption or " ",  # by its text, since threads' calls share a batch
+            "tellback": {"task": self._task.name, "version": self._task.version},
+            "inputs": {"caption": caption},
+            "id": f"{call}/{index}/{question}",
+            "request_id": f"question {question} of captions[{index}]",
+        }
+
+    def _check_unfinished(self, stage: Stage, scored: Scored, docs: Sequence[Doc]) -> None:
+        """Raises a RunError if too many replies over all calls so far are unfinished. Counting over
+        all calls keeps one odd caption from ending a training run."""
+        reasons = scored.unfinished.found
+        ids = [doc["id"] for doc in docs if doc["id"] in reasons]
+        with self._count_lock:
             self._replies, self._unfinished = self._replies + len(docs), self._unfinished + len(ids)
             so_far = self._unfinished, self._replies
         if not self._allows_unfinished:
-            named = {name.partition("/")[2]: found[name] for name in ids}
+            named = {name.partition("/")[2]: reasons[name] for name in ids}
             allow = "allow_unfinished=True to the CaptionScorer."
             unfinished = Unfinished(stage.task, named, len(docs))
             unfinished.check(stage.decoding, allow=allow, dashes="", so_far=so_far)
 
 
-def without_reasoning(caption: str, *, opened: bool = False) -> Reply:
-    """Separates a caption from its reasoning, just as a run does. `opened` says that its prompt
-    began the reasoning."""
+def strip_reasoning(caption: str, *, opened: bool = False) -> Reply:
+    """Separates a caption from its reasoning, as a run does. `opened` says that its prompt already
+    opened the reasoning."""
     if isinstance(caption, Reply) and caption.in_reasoning:  # it has been separated already
         return caption
     return Reply(well_formed(caption)).separated(opened=opened)
 
 
-def _paired(
+def _validate_inputs(
     captions: Iterable[str], questions: Iterable[Questions]
 ) -> tuple[list[Reply], list[Questions]]:
+    """Checks that each caption is a string with one list of questions. Returns both as lists, with
+    the captions' reasoning removed."""
     if isinstance(captions, str | Mapping) or isinstance(questions, str | Mapping):
         raise InputError("score takes two lists: the captions, and each one's list of questions.")
     captions, questions = list(captions), list(questions)
@@ -221,22 +233,23 @@ def _paired(
             f"There are {len(captions)} captions and {len(questions)} lists of questions. Give "
             "one list for each caption, as in [questions] * len(captions)."
         )
-    for at, caption in enumerate(captions):
+    for index, caption in enumerate(captions):
         if not isinstance(caption, str):
             raise InputError(
-                f"captions[{at}] is of the type {type(caption).__name__}. Give a string."
+                f"captions[{index}] is of the type {type(caption).__name__}. Give a string."
             )
-    return list(map(without_reasoning, captions)), questions
+    return list(map(strip_reasoning, captions)), questions
 
 
-def _place(doc: Doc) -> int:
+def _get_question_index(doc: Doc) -> int:
     return int(doc["id"].rpartition("/")[2])
 
 
-def _summed(
+def _aggregate_score(
     scored: Scored | None, caption: Reply, docs: Sequence[Doc], outcomes: Sequence[Outcome]
 ) -> CaptionScore:
-    """An unparsed reply earns nothing. With only a reference, nothing was asked, and all is 0."""
+    """Averages the outcomes of one caption's questions. Unparsed replies earn nothing, and a
+    caption without questions scores 0."""
     pairs, count = list(zip(docs, outcomes, strict=True)), len(docs)
     cannot, unparsed = (
         sum(outcome[kind] for outcome in outcomes) for kind in ("cannot", "unparsed")
@@ -250,6 +263,6 @@ def _summed(
         wrong=(count - right - cannot - unparsed) / (count or 1),
         unparsed=unparsed / (count or 1),
         picks=[outcome["picked"] for outcome in outcomes],
-        asked=list(map(_place, docs)),
+        asked=list(map(_get_question_index, docs)),
         only_reasoning=caption.in_reasoning,
     )
