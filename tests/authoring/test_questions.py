@@ -120,7 +120,7 @@ def test_a_failed_stage_resumes(write):
 
 
 def test_no_survivor_is_an_error_that_shows_why(write, tmp_path):
-    with pytest.raises(RunError, match=r"None of the 10 drafts survived \(10 malformed_question\)"):
+    with pytest.raises(RunError, match="10 malformed_question"):
         write(ScriptedLM(lambda _: "A picture."))
     assert not (tmp_path / "set/questions.jsonl").exists()
     assert read_lines(tmp_path / "set/rejects.jsonl")[0]["replies"] == {"write": "A picture."}

@@ -105,3 +105,15 @@ def test_the_controls_of_an_older_folder_are_columns(tmp_path):
     stored = shutil.copytree(REPOSITORY / "tests/stored/release-1973bf8/video", tmp_path / "video")
     kept, rows = json.loads((stored / "controls.json").read_text()), tellback.items(stored)
     assert {name: {row["id"]: row[name] for row in rows} for name in kept} == kept
+
+
+def test_runs_that_are_not_comparable_keep_all_their_rows_and_get_a_warning(
+    encqa, tmp_path, caplog
+):
+    for name, limit in {"part": 2, "whole": None}.items():
+        settings = {"data": encqa, "limit": limit, "output_path": tmp_path / name, "report": False}
+        tellback.run("encqa", model=ScriptedLM(), model_args=f"model={name}", **settings)
+    caplog.clear()
+    rows = tellback.items(tmp_path / "part", tmp_path / "whole")
+    assert [row["checkpoint"] for row in rows].count("whole") == 6
+    assert "part and whole differ in data" in caplog.text

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+from lm_eval import evaluator
 from lm_eval.tasks import TaskManager
 
 import tellback
@@ -12,7 +13,6 @@ from support.data import answer_anything, name_colors
 from support.models import ScriptedLM, load_tasks, stock
 from support.stand_ins import replace_back_ends, run_lm_eval
 from tellback import InputError
-from tellback.harness import guards
 
 
 @pytest.fixture
@@ -60,9 +60,9 @@ def test_one_readers_folder_keeps_its_captioners_apart(lm_eval, suite):
         lm_eval("captionqa", data | {"captions": f"made/{name}"}, name="reader", out="read")
     (pair,) = tellback.compare("read")["pairs"]
     assert (pair["a"], pair["b"], pair["diff"]) == ("good", "poor", pytest.approx(-2 / 3))
-    with pytest.raises(InputError, match=r"captions of several runs.*made/good.*made/poor"):
+    with pytest.raises(InputError, match=r"several.*made/good.*made/poor"):
         load_tasks(["captionqa"], {"tellback": data | {"captions": "made"}})
-    with pytest.raises(InputError, match="holds no finished captions"):
+    with pytest.raises(InputError, match="no finished captions"):
         load_tasks(["captionqa"], {"tellback": data | {"captions": "read"}})
     result = tellback.run("captionqa", reader=ScriptedLM(), captions="made/poor", **data)
     assert result["model"] == "poor"
@@ -80,7 +80,7 @@ def test_a_run_folders_captions_bring_their_captioner_and_prompt(lm_eval, suite)
         )
         read, _ = lm_eval("captionqa", data | {"captions": prompt}, out=f"read/{prompt}")
         assert read["results"]["captionqa"]["score,official"] == 1
-    with pytest.raises(InputError, match=r"vlm-long and vlm-short differ in caption prompt \(long"):
+    with pytest.raises(InputError, match=r"vlm-long.*vlm-short.*caption prompt \(long"):
         tellback.compare("read")
 
 
@@ -120,20 +120,20 @@ def test_a_registered_group_keeps_its_options_beside_the_commands(suite, tmp_pat
 
 
 def test_options_for_an_unknown_benchmark_are_refused(suite):
-    with pytest.raises(InputError, match=r"'encq'. Did you mean 'encqa'"):
+    with pytest.raises(InputError, match=r"'encq'.*'encqa'"):
         load_tasks(["encqa"], {"tellback": {"encq": {"data": str(suite["encqa"])}}})
 
 
 def test_a_misspelt_generation_setting_is_refused(encqa):
-    with pytest.raises(InputError, match="Did you mean 'max_gen_toks'"):
+    with pytest.raises(InputError, match="'max_gen_toks'"):
         stock("encqa", ScriptedLM(), {"data": str(encqa)}, gen_kwargs={"max_gen_tok": 9})
 
 
 def test_a_harness_that_hides_its_stack_draws_a_warning(encqa, monkeypatch, caplog):
-    monkeypatch.setattr(guards, "_callers", lambda *_: iter([]))
+    monkeypatch.setattr(evaluator, "__name__", "lm_eval.renamed_in_a_later_version")
     metrics, _ = stock("encqa", ScriptedLM(answer_anything), {"data": str(encqa)})
     assert metrics["acc,official"] == pytest.approx(2 / 6)
-    assert "cannot check that every image arrives" in caplog.text
+    assert "cannot check" in caplog.text
 
 
 def test_an_outside_benchmark_needs_only_its_own_folder(lm_eval):

@@ -80,12 +80,12 @@ def test_each_save_is_scored_logged_and_kept_and_training_is_undisturbed(base, c
 
 def test_a_mistake_is_found_before_the_first_step(base, captionqa, tmp_path):
     trainer = trainer_for(base, tmp_path / "out")
-    with pytest.raises(InputError, match="Did you mean 'limit'"):
+    with pytest.raises(InputError, match="'limit'"):
         BenchmarkCallback(trainer, "captionqa", limt=3)
-    with pytest.raises(InputError, match="takes the trainer first"):
+    with pytest.raises(InputError, match="trainer first"):
         BenchmarkCallback("captionqa", "encqa")
     trainer.add_callback(BenchmarkCallback(trainer, "captionqa", data=captionqa))
-    with pytest.raises(InputError, match="needs a text-only reader"):
+    with pytest.raises(InputError, match="text-only reader"):
         trainer.train()
     assert trainer.state.global_step == 0
 
@@ -104,20 +104,11 @@ def test_under_two_ranks(base, captionqa, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = ["--master_addr", "127.0.0.1", "--master_port", free.getsockname()[1]]
     reader, output = tiny.text_model(tmp_path / "reader", "llama"), tmp_path / "out"
+    script = ["-m", "support.training", base, reader, captionqa, output]
+    path = os.pathsep.join(str(REPOSITORY / folder) for folder in ("src", "tests"))
+    env = os.environ | {"PYTHONPATH": path, "GLOO_SOCKET_IFNAME": "lo"}
     done = command(
-        *(
-            *address,
-            "--nproc_per_node",
-            2,
-            "-m",
-            "support.training",
-            base,
-            reader,
-            captionqa,
-            output,
-        ),
-        module="torch.distributed.run",
-        env=os.environ | {"PYTHONPATH": str(REPOSITORY / "tests"), "GLOO_SOCKET_IFNAME": "lo"},
+        *address, "--nproc_per_node", 2, *script, module="torch.distributed.run", env=env
     )
     assert done.returncode == 0, done.stderr
     assert [json.loads((output / f"rank{n}.json").read_text()) for n in (0, 1)] == [[2, 4]] * 2

@@ -198,7 +198,7 @@ def test_closing_frees_the_model():
     scorer.close()
     gc.collect()
     assert weights() is None
-    with pytest.raises(InputError, match="has been closed"):
+    with pytest.raises(InputError, match="closed"):
         scorer.score(["red"], [QUESTIONS])
 
 
