@@ -1,50 +1,268 @@
-"""A benchmark: the tasks of one folder, and the hooks by which shared code serves it."""
+"""A benchmark with its hooks, and one checkpoint's result on one of its tasks.
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from operator import itemgetter
+The two classes refer to each other. Hooks import every record that they need from this module.
+"""
+
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from random import Random
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 from tellback.captions.mcqa import Question
 from tellback.captions.reader_checks import ReaderTest as ReaderTest
-from tellback.results.notes import Notes, Printable
+from tellback.models.record import ModelRecord
+from tellback.results import kinds
+from tellback.results.controls import Baseline, score_controls
+from tellback.results.notes import Note, Notes, distinct_notes
 from tellback.results.observed import Observed
-from tellback.results.scored import Replies, Scored
-from tellback.results.task_run import TaskRun
-from tellback.stage import Stage
+from tellback.results.outputs import samples_of
+from tellback.results.provenance import texts_of
+from tellback.results.record import TaskRecord
+from tellback.results.scored import LeftOut, Replies
+from tellback.results.scored import Scored as Scored
+from tellback.results.stored_items import read_items
+from tellback.stage import Stage as Stage
 from tellback.tasks.control_tasks import control_task, word_limit_of
 from tellback.tasks.definition import TaskDefinition
-from tellback.tasks.documents import Doc, Documents
-from tellback.tasks.metrics import Outcome
-from tellback.tasks.options import user_path
-from tellback.utils.errors import InputError, unknown
+from tellback.tasks.documents import Doc, Documents, caption_id, captions_read
+from tellback.tasks.hook_records import CalibrationFlags as CalibrationFlags
+from tellback.tasks.hook_records import ExportFlags as ExportFlags
+from tellback.tasks.hook_records import Findings as Findings
+from tellback.tasks.hook_records import ItemView as ItemView
+from tellback.tasks.hook_records import Submission as Submission
+from tellback.tasks.hook_records import Summary as Summary
+from tellback.tasks.hook_records import TaskChoice as TaskChoice
+from tellback.tasks.metrics import WORDS
+from tellback.tasks.options import Options
+from tellback.utils.errors import unknown
 from tellback.utils.files import to_json
-from tellback.utils.media.images import LazyImage
+from tellback.utils.names import step_in
 from tellback.utils.plots import Plot
 from tellback.utils.records import Row
 from tellback.utils.render.tables import Table, to_csv
+from tellback.utils.words import word_count
 
 # The reader's documents for one item's questions, with their options ordered by the generator.
 QuestionDocuments = Callable[[Sequence[Question], Random], list[Doc]]
 
 
-@dataclass(frozen=True)
-class ItemView:
-    """How the report's item browser shows a document."""
+@dataclass(frozen=True, eq=False)
+class TaskRun:
+    """One checkpoint's result on one task. Its items are read from its folder on first use."""
 
-    question: Callable[[Doc], str] | None = None  # by default its `question`, or else its prompt
-    spell: Callable[[Any], str] = str  # a target or a reading
-    truth: Callable[[Doc], str] | None = None  # by default its spelled target
-    verdict: Callable[[Outcome], str] | None = None  # by default from the headline metric
-    # For all items at once, in place of `verdict`. The browser lists the items in this order.
-    verdicts: Callable[[Scored], Mapping[str, str]] | None = None
-    order: str = ""  # that order, in words
-    target: Callable[[Doc], Any] = itemgetter("target")  # in the same terms as a reading
-    pictures: Callable[[Doc], list[LazyImage]] | None = None  # by default the model's images
-    picture_labels: Sequence[str] = ()  # by default a frame's time, or an image's number
-    hidden_groups: Sequence[str] = ()
+    record: TaskRecord
+    benchmark: "Benchmark"
+    given_scored: Scored | None = None  # its items, if they are in memory already
+    given_options: Options | None = None
+    # Other stages of its folder:
+    captioning_beside: "TaskRun | None" = None  # the latest, which may not be the one that it read
+    control_runs: "Sequence[TaskRun]" = ()
+    # Its place among the runs that it is shown with:
+    given_name: str | None = None
+    other_set: str | None = None  # its data set's name, if other runs are on another set
+    varied: tuple[str, str] | None = None  # a factor that differs on purpose, and its level
+    original: "TaskRun | None" = None  # the run with all its items, if this is a view of one
+    beside_others: Sequence[Note] = ()  # on how it differs from the other runs
+    is_out_of_the_race: bool = False  # a race stopped it on fewer items than the others
+    shows_whole_score: bool = False  # its cells are on all its items, and its ranks on these
+    has_own_headline: bool = True
+
+    def replace(self, **changes: Any) -> "TaskRun":
+        """Returns a copy with these fields changed, which shares any items read so far."""
+        changes.setdefault("given_scored", vars(self).get("scored", self.given_scored))
+        return replace(self, **changes)
+
+    def restrict(
+        self, ids: Container[str] | None, left_out: LeftOut | None = None, **changes: Any
+    ) -> "TaskRun":
+        """Returns a view of the run on only these items, or on all if `ids` is None, and with these
+        fields changed. `left_out` names further items that each metric must pass over."""
+        scored = self.scored
+        if ids is not None or left_out or not self.has_score:
+            ids = scored.replies if ids is None else ids
+            scored = scored.on(ids, left_out, has_score=self.has_score)
+        return self.replace(given_scored=scored, original=self.whole, **changes)
+
+    def with_headline(self, metric: str, filter_name: str) -> "TaskRun":
+        """Returns a view of the run that is ranked by this metric. Under another headline than its
+        own, it has no baselines."""
+        if (metric, filter_name) == self.scored.headline:
+            return self
+        scored = self.scored.with_headline(metric, filter_name)
+        return self.replace(given_scored=scored, original=self.whole, has_own_headline=False)
+
+    @property
+    def task(self) -> str:
+        return self.record.task
+
+    @cached_property
+    def definition(self) -> TaskDefinition:
+        return self.benchmark.task(self.task)
+
+    @property
+    def name(self) -> str:
+        """The name of its checkpoint, which labels its row."""
+        file = Path(self.record.files.get("samples", self.task))
+        return self.given_name or self.record.tested_model or file.stem
+
+    @property
+    def whole(self) -> "TaskRun":
+        """The run with all its items."""
+        return self.original or self
+
+    @cached_property
+    def scored(self) -> Scored:
+        task, record = self.definition, self.record
+        return self.given_scored or read_items(task, record) or Scored.of(task, samples_of(record))
+
+    @cached_property
+    def options(self) -> Options:
+        return self.given_options or self.definition.options.parse(self.record.options)
+
+    @cached_property
+    def captioning(self) -> "TaskRun | None":
+        """The run in the same folder that wrote its captions, if that has not been replaced."""
+        latest, captioner = self.captioning_beside, self.record.captioner
+        if not (latest and captioner and latest.record.model):
+            return None
+        if latest.record.model.identity != captioner.identity:
+            return None
+        written = texts_of(latest.scored)
+        return latest if captions_read(self.scored.docs).items() <= written.items() else None
+
+    @property
+    def notes(self) -> list[Note]:
+        """Every note that must be shown with its numbers."""
+        return distinct_notes([*self.whole.own_notes, *self._controls[1], *self.beside_others])
+
+    @property
+    def has_score(self) -> bool:
+        """Whether no note withholds its score."""
+        return all(note.effect != "stops" for note in self.notes)
+
+    @cached_property
+    def own_notes(self) -> list[Note | str]:
+        """The notes on this stage alone, without those on its controls or on other runs."""
+        scored, record, benchmark, task = self.scored, self.record, self.benchmark, self.definition
+        notes: list[Note | str] = []
+        # A run stops at too many unfinished replies, but replies from elsewhere may have them.
+        if not (record.options.get("allow_unfinished") or record.control_of) and scored.bar:
+            notes.append(scored.bar)
+        notes += [*scored.alarms, *benchmark.remarks_on(scored), *record.typed_caveats]
+        split = record.options.get("split")
+        is_a_part = task.options.split_is_a_part and not benchmark.keeps_splits_apart
+        if is_a_part and split not in (None, "all"):
+            notes.append(kinds.SPLIT(split=split))
+        reader = record.model.name if record.model else "a model that is not recorded"
+        is_unofficial = task.is_for_reader and benchmark.official_reader not in (None, reader)
+        if is_unofficial and not (self.own_title and task.is_own_set(scored.docs)):
+            notes.append(kinds.UNOFFICIAL_READER(reader=reader, official=benchmark.official_reader))
+        if (version := scored.docs[0]["tellback"]["version"]) != task.version:
+            kind = kinds.READ_AGAIN if version in task.same_prompts else kinds.OTHER_PROMPTS
+            notes.append(kind(task=self.task, then=str(version), now=str(task.version)))
+        return notes
+
+    @cached_property
+    def findings(self) -> Findings:
+        """What the hook `findings` gives, or under another headline only its footnotes."""
+        if self.has_own_headline:
+            return self.benchmark.findings(self)
+        return Findings(footnotes=self.whole.findings.footnotes)
+
+    @property
+    def controls(self) -> list[Baseline]:
+        """The scores of its control stages, such as `blind` and `direct`."""
+        return self._controls[0] if self.has_own_headline else []
+
+    @cached_property
+    def _controls(self) -> tuple[list[Baseline], list[Note]]:
+        return score_controls(self, self.control_runs)
+
+    @cached_property
+    def caption_lengths(self) -> Observed | None:
+        """The number of words in each caption that it read."""
+        docs = {caption_id(doc): doc for doc in self.scored.docs}
+        pairs = [
+            ({"id": name, "cluster": docs[name]["cluster"], "groups": {}}, word_count(text))
+            for name, text in captions_read(docs.values()).items()
+        ]
+        return Observed.of(WORDS, pairs) if pairs and self.has_score else None
+
+    @property
+    def clusters_are(self) -> str:
+        """The plural noun for its clusters, such as "images"."""
+        return str(self.whole.scored.docs[0]["tellback"].get("unit") or self.benchmark.clusters_are)
+
+    @property
+    def split(self) -> str | None:
+        """Its split, if the benchmark keeps a result for each."""
+        if not self.benchmark.keeps_splits_apart:
+            return None
+        split: str | None = self.record.options.get("split") or self.scored.docs[0].get("split")
+        return split
+
+    @property
+    def kind(self) -> tuple[str | None, ...]:
+        """A key that is equal for the runs which share a block of columns."""
+        return self.benchmark.name, self.task, self.split, *self.comparison_key
+
+    @cached_property
+    def set_name(self) -> str | None:
+        """Which of the benchmark's public sets it is on, if there are several."""
+        return self.benchmark.set_name(self.whole.scored.docs)
+
+    @property
+    def comparison_key(self) -> tuple[str | None, ...]:
+        """A key that two runs must share in order to be compared."""
+        return self.benchmark.family, self.set_name, self.other_set, self.level
+
+    @property
+    def level(self) -> str | None:
+        """The factor of `--vary` and its value here, such as "prompt long"."""
+        return " ".join(self.varied) if self.varied else None
+
+    @property
+    def name_and_level(self) -> str:
+        return f"{self.name} ({self.level})" if self.level else self.name
+
+    @cached_property
+    def own_title(self) -> str | None:
+        """Its title if it is on a user's own set, or on a set that the user has named."""
+        title = self.definition.own_title(self.whole.scored.docs, self.record.options)
+        return title and title + self.benchmark.variant_of(self.scored)
+
+    @property
+    def set_title(self) -> str:
+        """The title of its task and data, without any split or level."""
+        return self.own_title or self.whole.scored.title + self.benchmark.variant_of(self.scored)
+
+    @property
+    def set_apart_as(self) -> str | None:
+        """The name of its data set, if that tells it from other runs and is not in its title."""
+        return None if (self.own_title or "").startswith(f"{self.other_set} (") else self.other_set
+
+    @property
+    def title(self) -> str:
+        """The heading of its block of columns."""
+        return " · ".join(filter(None, [self.set_title, self.set_apart_as, self.split, self.level]))
+
+    @property
+    def model(self) -> ModelRecord | None:
+        """The model under test, where it is known."""
+        return self.record.captioner if self.definition.is_for_reader else self.record.model
+
+    @property
+    def step(self) -> int | None:
+        """The checkpoint's training step, from its record or else from its name."""
+        steps = [self.record.step, step_in(self.name), self.model and step_in(self.model.name)]
+        return next((step for step in steps if isinstance(step, int)), None)
+
+    @cached_property
+    def chance(self) -> float | None:
+        """The headline score that guessing would get, if the benchmark gives one."""
+        return self.benchmark.chance(self.scored) if self.has_own_headline else None
 
 
 @dataclass(frozen=True)
@@ -56,81 +274,6 @@ class Section:
     shows_data: bool  # false where the data is private and was not asked for
     featured: Sequence[TaskRun]  # the few best, for a figure that has no room for all
     labels: Mapping[str, str]  # each run's name, short enough for a figure
-
-
-@dataclass(frozen=True)
-class Findings:
-    """What stands beside a run's headline in the table and the report."""
-
-    # Other systems on the same items and metric, by label. A control is never the best.
-    systems: Mapping[str, Observed] = field(default_factory=dict)
-    controls: Mapping[str, Observed] = field(default_factory=dict)
-    verdict: str = ""
-    footnotes: Sequence[str] = ()
-    notes: Notes = ()
-    tables: Sequence[Table] = ()
-    main_tables: Sequence[Table] = ()  # the report shows these without a click
-    submitted: str | None = None  # the system that `export` gives, which is then the one ranked
-
-
-@dataclass(frozen=True)
-class ExportFlags:
-    data: str | Path | None = None
-    split: str | None = None
-    output: Path | None = None  # None where the command only checks
-    snap_cs: bool = False
-    raw: bool = False
-
-
-@dataclass(frozen=True)
-class Submission:
-    n: int
-    files: Mapping[str, str | bytes]  # their contents, by name
-    notes: Notes = ()
-    tables: Sequence[Table] = ()
-    outdates: Sequence[str] = ()  # files that another export may have left, and this one lacks
-
-
-@dataclass(frozen=True)
-class CalibrationFlags:
-    alpha: float | None
-    covariate: str | None
-    calibrator: Path | None = None  # a saved fit, to apply in place of a new one
-
-    @classmethod
-    def of(
-        cls, calibrate: bool, alpha: float | None, covariate: str | None, saved: str | Path | None
-    ) -> Self | None:
-        """None if the flags ask for no calibration."""
-        if (alpha is not None or covariate) and saved:
-            raise InputError(
-                "A saved calibrator has its own alpha and covariate. Leave out --alpha and "
-                "--covariate."
-            )
-        if (alpha is not None or covariate) and not calibrate:
-            raise InputError(
-                "--alpha and --covariate only apply to a calibration. Add --calibrate, or leave "
-                "them out."
-            )
-        return (
-            cls(alpha, covariate, user_path(saved) if saved else None)
-            if calibrate or saved
-            else None
-        )
-
-
-class Summary(Printable):
-    title: str
-    verdict: str
-
-
-@dataclass(frozen=True)
-class TaskChoice:
-    """What a benchmark may go by when it chooses the tasks of a run."""
-
-    named: Sequence[str]  # by the user
-    options: Any  # of the benchmark's own class
-    has_checker: bool
 
 
 @dataclass(frozen=True)

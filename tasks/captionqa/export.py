@@ -11,8 +11,7 @@ from tellback.captions.mcqa import is_cannot_answer
 from tellback.results.notes import Note, warning
 from tellback.results.provenance import captions_of
 from tellback.results.scored import Replies, Scored, estimate
-from tellback.results.task_run import TaskRun
-from tellback.tasks.benchmark import ExportFlags, Submission
+from tellback.tasks.benchmark import ExportFlags, Submission, TaskRun
 from tellback.tasks.captionqa import data
 from tellback.tasks.captionqa.scoring import official_letter
 from tellback.tasks.documents import Doc, Documents

@@ -11,8 +11,7 @@ from tempfile import TemporaryDirectory
 
 from tellback.results import kinds
 from tellback.results.notes import Note
-from tellback.results.task_run import TaskRun
-from tellback.tasks.benchmark import ExportFlags, Submission
+from tellback.tasks.benchmark import ExportFlags, Submission, TaskRun
 from tellback.tasks.crai import data
 from tellback.tasks.crai.scoring import Scores, composite
 from tellback.tasks.crai.tables import (

@@ -7,8 +7,14 @@ from more_itertools import map_reduce
 
 from tellback.results.notes import Note, NoteKind
 from tellback.results.scored import Scored
-from tellback.results.task_run import TaskRun
-from tellback.tasks.benchmark import Benchmark, ExportFlags, ItemView, Submission, response_files
+from tellback.tasks.benchmark import (
+    Benchmark,
+    ExportFlags,
+    ItemView,
+    Submission,
+    TaskRun,
+    response_files,
+)
 from tellback.tasks.definition import reading
 from tellback.tasks.documents import Doc, Documents
 from tellback.tasks.encqa import data, report, scoring

@@ -4,8 +4,7 @@ from bisect import bisect_left
 from collections import Counter
 
 from tellback.results.scored import Marked, Scored, estimate
-from tellback.results.task_run import TaskRun
-from tellback.tasks.benchmark import Section
+from tellback.tasks.benchmark import Section, TaskRun
 from tellback.tasks.documents import Doc
 from tellback.tasks.encqa.data import ENCODINGS, TASKS, Answer
 from tellback.utils import plots, stats

@@ -25,9 +25,8 @@ from tellback.judging.ridge import (
 from tellback.results import kinds
 from tellback.results.notes import Note, NoteKind, notes_of, warning
 from tellback.results.observed import Observed
-from tellback.results.task_run import TaskRun
 from tellback.stage import Stage
-from tellback.tasks.benchmark import CalibrationFlags, Findings, FollowUp
+from tellback.tasks.benchmark import CalibrationFlags, Findings, FollowUp, TaskRun
 from tellback.tasks.documents import Doc
 from tellback.tasks.ratings.data import Setup
 from tellback.utils.errors import InputError, first_few

@@ -12,8 +12,7 @@ from tellback.judging.agreement import (
 from tellback.results import kinds
 from tellback.results.notes import Note, NoteKind
 from tellback.results.scored import Scored
-from tellback.results.task_run import TaskRun
-from tellback.tasks.benchmark import Benchmark, Findings, ItemView
+from tellback.tasks.benchmark import Benchmark, Findings, ItemView, TaskRun
 from tellback.tasks.definition import reading
 from tellback.tasks.documents import Doc
 from tellback.tasks.metrics import Metric, Outcome, share

@@ -191,15 +191,18 @@ def test_an_audit_does_not_turn_a_sweeps_folder_into_a_run(clips, tmp_path):
     assert [row["run"] for row in swept["table"]["rows"]] == ["a", "b", "c"]
 
 
-def test_a_control_that_failed_is_noted_with_the_headline(clips, tmp_path):
+def test_a_result_whose_control_failed_is_saved_once_it_is_whole(clips, tmp_path):
     def fails_blind(seen):
         return 1 / 0 if seen.text.startswith("Caption:\n\n") else guesser(seen)
 
     given = {"model": ScriptedLM(looker), "reader": ScriptedLM(fails_blind), "options": BOTH}
     with pytest.raises(tellback.RunError):
         tellback.run("video", data=clips, output_path=tmp_path / "run", **given)
-    notes = tellback.table(tmp_path / "run")["typed_notes"]
-    assert [n["facts"] for n in notes if n["kind"] == "control_lost"] == [{"control": "blind"}]
+    with pytest.raises(InputError, match="blind"):
+        tellback.table(tmp_path / "run")
+    given["reader"].script, given["model"].script = guesser, None
+    result = tellback.run("video", data=clips, output_path=tmp_path / "run", **given)
+    assert result["controls"]["blind"]["value"] == 0.25
 
 
 def test_controls_are_not_missed_or_taken_for_captions_by_other_commands(clips, tmp_path):

@@ -6,38 +6,11 @@ report draw those records, whatever their source.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from tellback.results import migration
+from tellback.results.controls import Baseline
 from tellback.results.observed import Observed
-from tellback.results.task_run import TaskRun
-from tellback.tasks.benchmark import Section
-
-
-@dataclass(frozen=True)
-class Baseline:
-    """A control or another system, scored by the run's headline metric."""
-
-    label: str
-    observed: Observed | None = None  # its value on each item, without which it gets no column
-    fixed_value: float | None = None  # in place of `observed`, such as a published score
-    is_ranked: bool = False  # a control that sees nothing is never marked best
-    is_separate_task: bool = False  # then the table already has columns for it
-    word_limit: int | None = None  # to which each caption was cut
-
-
-def list_stage_baselines(run: TaskRun) -> list[Baseline]:
-    """Returns the results of the run's control stages, such as `blind` and `direct`."""
-    return [
-        Baseline(
-            control.label,
-            control.observed,
-            is_ranked=control.is_ranked,
-            is_separate_task=control.has_columns,
-            word_limit=control.word_limit,
-        )
-        for control in run.controls
-    ]
+from tellback.tasks.benchmark import Section, TaskRun
 
 
 def list_baselines(run: TaskRun) -> list[Baseline]:
@@ -49,7 +22,7 @@ def list_baselines(run: TaskRun) -> list[Baseline]:
     baselines = [
         *(Baseline(label, observed, is_ranked=True) for label, observed in systems.items()),
         *(Baseline(label, observed) for label, observed in controls.items()),
-        *list_stage_baselines(run),
+        *run.controls,
     ]
     return sorted(baselines, key=lambda baseline: not baseline.is_ranked)
 

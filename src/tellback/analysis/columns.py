@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import comb
 from operator import itemgetter
@@ -13,7 +13,7 @@ from more_itertools import unique_everseen
 
 from tellback.analysis.baselines import find_submitted_system, get_ranked_scores, list_baselines
 from tellback.results.observed import Observed
-from tellback.results.task_run import TaskRun
+from tellback.tasks.benchmark import TaskRun
 from tellback.tasks.metrics import SHARE, WORDS
 from tellback.utils.errors import InputError, unknown
 from tellback.utils.names import natural
@@ -146,6 +146,9 @@ class RankedColumn:
     ranking: Ranking
     group: str | None = None
     is_headline: bool = False
+    whole_scores: Mapping[str, Observed] = field(
+        default_factory=dict
+    )  # shown in place of those ranked
 
 
 def rank_by_headline(runs: Sequence[TaskRun]) -> Ranking:
@@ -162,12 +165,25 @@ def choose_columns(
     filters = {name for runs in kinds for name in runs[0].scored.task.filters}
     selected: list[list[RankedColumn]] = [[] for _ in kinds]
     for choice in _parse_column_choices(wanted, filters):
-        chosen = [list(_build_columns(runs, choice)) for runs in kinds]
+        chosen = [_build_columns_with_whole_scores(runs, choice) for runs in kinds]
         if not any(chosen) and choice.rpartition(".")[2] != DOMAINS:
             raise _build_unknown_column_error(kinds, choice)
         for columns, new in zip(selected, chosen, strict=True):
             columns += new
     return [list(unique_everseen(columns, lambda c: (c.group, c.name))) for columns in selected]
+
+
+def _build_columns_with_whole_scores(runs: Sequence[TaskRun], choice: str) -> list[RankedColumn]:
+    """Builds the columns of one choice, with the scores on all their items of those runs that show
+    such a score although they are ranked on fewer."""
+    columns = list(_build_columns(runs, choice))
+    wholes = [
+        run.whole.with_headline(*run.scored.headline) for run in runs if run.shows_whole_score
+    ]
+    if not wholes:
+        return columns
+    scores = {(c.group, c.name): c.ranking.observed for c in _build_columns(wholes, choice)}
+    return [replace(c, whole_scores=scores.get((c.group, c.name), {})) for c in columns]
 
 
 def _parse_column_choices(wanted: Sequence[str], filters: set[str]) -> list[str]:

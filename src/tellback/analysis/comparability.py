@@ -15,6 +15,7 @@ from tellback.analysis.grouping import (
     separate_data_sets,
 )
 from tellback.analysis.mismatches import (
+    find_changed_answers,
     find_other_mismatches,
     find_prompt_mismatches,
     find_reader_mismatches,
@@ -23,9 +24,9 @@ from tellback.analysis.mismatches import (
 from tellback.analysis.run_settings import build_settings_notes
 from tellback.results import kinds
 from tellback.results.notes import Note
-from tellback.results.task_run import TaskRun
+from tellback.tasks.benchmark import TaskRun
 from tellback.tasks.documents import caption_id, captions_read
-from tellback.utils.errors import InputError, unknown
+from tellback.utils.errors import InputError, first_few, unknown
 
 
 @dataclass(frozen=True)
@@ -61,12 +62,15 @@ def align_runs(
     """
     runs = _propagate_reader_failures(runs)
     if allow_different and separate_sets:
-        separate_data_sets(runs)
+        runs = separate_data_sets(runs)
     restricted: dict[TaskRun, TaskRun] = {}
     for same_kind in map_reduce(runs, lambda run: run.kind).values():
         restricted |= zip(same_kind, _restrict_to_shared_items(same_kind), strict=True)
+    for run, notes in _check_rows(runs, allow_different=allow_different).items():
+        if notes:
+            view = restricted[run]
+            restricted[run] = view.replace(beside_others=[*view.beside_others, *notes])
     aligned = [restricted[run] for run in runs]
-    _note_inconsistent_rows(runs, restricted)
     if metric:
         aligned = _select_metric(aligned, metric)
 
@@ -116,7 +120,7 @@ def _select_metric(runs: Sequence[TaskRun], metric: str) -> list[TaskRun]:
     for run in selected:
         if filter_name and filter_name not in run.definition.filters:
             raise unknown(f"filter of {run.task}:", filter_name, run.definition.filters)
-    return [run.by_metric(name, filter_name or run.scored.headline[1]) for run in selected]
+    return [run.with_headline(name, filter_name or run.scored.headline[1]) for run in selected]
 
 
 def _propagate_reader_failures(runs: Sequence[TaskRun]) -> list[TaskRun]:
@@ -128,26 +132,38 @@ def _propagate_reader_failures(runs: Sequence[TaskRun]) -> list[TaskRun]:
         failures[reader] |= run.scored.withheld_for_leniency
     updated = []
     for run, reader in zip(runs, readers, strict=True):
-        has_new_failure = failures[reader].keys() - run.scored.withheld.keys()
-        updated.append(run.withhold(failures[reader]) if has_new_failure else run)
+        if failures[reader].keys() - run.scored.withheld.keys():
+            updated.append(run.replace(given_scored=run.scored.withhold(failures[reader])))
+        else:
+            updated.append(run)
     return updated
 
 
-def _note_inconsistent_rows(runs: Sequence[TaskRun], restricted: Mapping[TaskRun, TaskRun]) -> None:
-    """Adds a footnote where two tasks of one checkpoint and benchmark used different captions or
-    readers, since a table's row suggests that they share both."""
-    caption_runs = (run for run in runs if run.definition.captioning)
-    rows = map_reduce(caption_runs, lambda run: (run.name, run.split, run.comparison_key))
+def _check_rows(runs: Sequence[TaskRun], *, allow_different: bool) -> dict[TaskRun, list[Note]]:
+    """Returns each run's notes on how it differs from other tasks of its checkpoint and benchmark,
+    with which a row suggests that it shares its captions, reader and answer key. Another answer key
+    raises an InputError unless `allow_different` is set."""
+    notes: dict[TaskRun, list[Note]] = {run: [] for run in runs}
+    rows = map_reduce(runs, lambda run: (run.name, run.split, run.comparison_key))
     for run, other in flatten(permutations(row, 2) for row in rows.values()):
-        captions, other_captions = captions_read(run.scored.docs), captions_read(other.scored.docs)
         parts = []
-        if any(other_captions.get(item, text) != text for item, text in captions.items()):
-            parts.append("other captions")
-        if len({run.record.reader_name, other.record.reader_name} - {None}) > 1:
-            parts.append("another reader")
+        if changed := find_changed_answers(run, other):
+            if not allow_different:
+                raise InputError(
+                    f"{run.task} and {other.task} of {run.name} ran on two versions of their data, "
+                    f"with other right answers for {first_few(changed)}. Run the older one again, "
+                    "or add --allow_different."
+                )
+            parts.append("another answer key")
+        if run.definition.captioning and other.definition.captioning:
+            captions, others = captions_read(run.scored.docs), captions_read(other.scored.docs)
+            if any(others.get(item, text) != text for item, text in captions.items()):
+                parts.append("other captions")
+            if len({run.record.reader_name, other.record.reader_name} - {None}) > 1:
+                parts.append("another reader")
         if parts:
-            note = kinds.OTHER_COMMAND(task=other.task, parts=" and ".join(parts))
-            restricted[run].beside_others.append(note)
+            notes[run].append(kinds.OTHER_COMMAND(task=other.task, parts=" and ".join(parts)))
+    return notes
 
 
 def _restrict_to_shared_items(runs: Sequence[TaskRun]) -> list[TaskRun]:
@@ -156,11 +172,15 @@ def _restrict_to_shared_items(runs: Sequence[TaskRun]) -> list[TaskRun]:
     eliminated = _find_eliminated_runs(runs)
     ranked = [run for run in runs if run.has_score and run not in eliminated]
     shared_ids, unscored_ids = _find_ids_to_keep(ranked), _find_unscored_ids(ranked)
+    # A row that was completed after a race shows its own score, and is ranked on the shared items.
+    is_raced = shared_ids is not None and {bool(run.record.race) for run in ranked} == {True, False}
     notes = []
     if shared_ids is not None or unscored_ids:
         scored = ranked[0].scored
         counted = (shared_ids or set(scored.replies)) - unscored_ids.get(scored.metric.name, set())
-        if unscored_ids and find_submitted_system(ranked):
+        if is_raced:
+            notes.append(kinds.COMPARED_ON_SHARED_ITEMS(count=len(counted)))
+        elif unscored_ids and find_submitted_system(ranked):
             notes.append(kinds.SHARED_RAW_ITEMS(count=len(counted)))
         elif eliminated:
             notes.append(kinds.SHARED_RANKED_ITEMS(count=len(counted)))
@@ -168,15 +188,23 @@ def _restrict_to_shared_items(runs: Sequence[TaskRun]) -> list[TaskRun]:
             notes.append(kinds.SHARED_ITEMS(count=len(counted)))
     if runs[0].other_set:
         notes.append(kinds.OTHER_SET())
-    copies = []
+    views = []
     for run, settings_notes in zip(runs, build_settings_notes(runs), strict=True):
         if run in ranked:
-            copy = run.shown(shared_ids, notes + settings_notes, unscored_ids)
+            view = run.restrict(
+                shared_ids,
+                unscored_ids,
+                beside_others=[*run.beside_others, *notes, *settings_notes],
+                shows_whole_score=is_raced,
+            )
         else:
-            copy = run.shown(None, settings_notes)
-        copy.is_out_of_the_race = run in eliminated
-        copies.append(copy)
-    return copies
+            view = run.restrict(
+                None,
+                beside_others=[*run.beside_others, *settings_notes],
+                is_out_of_the_race=run in eliminated,
+            )
+        views.append(view)
+    return views
 
 
 def _find_eliminated_runs(runs: Sequence[TaskRun]) -> list[TaskRun]:

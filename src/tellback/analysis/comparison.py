@@ -22,7 +22,7 @@ from tellback.analysis.verdicts import (
     describe_truncated_pair,
 )
 from tellback.results.notes import Note, Printable, noted
-from tellback.results.task_run import TaskRun
+from tellback.tasks.benchmark import TaskRun
 from tellback.tasks.metrics import direction
 from tellback.utils.errors import InputError
 from tellback.utils.render.cells import Interval, Unit, delta, number, p_value

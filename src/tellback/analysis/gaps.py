@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from tellback.captions.mcqa import CANNOT_ANSWER
 from tellback.results.observed import Observed
-from tellback.results.task_run import TaskRun
+from tellback.tasks.benchmark import TaskRun
 from tellback.tasks.metrics import SHARE, Outcome, share
 from tellback.utils.render.cells import Delta, Interval, Unit, delta
 from tellback.utils.render.tables import Table

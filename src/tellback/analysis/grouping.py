@@ -5,7 +5,7 @@ With `--vary`, the reader or the caption prompt is a factor, and each of its val
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import combinations
 from pathlib import Path
 from typing import TypedDict
@@ -18,8 +18,7 @@ from tellback.analysis.mismatches import (
     find_shared_ids,
     get_must_match_options,
 )
-from tellback.results.task_run import TaskRun
-from tellback.tasks.options import Options
+from tellback.tasks.benchmark import TaskRun
 from tellback.utils import stats
 from tellback.utils.errors import InputError, excerpt, unknown
 from tellback.utils.names import natural, series_of
@@ -68,25 +67,63 @@ def group_for_pairing(runs: Sequence[TaskRun]) -> list[list[TaskRun]]:
     return groups
 
 
-def separate_data_sets(runs: Sequence[TaskRun]) -> None:
-    """Sets `other_set` on the runs of a benchmark whose data sets share no item, so that they are
-    never paired. The same id may be a different question in another set."""
+def name_data_sets(runs: Sequence[TaskRun]) -> list[TaskRun]:
+    """Returns the runs with their data set's name as `other_set`, for each benchmark that some
+    folder has run on several sets. Each set then gets columns of its own."""
+    names: dict[TaskRun, str] = {}
+    for family in map_reduce(runs, _get_family_key).values():
+        results = map_reduce(family, lambda run: (run.record.folder, run.record.benchmark))
+        pairs = flatten(combinations(each, 2) for (_, name), each in results.items() if name)
+        if all(a.record.is_of_result(b.record) for a, b in pairs):
+            continue
+        sets = _partition(family, lambda a, b: a.record.data_set.matches(b.record.data_set))
+        for number, members in enumerate(sets, 1):
+            name = members[0].record.data_set.name or "default"
+            names |= dict.fromkeys(
+                members, f"set {number}" if family[0].benchmark.is_private else name
+            )
+    return [run.replace(other_set=names[run]) if run in names else run for run in runs]
+
+
+def separate_data_sets(runs: Sequence[TaskRun]) -> list[TaskRun]:
+    """Returns the runs with an `other_set` wherever a benchmark's runs share no item, so that they
+    are never paired. The same id may be a different question in another set."""
+
+    def is_on_same_set(a: TaskRun, b: TaskRun) -> bool:
+        is_one_result = a.record.folder == b.record.folder and a.record.is_of_result(b.record)
+        return (is_one_result and a.task != b.task) or bool(find_shared_ids(a, b))
+
+    new_names: dict[TaskRun, str] = {}
     fixed_item_runs = (run for run in runs if not run.definition.has_varying_items)
-    families = map_reduce(fixed_item_runs, lambda r: (r.benchmark.family, r.set_name, r.split))
-    for family in families.values():
-        sets: list[list[TaskRun]] = []
-        for run in family:
-            if same_set := next((s for s in sets if find_shared_ids(s[0], run)), None):
-                same_set.append(run)
-            else:
-                sets.append([run])
+    for family in map_reduce(fixed_item_runs, lambda r: (_get_family_key(r), r.other_set)).values():
+        sets = _partition(family, is_on_same_set)
         if len(sets) == 1:
             continue
-        names = [Options.set_name(members[0].record.options, is_own=True) for members in sets]
+        names = [members[0].record.data_set.name for members in sets]
+        can_use_names = all(names) and all_unique(names) and not family[0].benchmark.is_private
         for number, (name, members) in enumerate(zip(names, sets, strict=True), 1):
-            can_use_name = all(names) and all_unique(names) and not members[0].benchmark.is_private
-            for run in members:
-                run.other_set = name if can_use_name else f"set {number}"
+            numbered = f"{family[0].other_set or 'set'} {number}"
+            new_names |= dict.fromkeys(members, str(name) if can_use_names else numbered)
+    return [run.replace(other_set=new_names[run]) if run in new_names else run for run in runs]
+
+
+def _get_family_key(run: TaskRun) -> tuple[str | None, ...]:
+    """Returns a key that is equal for runs on one benchmark, public set and split."""
+    return run.benchmark.family, run.set_name, run.split
+
+
+def _partition(
+    runs: Sequence[TaskRun], belong_together: Callable[[TaskRun, TaskRun], bool]
+) -> list[list[TaskRun]]:
+    """Groups the runs, each with the first group in which it belongs with some member."""
+    groups: list[list[TaskRun]] = []
+    for run in runs:
+        matching = (group for group in groups if any(belong_together(m, run) for m in group))
+        if group := next(matching, None):
+            group.append(run)
+        else:
+            groups.append([run])
+    return groups
 
 
 class RankAgreement(TypedDict):
@@ -133,12 +170,13 @@ FACTORS = {
 
 
 def assign_levels(runs: Sequence[list[TaskRun]], factor: str) -> list[list[TaskRun]]:
-    """Sets each caption run's level of `factor`, and returns each run in a list of its own. Runs
+    """Returns each run in a list of its own, and each caption run with its level of `factor`. Runs
     with the same name, kind and replies are kept once."""
     if factor not in FACTORS:
         raise unknown("factor in --vary:", factor, FACTORS)
     name_level, find_mismatches = FACTORS[factor]
-    caption_runs = [run for run in flatten(runs) if run.definition.reads]
+    levels: dict[TaskRun, tuple[str, str]] = {}
+    caption_runs = (run for run in flatten(runs) if run.definition.reads)
     for family in map_reduce(caption_runs, lambda run: run.benchmark.family).values():
         representatives: list[TaskRun] = []
         names: Counter[str] = Counter()
@@ -146,17 +184,18 @@ def assign_levels(runs: Sequence[list[TaskRun]], factor: str) -> list[list[TaskR
             name = name_level(run)
             matching = (first for first in representatives if not find_mismatches(first, run))
             if same_level := next(matching, None):
-                run.varied = same_level.varied
+                levels[run] = levels[same_level]
             else:
                 names[name] += 1
-                run.varied = factor, (f"{name} #{names[name]}" if names[name] > 1 else name)
+                levels[run] = factor, (f"{name} #{names[name]}" if names[name] > 1 else name)
                 representatives.append(run)
-    if all(all_equal(run.level for run in group) for group in group_across_levels(caption_runs)):
+    levelled = [run.replace(varied=levels.get(run)) for run in flatten(runs)]
+    if all(all_equal(run.level for run in group) for group in group_across_levels(levelled)):
         raise InputError(
             f"No two of these runs of a caption task differ in their {factor}. Leave out --vary."
         )
     distinct = unique_everseen(
-        flatten(runs), lambda run: (run.name, run.kind, run.record.provenance.replies or id(run))
+        levelled, lambda run: (run.name, run.kind, run.record.provenance.replies or id(run))
     )
     # One list for each task, so that a name clash in one benchmark renames no run of another.
     return [[run] for run in distinct]
@@ -164,8 +203,12 @@ def assign_levels(runs: Sequence[list[TaskRun]], factor: str) -> list[list[TaskR
 
 def group_across_levels(runs: Sequence[TaskRun]) -> list[list[TaskRun]]:
     """Groups the runs that have a `--vary` level by task and data set, so a group spans levels."""
-    levelled = (run for run in runs if run.level)
-    return list(map_reduce(levelled, lambda r: (r.benchmark.family, r.set_name, r.task)).values())
+    with_level = (run for run in runs if run.level)
+    return list(
+        map_reduce(
+            with_level, lambda r: (r.benchmark.family, r.set_name, r.other_set, r.task)
+        ).values()
+    )
 
 
 def compute_rank_agreements(runs: Sequence[TaskRun], factor: str) -> Iterator[RankAgreement]:

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tellback.analysis.baselines import list_stage_baselines
 from tellback.analysis.columns import Ranking
 from tellback.results.observed import Observed
-from tellback.results.task_run import TaskRun
+from tellback.tasks.benchmark import TaskRun
 from tellback.utils.stats.intervals import Difference
 
 _NEARLY_EQUAL = 1.1  # the largest ratio of two mean lengths that count as equal
@@ -30,7 +29,7 @@ def get_truncated_scores(run: TaskRun) -> dict[int, Observed]:
     """Returns a run's per-item scores for each word limit of the option `word_limits`."""
     return {
         baseline.word_limit: baseline.observed
-        for baseline in list_stage_baselines(run)
+        for baseline in run.controls
         if baseline.word_limit and baseline.observed
     }
 

@@ -4,16 +4,24 @@ from collections.abc import Iterator, Sequence
 from itertools import product
 from pathlib import Path
 
-from more_itertools import all_unique, always_iterable, flatten, map_reduce, unique_everseen
+from more_itertools import (
+    all_unique,
+    always_iterable,
+    flatten,
+    map_reduce,
+    split_into,
+    unique_everseen,
+)
 
-from tellback.analysis.grouping import assign_levels
+from tellback.analysis.grouping import assign_levels, name_data_sets
 from tellback.analysis.mismatches import list_differing_revisions
 from tellback.analysis.notes import RunNote
 from tellback.results import kinds
+from tellback.results.controls import is_control_of
 from tellback.results.folder import read_folder, run_folders
 from tellback.results.outputs import complete_outputs, outputs_at
 from tellback.results.record import TaskRecord
-from tellback.results.task_run import TaskRun, link
+from tellback.tasks.benchmark import TaskRun
 from tellback.tasks.options import user_path
 from tellback.tasks.registry import Registry
 from tellback.utils.errors import InputError
@@ -32,13 +40,25 @@ def build_task_runs(
     `fresh` are already in memory, and are reused instead of read again."""
     in_memory = {run.record.samples: run for run in fresh}
     runs = [
-        in_memory[record.samples].with_record(record)
+        in_memory[record.samples].replace(record=record)
         if record.samples in in_memory
         else TaskRun(record, registry.find(record.benchmark or record.task))
         for record in records
     ]
-    link(runs)
-    return runs
+    return link_stages(runs)
+
+
+def link_stages(runs: Sequence[TaskRun]) -> list[TaskRun]:
+    """Returns the stages of one folder, each joined to its controls and its captioning stage."""
+    linked = []
+    for run in runs:
+        record, captioning, writer = run.record, run.definition.captioning, None
+        if captioning and record.captioner and not record.options.get("captions"):
+            same_result = (other for other in runs if other.record.is_of_result(record))
+            writer = next((other for other in same_result if other.task == captioning.name), None)
+        controls = [other for other in runs if is_control_of(other.record, record)]
+        linked.append(run.replace(captioning_beside=writer, control_runs=controls))
+    return linked
 
 
 def load_runs(
@@ -73,37 +93,47 @@ def find_incomplete_runs(paths: Sequence[Path]) -> Iterator[RunNote]:
 
 
 def named_apart(runs: Sequence[list[TaskRun]], vary: str | None = None) -> list[TaskRun]:
-    """Renames the runs whose names clash after their folders, and returns all runs in one list.
-    Each inner list holds one model's tasks. `vary` names a factor that differs on purpose."""
+    """Returns all the runs in one list, named after their folders where their names clash. Each
+    inner list holds one model's tasks. `vary` names a factor that differs on purpose."""
+    rows = list(split_into(name_data_sets(list(flatten(runs))), map(len, runs)))
     if vary is not None:
-        runs = assign_levels(runs, vary)
-    for _, run in _find_name_clashes(runs):
-        for task in run:
-            folder, model = task.record.folder.resolve(), task.record.model
-            # Below its --output_path, the harness makes a folder named after the model.
-            harness_folder = (
-                model.name.replace("/", "__") if model and not task.record.benchmark else None
-            )
-            task.name = folder.parent.name if folder.name == harness_folder else folder.name
-    clashing = _find_name_clashes(runs)
-    paths = [
-        f"{run[0].record.samples.resolve().parent.parent.name}/{run[0].name}" for _, run in clashing
-    ]
-    paths_differ = all_unique(paths)
-    for (number, run), path in zip(clashing, paths, strict=True):
-        for task in run:
-            task.name = path if paths_differ else f"{task.name} ({number})"
-    _link_controls(named := list(flatten(runs)))
-    return named
+        rows = assign_levels(rows, vary)
+    for index in _find_name_clashes(rows):
+        rows[index] = [run.replace(given_name=_name_after_folder(run)) for run in rows[index]]
+    clashing = _find_name_clashes(rows)
+    firsts = [rows[index][0] for index in clashing]
+    paths = [f"{run.record.folder.resolve().parent.name}/{run.name}" for run in firsts]
+    for index, path in zip(clashing, paths, strict=True):
+        rows[index] = [
+            run.replace(given_name=path if all_unique(paths) else f"{run.name} ({index + 1})")
+            for run in rows[index]
+        ]
+    return _link_control_tasks(list(flatten(rows)))
 
 
-def _link_controls(runs: Sequence[TaskRun]) -> None:
-    """Attaches each control that was run as a separate task to the runs on the same items."""
-    for control in (run for run in runs if run.definition.control):
-        for run in (run for run in runs if not run.definition.control):
-            is_same_family = run.benchmark.family == control.benchmark.family
-            if is_same_family and run.scored.items_digest == control.scored.items_digest:
-                run.control_runs.append(control)
+def _name_after_folder(run: TaskRun) -> str:
+    """Returns the name of the --output_path that holds a run."""
+    folder, model = run.record.folder.resolve(), run.record.model
+    # Below its --output_path, the harness makes a folder named after the model.
+    if model and not run.record.benchmark and folder.name == model.name.replace("/", "__"):
+        return folder.parent.name
+    return folder.name
+
+
+def _link_control_tasks(runs: Sequence[TaskRun]) -> list[TaskRun]:
+    """Returns the runs, each joined to the controls that ran as separate tasks on its items."""
+    linked = []
+    for run in runs:
+        controls = [
+            other
+            for other in runs
+            if other.definition.control
+            and not run.definition.control
+            and (other.benchmark.family, other.other_set) == (run.benchmark.family, run.other_set)
+            and other.scored.items_digest == run.scored.items_digest
+        ]
+        linked.append(run.replace(control_runs=[*run.control_runs, *controls]))
+    return linked
 
 
 def scored_in(
@@ -140,11 +170,11 @@ def _load_path(path: Path, registry: Registry, fresh: Sequence[TaskRun]) -> list
     return runs
 
 
-def _find_name_clashes(runs: Sequence[list[TaskRun]]) -> list[tuple[int, list[TaskRun]]]:
-    """Returns the models, numbered from 1, whose runs clash with another model's by name."""
+def _find_name_clashes(runs: Sequence[list[TaskRun]]) -> list[int]:
+    """Returns the indices of the models whose runs clash with another model's by name."""
     return [
-        (number, run)
-        for number, run in enumerate(runs, 1)
+        index
+        for index, run in enumerate(runs)
         if any(
             _has_name_clash(a, b)
             for other in runs

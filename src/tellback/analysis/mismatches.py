@@ -8,7 +8,7 @@ from tellback.models.record import UNKNOWN, ModelRecord
 from tellback.models.settings import effective
 from tellback.results.provenance import prompts_of
 from tellback.results.record import StageCredit, TaskRecord
-from tellback.results.task_run import TaskRun
+from tellback.tasks.benchmark import TaskRun
 from tellback.tasks.documents import Doc, caption_id, question_fields
 from tellback.utils.errors import first_few
 
@@ -133,8 +133,10 @@ def _compare_media(
 
 
 def _was_shortened_by_race(*runs: TaskRun) -> bool:
-    """Returns whether a race ended any of the runs early. Their footnotes explain the sizes."""
-    return any(run.record.race and run.record.race.is_short for run in runs)
+    """Returns whether a race may explain why two runs have different numbers of items: it ended one
+    early, or one has been completed since."""
+    races = [run.record.race for run in runs if run.record.race]
+    return len(races) == 1 or any(race.is_short for race in races)
 
 
 def _compare_source_items(a: TaskRun, b: TaskRun) -> Iterator[Mismatch]:
@@ -162,6 +164,22 @@ def find_shared_ids(a: TaskRun, b: TaskRun) -> set[str]:
     if a.definition.reads:
         return ids
     return {name for name in ids if not _known_and_different(first.media[name], second.media[name])}
+
+
+def find_changed_answers(a: TaskRun, b: TaskRun) -> list[str]:
+    """Returns the ids of the questions that two tasks took from the same `documents` hook, and
+    whose right answers differ."""
+    if a.definition.config["documents"] is not b.definition.config["documents"]:
+        return []
+    if a.definition.has_varying_items or a.scored.items_digest == b.scored.items_digest:
+        return []
+    others = {doc["id"]: doc for doc in b.scored.docs}
+    pairs = ((doc, others[doc["id"]]) for doc in a.scored.docs if doc["id"] in others)
+    return [
+        doc["id"]
+        for doc, other in pairs
+        if doc["target"] != other["target"] and doc.get("options") == other.get("options")
+    ]
 
 
 def _questions_differ(first: Doc, second: Doc) -> bool:

@@ -9,7 +9,7 @@ from more_itertools import map_reduce, unique_everseen
 
 from tellback.results import kinds
 from tellback.results.notes import KINDS, Note, PrintedNote, distinct_notes
-from tellback.results.task_run import TaskRun
+from tellback.tasks.benchmark import TaskRun
 from tellback.tasks.documents import caption_id
 from tellback.utils.errors import first_few
 from tellback.utils.names import shortened

@@ -9,7 +9,7 @@ from tellback.models.record import OPERATIONAL, ModelRecord
 from tellback.models.settings import effective
 from tellback.results import kinds
 from tellback.results.notes import Note
-from tellback.results.task_run import TaskRun
+from tellback.tasks.benchmark import TaskRun
 from tellback.tasks.control_tasks import CONTROL_OPTIONS
 from tellback.utils.errors import excerpt
 from tellback.utils.secrets import is_secret

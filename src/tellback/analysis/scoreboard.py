@@ -9,7 +9,7 @@ from typing import TypedDict
 
 from more_itertools import first, map_reduce
 
-from tellback.analysis.columns import DOMAINS, HEADLINE, RankedColumn, Ranking, choose_columns
+from tellback.analysis.columns import DOMAINS, HEADLINE, RankedColumn, choose_columns
 from tellback.analysis.comparability import Alignment, align_runs
 from tellback.analysis.grouping import (
     RankAgreement,
@@ -35,7 +35,7 @@ from tellback.analysis.verdicts import (
 )
 from tellback.results import kinds as note_kinds
 from tellback.results.notes import Note, Printable, PrintedNote, noted_as
-from tellback.results.task_run import TaskRun
+from tellback.tasks.benchmark import TaskRun
 from tellback.utils.names import shortened
 from tellback.utils.render.cells import ABSENT, Heading, RunName, Score, Unit, with_error
 from tellback.utils.render.tables import Table, flat_headings, legend
@@ -193,7 +193,7 @@ def _add_task_columns(
             first = next((c for c in columns if row["run"] in c.ranking.observed), None)
             row_marks = marks.get(row["run"], []) if column is first else []
             unshared = [mark for mark in row_marks if mark not in shared]
-            row["cells"].append(_build_cell(column.ranking, row["run"], unshared))
+            row["cells"].append(_build_cell(column, row["run"], unshared))
 
 
 def _add_task_footnote(board: Scoreboard, entry: RunNote) -> None:
@@ -213,11 +213,12 @@ def _add_footnote(board: Scoreboard, text: str) -> str:
     return mark
 
 
-def _build_cell(ranking: Ranking, name: str, marks: list[str]) -> ScoreboardCell | None:
+def _build_cell(column: RankedColumn, name: str, marks: list[str]) -> ScoreboardCell | None:
     """Returns a checkpoint's cell in a ranked column, or None if it has no result there."""
+    ranking = column.ranking
     if name not in ranking.observed:
         return None
-    estimate = ranking.observed[name].estimate
+    estimate = column.whole_scores.get(name, ranking.observed[name]).estimate
     return ScoreboardCell(
         value=estimate.value,
         stderr=estimate.stderr,

@@ -11,7 +11,7 @@ from tellback.analysis.grouping import RankAgreement, group_across_levels
 from tellback.analysis.lengths import compute_truncated_leads, get_truncated_scores
 from tellback.results import kinds
 from tellback.results.notes import Note
-from tellback.results.task_run import TaskRun
+from tellback.tasks.benchmark import TaskRun
 from tellback.tasks.metrics import SHARE
 from tellback.utils.errors import first_few
 from tellback.utils.render.cells import Interval, PValue, Unit

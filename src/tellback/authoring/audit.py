@@ -16,9 +16,9 @@ from tellback.captions.controls import (
     rearranged,
 )
 from tellback.captions.mcqa import is_cannot_answer, is_lettered, option_text
+from tellback.results.controls import average_by_question
 from tellback.results.notes import Note
 from tellback.results.scored import Scored
-from tellback.results.task_run import scores_by_question
 from tellback.results.unfinished import MOST_UNFINISHED
 from tellback.runner.evaluation import Destination, Evaluation
 from tellback.runner.pipeline import raise_first_failure, run_pipeline
@@ -308,8 +308,8 @@ def audit_questions(
     )
     blind, scores = scored[guessing.label], dict[str, list[float]]()
     if "media" in scored:
-        scores["media"] = list(scores_by_question(scored["media"]).values())
-    scores["blind"] = list(scores_by_question(blind).values())
+        scores["media"] = list(average_by_question(scored["media"]).values())
+    scores["blind"] = list(average_by_question(blind).values())
     scores["chance"] = [1 / len(doc["choices"]) for doc in docs]
     if "caption" in scored:
         scores["caption"] = list(scored["caption"].observed().observations)

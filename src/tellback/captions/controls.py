@@ -6,15 +6,15 @@ from dataclasses import replace
 from string import ascii_uppercase
 from typing import Any
 
-from more_itertools import map_reduce
+from more_itertools import map_reduce, padded
 
 from tellback.captions import mcqa
 from tellback.captions.chain import fed_from_its_option, fed_on_trial
 from tellback.captions.option_order import depends_on_order
 from tellback.results import kinds
+from tellback.results.controls import Baseline
 from tellback.results.notes import Note
 from tellback.results.scored import Scored
-from tellback.results.task_run import TaskRun
 from tellback.stage import Stage
 from tellback.tasks.control_tasks import control_task, controls_for, word_limit_of
 from tellback.tasks.definition import CONTROLS, TaskDefinition, reading
@@ -160,27 +160,26 @@ def blind_alarm(blind: Scored) -> list[Note]:
     return [note] if 2 * unparsed > len(blind.docs) else []
 
 
-def controls_table(run: TaskRun) -> list[Table]:
-    if not (controls := [beside for beside in run.controls if not beside.has_columns]):
+def controls_table(scored: Scored, controls: Sequence[Baseline]) -> list[Table]:
+    """Returns a table of a caption score, its controls and their differences, if it has any."""
+    caption = scored.observed()
+    observed = {c.label: c.observed for c in controls if c.observed and not c.is_separate_task}
+    if not observed:
         return []
-    caption = run.scored.observed()
-    observed = {beside.label: beside.observed for beside in controls} | {"caption": caption}
-    cut = {c.label: f"the caption is cut to {c.label}" for c in controls if c.word_limit}
-    sources = {"blind": _SOURCES["blind"], **cut, **_SOURCES}
+    limits = {c.label: f"the caption is cut to {c.label}" for c in controls if c.word_limit}
     rows: list[list[Any]] = []
-    for name in filter(observed.__contains__, sources):
-        estimate = observed[name].estimate
-        gap = None if name == "caption" else observed[name].minus(caption)
-        values = [estimate.value, estimate.stderr]
-        values += [gap.value, gap.stderr] if gap else []
-        cells = (run.scored.cell(run.scored.metric.name, value) for value in values)
-        rows.append([sources[name], *cells, *["", ""] * (gap is None)])
-    is_only_cut = len(cut) == len(controls)
-    table = Table(
-        title="Shorter captions"
-        if is_only_cut
-        else "The caption between its floor and its ceiling",
-        columns=["source", run.scored.metric.name, "stderr", "minus the caption", "its stderr"],
-        rows=rows,
-    )
-    return [table]
+    for name, source in {"blind": _SOURCES["blind"], **limits, **_SOURCES}.items():
+        if name == "caption":
+            values = [caption.estimate.value, caption.estimate.stderr]
+        elif name in observed:
+            estimate, gap = observed[name].estimate, observed[name].minus(caption)
+            values = [estimate.value, estimate.stderr, gap.value, gap.stderr]
+        else:
+            continue
+        cells = [scored.cell(scored.metric.name, value) for value in values]
+        rows.append([source, *padded(cells, "", 4)])
+    title = "The caption between its floor and its ceiling"
+    if len(limits) == len(observed):
+        title = "Shorter captions"
+    columns = ["source", scored.metric.name, "stderr", "minus the caption", "its stderr"]
+    return [Table(title=title, columns=columns, rows=rows)]

@@ -9,8 +9,7 @@ from more_itertools import map_reduce
 
 from tellback.captions.mcqa import lettered, option_text
 from tellback.results.scored import Scored, estimate
-from tellback.results.task_run import TaskRun
-from tellback.tasks.benchmark import ItemView, Section
+from tellback.tasks.benchmark import ItemView, Section, TaskRun
 from tellback.tasks.documents import Doc, caption_id
 from tellback.tasks.metrics import Outcome
 from tellback.utils import plots, stats

@@ -8,7 +8,7 @@ from more_itertools import all_unique
 
 from tellback.analysis.columns import rank_by_headline
 from tellback.analysis.comparability import align_runs
-from tellback.analysis.grouping import group_by_kind
+from tellback.analysis.grouping import group_by_kind, name_data_sets
 from tellback.analysis.loading import build_task_runs, named_apart
 from tellback.analysis.media import MovedData, describe_missing_data, parse_moved_data
 from tellback.analysis.verdicts import describe_standing
@@ -23,8 +23,7 @@ from tellback.results.folder import (
 )
 from tellback.results.notes import Printable, noted
 from tellback.results.outputs import outputs_at
-from tellback.results.task_run import TaskRun
-from tellback.tasks.benchmark import ExportFlags, Submission
+from tellback.tasks.benchmark import ExportFlags, Submission, TaskRun
 from tellback.tasks.options import user_path
 from tellback.tasks.registry import IncludePath, Registry
 from tellback.utils.errors import InputError, first_few, unknown
@@ -109,7 +108,7 @@ def _load_folder(
     preparatory = [
         r for r in folder.tasks.values() if r.preparatory and any(map(r.is_of_result, chosen))
     ]
-    return build_task_runs([*chosen, *preparatory], registry)[: len(chosen)]
+    return name_data_sets(build_task_runs([*chosen, *preparatory], registry)[: len(chosen)])
 
 
 def _choose_runs(runs: Sequence[TaskRun], name: str | None, path: Path) -> dict[TaskRun, list[str]]:

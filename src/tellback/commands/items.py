@@ -10,13 +10,12 @@ from typing import Any
 
 from more_itertools import flatten
 
-from tellback.analysis.baselines import list_stage_baselines
 from tellback.analysis.comparability import align_runs
 from tellback.analysis.grouping import in_order
 from tellback.analysis.loading import Runs, flatten_paths, load_runs
 from tellback.analysis.report.items import format_question
 from tellback.results.scored import Scored
-from tellback.results.task_run import TaskRun
+from tellback.tasks.benchmark import TaskRun
 from tellback.tasks.metrics import Metric
 from tellback.tasks.options import user_path
 from tellback.tasks.registry import IncludePath, Registry
@@ -80,7 +79,8 @@ def _build_columns(run: TaskRun, *, is_withheld: bool) -> Columns:
     all but the public columns are None."""
     scored, view, count = run.scored, run.benchmark.items, len(run.scored.docs)
     docs, marked = scored.docs, scored.marked()
-    id_values = [[run.name] * count, [run.benchmark.name] * count, [run.record.label] * count]
+    stage = f"{run.task}@{run.other_set}" if run.other_set else run.record.label
+    id_values = [[run.name] * count, [run.benchmark.name] * count, [stage] * count]
     ids = [doc["id"] for doc in docs]
     id_values += [ids, [doc["cluster"] for doc in docs]]
     texts = [
@@ -93,7 +93,7 @@ def _build_columns(run: TaskRun, *, is_withheld: bool) -> Columns:
         [outcome.get("picked") for _, outcome in marked],
     ]
     numbers = dict(_list_metric_columns(scored))
-    for control in list_stage_baselines(run):
+    for control in run.controls:
         if control.is_separate_task or control.observed is None:
             continue
         scores = _list_item_scores(control.observed.metric, control.observed.observations)

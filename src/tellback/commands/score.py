@@ -22,13 +22,12 @@ from tellback.results.provenance import provenance_of
 from tellback.results.record import DataSet, Invocation, Storage, TaskRecord, build_lineage
 from tellback.results.samples import check_coverage, first_document
 from tellback.results.scored import Scored
-from tellback.results.task_run import TaskRun
 from tellback.runner.checkpoints import folder_names
 from tellback.runner.result import Result, Sweep, add_scores, add_table, build_result, forget_files
 from tellback.runner.selection import Selection, assign_options, select
 from tellback.runner.settings import format_command
 from tellback.stage import Stage
-from tellback.tasks.benchmark import Benchmark, CalibrationFlags, FollowUp
+from tellback.tasks.benchmark import Benchmark, CalibrationFlags, FollowUp, TaskRun
 from tellback.tasks.control_tasks import CONTROL_OPTIONS
 from tellback.tasks.documents import Documents
 from tellback.tasks.options import Options, user_path
@@ -90,7 +89,9 @@ def score(
             )
             names = folder_names([(run.name, None) for run in runs], root) if runs[1:] else [""]
             saved = [
-                save_scores(folder / name, run.with_record(run.record.with_parts(invocation)), each)
+                save_scores(
+                    folder / name, run.replace(record=run.record.with_parts(invocation)), each
+                )
                 for name, run, each in zip(names, runs, follow_ups, strict=True)
             ]
             runs, results = [run for run, _ in saved], [result for _, result in saved]
@@ -100,8 +101,9 @@ def score(
             for result in results:
                 forget_files(result)
         if len(runs) == 1:
-            runs[0].name = runs[0].record.tested_model or path.stem
-            add_table(results, runs, [])
+            add_table(
+                results, [runs[0].replace(given_name=runs[0].record.tested_model or path.stem)], []
+            )
             return results[0]
         compared = compare(runs, allow_different=True)
         return Sweep(runs=results, failed={}, folder=str(root) if root else None, **compared)

@@ -11,7 +11,6 @@ from tellback.results.locked_folder import list_file_names, lock_folder
 from tellback.results.notes import distinct_notes
 from tellback.results.record import TaskRecord
 from tellback.results.scored import Scored
-from tellback.results.task_run import TaskRun
 from tellback.runner.result import (
     Calibration,
     Result,
@@ -20,7 +19,7 @@ from tellback.runner.result import (
     build_result,
     list_files,
 )
-from tellback.tasks.benchmark import FollowUp
+from tellback.tasks.benchmark import FollowUp, TaskRun
 from tellback.utils.errors import InputError
 from tellback.utils.files import to_json
 
@@ -37,15 +36,15 @@ def save_scores(path: Path, run: TaskRun, follow_up: FollowUp | None) -> tuple[T
     if run.definition.is_for_reader and not record.model:
         caveats = distinct_notes([*record.typed_caveats, kinds.UNKNOWN_READER()])
         record = record.replace(typed_caveats=caveats)
-    run, label = add_scores(run.with_record(record)), record.label
+    run, label = add_scores(run.replace(record=record)), record.label
     calibration = Calibration(follow_up) if follow_up else None
 
     def calibrate(staged: Records) -> Texts:
-        return calibration.finish(run.with_record(staged[label]), []) if calibration else {}
+        return calibration.finish(run.replace(record=staged[label]), []) if calibration else {}
 
     def describe(record: TaskRecord) -> Result:
         summary = calibration.summarise(record) if calibration else None
-        result, paths = build_result(run.with_record(record), summary), list_files(record)
+        result, paths = build_result(run.replace(record=record), summary), list_files(record)
         names = [_SCORES, _ITEMS, *outputs]
         result["files"] = {name: paths.get(Path(name).stem, str(path / name)) for name in names}
         result["files"]["samples"] = paths["samples"]
@@ -59,7 +58,7 @@ def save_scores(path: Path, run: TaskRun, follow_up: FollowUp | None) -> tuple[T
     files = StageFiles(run.scored, samples, texts, follow_ups=[calibrate, format_scores])
     with lock_folder(path) as folder:
         saved = commit(folder, [record], {label: files}, taken_over=[_SCORES, _ITEMS])[label]
-    return run.with_record(saved), describe(saved)
+    return run.replace(record=saved), describe(saved)
 
 
 def _refuse_to_overwrite(path: Path, record: TaskRecord, names: list[str]) -> None:

@@ -298,6 +298,12 @@ SHARED_ITEMS = NoteKind(
     "These scores are on the {count} items that every run here has a score for.",
     effect="footnote",
 )
+COMPARED_ON_SHARED_ITEMS = NoteKind(
+    "compared_on_shared_items",
+    "Each score is on its row's own items. The ranks, tests and verdict go by the {count} items "
+    "that all ranked rows have.",
+    effect="footnote",
+)
 SHARED_RANKED_ITEMS = NoteKind(
     "shared_ranked_items",
     "The ranked scores are on the {count} items that each of their runs has a score for.",

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Container, Mapping, Sequence, Set
+from copy import copy
 from dataclasses import replace
 from functools import cached_property
 from itertools import filterfalse, islice
@@ -342,6 +343,12 @@ class Scored:
     ) -> "Scored":
         """The same marks, for only these documents."""
         return _Part(self, ids, without or {}, has_score=has_score)
+
+    def with_headline(self, metric: str, filter_name: str) -> "Scored":
+        """Returns the same replies and outcomes, with this metric and filter as the headline."""
+        other = copy(self)
+        other.headline, other.metric = (metric, filter_name), self.metrics[metric]
+        return other
 
     def left_out_by_metric(self) -> dict[str, list[str]]:
         """A metric such as the share of unparsed replies passes over none of `left_out`."""

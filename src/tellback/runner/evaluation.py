@@ -5,11 +5,10 @@ from dataclasses import dataclass, field
 
 from tellback.results.locked_folder import LockedFolder
 from tellback.results.record import Invocation
-from tellback.results.task_run import TaskRun
 from tellback.runner.plan import Plan
 from tellback.runner.stage_runner import AnsweredStage, StageRunner
 from tellback.stage import Stage
-from tellback.tasks.benchmark import Summary
+from tellback.tasks.benchmark import Summary, TaskRun
 from tellback.tasks.definition import Role
 
 
@@ -50,7 +49,6 @@ class Outcome:
     answered: dict[str, AnsweredStage] = field(default_factory=dict)  # until they are saved
     runs: dict[str, TaskRun] = field(default_factory=dict)  # once they are saved
     summaries: dict[str, Summary] = field(default_factory=dict)  # of calibrations
-    is_reused: bool = False  # the saved result was up to date
     error: Exception | None = None
 
     @property

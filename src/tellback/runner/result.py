@@ -11,8 +11,7 @@ from tellback.captions.controls import controls_table
 from tellback.results.notes import Note, Printable, add_notes, noted
 from tellback.results.provenance import texts_of
 from tellback.results.record import Scores, TaskRecord
-from tellback.results.task_run import TaskRun
-from tellback.tasks.benchmark import FollowUp, Summary
+from tellback.tasks.benchmark import FollowUp, Summary, TaskRun
 from tellback.utils.files import to_json
 from tellback.utils.render.tables import Table
 
@@ -76,7 +75,7 @@ def add_scores(run: TaskRun) -> TaskRun:
         notes=noted(run.own_notes)["notes"],
         caveats=list(map(str, run.record.typed_caveats)),
     )
-    return run.with_record(run.record.with_parts(scores))
+    return run.replace(record=run.record.with_parts(scores))
 
 
 def build_outputs(run: TaskRun) -> dict[str, str]:
@@ -98,7 +97,7 @@ def list_files(record: TaskRecord) -> dict[str, str]:
 def build_result(run: TaskRun, calibration: Summary | None = None) -> Result:
     """Returns what `--json` prints for one task."""
     scored, record, benchmark = run.scored, run.record, run.benchmark
-    tables = [_build_summary_table(run), *controls_table(run)]
+    tables = [_build_summary_table(run), *controls_table(scored, run.controls)]
     if run.task in benchmark.tasks:
         tables += benchmark.tables(scored)
     of_calibration: Mapping[str, str] = calibration["files"] if calibration else {}
@@ -122,7 +121,9 @@ def build_result(run: TaskRun, calibration: Summary | None = None) -> Result:
         result["model"] = record.tested_model
     if run.caption_lengths:
         result["words"] = run.caption_lengths.estimate.value
-    estimates = {c.label: c.observed.estimate for c in run.controls if not c.has_columns}
+    estimates = {
+        c.label: c.observed.estimate for c in run.controls if c.observed and not c.is_separate_task
+    }
     if estimates:
         result["controls"] = {
             label: {"value": estimate.value, "stderr": estimate.stderr}

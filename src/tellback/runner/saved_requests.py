@@ -15,8 +15,8 @@ from tellback.models.settings import RequestSettings
 from tellback.models.spec import ModelSpec
 from tellback.results.folder import read_folder, sweep_members
 from tellback.results.record import TaskRecord
-from tellback.results.task_run import TaskRun
 from tellback.runner.cache import find_replies, replies_file
+from tellback.tasks.benchmark import TaskRun
 from tellback.tasks.documents import Doc
 from tellback.tasks.registry import Registry
 from tellback.utils.errors import InputError

@@ -6,18 +6,19 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
+from tellback.analysis.loading import link_stages
 from tellback.results import kinds
 from tellback.results.commit import Records, StageFiles, Texts, commit
 from tellback.results.folder import config_path, report_path
 from tellback.results.locked_folder import find_package_versions
 from tellback.results.record import TaskRecord, build_lineage
 from tellback.results.stored_items import quick_digest, read_items
-from tellback.results.task_run import TaskRun
 from tellback.runner.cache import replies_file
 from tellback.runner.evaluation import Evaluation, Outcome
 from tellback.runner.records import add_generation, plan_records
 from tellback.runner.result import Calibration, add_scores, build_outputs
 from tellback.stage import Stage
+from tellback.tasks.benchmark import TaskRun
 from tellback.utils.errors import InputError
 from tellback.utils.files import digest, to_json, write_text
 
@@ -61,7 +62,7 @@ def reuse_result(outcome: Outcome) -> bool:
         runs[stage.label] = TaskRun(record, evaluation.plan.benchmark, scored, stage.options)
     logger.info("%s is finished already, so its files are kept as they are.", evaluation.name)
     commit(folder, [run.record for run in runs.values()], {}, config=destination.config)
-    outcome.runs, outcome.is_reused = runs, True
+    outcome.runs = _link(runs)
     return True
 
 
@@ -126,9 +127,14 @@ def save_result(outcome: Outcome) -> None:
         outdated=_find_outdated(evaluation, planned),
         config=destination.config,
     )
-    outcome.runs = {label: run.with_record(saved[label]) for label, run in runs.items()}
+    outcome.runs = _link({label: run.replace(record=saved[label]) for label, run in runs.items()})
     outcome.summaries = {label: c.summarise(saved[label]) for label, c in calibrations.items()}
     outcome.answered = {}
+
+
+def _link(runs: Mapping[str, TaskRun]) -> dict[str, TaskRun]:
+    """Returns one result's runs, each joined to its captioning stage and its controls."""
+    return dict(zip(runs, link_stages(list(runs.values())), strict=True))
 
 
 def _build_files(run: TaskRun, stage: Stage, as_asked: Stage) -> StageFiles:
@@ -146,7 +152,7 @@ def _finish_calibration(
 ) -> Texts:
     """Returns the files of a stage's calibration, which may read the files of the `staged` runs."""
     labels = [label, *(stage.label for stage in calibration.follow_up.stages)]
-    run, *further = (runs[name].with_record(staged[name]) for name in labels)
+    run, *further = (runs[name].replace(record=staged[name]) for name in labels)
     return calibration.finish(run, further)
 
 

@@ -15,7 +15,6 @@ from tellback.captions.reader_checks import check_reader
 from tellback.results.folder import is_sweep_folder, read_folder
 from tellback.results.notes import Note
 from tellback.results.scored import Scored
-from tellback.results.task_run import TaskRun
 from tellback.runner.agenda import Agenda
 from tellback.runner.ask import ask, find_cached_replies
 from tellback.runner.cache import ReplyCache, merge_paces
@@ -27,6 +26,7 @@ from tellback.runner.saved_requests import SavedResults
 from tellback.runner.server_check import check_folder
 from tellback.runner.usage import list_caveats
 from tellback.stage import Stage
+from tellback.tasks.benchmark import TaskRun
 from tellback.tasks.definition import ROLES, Role
 from tellback.utils.errors import InputError
 from tellback.workers.job import Worker

@@ -19,7 +19,6 @@ from tellback.results.folder import INDEX, config_path, report_path, run_folders
 from tellback.results.locked_folder import LockedFolder
 from tellback.results.notes import Note, add_notes, warning
 from tellback.results.record import Invocation
-from tellback.results.task_run import TaskRun, link
 from tellback.runner.agenda import Agenda, order_by_engine
 from tellback.runner.ask import working_in
 from tellback.runner.checkpoints import Checkpoint
@@ -33,6 +32,7 @@ from tellback.runner.server_check import note_shared_servers
 from tellback.runner.stage_runner import SharedResources, build_runner
 from tellback.runner.validation import validate_model
 from tellback.runner.wandb_log import WandbLog
+from tellback.tasks.benchmark import TaskRun
 from tellback.utils.errors import RunError, TellbackError
 from tellback.utils.files import write_text
 from tellback.workers.job import Worker
@@ -195,7 +195,6 @@ def _build_results(outcome: Outcome) -> list[Result]:
     """Returns the results that were asked for, each with the files of the stages that it read."""
     evaluation, results = outcome.evaluation, []
     reads = {stage.label: stage.reads for stage in evaluation.stages}
-    link(list(outcome.runs.values()))
     for label in evaluation.plan.wanted:
         result = build_result(outcome.runs[label], outcome.summaries.get(label))
         add_notes(result, flatten(model.notes for model in evaluation.runner.models.values()))

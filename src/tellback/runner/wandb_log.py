@@ -12,7 +12,7 @@ from typing import Any
 
 from tellback.analysis.grouping import series
 from tellback.results.notes import Note, warning
-from tellback.results.task_run import TaskRun
+from tellback.tasks.benchmark import TaskRun
 from tellback.utils.errors import InputError, unknown
 from tellback.utils.files.text import json_lines, read_json
 from tellback.utils.secrets import redact

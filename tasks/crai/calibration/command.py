@@ -11,9 +11,8 @@ from tellback.results import kinds, migration
 from tellback.results.encodings import noting_encodings
 from tellback.results.notes import Note, add_notes, notes_of, warning
 from tellback.results.observed import Observed
-from tellback.results.task_run import TaskRun
 from tellback.stage import Stage
-from tellback.tasks.benchmark import CalibrationFlags, Findings, FollowUp
+from tellback.tasks.benchmark import CalibrationFlags, Findings, FollowUp, TaskRun
 from tellback.tasks.crai.calibration import fit as calibration
 from tellback.tasks.crai.calibration.fit import RUBRIC, TRAIN_SPLIT, CraiCalibrator, Split
 from tellback.tasks.crai.calibration.judges import judge_at, judge_of

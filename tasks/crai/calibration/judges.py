@@ -10,7 +10,7 @@ from tellback.results.folder import read_existing_folder
 from tellback.results.outputs import samples_of
 from tellback.results.record import TaskRecord
 from tellback.results.scored import Scored
-from tellback.results.task_run import TaskRun
+from tellback.tasks.benchmark import TaskRun
 from tellback.tasks.crai.tables import Judgements, judgements_of, read_judgements
 from tellback.tasks.definition import TaskDefinition
 

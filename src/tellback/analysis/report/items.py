@@ -11,8 +11,7 @@ from PIL import Image
 
 from tellback.analysis.media import FoundMedia, find_media
 from tellback.results.notes import Note, remark
-from tellback.results.task_run import TaskRun
-from tellback.tasks.benchmark import Section
+from tellback.tasks.benchmark import Section, TaskRun
 from tellback.tasks.documents import Doc, caption_id, captions_read
 from tellback.tasks.metrics import SHARE, Outcome
 from tellback.utils.media.images import Source

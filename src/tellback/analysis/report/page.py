@@ -23,8 +23,7 @@ from tellback.analysis.report.sections import (
 from tellback.analysis.scoreboard import Scoreboard, ScoreboardColumn, scoreboard_table, tabulate
 from tellback.analysis.verdicts import Sentence
 from tellback.results import kinds
-from tellback.results.task_run import TaskRun
-from tellback.tasks.benchmark import Section
+from tellback.tasks.benchmark import Section, TaskRun
 from tellback.utils.errors import first_few
 from tellback.utils.names import shortened
 from tellback.utils.plots import Link

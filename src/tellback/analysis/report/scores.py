@@ -7,7 +7,6 @@ from math import inf
 from more_itertools import unique_everseen
 
 from tellback.analysis.baselines import (
-    Baseline,
     find_submitted_system,
     list_baselines,
     list_fixed_baselines,
@@ -15,8 +14,8 @@ from tellback.analysis.baselines import (
 from tellback.analysis.columns import Ranking
 from tellback.analysis.grouping import series
 from tellback.analysis.lengths import compute_mean_length, get_truncated_scores
-from tellback.results.task_run import TaskRun
-from tellback.tasks.benchmark import Section
+from tellback.results.controls import Baseline
+from tellback.tasks.benchmark import Section, TaskRun
 from tellback.tasks.metrics import SHARE
 from tellback.utils import plots
 from tellback.utils.names import shortened

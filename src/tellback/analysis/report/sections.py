@@ -30,8 +30,7 @@ from tellback.captions.controls import controls_table
 from tellback.models.record import ModelRecord
 from tellback.results.notes import Note
 from tellback.results.record import WholePrompt
-from tellback.results.task_run import TaskRun
-from tellback.tasks.benchmark import Section
+from tellback.tasks.benchmark import Section, TaskRun
 from tellback.utils.plots import Link, Plot
 from tellback.utils.render import latex
 from tellback.utils.render.cells import Heading
@@ -227,7 +226,11 @@ def build_section(
     def build_panel(run: TaskRun) -> Panel:
         rival = next((other for other in section.featured if other is not run), None)
         pair = [run, rival] if rival else []
-        tables = [*controls_table(run), *run.findings.tables, *run.benchmark.tables(run.scored)]
+        tables = [
+            *controls_table(run.scored, run.controls),
+            *run.findings.tables,
+            *run.benchmark.tables(run.scored),
+        ]
         if rival:
             tables += build_group_tables(
                 compare_by_group([(rival, run)], ranking.tests, run.scored.headline[1])
