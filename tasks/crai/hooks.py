@@ -5,13 +5,12 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from tellback.judging.agreement import agreement_metrics, agreement_outcome
+from tellback.judging.agreement import build_agreement_metrics, build_agreement_outcome
 from tellback.results.notes import Note, NoteKind
 from tellback.results.scored import Replies, Scored
 from tellback.tasks.benchmark import Benchmark, ItemView, Section
 from tellback.tasks.crai import data, prompts, scoring, submission
 from tellback.tasks.crai.calibration import command, fit
-from tellback.tasks.crai.calibration.command import findings
 from tellback.tasks.crai.reading import read_rating, read_scores
 from tellback.tasks.crai.scoring import DIMENSIONS, LARGEST_ERROR, NAMES, Scores, composite
 from tellback.tasks.crai.tables import (
@@ -93,12 +92,14 @@ def _outcome(gold: Scores | None, scores: Scores | None) -> Outcome:
     for name in ("composite", *DIMENSIONS):
         suffix = "" if name == "composite" else f"_{name}"
         pair = (judged[name], gold[name]) if judged and gold else None
-        outcome |= agreement_outcome(pair, suffix)
+        outcome |= build_agreement_outcome(pair, suffix)
     return outcome
 
 
 def metrics(_: Sequence[Doc]) -> list[Metric]:
-    agreement = partial(agreement_metrics, correlations=["spearman"], largest_error=LARGEST_ERROR)
+    agreement = partial(
+        build_agreement_metrics, correlations=["spearman"], largest_error=LARGEST_ERROR
+    )
     return [
         *agreement(""),
         share("unparsed", higher_is_better=False),
@@ -189,7 +190,7 @@ BENCHMARK = Benchmark(
     export_file=submission.of_file,
     figures=figures,
     chance=lambda _: 0.0,
-    findings=findings,
+    findings=command.load_findings,
     domains=[],
     clusters_are="reference images",
     items=ItemView(
@@ -197,7 +198,7 @@ BENCHMARK = Benchmark(
         spell=spell,
         picture_labels=["Reference photo", "Generated image"],
     ),
-    follow_up=command.after_run,
+    follow_up=command.plan_calibration,
     preparatory_splits=[fit.TRAIN_SPLIT],
     is_private=True,
 )

@@ -2,28 +2,28 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import compress
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
-from tellback.judging.agreement import Dimensions, as_rating
-from tellback.judging.calibrator import Calibrator, Origin
-from tellback.judging.controls import Evaluation, summary_of
-from tellback.judging.records import Calibration, calibration_tables, system_labels
+from tellback.judging.agreement import Dimensions, to_rating
+from tellback.judging.calibration import Labels, apply_calibrator, build_findings, fit_calibrator
+from tellback.judging.calibrator import Calibrator, Judge
+from tellback.judging.controls import JudgedSet
+from tellback.judging.records import Calibration
 from tellback.judging.ridge import (
     CONTROL,
     FOLDS,
     SYSTEM,
     JudgedItems,
+    Mask,
     Predictions,
-    Ridge,
     check_alpha,
-    predict_all,
 )
 from tellback.results import kinds
-from tellback.results.notes import Note, NoteKind, notes_of, warning
+from tellback.results.notes import Note, NoteKind, warning
 from tellback.results.observed import Observed
 from tellback.results.task_run import TaskRun
 from tellback.stage import Stage
@@ -35,18 +35,19 @@ from tellback.utils.files import digest
 from tellback.utils.files.text import read_json
 from tellback.utils.records import read_rows
 from tellback.utils.render.tables import from_csv_cell, to_csv
-from tellback.utils.stats.correlations import Floats
 
-_FEWEST_CLUSTERS = 4  # each fold must leave enough of them to choose a penalty on
+_MIN_CLUSTERS = 4  # each fold must leave enough of them to choose a penalty on
 _FITTED_ON = NoteKind(
     "fitted_on",
     "The calibrator was fitted on {count} of these {total} rated items or on their clusters, so "
     "those are predicted but not scored.",
 )
-Flags = NDArray[np.bool_]
 
 
 class RatingsCalibrator(Calibrator):
+    min_clusters = _MIN_CLUSTERS
+    standardises = True
+
     format_version: Literal[2] = 2
     dimensions: list[str]
     scale: tuple[float, float]  # to which its predictions are clipped
@@ -57,8 +58,9 @@ class RatingsCalibrator(Calibrator):
     def dimension_names(self) -> Sequence[str]:
         return self.dimensions
 
-    def check_scores(self, items: JudgedItems, source: str) -> list[Note]:
-        """Scores on another scale would all be predicted at one end of the human scale."""
+    def check_score_range(self, items: JudgedItems, source: str) -> list[Note]:
+        """Warns if the median score is outside the range of train, and raises if it is far outside.
+        Such scores would all be predicted at one end of the human scale."""
         if not items.is_parsed.any():
             return []
         medians = np.median(items.scores[items.is_parsed, 0], axis=0)
@@ -68,20 +70,20 @@ class RatingsCalibrator(Calibrator):
                 f"The median score of {source} is {median:.4g}, but the calibrator was fitted to "
                 f"scores from {lowest:.4g} to {highest:.4g}."
             )
-            if (beyond := max(lowest - median, median - highest)) > highest - lowest:
+            if (excess := max(lowest - median, median - highest)) > highest - lowest:
                 raise InputError(f"{problem} Give the scores on that scale, or fit it again.")
-            notes += [warning(f"{problem} Check that they are on that scale.")] * int(beyond > 0)
+            if excess > 0:
+                notes.append(warning(f"{problem} Check that they are on that scale."))
         return notes
 
 
-def follow_up(stage: Stage, flags: CalibrationFlags) -> FollowUp:
-    """Checks all that needs no score, before any judge is run."""
+def plan_calibration(stage: Stage, flags: CalibrationFlags) -> FollowUp:
+    """Validates all that needs no score, before any judge is run, and plans the calibration."""
     check_alpha(flags.alpha)
     saved = RatingsCalibrator.load(flags.calibrator) if flags.calibrator else None
     if saved or flags.covariate:
-        stage = stage.with_options(
-            covariate=(saved.covariate or None) if saved else flags.covariate
-        )
+        covariate = saved.covariate if saved else flags.covariate
+        stage = stage.with_options(covariate=covariate or None)
     docs, names = stage.docs, Setup.of(stage.docs[0]).dimensions
     is_rated = any(doc["target"] is not None for doc in docs)
     if saved and (names != saved.dimensions if is_rated else len(names) != len(saved.dimensions)):
@@ -89,29 +91,34 @@ def follow_up(stage: Stage, flags: CalibrationFlags) -> FollowUp:
             f"{flags.calibrator}: predicts {first_few(saved.dimensions)}, and these ratings are of "
             f"{first_few(names)}. Use the same dimensions as for the fit."
         )
-    if saved and "inputs" in docs[0] and not saved.is_for_rubric(0, _rubric(docs[0])):
+    if saved and "inputs" in docs[0] and not saved.matches_rubric(_get_rubrics_and_scale(docs[0])):
         raise InputError(
             f"{flags.calibrator}: was fitted under another rubric or scale. Give the same options "
             "`rubric`, `scale` and `judge_scale` as for the fit."
         )
     if saved is None:
         _check_train(docs, stage.options.model_dump())
-    return FollowUp([], partial(_finish, {doc["id"]: doc for doc in docs}, saved, flags.alpha))
+    return FollowUp(
+        [], partial(_calibrate_run, {doc["id"]: doc for doc in docs}, saved, flags.alpha)
+    )
 
 
-def _is_for_the_fit(docs: Sequence[Doc], *, is_split: bool) -> Flags:
-    return np.array([d["target"] is not None and ("is_train" in d or not is_split) for d in docs])
+def _select_train(docs: Sequence[Doc], *, is_split: bool) -> Mask:
+    """Returns which documents to fit to: the rated ones, and with a split only those of train."""
+    return np.array(
+        [doc["target"] is not None and ("is_train" in doc or not is_split) for doc in docs]
+    )
 
 
 def _check_train(docs: Sequence[Doc], options: Mapping[str, object]) -> None:
-    """A fit has too few parameters to learn a prompt, so the splits may share one, unless the
-    user has named it as the cluster."""
+    """Raises if there are too few clusters to fit to, or if a cluster that the user named is in
+    both splits. Other prompts may be shared, since a fit has too few parameters to learn one."""
     is_split = bool(options.get("split"))
-    kept = _is_for_the_fit(docs, is_split=is_split)
-    train = {doc["cluster"] for doc, is_kept in zip(docs, kept, strict=True) if is_kept}
-    if len(train) < _FEWEST_CLUSTERS:
+    is_train = _select_train(docs, is_split=is_split)
+    train = {doc["cluster"] for doc, is_selected in zip(docs, is_train, strict=True) if is_selected}
+    if len(train) < _MIN_CLUSTERS:
         raise InputError(
-            f"A calibration needs human ratings for at least {_FEWEST_CLUSTERS} "
+            f"A calibration needs human ratings for at least {_MIN_CLUSTERS} "
             f"{Setup.of(docs[0]).unit} to fit to, and there are {len(train)}. Add more, or apply a "
             "saved fit with --calibrator."
         )
@@ -123,160 +130,135 @@ def _check_train(docs: Sequence[Doc], options: Mapping[str, object]) -> None:
         )
 
 
-def _fingerprint(doc: Doc, options: Mapping[str, object]) -> str:
-    """A digest of the cluster that the user named, or else of the item, whose id may only be its
-    row's number."""
+def _fingerprint_cluster(doc: Doc, options: Mapping[str, object]) -> str:
+    """Returns a digest of the cluster that the user named, or else of the item's content, since its
+    id may only be its row's number."""
     if options.get("cluster") and doc["cluster"] != doc["id"]:
         return digest([doc["cluster"]])[:16]
     return digest([doc["id"], doc["target"], doc.get("prompt")])[:16]
 
 
-def _finish(
-    by_id: dict[str, Doc],
+def _calibrate_run(
+    docs_by_id: dict[str, Doc],
     saved: RatingsCalibrator | None,
     alpha: float | None,
     run: TaskRun,
     _: Sequence[TaskRun],
 ) -> tuple[Calibration, dict[str, str]]:
-    docs, setup = [by_id[doc["id"]] for doc in run.scored.docs], Setup.of(run.scored.docs[0])
-    blank = [np.nan] * len(setup.dimensions)
-    human = np.array([blank if d["target"] is None else setup.row(d["target"]) for d in docs])
-    is_rated, is_split = ~np.isnan(human[:, 0]), bool(run.record.options.get("split"))
-    held = is_rated & np.array(["is_train" not in doc for doc in docs])
-    origin, notes = _origin(run), list[Note]()
-    fingerprints = np.array([_fingerprint(doc, run.record.options) for doc in docs])
+    """Applies the saved calibrator or a new fit, and returns the summary and the files to save."""
+    docs = [docs_by_id[doc["id"]] for doc in run.scored.docs]
+    is_split, judge = bool(run.record.options.get("split")), _identify_judge(run)
+    fingerprints = np.array([_fingerprint_cluster(doc, run.record.options) for doc in docs])
+    held_out = np.array([doc["target"] is not None and "is_train" not in doc for doc in docs])
+    notes: list[Note] = []
     if saved:
-        fitted, items = saved, _items(run, docs, saved.dimensions, saved.scale)
-        notes += saved.check_judge(0, origin, run.name) + saved.check_scores(items, run.name)
-        is_new = ~np.isin(fingerprints, saved.train_clusters)
-        if count := int((held & ~is_new).sum()):
-            notes.append(_FITTED_ON(count=count, total=int(held.sum())))
-        predicted, held, how = predict_all(saved.systems, items), held & is_new, "with a saved fit"
+        fitted, split = saved, "with a saved fit"
+        judged = _build_judged_set(run, docs, saved.dimensions, saved.scale)
+        notes += saved.check_judges([judge]) + saved.check_score_range(judged.items, run.name)
+        is_seen = np.isin(fingerprints, saved.train_clusters)
+        if count := int((held_out & is_seen).sum()):
+            notes.append(_FITTED_ON(count=count, total=int(held_out.sum())))
+        held_out &= ~is_seen
     else:
         _check_train(docs, run.record.options)
-        train, ridge = (
-            _is_for_the_fit(docs, is_split=is_split),
-            Ridge.with_alpha(alpha, standardises=True),
-        )
-        scale = setup.scale or (human[train].min(), human[train].max())
-        items = _items(run, docs, setup.dimensions, scale)
-        if len(set(items.clusters[train & items.is_parsed])) < _FEWEST_CLUSTERS:
-            raise InputError(f"{run.name} has scored too few items to fit to. Score more of them.")
-        fitted = RatingsCalibrator(
-            covariate=next(iter(docs[0]["groups"]), ""),
-            levels=items[train].known_levels,
-            judges=[origin.name],
-            setups=[dict(origin.setup)],
-            systems=ridge.fit(items[train], human[train]),
+        setup, is_train = Setup.of(run.scored.docs[0]), _select_train(docs, is_split=is_split)
+        ratings = np.array([setup.row(doc["target"]) for doc in compress(docs, is_train)])
+        scale = setup.scale or (ratings.min(), ratings.max())
+        judged = _build_judged_set(run, docs, setup.dimensions, scale)
+        train = judged[is_train]
+        scores = train.items.scores[train.items.is_parsed, 0]
+        fitted = fit_calibrator(
+            RatingsCalibrator,
+            train,
+            [judge],
+            next(iter(docs[0]["groups"]), ""),
+            alpha,
             dimensions=list(setup.dimensions),
             scale=scale,
-            judge_ranges=[(x.min(), x.max()) for x in items.scores[train & items.is_parsed, 0].T],
-            train_clusters=sorted(set(fingerprints[train].tolist())),
+            judge_ranges=[(column.min(), column.max()) for column in scores.T if column.size],
+            train_clusters=sorted(set(fingerprints[is_train].tolist())),
         )
-        predicted, how = predict_all(fitted.systems, items), "fitted on train"
-        if not is_split:
-            _cross_validate(ridge, items, human, train, predicted)
-            how = f"cross-validated in {min(FOLDS, len(set(items.clusters[train])))} folds"
-    held &= items.is_parsed  # as in the table; an item without a score says nothing of the judge
-    result = summary_of(fitted, items, run.benchmark.name, how, notes)
-    result["verdict"] = "No item here is both rated and held out, so there are only predictions."
-    if held.any():
-        evaluation = Evaluation(
-            items[held],
-            {name: scores[held] for name, scores in predicted.items()},
-            human[held],
-            list(map(as_rating, human[held].tolist())),
-            setup.unit,
-            raw_is_on_the_scale=setup.largest_error is not None,
-            is_cross_validated=not (saved or is_split),
-        )
-        evaluation.add_to(result, [run.name])
-        result["tables"] = calibration_tables(result, f"On {held.sum():,} held-out items", str)
-    table = _as_csv(items, predicted, held)
-    return result, {"calibrated.csv": table, "calibrator.json": fitted.text}
+        folds = min(FOLDS, len(set(train.items.clusters)))
+        split = "fitted on train" if is_split else f"cross-validated in {folds} folds"
+    held_out &= judged.items.is_parsed  # an item without a score says nothing of the judge
+    labels = Labels(
+        benchmark=run.benchmark.name,
+        split=split,
+        judges=[run.name],
+        unscored_verdict="No item here is both rated and held out, so there are only predictions.",
+        table_title=f"On {held_out.sum():,} held-out items" if held_out.any() else None,
+    )
+    predicted, summary = apply_calibrator(
+        fitted, judged, held_out, labels, notes, cross_validate=not (saved or is_split), alpha=alpha
+    )
+    table = _format_predictions(judged.items, predicted, held_out)
+    return summary, {"calibrated.csv": table, "calibrator.json": fitted.to_json()}
 
 
-def _rubric(doc: Doc) -> list[object]:
+def _get_rubrics_and_scale(doc: Doc) -> list[object]:
     return [doc.get("inputs", {}).get(name) for name in ("rubrics", "scale")]
 
 
-def _origin(run: TaskRun) -> Origin:
+def _identify_judge(run: TaskRun) -> Judge:
     if run.record.model is None:
-        return Origin(name=",".join(run.record.options["judge"]) or None)
-    return Origin.of(run.record, _rubric(run.scored.docs[0]))
+        return Judge(source=run.name, name=",".join(run.record.options["judge"]) or None)
+    return Judge.from_record(run.name, run.record, _get_rubrics_and_scale(run.scored.docs[0]))
 
 
-def _items(
-    run: TaskRun, docs: Sequence[Doc], names: Sequence[str], scale: tuple[float, float]
-) -> JudgedItems:
-    setup, picked = Setup.of(run.scored.docs[0]), (o["picked"] for _, o in run.scored.marked())
-    return JudgedItems.of(
-        Dimensions(names, scale, scale[1] - scale[0]),
+def _build_judged_set(
+    run: TaskRun, docs: Sequence[Doc], dimensions: Sequence[str], scale: tuple[float, float]
+) -> JudgedSet:
+    """Joins the run's parsed scores with the documents' clusters, covariates and human ratings."""
+    setup = Setup.of(run.scored.docs[0])
+    picked = (outcome["picked"] for _, outcome in run.scored.marked())
+    items = JudgedItems.from_scores(
+        Dimensions(dimensions, scale, scale[1] - scale[0]),
         [(doc["id"], doc["cluster"], next(iter(doc["groups"].values()), "")) for doc in docs],
         [[None if scores is None else setup.row(scores) for scores in picked]],
     )
+    unrated = [np.nan] * len(setup.dimensions)
+    human = np.array([unrated if d["target"] is None else setup.row(d["target"]) for d in docs])
+    overall = list(map(to_rating, human.tolist()))
+    return JudgedSet(items, human, overall, setup.unit, setup.largest_error is not None)
 
 
-def _cross_validate(
-    ridge: Ridge, items: JudgedItems, human: Floats, rated: Flags, predicted: Predictions
-) -> None:
-    """Replaces the rated items' predictions."""
-    if (held_out := ridge.out_of_fold(items[rated], human[rated])) is None:
-        raise InputError("Too few items have a score to cross-validate. Score more of them.")
-    for name in held_out:
-        predicted[name][rated] = held_out[name]
+def _format_predictions(items: JudgedItems, predicted: Predictions, held_out: Mask) -> str:
+    """Returns calibrated.csv: the system's and the control's scores, and which items count."""
+    names = items.dimensions.names
+    header = [f"{system}_{name}" for system in ("calibrated", "control") for name in names]
+    scores = np.hstack([predicted[SYSTEM], predicted[CONTROL]]).tolist()
+    rows = zip(items.ids, scores, map(int, held_out), strict=True)
+    return to_csv([["id", *header, "scored"], *([item, *row, flag] for item, row, flag in rows)])
 
 
-def _columns(names: Sequence[str]) -> dict[str, list[str]]:
-    return {SYSTEM: [f"calibrated_{n}" for n in names], CONTROL: [f"control_{n}" for n in names]}
-
-
-def _as_csv(items: JudgedItems, predicted: Predictions, held: Flags) -> str:
-    columns = _columns(items.dimensions.names)
-    scores = np.hstack([predicted[name] for name in columns]).tolist()
-    rows = (
-        [name, *row, int(is_held)]
-        for name, row, is_held in zip(items.ids, scores, held, strict=True)
-    )
-    return to_csv([["id", *columns[SYSTEM], *columns[CONTROL], "scored"], *rows])
-
-
-def findings(run: TaskRun) -> Findings:
+def load_findings(run: TaskRun) -> Findings:
+    """Returns a run's calibrated score, control and verdict from its saved files."""
     table, summary = run.record.file("calibrated"), run.record.file("calibration")
     if not (table and summary):
         return Findings()
     if run.record.is_edited("calibrated"):
         return Findings(notes=[kinds.CONTROL_LOST(control="calibrated")])
     try:
-        stored, observed = read_json(summary), _held_out(run, table)
+        stored, observed = read_json(summary), _read_held_out_scores(run, table)
     except InputError:
         return Findings(notes=[kinds.CONTROL_LOST(control="calibrated")])
-    labels = system_labels(stored["covariate"])
-    return Findings(
-        systems={labels[SYSTEM]: observed[SYSTEM]} if observed else {},
-        controls={labels[CONTROL]: observed[CONTROL]} if observed and stored["covariate"] else {},
-        verdict=stored["verdict"],
-        notes=notes_of(stored),
-        tables=stored["tables"],
-    )
+    return build_findings(stored, stored["covariate"], observed, stored["verdict"])
 
 
-def _held_out(run: TaskRun, table: Path) -> dict[str, Observed]:
-    """The system and the control on the headline's items, if all of those were held out."""
-    marked, rows = run.scored.observed(), read_rows(table, ["id"])
-    held = {from_csv_cell(row.text("id")): row for row in rows if row.text("scored") == "1"}
-    if not (marked.items.ids and held.keys() >= set(marked.items.ids)):
+def _read_held_out_scores(run: TaskRun, table: Path) -> dict[str, Observed]:
+    """Reads the system's and the control's scores for the items of the headline metric. Returns
+    nothing unless all of those items were held out."""
+    headline, rows = run.scored.observed(), read_rows(table, ["id"])
+    held_out = {from_csv_cell(row.text("id")): row for row in rows if row.text("scored") == "1"}
+    if not (headline.items.ids and held_out.keys() >= set(headline.items.ids)):
         return {}
-    both = list(zip(marked.items.docs, marked.observations, strict=True))
-    names = [name for name in next(iter(held.values())).fields if name not in ("id", "scored")]
+    names = [name for name in next(iter(held_out.values())).fields if name not in ("id", "scored")]
     halves = {SYSTEM: names[: len(names) // 2], CONTROL: names[len(names) // 2 :]}
-    return {
-        system: Observed.of(
-            marked.metric,
-            (
-                (doc, (as_rating([float(held[doc["id"]].text(n)) for n in columns]), human))
-                for doc, (_, human) in both
-            ),
-        )
-        for system, columns in halves.items()
-    }
+    observed = {}
+    for system, columns in halves.items():
+        pairs = []
+        for doc, (_, human) in zip(headline.items.docs, headline.observations, strict=True):
+            scores = [float(held_out[doc["id"]].text(column)) for column in columns]
+            pairs.append((doc, (to_rating(scores), human)))
+        observed[system] = Observed.of(headline.metric, pairs)
+    return observed

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from tellback.judging.agreement import (
     CORRELATIONS,
-    agreement_metrics,
-    agreement_outcome,
-    as_rating,
+    build_agreement_metrics,
+    build_agreement_outcome,
+    to_rating,
 )
 from tellback.results import kinds
 from tellback.results.notes import Note, NoteKind
@@ -66,11 +66,11 @@ def outcome(doc: Doc, ratings: Sequence[float | None]) -> Outcome:
         "unparsed": int(not is_parsed),
         "n_scored": int(is_scored),
     }
-    overall = (as_rating(judged), as_rating(human)) if is_scored else None
-    marks |= agreement_outcome(overall, with_errors=with_errors)
+    overall = (to_rating(judged), to_rating(human)) if is_scored else None
+    marks |= build_agreement_outcome(overall, with_errors=with_errors)
     for place, suffix in enumerate(_suffixes(setup)):
         pair = (judged[place], human[place]) if is_scored else None
-        marks |= agreement_outcome(pair, suffix, with_errors=with_errors)
+        marks |= build_agreement_outcome(pair, suffix, with_errors=with_errors)
     return marks
 
 
@@ -81,7 +81,7 @@ def _suffixes(setup: Setup) -> list[str]:
 def metrics(docs: Sequence[Doc]) -> list[Metric]:
     setup = Setup.of(docs[0])
     overall, *dimensions = (
-        agreement_metrics(suffix, list(CORRELATIONS), setup.largest_error)
+        build_agreement_metrics(suffix, list(CORRELATIONS), setup.largest_error)
         for suffix in ["", *_suffixes(setup)]
     )
     counts = [share("unparsed", False), Metric("n_scored", COUNT, higher_is_better=None)]
@@ -137,7 +137,9 @@ def remarks(scored: Scored) -> list[Note]:
 
 
 def findings(run: TaskRun) -> Findings:
-    found = replace(calibration.findings(run), main_tables=[report.disagreement_table(run.scored)])
+    found = replace(
+        calibration.load_findings(run), main_tables=[report.disagreement_table(run.scored)]
+    )
     if (several := raters.Raters.of(run.scored)) is None:
         return found
     rater, judge = several.observed()
@@ -172,7 +174,7 @@ BENCHMARK = Benchmark(
     outputs=outputs,
     figures=report.figures,
     findings=findings,
-    follow_up=calibration.follow_up,
+    follow_up=calibration.plan_calibration,
     domains=[],
     items=ItemView(
         question=lambda doc: doc.get("prompt", ""),

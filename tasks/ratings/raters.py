@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from math import fsum
 from typing import Self
 
-from tellback.judging.agreement import CORRELATIONS, Pair, as_rating
+from tellback.judging.agreement import CORRELATIONS, Pair, to_rating
 from tellback.results.observed import Observed
 from tellback.results.scored import Scored
 from tellback.tasks.documents import Doc
@@ -40,9 +40,9 @@ class Raters:
             rows = doc["ratings"]
             for place, row in enumerate(rows):
                 others = zip(*rows[:place], *rows[place + 1 :], strict=True)
-                mean = as_rating([fsum(column) / len(column) for column in others])
+                mean = to_rating([fsum(column) / len(column) for column in others])
                 raters.docs.append({"id": f"{doc['id']}#{place}", "cluster": doc["cluster"]})
-                raters.of_raters.append((as_rating(row), mean))
+                raters.of_raters.append((to_rating(row), mean))
                 raters.of_the_judge.append((outcome["spearman"][0], mean))
         return raters if raters.docs else None
 

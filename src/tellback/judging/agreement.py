@@ -1,4 +1,4 @@
-"""How far a judge's scores agree with people's, as metrics and as plain figures."""
+"""Agreement between a judge's scores and human scores, as metrics and as plain figures."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ CORRELATIONS = {"spearman": stats.SPEARMAN, "kendall": stats.KENDALL, "pearson":
 
 @dataclass(frozen=True)
 class Dimensions:
-    """What people rated. Without a composite, an overall figure is the mean of the dimensions'."""
+    """The rated dimensions. Without a composite, an overall figure is the mean over them."""
 
     names: Sequence[str]
     scale: tuple[float, float]
@@ -26,22 +26,26 @@ class Dimensions:
     composite: Callable[[Mapping[str, float]], float] | None = None
     weights: Sequence[float] | None = None  # of each dimension in the composite
 
-    def overall(self, scores: Floats) -> list[Rating | None]:
-        """What is set against the human rating, for each row that has its scores."""
-        return [None if isnan(sum(row)) else self._overall(row) for row in scores.tolist()]
+    def combine(self, scores: Floats) -> list[Rating | None]:
+        """Returns each row's overall rating, or None for a row with a missing score."""
+        ratings: list[Rating | None] = []
+        for row in scores.tolist():
+            if isnan(sum(row)):
+                ratings.append(None)
+            elif self.composite:
+                ratings.append(self.composite(dict(zip(self.names, row, strict=True))))
+            else:
+                ratings.append(to_rating(row))
+        return ratings
 
-    def _overall(self, row: list[float]) -> Rating:
-        if self.composite:
-            return self.composite(dict(zip(self.names, row, strict=True)))
-        return as_rating(row)
 
-
-def as_rating(row: Sequence[float]) -> Rating:
+def to_rating(row: Sequence[float]) -> Rating:
+    """Returns the score itself if there is one dimension, and otherwise the whole row."""
     return row if len(row) > 1 else row[0]
 
 
-def errors(pair: Pair) -> tuple[float, float]:
-    """The absolute error, and the judge's score minus the human one."""
+def compute_errors(pair: Pair) -> tuple[float, float]:
+    """Returns the absolute error and the bias (judge minus human), averaged over dimensions."""
     judged, human = pair
     if not (isinstance(judged, Sequence) or isinstance(human, Sequence)):
         return abs(judged - human), judged - human
@@ -49,18 +53,22 @@ def errors(pair: Pair) -> tuple[float, float]:
     return fsum(map(abs, gaps)) / len(gaps), fsum(gaps) / len(gaps)
 
 
-def agreement_outcome(pair: Pair | None, suffix: str = "", *, with_errors: bool = True) -> Outcome:
-    """Every correlation reads the pair under `spearman`."""
+def build_agreement_outcome(
+    pair: Pair | None, suffix: str = "", *, with_errors: bool = True
+) -> Outcome:
+    """Builds one item's outcome. Every correlation reads the pair from the key `spearman`."""
     outcome: Outcome = {f"spearman{suffix}": pair}
     if with_errors:
-        outcome[f"mae{suffix}"], outcome[f"bias{suffix}"] = errors(pair) if pair else (None, None)
+        outcome[f"mae{suffix}"], outcome[f"bias{suffix}"] = (
+            compute_errors(pair) if pair else (None, None)
+        )
     return outcome
 
 
-def agreement_metrics(
+def build_agreement_metrics(
     suffix: str, correlations: Sequence[str], largest_error: float | None
 ) -> list[Metric]:
-    """`largest_error` is None where the judge has another scale than the people."""
+    """Builds the correlations, and also MAE and bias unless `largest_error` is None."""
     metrics = [
         Metric(n + suffix, CORRELATIONS[n], source=f"spearman{suffix}") for n in correlations
     ]
@@ -80,12 +88,14 @@ class HumanAgreement(TypedDict):
     bias: float | None
 
 
-def agreement(
+def measure_agreement(
     judged: Sequence[Rating | None], human: Sequence[Rating], *, with_errors: bool = True
 ) -> HumanAgreement:
-    """Over the items that have a score."""
-    pairs = [(ours, theirs) for ours, theirs in zip(judged, human, strict=True) if ours is not None]
-    gaps = list(map(errors, pairs)) if with_errors else []
+    """Returns Spearman, MAE and bias over the items that the judge has scored."""
+    pairs = [
+        (score, rating) for score, rating in zip(judged, human, strict=True) if score is not None
+    ]
+    gaps = list(map(compute_errors, pairs)) if with_errors else []
     return HumanAgreement(
         n=len(pairs),
         spearman=stats.spearman(np.array(pairs)),

@@ -1,13 +1,13 @@
-"""A saved fit. It holds only for the judge that it was made for."""
+"""A saved calibrator, and the check that it is applied to the judge that it was fitted for."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
-from tellback.judging.ridge import INPUTS, Linear, feature_names
+from tellback.judging.ridge import INPUTS, Linear, list_feature_names
 from tellback.models.record import UNKNOWN
 from tellback.results import kinds
 from tellback.results.notes import Note, warning
@@ -20,20 +20,21 @@ _RUBRIC = "rubric or culture"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Origin:
+class Judge:
     """Whose scores these are, and how that judge was set up."""
 
+    source: str  # where the scores came from, for messages
     name: str | None = None
-    setup: Mapping[str, str] = field(default_factory=dict)  # a digest of each thing that counts
+    setup: Mapping[str, str] = field(default_factory=dict)  # digests of rubric, weights, decoding
     notes: Sequence[Note] = ()
 
     @classmethod
-    def of(cls, record: TaskRecord, rubric: object) -> Self:
+    def from_record(cls, source: str, record: TaskRecord, rubric: object) -> Self:
         notes = [
             n for n in record.typed_caveats if n.level == "warning" or n.kind == kinds.LIMIT.name
         ]
         if (model := record.model) is None:  # `tellback score` made this run of a plain file
-            return cls(notes=notes)
+            return cls(source=source, notes=notes)
         is_known = not any(revision.startswith(UNKNOWN) for revision in model.revisions.values())
         decoding = record.asked_generation_kwargs
         setup = {
@@ -42,13 +43,17 @@ class Origin:
             "generation settings": decoding and decoding.as_kwargs(),
         }
         digests = {name: digest(value) for name, value in setup.items() if value}
-        return cls(name=f"{model.name} ({record.task})", setup=digests, notes=notes)
+        return cls(source=source, name=f"{model.name} ({record.task})", setup=digests, notes=notes)
 
 
 class Calibrator(BaseModel):
     """Saved as plain JSON. Each subclass is a stored format, which every later release opens."""
 
     model_config = ConfigDict(extra="ignore")
+    min_clusters: ClassVar[int]  # with parsed scores, that a fit needs
+    advice_if_unparsed: ClassVar[str] = "Score more of the items."
+    standardises: ClassVar[bool] = False
+    stores_cross_validation: ClassVar[bool] = False
 
     format_version: int
     covariate: str  # empty where there is none
@@ -63,10 +68,10 @@ class Calibrator(BaseModel):
         raise NotImplementedError
 
     @model_validator(mode="after")
-    def _is_whole(self) -> Self:
+    def _check_systems(self) -> Self:
         names = self.dimension_names
         for name, inputs in INPUTS.items():
-            expected = feature_names(names, len(self.judges), self.levels, *inputs), set(names)
+            expected = list_feature_names(names, len(self.judges), self.levels, *inputs), set(names)
             system = self.systems.get(name)
             if system is None or (system.features, set(system.weights)) != expected:
                 raise ValueError(f"the system '{name}' is missing or has other features")
@@ -83,33 +88,44 @@ class Calibrator(BaseModel):
                 f"({'.'.join(map(str, first['loc']))}: {first['msg']}). Fit it again."
             ) from None
 
-    @property
-    def text(self) -> str:
+    def to_json(self) -> str:
         return to_json(self.model_dump(), indent=1) + "\n"
 
-    def _setup(self, index: int) -> Mapping[str, str]:
-        return self.setups[index] if self.setups[index:] else {}
+    def _get_setup(self, index: int) -> Mapping[str, str]:
+        return self.setups[index] if index < len(self.setups) else {}
 
-    def is_for_rubric(self, index: int, rubric: object) -> bool:
-        return self._setup(index).get(_RUBRIC) in (None, digest(rubric))
+    def matches_rubric(self, rubric: object) -> bool:
+        return self._get_setup(0).get(_RUBRIC) in (None, digest(rubric))
 
-    def check_judge(self, index: int, judge: Origin, source: str) -> list[Note]:
-        """Refuses another judge, and warns of one that may only be reached in another way."""
-        name, fitted = self.judges[index], self._setup(index)
-        if name and judge.name and name != judge.name:
+    def check_judges(self, judges: Sequence[Judge]) -> list[Note]:
+        """Raises unless these are the fit's judges under its rubric. Returns the judges' notes,
+        with a warning for each judge whose weights or decoding differ."""
+        if len(judges) != len(self.judges):
             raise InputError(
-                f"{source}: was judged by {judge.name}, but the fit is for {name}. Give the same "
-                "judges in the same order."
+                f"The fit has {len(self.judges)} judge(s) and --apply has {len(judges)}. "
+                "Give one file for each, in the same order."
             )
-        differing = [
-            part for part, value in judge.setup.items() if fitted.get(part, value) != value
-        ]
-        problem = (
-            f"{source}: its judge differs from that of train in its "
-            f"{' and its '.join(differing)}, so the fit"
-        )
-        if _RUBRIC in differing:
-            raise InputError(
-                f"{problem} does not hold for it. Judge both splits with the same settings."
+        notes = []
+        for index, judge in enumerate(judges):
+            name, setup = self.judges[index], self._get_setup(index)
+            if name and judge.name and name != judge.name:
+                raise InputError(
+                    f"{judge.source}: was judged by {judge.name}, but the fit is for {name}. Give "
+                    "the same judges in the same order."
+                )
+            differing = [
+                key for key, value in judge.setup.items() if setup.get(key, value) != value
+            ]
+            problem = (
+                f"{judge.source}: its judge differs from that of train in its "
+                f"{' and its '.join(differing)}"
             )
-        return [warning(f"{problem} may not hold for it.")] * bool(differing) + [*judge.notes]
+            if _RUBRIC in differing:
+                raise InputError(
+                    f"{problem}, so the fit does not hold for it. Judge both splits with the same "
+                    "settings."
+                )
+            if differing:
+                notes.append(warning(f"{problem}, so the fit may not hold for it."))
+            notes += judge.notes
+        return notes

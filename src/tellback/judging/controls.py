@@ -1,124 +1,136 @@
-"""A calibrated judge beside its controls, with the uncertainty that a small split leaves."""
+"""Compares a calibrated judge with its controls on held-out items, with confidence intervals."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import compress
+from math import isnan
+from typing import Self
 
+import numpy as np
 from more_itertools import map_reduce
 
-from tellback.judging.agreement import HumanAgreement, Pair, Rating, agreement, errors
-from tellback.judging.calibrator import Calibrator
-from tellback.judging.records import (
-    ByLabel,
-    Calibration,
-    LeadOverControl,
-    System,
+from tellback.judging.agreement import (
+    HumanAgreement,
+    Pair,
+    Rating,
+    compute_errors,
+    measure_agreement,
 )
-from tellback.judging.ridge import CONTROL, RAW, SYSTEM, JudgedItems, Predictions
-from tellback.results.notes import Note, NoteKind, add_notes
+from tellback.judging.records import ByLabel, Calibration, LeadOverControl, System
+from tellback.judging.ridge import CONTROL, RAW, SYSTEM, JudgedItems, Mask, Predictions
 from tellback.utils import stats
 from tellback.utils.stats import intervals
 from tellback.utils.stats.correlations import Floats
 
-_FROM_COVARIATE = NoteKind(
-    "from_covariate_alone",
-    "{count} item(s) had an unparsed reply, are predicted from their {covariate} alone, and are "
-    "left out of raw[: {every}].",
-)
-_FROM_THE_MEAN = NoteKind(
-    "from_the_mean",
-    "{count} item(s) have no score, get the mean human rating, and are left out of raw[: {ids}].",
-)
-_UNSEEN_LEVELS = NoteKind(
-    "unseen_levels", "Train lacks the {covariate} {ids}, which therefore has no effect."
-)
 # Cross-validated fits turn a chance correlation of either sign into a lead, which makes two tests.
 # In simulations, it takes three to keep such leads below 2.5%.
 _CROSS_VALIDATED_TESTS = 3
-_RANKING = stats.Estimator(replace(stats.spearman, if_constant=0.0))
+_SPEARMAN_OR_ZERO = stats.Estimator(replace(stats.spearman, if_constant=0.0))
+
+
+@dataclass(frozen=True)
+class JudgedSet:
+    """Judged items with their human scores."""
+
+    items: JudgedItems
+    human: Floats  # items × dimensions, with NaN for an unrated item
+    human_overall: Sequence[Rating]  # a file may state a composite that its formula would not give
+    cluster_unit: str  # what a cluster is, in the plural
+    shares_scale: bool = True  # whether the raw scores are on the human scale
+    categories: Sequence[str | None] | None = None
+
+    def __getitem__(self, rows: Mask) -> Self:
+        return replace(
+            self,
+            items=self.items[rows],
+            human=self.human[rows],
+            human_overall=list(compress(self.human_overall, rows)),
+            categories=list(compress(self.categories, rows)) if self.categories else None,
+        )
+
+    @property
+    def is_rated(self) -> Mask:
+        return ~np.isnan(self.human[:, 0])
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Every system's predictions for some held-out items, against their human scores."""
+    """Every system's predictions for held-out items, against the human scores."""
 
-    items: JudgedItems
+    data: JudgedSet
     predicted: Predictions
-    by_dimension: Floats  # the human scores
-    human: Sequence[Rating]  # overall; a file may state a composite that its formula would not give
-    clusters_are: str
-    raw_is_on_the_scale: bool = True
     is_cross_validated: bool = False
 
     @cached_property
-    def overall(self) -> dict[str, list[Rating | None]]:
-        return {name: self.items.dimensions.overall(x) for name, x in self.predicted.items()}
+    def overall_scores(self) -> dict[str, list[Rating | None]]:
+        combine = self.data.items.dimensions.combine
+        return {system: combine(scores) for system, scores in self.predicted.items()}
 
-    def pairs(self, name: str) -> list[Pair | None]:
-        both = zip(self.overall[name], self.human, strict=True)
-        return [None if ours is None else (ours, theirs) for ours, theirs in both]
+    def pair_with_human(self, system: str) -> list[Pair | None]:
+        """Returns each item's predicted and human overall score, or None without a prediction."""
+        pairs = zip(self.overall_scores[system], self.data.human_overall, strict=True)
+        return [None if judged is None else (judged, human) for judged, human in pairs]
 
-    def _scored(self, name: str) -> tuple[list[Pair], list[str]]:
-        """The pairs of the items that have a prediction, and their clusters."""
-        both = [(p, c) for p, c in zip(self.pairs(name), self.items.clusters, strict=True) if p]
-        return [pair for pair, _ in both], [cluster for _, cluster in both]
+    def _list_pairs_and_clusters(self, system: str) -> tuple[list[Pair], list[str]]:
+        """Returns the score pairs and the clusters of the items that a system has predicted."""
+        pairs = self.pair_with_human(system)
+        return list(filter(None, pairs)), list(compress(self.data.items.clusters, pairs))
 
-    def _agreement(
-        self, name: str, judged: Sequence[Rating | None], human: Sequence[Rating]
+    def _measure_agreement(
+        self, system: str, judged: Sequence[Rating | None], human: Sequence[Rating]
     ) -> HumanAgreement:
-        return agreement(judged, human, with_errors=name != RAW or self.raw_is_on_the_scale)
+        return measure_agreement(judged, human, with_errors=system != RAW or self.data.shares_scale)
 
-    def system(self, name: str) -> System:
-        overall, dimensions = (
-            self._agreement(name, self.overall[name], self.human),
-            self.items.dimensions,
-        )
-        (pairs, clusters), bounds = self._scored(name), (0, dimensions.largest_error)
-        columns = zip(dimensions.names, self.predicted[name].T, self.by_dimension.T, strict=True)
+    def measure_system(self, system: str) -> System:
+        """Returns a system's agreement with the human scores, overall and by dimension."""
+        data, dimensions = self.data, self.data.items.dimensions
+        overall = self._measure_agreement(system, self.overall_scores[system], data.human_overall)
+        pairs, clusters = self._list_pairs_and_clusters(system)
+        mae_ci95 = None
+        if overall["mae"] is not None:
+            errors, bounds = _list_absolute_errors(pairs), (0, dimensions.largest_error)
+            mae_ci95 = intervals.estimate(stats.MEAN, errors, clusters, bounds).ci95
+        by_dimension = {}
+        for at, name in enumerate(dimensions.names):
+            judged = [None if isnan(x) else x for x in self.predicted[system][:, at].tolist()]
+            by_dimension[name] = self._measure_agreement(system, judged, data.human[:, at].tolist())
         return System(
             n=overall["n"],
             spearman=overall["spearman"],
             mae=overall["mae"],
             bias=overall["bias"],
             spearman_ci95=intervals.estimate(stats.SPEARMAN, pairs, clusters, (-1, 1)).ci95,
-            mae_ci95=None
-            if overall["mae"] is None
-            else intervals.estimate(stats.MEAN, _errors(pairs), clusters, bounds).ci95,
-            dimensions={
-                dimension: self._agreement(
-                    name, [x if x == x else None for x in ours.tolist()], theirs.tolist()
-                )
-                for dimension, ours, theirs in columns
-            },
+            mae_ci95=mae_ci95,
+            dimensions=by_dimension,
         )
 
-    def by_label(self, labels: Sequence[str | None]) -> ByLabel:
-        """For each label, each system's agreement on the items that carry it."""
-        parts = map_reduce(range(len(labels)), labels.__getitem__)
-        return {
-            label: {
-                name: self._agreement(
-                    name,
-                    [judged[at] for at in parts[label]],
-                    [self.human[at] for at in parts[label]],
-                )
-                for name, judged in self.overall.items()
+    def measure_by_label(self, labels: Sequence[str | None]) -> ByLabel:
+        """Returns each system's agreement on the items of each label, given one label per item."""
+        rows = map_reduce(range(len(labels)), labels.__getitem__)
+        by_label: ByLabel = {}
+        for label in sorted(filter(None, rows)):
+            human = [self.data.human_overall[row] for row in rows[label]]
+            by_label[label] = {
+                system: self._measure_agreement(system, [judged[row] for row in rows[label]], human)
+                for system, judged in self.overall_scores.items()
             }
-            for label in sorted(filter(None, parts))
-        }
+        return by_label
 
-    def against_control(self) -> LeadOverControl:
-        """System minus control. Both predict every item, and a constant's Spearman counts as 0."""
-        (control, clusters), (system, _) = self._scored(CONTROL), self._scored(SYSTEM)
-        both = list(zip(_errors(control), _errors(system), strict=True))
-        mae = intervals.difference(stats.MEAN, both, clusters, self.items.dimensions.largest_error)
+    def compare_with_control(self) -> LeadOverControl:
+        """Returns the calibrated system minus the control. A constant's Spearman counts as 0."""
+        control, clusters = self._list_pairs_and_clusters(CONTROL)
+        system, _ = self._list_pairs_and_clusters(SYSTEM)
+        errors = zip(_list_absolute_errors(control), _list_absolute_errors(system), strict=True)
+        largest_error = self.data.items.dimensions.largest_error
+        mae = intervals.difference(stats.MEAN, list(errors), clusters, largest_error)
         tests = _CROSS_VALIDATED_TESTS if self.is_cross_validated else 1
         pairs = list(zip(control, system, strict=True))
-        lead = intervals.difference(_RANKING, pairs, clusters, 2, tests)
+        lead = intervals.difference(_SPEARMAN_OR_ZERO, pairs, clusters, 2, tests)
         # By chance a control can rank worse than a constant, and beating that shows nothing.
         is_better = lead.is_clear and (lead.value or 0) > 0
         if is_better and (stats.spearman(control) or 0) < 0:
-            is_better = (self.system(SYSTEM)["spearman_ci95"] or [0])[0] > 0
+            is_better = (self.measure_system(SYSTEM)["spearman_ci95"] or [0])[0] > 0
         return LeadOverControl(
             spearman=lead.value,
             spearman_ci95=lead.ci95,
@@ -128,65 +140,34 @@ class Evaluation:
             better=is_better,
         )
 
-    def verdict(self, difference: LeadOverControl, covariate: str, judges: Sequence[str]) -> str:
+    def write_verdict(
+        self, difference: LeadOverControl, covariate: str, judges: Sequence[str]
+    ) -> str:
+        """Returns the sentence that says whether the calibrated judge beats the control."""
         lead, bounds = difference["spearman"], difference["spearman_ci95"]
         outcome = "is better than" if difference["better"] else "is not better than"
-        evidence = (
-            f"95% interval {bounds[0]:+.3f} to {bounds[1]:+.3f}"
-            if bounds
-            else f"too few {self.clusters_are} for an interval"
-        )
-        is_open = not difference["better"] and (lead or 0) > 0
-        doubt = f" With more {self.clusters_are}, that lead might prove real." * is_open
-        return (
+        evidence = f"too few {self.data.cluster_unit} for an interval"
+        if bounds:
+            evidence = f"95% interval {bounds[0]:+.3f} to {bounds[1]:+.3f}"
+        verdict = (
             f"On this evidence the calibrated judge {' with '.join(judges)} {outcome} the control, "
             f"which knows only the {covariate or 'mean rating'}: the difference in Spearman is "
-            f"{lead:+.3f} ({evidence}).{doubt}"
+            f"{lead:+.3f} ({evidence})."
         )
+        if not difference["better"] and (lead or 0) > 0:
+            verdict += f" With more {self.data.cluster_unit}, that lead might prove real."
+        return verdict
 
-    def add_to(self, result: Calibration, judges: Sequence[str]) -> None:
-        for name, figures in result["systems"].items():
-            figures.update(self.system(name))
-        result["difference"] = self.against_control()
-        result["verdict"] = self.verdict(result["difference"], result["covariate"], judges)
-        result["within"] = self.by_label(self.items.levels.tolist())
+    def add_to_summary(self, summary: Calibration, judges: Sequence[str]) -> None:
+        """Adds every figure that needs the human scores, and the verdict."""
+        for system, figures in summary["systems"].items():
+            figures.update(self.measure_system(system))
+        summary["difference"] = self.compare_with_control()
+        summary["verdict"] = self.write_verdict(summary["difference"], summary["covariate"], judges)
+        summary["within"] = self.measure_by_label(self.data.items.levels.tolist())
+        if self.data.categories:
+            summary["categories"] = self.measure_by_label(self.data.categories)
 
 
-def _errors(pairs: Sequence[Pair]) -> list[float]:
-    return [errors(pair)[0] for pair in pairs]
-
-
-def summary_of(
-    fitted: Calibrator, items: JudgedItems, benchmark: str, split: str, notes: Sequence[Note]
-) -> Calibration:
-    """What can be said of these items' predictions without their human scores."""
-    alone, covariate = items.ids[~items.is_parsed].tolist(), fitted.covariate
-    result = Calibration(
-        title=f"{benchmark} calibration · {split} · n = {len(items)}",
-        split=split,
-        n=len(items),
-        covariate=covariate,
-        systems={
-            name: System(
-                spearman=None,
-                mae=None,
-                alpha=fitted.systems[name].alpha if name != RAW else None,
-                cv=fitted.cross_validation.get(name, {}),
-            )
-            for name in [RAW, *fitted.systems]
-        },
-        verdict="This split has no gold, so it cannot tell whether the judge beats the control.",
-        from_covariate_alone=alone,
-        unseen_levels=sorted(set(items.known_levels) - set(fitted.levels)),
-        tables=[],
-        notes=[],
-        typed_notes=[],
-        files={},
-    )
-    add_notes(result, notes)
-    if alone:
-        kind = _FROM_COVARIATE if covariate else _FROM_THE_MEAN
-        add_notes(result, [kind(alone, covariate=covariate, every=", ".join(alone))])
-    if unseen := result["unseen_levels"]:
-        add_notes(result, [_UNSEEN_LEVELS(unseen, covariate=covariate)])
-    return result
+def _list_absolute_errors(pairs: Sequence[Pair]) -> list[float]:
+    return [compute_errors(pair)[0] for pair in pairs]

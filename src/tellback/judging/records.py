@@ -1,4 +1,4 @@
-"""A calibration's figures, as `--json` prints them and as tables."""
+"""A calibration's summary, as `--json` prints it and as tables."""
 
 from collections.abc import Callable, Mapping
 from typing import Literal, NotRequired, TypedDict
@@ -10,7 +10,7 @@ from tellback.utils import stats
 from tellback.utils.render.cells import Interval
 from tellback.utils.render.tables import Table
 
-_Kind = Literal["spearman", "mae", "bias"]
+_Statistic = Literal["spearman", "mae", "bias"]
 
 
 class Figures(TypedDict, total=False):
@@ -50,8 +50,8 @@ class Calibration(Summary):
     categories: NotRequired[ByLabel]
 
 
-def system_labels(covariate: str) -> dict[str, str]:
-    """What each system is called. Without a covariate, two of them only repeat others."""
+def get_system_labels(covariate: str) -> dict[str, str]:
+    """Returns each system's display name. Without a covariate, two systems only repeat others."""
     if not covariate:
         return {RAW: "raw", SYSTEM: "calibrated", CONTROL: "train mean"}
     return {
@@ -63,73 +63,72 @@ def system_labels(covariate: str) -> dict[str, str]:
     }
 
 
-def calibration_tables(result: Calibration, title: str, spell: Callable[[str], str]) -> list[Table]:
-    """`title` is that of the first table, and `spell` gives a dimension's name."""
-    covariate, systems = result["covariate"], result["systems"]
-    labels = system_labels(covariate)
-    validated = ("spearman", "mae") if systems[SYSTEM]["cv"] else ()
-    main = Table(
-        title=title,
-        columns=[
-            "system",
-            "spearman",
-            "95%",
-            "mae",
-            "95%",
-            *(f"CV {n}" for n in validated),
-            "alpha",
-        ],
-        rows=[
-            [
-                label,
-                *_with_intervals(systems[name]),
-                *map(systems[name]["cv"].get, validated),
-                "" if systems[name]["alpha"] is None else f"{systems[name]['alpha']:g}",
-            ]
-            for name, label in labels.items()
-        ],
-    )
-    if "difference" not in result:
+def build_tables(
+    summary: Calibration, title: str, format_dimension: Callable[[str], str]
+) -> list[Table]:
+    """Builds the main table under `title`, and those by dimension, covariate and category."""
+    covariate, systems = summary["covariate"], summary["systems"]
+    labels = get_system_labels(covariate)
+    cv_statistics = ("spearman", "mae") if systems[SYSTEM]["cv"] else ()
+    cv_columns = [f"CV {statistic}" for statistic in cv_statistics]
+    columns = ["system", "spearman", "95%", "mae", "95%", *cv_columns, "alpha"]
+    main = Table(title=title, columns=columns, rows=[])
+    for name, label in labels.items():
+        system = systems[name]
+        alpha = "" if system["alpha"] is None else f"{system['alpha']:g}"
+        cv_cells = map(system["cv"].get, cv_statistics)
+        main["rows"].append([label, *_build_cells_with_intervals(system), *cv_cells, alpha])
+    if "difference" not in summary:
         return [main]
-    blank = [""] * (len(validated) + 1)
-    main["rows"].append(["system − control", *_with_intervals(result["difference"]), *blank])
-    kinds: tuple[_Kind, ...] = ("spearman", "mae", "bias")
+    blank = [""] * (len(cv_statistics) + 1)
+    main["rows"].append(
+        ["system − control", *_build_cells_with_intervals(summary["difference"]), *blank]
+    )
+    statistics: tuple[_Statistic, ...] = ("spearman", "mae", "bias")
     names = list(systems[RAW]["dimensions"])
     dimensions = Table(
         title=f"By dimension: raw, then {labels[SYSTEM]}",
-        columns=["dimension", *(f"raw {kind}" for kind in kinds), *kinds],
+        columns=["dimension", *(f"raw {statistic}" for statistic in statistics), *statistics],
         rows=[
-            [spell(d), *(systems[n]["dimensions"][d][k] for n in (RAW, SYSTEM) for k in kinds)]
-            for d in (names if names[1:] else [])
+            [
+                format_dimension(d),
+                *(systems[n]["dimensions"][d][k] for n in (RAW, SYSTEM) for k in statistics),
+            ]
+            for d in (names if len(names) > 1 else [])
         ],
     )
-    within = _by_label(
+    within = _build_table_by_label(
         f"Spearman within each {covariate}: the part that the {covariate} cannot explain",
         covariate,
-        result["within"],
+        summary["within"],
         {labels[name]: (name, "spearman") for name in (RAW, SYSTEM)},
     )
-    if columns := list(zip(*(row[2:] for row in within["rows"]), strict=True)):
-        means = (stats.mean([x for x in column if x is not None]) for column in columns)
+    if spearmans := list(zip(*(row[2:] for row in within["rows"]), strict=True)):
+        means = (stats.mean([x for x in column if x is not None]) for column in spearmans)
         within["rows"].append(["mean", "", *means])
-    shown = {"raw": RAW, "system": SYSTEM, "control": CONTROL}
-    categories = _by_label(
+    compared = {"raw": RAW, "system": SYSTEM, "control": CONTROL}
+    categories = _build_table_by_label(
         "By category",
         "category",
-        result.get("categories", {}),
-        {f"{label} {kind}": (name, kind) for kind in kinds[:2] for label, name in shown.items()},
+        summary.get("categories", {}),
+        {
+            f"{label} {statistic}": (name, statistic)
+            for statistic in statistics[:2]
+            for label, name in compared.items()
+        },
     )
     return [table for table in (main, dimensions, within, categories) if table["rows"]]
 
 
-def _with_intervals(figures: Figures) -> list[object]:
+def _build_cells_with_intervals(figures: Figures) -> list[object]:
     spearman, mae = Interval(figures.get("spearman_ci95")), Interval(figures.get("mae_ci95"))
     return [figures["spearman"], spearman, figures["mae"], mae]
 
 
-def _by_label(
-    title: str, group: str, parts: ByLabel, columns: Mapping[str, tuple[str, _Kind]]
+def _build_table_by_label(
+    title: str, group: str, parts: ByLabel, columns: Mapping[str, tuple[str, _Statistic]]
 ) -> Table:
+    """Builds a row for each label. `columns` gives each column's system and statistic."""
     return Table(
         title=title,
         columns=[group, "n", *columns],

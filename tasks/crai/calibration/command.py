@@ -1,22 +1,25 @@
 """`tellback calibrate`, what `run --calibrate` adds, and what a calibrated run shows."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from more_itertools import always_iterable
 
-from tellback.judging.records import Calibration, system_labels
+from tellback.judging.calibration import build_findings
+from tellback.judging.controls import Evaluation
+from tellback.judging.records import Calibration
 from tellback.judging.ridge import CONTROL, SYSTEM, JudgedItems
 from tellback.results import kinds, migration
 from tellback.results.encodings import noting_encodings
-from tellback.results.notes import Note, add_notes, notes_of, warning
+from tellback.results.notes import Note, add_notes, warning
 from tellback.results.observed import Observed
 from tellback.results.task_run import TaskRun
 from tellback.stage import Stage
 from tellback.tasks.benchmark import CalibrationFlags, Findings, FollowUp
-from tellback.tasks.crai.calibration import fit as calibration
+from tellback.tasks.crai.calibration import fit
 from tellback.tasks.crai.calibration.fit import RUBRIC, TRAIN_SPLIT, CraiCalibrator, Split
-from tellback.tasks.crai.calibration.judges import judge_at, judge_of
+from tellback.tasks.crai.calibration.judges import build_judge_from_run, load_judge
 from tellback.tasks.crai.tables import read_judgements, to_tsv
 from tellback.tasks.options import user_path
 from tellback.utils.errors import InputError
@@ -25,7 +28,7 @@ from tellback.utils.files.text import read_json
 from tellback.utils.records.sheets import column_name
 
 Sources = str | Path | Sequence[str | Path]
-_MISSING = (
+_NO_CONTROL = (
     "The version-only control is missing from {}, so its score does not show that the judge "
     "knows more than the caption's version."
 )
@@ -43,11 +46,11 @@ def calibrate(
     covariate: str | None = None,
     output_path: str | Path | None = None,
 ) -> Calibration:
-    """Fit judges' scores on train to the human ones, or load such a fit, and predict a split.
+    """Fits judges' scores on train to the human ones, or loads such a fit, and predicts a split.
 
     `train` and `apply` each name a TSV or a run folder for every judge, in the same order.
     """
-    trained, applied = _paths(train), _paths(apply)
+    trained, applied = _list_paths(train), _list_paths(apply)
     if bool(trained) == (calibrator is not None):
         raise InputError("Give either --train to fit a calibrator, or --calibrator to reuse one.")
     CalibrationFlags.of(True, alpha, covariate, calibrator)
@@ -59,15 +62,15 @@ def calibrate(
     target = Split.load(data, split)
     notes: list[Note] = []
     if calibrator is None:
-        judges = [judge_at(path, TRAIN_SPLIT) for path in trained]
+        judges = [load_judge(path, TRAIN_SPLIT) for path in trained]
         column = column_name(covariate or "version")
-        fitted, notes = calibration.fit(Split.load(data, TRAIN_SPLIT), judges, column, alpha)
+        fitted, notes = fit.fit(Split.load(data, TRAIN_SPLIT), judges, column, alpha)
     else:
         fitted = CraiCalibrator.load(user_path(calibrator))
-    predictions, result = calibration.apply(fitted, target, [judge_at(p, split) for p in applied])
+    predictions, result = fit.predict_split(fitted, target, [load_judge(p, split) for p in applied])
     add_notes(result, notes, first=True)
     if output_path is not None:
-        paths = _output_paths(user_path(output_path), with_calibrator=calibrator is None)
+        paths = _choose_output_paths(user_path(output_path), with_calibrator=calibrator is None)
         tables = user_path(data).glob("*/[cg]*.tsv")  # captions and gold
         inputs = {path.resolve() for path in [*trained, *applied, *tables]}
         if overwritten := [path for path in paths.values() if path.resolve() in inputs]:
@@ -77,16 +80,16 @@ def calibrate(
             )
         write_text(paths["predictions"], to_tsv(predictions))
         if "calibrator" in paths:
-            write_text(paths["calibrator"], fitted.text)
+            write_text(paths["calibrator"], fitted.to_json())
         result["files"] = {kind: str(path) for kind, path in paths.items()}
     return result
 
 
-def _paths(sources: Sources | None) -> list[Path]:
+def _list_paths(sources: Sources | None) -> list[Path]:
     return list(map(user_path, always_iterable(sources)))
 
 
-def _output_paths(path: Path, *, with_calibrator: bool) -> dict[str, Path]:
+def _choose_output_paths(path: Path, *, with_calibrator: bool) -> dict[str, Path]:
     if path.suffix == ".json":
         paths = {"predictions": path.with_suffix(".tsv"), "calibrator": path}
     else:
@@ -94,84 +97,86 @@ def _output_paths(path: Path, *, with_calibrator: bool) -> dict[str, Path]:
     return paths if with_calibrator else {"predictions": paths["predictions"]}
 
 
-def after_run(stage: Stage, flags: CalibrationFlags) -> FollowUp:
-    """Judge train as well and fit to it, unless a fit is given. Then predict the stage's split."""
-    target, covariate = _split_of(stage), column_name(flags.covariate or "version")
-    saved, further = CraiCalibrator.load(flags.calibrator) if flags.calibrator else None, []
+def plan_calibration(stage: Stage, flags: CalibrationFlags) -> FollowUp:
+    """Plans to judge train and fit to it, unless a fit is given, and then to predict the split."""
+    target, covariate = _load_split(stage), column_name(flags.covariate or "version")
+    saved = CraiCalibrator.load(flags.calibrator) if flags.calibrator else None
+    stages = []
     if saved is None:
-        further = [stage.with_options(split=TRAIN_SPLIT)]
-        calibration.check_train(train := _split_of(further[0]), covariate, flags.alpha)
-    calibration.refuse_leakage(saved.train_photos if saved else train.photos(), target)
-    target.levels(saved.covariate if saved else covariate)
+        stages.append(stage.with_options(split=TRAIN_SPLIT))
+        train = _load_split(stages[0])
+        fit.check_train(train, covariate, flags.alpha)
+    fit.check_leakage(saved.train_photos if saved else train.digest_photos(), target)
+    target.read_levels(saved.covariate if saved else covariate)
 
-    def finish(run: TaskRun, trained: Sequence[TaskRun]) -> tuple[Calibration, dict[str, str]]:
-        fitted, notes = (
-            (saved, [])
-            if saved
-            else calibration.fit(train, [judge_of(trained[0])], covariate, flags.alpha)
-        )
-        predictions, result = calibration.apply(fitted, target, [judge_of(run)])
+    def finish(run: TaskRun, train_runs: Sequence[TaskRun]) -> tuple[Calibration, dict[str, str]]:
+        """Fits and applies the calibrator, and returns the summary and the files to save."""
+        fitted, notes = saved, list[Note]()
+        if fitted is None:
+            judges = [build_judge_from_run(train_runs[0])]
+            fitted, notes = fit.fit(train, judges, covariate, flags.alpha)
+        predictions, result = fit.predict_split(fitted, target, [build_judge_from_run(run)])
         add_notes(result, notes, first=True)
-        return result, {"calibrated.tsv": to_tsv(predictions), "calibrator.json": fitted.text}
+        return result, {"calibrated.tsv": to_tsv(predictions), "calibrator.json": fitted.to_json()}
 
-    return FollowUp(further, finish)
+    return FollowUp(stages, finish)
 
 
-def _split_of(stage: Stage) -> Split:
+def _load_split(stage: Stage) -> Split:
     split = Split.load(stage.options.data, stage.docs[0]["split"])
-    return split.only({doc["id"] for doc in stage.docs})
+    return split.select({doc["id"] for doc in stage.docs})
 
 
-def findings(run: TaskRun) -> Findings:
+def load_findings(run: TaskRun) -> Findings:
+    """Returns a run's calibrated score, control and verdict, or says that they are missing."""
     if run.scored.docs[0]["target"] is None:
         return Findings()
     files = [run.record.file(kind) for kind in ("calibrator", "calibrated", "calibration")]
     calibrator, calibrated, summary = files
-    missing = _MISSING.format(run.name)
+    verdict = _NO_CONTROL.format(run.name)
     if not (calibrator and calibrated and summary):
-        return Findings(verdict=f"{missing} Run it with --calibrate.")
+        return Findings(verdict=f"{verdict} Run it with --calibrate.")
     try:
-        return _calibrated(run, CraiCalibrator.load(calibrator), calibrated, summary)
+        return _evaluate_saved_scores(run, CraiCalibrator.load(calibrator), calibrated, summary)
     except InputError as error:
-        return Findings(verdict=missing, notes=[warning(f"The calibration is left out. {error}")])
+        return Findings(verdict=verdict, notes=[warning(f"The calibration is left out. {error}")])
 
 
-def _calibrated(run: TaskRun, fitted: CraiCalibrator, table: Path, summary: Path) -> Findings:
+def _evaluate_saved_scores(
+    run: TaskRun, fitted: CraiCalibrator, table: Path, summary: Path
+) -> Findings:
+    """Compares the calibrated scores in `table`, which are the submission, with the control."""
     docs, scores = run.scored.docs, read_judgements(table)
     rows = [row for doc in docs if (row := scores.get(doc["id"]))]
     if len(rows) < len(docs):
         raise InputError(f"{table}: lacks some of the run's items. Run its command again.")
-    levels = _levels(run, fitted.covariate)
-    named = [(doc["id"], doc["cluster"], levels[doc["id"]]) for doc in docs]
-    items = JudgedItems.of(RUBRIC, named, [[None] * len(docs)])
-    predicted = {SYSTEM: calibration.as_rows(rows), CONTROL: fitted.systems[CONTROL].predict(items)}
-    evaluation = calibration.evaluation(items, predicted, [doc["target"] for doc in docs])
-
-    def observed(name: str) -> Observed:
-        return Observed.of(run.scored.metric, zip(docs, evaluation.pairs(name), strict=True))
-
-    labels = system_labels(fitted.covariate)
+    levels = _read_levels(run, fitted.covariate)
+    labels = [(doc["id"], doc["cluster"], levels[doc["id"]]) for doc in docs]
+    items = JudgedItems.from_scores(RUBRIC, labels, [[None] * len(docs)])
+    predicted = {SYSTEM: fit.to_score_matrix(rows), CONTROL: fitted.systems[CONTROL].predict(items)}
+    judged = fit.attach_human_scores(items, [doc["target"] for doc in docs])
+    evaluation, observed = Evaluation(judged, predicted), {}
+    for system in predicted:
+        pairs = zip(docs, evaluation.pair_with_human(system), strict=True)
+        observed[system] = Observed.of(run.scored.metric, pairs)
+    verdict = evaluation.write_verdict(
+        evaluation.compare_with_control(), fitted.covariate, [run.name]
+    )
     stored = migration.calibration(read_json(summary))
+    findings = build_findings(stored, fitted.covariate, observed, verdict)
     edited = [kinds.EDITED_SCORES(file=str(table))] if run.record.is_edited("calibrated") else []
-    return Findings(
-        systems={labels[SYSTEM]: observed(SYSTEM)},
-        controls={labels[CONTROL]: observed(CONTROL)},
-        submitted=labels[SYSTEM],
-        verdict=evaluation.verdict(evaluation.against_control(), fitted.covariate, [run.name]),
-        notes=[*notes_of(stored), *edited],
-        tables=stored["tables"],
+    return replace(
+        findings, submitted=next(iter(findings.systems)), notes=[*findings.notes, *edited]
     )
 
 
-def _levels(run: TaskRun, covariate: str) -> dict[str, str]:
-    """A run keeps each item's version and category. Another covariate is only in the data."""
+def _read_levels(run: TaskRun, covariate: str) -> dict[str, str]:
+    """Returns each item's value of the covariate, from the run if it has it, else from the data."""
     docs = run.scored.docs
     if all(covariate in doc["groups"] for doc in docs):
         return {doc["id"]: doc["groups"][covariate] for doc in docs}
     split = Split.load(run.options.data, docs[0]["split"])
-    levels = dict(
-        zip((triple.id for triple in split.triples), split.levels(covariate), strict=True)
-    )
+    levels = split.read_levels(covariate)
     if any(doc["id"] not in levels for doc in docs):
         raise InputError(f"{split.folder}: no longer has all of the run's items.")
     return levels

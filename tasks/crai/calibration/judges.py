@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tellback.harness.task_file import TASKS_FOLDER, read_task_files
-from tellback.judging.calibrator import Origin
+from tellback.judging.calibrator import Judge
 from tellback.results import kinds
 from tellback.results.folder import RunFolder
 from tellback.results.outputs import samples_of
@@ -15,38 +15,40 @@ from tellback.tasks.crai.tables import Judgements, judgements_of, read_judgement
 from tellback.tasks.definition import TaskDefinition
 
 
-@dataclass(frozen=True)
-class Judge:
-    source: str  # where its scores came from, for messages
-    scores: Judgements
-    origin: Origin = field(default_factory=Origin)
+@dataclass(frozen=True, kw_only=True)
+class CraiJudge(Judge):
+    scores: Judgements = field(default_factory=dict)
 
 
-def judge_at(path: Path, split: str) -> Judge:
+def load_judge(path: Path, split: str) -> CraiJudge:
     """Loads a judge from a table of scores or from a run folder."""
     if not path.is_dir():
-        return Judge(str(path), read_judgements(path))
+        return CraiJudge(source=str(path), scores=read_judgements(path))
     folder = RunFolder.existing(path)
     # CRAI, or else a variant of it, which writes the same predictions.
-    judged = [record.benchmark for record in folder.tasks.values() if "predictions" in record.files]
-    name = "crai" if "crai" in judged or not judged else judged[0]
+    benchmarks = [
+        record.benchmark for record in folder.tasks.values() if "predictions" in record.files
+    ]
+    name = "crai" if "crai" in benchmarks or not benchmarks else benchmarks[0]
     record = folder.complete(folder.find(name, split=split))
     if name != "crai":
-        return _judge(record)
+        return _build_judge(record)
     task = TaskDefinition.of(read_task_files(TASKS_FOLDER / f"crai/{record.task}.yaml"))
-    return _judge(record, judgements_of(Scored.of(task, samples_of(record))))
+    return _build_judge(record, judgements_of(Scored.of(task, samples_of(record))))
 
 
-def judge_of(run: TaskRun) -> Judge:
-    """Makes a judge of a run, with its replies as today's parser reads them."""
-    return _judge(run.record, judgements_of(run.scored))
+def build_judge_from_run(run: TaskRun) -> CraiJudge:
+    """Builds a judge whose scores are the run's replies, as today's parser reads them."""
+    return _build_judge(run.record, judgements_of(run.scored))
 
 
-def _judge(record: TaskRecord, read_again: Judgements | None = None) -> Judge:
+def _build_judge(record: TaskRecord, reparsed: Judgements | None = None) -> CraiJudge:
+    """Builds a judge with the `reparsed` scores, or else, or if edited, with the run's table."""
     table = record.file("predictions")
     assert table is not None
-    origin = Origin.of(record, record.model and samples_of(record)[0].doc["inputs"]["rubric"])
+    rubric = samples_of(record)[0].doc["inputs"]["rubric"] if record.model else None
+    judge = CraiJudge.from_record(str(table.parent), record, rubric)
     if is_edited := record.is_edited("predictions"):
-        origin = replace(origin, notes=[*origin.notes, kinds.EDITED_SCORES(file=str(table))])
-    scores = read_judgements(table) if is_edited or read_again is None else read_again
-    return Judge(str(table.parent), scores, origin)
+        judge = replace(judge, notes=[*judge.notes, kinds.EDITED_SCORES(file=str(table))])
+    scores = read_judgements(table) if is_edited or reparsed is None else reparsed
+    return replace(judge, scores=scores)

@@ -12,6 +12,7 @@ from support.models import ScriptedLM
 from support.ratings import write_ratings
 from tellback import InputError
 from tellback.tasks.crai.calibration import fit as calibration
+from tellback.tasks.crai.calibration.judges import CraiJudge
 from tellback.tasks.crai.data import Triple
 from tellback.tasks.crai.scoring import DIMENSIONS
 
@@ -166,9 +167,11 @@ def simulated_verdict(seed, signal):
                 item = f"{photo}_{version}"
                 triples.append(Triple(item, str(photo), "", {"version": str(version)}, gold, None))
                 judged[item] = dict(zip(DIMENSIONS, np.clip(seen, 0, 1), strict=True))
-        splits.append((calibration.Split(Path(name), triples), [calibration.Judge(name, judged)]))
+        splits.append(
+            (calibration.Split(Path(name), triples), [CraiJudge(source=name, scores=judged)])
+        )
     fitted, _ = calibration.fit(*splits[0], "version", None)
-    return calibration.apply(fitted, *splits[1])[1]["verdict"]
+    return calibration.predict_split(fitted, *splits[1])[1]["verdict"]
 
 
 def test_the_verdict_tells_a_version_prior_from_real_signal():
