@@ -78,7 +78,7 @@ def load(options: AnswersOptions) -> OpenSet:
 
 
 def _read(options: AnswersOptions) -> OpenSet:
-    files, media = list(map(DataFile, options.files())), MediaSet()
+    files, media = [DataFile(path, options=options) for path in options.files()], MediaSet()
     split = None if options.split == "all" else options.split
     if _is_of_vdc(files[0]):
         media.public, by_kind = VDC, _by_kind(files, split)
@@ -110,9 +110,8 @@ def _read(options: AnswersOptions) -> OpenSet:
 
 
 def open_question(row: Row, item: str, name: str) -> OpenQuestion:
-    column = "answers" if "answers" in row.fields and not row.has("answer") else "answer"
-    if column not in row.fields:
-        raise row.error("no 'answer'. Give the right answer, or a list of accepted ones.")
+    advice = "Give the right answer, or a list of accepted ones."
+    column = row.find_filled("answer") or row.columns.require("answers", "answer", advice=advice)
     if isinstance(truth := row.fields[column], bool):
         accepted = ["yes" if truth else "no"]
     elif isinstance(truth, str) and not truth.strip().startswith(("['", '["')):

@@ -34,7 +34,7 @@ class CaptionQAOptions(CaptionOptions):
 
 
 def domain_of(item: MediaItem) -> str:
-    return item.columns.label("domain", DOMAINS.get(item.id.split("_")[0], OTHER_DOMAIN))
+    return item.first_row.label("domain", DOMAINS.get(item.id.split("_")[0], OTHER_DOMAIN))
 
 
 def in_split(loaded: QuestionSet, split: str) -> list[MediaItem]:
@@ -71,22 +71,21 @@ def load(options: CaptionQAOptions, *, images: bool) -> QuestionSet:
 def _load_set(options: CaptionQAOptions, images: bool) -> QuestionSet:
     """The public set's images are large, and are skipped unless they are to be shown. In any other
     set, only the images can tell which rows belong together."""
-    source = options.data or HUB_NAME
-    loaded = _read(source, images, skip=[] if images else _IMAGE_COLUMNS)
+    loaded = _read(options, images, skip=[] if images else _IMAGE_COLUMNS)
     if is_the_public_set(options, loaded):
         for item in loaded.items:
             item.cluster = item.id
     elif not (images or any(item.media for item in loaded.items)):
-        loaded = _read(source, images, skip=[])
+        loaded = _read(options, images, skip=[])
     for item in (item for item in loaded.items if images and not item.media):
-        raise item.columns.error(
+        raise item.first_row.error(
             "this row has no 'images' to caption. List the image files, or give captions."
         )
     return loaded
 
 
-def _read(source: str, images: bool, skip: Sequence[str]) -> QuestionSet:
-    rows, folder = _rows(source, skip)
+def _read(options: CaptionQAOptions, images: bool, skip: Sequence[str]) -> QuestionSet:
+    rows, folder = _rows(options, skip)
 
     def locate(entry: object, row: Row) -> str:
         with nullcontext() if images else suppress(InputError):  # reading needs no images
@@ -96,24 +95,27 @@ def _read(source: str, images: bool, skip: Sequence[str]) -> QuestionSet:
     return read_set(rows, _IMAGE_COLUMNS, locate, Path)
 
 
-def _rows(source: str, skip: Sequence[str]) -> tuple[Iterator[Row], Path]:
+def _rows(options: CaptionQAOptions, skip: Sequence[str]) -> tuple[Iterator[Row], Path]:
     """The rows, and the folder that their image paths start from."""
+    source = options.data or HUB_NAME
     path = user_path(source)
     if not path.exists() and looks_like_hub_name(source):
-        return dataset_rows(source, skip), Path()
+        return dataset_rows(source, skip, options), Path()
     if not path.is_dir():
-        return read_rows(path, HEADER, skip), media_folder(path)
+        return read_rows(path, HEADER, skip, options), media_folder(path)
     if file := questions_file(path):
-        return read_rows(file, HEADER, skip), path
+        return read_rows(file, HEADER, skip, options), path
     # A copy of the hub set: its card, not the alphabet, orders the domains.
     shards = sorted(chain(path.glob("*.parquet"), path.glob("data/*.parquet")))
     if is_saved_dataset(path) or (shards and (path / "README.md").is_file()):
-        return dataset_rows(str(path), skip), path
+        return dataset_rows(str(path), skip, options), path
     if not shards:
         raise InputError(
             f"{path}: holds no questions.jsonl, Parquet files or saved data set. Name the file."
         )
-    return chain.from_iterable(read_rows(s, HEADER, skip) for s in _in_hub_order(shards)), path
+    return chain.from_iterable(
+        read_rows(s, HEADER, skip, options) for s in _in_hub_order(shards)
+    ), path
 
 
 def _in_hub_order(shards: list[Path]) -> list[Path]:

@@ -185,8 +185,7 @@ def _is_same(row: Row, doc: Doc) -> bool:
 
 
 def _recorded_pick(row: Row, doc: Doc) -> str | None:
-    if "model_answer" not in row.fields:
-        raise row.error("no 'model_answer'. Give the file as the authors' script wrote it.")
+    row.columns.require("model_answer", advice="Give the file as the authors' script wrote it.")
     if row.fields["model_answer"] is None:
         return None
     picked = row.text("model_answer")

@@ -1,21 +1,19 @@
 """Sets of claims: the user's own, and the files of CAPEval and DREAM-1K as they come."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from difflib import get_close_matches
-from functools import cache
 from pathlib import Path
 
 from more_itertools import peekable
 
-from tellback.captions.media_sets import MediaOptions, MediaSet, refuse_misspelt
+from tellback.captions.media_sets import MediaOptions, MediaSet
 from tellback.captions.public_sets import PublicSet
 from tellback.tasks.claims.reading import SUPPORTED
 from tellback.tasks.documents import Doc
 from tellback.tasks.options import user_path
-from tellback.utils.errors import InputError, excerpt, first_few
+from tellback.utils.errors import InputError, excerpt
 from tellback.utils.records import Row, by_id, read_rows
-from tellback.utils.records.sheets import Required
+from tellback.utils.records.columns import Columns, Required
 
 _CHECKLIST, _REFERENCES, _EVENTS = "checklist.jsonl", "gt_caption.jsonl", "DREAM-1k.jsonl"
 CAPEVAL = PublicSet(
@@ -72,7 +70,7 @@ class Claim:
 class ClaimSet:
     media: MediaSet
     claims: list[Claim]
-    columns: Sequence[str]  # of its first row, for messages
+    columns: Columns  # of its first row, for messages
 
 
 def load(options: ClaimsOptions) -> ClaimSet:
@@ -92,16 +90,16 @@ def has_claims(data: str) -> bool:
 
 def _read(options: ClaimsOptions) -> ClaimSet:
     files = options.files()
-    rows, media = peekable(read_rows(files[0], _HEADER)), MediaSet()
-    columns = list(rows.peek().fields)
+    rows, media = peekable(read_rows(files[0], _HEADER, options=options)), MediaSet()
+    columns = rows.peek().columns
     ours: Iterator[Row] = rows
-    if {"img_path", "instance_checklist"} <= {*columns}:
+    if {"img_path", "instance_checklist"} <= {*columns.names}:
         media.public, ours = (
             CAPEVAL,
             _of_capeval(rows, [*files, files[0].with_name(_REFERENCES)][1]),
         )
         media.images_below = next(files[0].parent.glob("image"), None)
-    elif {"messages", "extra_info"} <= {*columns}:
+    elif {"messages", "extra_info"} <= {*columns.names}:
         media.public, ours = DREAM, map(_of_dream, rows)
     claims = []
     for item, row_id, row in media.read(ours, "claims", options):
@@ -113,9 +111,8 @@ def _read(options: ClaimsOptions) -> ClaimSet:
 
 def claims_of(row: Row) -> Iterator[tuple[str, str]]:
     """The text and the category of a row's one claim, or of each in its list."""
-    for given, meant in _misspelt(tuple(row.fields)):
-        raise row.error(f"has '{given}' and no '{meant}'. Rename it, or remove it.")
-    refuse_misspelt(row, "reference")
+    row.columns.check_spelling("reference")
+    row.columns.check_spelling("claim", "claims")
     listed = [
         Row(f"{row.where}, claim {number}", {"claim": entry} if isinstance(entry, str) else entry)
         for number, entry in enumerate(row.entries("claims"))
@@ -142,21 +139,6 @@ def claim_document(item: Doc, name: str, text: str, category: str) -> Doc:
     return doc | {"is_question": True} if text.endswith(_QUESTION_MARKS) else doc
 
 
-@cache
-def _misspelt(columns: tuple[str, ...]) -> list[tuple[str, str]]:
-    """Pairs of a column and the one that was meant. A set may lack claims or references, so such
-    a slip would turn one of the two scores off unseen."""
-    found = []
-    if "reference" not in columns:
-        alike = get_close_matches("reference", [name for name in columns if name.startswith("ref")])
-        alike += [name for name in columns if name.startswith(("reference", "refrence"))]
-        found += [(name, "reference") for name in [*alike, *{"ref", "refs"} & {*columns}]]
-    if {"claim", "claims"}.isdisjoint(columns):
-        for name in columns:
-            found += [(name, x) for x in get_close_matches(name, ("claim", "claims"), 1, 0.8)]
-    return found
-
-
 def _of_capeval(rows: Iterator[Row], references: Path) -> Iterator[Row]:
     described = by_id(read_rows(references, ["id"])) if references.is_file() else {}
     for row in rows:
@@ -177,7 +159,7 @@ def _of_dream(row: Row) -> Row:
     turns = [Row(row.where, turn) for turn in row.entries("messages")]
     parts = [Row(row.where, part) for turn in turns for part in turn.entries("content")]
     if not (references := [part.text("reference") for part in parts if part.has("reference")]):
-        raise row.error(f"its messages have no reference (found: {first_few(row.fields)}). Add it.")
+        raise row.columns.build_error("reference", problem="its messages have no reference")
     fields = {
         **dict.fromkeys(("id", "video"), row.label("idx")),
         "claims": Row(row.where, row.value("extra_info")).texts("events"),

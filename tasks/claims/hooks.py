@@ -58,14 +58,13 @@ def caption_documents(options: ClaimsOptions, inputs: bool) -> Documents:
 
 def claim_documents(options: ClaimsOptions, inputs: bool) -> Documents:
     if not (loaded := data.load(options)).claims:
-        otherwise = (
-            " To check only the captions' own claims, add the column 'reference', or "
-            "--checker_args."
-        )
-        raise InputError(
-            f"{options.data}: has no 'claim' (found: {first_few(loaded.columns, 8)}). Add that "
-            f"column.{'' if loaded.media.references else otherwise}"
-        )
+        advice = "Add that column."
+        if not loaded.media.references:
+            advice += (
+                " To check only the captions' own claims, add the column 'reference', or "
+                "--checker_args."
+            )
+        raise loaded.columns.build_error("claim", problem="has no 'claim'", advice=advice)
     media, docs, references = loaded.media, [], dict(loaded.media.references)
     for claim in loaded.claims:
         item = media.document(claim.item, claim.id)
@@ -84,11 +83,12 @@ def list_documents(options: ClaimsOptions, inputs: bool) -> Documents:
 
 
 def reference_documents(options: ClaimsOptions, inputs: bool) -> Documents:
-    media = data.load(options).media
-    if not media.references:
-        raise InputError(
-            f"{options.data}: has no 'reference' to check a caption's own claims against. Add that "
-            "column, or have a second vision model check them with --checker_args."
+    loaded = data.load(options)
+    if not (media := loaded.media).references:
+        raise loaded.columns.build_error(
+            "reference",
+            problem="has no 'reference' to check a caption's own claims against",
+            advice="Add that column, or have a second vision model check them with --checker_args.",
         )
     lacking = [name for name in media.items if name not in media.references]
     notes = [kinds.SUBSET(lacking, total=len(media.items), what="reference")] if lacking else []

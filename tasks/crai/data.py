@@ -57,9 +57,9 @@ def split_folder(data: str | Path | None, split: str) -> Path:
     raise InputError(f"{root}: holds no {split}/captions.tsv. Give the organisers' data folder.")
 
 
-def load(folder: Path, *, gold: bool = True) -> list[Triple]:
+def load(folder: Path, *, gold: bool = True, options: object = None) -> list[Triple]:
     """One split's triples. With `gold` off, no human score is read."""
-    captions = by_id(read_rows(folder / "captions.tsv", ["id", "image_id", "caption"]))
+    captions = by_id(read_rows(folder / "captions.tsv", ["id", "image_id", "caption"], (), options))
     gold_path = folder / "gold_human.tsv"
     rated = by_id(read_rows(gold_path, ["id"])) if gold_path.exists() else {}
     if rated and (unmatched := sorted(captions.keys() ^ rated.keys())):

@@ -37,7 +37,7 @@ def documents(options: data.CraiOptions, inputs: bool) -> Documents:
     folder = data.split_folder(options.data, options.split)
     rubric = prompts.load_rubric(options)
     docs = Documents([])
-    for triple in data.load(folder):
+    for triple in data.load(folder, options=options):
         doc: Doc = {
             "id": triple.id,
             "cluster": triple.image_id,

@@ -9,7 +9,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from tellback.tasks.options import user_path
+from tellback.tasks.options import Options, user_path
 from tellback.utils.errors import InputError, excerpt
 from tellback.utils.files import download
 from tellback.utils.files.given import media_folder
@@ -55,26 +55,26 @@ class ChartQuestion:
     image: str | None
 
 
-def load(source: str | None, *, images: bool) -> list[ChartQuestion]:
-    rows, folder = source_rows(source)
+def load(options: Options, *, images: bool) -> list[ChartQuestion]:
+    rows, folder = source_rows(options.data, options)
     questions = [_question(index, row, folder, images) for index, row in enumerate(rows)]
     if not questions:
-        raise InputError(f"{source}: holds no rows. Give a set in EncQA's schema.")
+        raise InputError(f"{options.data}: holds no rows. Give a set in EncQA's schema.")
     return questions
 
 
-def source_rows(source: str | None) -> tuple[Iterator[Row], Path]:
+def source_rows(source: str | None, options: object) -> tuple[Iterator[Row], Path]:
     """The rows, and the folder that their image paths start from."""
     if source is None:
         path = download(RELEASE_URL, RELEASE_BLOB_ID, "encqa_v1.parquet")
     else:
         path = user_path(source)
         if not path.exists() and looks_like_hub_name(source):
-            return dataset_rows(source), Path()
+            return dataset_rows(source, (), options), Path()
     if is_saved_dataset(path):
-        return dataset_rows(str(path)), path
+        return dataset_rows(str(path), (), options), path
     files = _files_in(path) if path.is_dir() else [path]
-    rows = chain.from_iterable(read_rows(file, _COLUMNS, skip=["chart_spec"]) for file in files)
+    rows = chain.from_iterable(read_rows(file, _COLUMNS, ["chart_spec"], options) for file in files)
     return rows, media_folder(files[0])
 
 

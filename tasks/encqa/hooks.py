@@ -32,7 +32,7 @@ _DIFFICULTIES = ("marks", "min_difference", "size")
 
 
 def documents(options: Options, inputs: bool) -> Documents:
-    docs = Documents(map(_document, data.load(options.data, images=inputs)))
+    docs = Documents(map(_document, data.load(options, images=inputs)))
     docs.notes += [_GENERATED()] if qualifier(docs) else []
     # A chart may serve several cells, and its first in the alphabet stands for it.
     cells = map_reduce(docs, itemgetter("cluster"), lambda doc: doc["groups"]["cell"], min)
@@ -161,7 +161,7 @@ def submission(run: TaskRun, flags: ExportFlags) -> Submission:
             f"{run.task} was answered from captions, so it is no EncQA result. Export the task "
             "encqa with --task, or take these replies with `tellback items`."
         )
-    for index, row in enumerate(source_rows(str(source) if source else None)[0]):
+    for index, row in enumerate(source_rows(str(source) if source else None, run.options)[0]):
         if doc := asked.pop(str(index), None):
             if row.text("question") != doc["question"]:
                 raise row.error(

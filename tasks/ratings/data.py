@@ -83,16 +83,14 @@ class RatedItems(Documents):
 
 def documents(options: RatingsOptions, inputs: bool) -> Documents:
     table = options.once("table", lambda: _table(options))
-    rater, image, prompt = (
-        table.column(n, getattr(options, n)) for n in ("rater", "image", "prompt")
-    )
+    rater, image, prompt = map(table.columns.find, ("rater", "image", "prompt"))
     is_live = inputs and not options.judge  # a report also asks for the images of stored scores
     key, rubrics = choose_key(table, options), load_rubrics(options, prompt) if is_live else []
     items = table.by_item(key)
     clusters = assign_clusters(table, items, options)
     setup = _setup(options, len(rubrics), clusters.unit)
-    if is_live and image is None:
-        table.check("image", ["image"], "A live judge needs the column that names each image.")
+    if is_live:
+        table.columns.require("image", advice="A live judge needs each item's image.")
     docs = RatedItems([])
     docs.options, docs.table, docs.key, docs.stamp = options, table, key, asdict(setup)
     docs.items = items
@@ -128,15 +126,17 @@ def _table(options: RatingsOptions) -> RatingsTable:
     if options.raters and (options.rater or options.human != ["human"]):
         raise InputError("`raters` names all the ratings. Leave out `human` and `rater`.")
     human = options.rating_columns
-    table = RatingsTable.read(user_path(options.data), [*human, *options.id, "id", "image"])
-    advice = "Name it with --option human=COLUMN, or write human=none if there is none."
-    table.check("raters", options.raters)
-    table.check("human", human, "" if "human" in options.model_fields_set else advice)
+    table = RatingsTable.read(
+        user_path(options.data), [*human, *options.id, "id", "image"], options
+    )
+    advice = "If there are no human ratings, write --option human=none."
+    table.require("raters", options.raters)
+    table.require("human", human, "" if "human" in options.model_fields_set else advice)
     for option in ("id", "cluster"):
-        table.check(option, getattr(options, option))
+        table.require(option, getattr(options, option))
     for option in ("covariate", "split", "reference"):
-        table.check(option, [getattr(options, option)])
-    unify_spellings(table, options)
+        table.columns.find(option)
+    unify_spellings(table)
     return table
 
 
@@ -155,7 +155,7 @@ def _setup(options: RatingsOptions, rubrics: int, unit: str) -> Setup:
 def _check_raters(name: str, rows: Sequence[Row], rater: str | None, table: RatingsTable) -> None:
     """Rows that only seem to be of one item would be averaged as if they were its raters."""
     others = "name all the columns that tell items apart, as in --option id=COLUMN,COLUMN"
-    columns = f"The columns are {first_few(table.columns, 20)}."
+    columns = f"The columns are {first_few(table.columns.names, 20)}."
     if rows[1:] and rater is None:
         raise rows[1].error(
             f"the item {name} is on several rows. If each is one rater's, add --option "
@@ -238,13 +238,15 @@ def given_scores(path: Path, docs: Documents) -> Replies | None:
     options, dimensions = docs.options, docs.stamp["dimensions"]
     named, columns = options.signed_judge_columns, options.judge_columns
     is_the_data = path.resolve() == docs.table.path.resolve()
-    table = docs.table if is_the_data else RatingsTable.read(path, [*columns, *docs.key, "id"])
+    table = (
+        docs.table if is_the_data else RatingsTable.read(path, [*columns, *docs.key, "id"], options)
+    )
     if not columns:
-        if {"response", "model_response"}.isdisjoint(table.columns):
-            table.check("judge", ["judge"], "Name the judge's scores with --option judge=COLUMN.")
+        if table.columns.find("response", "model_response") is None:
+            table.require("judge", ["judge"], "The judge's scores need a column.")
             raise InputError(f"{path}: name the judge's scores, as in --option judge=judge.")
         return None
-    table.check("judge", columns)
+    table.require("judge", columns)
     assert isinstance(dimensions, list)
     if len(columns) not in (1, len(dimensions)):
         raise InputError(
@@ -254,7 +256,7 @@ def given_scores(path: Path, docs: Documents) -> Replies | None:
     if not (docs.key or is_the_data):
         raise InputError(
             f"{path}: its rows cannot be matched with those of the data. Name a column that both "
-            f"files have, with --option id=COLUMN. It has {first_few(table.columns, 20)}."
+            f"files have, with --option id=COLUMN. It has {first_few(table.columns.names, 20)}."
         )
     joined = join_scores(table, docs.items, docs.key)
     if not is_the_data:

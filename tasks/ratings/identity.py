@@ -22,9 +22,9 @@ Items = Mapping[str, Sequence[Row]]  # each item's rows, by its id
 
 def choose_key(table: RatingsTable, options: RatingsOptions) -> list[str]:
     """Returns the columns that name an item. Without any, each row is an item."""
-    rater, named = table.column("rater", options.rater), options.id
-    named = named or (["id"] if "id" in table.columns else [])
-    image = _find_image_column(table, options) if named else table.column("image", options.image)
+    rater, named = table.columns.find("rater"), options.id
+    named = named or (["id"] if table.columns.find("id") else [])
+    image = _find_image_column(table) if named else table.columns.find("image")
     by_content = _choose_content_key(table, image, options)
     if named and by_content and _only_numbers_rows(table, named, by_content, options):
         # The user's own choice stands, unless the raters show that the rows are of one item.
@@ -33,20 +33,19 @@ def choose_key(table: RatingsTable, options: RatingsOptions) -> list[str]:
         )
         return by_content if each_rater_rates_once or not options.id else named
     if rater and not (named or by_content):
-        table.check("id", ["id"], "With several raters, name the items with --option id=COLUMN.")
+        table.require("id", ["id"], "With several raters, each row must name its item.")
     return named or by_content
 
 
-def _find_image_column(table: RatingsTable, options: RatingsOptions) -> str | None:
-    others = (name for name in (*MEDIA_COLUMNS, *FILE_COLUMNS) if name in table.columns)
-    return table.column("image", options.image) or next(others, None)
+def _find_image_column(table: RatingsTable) -> str | None:
+    return table.columns.find("image", *MEDIA_COLUMNS, *FILE_COLUMNS)
 
 
-def unify_spellings(table: RatingsTable, options: RatingsOptions) -> None:
+def unify_spellings(table: RatingsTable) -> None:
     """Spells each image's path and each prompt in every row as its first row does."""
     normalisers = {
-        _find_image_column(table, options): _normalise_path,
-        table.column("prompt", options.prompt): _normalise_text,
+        _find_image_column(table): _normalise_path,
+        table.columns.find("prompt"): _normalise_text,
     }
     for column, normalise in normalisers.items():
         spellings: dict[str, str] = {}
@@ -70,7 +69,7 @@ def _choose_content_key(
     if not (image and all(_is_a_name(row, image) for row in table.rows)):
         return []
     key = [image]
-    for column in (table.column("prompt", options.prompt), options.reference):
+    for column in (table.columns.find("prompt"), options.reference):
         if column and all(_is_a_name(row, column) for row in table.rows):
             pairs = {(joined(row, key), row.label(column)) for row in table.rows}
             if not all_unique(name for name, _ in pairs):
@@ -112,8 +111,8 @@ def assign_clusters(table: RatingsTable, items: Items, options: RatingsOptions) 
         }
         return Clusters(names, f"values of {' and '.join(options.cluster)}")
     firsts = [rows[0] for rows in items.values()]
-    texts = [table.column("prompt", options.prompt), table.column("prompt_id", None)]
-    images = [table.column("reference", options.reference), _find_image_column(table, options)]
+    texts = [table.columns.find("prompt"), table.columns.find("prompt_id")]
+    images = [table.columns.find("reference"), _find_image_column(table)]
     values = {column: [_read_value(row, column) for row in firsts] for column in texts if column}
     for column in filter(None, images):
         typed = [_read_value(row, column) for row in firsts]
@@ -147,8 +146,8 @@ def read_contents(items: Items, options: RatingsOptions) -> dict[str, Content]:
 
 def join_scores(scores: RatingsTable, items: Items, key: Sequence[str]) -> Items:
     """Returns the rows of a judge's scores by the id of their item."""
-    if set(key) <= set(scores.columns) or "id" not in scores.columns:
-        scores.check("id", key, "Both files need the columns that name an item.")
+    if not scores.columns.list_missing(key) or not scores.columns.find("id"):
+        scores.require("id", key, "Both files need the columns that name an item.")
         return scores.by_item(key)
     # Its column `id` has the items' ids, or those that the rows have in the data.
     by_id = scores.by_item(["id"])

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BeforeValidator
 from tellback.tasks.definition import TaskDefinition
 from tellback.tasks.options import Options, PathOption
 from tellback.utils.errors import InputError
-from tellback.utils.records.sheets import column_name
+from tellback.utils.records.columns import normalise_column
 
 BUILT_IN_RUBRICS = ("alignment", "quality")
 _USUAL_SCALE, _HIGHEST_DIGIT = (1, 5), 9
@@ -25,7 +25,7 @@ def listed(given: object) -> list[str]:
 
 
 def _columns(given: object) -> list[str]:
-    if not all_unique(names := list(map(column_name, listed(given)))):
+    if not all_unique(names := list(map(normalise_column, listed(given)))):
         raise ValueError("a column is named twice")
     return names
 
@@ -44,7 +44,7 @@ def _rising(ends: tuple[float, float]) -> tuple[float, float]:
     return ends
 
 
-Column = Annotated[str, AfterValidator(column_name)] | None
+Column = Annotated[str, AfterValidator(normalise_column)] | None
 Columns = Annotated[list[str], BeforeValidator(_columns)]
 Scale = Annotated[tuple[float, float], BeforeValidator(_ends), AfterValidator(_rising)] | None
 
@@ -87,7 +87,7 @@ class RatingsOptions(Options):
 
     @property
     def judge_columns(self) -> list[str]:
-        return [column_name(name.removeprefix("-")) for name in self.signed_judge_columns]
+        return [normalise_column(name.removeprefix("-")) for name in self.signed_judge_columns]
 
     @property
     def has_built_in_rubrics(self) -> bool:

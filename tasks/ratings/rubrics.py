@@ -5,7 +5,7 @@ from tellback.tasks.options import user_path
 from tellback.tasks.ratings.options import BUILT_IN_RUBRICS, RatingsOptions, listed
 from tellback.utils.errors import InputError, unknown
 from tellback.utils.files.text import read_json, read_text
-from tellback.utils.records.sheets import column_name
+from tellback.utils.records.columns import normalise_column
 from tellback.utils.words import quoted
 
 ALIGNMENT, QUALITY = BUILT_IN_RUBRICS
@@ -67,7 +67,7 @@ def _by_dimension(given: object, options: RatingsOptions) -> list[str]:
         raise InputError(
             f'{options.rubric}: not a rubric. Write it as {{"COLUMN": "what to rate"}}.'
         )
-    texts = {column_name(name): text.strip() for name, text in given.items()}
+    texts = {normalise_column(name): text.strip() for name, text in given.items()}
     names = options.human if options.is_rated else list(texts)
     for name in (name for name in names if name not in texts):
         raise unknown(f"dimension in {options.rubric}:", name, texts)

@@ -22,7 +22,7 @@ def check_rater_scales(table: RatingsTable, options: RatingsOptions) -> None:
     if options.raters:
         by_column = {column: _read_ratings(table.rows, column) for column in options.raters}
         _compare_raters(by_column, table, options)
-    elif rater := options.rater or next(filter(table.columns.__contains__, _RATER_COLUMNS), None):
+    elif rater := table.columns.find(*_RATER_COLUMNS):
         by_rater = map_reduce(table.rows, lambda row: row.label(rater, ""))
         for column in options.rating_columns:
             ratings = {name: _read_ratings(rows, column) for name, rows in by_rater.items()}

@@ -6,11 +6,13 @@ from pathlib import Path
 
 from more_itertools import map_reduce
 
-from tellback.utils.errors import InputError, first_few, unknown
+from tellback.tasks.ratings.options import RatingsOptions
+from tellback.utils.errors import InputError, first_few
 from tellback.utils.records import DataFile, Row
-from tellback.utils.records.sheets import NoHeaderError
+from tellback.utils.records.columns import ColumnOption, Columns, MissingColumnError
 
 _NO_VALUE = {"", "na", "n/a", "nan", "null", "none", "#n/a", "<na>"}  # as R, pandas and Excel write
+_COLUMN_OPTIONS = ("rater", "image", "prompt", "reference", "covariate", "split")
 Scale = tuple[float, float]
 
 
@@ -18,28 +20,26 @@ Scale = tuple[float, float]
 class RatingsTable:
     path: Path
     rows: list[Row]
-    columns: list[str]
+    columns: Columns
 
     @classmethod
-    def read(cls, path: Path, likely: Sequence[str]) -> "RatingsTable":
+    def read(cls, path: Path, likely: Sequence[str], options: RatingsOptions) -> "RatingsTable":
         """Its header is the first line with one of the `likely` columns, or else its first."""
         if path.is_dir():
             raise InputError(f"{path}: is a folder. Name the table of ratings in it.")
         try:
-            rows = list(DataFile(path).rows([tuple(likely)]))
-        except NoHeaderError:
-            rows = list(DataFile(path).rows([]))
-        return cls(path, rows, list(dict.fromkeys(name for row in rows for name in row.fields)))
+            rows = list(DataFile(path, options=options).rows([tuple(likely)]))
+        except MissingColumnError:
+            rows = list(DataFile(path, options=options).rows([]))
+        names = dict.fromkeys(name for row in rows for name in row.fields)
+        named = {name: ColumnOption(name, getattr(options, name)) for name in _COLUMN_OPTIONS}
+        return cls(path, rows, Columns(path, names, named))
 
-    def check(self, option: str, names: Sequence[str | None], advice: str = "") -> None:
-        for name in (name for name in names if name and name not in self.columns):
-            error = unknown(f"column for the option `{option}`:", name, self.columns)
-            raise InputError(f"{self.path}: {error} {advice}".strip())
-
-    def column(self, option: str, named: str | None) -> str | None:
-        """The column that an option names, or else one that has the option's own name."""
-        self.check(option, [named])
-        return named or (option if option in self.columns else None)
+    def require(self, option: str, columns: Sequence[str], advice: str = "") -> None:
+        """Raises if one of the columns that an option lists is missing."""
+        for column in columns:
+            options = {column: ColumnOption(option, None)}
+            Columns(self.path, self.columns.names, options).require(column, advice=advice)
 
     def by_item(self, key: Sequence[str]) -> dict[str, list[Row]]:
         """Without a `key`, each row is an item, whose id is its number."""

@@ -50,8 +50,8 @@ class ClipSet:
     def domains(self) -> dict[str, str]:
         """A sample keeps the shares of the clips' lengths, or else of their first categories."""
         return {
-            item.cluster: item.columns.label("duration", "")
-            if self.layout and item.columns.has("duration")
+            item.cluster: item.first_row.label("duration", "")
+            if self.layout and item.first_row.has("duration")
             else next((question.category for question in item.questions), "")
             for item in self.items
         }
@@ -69,16 +69,18 @@ def load(options: VideoOptions) -> ClipSet:
 
 
 def _read(options: VideoOptions) -> ClipSet:
-    layouts, rows = zip(*(rows_of(file, [CLIP_COLUMNS]) for file in options.files()), strict=True)
+    layouts, rows = zip(
+        *(rows_of(file, [CLIP_COLUMNS], options) for file in options.files()), strict=True
+    )
 
     def find_file(name: str) -> Path | None:
         return None if layouts[0] else options.find_file("videos", name)
 
     items = read_set(flatten(rows), ["video"], lambda _, row: row.label("video"), find_file).items
     for item in (item for item in items if len(item.media) != 1):
-        raise item.columns.error("'video' must name one clip. Fill it in.")
+        raise item.first_row.error("'video' must name one clip. Fill it in.")
     return ClipSet(items, layouts[0])
 
 
 def reference(item: MediaItem) -> str:
-    return item.columns.text("reference", "").strip()
+    return item.first_row.text("reference", "").strip()

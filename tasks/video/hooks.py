@@ -51,7 +51,9 @@ def _questions_about(item: MediaItem, loaded: data.ClipSet, *, abstention: bool)
         doc = mcqa.question_document(question, rng, abstention=abstention)
         doc |= loaded.build_identity(item, question.id)
         for group in ("duration", "domain") if loaded.layout else ():
-            doc["groups"] |= {group: item.columns.label(group)} if item.columns.has(group) else {}
+            doc["groups"] |= (
+                {group: item.first_row.label(group)} if item.first_row.has(group) else {}
+            )
         reference = data.reference(item) if question is usable[0] else ""  # once for each clip
         yield doc | {"abstention": abstention, "reference": reference}
 

@@ -12,7 +12,7 @@ from tellback.captions.public_sets import PublicSet
 from tellback.tasks.documents import Doc
 from tellback.utils.errors import excerpt
 from tellback.utils.records import DataFile, Row
-from tellback.utils.records.sheets import Required
+from tellback.utils.records.columns import Required
 
 CLIP_COLUMNS = ("video", "video_id")
 NEXTQA_ASPECTS = {
@@ -47,9 +47,11 @@ def questions_in_a_copy(folder: Path) -> list[Path]:
     return next(filter(None, found), [])
 
 
-def rows_of(path: Path, header: Required) -> tuple[PublicSet | None, Iterator[Row]]:
+def rows_of(
+    path: Path, header: Required, options: object = None
+) -> tuple[PublicSet | None, Iterator[Row]]:
     """The set whose own layout the file has, if that is not ours, and the rows in our layout."""
-    file = DataFile(path, {"videoID": "video"})  # Video-MME also has a video_id, which is a number
+    file = DataFile(path, {"videoID": "video"}, options)  # Video-MME's video_id is only a number
     first = next(iter((file.mapping or {}).values()), None)
     if (
         isinstance(first, dict)
@@ -114,7 +116,7 @@ def source_of(clip: str) -> str:
 def is_nextqa(items: Sequence[MediaItem]) -> bool:
     """Its files are read as any other sheet is, so it is known by its columns and its types."""
     types = {question.category for item in items for question in item.questions}
-    return {"a4", "type", "qid"} <= items[0].columns.fields.keys() and types <= {*NEXTQA_ASPECTS}
+    return {"a4", "type", "qid"} <= items[0].first_row.fields.keys() and types <= {*NEXTQA_ASPECTS}
 
 
 def set_of(docs: Sequence[Doc]) -> PublicSet | None:

@@ -241,7 +241,8 @@ def test_predictions_may_start_with_a_doc_id(cli, encqa, tmp_path):
 
     assert score([{"doc_id": n, "id": n, "response": "B"} for n in range(6)]).returncode == 0
     done = score([{"doc_id": n, "response": "B"} for n in range(6)])
-    assert (done.returncode, "no value for 'id'. Add it (found: doc_id" in done.stderr) == (2, True)
+    assert done.returncode == 2
+    assert "'id'" in done.stderr and "doc_id" in done.stderr
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from tellback import InputError
+from tellback.tasks.options import Options
 from tellback.utils.files import lines
 from tellback.utils.files.text import read_json, read_text, read_yaml
 from tellback.utils.records import by_id, read_rows
@@ -55,7 +56,7 @@ def test_every_form_gives_the_clean_rows(tmp_path, monkeypatch, content, is_larg
         (b"id,caption,score\n7,a,high", "line 2: 'score' is 'high'"),
         (b"id,caption,score\n7,a,nan", "line 2: 'score' is 'nan'"),
         (b"id,caption,score\n7,a,1\n7,b,1", "line 3: 1 duplicate id"),
-        (b"id,text\n7,a", r"column\(s\) caption"),
+        (b"id,text\n7,a", "no 'caption'"),
         (b"id,caption,caption\n7,a,b", "appears twice"),
         (b"PK\x03\x04sheet", "a workbook that cannot be read"),
         (b"\x89PNG" + bytes(range(32)) * 9 + b"\xff", "is not text in"),
@@ -145,3 +146,34 @@ def test_a_repeated_yaml_key_is_named_without_its_values(tmp_path, first):
     with pytest.raises(InputError, match="line 3: the key 'key' appears twice") as raised:
         read_yaml(path)
     assert "sk-" not in str(raised.value)
+
+
+class QuestionOptions(Options):
+    question_column: str | None = None
+    score_column: str | None = None
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "Title\nMy Prompt;question;mark\nWhy?;other;1,250\nHow?;other;0,5\n",
+        '{"My Prompt": "Why?", "question": "other", "mark": 1.25}',
+    ],
+)
+def test_an_option_names_a_column_in_place_of_the_usual_one(tmp_path, content):
+    (path := tmp_path / "rows").write_text(content)
+    options = QuestionOptions(question_column="myPrompt", score_column="mark")
+    row = next(read_rows(path, ["question", "score"], options=options))
+    assert (row.text("question"), row.number("score")) == ("Why?", 1.25)
+    with pytest.raises(InputError, match=r"'marks'.*my_prompt.*score_column=COLUMN"):
+        read_rows(path, ["question"], options=QuestionOptions(score_column="marks"))
+
+
+@pytest.mark.parametrize("content", ["id,prompt\n1,Why?\n", '{"id": 1, "prompt": "Why?"}'])
+def test_a_missing_column_lists_the_others_and_names_its_option(tmp_path, content):
+    (path := tmp_path / "rows").write_text(content)
+    with pytest.raises(InputError, match=r"'question'.*id, prompt.*question_column=COLUMN"):
+        next(read_rows(path, ["question"], options=QuestionOptions())).text("question")
+    with pytest.raises(InputError, match="id, prompt") as raised:
+        next(read_rows(path, ["question"])).text("question")
+    assert "--option" not in str(raised.value)

@@ -16,16 +16,16 @@ from tellback.utils.errors import InputError, excerpt, first_few
 from tellback.utils.files.formats import describe_foreign_format
 from tellback.utils.files.lines import TextFile
 from tellback.utils.files.text import json_lines, json_values, well_formed
-from tellback.utils.records.parquet import parquet_rows
-from tellback.utils.records.sheets import (
+from tellback.utils.records.columns import (
+    ColumnOptions,
+    Columns,
     Required,
-    Sheet,
-    cell_as_list,
-    column_name,
-    names_of,
-    number_readings,
-    read_delimited,
+    collect_column_options,
+    format_required,
+    normalise_column,
 )
+from tellback.utils.records.parquet import parquet_rows
+from tellback.utils.records.sheets import Sheet, cell_as_list, number_readings, read_delimited
 from tellback.utils.records.sizes import check_counts
 from tellback.utils.records.workbooks import read_workbook
 
@@ -33,16 +33,42 @@ from tellback.utils.records.workbooks import read_workbook
 class Row:
     """One record, which knows where it came from so that errors can say so."""
 
-    def __init__(self, where: str, fields: object, sheet: Sheet | None = None) -> None:
-        self.where, self.sheet = where, sheet
+    def __init__(
+        self,
+        where: str,
+        fields: object,
+        sheet: Sheet | None = None,
+        options: ColumnOptions | None = None,
+    ) -> None:
+        self.where, self.sheet, self.options = where, sheet, options or {}
         if not isinstance(fields, Mapping):
             raise self.error(f"expected an object with named fields, not {excerpt(fields)}.")
-        self.fields: dict[str, Any] = {column_name(str(k)): v for k, v in fields.items()}
+        self.fields: dict[str, Any] = {normalise_column(str(k)): v for k, v in fields.items()}
         if len(self.fields) < len(fields):
-            name = next(duplicates_everseen(column_name(str(key)) for key in fields))
+            name = next(duplicates_everseen(normalise_column(str(key)) for key in fields))
             raise self.error(
                 f"two fields are both '{name}' apart from case or spacing. Remove one."
             )
+        if self.options:  # a column that an option names can be read under its usual name too
+            chosen = {name: column for name, (_, column) in self.options.items() if column}
+            self.fields |= {name: self.fields.get(column) for name, column in chosen.items()}
+
+    @property
+    def columns(self) -> Columns:
+        return Columns(self.where, self.fields, self.options)
+
+    def find_filled(self, *usual: str) -> str:
+        """Returns the first column, by option or by usual name, that has a value, or else ""."""
+        candidates = self.columns.list_candidates(*usual) if self.options else usual
+        return next(filter(self.has, candidates), "")
+
+    def check_options(self) -> None:
+        """Raises if an option names a column that this row's file lacks."""
+        columns = Columns(
+            self.where, self.sheet.header if self.sheet else self.fields, self.options
+        )
+        for name in self.options:
+            columns.find(name)
 
     def error(self, problem: str) -> InputError:
         return InputError(f"{self.where}: {problem}")
@@ -52,8 +78,7 @@ class Row:
 
     def value(self, name: str) -> Any:
         if self.fields.get(name) is None:
-            found = first_few((key for key in self.fields if key != name), 8)
-            raise self.error(f"no value for '{name}'. Add it (found: {found}).")
+            raise self.columns.build_error(name, problem=f"no value for '{name}'")
         return self.fields[name]
 
     def text(self, name: str, default: str | None = None) -> str:
@@ -90,7 +115,8 @@ class Row:
         written = self.text(name)
         found = number_readings(written)
         if len(set(found.values())) > 1:
-            mark = self.sheet.decimal_mark(name) if self.sheet else None
+            column = self.columns.list_candidates(name)[0]
+            mark = self.sheet.decimal_mark(column) if self.sheet else None
             if mark is None and "," in written:
                 raise self.error(
                     f"'{name}' is {excerpt(written)}, which could be {found['.']:g} or "
@@ -119,9 +145,13 @@ class Row:
 class DataFile:
     """A file of rows. Its content decides how it is read, whatever its suffix."""
 
-    def __init__(self, path: Path, renamed: Mapping[str, str] | None = None) -> None:
-        """`renamed` keeps apart fields of Parquet or JSON rows that differ only in spelling."""
+    def __init__(
+        self, path: Path, renamed: Mapping[str, str] | None = None, options: object = None
+    ) -> None:
+        """`renamed` keeps apart fields of Parquet or JSON rows that differ only in spelling.
+        Each of a task's `options` that is called `NAME_column` says which column holds NAME."""
         self.path, self._renamed, self._text = path, renamed or {}, TextFile(path)
+        self._options = collect_column_options(options)
 
     @cached_property
     def format(self) -> Literal["parquet", "workbook", "log", "json", "table"]:
@@ -158,16 +188,22 @@ class DataFile:
         if self.format == "parquet":
             rows = self._named(parquet_rows(self.path, skip))
         elif self.format == "table":
-            sheet = read_delimited(self._text, required) if self._start else Sheet([], list)
-            rows = _sheet_rows(sheet, self.path)
+            sheet = Sheet([], list)
+            if self._start:
+                sheet = read_delimited(self._text, required, self._options)
+            rows = _sheet_rows(sheet, self.path, self._options)
         elif self.format == "workbook":
-            rows = _sheet_rows(read_workbook(self.path, required), self.path)
+            sheet = read_workbook(self.path, required, self._options)
+            rows = _sheet_rows(sheet, self.path, self._options)
         elif self.format == "log":
             rows = self._named(_json_rows(json_lines(self.path), self.path))
         else:
             rows = self._named(_json_rows(self.json_values(), self.path))
         if (first := next(rows, None)) is None:
-            raise InputError(f"{self.path}: holds no rows. Give a file with {names_of(required)}.")
+            raise InputError(
+                f"{self.path}: holds no rows. Give a file with {format_required(required)}."
+            )
+        first.check_options()
         return chain([first], rows)
 
     def json_values(self) -> Iterator[tuple[int, Any]]:
@@ -188,11 +224,14 @@ class DataFile:
         for where, fields in records:
             if self._renamed and isinstance(fields, Mapping):
                 fields = {self._renamed.get(name, name): value for name, value in fields.items()}
-            yield Row(where, fields)
+            yield Row(where, fields, options=self._options)
 
 
-def read_rows(path: Path, required: Required, skip: Sequence[str] = ()) -> Iterator[Row]:
-    return DataFile(path).rows(required, skip)
+def read_rows(
+    path: Path, required: Required, skip: Sequence[str] = (), options: object = None
+) -> Iterator[Row]:
+    """Returns a file's rows. Of a task's `options`, `NAME_column` says which column holds NAME."""
+    return DataFile(path, options=options).rows(required, skip)
 
 
 def by_id(rows: Iterable[Row]) -> dict[str, Row]:
@@ -224,7 +263,7 @@ def _without_metrics(value: Any) -> Any:
     return {name: field for name, field in value.items() if name not in metrics}
 
 
-def _sheet_rows(sheet: Sheet, path: Path) -> Iterator[Row]:
+def _sheet_rows(sheet: Sheet, path: Path, options: ColumnOptions) -> Iterator[Row]:
     header = sheet.header
     if repeated := list(duplicates_everseen(filter(None, header))):
         raise InputError(f"{path}: the column '{repeated[0]}' appears twice. Remove one.")
@@ -237,4 +276,4 @@ def _sheet_rows(sheet: Sheet, path: Path) -> Iterator[Row]:
                 f"Put quotes around values that hold {sheet.delimiter!r}."
             )
         fields = {name: value for name, value in zip(header, values, strict=False) if name}
-        yield Row(f"{path}, {'line' if sheet.delimiter else 'row'} {line}", fields, sheet)
+        yield Row(f"{path}, {'line' if sheet.delimiter else 'row'} {line}", fields, sheet, options)

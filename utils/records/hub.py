@@ -6,6 +6,7 @@ from typing import Any
 
 from tellback.utils.errors import InputError, RunError, TellbackError
 from tellback.utils.records import Row
+from tellback.utils.records.columns import collect_column_options
 
 
 def is_saved_dataset(folder: Path) -> bool:
@@ -19,15 +20,17 @@ def looks_like_hub_name(name: str) -> bool:
     return len(path.parts) == 2 and not (is_file_name or name[0] in "./~" or path.parent.exists())
 
 
-def dataset_rows(source: str, skip: Sequence[str] = ()) -> Iterator[Row]:
+def dataset_rows(source: str, skip: Sequence[str] = (), options: object = None) -> Iterator[Row]:
     """The split `all` if there is one, else every split in order, as `split="all"` gives them."""
-    splits = _open(source)
+    splits, column_options = _open(source), collect_column_options(options)
     for name in ["all"] if "all" in splits else splits:
         split = splits[name]
         table = split.remove_columns([c for c in split.column_names if c in skip])
         batches = table.with_format("arrow").iter(batch_size=32)
         for index, fields in enumerate(row for batch in batches for row in batch.to_pylist()):
-            yield Row(f"{source}, split {name}, row index {index}", fields)
+            row = Row(f"{source}, split {name}, row index {index}", fields, None, column_options)
+            row.check_options()
+            yield row
 
 
 def _open(source: str) -> dict[str, Any]:

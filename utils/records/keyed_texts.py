@@ -7,7 +7,7 @@ from tellback.utils import limits
 from tellback.utils.errors import InputError
 from tellback.utils.identity import Content, check_join
 from tellback.utils.records import DataFile, Row, by_id
-from tellback.utils.records.sheets import NoHeaderError
+from tellback.utils.records.columns import MissingColumnError
 from tellback.utils.render.tables import from_csv_cell
 
 MEDIA_COLUMNS = ("images", "image", "image_path", "video")
@@ -41,7 +41,7 @@ def read_texts(
     texts, named_rows = {}, by_id(rows)
     check_join({name: read_content(row) for name, row in named_rows.items()}, contents, file.path)
     for name, row in named_rows.items():
-        field = next(filter(row.fields.__contains__, names), column)
+        field = row.columns.find(*names) or column
         if row.sheet and row.has(field):
             texts[name] = within_limit(row, from_csv_cell(row.text(field)))
         elif not row.sheet and not _is_null(row.fields.get(field, "")):
@@ -55,18 +55,18 @@ def read_content(
     texts: Sequence[str] = ("question", "claim"),
 ) -> Content:
     """Reads what a row says that it is about, from the first of these columns that it has."""
-    entries = row.entries(next(filter(row.has, media), ""))
+    entries = row.entries(row.find_filled(*media))
     names = [_label(Row(row.where, {"name": entry}), "name") for entry in entries]
     is_named = all(0 < len(name) <= _LONGEST_NAME for name in names)  # and not held in the cell
-    text = _label(row, next(filter(row.has, texts), ""))
+    text = _label(row, row.find_filled(*texts))
     return Content(tuple(names) if is_named else (), text)
 
 
 def _rows(file: DataFile, names: tuple[str, ...]) -> list[Row]:
     try:
         return list(file.rows(["id", names]))
-    except NoHeaderError:
-        with suppress(NoHeaderError):
+    except MissingColumnError:
+        with suppress(MissingColumnError):
             return list(file.rows([names]))
         raise
 

@@ -5,10 +5,9 @@ import csv
 import json
 import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, Literal
@@ -16,13 +15,20 @@ from typing import Any, Literal
 from tellback.utils import limits
 from tellback.utils.errors import InputError
 from tellback.utils.files.lines import TextFile
+from tellback.utils.records.columns import (
+    ColumnOptions,
+    Columns,
+    Required,
+    build_header_error,
+    normalise_column,
+)
 from tellback.utils.records.sizes import check_counts
 
 ROWS_ABOVE_HEADER = 20
 
 DecimalMark = Literal[".", ","]
 Line = tuple[int, list[str]]  # its number in the file, and its cells
-Required = Sequence[str | tuple[str, ...]]  # column names; a tuple lists alternatives
+
 
 _QUOTES = "'\""
 _QUOTED = r"""(?:'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+")"""
@@ -34,13 +40,6 @@ _SPELLINGS: dict[DecimalMark, re.Pattern[str]] = {
     ".": re.compile(_NUMBER.format(mark=r"\.", group=",") + _EXPONENT),
     ",": re.compile(_NUMBER.format(mark=",", group=r"\.") + _EXPONENT),
 }
-
-
-@lru_cache(maxsize=4096)
-def column_name(header: str) -> str:
-    """`Image ID`, `image-id` and `imageId` all name the column `image_id`."""
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", header.strip(" \t\xa0\ufeff"))
-    return re.sub(r"[\s_-]+", "_", words).lower()
 
 
 @dataclass
@@ -58,44 +57,24 @@ class Sheet:
         return self._marks[name]
 
 
-def names_of(required: Required) -> str:
-    return ", ".join(column if isinstance(column, str) else column[0] for column in required)
+def parse_header(path: Path, cells: Iterable[str], options: ColumnOptions) -> Columns:
+    return Columns(path, [normalise_column(cell[:200].strip(' "')) for cell in cells], options)
 
 
-def lacking_in(cells: Iterable[str], required: Required) -> Required:
-    names = {column_name(cell[:200].strip(' "')) for cell in cells}
-    return [
-        column
-        for column in required
-        if names.isdisjoint([column] if isinstance(column, str) else column)
-    ]
-
-
-class NoHeaderError(InputError):
-    pass
-
-
-def no_header(path: Path, lacking: Iterable[Required], required: Required) -> InputError:
-    missing = names_of(min(lacking, key=len, default=required))
-    return NoHeaderError(
-        f"{path}: no header with the column(s) {missing}. Start the table with a row that names "
-        f"{names_of(required)}."
-    )
-
-
-def read_delimited(file: TextFile, required: Required) -> Sheet:
-    lacking = []
+def read_delimited(file: TextFile, required: Required, options: ColumnOptions) -> Sheet:
+    """Opens a CSV or TSV table, whose header is the first line with the required columns."""
+    candidates = []
     for index, line in enumerate(islice(file.lines(), ROWS_ABOVE_HEADER)):
         for delimiter in sorted("\t,;|", key=line.count, reverse=True):
-            lacking.append(lacking_in(line[:10_000].split(delimiter), required))
-            if not lacking[-1]:
+            candidates.append(parse_header(file.path, line[:10_000].split(delimiter), options))
+            if not candidates[-1].list_missing(required):
                 spaced = line.count(delimiter) == line.count(f"{delimiter} ")  # as in "a, b, c"
                 return _Delimited(file, index, delimiter, spaced).sheet()
     if file.path.suffix in (".json", ".jsonl"):
         raise InputError(
             f"{file.path}, line 1: not valid JSON. Remove what stands before the data."
         )
-    raise no_header(file.path, lacking, required)
+    raise build_header_error(candidates, required)
 
 
 class _BadQuoteError(InputError):
@@ -125,7 +104,7 @@ class _Delimited:
                 raise
             # Tab-separated files are often written with no quoting, so a quote is just a character.
             return replace(self, is_quoted=False).sheet()
-        header = list(map(column_name, next(self.lines())[1]))
+        header = list(map(normalise_column, next(self.lines())[1]))
         return Sheet(header, lambda: islice(self.lines(), 1, None), self.delimiter)
 
     def lines(self) -> Iterator[Line]:

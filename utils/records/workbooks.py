@@ -9,35 +9,38 @@ from typing import Any
 from zipfile import ZipFile
 
 from tellback.utils.errors import InputError
-from tellback.utils.records.sheets import (
-    ROWS_ABOVE_HEADER,
-    Line,
+from tellback.utils.records.columns import (
+    ColumnOptions,
     Required,
-    Sheet,
-    column_name,
-    lacking_in,
-    no_header,
+    build_header_error,
+    normalise_column,
 )
+from tellback.utils.records.sheets import ROWS_ABOVE_HEADER, Line, Sheet, parse_header
 from tellback.utils.records.sizes import check_counts, most_unpacked, unpacks_too_far
 
 
-def read_workbook(path: Path, required: Required) -> Sheet:
-    """The one visible sheet that has the required columns."""
-    found, lacking = {}, []
+def read_workbook(path: Path, required: Required, options: ColumnOptions) -> Sheet:
+    """Returns the one visible sheet that has the required columns."""
+    tables, candidates = {}, []
     for title, lines in _visible_lines(path).items():
-        heads = [lacking_in(cells, required) for _, cells in lines[:ROWS_ABOVE_HEADER]]
-        lacking += heads
-        if [] in heads:
-            found[title] = lines[heads.index([]) :]
-    if len(found) > 1:
-        raise InputError(f"{path}: the sheets {', '.join(found)} each hold such a table. Keep one.")
-    if not found:
-        raise no_header(path, lacking, required)
-    (_, header), *body = found.popitem()[1]
+        for index, (_, cells) in enumerate(lines[:ROWS_ABOVE_HEADER]):
+            candidates.append(parse_header(path, cells, options))
+            if not candidates[-1].list_missing(required):
+                tables[title] = lines[index:]
+                break
+    if len(tables) > 1:
+        raise InputError(
+            f"{path}: the sheets {', '.join(tables)} each hold such a table. Keep one."
+        )
+    if not candidates:
+        raise InputError(f"{path}: holds no rows. Give a workbook with a table on a visible sheet.")
+    if not tables:
+        raise build_header_error(candidates, required)
+    (_, header), *body = tables.popitem()[1]
     check_counts(path, cells=len(header) * len(body))
     # A row ends at its last filled cell.
     lines = [(number, cells + [""] * (len(header) - len(cells))) for number, cells in body]
-    return Sheet(list(map(column_name, header)), lambda: lines)
+    return Sheet(list(map(normalise_column, header)), lambda: lines)
 
 
 def _visible_lines(path: Path) -> dict[str, list[Line]]:

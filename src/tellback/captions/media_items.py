@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,7 +12,6 @@ from tellback.captions.mcqa import Question
 from tellback.results import kinds
 from tellback.results.notes import Note
 from tellback.tasks.documents import Doc
-from tellback.utils.errors import first_few
 from tellback.utils.identity import Content, find_originals
 from tellback.utils.media.images import is_embedded
 from tellback.utils.records import Row
@@ -24,7 +24,7 @@ FindFile = Callable[[str], Path | None]  # gives the file for such a name, where
 class MediaItem:
     id: str
     media: tuple[str, ...]
-    columns: Row  # of its first row, without the media and the questions, which may be large
+    first_row: Row  # without the media and the questions, which may be large
     cluster: str  # its own id, unless other items have the same image or clip
     # Each id that its rows have, with the media as they are typed there.
     row_ids: dict[str, Content] = field(default_factory=dict)
@@ -34,7 +34,7 @@ class MediaItem:
     @property
     def labels(self) -> str:
         """Who wrote its questions, where the row says."""
-        return str(self.columns.fields.get("labels") or "")
+        return str(self.first_row.fields.get("labels") or "")
 
     def name_next_question(self, row_id: str) -> str:
         """A question is named after its row's id, so that saved replies to it keep their ids."""
@@ -129,9 +129,10 @@ def _read_media(
             entry.id = names.setdefault(entry.media, name)
         else:
             wanted = columns[0].removesuffix("s")
-            raise row.error(
-                f"has nothing under '{wanted}' or 'id' (found: {first_few(row.fields, 8)}). "
-                f"Name the {wanted} on every row, without merged cells."
+            raise row.columns.build_error(
+                *columns,
+                problem=f"has nothing under '{wanted}' or 'id'",
+                advice=f"Name the {wanted} on every row, without merged cells.",
             )
         if entry.id in seen and row.has(list_column):
             raise row.error(f"duplicate id {entry.id}. Give each item its own id.")
@@ -140,12 +141,13 @@ def _read_media(
 
 
 def _take_media(row: Row, columns: Sequence[str], locate: Locate) -> _MediaRow:
-    column = next(filter(row.has, columns), "")
+    column = row.find_filled(*columns)
     entries = row.entries(column)
     typed = tuple(Row(row.where, {column: e}).label(column) for e in entries if not is_embedded(e))
     media = tuple(locate(entry, row) for entry in entries)
-    rest = {name: value for name, value in row.fields.items() if name not in columns}
-    return _MediaRow(Row(row.where, rest, row.sheet), typed, media)
+    rest = copy(row)
+    rest.fields = {name: row.fields[name] for name in row.fields if name not in (*columns, column)}
+    return _MediaRow(rest, typed, media)
 
 
 def _find_first_rows(media_rows: Iterable[_MediaRow]) -> dict[str, _MediaRow]:

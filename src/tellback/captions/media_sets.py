@@ -3,8 +3,6 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from difflib import get_close_matches
-from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -118,14 +116,14 @@ def _clip_paths(items: Sequence[MediaItem], folder: Path) -> dict[str, str]:
     paths = {}
     for item in items:
         if len(item.media) != 1:
-            raise item.columns.error("'video' must name one clip. Fill it in.")
+            raise item.first_row.error("'video' must name one clip. Fill it in.")
         path = resolve_path(item.media[0], folder)
         if not path.is_file() and not path.suffix:
             if by_stem is None:
                 clips = (p for p in sorted(folder.rglob("*")) if p.suffix.lower() in VIDEO_SUFFIXES)
                 by_stem = map_reduce(clips, lambda clip: clip.stem)
             if len(found := by_stem.get(path.name, [path])) > 1:
-                raise item.columns.error(
+                raise item.first_row.error(
                     f"several clips have this name: {first_few(found)}. Keep one."
                 )
             path = found[0].absolute()
@@ -176,7 +174,8 @@ class MediaSet:
                     f"{firsts[True]} has a clip, and {firsts[False]} has an image. Give images and "
                     "clips as two sets."
                 )
-            refuse_misspelt(row, "category", "domain")
+            row.columns.check_spelling("category")
+            row.columns.check_spelling("domain")
             self.is_of_clips = True in firsts
             self.items[item.id], text = item, row.text("reference", "").strip()
             is_given = text and text.lower() not in NULL_WORDS
@@ -189,7 +188,7 @@ class MediaSet:
     def document(self, name: str, question_id: str | None = None) -> Doc:
         """What a document about one image or clip, or about one of its questions, starts from."""
         item = self.items[name]
-        groups = {"domain": item.columns.label("domain")} if item.columns.has("domain") else {}
+        groups = {"domain": item.first_row.label("domain")} if item.first_row.has("domain") else {}
         doc = {"id": question_id or name, "groups": groups, "target": ""}
         return doc | item.build_identity(question_id)
 
@@ -212,14 +211,14 @@ class MediaSet:
         """The inputs that show each image or clip to a model."""
         items = list(self.items.values())
         for item in (item for item in items if not item.media):
-            raise item.columns.error(
+            raise item.first_row.error(
                 "this row has no 'image' or 'video' to show. Name the file, or give --captions."
             )
         if self.is_of_clips:
             return options.clip_inputs(items)
         folder = (not options.images and self.images_below) or options.folder_of("images")
         return {
-            item.id: {"images": [image_path(name, folder, item.columns) for name in item.media]}
+            item.id: {"images": [image_path(name, folder, item.first_row) for name in item.media]}
             for item in items
         }
 
@@ -229,28 +228,10 @@ class MediaSet:
         docs = list(map(self.document, self.items))
         for doc, shown in zip(docs, self.shown(options).values(), strict=True) if inputs else []:
             request = (
-                self.items[doc["id"]].columns.text("describe", usual) if self.public else usual
+                self.items[doc["id"]].first_row.text("describe", usual) if self.public else usual
             )
             doc["inputs"] = shown | {"instruction": options.prompt_text, "request": request}
         return self.documents(docs, options.notes_on_clips() if self.is_of_clips else [])
-
-
-def refuse_misspelt(row: Row, *optional: str) -> None:
-    """A slip in the name of a column that may be left out would turn off a score unseen."""
-    for given, meant in _misspelt(tuple(row.fields), optional):
-        raise row.error(f"has '{given}' and no '{meant}'. Rename it, or remove it.")
-
-
-@cache
-def _misspelt(columns: tuple[str, ...], optional: tuple[str, ...]) -> list[tuple[str, str]]:
-    """Longer names, such as `subcategory` or `category_id`, are columns in their own right."""
-    missing = [name for name in optional if name not in columns]
-    return [
-        (given, meant)
-        for given in columns
-        for meant in get_close_matches(given, missing, 1, 0.75)
-        if given[0] == meant[0] and len(given) <= len(meant) + 2
-    ]
 
 
 def named_groups(scored: Scored) -> list[str]:

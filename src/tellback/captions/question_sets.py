@@ -15,7 +15,7 @@ from tellback.captions.media_items import FindFile, Locate, MediaItem, group_row
 from tellback.captions.option_order import names_places
 from tellback.utils.errors import InputError, excerpt
 from tellback.utils.records import Row
-from tellback.utils.records.sheets import Required
+from tellback.utils.records.columns import Required
 
 HEADER: Required = [("question", "questions")]
 
@@ -60,11 +60,10 @@ def question_rows(row: Row) -> list[Row]:
     nested = enumerate(row.entries("questions"))
     if entries := [_Nested(f"{row.where}, question {index}", entry) for index, entry in nested]:
         return list(entries)
-    if "question" in row.fields and (row.has("question") or "questions" not in row.fields):
-        return [row]
-    if "questions" not in row.fields:
-        raise row.error("no 'question'. Add the columns question and answer, and any choices.")
-    return []
+    advice = "Add the columns question and answer, and any choices."
+    row.columns.require("question", "questions", advice=advice)
+    is_empty_list = "questions" in row.fields and not row.has("question")
+    return [] if is_empty_list else [row]
 
 
 def question_text(row: Row) -> str:
@@ -79,9 +78,8 @@ def has_choices(row: Row) -> bool:
 
 
 def read_question(row: Row, item: str, index: int, name: str = "") -> Question:
-    if "answer" not in row.fields:
-        raise row.error("no 'answer'. Give the letter or the text of the right choice.")
-    listed = next((name for name in ("choices", "options") if name in row.fields), None)
+    row.columns.require("answer", advice="Give the letter or the text of the right choice.")
+    listed = row.columns.find("choices", "options")
     choices, answer = _from_a_list(row, listed) if listed else _from_columns(row)
     if len(choices) > _MOST_CHOICES:
         raise row.error(
@@ -115,9 +113,11 @@ def _from_columns(row: Row) -> tuple[list[str], str]:
     else:
         prefix = next((prefix for prefix in _PREFIXES if present(f"{prefix}a")), None)
         if prefix is None:
-            raise row.error(
-                "no choices. Add the columns A, B, C…, or a list under 'choices'. For open "
-                "questions, run the benchmark answers."
+            raise row.columns.build_error(
+                "choices",
+                problem="no choices",
+                advice="Add the columns A, B, C…, or a list under 'choices'. For open questions, "
+                "run the benchmark answers.",
             )
         columns = takewhile(present, (prefix + letter for letter in ascii_lowercase))
         cells = [row.text(column, "").strip() for column in columns]

@@ -25,7 +25,7 @@ from tellback.tasks.options import user_path
 from tellback.utils.errors import InputError
 from tellback.utils.files import write_text
 from tellback.utils.files.text import read_json
-from tellback.utils.records.sheets import column_name
+from tellback.utils.records.columns import normalise_column
 
 Sources = str | Path | Sequence[str | Path]
 _NO_CONTROL = (
@@ -63,7 +63,7 @@ def calibrate(
     notes: list[Note] = []
     if calibrator is None:
         judges = [load_judge(path, TRAIN_SPLIT) for path in trained]
-        column = column_name(covariate or "version")
+        column = normalise_column(covariate or "version")
         fitted, notes = fit.fit(Split.load(data, TRAIN_SPLIT), judges, column, alpha)
     else:
         fitted = CraiCalibrator.load(user_path(calibrator))
@@ -99,7 +99,7 @@ def _choose_output_paths(path: Path, *, with_calibrator: bool) -> dict[str, Path
 
 def plan_calibration(stage: Stage, flags: CalibrationFlags) -> FollowUp:
     """Plans to judge train and fit to it, unless a fit is given, and then to predict the split."""
-    target, covariate = _load_split(stage), column_name(flags.covariate or "version")
+    target, covariate = _load_split(stage), normalise_column(flags.covariate or "version")
     saved = CraiCalibrator.load(flags.calibrator) if flags.calibrator else None
     stages = []
     if saved is None:
@@ -123,7 +123,7 @@ def plan_calibration(stage: Stage, flags: CalibrationFlags) -> FollowUp:
 
 
 def _load_split(stage: Stage) -> Split:
-    split = Split.load(stage.options.data, stage.docs[0]["split"])
+    split = Split.load(stage.options.data, stage.docs[0]["split"], stage.options)
     return split.select({doc["id"] for doc in stage.docs})
 
 
@@ -175,7 +175,7 @@ def _read_levels(run: TaskRun, covariate: str) -> dict[str, str]:
     docs = run.scored.docs
     if all(covariate in doc["groups"] for doc in docs):
         return {doc["id"]: doc["groups"][covariate] for doc in docs}
-    split = Split.load(run.options.data, docs[0]["split"])
+    split = Split.load(run.options.data, docs[0]["split"], run.options)
     levels = split.read_levels(covariate)
     if any(doc["id"] not in levels for doc in docs):
         raise InputError(f"{split.folder}: no longer has all of the run's items.")

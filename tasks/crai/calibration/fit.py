@@ -64,9 +64,9 @@ class Split:
     triples: list[data.Triple]
 
     @classmethod
-    def load(cls, root: str | Path | None, name: str) -> "Split":
+    def load(cls, root: str | Path | None, name: str, options: object = None) -> "Split":
         folder = data.split_folder(root, name)
-        return cls(folder, data.load(folder))
+        return cls(folder, data.load(folder, options=options))
 
     def select(self, ids: Container[str]) -> "Split":
         return Split(self.folder, [triple for triple in self.triples if triple.id in ids])

@@ -107,7 +107,7 @@ def test_a_sheet_gives_the_ids_of_a_set_of_questions(claims):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("image,statement\n0.png,red\n", r"no 'claim' \(found: image, statement\)"),
+        ("image,statement\n0.png,red\n", "no 'claim'.*statement"),
         ("image,claim\n0.png,\n", "line 2: 'claim' is empty"),
         ("image,claim,answer\n0.png,Is it blue?,no\n", "every claim must be true"),
         ("image,claim,reference\n0.png,a,one\n0.png,b,two\n", "line 3: .* another reference"),

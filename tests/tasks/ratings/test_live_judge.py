@@ -264,7 +264,7 @@ def test_a_live_judge_is_calibrated_and_compared_with_stored_scores(photos, tmp_
         ({"rubric": "qualty"}, "Did you mean 'quality'"),
         ({"human": "mos,sharp"}, "2 dimension.* and 1 rubric"),
         ({"judge": "sharp"}, "Use `tellback score ratings`"),
-        ({"image": "file"}, "`image`: 'file'.*Known: image, mos"),
+        ({"image": "file"}, "'file'.*mos.*image=COLUMN"),
         ({"image": "sharp"}, "5.0"),
         ({"expected": True}, "needs the model's probabilities"),
     ],

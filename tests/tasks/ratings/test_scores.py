@@ -159,11 +159,11 @@ def test_a_judge_as_noisy_as_a_rater_is_level_with_them(noise, said, tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"human": "mso"}, "`human`: 'mso'. Did you mean 'mos'\\? Known: clip, fold, generator"),
-        ({"human": None}, "Known: clip.* --option human=COLUMN"),
-        ({"judge": "clipp"}, "`judge`: 'clipp'. Did you mean 'clip'"),
+        ({"human": "mso"}, "'mso'.*Did you mean 'mos'.*generator.*human=COLUMN"),
+        ({"human": None}, "clip.* --option human=COLUMN"),
+        ({"judge": "clipp"}, "'clipp'.*Did you mean 'clip'.*judge=COLUMN"),
         ({"judge": None}, "--option judge=COLUMN"),
-        ({"cluster": "prompt"}, "`cluster`: 'prompt'.*Known: clip"),
+        ({"cluster": "prompt"}, "'prompt'.*clip.*cluster=COLUMN"),
         ({"scale": "1-3"}, r"line \d+: 'mos' is .*outside the scale of 1 to 3"),
         ({"scale": "5-1"}, "lowest rating first"),
         ({"scale": "five"}, "as in 1-5"),
