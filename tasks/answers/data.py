@@ -11,12 +11,12 @@ from pydantic import Field
 
 from tellback.captions.media_sets import MediaOptions, MediaSet
 from tellback.captions.public_sets import PublicSet
-from tellback.captions.question_sets import HEADER, has_choices, question_rows, question_text
+from tellback.captions.question_sets import HEADER, has_choices, question_rows, read_question_text
 from tellback.utils.errors import InputError, unknown
 from tellback.utils.records import DataFile, Row
 
 # What each kind of VDC's questions wants a caption to describe.
-KINDS = {
+VDC_PROMPTS = {
     "detailed": "Describe the video in detail.",
     "short": "Describe the video in one sentence.",
     "background": "Describe the background of the video in detail: the place, the things in it, "
@@ -27,7 +27,9 @@ KINDS = {
     "and how it moves.",
 }
 VDC = PublicSet(
-    *("vdc", "VDC", "wchai/lmms_VDC_test"),
+    name="vdc",
+    title="VDC",
+    repository="wchai/lmms_VDC_test",
     licence="Apache-2.0 for the questions; the clips stay under their owners' terms",
     github="rese1f/aurora/2bf68d5779ddd98e44ce5bc66c17a6d1525ce204/post_eval",
     blob_ids={
@@ -45,16 +47,16 @@ class AnswersOptions(MediaOptions):
     grading: Literal["rule", "anls", "reader", "rule_then_reader"] | None = None
     tolerance: float | None = Field(None, ge=0, lt=1)
     public_sets = (VDC,)
-    needs = (
+    no_data_message = (
         "The benchmark answers needs questions. Give the option `data` (--data): {names}, or your "
         "own file with the columns image (or video), question and answer."
     )
 
     @classmethod
-    def files_in(cls, folder: Path) -> list[Path]:
+    def find_data_files(cls, folder: Path) -> list[Path]:
         places = (folder, folder / "post_eval")
         copies = ([p for name in VDC.blob_ids if (p := at / name).is_file()] for at in places)
-        return super().files_in(folder) or next(filter(None, copies), [])
+        return super().find_data_files(folder) or next(filter(None, copies), [])
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,31 +75,35 @@ class OpenSet:
     with_choices: list[str]  # the ids of the multiple-choice questions, which are left out
 
 
-def load(options: AnswersOptions) -> OpenSet:
-    return options.once("questions", lambda: _read(options))
+def load_open_set(options: AnswersOptions) -> OpenSet:
+    return options.once("questions", lambda: _read_open_set(options))
 
 
-def _read(options: AnswersOptions) -> OpenSet:
-    files, media = [DataFile(path, options=options) for path in options.files()], MediaSet()
+def _read_open_set(options: AnswersOptions) -> OpenSet:
+    files = [DataFile(path, options=options) for path in options.fetch_data_files()]
+    media = MediaSet()
     split = None if options.split == "all" else options.split
-    if _is_of_vdc(files[0]):
-        media.public, by_kind = VDC, _by_kind(files, split)
-        rows = flatten(_of_vdc(by_kind[kind], kind, is_alone=len(by_kind) == 1) for kind in by_kind)
+    if _is_vdc_file(files[0]):
+        media.public, vdc_files = VDC, _select_vdc_files(files, split)
+        is_only_kind = len(vdc_files) == 1
+        rows = flatten(_read_vdc_rows(file, kind, is_only_kind) for kind, file in vdc_files.items())
     elif split:
         raise InputError(f"{options.data}: has no splits. Only VDC does, so leave out --split.")
     else:
         rows = files[0].rows(HEADER)
     loaded = OpenSet(media, [], [])
-    for item, row_id, row in media.read(rows, "questions", options):
+    for item, row_id, row in media.add_rows(rows, "questions", options):
         for entry in question_rows(row):
-            name = item.name_next_question(row.label("stem") if media.public else row_id)
+            name = item.allocate_question_id(row.label("stem") if media.public else row_id)
             if media.public:  # three of its questions are blank, and its authors ask those too
-                asked = entry.text("question"), (entry.text("answer"),), row.label("kind")
-                loaded.questions.append(OpenQuestion(item.id, name, *asked))
+                text, accepted = entry.text("question"), (entry.text("answer"),)
+                question = OpenQuestion(item.id, name, text, accepted, row.label("kind"))
+                loaded.questions.append(question)
             elif has_choices(entry):
                 loaded.with_choices.append(name)
             else:
-                loaded.questions.append(question := open_question(entry, item.id, name))
+                question = read_open_question(entry, item.id, name)
+                loaded.questions.append(question)
                 media.domains.setdefault(item.id, question.category)
     if not loaded.questions:
         raise InputError(
@@ -109,7 +115,7 @@ def _read(options: AnswersOptions) -> OpenSet:
     return loaded
 
 
-def open_question(row: Row, item: str, name: str) -> OpenQuestion:
+def read_open_question(row: Row, item: str, name: str) -> OpenQuestion:
     advice = "Give the right answer, or a list of accepted ones."
     column = row.find_filled("answer") or row.columns.require("answers", "answer", advice=advice)
     if isinstance(truth := row.fields[column], bool):
@@ -121,41 +127,44 @@ def open_question(row: Row, item: str, name: str) -> OpenQuestion:
     if not (accepted := [text.strip() for text in accepted if text.strip()]):
         raise row.error("its answer is blank. Fill it in.")
     category = next(iter(row.texts("category")), "").strip() or "none"
-    return OpenQuestion(item, name, question_text(row), tuple(dict.fromkeys(accepted)), category)
+    text = read_question_text(row)
+    return OpenQuestion(item, name, text, tuple(dict.fromkeys(accepted)), category)
 
 
-def _is_of_vdc(file: DataFile) -> bool:
-    """Each of its lines has just one field, which is named after a clip."""
+def _is_vdc_file(file: DataFile) -> bool:
+    """Returns whether the first line has just one field, a clip's list of questions, as in VDC."""
     with suppress(StopIteration):
-        _, first = next(file.json_values()) if file.format == "json" else (0, None)
+        _, first = next(file.read_json_values()) if file.format == "json" else (0, None)
         if isinstance(first, dict) and len(first) == 1 and "questions" not in first:
             return isinstance(next(iter(first.values())), list)
     return False
 
 
-def _by_kind(files: Sequence[DataFile], split: str | None) -> dict[str, DataFile]:
-    found = {file.path.stem: file for file in files}
-    if not found.keys() <= KINDS.keys():
-        if split not in KINDS:
+def _select_vdc_files(files: Sequence[DataFile], split: str | None) -> dict[str, DataFile]:
+    """Returns the files of the chosen split, by the kind of question that each holds."""
+    by_kind = {file.path.stem: file for file in files}
+    if not by_kind.keys() <= VDC_PROMPTS.keys():
+        if split not in VDC_PROMPTS:
             raise InputError(
                 f"{files[0].path}: its name does not say which kind of VDC's questions it holds. "
-                f"Add --split with one of {', '.join(KINDS)}."
+                f"Add --split with one of {', '.join(VDC_PROMPTS)}."
             )
         return {split: files[0]}
-    if split not in (None, *found):
-        raise unknown("split", str(split), [*found, "all"])
-    return {kind: file for kind, file in found.items() if split in (None, kind)}
+    if split not in (None, *by_kind):
+        raise unknown("split", str(split), [*by_kind, "all"])
+    return {kind: file for kind, file in by_kind.items() if split in (None, kind)}
 
 
-def _of_vdc(file: DataFile, kind: str, *, is_alone: bool) -> Iterator[Row]:
-    """Each kind has a caption of its own. A clip may have several lines."""
+def _read_vdc_rows(file: DataFile, kind: str, is_only_kind: bool) -> Iterator[Row]:
+    """Converts one of VDC's files to a row for each clip. Each kind has a caption of its own."""
     clips: dict[str, Row] = {}
-    for line, value in file.json_values():
-        Row(where := f"{file.path}, line {line}", value)
-        for clip, listed in value.items():
+    for line, value in file.read_json_values():
+        where = f"{file.path}, line {line}"
+        Row(where, value)  # raises unless the line is an object
+        for clip, questions in value.items():
             stem = f"{clip}/{kind}"
-            fields = {"id": clip if is_alone else stem, "video": clip, "stem": stem, "kind": kind}
-            fields |= {"describe": KINDS[kind]}
+            fields = {"id": clip if is_only_kind else stem, "video": clip}
+            fields |= {"stem": stem, "kind": kind, "describe": VDC_PROMPTS[kind]}
             row = clips.setdefault(clip, Row(where, fields | {"questions": []}))
-            row.fields["questions"] += Row(where, {"questions": listed}).entries("questions")
+            row.fields["questions"] += Row(where, {"questions": questions}).entries("questions")
     return iter(clips.values())

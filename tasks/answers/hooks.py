@@ -1,4 +1,4 @@
-"""What the answers tasks' YAML files name."""
+"""The functions that the YAML files of `answers` name, and its `Benchmark`."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -31,6 +31,7 @@ _UNMATCHED = NoteKind(
 
 
 def choose_tasks(choice: TaskChoice) -> list[str]:
+    """Returns the named tasks, or else the one that the option `grading` and the set call for."""
     options = choice.options
     if _GRADED in choice.named:
         if options.grading == "anls" and _BY_RULE not in choice.named:
@@ -41,40 +42,40 @@ def choose_tasks(choice: TaskChoice) -> list[str]:
     if options.grading:
         needs_reader = options.grading not in ("rule", "anls")
     else:
-        needs_reader = not choice.named or data.load(options).media.public is not None
+        needs_reader = not choice.named or data.load_open_set(options).media.public is not None
     return [_GRADED if needs_reader else _BY_RULE]
 
 
-def caption_documents(options: AnswersOptions, inputs: bool) -> Documents:
-    return data.load(options).media.caption_documents(options, inputs)
+def build_caption_documents(options: AnswersOptions, inputs: bool) -> Documents:
+    return data.load_open_set(options).media.build_caption_documents(options, inputs)
 
 
-def question_documents(options: AnswersOptions, inputs: bool) -> Documents:
-    loaded, docs = data.load(options), []
+def build_question_documents(options: AnswersOptions, inputs: bool) -> Documents:
+    loaded, docs = data.load_open_set(options), []
     media, references = loaded.media, dict(loaded.media.references)
     for question in loaded.questions:
-        item = media.document(question.item, question.id)
-        docs.append(doc := _document(item, question, options))
+        item = media.start_document(question.item, question.id)
+        docs.append(doc := _build_question_document(item, question, options))
         if reference := references.pop(question.item, ""):  # an audit takes it for a true caption
             doc["reference"] = reference
     notes = []
     if ids := loaded.with_choices:
         other = "video" if media.is_of_clips else "captionqa"
         notes.append(_WITH_CHOICES(ids, total=len(docs) + len(ids), benchmark=other))
-    return media.documents(docs, notes)
+    return media.wrap_documents(docs, notes)
 
 
-def grading_documents(options: AnswersOptions, inputs: bool) -> Documents:
-    """VDC's answers are whole sentences, which are all left to the reader by default."""
-    docs = question_documents(options, inputs)
-    default = "reader" if data.load(options).media.public else "rule_then_reader"
+def build_grading_documents(options: AnswersOptions, inputs: bool) -> Documents:
+    """Builds the questions for grading. By default the reader grades all of VDC's long answers."""
+    docs = build_question_documents(options, inputs)
+    default = "reader" if data.load_open_set(options).media.public else "rule_then_reader"
     if (options.grading or default) != "reader":
         for doc in docs:
             doc["grading"] = "rule_then_reader"
     return docs
 
 
-def _document(item: Doc, question: OpenQuestion, options: AnswersOptions) -> Doc:
+def _build_question_document(item: Doc, question: OpenQuestion, options: AnswersOptions) -> Doc:
     return item | {
         "id": question.id,
         "groups": {"category": question.category, **item["groups"]},
@@ -86,33 +87,35 @@ def _document(item: Doc, question: OpenQuestion, options: AnswersOptions) -> Doc
     }
 
 
-def row_documents(row: Row) -> Mapping[str, list[Doc]]:
-    listed = enumerate(question_rows(row))
-    questions = (data.open_question(entry, "", f"caption/{index}") for index, entry in listed)
-    return {_BY_RULE: [_document({"groups": {}}, q, AnswersOptions.parse({})) for q in questions]}
+def build_row_documents(row: Row) -> Mapping[str, list[Doc]]:
+    """Builds the question documents for the one caption that a `CaptionScorer` scores."""
+    entries = enumerate(question_rows(row))
+    questions = (data.read_open_question(entry, "", f"caption/{index}") for index, entry in entries)
+    options = AnswersOptions.parse({})
+    return {_BY_RULE: [_build_question_document({"groups": {}}, q, options) for q in questions]}
 
 
-def outcome(doc: Doc, answers: Sequence[str | None]) -> Outcome:
-    if (given := answers[0]) is None:
+def score_by_rule(doc: Doc, answers: Sequence[str | None]) -> Outcome:
+    if (answer := answers[0]) is None:
         return {"acc": 0, "cannot": 0, "unparsed": 1, "picked": None}
-    mark = _mark_by_rule(doc, given)
+    mark = _mark_by_rule(doc, answer)
     if mark is None and doc["grading"] == "anls":
-        mark = max(marking.anls(given, truth) for truth in doc["accepted"])
+        mark = max(marking.compute_anls(answer, truth) for truth in doc["accepted"])
     return {
         "acc": mark or 0,
-        "cannot": int(marking.abstains(given, doc["accepted"])),
+        "cannot": int(marking.is_abstention(answer, doc["accepted"])),
         "unmatched": int(mark is None),
         "unparsed": 0,
-        "picked": given,
+        "picked": answer,
     }
 
 
-def _mark_by_rule(doc: Doc, given: str) -> float | None:
+def _mark_by_rule(doc: Doc, answer: str) -> float | None:
     """Returns 1 or 0, or None for a text answer that may mean the same in other words."""
-    if not given or marking.abstains(given, doc["accepted"]):
+    if not answer or marking.is_abstention(answer, doc["accepted"]):
         return 0
     matches = [
-        marking.match_answer(given, truth, doc["question"], doc["tolerance"])
+        marking.match_answer(answer, truth, doc["question"], doc["tolerance"])
         for truth in doc["accepted"]
     ]
     if any(matches):
@@ -120,35 +123,36 @@ def _mark_by_rule(doc: Doc, given: str) -> float | None:
     return None if None in matches else 0
 
 
-def known_grade(doc: Doc) -> str | None:
-    """The reader grades only the answers that the rule cannot decide."""
+def grade_without_reader(doc: Doc) -> str | None:
+    """Returns the grade if the rule can decide it, and None if the reader must be asked."""
     reply = doc.get("inputs", {}).get("reply")
     if doc["grading"] != "rule_then_reader" or reply is None:
         return None
-    given = marking.as_given(reply)
-    is_in_doubt = any(marking.may_be_misread(given, truth) for truth in doc["accepted"])
-    if is_in_doubt or (mark := _mark_by_rule(doc, given)) is None:
+    answer = marking.strip_answer_markup(reply)
+    is_in_doubt = any(marking.may_be_misread(answer, truth) for truth in doc["accepted"])
+    if is_in_doubt or (mark := _mark_by_rule(doc, answer)) is None:
         return None
     return marking.CORRECT if mark else marking.INCORRECT
 
 
-def graded_outcome(doc: Doc, grades: Sequence[str | None]) -> Outcome:
-    """No grade can make an empty answer or "unknown" right. Any other answer whose grade cannot be
-    read is left out."""
+def score_by_grade(doc: Doc, grades: Sequence[str | None]) -> Outcome:
+    """Scores an answer by the reader's grade. An empty answer or "unknown" is always wrong, and any
+    other answer whose grade is unparsed is left out."""
     reply, grade = doc.get("inputs", {}).get("reply"), grades[0]
-    given = None if reply is None else marking.as_given(reply)  # saved grades come without it
-    cannot = bool(given) and marking.abstains(str(given), doc["accepted"])
-    if cannot or given == "":
+    # Saved grades come without the answer.
+    answer = None if reply is None else marking.strip_answer_markup(reply)
+    cannot = bool(answer and marking.is_abstention(answer, doc["accepted"]))
+    if cannot or answer == "":
         grade = marking.INCORRECT
     return {
         "acc": int(grade == marking.CORRECT) if grade else None,
         "cannot": int(cannot),
         "unparsed": int(grade is None),
-        "picked": grade if given is None else given,
+        "picked": grade if answer is None else answer,
     }
 
 
-def metrics(docs: Sequence[Doc]) -> list[Metric]:
+def build_metrics(docs: Sequence[Doc]) -> list[Metric]:
     accuracy = share("acc")
     return [
         accuracy,
@@ -158,16 +162,17 @@ def metrics(docs: Sequence[Doc]) -> list[Metric]:
     ]
 
 
-def remarks(scored: Scored) -> list[Note]:
-    notes = media_sets.remarks(scored)
+def build_notes(scored: Scored) -> list[Note]:
+    notes = media_sets.build_protocol_notes(scored)
     if unmatched := [doc["id"] for doc, outcome in scored.marked() if outcome.get("unmatched")]:
         notes.append(_UNMATCHED(unmatched, total=len(scored.docs)))
     return notes
 
 
-def tables(scored: Scored) -> list[Table]:
+def build_tables(scored: Scored) -> list[Table]:
     return [
-        scored.group_table(group, ["acc", "cannot"]) for group in media_sets.named_groups(scored)
+        scored.group_table(group, ["acc", "cannot"])
+        for group in media_sets.list_labelled_groups(scored)
     ]
 
 
@@ -176,8 +181,8 @@ BENCHMARK = Benchmark(
     tasks=[_BY_RULE, _GRADED],
     choose_tasks=choose_tasks,
     keeps_splits_apart=True,
-    tables=tables,
-    remarks=remarks,
+    tables=build_tables,
+    remarks=build_notes,
     export=None,  # it has no leaderboard
     figures=report.figures,
     domains=["category"],
@@ -185,7 +190,7 @@ BENCHMARK = Benchmark(
         truth=lambda doc: " or ".join(doc["accepted"]), verdict=partial(report.verdict, right="acc")
     ),
     must_match=media_sets.MUST_MATCH,
-    row_documents=row_documents,
-    recognises=lambda name: AnswersOptions.to_fetch(name) is not None,
-    set_name=media_sets.set_name,
+    row_documents=build_row_documents,
+    recognises=lambda name: AnswersOptions.match_public_set(name) is not None,
+    set_name=media_sets.get_public_set_name,
 )

@@ -1,4 +1,4 @@
-"""Reading an open answer, and marking it by a rule or reading its grade."""
+"""Parses an open answer or its grade, and marks an answer by a rule."""
 
 import re
 import unicodedata
@@ -41,10 +41,10 @@ _UNIT = re.compile(
 _PUNCTUATION = re.compile(r"(?!(?<=\d)[.:/](?=\d)|(?<!\w)[-.](?=\d)|[+#<>=])[^\w\s]|_")
 _YEAR = re.compile(r"(?:1[5-9]|20)\d\d")
 _DECIMAL_TOLERANCE = 0.05
-_LEAST_SIMILARITY = 0.5  # as ANLS is defined
+_MIN_SIMILARITY = 0.5  # as ANLS is defined
 
 
-def as_given(reply: str) -> str:
+def strip_answer_markup(reply: str) -> str:
     """Returns the answer without a label, tags or a box around it."""
     if wrapped := _WRAPPED.findall(reply):
         reply = "".join(wrapped[-1])
@@ -52,19 +52,19 @@ def as_given(reply: str) -> str:
 
 
 @reading
-def answer(reply: str, _: Doc) -> str | None:
-    """An answer that was cut off could have gone on."""
-    return None if getattr(reply, "cut_off", False) else as_given(reply) or None
+def parse_answer(reply: str, _: Doc) -> str | None:
+    """Returns the bare answer, or None if the reply is empty or was cut off."""
+    return None if getattr(reply, "cut_off", False) else strip_answer_markup(reply) or None
 
 
 @reading
-def grade(reply: str, _: Doc) -> str | None:
+def parse_grade(reply: str, _: Doc) -> str | None:
     return _GRADES.read(reply)
 
 
 @lru_cache(maxsize=1024)  # marking one answer normalises it several times
-def normalised(text: str) -> str:
-    """In lower case, without articles and punctuation, and with numbers in digits."""
+def normalise_answer(text: str) -> str:
+    """Returns the text in lower case, without articles and punctuation, with numbers in digits."""
     text = re.sub(r"['’]|(?<=\d),(?=\d{3}\b)", "", unicodedata.normalize("NFKC", text).casefold())
     for number in reversed([n for n in numerals(text) if n.is_word and n.value is not None]):
         text = f"{text[: number.start]}{number.value:.12g}{text[number.end :]}"
@@ -74,81 +74,81 @@ def normalised(text: str) -> str:
     return " ".join(kept) or text.strip()
 
 
-def _blank_unless_combining(found: re.Match[str]) -> str:
-    """Vowel signs and tone marks are no word characters to `re`, but they tell words apart."""
-    return found[0] if unicodedata.category(found[0]).startswith("M") else " "
+def _blank_unless_combining(match: re.Match[str]) -> str:
+    """Returns a space for punctuation, but keeps vowel signs and tone marks, which `re` counts as
+    punctuation."""
+    return match[0] if unicodedata.category(match[0]).startswith("M") else " "
 
 
-def abstains(given: str, accepted: Sequence[str]) -> bool:
-    """An answer such as "unknown" is no abstention where that is the right answer."""
-    return _says_unknown(given) and not any(map(_says_unknown, accepted))
+def is_abstention(answer: str, accepted: Sequence[str]) -> bool:
+    """Returns whether the answer is such as "unknown", where that is not an accepted answer."""
+    return _says_unknown(answer) and not any(map(_says_unknown, accepted))
 
 
 def _says_unknown(text: str) -> bool:
-    return bool(_ABSTAINS.fullmatch(normalised(text)))
+    return bool(_ABSTAINS.fullmatch(normalise_answer(text)))
 
 
-def may_be_misread(given: str, truth: str) -> bool:
-    """Whether the right answer is a number that the given one may state in other terms."""
-    if (right := number_in(truth)) is None:
+def may_be_misread(answer: str, truth: str) -> bool:
+    """Returns whether the truth is a number that the answer may state in other terms."""
+    if (right := parse_plain_number(truth)) is None:
         return False
-    is_a_fraction = ("%" in truth) != ("%" in given) and number_in(given) in (
-        right / 100,
-        right * 100,
-    )
-    return is_a_fraction or bool(_CHANGES_A_NUMBER.search(given))
+    differs_in_percent = ("%" in truth) != ("%" in answer)
+    is_a_fraction = differs_in_percent and parse_plain_number(answer) in (right / 100, right * 100)
+    return is_a_fraction or bool(_CHANGES_A_NUMBER.search(answer))
 
 
 def _find_currencies(text: str) -> set[str]:
     return {sign for sign, names in _CURRENCIES.items() if re.search(names, text, re.IGNORECASE)}
 
 
-def number_in(truth: str) -> float | None:
-    """The right answer as a number, if it is nothing else but for a currency or a percent sign."""
-    bare = truth.strip().strip("$€£¥%° ").removesuffix(".")
+def parse_plain_number(text: str) -> float | None:
+    """Returns the text as a number, if it has nothing else but a currency or a percent sign."""
+    bare = text.strip().strip("$€£¥%° ").removesuffix(".")
     first = next(numerals(bare), None)
     return first.value if first and (first.start, first.end) == (0, len(bare)) else None
 
 
 @lru_cache(maxsize=2**17)  # a run marks each answer in both of its stages
-def match_answer(given: str, truth: str, question: str, tolerance: float | None) -> bool | None:
+def match_answer(answer: str, truth: str, question: str, tolerance: float | None) -> bool | None:
     """Returns whether the answer is right, or None if only its meaning could tell."""
-    signs = _find_currencies(given), _find_currencies(truth)
+    signs = _find_currencies(answer), _find_currencies(truth)
     if all(signs) and signs[0] != signs[1]:
         return False
-    said, expected = normalised(given), normalised(truth)
-    if expected in (said, _OPENING.sub("", said)) or (
-        _says_unknown(given) and _says_unknown(truth)
+    actual, expected = normalise_answer(answer), normalise_answer(truth)
+    if expected in (actual, _OPENING.sub("", actual)) or (
+        _says_unknown(answer) and _says_unknown(truth)
     ):
         return True
     if expected in _IS_YES:
-        opening = _YES_OR_NO.match(given)
+        opening = _YES_OR_NO.match(answer)
         return _IS_YES[opening[1].lower()] == _IS_YES[expected] if opening else None
-    if (right := number_in(truth)) is not None:
-        number = 0 if said in ("none", "nothing") else read_number(given, question)
+    if (right := parse_plain_number(truth)) is not None:
+        number = 0 if actual in ("none", "nothing") else read_number(answer, question)
         return None if number is None else _is_close(number, right, truth, tolerance)
     # "10" answers "10 years", and "3" answers "3 dogs" if the question names the dogs.
     amount, _, unit = expected.partition(" ")
-    is_unit = _UNIT.fullmatch(unit) or f" {unit} " in f" {normalised(question)} "
-    right, number = number_in(amount), number_in(said.removesuffix(f" {unit}"))
+    is_unit = _UNIT.fullmatch(unit) or f" {unit} " in f" {normalise_answer(question)} "
+    right, number = parse_plain_number(amount), parse_plain_number(actual.removesuffix(f" {unit}"))
     if is_unit and right is not None and number is not None:
         return _is_close(number, right, amount, tolerance)
     return None
 
 
-def _is_close(number: float, right: float, written: str, tolerance: float | None) -> bool:
-    """A whole number may be a count, a year or a code, so by default it must be exact."""
+def _is_close(number: float, right: float, right_text: str, tolerance: float | None) -> bool:
+    """Returns whether a number is within the relative tolerance. A year must be exact, and by
+    default so must any whole number, which may be a count or a code."""
     if tolerance is None:
         tolerance = 0 if right.is_integer() else _DECIMAL_TOLERANCE
-    if _YEAR.fullmatch(written.strip()):
+    if _YEAR.fullmatch(right_text.strip()):
         tolerance = 0
     return round(abs(number - right) - tolerance * abs(right), 12) <= 0
 
 
-def anls(given: str, truth: str) -> float:
-    """Spelling says nothing about a number, or about "yes" and "no"."""
-    if number_in(truth) is not None or normalised(truth) in _IS_YES:
+def compute_anls(answer: str, truth: str) -> float:
+    """Returns the normalised Levenshtein similarity, or 0 if the truth is a number, yes or no."""
+    if parse_plain_number(truth) is not None or normalise_answer(truth) in _IS_YES:
         return 0
-    pair = (" ".join(text.lower().split()) for text in (given, truth))
+    pair = (" ".join(text.lower().split()) for text in (answer, truth))
     similarity = Levenshtein.normalized_similarity(*pair)
-    return similarity if similarity > _LEAST_SIMILARITY else 0
+    return similarity if similarity > _MIN_SIMILARITY else 0

@@ -16,25 +16,31 @@ _QUESTIONS = [
 
 
 def choose_grading_tests(scored: Scored) -> list[ReaderTest]:
-    """Tests each grade that the reader never gave. The answers may have given it no occasion to."""
+    """Returns a test for each grade that the reader never gave, perhaps for lack of occasion."""
     known = scored.task.find_known_replies(scored.docs)
-    read = zip(scored.docs, scored.readings(), strict=True)
-    given = {grades[0] for doc, grades in read if doc["id"] not in known}
-    return [_build_test(grade) for grade in (CORRECT, INCORRECT) if given and grade not in given]
+    readings = zip(scored.docs, scored.readings(), strict=True)
+    grades_given = {grades[0] for doc, grades in readings if doc["id"] not in known}
+    unused = [grade for grade in (CORRECT, INCORRECT) if grade not in grades_given]
+    return list(map(_build_grading_test, unused)) if grades_given else []
 
 
-def _build_test(right: str) -> ReaderTest:
+def _build_grading_test(expected_grade: str) -> ReaderTest:
     docs = [
-        {"id": f"{right}{number}", "cluster": str(number), "groups": {}, "grading": "reader"}
+        {
+            "id": f"{expected_grade}{number}",
+            "cluster": str(number),
+            "groups": {},
+            "grading": "reader",
+        }
         | {"question": question, "target": truth, "accepted": [truth]}
-        | {"inputs": {"reply": sentence if right == CORRECT else wrong}}
+        | {"inputs": {"reply": sentence if expected_grade == CORRECT else wrong}}
         for number, (question, truth, sentence, wrong) in enumerate(_QUESTIONS)
     ]
     return ReaderTest(
-        f"{right} answers found",
+        f"{expected_grade} answers found",
         docs,
-        lambda _, grade: grade == right,
-        f"it gives the wrong grade to {{failed}} of plainly {right} answers",
+        lambda _, grade: grade == expected_grade,
+        f"it gives the wrong grade to {{failed}} of plainly {expected_grade} answers",
         metrics=["acc"],
-        finds_leniency=right == INCORRECT,
+        finds_leniency=expected_grade == INCORRECT,
     )

@@ -5,7 +5,7 @@ answered_by: reader
 reads: captionqa_caption
 controls: [blind, direct]
 options: !function tellback.tasks.captionqa.data.CaptionQAOptions
-documents: !function tellback.tasks.captionqa.hooks.question_documents
+documents: !function tellback.tasks.captionqa.hooks.build_question_documents
 # The authors' system message and prompt (Yang et al., arXiv:2511.21025).
 description: >-
   You are given a caption describing an image, and a question about the image.
@@ -31,14 +31,14 @@ filter_list:
   - name: official
     filter:
       - function: custom
-        filter_fn: !function tellback.tasks.captionqa.hooks.official
+        filter_fn: !function tellback.tasks.captionqa.hooks.parse_officially
   - name: flexible
     filter:
       - function: custom
-        filter_fn: !function tellback.captions.mcqa.flexible
-process_results: !function tellback.tasks.captionqa.hooks.outcome
-metrics: !function tellback.tasks.captionqa.hooks.metrics
-title: !function tellback.tasks.captionqa.hooks.title
+        filter_fn: !function tellback.captions.mcqa.parse_letter_flexibly
+process_results: !function tellback.tasks.captionqa.hooks.score_answer
+metrics: !function tellback.tasks.captionqa.hooks.build_metrics
+title: !function tellback.tasks.captionqa.hooks.choose_title
 is_own_set: !function tellback.tasks.captionqa.data.is_own_set
 own_title: questions
 headline: score,official

@@ -3,7 +3,7 @@ include: ../defaults.yml
 tag: [tellback_vision, tellback_public]
 answered_by: model
 options: !function tellback.tasks.captionqa.data.CaptionQAOptions
-documents: !function tellback.tasks.captionqa.hooks.image_documents
+documents: !function tellback.tasks.captionqa.hooks.build_caption_documents
 doc_to_image: !function tellback.tasks.documents.images
 # The authors' prompts, chosen by the option `prompt`. The option `prompt_text` is the instruction.
 doc_to_text: |-

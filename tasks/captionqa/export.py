@@ -1,4 +1,4 @@
-"""The files of CaptionQA's leaderboard and of its authors' script, to write and to read."""
+"""Writes and reads the files of CaptionQA's leaderboard and of its authors' script."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -21,43 +21,38 @@ from tellback.utils.files import to_json
 from tellback.utils.records import DataFile, Row
 from tellback.utils.render.tables import Table, to_markdown
 
-_OF_A_SCORE = ("leaderboard.md", "captionqa_results.json")
+_EDITED = "was edited after the run. These are the model's own captions, without those edits."
+_SCORE_FILES = ("leaderboard.md", "captionqa_results.json")
 
 
-def submission(run: TaskRun, flags: ExportFlags) -> Submission:
+def export_run(run: TaskRun, flags: ExportFlags) -> Submission:
+    """Builds the leaderboard's captions.json and, if the run has a score, the score's files."""
     options = data.CaptionQAOptions.parse(
         run.record.options | ({"data": flags.data} if flags.data else {})
     )
-    ids = [item.id for item in data.in_split(data.load(options, images=False), options.split)]
-    captions = _checked_captions(_captions(run, options), ids, run.record.folder)
+    loaded = data.load_question_set(options, images=False)
+    ids = [item.id for item in data.select_split(loaded, options.split)]
+    captions = _require_all_captions(_collect_captions(run, options), ids, run.record.folder)
     tables, files = [], {}
     if run.definition.reads:
-        tables = [_leaderboard(run)]
-        texts = (
-            to_markdown(tables, list(map(str, run.notes))),
-            to_json(_authors_results(run.scored), indent=2),
-        )
-        files = dict(zip(_OF_A_SCORE, texts, strict=True))
+        tables = [_build_leaderboard_table(run)]
+        files["leaderboard.md"] = to_markdown(tables, list(map(str, run.notes)))
+        files["captionqa_results.json"] = to_json(_format_authors_results(run.scored), indent=2)
     files["captions.json"] = to_json(captions, 2)
-    writer = run.captioning or run
+    caption_run = run.captioning or run
     notes: list[Note | str] = [f"All {len(ids)} images have a caption by {run.name}."]
     if len(ids) != data.PUBLIC_IMAGES:
         notes.append(
             f"CaptionQA's leaderboard would not take these: it wants its own {data.PUBLIC_IMAGES} "
             "images, and all of them."
         )
-    if writer.record.is_edited("captions"):
-        notes.append(
-            warning(
-                f"{writer.record.file('captions')} was edited after the run. These are the model's "
-                "own captions, without those edits."
-            )
-        )
-    return Submission(len(ids), files, notes, tables, [n for n in _OF_A_SCORE if n not in files])
+    if caption_run.record.is_edited("captions"):
+        notes.append(warning(f"{caption_run.record.file('captions')} {_EDITED}"))
+    return Submission(len(ids), files, notes, tables, [n for n in _SCORE_FILES if n not in files])
 
 
-def _captions(run: TaskRun, options: data.CaptionQAOptions) -> dict[str, str]:
-    """Those that were scored, with the others of the same source if that has not changed."""
+def _collect_captions(run: TaskRun, options: data.CaptionQAOptions) -> dict[str, str]:
+    """Returns the scored captions, with the others of the same source if that has not changed."""
     if not (scored := captions_of(run.scored)):
         raise InputError(
             f"{run.record.folder}: holds a reader's replies and no captions, which are "
@@ -72,62 +67,56 @@ def _captions(run: TaskRun, options: data.CaptionQAOptions) -> dict[str, str]:
             f"later captions with --task {later.record.label}."
         )
     if options.captions and Path(options.captions).exists():
-        given = load_earlier(Path(options.captions), run.definition.captioning).texts
-        return given if scored.items() <= given.items() else scored
+        from_file = load_earlier(Path(options.captions), run.definition.captioning).texts
+        return from_file if scored.items() <= from_file.items() else scored
     return scored
 
 
-def _checked_captions(
+def _require_all_captions(
     captions: Mapping[str, str], ids: Sequence[str], source: object
 ) -> dict[str, str]:
-    problems = {
-        "missing": [name for name in ids if name not in captions],
-        "empty": [name for name in ids if not captions.get(name, "?").strip()],
-    }
-    if found := [
-        f"{len(v)} caption(s) {kind}: {first_few(v)}" for kind, v in problems.items() if v
-    ]:
-        raise InputError(
-            f"{source}: {'; '.join(found)}. Caption every image, with no --limit or --race."
-        )
+    missing = [name for name in ids if name not in captions]
+    empty = [name for name in ids if name in captions and not captions[name].strip()]
+    by_kind = {"missing": missing, "empty": empty}.items()
+    if problems := [f"{len(v)} caption(s) {kind}: {first_few(v)}" for kind, v in by_kind if v]:
+        remedy = "Caption every image, with no --limit or --race."
+        raise InputError(f"{source}: {'; '.join(problems)}. {remedy}")
     return {name: captions[name] for name in ids}
 
 
-def _leaderboard(run: TaskRun) -> Table:
+def _build_leaderboard_table(run: TaskRun) -> Table:
     scored, record = run.scored, run.record
     is_own_set = data.is_own_set(scored.docs)
-    marks = [
+    caveats = [
         "own questions, not the benchmark's" if is_own_set else "public split, not the full set"
     ]
     reader = record.model.name if record.model else "an unknown reader"
     if reader != run.benchmark.official_reader:
-        marks.append(f"unofficial: read by {reader}")
+        caveats.append(f"unofficial: read by {reader}")
     if record.options.get("yes_no") == "paper" or record.limit is not None:
-        marks.append("unofficial: yes_no=paper or --limit was set")
+        caveats.append("unofficial: yes_no=paper or --limit was set")
     if unfinished := scored.unfinished.found:
-        marks.append(
+        caveats.append(
             f"{len(unfinished)} unfinished replies score as unparsed: {first_few(unfinished)}"
         )
     if run.task != "captionqa":
-        marks.append(f"unofficial: the task is {run.task}")
+        caveats.append(f"unofficial: the task is {run.task}")
     parts = [("overall", "all", scored.marked())] + [
         (group, label, part)
         for group in ("domain", "category")
         for label, part in scored.by_group(group).items()
     ]
-    scores = [estimate(scored.metrics["score"], part)[0] or 0.0 for *_, part in parts]
+    rows = []
+    for group, label, part in parts:
+        score = estimate(scored.metrics["score"], part)[0] or 0.0
+        rows.append([group, label, len(part), f"{100 * score:.2f}"])
     kind = "Score through captions" if is_own_set else "CaptionQA score"
-    return Table(
-        title=f"{kind} in percent ({'; '.join(marks)})",
-        columns=["part", "name", "n", "score"],
-        rows=[
-            [g, name, len(p), f"{100 * s:.2f}"]
-            for (g, name, p), s in zip(parts, scores, strict=True)
-        ],
-    )
+    title = f"{kind} in percent ({'; '.join(caveats)})"
+    return Table(title=title, columns=["part", "name", "n", "score"], rows=rows)
 
 
-def _authors_results(scored: Scored) -> dict[str, list[dict[str, object]]]:
+def _format_authors_results(scored: Scored) -> dict[str, list[dict[str, object]]]:
+    """Returns each image's results as the authors' script writes them."""
     return {
         image: [
             {
@@ -148,27 +137,29 @@ def _authors_results(scored: Scored) -> dict[str, list[dict[str, object]]]:
 
 
 def _get_row_id(doc: Doc) -> str:
-    """The authors' script takes each id for an image."""
+    """Returns the id of a question's row, which the authors' script takes for an image."""
     return str(doc["id"]).rpartition("/")[0]
 
 
-def read_results(path: Path, docs: Documents) -> Replies | None:
+def read_authors_results(path: Path, docs: Documents) -> Replies | None:
+    """Reads a results file of the authors' script as replies. Returns None for any other file."""
     results = DataFile(path).mapping
     if results is None or not all(isinstance(v, list) for v in results.values()):
         return None
     by_image = map_reduce(docs, _get_row_id)
     replies, picks, same_order = {}, {}, True
     for image, entries in results.items():
-        asked = by_image.get(image)
-        for index, entry in enumerate(entries if asked else []):
+        if not (questions := by_image.get(image)):
+            continue
+        for index, entry in enumerate(entries):
             row = Row(f"{path}, {image}, entry {index}", entry)
-            if not asked or index >= len(asked) or not _is_same(row, asked[index]):
+            if index >= len(questions) or not _is_same_question(row, questions[index]):
                 raise row.error(
                     "the data has another question here. Give the --data that this file was made "
                     "from."
                 )
-            doc = asked[index]
-            reply, pick = row.text("model_response", ""), _recorded_pick(row, doc)
+            doc = questions[index]
+            reply, pick = row.text("model_response", ""), _read_recorded_letter(row, doc)
             same_order &= official_letter(reply, len(doc["options"])) == pick
             replies[doc["id"]], picks[doc["id"]] = [reply], [pick or ""]
     if same_order:
@@ -180,11 +171,11 @@ def read_results(path: Path, docs: Documents) -> Replies | None:
     return picks
 
 
-def _is_same(row: Row, doc: Doc) -> bool:
+def _is_same_question(row: Row, doc: Doc) -> bool:
     return bool(row.text("question") == doc["question"] and row.texts("choices") == doc["choices"])
 
 
-def _recorded_pick(row: Row, doc: Doc) -> str | None:
+def _read_recorded_letter(row: Row, doc: Doc) -> str | None:
     row.columns.require("model_answer", advice="Give the file as the authors' script wrote it.")
     if row.fields["model_answer"] is None:
         return None

@@ -1,4 +1,4 @@
-"""What CaptionQA's YAML files name."""
+"""The functions that CaptionQA's YAML files name, and its `Benchmark`."""
 
 import random
 import re
@@ -26,72 +26,71 @@ _ONLY_PUBLIC = "These are the public questions only, so this is not a leaderboar
 _OTHER_RULE = "With yes_no=paper, scores are not comparable with the authors' script."
 _PUBLIC_ONLY = NoteKind("public_questions", _ONLY_PUBLIC, footnote=_ONLY_PUBLIC)
 _PAPER_RULE = NoteKind("paper_rule", _OTHER_RULE, footnote=_OTHER_RULE)
+_ABSTENTION_BONUS = 0.05
 _AUXILIARY_VERB = re.compile(
     "(?:is|are|was|were|do|does|did|have|has|had|can|could|will|would|should|shall|may|might|must) "
 )
 
 
-def image_documents(options: data.CaptionQAOptions, inputs: bool) -> Documents:
-    prompt = prompt_inputs(options)
-    return Documents(
-        {
-            "id": item.id,
-            **item.build_identity(),
-            "groups": {"domain": data.domain_of(item)},
-            "target": "",
-        }
-        | ({"inputs": {"images": list(item.media), **prompt}} if inputs else {})
-        for item in data.in_split(data.load(options, images=inputs), options.split)
-    )
+def build_caption_documents(options: CaptionQAOptions, inputs: bool) -> Documents:
+    prompt, docs = _build_prompt_inputs(options), Documents([])
+    for item in data.select_split(data.load_question_set(options, images=inputs), options.split):
+        groups = {"domain": data.get_domain(item)}
+        doc = {"id": item.id, **item.build_identity(), "groups": groups, "target": ""}
+        if inputs:
+            doc["inputs"] = {"images": list(item.media), **prompt}
+        docs.append(doc)
+    return docs
 
 
-def question_documents(options: data.CaptionQAOptions, inputs: bool) -> Documents:
-    loaded = data.load(options, images=False)
-    is_public = data.is_the_public_set(options, loaded)
-    asked = map_reduce(
-        shuffled(loaded.questions, random.Random(0), options.yes_no, is_public=is_public),
+def build_question_documents(options: CaptionQAOptions, inputs: bool) -> Documents:
+    loaded = data.load_question_set(options, images=False)
+    is_public = data.is_public_set(options, loaded)
+    by_item = map_reduce(
+        build_shuffled_documents(
+            loaded.questions, random.Random(0), options.yes_no, is_public=is_public
+        ),
         lambda doc: doc["cluster"],
     )
-    items = [item for item in data.in_split(loaded, options.split) if item.id in asked]
-    docs = [
-        doc
-        | item.build_identity(doc["id"])
-        | {"groups": {"domain": data.domain_of(item)} | doc["groups"]}
-        for item in items
-        for doc in asked[item.id]
-    ]
-    chosen = {item.id: item for item in data.in_split(loaded, options.split)}
+    items = [item for item in data.select_split(loaded, options.split) if item.id in by_item]
+    docs = []
+    for item in items:
+        for doc in by_item[item.id]:
+            groups = {"domain": data.get_domain(item)} | doc["groups"]
+            docs.append(doc | item.build_identity(doc["id"]) | {"groups": groups})
+    chosen = {item.id: item for item in data.select_split(loaded, options.split)}
     questions = [question for question in loaded.questions if question.item in chosen]
-    notes = mcqa.question_notes(questions, (item.labels for item in items), options.data)
+    notes = mcqa.build_question_notes(questions, (item.labels for item in items), options.data)
     notes += note_shared_media(items)
     if is_public:
         notes.append(_PUBLIC_ONLY())
     if options.yes_no == "paper":
         notes.append(_PAPER_RULE())
-    bare = Documents(docs, notes)
-    bare.stamp, bare.contents = {"own_set": not is_public}, collect_contents(loaded.items)
+    result = Documents(docs, notes)
+    result.stamp, result.contents = {"own_set": not is_public}, collect_contents(loaded.items)
     # As the captioning has them, where an image's first item decides.
-    bare.domains = {item.cluster: data.domain_of(item) for item in reversed(chosen.values())}
-    return bare
+    result.domains = {item.cluster: data.get_domain(item) for item in reversed(chosen.values())}
+    return result
 
 
-def title(docs: Sequence[Doc]) -> str | None:
+def choose_title(docs: Sequence[Doc]) -> str | None:
+    """Returns the display name for a user's own questions, and None for CaptionQA's."""
     return "own questions read through captions" if data.is_own_set(docs) else None
 
 
 @reading
-def official(reply: str, doc: Doc) -> str | None:
+def parse_officially(reply: str, doc: Doc) -> str | None:
     return scoring.official_letter(reply, len(doc["options"]))
 
 
-def outcome(doc: Doc, letters: Sequence[str | None]) -> Outcome:
+def score_answer(doc: Doc, letters: Sequence[str | None]) -> Outcome:
     picked = mcqa.option_text(doc, letters[0])
     abstained = mcqa.is_cannot_answer(picked)
     correct = letters[0] == doc["target"] and not abstained
+    # Abstaining earns a little more than a guess would.
+    score = 1 / len(doc["choices"]) + _ABSTENTION_BONUS if abstained else float(correct)
     return {
-        "score": scoring.question_score(
-            correct=correct, abstained=abstained, choice_count=len(doc["choices"])
-        ),
+        "score": score,
         "acc": int(correct),
         "cannot": int(abstained),
         "unparsed": int(picked is None),
@@ -99,7 +98,7 @@ def outcome(doc: Doc, letters: Sequence[str | None]) -> Outcome:
     }
 
 
-def metrics(docs: Sequence[Doc]) -> list[Metric]:
+def build_metrics(docs: Sequence[Doc]) -> list[Metric]:
     score = share("score")
     infixes = {"domain": "", "category": "category_"}
     # The questions of a CaptionScorer come without groups.
@@ -113,16 +112,17 @@ def metrics(docs: Sequence[Doc]) -> list[Metric]:
     ]
 
 
-def tables(scored: Scored) -> list[Table]:
-    return [scored.group_table(g, ["score", "acc", "cannot"]) for g in ("domain", "category")]
+def build_tables(scored: Scored) -> list[Table]:
+    metrics = ["score", "acc", "cannot"]
+    return [scored.group_table(group, metrics) for group in ("domain", "category")]
 
 
-def remarks(scored: Scored) -> list[Note]:
-    return mcqa.order_notes(scored.docs) if data.is_own_set(scored.docs) else []
+def build_notes(scored: Scored) -> list[Note]:
+    return mcqa.build_order_notes(scored.docs) if data.is_own_set(scored.docs) else []
 
 
-def prompt_inputs(options: CaptionQAOptions) -> Doc:
-    """What the caption task's template chooses its prompt by."""
+def _build_prompt_inputs(options: CaptionQAOptions) -> Doc:
+    """Returns the inputs by which the caption task's template chooses its prompt."""
     if options.prompt_text is not None and (options.prompt or options.taxonomy):
         raise InputError(
             "The option prompt_text replaces the options prompt and taxonomy. Leave those two out."
@@ -135,7 +135,7 @@ def prompt_inputs(options: CaptionQAOptions) -> Doc:
 
 
 def is_yes_no(question: Question, rule: str) -> bool:
-    """Whether a question goes without the cannot-answer option."""
+    """Returns whether a question counts as yes/no, and so gets no cannot-answer option."""
     choices = [choice.strip().lower() for choice in question.choices]
     if rule == "paper":
         return {"yes", "no"} <= {re.split(r"[,.;:!]", choice)[0] for choice in choices}
@@ -144,7 +144,7 @@ def is_yes_no(question: Question, rule: str) -> bool:
     return has_both or _AUXILIARY_VERB.match(question.text.strip().lower()) is not None
 
 
-def shuffled(
+def build_shuffled_documents(
     questions: Sequence[Question],
     rng: random.Random,
     rule: str = "official",
@@ -167,17 +167,17 @@ BENCHMARK = Benchmark(
     name="captionqa",
     tasks=["captionqa"],
     official_reader="Qwen/Qwen2.5-72B-Instruct",
-    tables=tables,
+    tables=build_tables,
     summary=["score", "acc", "cannot", "unparsed"],
-    read_native=export.read_results,
-    export=export.submission,
+    read_native=export.read_authors_results,
+    export=export.export_run,
     figures=report.figures,
     chance=report.chance,
-    remarks=remarks,
+    remarks=build_notes,
     domains=["domain"],
     clusters_are="images",
     items=report.item_view(right="acc"),
     must_match={"prompt": "simple", "prompt_text": None, "taxonomy": None},
     question_media="image",
-    question_documents=shuffled,
+    question_documents=build_shuffled_documents,
 )

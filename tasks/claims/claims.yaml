@@ -3,7 +3,7 @@ include: verdict.yml
 answered_by: reader
 reads: claims_caption
 controls: [blind, direct]
-documents: !function tellback.tasks.claims.hooks.claim_documents
+documents: !function tellback.tasks.claims.hooks.build_claim_documents
 # The claim comes last, so that everything else is read once for all of a caption's claims.
 doc_to_text: |-
   Caption: {{ inputs.caption | quoted }}
@@ -19,10 +19,10 @@ filter_list:
   - name: flexible
     filter:
       - function: custom
-        filter_fn: !function tellback.tasks.claims.reading.verdict_or_denial
+        filter_fn: !function tellback.tasks.claims.reading.parse_verdict_or_denial
 reader_checks: !function tellback.tasks.claims.reader_tests.choose_verdict_tests
-process_results: !function tellback.tasks.claims.hooks.outcome
-metrics: !function tellback.tasks.claims.hooks.metrics
+process_results: !function tellback.tasks.claims.hooks.score_given_claim
+metrics: !function tellback.tasks.claims.hooks.build_coverage_metrics
 headline: coverage,flexible
 metadata:
   version: 4

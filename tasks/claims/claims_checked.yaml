@@ -3,12 +3,12 @@ task: claims_checked
 include: [verdict.yml, seeing.yml]
 answered_by: checker
 reads: claims_list
-documents: !function tellback.tasks.claims.hooks.media_documents
-documents_from: !function tellback.tasks.claims.hooks.made_documents
-known_reply: !function tellback.tasks.claims.hooks.known_verdict
+documents: !function tellback.tasks.claims.hooks.build_checker_documents
+documents_from: !function tellback.tasks.claims.hooks.build_listed_claim_documents
+known_reply: !function tellback.tasks.claims.hooks.get_verdict_without_reader
 reader_checks: !function tellback.tasks.claims.reader_tests.choose_checker_tests
-process_results: !function tellback.tasks.claims.hooks.made_outcome
-metrics: !function tellback.tasks.claims.hooks.made_metrics
+process_results: !function tellback.tasks.claims.hooks.score_listed_claim
+metrics: !function tellback.tasks.claims.hooks.build_precision_metrics
 headline: precision,flexible
 metadata:
   version: 2

@@ -12,12 +12,15 @@ from tellback.tasks.claims.reading import SUPPORTED
 from tellback.tasks.documents import Doc
 from tellback.tasks.options import user_path
 from tellback.utils.errors import InputError, excerpt
-from tellback.utils.records import Row, by_id, read_rows
+from tellback.utils.records import Row, index_by_id, read_rows
 from tellback.utils.records.columns import Columns, Required
 
 _CHECKLIST, _REFERENCES, _EVENTS = "checklist.jsonl", "gt_caption.jsonl", "DREAM-1k.jsonl"
 CAPEVAL = PublicSet(
-    *("capeval", "CAPEval", "LiuzhipengUCAS/CAPEval", "Apache-2.0"),
+    name="capeval",
+    title="CAPEval",
+    repository="LiuzhipengUCAS/CAPEval",
+    licence="Apache-2.0",
     images="image/*",
     github="liuzhipenggg/CAPEval/40a92dd0fc5d9513e3772c0005ab1e7435b7992a/data",
     blob_ids={
@@ -26,7 +29,9 @@ CAPEVAL = PublicSet(
     },
 )
 DREAM = PublicSet(
-    *("dream1k", "DREAM-1K", "omni-research/DREAM-1K"),
+    name="dream1k",
+    title="DREAM-1K",
+    repository="omni-research/DREAM-1K",
     licence="Apache-2.0; for the clips, accept its terms on the hub and run `hf auth login`",
     github="bytedance/tarsier/63de87a760c2aec6b31470a08046969a13787126/data/annotations",
     blob_ids={_EVENTS: "fe0b83800f38e2b22a1451919fd1ed9eb4b8d1a3"},
@@ -40,22 +45,22 @@ _CAPEVAL_DOMAINS = {
 }
 _HEADER: Required = [("claim", "claims", "reference", "image", "images", "video")]
 _QUESTION_MARKS = ("?", "\N{FULLWIDTH QUESTION MARK}", "\N{ARABIC QUESTION MARK}")
-_FALSE = ("no", "false", "0", "contradicted")
+_FALSE_ANSWERS = ("no", "false", "0", "contradicted")
 
 
 class ClaimsOptions(MediaOptions):
     public_sets = (CAPEVAL, DREAM)
-    needs = (
+    no_data_message = (
         "The benchmark claims needs a set. Give the option `data` (--data): one of {names}, or "
         "your own file with the columns image (or video) and claim."
     )
 
     @classmethod
-    def files_in(cls, folder: Path) -> list[Path]:
-        own = [f"claims.{suffix}" for suffix in ("jsonl", "json", "csv", "tsv", "xlsx")]
+    def find_data_files(cls, folder: Path) -> list[Path]:
+        usual = [f"claims.{suffix}" for suffix in ("jsonl", "json", "csv", "tsv", "xlsx")]
         copies = [_CHECKLIST, f"data/{_CHECKLIST}", _EVENTS, f"data/annotations/{_EVENTS}"]
-        found = [path for name in [*own, *copies] if (path := folder / name).is_file()]
-        return found[:1] or super().files_in(folder)
+        paths = [path for name in [*usual, *copies] if (path := folder / name).is_file()]
+        return paths[:1] or super().find_data_files(folder)
 
 
 @dataclass(frozen=True)
@@ -73,14 +78,15 @@ class ClaimSet:
     columns: Columns  # of its first row, for messages
 
 
-def load(options: ClaimsOptions) -> ClaimSet:
-    return options.once("claims", lambda: _read(options))
+def load_claim_set(options: ClaimsOptions) -> ClaimSet:
+    return options.once("claims", lambda: _read_claim_set(options))
 
 
 def has_claims(data: str) -> bool:
-    if ClaimsOptions.to_fetch(data):
+    """Returns whether `data` names a public set of claims, or a file with a column of claims."""
+    if ClaimsOptions.match_public_set(data):
         return True
-    files = [file for file in ClaimsOptions.local_files(user_path(data)) if file.is_file()]
+    files = [file for file in ClaimsOptions.list_local_files(user_path(data)) if file.is_file()]
     try:
         columns = next(read_rows(files[0], _HEADER)).fields.keys() if files else set()
     except InputError:
@@ -88,48 +94,48 @@ def has_claims(data: str) -> bool:
     return bool(columns & {"claim", "claims", "instance_checklist", "extra_info"})
 
 
-def _read(options: ClaimsOptions) -> ClaimSet:
-    files = options.files()
+def _read_claim_set(options: ClaimsOptions) -> ClaimSet:
+    files = options.fetch_data_files()
     rows, media = peekable(read_rows(files[0], _HEADER, options=options)), MediaSet()
     columns = rows.peek().columns
-    ours: Iterator[Row] = rows
+    converted: Iterator[Row] = rows
     if {"img_path", "instance_checklist"} <= {*columns.names}:
-        media.public, ours = (
-            CAPEVAL,
-            _of_capeval(rows, [*files, files[0].with_name(_REFERENCES)][1]),
-        )
-        media.images_below = next(files[0].parent.glob("image"), None)
+        references = files[1] if len(files) > 1 else files[0].with_name(_REFERENCES)
+        media.public, converted = CAPEVAL, _convert_capeval_rows(rows, references)
+        media.image_folder = next(files[0].parent.glob("image"), None)
     elif {"messages", "extra_info"} <= {*columns.names}:
-        media.public, ours = DREAM, map(_of_dream, rows)
+        media.public, converted = DREAM, map(_convert_dream_row, rows)
     claims = []
-    for item, row_id, row in media.read(ours, "claims", options):
-        for text, category in claims_of(row):
-            claims.append(Claim(item.id, item.name_next_question(row_id), text, category))
+    for item, row_id, row in media.add_rows(converted, "claims", options):
+        for text, category in read_claims(row):
+            claims.append(Claim(item.id, item.allocate_question_id(row_id), text, category))
             media.domains.setdefault(item.id, category)
     return ClaimSet(media, claims, columns)
 
 
-def claims_of(row: Row) -> Iterator[tuple[str, str]]:
-    """The text and the category of a row's one claim, or of each in its list."""
+def read_claims(row: Row) -> Iterator[tuple[str, str]]:
+    """Yields the text and the category of a row's one claim, or of each claim in its list."""
     row.columns.check_spelling("reference")
     row.columns.check_spelling("claim", "claims")
-    listed = [
+    entries = [
         Row(f"{row.where}, claim {number}", {"claim": entry} if isinstance(entry, str) else entry)
         for number, entry in enumerate(row.entries("claims"))
     ]
-    # A row may give only its item's reference.
-    is_one = "claim" in row.fields and (row.label("claim", "") or not row.has("reference"))
-    for entry in listed or [row] * bool(is_one):
-        if str(answer := entry.fields.get("answer")).strip().lower() in _FALSE:
+    # A row with a blank claim may give only its item's reference.
+    has_claim = "claim" in row.fields and (row.label("claim", "") or not row.has("reference"))
+    if has_claim and not entries:
+        entries = [row]
+    for entry in entries:
+        if str(answer := entry.fields.get("answer")).strip().lower() in _FALSE_ANSWERS:
             raise entry.error(
                 f"its answer is {excerpt(answer)}, but every claim must be true. Leave it out, or "
                 "ask it with the benchmark answers."
             )
         category = entry.label("category", "") or row.label("category", "")
-        yield entry.filled_text("claim").strip(), category or "none"
+        yield entry.require_text("claim").strip(), category or "none"
 
 
-def claim_document(item: Doc, name: str, text: str, category: str) -> Doc:
+def build_claim_document(item: Doc, name: str, text: str, category: str) -> Doc:
     doc = item | {
         "id": name,
         "groups": {"category": category, **item["groups"]},
@@ -139,8 +145,8 @@ def claim_document(item: Doc, name: str, text: str, category: str) -> Doc:
     return doc | {"is_question": True} if text.endswith(_QUESTION_MARKS) else doc
 
 
-def _of_capeval(rows: Iterator[Row], references: Path) -> Iterator[Row]:
-    described = by_id(read_rows(references, ["id"])) if references.is_file() else {}
+def _convert_capeval_rows(rows: Iterator[Row], references: Path) -> Iterator[Row]:
+    captions = index_by_id(read_rows(references, ["id"])) if references.is_file() else {}
     for row in rows:
         name, image = row.label("id"), row.label("img_path")
         claims = [
@@ -149,13 +155,13 @@ def _of_capeval(rows: Iterator[Row], references: Path) -> Iterator[Row]:
             if (kind := column.removesuffix("_checklist")) != column
             for entry in row.entries(column)
         ]
-        reference = described[name].text("gt_caption") if name in described else ""
+        reference = captions[name].text("gt_caption") if name in captions else ""
         fields = {"id": name, "image": image, "claims": claims, "reference": reference}
         domain = _CAPEVAL_DOMAINS.get(name[:2], "other")
         yield Row(row.where, fields | {"domain": domain, "describe": _CAPEVAL_PROMPT})
 
 
-def _of_dream(row: Row) -> Row:
+def _convert_dream_row(row: Row) -> Row:
     turns = [Row(row.where, turn) for turn in row.entries("messages")]
     parts = [Row(row.where, part) for turn in turns for part in turn.entries("content")]
     if not (references := [part.text("reference") for part in parts if part.has("reference")]):

@@ -1,4 +1,4 @@
-"""What the claims tasks' YAML files name."""
+"""The functions that the YAML files of `claims` name, and its `Benchmark`."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -17,8 +17,8 @@ from tellback.tasks.claims.reading import (
     DENIED,
     SUPPORTED,
     UNMENTIONED,
-    claims_in,
-    only_denies,
+    is_bare_denial,
+    parse_claims,
     read_truth_value,
 )
 from tellback.tasks.documents import Doc, Documents, Sample, caption_id
@@ -30,7 +30,7 @@ from tellback.utils.records.keyed_texts import read_texts
 from tellback.utils.render.tables import Table
 from tellback.utils.stats import RATIO
 
-_GIVEN, _MADE, _CHECKED = "claims", "claims_made", "claims_checked"
+_COVERAGE_TASK, _REFERENCE_TASK, _CHECKER_TASK = "claims", "claims_made", "claims_checked"
 _NO_CLAIMS = NoteKind(
     "no_claims", "The set has no column 'claim', so only the captions' own claims are checked."
 )
@@ -41,23 +41,26 @@ _NO_CLAIM = "no claim"
 
 
 def choose_tasks(choice: TaskChoice) -> list[str]:
-    """Every task that the set allows. A checker takes the place of the references."""
+    """Returns the named tasks, or else all that the set allows. A checker replaces references."""
     tasks = list(choice.named)
     if not tasks:
-        loaded = data.load(choice.options)
+        loaded = data.load_claim_set(choice.options)
         can_check = choice.has_checker or bool(loaded.media.references)
-        tasks = [_GIVEN] * bool(loaded.claims or not can_check) + [_MADE] * can_check
-    if choice.has_checker and _CHECKED not in tasks:
-        return [_CHECKED if task == _MADE else task for task in tasks]
+        if loaded.claims or not can_check:
+            tasks.append(_COVERAGE_TASK)
+        if can_check:
+            tasks.append(_REFERENCE_TASK)
+    if choice.has_checker and _CHECKER_TASK not in tasks:
+        return [_CHECKER_TASK if task == _REFERENCE_TASK else task for task in tasks]
     return tasks
 
 
-def caption_documents(options: ClaimsOptions, inputs: bool) -> Documents:
-    return data.load(options).media.caption_documents(options, inputs)
+def build_caption_documents(options: ClaimsOptions, inputs: bool) -> Documents:
+    return data.load_claim_set(options).media.build_caption_documents(options, inputs)
 
 
-def claim_documents(options: ClaimsOptions, inputs: bool) -> Documents:
-    if not (loaded := data.load(options)).claims:
+def build_claim_documents(options: ClaimsOptions, inputs: bool) -> Documents:
+    if not (loaded := data.load_claim_set(options)).claims:
         advice = "Add that column."
         if not loaded.media.references:
             advice += (
@@ -67,75 +70,86 @@ def claim_documents(options: ClaimsOptions, inputs: bool) -> Documents:
         raise loaded.columns.build_error("claim", problem="has no 'claim'", advice=advice)
     media, docs, references = loaded.media, [], dict(loaded.media.references)
     for claim in loaded.claims:
-        item = media.document(claim.item, claim.id)
-        doc = data.claim_document(item, claim.id, claim.text, claim.category)
+        item = media.start_document(claim.item, claim.id)
+        doc = data.build_claim_document(item, claim.id, claim.text, claim.category)
         # An audit takes it for a true caption. It stands once for each item.
         docs.append(doc | {"reference": references.pop(claim.item, "")})
-    having = {claim.item for claim in loaded.claims}
-    bare = [name for name in media.items if name not in having]
-    return media.documents(docs, [_WITHOUT_CLAIMS(bare, total=len(media.items))] if bare else [])
+    with_claims = {claim.item for claim in loaded.claims}
+    without_claims = [name for name in media.items if name not in with_claims]
+    notes = [_WITHOUT_CLAIMS(without_claims, total=len(media.items))] if without_claims else []
+    return media.wrap_documents(docs, notes)
 
 
-def list_documents(options: ClaimsOptions, inputs: bool) -> Documents:
-    loaded = data.load(options)
+def build_listing_documents(options: ClaimsOptions, inputs: bool) -> Documents:
+    """Builds a document for each item, for the stage that lists its caption's claims."""
+    loaded = data.load_claim_set(options)
     notes = [] if loaded.claims else [_NO_CLAIMS()]
-    return loaded.media.documents(map(loaded.media.document, loaded.media.items), notes)
+    return loaded.media.wrap_documents(map(loaded.media.start_document, loaded.media.items), notes)
 
 
-def reference_documents(options: ClaimsOptions, inputs: bool) -> Documents:
-    loaded = data.load(options)
+def build_reference_documents(options: ClaimsOptions, inputs: bool) -> Documents:
+    """Builds a document for each item with a reference caption, which is its target."""
+    loaded = data.load_claim_set(options)
     if not (media := loaded.media).references:
         raise loaded.columns.build_error(
             "reference",
             problem="has no 'reference' to check a caption's own claims against",
             advice="Add that column, or have a second vision model check them with --checker_args.",
         )
-    lacking = [name for name in media.items if name not in media.references]
-    notes = [kinds.SUBSET(lacking, total=len(media.items), what="reference")] if lacking else []
-    docs = (media.document(name) | {"target": text} for name, text in media.references.items())
-    return media.documents(docs, notes)
+    missing = [name for name in media.items if name not in media.references]
+    notes = [kinds.SUBSET(missing, total=len(media.items), what="reference")] if missing else []
+    docs = (
+        media.start_document(name) | {"target": text} for name, text in media.references.items()
+    )
+    return media.wrap_documents(docs, notes)
 
 
-def media_documents(options: ClaimsOptions, inputs: bool) -> Documents:
-    media = data.load(options).media
-    shown = {name: {"inputs": own} for name, own in media.shown(options).items()} if inputs else {}
-    return media.documents(media.document(name) | shown.get(name, {}) for name in media.items)
+def build_checker_documents(options: ClaimsOptions, inputs: bool) -> Documents:
+    """Builds a document for each item, with the image or clip that the checker is shown."""
+    media = data.load_claim_set(options).media
+    docs = {name: media.start_document(name) for name in media.items}
+    if inputs:
+        for name, media_inputs in media.build_media_inputs(options).items():
+            docs[name]["inputs"] = media_inputs
+    return media.wrap_documents(docs.values())
 
 
-def made_documents(doc: Doc, earlier: Sequence[Sample]) -> list[Doc]:
-    """Makes a document for each claim of each of the image's captions, which is usually one."""
+def build_listed_claim_documents(doc: Doc, earlier: Sequence[Sample]) -> list[Doc]:
+    """Builds a document for each claim that the reader listed for the item's caption(s)."""
     docs = []
-    for listed in earlier:
-        inputs = listed.doc.get("inputs", {})
-        claims = claims_in(listed.reply) if inputs.get("caption", "given").strip() else []
+    for sample in earlier:
+        inputs = sample.doc.get("inputs", {})
+        claims = parse_claims(sample.reply) if inputs.get("caption", "given").strip() else []
         shared: Doc = {"among": len(claims)}
         if len(earlier) > 1:
             shared |= {"captions": len(earlier), "inputs": inputs}
         # An id follows from its claim's text, so in two runs it never names two different claims.
-        named = {digest(claim)[:10]: claim for claim in claims}
+        by_digest = {digest(claim)[:10]: claim for claim in claims}
         # A caption without a claim still gets a document, so that its image counts.
-        for name, claim in (named or {"none": ""}).items():
-            docs.append(shared | {"id": f"{listed.doc['id']}/{name}", "question": claim})
+        for name, claim in (by_digest or {"none": ""}).items():
+            docs.append(shared | {"id": f"{sample.doc['id']}/{name}", "question": claim})
     return docs
 
 
-def known_verdict(doc: Doc) -> str | None:
-    """Nobody has to be asked about a caption that makes no claim."""
+def get_verdict_without_reader(doc: Doc) -> str | None:
+    """Returns "no claim" for a caption that makes none, and None if a model must be asked."""
     return None if doc.get("among", 1) else _NO_CLAIM
 
 
-def row_documents(row: Row) -> Mapping[str, list[Doc]]:
+def build_row_documents(row: Row) -> Mapping[str, list[Doc]]:
+    """Builds the documents, by task, for the one caption that a `CaptionScorer` scores."""
     item: Doc = {"id": "caption", "groups": {}}
-    listed = enumerate(data.claims_of(row))
-    docs = {_GIVEN: [data.claim_document(item, f"caption/{at}", *claim) for at, claim in listed]}
+    claims = enumerate(data.read_claims(row))
+    coverage = [data.build_claim_document(item, f"caption/{at}", *claim) for at, claim in claims]
+    docs = {_COVERAGE_TASK: coverage}
     if reference := row.text("reference", "").strip():
-        docs[_MADE] = [item | {"id": "caption/0", "target": reference}]
+        docs[_REFERENCE_TASK] = [item | {"id": "caption/0", "target": reference}]
     return docs
 
 
-def outcome(doc: Doc, verdicts: Sequence[str | None]) -> Outcome:
-    """No verdict is filled in for a reply that cannot be read. Its claim is left out, except that
-    a denial says enough for the coverage."""
+def score_given_claim(doc: Doc, verdicts: Sequence[str | None]) -> Outcome:
+    """Scores the verdict on one of the set's claims. An unparsed verdict is left out of every
+    metric, except that a bare denial counts against the coverage."""
     is_denied = verdicts[0] == DENIED
     picked = None if is_denied else verdicts[0]
     supported, mentioned = int(picked == SUPPORTED), int(picked != UNMENTIONED)
@@ -145,8 +159,9 @@ def outcome(doc: Doc, verdicts: Sequence[str | None]) -> Outcome:
         "mentioned": mentioned,
         "f1": (2 * supported, 1 + mentioned),  # the harmonic mean of coverage and factuality
     }
-    known = values if picked else {"coverage": 0} if is_denied else {}
-    return (dict.fromkeys(values) | known) | {
+    if not picked:
+        values = dict.fromkeys(values) | {"coverage": 0 if is_denied else None}
+    return values | {
         "partly_read": int(is_denied),
         "cannot": int(picked == UNMENTIONED),
         "unparsed": int(picked is None),
@@ -154,7 +169,7 @@ def outcome(doc: Doc, verdicts: Sequence[str | None]) -> Outcome:
     }
 
 
-def metrics(docs: Sequence[Doc]) -> list[Metric]:
+def build_coverage_metrics(docs: Sequence[Doc]) -> list[Metric]:
     overall = [
         *map(share, ("coverage", "factuality", "mentioned")),
         Metric("f1", RATIO, bounds=SHARE),
@@ -162,9 +177,9 @@ def metrics(docs: Sequence[Doc]) -> list[Metric]:
     return [*overall, share("unparsed", higher_is_better=False), *per_every_group(overall, docs)]
 
 
-def made_outcome(doc: Doc, verdicts: Sequence[str | None]) -> Outcome:
-    """A claim counts against the precision unless it is supported, even if its verdict cannot be
-    read. Each image's weights add up to 1, however many claims its caption makes."""
+def score_listed_claim(doc: Doc, verdicts: Sequence[str | None]) -> Outcome:
+    """Scores the verdict on a caption's own claim. Anything but "supported", even an unparsed
+    verdict, counts against the precision. Each image's weights add up to 1."""
     count, picked = doc["among"], verdicts[0]
     weight = 1 / (max(count, 1) * doc.get("captions", 1))
     is_unparsed = count > 0 and picked is None
@@ -179,7 +194,7 @@ def made_outcome(doc: Doc, verdicts: Sequence[str | None]) -> Outcome:
     }
 
 
-def made_metrics(docs: Sequence[Doc]) -> list[Metric]:
+def build_precision_metrics(docs: Sequence[Doc]) -> list[Metric]:
     precision = Metric("precision", RATIO, bounds=SHARE)
     invented, unverified, unparsed = (
         share(name, higher_is_better=False) for name in ("invented", "unverified", "unparsed")
@@ -189,23 +204,26 @@ def made_metrics(docs: Sequence[Doc]) -> list[Metric]:
     return [precision, invented, unverified, count, unparsed, *by_group]
 
 
-def columns(scored: Scored) -> list[str]:
+def list_table_columns(scored: Scored) -> list[str]:
+    """Returns the metrics that the main table shows beside the headline."""
     return [name for name in ("invented", "unverified") if name in scored.metrics]
 
 
-def remarks(scored: Scored) -> list[Note]:
-    notes = media_sets.remarks(scored)
+def build_notes(scored: Scored) -> list[Note]:
+    notes = media_sets.build_protocol_notes(scored)
     if silent := [caption_id(doc) for doc in scored.docs if doc.get("among") == 0]:
         notes.append(kinds.SILENT_CAPTIONS(silent, total=len(set(map(caption_id, scored.docs)))))
     return notes
 
 
-def tables(scored: Scored) -> list[Table]:
-    shown = [name for name, metric in scored.metrics.items() if not metric.only]
-    return [scored.group_table(group, shown[:-1]) for group in media_sets.named_groups(scored)]
+def build_tables(scored: Scored) -> list[Table]:
+    names = [name for name, metric in scored.metrics.items() if not metric.only]
+    groups = media_sets.list_labelled_groups(scored)
+    return [scored.group_table(group, names[:-1]) for group in groups]  # the last is `unparsed`
 
 
 def read_verdicts(path: Path, docs: Documents) -> Replies:
+    """Reads a file of verdicts as replies. Raises if a verdict is only an ambiguous denial."""
     columns = ("verdict", "response", "model_response")
     texts = read_texts(DataFile(path), *columns, contents=docs.list_contents())
     # Without "unknown" beside it, "false" could also stand for a claim that goes unmentioned.
@@ -215,7 +233,7 @@ def read_verdicts(path: Path, docs: Documents) -> Replies:
         if has_unknown or name in questions:
             texts[name] = read_truth_value(text) or text
     # Leaving out just the verdicts against a caption would raise its factuality.
-    if denied := [name for name, text in texts.items() if only_denies(text)]:
+    if denied := [name for name, text in texts.items() if is_bare_denial(text)]:
         raise InputError(
             f"{path}: {len(denied)} verdict(s), such as {excerpt(texts[denied[0]])}, could mean "
             f"either that the caption says otherwise or that it does not say: {first_few(denied)}. "
@@ -226,12 +244,12 @@ def read_verdicts(path: Path, docs: Documents) -> Replies:
 
 BENCHMARK = Benchmark(
     name="claims",
-    tasks=[_GIVEN, _MADE, _CHECKED],
+    tasks=[_COVERAGE_TASK, _REFERENCE_TASK, _CHECKER_TASK],
     choose_tasks=choose_tasks,
-    tables=tables,
+    tables=build_tables,
     reader_tests=list_audit_tests,
-    columns=columns,
-    remarks=remarks,
+    columns=list_table_columns,
+    remarks=build_notes,
     read_native=read_verdicts,
     export=None,  # it has no leaderboard
     figures=partial(
@@ -241,11 +259,11 @@ BENCHMARK = Benchmark(
     items=ItemView(
         truth=lambda doc: doc["target"] if "among" in doc else "",
         spell=lambda _: "",  # the verdict is the reading
-        verdict=lambda outcome: outcome["picked"] or "unparsed",
+        verdict=lambda score_given_claim: score_given_claim["picked"] or "unparsed",
     ),
     must_match=media_sets.MUST_MATCH,
-    row_documents=row_documents,
+    row_documents=build_row_documents,
     row_columns=("claims", "reference"),
     recognises=data.has_claims,
-    set_name=media_sets.set_name,
+    set_name=media_sets.get_public_set_name,
 )

@@ -11,7 +11,7 @@ from tellback.results.scored import Scored
 from tellback.tasks.benchmark import ReaderTest
 from tellback.tasks.claims import data
 from tellback.tasks.claims.data import ClaimsOptions
-from tellback.tasks.claims.reading import CONTRADICTED, SUPPORTED, UNMENTIONED, claims_in
+from tellback.tasks.claims.reading import CONTRADICTED, SUPPORTED, UNMENTIONED, parse_claims
 from tellback.tasks.documents import Doc, caption_id
 from tellback.utils.words import vocabulary
 
@@ -46,41 +46,40 @@ _ABSURD = [
     "A submarine is parked on top of a birthday cake.",
     "A penguin is riding a bicycle across a desert.",
 ]
-_RARE = 0.01  # a verdict with a smaller share may be one that the reader never gives
-_MOST_FAULTY_LISTS = 0.3
+_RARE_SHARE = 0.01  # a verdict with a smaller share may be one that the reader never gives
+_MAX_FAULTY_SHARE = 0.3
 _NEED_ALL_VERDICTS = ("factuality", "mentioned", "f1", "invented", "unverified")
 _NEED_SUPPORT = ("coverage", "precision", *_NEED_ALL_VERDICTS)
 _NEED_LISTS = ("precision", "invented", "unverified", "claims")
 
 
 def list_audit_tests(options: ClaimsOptions, docs: Sequence[Doc]) -> list[ReaderTest]:
-    """`docs` are the set's claims, with true captions."""
+    """Returns an audit's reader tests. `docs` are the set's claims, with true captions."""
     tests = [
         _build_verdict_test(right, as_questions=form)
-        for form in _list_forms(docs)
+        for form in _list_question_flags(docs)
         for right in (CONTRADICTED, UNMENTIONED)
     ]
-    if not data.load(options).media.references:  # then a run makes no lists by default
+    if not data.load_claim_set(options).media.references:  # then a run makes no lists by default
         return tests
     captions = [doc | {"id": caption_id(doc)} for doc in unique_everseen(docs, caption_id)]
     return tests + _build_list_tests(captions)
 
 
 def choose_verdict_tests(scored: Scored) -> list[ReaderTest]:
-    """Tests each verdict that the reader hardly ever gave. The captions may well have given it no
-    occasion to."""
+    """Returns tests for each verdict that the reader rarely gave, perhaps for lack of occasion."""
     tests, rare = [], _find_rare_verdicts(scored)
-    for as_questions in _list_forms(scored.docs):
-        for right in rare:
-            test = _build_verdict_test(right, as_questions=as_questions)
-            if right != SUPPORTED:  # the reader may say "supported" in its place
+    for as_questions in _list_question_flags(scored.docs):
+        for verdict in rare:
+            test = _build_verdict_test(verdict, as_questions=as_questions)
+            if verdict != SUPPORTED:  # the reader may say "supported" in its place
                 tests.append(_build_rejection_test(test.docs))
             tests.append(test)
     return tests
 
 
 def choose_checker_tests(scored: Scored) -> list[ReaderTest]:
-    """Tests a checker that hardly ever denied a claim."""
+    """Returns tests with absurd claims, if the checker rarely denied a claim."""
     if CONTRADICTED not in _find_rare_verdicts(scored):
         return []
     items = list(unique_everseen(scored.docs, caption_id))[:3]
@@ -100,22 +99,22 @@ def choose_checker_tests(scored: Scored) -> list[ReaderTest]:
 
 
 def choose_list_tests(scored: Scored) -> list[ReaderTest]:
-    """Repeats on tellback's own captions each test that many of the lists fail. That shows whether
-    the reader is at fault, or the captions, as refusals would be."""
-    listed = {doc["id"] for doc in scored.docs if doc["inputs"]["caption"].strip()}
-    if not (finished := listed - scored.unfinished.found.keys()):
+    """Returns each test that many of the run's lists fail, set on tellback's own captions. That
+    shows whether the reader is at fault, or the captions, as refusals would be."""
+    with_caption = {doc["id"] for doc in scored.docs if doc["inputs"]["caption"].strip()}
+    if not (finished := with_caption - scored.unfinished.found.keys()):
         return []
     captions = map(" ".join, circular_shifts(_CONTRADICTED))
-    docs = [_build_item(f"list{number}", caption) for number, caption in enumerate(captions)]
+    docs = [_build_caption_document(f"list{at}", caption) for at, caption in enumerate(captions)]
     lists = scored.on(finished)
     return [
         test
         for test in _build_list_tests(docs)
-        if (passed := test.measure(lists)) is not None and 1 - passed > _MOST_FAULTY_LISTS
+        if (passed := test.measure(lists)) is not None and 1 - passed > _MAX_FAULTY_SHARE
     ]
 
 
-def _list_forms(docs: Sequence[Doc]) -> list[bool]:
+def _list_question_flags(docs: Sequence[Doc]) -> list[bool]:
     """Returns False if there are statements among the claims, and True if there are questions."""
     return sorted({"is_question" in doc for doc in docs})
 
@@ -123,17 +122,17 @@ def _list_forms(docs: Sequence[Doc]) -> list[bool]:
 def _find_rare_verdicts(scored: Scored) -> list[str]:
     verdicts = (CONTRADICTED, UNMENTIONED, SUPPORTED)
     counts = Counter(reading for reading in flatten(scored.readings()) if reading in verdicts)
-    return [verdict for verdict in verdicts if counts[verdict] < _RARE * counts.total()]
+    return [verdict for verdict in verdicts if counts[verdict] < _RARE_SHARE * counts.total()]
 
 
-def _build_item(name: str, caption: str) -> Doc:
+def _build_caption_document(name: str, caption: str) -> Doc:
     item = {"id": name, "cluster": name, "groups": {}, "target": caption}
     return item | {"inputs": {"caption": caption}}
 
 
-def _build_verdict_test(right: str, *, as_questions: bool) -> ReaderTest:
-    """The set's own claims cannot serve, since they are all true. Those that one of our captions
-    contradicts go unmentioned in another, and are supported by a caption that states them."""
+def _build_verdict_test(expected: str, *, as_questions: bool) -> ReaderTest:
+    """Builds a test whose claims all deserve the `expected` verdict. The set's own claims cannot
+    serve, since they are all true."""
     captions, docs = list(_CONTRADICTED), []
     for number, falsehoods in enumerate(_CONTRADICTED.values()):
         texts = [f"{clause.capitalize()}." for clause in falsehoods]
@@ -141,28 +140,30 @@ def _build_verdict_test(right: str, *, as_questions: bool) -> ReaderTest:
             CONTRADICTED: captions[number],
             UNMENTIONED: captions[number - 1],
             SUPPORTED: " ".join(texts),
-        }[right]
+        }[expected]
         if as_questions:
             of_the_caption = (f"Does the caption mention that {clause}?" for clause in falsehoods)
             texts = [*falsehoods.values(), *of_the_caption]
-        item = _build_item(f"{right}{number}", caption)
+        item = _build_caption_document(f"{expected}{number}", caption)
         # claims_made takes its caption from the target.
         as_reference = {"target": caption, "among": len(texts)}
         for index, text in enumerate(texts):
             docs.append(
-                data.claim_document(item, f"{right}{number}/{index}", text, "none") | as_reference
+                data.build_claim_document(item, f"{expected}{number}/{index}", text, "none")
+                | as_reference
             )
-    claims = f"{right} {'questions' if as_questions else 'statements'}"
+    claims = f"{expected} {'questions' if as_questions else 'statements'}"
     return ReaderTest(
         f"{claims} found",
         docs,
-        lambda _, verdict: verdict == right,
+        lambda _, verdict: verdict == expected,
         f"it gives the wrong verdict on {{failed}} of plainly {claims}",
-        metrics=_NEED_SUPPORT if right == SUPPORTED else _NEED_ALL_VERDICTS,
+        metrics=_NEED_SUPPORT if expected == SUPPORTED else _NEED_ALL_VERDICTS,
     )
 
 
 def _build_rejection_test(unsupported: Sequence[Doc]) -> ReaderTest:
+    """Builds a test that passes on any verdict but "supported"."""
     return ReaderTest(
         "unsupported claims rejected",
         unsupported,
@@ -179,26 +180,34 @@ def _build_list_tests(docs: Sequence[Doc]) -> list[ReaderTest]:
             name, docs, passes, f"{{failed}} of its lists {fault}", "claims_list", _NEED_LISTS
         )
         for name, passes, fault in (
-            ("complete lists", _is_complete, "leave out most of their caption's words"),
-            ("faithful lists", _is_faithful, "are mostly of words that their caption lacks"),
-            ("divided lists", _is_divided, "have less than one claim for every two sentences"),
+            ("complete lists", _is_list_complete, "leave out most of their caption's words"),
+            ("faithful lists", _is_list_faithful, "are mostly of words that their caption lacks"),
+            (
+                "divided lists",
+                _has_enough_claims,
+                "have less than one claim for every two sentences",
+            ),
         )
     ]
 
 
-def _has_half_the_words(text: str, of: str) -> bool:
+def _contains_half_the_words(text: str, of: str) -> bool:
     return 2 * len(vocabulary(text) & vocabulary(of)) >= len(vocabulary(of))
 
 
-def _is_complete(doc: Doc, listed: str | None) -> bool:
-    return _has_half_the_words(" ".join(claims_in(listed or "")), of=doc["inputs"]["caption"])
+def _is_list_complete(doc: Doc, reply: str | None) -> bool:
+    """Returns whether the listed claims have at least half of the caption's words."""
+    claims = " ".join(parse_claims(reply or ""))
+    return _contains_half_the_words(claims, of=doc["inputs"]["caption"])
 
 
-def _is_faithful(doc: Doc, listed: str | None) -> bool | None:
-    claims = " ".join(claims_in(listed or ""))
-    return _has_half_the_words(doc["inputs"]["caption"], of=claims) if claims else None
+def _is_list_faithful(doc: Doc, reply: str | None) -> bool | None:
+    """Returns whether half of the claims' words are in the caption, or None without claims."""
+    claims = " ".join(parse_claims(reply or ""))
+    return _contains_half_the_words(doc["inputs"]["caption"], of=claims) if claims else None
 
 
-def _is_divided(doc: Doc, listed: str | None) -> bool:
+def _has_enough_claims(doc: Doc, reply: str | None) -> bool:
+    """Returns whether the list has at least one claim for every two sentences of the caption."""
     sentences = 1 + len(_SENTENCE_END.findall(doc["inputs"]["caption"]))
-    return 2 * len(claims_in(listed or "")) >= sentences
+    return 2 * len(parse_claims(reply or "")) >= sentences

@@ -1,4 +1,4 @@
-"""Reading a verdict on one claim, and a list of claims. What is in doubt is unparsed."""
+"""Parses a verdict on one claim, and a list of claims. A doubtful reply is unparsed."""
 
 import re
 from contextlib import suppress
@@ -20,13 +20,13 @@ _WORDS = {
     CONTRADICTED: r"contrad\w*",
     UNMENTIONED: r"unment\w*|(?:not|n't)(?: explicitly)?[ _-]mention(?:ed)?|neutral",
 }
-_FOR_A_QUESTION = {SUPPORTED: "true", CONTRADICTED: "false", UNMENTIONED: "unknown"}
-_OF_A_CAPTION = Vocabulary(_WORDS, alone={SUPPORTED: "yes"})
-_OF_A_QUESTION = Vocabulary(
-    {name: f"{word}|{_WORDS[name]}" for name, word in _FOR_A_QUESTION.items()},
+_TRUTH_VALUES = {SUPPORTED: "true", CONTRADICTED: "false", UNMENTIONED: "unknown"}
+_STATEMENT_VERDICTS = Vocabulary(_WORDS, alone={SUPPORTED: "yes"})
+_QUESTION_VERDICTS = Vocabulary(
+    {name: f"{word}|{_WORDS[name]}" for name, word in _TRUTH_VALUES.items()},
     alone={SUPPORTED: "yes"},
 )
-_OF_A_PICTURE = Vocabulary(
+_CHECKER_VERDICTS = Vocabulary(
     {
         SUPPORTED: r"true|supported",
         CONTRADICTED: r"false|contrad\w*",
@@ -54,68 +54,71 @@ _EMPTY_WORDS = vocabulary(
 )
 _JSON_LIST = TypeAdapter(list[str])
 _SPARE_LINES = 3
-_LOOP, _ECHO = 5, 200  # so many lines, or characters, at a list's end that came before are a loop
+_LOOP_LINES, _LOOP_CHARACTERS = 5, 200  # repeated at the end of a list
 
 
 @reading
-def verdict(reply: str, _: Doc) -> str | None:
-    return _OF_A_CAPTION.read(reply)
+def parse_verdict(reply: str, _: Doc) -> str | None:
+    return _STATEMENT_VERDICTS.read(reply)
 
 
 @reading
-def seen_verdict(reply: str, _: Doc) -> str | None:
-    return _OF_A_PICTURE.read(reply)
+def parse_checker_verdict(reply: str, _: Doc) -> str | None:
+    return _CHECKER_VERDICTS.read(reply)
 
 
 @reading
-def verdict_or_denial(reply: str, doc: Doc) -> str | None:
-    words = _OF_A_QUESTION if doc.get("is_question") else _OF_A_CAPTION
-    return words.read(reply) or (DENIED if only_denies(reply) else None)
+def parse_verdict_or_denial(reply: str, doc: Doc) -> str | None:
+    words = _QUESTION_VERDICTS if doc.get("is_question") else _STATEMENT_VERDICTS
+    return words.read(reply) or (DENIED if is_bare_denial(reply) else None)
 
 
 def read_truth_value(reply: str) -> str | None:
     """Returns the verdict for a reply that is just "true", "false" or "unknown"."""
     word = reply.strip(" .\n").lower()
-    return next((name for name in _FOR_A_QUESTION if _FOR_A_QUESTION[name] == word), None)
+    return next((name for name in _TRUTH_VALUES if _TRUTH_VALUES[name] == word), None)
 
 
-def only_denies(reply: str) -> bool:
-    return bool(_DENIAL.match(reply)) and _OF_A_CAPTION.read(reply) is None
+def is_bare_denial(reply: str) -> bool:
+    """Returns whether a reply is such as "no", which may mean contradicted or unmentioned."""
+    return bool(_DENIAL.match(reply)) and _STATEMENT_VERDICTS.read(reply) is None
 
 
 @lru_cache(maxsize=256)
-def _lines(reply: str) -> tuple[str, ...]:
-    """Only a line feed ends a claim, and the reader gets its caption without any. If most lines
-    have a bullet or a number, the others are the reader's own remarks."""
+def _split_list(reply: str) -> tuple[str, ...]:
+    """Returns a list's entries without bullets or numbers. If most lines have one, the other lines
+    are the reader's remarks, and are dropped. Only a line feed ends an entry."""
     lines = [line.strip() for line in reply.split("\n") if not line.lstrip().startswith("```")]
     with suppress(ValidationError):
         lines = _JSON_LIST.validate_json("\n".join(lines))
     lines = [line for line in lines if any(map(str.isalnum, line))]
-    bare = [line[bullet.end() :] if (bullet := _BULLET.match(line)) else None for line in lines]
-    if 2 * bare.count(None) > len(lines):
-        bare = [listed or line for listed, line in zip(bare, lines, strict=True)]
-    return tuple(" ".join(line.split()) for line in bare if line)
+    stripped = [line[bullet.end() :] if (bullet := _BULLET.match(line)) else None for line in lines]
+    if 2 * stripped.count(None) > len(lines):
+        stripped = [text or line for text, line in zip(stripped, lines, strict=True)]
+    return tuple(" ".join(line.split()) for line in stripped if line)
 
 
-def claims_in(reply: str) -> list[str]:
-    """Each claim once, without headings, remarks and what is true of any picture."""
-    claims = [line for line in _lines(reply) if not _REMARK.fullmatch(line)]
+def parse_claims(reply: str) -> list[str]:
+    """Returns each claim once, without headings, remarks and what is true of any picture."""
+    claims = [line for line in _split_list(reply) if not _REMARK.fullmatch(line)]
     claims = [claim for claim in claims if not vocabulary(claim) <= _EMPTY_WORDS]
     claims = list(unique_everseen(claims, lambda claim: claim.casefold().rstrip(".")))
     return [] if len(claims) == 1 and _NO_CLAIM.fullmatch(claims[0]) else claims
 
 
 @reading
-def whole_list(reply: str, _: Doc) -> str | None:
+def parse_finished_list(reply: str, _: Doc) -> str | None:
     return None if getattr(reply, "cut_off", False) else reply.strip()
 
 
-def runs_away(reply: str, doc: Doc) -> bool:
-    """A list with more lines than its caption has words, or one that was cut off in a loop."""
-    lines = _lines(reply)
-    is_looping = len(lines) > 2 * _LOOP and set(lines[-_LOOP - 1 : -1]) <= set(lines[: -_LOOP - 1])
-    is_looping |= len(reply) > 2 * _ECHO and reply[-_ECHO:] in reply[:-1]
-    if is_looping and getattr(reply, "cut_off", False):
+def is_runaway_list(reply: str, doc: Doc) -> bool:
+    """Returns whether a list was cut off in a loop, or has more lines than its caption has
+    words."""
+    lines = _split_list(reply)
+    earlier, last = lines[: -_LOOP_LINES - 1], lines[-_LOOP_LINES - 1 : -1]
+    repeats_lines = len(lines) > 2 * _LOOP_LINES and set(last) <= set(earlier)
+    repeats_text = len(reply) > 2 * _LOOP_CHARACTERS and reply[-_LOOP_CHARACTERS:] in reply[:-1]
+    if (repeats_lines or repeats_text) and getattr(reply, "cut_off", False):
         return True
     caption = doc.get("inputs", {}).get("caption", "")
     return bool(caption.strip()) and len(lines) > word_count(caption) + _SPARE_LINES

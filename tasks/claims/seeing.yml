@@ -12,4 +12,4 @@ filter_list:
   - name: flexible
     filter:
       - function: custom
-        filter_fn: !function tellback.tasks.claims.reading.seen_verdict
+        filter_fn: !function tellback.tasks.claims.reading.parse_checker_verdict

@@ -1,7 +1,7 @@
 # What the tasks that give one verdict on one claim share.
 include: ../defaults.yml
 options: !function tellback.tasks.claims.data.ClaimsOptions
-qualifier: !function tellback.captions.media_sets.qualifier
+qualifier: !function tellback.captions.media_sets.describe_public_data
 is_own_set: !function tellback.captions.media_sets.is_own_set
 # A question has words of its own, and examples. Its "no" could mean that the caption is silent, as
 # in "Does the caption mention a dog?", and a small reader hardly ever calls it "contradicted".
@@ -39,4 +39,4 @@ filter_list:
   - name: flexible
     filter:
       - function: custom
-        filter_fn: !function tellback.tasks.claims.reading.verdict
+        filter_fn: !function tellback.tasks.claims.reading.parse_verdict

@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from tellback.tasks.crai.scoring import TOP_RATING, composite
-from tellback.tasks.crai.tables import read_dimensions
+from tellback.tasks.crai.tables import read_dimension_scores
 from tellback.tasks.definition import TaskDefinition
 from tellback.tasks.options import Options, PathOption, user_path
 from tellback.utils.errors import InputError, first_few, unknown
-from tellback.utils.records import Row, by_id, read_rows
+from tellback.utils.records import Row, index_by_id, read_rows
 
 _IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg")
 
@@ -36,7 +36,7 @@ class Triple:
     row: Row
 
 
-def split_folder(data: str | Path | None, split: str) -> Path:
+def find_split_folder(data: str | Path | None, split: str) -> Path:
     if data is None:
         raise InputError(
             "CRAI needs its data. Download CRAI-Bench by the links in task2 of "
@@ -57,12 +57,13 @@ def split_folder(data: str | Path | None, split: str) -> Path:
     raise InputError(f"{root}: holds no {split}/captions.tsv. Give the organisers' data folder.")
 
 
-def load(folder: Path, *, gold: bool = True, options: object = None) -> list[Triple]:
-    """One split's triples. With `gold` off, no human score is read."""
-    captions = by_id(read_rows(folder / "captions.tsv", ["id", "image_id", "caption"], (), options))
+def load_triples(folder: Path, *, gold: bool = True, options: object = None) -> list[Triple]:
+    """Reads one split's triples. With `gold` off, no human score is read."""
+    rows = read_rows(folder / "captions.tsv", ["id", "image_id", "caption"], options=options)
+    captions = index_by_id(rows)
     gold_path = folder / "gold_human.tsv"
-    rated = by_id(read_rows(gold_path, ["id"])) if gold_path.exists() else {}
-    if rated and (unmatched := sorted(captions.keys() ^ rated.keys())):
+    gold_rows = index_by_id(read_rows(gold_path, ["id"])) if gold_path.exists() else {}
+    if gold_rows and (unmatched := sorted(captions.keys() ^ gold_rows.keys())):
         raise InputError(
             f"{gold_path}: {len(unmatched)} id(s) are not in both this file and captions.tsv: "
             f"{first_few(unmatched)}. Make the two agree."
@@ -72,33 +73,37 @@ def load(folder: Path, *, gold: bool = True, options: object = None) -> list[Tri
             id=name,
             image_id=row.label("image_id"),
             caption=row.text("caption").strip(),
-            labels=(_labels(rated[name]) if rated else {}) | _labels(row),
-            gold=_gold(rated[name]) if rated and gold else None,
+            labels=(_read_labels(gold_rows[name]) if gold_rows else {}) | _read_labels(row),
+            gold=_read_gold_scores(gold_rows[name]) if gold_rows and gold else None,
             row=row,
         )
         for name, row in captions.items()
     ]
 
 
-def _labels(row: Row) -> dict[str, str]:
+def _read_labels(row: Row) -> dict[str, str]:
     names = [n for n in row.fields if n not in ("id", "caption") and not n.startswith("crai_")]
     return {name: label for name in names if (label := row.label(name, ""))}
 
 
-def _gold(row: Row) -> dict[str, float]:
-    scores = read_dimensions(row)
+def _read_gold_scores(row: Row) -> dict[str, float]:
+    scores = read_dimension_scores(row)
     stated = row.number("crai_composite") if "crai_composite" in row.fields else composite(scores)
     if not -0.1 <= stated <= 1:
         raise row.error(f"CRAI_composite is {stated}. It must be from -0.1 to 1.")
     return scores | {"composite": stated}
 
 
-def image_pair(folder: Path, triple: Triple) -> list[str]:
-    """The reference photo, then the generated image."""
-    return [
-        _find(folder, "ref", triple.image_id, triple),
-        _find(folder, "generated", triple.id, triple),
-    ]
+def find_image_pair(folder: Path, triple: Triple) -> list[str]:
+    """Returns the paths of the reference photo and of the generated image."""
+    paths = []
+    for kind, stem in (("ref", triple.image_id), ("generated", triple.id)):
+        if (path := find_image(folder, kind, stem)) is None:
+            raise triple.row.error(
+                f"no image imgs/{kind}/{stem}.png, .jpg or .jpeg in {folder}. Add it."
+            )
+        paths.append(str(path.absolute()))
+    return paths
 
 
 def find_image(folder: Path, kind: str, stem: str) -> Path | None:
@@ -106,9 +111,3 @@ def find_image(folder: Path, kind: str, stem: str) -> Path | None:
     bases = (folder, folder.parent)
     paths = (base / "imgs" / kind / f"{stem}{suffix}" for base in bases for suffix in suffixes)
     return next((path for path in paths if path.is_file()), None)
-
-
-def _find(folder: Path, kind: str, stem: str, triple: Triple) -> str:
-    if path := find_image(folder, kind, stem):
-        return str(path.absolute())
-    raise triple.row.error(f"no image imgs/{kind}/{stem}.png, .jpg or .jpeg in {folder}. Add it.")

@@ -1,22 +1,21 @@
-"""What CRAI's YAML files name."""
+"""The functions that CRAI's YAML files name, and its `Benchmark`."""
 
 import json
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 
 from tellback.judging.agreement import build_agreement_metrics, build_agreement_outcome
 from tellback.results.notes import Note, NoteKind
 from tellback.results.scored import Replies, Scored
 from tellback.tasks.benchmark import Benchmark, ItemView, Section
-from tellback.tasks.crai import data, prompts, scoring, submission
+from tellback.tasks.crai import data, prompts, submission
 from tellback.tasks.crai.calibration import command, fit
 from tellback.tasks.crai.reading import read_rating, read_scores
 from tellback.tasks.crai.scoring import DIMENSIONS, LARGEST_ERROR, NAMES, Scores, composite
 from tellback.tasks.crai.tables import (
     Judgements,
+    collect_judgements,
     is_score_table,
-    judgements_of,
     read_judgements,
     to_tsv,
 )
@@ -30,14 +29,14 @@ from tellback.utils.stats import COUNT
 _NO_GOLD = NoteKind(
     "no_gold", "This split has no gold_human.tsv: there are predictions, and no metrics."
 )
-_MOST_JUDGES = 3  # each takes two of the seven colours
+_MAX_PLOTTED_JUDGES = 3  # each takes two of the seven colours
 
 
-def documents(options: data.CraiOptions, inputs: bool) -> Documents:
-    folder = data.split_folder(options.data, options.split)
+def build_documents(options: data.CraiOptions, inputs: bool) -> Documents:
+    folder = data.find_split_folder(options.data, options.split)
     rubric = prompts.load_rubric(options)
     docs = Documents([])
-    for triple in data.load(folder, options=options):
+    for triple in data.load_triples(folder, options=options):
         doc: Doc = {
             "id": triple.id,
             "cluster": triple.image_id,
@@ -49,46 +48,38 @@ def documents(options: data.CraiOptions, inputs: bool) -> Documents:
         if options.expected:
             doc["expected"] = True
         if inputs:
-            doc["inputs"] = {"images": data.image_pair(folder, triple), "rubric": rubric}
+            doc["inputs"] = {"images": data.find_image_pair(folder, triple), "rubric": rubric}
         docs.append(doc)
     docs.domains = {doc["cluster"]: doc["groups"].get("category", "") for doc in docs}
     return docs
 
 
-def json_prompt(doc: Doc) -> str:
-    return prompts.json_prompt(doc["inputs"]["rubric"], doc["caption"])
-
-
-def dimension_prompts(doc: Doc) -> list[str]:
-    return prompts.dimension_prompts(doc["inputs"]["rubric"], doc["caption"])
-
-
 @reading
-def json_scores(reply: str, _: Doc) -> Scores | None:
+def parse_json_scores(reply: str, _: Doc) -> Scores | None:
     return read_scores(reply)
 
 
 @reading
-def rating(reply: str, doc: Doc) -> float | None:
+def parse_dimension_rating(reply: str, doc: Doc) -> float | None:
     return read_rating(reply, whole=not doc.get("expected"))
 
 
-def json_outcome(doc: Doc, readings: Sequence[Scores | None]) -> Outcome:
-    return _outcome(doc["target"], readings[0])
+def score_json_reply(doc: Doc, readings: Sequence[Scores | None]) -> Outcome:
+    return _score_against_gold(doc["target"], readings[0])
 
 
-def ratings_outcome(doc: Doc, ratings: Sequence[float | None]) -> Outcome:
+def score_dimension_ratings(doc: Doc, ratings: Sequence[float | None]) -> Outcome:
     scores = {name: x for name, x in zip(DIMENSIONS, ratings, strict=False) if x is not None}
-    return _outcome(doc["target"], scores if len(scores) == len(DIMENSIONS) else None)
+    return _score_against_gold(doc["target"], scores if len(scores) == len(DIMENSIONS) else None)
 
 
-def _outcome(gold: Scores | None, scores: Scores | None) -> Outcome:
+def _score_against_gold(gold: Scores | None, scores: Scores | None) -> Outcome:
     outcome: Outcome = {
         "picked": scores,
         "unparsed": int(scores is None),
         "n_scored": int(bool(scores and gold)),
     }
-    judged = scores and scores | {"composite": scoring.composite(scores)}
+    judged = scores | {"composite": composite(scores)} if scores else None
     for name in ("composite", *DIMENSIONS):
         suffix = "" if name == "composite" else f"_{name}"
         pair = (judged[name], gold[name]) if judged and gold else None
@@ -96,60 +87,60 @@ def _outcome(gold: Scores | None, scores: Scores | None) -> Outcome:
     return outcome
 
 
-def metrics(_: Sequence[Doc]) -> list[Metric]:
-    agreement = partial(
-        build_agreement_metrics, correlations=["spearman"], largest_error=LARGEST_ERROR
-    )
-    return [
-        *agreement(""),
+def build_metrics(_: Sequence[Doc]) -> list[Metric]:
+    metrics = [
+        *build_agreement_metrics("", ["spearman"], LARGEST_ERROR),
         share("unparsed", higher_is_better=False),
         Metric("n_unparsed", COUNT, higher_is_better=False, source="unparsed"),
         Metric("n_scored", COUNT, higher_is_better=None),
-        *(metric for name in DIMENSIONS for metric in agreement(f"_{name}")),
     ]
+    for name in DIMENSIONS:
+        metrics += build_agreement_metrics(f"_{name}", ["spearman"], LARGEST_ERROR)
+    return metrics
 
 
-def tables(scored: Scored) -> list[Table]:
+def build_tables(scored: Scored) -> list[Table]:
     if not scored.values["n_scored,flexible"]:
         return []
-    kinds = ["spearman", "mae", "bias"]
+    statistics = ["spearman", "mae", "bias"]
     rows = [
-        [name.upper(), *(scored.values[f"{kind}_{name},flexible"] for kind in kinds)]
+        [name.upper(), *(scored.values[f"{statistic}_{name},flexible"] for statistic in statistics)]
         for name in DIMENSIONS
     ]
     return [
-        Table(title="By dimension", columns=["dimension", *kinds], rows=rows),
-        scored.group_table("category", kinds),
+        Table(title="By dimension", columns=["dimension", *statistics], rows=rows),
+        scored.group_table("category", statistics),
     ]
 
 
-def remarks(scored: Scored) -> list[Note]:
+def build_notes(scored: Scored) -> list[Note]:
     return [_NO_GOLD()] if scored.docs[0]["target"] is None else []
 
 
-def read_table(path: Path, _: Documents) -> Replies | None:
-    """A table's rows become the replies that the `crai` task would have read them from."""
+def read_scores_as_replies(path: Path, _: Documents) -> Replies | None:
+    """Reads a table of scores as the JSON replies that would give them, if the file is one."""
     if not is_score_table(path):
         return None
     return {name: [json.dumps(scores)] for name, scores in read_judgements(path).items()}
 
 
-def outputs(scored: Scored) -> dict[str, str]:
-    return {"predictions.tsv": to_tsv(judgements_of(scored))}
+def build_output_files(scored: Scored) -> dict[str, str]:
+    return {"predictions.tsv": to_tsv(collect_judgements(scored))}
 
 
-def spell(scores: Scores) -> str:
-    whole = {"composite": composite(scores)} | scores
-    return ", ".join(f"{NAMES.get(name, name)} {score:.2f}" for name, score in whole.items())
+def format_scores(scores: Scores) -> str:
+    all_scores = {"composite": composite(scores)} | scores
+    return ", ".join(f"{NAMES.get(name, name)} {score:.2f}" for name, score in all_scores.items())
 
 
-def figures(section: Section) -> list[plots.Plot]:
-    """The scatter plot shows the human labels, so it is drawn only with the private data."""
+def build_figures(section: Section) -> list[plots.Plot]:
+    """Plots the judges against the humans. The scatter plot shows the private human scores, so it
+    is drawn only where the report shows the data."""
     gold = {doc["id"]: doc["target"] for doc in section.runs[0].scored.docs if doc["target"]}
     series: dict[str, Judgements] = {}
-    for run in section.featured[:_MOST_JUDGES]:
+    for run in section.featured[:_MAX_PLOTTED_JUDGES]:
         judge = section.labels[run.name]
-        series[f"raw: {judge}"] = {d["id"]: o["picked"] for d, o in run.scored.marked()}
+        series[f"raw: {judge}"] = collect_judgements(run.scored)
         if run.findings.systems and (calibrated := run.record.file("calibrated")):
             series[f"calibrated: {judge}"] = read_judgements(calibrated)
     means, ranks, points = [], [], []
@@ -181,21 +172,21 @@ BENCHMARK = Benchmark(
     name="crai",
     tasks=["crai", "crai_dimensions"],
     keeps_splits_apart=True,
-    tables=tables,
-    remarks=remarks,
-    read_native=read_table,
-    outputs=outputs,
+    tables=build_tables,
+    remarks=build_notes,
+    read_native=read_scores_as_replies,
+    outputs=build_output_files,
     summary=["spearman", "mae", "bias", "unparsed", "n_scored"],
-    export=submission.of_run,
-    export_file=submission.of_file,
-    figures=figures,
+    export=submission.export_run,
+    export_file=submission.export_table,
+    figures=build_figures,
     chance=lambda _: 0.0,
     findings=command.load_findings,
     domains=[],
     clusters_are="reference images",
     items=ItemView(
         question=lambda doc: doc["caption"],
-        spell=spell,
+        spell=format_scores,
         picture_labels=["Reference photo", "Generated image"],
     ),
     follow_up=command.plan_calibration,

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 
 from tellback.tasks.crai.data import CraiOptions
 from tellback.tasks.crai.scoring import DIMENSIONS, NAMES, TOP_RATING
+from tellback.tasks.documents import Doc
 from tellback.tasks.options import user_path
 from tellback.utils.errors import InputError, unknown
 from tellback.utils.files.text import one_json_value, read_text
@@ -43,13 +44,13 @@ _RATING_REQUEST = f"Give a rating from 0 to {TOP_RATING}. Answer with a single n
 
 
 def load_rubric(options: CraiOptions) -> dict[str, str]:
-    """The scene and each dimension's question, or a user's free text under `all`."""
+    """Returns the scene's text with each dimension's question, or a user's text under `all`."""
     rubric = dict(_QUESTIONS)
     if options.rubric is not None:
         text = read_text(path := user_path(options.rubric)).strip()
         inner = fenced[1].strip() if (fenced := _FENCED.fullmatch(text)) else text
         if path.suffix == ".json" or _LOOKS_LIKE_JSON.match(inner):
-            rubric |= _dimension_texts(one_json_value(inner, path), str(path))
+            rubric |= _parse_rubric_json(one_json_value(inner, path), str(path))
         elif text:
             rubric = {"all": text}
         else:
@@ -58,29 +59,35 @@ def load_rubric(options: CraiOptions) -> dict[str, str]:
     return {key: text.replace("{culture}", options.culture) for key, text in texts.items()}
 
 
-def _dimension_texts(given: object, where: str) -> dict[str, str]:
-    if not isinstance(given, dict) or not all(isinstance(t, str) and t for t in given.values()):
+def _parse_rubric_json(value: object, where: str) -> dict[str, str]:
+    if not isinstance(value, dict) or not all(isinstance(t, str) and t for t in value.values()):
         raise InputError(f'{where}: not a rubric. Write it as {{"CEA": "what to rate", ...}}.')
-    texts = {key.lower().removeprefix("crai_"): text for key, text in given.items()}
-    for key in texts.keys() - set(DIMENSIONS):
-        raise unknown(f"dimension in {where}:", key, DIMENSIONS)
+    texts = {key.lower().removeprefix("crai_"): text for key, text in value.items()}
+    if extra := sorted(texts.keys() - set(DIMENSIONS)):
+        raise unknown(f"dimension in {where}:", extra[0], DIMENSIONS)
     return texts
 
 
-def json_prompt(rubric: Mapping[str, str], caption: str) -> str:
-    dimensions = rubric.get("all") or "\n".join(_dimension(rubric, k, 1) for k in DIMENSIONS)
+def build_json_prompt(doc: Doc) -> str:
+    rubric, caption = doc["inputs"]["rubric"], doc["caption"]
+    dimensions = rubric.get("all") or "\n".join(_format_dimension(rubric, k, 1) for k in DIMENSIONS)
     return f"{rubric['scene']}{caption}\n\n{dimensions}\n\n{_JSON_REQUEST}"
 
 
-def dimension_prompts(rubric: Mapping[str, str], caption: str) -> list[str]:
-    shared = f"{rubric['scene']}{caption}\n\n" + (f"{rubric['all']}\n\n" if "all" in rubric else "")
-    return [f"{shared}{_dimension(rubric, k, TOP_RATING)}\n{_RATING_REQUEST}" for k in DIMENSIONS]
+def build_dimension_prompts(doc: Doc) -> list[str]:
+    rubric = doc["inputs"]["rubric"]
+    shared = f"{rubric['scene']}{doc['caption']}\n\n"
+    if "all" in rubric:
+        shared += f"{rubric['all']}\n\n"
+    questions = (_format_dimension(rubric, key, TOP_RATING) for key in DIMENSIONS)
+    return [f"{shared}{question}\n{_RATING_REQUEST}" for question in questions]
 
 
-def _dimension(rubric: Mapping[str, str], key: str, top: int) -> str:
+def _format_dimension(rubric: Mapping[str, str], key: str, top_score: int) -> str:
+    """Returns a dimension's name and, if the rubric has them, its question and its scale."""
     name = f"{key.upper()}, {NAMES[key]}."
     if key not in rubric:
         return name
-    step = top / (len(_ANCHORS[key]) - 1)
+    step = top_score / (len(_ANCHORS[key]) - 1)
     scale = ", ".join(f"{i * step:g} = {anchor}" for i, anchor in enumerate(_ANCHORS[key]))
     return f"{name} {rubric[key]} Scale: {scale}."

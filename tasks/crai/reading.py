@@ -1,4 +1,4 @@
-"""Read a judge's reply. Nothing is ever filled in or clipped."""
+"""Parses a judge's reply. No score is ever filled in or clipped."""
 
 import math
 import re
@@ -19,11 +19,11 @@ _NUMBER = (
     r"|out of) [0-9]))?"
 )
 _LABEL = r"(?:score|value|rating)"
-_AT_ONCE = re.compile(
+_ADJACENT_SCORE = re.compile(
     rf"(?:\)| ?\([^()]{{0,60}}\)|(?: an?)?[ _]{_LABEL}|[\"'>])*+ ?"
     rf"(?:(?:[:=|→]|-(?= )|is\b|of\b)\s{{0,9}}|\n(?=[0-9.]{{1,9}}(?:\n|\Z)))?{_NUMBER}"
 )
-_LABELLED = re.compile(rf"\b{_LABEL}[\"']?(?:\s{{0,4}}[:=]| is| of)\s{{0,4}}{_NUMBER}")
+_LABELLED_SCORE = re.compile(rf"\b{_LABEL}[\"']?(?:\s{{0,4}}[:=]| is| of)\s{{0,4}}{_NUMBER}")
 _SCORE_FIRST = re.compile(
     rf"\{{([^{{}}]{{0,40}}?{_LABEL}\W{{1,5}}[0-9.]{{1,9}}\W{{0,2}}), ?([^{{}}]{{1,400}})\}}"
 )
@@ -35,59 +35,63 @@ _ROW_OF_NAMES = re.compile(
 
 
 def read_scores(reply: str) -> Scores | None:
-    """The five scores, as JSON, a list or a table. One missing or out of range leaves None."""
-    sets: list[Scores] = [{}]
-    for name, score in _scores(_in_reading_order(cleaned(reply).replace(BOLD, "").lower())):
-        if name in sets[-1]:
-            sets.append({})
-        sets[-1][name] = score
+    """Parses the five scores from JSON, a list or a table. Returns None unless all are valid."""
+    drafts: list[Scores] = [{}]
+    text = _put_names_before_scores(cleaned(reply).replace(BOLD, "").lower())
+    for name, score in _find_scores(text):
+        if name in drafts[-1]:
+            drafts.append({})
+        drafts[-1][name] = score
     # A revision replaces a draft. Prose that only repeats some scores does not.
-    while len(sets) > 1 and sets[-1].items() <= sets[-2].items():
-        sets.pop()
-    scores = sets[-1]
+    while len(drafts) > 1 and drafts[-1].items() <= drafts[-2].items():
+        drafts.pop()
+    scores = drafts[-1]
     if len(scores) < len(DIMENSIONS) or not all(0 <= value <= 1 for value in scores.values()):
         return None
     return {name: scores[name] for name in DIMENSIONS}
 
 
-def _in_reading_order(text: str) -> str:
-    """With each score after its dimension's name."""
+def _put_names_before_scores(text: str) -> str:
 
-    def transposed(table: re.Match[str]) -> str:
+    def transpose_table(table: re.Match[str]) -> str:
+        """Turns a row of names over a row of scores into `name:score` lines."""
         names, scores = (row.strip("| ").split("|") for row in table.groups())
         pairs = zip(names, scores, strict=False)
         return "\n".join(map(":".join, pairs)) if len(names) == len(scores) else table[0]
 
-    def named_first(entry: re.Match[str]) -> str:
-        names_it = not _DIMENSION.search(entry[1]) and re.match(
+    def move_name_first(entry: re.Match[str]) -> str:
+        """Reorders a JSON object whose score comes before its dimension's name."""
+        has_name = not _DIMENSION.search(entry[1]) and re.match(
             r"\W?(?:dimension|name|metric)", entry[2]
         )
-        return f"{{{entry[2]}, {entry[1]}}}" if names_it else entry[0]
+        return f"{{{entry[2]}, {entry[1]}}}" if has_name else entry[0]
 
-    return _SCORE_FIRST.sub(named_first, _ROW_OF_NAMES.sub(transposed, _LIST_NUMBER.sub("", text)))
+    text = _ROW_OF_NAMES.sub(transpose_table, _LIST_NUMBER.sub("", text))
+    return _SCORE_FIRST.sub(move_name_first, text)
 
 
-def _scores(text: str) -> Iterator[tuple[str, float]]:
-    """A dimension's score follows its name at once, or has a label before the next name."""
+def _find_scores(text: str) -> Iterator[tuple[str, float]]:
+    """Yields each dimension with the score after its name, which is NaN if doubtful or cut off."""
     is_open_object = text.rfind("{") > text.rfind("}")
-    named = [found for found in _DIMENSION.finditer(text) if not _is_in_passing(found)]
-    for found, following in pairwise([*named, None]):
-        assert found is not None
-        part = text[found.end() : following.start() if following else None]
-        if score := _AT_ONCE.match(part) or _LABELLED.search(part.partition("}")[0]):
+    mentions = [match for match in _DIMENSION.finditer(text) if not _is_passing_mention(match)]
+    for mention, following in pairwise([*mentions, None]):
+        assert mention is not None
+        part = text[mention.end() : following.start() if following else None]
+        if score := _ADJACENT_SCORE.match(part) or _LABELLED_SCORE.search(part.partition("}")[0]):
             is_cut_off = is_open_object and not following and part[score.end() :] in ("", ".")
             value = math.nan if score["doubt"] or is_cut_off else float(score["score"])
-            yield _BY_NAME.get(found[1].replace("_", " "), found[1]), value
+            yield _BY_NAME.get(mention[1].replace("_", " "), mention[1]), value
 
 
-def _is_in_passing(name: re.Match[str]) -> bool:
-    """As in a reason such as "its cultural integrity suffers"."""
+def _is_passing_mention(name: re.Match[str]) -> bool:
+    """Returns whether a name is only part of a sentence, as in "its cultural integrity suffers"."""
     is_in_a_sentence = re.search(r"[a-z] $", name.string[max(0, name.start() - 2) : name.start()])
-    return bool(is_in_a_sentence) and not _AT_ONCE.match(name.string, name.end())
+    return bool(is_in_a_sentence) and not _ADJACENT_SCORE.match(name.string, name.end())
 
 
 def read_rating(reply: str, *, whole: bool = True) -> float | None:
-    """A rating from 0 to 4 as a score from 0 to 1. A model's "0.75" could mean either scale."""
+    """Parses a rating from 0 to 4 as a score from 0 to 1. With `whole`, a fraction is unparsed,
+    since a model's "0.75" could be on either scale."""
     rating = ratings.read_rating(reply, 0, TOP_RATING)
     if rating is None or (whole and not rating.is_integer()):
         return None

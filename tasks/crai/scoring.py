@@ -19,5 +19,5 @@ Scores = dict[str, float]
 
 
 def composite(scores: Mapping[str, float]) -> float:
-    """Rounded as in a submission, so that float noise breaks no ties."""
+    """Returns the weighted sum, rounded as in a submission so that float noise breaks no ties."""
     return round(math.fsum(weight * scores[name] for name, weight in WEIGHTS.items()), 4)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tellback.results.scored import Scored
 from tellback.tasks.crai.scoring import DIMENSIONS, Scores, composite
-from tellback.utils.records import Row, by_id, read_rows
+from tellback.utils.records import Row, index_by_id, read_rows
 
 SCORE_COLUMNS = [f"CRAI_{name.upper()}" for name in DIMENSIONS]
 COLUMNS = ["id", *SCORE_COLUMNS, "CRAI_composite"]
@@ -15,7 +15,7 @@ COLUMNS = ["id", *SCORE_COLUMNS, "CRAI_composite"]
 Judgements = Mapping[str, Scores | None]  # by id; None where the judge's reply was unparsed
 
 
-def read_dimensions(row: Row) -> Scores:
+def read_dimension_scores(row: Row) -> Scores:
     scores = {name: row.number(f"crai_{name}") for name in DIMENSIONS}
     for name, score in scores.items():
         if not 0 <= score <= 1:
@@ -29,16 +29,17 @@ def is_score_table(path: Path) -> bool:
 
 
 def read_judgements(path: Path) -> dict[str, Scores | None]:
-    """A row whose five scores are all blank stands for an unparsed reply."""
+    """Reads a table's scores by id. A row of five blanks is an unparsed reply, and gives None."""
     required = [column.lower() for column in COLUMNS[:-1]]
-    rows = by_id(read_rows(path, required))
+    rows = index_by_id(read_rows(path, required))
     return {
-        name: read_dimensions(row) if any(map(row.has, required[1:])) else None
+        name: read_dimension_scores(row) if any(map(row.has, required[1:])) else None
         for name, row in rows.items()
     }
 
 
-def judgements_of(scored: Scored) -> dict[str, Scores | None]:
+def collect_judgements(scored: Scored) -> dict[str, Scores | None]:
+    """Returns a run's parsed scores by id."""
     return {doc["id"]: outcome["picked"] for doc, outcome in scored.marked()}
 
 
@@ -50,6 +51,6 @@ def to_tsv(judgements: Judgements) -> str:
         if scores is None:
             writer.writerow([name] + [""] * (len(COLUMNS) - 1))
         else:
-            written = [f"{scores[dimension]:.10g}" for dimension in DIMENSIONS]
-            writer.writerow([name, *written, f"{composite(scores):.4f}"])
+            cells = [f"{scores[dimension]:.10g}" for dimension in DIMENSIONS]
+            writer.writerow([name, *cells, f"{composite(scores):.4f}"])
     return text.getvalue()

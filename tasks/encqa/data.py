@@ -15,7 +15,7 @@ from tellback.utils.files import download
 from tellback.utils.files.given import media_folder
 from tellback.utils.media.images import image_path, resolve_path
 from tellback.utils.records import Row, read_rows
-from tellback.utils.records.hub import dataset_rows, is_saved_dataset, looks_like_hub_name
+from tellback.utils.records.hub import is_saved_dataset, looks_like_hub_name, read_dataset_rows
 
 RELEASE_URL = (
     "https://raw.githubusercontent.com/apple/ml-encqa/"
@@ -55,30 +55,30 @@ class ChartQuestion:
     image: str | None
 
 
-def load(options: Options, *, images: bool) -> list[ChartQuestion]:
-    rows, folder = source_rows(options.data, options)
-    questions = [_question(index, row, folder, images) for index, row in enumerate(rows)]
+def load_questions(options: Options, *, images: bool) -> list[ChartQuestion]:
+    rows, folder = open_rows(options.data, options)
+    questions = [_read_question(index, row, folder, images) for index, row in enumerate(rows)]
     if not questions:
         raise InputError(f"{options.data}: holds no rows. Give a set in EncQA's schema.")
     return questions
 
 
-def source_rows(source: str | None, options: object) -> tuple[Iterator[Row], Path]:
-    """The rows, and the folder that their image paths start from."""
+def open_rows(source: str | None, options: object) -> tuple[Iterator[Row], Path]:
+    """Returns the rows, and the folder that their image paths start from."""
     if source is None:
         path = download(RELEASE_URL, RELEASE_BLOB_ID, "encqa_v1.parquet")
     else:
         path = user_path(source)
         if not path.exists() and looks_like_hub_name(source):
-            return dataset_rows(source, (), options), Path()
+            return read_dataset_rows(source, (), options), Path()
     if is_saved_dataset(path):
-        return dataset_rows(str(path), (), options), path
-    files = _files_in(path) if path.is_dir() else [path]
+        return read_dataset_rows(str(path), (), options), path
+    files = _find_data_files(path) if path.is_dir() else [path]
     rows = chain.from_iterable(read_rows(file, _COLUMNS, ["chart_spec"], options) for file in files)
     return rows, media_folder(files[0])
 
 
-def _files_in(folder: Path) -> Sequence[Path]:
+def _find_data_files(folder: Path) -> Sequence[Path]:
     for pattern in ("*.parquet", "synthetic_data/*.json", "*.json"):
         if files := sorted(folder.glob(pattern)):
             if len(files) > 1 and pattern == "*.parquet":
@@ -87,7 +87,7 @@ def _files_in(folder: Path) -> Sequence[Path]:
     raise InputError(f"{folder}: holds no Parquet file, saved data set or JSON. Name the file.")
 
 
-def _question(index: int, row: Row, folder: Path, images: bool) -> ChartQuestion:
+def _read_question(index: int, row: Row, folder: Path, images: bool) -> ChartQuestion:
     answer_type = row.label("answer_type")
     if answer_type not in ANSWER_TYPES:
         raise row.error(f"answer_type is {excerpt(answer_type)}. Use {', '.join(ANSWER_TYPES)}.")
@@ -97,19 +97,19 @@ def _question(index: int, row: Row, folder: Path, images: bool) -> ChartQuestion
     embedded = row.fields.get("image")
     return ChartQuestion(
         index=index,
-        chart=row.label("image_path", "") or _embedded_name(embedded) or f"row {index}",
-        text=row.filled_text("question"),
+        chart=row.label("image_path", "") or _identify_image(embedded) or f"row {index}",
+        text=row.require_text("question"),
         options=options,
         answer_type=answer_type,
-        answer=_answer(row, answer_type, options),
+        answer=_read_true_answer(row, answer_type, options),
         task=row.label("task"),
         encoding=row.label("encoding"),
-        details=_details(row),
-        image=_image(row, folder) if images else None,
+        details=_read_task_details(row),
+        image=_resolve_image_path(row, folder) if images else None,
     )
 
 
-def _answer(row: Row, answer_type: str, options: Sequence[str]) -> Answer:
+def _read_true_answer(row: Row, answer_type: str, options: Sequence[str]) -> Answer:
     if answer_type == "numeric":
         return row.number("true_label")
     if answer_type == "set" and "true_label" in row.fields:
@@ -122,12 +122,12 @@ def _answer(row: Row, answer_type: str, options: Sequence[str]) -> Answer:
             f"true_label {excerpt(foreign[0])} is not among the options. Correct the label or the "
             "options."
         )
-    return (
-        sorted(m.strip().lower() for m in members) if answer_type == "set" else members[0].strip()
-    )
+    if answer_type == "set":
+        return sorted(member.strip().lower() for member in members)
+    return members[0].strip()
 
 
-def _details(row: Row) -> dict[str, Any]:
+def _read_task_details(row: Row) -> dict[str, Any]:
     details = row.fields.get("task_details") or {}
     try:
         details = json.loads(details) if isinstance(details, str) else details
@@ -136,7 +136,8 @@ def _details(row: Row) -> dict[str, Any]:
     return details if isinstance(details, dict) else {}
 
 
-def _embedded_name(image: object) -> str | None:
+def _identify_image(image: object) -> str | None:
+    """Returns a digest of an embedded image, or else its path, if it has either."""
     if isinstance(image, dict) and "sha256" in image:  # given in Python, and in the cache now
         return str(image["sha256"])[:16]
     content = (image.get("bytes") or image.get("path")) if isinstance(image, dict) else image
@@ -145,7 +146,7 @@ def _embedded_name(image: object) -> str | None:
     return content if isinstance(content, str) else None
 
 
-def _image(row: Row, folder: Path) -> str:
+def _resolve_image_path(row: Row, folder: Path) -> str:
     if row.has("image"):
         return image_path(row.value("image"), folder, row)
     # The generator's paths start at the folder above its JSON files.
@@ -155,8 +156,9 @@ def _image(row: Row, folder: Path) -> str:
     return str(next((path for path in candidates if path.is_file()), candidates[0]))
 
 
-def shuffled_options(question: ChartQuestion) -> list[str]:
-    """Seeded by the question itself, so the order is the same in any subset or form of a file."""
+def shuffle_options(question: ChartQuestion) -> list[str]:
+    """Returns the options in an order that is seeded by the question, and so alike in any
+    subset."""
     options = sorted(question.options)
     random.Random(f"{question.chart}\n{question.text}").shuffle(options)
     return options

@@ -2,9 +2,9 @@ task: encqa
 include: ../defaults.yml
 tag: [tellback_vision, tellback_public]
 options: !function tellback.tasks.options.Options
-documents: !function tellback.tasks.encqa.hooks.documents
+documents: !function tellback.tasks.encqa.hooks.build_documents
 unit: charts
-qualifier: !function tellback.tasks.encqa.hooks.qualifier
+qualifier: !function tellback.tasks.encqa.hooks.describe_generated_data
 doc_to_image: !function tellback.tasks.documents.images
 # The paper's prompt (Mukherjee et al., arXiv:2508.04650), with its spaces before line breaks.
 doc_to_text: |
@@ -27,13 +27,13 @@ filter_list:
   - name: official
     filter:
       - function: custom
-        filter_fn: !function tellback.tasks.encqa.hooks.official
+        filter_fn: !function tellback.tasks.encqa.hooks.parse_officially
   - name: flexible
     filter:
       - function: custom
-        filter_fn: !function tellback.tasks.encqa.hooks.flexible
-process_results: !function tellback.tasks.encqa.hooks.outcome
-metrics: !function tellback.tasks.encqa.hooks.metrics
+        filter_fn: !function tellback.tasks.encqa.hooks.parse_flexibly
+process_results: !function tellback.tasks.encqa.hooks.score_answer
+metrics: !function tellback.tasks.encqa.hooks.build_metrics
 headline: acc,official
 metadata:
   version: 4

@@ -2,7 +2,7 @@ task: encqa_blind
 include: encqa.yaml
 tag: []
 control: blind
-documents: !function tellback.tasks.encqa.hooks.blind_documents
+documents: !function tellback.tasks.encqa.hooks.build_blind_documents
 doc_to_image: null
 metadata:
   version: 4

@@ -2,7 +2,7 @@ task: encqa_caption
 include: ../defaults.yml
 answered_by: model
 options: !function tellback.tasks.encqa.through_captions.ChartCaptionOptions
-documents: !function tellback.tasks.encqa.through_captions.chart_documents
+documents: !function tellback.tasks.encqa.through_captions.build_caption_documents
 unit: charts
 doc_to_image: !function tellback.tasks.documents.images
 # The option `prompt_text` is the instruction.

@@ -1,4 +1,4 @@
-"""What EncQA's YAML files name."""
+"""The functions that EncQA's YAML files name, and its `Benchmark`."""
 
 from collections.abc import Sequence
 from operator import itemgetter
@@ -12,11 +12,13 @@ from tellback.tasks.benchmark import Benchmark, ExportFlags, ItemView, Submissio
 from tellback.tasks.definition import reading
 from tellback.tasks.documents import Doc, Documents
 from tellback.tasks.encqa import data, report, scoring
-from tellback.tasks.encqa.data import source_rows
+from tellback.tasks.encqa.data import open_rows
 from tellback.tasks.encqa.official import parse
 from tellback.tasks.metrics import SHARE, Metric, Outcome, per_group, share
 from tellback.tasks.options import Options
+from tellback.utils.answers import read_choice, read_set
 from tellback.utils.errors import InputError, first_few
+from tellback.utils.numbers import read_number
 from tellback.utils.render.tables import Table
 from tellback.utils.stats import MACRO_MEAN
 
@@ -31,20 +33,21 @@ _PARTLY_PARSED = NoteKind(
 _DIFFICULTIES = ("marks", "min_difference", "size")
 
 
-def documents(options: Options, inputs: bool) -> Documents:
-    docs = Documents(map(_document, data.load(options, images=inputs)))
-    docs.notes += [_GENERATED()] if qualifier(docs) else []
+def build_documents(options: Options, inputs: bool) -> Documents:
+    docs = Documents(map(_build_document, data.load_questions(options, images=inputs)))
+    if describe_generated_data(docs):
+        docs.notes.append(_GENERATED())
     # A chart may serve several cells, and its first in the alphabet stands for it.
     cells = map_reduce(docs, itemgetter("cluster"), lambda doc: doc["groups"]["cell"], min)
     docs.domains = dict(cells)
     return docs
 
 
-def blind_documents(options: Options, inputs: bool) -> Documents:
-    return documents(options, inputs=False)
+def build_blind_documents(options: Options, inputs: bool) -> Documents:
+    return build_documents(options, inputs=False)
 
 
-def _document(question: data.ChartQuestion) -> Doc:
+def _build_document(question: data.ChartQuestion) -> Doc:
     groups = {
         "task": question.task,
         "encoding": question.encoding,
@@ -52,40 +55,47 @@ def _document(question: data.ChartQuestion) -> Doc:
     }
     if outlier := question.details.get("outlier_type"):
         groups["outlier"] = str(outlier)
-    generated = question.details.get("generator") == data.GENERATOR
-    if generated:
+    doc: Doc = {}
+    if question.details.get("generator") == data.GENERATOR:
         groups |= {name: str(question.details.get(name, 0)) for name in _DIFFICULTIES}
-    return (
-        ({"generated": True} if generated else {})
-        | {
-            "id": str(question.index),
-            "cluster": question.chart,
-            "groups": groups,
-            "question": question.text,
-            "options": data.shuffled_options(question),
-            "answer_type": question.answer_type,
-            "target": question.answer,
-        }
-        | ({"inputs": {"images": [question.image]}} if question.image else {})
-    )
+        doc["generated"] = True
+    doc |= {
+        "id": str(question.index),
+        "cluster": question.chart,
+        "groups": groups,
+        "question": question.text,
+        "options": data.shuffle_options(question),
+        "answer_type": question.answer_type,
+        "target": question.answer,
+    }
+    if question.image:
+        doc["inputs"] = {"images": [question.image]}
+    return doc
 
 
-def qualifier(docs: Sequence[Doc]) -> str | None:
+def describe_generated_data(docs: Sequence[Doc]) -> str | None:
+    """Returns the words that follow a title if the charts are generated, and not EncQA's."""
     return "generated charts" if any(doc.get("generated") for doc in docs) else None
 
 
 @reading
-def official(reply: str, doc: Doc) -> data.Answer | None:
+def parse_officially(reply: str, doc: Doc) -> data.Answer | None:
+    """Parses a reply as the authors' script does."""
     return parse(reply, doc["answer_type"])
 
 
 @reading
-def flexible(reply: str, doc: Doc) -> data.Answer | None:
-    return scoring.read_flexibly(reply, doc["answer_type"], doc["options"], doc["question"])
+def parse_flexibly(reply: str, doc: Doc) -> data.Answer | None:
+    if doc["answer_type"] == "numeric":
+        return read_number(reply, doc["question"])
+    if doc["answer_type"] == "set":
+        return read_set(reply, doc["options"], doc["question"])
+    index = read_choice(reply, doc["options"], lettered=False, question=doc["question"])
+    return None if index is None else str(doc["options"][index]).strip()
 
 
-def outcome(doc: Doc, answers: Sequence[data.Answer | None]) -> Outcome:
-    mark = scoring.mark(doc["target"], answers[0])
+def score_answer(doc: Doc, answers: Sequence[data.Answer | None]) -> Outcome:
+    mark = scoring.mark_answer(doc["target"], answers[0])
     return {
         "acc": int(mark.correct),
         "acc_macro": (int(mark.correct), doc["groups"]["cell"]),
@@ -97,7 +107,7 @@ def outcome(doc: Doc, answers: Sequence[data.Answer | None]) -> Outcome:
     }
 
 
-def metrics(docs: Sequence[Doc]) -> list[Metric]:
+def build_metrics(docs: Sequence[Doc]) -> list[Metric]:
     accuracy = share("acc")
     return [
         accuracy,
@@ -111,13 +121,13 @@ def metrics(docs: Sequence[Doc]) -> list[Metric]:
     ]
 
 
-def cell_table(scored: Scored) -> Table:
-    def accuracy(group: str) -> dict[str, float | None]:
+def _build_task_by_encoding_table(scored: Scored) -> Table:
+    def compute_accuracy_by(group: str) -> dict[str, float | None]:
         parts = scored.by_group(group).items()
         return {label: scored.cells("acc", part)[0] for label, part in parts}
 
-    cells, tasks, encodings = accuracy("cell"), accuracy("task"), accuracy("encoding")
-    columns = _in_order(encodings, data.ENCODINGS)
+    cells, tasks, encodings = map(compute_accuracy_by, ("cell", "task", "encoding"))
+    columns = _sort_known_first(encodings, data.ENCODINGS)
     overall = scored.cell("acc", scored.value("acc"))
     return Table(
         title=f"Accuracy by task × encoding{scored.under_filter()}",
@@ -125,44 +135,45 @@ def cell_table(scored: Scored) -> Table:
         rows=[
             *(
                 [task, *(cells.get(f"{task}/{column}", "") for column in columns), tasks[task]]
-                for task in _in_order(tasks, data.TASKS)
+                for task in _sort_known_first(tasks, data.TASKS)
             ),
             ["all", *(encodings[column] for column in columns), overall],
         ],
     )
 
 
-def _in_order(present: dict[str, float | None], known: Sequence[str]) -> list[str]:
+def _sort_known_first(present: dict[str, float | None], known: Sequence[str]) -> list[str]:
     return [name for name in dict.fromkeys([*known, *present]) if name in present]
 
 
-def tables(scored: Scored) -> list[Table]:
+def build_tables(scored: Scored) -> list[Table]:
     by_difficulty = [scored.group_table(name, ["acc"]) for name in _DIFFICULTIES]
     for table in by_difficulty:
         table["rows"].sort(key=lambda row: float(row[0]))
     varied = [table for table in by_difficulty if len(table["rows"]) > 1]
-    return [cell_table(scored), scored.group_table("outlier", ["acc"]), *varied]
+    return [_build_task_by_encoding_table(scored), scored.group_table("outlier", ["acc"]), *varied]
 
 
-def remarks(scored: Scored) -> list[Note]:
+def build_notes(scored: Scored) -> list[Note]:
     numeric = [result for doc, result in scored.marked() if doc["answer_type"] == "numeric"]
     parsed = sum(result["smape"] is not None for result in numeric)
-    notes = [_GENERATED()] if qualifier(scored.docs) else []
+    notes = [_GENERATED()] if describe_generated_data(scored.docs) else []
     if parsed < len(numeric):
         notes.append(_PARTLY_PARSED(count=parsed, total=len(numeric), filter=scored.headline[1]))
     return notes
 
 
-def submission(run: TaskRun, flags: ExportFlags) -> Submission:
+def export_run(run: TaskRun, flags: ExportFlags) -> Submission:
+    """Exports the data's rows, without their images, with each reply as `model_response`."""
     source, table = flags.data or run.record.options["data"], []
-    asked = {doc["id"]: doc for doc in run.scored.docs}
+    docs = {doc["id"]: doc for doc in run.scored.docs}
     if run.definition.reads:
         raise InputError(
             f"{run.task} was answered from captions, so it is no EncQA result. Export the task "
             "encqa with --task, or take these replies with `tellback items`."
         )
-    for index, row in enumerate(source_rows(str(source) if source else None, run.options)[0]):
-        if doc := asked.pop(str(index), None):
+    for index, row in enumerate(open_rows(str(source) if source else None, run.options)[0]):
+        if doc := docs.pop(str(index), None):
             if row.text("question") != doc["question"]:
                 raise row.error(
                     "this is not the question that the run asked. Give that run's --data."
@@ -170,21 +181,21 @@ def submission(run: TaskRun, flags: ExportFlags) -> Submission:
             fields = {name: value for name, value in row.fields.items() if name != "image"}
             reply = run.scored.replies[doc["id"]][0]
             table.append({"id": doc["id"]} | fields | {"model_response": reply})
-    if asked:
-        raise InputError(f"The data lacks the rows {first_few(asked)}. Give that run's --data.")
+    if docs:
+        raise InputError(f"The data lacks the rows {first_few(docs)}. Give that run's --data.")
     return response_files(run, table, "model_response")
 
 
 BENCHMARK = Benchmark(
     name="encqa",
     tasks=["encqa", "encqa_cot", "encqa_blind", "encqa_from_caption"],
-    tables=tables,
-    remarks=remarks,
+    tables=build_tables,
+    remarks=build_notes,
     summary=["acc", "acc_macro", "exact", "smape", "jaccard", "unparsed"],
-    export=submission,
-    figures=report.figures,
-    chance=report.chance,
+    export=export_run,
+    figures=report.build_figures,
+    chance=report.compute_chance,
     domains=["encoding"],
     clusters_are="charts",
-    items=ItemView(spell=report.spell, hidden_groups=["cell"]),
+    items=ItemView(spell=report.format_answer, hidden_groups=["cell"]),
 )

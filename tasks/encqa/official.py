@@ -1,4 +1,4 @@
-"""The authors' reading of a reply, quirks included."""
+"""The authors' parser, quirks included."""
 
 import ast
 import math
@@ -9,33 +9,22 @@ from tellback.tasks.encqa.data import Answer
 
 _LEAD_IN = re.compile(r"answer:|is ", re.IGNORECASE)
 _TAIL = re.compile(r"(rationale:)|for", re.IGNORECASE)
-_NUMBER_WORDS = (
-    "zero",
-    "one",
-    "two",
-    "three",
-    "four",
-    "five",
-    "six",
-    "seven",
-    "eight",
-    "nine",
-    "ten",
-)
-_NUMBER_WORD = re.compile(rf"\b(?:{'|'.join(_NUMBER_WORDS)})\b")
+_NUMBER_WORDS = "zero|one|two|three|four|five|six|seven|eight|nine|ten"
+_NUMBER_WORD = re.compile(rf"\b(?:{_NUMBER_WORDS})\b")
 _DECIMAL = re.compile(r"(?<!\d)\d++\.\d*")
 _LEADING_WORDS = re.compile(r"\[?([A-Za-z]++(?:,\s*+[A-Za-z]++)*+)")
-_LONGEST_LITERAL = 10_000
+_MAX_LITERAL_LENGTH = 10_000
 
 
 def parse(reply: str, answer_type: str) -> Answer | None:
-    text = _answer_text(reply)
+    """Parses a reply as a number, a set or a choice's text, as the authors' script does."""
+    text = _trim_to_answer(reply)
     if answer_type == "numeric":
-        return _number(text)
-    return _members(text) if answer_type == "set" else text
+        return _parse_number(text)
+    return _parse_set(text) if answer_type == "set" else text
 
 
-def _answer_text(reply: str) -> str:
+def _trim_to_answer(reply: str) -> str:
     text = reply.strip(". ")
     if lead_in := _LEAD_IN.search(text.partition("\n")[0]):
         text = text[lead_in.end() :].lstrip()
@@ -47,9 +36,9 @@ def _answer_text(reply: str) -> str:
     return text.strip()
 
 
-def _number(text: str) -> float | None:
+def _parse_number(text: str) -> float | None:
     if word := _NUMBER_WORD.search(text.lower()):
-        return float(_NUMBER_WORDS.index(word.group()))
+        return float(_NUMBER_WORDS.split("|").index(word.group()))
     decimal = _DECIMAL.search(text)
     try:
         number = float(decimal.group() if decimal else text)
@@ -58,16 +47,16 @@ def _number(text: str) -> float | None:
     return number if math.isfinite(number) else None
 
 
-def _members(text: str) -> list[str]:
-    members = _literal_members(text)
+def _parse_set(text: str) -> list[str]:
+    members = _parse_python_list(text)
     if members is None:
         words = _LEADING_WORDS.match(text)
         members = words.group(1).split(",") if words else [text]
     return [member.strip().lower() for member in members]
 
 
-def _literal_members(text: str) -> list[str] | None:
-    if len(text) > _LONGEST_LITERAL:
+def _parse_python_list(text: str) -> list[str] | None:
+    if len(text) > _MAX_LITERAL_LENGTH:
         return None
     try:
         with warnings.catch_warnings(action="ignore"):

@@ -2,11 +2,11 @@
 
 from bisect import bisect_left
 from collections import Counter
+from operator import itemgetter
 
-from tellback.results.scored import Marked, Scored, estimate
+from tellback.results.scored import Scored, estimate
 from tellback.results.task_run import TaskRun
 from tellback.tasks.benchmark import Section
-from tellback.tasks.documents import Doc
 from tellback.tasks.encqa.data import ENCODINGS, TASKS, Answer
 from tellback.utils import plots, stats
 
@@ -14,24 +14,21 @@ _SMAPE_EDGES = (0.05, 0.1, 0.25, 0.5, 1, 2)
 _ORDER = {name: index for index, name in enumerate(TASKS + ENCODINGS)}
 
 
-def spell(answer: Answer) -> str:
+def format_answer(answer: Answer) -> str:
     return ", ".join(sorted(answer)) if isinstance(answer, list) else str(answer)
 
 
-def chance(scored: Scored) -> float | None:
-    def of(doc: Doc) -> float:
+def compute_chance(scored: Scored) -> float | None:
+    """Returns the accuracy of random guesses, which is 0 on a numeric question."""
+    chances = []
+    for doc in scored.docs:
         count = len(doc["options"])
-        return 1 / (2**count - 1 if doc["answer_type"] == "set" else count) if count else 0.0
-
-    return stats.mean(list(map(of, scored.docs)))
-
-
-def _on_the_same_charts(section: Section, task: str) -> list[TaskRun]:
-    items = section.runs[0].scored.items_digest
-    return [r for r in section.everything if r.task == task and r.scored.items_digest == items]
+        answers = 2**count - 1 if doc["answer_type"] == "set" else count
+        chances.append(1 / answers if answers else 0.0)
+    return stats.mean(chances)
 
 
-def figures(section: Section) -> list[plots.Plot]:
+def build_figures(section: Section) -> list[plots.Plot]:
     spread, outliers, sizes = [], [], []
     for run in section.featured:
         name, scored = section.labels[run.name], run.scored
@@ -41,10 +38,8 @@ def figures(section: Section) -> list[plots.Plot]:
             label = f"{(0, *_SMAPE_EDGES)[index]} to {edge}"
             spread.append({"label": label, "run": name, "value": counts[index] / len(errors)})
         for kind, part in scored.by_group("outlier").items():
-            value, link = (
-                estimate(scored.metrics["acc"], part)[0],
-                plots.Link(run.name, {"outlier": kind}),
-            )
+            value = estimate(scored.metrics["acc"], part)[0]
+            link = plots.Link(run.name, {"outlier": kind})
             outliers.append({"label": f"{kind} outlier", "run": name, "value": value, "link": link})
     for run in section.runs:
         if run.record.model and (parameters := run.record.model.parameters):
@@ -54,10 +49,10 @@ def figures(section: Section) -> list[plots.Plot]:
             )
     of_one_size = len(sizes) > 1 and len({size["x"] for size in sizes}) == 1
     return [
-        *(plot for run in section.runs for plot in _heat_map(run)),
+        *(plot for run in section.runs for plot in _plot_heat_map(run)),
         *plots.bars("Spread of sMAPE", spread, "share of parsed numeric replies", percent=True),
         *plots.bars("Small and large outliers", outliers, "accuracy", percent=True),
-        *(_direct_against_reasoning(section) if section.runs[0].task == "encqa_cot" else []),
+        *(_plot_direct_against_reasoning(section) if section.runs[0].task == "encqa_cot" else []),
         *plots.scatter(
             "Score against model size",
             [] if of_one_size else sizes,
@@ -69,32 +64,29 @@ def figures(section: Section) -> list[plots.Plot]:
     ]
 
 
-def _heat_map(run: TaskRun) -> list[plots.Plot]:
-    def sides(part: list[Marked]) -> dict[str, str]:
-        return {side: part[0][0]["groups"][side] for side in ("task", "encoding")}
-
-    parts = run.scored.by_group("cell").values()
-    cells = [
-        {side: label.replace("_", " ") for side, label in sides(part).items()}
-        | {"value": estimate(run.scored.metrics["acc"], part)[0], "n": len(part)}
-        | {"link": plots.Link(run.name, sides(part)), "tip": " × ".join(sides(part).values())}
-        for part in sorted(
-            parts, key=lambda cell: [_ORDER.get(x, 99) for x in sides(cell).values()]
-        )
-    ]
+def _plot_heat_map(run: TaskRun) -> list[plots.Plot]:
+    cells = []
+    for part in run.scored.by_group("cell").values():
+        groups = {name: part[0][0]["groups"][name] for name in ("task", "encoding")}
+        cell = {name: label.replace("_", " ") for name, label in groups.items()}
+        cell |= {"value": estimate(run.scored.metrics["acc"], part)[0], "n": len(part)}
+        cell |= {"link": plots.Link(run.name, groups), "tip": " × ".join(groups.values())}
+        cells.append(([_ORDER.get(label, 99) for label in groups.values()], cell))
+    rows = [cell for _, cell in sorted(cells, key=itemgetter(0))]
     title = "Accuracy by task × encoding"
-    return plots.heat_map(title, cells, "encoding", "task", measure="accuracy", run=run.name)
+    return plots.heat_map(title, rows, "encoding", "task", measure="accuracy", run=run.name)
 
 
-def _direct_against_reasoning(section: Section) -> list[plots.Plot]:
-    direct, rows = {run.name: run for run in _on_the_same_charts(section, "encqa")}, []
+def _plot_direct_against_reasoning(section: Section) -> list[plots.Plot]:
+    """Plots each chain-of-thought run beside the direct runs on the same charts."""
+    items, rows = section.runs[0].scored.items_digest, []
+    all_direct = (run for run in section.everything if run.task == "encqa")
+    direct = {run.name: run for run in all_direct if run.scored.items_digest == items}
     for reasoning in section.runs if direct else []:
-        others = [direct[reasoning.name]] if reasoning.name in direct else []
-        for run in [*(others or direct.values()), reasoning]:
-            score, prompting = (
-                run.scored.score("flexible"),
-                "chain of thought" if run is reasoning else "direct",
-            )
+        others = [direct[reasoning.name]] if reasoning.name in direct else direct.values()
+        for run in [*others, reasoning]:
+            score = run.scored.score("flexible")
+            prompting = "chain of thought" if run is reasoning else "direct"
             label = f"{section.labels[run.name]}, {prompting}"
             rows.append(plots.interval_row(label, prompting, score.value, score.ci95))
     title = "Direct against chain of thought"

@@ -1,11 +1,9 @@
-"""Marking one EncQA answer."""
+"""Marks one EncQA answer."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from tellback.tasks.encqa.data import Answer
-from tellback.utils.answers import read_choice, read_set
-from tellback.utils.numbers import read_number
 
 TOLERANCE = 0.05
 
@@ -18,48 +16,37 @@ class Mark:
     jaccard: float | None = None
 
 
-def read_flexibly(
-    reply: str, answer_type: str, options: Sequence[str], question: str
-) -> Answer | None:
-    if answer_type == "numeric":
-        return read_number(reply, question)
-    if answer_type == "set":
-        return read_set(reply, options, question)
-    index = read_choice(reply, options, lettered=False, question=question)
-    return None if index is None else options[index].strip()
-
-
-def mark(truth: Answer, given: Answer | None) -> Mark:
+def mark_answer(truth: Answer, answer: Answer | None) -> Mark:
     if isinstance(truth, list):
-        overlap = jaccard(truth, given) if isinstance(given, list) else 0.0
+        overlap = compute_jaccard(truth, answer) if isinstance(answer, list) else 0.0
         return Mark(overlap == 1, overlap == 1, jaccard=overlap)
     if isinstance(truth, str):
-        same = isinstance(given, str) and given.lower() == truth.lower()
+        same = isinstance(answer, str) and answer.lower() == truth.lower()
         return Mark(same, same)
-    if not isinstance(given, float):
+    if not isinstance(answer, float):
         return Mark(False, False)
-    close = abs(given - truth) <= TOLERANCE * abs(truth)
-    return Mark(close, given == truth, smape=smape(truth, given))
+    close = abs(answer - truth) <= TOLERANCE * abs(truth)
+    return Mark(close, answer == truth, smape=compute_smape(truth, answer))
 
 
-def smape(truth: float, given: float) -> float:
-    """|T − P| / ((|T| + |P|) / 2), from 0 to 2, and 0 when both are 0."""
-    scale = max(abs(truth), abs(given))  # dividing by it first keeps huge replies finite
+def compute_smape(truth: float, answer: float) -> float:
+    """Returns |T − P| / ((|T| + |P|) / 2), from 0 to 2, and 0 when both are 0."""
+    scale = max(abs(truth), abs(answer))  # dividing by it first keeps huge replies finite
     if scale == 0:
         return 0.0
-    return 2 * abs(truth / scale - given / scale) / (abs(truth) / scale + abs(given) / scale)
+    return 2 * abs(truth / scale - answer / scale) / (abs(truth) / scale + abs(answer) / scale)
 
 
-def jaccard(truth: Collection[str], given: Collection[str]) -> float:
-    union = {*truth, *given}
-    return len(set(truth).intersection(given)) / len(union) if union else 1.0
+def compute_jaccard(truth: Collection[str], answer: Collection[str]) -> float:
+    union = {*truth, *answer}
+    return len(set(truth).intersection(answer)) / len(union) if union else 1.0
 
 
-def names_no_option(given: Answer | None, options: Sequence[str]) -> bool:
-    """The official parser always returns some text; this tells when that text is no answer."""
+def names_no_option(answer: Answer | None, options: Sequence[str]) -> bool:
+    """Returns whether an answer is none of the options. The official parser accepts any text."""
     offered = {option.strip().lower() for option in options}
-    if isinstance(given, str):
-        return given.lower() not in offered
-    if isinstance(given, list):
-        return bool(given) and offered.isdisjoint(given)
-    return given is None
+    if isinstance(answer, str):
+        return answer.lower() not in offered
+    if isinstance(answer, list):
+        return bool(answer) and offered.isdisjoint(answer)
+    return answer is None

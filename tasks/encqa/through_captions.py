@@ -7,7 +7,7 @@ from typing import Annotated
 from more_itertools import unique_everseen
 
 from tellback.tasks.documents import Doc, Documents
-from tellback.tasks.encqa.hooks import documents, qualifier
+from tellback.tasks.encqa.hooks import build_documents, describe_generated_data
 from tellback.tasks.options import IS_OF_THE_PROMPT, Options, WordLimits
 
 
@@ -16,8 +16,8 @@ class ChartCaptionOptions(Options):
     word_limits: WordLimits = None
 
 
-def chart_documents(options: ChartCaptionOptions, inputs: bool) -> Documents:
-    questions = documents(options, inputs)
+def build_caption_documents(options: ChartCaptionOptions, inputs: bool) -> Documents:
+    questions = build_documents(options, inputs)
     docs = Documents(
         {"id": doc["cluster"], "cluster": doc["cluster"], "groups": {}, "target": ""}
         | ({"inputs": doc["inputs"] | {"instruction": options.prompt_text}} if inputs else {})
@@ -27,5 +27,5 @@ def chart_documents(options: ChartCaptionOptions, inputs: bool) -> Documents:
     return docs
 
 
-def title(docs: Sequence[Doc]) -> str:
-    return f"{qualifier(docs) or 'EncQA'} read through captions"
+def choose_title(docs: Sequence[Doc]) -> str:
+    return f"{describe_generated_data(docs) or 'EncQA'} read through captions"

@@ -29,7 +29,7 @@ from tellback.results.task_run import TaskRun
 from tellback.stage import Stage
 from tellback.tasks.benchmark import CalibrationFlags, Findings, FollowUp
 from tellback.tasks.documents import Doc
-from tellback.tasks.ratings.data import Setup
+from tellback.tasks.ratings.data import RatingSetup
 from tellback.utils.errors import InputError, first_few
 from tellback.utils.files import digest
 from tellback.utils.files.text import read_json
@@ -84,7 +84,7 @@ def plan_calibration(stage: Stage, flags: CalibrationFlags) -> FollowUp:
     if saved or flags.covariate:
         covariate = saved.covariate if saved else flags.covariate
         stage = stage.with_options(covariate=covariate or None)
-    docs, names = stage.docs, Setup.of(stage.docs[0]).dimensions
+    docs, names = stage.docs, RatingSetup.from_doc(stage.docs[0]).dimensions
     is_rated = any(doc["target"] is not None for doc in docs)
     if saved and (names != saved.dimensions if is_rated else len(names) != len(saved.dimensions)):
         raise InputError(
@@ -98,16 +98,14 @@ def plan_calibration(stage: Stage, flags: CalibrationFlags) -> FollowUp:
         )
     if saved is None:
         _check_train(docs, stage.options.model_dump())
-    return FollowUp(
-        [], partial(_calibrate_run, {doc["id"]: doc for doc in docs}, saved, flags.alpha)
-    )
+    docs_by_id = {doc["id"]: doc for doc in docs}
+    return FollowUp([], partial(_calibrate_run, docs_by_id, saved, flags.alpha))
 
 
 def _select_train(docs: Sequence[Doc], *, is_split: bool) -> Mask:
     """Returns which documents to fit to: the rated ones, and with a split only those of train."""
-    return np.array(
-        [doc["target"] is not None and ("is_train" in doc or not is_split) for doc in docs]
-    )
+    is_rated = np.array([doc["target"] is not None for doc in docs])
+    return is_rated & np.array(["is_train" in doc for doc in docs]) if is_split else is_rated
 
 
 def _check_train(docs: Sequence[Doc], options: Mapping[str, object]) -> None:
@@ -117,10 +115,10 @@ def _check_train(docs: Sequence[Doc], options: Mapping[str, object]) -> None:
     is_train = _select_train(docs, is_split=is_split)
     train = {doc["cluster"] for doc, is_selected in zip(docs, is_train, strict=True) if is_selected}
     if len(train) < _MIN_CLUSTERS:
+        unit = RatingSetup.from_doc(docs[0]).unit
         raise InputError(
-            f"A calibration needs human ratings for at least {_MIN_CLUSTERS} "
-            f"{Setup.of(docs[0]).unit} to fit to, and there are {len(train)}. Add more, or apply a "
-            "saved fit with --calibrator."
+            f"A calibration needs human ratings for at least {_MIN_CLUSTERS} {unit} to fit to, and "
+            f"there are {len(train)}. Add more, or apply a saved fit with --calibrator."
         )
     shared = train & {doc["cluster"] for doc in docs if "is_train" not in doc}
     if shared and is_split and options.get("cluster"):
@@ -161,8 +159,11 @@ def _calibrate_run(
         held_out &= ~is_seen
     else:
         _check_train(docs, run.record.options)
-        setup, is_train = Setup.of(run.scored.docs[0]), _select_train(docs, is_split=is_split)
-        ratings = np.array([setup.row(doc["target"]) for doc in compress(docs, is_train)])
+        setup, is_train = (
+            RatingSetup.from_doc(run.scored.docs[0]),
+            _select_train(docs, is_split=is_split),
+        )
+        ratings = np.array([setup.scores_to_row(doc["target"]) for doc in compress(docs, is_train)])
         scale = setup.scale or (ratings.min(), ratings.max())
         judged = _build_judged_set(run, docs, setup.dimensions, scale)
         train = judged[is_train]
@@ -209,15 +210,16 @@ def _build_judged_set(
     run: TaskRun, docs: Sequence[Doc], dimensions: Sequence[str], scale: tuple[float, float]
 ) -> JudgedSet:
     """Joins the run's parsed scores with the documents' clusters, covariates and human ratings."""
-    setup = Setup.of(run.scored.docs[0])
+    setup = RatingSetup.from_doc(run.scored.docs[0])
     picked = (outcome["picked"] for _, outcome in run.scored.marked())
     items = JudgedItems.from_scores(
         Dimensions(dimensions, scale, scale[1] - scale[0]),
         [(doc["id"], doc["cluster"], next(iter(doc["groups"].values()), "")) for doc in docs],
-        [[None if scores is None else setup.row(scores) for scores in picked]],
+        [[None if scores is None else setup.scores_to_row(scores) for scores in picked]],
     )
     unrated = [np.nan] * len(setup.dimensions)
-    human = np.array([unrated if d["target"] is None else setup.row(d["target"]) for d in docs])
+    targets = (doc["target"] for doc in docs)
+    human = np.array([unrated if t is None else setup.scores_to_row(t) for t in targets])
     overall = list(map(to_rating, human.tolist()))
     return JudgedSet(items, human, overall, setup.unit, setup.largest_error is not None)
 

@@ -1,4 +1,4 @@
-"""What the YAML file of `ratings` names."""
+"""The functions that the YAML file of `ratings` names, and its `Benchmark`."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,7 +18,7 @@ from tellback.tasks.definition import reading
 from tellback.tasks.documents import Doc
 from tellback.tasks.metrics import Metric, Outcome, share
 from tellback.tasks.ratings import calibration, data, raters, report
-from tellback.tasks.ratings.data import Setup
+from tellback.tasks.ratings.data import RatingSetup
 from tellback.tasks.ratings.options import RatingsOptions
 from tellback.utils.answers.ratings import read_rating
 from tellback.utils.render.tables import Table, to_csv
@@ -44,142 +44,142 @@ _DIMENSIONS = NoteKind(
 )
 
 
-def dimension_count(doc: Doc) -> int:
+def count_dimensions(doc: Doc) -> int:
     return len(doc["tellback"]["dimensions"])
 
 
 @reading
-def rating(reply: str, doc: Doc) -> float | None:
+def parse_rating(reply: str, doc: Doc) -> float | None:
     if doc["tellback"]["is_given"]:
         return float(reply) if reply else None
     lowest, highest = doc["tellback"]["judge_scale"]
     return read_rating(reply, lowest, highest)
 
 
-def outcome(doc: Doc, ratings: Sequence[float | None]) -> Outcome:
-    setup, judged = Setup.of(doc), [x for x in ratings if x is not None]
+def score_item(doc: Doc, ratings: Sequence[float | None]) -> Outcome:
+    setup, judged = RatingSetup.from_doc(doc), [x for x in ratings if x is not None]
     is_parsed, with_errors = len(judged) == len(ratings), setup.largest_error is not None
     is_scored = is_parsed and doc["target"] is not None and "is_train" not in doc
-    human = setup.row(doc["target"]) if is_scored else []
-    marks: Outcome = {
-        "picked": setup.scores(judged) if is_parsed else None,
+    human = setup.scores_to_row(doc["target"]) if is_scored else []
+    outcome: Outcome = {
+        "picked": setup.row_to_scores(judged) if is_parsed else None,
         "unparsed": int(not is_parsed),
         "n_scored": int(is_scored),
     }
     overall = (to_rating(judged), to_rating(human)) if is_scored else None
-    marks |= build_agreement_outcome(overall, with_errors=with_errors)
-    for place, suffix in enumerate(_suffixes(setup)):
-        pair = (judged[place], human[place]) if is_scored else None
-        marks |= build_agreement_outcome(pair, suffix, with_errors=with_errors)
-    return marks
+    outcome |= build_agreement_outcome(overall, with_errors=with_errors)
+    for index, suffix in enumerate(_list_dimension_suffixes(setup)):
+        pair = (judged[index], human[index]) if is_scored else None
+        outcome |= build_agreement_outcome(pair, suffix, with_errors=with_errors)
+    return outcome
 
 
-def _suffixes(setup: Setup) -> list[str]:
-    return [f"_{name}" for name in setup.dimensions] if setup.dimensions[1:] else []
+def _list_dimension_suffixes(setup: RatingSetup) -> list[str]:
+    return [f"_{name}" for name in setup.dimensions] if len(setup.dimensions) > 1 else []
 
 
-def metrics(docs: Sequence[Doc]) -> list[Metric]:
-    setup = Setup.of(docs[0])
+def build_metrics(docs: Sequence[Doc]) -> list[Metric]:
+    setup = RatingSetup.from_doc(docs[0])
     overall, *dimensions = (
         build_agreement_metrics(suffix, list(CORRELATIONS), setup.largest_error)
-        for suffix in ["", *_suffixes(setup)]
+        for suffix in ["", *_list_dimension_suffixes(setup)]
     )
     counts = [share("unparsed", False), Metric("n_scored", COUNT, higher_is_better=None)]
-    return [*overall, *counts, *(metric for listed in dimensions for metric in listed)]
+    return [*overall, *counts, *(metric for group in dimensions for metric in group)]
 
 
-def _kinds(scored: Scored) -> list[str]:
+def _list_statistics(scored: Scored) -> list[str]:
     return [name for name in (*CORRELATIONS, "mae", "bias") if name in scored.metrics]
 
 
-def columns(scored: Scored) -> list[str]:
-    suffixes = _suffixes(Setup.of(scored.docs[0]))
-    return [*_kinds(scored)[1:], *(f"spearman{suffix}" for suffix in suffixes)]
+def list_table_columns(scored: Scored) -> list[str]:
+    """Returns the metrics that the main table shows beside the headline."""
+    suffixes = _list_dimension_suffixes(RatingSetup.from_doc(scored.docs[0]))
+    return [*_list_statistics(scored)[1:], *(f"spearman{suffix}" for suffix in suffixes)]
 
 
-def tables(scored: Scored) -> list[Table]:
-    names = _kinds(scored)
+def build_tables(scored: Scored) -> list[Table]:
+    names = _list_statistics(scored)
     by_dimension = Table(
         title="By dimension",
         columns=["dimension", *names],
         rows=[
             [suffix[1:], *(scored.value(name + suffix) for name in names)]
-            for suffix in _suffixes(Setup.of(scored.docs[0]))
+            for suffix in _list_dimension_suffixes(RatingSetup.from_doc(scored.docs[0]))
         ],
     )
-    return [
-        by_dimension,
-        *(scored.group_table(group, names) for group in scored.groups),
-        *([several.table()] if (several := raters.Raters.of(scored)) else []),
-    ]
+    tables = [by_dimension, *(scored.group_table(group, names) for group in scored.groups)]
+    if agreement := raters.RaterAgreement.from_scored(scored):
+        tables.append(agreement.build_table())
+    return tables
 
 
-def remarks(scored: Scored) -> list[Note]:
-    setup, total, notes = Setup.of(scored.docs[0]), len(scored.docs), list[Note]()
+def build_notes(scored: Scored) -> list[Note]:
+    setup, total, notes = RatingSetup.from_doc(scored.docs[0]), len(scored.docs), list[Note]()
     if not setup.is_given:
-        read = [
+        from_text = [
             name
-            for name, each in scored.replies.items()
-            if any(reply.mean is None and not reply.is_mean for reply in each)
+            for name, replies in scored.replies.items()
+            if any(reply.mean is None and not reply.is_mean for reply in replies)
         ]
-        notes.append(kinds.READ_RATINGS(read, total=total) if read else _MEANS())
+        notes.append(kinds.READ_RATINGS(from_text, total=total) if from_text else _MEANS())
     elif setup.scale and not setup.judge_scale:
         lowest, highest = setup.scale
-        scores = [x for each in scored.readings() for x in each if x is not None]
-        fills_it = scores and max(scores) - min(scores) > (highest - lowest) / 2
-        if fills_it and lowest <= min(scores) and max(scores) <= highest:
+        scores = [x for row in scored.readings() for x in row if x is not None]
+        spans_scale = scores and max(scores) - min(scores) > (highest - lowest) / 2
+        if spans_scale and lowest <= min(scores) and max(scores) <= highest:
             notes.append(_MAY_SHARE_A_SCALE(scale=f"{lowest:g}-{highest:g}"))
-    if setup.dimensions[1:] and any(doc["target"] for doc in scored.docs):
+    if len(setup.dimensions) > 1 and any(doc["target"] for doc in scored.docs):
         notes.append(_DIMENSIONS(list(setup.dimensions)))
     if count := sum(doc["target"] is None for doc in scored.docs):
         notes.append(_UNRATED(count=count, total=total))
     return notes
 
 
-def findings(run: TaskRun) -> Findings:
-    found = replace(
-        calibration.load_findings(run), main_tables=[report.disagreement_table(run.scored)]
-    )
-    if (several := raters.Raters.of(run.scored)) is None:
-        return found
-    rater, judge = several.observed()
+def build_findings(run: TaskRun) -> Findings:
+    """Returns the calibration's findings, and the judge against one rater if there are several."""
+    disagreements = report.build_disagreement_table(run.scored)
+    calibrated = replace(calibration.load_findings(run), main_tables=[disagreements])
+    if (agreement := raters.RaterAgreement.from_scored(run.scored)) is None:
+        return calibrated
+    rater, judge = agreement.observe()
     return replace(
-        found,
-        systems={**found.systems, raters.AS_A_RATER: judge},
-        controls={raters.RATER: rater, **found.controls},
-        verdict=f"{raters.verdict(run.name, rater, judge)} {found.verdict}".strip(),
+        calibrated,
+        systems={**calibrated.systems, raters.AS_A_RATER: judge},
+        controls={raters.RATER: rater, **calibrated.controls},
+        verdict=f"{raters.write_verdict(run.name, rater, judge)} {calibrated.verdict}".strip(),
         footnotes=[raters.FOOTNOTE],
     )
 
 
-def outputs(scored: Scored) -> dict[str, str]:
-    names = Setup.of(scored.docs[0]).dimensions
-    rows = ([doc["id"], *each] for doc, each in zip(scored.docs, scored.readings(), strict=True))
+def build_output_files(scored: Scored) -> dict[str, str]:
+    names = RatingSetup.from_doc(scored.docs[0]).dimensions
+    rows = ([doc["id"], *row] for doc, row in zip(scored.docs, scored.readings(), strict=True))
     return {"predictions.csv": to_csv([["id", *(f"judge_{name}" for name in names)], *rows])}
 
 
-def judges_in(options: RatingsOptions) -> dict[str, dict[str, object]]:
+def split_options_by_judge(options: RatingsOptions) -> dict[str, dict[str, object]]:
     return {name: {"judge": [name]} for name in options.judge}
 
 
 BENCHMARK = Benchmark(
     name="ratings",
     tasks=["ratings"],
-    tables=tables,
-    columns=columns,
+    tables=build_tables,
+    columns=list_table_columns,
     summary=[*CORRELATIONS, "mae", "bias", "unparsed", "n_scored"],
-    remarks=remarks,
-    read_native=data.given_scores,
-    systems_in=judges_in,
-    outputs=outputs,
-    figures=report.figures,
-    findings=findings,
+    remarks=build_notes,
+    read_native=data.read_judge_scores,
+    systems_in=split_options_by_judge,
+    outputs=build_output_files,
+    figures=report.build_figures,
+    findings=build_findings,
     follow_up=calibration.plan_calibration,
     domains=[],
     items=ItemView(
         question=lambda doc: doc.get("prompt", ""),
-        spell=report.spell,
-        verdicts=report.verdicts,
+        spell=report.format_scores,
+        verdicts=report.label_items,
         order="The items are in order of how far checkpoint A ranks them from where the people do.",
     ),
 )

@@ -1,4 +1,4 @@
-"""How far the raters agree with each other, in a form that a judge can be held to.
+"""Agreement between the human raters, in a form that a judge can be compared with.
 
 A rater cannot be set against a mean that holds their own rating, and the mean of the others is
 noisier than the mean of all. So the judge is also put in each rater's place, against those others.
@@ -24,39 +24,40 @@ FOOTNOTE = (
 
 
 @dataclass(frozen=True)
-class Raters:
-    """There is an observation for each rating of an item that has several."""
+class RaterAgreement:
+    """Each rating, and the judge's score, paired with the mean of the item's other ratings."""
 
     docs: list[Doc]
-    of_raters: list[Pair]
-    of_the_judge: list[Pair]
+    rater_pairs: list[Pair]
+    judge_pairs: list[Pair]
 
     @classmethod
-    def of(cls, scored: Scored) -> Self | None:
+    def from_scored(cls, scored: Scored) -> Self | None:
+        """Collects the pairs, or returns None if no scored item has several ratings."""
         raters = cls([], [], [])
         for doc, outcome in scored.marked():
             if outcome["spearman"] is None or "ratings" not in doc:
                 continue
             rows = doc["ratings"]
-            for place, row in enumerate(rows):
-                others = zip(*rows[:place], *rows[place + 1 :], strict=True)
+            for index, row in enumerate(rows):
+                others = zip(*rows[:index], *rows[index + 1 :], strict=True)
                 mean = to_rating([fsum(column) / len(column) for column in others])
-                raters.docs.append({"id": f"{doc['id']}#{place}", "cluster": doc["cluster"]})
-                raters.of_raters.append((to_rating(row), mean))
-                raters.of_the_judge.append((outcome["spearman"][0], mean))
+                raters.docs.append({"id": f"{doc['id']}#{index}", "cluster": doc["cluster"]})
+                raters.rater_pairs.append((to_rating(row), mean))
+                raters.judge_pairs.append((outcome["spearman"][0], mean))
         return raters if raters.docs else None
 
-    def observed(self, name: str = "spearman") -> tuple[Observed, Observed]:
-        """A rater's agreement, and the judge's."""
-        metric = Metric(name, CORRELATIONS[name])
-        first, second = (
+    def observe(self, correlation: str = "spearman") -> tuple[Observed, Observed]:
+        """Returns the observations behind one rater's correlation and behind the judge's."""
+        metric = Metric(correlation, CORRELATIONS[correlation])
+        rater, judge = (
             Observed.of(metric, zip(self.docs, pairs, strict=True))
-            for pairs in (self.of_raters, self.of_the_judge)
+            for pairs in (self.rater_pairs, self.judge_pairs)
         )
-        return first, second
+        return rater, judge
 
-    def table(self) -> Table:
-        columns = [[side.estimate for side in self.observed(name)] for name in CORRELATIONS]
+    def build_table(self) -> Table:
+        columns = [[side.estimate for side in self.observe(name)] for name in CORRELATIONS]
         return Table(
             title="Against the mean of an item's other raters",
             columns=["rating by", *CORRELATIONS],
@@ -67,7 +68,9 @@ class Raters:
         )
 
 
-def verdict(name: str, rater: Observed, judge: Observed) -> str:
+def write_verdict(name: str, rater: Observed, judge: Observed) -> str:
+    """Returns the sentence that compares the judge with one human rater, if there is an
+    interval."""
     gap = judge.minus(rater)
     if gap.value is None or gap.ci95 is None:
         return ""

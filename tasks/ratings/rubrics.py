@@ -1,8 +1,8 @@
-"""What a live judge is asked. The question comes last, so an item's requests share the rest."""
+"""A live judge's prompts. The question comes last, so that an item's requests share a prefix."""
 
 from tellback.tasks.documents import Doc
 from tellback.tasks.options import user_path
-from tellback.tasks.ratings.options import BUILT_IN_RUBRICS, RatingsOptions, listed
+from tellback.tasks.ratings.options import BUILT_IN_RUBRICS, RatingsOptions, parse_name_list
 from tellback.utils.errors import InputError, unknown
 from tellback.utils.files.text import read_json, read_text
 from tellback.utils.records.columns import normalise_column
@@ -23,8 +23,8 @@ _REFERENCE = "The first image is a reference. The second is the image to rate."
 _REQUEST = "Give a rating from {} to {}. Answer with a single number."
 
 
-def load_rubrics(options: RatingsOptions, prompt: str | None) -> list[str]:
-    """For each dimension, a built-in rubric's name or the user's own text."""
+def load_rubrics(options: RatingsOptions, prompt_column: str | None) -> list[str]:
+    """Returns, for each dimension, a built-in rubric's name or the user's own text."""
     if not options.rubric:
         raise InputError(
             "A live judge needs to be told what to rate. Add --option rubric=alignment for the "
@@ -32,29 +32,32 @@ def load_rubrics(options: RatingsOptions, prompt: str | None) -> list[str]:
         )
     path = user_path(options.rubric)
     if path.suffix.lower() == ".json":
-        rubrics = _by_dimension(read_json(path), options)
+        rubrics = _parse_rubric_json(read_json(path), options)
     else:
-        rubrics = list(
-            map(_text, [options.rubric] if _is_a_file(options.rubric) else listed(options.rubric))
+        names = (
+            [options.rubric] if _is_rubric_file(options.rubric) else parse_name_list(options.rubric)
         )
+        rubrics = list(map(_resolve_rubric, names))
     if options.is_rated and len(rubrics) != len(options.human):
         raise InputError(
             f"There are {len(options.human)} dimension(s) under `human` and {len(rubrics)} "
             "rubric(s). Give one for each, in the same order, as in rubric=quality,alignment."
         )
-    if prompt is None and any(own == ALIGNMENT or _PROMPT in own for own in rubrics):
+    needs_prompt = any(rubric == ALIGNMENT or _PROMPT in rubric for rubric in rubrics)
+    if needs_prompt and prompt_column is None:
         raise InputError("The rubric needs each prompt. Add --option prompt=COLUMN.")
     return rubrics
 
 
-def _is_a_file(name: str) -> bool:
+def _is_rubric_file(name: str) -> bool:
     return len(name) < 255 and name not in _BUILT_IN and user_path(name).is_file()
 
 
-def _text(name: str) -> str:
+def _resolve_rubric(name: str) -> str:
+    """Returns a built-in rubric's name unchanged, or else the text of the file that it names."""
     if name in _BUILT_IN:
         return name
-    if not _is_a_file(name):
+    if not _is_rubric_file(name):
         error = unknown("rubric", name[:60], _BUILT_IN)
         raise InputError(f"{error} For your own words, give the path of a text file.")
     if not (text := read_text(user_path(name)).strip()):
@@ -62,24 +65,24 @@ def _text(name: str) -> str:
     return text
 
 
-def _by_dimension(given: object, options: RatingsOptions) -> list[str]:
-    if not (isinstance(given, dict) and all(isinstance(t, str) and t for t in given.values())):
+def _parse_rubric_json(value: object, options: RatingsOptions) -> list[str]:
+    if not (isinstance(value, dict) and all(isinstance(t, str) and t for t in value.values())):
         raise InputError(
             f'{options.rubric}: not a rubric. Write it as {{"COLUMN": "what to rate"}}.'
         )
-    texts = {normalise_column(name): text.strip() for name, text in given.items()}
+    texts = {normalise_column(name): text.strip() for name, text in value.items()}
     names = options.human if options.is_rated else list(texts)
-    for name in (name for name in names if name not in texts):
-        raise unknown(f"dimension in {options.rubric}:", name, texts)
+    if missing := [name for name in names if name not in texts]:
+        raise unknown(f"dimension in {options.rubric}:", missing[0], texts)
     return [texts[name] for name in names]
 
 
-def prompts(doc: Doc) -> list[str]:
-    opening = f"{_REFERENCE}\n\n" * (len(doc["inputs"]["images"]) > 1)
-    return [opening + _question(doc, rubric) for rubric in doc["inputs"]["rubrics"]]
+def build_prompts(doc: Doc) -> list[str]:
+    opening = f"{_REFERENCE}\n\n" if len(doc["inputs"]["images"]) > 1 else ""
+    return [opening + _build_rating_question(doc, rubric) for rubric in doc["inputs"]["rubrics"]]
 
 
-def _question(doc: Doc, rubric: str) -> str:
+def _build_rating_question(doc: Doc, rubric: str) -> str:
     (lowest, highest), prompt = doc["inputs"]["scale"], doc.get("prompt", "")
     if rubric not in _BUILT_IN:
         if prompt and _PROMPT not in rubric:

@@ -1,4 +1,5 @@
-"""Refuse raters who used different scales, since the mean of their ratings says nothing."""
+"""Refuses raters who used different scales, since the mean of their ratings would be
+meaningless."""
 
 from collections.abc import Mapping, Sequence
 
@@ -6,7 +7,7 @@ import numpy as np
 from more_itertools import map_reduce
 
 from tellback.tasks.ratings.options import RatingsOptions
-from tellback.tasks.ratings.tables import RatingsTable, number_in
+from tellback.tasks.ratings.tables import RatingsTable, read_rating_cell
 from tellback.utils.errors import InputError
 from tellback.utils.records import Row
 
@@ -15,40 +16,41 @@ from tellback.utils.records import Row
 _EVIDENCE = [(5, 4), (10, 2)]
 _EVIDENCE_AGAINST_THE_OPTION = [(5, 8)]  # where the user has said that there is one scale
 _RATER_COLUMNS = ("rater", "rater_id", "annotator", "annotator_id", "worker", "worker_id")
-_LEAST_SHARE_ABOVE = 0.25  # so that one mistyped rating is not taken for a scale
+_MIN_SHARE_ABOVE = 0.25  # so that one mistyped rating is not taken for a scale
 
 
 def check_rater_scales(table: RatingsTable, options: RatingsOptions) -> None:
     if options.raters:
-        by_column = {column: _read_ratings(table.rows, column) for column in options.raters}
-        _compare_raters(by_column, table, options)
+        by_column = {column: _read_column_numbers(table.rows, column) for column in options.raters}
+        _check_same_scale(by_column, table, options)
     elif rater := table.columns.find(*_RATER_COLUMNS):
         by_rater = map_reduce(table.rows, lambda row: row.label(rater, ""))
         for column in options.rating_columns:
-            ratings = {name: _read_ratings(rows, column) for name, rows in by_rater.items()}
-            _compare_raters(ratings, table, options)
+            ratings = {name: _read_column_numbers(rows, column) for name, rows in by_rater.items()}
+            _check_same_scale(ratings, table, options)
 
 
-def _read_ratings(rows: Sequence[Row], column: str) -> list[float]:
-    numbers = (number_in(row, column, None, "scale") for row in rows)
+def _read_column_numbers(rows: Sequence[Row], column: str) -> list[float]:
+    numbers = (read_rating_cell(row, column, None, "scale") for row in rows)
     return [number for number in numbers if number is not None]
 
 
-def _compare_raters(
+def _check_same_scale(
     ratings: Mapping[str, Sequence[float]], table: RatingsTable, options: RatingsOptions
 ) -> None:
+    """Raises if one rater's highest rating is far below another rater's usual ratings."""
     # A rater who always gives the same rating shows no scale.
-    tops = {name: max(map(abs, own)) for name, own in ratings.items() if len(set(own)) > 1}
-    if not tops:
+    maxima = {name: max(map(abs, ratings[name])) for name in ratings if len(set(ratings[name])) > 1}
+    if not maxima:
         return
-    widest = max(tops, key=lambda name: np.quantile(np.abs(ratings[name]), 1 - _LEAST_SHARE_ABOVE))
+    widest = max(maxima, key=lambda name: np.quantile(np.abs(ratings[name]), 1 - _MIN_SHARE_ABOVE))
     evidence = _EVIDENCE_AGAINST_THE_OPTION if options.scale else _EVIDENCE
-    for name, top in tops.items():
-        count, ratio = len(ratings[name]), tops[widest] / top
-        if not any(count >= least and ratio >= times for least, times in evidence):
+    for name, maximum in maxima.items():
+        count, ratio = len(ratings[name]), maxima[widest] / maximum
+        if not any(count >= min_count and ratio >= min_ratio for min_count, min_ratio in evidence):
             continue
-        above = sum(abs(rating) > top for rating in ratings[widest])
-        if above >= _LEAST_SHARE_ABOVE * len(ratings[widest]):
+        above = sum(abs(rating) > maximum for rating in ratings[widest])
+        if above >= _MIN_SHARE_ABOVE * len(ratings[widest]):
             first, second = (
                 f"{rater} rates from {min(ratings[rater]):g} to {max(ratings[rater]):g}"
                 for rater in (widest, name)

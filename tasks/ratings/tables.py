@@ -6,8 +6,10 @@ from pathlib import Path
 
 from more_itertools import map_reduce
 
+from tellback.tasks.options import user_path
 from tellback.tasks.ratings.options import RatingsOptions
 from tellback.utils.errors import InputError, first_few
+from tellback.utils.files.given import media_folder
 from tellback.utils.records import DataFile, Row
 from tellback.utils.records.columns import ColumnOption, Columns, MissingColumnError
 
@@ -24,7 +26,7 @@ class RatingsTable:
 
     @classmethod
     def read(cls, path: Path, likely: Sequence[str], options: RatingsOptions) -> "RatingsTable":
-        """Its header is the first line with one of the `likely` columns, or else its first."""
+        """Reads a table, whose header is the first line with a `likely` column, or else line 1."""
         if path.is_dir():
             raise InputError(f"{path}: is a folder. Name the table of ratings in it.")
         try:
@@ -41,33 +43,37 @@ class RatingsTable:
             options = {column: ColumnOption(option, None)}
             Columns(self.path, self.columns.names, options).require(column, advice=advice)
 
-    def by_item(self, key: Sequence[str]) -> dict[str, list[Row]]:
-        """Without a `key`, each row is an item, whose id is its number."""
+    def find_image_folder(self, options: RatingsOptions) -> Path:
+        return user_path(options.images) if options.images else media_folder(self.path)
+
+    def group_by_item(self, key: Sequence[str]) -> dict[str, list[Row]]:
+        """Groups the rows by the `key` columns. Without any, each row is an item with its
+        number."""
         if not key:
             return {str(number): [row] for number, row in enumerate(self.rows, 1)}
-        return dict(map_reduce(self.rows, lambda row: joined(row, key)))
+        return dict(map_reduce(self.rows, lambda row: join_labels(row, key)))
 
 
-def joined(row: Row, columns: Sequence[str]) -> str:
+def join_labels(row: Row, columns: Sequence[str]) -> str:
     return "/".join(map(row.label, columns))
 
 
-def shared_label(
-    name: str, rows: Sequence[Row], columns: Sequence[str], default: str | None
+def read_shared_label(
+    item_id: str, rows: Sequence[Row], columns: Sequence[str], default: str | None
 ) -> str:
-    """What an item's rows say in these columns, which must be the same in all of them."""
+    """Returns the label that an item's rows have in these columns, and raises if they differ."""
     labels = {"/".join(row.label(column, default) for column in columns): row for row in rows}
     if len(labels) > 1:
         raise [*labels.values()][1].error(
-            f"the item {name} has several values of {', '.join(columns)}: {first_few(labels, 3)}. "
-            "If these are different items, name the columns that tell them apart, as in "
-            f"--option id=COLUMN,{columns[0]}."
+            f"the item {item_id} has several values of {', '.join(columns)}: "
+            f"{first_few(labels, 3)}. If these are different items, name the columns that tell "
+            f"them apart, as in --option id=COLUMN,{columns[0]}."
         )
     return next(iter(labels))
 
 
-def number_in(row: Row, column: str, scale: Scale | None, option: str) -> float | None:
-    """None for an empty cell. `option` is the one that gave the scale."""
+def read_rating_cell(row: Row, column: str, scale: Scale | None, option: str) -> float | None:
+    """Returns a cell's number, or None if it is empty. Raises if it is off the `option`'s scale."""
     value = row.fields.get(column)
     if value is None or value != value or str(value).strip().lower() in _NO_VALUE:
         return None

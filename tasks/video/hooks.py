@@ -1,4 +1,4 @@
-"""What the video tasks' YAML files name."""
+"""The functions that the video tasks' YAML files name, and their `Benchmark`."""
 
 import random
 from collections.abc import Iterator, Sequence
@@ -27,77 +27,84 @@ _UNKNOWN_SOURCE = NoteKind(
 )
 
 
-def clip_documents(options: data.VideoOptions, inputs: bool) -> Documents:
-    loaded = data.load(options)
+def build_caption_documents(options: data.VideoOptions, inputs: bool) -> Documents:
+    loaded = data.load_clip_set(options)
     docs = Documents(
-        {"id": i.id, **loaded.build_identity(i), "groups": {}, "target": data.reference(i)}
-        for i in loaded.items
+        {
+            "id": item.id,
+            **loaded.build_identity(item),
+            "groups": {},
+            "target": data.get_reference_caption(item),
+        }
+        for item in loaded.items
     )
     docs.domains = loaded.domains
     if inputs:
-        shown = options.clip_inputs(loaded.items)
-        docs.notes += options.notes_on_clips()
+        clip_inputs = options.build_clip_inputs(loaded.items)
+        docs.notes += options.build_video_input_notes()
         for doc in docs:
-            doc["inputs"] = shown[doc["id"]] | {"instruction": options.prompt_text}
+            doc["inputs"] = clip_inputs[doc["id"]] | {"instruction": options.prompt_text}
     return docs
 
 
-def _questions_about(item: MediaItem, loaded: data.ClipSet, *, abstention: bool) -> Iterator[Doc]:
+def _build_clip_questions(item: MediaItem, loaded: data.ClipSet, abstention: bool) -> Iterator[Doc]:
     usable = [question for question in item.questions if question.is_usable]
     for question in usable:
         # Seeded by its own place, a question keeps its order in any subset. The sets that letter
         # their options keep their own order, on which "none of the above" depends.
-        rng = None if loaded.layout else random.Random(question.place)
+        rng = None if loaded.layout else random.Random(question.position)
         doc = mcqa.question_document(question, rng, abstention=abstention)
         doc |= loaded.build_identity(item, question.id)
-        for group in ("duration", "domain") if loaded.layout else ():
-            doc["groups"] |= (
-                {group: item.first_row.label(group)} if item.first_row.has(group) else {}
-            )
-        reference = data.reference(item) if question is usable[0] else ""  # once for each clip
+        for group in ("duration", "domain"):
+            if loaded.layout and item.first_row.has(group):
+                doc["groups"][group] = item.first_row.label(group)
+        # A clip's reference is stored once, with its first question.
+        reference = data.get_reference_caption(item) if question is usable[0] else ""
         yield doc | {"abstention": abstention, "reference": reference}
 
 
-def question_documents(options: data.VideoOptions, inputs: bool) -> Documents:
-    items = (loaded := data.load(options)).items
-    docs = [d for i in items for d in _questions_about(i, loaded, abstention=options.abstention)]
+def build_question_documents(options: data.VideoOptions, inputs: bool) -> Documents:
+    items = (loaded := data.load_clip_set(options)).items
+    docs = [
+        doc for item in items for doc in _build_clip_questions(item, loaded, options.abstention)
+    ]
     questions = [question for item in items for question in item.questions]
-    notes = mcqa.question_notes(questions, (item.labels for item in items), options.data)
+    notes = mcqa.build_question_notes(questions, (item.labels for item in items), options.data)
     notes += note_shared_media(items)
     public = loaded.layout or (public_sets.NEXTQA if public_sets.is_nextqa(items) else None)
-    for doc in docs if public is public_sets.NEXTQA else []:
-        doc["groups"]["aspect"] = public_sets.NEXTQA_ASPECTS[doc["category"]]
-    bare = Documents(
-        docs, [*notes, _NOT_ITS_SCORE(set=public.title)] if public and inputs else notes
-    )
-    bare.stamp = {"set": public.name} if public else {}
-    bare.domains, bare.contents = loaded.domains, collect_contents(items)
-    return bare
+    if public is public_sets.NEXTQA:
+        for doc in docs:
+            doc["groups"]["aspect"] = public_sets.NEXTQA_ASPECTS[doc["category"]]
+    if public and inputs:
+        notes.append(_NOT_ITS_SCORE(set=public.title))
+    result = Documents(docs, notes)
+    result.stamp = {"set": public.name} if public else {}
+    result.domains, result.contents = loaded.domains, collect_contents(items)
+    return result
 
 
-def with_abstention(questions: Sequence[mcqa.Question], rng: random.Random) -> list[Doc]:
-    """Adds the cannot-answer option, so that a reward can tell a silent caption from a false
-    one."""
+def build_reward_documents(questions: Sequence[mcqa.Question], rng: random.Random) -> list[Doc]:
+    """Builds questions with the cannot-answer option, so a reward can tell silence from error."""
     fields = {"abstention": True, "reference": ""}
     return [
         mcqa.question_document(question, rng, abstention=True) | fields for question in questions
     ]
 
 
-def title(docs: Sequence[Doc]) -> str | None:
-    if (public := public_sets.set_of(docs)) is None:
+def choose_title(docs: Sequence[Doc]) -> str | None:
+    """Returns the display name for a public set, which says that this is not its own score."""
+    if (public := public_sets.get_public_set(docs)) is None:
         return None
-    return (
-        f"{public.title} {'read through captions' if _has_captions(docs) else 'from saved replies'}"
-    )
+    source = "read through captions" if _has_captions(docs) else "from saved replies"
+    return f"{public.title} {source}"
 
 
 def _has_captions(docs: Sequence[Doc]) -> bool:
-    """Bare replies that are scored may just as well have been given from the clips."""
+    """Returns whether the documents hold captions. Saved replies may have come from the clips."""
     return "caption" in docs[0].get("inputs", {})
 
 
-def outcome(doc: Doc, letters: Sequence[str | None]) -> Outcome:
+def score_answer(doc: Doc, letters: Sequence[str | None]) -> Outcome:
     picked = mcqa.option_text(doc, letters[0])
     correct, abstained = int(letters[0] == doc["target"]), mcqa.is_cannot_answer(picked)
     committed = picked is not None and not abstained
@@ -113,36 +120,31 @@ def outcome(doc: Doc, letters: Sequence[str | None]) -> Outcome:
     }
 
 
-def metrics(docs: Sequence[Doc]) -> list[Metric]:
+def build_metrics(docs: Sequence[Doc]) -> list[Metric]:
     fidelity = share("fidelity")
-    listed = [fidelity, share("unparsed", higher_is_better=False)]
+    metrics = [fidelity, share("unparsed", higher_is_better=False)]
     if docs[0].get("abstention"):
-        listed += [
+        metrics += [
             share("factuality"),
             Metric("coverage", source="fidelity", bounds=SHARE),
             Metric("f1", RATIO, bounds=SHARE),
+            share("cannot", higher_is_better=False),
         ]
-        listed.append(share("cannot", higher_is_better=False))
     if any(doc.get("reference") and "inputs" in doc for doc in docs):
-        listed.append(Metric("bleu", Estimator(bleu), source="captions", bounds=(0, 100)))
-        listed.append(Metric("chrf", Estimator(chrf), source="captions", bounds=(0, 100)))
-    return listed + per_every_group([fidelity], docs)
+        metrics.append(Metric("bleu", Estimator(compute_bleu), source="captions", bounds=(0, 100)))
+        metrics.append(Metric("chrf", Estimator(compute_chrf), source="captions", bounds=(0, 100)))
+    return metrics + per_every_group([fidelity], docs)
 
 
-def disagreements(scored: Scored) -> Table:
-    """The clips whose fidelity and chrF, both from 0 to 1, lie furthest apart."""
+def _build_disagreement_table(scored: Scored) -> Table:
+    """Lists the clips whose fidelity and chrF, both scaled from 0 to 1, lie furthest apart."""
     gaps = []
     for clip, marked in map_reduce(scored.marked(), lambda pair: caption_id(pair[0])).items():
         if pair := next((o["captions"] for _, o in marked if o["captions"]), None):
             fidelity = sum(outcome["fidelity"] for _, outcome in marked) / len(marked)
-            overlap = chrf([pair]) or 0.0
-            row = [
-                clip,
-                scored.cell("fidelity", fidelity),
-                bleu([pair]),
-                overlap,
-                " ".join(pair[0].split())[:90],
-            ]
+            overlap = compute_chrf([pair]) or 0.0
+            excerpt = " ".join(pair[0].split())[:90]
+            row = [clip, scored.cell("fidelity", fidelity), compute_bleu([pair]), overlap, excerpt]
             gaps.append((-abs(fidelity - overlap / 100), row))
     return Table(
         title="Where fidelity and n-gram overlap disagree most",
@@ -151,54 +153,55 @@ def disagreements(scored: Scored) -> Table:
     )
 
 
-def tables(scored: Scored) -> list[Table]:
-    shown = [name for name in ("fidelity", "factuality", "cannot") if name in scored.metrics]
-    return [*(scored.group_table(group, shown) for group in scored.groups), disagreements(scored)]
+def build_tables(scored: Scored) -> list[Table]:
+    names = [name for name in ("fidelity", "factuality", "cannot") if name in scored.metrics]
+    by_group = [scored.group_table(group, names) for group in scored.groups]
+    return [*by_group, _build_disagreement_table(scored)]
 
 
-def remarks(scored: Scored) -> list[Note]:
-    public = public_sets.set_of(scored.docs)
+def build_notes(scored: Scored) -> list[Note]:
+    public = public_sets.get_public_set(scored.docs)
     kind = _NOT_ITS_SCORE if _has_captions(scored.docs) else _UNKNOWN_SOURCE
     notes = [kind(set=public.title)] if public else []
-    return notes + mcqa.order_notes(scored.docs)
+    return notes + mcqa.build_order_notes(scored.docs)
 
 
 BENCHMARK = Benchmark(
     name="video",
     tasks=["video_fidelity"],
-    tables=tables,
+    tables=build_tables,
     summary=["fidelity", "factuality", "coverage", "f1", "cannot", "unparsed", "bleu", "chrf"],
     export=None,  # it has no leaderboard
     figures=report.figures,
     chance=report.chance,
-    remarks=remarks,
+    remarks=build_notes,
     domains=["category", "duration"],
     clusters_are="clips",
     items=report.item_view(right="fidelity"),
     must_match=media_sets.MUST_MATCH,
     question_media="video",
-    question_documents=with_abstention,
-    recognises=data.is_about_clips,
-    set_name=media_sets.set_name,
+    question_documents=build_reward_documents,
+    recognises=data.is_video_set,
+    set_name=media_sets.get_public_set_name,
 )
 
 
 Pair = Sequence[str]  # a caption and its reference
 
 
-def bleu(pairs: Sequence[Pair]) -> float | None:
+def compute_bleu(pairs: Sequence[Pair]) -> float | None:
     from sacrebleu import BLEU
 
     # A single short caption may have no 4-grams at all, which the effective order allows for.
     metric = BLEU(effective_order=len(pairs) == 1)
-    return float(metric.corpus_score(*_sides(pairs)).score) if pairs else None
+    return float(metric.corpus_score(*_to_sacrebleu_arguments(pairs)).score) if pairs else None
 
 
-def chrf(pairs: Sequence[Pair]) -> float | None:
+def compute_chrf(pairs: Sequence[Pair]) -> float | None:
     from sacrebleu import CHRF
 
-    return float(CHRF().corpus_score(*_sides(pairs)).score) if pairs else None
+    return float(CHRF().corpus_score(*_to_sacrebleu_arguments(pairs)).score) if pairs else None
 
 
-def _sides(pairs: Sequence[Pair]) -> tuple[list[str], list[list[str]]]:
+def _to_sacrebleu_arguments(pairs: Sequence[Pair]) -> tuple[list[str], list[list[str]]]:
     return [pair[0] for pair in pairs], [[pair[1] for pair in pairs]]

@@ -1,4 +1,4 @@
-"""The public sets: where each is, and its rows in the shape of ours."""
+"""The public video sets: where each is, and how its rows are converted to tellback's layout."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -23,101 +23,106 @@ NEXTQA_ASPECTS = {
 _OPTION_LINE = re.compile(r"\n *(?=[A-Z]\.)")
 
 TEMPCOMPASS = PublicSet(
-    *("tempcompass", "TempCompass", "lmms-eval/TempCompass"),
+    name="tempcompass",
+    title="TempCompass",
+    repository="lmms-eval/TempCompass",
     questions="multi-choice/test-*.parquet",
     licence="CC BY-NC 4.0, for academic research only",
 )
 NEXTQA = PublicSet(
-    *("nextqa", "NExT-QA", "lmms-eval/NExTQA"),
+    name="nextqa",
+    title="NExT-QA",
+    repository="lmms-eval/NExTQA",
     questions="MC/test-*.parquet",
     licence="MIT for the questions; the clips are VidOR's, and stay under their owners' terms",
 )
 VIDEOMME = PublicSet(
-    *("videomme", "Video-MME", "lmms-eval/Video-MME"),
+    name="videomme",
+    title="Video-MME",
+    repository="lmms-eval/Video-MME",
     questions="videomme/test-*.parquet",
     licence="for academic research only; the clips are their owners', and may not be passed on",
 )
 PUBLIC_SETS = {public.name: public for public in (TEMPCOMPASS, NEXTQA, VIDEOMME)}
 
 
-def questions_in_a_copy(folder: Path) -> list[Path]:
+def find_public_question_files(folder: Path) -> list[Path]:
     """Finds the question files in a download from the hub, or in a clone of the repository."""
     patterns = [public.questions for public in PUBLIC_SETS.values()]
-    found = (sorted(folder.glob(pattern)) for pattern in [*patterns, "questions/multi-choice.json"])
-    return next(filter(None, found), [])
+    patterns.append("questions/multi-choice.json")
+    matches = (sorted(folder.glob(pattern)) for pattern in patterns)
+    return next(filter(None, matches), [])
 
 
-def rows_of(
+def read_converted_rows(
     path: Path, header: Required, options: object = None
 ) -> tuple[PublicSet | None, Iterator[Row]]:
-    """The set whose own layout the file has, if that is not ours, and the rows in our layout."""
+    """Returns the public set in whose layout the file is, if any, and the rows in our layout."""
     file = DataFile(path, {"videoID": "video"}, options)  # Video-MME's video_id is only a number
     first = next(iter((file.mapping or {}).values()), None)
-    if (
-        isinstance(first, dict)
-        and first
-        and all(isinstance(value, list) for value in first.values())
-    ):
-        return TEMPCOMPASS, map(_of_tempcompass, _by_clip_and_aspect(file))
+    aspects = first if isinstance(first, dict) else {}
+    if aspects and all(isinstance(questions, list) for questions in aspects.values()):
+        return TEMPCOMPASS, map(_convert_tempcompass_row, _flatten_tempcompass_json(file))
     rows = peekable(file.rows(header))
     columns = rows.peek().fields.keys()
     if {"video_id", "dim"} <= columns:
-        return TEMPCOMPASS, map(_of_tempcompass, rows)
+        return TEMPCOMPASS, map(_convert_tempcompass_row, rows)
     if {"task_type", "duration", "options", "question_id"} <= columns:
-        return VIDEOMME, map(_of_videomme, rows)
+        return VIDEOMME, map(_convert_videomme_row, rows)
     return None, rows
 
 
-def _by_clip_and_aspect(file: DataFile) -> Iterator[Row]:
+def _flatten_tempcompass_json(file: DataFile) -> Iterator[Row]:
     for clip, aspects in (file.mapping or {}).items():
-        Row(where := f"{file.path}, clip {clip}", aspects)
+        where = f"{file.path}, clip {clip}"
+        Row(where, aspects)  # raises unless the clip's entry is an object
         for aspect, questions in aspects.items():
             for number, entry in enumerate(Row(where, {"all": questions}).entries("all"), 1):
                 row = Row(f"{where}, {aspect} question {number}", entry)
                 yield Row(row.where, row.fields | {"video_id": clip, "dim": aspect})
 
 
-def _of_tempcompass(row: Row) -> Row:
-    text, *lines = _OPTION_LINE.split(row.filled_text("question"))
+def _convert_tempcompass_row(row: Row) -> Row:
+    text, *lines = _OPTION_LINE.split(row.require_text("question"))
     if len(lines) < 2:
         raise row.error(
             "this question has no options A., B.… on lines of their own. Of TempCompass, give the "
             "file multi-choice.json, or --data tempcompass."
         )
-    return _question(row, row.label("video_id"), text, lines, category=row.label("dim"))
+    return _build_question_row(row, row.label("video_id"), text, lines, category=row.label("dim"))
 
 
-def _of_videomme(row: Row) -> Row:
+def _convert_videomme_row(row: Row) -> Row:
     labels = {name: row.label(name, "") for name in ("duration", "domain")}
     clip = row.label("video", "") or row.label("video_id")
-    text, lines = row.filled_text("question"), row.texts("options")
-    return _question(row, clip, text, lines, category=row.label("task_type"), **labels)
+    text, lines = row.require_text("question"), row.texts("options")
+    return _build_question_row(row, clip, text, lines, category=row.label("task_type"), **labels)
 
 
-def _question(row: Row, clip: str, text: str, lines: Sequence[str], **labels: str) -> Row:
-    """Both sets write each option after its letter, and the answer starts with that letter."""
+def _build_question_row(row: Row, clip: str, text: str, lines: Sequence[str], **labels: str) -> Row:
+    """Builds a row in our layout from lines such as "A. text" and an answer with such a letter."""
     options = dict(zip(ascii_uppercase, map(str.strip, lines), strict=False))
     for letter, line in options.items():
         if not line.startswith(f"{letter}."):
             raise row.error(f"the option {excerpt(line)} should start with '{letter}.'.")
-    letter, _, words = row.filled_text("answer").strip().partition(".")
+    letter, _, words = row.require_text("answer").strip().partition(".")
     if letter not in options or words.strip() not in ("", options[letter][2:].strip()):
         raise row.error(f"the answer {excerpt(row.text('answer'))} is none of its options.")
     choices = {letter: line[2:].strip() for letter, line in options.items()}
-    asked = {"question": text.strip(), "choices": [*choices.values()], "answer": choices[letter]}
-    return Row(row.where, {"id": clip, "video": clip, **asked, **labels})
+    question = {"question": text.strip(), "choices": [*choices.values()], "answer": choices[letter]}
+    return Row(row.where, {"id": clip, "video": clip, **question, **labels})
 
 
-def source_of(clip: str) -> str:
-    """TempCompass reverses and joins clips. Those that start with one number come from one."""
+def get_tempcompass_source(clip: str) -> str:
+    """Returns the number of the clip that TempCompass reversed or joined to make this one."""
     return clip.partition("_")[0]
 
 
 def is_nextqa(items: Sequence[MediaItem]) -> bool:
-    """Its files are read as any other sheet is, so it is known by its columns and its types."""
+    """Returns whether the items have NExT-QA's columns and question types."""
     types = {question.category for item in items for question in item.questions}
     return {"a4", "type", "qid"} <= items[0].first_row.fields.keys() and types <= {*NEXTQA_ASPECTS}
 
 
-def set_of(docs: Sequence[Doc]) -> PublicSet | None:
+def get_public_set(docs: Sequence[Doc]) -> PublicSet | None:
     return PUBLIC_SETS.get(docs[0].get("tellback", {}).get("set"))

@@ -3,7 +3,7 @@ include: ../defaults.yml
 tag: tellback_vision
 answered_by: model
 options: !function tellback.tasks.video.data.VideoOptions
-documents: !function tellback.tasks.video.hooks.clip_documents
+documents: !function tellback.tasks.video.hooks.build_caption_documents
 unit: clips
 doc_to_image: !function tellback.tasks.documents.frames
 # The option `prompt_text` is the instruction.

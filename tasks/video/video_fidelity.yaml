@@ -5,7 +5,7 @@ answered_by: reader
 reads: video_caption
 controls: [blind, direct]
 options: !function tellback.tasks.video.data.VideoOptions
-documents: !function tellback.tasks.video.hooks.question_documents
+documents: !function tellback.tasks.video.hooks.build_question_documents
 description: >-
   You are given a caption describing a video, and a question about the video.
   Answer with a SINGLE LETTER (A, B, C, ...), no explanation.
@@ -28,10 +28,10 @@ filter_list:
   - name: flexible
     filter:
       - function: custom
-        filter_fn: !function tellback.captions.mcqa.flexible
-process_results: !function tellback.tasks.video.hooks.outcome
-metrics: !function tellback.tasks.video.hooks.metrics
-title: !function tellback.tasks.video.hooks.title
+        filter_fn: !function tellback.captions.mcqa.parse_letter_flexibly
+process_results: !function tellback.tasks.video.hooks.score_answer
+metrics: !function tellback.tasks.video.hooks.build_metrics
+title: !function tellback.tasks.video.hooks.choose_title
 is_own_set: !function tellback.captions.media_sets.is_own_set
 headline: fidelity,flexible
 metadata:

@@ -18,13 +18,13 @@ from tellback.tasks.video.data import VideoOptions
 @pytest.mark.parametrize(
     ("base", "build", "column", "fields"),
     [
-        (CaptionQAOptions, captionqa.question_documents, "question", "id=a A=x B=y answer=A"),
-        (VideoOptions, video.question_documents, "question", "video=a.mp4 A=x B=y answer=A"),
-        (AnswersOptions, answers.question_documents, "question", "id=a answer=red"),
-        (ClaimsOptions, claims.claim_documents, "claim", "id=a"),
+        (CaptionQAOptions, captionqa.build_question_documents, "question", "id=a A=x B=y answer=A"),
+        (VideoOptions, video.build_question_documents, "question", "video=a.mp4 A=x B=y answer=A"),
+        (AnswersOptions, answers.build_question_documents, "question", "id=a answer=red"),
+        (ClaimsOptions, claims.build_claim_documents, "claim", "id=a"),
         (
             Options,
-            encqa.documents,
+            encqa.build_documents,
             "question",
             "true_label=1 answer_type=numeric task=t encoding=e",
         ),

@@ -264,7 +264,7 @@ def test_raters_on_two_scales_are_refused(tmp_path, rescale, options, is_refused
     ]
     for rows, layout in ((wide, {"raters": "a,b"}), (long, {})):
         if is_refused:
-            with pytest.raises(InputError, match="raters seem to use different scales"):
+            with pytest.raises(InputError, match="different scales"):
                 score(tmp_path, rows, **layout, **options)
         else:
             assert score(tmp_path, rows, **layout, **options)["spearman"] == 1

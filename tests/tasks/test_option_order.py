@@ -79,7 +79,7 @@ def test_the_controls_and_the_audit_keep_the_order(given):
 
 
 def test_the_public_set_keeps_its_authors_shuffle(given, monkeypatch):
-    monkeypatch.setattr(captionqa_data, "is_the_public_set", lambda *_: True)
+    monkeypatch.setattr(captionqa_data, "is_public_set", lambda *_: True)
     result = tellback.run("captionqa", reader=(reader := ScriptedLM()), **given)
     # random.Random(0) first shuffles five places to 2, 1, 0, 4, 3.
     first = next(
@@ -103,5 +103,5 @@ def test_a_run_that_shuffled_them_is_marked_and_asks_only_those_again(given, tmp
 
 def test_a_blank_choice_may_not_shift_the_letters(tmp_path):
     (path := tmp_path / "set.csv").write_text("id,question,A,B,C,D,answer\n1,Q,x,,y,A and C,D")
-    with pytest.raises(InputError, match="line 2: a choice names others by their places"):
+    with pytest.raises(InputError, match=r"line 2: .*shift"):
         tellback.score("captionqa", write_json(tmp_path / "r.json", {"1/0": "C"}), data=path)

@@ -7,9 +7,8 @@ from pyarrow import parquet
 
 from tellback import InputError
 from tellback.tasks.options import Options
-from tellback.utils.files import lines
 from tellback.utils.files.text import read_json, read_text, read_yaml
-from tellback.utils.records import by_id, read_rows
+from tellback.utils.records import index_by_id, read_rows
 
 CLEAN = "id\tcaption\tscore\n7\tسوق, قديم\t0.5\n8\tdhow\t1\n"
 LINES = '{"id": 7, "caption": "سوق, قديم", "score": 0.5}\n'
@@ -17,7 +16,7 @@ LINES += '{"ID": 8.0, "caption": "dhow", "score": "1"}'
 
 
 def read(path):
-    rows = by_id(read_rows(path, ["id", "caption"]))
+    rows = index_by_id(read_rows(path, ["id", "caption"]))
     return {name: (row.text("caption"), row.number("score")) for name, row in rows.items()}
 
 
@@ -40,27 +39,36 @@ def read(path):
     ],
 )
 @pytest.mark.parametrize("is_large", [False, True])
-def test_every_form_gives_the_clean_rows(tmp_path, monkeypatch, content, is_large):
-    if is_large:  # it is then read in blocks, which end within characters and line ends
-        monkeypatch.setattr(lines, "_HELD_WHOLE", 0)
-        monkeypatch.setattr(lines, "_BLOCK", 7)
+def test_every_form_gives_the_clean_rows(tmp_path, content, is_large):
+    if is_large:  # it is then read in blocks
+        encoding = {b"\xff\xfe": "utf-16-le", b"\xfe\xff": "utf-16-be"}.get(content[:2], "utf-8")
+        content += (f"\n{' ' * 10_000}" * 410).encode(encoding)
     (path := tmp_path / "rows.json").write_bytes(content)
     assert read(path) == {"7": ("سوق, قديم", 0.5), "8": ("dhow", 1.0)}
+
+
+def test_a_large_files_blocks_may_end_within_a_character_or_a_line_end(tmp_path):
+    start = "id,score,caption\r\n7,1,"
+    first = "a" * (2**20 - len(start) - 2)  # its line break straddles the end of the first megabyte
+    second = "海" * 1_500_000
+    text = f'{start}"{first}\r\nb"\r\n8,1,{second}\r\n'
+    (path := tmp_path / "rows.csv").write_bytes(text.encode())
+    assert read(path) == {"7": (f"{first}\nb", 1), "8": (second, 1)}
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
         (b"id,caption,score\n7,a, b,0.5", "line 2: 4 cells under 3 columns"),
-        (b'id,caption,score\n7,"a,0.5\n8,b,1', "Close each quoted cell"),
+        (b'id,caption,score\n7,"a,0.5\n8,b,1', "quoted"),
         (b"id,caption,score\n7,a,high", "line 2: 'score' is 'high'"),
         (b"id,caption,score\n7,a,nan", "line 2: 'score' is 'nan'"),
         (b"id,caption,score\n7,a,1\n7,b,1", "line 3: 1 duplicate id"),
         (b"id,text\n7,a", "no 'caption'"),
         (b"id,caption,caption\n7,a,b", "appears twice"),
-        (b"PK\x03\x04sheet", "a workbook that cannot be read"),
+        (b"PK\x03\x04sheet", "workbook"),
         (b"\x89PNG" + bytes(range(32)) * 9 + b"\xff", "is not text in"),
-        (CLEAN.encode("utf-16-le"), "Save it as UTF-8"),
+        (CLEAN.encode("utf-16-le"), "UTF-8"),
         (b'{"id": 7, "caption": "a", "score": 1}\n{"id": 8,', "line 2: not valid JSON"),
         (b'{"id": 7, "score": 1}', "line 1: no value for 'caption'"),
         (b"[" * 100_000, "nested more than 64"),

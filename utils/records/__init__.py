@@ -24,14 +24,19 @@ from tellback.utils.records.columns import (
     format_required,
     normalise_column,
 )
-from tellback.utils.records.parquet import parquet_rows
-from tellback.utils.records.sheets import Sheet, cell_as_list, number_readings, read_delimited
+from tellback.utils.records.parquet import read_parquet_records
+from tellback.utils.records.sheets import (
+    Sheet,
+    parse_list_cell,
+    parse_number_candidates,
+    read_delimited,
+)
 from tellback.utils.records.sizes import check_counts
 from tellback.utils.records.workbooks import read_workbook
 
 
 class Row:
-    """One record, which knows where it came from so that errors can say so."""
+    """One record of a file, with its location for error messages."""
 
     def __init__(
         self,
@@ -64,35 +69,38 @@ class Row:
 
     def check_options(self) -> None:
         """Raises if an option names a column that this row's file lacks."""
-        columns = Columns(
-            self.where, self.sheet.header if self.sheet else self.fields, self.options
-        )
+        names = self.sheet.header if self.sheet else self.fields
         for name in self.options:
-            columns.find(name)
+            Columns(self.where, names, self.options).find(name)
 
     def error(self, problem: str) -> InputError:
+        """Builds an error that starts with the row's file and line."""
         return InputError(f"{self.where}: {problem}")
 
     def has(self, name: str) -> bool:
+        """Returns whether a field exists and is not null, empty text or an empty list."""
         return self.fields.get(name) not in (None, "", [])
 
     def value(self, name: str) -> Any:
+        """Returns a field as it is stored, and raises if it is missing or null."""
         if self.fields.get(name) is None:
             raise self.columns.build_error(name, problem=f"no value for '{name}'")
         return self.fields[name]
 
     def text(self, name: str, default: str | None = None) -> str:
-        """A field as text, untrimmed. Without a default it must be there, but may be empty."""
+        """Returns a field as untrimmed text. Without a default, it must exist but may be empty."""
         if default is not None and not self.has(name):
             return default
         return self.as_text(name, self.value(name))
 
-    def filled_text(self, name: str) -> str:
-        """Text that is not blank, untrimmed."""
+    def require_text(self, name: str) -> str:
+        """Returns a field as untrimmed text, and raises if it is blank."""
         self.label(name)
         return self.text(name)
 
     def as_text(self, name: str, value: object) -> str:
+        """Converts a value of the field `name` to text. Raises unless it is a string or a
+        number."""
         if isinstance(value, str):
             return well_formed(value)
         if isinstance(value, int | float) and not isinstance(value, bool) and value == value:
@@ -100,7 +108,7 @@ class Row:
         raise self.error(f"'{name}' must be text, not {excerpt(value)}. Write it as a string.")
 
     def label(self, name: str, default: str | None = None) -> str:
-        """An id or a category: trimmed and not empty, with 7 and 7.0 both giving `7`."""
+        """Returns an id or a category, trimmed and not empty. Both 7 and 7.0 give `7`."""
         value = self.fields.get(name)
         if isinstance(value, float) and value.is_integer():
             return str(int(value))
@@ -111,32 +119,33 @@ class Row:
         return default
 
     def number(self, name: str) -> float:
-        """A finite number. The rest of its column says whether `1,250` has a decimal comma."""
-        written = self.text(name)
-        found = number_readings(written)
-        if len(set(found.values())) > 1:
+        """Returns a finite number. The rest of its column says if `1,250` has a decimal comma."""
+        text = self.text(name)
+        readings = parse_number_candidates(text)
+        if len(set(readings.values())) > 1:
             column = self.columns.list_candidates(name)[0]
-            mark = self.sheet.decimal_mark(column) if self.sheet else None
-            if mark is None and "," in written:
+            mark = self.sheet.infer_decimal_mark(column) if self.sheet else None
+            if mark is None and "," in text:
                 raise self.error(
-                    f"'{name}' is {excerpt(written)}, which could be {found['.']:g} or "
-                    f"{found[',']:g}. Write it without the comma."
+                    f"'{name}' is {excerpt(text)}, which could be {readings['.']:g} or "
+                    f"{readings[',']:g}. Write it without the comma."
                 )
-            found = {".": found[mark or "."]}
-        if found and math.isfinite(number := found.popitem()[1]):
+            readings = {".": readings[mark or "."]}
+        if readings and math.isfinite(number := readings.popitem()[1]):
             return number
-        raise self.error(f"'{name}' is {excerpt(written.strip())}. Write a plain number.")
+        raise self.error(f"'{name}' is {excerpt(text.strip())}. Write a plain number.")
 
     def texts(self, name: str) -> list[str]:
-        """A list of strings. A cell spells it as JSON, Python or NumPy does, or holds just one."""
+        """Returns a field as a list of strings."""
         return [self.as_text(name, entry) for entry in self.entries(name)]
 
     def entries(self, name: str) -> list[Any]:
+        """Returns a field as a list. A cell holds one entry, or a JSON, Python or NumPy list."""
         if not self.has(name):
             return []
         value = self.fields[name]
-        if isinstance(value, str) and value.strip()[:1] + value.strip()[-1:] == "[]":
-            value = cell_as_list(value.strip())
+        if isinstance(value, str) and value.lstrip().startswith("[") and value.rstrip()[-1] == "]":
+            value = parse_list_cell(value.strip())
             if value is None:
                 raise self.error(f'\'{name}\' is not a list. Write it as ["a", "b"].')
         return list(value) if isinstance(value, list | tuple) else [value]
@@ -148,8 +157,8 @@ class DataFile:
     def __init__(
         self, path: Path, renamed: Mapping[str, str] | None = None, options: object = None
     ) -> None:
-        """`renamed` keeps apart fields of Parquet or JSON rows that differ only in spelling.
-        Each of a task's `options` that is called `NAME_column` says which column holds NAME."""
+        """Takes new names for Parquet or JSON fields that would collide, and a task's options.
+        Each option that is called `NAME_column` says which column holds NAME."""
         self.path, self._renamed, self._text = path, renamed or {}, TextFile(path)
         self._options = collect_column_options(options)
 
@@ -168,37 +177,37 @@ class DataFile:
             return "parquet"
         if start.startswith(b'{"doc_id":'):  # a samples file, perhaps of hundreds of megabytes
             return "log"
-        return "json" if re.match(r'\s*(?:\{|\[\s*[\[\]{"])', self._start) else "table"
+        return "json" if re.match(r'\s*(?:\{|\[\s*[\[\]{"])', self._head) else "table"
 
     @cached_property
-    def _start(self) -> str:
-        """Enough of its first lines to tell JSON from a table."""
+    def _head(self) -> str:
+        """The ends of the first two lines, which are enough to tell JSON from a table."""
         filled = filter(None, map(str.strip, self._text.lines()))
         return "\n".join(line[:100] + line[100:][-100:] for line in islice(filled, 2))
 
     @cached_property
     def mapping(self) -> dict[str, Any] | None:
         """The file's content, if that is one JSON object."""
-        values = list(islice(self.json_values(), 2)) if self.format == "json" else []
+        values = list(islice(self.read_json_values(), 2)) if self.format == "json" else []
         return values[0][1] if len(values) == 1 and isinstance(values[0][1], dict) else None
 
     def rows(self, required: Required, skip: Sequence[str] = ()) -> Iterator[Row]:
-        """A table's header is the first line that holds the `required` columns. Parquet columns
-        in `skip` are not read."""
+        """Returns the rows, and raises if there are none. A table's header is the first line with
+        the `required` columns. Parquet columns in `skip` are not read."""
         if self.format == "parquet":
-            rows = self._named(parquet_rows(self.path, skip))
+            rows = self._build_rows(read_parquet_records(self.path, skip))
         elif self.format == "table":
             sheet = Sheet([], list)
-            if self._start:
+            if self._head:
                 sheet = read_delimited(self._text, required, self._options)
-            rows = _sheet_rows(sheet, self.path, self._options)
+            rows = _read_sheet_rows(sheet, self.path, self._options)
         elif self.format == "workbook":
             sheet = read_workbook(self.path, required, self._options)
-            rows = _sheet_rows(sheet, self.path, self._options)
+            rows = _read_sheet_rows(sheet, self.path, self._options)
         elif self.format == "log":
-            rows = self._named(_json_rows(json_lines(self.path), self.path))
+            rows = self._build_rows(_flatten_json(json_lines(self.path), self.path))
         else:
-            rows = self._named(_json_rows(self.json_values(), self.path))
+            rows = self._build_rows(_flatten_json(self.read_json_values(), self.path))
         if (first := next(rows, None)) is None:
             raise InputError(
                 f"{self.path}: holds no rows. Give a file with {format_required(required)}."
@@ -206,9 +215,10 @@ class DataFile:
         first.check_options()
         return chain([first], rows)
 
-    def json_values(self) -> Iterator[tuple[int, Any]]:
-        """A large file of JSON Lines is read line by line, since its rows may hold images."""
-        if self._text.is_large and re.fullmatch(r"\{.*\}\n\{.*\}", self._start):
+    def read_json_values(self) -> Iterator[tuple[int, Any]]:
+        """Yields each top-level JSON value with its line number. A large JSON Lines file is read
+        line by line, since its rows may hold images."""
+        if self._text.is_large and re.fullmatch(r"\{.*\}\n\{.*\}", self._head):
             check_counts(self.path, rows=sum(map(bool, self._text.lines())))
             pieces: Iterable[str] = self._text.lines()
         else:
@@ -220,7 +230,7 @@ class DataFile:
                 check_counts(self.path, rows=len(value) if isinstance(value, list | dict) else 1)
                 yield line, value
 
-    def _named(self, records: Iterable[tuple[str, Any]]) -> Iterator[Row]:
+    def _build_rows(self, records: Iterable[tuple[str, Any]]) -> Iterator[Row]:
         for where, fields in records:
             if self._renamed and isinstance(fields, Mapping):
                 fields = {self._renamed.get(name, name): value for name, value in fields.items()}
@@ -234,27 +244,28 @@ def read_rows(
     return DataFile(path, options=options).rows(required, skip)
 
 
-def by_id(rows: Iterable[Row]) -> dict[str, Row]:
-    """Index rows by their `id`, refusing duplicates."""
-    named = map_reduce(rows, lambda row: row.label("id"))
-    if repeated := [name for name, same in named.items() if len(same) > 1]:
-        raise named[repeated[0]][1].error(
+def index_by_id(rows: Iterable[Row]) -> dict[str, Row]:
+    """Returns the rows by their `id`, and raises if an id is repeated."""
+    groups = map_reduce(rows, lambda row: row.label("id"))
+    if repeated := [name for name, group in groups.items() if len(group) > 1]:
+        raise groups[repeated[0]][1].error(
             f"{len(repeated)} duplicate id(s): {first_few(repeated)}. Keep one row for each."
         )
-    return {name: same[0] for name, same in named.items()}
+    return {name: group[0] for name, group in groups.items()}
 
 
-def _json_rows(values: Iterable[tuple[int, Any]], path: Path) -> Iterator[tuple[str, Any]]:
+def _flatten_json(values: Iterable[tuple[int, Any]], path: Path) -> Iterator[tuple[str, Any]]:
+    """Yields each record with its location. A top-level list holds several records."""
     for line, value in values:
         if isinstance(value, list):
             for number, entry in enumerate(value, 1):
                 yield f"{path}, row {number}", entry
         else:
-            yield f"{path}, line {line}", _without_metrics(value)
+            yield f"{path}, line {line}", _drop_sample_metrics(value)
 
 
-def _without_metrics(value: Any) -> Any:
-    """Drop a sample's metrics. They are named after labels, which may differ only in case."""
+def _drop_sample_metrics(value: Any) -> Any:
+    """Removes a logged sample's metrics, whose names may differ only in case."""
     if not (
         isinstance(value, dict) and "resps" in value and isinstance(value.get("metrics"), list)
     ):
@@ -263,7 +274,7 @@ def _without_metrics(value: Any) -> Any:
     return {name: field for name, field in value.items() if name not in metrics}
 
 
-def _sheet_rows(sheet: Sheet, path: Path, options: ColumnOptions) -> Iterator[Row]:
+def _read_sheet_rows(sheet: Sheet, path: Path, options: ColumnOptions) -> Iterator[Row]:
     header = sheet.header
     if repeated := list(duplicates_everseen(filter(None, header))):
         raise InputError(f"{path}: the column '{repeated[0]}' appears twice. Remove one.")

@@ -46,7 +46,7 @@ def normalise_column(header: str) -> str:
 def collect_column_options(options: object) -> dict[str, ColumnOption]:
     """Returns each of a task's options that is called `NAME_column`, by NAME."""
     return {
-        name.removesuffix("_column"): ColumnOption(name, value and normalise_column(value))
+        name.removesuffix("_column"): ColumnOption(name, normalise_column(value) if value else None)
         for name, value in getattr(options, "__dict__", {}).items()
         if name.endswith("_column") and isinstance(value, str | None)
     }
@@ -98,10 +98,8 @@ class Columns:
         sentences = [f"{self.where}: {problem or f'no {missing!r} column'}."]
         if not problem and (nearest := get_close_matches(missing, others, n=1)):
             sentences.append(f"Did you mean {excerpt(nearest[0])}?")
-        shown = (
-            name if name.isprintable() and len(name) < 40 else excerpt(name, 40) for name in others
-        )
-        sentences.append(f"The columns are: {first_few(shown, 20) or 'none'}.")
+        names = (name if re.fullmatch(r"\w{,40}", name) else excerpt(name, 40) for name in others)
+        sentences.append(f"The columns are: {first_few(names, 20) or 'none'}.")
         option = next((self.options[name].option for name in usual if name in self.options), None)
         if advice or not option:
             sentences.append(advice or "Add it.")

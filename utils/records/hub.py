@@ -10,7 +10,7 @@ from tellback.utils.records.columns import collect_column_options
 
 
 def is_saved_dataset(folder: Path) -> bool:
-    """Whether `save_to_disk` wrote this folder."""
+    """Returns whether `save_to_disk` wrote this folder."""
     return (folder / "state.json").is_file() or (folder / "dataset_dict.json").is_file()
 
 
@@ -20,9 +20,11 @@ def looks_like_hub_name(name: str) -> bool:
     return len(path.parts) == 2 and not (is_file_name or name[0] in "./~" or path.parent.exists())
 
 
-def dataset_rows(source: str, skip: Sequence[str] = (), options: object = None) -> Iterator[Row]:
-    """The split `all` if there is one, else every split in order, as `split="all"` gives them."""
-    splits, column_options = _open(source), collect_column_options(options)
+def read_dataset_rows(
+    source: str, skip: Sequence[str] = (), options: object = None
+) -> Iterator[Row]:
+    """Yields the rows of the split `all`, or else of every split in order."""
+    splits, column_options = _load_splits(source), collect_column_options(options)
     for name in ["all"] if "all" in splits else splits:
         split = splits[name]
         table = split.remove_columns([c for c in split.column_names if c in skip])
@@ -33,7 +35,7 @@ def dataset_rows(source: str, skip: Sequence[str] = (), options: object = None) 
             yield row
 
 
-def _open(source: str) -> dict[str, Any]:
+def _load_splits(source: str) -> dict[str, Any]:
     import datasets
 
     try:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from tellback.utils import limits
 from tellback.utils.errors import InputError
 from tellback.utils.identity import Content, check_join
-from tellback.utils.records import DataFile, Row, by_id
+from tellback.utils.records import DataFile, Row, index_by_id
 from tellback.utils.records.columns import MissingColumnError
 from tellback.utils.render.tables import from_csv_cell
 
@@ -16,31 +16,31 @@ FILE_COLUMNS = (
     *("filename", "file_name", "file", "filepath", "file_path", "path", "img", "img_path"),
     *("image_name", "image_file", "video_name", "video_path"),
 )
-_LONGEST_NAME = 1000
+_MAX_NAME_LENGTH = 1000
 
 
 def read_texts(
     file: DataFile, column: str, *aliases: str, contents: Mapping[str, Content]
 ) -> dict[str, str]:
-    """Read one JSON object from id to text, or rows with `column` and a column of ids. `contents`
+    """Reads a JSON object from id to text, or rows with `column` and a column of ids. `contents`
     says what each id stands for in the set, and rows that say otherwise are refused.
 
     A null text is a request that failed, so it counts as missing and never as an empty reply. So
     does a blank cell, which is how a table spells null.
     """
     rows: Iterable[Row]
-    known, names = set(contents), (column, *aliases)
-    whole = file.mapping or {}
-    is_one_row = "id" in whole or (column in whole and known and known.isdisjoint(whole))
-    if whole and not is_one_row:
-        rows = (Row(f"{file.path}, id {key}", {"id": key, column: whole[key]}) for key in whole)
+    ids, names = set(contents), (column, *aliases)
+    mapping = file.mapping or {}
+    is_one_row = "id" in mapping or (column in mapping and ids and ids.isdisjoint(mapping))
+    if mapping and not is_one_row:
+        rows = (Row(f"{file.path}, id {key}", {"id": key, column: mapping[key]}) for key in mapping)
     else:
-        rows = _rows(file, names)
-        if (key := _id_column(rows, names, known)) != "id":
+        rows = _read_rows(file, names)
+        if (key := _choose_id_column(rows, names, ids)) != "id":
             rows = [Row(row.where, row.fields | {"id": row.label(key)}, row.sheet) for row in rows]
-    texts, named_rows = {}, by_id(rows)
-    check_join({name: read_content(row) for name, row in named_rows.items()}, contents, file.path)
-    for name, row in named_rows.items():
+    texts, rows_by_id = {}, index_by_id(rows)
+    check_join({name: read_content(row) for name, row in rows_by_id.items()}, contents, file.path)
+    for name, row in rows_by_id.items():
         field = row.columns.find(*names) or column
         if row.sheet and row.has(field):
             texts[name] = within_limit(row, from_csv_cell(row.text(field)))
@@ -54,15 +54,16 @@ def read_content(
     media: Sequence[str] = (*MEDIA_COLUMNS, *FILE_COLUMNS),
     texts: Sequence[str] = ("question", "claim"),
 ) -> Content:
-    """Reads what a row says that it is about, from the first of these columns that it has."""
+    """Returns the media names and the question or claim that a row is about."""
     entries = row.entries(row.find_filled(*media))
-    names = [_label(Row(row.where, {"name": entry}), "name") for entry in entries]
-    is_named = all(0 < len(name) <= _LONGEST_NAME for name in names)  # and not held in the cell
-    text = _label(row, row.find_filled(*texts))
+    names = [_read_label_or_empty(Row(row.where, {"name": entry}), "name") for entry in entries]
+    is_named = all(0 < len(name) <= _MAX_NAME_LENGTH for name in names)  # and not held in the cell
+    text = _read_label_or_empty(row, row.find_filled(*texts))
     return Content(tuple(names) if is_named else (), text)
 
 
-def _rows(file: DataFile, names: tuple[str, ...]) -> list[Row]:
+def _read_rows(file: DataFile, names: tuple[str, ...]) -> list[Row]:
+    """Reads the rows under a header with `id` and a text column, or else with only the latter."""
     try:
         return list(file.rows(["id", names]))
     except MissingColumnError:
@@ -71,38 +72,40 @@ def _rows(file: DataFile, names: tuple[str, ...]) -> list[Row]:
         raise
 
 
-def _id_column(rows: Sequence[Row], texts: Collection[str], known: set[str]) -> str:
-    """The column `id`, unless it is missing or holds none of the ids, and another holds them."""
-    columns = {name: [_label(row, name) for row in rows] for name in rows[0].fields}
-    if not known.isdisjoint(columns.get("id", ())):
+def _choose_id_column(
+    rows: Sequence[Row], text_columns: Collection[str], known_ids: set[str]
+) -> str:
+    """Returns `id`, unless that column has none of the known ids and another column has them."""
+    columns = {name: [_read_label_or_empty(row, name) for row in rows] for name in rows[0].fields}
+    if not known_ids.isdisjoint(columns.get("id", ())):
         return "id"
-    others = [n for n in columns if n not in texts and not _counts_rows(n, columns[n])]
-    holding = [name for name in others if _holds_ids(columns[name], known)]
+    others = [n for n in columns if n not in text_columns and not _is_row_counter(n, columns[n])]
+    matching = [name for name in others if _matches_most_ids(columns[name], known_ids)]
     likely = [name for name in others if name.endswith("id")] or others
-    if not holding and "id" not in columns and len(likely) == 1:
+    if not matching and "id" not in columns and len(likely) == 1:
         return likely[0]  # the caller then says that these ids are not the set's
-    for other in (name for name in holding if columns[name] != columns[holding[0]]):
+    if rivals := [name for name in matching if columns[name] != columns[matching[0]]]:
         raise InputError(
-            f"{rows[0].where}: the columns '{holding[0]}' and '{other}' both hold ids of the set. "
-            "Name the right one 'id'."
+            f"{rows[0].where}: the columns '{matching[0]}' and '{rivals[0]}' both hold ids of the "
+            "set. Name the right one 'id'."
         )
-    return holding[0] if holding else "id"
+    return matching[0] if matching else "id"
 
 
-def _holds_ids(labels: Sequence[str], known: set[str]) -> bool:
-    """The file may cover only a part of the set, or more than the set."""
-    return 2 * len(known.intersection(labels)) > min(len(known), len(labels))
+def _matches_most_ids(labels: Sequence[str], known_ids: set[str]) -> bool:
+    """Returns whether most of the smaller of the two collections is in the other."""
+    return 2 * len(known_ids.intersection(labels)) > min(len(known_ids), len(labels))
 
 
-def _counts_rows(name: str, labels: Sequence[str]) -> bool:
-    """Row numbers match a set whose ids are numbers, in whatever order the rows are."""
+def _is_row_counter(name: str, labels: Sequence[str]) -> bool:
+    """Returns whether a column only numbers the rows, which would match any numeric ids."""
     if name == "doc_id":  # the harness's place of a document
         return all(map(str.isdecimal, labels))
     counts = (list(map(str, range(start, start + len(labels)))) for start in (0, 1))
     return not name.endswith("id") and list(labels) in counts
 
 
-def _label(row: Row, name: str) -> str:
+def _read_label_or_empty(row: Row, name: str) -> str:
     with suppress(InputError):
         return row.label(name, "")
     return ""
@@ -113,6 +116,7 @@ def _is_null(value: object) -> bool:
 
 
 def within_limit(row: Row, text: str) -> str:
+    """Returns the text, and raises if it is longer than a reply may be."""
     if len(text) > limits.REPLY_CHARACTERS:
         raise row.error(
             f"this text has more than {limits.REPLY_CHARACTERS:,} characters. Shorten it."

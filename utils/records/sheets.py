@@ -1,4 +1,4 @@
-"""Read CSV and TSV tables, and the numbers and lists that are written in any table's cells."""
+"""Reads CSV and TSV tables, and the numbers and lists in any table's cells."""
 
 import ast
 import csv
@@ -36,7 +36,7 @@ _ENTRY = rf"{_QUOTED}|[+-]?\d[\d.e+-]*+"
 _NUMPY_LIST = re.compile(rf"\[\s*+(?:(?:{_ENTRY})(?:,\s*+|\s++|(?=\])))*+\]", re.DOTALL)
 _NUMBER = r"[+-]?(?:(?:[1-9]\d{{0,2}}(?:{group}\d{{3}})++|\d++)(?:{mark}\d*+)?|{mark}\d++)"
 _EXPONENT = r"(?:[eE][+-]?\d++)?"
-_SPELLINGS: dict[DecimalMark, re.Pattern[str]] = {
+_NUMBER_FORMATS: dict[DecimalMark, re.Pattern[str]] = {
     ".": re.compile(_NUMBER.format(mark=r"\.", group=",") + _EXPONENT),
     ",": re.compile(_NUMBER.format(mark=",", group=r"\.") + _EXPONENT),
 }
@@ -49,11 +49,14 @@ class Sheet:
     delimiter: str = ""
     _marks: dict[str, DecimalMark | None] = field(default_factory=dict)
 
-    def decimal_mark(self, name: str) -> DecimalMark | None:
+    def infer_decimal_mark(self, name: str) -> DecimalMark | None:
+        """Returns the decimal mark that a column's unambiguous cells agree on, if there is one."""
         if name not in self._marks:
             index = self.header.index(name)
             column = (cell for _, cells in self.lines() for cell in cells[index : index + 1])
-            self._marks[name] = decimal_mark(column)
+            readings = map(parse_number_candidates, column)
+            marks = {mark for possible in readings if len(possible) == 1 for mark in possible}
+            self._marks[name] = marks.pop() if len(marks) == 1 else None
         return self._marks[name]
 
 
@@ -69,7 +72,7 @@ def read_delimited(file: TextFile, required: Required, options: ColumnOptions) -
             candidates.append(parse_header(file.path, line[:10_000].split(delimiter), options))
             if not candidates[-1].list_missing(required):
                 spaced = line.count(delimiter) == line.count(f"{delimiter} ")  # as in "a, b, c"
-                return _Delimited(file, index, delimiter, spaced).sheet()
+                return _DelimitedFile(file, index, delimiter, spaced).open_sheet()
     if file.path.suffix in (".json", ".jsonl"):
         raise InputError(
             f"{file.path}, line 1: not valid JSON. Remove what stands before the data."
@@ -82,7 +85,7 @@ class _BadQuoteError(InputError):
 
 
 @dataclass(frozen=True)
-class _Delimited:
+class _DelimitedFile:
     """A table in a text file. Its rows are read from the file each time, and never held."""
 
     file: TextFile
@@ -91,11 +94,11 @@ class _Delimited:
     is_spaced: bool
     is_quoted: bool = True
 
-    def sheet(self) -> Sheet:
-        """Reads the file through first, so that no row is used of one that must be refused."""
+    def open_sheet(self) -> Sheet:
+        """Validates the whole file, so that no row of a bad file is used, and returns its sheet."""
         rows = cells = 0
         try:
-            for _, values in self.lines():
+            for _, values in self.read_lines():
                 filled = len(values) - values.count("")
                 rows, cells = rows + bool(filled), cells + filled
                 check_counts(self.file.path, rows=rows - 1, cells=cells)
@@ -103,11 +106,12 @@ class _Delimited:
             if self.delimiter != "\t":
                 raise
             # Tab-separated files are often written with no quoting, so a quote is just a character.
-            return replace(self, is_quoted=False).sheet()
-        header = list(map(normalise_column, next(self.lines())[1]))
-        return Sheet(header, lambda: islice(self.lines(), 1, None), self.delimiter)
+            return replace(self, is_quoted=False).open_sheet()
+        header = list(map(normalise_column, next(self.read_lines())[1]))
+        return Sheet(header, lambda: islice(self.read_lines(), 1, None), self.delimiter)
 
-    def lines(self) -> Iterator[Line]:
+    def read_lines(self) -> Iterator[Line]:
+        """Yields the line number and the cells of the header and of each row below it."""
         path, number = self.file.path, self.lines_above
         lines = islice(self.file.lines(), self.lines_above, None)
         csv.field_size_limit(limits.CELL_CHARACTERS)
@@ -118,7 +122,7 @@ class _Delimited:
             if not self.is_quoted or not ('"' in line or self.is_spaced):
                 number, cells = number + 1, line.split(self.delimiter)
             else:
-                number, cells = self._quoted(chain([line], lines), number)
+                number, cells = self._read_quoted_row(chain([line], lines), number)
             if len(line) > limits.CELL_CHARACTERS < max(map(len, cells), default=0):
                 raise InputError(
                     f"{path}, line {number}: a cell has more than {limits.CELL_CHARACTERS:,} "
@@ -126,8 +130,8 @@ class _Delimited:
                 )
             yield number, cells
 
-    def _quoted(self, lines: Iterator[str], above: int) -> Line:
-        """One row, which takes as many lines as its quoted cells need."""
+    def _read_quoted_row(self, lines: Iterator[str], lines_above: int) -> Line:
+        """Parses one row, which takes as many lines as its quoted cells need."""
         ended = (f"{line}\n" for line in lines)
         reader = csv.reader(
             ended, delimiter=self.delimiter, strict=True, skipinitialspace=self.is_spaced
@@ -136,43 +140,33 @@ class _Delimited:
             cells = next(reader)
         except csv.Error as error:
             raise _BadQuoteError(
-                f"{self.file.path}, line {above + reader.line_num}: {error}. Close each quoted "
-                "cell, and write a quote inside a cell twice."
+                f"{self.file.path}, line {lines_above + reader.line_num}: {error}. Close each "
+                "quoted cell, and write a quote inside a cell twice."
             ) from None
-        return above + reader.line_num, cells
+        return lines_above + reader.line_num, cells
 
 
-def number_readings(written: str) -> dict[DecimalMark, float]:
-    """The number under each decimal mark with which it can be read. `1,250` has two readings."""
-    text = written.strip().replace("−", "-")
+def parse_number_candidates(cell: str) -> dict[DecimalMark, float]:
+    """Returns the number under each decimal mark that fits. `1,250` has two candidates."""
+    text = cell.strip().replace("−", "-")
     return {
         mark: float(text.replace("," if mark == "." else ".", "").replace(",", "."))
-        for mark, spelling in _SPELLINGS.items()
-        if spelling.fullmatch(text)
+        for mark, pattern in _NUMBER_FORMATS.items()
+        if pattern.fullmatch(text)
     }
 
 
-def decimal_mark(column: Iterable[str]) -> DecimalMark | None:
-    """The decimal mark that the column's unambiguous cells agree on, if there is one."""
-    marks = {
-        mark for cell in column if len(possible := number_readings(cell)) == 1 for mark in possible
-    }
-    return marks.pop() if len(marks) == 1 else None
-
-
-def cell_as_list(written: str) -> list[Any] | None:
-    """A list as JSON, Python or NumPy prints it. Python would join NumPy's `['A' 'B']` into one."""
+def parse_list_cell(cell: str) -> list[Any] | None:
+    """Parses a JSON, Python or NumPy list. Python alone would join NumPy's `['A' 'B']`."""
     with suppress(ValueError, RecursionError):
-        return list(json.loads(written))
-    if _NUMPY_LIST.fullmatch(written):
-        entries = re.findall(_ENTRY, written, re.DOTALL)
-        written = (
-            f"[{','.join(entry if entry[0] in _QUOTES else repr(entry) for entry in entries)}]"
-        )
+        return list(json.loads(cell))
+    if _NUMPY_LIST.fullmatch(cell):
+        entries = re.findall(_ENTRY, cell, re.DOTALL)
+        cell = f"[{','.join(entry if entry[0] in _QUOTES else repr(entry) for entry in entries)}]"
     with (
         suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError),
         warnings.catch_warnings(action="ignore"),  # about escapes such as C:\images
     ):
-        value = ast.literal_eval(written)
+        value = ast.literal_eval(cell)
         return value if isinstance(value, list) and ... not in value else None
     return None

@@ -1,4 +1,4 @@
-"""Refuse a file of rows that is past the limits, before it is unpacked or held."""
+"""Size limits for a file of rows, which are checked before it is unpacked or held in memory."""
 
 from pathlib import Path
 
@@ -18,11 +18,11 @@ def check_counts(path: Path, *, rows: int = 0, cells: int = 0) -> None:
         )
 
 
-def most_unpacked(path: Path) -> int:
+def get_unpacked_limit(path: Path) -> int:
     return limits.UNPACKED_BYTES + limits.UNPACKED_TIMES * path.stat().st_size
 
 
-def unpacks_too_far(path: Path) -> InputError:
+def build_unpack_error(path: Path) -> InputError:
     return InputError(
         f"{path}: unpacks to more than {limits.UNPACKED_BYTES:,} bytes plus "
         f"{limits.UNPACKED_TIMES} times its own size. Remove what is not needed, or save the "

@@ -1,4 +1,4 @@
-"""Read an Excel workbook's cells as a spreadsheet shows them."""
+"""Reads an Excel workbook's cells as a spreadsheet shows them."""
 
 import warnings
 from collections.abc import Iterator
@@ -16,13 +16,13 @@ from tellback.utils.records.columns import (
     normalise_column,
 )
 from tellback.utils.records.sheets import ROWS_ABOVE_HEADER, Line, Sheet, parse_header
-from tellback.utils.records.sizes import check_counts, most_unpacked, unpacks_too_far
+from tellback.utils.records.sizes import build_unpack_error, check_counts, get_unpacked_limit
 
 
 def read_workbook(path: Path, required: Required, options: ColumnOptions) -> Sheet:
     """Returns the one visible sheet that has the required columns."""
     tables, candidates = {}, []
-    for title, lines in _visible_lines(path).items():
+    for title, lines in _read_visible_sheets(path).items():
         for index, (_, cells) in enumerate(lines[:ROWS_ABOVE_HEADER]):
             candidates.append(parse_header(path, cells, options))
             if not candidates[-1].list_missing(required):
@@ -43,21 +43,21 @@ def read_workbook(path: Path, required: Required, options: ColumnOptions) -> She
     return Sheet(list(map(normalise_column, header)), lambda: lines)
 
 
-def _visible_lines(path: Path) -> dict[str, list[Line]]:
+def _read_visible_sheets(path: Path) -> dict[str, list[Line]]:
     from openpyxl import load_workbook
 
     try:
         with ZipFile(path) as archive:
-            if sum(member.file_size for member in archive.infolist()) > most_unpacked(path):
-                raise unpacks_too_far(path)
+            if sum(member.file_size for member in archive.infolist()) > get_unpacked_limit(path):
+                raise build_unpack_error(path)
         with (
             warnings.catch_warnings(action="ignore"),  # about skipped styles and extensions
             path.open("rb") as stream,
             closing(load_workbook(stream, read_only=True, data_only=True)) as values,
-            closing(load_workbook(stream, read_only=True)) as typed,
+            closing(load_workbook(stream, read_only=True)) as formulas,
         ):
             return {
-                sheet.title: list(_filled_lines(path, sheet, typed[sheet.title]))
+                sheet.title: list(_read_filled_lines(path, sheet, formulas[sheet.title]))
                 for sheet in values.worksheets
                 if sheet.sheet_state == "visible"
             }
@@ -70,26 +70,28 @@ def _visible_lines(path: Path) -> dict[str, list[Line]]:
         ) from None
 
 
-def _filled_lines(path: Path, values: Any, typed: Any) -> Iterator[Line]:
+def _read_filled_lines(path: Path, values: Any, formulas: Any) -> Iterator[Line]:
+    """Yields a sheet's non-empty rows. `formulas` is the same sheet with formulas for values."""
     # A sheet's declared size reaches to its last formatted cell, however far off that is.
     values.reset_dimensions()
-    typed.reset_dimensions()
-    count, room = 0, most_unpacked(path)
-    rows = zip(values.iter_rows(), typed.iter_rows(values_only=True), strict=True)
-    for number, (row, written) in enumerate(rows, 1):
+    formulas.reset_dimensions()
+    count, bytes_left = 0, get_unpacked_limit(path)
+    rows = zip(values.iter_rows(), formulas.iter_rows(values_only=True), strict=True)
+    for number, (row, raws) in enumerate(rows, 1):
         check_counts(path, rows=number, cells=(count := count + len(row)))
-        if written.count(None) == len(written):
+        if raws.count(None) == len(raws):
             continue
-        filled = {at: _shown(row[at], text) for at, text in enumerate(written) if text is not None}
-        if (room := room - sum(map(len, filled.values()))) < 0:  # cells can share one long text
-            raise unpacks_too_far(path)
+        filled = {at: _format_cell(row[at], raw) for at, raw in enumerate(raws) if raw is not None}
+        bytes_left -= sum(map(len, filled.values()))  # cells can share one long text
+        if bytes_left < 0:
+            raise build_unpack_error(path)
         yield number, [filled.get(at, "") for at in range(max(filled) + 1)]
 
 
-def _shown(cell: Any, typed: object) -> str:
-    """A cell's text as a spreadsheet shows it, but with every digit."""
+def _format_cell(cell: Any, formula: object) -> str:
+    """Returns a cell's text as a spreadsheet shows it, but with every digit."""
     if (value := cell.value) is None:  # pandas saves text that starts with "=" as a bare formula
-        return typed if isinstance(typed, str) and cell.data_type != "str" else ""
+        return formula if isinstance(formula, str) and cell.data_type != "str" else ""
     if isinstance(value, datetime) and value.time() == time():
         return value.date().isoformat()
     if isinstance(value, bool) or not isinstance(value, int | float):

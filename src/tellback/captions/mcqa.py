@@ -44,10 +44,10 @@ class Question:
 
     @property
     def id(self) -> str:
-        return self.name or self.place
+        return self.name or self.position
 
     @property
-    def place(self) -> str:
+    def position(self) -> str:
         return f"{self.item}/{self.index}"
 
     @property
@@ -57,7 +57,7 @@ class Question:
 
     @property
     def fault(self) -> str | None:
-        """Why it cannot be asked."""
+        """The reason why the question cannot be asked, if there is one."""
         if not self.choices:
             return "is an open question"
         if len(self.choices) < 2:
@@ -72,49 +72,53 @@ class Question:
         return self.fault is None
 
     @property
-    def has_its_answer_twice(self) -> bool:
+    def has_duplicate_answer(self) -> bool:
         return [choice.strip() for choice in self.choices].count(self.answer.strip()) > 1
 
 
-def question_notes(
+def build_question_notes(
     questions: Sequence[Question], labels: Iterable[str], source: object
 ) -> list[Note]:
-    """What to say of a set: who labelled it, where its rows tell, and which questions are odd."""
+    """Returns notes on who labelled a set and on its faulty questions. Raises if none is usable."""
     unusable = [f"{q.id} ({q.where}) {q.fault}" for q in questions if q.fault]
-    faults = "; ".join(unusable[:5]) + (f"; and {len(unusable) - 5} more" if unusable[5:] else "")
+    faults = "; ".join(unusable[:5])
+    if len(unusable) > 5:
+        faults += f"; and {len(unusable) - 5} more"
     has_open = any(not question.choices for question in questions)
     if len(unusable) == len(questions):
+        hint = f" {kinds.WHERE_OPEN_ONES_RUN}" if has_open else ""
         raise InputError(
             f"{source}: no usable question. {faults}. Each needs two or more choices, and an "
-            "answer that is the letter or the text of one of them."
-            + f" {kinds.WHERE_OPEN_ONES_RUN}"
-            * has_open
+            f"answer that is the letter or the text of one of them.{hint}"
         )
     notes = [kinds.LABELS(labels=label) for label in sorted(set(filter(None, labels)))[:3]]
     if ids := [question.id for question in questions if question.fault]:
         total, is_many = len(questions), 10 * len(ids) > len(questions)
         kind = kinds.OPEN_QUESTIONS if has_open else kinds.UNUSABLE_QUESTIONS
         notes.append(kind(ids, total=total, faults=faults, is_warning=is_many))
-    if twice := [q.id for q in questions if q.is_usable and q.has_its_answer_twice]:
+    if twice := [q.id for q in questions if q.is_usable and q.has_duplicate_answer]:
         notes.append(kinds.ANSWER_TWICE(twice))
     return notes
 
 
-def order_notes(docs: Iterable[Doc]) -> list[Note]:
-    """Says which questions depend on their order. A stored run may have shuffled them."""
+def build_order_notes(docs: Iterable[Doc]) -> list[Note]:
+    """Returns a note on options that refer to each other, which warns if a run shuffled them."""
     ordered = [doc for doc in docs if depends_on_order(doc["question"], doc["choices"])]
     kept = [doc["id"] for doc in ordered if is_as_written(doc)]
     lost = [doc["id"] for doc in ordered if not is_as_written(doc)]
-    return [_LOST_ORDER(lost)] if lost else [_KEPT_ORDER(kept)] if kept else []
+    if lost:
+        return [_LOST_ORDER(lost)]
+    return [_KEPT_ORDER(kept)] if kept else []
 
 
 def is_lettered(doc: Doc) -> bool:
-    """Whether it is a question with options, whose target is the right option's letter."""
+    """Returns whether a document is a question whose target is the right option's letter."""
     letters = list(ascii_uppercase[: len(doc.get("options") or ())])
     return "question" in doc and doc["target"] in letters
 
 
 def is_as_written(doc: Doc) -> bool:
+    """Returns whether a question's options are in the order of its file, unshuffled."""
     choices = list(doc.get("choices", ()))
     return list(doc["options"][: len(choices)]) == choices
 
@@ -122,7 +126,7 @@ def is_as_written(doc: Doc) -> bool:
 def question_document(
     question: Question, rng: random.Random | None, *, abstention: bool, always_shuffle: bool = False
 ) -> Doc:
-    """The question with its options in the order that one draw from `rng` gives, if any.
+    """Builds a question's document, with its options shuffled by one draw from `rng`, if given.
 
     Options that refer to each other keep their order. The cannot-answer option then comes last,
     where it shifts no letter and is not one of "the above".
@@ -147,10 +151,12 @@ def question_document(
 
 
 def lettered(options: Sequence[str]) -> str:
+    """Formats the options as lines that start with "A.", "B." and so on."""
     return "\n".join(f"{ascii_uppercase[i]}. {option}" for i, option in enumerate(options))
 
 
 def option_text(doc: Doc, letter: str | None) -> str | None:
+    """Returns the text of the option that a letter names."""
     return None if letter is None else str(doc["options"][ascii_uppercase.index(letter)])
 
 
@@ -159,7 +165,7 @@ def is_cannot_answer(option: str | None) -> bool:
 
 
 @reading
-def flexible(reply: str, doc: Doc) -> str | None:
+def parse_letter_flexibly(reply: str, doc: Doc) -> str | None:
     return read_letter(reply, doc, doc["question"])
 
 

@@ -1,4 +1,4 @@
-"""Group the rows of a set into items, each of which is one image or clip and gets one caption."""
+"""Groups the rows of a set into items, each of which is one image or clip and gets one caption."""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -36,8 +36,8 @@ class MediaItem:
         """Who wrote its questions, where the row says."""
         return str(self.first_row.fields.get("labels") or "")
 
-    def name_next_question(self, row_id: str) -> str:
-        """A question is named after its row's id, so that saved replies to it keep their ids."""
+    def allocate_question_id(self, row_id: str) -> str:
+        """Returns the next question id under a row's id, so that saved replies keep their ids."""
         self._counts[row_id] += 1
         return f"{row_id}/{self._counts[row_id] - 1}"
 
@@ -51,8 +51,8 @@ class MediaItem:
         if self.cluster != self.id:
             fields |= {"caption_id": self.id, "media_id": self.cluster}
         if list(self.row_ids) != [self.id]:
-            own = [question_id.rpartition("/")[0]] if question_id else list(self.row_ids)
-            fields["row_ids"] = own
+            row_ids = [question_id.rpartition("/")[0]] if question_id else list(self.row_ids)
+            fields["row_ids"] = row_ids
         return fields
 
 
@@ -66,6 +66,7 @@ def collect_contents(items: Iterable[MediaItem]) -> dict[str, Content]:
 
 
 def note_shared_media(items: Collection[MediaItem]) -> list[Note]:
+    """Returns a note if several row ids are about the same image or clip."""
     ids, clusters = sum(len(item.row_ids) for item in items), {item.cluster for item in items}
     return [kinds.SHARED_MEDIA(count=len(clusters), total=ids)] if len(clusters) < ids else []
 
@@ -82,14 +83,14 @@ def group_rows(
     Rows about the same image or clip are one item, whatever their ids. A row with a list of
     questions in `list_column` stands alone as an item, but shares a cluster with the others.
     """
-    media_rows = _read_media(rows, columns, locate, list_column)
-    firsts = _find_first_rows(media_rows)
-    image_names = _name_images(firsts, find_file)
+    media_rows = _read_media_rows(rows, columns, locate, list_column)
+    first_rows = _find_first_rows(media_rows)
+    image_names = _name_images(first_rows, find_file)
     standalone = {entry.id for entry in media_rows if entry.row.has(list_column)}
     item_ids = image_names | {row_id: row_id for row_id in standalone}
     items: dict[str, MediaItem] = {}
     for entry in media_rows:
-        first, cluster, name = firsts[entry.id], image_names[entry.id], item_ids[entry.id]
+        first, cluster, name = first_rows[entry.id], image_names[entry.id], item_ids[entry.id]
         if name not in items:
             kept = {key: value for key, value in entry.row.fields.items() if key != list_column}
             items[name] = MediaItem(name, first.media, Row(entry.row.where, kept), cluster)
@@ -108,11 +109,11 @@ class _MediaRow:
     id: str = ""
 
 
-def _read_media(
+def _read_media_rows(
     rows: Iterable[Row], columns: Sequence[str], locate: Locate, list_column: str
 ) -> list[_MediaRow]:
     """Gives each row its media and its id. A row without an id is named after its media."""
-    media_rows = [_take_media(row, columns, locate) for row in rows]
+    media_rows = [_extract_media(row, columns, locate) for row in rows]
     # VLMEvalKit gives an image in one row, and in the others the index of that row.
     indexed = (entry for entry in media_rows if entry.row.has("index") and not entry.typed)
     by_index = {entry.row.label("index").removesuffix(".0"): entry.media for entry in indexed}
@@ -128,11 +129,11 @@ def _read_media(
             name = typed or row.label("index", "") or str(len(names) + 1)
             entry.id = names.setdefault(entry.media, name)
         else:
-            wanted = columns[0].removesuffix("s")
+            kind = columns[0].removesuffix("s")
             raise row.columns.build_error(
                 *columns,
-                problem=f"has nothing under '{wanted}' or 'id'",
-                advice=f"Name the {wanted} on every row, without merged cells.",
+                problem=f"has nothing under '{kind}' or 'id'",
+                advice=f"Name the {kind} on every row, without merged cells.",
             )
         if entry.id in seen and row.has(list_column):
             raise row.error(f"duplicate id {entry.id}. Give each item its own id.")
@@ -140,7 +141,7 @@ def _read_media(
     return media_rows
 
 
-def _take_media(row: Row, columns: Sequence[str], locate: Locate) -> _MediaRow:
+def _extract_media(row: Row, columns: Sequence[str], locate: Locate) -> _MediaRow:
     column = row.find_filled(*columns)
     entries = row.entries(column)
     typed = tuple(Row(row.where, {column: e}).label(column) for e in entries if not is_embedded(e))
@@ -152,31 +153,31 @@ def _take_media(row: Row, columns: Sequence[str], locate: Locate) -> _MediaRow:
 
 def _find_first_rows(media_rows: Iterable[_MediaRow]) -> dict[str, _MediaRow]:
     """Returns each id's first row that has media. Raises if an id has other media elsewhere."""
-    firsts: dict[str, _MediaRow] = {}
+    first_rows: dict[str, _MediaRow] = {}
     for entry in media_rows:
-        first = firsts.setdefault(entry.id, entry)
+        first = first_rows.setdefault(entry.id, entry)
         if entry.media and not first.media:
-            firsts[entry.id] = entry
+            first_rows[entry.id] = entry
         elif entry.media and entry.media != first.media:
             raise entry.row.error(
                 f"the id {entry.id} has another image or video than at {first.row.where}. Give "
                 "each one its own id, or list an item's images together in one cell."
             )
-    return firsts
+    return first_rows
 
 
-def _name_images(firsts: Mapping[str, _MediaRow], find_file: FindFile) -> dict[str, str]:
+def _name_images(first_rows: Mapping[str, _MediaRow], find_file: FindFile) -> dict[str, str]:
     """Returns the name of each id's image or clip. That is its first id. But if any two ids
     have the same path, the ids only name rows, and every image is named by its path."""
-    all_media = dict.fromkeys(flatten(entry.media for entry in firsts.values()))
+    all_media = dict.fromkeys(flatten(entry.media for entry in first_rows.values()))
     originals = find_originals({name: file for name in all_media if (file := find_file(name))})
 
-    def identify(entry: _MediaRow) -> object:
+    def identify_media(entry: _MediaRow) -> object:
         return tuple(originals.get(name, name) for name in entry.media) or entry.id
 
-    groups = list(map_reduce(firsts.values(), identify).values())
+    groups = list(map_reduce(first_rows.values(), identify_media).values())
     names = [group[0].id for group in groups]
-    if not all_unique(entry.media for entry in firsts.values() if entry.media):
+    if not all_unique(entry.media for entry in first_rows.values() if entry.media):
         typed = ["+".join(group[0].typed) or group[0].id for group in groups]
         names = typed if all_unique(typed) else names
     return {entry.id: name for name, group in zip(names, groups, strict=True) for entry in group}

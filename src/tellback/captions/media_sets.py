@@ -11,7 +11,7 @@ from more_itertools import map_reduce
 from tellback.captions.captioning import CaptionOptions
 from tellback.captions.media_items import MediaItem, collect_contents, group_rows, note_shared_media
 from tellback.captions.public_sets import PublicSet
-from tellback.captions.question_sets import questions_file
+from tellback.captions.question_sets import find_questions_file
 from tellback.models.video import described
 from tellback.results import kinds
 from tellback.results.notes import Note
@@ -30,62 +30,68 @@ MUST_MATCH = dict.fromkeys(("prompt_text", "frames", "fps", "frame_pixels", "vid
 
 
 class ClipOptions(CaptionOptions, FrameOptions):
-    """A benchmark's subclass lists its public sets, and says which files of a folder it reads."""
+    """Options of a set of clips. A subclass lists its public sets and its usual file names."""
 
     videos: PathOption = None
     public_sets: ClassVar[Sequence[PublicSet]] = ()
-    needs: ClassVar[str]  # what to say if there is no data, with the public sets' `names`
+    no_data_message: ClassVar[str]  # formatted with the public sets' `names`
 
     @classmethod
-    def files_in(cls, folder: Path) -> list[Path]:
-        return [file] if (file := questions_file(folder)) else []
+    def find_data_files(cls, folder: Path) -> list[Path]:
+        return [file] if (file := find_questions_file(folder)) else []
 
     @classmethod
-    def local_files(cls, path: Path) -> list[Path]:
-        return cls.files_in(path) if path.is_dir() else [path]
+    def list_local_files(cls, path: Path) -> list[Path]:
+        """Returns the data files in a folder, or else the path itself."""
+        return cls.find_data_files(path) if path.is_dir() else [path]
 
     @classmethod
-    def to_fetch(cls, data: str, folder: Path = Path()) -> PublicSet | None:
-        """Any spelling names a public set, such as NExT-QA. The user's own files go before it."""
+    def match_public_set(cls, data: str, folder: Path = Path()) -> PublicSet | None:
+        """Returns the public set that `data` names in any spelling, unless local files match it."""
         name = data.lower().replace("-", "")
         public = next((public for public in cls.public_sets if public.name == name), None)
-        return None if public and any(map(Path.exists, cls.local_files(folder / data))) else public
+        if public and any(map(Path.exists, cls.list_local_files(folder / data))):
+            return None
+        return public
 
     @classmethod
     def with_paths_from(cls, folder: Path, values: Mapping[str, Any]) -> dict[str, Any]:
-        """A public set stays its name, even beside a run folder that has that name."""
-        whole = super().with_paths_from(folder, values)
-        public = cls.to_fetch(str(values.get("data")), folder)
-        return whole | {"data": public.name} if public else whole
+        """Makes paths absolute, but keeps a public set's name, even beside a folder of that
+        name."""
+        resolved = super().with_paths_from(folder, values)
+        public = cls.match_public_set(str(values.get("data")), folder)
+        return resolved | {"data": public.name} if public else resolved
 
     @property
     def source(self) -> PublicSet | Path:
+        """The public set or the path that the option `data` names."""
         names = ", ".join(public.name for public in self.public_sets)
         if self.data is None:
-            raise InputError(self.needs.format(names=names))
-        if public := self.to_fetch(self.data):
+            raise InputError(self.no_data_message.format(names=names))
+        if public := self.match_public_set(self.data):
             return public
         if not (path := user_path(self.data)).exists() and self.data == path.stem:
             raise InputError(f"{path}: no such file or folder. The public sets are {names}.")
         return path
 
-    def files(self) -> list[Path]:
+    def fetch_data_files(self) -> list[Path]:
         if isinstance(source := self.source, PublicSet):
-            return source.question_files()
-        if not (files := self.local_files(source)):
+            return source.fetch_question_files()
+        if not (files := self.list_local_files(source)):
             raise InputError(f"{source}: holds no file such as questions.jsonl. Name the file.")
         return files
 
-    def folder_of(self, option: str) -> Path:
-        """Where the clips or the images are, which is what the option of that name says."""
-        if given := getattr(self, option):
-            if not (folder := user_path(given)).is_dir():
+    def resolve_media_folder(self, option: str) -> Path:
+        """Returns the folder for the option `images` or `videos`. Downloads a public set's
+        media."""
+        if value := getattr(self, option):
+            if not (folder := user_path(value)).is_dir():
                 raise InputError(
                     f"The option {option} is {folder}, which is not a folder. Correct it."
                 )
             return folder
         if isinstance(source := self.source, PublicSet):
-            return source.media_folder()
+            return source.fetch_media_folder()
         return source if source.is_dir() else media_folder(source)
 
     def find_file(self, option: str, name: str) -> Path | None:
@@ -96,22 +102,22 @@ class ClipOptions(CaptionOptions, FrameOptions):
     def _find_local_folder(self, option: str) -> Path | None:
         if isinstance(self.source, PublicSet):
             return None
-        given = getattr(self, option)
-        return user_path(given) if given else self.folder_of(option)
+        value = getattr(self, option)
+        return user_path(value) if value else self.resolve_media_folder(option)
 
-    def clip_inputs(self, items: Sequence[MediaItem]) -> dict[str, Doc]:
-        shown = {"sampling": vars(self.sampling), "video_input": self.video_input}
-        paths = _clip_paths(items, self.folder_of("videos"))
-        return {name: {"video": path, **shown} for name, path in paths.items()}
+    def build_clip_inputs(self, items: Sequence[MediaItem]) -> dict[str, Doc]:
+        settings = {"sampling": vars(self.sampling), "video_input": self.video_input}
+        paths = _resolve_clip_paths(items, self.resolve_media_folder("videos"))
+        return {name: {"video": path, **settings} for name, path in paths.items()}
 
-    def notes_on_clips(self) -> list[Note]:
+    def build_video_input_notes(self) -> list[Note]:
         if self.video_input == "auto":
             return []
         return [kinds.VIDEO_INPUT(how=described(self.video_input, self.sampling))]
 
 
-def _clip_paths(items: Sequence[MediaItem], folder: Path) -> dict[str, str]:
-    """A bare name is looked for below the folder, with any video suffix."""
+def _resolve_clip_paths(items: Sequence[MediaItem], folder: Path) -> dict[str, str]:
+    """Returns each item's clip. A bare name is searched below the folder, with any video suffix."""
     by_stem: dict[str, list[Path]] | None = None
     paths = {}
     for item in items:
@@ -122,11 +128,11 @@ def _clip_paths(items: Sequence[MediaItem], folder: Path) -> dict[str, str]:
             if by_stem is None:
                 clips = (p for p in sorted(folder.rglob("*")) if p.suffix.lower() in VIDEO_SUFFIXES)
                 by_stem = map_reduce(clips, lambda clip: clip.stem)
-            if len(found := by_stem.get(path.name, [path])) > 1:
+            if len(matches := by_stem.get(path.name, [path])) > 1:
                 raise item.first_row.error(
-                    f"several clips have this name: {first_few(found)}. Keep one."
+                    f"several clips have this name: {first_few(matches)}. Keep one."
                 )
-            path = found[0].absolute()
+            path = matches[0].absolute()
         paths[item.id] = str(path)
     if by_stem is not None and not any(map(os.path.isfile, paths.values())):
         raise InputError(
@@ -142,23 +148,23 @@ class MediaOptions(ClipOptions):
 
 @dataclass
 class MediaSet:
-    """What a set of images and a set of clips have in common."""
+    """The items of a set of images or of clips, with their reference captions and domains."""
 
     public: PublicSet | None = None  # whose data it is, even in a local copy
     items: dict[str, MediaItem] = field(default_factory=dict)
     references: dict[str, str] = field(default_factory=dict)
     domains: dict[str, str] = field(default_factory=dict)  # whose shares a sample keeps
     is_of_clips: bool = False
-    images_below: Path | None = None  # where a copy of a public set keeps them
+    image_folder: Path | None = None  # in a local copy of a public set
 
-    def read(
-        self, rows: Iterable[Row], listed: str, options: MediaOptions
+    def add_rows(
+        self, rows: Iterable[Row], list_column: str, options: MediaOptions
     ) -> Iterator[tuple[MediaItem, str, Row]]:
-        """Notes each row's item and reference, and yields the row with its item and its own id."""
-        firsts: dict[bool, str] = {}
+        """Records each row's item, reference and domain, and yields its item, its id and itself."""
+        first_rows: dict[str, str] = {}  # the location of the first row of "images" and of "videos"
 
-        def locate(entry: object, row: Row) -> str:
-            firsts.setdefault(row.has("video"), row.where)
+        def name_media(entry: object, row: Row) -> str:
+            first_rows.setdefault("videos" if row.has("video") else "images", row.where)
             if row.has("video"):
                 return row.label("video")
             return image_path(entry, Path(), row) if is_embedded(entry) else str(entry).strip()
@@ -166,93 +172,103 @@ class MediaSet:
         def find_file(name: str) -> Path | None:
             if self.public:  # its items must be the same whether or not its media are here
                 return None
-            return options.find_file("videos" if True in firsts else "images", name)
+            return options.find_file("videos" if "videos" in first_rows else "images", name)
 
-        for item, row_id, row in group_rows(rows, MEDIA_COLUMNS, locate, find_file, listed):
-            if len(firsts) > 1:
+        grouped = group_rows(rows, MEDIA_COLUMNS, name_media, find_file, list_column)
+        for item, row_id, row in grouped:
+            if len(first_rows) > 1:
                 raise InputError(
-                    f"{firsts[True]} has a clip, and {firsts[False]} has an image. Give images and "
-                    "clips as two sets."
+                    f"{first_rows['videos']} has a clip, and {first_rows['images']} has an image. "
+                    "Give images and clips as two sets."
                 )
             row.columns.check_spelling("category")
             row.columns.check_spelling("domain")
-            self.is_of_clips = True in firsts
+            self.is_of_clips = "videos" in first_rows
             self.items[item.id], text = item, row.text("reference", "").strip()
-            is_given = text and text.lower() not in NULL_WORDS
-            if is_given and self.references.setdefault(item.id, text) != text:
+            has_reference = text and text.lower() not in NULL_WORDS
+            if has_reference and self.references.setdefault(item.id, text) != text:
                 raise row.error(f"{item.id} has another reference on an earlier row. Keep one.")
             if row.has("domain"):
                 self.domains.setdefault(item.id, row.label("domain"))
             yield item, row_id, row
 
-    def document(self, name: str, question_id: str | None = None) -> Doc:
-        """What a document about one image or clip, or about one of its questions, starts from."""
-        item = self.items[name]
+    def start_document(self, item_id: str, question_id: str | None = None) -> Doc:
+        """Returns the common fields of a document about an item, or about one of its questions."""
+        item = self.items[item_id]
         groups = {"domain": item.first_row.label("domain")} if item.first_row.has("domain") else {}
-        doc = {"id": question_id or name, "groups": groups, "target": ""}
+        doc = {"id": question_id or item_id, "groups": groups, "target": ""}
         return doc | item.build_identity(question_id)
 
-    def documents(self, docs: Iterable[Doc], notes: Iterable[Note] = ()) -> Documents:
+    def wrap_documents(self, docs: Iterable[Doc], notes: Iterable[Note] = ()) -> Documents:
+        """Returns the documents with the set's notes, stamp, domains and contents attached."""
         labels = sorted({item.labels for item in self.items.values()} - {""})[:3]
-        made = Documents(docs, [*(kinds.LABELS(labels=label) for label in labels), *notes])
-        made.stamp = {"unit": "clips" if self.is_of_clips else "images"}
-        made.domains = {
+        result = Documents(docs, [*(kinds.LABELS(labels=label) for label in labels), *notes])
+        result.stamp = {"unit": "clips" if self.is_of_clips else "images"}
+        result.domains = {
             item.cluster: self.domains.get(name, "") for name, item in self.items.items()
         }
-        made.contents = collect_contents(self.items.values())
+        result.contents = collect_contents(self.items.values())
         if self.public:
-            made.stamp |= {"set": self.public.name, "set_title": self.public.title}
-            made.notes.append(kinds.OUR_PROTOCOL(set=self.public.title))
+            result.stamp |= {"set": self.public.name, "set_title": self.public.title}
+            result.notes.append(kinds.OUR_PROTOCOL(set=self.public.title))
         else:
-            made.notes += note_shared_media(self.items.values())
-        return made
+            result.notes += note_shared_media(self.items.values())
+        return result
 
-    def shown(self, options: MediaOptions) -> dict[str, Doc]:
-        """The inputs that show each image or clip to a model."""
+    def build_media_inputs(self, options: MediaOptions) -> dict[str, Doc]:
+        """Returns the model inputs that show each image or clip, by the item's id."""
         items = list(self.items.values())
-        for item in (item for item in items if not item.media):
-            raise item.first_row.error(
+        if without_media := [item for item in items if not item.media]:
+            raise without_media[0].first_row.error(
                 "this row has no 'image' or 'video' to show. Name the file, or give --captions."
             )
         if self.is_of_clips:
-            return options.clip_inputs(items)
-        folder = (not options.images and self.images_below) or options.folder_of("images")
+            return options.build_clip_inputs(items)
+        folder = self.image_folder
+        if options.images or folder is None:
+            folder = options.resolve_media_folder("images")
         return {
             item.id: {"images": [image_path(name, folder, item.first_row) for name in item.media]}
             for item in items
         }
 
-    def caption_documents(self, options: MediaOptions, inputs: bool) -> Documents:
-        """A public set's rows say what to `describe`."""
-        usual = f"Describe {'the video' if self.is_of_clips else 'this image'} in detail."
-        docs = list(map(self.document, self.items))
-        for doc, shown in zip(docs, self.shown(options).values(), strict=True) if inputs else []:
-            request = (
-                self.items[doc["id"]].first_row.text("describe", usual) if self.public else usual
-            )
-            doc["inputs"] = shown | {"instruction": options.prompt_text, "request": request}
-        return self.documents(docs, options.notes_on_clips() if self.is_of_clips else [])
+    def build_caption_documents(self, options: MediaOptions, inputs: bool) -> Documents:
+        """Builds a document for each item. A public set's column `describe` holds its prompt."""
+        default = "Describe the video" if self.is_of_clips else "Describe this image"
+        docs = {name: self.start_document(name) for name in self.items}
+        if inputs:
+            for name, media in self.build_media_inputs(options).items():
+                request = f"{default} in detail."
+                if self.public:
+                    request = self.items[name].first_row.text("describe", request)
+                prompt = {"instruction": options.prompt_text, "request": request}
+                docs[name]["inputs"] = media | prompt
+        notes = options.build_video_input_notes() if self.is_of_clips else []
+        return self.wrap_documents(docs.values(), notes)
 
 
-def named_groups(scored: Scored) -> list[str]:
-    """Its groups, without `category` if the set has none."""
+def list_labelled_groups(scored: Scored) -> list[str]:
+    """Returns the groups, except any whose only label is "none"."""
     return [group for group in scored.groups if list(scored.by_group(group)) != ["none"]]
 
 
-def set_name(docs: Sequence[Doc]) -> str | None:
+def get_public_set_name(docs: Sequence[Doc]) -> str | None:
     name: str | None = docs[0].get("tellback", {}).get("set")
     return name
 
 
 def is_own_set(docs: Sequence[Doc]) -> bool:
-    return set_name(docs) is None
+    """Returns whether the documents are from the user's own data, and not from a public set."""
+    return get_public_set_name(docs) is None
 
 
-def qualifier(docs: Sequence[Doc]) -> str | None:
+def describe_public_data(docs: Sequence[Doc]) -> str | None:
+    """Returns the words that follow a title if the data is a public set's."""
     title = docs[0].get("tellback", {}).get("set_title")
     return f"on {title}'s data" if title else None
 
 
-def remarks(scored: Scored) -> list[Note]:
+def build_protocol_notes(scored: Scored) -> list[Note]:
+    """Returns a note for a public set, that the protocol is tellback's and not its authors'."""
     title = scored.docs[0]["tellback"].get("set_title")
     return [kinds.OUR_PROTOCOL(set=title)] if title else []

@@ -1,4 +1,4 @@
-"""Find the questions whose options mean something else in another order.
+"""Finds the questions whose options mean something else in another order.
 
 In doubt an option counts as such. Keeping an order costs little, and a shuffle may cost the answer.
 """
@@ -36,7 +36,7 @@ _BY_ORDINAL = re.compile(
     re.IGNORECASE,
 )
 _ALL_OR_NONE = r"\b(?:all|none|both|neither|either|any|each|no|nothing|some|one|two|three)\b"
-_BY_PLACE = re.compile(
+_BY_POSITION = re.compile(
     rf"{_ALL_OR_NONE}(?: (?:of|the|{_NOUN}|listed|mentioned|are))* (?:above|below|preceding"
     rf"|previous|foregoing|following|aforementioned)(?:\W*$|[- ](?:{_NOUN}|are|is|mentioned)\b)"
     rf"|\b(?:of|than|as) the (?:above|below)\b|\b(?:above|previous|preceding|other) {_NOUN}"
@@ -54,37 +54,39 @@ _IN_THE_QUESTION = re.compile(rf"(?i:options?|choices?|选项|選項) ?\(?{_CAPI
 
 
 def depends_on_order(question: str, options: Sequence[str]) -> bool:
-    """Whether an option names others, as in "Both A and B" or "None of the above"."""
+    """Returns whether an option refers to others, as in "Both A and B" or "None of the above"."""
     return (
-        names_places(options)
-        or any(map(_points_at_others, options))
+        refers_by_label(options)
+        or any(map(_refers_by_position, options))
         or bool(_IN_THE_QUESTION.search(question))
     )
 
 
-def names_places(options: Sequence[str]) -> bool:
-    """Whether an option names another by its letter or number, so that none may be dropped."""
-    return any(_highest_place(option) in range(len(options)) for option in options)
+def refers_by_label(options: Sequence[str]) -> bool:
+    """Returns whether an option names another by its letter or number, so none may be dropped."""
+    return any(_find_highest_index(option) in range(len(options)) for option in options)
 
 
 @lru_cache(maxsize=4096)
-def _points_at_others(option: str) -> bool:
-    return bool(_BY_PLACE.search(" ".join(option.split())))
+def _refers_by_position(option: str) -> bool:
+    """Returns whether an option has words such as "all of the above"."""
+    return bool(_BY_POSITION.search(" ".join(option.split())))
 
 
 @lru_cache(maxsize=4096)
-def _highest_place(option: str) -> int | None:
-    """Of the places that an option names, from 0. "7 or 8" names none among four options."""
+def _find_highest_index(option: str) -> int | None:
+    """Returns the highest option index that an option's text names, such as 1 for "A and B". Of
+    several such phrases, the one with the lowest result counts."""
     text = " ".join(unicodedata.normalize("NFKC", option).split())
     if _BY_ORDINAL.search(text):
         return 0
-    named = [found.groups() for pattern in _BY_LABEL for found in pattern.finditer(text)]
+    references = [match.groups() for pattern in _BY_LABEL for match in pattern.finditer(text)]
     # Two capitals that stand alone are two options in any language.
     if len(capitals := set(_CAPITAL.findall(text))) > 1 or _RUN_OF_LETTERS.fullmatch(text):
-        named.append(tuple(sorted(capitals)[:2] or re.findall("[A-H]", text)))
-    places = [[_place(label) for label in labels] for labels in named]
-    return min((max(group) for group in places if min(group) >= 0), default=None)
+        references.append(tuple(sorted(capitals)[:2] or re.findall("[A-H]", text)))
+    indexes = [[_label_to_index(label) for label in labels] for labels in references]
+    return min((max(group) for group in indexes if min(group) >= 0), default=None)
 
 
-def _place(label: str) -> int:
+def _label_to_index(label: str) -> int:
     return int(label) - 1 if label.isdecimal() else ascii_uppercase.find(label.upper())

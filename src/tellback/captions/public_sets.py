@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, eq=False)
 class PublicSet:
-    """Its media are on the hub. Its questions are there too, or else on GitHub."""
+    """A public set whose media are on the hub. Its questions are there too, or on GitHub."""
 
     name: str  # as `--data` takes it
     title: str
@@ -40,46 +40,47 @@ class PublicSet:
     def media_option(self) -> str:
         return "images" if self.images else "videos"
 
-    def question_files(self) -> list[Path]:
+    def fetch_question_files(self) -> list[Path]:
         if self.github:
             address = f"https://raw.githubusercontent.com/{self.github}"
             return [download(f"{address}/{n}", blob, n) for n, blob in self.blob_ids.items()]
-        return self._with_listing(self._fetch_questions)
+        return self._run_with_listing(self._fetch_questions)
 
-    def media_folder(self) -> Path:
-        return self._with_listing(self._fetch_media)
+    def fetch_media_folder(self) -> Path:
+        return self._run_with_listing(self._fetch_media)
 
     def _fetch_questions(self, folder: Path, files: list[HubFile]) -> list[Path]:
-        return [fetch(file, folder) for file in _matching(files, self.questions)]
+        return [fetch(file, folder) for file in _match_files(files, self.questions)]
 
     def _fetch_media(self, folder: Path, files: list[HubFile]) -> Path:
-        """Each archive is deleted once it is unpacked, so the disk holds the set only once."""
+        """Downloads the missing media and returns their folder. Deletes each unpacked archive."""
         media = make_folder(folder / self.unit)
 
-        def mark(file: HubFile) -> Path:
-            """What exists once the file has arrived."""
+        def get_marker(file: HubFile) -> Path:
+            """Returns the path that exists once the file has been downloaded."""
             return media / (PurePosixPath(file.name).name if self.images else f".{file.checksum}")
 
-        if lacking := [file for file in self._media(files) if not mark(file).exists()]:
-            size = sum(file.size for file in lacking)
+        missing = [file for file in self._select_media(files) if not get_marker(file).exists()]
+        if missing:
+            size = sum(file.size for file in missing)
             logger.warning(
                 "Downloading %s of %s's %s to %s. Its licence: %s. If you have the %s already, "
                 "stop this and add --option %s=FOLDER.",
                 *(spelled_size(size), self.title, self.unit, media, self.licence),
                 *(self.unit, self.media_option),
             )
-            begun = sum(path.stat().st_size for path in folder.glob("*.zip*"))
-            check_room(folder, size + max(file.size for file in lacking) - begun)
-        for file in lacking:
+            partial_size = sum(path.stat().st_size for path in folder.glob("*.zip*"))
+            check_room(folder, size + max(file.size for file in missing) - partial_size)
+        for file in missing:
             if self.images:
-                fetch(file, folder).replace(mark(file))
+                fetch(file, folder).replace(get_marker(file))
                 continue
             unpack(archive := fetch(file, folder), media, VIDEO_SUFFIXES)
-            mark(file).touch()
+            get_marker(file).touch()
             archive.unlink()
         return media
 
-    def _with_listing(self, fetch_files: Callable[[Path, list[HubFile]], T]) -> T:
+    def _run_with_listing(self, fetch_files: Callable[[Path, list[HubFile]], T]) -> T:
         """Locks the set's folder, and calls `fetch_files` with it and the hub's list of files.
 
         The list is stored for use without a network. It is renewed after a failed download, because
@@ -90,13 +91,13 @@ class PublicSet:
         try:
             with FileLock(folder / ".lock"):
                 if not listing.is_file():
-                    return fetch_files(folder, _store_listing(listing, self._listed()))
+                    return fetch_files(folder, _store_listing(listing, self._list_hub_files()))
                 stored = _LISTING.validate_json(listing.read_bytes())
                 try:
                     return fetch_files(folder, stored)
                 except RunError as failure:
                     try:
-                        current = self._listed()
+                        current = self._list_hub_files()
                     except RunError:
                         raise failure from None
                     if current == stored:
@@ -108,12 +109,13 @@ class PublicSet:
                 f"as --data and its {self.unit} as --option {self.media_option}=FOLDER."
             ) from None
 
-    def _listed(self) -> list[HubFile]:
+    def _list_hub_files(self) -> list[HubFile]:
+        """Lists the set's question and media files on the hub, and raises if they are gone."""
         files = list_files(self.repository)
-        questions, media = _matching(files, self.questions), self._media(files)
+        questions, media = _match_files(files, self.questions), self._select_media(files)
         if not (media and (questions or self.github)):
-            wanted = filter(None, [self.questions, self.images or "zip archives of clips"])
-            raise RunError(f"{self.repository} on the hub no longer has {' and '.join(wanted)}.")
+            expected = filter(None, [self.questions, self.images or "zip archives of clips"])
+            raise RunError(f"{self.repository} on the hub no longer has {' and '.join(expected)}.")
         if questions:
             logger.warning(
                 "%s has %s of questions and %s of clips, from %s on the hub. Its licence: %s.",
@@ -123,8 +125,8 @@ class PublicSet:
             )
         return [*questions, *media]
 
-    def _media(self, files: Sequence[HubFile]) -> list[HubFile]:
-        return [f for f in _matching(files, self.images or "*.zip") if "subtitle" not in f.name]
+    def _select_media(self, files: Sequence[HubFile]) -> list[HubFile]:
+        return [f for f in _match_files(files, self.images or "*.zip") if "subtitle" not in f.name]
 
 
 def _store_listing(path: Path, files: list[HubFile]) -> list[HubFile]:
@@ -133,6 +135,6 @@ def _store_listing(path: Path, files: list[HubFile]) -> list[HubFile]:
     return files
 
 
-def _matching(files: Sequence[HubFile], pattern: str) -> list[HubFile]:
-    wanted = (file for file in files if pattern and PurePosixPath(file.name).match(pattern))
-    return sorted(wanted, key=lambda file: file.name)
+def _match_files(files: Sequence[HubFile], pattern: str) -> list[HubFile]:
+    matches = (file for file in files if pattern and PurePosixPath(file.name).match(pattern))
+    return sorted(matches, key=lambda file: file.name)

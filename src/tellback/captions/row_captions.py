@@ -18,31 +18,34 @@ def assign_row_captions(
     row_ids: dict[str, list[str]] = {}
     for doc in all_docs:
         row_ids.setdefault(caption_id(doc), []).extend(doc.get("row_ids", ()))
-    given = {sample.doc["id"]: sample for sample in captions}
-    only_of_rows = set(flatten(row_ids.values())) - row_ids.keys()
-    if only_of_rows.isdisjoint(given):  # the captions are keyed by image
+    by_id = {sample.doc["id"]: sample for sample in captions}
+    row_only_ids = set(flatten(row_ids.values())) - row_ids.keys()
+    if row_only_ids.isdisjoint(by_id):  # the captions are keyed by image
         return docs, captions
-    keys = {image: _choose_keys(image, rows or [image], given) for image, rows in row_ids.items()}
+    keys = {image: _choose_keys(image, rows or [image], by_id) for image, rows in row_ids.items()}
     renamed = {
-        key: given[row]._replace(doc=given[row].doc | {"id": key})
+        key: by_id[row]._replace(doc=by_id[row].doc | {"id": key})
         for by_row in keys.values()
         for row, key in by_row.items()
-        if row in given
+        if row in by_id
     }
     assigned = []
     for doc in docs:
         image = caption_id(doc)
-        own = list(unique_everseen(keys[image][row] for row in doc.get("row_ids", [image])))
-        for key in own:
+        doc_keys = list(unique_everseen(keys[image][row] for row in doc.get("row_ids", [image])))
+        for key in doc_keys:
             inputs = doc.get("inputs", {}) | {"caption_id": key}
-            copy = {"id": key, "made_from": doc["id"]} if len(own) > 1 else {}
+            copy = {"id": key, "made_from": doc["id"]} if len(doc_keys) > 1 else {}
             assigned.append(doc if key == image else doc | copy | {"inputs": inputs})
     return assigned, list(renamed.values())
 
 
-def _choose_keys(image: str, rows: Sequence[str], given: Mapping[str, Sample]) -> dict[str, str]:
+def _choose_keys(image: str, rows: Sequence[str], captions: Mapping[str, Sample]) -> dict[str, str]:
     """Returns the key of each row's caption. Rows with equal captions share a key."""
-    first_rows = {given[row].reply: row for row in reversed(rows) if row in given}
+    first_rows = {captions[row].reply: row for row in reversed(rows) if row in captions}
     if len(first_rows) < 2:
         return dict.fromkeys(rows, image)
-    return {row: f"{image}#{first_rows[given[row].reply] if row in given else row}" for row in rows}
+    return {
+        row: f"{image}#{first_rows[captions[row].reply] if row in captions else row}"
+        for row in rows
+    }

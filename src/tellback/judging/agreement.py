@@ -59,9 +59,8 @@ def build_agreement_outcome(
     """Builds one item's outcome. Every correlation reads the pair from the key `spearman`."""
     outcome: Outcome = {f"spearman{suffix}": pair}
     if with_errors:
-        outcome[f"mae{suffix}"], outcome[f"bias{suffix}"] = (
-            compute_errors(pair) if pair else (None, None)
-        )
+        mae, bias = compute_errors(pair) if pair else (None, None)
+        outcome |= {f"mae{suffix}": mae, f"bias{suffix}": bias}
     return outcome
 
 
@@ -92,9 +91,8 @@ def measure_agreement(
     judged: Sequence[Rating | None], human: Sequence[Rating], *, with_errors: bool = True
 ) -> HumanAgreement:
     """Returns Spearman, MAE and bias over the items that the judge has scored."""
-    pairs = [
-        (score, rating) for score, rating in zip(judged, human, strict=True) if score is not None
-    ]
+    both = zip(judged, human, strict=True)
+    pairs = [(score, rating) for score, rating in both if score is not None]
     gaps = list(map(compute_errors, pairs)) if with_errors else []
     return HumanAgreement(
         n=len(pairs),

@@ -30,6 +30,7 @@ class Judge:
 
     @classmethod
     def from_record(cls, source: str, record: TaskRecord, rubric: object) -> Self:
+        """Describes the judge of a run, with the run's warnings and any note on its limit."""
         notes = [
             n for n in record.typed_caveats if n.level == "warning" or n.kind == kinds.LIMIT.name
         ]
@@ -113,9 +114,7 @@ class Calibrator(BaseModel):
                     f"{judge.source}: was judged by {judge.name}, but the fit is for {name}. Give "
                     "the same judges in the same order."
                 )
-            differing = [
-                key for key, value in judge.setup.items() if setup.get(key, value) != value
-            ]
+            differing = [k for k, value in judge.setup.items() if setup.get(k, value) != value]
             problem = (
                 f"{judge.source}: its judge differs from that of train in its "
                 f"{' and its '.join(differing)}"

@@ -77,26 +77,23 @@ def build_tables(
         system = systems[name]
         alpha = "" if system["alpha"] is None else f"{system['alpha']:g}"
         cv_cells = map(system["cv"].get, cv_statistics)
-        main["rows"].append([label, *_build_cells_with_intervals(system), *cv_cells, alpha])
+        main["rows"].append([label, *_build_score_cells(system), *cv_cells, alpha])
     if "difference" not in summary:
         return [main]
     blank = [""] * (len(cv_statistics) + 1)
-    main["rows"].append(
-        ["system − control", *_build_cells_with_intervals(summary["difference"]), *blank]
-    )
+    main["rows"].append(["system − control", *_build_score_cells(summary["difference"]), *blank])
     statistics: tuple[_Statistic, ...] = ("spearman", "mae", "bias")
     names = list(systems[RAW]["dimensions"])
     dimensions = Table(
         title=f"By dimension: raw, then {labels[SYSTEM]}",
         columns=["dimension", *(f"raw {statistic}" for statistic in statistics), *statistics],
-        rows=[
-            [
-                format_dimension(d),
-                *(systems[n]["dimensions"][d][k] for n in (RAW, SYSTEM) for k in statistics),
-            ]
-            for d in (names if len(names) > 1 else [])
-        ],
+        rows=[],
     )
+    if len(names) > 1:
+        for name in names:
+            sides = [systems[RAW]["dimensions"][name], systems[SYSTEM]["dimensions"][name]]
+            cells = [side[statistic] for side in sides for statistic in statistics]
+            dimensions["rows"].append([format_dimension(name), *cells])
     within = _build_table_by_label(
         f"Spearman within each {covariate}: the part that the {covariate} cannot explain",
         covariate,
@@ -120,7 +117,7 @@ def build_tables(
     return [table for table in (main, dimensions, within, categories) if table["rows"]]
 
 
-def _build_cells_with_intervals(figures: Figures) -> list[object]:
+def _build_score_cells(figures: Figures) -> list[object]:
     spearman, mae = Interval(figures.get("spearman_ci95")), Interval(figures.get("mae_ci95"))
     return [figures["spearman"], spearman, figures["mae"], mae]
 

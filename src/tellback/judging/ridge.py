@@ -94,9 +94,8 @@ def list_feature_names(
     with_covariate: bool,
 ) -> list[str]:
     names = [f"judge{n}.{name}" for n in range(1, judges + 1) for name in dimensions]
-    return (names if with_scores else []) + (
-        [f"level={level}" for level in levels] if with_covariate else []
-    )
+    level_names = [f"level={level}" for level in levels] if with_covariate else []
+    return [*names, *level_names] if with_scores else level_names
 
 
 class Linear(BaseModel):

@@ -50,8 +50,9 @@ def calibrate(
 
     `train` and `apply` each name a TSV or a run folder for every judge, in the same order.
     """
-    trained, applied = _list_paths(train), _list_paths(apply)
-    if bool(trained) == (calibrator is not None):
+    train_paths = list(map(user_path, always_iterable(train)))
+    apply_paths = list(map(user_path, always_iterable(apply)))
+    if bool(train_paths) == (calibrator is not None):
         raise InputError("Give either --train to fit a calibrator, or --calibrator to reuse one.")
     CalibrationFlags.of(True, alpha, covariate, calibrator)
     if user_path(data).is_file():
@@ -62,17 +63,18 @@ def calibrate(
     target = Split.load(data, split)
     notes: list[Note] = []
     if calibrator is None:
-        judges = [load_judge(path, TRAIN_SPLIT) for path in trained]
+        judges = [load_judge(path, TRAIN_SPLIT) for path in train_paths]
         column = normalise_column(covariate or "version")
         fitted, notes = fit.fit(Split.load(data, TRAIN_SPLIT), judges, column, alpha)
     else:
         fitted = CraiCalibrator.load(user_path(calibrator))
-    predictions, result = fit.predict_split(fitted, target, [load_judge(p, split) for p in applied])
+    judges = [load_judge(path, split) for path in apply_paths]
+    predictions, result = fit.predict_split(fitted, target, judges)
     add_notes(result, notes, first=True)
     if output_path is not None:
         paths = _choose_output_paths(user_path(output_path), with_calibrator=calibrator is None)
         tables = user_path(data).glob("*/[cg]*.tsv")  # captions and gold
-        inputs = {path.resolve() for path in [*trained, *applied, *tables]}
+        inputs = {path.resolve() for path in [*train_paths, *apply_paths, *tables]}
         if overwritten := [path for path in paths.values() if path.resolve() in inputs]:
             raise InputError(
                 f"{overwritten[0]}: is one of this command's inputs, and would be overwritten. "
@@ -85,11 +87,8 @@ def calibrate(
     return result
 
 
-def _list_paths(sources: Sources | None) -> list[Path]:
-    return list(map(user_path, always_iterable(sources)))
-
-
 def _choose_output_paths(path: Path, *, with_calibrator: bool) -> dict[str, Path]:
+    """Returns the paths of the predictions and of the calibrator. `path` is one of the two."""
     if path.suffix == ".json":
         paths = {"predictions": path.with_suffix(".tsv"), "calibrator": path}
     else:
@@ -159,9 +158,8 @@ def _evaluate_saved_scores(
     for system in predicted:
         pairs = zip(docs, evaluation.pair_with_human(system), strict=True)
         observed[system] = Observed.of(run.scored.metric, pairs)
-    verdict = evaluation.write_verdict(
-        evaluation.compare_with_control(), fitted.covariate, [run.name]
-    )
+    difference = evaluation.compare_with_control()
+    verdict = evaluation.write_verdict(difference, fitted.covariate, [run.name])
     stored = migration.calibration(read_json(summary))
     findings = build_findings(stored, fitted.covariate, observed, verdict)
     edited = [kinds.EDITED_SCORES(file=str(table))] if run.record.is_edited("calibrated") else []

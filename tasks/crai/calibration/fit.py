@@ -65,8 +65,8 @@ class Split:
 
     @classmethod
     def load(cls, root: str | Path | None, name: str, options: object = None) -> "Split":
-        folder = data.split_folder(root, name)
-        return cls(folder, data.load(folder, options=options))
+        folder = data.find_split_folder(root, name)
+        return cls(folder, data.load_triples(folder, options=options))
 
     def select(self, ids: Container[str]) -> "Split":
         return Split(self.folder, [triple for triple in self.triples if triple.id in ids])

@@ -11,7 +11,7 @@ from tellback.results.outputs import samples_of
 from tellback.results.record import TaskRecord
 from tellback.results.scored import Scored
 from tellback.results.task_run import TaskRun
-from tellback.tasks.crai.tables import Judgements, judgements_of, read_judgements
+from tellback.tasks.crai.tables import Judgements, collect_judgements, read_judgements
 from tellback.tasks.definition import TaskDefinition
 
 
@@ -26,20 +26,18 @@ def load_judge(path: Path, split: str) -> CraiJudge:
         return CraiJudge(source=str(path), scores=read_judgements(path))
     folder = RunFolder.existing(path)
     # CRAI, or else a variant of it, which writes the same predictions.
-    benchmarks = [
-        record.benchmark for record in folder.tasks.values() if "predictions" in record.files
-    ]
+    benchmarks = [task.benchmark for task in folder.tasks.values() if "predictions" in task.files]
     name = "crai" if "crai" in benchmarks or not benchmarks else benchmarks[0]
     record = folder.complete(folder.find(name, split=split))
     if name != "crai":
         return _build_judge(record)
     task = TaskDefinition.of(read_task_files(TASKS_FOLDER / f"crai/{record.task}.yaml"))
-    return _build_judge(record, judgements_of(Scored.of(task, samples_of(record))))
+    return _build_judge(record, collect_judgements(Scored.of(task, samples_of(record))))
 
 
 def build_judge_from_run(run: TaskRun) -> CraiJudge:
     """Builds a judge whose scores are the run's replies, as today's parser reads them."""
-    return _build_judge(run.record, judgements_of(run.scored))
+    return _build_judge(run.record, collect_judgements(run.scored))
 
 
 def _build_judge(record: TaskRecord, reparsed: Judgements | None = None) -> CraiJudge:

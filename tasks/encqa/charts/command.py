@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import multiprocessing
 import os
 import textwrap
@@ -26,8 +27,8 @@ from tellback.utils.errors import InputError, unknown
 from tellback.utils.files import digest, replacing
 
 GENERATOR_VERSION = 1  # raise it whenever a seed would give other rows
-_ROWS_IN_A_GROUP = 256
-_CHARTS_WORTH_A_PROCESS = 40
+_ROW_GROUP_SIZE = 256
+_MIN_CHARTS_PER_PROCESS = 40
 _SHEET_COLUMNS, _TILE, _TILE_TEXT = 6, 330, 66
 
 
@@ -46,7 +47,7 @@ class _NumericFlags(BaseModel):
     size: list[Annotated[int, Field(ge=128, le=2048)]] = Field(description="128 to 2048")
 
     @classmethod
-    def checked(cls, **values: object) -> Self:
+    def parse(cls, **values: object) -> Self:
         try:
             return cls.model_validate(values)
         except ValidationError as error:
@@ -68,56 +69,58 @@ def charts(
     workers: int | None = None,
     contact_sheet: str | Path | None = None,
 ) -> ChartSet:
-    """Write `per_cell` questions for each cell, at each combination of the difficulties given."""
+    """Writes `per_cell` questions for each cell, at each combination of the given difficulties."""
     from pyarrow import Table, parquet
 
-    flags = _NumericFlags.checked(
+    flags = _NumericFlags.parse(
         per_cell=per_cell,
         workers=workers,
-        marks=_listed(marks) or [Difficulty.marks],
-        min_difference=_listed(min_difference) or [Difficulty.min_difference],
-        size=_listed(size) or [Difficulty.size],
+        marks=_to_unique_list(marks) or [Difficulty.marks],
+        min_difference=_to_unique_list(min_difference) or [Difficulty.min_difference],
+        size=_to_unique_list(size) or [Difficulty.size],
     )
     levels = product(flags.marks, flags.min_difference, flags.size)
-    difficulties, chosen = [Difficulty(*level) for level in levels], _cells(_listed(cells))
+    difficulties = [Difficulty(*level) for level in levels]
+    chosen = _select_cells(_to_unique_list(cells))
     designs = [
         Design(seed, task, encoding, index, difficulty)
         for difficulty in difficulties
         for task, encoding in chosen
         for index in range(flags.per_cell)
     ]
-    files, first_of_each = {"charts": user_path(output_path)}, []
-    made = _make_rows(designs, flags.workers or os.cpu_count() or 1)
+    files, samples = {"charts": user_path(output_path)}, []
+    rows = _generate_rows(designs, flags.workers or os.cpu_count() or 1)
     with (
         replacing(files["charts"]) as stream,
-        parquet.ParquetWriter(stream, _schema()) as writer,
-        tqdm(made, total=len(designs), desc="charts", unit="chart", disable=None) as progress,
+        parquet.ParquetWriter(stream, _build_schema()) as writer,
+        tqdm(rows, total=len(designs), desc="charts", unit="chart", disable=None) as progress,
     ):
-        for group in chunked(enumerate(progress), _ROWS_IN_A_GROUP):
-            writer.write_table(Table.from_pylist([row for _, row in group], _schema()))
-            first_of_each += [row for index, row in group if index % flags.per_cell == 0]
+        for group in chunked(enumerate(progress), _ROW_GROUP_SIZE):
+            writer.write_table(Table.from_pylist([row for _, row in group], _build_schema()))
+            samples += [row for index, row in group if index % flags.per_cell == 0]
     if contact_sheet is not None:
         files["contact_sheet"] = user_path(contact_sheet)
         with replacing(files["contact_sheet"]) as stream:
-            _contact_sheet(first_of_each[: len(chosen)]).save(stream, "PNG", optimize=True)
+            _draw_contact_sheet(samples[: len(chosen)]).save(stream, "PNG", optimize=True)
     note = f"{len(designs)} generated questions in {len(chosen)} cells. They are not EncQA's."
     paths = {kind: str(path) for kind, path in files.items()}
     return {"n": len(designs), "cells": len(chosen), "tables": [], **noted([note]), "files": paths}
 
 
-def _listed(values: Any) -> list[Any]:
+def _to_unique_list(values: Any) -> list[Any]:
     return list(dict.fromkeys(always_iterable(values)))
 
 
-def _cells(names: Sequence[str]) -> list[tuple[str, str]]:
-    """Each name is a task, an encoding, or `task/encoding`."""
+def _select_cells(names: Sequence[str]) -> list[tuple[str, str]]:
+    """Returns the cells that the names select. Each is a task, an encoding, or `task/encoding`."""
     wanted = {name.strip() for entry in names for name in entry.split(",")}
-    for name in wanted - {*TASKS, *ENCODINGS, *map("/".join, CELLS)}:
-        raise unknown("cell", name, [*TASKS, *ENCODINGS, *map("/".join, CELLS)])
+    known = [*TASKS, *ENCODINGS, *map("/".join, CELLS)]
+    if extra := sorted(wanted - set(known)):
+        raise unknown("cell", extra[0], known)
     return [cell for cell in CELLS if not wanted or wanted & {*cell, "/".join(cell)}]
 
 
-def _schema() -> Any:
+def _build_schema() -> Any:
     import pyarrow as pa
 
     text = pa.string()
@@ -131,9 +134,10 @@ def _schema() -> Any:
     return pa.schema(types | dict.fromkeys(("split", "canary_guid"), text))
 
 
-def unpictured_row(design: Design) -> dict[str, Any]:
+def build_row_without_image(design: Design) -> dict[str, Any]:
     is_nominal = design.encoding in NOMINAL
-    puzzle = (counts if is_nominal else quantities).PUZZLES[design.task](design, design.rng("data"))
+    generate = (counts if is_nominal else quantities).PUZZLES[design.task]
+    puzzle = generate(design, design.seed_rng("data"))
     details = {"generator": GENERATOR, "generator_version": GENERATOR_VERSION, "seed": design.seed}
     kinds: dict[type, str] = {str: "multiple_choice", list: "set"}
     name = f"{design.index}_{digest([design.seed, asdict(design.difficulty)])[:8]}.png"
@@ -149,33 +153,33 @@ def unpictured_row(design: Design) -> dict[str, Any]:
         "answer_type": kinds.get(type(puzzle.answer), "numeric"),
         "num_marks": len(puzzle.rows),
         "num_categories": len({row.get("kind", row.get("label")) for row in puzzle.rows}),
-        "chart_spec": json.dumps(drawing.specification(design, puzzle.rows)),
+        "chart_spec": json.dumps(drawing.build_spec(design, puzzle.rows)),
         "split": "generated",
         "canary_guid": None,
     }
 
 
-def _whole_row(design: Design) -> dict[str, Any]:
-    row = unpictured_row(design)
-    image = drawing.to_png(json.loads(row["chart_spec"]), design.difficulty.size)
+def _build_row_with_image(design: Design) -> dict[str, Any]:
+    row = build_row_without_image(design)
+    image = drawing.render_png(json.loads(row["chart_spec"]), design.difficulty.size)
     return row | {"image": {"bytes": image, "path": None}}
 
 
-def _make_rows(designs: Sequence[Design], workers: int) -> Iterator[dict[str, Any]]:
-    if (processes := min(workers, len(designs) // _CHARTS_WORTH_A_PROCESS)) < 2:
-        yield from map(_whole_row, designs)
+def _generate_rows(designs: Sequence[Design], workers: int) -> Iterator[dict[str, Any]]:
+    if (processes := min(workers, len(designs) // _MIN_CHARTS_PER_PROCESS)) < 2:
+        yield from map(_build_row_with_image, designs)
         return
     # Spawned, because the renderer's threads do not survive a fork.
     pool = ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"))
     try:
-        yield from pool.map(_whole_row, designs, chunksize=8)
+        yield from pool.map(_build_row_with_image, designs, chunksize=8)
     finally:
         pool.shutdown(cancel_futures=True)
 
 
-def _contact_sheet(rows: Sequence[dict[str, Any]]) -> Image.Image:
-    """Each row's picture under its cell, question and answer."""
-    lines = -(-len(rows) // _SHEET_COLUMNS)
+def _draw_contact_sheet(rows: Sequence[dict[str, Any]]) -> Image.Image:
+    """Draws a grid of the rows' charts, each under its cell, question and answer."""
+    lines = math.ceil(len(rows) / _SHEET_COLUMNS)
     sheet = Image.new("RGB", (_SHEET_COLUMNS * _TILE, lines * (_TILE + _TILE_TEXT)), "white")
     pen = ImageDraw.Draw(sheet)
     for index, row in enumerate(rows):

@@ -33,17 +33,17 @@ class Design:
     index: int
     difficulty: Difficulty
 
-    def rng(self, purpose: str, index: int | None = None) -> random.Random:
-        """Seeded by this question alone, so no other question or process can affect it."""
+    def seed_rng(self, purpose: str, index: int | None = None) -> random.Random:
+        """Returns a generator that is seeded by this question alone, so nothing else affects it."""
         which = self.index if index is None else index
         level = self.difficulty
         cell = f"{self.task} {self.encoding} {level.marks} {level.min_difference}"
         return random.Random(f"{self.seed} {cell} {purpose} {which}")
 
-    def balanced(self, purpose: str, values: Sequence[T]) -> T:
-        """Every run of len(values) questions of a cell takes each value once."""
+    def pick_balanced(self, purpose: str, values: Sequence[T]) -> T:
+        """Picks a value such that each len(values) questions of a cell take every value once."""
         block, place = divmod(self.index, len(values))
-        return self.rng(purpose, block).sample(values, len(values))[place]
+        return self.seed_rng(purpose, block).sample(values, len(values))[place]
 
 
 @dataclass(frozen=True)

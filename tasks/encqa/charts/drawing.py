@@ -1,4 +1,4 @@
-"""A question's data as a Vega-Lite specification, and that as a PNG."""
+"""Builds a chart's Vega-Lite specification, and renders it as a PNG."""
 
 import re
 from typing import Any
@@ -20,15 +20,18 @@ _CONFIG = {
 }
 
 
-def specification(design: Design, rows: list[dict[str, Any]]) -> Spec:
-    view = _scattered(design) if design.encoding in NOMINAL else _valued(design.encoding, rows)
+def build_spec(design: Design, rows: list[dict[str, Any]]) -> Spec:
+    if design.encoding in NOMINAL:
+        view = _build_count_view(design)
+    else:
+        view = _build_quantity_view(design.encoding, rows)
     encoding = view["encoding"]
     if "panel" in rows[0]:
         encoding["column"] = {"field": "panel", "type": "nominal"}
     return {"data": {"values": rows}, "config": _CONFIG, "padding": 10} | view
 
 
-def _scale_axis(field: str, values: tuple[int, ...] = GRID_VALUES) -> Spec:
+def _build_value_axis(field: str, values: tuple[int, ...] = GRID_VALUES) -> Spec:
     axis = {"values": [0, *values], "labelOverlap": False, "labelFlush": False}
     return {
         "field": field,
@@ -38,29 +41,26 @@ def _scale_axis(field: str, values: tuple[int, ...] = GRID_VALUES) -> Spec:
     }
 
 
-def _valued(encoding: str, rows: list[dict[str, Any]]) -> Spec:
+def _build_quantity_view(encoding: str, rows: list[dict[str, Any]]) -> Spec:
     dot = {"type": "circle", "size": 130, "color": _INK, "opacity": 1}
     if "P" in rows[0]:
-        axes = {"x": _scale_axis("P", LEGEND_VALUES), "y": _scale_axis("Q", LEGEND_VALUES)}
+        x, y = _build_value_axis("P", LEGEND_VALUES), _build_value_axis("Q", LEGEND_VALUES)
+        axes = {"x": x, "y": y}
         return {"width": _PLOT_SIDE, "height": _PLOT_SIDE, "mark": dot, "encoding": axes}
-    paired, variable = (
-        "variable" in rows[0],
-        {"field": "variable", "type": "nominal", "title": None},
-    )
+    paired = "variable" in rows[0]
+    variable = {"field": "variable", "type": "nominal", "title": None}
     step = 28 if paired else 52
     channels: Spec = {
         "x": {"field": "label", "type": "ordinal", "title": None, "axis": {"labelAngle": 0}}
     }
     view = {"width": {"step": step}, "encoding": channels}
     if encoding in ("position", "length"):
-        channels["y"] = _scale_axis("value", (50, 100) if paired else GRID_VALUES)
-        channels |= {"row": variable} if paired else {}
-        mark = (
-            dot
-            if encoding == "position"
-            else {"type": "bar", "color": _INK, "width": {"band": 0.7}}
-        )
-        return view | {"height": _PLOT_SIDE // (1 + paired), "mark": mark}
+        channels["y"] = _build_value_axis("value", (50, 100) if paired else GRID_VALUES)
+        if paired:
+            channels["row"] = variable
+        bar = {"type": "bar", "color": _INK, "width": {"band": 0.7}}
+        height = _PLOT_SIDE // 2 if paired else _PLOT_SIDE
+        return view | {"height": height, "mark": dot if encoding == "position" else bar}
     diameter = step - 3 if paired else _LARGEST_DIAMETER
     # A question that compares patterns names no value, so it needs no legend.
     legend: Spec = {
@@ -81,17 +81,18 @@ def _valued(encoding: str, rows: list[dict[str, Any]]) -> Spec:
             "scale": scale,
             "legend": None if paired else legend | {"symbolSize": 900},
         }
-    channels |= {"y": variable} if paired else {}
+    if paired:
+        channels["y"] = variable
     return view | {"height": 90, "mark": circle}
 
 
-def _scattered(design: Design) -> Spec:
-    channel, looks = (
+def _build_count_view(design: Design) -> Spec:
+    channel, styles = (
         ("shape", counts.SHAPES) if design.encoding == "shape" else ("color", counts.COLORS)
     )
     place = {"type": "quantitative", "scale": {"domain": [0, 1]}, "axis": None}
-    scale = {"domain": list(looks), "range": list(looks.values())}
-    diameter = 0.62 * _PLOT_SIDE / counts.grid_side(design)
+    scale = {"domain": list(styles), "range": list(styles.values())}
+    diameter = 0.62 * _PLOT_SIDE / counts.compute_grid_side(design)
     return {
         "width": _PLOT_SIDE,
         "height": _PLOT_SIDE,
@@ -110,9 +111,9 @@ def _scattered(design: Design) -> Spec:
     }
 
 
-def to_png(spec: Spec, longer_side: int) -> bytes:
+def render_png(spec: Spec, longer_side: int) -> bytes:
     import vl_convert
 
     svg = vl_convert.vegalite_to_svg(spec, allowed_base_urls=[])
-    drawn = max(map(float, re.findall(r' (?:width|height)="([\d.]+)"', svg[: svg.index(">")])))
-    return vl_convert.svg_to_png(svg, scale=(longer_side + 0.01) / drawn)
+    svg_side = max(map(float, re.findall(r' (?:width|height)="([\d.]+)"', svg[: svg.index(">")])))
+    return vl_convert.svg_to_png(svg, scale=(longer_side + 0.01) / svg_side)

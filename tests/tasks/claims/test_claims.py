@@ -147,20 +147,20 @@ def test_a_checker_looks_at_clips_in_place_of_a_reference(tmp_path):
 def test_the_model_never_checks_itself(claims, tmp_path):
     used = models()
     checker = {"checker": ScriptedLM(see), "checker_args": "model=captioner,dtype=float32"}
-    with pytest.raises(InputError, match="is the model that wrote the captions"):
+    with pytest.raises(InputError, match="wrote the captions"):
         tellback.run("claims", data=claims, **used, **checker)
     assert used["model"].seen == []
     tellback.run("claims", data=claims, output_path=tmp_path / "run", **used)
-    with pytest.raises(InputError, match="is the model that wrote the captions"):
+    with pytest.raises(InputError, match="wrote the captions"):
         tellback.run(
             "claims", data=claims, captions=tmp_path / "run", reader=ScriptedLM(read), **checker
         )
 
 
 def test_a_checker_and_its_task_need_each_other(claims, captionqa):
-    with pytest.raises(InputError, match="needs a second vision model"):
+    with pytest.raises(InputError, match="vision model"):
         tellback.run("claims", task="claims_checked", data=claims, **models())
-    with pytest.raises(InputError, match="Leave out --checker_args"):
+    with pytest.raises(InputError, match="--checker_args"):
         tellback.run("captionqa", data=captionqa, checker=ScriptedLM(see), **models())
 
 
@@ -242,7 +242,7 @@ def test_a_caption_stays_inside_its_quotes(claims):
     ],
 )
 def test_a_verdict_is_read_or_left_unparsed(reply, right):
-    assert reading.verdict([[reply]], [{}]) == [right]
+    assert reading.parse_verdict([[reply]], [{}]) == [right]
 
 
 @pytest.mark.parametrize(
@@ -263,7 +263,7 @@ def test_a_verdict_is_read_or_left_unparsed(reply, right):
     ],
 )
 def test_only_a_line_feed_ends_a_claim(reply, claims):
-    assert reading.claims_in(reply) == claims
+    assert reading.parse_claims(reply) == claims
 
 
 @pytest.mark.parametrize(
@@ -311,7 +311,7 @@ def test_another_judges_verdicts_get_the_table(claims, tmp_path, cli):
 def test_a_verdict_that_only_denies_is_refused_and_never_left_out(claims, tmp_path, denial):
     verdicts = {f"p{i}/{n}": "yes" for i in range(3) for n in range(4)} | {"p1/2": denial}
     (file := tmp_path / "verdicts.json").write_text(json.dumps(verdicts))
-    with pytest.raises(InputError, match=r"p1/2\. Write each verdict as supported, contradicted"):
+    with pytest.raises(InputError, match=r"p1/2.*contradicted"):
         tellback.score("claims", file, data=claims)
 
 
@@ -377,5 +377,5 @@ def test_the_stock_command_runs_every_stage(claims, tmp_path, monkeypatch):
         )
     )
     assert [values(result)["unverified"] for result in (made, checked)] == [0.25, 0.5]
-    with pytest.raises(InputError, match="is the model that wrote the captions"):
+    with pytest.raises(InputError, match="wrote the captions"):
         call("claims_checked", "hf-multimodal", "vlm", see, "claims_list")

@@ -72,4 +72,4 @@ def test_a_model_that_sees_is_not_asked_about_a_caption_that_it_lacks(given):
 )
 def test_no_stays_open_in_both_forms(reply, of_a_question, of_a_statement):
     docs = [{"is_question": True}, {}]
-    assert reading.verdict_or_denial([[reply]] * 2, docs) == [of_a_question, of_a_statement]
+    assert reading.parse_verdict_or_denial([[reply]] * 2, docs) == [of_a_question, of_a_statement]

@@ -129,7 +129,7 @@ def test_any_column_is_a_covariate_and_an_unseen_level_is_reported(ratings):
     result = calibrate(ratings, covariate="Category")
     assert (result["unseen_levels"], list(result["within"])) == (["camels"], ["camels", "objects"])
     assert "knows only the category" in result["verdict"]
-    with pytest.raises(InputError, match="line 2: no value for the covariate 'style'"):
+    with pytest.raises(InputError, match=r"line 2: .*'style'"):
         calibrate(ratings, covariate="style")
 
 
@@ -148,7 +148,7 @@ def test_a_penalty_of_zero_is_refused(ratings):
 
 
 def test_an_input_is_never_overwritten(ratings):
-    with pytest.raises(InputError, match="is one of this command's inputs"):
+    with pytest.raises(InputError, match="overwritten"):
         calibrate(ratings, output_path=ratings / "dev/judge.tsv")
 
 

@@ -112,7 +112,7 @@ def test_a_stated_composite_is_recomputed_and_missing_ids_are_refused(crai, tmp_
     (path := tmp_path / "judge.tsv").write_text("\n".join(lines))
     assert tellback.score("crai", path, data=crai)["metrics"]["mae,flexible"] == pytest.approx(0)
     path.write_text("\n".join(lines[:-1]))
-    with pytest.raises(InputError, match="no reply for 1 of 6 ids: img_003_v2"):
+    with pytest.raises(InputError, match=r"1 of 6.*img_003_v2"):
         tellback.score("crai", path, data=crai)
 
 

@@ -14,7 +14,7 @@ from pyarrow import parquet
 import tellback
 from support.models import ScriptedLM, stock
 from tellback import InputError
-from tellback.tasks.encqa.charts.command import unpictured_row
+from tellback.tasks.encqa.charts.command import build_row_without_image
 from tellback.tasks.encqa.charts.design import CELLS, Design, Difficulty
 
 LEVELS = [Difficulty(), Difficulty(4, 0.3), Difficulty(12, 0.3), Difficulty(9, 0.01)]
@@ -22,7 +22,7 @@ LEVELS = [Difficulty(), Difficulty(4, 0.3), Difficulty(12, 0.3), Difficulty(9, 0
 
 def rows_of(seed, per_cell, difficulty=LEVELS[0]):
     return [
-        unpictured_row(Design(seed, *cell, i, difficulty))
+        build_row_without_image(Design(seed, *cell, i, difficulty))
         for cell in CELLS
         for i in range(per_cell)
     ]

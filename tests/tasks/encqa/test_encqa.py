@@ -141,12 +141,12 @@ def test_bad_rows_are_named(tmp_path, change, message):
     [(100, 95.1, True), (100, 105.2, False), (0, 0, True), (0, 0.01, False), (-20, -20.5, True)],
 )
 def test_tolerance_is_relative_to_the_truth(truth, given, correct):
-    assert scoring.mark(float(truth), float(given)).correct == correct
+    assert scoring.mark_answer(float(truth), float(given)).correct == correct
 
 
 def test_smape_runs_from_0_to_2():
     assert [
-        scoring.smape(*pair) for pair in [(0, 0), (0, 5), (1, 3), (1, 1.7e308)]
+        scoring.compute_smape(*pair) for pair in [(0, 0), (0, 5), (1, 3), (1, 1.7e308)]
     ] == pytest.approx([0, 2, 1, 2])
 
 

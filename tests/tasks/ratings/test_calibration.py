@@ -100,7 +100,7 @@ def test_folds_do_not_push_a_useless_control_below_zero(tmp_path):
 def test_a_saved_calibrator_notices_scores_on_another_scale(tmp_path):
     calibrated(tmp_path, rows := rated_rows())
     saved, top = {"calibrator": tmp_path / "run/calibrator.json"}, column(rows, "clip").max()
-    with pytest.raises(InputError, match="Give the scores on that scale"):
+    with pytest.raises(InputError, match="median"):
         calibrated(tmp_path, [row | {"clip": row["clip"] * 100} for row in rows], "far", saved)
     result, _ = calibrated(tmp_path, [row | {"clip": top * 1.1} for row in rows], "near", saved)
     assert "Check that they are on that scale" in str(result["calibration"]["notes"])
@@ -131,9 +131,9 @@ def test_a_saved_calibrator_predicts_unrated_items(tmp_path, cli):
     saved = {"calibrator": tmp_path / "run/calibrator.json"}
     result, written = calibrated(tmp_path, rows, "all", saved)
     assert column(written, "scored").sum() == result["calibration"]["systems"]["raw"]["n"] == 16
-    with pytest.raises(InputError, match="judged by noise, but the fit is for clip"):
+    with pytest.raises(InputError, match=r"noise.*clip"):
         calibrated(tmp_path, rows, "other", saved, judge="noise")
-    with pytest.raises(InputError, match=r"not a calibrator of this benchmark"):
+    with pytest.raises(InputError, match="format_version"):
         calibrated(tmp_path, rows, "other", {"calibrator": STORED / "calibrator-1.json"})
 
 
@@ -149,7 +149,7 @@ def test_a_calibrator_of_format_2_opens(tmp_path):
 def test_what_cannot_be_calibrated_is_refused(tmp_path):
     with pytest.raises(InputError, match=r"leak into train.*g0, g1"):
         calibrated(tmp_path, rated_rows(), split="fold", cluster="generator")
-    with pytest.raises(InputError, match="at least 4 values of text to fit to, and there are 3"):
+    with pytest.raises(InputError, match=r"at least 4 .* 3"):
         calibrated(tmp_path, rated_rows(3))
     assert not (tmp_path / "run").exists()
 

@@ -54,16 +54,16 @@ def test_kendall_is_tau_b():
 
 
 @pytest.mark.parametrize("name", SCIPY)
-@pytest.mark.parametrize("size", [1, 3])
-def test_a_large_sets_error_is_close_to_the_exact_jackknifes(name, size, monkeypatch):
-    rng = np.random.default_rng(0)
-    truth = np.repeat(rng.normal(size=300 // size), size) + rng.normal(size=300)
-    pairs = np.stack([(truth + rng.normal(size=300)).round(1), truth.round()], axis=1).tolist()
-    clusters, estimator = [str(n // size) for n in range(300)], getattr(stats, name.upper())
-    exact = estimator.stderr(pairs, clusters)
-    monkeypatch.setattr(stats, "_MOST_EXACT_WORK", 0)
-    assert estimator.stderr(pairs, clusters) == pytest.approx(exact, rel=0.03)
-    assert estimator.stderr(pairs, clusters) != exact
+@pytest.mark.parametrize(("count", "size"), [(1050, 1), (600, 3)])
+def test_a_large_sets_error_is_close_to_the_exact_jackknifes(name, count, size):
+    rng, clusters = np.random.default_rng(0), np.arange(count).repeat(size)
+    truth = rng.normal(size=count)[clusters] + rng.normal(size=len(clusters))
+    pairs = np.stack([(truth + rng.normal(size=len(truth))).round(1), truth.round()], axis=1)
+    left_out = [SCIPY[name](*pairs[clusters != at].T)[0] for at in range(count)]
+    exact = np.sqrt((count - 1) * np.var(left_out))
+    stderr = getattr(stats, name.upper()).stderr(pairs.tolist(), list(map(str, clusters)))
+    assert stderr == pytest.approx(exact, rel=0.03)
+    assert stderr != pytest.approx(exact, rel=1e-9)  # so the approximation was used
 
 
 def test_errors_need_one_scale(table):
@@ -111,7 +111,7 @@ def test_several_dimensions_are_averaged_on_any_scales(table):
     ]
     assert [metric(result, "pearson_mos"), metric(result, "pearson_noise")] == pytest.approx(each)
     assert metric(result, "pearson") == pytest.approx(fmean(each))
-    with pytest.raises(InputError, match="has 3 columns, and the human ratings have 2"):
+    with pytest.raises(InputError, match=r"3 columns.* 2"):
         score(table, human="mos,noise", judge="clip+mos+noise")
 
 
@@ -168,10 +168,10 @@ def test_a_judge_as_noisy_as_a_rater_is_level_with_them(noise, said, tmp_path):
         ({"scale": "5-1"}, "lowest rating first"),
         ({"scale": "five"}, "as in 1-5"),
         ({"id": "text"}, "prompt 0 is on several rows.*rater=COLUMN"),
-        ({"id": "text", "rater": "fold"}, "has rated the item prompt 0 before"),
+        ({"id": "text", "rater": "fold"}, "prompt 0 before"),
         ({"id": "text", "rater": "generator"}, "several scores under clip"),
         ({"id": "text", "rater": "id", "covariate": "generator"}, "several values of generator"),
-        ({"split": "generator"}, "has g0, g1, g2, g3. To split by it, it must say train"),
+        ({"split": "generator"}, "g0, g1, g2, g3.*train"),
         ({"human": "generator"}, "'generator' is 'g0'. Write a plain number"),
     ],
 )

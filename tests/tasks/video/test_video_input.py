@@ -65,7 +65,7 @@ def test_the_harnesss_own_client_keeps_the_times_between_the_frames(clips, serve
     lm = LiteLLMChatCompletion(base_url=f"{server.url}/v1/chat/completions", max_images=9)
     tellback.run("video", task="video_caption", model=lm, data=clips)
     assert [layout(seen) for seen in server.seen] == [TIMED] * 2
-    with pytest.raises(InputError, match="its back end takes only images"):
+    with pytest.raises(InputError, match="only images"):
         tellback.run(
             "video", task="video_caption", model=lm, data=clips, options={"video_input": "native"}
         )
@@ -103,7 +103,7 @@ def test_lm_eval_offers_what_its_back_end_can_carry(clips, serve):
     stock("video_caption", lm := ScriptedLM(), {"data": str(clips)})
     timed = "".join(TIMED[:-1]).replace("image_url", "<image>")
     assert lm.seen[0].text == f"{timed}\n{STILLS}"
-    with pytest.raises(InputError, match=r"cannot take video_input=native\. Use `tellback run"):
+    with pytest.raises(InputError, match=r"video_input=native.*tellback run"):
         stock("video_caption", lm, {"data": str(clips), "video_input": "native"})
 
     server = serve(name_frames)
@@ -111,7 +111,7 @@ def test_lm_eval_offers_what_its_back_end_can_carry(clips, serve):
     _, samples = stock("video_caption", lm, {"data": str(clips)})
     assert layout(server.seen[0]) == ["image_url", "image_url", STILLS]
     assert samples[0]["doc"]["inputs"]["video_input"] == "frames"
-    with pytest.raises(InputError, match="cannot take video_input=timed_frames"):
+    with pytest.raises(InputError, match="video_input=timed_frames"):
         stock("video_caption", lm, {"data": str(clips), "video_input": "timed_frames"})
 
 
@@ -191,7 +191,7 @@ def test_the_next_clip_is_decoded_while_the_model_works(tmp_path, monkeypatch):
 
 def test_a_clip_is_read_through_only_once(clips, tmp_path, monkeypatch):
     run_into(tmp_path / "run", clips)
-    for kept in (video._chosen, video.clip_digest):  # as in a new process
+    for kept in (f for f in vars(video).values() if hasattr(f, "cache_clear")):  # as if new
         kept.cache_clear()
     monkeypatch.setattr(av, "open", lambda *_, **__: pytest.fail("a clip was opened again"))
     assert run_into(tmp_path / "run", clips).seen == []
