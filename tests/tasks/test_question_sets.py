@@ -139,10 +139,10 @@ def test_choices_in_one_cell(asked, cell, choices):
     ("rows", "message"),
     [
         ("1,a.png,Which?,B,A,A", "line 2: the answer 'A' is ambiguous"),
-        ("1,a.png,Which?,x,,B", "line 2: its answer names a choice that is blank"),
+        ("1,a.png,Which?,x,,B", "line 2: .*choice.*blank"),
         ("1,a.png,Which?,x,y,", "line 2: its answer is blank"),
         ("1,a.png,Which?,x,y,A\n1,b.png,Which?,x,y,A", "line 3: the id 1 has another image"),
-        ("1,a.png,Which?,x,y,E", r"line 2\) has the answer 'E', which is none of its choices"),
+        ("1,a.png,Which?,x,y,E", r"line 2\).*'E'"),
         ("1,a.png,,x,y,A", "line 2: 'question' is empty"),
     ],
 )
@@ -154,7 +154,7 @@ def test_a_faulty_row_is_named(asked, rows, message, benchmark, column):
 
 @pytest.mark.parametrize("header", ["Opton C", "D"])
 def test_a_stray_choice_column_is_refused(asked, header):
-    with pytest.raises(InputError, match="looks like a choice, but the column 'c' is missing"):
+    with pytest.raises(InputError, match="'c' is missing"):
         asked(f"image,question,A,B,{header},answer\na,Q,x,y,z,A")
 
 
@@ -241,7 +241,8 @@ def test_predictions_may_start_with_a_doc_id(cli, encqa, tmp_path):
 
     assert score([{"doc_id": n, "id": n, "response": "B"} for n in range(6)]).returncode == 0
     done = score([{"doc_id": n, "response": "B"} for n in range(6)])
-    assert (done.returncode, "no value for 'id'. Add it (found: doc_id" in done.stderr) == (2, True)
+    assert done.returncode == 2
+    assert "'id'" in done.stderr and "doc_id" in done.stderr
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -1,14 +1,13 @@
-"""Read CSV and TSV tables, and the numbers and lists that are written in any table's cells."""
+"""Reads CSV and TSV tables, and the numbers and lists in any table's cells."""
 
 import ast
 import csv
 import json
 import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, Literal
@@ -16,13 +15,20 @@ from typing import Any, Literal
 from tellback.utils import limits
 from tellback.utils.errors import InputError
 from tellback.utils.files.lines import TextFile
+from tellback.utils.records.columns import (
+    ColumnOptions,
+    Columns,
+    Required,
+    build_header_error,
+    normalise_column,
+)
 from tellback.utils.records.sizes import check_counts
 
 ROWS_ABOVE_HEADER = 20
 
 DecimalMark = Literal[".", ","]
 Line = tuple[int, list[str]]  # its number in the file, and its cells
-Required = Sequence[str | tuple[str, ...]]  # column names; a tuple lists alternatives
+
 
 _QUOTES = "'\""
 _QUOTED = r"""(?:'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+")"""
@@ -30,17 +36,10 @@ _ENTRY = rf"{_QUOTED}|[+-]?\d[\d.e+-]*+"
 _NUMPY_LIST = re.compile(rf"\[\s*+(?:(?:{_ENTRY})(?:,\s*+|\s++|(?=\])))*+\]", re.DOTALL)
 _NUMBER = r"[+-]?(?:(?:[1-9]\d{{0,2}}(?:{group}\d{{3}})++|\d++)(?:{mark}\d*+)?|{mark}\d++)"
 _EXPONENT = r"(?:[eE][+-]?\d++)?"
-_SPELLINGS: dict[DecimalMark, re.Pattern[str]] = {
+_NUMBER_FORMATS: dict[DecimalMark, re.Pattern[str]] = {
     ".": re.compile(_NUMBER.format(mark=r"\.", group=",") + _EXPONENT),
     ",": re.compile(_NUMBER.format(mark=",", group=r"\.") + _EXPONENT),
 }
-
-
-@lru_cache(maxsize=4096)
-def column_name(header: str) -> str:
-    """`Image ID`, `image-id` and `imageId` all name the column `image_id`."""
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", header.strip(" \t\xa0\ufeff"))
-    return re.sub(r"[\s_-]+", "_", words).lower()
 
 
 @dataclass
@@ -50,52 +49,35 @@ class Sheet:
     delimiter: str = ""
     _marks: dict[str, DecimalMark | None] = field(default_factory=dict)
 
-    def decimal_mark(self, name: str) -> DecimalMark | None:
+    def infer_decimal_mark(self, name: str) -> DecimalMark | None:
+        """Returns the decimal mark that a column's unambiguous cells agree on, if there is one."""
         if name not in self._marks:
             index = self.header.index(name)
             column = (cell for _, cells in self.lines() for cell in cells[index : index + 1])
-            self._marks[name] = decimal_mark(column)
+            readings = map(parse_number_candidates, column)
+            marks = {mark for possible in readings if len(possible) == 1 for mark in possible}
+            self._marks[name] = marks.pop() if len(marks) == 1 else None
         return self._marks[name]
 
 
-def names_of(required: Required) -> str:
-    return ", ".join(column if isinstance(column, str) else column[0] for column in required)
+def parse_header(path: Path, cells: Iterable[str], options: ColumnOptions) -> Columns:
+    return Columns(path, [normalise_column(cell[:200].strip(' "')) for cell in cells], options)
 
 
-def lacking_in(cells: Iterable[str], required: Required) -> Required:
-    names = {column_name(cell[:200].strip(' "')) for cell in cells}
-    return [
-        column
-        for column in required
-        if names.isdisjoint([column] if isinstance(column, str) else column)
-    ]
-
-
-class NoHeaderError(InputError):
-    pass
-
-
-def no_header(path: Path, lacking: Iterable[Required], required: Required) -> InputError:
-    missing = names_of(min(lacking, key=len, default=required))
-    return NoHeaderError(
-        f"{path}: no header with the column(s) {missing}. Start the table with a row that names "
-        f"{names_of(required)}."
-    )
-
-
-def read_delimited(file: TextFile, required: Required) -> Sheet:
-    lacking = []
+def read_delimited(file: TextFile, required: Required, options: ColumnOptions) -> Sheet:
+    """Opens a CSV or TSV table, whose header is the first line with the required columns."""
+    candidates = []
     for index, line in enumerate(islice(file.lines(), ROWS_ABOVE_HEADER)):
         for delimiter in sorted("\t,;|", key=line.count, reverse=True):
-            lacking.append(lacking_in(line[:10_000].split(delimiter), required))
-            if not lacking[-1]:
+            candidates.append(parse_header(file.path, line[:10_000].split(delimiter), options))
+            if not candidates[-1].list_missing(required):
                 spaced = line.count(delimiter) == line.count(f"{delimiter} ")  # as in "a, b, c"
-                return _Delimited(file, index, delimiter, spaced).sheet()
+                return _DelimitedFile(file, index, delimiter, spaced).open_sheet()
     if file.path.suffix in (".json", ".jsonl"):
         raise InputError(
             f"{file.path}, line 1: not valid JSON. Remove what stands before the data."
         )
-    raise no_header(file.path, lacking, required)
+    raise build_header_error(candidates, required)
 
 
 class _BadQuoteError(InputError):
@@ -103,7 +85,7 @@ class _BadQuoteError(InputError):
 
 
 @dataclass(frozen=True)
-class _Delimited:
+class _DelimitedFile:
     """A table in a text file. Its rows are read from the file each time, and never held."""
 
     file: TextFile
@@ -112,11 +94,11 @@ class _Delimited:
     is_spaced: bool
     is_quoted: bool = True
 
-    def sheet(self) -> Sheet:
-        """Reads the file through first, so that no row is used of one that must be refused."""
+    def open_sheet(self) -> Sheet:
+        """Validates the whole file, so that no row of a bad file is used, and returns its sheet."""
         rows = cells = 0
         try:
-            for _, values in self.lines():
+            for _, values in self.read_lines():
                 filled = len(values) - values.count("")
                 rows, cells = rows + bool(filled), cells + filled
                 check_counts(self.file.path, rows=rows - 1, cells=cells)
@@ -124,11 +106,12 @@ class _Delimited:
             if self.delimiter != "\t":
                 raise
             # Tab-separated files are often written with no quoting, so a quote is just a character.
-            return replace(self, is_quoted=False).sheet()
-        header = list(map(column_name, next(self.lines())[1]))
-        return Sheet(header, lambda: islice(self.lines(), 1, None), self.delimiter)
+            return replace(self, is_quoted=False).open_sheet()
+        header = list(map(normalise_column, next(self.read_lines())[1]))
+        return Sheet(header, lambda: islice(self.read_lines(), 1, None), self.delimiter)
 
-    def lines(self) -> Iterator[Line]:
+    def read_lines(self) -> Iterator[Line]:
+        """Yields the line number and the cells of the header and of each row below it."""
         path, number = self.file.path, self.lines_above
         lines = islice(self.file.lines(), self.lines_above, None)
         csv.field_size_limit(limits.CELL_CHARACTERS)
@@ -139,7 +122,7 @@ class _Delimited:
             if not self.is_quoted or not ('"' in line or self.is_spaced):
                 number, cells = number + 1, line.split(self.delimiter)
             else:
-                number, cells = self._quoted(chain([line], lines), number)
+                number, cells = self._read_quoted_row(chain([line], lines), number)
             if len(line) > limits.CELL_CHARACTERS < max(map(len, cells), default=0):
                 raise InputError(
                     f"{path}, line {number}: a cell has more than {limits.CELL_CHARACTERS:,} "
@@ -147,8 +130,8 @@ class _Delimited:
                 )
             yield number, cells
 
-    def _quoted(self, lines: Iterator[str], above: int) -> Line:
-        """One row, which takes as many lines as its quoted cells need."""
+    def _read_quoted_row(self, lines: Iterator[str], lines_above: int) -> Line:
+        """Parses one row, which takes as many lines as its quoted cells need."""
         ended = (f"{line}\n" for line in lines)
         reader = csv.reader(
             ended, delimiter=self.delimiter, strict=True, skipinitialspace=self.is_spaced
@@ -157,43 +140,33 @@ class _Delimited:
             cells = next(reader)
         except csv.Error as error:
             raise _BadQuoteError(
-                f"{self.file.path}, line {above + reader.line_num}: {error}. Close each quoted "
-                "cell, and write a quote inside a cell twice."
+                f"{self.file.path}, line {lines_above + reader.line_num}: {error}. Close each "
+                "quoted cell, and write a quote inside a cell twice."
             ) from None
-        return above + reader.line_num, cells
+        return lines_above + reader.line_num, cells
 
 
-def number_readings(written: str) -> dict[DecimalMark, float]:
-    """The number under each decimal mark with which it can be read. `1,250` has two readings."""
-    text = written.strip().replace("−", "-")
+def parse_number_candidates(cell: str) -> dict[DecimalMark, float]:
+    """Returns the number under each decimal mark that fits. `1,250` has two candidates."""
+    text = cell.strip().replace("−", "-")
     return {
         mark: float(text.replace("," if mark == "." else ".", "").replace(",", "."))
-        for mark, spelling in _SPELLINGS.items()
-        if spelling.fullmatch(text)
+        for mark, pattern in _NUMBER_FORMATS.items()
+        if pattern.fullmatch(text)
     }
 
 
-def decimal_mark(column: Iterable[str]) -> DecimalMark | None:
-    """The decimal mark that the column's unambiguous cells agree on, if there is one."""
-    marks = {
-        mark for cell in column if len(possible := number_readings(cell)) == 1 for mark in possible
-    }
-    return marks.pop() if len(marks) == 1 else None
-
-
-def cell_as_list(written: str) -> list[Any] | None:
-    """A list as JSON, Python or NumPy prints it. Python would join NumPy's `['A' 'B']` into one."""
+def parse_list_cell(cell: str) -> list[Any] | None:
+    """Parses a JSON, Python or NumPy list. Python alone would join NumPy's `['A' 'B']`."""
     with suppress(ValueError, RecursionError):
-        return list(json.loads(written))
-    if _NUMPY_LIST.fullmatch(written):
-        entries = re.findall(_ENTRY, written, re.DOTALL)
-        written = (
-            f"[{','.join(entry if entry[0] in _QUOTES else repr(entry) for entry in entries)}]"
-        )
+        return list(json.loads(cell))
+    if _NUMPY_LIST.fullmatch(cell):
+        entries = re.findall(_ENTRY, cell, re.DOTALL)
+        cell = f"[{','.join(entry if entry[0] in _QUOTES else repr(entry) for entry in entries)}]"
     with (
         suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError),
         warnings.catch_warnings(action="ignore"),  # about escapes such as C:\images
     ):
-        value = ast.literal_eval(written)
+        value = ast.literal_eval(cell)
         return value if isinstance(value, list) and ... not in value else None
     return None
