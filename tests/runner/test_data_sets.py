@@ -7,8 +7,8 @@ import pytest
 import yaml
 
 import tellback
-from support import claims, write_json
-from support.data import BLUE, GREEN, RED, name_colors, png, read_colors
+from support import write_json
+from support.data import BLUE, GREEN, RED, encqa_rows, name_colors, png, read_colors, write_encqa
 from support.models import ScriptedLM
 from support.racing import Field, write_set
 from tellback import InputError
@@ -100,8 +100,8 @@ def test_the_command_line_and_the_kept_config_take_several_sets(serve, cli):
 
 def test_a_sweep_has_one_row_for_each_checkpoint_and_compares_each_set_apart():
     models = [ScriptedLM(name_colors), ScriptedLM(lambda _: "red")]
-    run(BOTH, model=models, model_args=["model=true", "model=red"])
-    assert read_table("run") == {"true": SCORES, "red": {"a": 0.5, "b": pytest.approx(1 / 3)}}
+    run(BOTH, model=models, model_args=["model=sharp", "model=red"])
+    assert read_table("run") == {"sharp": SCORES, "red": {"a": 0.5, "b": pytest.approx(1 / 3)}}
     assert [
         (pair["n"], abs(pair["diff"])) for pair in tellback.compare("run", metric="acc")["pairs"]
     ] == [(2, 0.5), (3, 0)]
@@ -147,10 +147,10 @@ def test_score_and_export_never_choose_a_set_by_themselves():
     with pytest.raises(InputError, match="--data"):
         tellback.score("captionqa", "run")
     assert tellback.score("captionqa", "run", data="two/b.csv")["n"] == 3
-    sets = [claims.write_questions(Path(name)) for name in ("first", "second")]
-    tellback.run("answers", data=sets, output_path="open", report=False, **claims.models())
-    assert len(tellback.export("open", output_path="both")) == 2
-    assert tellback.export("open", task="answers_graded@second", output_path="one")["n"] == 12
+    sets = [write_encqa(Path(f"{size}.parquet"), encqa_rows()[:size]) for size in (4, 6)]
+    tellback.run("encqa", data=sets, model=ScriptedLM(), output_path="open", report=False)
+    assert [each["n"] for each in tellback.export("open", output_path="both")] == [4, 6]
+    assert tellback.export("open", task="encqa@4", output_path="one")["n"] == 4
 
 
 def test_each_set_has_a_race_of_its_own():

@@ -183,6 +183,6 @@ def test_a_benchmarks_own_kind_of_note_replaces_none_of_ours(outside):
 )
 def test_only_a_broken_benchmark_is_refused(outside, file, text):
     (outside / file).write_text(text)
-    assert count(outside)["n"] == 8
+    assert count(outside)["n"] == 16
     with pytest.raises(InputError, match="checklist/"):
         count(outside, "checklist")
