@@ -1,4 +1,4 @@
-"""What can be found out about a model without loading it, including mistakes in its settings."""
+"""Validates a model's spec and inspects the model, without loading its weights."""
 
 import math
 import re
@@ -23,11 +23,12 @@ from tellback.utils.arguments import setting_of
 from tellback.utils.errors import InputError, first_few
 from tellback.utils.media.images import ImageFile, LazyImage
 
-_USUAL_SIDE, _USUAL_RATIO = 32, 10
+_MIN_SIDE, _MAX_ASPECT_RATIO = 32, 10
 _SIZE_IN_NAME = re.compile(r"(?<![a-z0-9.])(\d+(?:\.\d+)?)([mb])(?![a-z0-9])", re.IGNORECASE)
 
 
 def check_spec(spec: ModelSpec, *, shows_images: bool) -> None:
+    """Raises InputError if the spec cannot be run, or cannot take images that it would be shown."""
     backend = backend_of(spec)
     if spec.in_memory and isinstance(backend, UnknownBackend):
         raise InputError(
@@ -52,7 +53,7 @@ def check_spec(spec: ModelSpec, *, shows_images: bool) -> None:
     # These are cached now, while the files are sure to be there.
     _ = spec.identity, get_engine_key(spec), get_loaded_from(spec)
     if spec.has_files and not backend.verifies_weights:
-        _check_nothing_is_left_out(spec)
+        _check_no_weights_ignored(spec)
     if spec.in_memory and spec.chat_template and (defaults := read_checkpoint_defaults(spec)):
         defaults.chat.check_template(spec.name)
 
@@ -67,41 +68,43 @@ def get_loaded_from(spec: ModelSpec) -> LoadedFrom | None:
     if spec.cached_loaded_from is None and spec.has_files:
         backend = backend_of(spec)
         if backend.verifies_weights:
-            spec.cached_loaded_from = backend.open_checkpoint(spec).loaded_from()
+            spec.cached_loaded_from = backend.open_checkpoint(spec).describe_sources()
     return spec.cached_loaded_from
 
 
-def _check_nothing_is_left_out(spec: ModelSpec) -> None:
-    """A back end that loads in its own way looks only for the usual files."""
+def _check_no_weights_ignored(spec: ModelSpec) -> None:
+    """Raises if the checkpoint has weights that a back end with its own loader would ignore."""
     sources = spec.sources
-    adapter = sources.adapter_files[bool(sources.is_adapter_named) :]
+    # Such a back end loads the main file of an adapter that `peft` names, and no other.
+    adapter = sources.adapter_files[1:] if sources.is_adapter_named else sources.adapter_files
     others = sources.unexplained if sources.weight_files else []
-    if left_out := [*(f"{sources.adapter}/{name}" for name in adapter), *others]:
+    if ignored := [*(f"{sources.adapter}/{name}" for name in adapter), *others]:
         raise InputError(
-            f"--{spec.role} {spec.backend} would not load {first_few(left_out)}. Use the hf or "
+            f"--{spec.role} {spec.backend} would not load {first_few(ignored)}. Use the hf or "
             f"vllm back ends, or name in ignore_weights=PATTERN what is no part of the model."
         )
 
 
 def check_images_fit(spec: ModelSpec, images: Iterable[LazyImage]) -> None:
-    """Tries the processor on the images of odd shapes, which are those that it may reject."""
+    """Raises if the model's processor rejects an image. Only tries images of extreme shapes."""
     if spec.loads_processor and backend_of(spec).verifies_weights:
         files = unique_everseen(i.source for i in images if isinstance(i.source, ImageFile))
-        odd = (file for file in files if _is_odd(*file.size))
+        extreme = (file for file in files if _is_extreme_shape(*file.size))
         backend_of(spec).open_checkpoint(spec).check_images(
-            map_reduce(odd, lambda file: file.size, lambda file: file.name)
+            map_reduce(extreme, lambda file: file.size, lambda file: file.name)
         )
 
 
-def _is_odd(width: int, height: int) -> bool:
+def _is_extreme_shape(width: int, height: int) -> bool:
     shorter, longer = sorted([width, height])
-    return shorter < _USUAL_SIDE or longer > _USUAL_RATIO * shorter
+    return shorter < _MIN_SIDE or longer > _MAX_ASPECT_RATIO * shorter
 
 
-def settings_for(spec: ModelSpec, asked: Decoding, *, shows_images: bool) -> RequestSettings:
-    """Reads only small files, since a stage whose replies are stored loads no model."""
+def settings_for(spec: ModelSpec, requested: Decoding, *, shows_images: bool) -> RequestSettings:
+    """Resolves the settings with which a stage's requests are sent to a model. Reads only small
+    files, since a stage whose replies are all cached loads no model."""
     settings = RequestSettings.resolve(
-        asked,
+        requested,
         arguments_of(spec.backend) | dict(spec.args),
         read_checkpoint_defaults(spec),
         is_reader=spec.is_reader,
@@ -113,18 +116,19 @@ def settings_for(spec: ModelSpec, asked: Decoding, *, shows_images: bool) -> Req
     return settings
 
 
-def video_mode_for(spec: ModelSpec, asked: VideoInput) -> VideoMode:
-    if asked == "auto":
+def video_mode_for(spec: ModelSpec, requested: VideoInput) -> VideoMode:
+    """Returns how clips are sent to the model. Raises if it cannot take the requested mode."""
+    if requested == "auto":
         # A server does not say whether its model takes video.
         if backend_of(spec).is_server or _explain_no_native_video(spec):
             return "timed_frames"
         return "native"
-    if asked == "native" and (reason := _explain_no_native_video(spec)):
+    if requested == "native" and (reason := _explain_no_native_video(spec)):
         raise InputError(
             f"{spec.name} cannot take video_input=native, because {reason}. Use "
             "video_input=timed_frames, which works on any image back end."
         )
-    return asked
+    return requested
 
 
 def _explain_no_native_video(spec: ModelSpec) -> str | None:
@@ -139,7 +143,7 @@ def _explain_no_native_video(spec: ModelSpec) -> str | None:
     chat = defaults.chat
     if not getattr(chat.processor, "video_processor", None):
         return "it has no video processor"
-    if spec.chat_template and not chat.has_a_place_for_video:
+    if spec.chat_template and not chat.supports_video:
         return "its chat template has no place for a video"
     if is_vllm and type(chat.processor).__name__ == "SmolVLMProcessor":
         return "vLLM takes only images for this family"
@@ -147,11 +151,11 @@ def _explain_no_native_video(spec: ModelSpec) -> str | None:
 
 
 def parameter_count(spec: ModelSpec) -> int | None:
-    """Read from a name such as `…-7B-…`, or else from a local checkpoint's headers."""
+    """Returns the number of parameters, from a name such as `…-7B-…` or from local weight files."""
     name = spec.sources.weights if spec.has_files else spec.args.get("pretrained")
     name = str(name or spec.name)
-    if stated := _SIZE_IN_NAME.search(Path(name).name):
-        return round(float(stated[1]) * (1e9 if stated[2] in "bB" else 1e6))
+    if size_match := _SIZE_IN_NAME.search(Path(name).name):
+        return round(float(size_match[1]) * (1e9 if size_match[2] in "bB" else 1e6))
     from safetensors import SafetensorError, safe_open
 
     total = 0

@@ -16,7 +16,7 @@ def read_checkpoint_defaults(spec: "ModelSpec") -> CheckpointDefaults | None:
         return None
     if spec.in_memory and spec.network is None:
         return read_loaded_defaults(spec.backend)
-    return backend.open_checkpoint(spec).defaults()
+    return backend.open_checkpoint(spec).read_defaults()
 
 
 def read_loaded_defaults(lm: Any) -> CheckpointDefaults | None:

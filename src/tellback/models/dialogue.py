@@ -54,7 +54,7 @@ class Dialogue:
         prompt, bos = request.prompt, self.settings.doubled_bos
         context = self._apply_template(prompt, self._build_user_message(request))
         if self._template is None:
-            context = ChatFormat.of(self._lm).without_template(context)
+            context = ChatFormat.of(self._lm).adapt_placeholders(context)
         return context.removeprefix(bos) if bos and prompt.images else context
 
     def with_budget(self, decoding: Decoding) -> Decoding:
@@ -88,7 +88,7 @@ class Dialogue:
             return reply
         # The answer keeps its limit, however little of the budget the reasoning used.
         limit = self.settings.decoding.max_gen_toks
-        answer = self.settings.decoding.before_stop(reply.text)
+        answer = self.settings.decoding.truncate_at_stop(reply.text)
         if len(tokens := self.tokens(answer)) <= limit:
             return reply.but(answer)
         return reply.but(self._tokenizer.decode(tokens[:limit]), cut_off=True)

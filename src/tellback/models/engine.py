@@ -1,4 +1,4 @@
-"""What every way of getting replies has in common, and the one that suits any harness model."""
+"""The interface of a generation engine, and the engine that works with any harness model."""
 
 import inspect
 import logging
@@ -30,21 +30,23 @@ T = TypeVar("T")
 U = TypeVar("U")
 
 
-def decoded_ahead(requests: Sequence[RenderedRequest], count: int) -> Iterator[RenderedRequest]:
-    """A clip is slow to decode, so the next few are decoded while the model works."""
+def _prefetch_clips(requests: Sequence[RenderedRequest], count: int) -> Iterator[RenderedRequest]:
+    """Yields the requests in order, while a thread decodes the clips of the next `count`."""
 
-    def decoded(request: RenderedRequest) -> RenderedRequest:
+    def decode_frames(request: RenderedRequest) -> RenderedRequest:
         images: Any = [i.source.decode() if isinstance(i, LazyImage) else i for i in request.images]
         return replace(request, images=images)
 
-    return ahead(decoded, requests, count) if requests[0].video else iter(requests)
+    return ahead(decode_frames, requests, count) if requests[0].video else iter(requests)
 
 
 class Engine(ABC):
+    """Generates replies with one loaded model."""
+
     path = "stock"  # how replies are computed, for the run's record
-    hides_template = False  # a server applies the chat template, out of our sight
+    has_hidden_template = False  # a server applies the chat template, which we cannot read
     has_tokenizer = False  # the model counts its limits in the tokens of `lm.tokenizer`
-    watches_logits = False  # it stops at any that are not finite
+    checks_logits = False  # the engine raises if any logits are not finite
 
     def __init__(self, lm: Any) -> None:
         self.lm = lm
@@ -52,26 +54,26 @@ class Engine(ABC):
 
     @cached_property
     def tokenizer(self) -> Any:
-        """A copy, since the original may be busy in a thread that prepares prompts."""
+        """A copy of the model's tokenizer, since another thread uses the original."""
         return deepcopy(self.lm.tokenizer) if self.has_tokenizer else None
 
     @cached_property
     def detokenizer(self) -> Detokenizer:
         return Detokenizer(self.tokenizer, self.end_marker)
 
-    def with_template_args(self, decoding: Decoding, arguments: Mapping[str, Any]) -> Decoding:
-        """Adds the chat template's arguments, if they must travel with each request."""
+    def add_template_args(self, decoding: Decoding, arguments: Mapping[str, Any]) -> Decoding:
+        """Returns the decoding with the chat template's arguments added, if requests carry them."""
         return decoding
 
     def release(self) -> None:
-        """Let go of the model, even if a traceback still holds the engine."""
+        """Drops the reference to the model, even if a traceback still holds the engine."""
         self.lm = None
 
     @abstractmethod
     def generate(
         self, requests: Sequence[RenderedRequest], settings: Decoding, seed: int
     ) -> Generator[Batch, None, None]:
-        """Yield replies in any order, as soon as they exist, so that they can be stored."""
+        """Yields replies in any order, as soon as they exist, so that they can be cached."""
 
 
 def ahead(
@@ -81,10 +83,10 @@ def ahead(
     pool = ThreadPoolExecutor(max_workers=threads)
     futures = (pool.submit(prepare, item) for item in items)
     try:
-        coming = deque(islice(futures, count))
-        while coming:
-            coming.extend(islice(futures, 1))
-            yield coming.popleft().result()
+        upcoming = deque(islice(futures, count))
+        while upcoming:
+            upcoming.extend(islice(futures, 1))
+            yield upcoming.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
 
@@ -95,30 +97,30 @@ class BatchedEngine(Engine):
     def __init__(self, lm: Any, batch_size: int) -> None:
         super().__init__(lm)
         self.batch_size = batch_size
-        has_bar = "disable_tqdm" in inspect.signature(lm.generate_until).parameters
-        self._quiet = {"disable_tqdm": True} if has_bar else {}
+        has_progress_bar = "disable_tqdm" in inspect.signature(lm.generate_until).parameters
+        self._quiet_kwargs = {"disable_tqdm": True} if has_progress_bar else {}
 
     def generate(
         self, requests: Sequence[RenderedRequest], settings: Decoding, seed: int
     ) -> Generator[Batch, None, None]:
         settings = settings.without_probabilities(f"this is {self.path}")
-        coming = peekable(decoded_ahead(self.in_order(requests), self.batch_size))
-        while batch := take(self.batch_size, coming):
+        upcoming = peekable(_prefetch_clips(self.sort_requests(requests), self.batch_size))
+        while batch := take(self.batch_size, upcoming):
             # Seeded by its content, a sampled batch comes out the same in a resumed run.
-            with _seeded([seed, [request.seed_key for request in batch]], settings.do_sample):
+            with _seed_torch([seed, [request.seed_key for request in batch]], settings.do_sample):
                 replies = self.within_memory(batch, settings)
             if replies is None:
-                coming.prepend(*batch)
+                upcoming.prepend(*batch)
             else:
                 yield {request.key: reply for request, reply in zip(batch, replies, strict=True)}
 
-    def in_order(self, requests: Sequence[RenderedRequest]) -> list[RenderedRequest]:
+    def sort_requests(self, requests: Sequence[RenderedRequest]) -> list[RenderedRequest]:
         return list(requests)  # a caption's questions stay together, for prefix caches
 
     def within_memory(
         self, batch: list[RenderedRequest], settings: Decoding
     ) -> Sequence[Reply | Failure] | None:
-        """The batch's replies, or None after halving a batch size that did not fit."""
+        """Generates a batch. If memory runs out, halves the batch size and returns None."""
         try:
             return self.generate_batch(batch, settings)
         except (RuntimeError, MemoryError) as error:
@@ -138,26 +140,32 @@ class BatchedEngine(Engine):
         from lm_eval.api.instance import Instance
 
         instances = [
-            Instance("generate_until", {"id": request.id}, self.arguments(request, settings), 0)
+            Instance(
+                "generate_until", {"id": request.id}, self.build_arguments(request, settings), 0
+            )
             for request in batch
         ]
-        texts = self.lm.generate_until(instances, **self._quiet)
+        texts = self.lm.generate_until(instances, **self._quiet_kwargs)
         return [
-            self.reply(request, text, settings)
+            self.build_reply(request, text, settings)
             if isinstance(text, str)
             else Failure(f"the model returned {type(text).__name__}, not text")
             for request, text in zip(batch, texts, strict=True)
         ]
 
-    def arguments(self, request: RenderedRequest, settings: Decoding) -> tuple[Any, ...]:
+    def build_arguments(self, request: RenderedRequest, settings: Decoding) -> tuple[Any, ...]:
+        """Returns the `args` of the harness's `Instance` for a request."""
         images = [{"visual": list(request.images)}] if request.images else []
         return request.context, revealed(settings.as_kwargs()), *images
 
-    def reply(self, request: RenderedRequest, text: str, settings: Decoding) -> Reply | Failure:
+    def build_reply(
+        self, request: RenderedRequest, text: str, settings: Decoding
+    ) -> Reply | Failure:
         return Reply(text)
 
 
 def out_of_memory(request: RenderedRequest) -> RunError:
+    """Returns the error for a request that does not fit into memory even alone."""
     return RunError(
         f"Memory ran out on {request.id}, even in a batch of its own. Use a smaller dtype, fewer "
         "pixels (--processor_args) or more devices; the replies so far are kept."
@@ -165,9 +173,9 @@ def out_of_memory(request: RenderedRequest) -> RunError:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    words = ("out of memory", "can't allocate memory")
-    named = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
-    return named or any(phrase in str(error).lower() for phrase in words)
+    phrases = ("out of memory", "can't allocate memory")
+    has_oom_type = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+    return has_oom_type or any(phrase in str(error).lower() for phrase in phrases)
 
 
 def free_device_memory() -> None:
@@ -181,7 +189,8 @@ def free_device_memory() -> None:
 
 
 @contextmanager
-def _seeded(content: object, sampled: bool) -> Iterator[None]:
+def _seed_torch(content: object, sampled: bool) -> Iterator[None]:
+    """Seeds torch from a hash of `content` inside the block, if decoding is sampled."""
     if not sampled or "torch" not in sys.modules:
         yield
         return

@@ -1,4 +1,4 @@
-"""How a model is to decode, spelt so that every back end reads it the same way."""
+"""Generation settings, normalised so that every back end reads them in the same way."""
 
 from collections.abc import Mapping
 from copy import deepcopy
@@ -31,8 +31,9 @@ class _Limits(BaseModel, strict=True):
     max_think_toks: int | None = Field(None, ge=0, description="a whole number of 0 or more")
 
 
-def validated(model: type[Fields], values: Mapping[str, Any], where: str = "") -> Fields:
-    """Raises `InputError` for the first bad value, advising its field's description."""
+def parse_fields(model: type[Fields], values: Mapping[str, Any], where: str = "") -> Fields:
+    """Parses values into a pydantic model. Raises InputError for the first invalid value, with its
+    field's description as advice. `where` is a phrase such as " in --model_args"."""
     try:
         return model.model_validate(values)
     except ValidationError as error:
@@ -43,7 +44,7 @@ def validated(model: type[Fields], values: Mapping[str, Any], where: str = "") -
 
 
 class Decoding(BaseModel):
-    """Settings beyond these fields, such as `top_p`, go to the back end as they are."""
+    """Generation settings. Others, such as `top_p`, go to the back end unchanged."""
 
     model_config = ConfigDict(extra="allow", frozen=True)
 
@@ -59,29 +60,33 @@ class Decoding(BaseModel):
     defaults: dict[str, Any] = Field(default={}, exclude=True)
 
     @classmethod
-    def parse(cls, given: Mapping[str, Any]) -> Self:
-        if "enable_thinking" in given:
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        """Validates generation settings from a task or a user, and normalises their names."""
+        if "enable_thinking" in values:
             raise InputError(
                 "enable_thinking is a model argument. Move it to --model_args or --reader_args."
             )
-        for name in given.keys() - set(_COMMON_NAMES):
-            for nearest in get_close_matches(name, _COMMON_NAMES, n=1, cutoff=0.85):
-                raise InputError(f"Unknown generation setting '{name}'. Did you mean '{nearest}'?")
+        for name in values.keys() - set(_COMMON_NAMES):
+            if nearest := get_close_matches(name, _COMMON_NAMES, n=1, cutoff=0.85):
+                raise InputError(
+                    f"Unknown generation setting '{name}'. Did you mean '{nearest[0]}'?"
+                )
         settings = cls().as_kwargs() | {
-            k: v for k, v in held(given).items() if k not in _LIMIT_ALIASES
+            k: v for k, v in held(values).items() if k not in _LIMIT_ALIASES
         }
-        for alias in filter(given.__contains__, _LIMIT_ALIASES):
-            settings["max_gen_toks"] = given[alias]
-        temperature = validated(_Limits, settings).temperature
-        sampled = bool(given.get("do_sample", temperature > 0))
+        for alias in _LIMIT_ALIASES:
+            if alias in values:
+                settings["max_gen_toks"] = values[alias]
+        temperature = parse_fields(_Limits, settings).temperature
+        sampled = bool(values.get("do_sample", temperature > 0))
         if sampled and not temperature:
             raise InputError("do_sample needs a temperature above 0. Add one to --gen_kwargs.")
         return cls.model_validate(
-            settings | {"do_sample": sampled, "temperature": temperature * sampled}
+            settings | {"do_sample": sampled, "temperature": temperature if sampled else 0.0}
         )
 
     def as_kwargs(self) -> dict[str, Any]:
-        """A new copy of the settings as the harness takes them, and as reply keys hash them."""
+        """Returns a copy of the settings as the harness takes them, and as cache keys hash them."""
         unset = {name for name in ("expected_over", "may_reply_instead") if not getattr(self, name)}
         # Pydantic would hand a `Secret` back as plain text.
         return self.model_dump(exclude={"max_think_toks", *unset}) | deepcopy(self.extras)
@@ -96,9 +101,10 @@ class Decoding(BaseModel):
         return THINKING_BUDGET if self.max_think_toks is None else self.max_think_toks
 
     def but(self, **changes: Any) -> Self:
+        """Returns a copy with these settings changed."""
         return self.model_copy(update=changes)
 
-    def before_stop(self, text: str) -> str:
+    def truncate_at_stop(self, text: str) -> str:
         for stop in filter(None, always_iterable(self.until)):
             text = text.split(stop)[0]
         return text
@@ -109,7 +115,8 @@ class Decoding(BaseModel):
         return self.but(expected_over=None, may_reply_instead=False)
 
     def without_probabilities(self, why: str) -> Self:
-        """Raises if the mean of a rating is required."""
+        """Returns the settings for a back end that gives no token probabilities, for the reason
+        `why`. Raises InputError if the mean of a rating is required."""
         if self.expected_over and not self.may_reply_instead:
             raise InputError(
                 "The option `expected` needs the model's probabilities, which `tellback run` gets "

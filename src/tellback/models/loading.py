@@ -1,4 +1,4 @@
-"""Load a model through the harness, choose its engine, and hold one model at a time."""
+"""Loads a model through its back end, and holds one model in memory at a time."""
 
 import logging
 from collections.abc import Iterator
@@ -11,8 +11,8 @@ from tellback.models.spec import ModelSpec
 from tellback.utils.errors import InputError, RunError, TellbackError
 from tellback.utils.secrets import redact
 
-# What the harness says of every vision model, and of every model in memory.
-_FALSE_ALARMS = (
+# The harness logs these for every vision model, and for every model in memory.
+_SPURIOUS_WARNINGS = (
     "HF model type is neither marked as CausalLM",
     "`pretrained` model kwarg is not of type",
     "Passed an already-initialized model",
@@ -20,37 +20,38 @@ _FALSE_ALARMS = (
 
 
 class ModelSlot:
-    """Loads a model when it is first needed, after releasing the one before it."""
+    """Loads a model when it is first needed, after releasing the previous model."""
 
     def __init__(self) -> None:
         self._engine: Engine | None = None
-        self._held: str | None = None
-        self._while_held = ExitStack()
+        self._loaded_identity: str | None = None
+        self._cleanup = ExitStack()
 
-    def engine(self, spec: ModelSpec) -> Engine:
-        if self._engine is None or self._held != spec.identity:
+    def get_engine(self, spec: ModelSpec) -> Engine:
+        """Returns the engine for a spec, and loads the model unless it is already loaded."""
+        if self._engine is None or self._loaded_identity != spec.identity:
             self.release()
             if spec.network is not None:
-                self._while_held.enter_context(_restore_training_modes(spec.network))
-            with checked_loading(spec):
+                self._cleanup.enter_context(_restore_training_modes(spec.network))
+            with guard_loading(spec):
                 backend = backend_of(spec)
                 is_loaded = spec.in_memory and spec.network is None
                 lm = spec.backend if is_loaded else backend.load(spec)
-            self._engine, self._held = backend.create_engine(spec, lm), spec.identity
+            self._engine, self._loaded_identity = backend.create_engine(spec, lm), spec.identity
         return self._engine
 
     def release(self) -> None:
-        self._while_held.close()
+        self._cleanup.close()
         if self._engine is not None:
             self._engine.release()
-            self._engine = self._held = None
+            self._engine = self._loaded_identity = None
             free_device_memory()
 
 
 @contextmanager
 def _restore_training_modes(network: Any) -> Iterator[None]:
-    """Puts each module back in its training or evaluation mode on exit. The harness switches a
-    caller's model to evaluation mode, which would turn dropout off for the rest of its training."""
+    """Restores each module's training or evaluation mode on exit. The harness switches a caller's
+    model to evaluation mode, which would disable dropout for the rest of its training."""
     modes = [(module, module.training) for module in network.modules()]
     try:
         yield
@@ -60,14 +61,15 @@ def _restore_training_modes(network: Any) -> Iterator[None]:
 
 
 @contextmanager
-def checked_loading(spec: ModelSpec) -> Iterator[None]:
-    """Explains any failure to load the model, and refuses files that change while they load."""
+def guard_loading(spec: ModelSpec) -> Iterator[None]:
+    """Wraps the loading of a model: converts failures to errors for the user, and raises if the
+    checkpoint's files change meanwhile."""
 
-    def is_worth_saying(record: logging.LogRecord) -> bool:
-        return not record.getMessage().startswith(_FALSE_ALARMS)
+    def is_real_warning(record: logging.LogRecord) -> bool:
+        return not record.getMessage().startswith(_SPURIOUS_WARNINGS)
 
     harness_logger = logging.getLogger("lm_eval.models.huggingface")
-    harness_logger.addFilter(is_worth_saying)
+    harness_logger.addFilter(is_real_warning)
     try:
         _check_files_unchanged(spec)
         yield
@@ -75,16 +77,16 @@ def checked_loading(spec: ModelSpec) -> Iterator[None]:
     except TellbackError:
         raise
     except Exception as error:
-        mistaken = isinstance(
+        is_input_error = isinstance(
             error, TypeError | ValueError | ImportError | OSError | AssertionError
         )
-        words = redact(str(error)).strip()[:400]
-        raise (InputError if mistaken else RunError)(
-            f"Could not load {spec.name} ({type(error).__name__}: {words}). "
+        message = redact(str(error)).strip()[:400]
+        raise (InputError if is_input_error else RunError)(
+            f"Could not load {spec.name} ({type(error).__name__}: {message}). "
             f"Check --{spec.role} and {spec.flag}."
         ) from error
     finally:
-        harness_logger.removeFilter(is_worth_saying)
+        harness_logger.removeFilter(is_real_warning)
 
 
 def _check_files_unchanged(spec: ModelSpec) -> None:

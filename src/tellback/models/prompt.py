@@ -12,14 +12,14 @@ from tellback.utils.media.images import LazyImage
 
 @dataclass(frozen=True)
 class Prompt:
-    """Reply keys hash these fields by name, so changing them would strand stored replies."""
+    """Cache keys hash these fields by name, so renaming one would invalidate cached replies."""
 
     text: str
     system: str = ""
     images: int = 0
 
     def merged(self, text: str | None = None) -> str:
-        """The system message before the text, for a model that has no such role."""
+        """Joins the system message and the user's text, for a model that has no system role."""
         return "\n\n".join(filter(None, [self.system, text or self.text]))
 
 
@@ -42,9 +42,9 @@ class RenderedRequest:
     video: VideoFrames | None = None
     seed_key: str = ""  # what its random numbers depend on, beside the run's seed
 
-    def seed(self, of_run: int) -> int:
-        """Each request has a seed, so a sampled reply does not depend on its batch."""
-        return int(digest([of_run, self.seed_key])[:15], 16)
+    def seed(self, run_seed: int) -> int:
+        """Returns this request's own seed, so that a sampled reply does not depend on its batch."""
+        return int(digest([run_seed, self.seed_key])[:15], 16)
 
 
 def list_modalities(requests: Iterable[Request | RenderedRequest]) -> set[str]:
@@ -52,12 +52,13 @@ def list_modalities(requests: Iterable[Request | RenderedRequest]) -> set[str]:
     return {"video" if is_native(r.video) else "image" for r in requests if r.images}
 
 
-def check_image_count(lm: object, most_images: int) -> None:
+def check_image_count(lm: object, needed: int) -> None:
+    """Raises if the harness's model would send fewer images than the largest request has."""
     allowed = getattr(lm, "max_images", None)
-    if isinstance(allowed, int) and allowed < most_images:
+    if isinstance(allowed, int) and allowed < needed:
         raise InputError(
-            f"A document has {most_images} images, but this back end would send only {allowed}. "
-            f"Add max_images={most_images} to --model_args."
+            f"A document has {needed} images, but this back end would send only {allowed}. "
+            f"Add max_images={needed} to --model_args."
         )
 
 
@@ -66,6 +67,7 @@ class PromptTooLongError(InputError):
 
 
 def too_long_with_images(length: int, room: int) -> InputError:
+    """Returns the error for a prompt whose image tokens make it too long for the context."""
     return PromptTooLongError(
         f"With its images a prompt has {length} tokens, and the model has room for {room}. Use "
         "fewer pixels (--processor_args, or for clips the option frame_pixels) or fewer frames, or "

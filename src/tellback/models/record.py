@@ -1,4 +1,4 @@
-"""What a run keeps of a model."""
+"""The record of a model that a run saves."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -29,9 +29,9 @@ class LoadedFrom(BaseModel):
     """Where each part of a local model came from: a folder, a repository or a file in one."""
 
     weights: str
-    adapter: list[str]  # its files
-    overridden: list[str]  # its own parts, in place of which the arguments name different ones
-    is_base_model: bool  # its adapter changes nothing
+    adapter: list[str]  # the adapter's files
+    overridden: list[str]  # the checkpoint's parts that the arguments replace with different ones
+    is_base_model: bool  # the adapter changes nothing
     processor: str | None  # the settings for images
     tokenizer: str
     chat_template: str | None
@@ -51,32 +51,34 @@ class ModelRecord(BaseModel):
     parameters: int | None = None
     loaded_from: LoadedFrom | None = None
 
-    # No record holds a key, whether it is made here or read from a file.
+    # No record holds an API key, whether it is built here or read from a file.
     @field_validator("args", "processor_args")
     @classmethod
-    def _without_keys(cls, arguments: dict[str, Any]) -> dict[str, Any]:
+    def _redact_arguments(cls, arguments: dict[str, Any]) -> dict[str, Any]:
         return recorded(arguments)
 
     @field_validator("name")
     @classmethod
-    def _without_a_run_in_key(cls, name: str) -> str:
+    def _redact_name(cls, name: str) -> str:
         return str(recorded_value("model", name))
 
 
 def name_in(args: Mapping[str, Any]) -> str | None:
-    """The name that a model's arguments give it."""
+    """Returns the adapter, model or checkpoint name in a model's arguments, if there is one."""
     names = map(args.get, ("peft", "lora_local_path", "model", "pretrained"))
     return next((name for name in names if isinstance(name, str)), None)
 
 
 def refuse_to_check_itself(tested: ModelRecord, checker: ModelRecord) -> None:
-    """Another type, back end or folder does not make the same weights another model."""
+    """Raises if the checker has the identity, the name or the weights of the model under test."""
 
-    def marks(model: ModelRecord) -> set[object]:
+    def list_identifiers(model: ModelRecord) -> set[object]:
+        """Returns the model's identity, name and weight revisions, as far as they are known."""
         weights = tuple(map(model.revisions.get, ("pretrained", "peft", "delta")))
-        return {*filter(None, [model.identity, name_in(model.args), any(weights) and weights])}
+        values = [model.identity, name_in(model.args), weights if any(weights) else None]
+        return set(filter(None, values))
 
-    if marks(tested) & marks(checker):
+    if list_identifiers(tested) & list_identifiers(checker):
         raise InputError(
             f"The checker {checker.name} is the model that wrote the captions, and would confirm "
             "its own mistakes. Name another vision model."

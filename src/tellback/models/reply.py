@@ -1,19 +1,20 @@
-"""What comes back for a request: a reply, or a failure that is never taken for one."""
+"""The result of a request: a reply, or a failure that is never scored as a reply."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NotRequired, Self, TypedDict
+from typing import Any, Final, NotRequired, Self, TypedDict
 
-from more_itertools import split_after
+from more_itertools import always_iterable, split_after
 
 from tellback.models.generation import Decoding
 from tellback.utils import reasoning as markers
 
 _LONGEST_TOKEN = 24  # characters
+_EXTRAS: Final = ("refusal", "boxed", "repeats", "is_missing", "mean", "is_mean", "filled_context")
 
 
 class Details(TypedDict):
-    """What a run folder keeps of a reply beside its text."""
+    """What a run folder saves of a reply beside its text."""
 
     cut_off: bool
     tokens: tuple[int, int] | None
@@ -29,24 +30,24 @@ class Details(TypedDict):
 
 
 class Reply(str):
-    """A model's text, with what is known about it. As a string, it passes through the harness
-    and its filters whole. Once it is `separated`, that string is the answer alone."""
+    """A model's text, with metadata. It is a string, so it passes through the harness and its
+    filters. Once any reasoning has been split off, the string is the answer alone."""
 
     cut_off: bool  # the token limit is known to have ended it
     tokens: tuple[int, int] | None  # in the prompt and in the reply
     path: str  # how it was computed
     reasoning: str = ""
-    in_reasoning: bool = False  # it ended there, so it has no answer
+    in_reasoning: bool = False  # the reply ended inside its reasoning, so it has no answer
     refusal: str | None = None  # what a server said in place of an answer
     boxed: str = ""  # the part of its text that the model put between box tokens
-    repeats: bool = False  # it is one token over and over, and its logits could not be seen
-    is_missing: bool = False  # it stands for a request that failed elsewhere
+    repeats: bool = False  # one token over and over, from a back end that shows no logits
+    is_missing: bool = False  # a placeholder for a request that failed elsewhere
     mean: float | None = None  # of the rating in its text, under the model's probabilities
     is_mean: bool = False  # an earlier release stored such a mean in place of its text
     filled_context: bool = False  # a server's context cut it off, before the token limit could
     listed_tokens: Sequence[Any] = ()  # with their probabilities, if a server sent those
     prompt: str = ""  # as the model got it; only the first reply of a job keeps it
-    settings: Mapping[str, Any] = {}  # those that really made it, if they are known
+    settings: Mapping[str, Any] = {}  # the settings that were really used, if they are known
 
     def __new__(
         cls,
@@ -64,6 +65,7 @@ class Reply(str):
 
     @classmethod
     def restored(cls, text: str, stored: Mapping[str, Any]) -> "Reply":
+        """Rebuilds a reply from its saved text and metadata, and splits off any reasoning."""
         known = {name: stored[name] for name in cls.__annotations__ if name in stored}
         return cls(text, **known).separated()
 
@@ -77,16 +79,18 @@ class Reply(str):
 
     @property
     def is_one_token_repeated(self) -> bool:
-        """Logits that are not finite choose the same token at every step."""
+        """Whether the text is one token over and over, as non-finite logits would make it."""
         text = "".join(self.split())
         period = (text * 2).find(text, 1)
         return 0 < period <= _LONGEST_TOKEN and len(text) >= period * (4 if self.cut_off else 8)
 
     def but(self, text: str | None = None, **changes: Any) -> "Reply":
+        """Returns a copy with another text or with changed metadata."""
         return Reply(self if text is None else text, **vars(self) | changes)
 
     def separated(self, *, opened: bool = False, end_marker: str | None = None) -> "Reply":
-        """A copy with any reasoning moved out of its text."""
+        """Returns a copy with any reasoning moved from the text to `reasoning`. `opened` says that
+        the text starts inside the reasoning."""
         opened = opened or (self.cut_off and markers.begins_reasoning(self))
         parts = markers.split(self.text, opened=opened, end_marker=end_marker)
         if parts == markers.Parts(self):
@@ -101,38 +105,30 @@ class Reply(str):
         )
 
     def details(self) -> Details:
+        """Returns the metadata to save, without the optional entries that are unset."""
         details = Details(cut_off=self.cut_off, tokens=self.tokens)
         if self.shows_thought:
             details["reasoning"], details["in_reasoning"] = self.reasoning, self.in_reasoning
-        if self.refusal is not None:
-            details["refusal"] = self.refusal
-        if self.boxed:
-            details["boxed"] = self.boxed
-        if self.repeats:
-            details["repeats"] = True
-        if self.is_missing:
-            details["is_missing"] = True
-        if self.mean is not None:
-            details["mean"] = self.mean
-        if self.is_mean:
-            details["is_mean"] = True
-        if self.filled_context:
-            details["filled_context"] = True
+        for name in _EXTRAS:
+            value = getattr(self, name)
+            if value != getattr(Reply, name):  # the class attribute is the default
+                details[name] = value
         return details
 
 
 @dataclass(frozen=True)
 class Failure:
     reason: str
-    may_pass: bool = True  # worth another try
+    is_retryable: bool = True
     retry_after: float = 0.0
     status: int | None = None  # of a server's response
-    complaint: str = ""  # the message in that response
+    error_message: str = ""  # the message in that response
     is_empty: bool = False  # a server sent no text
-    tokens: tuple[int, int] | None = None  # that it counted all the same
+    tokens: tuple[int, int] | None = None  # the server's counts for the prompt and the reply
 
     @property
     def advice(self) -> str:
+        """The remedy to suggest for this failure's HTTP status."""
         return {
             **dict.fromkeys((400, 422), "Remove or correct what the server objects to."),
             **dict.fromkeys((401, 403), "Check the key."),
@@ -147,31 +143,37 @@ Batch = dict[str, Reply | Failure]  # by each request's key
 
 
 class Detokenizer:
-    """Turns generated tokens into a reply, in one way for every local back end."""
+    """Decodes generated tokens into a reply, in the same way for every local back end."""
 
     def __init__(self, tokenizer: Any, end_marker: str | None) -> None:
         self._tokenizer, vocabulary = tokenizer, tokenizer.get_vocab()
-        named = (*markers.marker_tokens(vocabulary), end_marker)
-        kept = {vocabulary[marker]: marker for marker in named if marker and marker in vocabulary}
+        candidates = (*markers.marker_tokens(vocabulary), end_marker)
+        kept = {
+            vocabulary[marker]: marker for marker in candidates if marker and marker in vocabulary
+        }
         self._decoded: dict[int, str] = {}
-        self.special_markers = {t: marker for t, marker in kept.items() if not self._text([t])}
+        self.special_markers = {t: marker for t, marker in kept.items() if not self._decode([t])}
 
     def reply(
-        self, tokens: Sequence[int], prompt_length: int, endings: Collection[int], asked: Decoding
+        self,
+        tokens: Sequence[int],
+        prompt_length: int,
+        endings: Collection[int],
+        decoding: Decoding,
     ) -> Reply:
-        """`tokens` may be padded after their end."""
+        """Decodes tokens up to the first end token or stop string. Later padding is ignored."""
         generated = next(split_after(tokens, endings.__contains__), [])
-        whole = self.with_markers(generated)
-        text = asked.before_stop(whole)
-        if spelt_out := getattr(self._tokenizer, "eos_token", None):  # as the harness does
-            text = text.split(spelt_out)[0]
-        cut_off = bool(generated) and generated[-1] not in endings and text == whole
+        full_text = self.with_markers(generated)
+        text = decoding.truncate_at_stop(full_text)
+        if eos_text := getattr(self._tokenizer, "eos_token", None):  # as the harness does
+            text = text.split(eos_text)[0]
+        cut_off = bool(generated) and generated[-1] not in endings and text == full_text
         return Reply(text, cut_off, (prompt_length, len(generated)))
 
     def with_markers(self, tokens: Sequence[int]) -> str:
-        """The text without its special tokens, but for those that mark reasoning."""
+        """Decodes tokens, dropping all special tokens except those that mark reasoning."""
         return "".join(
-            self._text(part) + self.special_markers.get(part[-1], "")
+            self._decode(part) + self.special_markers.get(part[-1], "")
             for part in split_after(tokens, self.special_markers.__contains__)
         )
 
@@ -180,10 +182,10 @@ class Detokenizer:
             self._decoded[token] = self.with_markers([token])
         return self._decoded[token]
 
-    def _text(self, tokens: list[int]) -> str:
+    def _decode(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
 
 
-def ending_tokens(named_by_checkpoint: int | list[int] | None, lm: Any) -> frozenset[int]:
-    named = named_by_checkpoint if isinstance(named_by_checkpoint, list) else [named_by_checkpoint]
-    return frozenset(token for token in [*named, lm.eot_token_id] if token is not None)
+def collect_end_tokens(eos_token_id: int | list[int] | None, lm: Any) -> frozenset[int]:
+    """Returns the ids that end a reply: the checkpoint's EOS tokens and the harness model's."""
+    return frozenset([*always_iterable(eos_token_id), *always_iterable(lm.eot_token_id)])

@@ -1,4 +1,4 @@
-"""How one stage's requests are put to one model, so that every back end gives one result."""
+"""Resolves the decoding and chat settings of a stage, so that all back ends apply the same ones."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -10,12 +10,12 @@ from tellback.utils.errors import InputError
 from tellback.utils.reasoning import opens_reasoning
 
 # Generation defaults that change a reply, each with the value at which it does nothing.
-NEUTRAL = {
+_NEUTRAL_VALUES = {
     **{"repetition_penalty": 1.0, "no_repeat_ngram_size": 0, "num_beams": 1, "min_new_tokens": 0},
     **{"suppress_tokens": [], "begin_suppress_tokens": [], "bad_words_ids": []},
 }
-_WHEN_SAMPLING = ("top_k", "top_p", "min_p")
-_TOP_K_OF_TRANSFORMERS = 50  # its default where a checkpoint names none; vLLM has no default
+_SAMPLING_DEFAULTS = ("top_k", "top_p", "min_p")
+_TOP_K_OF_TRANSFORMERS = 50  # used if a checkpoint names none; vLLM has no default
 THINKING_ARGUMENTS = ("enable_thinking", "chat_template_args", "think_end_token")
 
 
@@ -41,57 +41,66 @@ class RequestSettings:
         templated: bool,
         shows_images: bool,
     ) -> Self:
-        """Combines the task's decoding, the model's arguments and its checkpoint's defaults."""
-        given = template_arguments(args)
-        thinking, end_marker = given.get("enable_thinking"), _end_marker(args, checkpoint)
-        settings = cls(asked, asked, is_reader, thinking, given, end_marker)
+        """Combines the task's decoding, the model's arguments and the checkpoint's defaults."""
+        template_args = template_arguments(args)
+        thinking = template_args.get("enable_thinking")
+        end_marker = _read_end_marker(args, checkpoint)
+        settings = cls(asked, asked, is_reader, thinking, template_args, end_marker)
         if checkpoint is None:
             return settings
         defaults = defaults_in_force(checkpoint, sampled=asked.do_sample) | asked.defaults
         settings = replace(settings, decoding=asked.but(**defaults | asked.extras))
-        return settings._with_template(checkpoint.chat, shows_images) if templated else settings
+        if not templated:
+            return settings
+        return settings._add_template_settings(checkpoint.chat, shows_images)
 
-    def _with_template(self, chat: ChatFormat, shows_images: bool) -> Self:
+    def _add_template_settings(self, chat: ChatFormat, shows_images: bool) -> Self:
+        """Returns these settings, completed with the thinking switch and the BOS handling that the
+        chat template needs. A reader's thinking is off unless the user turns it on."""
         if shows_images:
             chat.check_template("This model")
-        switches, thinking, given = chat.switches(), self.thinking, dict(self.template_args)
-        if thinking is None and self.is_reader and not given.keys() & set(switches):
+        switches = chat.find_thinking_switches()
+        thinking, arguments = self.thinking, dict(self.template_args)
+        if thinking is None and self.is_reader and not arguments.keys() & set(switches):
             thinking = False
         if thinking is not None:
-            given = dict.fromkeys(switches, thinking) | given
-        prompt, switched_off = chat.sample(given), given | dict.fromkeys(switches, False)
+            arguments = dict.fromkeys(switches, thinking) | arguments
+        prompt, switched_off = chat.sample(arguments), arguments | dict.fromkeys(switches, False)
         opens = opens_reasoning(prompt)
-        reasons = self.asked.expected_over and (opens or prompt != chat.sample(switched_off))
-        if reasons and not self.asked.may_reply_instead:
+        rates_after_reasoning = False
+        if self.asked.expected_over:
+            rates_after_reasoning = opens or prompt != chat.sample(switched_off)
+        if rates_after_reasoning and not self.asked.may_reply_instead:
             raise InputError(
                 "The option `expected` is not for a local model that reasons before it "
                 "answers. Add enable_thinking=False to --model_args, or leave the option out."
             )
         return replace(
             self,
-            decoding=self.decoding.for_text if reasons else self.decoding,
+            decoding=self.decoding.for_text if rates_after_reasoning else self.decoding,
             thinking=thinking if switches else None,
-            template_args=given,
-            doubled_bos=chat.doubled_bos() if shows_images else "",
+            template_args=arguments,
+            doubled_bos=chat.find_doubled_bos() if shows_images else "",
             prompt_opens_reasoning=opens,
         )
 
 
 def arguments_of(lm: object) -> dict[str, Any]:
-    """The arguments about thinking with which a harness model was built."""
+    """Returns the thinking arguments with which a harness model was constructed."""
     return {name: v for name in THINKING_ARGUMENTS if (v := getattr(lm, name, None)) is not None}
 
 
 def template_arguments(args: Mapping[str, Any]) -> dict[str, Any]:
-    given = args.get("chat_template_args") or {}
-    if not isinstance(given, Mapping):
+    """Extracts the chat template's arguments, including `enable_thinking`, from model arguments."""
+    arguments = args.get("chat_template_args") or {}
+    if not isinstance(arguments, Mapping):
         raise InputError(
             "chat_template_args must be a mapping. Write the model's arguments as JSON, as in "
             """'{"pretrained": "NAME", "chat_template_args": {"name": "value"}}'."""
         )
-    others = {name: value for name, value in given.items() if name != "enable_thinking"}
-    named = [source.get("enable_thinking") for source in (args, given)]
-    if (switch := next((value for value in named if value is not None), None)) is None:
+    others = {name: value for name, value in arguments.items() if name != "enable_thinking"}
+    candidates = [source.get("enable_thinking") for source in (args, arguments)]
+    if (switch := next((value for value in candidates if value is not None), None)) is None:
         return others
     if switch not in (True, False):
         raise InputError(f"enable_thinking is {switch!r}. Give True or False.")
@@ -99,18 +108,20 @@ def template_arguments(args: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def effective(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Leaves out the settings that do nothing."""
-    return {name: value for name, value in settings.items() if value != NEUTRAL.get(name)}
+    """Returns the generation settings without those that have a neutral value."""
+    return {name: value for name, value in settings.items() if value != _NEUTRAL_VALUES.get(name)}
 
 
 def defaults_in_force(checkpoint: CheckpointDefaults, *, sampled: bool) -> dict[str, Any]:
-    """The generation defaults that transformers would apply, and that change a reply."""
-    names, defaults = [*NEUTRAL, *(_WHEN_SAMPLING if sampled else ())], checkpoint.generation
-    found = {name: defaults[name] for name in names if defaults.get(name) is not None}
-    return ({"top_k": _TOP_K_OF_TRANSFORMERS} if sampled else {}) | effective(found)
+    """Returns the generation defaults that transformers would apply and that change a reply."""
+    names = [*_NEUTRAL_VALUES, *_SAMPLING_DEFAULTS] if sampled else list(_NEUTRAL_VALUES)
+    defaults = checkpoint.generation
+    values = effective({name: defaults[name] for name in names if defaults.get(name) is not None})
+    return {"top_k": _TOP_K_OF_TRANSFORMERS} | values if sampled else values
 
 
-def _end_marker(args: Mapping[str, Any], checkpoint: CheckpointDefaults | None) -> str | None:
+def _read_end_marker(args: Mapping[str, Any], checkpoint: CheckpointDefaults | None) -> str | None:
+    """Returns the argument `think_end_token` as text, decoding it if it is a token id."""
     marker = args.get("think_end_token")
     if not str(marker).isdigit():
         return str(marker) if marker else None

@@ -1,4 +1,4 @@
-"""A model as the user named it, and its identity, both known before any weights load."""
+"""A model's name, arguments and identity, all of which are known before any weights load."""
 
 import uuid
 from collections.abc import Mapping
@@ -16,10 +16,10 @@ from tellback.utils.errors import InputError
 from tellback.utils.files import digest
 from tellback.utils.secrets import held, identifying, is_secret, recorded
 
-# An identity is worked out from a back end's name, since importing its class costs seconds.
-_LOAD_CHECKPOINTS = ("hf", "huggingface", "vllm", "sglang")  # the starts of their names
-_LOAD_PROCESSORS = ("hf-multimodal", "vllm-vlm")
-_LOAD_ONLY_TOKENIZERS = ("hf", "hf-auto", "huggingface", "vllm", "sglang")
+# The identity depends only on the back end's name, since importing its class takes seconds.
+_CHECKPOINT_BACKENDS = ("hf", "huggingface", "vllm", "sglang")  # prefixes of their names
+_PROCESSOR_BACKENDS = ("hf-multimodal", "vllm-vlm")
+_TEXT_ONLY_BACKENDS = ("hf", "hf-auto", "huggingface", "vllm", "sglang")
 
 
 @dataclass
@@ -55,6 +55,7 @@ class ModelSpec:
 
     @property
     def flag(self) -> str:
+        """The command-line flag that holds this model's arguments."""
         return f"--{self.role}_args"
 
     @property
@@ -63,14 +64,14 @@ class ModelSpec:
 
     @property
     def network(self) -> Any:
-        """The bare torch model that was passed in, or else None."""
+        """The bare torch model that was passed in, or None."""
         ancestors = (parent.__name__ for parent in type(self.backend).__mro__)
         nearest = next((name for name in ancestors if name in ("Module", "LM")), None)
         return self.backend if nearest == "Module" else None
 
     @property
     def loads_processor(self) -> bool:
-        return self.network is not None or self.backend in _LOAD_PROCESSORS
+        return self.network is not None or self.backend in _PROCESSOR_BACKENDS
 
     @property
     def name(self) -> str:
@@ -78,50 +79,50 @@ class ModelSpec:
 
     @property
     def has_files(self) -> bool:
-        """Whether its back end loads the checkpoint that `pretrained` names."""
-        is_local = not self.in_memory and self.backend.startswith(_LOAD_CHECKPOINTS)
+        """Whether the back end loads a checkpoint, which the argument `pretrained` names."""
+        is_local = not self.in_memory and self.backend.startswith(_CHECKPOINT_BACKENDS)
         return is_local and bool(self.args.get("pretrained"))
 
     @cached_property
     def revisions(self) -> dict[str, str]:
-        """What the weights are now: a hub commit, or a digest of files or of tensors."""
+        """The version of each part of the model: a hub commit, or a digest of files or tensors."""
         if self.in_memory:
-            return {"weights": _in_memory_revision(self.backend, named=bool(self.args))}
+            return {"weights": _hash_in_memory_model(self.backend, named=bool(self.args))}
         return self.sources.revisions() if self.has_files else {}
 
     @cached_property
     def sources(self) -> Sources:
-        return self.finder.sources()
+        return self.finder.find_sources()
 
     @property
     def finder(self) -> SourceFinder:
-        return SourceFinder(self.args, self.flag, self.backend not in _LOAD_ONLY_TOKENIZERS)
+        return SourceFinder(self.args, self.flag, self.backend not in _TEXT_ONLY_BACKENDS)
 
     @cached_property
     def identity(self) -> str:
-        """Equal for two models only if one's replies can stand for the other's."""
+        """A fingerprint that is equal for two models only if they can share cached replies."""
         args = {
             k: identifying(v)
             for k, v in self.args.items()
-            if k not in OPERATIONAL and not is_secret(k) and not self._names_a_folder(k)
+            if k not in OPERATIONAL and not is_secret(k) and not self._is_folder_argument(k)
         }
         settings = [self.processor_args, self.chat_template, self.stock]
         return digest([self.backend_name, args, self.revisions, *settings])
 
     def count_weight_bytes(self) -> int:
-        """Returns the size of its files of weights, which are downloaded if they are missing."""
+        """Returns the size of the model's weight files. Downloads any that are missing."""
         if not self.has_files:
             return 0
         weights = self.sources.weights
         return sum(weights.path(file).stat().st_size for file in self.sources.weight_files)
 
-    def _names_a_folder(self, key: str) -> bool:
-        """What counts of a folder is its content, wherever it lies."""
-        is_naming = self.has_files and key in NAMING_ARGUMENTS
-        return is_naming and Path(str(self.args[key])).expanduser().exists()
+    def _is_folder_argument(self, key: str) -> bool:
+        """Returns whether an argument names a local folder, whose path does not count."""
+        names_files = self.has_files and key in NAMING_ARGUMENTS
+        return names_files and Path(str(self.args[key])).expanduser().exists()
 
     def on_device(self, device: str | None) -> "ModelSpec":
-        """The same model on a worker's own GPU, unless the user chose the CPU."""
+        """Returns a copy of the spec for a worker's own GPU, unless the user chose the CPU."""
         if device is None or self.device == "cpu":
             return self
         moved = copy(self)
@@ -129,6 +130,7 @@ class ModelSpec:
         return moved
 
     def describe(self) -> ModelRecord:
+        """Returns the record of the model that a run saves, without API keys."""
         return ModelRecord(
             name=self.name,
             backend=IN_MEMORY if self.in_memory else self.backend,
@@ -140,27 +142,28 @@ class ModelSpec:
         )
 
 
-def _in_memory_revision(model: Any, *, named: bool) -> str:
-    """A training loop changes the weights under one name, so they are hashed."""
+def _hash_in_memory_model(model: Any, *, named: bool) -> str:
+    """Returns a hash of a model's weights, which a training loop changes under one name. Weights
+    that cannot be hashed get a random value, unless a model without any is `named`."""
     network = model if hasattr(model, "state_dict") else getattr(model, "model", None)
     if not hasattr(network, "state_dict"):
         return "named by its arguments" if named else UNKNOWN + uuid.uuid4().hex
     import torch
     import xxhash
 
-    hashed = xxhash.xxh3_128()
+    hasher = xxhash.xxh3_128()
     for tensor in network.state_dict().values():  # type: ignore[union-attr]
         if type(tensor) is not torch.Tensor or tensor.is_meta:  # sharded, quantised or offloaded
             return UNKNOWN + uuid.uuid4().hex
-        hashed.update(tensor.detach().reshape(-1).contiguous().view(torch.uint8).cpu().numpy().data)
+        hasher.update(tensor.detach().reshape(-1).contiguous().view(torch.uint8).cpu().numpy().data)
     image_processor = getattr(getattr(model, "processor", None), "image_processor", None)
-    hashed.update(f"{image_processor} {getattr(network, 'generation_config', None)}".encode())
-    return hashed.hexdigest()
+    hasher.update(f"{image_processor} {getattr(network, 'generation_config', None)}".encode())
+    return hasher.hexdigest()
 
 
 @dataclass(frozen=True)
 class ModelArguments:
-    """Holds what a command's models share. Each method gives None if that model was not named."""
+    """The settings that all the models of a command share."""
 
     batch_size: int | str | None = None
     device: str | None = None
@@ -170,7 +173,7 @@ class ModelArguments:
     def model(
         self, backend: Any, args: Arguments, processor_args: Arguments, role: str = "model"
     ) -> ModelSpec | None:
-        """Builds the spec of a vision model, which is the model under test or the checker."""
+        """Builds the spec of the model under test or the checker. Returns None if none is named."""
         if backend is None and not args:
             return None
         return ModelSpec(
@@ -184,6 +187,7 @@ class ModelArguments:
         )
 
     def reader(self, backend: Any, args: Arguments, role: str = "reader") -> ModelSpec | None:
+        """Builds the spec of a text model that reads captions. Returns None if none is named."""
         if backend is None and not args:
             return None
         parsed = parse_arguments(args, f"--{role}_args")

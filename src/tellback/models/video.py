@@ -1,4 +1,4 @@
-"""How a request's images, if they are the frames of a clip, reach the model."""
+"""The ways in which the frames of a clip are sent to a model."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,12 +17,12 @@ if TYPE_CHECKING:
 
 VideoMode = Literal["native", "timed_frames", "frames"]
 VideoInput = Literal["auto", VideoMode]
-_WORDS: dict[VideoMode, str] = {
+_MODE_DESCRIPTIONS: dict[VideoMode, str] = {
     "native": "a video",
     "timed_frames": "images with their times",
     "frames": "images without their times",
 }
-_FINE_RATE = 1000.0
+_FINE_RATE = 1000.0  # frames a second, at which a frame's number is its time in milliseconds
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,8 @@ class VideoFrames:
 
     @classmethod
     def of(cls, images: Sequence[LazyImage], mode: VideoInput) -> Self | None:
-        """Before a model is known, `auto` stands for the mode that every model can take."""
+        """Returns the mode and the times of images that are a clip's frames, or None for other
+        images. `auto` becomes `timed_frames`, which every model can take."""
         if not (images and isinstance(first := images[0].source, Frame)):
             return None
         return cls("timed_frames" if mode == "auto" else mode, first.clip.times)
@@ -51,8 +52,9 @@ def is_native(video: VideoFrames | None) -> bool:
 
 
 def described(mode: VideoMode, sampling: Sampling) -> str:
+    """Describes for the user how clips are sampled and sent to the model."""
     rate = f", {sampling.fps:g} a second" if sampling.fps else ""
-    return f"{_WORDS[mode]} (video_input={mode}; up to {sampling.frames} frames{rate})"
+    return f"{_MODE_DESCRIPTIONS[mode]} (video_input={mode}; up to {sampling.frames} frames{rate})"
 
 
 class VideoMetadata(TypedDict):
@@ -74,10 +76,11 @@ class NativeVideo:
     metadata: VideoMetadata
 
 
-def video_of(images: Sequence[Image.Image], times: Times, processor: Any) -> NativeVideo:
+def build_native_video(images: Sequence[Image.Image], times: Times, processor: Any) -> NativeVideo:
+    """Stacks a clip's frames into the array and the metadata that a video processor takes."""
     import numpy as np
 
-    rate, total, indices = _numbering(times)
+    rate, total, indices = _number_frames(times)
     # A processor that merges frames fills its last set by repeating, but some refuse a lone frame.
     if len(images) == 1:
         repeats = getattr(processor.video_processor, "temporal_patch_size", 1)
@@ -94,9 +97,9 @@ def video_of(images: Sequence[Image.Image], times: Times, processor: Any) -> Nat
     return NativeVideo(np.stack([np.asarray(image.resize(size)) for image in images]), metadata)
 
 
-def _numbering(times: Times) -> tuple[float, int, list[int]]:
-    """A processor takes a frame's time from its number and the rate. Where the rate varies, that
-    would be wrong, so the frames are numbered by their milliseconds."""
+def _number_frames(times: Times) -> tuple[float, int, list[int]]:
+    """Returns the frame rate, the frame count and the indices from which a processor derives times.
+    At a variable rate those times would be wrong, so frames are then numbered by milliseconds."""
     rate = float(Fraction(times.total_frames / times.duration).limit_denominator(1001))
     pairs = zip(times.positions, times.seconds, strict=True)
     if rate and all(abs(position / rate - seconds) < 1 / _FINE_RATE for position, seconds in pairs):

@@ -1,1 +1,1 @@
-"""Who answers requests: this process, the ranks of torchrun, or Ray actors."""
+"""The workers that answer requests: in this process, on torchrun's ranks, or on Ray actors."""

@@ -11,7 +11,7 @@ from tellback.models.spec import ModelSpec
 from tellback.utils.errors import InputError
 from tellback.workers import gpus
 from tellback.workers.job import Job
-from tellback.workers.team import Team, one_share_each
+from tellback.workers.team import Team, split_one_shard_per_worker
 from tellback.workers.vllm_process import VllmProcess
 
 _SECONDS_TO_CANCEL = 30
@@ -22,7 +22,7 @@ class EngineGroup:
 
     def __init__(self, spec: ModelSpec, assigned_gpus: Sequence[Sequence[str] | None]) -> None:
         self._processes = [VllmProcess(assigned) for assigned in assigned_gpus]
-        self._team = Team(self._processes, one_share_each)
+        self._team = Team(self._processes, split_one_shard_per_worker)
         self._identity: str | None = None  # of the checkpoint that is being served
         self.spec = spec  # of the first checkpoint, whose engine arguments all the others have
         self.gpu_shares = gpus.estimate_memory_shares(spec)
@@ -39,7 +39,7 @@ class EngineGroup:
         self.weight_bytes = len(self._processes) * spec.count_weight_bytes()
 
     def switch(self, spec: ModelSpec) -> None:
-        """Makes every engine serve this checkpoint, after waking it if need be."""
+        """Makes every engine serve this checkpoint, after waking the engines if they are asleep."""
         if self.is_asleep:
             self._call_all("wake_up")
             self.is_asleep = False
@@ -67,7 +67,7 @@ class EngineGroup:
             list(pool.map(VllmProcess.release, self._processes))
 
     def _cancel(self) -> None:
-        """Stops a job that is no longer wanted, and keeps the engines for the next checkpoint."""
+        """Cancels the running job, and keeps the engines for the next checkpoint."""
         self._identity = None  # so that the next job resets the caches
         for process in self._processes:
             process.cancel()
@@ -75,8 +75,8 @@ class EngineGroup:
             self.release()
 
     def _call_all(self, method: str, *arguments: object) -> Any:
-        """Calls every engine at once, and returns the first result. If the call fails, the engines
-        are ended, unless the checkpoint was at fault."""
+        """Calls a method of every engine's VllmSlot in parallel, and returns the first result. If a
+        call fails, the engines are shut down, unless the checkpoint was at fault."""
         with ThreadPoolExecutor(len(self._processes)) as pool:
             calls = [pool.submit(process.call, method, *arguments) for process in self._processes]
             try:

@@ -1,4 +1,4 @@
-"""Decides when vLLM engines are started, reused, put to sleep and ended."""
+"""Decides when vLLM engines are started, reused, put to sleep and shut down."""
 
 import logging
 from collections import Counter
@@ -23,9 +23,9 @@ _MEMORY_MARGIN = 2  # weights are put into main memory only if this many times t
 class EnginePool:
     def __init__(self) -> None:
         self._running: dict[str, EngineGroup] = {}  # by engine key
-        self._next: EngineGroup | None = None  # has done its imports, and waits for its turn
+        self._prepared: EngineGroup | None = None  # has done its imports, and waits for its turn
         self._may_keep_engines = True  # until one cannot start or wake up beside the others
-        self._without_extras: set[str] = set()  # keys whose engines needed the fallback to start
+        self._fallback_keys: set[str] = set()  # keys whose engines needed the fallback to start
 
     def load(self, job: Job) -> EngineGroup:
         """Returns engines that serve the job's checkpoint. Running ones are reused if possible."""
@@ -44,38 +44,39 @@ class EnginePool:
                     self.make_room(job)
             else:
                 return group
-        self._end(get_engine_key(spec))
+        self._shut_down(get_engine_key(spec))
         group = self._start_with_fallback(job)
         group.switch(spec)
         return group
 
     def make_room(self, job: Job) -> None:
-        """Ends the engines of other models. In a race they stay, asleep if they must give way."""
+        """Frees memory for the job's model by shutting down the engines of other models. In a race
+        they stay alive, and only those whose memory is needed are put to sleep."""
         others = {k: group for k, group in self._running.items() if k != get_engine_key(job.spec)}
         if not (job.outlook.keeps_engines and self._may_keep_engines):
             for key in others:
-                self._end(key)
+                self._shut_down(key)
             return
         for key, group in others.items():
-            if not group.is_asleep and self._is_in_the_way(group, job.spec):
+            if not group.is_asleep and self._blocks_loading(group, job.spec):
                 self._suspend(key)
 
     def prepare(self, spec: ModelSpec) -> None:
         """Starts the processes of the next model, so that their imports overlap the present job."""
         if get_engine_key(spec) in self._running:
             return
-        if self._next and get_engine_key(self._next.spec) != get_engine_key(spec):
-            self._next.release()
-            self._next = None
+        if self._prepared and get_engine_key(self._prepared.spec) != get_engine_key(spec):
+            self._prepared.release()
+            self._prepared = None
         with suppress(InputError):  # too few GPUs, which is reported when that model's turn comes
-            self._next = self._take_processes(spec)
+            self._prepared = self._take_processes(spec)
 
     def release(self) -> None:
         for key in list(self._running):
-            self._end(key)
-        if self._next is not None:
-            self._next.release()
-        self._next, self._may_keep_engines, self._without_extras = None, True, set()
+            self._shut_down(key)
+        if self._prepared is not None:
+            self._prepared.release()
+        self._prepared, self._may_keep_engines, self._fallback_keys = None, True, set()
 
     def _start_with_fallback(self, job: Job) -> EngineGroup:
         """Starts an engine with two extras: LoRA for the command's other checkpoints, and sleep
@@ -83,7 +84,7 @@ class EnginePool:
         no checkpoint fails because of another."""
         spec, shared = job.spec, job.features.merge(job.outlook.features)
         needed = wanted = replace(shared, lora_rank=job.features.lora_rank)
-        if get_engine_key(spec) not in self._without_extras:
+        if get_engine_key(spec) not in self._fallback_keys:
             # Ray does not give the GPUs of a sleeping engine to another.
             on_ray = gpus.uses_ray_executor(spec)
             sleep_mode = job.outlook.keeps_engines and self._may_keep_engines and not on_ray
@@ -98,9 +99,9 @@ class EnginePool:
             logger.warning("%s Trying again with an engine for %s alone.", error, spec.name)
         had_neighbours = bool(self._running)
         for key in list(self._running):
-            self._end(key)
+            self._shut_down(key)
         group = self._start(spec, needed)
-        self._without_extras.add(get_engine_key(spec))
+        self._fallback_keys.add(get_engine_key(spec))
         if had_neighbours:
             self._may_keep_engines = False
         return group
@@ -111,19 +112,20 @@ class EnginePool:
         try:
             group.start(spec, features)
         except BaseException:
-            self._end(get_engine_key(spec))
+            self._shut_down(get_engine_key(spec))
             raise
         return group
 
     def _take_processes(self, spec: ModelSpec) -> EngineGroup:
-        prepared = self._next
+        """Returns the processes that `prepare` spawned for this model, or else spawns new ones."""
+        prepared = self._prepared
         if prepared and get_engine_key(prepared.spec) == get_engine_key(spec) and prepared.is_alive:
-            self._next = None
+            self._prepared = None
             return prepared
         return EngineGroup(spec, gpus.for_processes(spec))
 
-    def _is_in_the_way(self, group: EngineGroup, spec: ModelSpec) -> bool:
-        """Whether the model cannot be loaded while these engines are awake."""
+    def _blocks_loading(self, group: EngineGroup, spec: ModelSpec) -> bool:
+        """Returns whether the spec's model lacks memory while the engines of `group` are awake."""
         if not (wanted := gpus.estimate_memory_shares(spec)):
             is_loaded = get_engine_key(spec) in self._running
             return not is_loaded and spec.count_weight_bytes() * _MEMORY_MARGIN > available_memory()
@@ -136,7 +138,7 @@ class EnginePool:
         )
 
     def _suspend(self, key: str) -> None:
-        """Puts engines to sleep. Ends them if they lack sleep mode, or main memory is short."""
+        """Puts engines to sleep, or shuts them down without sleep mode or enough main memory."""
         group = self._running[key]
         if group.features.sleep_mode and group.weight_bytes * _MEMORY_MARGIN < available_memory():
             try:
@@ -145,8 +147,8 @@ class EnginePool:
                 logger.warning("Ending the engine of %s, because %s", group.spec.name, error)
             else:
                 return
-        self._end(key)
+        self._shut_down(key)
 
-    def _end(self, key: str) -> None:
+    def _shut_down(self, key: str) -> None:
         if group := self._running.pop(key, None):
             group.release()

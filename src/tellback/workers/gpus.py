@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 
 from tellback.models.backends.registry import backend_of
 from tellback.models.backends.vllm_sharing import runs_on_vllm
-from tellback.models.generation import validated
+from tellback.models.generation import parse_fields
 from tellback.models.spec import ModelSpec
 from tellback.utils.errors import InputError
 
@@ -36,8 +36,7 @@ def list_visible() -> list[str]:
 
 
 def assign_to_rank(gpus: Sequence[str], rank: int, ranks: int) -> list[str]:
-    """Returns a rank's equal part of one machine's GPUs. Ranks share GPUs only if there are too
-    few."""
+    """Returns a rank's equal part of a machine's GPUs. Too few GPUs are shared."""
     if per_rank := len(gpus) // ranks:
         return list(gpus[rank * per_rank : (rank + 1) * per_rank])
     return [gpus[rank % len(gpus)]]
@@ -106,7 +105,7 @@ def uses_ray_executor(spec: ModelSpec) -> bool:
 
 def _count_engines_and_gpus(spec: ModelSpec) -> tuple[int, int]:
     """Returns the number of data-parallel engines, and the number of GPUs for each."""
-    sizes = validated(_Parallelism, spec.args, f" in {spec.flag}")
+    sizes = parse_fields(_Parallelism, spec.args, f" in {spec.flag}")
     return sizes.data_parallel_size, sizes.tensor_parallel_size * sizes.pipeline_parallel_size
 
 

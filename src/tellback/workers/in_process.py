@@ -1,4 +1,4 @@
-"""The worker that holds a model in the process in which it runs."""
+"""The worker that loads and runs a model in the current process."""
 
 from collections.abc import Generator
 from contextlib import closing
@@ -20,7 +20,7 @@ from tellback.workers.job import Job
 
 
 class Slot(Protocol):
-    def engine(self, spec: ModelSpec) -> Engine: ...
+    def get_engine(self, spec: ModelSpec) -> Engine: ...
 
     def release(self) -> None: ...
 
@@ -28,29 +28,32 @@ class Slot(Protocol):
 class InProcessWorker:
     def __init__(self, slot: Slot | None = None) -> None:
         self._slot = slot or ModelSlot()
-        # What it has learnt of the model is kept for the next share of the same stage.
-        self._last: tuple[str, RequestSettings, ReasoningBudget] | None = None
+        # Kept for the next shard of the same stage, since it has learnt whether the model reasons.
+        self._budget: ReasoningBudget | None = None
+        self._budget_key: tuple[str, RequestSettings] | None = None
 
     def release(self) -> None:
-        self._forget()
+        self._drop_budget()
         self._slot.release()
 
-    def _forget(self) -> None:
-        if self._last is not None:
-            self._last[2].dialogue.release()  # a traceback may still hold it
-        self._last = None
+    def _drop_budget(self) -> None:
+        """Forgets the cached ReasoningBudget, and its reference to the model."""
+        if self._budget is not None:
+            self._budget.dialogue.release()  # a traceback may still hold the dialogue
+        self._budget = None
 
     def answer(self, job: Job) -> Generator[Batch, None, None]:
         spec, settings = job.spec, job.settings
-        if self._last and self._last[:2] != (spec.identity, settings):
-            self._forget()
-        engine = self._slot.engine(spec)
+        if self._budget_key != (spec.identity, settings):
+            self._drop_budget()
+        engine = self._slot.get_engine(spec)
         yield {}
         engine.end_marker = settings.end_marker
-        if self._last and self._last[2].engine is not engine:
-            self._forget()
-        self._last = self._last or (spec.identity, settings, _asking(engine, job))
-        asking = self._last[2]
+        if self._budget is None or self._budget.engine is not engine:
+            self._drop_budget()
+            self._budget = _build_reasoning_budget(engine, job)
+            self._budget_key = (spec.identity, settings)
+        budget = self._budget
         stills = (r.images for r in job.requests.values() if not is_native(r.video))
         check_image_count(engine.lm, max(map(len, stills), default=0))
         requests = [
@@ -58,40 +61,42 @@ class InProcessWorker:
                 key,
                 request.id,
                 request.group,
-                asking.dialogue.context(request),
+                budget.dialogue.context(request),
                 request.images,
                 video=request.video,
                 seed_key=job.seed_keys.get(key, key),
             )
-            for key, request in job.in_order()
+            for key, request in job.order_requests()
         ]
-        prompts = {request.key: _as_text(request, settings) for request in requests[:1]}
-        with closing(asking.answer(requests, job.seed)) as batches:
+        prompts = {request.key: _format_prompt(request, settings) for request in requests[:1]}
+        with closing(budget.answer(requests, job.seed)) as batches:
             for batch in batches:
-                yield {k: _storable(answer, engine, prompts.get(k)) for k, answer in batch.items()}
+                yield {k: _finalize_reply(r, engine, prompts.get(k)) for k, r in batch.items()}
 
 
-def _as_text(request: RenderedRequest, settings: RequestSettings) -> str:
-    """A server gets a list of messages, and applies its own template to them."""
+def _format_prompt(request: RenderedRequest, settings: RequestSettings) -> str:
+    """Returns a request's prompt as the model receives it. A server's chat messages become JSON."""
     if isinstance(context := getattr(request.context, "prompt", request.context), str):
-        return settings.doubled_bos * bool(request.images) + context
+        return settings.doubled_bos + context if request.images else context
     return to_json(context, indent=1)
 
 
-def _asking(engine: Engine, job: Job) -> ReasoningBudget:
+def _build_reasoning_budget(engine: Engine, job: Job) -> ReasoningBudget:
     lm, template = engine.lm, None
     if job.spec.chat_template:
         template = find_chat_template(lm, job.settings.template_args)
     return ReasoningBudget(engine, Dialogue(lm, job.settings, template, engine.tokenizer))
 
 
-def _storable(answer: Reply | Failure, engine: Engine, prompt: str | None) -> Reply | Failure:
+def _finalize_reply(answer: Reply | Failure, engine: Engine, prompt: str | None) -> Reply | Failure:
+    """Prepares a reply for the cache: repairs its Unicode, and records how it was generated. A
+    reply that is too long becomes a failure."""
     if isinstance(answer, Failure):
         return answer
     if len(answer) > limits.REPLY_CHARACTERS:
         return Failure(f"more than {limits.REPLY_CHARACTERS:,} characters")
     texts = {"text": answer, "reasoning": answer.reasoning, "refusal": answer.refusal}
     texts["prompt"] = prompt
-    if not engine.watches_logits and answer.is_one_token_repeated:
+    if not engine.checks_logits and answer.is_one_token_repeated:
         answer = answer.but(repeats=True)
     return answer.but(**{name: well_formed(t) for name, t in texts.items() if t}, path=engine.path)

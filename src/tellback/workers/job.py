@@ -1,11 +1,11 @@
-"""The work that a worker is given."""
+"""A job of requests for one model, and the interface of the workers that answer it."""
 
 from collections.abc import Generator, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Protocol
 
-from more_itertools import map_reduce
+from more_itertools import flatten, map_reduce
 
 from tellback.models.backends.vllm_sharing import EngineFeatures, read_lora_rank
 from tellback.models.prompt import Request, list_modalities
@@ -13,7 +13,7 @@ from tellback.models.reply import Batch
 from tellback.models.settings import RequestSettings
 from tellback.models.spec import ModelSpec
 
-_OPENING = 32
+_OPENING_REQUESTS = 32
 
 
 @dataclass(frozen=True)
@@ -46,19 +46,19 @@ class Job:
         """What this job alone needs of a vLLM engine."""
         return features_for(self.spec, list_modalities(self.requests.values()))
 
-    def groups(self) -> list[dict[str, Request]]:
-        """Keeps a group's requests together, so that a prefix cache hits."""
+    def group_requests(self) -> list[dict[str, Request]]:
+        """Splits the requests by their `group`, whose members share a prefix that can be cached."""
         return list(map(dict, map_reduce(self.requests.items(), lambda kv: kv[1].group).values()))
 
-    def in_order(self) -> list[tuple[str, Request]]:
-        """Lists the requests group by group. A large job opens with one request from each of
-        several groups, so that its first replies say something about all of it."""
-        groups = [list(group.items()) for group in self.groups()]
-        spread = (
-            groups[:: max(1, len(groups) // _OPENING)] if len(self.requests) > 2 * _OPENING else []
-        )
-        opening = [group.pop(0) for group in spread[:_OPENING]]
-        return opening + [pair for group in groups for pair in group]
+    def order_requests(self) -> list[tuple[str, Request]]:
+        """Returns the (key, request) pairs group by group. A large job starts with one request from
+        each of several groups, so that its first replies are a sample of the whole job."""
+        groups = [list(group.items()) for group in self.group_requests()]
+        opening = []
+        if len(self.requests) > 2 * _OPENING_REQUESTS:
+            stride = max(1, len(groups) // _OPENING_REQUESTS)
+            opening = [group.pop(0) for group in groups[::stride][:_OPENING_REQUESTS]]
+        return opening + list(flatten(groups))
 
 
 class Worker(Protocol):
@@ -66,4 +66,4 @@ class Worker(Protocol):
         """Yields an empty batch once the model is ready, and then the answers as they come."""
 
     def release(self) -> None:
-        """Free the model."""
+        """Frees the model's memory."""

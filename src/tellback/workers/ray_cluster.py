@@ -12,7 +12,7 @@ from tellback.utils.errors import InputError, RunError, TellbackError
 from tellback.workers import gpus
 from tellback.workers.job import Job, Worker
 from tellback.workers.local import LocalWorker
-from tellback.workers.remote import portable
+from tellback.workers.remote import to_portable_error
 from tellback.workers.team import Team, WorkerLostError
 
 logger = logging.getLogger(__name__)
@@ -27,19 +27,20 @@ class _Actor:
         self._batches: Iterator[Batch] = iter(())
 
     def load(self, job: bytes) -> list[Batch] | TellbackError:
-        """Begins a job, and returns once its model is ready."""
+        """Starts a pickled job, and returns an empty batch once the model is loaded, or an
+        error."""
         try:
             self._batches = self._worker.answer(pickle.loads(job))
             return [next(self._batches)]
         except Exception as error:
-            return portable(error, "A worker")
+            return to_portable_error(error, "A worker")
 
     def answer(self) -> list[Batch] | TellbackError:
-        """Finishes the job that `load` began."""
+        """Finishes the job that `load` started, and returns its replies or its error."""
         try:
             return list(self._batches)
         except Exception as error:
-            return portable(error, "A worker")
+            return to_portable_error(error, "A worker")
 
     def release(self) -> None:
         self._worker.release()
@@ -51,44 +52,47 @@ class _Actor:
 class _RayWorker:
     def __init__(self, ray: Any, actors: int) -> None:
         self._ray, self._actors = ray, actors
-        self._needs: dict[str, float] = {}
+        self._resources: dict[str, float] = {}
         self._actor: Any = None
 
     def answer(self, job: Job) -> Generator[Batch, None, None]:
         nodes = [node["Resources"] for node in self._ray.nodes() if node["Alive"]]
-        wanted, held = (
+        wanted, current = (
             gpus.count_for_actor(job.spec, nodes, self._actors),
-            self._needs.get("num_gpus", 0),
+            self._resources.get("num_gpus", 0),
         )
         # An actor keeps its GPUs for life. In a race, a model that needs fewer can use it too.
-        if wanted > held or (wanted < held and not job.outlook.keeps_engines):
+        if wanted > current or (wanted < current and not job.outlook.keeps_engines):
             self.release()
         try:
             if self._actor is None:
-                self._start(nodes, wanted)
-            yield from self._get(self._actor.load.remote(pickle.dumps(job)))
-            yield from self._get(self._actor.answer.remote())
+                self._start_actor(nodes, wanted)
+            yield from self._fetch_result(self._actor.load.remote(pickle.dumps(job)))
+            yield from self._fetch_result(self._actor.answer.remote())
         except self._ray.exceptions.GetTimeoutError:
             self._ray.kill(self._actor)  # or the next job would wait for it for ever
             self._actor = None
-            raise RunError(f"The cluster has no room for {self._needs}. Lower --workers.") from None
+            raise RunError(
+                f"The cluster has no room for {self._resources}. Lower --workers."
+            ) from None
         except self._ray.exceptions.RayError as error:
             self.release()
-            logger.warning("A worker died; its share is being done again.")
+            logger.warning("A worker died; its shard is being done again.")
             raise WorkerLostError(
                 f"Workers keep dying ({type(error).__name__}). The replies so far are kept."
             ) from None
 
-    def _get(self, call: object) -> list[Batch]:
+    def _fetch_result(self, call: object) -> list[Batch]:
+        """Waits for a call to the actor, and returns its batches or raises its error."""
         result: list[Batch] | TellbackError = self._ray.get(call)
         if isinstance(result, TellbackError):
             raise result
         return result
 
-    def _start(self, nodes: Sequence[Mapping[str, float]], gpu_count: int) -> None:
+    def _start_actor(self, nodes: Sequence[Mapping[str, float]], gpu_count: int) -> None:
         cpu_count = min(8, sum(node.get("CPU", 0) for node in nodes) // self._actors)
-        self._needs = {"num_cpus": cpu_count, "num_gpus": gpu_count}
-        self._actor = self._ray.remote(_Actor).options(**self._needs).remote()
+        self._resources = {"num_cpus": cpu_count, "num_gpus": gpu_count}
+        self._actor = self._ray.remote(_Actor).options(**self._resources).remote()
         self._ray.get(self._actor.is_ready.remote(), timeout=_SECONDS_TO_START)
 
     def release(self) -> None:
@@ -101,7 +105,8 @@ class _RayWorker:
 
 @contextmanager
 def ray_team(address: str, workers: int) -> Iterator[Worker]:
-    """`local` starts a cluster on this machine for the length of the run."""
+    """Yields a worker that spreads each job over Ray actors. With the address `local`, a cluster is
+    started on this machine for the length of the run."""
     if workers < 1:
         raise InputError(f"--workers is {workers}. Give 1 or more.")
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
@@ -111,9 +116,9 @@ def ray_team(address: str, workers: int) -> Iterator[Worker]:
         raise InputError(
             '--ray_address needs Ray. Install the extra: pip install ".[ray]".'
         ) from None
-    is_ours = not ray.is_initialized()
+    owns_connection = not ray.is_initialized()
     try:
-        if is_ours:
+        if owns_connection:
             options = {"include_dashboard": False} if address == "local" else {}
             ray.init(address=address, log_to_driver=False, logging_level=logging.WARNING, **options)
     except (ConnectionError, ValueError) as error:
@@ -121,5 +126,5 @@ def ray_team(address: str, workers: int) -> Iterator[Worker]:
     try:
         yield Team([_RayWorker(ray, workers) for _ in range(workers)])
     finally:
-        if is_ours:
+        if owns_connection:
             ray.shutdown()

@@ -1,4 +1,4 @@
-"""A worker in another process, at either end of a connection."""
+"""Both ends of the connection to a worker in another process."""
 
 import pickle
 import threading
@@ -21,15 +21,16 @@ class _Call(NamedTuple):
 
 
 def serve(connection: Connection, worker: Worker, who: str, target_of_calls: object = None) -> bool:
-    """Answer jobs until told to finish. False if the other end went away instead."""
+    """Answers jobs and calls from a connection until told to finish. Returns False if the other end
+    disconnects instead. `who` names this process in errors."""
     try:
         while (message := connection.recv()) != _FINISH:
             if message == _RELEASE:
                 worker.release()
             elif isinstance(message, _Call):
-                _call(connection, target_of_calls, message, who)
+                _serve_call(connection, target_of_calls, message, who)
             elif message != _CANCEL:  # a late cancel is ignored, since its job has ended
-                _answer(connection, worker, message, who)
+                _serve_job(connection, worker, message, who)
     except (EOFError, ConnectionError):
         return False
     finally:
@@ -37,15 +38,17 @@ def serve(connection: Connection, worker: Worker, who: str, target_of_calls: obj
     return True
 
 
-def _call(connection: Connection, target: object, call: _Call, who: str) -> None:
+def _serve_call(connection: Connection, target: object, call: _Call, who: str) -> None:
+    """Runs a method call on `target`, and sends back its result or its error."""
     try:
         result = getattr(target, call.method)(*call.arguments)
     except Exception as error:
-        result = portable(error, who)
+        result = to_portable_error(error, who)
     connection.send(result)
 
 
-def _answer(connection: Connection, worker: Worker, job: Job, who: str) -> None:
+def _serve_job(connection: Connection, worker: Worker, job: Job, who: str) -> None:
+    """Runs a job, and sends back each batch of replies, and then None or the error."""
     try:
         with closing(worker.answer(job)) as batches:
             for batch in batches:
@@ -54,10 +57,10 @@ def _answer(connection: Connection, worker: Worker, job: Job, who: str) -> None:
                     break
         connection.send(None)
     except Exception as error:
-        connection.send(portable(error, who))
+        connection.send(to_portable_error(error, who))
 
 
-def portable(error: Exception, who: str) -> TellbackError:
+def to_portable_error(error: Exception, who: str) -> TellbackError:
     """Converts an error to one that any process can unpickle."""
     if isinstance(error, TellbackError):
         return type(error)(redact(str(error)))
@@ -65,11 +68,13 @@ def portable(error: Exception, who: str) -> TellbackError:
 
 
 class RemoteWorker:
+    """The client of a worker that `serve` runs in another process."""
+
     def __init__(
         self, connection: Connection, who: str, dumps: Callable[[Job], bytes] = pickle.dumps
     ) -> None:
         self._connection, self._who, self._dumps = connection, who, dumps
-        self._sending = threading.Lock()  # `cancel` is called from another thread
+        self._send_lock = threading.Lock()  # `cancel` is called from another thread
         self.is_busy = False
 
     def answer(self, job: Job) -> Generator[Batch, None, None]:
@@ -89,7 +94,7 @@ class RemoteWorker:
 
     def cancel(self) -> None:
         """Asks the other end to end its job after the next batch."""
-        with self._sending, suppress(OSError):
+        with self._send_lock, suppress(OSError):
             self._connection.send(_CANCEL)
 
     def release(self) -> None:
@@ -104,7 +109,7 @@ class RemoteWorker:
         """Sends a message. The worker counts as busy until the block has received all replies."""
         self.is_busy = True
         try:
-            with self._sending:
+            with self._send_lock:
                 self._connection.send_bytes(message)
             yield
         except (EOFError, OSError):

@@ -1,14 +1,14 @@
 """Data parallelism under `torchrun` or `accelerate launch`.
 
-Rank 0 runs the command and owns the folder; the others answer the shares that it sends. No process
-group is made, because models load only when needed and a collective would then wait for ever.
+Rank 0 runs the command and owns the folder, and the other ranks answer the shards that it sends.
+There is no process group, because models load lazily and a collective would then hang.
 """
 
 import os
 import secrets
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from multiprocessing.connection import Client, Listener
 
 from tellback.utils.logs import output_diverted
@@ -22,19 +22,20 @@ _LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 
 
 def is_launched() -> bool:
+    """Returns whether this process is one of several ranks that torchrun has started."""
     return "TORCHELASTIC_RUN_ID" in os.environ and int(os.environ.get("WORLD_SIZE", "1")) > 1
 
 
 @contextmanager
 def launched_team() -> Iterator[Worker | None]:
-    """The team on rank 0. Other ranks serve until the end, and then get None."""
+    """Yields the team of all ranks on rank 0. Other ranks serve jobs, and then yield None."""
     from torch.distributed.rendezvous import rendezvous
 
     device = None
     if all_gpus := gpus.list_visible():
-        place = (int(os.environ[name]) for name in ("LOCAL_RANK", "LOCAL_WORLD_SIZE"))
+        local_rank_and_size = (int(os.environ[name]) for name in ("LOCAL_RANK", "LOCAL_WORLD_SIZE"))
         os.environ[gpus.VISIBLE_DEVICES], device = (
-            ",".join(gpus.assign_to_rank(all_gpus, *place)),
+            ",".join(gpus.assign_to_rank(all_gpus, *local_rank_and_size)),
             "cuda",
         )
     store, rank, world_size = next(rendezvous("env://"))
@@ -49,10 +50,7 @@ def launched_team() -> Iterator[Worker | None]:
         yield None
         return
     key = secrets.token_hex(16)
-    with ExitStack() as stack:
-        listener = stack.enter_context(
-            Listener((host, 0), backlog=world_size, authkey=key.encode())
-        )
+    with Listener((host, 0), backlog=world_size, authkey=key.encode()) as listener:
         store.set("tellback", f"{listener.address[1]} {key}")
         others = [RemoteWorker(listener.accept(), "A rank") for _ in range(world_size - 1)]
         yield Team([LocalWorker(device), *others])

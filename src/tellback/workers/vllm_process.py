@@ -1,6 +1,6 @@
 """A child process that runs one vLLM engine.
 
-Only a new process can be given other GPUs, and only its end is sure to free all their memory.
+Only a new process can be given other GPUs, and only its exit is sure to free all their memory.
 """
 
 import io
@@ -27,7 +27,7 @@ from tellback.workers.in_process import InProcessWorker
 from tellback.workers.job import Job
 from tellback.workers.remote import RemoteWorker, serve
 
-_SECONDS_TO_END = 20
+_SECONDS_TO_EXIT = 20
 _STANDARD_ERROR = 2
 # With these, vLLM's own process group would try to join the launcher's.
 _LAUNCHER_PREFIXES = ("TORCHELASTIC_", "MASTER_", "GROUP_", "ROLE_")
@@ -37,21 +37,24 @@ class VllmProcess:
     """Starts at once and imports vLLM, but uses no GPU until its engine is started."""
 
     def __init__(self, assigned_gpus: Sequence[str] | None) -> None:
-        ours, theirs = Pipe()
+        parent_end, child_end = Pipe()
         variables = {k: v for k, v in os.environ.items() if not k.startswith(_LAUNCHER_PREFIXES)}
         if assigned_gpus:
             variables[gpus.VISIBLE_DEVICES] = ",".join(assigned_gpus)
-        with theirs:
+        code = f"import {__name__} as child; child.main({child_end.fileno()})"
+        with child_end:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", f"import {__name__} as w; w.main({theirs.fileno()})"],
+                [sys.executable, "-P", "-c", code],
                 env=variables,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[child_end.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=_STANDARD_ERROR,
                 start_new_session=True,  # so that its own children can be ended with it
             )
-        self._remote = RemoteWorker(ours, "The process that runs vLLM", _with_images_by_source)
-        self._ending = threading.Lock()
+        self._remote = RemoteWorker(
+            parent_end, "The process that runs vLLM", _pickle_without_pixels
+        )
+        self._release_lock = threading.Lock()
         self._was_used = self._has_ended = False
 
     @property
@@ -77,7 +80,7 @@ class VllmProcess:
 
     def release(self) -> None:
         """Ends the process, and every process that it has started."""
-        with self._ending:
+        with self._release_lock:
             if self._has_ended:
                 return
             self._has_ended = True
@@ -87,33 +90,35 @@ class VllmProcess:
                 with suppress(OSError):
                     self._remote.finish()
             with suppress(subprocess.TimeoutExpired):
-                self._process.wait(_SECONDS_TO_END)
+                self._process.wait(_SECONDS_TO_EXIT)
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
 
 
-def _with_images_by_source(job: Job) -> bytes:
-    """The child shares this disk, so it can decode each image when its turn comes."""
+def _pickle_without_pixels(job: Job) -> bytes:
+    """Pickles a job with its images as references, which the child decodes from the same disk."""
     pickler = pickle.Pickler(content := io.BytesIO())
     pickler.dispatch_table = {LazyImage: lambda image: (LazyImage, (image.source,))}
     pickler.dump(job)
     return content.getvalue()
 
 
-def _end_with_parent(parent: int) -> None:
+def _exit_with_parent(parent: int) -> None:
+    """Waits until the parent process is gone, and then kills this process group."""
     while os.getppid() == parent:
         time.sleep(0.5)
     os.killpg(os.getpid(), signal.SIGKILL)
 
 
 def main(descriptor: int) -> None:
+    """Runs the child process, which serves calls and jobs on the pipe with this file descriptor."""
     # If vLLM's own processes kept the connection open, the parent could not see this one die.
     connection = Connection(descriptor)
     os.set_inheritable(descriptor, False)
     os.register_at_fork(after_in_child=connection.close)
     log_to_standard_error()
-    threading.Thread(target=_end_with_parent, args=[os.getppid()], daemon=True).start()
+    threading.Thread(target=_exit_with_parent, args=[os.getppid()], daemon=True).start()
     # These imports take many seconds, which can pass while another model is still working.
     import_module("lm_eval.models.vllm_causallms")
     import_module("tellback.models.checkpoint.pretrained")

@@ -1,4 +1,4 @@
-"""Replies from an API that does not speak OpenAI's chat protocol."""
+"""Generation through the harness's own client, for an API without OpenAI's chat protocol."""
 
 import json
 from collections.abc import Callable, Generator, Sequence
@@ -13,9 +13,13 @@ from requests import RequestException
 
 from tellback.models.backends import server_media as media
 from tellback.models.backends.server_arguments import ServerArguments
-from tellback.models.backends.server_client import ChatClient, is_broken_off, with_evidence
+from tellback.models.backends.server_client import ChatClient, attach_metadata, is_aborted
 from tellback.models.backends.server_evidence import PromptCheck, check_model_name
-from tellback.models.backends.server_keys import DENIED, about_the_key, misdirects_openai_key
+from tellback.models.backends.server_keys import (
+    ACCESS_DENIED,
+    explain_api_key,
+    misdirects_openai_key,
+)
 from tellback.models.backends.server_listing import Listing
 from tellback.models.backends.server_probes import ChatPrompt, Measurement, Prober
 from tellback.models.engine import BatchedEngine
@@ -29,7 +33,7 @@ from tellback.utils.secrets import held_address, redact
 
 
 class HarnessClientEngine(BatchedEngine):
-    """The harness's own client does the sending."""
+    """Adds checks of the responses to the harness's client, which sends the requests."""
 
     def __init__(
         self, lm: Any, batch_size: int, arguments: ServerArguments, history: ServerHistory
@@ -37,18 +41,19 @@ class HarnessClientEngine(BatchedEngine):
         lm = copy(lm)  # it may be the caller's
         if misdirects_openai_key(lm):
             lm.header = {}
-        lm.parse_generations = partial(self._parse, lm.parse_generations)
+        lm.parse_generations = partial(self._parse_responses, lm.parse_generations)
         super().__init__(lm, batch_size)
         self._arguments, self._history = arguments, history
-        self._evidence: list[Reply] = []  # of each response to the latest batch, without its text
+        self._metadata: list[Reply] = []  # of each response to the latest batch, without its text
 
     def generate(
         self, requests: Sequence[RenderedRequest], settings: Decoding, seed: int
     ) -> Generator[Batch, None, None]:
         by_key = {request.key: request for request in requests}
-        prompt_check = PromptCheck(requests, self._history, partial(self._measure, settings))
+        prompt_check = PromptCheck(requests, self._history, partial(self._probe_prompt, settings))
         for batch in super().generate(requests, settings, seed):
-            if self._arguments.check_prompts and any(seen.tokens for seen in self._evidence):
+            has_counts = any(response.tokens for response in self._metadata)
+            if self._arguments.check_prompts and has_counts:
                 prompt_check.check_largest()
                 for key, reply in batch.items():
                     if isinstance(reply, Reply):
@@ -59,28 +64,30 @@ class HarnessClientEngine(BatchedEngine):
         self, batch: list[RenderedRequest], settings: Decoding
     ) -> Sequence[Reply | Failure]:
         answers = self._send(batch, settings)
-        if not self._evidence:
+        if not self._metadata:
             return answers
-        for named in (seen.settings[ANSWERED_AS] for seen in self._evidence if seen.settings):
-            check_model_name(named, self.lm.model, self._listing, self._history)
+        for response in self._metadata:
+            if model_name := response.settings.get(ANSWERED_AS):
+                check_model_name(model_name, self.lm.model, self._listing, self._history)
         # The counts of a larger batch cannot be matched to its requests.
-        seen = self._evidence[-1]
-        tokens = seen.tokens if len(batch) == 1 else None
+        response = self._metadata[-1]
+        tokens = response.tokens if len(batch) == 1 else None
         return [
-            answer.but(settings=seen.settings, tokens=tokens)
+            answer.but(settings=response.settings, tokens=tokens)
             if isinstance(answer, Reply)
             else answer
             for answer in answers
         ]
 
     def _send(self, batch: list[RenderedRequest], settings: Decoding) -> Sequence[Reply | Failure]:
-        self._evidence = []
+        """Sends a batch through the harness's client. Raises RunError if HTTP fails."""
+        self._metadata = []
         try:
             return super().generate_batch(batch, settings)
         except (RequestException, ClientError) as error:  # which quote the address
             response = getattr(error, "response", None)
             status = getattr(error, "status", getattr(response, "status_code", None))
-            key = f"; {about_the_key(self.lm)}" if status in DENIED else ""
+            key = f"; {explain_api_key(self.lm)}" if status in ACCESS_DENIED else ""
             raise RunError(
                 f"The server at {held_address(self.lm.base_url)} failed ({redact(str(error))}"
                 f"{key}). The replies so far are kept; run the same command again to go on."
@@ -92,8 +99,11 @@ class HarnessClientEngine(BatchedEngine):
         body = ChatClient(self.lm).list_models() if is_openai_like else None
         return Listing.parse(body or "")
 
-    def _measure(self, settings: Decoding, request: RenderedRequest) -> Measurement:
+    def _probe_prompt(self, settings: Decoding, request: RenderedRequest) -> Measurement:
+        """Probes whether the server passes the whole of a request's prompt to its model."""
+
         def send_probe(messages: list[Payload], tokens: int) -> Reply | None:
+            """Sends the messages with a limit of `tokens`. Returns None if there is no response."""
             if isinstance(request.context, str):
                 context = messages[0]["content"]
             else:
@@ -104,34 +114,35 @@ class HarnessClientEngine(BatchedEngine):
             except RunError:
                 return None
             text = answer if isinstance(answer, Reply) else ""
-            return self._evidence[-1].but(text) if self._evidence else None
+            return self._metadata[-1].but(text) if self._metadata else None
 
         if isinstance(request.context, str):
             return Prober(send_probe).measure(ChatPrompt(request.context))
         labels = request.video.labels if request.video else []
-        context = media.with_images_inside(request.context, request.images, labels)
+        context = media.embed_images(request.context, request.images, labels)
         return Prober(send_probe).measure(ChatPrompt.from_messages(json.loads(context.prompt)))
 
-    def arguments(self, request: RenderedRequest, settings: Decoding) -> tuple[Any, ...]:
+    def build_arguments(self, request: RenderedRequest, settings: Decoding) -> tuple[Any, ...]:
         if request.video and request.video.mode == "timed_frames":
             # The harness would put all the images first, away from their times.
-            context = media.with_images_inside(
-                request.context, request.images, request.video.labels
-            )
+            context = media.embed_images(request.context, request.images, request.video.labels)
             request = replace(request, context=context, images=[])
-        return super().arguments(request, settings)
+        return super().build_arguments(request, settings)
 
-    def reply(self, request: RenderedRequest, text: str, settings: Decoding) -> Reply | Failure:
+    def build_reply(
+        self, request: RenderedRequest, text: str, settings: Decoding
+    ) -> Reply | Failure:
         if not text.strip():
             return Failure("an empty reply, or one that the server broke off", is_empty=True)
         return Reply(text)
 
-    def _parse(
-        self, parse: Callable[..., list[str | None]], outputs: Any, **more: Any
+    def _parse_responses(
+        self, parse: Callable[..., list[str | None]], outputs: Any, **kwargs: Any
     ) -> list[str]:
-        """The harness's parsers ignore why a reply ended, so one that broke off is emptied."""
+        """Wraps the harness's response parser: records each response's metadata, and blanks texts
+        that the server aborted, which the harness would accept."""
         responses = list(always_iterable(outputs, dict))
-        self._evidence += [with_evidence(Reply(""), response) for response in responses]
+        self._metadata += [attach_metadata(Reply(""), response) for response in responses]
         choices = [choice for response in responses for choice in response.get("choices", [])]
-        is_broken = any(map(is_broken_off, choices))
-        return ["" if is_broken else text or "" for text in parse(outputs, **more)]
+        has_aborted = any(map(is_aborted, choices))
+        return ["" if has_aborted else text or "" for text in parse(outputs, **kwargs)]

@@ -1,6 +1,7 @@
-"""The harness's Hugging Face models, asked without packing."""
+"""Generation with the harness's Hugging Face models, without packing."""
 
 from collections.abc import Collection, Sequence
+from functools import partial
 from itertools import compress, groupby
 from typing import Any
 
@@ -12,12 +13,13 @@ from torch import Tensor
 from tellback.models.engine import BatchedEngine
 from tellback.models.generation import Decoding
 from tellback.models.prompt import RenderedRequest, too_long_with_images
-from tellback.models.reply import Reply, ending_tokens
-from tellback.models.video import NativeVideo, is_native, video_of
+from tellback.models.reply import Reply, collect_end_tokens
+from tellback.models.video import build_native_video, is_native
 from tellback.utils.errors import RunError, first_few
 
 
-def _not_finite(ids: Collection[str], dtype: torch.dtype) -> RunError:
+def _non_finite_error(ids: Collection[str], dtype: torch.dtype) -> RunError:
+    """Returns the error for requests whose logits are NaN or infinite."""
     advice = "Its weights probably hold NaN, as after training that has diverged."
     if dtype == torch.float16:
         advice = (
@@ -29,41 +31,37 @@ def _not_finite(ids: Collection[str], dtype: torch.dtype) -> RunError:
     )
 
 
-class _FiniteLogits:
-    """Notes on the device which rows have had a logit that is not finite, and then ends them all.
-
-    `generate` waits for the device to see whether its rows have ended, so this need not.
-    """
+class _NonFiniteGuard:
+    """A logits processor that flags rows with non-finite logits, and then forces all rows to end.
+    It works on the device alone, so it adds no synchronisation to `generate`."""
 
     def __init__(self, endings: frozenset[int]) -> None:
         self._endings = sorted(endings)
-        self._only_endings: Tensor | None = None
+        self._end_only_scores: Tensor | None = None
         self.faulty = torch.zeros((), dtype=torch.bool)
 
     def __call__(self, _: Tensor, scores: Tensor) -> Tensor:
-        if self._only_endings is None:
-            self._only_endings = torch.full_like(scores[0], torch.finfo(scores.dtype).min / 1e4)
-            self._only_endings[[token for token in self._endings if token < scores.shape[1]]] = 0
+        if self._end_only_scores is None:
+            self._end_only_scores = torch.full_like(scores[0], torch.finfo(scores.dtype).min / 1e4)
+            self._end_only_scores[[token for token in self._endings if token < scores.shape[1]]] = 0
         self.faulty = self.faulty | ~scores.amax(dim=1).isfinite()
-        return torch.where(self.faulty.any(), self._only_endings, scores)
+        return torch.where(self.faulty.any(), self._end_only_scores, scores)
 
 
 class TransformersEngine(BatchedEngine):
-    """For a subclass of `HFLM`, which may have another way to generate."""
+    """The engine for a subclass of `HFLM`, which may generate in its own way."""
 
     has_tokenizer = True
 
-    def in_order(self, requests: Sequence[RenderedRequest]) -> list[RenderedRequest]:
-        """Sorts as the harness does, so that the batches and the replies are the stock ones."""
+    def sort_requests(self, requests: Sequence[RenderedRequest]) -> list[RenderedRequest]:
+        """Sorts requests longest first, as the harness does, so that the batches are the same."""
         return sorted(requests, key=lambda r: (-len(self.lm.tok_encode(r.context)), r.context))
 
-    def reply(self, request: RenderedRequest, text: str, settings: Decoding) -> Reply:
+    def build_reply(self, request: RenderedRequest, text: str, settings: Decoding) -> Reply:
         # The harness returns only text, so the counts come from tokenizing it again.
-        asked, said = (
-            len(self.lm.tokenizer.encode(part, add_special_tokens=False))
-            for part in (request.context, text)
-        )
-        return Reply(text, cut_off=said >= settings.max_gen_toks, tokens=(asked, said))
+        encode = partial(self.lm.tokenizer.encode, add_special_tokens=False)
+        counts = (len(encode(request.context)), len(encode(text)))
+        return Reply(text, cut_off=counts[1] >= settings.max_gen_toks, tokens=counts)
 
 
 class UnpackedEngine(TransformersEngine):
@@ -73,11 +71,11 @@ class UnpackedEngine(TransformersEngine):
     the special tokens that mark reasoning.
     """
 
-    watches_logits = True
+    checks_logits = True
 
     @property
     def endings(self) -> frozenset[int]:
-        return ending_tokens(self.lm.model.generation_config.eos_token_id, self.lm)
+        return collect_end_tokens(self.lm.model.generation_config.eos_token_id, self.lm)
 
     def generate_batch(self, batch: list[RenderedRequest], settings: Decoding) -> Sequence[Reply]:
         if is_native(batch[0].video) and not all_equal(len(request.images) for request in batch):
@@ -89,37 +87,37 @@ class UnpackedEngine(TransformersEngine):
         stop = handle_stop_sequences(list(always_iterable(arguments.pop("until"))), eos)
         # Unlike max_length, this overrides a checkpoint's limit and is right for encoder-decoders.
         arguments |= {"max_new_tokens": arguments.pop("max_gen_toks"), "max_length": None}
-        arguments["logits_processor"] = [watch := _FiniteLogits(self.endings)]
+        arguments["logits_processor"] = [guard := _NonFiniteGuard(self.endings)]
         contexts = [request.context for request in batch]
         if batch[0].images:
             inputs = encode_with_images(lm, batch, settings.max_gen_toks)
-            real = inputs["attention_mask"]
+            mask = inputs["attention_mask"]
             output = lm._model_multimodal_generate(inputs, stop=stop, **arguments)
         else:
-            ids, real = (part.to(lm.device) for part in lm.tok_batch_encode(contexts))
-            output = lm._model_generate(ids, attention_mask=real, stop=stop, **arguments)
-        faulty = watch.faulty.view(len(batch), -1).any(dim=1).tolist()  # a request may have beams
+            ids, mask = (part.to(lm.device) for part in lm.tok_batch_encode(contexts))
+            output = lm._model_generate(ids, attention_mask=mask, stop=stop, **arguments)
+        faulty = guard.faulty.view(len(batch), -1).any(dim=1).tolist()  # a request may have beams
         if any(faulty):
-            raise _not_finite([r.id for r in compress(batch, faulty)], lm.model.dtype)
-        start = 1 if lm.backend == "seq2seq" else real.shape[1]
+            raise _non_finite_error([r.id for r in compress(batch, faulty)], lm.model.dtype)
+        start = 1 if lm.backend == "seq2seq" else mask.shape[1]
         return [
             self.detokenizer.reply(tokens[start:], length, self.endings, settings)
-            for tokens, length in zip(output.tolist(), real.sum(dim=1).tolist(), strict=True)
+            for tokens, length in zip(output.tolist(), mask.sum(dim=1).tolist(), strict=True)
         ]
 
 
-def resized_images(lm: Any, request: RenderedRequest) -> list[Any]:
+def _resize_images(lm: Any, request: RenderedRequest) -> list[Any]:
     sizes = (lm.image_width, lm.image_height, lm.image_max_side)
     return [resize_image(image, *sizes) for image in request.images]
 
 
-def video_in(lm: Any, request: RenderedRequest) -> NativeVideo:
-    assert request.video is not None
-    return video_of(resized_images(lm, request), request.video.times, lm.processor)
-
-
 def _encode_with_videos(lm: Any, requests: Sequence[RenderedRequest]) -> Any:
-    videos = [video_in(lm, request) for request in requests]
+    """Runs the processor on prompts and their clips, without letting it resample the frames."""
+    videos = []
+    for request in requests:
+        assert request.video is not None
+        images = _resize_images(lm, request)
+        videos.append(build_native_video(images, request.video.times, lm.processor))
     encoded = lm.processor(
         text=[request.context for request in requests],
         videos=[[video.frames] for video in videos],
@@ -136,11 +134,12 @@ def _encode_with_videos(lm: Any, requests: Sequence[RenderedRequest]) -> Any:
 
 
 def encode_with_images(lm: Any, requests: Sequence[RenderedRequest], reply_tokens: int) -> Any:
+    """Runs the processor on prompts and their media. Raises if they exceed the context."""
     if is_native(requests[0].video):
         encoded = _encode_with_videos(lm, requests)
     else:
         encoded = lm.tok_batch_multimodal_encode(
-            [request.context for request in requests], [resized_images(lm, r) for r in requests]
+            [request.context for request in requests], [_resize_images(lm, r) for r in requests]
         )
     if (length := encoded["input_ids"].shape[1]) > lm.max_length - reply_tokens:
         raise too_long_with_images(length, lm.max_length - reply_tokens)

@@ -32,9 +32,9 @@ class LocalBackend(Backend, ABC):
         if not self._supports_dtype(dtype):
             raise unknown("dtype", dtype, DTYPES)
         checkpoint = self.open_checkpoint(spec)
-        checkpoint.check()
+        checkpoint.validate()
         if self.verifies_weights:
-            checkpoint.check_quantizing(on_vllm=self.runtime == "vllm")
+            checkpoint.check_quantization(on_vllm=self.runtime == "vllm")
             checkpoint.check_weights(on_vllm=self.runtime == "vllm")
 
     @abstractmethod

@@ -7,9 +7,9 @@ from urllib.parse import urlsplit
 
 from tellback.models.backends.base import Backend, build_model_arguments, resolve_batch_size
 from tellback.models.backends.server_arguments import ServerArguments
-from tellback.models.backends.server_keys import key_in_variable
+from tellback.models.backends.server_keys import read_api_key
 from tellback.models.engine import Engine
-from tellback.models.generation import validated
+from tellback.models.generation import parse_fields
 from tellback.models.model_class import find_model_class
 from tellback.models.spec import ModelSpec
 from tellback.utils.errors import InputError
@@ -27,7 +27,7 @@ class ServerBackend(Backend):
 
     def validate(self, spec: ModelSpec) -> None:
         super().validate(spec)
-        key_in_variable(spec.args, spec.flag)
+        read_api_key(spec.args, spec.flag)
         url = urlsplit(str(spec.args.get("base_url", "")))
         is_valid_url = url.scheme in ("http", "https") and url.netloc
         if (spec.backend.startswith("local-") or spec.args.get("base_url")) and not is_valid_url:
@@ -40,7 +40,7 @@ class ServerBackend(Backend):
 
     def load(self, spec: ModelSpec) -> Any:
         args = build_model_arguments(spec)
-        if environment_key := key_in_variable(args, spec.flag):
+        if environment_key := read_api_key(args, spec.flag):
             args["auth_token"] = environment_key  # which the harness also sends to a tokenizer
         args = {name: args[name] for name in args.keys() - _TELLBACK_ARGUMENTS}
         if key := args.pop("api_key", None) or args.get("auth_token"):
@@ -84,7 +84,7 @@ class AnthropicBackend(ServerBackend):
     def load(self, spec: ModelSpec) -> Any:
         # The harness's client builds its own header, and ignores the argument `header`.
         args = build_model_arguments(spec)
-        key = key_in_variable(args, spec.flag) or args.get("api_key")
+        key = read_api_key(args, spec.flag) or args.get("api_key")
         lm = super().load(spec)
         if key:
             lm.api_key = key
@@ -131,4 +131,4 @@ class AzureBackend(OpenAIBackend):
 
 
 def _parse_server_arguments(spec: ModelSpec) -> ServerArguments:
-    return validated(ServerArguments, spec.args, f" in {spec.flag}")
+    return parse_fields(ServerArguments, spec.args, f" in {spec.flag}")

@@ -23,7 +23,7 @@ from tenacity import (
     wait_random,
 )
 
-from tellback.models.backends.server_keys import headers_of
+from tellback.models.backends.server_keys import build_headers
 from tellback.models.mean_rating import Token
 from tellback.models.record import ANSWERED_AS
 from tellback.models.reply import Failure, Reply
@@ -33,9 +33,9 @@ from tellback.utils.secrets import redact, revealed
 
 _CONNECT_SECONDS = 5
 LIVENESS_SECONDS = 15
-_LONGEST_WAIT = 15.0  # between tries; a longer Retry-After is left to the wait with a countdown
+_MAX_RETRY_WAIT = 15.0  # between tries; a longer Retry-After is left to the wait with a countdown
 _BACK_OFF = wait_exponential(0.5, max=8) + wait_random(0, 0.25)
-_LONGEST_BODY = 16 * limits.REPLY_CHARACTERS
+_MAX_BODY_BYTES = 16 * limits.REPLY_CHARACTERS
 UNREACHABLE = "no connection"
 ONLY_REASONING = "with text only as reasoning"
 _FILTERED = re.compile(
@@ -45,7 +45,7 @@ _FILTERED = re.compile(
 )
 _OUT_OF_CREDIT = re.compile(r"insufficient_quota|billing_not_active|credit balance", re.IGNORECASE)
 # The requests in flight share one context or cache, and have filled it.
-_OUT_OF_ROOM = re.compile(r"context size has been exceeded|KV cache|memory slot", re.IGNORECASE)
+_CONTEXT_FULL = re.compile(r"context size has been exceeded|KV cache|memory slot", re.IGNORECASE)
 _TOKENS = TypeAdapter(list[Token])
 _THINKING_PARTS = ("thinking", "reasoning")
 # The values of finish_reason for a whole reply, and for one that a token limit ended. After any
@@ -62,7 +62,7 @@ _CUT_OFF = {
 
 class _Session(requests.Session):
     def rebuild_auth(self, prepared_request: Any, response: Any) -> None:
-        """After a redirect to another host, requests would still send a header such as api-key."""
+        """Drops custom headers, such as api-key, after a redirect to another host."""
         if self.should_strip_auth(response.request.url, prepared_request.url):  # type: ignore[no-untyped-call]
             usual = {*self.headers.keys(), "Content-Type", "Content-Length"}
             for name in prepared_request.headers.keys() - usual:
@@ -79,7 +79,7 @@ class ChatClient:
         self._auth = (
             (unquote(address.username), "") if address.username and not address.password else None
         )
-        self._headers = headers_of(lm)
+        self._headers = build_headers(lm)
 
     def complete(
         self,
@@ -90,22 +90,24 @@ class ChatClient:
         had_budget: bool = False,
         tries: int | None = None,
     ) -> Reply | Failure:
-        def once() -> Reply | Failure:
+        """Posts a chat completion, with retries. Returns the reply or the last failure."""
+
+        def post_once() -> Reply | Failure:
             if stop.is_set():
-                return Failure("the run was stopped", may_pass=False)
+                return Failure("the run was stopped", is_retryable=False)
             answer = self._post(payload, timeout)
-            return _unless_empty(answer, had_budget) if isinstance(answer, Reply) else answer
+            return _reject_if_empty(answer, had_budget) if isinstance(answer, Reply) else answer
 
         return Retrying(
-            retry=retry_if_result(_is_worth_a_try),
+            retry=retry_if_result(_should_retry),
             stop=stop_after_attempt(tries or self._lm.max_retries),
-            wait=lambda state: max(_BACK_OFF(state), _last_answer(state).retry_after),
+            wait=lambda state: max(_BACK_OFF(state), _get_last_result(state).retry_after),
             sleep=stop.wait,  # type: ignore[arg-type]
-            retry_error_callback=_last_answer,
-        )(once)
+            retry_error_callback=_get_last_result,
+        )(post_once)
 
     def list_models(self) -> str | None:
-        """The body of that listing, whatever its status. None if the server gives no answer."""
+        """Returns the body of the server's `/models` response, or None if there is no response."""
         url = re.sub("(?:/chat)?/completions", "/models", self._lm.base_url)
         try:
             with _Session() as session:
@@ -120,7 +122,8 @@ class ChatClient:
             return None
 
     def _post(self, payload: Mapping[str, Any], timeout: float) -> Reply | Failure:
-        """Posts in a thread, since a socket's time-out starts anew with each byte that arrives."""
+        """Posts a payload once, and fails if the whole response takes longer than `timeout`. It
+        uses a thread, because a socket's timeout restarts with each byte that arrives."""
         session = vars(self._threads).pop("session", None) or _Session()
         opened: list[requests.Response] = []
         result: queue.SimpleQueue[Reply | Failure] = queue.SimpleQueue()
@@ -145,6 +148,7 @@ class ChatClient:
         timeout: float,
         opened: list[requests.Response],
     ) -> Reply | Failure:
+        """Posts a payload and parses the response. Adds it to `opened`, for a timeout to abort."""
         try:
             with session.post(
                 self._lm.base_url,
@@ -159,19 +163,20 @@ class ChatClient:
                 body = bytearray()
                 for chunk in response.iter_content(1 << 16):
                     body += chunk
-                    if len(body) > _LONGEST_BODY:
-                        return Failure("the reply is too long", may_pass=False)
+                    if len(body) > _MAX_BODY_BYTES:
+                        return Failure("the reply is too long", is_retryable=False)
         except Exception as error:  # the caller must hear of it, or it would wait in vain
             is_down = isinstance(error, requests.ConnectionError) and "aborted" not in str(error)
             return Failure(
                 f"{UNREACHABLE}: {type(error).__name__}" if is_down else type(error).__name__
             )
         retry_after = _read_retry_after(response.headers)
-        return read_response(response.status_code, body.decode(errors="replace"), retry_after)
+        return _parse_response(response.status_code, body.decode(errors="replace"), retry_after)
 
 
-def _unless_empty(reply: Reply, had_budget: bool) -> Reply | Failure:
-    """A stop string may have ended its reasoning, so such a reply first leads to the budget."""
+def _reject_if_empty(reply: Reply, had_budget: bool) -> Reply | Failure:
+    """Turns an empty reply into a failure. A reply that ended inside its reasoning is kept if it
+    had no thinking budget, so that it is repeated with one."""
     if reply.cut_off or reply.refusal is not None or (parts := reply.separated()).strip():
         return reply
     if parts.in_reasoning and not had_budget:
@@ -180,105 +185,107 @@ def _unless_empty(reply: Reply, had_budget: bool) -> Reply | Failure:
     return Failure(f"an empty reply{where}", is_empty=True, tokens=reply.tokens)
 
 
-def is_broken_off(choice: Mapping[str, Any]) -> bool:
-    """Whether something other than the model or a token limit ended this choice's text."""
-    ending = _ending(choice)
-    return bool(choice.get("error")) or not (ending in _ENDED or ending in _CUT_OFF)
+def is_aborted(choice: Mapping[str, Any]) -> bool:
+    """Returns whether something other than the model or a token limit ended a choice's text."""
+    finish_reason = _get_finish_reason(choice)
+    return bool(choice.get("error")) or not (finish_reason in _ENDED or finish_reason in _CUT_OFF)
 
 
-def _ending(choice: Mapping[str, Any]) -> str:
+def _get_finish_reason(choice: Mapping[str, Any]) -> str:
     return str(choice.get("finish_reason")).strip().lower()
 
 
-def is_out_of_room(failure: Failure) -> bool:
-    return _OUT_OF_ROOM.search(failure.complaint) is not None
+def is_context_full(failure: Failure) -> bool:
+    """Returns whether the failure says that the server's shared context or KV cache is full."""
+    return _CONTEXT_FULL.search(failure.error_message) is not None
 
 
-def _is_worth_a_try(answer: Reply | Failure) -> bool:
-    if isinstance(answer, Reply) or is_out_of_room(answer):
+def _should_retry(answer: Reply | Failure) -> bool:
+    if isinstance(answer, Reply) or is_context_full(answer):
         return False
-    return answer.may_pass and answer.retry_after <= _LONGEST_WAIT
+    return answer.is_retryable and answer.retry_after <= _MAX_RETRY_WAIT
 
 
-def _last_answer(state: RetryCallState) -> Any:
-    return state.outcome and state.outcome.result()
+def _get_last_result(state: RetryCallState) -> Any:
+    return state.outcome.result() if state.outcome else None
 
 
-def read_response(status: int, body: str, retry_after: float = 0.0) -> Reply | Failure:
-    """Reads a response as a reply, a refusal of the item, or a failure."""
+def _parse_response(status: int, body: str, retry_after: float = 0.0) -> Reply | Failure:
+    """Parses an HTTP response into a reply, a refusal of the item, or a failure."""
     try:
         parsed = json.loads(body)
     except (ValueError, RecursionError):
         parsed = None
     if status < 400:
         try:
-            return _completion(parsed)
+            return _parse_completion(parsed)
         except (LookupError, TypeError, AttributeError):
             return Failure(f"no answer in {excerpt(redact(body), 200)}")
-    complaint = redact(_complaint(parsed) or (body if parsed is None else json.dumps(parsed)))
-    if status in (400, 422) and _FILTERED.search(complaint):
-        return Reply("", refusal=complaint[:2000])
-    passes = status in (408, 409, 429) or status >= 500
+    error_message = redact(
+        _extract_error_message(parsed) or (body if parsed is None else json.dumps(parsed))
+    )
+    if status in (400, 422) and _FILTERED.search(error_message):
+        return Reply("", refusal=error_message[:2000])
+    is_transient = status in (408, 409, 429) or status >= 500
     return Failure(
-        f"HTTP {status}: {excerpt(complaint, 200)}",
-        may_pass=passes and not _OUT_OF_CREDIT.search(complaint),
+        f"HTTP {status}: {excerpt(error_message, 200)}",
+        is_retryable=is_transient and not _OUT_OF_CREDIT.search(error_message),
         retry_after=retry_after,
         status=status,
-        complaint=complaint,
+        error_message=error_message,
     )
 
 
-def _complaint(error: Any, depth: int = 0) -> str:
-    """An error's message, without the copy of the request that some servers add."""
+def _extract_error_message(error: Any, depth: int = 0) -> str:
+    """Extracts the message from a JSON error, without the copy of the request that some add."""
     if depth > 8 or error is None:
         return ""
     if isinstance(error, dict):
         names = ("error", "detail", "param", "loc", "message", "msg", "code", "metadata", "raw")
         error = [error.get(name) for name in names]
     if isinstance(error, list):
-        return " ".join(filter(None, (_complaint(part, depth + 1) for part in error)))
+        return " ".join(filter(None, (_extract_error_message(part, depth + 1) for part in error)))
     return error if isinstance(error, str) else ""
 
 
-def _completion(parsed: Any) -> Reply | Failure:
+def _parse_completion(parsed: Any) -> Reply | Failure:
     choice = parsed["choices"][0]
-    message, ending = choice.get("message") or {}, str(choice.get("finish_reason"))
-    text, thought = _text_and_thought(message)
-    if message.get("refusal") or _FILTERED.search(ending):
-        words = [message.get("refusal"), text, f"(finish_reason {ending})"]
+    message, reason = choice.get("message") or {}, str(choice.get("finish_reason"))
+    text, thought = _split_message(message)
+    if message.get("refusal") or _FILTERED.search(reason):
+        words = [message.get("refusal"), text, f"(finish_reason {reason})"]
         return Reply("", refusal=" ".join(map(str, filter(None, words))))
-    if parsed.get("error") or is_broken_off(choice):
-        return Failure(f"the server broke its reply off (finish_reason {excerpt(redact(ending))})")
-    cut_off = _ending(choice) in _CUT_OFF
+    if parsed.get("error") or is_aborted(choice):
+        return Failure(f"the server broke its reply off (finish_reason {excerpt(redact(reason))})")
+    cut_off = _get_finish_reason(choice) in _CUT_OFF
     if text is None and not (cut_off or thought):
-        return Failure(f"no content (finish_reason {excerpt(ending)})")
+        return Failure(f"no content (finish_reason {excerpt(reason)})")
     usage = parsed.get("usage") if isinstance(parsed.get("usage"), dict) else {}
-    reply = with_evidence(Reply(text or "", cut_off), parsed)
+    reply = attach_metadata(Reply(text or "", cut_off), parsed)
     if hidden := (usage.get("completion_tokens_details") or {}).get("reasoning_tokens"):
         thought = thought or f"({hidden} tokens that the server does not show)"
     with suppress(LookupError, TypeError, ValidationError):
         reply = reply.but(listed_tokens=_TOKENS.validate_python(choice["logprobs"]["content"]))
     # Hosted models also reason without showing it, and then the limit leaves no text.
     in_reasoning = not reply.strip() and (cut_off or bool(thought))
-    return (
-        reply.but(reasoning=thought, in_reasoning=in_reasoning)
-        if thought or in_reasoning
-        else reply
-    )
+    if thought or in_reasoning:
+        return reply.but(reasoning=thought, in_reasoning=in_reasoning)
+    return reply
 
 
-def with_evidence(reply: Reply, response: Mapping[str, Any]) -> Reply:
-    """Adds the tokens that the response counts, and the model that it names."""
+def attach_metadata(reply: Reply, response: Mapping[str, Any]) -> Reply:
+    """Returns the reply with the response's token counts and model name attached."""
     usage = response["usage"] if isinstance(response.get("usage"), dict) else {}
-    asked, said = usage.get("prompt_tokens"), usage.get("completion_tokens") or 0
-    if type(asked) is type(said) is int:
-        reply = reply.but(tokens=(asked, said))
+    prompt_tokens, reply_tokens = usage.get("prompt_tokens"), usage.get("completion_tokens") or 0
+    if type(prompt_tokens) is int and type(reply_tokens) is int:
+        reply = reply.but(tokens=(prompt_tokens, reply_tokens))
     if isinstance(name := response.get("model"), str) and name:
         reply = reply.but(settings={ANSWERED_AS: redact(name)})
     return reply
 
 
-def _text_and_thought(message: dict[str, Any]) -> tuple[str | None, str]:
+def _split_message(message: dict[str, Any]) -> tuple[str | None, str]:
+    """Returns the answer text and the reasoning in a chat message from a server."""
     content = message.get("content")
     thoughts = [message.get("reasoning_content") or message.get("reasoning")]
     if isinstance(content, list):  # of parts, as Mistral sends
@@ -297,7 +304,7 @@ def _text_and_thought(message: dict[str, Any]) -> tuple[str | None, str]:
 
 
 def _read_retry_after(headers: Mapping[str, str]) -> float:
-    """Returns seconds. The standard header holds a number of seconds or a date."""
+    """Returns the seconds to wait that the headers ask for, as a number or as a date."""
     with suppress(KeyError, ValueError):
         return float(headers["retry-after-ms"]) / 1000
     retry_after = headers.get("Retry-After", "0")

@@ -62,7 +62,7 @@ def revise_dialect(
 
     `optional` names the settings that tellback added itself, and that may therefore be omitted.
     """
-    message, status, omitted = failure.complaint, failure.status, dialect.omitted_settings
+    message, status, omitted = failure.error_message, failure.status, dialect.omitted_settings
     if status in (400, 422, 500) and _has_system_message(sent) and _SYSTEM_ROLE.search(message):
         return replace(dialect, merges_system=True)
     has_optional_logprobs = optional >= set(LOGPROB_SETTINGS) and "logprobs" in sent
@@ -115,7 +115,7 @@ def get_token_limit(payload: Mapping[str, Any]) -> int:
 def has_reached_limit(failure: Failure) -> bool:
     """Returns whether the failure says that reasoning used up the token limit. Some APIs reject
     such a request, where others return a reply that is cut off."""
-    return failure.status in (400, 422) and _LIMIT_REACHED.search(failure.complaint) is not None
+    return failure.status in (400, 422) and _LIMIT_REACHED.search(failure.error_message) is not None
 
 
 def _cap_budget(dialect: Dialect, budget: int) -> int:

@@ -1,4 +1,4 @@
-"""Replies from a server, several at a time."""
+"""Generation through a chat server, with several requests in flight."""
 
 import queue
 import threading
@@ -17,15 +17,17 @@ SILENCE_BEFORE_CHECK = 30.0  # seconds
 
 class ServedEngine(Engine):
     path = "served"
-    hides_template = True
+    has_hidden_template = True
 
     def __init__(self, lm: Any, server: Server) -> None:
         super().__init__(lm)
         self._server = server
 
-    def with_template_args(self, decoding: Decoding, arguments: Mapping[str, Any]) -> Decoding:
-        given = decoding.extras.get("chat_template_kwargs", {})
-        return decoding.but(chat_template_kwargs={**arguments, **given}) if arguments else decoding
+    def add_template_args(self, decoding: Decoding, arguments: Mapping[str, Any]) -> Decoding:
+        if not arguments:
+            return decoding
+        user_kwargs = decoding.extras.get("chat_template_kwargs", {})
+        return decoding.but(chat_template_kwargs={**arguments, **user_kwargs})
 
     def generate(
         self, requests: Sequence[RenderedRequest], settings: Decoding, seed: int
@@ -34,15 +36,16 @@ class ServedEngine(Engine):
         finished: queue.SimpleQueue[Batch | Exception] = queue.SimpleQueue()
         stop, concurrent = threading.Event(), self.lm._concurrent
         # A worker may run ahead by one reply, so that a crash loses only those in flight.
-        unstored = threading.Semaphore(concurrent)
+        uncached_slots = threading.Semaphore(concurrent)
         for request in requests:
             waiting.put(request)
 
         def work() -> None:
-            while unstored.acquire() and not stop.is_set():
+            """Sends waiting requests one at a time, and queues each reply or error."""
+            while uncached_slots.acquire() and not stop.is_set():
                 try:
                     request = waiting.get_nowait()
-                    finished.put({request.key: self._server.ask(request, settings, seed, stop)})
+                    finished.put({request.key: self._server.send(request, settings, seed, stop)})
                 except queue.Empty:
                     return
                 except Exception as error:
@@ -55,11 +58,11 @@ class ServedEngine(Engine):
         try:
             failures_in_a_row = 0
             for remaining in reversed(range(len(requests))):
-                ((key, answer),) = (batch := self._next(finished, stop)).items()
+                ((key, answer),) = (batch := self._wait_for_reply(finished, stop)).items()
                 if prompt_check and isinstance(answer, Reply):
                     prompt_check.check_reply(by_key[key], answer)
                 yield batch
-                unstored.release()
+                uncached_slots.release()
                 if not isinstance(answer, Failure):
                     failures_in_a_row = 0
                 elif (failures_in_a_row := failures_in_a_row + 1) >= _FAILURES_BEFORE_CHECK:
@@ -68,11 +71,12 @@ class ServedEngine(Engine):
                     failures_in_a_row = 0
         finally:
             stop.set()
-            unstored.release(concurrent)
+            uncached_slots.release(concurrent)
 
-    def _next(
+    def _wait_for_reply(
         self, finished: "queue.SimpleQueue[Batch | Exception]", stop: threading.Event
     ) -> Batch:
+        """Waits for the next reply, and checks that the server is alive after each long silence."""
         while True:
             try:
                 batch = finished.get(timeout=SILENCE_BEFORE_CHECK)

@@ -1,7 +1,7 @@
-"""Checks a server against its own responses: the model that it names and the tokens that it counts.
+"""Checks the model names and the token counts in a server's responses.
 
-Every reply passes through here before it is stored, so no folder holds one that failed a check.
-`runner/server_check.py` compares a server with the replies of earlier commands.
+Every reply passes these checks before it is cached. `runner/server_check.py` compares a server with
+the replies of earlier commands.
 """
 
 import string
@@ -23,19 +23,19 @@ class ServerFaultError(InputError):
     """The server's own responses show that it did not do what it was asked."""
 
 
-def check_model_name(answered: str, asked: str, listing: Listing, history: ServerHistory) -> None:
-    """Raises if the response names another listed model than was asked for, or answered before."""
+def check_model_name(answered: str, name: str, listing: Listing, history: ServerHistory) -> None:
+    """Raises if a response names another listed model than was requested, or than earlier ones."""
     history.answered_as = history.answered_as or answered
-    if listing.must_be_another_model(asked, answered, history.other_names):
+    if listing.must_be_another_model(name, answered, history.other_names):
         raise ServerFaultError(
-            f"The server does not list {asked}, and answered for it with {answered}, which would "
+            f"The server does not list {name}, and answered for it with {answered}, which would "
             f"also answer for {first_few(sorted(history.other_names))} in this sweep. Serve each "
             "checkpoint under its own name, or leave this one out."
         )
-    for expected in (asked, history.answered_as):
+    for expected in (name, history.answered_as):
         if listing.are_different_models(expected, answered):
             raise ServerFaultError(
-                f"The server answered a request for {asked} with {answered}, which it lists as "
+                f"The server answered a request for {name} with {answered}, which it lists as "
                 f"another model than {expected}. Load {expected} on the server, or write "
                 f"model={answered} if that is the model that you mean."
             )
@@ -58,6 +58,7 @@ class PromptCheck:
         self._unchecked = requests
 
     def check_reply(self, request: RenderedRequest, reply: Reply) -> None:
+        """Probes the request if its count of prompt tokens is outside the verified range."""
         if not (reply.tokens and reply.tokens[0]):
             return
         self.check_largest()
@@ -86,6 +87,7 @@ class PromptCheck:
         return self._history.coverage.setdefault(modality, Coverage())
 
     def _probe(self, request: RenderedRequest) -> None:
+        """Raises if the server loses part of this prompt. Otherwise extends the verified range."""
         measurement = self._measure(request)
         if measurement.has_loss:
             raise ServerFaultError(
@@ -102,6 +104,7 @@ class PromptCheck:
 
 
 def _describe_loss(request: RenderedRequest, measurement: Measurement) -> str:
+    """Returns the error message for a prompt that was truncated or that lost images."""
     if measurement.is_truncated:
         return (
             f"The server truncates long prompts: it counts only {measurement.tokens:,} tokens for "
@@ -121,7 +124,7 @@ def _describe_loss(request: RenderedRequest, measurement: Measurement) -> str:
 
 
 def _encode_prompt(request: RenderedRequest) -> bytes:
-    """The context is plain text, or the harness's wrapper of chat messages in JSON."""
+    """Returns a request's prompt as bytes: its text, or its chat messages in JSON."""
     return str(getattr(request.context, "prompt", request.context)).encode(errors="replace")
 
 
@@ -134,5 +137,5 @@ def _count_bytes(request: RenderedRequest) -> int:
 
 
 def _count_non_letters(request: RenderedRequest) -> int:
-    """Digits, punctuation and other scripts take more tokens for each byte than English words."""
+    """Counts the prompt's bytes that are not ASCII letters, which take more tokens than words."""
     return len(_encode_prompt(request).translate(None, _LETTERS))

@@ -1,4 +1,4 @@
-"""Which key a server is sent. OpenAI's own is not for whatever host an address names."""
+"""Chooses the API key that a server is sent. OpenAI's key is not sent to other hosts."""
 
 import os
 import re
@@ -10,14 +10,15 @@ from tellback.utils.errors import InputError
 from tellback.utils.secrets import note_sent
 
 OPENAI_VARIABLE = "OPENAI_API_KEY"
-DENIED = (401, 403)  # the statuses that are about the key
+ACCESS_DENIED = (401, 403)  # the statuses that are about the key
 # The whole network location, since parsers disagree about the host of one with a user name.
 _OPENAI_HOST = re.compile(r"(?:[a-z]+\.)?api\.openai\.com(?::443)?", re.IGNORECASE)
 _USUAL_VARIABLE = re.compile(r"[A-Z][A-Z0-9]*(?:_[A-Z0-9]+)+|[A-Z]{1,12}")
 
 
-def key_in_variable(args: Mapping[str, Any], flag: str) -> str | None:
-    """The value of the variable that `api_key_env` names, if there is such an argument."""
+def read_api_key(args: Mapping[str, Any], flag: str) -> str | None:
+    """Returns the API key in the environment variable that `api_key_env` names, or None without
+    that argument. Raises InputError if the variable is not set."""
     if (name := args.get("api_key_env")) is None:
         return None
     if others := sorted(args.keys() & {"api_key", "auth_token"}):
@@ -38,10 +39,8 @@ def key_in_variable(args: Mapping[str, Any], flag: str) -> str | None:
 
 
 def misdirects_openai_key(lm: Any) -> bool:
-    """Whether the harness would by default send OpenAI's key to another host.
-
-    Choosing `openai-chat-completions` is asking for that, and it has a property of its own.
-    """
+    """Returns whether the harness would by default send OpenAI's key to another host. That does not
+    count for `openai-chat-completions`, since choosing that back end asks for the key."""
     from lm_eval.models.openai_completions import LocalCompletionsAPI, OpenAICompletionsAPI
 
     inherited = (LocalCompletionsAPI.api_key, OpenAICompletionsAPI.api_key)
@@ -51,8 +50,8 @@ def misdirects_openai_key(lm: Any) -> bool:
     return not (address.scheme == "https" and _OPENAI_HOST.fullmatch(address.netloc))
 
 
-def headers_of(lm: Any) -> dict[str, str]:
-    """The headers to send with each request to this harness model's server."""
+def build_headers(lm: Any) -> dict[str, str]:
+    """Returns the HTTP headers to send with each request to a harness model's server."""
     if misdirects_openai_key(lm):
         return {}
     try:
@@ -63,11 +62,11 @@ def headers_of(lm: Any) -> dict[str, str]:
     return headers
 
 
-def about_the_key(lm: Any, variable: str | None = None) -> str:
-    """A clause for an error in which a server has denied access."""
+def explain_api_key(lm: Any, variable: str | None = None) -> str:
+    """Returns a clause about the API key that was sent, for an error about denied access."""
     if variable:
         return f"the key was the value of {variable}, which api_key_env names"
-    how = "api_key_env=NAME in the server's arguments sends the environment variable NAME"
+    hint = "api_key_env=NAME in the server's arguments sends the environment variable NAME"
     if misdirects_openai_key(lm):
-        return f"{OPENAI_VARIABLE} is sent only to OpenAI, and {how}"
-    return how
+        return f"{OPENAI_VARIABLE} is sent only to OpenAI, and {hint}"
+    return hint

@@ -9,20 +9,20 @@ logger = logging.getLogger(__name__)
 
 
 class InFlightLimit:
-    def __init__(self, most: int) -> None:
-        self.most = most
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
         self._in_flight = 0
         self._entrance, self._changed = threading.Lock(), threading.Condition()
 
     @contextmanager
-    def share(self) -> Iterator[int]:
-        """Waits for a place among the requests in flight, and yields the limit at that time."""
+    def acquire_slot(self) -> Iterator[int]:
+        """Waits until another request may be in flight, and yields the limit at that time."""
         with self._entrance, self._changed:
-            self._changed.wait_for(lambda: self._in_flight < self.most)
+            self._changed.wait_for(lambda: self._in_flight < self.limit)
             self._in_flight += 1
-            most = self.most
+            limit = self.limit
         try:
-            yield most
+            yield limit
         finally:
             with self._changed:
                 self._in_flight -= 1
@@ -37,11 +37,10 @@ class InFlightLimit:
             yield
 
     def halve(self, too_many: int) -> None:
-        """Requests that failed together under the limit `too_many` halve it only once."""
+        """Halves the limit, once for all the requests that failed under the limit `too_many`."""
         with self._changed:
-            if self.most >= too_many:
-                self.most = too_many // 2
+            if self.limit >= too_many:
+                self.limit = too_many // 2
                 logger.warning(
-                    "Requests fit alone but not together: going on with %d at a time.",
-                    self.most,
+                    "Requests fit alone but not together: going on with %d at a time.", self.limit
                 )

@@ -35,7 +35,7 @@ class Listing:
 
     @classmethod
     def parse(cls, body: str) -> Self:
-        """A server need not have such a list."""
+        """Parses the response of a `/models` endpoint. An invalid one gives an empty listing."""
         try:
             return cls(tuple(_Response.model_validate_json(body).data))
         except ValidationError:
@@ -45,7 +45,8 @@ class Listing:
         return any(model.owned_by in owners for model in self.models)
 
     def describe_weights(self, name: str) -> str:
-        """Leaves out what a restart can change: vLLM's `created` and llama.cpp's `n_ctx`."""
+        """Returns what the listing says about a model's weights, or "" if it is not listed. Omits
+        what a restart can change: vLLM's `created` and llama.cpp's `n_ctx`."""
         named = [model for model in self.models if model.id == name]
         candidates = named or self.models  # a server with one model may take any name for it
         if len(candidates) != 1:
@@ -56,9 +57,9 @@ class Listing:
         facts = [None if named else model.id, model.root, model.parent, model.digest, meta]
         return redact(", ".join(str(fact) for fact in facts if fact))
 
-    def are_different_models(self, asked: str, answered: str) -> bool:
-        """True only if both names are listed, and neither is an alias of the other."""
-        first, second = self._find(asked), self._find(answered)
+    def are_different_models(self, requested: str, answered: str) -> bool:
+        """Returns whether both names are listed, and neither is an alias of the other."""
+        first, second = self._find_model(requested), self._find_model(answered)
         if first is None or second is None or first is second:
             return False
         has_same_files = bool(first.root) and (first.root, first.parent) == (
@@ -66,26 +67,27 @@ class Listing:
             second.parent,
         )
         is_listed_alias = first.id in (second.aliases or []) or second.id in (first.aliases or [])
-        return not (has_same_files or is_listed_alias or _is_version_of(asked, answered))
+        return not (has_same_files or is_listed_alias or _is_version_of(requested, answered))
 
-    def must_be_another_model(self, asked: str, answered: str, others: Collection[str]) -> bool:
-        """A name that is not listed may be an alias, but not of a model that one of the sweep's
-        `others` names, or of the only model that they could all reach."""
-        if not others or self._find(asked) or not self._find(answered):
+    def must_be_another_model(self, requested: str, answered: str, others: Collection[str]) -> bool:
+        """Returns whether an unlisted name was answered by a model that cannot be its alias: one of
+        the sweep's `others`, or the server's only model, which would answer for them all."""
+        if not others or self._find_model(requested) or not self._find_model(answered):
             return False
         return answered in others or len(self.models) == 1
 
-    def _find(self, name: str) -> ListedModel | None:
+    def _find_model(self, name: str) -> ListedModel | None:
         by_id = (model for model in self.models if model.id in (name, f"{name}:latest"))
         by_alias = (model for model in self.models if name in (model.aliases or []))
         return next(by_id, None) or next(by_alias, None)
 
 
-def _is_version_of(asked: str, answered: str) -> bool:
-    stem = _LATEST.sub("", _ROUTE.sub("", asked))
+def _is_version_of(requested: str, answered: str) -> bool:
+    """Returns whether `answered` is the requested model, or a dated snapshot of it."""
+    stem = _LATEST.sub("", _ROUTE.sub("", requested))
     if not answered.startswith(stem):
         return False
     suffix = answered.removeprefix(stem)
-    if _LATEST.search(asked) and re.fullmatch(r"[-@][\d-]+", suffix):
+    if _LATEST.search(requested) and re.fullmatch(r"[-@][\d-]+", suffix):
         return True
     return not suffix or _SNAPSHOT.fullmatch(suffix) is not None

@@ -28,40 +28,46 @@ class EncodedImage:
     format: str
     is_scaled: bool = False
 
-    def as_part(self) -> dict[str, Any]:
+    def to_message_part(self) -> dict[str, Any]:
         url = f"data:image/{self.format};base64,{base64.b64encode(self.content).decode()}"
         return {"type": "image_url", "image_url": {"url": url, "detail": "auto"}}
 
 
 def encode_images(
-    images: Sequence[Any], max_side: int | None, most_bytes: int
+    images: Sequence[Any], max_side: int | None, max_bytes: int
 ) -> list[EncodedImage]:
-    each = most_bytes * IMAGES_AT_FULL_SIZE // max(len(images), IMAGES_AT_FULL_SIZE)
-    return [_encode(resize_image(image, max_dimension=max_side), each) for image in images]
+    """Encodes each image within `max_bytes`, or within less if a request has many images."""
+    bytes_each = max_bytes * IMAGES_AT_FULL_SIZE // max(len(images), IMAGES_AT_FULL_SIZE)
+    return [
+        _encode_image(resize_image(image, max_dimension=max_side), bytes_each) for image in images
+    ]
 
 
-def labelled_parts(
+def build_labelled_parts(
     encoded: Sequence[EncodedImage], labels: Sequence[str]
 ) -> Iterator[dict[str, Any]]:
+    """Yields the message part of each image, after a text part with its label if it has one."""
     for image, label in zip_longest(encoded, labels):
-        yield from [{"type": "text", "text": label}] if label else []
-        yield image.as_part()
+        if label:
+            yield {"type": "text", "text": label}
+        yield image.to_message_part()
 
 
-def messages_with(context: Any, parts: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Unpacks the harness's chat, and puts the parts before the user's words."""
+def build_messages(context: Any, parts: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Returns the harness's chat as a list of messages, with `parts` before the user's text."""
     *earlier, last = json.loads(context.prompt)
-    words = {"type": "text", "text": last["content"]}
-    return [*earlier, last | {"content": [*parts, words]} if parts else last]
+    text_part = {"type": "text", "text": last["content"]}
+    return [*earlier, last | {"content": [*parts, text_part]} if parts else last]
 
 
-def with_images_inside(context: Any, images: Sequence[Any], labels: Sequence[str]) -> Any:
-    parts = list(labelled_parts(encode_images(images, None, IMAGE_BYTES), labels))
-    return context._replace(prompt=json.dumps(messages_with(context, parts)))
+def embed_images(context: Any, images: Sequence[Any], labels: Sequence[str]) -> Any:
+    """Returns the harness's chat with the labelled images embedded in the user's message."""
+    parts = list(build_labelled_parts(encode_images(images, None, IMAGE_BYTES), labels))
+    return context._replace(prompt=json.dumps(build_messages(context, parts)))
 
 
-def encode_part(image: Image.Image) -> dict[str, Any]:
-    return _encode(image, IMAGE_BYTES).as_part()
+def build_image_part(image: Image.Image) -> dict[str, Any]:
+    return _encode_image(image, IMAGE_BYTES).to_message_part()
 
 
 def read_image_size(part: Mapping[str, Any]) -> tuple[int, int]:
@@ -69,47 +75,45 @@ def read_image_size(part: Mapping[str, Any]) -> tuple[int, int]:
     return Image.open(io.BytesIO(content)).size
 
 
-def image_changes(encoded: Sequence[EncodedImage]) -> list[str]:
+def describe_compression(encoded: Sequence[EncodedImage]) -> list[str]:
+    """Returns a note for the user if any image had to be sent as JPEG."""
     if all(image.format == "png" for image in encoded):
         return []
     scaled = " and scaled down" if any(image.is_scaled for image in encoded) else ""
     return [f"images too large for max_image_bytes as PNG were sent as JPEG{scaled}"]
 
 
-def _encode(image: Image.Image, most_bytes: int) -> EncodedImage:
-    """Uses PNG, which keeps every pixel, wherever that fits."""
-    if len(content := _saved(image, "PNG")) <= most_bytes:
+def _encode_image(image: Image.Image, max_bytes: int) -> EncodedImage:
+    """Encodes an image as PNG if that fits, and otherwise as JPEG, scaled down if need be."""
+    if len(content := _save_to_bytes(image, "PNG")) <= max_bytes:
         return EncodedImage(content, "png")
     for quality in _JPEG_QUALITIES:
-        if len(content := _saved(image, "JPEG", quality=quality)) <= most_bytes:
+        if len(content := _save_to_bytes(image, "JPEG", quality=quality)) <= max_bytes:
             return EncodedImage(content, "jpeg")
-    while len(content) > most_bytes and min(image.size) > 16:
-        scale = 0.95 * (most_bytes / len(content)) ** 0.5
+    while len(content) > max_bytes and min(image.size) > 16:
+        scale = 0.95 * (max_bytes / len(content)) ** 0.5
         image = image.resize((max(1, int(image.width * scale)), max(1, int(image.height * scale))))
-        content = _saved(image, "JPEG", quality=_JPEG_QUALITIES[-1])
+        content = _save_to_bytes(image, "JPEG", quality=_JPEG_QUALITIES[-1])
     return EncodedImage(content, "jpeg", is_scaled=True)
 
 
-def _saved(image: Image.Image, format: str, **settings: int) -> bytes:
+def _save_to_bytes(image: Image.Image, format: str, **settings: int) -> bytes:
     image.save(content := io.BytesIO(), format, **settings)
     return content.getvalue()
 
 
-def video_part(frames: Sequence[Image.Image], times: Times, most_bytes: int) -> dict[str, Any]:
-    """Holds only the chosen frames, in an MP4 as long as the clip."""
+def build_video_part(frames: Sequence[Image.Image], times: Times, max_bytes: int) -> dict[str, Any]:
+    """Returns a message part with the frames as an MP4, at the best quality that fits."""
     for quality in _RATE_FACTORS:
-        if len(content := _as_mp4(frames, times, quality)) <= most_bytes:
+        if len(content := _encode_mp4(frames, times, quality)) <= max_bytes:
             break
     url = f"data:video/mp4;base64,{base64.b64encode(content).decode()}"
     return {"type": "video_url", "video_url": {"url": url}}
 
 
-def vllm_settings(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Stops vLLM's server from sampling the frames again, in its loader and in the processor.
-
-    What the user has `given` under the same names, such as `max_pixels`, is added.
-    """
-    loader, processor = (given.get(name) or {} for name in VLLM_SETTINGS)
+def build_vllm_settings(user_settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the user's media settings, with those that stop vLLM from resampling frames."""
+    loader, processor = (user_settings.get(name) or {} for name in VLLM_SETTINGS)
     every_frame = {"video_backend": "opencv", "num_frames": -1, "fps": -1}
     return {
         "media_io_kwargs": loader | {"video": every_frame | loader.get("video", {})},
@@ -117,9 +121,9 @@ def vllm_settings(given: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _starts(times: Times) -> list[float]:
-    """Many decoders assume a steady rate. So where each frame lies in its own equal part of the
-    clip, as it usually does, it fills that part."""
+def _choose_start_times(times: Times) -> list[float]:
+    """Returns the time at which each frame starts in the MP4. Many decoders assume a constant rate,
+    so the times are evenly spaced if each frame lies in its own equal part of the clip."""
     span = times.duration / len(times.seconds)
     even = [index * span for index in range(len(times.seconds))]
     fits = all(
@@ -129,10 +133,10 @@ def _starts(times: Times) -> list[float]:
     return even if fits else [0, *times.seconds[1:]]
 
 
-def _as_mp4(frames: Sequence[Image.Image], times: Times, quality: int) -> bytes:
+def _encode_mp4(frames: Sequence[Image.Image], times: Times, quality: int) -> bytes:
     import av
 
-    bounds = [round(seconds / _TICK) for seconds in [*_starts(times), times.duration]]
+    bounds = [round(seconds / _TICK) for seconds in [*_choose_start_times(times), times.duration]]
     durations = {start: end - start for start, end in pairwise(bounds)}
     rate = Fraction(len(frames) / times.duration).limit_denominator(10_000)
     with av.open(content := io.BytesIO(), "w", format="mp4") as container:

@@ -1,4 +1,4 @@
-"""Wait for a server that has stopped answering."""
+"""Waits for a server that has stopped answering."""
 
 import logging
 import threading
@@ -17,34 +17,35 @@ class Outage:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._since: float | None = None
-        self._noticed: float | None = None
+        self._start_time: float | None = None
+        self._last_logged: float | None = None
 
     def end(self) -> None:
         with self._lock:
-            if self._noticed is not None:
+            if self._last_logged is not None:
                 logger.info("The server answers again.")
-            self._since = self._noticed = None
+            self._start_time = self._last_logged = None
 
     def wait(self, failure: Failure, patience: float, stop: threading.Event) -> bool:
-        """Pause before another try. False once the outage has lasted `patience` seconds."""
+        """Pauses before a retry. Returns False once the outage has lasted `patience` seconds."""
         began = time.monotonic()
         with self._lock:
-            since = self._since = self._since or began
-        pause = min(max((began - since) / 4, _SHORTEST_PAUSE), _LONGEST_PAUSE)
-        deadline = since + patience
+            start_time = self._start_time = self._start_time or began
+        pause = min(max((began - start_time) / 4, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+        deadline = start_time + patience
         if began + failure.retry_after >= deadline:
             return False
         until = min(began + max(pause, failure.retry_after), deadline)
         while (now := time.monotonic()) < until and not stop.is_set():
-            self._notice(failure, now, deadline)
+            self._log_countdown(failure, now, deadline)
             stop.wait(min(until - now, _SECONDS_BETWEEN_NOTICES))
         return not stop.is_set()
 
-    def _notice(self, failure: Failure, now: float, deadline: float) -> None:
+    def _log_countdown(self, failure: Failure, now: float, deadline: float) -> None:
+        """Logs the time left until the run gives up, unless that was logged recently."""
         with self._lock:
-            if self._noticed is None or now - self._noticed >= _SECONDS_BETWEEN_NOTICES:
-                self._noticed = now
+            if self._last_logged is None or now - self._last_logged >= _SECONDS_BETWEEN_NOTICES:
+                self._last_logged = now
                 logger.warning(
                     "Waiting for the server (%s). The run gives up in %d:%02d.",
                     failure.reason,

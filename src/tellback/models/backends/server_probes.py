@@ -12,7 +12,7 @@ from typing import Self
 
 from PIL import Image
 
-from tellback.models.backends.server_media import encode_part, read_image_size
+from tellback.models.backends.server_media import build_image_part, read_image_size
 from tellback.models.reply import Reply
 from tellback.models.server_history import Payload
 
@@ -22,15 +22,15 @@ SendProbe = Callable[[list[Payload], int], Reply | None]
 SMALLEST_CONTEXT = 128  # tokens; a lower count is not the result of truncation
 TOLERANCE = 16  # tokens, for the seams between the parts of a prompt
 # Ollama leaves a tag such as "[img-0]" in place of an image that it drops, which costs less.
-_LEAST_IMAGE_TOKENS = 10
+_MIN_IMAGE_TOKENS = 10
 # Some models use fewer tiles for each image when there are more images. That saves at least this.
-_LEAST_TILE_TOKENS = 64
+_MIN_TILE_TOKENS = 64
 _ORDINARY_SIDE = 224  # pixels; a smaller image may cost almost no tokens
-_MOST_CHARACTERS_IN_A_TOKEN = 12  # on average; English has about 4
+_MAX_CHARS_PER_TOKEN = 12  # on average; English has about 4
 _EXCERPT = 256  # characters, which fit into any context
-_PADDING_WORD, _LEAST_PADDING = " more", 32
+_PADDING_WORD, _MIN_PADDING = " more", 32
 _COLOUR_QUESTION, _COLOUR_TOKENS = "What colour is this image? Answer in one word.", 16
-_SWATCH_SIZE = (448, 448)
+_TEST_SIZE = (448, 448)
 _RED, _BLUE = (221, 0, 0), (2, 0, 221)
 
 
@@ -54,11 +54,12 @@ class ChatPrompt:
         return [index for index, part in enumerate(self.parts) if part["type"] != "text"]
 
     def keep_media(self, kept: Container[int]) -> Self:
+        """Returns the prompt with only the media at the positions `kept`, and all of its text."""
         parts = (p for index, p in enumerate(self.parts) if p["type"] == "text" or index in kept)
         return replace(self, parts=tuple(parts))
 
     def add_nonce(self) -> Self:
-        """Starts with a random number, because some servers do not count a cached prefix."""
+        """Adds a random prefix, because some servers do not count a cached one."""
         nonce = f"{secrets.randbelow(10**6):06}\n"
         if self.system:
             return replace(self, system=nonce + self.system)
@@ -85,13 +86,13 @@ class Measurement:
 
 
 class Prober:
-    """A probe that the server rejects is no evidence, since a rejection is never scored."""
+    """Sends probes and compares their token counts. A rejected probe is no evidence."""
 
     def __init__(self, send: SendProbe) -> None:
         self._send = send
 
     def measure(self, prompt: ChatPrompt) -> Measurement:
-        """Reports a loss only if a second round of probes confirms it with the same count."""
+        """Probes for lost text or media. Reports a loss only if a second round confirms it."""
         first = self._measure_once(prompt)
         if not first.has_loss:
             return first
@@ -101,15 +102,15 @@ class Prober:
         return second
 
     def _measure_once(self, prompt: ChatPrompt) -> Measurement:
-        whole = self._count(prompt)
+        whole = self._count_tokens(prompt)
         if whole is None:
             return Measurement()
         if self._counts_far_too_few(prompt, whole):
             return Measurement(whole, whole, is_truncated=True)
         capacity = whole
         if whole >= SMALLEST_CONTEXT:
-            padding = _PADDING_WORD * max(_LEAST_PADDING, whole // 4)
-            padded = self._count(replace(prompt, text=prompt.text + padding))
+            padding = _PADDING_WORD * max(_MIN_PADDING, whole // 4)
+            padded = self._count_tokens(replace(prompt, text=prompt.text + padding))
             is_capped = padded == whole and not self._ignores_text()
             if is_capped or self._halves_count_more(prompt, whole):
                 return Measurement(whole, whole, is_truncated=True)
@@ -117,44 +118,50 @@ class Prober:
         drops_media = bool(prompt.media) and self._drops_media(prompt, whole)
         return Measurement(whole, capacity, drops_media=drops_media)
 
-    def _count(self, prompt: ChatPrompt) -> int | None:
+    def _count_tokens(self, prompt: ChatPrompt) -> int | None:
+        """Sends a prompt, and returns the server's count of its tokens, if there is one."""
         reply = self._send(prompt.add_nonce().to_messages(), 1)
         return reply.tokens[0] if reply is not None and reply.tokens else None
 
     def _count_added(self, prompt: ChatPrompt, baseline: int | None) -> int | None:
-        count = None if baseline is None else self._count(prompt)
+        """Returns how many more tokens than `baseline` the server counts for a prompt, or None."""
+        count = None if baseline is None else self._count_tokens(prompt)
         return None if count is None or baseline is None else count - baseline
 
     def _ignores_text(self) -> bool:
-        """Whether the count is independent of the text, as a constant is."""
-        longer = ChatPrompt(_PADDING_WORD * _LEAST_PADDING)
-        added = self._count_added(longer, self._count(ChatPrompt()))
+        """Returns whether the server's token count stays the same when text is added."""
+        longer = ChatPrompt(_PADDING_WORD * _MIN_PADDING)
+        added = self._count_added(longer, self._count_tokens(ChatPrompt()))
         return added is not None and added <= 0
 
     def _counts_far_too_few(self, prompt: ChatPrompt, whole: int) -> bool:
-        """Catches a server that drops whole lines or messages, which can leave very little."""
+        """Returns whether the count `whole` is under half of what an excerpt predicts. That catches
+        a server that drops whole lines or messages."""
         length = len(prompt.text)
-        if length < max(_MOST_CHARACTERS_IN_A_TOKEN * whole, 2 * _EXCERPT):
+        if length < max(_MAX_CHARS_PER_TOKEN * whole, 2 * _EXCERPT):
             return False
         excerpt = ChatPrompt(prompt.text[(length - _EXCERPT) // 2 :][:_EXCERPT])
-        tokens = self._count_added(excerpt, self._count(ChatPrompt())) or 0
+        tokens = self._count_added(excerpt, self._count_tokens(ChatPrompt())) or 0
         return tokens * length / _EXCERPT > 2 * whole
 
     def _halves_count_more(self, prompt: ChatPrompt, whole: int) -> bool:
-        """Catches a server that cuts out a block of text, so that its count has no fixed cap."""
+        """Returns whether the two halves of the text count more tokens than the `whole` prompt.
+        That catches a server that cuts out a block of text, so that its count has no fixed cap."""
         if len(prompt.text.encode()) < 2 * SMALLEST_CONTEXT:
             return False
         middle = len(prompt.text) // 2
-        first = self._count(replace(prompt, text=prompt.text[:middle]))
-        second = self._count_added(ChatPrompt(prompt.text[middle:]), self._count(ChatPrompt()))
+        first = self._count_tokens(replace(prompt, text=prompt.text[:middle]))
+        baseline = self._count_tokens(ChatPrompt())
+        second = self._count_added(ChatPrompt(prompt.text[middle:]), baseline)
         return first is not None and second is not None and first + second > whole + TOLERANCE
 
     def _drops_media(self, prompt: ChatPrompt, whole: int) -> bool:
-        media, text_only = prompt.media, self._count(prompt.keep_media([]))
+        """Returns whether the counts with and without each image show that one is dropped."""
+        media, text_only = prompt.media, self._count_tokens(prompt.keep_media([]))
         if text_only is None:
             return False
         total = whole - text_only
-        if total < _LEAST_IMAGE_TOKENS * len(media):
+        if total < _MIN_IMAGE_TOKENS * len(media):
             return self._ignores_media(prompt, text_only, total)
         if len(media) == 1:
             return False
@@ -162,45 +169,48 @@ class Prober:
         costs = []
         for index in (media[0], media[-1]):
             alone = self._count_added(prompt.keep_media([index]), text_only)
-            without = self._count(prompt.keep_media(set(media) - {index}))
+            without = self._count_tokens(prompt.keep_media(set(media) - {index}))
             if alone is None or without is None:
                 return False
-            is_free = -_LEAST_TILE_TOKENS < whole - without < _LEAST_IMAGE_TOKENS
-            if is_free and (alone >= _LEAST_IMAGE_TOKENS or not _is_tiny(prompt.parts[index])):
+            is_free = -_MIN_TILE_TOKENS < whole - without < _MIN_IMAGE_TOKENS
+            if is_free and (alone >= _MIN_IMAGE_TOKENS or not _is_tiny_image(prompt.parts[index])):
                 return True
-            if alone < _LEAST_IMAGE_TOKENS <= whole - without:
+            if alone < _MIN_IMAGE_TOKENS <= whole - without:
                 return True  # it counts only once there is another image to drop in its place
             costs += [alone, whole - without]
         # If each image has the same cost, the total says how many were kept.
         is_uniform = len({read_image_size(prompt.parts[index]) for index in media}) == 1
-        has_fixed_cost = is_uniform and max(costs) - min(costs) < _LEAST_IMAGE_TOKENS
+        has_fixed_cost = is_uniform and max(costs) - min(costs) < _MIN_IMAGE_TOKENS
         return has_fixed_cost and total < (len(media) - 0.5) * min(costs) - TOLERANCE
 
     def _ignores_media(self, prompt: ChatPrompt, text_only: int, total: int) -> bool:
-        """Decides about media that cost almost no tokens, by what plain images cost instead."""
+        """Returns whether media that add only `total` tokens, which is almost none, were dropped.
+        Compares with the cost of plain test images."""
         parts, without_media = [prompt.parts[i] for i in prompt.media], prompt.keep_media([])
-        tiny_sizes = [read_image_size(part) for part in parts if _is_tiny(part)]
+        tiny_sizes = [read_image_size(part) for part in parts if _is_tiny_image(part)]
 
-        def count_swatch(size: tuple[int, int]) -> int | None:
-            added = (_build_swatch(_RED, size), *without_media.parts)
+        def count_plain_image(size: tuple[int, int]) -> int | None:
+            """Returns the tokens that a plain test image of this size adds to the prompt."""
+            added = (_build_plain_image(_RED, size), *without_media.parts)
             return self._count_added(replace(without_media, parts=added), text_only)
 
         if tiny_sizes:
-            cost = count_swatch(min(tiny_sizes, key=math.prod)) or 0
-            if cost >= _LEAST_IMAGE_TOKENS:
+            cost = count_plain_image(min(tiny_sizes, key=math.prod)) or 0
+            if cost >= _MIN_IMAGE_TOKENS:
                 return total < (len(parts) - 0.5) * cost
-        ordinary_cost = count_swatch(_SWATCH_SIZE)
+        ordinary_cost = count_plain_image(_TEST_SIZE)
         if ordinary_cost is None:
             return False
-        if ordinary_cost >= _LEAST_IMAGE_TOKENS:
+        if ordinary_cost >= _MIN_IMAGE_TOKENS:
             return not tiny_sizes  # images of ordinary size cost tokens, so these were dropped
         return not self._ignores_text() and self._is_colour_blind()
 
     def _is_colour_blind(self) -> bool:
-        """A model with cross-attention sees images without tokens for them, so ask the model."""
+        """Returns whether the model cannot tell a red image from a blue one. A model with
+        cross-attention sees images without any tokens for them, so only its answers show this."""
         answers = []
         for colour in (_RED, _BLUE, _RED):
-            question = ChatPrompt(_COLOUR_QUESTION, parts=(_build_swatch(colour, _SWATCH_SIZE),))
+            question = ChatPrompt(_COLOUR_QUESTION, parts=(_build_plain_image(colour, _TEST_SIZE),))
             reply = self._send(question.to_messages(), _COLOUR_TOKENS)
             if reply is None:
                 return False
@@ -211,9 +221,9 @@ class Prober:
         return any(answers) and not (names_both or follows_the_image)
 
 
-def _build_swatch(colour: tuple[int, int, int], size: tuple[int, int]) -> Payload:
-    return encode_part(Image.new("RGB", size, colour))
+def _build_plain_image(colour: tuple[int, int, int], size: tuple[int, int]) -> Payload:
+    return build_image_part(Image.new("RGB", size, colour))
 
 
-def _is_tiny(part: Payload) -> bool:
+def _is_tiny_image(part: Payload) -> bool:
     return part["type"] == "image_url" and min(read_image_size(part)) < _ORDINARY_SIDE

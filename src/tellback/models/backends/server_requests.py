@@ -1,6 +1,6 @@
-"""One request to a server: adapted if rejected, and repeated after an outage.
+"""Sends one request to a server, adapts it if it is rejected, and repeats it after an outage.
 
-The harness's model builds each payload. The sending is ours, because the harness turns failed
+The harness's model builds each payload. tellback sends it, because the harness turns failed
 requests into empty answers, ignores Retry-After, and loses every reply when one request fails.
 """
 
@@ -20,7 +20,7 @@ from tellback.models.backends.server_client import (
     ONLY_REASONING,
     UNREACHABLE,
     ChatClient,
-    is_out_of_room,
+    is_context_full,
 )
 from tellback.models.backends.server_dialect import (
     LIMIT_NAMES,
@@ -32,7 +32,7 @@ from tellback.models.backends.server_dialect import (
     revise_dialect,
 )
 from tellback.models.backends.server_evidence import PromptCheck, check_model_name
-from tellback.models.backends.server_keys import DENIED, about_the_key
+from tellback.models.backends.server_keys import ACCESS_DENIED, explain_api_key
 from tellback.models.backends.server_limit import InFlightLimit
 from tellback.models.backends.server_listing import Listing
 from tellback.models.backends.server_outage import Outage
@@ -49,8 +49,8 @@ from tellback.utils.secrets import held_address, recorded, redact
 
 logger = logging.getLogger(__name__)
 
-_SHORTEST_KEY_IN_A_REPLY = 12  # a stand-in key such as "secret" is also a word in captions
-_WAIT_IF_NEVER_WORKED = 40.0  # seconds, for a rate limit
+_MIN_REDACTED_LENGTH = 12  # a stand-in key such as "secret" is also a word in captions
+_INITIAL_RATE_LIMIT_WAIT = 40.0  # seconds, if the server has never answered
 _TIMEOUT_WITH_REASONING = 1800.0
 _CANARY_SECONDS, _CANARY_TOKENS = 30, 16
 _NO_EFFORT = {"reasoning_effort": "none"}  # Ollama's switch, which ignores chat_template_kwargs
@@ -70,24 +70,25 @@ class Server:
         self._lm, self._arguments, self._history = lm, arguments, history
         self._client, self._outage, self._lock = ChatClient(lm), Outage(), threading.Lock()
         self._address = held_address(lm.base_url)
-        self._limit = InFlightLimit(history.max_in_flight or lm._concurrent)
+        self._in_flight = InFlightLimit(history.max_in_flight or lm._concurrent)
 
-    def ask(
+    def send(
         self, request: RenderedRequest, settings: Decoding, seed: int, stop: threading.Event
     ) -> Reply | Failure:
+        """Sends a request, and adapts it to each rejection for as long as that is possible."""
         payload, media_changes = self._build_request(request, settings, seed)
         budget = settings.max_think_toks or 0
         usual_timeout = _TIMEOUT_WITH_REASONING if budget else self._lm.timeout
         options = _SendOptions(stop, self._arguments.timeout or usual_timeout, bool(budget))
-        ours = {"seed", "chat_template_kwargs", *settings.defaults.keys() - settings.extras.keys()}
-        ours |= set(LOGPROB_SETTINGS) - settings.extras.keys()
+        optional = {*settings.defaults, *LOGPROB_SETTINGS} - settings.extras.keys()
+        optional |= {"seed", "chat_template_kwargs"}
         dialect = known = self._history.dialect
         while True:
             sent = adapt_payload(dialect, payload, budget)
             if _turns_thinking_off(payload):
                 sent, answer = self._send_without_thinking(sent, options)
             else:
-                answer = self._through_outages(sent, options)
+                answer = self._send_through_outages(sent, options)
             if isinstance(answer, Reply):
                 break
             if has_reached_limit(answer):
@@ -96,10 +97,10 @@ class Server:
             self._check_media_settings(answer, sent, is_clip=is_native(request.video))
             if self._history.dialect != known:  # another request has learnt more meanwhile
                 dialect = known = self._history.dialect
-            elif adapted := revise_dialect(dialect, answer, sent, budget, ours):
+            elif adapted := revise_dialect(dialect, answer, sent, budget, optional):
                 dialect = adapted
             else:
-                return self._explained(answer, payload)
+                return self._add_advice(answer, payload)
         if answered := answer.settings.get(ANSWERED_AS):
             check_model_name(answered, self._lm.model, self._listing, self._history)
         changes = describe_adaptations(dialect, payload, budget)
@@ -109,8 +110,9 @@ class Server:
                 logger.warning("The server rejected a request, so %s.", ", and ".join(changes))
         if budget and self._history.needs_budget:
             changes.append("a thinking budget was added to the token limit")
-        answer = _rated(answer, settings).but(filled_context=_has_filled_context(answer, sent))
-        reply = _with_settings(answer, sent, changes + media_changes, get_token_limit(payload))
+        answer = _add_mean_rating(answer, settings)
+        answer = answer.but(filled_context=_has_filled_context(answer, sent))
+        reply = _attach_settings(answer, sent, changes + media_changes, get_token_limit(payload))
         if served := self._listing.describe_weights(self._lm.model):
             return reply.but(settings={**reply.settings, SERVED: served})
         return reply
@@ -122,7 +124,7 @@ class Server:
         seed: int,
         stop: threading.Event,
     ) -> PromptCheck | None:
-        """Returns None if the user has turned that check off."""
+        """Returns the check that these prompts reach the model whole, unless it is disabled."""
 
         def measure(request: RenderedRequest) -> Measurement:
             payload, _ = self._build_request(request, settings.for_text, seed)
@@ -137,18 +139,19 @@ class Server:
     def _send_probe(
         self, original: Payload, stop: threading.Event, messages: list[Payload], tokens: int
     ) -> Reply | None:
+        """Sends `original` with other messages and token limit. Returns None if that fails."""
         dialect = self._history.dialect
         probe = original | {"messages": messages}
         probe |= {name: max(tokens, dialect.min_limit) for name in LIMIT_NAMES if name in probe}
         if "temperature" in probe and not dialect.at_temperature_1:
             probe["temperature"] = 0
         timeout = self._arguments.timeout or self._lm.timeout
-        answer = self._through_outages(probe, _SendOptions(stop, timeout, tries=1))
+        answer = self._send_through_outages(probe, _SendOptions(stop, timeout, tries=1))
         if isinstance(answer, Reply):
             return answer
         if answer.is_empty:
             return Reply("", tokens=answer.tokens)
-        if answer.may_pass:
+        if answer.is_retryable:
             logger.warning(
                 "A check that the server keeps prompts whole got no reply (%s).", answer.reason
             )
@@ -158,74 +161,75 @@ class Server:
         self, request: RenderedRequest, settings: Decoding, seed: int
     ) -> tuple[Payload, list[str]]:
         """Returns the payload, and what to tell the user about its media."""
-        parts, extras, media_changes = self._media(request, settings)
-        messages = media.messages_with(request.context, parts)
-        return self._payload(messages, settings, seed) | extras, media_changes
+        parts, extras, media_changes = self._encode_media(request, settings)
+        messages = media.build_messages(request.context, parts)
+        return self._build_payload(messages, settings, seed) | extras, media_changes
 
     def _send_without_thinking(
         self, sent: Payload, options: _SendOptions
     ) -> tuple[Payload, Reply | Failure]:
-        """Tries the other switch if the model still thinks. Also returns what was really sent."""
+        """Sends a request that turns thinking off, and tries `reasoning_effort="none"` if the model
+        still reasons. Returns the payload that was used, and its result."""
         history, switched = self._history, sent | _NO_EFFORT
         if history.obeys_no_effort:
-            return switched, self._through_outages(switched, options)
-        answer = self._through_outages(sent, options)
-        has_thought = isinstance(answer, Reply) and answer.separated().shows_thought
-        if not has_thought or history.obeys_no_effort is False:
+            return switched, self._send_through_outages(switched, options)
+        answer = self._send_through_outages(sent, options)
+        has_reasoned = isinstance(answer, Reply) and answer.separated().shows_thought
+        if not has_reasoned or history.obeys_no_effort is False:
             return sent, answer
-        second = self._through_outages(switched, options)
+        second = self._send_through_outages(switched, options)
         obeys = isinstance(second, Reply) and not second.separated().shows_thought
         with self._lock:
             history.obeys_no_effort = history.obeys_no_effort or obeys
         return (switched, second) if obeys else (sent, answer)
 
     def _check_media_settings(self, failure: Failure, sent: Payload, *, is_clip: bool) -> None:
-        """They are never left out, since the model would then see other frames or pixels."""
+        """Raises if the server rejects vLLM's media settings. They are never omitted, since the
+        model would then see other frames or pixels."""
         names = " and ".join(name for name in media.VLLM_SETTINGS if name in sent)
-        if not (names and _MEDIA_SETTINGS.search(failure.complaint)):
+        if not (names and _MEDIA_SETTINGS.search(failure.error_message)):
             return
-        instead = (
-            "add --option video_input=timed_frames, which sends the frames as images"
-            if is_clip
-            else "leave that out of the generation settings"
-        )
-        why = ", without which it would choose other frames of each clip" * is_clip
+        why, instead = "", "leave that out of the generation settings"
+        if is_clip:
+            why = ", without which it would choose other frames of each clip"
+            instead = "add --option video_input=timed_frames, which sends the frames as images"
         raise RunError(
             f"The server at {self._address} rejects {names}{why} ({failure.reason}). Start "
             f"`vllm serve` with --trust-request-mm-kwargs, or {instead}."
         )
 
-    def _explained(self, failure: Failure, payload: Payload) -> Failure:
+    def _add_advice(self, failure: Failure, payload: Payload) -> Failure:
+        """Returns the failure with secrets redacted from its reason, and with advice added."""
         reason = redact(failure.reason)
-        if is_out_of_room(failure):
+        if is_context_full(failure):
             reason += f", even alone. {RAISE_THE_CONTEXT.rstrip('.')}"
         if ONLY_REASONING in reason and _turns_thinking_off(payload):
             reason += (
                 "; with thinking off, this server seems to take the answer for reasoning, so add "
                 "enable_thinking=True to the model's arguments"
             )
-        if failure.status in DENIED:
-            reason += f"; {about_the_key(self._lm, self._arguments.api_key_env)}"
+        if failure.status in ACCESS_DENIED:
+            reason += f"; {explain_api_key(self._lm, self._arguments.api_key_env)}"
         return replace(failure, reason=reason)
 
-    def _media(
+    def _encode_media(
         self, request: RenderedRequest, settings: Decoding
     ) -> tuple[list[Payload], Payload, list[str]]:
-        """The message's parts, any settings that they need, and what to tell the user."""
-        side, most_bytes = self._arguments.image_max_side, self._arguments.max_image_bytes
+        """Returns the message parts for a request's media, their settings, and notes on them."""
+        side, max_bytes = self._arguments.image_max_side, self._arguments.max_image_bytes
         if (video := request.video) is None or video.mode != "native":
-            encoded = media.encode_images(request.images, side, most_bytes)
-            parts = media.labelled_parts(encoded, video.labels if video else [])
-            return list(parts), {}, media.image_changes(encoded)
+            encoded = media.encode_images(request.images, side, max_bytes)
+            parts = media.build_labelled_parts(encoded, video.labels if video else [])
+            return list(parts), {}, media.describe_compression(encoded)
         frames = [resize_image(image, max_dimension=side) for image in request.images]
-        part = media.video_part(frames, video.times, most_bytes * media.IMAGES_AT_FULL_SIZE)
+        part = media.build_video_part(frames, video.times, max_bytes * media.IMAGES_AT_FULL_SIZE)
         sent = "each clip's chosen frames were sent as an MP4 of the clip's length"
         if self._listing.is_owned_by("vllm"):
-            return [part], media.vllm_settings(settings.extras), [sent]
+            return [part], media.build_vllm_settings(settings.extras), [sent]
         return [part], {}, [f"{sent}, from which the server may have taken fewer"]
 
     def check_after_silence(self, stop: threading.Event, has_replied: Callable[[], bool]) -> None:
-        """A long reply is silent too, so only a server that ignores a plain request is down."""
+        """Waits for a silent server, or gives up, if it does not even list its models."""
         if (
             self._arguments.timeout is None
             and self._client.list_models() is None
@@ -235,21 +239,23 @@ class Server:
             self._wait_or_give_up(silent, stop)
 
     def check_after_failures(self, failure: Failure, stop: threading.Event) -> None:
-        """Tell a server that fails everything from a row of bad items."""
+        """Raises if consecutive failures are due to the server or account, not the items."""
         is_about_the_caller = failure.status in (401, 402, 403, 404, 405, 429)
         if is_about_the_caller or (not self._history.has_answered and self._is_down(stop)):
-            raise self.given_up(failure, "fails every request")
+            raise self._build_fatal_error(failure, "fails every request")
 
-    def given_up(self, failure: Failure, verdict: str) -> RunError:
+    def _build_fatal_error(self, failure: Failure, verdict: str) -> RunError:
+        """Returns the error that stops the run. `verdict` says what the server does wrong."""
         return RunError(
             f"The server at {self._address} {verdict} ({redact(failure.reason)}). {failure.advice} "
             "Then run the same command again."
         )
 
-    def _through_outages(self, sent: Payload, options: _SendOptions) -> Reply | Failure:
+    def _send_through_outages(self, sent: Payload, options: _SendOptions) -> Reply | Failure:
+        """Sends a payload. If the server is down or rate-limited, waits and sends it again."""
         answer = self._send_within_limit(sent, options)
-        while isinstance(answer, Failure) and answer.may_pass and not answer.is_empty:
-            if is_out_of_room(answer):
+        while isinstance(answer, Failure) and answer.is_retryable and not answer.is_empty:
+            if is_context_full(answer):
                 break
             is_down = answer.status == 429 or answer.reason.startswith(UNREACHABLE)
             is_down = is_down or (self._history.has_answered and self._is_down(options.stop))
@@ -266,7 +272,7 @@ class Server:
         return answer
 
     def _send_within_limit(self, sent: Payload, options: _SendOptions) -> Reply | Failure:
-        """Lowers the number of requests in flight if one fails among others and succeeds alone."""
+        """Sends a payload. Halves the concurrency if it fails among others but succeeds alone."""
         send = partial(
             self._client.complete,
             sent,
@@ -274,48 +280,50 @@ class Server:
             options.timeout,
             had_budget=options.had_budget,
         )
-        with self._limit.share() as most:
+        with self._in_flight.acquire_slot() as limit:
             answer = send(tries=options.tries)
-        if isinstance(answer, Reply) or not (answer.status == 500 or is_out_of_room(answer)):
+        if isinstance(answer, Reply) or not (answer.status == 500 or is_context_full(answer)):
             return answer
-        if most == 1:
+        if limit == 1:
             return answer
-        with self._limit.exclude_others():
+        with self._in_flight.exclude_others():
             answer = send(tries=1)
             if isinstance(answer, Reply):
-                self._limit.halve(most)
-                self._history.max_in_flight = self._limit.most
+                self._in_flight.halve(limit)
+                self._history.max_in_flight = self._in_flight.limit
         return answer
 
     def _wait_or_give_up(self, failure: Failure, stop: threading.Event) -> None:
-        most, has_answered = self._arguments.max_wait, self._history.has_answered
-        patience = (
-            most if has_answered else min(most, _WAIT_IF_NEVER_WORKED * (failure.status == 429))
-        )
+        """Pauses before a retry, or raises RunError if the server has been down for too long."""
+        max_wait, has_answered = self._arguments.max_wait, self._history.has_answered
+        patience = max_wait
+        if not has_answered:
+            patience = min(max_wait, _INITIAL_RATE_LIMIT_WAIT) if failure.status == 429 else 0.0
         if self._outage.wait(failure, patience, stop):
             return
         if not has_answered:
-            raise self.given_up(failure, "does not answer")
+            raise self._build_fatal_error(failure, "does not answer")
         raise RunError(
             f"The server at {self._address} worked, and then stopped ({redact(failure.reason)}). "
-            f"It did not come back within max_wait={most:g} seconds. The replies so far are kept; "
-            "run the same command again to go on."
+            f"It did not come back within max_wait={max_wait:g} seconds. The replies so far are "
+            "kept; run the same command again to go on."
         )
 
     def _is_down(self, stop: threading.Event) -> bool:
-        """Whether it fails a request that it has answered before, or else a trivial one."""
-        trivial = self._payload([{"role": "user", "content": "Reply with OK."}], Decoding(), 0)
-        known = self._history.last_answered or adapt_payload(self._history.dialect, trivial, 0)
-        few = max(_CANARY_TOKENS, self._history.dialect.min_limit)
-        short = {name: min(known[name], few) for name in LIMIT_NAMES if name in known}
-        answer = self._client.complete(known | short, stop, _CANARY_SECONDS, tries=1)
-        return isinstance(answer, Failure) and answer.may_pass and not answer.is_empty
+        """Returns whether the server fails a request that it once answered, or a trivial one."""
+        messages = [{"role": "user", "content": "Reply with OK."}]
+        trivial = self._build_payload(messages, Decoding(), 0)
+        payload = self._history.last_answered or adapt_payload(self._history.dialect, trivial, 0)
+        max_tokens = max(_CANARY_TOKENS, self._history.dialect.min_limit)
+        limits = {name: min(payload[name], max_tokens) for name in LIMIT_NAMES if name in payload}
+        answer = self._client.complete(payload | limits, stop, _CANARY_SECONDS, tries=1)
+        return isinstance(answer, Failure) and answer.is_retryable and not answer.is_empty
 
     @cached_property
     def _listing(self) -> Listing:
         return Listing.parse(self._client.list_models() or "")
 
-    def _payload(self, messages: Any, settings: Decoding, seed: int) -> Payload:
+    def _build_payload(self, messages: Any, settings: Decoding, seed: int) -> Payload:
         # These servers would otherwise apply the checkpoint's defaults.
         has_defaults = settings.defaults and self._listing.is_owned_by("vllm", "sglang")
         defaults = settings.defaults if has_defaults else {}
@@ -333,13 +341,13 @@ class Server:
 
 
 def _turns_thinking_off(payload: Payload) -> bool:
-    """An effort that the user has set is kept to."""
+    """Returns whether the payload disables thinking and has no `reasoning_effort` from the user."""
     switch = (payload.get("chat_template_kwargs") or {}).get("enable_thinking")
     return switch is False and "reasoning_effort" not in payload
 
 
 def _has_filled_context(reply: Reply, sent: Payload) -> bool:
-    """Whether the server cut the reply off before the token limit that it was given."""
+    """Returns whether the server cut the reply off before the token limit that it was sent."""
     if not (reply.cut_off and reply.tokens and sum(reply.tokens) >= SMALLEST_CONTEXT):
         return False
     return (
@@ -347,8 +355,8 @@ def _has_filled_context(reply: Reply, sent: Payload) -> bool:
     )  # some servers do not count the last token
 
 
-def _rated(reply: Reply, settings: Decoding) -> Reply:
-    """The mean of the reply's rating, if that is asked for and can be had."""
+def _add_mean_rating(reply: Reply, settings: Decoding) -> Reply:
+    """Adds the mean of the reply's rating, if the settings ask for it and the server allows."""
     if not settings.expected_over:
         return reply
     if reply.strip() and not reply.listed_tokens:
@@ -356,12 +364,13 @@ def _rated(reply: Reply, settings: Decoding) -> Reply:
     return with_mean(reply, reply.listed_tokens, settings.expected_over).but(listed_tokens=())
 
 
-def _with_settings(reply: Reply, sent: Payload, changes: list[str], asked_limit: int) -> Reply:
+def _attach_settings(reply: Reply, sent: Payload, changes: list[str], task_limit: int) -> Reply:
+    """Returns the reply with the settings that were sent attached, and with secrets redacted."""
     settings = {name: value for name, value in sent.items() if name not in ("messages", "model")}
     used = {"temperature": sent.get("temperature", 1), "sent": recorded(settings)}
     used |= {"do_sample": bool(used["temperature"])} | ({"adapted": changes} if changes else {})
-    if get_token_limit(sent) > asked_limit:
+    if get_token_limit(sent) > task_limit:
         used["max_gen_toks"] = get_token_limit(sent)
     texts = {"text": reply, "reasoning": reply.reasoning, "refusal": reply.refusal}
-    hidden = {name: redact(str(t), _SHORTEST_KEY_IN_A_REPLY) for name, t in texts.items() if t}
+    hidden = {name: redact(str(t), _MIN_REDACTED_LENGTH) for name, t in texts.items() if t}
     return reply.but(**hidden, settings={**reply.settings, **used})

@@ -7,8 +7,8 @@ class WorkerExtension:
     model_runner: Any  # of the worker, which inherits from this class
 
     def refresh_tied_head(self) -> None:
-        """On a CPU, vLLM computes with a repacked copy of the output head. In some versions a
-        reload leaves that copy as it was if the head is tied to the embeddings."""
+        """Rebuilds the repacked copy of the output head that vLLM uses on a CPU. In some versions a
+        reload leaves that copy stale if the head is tied to the embeddings."""
         for name, layer in self.model_runner.get_model().named_modules():
             if "lm_head" in name and "cpu_linear" in vars(layer):
                 layer.quant_method.process_weights_after_loading(layer)

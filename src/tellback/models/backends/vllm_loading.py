@@ -19,10 +19,10 @@ from tellback.models.checkpoint import layout
 from tellback.models.checkpoint.places import Place
 from tellback.models.checkpoint.pretrained import CheckpointFiles
 from tellback.models.checkpoint.processors import link_processor
-from tellback.models.checkpoint.sources import CheckpointChangedError, File, Sources
-from tellback.models.checkpoint.tensors import plain_name, tensors_in
+from tellback.models.checkpoint.sources import CheckpointChangedError, Sources
+from tellback.models.checkpoint.tensors import read_tensors, strip_wrappers
 from tellback.models.engine import Engine, free_device_memory
-from tellback.models.loading import checked_loading
+from tellback.models.loading import guard_loading
 from tellback.models.model_class import find_model_class
 from tellback.models.spec import ModelSpec
 from tellback.utils.errors import InputError, RunError, TellbackError, excerpt, first_few
@@ -47,7 +47,7 @@ class VllmSlot:
         self._lm: Any = None  # the harness's model, around a vllm.LLM
         self._scratch = TemporaryDirectory()
         self._tensor_names: set[str] = set()  # of all the weights that have been loaded
-        self._weights: object = None  # identifies the weights in the engine; None if unknown
+        self._weights_id: object = None  # identifies the weights in the engine; None if unknown
         self._serving: tuple[str, VllmEngine] | None = None  # with the checkpoint's identity
         self._tokenizer: Any = None
         self._adapter_ids = count(1)
@@ -59,7 +59,7 @@ class VllmSlot:
         can_sleep = current_platform.is_sleep_mode_available()
         if not can_sleep or spec.args.get("enable_sleep_mode") is False:
             features = replace(features, sleep_mode=False)
-        with checked_loading(spec):
+        with guard_loading(spec):
             CheckpointFiles(spec).check_weights(on_vllm=True, downloads=True)
             arguments = _add_defaults(build_local_arguments(spec), spec, features)
             arguments = _add_location(arguments, spec.sources, Path(self._scratch.name))
@@ -73,7 +73,7 @@ class VllmSlot:
             if max_images is not None:
                 self._lm.max_images = max_images
             self._tensor_names = _list_tensors(spec)
-        self._weights = _identify_weights(spec)
+        self._weights_id = _identify_weights(spec)
         return features
 
     def switch(self, spec: ModelSpec) -> None:
@@ -83,16 +83,18 @@ class VllmSlot:
         checkpoint. Any other error means that the engine is at fault.
         """
         self._serving, lm = None, self._lm
-        weights_before = self._weights
+        weights_before = self._weights_id
         try:
-            with checked_loading(spec):
+            with guard_loading(spec):
                 self._load_checkpoint(spec)
         except CheckpointChangedError:
-            if self._weights != weights_before:  # they were read while they were being rewritten
-                self._weights = None
+            if self._weights_id != weights_before:  # they were read while they were being rewritten
+                self._weights_id = None
             raise
         defaults = (
-            None if _names_generation_config(spec) else CheckpointFiles(spec).defaults().generation
+            None
+            if _names_generation_config(spec)
+            else CheckpointFiles(spec).read_defaults().generation
         )
         engine = VllmEngine(lm, defaults)
         if self._tokenizer is None:  # a copy takes a second, and all these checkpoints share it
@@ -100,7 +102,7 @@ class VllmSlot:
         engine.tokenizer = self._tokenizer
         self._serving = spec.identity, engine
 
-    def engine(self, spec: ModelSpec) -> Engine:
+    def get_engine(self, spec: ModelSpec) -> Engine:
         if self._serving is None or self._serving[0] != spec.identity:
             raise RunError(f"The engine does not hold {spec.name}. Run the command again.")
         return self._serving[1]
@@ -122,9 +124,9 @@ class VllmSlot:
     def _load_checkpoint(self, spec: ModelSpec) -> None:
         adapter = CheckpointFiles(spec).check_weights(on_vllm=True, downloads=True)
         _use_processor(self._lm, spec)
-        with _blaming_the_engine():
+        with _wrap_engine_errors():
             self._reset_prefix_cache()  # which also waits for any aborted requests to end
-            if self._weights != _identify_weights(spec):
+            if self._weights_id != _identify_weights(spec):
                 self._reload_weights(spec)
             self._reset_caches()
             self._lm.lora_request = self._add_adapter(adapter, spec) if adapter else None
@@ -134,7 +136,7 @@ class VllmSlot:
         # A reload only warns of a weight that it does not find, and keeps the old values.
         if missing := self._tensor_names - names:
             raise RunError(f"its files would not replace {first_few(sorted(missing), 3)}.")
-        self._weights, self._tensor_names = None, names
+        self._weights_id, self._tensor_names = None, names
         with TemporaryDirectory() as folder:
             # A reload forgets the revision, so a repository is given as links to its files.
             if sources.weights.commit or not _can_load_in_place(sources):
@@ -144,7 +146,7 @@ class VllmSlot:
                 path = sources.weights.name
             self._lm.model.collective_rpc("reload_weights", kwargs={"weights_path": path})
         self._lm.model.collective_rpc("refresh_tied_head")
-        self._weights = _identify_weights(spec)
+        self._weights_id = _identify_weights(spec)
 
     @retry(
         retry=retry_if_not_result(bool),
@@ -152,7 +154,7 @@ class VllmSlot:
         wait=wait_fixed(0.1),
     )
     def _reset_prefix_cache(self) -> bool:
-        """vLLM returns False, and keeps the cache, while any request still holds a part of it."""
+        """Resets vLLM's prefix cache, and retries while any request still holds a part of it."""
         return bool(self._lm.model.reset_prefix_cache())
 
     def _reset_caches(self) -> None:
@@ -164,12 +166,12 @@ class VllmSlot:
         """Loads an adapter under a new id, and returns the LoRARequest that selects it."""
         from vllm.lora.request import LoRARequest
 
-        model, number = self._lm.model, next(self._adapter_ids)
+        model, adapter_id = self._lm.model, next(self._adapter_ids)
         adapter.remove_patterns()
-        folder = adapter.saved(Path(self._scratch.name))  # in place of the last adapter's files
-        request = LoRARequest(f"adapter-{number}", number, str(folder))
+        folder = adapter.save(Path(self._scratch.name))  # in place of the last adapter's files
+        request = LoRARequest(f"adapter-{adapter_id}", adapter_id, str(folder))
         model.llm_engine.add_lora(request)
-        by_worker = model.collective_rpc("list_skipped_lora_layers", args=(number,))
+        by_worker = model.collective_rpc("list_skipped_lora_layers", args=(adapter_id,))
         # With pipeline parallelism, each worker has only some of the layers.
         if skipped := set.intersection(*map(set, by_worker)):
             raise InputError(
@@ -181,7 +183,8 @@ class VllmSlot:
 
 
 @contextmanager
-def _blaming_the_engine() -> Iterator[None]:
+def _wrap_engine_errors() -> Iterator[None]:
+    """Converts unexpected exceptions to RunError, which marks the engine as the cause."""
     try:
         yield
     except TellbackError:
@@ -191,15 +194,15 @@ def _blaming_the_engine() -> Iterator[None]:
 
 
 def _add_defaults(
-    given: dict[str, Any], spec: ModelSpec, features: EngineFeatures
+    user_args: dict[str, Any], spec: ModelSpec, features: EngineFeatures
 ) -> dict[str, Any]:
-    """Completes the arguments of the harness's model. Those that the user has given are kept."""
+    """Returns the user's arguments for the harness's vLLM model, with tellback's defaults added."""
     limits = {modality: 0 for modality in _MODALITIES if modality not in features.modalities}
-    if "max_images" in given and "image" in features.modalities:
-        limits["image"] = given["max_images"]
+    if "max_images" in user_args and "image" in features.modalities:
+        limits["image"] = user_args["max_images"]
     # vLLM would take Mistral's own tokenizer where it can, which has no chat template.
     defaults: dict[str, Any] = {"tokenizer_mode": "hf", "limit_mm_per_prompt": limits}
-    if not (given.get("enforce_eager") or "optimization_level" in given):
+    if not (user_args.get("enforce_eager") or "optimization_level" in user_args):
         defaults["compilation_config"] = dict(_NO_COMPILATION)
     if features.sleep_mode:
         defaults["enable_sleep_mode"] = True
@@ -212,30 +215,31 @@ def _add_defaults(
         defaults["max_lora_rank"] = next((step for step in _LORA_RANKS if step >= rank), rank)
         fixed["enable_lora"] = True
     if spec.processor_args:
-        fixed["mm_processor_kwargs"] = given.get("mm_processor_kwargs", {}) | {
-            **spec.processor_args
+        fixed["mm_processor_kwargs"] = {
+            **user_args.get("mm_processor_kwargs", {}),
+            **spec.processor_args,
         }
     for name in ("max_model_len", "max_length"):
-        if given.get(name) == "auto":  # the harness takes only vLLM's number for it
+        if user_args.get(name) == "auto":  # the harness takes only vLLM's number for it
             fixed[name] = -1
-    return defaults | given | fixed
+    return defaults | user_args | fixed
 
 
-def _add_location(given: dict[str, Any], sources: Sources, scratch: Path) -> dict[str, Any]:
-    """Adds the arguments that say where the weights and the processor are."""
+def _add_location(user_args: dict[str, Any], sources: Sources, scratch: Path) -> dict[str, Any]:
+    """Returns the arguments with the location of the weights and the processor added."""
     weights = sources.weights
     if not _can_load_in_place(sources):
         weights.link([*sources.weight_files, *weights.matching(*layout.MODEL_SETTINGS)], scratch)
         link_processor(sources, scratch)
         weights = Place.at(scratch)
     elif "params.json" in weights.files and sources.weight_files:  # Mistral's own format too
-        given = {"config_format": "hf", "load_format": "hf"} | given
+        user_args = {"config_format": "hf", "load_format": "hf"} | user_args
     location = {"pretrained": weights.name, "revision": weights.commit}
-    return {"tokenizer_revision": weights.commit} | given | location
+    return {"tokenizer_revision": weights.commit} | user_args | location
 
 
 def _names_generation_config(spec: ModelSpec) -> bool:
-    """Whether the user gives vLLM a folder whose generation defaults replace the checkpoint's."""
+    """Returns whether the user gives vLLM a folder of generation defaults to use instead."""
     return spec.args.get("generation_config", "auto") not in ("auto", "vllm")
 
 
@@ -248,10 +252,10 @@ def _write_engine_defaults(spec: ModelSpec, scratch: Path) -> str:
 
 
 def _can_load_in_place(sources: Sources) -> bool:
-    """Whether vLLM can be given the weights' location as it is. It takes the processor from there
-    too, and loads every file of weights that lies in a local folder."""
+    """Returns whether vLLM can be given the weights' location as it is. vLLM takes the processor
+    from there too, and loads every weight file in a local folder."""
     weights = sources.weights
-    others = {name for name in layout.weight_files(weights) if "/" not in name}
+    others = {name for name in layout.list_weight_files(weights) if "/" not in name}
     others -= set(sources.weight_files)
     is_together = {sources.processor or weights, sources.tokenizer} == {weights}
     return is_together and not weights.subfolder and bool(weights.commit or not others)
@@ -260,12 +264,12 @@ def _can_load_in_place(sources: Sources) -> bool:
 def _use_processor(lm: Any, spec: ModelSpec) -> None:
     """Gives the harness's model the checkpoint's own processor, with its chat template."""
     checkpoint = CheckpointFiles(spec)
-    if checkpoint.sees:
-        lm.processor = checkpoint.defaults().chat.processor
+    if checkpoint.is_vlm:
+        lm.processor = checkpoint.read_defaults().chat.processor
     elif spec.args.get("add_bos_token") is None:
-        lm.tokenizer = checkpoint.defaults().chat.processor
+        lm.tokenizer = checkpoint.read_defaults().chat.processor
     else:
-        lm.tokenizer = checkpoint.processor({"add_bos_token": spec.args["add_bos_token"]})
+        lm.tokenizer = checkpoint.load_processor({"add_bos_token": spec.args["add_bos_token"]})
 
 
 def _identify_weights(spec: ModelSpec) -> object:
@@ -276,11 +280,9 @@ def _identify_weights(spec: ModelSpec) -> object:
 
 def _list_tensors(spec: ModelSpec) -> set[str]:
     """Returns the names of the stored tensors. Only some trainers store a copy of a tied head."""
-    weights, config = spec.sources.weights, CheckpointFiles(spec).config()
-    files = [
-        File(weights, name) for name in spec.sources.weight_files if not name.endswith(".gguf")
-    ]
-    names = set(map(plain_name, tensors_in(files, "meta")))
+    weights, config = spec.sources.weights, CheckpointFiles(spec).load_config()
+    files = weights.get_files(n for n in spec.sources.weight_files if not n.endswith(".gguf"))
+    names = set(map(strip_wrappers, read_tensors(files, "meta")))
     if any(getattr(c, "tie_word_embeddings", False) for c in (config, config.get_text_config())):
         names.discard("lm_head.weight")
     return names

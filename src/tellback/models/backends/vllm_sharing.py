@@ -42,6 +42,7 @@ class EngineFeatures:
         )
 
     def includes(self, other: "EngineFeatures") -> bool:
+        """Returns whether an engine with these features also has all the features of `other`."""
         return self.merge(other) == self
 
 
@@ -61,7 +62,7 @@ def read_lora_rank(spec: ModelSpec) -> int:
     """Returns the highest rank in the checkpoint's adapter, or 0 if it has no adapter."""
     if not spec.has_files or spec.sources.adapter is None:
         return 0
-    settings = spec.sources.adapter.settings(ADAPTER_CONFIG)
+    settings = spec.sources.adapter.read_json(ADAPTER_CONFIG)
     return int(max([settings.get("r") or 0, *(settings.get("rank_pattern") or {}).values()]))
 
 
@@ -74,7 +75,7 @@ def read_engine_defaults(spec: ModelSpec) -> dict[str, Any]:
     from transformers import GenerationConfig
 
     standard = vars(GenerationConfig()).keys() - {"suppress_tokens"}
-    defaults = backend_of(spec).open_checkpoint(spec).defaults().generation
+    defaults = backend_of(spec).open_checkpoint(spec).read_defaults().generation
     return {k: v for k, v in defaults.items() if k not in standard and not k.startswith("_")}
 
 
@@ -91,7 +92,7 @@ def _build_engine_key(spec: ModelSpec) -> str:
         for name, value in spec.args.items()
         if name not in _CHECKPOINT_ARGUMENTS and not is_secret(name)
     }
-    config = checkpoint.config()
+    config = checkpoint.load_config()
     stored_dtype = config.dtype or config.get_text_config().dtype
     ignored = _IGNORED_CONFIG if hasattr(config, "auto_map") else _IGNORED_CONFIG | _TOKEN_IDS
     code = weights.matching(*layout.CODE, *layout.QUANTIZATION_SETTINGS)
@@ -105,7 +106,7 @@ def _build_engine_key(spec: ModelSpec) -> str:
             "config": _drop_entries(config.to_dict(), ignored),
             "code": {name: file_digest(weights.path(name)) for name in code},
             "generation": read_engine_defaults(spec),
-            "processor": checkpoint.processor_fingerprint(),
+            "processor": checkpoint.fingerprint_processor(),
         }
     )
 

@@ -15,7 +15,7 @@ from typing import Any
 
 from PIL import Image
 
-from tellback.models.checkpoint.sources import File
+from tellback.models.checkpoint.places import File
 from tellback.utils.errors import InputError
 
 PLACEHOLDER = "<image>"
@@ -36,10 +36,13 @@ _FIXED_CLOCK = "{{% macro {}(text) %}}{{{{ text{} }}}}{{% endmacro %}}\n".format
 
 @dataclass(frozen=True)
 class ChatFormat:
+    """A processor, or the tokenizer of a text model, together with its chat template."""
+
     processor: Any  # or the tokenizer of a text model
 
     @classmethod
     def of(cls, lm: Any) -> "ChatFormat":
+        """Returns the chat format of a loaded harness model."""
         return cls(getattr(lm, "processor", None) or getattr(lm, "tokenizer", None))
 
     @property
@@ -52,10 +55,10 @@ class ChatFormat:
 
     @property
     def template(self) -> str | None:
-        """The processor's, or else its tokenizer's."""
-        own = getattr(self.processor, "chat_template", None)
-        found = own or getattr(self.tokenizer, "chat_template", None)
-        return found.get("default") if isinstance(found, dict) else found
+        """The processor's chat template, or else its tokenizer's."""
+        of_processor = getattr(self.processor, "chat_template", None)
+        template = of_processor or getattr(self.tokenizer, "chat_template", None)
+        return template.get("default") if isinstance(template, dict) else template
 
     @property
     def has_template(self) -> bool:
@@ -66,48 +69,51 @@ class ChatFormat:
         return _CLOCK in (self.template or "")
 
     def differences(self, other: "ChatFormat") -> list[str]:
-        """Names those of its parts that the other has otherwise."""
+        """Names the parts that differ in `other`: image settings, tokenizer or chat template."""
 
-        def parts(chat: ChatFormat) -> dict[str, object]:
+        def list_parts(chat: ChatFormat) -> dict[str, object]:
+            is_usable = not chat.sees or chat.supports_images
             return {
                 "image settings": str(getattr(chat.processor, "image_processor", "")),
                 "tokenizer": chat.tokenizer.get_vocab(),
-                "chat template": chat.template
-                if not chat.sees or chat.has_a_place_for_images
-                else "",
+                "chat template": chat.template if is_usable else "",
             }
 
-        theirs = parts(other)
-        return [name for name, part in parts(self).items() if part and part != theirs[name]]
+        parts, other_parts = list_parts(self), list_parts(other)
+        return [name for name, part in parts.items() if part and part != other_parts[name]]
 
     def check_template(self, name: str) -> None:
-        """Without its template a vision model still answers, but far worse."""
-        if self.sees and not self.has_a_place_for_images:
-            lacks = "no chat template" + " with a place for an image" * self.has_template
+        """Raises if a vision model has no template for images, since it would answer badly."""
+        if self.sees and not self.supports_images:
+            detail = " with a place for an image" if self.has_template else ""
             raise InputError(
-                f"{name} has {lacks}. Add processor=NAME to its arguments, naming the model that "
-                "it was trained from. If it was trained without one, add --no_chat_template."
+                f"{name} has no chat template{detail}. Add processor=NAME to its arguments, naming "
+                "the model that it was trained from. If it was trained without one, add "
+                "--no_chat_template."
             )
 
     def apply(self, arguments: Mapping[str, Any], messages: Messages) -> str:
         """Renders a prompt. Drops the system message if the template refuses that role."""
         from jinja2 import TemplateError
 
-        turns = [m | {"content": self._content(m["content"])} for m in messages]
+        turns = [m | {"content": self._build_content(m["content"])} for m in messages]
         try:
-            return self._filled(turns, add_generation_prompt=True, **arguments)
+            return self._render_turns(turns, add_generation_prompt=True, **arguments)
         except TemplateError:
             if messages[0]["role"] != "system":
                 raise
             return self.apply(arguments, messages[1:])
 
-    def _filled(self, turns: object, **arguments: Any) -> str:
-        if self.prints_the_date or not getattr(self.processor, "chat_template", None):
-            arguments["chat_template"] = _FIXED_CLOCK * self.prints_the_date + (self.template or "")
+    def _render_turns(self, turns: object, **arguments: Any) -> str:
+        """Renders chat turns with the template, using a fixed date if the template prints one."""
+        if self.prints_the_date:
+            arguments["chat_template"] = f"{_FIXED_CLOCK}{self.template}"
+        elif not getattr(self.processor, "chat_template", None):
+            arguments["chat_template"] = self.template or ""
         return str(self.processor.apply_chat_template(turns, tokenize=False, **arguments))
 
-    def without_template(self, text: str) -> str:
-        """A prompt with its slots as the processor needs them, where no template marks them."""
+    def adapt_placeholders(self, text: str) -> str:
+        """Adapts a prompt's media placeholders to the processor, for use without a template."""
         if not self.sees:
             return text
         if hasattr(self.processor.image_processor, "merge_size"):
@@ -115,54 +121,56 @@ class ChatFormat:
             text = re.sub(f"{PLACEHOLDER}(?={PLACEHOLDER})", f"{PLACEHOLDER}\n", text)
         return text.replace(CLIP_PLACEHOLDER, str(getattr(self.processor, "video_token", "")))
 
-    def _content(self, text: str) -> str | Parts:
+    def _build_content(self, text: str) -> str | Parts:
+        """Converts a text with media placeholders to the message content of the template."""
         if not self.sees:
             return text
-        parts = _parts(text)
+        parts = _split_into_parts(text)
         if any(part["type"] == "text" for part in parts[:-1]) and not self._keeps_order:
             return [{"type": "text", "text": text.replace(PLACEHOLDER, self.processor.image_token)}]
         return parts
 
     @cached_property
     def _keeps_order(self) -> bool:
-        """LLaVA's templates move every image before all the text, away from its label."""
+        """Whether the template keeps images between texts. LLaVA's moves them to the front."""
         texts = (f"1{PLACEHOLDER}2", f"{PLACEHOLDER}12")
-        rendered = [self._rendered(_parts(text)) for text in texts]
+        rendered = [self._render_user_message(text) for text in texts]
         token = str(getattr(self.processor, "image_token", None))
         return token not in rendered[0] or rendered[0].find(token) > rendered[1].find(token)
 
     @property
-    def has_a_place_for_images(self) -> bool:
-        """A template for text alone fails on a list of parts, prints it, or skips the image."""
+    def supports_images(self) -> bool:
+        """Whether the template renders images. A text-only one fails, prints or skips them."""
         try:
-            shown, bare = (self._rendered(_parts(f"{slot}Hello")) for slot in (PLACEHOLDER, ""))
+            with_image = self._render_user_message(f"{PLACEHOLDER}Hello")
+            without_image = self._render_user_message("Hello")
         except Exception:  # a template can raise anything, and so does the lack of one
             return False
-        return shown != bare and "Hello" in shown and "'Hello'" not in shown
+        return with_image != without_image and "Hello" in with_image and "'Hello'" not in with_image
 
     @property
-    def has_a_place_for_video(self) -> bool:
+    def supports_video(self) -> bool:
         from jinja2 import TemplateError
 
         token = getattr(self.processor, "video_token", None)
         try:
-            text = self._rendered(_parts(CLIP_PLACEHOLDER)) if self.has_template else token
+            text = self._render_user_message(CLIP_PLACEHOLDER) if self.has_template else token
         except TemplateError:
             return False
         return bool(token and token in str(text))
 
-    def _rendered(self, parts: Parts) -> str:
-        return self._filled([{"role": "user", "content": parts}])
+    def _render_user_message(self, text: str) -> str:
+        return self._render_turns([{"role": "user", "content": _split_into_parts(text)}])
 
     def sample(self, arguments: Mapping[str, Any]) -> str:
-        """A prompt that shows what the template does with these arguments."""
+        """Renders a short greeting, to show what the template does with these arguments."""
         return self.apply(arguments, _GREETING) if self.has_template else ""
 
     def encoded_sample(self, image: Image.Image | None) -> Any:
-        """The model's inputs for a short prompt, with the image in as few tiles as can be."""
+        """Returns the model's inputs for a short prompt, with the image in the fewest tiles."""
         if image is None:
             return self.tokenizer(["Hello"], return_tensors="pt")
-        if self.has_a_place_for_images:
+        if self.supports_images:
             text = self.apply({}, [{"role": "user", "content": f"{PLACEHOLDER}What is this?"}])
         else:
             text = f"{self.processor.image_token}What is this?"
@@ -175,13 +183,13 @@ class ChatFormat:
             (processor := copy(processor)).image_seq_len = 4
         return processor(text=[text], images=[[image]], return_tensors="pt", **small)
 
-    def switches(self) -> list[str]:
-        """The template's arguments that turn thinking on and off."""
+    def find_thinking_switches(self) -> list[str]:
+        """Returns the names of the template's arguments that turn thinking on and off."""
         named = [name for name in _SWITCHES if name in (self.template or "")]
         return [name for name in named if self.sample({name: True}) != self.sample({name: False})]
 
-    def doubled_bos(self) -> str:
-        """The BOS token, if both the template and the processor put it before an image prompt."""
+    def find_doubled_bos(self) -> str:
+        """Returns the BOS token if both template and processor add it to an image prompt."""
         bos = getattr(self.tokenizer, "bos_token", None)
         if not (bos and self.sees and self.sample({}).startswith(bos)):
             return ""
@@ -195,17 +203,18 @@ class ChatFormat:
 
 @dataclass(frozen=True)
 class CheckpointDefaults:
-    """What a local checkpoint's small files say about how to ask it."""
+    """A local checkpoint's chat format and generation defaults."""
 
     chat: ChatFormat
     generation: Mapping[str, Any]
     template_file: File | None = None
 
 
-def _parts(text: str) -> Parts:
+def _split_into_parts(text: str) -> Parts:
+    """Splits a text at its image and clip placeholders into the parts of a chat message."""
     kinds = {PLACEHOLDER: "image", CLIP_PLACEHOLDER: "video"}
-    *before, words = re.split(f"({'|'.join(kinds)})", text)
+    *before, last_text = re.split(f"({'|'.join(kinds)})", text)
     return [
         {"type": kinds[piece]} if piece in kinds else {"type": "text", "text": piece}
-        for piece in [*filter(None, before), words]
+        for piece in [*filter(None, before), last_text]
     ]

@@ -1,26 +1,26 @@
 """A folder on this machine or a repository on the hub, read in the same way."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from tellback.utils.errors import InputError, RunError, first_few
 from tellback.utils.files.text import read_json
 from tellback.utils.secrets import revealed
 
-CONFIG, ADAPTER_CONFIG, TOKENIZER_CONFIG = (
-    "config.json",
-    "adapter_config.json",
-    "tokenizer_config.json",
-)
-_DEEPEST = 4  # folders, which also ends a loop of links
+CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+_MAX_DEPTH = 4  # folders, which also ends a loop of links
 
 
 @dataclass(frozen=True)
 class Place:
+    """A local folder or a hub repository at one commit, with the list of its files."""
+
     name: str  # of the folder or the repository
     files: tuple[str, ...] = field(compare=False)  # in it and below it, with / between folders
     commit: str | None = None  # on the hub
@@ -29,12 +29,14 @@ class Place:
 
     @classmethod
     def at(cls, folder: Path) -> Self:
-        return cls(str(folder), tuple(_walked(folder)))
+        """Returns the place for a local folder, and lists its files."""
+        return cls(str(folder), tuple(_walk_files(folder)))
 
     def __str__(self) -> str:
         return f"{self.name}/{self.subfolder}" if self.subfolder else self.name
 
-    def below(self, folder: str) -> Self:
+    def descend(self, folder: str) -> Self:
+        """Returns the place for a subfolder."""
         if not (folder := folder.strip("/")):
             return self
         if self.commit is None:
@@ -43,22 +45,25 @@ class Place:
         return replace(self, files=tuple(files), subfolder=f"{self.subfolder}/{folder}".strip("/"))
 
     def matching(self, *patterns: str) -> list[str]:
-        """Its own files with such names, without those of the folders below it."""
-        own = (file for file in self.files if "/" not in file)
-        return [file for file in own if any(fnmatch(file, pattern) for pattern in patterns)]
+        """Returns the top-level files whose names match any of the glob patterns."""
+        top_level = (file for file in self.files if "/" not in file)
+        return [file for file in top_level if any(fnmatch(file, pattern) for pattern in patterns)]
+
+    def get_files(self, names: Iterable[str]) -> "list[File]":
+        return [File(self, name) for name in names]
 
     def path(self, file: str) -> Path:
-        """A file from the hub is downloaded first."""
+        """Returns a file's local path. A file on the hub is downloaded first."""
         if self.commit is None:
             return Path(self.name, file)
         from huggingface_hub import hf_hub_download
 
         return Path(hf_hub_download(self.name, file, **self.arguments))
 
-    def settings(self, file: str) -> dict[str, Any]:
-        """The contents of a JSON file, or nothing if there is no such file."""
-        found = read_json(self.path(file)) if file in self.files else {}
-        return found if isinstance(found, dict) else {}
+    def read_json(self, file: str) -> dict[str, Any]:
+        """Returns the contents of a JSON file, or an empty dict if there is no such file."""
+        content = read_json(self.path(file)) if file in self.files else {}
+        return content if isinstance(content, dict) else {}
 
     def has_on_disk(self, file: str) -> bool:
         if self.commit is None:
@@ -70,70 +75,89 @@ class Place:
 
     @property
     def arguments(self) -> dict[str, Any]:
-        """What `from_pretrained` needs beside its name. A branch could move, so it is a commit."""
+        """The keywords for `from_pretrained`, pinned to a commit since a branch could move."""
         where = {"revision": self.commit, "subfolder": self.subfolder}
         return dict(revealed(self.access)) | {k: value for k, value in where.items() if value}
 
     def link(self, files: list[str], folder: Path) -> None:
-        """Shows a loader these files alone, where it would take whatever lies in a folder."""
+        """Symlinks these files into `folder`, for a loader that takes every file in a folder."""
         folder.mkdir(exist_ok=True)
         for file in files:
             (folder / file).unlink(missing_ok=True)
             (folder / file).symlink_to(self.path(file).absolute())
 
 
+class File(NamedTuple):
+    place: Place
+    name: str
+
+    @property
+    def path(self) -> Path:
+        return self.place.path(self.name)
+
+    def __str__(self) -> str:
+        return f"{self.place}/{self.name}"
+
+
 def find_place(
     key: str, name: str, revision: str | None, args: Mapping[str, Any], flag: str
 ) -> Place:
-    """The place that the argument `key` names."""
+    """Returns the local folder or the hub repository `name`, which the argument `key` gives."""
     subfolder = str(args.get("subfolder") or "") if key == "pretrained" else ""
     if (folder := Path(name).expanduser()).exists():
         return Place.at(folder / subfolder)
     access = {option: args[option] for option in ("token", "cache_dir") if args.get(option)}
     if args.get("download_dir"):  # vLLM's name for it
         access["cache_dir"] = args["download_dir"]
-    first_files = [args["gguf_file"]] if args.get("gguf_file") else []
-    first_files += [TOKENIZER_CONFIG] if key in ("processor", "tokenizer") else []
+    candidates = [args["gguf_file"]] if args.get("gguf_file") else []
+    if key in ("processor", "tokenizer"):
+        candidates.append(TOKENIZER_CONFIG)
     try:
-        return _on_hub(name, revision, subfolder, access, [*first_files, CONFIG, ADAPTER_CONFIG])
+        return _find_on_hub(
+            name, revision, subfolder, access, [*candidates, CONFIG, ADAPTER_CONFIG]
+        )
     except Exception as error:  # the hub client's errors share no base class
         from huggingface_hub.errors import HfHubHTTPError
 
         causes = (error, error.__cause__)
         refused = any(isinstance(cause, HfHubHTTPError | ValueError) for cause in causes)
-        beside = (
+        siblings = (
             sorted(p for p in folder.parent.glob("*") if p.is_dir()) if folder.parent.name else []
         )
-        raise (InputError if refused or beside else RunError)(
+        raise (InputError if refused or siblings else RunError)(
             f"{key}={name} in {flag} is not a folder here, and the hub did not give it "
             f"({type(error).__name__}). Check the name, the revision and your access."
-            + (f" These folders exist: {first_few(beside)}." if beside else "")
+            + (f" These folders exist: {first_few(siblings)}." if siblings else "")
         ) from None
 
 
-def _on_hub(
+def _find_on_hub(
     name: str, revision: str | None, subfolder: str, access: Mapping[str, Any], tried: list[str]
 ) -> Place:
-    """The first small file that the repository has tells its commit, also without a network."""
+    """Returns a hub repository at its current commit, which is read from the first of the files
+    `tried` that it has. That also works from the cache, without a network."""
     from huggingface_hub import errors, hf_hub_download, list_repo_files
 
-    given = dict(revealed(access))
+    auth = dict(revealed(access))
     try:
-        file = hf_hub_download(name, tried[0], subfolder=subfolder, revision=revision, **given)
+        file = hf_hub_download(name, tried[0], subfolder=subfolder, revision=revision, **auth)
     except errors.EntryNotFoundError:
         if not tried[1:]:
             raise
-        return _on_hub(name, revision, subfolder, access, tried[1:])
+        return _find_on_hub(name, revision, subfolder, access, tried[1:])
     snapshot = next(folder for folder in Path(file).parents if folder.parent.name == "snapshots")
     try:
-        files = list_repo_files(name, revision=snapshot.name, token=given.get("token"))
+        files = list_repo_files(name, revision=snapshot.name, token=auth.get("token"))
     except Exception:  # without a network, a loader has only what was downloaded
-        files = list(_walked(snapshot))
-    return Place(name, tuple(sorted(files)), snapshot.name, access=access).below(subfolder)
+        files = list(_walk_files(snapshot))
+    return Place(name, tuple(sorted(files)), snapshot.name, access=access).descend(subfolder)
 
 
-def _walked(root: Path) -> Iterator[str]:
-    for folder, below, files in os.walk(root, followlinks=True):
+def _walk_files(root: Path) -> Iterator[str]:
+    """Yields the relative paths of the files in and below a folder, except hidden ones."""
+    for folder, subfolders, files in os.walk(root, followlinks=True):
         parts = Path(folder).relative_to(root).parts
-        below[:] = sorted(n for n in below if len(parts) < _DEEPEST and not n.startswith("."))
+        subfolders[:] = sorted(
+            n for n in subfolders if len(parts) < _MAX_DEPTH and not n.startswith(".")
+        )
         yield from ("/".join([*parts, file]) for file in sorted(files) if not file.startswith("."))

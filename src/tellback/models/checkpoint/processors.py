@@ -1,4 +1,4 @@
-"""A checkpoint's processor or tokenizer, put together from the places that `Sources` names."""
+"""Loads a checkpoint's processor or tokenizer from the places that `Sources` names."""
 
 import json
 from collections.abc import Mapping
@@ -10,56 +10,59 @@ import transformers
 
 from tellback.models.checkpoint import layout
 from tellback.models.checkpoint.chat_format import ChatFormat
-from tellback.models.checkpoint.places import CONFIG, Place
-from tellback.models.checkpoint.sources import File, Sources, template_in
+from tellback.models.checkpoint.places import CONFIG, File, Place
+from tellback.models.checkpoint.sources import Sources, read_template
 from tellback.utils.errors import InputError, TellbackError, unknown
 from tellback.utils.files import digest
 
-_CHOOSE_FRAMES = {"fps", "num_frames", "min_frames", "max_frames", "do_sample_frames"}
+_FRAME_SAMPLING_SETTINGS = {"fps", "num_frames", "min_frames", "max_frames", "do_sample_frames"}
 
 
 def load_processor(
-    name: str, *, sees: bool, settings: Mapping[str, Any], shown: object = None
+    name: str, *, is_vlm: bool, settings: Mapping[str, Any], shown: object = None
 ) -> Any:
-    loader = transformers.AutoProcessor if sees else transformers.AutoTokenizer
+    """Loads a vision model's processor, or else a tokenizer. Errors call the source `shown`."""
+    loader = transformers.AutoProcessor if is_vlm else transformers.AutoTokenizer
     try:
         # With mistral_common installed, Mistral's tokenizers would come without their template.
         processor = loader.from_pretrained(name, mistral_format=False, **settings)
-        if sees and not ChatFormat(processor).sees:
+        if is_vlm and not ChatFormat(processor).sees:
             raise ValueError("it has only a tokenizer")
     except TellbackError:
         raise
     except Exception as error:
-        check_own_code(error, shown or name, "that model's arguments")
+        check_remote_code(error, shown or name, "that model's arguments")
         raise InputError(
-            f"Could not load a {'processor' if sees else 'tokenizer'} from {shown or name} "
-            f"({first_line(error)}). Name one with processor=NAME in that model's arguments."
+            f"Could not load a {'processor' if is_vlm else 'tokenizer'} from {shown or name} "
+            f"({get_first_line(error)}). Name one with processor=NAME in that model's arguments."
         ) from None
     return processor
 
 
-def assembled(
-    sources: Sources, *, sees: bool, settings: Mapping[str, Any], flag: str
+def assemble_processor(
+    sources: Sources, *, is_vlm: bool, settings: Mapping[str, Any], flag: str
 ) -> tuple[Any, File | None]:
-    """Loads a checkpoint's processor, or only its tokenizer unless `sees`, and sets the first
-    usable chat template. Also returns that template's file, or None if the built-in one stays."""
-    place, part = (sources.processor, "processor") if sees else (sources.tokenizer, "tokenizer")
+    """Loads a checkpoint's processor, or a text model's tokenizer, and sets the first usable chat
+    template. Also returns that template's file, or None if the built-in one stays."""
+    place, part = (sources.processor, "processor") if is_vlm else (sources.tokenizer, "tokenizer")
     if place is None or sources.tokenizer is None:
         raise InputError(
             f"{sources.weights} was saved without its {part}. Add "
             f"{part}=NAME to {flag}, naming the model that it was trained from."
         )
     if place == sources.tokenizer:
-        processor = load_processor(place.name, sees=sees, settings=place.arguments | dict(settings))
+        processor = load_processor(
+            place.name, is_vlm=is_vlm, settings=place.arguments | dict(settings)
+        )
     else:
         with TemporaryDirectory() as folder:
             link_processor(sources, Path(folder))
             shown = f"{place} and {sources.tokenizer}"
-            processor = load_processor(folder, sees=sees, settings=settings, shown=shown)
+            processor = load_processor(folder, is_vlm=is_vlm, settings=settings, shown=shown)
     built_in = getattr(processor, "chat_template", None)
     for file in sources.templates:
-        processor.chat_template = template_in(file)
-        if processor.chat_template and (not sees or ChatFormat(processor).has_a_place_for_images):
+        processor.chat_template = read_template(file)
+        if processor.chat_template and (not is_vlm or ChatFormat(processor).supports_images):
             return processor, file
     processor.chat_template = built_in
     return processor, None
@@ -77,7 +80,7 @@ def link_processor(sources: Sources, folder: Path) -> None:
             place.link(place.matching(*patterns), folder)
 
 
-def fingerprint(chat: ChatFormat) -> str | None:
+def fingerprint_chat_format(chat: ChatFormat) -> str | None:
     """Digests a processor's behaviour, which stays the same when a trainer saves it again in other
     bytes. Returns None for a tokenizer whose rules cannot be listed."""
     tokenizer, processor = chat.tokenizer, chat.processor
@@ -94,9 +97,9 @@ def fingerprint(chat: ChatFormat) -> str | None:
 
 
 def check_processor_args(processor: Any, settings: Mapping[str, Any]) -> None:
-    """A processor accepts any argument and ignores those that it does not know."""
+    """Raises for a setting that would have no effect. A processor silently ignores unknown ones."""
     known = set()
-    for name in settings.keys() & _CHOOSE_FRAMES:
+    if name := min(settings.keys() & _FRAME_SAMPLING_SETTINGS, default=None):
         raise InputError(
             f"tellback chooses a clip's frames itself, so {name} in --processor_args would have no "
             "effect. Use the options frames and fps, as in --option frames=32."
@@ -105,11 +108,11 @@ def check_processor_args(processor: Any, settings: Mapping[str, Any]) -> None:
     for part in (processor, *parts):
         known |= {key for key in getattr(part, "__dict__", {}) if not key.startswith("_")}
         known |= set(getattr(getattr(part, "valid_kwargs", None), "__annotations__", {}))
-    for key in settings.keys() - known:
-        raise unknown("name in --processor_args:", key, known)
+    if unknown_names := settings.keys() - known:
+        raise unknown("name in --processor_args:", min(unknown_names), known)
 
 
-def check_own_code(error: Exception, checkpoint: object, arguments: str) -> None:
+def check_remote_code(error: Exception, checkpoint: object, arguments: str) -> None:
     """Raises if transformers has refused to run the code that comes with a checkpoint."""
     if "trust_remote_code" in str(error):
         raise InputError(
@@ -118,5 +121,5 @@ def check_own_code(error: Exception, checkpoint: object, arguments: str) -> None
         ) from None
 
 
-def first_line(error: Exception) -> str:
+def get_first_line(error: Exception) -> str:
     return str(error).strip().split("\n")[0]

@@ -10,13 +10,13 @@ from torch import nn
 from transformers.quantizers.quantizers_utils import should_convert_module
 
 from tellback.models.checkpoint.places import CONFIG, Place
-from tellback.models.checkpoint.processors import first_line
-from tellback.models.checkpoint.sources import File, Sources
-from tellback.models.checkpoint.tensors import Names, tensors_in
-from tellback.models.checkpoint.weights import quietly
+from tellback.models.checkpoint.processors import get_first_line
+from tellback.models.checkpoint.sources import Sources
+from tellback.models.checkpoint.tensors import NameResolver, read_tensors
+from tellback.models.checkpoint.weights import silence_transformers
 from tellback.utils.errors import InputError, first_few
 
-QUANTIZING = ("load_in_4bit", "load_in_8bit")  # the harness's arguments for bitsandbytes
+BITSANDBYTES_FLAGS = ("load_in_4bit", "load_in_8bit")  # the harness's arguments for bitsandbytes
 # vLLM has kernels of its own for the other methods.
 _VLLM_PACKAGES = {"bitsandbytes": "bitsandbytes", "torchao": "torchao"}
 # Each method's name for its skip list, which holds the layers that were left unquantised.
@@ -27,20 +27,20 @@ _QUANTISED_PART = re.compile(r"\.(?:qweight|qzeros|scales|weight_packed|weight_s
 
 
 def check_for_transformers(name: str, config: Any, args: Mapping[str, Any], flag: str) -> None:
-    """Runs the check of the environment that transformers would run while it loads the model."""
-    for argument in QUANTIZING:
+    """Raises if transformers cannot load the quantised model here, as when a package is missing."""
+    for argument in BITSANDBYTES_FLAGS:
         if args.get(argument) and not find_spec("bitsandbytes"):
             raise InputError(
                 f"{argument} in {flag} needs the package bitsandbytes. Install it, or leave out "
                 f"{argument}."
             )
-    settings = _stored_settings(config) or args.get("quantization_config")
+    settings = _get_quantization_config(config) or args.get("quantization_config")
     if not settings:
         return
     from transformers.quantizers import AutoHfQuantizer
 
     try:
-        with quietly():
+        with silence_transformers():
             if isinstance(settings, dict) and not AutoHfQuantizer.supports_quant_method(settings):
                 raise ValueError(f"it does not know the method {settings.get('quant_method')}")
             quantizer = AutoHfQuantizer.from_config(deepcopy(settings), pre_quantized=True)
@@ -48,12 +48,14 @@ def check_for_transformers(name: str, config: Any, args: Mapping[str, Any], flag
     except (ImportError, ValueError) as error:
         raise InputError(
             f"{name} in {flag} is quantised, and transformers cannot load it here: "
-            f"{first_line(error).rstrip('.')}."
+            f"{get_first_line(error).rstrip('.')}."
         ) from None
 
 
 def check_for_vllm(name: str, config: Any, args: Mapping[str, Any], flag: str) -> None:
-    method = args.get("quantization") or (_stored_settings(config) or {}).get("quant_method")
+    """Raises if vLLM needs a package for the model's quantisation method that is missing."""
+    stored = _get_quantization_config(config) or {}
+    method = args.get("quantization") or stored.get("quant_method")
     package = _VLLM_PACKAGES.get(str(method))
     if package and not find_spec(package):
         raise InputError(
@@ -64,11 +66,13 @@ def check_for_vllm(name: str, config: Any, args: Mapping[str, Any], flag: str) -
 
 def check_skip_list(sources: Sources, config: Any, skeleton: Any) -> None:
     """Raises if a layer that is stored unquantised would be loaded as a quantised one."""
-    settings, key = _stored_settings(config), _find_skip_list(config)
+    settings, key = _get_quantization_config(config), _find_skip_list(config)
     if key is None or settings.get("quant_method") not in _KEEP_OLD_NAMES:
         return
-    layers = Names(name for name, part in skeleton.named_modules() if isinstance(part, nn.Linear))
-    stored = tensors_in([File(sources.weights, name) for name in sources.weight_files], "meta")
+    layers = NameResolver(
+        name for name, part in skeleton.named_modules() if isinstance(part, nn.Linear)
+    )
+    stored = read_tensors(sources.weights.get_files(sources.weight_files), "meta")
     renamed = {}
     for name, tensor in stored.items():
         old = name.removesuffix(".weight")
@@ -85,24 +89,25 @@ def check_skip_list(sources: Sources, config: Any, skeleton: Any) -> None:
     if renamed:
         old, new = next(iter(renamed.items()))
         problem = f"{len(renamed)} layer(s) have other names now, such as {new} for {old}"
-        raise _outdated_skip_list(sources.weights, key, problem)
+        raise _skip_list_error(sources.weights, key, problem)
 
 
 def check_missing_scales(weights: Place, config: Any, missing: Collection[str]) -> None:
-    """For other methods the same fault shows after loading, as parts that the files lack."""
+    """Raises if missing quantisation tensors show that the skip list has outdated layer names."""
     parts = sorted(filter(_QUANTISED_PART.search, missing))
     if parts and (key := _find_skip_list(config)):
-        raise _outdated_skip_list(weights, key, f"the files lack {first_few(parts, 2)}")
+        raise _skip_list_error(weights, key, f"the files lack {first_few(parts, 2)}")
 
 
 def _find_skip_list(config: Any) -> str | None:
-    settings = _stored_settings(config)
+    """Returns the key under which `quantization_config` lists the unquantised layers, if any."""
+    settings = _get_quantization_config(config)
     if not isinstance(settings, dict):
         return None
     return next((key for key in _SKIP_LISTS if settings.get(key)), None)
 
 
-def _outdated_skip_list(weights: Place, key: str, problem: str) -> InputError:
+def _skip_list_error(weights: Place, key: str, problem: str) -> InputError:
     return InputError(
         f"{weights} is quantised, and its skip list misses layers that were left unquantised: "
         f"{problem}. Add their present names to quantization_config.{key} in its {CONFIG}, or "
@@ -110,7 +115,7 @@ def _outdated_skip_list(weights: Place, key: str, problem: str) -> InputError:
     )
 
 
-def _stored_settings(config: Any) -> Any:
+def _get_quantization_config(config: Any) -> Any:
     """Returns `quantization_config` from config.json, or None if the weights are not quantised."""
-    own = getattr(config, "quantization_config", None)
-    return own or getattr(config.get_text_config(), "quantization_config", None)
+    top_level = getattr(config, "quantization_config", None)
+    return top_level or getattr(config.get_text_config(), "quantization_config", None)

@@ -1,4 +1,4 @@
-"""The tensors in files of weights, under names that do not depend on who saved them."""
+"""Reads tensors from weight files, and matches their names across trainers and versions."""
 
 import zipfile
 from collections.abc import Iterable, Mapping
@@ -9,7 +9,7 @@ from more_itertools import map_reduce
 from torch import Tensor
 from transformers.modeling_utils import load_state_dict
 
-from tellback.models.checkpoint.sources import File
+from tellback.models.checkpoint.places import File
 from tellback.utils.errors import InputError
 
 Tensors = dict[str, Tensor]
@@ -21,9 +21,9 @@ _WRAPPERS = {
 }
 
 
-def tensors_in(files: Iterable[File], device: Literal["cpu", "meta"] = "cpu") -> Tensors:
-    """The files are mapped and not read, so only the values that are looked at cost time."""
-    found: Tensors = {}
+def read_tensors(files: Iterable[File], device: Literal["cpu", "meta"] = "cpu") -> Tensors:
+    """Returns the tensors in weight files by name. The files are memory-mapped, not read."""
+    tensors: Tensors = {}
     for file in (file for file in files if not file.name.endswith(".json")):
         path = file.path
         try:
@@ -35,12 +35,12 @@ def tensors_in(files: Iterable[File], device: Literal["cpu", "meta"] = "cpu") ->
                 f"{file}: cannot be read as weights ({str(error).strip().splitlines()[0][:160]}). "
                 "If it is still being written, wait. Otherwise copy or save it again."
             ) from None
-        found |= stored
-    return found
+        tensors |= stored
+    return tensors
 
 
 def holds_no_weights(file: File) -> bool:
-    """Whether it is a trainer's state: an optimizer's, or one without fractional numbers."""
+    """Returns whether a file holds only training state: an optimizer's, or no float tensors."""
     try:
         if zipfile.is_zipfile(file.path) and not file.name.endswith(".npz"):
             with zipfile.ZipFile(file.path) as archive:
@@ -53,6 +53,7 @@ def holds_no_weights(file: File) -> bool:
 
 
 def _has_weights(stored: object) -> bool:
+    """Returns whether a loaded object has float tensors anywhere outside an optimizer's state."""
     if isinstance(stored, Mapping):
         return "param_groups" not in stored and _has_weights(list(stored.values()))
     if isinstance(stored, list | tuple):
@@ -60,36 +61,41 @@ def _has_weights(stored: object) -> bool:
     return isinstance(stored, Tensor) and stored.is_floating_point() and stored.ndim > 0
 
 
-def plain_name(name: str) -> str:
+def strip_wrappers(name: str) -> str:
+    """Returns a tensor's or a module's name without the levels that wrappers add."""
     return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
 
-class Names:
-    """Finds today's name for a module or a tensor that was saved under another."""
+class NameResolver:
+    """Finds the current name of a module or a tensor that was saved under another name."""
 
     def __init__(self, present: Iterable[str]) -> None:
-        self._alike = map_reduce(present, plain_name)
+        self._by_plain_name = map_reduce(present, strip_wrappers)
 
     def find(self, saved: str) -> str | None:
-        alike = self._alike.get(plain_name(saved), [])
-        exact = [name for name in alike if f".{saved}".endswith(f".{name}")]
-        return max(exact, key=len) if exact else alike[0] if len(alike) == 1 else None
+        """Returns the current name for a saved name, or None if there is no unambiguous match."""
+        candidates = self._by_plain_name.get(strip_wrappers(saved), [])
+        exact = [name for name in candidates if f".{saved}".endswith(f".{name}")]
+        if exact:
+            return max(exact, key=len)
+        return candidates[0] if len(candidates) == 1 else None
 
 
 def are_copies(tensors: Mapping[str, Tensor], originals: Mapping[str, Tensor]) -> bool:
-    """Whether each of these tensors is among the originals, in any floating-point type."""
-    names = Names(originals)
+    """Returns whether each of these tensors is among the originals, in any floating-point type."""
+    names = NameResolver(originals)
     # One format may spell out the tensors that another leaves to be tied.
     tables = [tensor for name, tensor in originals.items() if "embed" in name or "shared" in name]
     return all(
-        is_same(tensor, originals[found])
-        if (found := names.find(name))
-        else any(is_same(tensor, table) for table in tables)
+        are_equal_tensors(tensor, originals[match])
+        if (match := names.find(name))
+        else any(are_equal_tensors(tensor, table) for table in tables)
         for name, tensor in tensors.items()
     )
 
 
-def is_same(one: Tensor, other: Tensor) -> bool:
+def are_equal_tensors(one: Tensor, other: Tensor) -> bool:
+    """Returns whether two tensors are equal in the narrower of their two dtypes."""
     if one.shape != other.shape:
         return False
     narrower = min(one.dtype, other.dtype, key=lambda dtype: dtype.itemsize)

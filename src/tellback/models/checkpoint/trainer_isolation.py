@@ -1,4 +1,4 @@
-"""Load and run a model inside a training loop without touching the trainer's state."""
+"""Loads and runs a model inside a training loop without touching the trainer's state."""
 
 import os
 import sys
@@ -6,25 +6,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-_OF_A_LAUNCHER = (
-    "RANK",
-    "LOCAL_RANK",
-    "WORLD_SIZE",
-    "LOCAL_WORLD_SIZE",
-    "ACCELERATE_USE_",
-    "FSDP_",
-)
+_ENV_PREFIXES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "ACCELERATE_USE_", "FSDP_")
 
 
 @contextmanager
-def isolated_from_trainer() -> Iterator[None]:
-    """The harness makes an `Accelerator`, and all of those share one state. It would reset a
-    trainer's gradient accumulation, and put the model where the trainer's rank is."""
+def isolate_from_trainer() -> Iterator[None]:
+    """Hides the trainer's accelerate state and launcher variables inside the block. The harness's
+    `Accelerator` would reset gradient accumulation, and put the model on the trainer's rank."""
     from accelerate.state import AcceleratorState, GradientState, PartialState  # it imports torch
 
     states = {kind: kind._shared_state for kind in (AcceleratorState, GradientState, PartialState)}
     hidden = {
-        name: os.environ.pop(name) for name in list(os.environ) if name.startswith(_OF_A_LAUNCHER)
+        name: os.environ.pop(name) for name in list(os.environ) if name.startswith(_ENV_PREFIXES)
     }
     for kind, state in states.items():
         kind._shared_state = type(state)()
@@ -39,8 +32,8 @@ def isolated_from_trainer() -> Iterator[None]:
 
 @contextmanager
 def deepspeed_hidden() -> Iterator[None]:
-    """A trainer's ZeRO-3 setting holds for every model in its process. transformers would shard
-    each one that it loads, and make `generate` wait for the other ranks."""
+    """Hides a trainer's ZeRO-3 setting inside the block. transformers would otherwise shard every
+    model that it loads, and make `generate` wait for the other ranks."""
     integration: Any = sys.modules.get("transformers.integrations.deepspeed")
     if (setting := getattr(integration, "_hf_deepspeed_config_weak_ref", None)) is None:
         yield

@@ -1,4 +1,4 @@
-"""Accounts for every weight before any is loaded, on a model that has shapes but no values."""
+"""Checks the stored weights before any is loaded, against a model with shapes but no values."""
 
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -15,14 +15,14 @@ from torch.utils._pytree import tree_leaves
 
 from tellback.models.checkpoint import layout
 from tellback.models.checkpoint.places import ADAPTER_CONFIG, Place
-from tellback.models.checkpoint.sources import File, Sources
+from tellback.models.checkpoint.sources import Sources
 from tellback.models.checkpoint.tensors import (
     Tensors,
     are_copies,
+    are_equal_tensors,
     holds_no_weights,
-    is_same,
-    plain_name,
-    tensors_in,
+    read_tensors,
+    strip_wrappers,
 )
 from tellback.utils.errors import InputError, first_few
 from tellback.utils.names import natural
@@ -36,7 +36,7 @@ _FOR_OTHER_MEDIA = re.compile(r"vision|visual|image|audio|projector|connector")
 
 
 @contextmanager
-def quietly() -> Iterator[None]:
+def silence_transformers() -> Iterator[None]:
     """Hides transformers' progress bar and its report, which tellback gives in its own words."""
     logging = transformers.logging
     level, had_bar = logging.get_verbosity(), logging.is_progress_bar_enabled()
@@ -52,8 +52,10 @@ def quietly() -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Architecture:
+    """A model's config, with what is needed to build the model and to run a sample prompt."""
+
     config: Any
-    sees: bool
+    is_vlm: bool
     trust_remote_code: bool
     sample: Callable[[], Mapping[str, Tensor]]  # the inputs of a short prompt
 
@@ -62,46 +64,50 @@ class Architecture:
         return getattr(self.config, "quantization_config", None) is not None
 
     @property
-    def has_own_code(self) -> bool:
+    def has_remote_code(self) -> bool:
         return not type(self.config).__module__.startswith("transformers.models.")
 
-    def skeleton(self) -> Any:
-        """The model on torch's meta device, where it takes no memory."""
+    def build_skeleton(self) -> Any:
+        """Builds the model on torch's meta device, where it takes no memory."""
         loader = transformers.AutoModelForCausalLM
-        if self.sees:
+        if self.is_vlm:
             loader = transformers.AutoModelForImageTextToText
         elif self.config.is_encoder_decoder:
             loader = transformers.AutoModelForSeq2SeqLM
         config = deepcopy(self.config)
         vars(config).pop("quantization_config", None)  # which would need its library and a GPU
-        with quietly(), torch.device("meta"):
+        with silence_transformers(), torch.device("meta"):
             return loader.from_config(
                 config, trust_remote_code=self.trust_remote_code, attn_implementation="eager"
             ).eval()
 
-    def uses(self, names: Collection[str]) -> bool:
-        """Whether any of these weights reaches the reply. A vision tower may have parts, such as
-        a pooling head, that nothing reads."""
-        network = self.skeleton()
-        tensors, text = network.state_dict(keep_vars=True), network.get_decoder()
-        for_text = nn.ModuleList([text, network.get_output_embeddings()]).state_dict(keep_vars=True)
+    def uses_any(self, names: Collection[str]) -> bool:
+        """Returns whether any of these weights affects a reply. A vision tower's pooling head may
+        not. The weights are set to NaN, to see whether NaN reaches the text decoder."""
+        network = self.build_skeleton()
+        tensors, decoder = network.state_dict(keep_vars=True), network.get_decoder()
+        text_modules = nn.ModuleList([decoder, network.get_output_embeddings()])
+        for_text = text_modules.state_dict(keep_vars=True)
         if {id(tensors.get(name)) for name in names} & {id(None), *map(id, for_text.values())}:
             return True
         _fill_with_zeros(network.float(), nan=names)
-        given: list[object] = []
+        decoder_inputs: list[object] = []
 
-        def stop(_: nn.Module, args: object, kwargs: object) -> None:
-            given.extend(tree_leaves([args, kwargs]))
+        def capture_inputs(_: nn.Module, args: object, kwargs: object) -> None:
+            """Records the inputs of the text decoder, and aborts the forward pass."""
+            decoder_inputs.extend(tree_leaves([args, kwargs]))
             raise StopIteration
 
-        text.register_forward_pre_hook(stop, with_kwargs=True)
+        decoder.register_forward_pre_hook(capture_inputs, with_kwargs=True)
         with suppress(Exception), torch.no_grad():
             network(**self.sample())
-        return not given or any(isinstance(x, Tensor) and bool(x.isnan().any()) for x in given)
+        has_nan = any(isinstance(x, Tensor) and bool(x.isnan().any()) for x in decoder_inputs)
+        return has_nan or not decoder_inputs
 
 
 def _fill_with_zeros(network: Any, *, nan: Collection[str]) -> None:
-    """Each tensor is a view of one number, so even a large model takes no memory."""
+    """Fills the model with zeros, and the tensors named in `nan` with NaN. Each tensor is a view of
+    one number, so even a large model takes no memory."""
     for prefix, module in network.named_modules():
         for table in (module._parameters, module._buffers):
             for name, old in table.items():
@@ -114,10 +120,10 @@ def _fill_with_zeros(network: Any, *, nan: Collection[str]) -> None:
 def check_tensors(
     sources: Sources, architecture: Architecture, skeleton: Any, args: Mapping[str, Any]
 ) -> None:
-    """Refuses weights that the model lacks, has no place for, or has in another shape."""
-    stored = tensors_in(_files(sources.weights, sources.weight_files), "meta")
-    with quietly():
-        _, found = type(skeleton).from_pretrained(
+    """Raises if a weight is missing from the files, is not in the model, or has another shape."""
+    stored = read_tensors(sources.weights.get_files(sources.weight_files), "meta")
+    with silence_transformers():
+        _, loading_info = type(skeleton).from_pretrained(
             None,
             config=skeleton.config,
             state_dict=stored,
@@ -127,16 +133,17 @@ def check_tensors(
             ignore_mismatched_sizes=True,
             output_loading_info=True,
         )
-    missing, extra = found["missing_keys"], found["unexpected_keys"]
+    missing, extra = loading_info["missing_keys"], loading_info["unexpected_keys"]
     if architecture.is_quantized:  # each method has names and shapes of its own for a layer's parts
         layers = {name.rpartition(".")[0] for name in extra}
-        is_spelt_out = any(".experts." in name for name in extra)
+        has_separate_experts = any(".experts." in name for name in extra)
         missing = {n for n in missing if n.rpartition(".")[0] not in layers}
-        missing = {n for n in missing if not (is_spelt_out and ".experts." in n)}
+        missing = {n for n in missing if not (has_separate_experts and ".experts." in n)}
         check_missing(sources.weights, missing, architecture)
         return
     check_missing(sources.weights, missing, architecture, extra)
-    for name, shape, wanted in sorted(found["mismatched_keys"]):
+    if loading_info["mismatched_keys"]:
+        name, shape, wanted = min(loading_info["mismatched_keys"])
         remedy = "Put the config.json that it was trained with beside it"
         if 0 in shape:
             remedy = "It was saved under ZeRO-3 without being gathered, so run zero_to_fp32.py"
@@ -145,9 +152,8 @@ def check_tensors(
             f"{list(wanted)}. {remedy}."
         )
     ignored = str(args.get("ignore_weights") or "")
-    if extra := [
-        n for n in extra if not (_is_spare(n, architecture) or layout.is_ignored(n, ignored))
-    ]:
+    extra = [name for name in extra if not layout.is_ignored(name, ignored)]
+    if extra := [name for name in extra if not _is_unused_weight(name, architecture)]:
         raise InputError(
             f"{sources.weights} has {len(extra)} weight(s) for which its config.json has no place "
             f"({first_few(sorted(extra, key=natural), 3)}), so it would answer without them. Put "
@@ -156,14 +162,15 @@ def check_tensors(
         )
 
 
-def _is_spare(name: str, architecture: Architecture) -> bool:
+def _is_unused_weight(name: str, architecture: Architecture) -> bool:
+    """Returns whether a stored weight that the model lacks has no part in generating text."""
     text = architecture.config.get_text_config()
     layer = re.search(r"\blayers\.(\d+)\.", name)
     drafting = getattr(text, "num_nextn_predict_layers", 0)  # layers that only speed up decoding
     if layer and drafting and int(layer[1]) >= text.num_hidden_layers:
         return True
     return bool(
-        _NOT_FOR_TEXT.search(name) or (not architecture.sees and _FOR_OTHER_MEDIA.search(name))
+        _NOT_FOR_TEXT.search(name) or (not architecture.is_vlm and _FOR_OTHER_MEDIA.search(name))
     )
 
 
@@ -173,8 +180,8 @@ def check_missing(
     architecture: Architecture,
     extra: Collection[str] = (),
 ) -> None:
-    """transformers fills in missing weights at random, and only logs it."""
-    if missing and architecture.uses(missing):
+    """Raises if the model uses a missing weight. transformers would initialise it at random."""
+    if missing and architecture.uses_any(missing):
         other_names = f" It has others, with names such as {min(extra)}." if extra else ""
         raise InputError(
             f"{weights} lacks {len(missing)} of the model's weights "
@@ -185,14 +192,14 @@ def check_missing(
 
 
 def check_files(sources: Sources, flag: str) -> None:
-    """Refuses a file of weights that is not loaded, unless it is a copy of what is."""
+    """Raises if a weight file would not be loaded, unless it is a copy of the loaded weights."""
     if not sources.is_adapter_named and sources.adapter:
         _check_is_unmerged(sources, sources.adapter, flag)
     for file in (file for file in sources.unexplained if not holds_no_weights(file)):
         with suppress(InputError):
-            if are_copies(tensors_in([file]), _loaded(sources)):
+            if are_copies(read_tensors([file]), _read_loaded_tensors(sources)):
                 continue
-        if file.place == sources.weights and layout.is_of_a_whole_model(file.name):
+        if file.place == sources.weights and layout.is_full_model_file(file.name):
             raise InputError(
                 f"{file.place} holds two different models. {sources.weight_files[0]} would be "
                 f"loaded, and {file.name} would not. Remove the one that is left over from an "
@@ -206,15 +213,16 @@ def check_files(sources: Sources, flag: str) -> None:
 
 
 def _check_is_unmerged(sources: Sources, adapter: Place, flag: str) -> None:
-    """Applied to weights into which it has been merged, an adapter would count twice."""
-    base = adapter.settings(ADAPTER_CONFIG).get("base_model_name_or_path")
+    """Raises unless an adapter inside a checkpoint is known not to be merged into its weights. A
+    merged adapter would be applied twice."""
+    base = adapter.read_json(ADAPTER_CONFIG).get("base_model_name_or_path")
     if not base and str(adapter).endswith("/lora_adapter"):  # as verl's merger leaves it
         return
-    named = Place.at(Path(str(base)).expanduser())
-    is_itself = Path(named.name).resolve() == Path(sources.weights.name).resolve()
-    if not is_itself and (files := layout.model_files(named, {})):
-        own = tensors_in(_files(sources.weights, sources.weight_files))
-        if are_copies(own, tensors_in(_files(named, files))):
+    base_place = Place.at(Path(str(base)).expanduser())
+    is_itself = Path(base_place.name).resolve() == Path(sources.weights.name).resolve()
+    if not is_itself and (files := layout.list_model_files(base_place, {})):
+        stored = read_tensors(sources.weights.get_files(sources.weight_files))
+        if are_copies(stored, read_tensors(base_place.get_files(files))):
             return
     inside = str(adapter).removeprefix(str(sources.weights)).strip("/") or "adapter_model.*"
     raise InputError(
@@ -225,23 +233,25 @@ def _check_is_unmerged(sources: Sources, adapter: Place, flag: str) -> None:
 
 
 def has_untied_head(sources: Sources, skeleton: Any) -> bool:
-    """Whether the files have an output head that differs from the table that it is tied to."""
-    tied = {plain_name(a): plain_name(b) for a, b in skeleton.all_tied_weights_keys.items()}
-    files = _files(sources.weights, sources.weight_files)
-    stored = {
-        plain_name(name): tensor for name, tensor in tensors_in(files if tied else []).items()
-    }
-    return any(
-        not is_same(stored[a], stored[b]) for a, b in tied.items() if {a, b} <= stored.keys()
-    )
+    """Returns whether the stored output head differs from the embeddings that it is tied to."""
+    tied = {strip_wrappers(a): strip_wrappers(b) for a, b in skeleton.all_tied_weights_keys.items()}
+    if not tied:
+        return False
+    stored = _read_unwrapped(sources.weights, sources.weight_files)
+    pairs = [(stored[a], stored[b]) for a, b in tied.items() if a in stored and b in stored]
+    return not all(are_equal_tensors(*pair) for pair in pairs)
 
 
-def _loaded(sources: Sources) -> Tensors:
-    is_here = all(map(sources.weights.has_on_disk, sources.weight_files))
-    base = tensors_in(_files(sources.weights, sources.weight_files if is_here else []))
-    trained = tensors_in(_files(sources.adapter, sources.adapter_files)) if sources.adapter else {}
-    return {plain_name(name): tensor for name, tensor in [*base.items(), *trained.items()]}
+def _read_loaded_tensors(sources: Sources) -> Tensors:
+    """Returns the tensors of the base model and of the adapter, by names without wrappers."""
+    tensors: Tensors = {}
+    if all(map(sources.weights.has_on_disk, sources.weight_files)):
+        tensors |= _read_unwrapped(sources.weights, sources.weight_files)
+    if sources.adapter:
+        tensors |= _read_unwrapped(sources.adapter, sources.adapter_files)
+    return tensors
 
 
-def _files(place: Place, names: list[str]) -> list[File]:
-    return [File(place, name) for name in names]
+def _read_unwrapped(place: Place, files: list[str]) -> Tensors:
+    """Returns the tensors in these files, by their names without the levels that wrappers add."""
+    return {strip_wrappers(name): t for name, t in read_tensors(place.get_files(files)).items()}
