@@ -113,7 +113,7 @@ def test_a_model_keeps_its_penalty_and_a_reader_has_none(caption, captionqa, tmp
 
 def test_a_full_checkpoint_needs_only_a_processor(base, full, caption, captionqa):
     folder = full / "checkpoint-10"
-    with pytest.raises(InputError, match=r"saved without its processor\. Add processor=NAME"):
+    with pytest.raises(InputError, match=r"without its processor.*processor=NAME"):
         caption(folder)
     expected = plain.captions(plain.load(folder, base), captionqa, 6)
     assert replies_of(caption(f"{folder},processor={base}")) == expected

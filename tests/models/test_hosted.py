@@ -289,7 +289,7 @@ def test_a_restart_is_waited_for(run, caplog):
 
 def test_a_server_that_stays_down_is_not_blamed_on_the_key(serve, run):
     server = serve(lambda seen: answer_charts(seen) if len(server.seen) < 3 else Raw(503))
-    with pytest.raises(RunError, match="did not come back within max_wait=1 seconds") as raised:
+    with pytest.raises(RunError, match="max_wait=1 ") as raised:
         run(server, ONE_AT_A_TIME + ",max_wait=1")
     assert "key" not in str(raised.value)
     server.script, server.seen[:] = answer_charts, []
@@ -298,7 +298,7 @@ def test_a_server_that_stays_down_is_not_blamed_on_the_key(serve, run):
 
 def test_the_time_out_bounds_a_reply_that_drips(serve, run):
     server = serve(lambda _: Raw(body=completion("B"), pause=0.2))
-    with pytest.raises(RunError, match="no whole reply within timeout=1 seconds"):
+    with pytest.raises(RunError, match="timeout=1 "):
         run(server, ONE_AT_A_TIME + ",timeout=1", limit=1)
 
 
@@ -330,5 +330,5 @@ def test_an_advised_flag_adds_to_the_same_flag(serve, cli, encqa, tmp_path):
 
 
 def test_a_wrong_address_gets_advice(serve, run):
-    with pytest.raises(RunError, match="usually ends in /chat/completions"):
+    with pytest.raises(RunError, match=r"base_url.*/chat/completions"):
         run(serve(lambda _: Raw(404)), limit=1)

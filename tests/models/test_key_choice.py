@@ -10,7 +10,7 @@ from support.data import answer_charts, encqa_rows, name_colors, one_question
 from support.server import Raw, rejection
 from tellback import InputError, RunError
 from tellback.models import stock
-from tellback.models.backends.server_keys import headers_of
+from tellback.models.backends.server_keys import build_headers
 
 SERVED = "local-chat-completions"
 OPENAIS, OTHER = "sk-of-openai-0123456789", "of-another-host-0123456789"
@@ -88,7 +88,7 @@ def test_anthropics_back_end_sends_the_named_variable(serve, read):
 )
 def test_the_header_has_openais_key_only_for_its_own_host(address, is_openais):
     lm = LocalChatCompletion(base_url=f"{address}/v1/chat/completions")  # it sends nothing
-    assert headers_of(lm) == ({"Authorization": f"Bearer {OPENAIS}"} if is_openais else {})
+    assert build_headers(lm) == ({"Authorization": f"Bearer {OPENAIS}"} if is_openais else {})
     assert len(stock.list_warnings(lm)) == (not is_openais)
 
 

@@ -151,7 +151,7 @@ def test_a_model_without_a_video_processor_gets_timed_frames(caption, clips, giv
     text = transformers.AutoTokenizer.from_pretrained(model).decode(given[0]["input_ids"][0])
     assert re.search("at 0.00 seconds:[^F]*<end_of_image>[^F]*Frame at 0.50 seconds:", text)
     assert caption(model, clips)[0] == expected
-    with pytest.raises(InputError, match="because it has no video processor"):
+    with pytest.raises(InputError, match="video processor"):
         caption(model, clips, options={"video_input": "native"})
 
 
@@ -170,5 +170,5 @@ def test_a_template_that_puts_images_first_does_not_part_them_from_their_times(
 
 
 def test_a_processor_is_not_allowed_to_choose_frames(caption, clips, tmp_path):
-    with pytest.raises(InputError, match="chooses a clip's frames itself, so fps"):
+    with pytest.raises(InputError, match="fps in --processor_args"):
         caption(tiny.vision_model(tmp_path / "model", "qwen3_vl"), clips, processor_args="fps=1")

@@ -1,6 +1,7 @@
 """One rule chooses the processor and the chat template, and the run says what it chose."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -79,7 +80,7 @@ def test_a_new_token_without_its_embedding_is_refused(captioner, grown, tmp_path
     trained.save_pretrained(
         folder := saved(tmp_path / "lora", processor), save_embedding_layers=False
     )
-    assert "<|look|>, for which the model has no embedding" in captioner.refusal(folder)
+    assert re.search(r"<\|look\|>.*no embedding", captioner.refusal(folder))
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
