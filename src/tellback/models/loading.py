@@ -27,7 +27,7 @@ class ModelSlot:
         self._loaded_identity: str | None = None
         self._cleanup = ExitStack()
 
-    def get_engine(self, spec: ModelSpec) -> Engine:
+    def engine(self, spec: ModelSpec) -> Engine:
         """Returns the engine for a spec, and loads the model unless it is already loaded."""
         if self._engine is None or self._loaded_identity != spec.identity:
             self.release()

@@ -20,7 +20,7 @@ from tellback.workers.job import Job
 
 
 class Slot(Protocol):
-    def get_engine(self, spec: ModelSpec) -> Engine: ...
+    def engine(self, spec: ModelSpec) -> Engine: ...
 
     def release(self) -> None: ...
 
@@ -46,7 +46,7 @@ class InProcessWorker:
         spec, settings = job.spec, job.settings
         if self._budget_key != (spec.identity, settings):
             self._drop_budget()
-        engine = self._slot.get_engine(spec)
+        engine = self._slot.engine(spec)
         yield {}
         engine.end_marker = settings.end_marker
         if self._budget is None or self._budget.engine is not engine:

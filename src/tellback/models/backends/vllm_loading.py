@@ -102,7 +102,7 @@ class VllmSlot:
         engine.tokenizer = self._tokenizer
         self._serving = spec.identity, engine
 
-    def get_engine(self, spec: ModelSpec) -> Engine:
+    def engine(self, spec: ModelSpec) -> Engine:
         if self._serving is None or self._serving[0] != spec.identity:
             raise RunError(f"The engine does not hold {spec.name}. Run the command again.")
         return self._serving[1]
