@@ -20,7 +20,7 @@ from support import packing, tiny
 from tellback.models.packed import attention
 from tellback.models.packed.decode import DecodeRules
 from tellback.models.packed.network import Network
-from tellback.models.packed.scheduler import Sizes
+from tellback.models.packed.scheduler import BatchSizes
 
 CAPTIONS, PROMPT, STEPS = choose_size((64, 2500, 150), (2, 20, 3))
 spent: Counter[str] = Counter()
@@ -43,13 +43,13 @@ def measure(layers: int, vocabulary: int) -> tuple[float, float]:
     narrow = {"num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": vocabulary}
     network = Network(tiny.text_network("qwen2", num_hidden_layers=layers, **narrow)[0])
     groups = [[[20 + (index + at) % 900 for at in range(PROMPT)]] for index in range(CAPTIONS)]
-    rules, sizes = DecodeRules(1000, frozenset(), 1.05), Sizes(CAPTIONS, 1, 8192, 256)
+    rules, sizes = DecodeRules(1000, frozenset(), 1.05), BatchSizes(CAPTIONS, 1, 8192, 256)
     scheduler, ours, theirs = packing.scheduler_of(network, groups, rules, sizes), [], []
     while len(ours) < STEPS:
         spent.clear()
         started = time.perf_counter()
         step = scheduler.schedule()
-        scheduler.settle(step, network.logits(step))
+        scheduler.process_logits(step, network.logits(step))
         if not step.prompts:
             ours.append(time.perf_counter() - started - spent["forward"] + spent["mask"])
             theirs.append(spent["forward"] - spent["mask"] - spent["kernel"])
@@ -58,7 +58,7 @@ def measure(layers: int, vocabulary: int) -> tuple[float, float]:
 
 if __name__ == "__main__":
     clock(Network, "logits", "forward")
-    clock(attention.View, "_mask", "mask")
+    clock(attention.AttentionView, "_mask", "mask")
     clock(attention, "scaled_dot_product_attention", "kernel")
     for layers, vocabulary in [(1, 1000), (1, 49_152), (28, 1000)]:
         ours, theirs = measure(layers, vocabulary)

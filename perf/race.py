@@ -23,10 +23,10 @@ from scipy.special import ndtri
 from smoke import choose_size
 
 import tellback
-from tellback.analysis.contest import Contest, round_sizes
+from tellback.analysis.contest import Contest, compute_round_sizes
 from tellback.results.observed import Items, Observed
 from tellback.tasks.metrics import SHARE, share
-from tellback.utils.stats.sampling import in_proportion
+from tellback.utils.stats.sampling import shuffle_stratified
 
 SPREAD = [*np.linspace(0.42, 0.575, 12), 0.61]
 Marks = NDArray[np.float64]  # by checkpoint, image and question
@@ -78,11 +78,11 @@ def items_of(images: int, questions: int) -> Items:
 
 def raced(marks: Marks) -> Contest:
     names = list(map(str, range(len(marks))))
-    contest = Contest(names, round_sizes(marks.shape[1]))
-    while running := contest.running(names):
+    contest = Contest(names, compute_round_sizes(marks.shape[1]))
+    while running := contest.list_remaining(names):
         size = contest.sizes[contest.next_round]
         items = items_of(size, marks.shape[2])
-        contest.judge({"task": {n: observed(marks[int(n), :size], items) for n in running}})
+        contest.record_round({"task": {n: observed(marks[int(n), :size], items) for n in running}})
     return contest
 
 
@@ -91,7 +91,7 @@ def one_race(case: Case, seed: int) -> tuple[float, bool]:
     contest = raced(drawn(case, seed))
     best = [str(n) for n, score in enumerate(case.scores) if score == max(case.scores)]
     saving = len(case.scores) * case.images / sum(contest.reached.values())
-    return saving, any(map(contest.behind, best))
+    return saving, any(map(contest.find_eliminator, best))
 
 
 def covers(count: int, seed: int) -> bool:
@@ -103,7 +103,7 @@ def covers(count: int, seed: int) -> bool:
         for number, chance in enumerate(rng.beta(4 * score, 4 * (1 - score), size)):
             images[f"{domain}_{number}"] = (rng.random(questions) < chance).tolist()
     whole = np.mean(np.concatenate(list(images.values())))
-    sample = in_proportion({name: name[0] for name in images}, seed)[:count]
+    sample = shuffle_stratified({name: name[0] for name in images}, seed)[:count]
     pairs = [({"id": "", "cluster": name}, float(x)) for name in sample for x in images[name]]
     low, high = Observed.of(share("acc"), pairs).estimate.ci95
     return low <= whole <= high
@@ -125,7 +125,7 @@ class Reader(fakes.FakeModel):
 def through_the_command(seed: int) -> tuple[int, int]:
     """The requests that `tellback.run` sends, and those that the simulation expects."""
     marks, Reader.asked = drawn(CASES[0], seed), 0
-    order = in_proportion({f"nat_{n}": "natural" for n in range(marks.shape[1])}, 0)
+    order = shuffle_stratified({f"nat_{n}": "natural" for n in range(marks.shape[1])}, 0)
     question = {"question": "Which?", "choices": ["right", "wrong"], "answer": "right"}
     with tempfile.TemporaryDirectory() as folder:
         rows = [{"id": name, "questions": [question]} for name in sorted(order)]

@@ -32,7 +32,7 @@ from vllm_baseline import Job, vllm_ready
 
 from tellback.models.packed import device
 from tellback.models.packed.tree import PrefixTree
-from tellback.utils.files.given import rows_file
+from tellback.utils.files.given import save_rows_to_cache
 
 READER, VLM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"
 LIST_TOKENS = choose_size(256, 8)  # so small a reader often never ends a list
@@ -124,7 +124,7 @@ def claims(name: str | Path, given: argparse.Namespace) -> Work:
         for row in map(json.loads, lines)
     ]
     lm, files = load(name, given.dtype, given.device), {"captions": folder / "captions.json"}
-    work = Work.of(lm, task[given.work], data=rows_file(rows), **files)
+    work = Work.of(lm, task[given.work], data=save_rows_to_cache(rows), **files)
     return work.but(max_gen_toks=LIST_TOKENS) if given.work == "lists" else work
 
 
@@ -149,7 +149,7 @@ def time_reader(given: argparse.Namespace) -> None:
             ways["stock"] = work.best_stock(given.sizes, given.trial)
         timed = in_turns(ways, given.repeats)
     matrix = timed.pop("matrix", None)
-    is_emulated = device.is_emulated(work.lm.model.lm_head.weight)
+    is_emulated = device.is_16_bit_emulated(work.lm.model.lm_head.weight)
     show(f"{given.work.title()}, {given.dtype}, {'not ' * is_emulated}native", timed)
     if matrix:
         rate = arithmetic(work, timed["packed"][1]) / timed["packed"][0] / 1e9

@@ -10,7 +10,7 @@ from pathlib import Path
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 
-from tellback.captions.chain import fed_from_its_option
+from tellback.captions.chain import with_given_captions
 from tellback.models.backends.hf_loading import load_hugging_face
 from tellback.models.dialogue import Dialogue, find_chat_template
 from tellback.models.generation import Decoding
@@ -43,9 +43,9 @@ class Work:
         dialogue = Dialogue(lm, RequestSettings(Decoding(), Decoding()), template, lm.tokenizer)
         parsed, requests = task.options.parse(options), []
         stage = Stage(task, parsed, task.documents(parsed, inputs=True), task.decoding(parsed, {}))
-        for doc in keep(fed_from_its_option(stage).docs if task.reads else stage.docs):
+        for doc in keep(with_given_captions(stage).docs if task.reads else stage.docs):
             for r in task.requests(doc):
-                context = dialogue.context(r)
+                context = dialogue.render_prompt(r)
                 requests.append(
                     RenderedRequest(str(len(requests)), r.id, r.group, context, r.images)
                 )

@@ -15,18 +15,18 @@ from tellback.captions.reader_checks import ReaderTest as ReaderTest
 from tellback.models.record import ModelRecord
 from tellback.results import kinds
 from tellback.results.controls import Baseline, score_controls
-from tellback.results.notes import Note, Notes, distinct_notes
+from tellback.results.notes import Note, Notes, deduplicate_notes
 from tellback.results.observed import Observed
-from tellback.results.outputs import samples_of
-from tellback.results.provenance import texts_of
+from tellback.results.outputs import load_samples
+from tellback.results.provenance import collect_reply_texts
 from tellback.results.record import TaskRecord
 from tellback.results.scored import LeftOut, Replies
 from tellback.results.scored import Scored as Scored
 from tellback.results.stored_items import read_items
 from tellback.stage import Stage as Stage
-from tellback.tasks.control_tasks import control_task, word_limit_of
+from tellback.tasks.control_tasks import derive_control_task, parse_word_limit
 from tellback.tasks.definition import TaskDefinition
-from tellback.tasks.documents import Doc, Documents, caption_id, captions_read
+from tellback.tasks.documents import Doc, Documents, collect_input_captions, get_caption_id
 from tellback.tasks.hook_records import CalibrationFlags as CalibrationFlags
 from tellback.tasks.hook_records import ExportFlags as ExportFlags
 from tellback.tasks.hook_records import Findings as Findings
@@ -36,13 +36,13 @@ from tellback.tasks.hook_records import Summary as Summary
 from tellback.tasks.hook_records import TaskChoice as TaskChoice
 from tellback.tasks.metrics import WORDS
 from tellback.tasks.options import Options
-from tellback.utils.errors import unknown
+from tellback.utils.errors import unknown_name_error
 from tellback.utils.files import to_json
-from tellback.utils.names import step_in
+from tellback.utils.names import parse_training_step
 from tellback.utils.plots import Plot
 from tellback.utils.records import Row
 from tellback.utils.render.tables import Table, to_csv
-from tellback.utils.words import word_count
+from tellback.utils.words import count_words
 
 # The reader's documents for one item's questions, with their options ordered by the generator.
 QuestionDocuments = Callable[[Sequence[Question], Random], list[Doc]]
@@ -82,7 +82,7 @@ class TaskRun:
         scored = self.scored
         if ids is not None or left_out or not self.has_score:
             ids = scored.replies if ids is None else ids
-            scored = scored.on(ids, left_out, has_score=self.has_score)
+            scored = scored.restrict(ids, left_out, has_score=self.has_score)
         return self.replace(given_scored=scored, original=self.whole, **changes)
 
     def with_headline(self, metric: str, filter_name: str) -> "TaskRun":
@@ -115,7 +115,11 @@ class TaskRun:
     @cached_property
     def scored(self) -> Scored:
         task, record = self.definition, self.record
-        return self.given_scored or read_items(task, record) or Scored.of(task, samples_of(record))
+        return (
+            self.given_scored
+            or read_items(task, record)
+            or Scored.from_samples(task, load_samples(record))
+        )
 
     @cached_property
     def options(self) -> Options:
@@ -129,13 +133,15 @@ class TaskRun:
             return None
         if latest.record.model.identity != captioner.identity:
             return None
-        written = texts_of(latest.scored)
-        return latest if captions_read(self.scored.docs).items() <= written.items() else None
+        written = collect_reply_texts(latest.scored)
+        return (
+            latest if collect_input_captions(self.scored.docs).items() <= written.items() else None
+        )
 
     @property
     def notes(self) -> list[Note]:
         """Every note that must be shown with its numbers."""
-        return distinct_notes([*self.whole.own_notes, *self._controls[1], *self.beside_others])
+        return deduplicate_notes([*self.whole.own_notes, *self._controls[1], *self.beside_others])
 
     @property
     def has_score(self) -> bool:
@@ -148,8 +154,11 @@ class TaskRun:
         scored, record, benchmark, task = self.scored, self.record, self.benchmark, self.definition
         notes: list[Note | str] = []
         # A run stops at too many unfinished replies, but replies from elsewhere may have them.
-        if not (record.options.get("allow_unfinished") or record.control_of) and scored.bar:
-            notes.append(scored.bar)
+        if (
+            not (record.options.get("allow_unfinished") or record.control_of)
+            and scored.no_score_reason
+        ):
+            notes.append(scored.no_score_reason)
         notes += [*scored.alarms, *benchmark.remarks_on(scored), *record.typed_caveats]
         split = record.options.get("split")
         is_a_part = task.options.split_is_a_part and not benchmark.keeps_splits_apart
@@ -183,10 +192,10 @@ class TaskRun:
     @cached_property
     def caption_lengths(self) -> Observed | None:
         """The number of words in each caption that it read."""
-        docs = {caption_id(doc): doc for doc in self.scored.docs}
+        docs = {get_caption_id(doc): doc for doc in self.scored.docs}
         pairs = [
-            ({"id": name, "cluster": docs[name]["cluster"], "groups": {}}, word_count(text))
-            for name, text in captions_read(docs.values()).items()
+            ({"id": name, "cluster": docs[name]["cluster"], "groups": {}}, count_words(text))
+            for name, text in collect_input_captions(docs.values()).items()
         ]
         return Observed.of(WORDS, pairs) if pairs and self.has_score else None
 
@@ -256,7 +265,11 @@ class TaskRun:
     @property
     def step(self) -> int | None:
         """The checkpoint's training step, from its record or else from its name."""
-        steps = [self.record.step, step_in(self.name), self.model and step_in(self.model.name)]
+        steps = [
+            self.record.step,
+            parse_training_step(self.name),
+            self.model and parse_training_step(self.model.name),
+        ]
         return next((step for step in steps if isinstance(step, int)), None)
 
     @cached_property
@@ -373,14 +386,14 @@ class Benchmark:
         if name is None or name in self.all_tasks:
             return self.definitions[name or self.tasks[0]]
         if (control := self._control(name)) is None:
-            raise unknown(f"{self.name} task", name, self.all_tasks)
+            raise unknown_name_error(f"{self.name} task", name, self.all_tasks)
         return control
 
     def _control(self, name: str) -> TaskDefinition | None:
         for task in map(self.definitions.__getitem__, self.all_tasks):
             control = name.removeprefix(f"{task.name}_") if task.reads else name
-            if control != name and (control in task.controls or word_limit_of(control)):
-                return control_task(task, control)
+            if control != name and (control in task.controls or parse_word_limit(control)):
+                return derive_control_task(task, control)
         return None
 
     def borrows(self, task: str) -> bool:

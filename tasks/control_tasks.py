@@ -6,19 +6,19 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from tellback.harness.task_file import TASKS_FOLDER, merged_config, read_task_files
+from tellback.harness.task_file import TASKS_FOLDER, merge_task_config, read_task_files
 from tellback.tasks.definition import CONTROLS, TaskDefinition
 
 CONTROL_OPTIONS = (*CONTROLS, "word_limits")
 _WORD_LIMIT = re.compile(r"([1-9][0-9]*)_words")
 
 
-def word_limit_of(control: str | None) -> int | None:
+def parse_word_limit(control: str | None) -> int | None:
     """The length to which this control cuts each caption."""
     return int(found[1]) if (found := _WORD_LIMIT.fullmatch(control or "")) else None
 
 
-def controls_for(task: TaskDefinition, options: Mapping[str, Any]) -> list[str]:
+def list_requested_controls(task: TaskDefinition, options: Mapping[str, Any]) -> list[str]:
     """The names of the controls that these options ask of the task."""
     is_offered = task.is_for_reader and task.captioning and not task.control
     limits = (options.get("word_limits") or []) if is_offered else []
@@ -26,13 +26,13 @@ def controls_for(task: TaskDefinition, options: Mapping[str, Any]) -> list[str]:
 
 
 @cache
-def control_task(task: TaskDefinition, name: str) -> TaskDefinition:
+def derive_control_task(task: TaskDefinition, name: str) -> TaskDefinition:
     """A control changes what the reader's first stage is given. Any later stage follows it."""
     earlier, keys = task.earlier, {"task": f"{task.name}_{name}", "control": name}
     assert earlier
-    if earlier.is_for_reader and (word_limit_of(name) or name in earlier.controls):
-        earlier = control_task(earlier, name)
-    if not (earlier.control or word_limit_of(name)):
+    if earlier.is_for_reader and (parse_word_limit(name) or name in earlier.controls):
+        earlier = derive_control_task(earlier, name)
+    if not (earlier.control or parse_word_limit(name)):
         return _without_a_caption(task, name, keys)
     config = {**task.config, **keys, "reads": earlier.name, "controls": None}
     return TaskDefinition(config, task.files, earlier)
@@ -43,7 +43,7 @@ def _without_a_caption(task: TaskDefinition, name: str, keys: Mapping[str, str])
     beside = (file.path.with_name(f"{name}.yml") for file in reversed(task.files))
     files = read_task_files(next(filter(Path.is_file, beside), TASKS_FOLDER / f"{name}.yml"))
     metric, _, filter_name = str(task.config.get("headline") or "").partition(",")
-    own = merged_config(files)
+    own = merge_task_config(files)
     filter_name = "" if "filter_list" in own else filter_name
     fixed = {"reads": None, "headline": f"{own.get('headline', metric)},{filter_name}"}
     if name == "direct":

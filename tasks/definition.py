@@ -12,9 +12,9 @@ from more_itertools import always_iterable, collapse, duplicates_everseen, last,
 from tellback.harness.task_file import (
     TASKS_FOLDER,
     TaskFile,
-    caption_task_of,
-    merged_config,
-    task_files_beside,
+    find_caption_task,
+    merge_task_config,
+    read_sibling_tasks,
 )
 from tellback.harness.task_keys import check_keys
 from tellback.models.generation import Decoding
@@ -23,15 +23,15 @@ from tellback.models.reply import Reply
 from tellback.models.video import VideoFrames
 from tellback.results import kinds
 from tellback.results.alarms import alike_labels
-from tellback.results.encodings import encoding_notes
-from tellback.tasks.documents import Doc, Documents, caption_id
+from tellback.results.encodings import build_encoding_notes
+from tellback.tasks.documents import Doc, Documents, get_caption_id
 from tellback.tasks.metrics import Metric, Outcome, text_metrics, text_outcome
-from tellback.tasks.options import Options, options_in, with_stage_options
-from tellback.utils.errors import InputError, excerpt, first_few, unknown
-from tellback.utils.files.guesses import collected_guesses, recall
+from tellback.tasks.options import Options, extract_options, with_stage_options
+from tellback.utils.errors import InputError, excerpt, join_few, unknown_name_error
+from tellback.utils.files.guesses import add_encoding_guesses, collect_encoding_guesses
 from tellback.utils.media.images import LazyImage, open_lazily
-from tellback.utils.stats.sampling import shuffled
-from tellback.utils.words import quoted, without_loops
+from tellback.utils.stats.sampling import shuffle_by_hash
+from tellback.utils.words import collapse_repetitions, quote_for_prompt
 
 Filter = Callable[[Sequence[Sequence[str]], Sequence[Doc]], Any]
 
@@ -69,7 +69,7 @@ class TaskDefinition:
         self.same_prompts = [self.version, *always_iterable(latest.get("same_prompts_as"))]
         self.shows_images = config.get("doc_to_image") is not None
         self.is_built_in = all(TASKS_FOLDER in file.path.parents for file in files)
-        self.reads: str | None = config["reads"] if "reads" in config else caption_task_of(files)
+        self.reads: str | None = config["reads"] if "reads" in config else find_caption_task(files)
         self.answered_by: Role = config.get("answered_by") or ("reader" if self.reads else "model")
         self.is_for_reader = self.answered_by != "model"  # a checker is a reader that sees images
         self.is_scored = config.get("process_results") is not None
@@ -83,14 +83,14 @@ class TaskDefinition:
 
     @classmethod
     def of(cls, files: list[TaskFile]) -> Self:
-        return cls(merged_config(files), files)
+        return cls(merge_task_config(files), files)
 
     def error(self, problem: str) -> InputError:
         return InputError(f"{self._where}: {problem}")
 
     def _check_stage(self) -> None:
         if self.answered_by not in ROLES:
-            raise self.error(str(unknown("`answered_by`:", self.answered_by, ROLES)))
+            raise self.error(str(unknown_name_error("`answered_by`:", self.answered_by, ROLES)))
         if not isinstance(self.reads, str | None):
             raise self.error("`reads` must name one task.")
         if self.answered_by == "reader" and self.shows_images:
@@ -100,7 +100,7 @@ class TaskDefinition:
         if self.config.get("documents_from") and not self.reads:
             raise self.error("has `documents_from`, but reads no stage. Add `reads: TASK`.")
         for name in set(self.controls) - set(CONTROLS):
-            raise self.error(str(unknown("control", name, CONTROLS)))
+            raise self.error(str(unknown_name_error("control", name, CONTROLS)))
         if self.controls and not (self.reads and self.is_for_reader):
             raise self.error("only a reader that answers from captions can have `controls`.")
 
@@ -113,9 +113,9 @@ class TaskDefinition:
         """The stage that it reads."""
         if self._earlier or not self.reads:
             return self._earlier
-        beside = task_files_beside(self.files)
+        beside = read_sibling_tasks(self.files)
         if self.reads not in beside:
-            raise self.error(str(unknown("task to read:", self.reads, beside)))
+            raise self.error(str(unknown_name_error("task to read:", self.reads, beside)))
         return TaskDefinition.of(beside[self.reads])
 
     @cached_property
@@ -156,7 +156,7 @@ class TaskDefinition:
         cleared = dict.fromkeys(
             ("controls", "documents_from", "reader_checks", "title", "task_alias")
         )
-        config = {**self.config, **cleared, **merged_config(files), **keys}
+        config = {**self.config, **cleared, **merge_task_config(files), **keys}
         return TaskDefinition(config, [*self.files, *files])
 
     @property
@@ -169,8 +169,8 @@ class TaskDefinition:
         options: dict[str, Any] = {}
         for file in self.files:
             if misplaced := file.metadata.keys() & self.options.model_fields.keys():
-                raise self.error(f"move {first_few(misplaced)} under `tellback` in its `metadata`.")
-            declared = options_in(file.metadata, {})
+                raise self.error(f"move {join_few(misplaced)} under `tellback` in its `metadata`.")
+            declared = extract_options(file.metadata, {})
             options |= self.options.with_paths_from(file.path.parent, declared)
         return options
 
@@ -195,7 +195,7 @@ class TaskDefinition:
             ("metric", "filter"), chosen, (metrics, self.filters), strict=True
         ):
             if wanted not in known:
-                raise self.error(str(unknown(f"headline {kind}", wanted, known)))
+                raise self.error(str(unknown_name_error(f"headline {kind}", wanted, known)))
         return chosen
 
     def title(self, docs: Sequence[Doc]) -> str:
@@ -227,14 +227,16 @@ class TaskDefinition:
         return self.decoding_of({**declared, **options.generation_kwargs(self), **overrides})
 
     def decoding_of(self, settings: Mapping[str, Any]) -> Decoding:
-        return Decoding.parse(settings).but(defaults=self.config.get("generation_defaults") or {})
+        return Decoding.parse(settings).with_changes(
+            defaults=self.config.get("generation_defaults") or {}
+        )
 
     def documents(self, options: Options, *, inputs: bool) -> Documents:
         """Loads the documents from the data. They do not hold any earlier stage's replies yet."""
-        with collected_guesses() as guesses:
-            recall(guess for file in self.files for guess in file.guesses)
+        with collect_encoding_guesses() as guesses:
+            add_encoding_guesses(guess for file in self.files for guess in file.guesses)
             docs = self.checked(self.config["documents"](options, inputs))
-        docs.notes += [*encoding_notes(guesses), *alike_labels(docs)]
+        docs.notes += [*build_encoding_notes(guesses), *alike_labels(docs)]
         if not docs:
             raise self.error("its data gave no documents. Check the option `data`.")
         self._check_inputs(docs[0])
@@ -245,8 +247,8 @@ class TaskDefinition:
 
     def _thin(self, docs: Documents, most: int) -> None:
         """Keeps a seeded sample of each item's questions. A larger one contains a smaller one."""
-        by_item = map_reduce(docs, caption_id, itemgetter("id")).values()
-        kept = {name for ids in by_item for name in shuffled(ids, docs.seed)[:most]}
+        by_item = map_reduce(docs, get_caption_id, itemgetter("id")).values()
+        kept = {name for ids in by_item for name in shuffle_by_hash(ids, docs.seed)[:most]}
         if len(kept) < len(docs):
             note = kinds.FEWER_QUESTIONS(
                 count=len(kept), total=len(docs), most=most, unit=self.unit(docs)
@@ -262,12 +264,12 @@ class TaskDefinition:
         for doc in docs:
             if missing := {"id", "cluster", "groups", "target"} - doc.keys():
                 raise self.error(
-                    f"a document has no {first_few(sorted(missing))}. Add what is missing."
+                    f"a document has no {join_few(sorted(missing))}. Add what is missing."
                 )
             doc["id"], doc["cluster"], doc["tellback"] = str(doc["id"]), str(doc["cluster"]), stamp
             doc["groups"] = {group: str(label) for group, label in doc["groups"].items()}
         if repeated := list(duplicates_everseen(doc["id"] for doc in docs)):
-            names = first_few(dict.fromkeys(repeated))
+            names = join_few(dict.fromkeys(repeated))
             raise self.error(f"several documents have the id {names}. Give each its own.")
         return docs
 
@@ -321,8 +323,8 @@ class TaskDefinition:
             Prompt(text, "\n\n".join(filter(None, [instruction, system])), len(images))
             for text, system in self.prompts(doc)
         ]
-        video = VideoFrames.of(images, doc.get("inputs", {}).get("video_input", "frames"))
-        name, group = doc.get("request_id") or doc["id"], caption_id(doc)
+        video = VideoFrames.from_images(images, doc.get("inputs", {}).get("video_input", "frames"))
+        name, group = doc.get("request_id") or doc["id"], get_caption_id(doc)
         return [Request(name, group, prompt, images, video) for prompt in prompts]
 
     def metrics(self, docs: Sequence[Doc]) -> dict[str, Metric]:
@@ -363,7 +365,7 @@ class TaskDefinition:
             fields = [*doc, *(f"inputs.{name}" for name in doc.get("inputs", {}))]
             raise self.error(
                 f"a template fails on the document {doc['id']} ({error}). It can use "
-                f"{first_few(fields, 20)}."
+                f"{join_few(fields, 20)}."
             ) from None
 
 
@@ -372,7 +374,11 @@ def _template(source: str) -> Any:
     from lm_eval.utils import env
 
     ours = env.overlay()
-    ours.filters = {**env.filters, "quoted": quoted, "without_loops": without_loops}
+    ours.filters = {
+        **env.filters,
+        "quoted": quote_for_prompt,
+        "without_loops": collapse_repetitions,
+    }
     template = ours.from_string(source)
     template.globals = dict(template.globals)  # a chain of maps, which each render copies slowly
     return template

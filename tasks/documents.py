@@ -20,7 +20,7 @@ from tellback.utils.identity import Content
 from tellback.utils.media.clips import Sampling
 from tellback.utils.media.frames import sample_frames
 from tellback.utils.media.images import LazyImage, open_lazily
-from tellback.utils.stats.sampling import in_proportion
+from tellback.utils.stats.sampling import shuffle_stratified
 
 Doc = dict[str, Any]
 
@@ -41,20 +41,22 @@ class Documents(list[Doc]):
     @cached_property
     def order(self) -> list[str]:
         """The set's images, clips or charts, in an order whose every prefix is a fair sample."""
-        firsts = {unit_id(doc): next(iter(doc["groups"].values()), "") for doc in reversed(self)}
-        return in_proportion({**firsts, **self.domains}, self.seed)
+        firsts = {
+            get_unit_id(doc): next(iter(doc["groups"].values()), "") for doc in reversed(self)
+        }
+        return shuffle_stratified({**firsts, **self.domains}, self.seed)
 
     @cached_property
     def digest(self) -> str:
         """A digest of the questions in any order, which is quick to compute for a large set."""
-        questions = sorted(map(question_fields, self), key=lambda doc: doc["id"])
+        questions = sorted(map(get_question_fields, self), key=lambda doc: doc["id"])
         return xxhash.xxh3_128_hexdigest(to_utf8_json(questions))
 
     def sample(self, count: int | None = None) -> list[Doc]:
         """Returns the documents about the first `count` images, clips or charts of `order`, sorted
         in that order. Without a count, it returns all of them."""
         places = {name: place for place, name in enumerate(self.order)}
-        placed = map_reduce(self, lambda doc: places.get(unit_id(doc), 0))
+        placed = map_reduce(self, lambda doc: places.get(get_unit_id(doc), 0))
         return [doc for at in sorted(placed) if not count or at < count for doc in placed[at]]
 
     def with_docs(self, docs: Iterable[Doc]) -> "Documents":
@@ -67,7 +69,9 @@ class Documents(list[Doc]):
         """Returns what each document's id stands for: its media and its question."""
         contents = {}
         for doc in self:
-            of_item = self.contents.get(doc["id"]) or self.contents.get(caption_id(doc), Content())
+            of_item = self.contents.get(doc["id"]) or self.contents.get(
+                get_caption_id(doc), Content()
+            )
             contents[doc["id"]] = Content(of_item.media, str(doc.get("question") or of_item.text))
         return contents
 
@@ -91,7 +95,7 @@ class Sample(NamedTuple):
         return "\n\n".join(reply.strip() for reply in self.replies).strip()
 
 
-def caption_id(doc: Doc) -> str:
+def get_caption_id(doc: Doc) -> str:
     """The id of the caption that a document reads. That is the id of its image or clip, unless a
     given file has several captions for it."""
     name: str = doc.get("inputs", {}).get("caption_id") or get_item_id(doc)
@@ -104,27 +108,27 @@ def get_item_id(doc: Doc) -> str:
     return name
 
 
-def unit_id(doc: Doc) -> str:
+def get_unit_id(doc: Doc) -> str:
     """The id of the image, clip or chart that a document is about, which `--limit` counts."""
     is_a_caption = doc["tellback"].get("captions")
     name: str = doc.get("media_id") or (doc["id"] if is_a_caption else get_item_id(doc))
     return name
 
 
-def captions_read(docs: Iterable[Doc]) -> dict[str, str]:
+def collect_input_captions(docs: Iterable[Doc]) -> dict[str, str]:
     """Returns the captions in a later stage's documents, by the id of their image or clip."""
     captioned = (doc for doc in docs if "caption" in doc.get("inputs", ()))
-    return {caption_id(doc): doc["inputs"]["caption"] for doc in captioned}
+    return {get_caption_id(doc): doc["inputs"]["caption"] for doc in captioned}
 
 
-def question_fields(doc: Doc) -> Doc:
+def get_question_fields(doc: Doc) -> Doc:
     """What must be equal for two documents to be the same question."""
     return {key: value for key, value in doc.items() if key not in ("inputs", "tellback")}
 
 
-def items_digest(docs: Iterable[Doc]) -> str:
+def digest_questions(docs: Iterable[Doc]) -> str:
     """Returns a digest of the questions that does not depend on their order."""
-    return digest(sorted(map(question_fields, docs), key=lambda doc: doc["id"]))
+    return digest(sorted(map(get_question_fields, docs), key=lambda doc: doc["id"]))
 
 
 def images(doc: Doc) -> list[LazyImage]:

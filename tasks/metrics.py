@@ -9,7 +9,7 @@ from typing import Any
 
 from tellback.tasks.documents import Doc
 from tellback.utils.stats import MEAN, Estimator, intervals
-from tellback.utils.words import word_count
+from tellback.utils.words import count_words
 
 logger = logging.getLogger(__name__)
 
@@ -77,7 +77,7 @@ class Metric:
     ) -> intervals.Estimate:
         if self.is_amount:  # equal lengths are no sign of doubt, as equal marks on a few items are
             limits = self.estimator.bounds
-        return intervals.estimate(self.estimator, observations, clusters, limits)
+        return intervals.estimate_with_interval(self.estimator, observations, clusters, limits)
 
 
 WORDS = Metric("words", higher_is_better=None, bounds=AMOUNT)
@@ -117,7 +117,7 @@ def per_every_group(metrics: Sequence[Metric], docs: Sequence[Doc]) -> list[Metr
 def text_outcome(_: Doc, readings: Sequence[object]) -> Outcome:
     """The default outcome, for a stage that only writes text for a later one."""
     text = str(readings[0] or "").strip()
-    return {"words": word_count(text), "empty": int(not text), "picked": text}
+    return {"words": count_words(text), "empty": int(not text), "picked": text}
 
 
 def text_metrics(_: Sequence[Doc]) -> list[Metric]:

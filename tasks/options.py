@@ -23,8 +23,12 @@ from pydantic import (
 
 from tellback.models.video import VideoInput
 from tellback.utils import limits
-from tellback.utils.errors import InputError, excerpt, unknown
-from tellback.utils.files.guesses import Guess, collected_guesses, recall
+from tellback.utils.errors import InputError, excerpt, unknown_name_error
+from tellback.utils.files.guesses import (
+    EncodingGuess,
+    add_encoding_guesses,
+    collect_encoding_guesses,
+)
 from tellback.utils.media.clips import Sampling
 
 if TYPE_CHECKING:
@@ -71,13 +75,13 @@ class Options(BaseModel):
     allow_unfinished: bool = False
     sample_seed: int = 0
     split_is_a_part: ClassVar[bool] = True  # the option `split` picks a part of the set
-    _loaded: dict[str, tuple[Any, list[Guess]]] = PrivateAttr(default_factory=dict)
+    _loaded: dict[str, tuple[Any, list[EncodingGuess]]] = PrivateAttr(default_factory=dict)
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:
         for name in given:
             if name not in cls.model_fields:
-                raise unknown("option", name, cls.model_fields)
+                raise unknown_name_error("option", name, cls.model_fields)
         plain = {k: os.fspath(v) if isinstance(v, Path) else v for k, v in given.items()}
         try:
             return cls.model_validate({k: v for k, v in plain.items() if v is not None})
@@ -125,9 +129,9 @@ class Options(BaseModel):
     def once(self, name: str, load: Callable[[], T]) -> T:
         """What `load` gives, kept for the other stages that share these options."""
         if name not in self._loaded:
-            with collected_guesses() as guesses:
+            with collect_encoding_guesses() as guesses:
                 self._loaded[name] = load(), guesses
-        recall(self._loaded[name][1])
+        add_encoding_guesses(self._loaded[name][1])
         loaded: T = self._loaded[name][0]
         return loaded
 
@@ -155,7 +159,7 @@ def with_stage_options(options: type[Options], reads: bool, *controls: str) -> t
     return create_model(options.__name__, __base__=options, **added) if added else options
 
 
-def options_in(metadata: Mapping[str, Any], known: Mapping[str, Any]) -> Mapping[str, Any]:
+def extract_options(metadata: Mapping[str, Any], known: Mapping[str, Any]) -> Mapping[str, Any]:
     """The options in the harness's metadata. Misplaced ones would silently keep the defaults."""
     given = metadata.get(METADATA_KEY, {})
     misplaced = [key for key in metadata if key in known]
@@ -178,19 +182,21 @@ def resolve_options(
     """
 
     def under(layer: Mapping[str, Any], keys: Sequence[str]) -> list[Mapping[str, Any]]:
-        return [layer[key] for key in keys if key in addressed(layer, tasks[0].options)]
+        return [
+            layer[key] for key in keys if key in list_option_namespaces(layer, tasks[0].options)
+        ]
 
     included = [name for task in tasks for name in task.included_benchmarks]
     parts = [part for layer in layers for part in under(layer, included)]
     parts += [task.default_options for task in tasks]
     for layer in layers:
-        others = addressed(layer, tasks[0].options)
+        others = list_option_namespaces(layer, tasks[0].options)
         parts.append({name: value for name, value in layer.items() if name not in others})
         parts += under(layer, [*names, *(task.name for task in tasks)])
     return {name: value for part in parts for name, value in part.items() if value is not None}
 
 
-def addressed(given: Mapping[str, Any], options: type[Options] = Options) -> list[str]:
+def list_option_namespaces(given: Mapping[str, Any], options: type[Options] = Options) -> list[str]:
     """The keys that name a benchmark or a task, with its own options below them."""
     return [k for k, v in given.items() if isinstance(v, Mapping) and k not in options.model_fields]
 

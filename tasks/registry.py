@@ -18,16 +18,16 @@ from more_itertools import always_iterable, flatten
 from tellback.harness.task_file import (
     TASKS_FOLDER,
     adopt_package,
-    declared_benchmark,
     is_a_task,
+    list_task_names,
+    load_declared_benchmark,
+    read_folder_tasks,
     read_task_files,
-    task_files_in,
-    task_names,
 )
 from tellback.tasks.benchmark import Benchmark
 from tellback.tasks.definition import TaskDefinition
 from tellback.tasks.options import user_path
-from tellback.utils.errors import InputError, unknown
+from tellback.utils.errors import InputError, unknown_name_error
 
 logger = logging.getLogger(__name__)
 
@@ -62,7 +62,7 @@ class Registry:
             )
         known = {known_name for b in self.benchmarks for known_name in (b.name, *b.all_tasks)}
         raise InputError(
-            f"{unknown('benchmark', name, known)} For a benchmark of your own, add "
+            f"{unknown_name_error('benchmark', name, known)} For a benchmark of your own, add "
             "--include_path with the folder that holds it."
         )
 
@@ -149,7 +149,7 @@ class Registry:
 
     def _variant(self, task: TaskDefinition, folder_name: str | None) -> Benchmark:
         """A task that includes another keeps the hooks of that one's benchmark."""
-        included = task_names(task.files[:-1])[-1]
+        included = list_task_names(task.files[:-1])[-1]
         base = self.find(included)
 
         def rewired(stage: TaskDefinition) -> TaskDefinition:
@@ -197,18 +197,18 @@ def _load_tasks(paths: Sequence[Path]) -> tuple[list[TaskDefinition], dict[Path,
 
 
 def _definitions(folder: Path) -> list[TaskDefinition]:
-    return list(map(TaskDefinition.of, task_files_in(folder)))
+    return list(map(TaskDefinition.of, read_folder_tasks(folder)))
 
 
 def _is_whole(folder: Path, tasks: Sequence[TaskDefinition]) -> bool:
-    is_declared = declared_benchmark(folder) is not None
+    is_declared = load_declared_benchmark(folder) is not None
     return is_declared or not all(task.included_benchmarks for task in tasks)
 
 
 def _whole(folder: Path, tasks: Sequence[TaskDefinition]) -> Benchmark:
     """A task that another reads has no result of its own, unless `BENCHMARK` lists it."""
     definitions = {task.name: task for task in tasks}
-    benchmark: Benchmark = declared_benchmark(folder) or Benchmark(folder.name, [])
+    benchmark: Benchmark = load_declared_benchmark(folder) or Benchmark(folder.name, [])
     for name in {*benchmark.tasks, *filter(None, [benchmark.caption_task])} - definitions.keys():
         raise InputError(f"{folder}: BENCHMARK lists {name}, but no .yaml file has that `task`.")
     for task in tasks:

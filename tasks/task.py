@@ -9,7 +9,7 @@ from typing import Any
 
 from lm_eval.api.instance import Instance
 
-from tellback.captions.chain import fed_from_its_option
+from tellback.captions.chain import with_given_captions
 from tellback.captions.controls import refuse_controls
 from tellback.captions.reader_checks import check_reader
 from tellback.harness import guards
@@ -17,17 +17,22 @@ from tellback.harness.guards import StockModel
 from tellback.harness.scoring_task import ScoringTask
 from tellback.harness.task_file import TASKS_FOLDER, read_task_files
 from tellback.models.prompt import check_image_count
-from tellback.models.record import ModelRecord, name_in, refuse_to_check_itself
+from tellback.models.record import ModelRecord, check_checker_is_independent, get_model_name
 from tellback.results import kinds
-from tellback.results.notes import Notes, add_notes, noted
+from tellback.results.notes import Notes, add_notes, serialise_notes
 from tellback.results.scored import Scored
 from tellback.stage import Stage
 from tellback.tasks.definition import TaskDefinition
 from tellback.tasks.documents import Doc
-from tellback.tasks.options import METADATA_KEY, addressed, options_in, resolve_options
-from tellback.utils.errors import InputError, unknown
+from tellback.tasks.options import (
+    METADATA_KEY,
+    extract_options,
+    list_option_namespaces,
+    resolve_options,
+)
+from tellback.utils.errors import InputError, unknown_name_error
 from tellback.utils.media.images import check_images
-from tellback.utils.secrets import revealed
+from tellback.utils.secrets import unwrap_secrets
 
 # Below the harness's logger, so that the stock command shows these lines.
 logger = logging.getLogger("lm_eval.tasks.tellback")
@@ -49,7 +54,7 @@ class TellbackTask(ScoringTask):
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__(_stage(config))
         self._model: StockModel
-        name = name_in(config["metadata"])  # into which the harness merges --model_args
+        name = get_model_name(config["metadata"])  # into which the harness merges --model_args
         self._named = ModelRecord(name=name or "", args={"model": name})
 
     @property
@@ -62,19 +67,19 @@ class TellbackTask(ScoringTask):
         if settings.get("samples"):
             settings["samples"].sort()  # in place: unsorted, the harness logs swapped doc_ids
         call, shows_images = (
-            guards.find_call(settings.get("chat_template")),
+            guards.find_evaluate_call(settings.get("chat_template")),
             self.stage.task.shows_images,
         )
         call.check(templated=bool(settings.get("apply_chat_template")), shows_images=shows_images)
         stage = replace(self.stage, limit=call.limit or settings.get("limit"))
         if asked_mode := stage.video_input:
-            stage = stage.shown_as(call.video_mode_for(asked_mode))
-        self._restage(fed_from_its_option(stage) if stage.task.reads else stage)
+            stage = stage.with_video_mode(call.choose_video_mode(asked_mode))
+        self._restage(with_given_captions(stage) if stage.task.reads else stage)
         if (earlier := self.stage.earlier) and self.stage.task.answered_by == "checker":
             for tested in filter(None, [earlier.captioner or earlier.model]):
-                refuse_to_check_itself(tested, self._named)
+                check_checker_is_independent(tested, self._named)
         notes = [*self.stage.documents.notes, *self.stage.notes_on_limit]
-        self._warn([*notes, *(kinds.STOCK_COMMAND(text=text) for text in call.warnings())])
+        self._warn([*notes, *(kinds.STOCK_COMMAND(text=text) for text in call.list_warnings())])
         self.stage.decoding.without_probabilities("this is the stock lm_eval")
         asked = self.stage.task.decoding_of(self.config.generation_kwargs)  # with --gen_kwargs
         self.stage = replace(self.stage, decoding=asked)
@@ -84,7 +89,7 @@ class TellbackTask(ScoringTask):
         of_model = [kinds.STOCK_COMMAND(text=text) for text in self._model.warnings]
         self._warn(of_model)
         self.config.task, self.config.generation_kwargs = self.task_name, self._model.recorded
-        self.config.metadata |= noted([*notes, *of_model]) | {"limit": self.stage.count}
+        self.config.metadata |= serialise_notes([*notes, *of_model]) | {"limit": self.stage.count}
         self.config.metadata["asked_generation_kwargs"] = asked.as_kwargs()
         # The request cache ignores options, so it would serve another run's prompts.
         super().build_all_requests(**settings | {"cache_requests": False, "limit": None})
@@ -94,7 +99,7 @@ class TellbackTask(ScoringTask):
             check_images(image for visual in visuals for image in visual)
         contexts = ((request.doc["id"], request.args[0]) for request in self.instances)
         self._model.check_lengths(contexts)
-        self._model.let_go()  # a task must not keep a model in memory
+        self._model.release()  # a task must not keep a model in memory
 
     def _wrap_model(self, lm: Any, settings: Mapping[str, Any]) -> StockModel:
         task = self.stage.task
@@ -114,18 +119,18 @@ class TellbackTask(ScoringTask):
 
     def _ask_model(self, stage: Stage) -> Scored:
         """Sends further requests, after the harness has sent the task's own."""
-        lm = guards.find_call(None).lm
+        lm = guards.find_evaluate_call(None).lm
         settings = self._settings | {"chat_template": lm.apply_chat_template}
         self._model = self._wrap_model(lm, settings)
         requests = [
             Instance("generate_until", doc, arguments, place, (self.task_name, number, 1))
             for number, doc in enumerate(stage.docs)
-            for place, arguments in enumerate(self.request_arguments(doc, settings))
+            for place, arguments in enumerate(self.build_request_arguments(doc, settings))
         ]
         replies = defaultdict(list)
         for request, text in zip(requests, lm.generate_until(requests), strict=True):
-            replies[request.doc["id"]].append(self._model.reply(text, request.args[0]))
-        self._model.let_go()
+            replies[request.doc["id"]].append(self._model.parse_reply(text, request.args[0]))
+        self._model.release()
         return Scored(stage.task, stage.docs, replies)
 
     def doc_iterator(self, **settings: Any) -> Any:
@@ -137,20 +142,22 @@ class TellbackTask(ScoringTask):
         self.download()
         self.config.metadata[METADATA_KEY] = stage.options.with_whole_paths()
 
-    def request_arguments(self, doc: Doc, settings: dict[str, Any]) -> list[tuple[Any, ...]]:
+    def build_request_arguments(self, doc: Doc, settings: dict[str, Any]) -> list[tuple[Any, ...]]:
         return [
-            (self._model.context(request), revealed(self._model.decoding.as_kwargs()))
+            (self._model.build_context(request), unwrap_secrets(self._model.decoding.as_kwargs()))
             + (({"visual": request.images},) if self.stage.task.shows_images else ())
             for request in self.stage.task.requests(doc, settings.get("system_instruction"))
         ]
 
     def apply_filters(self) -> None:
         for request in self.instances:
-            request.resps = [self._model.reply(text, request.args[0]) for text in request.resps]
+            request.resps = [
+                self._model.parse_reply(text, request.args[0]) for text in request.resps
+            ]
         super().apply_filters()
         scored, unfinished = self.scored, self.scored.unfinished
         for doc in {request.doc["id"]: request.doc for request in self.instances}.values():
-            details = [reply.details() for reply in scored.replies[doc["id"]]]
+            details = [reply.to_details() for reply in scored.replies[doc["id"]]]
             if any(any(each.values()) for each in details):
                 doc["tellback"] = doc["tellback"] | {"replies": details}
         if not (self.stage.options.allow_unfinished or "bypass" in self._aggregation_list):
@@ -164,8 +171,8 @@ class TellbackTask(ScoringTask):
 
     def dump_config(self) -> Any:
         """The harness calls this between working out a task's results and recording them."""
-        if values := guards.results_being_recorded(self):
-            self.tidy(values)
+        if values := guards.find_pending_results(self):
+            self.drop_nested_stderrs(values)
             if self.headline in values:
                 values[_Headline(self.headline)] = values.pop(self.headline)
         return super().dump_config()
@@ -186,21 +193,24 @@ def _stage(config: dict[str, Any]) -> Stage:
     ):  # a group given as a file passes on its list
         task_config["task"] = files[-1].keys["task"]
     task = TaskDefinition(task_config, files)
-    loading = guards.find_loading()
-    in_files = [options_in(file.metadata, {}) for file in files]
+    loading = guards.find_load_context()
+    in_files = [extract_options(file.metadata, {}) for file in files]
     given = [
-        options_in(m, task.options.model_fields) for m in [*loading.metadata, config["metadata"]]
+        extract_options(m, task.options.model_fields)
+        for m in [*loading.metadata, config["metadata"]]
     ]
     known = {task.name, *loading.names}
     known |= {
         name for path in TASKS_FOLDER.glob("*/*.yaml") for name in (path.stem, path.parent.name)
     }
-    for name in {name for layer in given for name in addressed(layer, task.options)} - known:
-        raise unknown("benchmark in --metadata:", name, known)
+    for name in {
+        name for layer in given for name in list_option_namespaces(layer, task.options)
+    } - known:
+        raise unknown_name_error("benchmark in --metadata:", name, known)
     layers = [layer for layer in given if layer not in in_files]
     names = [source.parent.name] if files else []
     options = task.options.parse(resolve_options([task], names, *layers))
     refuse_controls(task, options, "lm_eval")
     stage = Stage(task, options, task.documents(options, inputs=True), task.decoding(options, {}))
     # The captions need only cover the limit, which is not known yet.
-    return fed_from_its_option(stage, allow_missing=True) if task.chain[1:] else stage
+    return with_given_captions(stage, allow_missing=True) if task.chain[1:] else stage

@@ -10,7 +10,7 @@ from support import command, write_json, write_lines
 from support.data import encqa_rows, write_captionqa, write_crai, write_encqa
 from tellback.authoring import drafts
 from tellback.results.scored import Scored
-from tellback.tasks.captionqa.scoring import official_letter
+from tellback.tasks.captionqa.scoring import parse_official_letter
 from tellback.tasks.crai.reading import read_rating, read_scores
 from tellback.tasks.encqa import official
 from tellback.tasks.registry import Registry
@@ -60,11 +60,11 @@ replies = st.one_of(st.text(), st.lists(st.sampled_from(PIECES), max_size=12).ma
 def read_every_way(reply, options):
     json.dumps(
         [
-            official_letter(reply, len(options)),
+            parse_official_letter(reply, len(options)),
             *(official.parse(reply, kind) for kind in ("multiple_choice", "numeric", "set")),
             *(read_choice(reply, options), read_choice(reply, options, lettered=False)),
             *(read_set(reply, options), read_number(reply), read_scores(reply), read_rating(reply)),
-            *(drafts.read_question(reply), drafts.read_distractors(reply, options[0])),
+            *(drafts.parse_question(reply), drafts.parse_distractors(reply, options[0])),
         ],
         allow_nan=False,
     )

@@ -19,7 +19,7 @@ _NEXT_PAIR_AFTER_URL = re.compile(r"\s|[;|\uff0c\uff1b][A-Za-z_][\w-]*=")
 
 def parse_arguments(arguments: Arguments, flag: str) -> dict[str, Any]:
     """Parses and validates a flag's arguments. Errors quote no value, which may be an API key."""
-    parsed = read_arguments(arguments, flag)
+    parsed = parse_arguments_unchecked(arguments, flag)
     for position, (name, value) in enumerate(parsed.items(), 1):
         if not _NAME.fullmatch(str(name)) or has_embedded_key(name, value):
             raise _build_missing_comma_error(position, flag)
@@ -35,7 +35,7 @@ def parse_arguments(arguments: Arguments, flag: str) -> dict[str, Any]:
     return parsed
 
 
-def read_arguments(arguments: Arguments, flag: str) -> dict[str, Any]:
+def parse_arguments_unchecked(arguments: Arguments, flag: str) -> dict[str, Any]:
     """Parses `a=1,b=x` or a JSON object as the harness does, without validating the values."""
     if not isinstance(arguments, str):
         return dict(arguments or {})
@@ -58,16 +58,18 @@ def read_arguments(arguments: Arguments, flag: str) -> dict[str, Any]:
     return parsed
 
 
-def written_arguments(arguments: Mapping[str, Any]) -> str:
+def format_arguments(arguments: Mapping[str, Any]) -> str:
     """Formats arguments as `a=1,b=x`, or as JSON if those pairs would not parse back the same."""
     pairs, as_json = ",".join(f"{k}={v}" for k, v in arguments.items()), to_json(arguments)
     is_plain = pairs.count(",") < len(arguments) and not any(
         _contains_another_pair(str(value)) for value in arguments.values()
     )
-    return pairs if is_plain and to_json(read_arguments(pairs, "")) == as_json else as_json
+    return (
+        pairs if is_plain and to_json(parse_arguments_unchecked(pairs, "")) == as_json else as_json
+    )
 
 
-def setting_of(role: str, name: str) -> str:
+def role_setting_name(role: str, name: str) -> str:
     """Returns a setting's name for a role, such as `reader_gen_kwargs`. "model" adds no prefix."""
     return name if role == "model" else f"{role}_{name}"
 
@@ -78,10 +80,10 @@ def _contains_another_pair(value: str) -> bool:
         return False
     if is_url(value):
         return _NEXT_PAIR_AFTER_URL.search(value) is not None
-    return _NEXT_PAIR.search(value) is not None and not is_a_path(value)
+    return _NEXT_PAIR.search(value) is not None and not is_existing_path(value)
 
 
-def is_a_path(text: str) -> bool:
+def is_existing_path(text: str) -> bool:
     """Returns whether the text names or glob-matches a file or folder, such as `lr=0.1 wd=0`."""
     path = expanduser(text)  # noqa: PTH111 (which never raises)
     return lexists(path) or bool(glob(path))  # noqa: PTH207 (it may be absolute)

@@ -20,19 +20,19 @@ class RunError(TellbackError, RuntimeError):
     """The run failed or is incomplete."""
 
 
-def first_few(names: Iterable[object], limit: int = 5) -> str:
+def join_few(names: Iterable[object], limit: int = 5) -> str:
     """Joins up to `limit` names with commas and counts the rest, as in "a, b and 3 more"."""
     texts = [str(name) for name in names]
     rest = f" and {len(texts) - limit} more" if len(texts) > limit else ""
     return ", ".join(texts[:limit]) + rest
 
 
-def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
+def unknown_name_error(kind: str, name: object, known: Iterable[str]) -> InputError:
     """Builds the error for a name that is not in `known`, suggesting the closest match."""
     choices = sorted(known)
     nearest = get_close_matches(str(name).lower(), choices, n=1, cutoff=0.5)
     hint = f" Did you mean '{nearest[0]}'?" if nearest else ""
-    return InputError(f"Unknown {kind} '{name}'.{hint} Known: {first_few(choices, 20)}.")
+    return InputError(f"Unknown {kind} '{name}'.{hint} Known: {join_few(choices, 20)}.")
 
 
 def excerpt(text: object, length: int = 80) -> str:

@@ -8,7 +8,7 @@ _ALLOCATIONS_PER_COLLECTION = 100_000  # the default is 700
 
 
 @contextmanager
-def seldom_collected() -> Iterator[None]:
+def reduce_garbage_collection() -> Iterator[None]:
     """Makes the garbage collector run less often inside the block, unless it is disabled."""
     original = gc.get_threshold()
     if original[0]:

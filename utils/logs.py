@@ -19,23 +19,23 @@ _TIMESTAMPS_VARIABLE = "TELLBACK_TIMED_LOG"
 _NO_BARS = ("TQDM_DISABLE", "HF_HUB_DISABLE_PROGRESS_BARS", "HF_DATASETS_DISABLE_PROGRESS_BARS")
 
 
-def printable(text: str) -> str:
+def replace_control_codes(text: str) -> str:
     """Replaces control codes with U+FFFD, so that data and replies cannot steer the terminal."""
     return _CONTROL.sub("\ufffd", text)
 
 
-def timed(text: str) -> str:
+def prefix_lines_with_time(text: str) -> str:
     now = time.strftime("%H:%M:%S")
     return "\n".join(f"{now} {line}" for line in text.split("\n"))
 
 
 class _RedactingFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        text = printable(redact(super().format(record)))
-        return timed(text) if os.environ.get(_TIMESTAMPS_VARIABLE) else text
+        text = replace_control_codes(redact(super().format(record)))
+        return prefix_lines_with_time(text) if os.environ.get(_TIMESTAMPS_VARIABLE) else text
 
 
-def keep_plain_if_redirected() -> None:
+def use_plain_logs_if_redirected() -> None:
     """Adds timestamps and disables progress bars if standard error is not a terminal. The settings
     are environment variables, so child processes inherit them."""
     if not sys.stderr.isatty():
@@ -54,7 +54,7 @@ class _BrokenPipeTolerantFile(io.FileIO):
             return len(content)
 
 
-def outlive_readers() -> None:
+def ignore_broken_pipes() -> None:
     """Makes standard output and error ignore a closed pipe, so that a run survives `| head`."""
     for name, descriptor in {"stdout": _STDOUT_FD, "stderr": _STDERR_FD}.items():
         stream = getattr(sys, name)
@@ -72,7 +72,7 @@ def log_to_standard_error() -> None:
 
 
 @contextmanager
-def output_diverted() -> Iterator[None]:
+def redirect_stdout_to_stderr() -> Iterator[None]:
     """Sends standard output to standard error, for compiled code and child processes too."""
     _flush_stdout()
     original_stdout = os.dup(_STDOUT_FD)

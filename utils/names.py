@@ -13,7 +13,7 @@ _STEP = re.compile(
 _MAX_LENGTH = 28  # characters
 
 
-def natural(name: str) -> tuple[Any, ...]:
+def natural_sort_key(name: str) -> tuple[Any, ...]:
     """Returns a case-insensitive sort key under which 80 comes before 900 and 1200."""
     from natsort import natsort_key
 
@@ -25,13 +25,13 @@ def _match_last_step_number(name: str) -> re.Match[str] | None:
     return matches[-1] if matches else None
 
 
-def step_in(name: str) -> int | None:
+def parse_training_step(name: str) -> int | None:
     """Returns the step in a name such as checkpoint-80, iter_0000080 or step8k, or None."""
     match = _match_last_step_number(name)
     return int(match[1]) * (1000 if match[2] else 1) if match else None
 
 
-def series_of(name: str) -> str:
+def strip_training_step(name: str) -> str:
     """Returns a checkpoint's name without its training step, or "" if the name has no step."""
     match = _match_last_step_number(name)
     if match is None:
@@ -40,7 +40,7 @@ def series_of(name: str) -> str:
     return (before + after).strip("-_/ ")
 
 
-def shortened(names: Sequence[str]) -> dict[str, str]:
+def shorten_names(names: Sequence[str]) -> dict[str, str]:
     """Maps each name to a unique short form, preferably by dropping the long names' prefix."""
     long = [name for name in dict.fromkeys(names) if len(name) > _MAX_LENGTH]
     if not long:

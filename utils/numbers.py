@@ -8,7 +8,7 @@ from functools import cached_property
 
 from text_to_num import text2num
 
-from tellback.utils.answers.cleaning import cleaned
+from tellback.utils.answers.cleaning import clean_reply
 from tellback.utils.answers.precedence import UNCLEAR, Claim, select_answer
 from tellback.utils.answers.question import QuestionCues, has_comparative
 from tellback.utils.answers.statements import regex
@@ -103,7 +103,7 @@ class Numeral:
 
 def read_number(reply: str, question: str = "") -> float | None:
     """Returns the number that a reply answers with, ignoring those that only echo `question`."""
-    return select_answer(_NumberParser(QuestionCues(question)), cleaned(reply))
+    return select_answer(_NumberParser(QuestionCues(question)), clean_reply(reply))
 
 
 @dataclass(frozen=True)
@@ -114,10 +114,10 @@ class _NumberParser:
 
     @cached_property
     def _question_values(self) -> set[float | None]:
-        return {number.value for number in numerals(self.question.text)}
+        return {number.value for number in find_numerals(self.question.text)}
 
     def is_bare(self, text: str) -> bool:
-        first = next(numerals(text), None) if len(text) < 200 else None
+        first = next(find_numerals(text), None) if len(text) < 200 else None
         return first is not None and bool(
             _AROUND_A_BARE_NUMBER.fullmatch(f"{text[: first.start]}0{text[first.end :]}")
         )
@@ -126,7 +126,9 @@ class _NumberParser:
         question = self.question
         if not question.words or question.asks_for_label:
             return True
-        after = [clause[n.end : n.end + _CONTEXT] for n in numerals(clause) if n.value == value]
+        after = [
+            clause[n.end : n.end + _CONTEXT] for n in find_numerals(clause) if n.value == value
+        ]
         if not question.asks_for_difference and after and all(map(_GAP.match, after)):
             return False
         if question.asks_for_count:
@@ -213,7 +215,7 @@ def _is_in_brackets(clause: str, run: list[Numeral]) -> bool:
 def _group_numbers(clause: str) -> list[list[Numeral]]:
     """Groups a clause's numbers into runs that belong together: a range, a list or a sum."""
     runs: list[list[Numeral]] = []
-    for number in numerals(clause):
+    for number in find_numerals(clause):
         gap = clause[runs[-1][-1].end : number.start] if runs else "?"
         follows_pair = runs and len(runs[-1]) == 2
         ends_a_span = follows_pair and "between" in _get_text_before(clause, runs[-1][0])
@@ -225,7 +227,7 @@ def _group_numbers(clause: str) -> list[list[Numeral]]:
     return runs
 
 
-def numerals(text: str) -> Iterator[Numeral]:
+def find_numerals(text: str) -> Iterator[Numeral]:
     """Yields every number in the text, whether in digits or in English words."""
     for match in _NUMERAL.finditer(text):
         phrase = match["words"]

@@ -125,7 +125,7 @@ def _link_labels(rows: Rows, run: str | None = None) -> dict[str, Link]:
     return {row["label"]: Link(run, row["link"].groups) for row in rows if "link" in row}
 
 
-def verdict_shares(
+def plot_verdict_shares(
     title: str, rows: Rows, run: str | None = None, verdicts: Sequence[str] = VERDICTS
 ) -> list[Plot]:
     """Plots stacked bars of each verdict's share, from rows of label, verdict and count. `verdicts`

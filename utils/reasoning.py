@@ -83,30 +83,32 @@ _ANSWER_TAGS = re.compile(r"\A<(answer|response)>(.*)</\1>\Z", re.DOTALL)
 
 
 @dataclass(frozen=True)
-class Parts:
+class ReplyParts:
     answer: str
     reasoning: str = ""
     is_open: bool = False  # the text ends inside reasoning
     boxed: str = ""  # the part of the answer that stood between box tokens
 
 
-def split(text: str, *, opened: bool = False, end_marker: str | None = None) -> Parts:
+def split_reasoning(
+    text: str, *, opened: bool = False, end_marker: str | None = None
+) -> ReplyParts:
     """Splits a reply into reasoning and answer. A text with no markers is left unchanged.
 
     `opened` says that the prompt began the reasoning. `end_marker` is an extra closing marker.
     """
     if not (opened or end_marker or any(sign in text for sign in _MARKER_SUBSTRINGS)):
-        return Parts(text)
+        return ReplyParts(text)
     pieces = text.split(end_marker) if end_marker else [text]
     *closed, rest = flatten(_END.split(_normalize_end_markers(piece, opened)) for piece in pieces)
     answer, *unclosed = ["", rest] if opened and not closed else _START.split(rest, maxsplit=1)
     boxed = last(_BOXED.findall(answer), "")
     answer = _WRAPPING.sub("", answer)
     if not (closed or unclosed):
-        return Parts(answer, boxed=boxed)
+        return ReplyParts(answer, boxed=boxed)
     thoughts = (_START.sub("", thought).strip() for thought in closed + unclosed)
     answer = _ANSWER_TAGS.sub(r"\2", answer.strip()).strip()
-    return Parts(answer, "\n".join(filter(None, thoughts)), bool(unclosed), boxed)
+    return ReplyParts(answer, "\n".join(filter(None, thoughts)), bool(unclosed), boxed)
 
 
 def _normalize_end_markers(text: str, opened: bool) -> str:
@@ -119,7 +121,7 @@ def _normalize_end_markers(text: str, opened: bool) -> str:
     return text
 
 
-def marker_tokens(vocabulary: Mapping[str, int]) -> Iterator[str]:
+def find_marker_tokens(vocabulary: Mapping[str, int]) -> Iterator[str]:
     """Yields the vocabulary's reasoning markers, which decoding must not strip as special."""
     for tokens in _TOKEN_SETS:
         if all(token in vocabulary for token in tokens):
@@ -127,7 +129,7 @@ def marker_tokens(vocabulary: Mapping[str, int]) -> Iterator[str]:
     yield from (token for token in vocabulary if token.startswith(("<think:", "</think:")))
 
 
-def begins_reasoning(text: str) -> bool:
+def is_partial_start_marker(text: str) -> bool:
     """Returns whether a cut-off reply had begun to reason, although it has no whole marker."""
     stripped = text.strip()
     if stripped == "analysis" or _GRANITE_START.match(stripped):
@@ -136,7 +138,7 @@ def begins_reasoning(text: str) -> bool:
     return len(stripped) > 1 and stripped != "to" and any(s.startswith(stripped) for s in starts)
 
 
-def opening_marker(prompt: object) -> str | None:
+def find_opening_marker(prompt: object) -> str | None:
     """Returns the start-of-reasoning marker at the end of a prompt, or None."""
     match = _OPENING.search(prompt[-64:].rstrip()) if isinstance(prompt, str) else None
     return match[0] if match else None
@@ -144,15 +146,15 @@ def opening_marker(prompt: object) -> str | None:
 
 def opens_reasoning(prompt: object) -> bool:
     """Returns whether a prompt ends inside a reasoning block, so the reply has no start tag."""
-    return opening_marker(prompt) is not None
+    return find_opening_marker(prompt) is not None
 
 
-def closes_unopened(text: str) -> bool:
+def has_end_without_start(text: str) -> bool:
     """Returns whether a reply has an end-of-reasoning marker but no start marker."""
     end = _END.search(text)
     return bool(end and text[: end.start()].strip() and not _START.search(text))
 
 
-def has_known_start(end_marker: str | None) -> bool:
+def has_known_start_marker(end_marker: str | None) -> bool:
     """Returns whether `end_marker` is None, or closes a known start-of-reasoning marker."""
     return end_marker is None or end_marker in (*_MARKER_PAIRS.values(), *_MESSAGE_MARKERS.values())

@@ -73,11 +73,11 @@ class Secret(str):
         return secret
 
 
-def is_secret(name: str) -> bool:
+def is_secret_name(name: str) -> bool:
     return _SECRET_NAME.search(name) is not None
 
 
-def held(arguments: Mapping[str, Any]) -> dict[str, Any]:
+def wrap_secrets(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the arguments with each API key, and each URL that may carry one, as a `Secret`."""
     return {name: _wrap_if_secret(str(name), value) for name, value in arguments.items()}
 
@@ -85,14 +85,14 @@ def held(arguments: Mapping[str, Any]) -> dict[str, Any]:
 def _wrap_if_secret(name: str, value: Any) -> Any:
     if isinstance(value, Secret):
         return value
-    if is_secret(name):
+    if is_secret_name(name):
         return Secret.wrap(value)
     if isinstance(value, Mapping):
-        return held(value)
-    return held_address(value) if isinstance(value, str) and _URL_SCHEME.match(value) else value
+        return wrap_secrets(value)
+    return wrap_url(value) if isinstance(value, str) and _URL_SCHEME.match(value) else value
 
 
-def held_address(url: str) -> str:
+def wrap_url(url: str) -> str:
     """Returns the URL, or a `Secret` that hides its user, password, query and unusual path."""
     try:
         parts = urlsplit(url)
@@ -116,27 +116,27 @@ def held_address(url: str) -> str:
 
 
 def _build_url_without_credentials(parts: SplitResult, query: list[tuple[str, str]]) -> str:
-    public_query = "&".join(f"{name}={value}" for name, value in query if not is_secret(name))
+    public_query = "&".join(f"{name}={value}" for name, value in query if not is_secret_name(name))
     return parts._replace(netloc=parts.netloc.rpartition("@")[2], query=public_query).geturl()
 
 
-def recorded(arguments: Mapping[str, Any]) -> dict[str, Any]:
+def sanitize_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the arguments with possible API keys hidden, for saving to a file. Idempotent."""
     sanitized = {}
     for name, value in arguments.items():
         shown_name = name if _NAME.fullmatch(str(name)) else _hide_as_digest(name)
-        sanitized[shown_name] = recorded_value(str(name), value)
+        sanitized[shown_name] = sanitize_value(str(name), value)
     return sanitized
 
 
-def recorded_value(name: str, value: Any) -> Any:
+def sanitize_value(name: str, value: Any) -> Any:
     """Returns an argument's value if it is known to be no API key, or else a placeholder."""
     if isinstance(value := _wrap_if_secret(name, value), Secret):
         return str(value)
     if isinstance(value, Mapping):
-        return recorded(value)
+        return sanitize_arguments(value)
     if isinstance(value, list | tuple):
-        return [recorded_value(name, entry) for entry in value]
+        return [sanitize_value(name, entry) for entry in value]
     if value is None or isinstance(value, bool):
         return value
     if name not in _RECORDABLE_NAMES:
@@ -156,7 +156,7 @@ def _hide_as_digest(value: object) -> str:
     return f"<hidden:{digest(text)[:8]}>"
 
 
-def looks_like_a_key(text: str) -> bool:
+def looks_like_api_key(text: str) -> bool:
     """Returns whether the text resembles an API key, as when one is typed in the wrong place."""
     if is_url(text):
         return False
@@ -174,34 +174,34 @@ def has_embedded_key(name: str, value: object) -> bool:
     return is_shown and _EMBEDDED_KEY.search(str(value)) is not None
 
 
-def note_if_named_a_key(name: str, value: str) -> None:
+def register_if_named_like_key(name: str, value: str) -> None:
     """Registers the value for `redact` if its name suggests an API key, as `hub_token` does."""
     is_special_token = value.startswith(("<", "["))  # as in eos_token=<|end|>
     is_harmless = name in _RECORDABLE_NAMES or is_special_token
-    if not is_harmless and (is_secret(name) or _KEY_LIKE_NAME.search(name)):
-        note_sent(value)
+    if not is_harmless and (is_secret_name(name) or _KEY_LIKE_NAME.search(name)):
+        register_credential(value)
 
 
-def identifying(value: Any) -> Any:
+def strip_credentials(value: Any) -> Any:
     """Returns the value to hash for a model's identity, with credentials removed from URLs. The
     rest of a URL's query stays, as it may choose the model."""
     if isinstance(value, Mapping):
-        return {name: identifying(entry) for name, entry in value.items()}
+        return {name: strip_credentials(entry) for name, entry in value.items()}
     if isinstance(value, Secret) and value != HIDDEN:
         parts = urlsplit(value._value)
         return _build_url_without_credentials(parts, parse_qsl(parts.query))
     return value
 
 
-def revealed(value: Any) -> Any:
+def unwrap_secrets(value: Any) -> Any:
     """Returns the value with each `Secret` unwrapped for sending, and registered for `redact`."""
     if isinstance(value, Mapping):
         for name, entry in value.items():
             if type(entry) is str and name not in _RECORDABLE_NAMES:
-                note_if_named_a_key(str(name), entry)
+                register_if_named_like_key(str(name), entry)
                 if _LOOKS_RANDOM.fullmatch(entry):
-                    note_sent(entry)
-        return {name: revealed(entry) for name, entry in value.items()}
+                    register_credential(entry)
+        return {name: unwrap_secrets(entry) for name, entry in value.items()}
     if not isinstance(value, Secret):
         return value
     if value != HIDDEN:
@@ -209,7 +209,7 @@ def revealed(value: Any) -> Any:
     else:
         credentials = value._value.values() if isinstance(value._value, Mapping) else [value._value]
         for credential in credentials:
-            note_sent(str(credential))
+            register_credential(str(credential))
     return value._value
 
 
@@ -224,11 +224,11 @@ def _register_url_credentials(parts: SplitResult) -> None:
         candidates += [parts.path, *(piece for piece in pieces if len(piece) >= _SHORTEST_GUESSED)]
     candidates += [parts.username or "", parts.password or "", f"{user}:{password}"]
     for credential in candidates:
-        note_sent(credential)
-        note_sent(unquote(credential))
+        register_credential(credential)
+        register_credential(unquote(credential))
 
 
-def note_sent(credential: str) -> None:
+def register_credential(credential: str) -> None:
     """Registers a credential for `redact`, in each encoding that HTTP may give it."""
     for form in {credential, credential.partition(" ")[2]}:  # also without "Bearer"
         if len(form) >= _SHORTEST_SECRET:

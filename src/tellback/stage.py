@@ -15,7 +15,7 @@ from tellback.results import kinds
 from tellback.results.notes import Note
 from tellback.results.record import RaceEntry, TaskRecord
 from tellback.tasks.definition import TaskDefinition
-from tellback.tasks.documents import Doc, Documents, caption_id, question_fields
+from tellback.tasks.documents import Doc, Documents, get_caption_id, get_question_fields
 from tellback.tasks.options import Options
 from tellback.utils.errors import InputError
 from tellback.utils.files import digest
@@ -87,12 +87,14 @@ class Stage:
         """A digest of the questions within the limit, and of their images or frames."""
         docs = self.data if self.data and self.task.has_varying_items else self.docs
         images = [image.source.digest() for doc in self.docs for image in self.task.images(doc)]
-        return digest([list(map(question_fields, docs)), images])
+        return digest([list(map(get_question_fields, docs)), images])
 
     @cached_property
     def inputs_digest(self) -> str:
         """A digest of what its result depends on, besides the questions and the settings."""
-        inputs = list(unique_justseen((caption_id(doc), doc.get("inputs")) for doc in self.docs))
+        inputs = list(
+            unique_justseen((get_caption_id(doc), doc.get("inputs")) for doc in self.docs)
+        )
         notes, versions = map(str, self.documents.notes), [f.metadata for f in self.task.files]
         return digest([inputs, list(notes), self.documents.stamp, versions])
 
@@ -137,7 +139,7 @@ class Stage:
         unknown = Documents(doc for doc in self.docs if doc["id"] not in known)
         return replace(self, documents=unknown, limit=None)
 
-    def shown_as(self, mode: VideoMode) -> "Stage":
+    def with_video_mode(self, mode: VideoMode) -> "Stage":
         """Returns a copy that gives the clips to the model in this mode."""
         options = self.options.model_copy(update={"video_input": mode})
         if not self.task.shows_images:

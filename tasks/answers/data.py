@@ -11,8 +11,13 @@ from pydantic import Field
 
 from tellback.captions.media_sets import MediaOptions, MediaSet
 from tellback.captions.public_sets import PublicSet
-from tellback.captions.question_sets import HEADER, has_choices, question_rows, read_question_text
-from tellback.utils.errors import InputError, unknown
+from tellback.captions.question_sets import (
+    HEADER,
+    has_choices,
+    list_question_rows,
+    read_question_text,
+)
+from tellback.utils.errors import InputError, unknown_name_error
 from tellback.utils.records import DataFile, Row
 
 # What each kind of VDC's questions wants a caption to describe.
@@ -93,7 +98,7 @@ def _read_open_set(options: AnswersOptions) -> OpenSet:
         rows = files[0].rows(HEADER)
     loaded = OpenSet(media, [], [])
     for item, row_id, row in media.add_rows(rows, "questions", options):
-        for entry in question_rows(row):
+        for entry in list_question_rows(row):
             name = item.allocate_question_id(row.label("stem") if media.public else row_id)
             if media.public:  # three of its questions are blank, and its authors ask those too
                 text, accepted = entry.text("question"), (entry.text("answer"),)
@@ -151,7 +156,7 @@ def _select_vdc_files(files: Sequence[DataFile], split: str | None) -> dict[str,
             )
         return {split: files[0]}
     if split not in (None, *by_kind):
-        raise unknown("split", str(split), [*by_kind, "all"])
+        raise unknown_name_error("split", str(split), [*by_kind, "all"])
     return {kind: file for kind, file in by_kind.items() if split in (None, kind)}
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 
 from tellback.captions import media_sets, report
-from tellback.captions.question_sets import question_rows
+from tellback.captions.question_sets import list_question_rows
 from tellback.results.notes import Note, NoteKind
 from tellback.results.scored import Scored
 from tellback.tasks.answers import data, marking
@@ -89,7 +89,7 @@ def _build_question_document(item: Doc, question: OpenQuestion, options: Answers
 
 def build_row_documents(row: Row) -> Mapping[str, list[Doc]]:
     """Builds the question documents for the one caption that a `CaptionScorer` scores."""
-    entries = enumerate(question_rows(row))
+    entries = enumerate(list_question_rows(row))
     questions = (data.read_open_question(entry, "", f"caption/{index}") for index, entry in entries)
     options = AnswersOptions.parse({})
     return {_BY_RULE: [_build_question_document({"groups": {}}, q, options) for q in questions]}
@@ -184,10 +184,11 @@ BENCHMARK = Benchmark(
     tables=build_tables,
     remarks=build_notes,
     export=None,  # it has no leaderboard
-    figures=report.figures,
+    figures=report.build_figures,
     domains=["category"],
     items=ItemView(
-        truth=lambda doc: " or ".join(doc["accepted"]), verdict=partial(report.verdict, right="acc")
+        truth=lambda doc: " or ".join(doc["accepted"]),
+        verdict=partial(report.classify_outcome, right="acc"),
     ),
     must_match=media_sets.MUST_MATCH,
     row_documents=build_row_documents,

@@ -9,11 +9,11 @@ from rapidfuzz.distance import Levenshtein
 
 from tellback.tasks.definition import reading
 from tellback.tasks.documents import Doc
-from tellback.utils.answers.verdicts import Vocabulary
-from tellback.utils.numbers import numerals, read_number
+from tellback.utils.answers.verdicts import VerdictParser
+from tellback.utils.numbers import find_numerals, read_number
 
 CORRECT, INCORRECT = "correct", "incorrect"
-_GRADES = Vocabulary(
+_GRADES = VerdictParser(
     {CORRECT: "correct", INCORRECT: "incorrect|not correct|wrong"},
     alone={CORRECT: "yes", INCORRECT: "no"},
 )
@@ -66,7 +66,7 @@ def parse_grade(reply: str, _: Doc) -> str | None:
 def normalise_answer(text: str) -> str:
     """Returns the text in lower case, without articles and punctuation, with numbers in digits."""
     text = re.sub(r"['’]|(?<=\d),(?=\d{3}\b)", "", unicodedata.normalize("NFKC", text).casefold())
-    for number in reversed([n for n in numerals(text) if n.is_word and n.value is not None]):
+    for number in reversed([n for n in find_numerals(text) if n.is_word and n.value is not None]):
         text = f"{text[: number.start]}{number.value:.12g}{text[number.end :]}"
     words = _PUNCTUATION.sub(_blank_unless_combining, text).split()
     # "A" may be the whole answer, or end one such as "vitamin A".
@@ -105,7 +105,7 @@ def _find_currencies(text: str) -> set[str]:
 def parse_plain_number(text: str) -> float | None:
     """Returns the text as a number, if it has nothing else but a currency or a percent sign."""
     bare = text.strip().strip("$€£¥%° ").removesuffix(".")
-    first = next(numerals(bare), None)
+    first = next(find_numerals(bare), None)
     return first.value if first and (first.start, first.end) == (0, len(bare)) else None
 
 

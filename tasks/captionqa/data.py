@@ -16,10 +16,10 @@ from tellback.captions.question_sets import (
 )
 from tellback.tasks.documents import Doc
 from tellback.tasks.options import IS_OF_THE_PROMPT, PathOption, user_path
-from tellback.utils.errors import InputError, unknown
+from tellback.utils.errors import InputError, unknown_name_error
 from tellback.utils.files import digest
-from tellback.utils.files.given import media_folder
-from tellback.utils.media.images import image_path
+from tellback.utils.files.given import find_media_folder
+from tellback.utils.media.images import resolve_image_path
 from tellback.utils.records import Row, read_rows
 from tellback.utils.records.hub import is_saved_dataset, looks_like_hub_name, read_dataset_rows
 
@@ -46,7 +46,7 @@ def select_split(loaded: QuestionSet, split: str) -> list[MediaItem]:
     """Returns the items of one domain, or of all."""
     domains = set(map(get_domain, loaded.items))
     if split != "all" and split not in domains:
-        raise unknown("split", split, domains | {"all"})
+        raise unknown_name_error("split", split, domains | {"all"})
     return [item for item in loaded.items if split in ("all", get_domain(item))]
 
 
@@ -96,7 +96,7 @@ def _read_set(options: CaptionQAOptions, images: bool, skip: Sequence[str]) -> Q
     def locate_image(entry: object, row: Row) -> str:
         """Returns an image's path, or a digest of its entry if it is missing and not needed."""
         with nullcontext() if images else suppress(InputError):  # reading needs no images
-            return image_path(entry, folder, row)
+            return resolve_image_path(entry, folder, row)
         return digest(entry)
 
     return read_question_set(rows, _IMAGE_COLUMNS, locate_image, Path)
@@ -109,7 +109,7 @@ def _open_rows(options: CaptionQAOptions, skip: Sequence[str]) -> tuple[Iterator
     if not path.exists() and looks_like_hub_name(source):
         return read_dataset_rows(source, skip, options), Path()
     if not path.is_dir():
-        return read_rows(path, HEADER, skip, options), media_folder(path)
+        return read_rows(path, HEADER, skip, options), find_media_folder(path)
     if file := find_questions_file(path):
         return read_rows(file, HEADER, skip, options), path
     # A copy of the hub set: its card, not the alphabet, orders the domains.

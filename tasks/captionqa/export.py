@@ -9,13 +9,13 @@ from more_itertools import map_reduce
 from tellback.captions.earlier import load_earlier
 from tellback.captions.mcqa import is_cannot_answer
 from tellback.results.notes import Note, warning
-from tellback.results.provenance import captions_of
-from tellback.results.scored import Replies, Scored, estimate
+from tellback.results.provenance import collect_captions
+from tellback.results.scored import Replies, Scored, estimate_metric
 from tellback.tasks.benchmark import ExportFlags, Submission, TaskRun
 from tellback.tasks.captionqa import data
-from tellback.tasks.captionqa.scoring import official_letter
+from tellback.tasks.captionqa.scoring import parse_official_letter
 from tellback.tasks.documents import Doc, Documents
-from tellback.utils.errors import InputError, first_few
+from tellback.utils.errors import InputError, join_few
 from tellback.utils.files import to_json
 from tellback.utils.records import DataFile, Row
 from tellback.utils.render.tables import Table, to_markdown
@@ -52,13 +52,13 @@ def export_run(run: TaskRun, flags: ExportFlags) -> Submission:
 
 def _collect_captions(run: TaskRun, options: data.CaptionQAOptions) -> dict[str, str]:
     """Returns the scored captions, with the others of the same source if that has not changed."""
-    if not (scored := captions_of(run.scored)):
+    if not (scored := collect_captions(run.scored)):
         raise InputError(
             f"{run.record.folder}: holds a reader's replies and no captions, which are "
             "what the leaderboard takes. Score the replies again with --option captions=FILE."
         )
     if run.captioning:
-        return captions_of(run.captioning.scored)
+        return collect_captions(run.captioning.scored)
     if later := run.captioning_beside:
         raise InputError(
             f"{run.record.folder}: its score is for captions by {run.name}, and "
@@ -77,7 +77,7 @@ def _require_all_captions(
     missing = [name for name in ids if name not in captions]
     empty = [name for name in ids if name in captions and not captions[name].strip()]
     by_kind = {"missing": missing, "empty": empty}.items()
-    if problems := [f"{len(v)} caption(s) {kind}: {first_few(v)}" for kind, v in by_kind if v]:
+    if problems := [f"{len(v)} caption(s) {kind}: {join_few(v)}" for kind, v in by_kind if v]:
         remedy = "Caption every image, with no --limit or --race."
         raise InputError(f"{source}: {'; '.join(problems)}. {remedy}")
     return {name: captions[name] for name in ids}
@@ -96,7 +96,7 @@ def _build_leaderboard_table(run: TaskRun) -> Table:
         caveats.append("unofficial: yes_no=paper or --limit was set")
     if unfinished := scored.unfinished.found:
         caveats.append(
-            f"{len(unfinished)} unfinished replies score as unparsed: {first_few(unfinished)}"
+            f"{len(unfinished)} unfinished replies score as unparsed: {join_few(unfinished)}"
         )
     if run.task != "captionqa":
         caveats.append(f"unofficial: the task is {run.task}")
@@ -107,7 +107,7 @@ def _build_leaderboard_table(run: TaskRun) -> Table:
     ]
     rows = []
     for group, label, part in parts:
-        score = estimate(scored.metrics["score"], part)[0] or 0.0
+        score = estimate_metric(scored.metrics["score"], part)[0] or 0.0
         rows.append([group, label, len(part), f"{100 * score:.2f}"])
     kind = "Score through captions" if is_own_set else "CaptionQA score"
     title = f"{kind} in percent ({'; '.join(caveats)})"
@@ -159,7 +159,7 @@ def read_authors_results(path: Path, docs: Documents) -> Replies | None:
                 )
             doc = questions[index]
             reply, pick = row.text("model_response", ""), _read_recorded_letter(row, doc)
-            same_order &= official_letter(reply, len(doc["options"])) == pick
+            same_order &= parse_official_letter(reply, len(doc["options"])) == pick
             replies[doc["id"]], picks[doc["id"]] = [reply], [pick or ""]
     if same_order:
         return replies

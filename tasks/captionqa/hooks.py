@@ -8,7 +8,7 @@ from more_itertools import map_reduce
 
 from tellback.captions import mcqa, report
 from tellback.captions.captioning import read_aspects
-from tellback.captions.mcqa import Question, question_document
+from tellback.captions.mcqa import Question, build_question_document
 from tellback.captions.media_items import collect_contents, note_shared_media
 from tellback.results.notes import Note, NoteKind
 from tellback.results.scored import Scored
@@ -80,11 +80,11 @@ def choose_title(docs: Sequence[Doc]) -> str | None:
 
 @reading
 def parse_officially(reply: str, doc: Doc) -> str | None:
-    return scoring.official_letter(reply, len(doc["options"]))
+    return scoring.parse_official_letter(reply, len(doc["options"]))
 
 
 def score_answer(doc: Doc, letters: Sequence[str | None]) -> Outcome:
-    picked = mcqa.option_text(doc, letters[0])
+    picked = mcqa.get_option_text(doc, letters[0])
     abstained = mcqa.is_cannot_answer(picked)
     correct = letters[0] == doc["target"] and not abstained
     # Abstaining earns a little more than a guess would.
@@ -158,7 +158,7 @@ def build_shuffled_documents(
     """
     usable = (question for question in questions if question.is_usable)
     return [
-        question_document(q, rng, abstention=not is_yes_no(q, rule), always_shuffle=is_public)
+        build_question_document(q, rng, abstention=not is_yes_no(q, rule), always_shuffle=is_public)
         for q in usable
     ]
 
@@ -171,12 +171,12 @@ BENCHMARK = Benchmark(
     summary=["score", "acc", "cannot", "unparsed"],
     read_native=export.read_authors_results,
     export=export.export_run,
-    figures=report.figures,
-    chance=report.chance,
+    figures=report.build_figures,
+    chance=report.compute_chance,
     remarks=build_notes,
     domains=["domain"],
     clusters_are="images",
-    items=report.item_view(right="acc"),
+    items=report.build_item_view(right="acc"),
     must_match={"prompt": "simple", "prompt_text": None, "taxonomy": None},
     question_media="image",
     question_documents=build_shuffled_documents,

@@ -7,7 +7,7 @@ _LONE_LETTER = re.compile(r"\b[A-Z]\b")
 _LONE_NUMBER = re.compile(r"\b[1-9][0-9]?\b")
 
 
-def official_letter(reply: str, option_count: int) -> str | None:
+def parse_official_letter(reply: str, option_count: int) -> str | None:
     """Returns the letter that the authors' script reads from a reply, if any."""
     text = reply.strip()
     for marker in ("</think>", "Answer: ", "\n"):

@@ -21,9 +21,9 @@ from tellback.tasks.claims.reading import (
     parse_claims,
     read_truth_value,
 )
-from tellback.tasks.documents import Doc, Documents, Sample, caption_id
+from tellback.tasks.documents import Doc, Documents, Sample, get_caption_id
 from tellback.tasks.metrics import AMOUNT, SHARE, Metric, Outcome, per_every_group, share
-from tellback.utils.errors import InputError, excerpt, first_few
+from tellback.utils.errors import InputError, excerpt, join_few
 from tellback.utils.files import digest
 from tellback.utils.records import DataFile, Row
 from tellback.utils.records.keyed_texts import read_texts
@@ -211,8 +211,10 @@ def list_table_columns(scored: Scored) -> list[str]:
 
 def build_notes(scored: Scored) -> list[Note]:
     notes = media_sets.build_protocol_notes(scored)
-    if silent := [caption_id(doc) for doc in scored.docs if doc.get("among") == 0]:
-        notes.append(kinds.SILENT_CAPTIONS(silent, total=len(set(map(caption_id, scored.docs)))))
+    if silent := [get_caption_id(doc) for doc in scored.docs if doc.get("among") == 0]:
+        notes.append(
+            kinds.SILENT_CAPTIONS(silent, total=len(set(map(get_caption_id, scored.docs))))
+        )
     return notes
 
 
@@ -236,7 +238,7 @@ def read_verdicts(path: Path, docs: Documents) -> Replies:
     if denied := [name for name, text in texts.items() if is_bare_denial(text)]:
         raise InputError(
             f"{path}: {len(denied)} verdict(s), such as {excerpt(texts[denied[0]])}, could mean "
-            f"either that the caption says otherwise or that it does not say: {first_few(denied)}. "
+            f"either that the caption says otherwise or that it does not say: {join_few(denied)}. "
             f"Write each verdict as {SUPPORTED}, {CONTRADICTED} or {UNMENTIONED}."
         )
     return {name: [text] for name, text in texts.items()}
@@ -253,7 +255,7 @@ BENCHMARK = Benchmark(
     read_native=read_verdicts,
     export=None,  # it has no leaderboard
     figures=partial(
-        report.figures, verdicts=(SUPPORTED, UNMENTIONED, CONTRADICTED, "unparsed", _NO_CLAIM)
+        report.build_figures, verdicts=(SUPPORTED, UNMENTIONED, CONTRADICTED, "unparsed", _NO_CLAIM)
     ),
     domains=["category"],
     items=ItemView(

@@ -12,8 +12,8 @@ from tellback.tasks.benchmark import ReaderTest
 from tellback.tasks.claims import data
 from tellback.tasks.claims.data import ClaimsOptions
 from tellback.tasks.claims.reading import CONTRADICTED, SUPPORTED, UNMENTIONED, parse_claims
-from tellback.tasks.documents import Doc, caption_id
-from tellback.utils.words import vocabulary
+from tellback.tasks.documents import Doc, get_caption_id
+from tellback.utils.words import find_distinct_words
 
 _SENTENCE_END = re.compile(r"[.!?](?=\s+\w)|[\u3002\uff01\uff1f](?=.)")
 # For each caption, what it contradicts, as a clause and as a question.
@@ -62,7 +62,7 @@ def list_audit_tests(options: ClaimsOptions, docs: Sequence[Doc]) -> list[Reader
     ]
     if not data.load_claim_set(options).media.references:  # then a run makes no lists by default
         return tests
-    captions = [doc | {"id": caption_id(doc)} for doc in unique_everseen(docs, caption_id)]
+    captions = [doc | {"id": get_caption_id(doc)} for doc in unique_everseen(docs, get_caption_id)]
     return tests + _build_list_tests(captions)
 
 
@@ -82,9 +82,9 @@ def choose_checker_tests(scored: Scored) -> list[ReaderTest]:
     """Returns tests with absurd claims, if the checker rarely denied a claim."""
     if CONTRADICTED not in _find_rare_verdicts(scored):
         return []
-    items = list(unique_everseen(scored.docs, caption_id))[:3]
+    items = list(unique_everseen(scored.docs, get_caption_id))[:3]
     docs = [
-        item | {"id": f"{caption_id(item)}/absurd{number}", "question": claim, "among": 1}
+        item | {"id": f"{get_caption_id(item)}/absurd{number}", "question": claim, "among": 1}
         for item in items
         for number, claim in enumerate(_ABSURD)
     ]
@@ -106,7 +106,7 @@ def choose_list_tests(scored: Scored) -> list[ReaderTest]:
         return []
     captions = map(" ".join, circular_shifts(_CONTRADICTED))
     docs = [_build_caption_document(f"list{at}", caption) for at, caption in enumerate(captions)]
-    lists = scored.on(finished)
+    lists = scored.restrict(finished)
     return [
         test
         for test in _build_list_tests(docs)
@@ -192,7 +192,9 @@ def _build_list_tests(docs: Sequence[Doc]) -> list[ReaderTest]:
 
 
 def _contains_half_the_words(text: str, of: str) -> bool:
-    return 2 * len(vocabulary(text) & vocabulary(of)) >= len(vocabulary(of))
+    return 2 * len(find_distinct_words(text) & find_distinct_words(of)) >= len(
+        find_distinct_words(of)
+    )
 
 
 def _is_list_complete(doc: Doc, reply: str | None) -> bool:

@@ -9,8 +9,8 @@ from pydantic import TypeAdapter, ValidationError
 
 from tellback.tasks.definition import reading
 from tellback.tasks.documents import Doc
-from tellback.utils.answers.verdicts import Vocabulary
-from tellback.utils.words import vocabulary, word_count
+from tellback.utils.answers.verdicts import VerdictParser
+from tellback.utils.words import count_words, find_distinct_words
 
 SUPPORTED, CONTRADICTED, UNMENTIONED = "supported", "contradicted", "unmentioned"
 DENIED = "not supported"  # without saying which of the other two verdicts holds
@@ -21,12 +21,12 @@ _WORDS = {
     UNMENTIONED: r"unment\w*|(?:not|n't)(?: explicitly)?[ _-]mention(?:ed)?|neutral",
 }
 _TRUTH_VALUES = {SUPPORTED: "true", CONTRADICTED: "false", UNMENTIONED: "unknown"}
-_STATEMENT_VERDICTS = Vocabulary(_WORDS, alone={SUPPORTED: "yes"})
-_QUESTION_VERDICTS = Vocabulary(
+_STATEMENT_VERDICTS = VerdictParser(_WORDS, alone={SUPPORTED: "yes"})
+_QUESTION_VERDICTS = VerdictParser(
     {name: f"{word}|{_WORDS[name]}" for name, word in _TRUTH_VALUES.items()},
     alone={SUPPORTED: "yes"},
 )
-_CHECKER_VERDICTS = Vocabulary(
+_CHECKER_VERDICTS = VerdictParser(
     {
         SUPPORTED: r"true|supported",
         CONTRADICTED: r"false|contrad\w*",
@@ -45,7 +45,7 @@ _REMARK = re.compile(
     re.IGNORECASE,
 )
 # A sentence of only these words, such as "This is a picture.", would be supported by any reference.
-_EMPTY_WORDS = vocabulary(
+_EMPTY_WORDS = find_distinct_words(
     "a an the this that it its s there here is are be has have can of in on with and some "
     "i we you none show shows shown showing depict depicts depicted contain contains see seen "
     "visible present picture image photo photograph video clip frame frames scene view content "
@@ -101,7 +101,7 @@ def _split_list(reply: str) -> tuple[str, ...]:
 def parse_claims(reply: str) -> list[str]:
     """Returns each claim once, without headings, remarks and what is true of any picture."""
     claims = [line for line in _split_list(reply) if not _REMARK.fullmatch(line)]
-    claims = [claim for claim in claims if not vocabulary(claim) <= _EMPTY_WORDS]
+    claims = [claim for claim in claims if not find_distinct_words(claim) <= _EMPTY_WORDS]
     claims = list(unique_everseen(claims, lambda claim: claim.casefold().rstrip(".")))
     return [] if len(claims) == 1 and _NO_CLAIM.fullmatch(claims[0]) else claims
 
@@ -121,4 +121,4 @@ def is_runaway_list(reply: str, doc: Doc) -> bool:
     if (repeats_lines or repeats_text) and getattr(reply, "cut_off", False):
         return True
     caption = doc.get("inputs", {}).get("caption", "")
-    return bool(caption.strip()) and len(lines) > word_count(caption) + _SPARE_LINES
+    return bool(caption.strip()) and len(lines) > count_words(caption) + _SPARE_LINES

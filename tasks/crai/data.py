@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tellback.tasks.crai.scoring import TOP_RATING, composite
+from tellback.tasks.crai.scoring import TOP_RATING, compute_composite
 from tellback.tasks.crai.tables import read_dimension_scores
 from tellback.tasks.definition import TaskDefinition
 from tellback.tasks.options import Options, PathOption, user_path
-from tellback.utils.errors import InputError, first_few, unknown
+from tellback.utils.errors import InputError, join_few, unknown_name_error
 from tellback.utils.records import Row, index_by_id, read_rows
 
 _IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg")
@@ -48,7 +48,7 @@ def find_split_folder(data: str | Path | None, split: str) -> Path:
     if split in splits:
         return root / split
     if splits:
-        raise unknown(f"split of {root}:", split, splits)
+        raise unknown_name_error(f"split of {root}:", split, splits)
     if (root / "captions.tsv").is_file():
         raise InputError(
             f"{root}: is the folder of a single split. Give its parent as the data, and "
@@ -66,7 +66,7 @@ def load_triples(folder: Path, *, gold: bool = True, options: object = None) -> 
     if gold_rows and (unmatched := sorted(captions.keys() ^ gold_rows.keys())):
         raise InputError(
             f"{gold_path}: {len(unmatched)} id(s) are not in both this file and captions.tsv: "
-            f"{first_few(unmatched)}. Make the two agree."
+            f"{join_few(unmatched)}. Make the two agree."
         )
     return [
         Triple(
@@ -88,7 +88,11 @@ def _read_labels(row: Row) -> dict[str, str]:
 
 def _read_gold_scores(row: Row) -> dict[str, float]:
     scores = read_dimension_scores(row)
-    stated = row.number("crai_composite") if "crai_composite" in row.fields else composite(scores)
+    stated = (
+        row.number("crai_composite")
+        if "crai_composite" in row.fields
+        else compute_composite(scores)
+    )
     if not -0.1 <= stated <= 1:
         raise row.error(f"CRAI_composite is {stated}. It must be from -0.1 to 1.")
     return scores | {"composite": stated}

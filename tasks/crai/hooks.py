@@ -11,7 +11,7 @@ from tellback.tasks.benchmark import Benchmark, ItemView, Section
 from tellback.tasks.crai import data, prompts, submission
 from tellback.tasks.crai.calibration import command, fit
 from tellback.tasks.crai.reading import read_rating, read_scores
-from tellback.tasks.crai.scoring import DIMENSIONS, LARGEST_ERROR, NAMES, Scores, composite
+from tellback.tasks.crai.scoring import DIMENSIONS, LARGEST_ERROR, NAMES, Scores, compute_composite
 from tellback.tasks.crai.tables import (
     Judgements,
     collect_judgements,
@@ -79,7 +79,7 @@ def _score_against_gold(gold: Scores | None, scores: Scores | None) -> Outcome:
         "unparsed": int(scores is None),
         "n_scored": int(bool(scores and gold)),
     }
-    judged = scores | {"composite": composite(scores)} if scores else None
+    judged = scores | {"composite": compute_composite(scores)} if scores else None
     for name in ("composite", *DIMENSIONS):
         suffix = "" if name == "composite" else f"_{name}"
         pair = (judged[name], gold[name]) if judged and gold else None
@@ -129,7 +129,7 @@ def build_output_files(scored: Scored) -> dict[str, str]:
 
 
 def format_scores(scores: Scores) -> str:
-    all_scores = {"composite": composite(scores)} | scores
+    all_scores = {"composite": compute_composite(scores)} | scores
     return ", ".join(f"{NAMES.get(name, name)} {score:.2f}" for name, score in all_scores.items())
 
 

@@ -11,8 +11,8 @@ from tellback.tasks.crai.data import CraiOptions
 from tellback.tasks.crai.scoring import DIMENSIONS, NAMES, TOP_RATING
 from tellback.tasks.documents import Doc
 from tellback.tasks.options import user_path
-from tellback.utils.errors import InputError, unknown
-from tellback.utils.files.text import one_json_value, read_text
+from tellback.utils.errors import InputError, unknown_name_error
+from tellback.utils.files.text import parse_single_json_value, read_text
 
 _FENCED = re.compile(r"```\w*+\n(.*)```", re.DOTALL)
 _LOOKS_LIKE_JSON = re.compile(r"""\{(?!\w+\})|\[\s*[\[{"]|```json""")  # and not like "{culture}"
@@ -50,7 +50,7 @@ def load_rubric(options: CraiOptions) -> dict[str, str]:
         text = read_text(path := user_path(options.rubric)).strip()
         inner = fenced[1].strip() if (fenced := _FENCED.fullmatch(text)) else text
         if path.suffix == ".json" or _LOOKS_LIKE_JSON.match(inner):
-            rubric |= _parse_rubric_json(one_json_value(inner, path), str(path))
+            rubric |= _parse_rubric_json(parse_single_json_value(inner, path), str(path))
         elif text:
             rubric = {"all": text}
         else:
@@ -64,7 +64,7 @@ def _parse_rubric_json(value: object, where: str) -> dict[str, str]:
         raise InputError(f'{where}: not a rubric. Write it as {{"CEA": "what to rate", ...}}.')
     texts = {key.lower().removeprefix("crai_"): text for key, text in value.items()}
     if extra := sorted(texts.keys() - set(DIMENSIONS)):
-        raise unknown(f"dimension in {where}:", extra[0], DIMENSIONS)
+        raise unknown_name_error(f"dimension in {where}:", extra[0], DIMENSIONS)
     return texts
 
 

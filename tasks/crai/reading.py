@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from tellback.tasks.crai.scoring import DIMENSIONS, NAMES, TOP_RATING, Scores
 from tellback.utils.answers import ratings
-from tellback.utils.answers.cleaning import BOLD, cleaned
+from tellback.utils.answers.cleaning import BOLD, clean_reply
 
 _BY_NAME = {name: key for key, name in NAMES.items()}
 _ONE_NAME = "|".join([*DIMENSIONS, *(name.replace(" ", "[ _]") for name in _BY_NAME)])
@@ -37,7 +37,7 @@ _ROW_OF_NAMES = re.compile(
 def read_scores(reply: str) -> Scores | None:
     """Parses the five scores from JSON, a list or a table. Returns None unless all are valid."""
     drafts: list[Scores] = [{}]
-    text = _put_names_before_scores(cleaned(reply).replace(BOLD, "").lower())
+    text = _put_names_before_scores(clean_reply(reply).replace(BOLD, "").lower())
     for name, score in _find_scores(text):
         if name in drafts[-1]:
             drafts.append({})
@@ -92,7 +92,7 @@ def _is_passing_mention(name: re.Match[str]) -> bool:
 def read_rating(reply: str, *, whole: bool = True) -> float | None:
     """Parses a rating from 0 to 4 as a score from 0 to 1. With `whole`, a fraction is unparsed,
     since a model's "0.75" could be on either scale."""
-    rating = ratings.read_rating(reply, 0, TOP_RATING)
+    rating = ratings.parse_rating_on_scale(reply, 0, TOP_RATING)
     if rating is None or (whole and not rating.is_integer()):
         return None
     return rating / TOP_RATING

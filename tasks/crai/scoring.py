@@ -18,6 +18,6 @@ LARGEST_ERROR = 1.1  # a stated composite runs from −0.1 to 1
 Scores = dict[str, float]
 
 
-def composite(scores: Mapping[str, float]) -> float:
+def compute_composite(scores: Mapping[str, float]) -> float:
     """Returns the weighted sum, rounded as in a submission so that float noise breaks no ties."""
     return round(math.fsum(weight * scores[name] for name, weight in WEIGHTS.items()), 4)

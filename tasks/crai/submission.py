@@ -13,7 +13,7 @@ from tellback.results import kinds
 from tellback.results.notes import Note
 from tellback.tasks.benchmark import ExportFlags, Submission, TaskRun
 from tellback.tasks.crai import data
-from tellback.tasks.crai.scoring import Scores, composite
+from tellback.tasks.crai.scoring import Scores, compute_composite
 from tellback.tasks.crai.tables import (
     COLUMNS,
     SCORE_COLUMNS,
@@ -21,7 +21,7 @@ from tellback.tasks.crai.tables import (
     read_dimension_scores,
     to_tsv,
 )
-from tellback.utils.errors import InputError, first_few
+from tellback.utils.errors import InputError, join_few
 from tellback.utils.files import write_text
 from tellback.utils.records import Row, index_by_id, read_rows
 
@@ -53,7 +53,7 @@ def _read_validated_scores(path: Path, ids: Sequence[str], *, strict: bool) -> d
             ],
         }
         if messages := [
-            f"{len(names)} id(s) {kind}: {first_few(names)}"
+            f"{len(names)} id(s) {kind}: {join_few(names)}"
             for kind, names in problems.items()
             if names
         ]:
@@ -64,8 +64,10 @@ def _read_validated_scores(path: Path, ids: Sequence[str], *, strict: bool) -> d
 def _read_row_scores(row: Row) -> Scores:
     """Returns a row's scores, and raises if its composite does not follow from them."""
     scores, stated = read_dimension_scores(row), row.number("crai_composite")
-    if abs(stated - composite(scores)) > _COMPOSITE_TOLERANCE:
-        raise row.error(f"CRAI_composite is {stated}. By the formula it is {composite(scores)}.")
+    if abs(stated - compute_composite(scores)) > _COMPOSITE_TOLERANCE:
+        raise row.error(
+            f"CRAI_composite is {stated}. By the formula it is {compute_composite(scores)}."
+        )
     return scores
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from tellback.results.scored import Scored
-from tellback.tasks.crai.scoring import DIMENSIONS, Scores, composite
+from tellback.tasks.crai.scoring import DIMENSIONS, Scores, compute_composite
 from tellback.utils.records import Row, index_by_id, read_rows
 
 SCORE_COLUMNS = [f"CRAI_{name.upper()}" for name in DIMENSIONS]
@@ -52,5 +52,5 @@ def to_tsv(judgements: Judgements) -> str:
             writer.writerow([name] + [""] * (len(COLUMNS) - 1))
         else:
             cells = [f"{scores[dimension]:.10g}" for dimension in DIMENSIONS]
-            writer.writerow([name, *cells, f"{composite(scores):.4f}"])
+            writer.writerow([name, *cells, f"{compute_composite(scores):.4f}"])
     return text.getvalue()

@@ -12,8 +12,8 @@ from typing import Any
 from tellback.tasks.options import Options, user_path
 from tellback.utils.errors import InputError, excerpt
 from tellback.utils.files import download
-from tellback.utils.files.given import media_folder
-from tellback.utils.media.images import image_path, resolve_path
+from tellback.utils.files.given import find_media_folder
+from tellback.utils.media.images import resolve_image_path, resolve_path
 from tellback.utils.records import Row, read_rows
 from tellback.utils.records.hub import is_saved_dataset, looks_like_hub_name, read_dataset_rows
 
@@ -75,7 +75,7 @@ def open_rows(source: str | None, options: object) -> tuple[Iterator[Row], Path]
         return read_dataset_rows(str(path), (), options), path
     files = _find_data_files(path) if path.is_dir() else [path]
     rows = chain.from_iterable(read_rows(file, _COLUMNS, ["chart_spec"], options) for file in files)
-    return rows, media_folder(files[0])
+    return rows, find_media_folder(files[0])
 
 
 def _find_data_files(folder: Path) -> Sequence[Path]:
@@ -148,7 +148,7 @@ def _identify_image(image: object) -> str | None:
 
 def _resolve_image_path(row: Row, folder: Path) -> str:
     if row.has("image"):
-        return image_path(row.value("image"), folder, row)
+        return resolve_image_path(row.value("image"), folder, row)
     # The generator's paths start at the folder above its JSON files.
     candidates = [
         resolve_path(row.text("image_path"), f) for f in (folder, folder.absolute().parent)

@@ -23,7 +23,7 @@ from tellback.tasks.encqa.official import parse
 from tellback.tasks.metrics import SHARE, Metric, Outcome, per_group, share
 from tellback.tasks.options import Options
 from tellback.utils.answers import read_choice, read_set
-from tellback.utils.errors import InputError, first_few
+from tellback.utils.errors import InputError, join_few
 from tellback.utils.numbers import read_number
 from tellback.utils.render.tables import Table
 from tellback.utils.stats import MACRO_MEAN
@@ -188,7 +188,7 @@ def export_run(run: TaskRun, flags: ExportFlags) -> Submission:
             reply = run.scored.replies[doc["id"]][0]
             table.append({"id": doc["id"]} | fields | {"model_response": reply})
     if docs:
-        raise InputError(f"The data lacks the rows {first_few(docs)}. Give that run's --data.")
+        raise InputError(f"The data lacks the rows {join_few(docs)}. Give that run's --data.")
     return response_files(run, table, "model_response")
 
 

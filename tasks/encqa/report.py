@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections import Counter
 from operator import itemgetter
 
-from tellback.results.scored import Scored, estimate
+from tellback.results.scored import Scored, estimate_metric
 from tellback.tasks.benchmark import Section, TaskRun
 from tellback.tasks.encqa.data import ENCODINGS, TASKS, Answer
 from tellback.utils import plots, stats
@@ -37,7 +37,7 @@ def build_figures(section: Section) -> list[plots.Plot]:
             label = f"{(0, *_SMAPE_EDGES)[index]} to {edge}"
             spread.append({"label": label, "run": name, "value": counts[index] / len(errors)})
         for kind, part in scored.by_group("outlier").items():
-            value = estimate(scored.metrics["acc"], part)[0]
+            value = estimate_metric(scored.metrics["acc"], part)[0]
             link = plots.Link(run.name, {"outlier": kind})
             outliers.append({"label": f"{kind} outlier", "run": name, "value": value, "link": link})
     for run in section.runs:
@@ -68,7 +68,7 @@ def _plot_heat_map(run: TaskRun) -> list[plots.Plot]:
     for part in run.scored.by_group("cell").values():
         groups = {name: part[0][0]["groups"][name] for name in ("task", "encoding")}
         cell = {name: label.replace("_", " ") for name, label in groups.items()}
-        cell |= {"value": estimate(run.scored.metrics["acc"], part)[0], "n": len(part)}
+        cell |= {"value": estimate_metric(run.scored.metrics["acc"], part)[0], "n": len(part)}
         cell |= {"link": plots.Link(run.name, groups), "tip": " × ".join(groups.values())}
         cells.append(([_ORDER.get(label, 99) for label in groups.values()], cell))
     rows = [cell for _, cell in sorted(cells, key=itemgetter(0))]

@@ -29,11 +29,11 @@ from tellback.stage import Stage
 from tellback.tasks.benchmark import CalibrationFlags, Findings, FollowUp, TaskRun
 from tellback.tasks.documents import Doc
 from tellback.tasks.ratings.data import RatingSetup
-from tellback.utils.errors import InputError, first_few
+from tellback.utils.errors import InputError, join_few
 from tellback.utils.files import digest
 from tellback.utils.files.text import read_json
 from tellback.utils.records import read_rows
-from tellback.utils.render.tables import from_csv_cell, to_csv
+from tellback.utils.render.tables import to_csv, unescape_csv_cell
 
 _MIN_CLUSTERS = 4  # each fold must leave enough of them to choose a penalty on
 _FITTED_ON = NoteKind(
@@ -87,8 +87,8 @@ def plan_calibration(stage: Stage, flags: CalibrationFlags) -> FollowUp:
     is_rated = any(doc["target"] is not None for doc in docs)
     if saved and (names != saved.dimensions if is_rated else len(names) != len(saved.dimensions)):
         raise InputError(
-            f"{flags.calibrator}: predicts {first_few(saved.dimensions)}, and these ratings are of "
-            f"{first_few(names)}. Use the same dimensions as for the fit."
+            f"{flags.calibrator}: predicts {join_few(saved.dimensions)}, and these ratings are of "
+            f"{join_few(names)}. Use the same dimensions as for the fit."
         )
     if saved and "inputs" in docs[0] and not saved.matches_rubric(_get_rubrics_and_scale(docs[0])):
         raise InputError(
@@ -123,7 +123,7 @@ def _check_train(docs: Sequence[Doc], options: Mapping[str, object]) -> None:
     if shared and is_split and options.get("cluster"):
         raise InputError(
             f"The held-out items leak into train, since {len(shared)} cluster(s) are in both: "
-            f"{first_few(sorted(shared))}. Keep each cluster's items within one split."
+            f"{join_few(sorted(shared))}. Keep each cluster's items within one split."
         )
 
 
@@ -250,7 +250,7 @@ def _read_held_out_scores(run: TaskRun, table: Path) -> dict[str, Observed]:
     """Reads the system's and the control's scores for the items of the headline metric. Returns
     nothing unless all of those items were held out."""
     headline, rows = run.scored.observed(), read_rows(table, ["id"])
-    held_out = {from_csv_cell(row.text("id")): row for row in rows if row.text("scored") == "1"}
+    held_out = {unescape_csv_cell(row.text("id")): row for row in rows if row.text("scored") == "1"}
     if not (headline.items.ids and held_out.keys() >= set(headline.items.ids)):
         return {}
     names = [name for name in next(iter(held_out.values())).fields if name not in ("id", "scored")]

@@ -25,9 +25,9 @@ from tellback.tasks.ratings.options import RatingsOptions
 from tellback.tasks.ratings.rubrics import load_rubrics
 from tellback.tasks.ratings.scales import check_rater_scales
 from tellback.tasks.ratings.tables import RatingsTable, Scale, read_rating_cell, read_shared_label
-from tellback.utils.errors import InputError, first_few
+from tellback.utils.errors import InputError, join_few
 from tellback.utils.identity import check_join
-from tellback.utils.media.images import image_path
+from tellback.utils.media.images import resolve_image_path
 from tellback.utils.records import Row
 
 _MAX_COVARIATE_LEVELS = 100
@@ -153,7 +153,7 @@ def _build_setup(options: RatingsOptions, rubric_count: int, unit: str) -> Ratin
 def _check_raters(name: str, rows: Sequence[Row], rater: str | None, table: RatingsTable) -> None:
     """Raises unless each of an item's rows is by another rater, since they will be averaged."""
     remedy = "name all the columns that tell items apart, as in --option id=COLUMN,COLUMN"
-    columns = f"The columns are {first_few(table.columns.names, 20)}."
+    columns = f"The columns are {join_few(table.columns.names, 20)}."
     if len(rows) > 1 and rater is None:
         raise rows[1].error(
             f"the item {name} is on several rows. If each is one rater's, add --option "
@@ -189,7 +189,7 @@ def _read_ratings_by_rater(
         if options.raters:
             ratings |= {name: [number] for name, number in present.items()}
         elif 0 < len(present) < len(numbers):
-            empty = first_few(name for name in numbers if name not in present)
+            empty = join_few(name for name in numbers if name not in present)
             raise row.error(f"{empty} is empty. Fill it in, or score each dimension by itself.")
         elif present:
             ratings[row.label(rater) if rater else ""] = list(present.values())
@@ -199,7 +199,7 @@ def _read_ratings_by_rater(
 def _resolve_image_path(name: str, rows: Sequence[Row], column: str, docs: RatedItems) -> str:
     if isinstance(entry := rows[0].value(column), str | int):
         entry = read_shared_label(name, rows, [column], None)
-    return image_path(entry, docs.table.find_image_folder(docs.options), rows[0])
+    return resolve_image_path(entry, docs.table.find_image_folder(docs.options), rows[0])
 
 
 def _check_labels(docs: RatedItems) -> None:
@@ -207,7 +207,7 @@ def _check_labels(docs: RatedItems) -> None:
     options, path = docs.options, docs.table.path
     if options.is_rated and all(doc["target"] is None for doc in docs):
         raise InputError(
-            f"{path}: {first_few(options.human)} is empty in every row. Name another column, or "
+            f"{path}: {join_few(options.human)} is empty in every row. Name another column, or "
             "write --option human=none."
         )
     levels = {label for doc in docs for label in doc["groups"].values()}
@@ -219,7 +219,7 @@ def _check_labels(docs: RatedItems) -> None:
     if column := options.split:
         count = sum("is_train" in doc for doc in docs)
         if not 0 < count < len(docs):
-            values = first_few(dict.fromkeys(row.label(column, "") for row in docs.table.rows))
+            values = join_few(dict.fromkeys(row.label(column, "") for row in docs.table.rows))
             raise InputError(
                 f"{path}: the column {column} has {values}. To split by it, it must say train for "
                 "some items and something else for the others."
@@ -251,7 +251,7 @@ def read_judge_scores(path: Path, docs: Documents) -> Replies | None:
     if not (docs.key or is_the_data):
         raise InputError(
             f"{path}: its rows cannot be matched with those of the data. Name a column that both "
-            f"files have, with --option id=COLUMN. It has {first_few(table.columns.names, 20)}."
+            f"files have, with --option id=COLUMN. It has {join_few(table.columns.names, 20)}."
         )
     joined = join_scores(table, docs.items, docs.key)
     if not is_the_data:
@@ -273,7 +273,7 @@ def _format_judge_score(
     scores.pop(None, None)
     if len(scores) > 1:
         raise [*scores.values()][1].error(
-            f"the item {name} has several scores under {column}: {first_few(scores, 3)}. Keep one."
+            f"the item {name} has several scores under {column}: {join_few(scores, 3)}. Keep one."
         )
     if (score := next(iter(scores), None)) is None:
         return ""

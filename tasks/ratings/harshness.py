@@ -20,7 +20,7 @@ def remove_harshness(ratings: Mapping[str, Ratings]) -> Mapping[str, Ratings]:
     cells = [(item, rater) for item in ratings if len(ratings[item]) > 1 for rater in ratings[item]]
     if not cells:
         return ratings
-    items, raters = (stats.numbered(names) for names in zip(*cells, strict=True))
+    items, raters = (stats.index_clusters(names) for names in zip(*cells, strict=True))
     values = np.array([ratings[item][rater] for item, rater in cells])
     counts, sizes = np.bincount(raters), np.bincount(items)
     for column in values.T:

@@ -19,7 +19,7 @@ from tellback.tasks.metrics import Metric, Outcome, share
 from tellback.tasks.ratings import calibration, data, raters, report
 from tellback.tasks.ratings.data import RatingSetup
 from tellback.tasks.ratings.options import RatingsOptions
-from tellback.utils.answers.ratings import read_rating
+from tellback.utils.answers.ratings import parse_rating_on_scale
 from tellback.utils.render.tables import Table, to_csv
 from tellback.utils.stats import COUNT
 
@@ -52,7 +52,7 @@ def parse_rating(reply: str, doc: Doc) -> float | None:
     if doc["tellback"]["is_given"]:
         return float(reply) if reply else None
     lowest, highest = doc["tellback"]["judge_scale"]
-    return read_rating(reply, lowest, highest)
+    return parse_rating_on_scale(reply, lowest, highest)
 
 
 def score_item(doc: Doc, ratings: Sequence[float | None]) -> Outcome:

@@ -11,7 +11,7 @@ from tellback.tasks.ratings.options import RatingsOptions
 from tellback.tasks.ratings.tables import RatingsTable, join_labels, read_shared_label
 from tellback.utils.files import digest
 from tellback.utils.identity import Content, choose_clusters, find_originals
-from tellback.utils.media.images import is_embedded, resolve_path
+from tellback.utils.media.images import is_embedded_image, resolve_path
 from tellback.utils.records import Row
 from tellback.utils.records.keyed_texts import FILE_COLUMNS, MEDIA_COLUMNS, read_content
 
@@ -53,7 +53,7 @@ def unify_spellings(table: RatingsTable) -> None:
 
 
 def _normalise_path(path: str) -> str:
-    return path if is_embedded(path) else normpath(path.strip().replace("\\", "/"))
+    return path if is_embedded_image(path) else normpath(path.strip().replace("\\", "/"))
 
 
 def _normalise_text(text: str) -> str:
@@ -135,7 +135,7 @@ def _read_cluster_value(row: Row, column: str) -> str:
     if not row.has(column):
         return ""
     value = row.fields[column]
-    is_text = isinstance(value, str | int) and not is_embedded(value)
+    is_text = isinstance(value, str | int) and not is_embedded_image(value)
     return collapse_spaces(str(value)) if is_text else digest(repr(value))
 
 

@@ -75,7 +75,7 @@ def write_verdict(name: str, rater: Observed, judge: Observed) -> str:
     if gap.value is None or gap.ci95 is None:
         return ""
     standing = "cannot be told apart from"
-    if gap.is_clear:
+    if gap.is_significant:
         standing = f"agrees with the others clearly {'more' if gap.value > 0 else 'less'} than"
     return (
         f"In a rater's place, {name} {standing} a human rater ({gap.value:+.3f}, 95% interval "

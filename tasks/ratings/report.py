@@ -10,7 +10,7 @@ from tellback.tasks.benchmark import Section
 from tellback.tasks.documents import Doc
 from tellback.tasks.ratings.data import RatingSetup, Scores
 from tellback.utils import plots
-from tellback.utils.render.cells import Unit, delta
+from tellback.utils.render.cells import Unit, make_delta_cell
 from tellback.utils.render.tables import Table
 
 _FAR_APART = 0.25  # of the whole ranking
@@ -61,7 +61,12 @@ def build_disagreement_table(scored: Scored) -> Table:
         title="The items on which the judge and the people disagree most",
         columns=["item", "judge", "human", "gap in percentile"],
         rows=[
-            [doc["id"], format_scores(picked), format_scores(doc["target"]), delta(gap, Unit.SHARE)]
+            [
+                doc["id"],
+                format_scores(picked),
+                format_scores(doc["target"]),
+                make_delta_cell(gap, Unit.SHARE),
+            ]
             for doc, picked, gap in rank_disagreements(scored)[:_MAX_TABLE_ROWS]
             if gap
         ],

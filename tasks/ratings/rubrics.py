@@ -3,10 +3,10 @@
 from tellback.tasks.documents import Doc
 from tellback.tasks.options import user_path
 from tellback.tasks.ratings.options import BUILT_IN_RUBRICS, RatingsOptions, parse_name_list
-from tellback.utils.errors import InputError, unknown
+from tellback.utils.errors import InputError, unknown_name_error
 from tellback.utils.files.text import read_json, read_text
 from tellback.utils.records.columns import normalise_column
-from tellback.utils.words import quoted
+from tellback.utils.words import quote_for_prompt
 
 ALIGNMENT, QUALITY = BUILT_IN_RUBRICS
 # Each question, and what the two ends of its scale mean.
@@ -58,7 +58,7 @@ def _resolve_rubric(name: str) -> str:
     if name in _BUILT_IN:
         return name
     if not _is_rubric_file(name):
-        error = unknown("rubric", name[:60], _BUILT_IN)
+        error = unknown_name_error("rubric", name[:60], _BUILT_IN)
         raise InputError(f"{error} For your own words, give the path of a text file.")
     if not (text := read_text(user_path(name)).strip()):
         raise InputError(f"{name}: is empty. Write the rubric in it.")
@@ -73,7 +73,7 @@ def _parse_rubric_json(value: object, options: RatingsOptions) -> list[str]:
     texts = {normalise_column(name): text.strip() for name, text in value.items()}
     names = options.human if options.is_rated else list(texts)
     if missing := [name for name in names if name not in texts]:
-        raise unknown(f"dimension in {options.rubric}:", missing[0], texts)
+        raise unknown_name_error(f"dimension in {options.rubric}:", missing[0], texts)
     return [texts[name] for name in names]
 
 
@@ -87,9 +87,10 @@ def _build_rating_question(doc: Doc, rubric: str) -> str:
     if rubric not in _BUILT_IN:
         if prompt and _PROMPT not in rubric:
             rubric = f"The image was made for this prompt: {_PROMPT}\n\n{rubric}"
-        return f"{rubric.replace(_PROMPT, quoted(prompt))}\n{_REQUEST.format(lowest, highest)}"
+        filled = rubric.replace(_PROMPT, quote_for_prompt(prompt))
+        return f"{filled}\n{_REQUEST.format(lowest, highest)}"
     if rubric == ALIGNMENT and not prompt:
         raise InputError(f"The item {doc['id']} has no prompt to match. Fill it in.")
     question, worst, best = _BUILT_IN[rubric]
     request = _REQUEST.format(f"{lowest} ({worst})", f"{highest} ({best})")
-    return f"{question.format(prompt=quoted(prompt))}\n{request}"
+    return f"{question.format(prompt=quote_for_prompt(prompt))}\n{request}"

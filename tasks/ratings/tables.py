@@ -8,8 +8,8 @@ from more_itertools import map_reduce
 
 from tellback.tasks.options import user_path
 from tellback.tasks.ratings.options import RatingsOptions
-from tellback.utils.errors import InputError, first_few
-from tellback.utils.files.given import media_folder
+from tellback.utils.errors import InputError, join_few
+from tellback.utils.files.given import find_media_folder
 from tellback.utils.records import DataFile, Row
 from tellback.utils.records.columns import ColumnOption, Columns, MissingColumnError
 
@@ -44,7 +44,7 @@ class RatingsTable:
             Columns(self.path, self.columns.names, options).require(column, advice=advice)
 
     def find_image_folder(self, options: RatingsOptions) -> Path:
-        return user_path(options.images) if options.images else media_folder(self.path)
+        return user_path(options.images) if options.images else find_media_folder(self.path)
 
     def group_by_item(self, key: Sequence[str]) -> dict[str, list[Row]]:
         """Groups the rows by the `key` columns. Without any, each row is an item with its
@@ -66,7 +66,7 @@ def read_shared_label(
     if len(labels) > 1:
         raise [*labels.values()][1].error(
             f"the item {item_id} has several values of {', '.join(columns)}: "
-            f"{first_few(labels, 3)}. If these are different items, name the columns that tell "
+            f"{join_few(labels, 3)}. If these are different items, name the columns that tell "
             f"them apart, as in --option id=COLUMN,{columns[0]}."
         )
     return next(iter(labels))

@@ -10,7 +10,7 @@ from tellback.captions.media_items import MediaItem, collect_contents, note_shar
 from tellback.results.notes import Note, NoteKind
 from tellback.results.scored import Scored
 from tellback.tasks.benchmark import Benchmark
-from tellback.tasks.documents import Doc, Documents, caption_id
+from tellback.tasks.documents import Doc, Documents, get_caption_id
 from tellback.tasks.metrics import SHARE, Metric, Outcome, per_every_group, share
 from tellback.tasks.video import data, public_sets
 from tellback.utils.render.tables import Table
@@ -53,7 +53,7 @@ def _build_clip_questions(item: MediaItem, loaded: data.ClipSet, abstention: boo
         # Seeded by its own place, a question keeps its order in any subset. The sets that letter
         # their options keep their own order, on which "none of the above" depends.
         rng = None if loaded.layout else random.Random(question.position)
-        doc = mcqa.question_document(question, rng, abstention=abstention)
+        doc = mcqa.build_question_document(question, rng, abstention=abstention)
         doc |= loaded.build_identity(item, question.id)
         for group in ("duration", "domain"):
             if loaded.layout and item.first_row.has(group):
@@ -87,7 +87,8 @@ def build_reward_documents(questions: Sequence[mcqa.Question], rng: random.Rando
     """Builds questions with the cannot-answer option, so a reward can tell silence from error."""
     fields = {"abstention": True, "reference": ""}
     return [
-        mcqa.question_document(question, rng, abstention=True) | fields for question in questions
+        mcqa.build_question_document(question, rng, abstention=True) | fields
+        for question in questions
     ]
 
 
@@ -105,7 +106,7 @@ def _has_captions(docs: Sequence[Doc]) -> bool:
 
 
 def score_answer(doc: Doc, letters: Sequence[str | None]) -> Outcome:
-    picked = mcqa.option_text(doc, letters[0])
+    picked = mcqa.get_option_text(doc, letters[0])
     correct, abstained = int(letters[0] == doc["target"]), mcqa.is_cannot_answer(picked)
     committed = picked is not None and not abstained
     has_both = doc["reference"] and "inputs" in doc
@@ -139,7 +140,7 @@ def build_metrics(docs: Sequence[Doc]) -> list[Metric]:
 def _build_disagreement_table(scored: Scored) -> Table:
     """Lists the clips whose fidelity and chrF, both scaled from 0 to 1, lie furthest apart."""
     gaps = []
-    for clip, marked in map_reduce(scored.marked(), lambda pair: caption_id(pair[0])).items():
+    for clip, marked in map_reduce(scored.marked(), lambda pair: get_caption_id(pair[0])).items():
         if pair := next((o["captions"] for _, o in marked if o["captions"]), None):
             fidelity = sum(outcome["fidelity"] for _, outcome in marked) / len(marked)
             overlap = compute_chrf([pair]) or 0.0
@@ -172,12 +173,12 @@ BENCHMARK = Benchmark(
     tables=build_tables,
     summary=["fidelity", "factuality", "coverage", "f1", "cannot", "unparsed", "bleu", "chrf"],
     export=None,  # it has no leaderboard
-    figures=report.figures,
-    chance=report.chance,
+    figures=report.build_figures,
+    chance=report.compute_chance,
     remarks=build_notes,
     domains=["category", "duration"],
     clusters_are="clips",
-    items=report.item_view(right="fidelity"),
+    items=report.build_item_view(right="fidelity"),
     must_match=media_sets.MUST_MATCH,
     question_media="video",
     question_documents=build_reward_documents,

@@ -44,7 +44,7 @@ def test_every_kind_of_note_has_its_effect_in_every_format(encqa, tmp_path, cli)
         facts = dict.fromkeys([*fields, "aspects"], f"fact{number}")
         note = kind(["an-id"], count=number, total=number, **facts)
         assert note.level == "note" or note.effect != "information", kind.name
-        assert (note.footnote(6) is None) == (note.effect == "information")
+        assert (note.format_footnote(6) is None) == (note.effect == "information")
         stored[note.effect].append(vars(note))
         expected[kind.name] = note
     assert all(stored.values())
@@ -57,7 +57,9 @@ def test_every_kind_of_note_has_its_effect_in_every_format(encqa, tmp_path, cli)
         )
         edit_record(tmp_path / name, lambda record, n=notes: record["typed_caveats"].extend(n))
     runs = (tmp_path / "a", tmp_path / "b")
-    footnotes = [note.footnote(6) for note in expected.values() if note.effect != "information"]
+    footnotes = [
+        note.format_footnote(6) for note in expected.values() if note.effect != "information"
+    ]
 
     def printed(command, name):
         return cli(command, *runs, "--format", name).stdout

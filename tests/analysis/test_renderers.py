@@ -24,7 +24,7 @@ from tellback.utils.render.cells import (
     Score,
     Unit,
 )
-from tellback.utils.render.tables import Table, table_csv, to_markdown
+from tellback.utils.render.tables import Table, table_to_csv, to_markdown
 from tellback.utils.render.terminal import print_table
 
 SHARE, PLAIN = Unit.SHARE, Unit.PLAIN
@@ -104,7 +104,7 @@ def test_markdown():
 
 
 def test_csv():
-    assert table_csv(TABLE).splitlines() == [
+    assert table_to_csv(TABLE).splitlines() == [
         "run,step,set_1 acc,set_1 acc stderr,set_1 acc rank,"
         "set_1 error,set_1 error stderr,set_1 error rank,"
         "rest value,rest gap,gap low,gap high,rest other,table,footnotes",
@@ -116,7 +116,7 @@ def test_csv():
 
 
 def test_latex():
-    (text,) = latex.floats(TABLE)
+    (text,) = latex.render_floats(TABLE)
     assert r"\caption{All \textless{}kinds\textgreater{} Shares are percentages" in text
     assert text.partition("\\toprule\n")[2].partition("\\bottomrule")[0].splitlines() == [
         r" & \multicolumn{2}{c}{set\_1\textsuperscript{a}} & \multicolumn{4}{c}{rest} \\",
@@ -134,7 +134,7 @@ def test_latex():
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="no pdflatex on PATH")
 def test_the_latex_compiles(tmp_path):
-    (tmp_path / "all.tex").write_text(latex.document(latex.floats(TABLE)))
+    (tmp_path / "all.tex").write_text(latex.build_document(latex.render_floats(TABLE)))
     line = ["pdflatex", "-interaction=nonstopmode", "-halt-on-error", "all"]
     done = subprocess.run(line, cwd=tmp_path, capture_output=True, errors="replace", text=True)
     assert done.returncode == 0, done.stdout
@@ -160,9 +160,9 @@ def test_a_table_is_plain_json_and_draws_when_read_back():
     assert stored == TABLE == json.loads(to_utf8_json(TABLE))
     assert stored["rows"][0][:5] == ["step-9", "83.3 ± 7.8*", "-0.250", 0.5, 0.117]
     assert "83.3 ± 7.8*" in "".join(terminal_lines(stored))
-    assert "83.3 ± 7.8*" in table_csv(stored)
+    assert "83.3 ± 7.8*" in table_to_csv(stored)
     assert r"83.3 ± 7.8\*" in to_markdown([stored])
-    assert "0.500" in latex.floats(stored)[0]
+    assert "0.500" in latex.render_floats(stored)[0]
 
 
 def test_a_copy_keeps_its_types():
@@ -173,7 +173,11 @@ def test_a_copy_keeps_its_types():
 def test_a_hooks_uneven_rows_are_drawn():
     table = Table(title="Counts", columns=["label", "n"], rows=[["a", 1, "extra"], ["total"]])
     assert [line.split() for line in terminal_lines(table)[-2:]] == [["a", "1", "extra"], ["total"]]
-    assert table_csv(table).splitlines() == ["label,n,,table", "a,1,extra,Counts", "total,,,Counts"]
+    assert table_to_csv(table).splitlines() == [
+        "label,n,,table",
+        "a,1,extra,Counts",
+        "total,,,Counts",
+    ]
     page = build_template_environment().get_template("parts.html").module.table(HtmlTable(table))
     assert "<tr><th>a</th><td>1</td><td>extra</td></tr>" in page
 

@@ -150,7 +150,7 @@ def test_a_dry_run_needs_no_model(write, cli, tmp_path):
     ],
 )
 def test_reading_a_drafted_question(reply, read):
-    assert drafts.read_question(reply) == read
+    assert drafts.parse_question(reply) == read
 
 
 @pytest.mark.parametrize(
@@ -158,4 +158,4 @@ def test_reading_a_drafted_question(reply, read):
     ["1. tan. 2. pink. 3. gray.", "1. Tan, 2. Pink, 3. Gray", "- tan\n- red\n- pink\n- gray"],
 )
 def test_reading_distractors(reply):
-    assert drafts.read_distractors(reply, "Red") == ["Tan", "Pink", "Gray"]
+    assert drafts.parse_distractors(reply, "Red") == ["Tan", "Pink", "Gray"]

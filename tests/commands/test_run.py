@@ -214,7 +214,7 @@ def test_a_run_and_its_report_read_the_data_and_each_reply_once(captionqa, tmp_p
 
 
 def test_a_run_never_looks_at_the_stack(encqa, monkeypatch):
-    monkeypatch.setattr(guards, "_callers", lambda *_: pytest.fail("looked at the stack"))
+    monkeypatch.setattr(guards, "_find_call_frames", lambda *_: pytest.fail("looked at the stack"))
     assert tellback.run("encqa", model=ScriptedLM(), data=encqa)["n"] == 6
 
 

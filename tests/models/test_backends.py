@@ -6,7 +6,7 @@ import pytest
 from tellback import InputError
 from tellback.models import stock
 from tellback.models.backends.registry import backend_of
-from tellback.models.checks import check_spec, takes_images, video_mode_for
+from tellback.models.checks import check_spec, resolve_video_mode, takes_images
 from tellback.models.generation import Decoding
 from tellback.models.spec import ModelSpec
 
@@ -34,7 +34,7 @@ def test_the_harnesss_classes_are_known_by_their_names(name, kind, is_multimodal
 
 def test_a_server_gets_a_video_only_on_request():
     spec = ModelSpec("local-chat-completions", ADDRESS)
-    modes = [video_mode_for(spec, asked) for asked in ("auto", "native")]
+    modes = [resolve_video_mode(spec, asked) for asked in ("auto", "native")]
     assert modes == ["timed_frames", "native"]
 
 

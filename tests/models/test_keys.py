@@ -16,7 +16,7 @@ from support.stand_ins import run_lm_eval
 from tellback import InputError
 from tellback.models.generation import Decoding
 from tellback.models.spec import ModelSpec
-from tellback.utils.secrets import recorded
+from tellback.utils.secrets import sanitize_arguments
 
 KEY = "k3y/with+odd=signs-{}"
 ADDRESS = "http://{user}127.0.0.1:{port}{path}/v1/chat/completions{query}"
@@ -122,7 +122,7 @@ def test_an_unknown_argument_is_recorded_as_a_digest(serve, run, tmp_path, extra
 def test_no_part_of_an_address_shows_a_key(address):
     record = ModelSpec(SERVED, {"base_url": address}).describe()
     assert PRIVATE not in record.model_dump_json()
-    assert recorded(record.args) == record.args
+    assert sanitize_arguments(record.args) == record.args
 
 
 def test_identities_are_those_that_the_release_gave():

@@ -12,9 +12,9 @@ from support import tiny
 from support.data import one_question
 from support.models import ScriptedLM
 from support.thinker import thinking_model
-from tellback.models.checks import settings_for
+from tellback.models.checks import resolve_settings
 from tellback.models.generation import Decoding
-from tellback.models.keys import reply_keys, seed_keys
+from tellback.models.keys import build_reply_keys, build_seed_keys
 from tellback.models.prompt import Prompt, Request
 from tellback.models.reply import Reply
 from tellback.models.spec import ModelSpec
@@ -87,34 +87,36 @@ def built(name, folder):
         request = replace(PICTURE, video=VideoFrames(request, TIMES))
     spec = NamedSpec(backend, args, role)
     spec.identity = name
-    return spec, settings_for(spec, asked, shows_images=bool(request.images)), request
+    return spec, resolve_settings(spec, asked, shows_images=bool(request.images)), request
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_released_key_is_found_only_for_the_very_same_request(name, tmp_path):
     spec, settings, request = built(name, tmp_path)
-    asked, images = settings.asked, ["an image"] * len(request.images)
+    asked, images = settings.requested, ["an image"] * len(request.images)
     stored = dict.fromkeys(RELEASED.values(), Reply("another")) | {
         RELEASED[name]: Reply("its reply")
     }
-    assert migration.replies(spec, settings, SEED, {"now": request}, stored) == {"now": "its reply"}
+    assert migration.find_replies_under_old_keys(
+        spec, settings, SEED, {"now": request}, stored
+    ) == {"now": "its reply"}
     common = digest([name, asked.as_kwargs(), SEED if asked.do_sample else None])
     of_first_release = digest([common, request.id, vars(request.prompt), images])
     assert (of_first_release == RELEASED[name]) == name.startswith("as in 0.1.0")
-    assert reply_keys(spec, settings, SEED, [request]) != [of_first_release]
+    assert build_reply_keys(spec, settings, SEED, [request]) != [of_first_release]
 
 
 def test_a_key_follows_all_that_is_sent_and_nothing_else(tmp_path):
     spec, settings, _ = built("as in 0.1.0", tmp_path)
 
     def key(spec=spec, seed=SEED, request=PICTURE, **changes):
-        return reply_keys(spec, replace(settings, **changes), seed, [request])[0]
+        return build_reply_keys(spec, replace(settings, **changes), seed, [request])[0]
 
     other_image = SimpleNamespace(source=SimpleNamespace(digest=lambda: "another"))
     changed = [
         key(ModelSpec(SERVED)),
-        key(decoding=settings.decoding.but(repetition_penalty=1.1)),
-        key(decoding=settings.decoding.but(defaults={"top_p": 0.5})),
+        key(decoding=settings.decoding.with_changes(repetition_penalty=1.1)),
+        key(decoding=settings.decoding.with_changes(defaults={"top_p": 0.5})),
         key(template_args={"enable_thinking": False}),
         key(end_marker="<done>"),
         key(doubled_bos="<s>"),
@@ -128,13 +130,13 @@ def test_a_key_follows_all_that_is_sent_and_nothing_else(tmp_path):
         ),
     ]
     assert len({key(), *changed}) == 1 + len(changed)
-    spelt_out = settings_for(spec, Decoding.parse(PENALTY), shows_images=False)
-    assert key() == key(seed=1) == reply_keys(spec, spelt_out, SEED, [PICTURE])[0]
+    spelt_out = resolve_settings(spec, Decoding.parse(PENALTY), shows_images=False)
+    assert key() == key(seed=1) == build_reply_keys(spec, spelt_out, SEED, [PICTURE])[0]
 
 
 def test_a_sampled_request_keeps_its_released_seed(tmp_path):
     spec, settings, request = built(name := "as in 0.1.0, sampled", tmp_path)
-    assert seed_keys(spec, settings, SEED, {"key": request}) == {"key": RELEASED[name]}
+    assert build_seed_keys(spec, settings, SEED, {"key": request}) == {"key": RELEASED[name]}
 
 
 @pytest.fixture

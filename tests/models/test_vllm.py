@@ -22,7 +22,7 @@ from support.thinker import rating_model, thinking_model
 from support.trainer import train
 from support.vllm import ENGINE, IS_INSTALLED, STAND_IN, with_the_stand_in
 from tellback import InputError
-from tellback.models.checks import settings_for, video_mode_for
+from tellback.models.checks import resolve_settings, resolve_video_mode
 from tellback.models.generation import Decoding
 from tellback.models.prompt import Prompt, Request
 from tellback.models.reply import Reply
@@ -224,9 +224,9 @@ def test_native_video_gives_hfs_captions(events, family, tmp_path):
 
 def test_native_video_is_not_taken_where_vllm_lacks_it(events, tmp_path):
     spec = ModelSpec("vllm-vlm", {"pretrained": str(tiny.vision_model(tmp_path / "m", "smolvlm"))})
-    assert video_mode_for(spec, "auto") == "timed_frames"
+    assert resolve_video_mode(spec, "auto") == "timed_frames"
     with pytest.raises(InputError, match="takes only images"):
-        video_mode_for(spec, "native")
+        resolve_video_mode(spec, "native")
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -282,8 +282,8 @@ def test_the_keys_of_release_1973bf8_are_found(events, tmp_path):
         spec, asked = NamedSpec("vllm", {"pretrained": str(folder), **args}, "reader"), Decoding()
         spec.identity = name
         request = Request("q1", "caption", Prompt("Which?", "Be brief."))
-        settings = settings_for(spec, asked, shows_images=False)
-        return migration.replies(spec, settings, 7, {"now": request}, stored)
+        settings = resolve_settings(spec, asked, shows_images=False)
+        return migration.find_replies_under_old_keys(spec, settings, 7, {"now": request}, stored)
 
     stored = {
         "0ded7909cf37026e223d9a4272e64b55": Reply("A"),

@@ -293,7 +293,7 @@ def test_a_race_keeps_its_engines_where_it_can(
 
     # The clock must not decide how many rounds a captioner answers at once.
     monkeypatch.setattr(
-        "tellback.runner.race.time_for", lambda work, _: (1e6 * sum(work.values()),)
+        "tellback.runner.race.estimate_seconds", lambda work, _: (1e6 * sum(work.values()),)
     )
     replies = race("vllm-vlm", "vllm", share)
     assert (len(events("built")), bool(events("slept"))) == (starts, sleeps)

@@ -188,12 +188,12 @@ def test_the_time_left_adds_up_every_stage_and_each_load():
     work = {progress.Work(c, "write", c, c): 100 for c in "ab"}
     work |= {progress.Work(c, "read", "reader", "reader"): 1000 for c in "ab"}
     paces = {"write": progress.Pace(requests=10, seconds=30, load_seconds=20)}
-    assert progress.time_for(work, paces) == (2 * (300 + 20), False)
+    assert progress.estimate_seconds(work, paces) == (2 * (300 + 20), False)
     paces["read"] = progress.Pace(requests=50, seconds=5, load_seconds=60)
-    assert progress.time_for(work, paces) == (640 + 200 + 60, True)
+    assert progress.estimate_seconds(work, paces) == (640 + 200 + 60, True)
     shared = {progress.Work(c, "write", c, "engine"): 100 for c in "abc"}
     paces["write"].reload_seconds = 4
-    assert progress.time_for(shared, paces) == (3 * 300 + 20 + 2 * 4, True)
+    assert progress.estimate_seconds(shared, paces) == (3 * 300 + 20 + 2 * 4, True)
 
 
 def test_a_terminal_shows_the_checkpoint_the_stage_and_the_time_left(config):

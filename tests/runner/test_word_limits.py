@@ -9,7 +9,7 @@ from support.claims import captioner, field, models, read, write_claims
 from support.data import name_colors, read_colors
 from support.models import ScriptedLM, stock
 from tellback import InputError
-from tellback.utils.words import first_words, word_count
+from tellback.utils.words import count_words, truncate_to_words
 
 ALL = "shape is square. size is small. light is even."
 
@@ -105,5 +105,5 @@ def test_faulty_limits_are_refused(captionqa):
 
 
 def test_words_are_counted_in_any_script():
-    assert first_words("One two\n\nthree four", 3) == "One two\n\nthree"
-    assert (word_count("一只猫。 A cat"), first_words("一只猫。在这", 3)) == (5, "一只猫。")
+    assert truncate_to_words("One two\n\nthree four", 3) == "One two\n\nthree"
+    assert (count_words("一只猫。 A cat"), truncate_to_words("一只猫。在这", 3)) == (5, "一只猫。")

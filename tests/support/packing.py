@@ -8,12 +8,12 @@ import torch
 from tellback.models.packed.decode import DecodeRules
 from tellback.models.packed.network import Network
 from tellback.models.packed.prefill import Prefill
-from tellback.models.packed.scheduler import Scheduler, Sizes, run_steps
+from tellback.models.packed.scheduler import BatchSizes, Scheduler, run_steps
 from tellback.models.packed.tree import PromptGroup
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # So small that prompts span steps and blocks.
-SMALL = Sizes(groups=3, prompts=64, step=23, block=7, drafts=64)
+SMALL = BatchSizes(groups=3, prompts=64, step=23, block=7, drafts=64)
 
 
 def questions(seed=0, captions=(19, 0, 30), each=4):

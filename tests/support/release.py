@@ -23,7 +23,7 @@ from support.models import ScriptedLM
 from tellback import training
 from tellback.cli import app
 from tellback.results.folder import read_folder
-from tellback.results.outputs import samples_of
+from tellback.results.outputs import load_samples
 from tellback.results.scored import Scored
 from tellback.results.stored_items import write_items
 from tellback.tasks import benchmark as benchmark_module
@@ -247,7 +247,9 @@ def key_paths(value, above=""):
 def write_items_again(path):
     """From its samples, which no longer hold the paths of the machine that made them."""
     for record in read_folder(path).tasks.values():
-        scored = Scored.of(Registry().find(record.benchmark).task(record.task), samples_of(record))
+        scored = Scored.from_samples(
+            Registry().find(record.benchmark).task(record.task), load_samples(record)
+        )
         write_items(record.file("table"), scored, record.samples)
 
 

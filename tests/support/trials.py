@@ -16,10 +16,10 @@ from support.rated import write_table
 from support.ratings import write_ratings
 from support.world import World, read, state_facts
 from tellback.analysis.comparison import compare
-from tellback.analysis.contest import Contest, round_sizes
+from tellback.analysis.contest import Contest, compute_round_sizes
 from tellback.analysis.loading import load_runs
-from tellback.analysis.scoreboard import scoreboard
-from tellback.tasks.documents import Documents, unit_id
+from tellback.analysis.scoreboard import build_scoreboard
+from tellback.tasks.documents import Documents, get_unit_id
 from tellback.tasks.registry import Registry
 
 SKILL, LOW_SKILL = 0.7, 0.1
@@ -58,22 +58,24 @@ def record_pair(verdicts, runs):
 
 
 def is_anyone_behind(runs):
-    board = scoreboard(runs, ["headline"], allow_different=False)
+    board = build_scoreboard(runs, ["headline"], allow_different=False)
     return not all(row["cells"][0]["best"] or row["cells"][0]["tied"] for row in board["rows"])
 
 
 def is_anyone_stopped(runs):
     """Applies the race's own rule to ever larger samples of the stored results."""
     order, names = Documents(runs[0].scored.docs).order, [run.name for run in runs]
-    contest = Contest(names, round_sizes(len(order)))
-    while contest.running(names):
+    contest = Contest(names, compute_round_sizes(len(order)))
+    while contest.list_remaining(names):
         sample = set(order[: contest.sizes[contest.next_round]])
         observed = {
-            run.name: run.scored.on({d["id"] for d in run.scored.docs if unit_id(d) in sample})
+            run.name: run.scored.restrict(
+                {d["id"] for d in run.scored.docs if get_unit_id(d) in sample}
+            )
             for run in runs
         }
-        contest.judge({"task": {name: part.observed() for name, part in observed.items()}})
-    return any(map(contest.behind, names))
+        contest.record_round({"task": {name: part.observed() for name, part in observed.items()}})
+    return any(map(contest.find_eliminator, names))
 
 
 def draw_ratings(seed, signal, effects=(0, 0.8, 1.6, 1.6)):

@@ -12,7 +12,7 @@ from support import write_json, write_lines
 from support.data import BLUE, GREEN, RED, captionqa_rows, name_colors, read_colors
 from support.models import ScriptedLM, stock
 from tellback import InputError
-from tellback.tasks.captionqa.scoring import official_letter
+from tellback.tasks.captionqa.scoring import parse_official_letter
 
 CANNOT = "Cannot answer from the caption"
 
@@ -116,7 +116,7 @@ def test_which_questions_get_the_cannot_answer_option(
     [("I pick B", None), ("a dog", "A"), ("B\nas", None), ("x\nc", "C"), ("3", "C"), ("4", None)],
 )
 def test_official_quirks(reply, letter):
-    assert official_letter(reply, 3) == letter
+    assert parse_official_letter(reply, 3) == letter
 
 
 def test_a_reader_without_a_chat_template_gets_the_instruction_apart(captionqa):

@@ -7,7 +7,7 @@ import pytest
 import tellback
 from support import read_lines
 from support.models import ScriptedLM, stock
-from tellback.tasks.captionqa.scoring import official_letter
+from tellback.tasks.captionqa.scoring import parse_official_letter
 from tellback.tasks.encqa.official import parse
 
 
@@ -38,7 +38,7 @@ def test_captionqa_totals(reference_data, name):
 
 def test_captionqa_letters(reference_data):
     cases = read_lines(reference_data / "captionqa/letter_cases.jsonl")
-    read = [official_letter(case["response"], case["options"]) for case in cases]
+    read = [parse_official_letter(case["response"], case["options"]) for case in cases]
     assert read == [case["official"] for case in cases]
 
 

@@ -15,7 +15,9 @@ TRIALS = 1000
 
 def paired(gains, clusters=None, **more):
     pairs = [(0, gain) for gain in gains]
-    return intervals.difference(stats.MEAN, pairs, clusters or range(len(gains)), **more)
+    return intervals.compute_paired_difference(
+        stats.MEAN, pairs, clusters or range(len(gains)), **more
+    )
 
 
 def covers(result, truth):
@@ -30,8 +32,8 @@ def clustered_trial(rng, sizes, true_difference):
     a, b = ((rng.random(len(clusters)) < p).astype(int).tolist() for p in (base, base + effect))
     names = clusters.tolist()
     return (
-        intervals.estimate(stats.MEAN, a, names, (0, 1)),
-        intervals.difference(stats.MEAN, list(zip(a, b, strict=True)), names, 1),
+        intervals.estimate_with_interval(stats.MEAN, a, names, (0, 1)),
+        intervals.compute_paired_difference(stats.MEAN, list(zip(a, b, strict=True)), names, 1),
     )
 
 
@@ -39,7 +41,7 @@ def rates(rng, sizes):
     real, null = ([clustered_trial(rng, sizes(), gap) for _ in range(TRIALS)] for gap in (0.1, 0))
     scores = np.mean([covers(score, 0.45) for score, _ in real + null])
     differences = np.mean([covers(gap, 0.1) for _, gap in real])
-    false_positives = np.mean([gap.is_clear for _, gap in null])
+    false_positives = np.mean([gap.is_significant for _, gap in null])
     print(f"scores {scores:.3f}, differences {differences:.3f}, false {false_positives:.3f}")
     return scores, differences, false_positives, [gap for _, gap in null]
 
@@ -54,8 +56,10 @@ def test_intervals_cover_and_tests_keep_their_level_with_strong_clustering():
     assert 0.93 <= scores <= 0.97
     assert 0.93 <= differences <= 0.97
     assert false_positives <= 0.07
-    detectable = np.median([gap.detectable for gap in null])
-    power = np.mean([clustered_trial(rng, sizes(), detectable)[1].is_clear for _ in range(300)])
+    detectable = np.median([gap.detectable_difference for gap in null])
+    power = np.mean(
+        [clustered_trial(rng, sizes(), detectable)[1].is_significant for _ in range(300)]
+    )
     assert power == pytest.approx(0.8, abs=0.08)
 
 
@@ -75,7 +79,7 @@ def test_they_hold_when_few_of_fifty_clusters_differ(wins, losses):
         for _ in range(TRIALS)
     ]
     coverage = np.mean([covers(gap, wins - losses) for gap in gaps])
-    clear = np.mean([gap.is_clear for gap in gaps])
+    clear = np.mean([gap.is_significant for gap in gaps])
     print(f"coverage {coverage:.3f}, clear {clear:.3f}")
     assert coverage >= 0.93
     assert wins != losses or clear <= 0.05
@@ -116,27 +120,29 @@ def test_an_interval_never_contradicts_its_p_value_or_the_range(items, tests):
     if gap.clusters > 1:
         assert (gap.p < 0.05) == (not covers(gap, 0))
         assert -1 <= gap.ci95[0] <= gap.value <= gap.ci95[1] <= 1
-        assert (gap.detectable or 0) <= 1
+        assert (gap.detectable_difference or 0) <= 1
 
 
 def test_clusters_that_all_agree_still_leave_doubt():
-    none_right = intervals.estimate(stats.MEAN, [0] * 10, list("abcdefghij"), (0, 1))
+    none_right = intervals.estimate_with_interval(stats.MEAN, [0] * 10, list("abcdefghij"), (0, 1))
     exact = scipy_stats.binomtest(0, 10).proportion_ci()
     assert none_right.ci95 == pytest.approx([exact.low, exact.high])
 
 
 def test_one_miss_leaves_no_less_doubt_than_none():
     names = list(map(str, range(50)))
-    one, none = (intervals.estimate(stats.MEAN, [1] * 49 + [x], names, (0, 1)) for x in (0, 1))
+    one, none = (
+        intervals.estimate_with_interval(stats.MEAN, [1] * 49 + [x], names, (0, 1)) for x in (0, 1)
+    )
     assert one.ci95[0] <= none.ci95[0]
 
 
 def test_a_small_error_on_a_wide_scale_gets_students_interval():
     errors = np.random.default_rng(0).uniform(0.05, 0.1, 8).tolist()
     expected = scipy_stats.ttest_1samp(errors, 0).confidence_interval()
-    assert intervals.estimate(stats.MEAN, errors, range(8), (0, 1.1)).ci95 == pytest.approx(
-        list(expected)
-    )
+    assert intervals.estimate_with_interval(
+        stats.MEAN, errors, range(8), (0, 1.1)
+    ).ci95 == pytest.approx(list(expected))
 
 
 @pytest.mark.parametrize("noise", [0.25, 0.8, 2])
@@ -147,7 +153,7 @@ def test_a_correlations_interval_covers_with_eight_clusters(noise):
     def trial():
         human, error = 0.6 * rng.normal(size=(2, 8, 1)) + 0.8 * rng.normal(size=(2, 8, 5))
         pairs = list(zip((human + noise * error).ravel(), human.ravel(), strict=True))
-        return intervals.estimate(stats.SPEARMAN, pairs, photos, (-1, 1))
+        return intervals.estimate_with_interval(stats.SPEARMAN, pairs, photos, (-1, 1))
 
     coverage = np.mean([covers(trial(), truth) for _ in range(TRIALS)])
     print(f"Spearman {truth:.2f}: coverage {coverage:.3f}")

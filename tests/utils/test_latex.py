@@ -31,7 +31,7 @@ def test_every_character_compiles_and_has_a_glyph(tmp_path):
         )
         for some in chunked(lines, 4)
     ]
-    (tmp_path / "all.tex").write_text(latex.document(floats))
+    (tmp_path / "all.tex").write_text(latex.build_document(floats))
     line = ["pdflatex", "-interaction=nonstopmode", "-halt-on-error", "all"]
     done = subprocess.run(line, cwd=tmp_path, capture_output=True, errors="replace", text=True)
     assert done.returncode == 0, done.stdout

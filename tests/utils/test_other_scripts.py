@@ -58,6 +58,6 @@ def test_only_the_flexible_filter_reads_it(tmp_path):
 
 def test_replies_with_one_text_are_read_by_their_own_boxes():
     boxed = ["<|begin_of_box|>A<|end_of_box|> or B", "A or <|begin_of_box|>B<|end_of_box|>"]
-    replies = [Reply(text).separated() for text in boxed]
+    replies = [Reply(text).split_off_reasoning() for text in boxed]
     assert replies[0] == replies[1]
     assert [read_choice(reply, ["red", "blue"]) for reply in [*replies, "A or B"]] == [0, 1, None]

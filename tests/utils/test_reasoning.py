@@ -5,7 +5,7 @@ import pytest
 from support import tiny
 from tellback.models.generation import Decoding
 from tellback.models.reply import Detokenizer, Reply
-from tellback.utils.reasoning import Parts, opens_reasoning, split
+from tellback.utils.reasoning import ReplyParts, opens_reasoning, split_reasoning
 
 # Whole replies of families whose markers are special tokens.
 IN_TOKENS = [
@@ -42,7 +42,7 @@ IN_TOKENS = [
     ],
 )
 def test_each_familys_markers(text):
-    assert (split(text).answer, split(text).reasoning) == ("B", "Maybe A.")
+    assert (split_reasoning(text).answer, split_reasoning(text).reasoning) == ("B", "Maybe A.")
 
 
 @pytest.mark.parametrize(
@@ -53,7 +53,7 @@ def test_each_familys_markers(text):
     ],
 )
 def test_text_without_markers_is_untouched(text):
-    assert split(text) == Parts(text)
+    assert split_reasoning(text) == ReplyParts(text)
 
 
 def decoded(text):
@@ -61,12 +61,12 @@ def decoded(text):
     tokenizer.add_tokens(sorted(set(re.findall(r"<[^<>]+>", text))), special_tokens=True)
     tokens = tokenizer.encode(text, add_special_tokens=False)
     assert "<" not in tokenizer.decode(tokens, skip_special_tokens=True)
-    return Detokenizer(tokenizer, None).reply(tokens, 0, (), Decoding())
+    return Detokenizer(tokenizer, None).decode_reply(tokens, 0, (), Decoding())
 
 
 @pytest.mark.parametrize("text", IN_TOKENS)
 def test_markers_that_are_special_tokens_survive_decoding(text):
-    reply = decoded(text).separated()
+    reply = decoded(text).split_off_reasoning()
     assert (reply, reply.reasoning) == ("B", "Maybe A.")
 
 
@@ -79,7 +79,7 @@ def test_another_models_token_of_the_same_name_is_no_marker(text):
     "text", [" to=user<|message|>B<|eom|>", "<|content_text|>B<|end_message|>"]
 )
 def test_the_end_of_an_answers_message_ends_no_reasoning(text):
-    assert split(text) == Parts("B")
+    assert split_reasoning(text) == ReplyParts("B")
 
 
 @pytest.mark.parametrize(
@@ -94,26 +94,30 @@ def test_the_end_of_an_answers_message_ends_no_reasoning(text):
 def test_any_family_may_open_its_block_in_the_prompt(start, end):
     assert opens_reasoning(f"assistant{start}")
     assert not opens_reasoning(f"assistant{start}{end}")
-    assert split(f"Hm.{end}B", opened=True) == Parts("B", "Hm.")
+    assert split_reasoning(f"Hm.{end}B", opened=True) == ReplyParts("B", "Hm.")
 
 
 def test_box_tokens_leave_a_caption():
-    assert split("A <|begin_of_box|>red<|end_of_box|> kite.") == Parts("A red kite.", boxed="red")
+    assert split_reasoning("A <|begin_of_box|>red<|end_of_box|> kite.") == ReplyParts(
+        "A red kite.", boxed="red"
+    )
 
 
 def test_a_block_that_the_prompt_opened_has_no_tag():
     assert opens_reasoning("<|im_start|>assistant\n<think>\n")
     assert not opens_reasoning("<|im_start|>assistant\n<think>\n\n</think>\n\n")
-    assert split("The user wants", opened=True) == Parts("", "The user wants", is_open=True)
-    assert split("Hm.</think>B", opened=True) == Parts("B", "Hm.")
+    assert split_reasoning("The user wants", opened=True) == ReplyParts(
+        "", "The user wants", is_open=True
+    )
+    assert split_reasoning("Hm.</think>B", opened=True) == ReplyParts("B", "Hm.")
 
 
 def test_a_models_own_end_marker():
-    assert split("Maybe A. FINAL: B", end_marker="FINAL:") == Parts("B", "Maybe A.")
+    assert split_reasoning("Maybe A. FINAL: B", end_marker="FINAL:") == ReplyParts("B", "Maybe A.")
 
 
 def test_only_what_follows_the_last_thought_is_the_answer():
-    assert split("<think>one</think>A<think>two</think>B").answer == "B"
+    assert split_reasoning("<think>one</think>A<think>two</think>B").answer == "B"
 
 
 @pytest.mark.parametrize(
@@ -125,5 +129,5 @@ def test_only_what_follows_the_last_thought_is_the_answer():
     ],
 )
 def test_a_reply_cut_off_in_reasoning_has_no_answer(text):
-    reply = Reply(text, cut_off=True).separated()
+    reply = Reply(text, cut_off=True).split_off_reasoning()
     assert (reply, reply.in_reasoning) == ("", True)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tellback.utils.answers.cleaning import cleaned
+from tellback.utils.answers.cleaning import clean_reply
 from tellback.utils.answers.options import (
     DISMISSES,
     MENTION,
@@ -49,7 +49,7 @@ def read_choice(
     With `lettered`, options were shown as A, B, C…. Otherwise a letter only names an option whose
     own text is that letter.
     """
-    cues, text = QuestionCues(question), cleaned(reply)
+    cues, text = QuestionCues(question), clean_reply(reply)
     matcher = OptionMatcher(options, cues, lettered=lettered)
     if (index := matcher.match_entire_text(text)) is not None:
         return index
@@ -61,7 +61,7 @@ def read_choice(
 
 def read_set(reply: str, options: Sequence[str], question: str = "") -> list[str] | None:
     """Returns the options that a reply lists, lower-cased and sorted. Unknown entries are kept."""
-    cues, text = QuestionCues(question), cleaned(reply)
+    cues, text = QuestionCues(question), clean_reply(reply)
     matcher = OptionMatcher(options, cues, lettered=False)
     if text.endswith((" and", " or")):  # it was cut off
         return None

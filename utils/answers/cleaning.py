@@ -40,12 +40,12 @@ _NEXT_QUESTION = re.compile(
 )
 
 
-def plain(reply: str) -> str:
+def strip_reasoning_and_markdown(reply: str) -> str:
     """Returns the reply without its reasoning, Markdown emphasis or answer tags."""
-    return re.sub(r"[*`$]|__|</?answer>", "", reasoning.split(reply).answer).strip()
+    return re.sub(r"[*`$]|__|</?answer>", "", reasoning.split_reasoning(reply).answer).strip()
 
 
-def cleaned(reply: str) -> str:
+def clean_reply(reply: str) -> str:
     """Returns a reply's answer part, normalised. Bold stays, since it may mark the answer."""
     # A `Reply` has lost its box tokens already, and remembers what stood between them.
     return _clean_reply_cached(reply, getattr(reply, "boxed", ""))
@@ -53,7 +53,7 @@ def cleaned(reply: str) -> str:
 
 @lru_cache(maxsize=4096)  # a reader gives the same few replies again and again
 def _clean_reply_cached(reply: str, stored_box: str) -> str:
-    parts = reasoning.split(reply)
+    parts = reasoning.split_reasoning(reply)
     boxed = parts.boxed or stored_box
     text = _drop_invented_questions(parts.answer)
     if len(text) > _HEAD + _TAIL:

@@ -5,7 +5,7 @@ from functools import cache
 
 from more_itertools import last
 
-from tellback.utils.answers.cleaning import cleaned
+from tellback.utils.answers.cleaning import clean_reply
 from tellback.utils.numbers import read_number
 
 _NUMBER_WORDS = ("one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten")
@@ -38,9 +38,9 @@ def _compile_count_regex(highest: int) -> re.Pattern[str]:
     return re.compile(rf"(?i)(?<![\d.])\b(?:{numbers})(?= (?:{things}))")
 
 
-def read_rating(reply: str, lowest: int, highest: int) -> float | None:
+def parse_rating_on_scale(reply: str, lowest: int, highest: int) -> float | None:
     """Returns a reply's rating, or None if it is unclear, off the scale or on another scale."""
-    text = _NO_RATING.sub("such", cleaned(reply))
+    text = _NO_RATING.sub("such", clean_reply(reply))
     labelled = last(_LABELLED.finditer(text), None)
     if labelled and not _REVISES.search(text, labelled.end()):
         is_cut = getattr(reply, "cut_off", False) and labelled.end() + 1 >= len(text)
@@ -71,14 +71,16 @@ def locate_rating(reply: str, lowest: int, highest: int) -> int | None:
 
     That is the digit which, when it is replaced, changes the parsed rating.
     """
-    rating = read_rating(reply, lowest, highest)
+    rating = parse_rating_on_scale(reply, lowest, highest)
     if rating is None or not rating.is_integer():
         return None
     digit = int(rating)
     other = digit + 1 if digit + 1 < highest or digit == lowest else digit - 1
     offsets = [match.start() for match in re.finditer(str(digit), reply)]
     readings = {
-        offset: read_rating(f"{reply[:offset]}{other}{reply[offset + 1 :]}", lowest, highest)
+        offset: parse_rating_on_scale(
+            f"{reply[:offset]}{other}{reply[offset + 1 :]}", lowest, highest
+        )
         for offset in offsets
     }
     # A rating that is stated twice becomes unclear instead, and was decided at its first mention.

@@ -3,14 +3,14 @@
 import re
 from collections.abc import Mapping
 
-from tellback.utils.answers.cleaning import cleaned
+from tellback.utils.answers.cleaning import clean_reply
 
 _LABEL = re.compile(r"\b(?:verdict|answer|grade|label)(?:\"?\s*:|\s+is\b:?)")
 _NEGATION = re.compile(r"\b(?:not|no|never|neither|nor|nothing|cannot|partly|partially)\b|n't\b")
 _SENTENCE_END = re.compile(r"[.!;\n]|\s[-–—]\s|:\s|\b(?:because|since)\b")
 
 
-class Vocabulary:
+class VerdictParser:
     """The verdicts, each with the pattern of its spellings. A word that counts only `alone`, such
     as "yes", must open the reply, and gives way to any verdict in the same sentence."""
 
@@ -24,7 +24,7 @@ class Vocabulary:
 
     def read(self, reply: str) -> str | None:
         """Returns the reply's verdict, or None. One after a label like "Answer:" goes first."""
-        text = cleaned(reply).lower().replace("*", "")
+        text = clean_reply(reply).lower().replace("*", "")
         labels = list(_LABEL.finditer(text))
         if labels and (verdict := self._parse_verdict(text[labels[-1].end() :])):
             return verdict

@@ -17,7 +17,7 @@ import xxhash
 from tellback.utils.errors import InputError, RunError
 
 
-def cache_folder() -> Path:
+def get_cache_folder() -> Path:
     """Returns the folder that caches downloads, and images unpacked from data files."""
     if override := os.environ.get("TELLBACK_CACHE"):
         return Path(override).expanduser().absolute()
@@ -35,7 +35,7 @@ def make_folder(path: Path) -> Path:
 
 
 @contextmanager
-def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
+def open_atomically(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
     """Opens a temporary file that replaces `path` on success. `durable` syncs it to disk first."""
     if path.is_dir():
         raise InputError(f"{path}: is a folder. Give the name of a file to write.")
@@ -64,12 +64,12 @@ def to_utf8_json(value: object, indent: int | None = None) -> bytes:
 
 
 def write_text(path: Path, text: str) -> None:
-    with replacing(path) as stream:
+    with open_atomically(path) as stream:
         stream.write(text.encode("utf-8", "backslashreplace"))
 
 
 def write_lines(path: Path, lines: Iterable[str]) -> None:
-    with replacing(path) as stream:
+    with open_atomically(path) as stream:
         for line in lines:
             stream.write(f"{line}\n".encode("utf-8", "backslashreplace"))
 
@@ -108,7 +108,7 @@ def download(url: str, blob_id: str, name: str) -> Path:
     import requests
     from tqdm import tqdm
 
-    path = cache_folder() / "downloads" / blob_id / name
+    path = get_cache_folder() / "downloads" / blob_id / name
     if path.is_file() and compute_git_blob_id(path) == blob_id:
         return path
     remedy = "Download it yourself and give its path as the option `data` (--data)."
@@ -117,7 +117,7 @@ def download(url: str, blob_id: str, name: str) -> Path:
             response.raise_for_status()
             size = int(response.headers.get("Content-Length", 0)) or None
             with (
-                replacing(path) as stream,
+                open_atomically(path) as stream,
                 tqdm(total=size, desc=name, unit="B", disable=None) as bar,
             ):
                 for chunk in response.iter_content(1 << 20):
@@ -131,14 +131,14 @@ def download(url: str, blob_id: str, name: str) -> Path:
     return path
 
 
-def free_name(path: Path, tag: str) -> Path:
+def find_unused_path(path: Path, tag: str) -> Path:
     """Returns an unused path, made by adding `tag`, and a number if needed, to the path's stem."""
     tags = (tag if number == 1 else f"{tag}-{number}" for number in count(1))
     names = (path.with_name(f"{path.stem}{numbered}{path.suffix}") for numbered in tags)
     return next(name for name in names if not name.exists())
 
 
-def new_earlier_folder(folder: Path, name: str) -> Path:
+def make_earlier_folder(folder: Path, name: str) -> Path:
     """Creates and returns the next folder `earlier/<number>-<name>`, for replaced results."""
     parent = make_folder(folder / "earlier")
     numbers = (path.name.partition("-")[0] for path in parent.iterdir())
@@ -147,17 +147,17 @@ def new_earlier_folder(folder: Path, name: str) -> Path:
     return make_folder(parent / f"{number}-{safe_name}")
 
 
-def write_keeping_the_old(files: Mapping[Path, bytes | None], name: str) -> list[str]:
+def write_with_backup(files: Mapping[Path, bytes | None], name: str) -> list[str]:
     """Writes files into one folder. If any would change or has None as content, first moves all the
     old ones below earlier/, and returns a message that says so."""
     old, notes = [path for path in files if path.is_file()], []
     if any(path.read_bytes() != files[path] for path in old):
-        backup = new_earlier_folder(old[0].parent, name)
+        backup = make_earlier_folder(old[0].parent, name)
         for path in old:
             path.rename(backup / path.name)
         notes.append(f"The files that were in {old[0].parent} are now in {backup}.")
     for path, content in files.items():
         if content is not None:
-            with replacing(path) as stream:
+            with open_atomically(path) as stream:
                 stream.write(content)
     return notes

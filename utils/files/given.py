@@ -11,14 +11,14 @@ from typing import Any
 from PIL import Image
 
 from tellback.utils.errors import InputError, excerpt
-from tellback.utils.files import cache_folder, digest, write_text
+from tellback.utils.files import digest, get_cache_folder, write_text
 from tellback.utils.media.images import save_image_to_cache
 
 _BASE_FOLDER_MARKER = ".paths_start_at"
 Rows = Iterable[Mapping[str, Any]]
 
 
-def rows_file(rows: Rows) -> Path:
+def save_rows_to_cache(rows: Rows) -> Path:
     """Saves rows of data as a JSON Lines file in the cache, and returns the file's path."""
     lines = []
     for number, row in enumerate(rows, 1):
@@ -35,12 +35,12 @@ def rows_file(rows: Rows) -> Path:
     return path
 
 
-def captions_file(rows: Rows, name: str = "captions") -> Path:
+def save_captions_to_cache(rows: Rows, name: str = "captions") -> Path:
     text = "".join(_serialize_row(row, "captions") + "\n" for row in rows)
     return _write_to_cache(f"{name}.jsonl", text)
 
 
-def media_folder(data_file: Path) -> Path:
+def find_media_folder(data_file: Path) -> Path:
     """Returns the folder against which a data file's relative media paths are resolved."""
     marker = data_file.with_name(_BASE_FOLDER_MARKER)
     return Path(os.fsdecode(marker.read_bytes())) if marker.is_file() else data_file.parent
@@ -48,7 +48,7 @@ def media_folder(data_file: Path) -> Path:
 
 def _write_to_cache(name: str, text: str, *context: str) -> Path:
     """Writes the text to a cache file addressed by its content and context. Returns the path."""
-    path = cache_folder() / "given" / digest([text, *context]) / name
+    path = get_cache_folder() / "given" / digest([text, *context]) / name
     if not path.is_file():
         write_text(path, text)
     return path

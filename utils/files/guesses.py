@@ -19,26 +19,26 @@ _WORDS_QUOTED = 5
 
 
 @dataclass(frozen=True)
-class Guess:
+class EncodingGuess:
     path: Path
     encoding: str
     quotes: tuple[str, ...]  # words that another encoding would have read differently
 
     @classmethod
-    def of(cls, path: Path, encoding: str, text: str) -> Self:
+    def from_text(cls, path: Path, encoding: str, text: str) -> Self:
         """Records a guessed encoding, with a few non-ASCII words of the decoded text."""
         words = (match[0] for match in _WORD.finditer(text) if not match[0].isascii())
         quotes = (f'"{word}"' for word in islice(unique_everseen(words), _WORDS_QUOTED))
         return cls(path, encoding, tuple(quotes))
 
 
-_active_collectors: ContextVar[tuple[list[Guess], ...]] = ContextVar("guesses", default=())
+_active_collectors: ContextVar[tuple[list[EncodingGuess], ...]] = ContextVar("guesses", default=())
 
 
 @contextmanager
-def collected_guesses() -> Iterator[list[Guess]]:
+def collect_encoding_guesses() -> Iterator[list[EncodingGuess]]:
     """Yields a list that receives every encoding guess made in the block. Blocks may be nested."""
-    guesses: list[Guess] = []
+    guesses: list[EncodingGuess] = []
     token = _active_collectors.set((*_active_collectors.get(), guesses))
     try:
         yield guesses
@@ -46,14 +46,14 @@ def collected_guesses() -> Iterator[list[Guess]]:
         _active_collectors.reset(token)
 
 
-def report_guess(guess: Guess) -> None:
+def report_guess(guess: EncodingGuess) -> None:
     """Collects an encoding guess, and logs it at once, since the command may fail or take hours."""
     if not any(guess in guesses for guesses in _active_collectors.get()):
         logger.warning("%s is not UTF-8, so it is being read as %s.", guess.path, guess.encoding)
-    recall([guess])
+    add_encoding_guesses([guess])
 
 
-def recall(new_guesses: Iterable[Guess]) -> None:
+def add_encoding_guesses(new_guesses: Iterable[EncodingGuess]) -> None:
     """Adds encoding guesses to every active collector, as when a cached file is used again."""
     for guess in new_guesses:
         for guesses in _active_collectors.get():

@@ -12,7 +12,7 @@ from tenacity import retry, retry_if_exception_type, stop_after_attempt, wait_ex
 from tqdm import tqdm
 
 from tellback.utils.errors import RunError
-from tellback.utils.files import compute_git_blob_id, file_digest, make_folder, replacing
+from tellback.utils.files import compute_git_blob_id, file_digest, make_folder, open_atomically
 
 _RETRYABLE = (requests.ConnectionError, requests.Timeout, requests.exceptions.ChunkedEncodingError)
 
@@ -32,7 +32,7 @@ class HubFile:
         return hf_hub_url(self.repository, self.name, repo_type="dataset", revision=self.revision)
 
 
-def list_files(repository: str) -> list[HubFile]:
+def list_hub_files(repository: str) -> list[HubFile]:
     from huggingface_hub import HfApi
 
     try:
@@ -52,7 +52,7 @@ def list_files(repository: str) -> list[HubFile]:
     ]
 
 
-def fetch(file: HubFile, folder: Path) -> Path:
+def download_hub_file(file: HubFile, folder: Path) -> Path:
     """Downloads a file into the folder, resuming an earlier attempt, and verifies its checksum."""
     path = make_folder(folder) / f"{file.checksum}-{PureWindowsPath(file.name).name}"
     if path.is_file():
@@ -104,7 +104,7 @@ def _resume_download(file: HubFile, part: Path) -> None:
                     bar.update(stream.write(chunk))
 
 
-def unpack(archive: Path, folder: Path, suffixes: Collection[str]) -> None:
+def extract_zip(archive: Path, folder: Path, suffixes: Collection[str]) -> None:
     """Extracts the files with these suffixes from a zip archive, each under its base name.
 
     No path, link or permission in the archive is used, so nothing can land outside the folder.
@@ -117,11 +117,11 @@ def unpack(archive: Path, folder: Path, suffixes: Collection[str]) -> None:
                 if name.suffix.lower() in suffixes and name.name[0] != "." and not member.is_dir():
                     members.append((folder / name.name, member))
             needed = sum(member.file_size for path, member in members if not path.exists())
-            check_room(folder, needed)
+            check_disk_space(folder, needed)
             progress = tqdm(members, desc="Unpacking", unit="file", leave=False, disable=None)
             for path, member in progress:
                 if not path.exists():
-                    with zip_file.open(member) as source, replacing(path) as target:
+                    with zip_file.open(member) as source, open_atomically(path) as target:
                         shutil.copyfileobj(source, target)
                 elif path.stat().st_size != member.file_size:
                     raise RunError(f"{archive}: two different files are both named {path.name}.")
@@ -129,13 +129,13 @@ def unpack(archive: Path, folder: Path, suffixes: Collection[str]) -> None:
         raise RunError(f"{archive}: not a readable archive ({error}).") from None
 
 
-def check_room(folder: Path, needed: int) -> None:
+def check_disk_space(folder: Path, needed: int) -> None:
     if needed > (free := shutil.disk_usage(make_folder(folder)).free):
         raise RunError(
-            f"{folder} needs {spelled_size(needed)} more, and its disk has {spelled_size(free)} "
-            "free. Set TELLBACK_CACHE to a folder on a larger disk."
+            f"{folder} needs {format_byte_size(needed)} more, and its disk has "
+            f"{format_byte_size(free)} free. Set TELLBACK_CACHE to a folder on a larger disk."
         )
 
 
-def spelled_size(size: int) -> str:
+def format_byte_size(size: int) -> str:
     return str(tqdm.format_sizeof(size, "B"))

@@ -28,17 +28,17 @@ class TextFile:
             return self.path.stat().st_size > _HELD_WHOLE
 
     @cached_property
-    def whole(self) -> str:
+    def full_text(self) -> str:
         """Returns the file's entire text."""
         if not self.is_large:
             return read_text(self.path)
         check_file_size(self.path)
         return "".join(self._read_decoded_blocks())
 
-    def lines(self) -> Iterator[str]:
+    def read_lines(self) -> Iterator[str]:
         """Yields each line, without its line ending."""
         pending, length = list[str](), 0
-        for block in self._read_decoded_blocks() if self.is_large else [self.whole]:
+        for block in self._read_decoded_blocks() if self.is_large else [self.full_text]:
             first, *rest = block.split("\n")
             pending.append(first)
             if (length := length + len(first)) > limits.TEXT_BYTES:

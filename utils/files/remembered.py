@@ -11,7 +11,7 @@ from pydantic import TypeAdapter
 from tqdm import tqdm
 
 from tellback.utils.errors import InputError
-from tellback.utils.files import cache_folder, digest, replacing, xxhash_file
+from tellback.utils.files import digest, get_cache_folder, open_atomically, xxhash_file
 
 T = TypeVar("T")
 _TEXT = TypeAdapter(str)
@@ -24,16 +24,16 @@ def load_or_compute(
 ) -> T:
     """Returns the result cached on disk under `topic` and `key`, computing and saving it if new."""
     name = digest(key)
-    path = cache_folder() / topic / name[:2] / name
+    path = get_cache_folder() / topic / name[:2] / name
     with suppress(OSError, ValueError):
         return adapter.validate_json(path.read_bytes())
     result = compute()
-    with suppress(OSError, ValueError), replacing(path, durable=False) as stream:
+    with suppress(OSError, ValueError), open_atomically(path, durable=False) as stream:
         stream.write(adapter.dump_json(result))
     return result
 
 
-def content_digests(paths: Iterable[Path]) -> dict[Path, str]:
+def hash_files(paths: Iterable[Path]) -> dict[Path, str]:
     """Returns the digest of each file's content. A file is read again only after it has changed."""
     unique = list(dict.fromkeys(paths))
     with ThreadPoolExecutor(max_workers=8) as pool:

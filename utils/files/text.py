@@ -16,8 +16,8 @@ import yaml
 from more_itertools import duplicates_everseen, flatten
 
 from tellback.utils import limits
-from tellback.utils.errors import InputError, first_few
-from tellback.utils.files.guesses import Guess, report_guess
+from tellback.utils.errors import InputError, join_few
+from tellback.utils.files.guesses import EncodingGuess, report_guess
 
 _NOT_A_BRACKET = re.compile(r'(?:"(?:[^"\\]++|\\.?)*+"?|[^"\[\]{}]++)++', re.DOTALL)
 _DEPTH_CHANGE = {"[": 1, "{": 1, "]": -1, "}": -1}
@@ -40,7 +40,7 @@ def decode_bytes(data: bytes, path: Path) -> tuple[str, object]:
     if "\0" in text:
         raise UnicodeError
     if not encoding.name.startswith("utf"):
-        report_guess(Guess.of(path, encoding.name, text))
+        report_guess(EncodingGuess.from_text(path, encoding.name, text))
     return text, encoding
 
 
@@ -67,7 +67,7 @@ def check_file_size(path: Path) -> None:
         )
 
 
-def well_formed(text: str) -> str:
+def replace_lone_surrogates(text: str) -> str:
     """Replaces lone surrogates, which JSON allows but no tokenizer or file accepts."""
     return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
 
@@ -76,11 +76,11 @@ def read_json(path: Path) -> Any:
     """Returns the single JSON value in a UTF-8 file that a program wrote, such as run.json."""
     with wrap_errors(path, "is not UTF-8"):
         text = path.read_bytes().decode()
-    return one_json_value(text, path)
+    return parse_single_json_value(text, path)
 
 
-def one_json_value(text: str, path: Path) -> Any:
-    values = list(json_values(text, path))
+def parse_single_json_value(text: str, path: Path) -> Any:
+    values = list(parse_json_values(text, path))
     if len(values) != 1:
         raise InputError(f"{path}: holds {len(values)} JSON values. Give a file with exactly one.")
     return values[0][1]
@@ -143,7 +143,7 @@ def _check_duplicate_keys(text: str, path: Path) -> None:
         pass  # its syntax is a little stricter, and what the harness accepts must be accepted
 
 
-def json_lines(path: Path) -> Iterator[tuple[int, Any]]:
+def read_json_lines(path: Path) -> Iterator[tuple[int, Any]]:
     """Yields (line number, value) for each value of a UTF-8 JSON Lines file."""
     with path.open("rb") as lines:
         for number, line in enumerate(lines, 1):
@@ -153,10 +153,10 @@ def json_lines(path: Path) -> Iterator[tuple[int, Any]]:
                 raise InputError(
                     f"{path}, line {number}: is not UTF-8. Save it as UTF-8."
                 ) from None
-            yield from json_values(text.rstrip(), path, number)
+            yield from parse_json_values(text.rstrip(), path, number)
 
 
-def json_values(text: str, path: Path, first_line: int = 1) -> Iterator[tuple[int, Any]]:
+def parse_json_values(text: str, path: Path, first_line: int = 1) -> Iterator[tuple[int, Any]]:
     """Yields (line number, value) for each top-level value: one for JSON, many for JSON Lines."""
     decoder = json.JSONDecoder(object_pairs_hook=_build_dict_without_duplicates)
     line, previous, end = first_line, 0, 0
@@ -196,6 +196,6 @@ def _build_dict_without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, An
     if len(members) < len(pairs):
         repeated = dict.fromkeys(duplicates_everseen(key for key, _ in pairs))
         raise ValueError(
-            f"{len(repeated)} duplicate key(s): {first_few(repeated)}. Keep one entry for each."
+            f"{len(repeated)} duplicate key(s): {join_few(repeated)}. Keep one entry for each."
         )
     return members

@@ -31,7 +31,7 @@ class Sampling:
 
 
 @dataclass(frozen=True)
-class Times:
+class FrameTimes:
     """The positions and times of the chosen frames, in playing order."""
 
     positions: tuple[int, ...]
@@ -44,7 +44,7 @@ class Times:
 class Clip:
     path: Path
     stamp: FileStamp
-    times: Times
+    times: FrameTimes
     # Each chosen frame's timestamp, with that of the keyframe before it; None if the file has none.
     timestamps: tuple[tuple[int, int], ...] | None
     pixels: int | None
@@ -65,13 +65,13 @@ def choose_frames(path: Path, stamp: FileStamp, sampling: Sampling) -> Clip:
     chosen_times = [frame_times[position] for position in positions]
     pairs = tuple((time, starts[bisect_right(starts, time) - 1]) for time in chosen_times)
     seconds = tuple((time - frame_times[0]) * tick for time in chosen_times)
-    times = Times(positions, seconds, len(frame_times), span * tick)
+    times = FrameTimes(positions, seconds, len(frame_times), span * tick)
     timestamps = pairs if timeline.can_seek else None
     return Clip(path, stamp, times, timestamps, sampling.pixels)
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[tuple[Any, Any]]:
+def open_video(path: Path) -> Iterator[tuple[Any, Any]]:
     """Yields a video's PyAV container and stream, and turns PyAV's errors into tellback's."""
     import av
 
@@ -138,7 +138,7 @@ class Timeline:
 def read_timeline(path: Path) -> tuple[Timeline, float]:
     """Returns a video's timeline and its tick in seconds, from packets, as headers can be wrong."""
     timeline, last_second = Timeline(), 0.0
-    with opened(path) as (container, stream):
+    with open_video(path) as (container, stream):
         timeline.can_seek = container.format.name != "avi"
         for packet in container.demux():
             is_video_packet = packet.size and packet.stream.index == stream.index

@@ -15,7 +15,7 @@ from pydantic import TypeAdapter
 from tellback.utils.errors import InputError
 from tellback.utils.files import digest, file_digest
 from tellback.utils.files.remembered import load_or_compute
-from tellback.utils.media.clips import Clip, Sampling, choose_frames, opened
+from tellback.utils.media.clips import Clip, Sampling, choose_frames, open_video
 from tellback.utils.media.colours import convert_frame_to_rgb, needs_mapping
 from tellback.utils.media.images import FileStamp, LazyImage, read_file_stamp
 
@@ -58,12 +58,12 @@ class Frame:
 
 
 def sample_frames(path: str | Path, sampling: Sampling) -> list[LazyImage]:
-    clip = _chosen(Path(path).absolute(), read_file_stamp(Path(path)), sampling)
+    clip = _choose_frames_cached(Path(path).absolute(), read_file_stamp(Path(path)), sampling)
     return [LazyImage(Frame(clip, index)) for index in range(len(clip.times.positions))]
 
 
 @cache
-def _chosen(path: Path, stamp: FileStamp, sampling: Sampling) -> Clip:
+def _choose_frames_cached(path: Path, stamp: FileStamp, sampling: Sampling) -> Clip:
     key = [_SOURCE_DIGESTS, path, stamp, sampling]
     return load_or_compute("clips", key, _CLIP, lambda: choose_frames(path, stamp, sampling))
 
@@ -103,7 +103,7 @@ def _decode_by_seeking(clip: Clip) -> list[Image.Image] | None:
     if clip.timestamps is None:
         return None
     images: list[Image.Image] = []
-    with opened(clip.path) as (container, stream):
+    with open_video(clip.path) as (container, stream):
         decoded, reached = container.decode(stream), clip.timestamps[0][1] - 1
         for wanted, keyframe in clip.timestamps:
             if keyframe > reached:
@@ -119,7 +119,7 @@ def _decode_by_seeking(clip: Clip) -> list[Image.Image] | None:
 
 def _decode_sequentially(clip: Clip) -> list[Image.Image]:
     wanted = set(clip.times.positions)
-    with opened(clip.path) as (container, stream):
+    with open_video(clip.path) as (container, stream):
         packets = dropwhile(lambda packet: not packet.is_keyframe, container.demux(stream))
         frames = (frame for packet in packets for frame in packet.decode())
         numbered = zip(range(max(wanted) + 1), frames, strict=False)

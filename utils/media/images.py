@@ -19,7 +19,7 @@ from tqdm import tqdm
 
 from tellback.utils import limits
 from tellback.utils.errors import InputError
-from tellback.utils.files import cache_folder, file_digest, replacing
+from tellback.utils.files import file_digest, get_cache_folder, open_atomically
 from tellback.utils.files.formats import describe_foreign_format
 from tellback.utils.records import Row
 
@@ -42,7 +42,7 @@ PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY
 FileStamp = tuple[int, int]  # a file's size, and the time of its last change
 
 
-class Source(Protocol):
+class ImageSource(Protocol):
     """Where one image comes from."""
 
     def decode(self) -> Image.Image: ...
@@ -169,7 +169,7 @@ def _convert_float_image_to_rgb(image: Image.Image) -> Image.Image:
 
 
 @cached(_recent_images, lock=threading.Lock())
-def _decode_cached(source: Source) -> Image.Image:
+def _decode_cached(source: ImageSource) -> Image.Image:
     """Decodes an image. Recent ones are cached, since a processor reads each several times."""
     return source.decode()
 
@@ -180,7 +180,7 @@ class LazyImage(Image.Image):
     The harness keeps every request's images for the whole run, so real ones exhaust memory.
     """
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: ImageSource) -> None:
         super().__init__()
         self.source = source
         self._mode = "RGB"
@@ -213,7 +213,7 @@ def open_lazily(path: str | Path) -> LazyImage:
 def check_images(images: Iterable[LazyImage]) -> None:
     """Raises an error that lists the images that cannot be decoded, before any model is run."""
 
-    def find_decode_error(source: Source) -> str | None:
+    def find_decode_error(source: ImageSource) -> str | None:
         try:
             source.digest()
         except InputError as error:
@@ -233,7 +233,7 @@ def check_images(images: Iterable[LazyImage]) -> None:
         raise InputError("\n".join(problems[:5] + rest))
 
 
-def is_embedded(entry: object) -> bool:
+def is_embedded_image(entry: object) -> bool:
     """Returns whether a cell holds the image itself (bytes or base64) rather than a path."""
     return isinstance(entry, bytes | Mapping) or _extract_base64(str(entry)) is not None
 
@@ -244,7 +244,7 @@ def _extract_base64(cell: str) -> str | None:
     return cell[match.start(1) :] if match else None
 
 
-def image_path(entry: object, folder: Path, row: Row) -> str:
+def resolve_image_path(entry: object, folder: Path, row: Row) -> str:
     """Returns the file of a row's image: a path relative to `folder`, base64 or `{bytes, path}`."""
     if isinstance(entry, str) and (encoded := _extract_base64(entry)):
         try:
@@ -276,8 +276,8 @@ def resolve_path(name: str, folder: Path) -> Path:
 def save_image_to_cache(content: bytes) -> Path:
     """Saves an image's bytes in the cache under their hash, and returns the path."""
     name = hashlib.sha256(content).hexdigest()
-    path = cache_folder() / "images" / name[:2] / name
+    path = get_cache_folder() / "images" / name[:2] / name
     if not path.is_file() or path.stat().st_size != len(content):
-        with replacing(path, durable=False) as stream:
+        with open_atomically(path, durable=False) as stream:
             stream.write(content)
     return path

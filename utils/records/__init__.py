@@ -12,10 +12,10 @@ from typing import Any, Literal
 from more_itertools import duplicates_everseen, map_reduce
 
 from tellback.utils import limits
-from tellback.utils.errors import InputError, excerpt, first_few
+from tellback.utils.errors import InputError, excerpt, join_few
 from tellback.utils.files.formats import describe_foreign_format
 from tellback.utils.files.lines import TextFile
-from tellback.utils.files.text import json_lines, json_values, well_formed
+from tellback.utils.files.text import parse_json_values, read_json_lines, replace_lone_surrogates
 from tellback.utils.records.columns import (
     ColumnOptions,
     Columns,
@@ -102,7 +102,7 @@ class Row:
         """Converts a value of the field `name` to text. Raises unless it is a string or a
         number."""
         if isinstance(value, str):
-            return well_formed(value)
+            return replace_lone_surrogates(value)
         if isinstance(value, int | float) and not isinstance(value, bool) and value == value:
             return str(value)
         raise self.error(f"'{name}' must be text, not {excerpt(value)}. Write it as a string.")
@@ -182,7 +182,7 @@ class DataFile:
     @cached_property
     def _head(self) -> str:
         """The ends of the first two lines, which are enough to tell JSON from a table."""
-        filled = filter(None, map(str.strip, self._text.lines()))
+        filled = filter(None, map(str.strip, self._text.read_lines()))
         return "\n".join(line[:100] + line[100:][-100:] for line in islice(filled, 2))
 
     @cached_property
@@ -205,7 +205,7 @@ class DataFile:
             sheet = read_workbook(self.path, required, self._options)
             rows = _read_sheet_rows(sheet, self.path, self._options)
         elif self.format == "log":
-            rows = self._build_rows(_flatten_json(json_lines(self.path), self.path))
+            rows = self._build_rows(_flatten_json(read_json_lines(self.path), self.path))
         else:
             rows = self._build_rows(_flatten_json(self.read_json_values(), self.path))
         if (first := next(rows, None)) is None:
@@ -219,14 +219,14 @@ class DataFile:
         """Yields each top-level JSON value with its line number. A large JSON Lines file is read
         line by line, since its rows may hold images."""
         if self._text.is_large and re.fullmatch(r"\{.*\}\n\{.*\}", self._head):
-            check_counts(self.path, rows=sum(map(bool, self._text.lines())))
-            pieces: Iterable[str] = self._text.lines()
+            check_counts(self.path, rows=sum(map(bool, self._text.read_lines())))
+            pieces: Iterable[str] = self._text.read_lines()
         else:
-            pieces = [self._text.whole]
+            pieces = [self._text.full_text]
         for number, piece in enumerate(pieces, 1):
             if len(piece) > limits.CELLS:  # each comma may begin a value that takes memory
                 check_counts(self.path, cells=piece.count(",") + 2 * piece.count("{"))
-            for line, value in json_values(piece, self.path, number):
+            for line, value in parse_json_values(piece, self.path, number):
                 check_counts(self.path, rows=len(value) if isinstance(value, list | dict) else 1)
                 yield line, value
 
@@ -249,7 +249,7 @@ def index_by_id(rows: Iterable[Row]) -> dict[str, Row]:
     groups = map_reduce(rows, lambda row: row.label("id"))
     if repeated := [name for name, group in groups.items() if len(group) > 1]:
         raise groups[repeated[0]][1].error(
-            f"{len(repeated)} duplicate id(s): {first_few(repeated)}. Keep one row for each."
+            f"{len(repeated)} duplicate id(s): {join_few(repeated)}. Keep one row for each."
         )
     return {name: group[0] for name, group in groups.items()}
 

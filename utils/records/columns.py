@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from more_itertools import always_iterable
 
-from tellback.utils.errors import InputError, excerpt, first_few
+from tellback.utils.errors import InputError, excerpt, join_few
 
 Required = Sequence[str | tuple[str, ...]]  # column names; a tuple lists alternatives
 # For each optional column, the misspellings: a pattern, and the least similarity to the name.
@@ -99,7 +99,7 @@ class Columns:
         if not problem and (nearest := get_close_matches(missing, others, n=1)):
             sentences.append(f"Did you mean {excerpt(nearest[0])}?")
         names = (name if re.fullmatch(r"\w{,40}", name) else excerpt(name, 40) for name in others)
-        sentences.append(f"The columns are: {first_few(names, 20) or 'none'}.")
+        sentences.append(f"The columns are: {join_few(names, 20) or 'none'}.")
         option = next((self.options[name].option for name in usual if name in self.options), None)
         if advice or not option:
             sentences.append(advice or "Add it.")

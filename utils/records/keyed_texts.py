@@ -8,7 +8,7 @@ from tellback.utils.errors import InputError
 from tellback.utils.identity import Content, check_join
 from tellback.utils.records import DataFile, Row, index_by_id
 from tellback.utils.records.columns import MissingColumnError
-from tellback.utils.render.tables import from_csv_cell
+from tellback.utils.render.tables import unescape_csv_cell
 
 MEDIA_COLUMNS = ("images", "image", "image_path", "video")
 # Other tools' names for the column of an image or a clip.
@@ -43,9 +43,9 @@ def read_texts(
     for name, row in rows_by_id.items():
         field = row.columns.find(*names) or column
         if row.sheet and row.has(field):
-            texts[name] = within_limit(row, from_csv_cell(row.text(field)))
+            texts[name] = check_text_length(row, unescape_csv_cell(row.text(field)))
         elif not row.sheet and not _is_null(row.fields.get(field, "")):
-            texts[name] = within_limit(row, row.text(field))
+            texts[name] = check_text_length(row, row.text(field))
     return texts
 
 
@@ -115,7 +115,7 @@ def _is_null(value: object) -> bool:
     return value is None or value != value  # pandas writes NaN for a missing text
 
 
-def within_limit(row: Row, text: str) -> str:
+def check_text_length(row: Row, text: str) -> str:
     """Returns the text, and raises if it is longer than a reply may be."""
     if len(text) > limits.REPLY_CHARACTERS:
         raise row.error(

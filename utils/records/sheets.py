@@ -67,7 +67,7 @@ def parse_header(path: Path, cells: Iterable[str], options: ColumnOptions) -> Co
 def read_delimited(file: TextFile, required: Required, options: ColumnOptions) -> Sheet:
     """Opens a CSV or TSV table, whose header is the first line with the required columns."""
     candidates = []
-    for index, line in enumerate(islice(file.lines(), ROWS_ABOVE_HEADER)):
+    for index, line in enumerate(islice(file.read_lines(), ROWS_ABOVE_HEADER)):
         for delimiter in sorted("\t,;|", key=line.count, reverse=True):
             candidates.append(parse_header(file.path, line[:10_000].split(delimiter), options))
             if not candidates[-1].list_missing(required):
@@ -113,7 +113,7 @@ class _DelimitedFile:
     def read_lines(self) -> Iterator[Line]:
         """Yields the line number and the cells of the header and of each row below it."""
         path, number = self.file.path, self.lines_above
-        lines = islice(self.file.lines(), self.lines_above, None)
+        lines = islice(self.file.read_lines(), self.lines_above, None)
         csv.field_size_limit(limits.CELL_CHARACTERS)
         for line in lines:
             if len(line) > limits.CELLS:

@@ -19,14 +19,14 @@ class Unit(Enum):
     AMOUNT = "amount"  # a mean count, such as of words
 
     @classmethod
-    def of(cls, is_share: bool) -> "Unit":
+    def from_is_share(cls, is_share: bool) -> "Unit":
         return cls.SHARE if is_share else cls.PLAIN
 
     @property
     def scale(self) -> int:
         return 100 if self is Unit.SHARE else 1
 
-    def digits(self, value: float | None, *, signed: bool = False) -> str:
+    def format_digits(self, value: float | None, *, signed: bool = False) -> str:
         """Formats a value without its unit, such as "83.3" for a share, or "–" for None."""
         if value is None:
             return ABSENT
@@ -34,14 +34,14 @@ class Unit(Enum):
         sign = "+" if signed else ""
         return f"{self.scale * value:{sign}z.{decimals}f}"
 
-    def amount(self, value: float | None) -> str:
+    def format_value(self, value: float | None) -> str:
         """Formats a value, with a percent sign if it is a share."""
-        text = self.digits(value)
+        text = self.format_digits(value)
         return f"{text}%" if self is Unit.SHARE and value is not None else text
 
-    def points(self, value: float | None, *, signed: bool = False) -> str:
+    def format_difference(self, value: float | None, *, signed: bool = False) -> str:
         """Formats a difference, followed by "points" if it is between two shares."""
-        text = self.digits(value, signed=signed)
+        text = self.format_digits(value, signed=signed)
         return f"{text} points" if self is Unit.SHARE else text
 
 
@@ -57,7 +57,7 @@ class Number(float):
 
     @property
     def text(self) -> str:
-        return self.unit.amount(self)
+        return self.unit.format_value(self)
 
 
 class Delta(Number):
@@ -65,7 +65,7 @@ class Delta(Number):
 
     @property
     def text(self) -> str:
-        return self.unit.digits(self, signed=True)
+        return self.unit.format_digits(self, signed=True)
 
 
 class PValue(Number):
@@ -77,7 +77,7 @@ class PValue(Number):
         return f"p = {min(self, 0.0499) if self < 0.05 else self:.3g}"
 
 
-def p_value(value: float | None) -> PValue | None:
+def make_p_value_cell(value: float | None) -> PValue | None:
     return None if value is None else PValue(value)
 
 
@@ -86,7 +86,7 @@ def number(value: float | None, unit: Unit) -> Number | None:
     return None if value is None else Number(value, unit)
 
 
-def delta(value: float | None, unit: Unit) -> Delta | None:
+def make_delta_cell(value: float | None, unit: Unit) -> Delta | None:
     return None if value is None else Delta(value, unit)
 
 
@@ -107,7 +107,11 @@ class Interval(_TextCell):
     def __new__(
         cls, bounds: Sequence[float] | None, unit: Unit = Unit.PLAIN, *, signed: bool = False
     ) -> Self:
-        text = " to ".join(unit.digits(end, signed=signed) for end in bounds) if bounds else ABSENT
+        text = (
+            " to ".join(unit.format_digits(end, signed=signed) for end in bounds)
+            if bounds
+            else ABSENT
+        )
         cell = super().__new__(cls, text)
         cell.bounds, cell.unit = bounds, unit
         return cell
@@ -136,7 +140,7 @@ class Score(_TextCell):
         marks: Sequence[str] = (),
     ) -> Self:
         rank = (BEST if best else "") + (TIED if tied else "")
-        text = with_error(value, stderr, unit) + rank + format_marks(marks)
+        text = format_with_stderr(value, stderr, unit) + rank + format_marks(marks)
         cell = super().__new__(cls, text)
         cell.value, cell.stderr, cell.unit, cell.n = value, stderr, unit, n
         cell.best, cell.tied, cell.marks = best, tied, marks
@@ -144,11 +148,11 @@ class Score(_TextCell):
 
     @property
     def value_text(self) -> str:
-        return self.unit.digits(self.value)
+        return self.unit.format_digits(self.value)
 
     @property
     def error_text(self) -> str:
-        return "" if self.stderr is None else self.unit.digits(self.stderr)
+        return "" if self.stderr is None else self.unit.format_digits(self.stderr)
 
 
 class RunName(_TextCell):
@@ -190,21 +194,23 @@ class Heading(_TextCell):
         return cell
 
 
-def with_error(value: float | None, stderr: float | None, unit: Unit) -> str:
-    return unit.digits(value) + ("" if stderr is None else f" ± {unit.digits(stderr)}")
+def format_with_stderr(value: float | None, stderr: float | None, unit: Unit) -> str:
+    return unit.format_digits(value) + (
+        "" if stderr is None else f" ± {unit.format_digits(stderr)}"
+    )
 
 
 def format_marks(marks: Sequence[str]) -> str:
     return f" [{','.join(marks)}]" if marks else ""
 
 
-def cell_text(cell: object) -> str:
+def format_cell(cell: object) -> str:
     """Returns any cell as plain text, not yet escaped."""
     if cell is None:
         return ABSENT
     if isinstance(cell, Number):
         return cell.text
-    return Unit.PLAIN.digits(cell) if isinstance(cell, float) else str(cell)
+    return Unit.PLAIN.format_digits(cell) if isinstance(cell, float) else str(cell)
 
 
 def collapse_whitespace(text: str) -> str:

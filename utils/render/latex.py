@@ -6,14 +6,14 @@ from collections.abc import Iterable, Sequence
 from more_itertools import chunked, constrained_batches, flatten
 from pylatexenc import latexencode
 
-from tellback.utils.render.cells import ABSENT, Score, cell_text, collapse_whitespace
+from tellback.utils.render.cells import ABSENT, Score, collapse_whitespace, format_cell
 from tellback.utils.render.tables import (
     Table,
-    blocks,
+    build_legend,
+    group_into_blocks,
     has_blocks,
-    legend,
     list_footnotes,
-    with_columns,
+    select_columns,
 )
 
 _MAX_NARROW_COLUMNS, _MAX_COLUMNS, _LINES_PER_PAGE = 4, 12, 44
@@ -86,7 +86,7 @@ def build_float(
     return "\n".join([*lines, rf"\end{{{kind}}}", ""])
 
 
-def document(table_floats: Sequence[str], comments: Iterable[str] = ()) -> str:
+def build_document(table_floats: Sequence[str], comments: Iterable[str] = ()) -> str:
     """Builds a LaTeX file of table floats, which compiles alone or when included in a paper."""
     remarks = "".join(f"% {collapse_whitespace(comment)}\n" for comment in comments)
     # LaTeX can queue only about fifty floats, so the queue is flushed after every twelfth.
@@ -94,9 +94,9 @@ def document(table_floats: Sequence[str], comments: Iterable[str] = ()) -> str:
     return "\n".join([remarks + _PREAMBLE, *parts, "\\tellbackend\n"])
 
 
-def floats(table: Table) -> list[str]:
+def render_floats(table: Table) -> list[str]:
     """Renders a table as LaTeX floats. A table that is too wide is split into several panels."""
-    caption = escape(" ".join(filter(None, [table["title"], legend(table)])))
+    caption = escape(" ".join(filter(None, [table["title"], build_legend(table)])))
     below = [
         _format_superscript([mark] if mark else []) + escape(text)
         for mark, text in list_footnotes(table)
@@ -113,16 +113,20 @@ def _split_into_panels(table: Table) -> list[Table]:
     """Splits a wide table into narrower tables, keeping blocks of columns together if possible."""
     if not has_blocks(table):
         return [table]
-    pieces = (piece for block in blocks(table) for piece in chunked(block.columns, _MAX_COLUMNS))
+    pieces = (
+        piece
+        for block in group_into_blocks(table)
+        for piece in chunked(block.columns, _MAX_COLUMNS)
+    )
     batches = constrained_batches(pieces, _MAX_COLUMNS)
-    return [with_columns(table, flatten(batch)) for batch in batches]
+    return [select_columns(table, flatten(batch)) for batch in batches]
 
 
 def _render_tabular(table: Table) -> str:
     names, head = list(table["columns"]), []
     if has_blocks(table):
         titles, rules = [""], []
-        for block in blocks(table):
+        for block in group_into_blocks(table):
             title = escape(block.title) + _format_superscript(block.marks)
             titles.append(rf"\multicolumn{{{len(block.columns)}}}{{c}}{{{title}}}")
             rules.append(rf"\cmidrule(lr){{{block.columns[0] + 1}-{block.columns[-1] + 1}}}")
@@ -134,7 +138,7 @@ def _render_tabular(table: Table) -> str:
 
 def _render_cell(cell: object) -> str:
     if not isinstance(cell, Score):
-        return "--" if cell_text(cell) == ABSENT else escape(cell_text(cell))
+        return "--" if format_cell(cell) == ABSENT else escape(format_cell(cell))
     value = cell.value_text.replace("-", "$-$").replace(ABSENT, "--")
     value = rf"\textbf{{{value}}}" if cell.best else value
     error = rf"{{\scriptsize\,$\pm$\,{cell.error_text}}}" if cell.error_text else ""

@@ -21,10 +21,10 @@ from tellback.utils.render.cells import (
     RunName,
     Score,
     Unit,
-    cell_text,
     collapse_whitespace,
+    format_cell,
     format_marks,
-    with_error,
+    format_with_stderr,
 )
 
 _PLAIN_NUMBER = re.compile(r"[+-]?[0-9.]+(?:[eE][+-]?[0-9]+)?[. ]*")
@@ -49,7 +49,7 @@ class Block:
     columns: list[int]
 
 
-def headings(table: Table) -> list[Heading]:
+def list_headings(table: Table) -> list[Heading]:
     """Returns a heading for every cell of the longest row, since a hook's rows may be uneven."""
     names = padded(table["columns"], "", max(map(len, table["rows"]), default=0) or None)
     return [name if isinstance(name, Heading) else Heading(str(name)) for name in names]
@@ -61,17 +61,17 @@ def get_column_cells(table: Table, index: int) -> list[Any]:
 
 def has_blocks(table: Table) -> bool:
     """Returns whether any of the table's columns are grouped under a block title."""
-    return any(heading.block for heading in headings(table))
+    return any(heading.block for heading in list_headings(table))
 
 
-def blocks(table: Table) -> list[Block]:
+def group_into_blocks(table: Table) -> list[Block]:
     """Groups neighbouring columns by their block title, leaving out the column of labels."""
-    keys = [(heading.block, tuple(heading.marks)) for heading in headings(table)]
+    keys = [(heading.block, tuple(heading.marks)) for heading in list_headings(table)]
     grouped = groupby(range(1, len(keys)), keys.__getitem__)
     return [Block(title, marks, list(columns)) for (title, marks), columns in grouped]
 
 
-def with_columns(table: Table, columns: Iterable[int]) -> Table:
+def select_columns(table: Table, columns: Iterable[int]) -> Table:
     """Returns a copy of the table with only the column of labels and these columns."""
     indices, narrowed = [0, *columns], table.copy()
     narrowed["columns"] = [table["columns"][index] for index in indices]
@@ -79,17 +79,17 @@ def with_columns(table: Table, columns: Iterable[int]) -> Table:
     return narrowed
 
 
-def flat_headings(table: Table) -> list[str]:
+def flatten_headings(table: Table) -> list[str]:
     """Returns one row of headings, with each block's title joined to its first column's name."""
-    names = list(map(str, headings(table)))
-    for block in blocks(table):
+    names = list(map(str, list_headings(table)))
+    for block in group_into_blocks(table):
         if block.title:
             first = block.columns[0]
             names[first] = f"{block.title}{format_marks(block.marks)}: {names[first]}"
     return names
 
 
-def legend(table: Table, *, has_bold: bool = True) -> str:
+def build_legend(table: Table, *, has_bold: bool = True) -> str:
     """Returns the sentences that explain the table's scores and symbols, or "" without scores."""
     scores = [cell for row in table["rows"] for cell in row if isinstance(cell, Score)]
     if not scores:
@@ -103,13 +103,13 @@ def legend(table: Table, *, has_bold: bool = True) -> str:
         text += f" {best}, and {TIED} marks those that a paired test cannot tell apart from it."
     if any(score.best and score.stderr is None for score in scores):
         text += " Values without an error could not be tested."
-    if any(heading.lower_is_better for heading in headings(table)):
+    if any(heading.lower_is_better for heading in list_headings(table)):
         text += " ↓ means that lower is better."
     by_filter = map_reduce(
-        (h for h in headings(table) if h.filter), lambda h: h.filter, lambda h: h.block
+        (h for h in list_headings(table) if h.filter), lambda h: h.filter, lambda h: h.block
     )
     for name, titles in by_filter.items():
-        covers_all_blocks = set(titles) == {block.title for block in blocks(table)}
+        covers_all_blocks = set(titles) == {block.title for block in group_into_blocks(table)}
         scope = "" if covers_all_blocks else f" of {' and '.join(dict.fromkeys(titles))}"
         text += f" The {name} filter read the replies{scope}."
     return text
@@ -121,22 +121,22 @@ def list_footnotes(table: Table) -> list[tuple[str, str]]:
     return [(mark if has_blocks(table) else "", text) for mark, text in footnotes.items()]
 
 
-def lines_below(table: Table, *, has_bold: bool = True) -> list[str]:
+def list_legend_and_footnotes(table: Table, *, has_bold: bool = True) -> list[str]:
     """Returns the lines to print below a table: the legend, and then the footnotes."""
     footnotes = (f"[{mark}] {text}" if mark else text for mark, text in list_footnotes(table))
-    return list(filter(None, [legend(table, has_bold=has_bold), *footnotes]))
+    return list(filter(None, [build_legend(table, has_bold=has_bold), *footnotes]))
 
 
 def to_markdown(tables: Sequence[Table], notes: Sequence[str] = ()) -> str:
     paragraphs = []
     for table in tables:
-        header = list(map(_escape_markdown, flat_headings(table)))
+        header = list(map(_escape_markdown, flatten_headings(table)))
         body = [list(map(_render_markdown_cell, row)) for row in table["rows"]]
         sides = ["left"] + ["right"] * (len(header) - 1) if body else None
         if table["title"]:
             paragraphs.append(f"**{_escape_markdown(table['title'])}**")
         paragraphs.append(tabulate(body, header, "pipe", disable_numparse=True, colalign=sides))
-        paragraphs += map(_escape_markdown, lines_below(table))
+        paragraphs += map(_escape_markdown, list_legend_and_footnotes(table))
     return "\n\n".join([*paragraphs, *map(_escape_markdown, notes)]) + "\n"
 
 
@@ -146,16 +146,16 @@ def _escape_markdown(text: str) -> str:
 
 def _render_markdown_cell(cell: object) -> str:
     if not isinstance(cell, Score):
-        return _escape_markdown(cell_text(cell))
-    text = with_error(cell.value, cell.stderr, cell.unit)
+        return _escape_markdown(format_cell(cell))
+    text = format_with_stderr(cell.value, cell.stderr, cell.unit)
     text = f"**{text}**" if cell.best else text
     return text + (TIED if cell.tied else "") + format_marks(cell.marks)
 
 
-def table_csv(table: Table) -> str:
+def table_to_csv(table: Table) -> str:
     """Renders a table as CSV, in its own units. A score takes three columns, an interval two."""
     columns: list[list[object]] = []
-    for index, heading in enumerate(headings(table)):
+    for index, heading in enumerate(list_headings(table)):
         cells = get_column_cells(table, index)
         if any(isinstance(cell, Score) for cell in cells):
             names = [heading.key + suffix for suffix in ("", " stderr", " rank")]
@@ -205,7 +205,7 @@ def _join_row_footnotes(table: Table, row: Sequence[object]) -> str:
         return " ".join(table["footnotes"].values())
     texts = (
         f"{heading.block or heading}: {table['footnotes'][mark]}"
-        for heading, cell in zip(headings(table), row, strict=True)
+        for heading, cell in zip(list_headings(table), row, strict=True)
         if isinstance(cell, Score)
         for mark in [*heading.marks, *cell.marks]
     )
@@ -223,7 +223,7 @@ def to_csv(rows: Iterable[Sequence[object]]) -> str:
     return text.getvalue()
 
 
-def from_csv_cell(text: str) -> str:
+def unescape_csv_cell(text: str) -> str:
     """Removes the apostrophe that `to_csv` may have added."""
     return text[1:] if text.startswith("'") and _is_spreadsheet_formula(text[1:]) else text
 

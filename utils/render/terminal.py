@@ -8,16 +8,22 @@ from rich.console import Console, JustifyMethod
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from tellback.utils.logs import printable
-from tellback.utils.render.cells import RunName, Score, cell_text, collapse_whitespace, format_marks
+from tellback.utils.logs import replace_control_codes
+from tellback.utils.render.cells import (
+    RunName,
+    Score,
+    collapse_whitespace,
+    format_cell,
+    format_marks,
+)
 from tellback.utils.render.tables import (
     Table,
-    blocks,
     get_column_cells,
+    group_into_blocks,
     has_blocks,
-    headings,
-    lines_below,
-    with_columns,
+    list_headings,
+    list_legend_and_footnotes,
+    select_columns,
 )
 
 _GAP, _LONGEST_NAME = 2, 48
@@ -25,7 +31,7 @@ _GAP, _LONGEST_NAME = 2, 48
 
 def print_table(table: Table, console: Console) -> None:
     def print_line(text: str, style: str = "") -> None:
-        console.print(Text(printable(text), style), soft_wrap=True)
+        console.print(Text(replace_control_codes(text), style), soft_wrap=True)
 
     if table["title"]:
         print_line(f"\n{table['title']}", "italic")
@@ -37,7 +43,7 @@ def print_table(table: Table, console: Console) -> None:
             widths = _measure_columns(panel, columns)
             print_line(_format_block_title_line(panel, widths), "bold")
         console.print(_build_rich_table(panel, columns, widths), crop=False)
-    if below := lines_below(table, has_bold=False):
+    if below := list_legend_and_footnotes(table, has_bold=False):
         print_line("\n" + "\n".join(below), "dim")
 
 
@@ -61,8 +67,8 @@ def _build_rich_table(table: Table, columns: list[list[Text]], widths: list[int]
 def _format_columns(table: Table, width: int) -> list[list[Text]]:
     """Returns each column's heading, followed by its cells."""
     columns = []
-    for index, name in enumerate(headings(table)):
-        heading = Text(printable(collapse_whitespace(name) if name.block else name))
+    for index, name in enumerate(list_headings(table)):
+        heading = Text(replace_control_codes(collapse_whitespace(name) if name.block else name))
         columns.append([heading, *_format_cells(get_column_cells(table, index), width)])
     return columns
 
@@ -76,17 +82,19 @@ def _format_cells(cells: Sequence[object], width: int) -> Iterator[Text]:
     for cell in cells:
         if isinstance(cell, Score):
             indent = " " * (longest - len(cell.value_text))  # aligns the decimal points
-            yield Text(printable(indent + cell), "bold" if cell.best else "")
+            yield Text(replace_control_codes(indent + cell), "bold" if cell.best else "")
         elif isinstance(cell, RunName):
-            yield Text(printable(collapse_whitespace(cell.short if is_cramped else cell)))
+            yield Text(
+                replace_control_codes(collapse_whitespace(cell.short if is_cramped else cell))
+            )
         else:
-            yield Text(printable(cell_text(cell)))
+            yield Text(replace_control_codes(format_cell(cell)))
 
 
 def _measure_columns(table: Table, columns: Sequence[Sequence[Text]]) -> list[int]:
     """Returns each column's width with its gap, widened where a block's title needs more room."""
     widths = [max(text.cell_len for text in column) + _GAP for column in columns]
-    for block in blocks(table):
+    for block in group_into_blocks(table):
         needed = cell_len(collapse_whitespace(block.title) + format_marks(block.marks)) + _GAP
         widths[block.columns[-1]] += max(0, needed - sum(widths[i] for i in block.columns))
     return widths
@@ -94,7 +102,7 @@ def _measure_columns(table: Table, columns: Sequence[Sequence[Text]]) -> list[in
 
 def _format_block_title_line(table: Table, widths: Sequence[int]) -> str:
     line = " " * widths[0]
-    for block in blocks(table):
+    for block in group_into_blocks(table):
         title = collapse_whitespace(block.title) + format_marks(block.marks)
         line += title + " " * (sum(widths[index] for index in block.columns) - cell_len(title))
     return line.rstrip()
@@ -107,14 +115,14 @@ def _split_into_panels(table: Table, width: int) -> list[Table]:
     texts = _format_columns(table, width)
 
     def fits_width(columns: Sequence[int]) -> bool:
-        widths = _measure_columns(with_columns(table, columns), [texts[i] for i in (0, *columns)])
+        widths = _measure_columns(select_columns(table, columns), [texts[i] for i in (0, *columns)])
         return sum(widths) - _GAP <= width
 
     panels: list[list[int]] = []
-    for block in blocks(table):
+    for block in group_into_blocks(table):
         for piece in [block.columns] if fits_width(block.columns) else [[i] for i in block.columns]:
             if panels and fits_width(panels[-1] + piece):
                 panels[-1] += piece
             else:
                 panels.append(piece)
-    return [with_columns(table, columns) for columns in panels]
+    return [select_columns(table, columns) for columns in panels]

@@ -29,7 +29,7 @@ _MIN_CLUSTERS_TO_APPROXIMATE = 50
 _MOST_EXACT_WORK = 1_000_000  # clusters × observations
 
 
-def numbered(clusters: Clusters) -> NDArray[np.intp]:
+def index_clusters(clusters: Clusters) -> NDArray[np.intp]:
     """Returns each observation's cluster as an integer, numbered in order of first appearance."""
     if isinstance(clusters, np.ndarray):
         return clusters
@@ -52,7 +52,7 @@ def mean_stderr(values: Numbers, clusters: Clusters) -> float | None:
 def pooled_stderr(values: Numbers, clusters: Clusters) -> float:
     """Returns the mean's standard error if all clusters' true means have one variance, so that
     small clusters inform about large ones. With equal cluster sizes this is `mean_stderr`."""
-    sizes = np.bincount(numbers := numbered(clusters))
+    sizes = np.bincount(numbers := index_clusters(clusters))
     means, count = sum_by_cluster(values, numbers) / sizes, len(values)
     within = (np.square(values).sum() - sizes @ means**2) / max(1, count - len(sizes))
     between = means.var(ddof=1) - within * (1 / sizes).mean()
@@ -104,7 +104,7 @@ def leave_each_cluster_out(
     For a correlation on a large set that would take hours, so the values are approximated from its
     derivative: no single cluster moves the correlation much.
     """
-    numbers = numbered(clusters)
+    numbers = index_clusters(clusters)
     if (count := int(numbers.max(initial=0)) + 1) < 2:
         return None
     if statistic is ratio:  # subtracting a cluster's totals is much quicker than adding up the rest
@@ -147,7 +147,7 @@ def _group_by_stratum(pairs: Sequence[tuple[float, str]]) -> dict[str, list[floa
 
 
 def sum_by_cluster(values: Numbers, clusters: Clusters) -> NDArray[np.float64]:
-    return np.bincount(numbered(clusters), values).astype(float)
+    return np.bincount(index_clusters(clusters), values).astype(float)
 
 
 def _stderr_from_influences(influences: Numbers, clusters: Clusters) -> float | None:

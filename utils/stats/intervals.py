@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from tellback.utils import stats
 
-LEVEL = 0.05
-TRUSTED_CLUSTERS = 20
+SIGNIFICANCE_LEVEL = 0.05
+MIN_TRUSTED_CLUSTERS = 20
 _POWER, _EPSILON = 0.8, 1e-12
 _UNBOUNDED = (-math.inf, math.inf)
 _NORMAL_MARGIN = 1.96  # standard errors on each side of a 95% interval
@@ -29,12 +29,12 @@ class Spread:
 
     stderr: float
     clusters: int
-    freedom: float
+    degrees_of_freedom: float
     scale: float  # the standard error without its bias
     pooled: float  # a floor under it, since a few large clusters can agree by chance
 
     @classmethod
-    def of(
+    def from_stderr(
         cls,
         stderr: float,
         clusters: stats.Clusters,
@@ -48,7 +48,7 @@ class Spread:
         clusters of one size they are 1 and G − 1. `averaged` holds the values, if this is a mean.
         In a ratio, a cluster's size is the sum of its `denominators`.
         """
-        numbers = stats.numbered(clusters)
+        numbers = stats.index_clusters(clusters)
         sizes = np.bincount(numbers, denominators)
         if np.count_nonzero(sizes) < 2:  # the formulas need two clusters that have a weight
             sizes = np.bincount(numbers)
@@ -70,7 +70,7 @@ class Spread:
     @property
     def _scales(self) -> list[tuple[float, float]]:
         """Returns (error, degrees of freedom) for the scaled and pooled errors, unless zero."""
-        estimates = [(self.scale, self.freedom), (self.pooled, self.clusters - 1)]
+        estimates = [(self.scale, self.degrees_of_freedom), (self.pooled, self.clusters - 1)]
         return [pair for pair in estimates if pair[0] >= _EPSILON]
 
     def margin(self, level: float) -> float:
@@ -109,11 +109,13 @@ class Estimate:
         if self.value is None or self.spread is None:
             return None
         if self.spread.is_zero:
-            return _move_towards_ends(self.value, self.bounds, self.spread.max_unseen_share(LEVEL))
-        (lowest, highest), margin = self.bounds, self.spread.margin(LEVEL)
+            return _move_towards_ends(
+                self.value, self.bounds, self.spread.max_unseen_share(SIGNIFICANCE_LEVEL)
+            )
+        (lowest, highest), margin = self.bounds, self.spread.margin(SIGNIFICANCE_LEVEL)
         low, high = self.value - margin, self.value + margin
         if self.bounds == (0, 1):  # in a share, one right answer leaves more room than none
-            room = self.spread.max_unseen_share(LEVEL)
+            room = self.spread.max_unseen_share(SIGNIFICANCE_LEVEL)
             low, high = min(low, 1 - room), max(high, room)
         return [max(lowest, low), min(highest, high)]
 
@@ -140,22 +142,22 @@ class Difference:
         return _choose_reported_stderr(self.value, self.spread, self.ci95)
 
     @property
-    def is_clear(self) -> bool:
-        return self.p is not None and self.p < LEVEL
+    def is_significant(self) -> bool:
+        return self.p is not None and self.p < SIGNIFICANCE_LEVEL
 
     @property
     def ci95(self) -> list[float] | None:
         """Returns the 95% interval, which excludes 0 exactly when the difference is significant."""
         if self.value is None or self.spread is None or self.p_uncorrected is None:
             return None
-        level, size = LEVEL / self.tests, abs(self.value)
+        level, size = SIGNIFICANCE_LEVEL / self.tests, abs(self.value)
         if self.spread.is_zero:
             # The unseen clusters go as far the other way, which agrees with the exact test.
             ends = (-size if size > _EPSILON else -self.metric_range, self.metric_range)
             low, high = _move_towards_ends(size, ends, self.spread.max_unseen_share(level))
             return [low, high] if self.value >= 0 else [-high, -low]
         margin = self.spread.margin(level)
-        if not self.is_clear:  # widen it by as much as the exact test asks for
+        if not self.is_significant:  # widen it by as much as the exact test asks for
             margin += max(0.0, size - self.spread.margin(self.p_uncorrected))
             margin = max(margin, size)
         low, high = self.value - margin, self.value + margin
@@ -164,7 +166,7 @@ class Difference:
     @property
     def _min_wins(self) -> int:
         """Returns the fewest clusters whose all favouring one side would be significant."""
-        return math.floor(math.log2(2 * self.tests / LEVEL)) + 1
+        return math.floor(math.log2(2 * self.tests / SIGNIFICANCE_LEVEL)) + 1
 
     @property
     def _detectable(self) -> float | None:
@@ -173,30 +175,32 @@ class Difference:
 
         if self.spread is None or self.spread.is_zero or not self.contributions:
             return None
-        by_error = self.spread.margin(LEVEL / self.tests) + self.spread.margin(2 * (1 - _POWER))
+        by_error = self.spread.margin(SIGNIFICANCE_LEVEL / self.tests) + self.spread.margin(
+            2 * (1 - _POWER)
+        )
         # Where clusters seldom differ, enough of them must turn up: a Poisson count.
         wins = min(float(gammaincinv(self._min_wins, _POWER)), self.clusters)
         return max(by_error, wins * float(np.abs(self.contributions).mean()))
 
     @property
-    def is_too_small(self) -> bool:
+    def has_too_few_clusters(self) -> bool:
         """Returns whether the sample is too small to detect any possible difference."""
         return self.clusters < self._min_wins or (self._detectable or 0) > self.metric_range
 
     @property
-    def detectable(self) -> float | None:
+    def detectable_difference(self) -> float | None:
         """Returns the true difference that is detectable with 80% power, or None if none is."""
-        return None if self.is_too_small else self._detectable
+        return None if self.has_too_few_clusters else self._detectable
 
     @property
-    def needed(self) -> int | None:
+    def clusters_needed(self) -> int | None:
         """Estimates how many clusters would detect a true difference of this size with 80% power.
         Returns None if the difference is already significant."""
         from scipy.special import gammaincinv, ndtri
 
-        if self.is_clear or not (self.value and self.spread and self.contributions):
+        if self.is_significant or not (self.value and self.spread and self.contributions):
             return None
-        scores = ndtri(1 - LEVEL / self.tests / 2) + ndtri(_POWER)
+        scores = ndtri(1 - SIGNIFICANCE_LEVEL / self.tests / 2) + ndtri(_POWER)
         by_error = (scores * max(self.spread.scale, self.spread.pooled) / self.value) ** 2
         wins = self._min_wins if self.spread.is_zero else gammaincinv(self._min_wins, _POWER)
         by_wins = wins * np.abs(self.contributions).mean() / abs(self.value)
@@ -230,18 +234,18 @@ def _compute_spread(
 ) -> Spread | None:
     """Returns an estimator's corrected standard error on the observations, or None if undefined."""
     if estimator is stats.MEAN:
-        values, numbers = np.array(observed, dtype=float), stats.numbered(clusters)
+        values, numbers = np.array(observed, dtype=float), stats.index_clusters(clusters)
         stderr = stats.mean_stderr(values, numbers)
-        return None if stderr is None else Spread.of(stderr, numbers, values)
+        return None if stderr is None else Spread.from_stderr(stderr, numbers, values)
     error = estimator.stderr or stats.jackknifed(estimator.value).stderr
     stderr = error(observed, clusters) if error and len(set(clusters)) > 1 else None
     if stderr is None:
         return None
     denominators = [abs(pair[1]) for pair in observed] if estimator is stats.RATIO else None
-    return Spread.of(stderr, clusters, denominators=denominators)
+    return Spread.from_stderr(stderr, clusters, denominators=denominators)
 
 
-def estimate(
+def estimate_with_interval(
     estimator: stats.Estimator,
     observed: Sequence[Any],
     clusters: Sequence[str],
@@ -251,7 +255,7 @@ def estimate(
     return Estimate(estimator.value(observed), spread, len(observed), len(set(clusters)), bounds)
 
 
-def difference(
+def compute_paired_difference(
     estimator: stats.Estimator,
     pairs: Sequence[tuple[Any, Any]],
     clusters: Sequence[str],
@@ -261,14 +265,14 @@ def difference(
     """Estimates and tests the second run's statistic minus the first's, on the same items."""
     if estimator is stats.MEAN:
         gaps = np.array([second - first for first, second in pairs], dtype=float)
-        return mean_difference(gaps, stats.numbered(clusters), metric_range, tests)
+        return compute_mean_difference(gaps, stats.index_clusters(clusters), metric_range, tests)
     value, stderr, parts = _jackknife_difference(estimator, pairs, clusters)
     return _test_difference(
-        value, stderr, np.array(parts), stats.numbered(clusters), (), metric_range, tests
+        value, stderr, np.array(parts), stats.index_clusters(clusters), (), metric_range, tests
     )
 
 
-def mean_difference(
+def compute_mean_difference(
     gaps: NDArray[np.float64], clusters: NDArray[np.intp], metric_range: float, tests: int
 ) -> Difference:
     """Estimates and tests a mean difference, given each item's difference and cluster index."""
@@ -288,7 +292,7 @@ def _test_difference(
 ) -> Difference:
     """Builds a `Difference` with the larger of the t-test's and the sign-flip test's p-values."""
     differing = contributions[np.abs(contributions) > _EPSILON].tolist()
-    spread = None if stderr is None else Spread.of(stderr, clusters, averaged)
+    spread = None if stderr is None else Spread.from_stderr(stderr, clusters, averaged)
     p, count = None, int(clusters.max(initial=-1)) + 1
     if value is not None and spread is not None:
         value = value if abs(value) > _EPSILON else 0.0

@@ -11,11 +11,11 @@ def _hash_to_unit_interval(name: str, seed: int) -> float:
     return xxhash.xxh3_64_intdigest(f"{seed} {name}".encode(errors="replace")) / 2**64
 
 
-def shuffled(names: Iterable[str], seed: int) -> list[str]:
+def shuffle_by_hash(names: Iterable[str], seed: int) -> list[str]:
     return sorted(names, key=lambda name: (_hash_to_unit_interval(name, seed), name))
 
 
-def in_proportion(domains: Mapping[str, str], seed: int) -> list[str]:
+def shuffle_stratified(domains: Mapping[str, str], seed: int) -> list[str]:
     """Orders the names so that every prefix is a random sample with each domain's share.
 
     Each domain is shuffled and spread evenly from 0 to 1. It starts at a random offset, so that a
@@ -24,6 +24,6 @@ def in_proportion(domains: Mapping[str, str], seed: int) -> list[str]:
     places = {}
     for domain, names in map_reduce(domains, domains.__getitem__).items():
         offset = _hash_to_unit_interval(f"domain {domain}", seed)
-        for rank, name in enumerate(shuffled(names, seed)):
+        for rank, name in enumerate(shuffle_by_hash(names, seed)):
             places[name] = (rank + offset) / len(names)
     return sorted(places, key=lambda name: (places[name], name))

@@ -32,7 +32,7 @@ def list_fixed_baselines(section: Section) -> list[Baseline]:
     first = section.runs[0]
     values = {
         **first.benchmark.controls(section),
-        **migration.audited_blind_score(first.record),
+        **migration.read_old_blind_score(first.record),
         "chance": first.chance,
     }
     return [

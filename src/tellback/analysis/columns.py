@@ -15,8 +15,8 @@ from tellback.analysis.baselines import find_submitted_system, get_ranked_scores
 from tellback.results.observed import Observed
 from tellback.tasks.benchmark import TaskRun
 from tellback.tasks.metrics import SHARE, WORDS
-from tellback.utils.errors import InputError, unknown
-from tellback.utils.names import natural
+from tellback.utils.errors import InputError, unknown_name_error
+from tellback.utils.names import natural_sort_key
 from tellback.utils.render.cells import Unit
 from tellback.utils.stats.intervals import Difference
 
@@ -58,7 +58,7 @@ class Ranking:
     @property
     def unit(self) -> Unit:
         is_amount = next(iter(self.observed.values())).metric.is_amount
-        return Unit.AMOUNT if is_amount else Unit.of(self.is_share)
+        return Unit.AMOUNT if is_amount else Unit.from_is_share(self.is_share)
 
     @property
     def tests(self) -> int:
@@ -127,7 +127,9 @@ class Ranking:
         """The checkpoints that are significantly behind the leader."""
         leads = self.leads.items()
         return [
-            name for name, lead in leads if lead.is_clear and self._sign * (lead.value or 0) > 0
+            name
+            for name, lead in leads
+            if lead.is_significant and self._sign * (lead.value or 0) > 0
         ]
 
 
@@ -206,7 +208,7 @@ def _build_unknown_column_error(kinds: Sequence[Sequence[TaskRun]], choice: str)
     group = name.rpartition(".")[2]
     docs = (doc for runs in kinds for doc in runs[0].scored.docs)
     if label and (labels := {doc["groups"][group] for doc in docs if group in doc["groups"]}):
-        return unknown(group, label, labels)
+        return unknown_name_error(group, label, labels)
     available = dict.fromkeys(
         f"{run.task if run.benchmark.choose_tasks else run.benchmark.name} has "
         + ", ".join([HEADLINE, DOMAINS, *run.benchmark.summary_of(run.scored), *run.scored.groups])
@@ -290,5 +292,5 @@ def _build_group_columns(runs: Sequence[TaskRun], group: str) -> list[RankedColu
     metric = ",".join(runs[0].scored.headline)
     return [
         RankedColumn(label, metric, Ranking.for_runs(runs, by_label[label], len(by_label)), group)
-        for label in sorted(by_label, key=natural)
+        for label in sorted(by_label, key=natural_sort_key)
     ]

@@ -25,8 +25,8 @@ from tellback.analysis.run_settings import build_settings_notes
 from tellback.results import kinds
 from tellback.results.notes import Note
 from tellback.tasks.benchmark import TaskRun
-from tellback.tasks.documents import caption_id, captions_read
-from tellback.utils.errors import InputError, first_few, unknown
+from tellback.tasks.documents import collect_input_captions, get_caption_id
+from tellback.utils.errors import InputError, join_few, unknown_name_error
 
 
 @dataclass(frozen=True)
@@ -116,10 +116,12 @@ def _select_metric(runs: Sequence[TaskRun], metric: str) -> list[TaskRun]:
     name, _, filter_name = map(str.strip, metric.partition(","))
     selected = [run for run in runs if name in run.scored.metrics]
     if not selected:
-        raise unknown("metric", name, {known for run in runs for known in run.scored.metrics})
+        raise unknown_name_error(
+            "metric", name, {known for run in runs for known in run.scored.metrics}
+        )
     for run in selected:
         if filter_name and filter_name not in run.definition.filters:
-            raise unknown(f"filter of {run.task}:", filter_name, run.definition.filters)
+            raise unknown_name_error(f"filter of {run.task}:", filter_name, run.definition.filters)
     return [run.with_headline(name, filter_name or run.scored.headline[1]) for run in selected]
 
 
@@ -151,12 +153,15 @@ def _check_rows(runs: Sequence[TaskRun], *, allow_different: bool) -> dict[TaskR
             if not allow_different:
                 raise InputError(
                     f"{run.task} and {other.task} of {run.name} ran on two versions of their data, "
-                    f"with other right answers for {first_few(changed)}. Run the older one again, "
+                    f"with other right answers for {join_few(changed)}. Run the older one again, "
                     "or add --allow_different."
                 )
             parts.append("another answer key")
         if run.definition.captioning and other.definition.captioning:
-            captions, others = captions_read(run.scored.docs), captions_read(other.scored.docs)
+            captions, others = (
+                collect_input_captions(run.scored.docs),
+                collect_input_captions(other.scored.docs),
+            )
             if any(others.get(item, text) != text for item, text in captions.items()):
                 parts.append("other captions")
             if len({run.record.reader_name, other.record.reader_name} - {None}) > 1:
@@ -223,7 +228,7 @@ def _find_eliminated_runs(runs: Sequence[TaskRun]) -> list[TaskRun]:
     losers = list(filter(lost_to_one_of_the_runs, runs))
     if not 0 < len(losers) < len(runs):
         return []
-    items = {run: set(map(caption_id, run.scored.docs)) for run in runs}
+    items = {run: set(map(get_caption_id, run.scored.docs)) for run in runs}
     shared = set.intersection(*(items[run] for run in runs if run not in losers))
     return [
         run

@@ -21,11 +21,11 @@ from tellback.analysis.verdicts import (
     describe_pair,
     describe_truncated_pair,
 )
-from tellback.results.notes import Note, Printable, noted
+from tellback.results.notes import Note, Printable, serialise_notes
 from tellback.tasks.benchmark import TaskRun
 from tellback.tasks.metrics import direction
 from tellback.utils.errors import InputError
-from tellback.utils.render.cells import Interval, Unit, delta, number, p_value
+from tellback.utils.render.cells import Interval, Unit, make_delta_cell, make_p_value_cell, number
 from tellback.utils.render.tables import Table
 from tellback.utils.stats.intervals import Difference
 
@@ -84,7 +84,7 @@ class Comparison(Printable, Verdict):
     gaps: list[Gap]
 
 
-def no_comparison() -> Comparison:
+def build_empty_comparison() -> Comparison:
     """Returns a comparison with no scores, pairs or notes."""
     return Comparison(
         table=None,
@@ -93,7 +93,7 @@ def no_comparison() -> Comparison:
         groups=[],
         gaps=[],
         tables=[],
-        **noted(),
+        **serialise_notes(),
         **build_verdict([]),
         files={},
     )
@@ -109,7 +109,7 @@ def compare(
 ) -> Comparison:
     """Checks that the runs are comparable, and tests the difference in every pair of them. In each
     pair, a is the run that comes first in `runs`."""
-    comparison, across_tasks, notes = no_comparison(), [], list(extra_notes)
+    comparison, across_tasks, notes = build_empty_comparison(), [], list(extra_notes)
     alignment = align_runs(
         runs, allow_different=allow_different, vary=vary, metric=metric, paired=True
     )
@@ -211,9 +211,9 @@ def _build_pair(a: TaskRun, b: TaskRun, subject: Subject, difference: Difference
         p=difference.p,
         p_uncorrected=difference.p_uncorrected,
         tests=difference.tests,
-        detectable=difference.detectable,
-        too_small=difference.is_too_small,
-        needed=difference.needed,
+        detectable=difference.detectable_difference,
+        too_small=difference.has_too_few_clusters,
+        needed=difference.clusters_needed,
     )
 
 
@@ -242,7 +242,7 @@ def _format_difference_cells(pair: Pair) -> list[object]:
     """Returns a pair's table cells: n, the difference, its 95% interval and its p-value."""
     unit = Unit(pair["unit"])
     interval = Interval(pair["ci95"], unit, signed=True)
-    return [pair["n"], delta(pair["diff"], unit), interval, p_value(pair["p"])]
+    return [pair["n"], make_delta_cell(pair["diff"], unit), interval, make_p_value_cell(pair["p"])]
 
 
 def _format_title(subject: Subject) -> str:
@@ -263,7 +263,7 @@ def _build_pairs_table(pairs: Sequence[Pair], count: int) -> Table:
                 p["a"],
                 p["b"],
                 *_format_difference_cells(p),
-                "set too small" if p["too_small"] else delta(p["detectable"], unit),
+                "set too small" if p["too_small"] else make_delta_cell(p["detectable"], unit),
             ]
             for p in pairs
         ],
@@ -295,7 +295,7 @@ def build_group_tables(groups: Iterable[GroupPair]) -> list[Table]:
     ]
 
 
-def main_tables(comparison: Comparison) -> list[Table]:
+def build_main_tables(comparison: Comparison) -> list[Table]:
     """Returns the tables shown without --verbose: the paired differences, and why the nearest
     rivals lose to the leader. If there are many pairs, only the leader's are shown."""
     tables = []

@@ -6,16 +6,16 @@ from dataclasses import dataclass, field
 
 from tellback.analysis.columns import Ranking
 from tellback.results.observed import Observed
-from tellback.utils.stats.intervals import TRUSTED_CLUSTERS
+from tellback.utils.stats.intervals import MIN_TRUSTED_CLUSTERS
 
 _HALVINGS = 4
 
 
-def round_sizes(total: int) -> list[int]:
+def compute_round_sizes(total: int) -> list[int]:
     """Returns the sample size of each round, doubling from a sixteenth of `total` to all of it.
     Sizes too small for a reliable test are skipped."""
     sizes = (math.ceil(total / 2**halvings) for halvings in range(_HALVINGS, 0, -1))
-    return [*(size for size in sizes if size >= TRUSTED_CLUSTERS), total]
+    return [*(size for size in sizes if size >= MIN_TRUSTED_CLUSTERS), total]
 
 
 @dataclass
@@ -33,14 +33,16 @@ class Contest:
     def tests(self) -> int:
         return max(1, math.comb(len(self.entrants), 2)) * len(self.sizes)
 
-    def behind(self, name: str) -> str | None:
+    def find_eliminator(self, name: str) -> str | None:
         """Returns the leader that eliminated this checkpoint, or None unless it lost every task."""
         leaders = [leaders.get(name) for leaders in self._behind.values()]
         return leaders[0] if leaders and all(leaders) else None
 
-    def running(self, among: Sequence[str]) -> list[str]:
+    def list_remaining(self, among: Sequence[str]) -> list[str]:
         """Returns those of these checkpoints that go on to another round."""
-        remaining = [name for name in among if name in self.entrants and not self.behind(name)]
+        remaining = [
+            name for name in among if name in self.entrants and not self.find_eliminator(name)
+        ]
         is_over = self.sizes[-1] in self.reached.values() or (self.reached and len(remaining) < 2)
         return [] if is_over else remaining
 
@@ -48,7 +50,7 @@ class Contest:
     def next_round(self) -> int:
         return sum(size <= max(self.reached.values(), default=0) for size in self.sizes)
 
-    def judge(self, observed: Mapping[str, Mapping[str, Observed]]) -> None:
+    def record_round(self, observed: Mapping[str, Mapping[str, Observed]]) -> None:
         """Records one round's headline scores, keyed by task and then by checkpoint, and eliminates
         the checkpoints that are significantly behind the leader."""
         size = self.sizes[self.next_round]

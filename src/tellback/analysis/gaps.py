@@ -10,7 +10,7 @@ from tellback.captions.mcqa import CANNOT_ANSWER
 from tellback.results.observed import Observed
 from tellback.tasks.benchmark import TaskRun
 from tellback.tasks.metrics import SHARE, Outcome, share
-from tellback.utils.render.cells import Delta, Interval, Unit, delta
+from tellback.utils.render.cells import Delta, Interval, Unit, make_delta_cell
 from tellback.utils.render.tables import Table
 from tellback.utils.stats import MEAN
 
@@ -185,7 +185,7 @@ def build_gap_table(gap: Gap) -> Table:
     loser, winner = get_loser_and_winner(gap)
 
     def format_points(value: float | None) -> Delta | None:
-        return delta(value and sign * value, Unit.SHARE)
+        return make_delta_cell(value and sign * value, Unit.SHARE)
 
     def build_row(words: str, part: GapPart, cause: str | None = None) -> list[object]:
         bounds = part["ci95"] and sorted(sign * end for end in part["ci95"])

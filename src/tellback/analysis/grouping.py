@@ -20,29 +20,29 @@ from tellback.analysis.mismatches import (
 )
 from tellback.tasks.benchmark import TaskRun
 from tellback.utils import stats
-from tellback.utils.errors import InputError, excerpt, unknown
-from tellback.utils.names import natural, series_of
+from tellback.utils.errors import InputError, excerpt, unknown_name_error
+from tellback.utils.names import natural_sort_key, strip_training_step
 
 
-def series(runs: Sequence[TaskRun]) -> dict[str, list[TaskRun]]:
+def group_by_training_run(runs: Sequence[TaskRun]) -> dict[str, list[TaskRun]]:
     """Groups the runs that have a step by training run, in step order. If there is only one
     training run, checkpoints with a name such as `final` join it."""
     stepped = sorted((run for run in runs if run.step is not None), key=lambda run: run.step or 0)
-    named = {series_of(run.name) for run in stepped} - {""}
+    named = {strip_training_step(run.name) for run in stepped} - {""}
     steps = {run.step for run in stepped}
     if len(named) == 1 and len(steps) == len({run.name for run in stepped}):
         return {named.pop(): stepped}
-    return dict(map_reduce(stepped, lambda run: series_of(run.name)))
+    return dict(map_reduce(stepped, lambda run: strip_training_step(run.name)))
 
 
-def in_order(runs: Sequence[TaskRun]) -> list[TaskRun]:
+def sort_by_checkpoint(runs: Sequence[TaskRun]) -> list[TaskRun]:
     """Sorts runs whose names differ only in a step or in digits. Other runs keep their order."""
-    member = {run: name for name, members in series(runs).items() for run in members}
+    member = {run: name for name, members in group_by_training_run(runs).items() for run in members}
     families = map_reduce(runs, lambda run: member.get(run, (re.sub(r"[0-9]+", "", run.name),)))
     return [
         run
         for family in families.values()
-        for run in sorted(family, key=lambda run: (run.step or 0, natural(run.name)))
+        for run in sorted(family, key=lambda run: (run.step or 0, natural_sort_key(run.name)))
     ]
 
 
@@ -50,7 +50,7 @@ def group_by_kind(runs: Sequence[TaskRun]) -> list[list[TaskRun]]:
     """Groups the runs by task, data set and level, in checkpoint order and benchmark by
     benchmark."""
     return [
-        in_order(same_kind)
+        sort_by_checkpoint(same_kind)
         for family in map_reduce(runs, lambda run: run.benchmark.family).values()
         for same_kind in map_reduce(family, lambda run: run.kind).values()
     ]
@@ -173,7 +173,7 @@ def assign_levels(runs: Sequence[list[TaskRun]], factor: str) -> list[list[TaskR
     """Returns each run in a list of its own, and each caption run with its level of `factor`. Runs
     with the same name, kind and replies are kept once."""
     if factor not in FACTORS:
-        raise unknown("factor in --vary:", factor, FACTORS)
+        raise unknown_name_error("factor in --vary:", factor, FACTORS)
     name_level, find_mismatches = FACTORS[factor]
     levels: dict[TaskRun, tuple[str, str]] = {}
     caption_runs = (run for run in flatten(runs) if run.definition.reads)

@@ -60,7 +60,7 @@ def compute_truncated_leads(runs: Sequence[TaskRun], ranking: Ranking) -> Iterat
         difference = leader_scores[words].minus(rival_scores[words], ranking.tests)
         if difference.value is not None and (full_lead := ranking.leads[name].value):
             remaining = difference.value / full_lead
-            holds = difference.is_clear and remaining > 0
+            holds = difference.is_significant and remaining > 0
             yield TruncatedLead(
                 name, words, difference, bool(equal), holds, not holds and remaining <= 0.5
             )

@@ -18,8 +18,8 @@ from tellback.analysis.mismatches import list_differing_revisions
 from tellback.analysis.notes import RunNote
 from tellback.results import kinds
 from tellback.results.controls import is_control_of
-from tellback.results.folder import read_folder, run_folders
-from tellback.results.outputs import complete_outputs, outputs_at
+from tellback.results.folder import find_run_folders, read_folder
+from tellback.results.outputs import find_saved_runs, list_complete_records
 from tellback.results.record import TaskRecord
 from tellback.tasks.benchmark import TaskRun
 from tellback.tasks.options import user_path
@@ -78,12 +78,12 @@ def load_runs(
     runs = unique_everseen(
         numbered, lambda pair: (pair[0], *(task.record.samples.resolve() for task in pair[1]))
     )
-    return named_apart([run for _, run in runs], vary)
+    return assign_unique_names([run for _, run in runs], vary)
 
 
 def find_incomplete_runs(paths: Sequence[Path]) -> Iterator[RunNote]:
     """Yields a note for each result below these paths that is incomplete or being replaced."""
-    folders = (folder for path in paths if path.is_dir() for folder in run_folders(path))
+    folders = (folder for path in paths if path.is_dir() for folder in find_run_folders(path))
     for folder in map(read_folder, unique_everseen(folders)):
         for label, attempt in folder.attempts.items():
             if not attempt.preparatory:
@@ -92,7 +92,7 @@ def find_incomplete_runs(paths: Sequence[Path]) -> Iterator[RunNote]:
                 yield RunNote(kind(run=name), attempt.task)
 
 
-def named_apart(runs: Sequence[list[TaskRun]], vary: str | None = None) -> list[TaskRun]:
+def assign_unique_names(runs: Sequence[list[TaskRun]], vary: str | None = None) -> list[TaskRun]:
     """Returns all the runs in one list, named after their folders where their names clash. Each
     inner list holds one model's tasks. `vary` names a factor that differs on purpose."""
     rows = list(split_into(name_data_sets(list(flatten(runs))), map(len, runs)))
@@ -136,11 +136,11 @@ def _link_control_tasks(runs: Sequence[TaskRun]) -> list[TaskRun]:
     return linked
 
 
-def scored_in(
+def load_folder_runs(
     folder: Path, registry: Registry, fresh: Sequence[TaskRun] = ()
 ) -> list[list[TaskRun]]:
     """Loads the scored runs of one run folder, grouped by model, ignoring any sweep inside it."""
-    return _group_scored_runs(complete_outputs(read_folder(folder)), registry, fresh)
+    return _group_scored_runs(list_complete_records(read_folder(folder)), registry, fresh)
 
 
 def _group_scored_runs(
@@ -157,7 +157,9 @@ def _group_scored_runs(
 def _load_path(path: Path, registry: Registry, fresh: Sequence[TaskRun]) -> list[list[TaskRun]]:
     """Loads the scored runs at a path, grouped by model. Raises an InputError if there are none."""
     runs = [
-        run for records in outputs_at(path) for run in _group_scored_runs(records, registry, fresh)
+        run
+        for records in find_saved_runs(path)
+        for run in _group_scored_runs(records, registry, fresh)
     ]
     if not runs:
         records = read_folder(path).records if path.is_dir() else []

@@ -8,12 +8,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tellback.results.notes import Note, remark, warning
+from tellback.results.notes import Note, build_remark, warning
 from tellback.tasks.benchmark import TaskRun
 from tellback.tasks.definition import TaskDefinition
 from tellback.tasks.documents import Doc
 from tellback.tasks.options import user_path
-from tellback.utils.errors import InputError, TellbackError, first_few, unknown
+from tellback.utils.errors import InputError, TellbackError, join_few, unknown_name_error
 from tellback.utils.files import digest
 from tellback.utils.media.frames import Frame
 from tellback.utils.media.images import LazyImage, check_images
@@ -30,12 +30,12 @@ def parse_moved_data(data: MovedData, runs: Sequence[TaskRun]) -> dict[str, str]
     if not isinstance(data, Mapping):
         if data and len(names) > 1:
             raise InputError(
-                f"These runs are of {first_few(sorted(names))}. Name the benchmark whose data has "
+                f"These runs are of {join_few(sorted(names))}. Name the benchmark whose data has "
                 "moved, as in --data BENCHMARK=PATH."
             )
         data = dict.fromkeys(names, data) if data else {}
     if unknown_names := data.keys() - names:
-        raise unknown("benchmark in --data:", min(unknown_names), names)
+        raise unknown_name_error("benchmark in --data:", min(unknown_names), names)
     return {name: str(path) for name, path in data.items()}
 
 
@@ -73,7 +73,7 @@ def find_media(
     ):
         if count >= _MAX_IMAGES:
             media.notes.append(
-                remark(f"To keep this page small, it has only the first {count:,} images.")
+                build_remark(f"To keep this page small, it has only the first {count:,} images.")
             )
             return media
         with suppress(TellbackError):
@@ -95,7 +95,9 @@ def find_media(
         advice = f"To show them, run tellback report with --data {benchmark.name}=PATH."
         missing_data = None if moved else describe_missing_data(runs[0])
         text = f"{_describe_affected_items(lost, total)} are missing. {missing_data or advice}"
-        media.notes.append(warning(text) if moved or recorded or missing_data else remark(text))
+        media.notes.append(
+            warning(text) if moved or recorded or missing_data else build_remark(text)
+        )
     if altered:
         affected = _describe_affected_items(altered, total)
         media.notes.append(warning(f"{affected} have changed since the run, and are left out."))
@@ -103,7 +105,7 @@ def find_media(
 
 
 def _describe_affected_items(names: Sequence[str], total: int) -> str:
-    return f"The media of {len(names):,} of {total:,} items ({first_few(names, 3)})"
+    return f"The media of {len(names):,} of {total:,} items ({join_few(names, 3)})"
 
 
 def _get_visual_task(run: TaskRun) -> TaskDefinition:

@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from tellback.models.generation import Decoding
-from tellback.models.record import UNKNOWN, ModelRecord
-from tellback.models.settings import effective
-from tellback.results.provenance import prompts_of
+from tellback.models.record import UNKNOWN_REVISION, ModelRecord
+from tellback.models.settings import drop_neutral_settings
+from tellback.results.provenance import build_blank_prompts
 from tellback.results.record import StageCredit, TaskRecord
 from tellback.tasks.benchmark import TaskRun
-from tellback.tasks.documents import Doc, caption_id, question_fields
-from tellback.utils.errors import first_few
+from tellback.tasks.documents import Doc, get_caption_id, get_question_fields
+from tellback.utils.errors import join_few
 
 _READER_ARGUMENTS = ("pretrained", "peft", "dtype", "quantization", "base_url")
 _PROMPT_OPTIONS = ("prompt", "prompt_text", "taxonomy", "task")
@@ -100,22 +100,23 @@ def _compare_items(a: TaskRun, b: TaskRun) -> Iterator[Mismatch]:
     unshared = sorted(first.keys() ^ second.keys())
     is_subset = len(shared) == min(len(first), len(second))
     if unshared and not (is_subset and _was_shortened_by_race(a, b)):
-        yield Mismatch("data", f"{len(unshared)} item(s) are in only one: {first_few(unshared, 3)}")
+        yield Mismatch("data", f"{len(unshared)} item(s) are in only one: {join_few(unshared, 3)}")
     yield from _compare_media(shared, a.scored.media, b.scored.media)
     changed = [
         n for n in shared if not has_same_questions and _questions_differ(first[n], second[n])
     ]
     if changed:
-        old, new = question_fields(first[changed[0]]), question_fields(second[changed[0]])
-        fields = first_few(name for name in old | new if old.get(name) != new.get(name))
-        summary = f"{len(changed)} item(s) differ: {first_few(changed, 3)}"
+        old, new = get_question_fields(first[changed[0]]), get_question_fields(second[changed[0]])
+        fields = join_few(name for name in old | new if old.get(name) != new.get(name))
+        summary = f"{len(changed)} item(s) differ: {join_few(changed, 3)}"
         yield Mismatch("data", f"{summary}; the first in its {fields}")
     elif a.task == b.task:
         if all(digests) and not unshared:
             prompts_differ = digests[0] != digests[1]
         else:  # the digests are missing or cover different items, so compare a sample
             prompts_differ = any(
-                prompts_of(a.scored.task, first[name]) != prompts_of(b.scored.task, second[name])
+                build_blank_prompts(a.scored.task, first[name])
+                != build_blank_prompts(b.scored.task, second[name])
                 for name in shared[:50]
                 if "inputs" in first[name] and "inputs" in second[name]
             )
@@ -128,7 +129,7 @@ def _compare_media(
 ) -> Iterator[Mismatch]:
     """Yields a mismatch if any of these items has different media digests in the two mappings."""
     if changed := [name for name in ids if _known_and_different(first.get(name), second.get(name))]:
-        detail = f"the images or frames of {len(changed)} item(s): {first_few(changed, 3)}"
+        detail = f"the images or frames of {len(changed)} item(s): {join_few(changed, 3)}"
         yield Mismatch("data", detail)
 
 
@@ -145,7 +146,8 @@ def _compare_source_items(a: TaskRun, b: TaskRun) -> Iterator[Mismatch]:
     if differs and not _was_shortened_by_race(a, b):
         yield Mismatch("data", "the items from which their documents were made")
     first, second = (
-        {caption_id(doc): run.scored.media[doc["id"]] for doc in run.scored.docs} for run in (a, b)
+        {get_caption_id(doc): run.scored.media[doc["id"]] for doc in run.scored.docs}
+        for run in (a, b)
     )
     yield from _compare_media(first, first, second)
     if _known_and_different(a.record.provenance.prompts, b.record.provenance.prompts):
@@ -186,7 +188,7 @@ def _questions_differ(first: Doc, second: Doc) -> bool:
     """Returns whether two documents ask different questions, ignoring groups that only one has."""
     groups = first["groups"].keys() & second["groups"].keys()
     first_fields, second_fields = (
-        question_fields(doc) | {"groups": {name: doc["groups"][name] for name in groups}}
+        get_question_fields(doc) | {"groups": {name: doc["groups"][name] for name in groups}}
         for doc in (first, second)
     )
     return first_fields != second_fields
@@ -198,7 +200,7 @@ def list_differing_revisions(first: ModelRecord, second: ModelRecord) -> list[st
         name
         for name in sorted(first.revisions.keys() & second.revisions.keys())
         if first.revisions[name] != second.revisions[name]
-        and not any(model.revisions[name].startswith(UNKNOWN) for model in (first, second))
+        and not any(model.revisions[name].startswith(UNKNOWN_REVISION) for model in (first, second))
     ]
 
 
@@ -265,7 +267,7 @@ def _compare_readers(a: TaskRecord, b: TaskRecord) -> Iterator[Mismatch]:
     # A budget is used only once a reply needs it, so what counts is the one that was on offer.
     if len(applied) == 2 and any(decoding.max_think_toks for decoding in applied):
         settings_a["max_think_toks"], settings_b["max_think_toks"] = (
-            decoding.budget for decoding in requested
+            decoding.thinking_budget for decoding in requested
         )
     yield from _compare_keys(
         "reader's ", settings_a, settings_b, keys=sorted({*settings_a, *settings_b})
@@ -278,6 +280,6 @@ def _compare_readers(a: TaskRecord, b: TaskRecord) -> Iterator[Mismatch]:
 
 def _normalize_decoding(decoding: Decoding) -> dict[str, Any]:
     """Returns the decoding settings that must match between two readers."""
-    settings = effective(decoding.as_kwargs())
+    settings = drop_neutral_settings(decoding.as_kwargs())
     # Thinking that is off is no different from a template without the switch.
     return {k: v for k, v in settings.items() if v is not False and k != "max_total_toks"}

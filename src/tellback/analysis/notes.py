@@ -8,12 +8,12 @@ from typing import Any
 from more_itertools import map_reduce, unique_everseen
 
 from tellback.results import kinds
-from tellback.results.notes import KINDS, Note, PrintedNote, distinct_notes
+from tellback.results.notes import KINDS, Note, PrintedNote, deduplicate_notes
 from tellback.tasks.benchmark import TaskRun
-from tellback.tasks.documents import caption_id
-from tellback.utils.errors import first_few
-from tellback.utils.names import shortened
-from tellback.utils.stats.intervals import TRUSTED_CLUSTERS
+from tellback.tasks.documents import get_caption_id
+from tellback.utils.errors import join_few
+from tellback.utils.names import shorten_names
+from tellback.utils.stats.intervals import MIN_TRUSTED_CLUSTERS
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class RunNote:
 def _collect_run_notes(run: TaskRun) -> list[Note]:
     """Returns a run's notes. On a custom data set, stage names are replaced, since they would
     suggest the benchmark's official data."""
-    notes = distinct_notes([*run.notes, *run.findings.notes])
+    notes = deduplicate_notes([*run.notes, *run.findings.notes])
     if not run.own_title:
         return notes
     display_names = {
@@ -42,7 +42,7 @@ def _collect_run_notes(run: TaskRun) -> list[Note]:
     }
     display_names[run.task] = run.own_title
     return [
-        note.about(display_names[note.stage]) if note.stage in display_names else note
+        note.with_stage(display_names[note.stage]) if note.stage in display_names else note
         for note in notes
     ]
 
@@ -56,11 +56,11 @@ def collect_notes(runs: Sequence[TaskRun], mismatches: Iterable[Note] = ()) -> l
         for note in _collect_run_notes(run)
     ]
     shared_notes, noun = [], runs[0].clusters_are
-    fewest = min(scores, key=lambda score: score.spread.freedom if score.spread else 0)
-    if 0 < fewest.clusters < TRUSTED_CLUSTERS:
+    fewest = min(scores, key=lambda score: score.spread.degrees_of_freedom if score.spread else 0)
+    if 0 < fewest.clusters < MIN_TRUSTED_CLUSTERS:
         counted = noun.removesuffix("s") if fewest.clusters == 1 else noun
         shared_notes.append(kinds.FEW_CLUSTERS(count=fewest.clusters, noun=counted))
-    elif fewest.spread and fewest.spread.freedom < TRUSTED_CLUSTERS / 2:
+    elif fewest.spread and fewest.spread.degrees_of_freedom < MIN_TRUSTED_CLUSTERS / 2:
         shared_notes.append(kinds.UNEVEN_CLUSTERS(count=fewest.clusters, noun=noun))
     if any(score.ci95 and score.ci95[0] == score.ci95[1] for score in scores):
         shared_notes.append(kinds.NO_WIDTH())
@@ -74,8 +74,8 @@ def list_footnotes(run: TaskRun, extra_notes: Iterable[Note] = ()) -> list[str]:
     notes += (kinds.FOOTNOTE(text=text) for text in run.findings.footnotes)
     notes.sort(key=lambda note: list(KINDS).index(note.kind))
     docs = run.whole.scored.docs
-    items = len(set(map(caption_id, docs)) if run.definition.has_varying_items else docs)
-    footnotes = (note.footnote(items) for note in [*notes, *extra_notes])
+    items = len(set(map(get_caption_id, docs)) if run.definition.has_varying_items else docs)
+    footnotes = (note.format_footnote(items) for note in [*notes, *extra_notes])
     return list(dict.fromkeys(filter(None, footnotes)))
 
 
@@ -85,7 +85,7 @@ def format_full_notes(notes: Iterable[RunNote], *, with_examples: bool = True) -
     for identical in map_reduce(notes, lambda entry: (entry.subject, str(entry.note))).values():
         note = identical[0].note if with_examples else replace(identical[0].note, examples=())
         runs = _list_run_names(identical)
-        printed.append(note.printed(f"{note.text} ({', '.join(runs) or identical[0].subject})"))
+        printed.append(note.serialise(f"{note.text} ({', '.join(runs) or identical[0].subject})"))
         printed[-1]["task"], printed[-1]["runs"] = identical[0].task, runs
     return printed
 
@@ -95,19 +95,19 @@ def format_brief_notes(notes: Sequence[RunNote], *, is_single_run: bool) -> list
     Notes that differ only in their numbers are merged into one, with ranges."""
     notes = [n for n in notes if n.note.level == "warning" or n.note.effect == "information"]
     runs = map_reduce(notes, lambda entry: entry.task, reducefunc=_list_run_names)
-    short = shortened([name for names in runs.values() for name in names])
+    short = shorten_names([name for names in runs.values() for name in names])
     printed = []
     for similar in map_reduce(notes, _build_merge_key).values():
         first, task, names = similar[0].note, similar[0].task, _list_run_names(similar)
         applies_to_all = len(names) >= max(
             2, len(runs[task]), *(entry.run_count for entry in similar)
         )
-        run_names = "all runs" if applies_to_all else first_few((short[name] for name in names), 3)
+        run_names = "all runs" if applies_to_all else join_few((short[name] for name in names), 3)
         subject = similar[0].subject
         about = f"{subject} ({run_names})" if run_names and not is_single_run else subject
         stage = f"{first.stage}: " if first.stage not in (None, subject) else ""
         text = _merge_texts([entry.note for entry in similar])
-        printed.append(replace(first, ids=(), examples=()).printed(f"{about}: {stage}{text}"))
+        printed.append(replace(first, ids=(), examples=()).serialise(f"{about}: {stage}{text}"))
         printed[-1]["task"], printed[-1]["runs"] = task, names
     distinct = unique_everseen(printed, lambda note: note["text"])
     return sorted(distinct, key=lambda note: note["level"] != "warning")

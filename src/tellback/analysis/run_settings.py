@@ -5,14 +5,14 @@ from collections.abc import Iterator, Sequence
 from more_itertools import all_equal
 
 from tellback.models.generation import Decoding
-from tellback.models.record import OPERATIONAL, ModelRecord
-from tellback.models.settings import effective
+from tellback.models.record import OPERATIONAL_ARGUMENTS, ModelRecord
+from tellback.models.settings import drop_neutral_settings
 from tellback.results import kinds
 from tellback.results.notes import Note
 from tellback.tasks.benchmark import TaskRun
 from tellback.tasks.control_tasks import CONTROL_OPTIONS
 from tellback.utils.errors import excerpt
-from tellback.utils.secrets import is_secret
+from tellback.utils.secrets import is_secret_name
 
 Settings = dict[str, object]
 # These are deny lists, so that a new argument or option is compared by default.
@@ -79,14 +79,16 @@ def _collect_model_settings(
     model: ModelRecord, decoding: Decoding | None, seed: int | None
 ) -> Settings:
     """Returns the model's arguments and decoding settings that can change its replies."""
-    ignored = OPERATIONAL | _MODEL_NAME_ARGUMENTS
+    ignored = OPERATIONAL_ARGUMENTS | _MODEL_NAME_ARGUMENTS
     settings: Settings = {
         name: value
         for name, value in {**model.args, **model.processor_args}.items()
-        if name not in ignored and not is_secret(name)
+        if name not in ignored and not is_secret_name(name)
     }
     if decoding:
-        settings |= effective(decoding.as_kwargs()) | {"max_think_toks": decoding.max_think_toks}
+        settings |= drop_neutral_settings(decoding.as_kwargs()) | {
+            "max_think_toks": decoding.max_think_toks
+        }
         if settings.pop("do_sample", False):
             settings["seed"] = seed
     if not model.has_chat_template:

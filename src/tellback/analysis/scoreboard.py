@@ -16,7 +16,7 @@ from tellback.analysis.grouping import (
     compute_rank_agreements,
     group_across_levels,
     group_by_kind,
-    in_order,
+    sort_by_checkpoint,
 )
 from tellback.analysis.notes import (
     RunNote,
@@ -34,11 +34,11 @@ from tellback.analysis.verdicts import (
     describe_standing,
 )
 from tellback.results import kinds as note_kinds
-from tellback.results.notes import Note, Printable, PrintedNote, noted_as
+from tellback.results.notes import Note, Printable, PrintedNote, collect_printed_notes
 from tellback.tasks.benchmark import TaskRun
-from tellback.utils.names import shortened
-from tellback.utils.render.cells import ABSENT, Heading, RunName, Score, Unit, with_error
-from tellback.utils.render.tables import Table, flat_headings, legend
+from tellback.utils.names import shorten_names
+from tellback.utils.render.cells import ABSENT, Heading, RunName, Score, Unit, format_with_stderr
+from tellback.utils.render.tables import Table, build_legend, flatten_headings
 
 
 class ScoreboardColumn(TypedDict):
@@ -83,7 +83,7 @@ class Scoreboard(Printable, Verdict):
     typed_brief_notes: list[PrintedNote]
 
 
-def scoreboard(
+def build_scoreboard(
     runs: Sequence[TaskRun], columns: Sequence[str] = (), *, allow_different: bool
 ) -> Scoreboard:
     """Checks that the runs are comparable, and builds their scoreboard."""
@@ -104,8 +104,8 @@ def tabulate(
         warnings = alignment.list_mismatches(group)
         notes += collect_notes(group, warnings)
         mismatches |= dict.fromkeys(group, warnings)
-    steps = map_reduce(in_order(runs), lambda run: run.name, lambda run: run.step, first)
-    short_names = shortened(list(steps))
+    steps = map_reduce(sort_by_checkpoint(runs), lambda run: run.name, lambda run: run.step, first)
+    short_names = shorten_names(list(steps))
     rank_agreements = list(compute_rank_agreements(runs, vary)) if vary else []
     wanted = columns or ([HEADLINE] if vary else [HEADLINE, DOMAINS])
     tasks = zip(kinds, choose_columns(kinds, wanted), strict=True)
@@ -118,7 +118,7 @@ def tabulate(
         if pair["checkpoints"] > 1 or not factor_effects
     ]
     is_single_run = len(steps) == 1 and not (vary or extra_notes)
-    brief = noted_as(format_brief_notes(notes, is_single_run=is_single_run))
+    brief = collect_printed_notes(format_brief_notes(notes, is_single_run=is_single_run))
     board = Scoreboard(
         columns=[],
         rows=[ScoreboardRow(run=name, step=step, cells=[]) for name, step in steps.items()],
@@ -128,7 +128,7 @@ def tabulate(
         brief_notes=brief["notes"],
         typed_brief_notes=brief["typed_notes"],
         tables=[],
-        **noted_as(format_full_notes(notes, with_examples=with_examples)),
+        **collect_printed_notes(format_full_notes(notes, with_examples=with_examples)),
         files={},
     )
     for kind, chosen in blocks:
@@ -138,16 +138,16 @@ def tabulate(
         if entry.note.effect != "information" and not entry.run and not is_mismatch:
             _add_task_footnote(board, entry)
     # JSON cannot hold block titles or a legend, so its copy has them in the headings and title.
-    table = scoreboard_table(board)
-    title = legend(table, has_bold=False)
-    board["tables"] = [Table(title=title, columns=flat_headings(table), rows=table["rows"])]
+    table = build_scoreboard_table(board)
+    title = build_legend(table, has_bold=False)
+    board["tables"] = [Table(title=title, columns=flatten_headings(table), rows=table["rows"])]
     return board
 
 
-def add_passing_notes(board: Scoreboard, notes: Sequence[Note]) -> None:
+def add_command_notes(board: Scoreboard, notes: Sequence[Note]) -> None:
     """Prepends notes about the command as a whole to the scoreboard's brief notes."""
     board["brief_notes"][:0] = map(str, notes)
-    board["typed_brief_notes"][:0] = (note.printed() for note in notes)
+    board["typed_brief_notes"][:0] = (note.serialise() for note in notes)
 
 
 def _add_task_columns(
@@ -198,7 +198,7 @@ def _add_task_columns(
 
 def _add_task_footnote(board: Scoreboard, entry: RunNote) -> None:
     """Adds a note as a footnote on its task's columns, or on all columns if the task has none."""
-    mark = _add_footnote(board, str(entry.note.footnote(0)))
+    mark = _add_footnote(board, str(entry.note.format_footnote(0)))
     task_columns = [column for column in board["columns"] if column["key"].split()[0] == entry.task]
     for column in task_columns or board["columns"]:
         column["footnotes"] = list(dict.fromkeys([*column["footnotes"], mark]))
@@ -224,16 +224,16 @@ def _build_cell(column: RankedColumn, name: str, marks: list[str]) -> Scoreboard
         stderr=estimate.stderr,
         ci95=estimate.ci95,
         n=estimate.n,
-        text=with_error(estimate.value, estimate.stderr, ranking.unit),
+        text=format_with_stderr(estimate.value, estimate.stderr, ranking.unit),
         best=name in ranking.best,
         tied=name in ranking.tied,
         footnotes=marks,
     )
 
 
-def scoreboard_table(board: Scoreboard) -> Table:
+def build_scoreboard_table(board: Scoreboard) -> Table:
     """Converts the scoreboard to a `Table` that every output format can render."""
-    short_names = shortened([row["run"] for row in board["rows"]])
+    short_names = shorten_names([row["run"] for row in board["rows"]])
     return Table(
         title="",
         columns=["checkpoint", *map(_build_heading, board["columns"])],

@@ -13,7 +13,7 @@ from tellback.results import kinds
 from tellback.results.notes import Note
 from tellback.tasks.benchmark import TaskRun
 from tellback.tasks.metrics import SHARE
-from tellback.utils.errors import first_few
+from tellback.utils.errors import join_few
 from tellback.utils.render.cells import Interval, PValue, Unit
 from tellback.utils.stats.intervals import Difference
 
@@ -83,16 +83,18 @@ def _describe_single_score(run: TaskRun, ranking: Ranking, short_names: Mapping[
     """Returns a sentence with one run's score, its interval and the score by chance."""
     score, chance, unit = ranking.observed[run.name].estimate, run.chance, ranking.unit
     interval = f" (95% interval {Interval(score.ci95, unit)})" if score.ci95 else ""
-    guessing = "" if chance is None else f", where guessing would get {unit.amount(chance)}"
+    guessing = "" if chance is None else f", where guessing would get {unit.format_value(chance)}"
     end = " Lower is better." if ranking.higher_is_better is False else ""
-    return f"{short_names[run.name]} scores {unit.amount(score.value)}{interval}{guessing}.{end}"
+    return (
+        f"{short_names[run.name]} scores {unit.format_value(score.value)}{interval}{guessing}.{end}"
+    )
 
 
 def _describe_lead(ranking: Ranking, short_names: Mapping[str, str], noun: str) -> str:
     """Returns a sentence on the leader's score and on whether its lead is significant.
     `noun` names the clusters, such as "images"."""
     unit, (first, second, *_) = ranking.unit, ranking.ranked
-    score = unit.amount(ranking.observed[first].estimate.value)
+    score = unit.format_value(ranking.observed[first].estimate.value)
     ties = [*ranking.best[1:], *ranking.tied]
     if ranking.higher_is_better is None:
         return (
@@ -125,7 +127,9 @@ def _describe_lead(ranking: Ranking, short_names: Mapping[str, str], noun: str) 
 def _format_lead(lead: Difference, unit: Unit, rival: str | None) -> str:
     """Formats a lead in parentheses, with the rival if given, the interval and the p-value."""
     against = "" if rival is None else f" against {rival}"
-    return f"({unit.points(lead.value, signed=True)}{against}, {_format_test(lead, unit)})"
+    return (
+        f"({unit.format_difference(lead.value, signed=True)}{against}, {_format_test(lead, unit)})"
+    )
 
 
 def describe_truncated_pair(a: TaskRun, b: TaskRun, tests: int) -> str:
@@ -178,7 +182,7 @@ def describe_agreement(agreement: RankAgreement, short_names: Mapping[str, str])
     figures = f"rank agreement: Kendall's tau {tau:.2f}, Spearman {rho:.2f}"
     if not swapped:
         return f"{subject} swap none of the {count} checkpoints ({figures})."
-    pairs = first_few((f"{short_names[a]} with {short_names[b]}" for a, b in swapped), 3)
+    pairs = join_few((f"{short_names[a]} with {short_names[b]}" for a, b in swapped), 3)
     return f"{subject} rank the {count} checkpoints differently ({figures}). They swap {pairs}."
 
 
@@ -195,7 +199,7 @@ def describe_factor_effects(
                 yield Sentence(
                     subject=a.benchmark.family,
                     text=f"For {short_names[a.name]}, the {b.level} minus the {a.level} is "
-                    f"{unit.points(gap.value)} ({_format_test(gap, unit)}).",
+                    f"{unit.format_difference(gap.value)} ({_format_test(gap, unit)}).",
                 )
 
 
@@ -204,12 +208,14 @@ def describe_pair(a: TaskRun, b: TaskRun, difference: Difference) -> str:
     higher_is_better = a.scored.metric.higher_is_better
     if difference.p is None or difference.value is None:
         return f"{a.name} and {b.name} cannot be tested on these items."
-    if difference.is_clear:
+    if difference.is_significant:
         b_wins = difference.value <= 0 if higher_is_better is False else difference.value > 0
         first, second = (b, a) if b_wins else (a, b)
         relation = "scores higher" if higher_is_better is None else "is better"
         return f"{first.name} {relation} than {second.name} ({PValue(difference.p).text})."
-    power = _describe_power(difference, Unit.of(a.scored.limits == SHARE), a.clusters_are)
+    power = _describe_power(
+        difference, Unit.from_is_share(a.scored.limits == SHARE), a.clusters_are
+    )
     return f"no clear difference between {a.name} and {b.name}. {power}".strip()
 
 
@@ -226,11 +232,11 @@ def _describe_power(difference: Difference, unit: Unit, noun: str) -> str:
     such as images, would settle the observed difference."""
     count = f"{difference.clusters:,} {noun}"
     text = ""
-    if difference.is_too_small:
+    if difference.has_too_few_clusters:
         text = f"With {count}, the set is too small to show any difference."
-    elif difference.detectable is not None:
-        size = unit.points(difference.detectable)
+    elif difference.detectable_difference is not None:
+        size = unit.format_difference(difference.detectable_difference)
         text = f"With {count}, a difference under {size} could well be missed."
-    if needed := difference.needed:
+    if needed := difference.clusters_needed:
         text += f" If the difference seen here is real, about {needed:,} {noun} would settle it."
     return text.strip()

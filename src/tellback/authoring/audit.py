@@ -9,13 +9,13 @@ from typing import Self, TypedDict
 
 from tellback.captions.controls import (
     SHUFFLES,
-    blind_alarm,
-    captioned,
-    control_stage,
-    guessable,
-    rearranged,
+    attach_captions,
+    build_control_stage,
+    find_guessable,
+    reorder_options,
+    warn_of_unparsed_guesses,
 )
-from tellback.captions.mcqa import is_cannot_answer, is_lettered, option_text
+from tellback.captions.mcqa import get_option_text, is_cannot_answer, is_multiple_choice
 from tellback.results.controls import average_by_question
 from tellback.results.notes import Note
 from tellback.results.scored import Scored
@@ -26,12 +26,12 @@ from tellback.runner.plan import Plan
 from tellback.runner.stage_runner import StageRunner
 from tellback.stage import Stage
 from tellback.tasks.benchmark import ReaderTest
-from tellback.tasks.documents import Doc, Documents, captions_read
+from tellback.tasks.documents import Doc, Documents, collect_input_captions
 from tellback.tasks.metrics import SHARE
 from tellback.utils import stats
 from tellback.utils.render.cells import Score, Unit, number
 from tellback.utils.stats import intervals
-from tellback.utils.stats.intervals import LEVEL, Spread
+from tellback.utils.stats.intervals import SIGNIFICANCE_LEVEL, Spread
 
 LEAST_GAIN = 0.2
 LEAST_AGREEMENT = 0.7
@@ -102,7 +102,7 @@ class Answers:
     @classmethod
     def of(cls, scored: Scored) -> Self:
         docs, readings = scored.docs, [reading for (reading,) in scored.readings()]
-        if not is_lettered(docs[0]):
+        if not is_multiple_choice(docs[0]):
             outcomes = [outcome for _, outcome in scored.marked()]
             correct = [scored.metric.observe(*pair) or 0.0 for pair in scored.marked()]
             picks = [outcome["picked"] for outcome in outcomes]
@@ -112,7 +112,7 @@ class Answers:
             ]
             return cls(docs, whole, correct, picks, [bool(o["cannot"]) for o in outcomes])
         pairs = list(zip(docs, readings, strict=True))
-        picks = [option_text(*pair) for pair in pairs]
+        picks = [get_option_text(*pair) for pair in pairs]
         allowed = (any(map(is_cannot_answer, doc["options"])) for doc in docs)
         abstained = list(compress(map(is_cannot_answer, picks), allowed))
         return cls(docs, readings, [float(x == d["target"]) for d, x in pairs], picks, abstained)
@@ -125,7 +125,9 @@ def _share(flags: Sequence[float]) -> float:
 def _estimate(
     values: Sequence[float], docs: Sequence[Doc], bounds: tuple[float, float] = SHARE
 ) -> MeanWithError:
-    estimate = intervals.estimate(stats.MEAN, values, [doc["cluster"] for doc in docs], bounds)
+    estimate = intervals.estimate_with_interval(
+        stats.MEAN, values, [doc["cluster"] for doc in docs], bounds
+    )
     return {"value": _share(values), "stderr": estimate.stderr}
 
 
@@ -171,16 +173,16 @@ def _run_stages(evaluations: Sequence[Evaluation]) -> dict[str, Scored]:
 def audit_reader(work: ReaderWork, runner: StageRunner) -> tuple[ReaderFigures, Answers]:
     """The reader's figures and verdict, and its answers from the true captions."""
     questions, grading = work.questions, work.grading
-    docs, true = questions.docs, captions_read(questions.docs)
-    texts, turns = list(true.values()), range(1, SHUFFLES if is_lettered(docs[0]) else 1)
+    docs, true = questions.docs, collect_input_captions(questions.docs)
+    texts, turns = list(true.values()), range(1, SHUFFLES if is_multiple_choice(docs[0]) else 1)
     conditions = {
         "true": list(docs),
-        "empty": captioned(docs, None),
-        "swapped": captioned(docs, dict(zip(true, texts[1:] + texts[:1], strict=True))),
-    } | {f"shuffle{turn}": [rearranged(doc, turn) for doc in docs] for turn in turns}
+        "empty": attach_captions(docs, None),
+        "swapped": attach_captions(docs, dict(zip(true, texts[1:] + texts[:1], strict=True))),
+    } | {f"shuffle{turn}": [reorder_options(doc, turn) for doc in docs] for turn in turns}
     if turns and not any(is_cannot_answer(option) for doc in docs for option in doc["options"]):
-        conditions["abstaining"] = captioned(
-            [rearranged(d, 0, abstention=True) for d in docs], None
+        conditions["abstaining"] = attach_captions(
+            [reorder_options(d, 0, abstention=True) for d in docs], None
         )
 
     stages = [_build_stage(questions, each, name) for name, each in conditions.items()]
@@ -235,8 +237,8 @@ def _faults(
     # With one item nothing can be tested, so any gain could be chance.
     count, margin = len(set(clusters)), float("inf")
     if count > 1:
-        spread = Spread.of(stats.mean_stderr(gains, clusters) or 0.0, clusters)
-        margin = spread.margin(2 * LEVEL)  # one-sided
+        spread = Spread.from_stderr(stats.mean_stderr(gains, clusters) or 0.0, clusters)
+        margin = spread.margin(2 * SIGNIFICANCE_LEVEL)  # one-sided
     agreement, unparsed = figures["shuffle_agreement"], figures["unparsed"]
     if (unfinished := figures["unfinished"]) > MOST_UNFINISHED:  # which explains all the rest
         return [
@@ -299,10 +301,12 @@ def audit_questions(
     (questions,) = plan.stages
     docs, others = questions.docs, []
     if captioning:
-        others.append(replace(control_stage("direct", questions, captioning), label="media"))
+        others.append(replace(build_control_stage("direct", questions, captioning), label="media"))
     if "inputs" in docs[0]:
         others.append(replace(_build_stage(questions, docs, "true"), label="caption"))
-    guessing = replace(plan.label_stage(control_stage("blind", questions)), control_of=questions)
+    guessing = replace(
+        plan.label_stage(build_control_stage("blind", questions)), control_of=questions
+    )
     scored = _run_stages(
         [Evaluation(runner, plan, [guessing], destination), Evaluation(runner, plan, others)]
     )
@@ -315,7 +319,7 @@ def audit_questions(
         scores["caption"] = list(scored["caption"].observed().observations)
     if {"media", "caption"} <= scores.keys():
         scores["gap"] = _differences(scores["media"], scores["caption"])
-    guessed = guessable(blind)
+    guessed = find_guessable(blind)
     bounds = {"gap": _GAP_BOUNDS, "chance": stats.MEAN.bounds}  # chance is known, not estimated
     return QuestionFigures(
         scores={
@@ -327,7 +331,7 @@ def audit_questions(
             for doc in docs
             if doc["id"] in guessed
         ],
-        notes=blind_alarm(blind),
+        notes=warn_of_unparsed_guesses(blind),
     )
 
 
@@ -339,7 +343,7 @@ def reader_rows(figures: ReaderFigures) -> dict[str, object]:
 
     of_options = {}
     if position := figures["position"]:
-        excess = Unit.SHARE.points(position["excess"], signed=True)
+        excess = Unit.SHARE.format_difference(position["excess"], signed=True)
         of_options = {
             "favoured position": f"{position['letter']}, {excess}",
             "agreement across shuffles": number(figures["shuffle_agreement"], Unit.SHARE),

@@ -10,8 +10,8 @@ from more_itertools import map_reduce
 from tellback.captions.earlier import load_earlier
 from tellback.models.video import VideoInput
 from tellback.tasks.documents import Doc
-from tellback.utils.answers.cleaning import plain
-from tellback.utils.errors import InputError, first_few
+from tellback.utils.answers.cleaning import strip_reasoning_and_markdown
+from tellback.utils.errors import InputError, join_few
 from tellback.utils.identity import Content
 from tellback.utils.media.clips import Sampling
 from tellback.utils.media.frames import VIDEO_SUFFIXES
@@ -81,9 +81,9 @@ def build_truth_prompt(draft: Draft, distractor: str) -> str:
     return f'{draft.question} Is "{distractor}" a true answer? Answer yes or no.'
 
 
-def read_question(reply: str) -> tuple[str, str]:
+def parse_question(reply: str) -> tuple[str, str]:
     """Parses the first question in a reply and the answer after it. Either may be empty."""
-    before, mark, after = plain(reply).replace("؟", "?").partition("?")
+    before, mark, after = strip_reasoning_and_markdown(reply).replace("؟", "?").partition("?")
     if not mark:
         return "", ""
     question = _QUESTION_LABEL.sub("", before.rsplit("\n", 1)[-1].strip()).strip('"“')
@@ -92,14 +92,16 @@ def read_question(reply: str) -> tuple[str, str]:
 
 
 def parse_answer(reply: str) -> str:
-    line = plain(reply).partition("\n")[0]
+    line = strip_reasoning_and_markdown(reply).partition("\n")[0]
     return _normalize_option(line.rstrip(". "))  # "3." is an answer here, not a list's label
 
 
-def read_distractors(reply: str, answer: str, known: Sequence[str] = ()) -> list[str]:
+def parse_distractors(reply: str, answer: str, known: Sequence[str] = ()) -> list[str]:
     """Parses up to three distinct wrong options from a reply, starting with those already
     `known`."""
-    text = re.sub(r"(?<=[.,;]) (?=[2-9]\. \S)", "\n", plain(reply))  # a list run into one line
+    text = re.sub(
+        r"(?<=[.,;]) (?=[2-9]\. \S)", "\n", strip_reasoning_and_markdown(reply)
+    )  # a list run into one line
     lines = [line for line in text.split("\n") if line.strip() and line.strip()[-1] != ":"]
     parts = lines if len(lines) >= DISTRACTORS else re.split(r"[,;\n]", "\n".join(lines))
     distinct = {_tokenize(answer): answer}
@@ -213,7 +215,7 @@ def load_collection(folder: Path, references: Path | None) -> Collection:
         clips or images, lambda p: "_".join(p.relative_to(folder).with_suffix("").parts)
     )
     if clashing := [name for name, same in by_id.items() if len(same) > 1]:
-        raise InputError(f"{folder}: several files are named {first_few(clashing)}. Rename them.")
+        raise InputError(f"{folder}: several files are named {join_few(clashing)}. Rename them.")
     files = {name: same[0].absolute() for name, same in by_id.items()}
     if references is None:
         return Collection(bool(clips), files, {}, [])
@@ -227,5 +229,5 @@ def load_collection(folder: Path, references: Path | None) -> Collection:
             "ids."
         )
     unmatched = [name for name in files if name not in matched]
-    note = f"{len(unmatched)} item(s) have no reference caption: {first_few(unmatched)}."
+    note = f"{len(unmatched)} item(s) have no reference caption: {join_few(unmatched)}."
     return Collection(bool(clips), files, matched, [note] if unmatched else [])

@@ -11,8 +11,14 @@ from more_itertools import map_reduce
 
 from tellback.authoring import drafts
 from tellback.authoring.drafts import Collection, Draft
-from tellback.captions.controls import SHUFFLES, blind_alarm, control_stage, guessable, with_media
-from tellback.captions.mcqa import Question, question_document
+from tellback.captions.controls import (
+    SHUFFLES,
+    attach_media,
+    build_control_stage,
+    find_guessable,
+    warn_of_unparsed_guesses,
+)
+from tellback.captions.mcqa import Question, build_question_document
 from tellback.harness.task_file import read_task_files
 from tellback.models.generation import Decoding
 from tellback.models.reply import Reply
@@ -21,7 +27,7 @@ from tellback.results.record import Usage
 from tellback.results.scored import Scored
 from tellback.runner.ask import ask
 from tellback.runner.cache import ReplyCache
-from tellback.runner.handle import ModelHandle, probe
+from tellback.runner.handle import ModelHandle, probe_reader
 from tellback.stage import Stage
 from tellback.tasks.definition import TaskDefinition
 from tellback.tasks.documents import Doc, Documents
@@ -62,7 +68,7 @@ def build_document(draft: Draft) -> Doc:
     )
     # A draft's answer comes first, so the options are always shuffled.
     rng = random.Random(draft.id)
-    return question_document(question, rng, abstention=False, always_shuffle=True)
+    return build_question_document(question, rng, abstention=False, always_shuffle=True)
 
 
 class Check(TypedDict):
@@ -97,7 +103,7 @@ class QuestionWriter:
     def run(self) -> None:
         """Generates and validates all the drafts. Cheap checks come first, to save model calls."""
         self.model.before_spending = partial(
-            probe, self.reader, self._build_blind_stage([_PROBE_DRAFT])
+            probe_reader, self.reader, self._build_blind_stage([_PROBE_DRAFT])
         )
         self._generate_questions()
         self._drop("malformed_question", drafts.check_question)
@@ -109,7 +115,7 @@ class QuestionWriter:
         for stage, prompt in prompts.items():
             lacking = [draft for draft in self.kept if len(draft.distractors) < drafts.DISTRACTORS]
             for draft, reply in self._generate_for_drafts(stage, lacking, prompt):
-                draft.distractors = drafts.read_distractors(reply, draft.answer, draft.distractors)
+                draft.distractors = drafts.parse_distractors(reply, draft.answer, draft.distractors)
         self._drop("malformed_options", drafts.check_distractors)
         self._drop("giveaway", drafts.check_giveaway)
         self._drop_guessable()
@@ -129,7 +135,7 @@ class QuestionWriter:
             return drafts.build_answer_prompt(draft, references.get(draft.item, ""))
 
         for draft, reply in self._generate_for_drafts("write", self.drafts, build_question_prompt):
-            draft.question, draft.answer = drafts.read_question(reply)
+            draft.question, draft.answer = drafts.parse_question(reply)
         # Small models often stop after the question.
         unanswered = [draft for draft in self.drafts if draft.question and not draft.answer]
         for draft, reply in self._generate_for_drafts("answer", unanswered, build_answer_prompt):
@@ -148,7 +154,7 @@ class QuestionWriter:
 
     def _build_blind_stage(self, selected: Sequence[Draft]) -> Stage:
         """Builds the stage in which the reader answers these drafts without a caption."""
-        return control_stage("blind", self._build_reader_stage(selected))
+        return build_control_stage("blind", self._build_reader_stage(selected))
 
     def _generate_with_media(
         self, name: str, prompts: Sequence[tuple[Draft, str]], decoding: Decoding
@@ -161,7 +167,7 @@ class QuestionWriter:
         )
         task = self.task.chain[0].overlaid(read_task_files(Path(__file__).with_suffix(".yml")))
         stage = self._build_reader_stage([]).with_documents(
-            task, with_media(docs, self.items), name
+            task, attach_media(docs, self.items), name
         )
         replies = self._run_stage(replace(stage, decoding=decoding)).replies
         return [reply for (reply,) in replies.values()]
@@ -192,17 +198,17 @@ class QuestionWriter:
     def _drop_guessable(self) -> None:
         """Rejects the drafts that the reader answers correctly without a caption."""
         blind = self._run_stage(self._build_blind_stage(self.kept))
-        self.notes += blind_alarm(blind)
+        self.notes += warn_of_unparsed_guesses(blind)
         faults = {
             name: f"right in {count} of {SHUFFLES} shuffles with no caption"
-            for name, count in guessable(blind).items()
+            for name, count in find_guessable(blind).items()
         }
         self._drop("guessable", lambda draft: faults.get(draft.id))
 
     def _drop_unconfirmed_answers(self) -> None:
         """Rejects the drafts for which the VLM, shown the media, picks another option."""
-        stage = control_stage("direct", self._build_reader_stage([]))
-        docs = stage.task.checked(with_media(map(build_document, self.kept), self.items))
+        stage = build_control_stage("direct", self._build_reader_stage([]))
+        docs = stage.task.checked(attach_media(map(build_document, self.kept), self.items))
         faults = {
             doc["id"]: f"shown the media, the model chose {outcome['picked']!r}"
             for doc, outcome in self._run_stage(replace(stage, documents=docs)).marked()

@@ -15,7 +15,7 @@ from tellback.tasks.options import (
     WordLimits,
 )
 from tellback.utils.errors import InputError
-from tellback.utils.files.text import one_json_value, read_text
+from tellback.utils.files.text import parse_single_json_value, read_text
 
 
 class CaptionOptions(Options):
@@ -45,7 +45,7 @@ class Aspect:
 
 
 def read_aspects(path: Path) -> list[Aspect]:
-    taxonomy = one_json_value(read_text(path), path)
+    taxonomy = parse_single_json_value(read_text(path), path)
     if not isinstance(taxonomy, dict) or not taxonomy:
         raise InputError(
             f'{path}: not a taxonomy. Write it as {{"Attribute": {{"Color": ["red", "blue"]}}}}.'

@@ -15,20 +15,29 @@ from tellback.results.record import DataSet
 from tellback.results.samples import check_coverage
 from tellback.results.scored import Scored
 from tellback.stage import Stage
-from tellback.tasks.control_tasks import word_limit_of
+from tellback.tasks.control_tasks import parse_word_limit
 from tellback.tasks.definition import TaskDefinition
-from tellback.tasks.documents import Doc, Documents, Sample, caption_id, items_digest, unit_id
+from tellback.tasks.documents import (
+    Doc,
+    Documents,
+    Sample,
+    digest_questions,
+    get_caption_id,
+    get_unit_id,
+)
 from tellback.tasks.options import user_path
 from tellback.utils.errors import InputError, RunError, excerpt
 from tellback.utils.files import digest
 from tellback.utils.identity import Content
-from tellback.utils.words import NULL_WORDS, first_words
+from tellback.utils.words import NULL_WORDS, truncate_to_words
 
 TRIAL_REPLY = "A photograph."
 _CARRIED_INPUTS = ("caption", "caption_id", "described")
 
 
-def fed(stage: Stage, earlier: EarlierStage, *, allow_missing: bool = False) -> Stage:
+def with_earlier_replies(
+    stage: Stage, earlier: EarlierStage, *, allow_missing: bool = False
+) -> Stage:
     """The stage with documents that hold the earlier replies, or that were made from them."""
     task, data = stage.task, stage.data or stage.documents
     assert task.earlier
@@ -51,13 +60,13 @@ def fed(stage: Stage, earlier: EarlierStage, *, allow_missing: bool = False) -> 
             remedy="give the --limit and any sample_seed that their run had, " * is_sample,
         )
         notes = [] if is_sample and not sampled.count else notes  # which its own note explains
-        if key is caption_id and not (are_captions or task.config.get("documents_from")):
+        if key is get_caption_id and not (are_captions or task.config.get("documents_from")):
             _refuse_unpaired(task, data, by_key)
     inputs = {name: _inputs(by_key[name], are_captions) for name in needed if name in by_key}
     notes += _notes_on_captions(inputs, earlier.unfinished) if are_captions else []
-    if are_captions and (limit := word_limit_of(task.control)):
+    if are_captions and (limit := parse_word_limit(task.control)):
         for given in inputs.values():
-            given["caption"] = first_words(given["caption"], limit)
+            given["caption"] = truncate_to_words(given["caption"], limit)
     docs = [d | {"inputs": _with(d, inputs[key(d)])} for d in asked if key(d) in inputs]
     carried = [note for note in earlier.notes if not (sampled.count and note.is_of_a_sample)]
     documents = Documents(docs, [*data.notes, *notes, *carried])
@@ -65,7 +74,7 @@ def fed(stage: Stage, earlier: EarlierStage, *, allow_missing: bool = False) -> 
     behind = earlier.samples[0].doc.get("tellback", {}) if earlier.samples else {}
     if task.has_varying_items:
         covered = behind.get("made_from") or sorted(inputs)
-        documents.stamp = data.stamp | {"made_from": digest([items_digest(data), covered])}
+        documents.stamp = data.stamp | {"made_from": digest([digest_questions(data), covered])}
         documents = _made_from(task, documents, lambda doc: by_key[key(doc)])
     if withheld := behind.get("withheld"):  # this stage builds on the replies that failed
         documents[:] = [d | {"tellback": d["tellback"] | {"withheld": withheld}} for d in documents]
@@ -82,13 +91,13 @@ def _drawn_like(stage: Stage, earlier: EarlierStage) -> Documents:
     its_seed = earlier.record.options.get("sample_seed", 0)
     if "sample_seed" in options.model_fields_set and options.sample_seed != its_seed:
         return data
-    taken = [unit_id(sample.doc) for sample in earlier.samples]
+    taken = [get_unit_id(sample.doc) for sample in earlier.samples]
     drawn = data.with_docs(data)
     drawn.order = list(dict.fromkeys([*taken, *data.order]))
     return drawn
 
 
-def fed_from_its_option(stage: Stage, *, allow_missing: bool = False) -> Stage:
+def with_given_captions(stage: Stage, *, allow_missing: bool = False) -> Stage:
     """Feeds a stage the replies that its option `captions` names."""
     if (given := getattr(stage.options, "captions", None)) is None:
         raise InputError(
@@ -97,22 +106,22 @@ def fed_from_its_option(stage: Stage, *, allow_missing: bool = False) -> Stage:
             """under lm_eval --metadata '{"tellback": {"captions": "FOLDER"}}'."""
         )
     data = stage.data or stage.documents
-    contents = dict.fromkeys(map(caption_id, data), Content()) | dict(data.contents)
+    contents = dict.fromkeys(map(get_caption_id, data), Content()) | dict(data.contents)
     data_set = DataSet.from_options(stage.options.with_whole_paths())
     earlier = load_earlier(user_path(given), stage.task.earlier, contents, data_set)
-    return with_items(fed(stage, earlier, allow_missing=allow_missing))
+    return require_documents(with_earlier_replies(stage, earlier, allow_missing=allow_missing))
 
 
-def fed_on_trial(stage: Stage, earlier: Stage) -> Stage:
+def with_placeholder_replies(stage: Stage, earlier: Stage) -> Stage:
     """Feeds a stage placeholder replies, so that a fault shows before a model loads."""
     samples = [Sample(doc, [Reply(TRIAL_REPLY)]) for doc in earlier.docs]
     covered = {doc.get("made_from", doc["id"]) for doc in earlier.docs}
     is_subset = len(covered) < len(earlier.data or earlier.documents)
     source = f"The task {earlier.task.name}, which {stage.task.name} reads"
-    return fed(stage, EarlierStage(source, samples), allow_missing=is_subset)
+    return with_earlier_replies(stage, EarlierStage(source, samples), allow_missing=is_subset)
 
 
-def score_on_trial(stage: Stage) -> None:
+def score_placeholder_reply(stage: Stage) -> None:
     """Scores a placeholder reply, so that a faulty hook shows before a model loads."""
     doc = stage.docs[0]
     replies = {doc["id"]: [TRIAL_REPLY] * len(stage.task.prompts(doc))}
@@ -131,7 +140,7 @@ def score_on_trial(stage: Stage) -> None:
         ) from error
 
 
-def with_items(stage: Stage) -> Stage:
+def require_documents(stage: Stage) -> Stage:
     if stage.count and not stage.docs:
         raise InputError(f"None of the {stage.unit} within --limit has a question. Raise it.")
     if not stage.docs:
@@ -148,18 +157,18 @@ def _matching(
     """A caption belongs to every document about its image. A reader's reply belongs to the
     document with the same id, if the two stages share their ids, and otherwise to its image."""
     if are_captions:
-        return caption_id, map_reduce(samples, lambda sample: sample.doc["id"])
+        return get_caption_id, map_reduce(samples, lambda sample: sample.doc["id"])
     by_id = map_reduce(samples, lambda sample: sample.doc.get("made_from", sample.doc["id"]))
     if any(doc["id"] in by_id for doc in docs):
         return itemgetter("id"), by_id
-    return caption_id, map_reduce(samples, lambda sample: caption_id(sample.doc))
+    return get_caption_id, map_reduce(samples, lambda sample: get_caption_id(sample.doc))
 
 
 def _refuse_unpaired(
     task: TaskDefinition, docs: Sequence[Doc], by_image: Mapping[str, Sequence[Sample]]
 ) -> None:
     """Each of an image's documents would get the replies to all the others too."""
-    for image, asked in map_reduce(docs, caption_id).items():
+    for image, asked in map_reduce(docs, get_caption_id).items():
         if asked[1:] and len(earlier := by_image.get(image, ())) > 1:
             raise task.error(
                 f"it and {task.reads} each have several documents about {image}, but share no id "

@@ -9,16 +9,20 @@ from typing import Any
 from more_itertools import map_reduce, padded
 
 from tellback.captions import mcqa
-from tellback.captions.chain import fed_from_its_option, fed_on_trial
+from tellback.captions.chain import with_given_captions, with_placeholder_replies
 from tellback.captions.option_order import depends_on_order
 from tellback.results import kinds
 from tellback.results.controls import Baseline
 from tellback.results.notes import Note
 from tellback.results.scored import Scored
 from tellback.stage import Stage
-from tellback.tasks.control_tasks import control_task, controls_for, word_limit_of
+from tellback.tasks.control_tasks import (
+    derive_control_task,
+    list_requested_controls,
+    parse_word_limit,
+)
 from tellback.tasks.definition import CONTROLS, TaskDefinition, reading
-from tellback.tasks.documents import Doc, caption_id
+from tellback.tasks.documents import Doc, get_caption_id
 from tellback.tasks.metrics import Metric, Outcome, share
 from tellback.tasks.options import Options
 from tellback.utils.errors import InputError
@@ -33,13 +37,13 @@ _SOURCES = {
 }
 
 
-def rearranged(doc: Doc, turn: int, *, abstention: bool | None = None) -> Doc:
+def reorder_options(doc: Doc, turn: int, *, abstention: bool | None = None) -> Doc:
     """The options in another order, with the cannot-answer option added, removed or left alone.
 
     Each turn moves the right answer on by one place, so a reader that always gives the same
     letter is not right twice. Options that refer to each other stay where they were written.
     """
-    if mcqa.is_as_written(doc) and depends_on_order(doc["question"], doc["options"]):
+    if mcqa.has_original_option_order(doc) and depends_on_order(doc["question"], doc["options"]):
         return doc if abstention is None else _in_its_order(doc, abstention=abstention)
     answer = doc["options"][ascii_uppercase.index(doc["target"])]
     others = list(doc["options"])
@@ -62,30 +66,34 @@ def _in_its_order(doc: Doc, *, abstention: bool) -> Doc:
     return doc | {"options": options + [mcqa.CANNOT_ANSWER] * abstention}
 
 
-def captioned(docs: Sequence[Doc], captions: Mapping[str, str] | None) -> list[Doc]:
+def attach_captions(docs: Sequence[Doc], captions: Mapping[str, str] | None) -> list[Doc]:
     """Returns the documents with these captions, or with empty ones if none are given."""
-    return [d | {"inputs": {"caption": captions[caption_id(d)] if captions else ""}} for d in docs]
+    return [
+        d | {"inputs": {"caption": captions[get_caption_id(d)] if captions else ""}} for d in docs
+    ]
 
 
-def with_media(docs: Iterable[Doc], items: Iterable[Doc]) -> list[Doc]:
+def attach_media(docs: Iterable[Doc], items: Iterable[Doc]) -> list[Doc]:
     """Gives each document the inputs that show its image or clip to the captioner."""
     inputs = {item["id"]: item["inputs"] for item in items}
-    return [doc | {"inputs": inputs[caption_id(doc)]} for doc in docs]
+    return [doc | {"inputs": inputs[get_caption_id(doc)]} for doc in docs]
 
 
 def blind_documents(questions: Sequence[Doc], _: Sequence[Doc]) -> list[Doc]:
     turns = [
-        rearranged(doc, turn, abstention=False)
+        reorder_options(doc, turn, abstention=False)
         | {"id": f"{doc['id']}#{turn}", "request_id": doc["id"]}
         for doc in questions
         for turn in range(SHUFFLES)
     ]
-    return captioned(turns, None)
+    return attach_captions(turns, None)
 
 
 def direct_documents(questions: Sequence[Doc], items: Sequence[Doc]) -> list[Doc]:
-    plain = (rearranged(doc, 0, abstention=False) | {"request_id": doc["id"]} for doc in questions)
-    return with_media(plain, items)
+    plain = (
+        reorder_options(doc, 0, abstention=False) | {"request_id": doc["id"]} for doc in questions
+    )
+    return attach_media(plain, items)
 
 
 @reading
@@ -94,7 +102,7 @@ def letter(reply: str, doc: Doc) -> str | None:
 
 
 def outcome(doc: Doc, letters: Sequence[str | None]) -> Outcome:
-    picked = mcqa.option_text(doc, letters[0])
+    picked = mcqa.get_option_text(doc, letters[0])
     is_right = letters[0] == doc["target"]
     return {"acc": int(is_right), "unparsed": int(picked is None), "picked": picked}
 
@@ -104,48 +112,50 @@ def metrics(_: Sequence[Doc]) -> list[Metric]:
 
 
 def refuse_controls(task: TaskDefinition, options: Options, command: str) -> None:
-    for name in controls_for(task, dict(options)):
+    for name in list_requested_controls(task, dict(options)):
         raise InputError(
             f"The option {name if name in CONTROLS else 'word_limits'} puts further questions to a "
             f"model, which {command} cannot do. Use `tellback run` for it, or leave it out."
         )
 
 
-def control_stage(name: str, questions: Stage, captioning: Stage | None = None) -> Stage:
+def build_control_stage(name: str, questions: Stage, captioning: Stage | None = None) -> Stage:
     """Builds the stage of `blind` or of `direct`, which shows the media of `captioning`."""
-    task, items = control_task(questions.task, name), captioning.docs if captioning else []
+    task, items = derive_control_task(questions.task, name), captioning.docs if captioning else []
     if make := task.config.get("control_documents"):
-        for doc in (doc for doc in questions.docs[:1] if not mcqa.is_lettered(doc)):
+        for doc in (doc for doc in questions.docs[:1] if not mcqa.is_multiple_choice(doc)):
             raise questions.task.error(
                 f"the control {name} needs documents with a `question`, its `options`, and the "
                 f"right option's letter as the `target`, which {doc['id']} lacks."
             )
         docs = make(questions.docs, items)
     elif task.is_for_reader:
-        docs = captioned(questions.docs, None)
+        docs = attach_captions(questions.docs, None)
     else:
-        docs = with_media(questions.docs, items)
+        docs = attach_media(questions.docs, items)
     stage = questions.with_documents(task, docs, _FILES_OF_REPLIES[name])
     if task.is_for_reader:
         return stage
     budget = captioning.decoding.max_think_toks if captioning else None
-    return replace(stage, decoding=task.decoding(stage.options, {}).but(max_think_toks=budget))
+    return replace(
+        stage, decoding=task.decoding(stage.options, {}).with_changes(max_think_toks=budget)
+    )
 
 
-def chained_control(name: str, stage: Stage, earlier: Stage | None) -> Stage:
+def build_chained_control(name: str, stage: Stage, earlier: Stage | None) -> Stage:
     """The stage of a control that reads `earlier`, or else the captions that were given. It shares
     the stage's file of replies, so a request that the control leaves as it is costs nothing."""
-    task, data = control_task(stage.task, name), stage.data or stage.documents
+    task, data = derive_control_task(stage.task, name), stage.data or stage.documents
     documents = task.checked(data.with_docs(map(dict, data)))
     control = replace(stage, task=task, data=documents, name=stage.replies_name, race=None)
-    if earlier and not word_limit_of(task.control):
+    if earlier and not parse_word_limit(task.control):
         control = replace(control, options=earlier.options)
     if earlier is None:
-        return fed_from_its_option(control)
-    return replace(fed_on_trial(control, earlier), reads=earlier.label)
+        return with_given_captions(control)
+    return replace(with_placeholder_replies(control, earlier), reads=earlier.label)
 
 
-def guessable(blind: Scored) -> dict[str, int]:
+def find_guessable(blind: Scored) -> dict[str, int]:
     """How often each guessable question was right. That takes two of the three orders, or all
     three where there are only two options, since a coin manages two half of the time."""
     by_question = map_reduce(blind.marked(), lambda pair: pair[0]["request_id"])
@@ -154,13 +164,13 @@ def guessable(blind: Scored) -> dict[str, int]:
     return {name: count for name, count in right.items() if count >= needed[name]}
 
 
-def blind_alarm(blind: Scored) -> list[Note]:
+def warn_of_unparsed_guesses(blind: Scored) -> list[Note]:
     unparsed = sum(outcome["unparsed"] for _, outcome in blind.marked())
     note = kinds.BLIND_UNREAD(count=unparsed, total=len(blind.docs))
     return [note] if 2 * unparsed > len(blind.docs) else []
 
 
-def controls_table(scored: Scored, controls: Sequence[Baseline]) -> list[Table]:
+def build_controls_table(scored: Scored, controls: Sequence[Baseline]) -> list[Table]:
     """Returns a table of a caption score, its controls and their differences, if it has any."""
     caption = scored.observed()
     observed = {c.label: c.observed for c in controls if c.observed and not c.is_separate_task}

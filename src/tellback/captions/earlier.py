@@ -12,17 +12,17 @@ from tellback.captions import lmms_eval
 from tellback.models.record import ModelRecord
 from tellback.models.reply import Reply
 from tellback.results import kinds, migration
-from tellback.results.encodings import encoding_notes
+from tellback.results.encodings import build_encoding_notes
 from tellback.results.notes import Note
-from tellback.results.outputs import outputs_at, owner_of, samples_of
-from tellback.results.provenance import provenance_of
+from tellback.results.outputs import find_owning_record, find_saved_runs, load_samples
+from tellback.results.provenance import compute_provenance
 from tellback.results.record import DataSet, TaskRecord
-from tellback.results.samples import first_document
+from tellback.results.samples import read_first_document
 from tellback.results.scored import Scored
 from tellback.tasks.definition import TaskDefinition
 from tellback.tasks.documents import Doc, Sample
-from tellback.utils.errors import InputError, first_few
-from tellback.utils.files.guesses import collected_guesses
+from tellback.utils.errors import InputError, join_few
+from tellback.utils.files.guesses import collect_encoding_guesses
 from tellback.utils.identity import Content
 from tellback.utils.records import DataFile
 from tellback.utils.records.keyed_texts import read_texts
@@ -37,9 +37,11 @@ class EarlierStage:
     notes: Sequence[Note] = ()
 
     @classmethod
-    def of(cls, scored: Scored, caveats: Sequence[Note], record: TaskRecord | None = None) -> Self:
+    def from_scored(
+        cls, scored: Scored, caveats: Sequence[Note], record: TaskRecord | None = None
+    ) -> Self:
         """Returns a scored stage's replies, with its alarms and its caveats as their notes."""
-        notes = [*(note.about(scored.task.name) for note in scored.alarms), *caveats]
+        notes = [*(note.with_stage(scored.task.name) for note in scored.alarms), *caveats]
         source = record.samples if record else scored.task.name
         return cls(source, scored.samples(), record, scored.unfinished.found, notes)
 
@@ -58,16 +60,16 @@ def load_earlier(
     the set, by id, tell which of a table's columns names its images. `data_set` chooses among the
     results of a folder that has several sets."""
     if path.is_dir():
-        files = replies_in(path, task, data_set or DataSet())
+        files = find_reply_files(path, task, data_set or DataSet())
         if len(files) > 1:
             raise InputError(
                 f"{path}: holds the captions of several runs. Give one of these files: "
-                f"{first_few(files)}."
+                f"{join_few(files)}."
             )
         path = files[0]
-    with collected_guesses() as guesses:
+    with collect_encoding_guesses() as guesses:
         earlier = _load_file(path, task, contents or {})
-    return replace(earlier, notes=[*earlier.notes, *encoding_notes(guesses)])
+    return replace(earlier, notes=[*earlier.notes, *build_encoding_notes(guesses)])
 
 
 def _load_file(
@@ -75,20 +77,20 @@ def _load_file(
 ) -> EarlierStage:
     """Loads a samples file of tellback or lmms-eval, a run's captions file, or any other."""
     file = DataFile(path)
-    if not lmms_eval.is_samples_file(file) and first_document(file) is not None:
-        return _of_a_run(outputs_at(path)[0][0], task)
+    if not lmms_eval.is_samples_file(file) and read_first_document(file) is not None:
+        return _of_a_run(find_saved_runs(path)[0][0], task)
     if task and task.is_for_reader:
         raise InputError(
             f"{path}: is not a samples file of {task.name}, which is the stage that this one "
             "reads. Give the --output_path of the call that ran it."
         )
     if lmms_eval.is_samples_file(file):
-        logged = lmms_eval.read_evaluation(path)
+        logged = lmms_eval.read_logged_captions(path)
         # Its options are not ours, so none are recorded.
         model = ModelRecord(name=logged.model, backend="lmms-eval") if logged.model else None
         record = TaskRecord(task=task.name if task else "", model=model) if model else None
         return _plain(path, logged.captions, record)
-    owner = owner_of(path)
+    owner = find_owning_record(path)
     if owner and owner.is_edited("captions"):
         edited = kinds.EDITED_CAPTIONS(file=path.name, model=owner.tested_model)
         return replace(
@@ -100,7 +102,7 @@ def _load_file(
 
 
 def _plain(path: Path, texts: Mapping[str, str], record: TaskRecord | None) -> EarlierStage:
-    replies = {name: Reply(text).separated() for name, text in texts.items()}
+    replies = {name: Reply(text).split_off_reasoning() for name, text in texts.items()}
     samples = [_AsTyped({"id": name, "cluster": name}, [reply]) for name, reply in replies.items()]
     lost = {name for name, reply in replies.items() if reply.in_reasoning}
     return EarlierStage(path, samples, record, lost)
@@ -115,12 +117,12 @@ class _AsTyped(Sample):
 
 
 def _of_a_run(record: TaskRecord, task: TaskDefinition | None) -> EarlierStage:
-    samples = samples_of(record)
+    samples = load_samples(record)
     if task and task.name == record.task:
-        scored = Scored.of(task, samples)
+        scored = Scored.from_samples(task, samples)
         if not record.provenance.replies:  # the stock command records no digests
-            record = record.replace(provenance=provenance_of(scored, record))
-        return EarlierStage.of(scored, record.typed_caveats, record)
+            record = record.replace(provenance=compute_provenance(scored, record))
+        return EarlierStage.from_scored(scored, record.typed_caveats, record)
     if (task and task.is_for_reader) or not _wrote_captions(record, samples[0].doc):
         wanted = task.name if task and task.is_for_reader else "a captioning task"
         raise InputError(
@@ -144,10 +146,12 @@ def _keep_data_set(run: Sequence[TaskRecord], data_set: DataSet) -> list[TaskRec
     return kept
 
 
-def replies_in(folder: Path, task: TaskDefinition | None, data_set: DataSet) -> list[Path]:
+def find_reply_files(folder: Path, task: TaskDefinition | None, data_set: DataSet) -> list[Path]:
     """Returns a file of replies for each run of `task` in a folder, or else any files of captions.
     Of a run on several data sets, it takes the replies on `data_set`."""
-    records = [record for run in outputs_at(folder) for record in _keep_data_set(run, data_set)]
+    records = [
+        record for run in find_saved_runs(folder) for record in _keep_data_set(run, data_set)
+    ]
     found = [record for record in records if task and record.task == task.name]
     if not found and task and task.is_for_reader:
         raise InputError(
@@ -163,7 +167,7 @@ def replies_in(folder: Path, task: TaskDefinition | None, data_set: DataSet) -> 
                 f"none for {data_set.name or 'this data'}. Give the file of the right captions."
             )
     files = [path if (path := r.file("captions")) and path.exists() else r.samples for r in found]
-    if not (files := files or distinct(lmms_eval.samples_files(folder))):
+    if not (files := files or deduplicate_caption_files(lmms_eval.find_samples_files(folder))):
         raise InputError(
             f"{folder}: holds no finished captions. Give the --output_path of a run that "
             "captioned; under lm_eval or lmms_eval that run needs --log_samples."
@@ -172,16 +176,18 @@ def replies_in(folder: Path, task: TaskDefinition | None, data_set: DataSet) -> 
 
 
 def _first_document(record: TaskRecord) -> Doc:
-    doc: Doc = first_document(DataFile(record.samples))
-    migration.stamp([doc])
+    doc: Doc = read_first_document(DataFile(record.samples))
+    migration.upgrade_stamps([doc])
     return doc
 
 
-def distinct(files: Iterable[Path]) -> list[Path]:
+def deduplicate_caption_files(files: Iterable[Path]) -> list[Path]:
     """One file for each set of captions."""
 
     def whole(path: Path) -> frozenset[Path]:
         is_part = path.suffix == ".jsonl" and lmms_eval.is_samples_file(DataFile(path))
-        return lmms_eval.read_evaluation(path).files if is_part else frozenset([path.resolve()])
+        return (
+            lmms_eval.read_logged_captions(path).files if is_part else frozenset([path.resolve()])
+        )
 
     return list(unique_everseen(files, whole))

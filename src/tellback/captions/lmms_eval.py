@@ -8,7 +8,7 @@ from more_itertools import collapse, first
 
 from tellback.utils.files.text import read_json
 from tellback.utils.records import DataFile, Row, index_by_id
-from tellback.utils.records.keyed_texts import within_limit
+from tellback.utils.records.keyed_texts import check_text_length
 
 _FILE_NAME = re.compile(r"(?P<date>.+?)_samples_(?P<task>(?P<family>[^_]+).*)\.jsonl")
 
@@ -28,13 +28,13 @@ def is_samples_file(file: DataFile) -> bool:
     return "filtered_resps" in fields and "tellback" not in (fields.get("doc") or {})
 
 
-def samples_files(folder: Path) -> list[Path]:
+def find_samples_files(folder: Path) -> list[Path]:
     """Finds the samples files of captioning tasks below a folder."""
     matches = {path: _FILE_NAME.fullmatch(path.name) for path in folder.rglob("*_samples_*.jsonl")}
     return sorted(path for path, name in matches.items() if name and "caption" in name["task"])
 
 
-def read_evaluation(path: Path) -> LoggedCaptions:
+def read_logged_captions(path: Path) -> LoggedCaptions:
     """Reads the captions in a samples file and in the other files of the same evaluation, since a
     group such as CaptionQA writes one for each domain."""
     captions, files, model = _read_captions(path), {path.resolve()}, None
@@ -62,7 +62,7 @@ def _read_captions(path: Path) -> dict[str, str]:
         caption = first(collapse([row.fields.get("filtered_resps")]), None)
         rows.append(Row(row.where, {"id": name, "caption": caption}))
     return {
-        name: within_limit(row, row.text("caption"))
+        name: check_text_length(row, row.text("caption"))
         for name, row in index_by_id(rows).items()
         if row.fields["caption"] is not None
     }

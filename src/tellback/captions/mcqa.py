@@ -104,26 +104,26 @@ def build_question_notes(
 def build_order_notes(docs: Iterable[Doc]) -> list[Note]:
     """Returns a note on options that refer to each other, which warns if a run shuffled them."""
     ordered = [doc for doc in docs if depends_on_order(doc["question"], doc["choices"])]
-    kept = [doc["id"] for doc in ordered if is_as_written(doc)]
-    lost = [doc["id"] for doc in ordered if not is_as_written(doc)]
+    kept = [doc["id"] for doc in ordered if has_original_option_order(doc)]
+    lost = [doc["id"] for doc in ordered if not has_original_option_order(doc)]
     if lost:
         return [_LOST_ORDER(lost)]
     return [_KEPT_ORDER(kept)] if kept else []
 
 
-def is_lettered(doc: Doc) -> bool:
+def is_multiple_choice(doc: Doc) -> bool:
     """Returns whether a document is a question whose target is the right option's letter."""
     letters = list(ascii_uppercase[: len(doc.get("options") or ())])
     return "question" in doc and doc["target"] in letters
 
 
-def is_as_written(doc: Doc) -> bool:
+def has_original_option_order(doc: Doc) -> bool:
     """Returns whether a question's options are in the order of its file, unshuffled."""
     choices = list(doc.get("choices", ()))
     return list(doc["options"][: len(choices)]) == choices
 
 
-def question_document(
+def build_question_document(
     question: Question, rng: random.Random | None, *, abstention: bool, always_shuffle: bool = False
 ) -> Doc:
     """Builds a question's document, with its options shuffled by one draw from `rng`, if given.
@@ -150,12 +150,12 @@ def question_document(
     }
 
 
-def lettered(options: Sequence[str]) -> str:
+def format_lettered_options(options: Sequence[str]) -> str:
     """Formats the options as lines that start with "A.", "B." and so on."""
     return "\n".join(f"{ascii_uppercase[i]}. {option}" for i, option in enumerate(options))
 
 
-def option_text(doc: Doc, letter: str | None) -> str | None:
+def get_option_text(doc: Doc, letter: str | None) -> str | None:
     """Returns the text of the option that a letter names."""
     return None if letter is None else str(doc["options"][ascii_uppercase.index(letter)])
 
@@ -175,5 +175,5 @@ def read_letter(reply: str, doc: Doc, question: str = "") -> str | None:
     index = read_choice(reply, doc["options"], question=question)
     if index is None:
         return None
-    is_right = doc["options"][index].strip() == str(option_text(doc, doc["target"])).strip()
+    is_right = doc["options"][index].strip() == str(get_option_text(doc, doc["target"])).strip()
     return str(doc["target"]) if is_right else ascii_uppercase[index]

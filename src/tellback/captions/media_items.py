@@ -13,7 +13,7 @@ from tellback.results import kinds
 from tellback.results.notes import Note
 from tellback.tasks.documents import Doc
 from tellback.utils.identity import Content, find_originals
-from tellback.utils.media.images import is_embedded
+from tellback.utils.media.images import is_embedded_image
 from tellback.utils.records import Row
 
 Locate = Callable[[object, Row], str]  # gives the path or the name of one of a row's media
@@ -144,7 +144,9 @@ def _read_media_rows(
 def _extract_media(row: Row, columns: Sequence[str], locate: Locate) -> _MediaRow:
     column = row.find_filled(*columns)
     entries = row.entries(column)
-    typed = tuple(Row(row.where, {column: e}).label(column) for e in entries if not is_embedded(e))
+    typed = tuple(
+        Row(row.where, {column: e}).label(column) for e in entries if not is_embedded_image(e)
+    )
     media = tuple(locate(entry, row) for entry in entries)
     rest = copy(row)
     rest.fields = {name: row.fields[name] for name in row.fields if name not in (*columns, column)}

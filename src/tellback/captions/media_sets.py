@@ -12,16 +12,16 @@ from tellback.captions.captioning import CaptionOptions
 from tellback.captions.media_items import MediaItem, collect_contents, group_rows, note_shared_media
 from tellback.captions.public_sets import PublicSet
 from tellback.captions.question_sets import find_questions_file
-from tellback.models.video import described
+from tellback.models.video import describe_video_input
 from tellback.results import kinds
 from tellback.results.notes import Note
 from tellback.results.scored import Scored
 from tellback.tasks.documents import Doc, Documents
 from tellback.tasks.options import FrameOptions, PathOption, user_path
-from tellback.utils.errors import InputError, first_few
-from tellback.utils.files.given import media_folder
+from tellback.utils.errors import InputError, join_few
+from tellback.utils.files.given import find_media_folder
 from tellback.utils.media.frames import VIDEO_SUFFIXES
-from tellback.utils.media.images import image_path, is_embedded, resolve_path
+from tellback.utils.media.images import is_embedded_image, resolve_image_path, resolve_path
 from tellback.utils.records import Row
 from tellback.utils.records.keyed_texts import MEDIA_COLUMNS
 from tellback.utils.words import NULL_WORDS
@@ -92,7 +92,7 @@ class ClipOptions(CaptionOptions, FrameOptions):
             return folder
         if isinstance(source := self.source, PublicSet):
             return source.fetch_media_folder()
-        return source if source.is_dir() else media_folder(source)
+        return source if source.is_dir() else find_media_folder(source)
 
     def find_file(self, option: str, name: str) -> Path | None:
         """Returns where one of the user's own images or clips would be, without any download."""
@@ -113,7 +113,7 @@ class ClipOptions(CaptionOptions, FrameOptions):
     def build_video_input_notes(self) -> list[Note]:
         if self.video_input == "auto":
             return []
-        return [kinds.VIDEO_INPUT(how=described(self.video_input, self.sampling))]
+        return [kinds.VIDEO_INPUT(how=describe_video_input(self.video_input, self.sampling))]
 
 
 def _resolve_clip_paths(items: Sequence[MediaItem], folder: Path) -> dict[str, str]:
@@ -130,13 +130,13 @@ def _resolve_clip_paths(items: Sequence[MediaItem], folder: Path) -> dict[str, s
                 by_stem = map_reduce(clips, lambda clip: clip.stem)
             if len(matches := by_stem.get(path.name, [path])) > 1:
                 raise item.first_row.error(
-                    f"several clips have this name: {first_few(matches)}. Keep one."
+                    f"several clips have this name: {join_few(matches)}. Keep one."
                 )
             path = matches[0].absolute()
         paths[item.id] = str(path)
     if by_stem is not None and not any(map(os.path.isfile, paths.values())):
         raise InputError(
-            f"{folder}: holds none of the {len(paths)} clips, such as {first_few(paths, 2)}. "
+            f"{folder}: holds none of the {len(paths)} clips, such as {join_few(paths, 2)}. "
             "Unpack them, and give their folder as --option videos=FOLDER."
         )
     return paths
@@ -167,7 +167,11 @@ class MediaSet:
             first_rows.setdefault("videos" if row.has("video") else "images", row.where)
             if row.has("video"):
                 return row.label("video")
-            return image_path(entry, Path(), row) if is_embedded(entry) else str(entry).strip()
+            return (
+                resolve_image_path(entry, Path(), row)
+                if is_embedded_image(entry)
+                else str(entry).strip()
+            )
 
         def find_file(name: str) -> Path | None:
             if self.public:  # its items must be the same whether or not its media are here
@@ -228,7 +232,9 @@ class MediaSet:
         if options.images or folder is None:
             folder = options.resolve_media_folder("images")
         return {
-            item.id: {"images": [image_path(name, folder, item.first_row) for name in item.media]}
+            item.id: {
+                "images": [resolve_image_path(name, folder, item.first_row) for name in item.media]
+            }
             for item in items
         }
 

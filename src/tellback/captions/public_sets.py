@@ -10,8 +10,15 @@ from filelock import FileLock
 from pydantic import TypeAdapter
 
 from tellback.utils.errors import RunError
-from tellback.utils.files import cache_folder, download, make_folder, replacing
-from tellback.utils.files.hub import HubFile, check_room, fetch, list_files, spelled_size, unpack
+from tellback.utils.files import download, get_cache_folder, make_folder, open_atomically
+from tellback.utils.files.hub import (
+    HubFile,
+    check_disk_space,
+    download_hub_file,
+    extract_zip,
+    format_byte_size,
+    list_hub_files,
+)
 from tellback.utils.media.frames import VIDEO_SUFFIXES
 
 logger = logging.getLogger(__name__)
@@ -50,7 +57,7 @@ class PublicSet:
         return self._run_with_listing(self._fetch_media)
 
     def _fetch_questions(self, folder: Path, files: list[HubFile]) -> list[Path]:
-        return [fetch(file, folder) for file in _match_files(files, self.questions)]
+        return [download_hub_file(file, folder) for file in _match_files(files, self.questions)]
 
     def _fetch_media(self, folder: Path, files: list[HubFile]) -> Path:
         """Downloads the missing media and returns their folder. Deletes each unpacked archive."""
@@ -66,16 +73,16 @@ class PublicSet:
             logger.warning(
                 "Downloading %s of %s's %s to %s. Its licence: %s. If you have the %s already, "
                 "stop this and add --option %s=FOLDER.",
-                *(spelled_size(size), self.title, self.unit, media, self.licence),
+                *(format_byte_size(size), self.title, self.unit, media, self.licence),
                 *(self.unit, self.media_option),
             )
             partial_size = sum(path.stat().st_size for path in folder.glob("*.zip*"))
-            check_room(folder, size + max(file.size for file in missing) - partial_size)
+            check_disk_space(folder, size + max(file.size for file in missing) - partial_size)
         for file in missing:
             if self.images:
-                fetch(file, folder).replace(get_marker(file))
+                download_hub_file(file, folder).replace(get_marker(file))
                 continue
-            unpack(archive := fetch(file, folder), media, VIDEO_SUFFIXES)
+            extract_zip(archive := download_hub_file(file, folder), media, VIDEO_SUFFIXES)
             get_marker(file).touch()
             archive.unlink()
         return media
@@ -86,7 +93,7 @@ class PublicSet:
         The list is stored for use without a network. It is renewed after a failed download, because
         a gated set hides its checksums from a user who has not logged in.
         """
-        folder = make_folder(cache_folder() / "sets" / self.name)
+        folder = make_folder(get_cache_folder() / "sets" / self.name)
         listing = folder / "files.json"
         try:
             with FileLock(folder / ".lock"):
@@ -111,7 +118,7 @@ class PublicSet:
 
     def _list_hub_files(self) -> list[HubFile]:
         """Lists the set's question and media files on the hub, and raises if they are gone."""
-        files = list_files(self.repository)
+        files = list_hub_files(self.repository)
         questions, media = _match_files(files, self.questions), self._select_media(files)
         if not (media and (questions or self.github)):
             expected = filter(None, [self.questions, self.images or "zip archives of clips"])
@@ -120,7 +127,10 @@ class PublicSet:
             logger.warning(
                 "%s has %s of questions and %s of clips, from %s on the hub. Its licence: %s.",
                 self.title,
-                *(spelled_size(sum(file.size for file in group)) for group in (questions, media)),
+                *(
+                    format_byte_size(sum(file.size for file in group))
+                    for group in (questions, media)
+                ),
                 *(self.repository, self.licence),
             )
         return [*questions, *media]
@@ -130,7 +140,7 @@ class PublicSet:
 
 
 def _store_listing(path: Path, files: list[HubFile]) -> list[HubFile]:
-    with replacing(path) as stream:
+    with open_atomically(path) as stream:
         stream.write(_LISTING.dump_json(files, indent=1))
     return files
 

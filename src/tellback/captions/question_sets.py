@@ -32,11 +32,11 @@ def read_question_set(
     items, questions = dict[str, MediaItem](), list[Question]()
     for item, row_id, row in group_rows(rows, media_columns, locate, find_file, "questions"):
         items[item.id] = item
-        for entry in question_rows(row):
+        for entry in list_question_rows(row):
             name = item.allocate_question_id(row_id)
             item.questions.append(read_question(entry, item.id, len(item.questions), name))
             questions.append(item.questions[-1])
-    questions = with_letters_read(questions)
+    questions = resolve_answer_letters(questions)
     for question in questions:
         items[question.item].questions[question.index] = question
     return QuestionSet(list(items.values()), questions)
@@ -56,7 +56,7 @@ class _NestedQuestion(Row):
     """A question in CaptionQA's own schema, where even a blank choice keeps its place."""
 
 
-def question_rows(row: Row) -> list[Row]:
+def list_question_rows(row: Row) -> list[Row]:
     """Returns a row for each question: those in the list `questions`, or else the row itself."""
     if nested := list(enumerate(row.entries("questions"))):
         return [_NestedQuestion(f"{row.where}, question {at}", entry) for at, entry in nested]
@@ -195,7 +195,7 @@ def _parse_answer_letter(choices: Sequence[str], answer: str, where: str) -> int
     return index
 
 
-def with_letters_read(questions: list[Question]) -> list[Question]:
+def resolve_answer_letters(questions: list[Question]) -> list[Question]:
     """Replaces each answer's letter with its choice's text, if the set mostly answers by letter.
     CaptionQA's authors leave out a question whose answer is no choice's text, and the shuffle
     depends on that."""

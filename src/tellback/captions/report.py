@@ -7,27 +7,27 @@ from string import ascii_uppercase
 
 from more_itertools import map_reduce
 
-from tellback.captions.mcqa import lettered, option_text
-from tellback.results.scored import Scored, estimate
+from tellback.captions.mcqa import format_lettered_options, get_option_text
+from tellback.results.scored import Scored, estimate_metric
 from tellback.tasks.benchmark import ItemView, Section, TaskRun
-from tellback.tasks.documents import Doc, caption_id
+from tellback.tasks.documents import Doc, get_caption_id
 from tellback.tasks.metrics import Outcome
 from tellback.utils import plots, stats
-from tellback.utils.words import word_count
+from tellback.utils.words import count_words
 
 
-def item_view(right: str) -> ItemView:
+def build_item_view(right: str) -> ItemView:
     """Builds the item browser's view of multiple-choice questions. `right` is the outcome's key
     that is true for a correct answer."""
     return ItemView(
-        question=lambda doc: f"{doc['question']}\n{lettered(doc['options'])}",
-        truth=lambda doc: f"{doc['target']}. {option_text(doc, doc['target'])}",
-        target=lambda doc: option_text(doc, doc["target"]),
-        verdict=partial(verdict, right=right),
+        question=lambda doc: f"{doc['question']}\n{format_lettered_options(doc['options'])}",
+        truth=lambda doc: f"{doc['target']}. {get_option_text(doc, doc['target'])}",
+        target=lambda doc: get_option_text(doc, doc["target"]),
+        verdict=partial(classify_outcome, right=right),
     )
 
 
-def verdict(outcome: Outcome, right: str) -> str:
+def classify_outcome(outcome: Outcome, right: str) -> str:
     """Returns "unparsed", "cannot answer", "correct" or "wrong". `right` is the outcome's key that
     is true for a correct answer."""
     if outcome["unparsed"]:
@@ -37,7 +37,7 @@ def verdict(outcome: Outcome, right: str) -> str:
     return "correct" if outcome[right] else "wrong"
 
 
-def chance(scored: Scored) -> float | None:
+def compute_chance(scored: Scored) -> float | None:
     """Returns the expected score of a reader that picks an option at random."""
 
     def expected_score(doc: Doc) -> float:
@@ -47,7 +47,7 @@ def chance(scored: Scored) -> float | None:
     return stats.mean(list(map(expected_score, scored.docs)))
 
 
-def figures(section: Section, verdicts: Sequence[str] = plots.VERDICTS) -> list[plots.Plot]:
+def build_figures(section: Section, verdicts: Sequence[str] = plots.VERDICTS) -> list[plots.Plot]:
     """Plots each run's verdicts by category, and each caption's score against its length."""
     bars = [plot for run in section.runs for plot in _plot_verdicts(run, verdicts)]
     points = [
@@ -76,13 +76,18 @@ def _plot_verdicts(run: TaskRun, verdicts: Sequence[str]) -> list[plots.Plot]:
         for kind, count in Counter(verdict_of(outcome) for _, outcome in part).items()
     ]
     title = "Verdicts by category" if parts else "Verdicts"
-    return plots.verdict_shares(title, rows, run.name, verdicts)
+    return plots.plot_verdict_shares(title, rows, run.name, verdicts)
 
 
 def _list_length_points(run: TaskRun, label: str) -> Iterator[dict[str, object]]:
     """Yields a point with each caption's length and score, for replies stored with their
     caption."""
     captioned = (pair for pair in run.scored.marked() if "inputs" in pair[0])
-    for name, marked in map_reduce(captioned, lambda pair: caption_id(pair[0])).items():
-        words = word_count(marked[0][0]["inputs"]["caption"])
-        yield {"run": label, "x": words, "y": estimate(run.scored.metric, marked)[0], "tip": name}
+    for name, marked in map_reduce(captioned, lambda pair: get_caption_id(pair[0])).items():
+        words = count_words(marked[0][0]["inputs"]["caption"])
+        yield {
+            "run": label,
+            "x": words,
+            "y": estimate_metric(run.scored.metric, marked)[0],
+            "tip": name,
+        }

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from more_itertools import flatten, unique_everseen
 
-from tellback.tasks.documents import Doc, Sample, caption_id
+from tellback.tasks.documents import Doc, Sample, get_caption_id
 
 
 def assign_row_captions(
@@ -17,7 +17,7 @@ def assign_row_captions(
     """
     row_ids: dict[str, list[str]] = {}
     for doc in all_docs:
-        row_ids.setdefault(caption_id(doc), []).extend(doc.get("row_ids", ()))
+        row_ids.setdefault(get_caption_id(doc), []).extend(doc.get("row_ids", ()))
     by_id = {sample.doc["id"]: sample for sample in captions}
     row_only_ids = set(flatten(row_ids.values())) - row_ids.keys()
     if row_only_ids.isdisjoint(by_id):  # the captions are keyed by image
@@ -31,7 +31,7 @@ def assign_row_captions(
     }
     assigned = []
     for doc in docs:
-        image = caption_id(doc)
+        image = get_caption_id(doc)
         doc_keys = list(unique_everseen(keys[image][row] for row in doc.get("row_ids", [image])))
         for key in doc_keys:
             inputs = doc.get("inputs", {}) | {"caption_id": key}

@@ -9,7 +9,7 @@ import typer
 
 from tellback.cli import analyse, author, evaluate, flags
 from tellback.utils.errors import TellbackError
-from tellback.utils.logs import log_to_standard_error, outlive_readers, printable
+from tellback.utils.logs import ignore_broken_pipes, log_to_standard_error, replace_control_codes
 from tellback.utils.secrets import redact
 
 app = typer.Typer(
@@ -42,7 +42,7 @@ app.add_typer(
 
 
 def main() -> None:
-    outlive_readers()
+    ignore_broken_pipes()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # so that an ASCII locale can print results
     log_to_standard_error()
@@ -53,5 +53,5 @@ def main() -> None:
         expected = isinstance(error, TellbackError | OSError)
         detailed = not expected or os.environ.get("TELLBACK_TRACEBACK")
         message = traceback.format_exc() if detailed else f"Error: {error}"
-        print(printable(redact(message)), file=sys.stderr)
+        print(replace_control_codes(redact(message)), file=sys.stderr)
         sys.exit(getattr(error, "exit_status", 1))

@@ -20,7 +20,7 @@ from tellback.runner.settings import DEFAULTS, FLAGS
 from tellback.runner.sweep import PartlyFailedError, defer_reports
 from tellback.tasks.registry import BUILT_IN
 from tellback.utils.errors import InputError, RunError, TellbackError
-from tellback.utils.logs import keep_plain_if_redirected
+from tellback.utils.logs import use_plain_logs_if_redirected
 from tellback.workers import torchrun
 
 _BENCHMARKS = f"{', '.join(BUILT_IN)}, or one from --include_path or an installed package."
@@ -68,7 +68,7 @@ def run(
     as_json = as_json or keywords.get("as_json", False)
     if not (keywords.get("output_path") or keywords.get("dry_run")):
         raise InputError("A run needs a folder for its replies and results. Add --output_path DIR.")
-    keep_plain_if_redirected()
+    use_plain_logs_if_redirected()
     is_launched, workers = torchrun.is_launched(), keywords.get("workers")
     if workers is not None and is_launched:
         raise InputError("--workers starts Ray workers. Leave it out under torchrun.")
@@ -83,7 +83,7 @@ def run(
         errors.extend(_list_checkpoint_errors(output))
         return output
 
-    with torchrun.launched_team() if is_launched else nullcontext(workers) as team:
+    with torchrun.join_launched_team() if is_launched else nullcontext(workers) as team:
         if team is None and is_launched:
             return  # rank 0 prints the results
         with defer_reports(is_wanted=not as_json) as reports:  # JSON names the report
@@ -163,5 +163,5 @@ def demo(
         show_results(results, verbose=verbose)
         say(f"\n{DISCLAIMER}", "bold")
 
-    keep_plain_if_redirected()
+    use_plain_logs_if_redirected()
     emit(partial(run_demo, output_path, device), show, as_json=as_json)

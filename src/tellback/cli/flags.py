@@ -10,9 +10,9 @@ from typer import Context, Option
 
 from tellback.runner.flag_kinds import MERGED_ARGUMENTS, parse_task_options, parse_value
 from tellback.runner.settings import DEFAULTS, FLAGS
-from tellback.utils.arguments import is_a_path
+from tellback.utils.arguments import is_existing_path
 from tellback.utils.errors import InputError
-from tellback.utils.secrets import note_if_named_a_key
+from tellback.utils.secrets import register_if_named_like_key
 
 _TAKES_PAIRS = re.compile(r"--\w+_(?:kw)?args\b")
 _PAIR = re.compile(r"([\w-]+)=([^\s,;&]+)")
@@ -83,14 +83,14 @@ def guard_keys(words: Sequence[str]) -> None:
     """Registers any API key on a command line, so that errors hide it. Raises if a space has split
     a list of name=value pairs, because typer's error would quote the stray word."""
     for name, value in _PAIR.findall(" ".join(words).replace("args=", "args ")):
-        note_if_named_a_key(name, value)
+        register_if_named_like_key(name, value)
     flag = None
     for before, word in pairwise(["", *words]):
         if word.startswith("--"):
             flag = _TAKES_PAIRS.match(word)
         elif flag and before != flag[0]:
             is_a_pair = re.match(r"[,;]?[\w-]*=", word) or before.endswith("=")
-            if is_a_pair and not is_a_path(word):
+            if is_a_pair and not is_existing_path(word):
                 raise InputError(
                     f"{flag[0]} is followed by a word that belongs to no flag. Separate its "
                     "name=value pairs with commas and no spaces, as in model=NAME,api_key=KEY."

@@ -10,14 +10,14 @@ from more_itertools import map_reduce
 from rich.console import Console
 from rich.text import Text
 
-from tellback.analysis.comparison import Comparison, main_tables
-from tellback.analysis.scoreboard import Scoreboard, scoreboard_table
+from tellback.analysis.comparison import Comparison, build_main_tables
+from tellback.analysis.scoreboard import Scoreboard, build_scoreboard_table
 from tellback.commands.run import RunOutput
-from tellback.results.notes import Printable, PrintedNote, sentence, warning
+from tellback.results.notes import Printable, PrintedNote, format_sentence, warning
 from tellback.runner.result import Result, Sweep
 from tellback.tasks.benchmark import Summary
-from tellback.utils.errors import first_few
-from tellback.utils.logs import output_diverted, printable
+from tellback.utils.errors import join_few
+from tellback.utils.logs import redirect_stdout_to_stderr, replace_control_codes
 from tellback.utils.render.terminal import print_table
 
 T = TypeVar("T")
@@ -25,7 +25,7 @@ _LOGS = ("samples", "results", "items", "calibration")  # kinds of files that pr
 
 
 def emit(work: Callable[[], T], show: Callable[[T], None], *, as_json: bool) -> T:
-    with output_diverted():
+    with redirect_stdout_to_stderr():
         result = work()
     if as_json:
         print(json.dumps(result, allow_nan=False))
@@ -39,13 +39,13 @@ def console() -> Console:
 
 
 def say(text: str, style: str = "") -> None:
-    console().print(Text(printable(text), style=style), soft_wrap=True)
+    console().print(Text(replace_control_codes(text), style=style), soft_wrap=True)
 
 
 def show_notes(notes: Iterable[PrintedNote]) -> None:
     for note in notes:
         if note["level"] == "warning":
-            say(sentence(note["level"], note["text"]), "bold red")
+            say(format_sentence(note["level"], note["text"]), "bold red")
         else:
             say(f"Note: {note['text']}")
 
@@ -71,11 +71,11 @@ def show_sections(result: Printable) -> None:
 
 
 def show_text(text: str) -> None:
-    print(printable(text.replace("\r", "")), end="")
+    print(replace_control_codes(text.replace("\r", "")), end="")
 
 
 def show_scoreboard(board: Scoreboard, *, with_notes: bool = True) -> None:
-    print_table(scoreboard_table(board), console())
+    print_table(build_scoreboard_table(board), console())
     say("")
     say(board["verdict"], "bold")
     if with_notes and board["brief_notes"]:
@@ -89,7 +89,7 @@ def show_comparison(compared: Comparison, *, verbose: bool) -> None:
     if verbose:
         show_sections(compared)
         return
-    for table in main_tables(compared):
+    for table in build_main_tables(compared):
         print_table(table, console())
     say("")
     if not all(pair["too_small"] for pair in compared["pairs"]):
@@ -114,7 +114,7 @@ def _show_sweep(sweep: Sweep, *, verbose: bool) -> None:
         warning(f"{name} failed, so some or all of its scores are missing.")
         for name in sweep["failed"]
     )
-    show_notes(note.printed() for note in failed)
+    show_notes(note.serialise() for note in failed)
 
 
 def show_summary(summary: Summary) -> None:
@@ -141,7 +141,7 @@ def _show_run(results: Sequence[Result], *, verbose: bool) -> None:
         return
     say("")
     for folder, names in _main_files(results).items():
-        say(f"Wrote {first_few(names, 6)} in {folder}", "dim")
+        say(f"Wrote {join_few(names, 6)} in {folder}", "dim")
     say("--verbose adds every metric, the scores by group, and each note in full.", "dim")
 
 

@@ -12,20 +12,20 @@ from more_itertools import always_iterable, flatten
 from tellback.analysis import comparison
 from tellback.analysis.comparability import align_runs
 from tellback.analysis.comparison import Comparison
-from tellback.analysis.grouping import group_for_pairing, in_order
+from tellback.analysis.grouping import group_for_pairing, sort_by_checkpoint
 from tellback.analysis.loading import Runs, find_incomplete_runs, flatten_paths, load_runs
 from tellback.analysis.media import MovedData, parse_moved_data
-from tellback.analysis.report.page import ReportSettings, render
-from tellback.analysis.scoreboard import Scoreboard, scoreboard_table, tabulate
+from tellback.analysis.report.page import ReportSettings, render_report
+from tellback.analysis.scoreboard import Scoreboard, build_scoreboard_table, tabulate
 from tellback.analysis.verdicts import format_sentences
-from tellback.results.folder import report_path
+from tellback.results.folder import find_report_path
 from tellback.tasks.options import user_path
 from tellback.tasks.registry import IncludePath, Registry
-from tellback.utils.errors import InputError, unknown
+from tellback.utils.errors import InputError, unknown_name_error
 from tellback.utils.files import to_json, write_text
-from tellback.utils.garbage import seldom_collected
+from tellback.utils.garbage import reduce_garbage_collection
 from tellback.utils.render import latex
-from tellback.utils.render.tables import table_csv, to_csv, to_markdown
+from tellback.utils.render.tables import table_to_csv, to_csv, to_markdown
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ class TextOutput:
             )
         name = name or (_SUFFIXES.get(path.suffix.lower(), "markdown") if path else TERMINAL)
         if name not in (known := [*_SUFFIXES.values(), TERMINAL]):
-            raise unknown("--format", name, known)
+            raise unknown_name_error("--format", name, known)
         return cls("markdown" if path and name == TERMINAL else name, path)
 
     def write(
@@ -72,7 +72,7 @@ class TextOutput:
         return {kind: str(self.path)}
 
 
-@seldom_collected()
+@reduce_garbage_collection()
 def table(
     *runs: Runs,
     columns: str | Sequence[str] | None = None,
@@ -92,7 +92,7 @@ def table(
     return board
 
 
-@seldom_collected()
+@reduce_garbage_collection()
 def compare(
     *runs: Runs,
     metric: str | None = None,
@@ -115,7 +115,7 @@ def compare(
             "No two of these runs share a benchmark. Give at least two runs of the same benchmark."
         )
     is_one_pair = len(paths) == models == 2  # then a and b keep the order given
-    ordered = loaded if is_one_pair else in_order(loaded)
+    ordered = loaded if is_one_pair else sort_by_checkpoint(loaded)
     result = comparison.compare(
         ordered,
         allow_different=allow_different,
@@ -129,7 +129,7 @@ def compare(
     return result
 
 
-@seldom_collected()
+@reduce_garbage_collection()
 def report(
     *runs: Runs,
     output_path: str | Path,
@@ -141,7 +141,7 @@ def report(
 ) -> Path:
     """Writes one HTML page that works offline, and returns its path."""
     path = user_path(output_path)
-    path = report_path(path) if path.is_dir() else path
+    path = find_report_path(path) if path.is_dir() else path
     if path.suffix not in (".html", ".htm"):
         raise InputError(f"{path}: a report is an HTML file. End --output_path in .html.")
     loaded = load_runs(flatten_paths(runs), Registry(include_path), vary=vary)
@@ -151,20 +151,20 @@ def report(
         columns=list(always_iterable(columns)),
         vary=vary,
     )
-    write_text(path, render(loaded, settings))
+    write_text(path, render_report(loaded, settings))
     return path
 
 
 def format_scoreboard(board: Scoreboard, format_name: str) -> str:
     """Renders the scoreboard as json, markdown, latex or csv."""
-    grid, verdict = scoreboard_table(board), format_sentences(board["typed_verdict"])
+    grid, verdict = build_scoreboard_table(board), format_sentences(board["typed_verdict"])
     if format_name == "json":
         return to_json(board) + "\n"
     if format_name == "markdown":
         return to_markdown([grid], verdict + board["brief_notes"])
     if format_name == "latex":
-        return latex.document(latex.floats(grid), verdict + board["notes"])
-    return table_csv(grid)
+        return latex.build_document(latex.render_floats(grid), verdict + board["notes"])
+    return table_to_csv(grid)
 
 
 def format_comparison(result: Comparison, format_name: str) -> str:
@@ -174,11 +174,13 @@ def format_comparison(result: Comparison, format_name: str) -> str:
     if format_name == "json":
         return to_json(result) + "\n"
     if format_name == "markdown":
-        opening = to_markdown([scoreboard_table(board)], format_sentences(board["typed_verdict"]))
+        opening = to_markdown(
+            [build_scoreboard_table(board)], format_sentences(board["typed_verdict"])
+        )
         return f"{opening}\n{to_markdown(result['tables'], below)}"
     if format_name == "latex":
-        tables = [scoreboard_table(board), *result["tables"]]
-        return latex.document(list(flatten(map(latex.floats, tables))), below)
+        tables = [build_scoreboard_table(board), *result["tables"]]
+        return latex.build_document(list(flatten(map(latex.render_floats, tables))), below)
     kinds: dict[str, Sequence[Mapping[str, Any]]] = {
         "scores": result["scores"],
         "pairs": result["pairs"],

@@ -6,27 +6,27 @@ from pathlib import Path
 from typing import Any, NotRequired
 
 from tellback.authoring import audit
-from tellback.captions.chain import fed_from_its_option
-from tellback.captions.controls import SHUFFLES, captioned
-from tellback.captions.mcqa import is_lettered
-from tellback.models.checks import check_spec, video_mode_for
+from tellback.captions.chain import with_given_captions
+from tellback.captions.controls import SHUFFLES, attach_captions
+from tellback.captions.mcqa import is_multiple_choice
+from tellback.models.checks import check_spec, resolve_video_mode
 from tellback.models.generation import Decoding
 from tellback.models.spec import ModelArguments, ModelSpec
 from tellback.results.locked_folder import LockedFolder
-from tellback.results.notes import Printable, add_notes, noted
+from tellback.results.notes import Printable, add_notes, serialise_notes
 from tellback.results.record import DataSet, Invocation
-from tellback.runner.ask import working_in
+from tellback.runner.ask import open_workspace
 from tellback.runner.cache import ReplyCache
 from tellback.runner.evaluation import Destination
 from tellback.runner.handle import ModelHandle
 from tellback.runner.plan import Plan
-from tellback.runner.planner import settings_of
+from tellback.runner.planner import select_gen_kwargs
 from tellback.runner.selection import Selection, assign_options
 from tellback.runner.stage_runner import StageRunner
 from tellback.stage import Stage, check_limit
 from tellback.tasks.benchmark import Benchmark
 from tellback.tasks.definition import Role, TaskDefinition
-from tellback.tasks.documents import Documents, caption_id
+from tellback.tasks.documents import Documents, get_caption_id
 from tellback.tasks.options import user_path
 from tellback.tasks.registry import IncludePath, Registry
 from tellback.utils.arguments import Arguments, parse_arguments
@@ -82,12 +82,14 @@ def _load(
     documents = task.documents(parsed, inputs=False)
     stage = Stage(task, parsed, documents, task.decoding(parsed, {}), limit)
     if "captions" in given:
-        return benchmark, fed_from_its_option(stage)
-    references = {caption_id(doc): doc["reference"] for doc in stage.docs if doc.get("reference")}
-    if all(caption_id(doc) in references for doc in stage.docs):
+        return benchmark, with_given_captions(stage)
+    references = {
+        get_caption_id(doc): doc["reference"] for doc in stage.docs if doc.get("reference")
+    }
+    if all(get_caption_id(doc) in references for doc in stage.docs):
         notes = [*stage.documents.notes, "The set's references serve as the true captions."]
         stage = replace(
-            stage, documents=Documents(captioned(stage.docs, references), notes), limit=None
+            stage, documents=Documents(attach_captions(stage.docs, references), notes), limit=None
         )
     return benchmark, stage
 
@@ -105,7 +107,7 @@ def _reader_work(
     options, given = questions.options, parse_arguments(gen_kwargs, "--reader_gen_kwargs")
 
     def stage(task: TaskDefinition) -> Stage:
-        decoding = task.decoding(options, settings_of(task.name, given, registry.task_names))
+        decoding = task.decoding(options, select_gen_kwargs(task.name, given, registry.task_names))
         if task is questions.task:
             return replace(questions, decoding=decoding)
         return Stage(task, options, task.documents(options, inputs=False), decoding)
@@ -161,11 +163,12 @@ def audit_reader(
         )
     work = _reader_work(registry, chosen, loaded, reader_gen_kwargs)
     shared = ModelArguments(batch_size, device)
-    second = shared.reader(second_reader, second_reader_args, "second_reader")
+    second = shared.build_reader_spec(second_reader, second_reader_args, "second_reader")
     readers = [
-        _checked_reader(s) for s in [shared.reader(reader, reader_args), *filter(None, [second])]
+        _checked_reader(s)
+        for s in [shared.build_reader_spec(reader, reader_args), *filter(None, [second])]
     ]
-    with working_in(user_path(output_path) if output_path else None) as (folder, worker):
+    with open_workspace(user_path(output_path) if output_path else None) as (folder, worker):
         cache = ReplyCache(folder.path)
         runners = [StageRunner({"reader": ModelHandle(spec, worker)}, cache) for spec in readers]
         audits = [audit.audit_reader(work, runner) for runner in runners]
@@ -217,8 +220,8 @@ def _captioning(questions: Stage, model: ModelSpec) -> Stage:
     task, options = questions.task.chain[0], questions.options
     stage = Stage(task, options, task.documents(options, inputs=True), Decoding())
     if stage.video_input:
-        stage = stage.shown_as(video_mode_for(model, stage.video_input))
-    asked = set(map(caption_id, questions.docs))
+        stage = stage.with_video_mode(resolve_video_mode(model, stage.video_input))
+    asked = set(map(get_caption_id, questions.docs))
     check_images(image for doc in stage.docs if doc["id"] in asked for image in task.images(doc))
     return stage
 
@@ -244,18 +247,18 @@ def audit_questions(
     chosen, loaded = _load(
         benchmark, Registry(include_path), limit, options, data=data, captions=captions
     )
-    if not is_lettered(loaded.docs[0]):
+    if not is_multiple_choice(loaded.docs[0]):
         raise InputError(
             f"Only multiple-choice questions can be audited. For {chosen.name}, add --option "
             "blind=true or --option direct=true to `tellback run`."
         )
     shared, notes = ModelArguments(batch_size, device), list(loaded.documents.notes)
-    guesser, captioning = _checked_reader(shared.reader(reader, reader_args)), None
-    if vlm := shared.model(model, model_args, processor_args):
+    guesser, captioning = _checked_reader(shared.build_reader_spec(reader, reader_args)), None
+    if vlm := shared.build_model_spec(model, model_args, processor_args):
         check_spec(vlm, shows_images=True)
         captioning = _captioning(loaded, vlm)
         notes += captioning.documents.notes
-    with working_in(user_path(output_path) if output_path else None) as (folder, worker):
+    with open_workspace(user_path(output_path) if output_path else None) as (folder, worker):
         specs: dict[Role, ModelSpec | None] = {"model": vlm, "reader": guesser}
         models = {role: ModelHandle(spec, worker) for role, spec in specs.items() if spec}
         plan, runner = _plan_questions(chosen, loaded), StageRunner(models, ReplyCache(folder.path))
@@ -283,6 +286,6 @@ def audit_questions(
         guessable=found["guessable"],
         verdict=f"{len(guessable['rows'])} of {len(loaded.docs)} questions were guessed blind.",
         tables=[table for table in (guessable, scores) if table["rows"]],
-        **noted([*notes, *found["notes"]]),
+        **serialise_notes([*notes, *found["notes"]]),
         files={},
     )

@@ -9,25 +9,25 @@ from more_itertools import all_unique
 from tellback.analysis.columns import rank_by_headline
 from tellback.analysis.comparability import align_runs
 from tellback.analysis.grouping import group_by_kind, name_data_sets
-from tellback.analysis.loading import build_task_runs, named_apart
+from tellback.analysis.loading import assign_unique_names, build_task_runs
 from tellback.analysis.media import MovedData, describe_missing_data, parse_moved_data
 from tellback.analysis.verdicts import describe_standing
-from tellback.results.encodings import noting_encodings
+from tellback.results.encodings import add_encoding_notes
 from tellback.results.folder import (
     INDEX,
     RunFolder,
     build_ambiguity_error,
+    find_run_folders,
     is_selected,
     read_folder,
-    run_folders,
 )
-from tellback.results.notes import Printable, noted
-from tellback.results.outputs import outputs_at
+from tellback.results.notes import Printable, serialise_notes
+from tellback.results.outputs import find_saved_runs
 from tellback.tasks.benchmark import ExportFlags, Submission, TaskRun
 from tellback.tasks.options import user_path
 from tellback.tasks.registry import IncludePath, Registry
-from tellback.utils.errors import InputError, first_few, unknown
-from tellback.utils.files import write_keeping_the_old
+from tellback.utils.errors import InputError, join_few, unknown_name_error
+from tellback.utils.files import write_with_backup
 
 
 class Exported(Printable):
@@ -36,7 +36,7 @@ class Exported(Printable):
     checkpoint: str | None  # whose it is, where that is known
 
 
-@noting_encodings
+@add_encoding_notes
 def export(
     source: str | Path,
     *,
@@ -78,10 +78,10 @@ def _load_candidates(
     path: Path, task: str | None, split: str | None, registry: Registry
 ) -> list[TaskRun]:
     """Loads the results at a path that match `task` and `split`, linked to their earlier stages."""
-    folders = run_folders(path) if path.is_dir() else []
+    folders = find_run_folders(path) if path.is_dir() else []
     if folders == [path]:
         return _load_folder(read_folder(path), task, split, registry)
-    outputs = [build_task_runs(records, registry) for records in outputs_at(path)]
+    outputs = [build_task_runs(records, registry) for records in find_saved_runs(path)]
     if not any(outputs):
         raise InputError(
             f"{path}: holds no finished run. Give the --output_path of `tellback run`, or of "
@@ -97,7 +97,7 @@ def _load_candidates(
         [r for r in runs if r.task in r.benchmark.tasks and not r.record.preparatory]
         for runs in matching
     ]
-    return named_apart([runs for runs in (final if any(final) else matching) if runs])
+    return assign_unique_names([runs for runs in (final if any(final) else matching) if runs])
 
 
 def _load_folder(
@@ -115,7 +115,7 @@ def _choose_runs(runs: Sequence[TaskRun], name: str | None, path: Path) -> dict[
     """Returns the named checkpoint's runs, or else each task's leader, with notes on the choice."""
     if name is not None:
         if not (named := [run for run in runs if run.name == name]):
-            raise unknown(f"checkpoint in {path}:", name, {run.name for run in runs})
+            raise unknown_name_error(f"checkpoint in {path}:", name, {run.name for run in runs})
         return {run: [f"This is {name}, as you asked."] for run in named}
     chosen: dict[TaskRun, list[str]] = {}
     for rivals in group_by_kind(runs):
@@ -128,7 +128,7 @@ def _choose_runs(runs: Sequence[TaskRun], name: str | None, path: Path) -> dict[
         if not (rivals[0].definition.is_scored and ranking.ranked):
             raise InputError(
                 f"{path}: {rivals[0].task} has no score by which to choose among "
-                f"{first_few(names)}. Name one with --checkpoint."
+                f"{join_few(names)}. Name one with --checkpoint."
             )
         verdict = describe_standing(aligned, names, alignment.list_mismatches(aligned))["text"]
         leader = next(run for run in rivals if run.name == ranking.ranked[0])
@@ -181,12 +181,12 @@ def _write_submission(
         contents[path] = (
             content.encode(errors="backslashreplace") if isinstance(content, str) else content
         )
-    replaced = write_keeping_the_old(contents, benchmark)
+    replaced = write_with_backup(contents, benchmark)
     return Exported(
         benchmark=benchmark,
         n=submission.n,
         checkpoint=checkpoint,
         tables=list(submission.tables),
-        **noted([*submission.notes, *replaced]),
+        **serialise_notes([*submission.notes, *replaced]),
         files={name: str(path) for name, path in files.items()},
     )

@@ -11,7 +11,7 @@ from typing import Any
 from more_itertools import flatten
 
 from tellback.analysis.comparability import align_runs
-from tellback.analysis.grouping import in_order
+from tellback.analysis.grouping import sort_by_checkpoint
 from tellback.analysis.loading import Runs, flatten_paths, load_runs
 from tellback.analysis.report.items import format_question
 from tellback.results.scored import Scored
@@ -21,9 +21,9 @@ from tellback.tasks.options import user_path
 from tellback.tasks.registry import IncludePath, Registry
 from tellback.utils import stats
 from tellback.utils.errors import InputError
-from tellback.utils.files import replacing, to_json, write_json_lines, write_text
-from tellback.utils.files.text import well_formed
-from tellback.utils.garbage import seldom_collected
+from tellback.utils.files import open_atomically, to_json, write_json_lines, write_text
+from tellback.utils.files.text import replace_lone_surrogates
+from tellback.utils.garbage import reduce_garbage_collection
 from tellback.utils.render.tables import to_csv
 
 logger = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ _TEXT_COLUMNS = ("question", "options", "target", "caption", "earlier_reply", "r
 _PUBLIC_COLUMNS = (*_ID_COLUMNS, "picked", "unparsed")  # a reply may quote what is withheld
 
 
-@seldom_collected()
+@reduce_garbage_collection()
 def items(
     *runs: Runs,
     output_path: str | Path | None = None,
@@ -47,7 +47,7 @@ def items(
     path = None if output_path is None else user_path(output_path)
     if path and path.suffix.lower() not in _WRITERS:
         raise InputError(f"{path}: end --output_path in one of {', '.join(_WRITERS)}.")
-    loaded = in_order(load_runs(flatten_paths(runs), Registry(include_path)))
+    loaded = sort_by_checkpoint(load_runs(flatten_paths(runs), Registry(include_path)))
     parts = []
     for run in loaded:
         is_withheld = run.benchmark.is_private and not include_private_data
@@ -167,7 +167,7 @@ def _coerce_to_one_type(values: Sequence[Any]) -> list[Value]:
         number = int if all(issubclass(kind, Integral) for kind in kinds) else float
         return [None if x is None else number(x) for x in values]
     return [
-        x if x is None else well_formed(str(x) if isinstance(x, str) else to_json(x))
+        x if x is None else replace_lone_surrogates(str(x) if isinstance(x, str) else to_json(x))
         for x in values
     ]
 
@@ -180,7 +180,7 @@ def _write_parquet(path: Path, rows: Sequence[ItemRow]) -> None:
     import pyarrow as pa
     from pyarrow import parquet
 
-    with replacing(path) as stream:
+    with open_atomically(path) as stream:
         parquet.write_table(pa.Table.from_pylist(rows), stream)
 
 

@@ -12,14 +12,14 @@ from more_itertools import map_reduce
 from tellback.authoring.drafts import DEFAULT_ASPECTS, load_collection
 from tellback.authoring.writing import MAX_CALLS, Check, QuestionWriter, build_document, plan_drafts
 from tellback.captions.captioning import read_aspects
-from tellback.models.checks import check_spec, video_mode_for
+from tellback.models.checks import check_spec, resolve_video_mode
 from tellback.models.generation import Decoding
 from tellback.models.spec import ModelArguments
-from tellback.models.video import described
-from tellback.results.encodings import noting_encodings
+from tellback.models.video import describe_video_input
+from tellback.results.encodings import add_encoding_notes
 from tellback.results.notes import Printable, add_notes
 from tellback.results.record import Usage
-from tellback.runner.ask import working_in
+from tellback.runner.ask import open_workspace
 from tellback.runner.cache import ReplyCache
 from tellback.runner.handle import ModelHandle
 from tellback.tasks.options import FrameOptions, user_path
@@ -43,7 +43,7 @@ class WrittenQuestions(Printable):
     spent: NotRequired[dict[str, dict[str, int | None]]]
 
 
-@noting_encodings
+@add_encoding_notes
 def questions(
     media: str | Path,
     *,
@@ -97,8 +97,8 @@ def questions(
 
     arguments = ModelArguments(batch_size, device)
     writer_spec, reader_spec = (
-        arguments.model(model, model_args, processor_args),
-        arguments.reader(reader, reader_args),
+        arguments.build_model_spec(model, model_args, processor_args),
+        arguments.build_reader_spec(reader, reader_args),
     )
     if writer_spec is None or reader_spec is None or output_path is None:
         raise InputError(
@@ -114,11 +114,13 @@ def questions(
     check_spec(reader_spec, shows_images=False)
     check_spec(writer_spec, shows_images=True)
     if collection.is_video:
-        result["video_input"] = mode = video_mode_for(writer_spec, frame_options.video_input)
+        result["video_input"] = mode = resolve_video_mode(writer_spec, frame_options.video_input)
         items = collection.build_items(frame_options.sampling, mode)
-        input_note = f"The model got each clip as {described(mode, frame_options.sampling)}."
+        input_note = (
+            f"The model got each clip as {describe_video_input(mode, frame_options.sampling)}."
+        )
         add_notes(result, [input_note], first=True)
-    with working_in(folder) as (_, worker):
+    with open_workspace(folder) as (_, worker):
         models = ModelHandle(writer_spec, worker, seed), ModelHandle(reader_spec, worker, seed)
         writer = QuestionWriter(
             task, *models, ReplyCache(folder), collection, items, decoding, drafts

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from inspect import signature
 from typing import Any, ParamSpec, cast
 
-from tellback.results.encodings import encoding_notes
+from tellback.results.encodings import build_encoding_notes
 from tellback.results.notes import add_notes
 from tellback.runner.config import merge_with_config
 from tellback.runner.dry_run import DryRun, estimate_run
@@ -20,10 +20,10 @@ from tellback.runner.wandb_log import WandbLog
 from tellback.tasks.options import user_path
 from tellback.tasks.registry import Registry
 from tellback.utils.arguments import parse_arguments
-from tellback.utils.files.guesses import collected_guesses
-from tellback.utils.garbage import seldom_collected
+from tellback.utils.files.guesses import collect_encoding_guesses
+from tellback.utils.garbage import reduce_garbage_collection
 from tellback.workers.job import Worker
-from tellback.workers.ray_cluster import ray_team
+from tellback.workers.ray_cluster import start_ray_team
 
 RunOutput = Result | list[Result] | Sweep | DryRun
 P = ParamSpec("P")
@@ -67,7 +67,7 @@ def _is_default(value: object, default: object) -> bool:
     return isinstance(value, type(default)) and value == default
 
 
-@seldom_collected()
+@reduce_garbage_collection()
 def run_keywords(keywords: Mapping[str, Any]) -> RunOutput:
     """Runs the command that these keywords of `run` describe. Other keys are ignored."""
     given = {name: value for name, value in keywords.items() if name in DEFAULTS}
@@ -77,7 +77,7 @@ def run_keywords(keywords: Mapping[str, Any]) -> RunOutput:
     given["captions"] = save_captions_as_files(given.get("captions"), names)
     given["data"] = save_rows_as_files(given.get("data"))
     settings = RunSettings(**given)
-    with collected_guesses() as guesses:
+    with collect_encoding_guesses() as guesses:
         command = plan_command(settings, registry)
     if settings.race:
         validate_race(command)
@@ -91,12 +91,12 @@ def run_keywords(keywords: Mapping[str, Any]) -> RunOutput:
         sweep = run_sweep(command, worker, log)
     # The note on any other file's encoding belongs to the stage that read that file.
     models_file = user_path(str(settings.models))
-    add_notes(sweep, encoding_notes(guess for guess in guesses if guess.path == models_file))
+    add_notes(sweep, build_encoding_notes(guess for guess in guesses if guess.path == models_file))
     return sweep
 
 
 def _start_workers(settings: RunSettings) -> AbstractContextManager[Worker | None]:
     """Returns a context with a team of Ray workers, or with whatever worker the settings have."""
     if isinstance(settings.workers, int):
-        return ray_team(settings.ray_address or "local", settings.workers)
+        return start_ray_team(settings.ray_address or "local", settings.workers)
     return nullcontext(settings.workers)

@@ -9,20 +9,20 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from tellback.analysis.comparison import compare
-from tellback.captions.chain import fed_from_its_option
+from tellback.captions.chain import with_given_captions
 from tellback.captions.controls import refuse_controls
 from tellback.commands.score_files import save_scores
 from tellback.models.generation import Decoding
 from tellback.models.reply import Reply
-from tellback.results.encodings import encoding_notes
+from tellback.results.encodings import build_encoding_notes
 from tellback.results.folder import INDEX, build_ambiguity_error, read_existing_folder
-from tellback.results.notes import Notes, distinct_notes
-from tellback.results.outputs import outputs_at, samples_of
-from tellback.results.provenance import provenance_of
+from tellback.results.notes import Notes, deduplicate_notes
+from tellback.results.outputs import find_saved_runs, load_samples
+from tellback.results.provenance import compute_provenance
 from tellback.results.record import DataSet, Invocation, Storage, TaskRecord, build_lineage
-from tellback.results.samples import check_coverage, first_document
+from tellback.results.samples import check_coverage, read_first_document
 from tellback.results.scored import Scored
-from tellback.runner.checkpoints import folder_names
+from tellback.runner.checkpoints import choose_folder_names
 from tellback.runner.result import Result, Sweep, add_scores, add_table, build_result, forget_files
 from tellback.runner.selection import Selection, assign_options, select
 from tellback.runner.settings import format_command
@@ -32,9 +32,9 @@ from tellback.tasks.control_tasks import CONTROL_OPTIONS
 from tellback.tasks.documents import Documents
 from tellback.tasks.options import Options, user_path
 from tellback.tasks.registry import IncludePath, Registry
-from tellback.utils.errors import InputError, first_few
-from tellback.utils.files.guesses import collected_guesses
-from tellback.utils.garbage import seldom_collected
+from tellback.utils.errors import InputError, join_few
+from tellback.utils.files.guesses import collect_encoding_guesses
+from tellback.utils.garbage import reduce_garbage_collection
 from tellback.utils.records import DataFile
 from tellback.utils.records.keyed_texts import read_texts
 
@@ -44,7 +44,7 @@ Given = Mapping[str, Any]
 _OF_ITS_RUN = ("inputs", "tellback")
 
 
-@seldom_collected()
+@reduce_garbage_collection()
 def score(
     benchmark: str,
     predictions: str | Path,
@@ -87,7 +87,9 @@ def score(
             invocation = Invocation(
                 command=format_command("score", flags), working_directory=str(Path.cwd())
             )
-            names = folder_names([(run.name, None) for run in runs], root) if runs[1:] else [""]
+            names = (
+                choose_folder_names([(run.name, None) for run in runs], root) if runs[1:] else [""]
+            )
             saved = [
                 save_scores(
                     folder / name, run.replace(record=run.record.with_parts(invocation)), each
@@ -122,15 +124,15 @@ def _find_predictions(selection: Selection, named: str | None, path: Path) -> Pa
         return records[0].samples
     if all(record.is_of_result(records[0]) for record in records):
         raise build_ambiguity_error(path, records)
-    sets = first_few(dict.fromkeys(record.data_set.path for record in records))
+    sets = join_few(dict.fromkeys(record.data_set.path for record in records))
     raise InputError(f"{path}: holds results on several data sets. Choose one with --data: {sets}.")
 
 
 def _score_file(selection: Selection, named: str | None, path: Path, name: str | None) -> TaskRun:
     """Scores a file of replies. `name` is that of the system, if the file has several."""
-    with collected_guesses() as guesses:
+    with collect_encoding_guesses() as guesses:
         file = DataFile(path)
-        is_samples_file = first_document(file) is not None
+        is_samples_file = read_first_document(file) is not None
         if is_samples_file:
             scored, notes, source = _samples(selection, named, path)
         else:
@@ -139,13 +141,15 @@ def _score_file(selection: Selection, named: str | None, path: Path, name: str |
     refuse_controls(scored.task, options, "`tellback score`")
     if not (options.allow_unfinished or source.options.get("allow_unfinished")):
         scored.check(None)
-    provenance = provenance_of(scored, source)
+    provenance = compute_provenance(scored, source)
     if is_samples_file:  # today's prompts say nothing about those of its run
         provenance = provenance.replace(prompts=source.provenance.prompts)
     record = _build_record(selection.benchmark, scored, source, options).replace(
         name=source.name or name,
         scored_from=str(path.resolve()),
-        typed_caveats=distinct_notes([*notes, *encoding_notes(guesses), *source.typed_caveats]),
+        typed_caveats=deduplicate_notes(
+            [*notes, *build_encoding_notes(guesses), *source.typed_caveats]
+        ),
         provenance=provenance,
     )
     for alarm in scored.alarms:
@@ -171,8 +175,8 @@ def _samples(
     selection: Selection, named: str | None, path: Path
 ) -> tuple[Scored, Notes, TaskRecord]:
     """A samples file carries its own questions. Data, if given, must agree with them."""
-    benchmark, source = selection.benchmark, outputs_at(path)[0][0]
-    samples = samples_of(source)
+    benchmark, source = selection.benchmark, find_saved_runs(path)[0][0]
+    samples = load_samples(source)
     if source.task not in benchmark.tasks or named not in (None, source.task):
         raise InputError(
             f"{path}: holds samples of {source.task}. "
@@ -180,7 +184,7 @@ def _samples(
         )
     task = benchmark.task(source.task)
     if not {*selection.given, *selection.overrides} - {"allow_missing", "allow_unfinished"}:
-        return Scored.of(task, samples), [], source
+        return Scored.from_samples(task, samples), [], source
     if task.has_varying_items:
         raise InputError(
             f"{path}: its documents were made from earlier replies, so it can only be scored as "
@@ -194,7 +198,7 @@ def _samples(
     if changed:
         raise InputError(
             f"{path}: {len(changed)} question(s) were asked differently than the data and options "
-            f"give them: {first_few(changed)}. Give the --data and options that the run had, or "
+            f"give them: {join_few(changed)}. Give the --data and options that the run had, or "
             "leave them out."
         )
     _refuse_foreign(set(logged), docs, path, options)
@@ -208,7 +212,7 @@ def _samples(
         )
         for doc, sample in rows
     ]
-    return Scored.of(task, joined), [*docs.notes, *notes], source
+    return Scored.from_samples(task, joined), [*docs.notes, *notes], source
 
 
 def _asked(doc: Given) -> Given:
@@ -229,7 +233,7 @@ def _rows(selection: Selection, file: DataFile) -> tuple[Scored, Notes, TaskReco
         )
     docs = task.documents(options, inputs=False)
     if task.reads and (getattr(options, "captions", None) or task.has_varying_items):
-        stage = fed_from_its_option(Stage(task, options, docs, task.decoding(options, {})))
+        stage = with_given_captions(Stage(task, options, docs, task.decoding(options, {})))
         docs = stage.documents
         source = source.with_parts(build_lineage(stage.earlier))
     ids, count = [doc["id"] for doc in docs], task.request_count(docs[0])
@@ -260,7 +264,7 @@ def _refuse_foreign(ids: set[str], docs: Documents, path: Path, options: Options
     split = options.model_dump(exclude_unset=True).get("split", "all")
     if foreign and (split == "all" or not options.split_is_a_part):
         raise InputError(
-            f"{path}: {len(foreign)} id(s) are not in the data: {first_few(foreign)}. "
+            f"{path}: {len(foreign)} id(s) are not in the data: {join_few(foreign)}. "
             "Give the --data and --split that these replies were made for."
         )
 

@@ -8,7 +8,7 @@ from tellback.results import kinds
 from tellback.results.commit import Records, StageFiles, Texts, commit
 from tellback.results.folder import read_folder
 from tellback.results.locked_folder import list_file_names, lock_folder
-from tellback.results.notes import distinct_notes
+from tellback.results.notes import deduplicate_notes
 from tellback.results.record import TaskRecord
 from tellback.results.scored import Scored
 from tellback.runner.result import (
@@ -34,7 +34,7 @@ def save_scores(path: Path, run: TaskRun, follow_up: FollowUp | None) -> tuple[T
     if not (record.name or record.captioner or record.model):
         record = record.replace(name=path.resolve().name)
     if run.definition.is_for_reader and not record.model:
-        caveats = distinct_notes([*record.typed_caveats, kinds.UNKNOWN_READER()])
+        caveats = deduplicate_notes([*record.typed_caveats, kinds.UNKNOWN_READER()])
         record = record.replace(typed_caveats=caveats)
     run, label = add_scores(run.replace(record=record)), record.label
     calibration = Calibration(follow_up) if follow_up else None

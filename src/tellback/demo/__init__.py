@@ -11,7 +11,7 @@ from tellback.results import kinds
 from tellback.results.commit import commit
 from tellback.results.folder import REPORT
 from tellback.results.locked_folder import lock_folder
-from tellback.results.notes import add_notes, distinct_notes
+from tellback.results.notes import add_notes, deduplicate_notes
 from tellback.runner.result import Result
 from tellback.tasks.encqa.charts.command import charts
 
@@ -85,7 +85,9 @@ def _mark_as_demo(path: Path) -> None:
         ).items():
             marked = []
             for record in records:
-                caveats = distinct_notes([kinds.DEMO(benchmark=benchmark), *record.typed_caveats])
+                caveats = deduplicate_notes(
+                    [kinds.DEMO(benchmark=benchmark), *record.typed_caveats]
+                )
                 sentences = list(map(str, caveats))
                 notes = list(dict.fromkeys([sentences[0], *record.notes]))
                 marked.append(record.replace(typed_caveats=caveats, caveats=sentences, notes=notes))

@@ -11,7 +11,7 @@ import av
 import numpy as np
 from PIL import Image, ImageDraw
 
-from tellback.tasks.crai.scoring import DIMENSIONS, composite
+from tellback.tasks.crai.scoring import DIMENSIONS, compute_composite
 from tellback.tasks.crai.tables import SCORE_COLUMNS
 from tellback.utils.files import make_folder, write_json_lines, write_lines
 from tellback.utils.files.text import read_json
@@ -129,7 +129,9 @@ def write_crai(folder: Path) -> Path:
                 generated.draw().save(make_folder(split / "imgs" / "generated") / f"{item}.png")
                 scores = _compute_gold_scores(scene, generated)
                 captions.append(f"{item}\t{image_id}\tv{version}\t{scene.caption}")
-                gold.append("\t".join(map(str, [item, *scores.values(), composite(scores)])))
+                gold.append(
+                    "\t".join(map(str, [item, *scores.values(), compute_composite(scores)]))
+                )
         write_lines(split / "captions.tsv", captions)
         write_lines(split / "gold_human.tsv", gold)
     return folder

@@ -18,13 +18,13 @@ from tellback.models.dialogue import Dialogue, find_chat_template
 from tellback.models.generation import Decoding
 from tellback.models.prompt import Request
 from tellback.models.reply import Reply
-from tellback.models.settings import RequestSettings, arguments_of
+from tellback.models.settings import RequestSettings, get_thinking_arguments
 from tellback.models.video import VideoInput, VideoMode
-from tellback.utils.errors import InputError, first_few
+from tellback.utils.errors import InputError, join_few
 from tellback.utils.reasoning import opens_reasoning
 
 
-def _callers(module: str, function: str) -> Iterator[Mapping[str, Any]]:
+def _find_call_frames(module: str, function: str) -> Iterator[Mapping[str, Any]]:
     """Yields the local variables of each active call of this function, the innermost first."""
     frame = inspect.currentframe()
     while frame is not None:
@@ -41,10 +41,10 @@ class LoadContext:
     names: set[str]  # of the tasks under --include_path, and of their folders
 
 
-def find_loading() -> LoadContext:
+def find_load_context() -> LoadContext:
     """Returns the group metadata and task names of the harness's task loading in progress."""
     context = LoadContext([], set())
-    for call in reversed(list(_callers("lm_eval.tasks._factory", "build"))):
+    for call in reversed(list(_find_call_frames("lm_eval.tasks._factory", "build"))):
         config = getattr(call.get("entry"), "cfg", None) or {}
         for layer in (config if "group" in config else {}, call.get("overrides") or {}):
             context.metadata.append(layer.get("metadata") or {})
@@ -54,10 +54,10 @@ def find_loading() -> LoadContext:
     return context
 
 
-def results_being_recorded(task: object) -> dict[str, Any] | None:
+def find_pending_results(task: object) -> dict[str, Any] | None:
     """Returns the harness's mutable results for this task if it is recording them now, or None. The
     harness has no hook through which a task could leave a key out of its results."""
-    call = next(_callers("lm_eval.evaluator_utils", "_collect_results"), {})
+    call = next(_find_call_frames("lm_eval.evaluator_utils", "_collect_results"), {})
     return call.get("agg_metrics") if call.get("task") is task else None
 
 
@@ -76,16 +76,16 @@ class EvaluateCall:
         with_images = [name for name, t in generating.items() if getattr(t, "MULTIMODAL", False)]
         if text_only := [name for name in generating if with_images and name not in with_images]:
             raise InputError(
-                f"Image tasks ({first_few(with_images)}) and text tasks ({first_few(text_only)}) "
+                f"Image tasks ({join_few(with_images)}) and text tasks ({join_few(text_only)}) "
                 "cannot share one call: the back end would drop the images. Run them separately."
             )
         stock.check_call(self.lm, templated=templated, shows_images=shows_images)
 
-    def video_mode_for(self, requested: VideoInput) -> VideoMode:
+    def choose_video_mode(self, requested: VideoInput) -> VideoMode:
         """Returns the mode in which this call's back end can receive a clip."""
         return stock.choose_video_mode(self.lm, requested)
 
-    def warnings(self) -> list[str]:
+    def list_warnings(self) -> list[str]:
         """Returns warnings on the risks of this call that a task cannot prevent."""
         warnings = []
         if not self.tasks:
@@ -101,10 +101,10 @@ class EvaluateCall:
         return warnings + stock.list_warnings(self.lm)
 
 
-def find_call(chat_template: object) -> EvaluateCall:
+def find_evaluate_call(chat_template: object) -> EvaluateCall:
     """Returns the harness's `evaluate` call on the stack. If there is none, the model is taken from
     `chat_template`, which is one of its bound methods."""
-    call = next(_callers("lm_eval.evaluator", "evaluate"), {})
+    call = next(_find_call_frames("lm_eval.evaluator", "evaluate"), {})
     lm = call.get("lm") or getattr(chat_template, "__self__", None)
     cached = isinstance(lm, CachingLM)
     model = vars(lm)["lm"] if cached else lm
@@ -128,7 +128,7 @@ class StockModel:
         checkpoint = read_loaded_defaults(lm) if hasattr(lm, "model") else None
         settings = RequestSettings.resolve(
             requested,
-            arguments_of(lm),
+            get_thinking_arguments(lm),
             checkpoint,
             is_reader=is_reader,
             templated=templated,
@@ -158,7 +158,7 @@ class StockModel:
         self.decoding = stock.choose_decoding(lm, settings, checkpoint) if checkpoint else requested
         self.recorded = settings.decoding.as_kwargs()
         if self._thinks:
-            self.decoding = self._dialogue.with_budget(self.decoding)
+            self.decoding = self._dialogue.add_thinking_budget(self.decoding)
             self.recorded["max_think_toks"] = self.decoding.max_think_toks
 
     def _check_markers(self, dropped: list[str]) -> list[str]:
@@ -167,38 +167,44 @@ class StockModel:
         if not dropped or self._dialogue.settings.thinking is False:
             return []
         problem = (
-            f"This model marks reasoning with special tokens ({first_few(dropped)}), which lm_eval "
+            f"This model marks reasoning with special tokens ({join_few(dropped)}), which lm_eval "
             "drops, so its reasoning would be read as its answer. Use `tellback run`."
         )
         if self._thinks:
             raise InputError(problem)
         return [problem]
 
-    def context(self, request: Request) -> Any:
+    def build_context(self, request: Request) -> Any:
         """Returns a request's prompt in the form that the harness's back end takes."""
-        return self._dialogue.context(request)
+        return self._dialogue.render_prompt(request)
 
     def check_lengths(self, contexts: Iterable[tuple[str, Any]]) -> None:
         """Raises an InputError if the harness would truncate any of these (id, context) pairs."""
         self._dialogue.check_lengths(contexts, self.decoding)
 
-    def let_go(self) -> None:
+    def release(self) -> None:
         """Releases the model. Replies can still be parsed afterwards."""
         self._dialogue.release()
 
-    def reply(self, text: str, context: Any) -> Reply:
+    def parse_reply(self, text: str, context: Any) -> Reply:
         """Parses generated text into a `Reply`. The harness returns only text, so a cut-off reply
         is detected by tokenizing it again."""
         if self._hides_failures and not text:
             return Reply("", is_missing=True)
-        cut_off = len(self._dialogue.tokens(text)) >= self.decoding.max_gen_toks
+        cut_off = len(self._dialogue.tokenize(text)) >= self.decoding.max_gen_toks
         opened = (cut_off and self._thinks) if self._is_stripped else opens_reasoning(context)
-        reply = self._dialogue.reply(Reply(text, cut_off), opened=opened, had_budget=self._thinks)
-        return reply.but(repeats=True) if reply.is_one_token_repeated else reply
+        reply = self._dialogue.parse_reply(
+            Reply(text, cut_off), opened=opened, had_budget=self._thinks
+        )
+        return reply.with_changes(repeats=True) if reply.is_one_token_repeated else reply
 
     @property
     def remedy_decoding(self) -> Decoding:
         """The decoding on which to base advice about unfinished replies."""
         decoding = self._dialogue.settings.decoding
         # The advice is to double the budget, and a model that got none should try the whole first.
-        return decoding if self._thinks else decoding.but(max_think_toks=decoding.budget // 2)
+        return (
+            decoding
+            if self._thinks
+            else decoding.with_changes(max_think_toks=decoding.thinking_budget // 2)
+        )

@@ -19,7 +19,7 @@ from tellback.results.scored import Scored
 from tellback.stage import Stage
 from tellback.tasks.documents import Doc
 from tellback.utils.files import to_utf8_json
-from tellback.utils.secrets import recorded
+from tellback.utils.secrets import sanitize_arguments
 
 _ID_FIELDS = ("id", "cluster", "groups", "target", "tellback")
 
@@ -35,7 +35,10 @@ def build_logs(
 ) -> Logs:
     """Returns the contents of the harness's two files. `requests` are by document id."""
     task = ScoringTask(stage)
-    task.config.generation_kwargs, task.config.num_fewshot = recorded(stage.decoding.as_kwargs()), 0
+    task.config.generation_kwargs, task.config.num_fewshot = (
+        sanitize_arguments(stage.decoding.as_kwargs()),
+        0,
+    )
     task.scored = scored
     date = datetime.now().isoformat().replace(":", "-")
     return Logs(_build_results(task, model), _build_samples(task, requests), date)
@@ -105,7 +108,8 @@ def _build_request_fields(
     """Returns a sample's logged request arguments, and the hashes of its document and prompt."""
     images = [{"visual": task.scored.media[doc["id"]]}] if task.stage.task.shows_images else []
     arguments = [
-        (request.prompt.merged(), task.config.generation_kwargs, *images) for request in requests
+        (request.prompt.merge_system_message(), task.config.generation_kwargs, *images)
+        for request in requests
     ]
     return {
         "arguments": arguments,

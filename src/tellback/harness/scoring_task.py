@@ -65,7 +65,7 @@ class ScoringTask(ConfigurableTask):
                 f"{name}_stderr": partial(_aggregate_stderr, metric),
             }
 
-    def request_arguments(self, doc: Doc, settings: dict[str, Any]) -> list[tuple[Any, ...]]:
+    def build_request_arguments(self, doc: Doc, settings: dict[str, Any]) -> list[tuple[Any, ...]]:
         """Returns the context, decoding settings and any images of each of a document's
         requests."""
         raise NotImplementedError
@@ -88,7 +88,7 @@ class ScoringTask(ConfigurableTask):
     def fewshot_context(self, doc: Doc, *_: Any, **settings: Any) -> list[tuple[Any, ...]]:
         """Returns a document's request arguments, which the harness passes to
         `construct_requests`."""
-        return self.request_arguments(doc, settings)
+        return self.build_request_arguments(doc, settings)
 
     def construct_requests(self, doc: Doc, ctx: list[Any], metadata: Any, **_: Any) -> list[Any]:
         return [
@@ -144,7 +144,7 @@ class ScoringTask(ConfigurableTask):
             return {"bypass": None}
         return observe_metrics(self._metrics.values(), doc, results[0].outcome)
 
-    def tidy(self, values: dict[str, Any]) -> None:
+    def drop_nested_stderrs(self, values: dict[str, Any]) -> None:
         """Removes the standard error that the harness adds for each standard error."""
         for key in [key for key in values if key.partition(",")[0].endswith("_stderr_stderr")]:
             del values[key]

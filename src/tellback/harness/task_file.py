@@ -16,7 +16,7 @@ from more_itertools import always_iterable
 import tellback.tasks
 from tellback.utils import limits
 from tellback.utils.errors import InputError
-from tellback.utils.files.guesses import Guess, collected_guesses
+from tellback.utils.files.guesses import EncodingGuess, collect_encoding_guesses
 from tellback.utils.files.text import read_yaml
 
 TASKS_FOLDER = Path(tellback.tasks.__file__).resolve().parent
@@ -27,7 +27,7 @@ _packages: dict[Path, str] = {}  # the name under which each benchmark's folder 
 class TaskFile:
     path: Path
     keys: Mapping[str, Any]  # without included keys, and with functions not yet imported
-    guesses: Sequence[Guess] = ()  # any guesses at the file's text encoding
+    guesses: Sequence[EncodingGuess] = ()  # any guesses at the file's text encoding
 
     @property
     def metadata(self) -> Mapping[str, Any]:
@@ -49,7 +49,7 @@ def read_task_files(path: Path, including: tuple[Path, ...] = ()) -> list[TaskFi
     """Reads the files that `path` includes and then `path` itself, so that a later key wins."""
     if (path := path.resolve()) in including:
         raise InputError(f"{path}: includes itself. Remove that `include`.")
-    with collected_guesses() as guesses:
+    with collect_encoding_guesses() as guesses:
         keys = read_yaml(path, _Loader)
     keys, files = keys if isinstance(keys, dict) else {}, []
     for name in map(str, always_iterable(keys.pop("include", None))):
@@ -65,7 +65,7 @@ def read_task_files(path: Path, including: tuple[Path, ...] = ()) -> list[TaskFi
     return [*files, TaskFile(path, keys, guesses)]
 
 
-def merged_config(files: list[TaskFile]) -> dict[str, Any]:
+def merge_task_config(files: list[TaskFile]) -> dict[str, Any]:
     """Merges the files' keys and imports their functions, except `class`, which needs the
     harness."""
     owners = {key: file for file in files for key in file.keys if key != "class"}
@@ -121,7 +121,7 @@ def _register_package(folder: Path) -> str:
     return package
 
 
-def declared_benchmark(folder: Path) -> Any:
+def load_declared_benchmark(folder: Path) -> Any:
     """Imports a folder's `hooks.py` and returns its `BENCHMARK`, or None if it has none."""
     hooks = folder / "hooks.py"
     return (
@@ -136,27 +136,29 @@ def is_a_task(files: list[TaskFile]) -> bool:
     return is_ours and "group" not in keys and "task" in keys
 
 
-def task_files_in(folder: Path) -> list[list[TaskFile]]:
+def read_folder_tasks(folder: Path) -> list[list[TaskFile]]:
     """Returns the files of each tellback task in a folder."""
     return list(filter(is_a_task, map(read_task_files, sorted(folder.glob("*.yaml")))))
 
 
-def task_names(files: Sequence[TaskFile]) -> list[str]:
+def list_task_names(files: Sequence[TaskFile]) -> list[str]:
     """Returns the names of the included tasks, followed by the name of the task itself."""
     return [str(file.keys["task"]) for file in files if "task" in file.keys]
 
 
-def task_files_beside(files: Sequence[TaskFile]) -> dict[str, list[TaskFile]]:
+def read_sibling_tasks(files: Sequence[TaskFile]) -> dict[str, list[TaskFile]]:
     """Reads the tasks in the folders of these files, by name. A later file's folder wins."""
     folders = dict.fromkeys(file.path.parent for file in files)
-    return {task_names(task)[-1]: task for folder in folders for task in task_files_in(folder)}
+    return {
+        list_task_names(task)[-1]: task for folder in folders for task in read_folder_tasks(folder)
+    }
 
 
-def caption_task_of(files: Sequence[TaskFile]) -> str | None:
+def find_caption_task(files: Sequence[TaskFile]) -> str | None:
     """Returns the `caption_task` that an external task's benchmark declares, or None if there is
     none or the task is itself that caption task."""
     external = (file for file in files if TASKS_FOLDER not in file.path.parents)
     for file in reversed([file for file in external if "task" in file.keys]):
-        if benchmark := declared_benchmark(file.path.parent):
+        if benchmark := load_declared_benchmark(file.path.parent):
             return None if benchmark.caption_task == file.keys["task"] else benchmark.caption_task
     return None

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
-from tellback.utils.errors import InputError, unknown
+from tellback.utils.errors import InputError, unknown_name_error
 
 _TELLBACK_KEYS = (
     *("class", "options", "documents", "metrics", "headline", "qualifier"),
@@ -32,7 +32,7 @@ def check_keys(config: Mapping[str, object], error: Callable[[str], InputError])
         if key in _REPLACEMENTS:
             raise error(f"tellback tasks do not take `{key}`. Use `{_REPLACEMENTS[key]}` instead.")
         if key not in known:
-            raise error(str(unknown("key", key, known)))
+            raise error(str(unknown_name_error("key", key, known)))
         if value != _FIXED.get(key, value):
             raise error(f"tellback tasks only support `{key}: {_FIXED[key]}`.")
     if config.get("doc_to_text") is None:

@@ -12,7 +12,7 @@ from tellback.judging.calibrator import Calibrator, Judge
 from tellback.judging.controls import Evaluation, JudgedSet
 from tellback.judging.records import Calibration, System, build_tables, get_system_labels
 from tellback.judging.ridge import CONTROL, RAW, SYSTEM, Mask, Predictions, Ridge, predict_all
-from tellback.results.notes import Note, NoteKind, add_notes, notes_of
+from tellback.results.notes import Note, NoteKind, add_notes, parse_notes
 from tellback.results.observed import Observed
 from tellback.tasks.benchmark import Findings
 from tellback.utils.errors import InputError
@@ -156,6 +156,6 @@ def build_findings(
         systems={labels[SYSTEM]: observed[SYSTEM]} if observed else {},
         controls={labels[CONTROL]: observed[CONTROL]} if observed and covariate else {},
         verdict=verdict,
-        notes=notes_of(summary),
+        notes=parse_notes(summary),
         tables=summary["tables"],
     )

@@ -8,7 +8,7 @@ from typing import ClassVar, Self
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from tellback.judging.ridge import INPUTS, Linear, list_feature_names
-from tellback.models.record import UNKNOWN
+from tellback.models.record import UNKNOWN_REVISION
 from tellback.results import kinds
 from tellback.results.notes import Note, warning
 from tellback.results.record import TaskRecord
@@ -36,7 +36,9 @@ class Judge:
         ]
         if (model := record.model) is None:  # `tellback score` made this run of a plain file
             return cls(source=source, notes=notes)
-        is_known = not any(revision.startswith(UNKNOWN) for revision in model.revisions.values())
+        is_known = not any(
+            revision.startswith(UNKNOWN_REVISION) for revision in model.revisions.values()
+        )
         decoding = record.asked_generation_kwargs
         setup = {
             _RUBRIC: rubric,

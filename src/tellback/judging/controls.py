@@ -90,7 +90,7 @@ class Evaluation:
         mae_ci95 = None
         if overall["mae"] is not None:
             errors, bounds = _list_absolute_errors(pairs), (0, dimensions.largest_error)
-            mae_ci95 = intervals.estimate(stats.MEAN, errors, clusters, bounds).ci95
+            mae_ci95 = intervals.estimate_with_interval(stats.MEAN, errors, clusters, bounds).ci95
         by_dimension = {}
         for at, name in enumerate(dimensions.names):
             judged = [None if isnan(x) else x for x in self.predicted[system][:, at].tolist()]
@@ -100,7 +100,9 @@ class Evaluation:
             spearman=overall["spearman"],
             mae=overall["mae"],
             bias=overall["bias"],
-            spearman_ci95=intervals.estimate(stats.SPEARMAN, pairs, clusters, (-1, 1)).ci95,
+            spearman_ci95=intervals.estimate_with_interval(
+                stats.SPEARMAN, pairs, clusters, (-1, 1)
+            ).ci95,
             mae_ci95=mae_ci95,
             dimensions=by_dimension,
         )
@@ -123,12 +125,12 @@ class Evaluation:
         system, _ = self._list_pairs_and_clusters(SYSTEM)
         errors = zip(_list_absolute_errors(control), _list_absolute_errors(system), strict=True)
         largest_error = self.data.items.dimensions.largest_error
-        mae = intervals.difference(stats.MEAN, list(errors), clusters, largest_error)
+        mae = intervals.compute_paired_difference(stats.MEAN, list(errors), clusters, largest_error)
         tests = _CROSS_VALIDATED_TESTS if self.is_cross_validated else 1
         pairs = list(zip(control, system, strict=True))
-        lead = intervals.difference(_SPEARMAN_OR_ZERO, pairs, clusters, 2, tests)
+        lead = intervals.compute_paired_difference(_SPEARMAN_OR_ZERO, pairs, clusters, 2, tests)
         # By chance a control can rank worse than a constant, and beating that shows nothing.
-        is_better = lead.is_clear and (lead.value or 0) > 0
+        is_better = lead.is_significant and (lead.value or 0) > 0
         if is_better and (stats.spearman(control) or 0) < 0:
             is_better = (self.measure_system(SYSTEM)["spearman_ci95"] or [0])[0] > 0
         return LeadOverControl(

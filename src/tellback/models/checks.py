@@ -16,11 +16,11 @@ from tellback.models.defaults import read_checkpoint_defaults
 from tellback.models.generation import Decoding
 from tellback.models.model_class import is_multimodal
 from tellback.models.record import LoadedFrom
-from tellback.models.settings import RequestSettings, arguments_of
+from tellback.models.settings import RequestSettings, get_thinking_arguments
 from tellback.models.spec import ModelSpec
 from tellback.models.video import VideoInput, VideoMode
-from tellback.utils.arguments import setting_of
-from tellback.utils.errors import InputError, first_few
+from tellback.utils.arguments import role_setting_name
+from tellback.utils.errors import InputError, join_few
 from tellback.utils.media.images import ImageFile, LazyImage
 
 _MIN_SIDE, _MAX_ASPECT_RATIO = 32, 10
@@ -42,11 +42,11 @@ def check_spec(spec: ModelSpec, *, shows_images: bool) -> None:
         )
     if spec.processor_args and not spec.loads_processor:
         raise InputError(
-            f"--{setting_of(spec.role, 'processor_args')} need --{spec.role} hf-multimodal or "
-            "vllm-vlm. Leave them out."
+            f"--{role_setting_name(spec.role, 'processor_args')} need --{spec.role} hf-multimodal "
+            "or vllm-vlm. Leave them out."
         )
     if "max_think_toks" in spec.args:
-        flag = setting_of(spec.role, "gen_kwargs")
+        flag = role_setting_name(spec.role, "gen_kwargs")
         raise InputError(f"max_think_toks is a generation setting. Move it to --{flag}.")
     if not spec.in_memory:
         backend.validate(spec)
@@ -80,7 +80,7 @@ def _check_no_weights_ignored(spec: ModelSpec) -> None:
     others = sources.unexplained if sources.weight_files else []
     if ignored := [*(f"{sources.adapter}/{name}" for name in adapter), *others]:
         raise InputError(
-            f"--{spec.role} {spec.backend} would not load {first_few(ignored)}. Use the hf or "
+            f"--{spec.role} {spec.backend} would not load {join_few(ignored)}. Use the hf or "
             f"vllm back ends, or name in ignore_weights=PATTERN what is no part of the model."
         )
 
@@ -100,12 +100,14 @@ def _is_extreme_shape(width: int, height: int) -> bool:
     return shorter < _MIN_SIDE or longer > _MAX_ASPECT_RATIO * shorter
 
 
-def settings_for(spec: ModelSpec, requested: Decoding, *, shows_images: bool) -> RequestSettings:
+def resolve_settings(
+    spec: ModelSpec, requested: Decoding, *, shows_images: bool
+) -> RequestSettings:
     """Resolves the settings with which a stage's requests are sent to a model. Reads only small
     files, since a stage whose replies are all cached loads no model."""
     settings = RequestSettings.resolve(
         requested,
-        arguments_of(spec.backend) | dict(spec.args),
+        get_thinking_arguments(spec.backend) | dict(spec.args),
         read_checkpoint_defaults(spec),
         is_reader=spec.is_reader,
         templated=spec.chat_template,
@@ -116,7 +118,7 @@ def settings_for(spec: ModelSpec, requested: Decoding, *, shows_images: bool) ->
     return settings
 
 
-def video_mode_for(spec: ModelSpec, requested: VideoInput) -> VideoMode:
+def resolve_video_mode(spec: ModelSpec, requested: VideoInput) -> VideoMode:
     """Returns how clips are sent to the model. Raises if it cannot take the requested mode."""
     if requested == "auto":
         # A server does not say whether its model takes video.
@@ -150,7 +152,7 @@ def _explain_no_native_video(spec: ModelSpec) -> str | None:
     return None
 
 
-def parameter_count(spec: ModelSpec) -> int | None:
+def count_parameters(spec: ModelSpec) -> int | None:
     """Returns the number of parameters, from a name such as `…-7B-…` or from local weight files."""
     name = spec.sources.weights if spec.has_files else spec.args.get("pretrained")
     name = str(name or spec.name)

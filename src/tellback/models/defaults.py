@@ -29,4 +29,4 @@ def read_loaded_defaults(lm: Any) -> CheckpointDefaults | None:
         generation = lm.model.model_config.try_get_generation_config()
     else:
         return None
-    return CheckpointDefaults(ChatFormat.of(lm), generation)
+    return CheckpointDefaults(ChatFormat.from_model(lm), generation)

@@ -16,7 +16,7 @@ from tellback.models.generation import Decoding
 from tellback.models.prompt import Prompt, PromptTooLongError, Request
 from tellback.models.reply import Reply
 from tellback.models.settings import RequestSettings
-from tellback.utils.errors import first_few
+from tellback.utils.errors import join_few
 
 
 def find_chat_template(lm: Any, arguments: Mapping[str, Any]) -> ChatTemplate | None:
@@ -26,7 +26,7 @@ def find_chat_template(lm: Any, arguments: Mapping[str, Any]) -> ChatTemplate | 
     """
     from lm_eval.api.model import LM
 
-    backend, chat = backend_of_model(lm), ChatFormat.of(lm)
+    backend, chat = backend_of_model(lm), ChatFormat.from_model(lm)
     is_applied_here = backend.is_local or (backend.prompt_format == "text" and arguments)
     if is_applied_here and chat.has_template:
         lm.chat_applied = True  # or the harness would look for image placeholders itself
@@ -49,23 +49,23 @@ class Dialogue:
         """Drops the reference to the model. Replies can still be parsed afterwards."""
         self._lm = self._template = None
 
-    def context(self, request: Request) -> Any:
+    def render_prompt(self, request: Request) -> Any:
         """Renders a request's prompt for the model, without a BOS that the processor will add."""
         prompt, bos = request.prompt, self.settings.doubled_bos
         context = self._apply_template(prompt, self._build_user_message(request))
         if self._template is None:
-            context = ChatFormat.of(self._lm).adapt_placeholders(context)
+            context = ChatFormat.from_model(self._lm).adapt_placeholders(context)
         return context.removeprefix(bos) if bos and prompt.images else context
 
-    def with_budget(self, decoding: Decoding) -> Decoding:
+    def add_thinking_budget(self, decoding: Decoding) -> Decoding:
         """Returns the decoding with the thinking budget added to its token limit. Stop strings are
         removed, since they would also end the reasoning, and are applied when a reply is parsed."""
-        budget = decoding.budget
+        budget = decoding.thinking_budget
         if self._backend.is_local and decoding.max_think_toks is None:
             # The default leaves the prompt as much room as the reasoning.
             budget = min(budget, max(0, self._read_context_length() - decoding.max_gen_toks) // 2)
         limit = decoding.max_gen_toks + budget
-        return decoding.but(max_gen_toks=limit, until=[], max_think_toks=budget)
+        return decoding.with_changes(max_gen_toks=limit, until=[], max_think_toks=budget)
 
     def check_lengths(self, contexts: Iterable[tuple[str, Any]], decoding: Decoding) -> None:
         """Raises PromptTooLongError if the harness would truncate any of the (id, prompt) pairs."""
@@ -74,24 +74,24 @@ class Dialogue:
         elif self._backend.prompt_format == "text":
             self._check_completion_lengths(contexts, decoding.max_gen_toks)
 
-    def tokens(self, text: str) -> list[int]:
+    def tokenize(self, text: str) -> list[int]:
         """Tokenizes the text. Returns no tokens if the model's tokenizer is not known."""
         return self._tokenizer.encode(text, add_special_tokens=False) if self._tokenizer else []
 
-    def reply(self, raw: Reply, *, opened: bool, had_budget: bool) -> Reply:
+    def parse_reply(self, raw: Reply, *, opened: bool, had_budget: bool) -> Reply:
         """Splits a raw reply into reasoning and answer, and applies the answer's limits.
 
         `opened` says that the text starts inside the reasoning.
         """
-        reply = raw.separated(opened=opened, end_marker=self.settings.end_marker)
+        reply = raw.split_off_reasoning(opened=opened, end_marker=self.settings.end_marker)
         if not had_budget:
             return reply
         # The answer keeps its limit, however little of the budget the reasoning used.
         limit = self.settings.decoding.max_gen_toks
         answer = self.settings.decoding.truncate_at_stop(reply.text)
-        if len(tokens := self.tokens(answer)) <= limit:
-            return reply.but(answer)
-        return reply.but(self._tokenizer.decode(tokens[:limit]), cut_off=True)
+        if len(tokens := self.tokenize(answer)) <= limit:
+            return reply.with_changes(answer)
+        return reply.with_changes(self._tokenizer.decode(tokens[:limit]), cut_off=True)
 
     def _build_user_message(self, request: Request) -> str:
         """Returns the prompt's text, with a placeholder for each image unless it is for an API."""
@@ -100,7 +100,7 @@ class Dialogue:
             return prompt.text
         text, markers = prompt.text, {PLACEHOLDER, getattr(lm, "image_token", None)}
         if video:
-            markers.add(getattr(ChatFormat.of(lm).processor, "video_token", None))
+            markers.add(getattr(ChatFormat.from_model(lm).processor, "video_token", None))
         for marker in filter(None, markers):
             # A zero-width space keeps an "<image>" in the data from being taken for a placeholder.
             text = text.replace(marker, f"{marker[0]}\u200b{marker[1:]}")
@@ -114,7 +114,7 @@ class Dialogue:
         """Renders the system message and the user's `text` with the chat template, if there is one.
         The two are merged into one message if the template drops the system role."""
         if self._template is None:
-            return prompt.merged(text)
+            return prompt.merge_system_message(text)
         if prompt.system:
             context = self._template(
                 [{"role": "system", "content": prompt.system}, {"role": "user", "content": text}]
@@ -122,7 +122,7 @@ class Dialogue:
             can_be_checked = isinstance(context, str) and not self._backend.is_server
             if not can_be_checked or prompt.system.strip() in context:
                 return context
-        return self._template([{"role": "user", "content": prompt.merged(text)}])
+        return self._template([{"role": "user", "content": prompt.merge_system_message(text)}])
 
     def _read_context_length(self) -> int:
         if self._backend.runtime == "vllm":
@@ -144,7 +144,7 @@ class Dialogue:
             raise PromptTooLongError(
                 f"{len(too_long)} prompt(s) of up to {max(lengths.values())} tokens exceed the "
                 f"{room} that the model has room for, and would lose their start: "
-                f"{first_few(too_long)}. Raise max_length in that model's or reader's arguments, "
+                f"{join_few(too_long)}. Raise max_length in that model's or reader's arguments, "
                 "or shorten the captions or max_gen_toks (and max_think_toks, for a model that "
                 "reasons)."
             )
@@ -165,6 +165,6 @@ class Dialogue:
         if too_long:
             raise PromptTooLongError(
                 f"The harness would cut off the start of {len(too_long)} prompt(s) at {room} "
-                f"tokens: {first_few(too_long)}. Set max_length to the server's context in its "
+                f"tokens: {join_few(too_long)}. Set max_length to the server's context in its "
                 "arguments."
             )

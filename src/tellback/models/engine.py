@@ -22,7 +22,7 @@ from tellback.models.reply import Batch, Detokenizer, Failure, Reply
 from tellback.utils.errors import RunError
 from tellback.utils.files import digest
 from tellback.utils.media.images import LazyImage
-from tellback.utils.secrets import revealed
+from tellback.utils.secrets import unwrap_secrets
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ def _prefetch_clips(requests: Sequence[RenderedRequest], count: int) -> Iterator
         images: Any = [i.source.decode() if isinstance(i, LazyImage) else i for i in request.images]
         return replace(request, images=images)
 
-    return ahead(decode_frames, requests, count) if requests[0].video else iter(requests)
+    return prefetch(decode_frames, requests, count) if requests[0].video else iter(requests)
 
 
 class Engine(ABC):
@@ -76,7 +76,7 @@ class Engine(ABC):
         """Yields replies in any order, as soon as they exist, so that they can be cached."""
 
 
-def ahead(
+def prefetch(
     prepare: Callable[[T], U], items: Iterable[T], count: int, threads: int = 1
 ) -> Iterator[U]:
     """Yields `prepare(item)` for each item in order, while threads prepare the next `count`."""
@@ -108,7 +108,7 @@ class BatchedEngine(Engine):
         while batch := take(self.batch_size, upcoming):
             # Seeded by its content, a sampled batch comes out the same in a resumed run.
             with _seed_torch([seed, [request.seed_key for request in batch]], settings.do_sample):
-                replies = self.within_memory(batch, settings)
+                replies = self.try_generate_batch(batch, settings)
             if replies is None:
                 upcoming.prepend(*batch)
             else:
@@ -117,7 +117,7 @@ class BatchedEngine(Engine):
     def sort_requests(self, requests: Sequence[RenderedRequest]) -> list[RenderedRequest]:
         return list(requests)  # a caption's questions stay together, for prefix caches
 
-    def within_memory(
+    def try_generate_batch(
         self, batch: list[RenderedRequest], settings: Decoding
     ) -> Sequence[Reply | Failure] | None:
         """Generates a batch. If memory runs out, halves the batch size and returns None."""
@@ -129,7 +129,7 @@ class BatchedEngine(Engine):
         # Outside the handler, whose traceback still holds the tensors.
         free_device_memory()
         if len(batch) == 1:
-            raise out_of_memory(batch[0])
+            raise out_of_memory_error(batch[0])
         self.batch_size = len(batch) // 2
         logger.warning("Out of memory: going on with batches of %d.", self.batch_size)
         return None
@@ -156,7 +156,7 @@ class BatchedEngine(Engine):
     def build_arguments(self, request: RenderedRequest, settings: Decoding) -> tuple[Any, ...]:
         """Returns the `args` of the harness's `Instance` for a request."""
         images = [{"visual": list(request.images)}] if request.images else []
-        return request.context, revealed(settings.as_kwargs()), *images
+        return request.context, unwrap_secrets(settings.as_kwargs()), *images
 
     def build_reply(
         self, request: RenderedRequest, text: str, settings: Decoding
@@ -164,7 +164,7 @@ class BatchedEngine(Engine):
         return Reply(text)
 
 
-def out_of_memory(request: RenderedRequest) -> RunError:
+def out_of_memory_error(request: RenderedRequest) -> RunError:
     """Returns the error for a request that does not fit into memory even alone."""
     return RunError(
         f"Memory ran out on {request.id}, even in a batch of its own. Use a smaller dtype, fewer "

@@ -9,7 +9,7 @@ from more_itertools import always_iterable
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from tellback.utils.errors import InputError
-from tellback.utils.secrets import HIDDEN, held, looks_like_a_key
+from tellback.utils.secrets import HIDDEN, looks_like_api_key, wrap_secrets
 
 THINKING_BUDGET = 8192
 _LIMIT_ALIASES = ("max_tokens", "max_new_tokens", "max_completion_tokens")
@@ -39,7 +39,7 @@ def parse_fields(model: type[Fields], values: Mapping[str, Any], where: str = ""
     except ValidationError as error:
         name = str(error.errors()[0]["loc"][0])
         wanted = model.model_fields[name].description
-        shown = HIDDEN if looks_like_a_key(str(values[name])) else repr(values[name])
+        shown = HIDDEN if looks_like_api_key(str(values[name])) else repr(values[name])
         raise InputError(f"{name} is {shown}{where}. Give {wanted}.") from None
 
 
@@ -72,7 +72,7 @@ class Decoding(BaseModel):
                     f"Unknown generation setting '{name}'. Did you mean '{nearest[0]}'?"
                 )
         settings = cls().as_kwargs() | {
-            k: v for k, v in held(values).items() if k not in _LIMIT_ALIASES
+            k: v for k, v in wrap_secrets(values).items() if k not in _LIMIT_ALIASES
         }
         for alias in _LIMIT_ALIASES:
             if alias in values:
@@ -96,11 +96,11 @@ class Decoding(BaseModel):
         return dict(self.model_extra or {})
 
     @property
-    def budget(self) -> int:
+    def thinking_budget(self) -> int:
         """The tokens that a model may spend on reasoning."""
         return THINKING_BUDGET if self.max_think_toks is None else self.max_think_toks
 
-    def but(self, **changes: Any) -> Self:
+    def with_changes(self, **changes: Any) -> Self:
         """Returns a copy with these settings changed."""
         return self.model_copy(update=changes)
 
@@ -110,9 +110,9 @@ class Decoding(BaseModel):
         return text
 
     @property
-    def for_text(self) -> Self:
+    def without_mean_rating(self) -> Self:
         """The settings for an ordinary reply, in place of a rating's mean."""
-        return self.but(expected_over=None, may_reply_instead=False)
+        return self.with_changes(expected_over=None, may_reply_instead=False)
 
     def without_probabilities(self, why: str) -> Self:
         """Returns the settings for a back end that gives no token probabilities, for the reason
@@ -123,4 +123,4 @@ class Decoding(BaseModel):
                 f"from the packed path, from vLLM and from servers with top_logprobs; {why}. "
                 "Leave it out."
             )
-        return self.for_text
+        return self.without_mean_rating

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 KEY_PREFIX = "s-"  # marks the present format of keys
 
 
-def reply_keys(
+def build_reply_keys(
     spec: "ModelSpec", settings: RequestSettings, seed: int, requests: Sequence[Request]
 ) -> list[str]:
     """Returns each request's cache key: a digest of what is sent, and of the model's identity."""
@@ -36,7 +36,7 @@ def reply_keys(
     return [KEY_PREFIX + _hash_request(common, request) for request in requests]
 
 
-def seed_keys(
+def build_seed_keys(
     spec: "ModelSpec", settings: RequestSettings, seed: int, requests: Mapping[str, Request]
 ) -> dict[str, str]:
     """Returns the text that seeds each sampled request, by its cache key. Published samples must
@@ -49,7 +49,7 @@ def seed_keys(
 
 def _hash_stage_seed(spec: "ModelSpec", settings: RequestSettings, seed: int) -> str:
     """Returns a digest of the model, the requested decoding and the run's seed."""
-    return digest([spec.identity, settings.asked.as_kwargs(), seed])
+    return digest([spec.identity, settings.requested.as_kwargs(), seed])
 
 
 def _hash_request(common: str, request: Request) -> str:
@@ -64,7 +64,7 @@ def is_reusable(stored: Reply, budget: int) -> bool:
     """Returns whether the model would give a cached reply again under this thinking budget. The
     budget is not part of a cache key, since most replies never use it."""
     is_blank_from_server = stored.path == "served" and stored.cut_off and not stored.strip()
-    if not (stored.shows_thought or is_blank_from_server):
+    if not (stored.has_reasoning or is_blank_from_server):
         return True
     stored_budget = stored.settings.get("max_think_toks", 0)
     was_complete = bool(stored) and not stored.cut_off

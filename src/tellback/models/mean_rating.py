@@ -36,10 +36,10 @@ def list_tokens(
     return decoded
 
 
-def with_mean(reply: Reply, tokens: Sequence[Token], ratings: Sequence[int]) -> Reply:
+def add_mean_rating(reply: Reply, tokens: Sequence[Token], ratings: Sequence[int]) -> Reply:
     """Adds the mean at the token that the parser reads as the rating. Returns the reply unchanged
     if it gives no rating whose probabilities are known."""
-    if (index := _find_rating_token(reply.separated(), tokens, ratings)) is None:
+    if (index := _find_rating_token(reply.split_off_reasoning(), tokens, ratings)) is None:
         return reply
     # The model may have written a space where it could have written its rating at once.
     start = index
@@ -56,7 +56,7 @@ def with_mean(reply: Reply, tokens: Sequence[Token], ratings: Sequence[int]) -> 
     if not total >= _MIN_RATING_PROBABILITY or len(tokens[index].top_logprobs) < 2:
         return reply
     mean = sum(int(text) * mass for text, mass in masses.items()) / total
-    return reply.but(mean=round(mean, 6))
+    return reply.with_changes(mean=round(mean, 6))
 
 
 def _find_rating_token(
@@ -72,6 +72,6 @@ def _find_rating_token(
     if len(digits) > len(digit_tokens):
         return None
     # The tokens may start with those of the reasoning, whose digits are skipped.
-    in_reasoning = len(digit_tokens) - len(digits) if answer.shows_thought else 0
+    in_reasoning = len(digit_tokens) - len(digits) if answer.has_reasoning else 0
     index = digit_tokens[in_reasoning + digits.index(offset)]
     return index if tokens[index].token.strip() == answer[offset] else None

@@ -3,7 +3,7 @@
 import inspect
 from typing import TYPE_CHECKING, Any
 
-from tellback.utils.errors import InputError, unknown
+from tellback.utils.errors import InputError, unknown_name_error
 
 if TYPE_CHECKING:
     from tellback.models.spec import ModelSpec
@@ -25,7 +25,7 @@ def find_model_class(spec: "ModelSpec") -> Any:
                 f"--{role} names a back end, such as hf or vllm. To name a checkpoint, write "
                 f"--{role}_args pretrained={name}."
             )
-        raise unknown(f"--{role}", name, model_registry)
+        raise unknown_name_error(f"--{role}", name, model_registry)
     try:
         return get_model(name)
     except ImportError as error:

@@ -18,7 +18,7 @@ class Prompt:
     system: str = ""
     images: int = 0
 
-    def merged(self, text: str | None = None) -> str:
+    def merge_system_message(self, text: str | None = None) -> str:
         """Joins the system message and the user's text, for a model that has no system role."""
         return "\n\n".join(filter(None, [self.system, text or self.text]))
 
@@ -42,7 +42,7 @@ class RenderedRequest:
     video: VideoFrames | None = None
     seed_key: str = ""  # what its random numbers depend on, beside the run's seed
 
-    def seed(self, run_seed: int) -> int:
+    def derive_seed(self, run_seed: int) -> int:
         """Returns this request's own seed, so that a sampled reply does not depend on its batch."""
         return int(digest([run_seed, self.seed_key])[:15], 16)
 

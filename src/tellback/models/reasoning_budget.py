@@ -9,8 +9,8 @@ from tellback.models.dialogue import Dialogue
 from tellback.models.engine import Engine
 from tellback.models.prompt import RenderedRequest
 from tellback.models.reply import Batch, Reply
-from tellback.utils.reasoning import has_known_start, opens_reasoning
-from tellback.utils.secrets import recorded
+from tellback.utils.reasoning import has_known_start_marker, opens_reasoning
+from tellback.utils.secrets import sanitize_arguments
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ class ReasoningBudget:
         # A server's template is hidden, so its switch is tried only on a reader seen to reason.
         self._may_disable_thinking = is_server and settings.is_reader and settings.thinking is None
         # Where the opening of reasoning cannot be seen, a cut-off thought looks like an answer.
-        has_unknown_start = not has_known_start(settings.end_marker)
+        has_unknown_start = not has_known_start_marker(settings.end_marker)
         self._is_start_hidden = is_server or (has_unknown_start and settings.thinking is not False)
         self._has_reasoned = self._uses_budget
         self._trials_left = _TRIALS
@@ -62,7 +62,7 @@ class ReasoningBudget:
 
     def _update_settings(self, request: RenderedRequest, reply: Reply, seed: int) -> bool:
         """Turns thinking off or adds the budget if a reply calls for it, and then returns True."""
-        self._has_reasoned |= reply.shows_thought
+        self._has_reasoned |= reply.has_reasoning
         if reply.cut_off and self._is_start_hidden and self._trials_left and not self._has_reasoned:
             self._has_reasoned = self._probe_for_reasoning(request, seed)
         if self._has_reasoned and self._may_disable_thinking:
@@ -72,7 +72,7 @@ class ReasoningBudget:
             self._trials_left = _TRIALS
             return True
         if self._has_reasoned and (reply.cut_off or reply.in_reasoning) and not self._uses_budget:
-            budget = self._settings.decoding.budget
+            budget = self._settings.decoding.thinking_budget
             logger.info("The model reasons, so it gets %d more tokens for that.", budget)
             self._uses_budget = True
             return True
@@ -86,18 +86,21 @@ class ReasoningBudget:
             return False
         if not reply.cut_off:
             self._trials_left = 0
-        return reply.shows_thought or (reply.cut_off and self._settings.end_marker is not None)
+        return reply.has_reasoning or (reply.cut_off and self._settings.end_marker is not None)
 
     def _generate(
         self, requests: Sequence[RenderedRequest], seed: int, *, with_budget: bool
     ) -> Generator[Batch, None, None]:
         """Yields batches of parsed replies, generated with or without the thinking budget."""
         requested = self._settings.decoding
-        decoding = requested.but(max_think_toks=0)
-        used = recorded(requested.as_kwargs() | self._template_args)
+        decoding = requested.with_changes(max_think_toks=0)
+        used = sanitize_arguments(requested.as_kwargs() | self._template_args)
         if with_budget:
-            decoding = self.dialogue.with_budget(requested)
-            used |= {"max_think_toks": requested.budget, "max_total_toks": decoding.max_gen_toks}
+            decoding = self.dialogue.add_thinking_budget(requested)
+            used |= {
+                "max_think_toks": requested.thinking_budget,
+                "max_total_toks": decoding.max_gen_toks,
+            }
         decoding = self.engine.add_template_args(decoding, self._template_args)
         self.dialogue.check_lengths(((r.id, r.context) for r in requests), decoding)
         contexts = {request.key: request.context for request in requests}
@@ -114,7 +117,7 @@ class ReasoningBudget:
         self, raw: Reply, context: Any, used: Mapping[str, Any], had_budget: bool
     ) -> Reply:
         """Splits off a raw reply's reasoning, and attaches the settings that were used."""
-        may_be_reasoning = self._is_start_hidden and self._has_reasoned and not raw.shows_thought
+        may_be_reasoning = self._is_start_hidden and self._has_reasoned and not raw.has_reasoning
         opened = opens_reasoning(context) or (may_be_reasoning and raw.cut_off)
-        reply = self.dialogue.reply(raw, opened=opened, had_budget=had_budget)
-        return reply.but(settings={**used, **raw.settings} if raw.settings else used)
+        reply = self.dialogue.parse_reply(raw, opened=opened, had_budget=had_budget)
+        return reply.with_changes(settings={**used, **raw.settings} if raw.settings else used)

@@ -6,15 +6,15 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, field_validator
 
 from tellback.utils.errors import InputError
-from tellback.utils.secrets import recorded, recorded_value
+from tellback.utils.secrets import sanitize_arguments, sanitize_value
 
 IN_MEMORY = "in memory"  # in place of a back end's name
-UNKNOWN = "unknown "  # starts the revision of weights in memory that cannot be hashed
+UNKNOWN_REVISION = "unknown "  # starts the revision of weights in memory that cannot be hashed
 SERVED = "served"  # in a reply's settings, what its server said that it serves
 ANSWERED_AS = "answered_as"  # in a reply's settings, the model that its response named
 FELL_BACK = "fell_back"  # in a reply's settings, why the packed path gave way to the stock one
 # These arguments change how fast or where a model runs, and not what it says.
-OPERATIONAL = frozenset(
+OPERATIONAL_ARGUMENTS = frozenset(
     {
         *("batch_size", "max_batch_size", "device", "device_map", "parallelize", "offload_folder"),
         *("max_memory_per_gpu", "max_cpu_memory", "gpu_memory_utilization", "trust_remote_code"),
@@ -55,27 +55,27 @@ class ModelRecord(BaseModel):
     @field_validator("args", "processor_args")
     @classmethod
     def _redact_arguments(cls, arguments: dict[str, Any]) -> dict[str, Any]:
-        return recorded(arguments)
+        return sanitize_arguments(arguments)
 
     @field_validator("name")
     @classmethod
     def _redact_name(cls, name: str) -> str:
-        return str(recorded_value("model", name))
+        return str(sanitize_value("model", name))
 
 
-def name_in(args: Mapping[str, Any]) -> str | None:
+def get_model_name(args: Mapping[str, Any]) -> str | None:
     """Returns the adapter, model or checkpoint name in a model's arguments, if there is one."""
     names = map(args.get, ("peft", "lora_local_path", "model", "pretrained"))
     return next((name for name in names if isinstance(name, str)), None)
 
 
-def refuse_to_check_itself(tested: ModelRecord, checker: ModelRecord) -> None:
+def check_checker_is_independent(tested: ModelRecord, checker: ModelRecord) -> None:
     """Raises if the checker has the identity, the name or the weights of the model under test."""
 
     def list_identifiers(model: ModelRecord) -> set[object]:
         """Returns the model's identity, name and weight revisions, as far as they are known."""
         weights = tuple(map(model.revisions.get, ("pretrained", "peft", "delta")))
-        values = [model.identity, name_in(model.args), weights if any(weights) else None]
+        values = [model.identity, get_model_name(model.args), weights if any(weights) else None]
         return set(filter(None, values))
 
     if list_identifiers(tested) & list_identifiers(checker):

@@ -64,17 +64,17 @@ class Reply(str):
         return reply
 
     @classmethod
-    def restored(cls, text: str, stored: Mapping[str, Any]) -> "Reply":
+    def from_stored(cls, text: str, stored: Mapping[str, Any]) -> "Reply":
         """Rebuilds a reply from its saved text and metadata, and splits off any reasoning."""
         known = {name: stored[name] for name in cls.__annotations__ if name in stored}
-        return cls(text, **known).separated()
+        return cls(text, **known).split_off_reasoning()
 
     @property
     def text(self) -> str:
         return str(self)
 
     @property
-    def shows_thought(self) -> bool:
+    def has_reasoning(self) -> bool:
         return bool(self.reasoning or self.in_reasoning)
 
     @property
@@ -84,30 +84,32 @@ class Reply(str):
         period = (text * 2).find(text, 1)
         return 0 < period <= _LONGEST_TOKEN and len(text) >= period * (4 if self.cut_off else 8)
 
-    def but(self, text: str | None = None, **changes: Any) -> "Reply":
+    def with_changes(self, text: str | None = None, **changes: Any) -> "Reply":
         """Returns a copy with another text or with changed metadata."""
         return Reply(self if text is None else text, **vars(self) | changes)
 
-    def separated(self, *, opened: bool = False, end_marker: str | None = None) -> "Reply":
+    def split_off_reasoning(
+        self, *, opened: bool = False, end_marker: str | None = None
+    ) -> "Reply":
         """Returns a copy with any reasoning moved from the text to `reasoning`. `opened` says that
         the text starts inside the reasoning."""
-        opened = opened or (self.cut_off and markers.begins_reasoning(self))
-        parts = markers.split(self.text, opened=opened, end_marker=end_marker)
-        if parts == markers.Parts(self):
+        opened = opened or (self.cut_off and markers.is_partial_start_marker(self))
+        parts = markers.split_reasoning(self.text, opened=opened, end_marker=end_marker)
+        if parts == markers.ReplyParts(self):
             return self
         in_reasoning = parts.is_open and (self.cut_off or not parts.answer)
         thoughts = [self.reasoning, parts.answer if in_reasoning else "", parts.reasoning]
-        return self.but(
+        return self.with_changes(
             "" if in_reasoning else parts.answer,
             reasoning="\n".join(filter(None, thoughts)),
             in_reasoning=in_reasoning,
             boxed="" if in_reasoning else parts.boxed,
         )
 
-    def details(self) -> Details:
+    def to_details(self) -> Details:
         """Returns the metadata to save, without the optional entries that are unset."""
         details = Details(cut_off=self.cut_off, tokens=self.tokens)
-        if self.shows_thought:
+        if self.has_reasoning:
             details["reasoning"], details["in_reasoning"] = self.reasoning, self.in_reasoning
         for name in _EXTRAS:
             value = getattr(self, name)
@@ -147,14 +149,14 @@ class Detokenizer:
 
     def __init__(self, tokenizer: Any, end_marker: str | None) -> None:
         self._tokenizer, vocabulary = tokenizer, tokenizer.get_vocab()
-        candidates = (*markers.marker_tokens(vocabulary), end_marker)
+        candidates = (*markers.find_marker_tokens(vocabulary), end_marker)
         kept = {
             vocabulary[marker]: marker for marker in candidates if marker and marker in vocabulary
         }
         self._decoded: dict[int, str] = {}
         self.special_markers = {t: marker for t, marker in kept.items() if not self._decode([t])}
 
-    def reply(
+    def decode_reply(
         self,
         tokens: Sequence[int],
         prompt_length: int,
@@ -163,14 +165,14 @@ class Detokenizer:
     ) -> Reply:
         """Decodes tokens up to the first end token or stop string. Later padding is ignored."""
         generated = next(split_after(tokens, endings.__contains__), [])
-        full_text = self.with_markers(generated)
+        full_text = self.decode_with_markers(generated)
         text = decoding.truncate_at_stop(full_text)
         if eos_text := getattr(self._tokenizer, "eos_token", None):  # as the harness does
             text = text.split(eos_text)[0]
         cut_off = bool(generated) and generated[-1] not in endings and text == full_text
         return Reply(text, cut_off, (prompt_length, len(generated)))
 
-    def with_markers(self, tokens: Sequence[int]) -> str:
+    def decode_with_markers(self, tokens: Sequence[int]) -> str:
         """Decodes tokens, dropping all special tokens except those that mark reasoning."""
         return "".join(
             self._decode(part) + self.special_markers.get(part[-1], "")
@@ -179,7 +181,7 @@ class Detokenizer:
 
     def decode_token(self, token: int) -> str:
         if token not in self._decoded:
-            self._decoded[token] = self.with_markers([token])
+            self._decoded[token] = self.decode_with_markers([token])
         return self._decoded[token]
 
     def _decode(self, tokens: list[int]) -> str:

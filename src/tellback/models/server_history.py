@@ -50,7 +50,9 @@ class ServerHistory:
     is_folder_checked: bool = False  # against the saved results of the whole folder
     checked_files: set[Path] = field(default_factory=set)  # of replies, which a check has covered
     unchecked_reason: str | None = None  # why a check got no reply; may be empty
-    known: set[str] = field(default_factory=set)  # keys of replies known to be from this server
+    verified_keys: set[str] = field(
+        default_factory=set
+    )  # keys of replies known to be from this server
 
     @property
     def has_answered(self) -> bool:

@@ -21,7 +21,7 @@ THINKING_ARGUMENTS = ("enable_thinking", "chat_template_args", "think_end_token"
 
 @dataclass(frozen=True)
 class RequestSettings:
-    asked: Decoding  # by the task and the command
+    requested: Decoding  # by the task and the command
     decoding: Decoding  # with the defaults that apply filled in
     is_reader: bool = False
     thinking: bool | None = None  # the switch, if the user or a reader's default has set it
@@ -42,14 +42,14 @@ class RequestSettings:
         shows_images: bool,
     ) -> Self:
         """Combines the task's decoding, the model's arguments and the checkpoint's defaults."""
-        template_args = template_arguments(args)
+        template_args = extract_template_arguments(args)
         thinking = template_args.get("enable_thinking")
         end_marker = _read_end_marker(args, checkpoint)
         settings = cls(asked, asked, is_reader, thinking, template_args, end_marker)
         if checkpoint is None:
             return settings
-        defaults = defaults_in_force(checkpoint, sampled=asked.do_sample) | asked.defaults
-        settings = replace(settings, decoding=asked.but(**defaults | asked.extras))
+        defaults = get_generation_defaults(checkpoint, sampled=asked.do_sample) | asked.defaults
+        settings = replace(settings, decoding=asked.with_changes(**defaults | asked.extras))
         if not templated:
             return settings
         return settings._add_template_settings(checkpoint.chat, shows_images)
@@ -65,19 +65,22 @@ class RequestSettings:
             thinking = False
         if thinking is not None:
             arguments = dict.fromkeys(switches, thinking) | arguments
-        prompt, switched_off = chat.sample(arguments), arguments | dict.fromkeys(switches, False)
+        prompt, switched_off = (
+            chat.render_sample(arguments),
+            arguments | dict.fromkeys(switches, False),
+        )
         opens = opens_reasoning(prompt)
         rates_after_reasoning = False
-        if self.asked.expected_over:
-            rates_after_reasoning = opens or prompt != chat.sample(switched_off)
-        if rates_after_reasoning and not self.asked.may_reply_instead:
+        if self.requested.expected_over:
+            rates_after_reasoning = opens or prompt != chat.render_sample(switched_off)
+        if rates_after_reasoning and not self.requested.may_reply_instead:
             raise InputError(
                 "The option `expected` is not for a local model that reasons before it "
                 "answers. Add enable_thinking=False to --model_args, or leave the option out."
             )
         return replace(
             self,
-            decoding=self.decoding.for_text if rates_after_reasoning else self.decoding,
+            decoding=self.decoding.without_mean_rating if rates_after_reasoning else self.decoding,
             thinking=thinking if switches else None,
             template_args=arguments,
             doubled_bos=chat.find_doubled_bos() if shows_images else "",
@@ -85,12 +88,12 @@ class RequestSettings:
         )
 
 
-def arguments_of(lm: object) -> dict[str, Any]:
+def get_thinking_arguments(lm: object) -> dict[str, Any]:
     """Returns the thinking arguments with which a harness model was constructed."""
     return {name: v for name in THINKING_ARGUMENTS if (v := getattr(lm, name, None)) is not None}
 
 
-def template_arguments(args: Mapping[str, Any]) -> dict[str, Any]:
+def extract_template_arguments(args: Mapping[str, Any]) -> dict[str, Any]:
     """Extracts the chat template's arguments, including `enable_thinking`, from model arguments."""
     arguments = args.get("chat_template_args") or {}
     if not isinstance(arguments, Mapping):
@@ -107,16 +110,18 @@ def template_arguments(args: Mapping[str, Any]) -> dict[str, Any]:
     return others | {"enable_thinking": bool(switch)}
 
 
-def effective(settings: Mapping[str, Any]) -> dict[str, Any]:
+def drop_neutral_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the generation settings without those that have a neutral value."""
     return {name: value for name, value in settings.items() if value != _NEUTRAL_VALUES.get(name)}
 
 
-def defaults_in_force(checkpoint: CheckpointDefaults, *, sampled: bool) -> dict[str, Any]:
+def get_generation_defaults(checkpoint: CheckpointDefaults, *, sampled: bool) -> dict[str, Any]:
     """Returns the generation defaults that transformers would apply and that change a reply."""
     names = [*_NEUTRAL_VALUES, *_SAMPLING_DEFAULTS] if sampled else list(_NEUTRAL_VALUES)
     defaults = checkpoint.generation
-    values = effective({name: defaults[name] for name in names if defaults.get(name) is not None})
+    values = drop_neutral_settings(
+        {name: defaults[name] for name in names if defaults.get(name) is not None}
+    )
     return {"top_k": _TOP_K_OF_TRANSFORMERS} | values if sampled else values
 
 

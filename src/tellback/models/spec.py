@@ -8,13 +8,25 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tellback.models.checkpoint.sources import NAMING_ARGUMENTS, SourceFinder, Sources
-from tellback.models.record import IN_MEMORY, OPERATIONAL, UNKNOWN, LoadedFrom, ModelRecord, name_in
+from tellback.models.checkpoint.sources import PATH_ARGUMENTS, SourceFinder, Sources
+from tellback.models.record import (
+    IN_MEMORY,
+    OPERATIONAL_ARGUMENTS,
+    UNKNOWN_REVISION,
+    LoadedFrom,
+    ModelRecord,
+    get_model_name,
+)
 from tellback.models.server_history import ServerHistory
-from tellback.utils.arguments import Arguments, parse_arguments, setting_of
+from tellback.utils.arguments import Arguments, parse_arguments, role_setting_name
 from tellback.utils.errors import InputError
 from tellback.utils.files import digest
-from tellback.utils.secrets import held, identifying, is_secret, recorded
+from tellback.utils.secrets import (
+    is_secret_name,
+    sanitize_arguments,
+    strip_credentials,
+    wrap_secrets,
+)
 
 # The identity depends only on the back end's name, since importing its class takes seconds.
 _CHECKPOINT_BACKENDS = ("hf", "huggingface", "vllm", "sglang")  # prefixes of their names
@@ -34,7 +46,7 @@ class ModelSpec:
     stock: bool = False  # keep to the harness's own generation
 
     def __post_init__(self) -> None:
-        self.args = held(self.args)
+        self.args = wrap_secrets(self.args)
         self.server = ServerHistory()
         # Filled in on first use, and kept because a trainer may later delete the checkpoint.
         self.cached_engine_key: str | None = None
@@ -75,7 +87,7 @@ class ModelSpec:
 
     @property
     def name(self) -> str:
-        return name_in(self.args) or self.backend_name
+        return get_model_name(self.args) or self.backend_name
 
     @property
     def has_files(self) -> bool:
@@ -102,9 +114,11 @@ class ModelSpec:
     def identity(self) -> str:
         """A fingerprint that is equal for two models only if they can share cached replies."""
         args = {
-            k: identifying(v)
+            k: strip_credentials(v)
             for k, v in self.args.items()
-            if k not in OPERATIONAL and not is_secret(k) and not self._is_folder_argument(k)
+            if k not in OPERATIONAL_ARGUMENTS
+            and not is_secret_name(k)
+            and not self._is_folder_argument(k)
         }
         settings = [self.processor_args, self.chat_template, self.stock]
         return digest([self.backend_name, args, self.revisions, *settings])
@@ -118,7 +132,7 @@ class ModelSpec:
 
     def _is_folder_argument(self, key: str) -> bool:
         """Returns whether an argument names a local folder, whose path does not count."""
-        names_files = self.has_files and key in NAMING_ARGUMENTS
+        names_files = self.has_files and key in PATH_ARGUMENTS
         return names_files and Path(str(self.args[key])).expanduser().exists()
 
     def on_device(self, device: str | None) -> "ModelSpec":
@@ -134,7 +148,7 @@ class ModelSpec:
         return ModelRecord(
             name=self.name,
             backend=IN_MEMORY if self.in_memory else self.backend,
-            args=recorded(self.args),
+            args=sanitize_arguments(self.args),
             processor_args=dict(self.processor_args),
             has_chat_template=self.chat_template,
             revisions=self.revisions,
@@ -147,14 +161,14 @@ def _hash_in_memory_model(model: Any, *, named: bool) -> str:
     that cannot be hashed get a random value, unless a model without any is `named`."""
     network = model if hasattr(model, "state_dict") else getattr(model, "model", None)
     if not hasattr(network, "state_dict"):
-        return "named by its arguments" if named else UNKNOWN + uuid.uuid4().hex
+        return "named by its arguments" if named else UNKNOWN_REVISION + uuid.uuid4().hex
     import torch
     import xxhash
 
     hasher = xxhash.xxh3_128()
     for tensor in network.state_dict().values():  # type: ignore[union-attr]
         if type(tensor) is not torch.Tensor or tensor.is_meta:  # sharded, quantised or offloaded
-            return UNKNOWN + uuid.uuid4().hex
+            return UNKNOWN_REVISION + uuid.uuid4().hex
         hasher.update(tensor.detach().reshape(-1).contiguous().view(torch.uint8).cpu().numpy().data)
     image_processor = getattr(getattr(model, "processor", None), "image_processor", None)
     hasher.update(f"{image_processor} {getattr(network, 'generation_config', None)}".encode())
@@ -170,7 +184,7 @@ class ModelArguments:
     chat_template: bool = True
     stock: bool = False
 
-    def model(
+    def build_model_spec(
         self, backend: Any, args: Arguments, processor_args: Arguments, role: str = "model"
     ) -> ModelSpec | None:
         """Builds the spec of the model under test or the checker. Returns None if none is named."""
@@ -181,12 +195,14 @@ class ModelArguments:
             parse_arguments(args, f"--{role}_args"),
             role,
             processor_args=parse_arguments(
-                processor_args, f"--{setting_of(role, 'processor_args')}"
+                processor_args, f"--{role_setting_name(role, 'processor_args')}"
             ),
             **vars(self),
         )
 
-    def reader(self, backend: Any, args: Arguments, role: str = "reader") -> ModelSpec | None:
+    def build_reader_spec(
+        self, backend: Any, args: Arguments, role: str = "reader"
+    ) -> ModelSpec | None:
         """Builds the spec of a text model that reads captions. Returns None if none is named."""
         if backend is None and not args:
             return None

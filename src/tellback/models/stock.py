@@ -8,7 +8,7 @@ from tellback.models.backends.server_keys import OPENAI_VARIABLE, misdirects_ope
 from tellback.models.checkpoint.chat_format import CheckpointDefaults
 from tellback.models.generation import Decoding
 from tellback.models.reply import Detokenizer
-from tellback.models.settings import RequestSettings, defaults_in_force, effective
+from tellback.models.settings import RequestSettings, drop_neutral_settings, get_generation_defaults
 from tellback.models.video import VideoInput, VideoMode
 from tellback.utils.errors import InputError
 
@@ -60,13 +60,13 @@ def list_warnings(lm: Any) -> list[str]:
 
 def choose_decoding(lm: Any, settings: RequestSettings, checkpoint: CheckpointDefaults) -> Decoding:
     """Returns what the harness must be given for a local model to decode as `settings` say."""
-    requested, wanted = settings.asked, effective(settings.decoding.extras)
+    requested, wanted = settings.requested, drop_neutral_settings(settings.decoding.extras)
     if backend_of_model(lm).runtime == "vllm":
         # vLLM applies no defaults itself, and lacks the names of some settings that do nothing.
-        return requested.but(**wanted)
+        return requested.with_changes(**wanted)
     # transformers applies the checkpoint's defaults itself, which a task may have to override.
-    applied = defaults_in_force(checkpoint, sampled=requested.do_sample) | requested.extras
-    return requested if effective(applied) == wanted else settings.decoding
+    applied = get_generation_defaults(checkpoint, sampled=requested.do_sample) | requested.extras
+    return requested if drop_neutral_settings(applied) == wanted else settings.decoding
 
 
 def strips_reasoning(lm: Any, *, shows_images: bool) -> bool:

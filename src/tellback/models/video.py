@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict
 
 from PIL import Image
 
-from tellback.utils.media.clips import Sampling, Times
+from tellback.utils.media.clips import FrameTimes, Sampling
 from tellback.utils.media.frames import Frame
 from tellback.utils.media.images import LazyImage
 
@@ -28,10 +28,10 @@ _FINE_RATE = 1000.0  # frames a second, at which a frame's number is its time in
 @dataclass(frozen=True)
 class VideoFrames:
     mode: VideoMode
-    times: Times
+    times: FrameTimes
 
     @classmethod
-    def of(cls, images: Sequence[LazyImage], mode: VideoInput) -> Self | None:
+    def from_images(cls, images: Sequence[LazyImage], mode: VideoInput) -> Self | None:
         """Returns the mode and the times of images that are a clip's frames, or None for other
         images. `auto` becomes `timed_frames`, which every model can take."""
         if not (images and isinstance(first := images[0].source, Frame)):
@@ -51,7 +51,7 @@ def is_native(video: VideoFrames | None) -> bool:
     return video is not None and video.mode == "native"
 
 
-def described(mode: VideoMode, sampling: Sampling) -> str:
+def describe_video_input(mode: VideoMode, sampling: Sampling) -> str:
     """Describes for the user how clips are sampled and sent to the model."""
     rate = f", {sampling.fps:g} a second" if sampling.fps else ""
     return f"{_MODE_DESCRIPTIONS[mode]} (video_input={mode}; up to {sampling.frames} frames{rate})"
@@ -76,7 +76,9 @@ class NativeVideo:
     metadata: VideoMetadata
 
 
-def build_native_video(images: Sequence[Image.Image], times: Times, processor: Any) -> NativeVideo:
+def build_native_video(
+    images: Sequence[Image.Image], times: FrameTimes, processor: Any
+) -> NativeVideo:
     """Stacks a clip's frames into the array and the metadata that a video processor takes."""
     import numpy as np
 
@@ -97,7 +99,7 @@ def build_native_video(images: Sequence[Image.Image], times: Times, processor: A
     return NativeVideo(np.stack([np.asarray(image.resize(size)) for image in images]), metadata)
 
 
-def _number_frames(times: Times) -> tuple[float, int, list[int]]:
+def _number_frames(times: FrameTimes) -> tuple[float, int, list[int]]:
     """Returns the frame rate, the frame count and the indices from which a processor derives times.
     At a variable rate those times would be wrong, so frames are then numbered by milliseconds."""
     rate = float(Fraction(times.total_frames / times.duration).limit_denominator(1001))

@@ -20,9 +20,9 @@ from tellback.results.folder import (
     REPORT,
     STAGED_INDEX,
     STAGING,
-    config_path,
+    find_config_path,
+    find_report_path,
     read_folder,
-    report_path,
     serialise_index,
 )
 from tellback.results.locked_folder import (
@@ -37,8 +37,8 @@ from tellback.results.scored import Scored
 from tellback.results.stored_items import write_items
 from tellback.utils.files import (
     file_digest,
+    make_earlier_folder,
     make_folder,
-    new_earlier_folder,
     write_json,
     write_text,
 )
@@ -107,11 +107,11 @@ def commit(
         )
         write_json(draft.path / STAGED_INDEX, serialise_index(index))
         if config is not None:
-            write_text(draft.path / config_path(folder.path).name, config)
+            write_text(draft.path / find_config_path(folder.path).name, config)
         if not all(_is_repeated(record, tasks.get(label)) for label, record in replaced.items()):
             _copy_to_earlier(folder, list(replaced.values()))
         if files:
-            report_path(folder.path).unlink(missing_ok=True)
+            find_report_path(folder.path).unlink(missing_ok=True)
         draft.path.replace(folder.path / STAGING)
     finally:
         shutil.rmtree(draft.path, ignore_errors=True)
@@ -226,11 +226,11 @@ def _copy_to_earlier(folder: LockedFolder, replaced: Sequence[TaskRecord]) -> No
     result = [record for record in saved if any(map(record.is_of_result, replaced))]
     if folder.earlier is None:
         scored = next((record for record in result if not record.preparatory), result[0])
-        folder.earlier = new_earlier_folder(folder.path, scored.tested_model or scored.task)
+        folder.earlier = make_earlier_folder(folder.path, scored.tested_model or scored.task)
         if folder.previous_config:
             (folder.earlier / CONFIG).write_bytes(folder.previous_config)
-        if report_path(folder.path).exists():
-            shutil.copy2(report_path(folder.path), folder.earlier / REPORT)
+        if find_report_path(folder.path).exists():
+            shutil.copy2(find_report_path(folder.path), folder.earlier / REPORT)
         logger.info("The results that this replaces are now in %s.", folder.earlier)
     for name in list_file_names(result):
         with suppress(FileNotFoundError):

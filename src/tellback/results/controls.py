@@ -15,7 +15,7 @@ from tellback.results.observed import Observed
 from tellback.results.record import TaskRecord
 from tellback.results.scored import Scored
 from tellback.results.unfinished import MOST_UNFINISHED
-from tellback.tasks.control_tasks import controls_for, word_limit_of
+from tellback.tasks.control_tasks import list_requested_controls, parse_word_limit
 from tellback.utils.errors import InputError
 
 
@@ -58,7 +58,7 @@ def score_controls(
 ) -> tuple[list[Baseline], list[Note]]:
     """Returns a baseline for each of a run's controls, and the notes on their replies."""
     scored, notes, separate = run.scored, list[Note](), []
-    by_question = migration.control_scores(run.record)
+    by_question = migration.read_old_control_scores(run.record)
     observed: dict[str, Observed] = {}
     for control in controls:
         with suppress(InputError):  # its files are lost, which a note below says
@@ -75,7 +75,7 @@ def score_controls(
     for name, values in by_question.items():
         pairs = ((doc, values.get(doc["id"])) for doc in scored.docs)
         observed[name] = Observed.of(scored.metric, pairs)
-    for name in controls_for(scored.task, run.record.options):
+    for name in list_requested_controls(scored.task, run.record.options):
         if name not in observed:
             notes.append(kinds.CONTROL_LOST(control=_format_label(name)))
     baselines = [
@@ -83,9 +83,9 @@ def score_controls(
             _format_label(name),
             observed[name],
             is_ranked=name != "blind",
-            word_limit=word_limit_of(name),
+            word_limit=parse_word_limit(name),
         )
-        for name in sorted(observed, key=lambda name: (word_limit_of(name) or 0, name))
+        for name in sorted(observed, key=lambda name: (parse_word_limit(name) or 0, name))
     ]
     return baselines + separate, notes
 

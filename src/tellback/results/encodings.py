@@ -5,7 +5,7 @@ from functools import wraps
 from typing import ParamSpec, TypeVar, cast
 
 from tellback.results.notes import Note, Noted, NoteKind, add_notes
-from tellback.utils.files.guesses import Guess, collected_guesses
+from tellback.utils.files.guesses import EncodingGuess, collect_encoding_guesses
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -18,22 +18,22 @@ GUESSED_ENCODING = NoteKind(
 )
 
 
-def encoding_notes(guesses: Iterable[Guess]) -> list[Note]:
+def build_encoding_notes(guesses: Iterable[EncodingGuess]) -> list[Note]:
     return [
         GUESSED_ENCODING(file=guess.path.name, encoding=guess.encoding, examples=guess.quotes)
         for guess in guesses
     ]
 
 
-def noting_encodings(command: Callable[P, R]) -> Callable[P, R]:
+def add_encoding_notes(command: Callable[P, R]) -> Callable[P, R]:
     """Adds a note to a command's result for each file whose encoding it guessed."""
 
     @wraps(command)
     def noting(*args: P.args, **kwargs: P.kwargs) -> R:
-        with collected_guesses() as guesses:
+        with collect_encoding_guesses() as guesses:
             result = command(*args, **kwargs)
         if guesses:
-            add_notes(cast(Noted, result), encoding_notes(guesses))
+            add_notes(cast(Noted, result), build_encoding_notes(guesses))
         return result
 
     return noting

@@ -11,9 +11,9 @@ from pydantic import ValidationError
 from tellback.models.record import IN_MEMORY
 from tellback.results import migration
 from tellback.results.record import TaskRecord
-from tellback.utils.errors import InputError, first_few
+from tellback.utils.errors import InputError, join_few
 from tellback.utils.files.text import read_json
-from tellback.utils.names import natural, step_in
+from tellback.utils.names import natural_sort_key, parse_training_step
 
 FORMAT_VERSION = 4
 INDEX, REPORT, CONFIG = "run.json", "report.html", "config.yaml"
@@ -61,7 +61,7 @@ class RunFolder:
             wanted = task or benchmark or "any task"
             if split:
                 wanted += f" on {split}"
-            raise InputError(f"{self.path}: has no run of {wanted}, only {first_few(stages)}.")
+            raise InputError(f"{self.path}: has no run of {wanted}, only {join_few(stages)}.")
         unborrowed = [record for record in matching if record.label == task]
         if unborrowed:  # a variant that borrows the task is named by its own label
             matching = [r for r in matching if r.benchmark == unborrowed[0].benchmark]
@@ -99,7 +99,7 @@ def build_ambiguity_error(path: Path, records: Sequence[TaskRecord]) -> InputErr
     if len({record.data_set.name for record in records if record.task == records[0].task}) > 1:
         names = [f"{record.task}@{record.data_set.name}" for record in records]
     return InputError(
-        f"{path}: holds several results ({first_few(names)}). Choose one with --task or --split."
+        f"{path}: holds several results ({join_few(names)}). Choose one with --task or --split."
     )
 
 
@@ -119,7 +119,7 @@ def read_existing_folder(path: Path) -> RunFolder:
     if (path / INDEX).is_file():
         return read_folder(path)
     if runs := sorted(index.parent for index in path.glob(f"*/{INDEX}")):
-        raise InputError(f"{path}: holds several runs. Give one of {first_few(runs)}.")
+        raise InputError(f"{path}: holds several runs. Give one of {join_few(runs)}.")
     raise InputError(f"{path}: holds no {INDEX}. Give the --output_path of a tellback run.")
 
 
@@ -178,12 +178,12 @@ def _avoid_users_file(path: Path, signature: str) -> Path:
     return next(filter(is_free_or_ours, chain([path], numbered)))
 
 
-def report_path(folder: Path) -> Path:
+def find_report_path(folder: Path) -> Path:
     """Returns the path of the folder's report, which is never that of a file of the user's."""
     return _avoid_users_file(folder / REPORT, "<title>tellback: ")
 
 
-def config_path(folder: Path) -> Path:
+def find_config_path(folder: Path) -> Path:
     """Returns the path of the folder's settings, which is never that of a file of the user's."""
     return _avoid_users_file(folder / CONFIG, CONFIG_HEADING)
 
@@ -192,7 +192,11 @@ def _list_subfolders(path: Path) -> list[Path]:
     """Returns the run folders directly below `path`, first those without a training step."""
     folders = (index.parent for index in path.glob(f"*/{INDEX}"))
     return sorted(
-        folders, key=lambda folder: (step_in(folder.name) is not None, natural(folder.name))
+        folders,
+        key=lambda folder: (
+            parse_training_step(folder.name) is not None,
+            natural_sort_key(folder.name),
+        ),
     )
 
 
@@ -203,7 +207,7 @@ def _read_main_records(folder: Path) -> list[TaskRecord]:
     return []
 
 
-def sweep_members(path: Path) -> dict[str, list[TaskRecord]]:
+def read_sweep_members(path: Path) -> dict[str, list[TaskRecord]]:
     """Returns the records of each checkpoint that a sweep or a training run has put below this
     folder, by the name of its subfolder."""
 
@@ -231,15 +235,15 @@ def _holds_a_run(path: Path) -> bool:
 
 def is_sweep_folder(path: Path) -> bool:
     """Returns whether the folder has checkpoints' run folders below it, and no run of its own."""
-    return not _holds_a_run(path) and bool(sweep_members(path))
+    return not _holds_a_run(path) and bool(read_sweep_members(path))
 
 
-def run_folders(path: Path) -> list[Path]:
+def find_run_folders(path: Path) -> list[Path]:
     """Returns the run folders that a path stands for: those below it, and the folder itself if it
     holds a run that they do not repeat."""
     if not _holds_a_run(path):
         return _list_subfolders(path)
-    members = sweep_members(path)
+    members = read_sweep_members(path)
     below = [path / name for name in members]
     if members:
         repeated = _identify_results(chain.from_iterable(members.values()))

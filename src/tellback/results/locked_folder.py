@@ -17,7 +17,7 @@ from tellback.results.folder import (
     STAGED_INDEX,
     STAGING,
     RunFolder,
-    config_path,
+    find_config_path,
     read_folder,
     read_index,
     serialise_index,
@@ -95,7 +95,7 @@ def lock_folder(path: Path) -> Iterator[LockedFolder]:
         ) from None
     try:
         _clean_up_after_kill(path)
-        config = config_path(path)
+        config = find_config_path(path)
         folder = LockedFolder(read_folder(path), config.read_bytes() if config.exists() else None)
         try:
             yield folder

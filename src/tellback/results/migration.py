@@ -19,33 +19,33 @@ from PIL import Image
 from tellback.models.backends.registry import backend_of
 from tellback.models.checkpoint import layout
 from tellback.models.checkpoint.places import Place, find_place
-from tellback.models.checkpoint.sources import NAMING_ARGUMENTS
+from tellback.models.checkpoint.sources import PATH_ARGUMENTS
 from tellback.models.defaults import read_checkpoint_defaults
 from tellback.models.keys import KEY_PREFIX
 from tellback.models.prompt import Request
-from tellback.models.record import OPERATIONAL, SERVED
+from tellback.models.record import OPERATIONAL_ARGUMENTS, SERVED
 from tellback.models.reply import Reply
 from tellback.models.settings import (
     RequestSettings,
-    arguments_of,
-    defaults_in_force,
-    effective,
-    template_arguments,
+    drop_neutral_settings,
+    extract_template_arguments,
+    get_generation_defaults,
+    get_thinking_arguments,
 )
 from tellback.results import kinds
-from tellback.results.notes import KINDS, REMARK, Note, NoteKind, noted, notes_of
+from tellback.results.notes import KINDS, REMARK, Note, NoteKind, parse_notes, serialise_notes
 from tellback.results.record import DataSet, TaskRecord
-from tellback.results.samples import first_document, read_samples
-from tellback.tasks.documents import Doc, Sample, caption_id, captions_read
+from tellback.results.samples import read_first_document, read_samples
+from tellback.tasks.documents import Doc, Sample, collect_input_captions, get_caption_id
 from tellback.utils.errors import InputError
 from tellback.utils.files import digest, file_digest
 from tellback.utils.files.text import read_json
-from tellback.utils.media.clips import Clip, opened, read_timeline
+from tellback.utils.media.clips import Clip, open_video, read_timeline
 from tellback.utils.media.colours import needs_mapping
 from tellback.utils.media.frames import Frame, clip_digest
-from tellback.utils.media.images import ImageFile, Source
+from tellback.utils.media.images import ImageFile, ImageSource
 from tellback.utils.records import DataFile
-from tellback.utils.secrets import identifying, is_secret
+from tellback.utils.secrets import is_secret_name, strip_credentials
 
 if TYPE_CHECKING:
     from tellback.models.spec import ModelSpec
@@ -72,7 +72,7 @@ _SENTENCES = {
 _WORKED_OUT = re.compile(r"^The reader is .*are official|^WARNING: MOST REPLIES|items are unparsed")
 _OF_AN_API = re.compile("completions|chat|litellm")  # in a back end's name
 _MARK = "corrected by tellback"
-_NAMED = (*NAMING_ARGUMENTS, "base")
+_NAMED = (*PATH_ARGUMENTS, "base")
 _PROCESSOR_PATTERNS = ("*processor*", "*token*", "chat_template*", "vocab*", "merges*", "*.model")
 _DOMAINS = ("nat", "doc", "ecom", "emb")  # the starts of CaptionQA's own ids
 
@@ -93,7 +93,7 @@ def _parse_note(sentence: str) -> Note:
 def read_records(index: Mapping[str, Any], folder: Path) -> list[TaskRecord]:
     """Returns the records of all the stages in an index, including attempts at replacing one."""
     entries = [*index["tasks"].items(), *index.get("replacements", {}).items()]
-    records = [task_record(entry, label, folder) for label, entry in entries]
+    records = [parse_record(entry, label, folder) for label, entry in entries]
     if index["format_version"] > 3:
         return records
     records = [_replace_outside_note_kinds(record) for record in records]
@@ -127,7 +127,7 @@ def _replace_outside_note_kinds(record: TaskRecord) -> TaskRecord:
     )
 
 
-def task_record(stored: object, label: str, folder: Path) -> TaskRecord:
+def parse_record(stored: object, label: str, folder: Path) -> TaskRecord:
     """Parses a stage's entry in `run.json`, or as much of one as the stock `lm_eval` recorded."""
     if not isinstance(stored, dict):
         return TaskRecord.model_validate(stored)  # which says that it is damaged
@@ -171,7 +171,7 @@ def _upgrade_silent_captions_note(record: TaskRecord) -> TaskRecord:
     if not any(is_old_kind) or "samples" not in record.files:
         return record
     with suppress(InputError):
-        if "among" in first_document(DataFile(record.samples)):
+        if "among" in read_first_document(DataFile(record.samples)):
             notes = [
                 kinds.SILENT_CAPTIONS(note.ids, total=note.total) if is_old else note
                 for note, is_old in zip(record.typed_caveats, is_old_kind, strict=True)
@@ -187,13 +187,13 @@ def _revisions(stored: Mapping[str, str]) -> dict[str, str]:
     renamed |= {"pretrained": "peft", "base": "pretrained"} if "base" in stored else {}
     return {
         renamed.get(key, key) + " folder" * (key in _NAMED and len(revision) == 32): (
-            served_model(revision) if key == SERVED else revision
+            upgrade_served_description(revision) if key == SERVED else revision
         )
         for key, revision in stored.items()
     }
 
 
-def served_model(description: str) -> str:
+def upgrade_served_description(description: str) -> str:
     """What a server listed of its model once included llama.cpp's context, which is a setting."""
     return re.sub(r"'n_ctx': \d+, |, 'n_ctx': \d+|(?:, )?\{'n_ctx': \d+\}", "", description)
 
@@ -211,13 +211,13 @@ def _add_digest_of_captions(record: TaskRecord) -> TaskRecord:
     return record.replace(file_digests={"captions": "edited"})
 
 
-def samples(record: TaskRecord, read: list[Sample]) -> None:
+def upgrade_samples(record: TaskRecord, read: list[Sample]) -> None:
     """Add to a samples file's documents and replies what later formats record."""
-    stamp(docs := [sample.doc for sample in read])
+    upgrade_stamps(docs := [sample.doc for sample in read])
     if not record.benchmark and record.model and _OF_AN_API.search(record.model.backend or ""):
         # Under the stock command a failed request became an empty reply, with nothing to mark it.
         for reply in (reply for sample in read for reply in sample.replies):
-            reply.is_missing = not (reply or reply.cut_off or reply.shows_thought)
+            reply.is_missing = not (reply or reply.cut_off or reply.has_reasoning)
     if record.captioner and not (record.provenance.replies or record.options.get("captions")):
         _add_described_media(record, docs)
     if "among" in docs[0] and all(doc["among"] for doc in docs):
@@ -235,7 +235,7 @@ def _restore_silent_captions(record: TaskRecord, claim: Doc) -> list[Sample]:
     ]
 
 
-def stamp(docs: Sequence[Doc]) -> None:
+def upgrade_stamps(docs: Sequence[Doc]) -> None:
     first, added = docs[0], dict[str, object]()
     if "instruction" in first.get("inputs", {}) and "question" not in first:
         added["captions"] = True
@@ -255,19 +255,19 @@ def _add_described_media(record: TaskRecord, docs: Sequence[Doc]) -> None:
         same = (other for other in stored if other["benchmark"] == record.benchmark)
         name = next(other["files"]["samples"] for other in same if "captions" in other["files"])
         written = {s.doc["id"]: s for s in read_samples(DataFile(record.folder / Path(name).name))}
-        if all(written[name].reply == text for name, text in captions_read(docs).items()):
+        if all(written[name].reply == text for name, text in collect_input_captions(docs).items()):
             for doc in docs:
-                doc["inputs"]["described"] = [digest(written[caption_id(doc)].media)]
+                doc["inputs"]["described"] = [digest(written[get_caption_id(doc)].media)]
 
 
-def control_scores(record: TaskRecord) -> dict[str, dict[str, float]]:
+def read_old_control_scores(record: TaskRecord) -> dict[str, dict[str, float]]:
     """Returns the control scores of a format 2 folder, or none if their file is lost or edited."""
     if not ((path := record.file("controls")) and path.is_file()) or record.is_edited("controls"):
         return {}
     return {name: scores for name, scores in read_json(path).items() if scores}
 
 
-def audited_blind_score(record: TaskRecord) -> dict[str, float]:
+def read_old_blind_score(record: TaskRecord) -> dict[str, float]:
     """Returns the mean score of a reader without captions, from the audit in a format 2 folder.
     The result is empty if there is no audit, or if it covers another number of questions."""
     audit = record.folder / "audit_questions.json"
@@ -276,32 +276,34 @@ def audited_blind_score(record: TaskRecord) -> dict[str, float]:
     return {}
 
 
-def noted_file(stored: dict[str, Any]) -> dict[str, Any]:
+def upgrade_notes(stored: dict[str, Any]) -> dict[str, Any]:
     """Adds typed notes to an old calibration summary, or to the stock `lm_eval`'s task metadata."""
     if "typed_notes" in stored:
         return stored
-    return stored | noted(map(_parse_note, stored.get("notes", [])))
+    return stored | serialise_notes(map(_parse_note, stored.get("notes", [])))
 
 
-def stock_metadata(stored: dict[str, Any], task: str, limited_to: int | None) -> dict[str, Any]:
+def upgrade_stock_metadata(
+    stored: dict[str, Any], task: str, limited_to: int | None
+) -> dict[str, Any]:
     """Updates the task metadata of an old stock `lm_eval` run. It gets a note if the run had a
     `--limit`, since the harness then took the first documents and not a fair sample."""
-    metadata = noted_file(stored)
+    metadata = upgrade_notes(stored)
     if "limit" in metadata or not limited_to:
         return metadata
-    notes = [*notes_of(metadata), _FIRST_ITEMS(count=limited_to, task=task)]
-    return metadata | noted(notes) | {"limit": limited_to}
+    notes = [*parse_notes(metadata), _FIRST_ITEMS(count=limited_to, task=task)]
+    return metadata | serialise_notes(notes) | {"limit": limited_to}
 
 
-def calibration(stored: dict[str, Any]) -> dict[str, Any]:
+def upgrade_calibration(stored: dict[str, Any]) -> dict[str, Any]:
     """Format 1 stored no p, and its first table has intervals from another method."""
     is_current = "p" in stored.get("difference", {})
     for row in stored["tables"][0]["rows"]:  # formats 1 and 2 gave two systems this label
         row[0] = f"calibrated without {stored['covariate']}" if row[0] == "calibrated" else row[0]
-    return noted_file(stored) | {"tables": stored["tables"][0 if is_current else 1 :]}
+    return upgrade_notes(stored) | {"tables": stored["tables"][0 if is_current else 1 :]}
 
 
-def replies(
+def find_replies_under_old_keys(
     spec: "ModelSpec",
     settings: RequestSettings,
     seed: int,
@@ -320,7 +322,7 @@ def replies(
         return {}
     if (identity := _released_identity(spec)) is None:
         return {}
-    asked, departures = settings.asked, _departures(spec, settings)
+    asked, departures = settings.requested, _departures(spec, settings)
     parts = [identity, asked.as_kwargs(), seed if asked.do_sample else None]
     common, found = digest([*parts, departures] if departures else parts), {}
     for key, request in requests.items():
@@ -360,15 +362,21 @@ def _released_identity(spec: "ModelSpec") -> str | None:
     near = [named["tokenizer"]] if "tokenizer" in named and not args.get("processor") else near
     above = (Path(place.name).absolute() for place in near)
     tried = [place for place in near if not place.commit or place == near[-1]]
-    tried += [Place.at(folder.parent) for folder in above if folder.name.startswith("checkpoint")]
+    tried += [
+        Place.from_folder(folder.parent) for folder in above if folder.name.startswith("checkpoint")
+    ]
     wanted = layout.PROCESSOR_FILES if spec.loads_processor else layout.TOKENIZER_FILES
-    processor = next((place for place in tried if place.matching(*wanted)), sources.weights)
+    processor = next((place for place in tried if place.match_files(*wanted)), sources.weights)
     if processor not in (sources.weights, named.get("tokenizer")):
         revisions["processor"] = _released_revision(processor, _PROCESSOR_PATTERNS)
     is_whole = sources.is_adapter_named or not sources.adapter
     if not (is_whole and not sources.adapter_files[1:] and _is_prompted_as_by(processor, spec)):
         return None
-    kept = {k: identifying(v) for k, v in args.items() if k not in OPERATIONAL and not is_secret(k)}
+    kept = {
+        k: strip_credentials(v)
+        for k, v in args.items()
+        if k not in OPERATIONAL_ARGUMENTS and not is_secret_name(k)
+    }
     settings = [spec.processor_args, spec.chat_template, spec.stock]
     return digest([spec.backend_name, kept, revisions, *settings])
 
@@ -389,14 +397,14 @@ def _is_prompted_as_by(place: Place, spec: "ModelSpec") -> bool:
     """Those releases took the processor, the tokenizer and the template all from one place."""
     if (defaults := read_checkpoint_defaults(spec)) is None:
         return True
-    now, then = defaults.chat, backend_of(spec).open_checkpoint(spec).chat_format_at(place)
+    now, then = defaults.chat, backend_of(spec).open_checkpoint(spec).load_chat_format(place)
     template = then.template if then.processor.chat_template else None
     if spec.chat_template and (template != now.template or now.prints_the_date):
         return False
-    return not set(then.differences(now)) - {"chat template"}
+    return not set(then.list_differences(now)) - {"chat template"}
 
 
-def _media_digest(source: Source) -> str:
+def _media_digest(source: ImageSource) -> str:
     """Format 2 marked the media that the first release had decoded wrongly, so that the replies
     about the wrong pixels were not reused."""
     if isinstance(source, Frame):
@@ -411,7 +419,7 @@ def _media_digest(source: Source) -> str:
 @cache
 def _clip_digest(clip: Clip) -> str:
     marked = whole = file_digest(clip.path)
-    with opened(clip.path) as (container, stream):
+    with open_video(clip.path) as (container, stream):
         packets = dropwhile(lambda packet: not packet.is_keyframe, container.demux(stream))
         first = next(frame for packet in packets for frame in packet.decode())
         matrix = first.side_data.get("DISPLAYMATRIX")
@@ -427,7 +435,7 @@ def _clip_digest(clip: Clip) -> str:
 
 
 def _departures(spec: "ModelSpec", settings: RequestSettings) -> dict[str, Any]:
-    backend, template_args, asked = backend_of(spec), settings.template_args, settings.asked
+    backend, template_args, asked = backend_of(spec), settings.template_args, settings.requested
     found: dict[str, Any] = {}
     if settings.end_marker:
         found["think_end_token"] = settings.end_marker
@@ -445,12 +453,14 @@ def _departures(spec: "ModelSpec", settings: RequestSettings) -> dict[str, Any]:
         return found
 
     is_vllm, chat = backend.runtime == "vllm", checkpoint.chat
-    old_defaults = {} if is_vllm else defaults_in_force(checkpoint, sampled=asked.do_sample)
-    if (extras := effective(settings.decoding.extras)) != effective(old_defaults | asked.extras):
+    old_defaults = {} if is_vllm else get_generation_defaults(checkpoint, sampled=asked.do_sample)
+    if (extras := drop_neutral_settings(settings.decoding.extras)) != drop_neutral_settings(
+        old_defaults | asked.extras
+    ):
         found["decoding"] = extras
-    args = arguments_of(spec.backend) | dict(spec.args)
+    args = get_thinking_arguments(spec.backend) | dict(spec.args)
     switch = {"enable_thinking": args.get("enable_thinking")} if is_vllm else {}
-    old_args = {} if chat.sees else template_arguments(args) | switch
-    if spec.chat_template and chat.sample(template_args) != chat.sample(old_args):
+    old_args = {} if chat.is_vlm else extract_template_arguments(args) | switch
+    if spec.chat_template and chat.render_sample(template_args) != chat.render_sample(old_args):
         found["template"] = template_args
     return found

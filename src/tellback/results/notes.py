@@ -15,7 +15,7 @@ from more_itertools import unique_everseen
 from pydantic import TypeAdapter
 
 import tellback.tasks
-from tellback.utils.errors import first_few
+from tellback.utils.errors import join_few
 from tellback.utils.files import digest
 from tellback.utils.render.tables import Table
 
@@ -90,7 +90,12 @@ class Note:
     @property
     def values(self) -> dict[str, Fact]:
         """The values of the placeholders in its wording."""
-        return {"count": self.count, "total": self.total, "ids": first_few(self.ids), **self.facts}
+        return {
+            "count": self.count,
+            "total": self.total,
+            "ids": join_few(self.ids),
+            **self.facts,
+        }
 
     def _drop_unknown_parts(self, wording: str) -> str:
         """Returns the wording without the parts in angle brackets whose fact is None."""
@@ -131,7 +136,7 @@ class Note:
         """Whether the note says that only a sample of the set was run."""
         return KINDS[self.kind].is_of_a_sample
 
-    def footnote(self, items: int) -> str | None:
+    def format_footnote(self, items: int) -> str | None:
         """Returns the footnote for a run of so many items, or None if the note makes none."""
         if self.effect == "information":
             return None
@@ -139,11 +144,11 @@ class Note:
             return self._drop_unknown_parts(wording).format_map({"items": items, **self.values})
         return self._prefix_stage(self.brief_wording.format_map(self.values))
 
-    def about(self, stage: str) -> "Note":
+    def with_stage(self, stage: str) -> "Note":
         """Returns a copy whose sentence begins with the name of this stage."""
         return replace(self, stage=stage)
 
-    def printed(self, text: str | None = None) -> "PrintedNote":
+    def serialise(self, text: str | None = None) -> "PrintedNote":
         """Returns the note as `--json` prints it, with `text` in place of its own sentence."""
         return PrintedNote(
             kind=self.kind,
@@ -159,7 +164,7 @@ class Note:
         )
 
     def __str__(self) -> str:
-        return sentence(self.level, self.text)
+        return format_sentence(self.level, self.text)
 
 
 class PrintedNote(TypedDict):
@@ -201,40 +206,42 @@ def warning(text: str) -> Note:
     return REMARK(text=text, is_warning=True)
 
 
-def sentence(level: Level, text: str) -> str:
+def format_sentence(level: Level, text: str) -> str:
     """Returns the text as it is printed, which for a warning begins with "WARNING:"."""
     return f"WARNING: {text}" if level == "warning" else text
 
 
-def distinct_notes(notes: Iterable[Note | str]) -> list[Note]:
+def deduplicate_notes(notes: Iterable[Note | str]) -> list[Note]:
     """Returns each note once, by its kind and fields. A plain sentence becomes a remark."""
-    typed = (remark(note) if isinstance(note, str) else note for note in notes)
+    typed = (build_remark(note) if isinstance(note, str) else note for note in notes)
     return list(dict.fromkeys(typed))
 
 
-def noted(notes: Iterable[Note | str] = ()) -> Noted:
+def serialise_notes(notes: Iterable[Note | str] = ()) -> Noted:
     """Returns the keys `notes` and `typed_notes` of a command's result, for these notes."""
-    return noted_as(note.printed() for note in distinct_notes(notes))
+    return collect_printed_notes(note.serialise() for note in deduplicate_notes(notes))
 
 
-def noted_as(printed: Iterable[PrintedNote]) -> Noted:
+def collect_printed_notes(printed: Iterable[PrintedNote]) -> Noted:
     """Returns the keys `notes` and `typed_notes` of a command's result, with each of these
     already rendered notes once, even if several tasks have it."""
     notes = list(unique_everseen(printed, lambda note: digest({**note, "task": None})))
-    return Noted(notes=[sentence(note["level"], note["text"]) for note in notes], typed_notes=notes)
+    return Noted(
+        notes=[format_sentence(note["level"], note["text"]) for note in notes], typed_notes=notes
+    )
 
 
 def add_notes(result: Noted, notes: Iterable[Note | str], *, first: bool = False) -> None:
     """Adds to a command's result those notes that it lacks, after its own unless `first`."""
-    old, new = result["typed_notes"], noted(notes)["typed_notes"]
-    result.update(noted_as(new + old if first else old + new))
+    old, new = result["typed_notes"], serialise_notes(notes)["typed_notes"]
+    result.update(collect_printed_notes(new + old if first else old + new))
 
 
-def notes_of(result: Mapping[str, Any]) -> list[Note]:
+def parse_notes(result: Mapping[str, Any]) -> list[Note]:
     """Parses the `typed_notes` of a result that was printed or stored as JSON."""
     return TypeAdapter(list[Note]).validate_python(result["typed_notes"])
 
 
-def remark(text: str) -> Note:
+def build_remark(text: str) -> Note:
     """Returns a note that consists of this sentence, and is only information."""
     return REMARK(text=text)

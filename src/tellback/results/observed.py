@@ -28,7 +28,7 @@ class Items:
 
     @cached_property
     def clusters(self) -> NDArray[np.intp]:
-        return stats.numbered([doc["cluster"] for doc in self.docs])
+        return stats.index_clusters([doc["cluster"] for doc in self.docs])
 
     def by_label(self, group: str) -> dict[str, tuple[NDArray[np.intp], "Items"]]:
         """For each label, the places of its documents, and those documents."""
@@ -82,11 +82,11 @@ class Observed:
             return self._minus_by_cluster(other, widest, tests)
         if self.metric.estimator is stats.MEAN and self.items.ids == other.items.ids:
             gaps = self.values - other.values  # with no need to pair them first
-            return intervals.mean_difference(gaps, self.items.clusters, widest, tests)
+            return intervals.compute_mean_difference(gaps, self.items.clusters, widest, tests)
         places = {name: place for place, name in enumerate(self.items.ids)}
         theirs = zip(other.items.ids, other.observations, strict=True)
         shared = [(places[name], observation) for name, observation in theirs if name in places]
-        return intervals.difference(
+        return intervals.compute_paired_difference(
             self.metric.estimator,
             [(observation, self.observations[place]) for place, observation in shared],
             [self.items.docs[place]["cluster"] for place, _ in shared],
@@ -107,7 +107,7 @@ class Observed:
             pairs, pooled = [tuple((sum(x), len(x)) for x in pair) for pair in pairs], stats.RATIO
         elif estimator is stats.RATIO:
             pairs, pooled = [tuple(map(_add_fractions, pair)) for pair in pairs], stats.RATIO
-        return intervals.difference(pooled, pairs, clusters, widest, tests)
+        return intervals.compute_paired_difference(pooled, pairs, clusters, widest, tests)
 
     @cached_property
     def _by_cluster(self) -> dict[str, list[Any]]:

@@ -8,18 +8,18 @@ from more_itertools import map_reduce
 
 from tellback.models.record import ModelRecord
 from tellback.results import migration
-from tellback.results.folder import RunFolder, build_incomplete_error, read_folder, run_folders
-from tellback.results.notes import notes_of
+from tellback.results.folder import RunFolder, build_incomplete_error, find_run_folders, read_folder
+from tellback.results.notes import parse_notes
 from tellback.results.record import TaskRecord
-from tellback.results.samples import check_count, first_document, read_samples
-from tellback.tasks.documents import Sample, captions_read
-from tellback.utils.arguments import read_arguments
+from tellback.results.samples import check_count, read_first_document, read_samples
+from tellback.tasks.documents import Sample, collect_input_captions
+from tellback.utils.arguments import parse_arguments_unchecked
 from tellback.utils.errors import InputError
 from tellback.utils.files import digest
 from tellback.utils.files.text import read_json
-from tellback.utils.names import natural
+from tellback.utils.names import natural_sort_key
 from tellback.utils.records import DataFile
-from tellback.utils.secrets import recorded, recorded_value
+from tellback.utils.secrets import sanitize_arguments, sanitize_value
 
 logger = logging.getLogger(__name__)
 
@@ -31,11 +31,11 @@ IN_METADATA = (
 _DATE = re.compile(r"_(\d{4}-\d\d-\d\dT[\d.-]+)\.jsonl$")
 
 
-def samples_of(record: TaskRecord) -> list[Sample]:
+def load_samples(record: TaskRecord) -> list[Sample]:
     """Reads a task's samples. Raises if they are not those that its run wrote."""
     samples, stored = read_samples(DataFile(record.samples)), record.provenance
     check_count(record.samples, len(samples), record.n)
-    read = captions_read(sample.doc for sample in samples)
+    read = collect_input_captions(sample.doc for sample in samples)
     has_other_captions = bool(read) and stored.captions not in (None, digest(read))
     texts = {sample.doc["id"]: sample.texts for sample in samples}
     if has_other_captions or stored.replies not in (None, digest(texts)):
@@ -44,21 +44,21 @@ def samples_of(record: TaskRecord) -> list[Sample]:
             "its command again to restore it. To score edited replies, copy the file to another "
             "folder."
         )
-    migration.samples(record, samples)
+    migration.upgrade_samples(record, samples)
     return samples
 
 
-def outputs_at(path: Path) -> list[list[TaskRecord]]:
+def find_saved_runs(path: Path) -> list[list[TaskRecord]]:
     """The tasks of each run, in a samples file, a run's folder, or a folder of such folders."""
     if not path.exists():
         raise InputError(f"{path}: no such file or folder. Give a run's --output_path.")
     if path.is_file():
-        if (owner := owner_of(path)) is None:
+        if (owner := find_owning_record(path)) is None:
             return [[_stock_output(path)]]
         beside = read_folder(owner.folder).tasks.values()
         return [[owner, *(record for record in beside if record.control_of == owner.label)]]
-    if folders := run_folders(path):
-        return [complete_outputs(read_folder(folder)) for folder in folders]
+    if folders := find_run_folders(path):
+        return [list_complete_records(read_folder(folder)) for folder in folders]
     ours = [p for p in sorted(path.rglob("samples_*.jsonl"), key=_in_order) if _stamp(p)]
     # A reader's folder holds the results of every captioner that it read.
     runs = map_reduce(map(_stock_output, ours), lambda r: (r.folder, r.tested_model))
@@ -66,10 +66,10 @@ def outputs_at(path: Path) -> list[list[TaskRecord]]:
 
 
 def _in_order(samples: Path) -> tuple[object, ...]:
-    return natural(str(samples.parent)), samples.name
+    return natural_sort_key(str(samples.parent)), samples.name
 
 
-def owner_of(file: Path) -> TaskRecord | None:
+def find_owning_record(file: Path) -> TaskRecord | None:
     """Returns the record of the stage that wrote this file, if the file lies in a run folder."""
     try:
         folder = read_folder(file.parent)
@@ -81,7 +81,7 @@ def owner_of(file: Path) -> TaskRecord | None:
     return owners[0] if owners else None
 
 
-def complete_outputs(folder: RunFolder) -> list[TaskRecord]:
+def list_complete_records(folder: RunFolder) -> list[TaskRecord]:
     """Returns the records of a folder's saved stages, and logs those that have no result yet."""
     for label, attempt in folder.attempts.items():
         if label not in folder.tasks and not attempt.preparatory:
@@ -90,7 +90,7 @@ def complete_outputs(folder: RunFolder) -> list[TaskRecord]:
 
 
 def _stamp(samples: Path) -> str | None:
-    doc = first_document(DataFile(samples))
+    doc = read_first_document(DataFile(samples))
     return doc["tellback"]["task"] if isinstance(doc, dict) and "tellback" in doc else None
 
 
@@ -101,25 +101,27 @@ def _stock_output(samples: Path) -> TaskRecord:
     beside = next(samples.parent.glob(f"*_{date[1]}.json"), None) if date else None
     known = {"task": task, "files": {"samples": samples.name}}
     if beside is None:
-        return migration.task_record(known, task, samples.parent)
+        return migration.parse_record(known, task, samples.parent)
     results = read_json(beside)
     config, called = results["configs"][task], results["config"]
     model = ModelRecord(
-        name=recorded_value("model", results.get("model_name") or samples.parent.name),
+        name=sanitize_value("model", results.get("model_name") or samples.parent.name),
         backend=called["model"] if isinstance(called.get("model"), str) else None,
         revisions={"pretrained": called["model_sha"]} if called.get("model_sha") else {},
-        args=recorded(read_arguments(called["model_args"], "model_args")),
+        args=sanitize_arguments(parse_arguments_unchecked(called["model_args"], "model_args")),
         parameters=called.get("model_num_parameters"),
     )
     count = results.get("n-samples", {}).get(task, {}).get("effective")
-    metadata = migration.stock_metadata(config["metadata"], task, called.get("limit") and count)
+    metadata = migration.upgrade_stock_metadata(
+        config["metadata"], task, called.get("limit") and count
+    )
     stored = {key: metadata[key] for key in IN_METADATA if key in metadata} | {
         "version": metadata.get("version"),
         "options": metadata.get("tellback", {}),
-        "generation_kwargs": recorded(config["generation_kwargs"]),
+        "generation_kwargs": sanitize_arguments(config["generation_kwargs"]),
         "system_instruction": results.get("system_instruction"),
         "model": model,
         "n": count,
-        "typed_caveats": notes_of(metadata),
+        "typed_caveats": parse_notes(metadata),
     }
-    return migration.task_record(stored | known, task, samples.parent)
+    return migration.parse_record(stored | known, task, samples.parent)

@@ -3,16 +3,16 @@
 from tellback.results.record import Provenance, TaskRecord
 from tellback.results.scored import Scored
 from tellback.tasks.definition import TaskDefinition
-from tellback.tasks.documents import Doc, captions_read
+from tellback.tasks.documents import Doc, collect_input_captions
 from tellback.utils.files import digest
 
 
-def provenance_of(scored: Scored, record: TaskRecord) -> Provenance:
+def compute_provenance(scored: Scored, record: TaskRecord) -> Provenance:
     task = scored.task
     tested = record.captioner if task.is_for_reader else record.model
     reader = record.model if task.is_for_reader else None
     media = {name: digests for name, digests in scored.media.items() if digests}
-    captions = captions_of(scored)
+    captions = collect_captions(scored)
     return Provenance(
         model=tested.identity if tested else None,
         reader=reader.identity if reader else None,
@@ -24,13 +24,13 @@ def provenance_of(scored: Scored, record: TaskRecord) -> Provenance:
     )
 
 
-def captions_of(scored: Scored) -> dict[str, str]:
+def collect_captions(scored: Scored) -> dict[str, str]:
     """Returns the captions that a task read or wrote, by the id of their image or clip."""
-    read = captions_read(scored.docs)
-    return read or (texts_of(scored) if scored.task.writes_captions else {})
+    read = collect_input_captions(scored.docs)
+    return read or (collect_reply_texts(scored) if scored.task.writes_captions else {})
 
 
-def texts_of(scored: Scored) -> dict[str, str]:
+def collect_reply_texts(scored: Scored) -> dict[str, str]:
     return {sample.doc["id"]: sample.reply for sample in scored.samples()}
 
 
@@ -39,10 +39,10 @@ def _prompts_digest(scored: Scored) -> str | None:
     if task.has_varying_items:  # its prompts hold a model's words, so only its templates count
         templates = (task.config.get(key) for key in ("doc_to_text", "description"))
         return digest([getattr(template, "__name__", template) for template in templates])
-    return digest([prompts_of(task, doc) for doc in docs]) if "inputs" in docs[0] else None
+    return digest([build_blank_prompts(task, doc) for doc in docs]) if "inputs" in docs[0] else None
 
 
-def prompts_of(task: TaskDefinition, doc: Doc) -> list[tuple[str, str]]:
+def build_blank_prompts(task: TaskDefinition, doc: Doc) -> list[tuple[str, str]]:
     """Returns a document's prompts with the earlier replies blanked out."""
     if not task.reads:
         return task.prompts(doc)

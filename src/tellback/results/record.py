@@ -11,7 +11,7 @@ from tellback.models.record import ModelRecord
 from tellback.results.notes import Note
 from tellback.tasks.options import Options
 from tellback.utils.files import file_digest
-from tellback.utils.secrets import recorded
+from tellback.utils.secrets import sanitize_arguments
 
 Version = int | float | str | None
 
@@ -42,7 +42,7 @@ class Usage(Record):
     @field_validator("settings")
     @classmethod
     def _hide_api_keys(cls, settings: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        return list(map(recorded, settings))
+        return list(map(sanitize_arguments, settings))
 
     def add_retries(self, retries: "Usage") -> Self:
         """Returns this usage plus the cost and the settings of a further round of requests."""
@@ -143,7 +143,7 @@ class StageInputs(Record):
     @field_validator("asked_generation_kwargs", "generation_kwargs", check_fields=False)
     @classmethod
     def _hide_api_keys(cls, decoding: Decoding | None) -> Decoding | None:
-        return decoding and decoding.but(**recorded(decoding.extras))
+        return decoding and decoding.with_changes(**sanitize_arguments(decoding.extras))
 
 
 class Invocation(Record):

@@ -10,13 +10,13 @@ from tellback.models.reply import Reply
 from tellback.results import kinds
 from tellback.results.notes import Note
 from tellback.tasks.documents import Sample
-from tellback.utils.errors import InputError, first_few
-from tellback.utils.files import replacing, to_utf8_json
+from tellback.utils.errors import InputError, join_few
+from tellback.utils.files import open_atomically, to_utf8_json
 from tellback.utils.records import DataFile
-from tellback.utils.records.keyed_texts import within_limit
+from tellback.utils.records.keyed_texts import check_text_length
 
 
-def first_document(file: DataFile) -> Any:
+def read_first_document(file: DataFile) -> Any:
     """Returns the first row's document, or None if this is not a samples file."""
     fields = file.mapping or {}  # whose keys may be ids, and must not be taken for columns
     if file.mapping is None and file.format in ("log", "json"):
@@ -25,7 +25,7 @@ def first_document(file: DataFile) -> Any:
 
 
 def read_samples(file: DataFile) -> list[Sample]:
-    if first_document(file) is None:
+    if read_first_document(file) is None:
         raise InputError(
             f"{file.path}: is not a samples file. Pass a run folder, or a samples_*.jsonl file "
             "from lm_eval --log_samples."
@@ -52,13 +52,13 @@ def read_samples(file: DataFile) -> list[Sample]:
         details = (
             row.fields.get("reply_details") or doc["tellback"].get("replies") or [{}] * len(repeats)
         )
-        texts = [within_limit(row, row.as_text("resps", resps[0])) for resps in repeats]
-        replies = [Reply.restored(*pair) for pair in zip(texts, details, strict=True)]
+        texts = [check_text_length(row, row.as_text("resps", resps[0])) for resps in repeats]
+        replies = [Reply.from_stored(*pair) for pair in zip(texts, details, strict=True)]
         samples[doc["id"]] = Sample(doc, replies, shown.get("visual", []), texts)
     if lacking := sorted({name for name, _ in seen} - samples.keys()):
         raise InputError(
             f"{file.path}: lacks the first filter's rows, which hold the questions, for "
-            f"{first_few(lacking)}. Give the whole file."
+            f"{join_few(lacking)}. Give the whole file."
         )
     for rows in Counter(name for _, name in seen).values():
         check_count(file.path, rows, max(promised, len(samples)))
@@ -84,7 +84,7 @@ def write_samples(path: Path, samples: Iterable[Mapping[str, Any]], count: int) 
         details = [repeats[0].details() for repeats in sample["resps"]]
         return {**sample, "arguments": arguments, "reply_details": details, "items_in_file": count}
 
-    with replacing(path) as stream:
+    with open_atomically(path) as stream:
         stream.writelines(to_utf8_json(logged(sample)) + b"\n" for sample in samples)
 
 
@@ -101,9 +101,9 @@ def check_coverage(
     present = dict.fromkeys(found)
     if not (missing := [name for name in needed if name not in present]):
         return []
-    summary = f"no {what} for {len(missing)} of {len(needed)} ids: {first_few(missing)}"
+    summary = f"no {what} for {len(missing)} of {len(needed)} ids: {join_few(missing)}"
     if len(missing) == len(needed):
-        others = f" Its own ids are {first_few(present)}." if present else ""
+        others = f" Its own ids are {join_few(present)}." if present else ""
         raise InputError(
             f"{path}: {summary}.{others} Check that it belongs to this data and split."
         )

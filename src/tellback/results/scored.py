@@ -19,9 +19,9 @@ from tellback.results.observed import Observed
 from tellback.results.record import Usage
 from tellback.results.unfinished import ALLOW, MOST_UNFINISHED, Unfinished, reason
 from tellback.tasks.definition import Role, TaskDefinition
-from tellback.tasks.documents import Doc, Sample, items_digest
+from tellback.tasks.documents import Doc, Sample, digest_questions
 from tellback.tasks.metrics import SHARE, Metric, Outcome
-from tellback.utils.errors import RunError, excerpt, first_few
+from tellback.utils.errors import RunError, excerpt, join_few
 from tellback.utils.render.cells import Unit, number
 from tellback.utils.render.tables import Table
 from tellback.utils.stats import MEAN, RATIO, intervals
@@ -53,7 +53,7 @@ class Scored:
         self._observed: dict[tuple[str, str], Observed] = {}
 
     @classmethod
-    def of(cls, task: TaskDefinition, samples: Sequence[Sample]) -> "Scored":
+    def from_samples(cls, task: TaskDefinition, samples: Sequence[Sample]) -> "Scored":
         replies = {sample.doc["id"]: sample.replies for sample in samples}
         media = {sample.doc["id"]: sample.media for sample in samples}
         return cls(task, [sample.doc for sample in samples], replies, media)
@@ -64,7 +64,7 @@ class Scored:
         return {
             doc["id"]: known.get(doc["id"])
             or [
-                reply if isinstance(reply, Reply) else Reply(reply).separated()
+                reply if isinstance(reply, Reply) else Reply(reply).split_off_reasoning()
                 for reply in self._replies[doc["id"]]
             ]
             for doc in self.docs
@@ -190,14 +190,16 @@ class Scored:
             parts = {group: _by_label(marked, group) for group in groups}
             for name, metric in self.metrics.items():
                 counted = parts[metric.only[0]].get(metric.only[1], []) if metric.only else marked
-                value, stderr = estimate(metric, counted)
+                value, stderr = estimate_metric(metric, counted)
                 values[f"{name},{filter_name}"] = value
                 values[f"{name}_stderr,{filter_name}"] = stderr
         return values
 
     def value(self, name: str) -> float | None:
         """One metric under the headline filter."""
-        return estimate(self.metrics[name], self.marked())[0] if name in self.metrics else None
+        return (
+            estimate_metric(self.metrics[name], self.marked())[0] if name in self.metrics else None
+        )
 
     def observed(self, filter_name: str | None = None, name: str | None = None) -> Observed:
         """For one metric under one filter, by default those of the headline."""
@@ -220,7 +222,7 @@ class Scored:
     def items_digest(self) -> str:
         """A digest of the questions. If they were made from replies, it covers the source data."""
         made_from: str | None = self.docs[0].get("tellback", {}).get("made_from")
-        return made_from or items_digest(self.docs)
+        return made_from or digest_questions(self.docs)
 
     @property
     def groups(self) -> list[str]:
@@ -233,8 +235,8 @@ class Scored:
         """That in which every table shows this metric."""
         metric = self.metrics[name]
         if metric.bounds:
-            return Unit.AMOUNT if metric.is_amount else Unit.of(metric.bounds == SHARE)
-        return Unit.of(self.observed(name=metric.name).limits == SHARE)
+            return Unit.AMOUNT if metric.is_amount else Unit.from_is_share(metric.bounds == SHARE)
+        return Unit.from_is_share(self.observed(name=metric.name).limits == SHARE)
 
     def cell(self, name: str, value: float | None) -> float | None:
         """A value of this metric for a table. A count stays whole."""
@@ -242,7 +244,7 @@ class Scored:
 
     def cells(self, name: str, marked: Sequence[Marked]) -> list[float | None]:
         """A metric's value on these documents, and the error that every table shows."""
-        value, stderr = estimate(self.metrics[name], marked)
+        value, stderr = estimate_metric(self.metrics[name], marked)
         return [self.cell(name, value), self.cell(name, stderr)]
 
     def under_filter(self, name: str | None = None) -> str:
@@ -258,7 +260,7 @@ class Scored:
             rows=[
                 [
                     *(label, len(part), *self.cells(first, part)),
-                    *(self.cell(n, estimate(self.metrics[n], part)[0]) for n in others),
+                    *(self.cell(n, estimate_metric(self.metrics[n], part)[0]) for n in others),
                 ]
                 for label, part in self.by_group(group).items()
             ],
@@ -300,7 +302,7 @@ class Scored:
         ]
 
     @property
-    def bar(self) -> Note | None:
+    def no_score_reason(self) -> Note | None:
         """Why it has no score, unless the user allows for that."""
         found, total = self.unfinished.found, len(self.docs)
         if self.unfinished.bars_a_score(len(found), total):
@@ -315,12 +317,12 @@ class Scored:
     ) -> None:
         """Raises where `bar` has a note, with the remedy."""
         self.unfinished.check(decoding, allow=allow, role=role)
-        if self.bar:
+        if self.no_score_reason:
             first = self.left_out[0]
             raise RunError(
                 f"{self.task.name} has no score, because {len(self.left_out)} of {len(self.docs)} "
                 f"replies are unparsed, and leaving their items out could flatter the model: "
-                f"{first_few(self.left_out)}. For example, {first}: "
+                f"{join_few(self.left_out)}. For example, {first}: "
                 f"{excerpt(self.replies[first][0], 160)}. To score the others alone, add {allow}"
             )
 
@@ -338,7 +340,7 @@ class Scored:
         note = kinds.CUT_OFF(names, total=len(self.docs), stage=self.task.name, tokens=limit)
         return [note] if names else []
 
-    def on(
+    def restrict(
         self, ids: Container[str], without: LeftOut | None = None, *, has_score: bool = True
     ) -> "Scored":
         """The same marks, for only these documents."""
@@ -409,7 +411,7 @@ def _by_label(marked: Sequence[Marked], group: str) -> dict[str, list[Marked]]:
     return dict(sorted(map_reduce(labelled, lambda pair: pair[0]["groups"][group]).items()))
 
 
-def estimate(metric: Metric, marked: Sequence[Marked]) -> tuple[float | None, float | None]:
+def estimate_metric(metric: Metric, marked: Sequence[Marked]) -> tuple[float | None, float | None]:
     """A metric's value and its clustered standard error."""
     clustered = [
         (observed, doc["cluster"])

@@ -18,21 +18,21 @@ import xxhash
 from more_itertools import chunked
 
 from tellback.models.reply import Reply
-from tellback.results.notes import Note, notes_of
+from tellback.results.notes import Note, parse_notes
 from tellback.results.record import TaskRecord
 from tellback.results.scored import Scored
 from tellback.results.unfinished import Unfinished
 from tellback.tasks.definition import TaskDefinition
-from tellback.tasks.documents import Doc, question_fields
+from tellback.tasks.documents import Doc, get_question_fields
 from tellback.tasks.metrics import Outcome
-from tellback.utils.files import digest, replacing, to_utf8_json
+from tellback.utils.files import digest, open_atomically, to_utf8_json
 
 
 def write_items(path: Path, scored: Scored, samples: Path) -> None:
     columns: dict[str, Iterable[object]] = {
-        "question": map(question_fields, scored.docs),
+        "question": map(get_question_fields, scored.docs),
         "inputs": (doc.get("inputs") for doc in scored.docs),
-        "replies": ([(r.text, r.details()) for r in row] for row in scored.replies.values()),
+        "replies": ([(r.text, r.to_details()) for r in row] for row in scored.replies.values()),
         "media": scored.media.values(),
         **{
             f"outcome,{name}": [outcome for _, outcome in scored.marked(name)]
@@ -45,9 +45,9 @@ def write_items(path: Path, scored: Scored, samples: Path) -> None:
         "stamp": scored.docs[0]["tellback"],
         "items_digest": scored.items_digest,
         "unfinished": scored.unfinished.reasons,
-        "typed_notes": [note.printed() for note in scored.alarms],
+        "typed_notes": [note.serialise() for note in scored.alarms],
     }
-    with replacing(path) as stream, gzip.GzipFile("", "wb", 1, stream, mtime=0) as file:
+    with open_atomically(path) as stream, gzip.GzipFile("", "wb", 1, stream, mtime=0) as file:
         file.write(to_utf8_json(about) + b"\n")
         for column in map(_Column.of, columns.values()):
             file.write(b"%b\n%b\n" % column)
@@ -76,10 +76,12 @@ def read_items(
 
 
 def _seal(task: TaskDefinition, samples: Path) -> str:
-    return digest([[file.metadata.get("version") for file in task.files], quick_digest(samples)])
+    return digest(
+        [[file.metadata.get("version") for file in task.files], compute_quick_digest(samples)]
+    )
 
 
-def quick_digest(path: Path) -> str:
+def compute_quick_digest(path: Path) -> str:
     with path.open("rb") as stream:
         return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()
 
@@ -127,7 +129,7 @@ class _Restored(Scored):
     @cached_property
     def replies(self) -> dict[str, list[Reply]]:
         def parse(listed: bytes) -> list[list[Reply]]:
-            return [[Reply.restored(*reply) for reply in row] for row in json.loads(listed)]
+            return [[Reply.from_stored(*reply) for reply in row] for row in json.loads(listed)]
 
         return self._by_id(self._columns["replies"].values(parse))
 
@@ -143,7 +145,7 @@ class _Restored(Scored):
 
     @cached_property
     def alarms(self) -> list[Note]:
-        return notes_of(self._about)
+        return parse_notes(self._about)
 
     @cached_property
     def items_digest(self) -> str:

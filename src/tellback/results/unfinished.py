@@ -8,15 +8,15 @@ from unicodedata import east_asian_width
 
 from more_itertools import map_reduce
 
-from tellback.models.backends.server_arguments import RAISE_THE_CONTEXT
+from tellback.models.backends.server_arguments import LARGER_CONTEXT_ADVICE
 from tellback.models.generation import Decoding
 from tellback.models.reply import Reply
 from tellback.results import kinds
 from tellback.results.notes import Note
 from tellback.tasks.definition import Role, TaskDefinition
 from tellback.tasks.documents import Doc
-from tellback.utils.arguments import setting_of
-from tellback.utils.errors import RunError, excerpt, first_few
+from tellback.utils.arguments import role_setting_name
+from tellback.utils.errors import RunError, excerpt, join_few
 
 MOST_UNFINISHED = 0.1
 Reason = Literal[
@@ -86,7 +86,11 @@ def _holds_its_answer(task: TaskDefinition, doc: Doc, reply: Reply) -> bool:
         return True
     text, words = reply.rstrip(), reply.split()
     going_on = text + ("7" if re.search(r"\d[.,]?$", reply) else " thing")
-    texts = [reply, reply.but(going_on), reply.but(" ".join(words[:_OPENING_WORDS]))]
+    texts = [
+        reply,
+        reply.with_changes(going_on),
+        reply.with_changes(" ".join(words[:_OPENING_WORDS])),
+    ]
     reading, later, opening = task.read(careful, [doc] * len(texts), texts)
     if reading in _NOTHING_READ or later != reading:
         return False
@@ -126,7 +130,7 @@ class Unfinished:
     def _by_reason(self) -> str:
         ids = map_reduce(self.found, lambda name: self.found[name][0])
         return "; ".join(
-            f"{len(names)} {_WORDS[why]} ({first_few(names)})" for why, names in ids.items()
+            f"{len(names)} {_WORDS[why]} ({join_few(names)})" for why, names in ids.items()
         )
 
     def bars_a_score(self, count: int, total: int) -> bool:
@@ -165,7 +169,7 @@ class Unfinished:
 
     def _remedy(self, decoding: Decoding, role: Role, dashes: str) -> str:
         """The flag that would let these replies finish."""
-        flags = dashes + setting_of(role, "gen_kwargs"), f"{dashes}{role}_args"
+        flags = dashes + role_setting_name(role, "gen_kwargs"), f"{dashes}{role}_args"
         reasons = [why for why, _ in self.found.values() if why not in _NEVER_ALLOWED]
         if not reasons:
             return ""
@@ -175,15 +179,15 @@ class Unfinished:
                 "the model in bfloat16 or float32 instead of float16."
             )
         if 2 * sum(reply.filled_context for _, reply in self.found.values()) >= len(reasons):
-            return f"The server's context was full. {RAISE_THE_CONTEXT}"
+            return f"The server's context was full. {LARGER_CONTEXT_ADVICE}"
         if 2 * reasons.count("runs_away") >= len(reasons):
             return f"More room would not help, so use a stronger {role}."
         if 2 * reasons.count("in_reasoning") >= len(reasons):
             is_off = any(r.settings.get("enable_thinking") is False for _, r in self.found.values())
             switch = f", or put enable_thinking=False in {flags[1]} if it has that switch"
             return (
-                f"Add {flags[0]} max_think_toks={max(2 * decoding.budget, 1024)} to give it more "
-                f"room to reason{'' if is_off else switch}."
+                f"Add {flags[0]} max_think_toks={max(2 * decoding.thinking_budget, 1024)} to give "
+                f"it more room to reason{'' if is_off else switch}."
             )
         had = (reply.settings.get("max_gen_toks", 0) for _, reply in self.found.values())
         longer = max(2 * decoding.max_gen_toks, 2 * max(had), 64)

@@ -8,7 +8,7 @@ from more_itertools import flatten, map_reduce
 from tellback.models.backends.vllm_sharing import EngineFeatures, get_engine_key, runs_on_vllm
 from tellback.models.spec import ModelSpec
 from tellback.stage import Stage
-from tellback.workers.job import Outlook, features_for
+from tellback.workers.job import Outlook, find_required_features
 
 
 @dataclass
@@ -26,7 +26,7 @@ class Agenda:
             return
         key = get_engine_key(spec)
         known = self._features.get(key, EngineFeatures())
-        self._features[key] = known.merge(features_for(spec, stage.modalities))
+        self._features[key] = known.merge(find_required_features(spec, stage.modalities))
         if key not in self._used:
             self._waiting.setdefault(key, spec)
 

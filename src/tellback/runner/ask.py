@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 
 from more_itertools import flatten, map_reduce, split_into
 
-from tellback.models.keys import seed_keys
+from tellback.models.keys import build_seed_keys
 from tellback.models.prompt import PromptTooLongError, Request
 from tellback.models.reply import Batch, Failure, Reply
 from tellback.results.locked_folder import LockedFolder, lock_folder
@@ -25,12 +25,12 @@ from tellback.results.unfinished import (
 )
 from tellback.runner.cache import Pace, ReplyCache
 from tellback.runner.cache_lookup import can_reuse, find_elsewhere, list_equivalent_keys
-from tellback.runner.handle import ModelHandle, blamed_on
+from tellback.runner.handle import ModelHandle, wrap_model_errors
 from tellback.runner.server_check import check_stored
 from tellback.runner.usage import measure_usage
 from tellback.stage import Stage
 from tellback.tasks.documents import Doc, Documents
-from tellback.utils.errors import RunError, first_few
+from tellback.utils.errors import RunError, join_few
 from tellback.workers.job import Job, Worker
 from tellback.workers.local import LocalWorker
 
@@ -100,7 +100,7 @@ def _retry_with_more_tokens(
     for limit in (first_limit, _LIMIT_GROWTH * first_limit):
         if not docs:
             break
-        decoding = stage.decoding.but(max_gen_toks=limit)
+        decoding = stage.decoding.with_changes(max_gen_toks=limit)
         retry = replace(stage, documents=Documents(docs), decoding=decoding, limit=None)
         try:
             longer, retry_usage = _generate(retry, model, cache, None)
@@ -138,17 +138,17 @@ def _generate(
         if pending:
             if monitor:
                 monitor.see(((doc_by_key[key], cached[key]) for key in cached), are_new=False)
-            seeds = seed_keys(model.spec, settings, model.seed, pending)
+            seeds = build_seed_keys(model.spec, settings, model.seed, pending)
             job = Job(model.spec, pending, settings, model.seed, seeds)
             sending = _send_job(job, stage, model, cache, len(keys))
-            with blamed_on(name, model.spec), sending as (batches, load_seconds):
+            with wrap_model_errors(name, model.spec), sending as (batches, load_seconds):
                 started = time.perf_counter()
                 for batch in batches:
                     new = {key: reply for key, reply in batch.items() if isinstance(reply, Reply)}
                     file.add(new, pending)
                     answers |= batch
                     if model.may_have_changed:
-                        model.spec.server.known.update(new)
+                        model.spec.server.verified_keys.update(new)
                     if monitor:
                         monitor.see(((doc_by_key[key], new[key]) for key in new), are_new=True)
                         monitor.check_so_far()
@@ -243,7 +243,7 @@ def _require_replies(
     advice = f"{first.advice} " if first.status else ""
     raise FailedRequestsError(
         f"{stage.title or stage.replies_name} is incomplete and has no score: {len(failed)} of "
-        f"{len(requests)} requests failed: {first_few(shown for _, shown, _ in failed)} "
+        f"{len(requests)} requests failed: {join_few(shown for _, shown, _ in failed)} "
         f"({first.reason}). {advice}Any other replies are kept, and the same command sends only "
         "these requests again.",
         {name: failure for name, _, failure in failed},
@@ -251,7 +251,7 @@ def _require_replies(
 
 
 @contextmanager
-def working_in(
+def open_workspace(
     path: Path | None, worker: Worker | None = None
 ) -> Iterator[tuple[LockedFolder, Worker]]:
     """Locks a run folder, or a temporary one if `path` is None, and yields it with a worker. At the

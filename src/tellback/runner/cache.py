@@ -15,14 +15,14 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from tellback.models.prompt import Request
 from tellback.models.reply import Batch, Reply
-from tellback.utils.files import make_folder, replacing
+from tellback.utils.files import make_folder, open_atomically
 
 _SECONDS_BETWEEN_SYNCS = 1.0
 _PACE_FILE = "replies/pace.json"
 _KEY = re.compile(rb'"key":"([^"]+)"')
 
 
-def replies_file(folder: Path, stage: str) -> Path:
+def get_cache_path(folder: Path, stage: str) -> Path:
     return folder / "replies" / f"{stage}.jsonl"
 
 
@@ -73,11 +73,11 @@ class ReplyCache:
     def open(self, stage: str) -> "AbstractContextManager[ReplyFile | _Unsaved]":
         if self.folder is None:
             return nullcontext(_Unsaved(self._in_memory))
-        return ReplyFile(replies_file(self.folder, stage))
+        return ReplyFile(get_cache_path(self.folder, stage))
 
     def stored(self, stage: str) -> dict[str, Reply]:
         """Reads a stage's replies without making or changing any file."""
-        if self.folder is None or not (path := replies_file(self.folder, stage)).is_file():
+        if self.folder is None or not (path := get_cache_path(self.folder, stage)).is_file():
             return {}
         with path.open("rb") as lines:
             return {key: reply for line in lines for key, reply in _batch(line).items()}
@@ -92,7 +92,10 @@ class ReplyCache:
 
     def keep_pace(self, stage: str, pace: Pace) -> None:
         if self.folder and pace.requests:
-            with suppress(OSError), replacing(self.folder / _PACE_FILE, durable=False) as stream:
+            with (
+                suppress(OSError),
+                open_atomically(self.folder / _PACE_FILE, durable=False) as stream,
+            ):
                 stream.write(_PACES.dump_json(self.paces() | {stage: pace}, indent=1))
 
     def of_other_checkpoints(self, stage: str, keys: Set[str]) -> dict[str, Reply]:
@@ -154,7 +157,7 @@ class ReplyFile:
             row = {"key": key, "id": requests[key].id, "text": reply, "path": reply.path}
             changed = {"settings": reply.settings} if reply.settings != settings else {}
             shown = {"prompt": reply.prompt} if reply.prompt else {}
-            rows.append({**row, **reply.details(), **changed, **shown})
+            rows.append({**row, **reply.to_details(), **changed, **shown})
             settings = reply.settings
         line = json.dumps(rows, separators=(",", ":")) + "\n"
         unwritten = (line if self._ends_cleanly else "\n" + line).encode()
@@ -173,7 +176,7 @@ def _batch(line: bytes) -> dict[str, Reply]:
     try:
         for row in json.loads(line):
             settings = row.get("settings", settings)  # a row without any has those before it
-            replies[row["key"]] = Reply.restored(row["text"], row | {"settings": settings})
+            replies[row["key"]] = Reply.from_stored(row["text"], row | {"settings": settings})
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
         return {}  # torn by a crash or a full disk; its requests are sent again
     return replies

@@ -19,7 +19,7 @@ def can_reuse(cached: Reply, stage: Stage) -> bool:
     is_blank = not (cached.strip() or cached.cut_off or cached.in_reasoning)
     if is_blank and cached.path == "served":
         return False
-    return is_reusable(cached, stage.decoding.budget)
+    return is_reusable(cached, stage.decoding.thinking_budget)
 
 
 def find_elsewhere(
@@ -32,13 +32,15 @@ def find_elsewhere(
     """Returns replies to the requests whose keys are not in `cached`, from under an older release's
     keys, from under another data set's ids, or from another checkpoint's folder."""
     missing = {key: request for key, request in requests.items() if key not in cached}
-    found = migration.replies(model.spec, model.settings(stage), model.seed, missing, cached)
+    found = migration.find_replies_under_old_keys(
+        model.spec, model.settings(stage), model.seed, missing, cached
+    )
     for key in missing.keys() - found.keys():
         for other in list_equivalent_keys(stage, model, cache, missing[key]):
             if other in cached and key not in found:
                 found[key] = cached[other]
-                if other in model.spec.server.known:
-                    model.spec.server.known.add(key)
+                if other in model.spec.server.verified_keys:
+                    model.spec.server.verified_keys.add(key)
     # A reader's control is the same for every checkpoint, and so are some captions.
     if stage.task.is_for_reader:
         found |= cache.of_other_checkpoints(stage.replies_name, missing.keys() - found.keys())

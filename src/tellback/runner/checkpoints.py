@@ -13,14 +13,14 @@ from typing import Any
 import yaml
 
 from tellback.models.spec import ModelArguments, ModelSpec
-from tellback.results.folder import sweep_members
+from tellback.results.folder import read_sweep_members
 from tellback.results.record import TaskRecord
 from tellback.tasks.options import user_path
 from tellback.utils.arguments import Arguments, parse_arguments
-from tellback.utils.errors import InputError, TellbackError, unknown
+from tellback.utils.errors import InputError, TellbackError, unknown_name_error
 from tellback.utils.files.text import read_json, read_yaml
-from tellback.utils.names import natural, step_in
-from tellback.utils.secrets import looks_like_a_key
+from tellback.utils.names import natural_sort_key, parse_training_step
+from tellback.utils.secrets import looks_like_api_key
 
 Origin = tuple[str, ...]  # where a model or a file of captions came from
 Models = str | Path | Sequence[Mapping[str, Any]] | None  # a file, or its entries
@@ -58,7 +58,7 @@ class Checkpoint:
         with suppress(InputError, LookupError, TypeError, ValueError):
             state = read_json(user_path(self.spec.name) / subfolder / "trainer_state.json")
             return int(state["global_step"])
-        return step_in(f"{subfolder}/{revision}")
+        return parse_training_step(f"{subfolder}/{revision}")
 
 
 def read_checkpoints(
@@ -88,14 +88,18 @@ def read_checkpoints(
     expanded = [match for entry in entries for match in _matching(entry)]
     is_sweep, entries = listing is not None or count > 1 or expanded != entries, expanded
     found = [
-        shared.model(e["model"], e["model_args"], e.get("processor_args", processor_args))
+        shared.build_model_spec(
+            e["model"], e["model_args"], e.get("processor_args", processor_args)
+        )
         for e in entries
     ]
     return [
         Checkpoint(
             spec,
             label=str(entry.get("name") or (spec and spec.name)),
-            origin=origin_of(spec.name, spec.args) if spec and not entry.get("name") else None,
+            origin=identify_origin(spec.name, spec.args)
+            if spec and not entry.get("name")
+            else None,
             gen_kwargs=parse_arguments(entry.get("gen_kwargs"), "gen_kwargs"),
         )
         for entry, spec in zip(entries, found, strict=True)
@@ -107,7 +111,7 @@ def _matching(entry: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     args = parse_arguments(entry["model_args"], "--model_args")
     for key in ("pretrained", "peft", "lora_local_path"):
         pattern = args.get(key)
-        if (found := matches(pattern)) is None:
+        if (found := expand_glob(pattern)) is None:
             continue
         if not (folders := [path for path in found if Path(path).is_dir()]):
             raise InputError(f"{key}={pattern} matches no folder. Check the path.")
@@ -123,11 +127,11 @@ def _matching(entry: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     return [entry]
 
 
-def matches(pattern: object) -> list[str] | None:
+def expand_glob(pattern: object) -> list[str] | None:
     """Returns the matching paths in natural order, or None if this is not a glob pattern."""
     if not (isinstance(pattern, str) and glob.has_magic(pattern)) or user_path(pattern).exists():
         return None
-    return sorted(glob.glob(str(user_path(pattern))), key=natural)  # noqa: PTH207 (may be absolute)
+    return sorted(glob.glob(str(user_path(pattern))), key=natural_sort_key)  # noqa: PTH207 (may be absolute)
 
 
 def _listed(listing: Models) -> list[dict[str, Any]]:
@@ -139,13 +143,13 @@ def _listed(listing: Models) -> list[dict[str, Any]]:
         raise InputError(f"{path}: lists no models. Write a list whose entries have model_args.")
     for number, entry in enumerate(entries, 1):
         for key in entry.keys() - set(_KEYS) if isinstance(entry, dict) else []:
-            raise unknown(f"key in {path}, entry {number}:", key, _KEYS)
+            raise unknown_name_error(f"key in {path}, entry {number}:", key, _KEYS)
         if not isinstance(entry, dict) or not isinstance(entry.get("model_args"), str | dict):
             raise InputError(
                 f"{path}, entry {number}: has no model_args. Add a line such as model_args: "
                 "pretrained=NAME."
             )
-        if looks_like_a_key(str(entry.get("model"))):
+        if looks_like_api_key(str(entry.get("model"))):
             raise InputError(
                 f"{path}, entry {number}: `model` seems to hold a key. Put it under model_args."
             )
@@ -155,9 +159,11 @@ def _listed(listing: Models) -> list[dict[str, Any]]:
     return entries
 
 
-def in_folders(checkpoints: Sequence[Checkpoint], root: Path | None) -> list[Checkpoint]:
+def assign_folder_names(checkpoints: Sequence[Checkpoint], root: Path | None) -> list[Checkpoint]:
     wanted = [(str(checkpoint.label), checkpoint.origin) for checkpoint in checkpoints]
-    named = zip(checkpoints, folder_names(_as_before(wanted, checkpoints, root), root), strict=True)
+    named = zip(
+        checkpoints, choose_folder_names(_as_before(wanted, checkpoints, root), root), strict=True
+    )
     return [replace(checkpoint, name=name) for checkpoint, name in named]
 
 
@@ -167,7 +173,7 @@ def _as_before(
     root: Path | None,
 ) -> list[tuple[str, Origin | None]]:
     """A checkpoint that has been moved or copied under its name goes on in its folder."""
-    members, found = sweep_members(root) if root else {}, list(wanted)
+    members, found = read_sweep_members(root) if root else {}, list(wanted)
     for index, name in enumerate(_distinct([label for label, _ in wanted])):
         spec, records = checkpoints[index].spec, members.get(name, [])
         with suppress(TellbackError):  # which its own check will raise
@@ -180,7 +186,7 @@ def _as_before(
     return found
 
 
-def origin_of(name: str, args: Mapping[str, object], start: Path = Path()) -> Origin:
+def identify_origin(name: str, args: Mapping[str, object], start: Path = Path()) -> Origin:
     path = start / user_path(name)
     where = (str(args.get(key) or "") for key in ("revision", "subfolder", "base_url"))
     return str(path.resolve()) if path.exists() else name, *where
@@ -190,15 +196,17 @@ def _origins(records: Sequence[TaskRecord]) -> Iterator[Origin]:
     for record in (record for record in records if record.status == "complete"):
         model = record.captioner or record.model
         if (captions := record.options.get("captions")) and not record.captioner:
-            yield origin_of(captions, {})
+            yield identify_origin(captions, {})
         elif model:
-            yield origin_of(model.name, model.args, Path(record.working_directory or ""))
+            yield identify_origin(model.name, model.args, Path(record.working_directory or ""))
 
 
-def folder_names(wanted: Sequence[tuple[str, Origin | None]], root: Path | None) -> list[str]:
+def choose_folder_names(
+    wanted: Sequence[tuple[str, Origin | None]], root: Path | None
+) -> list[str]:
     """Chooses a folder name for each label and origin. A checkpoint keeps its existing folder, and
     takes over another's only if the user gave it that name."""
-    members = sweep_members(root) if root else {}
+    members = read_sweep_members(root) if root else {}
     held = {name: set(_origins(records)) for name, records in members.items()}
     names = _distinct([label for label, _ in wanted])
     chosen = {index: names[index] for index, (_, origin) in enumerate(wanted) if origin is None}

@@ -10,16 +10,16 @@ from more_itertools import all_equal, always_iterable
 from pydantic import TypeAdapter, ValidationError
 
 from tellback.models.record import IN_MEMORY
-from tellback.results.folder import CONFIG_HEADING, config_path
+from tellback.results.folder import CONFIG_HEADING, find_config_path
 from tellback.runner import flag_kinds
 from tellback.runner.checkpoints import Checkpoint, NamesAsTyped
 from tellback.runner.flag_kinds import Kind, parse_task_options, parse_value
 from tellback.runner.settings import FLAGS, RunSettings, split_names
-from tellback.tasks.options import addressed, user_path
-from tellback.utils.arguments import is_a_path, parse_arguments
-from tellback.utils.errors import InputError, unknown
+from tellback.tasks.options import list_option_namespaces, user_path
+from tellback.utils.arguments import is_existing_path, parse_arguments
+from tellback.utils.errors import InputError, unknown_name_error
 from tellback.utils.files.text import read_yaml
-from tellback.utils.secrets import HIDDEN, held, looks_like_a_key, recorded
+from tellback.utils.secrets import HIDDEN, looks_like_api_key, sanitize_arguments, wrap_secrets
 
 Keywords = dict[str, Any]  # of `tellback.run`
 # Each key of a config file, with its keyword and its kind.
@@ -63,7 +63,7 @@ def merge_with_config(path: str | Path, flags: Keywords) -> Keywords:
             settings[name] = value
     # A plain --option also overrides what the file says under a benchmark's name.
     options, plain = settings.get("options") or {}, flags.get("options") or {}
-    for benchmark in addressed(options):
+    for benchmark in list_option_namespaces(options):
         overridden = plain.keys() - plain.get(benchmark, {}).keys()
         options[benchmark] = {k: v for k, v in options[benchmark].items() if k not in overridden}
     return settings
@@ -112,7 +112,7 @@ def _read_config(path: Path) -> Keywords:
             raise InputError(f"{path}: the name of a setting seems to hold a key. {_WHERE_KEYS_GO}")
         key = str(spelling).removeprefix("--")
         if key not in _KEYS:
-            raise unknown(f"key in {path}:", key, _KEYS)
+            raise unknown_name_error(f"key in {path}:", key, _KEYS)
         if value is None:
             continue
         name, kind = _KEYS[key]
@@ -139,7 +139,7 @@ def _holds_an_api_key(value: object) -> bool:
         return any(_holds_an_api_key([name, entry]) for name, entry in value.items())
     if isinstance(value, list):
         return any(map(_holds_an_api_key, value))
-    return isinstance(value, str) and looks_like_a_key(value) and not is_a_path(value)
+    return isinstance(value, str) and looks_like_api_key(value) and not is_existing_path(value)
 
 
 def format_config(
@@ -154,7 +154,7 @@ def format_config(
     for name, flag in FLAGS.items():
         if flag.is_recorded and name not in _PER_CHECKPOINT:
             kept[name] = _format_setting(name, getattr(settings, name))
-    kept["option"] = held(settings.options or {})
+    kept["option"] = wrap_secrets(settings.options or {})
     plain = {name: _to_plain(value) for name, value in kept.items() if value not in (None, {}, [])}
     if sweep:
         plain |= _list_all_rows(plain, sweep)
@@ -166,7 +166,7 @@ def _format_setting(name: str, value: Any) -> object:
     if FLAGS[name].kind.is_arguments:
         return _drop_api_keys(parse_arguments(value, f"--{name}"))
     if isinstance(value, str):
-        return held({name: value})[name]
+        return wrap_secrets({name: value})[name]
     if name in ("reader", "checker") and value is not None:
         return IN_MEMORY
     if name == "limit" and value and value >= 1:
@@ -181,8 +181,8 @@ def _list_all_rows(new: Keywords, sweep: Path) -> Keywords:
     file followed by those of the `new` settings."""
     old: Any = None
     with suppress(InputError):
-        if config_path(sweep).exists():
-            old = read_yaml(config_path(sweep), NamesAsTyped)
+        if find_config_path(sweep).exists():
+            old = read_yaml(find_config_path(sweep), NamesAsTyped)
     if not isinstance(old, dict):
         return {}
     if "models" in new:
@@ -218,7 +218,7 @@ def _describe_checkpoint(checkpoint: Checkpoint) -> Keywords:
 
 
 def _drop_api_keys(arguments: Mapping[str, Any]) -> Keywords:
-    return {name: value for name, value in recorded(arguments).items() if value != HIDDEN}
+    return {name: value for name, value in sanitize_arguments(arguments).items() if value != HIDDEN}
 
 
 def _to_plain(value: object) -> object:

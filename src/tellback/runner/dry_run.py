@@ -3,16 +3,16 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TypedDict, final
 
-from tellback.results.notes import Note, Printable, noted
+from tellback.results.notes import Note, Printable, serialise_notes
 from tellback.runner.cache import Pace, ReplyCache, merge_paces
 from tellback.runner.evaluation import Evaluation
 from tellback.runner.pipeline import describe_failure
 from tellback.runner.plan import CommandPlan
-from tellback.runner.progress import Work, duration, estimate_loading, time_for
+from tellback.runner.progress import Work, estimate_loading, estimate_seconds, format_duration
 from tellback.runner.race import Race
 from tellback.runner.stage_runner import SharedResources, build_runner
 from tellback.runner.validation import validate_model
-from tellback.utils.errors import InputError, first_few
+from tellback.utils.errors import InputError, join_few
 from tellback.utils.render.cells import ABSENT
 from tellback.utils.render.tables import Table
 from tellback.workers.local import LocalWorker
@@ -51,7 +51,9 @@ def estimate_run(command: CommandPlan) -> DryRun:
     trial_folders = (root, *sorted(root.glob("*/"))) if root else ()
     paces = merge_paces(ReplyCache(folder).paces() for folder in trial_folders)
     costs = dict(_estimate_costs(evaluations, paces))
-    seconds, covers_all = time_for({work: cost["to_send"] for work, cost in costs.items()}, paces)
+    seconds, covers_all = estimate_seconds(
+        {work: cost["to_send"] for work, cost in costs.items()}, paces
+    )
     timed = {work: paces[work.stage] for work in costs if work.stage in paces}
     to_load = {work: pace for work, pace in timed.items() if costs[work]["to_send"]}
     for work, load_seconds in estimate_loading(to_load).items():
@@ -70,7 +72,7 @@ def estimate_run(command: CommandPlan) -> DryRun:
         refused=refused,
         verdict="",
         tables=[_build_table(stages)],
-        **noted(_list_notes(evaluations, list(timed.values()))),
+        **serialise_notes(_list_notes(evaluations, list(timed.values()))),
         files={},
     )
     may_be_more = any(s.task.has_varying_items for each in evaluations for s in each.stages)
@@ -143,7 +145,7 @@ def _list_notes(evaluations: Sequence[Evaluation], paces: Sequence[Pace]) -> lis
                 f"The requests of {stage.title} depend on earlier replies, so there may be more."
             )
     own_paces = (pace for each in evaluations for pace in each.runner.cache.paces().values())
-    if models := first_few(dict.fromkeys(pace.model for pace in [*own_paces, *paces])):
+    if models := join_few(dict.fromkeys(pace.model for pace in [*own_paces, *paces])):
         notes.append(f"Tokens and time are estimated from this folder's replies by {models}.")
     return notes
 
@@ -157,7 +159,9 @@ def _build_table(stages: Sequence[StageCost]) -> Table:
         counts = [cost["requests"], cost["stored"], cost["to_send"]]
         tokens = [cost["prompt_tokens"], cost["reply_tokens"]]
         numbers = [ABSENT if count is None else f"{count:,}" for count in counts + tokens]
-        times = [duration(t) if t else ABSENT for t in (cost["load_seconds"], cost["seconds"])]
+        times = [
+            format_duration(t) if t else ABSENT for t in (cost["load_seconds"], cost["seconds"])
+        ]
         rows.append([*filter(None, [cost["checkpoint"]]), cost["stage"], *numbers, *times])
     title = "A dry run: nothing was loaded or sent"
     return Table(title=title, columns=[*columns, "loading", "time"], rows=rows)
@@ -179,4 +183,4 @@ def _describe_total(result: DryRun, *, may_be_more: bool) -> str:
     if seconds is None:
         return f"{sentence}. For tokens and time, first run it in this folder with a small --limit."
     precision = "at least" if may_be_more else "about"
-    return f"{sentence}, which would take {precision} {duration(seconds)}."
+    return f"{sentence}, which would take {precision} {format_duration(seconds)}."

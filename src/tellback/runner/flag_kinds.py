@@ -9,7 +9,7 @@ from typing import Any
 
 from more_itertools import always_iterable, first, map_reduce
 
-from tellback.tasks.options import options_in, user_path
+from tellback.tasks.options import extract_options, user_path
 from tellback.utils.arguments import Arguments, parse_arguments
 from tellback.utils.errors import InputError
 
@@ -106,7 +106,7 @@ def parse_task_options(
     """Returns the options in --metadata, overridden by `pairs` written as [BENCHMARK.]NAME=VALUE.
     A benchmark's own options are in a mapping under its name."""
     parsed = parse_arguments(metadata, "--metadata")
-    options = dict(options_in(parsed, dict.fromkeys(parsed.keys() - {"tellback"})))
+    options = dict(extract_options(parsed, dict.fromkeys(parsed.keys() - {"tellback"})))
     for full_name, value in (pairs if isinstance(pairs, Mapping) else _split_pairs(pairs)).items():
         benchmark, _, name = full_name.strip().rpartition(".")
         if benchmark:

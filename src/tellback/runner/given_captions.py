@@ -7,13 +7,13 @@ from typing import Any
 
 from more_itertools import always_iterable
 
-from tellback.captions.earlier import distinct, load_earlier, replies_in
-from tellback.runner.checkpoints import Checkpoint, matches, origin_of
+from tellback.captions.earlier import deduplicate_caption_files, find_reply_files, load_earlier
+from tellback.runner.checkpoints import Checkpoint, expand_glob, identify_origin
 from tellback.runner.selection import Selection, find_selections
 from tellback.tasks.definition import TaskDefinition
 from tellback.tasks.options import user_path
 from tellback.utils.errors import InputError
-from tellback.utils.files.given import captions_file
+from tellback.utils.files.given import save_captions_to_cache
 
 
 def find_caption_files(given: Any, selections: Sequence[Selection]) -> dict[str, list[Path]]:
@@ -47,15 +47,15 @@ def _expand_sources(sources: Any, selection: Selection) -> list[Path]:
     """Returns the files of captions that these paths, patterns and run folders hold."""
     files = []
     for source in always_iterable(sources):
-        matching = matches(source)
+        matching = expand_glob(source)
         if matching == []:
             raise InputError(f"--captions {source} matches no file. Check the path.")
         for path in map(user_path, matching or [source]):
             if path.is_dir():
-                files += replies_in(path, _find_captioning(selection), selection.data_set)
+                files += find_reply_files(path, _find_captioning(selection), selection.data_set)
             else:
                 files.append(path)
-    return distinct(files)
+    return deduplicate_caption_files(files)
 
 
 def list_captioners(files: Mapping[str, Sequence[Path]]) -> list[Checkpoint]:
@@ -78,10 +78,10 @@ def _identify_captioner(path: Path) -> Checkpoint:
     record, absolute = load_earlier(path).record, path.absolute()
     if record and record.model:
         start = Path(record.working_directory or "")
-        origin = origin_of(record.model.name, record.model.args, start)
+        origin = identify_origin(record.model.name, record.model.args, start)
         return Checkpoint(None, label=record.tested_model, origin=origin)
     label = absolute.parent if path.stem == "captions" else absolute.with_suffix("")
-    return Checkpoint(None, label=label.as_posix(), origin=origin_of(str(absolute), {}))
+    return Checkpoint(None, label=label.as_posix(), origin=identify_origin(str(absolute), {}))
 
 
 def save_captions_as_files(captions: Any, benchmarks: Collection[str]) -> Any:
@@ -100,7 +100,7 @@ def save_captions_as_files(captions: Any, benchmarks: Collection[str]) -> Any:
         return _save_mapping(captions, "captions")
     if isinstance(captions, list | tuple):
         if captions and all(isinstance(row, Mapping) and "id" in row for row in captions):
-            return captions_file(captions)
+            return save_captions_to_cache(captions)
         return [
             _save_mapping(source, f"captions-{number}") if isinstance(source, Mapping) else source
             for number, source in enumerate(captions, 1)
@@ -109,4 +109,6 @@ def save_captions_as_files(captions: Any, benchmarks: Collection[str]) -> Any:
 
 
 def _save_mapping(captions: Mapping[Any, str], name: str) -> Path:
-    return captions_file(({"id": key, "caption": text} for key, text in captions.items()), name)
+    return save_captions_to_cache(
+        ({"id": key, "caption": text} for key, text in captions.items()), name
+    )

@@ -8,8 +8,8 @@ from more_itertools import last
 
 from tellback.models.backends.registry import backend_of
 from tellback.models.backends.vllm_sharing import get_engine_key
-from tellback.models.checks import settings_for
-from tellback.models.keys import reply_keys
+from tellback.models.checks import resolve_settings
+from tellback.models.keys import build_reply_keys
 from tellback.models.prompt import Request
 from tellback.models.reply import Failure
 from tellback.models.settings import RequestSettings
@@ -64,7 +64,7 @@ class ModelHandle:
 
     def compute_keys(self, stage: Stage, requests: Sequence[Request]) -> list[str]:
         """Returns the key under which the cache keeps this model's reply to each request."""
-        return reply_keys(self.spec, self.settings(stage), self.seed, requests)
+        return build_reply_keys(self.spec, self.settings(stage), self.seed, requests)
 
     def work(self, stage: Stage) -> Work:
         spec = self.spec
@@ -74,22 +74,26 @@ class ModelHandle:
 
     def settings(self, stage: Stage) -> RequestSettings:
         decoding, shows_images = stage.decoding, stage.task.shows_images
-        key = digest([decoding.as_kwargs(), decoding.budget, decoding.defaults, shows_images])
+        key = digest(
+            [decoding.as_kwargs(), decoding.thinking_budget, decoding.defaults, shows_images]
+        )
         if key not in self._settings:
-            with blamed_on("Its chat template", self.spec):
-                self._settings[key] = settings_for(self.spec, decoding, shows_images=shows_images)
+            with wrap_model_errors("Its chat template", self.spec):
+                self._settings[key] = resolve_settings(
+                    self.spec, decoding, shows_images=shows_images
+                )
         return self._settings[key]
 
 
-def probe(reader: ModelHandle, stage: Stage) -> None:
+def probe_reader(reader: ModelHandle, stage: Stage) -> None:
     """Checks a reader before the model runs, so that a fault shows early."""
     spec, settings = reader.spec, reader.settings(stage)
     if isinstance(reader.worker, LocalWorker):
-        gpus.for_processes(spec)
+        gpus.assign_to_processes(spec)
     if not (backend_of(spec).is_server and stage.docs):
         return
     job = Job(spec, {"probe": stage.task.requests(stage.docs[0])[0]}, settings, reader.seed)
-    with blamed_on(f"The probe of the {spec.role}", spec):
+    with wrap_model_errors(f"The probe of the {spec.role}", spec):
         answer = last(InProcessWorker().answer(job))["probe"]
     # A dropped connection is no refusal: the server may only be starting.
     if isinstance(answer, Failure) and (answer.status or answer.is_empty):
@@ -100,7 +104,7 @@ def probe(reader: ModelHandle, stage: Stage) -> None:
 
 
 @contextmanager
-def blamed_on(what: str, spec: ModelSpec) -> Iterator[None]:
+def wrap_model_errors(what: str, spec: ModelSpec) -> Iterator[None]:
     try:
         yield
     except (TellbackError, OSError):

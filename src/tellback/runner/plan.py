@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-from tellback.captions.chain import fed_on_trial
-from tellback.captions.controls import chained_control, control_stage
-from tellback.models.checks import video_mode_for
+from tellback.captions.chain import with_placeholder_replies
+from tellback.captions.controls import build_chained_control, build_control_stage
+from tellback.models.checks import resolve_video_mode
 from tellback.models.spec import ModelSpec
 from tellback.models.video import VideoMode
 from tellback.results.record import DataSet, TaskRecord
@@ -14,7 +14,7 @@ from tellback.runner.checkpoints import Checkpoint
 from tellback.runner.settings import RunSettings
 from tellback.stage import Stage
 from tellback.tasks.benchmark import Benchmark, FollowUp
-from tellback.tasks.control_tasks import control_task, controls_for
+from tellback.tasks.control_tasks import derive_control_task, list_requested_controls
 from tellback.tasks.definition import Role
 from tellback.tasks.registry import Registry
 from tellback.utils.errors import InputError
@@ -81,7 +81,7 @@ class Plan:
             if stage.label in by_label:
                 stages[stage.label] = by_label[stage.label]
             elif stage.reads in stages:
-                stages[stage.label] = fed_on_trial(stage, stages[stage.reads])
+                stages[stage.label] = with_placeholder_replies(stage, stages[stage.reads])
         wanted = [label for label in self.wanted if label in stages]
         return replace(self, stages=list(stages.values()), wanted=wanted)
 
@@ -101,7 +101,7 @@ class Plan:
         for stage in self.stages:
             spec = specs.get(stage.task.answered_by)
             if spec and stage.video_input:
-                modes[stage.label] = video_mode_for(spec, stage.video_input)
+                modes[stage.label] = resolve_video_mode(spec, stage.video_input)
             else:
                 modes[stage.label] = modes.get(stage.reads)
         key = tuple(modes.values())
@@ -109,22 +109,24 @@ class Plan:
             stages = {}
             for stage in self.stages:
                 mode = modes[stage.label]
-                stages[stage.label] = stage.shown_as(mode) if mode else stage
+                stages[stage.label] = stage.with_video_mode(mode) if mode else stage
             for stage in list(filter(self.has_a_score, stages.values())):
-                for name in controls_for(stage.task, dict(stage.options)):
+                for name in list_requested_controls(stage.task, dict(stage.options)):
                     self._add_control(name, stage, stages)
             self._stages_by_modes[key] = list(stages.values())
         return self._stages_by_modes[key]
 
     def _add_control(self, name: str, stage: Stage, stages: dict[str, Stage]) -> Stage:
         """Adds a stage's control to `stages`, after any earlier stage of the same control."""
-        task, earlier = control_task(stage.task, name), stages.get(str(stage.reads))
+        task, earlier = derive_control_task(stage.task, name), stages.get(str(stage.reads))
         if earlier and task.earlier and task.earlier.control:
             earlier = self._add_control(name, earlier, stages)
         if task.reads:
-            control = chained_control(name, stage, earlier)
+            control = build_chained_control(name, stage, earlier)
         else:
-            control = control_stage(name, stage, stages[self.find_first_stage(stage.label).label])
+            control = build_control_stage(
+                name, stage, stages[self.find_first_stage(stage.label).label]
+            )
         control = replace(self.label_stage(control), control_of=stage)
         return stages.setdefault(control.label, control)
 

@@ -8,10 +8,14 @@ from typing import Any
 
 from more_itertools import unique_everseen
 
-from tellback.captions.chain import fed_from_its_option, fed_on_trial, score_on_trial
+from tellback.captions.chain import (
+    score_placeholder_reply,
+    with_given_captions,
+    with_placeholder_replies,
+)
 from tellback.models.spec import ModelSpec
 from tellback.results.folder import is_sweep_folder
-from tellback.runner.checkpoints import Checkpoint, in_folders, read_checkpoints
+from tellback.runner.checkpoints import Checkpoint, assign_folder_names, read_checkpoints
 from tellback.runner.given_captions import find_caption_files, list_captioners
 from tellback.runner.plan import CommandPlan, Plan
 from tellback.runner.selection import Selection, assign_options, select, split_by_data_set
@@ -26,11 +30,11 @@ from tellback.runner.validation import (
 )
 from tellback.stage import Stage
 from tellback.tasks.definition import Role, TaskDefinition
-from tellback.tasks.documents import caption_id, get_item_id
+from tellback.tasks.documents import get_caption_id, get_item_id
 from tellback.tasks.options import Options
 from tellback.tasks.registry import BUILT_IN, Registry
 from tellback.utils.arguments import parse_arguments
-from tellback.utils.errors import InputError, unknown
+from tellback.utils.errors import InputError, unknown_name_error
 from tellback.utils.files import digest
 from tellback.utils.media.images import check_images
 
@@ -70,12 +74,12 @@ def plan_command(settings: RunSettings, registry: Registry) -> CommandPlan:
         )
     plans: dict[Checkpoint, list[Plan]] = {}
     if has_several_files or (files and joins_a_sweep and not has_a_model):
-        for captioner in in_folders(list_captioners(files), folder):
+        for captioner in assign_folder_names(list_captioners(files), folder):
             plans[captioner] = plan_with(captioner.captions, {})
             validate_model(plans[captioner], None)
     else:
         if is_sweep or (joins_a_sweep and has_a_model):
-            checkpoints = in_folders(checkpoints, folder)
+            checkpoints = assign_folder_names(checkpoints, folder)
         captions = {title: paths[0] for title, paths in files.items()}
         all_gen_kwargs = unique_everseen((c.gen_kwargs for c in checkpoints), digest)
         by_decoding = {digest(kwargs): plan_with(captions, kwargs) for kwargs in all_gen_kwargs}
@@ -185,7 +189,7 @@ class _Planner:
                 continue
             stage = self._add_stage(self._plan.label_stage(self._build_stage(task, options, stage)))
             if last_task.reads and stage.docs and benchmark.family not in BUILT_IN:
-                score_on_trial(stage)
+                score_placeholder_reply(stage)
         assert stage
         return stage
 
@@ -199,26 +203,30 @@ class _Planner:
 
     def _build_stage(self, task: TaskDefinition, options: Options, earlier: Stage | None) -> Stage:
         """Loads a task's documents. If it reads `earlier`, they hold placeholder replies."""
-        gen_kwargs = settings_of(task.name, self._gen_kwargs[task.answered_by], self._task_names)
+        gen_kwargs = select_gen_kwargs(
+            task.name, self._gen_kwargs[task.answered_by], self._task_names
+        )
         decoding = task.decoding(options, gen_kwargs)
         stage = Stage(task, options, task.documents(options, inputs=True), decoding)
         if earlier is None:
             stage = replace(stage, limit=self._settings.limit)
             if task.reads:
-                stage = fed_from_its_option(stage)
+                stage = with_given_captions(stage)
                 validate_caption_media(stage)
             return stage
         covered = set(map(get_item_id, earlier.docs)) | {doc["id"] for doc in earlier.docs}
-        if earlier.limit is not None and covered.isdisjoint(map(caption_id, stage.documents)):
+        if earlier.limit is not None and covered.isdisjoint(map(get_caption_id, stage.documents)):
             raise InputError(f"None of the {stage.unit} within --limit has a question. Raise it.")
-        return replace(fed_on_trial(stage, earlier), reads=earlier.label)
+        return replace(with_placeholder_replies(stage, earlier), reads=earlier.label)
 
 
-def settings_of(task: str, given: Mapping[str, Any], tasks: Collection[str]) -> dict[str, Any]:
+def select_gen_kwargs(
+    task: str, given: Mapping[str, Any], tasks: Collection[str]
+) -> dict[str, Any]:
     """Returns one task's generation settings: the plain ones in `given`, overridden by those under
     the task's name. `tasks` names all tasks, so that a misspelt name is refused."""
     shared = {key: value for key, value in given.items() if key not in tasks}
     for key, value in shared.items():
         if isinstance(value, Mapping) and get_close_matches(key, tasks, cutoff=0.8):
-            raise unknown("task in the generation settings:", key, tasks)
+            raise unknown_name_error("task in the generation settings:", key, tasks)
     return {**shared, **given.get(task, {})}

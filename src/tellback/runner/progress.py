@@ -12,7 +12,7 @@ from more_itertools import map_reduce
 from tqdm import tqdm
 
 from tellback.runner.cache import Pace, merge_paces
-from tellback.utils.logs import printable, timed
+from tellback.utils.logs import prefix_lines_with_time, replace_control_codes
 
 SECONDS_BETWEEN_LINES = 60.0
 
@@ -27,7 +27,7 @@ class Work(NamedTuple):
     label: str = ""  # a control may share its stage's file
 
 
-def time_for(work: Mapping[Work, int], paces: Mapping[str, Pace]) -> tuple[float, bool]:
+def estimate_seconds(work: Mapping[Work, int], paces: Mapping[str, Pace]) -> tuple[float, bool]:
     """The seconds for these requests and for loading each model once, and whether that covers
     them all."""
     wanted = [part for part, requests in work.items() if requests]
@@ -49,7 +49,7 @@ def estimate_loading(paces: Mapping[Work, Pace]) -> dict[Work, float]:
     return seconds
 
 
-def duration(seconds: float) -> str:
+def format_duration(seconds: float) -> str:
     minutes = round(seconds / 60)
     if minutes < 2:
         return f"{max(1, round(seconds))} s"
@@ -113,18 +113,20 @@ class Progress:
         name = part.checkpoint
         if name in self.checkpoints:
             name = f"{name} ({self.checkpoints.index(name) + 1} of {len(self.checkpoints)})"
-        return printable(", ".join(filter(None, [self.heading, name, part.label or part.stage])))
+        return replace_control_codes(
+            ", ".join(filter(None, [self.heading, name, part.label or part.stage]))
+        )
 
     def _time_left(self, current: Work, left: int, is_loaded: bool) -> str:
         work = {part: max(0, n - self._answered.get(part, 0)) for part, n in self.work.items()}
         work[current] = left
-        seconds, is_whole = time_for(work, self.paces)
+        seconds, is_whole = estimate_seconds(work, self.paces)
         if is_loaded and work[current] and current.stage in self.paces:
             seconds -= self.paces[current.stage].load_seconds
         if seconds <= 0 or (self.may_end_early and not is_whole):
             return ""
         how = "at most" if self.may_end_early else "about" if is_whole else "at least"
-        return f"{how} {duration(seconds)} left in all"
+        return f"{how} {format_duration(seconds)} left in all"
 
     @contextmanager
     def _lines(self, line: Callable[[], str]) -> Iterator[None]:
@@ -134,7 +136,7 @@ class Progress:
         def write_if_due() -> float:
             if time.monotonic() >= self._next_line:
                 self._next_line = time.monotonic() + SECONDS_BETWEEN_LINES
-                print(timed(line()), file=sys.stderr, flush=True)
+                print(prefix_lines_with_time(line()), file=sys.stderr, flush=True)
             return self._next_line - time.monotonic()
 
         def keep_writing() -> None:

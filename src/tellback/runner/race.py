@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from more_itertools import map_reduce
 
-from tellback.analysis.contest import Contest, round_sizes
+from tellback.analysis.contest import Contest, compute_round_sizes
 from tellback.models.backends.vllm_sharing import runs_on_vllm
 from tellback.results import kinds
 from tellback.results.observed import Observed
@@ -21,10 +21,10 @@ from tellback.runner.cache import Pace
 from tellback.runner.evaluation import Evaluation, Outcome
 from tellback.runner.pipeline import run_pipeline
 from tellback.runner.plan import CommandPlan, Plan
-from tellback.runner.progress import Progress, Work, time_for
+from tellback.runner.progress import Progress, Work, estimate_seconds
 from tellback.stage import Stage
 from tellback.tasks.definition import ROLES, Role
-from tellback.utils.errors import InputError, first_few
+from tellback.utils.errors import InputError, join_few
 
 logger = logging.getLogger(__name__)
 
@@ -98,7 +98,7 @@ class Race:
         for key, pairs in by_key.items():
             names = [_get_name(entrant) for entrant, _ in pairs]
             smallest = min(stage.count or stage.total for _, stage in pairs)
-            self._contests[key] = Contest(names, round_sizes(smallest))
+            self._contests[key] = Contest(names, compute_round_sizes(smallest))
 
     def plan_round(self, ahead: int = 0) -> dict[Evaluation, Evaluation]:
         """Maps each entrant that is still running to its evaluation on the next round's sample, or
@@ -108,7 +108,7 @@ class Race:
             limits = {}
             for stage in entrant.plan.first_stages:
                 contest = self._contests[ContestKey(entrant.plan.title, stage.label)]
-                if _get_name(entrant) in contest.running(contest.entrants):
+                if _get_name(entrant) in contest.list_remaining(contest.entrants):
                     number = min(contest.next_round + ahead, len(contest.sizes) - 1)
                     limits[stage.label] = contest.sizes[number]
             if limits:
@@ -152,7 +152,7 @@ class Race:
         for ahead in range(self._round_count):
             later = [each for each in self.plan_round(ahead).values() if each.runner is runner]
             choices.append([replace(each, stages=each.list_stages("model")) for each in later])
-        costs = [time_for(_count_requests(choice), paces)[0] for choice in choices]
+        costs = [estimate_seconds(_count_requests(choice), paces)[0] for choice in choices]
         furthest = max(ahead for ahead, cost in enumerate(costs) if cost - costs[0] <= spare)
         if _count_requests(choices[furthest]) != _count_requests(choices[0]):
             run_pipeline(choices[furthest])  # a failure shows again when its round comes
@@ -171,11 +171,11 @@ class Race:
                 units[key] = first.unit
         for key, by_task in observed.items():
             contest, names = self._contests[key], list(next(iter(by_task.values())))
-            contest.judge(by_task)
+            contest.record_round(by_task)
             news = f"none of the {len(names)} is clearly behind"
-            if stopped := [name for name in names if contest.behind(name)]:
+            if stopped := [name for name in names if contest.find_eliminator(name)]:
                 left = len(names) - len(stopped)
-                news = f"{first_few(stopped)} fell clearly behind, which leaves {left} in the race"
+                news = f"{join_few(stopped)} fell clearly behind, which leaves {left} in the race"
             size = contest.reached[names[0]]
             logger.info("%s on %d %s: %s.", ", ".join(by_task), size, units[key], news)
 
@@ -193,7 +193,11 @@ class Race:
             self._contests[ContestKey(entrant.plan.title, first.label)],
             _get_name(entrant),
         )
-        count, leader, final = contest.reached[name], contest.behind(name), contest.sizes[-1]
+        count, leader, final = (
+            contest.reached[name],
+            contest.find_eliminator(name),
+            contest.sizes[-1],
+        )
         is_short = count < final and not _is_cached(
             _limit_evaluation(entrant, {first.label: final})
         )

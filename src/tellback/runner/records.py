@@ -1,9 +1,9 @@
 """Builds the records of an evaluation's stages: first as planned, and then with their results."""
 
-from tellback.models.checks import get_loaded_from, parameter_count
+from tellback.models.checks import count_parameters, get_loaded_from
 from tellback.models.record import ANSWERED_AS, SERVED, ModelRecord
 from tellback.models.spec import ModelSpec
-from tellback.results.provenance import provenance_of
+from tellback.results.provenance import compute_provenance
 from tellback.results.record import (
     Generation,
     Lineage,
@@ -17,9 +17,9 @@ from tellback.results.record import (
 from tellback.results.scored import Scored
 from tellback.runner.evaluation import Evaluation
 from tellback.runner.stage_runner import AnsweredStage
-from tellback.runner.usage import decoding_used
+from tellback.runner.usage import find_applied_decoding
 from tellback.stage import Stage
-from tellback.tasks.documents import items_digest
+from tellback.tasks.documents import digest_questions
 
 
 def plan_records(evaluation: Evaluation) -> dict[str, TaskRecord]:
@@ -57,7 +57,7 @@ def _build_identity(evaluation: Evaluation, stage: Stage) -> StageIdentity:
         return identity
     if stage.task.has_varying_items:
         return identity.replace(control_of=parent.label)
-    return identity.replace(control_of=parent.label, control_items=items_digest(parent.docs))
+    return identity.replace(control_of=parent.label, control_items=digest_questions(parent.docs))
 
 
 def _build_inputs(evaluation: Evaluation, stage: Stage) -> StageInputs:
@@ -82,10 +82,10 @@ def add_generation(planned: TaskRecord, answered: AnsweredStage, spec: ModelSpec
     record = planned.replace(model=_describe_loaded_model(spec, scored.usage))
     return record.with_parts(
         Generation(
-            generation_kwargs=decoding_used(answered.stage.decoding, scored.usage),
+            generation_kwargs=find_applied_decoding(answered.stage.decoding, scored.usage),
             replies=scored.usage,
             prompt=_find_whole_prompt(scored),
-            provenance=provenance_of(scored, record),
+            provenance=compute_provenance(scored, record),
             typed_caveats=list(answered.caveats),
         )
     )
@@ -108,7 +108,7 @@ def _describe_loaded_model(spec: ModelSpec, usage: Usage) -> ModelRecord:
     if served.get(ANSWERED_AS) == spec.name:
         del served[ANSWERED_AS]
     details = {
-        "parameters": parameter_count(spec),
+        "parameters": count_parameters(spec),
         "loaded_from": get_loaded_from(spec),
         "revisions": model.revisions | served,
     }

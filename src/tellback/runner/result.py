@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import NotRequired, final
 
 from tellback.analysis.comparison import Comparison
-from tellback.analysis.loading import named_apart
-from tellback.analysis.scoreboard import Scoreboard, add_passing_notes, scoreboard
-from tellback.captions.controls import controls_table
-from tellback.results.notes import Note, Printable, add_notes, noted
-from tellback.results.provenance import texts_of
+from tellback.analysis.loading import assign_unique_names
+from tellback.analysis.scoreboard import Scoreboard, add_command_notes, build_scoreboard
+from tellback.captions.controls import build_controls_table
+from tellback.results.notes import Note, Printable, add_notes, serialise_notes
+from tellback.results.provenance import collect_reply_texts
 from tellback.results.record import Scores, TaskRecord
 from tellback.tasks.benchmark import FollowUp, Summary, TaskRun
 from tellback.utils.files import to_json
@@ -55,7 +55,7 @@ class Calibration:
         """Calibrates the run with those of the follow-up's stages, and returns the files' texts."""
         summary, texts = self.follow_up.finish(run, further)
         if "typed_notes" not in dict(summary):  # a hook may give plain sentences
-            summary.update(noted(summary["notes"]))  # type: ignore[typeddict-item]
+            summary.update(serialise_notes(summary["notes"]))  # type: ignore[typeddict-item]
         self._summary, self._names = summary, [*texts, "calibration.json"]
         return {**texts, "calibration.json": to_json(summary, indent=1) + "\n"}
 
@@ -72,7 +72,7 @@ def add_scores(run: TaskRun) -> TaskRun:
         n=len(run.scored.docs),
         metrics=run.scored.values,
         unfinished=run.scored.unfinished.reasons,
-        notes=noted(run.own_notes)["notes"],
+        notes=serialise_notes(run.own_notes)["notes"],
         caveats=list(map(str, run.record.typed_caveats)),
     )
     return run.replace(record=run.record.with_parts(scores))
@@ -85,7 +85,7 @@ def build_outputs(run: TaskRun) -> dict[str, str]:
         return benchmark.outputs(run.scored)
     if task.is_for_reader or task.control:
         return {}
-    return {"captions.json": to_json(texts_of(run.scored), indent=1) + "\n"}
+    return {"captions.json": to_json(collect_reply_texts(run.scored), indent=1) + "\n"}
 
 
 def list_files(record: TaskRecord) -> dict[str, str]:
@@ -97,7 +97,7 @@ def list_files(record: TaskRecord) -> dict[str, str]:
 def build_result(run: TaskRun, calibration: Summary | None = None) -> Result:
     """Returns what `--json` prints for one task."""
     scored, record, benchmark = run.scored, run.record, run.benchmark
-    tables = [_build_summary_table(run), *controls_table(scored, run.controls)]
+    tables = [_build_summary_table(run), *build_controls_table(scored, run.controls)]
     if run.task in benchmark.tasks:
         tables += benchmark.tables(scored)
     of_calibration: Mapping[str, str] = calibration["files"] if calibration else {}
@@ -137,8 +137,8 @@ def build_result(run: TaskRun, calibration: Summary | None = None) -> Result:
 def add_table(results: Sequence[Result], runs: Sequence[TaskRun], notes: Sequence[Note]) -> None:
     """Gives each result the table of all the scored runs, with these notes on the command."""
     if scored := [run for run in runs if run.task in run.benchmark.tasks]:
-        board = scoreboard(named_apart([scored]), allow_different=True)
-        add_passing_notes(board, notes)
+        board = build_scoreboard(assign_unique_names([scored]), allow_different=True)
+        add_command_notes(board, notes)
         for result in results:
             result["table"] = board
 

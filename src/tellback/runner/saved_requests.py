@@ -7,15 +7,15 @@ from pathlib import Path
 
 from more_itertools import flatten, map_reduce
 
-from tellback.models.checks import settings_for
-from tellback.models.keys import reply_keys
+from tellback.models.checks import resolve_settings
+from tellback.models.keys import build_reply_keys
 from tellback.models.prompt import Request
 from tellback.models.reply import Reply
 from tellback.models.settings import RequestSettings
 from tellback.models.spec import ModelSpec
-from tellback.results.folder import read_folder, sweep_members
+from tellback.results.folder import read_folder, read_sweep_members
 from tellback.results.record import TaskRecord
-from tellback.runner.cache import find_replies, replies_file
+from tellback.runner.cache import find_replies, get_cache_path
 from tellback.tasks.benchmark import TaskRun
 from tellback.tasks.documents import Doc
 from tellback.tasks.registry import Registry
@@ -52,7 +52,7 @@ class SavedResults:
 
     @property
     def is_sweep(self) -> bool:
-        return bool(sweep_members(self.root))
+        return bool(read_sweep_members(self.root))
 
     def sample_tasks(self, spec: ModelSpec) -> Iterator[SavedTask]:
         """Yields each task that this model has answered, if its requests can still be made."""
@@ -71,11 +71,13 @@ class SavedResults:
                         samples.append(sample)
                         names.add(name)
             if samples:
-                files = {replies_file(record.folder, name) for record in records for name in names}
+                files = {
+                    get_cache_path(record.folder, name) for record in records for name in names
+                }
                 yield SavedTask(records[0].task, samples, files)
 
     def _find_records(self, spec: ModelSpec) -> Iterator[TaskRecord]:
-        for folder in [self.root, *(self.root / name for name in sweep_members(self.root))]:
+        for folder in [self.root, *(self.root / name for name in read_sweep_members(self.root))]:
             for record in read_folder(folder).tasks.values():
                 is_its_own = record.model and record.model.identity == spec.identity
                 if is_its_own and "samples" in record.files:
@@ -90,11 +92,15 @@ class SavedResults:
         run = TaskRun(record, self.registry.find(record.benchmark or record.task))
         task = run.definition
         decoding = task.decoding_of(record.asked_generation_kwargs.as_kwargs())
-        decoding = decoding.but(max_think_toks=record.asked_generation_kwargs.max_think_toks)
-        settings = settings_for(spec, decoding, shows_images=task.shows_images)
+        decoding = decoding.with_changes(
+            max_think_toks=record.asked_generation_kwargs.max_think_toks
+        )
+        settings = resolve_settings(spec, decoding, shows_images=task.shows_images)
         requests = list(flatten(map(task.requests, _sample_documents(run.scored.docs))))
         # A key matches only if the request has been rebuilt exactly.
-        by_key = dict(zip(reply_keys(spec, settings, record.seed, requests), requests, strict=True))
+        by_key = dict(
+            zip(build_reply_keys(spec, settings, record.seed, requests), requests, strict=True)
+        )
         for path in sorted(record.folder.glob("replies/*.jsonl")):
             if found := find_replies(path, by_key.keys()):
                 replies = {key: found[key] for key in by_key if key in found}

@@ -9,11 +9,11 @@ from functools import partial
 from tellback.analysis.loading import link_stages
 from tellback.results import kinds
 from tellback.results.commit import Records, StageFiles, Texts, commit
-from tellback.results.folder import config_path, report_path
+from tellback.results.folder import find_config_path, find_report_path
 from tellback.results.locked_folder import find_package_versions
 from tellback.results.record import TaskRecord, build_lineage
-from tellback.results.stored_items import quick_digest, read_items
-from tellback.runner.cache import replies_file
+from tellback.results.stored_items import compute_quick_digest, read_items
+from tellback.runner.cache import get_cache_path
 from tellback.runner.evaluation import Evaluation, Outcome
 from tellback.runner.records import add_generation, plan_records
 from tellback.runner.result import Calibration, add_scores, build_outputs
@@ -30,12 +30,12 @@ def compute_fingerprint(evaluation: Evaluation, planned: Mapping[str, TaskRecord
     data, the versions of the tasks and the packages, and the cached replies."""
     assert evaluation.destination
     folder = evaluation.destination.folder.path
-    caches = sorted({replies_file(folder, stage.replies_name) for stage in evaluation.stages})
+    caches = sorted({get_cache_path(folder, stage.replies_name) for stage in evaluation.stages})
     return digest(
         [
             [record.model_dump() for record in planned.values()],
             [stage.inputs_digest for stage in evaluation.stages],
-            [quick_digest(path) for path in caches if path.exists()],
+            [compute_quick_digest(path) for path in caches if path.exists()],
             find_package_versions(),
         ]
     )
@@ -74,7 +74,7 @@ def _is_reusable(evaluation: Evaluation, stage: Stage, record: TaskRecord) -> bo
         return False  # those requests may succeed now
     model, cache = (
         evaluation.runner.get_model(stage),
-        replies_file(record.folder, stage.replies_name),
+        get_cache_path(record.folder, stage.replies_name),
     )
     if model.may_have_changed and cache not in model.spec.server.checked_files:
         return False
@@ -94,9 +94,9 @@ def record_attempt(evaluation: Evaluation, error: str | None = None) -> None:
         return
     folder.record_attempts(list(plan_records(evaluation).values()))
     if evaluation.runner.checkpoint.name:  # the sweep's report will be out of date
-        report_path(folder.path.parent).unlink(missing_ok=True)
+        find_report_path(folder.path.parent).unlink(missing_ok=True)
     if destination.config and not folder.index.tasks:
-        write_text(config_path(folder.path), destination.config)
+        write_text(find_config_path(folder.path), destination.config)
 
 
 def save_result(outcome: Outcome) -> None:

@@ -10,10 +10,10 @@ from typing import Any
 from tellback.results.record import DataSet
 from tellback.tasks.benchmark import Benchmark, TaskChoice
 from tellback.tasks.definition import TaskDefinition
-from tellback.tasks.options import Options, addressed, resolve_options
+from tellback.tasks.options import Options, list_option_namespaces, resolve_options
 from tellback.tasks.registry import Registry
-from tellback.utils.errors import InputError, unknown
-from tellback.utils.files.given import rows_file
+from tellback.utils.errors import InputError, unknown_name_error
+from tellback.utils.files.given import save_rows_to_cache
 
 
 @dataclass
@@ -121,7 +121,7 @@ def select(registry: Registry, names: Sequence[str], tasks: Sequence[str]) -> li
                 selection.named.append(task)
     if unused:
         known = {task for each in selections.values() for task in each.benchmark.all_tasks}
-        raise unknown("task", min(unused), known)
+        raise unknown_name_error("task", min(unused), known)
     return list(selections.values())
 
 
@@ -140,10 +140,10 @@ def assign_options(
             given[flag] = value
     option_names = {name for selection in selections for name in selection.option_names}
     for name, value in given.items():
-        if name in option_names or name not in addressed(given):
+        if name in option_names or name not in list_option_namespaces(given):
             takers = [selection for selection in selections if name in selection.option_names]
             if not takers:
-                raise unknown("option", name, option_names)
+                raise unknown_name_error("option", name, option_names)
             if len(takers) > 1 and name in flags:
                 raise InputError(
                     f"This run has several benchmarks, so say which one --{name} is for: --{name} "
@@ -202,4 +202,4 @@ def save_rows_as_files(data: Any) -> Any:
         return data
     if isinstance(data, list | tuple) and data and all(isinstance(x, str | Path) for x in data):
         return list(data)
-    return rows_file(data)
+    return save_rows_to_cache(data)

@@ -18,14 +18,14 @@ from more_itertools import (
     unique_everseen,
 )
 
-from tellback.models.keys import is_reusable, seed_keys
+from tellback.models.keys import build_seed_keys, is_reusable
 from tellback.models.prompt import Request
 from tellback.models.record import ANSWERED_AS, SERVED
 from tellback.models.reply import Reply
 from tellback.models.spec import ModelSpec
 from tellback.results import migration
-from tellback.runner.cache import ReplyCache, replies_file
-from tellback.runner.handle import ModelHandle, blamed_on
+from tellback.runner.cache import ReplyCache, get_cache_path
+from tellback.runner.handle import ModelHandle, wrap_model_errors
 from tellback.runner.saved_requests import StoredRequests
 from tellback.stage import Stage
 from tellback.utils.errors import InputError, RunError, excerpt
@@ -85,14 +85,14 @@ def check_stored(
     """Also checks replies that `check_folder` cannot reach, such as an interrupted stage's."""
     assert cache.folder
     check_folder(model, is_needed=is_needed)
-    history, path = model.spec.server, replies_file(cache.folder, stage.replies_name)
-    unknown = {key: reply for key, reply in stored.items() if key not in history.known}
+    history, path = model.spec.server, get_cache_path(cache.folder, stage.replies_name)
+    unknown = {key: reply for key, reply in stored.items() if key not in history.verified_keys}
     if not unknown or path in history.checked_files:
         return
     sample = StoredRequests(model.settings(stage), model.seed, requests, unknown)
     if _check_samples(model, stage.replies_name, [sample], _FIRST_TRIED, is_needed=is_needed):
         history.checked_files.add(path)
-        history.known |= unknown.keys()
+        history.verified_keys |= unknown.keys()
 
 
 def _check_samples(
@@ -129,7 +129,7 @@ def _choose_replies(sample: StoredRequests) -> list[tuple[str, Reply]]:
         for key, reply in sample.replies.items()
         if reply.refusal is None
         and not (reply.repeats or reply.filled_context)
-        and is_reusable(reply, sample.settings.decoding.budget)
+        and is_reusable(reply, sample.settings.decoding.thinking_budget)
     }
     return [(key, usable[key]) for key in _most_telling(usable)]
 
@@ -144,8 +144,8 @@ def _ask_again(
     if not keys:
         return {}
     settings, seed, requests = stored.settings, stored.seed, {k: stored.requests[k] for k in keys}
-    job = Job(spec, requests, settings, seed, seed_keys(spec, settings, seed, requests))
-    with blamed_on(stage_name, spec):
+    job = Job(spec, requests, settings, seed, build_seed_keys(spec, settings, seed, requests))
+    with wrap_model_errors(stage_name, spec):
         answers = [pair for batch in worker.answer(job) for pair in batch.items()]
     return {key: answer for key, answer in answers if isinstance(answer, Reply)}
 
@@ -201,7 +201,7 @@ def _compare(
 def _compare_names(spec: ModelSpec, stored: Sequence[Reply], fresh: Sequence[Reply]) -> None:
     """Raises if the server lists other weights than it did, or names another model."""
     then, now = _collect_setting(stored, SERVED), _collect_setting(fresh, SERVED)
-    if now and (gone := set(map(migration.served_model, then)) - now - {""}):
+    if now and (gone := set(map(migration.upgrade_served_description, then)) - now - {""}):
         raise _another_model(spec, f"it served {min(gone)} then, and serves {min(now)} now")
     then, now = _collect_setting(stored, ANSWERED_AS), _collect_setting(fresh, ANSWERED_AS)
     if then and now and then.isdisjoint(now):
@@ -226,7 +226,7 @@ def _join_text(reply: Reply) -> str:
 
 def _cut_replies(replies: Mapping[str, Reply], length: int) -> dict[str, Reply]:
     """Keeps only the beginnings, since long replies drift apart even on an unchanged server."""
-    return {key: r.but(_join_text(r)[:length], reasoning="") for key, r in replies.items()}
+    return {key: r.with_changes(_join_text(r)[:length], reasoning="") for key, r in replies.items()}
 
 
 def _describe(reply: Reply) -> str:

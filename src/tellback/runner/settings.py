@@ -13,7 +13,7 @@ from typing import Annotated, Any
 from more_itertools import always_iterable
 
 from tellback.models.spec import ModelArguments, ModelSpec
-from tellback.results.folder import config_path
+from tellback.results.folder import find_config_path
 from tellback.runner import flag_kinds as kind
 from tellback.runner.checkpoints import Models
 from tellback.runner.flag_kinds import Flag
@@ -22,11 +22,11 @@ from tellback.tasks.benchmark import CalibrationFlags
 from tellback.tasks.definition import ROLES, Role
 from tellback.tasks.options import user_path
 from tellback.tasks.registry import IncludePath
-from tellback.utils.arguments import Arguments, parse_arguments, written_arguments
+from tellback.utils.arguments import Arguments, format_arguments, parse_arguments
 from tellback.utils.errors import InputError
 from tellback.utils.files import to_json
 from tellback.utils.files.given import Rows
-from tellback.utils.secrets import held, recorded
+from tellback.utils.secrets import sanitize_arguments, wrap_secrets
 from tellback.workers.job import Worker
 
 _Data = str | Path | Rows | Sequence[str | Path]
@@ -290,8 +290,10 @@ class RunSettings:
         """The reader and the checker, where they are given."""
         shared, processor = self.shared, self.checker_processor_args
         specs: dict[Role, ModelSpec | None] = {
-            "reader": shared.reader(self.reader, self.reader_args),
-            "checker": shared.model(self.checker, self.checker_args, processor, "checker"),
+            "reader": shared.build_reader_spec(self.reader, self.reader_args),
+            "checker": shared.build_model_spec(
+                self.checker, self.checker_args, processor, "checker"
+            ),
         }
         return {role: spec for role, spec in specs.items() if spec}
 
@@ -300,7 +302,7 @@ class RunSettings:
         """The command line that repeats this run, or None if a model was passed in memory."""
         command = format_command("run", vars(self))
         if command and self.folder and isinstance(self.models, list | tuple):  # which no flag takes
-            return shlex.join(["tellback", "run", "--config", str(config_path(self.folder))])
+            return shlex.join(["tellback", "run", "--config", str(find_config_path(self.folder))])
         return command
 
 
@@ -326,7 +328,7 @@ def format_command(command: str, keywords: Mapping[str, object]) -> str | None:
     words = ["tellback", command, *map(str, _as_list(keywords["benchmark"]))]
     for name, value in keywords.items():
         if name == "options" and isinstance(value, Mapping) and value:
-            words += ["--metadata", to_json({"tellback": held(value)})]
+            words += ["--metadata", to_json({"tellback": wrap_secrets(value)})]
         elif name not in ("benchmark", "options"):
             words += _format_flag(name, value)
     return shlex.join(words)
@@ -355,7 +357,7 @@ def _format_flag(name: str, value: object) -> Iterator[str]:
         for argument in _as_list(value):
             if flag.kind.is_arguments and isinstance(argument, str | Mapping):
                 if argument:
-                    without_keys = recorded(parse_arguments(argument, f"--{name}"))
-                    yield from (f"--{name}", written_arguments(without_keys))
+                    without_keys = sanitize_arguments(parse_arguments(argument, f"--{name}"))
+                    yield from (f"--{name}", format_arguments(without_keys))
             elif isinstance(argument, str | Path | int | float):  # and not a team of workers
-                yield from (f"--{name}", str(held({name: argument})[name]))
+                yield from (f"--{name}", str(wrap_secrets({name: argument})[name]))

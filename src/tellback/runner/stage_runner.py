@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from more_itertools import unique_everseen
 
-from tellback.captions.chain import fed, with_items
+from tellback.captions.chain import require_documents, with_earlier_replies
 from tellback.captions.earlier import EarlierStage
 from tellback.captions.reader_checks import check_reader
 from tellback.results.folder import is_sweep_folder, read_folder
@@ -19,7 +19,7 @@ from tellback.runner.agenda import Agenda
 from tellback.runner.ask import ask, find_cached_replies
 from tellback.runner.cache import ReplyCache, merge_paces
 from tellback.runner.checkpoints import Checkpoint
-from tellback.runner.handle import ModelHandle, probe
+from tellback.runner.handle import ModelHandle, probe_reader
 from tellback.runner.plan import CommandPlan, Plan
 from tellback.runner.progress import Progress, Work
 from tellback.runner.saved_requests import SavedResults
@@ -60,7 +60,10 @@ class StageRunner:
     def run_stage(self, stage: Stage, earlier: AnsweredStage | None) -> AnsweredStage:
         """Puts the earlier stage's replies into the documents, generates the replies that the cache
         lacks, and scores them. Metrics are withheld if the reader fails a test for them."""
-        stage, model = with_items(_with_earlier_replies(stage, earlier)), self.get_model(stage)
+        stage, model = (
+            require_documents(_with_earlier_replies(stage, earlier)),
+            self.get_model(stage),
+        )
         scored = ask(stage, model, self.cache)
         if not stage.tests_reader:
             scored = check_reader(stage, scored, partial(ask, model=model, cache=self.cache))
@@ -95,7 +98,9 @@ def _with_earlier_replies(stage: Stage, earlier: AnsweredStage | None) -> Stage:
     Only the copy keeps its requests in memory, and not the plan."""
     if earlier is None:
         return replace(stage)
-    return fed(stage, EarlierStage.of(earlier.scored, earlier.caveats), allow_missing=True)
+    return with_earlier_replies(
+        stage, EarlierStage.from_scored(earlier.scored, earlier.caveats), allow_missing=True
+    )
 
 
 @dataclass(frozen=True)
@@ -137,7 +142,7 @@ def build_runner(
     def probe_readers() -> None:
         for stage in first_by_role:
             if stage.task.is_for_reader:
-                probe(models[stage.task.answered_by], stage)
+                probe_reader(models[stage.task.answered_by], stage)
 
     if "model" in models:
         models["model"].before_spending = probe_readers

@@ -10,17 +10,17 @@ from tempfile import TemporaryDirectory
 
 from more_itertools import flatten
 
-from tellback.analysis.comparison import compare, no_comparison
-from tellback.analysis.grouping import in_order
-from tellback.analysis.loading import load_runs, named_apart, scored_in
-from tellback.analysis.report.page import ReportSettings, render
-from tellback.analysis.scoreboard import add_passing_notes
-from tellback.results.folder import INDEX, config_path, report_path, run_folders
+from tellback.analysis.comparison import build_empty_comparison, compare
+from tellback.analysis.grouping import sort_by_checkpoint
+from tellback.analysis.loading import assign_unique_names, load_folder_runs, load_runs
+from tellback.analysis.report.page import ReportSettings, render_report
+from tellback.analysis.scoreboard import add_command_notes
+from tellback.results.folder import INDEX, find_config_path, find_report_path, find_run_folders
 from tellback.results.locked_folder import LockedFolder
 from tellback.results.notes import Note, add_notes, warning
 from tellback.results.record import Invocation
 from tellback.runner.agenda import Agenda, order_by_engine
-from tellback.runner.ask import working_in
+from tellback.runner.ask import open_workspace
 from tellback.runner.checkpoints import Checkpoint
 from tellback.runner.config import format_config
 from tellback.runner.evaluation import Destination, Evaluation, Outcome
@@ -58,7 +58,7 @@ def run_checkpoint(
     """Runs a command with a single checkpoint, whose results go into the folder itself."""
     (checkpoint,), path = command.checkpoints, command.settings.folder
     validate_model(command.plans[checkpoint], checkpoint.spec)
-    with working_in(path, worker) as (folder, worker):
+    with open_workspace(path, worker) as (folder, worker):
         config = format_config(command.settings, [checkpoint])
         evaluations = _prepare(command, checkpoint, folder, config, SharedResources(worker))
         evaluations[0].runner.check_servers()
@@ -73,8 +73,8 @@ def run_checkpoint(
         add_table(results, wanted, notes)
     report = {}
     if path and command.settings.report and any(o.evaluation.plan.is_scored for o in finished):
-        report = {"report": str(report_path(path))}
-        if not report_path(path).exists():  # a commit deletes the report that it outdates
+        report = {"report": str(find_report_path(path))}
+        if not find_report_path(path).exists():  # a commit deletes the report that it outdates
             report = _write_report(partial(load_runs, [path], command.registry, runs), path)
     for result in results:
         result["files"] |= report
@@ -106,7 +106,7 @@ def run_sweep(command: CommandPlan, worker: Worker | None, log: WandbLog | None)
         finished = [outcome for outcome in outcomes if not outcome.error]
         if not finished:
             raise RunError("Every checkpoint failed. " + " ".join(map(": ".join, failed.items())))
-        compared, notes = no_comparison(), list[Note]()
+        compared, notes = build_empty_comparison(), list[Note]()
         if command.is_scored:
             loaded, notes = _load_rows(command, root, outcomes, failed)
             compared = compare(loaded, allow_different=True)
@@ -122,7 +122,7 @@ def run_sweep(command: CommandPlan, worker: Worker | None, log: WandbLog | None)
             notes += log.send(list(by_checkpoint.values()))
         add_notes(compared, notes)
         if compared["table"]:
-            add_passing_notes(compared["table"], notes)
+            add_command_notes(compared["table"], notes)
         results = list(flatten(map(_build_results, finished)))
     if path is None:
         for result in results:
@@ -163,7 +163,7 @@ def _prepare_sweep(
         name = str(checkpoint.name)
         try:
             validate_model(command.plans[checkpoint], checkpoint.spec)
-            folder, _ = stack.enter_context(working_in(root / name, shared.worker))
+            folder, _ = stack.enter_context(open_workspace(root / name, shared.worker))
             evaluations = _prepare(command, checkpoint, folder, config, shared)
             evaluations[0].runner.check_servers(["model"])
             by_name[name] = evaluations
@@ -174,7 +174,7 @@ def _prepare_sweep(
     for runner in runners.values():  # another reader or checker would spoil every row
         runner.check_servers()
     if runners and not (root / INDEX).exists():  # or else it has the settings of its own run
-        write_text(config_path(root), config)
+        write_text(find_config_path(root), config)
     order = order_by_engine({name: runner.checkpoint.spec for name, runner in runners.items()})
     return [evaluation for name in order for evaluation in by_name[name]]
 
@@ -214,11 +214,11 @@ def _load_rows(
     fresh = [run for outcome in outcomes for run in outcome.runs.values()]
     folders = list(dict.fromkeys(run.record.folder for run in fresh))
     rows, notes = [], []
-    for folder in run_folders(root):
+    for folder in find_run_folders(root):
         if folder in folders or folder.name in failed:
             continue
         try:
-            for row in scored_in(folder, command.registry):
+            for row in load_folder_runs(folder, command.registry):
                 if all(run.scored for run in row):
                     rows.append(row)
         except TellbackError as error:
@@ -233,9 +233,9 @@ def _load_rows(
         )
 
     for folder in folders:
-        for row in scored_in(folder, command.registry, fresh):
+        for row in load_folder_runs(folder, command.registry, fresh):
             rows.append([run for run in row if not has_failed(run)])
-    return in_order(named_apart([row for row in rows if row])), notes
+    return sort_by_checkpoint(assign_unique_names([row for row in rows if row])), notes
 
 
 @contextmanager
@@ -257,7 +257,7 @@ def _write_report(load: Callable[[], Sequence[TaskRun]], folder: Path) -> dict[s
         deferred.append(partial(_write_report, load, folder))
         return {}
     try:
-        write_text(path := report_path(folder), render(load(), ReportSettings()))
+        write_text(path := find_report_path(folder), render_report(load(), ReportSettings()))
     except (TellbackError, OSError, ValueError, MemoryError) as error:
         logger.warning("No report was written: %s", error)
         return {}

@@ -13,11 +13,11 @@ from tellback.models.record import ANSWERED_AS, FELL_BACK, SERVED
 from tellback.models.reply import Reply
 from tellback.models.spec import ModelSpec
 from tellback.results import kinds
-from tellback.results.notes import Note, distinct_notes
+from tellback.results.notes import Note, deduplicate_notes
 from tellback.results.record import Usage
 from tellback.results.scored import Scored
 from tellback.stage import Stage
-from tellback.utils.secrets import recorded
+from tellback.utils.secrets import sanitize_arguments
 
 _NOT_DECODING = ("sent", "adapted", "replies", FELL_BACK, SERVED, ANSWERED_AS)
 
@@ -34,7 +34,7 @@ def measure_usage(
         requests=len(requests),
         sent=sent,
         cut_off=len({r.id for r, reply in zip(requests, replies, strict=True) if reply.cut_off}),
-        with_reasoning=sum(reply.shows_thought for reply in replies),
+        with_reasoning=sum(reply.has_reasoning for reply in replies),
         prompt_tokens=sum(count[0] for count in counts) if counts else None,
         reply_tokens=sum(count[1] for count in counts) if counts else None,
         seconds=seconds,
@@ -53,19 +53,19 @@ def _distinct_settings(replies: Sequence[Reply]) -> list[dict[str, Any]]:
     return [dict(group[0]) | {"replies": len(group)} for group in ranked]
 
 
-def decoding_used(asked: Decoding, usage: Usage) -> Decoding:
+def find_applied_decoding(asked: Decoding, usage: Usage) -> Decoding:
     """Returns the decoding that was really used, with the harness's names for its settings."""
     merged = {
         name: value for settings in reversed(usage.settings) for name, value in settings.items()
     }
     used = {name: value for name, value in merged.items() if name not in _NOT_DECODING}
-    return Decoding.model_validate(used or recorded(asked.as_kwargs()))
+    return Decoding.model_validate(used or sanitize_arguments(asked.as_kwargs()))
 
 
 def list_caveats(stage: Stage, scored: Scored, spec: ModelSpec) -> list[Note]:
     """Returns the notes on a stage's data, model and replies that hold however those are parsed."""
     notes = [*stage.documents.notes, *_notes_on_model(spec), *_notes_on_replies(stage, scored)]
-    return distinct_notes(notes)
+    return deduplicate_notes(notes)
 
 
 def _notes_on_model(spec: ModelSpec) -> list[Note]:

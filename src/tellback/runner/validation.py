@@ -6,15 +6,15 @@ from itertools import combinations
 from more_itertools import map_reduce
 
 from tellback.models.checks import check_images_fit, check_spec
-from tellback.models.record import refuse_to_check_itself
+from tellback.models.record import check_checker_is_independent
 from tellback.models.spec import ModelSpec
 from tellback.runner.plan import Plan
 from tellback.stage import Stage
 from tellback.tasks.benchmark import Benchmark
 from tellback.tasks.control_tasks import CONTROL_OPTIONS
 from tellback.tasks.definition import CONTROLS, Role
-from tellback.tasks.documents import caption_id
-from tellback.utils.errors import InputError, first_few
+from tellback.tasks.documents import get_caption_id
+from tellback.utils.errors import InputError, join_few
 from tellback.utils.files import digest
 
 
@@ -55,7 +55,7 @@ def validate_model(plans: Sequence[Plan], model: ModelSpec | None) -> None:
         given = [stage.earlier for stage in stages if stage.earlier and not stage.reads]
         captioners = [record.captioner or record.model for record in given]
         for tested in filter(None, [model.describe() if model else None, *captioners]):
-            refuse_to_check_itself(tested, checker.describe())
+            check_checker_is_independent(tested, checker.describe())
 
 
 def _validate_spec(spec: ModelSpec, role: Role, stages: Sequence[Stage]) -> None:
@@ -111,7 +111,7 @@ def validate_controls(wanted: Sequence[Stage], benchmark: Benchmark) -> None:
 
 def validate_caption_media(stage: Stage) -> None:
     """Raises if a stage's given captions were written about other media with the same ids."""
-    described = {caption_id(doc): doc["inputs"].get("described") for doc in stage.documents}
+    described = {get_caption_id(doc): doc["inputs"].get("described") for doc in stage.documents}
     written_on = stage.earlier.options.get("data") if stage.earlier else None
     if written_on == stage.options.with_whole_paths()["data"] or not any(described.values()):
         return
@@ -119,7 +119,7 @@ def validate_caption_media(stage: Stage) -> None:
     if other := [name for name in media if described.get(name) not in (None, [], [media[name]])]:
         raise InputError(
             f"--captions were written about other images or frames than this data has for "
-            f"{len(other)} item(s): {first_few(other)}. Give the --data that they were made from."
+            f"{len(other)} item(s): {join_few(other)}. Give the --data that they were made from."
         )
 
 
@@ -132,12 +132,12 @@ def validate_shared_captions(plans: Sequence[Plan]) -> None:
             continue
         if captions != getattr(b.options, "captions", None):
             continue
-        shared = sorted(set(map(caption_id, a.docs)) & set(map(caption_id, b.docs)))
+        shared = sorted(set(map(get_caption_id, a.docs)) & set(map(get_caption_id, b.docs)))
         media_a, media_b = (_digest_media(a), _digest_media(b)) if shared else ({}, {})
         if other := [n for n in shared if n not in media_a or media_a[n] != media_b.get(n)]:
             raise InputError(
                 f"{captions} would serve both {first.data_set.name} and {second.data_set.name}, "
-                f"in which the same ids may mean different images or clips: {first_few(other)}. "
+                f"in which the same ids may mean different images or clips: {join_few(other)}. "
                 "Run each set with its own --captions, in the same --output_path."
             )
 

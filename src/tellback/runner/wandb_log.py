@@ -10,11 +10,11 @@ from importlib.util import find_spec
 from inspect import signature
 from typing import Any
 
-from tellback.analysis.grouping import series
+from tellback.analysis.grouping import group_by_training_run
 from tellback.results.notes import Note, warning
 from tellback.tasks.benchmark import TaskRun
-from tellback.utils.errors import InputError, unknown
-from tellback.utils.files.text import json_lines, read_json
+from tellback.utils.errors import InputError, unknown_name_error
+from tellback.utils.files.text import read_json, read_json_lines
 from tellback.utils.secrets import redact
 
 logger = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ class WandbLog:
 
         known = {*signature(wandb.init).parameters, "step"}
         for name in self.args.keys() - known:
-            raise unknown("name in --wandb_args:", name, known)
+            raise unknown_name_error("name in --wandb_args:", name, known)
 
     def send(self, checkpoints: Checkpoints) -> list[Note]:
         """The scores are saved by now, so a failure only gives a warning to pass on."""
@@ -59,7 +59,7 @@ class WandbLog:
         import wandb
 
         by_first = {runs[0]: runs for runs in checkpoints}
-        curves = list(series(list(by_first)).values())
+        curves = list(group_by_training_run(list(by_first)).values())
         is_curve = len(curves) == 1 and len({run.step for run in curves[0]}) == len(by_first)
         if wandb.run is not None and (len(by_first) == 1 or not is_curve):  # the caller's own run
             for runs in checkpoints:
@@ -132,7 +132,7 @@ def _as_the_harness_holds(run: TaskRun, config: Mapping[str, Any]) -> list[dict[
     """Every row with its prompts, and with every metric."""
     absent = dict.fromkeys(listed["metric"] for listed in config["metric_list"])
     rows, first_rows = [], dict[int, dict[str, Any]]()
-    for _, row in json_lines(run.record.samples):
+    for _, row in read_json_lines(run.record.samples):
         first = first_rows.setdefault(row["doc_id"], row)
         arguments = [list(request.values()) for request in first["arguments"].values()]
         rows.append(absent | row | {"doc": first["doc"], "arguments": arguments})

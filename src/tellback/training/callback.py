@@ -19,10 +19,10 @@ from transformers import Trainer, TrainerCallback
 from tellback.commands.analyse import report
 from tellback.commands.run import run
 from tellback.models.reply import Batch
-from tellback.results.folder import report_path, run_folders
+from tellback.results.folder import find_report_path, find_run_folders
 from tellback.runner.result import Result
 from tellback.utils.arguments import parse_arguments
-from tellback.utils.errors import InputError, TellbackError, unknown
+from tellback.utils.errors import InputError, TellbackError, unknown_name_error
 from tellback.utils.secrets import redact
 from tellback.workers.job import Job
 
@@ -56,7 +56,7 @@ class BenchmarkCallback(TrainerCallback):
             )
         known = inspect.signature(run).parameters.keys() - _RESERVED_SETTINGS
         if unknown_names := settings.keys() - known:
-            raise unknown("setting of BenchmarkCallback:", min(unknown_names), known)
+            raise unknown_name_error("setting of BenchmarkCallback:", min(unknown_names), known)
         self._trainer, self._benchmark = trainer, benchmark
         self.folder = Path(output_path or Path(trainer.args.output_dir, "tellback")).expanduser()
         self._writes_report = settings.pop("report", True)
@@ -94,12 +94,14 @@ class BenchmarkCallback(TrainerCallback):
         if self._group is not None:  # or its threads may abort a process that ends just after
             distributed.destroy_process_group(self._group)
             self._group = None
-        if self._writes_report and run_folders(self.folder) and state.is_world_process_zero:
+        if self._writes_report and find_run_folders(self.folder) and state.is_world_process_zero:
             include_path = self._settings.get("include_path")
             try:
                 with _preserve_random_states():
                     report(
-                        self.folder, output_path=report_path(self.folder), include_path=include_path
+                        self.folder,
+                        output_path=find_report_path(self.folder),
+                        include_path=include_path,
                     )
             except (TellbackError, OSError) as error:
                 logger.warning("No report was written: %s", error)

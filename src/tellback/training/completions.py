@@ -15,8 +15,14 @@ from typing import Any
 from tellback.models.checkpoint.chat_format import ChatFormat
 from tellback.models.reply import Detokenizer, Reply
 from tellback.training.scorer import strip_reasoning
-from tellback.utils.errors import InputError, first_few
-from tellback.utils.reasoning import Parts, closes_unopened, opening_marker, opens_reasoning, split
+from tellback.utils.errors import InputError, join_few
+from tellback.utils.reasoning import (
+    ReplyParts,
+    find_opening_marker,
+    has_end_without_start,
+    opens_reasoning,
+    split_reasoning,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +45,7 @@ class Template:
     def render_prompt(self, messages: Sequence[Message] | None) -> str:
         """Returns the prompt for these messages, or a sample prompt if there are none."""
         if not (messages and self.chat.has_template):
-            return self.chat.sample(self.arguments)
+            return self.chat.render_sample(self.arguments)
         turns = [
             {"role": message["role"], "content": _get_message_text(message)} for message in messages
         ]
@@ -87,8 +93,8 @@ class CaptionExtractor:
         TRL drops the markers that are special tokens, and a tokenizer's parser drops all."""
         is_one_turn = isinstance(completion, str) or len(completion) == 1
         if self._template and ids and is_one_turn:
-            decoded = self._template.detokenizer.with_markers(ids)
-            if split(decoded) != Parts(decoded):
+            decoded = self._template.detokenizer.decode_with_markers(ids)
+            if split_reasoning(decoded) != ReplyParts(decoded):
                 return decoded
         return (
             completion
@@ -103,7 +109,11 @@ class CaptionExtractor:
         if self.starts_in_reasoning is not None:
             return [self.starts_in_reasoning] * len(texts)
         known = list(map(self._prompt_opens_reasoning, prompts))
-        if None in known and not self._has_seen_unopened_end and any(map(closes_unopened, texts)):
+        if (
+            None in known
+            and not self._has_seen_unopened_end
+            and any(map(has_end_without_start, texts))
+        ):
             self._has_seen_unopened_end = True
             logger.warning(
                 "A completion ends reasoning that it did not begin, so the chat template seems to "
@@ -186,11 +196,11 @@ def _check_verl_keeps_markers(template: Template) -> None:
     InputError instead if the template opens the reasoning with one of them."""
     dropped = list(template.detokenizer.special_markers.values())
     problem = (
-        f"This model marks its reasoning with special tokens ({first_few(dropped)}), which verl "
+        f"This model marks its reasoning with special tokens ({join_few(dropped)}), which verl "
         "drops, so the reward cannot tell reasoning from a caption. Turn thinking off with verl's "
         "data.apply_chat_template_kwargs."
     )
-    marker = opening_marker(template.render_prompt(None))
+    marker = find_opening_marker(template.render_prompt(None))
     if marker and any(token in marker for token in dropped):
         raise InputError(problem)
     if dropped:

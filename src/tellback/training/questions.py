@@ -7,7 +7,11 @@ from dataclasses import replace
 from typing import Any
 
 from tellback.captions.mcqa import Question
-from tellback.captions.question_sets import question_rows, read_question, with_letters_read
+from tellback.captions.question_sets import (
+    list_question_rows,
+    read_question,
+    resolve_answer_letters,
+)
 from tellback.tasks.benchmark import Benchmark
 from tellback.tasks.documents import Doc
 from tellback.utils.errors import InputError, excerpt
@@ -61,8 +65,10 @@ def build_documents(
 
 def _parse_multiple_choice(row: Row) -> list[Question]:
     """Parses and validates a row's questions, and gives them their digest as the item's id."""
-    rows = question_rows(row)
-    questions = with_letters_read([read_question(r, "", index) for index, r in enumerate(rows)])
+    rows = list_question_rows(row)
+    questions = resolve_answer_letters(
+        [read_question(r, "", index) for index, r in enumerate(rows)]
+    )
     if faulty := next((question for question in questions if question.fault), None):
         raise InputError(f"{faulty.where} {faulty.fault}. Correct it, or leave it out.")
     name = digest([(q.text, q.choices, q.answer) for q in questions])

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from more_itertools import flatten, iter_except, map_reduce
 
 from tellback.models.backends.registry import backend_of
-from tellback.models.checkpoint.trainer_isolation import deepspeed_hidden
+from tellback.models.checkpoint.trainer_isolation import hide_deepspeed
 from tellback.models.checks import check_spec
 from tellback.models.reply import Failure
 from tellback.models.spec import ModelSpec
@@ -42,7 +42,7 @@ class Reader:
         self._model.settings(stage)  # raises now for an invalid setting
         # A model in memory may be one that the trainer has sharded, and then needs its setting.
         is_loaded_here = not (spec.in_memory or backend_of(spec).is_server)
-        self._isolate_from_trainer = deepspeed_hidden if is_loaded_here else nullcontext
+        self._isolate_from_trainer = hide_deepspeed if is_loaded_here else nullcontext
         self._filter = filter_name
         self._lock, self._waiting = threading.Lock(), deque[_Call]()
         self._is_closed, self._has_device, self._weights_version = False, False, 0

@@ -9,7 +9,7 @@ from typing import Any, Literal, get_args
 from tellback.training.completions import CaptionExtractor, Turns
 from tellback.training.questions import Questions
 from tellback.training.scorer import CaptionScore, CaptionScorer, strip_reasoning
-from tellback.utils.errors import InputError, excerpt, first_few, unknown
+from tellback.utils.errors import InputError, excerpt, join_few, unknown_name_error
 
 RewardMetric = Literal["net", "acc", "score"]
 _Logged = Literal["acc", "cannot", "wrong", "unparsed", "only_reasoning"]
@@ -43,7 +43,7 @@ class Reward:
                 f"A reward needs a tellback.CaptionScorer, not {excerpt(self.scorer)}."
             )
         if self.metric not in get_args(RewardMetric):
-            raise unknown("reward metric", self.metric, get_args(RewardMetric))
+            raise unknown_name_error("reward metric", self.metric, get_args(RewardMetric))
         if not (self.length_penalty >= 0 and self.free_words >= 0):
             raise InputError("length_penalty and free_words must be 0 or more.")
         if not (self.invention_penalty >= 0 and self.unverified_penalty >= 0):
@@ -99,7 +99,7 @@ def trl_reward(
         values = {name: columns[source] for name, source in names.items() if source in columns}
         if not values or (has_custom_column and main_column not in values):
             raise InputError(
-                f"The reward got no column '{names[main_column]}', only {first_few(columns, 12)}. "
+                f"The reward got no column '{names[main_column]}', only {join_few(columns, 12)}. "
                 f"Name the {main_column}' column with column=, and keep "
                 "remove_unused_columns=False."
             )

@@ -9,13 +9,13 @@ from typing import Any, NotRequired, Self, TypedDict
 
 from more_itertools import flatten, map_reduce, unique_everseen
 
-from tellback.captions.chain import fed
+from tellback.captions.chain import with_earlier_replies
 from tellback.captions.earlier import EarlierStage
 from tellback.models.reply import Reply
 from tellback.models.spec import ModelArguments
 from tellback.results.scored import Scored
 from tellback.results.unfinished import Unfinished
-from tellback.runner.planner import settings_of
+from tellback.runner.planner import select_gen_kwargs
 from tellback.stage import Stage
 from tellback.tasks.documents import Doc, Documents
 from tellback.tasks.metrics import Outcome
@@ -23,9 +23,9 @@ from tellback.tasks.registry import Registry
 from tellback.training.questions import ByTask, Questions, build_documents, serialize_questions
 from tellback.training.reader import Reader
 from tellback.utils.arguments import Arguments, parse_arguments
-from tellback.utils.errors import InputError, unknown
-from tellback.utils.files.text import well_formed
-from tellback.utils.garbage import seldom_collected
+from tellback.utils.errors import InputError, unknown_name_error
+from tellback.utils.files.text import replace_lone_surrogates
+from tellback.utils.garbage import reduce_garbage_collection
 
 
 class CaptionScore(TypedDict):
@@ -72,9 +72,11 @@ class CaptionScorer:
         self._benchmark, self._task = resolved, resolved.task()
         self.columns = resolved.row_columns
         if filter not in (None, *self._task.filters):
-            raise unknown("filter", filter, self._task.filters)
+            raise unknown_name_error("filter", filter, self._task.filters)
         self._filter, self._allows_unfinished = filter, allow_unfinished
-        spec = ModelArguments(batch_size, device, chat_template).reader(reader, reader_args)
+        spec = ModelArguments(batch_size, device, chat_template).build_reader_spec(
+            reader, reader_args
+        )
         if spec is None:
             raise InputError('A CaptionScorer needs a reader. Add reader_args="pretrained=NAME".')
         settings = parse_arguments(reader_gen_kwargs, "reader_gen_kwargs")
@@ -84,7 +86,7 @@ class CaptionScorer:
                 task,
                 options,
                 Documents([]),
-                task.decoding(options, settings_of(task.name, settings, resolved.all_tasks)),
+                task.decoding(options, select_gen_kwargs(task.name, settings, resolved.all_tasks)),
             )
             for task in map(resolved.task, resolved.all_tasks)
         }
@@ -117,7 +119,7 @@ class CaptionScorer:
         """
         if sample is not None and not (isinstance(sample, int) and sample > 0):
             raise InputError(f"sample is {sample!r}. Give a number of questions, or None for all.")
-        with seldom_collected():
+        with reduce_garbage_collection():
             replies, question_lists = _validate_inputs(captions, questions)
             rows = self._build_caption_documents(replies, question_lists, sample, seed)
             asked = [row.get(self._task.name, []) for row in rows]
@@ -151,7 +153,9 @@ class CaptionScorer:
         lists = self._run_stage(self._stages[str(checking.task.reads)], docs)
         assert lists
         checking = replace(checking, documents=Documents(docs))
-        claim_docs = fed(checking, EarlierStage.of(lists, []), allow_missing=True).docs
+        claim_docs = with_earlier_replies(
+            checking, EarlierStage.from_scored(lists, []), allow_missing=True
+        ).docs
         scored = self._run_stage(self._stages[task], claim_docs)
         by_item = map_reduce(scored.marked() if scored else [], lambda pair: pair[0]["made_from"])
         for doc, score in items:
@@ -219,7 +223,7 @@ def strip_reasoning(caption: str, *, opened: bool = False) -> Reply:
     opened the reasoning."""
     if isinstance(caption, Reply) and caption.in_reasoning:  # it has been separated already
         return caption
-    return Reply(well_formed(caption)).separated(opened=opened)
+    return Reply(replace_lone_surrogates(caption)).split_off_reasoning(opened=opened)
 
 
 def _validate_inputs(

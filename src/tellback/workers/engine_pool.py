@@ -122,7 +122,7 @@ class EnginePool:
         if prepared and get_engine_key(prepared.spec) == get_engine_key(spec) and prepared.is_alive:
             self._prepared = None
             return prepared
-        return EngineGroup(spec, gpus.for_processes(spec))
+        return EngineGroup(spec, gpus.assign_to_processes(spec))
 
     def _blocks_loading(self, group: EngineGroup, spec: ModelSpec) -> bool:
         """Returns whether the spec's model lacks memory while the engines of `group` are awake."""

@@ -42,7 +42,7 @@ def assign_to_rank(gpus: Sequence[str], rank: int, ranks: int) -> list[str]:
     return [gpus[rank % len(gpus)]]
 
 
-def for_processes(spec: ModelSpec) -> Sequence[list[str] | None]:
+def assign_to_processes(spec: ModelSpec) -> Sequence[list[str] | None]:
     """Returns the GPUs of each child process that a model needs. Only vLLM needs any."""
     return assign_to_engines(spec, list_visible()) if runs_on_vllm(spec) else []
 
@@ -70,7 +70,7 @@ def estimate_memory_shares(spec: ModelSpec) -> dict[str, float]:
         if spec.in_memory or uses_ray_executor(spec):
             return dict.fromkeys([*list_visible(), _RAY_CLUSTER], 1.0)
         share = float(spec.args.get("gpu_memory_utilization") or 1)
-        return {gpu: share for gpus in for_processes(spec) for gpu in gpus or []}
+        return {gpu: share for gpus in assign_to_processes(spec) for gpu in gpus or []}
     if backend.is_server or spec.device == "cpu":
         return {}
     gpus, index = list_visible(), _parse_device_index(spec)

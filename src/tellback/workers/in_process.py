@@ -15,7 +15,7 @@ from tellback.models.spec import ModelSpec
 from tellback.models.video import is_native
 from tellback.utils import limits
 from tellback.utils.files import to_json
-from tellback.utils.files.text import well_formed
+from tellback.utils.files.text import replace_lone_surrogates
 from tellback.workers.job import Job
 
 
@@ -61,7 +61,7 @@ class InProcessWorker:
                 key,
                 request.id,
                 request.group,
-                budget.dialogue.context(request),
+                budget.dialogue.render_prompt(request),
                 request.images,
                 video=request.video,
                 seed_key=job.seed_keys.get(key, key),
@@ -98,5 +98,7 @@ def _finalize_reply(answer: Reply | Failure, engine: Engine, prompt: str | None)
     texts = {"text": answer, "reasoning": answer.reasoning, "refusal": answer.refusal}
     texts["prompt"] = prompt
     if not engine.checks_logits and answer.is_one_token_repeated:
-        answer = answer.but(repeats=True)
-    return answer.but(**{name: well_formed(t) for name, t in texts.items() if t}, path=engine.path)
+        answer = answer.with_changes(repeats=True)
+    return answer.with_changes(
+        **{name: replace_lone_surrogates(t) for name, t in texts.items() if t}, path=engine.path
+    )

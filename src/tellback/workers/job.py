@@ -26,7 +26,7 @@ class Outlook:
     keeps_engines: bool = False  # the command will come back to each model, as a race does
 
 
-def features_for(spec: ModelSpec, modalities: Iterable[str]) -> EngineFeatures:
+def find_required_features(spec: ModelSpec, modalities: Iterable[str]) -> EngineFeatures:
     """Returns what a vLLM engine needs in order to show these media to this checkpoint."""
     return EngineFeatures(frozenset(modalities), read_lora_rank(spec))
 
@@ -44,7 +44,7 @@ class Job:
     @cached_property
     def features(self) -> EngineFeatures:
         """What this job alone needs of a vLLM engine."""
-        return features_for(self.spec, list_modalities(self.requests.values()))
+        return find_required_features(self.spec, list_modalities(self.requests.values()))
 
     def group_requests(self) -> list[dict[str, Request]]:
         """Splits the requests by their `group`, whose members share a prefix that can be cached."""

@@ -104,7 +104,7 @@ class _RayWorker:
 
 
 @contextmanager
-def ray_team(address: str, workers: int) -> Iterator[Worker]:
+def start_ray_team(address: str, workers: int) -> Iterator[Worker]:
     """Yields a worker that spreads each job over Ray actors. With the address `local`, a cluster is
     started on this machine for the length of the run."""
     if workers < 1:

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from multiprocessing.connection import Client, Listener
 
-from tellback.utils.logs import output_diverted
+from tellback.utils.logs import redirect_stdout_to_stderr
 from tellback.workers import gpus
 from tellback.workers.job import Worker
 from tellback.workers.local import LocalWorker
@@ -27,7 +27,7 @@ def is_launched() -> bool:
 
 
 @contextmanager
-def launched_team() -> Iterator[Worker | None]:
+def join_launched_team() -> Iterator[Worker | None]:
     """Yields the team of all ranks on rank 0. Other ranks serve jobs, and then yield None."""
     from torch.distributed.rendezvous import rendezvous
 
@@ -44,7 +44,10 @@ def launched_team() -> Iterator[Worker | None]:
     host = os.environ["MASTER_ADDR"]
     if rank:
         port, key = store.get("tellback").decode().split()
-        with Client((host, int(port)), authkey=key.encode()) as connection, output_diverted():
+        with (
+            Client((host, int(port)), authkey=key.encode()) as connection,
+            redirect_stdout_to_stderr(),
+        ):
             if not serve(connection, LocalWorker(device), f"Rank {rank}"):
                 sys.exit(1)  # rank 0 failed, and has said why
         yield None

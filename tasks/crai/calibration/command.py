@@ -11,7 +11,7 @@ from tellback.judging.controls import Evaluation
 from tellback.judging.records import Calibration
 from tellback.judging.ridge import CONTROL, SYSTEM, JudgedItems
 from tellback.results import kinds, migration
-from tellback.results.encodings import noting_encodings
+from tellback.results.encodings import add_encoding_notes
 from tellback.results.notes import Note, add_notes, warning
 from tellback.results.observed import Observed
 from tellback.stage import Stage
@@ -33,7 +33,7 @@ _NO_CONTROL = (
 )
 
 
-@noting_encodings
+@add_encoding_notes
 def calibrate(
     *,
     data: str | Path,
@@ -159,7 +159,7 @@ def _evaluate_saved_scores(
         observed[system] = Observed.of(run.scored.metric, pairs)
     difference = evaluation.compare_with_control()
     verdict = evaluation.write_verdict(difference, fitted.covariate, [run.name])
-    stored = migration.calibration(read_json(summary))
+    stored = migration.upgrade_calibration(read_json(summary))
     findings = build_findings(stored, fitted.covariate, observed, verdict)
     edited = [kinds.EDITED_SCORES(file=str(table))] if run.record.is_edited("calibrated") else []
     return replace(

@@ -16,14 +16,20 @@ from tellback.judging.ridge import SYSTEM, JudgedItems, check_alpha
 from tellback.results.notes import Note, NoteKind, add_notes
 from tellback.tasks.crai import data
 from tellback.tasks.crai.calibration.judges import CraiJudge
-from tellback.tasks.crai.scoring import DIMENSIONS, LARGEST_ERROR, WEIGHTS, Scores, composite
-from tellback.utils.errors import InputError, first_few
+from tellback.tasks.crai.scoring import (
+    DIMENSIONS,
+    LARGEST_ERROR,
+    WEIGHTS,
+    Scores,
+    compute_composite,
+)
+from tellback.utils.errors import InputError, join_few
 from tellback.utils.files import file_digest
 from tellback.utils.stats.correlations import Floats
-from tellback.utils.stats.intervals import TRUSTED_CLUSTERS
+from tellback.utils.stats.intervals import MIN_TRUSTED_CLUSTERS
 
 TRAIN_SPLIT = "train"
-RUBRIC = Dimensions(DIMENSIONS, (0, 1), LARGEST_ERROR, composite, list(WEIGHTS.values()))
+RUBRIC = Dimensions(DIMENSIONS, (0, 1), LARGEST_ERROR, compute_composite, list(WEIGHTS.values()))
 _UNRATED = dict.fromkeys([*DIMENSIONS, "composite"], np.nan)
 _TRAIN_UNPARSED = NoteKind(
     "train_unparsed", "{count} train item(s) are unparsed and fit only the controls[: {ids}]."
@@ -82,7 +88,7 @@ class Split:
             if covariate not in triple.labels:
                 raise triple.row.error(
                     f"no value for the covariate '{covariate}'. Add it, or choose another column "
-                    f"with --covariate ({first_few(triple.labels, 8)})."
+                    f"with --covariate ({join_few(triple.labels, 8)})."
                 )
         return {triple.id: triple.labels[covariate] for triple in self.triples}
 
@@ -93,7 +99,7 @@ class Split:
             if missing := [triple.id for triple in triples if triple.id not in judge.scores]:
                 raise InputError(
                     f"{judge.source}: no scores for {len(missing)} of the {len(triples)} ids "
-                    f"of {self.folder.name}: {first_few(missing)}. Judge the whole split."
+                    f"of {self.folder.name}: {join_few(missing)}. Judge the whole split."
                 )
             scores = (judge.scores[triple.id] for triple in triples)
             by_judge.append([[row[name] for name in DIMENSIONS] if row else None for row in scores])
@@ -120,7 +126,7 @@ def check_leakage(train_photos: Mapping[str, str | None], split: Split) -> None:
     if shared := [name for name in photos if name in train_photos or photos[name] in digests]:
         raise InputError(
             f"{split.folder}: this split leaks into train, since {len(shared)} reference image(s) "
-            f"are also in train, by id or by content: {first_few(shared)}. Keep each image's "
+            f"are also in train, by id or by content: {join_few(shared)}. Keep each image's "
             "items within one split."
         )
 
@@ -157,7 +163,7 @@ def predict_split(
         format_dimension=str.upper,
     )
     predicted, summary = apply_calibrator(calibrator, judged, judged.is_rated, labels, notes)
-    if judged.is_rated.any() and (photos := len(set(judged.items.clusters))) < TRUSTED_CLUSTERS:
-        add_notes(summary, [_FEW_PHOTOS(count=photos, total=TRUSTED_CLUSTERS)])
+    if judged.is_rated.any() and (photos := len(set(judged.items.clusters))) < MIN_TRUSTED_CLUSTERS:
+        add_notes(summary, [_FEW_PHOTOS(count=photos, total=MIN_TRUSTED_CLUSTERS)])
     scores = (dict(zip(DIMENSIONS, row, strict=True)) for row in predicted[SYSTEM].tolist())
     return dict(zip(judged.items.ids, scores, strict=True)), summary

@@ -7,7 +7,7 @@ from tellback.harness.task_file import TASKS_FOLDER, read_task_files
 from tellback.judging.calibrator import Judge
 from tellback.results import kinds
 from tellback.results.folder import read_existing_folder
-from tellback.results.outputs import samples_of
+from tellback.results.outputs import load_samples
 from tellback.results.record import TaskRecord
 from tellback.results.scored import Scored
 from tellback.tasks.benchmark import TaskRun
@@ -32,7 +32,7 @@ def load_judge(path: Path, split: str) -> CraiJudge:
     if name != "crai":
         return _build_judge(record)
     task = TaskDefinition.of(read_task_files(TASKS_FOLDER / f"crai/{record.task}.yaml"))
-    return _build_judge(record, collect_judgements(Scored.of(task, samples_of(record))))
+    return _build_judge(record, collect_judgements(Scored.from_samples(task, load_samples(record))))
 
 
 def build_judge_from_run(run: TaskRun) -> CraiJudge:
@@ -44,7 +44,7 @@ def _build_judge(record: TaskRecord, reparsed: Judgements | None = None) -> Crai
     """Builds a judge with the `reparsed` scores, or else, or if edited, with the run's table."""
     table = record.file("predictions")
     assert table is not None
-    rubric = samples_of(record)[0].doc["inputs"]["rubric"] if record.model else None
+    rubric = load_samples(record)[0].doc["inputs"]["rubric"] if record.model else None
     judge = CraiJudge.from_record(str(table.parent), record, rubric)
     if is_edited := record.is_edited("predictions"):
         judge = replace(judge, notes=[*judge.notes, kinds.EDITED_SCORES(file=str(table))])

@@ -18,13 +18,13 @@ from PIL import Image, ImageDraw
 from pydantic import BaseModel, Field, PositiveInt, ValidationError
 from tqdm import tqdm
 
-from tellback.results.notes import Printable, noted
+from tellback.results.notes import Printable, serialise_notes
 from tellback.tasks.encqa.charts import counts, drawing, quantities
 from tellback.tasks.encqa.charts.design import CELLS, NOMINAL, Design, Difficulty
 from tellback.tasks.encqa.data import ENCODINGS, GENERATOR, TASKS
 from tellback.tasks.options import user_path
-from tellback.utils.errors import InputError, unknown
-from tellback.utils.files import digest, replacing
+from tellback.utils.errors import InputError, unknown_name_error
+from tellback.utils.files import digest, open_atomically
 
 GENERATOR_VERSION = 1  # raise it whenever a seed would give other rows
 _ROW_GROUP_SIZE = 256
@@ -91,7 +91,7 @@ def charts(
     files, samples = {"charts": user_path(output_path)}, []
     rows = _generate_rows(designs, flags.workers or os.cpu_count() or 1)
     with (
-        replacing(files["charts"]) as stream,
+        open_atomically(files["charts"]) as stream,
         parquet.ParquetWriter(stream, _build_schema()) as writer,
         tqdm(rows, total=len(designs), desc="charts", unit="chart", disable=None) as progress,
     ):
@@ -100,11 +100,17 @@ def charts(
             samples += [row for index, row in group if index % flags.per_cell == 0]
     if contact_sheet is not None:
         files["contact_sheet"] = user_path(contact_sheet)
-        with replacing(files["contact_sheet"]) as stream:
+        with open_atomically(files["contact_sheet"]) as stream:
             _draw_contact_sheet(samples[: len(chosen)]).save(stream, "PNG", optimize=True)
     note = f"{len(designs)} generated questions in {len(chosen)} cells. They are not EncQA's."
     paths = {kind: str(path) for kind, path in files.items()}
-    return {"n": len(designs), "cells": len(chosen), "tables": [], **noted([note]), "files": paths}
+    return {
+        "n": len(designs),
+        "cells": len(chosen),
+        "tables": [],
+        **serialise_notes([note]),
+        "files": paths,
+    }
 
 
 def _to_unique_list(values: Any) -> list[Any]:
@@ -116,7 +122,7 @@ def _select_cells(names: Sequence[str]) -> list[tuple[str, str]]:
     wanted = {name.strip() for entry in names for name in entry.split(",")}
     known = [*TASKS, *ENCODINGS, *map("/".join, CELLS)]
     if extra := sorted(wanted - set(known)):
-        raise unknown("cell", extra[0], known)
+        raise unknown_name_error("cell", extra[0], known)
     return [cell for cell in CELLS if not wanted or wanted & {*cell, "/".join(cell)}]
 
 

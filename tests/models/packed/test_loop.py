@@ -192,7 +192,7 @@ def test_a_long_prompt_does_not_lengthen_what_short_ones_read(monkeypatch):
         network, groups, DecodeRules(3, frozenset()), replace(SMALL, groups=16, step=9999)
     )
     with torch.inference_mode():
-        scheduler.settle(step := scheduler.schedule(), network.logits(step))
+        scheduler.process_logits(step := scheduler.schedule(), network.logits(step))
         monkeypatch.setattr(attention, "scaled_dot_product_attention", counting)
         network.logits(scheduler.schedule())
     assert 3500 < sum(read) < 1.1 * (2000 + 15 * 100) + 16 * 16
@@ -215,9 +215,9 @@ def test_a_decode_step_fetches_once_and_costs_the_same_calls_for_any_number_of_r
         sizes = replace(SMALL, groups=count, step=9999)
         scheduler = scheduler_of(network, [[[20 + i] * 30] for i in range(count)], rules, sizes)
         with torch.inference_mode():
-            scheduler.settle(step := scheduler.schedule(), network.logits(step))
+            scheduler.process_logits(step := scheduler.schedule(), network.logits(step))
             with Calls() as calls:
-                scheduler.settle(step := scheduler.schedule(), network.logits(step))
+                scheduler.process_logits(step := scheduler.schedule(), network.logits(step))
         return calls.names
 
     few = calls_in_a_step(3)

@@ -120,7 +120,7 @@ def _blind_to_siblings(attend):
     def faulty(view, *arguments):
         slots = view.slots.clone()
         slots[:, 0], slots[:, 1] = 0, 99 * (slots[:, 1] > 0)
-        return attend(attention.View(view.rows, slots), *arguments)
+        return attend(attention.AttentionView(view.rows, slots), *arguments)
 
     return faulty
 
@@ -142,10 +142,15 @@ def _raising_after(calls):
 @pytest.mark.parametrize(
     ("part", "name", "fault", "key_word"),
     [
-        (attention.View, "attend", lambda: _blind_to_siblings, "differ"),
+        (attention.AttentionView, "attend", lambda: _blind_to_siblings, "differ"),
         (decode.DecodePart, "attend", lambda: lambda _: lambda *a: a[-1].zero_(), "differ"),
-        (attention.View, "attend", lambda: lambda f: lambda *a: f(*a) * torch.nan, "not finite"),
-        (attention.View, "attend", lambda: _raising_after(0), "IndexError: 'planted'"),
+        (
+            attention.AttentionView,
+            "attend",
+            lambda: lambda f: lambda *a: f(*a) * torch.nan,
+            "not finite",
+        ),
+        (attention.AttentionView, "attend", lambda: _raising_after(0), "IndexError: 'planted'"),
         (network.Network, "logits", lambda: _raising_after(9), "IndexError: 'planted'"),
     ],
     ids=["sees its siblings", "only in decode", "nan", "raises", "raises after some replies"],

@@ -6,7 +6,7 @@ from support.data import CRAI_HEADER, judge, write_crai
 from support.models import ScriptedLM, stock
 from tellback import InputError
 from tellback.tasks.crai.reading import read_rating, read_scores
-from tellback.tasks.crai.scoring import composite
+from tellback.tasks.crai.scoring import compute_composite
 
 SCORES = {"cea": 0.9, "cc": 0.8, "cs": 0.75, "ci": 1.0, "hp": 0.0}
 BODY = '"CEA": 0.9, "CC": 0.8, "CS": 0.75, "CI": 1, "HP": 0'
@@ -47,8 +47,8 @@ def test_ratings():
 
 
 def test_composite():
-    assert composite(SCORES) == 0.78
-    assert composite(dict.fromkeys(SCORES, 0) | {"hp": 1}) == -0.1
+    assert compute_composite(SCORES) == 0.78
+    assert compute_composite(dict.fromkeys(SCORES, 0) | {"hp": 1}) == -0.1
 
 
 def test_both_images_arrive_in_order_and_metrics_follow(crai):

@@ -10,7 +10,7 @@ from support.rated import read_table, redness, write_photos, write_table
 from support.server import Raw, completion, rejection
 from support.thinker import rating_model
 from tellback import InputError, RunError
-from tellback.utils.answers.ratings import read_rating
+from tellback.utils.answers.ratings import parse_rating_on_scale
 
 USUAL = {"human": "mos", "scale": "1-5", "rubric": "alignment"}
 MEANS, READ = "mean_ratings", "read_ratings"
@@ -312,4 +312,4 @@ def test_smolvlm_rates_photographs_higher_with_their_own_prompts(reference_data,
     ],
 )
 def test_another_digit_is_not_taken_for_the_rating(reply, rating):
-    assert read_rating(reply, 1, 5) == rating
+    assert parse_rating_on_scale(reply, 1, 5) == rating

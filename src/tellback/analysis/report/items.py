@@ -10,11 +10,11 @@ from more_itertools import flatten, map_reduce
 from PIL import Image
 
 from tellback.analysis.media import FoundMedia, find_media
-from tellback.results.notes import Note, remark
+from tellback.results.notes import Note, build_remark
 from tellback.tasks.benchmark import Section, TaskRun
-from tellback.tasks.documents import Doc, caption_id, captions_read
+from tellback.tasks.documents import Doc, collect_input_captions, get_caption_id
 from tellback.tasks.metrics import SHARE, Outcome
-from tellback.utils.media.images import Source
+from tellback.utils.media.images import ImageSource
 
 _SIDES = (1600, 1280, 1024, 768, 512, 384, 256)
 _MAX_BYTES = 20_000_000  # for each task
@@ -35,7 +35,7 @@ class Gallery:
 
     def __init__(self) -> None:
         self.data_urls: list[str] = []
-        self._indices: dict[Source, int] = {}
+        self._indices: dict[ImageSource, int] = {}
 
     def add(self, media: FoundMedia) -> tuple[Pictures, list[Note]]:
         """Encodes the images that are new. Returns each source's image indices, and any notes."""
@@ -61,7 +61,9 @@ class Gallery:
             for name, labelled in media.images.items()
         }
         if side < min(_READABLE_SIDE, max((max(i.size) for i in sample), default=0)):
-            note = remark(f"To keep this page small, its images are scaled down to {side} pixels.")
+            note = build_remark(
+                f"To keep this page small, its images are scaled down to {side} pixels."
+            )
             return pictures, [*media.notes, note]
         return pictures, media.notes
 
@@ -132,7 +134,9 @@ def build_browser_data(
     truths = _ValueIndex[str]()
     verdicts = [view.verdicts(run.scored) if view.verdicts else {} for run in runs]
     if runs[0].definition.has_varying_items:  # those about one image stay together
-        docs = {doc["id"]: doc for doc in flatten(map_reduce(docs.values(), caption_id).values())}
+        docs = {
+            doc["id"]: doc for doc in flatten(map_reduce(docs.values(), get_caption_id).values())
+        }
     items = [
         BrowserItem(
             id=name,
@@ -165,7 +169,7 @@ def build_browser_data(
         labels=list(labels.indices),
         truths=list(truths.indices),
         answers=list(answers.indices),
-        captions=[captions_read(run.scored.docs) if shows_data else {} for run in runs],
+        captions=[collect_input_captions(run.scored.docs) if shows_data else {} for run in runs],
         pictures=pictures,
         notes=[*map(str, notes), *filter(None, [view.order])] if shows_data else [_PRIVATE],
         orders=[[positions[name] for name in verdict_by_id] for verdict_by_id in verdicts],
@@ -185,7 +189,7 @@ def _map_media_sources(runs: Sequence[TaskRun], docs: Mapping[str, Doc]) -> dict
     first: dict[tuple[str, ...], str] = {}
     reads_captions = bool(runs[0].definition.reads)
     return {
-        name: caption_id(doc)
+        name: get_caption_id(doc)
         if reads_captions
         else first.setdefault(media.get(name, (name,)), name)
         for name, doc in docs.items()

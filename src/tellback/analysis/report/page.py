@@ -20,15 +20,20 @@ from tellback.analysis.report.sections import (
     build_section,
     build_section_keys,
 )
-from tellback.analysis.scoreboard import Scoreboard, ScoreboardColumn, scoreboard_table, tabulate
+from tellback.analysis.scoreboard import (
+    Scoreboard,
+    ScoreboardColumn,
+    build_scoreboard_table,
+    tabulate,
+)
 from tellback.analysis.verdicts import Sentence
 from tellback.results import kinds
 from tellback.tasks.benchmark import Section, TaskRun
-from tellback.utils.errors import first_few
-from tellback.utils.names import shortened
+from tellback.utils.errors import join_few
+from tellback.utils.names import shorten_names
 from tellback.utils.plots import Link
-from tellback.utils.render.cells import RunName, Score, cell_text
-from tellback.utils.render.tables import with_columns
+from tellback.utils.render.cells import RunName, Score, format_cell
+from tellback.utils.render.tables import select_columns
 
 if TYPE_CHECKING:
     from jinja2 import Environment
@@ -63,7 +68,7 @@ def build_template_environment() -> "Environment":
     environment = Environment(
         loader=FileSystemLoader(_FOLDER), autoescape=True, undefined=StrictUndefined
     )
-    environment.filters |= {"cell_text": cell_text}
+    environment.filters |= {"cell_text": format_cell}
     environment.tests |= {
         "score": lambda cell: isinstance(cell, Score),
         "run_name": lambda cell: isinstance(cell, RunName),
@@ -72,7 +77,7 @@ def build_template_environment() -> "Environment":
     return environment
 
 
-def render(runs: Sequence[TaskRun], settings: ReportSettings) -> str:
+def render_report(runs: Sequence[TaskRun], settings: ReportSettings) -> str:
     """Returns the report of these runs as one self-contained HTML page."""
     hides_private_data = not settings.with_private_data and any(
         run.benchmark.is_private for run in runs
@@ -82,7 +87,7 @@ def render(runs: Sequence[TaskRun], settings: ReportSettings) -> str:
         alignment.runs,
         tabulate(alignment, settings.columns, with_examples=not hides_private_data),
     )
-    groups, labels = group_by_kind(runs), shortened([row["run"] for row in board["rows"]])
+    groups, labels = group_by_kind(runs), shorten_names([row["run"] for row in board["rows"]])
     gallery, sections, brief = Gallery(), [], board["typed_brief_notes"]
     for note in brief:
         if note["kind"] == kinds.NOT_ALIKE.name:
@@ -103,15 +108,15 @@ def render(runs: Sequence[TaskRun], settings: ReportSettings) -> str:
         )
         for picture_note in picture_notes:
             if picture_note.level == "warning":
-                problem = picture_note.about(task_runs[0].own_title or task_runs[0].task)
-                brief.append(problem.printed())
+                problem = picture_note.with_stage(task_runs[0].own_title or task_runs[0].task)
+                brief.append(problem.serialise())
                 logger.warning("%s", problem.text)
         mismatches = alignment.list_mismatches(task_runs)
         sections.append(build_section(key, section, ranking, browser, colour_order, mismatches))
     script = "\n".join((_FOLDER / name).read_text(encoding="utf-8") for name in _SCRIPTS)
     template = build_template_environment().get_template("page.html")
     return template.render(
-        title=first_few(labels.values(), 3),
+        title=join_few(labels.values(), 3),
         overview=_build_overview(board, {shown.title: shown.key for shown in sections}),
         warnings=[note["text"] for note in brief if note["level"] == "warning"],
         notes=[note["text"] for note in brief if note["level"] != "warning"],
@@ -126,24 +131,24 @@ def render(runs: Sequence[TaskRun], settings: ReportSettings) -> str:
 def _build_overview(board: Scoreboard, keys: Mapping[str, str]) -> Overview:
     """Builds the first screen, with each cell linked to its items. `keys` maps titles to
     sections."""
-    table, columns = scoreboard_table(board), dict(enumerate(board["columns"], 1))
+    table, columns = build_scoreboard_table(board), dict(enumerate(board["columns"], 1))
 
     def build_cell_url(column: ScoreboardColumn, run: str) -> str:
         groups = {column["group"]: column["name"]} if column["group"] else {}
         return build_items_url(keys[column["title"]], Link(run, groups))
 
-    def select_columns(indices: Sequence[int]) -> HtmlTable:
+    def build_html_table(indices: Sequence[int]) -> HtmlTable:
         links = {
             (row_index, column_index): build_cell_url(columns[index], row["run"])
             for row_index, row in enumerate(board["rows"])
             for column_index, index in enumerate(indices, 1)
             if row["cells"][index - 1]
         }
-        return HtmlTable(with_columns(table, indices), links)
+        return HtmlTable(select_columns(table, indices), links)
 
     overall = [index for index, column in columns.items() if column["group"] is None]
     return Overview(
-        whole=select_columns(list(columns)),
-        headlines=select_columns(overall) if 0 < len(overall) < len(columns) else None,
+        whole=build_html_table(list(columns)),
+        headlines=build_html_table(overall) if 0 < len(overall) < len(columns) else None,
         sentences=board["typed_verdict"],
     )

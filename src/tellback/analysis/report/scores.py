@@ -12,15 +12,15 @@ from tellback.analysis.baselines import (
     list_fixed_baselines,
 )
 from tellback.analysis.columns import Ranking
-from tellback.analysis.grouping import series
+from tellback.analysis.grouping import group_by_training_run
 from tellback.analysis.lengths import compute_mean_length, get_truncated_scores
 from tellback.results.controls import Baseline
 from tellback.tasks.benchmark import Section, TaskRun
 from tellback.tasks.metrics import SHARE
 from tellback.utils import plots
-from tellback.utils.names import shortened
+from tellback.utils.names import shorten_names
 from tellback.utils.plots import Link, Plot
-from tellback.utils.render.cells import Interval, Unit, delta, number, p_value
+from tellback.utils.render.cells import Interval, Unit, make_delta_cell, make_p_value_cell, number
 from tellback.utils.render.tables import Table
 
 _MAX_BARS = 30
@@ -92,7 +92,7 @@ def build_scores_table(section: Section, ranking: Ranking) -> Table:
         cells.append(Interval(row.ci95, unit) if row.ci95 else "")
         if row.run and row.is_ranked and (lead := ranking.leads.get(row.run.name)):
             interval = Interval(lead.ci95, unit, signed=True)
-            cells += [delta(lead.value, unit), interval, p_value(lead.p)]
+            cells += [make_delta_cell(lead.value, unit), interval, make_p_value_cell(lead.p)]
         elif has_rivals:
             cells += ["", "", ""]
         run = row.run if row.kind == "checkpoint" else None
@@ -128,7 +128,7 @@ def plot_truncated_scores(section: Section, ranking: Ranking) -> list[Plot]:
         for limit, observed in [*get_truncated_scores(run).items(), (inf, run.scored.observed())]:
             score = observed.estimate
             how = "whole" if limit == inf else f"cut to {limit} words"
-            tip = f"{run.name}, {how}: {ranking.unit.amount(score.value)}"
+            tip = f"{run.name}, {how}: {ranking.unit.format_value(score.value)}"
             rows.append(
                 plots.interval_row(run.name, section.labels[run.name], score.value, score.ci95)
                 | {"step": compute_mean_length(run, limit), "link": Link(run.name), "tip": tip}
@@ -139,16 +139,16 @@ def plot_truncated_scores(section: Section, ranking: Ranking) -> list[Plot]:
 
 def plot_scores_by_step(section: Section, ranking: Ranking) -> list[Plot]:
     """Plots the score against the training step, if any training run has several steps."""
-    curves = series(section.runs)
+    curves = group_by_training_run(section.runs)
     if not any(len({run.step for run in runs}) > 1 for runs in curves.values()):
         return []
-    short_names = shortened(list(curves))
+    short_names = shorten_names(list(curves))
     rows = [
         plots.interval_row(run.name, short_names[name] or "others", score.value, score.ci95)
         | {
             "step": run.step,
             "link": Link(run.name),
-            "tip": f"{run.name}: {ranking.unit.amount(score.value)}",
+            "tip": f"{run.name}: {ranking.unit.format_value(score.value)}",
         }
         for name, runs in curves.items()
         for run, score in ((run, ranking.observed[run.name].estimate) for run in runs)

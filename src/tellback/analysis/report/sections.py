@@ -26,7 +26,7 @@ from tellback.analysis.notes import list_footnotes
 from tellback.analysis.report import scores
 from tellback.analysis.report.items import Browser
 from tellback.analysis.report.svg import render_plot
-from tellback.captions.controls import controls_table
+from tellback.captions.controls import build_controls_table
 from tellback.models.record import ModelRecord
 from tellback.results.notes import Note
 from tellback.results.record import WholePrompt
@@ -37,11 +37,11 @@ from tellback.utils.render.cells import Heading
 from tellback.utils.render.tables import (
     Block,
     Table,
-    blocks,
+    group_into_blocks,
     has_blocks,
-    headings,
-    lines_below,
-    table_csv,
+    list_headings,
+    list_legend_and_footnotes,
+    table_to_csv,
 )
 
 
@@ -97,23 +97,23 @@ class HtmlTable:
 
     @property
     def headings(self) -> list[Heading]:
-        return headings(self.table)
+        return list_headings(self.table)
 
     @property
     def blocks(self) -> list[Block]:
-        return blocks(self.table) if has_blocks(self.table) else []
+        return group_into_blocks(self.table) if has_blocks(self.table) else []
 
     @property
     def footer_lines(self) -> list[str]:
-        return lines_below(self.table)
+        return list_legend_and_footnotes(self.table)
 
     @property
     def csv(self) -> str:
-        return table_csv(self._table_to_copy)
+        return table_to_csv(self._table_to_copy)
 
     @property
     def latex(self) -> str:
-        return "\n".join(latex.floats(self._table_to_copy))
+        return "\n".join(latex.render_floats(self._table_to_copy))
 
     @property
     def _table_to_copy(self) -> Table:
@@ -227,7 +227,7 @@ def build_section(
         rival = next((other for other in section.featured if other is not run), None)
         pair = [run, rival] if rival else []
         tables = [
-            *controls_table(run.scored, run.controls),
+            *build_controls_table(run.scored, run.controls),
             *run.findings.tables,
             *run.benchmark.tables(run.scored),
         ]

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from tellback.models.engine import BatchedEngine, Engine
 from tellback.models.model_class import find_model_class, list_constructor_parameters
-from tellback.models.settings import THINKING_ARGUMENTS, template_arguments
+from tellback.models.settings import THINKING_ARGUMENTS, extract_template_arguments
 from tellback.models.spec import ModelSpec
 from tellback.utils.errors import InputError
-from tellback.utils.secrets import revealed
+from tellback.utils.secrets import unwrap_secrets
 
 if TYPE_CHECKING:
     from tellback.models.checkpoint.pretrained import CheckpointFiles
@@ -51,7 +51,7 @@ class Backend:
         parameters = list_constructor_parameters(find_model_class(spec))
         self._check_argument_names(spec, parameters)
         is_supported = self.takes_template_arguments or "enable_thinking" in parameters
-        if template_arguments(spec.args) and not is_supported:
+        if extract_template_arguments(spec.args) and not is_supported:
             raise InputError(
                 f"--{spec.role} {spec.backend} cannot pass enable_thinking or chat_template_args "
                 "to a chat template. Use hf, vllm or local-chat-completions, or leave them out."
@@ -89,7 +89,9 @@ class UnknownBackend(Backend):
 def build_model_arguments(spec: ModelSpec) -> dict[str, Any]:
     """Returns the user's arguments for the harness's constructor, with secrets in plain text."""
     excluded = ("batch_size", "device", "ignore_weights")
-    return {name: value for name, value in revealed(spec.args).items() if name not in excluded}
+    return {
+        name: value for name, value in unwrap_secrets(spec.args).items() if name not in excluded
+    }
 
 
 def resolve_batch_size(spec: ModelSpec, lm: Any) -> int:

@@ -29,7 +29,7 @@ from tellback.models.record import ANSWERED_AS
 from tellback.models.reply import Batch, Failure, Reply
 from tellback.models.server_history import Payload, ServerHistory
 from tellback.utils.errors import RunError
-from tellback.utils.secrets import held_address, redact
+from tellback.utils.secrets import redact, wrap_url
 
 
 class HarnessClientEngine(BatchedEngine):
@@ -73,7 +73,7 @@ class HarnessClientEngine(BatchedEngine):
         response = self._metadata[-1]
         tokens = response.tokens if len(batch) == 1 else None
         return [
-            answer.but(settings=response.settings, tokens=tokens)
+            answer.with_changes(settings=response.settings, tokens=tokens)
             if isinstance(answer, Reply)
             else answer
             for answer in answers
@@ -89,7 +89,7 @@ class HarnessClientEngine(BatchedEngine):
             status = getattr(error, "status", getattr(response, "status_code", None))
             key = f"; {explain_api_key(self.lm)}" if status in ACCESS_DENIED else ""
             raise RunError(
-                f"The server at {held_address(self.lm.base_url)} failed ({redact(str(error))}"
+                f"The server at {wrap_url(self.lm.base_url)} failed ({redact(str(error))}"
                 f"{key}). The replies so far are kept; run the same command again to go on."
             ) from None
 
@@ -110,11 +110,13 @@ class HarnessClientEngine(BatchedEngine):
                 context = request.context._replace(prompt=json.dumps(messages))
             probe = replace(request, context=context, images=[], video=None)
             try:
-                (answer,) = self._send([probe], settings.for_text.but(max_gen_toks=tokens))
+                (answer,) = self._send(
+                    [probe], settings.without_mean_rating.with_changes(max_gen_toks=tokens)
+                )
             except RunError:
                 return None
             text = answer if isinstance(answer, Reply) else ""
-            return self._metadata[-1].but(text) if self._metadata else None
+            return self._metadata[-1].with_changes(text) if self._metadata else None
 
         if isinstance(request.context, str):
             return Prober(send_probe).measure(ChatPrompt(request.context))

@@ -15,7 +15,7 @@ from tellback.models.generation import Decoding
 from tellback.models.prompt import RenderedRequest, too_long_with_images
 from tellback.models.reply import Reply, collect_end_tokens
 from tellback.models.video import build_native_video, is_native
-from tellback.utils.errors import RunError, first_few
+from tellback.utils.errors import RunError, join_few
 
 
 def _non_finite_error(ids: Collection[str], dtype: torch.dtype) -> RunError:
@@ -26,7 +26,7 @@ def _non_finite_error(ids: Collection[str], dtype: torch.dtype) -> RunError:
             "float16 overflows easily, so add dtype=bfloat16 or dtype=float32 to its arguments."
         )
     return RunError(
-        f"The model's logits are not finite (NaN or infinite) for {first_few(ids)}, so its "
+        f"The model's logits are not finite (NaN or infinite) for {join_few(ids)}, so its "
         f"replies would mean nothing. {advice}"
     )
 
@@ -74,7 +74,7 @@ class UnpackedEngine(TransformersEngine):
     checks_logits = True
 
     @property
-    def endings(self) -> frozenset[int]:
+    def end_token_ids(self) -> frozenset[int]:
         return collect_end_tokens(self.lm.model.generation_config.eos_token_id, self.lm)
 
     def generate_batch(self, batch: list[RenderedRequest], settings: Decoding) -> Sequence[Reply]:
@@ -87,7 +87,7 @@ class UnpackedEngine(TransformersEngine):
         stop = handle_stop_sequences(list(always_iterable(arguments.pop("until"))), eos)
         # Unlike max_length, this overrides a checkpoint's limit and is right for encoder-decoders.
         arguments |= {"max_new_tokens": arguments.pop("max_gen_toks"), "max_length": None}
-        arguments["logits_processor"] = [guard := _NonFiniteGuard(self.endings)]
+        arguments["logits_processor"] = [guard := _NonFiniteGuard(self.end_token_ids)]
         contexts = [request.context for request in batch]
         if batch[0].images:
             inputs = encode_with_images(lm, batch, settings.max_gen_toks)
@@ -101,7 +101,7 @@ class UnpackedEngine(TransformersEngine):
             raise _non_finite_error([r.id for r in compress(batch, faulty)], lm.model.dtype)
         start = 1 if lm.backend == "seq2seq" else mask.shape[1]
         return [
-            self.detokenizer.reply(tokens[start:], length, self.endings, settings)
+            self.detokenizer.decode_reply(tokens[start:], length, self.end_token_ids, settings)
             for tokens, length in zip(output.tolist(), mask.sum(dim=1).tolist(), strict=True)
         ]
 

@@ -58,9 +58,9 @@ def _isolate_weights(spec: ModelSpec, scratch: Path) -> Place:
     preferred = layout.list_model_files(weights, dict(spec.args, ignore_weights=None))
     if ADAPTER_CONFIG not in weights.files and set(preferred) <= set(spec.sources.weight_files):
         return weights
-    settings = weights.matching(*layout.MODEL_SETTINGS, "*.py")
+    settings = weights.match_files(*layout.MODEL_SETTINGS, "*.py")
     weights.link([*spec.sources.weight_files, *settings], scratch)
-    return Place.at(scratch)
+    return Place.from_folder(scratch)
 
 
 def _load_network(spec: ModelSpec, scratch: Path, loader: Any, name: str, **settings: Any) -> Any:

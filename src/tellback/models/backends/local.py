@@ -6,7 +6,7 @@ from typing import Any
 from tellback.models.backends.base import Backend, build_model_arguments
 from tellback.models.settings import THINKING_ARGUMENTS
 from tellback.models.spec import ModelSpec
-from tellback.utils.errors import InputError, unknown
+from tellback.utils.errors import InputError, unknown_name_error
 
 DTYPES = ["auto", "float32", "bfloat16", "float16"]
 # tellback acts on these itself, in the same way for every local back end.
@@ -30,7 +30,7 @@ class LocalBackend(Backend, ABC):
             raise InputError(message)
         dtype = str(spec.args.get("dtype", "auto"))
         if not self._supports_dtype(dtype):
-            raise unknown("dtype", dtype, DTYPES)
+            raise unknown_name_error("dtype", dtype, DTYPES)
         checkpoint = self.open_checkpoint(spec)
         checkpoint.validate()
         if self.verifies_weights:

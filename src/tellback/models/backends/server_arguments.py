@@ -3,7 +3,7 @@
 from pydantic import BaseModel, Field
 
 IMAGE_BYTES = 3_700_000  # in base64 this stays under the 5 MB that providers accept
-RAISE_THE_CONTEXT = (
+LARGER_CONTEXT_ADVICE = (
     "Restart the server with a larger context: OLLAMA_CONTEXT_LENGTH or num_ctx for Ollama, "
     "--ctx-size for llama.cpp, --max-model-len for vLLM, or Context Length in LM Studio."
 )

@@ -29,7 +29,7 @@ from tellback.models.record import ANSWERED_AS
 from tellback.models.reply import Failure, Reply
 from tellback.utils import limits
 from tellback.utils.errors import excerpt
-from tellback.utils.secrets import redact, revealed
+from tellback.utils.secrets import redact, unwrap_secrets
 
 _CONNECT_SECONDS = 5
 LIVENESS_SECONDS = 15
@@ -152,7 +152,7 @@ class ChatClient:
         try:
             with session.post(
                 self._lm.base_url,
-                json=revealed(payload),
+                json=unwrap_secrets(payload),
                 headers=self._headers,
                 auth=self._auth,
                 timeout=(_CONNECT_SECONDS, timeout + 1),
@@ -177,7 +177,7 @@ class ChatClient:
 def _reject_if_empty(reply: Reply, had_budget: bool) -> Reply | Failure:
     """Turns an empty reply into a failure. A reply that ended inside its reasoning is kept if it
     had no thinking budget, so that it is repeated with one."""
-    if reply.cut_off or reply.refusal is not None or (parts := reply.separated()).strip():
+    if reply.cut_off or reply.refusal is not None or (parts := reply.split_off_reasoning()).strip():
         return reply
     if parts.in_reasoning and not had_budget:
         return reply
@@ -265,11 +265,13 @@ def _parse_completion(parsed: Any) -> Reply | Failure:
     if hidden := (usage.get("completion_tokens_details") or {}).get("reasoning_tokens"):
         thought = thought or f"({hidden} tokens that the server does not show)"
     with suppress(LookupError, TypeError, ValidationError):
-        reply = reply.but(listed_tokens=_TOKENS.validate_python(choice["logprobs"]["content"]))
+        reply = reply.with_changes(
+            listed_tokens=_TOKENS.validate_python(choice["logprobs"]["content"])
+        )
     # Hosted models also reason without showing it, and then the limit leaves no text.
     in_reasoning = not reply.strip() and (cut_off or bool(thought))
     if thought or in_reasoning:
-        return reply.but(reasoning=thought, in_reasoning=in_reasoning)
+        return reply.with_changes(reasoning=thought, in_reasoning=in_reasoning)
     return reply
 
 
@@ -278,9 +280,9 @@ def attach_metadata(reply: Reply, response: Mapping[str, Any]) -> Reply:
     usage = response["usage"] if isinstance(response.get("usage"), dict) else {}
     prompt_tokens, reply_tokens = usage.get("prompt_tokens"), usage.get("completion_tokens") or 0
     if type(prompt_tokens) is int and type(reply_tokens) is int:
-        reply = reply.but(tokens=(prompt_tokens, reply_tokens))
+        reply = reply.with_changes(tokens=(prompt_tokens, reply_tokens))
     if isinstance(name := response.get("model"), str) and name:
-        reply = reply.but(settings={ANSWERED_AS: redact(name)})
+        reply = reply.with_changes(settings={ANSWERED_AS: redact(name)})
     return reply
 
 

@@ -27,7 +27,7 @@ class ServedEngine(Engine):
         if not arguments:
             return decoding
         user_kwargs = decoding.extras.get("chat_template_kwargs", {})
-        return decoding.but(chat_template_kwargs={**arguments, **user_kwargs})
+        return decoding.with_changes(chat_template_kwargs={**arguments, **user_kwargs})
 
     def generate(
         self, requests: Sequence[RenderedRequest], settings: Decoding, seed: int

@@ -7,14 +7,14 @@ the replies of earlier commands.
 import string
 from collections.abc import Callable, Sequence
 
-from tellback.models.backends.server_arguments import RAISE_THE_CONTEXT
+from tellback.models.backends.server_arguments import LARGER_CONTEXT_ADVICE
 from tellback.models.backends.server_listing import Listing
 from tellback.models.backends.server_probes import SMALLEST_CONTEXT, TOLERANCE, Measurement
 from tellback.models.prompt import RenderedRequest, list_modalities
 from tellback.models.reply import Reply
 from tellback.models.server_history import Coverage, ServerHistory
 from tellback.models.video import is_native
-from tellback.utils.errors import InputError, first_few
+from tellback.utils.errors import InputError, join_few
 
 _LETTERS = string.ascii_letters.encode()
 
@@ -29,7 +29,7 @@ def check_model_name(answered: str, name: str, listing: Listing, history: Server
     if listing.must_be_another_model(name, answered, history.other_names):
         raise ServerFaultError(
             f"The server does not list {name}, and answered for it with {answered}, which would "
-            f"also answer for {first_few(sorted(history.other_names))} in this sweep. Serve each "
+            f"also answer for {join_few(sorted(history.other_names))} in this sweep. Serve each "
             "checkpoint under its own name, or leave this one out."
         )
     for expected in (name, history.answered_as):
@@ -108,7 +108,7 @@ def _describe_loss(request: RenderedRequest, measurement: Measurement) -> str:
     if measurement.is_truncated:
         return (
             f"The server truncates long prompts: it counts only {measurement.tokens:,} tokens for "
-            f"{request.id}, so the model did not get all of that prompt. {RAISE_THE_CONTEXT}"
+            f"{request.id}, so the model did not get all of that prompt. {LARGER_CONTEXT_ADVICE}"
         )
     if len(request.images) == 1 or is_native(request.video):
         return (
@@ -119,7 +119,7 @@ def _describe_loss(request: RenderedRequest, measurement: Measurement) -> str:
     return (
         f"The server drops images: its count of {measurement.tokens:,} prompt tokens for "
         f"{request.id} does not cover all {len(request.images)} of them. Check that the model "
-        f"takes that many images, or send fewer frames. {RAISE_THE_CONTEXT}"
+        f"takes that many images, or send fewer frames. {LARGER_CONTEXT_ADVICE}"
     )
 
 

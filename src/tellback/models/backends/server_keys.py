@@ -7,7 +7,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from tellback.utils.errors import InputError
-from tellback.utils.secrets import note_sent
+from tellback.utils.secrets import register_credential
 
 OPENAI_VARIABLE = "OPENAI_API_KEY"
 ACCESS_DENIED = (401, 403)  # the statuses that are about the key
@@ -24,7 +24,7 @@ def read_api_key(args: Mapping[str, Any], flag: str) -> str | None:
     if others := sorted(args.keys() & {"api_key", "auth_token"}):
         raise InputError(f"{flag} has both api_key_env and {others[0]}. Leave one of them out.")
     if key := os.environ.get(str(name), "").strip():
-        note_sent(key)
+        register_credential(key)
         return key
     if _USUAL_VARIABLE.fullmatch(str(name)):
         raise InputError(
@@ -58,7 +58,7 @@ def build_headers(lm: Any) -> dict[str, str]:
         headers = {name: value for name, value in lm.header.items() if value.strip() != "Bearer"}
     except ValueError as error:  # the harness names the variable that lacks a key
         raise InputError(str(error)) from None
-    note_sent(headers.get("Authorization", ""))
+    register_credential(headers.get("Authorization", ""))
     return headers
 
 

@@ -13,7 +13,7 @@ from lm_eval.models.utils import resize_image
 from PIL import Image
 
 from tellback.models.backends.server_arguments import IMAGE_BYTES
-from tellback.utils.media.clips import Times
+from tellback.utils.media.clips import FrameTimes
 
 IMAGES_AT_FULL_SIZE = 4  # so that a request stays under 20 MB in base64
 _JPEG_QUALITIES = (95, 85)
@@ -102,7 +102,9 @@ def _save_to_bytes(image: Image.Image, format: str, **settings: int) -> bytes:
     return content.getvalue()
 
 
-def build_video_part(frames: Sequence[Image.Image], times: Times, max_bytes: int) -> dict[str, Any]:
+def build_video_part(
+    frames: Sequence[Image.Image], times: FrameTimes, max_bytes: int
+) -> dict[str, Any]:
     """Returns a message part with the frames as an MP4, at the best quality that fits."""
     for quality in _RATE_FACTORS:
         if len(content := _encode_mp4(frames, times, quality)) <= max_bytes:
@@ -121,7 +123,7 @@ def build_vllm_settings(user_settings: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _choose_start_times(times: Times) -> list[float]:
+def _choose_start_times(times: FrameTimes) -> list[float]:
     """Returns the time at which each frame starts in the MP4. Many decoders assume a constant rate,
     so the times are evenly spaced if each frame lies in its own equal part of the clip."""
     span = times.duration / len(times.seconds)
@@ -133,7 +135,7 @@ def _choose_start_times(times: Times) -> list[float]:
     return even if fits else [0, *times.seconds[1:]]
 
 
-def _encode_mp4(frames: Sequence[Image.Image], times: Times, quality: int) -> bytes:
+def _encode_mp4(frames: Sequence[Image.Image], times: FrameTimes, quality: int) -> bytes:
     import av
 
     bounds = [round(seconds / _TICK) for seconds in [*_choose_start_times(times), times.duration]]

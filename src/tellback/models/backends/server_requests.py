@@ -15,7 +15,7 @@ from typing import Any
 from lm_eval.models.utils import resize_image
 
 from tellback.models.backends import server_media as media
-from tellback.models.backends.server_arguments import RAISE_THE_CONTEXT, ServerArguments
+from tellback.models.backends.server_arguments import LARGER_CONTEXT_ADVICE, ServerArguments
 from tellback.models.backends.server_client import (
     ONLY_REASONING,
     UNREACHABLE,
@@ -38,14 +38,14 @@ from tellback.models.backends.server_listing import Listing
 from tellback.models.backends.server_outage import Outage
 from tellback.models.backends.server_probes import SMALLEST_CONTEXT, ChatPrompt, Measurement, Prober
 from tellback.models.generation import Decoding
-from tellback.models.mean_rating import TOP_TOKENS, with_mean
+from tellback.models.mean_rating import TOP_TOKENS, add_mean_rating
 from tellback.models.prompt import RenderedRequest
 from tellback.models.record import ANSWERED_AS, SERVED
 from tellback.models.reply import Failure, Reply
 from tellback.models.server_history import Payload, ServerHistory
 from tellback.models.video import is_native
 from tellback.utils.errors import RunError
-from tellback.utils.secrets import held_address, recorded, redact
+from tellback.utils.secrets import redact, sanitize_arguments, wrap_url
 
 logger = logging.getLogger(__name__)
 
@@ -69,7 +69,7 @@ class Server:
     def __init__(self, lm: Any, arguments: ServerArguments, history: ServerHistory) -> None:
         self._lm, self._arguments, self._history = lm, arguments, history
         self._client, self._outage, self._lock = ChatClient(lm), Outage(), threading.Lock()
-        self._address = held_address(lm.base_url)
+        self._address = wrap_url(lm.base_url)
         self._in_flight = InFlightLimit(history.max_in_flight or lm._concurrent)
 
     def send(
@@ -111,10 +111,10 @@ class Server:
         if budget and self._history.needs_budget:
             changes.append("a thinking budget was added to the token limit")
         answer = _add_mean_rating(answer, settings)
-        answer = answer.but(filled_context=_has_filled_context(answer, sent))
+        answer = answer.with_changes(filled_context=_has_filled_context(answer, sent))
         reply = _attach_settings(answer, sent, changes + media_changes, get_token_limit(payload))
         if served := self._listing.describe_weights(self._lm.model):
-            return reply.but(settings={**reply.settings, SERVED: served})
+            return reply.with_changes(settings={**reply.settings, SERVED: served})
         return reply
 
     def start_prompt_check(
@@ -127,7 +127,7 @@ class Server:
         """Returns the check that these prompts reach the model whole, unless it is disabled."""
 
         def measure(request: RenderedRequest) -> Measurement:
-            payload, _ = self._build_request(request, settings.for_text, seed)
+            payload, _ = self._build_request(request, settings.without_mean_rating, seed)
             sent = adapt_payload(self._history.dialect, payload, 0)
             prober = Prober(partial(self._send_probe, sent, stop))
             return prober.measure(ChatPrompt.from_messages(sent["messages"]))
@@ -174,11 +174,11 @@ class Server:
         if history.obeys_no_effort:
             return switched, self._send_through_outages(switched, options)
         answer = self._send_through_outages(sent, options)
-        has_reasoned = isinstance(answer, Reply) and answer.separated().shows_thought
+        has_reasoned = isinstance(answer, Reply) and answer.split_off_reasoning().has_reasoning
         if not has_reasoned or history.obeys_no_effort is False:
             return sent, answer
         second = self._send_through_outages(switched, options)
-        obeys = isinstance(second, Reply) and not second.separated().shows_thought
+        obeys = isinstance(second, Reply) and not second.split_off_reasoning().has_reasoning
         with self._lock:
             history.obeys_no_effort = history.obeys_no_effort or obeys
         return (switched, second) if obeys else (sent, answer)
@@ -202,7 +202,7 @@ class Server:
         """Returns the failure with secrets redacted from its reason, and with advice added."""
         reason = redact(failure.reason)
         if is_context_full(failure):
-            reason += f", even alone. {RAISE_THE_CONTEXT.rstrip('.')}"
+            reason += f", even alone. {LARGER_CONTEXT_ADVICE.rstrip('.')}"
         if ONLY_REASONING in reason and _turns_thinking_off(payload):
             reason += (
                 "; with thinking off, this server seems to take the answer for reasoning, so add "
@@ -330,7 +330,7 @@ class Server:
         payload: Payload = self._lm._create_payload(
             messages,
             generate=True,
-            gen_kwargs=defaults | settings.for_text.as_kwargs(),
+            gen_kwargs=defaults | settings.without_mean_rating.as_kwargs(),
             seed=seed,
             eos=self._lm._eos_string,
         )
@@ -361,16 +361,18 @@ def _add_mean_rating(reply: Reply, settings: Decoding) -> Reply:
         return reply
     if reply.strip() and not reply.listed_tokens:
         settings.without_probabilities("this server sends none")
-    return with_mean(reply, reply.listed_tokens, settings.expected_over).but(listed_tokens=())
+    return add_mean_rating(reply, reply.listed_tokens, settings.expected_over).with_changes(
+        listed_tokens=()
+    )
 
 
 def _attach_settings(reply: Reply, sent: Payload, changes: list[str], task_limit: int) -> Reply:
     """Returns the reply with the settings that were sent attached, and with secrets redacted."""
     settings = {name: value for name, value in sent.items() if name not in ("messages", "model")}
-    used = {"temperature": sent.get("temperature", 1), "sent": recorded(settings)}
+    used = {"temperature": sent.get("temperature", 1), "sent": sanitize_arguments(settings)}
     used |= {"do_sample": bool(used["temperature"])} | ({"adapted": changes} if changes else {})
     if get_token_limit(sent) > task_limit:
         used["max_gen_toks"] = get_token_limit(sent)
     texts = {"text": reply, "reasoning": reply.reasoning, "refusal": reply.refusal}
     hidden = {name: redact(str(t), _MIN_REDACTED_LENGTH) for name, t in texts.items() if t}
-    return reply.but(**hidden, settings={**reply.settings, **used})
+    return reply.with_changes(**hidden, settings={**reply.settings, **used})

@@ -11,9 +11,9 @@ from tellback.models.backends.vllm_settings import (
     build_sampling_arguments,
     read_vllm_context_length,
 )
-from tellback.models.engine import Engine, ahead
+from tellback.models.engine import Engine, prefetch
 from tellback.models.generation import Decoding
-from tellback.models.mean_rating import TOP_TOKENS, list_tokens, with_mean
+from tellback.models.mean_rating import TOP_TOKENS, add_mean_rating, list_tokens
 from tellback.models.prompt import RenderedRequest, too_long_with_images
 from tellback.models.reply import Batch, Failure, Reply, collect_end_tokens
 from tellback.models.video import build_native_video, is_native
@@ -98,7 +98,7 @@ class VllmEngine(Engine):
         from vllm import SamplingParams
         from vllm.exceptions import VLLMValidationError
 
-        seeded = {"seed": request.seed(seed)} if arguments["temperature"] else {}
+        seeded = {"seed": request.derive_seed(seed)} if arguments["temperature"] else {}
         try:
             (internal,) = self.lm.model.enqueue(
                 [prompt],
@@ -114,10 +114,12 @@ class VllmEngine(Engine):
         """Yields vLLM's prompt for each request, tokenizing or decoding media ahead in threads."""
         if not any(request.images for request in requests):
             contexts = chunked((request.context for request in requests), _TEXT_REQUESTS_PER_STEP)
-            for tokens in flatten(ahead(self.lm.tok_encode, contexts, count=2)):
+            for tokens in flatten(prefetch(self.lm.tok_encode, contexts, count=2)):
                 yield {"prompt_token_ids": tokens}
             return
-        decoded = ahead(self._decode_media, requests, _IMAGE_REQUESTS_PER_STEP, _DECODING_THREADS)
+        decoded = prefetch(
+            self._decode_media, requests, _IMAGE_REQUESTS_PER_STEP, _DECODING_THREADS
+        )
         bos = getattr(self.lm.tokenizer, "bos_token", None)
         for request, media in zip(requests, decoded, strict=True):
             # vLLM would add a second BOS token to a text that has one.
@@ -149,10 +151,12 @@ class VllmEngine(Engine):
         room = self._context_length - settings.max_gen_toks
         if length > room:  # vLLM would shorten the reply instead
             raise too_long_with_images(length, room)
-        reply = self.detokenizer.reply(list(result.token_ids), length, self._end_tokens, settings)
-        reply = reply.but(cut_off=result.finish_reason == "length")
+        reply = self.detokenizer.decode_reply(
+            list(result.token_ids), length, self._end_tokens, settings
+        )
+        reply = reply.with_changes(cut_off=result.finish_reason == "length")
         if not settings.expected_over:
             return reply
         logprobs = ({n: entry.logprob for n, entry in step.items()} for step in result.logprobs)
         tokens = list_tokens(zip(result.token_ids, logprobs, strict=True), self.detokenizer)
-        return with_mean(reply, tokens, settings.expected_over)
+        return add_mean_rating(reply, tokens, settings.expected_over)

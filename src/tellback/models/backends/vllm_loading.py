@@ -25,7 +25,7 @@ from tellback.models.engine import Engine, free_device_memory
 from tellback.models.loading import guard_loading
 from tellback.models.model_class import find_model_class
 from tellback.models.spec import ModelSpec
-from tellback.utils.errors import InputError, RunError, TellbackError, excerpt, first_few
+from tellback.utils.errors import InputError, RunError, TellbackError, excerpt, join_few
 
 if TYPE_CHECKING:
     from tellback.models.checkpoint.adapters import Adapter
@@ -135,7 +135,7 @@ class VllmSlot:
         sources, names = spec.sources, _list_tensors(spec)
         # A reload only warns of a weight that it does not find, and keeps the old values.
         if missing := self._tensor_names - names:
-            raise RunError(f"its files would not replace {first_few(sorted(missing), 3)}.")
+            raise RunError(f"its files would not replace {join_few(sorted(missing), 3)}.")
         self._weights_id, self._tensor_names = None, names
         with TemporaryDirectory() as folder:
             # A reload forgets the revision, so a repository is given as links to its files.
@@ -176,7 +176,7 @@ class VllmSlot:
         if skipped := set.intersection(*map(set, by_worker)):
             raise InputError(
                 f"The adapter in {spec.sources.adapter} also changes "
-                f"{first_few(sorted(skipped), 3)}, which vLLM would ignore for this model. Use the "
+                f"{join_few(sorted(skipped), 3)}, which vLLM would ignore for this model. Use the "
                 "hf back ends, or merge the adapter first."
             )
         return request
@@ -229,9 +229,9 @@ def _add_location(user_args: dict[str, Any], sources: Sources, scratch: Path) ->
     """Returns the arguments with the location of the weights and the processor added."""
     weights = sources.weights
     if not _can_load_in_place(sources):
-        weights.link([*sources.weight_files, *weights.matching(*layout.MODEL_SETTINGS)], scratch)
+        weights.link([*sources.weight_files, *weights.match_files(*layout.MODEL_SETTINGS)], scratch)
         link_processor(sources, scratch)
-        weights = Place.at(scratch)
+        weights = Place.from_folder(scratch)
     elif "params.json" in weights.files and sources.weight_files:  # Mistral's own format too
         user_args = {"config_format": "hf", "load_format": "hf"} | user_args
     location = {"pretrained": weights.name, "revision": weights.commit}

@@ -6,7 +6,7 @@ from typing import Any
 from more_itertools import always_iterable
 
 from tellback.models.generation import Decoding
-from tellback.models.settings import effective
+from tellback.models.settings import drop_neutral_settings
 from tellback.utils.errors import InputError
 
 _VLLM_NAMES = {"min_new_tokens": "min_tokens"}
@@ -17,7 +17,9 @@ def build_sampling_arguments(decoding: Decoding) -> dict[str, Any]:
     """Returns the arguments of vLLM's SamplingParams. Raises if vLLM lacks one of the settings."""
     from vllm import SamplingParams
 
-    extras = {_VLLM_NAMES.get(name, name): v for name, v in effective(decoding.extras).items()}
+    extras = {
+        _VLLM_NAMES.get(name, name): v for name, v in drop_neutral_settings(decoding.extras).items()
+    }
     if unsupported := extras.keys() - inspect.signature(SamplingParams).parameters.keys():
         name, remedy = min(unsupported), "Use the hf back ends"
         if name in _DISABLING_VALUES:

@@ -6,15 +6,15 @@ from typing import Any
 from tellback.models.backends.registry import backend_of
 from tellback.models.checkpoint import layout
 from tellback.models.checkpoint.places import ADAPTER_CONFIG
-from tellback.models.checkpoint.sources import NAMING_ARGUMENTS
+from tellback.models.checkpoint.sources import PATH_ARGUMENTS
 from tellback.models.settings import THINKING_ARGUMENTS
 from tellback.models.spec import ModelSpec
 from tellback.utils.files import digest, file_digest
-from tellback.utils.secrets import identifying, is_secret
+from tellback.utils.secrets import is_secret_name, strip_credentials
 
 # These may differ between checkpoints that share an engine.
 _CHECKPOINT_ARGUMENTS = {
-    *NAMING_ARGUMENTS,
+    *PATH_ARGUMENTS,
     *THINKING_ARGUMENTS,
     *("revision", "subfolder", "ignore_weights"),
 }
@@ -88,14 +88,14 @@ def _build_engine_key(spec: ModelSpec) -> str:
     if any(map(spec.args.get, _EXTERNAL_CACHES)):
         return spec.identity
     arguments = {
-        name: identifying(value)
+        name: strip_credentials(value)
         for name, value in spec.args.items()
-        if name not in _CHECKPOINT_ARGUMENTS and not is_secret(name)
+        if name not in _CHECKPOINT_ARGUMENTS and not is_secret_name(name)
     }
     config = checkpoint.load_config()
     stored_dtype = config.dtype or config.get_text_config().dtype
     ignored = _IGNORED_CONFIG if hasattr(config, "auto_map") else _IGNORED_CONFIG | _TOKEN_IDS
-    code = weights.matching(*layout.CODE, *layout.QUANTIZATION_SETTINGS)
+    code = weights.match_files(*layout.CODE, *layout.QUANTIZATION_SETTINGS)
     return digest(
         {
             "backend": spec.backend,

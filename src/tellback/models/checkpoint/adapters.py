@@ -26,8 +26,8 @@ from tellback.models.checkpoint.tensors import (
     read_tensors,
     strip_wrappers,
 )
-from tellback.utils.errors import InputError, first_few
-from tellback.utils.names import natural
+from tellback.utils.errors import InputError, join_few
+from tellback.utils.names import natural_sort_key
 
 _PREFIX = "base_model.model."
 _FACTOR = re.compile(r"\.lora_(?:embedding_)?[AB]\b")
@@ -326,4 +326,4 @@ def _swap_factor_letter(letter: re.Match[str]) -> str:
 
 
 def _format_names(names: Collection[str]) -> str:
-    return first_few(sorted(names, key=natural), 3)
+    return join_few(sorted(names, key=natural_sort_key), 3)

@@ -41,16 +41,16 @@ class ChatFormat:
     processor: Any  # or the tokenizer of a text model
 
     @classmethod
-    def of(cls, lm: Any) -> "ChatFormat":
+    def from_model(cls, lm: Any) -> "ChatFormat":
         """Returns the chat format of a loaded harness model."""
         return cls(getattr(lm, "processor", None) or getattr(lm, "tokenizer", None))
 
     @property
     def tokenizer(self) -> Any:
-        return self.processor.tokenizer if self.sees else self.processor
+        return self.processor.tokenizer if self.is_vlm else self.processor
 
     @property
-    def sees(self) -> bool:
+    def is_vlm(self) -> bool:
         return hasattr(self.processor, "image_processor")
 
     @property
@@ -68,11 +68,11 @@ class ChatFormat:
     def prints_the_date(self) -> bool:
         return _CLOCK in (self.template or "")
 
-    def differences(self, other: "ChatFormat") -> list[str]:
+    def list_differences(self, other: "ChatFormat") -> list[str]:
         """Names the parts that differ in `other`: image settings, tokenizer or chat template."""
 
         def list_parts(chat: ChatFormat) -> dict[str, object]:
-            is_usable = not chat.sees or chat.supports_images
+            is_usable = not chat.is_vlm or chat.supports_images
             return {
                 "image settings": str(getattr(chat.processor, "image_processor", "")),
                 "tokenizer": chat.tokenizer.get_vocab(),
@@ -84,7 +84,7 @@ class ChatFormat:
 
     def check_template(self, name: str) -> None:
         """Raises if a vision model has no template for images, since it would answer badly."""
-        if self.sees and not self.supports_images:
+        if self.is_vlm and not self.supports_images:
             detail = " with a place for an image" if self.has_template else ""
             raise InputError(
                 f"{name} has no chat template{detail}. Add processor=NAME to its arguments, naming "
@@ -114,7 +114,7 @@ class ChatFormat:
 
     def adapt_placeholders(self, text: str) -> str:
         """Adapts a prompt's media placeholders to the processor, for use without a template."""
-        if not self.sees:
+        if not self.is_vlm:
             return text
         if hasattr(self.processor.image_processor, "merge_size"):
             # Qwen's models would take two images with nothing between them for one.
@@ -123,7 +123,7 @@ class ChatFormat:
 
     def _build_content(self, text: str) -> str | Parts:
         """Converts a text with media placeholders to the message content of the template."""
-        if not self.sees:
+        if not self.is_vlm:
             return text
         parts = _split_into_parts(text)
         if any(part["type"] == "text" for part in parts[:-1]) and not self._keeps_order:
@@ -162,11 +162,11 @@ class ChatFormat:
     def _render_user_message(self, text: str) -> str:
         return self._render_turns([{"role": "user", "content": _split_into_parts(text)}])
 
-    def sample(self, arguments: Mapping[str, Any]) -> str:
+    def render_sample(self, arguments: Mapping[str, Any]) -> str:
         """Renders a short greeting, to show what the template does with these arguments."""
         return self.apply(arguments, _GREETING) if self.has_template else ""
 
-    def encoded_sample(self, image: Image.Image | None) -> Any:
+    def encode_sample(self, image: Image.Image | None) -> Any:
         """Returns the model's inputs for a short prompt, with the image in the fewest tiles."""
         if image is None:
             return self.tokenizer(["Hello"], return_tensors="pt")
@@ -186,12 +186,16 @@ class ChatFormat:
     def find_thinking_switches(self) -> list[str]:
         """Returns the names of the template's arguments that turn thinking on and off."""
         named = [name for name in _SWITCHES if name in (self.template or "")]
-        return [name for name in named if self.sample({name: True}) != self.sample({name: False})]
+        return [
+            name
+            for name in named
+            if self.render_sample({name: True}) != self.render_sample({name: False})
+        ]
 
     def find_doubled_bos(self) -> str:
         """Returns the BOS token if both template and processor add it to an image prompt."""
         bos = getattr(self.tokenizer, "bos_token", None)
-        if not (bos and self.sees and self.sample({}).startswith(bos)):
+        if not (bos and self.is_vlm and self.render_sample({}).startswith(bos)):
             return ""
         text = self.apply({}, [{"role": "user", "content": PLACEHOLDER}])
         start = self.tokenizer.bos_token_id

@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from tellback.models.checkpoint.places import ADAPTER_CONFIG, CONFIG, TOKENIZER_CONFIG, Place
-from tellback.utils.errors import InputError, first_few
+from tellback.utils.errors import InputError, join_few
 
 PROCESSOR_FILES = ("*processor_config.json",)
 TOKENIZER_FILES = ("tokenizer.json", "vocab.*", "*.model", "tekken.json", "*.tiktoken", "*.gguf")
@@ -65,7 +65,7 @@ def list_adapter_files(place: Place) -> list[str]:
     """Returns an adapter's weight file and then the files trained with it. Empty without one."""
     main_file = next((name for name in _ADAPTER_WEIGHTS if name in place.files), None)
     has_adapter = main_file and ADAPTER_CONFIG in place.files
-    return [str(main_file), *place.matching(*_TRAINED_WITH_ADAPTER)] if has_adapter else []
+    return [str(main_file), *place.match_files(*_TRAINED_WITH_ADAPTER)] if has_adapter else []
 
 
 def list_adapter_folders(place: Place, ignored: str) -> list[str]:
@@ -128,7 +128,7 @@ def no_model_error(place: Place, named: str) -> InputError:
             f"{named} holds checkpoints, and is not one itself. Name one of them, or all with "
             f"{named}/checkpoint-*."
         )
-    contents = f"it has only {first_few(files, 3)}" if files else "it has no file of weights"
+    contents = f"it has only {join_few(files, 3)}" if files else "it has no file of weights"
     return InputError(
         f"{named} is not a model: {contents}. Name a folder with {CONFIG} and model.safetensors "
         f"or its shards, or with {ADAPTER_CONFIG} and {_ADAPTER_WEIGHTS[0]}."

@@ -7,9 +7,9 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from tellback.utils.errors import InputError, RunError, first_few
+from tellback.utils.errors import InputError, RunError, join_few
 from tellback.utils.files.text import read_json
-from tellback.utils.secrets import revealed
+from tellback.utils.secrets import unwrap_secrets
 
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
@@ -28,7 +28,7 @@ class Place:
     access: Mapping[str, Any] = field(default_factory=dict, compare=False)  # the token and cache
 
     @classmethod
-    def at(cls, folder: Path) -> Self:
+    def from_folder(cls, folder: Path) -> Self:
         """Returns the place for a local folder, and lists its files."""
         return cls(str(folder), tuple(_walk_files(folder)))
 
@@ -40,11 +40,11 @@ class Place:
         if not (folder := folder.strip("/")):
             return self
         if self.commit is None:
-            return self.at(Path(self.name, folder))
+            return self.from_folder(Path(self.name, folder))
         files = (f.removeprefix(f"{folder}/") for f in self.files if f.startswith(f"{folder}/"))
         return replace(self, files=tuple(files), subfolder=f"{self.subfolder}/{folder}".strip("/"))
 
-    def matching(self, *patterns: str) -> list[str]:
+    def match_files(self, *patterns: str) -> list[str]:
         """Returns the top-level files whose names match any of the glob patterns."""
         top_level = (file for file in self.files if "/" not in file)
         return [file for file in top_level if any(fnmatch(file, pattern) for pattern in patterns)]
@@ -77,7 +77,7 @@ class Place:
     def arguments(self) -> dict[str, Any]:
         """The keywords for `from_pretrained`, pinned to a commit since a branch could move."""
         where = {"revision": self.commit, "subfolder": self.subfolder}
-        return dict(revealed(self.access)) | {k: value for k, value in where.items() if value}
+        return dict(unwrap_secrets(self.access)) | {k: value for k, value in where.items() if value}
 
     def link(self, files: list[str], folder: Path) -> None:
         """Symlinks these files into `folder`, for a loader that takes every file in a folder."""
@@ -105,7 +105,7 @@ def find_place(
     """Returns the local folder or the hub repository `name`, which the argument `key` gives."""
     subfolder = str(args.get("subfolder") or "") if key == "pretrained" else ""
     if (folder := Path(name).expanduser()).exists():
-        return Place.at(folder / subfolder)
+        return Place.from_folder(folder / subfolder)
     access = {option: args[option] for option in ("token", "cache_dir") if args.get(option)}
     if args.get("download_dir"):  # vLLM's name for it
         access["cache_dir"] = args["download_dir"]
@@ -127,7 +127,7 @@ def find_place(
         raise (InputError if refused or siblings else RunError)(
             f"{key}={name} in {flag} is not a folder here, and the hub did not give it "
             f"({type(error).__name__}). Check the name, the revision and your access."
-            + (f" These folders exist: {first_few(siblings)}." if siblings else "")
+            + (f" These folders exist: {join_few(siblings)}." if siblings else "")
         ) from None
 
 
@@ -138,7 +138,7 @@ def _find_on_hub(
     `tried` that it has. That also works from the cache, without a network."""
     from huggingface_hub import errors, hf_hub_download, list_repo_files
 
-    auth = dict(revealed(access))
+    auth = dict(unwrap_secrets(access))
     try:
         file = hf_hub_download(name, tried[0], subfolder=subfolder, revision=revision, **auth)
     except errors.EntryNotFoundError:

@@ -22,13 +22,13 @@ from tellback.models.checkpoint.processors import (
     load_processor,
 )
 from tellback.models.checkpoint.sources import CheckpointChangedError
-from tellback.models.checkpoint.trainer_isolation import deepspeed_hidden
+from tellback.models.checkpoint.trainer_isolation import hide_deepspeed
 from tellback.models.model_class import is_multimodal
 from tellback.models.record import LoadedFrom
 from tellback.models.spec import ModelSpec
-from tellback.utils.errors import InputError, TellbackError, first_few, unknown
+from tellback.utils.errors import InputError, TellbackError, join_few, unknown_name_error
 from tellback.utils.files import digest
-from tellback.utils.secrets import revealed
+from tellback.utils.secrets import unwrap_secrets
 
 if TYPE_CHECKING:
     from tellback.models.checkpoint.adapters import Adapter
@@ -64,7 +64,7 @@ class CheckpointFiles:
             raise layout.no_model_error(sources.weights, f"pretrained={sources.weights}")
         spec.finder.check_adapter_is_complete(sources.adapter)
         weights.check_files(sources, spec.flag)
-        with deepspeed_hidden():
+        with hide_deepspeed():
             return self._check_tensors(on_vllm=on_vllm, downloads=downloads)
 
     def _check_tensors(self, *, on_vllm: bool, downloads: bool) -> "Adapter | None":
@@ -126,7 +126,7 @@ class CheckpointFiles:
             problem = next(iter(problems.values()))
             raise InputError(
                 f"The processor of {self.spec.name} rejects {len(problems)} image(s): "
-                f"{first_few(problems)}. It says: {problem.rstrip('.')}. Pad or replace them."
+                f"{join_few(problems)}. It says: {problem.rstrip('.')}. Pad or replace them."
             )
 
     def check_quantization(self, *, on_vllm: bool = False) -> None:
@@ -138,7 +138,7 @@ class CheckpointFiles:
         """Loads the processor of a vision model, or the tokenizer of a text model."""
         return self._load_with_template(settings)[0]
 
-    def chat_format_at(self, place: Place) -> ChatFormat:
+    def load_chat_format(self, place: Place) -> ChatFormat:
         """Loads the chat format that transformers by itself would load from a place."""
         settings = place.arguments | self._pick_arguments("trust_remote_code", "gguf_file")
         return ChatFormat(load_processor(place.name, is_vlm=self.is_vlm, settings=settings))
@@ -157,7 +157,7 @@ class CheckpointFiles:
             return load_processor(name, is_vlm=self.is_vlm, settings=access | trusted), None
         if settings:
             raise InputError(
-                f"A processor in memory is used as it is, so {first_few(settings)} would have no "
+                f"A processor in memory is used as it is, so {join_few(settings)} would have no "
                 "effect. Set that on the processor itself."
             )
         return name, None
@@ -259,7 +259,7 @@ class CheckpointFiles:
     def _describe_architecture(self) -> weights.Architecture:
         """Returns the model's config, with what is needed to build it and run a sample prompt."""
         chat, trusts_code = self.read_defaults().chat, bool(self.spec.args.get("trust_remote_code"))
-        sample = partial(chat.encoded_sample, Image.new("RGB", (64, 64)) if self.is_vlm else None)
+        sample = partial(chat.encode_sample, Image.new("RGB", (64, 64)) if self.is_vlm else None)
         return weights.Architecture(self.load_config(), self.is_vlm, trusts_code, sample)
 
     def _check_vocabulary(self, base_rows: int, rows: int) -> None:
@@ -273,7 +273,7 @@ class CheckpointFiles:
                 f"{self.spec.sources.tokenizer}, lacks those that training added. Save the "
                 "tokenizer with the checkpoint."
             )
-        tokens = tokenizer.encode(chat.sample({})) if self.spec.chat_template else []
+        tokens = tokenizer.encode(chat.render_sample({})) if self.spec.chat_template else []
         if self.spec.sources.adapter:
             # Padding needs no embedding, and Gemma's text models have none for their image token.
             added = tokenizer.get_added_vocab().items()
@@ -302,7 +302,7 @@ class CheckpointFiles:
             )
         except InputError:  # it has none
             return []
-        return ChatFormat(processor).differences(self.read_defaults().chat)
+        return ChatFormat(processor).list_differences(self.read_defaults().chat)
 
     def load_config(self) -> Any:
         place = self.spec.sources.weights
@@ -321,7 +321,7 @@ class CheckpointFiles:
         """Returns those of the named arguments that are set, and always `trust_remote_code`."""
         arguments = {name: self.spec.args[name] for name in names if name in self.spec.args}
         # Left out, it would make transformers ask on the terminal.
-        return {"trust_remote_code": False} | dict(revealed(arguments))
+        return {"trust_remote_code": False} | dict(unwrap_secrets(arguments))
 
 
 def _count_embeddings(network: Any | None) -> int:
@@ -333,6 +333,6 @@ def _check_device(device: str | None) -> None:
     device_type, _, index = str(device or "cpu").partition(":")
     module: Any = getattr(torch, device_type, None)
     if not hasattr(module, "device_count") or not (index or "0").isdigit():
-        raise unknown("device", device, ["cpu", "cuda", "cuda:0", "mps"])
+        raise unknown_name_error("device", device, ["cpu", "cuda", "cuda:0", "mps"])
     if int(index or 0) >= module.device_count():
         raise InputError(f"There is no device {device} here. Choose another with --device.")

@@ -12,7 +12,7 @@ from tellback.models.checkpoint import layout
 from tellback.models.checkpoint.chat_format import ChatFormat
 from tellback.models.checkpoint.places import CONFIG, File, Place
 from tellback.models.checkpoint.sources import Sources, read_template
-from tellback.utils.errors import InputError, TellbackError, unknown
+from tellback.utils.errors import InputError, TellbackError, unknown_name_error
 from tellback.utils.files import digest
 
 _FRAME_SAMPLING_SETTINGS = {"fps", "num_frames", "min_frames", "max_frames", "do_sample_frames"}
@@ -26,7 +26,7 @@ def load_processor(
     try:
         # With mistral_common installed, Mistral's tokenizers would come without their template.
         processor = loader.from_pretrained(name, mistral_format=False, **settings)
-        if is_vlm and not ChatFormat(processor).sees:
+        if is_vlm and not ChatFormat(processor).is_vlm:
             raise ValueError("it has only a tokenizer")
     except TellbackError:
         raise
@@ -77,7 +77,7 @@ def link_processor(sources: Sources, folder: Path) -> None:
     ]
     for place, patterns in parts:
         if place:
-            place.link(place.matching(*patterns), folder)
+            place.link(place.match_files(*patterns), folder)
 
 
 def fingerprint_chat_format(chat: ChatFormat) -> str | None:
@@ -88,7 +88,7 @@ def fingerprint_chat_format(chat: ChatFormat) -> str | None:
         return None
     rules = json.loads(tokenizer.backend_tokenizer.to_str())
     rules["padding"] = rules["truncation"] = None  # left behind by the last call in training
-    settings = processor.to_dict() if chat.sees else {}
+    settings = processor.to_dict() if chat.is_vlm else {}
     settings.pop("chat_template", None)
     kinds = [type(tokenizer).__name__, type(processor).__name__]
     # The padding token is left out, because trainers add one and vLLM never pads.
@@ -109,7 +109,7 @@ def check_processor_args(processor: Any, settings: Mapping[str, Any]) -> None:
         known |= {key for key in getattr(part, "__dict__", {}) if not key.startswith("_")}
         known |= set(getattr(getattr(part, "valid_kwargs", None), "__annotations__", {}))
     if unknown_names := settings.keys() - known:
-        raise unknown("name in --processor_args:", min(unknown_names), known)
+        raise unknown_name_error("name in --processor_args:", min(unknown_names), known)
 
 
 def check_remote_code(error: Exception, checkpoint: object, arguments: str) -> None:

@@ -14,7 +14,7 @@ from tellback.models.checkpoint.processors import get_first_line
 from tellback.models.checkpoint.sources import Sources
 from tellback.models.checkpoint.tensors import NameResolver, read_tensors
 from tellback.models.checkpoint.weights import silence_transformers
-from tellback.utils.errors import InputError, first_few
+from tellback.utils.errors import InputError, join_few
 
 BITSANDBYTES_FLAGS = ("load_in_4bit", "load_in_8bit")  # the harness's arguments for bitsandbytes
 # vLLM has kernels of its own for the other methods.
@@ -96,7 +96,7 @@ def check_missing_scales(weights: Place, config: Any, missing: Collection[str]) 
     """Raises if missing quantisation tensors show that the skip list has outdated layer names."""
     parts = sorted(filter(_QUANTISED_PART.search, missing))
     if parts and (key := _find_skip_list(config)):
-        raise _skip_list_error(weights, key, f"the files lack {first_few(parts, 2)}")
+        raise _skip_list_error(weights, key, f"the files lack {join_few(parts, 2)}")
 
 
 def _find_skip_list(config: Any) -> str | None:

@@ -16,11 +16,11 @@ from tellback.models.checkpoint.places import (
     Place,
     find_place,
 )
-from tellback.utils.errors import InputError, RunError, TellbackError, first_few
+from tellback.utils.errors import InputError, RunError, TellbackError, join_few
 from tellback.utils.files import digest
-from tellback.utils.files.remembered import content_digests
+from tellback.utils.files.remembered import hash_files
 
-NAMING_ARGUMENTS = ("pretrained", "peft", "lora_local_path", "delta", "processor", "tokenizer")
+PATH_ARGUMENTS = ("pretrained", "peft", "lora_local_path", "delta", "processor", "tokenizer")
 # In the order in which transformers prefers them.
 _TEMPLATE_FILES = ("chat_template.jinja", TOKENIZER_CONFIG)
 _PROCESSOR_TEMPLATE_FILES = ("processor_config.json", "chat_template.json", *_TEMPLATE_FILES)
@@ -53,7 +53,7 @@ class Sources:
     def revisions(self) -> dict[str, str]:
         """Returns the version of each part: a hub commit, or a digest of the files that load."""
         names = self.weight_files or layout.list_weight_files(self.weights)  # in any format
-        names = [*names, *self.weights.matching(*layout.MODEL_SETTINGS, *layout.CODE)]
+        names = [*names, *self.weights.match_files(*layout.MODEL_SETTINGS, *layout.CODE)]
         parts = {"pretrained": _compute_revision(self.weights.get_files(names))}
         if self.adapter:
             # The base model's path may be corrected without changing the model.
@@ -68,7 +68,7 @@ class Sources:
 
     def processor_revision(self) -> object:
         """Returns a fingerprint of all the files that the processor or tokenizer loads."""
-        config_files = self.weights.get_files(self.weights.matching(CONFIG, *layout.CODE))
+        config_files = self.weights.get_files(self.weights.match_files(CONFIG, *layout.CODE))
         files = [*self._list_prompt_files(), *config_files]
         return _compute_revision(files), tuple((file.place.subfolder, file.name) for file in files)
 
@@ -78,7 +78,7 @@ class Sources:
             (self.processor, layout.PROCESSOR_FILES),
             (self.tokenizer, (*layout.TOKENIZER_FILES, *layout.TOKENIZER_SETTINGS)),
         ]
-        files = [File(p, name) for p, names in patterns if p for name in p.matching(*names)]
+        files = [File(p, name) for p, names in patterns if p for name in p.match_files(*names)]
         return [*files, *self.templates]
 
 
@@ -87,7 +87,7 @@ def _compute_revision(files: Sequence[File], settings: object = None) -> str:
     commits = list(unique_everseen(file.place.commit for file in files))
     if len(commits) == 1 and commits[0]:
         return commits[0]
-    local_digests = content_digests(file.path for file in files if not file.place.commit)
+    local_digests = hash_files(file.path for file in files if not file.place.commit)
     contents = [[file.name, file.place.commit or local_digests[file.path]] for file in files]
     return "content " + digest([contents, settings])
 
@@ -197,7 +197,7 @@ class SourceFinder:
         folders = layout.list_adapter_folders(weights, self._ignore_patterns)
         if len(folders) > 1:
             raise InputError(
-                f"{weights} has several adapters: {first_few(name or '.' for name in folders)}. "
+                f"{weights} has several adapters: {join_few(name or '.' for name in folders)}. "
                 f"Choose one with peft=FOLDER in {self.flag}."
             )
         return weights.descend(folders[0]) if folders else None
@@ -278,8 +278,8 @@ def _list_parent_places(place: Place) -> list[Place]:
 
 
 def _has_tokenizer(place: Place) -> bool:
-    return bool(place.matching(*layout.TOKENIZER_FILES))
+    return bool(place.match_files(*layout.TOKENIZER_FILES))
 
 
 def _has_processor(place: Place) -> bool:
-    return bool(place.matching(*layout.PROCESSOR_FILES))
+    return bool(place.match_files(*layout.PROCESSOR_FILES))

@@ -22,7 +22,7 @@ def isolate_from_trainer() -> Iterator[None]:
     for kind, state in states.items():
         kind._shared_state = type(state)()
     try:
-        with deepspeed_hidden():
+        with hide_deepspeed():
             yield
     finally:
         os.environ.update(hidden)
@@ -31,7 +31,7 @@ def isolate_from_trainer() -> Iterator[None]:
 
 
 @contextmanager
-def deepspeed_hidden() -> Iterator[None]:
+def hide_deepspeed() -> Iterator[None]:
     """Hides a trainer's ZeRO-3 setting inside the block. transformers would otherwise shard every
     model that it loads, and make `generate` wait for the other ranks."""
     integration: Any = sys.modules.get("transformers.integrations.deepspeed")

@@ -24,8 +24,8 @@ from tellback.models.checkpoint.tensors import (
     read_tensors,
     strip_wrappers,
 )
-from tellback.utils.errors import InputError, first_few
-from tellback.utils.names import natural
+from tellback.utils.errors import InputError, join_few
+from tellback.utils.names import natural_sort_key
 
 # Heads that write no text, and constants that older releases of transformers saved.
 _NOT_FOR_TEXT = re.compile(
@@ -156,9 +156,9 @@ def check_tensors(
     if extra := [name for name in extra if not _is_unused_weight(name, architecture)]:
         raise InputError(
             f"{sources.weights} has {len(extra)} weight(s) for which its config.json has no place "
-            f"({first_few(sorted(extra, key=natural), 3)}), so it would answer without them. Put "
-            "the config.json that it was trained with beside it, and merge any adapter first. If "
-            "they play no part in its replies, name them in ignore_weights=PATTERN."
+            f"({join_few(sorted(extra, key=natural_sort_key), 3)}), so it would answer without "
+            "them. Put the config.json that it was trained with beside it, and merge any adapter "
+            "first. If they play no part in its replies, name them in ignore_weights=PATTERN."
         )
 
 
@@ -185,8 +185,8 @@ def check_missing(
         other_names = f" It has others, with names such as {min(extra)}." if extra else ""
         raise InputError(
             f"{weights} lacks {len(missing)} of the model's weights "
-            f"({first_few(sorted(missing, key=natural), 3)}), so random ones would take their "
-            f"place.{other_names} Save the whole model again with save_pretrained, after "
+            f"({join_few(sorted(missing, key=natural_sort_key), 3)}), so random ones would take "
+            f"their place.{other_names} Save the whole model again with save_pretrained, after "
             "unwrapping it and merging any adapter."
         )
 
@@ -218,7 +218,7 @@ def _check_is_unmerged(sources: Sources, adapter: Place, flag: str) -> None:
     base = adapter.read_json(ADAPTER_CONFIG).get("base_model_name_or_path")
     if not base and str(adapter).endswith("/lora_adapter"):  # as verl's merger leaves it
         return
-    base_place = Place.at(Path(str(base)).expanduser())
+    base_place = Place.from_folder(Path(str(base)).expanduser())
     is_itself = Path(base_place.name).resolve() == Path(sources.weights.name).resolve()
     if not is_itself and (files := layout.list_model_files(base_place, {})):
         stored = read_tensors(sources.weights.get_files(sources.weight_files))

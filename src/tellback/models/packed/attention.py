@@ -9,7 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from tellback.models.packed.cache import Entries
-from tellback.models.packed.device import has_slow_fused_attention, is_emulated
+from tellback.models.packed.device import has_slow_fused_attention, is_16_bit_emulated
 
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 ALIGNMENT = 16  # the kernels want the number of slots to be a multiple of this
@@ -32,7 +32,7 @@ class Layer:
 
 
 @dataclass
-class View:
+class AttentionView:
     """Which cache slots each row (token) may attend to, for a batch of lanes."""
 
     rows: Tensor  # lanes × (rank, depth, reach) × rows
@@ -44,9 +44,9 @@ class View:
         values, in the same shape. The first `skipped` slots are left out."""
         keys, values = (entry[:, :, skipped : self.slots.shape[2]] for entry in entries)
         (lanes, rows, heads, width), key_heads = queries.shape, keys.shape[1]
-        if is_emulated(queries):
+        if is_16_bit_emulated(queries):
             as_float32 = keys.float(), values.float()
-            cut = View(self.rows, self.slots[:, :, skipped:], self._masks)
+            cut = AttentionView(self.rows, self.slots[:, :, skipped:], self._masks)
             return cut.attend(layer, queries.float(), as_float32).to(queries.dtype)
         is_fused = layer.softcap is None and layer.sinks is None
         is_tall = is_fused and lanes == 1 and rows >= _MIN_ROWS_FOR_MATMUL

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tellback.models.packed import recurrent
-from tellback.models.packed.attention import ALIGNMENT, Layer, View
+from tellback.models.packed.attention import ALIGNMENT, AttentionView, Layer
 from tellback.models.packed.cache import Bucket, Entries, KVCache
 from tellback.models.packed.device import upload
 from tellback.models.packed.drafts import NO_TOKEN, Drafter
@@ -254,7 +254,7 @@ class _BucketBatch:
     rows: Tensor | slice  # their numbers in the part
     index: tuple[Tensor, ...]  # for each of them, its lane, its line there, and its slot
     grid: Tensor  # the number of the row at each lane and line
-    view: View
+    view: AttentionView
 
     def attend(self, layer: Layer, queries: Tensor, new: Entries, output: Tensor) -> None:
         """Caches these rows' new keys and values, and writes their attention into `output`."""
@@ -303,7 +303,7 @@ class DecodePart:
         visibility[lanes, :, slots] = torch.stack([rank, rank + 1, depth], dim=1)[rows]
         query_rows = torch.stack([rank, depth, depth], dim=1)[grid_on_device].transpose(1, 2)
         # The padding is masked out.
-        view = View(query_rows, visibility[:, :, : longest + -longest % ALIGNMENT])
+        view = AttentionView(query_rows, visibility[:, :, : longest + -longest % ALIGNMENT])
         return _BucketBatch(bucket, places, rows, (lanes, lines, slots), grid_on_device, view)
 
     def attend(self, layer: Layer, queries: Tensor, new: Entries, output: Tensor) -> None:

@@ -85,7 +85,7 @@ def retain_freed_memory(device_type: str) -> Iterator[None]:
         mallopt(_TRIM_THRESHOLD, 2 * _LARGEST_HEAP_BLOCK)
 
 
-def is_emulated(tensor: Tensor) -> bool:
+def is_16_bit_emulated(tensor: Tensor) -> bool:
     """Returns whether the tensor is 16-bit on an x86 CPU that slowly emulates such products."""
     is_native = tensor.dtype == torch.bfloat16 and CPU_CAPABILITIES.get("avx512_bf16", False)
     return bool(IS_X86 and tensor.is_cpu and tensor.element_size() == 2 and not is_native)
@@ -114,7 +114,7 @@ def use_cpu_kernels(twin: nn.Module) -> None:
 
 
 def _get_compute_dtype(weight: Tensor) -> torch.dtype:
-    return torch.float32 if is_emulated(weight) else weight.dtype
+    return torch.float32 if is_16_bit_emulated(weight) else weight.dtype
 
 
 def _is_plain_cpu_linear(layer: Any) -> bool:

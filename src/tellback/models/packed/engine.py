@@ -9,15 +9,20 @@ from typing import Any, NamedTuple
 from more_itertools import chunked, constrained_batches, map_reduce
 
 from tellback.models.backends.hf_engine import UnpackedEngine
-from tellback.models.engine import ahead, free_device_memory, is_out_of_memory, out_of_memory
+from tellback.models.engine import (
+    free_device_memory,
+    is_out_of_memory,
+    out_of_memory_error,
+    prefetch,
+)
 from tellback.models.generation import Decoding
-from tellback.models.mean_rating import TOP_TOKENS, list_tokens, with_mean
+from tellback.models.mean_rating import TOP_TOKENS, add_mean_rating, list_tokens
 from tellback.models.packed import self_check, support, vision
 from tellback.models.packed.decode import DecodeRules, LogitsNotFiniteError, Sampler
 from tellback.models.packed.device import has_slow_fused_attention, retain_freed_memory
 from tellback.models.packed.network import Network
 from tellback.models.packed.prefill import Prefill
-from tellback.models.packed.scheduler import Scheduler, Sizes, run_steps
+from tellback.models.packed.scheduler import BatchSizes, Scheduler, run_steps
 from tellback.models.packed.tree import FinishedGroup, ImageFeatures, PromptGroup
 from tellback.models.prompt import RenderedRequest
 from tellback.models.record import FELL_BACK
@@ -33,9 +38,9 @@ _NOT_FINITE = "the packed path's logits are not finite"
 # A reply's attention also passes over its siblings' tokens, so long replies go in smaller groups.
 _REPLY_TOKENS_IN_A_GROUP, _FEWEST_PROMPTS = 16_384, 8
 # A CPU wants a step and a block to stay in its cache, and shares its memory with other programs.
-CPU_SIZES = Sizes(groups=32, prompts=64, step=1536, block=96, share_of_memory=0.2, drafts=48)
+CPU_SIZES = BatchSizes(groups=32, prompts=64, step=1536, block=96, share_of_memory=0.2, drafts=48)
 _CPU_SIZES_FOR_PRODUCTS = replace(CPU_SIZES, block=192)
-ACCELERATOR_SIZES = Sizes(
+ACCELERATOR_SIZES = BatchSizes(
     groups=256, prompts=64, step=8192, block=1024, share_of_memory=0.5, drafts=1024, images=16
 )
 
@@ -138,13 +143,13 @@ class PackedEngine(UnpackedEngine):
             free_device_memory()
             # If the model itself is at fault, the stock path says so, and the run stops here.
             for suspect in suspects:
-                self.within_memory([suspect], settings.for_text)
+                self.try_generate_batch([suspect], settings.without_mean_rating)
             logger.warning("Taking the stock path, because %s.", self._fallback_reason)
         self.path = f"stock, because {reason or self._fallback_reason}"
         fell_back = {} if reason else {FELL_BACK: self._fallback_reason}
         for batch in super().generate(list(pending.values()), settings, seed):
             yield {
-                key: reply.but(settings=fell_back) if isinstance(reply, Reply) else reply
+                key: reply.with_changes(settings=fell_back) if isinstance(reply, Reply) else reply
                 for key, reply in batch.items()
             }
 
@@ -188,7 +193,7 @@ class PackedEngine(UnpackedEngine):
         vars(self).pop("_tower", None)  # with the features that it keeps
         free_device_memory()
         if (smaller := self.sizes.halve(self._in_flight)) is None:
-            raise out_of_memory(first)
+            raise out_of_memory_error(first)
         self.sizes = smaller
         logger.warning(
             "Out of memory: going on with %d captions or images at a time, and up to %d questions "
@@ -200,7 +205,7 @@ class PackedEngine(UnpackedEngine):
         self, requests: list[RenderedRequest], settings: Decoding, seed: int
     ) -> Iterator[Batch]:
         """Runs the requests through the scheduler, and yields each step's finished replies."""
-        rules = _build_decode_rules(settings, self.endings)
+        rules = _build_decode_rules(settings, self.end_token_ids)
         detokenizer = self.detokenizer  # made before the preparing thread takes the tokenizer
         most_prompts = max(_FEWEST_PROMPTS, _REPLY_TOKENS_IN_A_GROUP // rules.most_tokens)
         groups = _group_requests(requests, min(self.sizes.prompts, most_prompts))
@@ -226,11 +231,13 @@ class PackedEngine(UnpackedEngine):
         for done in finished:
             for index, request in enumerate(done.group.tag):
                 tokens, prompt_length = done.replies[index], len(done.group.tokens[index])
-                reply = detokenizer.reply(tokens, prompt_length, self.endings, settings)
+                reply = detokenizer.decode_reply(
+                    tokens, prompt_length, self.end_token_ids, settings
+                )
                 if settings.expected_over:
                     steps = zip(tokens, done.logprobs[index], strict=True)
                     top_tokens = list_tokens(steps, detokenizer)
-                    reply = with_mean(reply, top_tokens, settings.expected_over)
+                    reply = add_mean_rating(reply, top_tokens, settings.expected_over)
                 yield request.key, reply
 
     def _prepare_and_encode(
@@ -238,11 +245,11 @@ class PackedEngine(UnpackedEngine):
     ) -> Iterator[tuple[_PreparedGroup, ImageFeatures | None]]:
         """Prepares groups in other threads, and encodes the images of several groups at once."""
         if not (images_each := max(len(group[0].images) for group in groups)):
-            for group in ahead(partial(_tokenize, self.lm), groups, _GROUPS_PREPARED_AHEAD):
+            for group in prefetch(partial(_tokenize, self.lm), groups, _GROUPS_PREPARED_AHEAD):
                 yield group, None
             return
         lm, together = vision.copy_for_threads(self.lm), max(1, self.sizes.images // images_each)
-        prepared = ahead(
+        prepared = prefetch(
             partial(_preprocess, lm, reply_tokens),
             groups,
             count=max(together, _GROUPS_PREPARED_AHEAD),
@@ -258,7 +265,7 @@ class PackedEngine(UnpackedEngine):
         self, prepared: _PreparedGroup, images: ImageFeatures | None, seed: int
     ) -> PromptGroup:
         requests, tokens, pictures = prepared
-        seeds = [request.seed(seed) for request in requests]
+        seeds = [request.derive_seed(seed) for request in requests]
         if images is None:
             return PromptGroup.from_text(requests, tokens, seeds)
         if any(prompt.count(images.token) != len(images.features) for prompt in tokens):

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from tellback.models.packed import recurrent
-from tellback.models.packed.attention import ALIGNMENT, Layer, View
+from tellback.models.packed.attention import ALIGNMENT, AttentionView, Layer
 from tellback.models.packed.cache import Entries, KVCache
 from tellback.models.packed.device import upload
 from tellback.models.packed.recurrent import State
@@ -80,7 +80,7 @@ class _Block:
     kept: int  # slots of the path that are already in place
     added: Tensor  # the nodes that follow them
     least_depth: int
-    view: View
+    view: AttentionView
 
     def count_outside_window(self, window: int | None) -> int:
         """Counts the ancestors that lie before every row's sliding window."""
@@ -121,9 +121,11 @@ class PrefillPart:
         least_depth = int(prefill.tree.depth[start:stop].min())
         return _Block(slice(start - first, stop - first), kept, added, least_depth, view)
 
-    def _build_attention_view(self, nodes: Ints, visibility: Ints) -> View:
+    def _build_attention_view(self, nodes: Ints, visibility: Ints) -> AttentionView:
         rows = self._rows[:, nodes]
-        return View(upload(rows[None], self._device), upload(visibility[None], self._device))
+        return AttentionView(
+            upload(rows[None], self._device), upload(visibility[None], self._device)
+        )
 
     def collect_images(self) -> tuple[Ints, Tensor] | None:
         """Returns the rows that hold image tokens, with their features, or None."""

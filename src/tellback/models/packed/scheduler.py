@@ -21,7 +21,7 @@ _FIRST_REPLY = 8  # tokens for which a new lane has room
 
 
 @dataclass(frozen=True)
-class Sizes:
+class BatchSizes:
     groups: int  # in flight
     prompts: int  # in a group
     step: int  # prompt tokens in one forward pass
@@ -30,7 +30,7 @@ class Sizes:
     drafts: int = 0  # tokens of drafts in one forward pass
     images: int = 1  # of different groups, which are prepared and encoded together
 
-    def halve(self, in_flight: int) -> "Sizes | None":
+    def halve(self, in_flight: int) -> "BatchSizes | None":
         """Returns smaller sizes to retry with when out of memory, or None at the minimum."""
         if min(in_flight, self.groups) > 1:
             groups = min(in_flight, self.groups) // 2
@@ -45,7 +45,11 @@ class Sizes:
 
 class Scheduler:
     def __init__(
-        self, waiting: Iterator[Prefill], sizes: Sizes, rules: DecodeRules, device: torch.device
+        self,
+        waiting: Iterator[Prefill],
+        sizes: BatchSizes,
+        rules: DecodeRules,
+        device: torch.device,
     ) -> None:
         self._waiting, self._sizes, self._rules, self._device = waiting, sizes, rules, device
         self._cache, self._path = KVCache(sizes.groups, device), PathCache()
@@ -89,7 +93,7 @@ class Scheduler:
         self._next, self._prefill = None, prefill
         return prefill
 
-    def settle(self, step: ForwardPass, logits: Tensor) -> list[FinishedGroup]:
+    def process_logits(self, step: ForwardPass, logits: Tensor) -> list[FinishedGroup]:
         """Chooses the next tokens from a step's logits, and returns the finished groups."""
         if not self._budget.knows_costs:
             state_bytes = _measure_state_bytes(step.prompts[0].prefill)
@@ -131,5 +135,5 @@ class StepRunner(Protocol):
 def run_steps(network: StepRunner, scheduler: Scheduler) -> Iterator[list[FinishedGroup]]:
     """Runs steps until no request is left, and yields the groups that each step finishes."""
     while step := scheduler.schedule():
-        if finished := scheduler.settle(step, network.logits(step)):
+        if finished := scheduler.process_logits(step, network.logits(step)):
             yield finished

@@ -15,7 +15,7 @@ from tellback.models.packed import vision
 from tellback.models.packed.decode import DecodeRules
 from tellback.models.packed.network import ForwardPass, Network
 from tellback.models.packed.prefill import Prefill
-from tellback.models.packed.scheduler import Scheduler, Sizes, run_steps
+from tellback.models.packed.scheduler import BatchSizes, Scheduler, run_steps
 from tellback.models.packed.tree import PromptGroup
 
 # The largest distance between two rows of logits, as a share of their spread.
@@ -29,7 +29,7 @@ _GROUPS = (
 )
 
 
-def measure_error_on_text(lm: Any, network: Network, sizes: Sizes) -> float:
+def measure_error_on_text(lm: Any, network: Network, sizes: BatchSizes) -> float:
     """Returns the relative distance between packed and stock logits on a few fixed prompts."""
     prompts = [[lm.tokenizer.encode(_OPENING + end) for end in ends] for ends in _GROUPS]
     groups = [PromptGroup.from_text(None, tokens, [0] * len(tokens)) for tokens in prompts]
@@ -40,12 +40,12 @@ def measure_error_on_text(lm: Any, network: Network, sizes: Sizes) -> float:
 
 
 def measure_error_on_image(
-    lm: Any, network: Network, tower: vision.VisionTower, sizes: Sizes
+    lm: Any, network: Network, tower: vision.VisionTower, sizes: BatchSizes
 ) -> float:
     """Returns the relative distance between packed and stock logits on a synthetic image."""
     noise = np.random.default_rng(0).integers(256, size=(5, 6, 3), dtype=np.uint8)
     image = Image.fromarray(noise).resize((168, 140))  # larger than one of Qwen's windows
-    encoded = ChatFormat.of(lm).encoded_sample(image)
+    encoded = ChatFormat.from_model(lm).encode_sample(image)
     tokens, pictures = encoded["input_ids"][0].tolist(), vision.extract_pictures(lm, encoded)
     positions = [tower.compute_positions(tokens, pictures)]
     group = PromptGroup(None, [tokens], positions, [0], *tower.encode_groups([pictures]))
@@ -76,7 +76,7 @@ class _LogitsRecorder:
 
 
 def _run_packed(
-    network: Network, groups: Sequence[PromptGroup], sizes: Sizes
+    network: Network, groups: Sequence[PromptGroup], sizes: BatchSizes
 ) -> tuple[list[Tensor], Tensor]:
     """Runs a few packed steps. Returns each token sequence, and prompts × steps × logits."""
     prefills = [Prefill(group, is_recurrent=network.is_recurrent) for group in groups]

@@ -4,7 +4,7 @@ from typing import Any
 
 from tellback.models.generation import Decoding
 from tellback.models.packed.twin import can_build_twin
-from tellback.models.settings import effective
+from tellback.models.settings import drop_neutral_settings
 
 # Each is compared with the stock path in the tests.
 TEXT_FAMILIES = (
@@ -82,7 +82,7 @@ def _find_decoding_obstacle(lm: Any, settings: Decoding) -> str | None:
         return "decoding is sampled"
     if settings.until:
         return "decoding has stop strings"
-    in_force = effective(lm.model.generation_config.to_diff_dict() | settings.extras)
+    in_force = drop_neutral_settings(lm.model.generation_config.to_diff_dict() | settings.extras)
     if in_force.get("cache_implementation") != "quantized":  # every other kind is exact
         in_force.pop("cache_implementation", None)
     others = sorted(in_force.keys() - _HARMLESS_DEFAULTS | settings.extras.keys() & _TOKEN_IDS)
