@@ -105,7 +105,8 @@ def workspace(tmp_path, monkeypatch, offline_wandb):
     data.write_video(Path("clips")).unlink()
     write_json(Path("references.json"), {"a": "Red, then blue.", "b": "Green, then red."})
     data.write_captionqa(Path("my-set"))
-    Path("my-set/sheet.csv").write_text(blocks("docs/own-questions.md", "csv")[0])
+    for name in ("sheet", "street", "shops"):
+        Path(f"my-set/{name}.csv").write_text(blocks("docs/own-questions.md", "csv")[0])
     Path("my-set/claims.csv").write_text(claims := blocks("tasks/claims/README.md", "csv")[0])
     Path("my-set/open.csv").write_text(blocks("tasks/answers/README.md", "csv")[0])
     for name, table in zip(("ratings", "unrated"), blocks("docs/judges.md", "csv"), strict=True):

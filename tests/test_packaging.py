@@ -4,7 +4,10 @@ import subprocess
 import sys
 import tomllib
 import zipfile
+from graphlib import TopologicalSorter
 from pathlib import Path
+
+import grimp
 
 from support import REPOSITORY, command
 
@@ -45,3 +48,9 @@ def test_every_dependency_has_a_test_on_the_newest_python():
     lines = (REPOSITORY / "tests/library_tests.txt").read_text().splitlines()
     tested = {name for line in lines for name in line.partition("  # ")[2].split()}
     assert required - tested == set()
+
+
+def test_no_module_is_in_an_import_cycle():
+    graph = grimp.build_graph("tellback", cache_dir=None)  # which counts every import statement
+    imports = {name: graph.find_modules_directly_imported_by(name) for name in graph.modules}
+    assert len(list(TopologicalSorter(imports).static_order())) == len(imports) > 300

@@ -253,6 +253,14 @@ def test_a_stored_audit_resumes_and_keeps_its_blind_score(enter):
     assert_same_figures(tellback.table("audited"), then)
 
 
+def test_a_stored_mark_of_an_unfinished_replacement_still_makes_a_footnote(enter):
+    enter(LATEST)
+    Path("captionqa/replies/captionqa.pending").touch()
+    assert "has not finished" in str(tellback.table("captionqa")["footnotes"])
+    release.run("captionqa", release.scripted(never), RUNS[LATEST])
+    assert "has not finished" not in str(tellback.table("captionqa")["footnotes"])
+
+
 def test_a_stored_calibration_is_kept_when_it_is_made_again(enter):
     enter(LATEST)
     then = Path("ratings/calibrated.csv").read_text()

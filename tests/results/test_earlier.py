@@ -199,6 +199,49 @@ def test_every_result_survives_any_sequence_of_commands(suite, tmp_path, seed):
     assert len(ever) > 4
 
 
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_kill_at_any_step_leaves_the_old_result_or_the_new_one_whole(run, tmp_path):
+    folder, original, states = tmp_path / "run", tmp_path / "original", []
+    settings = {"options": {"blind": True}, "reader": ScriptedLM(lambda _: "A"), "report": False}
+
+    def replace_the_result():
+        return run("new", lambda _: "gray", **settings)
+
+    def read_state():
+        """The checkpoint, its captions, and whether it has its control."""
+        board = tellback.table(folder, columns="headline")
+        exported = tellback.export(folder, output_path=tmp_path / f"out{len(states)}")
+        captions = json.loads(Path(exported["files"]["captions.json"]).read_text())
+        has_control = "blind" in [column["name"] for column in board["columns"]]
+        return board["rows"][0]["run"], captions["nat_1"], has_control
+
+    replace_the_result()  # so that every later step is one of saving
+    run("old", report=False)
+    shutil.rmtree(folder / "earlier")
+    shutil.copytree(folder, original)
+    old, new, exit_code = read_state(), ("new", "gray", True), 9
+    while exit_code:
+        shutil.rmtree(folder)
+        shutil.copytree(original, folder)
+        arguments = len(states), replace_the_result
+        child = multiprocessing.get_context("fork").Process(target=_dying_at, args=arguments)
+        child.start()
+        child.join()
+        exit_code = child.exitcode
+        states.append(read_state())
+        replace_the_result()
+        assert read_state() == new
+        index = json.loads((folder / "run.json").read_text())
+        listed = {name for entry in index["tasks"].values() for name in entry["files"].values()}
+        others = {".lock", "run.json", "config.yaml", "replies", "earlier"}
+        assert {path.name for path in folder.iterdir()} == listed | others
+        kept = max((folder / "earlier").glob("*/run.json")).parent
+        assert tellback.table(kept)["rows"][0]["run"] == "old"
+    switch = states.index(new)
+    assert (old[0], switch > 10, len(states) - switch > 10) == ("old", True, True)
+    assert states == [old] * switch + [new] * (len(states) - switch)
+
+
 def test_a_resumed_sweep_asks_for_the_blind_score_and_for_equal_captions_once(captionqa, tmp_path):
     asked, is_interrupted = [], [True]
 
