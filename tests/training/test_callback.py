@@ -1,6 +1,7 @@
 import json
 import os
 import random
+import shutil
 import socket
 
 import numpy as np
@@ -113,3 +114,12 @@ def test_under_two_ranks(base, captionqa, tmp_path):
     assert done.returncode == 0, done.stderr
     assert [json.loads((output / f"rank{n}.json").read_text()) for n in (0, 1)] == [[2, 4]] * 2
     assert [row["step"] for row in tellback.table(output / "tellback")["rows"]] == [2, 4]
+
+
+def test_each_data_set_is_logged_under_its_own_name(base, captionqa, tmp_path):
+    sets = [shutil.copytree(captionqa, tmp_path / name) for name in ("street", "shops")]
+    (trainer := trainer_for(base, tmp_path / "out")).add_callback(logger := Logger())
+    trainer.add_callback(BenchmarkCallback(trainer, "captionqa", **settings_for(sets)))
+    trainer.train()
+    logged = {key for logs in logger.logs.values() for key in logs}
+    assert {"eval_captionqa_street_score", "eval_captionqa_shops_score"} <= logged

@@ -105,10 +105,10 @@ def build_ambiguity_error(path: Path, records: Sequence[TaskRecord]) -> InputErr
 
 def read_folder(path: Path) -> RunFolder:
     """Reads a run folder's index. A folder without an index has no results."""
-    if (
-        path / STAGING / STAGED_INDEX
-    ).exists():  # its writer is still moving the files, or was killed
-        return read_index(path / STAGING / STAGED_INDEX, path, staging=path / STAGING)
+    staged = path / STAGING / STAGED_INDEX
+    if staged.exists():  # its writer is still moving the files, or was killed
+        with suppress(InputError):  # the writer has just moved it
+            return read_index(staged, path, staging=staged.parent)
     if (path / INDEX).exists():
         return read_index(path / INDEX, path)
     return RunFolder(path)

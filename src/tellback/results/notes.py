@@ -11,7 +11,6 @@ from pathlib import Path
 from string import Formatter
 from typing import Any, Literal, NotRequired, TypedDict
 
-from more_itertools import unique_everseen
 from pydantic import TypeAdapter
 
 import tellback.tasks
@@ -225,7 +224,7 @@ def serialise_notes(notes: Iterable[Note | str] = ()) -> Noted:
 def collect_printed_notes(printed: Iterable[PrintedNote]) -> Noted:
     """Returns the keys `notes` and `typed_notes` of a command's result, with each of these
     already rendered notes once, even if several tasks have it."""
-    notes = list(unique_everseen(printed, lambda note: digest({**note, "task": None})))
+    notes = list({digest({**note, "task": None}): note for note in printed}.values())
     return Noted(
         notes=[format_sentence(note["level"], note["text"]) for note in notes], typed_notes=notes
     )

@@ -138,7 +138,9 @@ class BenchmarkCallback(TrainerCallback):
         for note in (note for result in results for note in result["typed_notes"]):
             if note["level"] == "warning":
                 logger.warning("Step %d: %s", step, note["text"])
-        return {key: value for result in results for key, value in _list_log_entries(result)}
+        return {
+            key: value for result in results for key, value in _list_log_entries(result, results)
+        }
 
     def _run_benchmarks(self, name: str, **overrides: Any) -> list[Result]:
         """Runs the benchmarks on the trainer's model under this name, and returns a result per
@@ -171,9 +173,9 @@ def _is_zero_3(trainer: Any) -> bool:
     )
 
 
-def _list_log_entries(result: Result) -> Iterator[tuple[str, float]]:
+def _list_log_entries(result: Result, results: Sequence[Result]) -> Iterator[tuple[str, float]]:
     """Yields the logger key and value of a result's main metrics and controls, with their
-    errors."""
+    errors. The key names the data set if `results` has that benchmark on several."""
     filter_name, metrics = result["headline"].partition(",")[2], result["metrics"]
     values = {
         f"{name}{suffix}": metrics[f"{name}{suffix},{filter_name}"]
@@ -184,6 +186,8 @@ def _list_log_entries(result: Result) -> Iterator[tuple[str, float]]:
         values |= {name: control["value"], f"{name}_stderr": control["stderr"]}
     benchmark, task = result["benchmark"], result["task"]
     subject = task if task.startswith(benchmark) else benchmark  # a variant may borrow its task
+    if any(r["benchmark"] == benchmark and r["data_set"] != result["data_set"] for r in results):
+        subject += f"_{result['data_set']}"
     for name, value in values.items():
         if value is not None:  # loggers group keys with this prefix under "eval"
             yield re.sub(r"\W+", "_", f"eval_{subject}_{name}"), value
