@@ -1,4 +1,4 @@
-"""The models that a command will use, in order, so that a worker can prepare for them."""
+"""The vLLM engines that a command will use, in order, so that a worker can prepare them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -17,16 +17,16 @@ class Agenda:
 
     is_race: bool = False
     _features: dict[str, EngineFeatures] = field(default_factory=dict)  # by engine key
-    _waiting: dict[str, ModelSpec] = field(default_factory=dict)  # not yet used, in their order
+    _waiting: dict[str, ModelSpec] = field(default_factory=dict)  # unused engines, in running order
     _used: set[str] = field(default_factory=set)
 
     def add(self, spec: ModelSpec, stage: Stage) -> None:
-        """Adds a stage that will run after those added so far, with the model that answers it."""
+        """Appends a stage, and the model that answers the stage, to the running order."""
         if not runs_on_vllm(spec):
             return
         key = get_engine_key(spec)
-        known = self._features.get(key, EngineFeatures())
-        self._features[key] = known.merge(find_required_features(spec, stage.modalities))
+        features = self._features.get(key, EngineFeatures())
+        self._features[key] = features.merge(find_required_features(spec, stage.modalities))
         if key not in self._used:
             self._waiting.setdefault(key, spec)
 
@@ -34,10 +34,10 @@ class Agenda:
         return get_engine_key(spec) in self._used
 
     def begin_job(self, spec: ModelSpec) -> Outlook:
-        """Notes that the model is now in use, and returns what its worker should know."""
+        """Marks the model's engine as used. Returns the features it needs, and the next model."""
         key = get_engine_key(spec)
         self._used.add(key)
-        if key in self._waiting:  # any before it have failed, or had all their replies stored
+        if key in self._waiting:  # earlier models have failed, or all their replies were cached
             position = list(self._waiting).index(key)
             self._waiting = dict(list(self._waiting.items())[position + 1 :])
         return Outlook(
@@ -48,10 +48,6 @@ class Agenda:
 
 
 def order_by_engine(specs: Mapping[str, ModelSpec | None]) -> list[str]:
-    """Orders the names of checkpoints so that those which share an engine run one after another."""
-
-    def find_engine(name: str) -> str:
-        spec = specs[name]
-        return get_engine_key(spec) if spec else name
-
-    return list(flatten(map_reduce(specs, find_engine).values()))
+    """Orders checkpoint names so that checkpoints which share an engine run consecutively."""
+    engines = {name: get_engine_key(spec) if spec else name for name, spec in specs.items()}
+    return list(flatten(map_reduce(engines, engines.get).values()))

@@ -1,4 +1,4 @@
-"""The models under test in one command: repeated arguments, or a YAML file."""
+"""Reads a command's checkpoints from its arguments or a YAML file, and names their folders."""
 
 import glob
 import re
@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import chain, count
+from itertools import chain, count, product
 from pathlib import Path
 from typing import Any
 
@@ -24,16 +24,16 @@ from tellback.utils.secrets import looks_like_api_key
 
 Origin = tuple[str, ...]  # where a model or a file of captions came from
 Models = str | Path | Sequence[Mapping[str, Any]] | None  # a file, or its entries
-_KEYS = ("name", "model", "model_args", "processor_args", "gen_kwargs")
-_NAMES = ("name", "model", "pretrained", "revision")
+_ENTRY_KEYS = ("name", "model", "model_args", "processor_args", "gen_kwargs")
+_TEXT_KEYS = ("name", "model", "pretrained", "revision")
 
 
 class NamesAsTyped(yaml.SafeLoader):
-    """YAML would read the name 1.10 as the number 1.1, and `no` as false."""
+    """A YAML loader that keeps names as text. Otherwise 1.10 would become 1.1, and `no` false."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         for key, value in node.value:
-            if key.value in _NAMES and isinstance(value, yaml.ScalarNode):
+            if key.value in _TEXT_KEYS and isinstance(value, yaml.ScalarNode):
                 value.tag = self.DEFAULT_SCALAR_TAG
         return super().construct_mapping(node, deep)
 
@@ -43,7 +43,7 @@ class Checkpoint:
     spec: ModelSpec | None  # None when only a reader runs
     name: str | None = None  # its folder, when there are several
     captions: Mapping[str, Path] = field(default_factory=dict)  # by plan, in a sweep of files
-    label: str | None = None  # what its folder is named after: a path, or a name that was chosen
+    label: str | None = None  # the path or user-given name that its folder is named after
     origin: Origin | None = None  # None where the user chose its name
     gen_kwargs: Mapping[str, Any] = field(default_factory=dict)  # from its entry in a models file
 
@@ -52,13 +52,11 @@ class Checkpoint:
         """The training step. The trainer's state file takes precedence over the folder's name."""
         if self.spec is None or self.spec.in_memory:
             return None
-        subfolder, revision = (
-            str(self.spec.args.get(key) or "") for key in ("subfolder", "revision")
-        )
+        subfolder = str(self.spec.args.get("subfolder") or "")
         with suppress(InputError, LookupError, TypeError, ValueError):
             state = read_json(user_path(self.spec.name) / subfolder / "trainer_state.json")
             return int(state["global_step"])
-        return parse_training_step(f"{subfolder}/{revision}")
+        return parse_training_step(f"{subfolder}/{self.spec.args.get('revision') or ''}")
 
 
 def read_checkpoints(
@@ -66,65 +64,54 @@ def read_checkpoints(
     model: Any,
     model_args: Arguments | Sequence[Arguments],
     processor_args: Arguments,
-    listing: Models,
+    models: Models,
 ) -> tuple[list[Checkpoint], bool]:
-    """Returns the checkpoints, and whether they make a sweep."""
-    backends = list(model) if isinstance(model, list | tuple) else [model]
-    arguments: list[Any] = (
-        list(model_args) if isinstance(model_args, list | tuple) else [model_args]
-    )
-    backends, arguments = backends or [None], arguments or [None]
-    count = max(len(backends), len(arguments))
-    if {len(backends), len(arguments)} - {1, count}:
+    """Returns the checkpoints that the flags give, and whether they make a sweep."""
+    backends, arguments = _as_nonempty_list(model), _as_nonempty_list(model_args)
+    if len(backends) == len(arguments):
+        pairs = list(zip(backends, arguments, strict=True))
+    elif len(backends) == 1 or len(arguments) == 1:
+        pairs = list(product(backends, arguments))
+    else:
         raise InputError("Give --model once, or once for each --model_args.")
-    entries: list[Mapping[str, Any]] = [
-        {"model": backends[i % len(backends)], "model_args": arguments[i % len(arguments)]}
-        for i in range(count)
-    ]
-    if listing is not None:
-        if count > 1 or arguments[0]:
+    entries = [{"model": backend, "model_args": args} for backend, args in pairs]
+    if models is not None:
+        if len(pairs) > 1 or arguments[0]:
             raise InputError("--models lists the checkpoints. Leave out --model_args.")
-        entries = [{"model": backends[0], **entry} for entry in _listed(listing)]
-    expanded = [match for entry in entries for match in _matching(entry)]
-    is_sweep, entries = listing is not None or count > 1 or expanded != entries, expanded
-    found = [
-        shared.build_model_spec(
-            e["model"], e["model_args"], e.get("processor_args", processor_args)
-        )
-        for e in entries
-    ]
-    return [
-        Checkpoint(
-            spec,
-            label=str(entry.get("name") or (spec and spec.name)),
-            origin=identify_origin(spec.name, spec.args)
-            if spec and not entry.get("name")
-            else None,
-            gen_kwargs=parse_arguments(entry.get("gen_kwargs"), "gen_kwargs"),
-        )
-        for entry, spec in zip(entries, found, strict=True)
-    ], is_sweep
+        entries = [{"model": backends[0], **entry} for entry in _read_model_entries(models)]
+    expanded = [match for entry in entries for match in _expand_entry(entry)]
+    checkpoints = []
+    for entry in expanded:
+        processor = entry.get("processor_args", processor_args)
+        spec = shared.build_model_spec(entry["model"], entry["model_args"], processor)
+        label, origin = entry.get("name"), None
+        if spec and not label:
+            label, origin = spec.name, identify_origin(spec.name, spec.args)
+        gen_kwargs = parse_arguments(entry.get("gen_kwargs"), "gen_kwargs")
+        checkpoints.append(Checkpoint(spec, label=str(label), origin=origin, gen_kwargs=gen_kwargs))
+    return checkpoints, models is not None or len(pairs) > 1 or expanded != entries
 
 
-def _matching(entry: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-    """An entry for each folder that a pattern such as `out/checkpoint-*` matches, in step order."""
+def _as_nonempty_list(value: Any) -> list[Any]:
+    """Returns a repeatable argument's values as a list, which is [None] if there are none."""
+    if isinstance(value, list | tuple):
+        return list(value) or [None]
+    return [value]
+
+
+def _expand_entry(entry: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Yields a model's entry, or a copy for each folder if its path is a glob pattern."""
     args = parse_arguments(entry["model_args"], "--model_args")
     for key in ("pretrained", "peft", "lora_local_path"):
-        pattern = args.get(key)
-        if (found := expand_glob(pattern)) is None:
+        if (paths := expand_glob(args.get(key))) is None:
             continue
-        if not (folders := [path for path in found if Path(path).is_dir()]):
-            raise InputError(f"{key}={pattern} matches no folder. Check the path.")
-        prefix = f"{entry['name']}-" if entry.get("name") else ""
-        return [
-            {
-                **entry,
-                "model_args": args | {key: folder},
-                "name": prefix and prefix + Path(folder).name,
-            }
-            for folder in folders
-        ]
-    return [entry]
+        if not (folders := [path for path in paths if Path(path).is_dir()]):
+            raise InputError(f"{key}={args[key]} matches no folder. Check the path.")
+        for folder in folders:
+            name = f"{entry['name']}-{Path(folder).name}" if entry.get("name") else ""
+            yield entry | {"model_args": args | {key: folder}, "name": name}
+        return
+    yield entry
 
 
 def expand_glob(pattern: object) -> list[str] | None:
@@ -134,70 +121,64 @@ def expand_glob(pattern: object) -> list[str] | None:
     return sorted(glob.glob(str(user_path(pattern))), key=natural_sort_key)  # noqa: PTH207 (may be absolute)
 
 
-def _listed(listing: Models) -> list[dict[str, Any]]:
-    path, entries = "`models`", listing
-    if isinstance(listing, str | Path):
-        path, entries = str(listing), read_yaml(user_path(listing), NamesAsTyped)
+def _read_model_entries(models: Models) -> list[dict[str, Any]]:
+    """Returns the validated entries of --models, which is a YAML file or a list."""
+    source, entries = "`models`", models
+    if isinstance(models, str | Path):
+        source, entries = str(models), read_yaml(user_path(models), NamesAsTyped)
     entries = entries.get("models") if isinstance(entries, dict) else entries
     if not (isinstance(entries, list) and entries):
-        raise InputError(f"{path}: lists no models. Write a list whose entries have model_args.")
+        raise InputError(f"{source}: lists no models. Write a list whose entries have model_args.")
     for number, entry in enumerate(entries, 1):
-        for key in entry.keys() - set(_KEYS) if isinstance(entry, dict) else []:
-            raise unknown_name_error(f"key in {path}, entry {number}:", key, _KEYS)
+        where = f"{source}, entry {number}:"
+        if isinstance(entry, dict) and (unknown := entry.keys() - _ENTRY_KEYS):
+            raise unknown_name_error(f"key in {where}", unknown.pop(), _ENTRY_KEYS)
         if not isinstance(entry, dict) or not isinstance(entry.get("model_args"), str | dict):
             raise InputError(
-                f"{path}, entry {number}: has no model_args. Add a line such as model_args: "
-                "pretrained=NAME."
+                f"{where} has no model_args. Add a line such as model_args: pretrained=NAME."
             )
         if looks_like_api_key(str(entry.get("model"))):
-            raise InputError(
-                f"{path}, entry {number}: `model` seems to hold a key. Put it under model_args."
-            )
+            raise InputError(f"{where} `model` seems to hold a key. Put it under model_args.")
         for key in ("gen_kwargs", "processor_args"):
             if not isinstance(entry.get(key), str | dict | None):
-                raise InputError(f"{path}, entry {number}: {key} must be a mapping.")
+                raise InputError(f"{where} {key} must be a mapping.")
     return entries
 
 
 def assign_folder_names(checkpoints: Sequence[Checkpoint], root: Path | None) -> list[Checkpoint]:
-    wanted = [(str(checkpoint.label), checkpoint.origin) for checkpoint in checkpoints]
-    named = zip(
-        checkpoints, choose_folder_names(_as_before(wanted, checkpoints, root), root), strict=True
-    )
-    return [replace(checkpoint, name=name) for checkpoint, name in named]
+    """Returns copies of the checkpoints, each with the name of its folder in the sweep `root`."""
+    members = read_sweep_members(root) if root else {}
+    labels = [str(checkpoint.label) for checkpoint in checkpoints]
+    # A checkpoint that was moved or copied under the same name keeps its folder.
+    origins = [
+        None if _has_answered(checkpoint.spec, members.get(name, [])) else checkpoint.origin
+        for checkpoint, name in zip(checkpoints, _make_distinct_names(labels), strict=True)
+    ]
+    names = choose_folder_names(list(zip(labels, origins, strict=True)), root)
+    return [replace(each, name=name) for each, name in zip(checkpoints, names, strict=True)]
 
 
-def _as_before(
-    wanted: Sequence[tuple[str, Origin | None]],
-    checkpoints: Sequence[Checkpoint],
-    root: Path | None,
-) -> list[tuple[str, Origin | None]]:
-    """A checkpoint that has been moved or copied under its name goes on in its folder."""
-    members, found = read_sweep_members(root) if root else {}, list(wanted)
-    for index, name in enumerate(_distinct([label for label, _ in wanted])):
-        spec, records = checkpoints[index].spec, members.get(name, [])
-        with suppress(TellbackError):  # which its own check will raise
-            if (
-                spec
-                and spec.has_files
-                and any(r.provenance.model == spec.identity for r in records)
-            ):
-                found[index] = wanted[index][0], None
-    return found
+def _has_answered(spec: ModelSpec | None, records: Sequence[TaskRecord]) -> bool:
+    """Returns whether any of the records came from a model with the same files as `spec`."""
+    with suppress(TellbackError):  # a damaged checkpoint is reported when it is validated
+        if spec and spec.has_files:
+            return any(record.provenance.model == spec.identity for record in records)
+    return False
 
 
 def identify_origin(name: str, args: Mapping[str, object], start: Path = Path()) -> Origin:
+    """Returns a model's absolute path or hub name, with its revision, subfolder and server."""
     path = start / user_path(name)
-    where = (str(args.get(key) or "") for key in ("revision", "subfolder", "base_url"))
-    return str(path.resolve()) if path.exists() else name, *where
+    details = (str(args.get(key) or "") for key in ("revision", "subfolder", "base_url"))
+    return str(path.resolve()) if path.exists() else name, *details
 
 
-def _origins(records: Sequence[TaskRecord]) -> Iterator[Origin]:
+def _list_origins(records: Sequence[TaskRecord]) -> Iterator[Origin]:
+    """Yields the origin of the model or the captions file behind each complete record."""
     for record in (record for record in records if record.status == "complete"):
-        model = record.captioner or record.model
         if (captions := record.options.get("captions")) and not record.captioner:
             yield identify_origin(captions, {})
-        elif model:
+        elif model := record.captioner or record.model:
             yield identify_origin(model.name, model.args, Path(record.working_directory or ""))
 
 
@@ -205,33 +186,35 @@ def choose_folder_names(
     wanted: Sequence[tuple[str, Origin | None]], root: Path | None
 ) -> list[str]:
     """Chooses a folder name for each label and origin. A checkpoint keeps its existing folder, and
-    takes over another's only if the user gave it that name."""
+    takes over another's only if its origin is None, as when the user gave it that name."""
     members = read_sweep_members(root) if root else {}
-    held = {name: set(_origins(records)) for name, records in members.items()}
-    names = _distinct([label for label, _ in wanted])
+    owners = {name: set(_list_origins(records)) for name, records in members.items()}
+    names = _make_distinct_names([label for label, _ in wanted])
     chosen = {index: names[index] for index, (_, origin) in enumerate(wanted) if origin is None}
     for index, (_, origin) in enumerate(wanted):
-        existing = [name for name in held if origin in held[name] and name not in chosen.values()]
+        existing = [n for n in owners if origin in owners[n] and n not in chosen.values()]
         if existing and index not in chosen:
             chosen[index] = names[index] if names[index] in existing else existing[0]
+    occupied = [name for name, origins in owners.items() if origins]
     for index, (label, _) in enumerate(wanted):
-        taken = {name.lower() for name in chain(filter(held.get, held), chosen.values())}
+        taken = {name.lower() for name in [*occupied, *chosen.values()]}
         numbered = (f"{names[index]}-{number}" for number in count(2))
-        candidates = chain([names[index], _last_parts(label, 2)], numbered)
+        candidates = chain([names[index], _make_folder_name(label, parts=2)], numbered)
         chosen.setdefault(index, next(name for name in candidates if name.lower() not in taken))
     return [chosen[index] for index in range(len(wanted))]
 
 
-def _last_parts(label: str, parts: int) -> str:
-    plain = [re.sub(r"[^\w.+-]+", "_", part).strip(".") for part in label.split("/") if part]
-    return "__".join(plain[-parts:]) or "model"
+def _make_folder_name(label: str, parts: int) -> str:
+    """Joins the last `parts` components of a path-like label into a safe folder name."""
+    safe = [re.sub(r"[^\w.+-]+", "_", part).strip(".") for part in label.split("/") if part]
+    return "__".join(safe[-parts:]) or "model"
 
 
-def _distinct(labels: Sequence[str]) -> list[str]:
-    """The last part of each label, or more of it, or a number, until they differ."""
+def _make_distinct_names(labels: Sequence[str]) -> list[str]:
+    """Makes folder names from the labels' last one or two components, and numbers any repeats."""
     for parts in (1, 2):
-        folders = [_last_parts(label, parts) for label in labels]
-        if len({folder.lower() for folder in folders}) == len(folders):
-            return folders
-    repeats = Counter(folder.lower() for folder in folders)
-    return [f"{f}-{n}" if repeats[f.lower()] > 1 else f for n, f in enumerate(folders, 1)]
+        names = [_make_folder_name(label, parts) for label in labels]
+        counts = Counter(name.lower() for name in names)
+        if len(counts) == len(names):
+            return names
+    return [f"{name}-{n}" if counts[name.lower()] > 1 else name for n, name in enumerate(names, 1)]

@@ -1,4 +1,4 @@
-"""A model as a command holds it, from before it loads."""
+"""The handle through which a command uses a model, whether or not the model is loaded."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -39,22 +39,21 @@ class ModelHandle:
     progress: Progress | None = field(default_factory=Progress)
     checkpoint: str | None = None  # its name in a sweep
     agenda: Agenda = field(default_factory=Agenda)
-    before_spending: Callable[[], None] | None = None  # must pass before its first request
-    saved: SavedResults | None = None  # those that its new results will stand beside
+    before_spending: Callable[[], None] | None = None  # a check to run before its first request
+    saved: SavedResults | None = None  # the earlier results that new ones will be compared with
     _settings: dict[str, RequestSettings] = field(default_factory=dict)
 
     @property
     def notes(self) -> list[Note]:
-        """On this command, and not on its replies."""
+        """The warning that the server could not be checked against the cache, if that applies."""
         why = self.spec.server.unchecked_reason
         return [] if why is None else [kinds.UNCHECKED_SERVER(model=self.spec.name, why=why)]
 
     @property
     def may_have_changed(self) -> bool:
-        """A server can get other weights under the same name."""
-        spec = self.spec
-        is_served = not spec.in_memory and backend_of(spec).is_server
-        return is_served and spec.args.get("check_server") is not False
+        """Whether the model is on a server, which can get other weights under the same name."""
+        is_served = not self.spec.in_memory and backend_of(self.spec).is_server
+        return is_served and self.spec.args.get("check_server") is not False
 
     def announce(self, stage: Stage) -> None:
         """Tells the progress display and the agenda that this model will answer the stage."""
@@ -67,26 +66,22 @@ class ModelHandle:
         return build_reply_keys(self.spec, self.settings(stage), self.seed, requests)
 
     def work(self, stage: Stage) -> Work:
-        spec = self.spec
-        return Work(
-            self.checkpoint, stage.replies_name, spec.identity, get_engine_key(spec), stage.title
-        )
+        """Returns the key under which progress and time estimates track this model's stage."""
+        engine = get_engine_key(self.spec)
+        return Work(self.checkpoint, stage.replies_name, self.spec.identity, engine, stage.title)
 
     def settings(self, stage: Stage) -> RequestSettings:
-        decoding, shows_images = stage.decoding, stage.task.shows_images
-        key = digest(
-            [decoding.as_kwargs(), decoding.thinking_budget, decoding.defaults, shows_images]
-        )
+        """Returns this model's settings for a stage's requests, and raises if they are invalid."""
+        decoding, images = stage.decoding, stage.task.shows_images
+        key = digest([decoding.as_kwargs(), decoding.thinking_budget, decoding.defaults, images])
         if key not in self._settings:
             with wrap_model_errors("Its chat template", self.spec):
-                self._settings[key] = resolve_settings(
-                    self.spec, decoding, shows_images=shows_images
-                )
+                self._settings[key] = resolve_settings(self.spec, decoding, shows_images=images)
         return self._settings[key]
 
 
 def probe_reader(reader: ModelHandle, stage: Stage) -> None:
-    """Checks a reader before the model runs, so that a fault shows early."""
+    """Raises early if a reader's settings or GPUs are invalid, or its server fails one request."""
     spec, settings = reader.spec, reader.settings(stage)
     if isinstance(reader.worker, LocalWorker):
         gpus.assign_to_processes(spec)
@@ -95,7 +90,7 @@ def probe_reader(reader: ModelHandle, stage: Stage) -> None:
     job = Job(spec, {"probe": stage.task.requests(stage.docs[0])[0]}, settings, reader.seed)
     with wrap_model_errors(f"The probe of the {spec.role}", spec):
         answer = last(InProcessWorker().answer(job))["probe"]
-    # A dropped connection is no refusal: the server may only be starting.
+    # A dropped connection is tolerated, because the server may still be starting.
     if isinstance(answer, Failure) and (answer.status or answer.is_empty):
         raise RunError(
             f"The {spec.role} {spec.name} fails a trial question ({answer.reason}), so nothing was "
@@ -104,13 +99,14 @@ def probe_reader(reader: ModelHandle, stage: Stage) -> None:
 
 
 @contextmanager
-def wrap_model_errors(what: str, spec: ModelSpec) -> Iterator[None]:
+def wrap_model_errors(step: str, spec: ModelSpec) -> Iterator[None]:
+    """Turns a library's exception into a `RunError` that names the step and the model."""
     try:
         yield
     except (TellbackError, OSError):
         raise
     except Exception as error:
         raise RunError(
-            f"{what}: {spec.name} failed ({type(error).__name__}: {redact(str(error))}). The "
+            f"{step}: {spec.name} failed ({type(error).__name__}: {redact(str(error))}). The "
             "replies so far are kept; run the same command again to go on."
         ) from error

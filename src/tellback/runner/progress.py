@@ -1,4 +1,4 @@
-"""What a command is doing, and how long all of it will still take."""
+"""The progress display, and estimates of a command's remaining time."""
 
 import sys
 import threading
@@ -21,31 +21,31 @@ class Work(NamedTuple):
     """One stage of one checkpoint."""
 
     checkpoint: str | None
-    stage: str  # the name of its file of replies
+    stage: str  # the name of its cache file
     model: str  # the identity of the model that answers it
     engine: str  # that model's engine key
-    label: str = ""  # a control may share its stage's file
+    label: str = ""  # tells a control from the stage whose cache file it shares
 
 
 def estimate_seconds(work: Mapping[Work, int], paces: Mapping[str, Pace]) -> tuple[float, bool]:
-    """The seconds for these requests and for loading each model once, and whether that covers
-    them all."""
-    wanted = [part for part, requests in work.items() if requests]
-    known = {part: paces[part.stage] for part in wanted if paces.get(part.stage, Pace()).requests}
-    asking = sum(work[part] * pace.seconds / pace.requests for part, pace in known.items())
-    return asking + sum(estimate_loading(known).values()), len(known) == len(wanted)
+    """Estimates the seconds for these numbers of requests, including the loading of models. Also
+    returns whether the estimate is complete, which needs a measured pace for every stage."""
+    pending = [part for part, requests in work.items() if requests]
+    known = {part: paces[part.stage] for part in pending if paces.get(part.stage, Pace()).requests}
+    generating = sum(work[part] * pace.seconds / pace.requests for part, pace in known.items())
+    return generating + sum(estimate_loading(known).values()), len(known) == len(pending)
 
 
 def estimate_loading(paces: Mapping[Work, Pace]) -> dict[Work, float]:
     """Returns each stage's seconds of loading. A model is loaded for its first stage, and an engine
     is started for its first model."""
-    seconds, started = dict.fromkeys(paces, 0.0), set[str]()
+    seconds, started_engines = dict.fromkeys(paces, 0.0), set[str]()
     for stages in map_reduce(paces, lambda part: part.model).values():
         first = stages[0]
-        start = max(paces[part].load_seconds for part in stages)
+        load = max(paces[part].load_seconds for part in stages)
         reload = max(paces[part].reload_seconds for part in stages)
-        seconds[first] = reload if reload and first.engine in started else start
-        started.add(first.engine)
+        seconds[first] = reload if reload and first.engine in started_engines else load
+        started_engines.add(first.engine)
     return seconds
 
 
@@ -58,95 +58,96 @@ def format_duration(seconds: float) -> str:
 
 @dataclass
 class Progress:
-    """A terminal gets a bar. Anything else gets a plain line about once a minute."""
+    """Shows progress as a bar on a terminal, and otherwise as a line about once a minute."""
 
     checkpoints: Sequence[str] = ()
     heading: str = ""
     may_end_early: bool = False
-    work: dict[Work, int] = field(default_factory=dict)  # the requests of the whole command
+    work: dict[Work, int] = field(default_factory=dict)  # the whole command's numbers of requests
     paces: dict[str, Pace] = field(default_factory=dict)  # the latest of each stage
     _answered: dict[Work, int] = field(default_factory=dict)
-    _next_line: float = 0.0
+    _next_line_at: float = 0.0
 
     @contextmanager
     def of(self, part: Work, pace: Pace, total: int, left: int) -> Iterator[Callable[[int], None]]:
-        """Shows one job. Call what it yields with each batch's size, once `pace` has counted it."""
-        done, bars = total - left, list["tqdm[Never]"]()
+        """Shows a job's progress. Yields a function to call with each batch's size, after the
+        batch has been added to `pace`."""
+        done, title = total - left, self._format_title(part)
+        bar: tqdm[Never] | None = None
 
-        def time_left() -> str:
-            return self._time_left(part, max(total, self.work.get(part, 0)) - done, bool(bars))
+        def format_time_left() -> str:
+            requests_left = max(total, self.work.get(part, 0)) - done
+            return self._format_time_left(part, requests_left, is_loaded=bar is not None)
 
         def advance(count: int) -> None:
-            nonlocal done
-            done += count
+            nonlocal done, bar
             if pace.requests:
                 self.paces = merge_paces([self.paces, {part.stage: pace}])
-            if not bars:  # only now, since loading draws bars of its own
-                bars.append(stack.enter_context(self._bar(part, total, done - count)))
-            if not bars[0].disable:
-                bars[0].set_postfix_str(time_left(), refresh=False)
-                bars[0].update(count)
+            if bar is None:  # opened late, because loading a model draws its own bars
+                bar = stack.enter_context(_open_bar(title, total, done))
+            done += count
+            if not bar.disable:
+                bar.set_postfix_str(format_time_left(), refresh=False)
+                bar.update(count)
 
-        def line() -> str:
-            parts = [f"{self._title(part)}: {done:,} of {total:,} replies", time_left()]
+        def format_line() -> str:
+            parts = [f"{title}: {done:,} of {total:,} replies", format_time_left()]
             return ", ".join(filter(None, parts))
 
         with ExitStack() as stack:
             if not sys.stderr.isatty():
-                stack.enter_context(self._lines(line))
+                stack.enter_context(self._print_periodically(format_line))
             yield advance
 
     def finish(self, part: Work, requests: int) -> None:
+        """Records that this many of a stage's requests have been answered."""
         self._answered[part] = max(requests, self._answered.get(part, 0))
 
-    def _bar(self, part: Work, total: int, done: int) -> "tqdm[Never]":
-        return tqdm(
-            total=total,
-            initial=done,
-            desc=self._title(part),
-            bar_format="{desc}: {n:,} of {total:,} |{bar}|{postfix}",
-            disable=None,
-            dynamic_ncols=True,
-        )
-
-    def _title(self, part: Work) -> str:
+    def _format_title(self, part: Work) -> str:
         name = part.checkpoint
         if name in self.checkpoints:
             name = f"{name} ({self.checkpoints.index(name) + 1} of {len(self.checkpoints)})"
-        return replace_control_codes(
-            ", ".join(filter(None, [self.heading, name, part.label or part.stage]))
-        )
+        parts = [self.heading, name, part.label or part.stage]
+        return replace_control_codes(", ".join(filter(None, parts)))
 
-    def _time_left(self, current: Work, left: int, is_loaded: bool) -> str:
+    def _format_time_left(self, current: Work, requests_left: int, is_loaded: bool) -> str:
+        """Returns the whole command's remaining time in words, or "" if there is no estimate."""
         work = {part: max(0, n - self._answered.get(part, 0)) for part, n in self.work.items()}
-        work[current] = left
-        seconds, is_whole = estimate_seconds(work, self.paces)
-        if is_loaded and work[current] and current.stage in self.paces:
+        seconds, is_complete = estimate_seconds(work | {current: requests_left}, self.paces)
+        if is_loaded and requests_left and current.stage in self.paces:
             seconds -= self.paces[current.stage].load_seconds
-        if seconds <= 0 or (self.may_end_early and not is_whole):
+        if seconds <= 0 or (self.may_end_early and not is_complete):
             return ""
-        how = "at most" if self.may_end_early else "about" if is_whole else "at least"
-        return f"{how} {format_duration(seconds)} left in all"
+        if self.may_end_early:
+            return f"at most {format_duration(seconds)} left in all"
+        return f"{'about' if is_complete else 'at least'} {format_duration(seconds)} left in all"
 
     @contextmanager
-    def _lines(self, line: Callable[[], str]) -> Iterator[None]:
-        """A thread writes them, since loading or a single batch may take many minutes."""
+    def _print_periodically(self, format_line: Callable[[], str]) -> Iterator[None]:
+        """Prints a line each minute from a thread, since loading or one batch may take longer."""
         has_ended = threading.Event()
 
-        def write_if_due() -> float:
-            if time.monotonic() >= self._next_line:
-                self._next_line = time.monotonic() + SECONDS_BETWEEN_LINES
-                print(prefix_lines_with_time(line()), file=sys.stderr, flush=True)
-            return self._next_line - time.monotonic()
+        def print_if_due() -> None:
+            if time.monotonic() >= self._next_line_at:
+                self._next_line_at = time.monotonic() + SECONDS_BETWEEN_LINES
+                print(prefix_lines_with_time(format_line()), file=sys.stderr, flush=True)
 
-        def keep_writing() -> None:
-            while not has_ended.wait(write_if_due()):
-                pass
+        def print_until_ended() -> None:
+            while not has_ended.wait(self._next_line_at - time.monotonic()):
+                print_if_due()
 
-        write_if_due()
-        (writer := threading.Thread(target=keep_writing, daemon=True)).start()
+        print_if_due()
+        printer = threading.Thread(target=print_until_ended, daemon=True)
+        printer.start()
         try:
             yield
         finally:
             has_ended.set()
-            writer.join()
+            printer.join()
+
+
+def _open_bar(title: str, total: int, done: int) -> "tqdm[Never]":
+    layout = "{desc}: {n:,} of {total:,} |{bar}|{postfix}"
+    return tqdm(
+        desc=title, total=total, initial=done, bar_format=layout, disable=None, dynamic_ncols=True
+    )

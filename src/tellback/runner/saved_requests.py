@@ -17,18 +17,17 @@ from tellback.results.folder import read_folder, read_sweep_members
 from tellback.results.record import TaskRecord
 from tellback.runner.cache import find_replies, get_cache_path
 from tellback.tasks.benchmark import TaskRun
-from tellback.tasks.documents import Doc
 from tellback.tasks.registry import Registry
 from tellback.utils.errors import InputError
 from tellback.utils.files import digest
 
-_DOCUMENTS_TO_CHOOSE_FROM = 64
-_MOST_RESULTS = 4  # of one task that are opened, however many checkpoints a sweep has
+_SAMPLED_DOCUMENTS = 64
+_MAX_RESULTS = 4  # opened for each task, however many checkpoints a sweep has
 
 
 @dataclass(frozen=True)
 class StoredRequests:
-    """Requests of one stage with their stored replies, both by key."""
+    """Requests of one stage with their cached replies, both by cache key."""
 
     settings: RequestSettings
     seed: int
@@ -38,11 +37,11 @@ class StoredRequests:
 
 @dataclass(frozen=True)
 class SavedTask:
-    """One task, as a model answered it with the same settings in one or more run folders."""
+    """A task that one model answered with the same settings in one or more run folders."""
 
     name: str
     samples: list[StoredRequests]  # from a few of those folders
-    files: set[Path]  # its files of replies in all of them
+    files: set[Path]  # the task's cache files in all of those folders
 
 
 @dataclass(frozen=True)
@@ -55,64 +54,56 @@ class SavedResults:
         return bool(read_sweep_members(self.root))
 
     def sample_tasks(self, spec: ModelSpec) -> Iterator[SavedTask]:
-        """Yields each task that this model has answered, if its requests can still be made."""
-        alike = map_reduce(
-            self._find_records(spec),
-            lambda record: digest(
-                record.model_dump(include={"task", "seed", "asked_generation_kwargs"})
-            ),
+        """Yields each task that the model has answered, if the task's requests can be rebuilt."""
+        shared_fields = {"task", "seed", "asked_generation_kwargs"}
+        groups = map_reduce(
+            self._find_records(spec), lambda each: digest(each.model_dump(include=shared_fields))
         )
-        for records in alike.values():
-            samples, names = [], set()
-            for record in _spread(records):
+        for records in groups.values():
+            samples, stages = [], set()
+            for record in _pick_evenly_spaced(records):
                 # A result that cannot be opened, or whose media have moved, gives no evidence.
                 with suppress(InputError, OSError):
-                    for name, sample in self._sample_result(record, spec):
+                    for stage, sample in self._rebuild_requests(record, spec):
                         samples.append(sample)
-                        names.add(name)
+                        stages.add(stage)
             if samples:
-                files = {
-                    get_cache_path(record.folder, name) for record in records for name in names
-                }
+                files = {get_cache_path(each.folder, stage) for each in records for stage in stages}
                 yield SavedTask(records[0].task, samples, files)
 
     def _find_records(self, spec: ModelSpec) -> Iterator[TaskRecord]:
+        """Yields the model's saved records that have a samples file."""
         for folder in [self.root, *(self.root / name for name in read_sweep_members(self.root))]:
             for record in read_folder(folder).tasks.values():
-                is_its_own = record.model and record.model.identity == spec.identity
-                if is_its_own and "samples" in record.files:
+                is_same_model = record.model and record.model.identity == spec.identity
+                if is_same_model and "samples" in record.files:
                     yield record
 
-    def _sample_result(
+    def _rebuild_requests(
         self, record: TaskRecord, spec: ModelSpec
     ) -> Iterator[tuple[str, StoredRequests]]:
-        """Yields the name of each file of replies that has some of the result's requests."""
-        if record.asked_generation_kwargs is None or record.seed is None:
+        """Yields a sample of a record's requests, by the name of each cache file that has some."""
+        asked = record.asked_generation_kwargs
+        if asked is None or record.seed is None:
             return
         run = TaskRun(record, self.registry.find(record.benchmark or record.task))
         task = run.definition
-        decoding = task.decoding_of(record.asked_generation_kwargs.as_kwargs())
-        decoding = decoding.with_changes(
-            max_think_toks=record.asked_generation_kwargs.max_think_toks
-        )
+        decoding = task.decoding_of(asked.as_kwargs())
+        decoding = decoding.with_changes(max_think_toks=asked.max_think_toks)
         settings = resolve_settings(spec, decoding, shows_images=task.shows_images)
-        requests = list(flatten(map(task.requests, _sample_documents(run.scored.docs))))
+        step = max(1, len(run.scored.docs) // _SAMPLED_DOCUMENTS)
+        requests = list(flatten(map(task.requests, run.scored.docs[::step])))
         # A key matches only if the request has been rebuilt exactly.
-        by_key = dict(
-            zip(build_reply_keys(spec, settings, record.seed, requests), requests, strict=True)
-        )
+        keys = build_reply_keys(spec, settings, record.seed, requests)
+        by_key = dict(zip(keys, requests, strict=True))
         for path in sorted(record.folder.glob("replies/*.jsonl")):
-            if found := find_replies(path, by_key.keys()):
-                replies = {key: found[key] for key in by_key if key in found}
+            if cached := find_replies(path, by_key.keys()):
+                replies = {key: cached[key] for key in by_key if key in cached}
                 yield path.stem, StoredRequests(settings, record.seed, by_key, replies)
 
 
-def _sample_documents(docs: Sequence[Doc]) -> Sequence[Doc]:
-    return docs[:: max(1, len(docs) // _DOCUMENTS_TO_CHOOSE_FROM)]
-
-
-def _spread(records: Sequence[TaskRecord]) -> list[TaskRecord]:
-    """Returns the first, the last and a few between them."""
-    steps = _MOST_RESULTS - 1
-    indices = {round(step * (len(records) - 1) / steps) for step in range(_MOST_RESULTS)}
+def _pick_evenly_spaced(records: Sequence[TaskRecord]) -> list[TaskRecord]:
+    """Returns the first record, the last, and a few between them."""
+    steps = _MAX_RESULTS - 1
+    indices = {round(step * (len(records) - 1) / steps) for step in range(_MAX_RESULTS)}
     return [records[index] for index in sorted(indices)]

@@ -1,7 +1,8 @@
-"""What a stage's replies took, how they were really made, and what must be said of that."""
+"""The cost of a stage's replies, the settings that produced them, and the notes on both."""
 
 import json
-from collections.abc import Sequence
+from collections import ChainMap
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from more_itertools import map_reduce
@@ -29,6 +30,7 @@ def measure_usage(
     seconds: float,
     load_seconds: float,
 ) -> Usage:
+    """Sums up a stage's replies. `sent` is the number of requests that the cache lacked."""
     counts = [reply.tokens for reply in replies if reply.tokens]
     return Usage(
         requests=len(requests),
@@ -40,87 +42,68 @@ def measure_usage(
         seconds=seconds,
         load_seconds=load_seconds,
         paths=sorted({reply.path for reply in replies}),
-        settings=_distinct_settings(replies),
+        settings=_count_settings(replies),
     )
 
 
-def _distinct_settings(replies: Sequence[Reply]) -> list[dict[str, Any]]:
-    """The commonest first, each with its number of replies."""
-    alike = map_reduce(
+def _count_settings(replies: Sequence[Reply]) -> list[dict[str, Any]]:
+    """Returns the replies' distinct settings, commonest first, each with its number of replies."""
+    groups = map_reduce(
         (r.settings for r in replies if r.settings), lambda s: json.dumps(s, sort_keys=True)
     )
-    ranked = sorted(alike.values(), key=len, reverse=True)
+    ranked = sorted(groups.values(), key=len, reverse=True)
     return [dict(group[0]) | {"replies": len(group)} for group in ranked]
 
 
 def find_applied_decoding(asked: Decoding, usage: Usage) -> Decoding:
     """Returns the decoding that was really used, with the harness's names for its settings."""
-    merged = {
-        name: value for settings in reversed(usage.settings) for name, value in settings.items()
-    }
+    merged = ChainMap(*usage.settings)  # the commonest settings win
     used = {name: value for name, value in merged.items() if name not in _NOT_DECODING}
     return Decoding.model_validate(used or sanitize_arguments(asked.as_kwargs()))
 
 
 def list_caveats(stage: Stage, scored: Scored, spec: ModelSpec) -> list[Note]:
-    """Returns the notes on a stage's data, model and replies that hold however those are parsed."""
-    notes = [*stage.documents.notes, *_notes_on_model(spec), *_notes_on_replies(stage, scored)]
+    """Returns the notes on a stage's data, model and replies that do not depend on parsing."""
+    notes = [*stage.documents.notes, *_list_model_notes(spec), *_list_reply_notes(stage, scored)]
+    if scored.usage:
+        notes += _list_usage_notes(stage.task.name, scored.usage)
     return deduplicate_notes(notes)
 
 
-def _notes_on_model(spec: ModelSpec) -> list[Note]:
-    if (origin := get_loaded_from(spec)) is None:
-        return []
-    role, notes = spec.role, []
-    if origin.is_base_model:
-        notes.append(kinds.BASE_MODEL(adapter=origin.adapter[0], base=origin.weights, role=role))
-    if origin.overridden:
-        notes.append(kinds.OVERRIDDEN(parts=" and ".join(origin.overridden), role=role))
-    return notes
+def _list_model_notes(spec: ModelSpec) -> Iterator[Note]:
+    """Yields notes on an adapter that changes nothing, and on overridden parts of a checkpoint."""
+    origin = get_loaded_from(spec)
+    if origin and origin.is_base_model:
+        yield kinds.BASE_MODEL(adapter=origin.adapter[0], base=origin.weights, role=spec.role)
+    if origin and origin.overridden:
+        yield kinds.OVERRIDDEN(parts=" and ".join(origin.overridden), role=spec.role)
 
 
-def _notes_on_replies(stage: Stage, scored: Scored) -> list[Note]:
-    task, total = stage.task, len(scored.docs)
-    notes, limit = stage.notes_on_limit, stage.decoding.max_gen_toks
-    if scored.usage and (again := scored.usage.asked_again):
-        notes.append(kinds.ASKED_AGAIN(again, total=total, stage=task.name, tokens=limit))
+def _list_reply_notes(stage: Stage, scored: Scored) -> Iterator[Note]:
+    """Yields notes on replies that were cut off, filled the context, or lack a mean rating."""
+    task, total, limit = stage.task.name, len(scored.docs), stage.decoding.max_gen_toks
+    yield from stage.notes_on_limit
+    if scored.usage and scored.usage.asked_again:
+        yield kinds.ASKED_AGAIN(scored.usage.asked_again, total=total, stage=task, tokens=limit)
     else:
-        notes += scored.notes_on_cut_off(limit)
-    notes += _notes_on_full_context(scored)
+        yield from scored.notes_on_cut_off(limit)
+    replies = [(doc_id, reply) for doc_id, each in scored.replies.items() for reply in each]
+    if lengths := {doc_id: sum(r.tokens or ()) for doc_id, r in replies if r.filled_context}:
+        yield kinds.FILLED_CONTEXT(lengths, total=total, stage=task, tokens=max(lengths.values()))
     if stage.decoding.expected_over and not stage.decoding.may_reply_instead:
-        replies = scored.replies.items()
-        if without_mean := [name for name, own in replies if any(r.mean is None for r in own)]:
-            notes.append(kinds.READ_RATINGS(without_mean, total=total))
-    return notes + (_usage_notes(task.name, scored.usage) if scored.usage else [])
+        without_mean = dict.fromkeys(doc_id for doc_id, reply in replies if reply.mean is None)
+        if without_mean:
+            yield kinds.READ_RATINGS(without_mean, total=total)
 
 
-def _notes_on_full_context(scored: Scored) -> list[Note]:
-    lengths = {
-        name: sum(reply.tokens or ())
-        for name, replies in scored.replies.items()
-        for reply in replies
-        if reply.filled_context
-    }
-    if not lengths:
-        return []
-    total, tokens = len(scored.docs), max(lengths.values())
-    return [kinds.FILLED_CONTEXT(lengths, total=total, stage=scored.task.name, tokens=tokens)]
-
-
-def _usage_notes(task: str, usage: Usage) -> list[Note]:
-    notes, all_settings = [], usage.settings
-    if changes := dict.fromkeys(
-        change for settings in all_settings for change in settings.get("adapted", [])
-    ):
-        notes.append(kinds.ADAPTED(stage=task, changes="; ".join(changes)))
-    for why in dict.fromkeys(
-        settings[FELL_BACK] for settings in all_settings if FELL_BACK in settings
-    ):
-        notes.append(kinds.FELL_BACK(stage=task, why=why))
+def _list_usage_notes(task: str, usage: Usage) -> Iterator[Note]:
+    """Yields notes on requests adapted to a server, on fallbacks, and on replies with reasoning."""
+    changes = [change for settings in usage.settings for change in settings.get("adapted", [])]
+    if changes:
+        yield kinds.ADAPTED(stage=task, changes="; ".join(dict.fromkeys(changes)))
+    for why in dict.fromkeys(each[FELL_BACK] for each in usage.settings if FELL_BACK in each):
+        yield kinds.FELL_BACK(stage=task, why=why)
     if count := usage.with_reasoning:
-        is_off = any(settings.get("enable_thinking") is False for settings in all_settings)
-        although = ", although thinking was switched off" * is_off
-        notes.append(
-            kinds.REASONING(count=count, total=usage.requests, stage=task, although=although)
-        )
-    return notes
+        is_off = any(settings.get("enable_thinking") is False for settings in usage.settings)
+        although = ", although thinking was switched off" if is_off else ""
+        yield kinds.REASONING(count=count, total=usage.requests, stage=task, although=although)
