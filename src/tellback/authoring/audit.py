@@ -1,7 +1,7 @@
-"""Is this reader, or this question set, fit to measure with?"""
+"""Measures whether a reader is reliable, and which questions can be guessed without a caption."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
 from string import ascii_uppercase
@@ -30,15 +30,17 @@ from tellback.tasks.documents import Doc, Documents, collect_input_captions
 from tellback.tasks.metrics import SHARE
 from tellback.utils import stats
 from tellback.utils.render.cells import Score, Unit, number
+from tellback.utils.render.tables import Table
 from tellback.utils.stats import intervals
 from tellback.utils.stats.intervals import SIGNIFICANCE_LEVEL, Spread
 
-LEAST_GAIN = 0.2
-LEAST_AGREEMENT = 0.7
-MOST_UNPARSED = 0.1
-MOST_POSITION_EXCESS = 0.2
-LEAST_ABSTENTION = 0.5
-LEAST_PASSED = 0.7  # of a benchmark's own test
+MIN_GAIN = 0.2
+MIN_AGREEMENT = 0.7
+MAX_UNPARSED = 0.1
+MAX_POSITION_EXCESS = 0.2
+MIN_ABSTENTION = 0.5
+MIN_PASS_RATE = 0.7  # of a benchmark's own test
+_CAPTION_KINDS = ("true", "empty", "swapped")
 _GAP_BOUNDS = (-1.0, 1.0)  # of a difference between two shares
 
 
@@ -47,7 +49,7 @@ class MeanWithError(TypedDict):
     stderr: float | None
 
 
-class Position(TypedDict):
+class PositionBias(TypedDict):
     letter: str
     excess: float
 
@@ -57,7 +59,7 @@ class ReaderFigures(TypedDict):
     accuracy: dict[str, MeanWithError]
     gain: MeanWithError
     cannot_answer_on_empty: float
-    position: Position | None  # these two are None for questions without options
+    position: PositionBias | None  # these two are None for questions without options
     shuffle_agreement: float | None
     unparsed: float
     unfinished: float
@@ -81,11 +83,11 @@ class QuestionFigures(TypedDict):
 
 @dataclass(frozen=True)
 class ReaderWork:
-    """All that a run would ask of its reader."""
+    """The stages that a run would give its reader."""
 
     plan: Plan
     questions: Stage  # with true captions
-    grading: Stage | None  # the stage in which it grades its answers, if it does
+    grading: Stage | None  # where the reader grades its own answers
     tests: Sequence[tuple[ReaderTest, Stage]]
 
 
@@ -94,61 +96,59 @@ class Answers:
     """A reader's answers under one condition."""
 
     docs: Sequence[Doc]
-    readings: Sequence[str | None]  # letters, where the questions have options
+    parsed: Sequence[str | None]  # letters, where the questions have options
     correct: Sequence[float]
-    picked: Sequence[str | None]
-    abstained: Sequence[bool]  # only for those questions that allow it
+    picked: Sequence[str | None]  # the chosen option's text, which a shuffle does not change
+    abstained: Sequence[bool]  # only for the questions that allow abstaining
 
     @classmethod
-    def of(cls, scored: Scored) -> Self:
-        docs, readings = scored.docs, [reading for (reading,) in scored.readings()]
+    def from_scored(cls, scored: Scored) -> Self:
+        docs, parsed = scored.docs, [answer for (answer,) in scored.readings()]
         if not is_multiple_choice(docs[0]):
             outcomes = [outcome for _, outcome in scored.marked()]
             correct = [scored.metric.observe(*pair) or 0.0 for pair in scored.marked()]
-            picks = [outcome["picked"] for outcome in outcomes]
-            whole = [
-                None if outcome.get("partly_read") else reading
-                for outcome, reading in zip(outcomes, readings, strict=True)
+            picked = [outcome["picked"] for outcome in outcomes]
+            fully_parsed = [
+                None if outcome.get("partly_read") else answer
+                for outcome, answer in zip(outcomes, parsed, strict=True)
             ]
-            return cls(docs, whole, correct, picks, [bool(o["cannot"]) for o in outcomes])
-        pairs = list(zip(docs, readings, strict=True))
-        picks = [get_option_text(*pair) for pair in pairs]
-        allowed = (any(map(is_cannot_answer, doc["options"])) for doc in docs)
-        abstained = list(compress(map(is_cannot_answer, picks), allowed))
-        return cls(docs, readings, [float(x == d["target"]) for d, x in pairs], picks, abstained)
+            return cls(docs, fully_parsed, correct, picked, [bool(o["cannot"]) for o in outcomes])
+        correct = [float(letter == doc["target"]) for doc, letter in zip(docs, parsed, strict=True)]
+        picked = list(map(get_option_text, docs, parsed))
+        may_abstain = (any(map(is_cannot_answer, doc["options"])) for doc in docs)
+        abstained = list(compress(map(is_cannot_answer, picked), may_abstain))
+        return cls(docs, parsed, correct, picked, abstained)
 
 
-def _share(flags: Sequence[float]) -> float:
-    return stats.mean(flags) or 0.0
+def _average(values: Sequence[float]) -> float:
+    return stats.mean(values) or 0.0
 
 
-def _estimate(
+def _estimate_mean(
     values: Sequence[float], docs: Sequence[Doc], bounds: tuple[float, float] = SHARE
 ) -> MeanWithError:
-    estimate = intervals.estimate_with_interval(
-        stats.MEAN, values, [doc["cluster"] for doc in docs], bounds
-    )
-    return {"value": _share(values), "stderr": estimate.stderr}
+    """Returns the mean of one value for each document, with its clustered standard error."""
+    clusters = [doc["cluster"] for doc in docs]
+    estimate = intervals.estimate_with_interval(stats.MEAN, values, clusters, bounds)
+    return {"value": _average(values), "stderr": estimate.stderr}
 
 
-def _differences(first: Sequence[float], second: Sequence[float]) -> list[float]:
+def _subtract(first: Sequence[float], second: Sequence[float]) -> list[float]:
     return [a - b for a, b in zip(first, second, strict=True)]
 
 
-def _agreement(answers: Sequence[Answers]) -> float:
-    return _share(_agreeing(answers))
+def _compare_picks(answers: Sequence[Answers]) -> list[bool]:
+    """Returns, for each question, whether all the sets of answers picked the same option."""
+    by_question = zip(*(each.picked for each in answers), strict=True)
+    return [None not in picks and len(set(picks)) == 1 for picks in by_question]
 
 
-def _agreeing(answers: Sequence[Answers]) -> list[bool]:
-    picks = zip(*(part.picked for part in answers), strict=True)
-    return [None not in same and len(set(same)) == 1 for same in picks]
-
-
-def _shuffle_agreement(shuffles: Sequence[Answers]) -> float:
-    """A question that keeps its order was asked the same way each time, so it proves nothing."""
+def _measure_shuffle_agreement(shuffles: Sequence[Answers]) -> float:
+    """Returns the share of picks that survive shuffling, among the questions whose options move."""
     pairs = zip(shuffles[0].docs, shuffles[1].docs, strict=True)
     is_moved = [first["options"] != second["options"] for first, second in pairs]
-    return _share(list(compress(_agreeing(shuffles), is_moved)) or _agreeing(shuffles))
+    agrees = _compare_picks(shuffles)
+    return _average(list(compress(agrees, is_moved)) or agrees)
 
 
 def _build_stage(template: Stage, docs: Sequence[Doc], condition: str) -> Stage:
@@ -170,143 +170,142 @@ def _run_stages(evaluations: Sequence[Evaluation]) -> dict[str, Scored]:
     return scored
 
 
-def audit_reader(work: ReaderWork, runner: StageRunner) -> tuple[ReaderFigures, Answers]:
-    """The reader's figures and verdict, and its answers from the true captions."""
-    questions, grading = work.questions, work.grading
-    docs, true = questions.docs, collect_input_captions(questions.docs)
-    texts, turns = list(true.values()), range(1, SHUFFLES if is_multiple_choice(docs[0]) else 1)
-    conditions = {
+def _build_conditions(docs: Sequence[Doc]) -> dict[str, Sequence[Doc]]:
+    """Returns the questions with true, empty and swapped captions, and with shuffled options."""
+    captions = collect_input_captions(docs)
+    texts = list(captions.values())
+    conditions: dict[str, Sequence[Doc]] = {
         "true": list(docs),
         "empty": attach_captions(docs, None),
-        "swapped": attach_captions(docs, dict(zip(true, texts[1:] + texts[:1], strict=True))),
-    } | {f"shuffle{turn}": [reorder_options(doc, turn) for doc in docs] for turn in turns}
-    if turns and not any(is_cannot_answer(option) for doc in docs for option in doc["options"]):
-        conditions["abstaining"] = attach_captions(
-            [reorder_options(d, 0, abstention=True) for d in docs], None
-        )
+        "swapped": attach_captions(docs, dict(zip(captions, texts[1:] + texts[:1], strict=True))),
+    }
+    if is_multiple_choice(docs[0]):
+        for turn in range(1, SHUFFLES):
+            conditions[f"shuffle{turn}"] = [reorder_options(doc, turn) for doc in docs]
+        if not any(is_cannot_answer(option) for doc in docs for option in doc["options"]):
+            with_abstention = [reorder_options(doc, 0, abstention=True) for doc in docs]
+            conditions["abstaining"] = attach_captions(with_abstention, None)
+    return conditions
 
-    stages = [_build_stage(questions, each, name) for name, each in conditions.items()]
+
+def audit_reader(work: ReaderWork, runner: StageRunner) -> tuple[ReaderFigures, Answers]:
+    """Runs a reader under each condition. Returns its figures, and its answers to true captions."""
+    docs, grading = work.questions.docs, work.grading
+    conditions = _build_conditions(docs)
+    stages = [_build_stage(work.questions, each, name) for name, each in conditions.items()]
     if grading:
         for name in conditions:
-            stages.append(
-                replace(_build_stage(grading, grading.docs, f"{name}_grades"), reads=name)
-            )
+            grades = _build_stage(grading, grading.docs, f"{name}_grades")
+            stages.append(replace(grades, reads=name))
     for test, stage in work.tests:
         stages.append(replace(_build_stage(stage, test.docs, stage.task.name), label=test.name))
     stages = [replace(stage, tests_reader=True) for stage in stages]
     scored = _run_stages([Evaluation(runner, work.plan, stages)])
-    given = {name: Answers.of(scored[f"{name}_grades" if grading else name]) for name in conditions}
-    shuffles = [given["true"], *(given[f"shuffle{turn}"] for turn in turns)]
-    control = max(given["empty"].correct, given["swapped"].correct, key=sum)
-    gains, spent = _differences(given["true"].correct, control), scored["true"].usage
+
+    suffix = "_grades" if grading else ""
+    answers = {name: Answers.from_scored(scored[name + suffix]) for name in conditions}
+    shuffles = [answers[name] for name in answers if name == "true" or name.startswith("shuffle")]
+    better_control = max(answers["empty"].correct, answers["swapped"].correct, key=sum)
+    gains = _subtract(answers["true"].correct, better_control)
+    has_options, usage = is_multiple_choice(docs[0]), scored["true"].usage
     figures: ReaderFigures = {
         "reader": runner.models["reader"].spec.name,
-        "accuracy": {n: _estimate(given[n].correct, docs) for n in ("true", "empty", "swapped")},
-        "gain": _estimate(gains, docs, _GAP_BOUNDS),
-        "cannot_answer_on_empty": _share(given.get("abstaining", given["empty"]).abstained),
-        "position": _measure_position_bias(shuffles) if turns else None,
-        "shuffle_agreement": _shuffle_agreement(shuffles) if turns else None,
-        "unparsed": _share([read is None for part in shuffles for read in part.readings]),
+        "accuracy": {name: _estimate_mean(answers[name].correct, docs) for name in _CAPTION_KINDS},
+        "gain": _estimate_mean(gains, docs, _GAP_BOUNDS),
+        "cannot_answer_on_empty": _average(answers.get("abstaining", answers["empty"]).abstained),
+        "position": _measure_position_bias(shuffles) if has_options else None,
+        "shuffle_agreement": _measure_shuffle_agreement(shuffles) if has_options else None,
+        "unparsed": _average([answer is None for each in shuffles for answer in each.parsed]),
         "unfinished": len(scored["true"].unfinished.found) / len(docs),
         "tests": {test.name: test.measure(scored[test.name]) for test, _ in work.tests},
-        "questions_per_second": spent.sent / spent.seconds if spent and spent.sent else None,
+        "questions_per_second": usage.sent / usage.seconds if usage and usage.sent else None,
         "fit": False,
         "verdict": "",
     }
-    faults = _faults(figures, gains, [doc["cluster"] for doc in docs], [t for t, _ in work.tests])
-    figures["fit"], figures["verdict"] = not faults, _verdict(figures, faults)
-    return figures, given["true"]
+    faults = list(_list_faults(figures, gains, work))
+    figures["fit"], figures["verdict"] = not faults, _format_verdict(figures, faults)
+    return figures, answers["true"]
 
 
-def _measure_position_bias(answers: Sequence[Answers]) -> Position:
+def _measure_position_bias(answers: Sequence[Answers]) -> PositionBias:
     """Returns the letter that the reader favours most, and its excess: the share of answers that
     pick it, minus the share of questions for which it is right."""
-    picked = Counter(letter for part in answers for letter in part.readings)
+    picked = Counter(letter for part in answers for letter in part.parsed)
     right = Counter(doc["target"] for part in answers for doc in part.docs)
     letter = max(ascii_uppercase, key=lambda letter: picked[letter] - right[letter])
     return {"letter": letter, "excess": (picked[letter] - right[letter]) / right.total()}
 
 
-def _faults(
-    figures: ReaderFigures,
-    gains: Sequence[float],
-    clusters: Sequence[str],
-    tests: Sequence[ReaderTest],
-) -> list[str]:
-    gain, position = figures["gain"], figures["position"]
-    # With one item nothing can be tested, so any gain could be chance.
-    count, margin = len(set(clusters)), float("inf")
-    if count > 1:
-        spread = Spread.from_stderr(stats.mean_stderr(gains, clusters) or 0.0, clusters)
-        margin = spread.margin(2 * SIGNIFICANCE_LEVEL)  # one-sided
-    agreement, unparsed = figures["shuffle_agreement"], figures["unparsed"]
-    if (unfinished := figures["unfinished"]) > MOST_UNFINISHED:  # which explains all the rest
-        return [
+def _list_faults(figures: ReaderFigures, gains: Sequence[float], work: ReaderWork) -> Iterator[str]:
+    """Yields each reason why the reader is unfit. `gains` has each question's gain in accuracy."""
+    if (unfinished := figures["unfinished"]) > MOST_UNFINISHED:
+        yield (
             f"{unfinished:.0%} of its replies are unfinished or refused (more room may help: "
             "max_gen_toks or max_think_toks in --reader_gen_kwargs)"
-        ]
-    checks = [
-        (gain["value"] < LEAST_GAIN, f"true captions gain only {gain['value']:+.2f} in accuracy"),
-        (
-            LEAST_GAIN <= gain["value"] <= margin,
-            f"on {count} item(s) its gain could be chance",
-        ),
-    ]
-    if position and agreement is not None:
-        excess = f"{100 * position['excess']:.0f} points more often than that is right"
-        checks += [
-            (agreement < LEAST_AGREEMENT, f"only {agreement:.0%} of its picks survive reshuffling"),
-            (position["excess"] > MOST_POSITION_EXCESS, f"it picks {position['letter']} {excess}"),
-        ]
-    checks.append((unparsed > MOST_UNPARSED, f"{unparsed:.0%} of its replies are unparsed"))
-    for test in tests:
-        if (passed := figures["tests"][test.name]) is not None:
-            checks.append((passed < LEAST_PASSED, test.describe_fault(passed)))
-    return [fault for failed, fault in checks if failed]
+        )
+        return  # unfinished replies explain any other fault
+    clusters = [doc["cluster"] for doc in work.questions.docs]
+    items, margin = len(set(clusters)), float("inf")  # on one item, any gain could be chance
+    if items > 1:
+        spread = Spread.from_stderr(stats.mean_stderr(gains, clusters) or 0.0, clusters)
+        margin = spread.margin(2 * SIGNIFICANCE_LEVEL)  # one-sided
+    if (gain := figures["gain"]["value"]) < MIN_GAIN:
+        yield f"true captions gain only {gain:+.2f} in accuracy"
+    elif gain <= margin:
+        yield f"on {items} item(s) its gain could be chance"
+    if (agreement := figures["shuffle_agreement"]) is not None and agreement < MIN_AGREEMENT:
+        yield f"only {agreement:.0%} of its picks survive reshuffling"
+    if (position := figures["position"]) and position["excess"] > MAX_POSITION_EXCESS:
+        points = 100 * position["excess"]
+        yield f"it picks {position['letter']} {points:.0f} points more often than that is right"
+    if figures["unparsed"] > MAX_UNPARSED:
+        yield f"{figures['unparsed']:.0%} of its replies are unparsed"
+    for test, _ in work.tests:
+        if (passed := figures["tests"][test.name]) is not None and passed < MIN_PASS_RATE:
+            yield test.describe_fault(passed)
 
 
-def _verdict(figures: ReaderFigures, faults: Sequence[str]) -> str:
+def _format_verdict(figures: ReaderFigures, faults: Sequence[str]) -> str:
+    reader, gain = figures["reader"], figures["gain"]["value"]
     if faults:
-        return f"{figures['reader']} is unfit: {'; '.join(faults)}."
-    abstains = figures["cannot_answer_on_empty"]
-    caveat = f" It is lenient, though: it abstains on only {abstains:.0%} of empty captions."
-    agreement = figures["shuffle_agreement"]
-    steady = "" if agreement is None else f", and {agreement:.0%} of picks survive reshuffling"
-    return (
-        f"{figures['reader']} is fit: true captions gain {figures['gain']['value']:+.2f} over "
-        f"the better control{steady}."
-    ) + (caveat if abstains < LEAST_ABSTENTION else "")
+        return f"{reader} is unfit: {'; '.join(faults)}."
+    verdict = f"{reader} is fit: true captions gain {gain:+.2f} over the better control"
+    if (agreement := figures["shuffle_agreement"]) is not None:
+        verdict += f", and {agreement:.0%} of picks survive reshuffling"
+    if (abstained := figures["cannot_answer_on_empty"]) < MIN_ABSTENTION:
+        verdict += f". It is lenient, though: it abstains on only {abstained:.0%} of empty captions"
+    return f"{verdict}."
 
 
 def compare_readers(audits: Sequence[tuple[ReaderFigures, Answers]]) -> ReaderComparison:
-    """The more lenient reader gives more credit to captions that do not hold the answer."""
+    """Measures how often readers agree, and which scores higher with empty or swapped captions."""
     unearned = [
-        _share([figures["accuracy"][name]["value"] for name in ("empty", "swapped")])
+        _average([figures["accuracy"][name]["value"] for name in ("empty", "swapped")])
         for figures, _ in audits
     ]
     lenient = audits[unearned.index(max(unearned))][0]["reader"]
     return {
-        "agreement": _agreement([answers for _, answers in audits]),
+        "agreement": _average(_compare_picks([answers for _, answers in audits])),
         "unearned_credit": unearned,
         "more_lenient": lenient if len(set(unearned)) > 1 else None,
     }
 
 
 def audit_questions(
-    plan: Plan, runner: StageRunner, captioning: Stage | None, destination: Destination | None
+    plan: Plan, runner: StageRunner, media_stage: Stage | None, destination: Destination | None
 ) -> QuestionFigures:
     """Finds which of the plan's questions the reader can guess without a caption, and saves that
-    blind score to any `destination`. With captions it also gives their score, and with the stage
-    that shows the media to a vision model, that model's score and the gap between the two."""
+    blind score to any `destination`. Also scores any captions, a vision model's answers from
+    the images or clips of any `media_stage`, and the gap between those two."""
     (questions,) = plan.stages
     docs, others = questions.docs, []
-    if captioning:
-        others.append(replace(build_control_stage("direct", questions, captioning), label="media"))
+    if media_stage:
+        direct = build_control_stage("direct", questions, media_stage)
+        others.append(replace(direct, label="media"))
     if "inputs" in docs[0]:
         others.append(replace(_build_stage(questions, docs, "true"), label="caption"))
-    guessing = replace(
-        plan.label_stage(build_control_stage("blind", questions)), control_of=questions
-    )
+    guessing = plan.label_stage(build_control_stage("blind", questions))
+    guessing = replace(guessing, control_of=questions)
     scored = _run_stages(
         [Evaluation(runner, plan, [guessing], destination), Evaluation(runner, plan, others)]
     )
@@ -318,12 +317,12 @@ def audit_questions(
     if "caption" in scored:
         scores["caption"] = list(scored["caption"].observed().observations)
     if {"media", "caption"} <= scores.keys():
-        scores["gap"] = _differences(scores["media"], scores["caption"])
+        scores["gap"] = _subtract(scores["media"], scores["caption"])
     guessed = find_guessable(blind)
     bounds = {"gap": _GAP_BOUNDS, "chance": stats.MEAN.bounds}  # chance is known, not estimated
     return QuestionFigures(
         scores={
-            name: _estimate(values, docs, bounds.get(name, SHARE))
+            name: _estimate_mean(values, docs, bounds.get(name, SHARE))
             for name, values in scores.items()
         },
         guessable=[
@@ -335,23 +334,30 @@ def audit_questions(
     )
 
 
-def reader_rows(figures: ReaderFigures) -> dict[str, object]:
-    """A reader's figures as the cells of one table column."""
+def build_reader_table(readers: Sequence[ReaderFigures], questions: int) -> Table:
+    """Builds the table of a reader audit, with a column for each reader."""
+    columns = [_build_column(figures) for figures in readers]
+    return Table(
+        title=f"Reader audit on {questions} questions",
+        columns=["measure", *(figures["reader"] for figures in readers)],
+        rows=[[name, *(column[name] for column in columns)] for name in columns[0]],
+    )
 
-    def score(estimate: MeanWithError) -> Score:
-        return Score(estimate["value"], estimate["stderr"], Unit.SHARE)
 
-    of_options = {}
+def _build_column(figures: ReaderFigures) -> dict[str, object]:
+    """Returns a reader's table cells by the name of their row."""
+    means = {f"accuracy, {kind} captions": mean for kind, mean in figures["accuracy"].items()}
+    means["gain over the better control"] = figures["gain"]
+    cells: dict[str, object] = {
+        name: Score(mean["value"], mean["stderr"], Unit.SHARE) for name, mean in means.items()
+    }
+    abstained = figures["cannot_answer_on_empty"]
+    cells["cannot-answer on an empty caption"] = number(abstained, Unit.SHARE)
     if position := figures["position"]:
         excess = Unit.SHARE.format_difference(position["excess"], signed=True)
-        of_options = {
-            "favoured position": f"{position['letter']}, {excess}",
-            "agreement across shuffles": number(figures["shuffle_agreement"], Unit.SHARE),
-        }
-    return {f"accuracy, {n} captions": score(e) for n, e in figures["accuracy"].items()} | {
-        "gain over the better control": score(figures["gain"]),
-        "cannot-answer on an empty caption": number(figures["cannot_answer_on_empty"], Unit.SHARE),
-        **of_options,
+        cells["favoured position"] = f"{position['letter']}, {excess}"
+        cells["agreement across shuffles"] = number(figures["shuffle_agreement"], Unit.SHARE)
+    return cells | {
         **{name: number(passed, Unit.SHARE) for name, passed in figures["tests"].items()},
         "unparsed": number(figures["unparsed"], Unit.SHARE),
         "unfinished": number(figures["unfinished"], Unit.SHARE),

@@ -53,16 +53,17 @@ class QuestionAudit(Printable):
     verdict: str
 
 
-def _load(
+def _load_questions(
     name: str | None,
     registry: Registry,
     limit: float | None,
     options: Mapping[str, Any] | None,
-    **flags: Any,
+    data: str | Path | None,
+    captions: str | Path | None,
 ) -> tuple[Benchmark, Stage]:
-    """The reader's stage, with captions where there are any."""
-    data = flags["data"] or (options or {}).get("data")
-    benchmark = registry.find(name) if name else registry.for_data(data)
+    """Returns a benchmark and its reader's stage, with any given captions or else references."""
+    source = data or (options or {}).get("data")
+    benchmark = registry.find(name) if name else registry.for_data(source)
     if (task := benchmark.task()).is_for_reader and not task.controls:
         raise InputError(
             f"{benchmark.name} cannot be audited, because an audit is built on the controls, and "
@@ -75,22 +76,19 @@ def _load(
             "as captionqa."
         )
     check_limit(limit)
-    assign_options([selection := Selection(benchmark)], options, **flags)
-    parsed = task.options.parse(
-        given := selection.drop_other_stages_options(task, selection.get_options(task.name))
-    )
+    selection = Selection(benchmark)
+    assign_options([selection], options, data=data, captions=captions)
+    unparsed = selection.drop_other_stages_options(task, selection.get_options(task.name))
+    parsed = task.options.parse(unparsed)
     documents = task.documents(parsed, inputs=False)
     stage = Stage(task, parsed, documents, task.decoding(parsed, {}), limit)
-    if "captions" in given:
+    if "captions" in unparsed:
         return benchmark, with_given_captions(stage)
-    references = {
-        get_caption_id(doc): doc["reference"] for doc in stage.docs if doc.get("reference")
-    }
+    references = {get_caption_id(d): d["reference"] for d in stage.docs if d.get("reference")}
     if all(get_caption_id(doc) in references for doc in stage.docs):
         notes = [*stage.documents.notes, "The set's references serve as the true captions."]
-        stage = replace(
-            stage, documents=Documents(attach_captions(stage.docs, references), notes), limit=None
-        )
+        documents = Documents(attach_captions(stage.docs, references), notes)
+        stage = replace(stage, documents=documents, limit=None)
     return benchmark, stage
 
 
@@ -100,14 +98,14 @@ def _plan_questions(benchmark: Benchmark, questions: Stage) -> Plan:
     return replace(plan, stages=[plan.label_stage(questions)])
 
 
-def _reader_work(
+def _plan_reader_work(
     registry: Registry, benchmark: Benchmark, questions: Stage, gen_kwargs: Arguments
 ) -> audit.ReaderWork:
-    """Each stage has the generation settings that a run would give it."""
-    options, given = questions.options, parse_arguments(gen_kwargs, "--reader_gen_kwargs")
+    """Builds the stages that a run would give its reader, with the same generation settings."""
+    options, kwargs = questions.options, parse_arguments(gen_kwargs, "--reader_gen_kwargs")
 
-    def stage(task: TaskDefinition) -> Stage:
-        decoding = task.decoding(options, select_gen_kwargs(task.name, given, registry.task_names))
+    def build_stage(task: TaskDefinition) -> Stage:
+        decoding = task.decoding(options, select_gen_kwargs(task.name, kwargs, registry.task_names))
         if task is questions.task:
             return replace(questions, decoding=decoding)
         return Stage(task, options, task.documents(options, inputs=False), decoding)
@@ -120,14 +118,17 @@ def _reader_work(
     ]
     return audit.ReaderWork(
         plan=_plan_questions(benchmark, questions),
-        questions=stage(questions.task),
-        grading=stage(grading) if grading else None,
+        questions=build_stage(questions.task),
+        grading=build_stage(grading) if grading else None,
         # A variant of one task does not run the others.
-        tests=[(test, stage(task)) for test, task in tests if task.name in benchmark.all_tasks],
+        tests=[
+            (test, build_stage(task)) for test, task in tests if task.name in benchmark.all_tasks
+        ],
     )
 
 
-def _checked_reader(spec: ModelSpec | None) -> ModelSpec:
+def _require_reader(spec: ModelSpec | None) -> ModelSpec:
+    """Returns the reader's spec, and raises if the spec is missing or invalid."""
     if spec is None:
         raise InputError("An audit needs a reader. Add --reader hf --reader_args pretrained=NAME.")
     check_spec(spec, shows_images=False)
@@ -151,61 +152,52 @@ def audit_reader(
     output_path: str | Path | None = None,
     include_path: IncludePath = None,
 ) -> ReaderAudit:
-    """Measure a reader on a question set whose captions are known to be true."""
+    """Measures a reader on a question set whose captions are known to be true."""
     registry = Registry(include_path)
-    chosen, loaded = _load(benchmark, registry, limit, options, data=data, captions=captions)
-    if "inputs" not in loaded.docs[0]:
+    chosen, questions = _load_questions(benchmark, registry, limit, options, data, captions)
+    if "inputs" not in questions.docs[0]:
         raise InputError("Auditing a reader needs true captions. Give them with --captions.")
-    if len({doc["inputs"]["caption"] for doc in loaded.docs}) < 2:
+    if len({doc["inputs"]["caption"] for doc in questions.docs}) < 2:
         raise InputError(
             "The audit swaps captions between items, so it needs at least two different "
             "captions. Add items or raise --limit."
         )
-    work = _reader_work(registry, chosen, loaded, reader_gen_kwargs)
+    work = _plan_reader_work(registry, chosen, questions, reader_gen_kwargs)
     shared = ModelArguments(batch_size, device)
     second = shared.build_reader_spec(second_reader, second_reader_args, "second_reader")
-    readers = [
-        _checked_reader(s)
-        for s in [shared.build_reader_spec(reader, reader_args), *filter(None, [second])]
-    ]
+    readers = [_require_reader(shared.build_reader_spec(reader, reader_args))]
+    if second:
+        readers.append(_require_reader(second))
     with open_workspace(user_path(output_path) if output_path else None) as (folder, worker):
         cache = ReplyCache(folder.path)
         runners = [StageRunner({"reader": ModelHandle(spec, worker)}, cache) for spec in readers]
         audits = [audit.audit_reader(work, runner) for runner in runners]
-    figures = [measured for measured, _ in audits]
-    columns = [audit.reader_rows(measured) for measured in figures]
-    table = Table(
-        title=f"Reader audit on {len(loaded.docs)} questions",
-        columns=["measure", *(measured["reader"] for measured in figures)],
-        rows=[[name, *(column[name] for column in columns)] for name in columns[0]],
-    )
+    figures = [each for each, _ in audits]
     result = ReaderAudit(
         benchmark=chosen.name,
-        n=len(loaded.docs),
+        n=len(questions.docs),
         fit=figures[0]["fit"],
         readers=figures,
-        verdict="\n".join(measured["verdict"] for measured in figures),
-        tables=[table],
+        verdict="\n".join(each["verdict"] for each in figures),
+        tables=[audit.build_reader_table(figures, len(questions.docs))],
         notes=[],
         typed_notes=[],
         files={},
     )
-    add_notes(result, loaded.documents.notes)
-    if second is not None:
-        both = result["comparison"] = audit.compare_readers(audits)
-        credit = " against ".join(f"{share:.0%}" for share in both["unearned_credit"])
-        add_notes(
-            result,
-            [
-                f"The readers agree on {both['agreement']:.0%} of the questions. "
-                f"{both['more_lenient'] or 'Neither'} is the more lenient (right with an empty or "
-                f"swapped caption: {credit})."
-            ],
+    add_notes(result, questions.documents.notes)
+    if second:
+        comparison = result["comparison"] = audit.compare_readers(audits)
+        credit = " against ".join(f"{share:.0%}" for share in comparison["unearned_credit"])
+        note = (
+            f"The readers agree on {comparison['agreement']:.0%} of the questions. "
+            f"{comparison['more_lenient'] or 'Neither'} is the more lenient (right with an empty "
+            f"or swapped caption: {credit})."
         )
+        add_notes(result, [note])
     return result
 
 
-def _has_own_blind_score(folder: LockedFolder, plan: Plan) -> bool:
+def _has_blind_score(folder: LockedFolder, plan: Plan) -> bool:
     """Returns whether the folder has a run of the plan's questions with the option `blind`."""
     return any(
         record.task == plan.stages[0].task.name
@@ -215,14 +207,14 @@ def _has_own_blind_score(folder: LockedFolder, plan: Plan) -> bool:
     )
 
 
-def _captioning(questions: Stage, model: ModelSpec) -> Stage:
-    """The stage that shows these questions' images or clips."""
+def _build_media_stage(questions: Stage, model: ModelSpec) -> Stage:
+    """Builds the stage that shows the questions' images or clips, and checks that they load."""
     task, options = questions.task.chain[0], questions.options
     stage = Stage(task, options, task.documents(options, inputs=True), Decoding())
     if stage.video_input:
         stage = stage.with_video_mode(resolve_video_mode(model, stage.video_input))
-    asked = set(map(get_caption_id, questions.docs))
-    check_images(image for doc in stage.docs if doc["id"] in asked for image in task.images(doc))
+    ids = set(map(get_caption_id, questions.docs))
+    check_images(image for doc in stage.docs if doc["id"] in ids for image in task.images(doc))
     return stage
 
 
@@ -243,49 +235,49 @@ def audit_questions(
     output_path: str | Path | None = None,
     include_path: IncludePath = None,
 ) -> QuestionAudit:
-    """List the questions that can be guessed blind; with a VLM, score the media itself."""
-    chosen, loaded = _load(
-        benchmark, Registry(include_path), limit, options, data=data, captions=captions
-    )
-    if not is_multiple_choice(loaded.docs[0]):
+    """Lists the questions that a reader can guess without a caption. With a `model`, also scores
+    that model's answers from the images or clips."""
+    registry = Registry(include_path)
+    chosen, questions = _load_questions(benchmark, registry, limit, options, data, captions)
+    if not is_multiple_choice(questions.docs[0]):
         raise InputError(
             f"Only multiple-choice questions can be audited. For {chosen.name}, add --option "
             "blind=true or --option direct=true to `tellback run`."
         )
-    shared, notes = ModelArguments(batch_size, device), list(loaded.documents.notes)
-    guesser, captioning = _checked_reader(shared.build_reader_spec(reader, reader_args)), None
+    shared, notes = ModelArguments(batch_size, device), list(questions.documents.notes)
+    reader_spec, media_stage = _require_reader(shared.build_reader_spec(reader, reader_args)), None
     if vlm := shared.build_model_spec(model, model_args, processor_args):
         check_spec(vlm, shows_images=True)
-        captioning = _captioning(loaded, vlm)
-        notes += captioning.documents.notes
+        media_stage = _build_media_stage(questions, vlm)
+        notes += media_stage.documents.notes
     with open_workspace(user_path(output_path) if output_path else None) as (folder, worker):
-        specs: dict[Role, ModelSpec | None] = {"model": vlm, "reader": guesser}
+        specs: dict[Role, ModelSpec | None] = {"model": vlm, "reader": reader_spec}
         models = {role: ModelHandle(spec, worker) for role, spec in specs.items() if spec}
-        plan, runner = _plan_questions(chosen, loaded), StageRunner(models, ReplyCache(folder.path))
-        destination = None
-        if output_path and not _has_own_blind_score(folder, plan):
+        runner = StageRunner(models, ReplyCache(folder.path))
+        plan, destination = _plan_questions(chosen, questions), None
+        if output_path and not _has_blind_score(folder, plan):
             destination = Destination(folder, Invocation())
-        found = audit.audit_questions(plan, runner, captioning, destination)
+        figures = audit.audit_questions(plan, runner, media_stage, destination)
     scores = Table(
         title="Score from each source (gap: media minus caption)",
         columns=["source", "score", "stderr"],
         rows=[
             [name, number(score["value"], Unit.SHARE), number(score["stderr"], Unit.SHARE)]
-            for name, score in found["scores"].items()
+            for name, score in figures["scores"].items()
         ],
     )
     guessable = Table(
         title="Guessable with no caption",
         columns=["id", "question", f"right of {SHUFFLES}"],
-        rows=[list(question.values()) for question in found["guessable"]],
+        rows=[list(question.values()) for question in figures["guessable"]],
     )
     return QuestionAudit(
         benchmark=chosen.name,
-        n=len(loaded.docs),
-        scores=found["scores"],
-        guessable=found["guessable"],
-        verdict=f"{len(guessable['rows'])} of {len(loaded.docs)} questions were guessed blind.",
+        n=len(questions.docs),
+        scores=figures["scores"],
+        guessable=figures["guessable"],
+        verdict=f"{len(guessable['rows'])} of {len(questions.docs)} questions were guessed blind.",
         tables=[table for table in (guessable, scores) if table["rows"]],
-        **serialise_notes([*notes, *found["notes"]]),
+        **serialise_notes([*notes, *figures["notes"]]),
         files={},
     )

@@ -29,7 +29,7 @@ from tellback.runner.settings import format_command
 from tellback.stage import Stage
 from tellback.tasks.benchmark import Benchmark, CalibrationFlags, FollowUp, TaskRun
 from tellback.tasks.control_tasks import CONTROL_OPTIONS
-from tellback.tasks.documents import Documents
+from tellback.tasks.documents import Doc, Documents
 from tellback.tasks.options import Options, user_path
 from tellback.tasks.registry import IncludePath, Registry
 from tellback.utils.errors import InputError, join_few
@@ -40,8 +40,8 @@ from tellback.utils.records.keyed_texts import read_texts
 
 logger = logging.getLogger(__name__)
 
-Given = Mapping[str, Any]
-_OF_ITS_RUN = ("inputs", "tellback")
+_RUN_KEYS = ("inputs", "tellback")  # of a document, which come from the run and not from the data
+_Loaded = tuple[Scored, Notes, TaskRecord]  # replies, notes on them, and their original record
 
 
 @reduce_garbage_collection()
@@ -52,7 +52,7 @@ def score(
     data: str | Path | None = None,
     split: str | None = None,
     task: str | None = None,
-    options: Given | None = None,
+    options: Mapping[str, Any] | None = None,
     calibrate: bool = False,
     alpha: float | None = None,
     covariate: str | None = None,
@@ -60,22 +60,23 @@ def score(
     output_path: str | Path | None = None,
     include_path: IncludePath = None,
 ) -> Result | Sweep:
-    """Score a file of replies, a harness samples file or a run folder.
+    """Scores a file of replies, a harness samples file or a run folder, without any model.
 
-    A table with the scores of several judges gives their `runs` and their comparison.
+    For a table with the scores of several judges, returns their `runs` and their comparison.
     """
-    flags, root = dict(locals()), None if output_path is None else user_path(output_path)
+    keywords = dict(locals())
+    root = None if output_path is None else user_path(output_path)
     calibration = CalibrationFlags.of(calibrate, alpha, covariate, calibrator)
     (selection,) = select(Registry(include_path), [benchmark], [task] if task else [])
     assign_options([selection], options, data=data, split=split)
-    named = selection.tasks[0] if task or benchmark in selection.benchmark.tasks[1:] else None
-    path = _find_predictions(selection, named, user_path(predictions))
+    task_name = selection.tasks[0] if task or benchmark in selection.benchmark.tasks[1:] else None
+    path = _find_predictions(selection, task_name, user_path(predictions))
     first_task = selection.benchmark.task(selection.tasks[0])
     systems = selection.benchmark.systems_in(selection.parse_options(first_task))
     runs = [
-        _score_file(selection.with_overrides(**system_options), named, path, name)
+        _score_file(selection.with_overrides(**system_options), task_name, path, name)
         for name, system_options in systems.items()
-    ] or [_score_file(selection, named, path, None)]
+    ] or [_score_file(selection, task_name, path, None)]
     follow_ups = [_plan_calibration(run, calibration) if calibration else None for run in runs]
     if root and len(runs) > 1 and (root / INDEX).exists():
         raise InputError(f"{root}: already holds a run. Choose another --output_path.")
@@ -84,17 +85,15 @@ def score(
         if calibration and not root:  # a calibration is shown from its files
             folder = Path(stack.enter_context(TemporaryDirectory()))
         if folder:
-            invocation = Invocation(
-                command=format_command("score", flags), working_directory=str(Path.cwd())
-            )
-            names = (
-                choose_folder_names([(run.name, None) for run in runs], root) if runs[1:] else [""]
-            )
+            command = format_command("score", keywords)
+            invocation = Invocation(command=command, working_directory=str(Path.cwd()))
+            names = [""]
+            if len(runs) > 1:
+                names = choose_folder_names([(run.name, None) for run in runs], root)
+            runs = [run.replace(record=run.record.with_parts(invocation)) for run in runs]
             saved = [
-                save_scores(
-                    folder / name, run.replace(record=run.record.with_parts(invocation)), each
-                )
-                for name, run, each in zip(names, runs, follow_ups, strict=True)
+                save_scores(folder / name, run, follow_up)
+                for name, run, follow_up in zip(names, runs, follow_ups, strict=True)
             ]
             runs, results = [run for run, _ in saved], [result for _, result in saved]
         else:
@@ -103,21 +102,20 @@ def score(
             for result in results:
                 forget_files(result)
         if len(runs) == 1:
-            add_table(
-                results, [runs[0].replace(given_name=runs[0].record.tested_model or path.stem)], []
-            )
+            name = runs[0].record.tested_model or path.stem
+            add_table(results, [runs[0].replace(given_name=name)], [])
             return results[0]
-        compared = compare(runs, allow_different=True)
-        return Sweep(runs=results, failed={}, folder=str(root) if root else None, **compared)
+        comparison = compare(runs, allow_different=True)
+        return Sweep(runs=results, failed={}, folder=str(root) if root else None, **comparison)
 
 
-def _find_predictions(selection: Selection, named: str | None, path: Path) -> Path:
+def _find_predictions(selection: Selection, task_name: str | None, path: Path) -> Path:
     """Returns the file to score, which for a run folder is the chosen samples file."""
     if not path.is_dir():
         return path
     benchmark, options = selection.benchmark, selection.get_options(selection.tasks[0])
     split = options.get("split") if benchmark.keeps_splits_apart else None
-    records = read_existing_folder(path).find_results(benchmark.name, named, split)
+    records = read_existing_folder(path).find_results(benchmark.name, task_name, split)
     if options.get("data"):
         records = [r for r in records if r.data_set.matches(selection.data_set)] or records
     if len(records) == 1:
@@ -128,28 +126,29 @@ def _find_predictions(selection: Selection, named: str | None, path: Path) -> Pa
     raise InputError(f"{path}: holds results on several data sets. Choose one with --data: {sets}.")
 
 
-def _score_file(selection: Selection, named: str | None, path: Path, name: str | None) -> TaskRun:
-    """Scores a file of replies. `name` is that of the system, if the file has several."""
+def _score_file(
+    selection: Selection, task_name: str | None, path: Path, judge: str | None
+) -> TaskRun:
+    """Scores a file of replies. `judge` names the result if the file has several judges' scores."""
     with collect_encoding_guesses() as guesses:
         file = DataFile(path)
         is_samples_file = read_first_document(file) is not None
         if is_samples_file:
-            scored, notes, source = _samples(selection, named, path)
+            scored, notes, source = _load_samples_file(selection, task_name, path)
         else:
-            scored, notes, source = _rows(selection, file)
+            scored, notes, source = _load_replies_file(selection, file)
     options = selection.parse_options(scored.task)
     refuse_controls(scored.task, options, "`tellback score`")
     if not (options.allow_unfinished or source.options.get("allow_unfinished")):
         scored.check(None)
     provenance = compute_provenance(scored, source)
-    if is_samples_file:  # today's prompts say nothing about those of its run
+    if is_samples_file:  # its run may have used other prompts than the current ones
         provenance = provenance.replace(prompts=source.provenance.prompts)
+    caveats = [*notes, *build_encoding_notes(guesses), *source.typed_caveats]
     record = _build_record(selection.benchmark, scored, source, options).replace(
-        name=source.name or name,
+        name=source.name or judge,
         scored_from=str(path.resolve()),
-        typed_caveats=deduplicate_notes(
-            [*notes, *build_encoding_notes(guesses), *source.typed_caveats]
-        ),
+        typed_caveats=deduplicate_notes(caveats),
         provenance=provenance,
     )
     for alarm in scored.alarms:
@@ -171,57 +170,51 @@ def _plan_calibration(run: TaskRun, flags: CalibrationFlags) -> FollowUp:
     return follow_up
 
 
-def _samples(
-    selection: Selection, named: str | None, path: Path
-) -> tuple[Scored, Notes, TaskRecord]:
-    """A samples file carries its own questions. Data, if given, must agree with them."""
+def _load_samples_file(selection: Selection, task_name: str | None, path: Path) -> _Loaded:
+    """Loads replies with their logged questions. Any data given must ask the same questions."""
     benchmark, source = selection.benchmark, find_saved_runs(path)[0][0]
     samples = load_samples(source)
-    if source.task not in benchmark.tasks or named not in (None, source.task):
+    if source.task not in benchmark.tasks or task_name not in (None, source.task):
         raise InputError(
             f"{path}: holds samples of {source.task}. "
-            f"Give the samples file of {named or ' or '.join(benchmark.tasks)}."
+            f"Give the samples file of {task_name or ' or '.join(benchmark.tasks)}."
         )
     task = benchmark.task(source.task)
     if not {*selection.given, *selection.overrides} - {"allow_missing", "allow_unfinished"}:
         return Scored.from_samples(task, samples), [], source
     if task.has_varying_items:
         raise InputError(
-            f"{path}: its documents were made from earlier replies, so it can only be scored as "
-            "it stands. Leave out --data and the options."
+            f"{path}: its documents were made from earlier replies, so it can only be scored "
+            "unchanged. Leave out --data and the options."
         )
     options = selection.parse_options(task)
-    docs, logged = task.documents(options, inputs=False), {s.doc["id"]: s for s in samples}
-    kept = [doc for doc in docs if doc["id"] in logged]
-    # Gold may have arrived since; anything else would change what a reply means.
-    changed = [d["id"] for d in kept if _asked(d) != _asked(logged[d["id"]].doc)]
-    if changed:
+    docs = task.documents(options, inputs=False)
+    logged = {sample.doc["id"]: sample for sample in samples}
+    pairs = [(doc, logged[doc["id"]]) for doc in docs if doc["id"] in logged]
+    if changed := [doc["id"] for doc, sample in pairs if not _is_same_question(doc, sample.doc)]:
         raise InputError(
             f"{path}: {len(changed)} question(s) were asked differently than the data and options "
             f"give them: {join_few(changed)}. Give the --data and options that the run had, or "
             "leave them out."
         )
-    _refuse_foreign(set(logged), docs, path, options)
+    _check_ids_in_data(set(logged), docs, path, options)
     ids = [doc["id"] for doc in docs]
     notes = check_coverage(ids, logged, path, what="reply", allow_missing=True)
-    # Questions come from the data, but what the model got comes from its own run.
-    rows = [(doc, logged[doc["id"]]) for doc in kept]
     joined = [
-        sample._replace(
-            doc=doc | {key: sample.doc[key] for key in _OF_ITS_RUN if key in sample.doc}
-        )
-        for doc, sample in rows
+        sample._replace(doc=doc | {key: sample.doc[key] for key in _RUN_KEYS if key in sample.doc})
+        for doc, sample in pairs
     ]
     return Scored.from_samples(task, joined), [*docs.notes, *notes], source
 
 
-def _asked(doc: Given) -> Given:
-    return {
-        key: value for key, value in doc.items() if key not in ("target", "groups", *_OF_ITS_RUN)
-    }
+def _is_same_question(doc: Doc, logged: Doc) -> bool:
+    """Returns whether two documents differ only in their labels, groups and run details."""
+    ignored = dict.fromkeys(["target", "groups", *_RUN_KEYS])
+    return (doc | ignored) == (logged | ignored)
 
 
-def _rows(selection: Selection, file: DataFile) -> tuple[Scored, Notes, TaskRecord]:
+def _load_replies_file(selection: Selection, file: DataFile) -> _Loaded:
+    """Loads a file of ids and replies, or one in the benchmark's own format, against the data."""
     task, path = selection.benchmark.task(selection.tasks[0]), file.path
     options, source = selection.parse_options(task), TaskRecord(task=task.name)
     chosen = replace(selection, named=[task.name]).choose_tasks(options, has_checker=False)
@@ -249,22 +242,22 @@ def _rows(selection: Selection, file: DataFile) -> tuple[Scored, Notes, TaskReco
         )
     if options.allow_unfinished and not options.allow_missing and replies.keys() & ids:
         replies = {name: [Reply("", is_missing=True)] * count for name in ids} | dict(replies)
-    as_wrong = "count them as unanswered with --option allow_unfinished=true, "
+    remedy = "count them as unanswered with --option allow_unfinished=true, "
     notes = check_coverage(
-        ids, replies, path, what="reply", allow_missing=options.allow_missing, remedy=as_wrong
+        ids, replies, path, what="reply", allow_missing=options.allow_missing, remedy=remedy
     )
-    _refuse_foreign(set(replies), docs, path, options)
+    _check_ids_in_data(set(replies), docs, path, options)
     answered = [doc for doc in docs if doc["id"] in replies]
     return Scored(task, answered, replies), [*docs.notes, *notes], source
 
 
-def _refuse_foreign(ids: set[str], docs: Documents, path: Path, options: Options) -> None:
-    """Ids that the data lacks suggest other data, where the same id is another question."""
-    foreign = sorted(ids.difference(doc["id"] for doc in docs))
+def _check_ids_in_data(ids: set[str], docs: Documents, path: Path, options: Options) -> None:
+    """Raises if the data lacks some of the ids, a sign that the replies are to other questions."""
+    unknown = sorted(ids.difference(doc["id"] for doc in docs))
     split = options.model_dump(exclude_unset=True).get("split", "all")
-    if foreign and (split == "all" or not options.split_is_a_part):
+    if unknown and (split == "all" or not options.split_is_a_part):
         raise InputError(
-            f"{path}: {len(foreign)} id(s) are not in the data: {join_few(foreign)}. "
+            f"{path}: {len(unknown)} id(s) are not in the data: {join_few(unknown)}. "
             "Give the --data and --split that these replies were made for."
         )
 
@@ -272,8 +265,8 @@ def _refuse_foreign(ids: set[str], docs: Documents, path: Path, options: Options
 def _build_record(
     benchmark: Benchmark, scored: Scored, source: TaskRecord, options: Options
 ) -> TaskRecord:
-    """Returns the record of replies that are scored anew, without any files. The options given now
-    override those of the `source` run, whose controls are not carried over."""
+    """Builds the record of rescored replies, without any files. The options given now override
+    those of the `source` run, whose controls are not carried over."""
     defaults = options.with_whole_paths()
     merged = defaults | source.options | {name: defaults[name] for name in options.model_fields_set}
     for name in defaults.keys() & CONTROL_OPTIONS:
