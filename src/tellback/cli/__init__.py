@@ -19,39 +19,28 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (
-    *(evaluate.demo, evaluate.path, evaluate.run, evaluate.score),
-    *(
-        analyse.table,
-        analyse.compare,
-        analyse.items,
-        analyse.report,
-        analyse.calibrate,
-        analyse.export,
-        author.questions,
-        author.charts,
-    ),
-):
+_EVALUATION = (evaluate.demo, evaluate.path, evaluate.run, evaluate.score)
+_ANALYSIS = (analyse.table, analyse.compare, analyse.items, analyse.report, analyse.calibrate)
+for command in (*_EVALUATION, *_ANALYSIS, analyse.export, author.questions, author.charts):
     app.command()(command)
 audit = typer.Typer(no_args_is_help=True, rich_markup_mode=None)
 audit.command("reader")(author.audit_reader)
 audit.command("questions")(author.audit_questions)
-app.add_typer(
-    audit, name="audit", help="Check whether a reader or a question set is fit to measure with."
-)
+app.add_typer(audit, name="audit", help="Check whether a reader or a question set is reliable.")
 
 
 def main() -> None:
+    """Runs the command line, and prints any error without API keys."""
     ignore_broken_pipes()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # so that an ASCII locale can print results
     log_to_standard_error()
     try:
-        flags.guard_keys(sys.argv[1:])
+        flags.guard_api_keys(sys.argv[1:])
         app(prog_name="tellback")
     except Exception as error:
-        expected = isinstance(error, TellbackError | OSError)
-        detailed = not expected or os.environ.get("TELLBACK_TRACEBACK")
-        message = traceback.format_exc() if detailed else f"Error: {error}"
+        is_expected = isinstance(error, TellbackError | OSError)
+        shows_traceback = not is_expected or os.environ.get("TELLBACK_TRACEBACK")
+        message = traceback.format_exc() if shows_traceback else f"Error: {error}"
         print(replace_control_codes(redact(message)), file=sys.stderr)
         sys.exit(getattr(error, "exit_status", 1))

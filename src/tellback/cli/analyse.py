@@ -1,6 +1,5 @@
 """The commands that work on finished runs."""
 
-from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -11,8 +10,8 @@ from tellback.analysis.comparison import Comparison
 from tellback.analysis.scoreboard import Scoreboard
 from tellback.cli import flags
 from tellback.cli.output import (
-    emit,
-    say,
+    print_line,
+    run_command,
     show_comparison,
     show_files,
     show_scoreboard,
@@ -26,7 +25,7 @@ from tellback.commands.items import ItemRow, format_items_csv
 from tellback.runner.flag_kinds import per_benchmark
 
 _Runs = Annotated[
-    list[Path], Argument(metavar="RUN...", help="Run folders, or outputs of lm_eval --log_samples.")
+    list[Path], Argument(metavar="RUN", help="Run folders, or outputs of lm_eval --log_samples.")
 ]
 _AllowDifferent = Annotated[
     bool,
@@ -35,14 +34,13 @@ _AllowDifferent = Annotated[
         help="Compare the runs even if their data, readers, prompts or video input differ.",
     ),
 ]
-_Format = Annotated[str | None, Option("--format", help="table, markdown, csv, latex or json.")]
+_Format = Annotated[str | None, Option(help="One of table, markdown, csv, latex or json.")]
 _TextFile = Annotated[
     Path | None, Option("--output_path", help="A .md, .csv, .tex or .json file to write.")
 ]
 _Vary = Annotated[
     str | None,
     Option(
-        "--vary",
         metavar="FACTOR",
         help="The factor that differs on purpose: reader or prompt. Each reader or prompt then "
         "gets its own column.",
@@ -51,9 +49,8 @@ _Vary = Annotated[
 _Columns = Annotated[
     list[str] | None,
     Option(
-        "--columns",
         metavar="[BENCHMARK.]NAME",
-        help="A column of the table: headline, domains, a metric or a group; may be repeated. "
+        help="A column of the table: headline, domains, a metric or a group. May be repeated. "
         "[default: headline,domains; with --vary, headline]",
     ),
 ]
@@ -67,32 +64,25 @@ _PrivateData = Annotated[
 _MovedData = Annotated[
     list[str] | None,
     Option(
-        "--data",
         metavar="[BENCHMARK=]PATH",
-        help="Where a benchmark's data is, if it has moved since the run; may be repeated.",
+        help="Where a benchmark's data is, if it has moved since the run. May be repeated.",
     ),
 ]
 
 
 def calibrate(
     context: Context,
-    data: Annotated[Path, Option("--data", help="The folder of splits, with human scores.")],
+    data: Annotated[Path, Option(help="The folder of splits, with human scores.")],
     apply: Annotated[
         list[Path],
-        Option(
-            "--apply",
-            help="A judge's TSV or run folder for the split; repeat this flag once for each judge.",
-        ),
+        Option(metavar="PATH", help="A judge's TSV or run folder. Repeat for each judge."),
     ],
     train: Annotated[
         list[Path] | None,
-        Option(
-            "--train",
-            help="The same judges' scores on the train split, in the same order as --apply.",
-        ),
+        Option(metavar="PATH", help="Each judge's train scores, in the order of --apply."),
     ] = None,
     calibrator: flags.Calibrator = None,
-    split: Annotated[str, Option("--split", help="The split to predict.")] = "dev",
+    split: Annotated[str, Option(help="The split to predict.")] = "dev",
     alpha: flags.Alpha = None,
     covariate: flags.Covariate = None,
     output_path: Annotated[
@@ -105,8 +95,8 @@ def calibrate(
     ] = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Fit a CRAI judge to human scores, and compare it with its controls."""
-    emit(partial(tellback.calibrate, **flags.keywords(context)), show_summary, as_json=as_json)
+    """Fit a CRAI judge to human scores, and test it against controls."""
+    run_command(tellback.calibrate, context, show_summary)
 
 
 def export(
@@ -114,27 +104,22 @@ def export(
     source: Annotated[
         Path,
         Argument(
-            metavar="RUN",
-            help="A run folder, a sweep, an output of lm_eval, or a CRAI .tsv or .zip.",
+            metavar="RUN", help="A run or sweep folder, lm_eval's output, or a CRAI .tsv or .zip."
         ),
     ],
-    output_path: flags.OptionalFolder = None,
+    output_path: flags.OutputFolder = None,
     checkpoint: Annotated[
         str | None,
         Option(
-            "--checkpoint",
             metavar="NAME",
-            help="The checkpoint of a sweep to export. [default: each benchmark's leader]",
+            help="The checkpoint of a sweep to export. [default: the best on each benchmark]",
         ),
     ] = None,
     data: _MovedData = None,
     split: flags.Split = None,
     task: flags.Task = None,
     snap_cs: Annotated[
-        bool,
-        Option(
-            "--snap_cs", help="Round CRAI's cultural specificity to the nearest of its five tiers."
-        ),
+        bool, Option("--snap_cs", help="Round CRAI's cultural specificity to its five tiers.")
     ] = False,
     raw: Annotated[
         bool, Option("--raw", help="Export a CRAI run's scores from before calibration.")
@@ -148,9 +133,7 @@ def export(
         for result in exported if isinstance(exported, list) else [exported]:
             show_sections(result)
 
-    keywords = flags.keywords(context)
-    keywords["data"] = per_benchmark(data, "--data")
-    emit(partial(tellback.export, **keywords), show, as_json=as_json)
+    run_command(tellback.export, context, show, data=per_benchmark(data, "--data"))
 
 
 def table(
@@ -164,17 +147,16 @@ def table(
     include_path: flags.IncludePath = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Make one table, with a row for each checkpoint and columns for each benchmark."""
-    keywords = flags.keywords(context)
+    """Make one table of every checkpoint's benchmark scores."""
 
     def show(board: Scoreboard) -> None:
         if format in (None, TERMINAL) or output_path:
             show_scoreboard(board)
-            show_files(board)
+            show_files(board["files"])
         else:
             show_text(format_scoreboard(board, str(format)))
 
-    emit(partial(tellback.table, keywords.pop("runs"), **keywords), show, as_json=as_json)
+    run_command(tellback.table, context, show)
 
 
 def compare(
@@ -183,7 +165,6 @@ def compare(
     metric: Annotated[
         str | None,
         Option(
-            "--metric",
             metavar="NAME[,FILTER]",
             help="Compare by this metric, such as acc or cannot,flexible. [default: the headline]",
         ),
@@ -196,8 +177,7 @@ def compare(
     include_path: flags.IncludePath = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Test the differences between checkpoints, and show why one loses to another."""
-    keywords = flags.keywords(context)
+    """Test the differences between checkpoints, and break them down."""
 
     def show(comparison: Comparison) -> None:
         if format in (None, TERMINAL) or output_path:
@@ -205,7 +185,7 @@ def compare(
         else:
             show_text(format_comparison(comparison, str(format)))
 
-    emit(partial(tellback.compare, keywords.pop("runs"), **keywords), show, as_json=as_json)
+    run_command(tellback.compare, context, show)
 
 
 def report(
@@ -219,10 +199,8 @@ def report(
     include_path: flags.IncludePath = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Write one HTML page, which works offline, for one run or several."""
-    keywords = flags.keywords(context)
-    keywords["data"] = per_benchmark(data, "--data")
-    emit(lambda: str(tellback.report(keywords.pop("runs"), **keywords)), print, as_json=as_json)
+    """Write an offline HTML report on one or more runs."""
+    run_command(tellback.report, context, print, data=per_benchmark(data, "--data"))
 
 
 def items(
@@ -239,13 +217,12 @@ def items(
     include_path: flags.IncludePath = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Write one table with a row for each checkpoint and item, for your own analysis."""
-    keywords = flags.keywords(context)
+    """Write a table with a row for each checkpoint and item."""
 
     def show(rows: list[ItemRow]) -> None:
         if output_path:
-            say(f"Wrote {len(rows):,} rows to {output_path}")
+            print_line(f"Wrote {len(rows):,} rows to {output_path}")
         else:
             show_text(format_items_csv(rows))
 
-    emit(partial(tellback.items, keywords.pop("runs"), **keywords), show, as_json=as_json)
+    run_command(tellback.items, context, show)

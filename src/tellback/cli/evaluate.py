@@ -11,7 +11,7 @@ from typer import Argument, Context, Option
 
 import tellback
 from tellback.cli import flags
-from tellback.cli.output import emit, say, show_paths, show_results
+from tellback.cli.output import call_and_print, print_line, run_command, show_files, show_results
 from tellback.commands.run import RunOutput, run_keywords
 from tellback.runner.config import merge_with_config
 from tellback.runner.flag_kinds import parse_value
@@ -28,7 +28,7 @@ _BENCHMARKS = f"{', '.join(BUILT_IN)}, or one from --include_path or an installe
 
 def path(as_json: flags.Json = False) -> None:
     """Print the folder for lm_eval's --include_path."""
-    emit(lambda: str(tellback.path()), print, as_json=as_json)
+    call_and_print(tellback.path, print, as_json=as_json)
 
 
 def _add_run_flags(command: Callable[..., None]) -> Callable[..., None]:
@@ -52,9 +52,7 @@ def _add_run_flags(command: Callable[..., None]) -> Callable[..., None]:
 @_add_run_flags
 def run(
     context: Context,
-    benchmark: Annotated[
-        list[str] | None, Argument(metavar="BENCHMARK...", help=_BENCHMARKS)
-    ] = None,
+    benchmark: Annotated[list[str] | None, Argument(help=_BENCHMARKS)] = None,
     *,
     option: flags.TaskOptions = None,
     metadata: flags.Metadata = None,
@@ -87,25 +85,26 @@ def run(
         if team is None and is_launched:
             return  # rank 0 prints the results
         with defer_reports(is_wanted=not as_json) as reports:  # JSON names the report
-            emit(run_and_collect_errors, partial(show_results, verbose=verbose), as_json=as_json)
+            show = partial(show_results, verbose=verbose)
+            call_and_print(run_and_collect_errors, show, as_json=as_json)
     for write_report in reports:
-        emit(write_report, show_paths, as_json=False)
+        call_and_print(write_report, show_files, as_json=False)
     if errors:
         raise errors[0]
 
 
 def _read_run_keywords(context: Context) -> dict[str, Any]:
     """Returns the keywords of `tellback.run` that the flags and any --config file give."""
-    keywords = flags.keywords(context)
+    keywords = flags.read_keywords(context)
     for name, flag in FLAGS.items():
         if flag.kind.is_per_benchmark:
             keywords[name] = parse_value(flag.kind, keywords[name], f"--{name}")
     if not (config := keywords.pop("config")):
         return keywords
-    typed = {name: value for name, value in keywords.items() if flags.is_typed(context, name)}
+    explicit = {k: v for k, v in keywords.items() if flags.is_on_command_line(context, k)}
     if keywords["options"]:
-        typed["options"] = keywords["options"]
-    return merge_with_config(config, typed)
+        explicit["options"] = keywords["options"]
+    return merge_with_config(config, explicit)
 
 
 def _list_checkpoint_errors(output: RunOutput) -> list[TellbackError]:
@@ -123,11 +122,7 @@ def score(
     context: Context,
     benchmark: Annotated[str, Argument(help=_BENCHMARKS)],
     predictions: Annotated[
-        Path,
-        Option(
-            "--predictions",
-            help="Saved replies, a table of a judge's scores, a samples file or a run folder.",
-        ),
+        Path, Option(help="Saved replies, a judge's scores, a samples file or a run folder.")
     ],
     data: flags.Data = None,
     split: flags.Split = None,
@@ -138,30 +133,29 @@ def score(
     alpha: flags.Alpha = None,
     covariate: flags.Covariate = None,
     calibrator: flags.Calibrator = None,
-    output_path: Annotated[
-        Path | None, Option("--output_path", metavar="DIR", help="A run folder to write.")
-    ] = None,
+    output_path: flags.OutputFolder = None,
     verbose: flags.Verbose = False,
     include_path: flags.IncludePath = None,
     as_json: flags.Json = False,
 ) -> None:
     """Score saved replies or a judge's scores, with no model."""
-    show = partial(show_results, verbose=verbose)
-    emit(partial(tellback.score, **flags.keywords(context)), show, as_json=as_json)
+    run_command(tellback.score, context, partial(show_results, verbose=verbose))
 
 
 def demo(
-    output_path: flags.OutputFolder = Path("tellback-demo"),
+    output_path: Annotated[
+        Path, Option("--output_path", metavar="DIR", help="The folder to write to.")
+    ] = Path("tellback-demo"),
     device: flags.Device = None,
     verbose: flags.Verbose = False,
     as_json: flags.Json = False,
 ) -> None:
-    """Run real small models on small built-in sets, with no account or key."""
+    """Run small models on built-in data. Needs no account or API key."""
     from tellback.demo import DISCLAIMER, run_demo
 
     def show(results: list[Result]) -> None:
         show_results(results, verbose=verbose)
-        say(f"\n{DISCLAIMER}", "bold")
+        print_line(f"\n{DISCLAIMER}", "bold")
 
     use_plain_logs_if_redirected()
-    emit(partial(run_demo, output_path, device), show, as_json=as_json)
+    call_and_print(partial(run_demo, output_path, device), show, as_json=as_json)

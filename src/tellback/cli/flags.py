@@ -1,4 +1,4 @@
-"""Flags that several commands share. Those that the harness has keep its spelling."""
+"""Flags that several commands share. A flag that lm_eval also has keeps lm_eval's spelling."""
 
 import re
 from collections.abc import Sequence
@@ -16,11 +16,7 @@ from tellback.utils.secrets import register_if_named_like_key
 
 _TAKES_PAIRS = re.compile(r"--\w+_(?:kw)?args\b")
 _PAIR = re.compile(r"([\w-]+)=([^\s,;&]+)")
-
-
-def _text(name: str, description: str, metavar: str = "TEXT") -> Any:
-    """Returns a typer option that takes one text value."""
-    return Option(name, help=description, metavar=metavar, show_default=False)
+_METAVARS = {str: "TEXT", list[str]: "TEXT", Path: "PATH", int: "N"}
 
 
 def declare_option(name: str) -> Any:
@@ -29,15 +25,14 @@ def declare_option(name: str) -> Any:
     return Option(
         "/".join(flag.list_spellings(name)),
         help=flag.help,
-        metavar=flag.metavar,
+        metavar=flag.metavar or _METAVARS.get(flag.kind.flag_type),
         show_default=DEFAULTS[name] is not None,
     )
 
 
 Model = Annotated[str | None, declare_option("model")]
 ModelArgs = Annotated[
-    str | None,
-    _text("--model_args", "The model's arguments, as for lm_eval: pretrained=NAME,dtype=float32."),
+    str | None, Option("--model_args", help="The model's arguments, such as pretrained=NAME.")
 ]
 Reader = Annotated[str | None, declare_option("reader")]
 ReaderArgs = Annotated[str | None, declare_option("reader_args")]
@@ -54,24 +49,24 @@ Alpha = Annotated[float | None, declare_option("alpha")]
 Covariate = Annotated[str | None, declare_option("covariate")]
 IncludePath = Annotated[list[Path] | None, declare_option("include_path")]
 Data = Annotated[
-    str | None, _text("--data", "The data, as a file, a folder or a name on the hub.", "PATH")
+    str | None, Option(metavar="PATH", help="The data, as a file, a folder or a name on the hub.")
 ]
-Split = Annotated[str | None, _text("--split", "A split or a domain of the data.")]
+Split = Annotated[str | None, Option(help="A split or a domain of the data.")]
 TaskOptions = Annotated[
     list[str] | None,
-    _text(
-        "--option",
-        "Set an option that the benchmark's page lists, such as blind=true. May be repeated.",
-        "[BENCHMARK.]NAME=VALUE",
+    Option(
+        metavar="[BENCHMARK.]NAME=VALUE",
+        help="Set an option that the benchmark's page lists, such as blind=true. May be repeated.",
     ),
 ]
 Metadata = Annotated[
-    str | None, _text("--metadata", 'Task options as for lm_eval: {"tellback": {…}}.', "JSON")
+    str | None, Option(metavar="JSON", help='Task options as for lm_eval: {"tellback": {…}}.')
 ]
-OutputFolder = Annotated[Path, _text("--output_path", "The folder to write to.", "DIR")]
-OptionalFolder = Annotated[Path | None, _text("--output_path", "A folder to write to.", "DIR")]
+OutputFolder = Annotated[
+    Path | None, Option("--output_path", metavar="DIR", help="The folder to write to.")
+]
 Task = Annotated[
-    str | None, _text("--task", "A task other than the benchmark's default, such as encqa_cot.")
+    str | None, Option(help="A task other than the benchmark's default, such as encqa_cot.")
 ]
 Verbose = Annotated[
     bool, Option("--verbose", help="Print every table and note, not only the main ones.")
@@ -79,31 +74,30 @@ Verbose = Annotated[
 Json = Annotated[bool, Option("--json", help="Print one JSON value and nothing else.")]
 
 
-def guard_keys(words: Sequence[str]) -> None:
+def guard_api_keys(words: Sequence[str]) -> None:
     """Registers any API key on a command line, so that errors hide it. Raises if a space has split
     a list of name=value pairs, because typer's error would quote the stray word."""
     for name, value in _PAIR.findall(" ".join(words).replace("args=", "args ")):
         register_if_named_like_key(name, value)
     flag = None
-    for before, word in pairwise(["", *words]):
+    for previous, word in pairwise(["", *words]):
         if word.startswith("--"):
             flag = _TAKES_PAIRS.match(word)
-        elif flag and before != flag[0]:
-            is_a_pair = re.match(r"[,;]?[\w-]*=", word) or before.endswith("=")
-            if is_a_pair and not is_existing_path(word):
+        elif flag and previous != flag[0]:
+            is_pair = re.match(r"[,;]?[\w-]*=", word) or previous.endswith("=")
+            if is_pair and not is_existing_path(word):
                 raise InputError(
                     f"{flag[0]} is followed by a word that belongs to no flag. Separate its "
                     "name=value pairs with commas and no spaces, as in model=NAME,api_key=KEY."
                 )
 
 
-def is_typed(context: Context, name: str) -> bool:
-    """Returns whether the user gave this flag, as opposed to leaving it at its default."""
+def is_on_command_line(context: Context, name: str) -> bool:
     source = context.get_parameter_source(name)
     return source is not None and source.name == "COMMANDLINE"
 
 
-def keywords(context: Context) -> dict[str, Any]:
+def read_keywords(context: Context) -> dict[str, Any]:
     """Turns a command's flags into the keywords of its Python function."""
     values: dict[str, Any] = {}
     for name, value in context.params.items():

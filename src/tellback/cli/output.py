@@ -1,17 +1,21 @@
 """Results on standard output: tables for people, or one JSON value."""
 
 import json
+import os
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from more_itertools import map_reduce
+from more_itertools import flatten, map_reduce
 from rich.console import Console
 from rich.text import Text
+from typer import Context
 
 from tellback.analysis.comparison import Comparison, build_main_tables
 from tellback.analysis.scoreboard import Scoreboard, build_scoreboard_table
+from tellback.cli.flags import read_keywords
 from tellback.commands.run import RunOutput
 from tellback.results.notes import Printable, PrintedNote, format_sentence, warning
 from tellback.runner.result import Result, Sweep
@@ -21,53 +25,59 @@ from tellback.utils.logs import redirect_stdout_to_stderr, replace_control_codes
 from tellback.utils.render.terminal import print_table
 
 T = TypeVar("T")
-_LOGS = ("samples", "results", "items", "calibration")  # kinds of files that programs read
+_MACHINE_READABLE = ("samples", "results", "items", "calibration")  # kinds of files
 
 
-def emit(work: Callable[[], T], show: Callable[[T], None], *, as_json: bool) -> T:
+def run_command(
+    command: Callable[..., T], context: Context, show: Callable[[T], None], **overrides: Any
+) -> None:
+    """Calls a command's Python function with the command line's flags, and prints the result."""
+    keywords = read_keywords(context) | overrides
+    positional = [keywords.pop("runs")] if "runs" in keywords else []
+    call = partial(command, *positional, **keywords)
+    call_and_print(call, show, as_json=context.params["as_json"])
+
+
+def call_and_print(call: Callable[[], T], show: Callable[[T], None], *, as_json: bool) -> None:
+    """Prints a call's result as JSON or with `show`. The call's own output goes to stderr."""
     with redirect_stdout_to_stderr():
-        result = work()
+        result = call()
     if as_json:
-        print(json.dumps(result, allow_nan=False))
+        print(json.dumps(result, allow_nan=False, default=os.fspath))
     else:
         show(result)
-    return result
 
 
-def console() -> Console:
+def _make_console() -> Console:
     return Console(width=None if sys.stdout.isatty() else 200, highlight=False, markup=False)
 
 
-def say(text: str, style: str = "") -> None:
-    console().print(Text(replace_control_codes(text), style=style), soft_wrap=True)
+def print_line(text: str = "", style: str = "") -> None:
+    _make_console().print(Text(replace_control_codes(text), style=style), soft_wrap=True)
 
 
 def show_notes(notes: Iterable[PrintedNote]) -> None:
     for note in notes:
         if note["level"] == "warning":
-            say(format_sentence(note["level"], note["text"]), "bold red")
+            print_line(format_sentence(note["level"], note["text"]), "bold red")
         else:
-            say(f"Note: {note['text']}")
+            print_line(f"Note: {note['text']}")
 
 
-def show_files(result: Printable) -> None:
-    show_paths(result["files"])
-
-
-def show_paths(files: Mapping[str, str]) -> None:
+def show_files(files: Mapping[str, str]) -> None:
     for path in files.values():
-        say(f"Wrote {path}", "dim")
+        print_line(f"Wrote {path}", "dim")
 
 
 def show_sections(result: Printable) -> None:
     """Prints the tables, notes, files and verdict that any command's result may have."""
     for table in result["tables"]:
-        print_table(table, console())
-    say("")
+        print_table(table, _make_console())
+    print_line()
     show_notes(result["typed_notes"])
-    show_files(result)
+    show_files(result["files"])
     if verdict := result.get("verdict"):
-        say(str(verdict), "bold")
+        print_line(str(verdict), "bold")
 
 
 def show_text(text: str) -> None:
@@ -75,27 +85,27 @@ def show_text(text: str) -> None:
 
 
 def show_scoreboard(board: Scoreboard, *, with_notes: bool = True) -> None:
-    print_table(build_scoreboard_table(board), console())
-    say("")
-    say(board["verdict"], "bold")
+    print_table(build_scoreboard_table(board), _make_console())
+    print_line()
+    print_line(board["verdict"], "bold")
     if with_notes and board["brief_notes"]:
-        say("")
+        print_line()
         show_notes(board["typed_brief_notes"])
 
 
-def show_comparison(compared: Comparison, *, verbose: bool) -> None:
-    if compared["table"]:
-        show_scoreboard(compared["table"], with_notes=not verbose)
+def show_comparison(comparison: Comparison, *, verbose: bool) -> None:
+    if comparison["table"]:
+        show_scoreboard(comparison["table"], with_notes=not verbose)
     if verbose:
-        show_sections(compared)
+        show_sections(comparison)
         return
-    for table in build_main_tables(compared):
-        print_table(table, console())
-    say("")
-    if not all(pair["too_small"] for pair in compared["pairs"]):
-        say('A true difference as large as "detectable" would be found four times in five.', "dim")
-    say("--verbose adds every pair, the differences by group, and each note in full.", "dim")
-    show_files(compared)
+    for table in build_main_tables(comparison):
+        print_table(table, _make_console())
+    print_line()
+    if not all(pair["too_small"] for pair in comparison["pairs"]):
+        print_line('"detectable" is the true difference that would be found with 80% power.', "dim")
+    print_line("--verbose adds every pair, the differences by group, and each note in full.", "dim")
+    show_files(comparison["files"])
 
 
 def _show_sweep(sweep: Sweep, *, verbose: bool) -> None:
@@ -107,22 +117,21 @@ def _show_sweep(sweep: Sweep, *, verbose: bool) -> None:
         _show_details(sweep["runs"])
     else:
         show_scoreboard(sweep["table"])
-        kept = f"Each row has a run folder in {sweep['folder']}. " * bool(sweep["folder"])
-        say(f"\n{kept}--verbose prints all their figures.", "dim")
-        show_files(sweep)
-    failed = (
-        warning(f"{name} failed, so some or all of its scores are missing.")
-        for name in sweep["failed"]
-    )
-    show_notes(note.serialise() for note in failed)
+        where = f"Each row has a run folder in {sweep['folder']}. " if sweep["folder"] else ""
+        print_line(f"\n{where}--verbose prints all their figures.", "dim")
+        show_files(sweep["files"])
+    for name in sweep["failed"]:
+        failure = warning(f"{name} failed, so some or all of its scores are missing.")
+        show_notes([failure.serialise()])
 
 
 def show_summary(summary: Summary) -> None:
-    say(f"\n{summary['title']}", "bold")
+    print_line(f"\n{summary['title']}", "bold")
     show_sections(summary)
 
 
 def show_results(results: RunOutput, *, verbose: bool = False) -> None:
+    """Prints what `tellback.run` or `tellback.score` returns: results, a dry run or a sweep."""
     if isinstance(results, list):
         _show_run(results, verbose=verbose)
     elif "to_send" in results:
@@ -139,24 +148,27 @@ def _show_run(results: Sequence[Result], *, verbose: bool) -> None:
     if verbose or not board:
         _show_details(results)
         return
-    say("")
-    for folder, names in _main_files(results).items():
-        say(f"Wrote {join_few(names, 6)} in {folder}", "dim")
-    say("--verbose adds every metric, the scores by group, and each note in full.", "dim")
+    print_line()
+    for folder, names in _group_main_files(results).items():
+        print_line(f"Wrote {join_few(names, 6)} in {folder}", "dim")
+    print_line("--verbose adds every metric, the scores by group, and each note in full.", "dim")
 
 
-def _main_files(results: Sequence[Result]) -> dict[Path, list[str]]:
-    """The names of the files that people open, by their folder."""
+def _group_main_files(results: Sequence[Result]) -> dict[Path, list[str]]:
+    """Returns the names of the written files that are meant for people, by their folder."""
     parts = (part for result in results for part in (result, result.get("calibration")) if part)
-    paths = (Path(p) for part in parts for kind, p in part["files"].items() if kind not in _LOGS)
-    return map_reduce(dict.fromkeys(paths), lambda path: path.parent, lambda path: path.name)
+    files = flatten(part["files"].items() for part in parts)
+    paths = dict.fromkeys(Path(path) for kind, path in files if kind not in _MACHINE_READABLE)
+    return map_reduce(paths, lambda path: path.parent, lambda path: path.name)
 
 
 def _show_details(results: Sequence[Result]) -> None:
+    """Prints each result's heading, tables, notes and any calibration."""
     for result in results:
-        words = [f"{result['words']:.1f} words"] if result.get("words") is not None else []
-        parts = [result["title"], result.get("model"), f"n = {result['n']}", *words]
-        say("\n" + " · ".join(filter(None, parts)), "bold")
+        heading = [result["title"], result.get("model"), f"n = {result['n']}"]
+        if result.get("words") is not None:
+            heading.append(f"{result['words']:.1f} words")
+        print_line("\n" + " · ".join(filter(None, heading)), "bold")
         show_sections(result)
         if "calibration" in result:
             show_summary(result["calibration"])
