@@ -76,8 +76,10 @@ def _is_reusable(evaluation: Evaluation, stage: Stage, record: TaskRecord) -> bo
         evaluation.runner.get_model(stage),
         get_cache_path(record.folder, stage.replies_name),
     )
-    if model.may_have_changed and cache not in model.spec.server.checked_files:
-        return False
+    server = model.spec.server
+    is_unreachable = server.unchecked_reason is not None  # which the result's notes say
+    if model.may_have_changed and not (cache in server.checked_files or is_unreachable):
+        return False  # asking the stage checks its cached replies against the server
     paths = {kind: record.file(kind) for kind in record.file_digests}
     return all(path and path.exists() and not record.is_edited(k) for k, path in paths.items())
 
