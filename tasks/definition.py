@@ -69,6 +69,7 @@ class TaskDefinition:
         self.same_prompts = [self.version, *always_iterable(latest.get("same_prompts_as"))]
         self.shows_images = config.get("doc_to_image") is not None
         self.is_built_in = all(TASKS_FOLDER in file.path.parents for file in files)
+        self.included_benchmarks = [f.path.parent.name for f in files[:-1] if "task" in f.keys]
         self.reads: str | None = config["reads"] if "reads" in config else find_caption_task(files)
         self.answered_by: Role = config.get("answered_by") or ("reader" if self.reads else "model")
         self.is_for_reader = self.answered_by != "model"  # a checker is a reader that sees images
@@ -160,10 +161,6 @@ class TaskDefinition:
         return TaskDefinition(config, [*self.files, *files])
 
     @property
-    def included_benchmarks(self) -> list[str]:
-        return [file.path.parent.name for file in self.files[:-1] if "task" in file.keys]
-
-    @property
     def default_options(self) -> dict[str, Any]:
         """The options under `metadata.tellback`. Paths start at the folder of their YAML file."""
         options: dict[str, Any] = {}
@@ -224,7 +221,8 @@ class TaskDefinition:
 
     def decoding(self, options: Options, overrides: Mapping[str, Any]) -> Decoding:
         declared = self.config.get("generation_kwargs") or {}
-        return self.decoding_of({**declared, **options.generation_kwargs(self), **overrides})
+        from_options = options.generation_kwargs(self.config)
+        return self.decoding_of({**declared, **from_options, **overrides})
 
     def decoding_of(self, settings: Mapping[str, Any]) -> Decoding:
         return Decoding.parse(settings).with_changes(

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from difflib import get_close_matches
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Protocol, Self, TypeVar
 
 from more_itertools import always_iterable
 from pydantic import (
@@ -30,9 +30,6 @@ from tellback.utils.files.guesses import (
     collect_encoding_guesses,
 )
 from tellback.utils.media.clips import Sampling
-
-if TYPE_CHECKING:
-    from tellback.tasks.definition import TaskDefinition
 
 METADATA_KEY = "tellback"
 _DEFAULT_FRAMES, _DEFAULT_CAP = 8, 32
@@ -122,7 +119,7 @@ class Options(BaseModel):
         fields = type(self).model_fields
         return sorted(n for n in self.model_fields_set if IS_OF_THE_PROMPT in fields[n].metadata)
 
-    def generation_kwargs(self, task: "TaskDefinition") -> dict[str, Any]:
+    def generation_kwargs(self, task_config: Mapping[str, Any]) -> dict[str, Any]:
         """Decoding settings that these options call for."""
         return {}
 
@@ -172,8 +169,19 @@ def extract_options(metadata: Mapping[str, Any], known: Mapping[str, Any]) -> Ma
     return given
 
 
+class _Task(Protocol):
+    """The part of a task's definition that decides its options."""
+
+    name: str
+    options: type[Options]
+    included_benchmarks: list[str]
+
+    @property
+    def default_options(self) -> dict[str, Any]: ...
+
+
 def resolve_options(
-    tasks: Sequence["TaskDefinition"], names: Sequence[str], *layers: Mapping[str, Any]
+    tasks: Sequence[_Task], names: Sequence[str], *layers: Mapping[str, Any]
 ) -> dict[str, Any]:
     """The options that are meant for the `tasks` of one benchmark, which goes by `names`.
 

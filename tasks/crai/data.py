@@ -1,12 +1,12 @@
 """CRAI-Bench in the organisers' folder layout."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from tellback.tasks.crai.scoring import TOP_RATING, compute_composite
 from tellback.tasks.crai.tables import read_dimension_scores
-from tellback.tasks.definition import TaskDefinition
 from tellback.tasks.options import Options, PathOption, user_path
 from tellback.utils.errors import InputError, join_few, unknown_name_error
 from tellback.utils.records import Row, index_by_id, read_rows
@@ -20,8 +20,8 @@ class CraiOptions(Options):
     rubric: PathOption = None
     expected: bool = False
 
-    def generation_kwargs(self, task: TaskDefinition) -> dict[str, Any]:
-        if self.expected and task.config.get("requests_per_document", 1) == 1:
+    def generation_kwargs(self, task_config: Mapping[str, Any]) -> dict[str, Any]:
+        if self.expected and task_config.get("requests_per_document", 1) == 1:
             raise InputError("The option `expected` belongs to crai_dimensions. Use that task.")
         return {"expected_over": list(range(TOP_RATING + 1))} if self.expected else {}
 

@@ -2,12 +2,12 @@
 
 import math
 import re
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 from more_itertools import all_unique, always_iterable
 from pydantic import AfterValidator, BeforeValidator, ValidatorFunctionWrapHandler, WrapValidator
 
-from tellback.tasks.definition import TaskDefinition
 from tellback.tasks.options import Options, PathOption
 from tellback.utils.errors import InputError
 from tellback.utils.records.columns import normalise_column
@@ -102,7 +102,7 @@ class RatingsOptions(Options):
         is_kept = self.judge_scale or (is_whole and is_suited and highest - lowest > 1)
         return (int(lowest), int(highest)) if is_kept else _DEFAULT_SCALE
 
-    def generation_kwargs(self, task: TaskDefinition) -> dict[str, Any]:
+    def generation_kwargs(self, task_config: Mapping[str, Any]) -> dict[str, Any]:
         """Returns the settings that ask for the mean rating under the token probabilities."""
         if self.judge:
             raise InputError(
