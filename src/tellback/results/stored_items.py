@@ -5,7 +5,6 @@ only for the version of the task that wrote it, and beside the samples file of t
 """
 
 import gzip
-import hashlib
 import json
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -14,7 +13,6 @@ from itertools import starmap
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import xxhash
 from more_itertools import chunked
 
 from tellback.models.reply import Reply
@@ -25,7 +23,7 @@ from tellback.results.unfinished import Unfinished
 from tellback.tasks.definition import TaskDefinition
 from tellback.tasks.documents import Doc, get_question_fields
 from tellback.tasks.metrics import Outcome
-from tellback.utils.files import digest, open_atomically, to_utf8_json
+from tellback.utils.files import digest, open_atomically, to_utf8_json, xxhash_file
 
 
 def write_items(path: Path, scored: Scored, samples: Path) -> None:
@@ -76,14 +74,10 @@ def read_items(
 
 
 def _seal(task: TaskDefinition, samples: Path) -> str:
-    return digest(
-        [[file.metadata.get("version") for file in task.files], compute_quick_digest(samples)]
-    )
+    return digest([[file.metadata.get("version") for file in task.files], xxhash_file(samples)])
 
 
-def compute_quick_digest(path: Path) -> str:
-    with path.open("rb") as stream:
-        return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()
+compute_quick_digest = xxhash_file
 
 
 class _Column(NamedTuple):
