@@ -119,7 +119,7 @@ def build_notes(scored: Scored) -> list[Note]:
         from_text = [
             name
             for name, replies in scored.replies.items()
-            if any(reply.mean is None and not reply.is_mean for reply in replies)
+            if any(reply.mean is None for reply in replies)
         ]
         notes.append(kinds.READ_RATINGS(from_text, total=total) if from_text else _MEANS())
     elif setup.scale and not setup.judge_scale:

@@ -20,7 +20,7 @@ def build_reply_keys(
 ) -> list[str]:
     """Returns each request's cache key: a digest of what is sent, and of the model's identity."""
     decoding = settings.decoding
-    # A mean was once taken at a reply's first digit, so those replies must not be found.
+    # A mean rating depends on where in the reply it is taken.
     means = {"mean_at": "rating"} if decoding.expected_over else {}
     common = digest(
         {

@@ -10,7 +10,7 @@ from tellback.models.generation import Decoding
 from tellback.utils import reasoning as markers
 
 _LONGEST_TOKEN = 24  # characters
-_EXTRAS: Final = ("refusal", "boxed", "repeats", "is_missing", "mean", "is_mean", "filled_context")
+_EXTRAS: Final = ("refusal", "boxed", "repeats", "is_missing", "mean", "filled_context")
 
 
 class Details(TypedDict):
@@ -25,7 +25,6 @@ class Details(TypedDict):
     repeats: NotRequired[bool]
     is_missing: NotRequired[bool]
     mean: NotRequired[float]
-    is_mean: NotRequired[bool]
     filled_context: NotRequired[bool]
 
 
@@ -43,7 +42,6 @@ class Reply(str):
     repeats: bool = False  # one token over and over, from a back end that shows no logits
     is_missing: bool = False  # a placeholder for a request that failed elsewhere
     mean: float | None = None  # of the rating in its text, under the model's probabilities
-    is_mean: bool = False  # an earlier release stored such a mean in place of its text
     filled_context: bool = False  # a server's context cut it off, before the token limit could
     listed_tokens: Sequence[Any] = ()  # with their probabilities, if a server sent those
     prompt: str = ""  # as the model got it; only the first reply of a job keeps it

@@ -172,15 +172,6 @@ READ_RATINGS = NoteKind(
     "under its token probabilities.",
     effect="footnote",
 )
-FIRST_DIGIT_MEANS = NoteKind(
-    "first_digit_means",
-    "The ratings of {count} of {total} items are means that an earlier release took at the first "
-    "digit of a reply, which is wrong if the judge began with a list or a count.[ Run the command "
-    "again, which asks for them anew.]",
-    "warning",
-    footnote="An earlier release took {count:,} of {total:,} ratings at a reply's first digit, "
-    "so they may be wrong.",
-)
 REASONING = NoteKind(
     "reasoning",
     "{count} of {total} replies had reasoning{although}. It is kept in the samples file, and only "

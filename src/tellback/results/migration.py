@@ -50,6 +50,15 @@ from tellback.utils.secrets import is_secret_name, strip_credentials
 if TYPE_CHECKING:
     from tellback.models.spec import ModelSpec
 
+_FIRST_DIGIT_MEANS = NoteKind(
+    "first_digit_means",
+    "The ratings of {count} of {total} items are means that an earlier release took at the first "
+    "digit of a reply, which is wrong if the judge began with a list or a count.[ Run the command "
+    "again, which asks for them anew.]",
+    "warning",
+    footnote="An earlier release took {count:,} of {total:,} ratings at a reply's first digit, "
+    "so they may be wrong.",
+)
 # Formats 1 and 2 kept notes only as sentences. These patterns find the ones that are footnotes.
 _FIRST_ITEMS = NoteKind(
     "first_items",
@@ -143,7 +152,30 @@ def parse_record(stored: object, label: str, folder: Path) -> TaskRecord:
         record = record.replace(answered_by="reader")
     if record.status == "complete" and "captions" not in record.file_digests:
         record = _add_digest_of_captions(record)
-    return _upgrade_silent_captions_note(record)
+    return _warn_of_first_digit_means(_upgrade_silent_captions_note(record))
+
+
+def _warn_of_first_digit_means(record: TaskRecord) -> TaskRecord:
+    """Adds a warning if any reply has the flag `is_mean`. Such a reply's text is a mean rating that
+    was taken at the first digit."""
+    decoding, path = record.asked_generation_kwargs, record.file("samples")
+    if not path or (decoding and not decoding.expected_over):
+        return record
+    with suppress(InputError, OSError, LookupError), path.open("rb") as stream:
+        if not any(b'"is_mean"' in line for line in stream):  # much faster than parsing
+            return record
+        flagged = {
+            row.value("doc")["id"]: any(
+                details.get("is_mean")
+                for details in [row.value("doc")["tellback"], *row.fields.get("reply_details", [])]
+            )
+            for row in DataFile(path).rows(["doc"])
+            if row.fields.get("arguments") != {}  # a later filter's row repeats the replies
+        }
+        if ids := [name for name, is_mean in flagged.items() if is_mean]:
+            note = _FIRST_DIGIT_MEANS(ids, total=len(flagged))
+            return record.replace(typed_caveats=[note, *record.typed_caveats])
+    return record
 
 
 def _upgrade_settings(record: TaskRecord) -> TaskRecord:
@@ -222,16 +254,25 @@ def upgrade_samples(record: TaskRecord, read: list[Sample]) -> None:
         _add_described_media(record, docs)
     if "among" in docs[0] and all(doc["among"] for doc in docs):
         read += _restore_silent_captions(record, docs[0])
+    ids = _find_noted_ids(record, _FIRST_DIGIT_MEANS)
+    for sample in (sample for sample in read if sample.doc["id"] in ids):
+        sample.doc["tellback"] |= {"is_mean": True}  # for the file that `tellback score` writes
+        for reply in sample.replies:
+            if re.fullmatch(r"\d+\.\d{6}", reply):
+                reply.mean = float(reply)
+
+
+def _find_noted_ids(record: TaskRecord, kind: NoteKind) -> dict[str, None]:
+    """Returns the ids that the record's notes of this kind name, as an ordered set."""
+    return {name: None for n in record.typed_caveats if n.kind == kind.name for name in n.ids}
 
 
 def _restore_silent_captions(record: TaskRecord, claim: Doc) -> list[Sample]:
     """Returns a sample for each caption without a claim, which only a note once named."""
-    notes = [note for note in record.typed_caveats if note.kind == kinds.SILENT_CAPTIONS.name]
     blank = {"groups": {}, "target": "", "question": "", "among": 0, "tellback": claim["tellback"]}
     return [
         Sample({"id": f"{name}/none", "cluster": name, "made_from": name} | blank, [Reply("")])
-        for note in notes
-        for name in note.ids
+        for name in _find_noted_ids(record, kinds.SILENT_CAPTIONS)
     ]
 
 

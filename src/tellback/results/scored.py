@@ -274,8 +274,6 @@ class Scored:
         withheld = (name for name in self.metrics if name in self.withheld)
         for why, metrics in map_reduce(withheld, self.withheld.__getitem__).items():
             alarms.append(kinds.WITHHELD(metrics=", ".join(metrics), why=why))
-        if old := [name for name, each in self.replies.items() if any(r.is_mean for r in each)]:
-            alarms.append(kinds.FIRST_DIGIT_MEANS(old, total=len(self.docs)))
         if not self.left_out:
             return alarms
         # The next notes say as much.
