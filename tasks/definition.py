@@ -22,9 +22,8 @@ from tellback.models.prompt import Prompt, Request
 from tellback.models.reply import Reply
 from tellback.models.video import VideoFrames
 from tellback.results import kinds
-from tellback.results.alarms import alike_labels
 from tellback.results.encodings import build_encoding_notes
-from tellback.tasks.documents import Doc, Documents, get_caption_id
+from tellback.tasks.documents import Doc, Documents, get_caption_id, warn_of_similar_labels
 from tellback.tasks.metrics import Metric, Outcome, text_metrics, text_outcome
 from tellback.tasks.options import Options, extract_options, with_stage_options
 from tellback.utils.errors import InputError, excerpt, join_few, unknown_name_error
@@ -234,7 +233,7 @@ class TaskDefinition:
         with collect_encoding_guesses() as guesses:
             add_encoding_guesses(guess for file in self.files for guess in file.guesses)
             docs = self.checked(self.config["documents"](options, inputs))
-        docs.notes += [*build_encoding_notes(guesses), *alike_labels(docs)]
+        docs.notes += [*build_encoding_notes(guesses), *warn_of_similar_labels(docs)]
         if not docs:
             raise self.error("its data gave no documents. Check the option `data`.")
         self._check_inputs(docs[0])

@@ -5,16 +5,19 @@ Every document has `id`, `cluster` (the image, chart or clip that it shares with
 caption, is under `inputs`, which is absent when saved replies are scored.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
+from unicodedata import normalize
 
 import xxhash
 from more_itertools import map_reduce
 
 from tellback.models.reply import Reply
+from tellback.results import kinds
 from tellback.results.notes import Note
-from tellback.utils.errors import InputError
+from tellback.utils.errors import InputError, excerpt
 from tellback.utils.files import digest, to_utf8_json
 from tellback.utils.identity import Content
 from tellback.utils.media.clips import Sampling
@@ -129,6 +132,19 @@ def get_question_fields(doc: Doc) -> Doc:
 def digest_questions(docs: Iterable[Doc]) -> str:
     """Returns a digest of the questions that does not depend on their order."""
     return digest(sorted(map(get_question_fields, docs), key=lambda doc: doc["id"]))
+
+
+def warn_of_similar_labels(docs: Sequence[Doc]) -> list[Note]:
+    """Returns a note for each group with labels that differ only in case, spaces or Unicode form.
+    The labels are not merged, since the benchmarks' own scorers keep them apart too."""
+    spellings = defaultdict(list)
+    for group, label in sorted({pair for doc in docs for pair in doc["groups"].items()}):
+        spellings[group, *normalize("NFKC", label).casefold().split()].append(excerpt(label))
+    examples = defaultdict(list)
+    for (group, *_), labels in spellings.items():
+        if len(labels) > 1:
+            examples[group].append(" and ".join(labels))
+    return [kinds.ALIKE_LABELS(group=group, examples=examples[group][:3]) for group in examples]
 
 
 def images(doc: Doc) -> list[LazyImage]:

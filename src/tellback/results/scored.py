@@ -5,15 +5,14 @@ from collections.abc import Container, Mapping, Sequence, Set
 from copy import copy
 from dataclasses import replace
 from functools import cached_property
-from itertools import filterfalse, islice
+from itertools import islice
 from typing import Any
 
 from more_itertools import flatten, map_reduce
 
 from tellback.models.generation import Decoding
 from tellback.models.reply import Reply
-from tellback.results import kinds
-from tellback.results.alarms import reading_alarms
+from tellback.results import alarms, kinds
 from tellback.results.notes import Note
 from tellback.results.observed import Observed
 from tellback.results.record import Usage
@@ -269,24 +268,27 @@ class Scored:
     @cached_property
     def alarms(self) -> list[Note]:
         """Warnings about unfinished or unparsed replies, and about filters that disagree."""
-        marked = {name: self._finished(name) for name in self.task.filters}
-        alarms = self.unfinished.alarms() + reading_alarms(marked, self.headline[1], self.replies)
-        withheld = (name for name in self.metrics if name in self.withheld)
-        for why, metrics in map_reduce(withheld, self.withheld.__getitem__).items():
-            alarms.append(kinds.WITHHELD(metrics=", ".join(metrics), why=why))
+        (metric, filter_name), unfinished = self.headline, self.unfinished.found
+        outcomes = {
+            name: {
+                d["id"]: outcome for d, outcome in self.marked(name) if d["id"] not in unfinished
+            }
+            for name in self.task.filters
+        }
+        notes = self.unfinished.alarms()
+        notes += alarms.warn_of_parsing(outcomes, filter_name, self.replies)
+        notes += alarms.warn_of_withheld(self.metrics, self.withheld)
         if not self.left_out:
-            return alarms
-        # The next notes say as much.
-        alarms = [n for n in alarms if n.kind != kinds.UNREAD.name or n.level == "warning"]
-        by_metric, total, kept = self.left_out_by_metric(), len(self.docs), self.headline[0]
-        if wholly := by_metric[kept]:
-            count = len(self.observed().observations)
-            alarms.append(kinds.LEFT_OUT(wholly, total=total, scored=count))
-        if partly := list(filterfalse(set(wholly).__contains__, self.left_out)):
-            others = (n for n, ids in by_metric.items() if partly[0] in ids)
-            names = ", ".join(name for name in others if not self.metrics[name].only)
-            alarms.append(kinds.PARTLY_READ(partly, total=total, kept=kept, others=names))
-        return alarms
+            return notes
+        # The notes on left-out items already count the unparsed replies.
+        notes = [n for n in notes if n.kind != kinds.UNREAD.name or n.level == "warning"]
+        by_metric = {
+            name: ids
+            for name, ids in self.left_out_by_metric().items()
+            if name == metric or not self.metrics[name].only
+        }
+        total, scored = len(self.docs), len(self.observed().observations)
+        return notes + alarms.warn_of_left_out(self.left_out, by_metric, metric, total, scored)
 
     @cached_property
     def left_out(self) -> list[str]:
@@ -329,14 +331,7 @@ class Scored:
         is_brief = "options" in self.docs[0] or self.task.config.get("reads_only_whole_answers")
         if self.task.is_for_reader and self.task.is_scored and is_brief:
             return []
-        names = [
-            name
-            for name, replies in self.replies.items()
-            if any(reply and reply.cut_off and not reply.filled_context for reply in replies)
-        ]
-        names = [name for name in names if name not in self.unfinished.found]
-        note = kinds.CUT_OFF(names, total=len(self.docs), stage=self.task.name, tokens=limit)
-        return [note] if names else []
+        return alarms.warn_of_cut_off(self.replies, self.unfinished, limit)
 
     def restrict(
         self, ids: Container[str], without: LeftOut | None = None, *, has_score: bool = True
@@ -357,12 +352,6 @@ class Scored:
         return {
             name: [doc["id"] for doc, outcome in marked if metric.observe(doc, outcome) is None]
             for name, metric in self.metrics.items()
-        }
-
-    def _finished(self, filter_name: str) -> dict[str, Outcome]:
-        marked = self.marked(filter_name)
-        return {
-            doc["id"]: outcome for doc, outcome in marked if doc["id"] not in self.unfinished.found
         }
 
 
