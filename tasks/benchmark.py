@@ -44,7 +44,7 @@ from tellback.utils.records import Row
 from tellback.utils.render.tables import Table, to_csv
 from tellback.utils.words import count_words
 
-# The reader's documents for one item's questions, with their options ordered by the generator.
+# Builds the reader's documents for one item's questions, and shuffles their options.
 QuestionDocuments = Callable[[Sequence[Question], Random], list[Doc]]
 
 
@@ -159,7 +159,8 @@ class TaskRun:
             and scored.no_score_reason
         ):
             notes.append(scored.no_score_reason)
-        notes += [*scored.alarms, *benchmark.remarks_on(scored), *record.typed_caveats]
+        remarks = benchmark.remarks(scored) if scored.task.name in benchmark.tasks else []
+        notes += [*scored.alarms, *remarks, *record.typed_caveats]
         split = record.options.get("split")
         is_a_part = task.options.split_is_a_part and not benchmark.keeps_splits_apart
         if is_a_part and split not in (None, "all"):
@@ -240,12 +241,14 @@ class TaskRun:
     def own_title(self) -> str | None:
         """Its title if it is on a user's own set, or on a set that the user has named."""
         title = self.definition.own_title(self.whole.scored.docs, self.record.options)
-        return title and title + self.benchmark.variant_of(self.scored)
+        return title and title + self.benchmark.variant_suffix(self.scored)
 
     @property
     def set_title(self) -> str:
         """The title of its task and data, without any split or level."""
-        return self.own_title or self.whole.scored.title + self.benchmark.variant_of(self.scored)
+        return self.own_title or self.whole.scored.title + self.benchmark.variant_suffix(
+            self.scored
+        )
 
     @property
     def set_apart_as(self) -> str | None:
@@ -294,11 +297,11 @@ class FollowUp:
     """Work that follows a stage, once it and the further `stages` have their replies."""
 
     stages: Sequence[Stage]
-    # From the stage's run and theirs, a summary and the texts of files to keep, by name.
+    # Takes the stage's run and those of `stages`. Returns a summary, and files' texts by name.
     finish: Callable[[TaskRun, Sequence[TaskRun]], tuple[Summary, Mapping[str, str]]]
 
 
-def tables_by_group(scored: Scored) -> list[Table]:
+def build_group_tables(scored: Scored) -> list[Table]:
     return [scored.group_table(group, [scored.metric.name]) for group in scored.groups]
 
 
@@ -312,6 +315,7 @@ def export_responses(run: TaskRun, _: ExportFlags) -> Submission:
 
 
 def response_files(run: TaskRun, rows: Sequence[Mapping[str, Any]], column: str) -> Submission:
+    """Returns the rows as a CSV and a JSON Lines file. `column` holds the replies."""
     columns = list(dict.fromkeys(name for row in rows for name in row))
     # A blank cell stands for a missing reply, so an empty one is a space.
     cells = ([*map({**row, column: row[column] or " "}.get, columns)] for row in rows)
@@ -325,48 +329,41 @@ def response_files(run: TaskRun, rows: Sequence[Mapping[str, Any]], column: str)
 
 @dataclass(frozen=True)
 class Benchmark:
-    """docs/adding-a-benchmark.md describes each hook."""
+    """A benchmark's tasks and hooks. docs/hooks.md describes the fields."""
 
     name: str
     tasks: Sequence[str]  # the scored variants; the first is the default
-    tables: Callable[[Scored], list[Table]] = tables_by_group
+    tables: Callable[[Scored], list[Table]] = build_group_tables
     choose_tasks: Callable[[TaskChoice], Sequence[str]] | None = None
     summary: Sequence[str] = ()  # the metrics of a result's first table
     caption_task: str | None = None  # as if each of its other tasks had `reads` with this name
     keeps_splits_apart: bool = False  # a run folder holds a result for each split
     official_reader: str | None = None
-    # From the options, and the first task's documents with their true captions.
     reader_tests: Callable[[Any, Sequence[Doc]], Sequence[ReaderTest]] = lambda *_: []
     remarks: Callable[[Scored], Notes] = lambda _: []
-    # Reads the benchmark's own format of predictions, or returns None for any other.
     read_native: Callable[[Path, Documents], Replies | None] = lambda *_: None
     outputs: Callable[[Scored], dict[str, str]] = lambda _: {}  # files to keep, by name
     export: Callable[[TaskRun, ExportFlags], Submission] | None = export_responses
     export_file: Callable[[Path, ExportFlags], Submission] | None = None
     figures: Callable[[Section], list[Plot]] | None = None
     chance: Callable[[Scored], float | None] = lambda _: None
-    # Fixed values to show in the report, such as a published score.
     controls: Callable[[Section], dict[str, float | None]] = lambda _: {}
     findings: Callable[[TaskRun], Findings] = lambda _: Findings()
     domains: Sequence[str] | None = None  # the groups that get columns; by default the first
-    # The metrics that get columns beside the headline.
     columns: Callable[[Scored], Sequence[str]] = lambda _: []
-    # For a file with several systems' predictions: the options that pick each one, by its name.
     systems_in: Callable[[Any], Mapping[str, Mapping[str, object]]] = lambda _: {}
     clusters_are: str = "independent items"  # as in "with 6 images"
     items: ItemView = field(default_factory=ItemView)
-    # Options that compared runs must share, each with the value that leaving it out stands for.
     must_match: Mapping[str, Any] = field(default_factory=dict)
     follow_up: Callable[[Stage, CalibrationFlags], FollowUp] | None = None  # for --calibrate
-    preparatory_splits: Sequence[str] = ()  # commands pass over these unless asked
+    preparatory_splits: Sequence[str] = ()  # commands skip these unless asked
     is_private: bool = False
-    question_media: Literal["image", "video"] | None = None  # it runs `tellback questions`' sets
+    question_media: Literal["image", "video"] | None = None  # for `tellback questions`' sets
     question_documents: QuestionDocuments | None = None  # for a `CaptionScorer`
-    # The same where there are no options: each task's documents, for the row of one caption.
+    # Builds CaptionScorer's documents, by task, for questions that are not multiple-choice.
     row_documents: Callable[[Row], Mapping[str, list[Doc]]] | None = None
-    row_columns: Sequence[str] = ("questions",)  # of such a row; a plain list is the first
-    recognises: Callable[[str], bool] = lambda _: False  # whether a `data` option is its own
-    # Which of several public sets the documents are. Each set gets columns of its own.
+    row_columns: Sequence[str] = ("questions",)  # a row that is a plain list fills the first
+    recognises: Callable[[str], bool] = lambda _: False  # whether it can run this `data`
     set_name: Callable[[Sequence[Doc]], str | None] = lambda _: None
     # The registry fills these in.
     definitions: Mapping[str, TaskDefinition] = field(default_factory=dict)
@@ -380,42 +377,43 @@ class Benchmark:
 
     @property
     def family(self) -> str:
+        """The name of the benchmark that this one is a variant of, or else its own."""
         return self.base.family if self.base else self.name
 
     def task(self, name: str | None = None) -> TaskDefinition:
+        """Returns the task or control of this name, by default the first scored task."""
         if name is None or name in self.all_tasks:
             return self.definitions[name or self.tasks[0]]
-        if (control := self._control(name)) is None:
+        if (control := self._find_control(name)) is None:
             raise unknown_name_error(f"{self.name} task", name, self.all_tasks)
         return control
 
-    def _control(self, name: str) -> TaskDefinition | None:
-        for task in map(self.definitions.__getitem__, self.all_tasks):
+    def _find_control(self, name: str) -> TaskDefinition | None:
+        for task in (self.definitions[known] for known in self.all_tasks):
             control = name.removeprefix(f"{task.name}_") if task.reads else name
             if control != name and (control in task.controls or parse_word_limit(control)):
                 return derive_control_task(task, control)
         return None
 
     def borrows(self, task: str) -> bool:
+        """Returns whether this is a variant that inherits the task from its base benchmark."""
         base = self.base
-        return base is not None and (task in base.all_tasks or base._control(task) is not None)
+        return base is not None and (task in base.all_tasks or base._find_control(task) is not None)
 
     def label(self, task: str, split: str | None) -> str:
-        """A task's name in a run folder."""
+        """Returns a task's name in a run folder."""
         variant = self.name if self.borrows(task) else None
         return "@".join(filter(None, [task, variant, split if self.keeps_splits_apart else None]))
 
     def qualified_name(self, scored: Scored) -> str:
-        return scored.task.qualified_name(scored.docs) + self.variant_of(scored)
+        return scored.task.qualified_name(scored.docs) + self.variant_suffix(scored)
 
-    def variant_of(self, scored: Scored) -> str:
+    def variant_suffix(self, scored: Scored) -> str:
+        """Returns the variant's name in brackets if the task is inherited, and otherwise ""."""
         return f" ({self.name})" if self.borrows(scored.task.name) else ""
 
-    def remarks_on(self, scored: Scored) -> Notes:
-        return self.remarks(scored) if scored.task.name in self.tasks else []
-
     def summary_of(self, scored: Scored) -> list[str]:
-        """The metrics that a result shows first. By default, all that are not of one group."""
-        listed = self.summary if scored.task.name in self.tasks else ()
-        names = listed or [name for name, metric in scored.metrics.items() if not metric.only]
-        return [name for name in names if name in scored.metrics]
+        """Returns the metrics to show first. By default, all that are not for a single group."""
+        if self.summary and scored.task.name in self.tasks:
+            return [name for name in self.summary if name in scored.metrics]
+        return [name for name, metric in scored.metrics.items() if not metric.only]

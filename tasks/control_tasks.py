@@ -1,4 +1,4 @@
-"""The tasks of a caption score's controls, each derived from the task that it stands beside."""
+"""Derives the task of a control, such as `blind`, from the task that it is a control for."""
 
 import re
 from collections.abc import Mapping
@@ -14,12 +14,11 @@ _WORD_LIMIT = re.compile(r"([1-9][0-9]*)_words")
 
 
 def parse_word_limit(control: str | None) -> int | None:
-    """The length to which this control cuts each caption."""
-    return int(found[1]) if (found := _WORD_LIMIT.fullmatch(control or "")) else None
+    """Returns the N of a control named "N_words", or None for any other name."""
+    return int(match[1]) if (match := _WORD_LIMIT.fullmatch(control or "")) else None
 
 
 def list_requested_controls(task: TaskDefinition, options: Mapping[str, Any]) -> list[str]:
-    """The names of the controls that these options ask of the task."""
     is_offered = task.is_for_reader and task.captioning and not task.control
     limits = (options.get("word_limits") or []) if is_offered else []
     return [*filter(options.get, task.controls), *(f"{count}_words" for count in limits)]
@@ -27,26 +26,29 @@ def list_requested_controls(task: TaskDefinition, options: Mapping[str, Any]) ->
 
 @cache
 def derive_control_task(task: TaskDefinition, name: str) -> TaskDefinition:
-    """A control changes what the reader's first stage is given. Any later stage follows it."""
+    """Returns the task of the control `name`. A control changes the input of the reader's first
+    stage, so any later stage is linked to that stage's control."""
     earlier, keys = task.earlier, {"task": f"{task.name}_{name}", "control": name}
     assert earlier
     if earlier.is_for_reader and (parse_word_limit(name) or name in earlier.controls):
         earlier = derive_control_task(earlier, name)
     if not (earlier.control or parse_word_limit(name)):
-        return _without_a_caption(task, name, keys)
+        return _derive_captionless_task(task, name, keys)
     config = {**task.config, **keys, "reads": earlier.name, "controls": None}
     return TaskDefinition(config, task.files, earlier)
 
 
-def _without_a_caption(task: TaskDefinition, name: str, keys: Mapping[str, str]) -> TaskDefinition:
-    """Lays the control's file over the task. `direct` shows the captioning's media."""
-    beside = (file.path.with_name(f"{name}.yml") for file in reversed(task.files))
-    files = read_task_files(next(filter(Path.is_file, beside), TASKS_FOLDER / f"{name}.yml"))
+def _derive_captionless_task(
+    task: TaskDefinition, name: str, keys: Mapping[str, str]
+) -> TaskDefinition:
+    """Overlays blind.yml or direct.yml on the task. `direct` shows the captioner's media."""
+    candidates = (file.path.with_name(f"{name}.yml") for file in reversed(task.files))
+    files = read_task_files(next(filter(Path.is_file, candidates), TASKS_FOLDER / f"{name}.yml"))
     metric, _, filter_name = str(task.config.get("headline") or "").partition(",")
-    own = merge_task_config(files)
-    filter_name = "" if "filter_list" in own else filter_name
-    fixed = {"reads": None, "headline": f"{own.get('headline', metric)},{filter_name}"}
+    config = merge_task_config(files)
+    filter_name = "" if "filter_list" in config else filter_name
+    fixed = {"reads": None, "headline": f"{config.get('headline', metric)},{filter_name}"}
     if name == "direct":
-        shown = task.chain[0].config.get("doc_to_image")
-        fixed |= {"answered_by": "model", "doc_to_image": shown}
+        doc_to_image = task.chain[0].config.get("doc_to_image")
+        fixed |= {"answered_by": "model", "doc_to_image": doc_to_image}
     return task.overlaid(files, **{"answered_by": "reader", **keys, **fixed})

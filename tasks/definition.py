@@ -2,7 +2,7 @@
 
 import re
 from ast import literal_eval
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cache, cached_property, wraps
 from operator import itemgetter
 from typing import Any, Literal, Self, get_args
@@ -24,7 +24,7 @@ from tellback.models.video import VideoFrames
 from tellback.results import kinds
 from tellback.results.encodings import build_encoding_notes
 from tellback.tasks.documents import Doc, Documents, get_caption_id, warn_of_similar_labels
-from tellback.tasks.metrics import Metric, Outcome, text_metrics, text_outcome
+from tellback.tasks.metrics import Metric, Outcome, build_text_metrics, score_text
 from tellback.tasks.options import Options, extract_options, with_stage_options
 from tellback.utils.errors import InputError, excerpt, join_few, unknown_name_error
 from tellback.utils.files.guesses import add_encoding_guesses, collect_encoding_guesses
@@ -40,7 +40,7 @@ CONTROLS = ("blind", "direct")  # each is a file beside the task's, or else besi
 
 
 def reading(read: Callable[[str, Doc], Any]) -> Filter:
-    """Make a harness filter of a function that reads one reply."""
+    """Turns a function that parses one reply into a harness filter."""
 
     @wraps(read)
     def apply(replies: Sequence[Sequence[str]], docs: Sequence[Doc]) -> list[Any]:
@@ -57,14 +57,14 @@ class TaskDefinition:
         files: Sequence[TaskFile] = (),
         earlier: "TaskDefinition | None" = None,
     ) -> None:
-        """`earlier` replaces the stage that its YAML file says it reads."""
+        """Validates the task's keys. `earlier` overrides the stage that its `reads` names."""
         self.config, self.files, self.name = config, files, str(config["task"])
-        self._where, self._earlier = str(files[-1].path) if files else self.name, earlier
+        self._source, self._earlier = str(files[-1].path) if files else self.name, earlier
         check_keys(config, self.error)
         versions = [file.metadata for file in files] or [config.get("metadata") or {}]
         latest = next((data for data in reversed(versions) if "version" in data), {"version": 1})
         self.version: int | float | str = latest["version"]
-        # Stored replies of these versions answer the same prompts, and are simply read again.
+        # Stored replies of these versions answer the same prompts, and are parsed again.
         self.same_prompts = [self.version, *always_iterable(latest.get("same_prompts_as"))]
         self.shows_images = config.get("doc_to_image") is not None
         self.is_built_in = all(TASKS_FOLDER in file.path.parents for file in files)
@@ -74,7 +74,7 @@ class TaskDefinition:
         self.is_for_reader = self.answered_by != "model"  # a checker is a reader that sees images
         self.is_scored = config.get("process_results") is not None
         self.writes_captions = not (self.is_scored or self.is_for_reader)
-        self.control: str | None = config.get("control")  # its name beside another's headline
+        self.control: str | None = config.get("control")  # its name, if this is a control
         self.controls: list[str] = list(always_iterable(config.get("controls")))
         self.options: type[Options] = with_stage_options(
             config.get("options", Options), bool(self.reads), *self.controls
@@ -86,11 +86,14 @@ class TaskDefinition:
         return cls(merge_task_config(files), files)
 
     def error(self, problem: str) -> InputError:
-        return InputError(f"{self._where}: {problem}")
+        return InputError(f"{self._source}: {problem}")
+
+    def _check_name(self, kind: str, name: str, known: Collection[str]) -> None:
+        if name not in known:
+            raise self.error(str(unknown_name_error(kind, name, known)))
 
     def _check_stage(self) -> None:
-        if self.answered_by not in ROLES:
-            raise self.error(str(unknown_name_error("`answered_by`:", self.answered_by, ROLES)))
+        self._check_name("`answered_by`:", self.answered_by, ROLES)
         if not isinstance(self.reads, str | None):
             raise self.error("`reads` must name one task.")
         if self.answered_by == "reader" and self.shows_images:
@@ -99,28 +102,27 @@ class TaskDefinition:
             )
         if self.config.get("documents_from") and not self.reads:
             raise self.error("has `documents_from`, but reads no stage. Add `reads: TASK`.")
-        for name in set(self.controls) - set(CONTROLS):
-            raise self.error(str(unknown_name_error("control", name, CONTROLS)))
+        for name in self.controls:
+            self._check_name("control", name, CONTROLS)
         if self.controls and not (self.reads and self.is_for_reader):
             raise self.error("only a reader that answers from captions can have `controls`.")
 
     def link(self, known: Mapping[str, "TaskDefinition"]) -> None:
-        """Sets the stage that it reads from known tasks, so that no folder has to be searched."""
+        """Looks up the earlier stage among `known`, so that no folder has to be searched."""
         self._earlier = known.get(str(self.reads))
 
     @cached_property
     def earlier(self) -> "TaskDefinition | None":
-        """The stage that it reads."""
+        """The stage whose replies this task reads."""
         if self._earlier or not self.reads:
             return self._earlier
-        beside = read_sibling_tasks(self.files)
-        if self.reads not in beside:
-            raise self.error(str(unknown_name_error("task to read:", self.reads, beside)))
-        return TaskDefinition.of(beside[self.reads])
+        siblings = read_sibling_tasks(self.files)
+        self._check_name("task to read:", self.reads, siblings)
+        return TaskDefinition.of(siblings[self.reads])
 
     @cached_property
     def chain(self) -> "list[TaskDefinition]":
-        """Its stages in the order in which they run, ending with itself."""
+        """The stages in the order in which they run, ending with this task."""
         chain = [self]
         while earlier := (later := chain[0]).earlier:
             if earlier.name in (task.name for task in chain):
@@ -142,21 +144,20 @@ class TaskDefinition:
         return last(earlier, None)
 
     def unit(self, docs: Documents) -> str:
-        """What `--limit` counts, in the plural."""
+        """Returns the plural noun for what `--limit` counts, such as "images"."""
         first = self.chain[0]
-        named = docs.stamp.get("unit") or first.config.get("unit")
-        return str(named or ("images" if first.shows_images else "items"))
+        declared = docs.stamp.get("unit") or first.config.get("unit")
+        return str(declared or ("images" if first.shows_images else "items"))
 
     @property
     def has_varying_items(self) -> bool:
-        """Whether its documents depend on earlier replies, and so differ between checkpoints."""
+        """Whether the documents depend on earlier replies, and so differ between checkpoints."""
         return any(task.config.get("documents_from") for task in self.chain)
 
     def overlaid(self, files: list[TaskFile], **keys: object) -> "TaskDefinition":
-        cleared = dict.fromkeys(
-            ("controls", "documents_from", "reader_checks", "title", "task_alias")
-        )
-        config = {**self.config, **cleared, **merge_task_config(files), **keys}
+        """Returns a new task in which these files, and then `keys`, override this one's keys."""
+        cleared = ("controls", "documents_from", "reader_checks", "title", "task_alias")
+        config = {**self.config, **dict.fromkeys(cleared), **merge_task_config(files), **keys}
         return TaskDefinition(config, [*self.files, *files])
 
     @property
@@ -172,30 +173,27 @@ class TaskDefinition:
 
     @cached_property
     def filters(self) -> dict[str, list[Filter]]:
-        """The steps of each filter. Without any, a reply stands as it is."""
-        as_it_is: Any = [{"name": "none", "filter": [{"function": "take_first"}]}]
+        """The steps of each filter, by its name. The default filter leaves a reply unchanged."""
+        default: Any = [{"name": "none", "filter": [{"function": "take_first"}]}]
         try:
-            listed = self.config.get("filter_list") or as_it_is
+            filter_list = self.config.get("filter_list") or default
             return {
-                declared["name"]: [_step(**step) for step in declared["filter"]]
-                for declared in listed
+                declared["name"]: [_build_filter_step(**step) for step in declared["filter"]]
+                for declared in filter_list
             }
         except (KeyError, TypeError) as error:
             raise self.error(f"`filter_list` is not understood ({error}).") from None
 
     def headline(self, metrics: Sequence[str]) -> tuple[str, str]:
-        """The metric to quote and its filter, by default the first of each."""
+        """Returns the names of the headline metric and filter, by default the first of each."""
         metric, _, name = str(self.config.get("headline") or "").partition(",")
-        chosen = metric.strip() or metrics[0], name.strip() or next(iter(self.filters))
-        for kind, wanted, known in zip(
-            ("metric", "filter"), chosen, (metrics, self.filters), strict=True
-        ):
-            if wanted not in known:
-                raise self.error(str(unknown_name_error(f"headline {kind}", wanted, known)))
-        return chosen
+        metric, name = metric.strip() or metrics[0], name.strip() or next(iter(self.filters))
+        self._check_name("headline metric", metric, metrics)
+        self._check_name("headline filter", name, self.filters)
+        return metric, name
 
     def title(self, docs: Sequence[Doc]) -> str:
-        """What its results are called, where its name would claim too much."""
+        """Returns the display name, which the hook `title` may replace on unofficial data."""
         custom = self.config["title"](docs) if self.config.get("title") else None
         if not custom:
             return self.qualified_name(docs)
@@ -206,27 +204,28 @@ class TaskDefinition:
         return bool(is_own(docs) if callable(is_own) else is_own)
 
     def own_title(self, docs: Sequence[Doc], options: Mapping[str, Any]) -> str | None:
-        """What its results are called on a set that has a name of its own."""
+        """Returns the display name on a user's own or named data set, and otherwise None."""
         name = self.options.set_name(options, is_own=self.is_own_set(docs))
         if name is None or name in {self.name, *(file.path.parent.name for file in self.files)}:
             return None
-        usual = None if self.included_benchmarks else self.config.get("own_title")
-        return f"{name} ({usual or self.name})"
+        declared = None if self.included_benchmarks else self.config.get("own_title")
+        return f"{name} ({declared or self.name})"
 
     def qualified_name(self, docs: Sequence[Doc]) -> str:
-        """Its name, with anything that keeps these documents from being the benchmark's own."""
+        """Returns the task's name with any qualifier, as in "encqa (generated charts)"."""
         qualifier = self.config["qualifier"](docs) if self.config.get("qualifier") else None
         return f"{self.name} ({qualifier})" if qualifier else self.name
 
     def decoding(self, options: Options, overrides: Mapping[str, Any]) -> Decoding:
+        """Returns the decoding from the YAML file, overridden by the options and `overrides`."""
         declared = self.config.get("generation_kwargs") or {}
         from_options = options.generation_kwargs(self.config)
         return self.decoding_of({**declared, **from_options, **overrides})
 
     def decoding_of(self, settings: Mapping[str, Any]) -> Decoding:
-        return Decoding.parse(settings).with_changes(
-            defaults=self.config.get("generation_defaults") or {}
-        )
+        """Parses generation settings, and adds the task's `generation_defaults`."""
+        defaults = self.config.get("generation_defaults") or {}
+        return Decoding.parse(settings).with_changes(defaults=defaults)
 
     def documents(self, options: Options, *, inputs: bool) -> Documents:
         """Loads the documents from the data. They do not hold any earlier stage's replies yet."""
@@ -239,10 +238,10 @@ class TaskDefinition:
         self._check_inputs(docs[0])
         docs.seed = options.sample_seed
         if self.is_for_reader and (most := getattr(options, "questions_per_item", None)):
-            self._thin(docs, most)
+            self._sample_questions(docs, most)
         return docs
 
-    def _thin(self, docs: Documents, most: int) -> None:
+    def _sample_questions(self, docs: Documents, most: int) -> None:
         """Keeps a seeded sample of each item's questions. A larger one contains a smaller one."""
         by_item = map_reduce(docs, get_caption_id, itemgetter("id")).values()
         kept = {name for ids in by_item for name in shuffle_by_hash(ids, docs.seed)[:most]}
@@ -253,16 +252,16 @@ class TaskDefinition:
             docs.notes.append(note)
             docs[:] = [doc for doc in docs if doc["id"] in kept]
 
-    def checked(self, made: Iterable[Doc]) -> Documents:
-        """What a hook made, with each document stamped as this task's."""
-        docs = made if isinstance(made, Documents) else Documents(made)
+    def checked(self, documents: Iterable[Doc]) -> Documents:
+        """Validates a hook's documents, and stamps them with the task's name and version."""
+        docs = documents if isinstance(documents, Documents) else Documents(documents)
         stamp = {"task": self.name, "version": self.version} | docs.stamp
-        stamp |= {"captions": True} if self.writes_captions else {}
+        if self.writes_captions:
+            stamp["captions"] = True
         for doc in docs:
             if missing := {"id", "cluster", "groups", "target"} - doc.keys():
-                raise self.error(
-                    f"a document has no {join_few(sorted(missing))}. Add what is missing."
-                )
+                names = join_few(sorted(missing))
+                raise self.error(f"a document has no {names}. Add what is missing.")
             doc["id"], doc["cluster"], doc["tellback"] = str(doc["id"]), str(doc["cluster"]), stamp
             doc["groups"] = {group: str(label) for group, label in doc["groups"].items()}
         if repeated := list(duplicates_everseen(doc["id"] for doc in docs)):
@@ -271,36 +270,33 @@ class TaskDefinition:
         return docs
 
     def _check_inputs(self, doc: Doc) -> None:
-        """These mistakes would hide the data from the model, and only lower its score."""
+        """Raises for mistakes that would hide the data from the model and lower its score."""
         inputs = doc.get("inputs", {})
         if "images" in inputs and "doc_to_image" not in self.config and not self.is_for_reader:
             raise self.error(
                 "its documents have images, but it has no `doc_to_image`. Add one, or write "
                 "`doc_to_image: null` to withhold them."
             )
+        fields = {*doc, *inputs, "caption", "inputs.caption", "inputs.reply"}
         for key in ("doc_to_text", "description"):
-            written = re.findall(r"(?<!\{)\{ ?([\w.]+) ?\}(?!\})", str(self.config.get(key)))
-            for name in set(written) & {*doc, *inputs, "caption", "inputs.caption", "inputs.reply"}:
-                raise self.error(f"`{key}` has {{{name}}}. A template needs double braces.")
+            braced = re.findall(r"(?<!\{)\{ ?([\w.]+) ?\}(?!\})", str(self.config.get(key)))
+            if names := [name for name in braced if name in fields]:
+                raise self.error(f"`{key}` has {{{names[0]}}}. A template needs double braces.")
 
     def images(self, doc: Doc) -> list[LazyImage]:
-        named = [
-            self._field(doc, source) for source in always_iterable(self.config.get("doc_to_image"))
-        ]
-        # A template spells a list of paths as Python does.
-        named = [literal_eval(x) if isinstance(x, str) and x[:2] == "['" else x for x in named]
+        sources = always_iterable(self.config.get("doc_to_image"))
+        values = [self._resolve_field(doc, source) for source in sources]
+        # A template renders a list of paths as a Python literal.
+        values = [literal_eval(x) if isinstance(x, str) and x[:2] == "['" else x for x in values]
         try:
-            return [
-                image if isinstance(image, LazyImage) else open_lazily(image)
-                for image in collapse(named)
-            ]
+            return [x if isinstance(x, LazyImage) else open_lazily(x) for x in collapse(values)]
         except TypeError:
             raise self.error("`doc_to_image` must give the paths of image files.") from None
 
     def prompts(self, doc: Doc) -> list[tuple[str, str]]:
-        """The text and the system message of each request that a document makes."""
-        system = self._field(doc, self.config.get("description") or "")
-        texts = always_iterable(self._field(doc, self.config["doc_to_text"]))
+        """Returns the text and the system message of each of a document's requests."""
+        system = self._resolve_field(doc, self.config.get("description") or "")
+        texts = always_iterable(self._resolve_field(doc, self.config["doc_to_text"]))
         return [(text, system) for text in texts]
 
     def find_known_replies(self, docs: Iterable[Doc]) -> dict[str, list[Reply]]:
@@ -314,7 +310,7 @@ class TaskDefinition:
         return int(count(doc) if callable(count) else count)
 
     def requests(self, doc: Doc, instruction: str | None = None) -> list[Request]:
-        """`instruction` goes before the task's own system message."""
+        """Builds a document's requests. `instruction` precedes the task's system message."""
         images = self.images(doc)
         prompts = [
             Prompt(text, "\n\n".join(filter(None, [instruction, system])), len(images))
@@ -325,12 +321,11 @@ class TaskDefinition:
         return [Request(name, group, prompt, images, video) for prompt in prompts]
 
     def metrics(self, docs: Sequence[Doc]) -> dict[str, Metric]:
-        return {
-            metric.name: metric for metric in (self.config.get("metrics") or text_metrics)(docs)
-        }
+        build_metrics = self.config.get("metrics") or build_text_metrics
+        return {metric.name: metric for metric in build_metrics(docs)}
 
     def read(self, filter_name: str, docs: Sequence[Doc], replies: Sequence[str]) -> list[Any]:
-        """The reading of each reply, which stands beside its document."""
+        """Parses each reply with this filter. `docs` has the document of each reply."""
         readings: Any = [[reply] for reply in replies]
         for step in self.filters[filter_name]:
             try:
@@ -341,15 +336,16 @@ class TaskDefinition:
         return list(readings)
 
     def outcome(self, doc: Doc, readings: Sequence[Any]) -> Outcome:
+        """Scores a document's parsed replies with the hook `process_results`."""
         try:
-            outcome: Outcome = (self.config.get("process_results") or text_outcome)(doc, readings)
+            outcome: Outcome = (self.config.get("process_results") or score_text)(doc, readings)
         except Exception as error:
             error.add_note(f"For the document {doc['id']}, with the readings {excerpt(readings)}.")
             raise
         return outcome
 
-    def _field(self, doc: Doc, source: Any) -> Any:
-        """As the harness reads `doc_to_text`: a function, a field's name, or a Jinja template."""
+    def _resolve_field(self, doc: Doc, source: Any) -> Any:
+        """Evaluates a function, a field's name or a Jinja template on a document."""
         if callable(source):
             return source(doc)
         if source in doc or "{" not in source:
@@ -357,7 +353,7 @@ class TaskDefinition:
         from jinja2 import TemplateError
 
         try:
-            return _template(source).render(**doc)
+            return _compile_template(source).render(**doc)
         except TemplateError as error:
             fields = [*doc, *(f"inputs.{name}" for name in doc.get("inputs", {}))]
             raise self.error(
@@ -367,21 +363,18 @@ class TaskDefinition:
 
 
 @cache
-def _template(source: str) -> Any:
+def _compile_template(source: str) -> Any:
     from lm_eval.utils import env
 
-    ours = env.overlay()
-    ours.filters = {
-        **env.filters,
-        "quoted": quote_for_prompt,
-        "without_loops": collapse_repetitions,
-    }
-    template = ours.from_string(source)
+    environment = env.overlay()
+    filters = {"quoted": quote_for_prompt, "without_loops": collapse_repetitions}
+    environment.filters = env.filters | filters
+    template = environment.from_string(source)
     template.globals = dict(template.globals)  # a chain of maps, which each render copies slowly
     return template
 
 
-def _step(function: str, **settings: Any) -> Any:
+def _build_filter_step(function: str, **settings: Any) -> Any:
     if function == "custom":
         return settings["filter_fn"]
     from lm_eval.filters import get_filter

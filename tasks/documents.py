@@ -29,25 +29,23 @@ Doc = dict[str, Any]
 
 
 class Documents(list[Doc]):
-    """A task's documents, with anything that the user should be told about them."""
+    """A task's documents, with any notes on the data."""
 
     def __init__(self, docs: Iterable[Doc], notes: Iterable[Note | str] = ()) -> None:
         super().__init__(docs)
         self.notes = list(notes)
-        self.stamp: dict[str, object] = {}  # what each records of the set, under `tellback`
+        self.stamp: dict[str, object] = {}  # facts about the set, copied to each `tellback`
         # The domain of each image, clip or chart. By default, its first document's first group.
         self.domains: Mapping[str, str] = {}
-        # What the id of each image or clip stands for, against which a join by id is checked.
+        # The content behind each image's or clip's id, for validating a join by id.
         self.contents: Mapping[str, Content] = {}
         self.seed = 0
 
     @cached_property
     def order(self) -> list[str]:
-        """The set's images, clips or charts, in an order whose every prefix is a fair sample."""
-        firsts = {
-            get_unit_id(doc): next(iter(doc["groups"].values()), "") for doc in reversed(self)
-        }
-        return shuffle_stratified({**firsts, **self.domains}, self.seed)
+        """The ids of the images, clips or charts, so that every prefix is a stratified sample."""
+        labels = {get_unit_id(d): next(iter(d["groups"].values()), "") for d in reversed(self)}
+        return shuffle_stratified({**labels, **self.domains}, self.seed)
 
     @cached_property
     def digest(self) -> str:
@@ -56,26 +54,23 @@ class Documents(list[Doc]):
         return xxhash.xxh3_128_hexdigest(to_utf8_json(questions))
 
     def sample(self, count: int | None = None) -> list[Doc]:
-        """Returns the documents about the first `count` images, clips or charts of `order`, sorted
-        in that order. Without a count, it returns all of them."""
-        places = {name: place for place, name in enumerate(self.order)}
-        placed = map_reduce(self, lambda doc: places.get(get_unit_id(doc), 0))
-        return [doc for at in sorted(placed) if not count or at < count for doc in placed[at]]
+        """Returns the documents about the first `count` ids of `order`, sorted in that order."""
+        ranks = {name: rank for rank, name in enumerate(self.order)}
+        by_rank = map_reduce(self, lambda doc: ranks.get(get_unit_id(doc), 0))
+        return [d for rank in sorted(by_rank) if not count or rank < count for d in by_rank[rank]]
 
     def with_docs(self, docs: Iterable[Doc]) -> "Documents":
-        """Other documents of the same set, which are sampled in the same order."""
+        """Returns other documents with this set's notes, stamp and sampling order."""
         other = Documents(docs, self.notes)
         other.stamp, other.order, other.contents = self.stamp, self.order, self.contents
         return other
 
     def list_contents(self) -> dict[str, Content]:
-        """Returns what each document's id stands for: its media and its question."""
+        """Returns each document's media and question, by its id."""
         contents = {}
         for doc in self:
-            of_item = self.contents.get(doc["id"]) or self.contents.get(
-                get_caption_id(doc), Content()
-            )
-            contents[doc["id"]] = Content(of_item.media, str(doc.get("question") or of_item.text))
+            item = self.contents.get(doc["id"]) or self.contents.get(get_caption_id(doc), Content())
+            contents[doc["id"]] = Content(item.media, str(doc.get("question") or item.text))
         return contents
 
     @property
@@ -90,7 +85,7 @@ class Sample(NamedTuple):
     doc: Doc
     replies: list[Reply]
     media: Sequence[str] = ()  # the digests of its images
-    texts: Sequence[str] = ()  # the replies as the file spells them
+    texts: Sequence[str] = ()  # the replies as stored, with any reasoning
 
     @property
     def reply(self) -> str:
@@ -99,20 +94,20 @@ class Sample(NamedTuple):
 
 
 def get_caption_id(doc: Doc) -> str:
-    """The id of the caption that a document reads. That is the id of its image or clip, unless a
-    given file has several captions for it."""
+    """Returns the id of the caption that a document reads. That is the id of its image or clip,
+    unless a given file has several captions for it."""
     name: str = doc.get("inputs", {}).get("caption_id") or get_item_id(doc)
     return name
 
 
 def get_item_id(doc: Doc) -> str:
-    """The id of a document's image or clip. That is its cluster, unless several are related."""
+    """Returns the id of a document's image or clip, which by default is its cluster."""
     name: str = doc.get("caption_id") or doc["cluster"]
     return name
 
 
 def get_unit_id(doc: Doc) -> str:
-    """The id of the image, clip or chart that a document is about, which `--limit` counts."""
+    """Returns the id of a document's image, clip or chart, as `--limit` counts them."""
     is_a_caption = doc["tellback"].get("captions")
     name: str = doc.get("media_id") or (doc["id"] if is_a_caption else get_item_id(doc))
     return name
@@ -125,7 +120,7 @@ def collect_input_captions(docs: Iterable[Doc]) -> dict[str, str]:
 
 
 def get_question_fields(doc: Doc) -> Doc:
-    """What must be equal for two documents to be the same question."""
+    """Returns the fields that identify a question: all but `inputs` and the stamp."""
     return {key: value for key, value in doc.items() if key not in ("inputs", "tellback")}
 
 
@@ -148,17 +143,17 @@ def warn_of_similar_labels(docs: Sequence[Doc]) -> list[Note]:
 
 
 def images(doc: Doc) -> list[LazyImage]:
-    """The `doc_to_image` hook of tasks whose documents name image files."""
+    """Opens the image files that a document lists. This is a `doc_to_image` hook."""
     if "images" not in doc.get("inputs", {}):
         raise InputError(f"The document {doc['id']} has no `inputs.images`. List its image files.")
     return [open_lazily(path) for path in doc["inputs"]["images"]]
 
 
 def frames(doc: Doc) -> list[LazyImage]:
-    """The `doc_to_image` hook of tasks whose documents name a clip."""
+    """Samples the frames of a document's clip. This is a `doc_to_image` hook."""
     return sample_frames(doc["inputs"]["video"], Sampling(**doc["inputs"]["sampling"]))
 
 
 def media(doc: Doc) -> list[LazyImage]:
-    """The `doc_to_image` hook of tasks that take sets of images and sets of clips."""
+    """Returns a document's frames or else its images. This is a `doc_to_image` hook."""
     return frames(doc) if "video" in doc.get("inputs", {}) else images(doc)

@@ -22,13 +22,13 @@ class ItemView:
     """How the report's item browser shows a document."""
 
     question: Callable[[Doc], str] | None = None  # by default its `question`, or else its prompt
-    spell: Callable[[Any], str] = str  # a target or a reading
-    truth: Callable[[Doc], str] | None = None  # by default its spelled target
+    spell: Callable[[Any], str] = str  # formats a target or a parsed reply
+    truth: Callable[[Doc], str] | None = None  # by default its formatted target
     verdict: Callable[[Outcome], str] | None = None  # by default from the headline metric
     # For all items at once, in place of `verdict`. The browser lists the items in this order.
     verdicts: Callable[[Scored], Mapping[str, str]] | None = None
     order: str = ""  # that order, in words
-    target: Callable[[Doc], Any] = itemgetter("target")  # in the same terms as a reading
+    target: Callable[[Doc], Any] = itemgetter("target")  # comparable with a parsed reply
     pictures: Callable[[Doc], list[LazyImage]] | None = None  # by default the model's images
     picture_labels: Sequence[str] = ()  # by default a frame's time, or an image's number
     hidden_groups: Sequence[str] = ()
@@ -64,7 +64,7 @@ class Submission:
     files: Mapping[str, str | bytes]  # their contents, by name
     notes: Notes = ()
     tables: Sequence[Table] = ()
-    outdates: Sequence[str] = ()  # files that another export may have left, and this one lacks
+    outdates: Sequence[str] = ()  # stale files that an earlier export may have left
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ class Summary(Printable):
 
 @dataclass(frozen=True)
 class TaskChoice:
-    """What a benchmark may go by when it chooses the tasks of a run."""
+    """The input of the hook `choose_tasks`."""
 
     named: Sequence[str]  # by the user
     options: Any  # of the benchmark's own class

@@ -15,8 +15,8 @@ logger = logging.getLogger(__name__)
 
 Outcome = dict[str, Any]
 SHARE, AMOUNT = (0.0, 1.0), (0.0, inf)
-_MOST_GROUP_METRICS = 64
-_SPELLED_OUT = {
+_MAX_GROUP_METRICS = 64
+_FULL_NAMES = {
     "acc": "accuracy",
     "mae": "mean absolute error",
     "spearman": "Spearman correlation",
@@ -38,24 +38,27 @@ class Metric:
 
     @property
     def is_amount(self) -> bool:
-        """A mean count that has no better end, such as that of a caption's words."""
+        """Whether this is a mean count with no better direction, such as a caption's length."""
         return self.bounds == AMOUNT and self.higher_is_better is None
 
     @property
     def axis_title(self) -> str:
-        name = _SPELLED_OUT.get(self.name, self.name.replace("_", " "))
-        return name + " (lower is better)" * (self.higher_is_better is False)
+        name = _FULL_NAMES.get(self.name, self.name.replace("_", " "))
+        return f"{name} (lower is better)" if self.higher_is_better is False else name
 
     def observe(self, doc: Doc, outcome: Outcome) -> Any:
+        """Returns a document's value for this metric, or None if the document does not count."""
         if self.only and doc["groups"].get(self.only[0]) != self.only[1]:
             return None
         return outcome[self.source or self.name]
 
     def limits(self, observations: Iterable[Any]) -> tuple[float, float]:
-        """Its bounds. Where none are given, a mean of right and wrong answers is a share."""
+        """Returns the bounds. If none are declared, a mean of zeros and ones has 0 and 1."""
+        if self.bounds:
+            return self.bounds
         is_mean = self.estimator is MEAN and self.higher_is_better
-        is_share = not self.bounds and is_mean and all(x in (0, 1) for x in observations)
-        return self.bounds or (SHARE if is_share else self.estimator.bounds)
+        is_share = is_mean and all(x in (0, 1) for x in observations)
+        return SHARE if is_share else self.estimator.bounds
 
     def value(self, observations: Iterable[Any]) -> float | None:
         return self.estimator.value([x for x in observations if x is not None])
@@ -69,13 +72,13 @@ class Metric:
         stderr = self.estimator.stderr(observations, clusters)
         if stderr is None or round(stderr, 12) > 0:
             return stderr
-        # An error of 0 would claim certainty, so the interval decides.
+        # An error of 0 would claim certainty, so it is derived from the interval.
         return self.estimate(observations, clusters, self.limits(observations)).stderr
 
     def estimate(
         self, observations: Sequence[Any], clusters: Sequence[str], limits: tuple[float, float]
     ) -> intervals.Estimate:
-        if self.is_amount:  # equal lengths are no sign of doubt, as equal marks on a few items are
+        if self.is_amount:  # unlike equal scores, equal lengths need no widened interval
             limits = self.estimator.bounds
         return intervals.estimate_with_interval(self.estimator, observations, clusters, limits)
 
@@ -84,22 +87,24 @@ WORDS = Metric("words", higher_is_better=None, bounds=AMOUNT)
 
 
 def direction(higher_is_better: bool | None) -> str:
-    """Words to add to a title, so that a wrong direction is seen."""
+    """Returns a suffix for a title, such as "; higher is better"."""
     return {True: "; higher is better", False: "; lower is better", None: ""}[higher_is_better]
 
 
 def share(name: str, higher_is_better: bool = True) -> Metric:
-    """A mean from 0 to 1."""
+    """Returns a metric that is a mean from 0 to 1."""
     return Metric(name, higher_is_better=higher_is_better, bounds=SHARE)
 
 
 def per_group(metric: Metric, docs: Sequence[Doc], group: str, infix: str = "") -> list[Metric]:
-    """The metric again for each label of a group, named `<metric>_<infix><label>`."""
+    """Repeats a metric for each label of a group, as `<metric>_<infix><label>`."""
     labels = sorted({doc["groups"][group] for doc in docs if group in doc["groups"]})
     if not labels:
         logger.warning("No document has the group '%s', so it has no metrics.", group)
+    if len(labels) > _MAX_GROUP_METRICS:
+        return []
     metrics: dict[str, Metric] = {}
-    for label in labels if len(labels) <= _MOST_GROUP_METRICS else []:
+    for label in labels:
         name = f"{metric.name}_{infix}" + re.sub(r"\W+", "_", label.lower()).strip("_")
         while name in metrics:
             name += "_"
@@ -109,16 +114,16 @@ def per_group(metric: Metric, docs: Sequence[Doc], group: str, infix: str = "") 
 
 
 def per_every_group(metrics: Sequence[Metric], docs: Sequence[Doc]) -> list[Metric]:
-    """Each metric again for every label, named `<metric>_<group>_<label>`."""
+    """Repeats each metric for every label of every group, as `<metric>_<group>_<label>`."""
     groups = dict.fromkeys(group for doc in docs for group in doc["groups"])
     return [m for g in groups for metric in metrics for m in per_group(metric, docs, g, f"{g}_")]
 
 
-def text_outcome(_: Doc, readings: Sequence[object]) -> Outcome:
-    """The default outcome, for a stage that only writes text for a later one."""
+def score_text(_: Doc, readings: Sequence[object]) -> Outcome:
+    """Returns the default outcome, for a stage that only writes text for a later one."""
     text = str(readings[0] or "").strip()
     return {"words": count_words(text), "empty": int(not text), "picked": text}
 
 
-def text_metrics(_: Sequence[Doc]) -> list[Metric]:
+def build_text_metrics(_: Sequence[Doc]) -> list[Metric]:
     return [WORDS, share("empty", False)]

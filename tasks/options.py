@@ -33,20 +33,20 @@ from tellback.utils.media.clips import Sampling
 
 METADATA_KEY = "tellback"
 _DEFAULT_FRAMES, _DEFAULT_CAP = 8, 32
-_FRAME_PIXELS = 1280 * 720  # more frames than the default cap share the pixels of that many
+_FRAME_PIXELS = 1280 * 720  # per frame; beyond the default cap, frames share the same total
 
 
-_IS_PATH, _NAMES_THE_SET = "path", "name"
-IS_OF_THE_PROMPT = "prompt"  # marks an option that does nothing but word the request for a caption
-# An option that may name a file. A run records its whole path.
+_IS_PATH, _IS_SET_NAME = "path", "name"
+IS_OF_THE_PROMPT = "prompt"  # marks an option that only affects the captioning prompt
+# An option that may name a file. A run records its absolute path.
 PathOption = Annotated[str | None, _IS_PATH]
 QuestionsPerItem = Annotated[int | None, Field(ge=1)]
 WordLimits = Annotated[
     list[PositiveInt] | None,
-    BeforeValidator(lambda given: _listed(given) or None),
+    BeforeValidator(lambda value: _parse_list(value) or None),
     AfterValidator(lambda counts: counts and sorted(set(counts))),
 ]
-_OF_A_READER = {
+_READER_FIELDS = {
     "captions": (PathOption, None),
     "questions_per_item": (QuestionsPerItem, None),
     "word_limits": (WordLimits, None),
@@ -54,11 +54,11 @@ _OF_A_READER = {
 T = TypeVar("T")
 
 
-def _listed(given: object) -> list[object]:
-    """A list, one value, or values with commas between them."""
-    if isinstance(given, str):
-        return [*given.strip("[] ").replace(",", " ").split()]
-    return list(always_iterable(given))
+def _parse_list(value: object) -> list[object]:
+    """Returns a list from a list, a single value or comma-separated text."""
+    if isinstance(value, str):
+        return [*value.strip("[] ").replace(",", " ").split()]
+    return list(always_iterable(value))
 
 
 class Options(BaseModel):
@@ -67,7 +67,7 @@ class Options(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
 
     data: PathOption = None
-    name: Annotated[str | None, _NAMES_THE_SET] = None
+    name: Annotated[str | None, _IS_SET_NAME] = None
     allow_missing: bool = False
     allow_unfinished: bool = False
     sample_seed: int = 0
@@ -75,33 +75,31 @@ class Options(BaseModel):
     _loaded: dict[str, tuple[Any, list[EncodingGuess]]] = PrivateAttr(default_factory=dict)
 
     @classmethod
-    def parse(cls, given: Mapping[str, Any]) -> Self:
-        for name in given:
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        for name in values:
             if name not in cls.model_fields:
                 raise unknown_name_error("option", name, cls.model_fields)
-        plain = {k: os.fspath(v) if isinstance(v, Path) else v for k, v in given.items()}
+        plain = {k: os.fspath(v) if isinstance(v, Path) else v for k, v in values.items()}
         try:
             return cls.model_validate({k: v for k, v in plain.items() if v is not None})
         except ValidationError as error:
             first = error.errors()[0]
-            subject = (
-                f"Option '{first['loc'][0]}' is {excerpt(first['input'])}"
-                if first["loc"]
-                else "Options"
-            )
+            subject = "Options"
+            if first["loc"]:
+                subject = f"Option '{first['loc'][0]}' is {excerpt(first['input'])}"
             raise InputError(f"{subject}: {first['msg'].removeprefix('Value error, ')}.") from None
 
     @classmethod
     def with_paths_from(cls, folder: Path, values: Mapping[str, Any]) -> dict[str, Any]:
-        """The values, with the whole path of each file that they name from `folder`."""
-        named = {n for n, field in cls.model_fields.items() if _IS_PATH in field.metadata}
-        paths = {n: folder / user_path(str(values[n])) for n in named if values.get(n)}
+        """Returns the values with each path made absolute, if it exists relative to `folder`."""
+        names = {n for n, field in cls.model_fields.items() if _IS_PATH in field.metadata}
+        paths = {n: folder / user_path(str(values[n])) for n in names if values.get(n)}
         return {**values, **{n: str(path.absolute()) for n, path in paths.items() if path.exists()}}
 
     @classmethod
     def set_name(cls, values: Mapping[str, Any], *, is_own: bool) -> str | None:
-        """The option `name`, or else the name of a user's own file or folder."""
-        if values.get("name") and _NAMES_THE_SET in cls.model_fields["name"].metadata:
+        """Returns the data set's name: the option `name`, or the name of a user's own file."""
+        if values.get("name") and _IS_SET_NAME in cls.model_fields["name"].metadata:
             return str(values["name"])
         if not (is_own and values.get("data")):
             return None
@@ -111,20 +109,20 @@ class Options(BaseModel):
         return path.stem if re.fullmatch(r"\.[a-zA-Z]+", path.suffix) else path.name
 
     def with_whole_paths(self) -> dict[str, Any]:
-        """The options as a record that stays true in another working folder."""
+        """Returns the options as a dictionary, with absolute paths."""
         return self.with_paths_from(Path(), self.model_dump())
 
     def prompt_options(self) -> list[str]:
-        """Those that were given, and that only captioning uses."""
+        """Returns the names of the given options that only affect the captioning prompt."""
         fields = type(self).model_fields
         return sorted(n for n in self.model_fields_set if IS_OF_THE_PROMPT in fields[n].metadata)
 
     def generation_kwargs(self, task_config: Mapping[str, Any]) -> dict[str, Any]:
-        """Decoding settings that these options call for."""
+        """Returns the decoding settings that these options imply for a task."""
         return {}
 
     def once(self, name: str, load: Callable[[], T]) -> T:
-        """What `load` gives, kept for the other stages that share these options."""
+        """Calls `load`, and caches its result for the other stages that share these options."""
         if name not in self._loaded:
             with collect_encoding_guesses() as guesses:
                 self._loaded[name] = load(), guesses
@@ -149,24 +147,25 @@ class FrameOptions(Options):
 
 @cache
 def with_stage_options(options: type[Options], reads: bool, *controls: str) -> type[Options]:
-    """Adds the options that a task needs for its place in a chain, and for its controls."""
-    fields: dict[str, Any] = _OF_A_READER if reads else {}
+    """Returns the options class, extended with a reader's options and a flag per control."""
+    fields: dict[str, Any] = _READER_FIELDS if reads else {}
     fields = fields | dict.fromkeys(controls, (bool, False))
     added = {name: field for name, field in fields.items() if name not in options.model_fields}
     return create_model(options.__name__, __base__=options, **added) if added else options
 
 
 def extract_options(metadata: Mapping[str, Any], known: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The options in the harness's metadata. Misplaced ones would silently keep the defaults."""
-    given = metadata.get(METADATA_KEY, {})
+    """Returns the options in the harness's metadata. Raises for misplaced or misspelt keys, which
+    would otherwise leave the defaults in force silently."""
+    values = metadata.get(METADATA_KEY, {})
     misplaced = [key for key in metadata if key in known]
     misspelt = get_close_matches(METADATA_KEY, [k for k in metadata if k != METADATA_KEY], 1, 0.7)
-    if misplaced or misspelt or not isinstance(given, Mapping):
+    if misplaced or misspelt or not isinstance(values, Mapping):
         raise InputError(
             f"The metadata key '{[*misplaced, *misspelt, METADATA_KEY][0]}' is not understood. "
             """Write options as --metadata '{"tellback": {"name": "value"}}'."""
         )
-    return given
+    return values
 
 
 class _Task(Protocol):
@@ -183,32 +182,31 @@ class _Task(Protocol):
 def resolve_options(
     tasks: Sequence[_Task], names: Sequence[str], *layers: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """The options that are meant for the `tasks` of one benchmark, which goes by `names`.
+    """Merges the options for the `tasks` of one benchmark, whose names are `names`.
 
-    From the weakest: those under the name of a benchmark that the tasks include, those in their
-    YAML files, and then each layer's plain options and those under one of their own names.
+    From lowest to highest priority: those under the name of a benchmark that the tasks include,
+    those in their YAML files, and then each layer's plain options and those under their own names.
     """
 
-    def under(layer: Mapping[str, Any], keys: Sequence[str]) -> list[Mapping[str, Any]]:
-        return [
-            layer[key] for key in keys if key in list_option_namespaces(layer, tasks[0].options)
-        ]
+    def get_namespaced(layer: Mapping[str, Any], keys: Sequence[str]) -> list[Mapping[str, Any]]:
+        namespaces = list_option_namespaces(layer, tasks[0].options)
+        return [layer[key] for key in keys if key in namespaces]
 
     included = [name for task in tasks for name in task.included_benchmarks]
-    parts = [part for layer in layers for part in under(layer, included)]
+    parts = [part for layer in layers for part in get_namespaced(layer, included)]
     parts += [task.default_options for task in tasks]
     for layer in layers:
         others = list_option_namespaces(layer, tasks[0].options)
         parts.append({name: value for name, value in layer.items() if name not in others})
-        parts += under(layer, [*names, *(task.name for task in tasks)])
+        parts += get_namespaced(layer, [*names, *(task.name for task in tasks)])
     return {name: value for part in parts for name, value in part.items() if value is not None}
 
 
-def list_option_namespaces(given: Mapping[str, Any], options: type[Options] = Options) -> list[str]:
-    """The keys that name a benchmark or a task, with its own options below them."""
-    return [k for k, v in given.items() if isinstance(v, Mapping) and k not in options.model_fields]
+def list_option_namespaces(layer: Mapping[str, Any], options: type[Options] = Options) -> list[str]:
+    """Returns the keys that name a benchmark or a task, with its own options below them."""
+    return [k for k, v in layer.items() if isinstance(v, Mapping) and k not in options.model_fields]
 
 
 def user_path(name: str | Path) -> Path:
-    """A path from an option, where no shell has expanded `~`."""
+    """Returns an option's value as a path, with `~` expanded."""
     return Path(name).expanduser()

@@ -39,22 +39,22 @@ IncludePath = str | Path | Sequence[str | Path] | None
 
 class Registry:
     def __init__(self, include_path: IncludePath = None) -> None:
-        self.benchmarks, self._has_installed = list(_built_in()), False
+        self.benchmarks, self._has_loaded_installed = list(_load_built_in()), False
         self._broken: dict[str, InputError] = {}  # by the names of their folders and tasks
-        roots = [user_path(given).resolve() for given in always_iterable(include_path)]
-        self._add([root for root in roots if root != TASKS_FOLDER])
+        roots = [user_path(folder).resolve() for folder in always_iterable(include_path)]
+        self._add_folders([root for root in roots if root != TASKS_FOLDER])
 
     @property
     def task_names(self) -> list[str]:
         return [name for benchmark in self.benchmarks for name in benchmark.all_tasks]
 
     def find(self, name: str) -> Benchmark:
-        """The benchmark of this name, or the one that has a task of this name."""
-        if self._lookup(name) is None and not self._has_installed:
+        """Returns the benchmark of this name, or the one that has a task of this name."""
+        if self._lookup(name) is None and not self._has_loaded_installed:
             self._add_installed()
         self.refuse_if_broken(name)
-        if found := self._lookup(name):
-            return found
+        if benchmark := self._lookup(name):
+            return benchmark
         if Path(name).is_file():
             raise InputError(
                 f"'{name}' is a file, not a benchmark. If a pattern such as step-*.json named it, "
@@ -72,31 +72,31 @@ class Registry:
             raise self._broken[name]
 
     def for_media(self, kind: str) -> Benchmark:
-        """The benchmark that runs question sets about images, or about videos."""
+        """Returns the benchmark that runs question sets of this kind, "image" or "video"."""
         return next(benchmark for benchmark in self.benchmarks if benchmark.question_media == kind)
 
     def for_data(self, data: str | Path | None) -> Benchmark:
-        """The benchmark that runs this question set."""
-        knowing = (b for b in self.benchmarks if data and b.recognises(str(data)))
-        return next(knowing, None) or self.for_media("image")
+        """Returns the benchmark that runs this question set."""
+        matching = (b for b in self.benchmarks if data and b.recognises(str(data)))
+        return next(matching, None) or self.for_media("image")
 
     def _lookup(self, name: str) -> Benchmark | None:
         return next((b for b in self.benchmarks if name in (b.name, *b.all_tasks)), None)
 
     def _add_installed(self) -> None:
-        """Add the benchmarks of installed packages. This waits until a name is not found, so
-        that a slow or broken package costs other commands nothing."""
-        self._has_installed = True
+        """Adds the benchmarks of installed packages. This is put off until a name is not found, so
+        that a slow or broken package does not affect other commands."""
+        self._has_loaded_installed = True
         for entry in entry_points(group=ENTRY_POINTS):
             try:
                 package = import_module(import_module(entry.module).__package__ or entry.module)
                 folder = Path(next(iter(package.__path__))).resolve()
                 adopt_package(folder, package.__name__)
-                self._add([folder])
+                self._add_folders([folder])
             except Exception as error:
                 logger.warning("The benchmark package %s could not load: %s", entry.value, error)
 
-    def _add(self, roots: Sequence[Path]) -> None:
+    def _add_folders(self, roots: Sequence[Path]) -> None:
         """Adds the benchmarks in these folders and their subfolders. A benchmark that cannot load
         is refused only when it is named."""
         files: dict[Path, list[Path]] = {}
@@ -106,7 +106,7 @@ class Registry:
             folders = [root, *sorted(path for path in root.glob("[!._]*") if path.is_dir())]
             files |= {folder: sorted(folder.glob("*.yaml")) for folder in folders}
         known = {task.files[-1].path for b in self.benchmarks for task in b.definitions.values()}
-        wholes, variants, has_tasks = [], [], set()
+        standalone, variants, has_tasks = [], [], set()
         for folder, paths in files.items():
             tasks, errors = _load_tasks(paths)
             if tasks or errors:
@@ -114,10 +114,11 @@ class Registry:
             if tasks and tasks[0].files[-1].path in known:
                 continue
             with self._isolate_failure(paths, folder.name):
-                if errors and not (tasks and not _is_whole(folder, tasks)):
+                is_standalone = bool(tasks) and _is_standalone(folder, tasks)
+                if errors and (is_standalone or not tasks):
                     raise next(iter(errors.values()))
-                if tasks and _is_whole(folder, tasks):
-                    wholes.append((folder, tasks))
+                if is_standalone:
+                    standalone.append((folder, tasks))
                     continue
                 is_alone = len(tasks) + len(errors) == 1 and folder not in roots
                 variants += [(task, folder.name if is_alone else None) for task in tasks]
@@ -125,13 +126,13 @@ class Registry:
                     self._mark_broken(error, [path])
         if empty := [root for root in roots if root not in has_tasks]:
             raise InputError(f"{empty[0]}: neither it nor a subfolder has a tellback task's .yaml.")
-        # A variant may include a task of a later folder, so whole benchmarks go first.
-        for folder, tasks in wholes:
+        # A variant may include a task of a later folder, so standalone benchmarks go first.
+        for folder, tasks in standalone:
             with self._isolate_failure(files[folder], folder.name):
-                self._register(_whole(folder, tasks), folder)
+                self._register(_build_benchmark(folder, tasks), folder)
         for task, name in variants:
             with self._isolate_failure([task.files[-1].path], name, task.name):
-                self._register(self._variant(task, name), task.files[-1].path.parent)
+                self._register(self._build_variant(task, name), task.files[-1].path.parent)
 
     @contextmanager
     def _isolate_failure(self, paths: Sequence[Path], *names: str | None) -> Iterator[None]:
@@ -142,29 +143,31 @@ class Registry:
             self._mark_broken(error, paths, *names)
 
     def _mark_broken(self, error: InputError, paths: Sequence[Path], *names: str | None) -> None:
-        """Keeps the error under these names, and under those of the tasks in the files."""
+        """Records the error under these names, and under those of the tasks in the files."""
         logger.warning("A benchmark of --include_path cannot be used: %s", error)
         in_files = (_TASK_NAME.findall(path.read_text(errors="replace")) for path in paths)
         self._broken |= dict.fromkeys([*filter(None, names), *flatten(in_files)], error)
 
-    def _variant(self, task: TaskDefinition, folder_name: str | None) -> Benchmark:
-        """A task that includes another keeps the hooks of that one's benchmark."""
+    def _build_variant(self, task: TaskDefinition, folder_name: str | None) -> Benchmark:
+        """Builds the benchmark of a task that includes another, with that one's hooks."""
         included = list_task_names(task.files[:-1])[-1]
         base = self.find(included)
 
-        def rewired(stage: TaskDefinition) -> TaskDefinition:
-            if stage.name == included or not stage.earlier:
-                return task if stage.name == included else stage
-            return TaskDefinition(stage.config, stage.files, rewired(stage.earlier))
+        def relink(stage: TaskDefinition) -> TaskDefinition:
+            if stage.name == included:
+                return task
+            if not stage.earlier:
+                return stage
+            return TaskDefinition(stage.config, stage.files, relink(stage.earlier))
 
-        # A variant of an earlier stage borrows those that read it.
-        is_read = included not in base.tasks
-        definitions = {n: rewired(t) if is_read else t for n, t in base.definitions.items()}
+        # A variant of an earlier stage inherits the tasks that read that stage.
+        is_earlier = included not in base.tasks
+        definitions = {n: relink(t) if is_earlier else t for n, t in base.definitions.items()}
         return replace(
             base,
             name=folder_name if folder_name and not self._lookup(folder_name) else task.name,
-            tasks=base.tasks if is_read else [task.name],
-            choose_tasks=base.choose_tasks if is_read else None,
+            tasks=base.tasks if is_earlier else [task.name],
+            choose_tasks=base.choose_tasks if is_earlier else None,
             definitions={**definitions, task.name: task},
             base=base,
         )
@@ -173,14 +176,17 @@ class Registry:
         names = [benchmark.name, *(t for t in benchmark.all_tasks if not benchmark.borrows(t))]
         if benchmark.base and len(names) == 1:  # its YAML kept the included task's name
             names = benchmark.all_tasks
-        for name in filter(self._lookup, names):
-            raise InputError(f"{folder}: the name '{name}' is taken. Give the task its own name.")
+        if taken := next(filter(self._lookup, names), None):
+            raise InputError(f"{folder}: the name '{taken}' is taken. Give the task its own name.")
         self.benchmarks.append(benchmark)
 
 
 @cache
-def _built_in() -> list[Benchmark]:
-    return [_whole(TASKS_FOLDER / name, _definitions(TASKS_FOLDER / name)) for name in BUILT_IN]
+def _load_built_in() -> list[Benchmark]:
+    return [
+        _build_benchmark(folder, list(map(TaskDefinition.of, read_folder_tasks(folder))))
+        for folder in (TASKS_FOLDER / name for name in BUILT_IN)
+    ]
 
 
 def _load_tasks(paths: Sequence[Path]) -> tuple[list[TaskDefinition], dict[Path, InputError]]:
@@ -196,20 +202,18 @@ def _load_tasks(paths: Sequence[Path]) -> tuple[list[TaskDefinition], dict[Path,
     return tasks, errors
 
 
-def _definitions(folder: Path) -> list[TaskDefinition]:
-    return list(map(TaskDefinition.of, read_folder_tasks(folder)))
-
-
-def _is_whole(folder: Path, tasks: Sequence[TaskDefinition]) -> bool:
+def _is_standalone(folder: Path, tasks: Sequence[TaskDefinition]) -> bool:
+    """Returns whether a folder is a benchmark of its own, and not only variants of others."""
     is_declared = load_declared_benchmark(folder) is not None
     return is_declared or not all(task.included_benchmarks for task in tasks)
 
 
-def _whole(folder: Path, tasks: Sequence[TaskDefinition]) -> Benchmark:
-    """A task that another reads has no result of its own, unless `BENCHMARK` lists it."""
+def _build_benchmark(folder: Path, tasks: Sequence[TaskDefinition]) -> Benchmark:
+    """Builds a folder's benchmark. A task that another reads is scored only if it is listed."""
     definitions = {task.name: task for task in tasks}
     benchmark: Benchmark = load_declared_benchmark(folder) or Benchmark(folder.name, [])
-    for name in {*benchmark.tasks, *filter(None, [benchmark.caption_task])} - definitions.keys():
+    if missing := {*benchmark.tasks, *filter(None, [benchmark.caption_task])} - definitions.keys():
+        name = min(missing)
         raise InputError(f"{folder}: BENCHMARK lists {name}, but no .yaml file has that `task`.")
     for task in tasks:
         task.link(definitions)
@@ -217,15 +221,15 @@ def _whole(folder: Path, tasks: Sequence[TaskDefinition]) -> Benchmark:
     listed = [name for name in benchmark.tasks if name != benchmark.caption_task]
     unlisted = [name for name in definitions if name not in (*earlier, *listed)]
     scored = [*listed, *sorted(unlisted, key=lambda name: name != folder.name)]
-    for task in (definitions[name] for name in scored if not definitions[name].is_scored):
-        raise task.error(
+    if unscored := [name for name in scored if not definitions[name].is_scored]:
+        raise definitions[unscored[0]].error(
             "has no `process_results`, so it has no score. If it only writes for a later stage, "
-            f"add `reads: {task.name}` to that stage, and do not list it in BENCHMARK's tasks. "
+            f"add `reads: {unscored[0]}` to that stage, and do not list it in BENCHMARK's tasks. "
             "Otherwise it needs a hook, such as `process_results: !function hooks.outcome`."
         )
     return replace(benchmark, tasks=scored, definitions=earlier | definitions)
 
 
 def path() -> Path:
-    """The folder for the harness's `--include_path`."""
+    """Returns the folder of the built-in tasks, for the harness's `--include_path`."""
     return TASKS_FOLDER

@@ -52,10 +52,10 @@ class _Headline(str):
 
 class TellbackTask(ScoringTask):
     def __init__(self, config: dict[str, Any]) -> None:
-        super().__init__(_stage(config))
+        super().__init__(_build_stage(config))
         self._model: StockModel
         name = get_model_name(config["metadata"])  # into which the harness merges --model_args
-        self._named = ModelRecord(name=name or "", args={"model": name})
+        self._model_record = ModelRecord(name=name or "", args={"model": name})
 
     @property
     def task_name(self) -> str:
@@ -66,18 +66,16 @@ class TellbackTask(ScoringTask):
             raise InputError(f"{self.task_name} is a zero-shot task. Leave out --num_fewshot.")
         if settings.get("samples"):
             settings["samples"].sort()  # in place: unsorted, the harness logs swapped doc_ids
-        call, shows_images = (
-            guards.find_evaluate_call(settings.get("chat_template")),
-            self.stage.task.shows_images,
-        )
+        call = guards.find_evaluate_call(settings.get("chat_template"))
+        shows_images = self.stage.task.shows_images
         call.check(templated=bool(settings.get("apply_chat_template")), shows_images=shows_images)
         stage = replace(self.stage, limit=call.limit or settings.get("limit"))
         if asked_mode := stage.video_input:
             stage = stage.with_video_mode(call.choose_video_mode(asked_mode))
-        self._restage(with_given_captions(stage) if stage.task.reads else stage)
-        if (earlier := self.stage.earlier) and self.stage.task.answered_by == "checker":
-            for tested in filter(None, [earlier.captioner or earlier.model]):
-                check_checker_is_independent(tested, self._named)
+        self._set_stage(with_given_captions(stage) if stage.task.reads else stage)
+        earlier, is_checker = self.stage.earlier, self.stage.task.answered_by == "checker"
+        if is_checker and earlier and (tested := earlier.captioner or earlier.model):
+            check_checker_is_independent(tested, self._model_record)
         notes = [*self.stage.documents.notes, *self.stage.notes_on_limit]
         self._warn([*notes, *(kinds.STOCK_COMMAND(text=text) for text in call.list_warnings())])
         self.stage.decoding.without_probabilities("this is the stock lm_eval")
@@ -86,10 +84,12 @@ class TellbackTask(ScoringTask):
         self._model = self._wrap_model(call.lm, settings)
         # Without the chat template, which is a method that would keep the model in memory.
         self._settings = {k: settings.get(k) for k in ("apply_chat_template", "system_instruction")}
-        of_model = [kinds.STOCK_COMMAND(text=text) for text in self._model.warnings]
-        self._warn(of_model)
+        model_notes = [kinds.STOCK_COMMAND(text=text) for text in self._model.warnings]
+        self._warn(model_notes)
         self.config.task, self.config.generation_kwargs = self.task_name, self._model.recorded
-        self.config.metadata |= serialise_notes([*notes, *of_model]) | {"limit": self.stage.count}
+        self.config.metadata |= serialise_notes([*notes, *model_notes]) | {
+            "limit": self.stage.count
+        }
         self.config.metadata["asked_generation_kwargs"] = asked.as_kwargs()
         # The request cache ignores options, so it would serve another run's prompts.
         super().build_all_requests(**settings | {"cache_requests": False, "limit": None})
@@ -102,13 +102,9 @@ class TellbackTask(ScoringTask):
         self._model.release()  # a task must not keep a model in memory
 
     def _wrap_model(self, lm: Any, settings: Mapping[str, Any]) -> StockModel:
-        task = self.stage.task
+        task, decoding = self.stage.task, self.stage.decoding
         return StockModel(
-            lm,
-            self.stage.decoding,
-            settings,
-            is_reader=task.is_for_reader,
-            shows_images=task.shows_images,
+            lm, decoding, settings, is_reader=task.is_for_reader, shows_images=task.shows_images
         )
 
     def check_reader(self, scored: Scored) -> Scored:
@@ -134,20 +130,22 @@ class TellbackTask(ScoringTask):
         return Scored(stage.task, stage.docs, replies)
 
     def doc_iterator(self, **settings: Any) -> Any:
-        """`--limit` counts images, clips or charts, where the harness would count documents."""
+        """Iterates over all the stage's documents, to which `--limit` is already applied."""
         return super().doc_iterator(**settings | {"limit": len(self.stage.docs)})
 
-    def _restage(self, stage: Stage) -> None:
+    def _set_stage(self, stage: Stage) -> None:
         self.stage = stage
         self.download()
         self.config.metadata[METADATA_KEY] = stage.options.with_whole_paths()
 
     def build_request_arguments(self, doc: Doc, settings: dict[str, Any]) -> list[tuple[Any, ...]]:
-        return [
-            (self._model.build_context(request), unwrap_secrets(self._model.decoding.as_kwargs()))
-            + (({"visual": request.images},) if self.stage.task.shows_images else ())
-            for request in self.stage.task.requests(doc, settings.get("system_instruction"))
-        ]
+        """Returns the arguments of `generate_until` for each of a document's requests."""
+        task, arguments = self.stage.task, list[tuple[Any, ...]]()
+        for request in task.requests(doc, settings.get("system_instruction")):
+            media = [{"visual": request.images}] if task.shows_images else []
+            decoding = unwrap_secrets(self._model.decoding.as_kwargs())
+            arguments.append((self._model.build_context(request), decoding, *media))
+        return arguments
 
     def apply_filters(self) -> None:
         for request in self.instances:
@@ -170,7 +168,7 @@ class TellbackTask(ScoringTask):
         self._warn([*scored.alarms, *cut_off])
 
     def dump_config(self) -> Any:
-        """The harness calls this between working out a task's results and recording them."""
+        """Also tidies the results, since the harness calls this just before it records them."""
         if values := guards.find_pending_results(self):
             self.drop_nested_stderrs(values)
             if self.headline in values:
@@ -182,35 +180,31 @@ class TellbackTask(ScoringTask):
             logger.warning("%s: %s", self.task_name, note)
 
 
-def _stage(config: dict[str, Any]) -> Stage:
-    """The harness replaces a task's metadata with a group's or the command's, so its version and
-    its own options come from its file again."""
+def _build_stage(config: dict[str, Any]) -> Stage:
+    """Builds a stage from the harness's task config. The harness replaces a task's metadata with a
+    group's or the command's, so the version and default options are read from the file again."""
     source = Path(config["metadata"].get("config_source", ""))
     files = read_task_files(source) if source.is_file() else []
     task_config = {key: value for key, value in config.items() if key not in _GROUP_KEYS}
-    if files and not isinstance(
-        task_config["task"], str
-    ):  # a group given as a file passes on its list
+    if files and not isinstance(task_config["task"], str):  # a group's file passes on its list
         task_config["task"] = files[-1].keys["task"]
     task = TaskDefinition(task_config, files)
-    loading = guards.find_load_context()
+    context = guards.find_load_context()
     in_files = [extract_options(file.metadata, {}) for file in files]
-    given = [
-        extract_options(m, task.options.model_fields)
-        for m in [*loading.metadata, config["metadata"]]
-    ]
-    known = {task.name, *loading.names}
-    known |= {
-        name for path in TASKS_FOLDER.glob("*/*.yaml") for name in (path.stem, path.parent.name)
+    metadata = [*context.metadata, config["metadata"]]
+    all_layers = [extract_options(entry, task.options.model_fields) for entry in metadata]
+    known = {task.name, *context.names}
+    for path in TASKS_FOLDER.glob("*/*.yaml"):
+        known |= {path.stem, path.parent.name}
+    namespaces = {
+        name for layer in all_layers for name in list_option_namespaces(layer, task.options)
     }
-    for name in {
-        name for layer in given for name in list_option_namespaces(layer, task.options)
-    } - known:
-        raise unknown_name_error("benchmark in --metadata:", name, known)
-    layers = [layer for layer in given if layer not in in_files]
+    if unknown := namespaces - known:
+        raise unknown_name_error("benchmark in --metadata:", min(unknown), known)
+    layers = [layer for layer in all_layers if layer not in in_files]
     names = [source.parent.name] if files else []
     options = task.options.parse(resolve_options([task], names, *layers))
     refuse_controls(task, options, "lm_eval")
     stage = Stage(task, options, task.documents(options, inputs=True), task.decoding(options, {}))
     # The captions need only cover the limit, which is not known yet.
-    return with_given_captions(stage, allow_missing=True) if task.chain[1:] else stage
+    return with_given_captions(stage, allow_missing=True) if len(task.chain) > 1 else stage

@@ -36,12 +36,12 @@ class Stage:
     documents: Documents
     decoding: Decoding
     limit: float | None = None  # a count or a share of its images, clips or charts
-    # These are set only for a stage that reads another:
-    data: Documents | None = None  # its documents before they got the earlier replies
-    earlier: TaskRecord | None = None  # the stage that made those replies, where it is known
+    # Only for a stage that reads another:
+    data: Documents | None = None  # the documents without the earlier replies
+    earlier: TaskRecord | None = None  # the stage that made those replies, if known
     # Its place in a run:
     label: str = ""  # its name among the stages of one benchmark and data set
-    title: str = ""  # the same for messages, with the data set if the command has several
+    title: str = ""  # its name in messages, with the data set if the command has several
     reads: str | None = None  # the label of the stage whose replies it is still waiting for
     control_of: "Stage | None" = None  # the stage whose control this is
     name: str | None = None  # names its file of replies, in place of the task's name
@@ -50,7 +50,7 @@ class Stage:
 
     @property
     def count(self) -> int | None:
-        """How many images, clips or charts it samples, or None if it takes them all."""
+        """The number of images, clips or charts that the limit keeps, or None for all."""
         if self.limit is None:
             return None
         count = math.ceil(round(self.total * self.limit, 9)) if self.limit < 1 else int(self.limit)
@@ -66,10 +66,10 @@ class Stage:
 
     @property
     def notes_on_limit(self) -> list[Note]:
-        if self.race and self.count:
-            return [self.race[1]]
         if not self.count:
             return []
+        if self.race:
+            return [self.race[1]]
         return [kinds.LIMIT(count=self.count, total=self.total, unit=self.unit)]
 
     @cached_property
@@ -79,7 +79,7 @@ class Stage:
 
     @cached_property
     def requests(self) -> dict[str, list[Request]]:
-        """Each document's requests, by its id."""
+        """The requests of each document, by its id."""
         return {doc["id"]: self.task.requests(doc) for doc in self.docs}
 
     @cached_property
@@ -91,21 +91,20 @@ class Stage:
 
     @cached_property
     def inputs_digest(self) -> str:
-        """A digest of what its result depends on, besides the questions and the settings."""
-        inputs = list(
-            unique_justseen((get_caption_id(doc), doc.get("inputs")) for doc in self.docs)
-        )
-        notes, versions = map(str, self.documents.notes), [f.metadata for f in self.task.files]
-        return digest([inputs, list(notes), self.documents.stamp, versions])
+        """A digest of the documents' inputs, the notes on the data and the task's versions."""
+        inputs = unique_justseen((get_caption_id(doc), doc.get("inputs")) for doc in self.docs)
+        notes = [str(note) for note in self.documents.notes]
+        versions = [file.metadata for file in self.task.files]
+        return digest([list(inputs), notes, self.documents.stamp, versions])
 
     @property
     def request_count(self) -> int:
-        """Known even while its documents wait for an earlier stage's replies."""
+        """The number of requests, which is known even before an earlier stage has replied."""
         return sum(map(self.task.request_count, self.docs))
 
     @property
     def modalities(self) -> set[str]:
-        """Which of "image" and "video" it shows to its model."""
+        """Which of "image" and "video" the model is shown."""
         if not self.task.shows_images:
             return set()
         # The documents of a stage that reads another get their mode only with those replies.
@@ -114,11 +113,12 @@ class Stage:
 
     @property
     def has_chosen_limit(self) -> bool:
-        """Whether the user has set another token limit than the task's, which is then kept to."""
+        """Whether the user has overridden the task's token limit, which is then never raised."""
         return self.decoding.max_gen_toks != self.task.decoding(self.options, {}).max_gen_toks
 
     @property
     def replies_name(self) -> str:
+        """The name of the file that caches the stage's replies."""
         return self.name or self.task.name
 
     @property
@@ -133,7 +133,7 @@ class Stage:
         return mode
 
     def without_known_replies(self) -> "Stage":
-        """Returns a stage with only the documents that its model has to be asked about."""
+        """Returns a copy without the documents that the hook `known_reply` answers."""
         if not (known := self.task.find_known_replies(self.docs)):
             return self
         unknown = Documents(doc for doc in self.docs if doc["id"] not in known)
@@ -150,7 +150,7 @@ class Stage:
         return replace(self, options=options, documents=documents)
 
     def with_options(self, **changes: Any) -> "Stage":
-        """The same task on other data, such as another split."""
+        """Returns a copy with these options changed, such as `split`, and its data reloaded."""
         options = self.task.options.parse(self.options.model_dump(exclude_unset=True) | changes)
         documents = self.task.documents(options, inputs="inputs" in self.documents[0])
         return replace(self, options=options, documents=documents)
