@@ -36,6 +36,8 @@ def caption(reply: str, _: Doc) -> str:
 
 @dataclass(frozen=True)
 class Aspect:
+    """A leaf of a taxonomy, with the path to it."""
+
     levels: tuple[str, ...]
     examples: tuple[str, ...]
 
@@ -50,12 +52,12 @@ def read_aspects(path: Path) -> list[Aspect]:
         raise InputError(
             f'{path}: not a taxonomy. Write it as {{"Attribute": {{"Color": ["red", "blue"]}}}}.'
         )
-    return list(_leaves(taxonomy, ()))
+    return list(_walk_leaves(taxonomy, ()))
 
 
-def _leaves(node: object, levels: tuple[str, ...]) -> Iterator[Aspect]:
+def _walk_leaves(node: object, levels: tuple[str, ...]) -> Iterator[Aspect]:
     if isinstance(node, dict) and node:
         for name, child in node.items():
-            yield from _leaves(child, (*levels, name))
+            yield from _walk_leaves(child, (*levels, name))
     else:
         yield Aspect(levels, tuple(map(str, node)) if isinstance(node, list) else ())

@@ -1,4 +1,4 @@
-"""How a stage gets the replies of the one before it."""
+"""Puts the replies of an earlier stage into the documents of the stage that reads them."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
@@ -31,24 +31,24 @@ from tellback.utils.files import digest
 from tellback.utils.identity import Content
 from tellback.utils.words import NULL_WORDS, truncate_to_words
 
-TRIAL_REPLY = "A photograph."
+_PLACEHOLDER = "A photograph."
 _CARRIED_INPUTS = ("caption", "caption_id", "described")
 
 
 def with_earlier_replies(
     stage: Stage, earlier: EarlierStage, *, allow_missing: bool = False
 ) -> Stage:
-    """The stage with documents that hold the earlier replies, or that were made from them."""
+    """Returns the stage with documents that hold the earlier replies, or are derived from them."""
     task, data = stage.task, stage.data or stage.documents
     assert task.earlier
-    are_captions, drawn = task.earlier is task.captioning, _drawn_like(stage, earlier)
-    sampled = replace(stage, documents=drawn)
-    asked: Sequence[Doc] = sampled.docs
+    are_captions, ordered = task.earlier is task.captioning, _order_like_earlier(stage, earlier)
+    sampled = replace(stage, documents=ordered)
+    questions: Sequence[Doc] = sampled.docs
     samples = earlier.samples
     if are_captions:
-        asked, samples = assign_row_captions(asked, data, samples)
-    key, by_key = _matching(data, samples, are_captions=are_captions)
-    needed, notes = list(dict.fromkeys(map(key, asked))), list[Note]()
+        questions, samples = assign_row_captions(questions, data, samples)
+    key, by_key = _match_samples(data, samples, are_captions=are_captions)
+    needed, notes = list(dict.fromkeys(map(key, questions))), list[Note]()
     is_sample = any(note.is_of_a_sample for note in earlier.notes)
     if not task.earlier.has_varying_items:  # such a stage has already counted what it left out
         notes = check_coverage(
@@ -57,49 +57,51 @@ def with_earlier_replies(
             earlier.source,
             what="caption" if are_captions else f"reply of {task.earlier.name}",
             allow_missing=allow_missing or stage.options.allow_missing,
-            remedy="give the --limit and any sample_seed that their run had, " * is_sample,
+            remedy="give the --limit and any sample_seed that their run had, " if is_sample else "",
         )
-        notes = [] if is_sample and not sampled.count else notes  # which its own note explains
+        if is_sample and not sampled.count:  # the earlier stage's note explains the gaps
+            notes = []
         if key is get_caption_id and not (are_captions or task.config.get("documents_from")):
             _refuse_unpaired(task, data, by_key)
-    inputs = {name: _inputs(by_key[name], are_captions) for name in needed if name in by_key}
-    notes += _notes_on_captions(inputs, earlier.unfinished) if are_captions else []
+    inputs = {name: _build_inputs(by_key[name], are_captions) for name in needed if name in by_key}
+    if are_captions:
+        notes += _warn_of_blank_captions(inputs, earlier.unfinished)
     if are_captions and (limit := parse_word_limit(task.control)):
-        for given in inputs.values():
-            given["caption"] = truncate_to_words(given["caption"], limit)
-    docs = [d | {"inputs": _with(d, inputs[key(d)])} for d in asked if key(d) in inputs]
+        for entry in inputs.values():
+            entry["caption"] = truncate_to_words(entry["caption"], limit)
+    docs = [d | {"inputs": _merge_inputs(d, inputs[key(d)])} for d in questions if key(d) in inputs]
     carried = [note for note in earlier.notes if not (sampled.count and note.is_of_a_sample)]
     documents = Documents(docs, [*data.notes, *notes, *carried])
     documents.stamp = data.stamp
-    behind = earlier.samples[0].doc.get("tellback", {}) if earlier.samples else {}
+    earlier_stamp = earlier.samples[0].doc.get("tellback", {}) if earlier.samples else {}
     if task.has_varying_items:
-        covered = behind.get("made_from") or sorted(inputs)
+        covered = earlier_stamp.get("made_from") or sorted(inputs)
         documents.stamp = data.stamp | {"made_from": digest([digest_questions(data), covered])}
-        documents = _made_from(task, documents, lambda doc: by_key[key(doc)])
-    if withheld := behind.get("withheld"):  # this stage builds on the replies that failed
+        documents = _derive_documents(task, documents, lambda doc: by_key[key(doc)])
+    if withheld := earlier_stamp.get("withheld"):  # this stage builds on the replies that failed
         documents[:] = [d | {"tellback": d["tellback"] | {"withheld": withheld}} for d in documents]
-    documents.order = drawn.order
+    documents.order = ordered.order
     return replace(stage, documents=documents, data=data, earlier=earlier.record)
 
 
-def _drawn_like(stage: Stage, earlier: EarlierStage) -> Documents:
-    """If the earlier stage took a sample, the same limit takes the same one here, unless the user
-    asks for another seed."""
+def _order_like_earlier(stage: Stage, earlier: EarlierStage) -> Documents:
+    """Returns the stage's data, ordered so that a limit samples the items that the earlier stage
+    sampled. The order stays as it is if the user asks for another seed."""
     data, options = stage.data or stage.documents, stage.options
     if not (earlier.record and earlier.record.limit):
         return data
-    its_seed = earlier.record.options.get("sample_seed", 0)
-    if "sample_seed" in options.model_fields_set and options.sample_seed != its_seed:
+    earlier_seed = earlier.record.options.get("sample_seed", 0)
+    if "sample_seed" in options.model_fields_set and options.sample_seed != earlier_seed:
         return data
     taken = [get_unit_id(sample.doc) for sample in earlier.samples]
-    drawn = data.with_docs(data)
-    drawn.order = list(dict.fromkeys([*taken, *data.order]))
-    return drawn
+    ordered = data.with_docs(data)
+    ordered.order = list(dict.fromkeys([*taken, *data.order]))
+    return ordered
 
 
 def with_given_captions(stage: Stage, *, allow_missing: bool = False) -> Stage:
-    """Feeds a stage the replies that its option `captions` names."""
-    if (given := getattr(stage.options, "captions", None)) is None:
+    """Returns the stage with the replies from the file or folder in its option `captions`."""
+    if (path := getattr(stage.options, "captions", None)) is None:
         raise InputError(
             f"{stage.task.name} needs captions: the replies to {stage.task.reads}. Give the output "
             "folder of that stage as the option `captions`. That is --option captions=FOLDER, or "
@@ -108,13 +110,13 @@ def with_given_captions(stage: Stage, *, allow_missing: bool = False) -> Stage:
     data = stage.data or stage.documents
     contents = dict.fromkeys(map(get_caption_id, data), Content()) | dict(data.contents)
     data_set = DataSet.from_options(stage.options.with_whole_paths())
-    earlier = load_earlier(user_path(given), stage.task.earlier, contents, data_set)
+    earlier = load_earlier(user_path(path), stage.task.earlier, contents, data_set)
     return require_documents(with_earlier_replies(stage, earlier, allow_missing=allow_missing))
 
 
 def with_placeholder_replies(stage: Stage, earlier: Stage) -> Stage:
-    """Feeds a stage placeholder replies, so that a fault shows before a model loads."""
-    samples = [Sample(doc, [Reply(TRIAL_REPLY)]) for doc in earlier.docs]
+    """Returns the stage with placeholder replies, so that faults show before a model loads."""
+    samples = [Sample(doc, [Reply(_PLACEHOLDER)]) for doc in earlier.docs]
     covered = {doc.get("made_from", doc["id"]) for doc in earlier.docs}
     is_subset = len(covered) < len(earlier.data or earlier.documents)
     source = f"The task {earlier.task.name}, which {stage.task.name} reads"
@@ -124,7 +126,7 @@ def with_placeholder_replies(stage: Stage, earlier: Stage) -> Stage:
 def score_placeholder_reply(stage: Stage) -> None:
     """Scores a placeholder reply, so that a faulty hook shows before a model loads."""
     doc = stage.docs[0]
-    replies = {doc["id"]: [TRIAL_REPLY] * len(stage.task.prompts(doc))}
+    replies = {doc["id"]: [_PLACEHOLDER] * len(stage.task.prompts(doc))}
     try:
         scored = Scored(stage.task, stage.docs, replies)
         scored.docs = [doc]
@@ -135,12 +137,13 @@ def score_placeholder_reply(stage: Stage) -> None:
     except Exception as error:
         cause = " ".join([f"{type(error).__name__}: {error}.", *getattr(error, "__notes__", [])])
         raise stage.task.error(
-            f"its hooks fail on the trial reply {excerpt(TRIAL_REPLY)}, and they must cope with "
+            f"its hooks fail on the trial reply {excerpt(_PLACEHOLDER)}, and they must cope with "
             f"any text. {cause}"
         ) from error
 
 
 def require_documents(stage: Stage) -> Stage:
+    """Returns the stage, or raises if it has no documents."""
     if stage.count and not stage.docs:
         raise InputError(f"None of the {stage.unit} within --limit has a question. Raise it.")
     if not stage.docs:
@@ -151,11 +154,11 @@ def require_documents(stage: Stage) -> Stage:
     return stage
 
 
-def _matching(
+def _match_samples(
     docs: Sequence[Doc], samples: Sequence[Sample], *, are_captions: bool
 ) -> tuple[Callable[[Doc], str], dict[str, list[Sample]]]:
-    """A caption belongs to every document about its image. A reader's reply belongs to the
-    document with the same id, if the two stages share their ids, and otherwise to its image."""
+    """Returns a function that gives a document's key, and the earlier samples by that key. Captions
+    match by image. A reader's replies match by id if the stages share ids, or else by image."""
     if are_captions:
         return get_caption_id, map_reduce(samples, lambda sample: sample.doc["id"])
     by_id = map_reduce(samples, lambda sample: sample.doc.get("made_from", sample.doc["id"]))
@@ -167,17 +170,19 @@ def _matching(
 def _refuse_unpaired(
     task: TaskDefinition, docs: Sequence[Doc], by_image: Mapping[str, Sequence[Sample]]
 ) -> None:
-    """Each of an image's documents would get the replies to all the others too."""
-    for image, asked in map_reduce(docs, get_caption_id).items():
-        if asked[1:] and len(earlier := by_image.get(image, ())) > 1:
+    """Raises if both stages have several documents about one image, since each document would then
+    get the replies to all of them."""
+    for image, later in map_reduce(docs, get_caption_id).items():
+        if len(later) > 1 and len(earlier := by_image.get(image, ())) > 1:
             raise task.error(
                 f"it and {task.reads} each have several documents about {image}, but share no id "
-                f"({asked[0]['id']} against {earlier[0].doc['id']}). Give documents that belong "
+                f"({later[0]['id']} against {earlier[0].doc['id']}). Give documents that belong "
                 "together the same id, or pair them in `documents_from`."
             )
 
 
-def _inputs(samples: Sequence[Sample], are_captions: bool) -> Doc:
+def _build_inputs(samples: Sequence[Sample], are_captions: bool) -> Doc:
+    """Returns the `inputs` that pass these earlier replies on to a document."""
     first = samples[0]
     if are_captions:
         described = {"described": [digest(first.media)]} if first.media else {}
@@ -187,12 +192,12 @@ def _inputs(samples: Sequence[Sample], are_captions: bool) -> Doc:
     return carried | {"reply": "\n\n".join(sample.reply for sample in samples)}
 
 
-def _with(doc: Doc, inputs: Doc) -> Doc:
+def _merge_inputs(doc: Doc, inputs: Doc) -> Doc:
     return doc["inputs"] | inputs if "inputs" in doc else inputs
 
 
-def _notes_on_captions(inputs: Mapping[str, Doc], unfinished: Collection[str]) -> list[Note]:
-    texts = {name: given["caption"].strip() for name, given in inputs.items()}
+def _warn_of_blank_captions(inputs: Mapping[str, Doc], unfinished: Collection[str]) -> list[Note]:
+    texts = {name: entry["caption"].strip() for name, entry in inputs.items()}
     blank, notes = [name for name, text in texts.items() if not text], []
     if empty := [name for name in blank if name not in unfinished]:
         notes.append(kinds.EMPTY_CAPTIONS(empty, total=len(texts)))
@@ -203,21 +208,19 @@ def _notes_on_captions(inputs: Mapping[str, Doc], unfinished: Collection[str]) -
     return notes
 
 
-def _made_from(
+def _derive_documents(
     task: TaskDefinition, docs: Documents, earlier: Callable[[Doc], list[Sample]]
 ) -> Documents:
-    make = task.config.get("documents_from") or (lambda doc, _: [doc])
-    made, barren = Documents([], docs.notes), []
-    made.stamp = docs.stamp
+    """Returns the documents that the hook `documents_from` derives from the earlier replies."""
+    derive = task.config.get("documents_from") or (lambda doc, _: [doc])
+    derived, unused = Documents([], docs.notes), []
+    derived.stamp = docs.stamp
     for doc in docs:
         try:
-            # Each new document starts as the one that it was made from.
             new = [
-                doc
-                | fields
-                | {"made_from": doc["id"]}
-                | {"inputs": _with(doc, fields.get("inputs", {}))}
-                for fields in make(doc, earlier(doc))
+                {**doc, **fields, "made_from": doc["id"]}
+                | {"inputs": _merge_inputs(doc, fields.get("inputs", {}))}
+                for fields in derive(doc, earlier(doc))
             ]
         except Exception as error:
             raise task.error(
@@ -225,8 +228,9 @@ def _made_from(
                 f"{excerpt(earlier(doc)[0].reply)} ({type(error).__name__}: {error}). It must "
                 "return a list of documents for any reply, even if that list is empty."
             ) from error
-        made += new
-        barren += [doc["id"]] * (not new)
-    if barren:
-        made.notes.append(kinds.NO_DOCUMENTS(barren, total=len(docs), task=task.reads))
-    return task.checked(made)
+        derived += new
+        if not new:
+            unused.append(doc["id"])
+    if unused:
+        derived.notes.append(kinds.NO_DOCUMENTS(unused, total=len(docs), task=task.reads))
+    return task.checked(derived)

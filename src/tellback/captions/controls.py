@@ -29,8 +29,8 @@ from tellback.utils.errors import InputError
 from tellback.utils.render.tables import Table
 
 SHUFFLES = 3
-_FILES_OF_REPLIES = {"blind": "blind", "direct": "look"}
-_SOURCES = {
+_CACHE_NAMES = {"blind": "blind", "direct": "look"}
+_ROW_LABELS = {
     "blind": "blind: the reader guesses, with no caption",
     "caption": "the reader answers from the caption",
     "direct": "direct: the model answers from the media",
@@ -38,32 +38,33 @@ _SOURCES = {
 
 
 def reorder_options(doc: Doc, turn: int, *, abstention: bool | None = None) -> Doc:
-    """The options in another order, with the cannot-answer option added, removed or left alone.
+    """Shuffles a document's options. `abstention` adds or removes the cannot-answer option.
 
     Each turn moves the right answer on by one place, so a reader that always gives the same
     letter is not right twice. Options that refer to each other stay where they were written.
     """
     if mcqa.has_original_option_order(doc) and depends_on_order(doc["question"], doc["options"]):
-        return doc if abstention is None else _in_its_order(doc, abstention=abstention)
+        return doc if abstention is None else _set_abstention(doc, abstention=abstention)
     answer = doc["options"][ascii_uppercase.index(doc["target"])]
     others = list(doc["options"])
     others.remove(answer)
     if abstention is not None:
         others = [option for option in others if not mcqa.is_cannot_answer(option)]
-        others += [mcqa.CANNOT_ANSWER] * abstention
+    if abstention:
+        others.append(mcqa.CANNOT_ANSWER)
     random.Random(f"{doc['id']} {turn}").shuffle(others)
     place = (ascii_uppercase.index(doc["target"]) + turn) % (len(others) + 1)
     others.insert(place, answer)
     return doc | {"options": others, "target": ascii_uppercase[place]}
 
 
-def _in_its_order(doc: Doc, *, abstention: bool) -> Doc:
-    """Only a cannot-answer option at the end can go without shifting a letter."""
+def _set_abstention(doc: Doc, *, abstention: bool) -> Doc:
+    """Adds or removes a final cannot-answer option, and leaves the others' letters as they are."""
     options = list(doc["options"])
     is_last_right = doc["target"] == ascii_uppercase[len(options) - 1]
     if mcqa.is_cannot_answer(options[-1]) and not is_last_right:
         options.pop()
-    return doc | {"options": options + [mcqa.CANNOT_ANSWER] * abstention}
+    return doc | {"options": [*options, mcqa.CANNOT_ANSWER] if abstention else options}
 
 
 def attach_captions(docs: Sequence[Doc], captions: Mapping[str, str] | None) -> list[Doc]:
@@ -80,6 +81,7 @@ def attach_media(docs: Iterable[Doc], items: Iterable[Doc]) -> list[Doc]:
 
 
 def blind_documents(questions: Sequence[Doc], _: Sequence[Doc]) -> list[Doc]:
+    """Returns each question in several option orders, without a caption."""
     turns = [
         reorder_options(doc, turn, abstention=False)
         | {"id": f"{doc['id']}#{turn}", "request_id": doc["id"]}
@@ -90,10 +92,9 @@ def blind_documents(questions: Sequence[Doc], _: Sequence[Doc]) -> list[Doc]:
 
 
 def direct_documents(questions: Sequence[Doc], items: Sequence[Doc]) -> list[Doc]:
-    plain = (
-        reorder_options(doc, 0, abstention=False) | {"request_id": doc["id"]} for doc in questions
-    )
-    return attach_media(plain, items)
+    """Returns each question with its image or clip in place of a caption."""
+    docs = (reorder_options(d, 0, abstention=False) | {"request_id": d["id"]} for d in questions)
+    return attach_media(docs, items)
 
 
 @reading
@@ -112,39 +113,39 @@ def metrics(_: Sequence[Doc]) -> list[Metric]:
 
 
 def refuse_controls(task: TaskDefinition, options: Options, command: str) -> None:
-    for name in list_requested_controls(task, dict(options)):
+    if names := list_requested_controls(task, dict(options)):
+        option = names[0] if names[0] in CONTROLS else "word_limits"
         raise InputError(
-            f"The option {name if name in CONTROLS else 'word_limits'} puts further questions to a "
-            f"model, which {command} cannot do. Use `tellback run` for it, or leave it out."
+            f"The option {option} puts further questions to a model, which {command} cannot do. "
+            "Use `tellback run` for it, or leave it out."
         )
 
 
 def build_control_stage(name: str, questions: Stage, captioning: Stage | None = None) -> Stage:
     """Builds the stage of `blind` or of `direct`, which shows the media of `captioning`."""
     task, items = derive_control_task(questions.task, name), captioning.docs if captioning else []
-    if make := task.config.get("control_documents"):
-        for doc in (doc for doc in questions.docs[:1] if not mcqa.is_multiple_choice(doc)):
+    if build_documents := task.config.get("control_documents"):
+        if questions.docs and not mcqa.is_multiple_choice(doc := questions.docs[0]):
             raise questions.task.error(
                 f"the control {name} needs documents with a `question`, its `options`, and the "
                 f"right option's letter as the `target`, which {doc['id']} lacks."
             )
-        docs = make(questions.docs, items)
+        docs = build_documents(questions.docs, items)
     elif task.is_for_reader:
         docs = attach_captions(questions.docs, None)
     else:
         docs = attach_media(questions.docs, items)
-    stage = questions.with_documents(task, docs, _FILES_OF_REPLIES[name])
+    stage = questions.with_documents(task, docs, _CACHE_NAMES[name])
     if task.is_for_reader:
         return stage
     budget = captioning.decoding.max_think_toks if captioning else None
-    return replace(
-        stage, decoding=task.decoding(stage.options, {}).with_changes(max_think_toks=budget)
-    )
+    decoding = task.decoding(stage.options, {}).with_changes(max_think_toks=budget)
+    return replace(stage, decoding=decoding)
 
 
 def build_chained_control(name: str, stage: Stage, earlier: Stage | None) -> Stage:
-    """The stage of a control that reads `earlier`, or else the captions that were given. It shares
-    the stage's file of replies, so a request that the control leaves as it is costs nothing."""
+    """Builds the stage of a control that reads `earlier`, or else the given captions. It shares the
+    cache of `stage`, so a request that the control does not change is not sent again."""
     task, data = derive_control_task(stage.task, name), stage.data or stage.documents
     documents = task.checked(data.with_docs(map(dict, data)))
     control = replace(stage, task=task, data=documents, name=stage.replies_name, race=None)
@@ -156,12 +157,15 @@ def build_chained_control(name: str, stage: Stage, earlier: Stage | None) -> Sta
 
 
 def find_guessable(blind: Scored) -> dict[str, int]:
-    """How often each guessable question was right. That takes two of the three orders, or all
-    three where there are only two options, since a coin manages two half of the time."""
+    """Returns the guessable questions, each with its number of right blind guesses. Two of three
+    must be right, or all three with only two options, where chance gets two half of the time."""
     by_question = map_reduce(blind.marked(), lambda pair: pair[0]["request_id"])
-    right = {name: sum(o["acc"] for _, o in turns) for name, turns in by_question.items()}
-    needed = {n: 2 if len(t[0][0]["options"]) > 2 else SHUFFLES for n, t in by_question.items()}
-    return {name: count for name, count in right.items() if count >= needed[name]}
+    guessable = {}
+    for name, turns in by_question.items():
+        right, doc = sum(outcome["acc"] for _, outcome in turns), turns[0][0]
+        if right >= (2 if len(doc["options"]) > 2 else SHUFFLES):
+            guessable[name] = right
+    return guessable
 
 
 def warn_of_unparsed_guesses(blind: Scored) -> list[Note]:
@@ -178,7 +182,7 @@ def build_controls_table(scored: Scored, controls: Sequence[Baseline]) -> list[T
         return []
     limits = {c.label: f"the caption is cut to {c.label}" for c in controls if c.word_limit}
     rows: list[list[Any]] = []
-    for name, source in {"blind": _SOURCES["blind"], **limits, **_SOURCES}.items():
+    for name, source in {"blind": _ROW_LABELS["blind"], **limits, **_ROW_LABELS}.items():
         if name == "caption":
             values = [caption.estimate.value, caption.estimate.stderr]
         elif name in observed:

@@ -78,7 +78,7 @@ def _load_file(
     """Loads a samples file of tellback or lmms-eval, a run's captions file, or any other."""
     file = DataFile(path)
     if not lmms_eval.is_samples_file(file) and read_first_document(file) is not None:
-        return _of_a_run(find_saved_runs(path)[0][0], task)
+        return _load_run(find_saved_runs(path)[0][0], task)
     if task and task.is_for_reader:
         raise InputError(
             f"{path}: is not a samples file of {task.name}, which is the stage that this one "
@@ -89,26 +89,28 @@ def _load_file(
         # Its options are not ours, so none are recorded.
         model = ModelRecord(name=logged.model, backend="lmms-eval") if logged.model else None
         record = TaskRecord(task=task.name if task else "", model=model) if model else None
-        return _plain(path, logged.captions, record)
+        return _wrap_texts(path, logged.captions, record)
     owner = find_owning_record(path)
     if owner and owner.is_edited("captions"):
         edited = kinds.EDITED_CAPTIONS(file=path.name, model=owner.tested_model)
-        return replace(
-            _plain(path, read_texts(file, "caption", contents=contents), None), notes=[edited]
-        )
+        texts = read_texts(file, "caption", contents=contents)
+        return replace(_wrap_texts(path, texts, None), notes=[edited])
     if owner and owner.samples.exists():
-        return replace(_of_a_run(owner, task), source=path)
-    return _plain(path, read_texts(file, "caption", contents=contents), owner)
+        return replace(_load_run(owner, task), source=path)
+    return _wrap_texts(path, read_texts(file, "caption", contents=contents), owner)
 
 
-def _plain(path: Path, texts: Mapping[str, str], record: TaskRecord | None) -> EarlierStage:
+def _wrap_texts(path: Path, texts: Mapping[str, str], record: TaskRecord | None) -> EarlierStage:
+    """Returns plain captions, by id, as the replies of an earlier stage."""
     replies = {name: Reply(text).split_off_reasoning() for name, text in texts.items()}
-    samples = [_AsTyped({"id": name, "cluster": name}, [reply]) for name, reply in replies.items()]
-    lost = {name for name, reply in replies.items() if reply.in_reasoning}
-    return EarlierStage(path, samples, record, lost)
+    samples = [
+        _VerbatimSample({"id": name, "cluster": name}, [reply]) for name, reply in replies.items()
+    ]
+    unfinished = {name for name, reply in replies.items() if reply.in_reasoning}
+    return EarlierStage(path, samples, record, unfinished)
 
 
-class _AsTyped(Sample):
+class _VerbatimSample(Sample):
     """A caption from a file reaches the reader with its spaces, as the authors' script sends it."""
 
     @property
@@ -116,22 +118,23 @@ class _AsTyped(Sample):
         return self.replies[0].text
 
 
-def _of_a_run(record: TaskRecord, task: TaskDefinition | None) -> EarlierStage:
+def _load_run(record: TaskRecord, task: TaskDefinition | None) -> EarlierStage:
+    """Loads a saved stage's replies. Raises unless they are those of `task`, or captions."""
     samples = load_samples(record)
     if task and task.name == record.task:
         scored = Scored.from_samples(task, samples)
         if not record.provenance.replies:  # the stock command records no digests
             record = record.replace(provenance=compute_provenance(scored, record))
         return EarlierStage.from_scored(scored, record.typed_caveats, record)
-    if (task and task.is_for_reader) or not _wrote_captions(record, samples[0].doc):
-        wanted = task.name if task and task.is_for_reader else "a captioning task"
-        raise InputError(
-            f"{record.samples}: holds samples of {record.task}, which are not "
-            f"{'what this stage reads' if task and task.is_for_reader else 'captions'}. Give the "
-            f"samples file of {wanted}."
-        )
-    lost = {s.doc["id"] for s in samples if s.replies[0].in_reasoning}.union(record.unfinished)
-    return EarlierStage(record.samples, samples, record, lost, record.typed_caveats)
+    problem = f"{record.samples}: holds samples of {record.task}, which are not"
+    if task and task.is_for_reader:
+        raise InputError(f"{problem} what this stage reads. Give the samples file of {task.name}.")
+    if not _wrote_captions(record, samples[0].doc):
+        raise InputError(f"{problem} captions. Give the samples file of a captioning task.")
+    unfinished = {s.doc["id"] for s in samples if s.replies[0].in_reasoning}.union(
+        record.unfinished
+    )
+    return EarlierStage(record.samples, samples, record, unfinished, record.typed_caveats)
 
 
 def _wrote_captions(record: TaskRecord, first: Doc) -> bool:
@@ -149,24 +152,24 @@ def _keep_data_set(run: Sequence[TaskRecord], data_set: DataSet) -> list[TaskRec
 def find_reply_files(folder: Path, task: TaskDefinition | None, data_set: DataSet) -> list[Path]:
     """Returns a file of replies for each run of `task` in a folder, or else any files of captions.
     Of a run on several data sets, it takes the replies on `data_set`."""
-    records = [
-        record for run in find_saved_runs(folder) for record in _keep_data_set(run, data_set)
-    ]
-    found = [record for record in records if task and record.task == task.name]
-    if not found and task and task.is_for_reader:
+    records = [r for run in find_saved_runs(folder) for r in _keep_data_set(run, data_set)]
+    matching = [record for record in records if task and record.task == task.name]
+    if not matching and task and task.is_for_reader:
         raise InputError(
             f"{folder}: holds no finished run of {task.name}, which is the stage that this one "
             "reads. Give the --output_path of the call that ran it with --log_samples."
         )
-    found = found or [r for r in records if _wrote_captions(r, _first_document(r))]
-    for first, second in pairwise(found):
+    matching = matching or [r for r in records if _wrote_captions(r, _read_first_document(r))]
+    for first, second in pairwise(matching):
         is_one_run = (first.folder, first.benchmark) == (second.folder, second.benchmark)
         if is_one_run and first.benchmark and not first.is_of_result(second):
             raise InputError(
                 f"{folder}: has captions for {first.data_set.name} and {second.data_set.name}, and "
                 f"none for {data_set.name or 'this data'}. Give the file of the right captions."
             )
-    files = [path if (path := r.file("captions")) and path.exists() else r.samples for r in found]
+    files = [
+        path if (path := r.file("captions")) and path.exists() else r.samples for r in matching
+    ]
     if not (files := files or deduplicate_caption_files(lmms_eval.find_samples_files(folder))):
         raise InputError(
             f"{folder}: holds no finished captions. Give the --output_path of a run that "
@@ -175,19 +178,18 @@ def find_reply_files(folder: Path, task: TaskDefinition | None, data_set: DataSe
     return files
 
 
-def _first_document(record: TaskRecord) -> Doc:
+def _read_first_document(record: TaskRecord) -> Doc:
     doc: Doc = read_first_document(DataFile(record.samples))
     migration.upgrade_stamps([doc])
     return doc
 
 
 def deduplicate_caption_files(files: Iterable[Path]) -> list[Path]:
-    """One file for each set of captions."""
+    """Returns the files without repeats. The shards of one lmms-eval run count as one file."""
 
-    def whole(path: Path) -> frozenset[Path]:
-        is_part = path.suffix == ".jsonl" and lmms_eval.is_samples_file(DataFile(path))
-        return (
-            lmms_eval.read_logged_captions(path).files if is_part else frozenset([path.resolve()])
-        )
+    def find_shards(path: Path) -> frozenset[Path]:
+        if path.suffix == ".jsonl" and lmms_eval.is_samples_file(DataFile(path)):
+            return lmms_eval.read_logged_captions(path).files
+        return frozenset([path.resolve()])
 
-    return list(unique_everseen(files, whole))
+    return list(unique_everseen(files, find_shards))

@@ -1,5 +1,4 @@
-"""Test a reader whose replies suggest that it cannot do part of its job, and withhold the metrics
-that depend on what it fails."""
+"""Tests a suspect reader, and withholds the metrics that depend on the tests that it fails."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +10,7 @@ from tellback.tasks.documents import Doc
 from tellback.utils import stats
 
 # The audit demands more. Here the only question is whether the reader can do the job at all.
-_LEAST_PASSED = 0.5
+_MIN_PASSED = 0.5
 
 
 @dataclass(frozen=True)
@@ -21,7 +20,7 @@ class ReaderTest:
     name: str
     docs: Sequence[Doc]
     passes: Callable[[Doc, Any], bool | None]  # takes a reading; None leaves a document out
-    fault: str  # a clause for the verdict, with the share that `{failed}`
+    fault: str  # a clause for the verdict, in which `{failed}` is the share that failed
     task: str | None = None  # another of the reader's tasks, in place of the audited one
     metrics: Sequence[str] = ()  # those that a run withholds if the reader fails
     # A failure shows that the reader accepts what is false. No other run's replies can disprove
@@ -30,8 +29,8 @@ class ReaderTest:
 
     def measure(self, scored: Scored) -> float | None:
         """Returns the share of the scored documents that pass."""
-        read = zip(scored.docs, scored.readings(), strict=True)
-        marks = (self.passes(doc, readings[0]) for doc, readings in read)
+        pairs = zip(scored.docs, scored.readings(), strict=True)
+        marks = (self.passes(doc, readings[0]) for doc, readings in pairs)
         return stats.mean([mark for mark in marks if mark is not None])
 
     def describe_fault(self, passed: float) -> str:
@@ -45,7 +44,7 @@ def check_reader(stage: Stage, scored: Scored, ask: Callable[[Stage], Scored]) -
     for test in choose_tests(scored) if choose_tests else []:
         test_stage = stage.with_documents(stage.task, map(dict, test.docs), "reader_checks")
         passed = test.measure(ask(replace(test_stage, tests_reader=True)))
-        if passed is not None and passed < _LEAST_PASSED:
+        if passed is not None and passed < _MIN_PASSED:
             reason = f"the {stage.task.answered_by} fails a test: {test.describe_fault(passed)}"
             reasons = dict.fromkeys(test.metrics, reason)
             scored = scored.withhold(reasons, is_lenient=test.finds_leniency)
