@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from tellback.models.spec import ModelSpec
 
 
-KEY_PREFIX = "s-"  # marks the present format of keys
+KEY_PREFIX = "s-"  # marks the format of the keys
 
 
 def build_reply_keys(
@@ -33,7 +33,7 @@ def build_reply_keys(
             "seed": _hash_stage_seed(spec, settings, seed) if decoding.do_sample else None,
         }
     )
-    return [KEY_PREFIX + _hash_request(common, request) for request in requests]
+    return [KEY_PREFIX + hash_request(common, request) for request in requests]
 
 
 def build_seed_keys(
@@ -44,7 +44,7 @@ def build_seed_keys(
     if not settings.decoding.do_sample:
         return {}
     common = _hash_stage_seed(spec, settings, seed)
-    return {key: _hash_request(common, request) for key, request in requests.items()}
+    return {key: hash_request(common, request) for key, request in requests.items()}
 
 
 def _hash_stage_seed(spec: "ModelSpec", settings: RequestSettings, seed: int) -> str:
@@ -52,9 +52,10 @@ def _hash_stage_seed(spec: "ModelSpec", settings: RequestSettings, seed: int) ->
     return digest([spec.identity, settings.requested.as_kwargs(), seed])
 
 
-def _hash_request(common: str, request: Request) -> str:
+def hash_request(common: str, request: Request, image_digests: list[str] | None = None) -> str:
     """Returns a digest of a request's id, prompt and media, together with the digest `common`."""
-    images, video = [image.source.digest() for image in request.images], request.video
+    images = image_digests or [image.source.digest() for image in request.images]
+    video = request.video
     # Frames without their times are sent just as other images are.
     timing = [video.mode, video.labels] if video and video.mode != "frames" else []
     return digest([common, request.id, vars(request.prompt), images, *timing])

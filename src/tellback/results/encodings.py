@@ -29,11 +29,11 @@ def add_encoding_notes(command: Callable[P, R]) -> Callable[P, R]:
     """Adds a note to a command's result for each file whose encoding it guessed."""
 
     @wraps(command)
-    def noting(*args: P.args, **kwargs: P.kwargs) -> R:
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
         with collect_encoding_guesses() as guesses:
             result = command(*args, **kwargs)
         if guesses:
             add_notes(cast(Noted, result), build_encoding_notes(guesses))
         return result
 
-    return noting
+    return wrapper

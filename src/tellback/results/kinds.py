@@ -1,4 +1,4 @@
-"""Every kind of note that shared code makes, with its words, its level and its effect."""
+"""Every kind of note that shared code makes, with its wording, its level and its effect."""
 
 from tellback.results.notes import NoteKind
 
@@ -23,23 +23,23 @@ FEWER_QUESTIONS = NoteKind(
     "for each of the {unit}.",
     footnote="A subset of the questions: up to {most} for each of the {unit}.",
 )
-_STANDS = "It ran on {count:,} of the {total:,} {unit}"
+_RAN_ON = "It ran on {count:,} of the {total:,} {unit}"
 RACE_STOPPED = NoteKind(
     "race_stopped",
     "The race stopped it after {count} of the {total} {unit}, as it was clearly behind {leader}.",
-    footnote=_STANDS + ": the race stopped it there, as it was clearly behind {leader}.",
+    footnote=_RAN_ON + ": the race stopped it there, as it was clearly behind {leader}.",
     is_of_a_sample=True,
 )
 RACE_WON = NoteKind(
     "race_won",
     "The race ended after {count} of the {total} {unit}, as all the others were clearly behind.",
-    footnote=_STANDS + ": the race ended there, as all the others were clearly behind.",
+    footnote=_RAN_ON + ": the race ended there, as all the others were clearly behind.",
     is_of_a_sample=True,
 )
 RACE_FINISHED = NoteKind(
     "race_finished",
     "It has replies for the whole race, on {count} of the {total} {unit}.",
-    footnote=_STANDS + ", which is the whole race.",
+    footnote=_RAN_ON + ", which is the whole race.",
     is_of_a_sample=True,
 )
 SUBSET = NoteKind(

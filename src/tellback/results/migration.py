@@ -1,4 +1,4 @@
-"""What older releases stored, turned into today's form as it is opened.
+"""Upgrades what older releases stored to the current format, as it is opened.
 
 No other module knows an older format. Nothing here writes to a folder.
 """
@@ -21,7 +21,7 @@ from tellback.models.checkpoint import layout
 from tellback.models.checkpoint.places import Place, find_place
 from tellback.models.checkpoint.sources import PATH_ARGUMENTS
 from tellback.models.defaults import read_checkpoint_defaults
-from tellback.models.keys import KEY_PREFIX
+from tellback.models.keys import KEY_PREFIX, hash_request
 from tellback.models.prompt import Request
 from tellback.models.record import OPERATIONAL_ARGUMENTS, SERVED
 from tellback.models.reply import Reply
@@ -77,11 +77,11 @@ _SENTENCES = {
     r"(?P<count>\d+) of (?P<total>\d+) items: (?P<ids>.*)\.",
     "video_input": r"The model got each clip as (?P<how>.*)\.",
 }
-# These are now worked out from the record and the replies each time that a run is opened.
-_WORKED_OUT = re.compile(r"^The reader is .*are official|^WARNING: MOST REPLIES|items are unparsed")
-_OF_AN_API = re.compile("completions|chat|litellm")  # in a back end's name
+# These are now computed from the record and the replies each time that a run is opened.
+_RECOMPUTED = re.compile(r"^The reader is .*are official|^WARNING: MOST REPLIES|items are unparsed")
+_API_BACKEND = re.compile("completions|chat|litellm")  # in a back end's name
 _MARK = "corrected by tellback"
-_NAMED = (*PATH_ARGUMENTS, "base")
+_PATH_KEYS = (*PATH_ARGUMENTS, "base")
 _PROCESSOR_PATTERNS = ("*processor*", "*token*", "chat_template*", "vocab*", "merges*", "*.model")
 _DOMAINS = ("nat", "doc", "ecom", "emb")  # the starts of CaptionQA's own ids
 
@@ -89,8 +89,8 @@ _DOMAINS = ("nat", "doc", "ecom", "emb")  # the starts of CaptionQA's own ids
 def _parse_note(sentence: str) -> Note:
     """Turns the sentence of a note in format 1 or 2 into a typed note."""
     for kind, pattern in _SENTENCES.items():
-        if found := re.fullmatch(pattern, sentence):
-            facts = found.groupdict()
+        if match := re.fullmatch(pattern, sentence):
+            facts = match.groupdict()
             count, total = (int(facts.pop(n)) if n in facts else None for n in ("count", "total"))
             stage = facts.pop("stage", None)
             return Note(kind, "note", count, total, facts=facts, stage=stage)
@@ -146,7 +146,7 @@ def parse_record(stored: object, label: str, folder: Path) -> TaskRecord:
     record = _upgrade_settings(record)
     if "typed_caveats" not in stored:
         sentences = record.notes if stored.get("caveats") is None else stored["caveats"]
-        notes = [_parse_note(text) for text in sentences if not _WORKED_OUT.search(text)]
+        notes = [_parse_note(text) for text in sentences if not _RECOMPUTED.search(text)]
         record = record.replace(typed_caveats=notes)
     if "answered_by" not in stored and (record.captioner or record.options.get("captions")):
         record = record.replace(answered_by="reader")
@@ -183,7 +183,9 @@ def _upgrade_settings(record: TaskRecord) -> TaskRecord:
     changes: dict[str, Any] = {"data_set": DataSet.from_options(record.options)}
     for name, model in {"model": record.model, "captioner": record.captioner}.items():
         if model:
-            changes[name] = model.model_copy(update={"revisions": _revisions(model.revisions)})
+            changes[name] = model.model_copy(
+                update={"revisions": _upgrade_revisions(model.revisions)}
+            )
     for name in ("options", "caption_options"):
         options = getattr(record, name) or {}
         if "frames" in options:  # bare frames were once the only way to give a clip
@@ -212,21 +214,23 @@ def _upgrade_silent_captions_note(record: TaskRecord) -> TaskRecord:
     return record
 
 
-def _revisions(stored: Mapping[str, str]) -> dict[str, str]:
-    """Formats 1 and 2 had an adapter under the argument that named it. For a folder they had a
-    digest of its files' times, which must not be held against one of their content."""
+def _upgrade_revisions(stored: Mapping[str, str]) -> dict[str, str]:
+    """Returns a model's revisions under the current keys. Formats 1 and 2 kept an adapter under the
+    argument that named it. They hashed a folder's file times, so that revision gets a key of its
+    own, and is never compared with a digest of content."""
     renamed = {"lora_local_path": "peft"}
-    renamed |= {"pretrained": "peft", "base": "pretrained"} if "base" in stored else {}
-    return {
-        renamed.get(key, key) + " folder" * (key in _NAMED and len(revision) == 32): (
-            upgrade_served_description(revision) if key == SERVED else revision
-        )
-        for key, revision in stored.items()
-    }
+    if "base" in stored:
+        renamed |= {"pretrained": "peft", "base": "pretrained"}
+    revisions = {}
+    for key, revision in stored.items():
+        suffix = " folder" if key in _PATH_KEYS and len(revision) == 32 else ""
+        value = upgrade_served_description(revision) if key == SERVED else revision
+        revisions[renamed.get(key, key) + suffix] = value
+    return revisions
 
 
 def upgrade_served_description(description: str) -> str:
-    """What a server listed of its model once included llama.cpp's context, which is a setting."""
+    """Removes llama.cpp's context size, which is a setting, from a served model's description."""
     return re.sub(r"'n_ctx': \d+, |, 'n_ctx': \d+|(?:, )?\{'n_ctx': \d+\}", "", description)
 
 
@@ -243,19 +247,19 @@ def _add_digest_of_captions(record: TaskRecord) -> TaskRecord:
     return record.replace(file_digests={"captions": "edited"})
 
 
-def upgrade_samples(record: TaskRecord, read: list[Sample]) -> None:
-    """Add to a samples file's documents and replies what later formats record."""
-    upgrade_stamps(docs := [sample.doc for sample in read])
-    if not record.benchmark and record.model and _OF_AN_API.search(record.model.backend or ""):
+def upgrade_samples(record: TaskRecord, samples: list[Sample]) -> None:
+    """Adds to the documents and replies, in place, what later formats record."""
+    upgrade_stamps(docs := [sample.doc for sample in samples])
+    if not record.benchmark and record.model and _API_BACKEND.search(record.model.backend or ""):
         # Under the stock command a failed request became an empty reply, with nothing to mark it.
-        for reply in (reply for sample in read for reply in sample.replies):
+        for reply in (reply for sample in samples for reply in sample.replies):
             reply.is_missing = not (reply or reply.cut_off or reply.has_reasoning)
     if record.captioner and not (record.provenance.replies or record.options.get("captions")):
         _add_described_media(record, docs)
     if "among" in docs[0] and all(doc["among"] for doc in docs):
-        read += _restore_silent_captions(record, docs[0])
+        samples += _restore_silent_captions(record, docs[0])
     ids = _find_noted_ids(record, _FIRST_DIGIT_MEANS)
-    for sample in (sample for sample in read if sample.doc["id"] in ids):
+    for sample in (sample for sample in samples if sample.doc["id"] in ids):
         sample.doc["tellback"] |= {"is_mean": True}  # for the file that `tellback score` writes
         for reply in sample.replies:
             if re.fullmatch(r"\d+\.\d{6}", reply):
@@ -277,6 +281,7 @@ def _restore_silent_captions(record: TaskRecord, claim: Doc) -> list[Sample]:
 
 
 def upgrade_stamps(docs: Sequence[Doc]) -> None:
+    """Adds to the documents' `tellback` field, in place, the keys that later formats have."""
     first, added = docs[0], dict[str, object]()
     if "instruction" in first.get("inputs", {}) and "question" not in first:
         added["captions"] = True
@@ -285,12 +290,12 @@ def upgrade_stamps(docs: Sequence[Doc]) -> None:
         added["own_set"] = any(doc["id"].split("_")[0] not in _DOMAINS for doc in docs)
     if "abstention" in first and "aspect" in first["groups"] and "set" not in first["tellback"]:
         added["set"] = "nextqa"  # only its questions got an aspect
-    for doc in docs if added else []:
+    for doc in docs:
         doc["tellback"] |= added
 
 
 def _add_described_media(record: TaskRecord, docs: Sequence[Doc]) -> None:
-    """Format 1 recorded a caption's media only with the captioning."""
+    """Adds the digest of each caption's media, which format 1 kept only with the captioning."""
     with suppress(InputError, LookupError, StopIteration):
         stored = read_json(record.folder / "run.json")["tasks"].values()
         same = (other for other in stored if other["benchmark"] == record.benchmark)
@@ -337,7 +342,8 @@ def upgrade_stock_metadata(
 
 
 def upgrade_calibration(stored: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 stored no p, and its first table has intervals from another method."""
+    """Upgrades a calibration's summary. One without a p-value is of format 1, and loses its first
+    table, whose intervals came from another method."""
     is_current = "p" in stored.get("difference", {})
     for row in stored["tables"][0]["rows"]:  # formats 1 and 2 gave two systems this label
         row[0] = f"calibrated without {stored['covariate']}" if row[0] == "calibrated" else row[0]
@@ -351,7 +357,7 @@ def find_replies_under_old_keys(
     requests: Mapping[str, Request],
     stored: Mapping[str, Reply],
 ) -> dict[str, Reply]:
-    """The replies that an earlier release stored for these very requests, by their present keys.
+    """Returns the replies that an earlier release cached for these requests, by their current keys.
 
     A key cannot be turned into another, so this can only be done once the requests are known.
     Format 1 hashed the decoding as it was asked for. Format 2 added the "departures", in which its
@@ -361,57 +367,61 @@ def find_replies_under_old_keys(
         return {}
     if settings.decoding.expected_over:  # their means were taken at a reply's first digit
         return {}
-    if (identity := _released_identity(spec)) is None:
+    if (identity := _compute_old_identity(spec)) is None:
         return {}
-    asked, departures = settings.requested, _departures(spec, settings)
+    asked, departures = settings.requested, _find_departures(spec, settings)
     parts = [identity, asked.as_kwargs(), seed if asked.do_sample else None]
-    common, found = digest([*parts, departures] if departures else parts), {}
+    common, replies = digest([*parts, departures] if departures else parts), {}
     for key, request in requests.items():
-        video, images = request.video, [_media_digest(image.source) for image in request.images]
-        timing = [video.mode, video.labels] if video and video.mode != "frames" else []
-        if (
-            earlier := digest([common, request.id, vars(request.prompt), images, *timing])
-        ) in stored:
-            found[key] = stored[earlier]
-    return {key: reply for key, reply in found.items() if not _may_be_wrong(reply)}
+        images = [_compute_old_media_digest(image.source) for image in request.images]
+        reply = stored.get(hash_request(common, request, images))
+        if reply is not None and not _may_be_wrong(reply):
+            replies[key] = reply
+    return replies
 
 
 def _may_be_wrong(reply: Reply) -> bool:
-    """Those releases did not watch the logits, and let a server choose its own frames."""
+    """Returns whether an old reply may stem from non-finite logits or a server's own frames."""
     changes = " ".join(reply.settings.get("adapted", []))
     return reply.is_one_token_repeated or bool(re.search("(mm_processor|media_io)_kwargs", changes))
 
 
-def _released_identity(spec: "ModelSpec") -> str | None:
-    """Formats 1 and 2 knew a folder by its path and its files' times. None if those releases did
-    not load or prompt this checkpoint as it is done now."""
+def _compute_old_identity(spec: "ModelSpec") -> str | None:
+    """Returns the model's identity in formats 1 and 2, which used a folder's path and file times.
+    Returns None if those releases loaded or prompted this checkpoint differently."""
     if not spec.has_files:
         return spec.identity
     args, sources = spec.args, spec.sources
-    named = {
+    places = {
         key: find_place(key, str(args[key]), args.get("revision"), args, spec.flag)
         for key in ("pretrained", "peft", "delta", "tokenizer", "lora_local_path")
         if args.get(key)
     }
-    revisions = {key: _released_revision(place, ["*"]) for key, place in named.items()}
-    near = [named["pretrained"]]
-    if near[0] != sources.weights:
-        revisions["base"] = _released_revision(sources.weights, ["*"])
-        near.append(sources.weights)
+    revisions = {key: _compute_old_revision(place, ["*"]) for key, place in places.items()}
+    nearby = [places["pretrained"]]
+    if nearby[0] != sources.weights:
+        revisions["base"] = _compute_old_revision(sources.weights, ["*"])
+        nearby.append(sources.weights)
     if args.get("processor"):
-        near = [find_place("processor", str(args["processor"]), None, args, spec.flag)]
-    near = [named["tokenizer"]] if "tokenizer" in named and not args.get("processor") else near
-    above = (Path(place.name).absolute() for place in near)
-    tried = [place for place in near if not place.commit or place == near[-1]]
-    tried += [
-        Place.from_folder(folder.parent) for folder in above if folder.name.startswith("checkpoint")
+        nearby = [find_place("processor", str(args["processor"]), None, args, spec.flag)]
+    nearby = (
+        [places["tokenizer"]] if "tokenizer" in places and not args.get("processor") else nearby
+    )
+    folders = (Path(place.name).absolute() for place in nearby)
+    candidates = [place for place in nearby if not place.commit or place == nearby[-1]]
+    candidates += [
+        Place.from_folder(folder.parent)
+        for folder in folders
+        if folder.name.startswith("checkpoint")
     ]
     wanted = layout.PROCESSOR_FILES if spec.loads_processor else layout.TOKENIZER_FILES
-    processor = next((place for place in tried if place.match_files(*wanted)), sources.weights)
-    if processor not in (sources.weights, named.get("tokenizer")):
-        revisions["processor"] = _released_revision(processor, _PROCESSOR_PATTERNS)
-    is_whole = sources.is_adapter_named or not sources.adapter
-    if not (is_whole and not sources.adapter_files[1:] and _is_prompted_as_by(processor, spec)):
+    processor = next((place for place in candidates if place.match_files(*wanted)), sources.weights)
+    if processor not in (sources.weights, places.get("tokenizer")):
+        revisions["processor"] = _compute_old_revision(processor, _PROCESSOR_PATTERNS)
+    is_adapter_known = sources.is_adapter_named or not sources.adapter
+    if not (
+        is_adapter_known and not sources.adapter_files[1:] and _has_same_prompts(processor, spec)
+    ):
         return None
     kept = {
         k: strip_credentials(v)
@@ -422,34 +432,37 @@ def _released_identity(spec: "ModelSpec") -> str | None:
     return digest([spec.backend_name, kept, revisions, *settings])
 
 
-def _released_revision(place: Place, patterns: Sequence[str]) -> str:
+def _compute_old_revision(place: Place, patterns: Sequence[str]) -> str:
+    """Returns a hub commit, or a digest of the matching files' names, sizes, times and starts."""
     if place.commit:
         return place.commit
-    described = []
+    files = []
     for file in sorted(Path(place.name).iterdir()):
         if file.is_file() and any(fnmatch(file.name, pattern) for pattern in patterns):
             with file.open("rb") as stream:
                 start = stream.read(1 << 16).hex()
-            described.append([file.name, file.stat().st_size, file.stat().st_mtime_ns, start])
-    return digest(described)
+            files.append([file.name, file.stat().st_size, file.stat().st_mtime_ns, start])
+    return digest(files)
 
 
-def _is_prompted_as_by(place: Place, spec: "ModelSpec") -> bool:
-    """Those releases took the processor, the tokenizer and the template all from one place."""
+def _has_same_prompts(place: Place, spec: "ModelSpec") -> bool:
+    """Returns whether the prompts are unchanged if the processor, the tokenizer and the template
+    all come from `place`, as they did in formats 1 and 2."""
     if (defaults := read_checkpoint_defaults(spec)) is None:
         return True
-    now, then = defaults.chat, backend_of(spec).open_checkpoint(spec).load_chat_format(place)
-    template = then.template if then.processor.chat_template else None
-    if spec.chat_template and (template != now.template or now.prints_the_date):
+    current, old = defaults.chat, backend_of(spec).open_checkpoint(spec).load_chat_format(place)
+    template = old.template if old.processor.chat_template else None
+    if spec.chat_template and (template != current.template or current.prints_the_date):
         return False
-    return not set(then.list_differences(now)) - {"chat template"}
+    return not set(old.list_differences(current)) - {"chat template"}
 
 
-def _media_digest(source: ImageSource) -> str:
-    """Format 2 marked the media that the first release had decoded wrongly, so that the replies
-    about the wrong pixels were not reused."""
+def _compute_old_media_digest(source: ImageSource) -> str:
+    """Returns an image's or frame's digest in format 2. That format marked the media that the first
+    release had decoded wrongly, so that the replies about them were not reused."""
     if isinstance(source, Frame):
-        return digest([_clip_digest(source.clip), source.clip.times.positions[source.index]])
+        position = source.clip.times.positions[source.index]
+        return digest([_compute_old_clip_digest(source.clip), position])
     if isinstance(source, ImageFile):
         with Image.open(source.path) as image:
             if image.mode == "F" and np.asarray(image).max() <= 1:
@@ -458,7 +471,7 @@ def _media_digest(source: ImageSource) -> str:
 
 
 @cache
-def _clip_digest(clip: Clip) -> str:
+def _compute_old_clip_digest(clip: Clip) -> str:
     marked = whole = file_digest(clip.path)
     with open_video(clip.path) as (container, stream):
         packets = dropwhile(lambda packet: not packet.is_keyframe, container.demux(stream))
@@ -475,33 +488,33 @@ def _clip_digest(clip: Clip) -> str:
     return digest([marked, _MARK]) if timeline.starts_late or timeline.shift else marked
 
 
-def _departures(spec: "ModelSpec", settings: RequestSettings) -> dict[str, Any]:
+def _find_departures(spec: "ModelSpec", settings: RequestSettings) -> dict[str, Any]:
+    """Returns the settings in which requests differ from format 1's, as format 2 hashed them."""
     backend, template_args, asked = backend_of(spec), settings.template_args, settings.requested
-    found: dict[str, Any] = {}
+    departures: dict[str, Any] = {}
     if settings.end_marker:
-        found["think_end_token"] = settings.end_marker
+        departures["think_end_token"] = settings.end_marker
     if settings.prompt_opens_reasoning:
-        found["prompt_opens_reasoning"] = True
+        departures["prompt_opens_reasoning"] = True
     if settings.doubled_bos:
-        found["one_bos"] = True
+        departures["one_bos"] = True
     if backend.is_server and template_args:
-        found["template"] = template_args
+        departures["template"] = template_args
     # The first release sent temperature 1 for these names, not only for reasoning models.
     was_sampled = re.search(r"5|o[134]", spec.name) and not re.match(r"o\d|gpt-5", spec.name)
     if backend.provider == "openai" and was_sampled and asked.temperature != 1:
-        found["temperature"] = asked.temperature
+        departures["temperature"] = asked.temperature
     if (checkpoint := read_checkpoint_defaults(spec)) is None:
-        return found
+        return departures
 
     is_vllm, chat = backend.runtime == "vllm", checkpoint.chat
     old_defaults = {} if is_vllm else get_generation_defaults(checkpoint, sampled=asked.do_sample)
-    if (extras := drop_neutral_settings(settings.decoding.extras)) != drop_neutral_settings(
-        old_defaults | asked.extras
-    ):
-        found["decoding"] = extras
+    extras = drop_neutral_settings(settings.decoding.extras)
+    if extras != drop_neutral_settings(old_defaults | asked.extras):
+        departures["decoding"] = extras
     args = get_thinking_arguments(spec.backend) | dict(spec.args)
     switch = {"enable_thinking": args.get("enable_thinking")} if is_vllm else {}
     old_args = {} if chat.is_vlm else extract_template_arguments(args) | switch
     if spec.chat_template and chat.render_sample(template_args) != chat.render_sample(old_args):
-        found["template"] = template_args
-    return found
+        departures["template"] = template_args
+    return departures

@@ -1,4 +1,4 @@
-"""What a run observed for one metric. Every score, interval and paired test starts here."""
+"""Each item's value for one metric. Every score, interval and paired test starts here."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -31,14 +31,14 @@ class Items:
         return stats.index_clusters([doc["cluster"] for doc in self.docs])
 
     def by_label(self, group: str) -> dict[str, tuple[NDArray[np.intp], "Items"]]:
-        """For each label, the places of its documents, and those documents."""
+        """Returns the indices and the documents that have each label of a group."""
         if group not in self._by_label:
-            places = defaultdict(list)
-            for place, doc in enumerate(self.docs):
-                places[doc["groups"].get(group)].append(place)
+            indices = defaultdict(list)
+            for index, doc in enumerate(self.docs):
+                indices[doc["groups"].get(group)].append(index)
             self._by_label[group] = {
-                label: (np.array(places[label]), Items([self.docs[at] for at in places[label]]))
-                for label in sorted(filter(None, places))
+                label: (np.array(indices[label]), Items([self.docs[i] for i in indices[label]]))
+                for label in sorted(filter(None, indices))
             }
         return self._by_label[group]
 
@@ -53,6 +53,7 @@ class Observed:
 
     @classmethod
     def of(cls, metric: Metric, pairs: Iterable[tuple[Doc, Any]], varies: bool = False) -> Self:
+        """Builds the record from (document, value) pairs, and drops those whose value is None."""
         counted = [pair for pair in pairs if pair[1] is not None]
         observations = [observation for _, observation in counted]
         items = Items([doc for doc, _ in counted])
@@ -71,33 +72,35 @@ class Observed:
     def by_label(self, group: str) -> dict[str, "Observed"]:
         observation = self.observations.__getitem__
         return {
-            label: replace(self, items=items, observations=list(map(observation, places.tolist())))
-            for label, (places, items) in self.items.by_label(group).items()
+            label: replace(self, items=items, observations=list(map(observation, indices.tolist())))
+            for label, (indices, items) in self.items.by_label(group).items()
         }
 
     def minus(self, other: "Observed", tests: int = 1) -> intervals.Difference:
         """Returns the difference on the items that both have, corrected for `tests` comparisons."""
-        widest = max(high - low for low, high in (self.limits, other.limits))
+        width = max(high - low for low, high in (self.limits, other.limits))
         if self.has_varying_items:
-            return self._minus_by_cluster(other, widest, tests)
+            return self._minus_by_cluster(other, width, tests)
         if self.metric.estimator is stats.MEAN and self.items.ids == other.items.ids:
             gaps = self.values - other.values  # with no need to pair them first
-            return intervals.compute_mean_difference(gaps, self.items.clusters, widest, tests)
-        places = {name: place for place, name in enumerate(self.items.ids)}
-        theirs = zip(other.items.ids, other.observations, strict=True)
-        shared = [(places[name], observation) for name, observation in theirs if name in places]
+            return intervals.compute_mean_difference(gaps, self.items.clusters, width, tests)
+        indices = {name: i for i, name in enumerate(self.items.ids)}
+        other_pairs = zip(other.items.ids, other.observations, strict=True)
+        shared = [
+            (indices[name], observation) for name, observation in other_pairs if name in indices
+        ]
         return intervals.compute_paired_difference(
             self.metric.estimator,
-            [(observation, self.observations[place]) for place, observation in shared],
-            [self.items.docs[place]["cluster"] for place, _ in shared],
-            widest,
+            [(observation, self.observations[i]) for i, observation in shared],
+            [self.items.docs[i]["cluster"] for i, _ in shared],
+            width,
             tests,
         )
 
     def _minus_by_cluster(
-        self, other: "Observed", widest: float, tests: int
+        self, other: "Observed", width: float, tests: int
     ) -> intervals.Difference:
-        """Runs that made their own items share only the images or clips behind them."""
+        """Returns the difference paired by cluster, for runs that share only images or clips."""
         estimator, (first, second) = self.metric.estimator, (other._by_cluster, self._by_cluster)
         clusters = list(first | second)
         pairs: list[Any] = [(first.get(name, []), second.get(name, [])) for name in clusters]
@@ -107,14 +110,12 @@ class Observed:
             pairs, pooled = [tuple((sum(x), len(x)) for x in pair) for pair in pairs], stats.RATIO
         elif estimator is stats.RATIO:
             pairs, pooled = [tuple(map(_add_fractions, pair)) for pair in pairs], stats.RATIO
-        return intervals.compute_paired_difference(pooled, pairs, clusters, widest, tests)
+        return intervals.compute_paired_difference(pooled, pairs, clusters, width, tests)
 
     @cached_property
     def _by_cluster(self) -> dict[str, list[Any]]:
-        clusters = (doc["cluster"] for doc in self.items.docs)
-        return map_reduce(
-            zip(clusters, self.observations, strict=True), itemgetter(0), itemgetter(1)
-        )
+        pairs = zip(self.items.docs, self.observations, strict=True)
+        return map_reduce(pairs, lambda pair: pair[0]["cluster"], itemgetter(1))
 
 
 def _add_fractions(fractions: Sequence[Sequence[float]]) -> tuple[float, float]:

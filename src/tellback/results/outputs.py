@@ -1,4 +1,4 @@
-"""Find the finished tasks in run folders, and in the output of `lm_eval --log_samples`."""
+"""Finds the finished tasks in run folders, and in the output of `lm_eval --log_samples`."""
 
 import logging
 import re
@@ -35,8 +35,8 @@ def load_samples(record: TaskRecord) -> list[Sample]:
     """Reads a task's samples. Raises if they are not those that its run wrote."""
     samples, stored = read_samples(DataFile(record.samples)), record.provenance
     check_count(record.samples, len(samples), record.n)
-    read = collect_input_captions(sample.doc for sample in samples)
-    has_other_captions = bool(read) and stored.captions not in (None, digest(read))
+    captions = collect_input_captions(sample.doc for sample in samples)
+    has_other_captions = bool(captions) and stored.captions not in (None, digest(captions))
     texts = {sample.doc["id"]: sample.texts for sample in samples}
     if has_other_captions or stored.replies not in (None, digest(texts)):
         raise InputError(
@@ -49,24 +49,21 @@ def load_samples(record: TaskRecord) -> list[Sample]:
 
 
 def find_saved_runs(path: Path) -> list[list[TaskRecord]]:
-    """The tasks of each run, in a samples file, a run's folder, or a folder of such folders."""
+    """Returns each run's records, from a samples file, a run folder or a folder of those."""
     if not path.exists():
         raise InputError(f"{path}: no such file or folder. Give a run's --output_path.")
     if path.is_file():
         if (owner := find_owning_record(path)) is None:
-            return [[_stock_output(path)]]
-        beside = read_folder(owner.folder).tasks.values()
-        return [[owner, *(record for record in beside if record.control_of == owner.label)]]
+            return [[_read_stock_record(path)]]
+        records = read_folder(owner.folder).tasks.values()
+        return [[owner, *(record for record in records if record.control_of == owner.label)]]
     if folders := find_run_folders(path):
         return [list_complete_records(read_folder(folder)) for folder in folders]
-    ours = [p for p in sorted(path.rglob("samples_*.jsonl"), key=_in_order) if _stamp(p)]
+    files = [file for file in path.rglob("samples_*.jsonl") if _read_task_name(file)]
+    files.sort(key=lambda file: (natural_sort_key(str(file.parent)), file.name))
     # A reader's folder holds the results of every captioner that it read.
-    runs = map_reduce(map(_stock_output, ours), lambda r: (r.folder, r.tested_model))
+    runs = map_reduce(map(_read_stock_record, files), lambda r: (r.folder, r.tested_model))
     return [list({record.label: record for record in run}.values()) for run in runs.values()]
-
-
-def _in_order(samples: Path) -> tuple[object, ...]:
-    return natural_sort_key(str(samples.parent)), samples.name
 
 
 def find_owning_record(file: Path) -> TaskRecord | None:
@@ -89,31 +86,33 @@ def list_complete_records(folder: RunFolder) -> list[TaskRecord]:
     return list(folder.tasks.values())
 
 
-def _stamp(samples: Path) -> str | None:
+def _read_task_name(samples: Path) -> str | None:
+    """Returns the task of a samples file, or None if no tellback task wrote the file."""
     doc = read_first_document(DataFile(samples))
     return doc["tellback"]["task"] if isinstance(doc, dict) and "tellback" in doc else None
 
 
-def _stock_output(samples: Path) -> TaskRecord:
-    # Reading a file that has no stamp says what is wrong with it.
-    task = _stamp(samples) or read_samples(DataFile(samples))[0].doc["tellback"]["task"]
+def _read_stock_record(samples: Path) -> TaskRecord:
+    """Builds a record from a samples file of the stock `lm_eval` and its results file."""
+    # For any other file, `read_samples` raises an error that says what is wrong.
+    task = _read_task_name(samples) or read_samples(DataFile(samples))[0].doc["tellback"]["task"]
     date = _DATE.search(samples.name)
-    beside = next(samples.parent.glob(f"*_{date[1]}.json"), None) if date else None
+    results_file = next(samples.parent.glob(f"*_{date[1]}.json"), None) if date else None
     known = {"task": task, "files": {"samples": samples.name}}
-    if beside is None:
+    if results_file is None:
         return migration.parse_record(known, task, samples.parent)
-    results = read_json(beside)
-    config, called = results["configs"][task], results["config"]
+    results = read_json(results_file)
+    config, arguments = results["configs"][task], results["config"]
     model = ModelRecord(
         name=sanitize_value("model", results.get("model_name") or samples.parent.name),
-        backend=called["model"] if isinstance(called.get("model"), str) else None,
-        revisions={"pretrained": called["model_sha"]} if called.get("model_sha") else {},
-        args=sanitize_arguments(parse_arguments_unchecked(called["model_args"], "model_args")),
-        parameters=called.get("model_num_parameters"),
+        backend=arguments["model"] if isinstance(arguments.get("model"), str) else None,
+        revisions={"pretrained": arguments["model_sha"]} if arguments.get("model_sha") else {},
+        args=sanitize_arguments(parse_arguments_unchecked(arguments["model_args"], "model_args")),
+        parameters=arguments.get("model_num_parameters"),
     )
     count = results.get("n-samples", {}).get(task, {}).get("effective")
     metadata = migration.upgrade_stock_metadata(
-        config["metadata"], task, called.get("limit") and count
+        config["metadata"], task, arguments.get("limit") and count
     )
     stored = {key: metadata[key] for key in IN_METADATA if key in metadata} | {
         "version": metadata.get("version"),

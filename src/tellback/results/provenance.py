@@ -1,4 +1,4 @@
-"""The digests of what is behind a result."""
+"""The digests of a result's models, data, prompts and replies."""
 
 from tellback.results.record import Provenance, TaskRecord
 from tellback.results.scored import Scored
@@ -19,22 +19,22 @@ def compute_provenance(scored: Scored, record: TaskRecord) -> Provenance:
         questions=scored.items_digest,
         media=digest(media) if media else None,
         captions=digest(captions) if captions else None,
-        prompts=_prompts_digest(scored),
+        prompts=_digest_prompts(scored),
         replies=digest(scored.replies),
     )
 
 
 def collect_captions(scored: Scored) -> dict[str, str]:
     """Returns the captions that a task read or wrote, by the id of their image or clip."""
-    read = collect_input_captions(scored.docs)
-    return read or (collect_reply_texts(scored) if scored.task.writes_captions else {})
+    captions = collect_input_captions(scored.docs)
+    return captions or (collect_reply_texts(scored) if scored.task.writes_captions else {})
 
 
 def collect_reply_texts(scored: Scored) -> dict[str, str]:
     return {sample.doc["id"]: sample.reply for sample in scored.samples()}
 
 
-def _prompts_digest(scored: Scored) -> str | None:
+def _digest_prompts(scored: Scored) -> str | None:
     task, docs = scored.task, sorted(scored.docs, key=lambda doc: doc["id"])
     if task.has_varying_items:  # its prompts hold a model's words, so only its templates count
         templates = (task.config.get(key) for key in ("doc_to_text", "description"))

@@ -30,7 +30,7 @@ def read_samples(file: DataFile) -> list[Sample]:
             f"{file.path}: is not a samples file. Pass a run folder, or a samples_*.jsonl file "
             "from lm_eval --log_samples."
         )
-    samples, seen, promised = dict[str, Sample](), set(), 0
+    samples, seen, expected = dict[str, Sample](), set(), 0
     for row in file.rows(["doc"]):
         doc, repeats = row.value("doc"), row.value("resps")
         if not isinstance(doc, dict) or "tellback" not in doc:
@@ -41,34 +41,34 @@ def read_samples(file: DataFile) -> list[Sample]:
         if (key := (doc["id"], row.fields.get("filter"))) in seen:
             raise row.error(f"duplicate id {doc['id']}. Give the samples file of a single run.")
         seen.add(key)
-        promised = promised or row.fields.get("items_in_file", 0)
+        expected = expected or row.fields.get("items_in_file", 0)
         # Each filter has a row with the same replies, and a later one may leave out the question.
         if doc["id"] in samples or row.fields.get("arguments") == {}:
             continue
         if isinstance(doc.get("inputs", {}).get("caption"), str):  # one copy for its questions
             doc["inputs"]["caption"] = sys.intern(doc["inputs"]["caption"])
-        shown = row.fields.get("arguments", {}).get("gen_args_0", {}).get("arg_2", {})
-        # The stock command writes its own rows, so there they travel in the document.
-        details = (
-            row.fields.get("reply_details") or doc["tellback"].get("replies") or [{}] * len(repeats)
-        )
+        media = row.fields.get("arguments", {}).get("gen_args_0", {}).get("arg_2", {})
+        # The stock command writes its own rows, so there the details are in the document.
+        details = row.fields.get("reply_details") or doc["tellback"].get("replies")
         texts = [check_text_length(row, row.as_text("resps", resps[0])) for resps in repeats]
-        replies = [Reply.from_stored(*pair) for pair in zip(texts, details, strict=True)]
-        samples[doc["id"]] = Sample(doc, replies, shown.get("visual", []), texts)
-    if lacking := sorted({name for name, _ in seen} - samples.keys()):
+        pairs = zip(texts, details or [{}] * len(texts), strict=True)
+        replies = [Reply.from_stored(*pair) for pair in pairs]
+        samples[doc["id"]] = Sample(doc, replies, media.get("visual", []), texts)
+    if missing := sorted({name for name, _ in seen} - samples.keys()):
         raise InputError(
             f"{file.path}: lacks the first filter's rows, which hold the questions, for "
-            f"{join_few(lacking)}. Give the whole file."
+            f"{join_few(missing)}. Give the whole file."
         )
     for rows in Counter(name for _, name in seen).values():
-        check_count(file.path, rows, max(promised, len(samples)))
+        check_count(file.path, rows, max(expected, len(samples)))
     return list(samples.values())
 
 
-def check_count(path: Path, found: int, promised: int | None) -> None:
-    if found < (promised or 0):
+def check_count(path: Path, count: int, expected: int | None) -> None:
+    """Raises if a samples file has fewer items than its run recorded."""
+    if count < (expected or 0):
         raise InputError(
-            f"{path}: ends early, after {found} of its run's {promised} items. Copy it again, or "
+            f"{path}: ends early, after {count} of its run's {expected} items. Copy it again, or "
             "run its command again to write it anew from the stored replies."
         )
 
@@ -76,7 +76,7 @@ def check_count(path: Path, found: int, promised: int | None) -> None:
 def write_samples(path: Path, samples: Iterable[Mapping[str, Any]], count: int) -> None:
     """Writes the harness's layout. The harness's writer is not atomic, and swallows errors."""
 
-    def logged(sample: Mapping[str, Any]) -> dict[str, Any]:
+    def build_row(sample: Mapping[str, Any]) -> dict[str, Any]:
         arguments = {
             f"gen_args_{i}": {f"arg_{j}": argument for j, argument in enumerate(request)}
             for i, request in enumerate(sample["arguments"])
@@ -85,7 +85,7 @@ def write_samples(path: Path, samples: Iterable[Mapping[str, Any]], count: int) 
         return {**sample, "arguments": arguments, "reply_details": details, "items_in_file": count}
 
     with open_atomically(path) as stream:
-        stream.writelines(to_utf8_json(logged(sample)) + b"\n" for sample in samples)
+        stream.writelines(to_utf8_json(build_row(sample)) + b"\n" for sample in samples)
 
 
 def check_coverage(
@@ -97,7 +97,7 @@ def check_coverage(
     allow_missing: bool,
     remedy: str = "",
 ) -> list[Note]:
-    """Refuse a file that lacks ids. With `allow_missing`, return a note about it instead."""
+    """Raises if `found` lacks any needed id. With `allow_missing`, returns a note instead."""
     present = dict.fromkeys(found)
     if not (missing := [name for name in needed if name not in present]):
         return []

@@ -1,4 +1,4 @@
-"""Replies that have been read and marked, and the numbers and tables made of them."""
+"""A stage's replies, parsed and scored, and the metrics and tables computed from them."""
 
 import math
 from collections.abc import Container, Mapping, Sequence, Set
@@ -16,7 +16,7 @@ from tellback.results import alarms, kinds
 from tellback.results.notes import Note
 from tellback.results.observed import Observed
 from tellback.results.record import Usage
-from tellback.results.unfinished import ALLOW, MOST_UNFINISHED, Unfinished, reason
+from tellback.results.unfinished import ALLOW, MOST_UNFINISHED, Unfinished, classify_unfinished
 from tellback.tasks.definition import Role, TaskDefinition
 from tellback.tasks.documents import Doc, Sample, digest_questions
 from tellback.tasks.metrics import SHARE, Metric, Outcome
@@ -27,11 +27,11 @@ from tellback.utils.stats import MEAN, RATIO, intervals
 
 Replies = Mapping[str, Sequence[str]]  # by document id, one reply for each of its prompts
 Marked = tuple[Doc, Outcome]
-LeftOut = Mapping[str, Set[str]]  # the ids that a metric passes over, by its name
+LeftOut = Mapping[str, Set[str]]  # the ids to omit, by metric
 
 
 class Scored:
-    """The one scoring path. Each reply is read once for each filter, when that is first needed."""
+    """A task's documents with their replies, which each filter parses and scores on first use."""
 
     def __init__(
         self,
@@ -42,7 +42,7 @@ class Scored:
         usage: Usage | None = None,
     ) -> None:
         self.task, self.docs, self._replies, self._media = task, docs, replies, media or {}
-        self.usage = usage  # where the replies have just been asked for
+        self.usage = usage  # only if the replies have just been generated
         self.metrics = task.metrics(docs)
         self.headline = task.headline(list(self.metrics))
         self.metric = self.metrics[self.headline[0]]
@@ -70,23 +70,23 @@ class Scored:
         }
 
     @property
-    def withheld(self) -> Mapping[str, str]:
-        """Why each metric is withheld whose test the reader failed. The documents record this, so
-        that it holds wherever their replies are scored again."""
-        return self._read_reasons("withheld")
+    def _stamp(self) -> Mapping[str, Any]:
+        """The facts about the whole set, which each document has under `tellback`."""
+        return dict(self.docs[0].get("tellback", {})) if self.docs else {}
 
     @property
-    def withheld_for_leniency(self) -> Mapping[str, str]:
-        """Those of them that hold for any run with this reader."""
-        return self._read_reasons("withheld_for_leniency")
+    def withheld(self) -> dict[str, str]:
+        """The reason for each metric that is withheld because the reader failed a test."""
+        return dict(self._stamp.get("withheld", {}))
 
-    def _read_reasons(self, key: str) -> Mapping[str, str]:
-        stamp = self.docs[0].get("tellback", {}) if self.docs else {}
-        reasons: Mapping[str, str] = stamp.get(key, {})
-        return reasons
+    @property
+    def withheld_for_leniency(self) -> dict[str, str]:
+        """The part of `withheld` that applies to every run with this reader."""
+        return dict(self._stamp.get("withheld_for_leniency", {}))
 
     def withhold(self, reasons: Mapping[str, str], *, is_lenient: bool = False) -> "Scored":
-        """Returns the same replies without these metrics. A metric keeps its first reason."""
+        """Returns a copy without these metrics, each of which keeps its first reason. The documents
+        record this, so that it holds wherever their replies are scored again."""
         added = {"withheld": {**reasons, **self.withheld}}
         if is_lenient:
             added["withheld_for_leniency"] = {**reasons, **self.withheld_for_leniency}
@@ -108,7 +108,7 @@ class Scored:
             doc["id"]: (why, reply)
             for doc in self.docs
             for reply in self.replies[doc["id"]]
-            if (why := reason(self.task, doc, reply))
+            if (why := classify_unfinished(self.task, doc, reply))
         }
         return Unfinished(self.task, found, len(self.docs))
 
@@ -116,10 +116,13 @@ class Scored:
     def answers(self) -> dict[str, list[Reply]]:
         """The replies as filters and later stages get them. An unfinished one is empty, and one
         with a mean rating is that number."""
-        answers, found = dict(self.replies), self.unfinished.found
-        for doc in (doc for doc in self.docs if doc["id"] in found):
-            replies = answers[doc["id"]]
-            answers[doc["id"]] = [Reply("") if reason(self.task, doc, r) else r for r in replies]
+        answers = dict(self.replies)
+        for doc in self.docs:
+            if doc["id"] in self.unfinished.found:
+                answers[doc["id"]] = [
+                    Reply("") if classify_unfinished(self.task, doc, reply) else reply
+                    for reply in answers[doc["id"]]
+                ]
         for name, replies in answers.items():
             if any(reply.mean is not None for reply in replies):
                 answers[name] = [r if r.mean is None else Reply(f"{r.mean:.6f}") for r in replies]
@@ -129,31 +132,32 @@ class Scored:
         return [Sample(doc, self.answers[doc["id"]], self.media[doc["id"]]) for doc in self.docs]
 
     def readings(self, filter_name: str | None = None) -> list[list[Any]]:
-        """For each document, what the filter made of each of its replies."""
+        """Returns each document's parsed replies, by default under the headline filter."""
         name = filter_name or self.headline[1]
         if name not in self._readings:
             answers = list(self.answers.values())
             docs = [doc for doc, replies in zip(self.docs, answers, strict=True) for _ in replies]
-            read = iter(self.task.read(name, docs, list(flatten(answers))))
-            self._readings[name] = [list(islice(read, len(replies))) for replies in answers]
+            parsed = iter(self.task.read(name, docs, list(flatten(answers))))
+            self._readings[name] = [list(islice(parsed, len(replies))) for replies in answers]
         return self._readings[name]
 
     def marked(self, filter_name: str | None = None) -> list[Marked]:
-        """Each document with its outcome, under the headline filter unless one is named."""
+        """Returns each document with its outcome, by default under the headline filter."""
         name = filter_name or self.headline[1]
         if name not in self._marked:
-            self._marked[name] = list(zip(self.docs, self._outcomes(name), strict=True))
+            self._marked[name] = list(zip(self.docs, self._compute_outcomes(name), strict=True))
         return self._marked[name]
 
-    def _outcomes(self, filter_name: str) -> list[Outcome]:
+    def _compute_outcomes(self, filter_name: str) -> list[Outcome]:
         sources = {m.source or m.name: m for m in reversed(self.metrics.values())}
         blanks = dict.fromkeys(self.withheld.keys() & sources.keys())
         return [
-            self._checked(doc, self.task.outcome(doc, readings), sources) | blanks
+            self._validate(doc, self.task.outcome(doc, readings), sources) | blanks
             for doc, readings in zip(self.docs, self.readings(filter_name), strict=True)
         ]
 
-    def _checked(self, doc: Doc, outcome: Outcome, sources: Mapping[str, Metric]) -> Outcome:
+    def _validate(self, doc: Doc, outcome: Outcome, sources: Mapping[str, Metric]) -> Outcome:
+        """Returns the outcome, or raises if it lacks a valid value for one of the metrics."""
         for key, metric in sources.items():
             if isinstance(value := outcome.get(key, math.nan), float) and not math.isfinite(value):
                 raise self.task.error(
@@ -165,10 +169,12 @@ class Scored:
         return outcome
 
     def _check_value(self, doc: Doc, key: str, metric: Metric, value: Any) -> None:
+        """Raises if the value has the wrong form for the metric, or is out of its bounds."""
         is_pair, number = isinstance(value, tuple | list), value
         if is_pair != (metric.estimator is RATIO):
-            wanted = "a pair of a numerator and a denominator"
-            advice = "Give a number, or make its metric a RATIO" if is_pair else f"Give {wanted}"
+            advice = "Give a pair of a numerator and a denominator"
+            if is_pair:
+                advice = "Give a number, or make its metric a RATIO"
             raise self.task.error(f"`{key}` is {value} for the document {doc['id']}. {advice}.")
         if is_pair:
             number = value[0] / value[1] if value[1] else None
@@ -181,12 +187,11 @@ class Scored:
 
     @cached_property
     def values(self) -> dict[str, float | None]:
-        """Every metric and standard error, keyed as the harness keys them."""
-        values = {}
+        """Every metric and standard error, under the harness's keys, such as "acc,official"."""
+        values, groups = {}, {metric.only[0] for metric in self.metrics.values() if metric.only}
         for filter_name in self.task.filters:
             marked = self.marked(filter_name)
-            groups = {metric.only[0] for metric in self.metrics.values() if metric.only}
-            parts = {group: _by_label(marked, group) for group in groups}
+            parts = {group: _split_by_label(marked, group) for group in groups}
             for name, metric in self.metrics.items():
                 counted = parts[metric.only[0]].get(metric.only[1], []) if metric.only else marked
                 value, stderr = estimate_metric(metric, counted)
@@ -195,13 +200,12 @@ class Scored:
         return values
 
     def value(self, name: str) -> float | None:
-        """One metric under the headline filter."""
-        return (
-            estimate_metric(self.metrics[name], self.marked())[0] if name in self.metrics else None
-        )
+        """Returns one metric under the headline filter, or None if the task lacks that metric."""
+        metric = self.metrics.get(name)
+        return estimate_metric(metric, self.marked())[0] if metric else None
 
     def observed(self, filter_name: str | None = None, name: str | None = None) -> Observed:
-        """For one metric under one filter, by default those of the headline."""
+        """Returns each item's value of a metric under a filter, by default the headline's."""
         key = name or self.headline[0], filter_name or self.headline[1]
         if key not in self._observed:
             metric = self.metrics[key[0]]
@@ -214,56 +218,50 @@ class Scored:
         return self.observed().limits
 
     def score(self, filter_name: str | None = None) -> intervals.Estimate:
-        """The headline metric with its interval."""
+        """Returns the headline metric with its interval."""
         return self.observed(filter_name).estimate
 
     @cached_property
     def items_digest(self) -> str:
         """A digest of the questions. If they were made from replies, it covers the source data."""
-        made_from: str | None = self.docs[0].get("tellback", {}).get("made_from")
-        return made_from or digest_questions(self.docs)
+        return self._stamp.get("made_from") or digest_questions(self.docs)
 
     @property
     def groups(self) -> list[str]:
         return list(dict.fromkeys(group for doc in self.docs for group in doc["groups"]))
 
     def by_group(self, group: str) -> dict[str, list[Marked]]:
-        return _by_label(self.marked(), group)
+        return _split_by_label(self.marked(), group)
 
     def unit(self, name: str) -> Unit:
-        """That in which every table shows this metric."""
+        """Returns the unit in which tables show this metric."""
         metric = self.metrics[name]
         if metric.bounds:
             return Unit.AMOUNT if metric.is_amount else Unit.from_is_share(metric.bounds == SHARE)
         return Unit.from_is_share(self.observed(name=metric.name).limits == SHARE)
 
     def cell(self, name: str, value: float | None) -> float | None:
-        """A value of this metric for a table. A count stays whole."""
+        """Returns a value of this metric as a table cell. A count stays an integer."""
         return value if isinstance(value, int) else number(value, self.unit(name))
 
     def cells(self, name: str, marked: Sequence[Marked]) -> list[float | None]:
-        """A metric's value on these documents, and the error that every table shows."""
+        """Returns the table cells of a metric's value and standard error on these documents."""
         value, stderr = estimate_metric(self.metrics[name], marked)
         return [self.cell(name, value), self.cell(name, stderr)]
 
     def under_filter(self, name: str | None = None) -> str:
-        """Words for a title. A task's only filter needs no name."""
-        return f" ({name or self.headline[1]} filter)" * (len(self.task.filters) > 1)
+        """Returns a title's suffix that names the filter, unless the task has only one."""
+        return f" ({name or self.headline[1]} filter)" if len(self.task.filters) > 1 else ""
 
     def group_table(self, group: str, names: Sequence[str]) -> Table:
-        """A row for each label: the first metric with its error, then the others."""
+        """Returns a table of these metrics for each label. The first has its standard error."""
         first, *others = names
-        return Table(
-            title=f"By {group.replace('_', ' ')}{self.under_filter()}",
-            columns=[group, "n", first, "stderr", *others],
-            rows=[
-                [
-                    *(label, len(part), *self.cells(first, part)),
-                    *(self.cell(n, estimate_metric(self.metrics[n], part)[0]) for n in others),
-                ]
-                for label, part in self.by_group(group).items()
-            ],
-        )
+        rows = [
+            [label, len(part), *self.cells(first, part), *(self.cells(n, part)[0] for n in others)]
+            for label, part in self.by_group(group).items()
+        ]
+        title = f"By {group.replace('_', ' ')}{self.under_filter()}"
+        return Table(title=title, columns=[group, "n", first, "stderr", *others], rows=rows)
 
     @cached_property
     def alarms(self) -> list[Note]:
@@ -292,8 +290,7 @@ class Scored:
 
     @cached_property
     def left_out(self) -> list[str]:
-        """The items that metrics pass over because their reply cannot be read, or only in part.
-        Leaving out the hardest ones would flatter a model."""
+        """The ids that metrics omit because the reply is unparsed or only partly parsed."""
         return [
             doc["id"]
             for doc, outcome in self.marked()
@@ -303,10 +300,10 @@ class Scored:
 
     @property
     def no_score_reason(self) -> Note | None:
-        """Why it has no score, unless the user allows for that."""
-        found, total = self.unfinished.found, len(self.docs)
-        if self.unfinished.bars_a_score(len(found), total):
-            return kinds.NO_SCORE(found, total=total, state="unfinished or missing")
+        """The note that withholds the score, unless the user allows unfinished replies."""
+        ids, total = self.unfinished.found, len(self.docs)
+        if self.unfinished.prevents_score(len(ids), total):
+            return kinds.NO_SCORE(ids, total=total, state="unfinished or missing")
         has_gold = any(doc["target"] is not None for doc in self.docs)
         if has_gold and len(self.left_out) > MOST_UNFINISHED * total:
             return kinds.NO_SCORE(self.left_out, total=total, state="unparsed and left out")
@@ -315,7 +312,7 @@ class Scored:
     def check(
         self, decoding: Decoding | None, *, allow: str = ALLOW, role: Role | None = None
     ) -> None:
-        """Raises where `bar` has a note, with the remedy."""
+        """Raises, with a remedy, if too many replies are unfinished or left out."""
         self.unfinished.check(decoding, allow=allow, role=role)
         if self.no_score_reason:
             first = self.left_out[0]
@@ -327,7 +324,7 @@ class Scored:
             )
 
     def notes_on_cut_off(self, limit: int) -> list[Note]:
-        """A reader is meant to stop after its letter or verdict, so such a cut is no news."""
+        """Returns a note on cut-off replies, unless a reader is meant to stop after its answer."""
         is_brief = "options" in self.docs[0] or self.task.config.get("reads_only_whole_answers")
         if self.task.is_for_reader and self.task.is_scored and is_brief:
             return []
@@ -336,8 +333,8 @@ class Scored:
     def restrict(
         self, ids: Container[str], without: LeftOut | None = None, *, has_score: bool = True
     ) -> "Scored":
-        """The same marks, for only these documents."""
-        return _Part(self, ids, without or {}, has_score=has_score)
+        """Returns a view of only these documents. `without` names further ids for each metric."""
+        return _Subset(self, ids, without or {}, has_score=has_score)
 
     def with_headline(self, metric: str, filter_name: str) -> "Scored":
         """Returns the same replies and outcomes, with this metric and filter as the headline."""
@@ -346,7 +343,7 @@ class Scored:
         return other
 
     def left_out_by_metric(self) -> dict[str, list[str]]:
-        """A metric such as the share of unparsed replies passes over none of `left_out`."""
+        """Returns the ids of `left_out` that each metric omits."""
         ids = set(self.left_out)
         marked = [pair for pair in self.marked() if pair[0]["id"] in ids] if ids else []
         return {
@@ -355,7 +352,9 @@ class Scored:
         }
 
 
-class _Part(Scored):
+class _Subset(Scored):
+    """A view of some of the documents, which reuses the outcomes of the whole."""
+
     def __init__(
         self, whole: Scored, ids: Container[str], without: LeftOut, *, has_score: bool
     ) -> None:
@@ -363,7 +362,7 @@ class _Part(Scored):
         super().__init__(whole.task, docs, {})
         self._whole, self._ids, self._has_score = whole, ids, has_score
         self.metrics, self.metric, self.title = whole.metrics, whole.metric, whole.title
-        self.headline, self._without = whole.headline, without or getattr(whole, "_without", {})
+        self.headline, self._omitted = whole.headline, without or getattr(whole, "_omitted", {})
 
     @cached_property
     def replies(self) -> dict[str, list[Reply]]:
@@ -373,33 +372,30 @@ class _Part(Scored):
     def media(self) -> dict[str, Sequence[str]]:
         return {doc["id"]: self._whole.media[doc["id"]] for doc in self.docs}
 
-    def _outcomes(self, filter_name: str) -> list[Outcome]:
-        return [
-            outcome for doc, outcome in self._whole.marked(filter_name) if doc["id"] in self._ids
-        ]
+    def _compute_outcomes(self, filter_name: str) -> list[Outcome]:
+        marked = self._whole.marked(filter_name)
+        return [outcome for doc, outcome in marked if doc["id"] in self._ids]
 
     def observed(self, filter_name: str | None = None, name: str | None = None) -> Observed:
-        found = super().observed(filter_name, name)
-        if without := self._without.get(found.metric.name):
-            pairs = zip(found.items.docs, found.observations, strict=True)
-            found = Observed.of(found.metric, (p for p in pairs if p[0]["id"] not in without))
-        return (
-            found
-            if self._has_score
-            else replace(Observed.of(found.metric, []), limits=found.limits)
-        )
+        observed = super().observed(filter_name, name)
+        if omitted := self._omitted.get(observed.metric.name):
+            pairs = zip(observed.items.docs, observed.observations, strict=True)
+            observed = Observed.of(observed.metric, (p for p in pairs if p[0]["id"] not in omitted))
+        if self._has_score:
+            return observed
+        return replace(Observed.of(observed.metric, []), limits=observed.limits)
 
     def value(self, name: str) -> float | None:
         return self.observed(name=name).estimate.value if name in self.metrics else None
 
 
-def _by_label(marked: Sequence[Marked], group: str) -> dict[str, list[Marked]]:
+def _split_by_label(marked: Sequence[Marked], group: str) -> dict[str, list[Marked]]:
     labelled = [pair for pair in marked if group in pair[0]["groups"]]
     return dict(sorted(map_reduce(labelled, lambda pair: pair[0]["groups"][group]).items()))
 
 
 def estimate_metric(metric: Metric, marked: Sequence[Marked]) -> tuple[float | None, float | None]:
-    """A metric's value and its clustered standard error."""
+    """Returns a metric's value and its clustered standard error."""
     clustered = [
         (observed, doc["cluster"])
         for doc, outcome in marked

@@ -1,6 +1,6 @@
-"""A stage's table of items, from which a run opens without its replies being read again.
+"""A stage's table of items, from which a run opens without parsing its replies again.
 
-The file is gzipped JSON Lines: a heading, and then two lines for each column. The table is believed
+The file is gzipped JSON Lines: a header, and then two lines for each column. The table is valid
 only for the version of the task that wrote it, and beside the samples file of that run.
 """
 
@@ -37,43 +37,42 @@ def write_items(path: Path, scored: Scored, samples: Path) -> None:
             for name in scored.task.filters
         },
     }
-    about = {
+    header = {
         "columns": list(columns),
-        "seal": _seal(scored.task, samples),
+        "seal": _compute_seal(scored.task, samples),
         "stamp": scored.docs[0]["tellback"],
         "items_digest": scored.items_digest,
         "unfinished": scored.unfinished.reasons,
         "typed_notes": [note.serialise() for note in scored.alarms],
     }
     with open_atomically(path) as stream, gzip.GzipFile("", "wb", 1, stream, mtime=0) as file:
-        file.write(to_utf8_json(about) + b"\n")
-        for column in map(_Column.of, columns.values()):
+        file.write(to_utf8_json(header) + b"\n")
+        for column in map(_Column.encode, columns.values()):
             file.write(b"%b\n%b\n" % column)
 
 
 def read_items(
     task: TaskDefinition, record: TaskRecord, questions: Sequence[Doc] | None = None
 ) -> Scored | None:
-    """Returns None if the table is missing or stale. An outside task never uses one, because its
-    hooks may have changed without a new version.
-
-    A caller that has this run's very `questions` in memory can spare them being read.
-    """
+    """Restores a scored stage from its table, or returns None if that is missing or stale. An
+    outside task never uses one, because its hooks may have changed without a new version.
+    Passing the run's `questions` saves parsing them."""
     if not (task.is_built_in and (path := record.file("table"))):
         return None
     try:
         with gzip.open(path) as file:
-            about = json.loads(file.readline())
-            if about["seal"] != _seal(task, record.samples):
+            header = json.loads(file.readline())
+            if header["seal"] != _compute_seal(task, record.samples):
                 return None
-            columns = dict(zip(about["columns"], starmap(_Column, chunked(file, 2)), strict=True))
+            columns = dict(zip(header["columns"], starmap(_Column, chunked(file, 2)), strict=True))
     except (OSError, EOFError, ValueError, LookupError, TypeError, zlib.error):
         return None
     stored, questions = columns.pop("question"), None if task.has_varying_items else questions
-    return _Restored(task, questions or stored.values(_questions), columns, about)
+    return _StoredScored(task, questions or stored.decode(_parse_questions), columns, header)
 
 
-def _seal(task: TaskDefinition, samples: Path) -> str:
+def _compute_seal(task: TaskDefinition, samples: Path) -> str:
+    """Returns a digest of the task's versions and the samples file, to detect a stale table."""
     return digest([[file.metadata.get("version") for file in task.files], xxhash_file(samples)])
 
 
@@ -81,66 +80,66 @@ compute_quick_digest = xxhash_file
 
 
 class _Column(NamedTuple):
-    """Each distinct value stands once, since a caption or a reply is in many rows."""
+    """A dictionary-encoded column, since a caption or a reply is in many rows."""
 
     distinct: bytes  # a JSON list
-    places: bytes  # a JSON list, with the place of each row's value in the first
+    indices: bytes  # a JSON list, with the index of each row's value in `distinct`
 
     @classmethod
-    def of(cls, values: Iterable[object]) -> "_Column":
+    def encode(cls, values: Iterable[object]) -> "_Column":
         known: dict[bytes, int] = {}
-        places = [known.setdefault(to_utf8_json(value), len(known)) for value in values]
-        return cls(b"[%b]" % b",".join(known), to_utf8_json(places))
+        indices = [known.setdefault(to_utf8_json(value), len(known)) for value in values]
+        return cls(b"[%b]" % b",".join(known), to_utf8_json(indices))
 
-    def values(self, parse: Callable[[bytes], list[Any]] = json.loads) -> list[Any]:
-        return list(map(parse(self.distinct).__getitem__, json.loads(self.places)))
-
-
-_questions = lru_cache(maxsize=4)(json.loads)  # runs of one set share them
+    def decode(self, parse: Callable[[bytes], list[Any]] = json.loads) -> list[Any]:
+        return list(map(parse(self.distinct).__getitem__, json.loads(self.indices)))
 
 
-class _Restored(Scored):
+_parse_questions = lru_cache(maxsize=4)(json.loads)  # runs of one set share them
+
+
+class _StoredScored(Scored):
     def __init__(
         self,
         task: TaskDefinition,
         questions: Sequence[Doc],
         columns: dict[str, _Column],
-        about: Mapping[str, Any],
+        header: Mapping[str, Any],
     ) -> None:
-        self._columns, self._about, stamp = columns, about, about["stamp"]
+        self._columns, self._header, stamp = columns, header, header["stamp"]
         docs = [
-            question | ({"inputs": given, "tellback": stamp} if given else {"tellback": stamp})
-            for question, given in zip(questions, columns.pop("inputs").values(), strict=True)
+            question | ({"inputs": inputs, "tellback": stamp} if inputs else {"tellback": stamp})
+            for question, inputs in zip(questions, columns.pop("inputs").decode(), strict=True)
         ]
         super().__init__(task, docs, {})
 
     def _by_id(self, values: list[Any]) -> dict[str, Any]:
         return {doc["id"]: value for doc, value in zip(self.docs, values, strict=True)}
 
-    def _outcomes(self, filter_name: str) -> list[Outcome]:
-        return self._columns[f"outcome,{filter_name}"].values()
+    def _compute_outcomes(self, filter_name: str) -> list[Outcome]:
+        return self._columns[f"outcome,{filter_name}"].decode()
 
     @cached_property
     def replies(self) -> dict[str, list[Reply]]:
-        def parse(listed: bytes) -> list[list[Reply]]:
-            return [[Reply.from_stored(*reply) for reply in row] for row in json.loads(listed)]
+        def parse(text: bytes) -> list[list[Reply]]:
+            return [[Reply.from_stored(*reply) for reply in row] for row in json.loads(text)]
 
-        return self._by_id(self._columns["replies"].values(parse))
+        return self._by_id(self._columns["replies"].decode(parse))
 
     @cached_property
     def media(self) -> dict[str, Sequence[str]]:
-        return self._by_id(self._columns["media"].values())
+        return self._by_id(self._columns["media"].decode())
 
     @cached_property
     def unfinished(self) -> Unfinished:
-        reasons = self._about["unfinished"]
+        reasons = self._header["unfinished"]
         found = {name: (why, self.replies[name][0]) for name, why in reasons.items()}
         return Unfinished(self.task, found, len(self.docs))
 
     @cached_property
     def alarms(self) -> list[Note]:
-        return parse_notes(self._about)
+        return parse_notes(self._header)
 
     @cached_property
     def items_digest(self) -> str:
-        return str(self._about["items_digest"])
+        return str(self._header["items_digest"])

@@ -1,4 +1,4 @@
-"""Replies that were cut off, refused or senseless, and when they bar a score."""
+"""Finds replies that were cut off, refused or degenerate, and decides when they prevent a score."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -29,7 +29,7 @@ Reason = Literal[
     "runs_away",
     "missing",
 ]
-_WORDS: dict[Reason, str] = {
+_DESCRIPTIONS: dict[Reason, str] = {
     "in_reasoning": "ended inside reasoning",
     "no_text": "cut off before any text",
     "no_option": "cut off before naming an option",
@@ -44,15 +44,16 @@ _NEVER_ALLOWED: tuple[Reason, ...] = ("refused", "missing")
 # A label counts even if another option's text follows, or if the limit was a single token.
 _OPENS_WITH_A_LABEL = re.compile(r"\W*[A-Z](?:[.)] |\W*$)")
 _STATES_AN_ANSWER = re.compile(r"answer\W{0,3}(?:is|:|=|>)|\\boxed\{[^{}]+\}|答案", re.IGNORECASE)
-_NOTHING_READ = (None, "[invalid]")  # the second is from the harness's filters
-_WORDS_OF_AN_ANSWER, _OPENING_WORDS = 5, 3
+_UNPARSED = (None, "[invalid]")  # the second is from the harness's filters
+_MAX_ANSWER_WORDS, _OPENING_WORDS = 5, 3
 ALLOW = "--option allow_unfinished=true"
-_LEAST_REPLIES = 24
-_LEAST_CLUSTERS = 3  # one odd caption spoils all its questions, and says little about the rest
-_FALSE_ALARM = 0.001
+_MIN_REPLIES = 24
+_MIN_CLUSTERS = 3  # one odd caption spoils all its questions, and says little about the rest
+_FALSE_ALARM_RATE = 0.001
 
 
-def reason(task: TaskDefinition, doc: Doc, reply: Reply) -> Reason | None:
+def classify_unfinished(task: TaskDefinition, doc: Doc, reply: Reply) -> Reason | None:
+    """Returns why a reply is unfinished, or None if it can be scored."""
     if reply.refusal is not None:
         return "refused"
     if reply.is_missing:
@@ -67,32 +68,30 @@ def reason(task: TaskDefinition, doc: Doc, reply: Reply) -> Reason | None:
         return None
     if not reply.strip():
         return "no_text"
-    if task.writes_captions or _holds_its_answer(task, doc, reply):
+    if task.writes_captions or _has_complete_answer(task, doc, reply):
         return None
     return "no_option" if doc.get("options") else "no_answer"
 
 
 def needs_room(task: TaskDefinition, doc: Doc, reply: Reply) -> bool:
+    """Returns whether the token limit cut a reply off before its answer."""
     if not reply.cut_off or reply.filled_context or task.writes_captions:
         return False
-    return reason(task, doc, reply) in _CUT_SHORT
+    return classify_unfinished(task, doc, reply) in _CUT_SHORT
 
 
-def _holds_its_answer(task: TaskDefinition, doc: Doc, reply: Reply) -> bool:
-    """Whether a reply that was cut off gave its answer first, and nothing more could change it."""
+def _has_complete_answer(task: TaskDefinition, doc: Doc, reply: Reply) -> bool:
+    """Returns whether a cut-off reply has an answer that no continuation could change."""
     # The official parser would take the "a" of "Let me take a" for an option.
-    careful = "flexible" if "flexible" in task.filters else next(iter(task.filters))
+    filter_name = "flexible" if "flexible" in task.filters else next(iter(task.filters))
     if doc.get("options") and _OPENS_WITH_A_LABEL.match(reply):
         return True
     text, words = reply.rstrip(), reply.split()
-    going_on = text + ("7" if re.search(r"\d[.,]?$", reply) else " thing")
-    texts = [
-        reply,
-        reply.with_changes(going_on),
-        reply.with_changes(" ".join(words[:_OPENING_WORDS])),
-    ]
-    reading, later, opening = task.read(careful, [doc] * len(texts), texts)
-    if reading in _NOTHING_READ or later != reading:
+    continued = text + ("7" if re.search(r"\d[.,]?$", reply) else " thing")
+    opening = " ".join(words[:_OPENING_WORDS])
+    texts = [reply, reply.with_changes(continued), reply.with_changes(opening)]
+    reading, if_continued, from_opening = task.read(filter_name, [doc] * len(texts), texts)
+    if reading in _UNPARSED or if_continued != reading:
         return False
     if task.config.get("reads_only_whole_answers") or reply.boxed:
         return True
@@ -102,18 +101,20 @@ def _holds_its_answer(task: TaskDefinition, doc: Doc, reply: Reply) -> bool:
         return True
     # In a script without spaces, a whole sentence would pass for one word.
     is_spaced = not any(east_asian_width(letter) == "W" for letter in text if letter.isalpha())
-    return is_spaced and (len(words) <= _WORDS_OF_AN_ANSWER or opening == reading)
+    return is_spaced and (len(words) <= _MAX_ANSWER_WORDS or from_opening == reading)
 
 
 def is_clearly_too_many(count: int, seen: int, share: float) -> bool:
-    """Whether `count` of a sample of `seen` shows that the whole has more than this share."""
+    """Returns whether `count` of `seen` is significantly more than `share`."""
     from scipy.stats import binom
 
-    return share < 1 and bool(binom.sf(count - 1, seen, share) < _FALSE_ALARM)
+    return share < 1 and bool(binom.sf(count - 1, seen, share) < _FALSE_ALARM_RATE)
 
 
 @dataclass(frozen=True)
 class Unfinished:
+    """The unfinished replies of a stage."""
+
     task: TaskDefinition
     found: Mapping[str, tuple[Reason, Reply]]  # by document id
     total: int  # of the documents looked at
@@ -124,16 +125,19 @@ class Unfinished:
 
     def alarms(self) -> list[Note]:
         kind = kinds.UNFINISHED_CAPTIONS if self.task.writes_captions else kinds.UNFINISHED
-        note = kind(self.found, total=self.total, stage=self.task.name, reasons=self._by_reason())
+        note = kind(
+            self.found, total=self.total, stage=self.task.name, reasons=self._describe_reasons()
+        )
         return [note] if self.found else []
 
-    def _by_reason(self) -> str:
+    def _describe_reasons(self) -> str:
         ids = map_reduce(self.found, lambda name: self.found[name][0])
         return "; ".join(
-            f"{len(names)} {_WORDS[why]} ({join_few(names)})" for why, names in ids.items()
+            f"{len(names)} {_DESCRIPTIONS[why]} ({join_few(names)})" for why, names in ids.items()
         )
 
-    def bars_a_score(self, count: int, total: int) -> bool:
+    def prevents_score(self, count: int, total: int) -> bool:
+        """Returns whether any reply is refused or missing, or `count` of `total` is too many."""
         is_never_allowed = any(why in _NEVER_ALLOWED for why, _ in self.found.values())
         return bool(self.found) and (is_never_allowed or count > MOST_UNFINISHED * total)
 
@@ -153,23 +157,28 @@ class Unfinished:
         given, its counts of unfinished and of all replies decide in place of this stage's.
         """
         count, total = so_far or (len(self.found), self.total)
-        if not self.bars_a_score(count, total):
+        if not self.prevents_score(count, total):
             return
-        remedy = self._remedy(decoding, role or self.task.answered_by, dashes) if decoding else ""
+        remedy = (
+            self._suggest_remedy(decoding, role or self.task.answered_by, dashes)
+            if decoding
+            else ""
+        )
         name, (_, reply) = next(iter(self.found.items()))
         sample = excerpt(reply.refusal or reply or reply.reasoning, 160)
-        parts = [
-            f"{self.task.name} has no score, because {len(self.found)} of "
-            f"{'the first ' * is_early}{self.total} replies are unfinished: {self._by_reason()}.",
-            f"For example, {name}: {sample}." * (not reply.is_missing),
+        scope = f"the first {self.total}" if is_early else self.total
+        sentences = [
+            f"{self.task.name} has no score, because {len(self.found)} of {scope} replies are "
+            f"unfinished: {self._describe_reasons()}.",
+            "" if reply.is_missing else f"For example, {name}: {sample}.",
             remedy,
-            f"To score them as unparsed{' instead' * bool(remedy)}, add {allow}",
+            f"To score them as unparsed{' instead' if remedy else ''}, add {allow}",
         ]
-        raise RunError(" ".join(filter(None, parts)))
+        raise RunError(" ".join(filter(None, sentences)))
 
-    def _remedy(self, decoding: Decoding, role: Role, dashes: str) -> str:
-        """The flag that would let these replies finish."""
-        flags = dashes + role_setting_name(role, "gen_kwargs"), f"{dashes}{role}_args"
+    def _suggest_remedy(self, decoding: Decoding, role: Role, dashes: str) -> str:
+        """Returns advice for the reason of at least half of the replies, or else more tokens."""
+        flag, args_flag = dashes + role_setting_name(role, "gen_kwargs"), f"{dashes}{role}_args"
         reasons = [why for why, _ in self.found.values() if why not in _NEVER_ALLOWED]
         if not reasons:
             return ""
@@ -184,14 +193,14 @@ class Unfinished:
             return f"More room would not help, so use a stronger {role}."
         if 2 * reasons.count("in_reasoning") >= len(reasons):
             is_off = any(r.settings.get("enable_thinking") is False for _, r in self.found.values())
-            switch = f", or put enable_thinking=False in {flags[1]} if it has that switch"
+            switch = f", or put enable_thinking=False in {args_flag} if it has that switch"
             return (
-                f"Add {flags[0]} max_think_toks={max(2 * decoding.thinking_budget, 1024)} to give "
+                f"Add {flag} max_think_toks={max(2 * decoding.thinking_budget, 1024)} to give "
                 f"it more room to reason{'' if is_off else switch}."
             )
-        had = (reply.settings.get("max_gen_toks", 0) for _, reply in self.found.values())
-        longer = max(2 * decoding.max_gen_toks, 2 * max(had), 64)
-        return f"Add {flags[0]} max_gen_toks={longer} to give it more room to answer."
+        limits = (reply.settings.get("max_gen_toks", 0) for _, reply in self.found.values())
+        longer = max(2 * decoding.max_gen_toks, 2 * max(limits), 64)
+        return f"Add {flag} max_gen_toks={longer} to give it more room to answer."
 
 
 class UnfinishedMonitor:
@@ -201,26 +210,28 @@ class UnfinishedMonitor:
         self, task: TaskDefinition, docs: Sequence[Doc], decoding: Decoding, *, asks_again: bool
     ) -> None:
         self._task, self._docs, self._decoding = task, docs, decoding
-        self._passed_over = _CUT_SHORT if asks_again else ()
+        self._ignored = _CUT_SHORT if asks_again else ()
         self._seen: set[str] = set()
         self._found: dict[str, tuple[Reason, Reply]] = {}
         self._clusters: set[str] = set()
-        self._new = 0
+        self._new_count = 0
 
     def see(self, answered: Iterable[tuple[Doc, Reply]], *, are_new: bool) -> None:
+        """Records these replies. `are_new` is false for replies from the cache."""
         for doc, reply in answered:
             self._seen.add(doc["id"])
-            self._new += are_new
-            if (why := reason(self._task, doc, reply)) and why not in self._passed_over:
+            self._new_count += int(are_new)
+            if (why := classify_unfinished(self._task, doc, reply)) and why not in self._ignored:
                 self._found.setdefault(doc["id"], (why, reply))
                 self._clusters.add(doc["cluster"])
 
     def check_so_far(self) -> None:
+        """Raises if the replies so far show that too many will be unfinished."""
         count, seen, total = len(self._found), len(self._seen), len(self._docs)
-        if self._new < _LEAST_REPLIES or count <= MOST_UNFINISHED * seen:
+        if self._new_count < _MIN_REPLIES or count <= MOST_UNFINISHED * seen:
             return
         is_certain = count > MOST_UNFINISHED * total
-        is_spread = len(self._clusters) >= _LEAST_CLUSTERS
+        is_spread = len(self._clusters) >= _MIN_CLUSTERS
         if is_certain or (is_spread and is_clearly_too_many(count, seen, MOST_UNFINISHED)):
             ids = (doc["id"] for doc in self._docs)
             in_order = {name: self._found[name] for name in ids if name in self._found}
