@@ -44,9 +44,6 @@ from tellback.utils.records import Row
 from tellback.utils.render.tables import Table, to_csv
 from tellback.utils.words import count_words
 
-# Builds the reader's documents for one item's questions, and shuffles their options.
-QuestionDocuments = Callable[[Sequence[Question], Random], list[Doc]]
-
 
 @dataclass(frozen=True, eq=False)
 class TaskRun:
@@ -115,11 +112,8 @@ class TaskRun:
     @cached_property
     def scored(self) -> Scored:
         task, record = self.definition, self.record
-        return (
-            self.given_scored
-            or read_items(task, record)
-            or Scored.from_samples(task, load_samples(record))
-        )
+        scored = self.given_scored or read_items(task, record)
+        return scored or Scored.from_samples(task, load_samples(record))
 
     @cached_property
     def options(self) -> Options:
@@ -134,9 +128,8 @@ class TaskRun:
         if latest.record.model.identity != captioner.identity:
             return None
         written = collect_reply_texts(latest.scored)
-        return (
-            latest if collect_input_captions(self.scored.docs).items() <= written.items() else None
-        )
+        read = collect_input_captions(self.scored.docs)
+        return latest if read.items() <= written.items() else None
 
     @property
     def notes(self) -> list[Note]:
@@ -154,10 +147,8 @@ class TaskRun:
         scored, record, benchmark, task = self.scored, self.record, self.benchmark, self.definition
         notes: list[Note | str] = []
         # A run stops at too many unfinished replies, but replies from elsewhere may have them.
-        if (
-            not (record.options.get("allow_unfinished") or record.control_of)
-            and scored.no_score_reason
-        ):
+        is_allowed = record.options.get("allow_unfinished") or record.control_of
+        if not is_allowed and scored.no_score_reason:
             notes.append(scored.no_score_reason)
         remarks = benchmark.remarks(scored) if scored.task.name in benchmark.tasks else []
         notes += [*scored.alarms, *remarks, *record.typed_caveats]
@@ -241,14 +232,12 @@ class TaskRun:
     def own_title(self) -> str | None:
         """Its title if it is on a user's own set, or on a set that the user has named."""
         title = self.definition.own_title(self.whole.scored.docs, self.record.options)
-        return title and title + self.benchmark.variant_suffix(self.scored)
+        return title and title + self.benchmark.title_suffix(self.scored)
 
     @property
     def set_title(self) -> str:
         """The title of its task and data, without any split or level."""
-        return self.own_title or self.whole.scored.title + self.benchmark.variant_suffix(
-            self.scored
-        )
+        return self.own_title or self.whole.scored.title + self.benchmark.title_suffix(self.scored)
 
     @property
     def set_apart_as(self) -> str | None:
@@ -359,7 +348,8 @@ class Benchmark:
     preparatory_splits: Sequence[str] = ()  # commands skip these unless asked
     is_private: bool = False
     question_media: Literal["image", "video"] | None = None  # for `tellback questions`' sets
-    question_documents: QuestionDocuments | None = None  # for a `CaptionScorer`
+    # Builds CaptionScorer's documents for one item's questions, with their options shuffled.
+    question_documents: Callable[[Sequence[Question], Random], list[Doc]] | None = None
     # Builds CaptionScorer's documents, by task, for questions that are not multiple-choice.
     row_documents: Callable[[Row], Mapping[str, list[Doc]]] | None = None
     row_columns: Sequence[str] = ("questions",)  # a row that is a plain list fills the first
@@ -406,9 +396,9 @@ class Benchmark:
         return "@".join(filter(None, [task, variant, split if self.keeps_splits_apart else None]))
 
     def qualified_name(self, scored: Scored) -> str:
-        return scored.task.qualified_name(scored.docs) + self.variant_suffix(scored)
+        return scored.task.qualified_name(scored.docs) + self.title_suffix(scored)
 
-    def variant_suffix(self, scored: Scored) -> str:
+    def title_suffix(self, scored: Scored) -> str:
         """Returns the variant's name in brackets if the task is inherited, and otherwise ""."""
         return f" ({self.name})" if self.borrows(scored.task.name) else ""
 

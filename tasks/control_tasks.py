@@ -26,8 +26,7 @@ def list_requested_controls(task: TaskDefinition, options: Mapping[str, Any]) ->
 
 @cache
 def derive_control_task(task: TaskDefinition, name: str) -> TaskDefinition:
-    """Returns the task of the control `name`. A control changes the input of the reader's first
-    stage, so any later stage is linked to that stage's control."""
+    """Returns the task of the control `name`, which changes the reader's first stage's input."""
     earlier, keys = task.earlier, {"task": f"{task.name}_{name}", "control": name}
     assert earlier
     if earlier.is_for_reader and (parse_word_limit(name) or name in earlier.controls):

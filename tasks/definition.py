@@ -246,9 +246,8 @@ class TaskDefinition:
         by_item = map_reduce(docs, get_caption_id, itemgetter("id")).values()
         kept = {name for ids in by_item for name in shuffle_by_hash(ids, docs.seed)[:most]}
         if len(kept) < len(docs):
-            note = kinds.FEWER_QUESTIONS(
-                count=len(kept), total=len(docs), most=most, unit=self.unit(docs)
-            )
+            total, unit = len(docs), self.unit(docs)
+            note = kinds.FEWER_QUESTIONS(count=len(kept), total=total, most=most, unit=unit)
             docs.notes.append(note)
             docs[:] = [doc for doc in docs if doc["id"] in kept]
 

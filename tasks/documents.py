@@ -94,8 +94,7 @@ class Sample(NamedTuple):
 
 
 def get_caption_id(doc: Doc) -> str:
-    """Returns the id of the caption that a document reads. That is the id of its image or clip,
-    unless a given file has several captions for it."""
+    """Returns the id of a document's caption: its image's or clip's, unless that has several."""
     name: str = doc.get("inputs", {}).get("caption_id") or get_item_id(doc)
     return name
 

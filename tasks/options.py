@@ -155,8 +155,7 @@ def with_stage_options(options: type[Options], reads: bool, *controls: str) -> t
 
 
 def extract_options(metadata: Mapping[str, Any], known: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Returns the options in the harness's metadata. Raises for misplaced or misspelt keys, which
-    would otherwise leave the defaults in force silently."""
+    """Returns the options in the harness's metadata, and raises for a misplaced or misspelt key."""
     values = metadata.get(METADATA_KEY, {})
     misplaced = [key for key in metadata if key in known]
     misspelt = get_close_matches(METADATA_KEY, [k for k in metadata if k != METADATA_KEY], 1, 0.7)

@@ -84,8 +84,7 @@ class Registry:
         return next((b for b in self.benchmarks if name in (b.name, *b.all_tasks)), None)
 
     def _add_installed(self) -> None:
-        """Adds the benchmarks of installed packages. This is put off until a name is not found, so
-        that a slow or broken package does not affect other commands."""
+        """Adds installed packages' benchmarks. Called late, so a broken one affects no others."""
         self._has_loaded_installed = True
         for entry in entry_points(group=ENTRY_POINTS):
             try:

@@ -84,12 +84,10 @@ class TellbackTask(ScoringTask):
         self._model = self._wrap_model(call.lm, settings)
         # Without the chat template, which is a method that would keep the model in memory.
         self._settings = {k: settings.get(k) for k in ("apply_chat_template", "system_instruction")}
-        model_notes = [kinds.STOCK_COMMAND(text=text) for text in self._model.warnings]
-        self._warn(model_notes)
+        warnings = [kinds.STOCK_COMMAND(text=text) for text in self._model.warnings]
+        self._warn(warnings)
         self.config.task, self.config.generation_kwargs = self.task_name, self._model.recorded
-        self.config.metadata |= serialise_notes([*notes, *model_notes]) | {
-            "limit": self.stage.count
-        }
+        self.config.metadata |= serialise_notes([*notes, *warnings]) | {"limit": self.stage.count}
         self.config.metadata["asked_generation_kwargs"] = asked.as_kwargs()
         # The request cache ignores options, so it would serve another run's prompts.
         super().build_all_requests(**settings | {"cache_requests": False, "limit": None})
@@ -149,9 +147,8 @@ class TellbackTask(ScoringTask):
 
     def apply_filters(self) -> None:
         for request in self.instances:
-            request.resps = [
-                self._model.parse_reply(text, request.args[0]) for text in request.resps
-            ]
+            context = request.args[0]
+            request.resps = [self._model.parse_reply(text, context) for text in request.resps]
         super().apply_filters()
         scored, unfinished = self.scored, self.scored.unfinished
         for doc in {request.doc["id"]: request.doc for request in self.instances}.values():
@@ -192,16 +189,14 @@ def _build_stage(config: dict[str, Any]) -> Stage:
     context = guards.find_load_context()
     in_files = [extract_options(file.metadata, {}) for file in files]
     metadata = [*context.metadata, config["metadata"]]
-    all_layers = [extract_options(entry, task.options.model_fields) for entry in metadata]
+    passed = [extract_options(entry, task.options.model_fields) for entry in metadata]
     known = {task.name, *context.names}
     for path in TASKS_FOLDER.glob("*/*.yaml"):
         known |= {path.stem, path.parent.name}
-    namespaces = {
-        name for layer in all_layers for name in list_option_namespaces(layer, task.options)
-    }
+    namespaces = {name for layer in passed for name in list_option_namespaces(layer, task.options)}
     if unknown := namespaces - known:
         raise unknown_name_error("benchmark in --metadata:", min(unknown), known)
-    layers = [layer for layer in all_layers if layer not in in_files]
+    layers = [layer for layer in passed if layer not in in_files]
     names = [source.parent.name] if files else []
     options = task.options.parse(resolve_options([task], names, *layers))
     refuse_controls(task, options, "lm_eval")

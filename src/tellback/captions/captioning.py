@@ -36,9 +36,7 @@ def caption(reply: str, _: Doc) -> str:
 
 @dataclass(frozen=True)
 class Aspect:
-    """A leaf of a taxonomy, with the path to it."""
-
-    levels: tuple[str, ...]
+    levels: tuple[str, ...]  # the path to a leaf of a taxonomy
     examples: tuple[str, ...]
 
     def __str__(self) -> str:

@@ -66,9 +66,9 @@ def with_earlier_replies(
     inputs = {name: _build_inputs(by_key[name], are_captions) for name in needed if name in by_key}
     if are_captions:
         notes += _warn_of_blank_captions(inputs, earlier.unfinished)
-    if are_captions and (limit := parse_word_limit(task.control)):
-        for entry in inputs.values():
-            entry["caption"] = truncate_to_words(entry["caption"], limit)
+        if limit := parse_word_limit(task.control):
+            for entry in inputs.values():
+                entry["caption"] = truncate_to_words(entry["caption"], limit)
     docs = [d | {"inputs": _merge_inputs(d, inputs[key(d)])} for d in questions if key(d) in inputs]
     carried = [note for note in earlier.notes if not (sampled.count and note.is_of_a_sample)]
     documents = Documents(docs, [*data.notes, *notes, *carried])
@@ -85,8 +85,7 @@ def with_earlier_replies(
 
 
 def _order_like_earlier(stage: Stage, earlier: EarlierStage) -> Documents:
-    """Returns the stage's data, ordered so that a limit samples the items that the earlier stage
-    sampled. The order stays as it is if the user asks for another seed."""
+    """Returns the data, ordered so that a limit samples the items that the earlier stage did."""
     data, options = stage.data or stage.documents, stage.options
     if not (earlier.record and earlier.record.limit):
         return data
@@ -143,15 +142,14 @@ def score_placeholder_reply(stage: Stage) -> None:
 
 
 def require_documents(stage: Stage) -> Stage:
-    """Returns the stage, or raises if it has no documents."""
-    if stage.count and not stage.docs:
+    if stage.docs:
+        return stage
+    if stage.count:
         raise InputError(f"None of the {stage.unit} within --limit has a question. Raise it.")
-    if not stage.docs:
-        raise RunError(
-            f"{stage.task.name} has no score, because the replies of {stage.task.reads} gave "
-            "nothing to ask about. Look at them in its samples file."
-        )
-    return stage
+    raise RunError(
+        f"{stage.task.name} has no score, because the replies of {stage.task.reads} gave "
+        "nothing to ask about. Look at them in its samples file."
+    )
 
 
 def _match_samples(
@@ -170,8 +168,7 @@ def _match_samples(
 def _refuse_unpaired(
     task: TaskDefinition, docs: Sequence[Doc], by_image: Mapping[str, Sequence[Sample]]
 ) -> None:
-    """Raises if both stages have several documents about one image, since each document would then
-    get the replies to all of them."""
+    """Raises if both stages have several documents about one image, and no ids to pair them by."""
     for image, later in map_reduce(docs, get_caption_id).items():
         if len(later) > 1 and len(earlier := by_image.get(image, ())) > 1:
             raise task.error(

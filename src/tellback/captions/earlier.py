@@ -20,7 +20,7 @@ from tellback.results.record import DataSet, TaskRecord
 from tellback.results.samples import read_first_document
 from tellback.results.scored import Scored
 from tellback.tasks.definition import TaskDefinition
-from tellback.tasks.documents import Doc, Sample
+from tellback.tasks.documents import Sample
 from tellback.utils.errors import InputError, join_few
 from tellback.utils.files.guesses import collect_encoding_guesses
 from tellback.utils.identity import Content
@@ -56,9 +56,8 @@ def load_earlier(
     contents: Mapping[str, Content] | None = None,
     data_set: DataSet | None = None,
 ) -> EarlierStage:
-    """Loads the replies to `task`, or any captions, from a file or a run folder. The `contents` of
-    the set, by id, tell which of a table's columns names its images. `data_set` chooses among the
-    results of a folder that has several sets."""
+    """Loads the replies to `task`, or any captions, from a file or a run folder. `contents` helps
+    to find a table's column of ids, and `data_set` chooses among a folder's results."""
     if path.is_dir():
         files = find_reply_files(path, task, data_set or DataSet())
         if len(files) > 1:
@@ -103,14 +102,12 @@ def _load_file(
 def _wrap_texts(path: Path, texts: Mapping[str, str], record: TaskRecord | None) -> EarlierStage:
     """Returns plain captions, by id, as the replies of an earlier stage."""
     replies = {name: Reply(text).split_off_reasoning() for name, text in texts.items()}
-    samples = [
-        _VerbatimSample({"id": name, "cluster": name}, [reply]) for name, reply in replies.items()
-    ]
+    samples = [_Verbatim({"id": name, "cluster": name}, [reply]) for name, reply in replies.items()]
     unfinished = {name for name, reply in replies.items() if reply.in_reasoning}
     return EarlierStage(path, samples, record, unfinished)
 
 
-class _VerbatimSample(Sample):
+class _Verbatim(Sample):
     """A caption from a file reaches the reader with its spaces, as the authors' script sends it."""
 
     @property
@@ -129,15 +126,15 @@ def _load_run(record: TaskRecord, task: TaskDefinition | None) -> EarlierStage:
     problem = f"{record.samples}: holds samples of {record.task}, which are not"
     if task and task.is_for_reader:
         raise InputError(f"{problem} what this stage reads. Give the samples file of {task.name}.")
-    if not _wrote_captions(record, samples[0].doc):
+    if not _wrote_captions(record):
         raise InputError(f"{problem} captions. Give the samples file of a captioning task.")
-    unfinished = {s.doc["id"] for s in samples if s.replies[0].in_reasoning}.union(
-        record.unfinished
-    )
+    unfinished = {s.doc["id"] for s in samples if s.replies[0].in_reasoning} | {*record.unfinished}
     return EarlierStage(record.samples, samples, record, unfinished, record.typed_caveats)
 
 
-def _wrote_captions(record: TaskRecord, first: Doc) -> bool:
+def _wrote_captions(record: TaskRecord) -> bool:
+    first = read_first_document(DataFile(record.samples))
+    migration.upgrade_stamps([first])
     return "captions" in record.files or bool(first["tellback"].get("captions"))
 
 
@@ -159,7 +156,7 @@ def find_reply_files(folder: Path, task: TaskDefinition | None, data_set: DataSe
             f"{folder}: holds no finished run of {task.name}, which is the stage that this one "
             "reads. Give the --output_path of the call that ran it with --log_samples."
         )
-    matching = matching or [r for r in records if _wrote_captions(r, _read_first_document(r))]
+    matching = matching or [r for r in records if _wrote_captions(r)]
     for first, second in pairwise(matching):
         is_one_run = (first.folder, first.benchmark) == (second.folder, second.benchmark)
         if is_one_run and first.benchmark and not first.is_of_result(second):
@@ -167,21 +164,13 @@ def find_reply_files(folder: Path, task: TaskDefinition | None, data_set: DataSe
                 f"{folder}: has captions for {first.data_set.name} and {second.data_set.name}, and "
                 f"none for {data_set.name or 'this data'}. Give the file of the right captions."
             )
-    files = [
-        path if (path := r.file("captions")) and path.exists() else r.samples for r in matching
-    ]
+    files = [p if (p := r.file("captions")) and p.exists() else r.samples for r in matching]
     if not (files := files or deduplicate_caption_files(lmms_eval.find_samples_files(folder))):
         raise InputError(
             f"{folder}: holds no finished captions. Give the --output_path of a run that "
             "captioned; under lm_eval or lmms_eval that run needs --log_samples."
         )
     return files
-
-
-def _read_first_document(record: TaskRecord) -> Doc:
-    doc: Doc = read_first_document(DataFile(record.samples))
-    migration.upgrade_stamps([doc])
-    return doc
 
 
 def deduplicate_caption_files(files: Iterable[Path]) -> list[Path]:

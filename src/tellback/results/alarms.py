@@ -66,7 +66,6 @@ def _format_pick(outcome: Outcome) -> str:
 
 
 def warn_of_withheld(metrics: Iterable[str], reasons: Mapping[str, str]) -> list[Note]:
-    """Returns a note for each reason for which metrics are withheld."""
     by_reason = map_reduce((name for name in metrics if name in reasons), reasons.__getitem__)
     return [kinds.WITHHELD(metrics=", ".join(names), why=why) for why, names in by_reason.items()]
 
@@ -74,7 +73,7 @@ def warn_of_withheld(metrics: Iterable[str], reasons: Mapping[str, str]) -> list
 def warn_of_left_out(
     ids: Sequence[str], by_metric: Mapping[str, list[str]], headline: str, total: int, scored: int
 ) -> list[Note]:
-    """Returns notes on the unparsed items that the headline omits, or that only other metrics do."""
+    """Returns notes on the unparsed items that the headline omits, or only other metrics omit."""
     omitted = dict.fromkeys(by_metric[headline])
     alarms = [kinds.LEFT_OUT(omitted, total=total, scored=scored)] if omitted else []
     if partly_parsed := [name for name in ids if name not in omitted]:

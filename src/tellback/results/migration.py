@@ -80,6 +80,7 @@ _SENTENCES = {
 # These are now computed from the record and the replies each time that a run is opened.
 _RECOMPUTED = re.compile(r"^The reader is .*are official|^WARNING: MOST REPLIES|items are unparsed")
 _API_BACKEND = re.compile("completions|chat|litellm")  # in a back end's name
+_MEAN = re.compile(r"\d+\.\d{6}")  # a first-digit mean, stored in place of its reply's text
 _MARK = "corrected by tellback"
 _PATH_KEYS = (*PATH_ARGUMENTS, "base")
 _PROCESSOR_PATTERNS = ("*processor*", "*token*", "chat_template*", "vocab*", "merges*", "*.model")
@@ -131,9 +132,8 @@ def _replace_outside_note_kinds(record: TaskRecord) -> TaskRecord:
     if len(notes) != len(sentences) or all(note.kind in KINDS for note in notes):
         return record
     pairs = zip(notes, sentences, strict=True)
-    return record.replace(
-        typed_caveats=[note if note.kind in KINDS else _parse_note(text) for note, text in pairs]
-    )
+    notes = [note if note.kind in KINDS else _parse_note(text) for note, text in pairs]
+    return record.replace(typed_caveats=notes)
 
 
 def parse_record(stored: object, label: str, folder: Path) -> TaskRecord:
@@ -156,25 +156,16 @@ def parse_record(stored: object, label: str, folder: Path) -> TaskRecord:
 
 
 def _warn_of_first_digit_means(record: TaskRecord) -> TaskRecord:
-    """Adds a warning if any reply has the flag `is_mean`. Such a reply's text is a mean rating that
-    was taken at the first digit."""
+    """Adds a warning if the samples have the flag `is_mean`, which marked first-digit means."""
     decoding, path = record.asked_generation_kwargs, record.file("samples")
     if not path or (decoding and not decoding.expected_over):
         return record
-    with suppress(InputError, OSError, LookupError), path.open("rb") as stream:
-        if not any(b'"is_mean"' in line for line in stream):  # much faster than parsing
-            return record
-        flagged = {
-            row.value("doc")["id"]: any(
-                details.get("is_mean")
-                for details in [row.value("doc")["tellback"], *row.fields.get("reply_details", [])]
-            )
-            for row in DataFile(path).rows(["doc"])
-            if row.fields.get("arguments") != {}  # a later filter's row repeats the replies
-        }
-        if ids := [name for name, is_mean in flagged.items() if is_mean]:
-            note = _FIRST_DIGIT_MEANS(ids, total=len(flagged))
-            return record.replace(typed_caveats=[note, *record.typed_caveats])
+    with suppress(InputError, OSError), path.open("rb") as stream:
+        if any(b'"is_mean"' in line for line in stream):  # much faster than parsing
+            samples = read_samples(DataFile(path))
+            if ids := [s.doc["id"] for s in samples if any(map(_MEAN.fullmatch, s.replies))]:
+                note = _FIRST_DIGIT_MEANS(ids, total=len(samples))
+                return record.replace(typed_caveats=[note, *record.typed_caveats])
     return record
 
 
@@ -183,9 +174,8 @@ def _upgrade_settings(record: TaskRecord) -> TaskRecord:
     changes: dict[str, Any] = {"data_set": DataSet.from_options(record.options)}
     for name, model in {"model": record.model, "captioner": record.captioner}.items():
         if model:
-            changes[name] = model.model_copy(
-                update={"revisions": _upgrade_revisions(model.revisions)}
-            )
+            revisions = _upgrade_revisions(model.revisions)
+            changes[name] = model.model_copy(update={"revisions": revisions})
     for name in ("options", "caption_options"):
         options = getattr(record, name) or {}
         if "frames" in options:  # bare frames were once the only way to give a clip
@@ -201,28 +191,25 @@ def _upgrade_settings(record: TaskRecord) -> TaskRecord:
 
 def _upgrade_silent_captions_note(record: TaskRecord) -> TaskRecord:
     """Gives today's kind to the note on captions without a claim, which once had no document."""
-    is_old_kind = [note.kind == kinds.NO_DOCUMENTS.name for note in record.typed_caveats]
-    if not any(is_old_kind) or "samples" not in record.files:
+    notes, old_kind = record.typed_caveats, kinds.NO_DOCUMENTS.name
+    if all(note.kind != old_kind for note in notes) or "samples" not in record.files:
         return record
     with suppress(InputError):
         if "among" in read_first_document(DataFile(record.samples)):
-            notes = [
-                kinds.SILENT_CAPTIONS(note.ids, total=note.total) if is_old else note
-                for note, is_old in zip(record.typed_caveats, is_old_kind, strict=True)
-            ]
+            silent = kinds.SILENT_CAPTIONS
+            notes = [silent(n.ids, total=n.total) if n.kind == old_kind else n for n in notes]
             return record.replace(typed_caveats=notes)
     return record
 
 
 def _upgrade_revisions(stored: Mapping[str, str]) -> dict[str, str]:
-    """Returns a model's revisions under the current keys. Formats 1 and 2 kept an adapter under the
-    argument that named it. They hashed a folder's file times, so that revision gets a key of its
-    own, and is never compared with a digest of content."""
+    """Returns a model's revisions under the current keys, not the arguments that named them."""
     renamed = {"lora_local_path": "peft"}
     if "base" in stored:
         renamed |= {"pretrained": "peft", "base": "pretrained"}
     revisions = {}
     for key, revision in stored.items():
+        # A folder's revision was a digest of file times, which must not be compared with content.
         suffix = " folder" if key in _PATH_KEYS and len(revision) == 32 else ""
         value = upgrade_served_description(revision) if key == SERVED else revision
         revisions[renamed.get(key, key) + suffix] = value
@@ -258,17 +245,11 @@ def upgrade_samples(record: TaskRecord, samples: list[Sample]) -> None:
         _add_described_media(record, docs)
     if "among" in docs[0] and all(doc["among"] for doc in docs):
         samples += _restore_silent_captions(record, docs[0])
-    ids = _find_noted_ids(record, _FIRST_DIGIT_MEANS)
-    for sample in (sample for sample in samples if sample.doc["id"] in ids):
-        sample.doc["tellback"] |= {"is_mean": True}  # for the file that `tellback score` writes
-        for reply in sample.replies:
-            if re.fullmatch(r"\d+\.\d{6}", reply):
+    if any(note.kind == _FIRST_DIGIT_MEANS.name for note in record.typed_caveats):
+        for sample in samples:
+            sample.doc["tellback"]["is_mean"] = True  # for the file that `tellback score` writes
+            for reply in filter(_MEAN.fullmatch, sample.replies):
                 reply.mean = float(reply)
-
-
-def _find_noted_ids(record: TaskRecord, kind: NoteKind) -> dict[str, None]:
-    """Returns the ids that the record's notes of this kind name, as an ordered set."""
-    return {name: None for n in record.typed_caveats if n.kind == kind.name for name in n.ids}
 
 
 def _restore_silent_captions(record: TaskRecord, claim: Doc) -> list[Sample]:
@@ -276,7 +257,9 @@ def _restore_silent_captions(record: TaskRecord, claim: Doc) -> list[Sample]:
     blank = {"groups": {}, "target": "", "question": "", "among": 0, "tellback": claim["tellback"]}
     return [
         Sample({"id": f"{name}/none", "cluster": name, "made_from": name} | blank, [Reply("")])
-        for name in _find_noted_ids(record, kinds.SILENT_CAPTIONS)
+        for note in record.typed_caveats
+        if note.kind == kinds.SILENT_CAPTIONS.name
+        for name in note.ids
     ]
 
 
@@ -329,21 +312,18 @@ def upgrade_notes(stored: dict[str, Any]) -> dict[str, Any]:
     return stored | serialise_notes(map(_parse_note, stored.get("notes", [])))
 
 
-def upgrade_stock_metadata(
-    stored: dict[str, Any], task: str, limited_to: int | None
-) -> dict[str, Any]:
+def upgrade_stock_metadata(stored: dict[str, Any], task: str, limit: int | None) -> dict[str, Any]:
     """Updates the task metadata of an old stock `lm_eval` run. It gets a note if the run had a
     `--limit`, since the harness then took the first documents and not a fair sample."""
     metadata = upgrade_notes(stored)
-    if "limit" in metadata or not limited_to:
+    if "limit" in metadata or not limit:
         return metadata
-    notes = [*parse_notes(metadata), _FIRST_ITEMS(count=limited_to, task=task)]
-    return metadata | serialise_notes(notes) | {"limit": limited_to}
+    notes = [*parse_notes(metadata), _FIRST_ITEMS(count=limit, task=task)]
+    return metadata | serialise_notes(notes) | {"limit": limit}
 
 
 def upgrade_calibration(stored: dict[str, Any]) -> dict[str, Any]:
-    """Upgrades a calibration's summary. One without a p-value is of format 1, and loses its first
-    table, whose intervals came from another method."""
+    """Upgrades a summary. Format 1 has no p-value, and loses its table of outdated intervals."""
     is_current = "p" in stored.get("difference", {})
     for row in stored["tables"][0]["rows"]:  # formats 1 and 2 gave two systems this label
         row[0] = f"calibrated without {stored['covariate']}" if row[0] == "calibrated" else row[0]
@@ -358,11 +338,7 @@ def find_replies_under_old_keys(
     stored: Mapping[str, Reply],
 ) -> dict[str, Reply]:
     """Returns the replies that an earlier release cached for these requests, by their current keys.
-
-    A key cannot be turned into another, so this can only be done once the requests are known.
-    Format 1 hashed the decoding as it was asked for. Format 2 added the "departures", in which its
-    requests differed from those of format 1.
-    """
+    Format 1 hashed the requested decoding. Format 2 added its departures from format 1."""
     if not requests or all(key.startswith(KEY_PREFIX) for key in stored):
         return {}
     if settings.decoding.expected_over:  # their means were taken at a reply's first digit
@@ -404,24 +380,17 @@ def _compute_old_identity(spec: "ModelSpec") -> str | None:
         nearby.append(sources.weights)
     if args.get("processor"):
         nearby = [find_place("processor", str(args["processor"]), None, args, spec.flag)]
-    nearby = (
-        [places["tokenizer"]] if "tokenizer" in places and not args.get("processor") else nearby
-    )
-    folders = (Path(place.name).absolute() for place in nearby)
+    elif "tokenizer" in places:
+        nearby = [places["tokenizer"]]
+    paths = (Path(place.name).absolute() for place in nearby)
     candidates = [place for place in nearby if not place.commit or place == nearby[-1]]
-    candidates += [
-        Place.from_folder(folder.parent)
-        for folder in folders
-        if folder.name.startswith("checkpoint")
-    ]
+    candidates += [Place.from_folder(p.parent) for p in paths if p.name.startswith("checkpoint")]
     wanted = layout.PROCESSOR_FILES if spec.loads_processor else layout.TOKENIZER_FILES
     processor = next((place for place in candidates if place.match_files(*wanted)), sources.weights)
     if processor not in (sources.weights, places.get("tokenizer")):
         revisions["processor"] = _compute_old_revision(processor, _PROCESSOR_PATTERNS)
-    is_adapter_known = sources.is_adapter_named or not sources.adapter
-    if not (
-        is_adapter_known and not sources.adapter_files[1:] and _has_same_prompts(processor, spec)
-    ):
+    is_unnamed = sources.adapter and not sources.is_adapter_named
+    if is_unnamed or len(sources.adapter_files) > 1 or not _has_same_prompts(processor, spec):
         return None
     kept = {
         k: strip_credentials(v)
@@ -446,8 +415,7 @@ def _compute_old_revision(place: Place, patterns: Sequence[str]) -> str:
 
 
 def _has_same_prompts(place: Place, spec: "ModelSpec") -> bool:
-    """Returns whether the prompts are unchanged if the processor, the tokenizer and the template
-    all come from `place`, as they did in formats 1 and 2."""
+    """Returns whether prompts are unchanged if all the processor's files come from `place`."""
     if (defaults := read_checkpoint_defaults(spec)) is None:
         return True
     current, old = defaults.chat, backend_of(spec).open_checkpoint(spec).load_chat_format(place)

@@ -86,9 +86,7 @@ class Observed:
             return intervals.compute_mean_difference(gaps, self.items.clusters, width, tests)
         indices = {name: i for i, name in enumerate(self.items.ids)}
         other_pairs = zip(other.items.ids, other.observations, strict=True)
-        shared = [
-            (indices[name], observation) for name, observation in other_pairs if name in indices
-        ]
+        shared = [(indices[name], value) for name, value in other_pairs if name in indices]
         return intervals.compute_paired_difference(
             self.metric.estimator,
             [(observation, self.observations[i]) for i, observation in shared],

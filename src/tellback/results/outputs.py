@@ -11,7 +11,7 @@ from tellback.results import migration
 from tellback.results.folder import RunFolder, build_incomplete_error, find_run_folders, read_folder
 from tellback.results.notes import parse_notes
 from tellback.results.record import TaskRecord
-from tellback.results.samples import check_count, read_first_document, read_samples
+from tellback.results.samples import check_item_count, read_first_document, read_samples
 from tellback.tasks.documents import Sample, collect_input_captions
 from tellback.utils.arguments import parse_arguments_unchecked
 from tellback.utils.errors import InputError
@@ -34,7 +34,7 @@ _DATE = re.compile(r"_(\d{4}-\d\d-\d\dT[\d.-]+)\.jsonl$")
 def load_samples(record: TaskRecord) -> list[Sample]:
     """Reads a task's samples. Raises if they are not those that its run wrote."""
     samples, stored = read_samples(DataFile(record.samples)), record.provenance
-    check_count(record.samples, len(samples), record.n)
+    check_item_count(record.samples, len(samples), record.n)
     captions = collect_input_captions(sample.doc for sample in samples)
     has_other_captions = bool(captions) and stored.captions not in (None, digest(captions))
     texts = {sample.doc["id"]: sample.texts for sample in samples}
@@ -111,9 +111,8 @@ def _read_stock_record(samples: Path) -> TaskRecord:
         parameters=arguments.get("model_num_parameters"),
     )
     count = results.get("n-samples", {}).get(task, {}).get("effective")
-    metadata = migration.upgrade_stock_metadata(
-        config["metadata"], task, arguments.get("limit") and count
-    )
+    limit = count if arguments.get("limit") else None
+    metadata = migration.upgrade_stock_metadata(config["metadata"], task, limit)
     stored = {key: metadata[key] for key in IN_METADATA if key in metadata} | {
         "version": metadata.get("version"),
         "options": metadata.get("tellback", {}),

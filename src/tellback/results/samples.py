@@ -60,12 +60,11 @@ def read_samples(file: DataFile) -> list[Sample]:
             f"{join_few(missing)}. Give the whole file."
         )
     for rows in Counter(name for _, name in seen).values():
-        check_count(file.path, rows, max(expected, len(samples)))
+        check_item_count(file.path, rows, max(expected, len(samples)))
     return list(samples.values())
 
 
-def check_count(path: Path, count: int, expected: int | None) -> None:
-    """Raises if a samples file has fewer items than its run recorded."""
+def check_item_count(path: Path, count: int, expected: int | None) -> None:
     if count < (expected or 0):
         raise InputError(
             f"{path}: ends early, after {count} of its run's {expected} items. Copy it again, or "

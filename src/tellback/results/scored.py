@@ -16,7 +16,7 @@ from tellback.results import alarms, kinds
 from tellback.results.notes import Note
 from tellback.results.observed import Observed
 from tellback.results.record import Usage
-from tellback.results.unfinished import ALLOW, MOST_UNFINISHED, Unfinished, classify_unfinished
+from tellback.results.unfinished import ALLOW, MOST_UNFINISHED, Unfinished, find_fault
 from tellback.tasks.definition import Role, TaskDefinition
 from tellback.tasks.documents import Doc, Sample, digest_questions
 from tellback.tasks.metrics import SHARE, Metric, Outcome
@@ -70,8 +70,7 @@ class Scored:
         }
 
     @property
-    def _stamp(self) -> Mapping[str, Any]:
-        """The facts about the whole set, which each document has under `tellback`."""
+    def _stamp(self) -> Doc:
         return dict(self.docs[0].get("tellback", {})) if self.docs else {}
 
     @property
@@ -108,24 +107,19 @@ class Scored:
             doc["id"]: (why, reply)
             for doc in self.docs
             for reply in self.replies[doc["id"]]
-            if (why := classify_unfinished(self.task, doc, reply))
+            if (why := find_fault(self.task, doc, reply))
         }
         return Unfinished(self.task, found, len(self.docs))
 
     @cached_property
     def answers(self) -> dict[str, list[Reply]]:
-        """The replies as filters and later stages get them. An unfinished one is empty, and one
-        with a mean rating is that number."""
+        """The replies that filters get: empty if unfinished, and a mean in place of its text."""
         answers = dict(self.replies)
         for doc in self.docs:
+            replies = answers[doc["id"]]
             if doc["id"] in self.unfinished.found:
-                answers[doc["id"]] = [
-                    Reply("") if classify_unfinished(self.task, doc, reply) else reply
-                    for reply in answers[doc["id"]]
-                ]
-        for name, replies in answers.items():
-            if any(reply.mean is not None for reply in replies):
-                answers[name] = [r if r.mean is None else Reply(f"{r.mean:.6f}") for r in replies]
+                replies = [Reply("") if find_fault(self.task, doc, r) else r for r in replies]
+            answers[doc["id"]] = [r if r.mean is None else Reply(f"{r.mean:.6f}") for r in replies]
         return answers
 
     def samples(self) -> list[Sample]:
@@ -169,7 +163,6 @@ class Scored:
         return outcome
 
     def _check_value(self, doc: Doc, key: str, metric: Metric, value: Any) -> None:
-        """Raises if the value has the wrong form for the metric, or is out of its bounds."""
         is_pair, number = isinstance(value, tuple | list), value
         if is_pair != (metric.estimator is RATIO):
             advice = "Give a pair of a numerator and a denominator"
@@ -268,9 +261,7 @@ class Scored:
         """Warnings about unfinished or unparsed replies, and about filters that disagree."""
         (metric, filter_name), unfinished = self.headline, self.unfinished.found
         outcomes = {
-            name: {
-                d["id"]: outcome for d, outcome in self.marked(name) if d["id"] not in unfinished
-            }
+            name: {doc["id"]: out for doc, out in self.marked(name) if doc["id"] not in unfinished}
             for name in self.task.filters
         }
         notes = self.unfinished.alarms()
@@ -345,7 +336,7 @@ class Scored:
     def left_out_by_metric(self) -> dict[str, list[str]]:
         """Returns the ids of `left_out` that each metric omits."""
         ids = set(self.left_out)
-        marked = [pair for pair in self.marked() if pair[0]["id"] in ids] if ids else []
+        marked = [pair for pair in self.marked() if pair[0]["id"] in ids]
         return {
             name: [doc["id"] for doc, outcome in marked if metric.observe(doc, outcome) is None]
             for name, metric in self.metrics.items()

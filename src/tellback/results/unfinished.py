@@ -29,7 +29,7 @@ Reason = Literal[
     "runs_away",
     "missing",
 ]
-_DESCRIPTIONS: dict[Reason, str] = {
+_LABELS: dict[Reason, str] = {
     "in_reasoning": "ended inside reasoning",
     "no_text": "cut off before any text",
     "no_option": "cut off before naming an option",
@@ -52,7 +52,7 @@ _MIN_CLUSTERS = 3  # one odd caption spoils all its questions, and says little a
 _FALSE_ALARM_RATE = 0.001
 
 
-def classify_unfinished(task: TaskDefinition, doc: Doc, reply: Reply) -> Reason | None:
+def find_fault(task: TaskDefinition, doc: Doc, reply: Reply) -> Reason | None:
     """Returns why a reply is unfinished, or None if it can be scored."""
     if reply.refusal is not None:
         return "refused"
@@ -77,7 +77,7 @@ def needs_room(task: TaskDefinition, doc: Doc, reply: Reply) -> bool:
     """Returns whether the token limit cut a reply off before its answer."""
     if not reply.cut_off or reply.filled_context or task.writes_captions:
         return False
-    return classify_unfinished(task, doc, reply) in _CUT_SHORT
+    return find_fault(task, doc, reply) in _CUT_SHORT
 
 
 def _has_complete_answer(task: TaskDefinition, doc: Doc, reply: Reply) -> bool:
@@ -113,8 +113,6 @@ def is_clearly_too_many(count: int, seen: int, share: float) -> bool:
 
 @dataclass(frozen=True)
 class Unfinished:
-    """The unfinished replies of a stage."""
-
     task: TaskDefinition
     found: Mapping[str, tuple[Reason, Reply]]  # by document id
     total: int  # of the documents looked at
@@ -125,16 +123,13 @@ class Unfinished:
 
     def alarms(self) -> list[Note]:
         kind = kinds.UNFINISHED_CAPTIONS if self.task.writes_captions else kinds.UNFINISHED
-        note = kind(
-            self.found, total=self.total, stage=self.task.name, reasons=self._describe_reasons()
-        )
+        note = kind(self.found, total=self.total, stage=self.task.name, reasons=self._summarise())
         return [note] if self.found else []
 
-    def _describe_reasons(self) -> str:
+    def _summarise(self) -> str:
+        """Returns the number of replies, and a few ids, for each reason."""
         ids = map_reduce(self.found, lambda name: self.found[name][0])
-        return "; ".join(
-            f"{len(names)} {_DESCRIPTIONS[why]} ({join_few(names)})" for why, names in ids.items()
-        )
+        return "; ".join(f"{len(ids[why])} {_LABELS[why]} ({join_few(ids[why])})" for why in ids)
 
     def prevents_score(self, count: int, total: int) -> bool:
         """Returns whether any reply is refused or missing, or `count` of `total` is too many."""
@@ -151,11 +146,8 @@ class Unfinished:
         so_far: tuple[int, int] | None = None,
         is_early: bool = False,
     ) -> None:
-        """Raises if any reply was refused, or if too many are unfinished.
-
-        If `decoding` is given, the error suggests a remedy with the flags of `role`. If `so_far` is
-        given, its counts of unfinished and of all replies decide in place of this stage's.
-        """
+        """Raises if any reply was refused, or if too many are unfinished. With a `decoding`, the
+        error suggests flags for `role`. `so_far` overrides the unfinished and total counts."""
         count, total = so_far or (len(self.found), self.total)
         if not self.prevents_score(count, total):
             return
@@ -169,7 +161,7 @@ class Unfinished:
         scope = f"the first {self.total}" if is_early else self.total
         sentences = [
             f"{self.task.name} has no score, because {len(self.found)} of {scope} replies are "
-            f"unfinished: {self._describe_reasons()}.",
+            f"unfinished: {self._summarise()}.",
             "" if reply.is_missing else f"For example, {name}: {sample}.",
             remedy,
             f"To score them as unparsed{' instead' if remedy else ''}, add {allow}",
@@ -221,7 +213,7 @@ class UnfinishedMonitor:
         for doc, reply in answered:
             self._seen.add(doc["id"])
             self._new_count += int(are_new)
-            if (why := classify_unfinished(self._task, doc, reply)) and why not in self._ignored:
+            if (why := find_fault(self._task, doc, reply)) and why not in self._ignored:
                 self._found.setdefault(doc["id"], (why, reply))
                 self._clusters.add(doc["cluster"])
 
