@@ -1,4 +1,4 @@
-"""Every kind of note that shared code makes, with its words, its level and its effect."""
+"""Every kind of note that shared code makes, with its wording, its level and its effect."""
 
 from tellback.results.notes import NoteKind
 
@@ -23,23 +23,23 @@ FEWER_QUESTIONS = NoteKind(
     "for each of the {unit}.",
     footnote="A subset of the questions: up to {most} for each of the {unit}.",
 )
-_STANDS = "It ran on {count:,} of the {total:,} {unit}"
+_RAN_ON = "It ran on {count:,} of the {total:,} {unit}"
 RACE_STOPPED = NoteKind(
     "race_stopped",
     "The race stopped it after {count} of the {total} {unit}, as it was clearly behind {leader}.",
-    footnote=_STANDS + ": the race stopped it there, as it was clearly behind {leader}.",
+    footnote=_RAN_ON + ": the race stopped it there, as it was clearly behind {leader}.",
     is_of_a_sample=True,
 )
 RACE_WON = NoteKind(
     "race_won",
     "The race ended after {count} of the {total} {unit}, as all the others were clearly behind.",
-    footnote=_STANDS + ": the race ended there, as all the others were clearly behind.",
+    footnote=_RAN_ON + ": the race ended there, as all the others were clearly behind.",
     is_of_a_sample=True,
 )
 RACE_FINISHED = NoteKind(
     "race_finished",
     "It has replies for the whole race, on {count} of the {total} {unit}.",
-    footnote=_STANDS + ", which is the whole race.",
+    footnote=_RAN_ON + ", which is the whole race.",
     is_of_a_sample=True,
 )
 SUBSET = NoteKind(
@@ -171,15 +171,6 @@ READ_RATINGS = NoteKind(
     "The ratings of {count} of {total} items were read from the judge's reply, and are not means "
     "under its token probabilities.",
     effect="footnote",
-)
-FIRST_DIGIT_MEANS = NoteKind(
-    "first_digit_means",
-    "The ratings of {count} of {total} items are means that an earlier release took at the first "
-    "digit of a reply, which is wrong if the judge began with a list or a count.[ Run the command "
-    "again, which asks for them anew.]",
-    "warning",
-    footnote="An earlier release took {count:,} of {total:,} ratings at a reply's first digit, "
-    "so they may be wrong.",
 )
 REASONING = NoteKind(
     "reasoning",

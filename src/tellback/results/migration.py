@@ -1,4 +1,4 @@
-"""What older releases stored, turned into today's form as it is opened.
+"""Upgrades what older releases stored to the current format, as it is opened.
 
 No other module knows an older format. Nothing here writes to a folder.
 """
@@ -21,7 +21,7 @@ from tellback.models.checkpoint import layout
 from tellback.models.checkpoint.places import Place, find_place
 from tellback.models.checkpoint.sources import PATH_ARGUMENTS
 from tellback.models.defaults import read_checkpoint_defaults
-from tellback.models.keys import KEY_PREFIX
+from tellback.models.keys import KEY_PREFIX, hash_request
 from tellback.models.prompt import Request
 from tellback.models.record import OPERATIONAL_ARGUMENTS, SERVED
 from tellback.models.reply import Reply
@@ -50,6 +50,15 @@ from tellback.utils.secrets import is_secret_name, strip_credentials
 if TYPE_CHECKING:
     from tellback.models.spec import ModelSpec
 
+_FIRST_DIGIT_MEANS = NoteKind(
+    "first_digit_means",
+    "The ratings of {count} of {total} items are means that an earlier release took at the first "
+    "digit of a reply, which is wrong if the judge began with a list or a count.[ Run the command "
+    "again, which asks for them anew.]",
+    "warning",
+    footnote="An earlier release took {count:,} of {total:,} ratings at a reply's first digit, "
+    "so they may be wrong.",
+)
 # Formats 1 and 2 kept notes only as sentences. These patterns find the ones that are footnotes.
 _FIRST_ITEMS = NoteKind(
     "first_items",
@@ -68,11 +77,12 @@ _SENTENCES = {
     r"(?P<count>\d+) of (?P<total>\d+) items: (?P<ids>.*)\.",
     "video_input": r"The model got each clip as (?P<how>.*)\.",
 }
-# These are now worked out from the record and the replies each time that a run is opened.
-_WORKED_OUT = re.compile(r"^The reader is .*are official|^WARNING: MOST REPLIES|items are unparsed")
-_OF_AN_API = re.compile("completions|chat|litellm")  # in a back end's name
+# These are now computed from the record and the replies each time that a run is opened.
+_RECOMPUTED = re.compile(r"^The reader is .*are official|^WARNING: MOST REPLIES|items are unparsed")
+_API_BACKEND = re.compile("completions|chat|litellm")  # in a back end's name
+_MEAN = re.compile(r"\d+\.\d{6}")  # a first-digit mean, stored in place of its reply's text
 _MARK = "corrected by tellback"
-_NAMED = (*PATH_ARGUMENTS, "base")
+_PATH_KEYS = (*PATH_ARGUMENTS, "base")
 _PROCESSOR_PATTERNS = ("*processor*", "*token*", "chat_template*", "vocab*", "merges*", "*.model")
 _DOMAINS = ("nat", "doc", "ecom", "emb")  # the starts of CaptionQA's own ids
 
@@ -80,8 +90,8 @@ _DOMAINS = ("nat", "doc", "ecom", "emb")  # the starts of CaptionQA's own ids
 def _parse_note(sentence: str) -> Note:
     """Turns the sentence of a note in format 1 or 2 into a typed note."""
     for kind, pattern in _SENTENCES.items():
-        if found := re.fullmatch(pattern, sentence):
-            facts = found.groupdict()
+        if match := re.fullmatch(pattern, sentence):
+            facts = match.groupdict()
             count, total = (int(facts.pop(n)) if n in facts else None for n in ("count", "total"))
             stage = facts.pop("stage", None)
             return Note(kind, "note", count, total, facts=facts, stage=stage)
@@ -122,9 +132,8 @@ def _replace_outside_note_kinds(record: TaskRecord) -> TaskRecord:
     if len(notes) != len(sentences) or all(note.kind in KINDS for note in notes):
         return record
     pairs = zip(notes, sentences, strict=True)
-    return record.replace(
-        typed_caveats=[note if note.kind in KINDS else _parse_note(text) for note, text in pairs]
-    )
+    notes = [note if note.kind in KINDS else _parse_note(text) for note, text in pairs]
+    return record.replace(typed_caveats=notes)
 
 
 def parse_record(stored: object, label: str, folder: Path) -> TaskRecord:
@@ -137,13 +146,27 @@ def parse_record(stored: object, label: str, folder: Path) -> TaskRecord:
     record = _upgrade_settings(record)
     if "typed_caveats" not in stored:
         sentences = record.notes if stored.get("caveats") is None else stored["caveats"]
-        notes = [_parse_note(text) for text in sentences if not _WORKED_OUT.search(text)]
+        notes = [_parse_note(text) for text in sentences if not _RECOMPUTED.search(text)]
         record = record.replace(typed_caveats=notes)
     if "answered_by" not in stored and (record.captioner or record.options.get("captions")):
         record = record.replace(answered_by="reader")
     if record.status == "complete" and "captions" not in record.file_digests:
         record = _add_digest_of_captions(record)
-    return _upgrade_silent_captions_note(record)
+    return _warn_of_first_digit_means(_upgrade_silent_captions_note(record))
+
+
+def _warn_of_first_digit_means(record: TaskRecord) -> TaskRecord:
+    """Adds a warning if the samples have the flag `is_mean`, which marked first-digit means."""
+    decoding, path = record.asked_generation_kwargs, record.file("samples")
+    if not path or (decoding and not decoding.expected_over):
+        return record
+    with suppress(InputError, OSError), path.open("rb") as stream:
+        if any(b'"is_mean"' in line for line in stream):  # much faster than parsing
+            samples = read_samples(DataFile(path))
+            if ids := [s.doc["id"] for s in samples if any(map(_MEAN.fullmatch, s.replies))]:
+                note = _FIRST_DIGIT_MEANS(ids, total=len(samples))
+                return record.replace(typed_caveats=[note, *record.typed_caveats])
+    return record
 
 
 def _upgrade_settings(record: TaskRecord) -> TaskRecord:
@@ -151,7 +174,8 @@ def _upgrade_settings(record: TaskRecord) -> TaskRecord:
     changes: dict[str, Any] = {"data_set": DataSet.from_options(record.options)}
     for name, model in {"model": record.model, "captioner": record.captioner}.items():
         if model:
-            changes[name] = model.model_copy(update={"revisions": _revisions(model.revisions)})
+            revisions = _upgrade_revisions(model.revisions)
+            changes[name] = model.model_copy(update={"revisions": revisions})
     for name in ("options", "caption_options"):
         options = getattr(record, name) or {}
         if "frames" in options:  # bare frames were once the only way to give a clip
@@ -167,34 +191,33 @@ def _upgrade_settings(record: TaskRecord) -> TaskRecord:
 
 def _upgrade_silent_captions_note(record: TaskRecord) -> TaskRecord:
     """Gives today's kind to the note on captions without a claim, which once had no document."""
-    is_old_kind = [note.kind == kinds.NO_DOCUMENTS.name for note in record.typed_caveats]
-    if not any(is_old_kind) or "samples" not in record.files:
+    notes, old_kind = record.typed_caveats, kinds.NO_DOCUMENTS.name
+    if all(note.kind != old_kind for note in notes) or "samples" not in record.files:
         return record
     with suppress(InputError):
         if "among" in read_first_document(DataFile(record.samples)):
-            notes = [
-                kinds.SILENT_CAPTIONS(note.ids, total=note.total) if is_old else note
-                for note, is_old in zip(record.typed_caveats, is_old_kind, strict=True)
-            ]
+            silent = kinds.SILENT_CAPTIONS
+            notes = [silent(n.ids, total=n.total) if n.kind == old_kind else n for n in notes]
             return record.replace(typed_caveats=notes)
     return record
 
 
-def _revisions(stored: Mapping[str, str]) -> dict[str, str]:
-    """Formats 1 and 2 had an adapter under the argument that named it. For a folder they had a
-    digest of its files' times, which must not be held against one of their content."""
+def _upgrade_revisions(stored: Mapping[str, str]) -> dict[str, str]:
+    """Returns a model's revisions under the current keys, not the arguments that named them."""
     renamed = {"lora_local_path": "peft"}
-    renamed |= {"pretrained": "peft", "base": "pretrained"} if "base" in stored else {}
-    return {
-        renamed.get(key, key) + " folder" * (key in _NAMED and len(revision) == 32): (
-            upgrade_served_description(revision) if key == SERVED else revision
-        )
-        for key, revision in stored.items()
-    }
+    if "base" in stored:
+        renamed |= {"pretrained": "peft", "base": "pretrained"}
+    revisions = {}
+    for key, revision in stored.items():
+        # A folder's revision was a digest of file times, which must not be compared with content.
+        suffix = " folder" if key in _PATH_KEYS and len(revision) == 32 else ""
+        value = upgrade_served_description(revision) if key == SERVED else revision
+        revisions[renamed.get(key, key) + suffix] = value
+    return revisions
 
 
 def upgrade_served_description(description: str) -> str:
-    """What a server listed of its model once included llama.cpp's context, which is a setting."""
+    """Removes llama.cpp's context size, which is a setting, from a served model's description."""
     return re.sub(r"'n_ctx': \d+, |, 'n_ctx': \d+|(?:, )?\{'n_ctx': \d+\}", "", description)
 
 
@@ -211,31 +234,37 @@ def _add_digest_of_captions(record: TaskRecord) -> TaskRecord:
     return record.replace(file_digests={"captions": "edited"})
 
 
-def upgrade_samples(record: TaskRecord, read: list[Sample]) -> None:
-    """Add to a samples file's documents and replies what later formats record."""
-    upgrade_stamps(docs := [sample.doc for sample in read])
-    if not record.benchmark and record.model and _OF_AN_API.search(record.model.backend or ""):
+def upgrade_samples(record: TaskRecord, samples: list[Sample]) -> None:
+    """Adds to the documents and replies, in place, what later formats record."""
+    upgrade_stamps(docs := [sample.doc for sample in samples])
+    if not record.benchmark and record.model and _API_BACKEND.search(record.model.backend or ""):
         # Under the stock command a failed request became an empty reply, with nothing to mark it.
-        for reply in (reply for sample in read for reply in sample.replies):
+        for reply in (reply for sample in samples for reply in sample.replies):
             reply.is_missing = not (reply or reply.cut_off or reply.has_reasoning)
     if record.captioner and not (record.provenance.replies or record.options.get("captions")):
         _add_described_media(record, docs)
     if "among" in docs[0] and all(doc["among"] for doc in docs):
-        read += _restore_silent_captions(record, docs[0])
+        samples += _restore_silent_captions(record, docs[0])
+    if any(note.kind == _FIRST_DIGIT_MEANS.name for note in record.typed_caveats):
+        for sample in samples:
+            sample.doc["tellback"]["is_mean"] = True  # for the file that `tellback score` writes
+            for reply in filter(_MEAN.fullmatch, sample.replies):
+                reply.mean = float(reply)
 
 
 def _restore_silent_captions(record: TaskRecord, claim: Doc) -> list[Sample]:
     """Returns a sample for each caption without a claim, which only a note once named."""
-    notes = [note for note in record.typed_caveats if note.kind == kinds.SILENT_CAPTIONS.name]
     blank = {"groups": {}, "target": "", "question": "", "among": 0, "tellback": claim["tellback"]}
     return [
         Sample({"id": f"{name}/none", "cluster": name, "made_from": name} | blank, [Reply("")])
-        for note in notes
+        for note in record.typed_caveats
+        if note.kind == kinds.SILENT_CAPTIONS.name
         for name in note.ids
     ]
 
 
 def upgrade_stamps(docs: Sequence[Doc]) -> None:
+    """Adds to the documents' `tellback` field, in place, the keys that later formats have."""
     first, added = docs[0], dict[str, object]()
     if "instruction" in first.get("inputs", {}) and "question" not in first:
         added["captions"] = True
@@ -244,12 +273,12 @@ def upgrade_stamps(docs: Sequence[Doc]) -> None:
         added["own_set"] = any(doc["id"].split("_")[0] not in _DOMAINS for doc in docs)
     if "abstention" in first and "aspect" in first["groups"] and "set" not in first["tellback"]:
         added["set"] = "nextqa"  # only its questions got an aspect
-    for doc in docs if added else []:
+    for doc in docs:
         doc["tellback"] |= added
 
 
 def _add_described_media(record: TaskRecord, docs: Sequence[Doc]) -> None:
-    """Format 1 recorded a caption's media only with the captioning."""
+    """Adds the digest of each caption's media, which format 1 kept only with the captioning."""
     with suppress(InputError, LookupError, StopIteration):
         stored = read_json(record.folder / "run.json")["tasks"].values()
         same = (other for other in stored if other["benchmark"] == record.benchmark)
@@ -283,20 +312,18 @@ def upgrade_notes(stored: dict[str, Any]) -> dict[str, Any]:
     return stored | serialise_notes(map(_parse_note, stored.get("notes", [])))
 
 
-def upgrade_stock_metadata(
-    stored: dict[str, Any], task: str, limited_to: int | None
-) -> dict[str, Any]:
+def upgrade_stock_metadata(stored: dict[str, Any], task: str, limit: int | None) -> dict[str, Any]:
     """Updates the task metadata of an old stock `lm_eval` run. It gets a note if the run had a
     `--limit`, since the harness then took the first documents and not a fair sample."""
     metadata = upgrade_notes(stored)
-    if "limit" in metadata or not limited_to:
+    if "limit" in metadata or not limit:
         return metadata
-    notes = [*parse_notes(metadata), _FIRST_ITEMS(count=limited_to, task=task)]
-    return metadata | serialise_notes(notes) | {"limit": limited_to}
+    notes = [*parse_notes(metadata), _FIRST_ITEMS(count=limit, task=task)]
+    return metadata | serialise_notes(notes) | {"limit": limit}
 
 
 def upgrade_calibration(stored: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 stored no p, and its first table has intervals from another method."""
+    """Upgrades a summary. Format 1 has no p-value, and loses its table of outdated intervals."""
     is_current = "p" in stored.get("difference", {})
     for row in stored["tables"][0]["rows"]:  # formats 1 and 2 gave two systems this label
         row[0] = f"calibrated without {stored['covariate']}" if row[0] == "calibrated" else row[0]
@@ -310,67 +337,60 @@ def find_replies_under_old_keys(
     requests: Mapping[str, Request],
     stored: Mapping[str, Reply],
 ) -> dict[str, Reply]:
-    """The replies that an earlier release stored for these very requests, by their present keys.
-
-    A key cannot be turned into another, so this can only be done once the requests are known.
-    Format 1 hashed the decoding as it was asked for. Format 2 added the "departures", in which its
-    requests differed from those of format 1.
-    """
+    """Returns the replies that an earlier release cached for these requests, by their current keys.
+    Format 1 hashed the requested decoding. Format 2 added its departures from format 1."""
     if not requests or all(key.startswith(KEY_PREFIX) for key in stored):
         return {}
     if settings.decoding.expected_over:  # their means were taken at a reply's first digit
         return {}
-    if (identity := _released_identity(spec)) is None:
+    if (identity := _compute_old_identity(spec)) is None:
         return {}
-    asked, departures = settings.requested, _departures(spec, settings)
+    asked, departures = settings.requested, _find_departures(spec, settings)
     parts = [identity, asked.as_kwargs(), seed if asked.do_sample else None]
-    common, found = digest([*parts, departures] if departures else parts), {}
+    common, replies = digest([*parts, departures] if departures else parts), {}
     for key, request in requests.items():
-        video, images = request.video, [_media_digest(image.source) for image in request.images]
-        timing = [video.mode, video.labels] if video and video.mode != "frames" else []
-        if (
-            earlier := digest([common, request.id, vars(request.prompt), images, *timing])
-        ) in stored:
-            found[key] = stored[earlier]
-    return {key: reply for key, reply in found.items() if not _may_be_wrong(reply)}
+        images = [_compute_old_media_digest(image.source) for image in request.images]
+        reply = stored.get(hash_request(common, request, images))
+        if reply is not None and not _may_be_wrong(reply):
+            replies[key] = reply
+    return replies
 
 
 def _may_be_wrong(reply: Reply) -> bool:
-    """Those releases did not watch the logits, and let a server choose its own frames."""
+    """Returns whether an old reply may stem from non-finite logits or a server's own frames."""
     changes = " ".join(reply.settings.get("adapted", []))
     return reply.is_one_token_repeated or bool(re.search("(mm_processor|media_io)_kwargs", changes))
 
 
-def _released_identity(spec: "ModelSpec") -> str | None:
-    """Formats 1 and 2 knew a folder by its path and its files' times. None if those releases did
-    not load or prompt this checkpoint as it is done now."""
+def _compute_old_identity(spec: "ModelSpec") -> str | None:
+    """Returns the model's identity in formats 1 and 2, which used a folder's path and file times.
+    Returns None if those releases loaded or prompted this checkpoint differently."""
     if not spec.has_files:
         return spec.identity
     args, sources = spec.args, spec.sources
-    named = {
+    places = {
         key: find_place(key, str(args[key]), args.get("revision"), args, spec.flag)
         for key in ("pretrained", "peft", "delta", "tokenizer", "lora_local_path")
         if args.get(key)
     }
-    revisions = {key: _released_revision(place, ["*"]) for key, place in named.items()}
-    near = [named["pretrained"]]
-    if near[0] != sources.weights:
-        revisions["base"] = _released_revision(sources.weights, ["*"])
-        near.append(sources.weights)
+    revisions = {key: _compute_old_revision(place, ["*"]) for key, place in places.items()}
+    nearby = [places["pretrained"]]
+    if nearby[0] != sources.weights:
+        revisions["base"] = _compute_old_revision(sources.weights, ["*"])
+        nearby.append(sources.weights)
     if args.get("processor"):
-        near = [find_place("processor", str(args["processor"]), None, args, spec.flag)]
-    near = [named["tokenizer"]] if "tokenizer" in named and not args.get("processor") else near
-    above = (Path(place.name).absolute() for place in near)
-    tried = [place for place in near if not place.commit or place == near[-1]]
-    tried += [
-        Place.from_folder(folder.parent) for folder in above if folder.name.startswith("checkpoint")
-    ]
+        nearby = [find_place("processor", str(args["processor"]), None, args, spec.flag)]
+    elif "tokenizer" in places:
+        nearby = [places["tokenizer"]]
+    paths = (Path(place.name).absolute() for place in nearby)
+    candidates = [place for place in nearby if not place.commit or place == nearby[-1]]
+    candidates += [Place.from_folder(p.parent) for p in paths if p.name.startswith("checkpoint")]
     wanted = layout.PROCESSOR_FILES if spec.loads_processor else layout.TOKENIZER_FILES
-    processor = next((place for place in tried if place.match_files(*wanted)), sources.weights)
-    if processor not in (sources.weights, named.get("tokenizer")):
-        revisions["processor"] = _released_revision(processor, _PROCESSOR_PATTERNS)
-    is_whole = sources.is_adapter_named or not sources.adapter
-    if not (is_whole and not sources.adapter_files[1:] and _is_prompted_as_by(processor, spec)):
+    processor = next((place for place in candidates if place.match_files(*wanted)), sources.weights)
+    if processor not in (sources.weights, places.get("tokenizer")):
+        revisions["processor"] = _compute_old_revision(processor, _PROCESSOR_PATTERNS)
+    is_unnamed = sources.adapter and not sources.is_adapter_named
+    if is_unnamed or len(sources.adapter_files) > 1 or not _has_same_prompts(processor, spec):
         return None
     kept = {
         k: strip_credentials(v)
@@ -381,34 +401,36 @@ def _released_identity(spec: "ModelSpec") -> str | None:
     return digest([spec.backend_name, kept, revisions, *settings])
 
 
-def _released_revision(place: Place, patterns: Sequence[str]) -> str:
+def _compute_old_revision(place: Place, patterns: Sequence[str]) -> str:
+    """Returns a hub commit, or a digest of the matching files' names, sizes, times and starts."""
     if place.commit:
         return place.commit
-    described = []
+    files = []
     for file in sorted(Path(place.name).iterdir()):
         if file.is_file() and any(fnmatch(file.name, pattern) for pattern in patterns):
             with file.open("rb") as stream:
                 start = stream.read(1 << 16).hex()
-            described.append([file.name, file.stat().st_size, file.stat().st_mtime_ns, start])
-    return digest(described)
+            files.append([file.name, file.stat().st_size, file.stat().st_mtime_ns, start])
+    return digest(files)
 
 
-def _is_prompted_as_by(place: Place, spec: "ModelSpec") -> bool:
-    """Those releases took the processor, the tokenizer and the template all from one place."""
+def _has_same_prompts(place: Place, spec: "ModelSpec") -> bool:
+    """Returns whether prompts are unchanged if all the processor's files come from `place`."""
     if (defaults := read_checkpoint_defaults(spec)) is None:
         return True
-    now, then = defaults.chat, backend_of(spec).open_checkpoint(spec).load_chat_format(place)
-    template = then.template if then.processor.chat_template else None
-    if spec.chat_template and (template != now.template or now.prints_the_date):
+    current, old = defaults.chat, backend_of(spec).open_checkpoint(spec).load_chat_format(place)
+    template = old.template if old.processor.chat_template else None
+    if spec.chat_template and (template != current.template or current.prints_the_date):
         return False
-    return not set(then.list_differences(now)) - {"chat template"}
+    return not set(old.list_differences(current)) - {"chat template"}
 
 
-def _media_digest(source: ImageSource) -> str:
-    """Format 2 marked the media that the first release had decoded wrongly, so that the replies
-    about the wrong pixels were not reused."""
+def _compute_old_media_digest(source: ImageSource) -> str:
+    """Returns an image's or frame's digest in format 2. That format marked the media that the first
+    release had decoded wrongly, so that the replies about them were not reused."""
     if isinstance(source, Frame):
-        return digest([_clip_digest(source.clip), source.clip.times.positions[source.index]])
+        position = source.clip.times.positions[source.index]
+        return digest([_compute_old_clip_digest(source.clip), position])
     if isinstance(source, ImageFile):
         with Image.open(source.path) as image:
             if image.mode == "F" and np.asarray(image).max() <= 1:
@@ -417,7 +439,7 @@ def _media_digest(source: ImageSource) -> str:
 
 
 @cache
-def _clip_digest(clip: Clip) -> str:
+def _compute_old_clip_digest(clip: Clip) -> str:
     marked = whole = file_digest(clip.path)
     with open_video(clip.path) as (container, stream):
         packets = dropwhile(lambda packet: not packet.is_keyframe, container.demux(stream))
@@ -434,33 +456,33 @@ def _clip_digest(clip: Clip) -> str:
     return digest([marked, _MARK]) if timeline.starts_late or timeline.shift else marked
 
 
-def _departures(spec: "ModelSpec", settings: RequestSettings) -> dict[str, Any]:
+def _find_departures(spec: "ModelSpec", settings: RequestSettings) -> dict[str, Any]:
+    """Returns the settings in which requests differ from format 1's, as format 2 hashed them."""
     backend, template_args, asked = backend_of(spec), settings.template_args, settings.requested
-    found: dict[str, Any] = {}
+    departures: dict[str, Any] = {}
     if settings.end_marker:
-        found["think_end_token"] = settings.end_marker
+        departures["think_end_token"] = settings.end_marker
     if settings.prompt_opens_reasoning:
-        found["prompt_opens_reasoning"] = True
+        departures["prompt_opens_reasoning"] = True
     if settings.doubled_bos:
-        found["one_bos"] = True
+        departures["one_bos"] = True
     if backend.is_server and template_args:
-        found["template"] = template_args
+        departures["template"] = template_args
     # The first release sent temperature 1 for these names, not only for reasoning models.
     was_sampled = re.search(r"5|o[134]", spec.name) and not re.match(r"o\d|gpt-5", spec.name)
     if backend.provider == "openai" and was_sampled and asked.temperature != 1:
-        found["temperature"] = asked.temperature
+        departures["temperature"] = asked.temperature
     if (checkpoint := read_checkpoint_defaults(spec)) is None:
-        return found
+        return departures
 
     is_vllm, chat = backend.runtime == "vllm", checkpoint.chat
     old_defaults = {} if is_vllm else get_generation_defaults(checkpoint, sampled=asked.do_sample)
-    if (extras := drop_neutral_settings(settings.decoding.extras)) != drop_neutral_settings(
-        old_defaults | asked.extras
-    ):
-        found["decoding"] = extras
+    extras = drop_neutral_settings(settings.decoding.extras)
+    if extras != drop_neutral_settings(old_defaults | asked.extras):
+        departures["decoding"] = extras
     args = get_thinking_arguments(spec.backend) | dict(spec.args)
     switch = {"enable_thinking": args.get("enable_thinking")} if is_vllm else {}
     old_args = {} if chat.is_vlm else extract_template_arguments(args) | switch
     if spec.chat_template and chat.render_sample(template_args) != chat.render_sample(old_args):
-        found["template"] = template_args
-    return found
+        departures["template"] = template_args
+    return departures
