@@ -196,6 +196,7 @@ def test_a_result_whose_control_failed_is_saved_once_it_is_whole(clips, tmp_path
         return 1 / 0 if seen.text.startswith("Caption:\n\n") else guesser(seen)
 
     given = {"model": ScriptedLM(looker), "reader": ScriptedLM(fails_blind), "options": BOTH}
+    given |= {"model_args": "model=m", "reader_args": "model=r"}
     with pytest.raises(tellback.RunError):
         tellback.run("video", data=clips, output_path=tmp_path / "run", **given)
     with pytest.raises(InputError, match="blind"):

@@ -76,9 +76,6 @@ def _compute_seal(task: TaskDefinition, samples: Path) -> str:
     return digest([[file.metadata.get("version") for file in task.files], xxhash_file(samples)])
 
 
-compute_quick_digest = xxhash_file
-
-
 class _Column(NamedTuple):
     """A dictionary-encoded column, since a caption or a reply is in many rows."""
 

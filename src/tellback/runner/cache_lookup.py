@@ -6,7 +6,7 @@ from dataclasses import replace
 from tellback.models.keys import is_reusable
 from tellback.models.prompt import Request
 from tellback.models.reply import Reply
-from tellback.results import migration
+from tellback.results.migration.reply_keys import find_replies_under_old_keys
 from tellback.runner.cache import ReplyCache
 from tellback.runner.handle import ModelHandle
 from tellback.stage import Stage
@@ -32,7 +32,7 @@ def find_elsewhere(
     """Returns replies to the requests whose keys are not in `cached`, from under an older release's
     keys, from under another data set's ids, or from another checkpoint's folder."""
     missing = {key: request for key, request in requests.items() if key not in cached}
-    found = migration.find_replies_under_old_keys(
+    found = find_replies_under_old_keys(
         model.spec, model.settings(stage), model.seed, missing, cached
     )
     for key in missing.keys() - found.keys():

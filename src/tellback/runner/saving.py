@@ -12,7 +12,7 @@ from tellback.results.commit import Records, StageFiles, Texts, commit
 from tellback.results.folder import find_config_path, find_report_path
 from tellback.results.locked_folder import find_package_versions
 from tellback.results.record import TaskRecord, build_lineage
-from tellback.results.stored_items import compute_quick_digest, read_items
+from tellback.results.stored_items import read_items
 from tellback.runner.cache import get_cache_path
 from tellback.runner.evaluation import Evaluation, Outcome
 from tellback.runner.records import add_generation, plan_records
@@ -20,7 +20,7 @@ from tellback.runner.result import Calibration, add_scores, build_outputs
 from tellback.stage import Stage
 from tellback.tasks.benchmark import TaskRun
 from tellback.utils.errors import InputError
-from tellback.utils.files import digest, to_json, write_text
+from tellback.utils.files import digest, to_json, write_text, xxhash_file
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ def compute_fingerprint(evaluation: Evaluation, planned: Mapping[str, TaskRecord
         [
             [record.model_dump() for record in planned.values()],
             [stage.inputs_digest for stage in evaluation.stages],
-            [compute_quick_digest(path) for path in caches if path.exists()],
+            [xxhash_file(path) for path in caches if path.exists()],
             find_package_versions(),
         ]
     )
