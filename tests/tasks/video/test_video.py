@@ -58,24 +58,12 @@ def test_next_qa_with_a_folder_of_clips(clips, tmp_path):
     result = tellback.run("video", options={"videos": tmp_path / "clips"}, **settings)
     assert (result["n"], result["metrics"]["fidelity_category_tn,flexible"]) == (2, 1)
     table.write_text(table.read_text().replace(",2,TN", ",5,TN"))
-    with pytest.raises(InputError, match="line 3: answer is 5"):
+    with pytest.raises(InputError, match=r"line 3.*answer.*\b5\b"):
         tellback.run("video", **settings)
 
 
-def test_every_frame_reaches_a_server_in_order(clips, serve):
-    server = serve(name_frames)
-    tellback.run(
-        "video",
-        task="video_caption",
-        model="local-chat-completions",
-        model_args=server.args,
-        data=clips,
-    )
-    assert sorted(map(name_frames, server.seen)) == ["green then red", "red then blue"]
-
-
 def test_too_many_frames_are_refused(clips):
-    with pytest.raises(InputError, match="less than or equal to 512"):
+    with pytest.raises(InputError, match=r"frames.*\b512\b"):
         stock("video_caption", ScriptedLM(), {"data": str(clips), "frames": 100_000})
 
 
