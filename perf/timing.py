@@ -79,11 +79,13 @@ class Work:
 
     def packed(self, **sizes: int) -> Callable[[], Timed]:
         """Laying out the weights counts as loading. Nothing else is kept between runs."""
-        engine = PackedEngine(self.lm, 8, AutoBatch())
-        engine.sizes = replace(engine.sizes, **sizes)
+        first = PackedEngine(self.lm, 8, AutoBatch())
 
         def run(work: Work = self) -> Timed:
-            vars(engine).pop("_tower", None)  # with the images that it has encoded
+            engine = PackedEngine(self.lm, 8, AutoBatch())  # a new one has no encoded images
+            engine.sizes = replace(first.sizes, **sizes)
+            engine.network, engine.distances = first.network, first.distances
+            engine.detokenizer = first.detokenizer
             started, decoding = time.perf_counter(), Decoding.parse(work.settings)
             batches = engine.generate(work.requests, decoding, 0)
             replies = {key: reply for batch in batches for key, reply in batch.items()}

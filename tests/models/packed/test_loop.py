@@ -22,7 +22,7 @@ from support.packing import (
     questions,
     scheduler_of,
 )
-from tellback.models.packed import attention, cache, device, support
+from tellback.models.packed import attention, cache, decode, device, support
 from tellback.models.packed.decode import DecodeRules, LogitsNotFiniteError, Sampler, choose_tokens
 from tellback.models.packed.drafts import Drafter
 from tellback.models.packed.network import Network
@@ -120,15 +120,27 @@ def drafting(monkeypatch, groups, replies):
     truth = [[*g[0], *r[0], *[5] * 8] for g, r in zip(groups, replies, strict=True) if len(g) == 1]
     rng = np.random.default_rng(0)
 
-    def drafts(self, lanes, room):
-        made = np.full((len(lanes), 8), -1)
-        for row, lane, most in zip(made, lanes, room, strict=True):
-            if so_far := [token for token in self._texts[lane].tolist() if token >= 0]:
-                rest = next(t[len(so_far) :] for t in truth if t[: len(so_far)] == so_far)
-                row[:], row[rng.integers(2, 7)], row[most:] = rest[:8], 3, -1
-        return made
+    class ScriptedDrafter:
+        def __init__(self, _lanes, tokens_in_a_step):
+            self.is_enabled, self.texts = tokens_in_a_step > 0, {}
 
-    monkeypatch.setattr(Drafter, "propose", drafts)
+        def begin(self, lane, prompt):
+            self.texts[lane] = list(prompt) if prompt and self.is_enabled else []
+
+        def extend(self, lanes, tokens):
+            for lane, row in zip(lanes, tokens, strict=True):
+                if self.texts[lane]:
+                    self.texts[lane] += row[row >= 0].tolist()
+
+        def propose(self, lanes, room):
+            drafts = np.full((len(lanes), 8), -1)
+            for row, lane, most in zip(drafts, lanes, room, strict=True):
+                if so_far := self.texts[lane]:
+                    rest = next(t[len(so_far) :] for t in truth if t[: len(so_far)] == so_far)
+                    row[:], row[rng.integers(2, 7)], row[most:] = rest[:8], 3, -1
+            return drafts
+
+    monkeypatch.setattr(decode, "Drafter", ScriptedDrafter)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "gpt2", "gpt_oss", "qwen3_5_text"])
@@ -343,15 +355,19 @@ def test_attention_as_products_gives_the_stock_replies(family, monkeypatch):
     assert packed(model, groups, tokens=3, sizes=sizes) == plain(model, groups, tokens=3)
 
 
-def test_a_large_bias_of_the_keys_does_not_blur_16_bit_scores():
+def test_a_large_bias_of_the_keys_does_not_blur_16_bit_scores(monkeypatch):
+    monkeypatch.setattr(attention, "has_slow_fused_attention", lambda _: True)
+    monkeypatch.setattr(attention, "is_16_bit_emulated", lambda _: False)
     torch.manual_seed(0)
     queries, keys, values = torch.randn(3, 2, 48, 64).bfloat16()
     queries[..., 0], keys[..., 0] = 40, 200  # every score is near 1,000, in steps of 4 or 8
     weights = (queries.double() @ keys[:, :33].double().mT / 8).softmax(-1)
-    mask = torch.zeros(1, 48, 48, dtype=torch.bfloat16)
-    keys[:, 33:], mask[..., 33:] = 0, -torch.inf  # as padding is
+    keys[:, 33:] = 0  # as padding is
+    rows, slots = torch.zeros(2, 1, 3, 48, dtype=torch.int32)
+    slots[0, 1, :33] = 1  # every row sees the first 33 slots
     layer = attention.Layer(0, scale=None, window=None, is_last=False)
-    attended = attention._attend_by_matmul(layer, queries, keys, values, mask)
+    view, entries = attention.AttentionView(rows, slots), (keys[None], values[None])
+    attended = view.attend(layer, queries.transpose(0, 1)[None], entries)[0].transpose(0, 1)
     assert (attended - weights @ values[:, :33].double()).abs().max() < 0.03
 
 
