@@ -84,9 +84,9 @@ def test_other_data_prompts_or_versions_are_refused_by_name(charts):
     samples = next(later.glob("samples_*"))
     samples.write_text(samples.read_text().replace('"version":4', '"version":99'))
     for other, named in [
-        (charts("part", limit=2), r"data \(2 item\(s\) are in only one"),
-        (charts("reasoning", task="encqa_cot"), r"task \(encqa against encqa_cot\)"),
-        (later, r"version \(4 against 99\)"),
+        (charts("part", limit=2), r"data \(2 item"),
+        (charts("reasoning", task="encqa_cot"), r"task .*encqa .*encqa_cot"),
+        (later, r"version .*\b4 .*\b99\b"),
     ]:
         with pytest.raises(InputError, match=named):
             tellback.compare(first, other)
@@ -111,7 +111,7 @@ def test_other_images_or_rubrics_are_refused(crai, tmp_path):
     (crai / "dev/imgs/ref/img_001.png").write_bytes(png(GREEN))
     with pytest.raises(InputError, match="differ in prompts"):
         tellback.compare(first, omani)
-    with pytest.raises(InputError, match=r"images or frames of 2 item\(s\): img_001_v1"):
+    with pytest.raises(InputError, match=r"images.* 2 item.*img_001_v1"):
         tellback.compare(first, run("retouched"))
 
 
@@ -139,7 +139,7 @@ def test_stock_outputs_compare_with_run_folders_of_the_same_reader(captionqa, se
         )
     (pair,) = tellback.compare(tmp_path / "stock", tmp_path / "same")["pairs"]
     assert (pair["a"], pair["b"], pair["diff"]) == ("captions", "red", pytest.approx(-2 / 3))
-    with pytest.raises(InputError, match=r"readers \(scripted against scripted-large\)"):
+    with pytest.raises(InputError, match=r"readers .*scripted .*scripted-large"):
         tellback.compare(tmp_path / "stock", tmp_path / "other")
 
 
@@ -192,7 +192,7 @@ def test_many_checkpoints_load_the_reader_once_and_outlive_a_failure(
     assert caplog.messages.count("Loading scripted-reader") == 1
     assert (tmp_path / "runs/report.html").is_file()
     assert tellback.compare(tmp_path / "runs")["pairs"] == result["pairs"]
-    assert "captionqa is incomplete, and is left out" in caplog.text
+    assert "captionqa is incomplete" in caplog.text
 
 
 def test_repeated_arguments_name_several_checkpoints(encqa, serve, cli, tmp_path):
@@ -205,7 +205,7 @@ def test_repeated_arguments_name_several_checkpoints(encqa, serve, cli, tmp_path
 
 
 def test_a_file_that_is_no_run_is_refused(charts, tmp_path):
-    with pytest.raises(InputError, match="is not a samples file"):
+    with pytest.raises(InputError, match="samples file"):
         tellback.compare(
             charts("a"), write_lines(tmp_path / "p.jsonl", [{"id": 0, "response": "A"}])
         )

@@ -176,7 +176,7 @@ def test_a_judge_gains_nothing_by_skipping_items(tmp_path):
     def noisy(seen):  # wrong about the first two photographs
         return judge(seen).replace("0.", "0.0") if seen.colors[0][0] <= 2 else judge(seen)
 
-    with pytest.raises(tellback.RunError, match=r"20 of 40 .* unparsed"):
+    with pytest.raises(tellback.RunError, match=r"20 of 40.*unparsed"):
         run("half", skipping(range(1, 11)))
     alone = [run("all", noisy), run("most", skipping([1, 2]))]
     assert alone[0]["metrics"]["spearman,flexible"] < alone[1]["metrics"]["spearman,flexible"]

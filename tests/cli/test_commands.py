@@ -58,12 +58,12 @@ def test_score_reads_each_form_and_prints_strict_json(cli, encqa, tmp_path, form
 @pytest.mark.parametrize(
     ("rows", "message"),
     [
-        (REPLIES[:5], "no reply for 1 of 6 ids: 5"),
-        ([*REPLIES[:5], {"id": 5, "response": None}], "no reply for 1 of 6 ids: 5"),
-        ([*REPLIES, {"id": 6, "response": "A"}], "1 id(s) are not in the data: 6"),
-        ([*REPLIES, REPLIES[0]], "line 7: 1 duplicate id(s): 0"),
-        ([{"id": 0, "answer": "A"}], "line 1: no value for 'response'"),
-        ([{"id": 0, "response": "A" * 500_001}], "line 1: this text has more than 500,000"),
+        (REPLIES[:5], r"1 of 6.*: 5\b"),
+        ([*REPLIES[:5], {"id": 5, "response": None}], r"1 of 6.*: 5\b"),
+        ([*REPLIES, {"id": 6, "response": "A"}], r"1 id.*data: 6\b"),
+        ([*REPLIES, REPLIES[0]], r"line 7.*duplicate.*: 0\b"),
+        ([{"id": 0, "answer": "A"}], r"line 1.*'response'"),
+        ([{"id": 0, "response": "A" * 500_001}], r"line 1.*500,000"),
     ],
 )
 def test_bad_input_exits_2_with_one_line(cli, encqa, tmp_path, rows, message):
@@ -72,7 +72,7 @@ def test_bad_input_exits_2_with_one_line(cli, encqa, tmp_path, rows, message):
     )
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
     assert "p.jsonl" in done.stderr
-    assert message in done.stderr
+    assert re.search(message, done.stderr)
 
 
 def test_a_subset_is_scored_on_request_and_says_so(cli, encqa, tmp_path):

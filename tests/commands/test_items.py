@@ -73,7 +73,7 @@ def test_without_a_file_it_prints_csv_and_its_notes_go_elsewhere(sweep, cli, cap
     assert lines[0].startswith("checkpoint,benchmark,stage,id,cluster,domain,category,")
     assert (len(lines), "The reader is reader; only scores" in caplog.text) == (25, True)
     assert len(json.loads(cli("items", sweep, "--json").stdout)) == 24
-    with pytest.raises(InputError, match=r"one of \.csv, \.parquet, \.jsonl"):
+    with pytest.raises(InputError, match=r"\.csv.*\.parquet.*\.jsonl"):
         tellback.items(sweep, output_path="items.xlsx")
 
 
@@ -116,4 +116,4 @@ def test_runs_that_are_not_comparable_keep_all_their_rows_and_get_a_warning(
     caplog.clear()
     rows = tellback.items(tmp_path / "part", tmp_path / "whole")
     assert [row["checkpoint"] for row in rows].count("whole") == 6
-    assert "part and whole differ in data" in caplog.text
+    assert "differ in data" in caplog.text

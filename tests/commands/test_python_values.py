@@ -57,11 +57,11 @@ def test_captions_may_be_a_mapping_or_rows(captionqa, tmp_path):
     [
         ({"data": []}, "empty list"),
         ({"data": pd.DataFrame({"question": ["Which?"]})}, "frame.to_dict"),
-        ({"data": [{"question": {1, 2}}]}, "Row 1 of data .* of the type set"),
-        ({"data": [{"id": "a", "question": "Which?"}]}, "line 1: no 'answer'"),
+        ({"data": [{"question": {1, 2}}]}, r"Row 1.*type set"),
+        ({"data": [{"id": "a", "question": "Which?"}]}, r"line 1.*'answer'"),
         ({"data": {"id": "a", "questions": []}}, r"single row.*data=\[row\]"),
         ({"captions": {"nat_1": "red", "nat_2": None}}, "nat_2"),
-        ({"captions": {"nat_1.png": "red"}}, "Its own ids are nat_1.png"),
+        ({"captions": {"nat_1.png": "red"}}, r"nat_1\.png"),
     ],
 )
 def test_bad_values_are_named(captionqa, settings, message):

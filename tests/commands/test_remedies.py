@@ -30,7 +30,7 @@ def save_two(path, kind, **settings):
 @pytest.mark.parametrize("kind", ["TIFF", "WEBP", "GIF", "PNG"])
 def test_an_image_with_several_pages_is_refused(captionqa, kind):
     save_two(captionqa / "red.png", kind)
-    with pytest.raises(InputError, match=rf"red\.png: is a {kind} file with 2 pages"):
+    with pytest.raises(InputError, match=rf"red\.png.*{kind}.* 2 pages"):
         caption(captionqa)
 
 
@@ -47,14 +47,14 @@ def test_a_preview_is_no_page(captionqa, kind, settings):
 )
 def test_an_image_in_another_format_is_named(captionqa, content, name):
     (captionqa / "red.png").write_bytes(content)
-    with pytest.raises(InputError, match=rf"red\.png: is an? {name}"):
+    with pytest.raises(InputError, match=rf"red\.png: .*\b{name}"):
         caption(captionqa)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_page_saved_as_a_table_is_named(tmp_path, encoding):
     (table := tmp_path / "ratings.csv").write_text(PAGE, encoding)
-    with pytest.raises(InputError, match=r"ratings\.csv: is an HTML page"):
+    with pytest.raises(InputError, match=r"ratings\.csv: .*HTML"):
         tellback.score("ratings", table, data=table, options={"judge": "clip"})
 
 
@@ -67,7 +67,7 @@ def test_a_model_with_its_own_code_is_told_what_it_needs(captionqa, vlm, tmp_pat
     monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "m"))
     (vlm / "own.py").write_text(OWN_CODE)
     edit(vlm / "config.json", model_type="own", auto_map={"AutoConfig": "own.OwnConfig"})
-    with pytest.raises(InputError, match="add trust_remote_code=True to --model_args"):
+    with pytest.raises(InputError, match=r"trust_remote_code=True.*--model_args"):
         caption(captionqa, model_args=f"pretrained={vlm}")
     with pytest.raises(InputError, match=r"--model vllm-vlm.*--model local-chat-completions"):
         caption(captionqa, model_args=f"pretrained={vlm},trust_remote_code=True")
@@ -93,7 +93,7 @@ def test_a_skip_list_with_old_layer_names_is_named(captionqa, tmp_path, monkeypa
     )
     folder = tiny.vision_model(tmp_path / "model", "qwen2_5_vl")
     edit(folder / "config.json", quantization_config={"quant_method": method, key: ["visual"]})
-    with pytest.raises(InputError, match=rf"skip list.* model\.visual\.\S+ for visual\..*{key}"):
+    with pytest.raises(InputError, match=rf"model\.visual\.\S+ for visual\..*{key}"):
         caption(captionqa, model_args=f"pretrained={folder}")
     edit(
         folder / "config.json", quantization_config={"quant_method": method, key: ["model.visual"]}

@@ -3,6 +3,7 @@ import json
 import weakref
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from lm_eval.api.registry import model_registry, register_model
@@ -110,31 +111,31 @@ def test_captioning_alone_keeps_a_users_own_captions_file(captionqa):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"reader": None, "reader_args": None}, "needs a text-only reader"),
-        ({"reader": "hff"}, "Did you mean 'hf'"),
+        ({"reader": None, "reader_args": None}, "text-only"),
+        ({"reader": "hff"}, "mean 'hf'"),
         ({"reader": "google/flan-t5-base"}, "--reader_args pretrained=google/flan-t5-base"),
         ({"reader": "hf", "reader_args": "pretraind=x"}, "Use 'pretrained'"),
-        ({"reader": "hf", "reader_args": "pretrained=/no/such/folder"}, "is not a folder here"),
+        ({"reader": "hf", "reader_args": "pretrained=/no/such/folder"}, "/no/such/folder"),
         ({"reader": "hf", "reader_args": "pretrained=x,dtype=float33"}, "Unknown dtype"),
         ({"reader": "hf", "reader_args": "pretrained=x,device=cuda:99"}, "no device cuda:99"),
         (
             {"reader": "local-chat-completions", "reader_args": "model=x"},
-            "needs the server's address",
+            "address",
         ),
-        ({"reader_args": "gpt2"}, "Part 1 of --reader_args has no '='"),
+        ({"reader_args": "gpt2"}, r"Part 1.*--reader_args"),
         ({"model": "hf"}, "takes no images"),
         ({"processor_args": "size=3"}, "--processor_args need"),
-        ({"split": "natral"}, "Did you mean 'natural'"),
+        ({"split": "natral"}, "'natural'"),
         ({"task": "encqa_cot"}, "Unknown task"),
-        ({"options": {"promt": "short"}}, "Did you mean 'prompt'"),
+        ({"options": {"promt": "short"}}, "'prompt'"),
         ({"options": {"prompt": "taxonomy"}}, "go together"),
         ({"gen_kwargs": "max_gen_toks=many"}, "max_gen_toks is 'many'"),
-        ({"gen_kwargs": "max_gen_tok=9"}, "Did you mean 'max_gen_toks'"),
-        ({"reader_gen_kwargs": "temprature=0.7"}, "Did you mean 'temperature'"),
-        ({"gen_kwargs": {"captionqa_captoin": {"top_p": 1}}}, "Did you mean 'captionqa_caption'"),
-        ({"options": {"encqa": {"data": "x"}}}, "options for 'encqa', which this run does not"),
+        ({"gen_kwargs": "max_gen_tok=9"}, "'max_gen_toks'"),
+        ({"reader_gen_kwargs": "temprature=0.7"}, "'temperature'"),
+        ({"gen_kwargs": {"captionqa_captoin": {"top_p": 1}}}, "'captionqa_caption'"),
+        ({"options": {"encqa": {"data": "x"}}}, r"options.*'encqa'"),
         ({"calibrate": True}, "Leave out --calibrate"),
-        ({"include_path": "/no/such/folder"}, "is not a folder"),
+        ({"include_path": "/no/such/folder"}, "/no/such/folder"),
         ({"batch_size": "0"}, "batch size"),
         ({"limit": 0}, "--limit is 0"),
     ],
@@ -147,7 +148,7 @@ def test_mistakes_are_found_before_any_model_loads(models, captionqa, change, me
 
 def test_a_broken_image_is_named_before_any_model_loads(models, captionqa):
     (captionqa / "green.png").write_text("password=hunter2")
-    with pytest.raises(InputError, match=r"green\.png: not a readable image"):
+    with pytest.raises(InputError, match=r"green\.png: .*readable"):
         tellback.run("captionqa", data=captionqa, **models)
     assert not Counted.loads
 
@@ -180,7 +181,7 @@ def test_a_torn_samples_file_is_refused_with_its_line(encqa, tmp_path):
     )
     samples = Path(result["files"]["samples"])
     samples.write_text(samples.read_text()[:-50])
-    with pytest.raises(InputError, match="line 12: not valid JSON"):
+    with pytest.raises(InputError, match=r"line 12: .*JSON"):
         tellback.score("encqa", samples)
 
 
@@ -214,7 +215,8 @@ def test_a_run_and_its_report_read_the_data_and_each_reply_once(captionqa, tmp_p
 
 
 def test_a_run_never_looks_at_the_stack(encqa, monkeypatch):
-    monkeypatch.setattr(guards, "_find_call_frames", lambda *_: pytest.fail("looked at the stack"))
+    without_stack = SimpleNamespace(currentframe=lambda: pytest.fail("looked at the stack"))
+    monkeypatch.setattr(guards, "inspect", without_stack)
     assert tellback.run("encqa", model=ScriptedLM(), data=encqa)["n"] == 6
 
 

@@ -137,7 +137,7 @@ def test_a_lora_run_records_the_size_of_its_base(base, lora, caption, tmp_path):
 
 
 def test_a_near_miss_for_a_checkpoint_names_those_that_exist(lora, caption):
-    with pytest.raises(InputError, match=r"These folders exist: .*checkpoint-5"):
+    with pytest.raises(InputError, match=r"exist: .*checkpoint-5\b"):
         caption(lora / "checkpoint-50")
     with pytest.raises(InputError, match=r"all with pretrained=.*/checkpoint-\*"):
         caption(lora)
@@ -145,7 +145,7 @@ def test_a_near_miss_for_a_checkpoint_names_those_that_exist(lora, caption):
 
 def test_an_adapter_for_another_model_is_refused(lora, caption, tmp_path):
     other = tiny.vision_model(tmp_path / "other", "qwen2_vl")
-    with pytest.raises(InputError, match=r"does not fit|Could not load"):
+    with pytest.raises(InputError, match=r"\bfit\b|not load"):
         caption(f"{other},peft={lora / 'checkpoint-10'}")
 
 

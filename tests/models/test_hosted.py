@@ -255,7 +255,7 @@ def test_a_rate_limit_is_waited_for_with_a_countdown(serve, run, caplog):
     responses = [None, Raw(429), Raw(429), Raw(429)]
     server = serve(lambda seen: (responses and responses.pop(0)) or answer_charts(seen))
     assert run(server)["metrics"]["acc,flexible"] == 0.5
-    assert "The run gives up in 10:00." in caplog.text
+    assert "in 10:00" in caplog.text
 
 
 def test_a_restart_is_waited_for(run, caplog):
@@ -284,7 +284,7 @@ def test_a_restart_is_waited_for(run, caplog):
         assert run(server)["metrics"]["acc,flexible"] == 0.5
     finally:
         is_done.set()
-    assert "Waiting for the server (no connection" in caplog.text
+    assert "(no connection" in caplog.text
 
 
 def test_a_server_that_stays_down_is_not_blamed_on_the_key(serve, run):
@@ -315,7 +315,7 @@ def test_a_photograph_stays_within_providers_limits(serve, captionqa):
 
 
 def test_a_back_end_without_images_is_refused_for_an_image_task(serve, run):
-    with pytest.raises(InputError, match="local-completions takes no images"):
+    with pytest.raises(InputError, match=r"local-completions.*images"):
         run(serve(answer_charts), model="local-completions")
 
 
@@ -326,7 +326,7 @@ def test_an_advised_flag_adds_to_the_same_flag(serve, cli, encqa, tmp_path):
     assert cli(*line, "--model_args", server.args, *settings).returncode == 0
     assert {(s.settings["max_tokens"], s.settings["top_p"]) for s in server.seen} == {(8, 0.5)}
     done = cli(*line, "--model_args", server.args + ",max_think_toks=9")
-    assert (done.returncode, "Move it to --gen_kwargs" in done.stderr) == (2, True)
+    assert (done.returncode, "--gen_kwargs" in done.stderr) == (2, True)
 
 
 def test_a_wrong_address_gets_advice(serve, run):

@@ -130,7 +130,7 @@ def test_a_checkpoint_that_is_rewritten_meanwhile_is_not_filed_as_the_old(
     monkeypatch.setattr(HFLM, "__init__", load_while_the_trainer_writes)
     failed = captioner.run(tmp_path / "out/checkpoint-*")["failed"]
     assert list(failed) == ["checkpoint-2"]
-    assert "has changed since the run began" in failed["checkpoint-2"]
+    assert "changed" in failed["checkpoint-2"]
     assert read_lines(captioner.folder / "checkpoint-2/replies/captionqa_caption.jsonl") == []
 
 

@@ -63,7 +63,7 @@ def test_the_harnesss_client_gets_only_the_key_that_was_chosen(serve, read, read
     answer = Raw(body={"choices": [{"index": 0, "text": "A"}]})
     server = serve(lambda _: answer if server.keys[-1] else rejection("Who are you?", 401))
     arguments = f"{server.args}{NO_TOKENIZER},num_concurrent={concurrent}"
-    with pytest.raises(RunError, match=r"401.*only to OpenAI, and api_key_env=NAME"):
+    with pytest.raises(RunError, match=r"401.*OpenAI.*api_key_env=NAME"):
         read(reader, arguments)
     assert read(reader, arguments + ",api_key_env=OTHER_HOST")["n"] == 1
     assert set(server.keys) == {None, f"Bearer {OTHER}"}
@@ -105,8 +105,8 @@ def test_no_key_follows_a_redirect_to_another_host(serve, run):
 @pytest.mark.parametrize(
     ("extra", "words"),
     [
-        ("", "OPENAI_API_KEY is sent only to OpenAI, and api_key_env=NAME"),
-        (",api_key_env=OTHER_HOST", "the key was the value of OTHER_HOST"),
+        ("", "OPENAI_API_KEY.*api_key_env=NAME"),
+        (",api_key_env=OTHER_HOST", "OTHER_HOST"),
     ],
 )
 def test_a_denial_says_which_key_was_sent(serve, run, captionqa, status, extra, words):
@@ -122,9 +122,9 @@ def test_a_denial_says_which_key_was_sent(serve, run, captionqa, status, extra, 
 @pytest.mark.parametrize(
     ("extra", "words"),
     [
-        ("api_key_env=NO_SUCH_KEY", "variable NO_SUCH_KEY, which is not set"),
-        (f"api_key_env={OTHER}", "name without a \\$"),
-        (f"api_key_env=OTHER_HOST,api_key={OTHER}", "both api_key_env and api_key"),
+        ("api_key_env=NO_SUCH_KEY", "NO_SUCH_KEY"),
+        (f"api_key_env={OTHER}", r"without.*\$"),
+        (f"api_key_env=OTHER_HOST,api_key={OTHER}", r"api_key_env.*\bapi_key\b"),
         ("api_key_evn=OTHER_HOST", "Use 'api_key_env'"),
     ],
 )

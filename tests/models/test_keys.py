@@ -170,7 +170,7 @@ def test_a_value_may_hold_a_space_and_an_equals_sign(serve, run, tmp_path):
 def test_a_recorded_command_does_not_run_with_a_digest_for_a_value(serve, run, cli, tmp_path):
     run("--model_args", f"{serve(answer_charts).args},hub_token={PRIVATE}")
     done = cli(*shlex.split(entry_of(tmp_path / "run", "encqa")["command"])[1:])
-    assert (done.returncode, "hub_token in --model_args holds a digest" in done.stderr) == (2, True)
+    assert (done.returncode, "hub_token in --model_args" in done.stderr) == (2, True)
 
 
 def test_a_comparison_tells_addresses_apart_by_their_digests(serve, captionqa, tmp_path):

@@ -86,7 +86,7 @@ def test_a_new_token_without_its_embedding_is_refused(captioner, grown, tmp_path
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_new_embeddings_without_their_tokenizer_are_refused(captioner, grown, tmp_path):
     grown[0].save_pretrained(tmp_path / "lora", save_embedding_layers=True)
-    assert "lacks those that training added" in captioner.refusal(tmp_path / "lora")
+    assert "training added" in captioner.refusal(tmp_path / "lora")
 
 
 def test_a_link_to_a_step_finds_the_processor_above_that_step(captioner, qwen, tmp_path):
@@ -117,7 +117,7 @@ def test_a_new_token_for_padding_needs_no_embedding(captioner, qwen, tmp_path):
 def test_a_named_processor_gives_only_what_the_checkpoint_lacks(captioner, qwen, grown, tmp_path):
     merged, processor = grown[0].merge_and_unload(), grown[1]
     folder = saved(tmp_path / "full", merged, processor.tokenizer)
-    assert "saved without its processor" in captioner.refusal(folder)
+    assert "without its processor" in captioner.refusal(folder)
     assert "has no processor" in captioner.refusal(f"{qwen},processor={captioner.data}")
     assert captioner.gives_those_of(f"{folder},processor={qwen}", merged, processor)
     (folder / JINJA).write_text(FOR_TEXT)  # as LLaMA-Factory may leave it

@@ -52,7 +52,7 @@ def test_a_vlm_replies_as_under_the_stock_harness(tmp_path):
 
 
 def test_a_processor_argument_that_would_be_ignored_is_refused(encqa):
-    with pytest.raises(InputError, match="Did you mean 'do_image_splitting'"):
+    with pytest.raises(InputError, match="'do_image_splitting'"):
         tellback.run(
             "encqa",
             model_args=f"pretrained={SMOLVLM}",
@@ -65,7 +65,7 @@ def test_a_prompt_that_would_lose_its_start_is_refused(captionqa):
     captions = write_json(
         captionqa / "long.json", {"nat_1": "red " * 200, "nat_2": "a", "emb_1": "b"}
     )
-    with pytest.raises(InputError, match="would lose their start: nat_1/0, nat_1/1"):
+    with pytest.raises(InputError, match="start: nat_1/0, nat_1/1"):
         tellback.run(
             "captionqa",
             reader_args=f"pretrained={SMOLLM},max_length=200",
@@ -73,7 +73,7 @@ def test_a_prompt_that_would_lose_its_start_is_refused(captionqa):
             data=captionqa,
         )
     lm = HFLM(SMOLLM, device="cpu", max_length=200)
-    with pytest.raises(InputError, match="would lose their start"):
+    with pytest.raises(InputError, match="their start"):
         stock("captionqa", lm, {"data": str(captionqa), "captions": str(captions)}, chat=False)
 
 

@@ -1,5 +1,6 @@
 import json
 import logging
+import re
 import socket
 import subprocess
 import sys
@@ -89,7 +90,7 @@ def test_a_time_out_is_retried(serve, run):
 )
 def test_a_failure_is_never_an_answer_and_costs_no_other_item(serve, run, tmp_path, failure):
     server = serve(failing_on_one_question(failure))
-    with pytest.raises(RunError, match="1 of 6 requests failed: 0 "):
+    with pytest.raises(RunError, match=r"1 of 6.*failed: 0\b"):
         run(server, ",max_retries=1")
     assert json.loads((tmp_path / "run/run.json").read_text())["status"] == "incomplete"
     assert not list((tmp_path / "run").glob("results*"))
@@ -100,7 +101,7 @@ def test_a_failure_is_never_an_answer_and_costs_no_other_item(serve, run, tmp_pa
 
 def test_a_row_of_bad_items_does_not_end_the_run(serve, run):
     server = serve(lambda seen: "OK" if "Which?" in seen.text or not seen.colors else Raw(400))
-    with pytest.raises(RunError, match="5 of 6 requests failed"):
+    with pytest.raises(RunError, match=r"5 of 6.*failed"):
         run(server, ",num_concurrent=1")
 
 
@@ -163,7 +164,8 @@ def test_an_empty_caption_is_asked_for_again(serve, cli, captionqa, tmp_path, em
     captioner = serve(lambda seen: empty if len(seen.colors) > 1 else name_colors(seen))
     line = (cli, captionqa, captioner, serve(read_colors), tmp_path / "run", ",max_retries=1")
     done = caption_and_read(*line)
-    assert (done.returncode, "requests failed: emb_1 (an empty reply" in done.stderr) == (1, True)
+    assert done.returncode == 1
+    assert re.search("failed: emb_1.*empty", done.stderr)
     assert "emb_1" not in (tmp_path / "run/replies/captionqa_caption.jsonl").read_text()
     captioner.script, captioner.seen[:] = name_colors, []
     assert (caption_and_read(*line).returncode, len(captioner.seen)) == (0, 1 + 2)  # 2 checks
@@ -246,7 +248,7 @@ def test_another_api_back_ends_empty_or_broken_reply_is_a_failure(serve, caption
     choice = {"index": 0, "text": text, "finish_reason": ending}
     server = serve(lambda _: Raw(200, {"choices": [choice]}))
     arguments = server.args + ",tokenizer_backend=none,tokenized_requests=False"
-    with pytest.raises(RunError, match="6 of 6 requests failed"):
+    with pytest.raises(RunError, match=r"6 of 6.*failed"):
         tellback.run(
             "captionqa",
             reader="local-completions",

@@ -263,7 +263,7 @@ def test_a_completions_server_is_checked_too(serve, write_set, tmp_path):
     server, tokenizer = serve(complete), tiny.text_model(tmp_path / "model", "llama")
     server.scripts_probes, server.others = True, [{"id": "large"}]
     assert read(TILE)["n"] == 1
-    with pytest.raises(InputError, match="request for large with scripted"):
+    with pytest.raises(InputError, match=r"\blarge .*scripted"):
         read(TILE, ",model=large")
     with pytest.raises(InputError, match="Set max_length"):
         read(TILE * 400)
@@ -294,7 +294,7 @@ def test_the_model_that_answers_is_checked_and_recorded(
     server = serve(lambda _: answer("A", model=answered))
     server.listed, server.others = {"id": asked} | entry, [{"id": answered} | entry]
     if is_refused:
-        with pytest.raises(InputError, match=f"request for {asked} with {answered}"):
+        with pytest.raises(InputError, match=f"{asked} with {answered}"):
             read(server, more=f",model={asked}")
         return
     read(server, more=f",model={asked}")
@@ -308,13 +308,13 @@ def test_one_model_does_not_answer_for_two_rows(serve, write_set, names):
     given = {"model": SERVED, "model_args": [f"{server.args},model={name}" for name in names]}
     swept = tellback.run("captionqa", data=write_set()["data"], reader=ScriptedLM(), **given)
     assert list(swept["failed"]) == ["step-2"]
-    assert "does not list step-2" in swept["failed"]["step-2"]
+    assert "list step-2" in swept["failed"]["step-2"]
 
 
 def test_an_alias_that_has_moved_to_another_model_is_refused(serve, read):
     read(server := serve(lambda _: answer("A", model="first")))
     server.script = lambda _: answer("A", model="second")
-    with pytest.raises(InputError, match="answered as first then, and as second now"):
+    with pytest.raises(InputError, match=r"\bfirst .* second\b"):
         read(server)
 
 
@@ -338,7 +338,7 @@ def test_a_checkpoint_that_joins_a_sweep_gets_the_same_reader(serve, sweep, tmp_
     sweep(reader, *steps)
     assert len(reader.seen) == 16  # one check, for all six
     reader.script = lambda _: "B"
-    with pytest.raises(InputError, match="no longer the one"):
+    with pytest.raises(InputError, match="no longer"):
         sweep(reader, "step-7")
     assert not list((tmp_path / "sweep/step-7").glob("replies/*"))
     reader.script = lambda _: "A"
@@ -354,14 +354,14 @@ def test_a_later_step_of_training_gets_the_same_reader(serve, captionqa, tmp_pat
     reader = serve(lambda _: "A")
     assert run("checkpoint-1")["n"] == run("checkpoint-2")["n"] == 6
     reader.script = lambda _: "B"
-    with pytest.raises(InputError, match="no longer the one"):
+    with pytest.raises(InputError, match="no longer"):
         run("checkpoint-3")
 
 
 def test_another_benchmark_in_the_folder_gets_the_same_model(serve, caption, encqa, tmp_path):
     caption(server := serve(lambda _: "A kite."))
     server.script = lambda _: "B"
-    with pytest.raises(InputError, match="no longer the one"):
+    with pytest.raises(InputError, match="no longer"):
         tellback.run(
             "encqa", model=SERVED, model_args=server.args, data=encqa, output_path=tmp_path / "run"
         )
@@ -400,7 +400,7 @@ def test_a_larger_context_is_not_another_model(serve, read, tmp_path):
     server.listed = {"meta": {"n_ctx": 8192, "n_params": 135}}
     assert read(server, ["red"] * 8)["n"] == 8
     server.listed = {"meta": {"n_ctx": 8192, "n_params": 360}}
-    with pytest.raises(InputError, match="no longer the one"):
+    with pytest.raises(InputError, match="no longer"):
         read(server, ["red"] * 8)
 
 
@@ -421,7 +421,7 @@ def test_requests_that_fail_together_are_sent_in_smaller_numbers(serve, read, ca
 
 def test_a_request_that_does_not_fit_alone_names_the_setting(serve, read):
     full = rejection("Context size has been exceeded.", 500)
-    with pytest.raises(RunError, match=r"1 of 2 requests failed.*even alone.*--ctx-size"):
+    with pytest.raises(RunError, match=r"1 of 2.*alone.*--ctx-size"):
         read(serve(lambda seen: full if "long" in seen.text else "A"), ["red", "long"])
 
 

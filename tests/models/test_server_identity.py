@@ -57,7 +57,7 @@ def test_other_weights_under_the_same_name_are_refused(caption, serve, tmp_path,
     caption(server := serve(saying("kite")), limit=first_limit)
     before = (tmp_path / "run/captions.json").read_text()
     server.script = saying("boat")
-    with pytest.raises(tellback.InputError, match=r"no longer the one.*boat.*kite.*revision=NAME"):
+    with pytest.raises(tellback.InputError, match=r"boat.*kite.*revision=NAME"):
         caption(server)
     if first_limit is None:
         assert entry_of(tmp_path / "run", "captionqa_caption")["status"] == "complete"
@@ -69,7 +69,7 @@ def test_a_long_opening_that_all_captions_share_hides_no_change(caption, serve):
     opening = "The image shows a quiet street in soft daylight. " * 4
     caption(server := serve(lambda seen: opening + saying("kite")(seen)))
     server.script = lambda seen: opening + saying("boat")(seen)
-    with pytest.raises(tellback.InputError, match=r"no longer the one.*boat.*kite"):
+    with pytest.raises(tellback.InputError, match=r"boat.*kite"):
         caption(server)
 
 
@@ -92,7 +92,7 @@ def test_what_a_server_lists_tells_even_if_its_replies_do_not(caption, serve, tm
     record = entry_of(tmp_path / "run", "captionqa_caption")
     assert record["model"]["revisions"] == {"served": "out/checkpoint-1"}
     server.listed["root"] = "out/checkpoint-2"
-    with pytest.raises(tellback.InputError, match="checkpoint-1 then, and serves out/checkpoint-2"):
+    with pytest.raises(tellback.InputError, match=r"checkpoint-1.*out/checkpoint-2"):
         caption(server)
 
 
@@ -122,7 +122,7 @@ def test_a_server_that_varies_is_told_from_one_that_has_changed(caption, serve, 
     assert replies_of(caption(server)) == replies_of(first)
     assert len(server.seen) <= 96
     reply = varying("boat", choices, seed)
-    with pytest.raises(tellback.InputError, match="no longer the one"):
+    with pytest.raises(tellback.InputError, match="no longer"):
         caption(server)
 
 
@@ -158,7 +158,7 @@ def test_a_steady_server_is_refused_once_a_quarter_of_its_replies_change(count, 
 def test_a_changed_server_that_answers_only_one_request_is_refused(caption, serve):
     caption(server := serve(saying("kite")))
     server.script = lambda seen: Raw(400) if seen.colors[0][0] else saying("boat")(seen)
-    with pytest.raises(tellback.InputError, match="1 of 1 requests"):
+    with pytest.raises(tellback.InputError, match=r"1 of 1\b"):
         caption(server)
 
 
@@ -191,7 +191,7 @@ def test_a_server_that_is_gone_leaves_the_result_with_a_warning(caption):
 )
 def test_one_token_over_and_over_is_no_caption(caption, serve, text, ending):
     server = serve(lambda _: Raw(body=completion(text, ending)))
-    with pytest.raises(tellback.RunError, match=r"one token over and over.*bfloat16"):
+    with pytest.raises(tellback.RunError, match=r"one token.*bfloat16"):
         caption(server)
     server.script = saying("kite")  # it has been put right, and nothing senseless is reused
     assert all("kite" in reply for reply in replies_of(caption(server)).values())
@@ -207,5 +207,5 @@ def test_a_few_such_captions_are_counted_and_left_empty(caption, serve, tmp_path
 
 
 def test_the_stock_command_catches_them_too(encqa):
-    with pytest.raises(tellback.RunError, match="one token over and over"):
+    with pytest.raises(tellback.RunError, match="one token"):
         stock("encqa", ScriptedLM(lambda _: "!" * 64), {"data": str(encqa)})

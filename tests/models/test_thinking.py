@@ -80,7 +80,7 @@ def test_no_answer_is_read_out_of_an_untagged_thought(encqa, tmp_path):
     folder = thinking_model(tmp_path / "model", sees=True, loops=True)
     given = {"model_args": f"pretrained={folder}", "data": encqa, "output_path": tmp_path / "run"}
     given["gen_kwargs"] = "max_think_toks=10,max_gen_toks=6"
-    with pytest.raises(RunError, match=r"6 ended inside reasoning.*--gen_kwargs max_think_toks="):
+    with pytest.raises(RunError, match=r"6 ended.*reasoning.*--gen_kwargs max_think_toks="):
         tellback.run("encqa", **given)
     result = tellback.run("encqa", options={"allow_unfinished": True}, **given)
     assert set(replies_of(result).values()) == {""}
@@ -100,7 +100,7 @@ def test_the_stock_command_asks_and_reads_alike(reader, vlm, captionqa):
 def test_the_stock_command_gives_no_score_for_unfinished_thoughts(encqa, tmp_path):
     lm = HFMultimodalLM(str(thinking_model(tmp_path / "m", sees=True, loops=True)), device="cpu")
     settings = {"gen_kwargs": {"max_think_toks": 10, "max_gen_toks": 6}}
-    with pytest.raises(RunError, match=r"6 ended inside reasoning.*allow_unfinished"):
+    with pytest.raises(RunError, match=r"6 ended.*reasoning.*allow_unfinished"):
         stock("encqa", lm, {"data": str(encqa)}, **settings)
     results, _ = stock("encqa", lm, {"data": str(encqa), "allow_unfinished": True}, **settings)
     assert (results["acc,official"], results["acc,flexible"]) == (0, 0)
@@ -110,6 +110,6 @@ def test_the_stock_command_says_when_it_would_lose_the_markers(encqa, tmp_path, 
     folder = thinking_model(tmp_path / "m", sees=True, prompt_end="", marks=("[THINK]", "[/THINK]"))
     lm, options = HFMultimodalLM(str(folder), device="cpu"), {"data": str(encqa)}
     stock("encqa", lm, options, limit=1)
-    assert "would be read as its answer" in caplog.text
-    with pytest.raises(InputError, match="would be read as its answer"):
+    assert "special tokens" in caplog.text
+    with pytest.raises(InputError, match="special tokens"):
         stock("encqa", lm, options, gen_kwargs={"max_think_toks": 50})

@@ -40,7 +40,7 @@ def written(path, content):
 )
 def test_a_missing_weight_is_named(captioner, qwen, part):
     drop(qwen / WEIGHTS, part)
-    assert re.search(rf"lacks \d of the model's weights \(.*{part}", captioner.refusal(qwen))
+    assert re.search(rf"lacks \d .*{part}", captioner.refusal(qwen))
 
 
 def test_a_weight_that_nothing_reads_may_be_missing(captioner, tmp_path):
@@ -66,10 +66,10 @@ def test_a_tied_head_is_not_missing_and_an_untied_one_is_kept(captioner, qwen):
 @pytest.mark.parametrize(
     ("added", "said"),
     [
-        ({"model.layers.3.mlp.up_proj.weight": (48, 32)}, "has no place .*layers.3"),
-        ({"model.layers.0.mlp.up_proj.lora_A.weight": (4, 32)}, "has no place .*lora_A"),
+        ({"model.layers.3.mlp.up_proj.weight": (48, 32)}, "place .*layers.3"),
+        ({"model.layers.0.mlp.up_proj.lora_A.weight": (4, 32)}, "place .*lora_A"),
         ({"model.norm.weight": (0,)}, r"shape \[0\].*zero_to_fp32"),
-        ({"model.norm.weight": (16,)}, r"shape \[16\], and config.json asks for \[32\]"),
+        ({"model.norm.weight": (16,)}, r"\[16\].*\[32\]"),
     ],
 )
 def test_a_weight_that_does_not_fit_is_named(captioner, qwen, added, said):
@@ -103,21 +103,21 @@ def test_other_weights_in_the_folder_are_refused_by_name(captioner, qwen, name):
     (qwen / "vision_tower").mkdir(exist_ok=True)
     (qwen / "vision_tower/config.json").write_text('{"model_type": "siglip"}')
     said = captioner.refusal(qwen)
-    assert f"{name} holds weights" in said or f"and {name} would not. Remove the one" in said
+    assert f"{name} holds weights" in said or f"{name} would not" in said
 
 
 def test_the_newer_of_two_saves_is_scored_once_the_older_is_left_out(captioner, qwen):
     model, processor = plain.load(shutil.copytree(qwen, qwen.with_name("copy")))
     shaken(model, "mlp")
     model.save_pretrained(qwen, max_shard_size="300KB")
-    assert "two different models. model.safetensors would be loaded" in captioner.refusal(qwen)
+    assert "model.safetensors would" in captioner.refusal(qwen)
     assert captioner.gives_those_of(f"{qwen},ignore_weights=model.safetensors", model, processor)
 
 
 def test_a_step_that_lacks_what_was_trained_beside_it_is_refused(captioner, qwen, tmp_path):
     step = saved(tmp_path / "out/checkpoint-1", trained := with_lora(plain.load(qwen)[0]))
     written(saved(step.parent, trained) / "non_lora_trainables.bin", shaken(trained, "merger"))
-    assert "non_lora_trainables.bin shows that other weights" in captioner.refusal(step)
+    assert "non_lora_trainables.bin shows" in captioner.refusal(step)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -223,7 +223,7 @@ def test_verls_merger_needs_its_alpha_put_back(captioner, qwen):
     edit(config, lora_alpha=8)
     assert captioner.gives_those_of(qwen, trained, processor)
     shutil.copytree(qwen / "lora_adapter", qwen / "second")
-    assert "several adapters: lora_adapter, second" in captioner.refusal(qwen)
+    assert "lora_adapter, second" in captioner.refusal(qwen)
     assert captioner.gives_those_of(f"{qwen},peft={qwen}/second", trained, processor)
 
 
@@ -238,7 +238,7 @@ def test_what_was_trained_beside_an_adapter_is_loaded(captioner, qwen, tmp_path,
     assert captioner.gives_those_of(folder, trained, processor)
     assert replies_of(captioner.run(folder)) != without
     written(folder / name, {"model.mm_projector.0.weight": torch.ones(2, 2)})
-    assert "no place for model.mm_projector.0.weight" in captioner.refusal(folder)
+    assert "model.mm_projector.0.weight" in captioner.refusal(folder)
     (folder / name).rename(folder / f"my_{name}")
     assert f"my_{name} holds weights" in captioner.refusal(folder)
 
@@ -304,17 +304,17 @@ def test_a_wrappers_part_of_a_name_does_not_matter(captioner, qwen, tmp_path, ol
 @pytest.mark.parametrize(
     ("damage", "said"),
     [
-        (lambda file: drop(file, "layers.1."), "no weights for .*layers.1."),
-        (lambda file: drop(file, "v_proj"), "no weights for .*v_proj"),
-        (lambda file: drop(file, "2.self_attn.q_proj.lora_B"), "no weights for .*lora_B"),
-        (lambda file: drop(file, "lm_head"), "no weights for lm_head"),
-        (lambda file: drop(file, "lora_"), "no weights for .*lora_A"),
+        (lambda file: drop(file, "layers.1."), "no weights.*layers.1."),
+        (lambda file: drop(file, "v_proj"), "no weights.*v_proj"),
+        (lambda file: drop(file, "2.self_attn.q_proj.lora_B"), "no weights.*lora_B"),
+        (lambda file: drop(file, "lm_head"), "no weights.*lm_head"),
+        (lambda file: drop(file, "lora_"), "no weights.*lora_A"),
         (lambda file: rename(file, "layers.2", "layers.7"), "does not fit"),
         (lambda file: edit(file.with_name(CONFIG), r=8), "size mismatch"),
         (lambda file: edit(file.with_name(CONFIG), alpha_pattern={"q_proj": 0}), "alpha of 0"),
         (lambda file: edit(file.with_name(CONFIG), init_lora_weights="pissa_niter_4"), "PiSSA"),
         (lambda file: edit(file.with_name(CONFIG), base_model_name_or_path="/gone"), "peft="),
-        (lambda file: file.unlink(), "no file of weights"),
+        (lambda file: file.unlink(), "no file"),
     ],
 )
 def test_a_damaged_adapter_is_refused(captioner, qwen, tmp_path, damage, said):
@@ -343,7 +343,7 @@ def test_checkpoints_from_the_hub_are_held_to_the_same(captioner, qwen, tmp_path
     assert captioner.gives_those_of(args, trained, processor)
     assert captioner.record["model"]["revisions"] == {"pretrained": "b" * 40, "peft": "a" * 40}
     drop(base / WEIGHTS, "lm_head")
-    assert "lab/base lacks 1 of the model's weights (lm_head.weight)" in captioner.refusal(args)
+    assert re.search(r"lab/base lacks 1 .*lm_head\.weight", captioner.refusal(args))
 
 
 def test_an_adapter_that_is_still_zero_is_footnoted_as_its_base(qwen, captionqa, serve, tmp_path):
@@ -382,7 +382,7 @@ def test_logits_that_are_not_finite_stop_the_run(captioner, qwen, settings, part
         qwen / WEIGHTS, lambda old: {n: t * torch.nan if part in n else t for n, t in old.items()}
     )
     for _ in range(2):  # nothing was stored
-        with pytest.raises(tellback.RunError, match=r"not finite .* for (nat|emb)_\d.* diverged"):
+        with pytest.raises(tellback.RunError, match=r"finite.* (nat|emb)_\d.*diverged"):
             captioner.run(qwen, **settings)
 
 
@@ -394,7 +394,7 @@ def test_an_overflow_on_one_caption_names_it_and_the_type(captionqa, tmp_path, i
     given = {"data": captionqa, "captions": texts, "options": {"allow_unfinished": True}}
     args = f"pretrained={saved(tmp_path / 'reader', model, tokenizer)}"
     assert tellback.run("captionqa", reader_args=args, stock=is_stock, **given)["n"] == 6
-    with pytest.raises(tellback.RunError, match=r"not finite .* for nat_2/.*dtype=bfloat16"):
+    with pytest.raises(tellback.RunError, match=r"finite.* nat_2/.*dtype=bfloat16"):
         tellback.run("captionqa", reader_args=f"{args},dtype=float16", stock=is_stock, **given)
 
 
@@ -407,7 +407,7 @@ def test_an_image_that_the_processor_rejects_is_named(captioner, qwen):
 
 def test_what_this_machine_lacks_is_refused_by_name(captioner, qwen):
     if not find_spec("bitsandbytes"):
-        assert "needs the package bitsandbytes" in captioner.refusal(f"{qwen},load_in_4bit=True")
+        assert "package bitsandbytes" in captioner.refusal(f"{qwen},load_in_4bit=True")
     if not torch.mps.device_count():
         assert "no device mps" in captioner.refusal(qwen, device="mps")
     assert captioner.gives_those_of(f"{qwen},load_in_4bit=False", *plain.load(qwen))

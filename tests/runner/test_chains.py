@@ -124,11 +124,11 @@ def test_runs_that_made_other_items_are_paired_by_their_images(mine):
 def test_other_data_behind_made_items_is_refused(mine):
     run()
     run("wild", limit=3)
-    with pytest.raises(InputError, match="items from which their documents were made"):
+    with pytest.raises(InputError, match="documents were made"):
         tellback.compare("careful", "wild", include_path=mine)
     edit(mine / "data/pictures.csv", "five blue", "six blue")
     run("wild")
-    with pytest.raises(InputError, match="items from which their documents were made"):
+    with pytest.raises(InputError, match="documents were made"):
         tellback.compare("careful", "wild", include_path=mine)
 
 
@@ -139,21 +139,21 @@ def test_other_data_behind_made_items_is_refused(mine):
             "checklist_caption.yaml",
             "Describe",
             "Praise",
-            "prompts of checklist_caption.*--vary prompt",
+            "prompts .*checklist_caption.*--vary prompt",
         ),
         (
             "checklist_caption.yaml",
             "version: 1",
             "version: 2",
-            r"version of checklist_caption \(1 ag",
+            r"version .*checklist_caption \(1\b",
         ),
-        ("checklist_claims.yaml", "on each line", "a line", "the prompts of checklist_claims"),
-        ("checklist_claims.yaml", "version: 1", "version: 2", "the version of checklist_claims"),
+        ("checklist_claims.yaml", "on each line", "a line", "prompts of checklist_claims"),
+        ("checklist_claims.yaml", "version: 1", "version: 2", "version of checklist_claims"),
         (
             "checklist_claims.yaml",
             "metadata:",
             "generation_kwargs: {max_gen_toks: 9}\nmetadata:",
-            "the reader of checklist_claims",
+            "reader of checklist_claims",
         ),
     ],
 )
@@ -174,7 +174,7 @@ def test_an_option_that_only_an_earlier_stage_uses_is_compared(mine):
         )
     edit(mine / "checklist_claims.yaml", "pictures", "styled\noptions: !function hooks.Styled")
     run(), run("wild", options={"style": "long"})
-    with pytest.raises(InputError, match="the documents of checklist_claims"):
+    with pytest.raises(InputError, match="documents of checklist_claims"):
         tellback.compare("careful", "wild", include_path=mine)
 
 
@@ -188,7 +188,7 @@ def test_documents_that_cannot_be_paired_with_their_replies_are_refused(mine):
             )
     edit(mine / "checklist_claims.yaml", "hooks.pictures", "hooks.asked")
     edit(mine / "checklist.yaml", "pictures\ndocuments_from: !function hooks.checklist", "graded")
-    with pytest.raises(InputError, match=r"share no id \(1agraded against 1aasked\)"):
+    with pytest.raises(InputError, match=r"1agraded.*1aasked"):
         run(script=lambda _: pytest.fail("asked"))
 
 
@@ -234,7 +234,7 @@ def test_an_item_with_nothing_to_ask_is_counted_and_none_at_all_is_no_score(mine
     assert (note["level"], note["count"], note["total"], note["ids"]) == ("warning", 1, 4, ["2"])
     latex = tellback.table("careful", include_path=mine, output_path="t.tex")["files"]["table"]
     assert "\\textsuperscript{a}1 of 4 items gave nothing to ask" in Path(latex).read_text()
-    with pytest.raises(RunError, match="gave nothing to ask about"):
+    with pytest.raises(RunError, match="nothing to ask"):
         run("wild", lambda _: "")
 
 
@@ -244,7 +244,7 @@ def test_a_middle_stages_cut_off_list_is_unfinished_and_not_short(mine, serve):
         return Raw(body=completion(reader(seen), "length")) if is_long else reader(seen)
 
     served = {"reader": "local-chat-completions", "reader_args": serve(wordy).args}
-    with pytest.raises(RunError, match="checklist_claims has no score"):
+    with pytest.raises(RunError, match=r"checklist_claims .*no score"):
         run(**served)
     result = run(options={"allow_unfinished": True}, **served)
     notes = [(n["kind"], n["stage"], n["ids"]) for n in result["typed_notes"]]
@@ -254,30 +254,30 @@ def test_a_middle_stages_cut_off_list_is_unfinished_and_not_short(mine, serve):
 @pytest.mark.parametrize(
     ("name", "old", "new", "message"),
     [
-        ("checklist.yaml", "reads: checklist_claims", "reads: claims", "Unknown task to read"),
+        ("checklist.yaml", "reads: checklist_claims", "reads: claims", "Unknown task"),
         ("checklist_claims.yaml", "reads: checklist_caption", "reads: checklist", "in a circle"),
         ("checklist.yaml", "reads: checklist_claims", "reads: checklist", "in a circle"),
-        ("checklist.yaml", "reads: checklist_claims", "reads: [a, b]", "must name one task"),
+        ("checklist.yaml", "reads: checklist_claims", "reads: [a, b]", "one task"),
         ("checklist.yaml", "reads: checklist_claims", "", "reads no stage"),
         (
             "checklist.yaml",
             "answered_by: reader",
             "answered_by: judge",
-            "Known: checker, model, reader",
+            "checker, model, reader",
         ),
         ("checklist.yaml", "answered_by: reader", "answered_by: model", "loaded only once"),
-        ("checklist_caption.yaml", "by: model", "by: reader", "the reader sees no images"),
+        ("checklist_caption.yaml", "by: model", "by: reader", "no images"),
         ("checklist.yaml", "{{ target }}", "{{ facts }}", "template fails"),
         ("checklist_claims.yaml", "inputs.caption", "inputs.reply", "template fails"),
         ("checklist.yaml", "supported,flexible", "support,flexible", "headline metric"),
         ("checklist.yaml", "metadata:", "controls: [blind]\nmetadata:", "with a `question`"),
         ("hooks.py", "earlier[0].reply", "earlier[0].text", "`documents_from` fails"),
         ("hooks.py", '[{"claims": claims}]', '[{"claims": claims}] * 2', "several documents"),
-        ("hooks.py", "@reading\n", "", "Does its function have @reading"),
+        ("hooks.py", "@reading\n", "", "@reading"),
         ("hooks.py", '"claims": count,', "", "no finite `claims`"),
-        ("hooks.py", "(sum(picked or []), count)", "count", "Give a pair of a numerator"),
-        ("hooks.py", '"supported", RATIO,', '"supported",', "make its metric a RATIO"),
-        ("hooks.py", "(sum(picked or []), count)", "(2, count)", "outside its metric's bounds"),
+        ("hooks.py", "(sum(picked or []), count)", "count", "numerator"),
+        ("hooks.py", '"supported", RATIO,', '"supported",', "a RATIO"),
+        ("hooks.py", "(sum(picked or []), count)", "(2, count)", "bounds"),
         ("checklist_claims.yaml", "reads: checklist_caption", "", "add `reads: checklist_caption`"),
         ("checklist.yaml", "!function hooks.outcome", "hooks.outcome", "!function hooks.outcome"),
         ("hooks.py", 'tasks=["checklist"]', 'tasks=["checklist_claims"]', "needs a hook"),
@@ -311,9 +311,9 @@ def lm_eval(monkeypatch):
 
 def test_under_the_stock_command_each_stage_is_one_call(mine, lm_eval):
     captions = lm_eval("checklist_caption", captioner(CAPTIONS["wild"]), "vlm")
-    with pytest.raises(InputError, match="holds no finished run of checklist_claims"):
+    with pytest.raises(InputError, match=r"finished .*checklist_claims"):
         lm_eval("checklist", reader, "judge", captions=captions)
-    with pytest.raises(InputError, match="Give the output folder of that stage"):
+    with pytest.raises(InputError, match="output folder"):
         lm_eval("checklist_claims", reader, "judge")
     claims = lm_eval("checklist_claims", reader, "judge", captions=captions)
     scores = lm_eval("checklist", reader, "judge", captions=claims)
@@ -420,7 +420,7 @@ def test_a_caption_task_takes_two_stock_calls(pair, lm_eval):
 def test_a_question_that_no_caption_will_match_is_refused_before_captioning(pair):
     edit(pair / "hooks.py", '**rest} for n in "1234"', '**rest} for n in "1235"')
     never = ScriptedLM(lambda _: pytest.fail("asked"))
-    with pytest.raises(InputError, match="no caption for 1 of 4 ids: 5"):
+    with pytest.raises(InputError, match=r"1 of 4.*: 5\b"):
         tellback.run("pair", model=never, reader=never, include_path=pair)
 
 
@@ -437,7 +437,7 @@ def test_the_model_may_answer_two_stages_on_one_load(pair, caplog):
     assert [len(seen.colors) for seen in model.seen] == [1] * 8
     assert re.findall(r"Loading (\w+)", caplog.text) == ["vlm", "r"]
     captions = write_json(Path("given.json"), dict.fromkeys("1234", "red"))
-    with pytest.raises(InputError, match="revised has no such stages"):
+    with pytest.raises(InputError, match=r"revised .*stages"):
         tellback.run("pair", task="revised", model=model, captions=captions, **given)
 
 

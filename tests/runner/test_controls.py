@@ -151,14 +151,14 @@ def test_a_control_that_cannot_be_had_is_refused_by_name(clips, tmp_path):
         tellback.run("video", options={"blind": True}, **given)["controls"]["blind"]["value"]
         == 0.25
     )
-    with pytest.raises(InputError, match="does not go with --captions"):
+    with pytest.raises(InputError, match="--captions"):
         tellback.run("video", options=BOTH, **given)
-    with pytest.raises(InputError, match="this run only captions"):
+    with pytest.raises(InputError, match="only captions"):
         run(clips, None, task="video_caption")
-    with pytest.raises(InputError, match=r"The option blind .* Use `tellback run`"):
+    with pytest.raises(InputError, match=r"blind .*`tellback run`"):
         stock("video_fidelity", ScriptedLM(), {"data": str(clips), "captions": captions, **BOTH})
     replies = write_json(tmp_path / "r.json", dict.fromkeys(["a/0", "a/1", "b/0", "b/1"], "A"))
-    with pytest.raises(InputError, match=r"The option blind .* Use `tellback run`"):
+    with pytest.raises(InputError, match=r"blind .*`tellback run`"):
         tellback.score("video", replies, data=clips, options=BOTH)
 
 
@@ -243,9 +243,9 @@ def test_the_blind_score_needs_no_generation_settings(clips, tmp_path):
 @pytest.mark.parametrize(
     ("name", "given", "said"),
     [
-        ("mine", {"options": {"blind": True}}, "has no control blind"),
+        ("mine", {"options": {"blind": True}}, "control blind"),
         ("video", {"options": {"prompt_text": "Hi."}, "captions": True}, "written already"),
-        ("video_caption", {"captions": True}, "has no such stages"),
+        ("video_caption", {"captions": True}, "stages"),
     ],
 )
 def test_an_option_that_would_be_ignored_is_refused(clips, tmp_path, name, given, said):

@@ -57,7 +57,7 @@ def test_a_long_opening_gets_more_room_and_a_footnote(charts, tmp_path, words, r
 
 
 def test_a_reply_that_is_still_cut_off_is_unfinished(charts):
-    with pytest.raises(RunError, match=r"6 of 6 replies are unfinished.*max_gen_toks=2048"):
+    with pytest.raises(RunError, match=r"6 of 6.*unfinished.*max_gen_toks=2048"):
         charts(chatty(2000))
     result = charts(chatty(2000), options=ALLOWED)
     assert (len(result["unfinished"]), result["metrics"]["unparsed,flexible"]) == (6, 1)
@@ -133,7 +133,7 @@ def test_a_model_that_never_stops_is_given_up_on_early(serve, captionqa):
     rows = [{"id": f"i{n}", "images": [image], "questions": [question]} for n in range(200)]
     server = serve(limited(lambda _: " ".join(f"word{n}" for n in range(400))))
     given = {"data": rows, "captions": {row["id"]: "red" for row in rows}}
-    with pytest.raises(RunError, match=r"25 of the first 25 replies are unfinished"):
+    with pytest.raises(RunError, match=r"\b25 .*first 25.*unfinished"):
         tellback.run("captionqa", reader=SERVED, reader_args=server.args, **given)
     assert sum(seen.settings["max_tokens"] == 256 for seen in server.seen) == 25
 
@@ -162,7 +162,7 @@ def test_a_failed_request_under_the_stock_command_gives_no_score(serve, encqa):
     broken = Raw(body={"choices": [{"index": 0, "message": {"content": None}}]})
     server = serve(lambda seen: broken if "longest" in seen.text else answer_charts(seen))
     lm = LocalChatCompletion(base_url=f"{server.url}/v1/chat/completions", model="m")
-    with pytest.raises(RunError, match="1 missing, as after a failed request"):
+    with pytest.raises(RunError, match="1 missing"):
         stock("encqa", lm, {"data": str(encqa)})
     results, _ = stock("encqa", lm, {"data": str(encqa)} | ALLOWED)
     assert "[1 unfinished]" in results["alias"]

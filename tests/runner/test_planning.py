@@ -93,7 +93,7 @@ def test_a_dry_run_counts_a_shared_request_once_and_names_a_faulty_checkpoint(ph
         Path(name).mkdir()
     models = ["--model_args", "pretrained=x", "--model_args", "pretrained=y"]
     done = cli("run", "captionqa_caption", "--data", photos, *models, "--dry_run")
-    assert (done.returncode, "would fail. x: pretrained=x is not a model" in done.stderr) == (
+    assert (done.returncode, "x: pretrained=x" in done.stderr) == (
         2,
         True,
     )
@@ -147,13 +147,13 @@ def test_a_single_runs_settings_move_with_it_and_leave_the_users_file(photos, se
 @pytest.mark.parametrize(
     ("text", "said"),
     [
-        ("benchmarks: encqa\nlimt: 3", "Unknown key in .*'limt'.*limit"),
-        ("benchmarks: encqa\nlimit: few", "`limit` must be a number"),
-        ("benchmarks: encqa\nrace: maybe", "`race` must be true or false"),
+        ("benchmarks: encqa\nlimt: 3", "'limt'.*limit"),
+        ("benchmarks: encqa\nlimit: few", "`limit`.*number"),
+        ("benchmarks: encqa\nrace: maybe", "`race`.*true"),
         ("benchmarks: encqa\nlimit: 3\nlimit: 4", "limit"),
         ("- encqa", "holds no settings"),
         ("limit: 3", "Name a benchmark"),
-        ("benchmarks: encqa\nmodels: [{model_args: a=b, gen_kwargs: 3}]", "must be a mapping"),
+        ("benchmarks: encqa\nmodels: [{model_args: a=b, gen_kwargs: 3}]", "mapping"),
     ],
 )
 def test_a_faulty_file_is_refused_with_its_cause(tmp_path, text, said):

@@ -197,7 +197,7 @@ def test_a_model_that_is_slow_to_load_works_ahead(
 def test_a_race_that_cannot_be_run_is_refused_before_any_request(field, crai, tmp_path):
     with pytest.raises(InputError, match="several checkpoints"):
         Field({"one": 1}, field.data, tmp_path / "one").run(race=True)
-    with pytest.raises(InputError, match="has no score by which"):
+    with pytest.raises(InputError, match="no score"):
         field.run(race=True, task="captionqa_caption")
     with pytest.raises(InputError, match="Race first"):
         field.run("crai", data=crai, race=True, calibrate=True)

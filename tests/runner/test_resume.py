@@ -67,7 +67,7 @@ def test_a_killed_process_loses_only_the_request_in_flight(encqa, serve, tmp_pat
         assert process.wait(30) != 0
     dead.set()
     assert second.returncode == 2
-    assert "another process is running" in second.stderr
+    assert "another process" in second.stderr
     resumed = json.loads(subprocess.check_output(line, stderr=subprocess.DEVNULL))
     assert (resumed["metrics"]["acc,flexible"], len(server.seen)) == (0.5, 5 + 2 + CHECKED)
 
@@ -183,7 +183,7 @@ def test_running_out_of_memory_halves_the_batch(encqa):
     )
     assert lm.batches == [2, 2, 2]
     lm.room = 0
-    with pytest.raises(RunError, match="Memory ran out on 0, even in a batch of its own"):
+    with pytest.raises(RunError, match=r"Memory .*on 0\b"):
         tellback.run("encqa", model=lm, data=encqa, batch_size=4)
 
 

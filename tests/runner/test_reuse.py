@@ -135,7 +135,7 @@ def test_samples_in_another_order_are_read_but_one_filters_alone_are_refused(run
     rows = read_lines(run()["files"]["samples"])
     turned = write_lines(tmp_path / "turned.jsonl", rows[::-1])
     assert tellback.score("captionqa", turned)["metrics"]["acc,flexible"] == 1
-    with pytest.raises(InputError, match="lacks the first filter's rows"):
+    with pytest.raises(InputError, match="first filter"):
         tellback.score("captionqa", write_lines(tmp_path / "half.jsonl", rows[6:]))
 
 

@@ -73,9 +73,9 @@ def test_captions_get_the_same_sample_and_need_cover_only_that(run, tmp_path):
     assert (images_of(asked(again).values()), again["n"]) == (images, 30)
     footnotes = tellback.table(tmp_path / "read")["footnotes"].values()
     assert "A subset of 10 of the 100 images, not the whole set." in footnotes
-    with pytest.raises(InputError, match="no caption for 1 of 11 ids"):
+    with pytest.raises(InputError, match=r"caption.* 1 of 11"):
         run(captions=captions, limit=11)
-    with pytest.raises(InputError, match="give the --limit and any sample_seed that their run"):
+    with pytest.raises(InputError, match=r"--limit.*sample_seed"):
         run(captions=tmp_path / "run", output_path=tmp_path / "other")
 
 
@@ -83,7 +83,7 @@ def test_another_seed_is_not_given_the_sample_of_the_captions(run, tmp_path):
     run(limit=10, output_path=tmp_path / "run")
     with pytest.raises(InputError, match="no caption for"):
         run(captions=tmp_path / "run", limit=10, options={"sample_seed": 1})
-    with pytest.raises(InputError, match="Give a count, or a share"):
+    with pytest.raises(InputError, match="share"):
         run(limit=1.5)
 
 

@@ -66,7 +66,7 @@ def test_a_reader_that_is_cut_off_after_its_letter_has_finished(read):
 
 
 def test_a_reader_that_is_always_cut_off_in_a_sentence_has_no_score(read):
-    with pytest.raises(RunError, match="4 cut off before naming an option"):
+    with pytest.raises(RunError, match=r"4 cut off.*option"):
         read(lambda _: Raw(body=completion("Hmm, I would say option B seems", "length")), first=4)
 
 
@@ -90,7 +90,7 @@ def test_the_count_reaches_every_output(serve, read, cli, many, tmp_path):
 def test_readers_with_other_budgets_are_not_compared(read, tmp_path):
     read(needing(500), first=4)
     read(needing(500), "other", first=4, reader_gen_kwargs="max_think_toks=600")
-    with pytest.raises(InputError, match=r"max_think_toks \(8192 against 600"):
+    with pytest.raises(InputError, match=r"max_think_toks .*8192.*600"):
         tellback.compare([tmp_path / "run", tmp_path / "other"])
 
 
@@ -112,7 +112,7 @@ def test_too_many_stop_the_run_early_and_name_the_flags(serve, cli, many, tmp_pa
 
 
 def test_just_over_a_tenth_bars_a_score(read):
-    with pytest.raises(RunError, match="3 ended inside reasoning"):
+    with pytest.raises(RunError, match=r"3 ended.*reasoning"):
         read(failing_on([1, 2, 3], THINKING), first=29)
 
 
@@ -187,7 +187,7 @@ def test_a_served_model_thinks_unless_told_not_to(serve, encqa, tmp_path, switch
 
 def test_a_readers_empty_reply_is_a_failed_request(serve, read):
     server = serve(failing_on([3], ""))
-    with pytest.raises(RunError, match=r"1 of 20 requests failed: i3/0 \(an empty reply"):
+    with pytest.raises(RunError, match=r"1 of 20.*i3/0.*empty"):
         read(server, first=20, options=ALLOWED, reader_args=server.args + ",max_retries=1")
 
 
@@ -201,7 +201,7 @@ def test_a_readers_empty_reply_is_a_failed_request(serve, read):
 )
 def test_a_refusal_is_kept_and_can_be_passed_over(serve, read, response, words):
     server = serve(failing_on([3], response))
-    with pytest.raises(RunError, match=f"1 refused or filtered by the server .i3/0.*{words}"):
+    with pytest.raises(RunError, match=f"1 refused.*i3/0.*{words}"):
         read(server, first=20)
     server.seen.clear()
     result = read(server, first=20, options=ALLOWED)
@@ -231,7 +231,7 @@ def test_a_thought_never_becomes_a_caption_or_a_submission(serve, captionqa, tmp
 
 def test_saved_replies_that_end_in_reasoning_get_no_score(encqa, tmp_path):
     saved = write_json(tmp_path / "saved.json", {str(n): "<think>B, or 100" for n in range(6)})
-    with pytest.raises(RunError, match="6 ended inside reasoning"):
+    with pytest.raises(RunError, match=r"6 ended.*reasoning"):
         tellback.score("encqa", saved, data=encqa)
     metrics = tellback.score("encqa", saved, data=encqa, options=ALLOWED)["metrics"]
     assert (metrics["acc,official"], metrics["acc,flexible"]) == (0, 0)

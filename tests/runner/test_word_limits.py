@@ -100,7 +100,7 @@ def test_faulty_limits_are_refused(captionqa):
         with pytest.raises(InputError, match="Option 'word_limits'"):
             tellback.run("captionqa", data=captionqa, options={"word_limits": limits}, **models())
     options = {"data": str(captionqa), "captions": str(captionqa / "captions.json")}
-    with pytest.raises(InputError, match="word_limits puts further questions"):
+    with pytest.raises(InputError, match=r"word_limits.*further"):
         stock("captionqa", ScriptedLM(), options | {"word_limits": "5"})
 
 

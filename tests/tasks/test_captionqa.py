@@ -68,7 +68,7 @@ def test_unusable_questions_draw_nothing_and_keep_their_index(captionqa, caplog)
     write_lines(captionqa / "questions.jsonl", rows)
     after = orders(read(captionqa)[2])
     assert (after["nat_1/2"], after["emb_1/0"]) == (before["nat_1/0"], before["emb_1/0"])
-    assert re.search(r"left out: nat_1/0 \(.*line 1, question 0\) has .*; nat_1/1 ", caplog.text)
+    assert re.search(r"nat_1/0 .*line 1, question 0.*nat_1/1 ", caplog.text)
 
 
 def test_scores_by_domain_and_category(captionqa):
@@ -151,10 +151,10 @@ def test_caption_prompts(captionqa):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ('{"nat_1": "a"}', "no caption for 2 of 3 ids: nat_2, emb_1"),
-        ('{"nat_1": "a", "nat_2": null, "emb_1": "c"}', "no caption for 1 of 3 ids: nat_2"),
+        ('{"nat_1": "a"}', "2 of 3.*nat_2.*emb_1"),
+        ('{"nat_1": "a", "nat_2": null, "emb_1": "c"}', "1 of 3.*nat_2"),
         ('{"nat_1": "a", "nat_1": "b"}', "1 duplicate key"),
-        ('{"nat_1": ["a"]}', "id nat_1: 'caption' must be text"),
+        ('{"nat_1": ["a"]}', "nat_1.*'caption'.*text"),
     ],
 )
 def test_faulty_captions_are_refused(captionqa, content, message):

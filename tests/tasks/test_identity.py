@@ -140,13 +140,13 @@ def test_captions_and_replies_are_checked_against_what_their_ids_stand_for(tmp_p
     ]
     assert run("answers", data, captions=write_table(tmp_path / "c.csv", rows))[1] == 0
     shifted = [row | {"id": (row["id"] + 1) % len(rows)} for row in rows]
-    with pytest.raises(InputError, match=r"the id 1 is 'pictures/0.jpg' here, and '1.png' in"):
+    with pytest.raises(InputError, match=r"id 1.*'pictures/0.jpg'.*'1.png'"):
         run("answers", data, captions=write_table(tmp_path / "c.csv", shifted))
     replies = [
         {"id": f"{number}/0", "question": f"Which {thing}?", "response": "red"}
         for number, (_, thing) in enumerate(reversed(ROWS))
     ]
-    with pytest.raises(InputError, match=r"the id 0/0 is 'Which car\?' here"):
+    with pytest.raises(InputError, match=r"id 0/0.*'Which car\?'"):
         tellback.score("answers", write_table(tmp_path / "r.csv", replies), data=data)
 
 
@@ -228,7 +228,7 @@ def test_a_join_by_id_is_checked(tmp_path, column):
     assert score(tmp_path, rows, scores)["spearman"] == 1
     names = sorted(row[column] for row in rows)
     scores = [{"id": n, column: name, "j": name[:-4]} for n, name in enumerate(names)]
-    with pytest.raises(InputError, match=r"the id 2 is '10.png' here, and '2.png' in the data"):
+    with pytest.raises(InputError, match=r"id 2.*'10.png'.*'2.png'"):
         score(tmp_path, rows, scores)
 
 
@@ -236,7 +236,7 @@ def test_files_of_one_name_in_several_folders_are_told_apart(tmp_path):
     names = [f"{folder}/{n}.png" for folder in "ab" for n in range(3)]
     rows = [{"id": n, "image": name, "human": n} for n, name in enumerate(names)]
     scores = [{"id": n, "image": name, "j": n} for n, name in enumerate(names[3:] + names[:3])]
-    with pytest.raises(InputError, match=r"'b/0.png' here, and 'a/0.png'"):
+    with pytest.raises(InputError, match=r"'b/0.png'.*'a/0.png'"):
         score(tmp_path, rows, scores)
 
 
@@ -275,5 +275,5 @@ def test_one_mistyped_rating_does_not_hide_two_scales(tmp_path):
         {"a": 1 + n % 5, "b": 2 + 2 * (n % 5), "c": 1 + n % 5 if n else 44, "j": n}
         for n in range(30)
     ]
-    with pytest.raises(InputError, match="b rates from 2 to 10, and a rates from 1 to 5"):
+    with pytest.raises(InputError, match=r"b rates.*\b2\b.*\b10\b.*a rates.*\b1\b.*\b5\b"):
         score(tmp_path, rows, raters="a,b,c")

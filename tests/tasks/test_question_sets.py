@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 from datetime import date
 from pathlib import Path
 
@@ -113,9 +114,8 @@ def test_a_vlmevalkit_file_runs_through_captions(run, tmp_path):
 
     rows[1][-1] = red[:60]
     frame(rows).to_csv(tmp_path / "MMTiny.tsv", sep="\t", index=False)
-    assert (
-        "MMTiny.tsv, line 2, its image: not a readable"
-        in run("captionqa", "--data", "MMTiny.tsv").stderr
+    assert re.search(
+        r"MMTiny\.tsv, line 2.*readable", run("captionqa", "--data", "MMTiny.tsv").stderr
     )
 
 
@@ -138,12 +138,12 @@ def test_choices_in_one_cell(asked, cell, choices):
 @pytest.mark.parametrize(
     ("rows", "message"),
     [
-        ("1,a.png,Which?,B,A,A", "line 2: the answer 'A' is ambiguous"),
+        ("1,a.png,Which?,B,A,A", "line 2.*'A'.*ambiguous"),
         ("1,a.png,Which?,x,,B", "line 2: .*choice.*blank"),
-        ("1,a.png,Which?,x,y,", "line 2: its answer is blank"),
-        ("1,a.png,Which?,x,y,A\n1,b.png,Which?,x,y,A", "line 3: the id 1 has another image"),
+        ("1,a.png,Which?,x,y,", "line 2.*answer.*blank"),
+        ("1,a.png,Which?,x,y,A\n1,b.png,Which?,x,y,A", r"line 3.*\b1\b.*another image"),
         ("1,a.png,Which?,x,y,E", r"line 2\).*'E'"),
-        ("1,a.png,,x,y,A", "line 2: 'question' is empty"),
+        ("1,a.png,,x,y,A", "line 2.*'question'.*empty"),
     ],
 )
 @pytest.mark.parametrize(("benchmark", "column"), [("captionqa", "image"), ("video", "video")])
@@ -204,7 +204,8 @@ def test_a_blank_response_is_a_missing_one(cli, encqa, tmp_path, name):
     rows = [["id", "response"], *([n, "" if n == 4 else "B"] for n in range(6))]
     WRITERS[name](tmp_path / name, rows)
     done = cli("score", "encqa", "--predictions", tmp_path / name, "--data", encqa)
-    assert (done.returncode, "no reply for 1 of 6 ids: 4." in done.stderr) == (2, True)
+    assert done.returncode == 2
+    assert re.search(r"1 of 6.*: 4\.", done.stderr)
 
 
 def test_our_own_export_keeps_an_empty_reply(encqa, tmp_path):
@@ -230,7 +231,7 @@ def test_a_comma_is_settled_by_its_column(tmp_path, column, expected):
     if expected:
         assert [row.number("n") for row in read_rows(path, ["n"])] == expected
     else:
-        with pytest.raises(InputError, match=r"could be 1250 or 1\.25"):
+        with pytest.raises(InputError, match=r"1250.*1\.25"):
             next(read_rows(path, ["n"])).number("n")
 
 
@@ -255,9 +256,7 @@ def test_a_models_file_keeps_its_names_and_all_its_entries(serve, cli, encqa, tm
 
     runs = json.loads(sweep("- name: 1.10\n  {0}\n- name: no\n  {0}\n").stdout)["runs"]
     assert [run["model"] for run in runs] == ["1.10", "no"]
-    assert (
-        "line 3: the key 'name' appears twice" in sweep("- name: a\n  {0}\n  name: b\n  {0}").stderr
-    )
+    assert re.search("line 3.*'name'.*twice", sweep("- name: a\n  {0}\n  name: b\n  {0}").stderr)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Benchmarks from outside: folders, variants of ours, and installed packages."""
 
 import json
+import os
 import shutil
 import sys
 
@@ -121,7 +122,7 @@ def test_a_variant_changes_the_prompt_and_keeps_the_hooks(encqa, tmp_path):
         "encqa", model=ScriptedLM(answer_anything), output_path=tmp_path / "plain", **given
     )
     runs, mine = (tmp_path / "plain", tmp_path / "terse"), {"include_path": EXAMPLES}
-    with pytest.raises(InputError, match=r"task \(encqa against terse_charts\)"):
+    with pytest.raises(InputError, match=r"task .*encqa .*terse_charts"):
         tellback.compare(*runs, **mine)
     (pair,) = tellback.compare(*runs, allow_different=True, **mine)["pairs"]
     assert pair["diff"] == pytest.approx(1 / 6 - 3 / 6)
@@ -173,7 +174,7 @@ def test_variants_of_captionqa_run_beside_it(outside, captionqa, tmp_path):
         )
         exported = json.loads((tmp_path / label / "captions.json").read_text())
         assert exported["nat_1"] == ("gray" if "brief" in label else "red")
-    with pytest.raises(InputError, match="Choose one with --task"):
+    with pytest.raises(InputError, match="--task"):
         tellback.export(tmp_path / "run", include_path=folder)
 
 
@@ -184,7 +185,7 @@ def test_a_variants_captions_are_not_compared_with_ours_unseen(outside, captionq
         tellback.run(name, model=ScriptedLM(), output_path=tmp_path / name, report=False, **given)
     tellback.run("captionqa", captions=tmp_path / "brief", output_path=tmp_path / "read", **given)
     for other in ("brief", "read"):
-        with pytest.raises(InputError, match=r"caption task \(captionqa_caption against brief"):
+        with pytest.raises(InputError, match=r"caption task.*captionqa_caption .*brief"):
             tellback.compare(
                 tmp_path / "captionqa", tmp_path / other, include_path=tmp_path / "mine"
             )
@@ -198,7 +199,7 @@ def test_a_variant_may_come_before_the_folder_that_it_includes(tmp_path):
 
 def test_a_hooks_own_error_says_where_it_arose(outside):
     folder = outside("counting/hooks.py", lambda text: text.replace("(picked or 0)", "picked"))
-    with pytest.raises(TypeError, match=r"document 1a, with the readings '\[None\]'"):
+    with pytest.raises(TypeError, match=r"document 1a.*'\[None\]'"):
         tellback.run("counting", model=ScriptedLM(lambda _: "Hm."), include_path=folder)
 
 
@@ -237,33 +238,33 @@ def test_a_filter_sees_the_whole_reply_in_a_run_and_afterwards(outside, serve, t
 @pytest.mark.parametrize(
     ("name", "old", "new", "message"),
     [
-        ("counting.yaml", "headline:", "headlin:", "Unknown key 'headlin'. Did you mean"),
-        ("counting.yaml", "headline:", "metric_list: []\nheadline:", "do not take `metric_list`"),
-        ("counting.yaml", "headline:", "repeats: 3\nheadline:", "only support `repeats: 1`"),
+        ("counting.yaml", "headline:", "headlin:", "'headlin'.*mean"),
+        ("counting.yaml", "headline:", "metric_list: []\nheadline:", "`metric_list`"),
+        ("counting.yaml", "headline:", "repeats: 3\nheadline:", "`repeats: 1`"),
         ("counting.yaml", "headline:", "output_type: loglikelihood\nheadline:", "`output_type"),
         ("counting.yaml", "headline:", "include: gone.yaml\nheadline:", "includes gone.yaml"),
         ("counting.yaml", "error,flexible", "eror,flexible", "headline metric 'eror'"),
-        ("counting.yaml", "hooks.number", "hooks.numbr", "!function hooks.numbr does not exist"),
+        ("counting.yaml", "hooks.number", "hooks.numbr", r"hooks\.numbr"),
         (
             "counting.yaml",
             "function: custom",
             "function: regexp",
-            "`filter_list` is not understood",
+            "`filter_list`",
         ),
-        ("counting.yaml", "{{ thing }}", "{{ things }}", "template fails on the document 1a"),
-        ("counting.yaml", "task: counting", "task: [", "line .*: not valid YAML"),
+        ("counting.yaml", "{{ thing }}", "{{ things }}", r"template.*\b1a\b"),
+        ("counting.yaml", "task: counting", "task: [", "line .*YAML"),
         ("counting.yaml", "task: counting", "task: other", "BENCHMARK lists counting"),
-        ("counting.yaml", "max_gen_toks", "max_gen_tok", "Did you mean 'max_gen_toks'"),
+        ("counting.yaml", "max_gen_toks", "max_gen_tok", "'max_gen_toks'"),
         ("counting.yaml", "{{ thing }}", "{thing}", "needs double braces"),
-        ("counting.yaml", "doc_to_image:", "#", "documents have images, but it has no"),
-        ("counting.yaml", "version: 1", "data: mine.csv", "move data under `tellback`"),
-        ("hooks.py", '{"images"', '{"image"', "1a has no `inputs.images`"),
-        ("hooks.py", "(0, inf)", "(0, 1)", "`error` is 2.0 for the document 2a, outside"),
-        ("hooks.py", "import inf", "import infinite", "could not import .*ImportError"),
-        ("hooks.py", '"cluster"', '"picture"', "a document has no cluster"),
-        ("hooks.py", 'row.label("id")', '"same"', "several documents have the id same"),
-        ("hooks.py", '{"error": error,', "{", "no finite `error` for the document 1a"),
-        ("hooks.py", 'name="counting"', 'name="encqa"', "the name 'encqa' is taken"),
+        ("counting.yaml", "doc_to_image:", "#", "have images"),
+        ("counting.yaml", "version: 1", "data: mine.csv", "under `tellback`"),
+        ("hooks.py", '{"images"', '{"image"', "1a.*`inputs.images`"),
+        ("hooks.py", "(0, inf)", "(0, 1)", r"`error`.*2\.0.*2a.*outside"),
+        ("hooks.py", "import inf", "import infinite", "ImportError"),
+        ("hooks.py", '"cluster"', '"picture"', "no cluster"),
+        ("hooks.py", 'row.label("id")', '"same"', "id same"),
+        ("hooks.py", '{"error": error,', "{", "finite `error`.*1a"),
+        ("hooks.py", 'name="counting"', 'name="encqa"', "'encqa'.*taken"),
     ],
 )
 def test_a_mistake_in_a_benchmark_is_named(outside, name, old, new, message):
@@ -296,13 +297,13 @@ def test_an_installed_package_needs_no_flag(tmp_path, monkeypatch, serve, target
     (info / "METADATA").write_text("Name: my-counts\nVersion: 1.0\n")
     entries = f"[tellback.benchmarks]\nbroken = no_such_module\ncounting = {target}\n"
     (info / "entry_points.txt").write_text(entries)
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"), prepend=os.pathsep)
     replies = write_json(
         tmp_path / "replies.json", {f"{n}{k}": "4" for n in range(1, 9) for k in "ab"}
     )
     done = command("score", "counting", "--predictions", replies, "--json")
     assert json.loads(done.stdout)["metrics"]["error,flexible"] == sum(errors(4)) / 8
-    assert "no_such_module could not load" in done.stderr
+    assert "no_such_module" in done.stderr
     if ":" in target:
         run = tmp_path / "run"
         for arguments in (

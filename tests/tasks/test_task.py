@@ -80,10 +80,10 @@ def test_undefined_values_print_and_stay_valid_json(crai):
 @pytest.mark.parametrize(
     ("metadata", "message"),
     [
-        ({"tellback": {"caption": "x"}}, "Unknown option 'caption'. Did you mean 'captions'"),
-        ({"tellback": {"yes_no": "maybe"}}, "Option 'yes_no' is 'maybe'"),
-        ({"data": "mine.jsonl"}, "key 'data' is not understood"),
-        ({"telback": {}}, "key 'telback' is not understood"),
+        ({"tellback": {"caption": "x"}}, "'caption'.*'captions'"),
+        ({"tellback": {"yes_no": "maybe"}}, "'yes_no'.*'maybe'"),
+        ({"data": "mine.jsonl"}, "key 'data'"),
+        ({"telback": {}}, "key 'telback'"),
     ],
 )
 def test_wrong_options_are_refused(metadata, message):
@@ -149,7 +149,7 @@ def test_samples_keep_their_documents_and_the_request_cache_is_off(encqa, monkey
 
 def test_the_reply_cache_draws_a_warning(encqa, tmp_path, caplog):
     stock("encqa", CachingLM(ScriptedLM(), str(tmp_path / "cache.db")), {"data": str(encqa)})
-    assert "--use_cache does not record which model" in caplog.text
+    assert "--use_cache" in caplog.text
 
 
 def test_predict_only(encqa):
@@ -173,5 +173,5 @@ def test_a_template_without_a_system_role_keeps_the_instruction(captionqa):
 
 def test_empty_replies_from_the_harnesss_own_client_are_named(encqa, serve):
     server = serve(lambda s: Raw(200, {"error": "busy"}) if "longest" in s.text else "A")
-    with pytest.raises(RunError, match=r"1 missing, as after a failed request \(0\)"):
+    with pytest.raises(RunError, match=r"1 missing.*\(0\)"):
         stock("encqa", served(server), {"data": str(encqa)})

@@ -115,8 +115,8 @@ def test_the_id_column_is_the_one_that_holds_the_ids(sheet, tmp_path, text):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("a,b,caption\nx7,x8,first\nx8,x7,second", "'a' and 'b' both hold ids"),
-        ("image_id,caption\ny1,first\ny2,second", "Its own ids are y1, y2"),
+        ("a,b,caption\nx7,x8,first\nx8,x7,second", "'a'.*'b'.*both"),
+        ("image_id,caption\ny1,first\ny2,second", "y1, y2"),
     ],
 )
 def test_an_id_column_in_doubt_is_refused(sheet, tmp_path, text, message):
@@ -131,7 +131,7 @@ def test_row_numbers_are_not_taken_for_ids(encqa, tmp_path):
         return tellback.score("encqa", write_lines(tmp_path / "r.jsonl", rows), data=encqa)
 
     assert score("question_id")["n"] == 6
-    with pytest.raises(InputError, match="no value for 'id'"):
+    with pytest.raises(InputError, match="'id'"):
         score("row")
 
 

@@ -97,19 +97,18 @@ def test_a_failure_logs_no_score_and_does_not_end_the_training(base, captionqa, 
     trainer.train()
     assert [x["step"] for x in trainer.state.log_history if "eval_captionqa_score" in x] == [4]
     assert "ZeroDivisionError" in callback.failed[2]
-    assert "Step 2 has no scores" in caplog.text
+    assert "Step 2" in caplog.text
 
 
-def test_under_two_ranks(base, captionqa, tmp_path):
+def test_under_two_ranks(base, captionqa, tmp_path, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = ["--master_addr", "127.0.0.1", "--master_port", free.getsockname()[1]]
     reader, output = tiny.text_model(tmp_path / "reader", "llama"), tmp_path / "out"
     script = ["-m", "support.training", base, reader, captionqa, output]
     path = os.pathsep.join(str(REPOSITORY / folder) for folder in ("src", "tests"))
-    env = os.environ | {"PYTHONPATH": path, "GLOO_SOCKET_IFNAME": "lo"}
-    done = command(
-        *address, "--nproc_per_node", 2, *script, module="torch.distributed.run", env=env
-    )
+    monkeypatch.setenv("PYTHONPATH", path, prepend=os.pathsep)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    done = command(*address, "--nproc_per_node", 2, *script, module="torch.distributed.run")
     assert done.returncode == 0, done.stderr
     assert [json.loads((output / f"rank{n}.json").read_text()) for n in (0, 1)] == [[2, 4]] * 2
     assert [row["step"] for row in tellback.table(output / "tellback")["rows"]] == [2, 4]

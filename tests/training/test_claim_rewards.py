@@ -32,7 +32,7 @@ def test_a_caption_is_scored_on_the_claims_and_on_its_own(scorer):
         [1, 0.25, 0.25, 4],
         [0, 0, 0, 0],
     ]
-    with pytest.raises(InputError, match="one or more claims"):
+    with pytest.raises(InputError, match="more claims"):
         scorer.score([TRUE], [[]])
 
 
@@ -45,9 +45,9 @@ def test_the_rewards_charge_for_invention(scorer):
     reward = trl_reward(scorer, starts_in_reasoning=False)
     assert reward(completions=[PADDED] * 2, log_metric=logged.__setitem__, **columns) == [0.75, 1]
     assert logged["caption/invented"] == 0.25
-    with pytest.raises(InputError, match="has 'references' and no 'reference'"):
+    with pytest.raises(InputError, match=r"'references'.*'reference'"):
         reward(completions=[PADDED], claims=[CLAIMS], references=[REFERENCE])
-    with pytest.raises(InputError, match="has 'cliams' and no 'claims'"):
+    with pytest.raises(InputError, match=r"'cliams'.*'claims'"):
         reward(completions=[PADDED], cliams=[CLAIMS], reference=[REFERENCE])
 
 

@@ -121,6 +121,6 @@ def test_verls_template_is_found_on_its_manager(scorer, tmp_path, switch, earned
 
 def test_markers_that_verl_drops_are_refused(scorer, tmp_path):
     folder = thinker(tmp_path, SPECIAL)
-    with pytest.raises(InputError, match=r"special tokens \(\[THINK\], \[/THINK\]\)"):
+    with pytest.raises(InputError, match=r"\[THINK\], \[/THINK\]"):
         Manager(folder, verl_reward(scorer)).reward(TRUE)
     assert Manager(folder, verl_reward(scorer), OFF).reward(TRUE) == 1

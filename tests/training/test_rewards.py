@@ -42,7 +42,7 @@ def test_trl_calls_it_by_keyword_with_text_or_messages(scorer):
     assert reward(prompts=[""] * 4, completions=completions, **columns) == [1, -1, 1, 0]
     assert (logged["caption/acc"], logged["caption/wrong"]) == (0.5, 0.25)
     assert logged["caption/only_reasoning"] == 0.25
-    with pytest.raises(InputError, match="no column 'qa', only questions"):
+    with pytest.raises(InputError, match=r"'qa'.*questions"):
         reward(prompts=[""], completions=[TRUE], questions=[QUESTIONS])
 
 

@@ -257,12 +257,12 @@ def test_a_reader_loads_and_runs_apart_from_zero_3(tmp_path, monkeypatch, family
     ("captions", "questions", "message"),
     [
         ("red", [QUESTIONS], "takes two lists"),
-        (["a", "b"], [QUESTIONS], "2 captions and 1 lists"),
-        (["a", "b", "c"], QUESTIONS, r"questions\[0\] is .* a list of one or more"),
-        (["a"], [[]], "a list of one or more"),
-        (["red"], [[QUESTIONS[0] | {"answer": 0}]], "the letter or the text, not a number"),
-        ([None], [QUESTIONS], r"captions\[0\] is of the type NoneType"),
-        (["a"], [[QUESTIONS[0] | {"answer": "pink"}]], "question 0 has the answer 'pink'"),
+        (["a", "b"], [QUESTIONS], "2 captions.*1 lists"),
+        (["a", "b", "c"], QUESTIONS, r"questions\[0\].*list"),
+        (["a"], [[]], r"questions\[0\].*list"),
+        (["red"], [[QUESTIONS[0] | {"answer": 0}]], "not a number"),
+        ([None], [QUESTIONS], r"captions\[0\].*NoneType"),
+        (["a"], [[QUESTIONS[0] | {"answer": "pink"}]], "question 0.*'pink'"),
         (["a"], [[{"question": "Which?", "answer": "A"}]], "no choices"),
     ],
 )

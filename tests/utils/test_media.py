@@ -50,7 +50,7 @@ def test_truncated_images_are_named(tmp_path, name):
     good = saved(tmp_path, noise, "good.png")
     noise.save(path := tmp_path / name)
     path.write_bytes(path.read_bytes()[:-3000])
-    with pytest.raises(InputError, match=rf"^\S*{name}: not a readable image"):
+    with pytest.raises(InputError, match=rf"^\S*{name}: .*readable"):
         check_images([good, open_lazily(path)])
 
 

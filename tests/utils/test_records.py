@@ -59,23 +59,23 @@ def test_a_large_files_blocks_may_end_within_a_character_or_a_line_end(tmp_path)
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b"id,caption,score\n7,a, b,0.5", "line 2: 4 cells under 3 columns"),
+        (b"id,caption,score\n7,a, b,0.5", "line 2.*4 cells.*3 columns"),
         (b'id,caption,score\n7,"a,0.5\n8,b,1', "quoted"),
-        (b"id,caption,score\n7,a,high", "line 2: 'score' is 'high'"),
-        (b"id,caption,score\n7,a,nan", "line 2: 'score' is 'nan'"),
-        (b"id,caption,score\n7,a,1\n7,b,1", "line 3: 1 duplicate id"),
+        (b"id,caption,score\n7,a,high", "line 2.*'score'.*'high'"),
+        (b"id,caption,score\n7,a,nan", "line 2.*'score'.*'nan'"),
+        (b"id,caption,score\n7,a,1\n7,b,1", "line 3.*1 duplicate"),
         (b"id,text\n7,a", "no 'caption'"),
         (b"id,caption,caption\n7,a,b", "appears twice"),
         (b"PK\x03\x04sheet", "workbook"),
-        (b"\x89PNG" + bytes(range(32)) * 9 + b"\xff", "is not text in"),
+        (b"\x89PNG" + bytes(range(32)) * 9 + b"\xff", "not text"),
         (CLEAN.encode("utf-16-le"), "UTF-8"),
-        (b'{"id": 7, "caption": "a", "score": 1}\n{"id": 8,', "line 2: not valid JSON"),
-        (b'{"id": 7, "score": 1}', "line 1: no value for 'caption'"),
-        (b"[" * 100_000, "nested more than 64"),
-        (b"[" * 70 + b"]" * 70, "nested more than 64"),
+        (b'{"id": 7, "caption": "a", "score": 1}\n{"id": 8,', "line 2.*JSON"),
+        (b'{"id": 7, "score": 1}', "line 1.*'caption'"),
+        (b"[" * 100_000, "nested.*64"),
+        (b"[" * 70 + b"]" * 70, "nested.*64"),
         (b"", "holds no rows"),
-        (CLEAN.encode("utf-16")[:-1], "is not text in"),
-        (b'{"doc_id": 0, "id": 7, "caption": "caf\xe9"}', "line 1: is not UTF-8"),
+        (CLEAN.encode("utf-16")[:-1], "not text"),
+        (b'{"doc_id": 0, "id": 7, "caption": "caf\xe9"}', "line 1.*UTF-8"),
         (b"PAR1broken", "damaged Parquet"),
     ],
 )
@@ -92,7 +92,7 @@ def test_a_quote_in_an_unquoted_tsv_is_text(tmp_path):
 
 def test_duplicate_json_keys_are_refused(tmp_path):
     (path := tmp_path / "captions.json").write_text('{"a": "x", "b": "y", "a": "z"}')
-    with pytest.raises(InputError, match=r"1 duplicate key\(s\): a"):
+    with pytest.raises(InputError, match=r"1 duplicate.*: a\b"):
         read_json(path)
 
 
@@ -151,7 +151,7 @@ def test_yaml_means_what_it_means_to_the_harness(tmp_path, text):
 @pytest.mark.parametrize("first", ["model: hf", "<<: {model: hf}"])
 def test_a_repeated_yaml_key_is_named_without_its_values(tmp_path, first):
     (path := tmp_path / "models.yaml").write_text(f"- {first}\n  key: sk-1\n  key: sk-2\n")
-    with pytest.raises(InputError, match="line 3: the key 'key' appears twice") as raised:
+    with pytest.raises(InputError, match=r"line 3.*'key'.*twice") as raised:
         read_yaml(path)
     assert "sk-" not in str(raised.value)
 

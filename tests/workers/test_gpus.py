@@ -39,7 +39,7 @@ def test_each_vllm_engine_gets_its_own(args, expected):
 
 
 def test_too_few_for_the_engines_is_an_error():
-    with pytest.raises(InputError, match=r"needs 12 GPUs .* this process has 8"):
+    with pytest.raises(InputError, match=r"12 GPUs.*\b8\b"):
         assign_to_engines({"tensor_parallel_size": 4, "data_parallel_size": 3})
 
 

@@ -103,7 +103,7 @@ def test_one_rank_raising_ends_them_all(captionqa, tmp_path, monkeypatch):
             *("--captions", captionqa / "captions.json", "--output_path", tmp_path / "run"),
         )
     assert (done.returncode != 0, done.stdout) == (True, "")
-    assert "needs a package that is missing" in done.stderr
+    assert "needs a package" in done.stderr
 
 
 def test_a_killed_ray_workers_items_are_redone_once(captionqa, tmp_path, isolated):

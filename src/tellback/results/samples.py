@@ -81,7 +81,7 @@ def write_samples(path: Path, samples: Iterable[Mapping[str, Any]], count: int) 
             f"gen_args_{i}": {f"arg_{j}": argument for j, argument in enumerate(request)}
             for i, request in enumerate(sample["arguments"])
         }
-        details = [repeats[0].details() for repeats in sample["resps"]]
+        details = [repeats[0].to_details() for repeats in sample["resps"]]
         return {**sample, "arguments": arguments, "reply_details": details, "items_in_file": count}
 
     with open_atomically(path) as stream:

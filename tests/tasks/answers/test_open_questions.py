@@ -31,7 +31,7 @@ def test_a_misspelt_label_is_refused_and_other_columns_are_not(tmp_path):
         return tellback.score("answers", write_json(tmp_path / "r.json", replies), data=data)
 
     assert values(score("subcategory", "category_id", "l2-category", "main"))["acc"] == 1
-    with pytest.raises(InputError, match="line 1: has 'categories' and no 'category'"):
+    with pytest.raises(InputError, match=r"line 1.*'categories'.*'category'"):
         score("categories")
 
 

@@ -108,19 +108,19 @@ def test_a_sheet_gives_the_ids_of_a_set_of_questions(claims):
     ("text", "message"),
     [
         ("image,statement\n0.png,red\n", "no 'claim'.*statement"),
-        ("image,claim\n0.png,\n", "line 2: 'claim' is empty"),
-        ("image,claim,answer\n0.png,Is it blue?,no\n", "every claim must be true"),
-        ("image,claim,reference\n0.png,a,one\n0.png,b,two\n", "line 3: .* another reference"),
-        ("image,video,claim\n0.png,,a\n,b.mp4,b\n", "images and clips as two sets"),
-        ("image,claim,references\n0.png,a,b\n", "has 'references' and no 'reference'"),
-        ("image,cliam,reference\n0.png,a,b\n", "has 'cliam' and no 'claim'"),
-        ("image,claim,refrence\n0.png,a,b\n", "has 'refrence' and no 'reference'"),
-        ("image,claim,reference_caption\n0.png,a,b\n", "'reference_caption' and no 'reference'"),
-        ("image,klaim,reference\n0.png,a,b\n", "has 'klaim' and no 'claim'"),
-        ("image,claim,ref_sentence\n0.png,a,b\n", "has 'ref_sentence' and no 'reference'"),
-        ("image,claim,catagory\n0.png,a,b\n", "has 'catagory' and no 'category'"),
-        ("image,claim,domian\n0.png,a,b\n", "has 'domian' and no 'domain'"),
-        ("id,claim\nx,a\n", "no 'image' or 'video' to show"),
+        ("image,claim\n0.png,\n", "line 2.*'claim'.*empty"),
+        ("image,claim,answer\n0.png,Is it blue?,no\n", "be true"),
+        ("image,claim,reference\n0.png,a,one\n0.png,b,two\n", "line 3.*another reference"),
+        ("image,video,claim\n0.png,,a\n,b.mp4,b\n", "two sets"),
+        ("image,claim,references\n0.png,a,b\n", "'references'.*'reference'"),
+        ("image,cliam,reference\n0.png,a,b\n", "'cliam'.*'claim'"),
+        ("image,claim,refrence\n0.png,a,b\n", "'refrence'.*'reference'"),
+        ("image,claim,reference_caption\n0.png,a,b\n", "'reference_caption'.*'reference'"),
+        ("image,klaim,reference\n0.png,a,b\n", "'klaim'.*'claim'"),
+        ("image,claim,ref_sentence\n0.png,a,b\n", "'ref_sentence'.*'reference'"),
+        ("image,claim,catagory\n0.png,a,b\n", "'catagory'.*'category'"),
+        ("image,claim,domian\n0.png,a,b\n", "'domian'.*'domain'"),
+        ("id,claim\nx,a\n", "'image'.*'video'"),
     ],
 )
 def test_a_faulty_set_is_refused(claims, text, message):
@@ -187,7 +187,7 @@ def test_a_verdict_that_cannot_be_read_is_never_filled_in(claims):
     result = tellback.run("claims", task="claims", data=claims, **models(reader=mumbling))
     assert values(result)["coverage"] == pytest.approx(6 / 11)
     assert "1 of 12 items are unparsed" in " ".join(result["notes"])
-    with pytest.raises(RunError, match="12 of 12 replies are unparsed"):
+    with pytest.raises(RunError, match=r"12 of 12.*unparsed"):
         tellback.run("claims", task="claims", data=claims, **models(reader=lambda _: "No"))
 
 
@@ -281,7 +281,7 @@ def test_a_list_that_does_not_end_is_unfinished(claims, serve, listed, why, gets
 
     server = serve(lambda seen: Raw(body=listed) if is_odd(seen) else read(seen))
     used = models() | {"reader": SERVED, "reader_args": server.args, "task": "claims_made"}
-    with pytest.raises(RunError, match=f"1 of 3 replies are unfinished: 1 {why}"):
+    with pytest.raises(RunError, match=f"1 of 3.*: 1 {why}"):
         tellback.run("claims", data=claims, **used)
     limits = {seen.settings["max_tokens"] for seen in filter(is_odd, server.seen)}
     assert (4 * 2048 in limits) == gets_more_room

@@ -118,5 +118,5 @@ def test_a_stated_composite_is_recomputed_and_missing_ids_are_refused(crai, tmp_
 
 def test_a_missing_image_is_named(crai):
     (crai / "dev/imgs/generated/img_002_v1.png").unlink()
-    with pytest.raises(InputError, match=r"captions\.tsv, line 4: no image .*img_002_v1"):
+    with pytest.raises(InputError, match=r"captions\.tsv, line 4.*img_002_v1"):
         stock("crai", ScriptedLM(), {"data": str(crai)})

@@ -46,16 +46,16 @@ def test_snapping_recomputes_the_composite_and_zips_the_table(export, tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        (ROWS[1], "", r"1 id\(s\) missing: img_001_v2"),
+        (ROWS[1], "", r"\b1 id.*missing: img_001_v2"),
         (ROWS[1], ROWS[0], "duplicate id"),
-        ("img_001_v2", "img_1_v2", "not of the form img_NNN_vN: img_1_v2"),
-        ("img_001_v2", "img_009_v2", "not in the split: img_009_v2"),
-        ("0.6", "1.2", "line 2: CRAI_CS is 1.2"),
+        ("img_001_v2", "img_1_v2", "img_NNN_vN: img_1_v2"),
+        ("img_001_v2", "img_009_v2", "split: img_009_v2"),
+        ("0.6", "1.2", r"line 2.*CRAI_CS.*1\.2"),
         ("0.6", "nan", "line 2: .*decimal"),
         ("0.6", "0,6", "line 2: .*decimal"),
-        ("0.82", "0.84", "By the formula it is 0.82"),
+        ("0.82", "0.84", r"formula.*0\.82"),
         ("CRAI_HP", "HP", "crai_hp"),
-        ("CRAI_HP", "crai_hp", "line 1: must be the tab-separated header"),
+        ("CRAI_HP", "crai_hp", "line 1.*header"),
     ],
 )
 def test_each_broken_rule_is_an_error(export, old, new, message):

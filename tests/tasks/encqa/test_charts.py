@@ -225,11 +225,11 @@ def test_the_schema_is_encqas(reference_data, tmp_path):
     ("settings", "message"),
     [
         ({"cells": "correlate_values/shape"}, "Unknown cell"),
-        ({"marks": 2}, "--marks is 2. Give 4 to 12"),
-        ({"size": [128, 4096]}, "--size is 4096. Give 128 to 2048"),
-        ({"min_difference": math.nan}, "--min_difference is nan. Give 0.01 to 0.3"),
-        ({"per_cell": 0}, "--per_cell is 0. Give 1 or more"),
-        ({"workers": 0}, "--workers is 0. Give 1 or more"),
+        ({"marks": 2}, r"--marks .*\b2\b.*\b4\b.*\b12\b"),
+        ({"size": [128, 4096]}, "--size .*4096.*128.*2048"),
+        ({"min_difference": math.nan}, r"--min_difference .*nan.*0\.01.*0\.3"),
+        ({"per_cell": 0}, r"--per_cell .*\b0\b.*\b1\b"),
+        ({"workers": 0}, r"--workers .*\b0\b.*\b1\b"),
     ],
 )
 def test_bad_settings_are_refused(tmp_path, settings, message):

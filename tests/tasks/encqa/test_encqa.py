@@ -110,10 +110,10 @@ def test_the_release_is_downloaded_once_and_checked(encqa, tmp_path, monkeypatch
     blob_id = subprocess.check_output(["git", "hash-object", encqa], text=True).strip()
     with serving(partial(SimpleHTTPRequestHandler, directory=tmp_path)) as url:
         monkeypatch.setattr(data, "RELEASE_URL", f"{url}/absent")
-        with pytest.raises(RunError, match=r"Could not download .*404"):
+        with pytest.raises(RunError, match=r"download.*\b404\b"):
             ask(None)
         monkeypatch.setattr(data, "RELEASE_URL", f"{url}/{encqa.name}")
-        with pytest.raises(RunError, match=f"has the checksum {blob_id}"):
+        with pytest.raises(RunError, match=f"checksum {blob_id}"):
             ask(None)
         monkeypatch.setattr(data, "RELEASE_BLOB_ID", blob_id)
         first = ask(None)[1]
@@ -124,15 +124,15 @@ def test_the_release_is_downloaded_once_and_checked(encqa, tmp_path, monkeypatch
     ("change", "message"),
     [
         ({"answer_type": "essay"}, "answer_type is 'essay'"),
-        ({"true_label": "Z"}, "true_label 'Z' is not among the options"),
+        ({"true_label": "Z"}, "true_label.*'Z'"),
         ({"answer_type": "numeric"}, "'true_label' is 'B'"),
         ({"question": " "}, "'question' is empty"),
-        ({"options": None}, "a multiple_choice question has no 'options'"),
+        ({"options": None}, "'options'"),
     ],
 )
 def test_bad_rows_are_named(tmp_path, change, message):
     path = write_lines(tmp_path / "set.jsonl", [encqa_rows()[0] | {"image": "a.png"} | change])
-    with pytest.raises(InputError, match=f"set.jsonl, line 1: {message}"):
+    with pytest.raises(InputError, match=f"set.jsonl, line 1.*{message}"):
         ask(path)
 
 

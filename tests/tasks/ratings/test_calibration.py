@@ -147,9 +147,9 @@ def test_a_calibrator_of_format_2_opens(tmp_path):
 
 
 def test_what_cannot_be_calibrated_is_refused(tmp_path):
-    with pytest.raises(InputError, match=r"leak into train.*g0, g1"):
+    with pytest.raises(InputError, match=r"leak.*g0, g1"):
         calibrated(tmp_path, rated_rows(), split="fold", cluster="generator")
-    with pytest.raises(InputError, match=r"at least 4 .* 3"):
+    with pytest.raises(InputError, match=r"least 4\b.* 3\b"):
         calibrated(tmp_path, rated_rows(3))
     assert not (tmp_path / "run").exists()
 

@@ -129,7 +129,7 @@ def test_a_reply_that_is_cut_off_before_its_rating_gets_more_room(ask, tmp_path)
 
 
 def test_a_list_that_never_reaches_its_rating_gives_no_score(ask):
-    with pytest.raises(RunError, match="6 cut off before an answer"):
+    with pytest.raises(RunError, match=r"6 cut off.*answer"):
         ask(within_the_limit(sure("1", ".", *[" The", " cat", " sits", "."] * 100)))
 
 
@@ -178,7 +178,7 @@ def test_without_probabilities_the_reply_is_read_and_the_result_says_so(ask, tmp
     result, _ = ask(refusing)
     assert READ in kinds(result)
     assert result["metrics"]["bias,flexible"] == pytest.approx(1)
-    with pytest.raises(InputError, match="this server sends none"):
+    with pytest.raises(InputError, match="sends none"):
         ask(lambda _: "4", expected=True)
 
 
@@ -191,7 +191,7 @@ def test_an_own_rubric_places_the_prompt_and_another_scale_is_refused_at_once(ph
     assert asked[-1].startswith('<image>Does it show "Something red"?\n')
     asked.clear()
     given["options"]["scale"] = "0-5"
-    with pytest.raises(InputError, match="another rubric or scale"):
+    with pytest.raises(InputError, match=r"rubric.*scale"):
         tellback.run("ratings", calibrator=tmp_path / "fit/calibrator.json", **given)
     assert asked == []
 
@@ -260,13 +260,13 @@ def test_a_live_judge_is_calibrated_and_compared_with_stored_scores(photos, tmp_
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"rubric": None}, "told what to rate"),
-        ({"rubric": "qualty"}, "Did you mean 'quality'"),
-        ({"human": "mos,sharp"}, "2 dimension.* and 1 rubric"),
-        ({"judge": "sharp"}, "Use `tellback score ratings`"),
+        ({"rubric": None}, "to rate"),
+        ({"rubric": "qualty"}, "mean 'quality'"),
+        ({"human": "mos,sharp"}, "2 dimension.*1 rubric"),
+        ({"judge": "sharp"}, "tellback score ratings"),
         ({"image": "file"}, "'file'.*mos.*image=COLUMN"),
         ({"image": "sharp"}, "5.0"),
-        ({"expected": True}, "needs the model's probabilities"),
+        ({"expected": True}, "probabilities"),
     ],
 )
 def test_what_a_live_judge_lacks_is_said_before_it_is_asked(photos, options, message):

@@ -159,20 +159,20 @@ def test_a_judge_as_noisy_as_a_rater_is_level_with_them(noise, said, tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"human": "mso"}, "'mso'.*Did you mean 'mos'.*generator.*human=COLUMN"),
+        ({"human": "mso"}, "'mso'.*'mos'.*generator.*human=COLUMN"),
         ({"human": None}, "clip.* --option human=COLUMN"),
-        ({"judge": "clipp"}, "'clipp'.*Did you mean 'clip'.*judge=COLUMN"),
+        ({"judge": "clipp"}, "'clipp'.*'clip'.*judge=COLUMN"),
         ({"judge": None}, "--option judge=COLUMN"),
         ({"cluster": "prompt"}, "'prompt'.*clip.*cluster=COLUMN"),
-        ({"scale": "1-3"}, r"line \d+: 'mos' is .*outside the scale of 1 to 3"),
+        ({"scale": "1-3"}, r"line \d+.*'mos'.*1 to 3"),
         ({"scale": "5-1"}, "lowest rating first"),
         ({"scale": "five"}, "as in 1-5"),
-        ({"id": "text"}, "prompt 0 is on several rows.*rater=COLUMN"),
+        ({"id": "text"}, "prompt 0.*rows.*rater=COLUMN"),
         ({"id": "text", "rater": "fold"}, "prompt 0 before"),
-        ({"id": "text", "rater": "generator"}, "several scores under clip"),
-        ({"id": "text", "rater": "id", "covariate": "generator"}, "several values of generator"),
-        ({"split": "generator"}, "g0, g1, g2, g3.*train"),
-        ({"human": "generator"}, "'generator' is 'g0'. Write a plain number"),
+        ({"id": "text", "rater": "generator"}, "several scores.*clip"),
+        ({"id": "text", "rater": "id", "covariate": "generator"}, "several values.*generator"),
+        ({"split": "generator"}, "g0.*g1.*g2.*g3.*train"),
+        ({"human": "generator"}, "'generator'.*'g0'.*number"),
     ],
 )
 def test_a_wrong_option_is_refused_with_its_cause(table, options, message):

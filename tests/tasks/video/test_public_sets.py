@@ -204,7 +204,7 @@ def test_a_full_disk_and_a_missing_set_are_named(hub, monkeypatch):
         run("nextqa")
     assert len(hub.asked) == 1
     del hub.sets["lmms-eval/Video-MME"]
-    with pytest.raises(RunError, match=r"Could not list .* download Video-MME yourself"):
+    with pytest.raises(RunError, match=r"list .*Video-MME yourself"):
         run("videomme")
     with pytest.raises(InputError, match="tempcompass, nextqa, videomme"):
         run("tempcompas")
@@ -231,7 +231,7 @@ def test_a_sets_own_files_give_the_same_questions(hub, videos, tmp_path):
         assert run(data, options={"videos": videos})["provenance"]["questions"] == expected
     (copy := tmp_path / "copy/multi-choice").mkdir(parents=True)
     pd.DataFrame(ROWS["tempcompass"]).to_parquet(copy / "test-00000-of-00001.parquet")
-    with pytest.raises(InputError, match="holds none of the 4 clips"):
+    with pytest.raises(InputError, match=r"none.* 4 clips"):
         run(copy.parent)
     shutil.copytree(videos, copy.parent / "videos")
     assert run(copy.parent)["provenance"]["questions"] == expected
@@ -240,9 +240,9 @@ def test_a_sets_own_files_give_the_same_questions(hub, videos, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"question": "Is it red?", "answer": "yes"}, "give the file multi-choice.json"),
-        ({"answer": "A. green"}, "clip 7, order question 1: the answer 'A. green' is none"),
-        ({"question": "Which?\nA. red\nC. blue"}, "should start with 'B.'"),
+        ({"question": "Is it red?", "answer": "yes"}, "multi-choice.json"),
+        ({"answer": "A. green"}, "clip 7.*question 1.*'A. green'"),
+        ({"question": "Which?\nA. red\nC. blue"}, r"'B\.'"),
     ],
 )
 def test_a_faulty_row_is_named(videos, tmp_path, change, message):

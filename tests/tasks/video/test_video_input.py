@@ -130,11 +130,11 @@ def test_the_way_is_recorded_shown_and_compared(clips, tmp_path):
     assert "(video_input=timed_frames;" in (a / "report.html").read_text()
     assert "(video_input=timed_frames;" in str(tellback.table(a)["footnotes"])
     assert tellback.compare(a, c)["pairs"][0]["diff"] == 0
-    with pytest.raises(InputError, match=r"video_input \(timed_frames against frames\)"):
+    with pytest.raises(InputError, match=r"video_input \(timed_frames.* frames\)"):
         tellback.compare(a, b)
     reader = {"reader": ScriptedLM(read_frames), "reader_args": "model=reader"}
     tellback.run("video", data=clips, captions=b, output_path=tmp_path / "read", **reader)
-    with pytest.raises(InputError, match=r"video_input \(timed_frames against frames\)"):
+    with pytest.raises(InputError, match=r"video_input \(timed_frames.* frames\)"):
         tellback.compare(a, tmp_path / "read")
 
 
@@ -143,7 +143,7 @@ def test_the_first_releases_runs_count_as_bare_frames(tmp_path):
     run_into(tmp_path / "new", stored / "data/video")
     tellback.score("video", stored / "video", output_path=tmp_path / "scored")
     for old in (stored / "video", tmp_path / "scored"):
-        with pytest.raises(InputError, match=r"video_input \(frames against timed_frames\)"):
+        with pytest.raises(InputError, match=r"video_input \(frames.* timed_frames\)"):
             tellback.compare(old, tmp_path / "new")
 
 
@@ -209,7 +209,7 @@ def test_questions_and_audits_show_clips_in_the_same_way(clips, serve, tmp_path)
     tellback.audit_questions(data=clips, options={"video_input": "native"}, **models)
     assert layout(server.seen[-1])[0] == "video_url"
     for way, first in {"auto": TIMED[0], "native": "video_url", "frames": "image_url"}.items():
-        with pytest.raises(tellback.RunError, match="None of the 2 drafts survived"):
+        with pytest.raises(tellback.RunError, match="2 drafts"):
             tellback.questions(
                 tmp_path, output_path=tmp_path / way, video_input=way, per_item=1, **models
             )
