@@ -121,6 +121,6 @@ def test_a_key_under_the_wrong_field_is_not_echoed(encqa, tmp_path, line):
         del settings["model_args"]
     lines = [f"{name}: {value}" for name, value in settings.items() if not line.startswith(name)]
     (config := tmp_path / "config.yaml").write_text("\n".join([*lines, line]))
-    with pytest.raises(InputError, match=r"must be|seems to hold a key|<hidden>") as raised:
+    with pytest.raises(InputError, match=r"must be|hold a key|<hidden>") as raised:
         tellback.run(config=config)
     assert KEY[8:] not in str(raised.value)

@@ -115,7 +115,10 @@ def test_captioning_alone_keeps_a_users_own_captions_file(captionqa):
         ({"reader": "hff"}, "mean 'hf'"),
         ({"reader": "google/flan-t5-base"}, "--reader_args pretrained=google/flan-t5-base"),
         ({"reader": "hf", "reader_args": "pretraind=x"}, "Use 'pretrained'"),
-        ({"reader": "hf", "reader_args": "pretrained=/no/such/folder"}, "/no/such/folder"),
+        (
+            {"reader": "hf", "reader_args": "pretrained=/no/such/folder"},
+            "/no/such/folder.*--reader_args",
+        ),
         ({"reader": "hf", "reader_args": "pretrained=x,dtype=float33"}, "Unknown dtype"),
         ({"reader": "hf", "reader_args": "pretrained=x,device=cuda:99"}, "no device cuda:99"),
         (
@@ -126,7 +129,7 @@ def test_captioning_alone_keeps_a_users_own_captions_file(captionqa):
         ({"model": "hf"}, "takes no images"),
         ({"processor_args": "size=3"}, "--processor_args need"),
         ({"split": "natral"}, "'natural'"),
-        ({"task": "encqa_cot"}, "Unknown task"),
+        ({"task": "encqa_cot"}, "task.*'encqa_cot'"),
         ({"options": {"promt": "short"}}, "'prompt'"),
         ({"options": {"prompt": "taxonomy"}}, "go together"),
         ({"gen_kwargs": "max_gen_toks=many"}, "max_gen_toks is 'many'"),

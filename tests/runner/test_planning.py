@@ -150,7 +150,7 @@ def test_a_single_runs_settings_move_with_it_and_leave_the_users_file(photos, se
         ("benchmarks: encqa\nlimt: 3", "'limt'.*limit"),
         ("benchmarks: encqa\nlimit: few", "`limit`.*number"),
         ("benchmarks: encqa\nrace: maybe", "`race`.*true"),
-        ("benchmarks: encqa\nlimit: 3\nlimit: 4", "limit"),
+        ("benchmarks: encqa\nlimit: 3\nlimit: 4", "'limit'.*twice"),
         ("- encqa", "holds no settings"),
         ("limit: 3", "Name a benchmark"),
         ("benchmarks: encqa\nmodels: [{model_args: a=b, gen_kwargs: 3}]", "mapping"),

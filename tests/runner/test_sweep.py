@@ -277,7 +277,7 @@ def test_replacing_another_models_results_is_announced(charts, caplog):
     assert headlines(tellback.table("runs")) == [("step-80", 0.25), ("step-900", 0.25)]
     with caplog.at_level("INFO", "tellback"):
         run("step-1200", "runs/step-80")
-    assert "are now in runs/step-80/earlier/1-step-80" in caplog.text
+    assert "runs/step-80/earlier/1-step-80" in caplog.text
     assert headlines(tellback.table("runs")) == [("step-900", 0.25), ("step-1200", 0.25)]
 
 

@@ -76,7 +76,7 @@ def test_the_items_give_a_cut_captions_score_or_none_of_it(tmp_path, caplog):
     rows = tellback.items(tmp_path / "run")
     assert Counter(row["6 words"] for row in rows) == {0: 3, 1: 3, None: 3}
     assert "5 words" not in rows[0]
-    assert "The control '5 words' has items of its own" in caplog.text
+    assert "control '5 words'" in caplog.text
 
 
 def test_a_caption_that_fits_is_not_read_again_and_old_limits_go(captionqa, tmp_path):

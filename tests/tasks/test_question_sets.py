@@ -140,7 +140,7 @@ def test_choices_in_one_cell(asked, cell, choices):
     [
         ("1,a.png,Which?,B,A,A", "line 2.*'A'.*ambiguous"),
         ("1,a.png,Which?,x,,B", "line 2: .*choice.*blank"),
-        ("1,a.png,Which?,x,y,", "line 2.*answer.*blank"),
+        ("1,a.png,Which?,x,y,", "line 2.*answer is blank"),
         ("1,a.png,Which?,x,y,A\n1,b.png,Which?,x,y,A", r"line 3.*\b1\b.*another image"),
         ("1,a.png,Which?,x,y,E", r"line 2\).*'E'"),
         ("1,a.png,,x,y,A", "line 2.*'question'.*empty"),

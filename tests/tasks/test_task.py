@@ -133,7 +133,7 @@ def test_other_spellings_of_decoding_settings_take_effect(encqa):
 
 def test_mostly_unparsed_replies_are_shown(encqa, caplog):
     stock("encqa", ScriptedLM(lambda _: "zzz"), {"data": str(encqa)})
-    assert "MOST REPLIES ARE UNPARSED (6 of 6" in caplog.text
+    assert "UNPARSED (6 of 6" in caplog.text
     assert "0: 'zzz'" in caplog.text
 
 

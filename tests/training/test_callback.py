@@ -97,7 +97,7 @@ def test_a_failure_logs_no_score_and_does_not_end_the_training(base, captionqa, 
     trainer.train()
     assert [x["step"] for x in trainer.state.log_history if "eval_captionqa_score" in x] == [4]
     assert "ZeroDivisionError" in callback.failed[2]
-    assert "Step 2" in caplog.text
+    assert "Step 2 has no" in caplog.text
 
 
 def test_under_two_ranks(base, captionqa, tmp_path, monkeypatch):

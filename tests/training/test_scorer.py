@@ -258,8 +258,8 @@ def test_a_reader_loads_and_runs_apart_from_zero_3(tmp_path, monkeypatch, family
     [
         ("red", [QUESTIONS], "takes two lists"),
         (["a", "b"], [QUESTIONS], "2 captions.*1 lists"),
-        (["a", "b", "c"], QUESTIONS, r"questions\[0\].*list"),
-        (["a"], [[]], r"questions\[0\].*list"),
+        (["a", "b", "c"], QUESTIONS, r"questions\[0\] .*list"),
+        (["a"], [[]], r"questions\[0\] .*list"),
         (["red"], [[QUESTIONS[0] | {"answer": 0}]], "not a number"),
         ([None], [QUESTIONS], r"captions\[0\].*NoneType"),
         (["a"], [[QUESTIONS[0] | {"answer": "pink"}]], "question 0.*'pink'"),

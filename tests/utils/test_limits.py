@@ -39,7 +39,7 @@ def capped(*arguments):
 @pytest.mark.parametrize("name", ALIASES)
 def test_aliases_of_aliases_are_refused(tmp_path, name):
     (path := tmp_path / "task.yaml").write_text(ALIASES[name])
-    with pytest.raises(InputError, match="aliases"):
+    with pytest.raises(InputError, match=r"task\.yaml.*aliases"):
         read_yaml(path)
 
 

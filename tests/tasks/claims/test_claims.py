@@ -281,7 +281,7 @@ def test_a_list_that_does_not_end_is_unfinished(claims, serve, listed, why, gets
 
     server = serve(lambda seen: Raw(body=listed) if is_odd(seen) else read(seen))
     used = models() | {"reader": SERVED, "reader_args": server.args, "task": "claims_made"}
-    with pytest.raises(RunError, match=f"1 of 3.*: 1 {why}"):
+    with pytest.raises(RunError, match=rf"1 of 3.*\b1 {why}"):
         tellback.run("claims", data=claims, **used)
     limits = {seen.settings["max_tokens"] for seen in filter(is_odd, server.seen)}
     assert (4 * 2048 in limits) == gets_more_room

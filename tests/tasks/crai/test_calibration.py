@@ -205,7 +205,7 @@ def test_run_judges_both_splits_then_fits_and_exports(cli, serve, tmp_path):
 
 def test_run_finds_leakage_before_it_judges(crai):
     write_crai(crai, "train", photos=[3, 4])
-    with pytest.raises(InputError, match="leakage"):
+    with pytest.raises(InputError, match=r"leakage.*img_003"):
         tellback.run("crai", model=(lm := ScriptedLM(judge)), data=crai, calibrate=True)
     assert not lm.seen
 

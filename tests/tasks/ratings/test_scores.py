@@ -166,7 +166,7 @@ def test_a_judge_as_noisy_as_a_rater_is_level_with_them(noise, said, tmp_path):
         ({"cluster": "prompt"}, "'prompt'.*clip.*cluster=COLUMN"),
         ({"scale": "1-3"}, r"line \d+.*'mos'.*1 to 3"),
         ({"scale": "5-1"}, "lowest rating first"),
-        ({"scale": "five"}, "as in 1-5"),
+        ({"scale": "five"}, "'five'.*1-5"),
         ({"id": "text"}, "prompt 0.*rows.*rater=COLUMN"),
         ({"id": "text", "rater": "fold"}, "prompt 0 before"),
         ({"id": "text", "rater": "generator"}, "several scores.*clip"),
