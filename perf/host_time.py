@@ -58,7 +58,7 @@ def measure(layers: int, vocabulary: int) -> tuple[float, float]:
 
 if __name__ == "__main__":
     clock(Network, "logits", "forward")
-    clock(attention.AttentionView, "_mask", "mask")
+    clock(attention.AttentionView, "build_mask", "mask")
     clock(attention, "scaled_dot_product_attention", "kernel")
     for layers, vocabulary in [(1, 1000), (1, 49_152), (28, 1000)]:
         ours, theirs = measure(layers, vocabulary)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from more_itertools import map_reduce
 
 from tellback.runner.evaluation import Evaluation, Outcome
-from tellback.runner.saving import record_attempt, reuse_result, save_result
+from tellback.runner.saving import record_attempt, reuse_result, save_first_captions, save_result
 from tellback.tasks.definition import ROLES, Role
 from tellback.utils.errors import TellbackError
 from tellback.utils.secrets import redact
@@ -47,9 +47,12 @@ def run_pipeline(
             if while_loaded and pending:
                 while_loaded(role, pending)
             for outcome in pending:
-                if outcome.evaluation.destination and outcome.has_all_replies:
+                if outcome.evaluation.destination and not outcome.error:
                     with _isolate_failure(outcome, others_go_on):
-                        save_result(outcome)
+                        if outcome.has_all_replies:
+                            save_result(outcome)
+                        else:
+                            save_first_captions(outcome)
     return outcomes
 
 

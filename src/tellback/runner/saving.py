@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import takewhile
 
 from tellback.analysis.loading import link_stages
 from tellback.results import kinds
@@ -132,6 +133,21 @@ def save_result(outcome: Outcome) -> None:
     outcome.runs = _link({label: run.replace(record=saved[label]) for label, run in runs.items()})
     outcome.summaries = {label: c.summarise(saved[label]) for label, c in calibrations.items()}
     outcome.answered = {}
+
+
+def save_first_captions(outcome: Outcome) -> None:
+    """Saves the captions of an unfinished evaluation as a result without a score, so that they can
+    be used while the reader runs or if it fails. It does nothing if that would replace a result."""
+    evaluation, plan = outcome.evaluation, outcome.evaluation.plan
+    assert evaluation.destination
+    for record in evaluation.destination.folder.index.tasks.values():
+        if record.benchmark == plan.benchmark.name and record.data_set.matches(plan.data_set):
+            return
+    answered = [stage for stage in evaluation.stages if stage.label in outcome.answered]
+    stages = list(takewhile(lambda stage: stage.task.writes_captions, answered))
+    if stages:
+        captioning = replace(evaluation, plan=replace(plan, follow_ups={}), stages=stages)
+        save_result(Outcome(captioning, outcome.answered))
 
 
 def _link(runs: Mapping[str, TaskRun]) -> dict[str, TaskRun]:

@@ -57,7 +57,7 @@ class AttentionView:
         folds = 1 if keeps_heads else heads // key_heads
         folded = queries.transpose(1, 2).reshape(lanes, heads // folds, -1, width)
         if (mask_key := (queries.device, layer.window, folds)) not in self._masks:
-            self._masks[mask_key] = self._mask(queries, layer.window, folds, skipped)
+            self._masks[mask_key] = self.build_mask(queries, layer.window, folds, skipped)
         mask, shares = self._masks[mask_key], folded.shape[1] > key_heads
         if use_matmul:
             attended = _attend_by_matmul(layer, folded[0], keys[0], values[0], mask[0])
@@ -69,7 +69,7 @@ class AttentionView:
             attended = _attend_with_softcap_or_sinks(layer, folded, keys, values, mask)
         return attended.reshape(lanes, heads, rows, -1).transpose(1, 2).to(queries.dtype)
 
-    def _mask(self, like: Tensor, window: int | None, folds: int, skipped: int) -> Tensor:
+    def build_mask(self, like: Tensor, window: int | None, folds: int, skipped: int) -> Tensor:
         """Builds the additive attention mask, in the dtype and on the device of `like`."""
         rank, depth, reach = self.rows.to(like.device)[..., None].unbind(1)
         first, last, slot_depth = self.slots.to(like.device)[:, :, None, skipped:].unbind(1)
