@@ -38,13 +38,15 @@ class Work:
 
     @classmethod
     def of(cls, lm: HFLM, name: str, keep: Callable = list, **options: object) -> "Work":
-        task = Registry().find(name).task(name)
+        task = Registry().find(name).get_task(name)
         template = find_chat_template(lm, {"enable_thinking": False})  # as for a reader
         dialogue = Dialogue(lm, RequestSettings(Decoding(), Decoding()), template, lm.tokenizer)
         parsed, requests = task.options.parse(options), []
-        stage = Stage(task, parsed, task.documents(parsed, inputs=True), task.decoding(parsed, {}))
+        stage = Stage(
+            task, parsed, task.load_documents(parsed, inputs=True), task.build_decoding(parsed, {})
+        )
         for doc in keep(with_given_captions(stage).docs if task.reads else stage.docs):
-            for r in task.requests(doc):
+            for r in task.build_requests(doc):
                 context = dialogue.render_prompt(r)
                 requests.append(
                     RenderedRequest(str(len(requests)), r.id, r.group, context, r.images)

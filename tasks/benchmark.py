@@ -96,7 +96,7 @@ class TaskRun:
 
     @cached_property
     def definition(self) -> TaskDefinition:
-        return self.benchmark.task(self.task)
+        return self.benchmark.get_task(self.task)
 
     @property
     def name(self) -> str:
@@ -300,10 +300,12 @@ def export_responses(run: TaskRun, _: ExportFlags) -> Submission:
         for doc, outcome in run.scored.marked()
         for reply in run.scored.replies[doc["id"]]
     ]
-    return response_files(run, rows, "response")
+    return build_response_files(run, rows, "response")
 
 
-def response_files(run: TaskRun, rows: Sequence[Mapping[str, Any]], column: str) -> Submission:
+def build_response_files(
+    run: TaskRun, rows: Sequence[Mapping[str, Any]], column: str
+) -> Submission:
     """Returns the rows as a CSV and a JSON Lines file. `column` holds the replies."""
     columns = list(dict.fromkeys(name for row in rows for name in row))
     # A blank cell stands for a missing reply, so an empty one is a space.
@@ -370,7 +372,7 @@ class Benchmark:
         """The name of the benchmark that this one is a variant of, or else its own."""
         return self.base.family if self.base else self.name
 
-    def task(self, name: str | None = None) -> TaskDefinition:
+    def get_task(self, name: str | None = None) -> TaskDefinition:
         """Returns the task or control of this name, by default the first scored task."""
         if name is None or name in self.all_tasks:
             return self.definitions[name or self.tasks[0]]
@@ -385,14 +387,14 @@ class Benchmark:
                 return derive_control_task(task, control)
         return None
 
-    def borrows(self, task: str) -> bool:
+    def inherits_task(self, task: str) -> bool:
         """Returns whether this is a variant that inherits the task from its base benchmark."""
         base = self.base
         return base is not None and (task in base.all_tasks or base._find_control(task) is not None)
 
-    def label(self, task: str, split: str | None) -> str:
+    def format_label(self, task: str, split: str | None) -> str:
         """Returns a task's name in a run folder."""
-        variant = self.name if self.borrows(task) else None
+        variant = self.name if self.inherits_task(task) else None
         return "@".join(filter(None, [task, variant, split if self.keeps_splits_apart else None]))
 
     def qualified_name(self, scored: Scored) -> str:
@@ -400,9 +402,9 @@ class Benchmark:
 
     def title_suffix(self, scored: Scored) -> str:
         """Returns the variant's name in brackets if the task is inherited, and otherwise ""."""
-        return f" ({self.name})" if self.borrows(scored.task.name) else ""
+        return f" ({self.name})" if self.inherits_task(scored.task.name) else ""
 
-    def summary_of(self, scored: Scored) -> list[str]:
+    def list_summary_metrics(self, scored: Scored) -> list[str]:
         """Returns the metrics to show first. By default, all that are not for a single group."""
         if self.summary and scored.task.name in self.tasks:
             return [name for name in self.summary if name in scored.metrics]

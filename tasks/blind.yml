@@ -1,7 +1,7 @@
 # The control `blind`: a reader's multiple-choice task, with an empty caption and no way to abstain.
-control_documents: !function tellback.captions.controls.blind_documents
-process_results: !function tellback.captions.controls.outcome
-metrics: !function tellback.captions.controls.metrics
+control_documents: !function tellback.captions.controls.build_blind_documents
+process_results: !function tellback.captions.controls.score_letter
+metrics: !function tellback.captions.controls.build_metrics
 headline: acc
 metadata:
   version: 2

@@ -18,5 +18,5 @@ filter_list:
   - name: flexible
     filter:
       - function: custom
-        filter_fn: !function tellback.captions.captioning.caption
+        filter_fn: !function tellback.captions.captioning.strip_caption
 headline: words,flexible

@@ -50,4 +50,4 @@ def _derive_captionless_task(
     if name == "direct":
         doc_to_image = task.chain[0].config.get("doc_to_image")
         fixed |= {"answered_by": "model", "doc_to_image": doc_to_image}
-    return task.overlaid(files, **{"answered_by": "reader", **keys, **fixed})
+    return task.with_overlay(files, **{"answered_by": "reader", **keys, **fixed})

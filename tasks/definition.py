@@ -82,7 +82,7 @@ class TaskDefinition:
         self._check_stage()
 
     @classmethod
-    def of(cls, files: list[TaskFile]) -> Self:
+    def from_files(cls, files: list[TaskFile]) -> Self:
         return cls(merge_task_config(files), files)
 
     def error(self, problem: str) -> InputError:
@@ -107,7 +107,7 @@ class TaskDefinition:
         if self.controls and not (self.reads and self.is_for_reader):
             raise self.error("only a reader that answers from captions can have `controls`.")
 
-    def link(self, known: Mapping[str, "TaskDefinition"]) -> None:
+    def link_earlier(self, known: Mapping[str, "TaskDefinition"]) -> None:
         """Looks up the earlier stage among `known`, so that no folder has to be searched."""
         self._earlier = known.get(str(self.reads))
 
@@ -118,7 +118,7 @@ class TaskDefinition:
             return self._earlier
         siblings = read_sibling_tasks(self.files)
         self._check_name("task to read:", self.reads, siblings)
-        return TaskDefinition.of(siblings[self.reads])
+        return TaskDefinition.from_files(siblings[self.reads])
 
     @cached_property
     def chain(self) -> "list[TaskDefinition]":
@@ -143,7 +143,7 @@ class TaskDefinition:
         earlier = (task for task in self.chain[:-1] if not (task.is_for_reader or task.control))
         return last(earlier, None)
 
-    def unit(self, docs: Documents) -> str:
+    def get_limit_unit(self, docs: Documents) -> str:
         """Returns the plural noun for what `--limit` counts, such as "images"."""
         first = self.chain[0]
         declared = docs.stamp.get("unit") or first.config.get("unit")
@@ -154,7 +154,7 @@ class TaskDefinition:
         """Whether the documents depend on earlier replies, and so differ between checkpoints."""
         return any(task.config.get("documents_from") for task in self.chain)
 
-    def overlaid(self, files: list[TaskFile], **keys: object) -> "TaskDefinition":
+    def with_overlay(self, files: list[TaskFile], **keys: object) -> "TaskDefinition":
         """Returns a new task in which these files, and then `keys`, override this one's keys."""
         cleared = ("controls", "documents_from", "reader_checks", "title", "task_alias")
         config = {**self.config, **dict.fromkeys(cleared), **merge_task_config(files), **keys}
@@ -168,7 +168,7 @@ class TaskDefinition:
             if misplaced := file.metadata.keys() & self.options.model_fields.keys():
                 raise self.error(f"move {join_few(misplaced)} under `tellback` in its `metadata`.")
             declared = extract_options(file.metadata, {})
-            options |= self.options.with_paths_from(file.path.parent, declared)
+            options |= self.options.resolve_paths(file.path.parent, declared)
         return options
 
     @cached_property
@@ -184,7 +184,7 @@ class TaskDefinition:
         except (KeyError, TypeError) as error:
             raise self.error(f"`filter_list` is not understood ({error}).") from None
 
-    def headline(self, metrics: Sequence[str]) -> tuple[str, str]:
+    def choose_headline(self, metrics: Sequence[str]) -> tuple[str, str]:
         """Returns the names of the headline metric and filter, by default the first of each."""
         metric, _, name = str(self.config.get("headline") or "").partition(",")
         metric, name = metric.strip() or metrics[0], name.strip() or next(iter(self.filters))
@@ -205,7 +205,7 @@ class TaskDefinition:
 
     def own_title(self, docs: Sequence[Doc], options: Mapping[str, Any]) -> str | None:
         """Returns the display name on a user's own or named data set, and otherwise None."""
-        name = self.options.set_name(options, is_own=self.is_own_set(docs))
+        name = self.options.get_set_name(options, is_own=self.is_own_set(docs))
         if name is None or name in {self.name, *(file.path.parent.name for file in self.files)}:
             return None
         declared = None if self.included_benchmarks else self.config.get("own_title")
@@ -216,22 +216,22 @@ class TaskDefinition:
         qualifier = self.config["qualifier"](docs) if self.config.get("qualifier") else None
         return f"{self.name} ({qualifier})" if qualifier else self.name
 
-    def decoding(self, options: Options, overrides: Mapping[str, Any]) -> Decoding:
+    def build_decoding(self, options: Options, overrides: Mapping[str, Any]) -> Decoding:
         """Returns the decoding from the YAML file, overridden by the options and `overrides`."""
         declared = self.config.get("generation_kwargs") or {}
         from_options = options.generation_kwargs(self.config)
-        return self.decoding_of({**declared, **from_options, **overrides})
+        return self.parse_decoding({**declared, **from_options, **overrides})
 
-    def decoding_of(self, settings: Mapping[str, Any]) -> Decoding:
+    def parse_decoding(self, settings: Mapping[str, Any]) -> Decoding:
         """Parses generation settings, and adds the task's `generation_defaults`."""
         defaults = self.config.get("generation_defaults") or {}
         return Decoding.parse(settings).with_changes(defaults=defaults)
 
-    def documents(self, options: Options, *, inputs: bool) -> Documents:
+    def load_documents(self, options: Options, *, inputs: bool) -> Documents:
         """Loads the documents from the data. They do not hold any earlier stage's replies yet."""
         with collect_encoding_guesses() as guesses:
             add_encoding_guesses(guess for file in self.files for guess in file.guesses)
-            docs = self.checked(self.config["documents"](options, inputs))
+            docs = self.validate_documents(self.config["documents"](options, inputs))
         docs.notes += [*build_encoding_notes(guesses), *warn_of_similar_labels(docs)]
         if not docs:
             raise self.error("its data gave no documents. Check the option `data`.")
@@ -246,12 +246,12 @@ class TaskDefinition:
         by_item = map_reduce(docs, get_caption_id, itemgetter("id")).values()
         kept = {name for ids in by_item for name in shuffle_by_hash(ids, docs.seed)[:most]}
         if len(kept) < len(docs):
-            total, unit = len(docs), self.unit(docs)
+            total, unit = len(docs), self.get_limit_unit(docs)
             note = kinds.FEWER_QUESTIONS(count=len(kept), total=total, most=most, unit=unit)
             docs.notes.append(note)
             docs[:] = [doc for doc in docs if doc["id"] in kept]
 
-    def checked(self, documents: Iterable[Doc]) -> Documents:
+    def validate_documents(self, documents: Iterable[Doc]) -> Documents:
         """Validates a hook's documents, and stamps them with the task's name and version."""
         docs = documents if isinstance(documents, Documents) else Documents(documents)
         stamp = {"task": self.name, "version": self.version} | docs.stamp
@@ -282,7 +282,7 @@ class TaskDefinition:
             if names := [name for name in braced if name in fields]:
                 raise self.error(f"`{key}` has {{{names[0]}}}. A template needs double braces.")
 
-    def images(self, doc: Doc) -> list[LazyImage]:
+    def load_images(self, doc: Doc) -> list[LazyImage]:
         sources = always_iterable(self.config.get("doc_to_image"))
         values = [self._resolve_field(doc, source) for source in sources]
         # A template renders a list of paths as a Python literal.
@@ -292,7 +292,7 @@ class TaskDefinition:
         except TypeError:
             raise self.error("`doc_to_image` must give the paths of image files.") from None
 
-    def prompts(self, doc: Doc) -> list[tuple[str, str]]:
+    def build_prompts(self, doc: Doc) -> list[tuple[str, str]]:
         """Returns the text and the system message of each of a document's requests."""
         system = self._resolve_field(doc, self.config.get("description") or "")
         texts = always_iterable(self._resolve_field(doc, self.config["doc_to_text"]))
@@ -304,26 +304,28 @@ class TaskDefinition:
             return {}
         return {doc["id"]: [Reply(text)] for doc in docs if (text := hook(doc)) is not None}
 
-    def request_count(self, doc: Doc) -> int:
+    def count_requests(self, doc: Doc) -> int:
         count = self.config.get("requests_per_document", 1)
         return int(count(doc) if callable(count) else count)
 
-    def requests(self, doc: Doc, instruction: str | None = None) -> list[Request]:
+    def build_requests(self, doc: Doc, instruction: str | None = None) -> list[Request]:
         """Builds a document's requests. `instruction` precedes the task's system message."""
-        images = self.images(doc)
+        images = self.load_images(doc)
         prompts = [
             Prompt(text, "\n\n".join(filter(None, [instruction, system])), len(images))
-            for text, system in self.prompts(doc)
+            for text, system in self.build_prompts(doc)
         ]
         video = VideoFrames.from_images(images, doc.get("inputs", {}).get("video_input", "frames"))
         name, group = doc.get("request_id") or doc["id"], get_caption_id(doc)
         return [Request(name, group, prompt, images, video) for prompt in prompts]
 
-    def metrics(self, docs: Sequence[Doc]) -> dict[str, Metric]:
+    def build_metrics(self, docs: Sequence[Doc]) -> dict[str, Metric]:
         build_metrics = self.config.get("metrics") or build_text_metrics
         return {metric.name: metric for metric in build_metrics(docs)}
 
-    def read(self, filter_name: str, docs: Sequence[Doc], replies: Sequence[str]) -> list[Any]:
+    def parse_replies(
+        self, filter_name: str, docs: Sequence[Doc], replies: Sequence[str]
+    ) -> list[Any]:
         """Parses each reply with this filter. `docs` has the document of each reply."""
         readings: Any = [[reply] for reply in replies]
         for step in self.filters[filter_name]:
@@ -334,7 +336,7 @@ class TaskDefinition:
                 raise
         return list(readings)
 
-    def outcome(self, doc: Doc, readings: Sequence[Any]) -> Outcome:
+    def score_document(self, doc: Doc, readings: Sequence[Any]) -> Outcome:
         """Scores a document's parsed replies with the hook `process_results`."""
         try:
             outcome: Outcome = (self.config.get("process_results") or score_text)(doc, readings)

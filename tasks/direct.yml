@@ -1,5 +1,5 @@
 # The control `direct`: the model gets the media just as it did for the caption, and a question.
-control_documents: !function tellback.captions.controls.direct_documents
+control_documents: !function tellback.captions.controls.build_direct_documents
 description: null
 doc_to_text: |-
   {{ question }}
@@ -12,9 +12,9 @@ filter_list:
   - name: flexible
     filter:
       - function: custom
-        filter_fn: !function tellback.captions.controls.letter
-process_results: !function tellback.captions.controls.outcome
-metrics: !function tellback.captions.controls.metrics
+        filter_fn: !function tellback.captions.controls.parse_letter
+process_results: !function tellback.captions.controls.score_letter
+metrics: !function tellback.captions.controls.build_metrics
 headline: acc
 metadata:
   version: 3

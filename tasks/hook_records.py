@@ -74,7 +74,7 @@ class CalibrationFlags:
     calibrator: Path | None = None  # a saved fit, to apply in place of a new one
 
     @classmethod
-    def of(
+    def parse(
         cls, calibrate: bool, alpha: float | None, covariate: str | None, saved: str | Path | None
     ) -> Self | None:
         """Validates the calibration flags, and returns them, or None if they ask for none."""

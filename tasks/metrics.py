@@ -52,7 +52,7 @@ class Metric:
             return None
         return outcome[self.source or self.name]
 
-    def limits(self, observations: Iterable[Any]) -> tuple[float, float]:
+    def infer_bounds(self, observations: Iterable[Any]) -> tuple[float, float]:
         """Returns the bounds. If none are declared, a mean of zeros and ones has 0 and 1."""
         if self.bounds:
             return self.bounds
@@ -73,7 +73,7 @@ class Metric:
         if stderr is None or round(stderr, 12) > 0:
             return stderr
         # An error of 0 would claim certainty, so it is derived from the interval.
-        return self.estimate(observations, clusters, self.limits(observations)).stderr
+        return self.estimate(observations, clusters, self.infer_bounds(observations)).stderr
 
     def estimate(
         self, observations: Sequence[Any], clusters: Sequence[str], limits: tuple[float, float]
@@ -86,7 +86,7 @@ class Metric:
 WORDS = Metric("words", higher_is_better=None, bounds=AMOUNT)
 
 
-def direction(higher_is_better: bool | None) -> str:
+def describe_direction(higher_is_better: bool | None) -> str:
     """Returns a suffix for a title, such as "; higher is better"."""
     return {True: "; higher is better", False: "; lower is better", None: ""}[higher_is_better]
 

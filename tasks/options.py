@@ -37,7 +37,7 @@ _FRAME_PIXELS = 1280 * 720  # per frame; beyond the default cap, frames share th
 
 
 _IS_PATH, _IS_SET_NAME = "path", "name"
-IS_OF_THE_PROMPT = "prompt"  # marks an option that only affects the captioning prompt
+IS_PROMPT_OPTION = "prompt"  # marks an option that only affects the captioning prompt
 # An option that may name a file. A run records its absolute path.
 PathOption = Annotated[str | None, _IS_PATH]
 QuestionsPerItem = Annotated[int | None, Field(ge=1)]
@@ -90,14 +90,14 @@ class Options(BaseModel):
             raise InputError(f"{subject}: {first['msg'].removeprefix('Value error, ')}.") from None
 
     @classmethod
-    def with_paths_from(cls, folder: Path, values: Mapping[str, Any]) -> dict[str, Any]:
+    def resolve_paths(cls, folder: Path, values: Mapping[str, Any]) -> dict[str, Any]:
         """Returns the values with each path made absolute, if it exists relative to `folder`."""
         names = {n for n, field in cls.model_fields.items() if _IS_PATH in field.metadata}
         paths = {n: folder / user_path(str(values[n])) for n in names if values.get(n)}
         return {**values, **{n: str(path.absolute()) for n, path in paths.items() if path.exists()}}
 
     @classmethod
-    def set_name(cls, values: Mapping[str, Any], *, is_own: bool) -> str | None:
+    def get_set_name(cls, values: Mapping[str, Any], *, is_own: bool) -> str | None:
         """Returns the data set's name: the option `name`, or the name of a user's own file."""
         if values.get("name") and _IS_SET_NAME in cls.model_fields["name"].metadata:
             return str(values["name"])
@@ -108,20 +108,20 @@ class Options(BaseModel):
             return path.parent.name or path.stem
         return path.stem if re.fullmatch(r"\.[a-zA-Z]+", path.suffix) else path.name
 
-    def with_whole_paths(self) -> dict[str, Any]:
+    def dump_with_paths(self) -> dict[str, Any]:
         """Returns the options as a dictionary, with absolute paths."""
-        return self.with_paths_from(Path(), self.model_dump())
+        return self.resolve_paths(Path(), self.model_dump())
 
-    def prompt_options(self) -> list[str]:
+    def list_prompt_options(self) -> list[str]:
         """Returns the names of the given options that only affect the captioning prompt."""
         fields = type(self).model_fields
-        return sorted(n for n in self.model_fields_set if IS_OF_THE_PROMPT in fields[n].metadata)
+        return sorted(n for n in self.model_fields_set if IS_PROMPT_OPTION in fields[n].metadata)
 
     def generation_kwargs(self, task_config: Mapping[str, Any]) -> dict[str, Any]:
         """Returns the decoding settings that these options imply for a task."""
         return {}
 
-    def once(self, name: str, load: Callable[[], T]) -> T:
+    def load_once(self, name: str, load: Callable[[], T]) -> T:
         """Calls `load`, and caches its result for the other stages that share these options."""
         if name not in self._loaded:
             with collect_encoding_guesses() as guesses:

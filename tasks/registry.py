@@ -71,14 +71,14 @@ class Registry:
         if name in self._broken:
             raise self._broken[name]
 
-    def for_media(self, kind: str) -> Benchmark:
+    def find_for_media(self, kind: str) -> Benchmark:
         """Returns the benchmark that runs question sets of this kind, "image" or "video"."""
         return next(benchmark for benchmark in self.benchmarks if benchmark.question_media == kind)
 
-    def for_data(self, data: str | Path | None) -> Benchmark:
+    def find_for_data(self, data: str | Path | None) -> Benchmark:
         """Returns the benchmark that runs this question set."""
         matching = (b for b in self.benchmarks if data and b.recognises(str(data)))
-        return next(matching, None) or self.for_media("image")
+        return next(matching, None) or self.find_for_media("image")
 
     def _lookup(self, name: str) -> Benchmark | None:
         return next((b for b in self.benchmarks if name in (b.name, *b.all_tasks)), None)
@@ -172,7 +172,10 @@ class Registry:
         )
 
     def _register(self, benchmark: Benchmark, folder: Path) -> None:
-        names = [benchmark.name, *(t for t in benchmark.all_tasks if not benchmark.borrows(t))]
+        names = [
+            benchmark.name,
+            *(t for t in benchmark.all_tasks if not benchmark.inherits_task(t)),
+        ]
         if benchmark.base and len(names) == 1:  # its YAML kept the included task's name
             names = benchmark.all_tasks
         if taken := next(filter(self._lookup, names), None):
@@ -183,7 +186,7 @@ class Registry:
 @cache
 def _load_built_in() -> list[Benchmark]:
     return [
-        _build_benchmark(folder, list(map(TaskDefinition.of, read_folder_tasks(folder))))
+        _build_benchmark(folder, list(map(TaskDefinition.from_files, read_folder_tasks(folder))))
         for folder in (TASKS_FOLDER / name for name in BUILT_IN)
     ]
 
@@ -195,7 +198,7 @@ def _load_tasks(paths: Sequence[Path]) -> tuple[list[TaskDefinition], dict[Path,
         try:
             files = read_task_files(path)
             if is_a_task(files):
-                tasks.append(TaskDefinition.of(files))
+                tasks.append(TaskDefinition.from_files(files))
         except InputError as error:
             errors[path] = error
     return tasks, errors
@@ -215,7 +218,7 @@ def _build_benchmark(folder: Path, tasks: Sequence[TaskDefinition]) -> Benchmark
         name = min(missing)
         raise InputError(f"{folder}: BENCHMARK lists {name}, but no .yaml file has that `task`.")
     for task in tasks:
-        task.link(definitions)
+        task.link_earlier(definitions)
     earlier = {stage.name: stage for task in tasks for stage in task.chain[:-1]}
     listed = [name for name in benchmark.tasks if name != benchmark.caption_task]
     unlisted = [name for name in definitions if name not in (*earlier, *listed)]

@@ -76,10 +76,10 @@ class TellbackTask(ScoringTask):
         earlier, is_checker = self.stage.earlier, self.stage.task.answered_by == "checker"
         if is_checker and earlier and (tested := earlier.captioner or earlier.model):
             check_checker_is_independent(tested, self._model_record)
-        notes = [*self.stage.documents.notes, *self.stage.notes_on_limit]
+        notes = [*self.stage.documents.notes, *self.stage.limit_notes]
         self._warn([*notes, *(kinds.STOCK_COMMAND(text=text) for text in call.list_warnings())])
         self.stage.decoding.without_probabilities("this is the stock lm_eval")
-        asked = self.stage.task.decoding_of(self.config.generation_kwargs)  # with --gen_kwargs
+        asked = self.stage.task.parse_decoding(self.config.generation_kwargs)  # with --gen_kwargs
         self.stage = replace(self.stage, decoding=asked)
         self._model = self._wrap_model(call.lm, settings)
         # Without the chat template, which is a method that would keep the model in memory.
@@ -134,12 +134,12 @@ class TellbackTask(ScoringTask):
     def _set_stage(self, stage: Stage) -> None:
         self.stage = stage
         self.download()
-        self.config.metadata[METADATA_KEY] = stage.options.with_whole_paths()
+        self.config.metadata[METADATA_KEY] = stage.options.dump_with_paths()
 
     def build_request_arguments(self, doc: Doc, settings: dict[str, Any]) -> list[tuple[Any, ...]]:
         """Returns the arguments of `generate_until` for each of a document's requests."""
         task, arguments = self.stage.task, list[tuple[Any, ...]]()
-        for request in task.requests(doc, settings.get("system_instruction")):
+        for request in task.build_requests(doc, settings.get("system_instruction")):
             media = [{"visual": request.images}] if task.shows_images else []
             decoding = unwrap_secrets(self._model.decoding.as_kwargs())
             arguments.append((self._model.build_context(request), decoding, *media))
@@ -157,10 +157,10 @@ class TellbackTask(ScoringTask):
                 doc["tellback"] = doc["tellback"] | {"replies": details}
         if not (self.stage.options.allow_unfinished or "bypass" in self._aggregation_list):
             scored.check(self._model.remedy_decoding, allow=_ALLOW_UNFINISHED, role="model")
-        if unfinished.found:
+        if unfinished.by_id:
             self.config.metadata["unfinished"] = unfinished.reasons
-            self.config.task_alias += f" [{len(unfinished.found)} unfinished]"
-        cut_off = scored.notes_on_cut_off(self.stage.decoding.max_gen_toks)
+            self.config.task_alias += f" [{len(unfinished.by_id)} unfinished]"
+        cut_off = scored.warn_of_cut_off(self.stage.decoding.max_gen_toks)
         add_notes(self.config.metadata, cut_off)
         self._warn([*scored.alarms, *cut_off])
 
@@ -200,6 +200,8 @@ def _build_stage(config: dict[str, Any]) -> Stage:
     names = [source.parent.name] if files else []
     options = task.options.parse(resolve_options([task], names, *layers))
     refuse_controls(task, options, "lm_eval")
-    stage = Stage(task, options, task.documents(options, inputs=True), task.decoding(options, {}))
+    stage = Stage(
+        task, options, task.load_documents(options, inputs=True), task.build_decoding(options, {})
+    )
     # The captions need only cover the limit, which is not known yet.
     return with_given_captions(stage, allow_missing=True) if len(task.chain) > 1 else stage

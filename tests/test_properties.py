@@ -115,8 +115,8 @@ def sets(tmp_path_factory):
         "encqa": write_encqa(folder / "encqa.parquet"),
         "crai": write_crai(folder / "crai"),
     }
-    tasks = {Registry().find(name).task(): source for name, source in sources.items()}
-    return [(t, t.documents(t.options(data=str(s)), inputs=False)) for t, s in tasks.items()]
+    tasks = {Registry().find(name).get_task(): source for name, source in sources.items()}
+    return [(t, t.load_documents(t.options(data=str(s)), inputs=False)) for t, s in tasks.items()]
 
 
 judgements = st.lists(st.floats(0, 1), min_size=5, max_size=5).map(
@@ -153,8 +153,8 @@ def test_option_order_does_not_depend_on_the_subset(tmp_path_factory, chosen):
     charts = [row | {"image": None} for row in encqa_rows()]
 
     def orders(name, **options):
-        task = Registry().find(name).task()
-        docs = task.documents(task.options(**options), inputs="captions" in options)
+        task = Registry().find(name).get_task()
+        docs = task.load_documents(task.options(**options), inputs="captions" in options)
         return {(doc["cluster"], doc["question"]): doc["options"] for doc in docs}.items()
 
     captions = str(write_json(folder / "captions.json", dict.fromkeys(chosen, "text")))

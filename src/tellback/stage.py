@@ -37,7 +37,7 @@ class Stage:
     decoding: Decoding
     limit: float | None = None  # a count or a share of its images, clips or charts
     # Only for a stage that reads another:
-    data: Documents | None = None  # the documents without the earlier replies
+    source_documents: Documents | None = None  # the documents without the earlier replies
     earlier: TaskRecord | None = None  # the stage that made those replies, if known
     # Its place in a run:
     label: str = ""  # its name among the stages of one benchmark and data set
@@ -62,10 +62,10 @@ class Stage:
 
     @property
     def unit(self) -> str:
-        return self.task.unit(self.documents)
+        return self.task.get_limit_unit(self.documents)
 
     @property
-    def notes_on_limit(self) -> list[Note]:
+    def limit_notes(self) -> list[Note]:
         if not self.count:
             return []
         if self.race:
@@ -80,13 +80,19 @@ class Stage:
     @cached_property
     def requests(self) -> dict[str, list[Request]]:
         """The requests of each document, by its id."""
-        return {doc["id"]: self.task.requests(doc) for doc in self.docs}
+        return {doc["id"]: self.task.build_requests(doc) for doc in self.docs}
 
     @cached_property
     def data_digest(self) -> str:
         """A digest of the questions within the limit, and of their images or frames."""
-        docs = self.data if self.data and self.task.has_varying_items else self.docs
-        images = [image.source.digest() for doc in self.docs for image in self.task.images(doc)]
+        docs = (
+            self.source_documents
+            if self.source_documents and self.task.has_varying_items
+            else self.docs
+        )
+        images = [
+            image.source.digest() for doc in self.docs for image in self.task.load_images(doc)
+        ]
         return digest([list(map(get_question_fields, docs)), images])
 
     @cached_property
@@ -100,7 +106,7 @@ class Stage:
     @property
     def request_count(self) -> int:
         """The number of requests, which is known even before an earlier stage has replied."""
-        return sum(map(self.task.request_count, self.docs))
+        return sum(map(self.task.count_requests, self.docs))
 
     @property
     def modalities(self) -> set[str]:
@@ -112,12 +118,12 @@ class Stage:
         return {"video" if mode == "native" else "image"}
 
     @property
-    def has_chosen_limit(self) -> bool:
+    def has_user_token_limit(self) -> bool:
         """Whether the user has overridden the task's token limit, which is then never raised."""
-        return self.decoding.max_gen_toks != self.task.decoding(self.options, {}).max_gen_toks
+        return self.decoding.max_gen_toks != self.task.build_decoding(self.options, {}).max_gen_toks
 
     @property
-    def replies_name(self) -> str:
+    def cache_name(self) -> str:
         """The name of the file that caches the stage's replies."""
         return self.name or self.task.name
 
@@ -144,19 +150,19 @@ class Stage:
         options = self.options.model_copy(update={"video_input": mode})
         if not self.task.shows_images:
             return replace(self, options=options)
-        documents = self.task.documents(options, inputs=True)
+        documents = self.task.load_documents(options, inputs=True)
         if self.task.reads:
-            return replace(self, options=options, data=documents)
+            return replace(self, options=options, source_documents=documents)
         return replace(self, options=options, documents=documents)
 
     def with_options(self, **changes: Any) -> "Stage":
         """Returns a copy with these options changed, such as `split`, and its data reloaded."""
         options = self.task.options.parse(self.options.model_dump(exclude_unset=True) | changes)
-        documents = self.task.documents(options, inputs="inputs" in self.documents[0])
+        documents = self.task.load_documents(options, inputs="inputs" in self.documents[0])
         return replace(self, options=options, documents=documents)
 
     def with_documents(self, task: TaskDefinition, docs: Iterable[Doc], name: str) -> "Stage":
         """Returns a stage for other documents with the same settings. Its unfinished replies count
         as wrong, and do not stop the run."""
         options = self.options.model_copy(update={"allow_unfinished": True})
-        return Stage(task, options, task.checked(docs), self.decoding, name=name)
+        return Stage(task, options, task.validate_documents(docs), self.decoding, name=name)

@@ -81,7 +81,7 @@ class OpenSet:
 
 
 def load_open_set(options: AnswersOptions) -> OpenSet:
-    return options.once("questions", lambda: _read_open_set(options))
+    return options.load_once("questions", lambda: _read_open_set(options))
 
 
 def _read_open_set(options: AnswersOptions) -> OpenSet:

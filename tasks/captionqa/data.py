@@ -15,7 +15,7 @@ from tellback.captions.question_sets import (
     read_question_set,
 )
 from tellback.tasks.documents import Doc
-from tellback.tasks.options import IS_OF_THE_PROMPT, PathOption, user_path
+from tellback.tasks.options import IS_PROMPT_OPTION, PathOption, user_path
 from tellback.utils.errors import InputError, unknown_name_error
 from tellback.utils.files import digest
 from tellback.utils.files.given import find_media_folder
@@ -33,8 +33,8 @@ _PromptName = Literal["simple", "short", "long", "taxonomy"]
 
 class CaptionQAOptions(CaptionOptions):
     split: str = "all"
-    prompt: Annotated[_PromptName | None, IS_OF_THE_PROMPT] = None
-    taxonomy: Annotated[PathOption, IS_OF_THE_PROMPT] = None
+    prompt: Annotated[_PromptName | None, IS_PROMPT_OPTION] = None
+    taxonomy: Annotated[PathOption, IS_PROMPT_OPTION] = None
     yes_no: Literal["official", "paper"] = "official"
 
 
@@ -68,9 +68,9 @@ def is_own_set(docs: Sequence[Doc]) -> bool:
 def load_question_set(options: CaptionQAOptions, *, images: bool) -> QuestionSet:
     """Loads the set once for the captioner, the reader and the report, and again only for
     images."""
-    loaded = options.once("questions", lambda: _read_with_needed_images(options, images))
+    loaded = options.load_once("questions", lambda: _read_with_needed_images(options, images))
     if images and not all(item.media for item in loaded.items):
-        return options.once("images", lambda: _read_with_needed_images(options, images))
+        return options.load_once("images", lambda: _read_with_needed_images(options, images))
     return loaded
 
 

@@ -94,7 +94,7 @@ def _build_leaderboard_table(run: TaskRun) -> Table:
         caveats.append(f"unofficial: read by {reader}")
     if record.options.get("yes_no") == "paper" or record.limit is not None:
         caveats.append("unofficial: yes_no=paper or --limit was set")
-    if unfinished := scored.unfinished.found:
+    if unfinished := scored.unfinished.by_id:
         caveats.append(
             f"{len(unfinished)} unfinished replies score as unparsed: {join_few(unfinished)}"
         )

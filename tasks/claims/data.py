@@ -79,7 +79,7 @@ class ClaimSet:
 
 
 def load_claim_set(options: ClaimsOptions) -> ClaimSet:
-    return options.once("claims", lambda: _read_claim_set(options))
+    return options.load_once("claims", lambda: _read_claim_set(options))
 
 
 def has_claims(data: str) -> bool:

@@ -102,7 +102,7 @@ def choose_list_tests(scored: Scored) -> list[ReaderTest]:
     """Returns each test that many of the run's lists fail, set on tellback's own captions. That
     shows whether the reader is at fault, or the captions, as refusals would be."""
     with_caption = {doc["id"] for doc in scored.docs if doc["inputs"]["caption"].strip()}
-    if not (finished := with_caption - scored.unfinished.found.keys()):
+    if not (finished := with_caption - scored.unfinished.by_id.keys()):
         return []
     captions = map(" ".join, circular_shifts(_CONTRADICTED))
     docs = [_build_caption_document(f"list{at}", caption) for at, caption in enumerate(captions)]

@@ -13,7 +13,7 @@ from tellback.tasks.benchmark import (
     ItemView,
     Submission,
     TaskRun,
-    response_files,
+    build_response_files,
 )
 from tellback.tasks.definition import reading
 from tellback.tasks.documents import Doc, Documents
@@ -130,13 +130,13 @@ def build_metrics(docs: Sequence[Doc]) -> list[Metric]:
 def _build_task_by_encoding_table(scored: Scored) -> Table:
     def compute_accuracy_by(group: str) -> dict[str, float | None]:
         parts = scored.by_group(group).items()
-        return {label: scored.cells("acc", part)[0] for label, part in parts}
+        return {label: scored.build_cells("acc", part)[0] for label, part in parts}
 
     cells, tasks, encodings = map(compute_accuracy_by, ("cell", "task", "encoding"))
     columns = _sort_known_first(encodings, data.ENCODINGS)
-    overall = scored.cell("acc", scored.value("acc"))
+    overall = scored.format_cell("acc", scored.value("acc"))
     return Table(
-        title=f"Accuracy by task × encoding{scored.under_filter()}",
+        title=f"Accuracy by task × encoding{scored.format_filter_suffix()}",
         columns=["task", *columns, "all"],
         rows=[
             *(
@@ -189,7 +189,7 @@ def export_run(run: TaskRun, flags: ExportFlags) -> Submission:
             table.append({"id": doc["id"]} | fields | {"model_response": reply})
     if docs:
         raise InputError(f"The data lacks the rows {join_few(docs)}. Give that run's --data.")
-    return response_files(run, table, "model_response")
+    return build_response_files(run, table, "model_response")
 
 
 BENCHMARK = Benchmark(

@@ -8,11 +8,11 @@ from more_itertools import unique_everseen
 
 from tellback.tasks.documents import Doc, Documents
 from tellback.tasks.encqa.hooks import build_documents, describe_generated_data
-from tellback.tasks.options import IS_OF_THE_PROMPT, Options, WordLimits
+from tellback.tasks.options import IS_PROMPT_OPTION, Options, WordLimits
 
 
 class ChartCaptionOptions(Options):
-    prompt_text: Annotated[str | None, IS_OF_THE_PROMPT] = None
+    prompt_text: Annotated[str | None, IS_PROMPT_OPTION] = None
     word_limits: WordLimits = None
 
 

@@ -82,7 +82,7 @@ class RatedItems(Documents):
 
 def build_documents(options: RatingsOptions, inputs: bool) -> Documents:
     """Builds a document for each rated item, whose target is the mean of its human ratings."""
-    table = options.once("table", lambda: _load_table(options))
+    table = options.load_once("table", lambda: _load_table(options))
     rater, image, prompt = map(table.columns.find, ("rater", "image", "prompt"))
     is_live = inputs and not options.judge  # a report also asks for the images of stored scores
     key = choose_key(table, options)

@@ -71,7 +71,7 @@ class RaterAgreement:
 def write_verdict(name: str, rater: Observed, judge: Observed) -> str:
     """Returns the sentence that compares the judge with one human rater, if there is an
     interval."""
-    gap = judge.minus(rater)
+    gap = judge.compute_difference(rater)
     if gap.value is None or gap.ci95 is None:
         return ""
     standing = "cannot be told apart from"

@@ -66,7 +66,7 @@ def is_video_set(data: str) -> bool:
 
 
 def load_clip_set(options: VideoOptions) -> ClipSet:
-    return options.once("clips", lambda: _read_clip_set(options))
+    return options.load_once("clips", lambda: _read_clip_set(options))
 
 
 def _read_clip_set(options: VideoOptions) -> ClipSet:

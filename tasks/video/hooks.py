@@ -145,7 +145,13 @@ def _build_disagreement_table(scored: Scored) -> Table:
             fidelity = sum(outcome["fidelity"] for _, outcome in marked) / len(marked)
             overlap = compute_chrf([pair]) or 0.0
             excerpt = " ".join(pair[0].split())[:90]
-            row = [clip, scored.cell("fidelity", fidelity), compute_bleu([pair]), overlap, excerpt]
+            row = [
+                clip,
+                scored.format_cell("fidelity", fidelity),
+                compute_bleu([pair]),
+                overlap,
+                excerpt,
+            ]
             gaps.append((-abs(fidelity - overlap / 100), row))
     return Table(
         title="Where fidelity and n-gram overlap disagree most",

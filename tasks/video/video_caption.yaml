@@ -23,7 +23,7 @@ filter_list:
   - name: flexible
     filter:
       - function: custom
-        filter_fn: !function tellback.captions.captioning.caption
+        filter_fn: !function tellback.captions.captioning.strip_caption
 headline: words,flexible
 metadata:
   version: 4

@@ -12,7 +12,7 @@ from support import entry_of, read_lines, replies_of
 from support.models import ScriptedLM, stock
 from support.server import ChatServer, Raw, completion, serving
 from tellback.models.reply import Reply
-from tellback.runner.server_check import _compare
+from tellback.runner.server_check import verify_same_model
 
 SERVED = "local-chat-completions"
 OPENING = "The image shows a scene in which "
@@ -130,7 +130,7 @@ def is_refused(then, now, count):
     stored = {str(image): Reply(then(image)) for image in range(count)}
     spec = SimpleNamespace(name="scripted", flag="--model_args")
     try:
-        _compare(spec, stored, lambda keys: {key: Reply(now(int(key))) for key in keys})
+        verify_same_model(spec, stored, lambda keys: {key: Reply(now(int(key))) for key in keys})
     except tellback.InputError:
         return True
     return False

@@ -75,7 +75,7 @@ def test_new_captions_of_the_same_captioner_are_read(run, captionqa, tmp_path):
 
 def test_another_version_of_the_task_reads_the_replies_again(run, tmp_path, monkeypatch):
     first = run()
-    task = Registry().find("captionqa").task()
+    task = Registry().find("captionqa").get_task()
     monkeypatch.setitem(task.config, "process_results", lambda *_: EVERYTHING_WRONG)
     assert tellback.table(tmp_path / "run")["rows"][0]["cells"][0]["value"] == 1
     monkeypatch.setitem(task.files[-1].metadata, "version", 99)

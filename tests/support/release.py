@@ -248,7 +248,7 @@ def write_items_again(path):
     """From its samples, which no longer hold the paths of the machine that made them."""
     for record in read_folder(path).tasks.values():
         scored = Scored.from_samples(
-            Registry().find(record.benchmark).task(record.task), load_samples(record)
+            Registry().find(record.benchmark).get_task(record.task), load_samples(record)
         )
         write_items(record.file("table"), scored, record.samples)
 

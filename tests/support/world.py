@@ -26,7 +26,7 @@ TASKS = [
     name
     for benchmark in Registry().benchmarks
     for name in benchmark.tasks
-    if not benchmark.task(name).control
+    if not benchmark.get_task(name).control
 ]
 
 
@@ -168,7 +168,7 @@ class World:
 
     @cached_property
     def first_stage(self):
-        return self.benchmark.task(self.task_name).chain[0]
+        return self.benchmark.get_task(self.task_name).chain[0]
 
     @cached_property
     def options(self):
@@ -176,7 +176,7 @@ class World:
         for write in LAYOUTS:
             (folder := self.folder / write.__name__).mkdir(parents=True)
             try:
-                task.documents(task.options.parse(write(folder, 4)), inputs=True)
+                task.load_documents(task.options.parse(write(folder, 4)), inputs=True)
             except tellback.InputError as error:
                 refusals.append(str(error))
                 continue
@@ -187,10 +187,10 @@ class World:
     def right_replies(self):
         """For each cluster, the right reply to each request, by its text and its last image."""
         task, by_cluster = self.first_stage, {}
-        for doc in task.documents(task.options.parse(self.options), inputs=True):
-            target, requests = doc["target"], task.requests(doc)
+        for doc in task.load_documents(task.options.parse(self.options), inputs=True):
+            target, requests = doc["target"], task.build_requests(doc)
             spellings = [str(target), json.dumps(target), *map(str, range(10))]
-            readings = task.read(list(task.filters)[-1], [doc] * len(spellings), spellings)
+            readings = task.parse_replies(list(task.filters)[-1], [doc] * len(spellings), spellings)
             for place, request in enumerate(requests):
                 wanted = list(target.values())[place] if len(requests) > 1 else target
                 distances = [measure_distance(reading, wanted) for reading in readings]
@@ -226,7 +226,7 @@ class World:
 
     def run(self, scripts, name="sweep", **settings):
         """Sweeps the models, which are given by name."""
-        roles = {task.answered_by for task in self.benchmark.task(self.task_name).chain}
+        roles = {task.answered_by for task in self.benchmark.get_task(self.task_name).chain}
         helpers = {"reader": ScriptedLM(read), "checker": ScriptedLM(check)}
         given = {role: model for role, model in helpers.items() if role in roles}
         given |= {f"{role}_args": f"model={role}" for role in given}

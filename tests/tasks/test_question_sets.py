@@ -66,8 +66,8 @@ def asked(tmp_path):
 
     def load(text, benchmark="captionqa"):
         (path := tmp_path / "set.csv").write_text(text)
-        task = Registry().find(benchmark).task()
-        docs = task.documents(task.options(data=str(path)), inputs=False)
+        task = Registry().find(benchmark).get_task()
+        docs = task.load_documents(task.options(data=str(path)), inputs=False)
         return [(d["choices"], d["options"][ord(d["target"]) - 65]) for d in docs], docs.notes
 
     return load

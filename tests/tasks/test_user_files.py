@@ -157,9 +157,9 @@ def test_a_files_images_are_not_held(tmp_path, form):
             row = dict(index=index, question=RUSSIAN, A="red", B="blue", answer="A", image=image)  # noqa: C408
             cells = (f'"{cell}"' if form == "quoted" else str(cell) for cell in row.values())
             print(json.dumps(row) if form == "jsonl" else "\t".join(cells), file=file)
-    task = Registry().find("captionqa").task()
+    task = Registry().find("captionqa").get_task()
     tracemalloc.start()
-    docs = task.documents(task.options(data=str(path)), inputs=False)
+    docs = task.load_documents(task.options(data=str(path)), inputs=False)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert [doc["question"] for doc in docs] == [RUSSIAN] * 200

@@ -131,13 +131,6 @@ def download(url: str, blob_id: str, name: str) -> Path:
     return path
 
 
-def find_unused_path(path: Path, tag: str) -> Path:
-    """Returns an unused path, made by adding `tag`, and a number if needed, to the path's stem."""
-    tags = (tag if number == 1 else f"{tag}-{number}" for number in count(1))
-    names = (path.with_name(f"{path.stem}{numbered}{path.suffix}") for numbered in tags)
-    return next(name for name in names if not name.exists())
-
-
 def make_earlier_folder(folder: Path, name: str) -> Path:
     """Creates and returns the next folder `earlier/<number>-<name>`, for replaced results."""
     parent = make_folder(folder / "earlier")

@@ -112,7 +112,9 @@ class Ranking:
     def leads(self) -> dict[str, Difference]:
         """The leader's score minus that of each other checkpoint."""
         first, *others = self.ranked or [""]
-        return {n: self.observed[first].minus(self.observed[n], self.tests) for n in others}
+        return {
+            n: self.observed[first].compute_difference(self.observed[n], self.tests) for n in others
+        }
 
     @cached_property
     def tied(self) -> list[str]:
@@ -211,7 +213,9 @@ def _build_unknown_column_error(kinds: Sequence[Sequence[TaskRun]], choice: str)
         return unknown_name_error(group, label, labels)
     available = dict.fromkeys(
         f"{run.task if run.benchmark.choose_tasks else run.benchmark.name} has "
-        + ", ".join([HEADLINE, DOMAINS, *run.benchmark.summary_of(run.scored), *run.scored.groups])
+        + ", ".join(
+            [HEADLINE, DOMAINS, *run.benchmark.list_summary_metrics(run.scored), *run.scored.groups]
+        )
         for run in firsts
     )
     return InputError(f"Unknown column '{choice}'. In these runs, {'; '.join(available)}.")

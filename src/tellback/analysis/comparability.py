@@ -250,7 +250,7 @@ def _find_unscored_ids(runs: Sequence[TaskRun]) -> dict[str, set[str]]:
     The result is empty if all the runs left out the same items."""
     if not any(run.scored.left_out for run in runs) or runs[0].definition.has_varying_items:
         return {}
-    left_out = [run.scored.left_out_by_metric() for run in runs]
+    left_out = [run.scored.list_left_out() for run in runs]
     if all_equal(left_out):
         return {}
     unscored: dict[str, set[str]] = {}

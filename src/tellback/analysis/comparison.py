@@ -23,7 +23,7 @@ from tellback.analysis.verdicts import (
 )
 from tellback.results.notes import Note, Printable, serialise_notes
 from tellback.tasks.benchmark import TaskRun
-from tellback.tasks.metrics import direction
+from tellback.tasks.metrics import describe_direction
 from tellback.utils.errors import InputError
 from tellback.utils.render.cells import Interval, Unit, make_delta_cell, make_p_value_cell, number
 from tellback.utils.render.tables import Table
@@ -136,7 +136,7 @@ def _add_pairs(
     system, tests = find_submitted_system(runs), max(len(pairs), count_race_tests(runs))
     observed = {run: get_ranked_scores(run, system, filter_name) for run in runs}
     subjects = {run: _build_subject(run, filter_name, system) for run in runs}
-    differences = {(a, b): observed[b].minus(observed[a], tests) for a, b in pairs}
+    differences = {(a, b): observed[b].compute_difference(observed[a], tests) for a, b in pairs}
     footnotes = {run: list_footnotes(run, mismatches) for run in runs}
     scores = [
         RunScore(
@@ -195,7 +195,7 @@ def _build_subject(run: TaskRun, filter_name: str, system: str | None = None) ->
         metric=f"{run.scored.metric.name},{filter_name}",
         higher_is_better=run.scored.metric.higher_is_better,
         unit=run.scored.unit(run.scored.metric.name).value,
-        measure=run.scored.metric.name + run.scored.under_filter(filter_name),
+        measure=run.scored.metric.name + run.scored.format_filter_suffix(filter_name),
     )
 
 
@@ -234,7 +234,7 @@ def compare_by_group(
             second = parts[b].get(group, {})
             labels = [label for label in first if label in second]
             for label in labels if len(labels) > 1 else []:
-                difference = second[label].minus(first[label], tests * len(labels))
+                difference = second[label].compute_difference(first[label], tests * len(labels))
                 yield GroupPair(**_build_pair(a, b, subject, difference), group=group, label=label)
 
 
@@ -273,7 +273,7 @@ def _build_pairs_table(pairs: Sequence[Pair], count: int) -> Table:
 def _build_scores_table(scores: Sequence[RunScore]) -> Table:
     unit = Unit(scores[0]["unit"])
     return Table(
-        title=_format_title(scores[0]) + direction(scores[0]["higher_is_better"]),
+        title=_format_title(scores[0]) + describe_direction(scores[0]["higher_is_better"]),
         columns=["run", "n", "score", "95%"],
         rows=[
             [s["run"], s["n"], number(s["value"], unit), Interval(s["ci95"], unit)] for s in scores

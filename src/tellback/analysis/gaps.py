@@ -104,7 +104,7 @@ def split_gap(a: Losses, b: Losses, tests: int) -> Gap:
     """Returns the difference b − a, split by cause and by category, and corrected for `tests`."""
 
     def subtract(first: Observed, second: Observed) -> GapPart:
-        difference = second.minus(first, tests)
+        difference = second.compute_difference(first, tests)
         return GapPart(diff=difference.value, ci95=difference.ci95)
 
     parts = {cause: subtract(a.by_cause[cause], b.by_cause[cause]) for cause in CAUSES}

@@ -154,7 +154,11 @@ def _name_prompt_level(run: TaskRun) -> str:
             "they were prompted. Leave out --vary, and each file gets a row of its own."
         )
     captioning = run.definition.captioning
-    if not captioning or options["task"] != captioning.name or run.benchmark.borrows(run.task):
+    if (
+        not captioning
+        or options["task"] != captioning.name
+        or run.benchmark.inherits_task(run.task)
+    ):
         return str(options["task"])
     if text := options.get("prompt_text"):
         return excerpt(text, 30)

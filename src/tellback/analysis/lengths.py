@@ -57,7 +57,7 @@ def compute_truncated_leads(runs: Sequence[TaskRun], ranking: Ranking) -> Iterat
             continue
         equal = [limit for limit in limits if _are_equally_long(leader, rival, limit)]
         words = max(equal, default=min(limits))
-        difference = leader_scores[words].minus(rival_scores[words], ranking.tests)
+        difference = leader_scores[words].compute_difference(rival_scores[words], ranking.tests)
         if difference.value is not None and (full_lead := ranking.leads[name].value):
             remaining = difference.value / full_lead
             holds = difference.is_significant and remaining > 0

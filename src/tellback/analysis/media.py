@@ -77,7 +77,7 @@ def find_media(
             )
             return media
         with suppress(TellbackError):
-            model_images = visual_task.images(doc)
+            model_images = visual_task.load_images(doc)
             current_digest = digest([image.source.digest() for image in model_images])
             if recorded.get(doc["id"], current_digest) != current_digest:
                 changed.add(doc["id"])
@@ -150,7 +150,7 @@ def _load_candidate_documents(
                     recorded = run.record.options | {"data": data}
                     known = recorded.keys() & task.options.model_fields
                     options = task.options.parse({name: recorded[name] for name in known})
-                yield task.documents(options, inputs=True)
+                yield task.load_documents(options, inputs=True)
             except TellbackError:
                 if moved:
                     raise

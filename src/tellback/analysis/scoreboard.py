@@ -166,7 +166,7 @@ def _add_task_columns(
     }
     run = runs[0]
     shared = [mark for mark in marks[run.name] if all(mark in other for other in marks.values())]
-    task = run.benchmark.name if run.benchmark.borrows(run.task) else run.task
+    task = run.benchmark.name if run.benchmark.inherits_task(run.task) else run.task
     key_parts = [task, run.set_name, run.other_set, run.split, run.level]
     label_parts = [run.own_title or task, run.set_name, run.set_apart_as, run.split, run.level]
     has_filters = len(run.definition.filters) > 1

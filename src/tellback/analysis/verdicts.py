@@ -195,7 +195,7 @@ def describe_factor_effects(
             pairs = list(combinations(task_runs, 2))
             for a, b in pairs:
                 unit = rank_by_headline([a]).unit
-                gap = b.scored.observed().minus(a.scored.observed(), len(pairs))
+                gap = b.scored.observed().compute_difference(a.scored.observed(), len(pairs))
                 yield Sentence(
                     subject=a.benchmark.family,
                     text=f"For {short_names[a.name]}, the {b.level} minus the {a.level} is "

@@ -19,7 +19,7 @@ from tellback.captions.mcqa import get_option_text, is_cannot_answer, is_multipl
 from tellback.results.controls import average_by_question
 from tellback.results.notes import Note
 from tellback.results.scored import Scored
-from tellback.results.unfinished import MOST_UNFINISHED
+from tellback.results.unfinished import MAX_UNFINISHED
 from tellback.runner.evaluation import Destination, Evaluation
 from tellback.runner.pipeline import raise_first_failure, run_pipeline
 from tellback.runner.plan import Plan
@@ -216,7 +216,7 @@ def audit_reader(work: ReaderWork, runner: StageRunner) -> tuple[ReaderFigures, 
         "position": _measure_position_bias(shuffles) if has_options else None,
         "shuffle_agreement": _measure_shuffle_agreement(shuffles) if has_options else None,
         "unparsed": _average([answer is None for each in shuffles for answer in each.parsed]),
-        "unfinished": len(scored["true"].unfinished.found) / len(docs),
+        "unfinished": len(scored["true"].unfinished.by_id) / len(docs),
         "tests": {test.name: test.measure(scored[test.name]) for test, _ in work.tests},
         "questions_per_second": usage.sent / usage.seconds if usage and usage.sent else None,
         "fit": False,
@@ -238,7 +238,7 @@ def _measure_position_bias(answers: Sequence[Answers]) -> PositionBias:
 
 def _list_faults(figures: ReaderFigures, gains: Sequence[float], work: ReaderWork) -> Iterator[str]:
     """Yields each reason why the reader is unfit. `gains` has each question's gain in accuracy."""
-    if (unfinished := figures["unfinished"]) > MOST_UNFINISHED:
+    if (unfinished := figures["unfinished"]) > MAX_UNFINISHED:
         yield (
             f"{unfinished:.0%} of its replies are unfinished or refused (more room may help: "
             "max_gen_toks or max_think_toks in --reader_gen_kwargs)"

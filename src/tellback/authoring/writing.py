@@ -102,7 +102,7 @@ class QuestionWriter:
 
     def run(self) -> None:
         """Generates and validates all the drafts. Cheap checks come first, to save model calls."""
-        self.model.before_spending = partial(
+        self.model.before_first_request = partial(
             probe_reader, self.reader, self._build_blind_stage([_PROBE_DRAFT])
         )
         self._generate_questions()
@@ -150,7 +150,7 @@ class QuestionWriter:
 
     def _build_reader_stage(self, selected: Sequence[Draft]) -> Stage:
         options, docs = self.task.options(), Documents(map(build_document, selected))
-        return Stage(self.task, options, docs, self.task.decoding(options, {}))
+        return Stage(self.task, options, docs, self.task.build_decoding(options, {}))
 
     def _build_blind_stage(self, selected: Sequence[Draft]) -> Stage:
         """Builds the stage in which the reader answers these drafts without a caption."""
@@ -165,7 +165,7 @@ class QuestionWriter:
             | {"groups": {}, "target": ""}
             for number, (draft, prompt) in enumerate(prompts)
         )
-        task = self.task.chain[0].overlaid(read_task_files(Path(__file__).with_suffix(".yml")))
+        task = self.task.chain[0].with_overlay(read_task_files(Path(__file__).with_suffix(".yml")))
         stage = self._build_reader_stage([]).with_documents(
             task, attach_media(docs, self.items), name
         )
@@ -208,7 +208,9 @@ class QuestionWriter:
     def _drop_unconfirmed_answers(self) -> None:
         """Rejects the drafts for which the VLM, shown the media, picks another option."""
         stage = build_control_stage("direct", self._build_reader_stage([]))
-        docs = stage.task.checked(attach_media(map(build_document, self.kept), self.items))
+        docs = stage.task.validate_documents(
+            attach_media(map(build_document, self.kept), self.items)
+        )
         faults = {
             doc["id"]: f"shown the media, the model chose {outcome['picked']!r}"
             for doc, outcome in self._run_stage(replace(stage, documents=docs)).marked()

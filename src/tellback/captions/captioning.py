@@ -8,7 +8,7 @@ from typing import Annotated
 from tellback.tasks.definition import reading
 from tellback.tasks.documents import Doc
 from tellback.tasks.options import (
-    IS_OF_THE_PROMPT,
+    IS_PROMPT_OPTION,
     Options,
     PathOption,
     QuestionsPerItem,
@@ -22,7 +22,7 @@ class CaptionOptions(Options):
     """Both stages take all of these, so that they can share one reading of the data."""
 
     captions: PathOption = None
-    prompt_text: Annotated[str | None, IS_OF_THE_PROMPT] = None
+    prompt_text: Annotated[str | None, IS_PROMPT_OPTION] = None
     questions_per_item: QuestionsPerItem = None
     word_limits: WordLimits = None
     blind: bool = False
@@ -30,7 +30,7 @@ class CaptionOptions(Options):
 
 
 @reading
-def caption(reply: str, _: Doc) -> str:
+def strip_caption(reply: str, _: Doc) -> str:
     return reply.strip()
 
 

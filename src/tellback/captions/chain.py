@@ -39,7 +39,7 @@ def with_earlier_replies(
     stage: Stage, earlier: EarlierStage, *, allow_missing: bool = False
 ) -> Stage:
     """Returns the stage with documents that hold the earlier replies, or are derived from them."""
-    task, data = stage.task, stage.data or stage.documents
+    task, data = stage.task, stage.source_documents or stage.documents
     assert task.earlier
     are_captions, ordered = task.earlier is task.captioning, _order_like_earlier(stage, earlier)
     sampled = replace(stage, documents=ordered)
@@ -81,12 +81,12 @@ def with_earlier_replies(
     if withheld := earlier_stamp.get("withheld"):  # this stage builds on the replies that failed
         documents[:] = [d | {"tellback": d["tellback"] | {"withheld": withheld}} for d in documents]
     documents.order = ordered.order
-    return replace(stage, documents=documents, data=data, earlier=earlier.record)
+    return replace(stage, documents=documents, source_documents=data, earlier=earlier.record)
 
 
 def _order_like_earlier(stage: Stage, earlier: EarlierStage) -> Documents:
     """Returns the data, ordered so that a limit samples the items that the earlier stage did."""
-    data, options = stage.data or stage.documents, stage.options
+    data, options = stage.source_documents or stage.documents, stage.options
     if not (earlier.record and earlier.record.limit):
         return data
     earlier_seed = earlier.record.options.get("sample_seed", 0)
@@ -106,9 +106,9 @@ def with_given_captions(stage: Stage, *, allow_missing: bool = False) -> Stage:
             "folder of that stage as the option `captions`. That is --option captions=FOLDER, or "
             """under lm_eval --metadata '{"tellback": {"captions": "FOLDER"}}'."""
         )
-    data = stage.data or stage.documents
+    data = stage.source_documents or stage.documents
     contents = dict.fromkeys(map(get_caption_id, data), Content()) | dict(data.contents)
-    data_set = DataSet.from_options(stage.options.with_whole_paths())
+    data_set = DataSet.from_options(stage.options.dump_with_paths())
     earlier = load_earlier(user_path(path), stage.task.earlier, contents, data_set)
     return require_documents(with_earlier_replies(stage, earlier, allow_missing=allow_missing))
 
@@ -117,7 +117,7 @@ def with_placeholder_replies(stage: Stage, earlier: Stage) -> Stage:
     """Returns the stage with placeholder replies, so that faults show before a model loads."""
     samples = [Sample(doc, [Reply(_PLACEHOLDER)]) for doc in earlier.docs]
     covered = {doc.get("made_from", doc["id"]) for doc in earlier.docs}
-    is_subset = len(covered) < len(earlier.data or earlier.documents)
+    is_subset = len(covered) < len(earlier.source_documents or earlier.documents)
     source = f"The task {earlier.task.name}, which {stage.task.name} reads"
     return with_earlier_replies(stage, EarlierStage(source, samples), allow_missing=is_subset)
 
@@ -125,7 +125,7 @@ def with_placeholder_replies(stage: Stage, earlier: Stage) -> Stage:
 def score_placeholder_reply(stage: Stage) -> None:
     """Scores a placeholder reply, so that a faulty hook shows before a model loads."""
     doc = stage.docs[0]
-    replies = {doc["id"]: [_PLACEHOLDER] * len(stage.task.prompts(doc))}
+    replies = {doc["id"]: [_PLACEHOLDER] * len(stage.task.build_prompts(doc))}
     try:
         scored = Scored(stage.task, stage.docs, replies)
         scored.docs = [doc]
@@ -230,4 +230,4 @@ def _derive_documents(
             unused.append(doc["id"])
     if unused:
         derived.notes.append(kinds.NO_DOCUMENTS(unused, total=len(docs), task=task.reads))
-    return task.checked(derived)
+    return task.validate_documents(derived)

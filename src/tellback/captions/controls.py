@@ -80,7 +80,7 @@ def attach_media(docs: Iterable[Doc], items: Iterable[Doc]) -> list[Doc]:
     return [doc | {"inputs": inputs[get_caption_id(doc)]} for doc in docs]
 
 
-def blind_documents(questions: Sequence[Doc], _: Sequence[Doc]) -> list[Doc]:
+def build_blind_documents(questions: Sequence[Doc], _: Sequence[Doc]) -> list[Doc]:
     """Returns each question in several option orders, without a caption."""
     turns = [
         reorder_options(doc, turn, abstention=False)
@@ -91,24 +91,24 @@ def blind_documents(questions: Sequence[Doc], _: Sequence[Doc]) -> list[Doc]:
     return attach_captions(turns, None)
 
 
-def direct_documents(questions: Sequence[Doc], items: Sequence[Doc]) -> list[Doc]:
+def build_direct_documents(questions: Sequence[Doc], items: Sequence[Doc]) -> list[Doc]:
     """Returns each question with its image or clip in place of a caption."""
     docs = (reorder_options(d, 0, abstention=False) | {"request_id": d["id"]} for d in questions)
     return attach_media(docs, items)
 
 
 @reading
-def letter(reply: str, doc: Doc) -> str | None:
+def parse_letter(reply: str, doc: Doc) -> str | None:
     return mcqa.read_letter(reply, doc)
 
 
-def outcome(doc: Doc, letters: Sequence[str | None]) -> Outcome:
+def score_letter(doc: Doc, letters: Sequence[str | None]) -> Outcome:
     picked = mcqa.get_option_text(doc, letters[0])
     is_right = letters[0] == doc["target"]
     return {"acc": int(is_right), "unparsed": int(picked is None), "picked": picked}
 
 
-def metrics(_: Sequence[Doc]) -> list[Metric]:
+def build_metrics(_: Sequence[Doc]) -> list[Metric]:
     return [share("acc"), share("unparsed", higher_is_better=False)]
 
 
@@ -139,16 +139,18 @@ def build_control_stage(name: str, questions: Stage, captioning: Stage | None = 
     if task.is_for_reader:
         return stage
     budget = captioning.decoding.max_think_toks if captioning else None
-    decoding = task.decoding(stage.options, {}).with_changes(max_think_toks=budget)
+    decoding = task.build_decoding(stage.options, {}).with_changes(max_think_toks=budget)
     return replace(stage, decoding=decoding)
 
 
 def build_chained_control(name: str, stage: Stage, earlier: Stage | None) -> Stage:
     """Builds the stage of a control that reads `earlier`, or else the given captions. It shares the
     cache of `stage`, so a request that the control does not change is not sent again."""
-    task, data = derive_control_task(stage.task, name), stage.data or stage.documents
-    documents = task.checked(data.with_docs(map(dict, data)))
-    control = replace(stage, task=task, data=documents, name=stage.replies_name, race=None)
+    task, data = derive_control_task(stage.task, name), stage.source_documents or stage.documents
+    documents = task.validate_documents(data.with_docs(map(dict, data)))
+    control = replace(
+        stage, task=task, source_documents=documents, name=stage.cache_name, race=None
+    )
     if earlier and not parse_word_limit(task.control):
         control = replace(control, options=earlier.options)
     if earlier is None:
@@ -186,11 +188,11 @@ def build_controls_table(scored: Scored, controls: Sequence[Baseline]) -> list[T
         if name == "caption":
             values = [caption.estimate.value, caption.estimate.stderr]
         elif name in observed:
-            estimate, gap = observed[name].estimate, observed[name].minus(caption)
+            estimate, gap = observed[name].estimate, observed[name].compute_difference(caption)
             values = [estimate.value, estimate.stderr, gap.value, gap.stderr]
         else:
             continue
-        cells = [scored.cell(scored.metric.name, value) for value in values]
+        cells = [scored.format_cell(scored.metric.name, value) for value in values]
         rows.append([source, *padded(cells, "", 4)])
     title = "The caption between its floor and its ceiling"
     if len(limits) == len(observed):

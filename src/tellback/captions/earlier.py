@@ -43,7 +43,7 @@ class EarlierStage:
         """Returns a scored stage's replies, with its alarms and its caveats as their notes."""
         notes = [*(note.with_stage(scored.task.name) for note in scored.alarms), *caveats]
         source = record.samples if record else scored.task.name
-        return cls(source, scored.samples(), record, scored.unfinished.found, notes)
+        return cls(source, scored.samples(), record, scored.unfinished.by_id, notes)
 
     @property
     def texts(self) -> dict[str, str]:

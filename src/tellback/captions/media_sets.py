@@ -55,10 +55,10 @@ class ClipOptions(CaptionOptions, FrameOptions):
         return public
 
     @classmethod
-    def with_paths_from(cls, folder: Path, values: Mapping[str, Any]) -> dict[str, Any]:
+    def resolve_paths(cls, folder: Path, values: Mapping[str, Any]) -> dict[str, Any]:
         """Makes paths absolute, but keeps a public set's name, even beside a folder of that
         name."""
-        resolved = super().with_paths_from(folder, values)
+        resolved = super().resolve_paths(folder, values)
         public = cls.match_public_set(str(values.get("data")), folder)
         return resolved | {"data": public.name} if public else resolved
 
@@ -96,7 +96,7 @@ class ClipOptions(CaptionOptions, FrameOptions):
 
     def find_file(self, option: str, name: str) -> Path | None:
         """Returns where one of the user's own images or clips would be, without any download."""
-        folder = self.once(f"folder of {option}", lambda: self._find_local_folder(option))
+        folder = self.load_once(f"folder of {option}", lambda: self._find_local_folder(option))
         return resolve_path(name, folder) if folder else None
 
     def _find_local_folder(self, option: str) -> Path | None:

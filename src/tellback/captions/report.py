@@ -41,7 +41,9 @@ def compute_chance(scored: Scored) -> float | None:
     """Returns the expected score of a reader that picks an option at random."""
 
     def expected_score(doc: Doc) -> float:
-        outcomes = (scored.task.outcome(doc, [x]) for x in ascii_uppercase[: len(doc["options"])])
+        outcomes = (
+            scored.task.score_document(doc, [x]) for x in ascii_uppercase[: len(doc["options"])]
+        )
         return stats.mean([scored.metric.observe(doc, outcome) or 0 for outcome in outcomes]) or 0
 
     return stats.mean(list(map(expected_score, scored.docs)))

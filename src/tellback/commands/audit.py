@@ -63,8 +63,8 @@ def _load_questions(
 ) -> tuple[Benchmark, Stage]:
     """Returns a benchmark and its reader's stage, with any given captions or else references."""
     source = data or (options or {}).get("data")
-    benchmark = registry.find(name) if name else registry.for_data(source)
-    if (task := benchmark.task()).is_for_reader and not task.controls:
+    benchmark = registry.find(name) if name else registry.find_for_data(source)
+    if (task := benchmark.get_task()).is_for_reader and not task.controls:
         raise InputError(
             f"{benchmark.name} cannot be audited, because an audit is built on the controls, and "
             "its task has none. Add `controls` to that task's file, as the manual's page on hooks "
@@ -80,8 +80,8 @@ def _load_questions(
     assign_options([selection], options, data=data, captions=captions)
     unparsed = selection.drop_other_stages_options(task, selection.get_options(task.name))
     parsed = task.options.parse(unparsed)
-    documents = task.documents(parsed, inputs=False)
-    stage = Stage(task, parsed, documents, task.decoding(parsed, {}), limit)
+    documents = task.load_documents(parsed, inputs=False)
+    stage = Stage(task, parsed, documents, task.build_decoding(parsed, {}), limit)
     if "captions" in unparsed:
         return benchmark, with_given_captions(stage)
     references = {get_caption_id(d): d["reference"] for d in stage.docs if d.get("reference")}
@@ -94,7 +94,7 @@ def _load_questions(
 
 def _plan_questions(benchmark: Benchmark, questions: Stage) -> Plan:
     """Returns a plan whose only stage is that of the audited questions."""
-    plan = Plan(benchmark, DataSet.from_options(questions.options.with_whole_paths()))
+    plan = Plan(benchmark, DataSet.from_options(questions.options.dump_with_paths()))
     return replace(plan, stages=[plan.label_stage(questions)])
 
 
@@ -105,12 +105,14 @@ def _plan_reader_work(
     options, kwargs = questions.options, parse_arguments(gen_kwargs, "--reader_gen_kwargs")
 
     def build_stage(task: TaskDefinition) -> Stage:
-        decoding = task.decoding(options, select_gen_kwargs(task.name, kwargs, registry.task_names))
+        decoding = task.build_decoding(
+            options, select_gen_kwargs(task.name, kwargs, registry.task_names)
+        )
         if task is questions.task:
             return replace(questions, decoding=decoding)
-        return Stage(task, options, task.documents(options, inputs=False), decoding)
+        return Stage(task, options, task.load_documents(options, inputs=False), decoding)
 
-    chosen = map(benchmark.task, Selection(benchmark).choose_tasks(options, has_checker=False))
+    chosen = map(benchmark.get_task, Selection(benchmark).choose_tasks(options, has_checker=False))
     grading = next((task for task in chosen if task.reads == questions.task.name), None)
     tests = [
         (test, benchmark.definitions[test.task] if test.task else questions.task)
@@ -210,11 +212,11 @@ def _has_blind_score(folder: LockedFolder, plan: Plan) -> bool:
 def _build_media_stage(questions: Stage, model: ModelSpec) -> Stage:
     """Builds the stage that shows the questions' images or clips, and checks that they load."""
     task, options = questions.task.chain[0], questions.options
-    stage = Stage(task, options, task.documents(options, inputs=True), Decoding())
+    stage = Stage(task, options, task.load_documents(options, inputs=True), Decoding())
     if stage.video_input:
         stage = stage.with_video_mode(resolve_video_mode(model, stage.video_input))
     ids = set(map(get_caption_id, questions.docs))
-    check_images(image for doc in stage.docs if doc["id"] in ids for image in task.images(doc))
+    check_images(image for doc in stage.docs if doc["id"] in ids for image in task.load_images(doc))
     return stage
 
 

@@ -76,7 +76,7 @@ def questions(
         {"frames": frames, "fps": fps, "frame_pixels": frame_pixels, "video_input": video_input}
     )
     drafts = plan_drafts(list(collection.files), _load_aspects(taxonomy), per_item)
-    benchmark = Registry().for_media(collection.noun)
+    benchmark = Registry().find_for_media(collection.noun)
     result = WrittenQuestions(
         benchmark=benchmark.name,
         items=len(collection.files),
@@ -108,9 +108,9 @@ def questions(
     decoding = Decoding.parse({"max_gen_toks": 96} | parse_arguments(gen_kwargs, "--gen_kwargs"))
     folder = user_path(output_path)
     _refuse_to_overwrite(folder)
-    task = benchmark.task()
+    task = benchmark.get_task()
     items = collection.build_items(frame_options.sampling, frame_options.video_input)
-    check_images(image for item in items for image in task.chain[0].images(item))
+    check_images(image for item in items for image in task.chain[0].load_images(item))
     check_spec(reader_spec, shows_images=False)
     check_spec(writer_spec, shows_images=True)
     if collection.is_video:

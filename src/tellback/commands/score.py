@@ -66,12 +66,12 @@ def score(
     """
     keywords = dict(locals())
     root = None if output_path is None else user_path(output_path)
-    calibration = CalibrationFlags.of(calibrate, alpha, covariate, calibrator)
+    calibration = CalibrationFlags.parse(calibrate, alpha, covariate, calibrator)
     (selection,) = select(Registry(include_path), [benchmark], [task] if task else [])
     assign_options([selection], options, data=data, split=split)
     task_name = selection.tasks[0] if task or benchmark in selection.benchmark.tasks[1:] else None
     path = _find_predictions(selection, task_name, user_path(predictions))
-    first_task = selection.benchmark.task(selection.tasks[0])
+    first_task = selection.benchmark.get_task(selection.tasks[0])
     systems = selection.benchmark.systems_in(selection.parse_options(first_task))
     runs = [
         _score_file(selection.with_overrides(**system_options), task_name, path, name)
@@ -179,7 +179,7 @@ def _load_samples_file(selection: Selection, task_name: str | None, path: Path) 
             f"{path}: holds samples of {source.task}. "
             f"Give the samples file of {task_name or ' or '.join(benchmark.tasks)}."
         )
-    task = benchmark.task(source.task)
+    task = benchmark.get_task(source.task)
     if not {*selection.given, *selection.overrides} - {"allow_missing", "allow_unfinished"}:
         return Scored.from_samples(task, samples), [], source
     if task.has_varying_items:
@@ -188,7 +188,7 @@ def _load_samples_file(selection: Selection, task_name: str | None, path: Path) 
             "unchanged. Leave out --data and the options."
         )
     options = selection.parse_options(task)
-    docs = task.documents(options, inputs=False)
+    docs = task.load_documents(options, inputs=False)
     logged = {sample.doc["id"]: sample for sample in samples}
     pairs = [(doc, logged[doc["id"]]) for doc in docs if doc["id"] in logged]
     if changed := [doc["id"] for doc, sample in pairs if not _is_same_question(doc, sample.doc)]:
@@ -215,7 +215,7 @@ def _is_same_question(doc: Doc, logged: Doc) -> bool:
 
 def _load_replies_file(selection: Selection, file: DataFile) -> _Loaded:
     """Loads a file of ids and replies, or one in the benchmark's own format, against the data."""
-    task, path = selection.benchmark.task(selection.tasks[0]), file.path
+    task, path = selection.benchmark.get_task(selection.tasks[0]), file.path
     options, source = selection.parse_options(task), TaskRecord(task=task.name)
     chosen = replace(selection, named=[task.name]).choose_tasks(options, has_checker=False)
     if task.name not in chosen:
@@ -224,12 +224,12 @@ def _load_replies_file(selection: Selection, file: DataFile) -> _Loaded:
             f"reader. Run it with `tellback run`, or score its saved replies with --task "
             f"{chosen[0]}. The benchmark's page lists the options that need no reader."
         )
-    docs = task.documents(options, inputs=False)
+    docs = task.load_documents(options, inputs=False)
     if task.reads and (getattr(options, "captions", None) or task.has_varying_items):
-        stage = with_given_captions(Stage(task, options, docs, task.decoding(options, {})))
+        stage = with_given_captions(Stage(task, options, docs, task.build_decoding(options, {})))
         docs = stage.documents
         source = source.with_parts(build_lineage(stage.earlier))
-    ids, count = [doc["id"] for doc in docs], task.request_count(docs[0])
+    ids, count = [doc["id"] for doc in docs], task.count_requests(docs[0])
     replies = selection.benchmark.read_native(path, docs)
     if replies is None:
         texts = read_texts(file, "response", "model_response", contents=docs.list_contents())
@@ -267,13 +267,17 @@ def _build_record(
 ) -> TaskRecord:
     """Builds the record of rescored replies, without any files. The options given now override
     those of the `source` run, whose controls are not carried over."""
-    defaults = options.with_whole_paths()
+    defaults = options.dump_with_paths()
     merged = defaults | source.options | {name: defaults[name] for name in options.model_fields_set}
     for name in defaults.keys() & CONTROL_OPTIONS:
         merged[name] = type(options).model_fields[name].default
     data_set = DataSet.from_options(merged)
     return source.with_parts(
-        Storage(label=benchmark.label(source.task, merged.get("split")), files={}, file_digests={})
+        Storage(
+            label=benchmark.format_label(source.task, merged.get("split")),
+            files={},
+            file_digests={},
+        )
     ).replace(
         benchmark=benchmark.name,
         data_set=source.data_set if source.data_set.path == data_set.path else data_set,

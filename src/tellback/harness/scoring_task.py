@@ -9,7 +9,7 @@ from lm_eval.api.task import ConfigurableTask
 from more_itertools import all_equal, always_iterable, map_reduce
 
 from tellback.harness.task_keys import HARNESS_KEYS
-from tellback.results.outputs import IN_METADATA
+from tellback.results.outputs import METADATA_KEYS
 from tellback.results.record import TaskRecord, build_lineage
 from tellback.results.scored import Scored
 from tellback.stage import Stage
@@ -30,17 +30,17 @@ class _ParsedAnswer(str):
 class ScoringTask(ConfigurableTask):
     def __init__(self, stage: Stage) -> None:
         self.stage, task = stage, stage.task
-        self._metrics = task.metrics(stage.docs)
-        self.headline = ",".join(task.headline(list(self._metrics)))
+        self._metrics = task.build_metrics(stage.docs)
+        self.headline = ",".join(task.choose_headline(list(self._metrics)))
         # Made anew, since the harness merges model_args into the metadata, and they may hold a key.
         metadata: dict[str, Any] = {
             "version": task.version,
-            METADATA_KEY: stage.options.with_whole_paths(),
+            METADATA_KEY: stage.options.dump_with_paths(),
         }
         remarks = [f"headline: {self.headline}"]
         credited = TaskRecord(task=task.name, answered_by=task.answered_by)
         credited = credited.with_parts(build_lineage(stage.earlier))
-        metadata |= credited.model_dump(include=set(IN_METADATA), exclude_unset=True)
+        metadata |= credited.model_dump(include=set(METADATA_KEYS), exclude_unset=True)
         if credited.captioner:
             remarks.insert(0, f"captions by {credited.captioner.name}")
         title = task.own_title(stage.docs, metadata[METADATA_KEY]) or task.title(stage.docs)
@@ -80,7 +80,7 @@ class ScoringTask(ConfigurableTask):
         self.dataset = {"test": Documents(self.stage.documents.sample())}
 
     def doc_to_text(self, doc: Doc, *_: Any) -> str:
-        return self.stage.task.prompts(doc)[0][0]
+        return self.stage.task.build_prompts(doc)[0][0]
 
     def doc_to_target(self, doc: Doc, *_: Any) -> str:
         return str(super().doc_to_target(doc))

@@ -87,7 +87,7 @@ def warn_of_cut_off(replies: Replies, unfinished: Unfinished, limit: int) -> lis
     ids = [
         name
         for name in replies
-        if name not in unfinished.found
+        if name not in unfinished.by_id
         and any(reply and reply.cut_off and not reply.filled_context for reply in replies[name])
     ]
     note = kinds.CUT_OFF(ids, total=unfinished.total, stage=unfinished.task.name, tokens=limit)

@@ -14,7 +14,7 @@ from tellback.results.notes import Note
 from tellback.results.observed import Observed
 from tellback.results.record import TaskRecord
 from tellback.results.scored import Scored
-from tellback.results.unfinished import MOST_UNFINISHED
+from tellback.results.unfinished import MAX_UNFINISHED
 from tellback.tasks.control_tasks import list_requested_controls, parse_word_limit
 from tellback.utils.errors import InputError
 
@@ -108,7 +108,7 @@ def _list_gaps(control: StageResult, label: str) -> Iterator[Note]:
     count = sum(o.get("unparsed", 0) - o.get("partly_read", 0) for _, o in scored.marked())
     if count:
         kind = kinds.CONTROL_LEFT_OUT if scored.left_out else kinds.CONTROL_UNREAD
-        what, is_many = "items, whose replies are unparsed", count > MOST_UNFINISHED * total
+        what, is_many = "items, whose replies are unparsed", count > MAX_UNFINISHED * total
         yield kind(count=count, total=total, control=label, what=what, is_warning=is_many)
     if why := scored.withheld.get(scored.metric.name):
         yield kinds.WITHHELD(metrics=f"the {label} score", why=why)

@@ -57,7 +57,7 @@ class Observed:
         counted = [pair for pair in pairs if pair[1] is not None]
         observations = [observation for _, observation in counted]
         items = Items([doc for doc, _ in counted])
-        return cls(metric, items, observations, metric.limits(observations), varies)
+        return cls(metric, items, observations, metric.infer_bounds(observations), varies)
 
     @cached_property
     def values(self) -> NDArray[np.float64]:
@@ -76,7 +76,7 @@ class Observed:
             for label, (indices, items) in self.items.by_label(group).items()
         }
 
-    def minus(self, other: "Observed", tests: int = 1) -> intervals.Difference:
+    def compute_difference(self, other: "Observed", tests: int = 1) -> intervals.Difference:
         """Returns the difference on the items that both have, corrected for `tests` comparisons."""
         width = max(high - low for low, high in (self.limits, other.limits))
         if self.has_varying_items:

@@ -24,7 +24,7 @@ from tellback.utils.secrets import sanitize_arguments, sanitize_value
 logger = logging.getLogger(__name__)
 
 # The keys of a record that a task keeps in its metadata under the stock command.
-IN_METADATA = (
+METADATA_KEYS = (
     *("answered_by", "asked_generation_kwargs", "unfinished", "captioner", "caption_task"),
     *("caption_options", "captions_file", "earlier_stages", "limit"),
 )
@@ -113,7 +113,7 @@ def _read_stock_record(samples: Path) -> TaskRecord:
     count = results.get("n-samples", {}).get(task, {}).get("effective")
     limit = count if arguments.get("limit") else None
     metadata = migration.upgrade_stock_metadata(config["metadata"], task, limit)
-    stored = {key: metadata[key] for key in IN_METADATA if key in metadata} | {
+    stored = {key: metadata[key] for key in METADATA_KEYS if key in metadata} | {
         "version": metadata.get("version"),
         "options": metadata.get("tellback", {}),
         "generation_kwargs": sanitize_arguments(config["generation_kwargs"]),

@@ -45,5 +45,5 @@ def _digest_prompts(scored: Scored) -> str | None:
 def build_blank_prompts(task: TaskDefinition, doc: Doc) -> list[tuple[str, str]]:
     """Returns a document's prompts with the earlier replies blanked out."""
     if not task.reads:
-        return task.prompts(doc)
-    return task.prompts(doc | {"inputs": doc["inputs"] | {"caption": "", "reply": ""}})
+        return task.build_prompts(doc)
+    return task.build_prompts(doc | {"inputs": doc["inputs"] | {"caption": "", "reply": ""}})

@@ -106,7 +106,7 @@ class DataSet(Record):
     @classmethod
     def from_options(cls, options: Mapping[str, Any]) -> Self:
         """Returns the set that the option `data` gives, named by the option `name` or its file."""
-        return cls(name=Options.set_name(options, is_own=True), path=options.get("data"))
+        return cls(name=Options.get_set_name(options, is_own=True), path=options.get("data"))
 
     def matches(self, other: "DataSet") -> bool:
         """Returns whether both are one set, which may have been moved, edited or renamed."""

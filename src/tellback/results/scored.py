@@ -16,7 +16,7 @@ from tellback.results import alarms, kinds
 from tellback.results.notes import Note
 from tellback.results.observed import Observed
 from tellback.results.record import Usage
-from tellback.results.unfinished import ALLOW, MOST_UNFINISHED, Unfinished, find_fault
+from tellback.results.unfinished import ALLOW, MAX_UNFINISHED, Unfinished, find_fault
 from tellback.tasks.definition import Role, TaskDefinition
 from tellback.tasks.documents import Doc, Sample, digest_questions
 from tellback.tasks.metrics import SHARE, Metric, Outcome
@@ -43,8 +43,8 @@ class Scored:
     ) -> None:
         self.task, self.docs, self._replies, self._media = task, docs, replies, media or {}
         self.usage = usage  # only if the replies have just been generated
-        self.metrics = task.metrics(docs)
-        self.headline = task.headline(list(self.metrics))
+        self.metrics = task.build_metrics(docs)
+        self.headline = task.choose_headline(list(self.metrics))
         self.metric = self.metrics[self.headline[0]]
         self.title = task.title(docs)
         self._readings: dict[str, list[list[Any]]] = {}
@@ -117,7 +117,7 @@ class Scored:
         answers = dict(self.replies)
         for doc in self.docs:
             replies = answers[doc["id"]]
-            if doc["id"] in self.unfinished.found:
+            if doc["id"] in self.unfinished.by_id:
                 replies = [Reply("") if find_fault(self.task, doc, r) else r for r in replies]
             answers[doc["id"]] = [r if r.mean is None else Reply(f"{r.mean:.6f}") for r in replies]
         return answers
@@ -131,7 +131,7 @@ class Scored:
         if name not in self._readings:
             answers = list(self.answers.values())
             docs = [doc for doc, replies in zip(self.docs, answers, strict=True) for _ in replies]
-            parsed = iter(self.task.read(name, docs, list(flatten(answers))))
+            parsed = iter(self.task.parse_replies(name, docs, list(flatten(answers))))
             self._readings[name] = [list(islice(parsed, len(replies))) for replies in answers]
         return self._readings[name]
 
@@ -146,7 +146,7 @@ class Scored:
         sources = {m.source or m.name: m for m in reversed(self.metrics.values())}
         blanks = dict.fromkeys(self.withheld.keys() & sources.keys())
         return [
-            self._validate(doc, self.task.outcome(doc, readings), sources) | blanks
+            self._validate(doc, self.task.score_document(doc, readings), sources) | blanks
             for doc, readings in zip(self.docs, self.readings(filter_name), strict=True)
         ]
 
@@ -233,16 +233,16 @@ class Scored:
             return Unit.AMOUNT if metric.is_amount else Unit.from_is_share(metric.bounds == SHARE)
         return Unit.from_is_share(self.observed(name=metric.name).limits == SHARE)
 
-    def cell(self, name: str, value: float | None) -> float | None:
+    def format_cell(self, name: str, value: float | None) -> float | None:
         """Returns a value of this metric as a table cell. A count stays an integer."""
         return value if isinstance(value, int) else number(value, self.unit(name))
 
-    def cells(self, name: str, marked: Sequence[Marked]) -> list[float | None]:
+    def build_cells(self, name: str, marked: Sequence[Marked]) -> list[float | None]:
         """Returns the table cells of a metric's value and standard error on these documents."""
         value, stderr = estimate_metric(self.metrics[name], marked)
-        return [self.cell(name, value), self.cell(name, stderr)]
+        return [self.format_cell(name, value), self.format_cell(name, stderr)]
 
-    def under_filter(self, name: str | None = None) -> str:
+    def format_filter_suffix(self, name: str | None = None) -> str:
         """Returns a title's suffix that names the filter, unless the task has only one."""
         return f" ({name or self.headline[1]} filter)" if len(self.task.filters) > 1 else ""
 
@@ -250,16 +250,21 @@ class Scored:
         """Returns a table of these metrics for each label. The first has its standard error."""
         first, *others = names
         rows = [
-            [label, len(part), *self.cells(first, part), *(self.cells(n, part)[0] for n in others)]
+            [
+                label,
+                len(part),
+                *self.build_cells(first, part),
+                *(self.build_cells(n, part)[0] for n in others),
+            ]
             for label, part in self.by_group(group).items()
         ]
-        title = f"By {group.replace('_', ' ')}{self.under_filter()}"
+        title = f"By {group.replace('_', ' ')}{self.format_filter_suffix()}"
         return Table(title=title, columns=[group, "n", first, "stderr", *others], rows=rows)
 
     @cached_property
     def alarms(self) -> list[Note]:
         """Warnings about unfinished or unparsed replies, and about filters that disagree."""
-        (metric, filter_name), unfinished = self.headline, self.unfinished.found
+        (metric, filter_name), unfinished = self.headline, self.unfinished.by_id
         outcomes = {
             name: {doc["id"]: out for doc, out in self.marked(name) if doc["id"] not in unfinished}
             for name in self.task.filters
@@ -273,7 +278,7 @@ class Scored:
         notes = [n for n in notes if n.kind != kinds.UNREAD.name or n.level == "warning"]
         by_metric = {
             name: ids
-            for name, ids in self.left_out_by_metric().items()
+            for name, ids in self.list_left_out().items()
             if name == metric or not self.metrics[name].only
         }
         total, scored = len(self.docs), len(self.observed().observations)
@@ -292,11 +297,11 @@ class Scored:
     @property
     def no_score_reason(self) -> Note | None:
         """The note that withholds the score, unless the user allows unfinished replies."""
-        ids, total = self.unfinished.found, len(self.docs)
+        ids, total = self.unfinished.by_id, len(self.docs)
         if self.unfinished.prevents_score(len(ids), total):
             return kinds.NO_SCORE(ids, total=total, state="unfinished or missing")
         has_gold = any(doc["target"] is not None for doc in self.docs)
-        if has_gold and len(self.left_out) > MOST_UNFINISHED * total:
+        if has_gold and len(self.left_out) > MAX_UNFINISHED * total:
             return kinds.NO_SCORE(self.left_out, total=total, state="unparsed and left out")
         return None
 
@@ -314,7 +319,7 @@ class Scored:
                 f"{excerpt(self.replies[first][0], 160)}. To score the others alone, add {allow}"
             )
 
-    def notes_on_cut_off(self, limit: int) -> list[Note]:
+    def warn_of_cut_off(self, limit: int) -> list[Note]:
         """Returns a note on cut-off replies, unless a reader is meant to stop after its answer."""
         is_brief = "options" in self.docs[0] or self.task.config.get("reads_only_whole_answers")
         if self.task.is_for_reader and self.task.is_scored and is_brief:
@@ -333,7 +338,7 @@ class Scored:
         other.headline, other.metric = (metric, filter_name), self.metrics[metric]
         return other
 
-    def left_out_by_metric(self) -> dict[str, list[str]]:
+    def list_left_out(self) -> dict[str, list[str]]:
         """Returns the ids of `left_out` that each metric omits."""
         ids = set(self.left_out)
         marked = [pair for pair in self.marked() if pair[0]["id"] in ids]

@@ -18,7 +18,7 @@ from tellback.tasks.documents import Doc
 from tellback.utils.arguments import role_setting_name
 from tellback.utils.errors import RunError, excerpt, join_few
 
-MOST_UNFINISHED = 0.1
+MAX_UNFINISHED = 0.1
 Reason = Literal[
     "in_reasoning",
     "no_text",
@@ -73,7 +73,7 @@ def find_fault(task: TaskDefinition, doc: Doc, reply: Reply) -> Reason | None:
     return "no_option" if doc.get("options") else "no_answer"
 
 
-def needs_room(task: TaskDefinition, doc: Doc, reply: Reply) -> bool:
+def needs_more_tokens(task: TaskDefinition, doc: Doc, reply: Reply) -> bool:
     """Returns whether the token limit cut a reply off before its answer."""
     if not reply.cut_off or reply.filled_context or task.writes_captions:
         return False
@@ -90,7 +90,7 @@ def _has_complete_answer(task: TaskDefinition, doc: Doc, reply: Reply) -> bool:
     continued = text + ("7" if re.search(r"\d[.,]?$", reply) else " thing")
     opening = " ".join(words[:_OPENING_WORDS])
     texts = [reply, reply.with_changes(continued), reply.with_changes(opening)]
-    reading, if_continued, from_opening = task.read(filter_name, [doc] * len(texts), texts)
+    reading, if_continued, from_opening = task.parse_replies(filter_name, [doc] * len(texts), texts)
     if reading in _UNPARSED or if_continued != reading:
         return False
     if task.config.get("reads_only_whole_answers") or reply.boxed:
@@ -114,27 +114,27 @@ def is_clearly_too_many(count: int, seen: int, share: float) -> bool:
 @dataclass(frozen=True)
 class Unfinished:
     task: TaskDefinition
-    found: Mapping[str, tuple[Reason, Reply]]  # by document id
+    by_id: Mapping[str, tuple[Reason, Reply]]  # by document id
     total: int  # of the documents looked at
 
     @property
     def reasons(self) -> dict[str, str]:
-        return {name: why for name, (why, _) in self.found.items()}
+        return {name: why for name, (why, _) in self.by_id.items()}
 
     def alarms(self) -> list[Note]:
         kind = kinds.UNFINISHED_CAPTIONS if self.task.writes_captions else kinds.UNFINISHED
-        note = kind(self.found, total=self.total, stage=self.task.name, reasons=self._summarise())
-        return [note] if self.found else []
+        note = kind(self.by_id, total=self.total, stage=self.task.name, reasons=self._summarise())
+        return [note] if self.by_id else []
 
     def _summarise(self) -> str:
         """Returns the number of replies, and a few ids, for each reason."""
-        ids = map_reduce(self.found, lambda name: self.found[name][0])
+        ids = map_reduce(self.by_id, lambda name: self.by_id[name][0])
         return "; ".join(f"{len(ids[why])} {_LABELS[why]} ({join_few(ids[why])})" for why in ids)
 
     def prevents_score(self, count: int, total: int) -> bool:
         """Returns whether any reply is refused or missing, or `count` of `total` is too many."""
-        is_never_allowed = any(why in _NEVER_ALLOWED for why, _ in self.found.values())
-        return bool(self.found) and (is_never_allowed or count > MOST_UNFINISHED * total)
+        is_never_allowed = any(why in _NEVER_ALLOWED for why, _ in self.by_id.values())
+        return bool(self.by_id) and (is_never_allowed or count > MAX_UNFINISHED * total)
 
     def check(
         self,
@@ -148,7 +148,7 @@ class Unfinished:
     ) -> None:
         """Raises if any reply was refused, or if too many are unfinished. With a `decoding`, the
         error suggests flags for `role`. `so_far` overrides the unfinished and total counts."""
-        count, total = so_far or (len(self.found), self.total)
+        count, total = so_far or (len(self.by_id), self.total)
         if not self.prevents_score(count, total):
             return
         remedy = (
@@ -156,11 +156,11 @@ class Unfinished:
             if decoding
             else ""
         )
-        name, (_, reply) = next(iter(self.found.items()))
+        name, (_, reply) = next(iter(self.by_id.items()))
         sample = excerpt(reply.refusal or reply or reply.reasoning, 160)
         scope = f"the first {self.total}" if is_early else self.total
         sentences = [
-            f"{self.task.name} has no score, because {len(self.found)} of {scope} replies are "
+            f"{self.task.name} has no score, because {len(self.by_id)} of {scope} replies are "
             f"unfinished: {self._summarise()}.",
             "" if reply.is_missing else f"For example, {name}: {sample}.",
             remedy,
@@ -171,7 +171,7 @@ class Unfinished:
     def _suggest_remedy(self, decoding: Decoding, role: Role, dashes: str) -> str:
         """Returns advice for the reason of at least half of the replies, or else more tokens."""
         flag, args_flag = dashes + role_setting_name(role, "gen_kwargs"), f"{dashes}{role}_args"
-        reasons = [why for why, _ in self.found.values() if why not in _NEVER_ALLOWED]
+        reasons = [why for why, _ in self.by_id.values() if why not in _NEVER_ALLOWED]
         if not reasons:
             return ""
         if 2 * reasons.count("repeats") >= len(reasons):
@@ -179,18 +179,18 @@ class Unfinished:
                 "That is what logits that are not finite give. Check the weights for NaN, and run "
                 "the model in bfloat16 or float32 instead of float16."
             )
-        if 2 * sum(reply.filled_context for _, reply in self.found.values()) >= len(reasons):
+        if 2 * sum(reply.filled_context for _, reply in self.by_id.values()) >= len(reasons):
             return f"The server's context was full. {LARGER_CONTEXT_ADVICE}"
         if 2 * reasons.count("runs_away") >= len(reasons):
             return f"More room would not help, so use a stronger {role}."
         if 2 * reasons.count("in_reasoning") >= len(reasons):
-            is_off = any(r.settings.get("enable_thinking") is False for _, r in self.found.values())
+            is_off = any(r.settings.get("enable_thinking") is False for _, r in self.by_id.values())
             switch = f", or put enable_thinking=False in {args_flag} if it has that switch"
             return (
                 f"Add {flag} max_think_toks={max(2 * decoding.thinking_budget, 1024)} to give "
                 f"it more room to reason{'' if is_off else switch}."
             )
-        limits = (reply.settings.get("max_gen_toks", 0) for _, reply in self.found.values())
+        limits = (reply.settings.get("max_gen_toks", 0) for _, reply in self.by_id.values())
         longer = max(2 * decoding.max_gen_toks, 2 * max(limits), 64)
         return f"Add {flag} max_gen_toks={longer} to give it more room to answer."
 
@@ -208,7 +208,7 @@ class UnfinishedMonitor:
         self._clusters: set[str] = set()
         self._new_count = 0
 
-    def see(self, answered: Iterable[tuple[Doc, Reply]], *, are_new: bool) -> None:
+    def add_replies(self, answered: Iterable[tuple[Doc, Reply]], *, are_new: bool) -> None:
         """Records these replies. `are_new` is false for replies from the cache."""
         for doc, reply in answered:
             self._seen.add(doc["id"])
@@ -220,11 +220,11 @@ class UnfinishedMonitor:
     def check_so_far(self) -> None:
         """Raises if the replies so far show that too many will be unfinished."""
         count, seen, total = len(self._found), len(self._seen), len(self._docs)
-        if self._new_count < _MIN_REPLIES or count <= MOST_UNFINISHED * seen:
+        if self._new_count < _MIN_REPLIES or count <= MAX_UNFINISHED * seen:
             return
-        is_certain = count > MOST_UNFINISHED * total
+        is_certain = count > MAX_UNFINISHED * total
         is_spread = len(self._clusters) >= _MIN_CLUSTERS
-        if is_certain or (is_spread and is_clearly_too_many(count, seen, MOST_UNFINISHED)):
+        if is_certain or (is_spread and is_clearly_too_many(count, seen, MAX_UNFINISHED)):
             ids = (doc["id"] for doc in self._docs)
             in_order = {name: self._found[name] for name in ids if name in self._found}
             Unfinished(self._task, in_order, seen).check(self._decoding, is_early=seen < total)

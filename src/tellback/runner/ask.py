@@ -18,15 +18,15 @@ from tellback.results.locked_folder import LockedFolder, lock_folder
 from tellback.results.record import Usage
 from tellback.results.scored import Scored
 from tellback.results.unfinished import (
-    MOST_UNFINISHED,
+    MAX_UNFINISHED,
     UnfinishedMonitor,
     is_clearly_too_many,
-    needs_room,
+    needs_more_tokens,
 )
 from tellback.runner.cache import Pace, ReplyCache
 from tellback.runner.cache_lookup import can_reuse, find_elsewhere, list_equivalent_keys
 from tellback.runner.handle import ModelHandle, wrap_model_errors
-from tellback.runner.server_check import check_stored
+from tellback.runner.server_check import check_cached_replies
 from tellback.runner.usage import measure_usage
 from tellback.stage import Stage
 from tellback.tasks.documents import Doc, Documents
@@ -52,7 +52,7 @@ def ask(stage: Stage, model: ModelHandle, cache: ReplyCache) -> Scored:
     Raises `RunError` if a request fails or too many replies are unfinished. Every reply that
     arrived is cached all the same.
     """
-    may_retry = not (stage.has_chosen_limit or stage.task.writes_captions)
+    may_retry = not (stage.has_user_token_limit or stage.task.writes_captions)
     is_strict = not stage.options.allow_unfinished
     monitor = UnfinishedMonitor(stage.task, stage.docs, stage.decoding, asks_again=may_retry)
     asked = stage.without_known_replies()
@@ -63,7 +63,7 @@ def ask(stage: Stage, model: ModelHandle, cache: ReplyCache) -> Scored:
         first, rest = cut_off[::step], [doc for index, doc in enumerate(cut_off) if index % step]
         usage = _retry_with_more_tokens(stage, first, model, cache, replies, usage)
         still_cut_off = len(_find_cut_off(stage, first, replies))
-        allowed_share = MOST_UNFINISHED * len(stage.docs) / len(cut_off)
+        allowed_share = MAX_UNFINISHED * len(stage.docs) / len(cut_off)
         if is_strict and rest and is_clearly_too_many(still_cut_off, len(first), allowed_share):
             Scored(stage.task, first, replies).unfinished.check(stage.decoding, is_early=True)
         usage = _retry_with_more_tokens(stage, rest, model, cache, replies, usage).replace(
@@ -73,7 +73,7 @@ def ask(stage: Stage, model: ModelHandle, cache: ReplyCache) -> Scored:
     media = {}
     for doc in stage.docs:
         requests = asked.requests.get(doc["id"])
-        images = requests[0].images if requests else stage.task.images(doc)
+        images = requests[0].images if requests else stage.task.load_images(doc)
         media[doc["id"]] = [image.source.digest() for image in images]
     scored = Scored(stage.task, stage.docs, replies, media, usage)
     if is_strict:
@@ -83,7 +83,11 @@ def ask(stage: Stage, model: ModelHandle, cache: ReplyCache) -> Scored:
 
 def _find_cut_off(stage: Stage, docs: Sequence[Doc], replies: Replies) -> list[Doc]:
     """Returns the documents with a reply that the token limit ended before its answer."""
-    return [d for d in docs if any(needs_room(stage.task, d, reply) for reply in replies[d["id"]])]
+    return [
+        d
+        for d in docs
+        if any(needs_more_tokens(stage.task, d, reply) for reply in replies[d["id"]])
+    ]
 
 
 def _retry_with_more_tokens(
@@ -110,7 +114,7 @@ def _retry_with_more_tokens(
         for doc in docs:
             pairs = zip(replies[doc["id"]], longer[doc["id"]], strict=True)
             replies[doc["id"]] = [
-                new if needs_room(stage.task, doc, old) else old for old, new in pairs
+                new if needs_more_tokens(stage.task, doc, old) else old for old, new in pairs
             ]
         docs = _find_cut_off(stage, docs, replies)
     return usage
@@ -121,7 +125,7 @@ def _generate(
 ) -> tuple[Replies, Usage]:
     """Returns a reply to each of the stage's requests, from the cache or else from the model, and
     what they took. New replies are cached as they arrive."""
-    name, settings = stage.replies_name, model.settings(stage)
+    name, settings = stage.cache_name, model.get_settings(stage)
     docs = [doc for doc in stage.docs for _ in stage.requests[doc["id"]]]
     requests = list(flatten(stage.requests.values()))
     keys = model.compute_keys(stage, requests)
@@ -133,11 +137,13 @@ def _generate(
         cached = {key: reply for key, reply in stored if can_reuse(reply, stage)}
         pending = {key: request for key, request in by_key.items() if key not in cached}
         if cache.folder and model.may_have_changed:
-            check_stored(stage, model, cache, by_key, cached, is_needed=bool(pending))
+            check_cached_replies(stage, model, cache, by_key, cached, is_needed=bool(pending))
         answers: Batch = dict(cached)
         if pending:
             if monitor:
-                monitor.see(((doc_by_key[key], cached[key]) for key in cached), are_new=False)
+                monitor.add_replies(
+                    ((doc_by_key[key], cached[key]) for key in cached), are_new=False
+                )
             seeds = build_seed_keys(model.spec, settings, model.seed, pending)
             job = Job(model.spec, pending, settings, model.seed, seeds)
             sending = _send_job(job, stage, model, cache, len(keys))
@@ -150,11 +156,13 @@ def _generate(
                     if model.may_have_changed:
                         model.spec.server.verified_keys.update(new)
                     if monitor:
-                        monitor.see(((doc_by_key[key], new[key]) for key in new), are_new=True)
+                        monitor.add_replies(
+                            ((doc_by_key[key], new[key]) for key in new), are_new=True
+                        )
                         monitor.check_so_far()
                 seconds = time.perf_counter() - started
     if model.progress:
-        model.progress.finish(model.work(stage), len(keys))
+        model.progress.mark_answered(model.describe_work(stage), len(keys))
     ids = [doc["id"] for doc in docs]
     replies = _require_replies(stage, ids, requests, [answers[key] for key in keys])
     by_id = map_reduce(zip(ids, replies, strict=True), itemgetter(0), itemgetter(1))
@@ -169,7 +177,7 @@ def find_cached_replies(
     known, stage = stage.task.find_known_replies(stage.docs), stage.without_known_replies()
     requests = list(flatten(stage.requests.values()))
     keys = model.compute_keys(stage, requests)
-    by_key, stored = dict(zip(keys, requests, strict=True)), cache.stored(stage.replies_name)
+    by_key, stored = dict(zip(keys, requests, strict=True)), cache.read_replies(stage.cache_name)
     stored |= find_elsewhere(stage, model, cache, by_key, stored)
     missing = {key for key in keys if key not in stored or not can_reuse(stored[key], stage)}
     keys_by_doc = split_into(keys, map(len, stage.requests.values()))
@@ -188,27 +196,29 @@ def _send_job(
 ) -> Iterator[tuple[Iterator[Batch], float]]:
     """Sends the job, and shows its progress among the stage's `total` requests. Once the model has
     loaded, yields the batches of answers as they arrive, and the seconds that loading took."""
-    if model.before_spending:
-        model.before_spending()
-        model.before_spending = None
-    name, spec = stage.replies_name, model.spec
-    if (pace := cache.paces().get(name, Pace())).identity != spec.identity:
+    if model.before_first_request:
+        model.before_first_request()
+        model.before_first_request = None
+    name, spec = stage.cache_name, model.spec
+    if (pace := cache.read_paces().get(name, Pace())).identity != spec.identity:
         pace = Pace(model=spec.name, identity=spec.identity)
 
     def time_batches(batches: Iterable[Batch]) -> Iterator[Batch]:
         since = time.perf_counter()
         for batch in batches:
-            pace.count(batch, time.perf_counter() - since)
+            pace.add_batch(batch, time.perf_counter() - since)
             since = time.perf_counter()
             if advance:
                 advance(len(batch))
             yield batch
 
     with ExitStack() as stack:
-        stack.callback(cache.keep_pace, name, pace)
+        stack.callback(cache.save_pace, name, pace)
         advance: Callable[[int], None] | None = None
         if model.progress:
-            display = model.progress.of(model.work(stage), pace, total, len(job.requests))
+            display = model.progress.track_job(
+                model.describe_work(stage), pace, total, len(job.requests)
+            )
             advance = stack.enter_context(display)
         is_reload = model.agenda.has_used_engine_of(spec)
         job = replace(job, outlook=model.agenda.begin_job(spec))
@@ -242,7 +252,7 @@ def _require_replies(
     first = failed[0][2]
     advice = f"{first.advice} " if first.status else ""
     raise FailedRequestsError(
-        f"{stage.title or stage.replies_name} is incomplete and has no score: {len(failed)} of "
+        f"{stage.title or stage.cache_name} is incomplete and has no score: {len(failed)} of "
         f"{len(requests)} requests failed: {join_few(shown for _, shown, _ in failed)} "
         f"({first.reason}). {advice}Any other replies are kept, and the same command sends only "
         "these requests again.",

@@ -37,7 +37,7 @@ class Pace(BaseModel):
     load_seconds: float = 0.0  # to load a model, with the start of its engine
     reload_seconds: float = 0.0  # to load another checkpoint into that engine, or to wake it
 
-    def count(self, batch: Batch, seconds: float) -> None:
+    def add_batch(self, batch: Batch, seconds: float) -> None:
         """Adds a batch's replies, tokens and time to the totals."""
         tokens = [reply.tokens or (0, 0) for reply in batch.values() if isinstance(reply, Reply)]
         self.prompt_tokens += sum(in_prompt for in_prompt, _ in tokens)
@@ -78,27 +78,27 @@ class ReplyCache:
             return nullcontext(_MemoryFile(self._in_memory))
         return ReplyFile(get_cache_path(self.folder, stage))
 
-    def stored(self, stage: str) -> dict[str, Reply]:
+    def read_replies(self, stage: str) -> dict[str, Reply]:
         """Reads a stage's cached replies by key, without creating or changing any file."""
         if self.folder is None or not (path := get_cache_path(self.folder, stage)).is_file():
             return {}
         with path.open("rb") as lines:
             return {key: reply for line in lines for key, reply in _parse_line(line).items()}
 
-    def paces(self) -> dict[str, Pace]:
+    def read_paces(self) -> dict[str, Pace]:
         """Reads each stage's pace. Paces only serve estimates, so an unreadable file is ignored."""
         if self.folder:
             with suppress(OSError, ValidationError):
                 return _PACES.validate_json((self.folder / _PACE_FILE).read_bytes())
         return {}
 
-    def keep_pace(self, stage: str, pace: Pace) -> None:
+    def save_pace(self, stage: str, pace: Pace) -> None:
         if self.folder and pace.requests:
             path = self.folder / _PACE_FILE
             with suppress(OSError), open_atomically(path, durable=False) as stream:
-                stream.write(_PACES.dump_json(self.paces() | {stage: pace}, indent=1))
+                stream.write(_PACES.dump_json(self.read_paces() | {stage: pace}, indent=1))
 
-    def of_other_checkpoints(self, stage: str, keys: Set[str]) -> dict[str, Reply]:
+    def find_in_sweep(self, stage: str, keys: Set[str]) -> dict[str, Reply]:
         """Returns the replies with these keys that the sweep's other checkpoints have cached."""
         replies: dict[str, Reply] = {}
         for path in sorted(self.sweep.glob(f"*/replies/{stage}.jsonl")) if self.sweep else []:

@@ -33,7 +33,7 @@ def find_elsewhere(
     keys, from under another data set's ids, or from another checkpoint's folder."""
     missing = {key: request for key, request in requests.items() if key not in cached}
     found = find_replies_under_old_keys(
-        model.spec, model.settings(stage), model.seed, missing, cached
+        model.spec, model.get_settings(stage), model.seed, missing, cached
     )
     for key in missing.keys() - found.keys():
         for other in list_equivalent_keys(stage, model, cache, missing[key]):
@@ -43,7 +43,7 @@ def find_elsewhere(
                     model.spec.server.verified_keys.add(key)
     # A reader's control is the same for every checkpoint, and so are some captions.
     if stage.task.is_for_reader:
-        found |= cache.of_other_checkpoints(stage.replies_name, missing.keys() - found.keys())
+        found |= cache.find_in_sweep(stage.cache_name, missing.keys() - found.keys())
     return found
 
 

@@ -23,12 +23,12 @@ from tellback.utils.names import natural_sort_key, parse_training_step
 from tellback.utils.secrets import looks_like_api_key
 
 Origin = tuple[str, ...]  # where a model or a file of captions came from
-Models = str | Path | Sequence[Mapping[str, Any]] | None  # a file, or its entries
+ModelList = str | Path | Sequence[Mapping[str, Any]] | None  # a file, or its entries
 _ENTRY_KEYS = ("name", "model", "model_args", "processor_args", "gen_kwargs")
 _TEXT_KEYS = ("name", "model", "pretrained", "revision")
 
 
-class NamesAsTyped(yaml.SafeLoader):
+class TextNameLoader(yaml.SafeLoader):
     """A YAML loader that keeps names as text. Otherwise 1.10 would become 1.1, and `no` false."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
@@ -64,7 +64,7 @@ def read_checkpoints(
     model: Any,
     model_args: Arguments | Sequence[Arguments],
     processor_args: Arguments,
-    models: Models,
+    models: ModelList,
 ) -> tuple[list[Checkpoint], bool]:
     """Returns the checkpoints that the flags give, and whether they make a sweep."""
     backends, arguments = _as_nonempty_list(model), _as_nonempty_list(model_args)
@@ -121,11 +121,11 @@ def expand_glob(pattern: object) -> list[str] | None:
     return sorted(glob.glob(str(user_path(pattern))), key=natural_sort_key)  # noqa: PTH207 (may be absolute)
 
 
-def _read_model_entries(models: Models) -> list[dict[str, Any]]:
+def _read_model_entries(models: ModelList) -> list[dict[str, Any]]:
     """Returns the validated entries of --models, which is a YAML file or a list."""
     source, entries = "`models`", models
     if isinstance(models, str | Path):
-        source, entries = str(models), read_yaml(user_path(models), NamesAsTyped)
+        source, entries = str(models), read_yaml(user_path(models), TextNameLoader)
     entries = entries.get("models") if isinstance(entries, dict) else entries
     if not (isinstance(entries, list) and entries):
         raise InputError(f"{source}: lists no models. Write a list whose entries have model_args.")

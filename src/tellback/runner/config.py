@@ -12,7 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 from tellback.models.record import IN_MEMORY
 from tellback.results.folder import CONFIG_HEADING, find_config_path
 from tellback.runner import flag_kinds
-from tellback.runner.checkpoints import Checkpoint, NamesAsTyped
+from tellback.runner.checkpoints import Checkpoint, TextNameLoader
 from tellback.runner.flag_kinds import Kind, parse_task_options, parse_value
 from tellback.runner.settings import FLAGS, RunSettings, split_names
 from tellback.tasks.options import list_option_namespaces, user_path
@@ -103,7 +103,7 @@ def _merge(old: object, new: object) -> Any:
 
 def _read_config(path: Path) -> Keywords:
     """Parses and validates a config file."""
-    written = read_yaml(path, NamesAsTyped)
+    written = read_yaml(path, TextNameLoader)
     if not isinstance(written, dict):
         raise InputError(f"{path}: holds no settings. Write lines such as benchmarks: [encqa].")
     settings: Keywords = {}
@@ -182,7 +182,7 @@ def _list_all_rows(new: Keywords, sweep: Path) -> Keywords:
     old: Any = None
     with suppress(InputError):
         if find_config_path(sweep).exists():
-            old = read_yaml(find_config_path(sweep), NamesAsTyped)
+            old = read_yaml(find_config_path(sweep), TextNameLoader)
     if not isinstance(old, dict):
         return {}
     if "models" in new:

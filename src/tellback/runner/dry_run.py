@@ -49,7 +49,7 @@ def estimate_run(command: CommandPlan) -> DryRun:
     root, shared = command.settings.folder, SharedResources(LocalWorker())
     evaluations, refused = _prepare_evaluations(command, shared)
     trial_folders = (root, *sorted(root.glob("*/"))) if root else ()
-    paces = merge_paces(ReplyCache(folder).paces() for folder in trial_folders)
+    paces = merge_paces(ReplyCache(folder).read_paces() for folder in trial_folders)
     costs = dict(_estimate_costs(evaluations, paces))
     seconds, covers_all = estimate_seconds(
         {work: cost["to_send"] for work, cost in costs.items()}, paces
@@ -110,15 +110,15 @@ def _estimate_costs(
     planned: dict[object, set[str]] = {}
     for evaluation in evaluations:
         runner = evaluation.runner
-        paces = {**trials, **runner.cache.paces()}
+        paces = {**trials, **runner.cache.read_paces()}
         for stage, known, missing in runner.inspect_cache(evaluation.stages):
             counted = sum(map(len, known.requests.values())) if known else 0
             requests, stored = max(counted, stage.request_count), counted - len(missing)
             owner = None if stage.task.is_for_reader else runner  # checkpoints share a reader's
-            earlier = planned.setdefault((owner, stage.replies_name), set())
+            earlier = planned.setdefault((owner, stage.cache_name), set())
             to_send = requests - stored - len(missing & earlier)
             earlier |= missing
-            pace = paces.get(stage.replies_name, Pace())
+            pace = paces.get(stage.cache_name, Pace())
             share = to_send / pace.requests if pace.requests else 0.0
             cost = StageCost(
                 checkpoint=runner.checkpoint.name,
@@ -131,7 +131,7 @@ def _estimate_costs(
                 seconds=share * pace.seconds if pace.requests else None,
                 load_seconds=0.0 if pace.requests else None,
             )
-            yield runner.get_model(stage).work(stage), cost
+            yield runner.get_model(stage).describe_work(stage), cost
 
 
 def _list_notes(evaluations: Sequence[Evaluation], paces: Sequence[Pace]) -> list[Note | str]:
@@ -139,12 +139,12 @@ def _list_notes(evaluations: Sequence[Evaluation], paces: Sequence[Pace]) -> lis
     notes: list[Note | str] = []
     for stage in (stage for evaluation in evaluations for stage in evaluation.plan.stages):
         if not stage.reads:
-            notes += [*stage.notes_on_limit, *stage.documents.notes]
+            notes += [*stage.limit_notes, *stage.documents.notes]
         if stage.task.has_varying_items:
             notes.append(
                 f"The requests of {stage.title} depend on earlier replies, so there may be more."
             )
-    own_paces = (pace for each in evaluations for pace in each.runner.cache.paces().values())
+    own_paces = (pace for each in evaluations for pace in each.runner.cache.read_paces().values())
     if models := join_few(dict.fromkeys(pace.model for pace in [*own_paces, *paces])):
         notes.append(f"Tokens and time are estimated from this folder's replies by {models}.")
     return notes

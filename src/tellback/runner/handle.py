@@ -39,8 +39,12 @@ class ModelHandle:
     progress: Progress | None = field(default_factory=Progress)
     checkpoint: str | None = None  # its name in a sweep
     agenda: Agenda = field(default_factory=Agenda)
-    before_spending: Callable[[], None] | None = None  # a check to run before its first request
-    saved: SavedResults | None = None  # the earlier results that new ones will be compared with
+    before_first_request: Callable[[], None] | None = (
+        None  # a check to run before its first request
+    )
+    saved_results: SavedResults | None = (
+        None  # the earlier results that new ones will be compared with
+    )
     _settings: dict[str, RequestSettings] = field(default_factory=dict)
 
     @property
@@ -55,22 +59,22 @@ class ModelHandle:
         is_served = not self.spec.in_memory and backend_of(self.spec).is_server
         return is_served and self.spec.args.get("check_server") is not False
 
-    def announce(self, stage: Stage) -> None:
+    def announce_stage(self, stage: Stage) -> None:
         """Tells the progress display and the agenda that this model will answer the stage."""
         if self.progress:
-            self.progress.work.setdefault(self.work(stage), stage.request_count)
+            self.progress.request_counts.setdefault(self.describe_work(stage), stage.request_count)
         self.agenda.add(self.spec, stage)
 
     def compute_keys(self, stage: Stage, requests: Sequence[Request]) -> list[str]:
         """Returns the key under which the cache keeps this model's reply to each request."""
-        return build_reply_keys(self.spec, self.settings(stage), self.seed, requests)
+        return build_reply_keys(self.spec, self.get_settings(stage), self.seed, requests)
 
-    def work(self, stage: Stage) -> Work:
+    def describe_work(self, stage: Stage) -> Work:
         """Returns the key under which progress and time estimates track this model's stage."""
         engine = get_engine_key(self.spec)
-        return Work(self.checkpoint, stage.replies_name, self.spec.identity, engine, stage.title)
+        return Work(self.checkpoint, stage.cache_name, self.spec.identity, engine, stage.title)
 
-    def settings(self, stage: Stage) -> RequestSettings:
+    def get_settings(self, stage: Stage) -> RequestSettings:
         """Returns this model's settings for a stage's requests, and raises if they are invalid."""
         decoding, images = stage.decoding, stage.task.shows_images
         key = digest([decoding.as_kwargs(), decoding.thinking_budget, decoding.defaults, images])
@@ -82,12 +86,12 @@ class ModelHandle:
 
 def probe_reader(reader: ModelHandle, stage: Stage) -> None:
     """Raises early if a reader's settings or GPUs are invalid, or its server fails one request."""
-    spec, settings = reader.spec, reader.settings(stage)
+    spec, settings = reader.spec, reader.get_settings(stage)
     if isinstance(reader.worker, LocalWorker):
         gpus.assign_to_processes(spec)
     if not (backend_of(spec).is_server and stage.docs):
         return
-    job = Job(spec, {"probe": stage.task.requests(stage.docs[0])[0]}, settings, reader.seed)
+    job = Job(spec, {"probe": stage.task.build_requests(stage.docs[0])[0]}, settings, reader.seed)
     with wrap_model_errors(f"The probe of the {spec.role}", spec):
         answer = last(InProcessWorker().answer(job))["probe"]
     # A dropped connection is tolerated, because the server may still be starting.

@@ -74,7 +74,7 @@ def _announce_stages(evaluations: Sequence[Evaluation]) -> None:
     for role in ROLES:
         for evaluation in evaluations:
             for stage in evaluation.list_stages(role):
-                evaluation.runner.get_model(stage).announce(stage)
+                evaluation.runner.get_model(stage).announce_stage(stage)
 
 
 @contextmanager

@@ -56,7 +56,7 @@ class Plan:
 
     def label_stage(self, stage: Stage) -> Stage:
         """Returns the stage with its label in this plan, and its title for progress lines."""
-        label = self.benchmark.label(stage.task.name, stage.split)
+        label = self.benchmark.format_label(stage.task.name, stage.split)
         title = f"{label}@{self.data_set.name}" if self.is_one_of_several else label
         return replace(stage, label=label, title=title)
 
@@ -138,9 +138,9 @@ class Plan:
         if key not in self._question_digests:
             self._question_digests[key] = None
             with suppress(InputError):
-                task = self.benchmark.task(saved.task)
+                task = self.benchmark.get_task(saved.task)
                 if task.version == saved.version:
-                    documents = task.documents(task.options.parse(options), inputs=True)
+                    documents = task.load_documents(task.options.parse(options), inputs=True)
                     self._question_digests[key] = documents.digest
         return self._question_digests[key]
 

@@ -142,7 +142,7 @@ class _Planner:
 
     def build_plan(self) -> Plan:
         selection, benchmark = self._selection, self._plan.benchmark
-        task = benchmark.task(selection.tasks[0])
+        task = benchmark.get_task(selection.tasks[0])
         options = self._parse_options(task, selection.get_options(task.name))
         names = selection.choose_tasks(options, has_checker="checker" in self._plan.readers)
         scored = [name for name in names if name in benchmark.tasks]
@@ -161,16 +161,16 @@ class _Planner:
         """Adds a stage unless its label is there already. A faulty headline, template or image is
         refused here, before a model loads."""
         if stage.docs:
-            stage.task.headline(list(stage.task.metrics(stage.docs)))
-            stage.task.prompts(stage.docs[0])
-            check_images(image for doc in stage.docs for image in stage.task.images(doc))
+            stage.task.choose_headline(list(stage.task.build_metrics(stage.docs)))
+            stage.task.build_prompts(stage.docs[0])
+            check_images(image for doc in stage.docs for image in stage.task.load_images(doc))
         return self._stages.setdefault(stage.label, stage)
 
     def _add_chain(self, name: str) -> Stage:
         """Adds a task after the stages that it reads, and returns its stage. Captions that were
         given replace the stages of the model under test."""
         benchmark, given = self._plan.benchmark, self._selection.get_options(name)
-        last_task = benchmark.task(name)
+        last_task = benchmark.get_task(name)
         reads = any(task.reads for task in self._selection.related_tasks)
         chain = last_task.chain
         if given.get("captions") and reads:
@@ -183,7 +183,7 @@ class _Planner:
         stage = None
         for task in chain:
             options = self._parse_options(task, given)
-            label = benchmark.label(task.name, getattr(options, "split", None))
+            label = benchmark.format_label(task.name, getattr(options, "split", None))
             if label in self._stages:
                 stage = self._stages[label]
                 continue
@@ -206,8 +206,8 @@ class _Planner:
         gen_kwargs = select_gen_kwargs(
             task.name, self._gen_kwargs[task.answered_by], self._task_names
         )
-        decoding = task.decoding(options, gen_kwargs)
-        stage = Stage(task, options, task.documents(options, inputs=True), decoding)
+        decoding = task.build_decoding(options, gen_kwargs)
+        stage = Stage(task, options, task.load_documents(options, inputs=True), decoding)
         if earlier is None:
             stage = replace(stage, limit=self._settings.limit)
             if task.reads:

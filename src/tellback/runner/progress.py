@@ -63,20 +63,24 @@ class Progress:
     checkpoints: Sequence[str] = ()
     heading: str = ""
     may_end_early: bool = False
-    work: dict[Work, int] = field(default_factory=dict)  # the whole command's numbers of requests
+    request_counts: dict[Work, int] = field(
+        default_factory=dict
+    )  # the whole command's numbers of requests
     paces: dict[str, Pace] = field(default_factory=dict)  # the latest of each stage
     _answered: dict[Work, int] = field(default_factory=dict)
     _next_line_at: float = 0.0
 
     @contextmanager
-    def of(self, part: Work, pace: Pace, total: int, left: int) -> Iterator[Callable[[int], None]]:
+    def track_job(
+        self, part: Work, pace: Pace, total: int, left: int
+    ) -> Iterator[Callable[[int], None]]:
         """Shows a job's progress. Yields a function to call with each batch's size, after the
         batch has been added to `pace`."""
         done, title = total - left, self._format_title(part)
         bar: tqdm[Never] | None = None
 
         def format_time_left() -> str:
-            requests_left = max(total, self.work.get(part, 0)) - done
+            requests_left = max(total, self.request_counts.get(part, 0)) - done
             return self._format_time_left(part, requests_left, is_loaded=bar is not None)
 
         def advance(count: int) -> None:
@@ -99,7 +103,7 @@ class Progress:
                 stack.enter_context(self._print_periodically(format_line))
             yield advance
 
-    def finish(self, part: Work, requests: int) -> None:
+    def mark_answered(self, part: Work, requests: int) -> None:
         """Records that this many of a stage's requests have been answered."""
         self._answered[part] = max(requests, self._answered.get(part, 0))
 
@@ -112,7 +116,9 @@ class Progress:
 
     def _format_time_left(self, current: Work, requests_left: int, is_loaded: bool) -> str:
         """Returns the whole command's remaining time in words, or "" if there is no estimate."""
-        work = {part: max(0, n - self._answered.get(part, 0)) for part, n in self.work.items()}
+        work = {
+            part: max(0, n - self._answered.get(part, 0)) for part, n in self.request_counts.items()
+        }
         seconds, is_complete = estimate_seconds(work | {current: requests_left}, self.paces)
         if is_loaded and requests_left and current.stage in self.paces:
             seconds -= self.paces[current.stage].load_seconds

@@ -45,8 +45,8 @@ def validate_race(command: CommandPlan) -> None:
         )
     for plan in dict.fromkeys(plan for plans in command.plans.values() for plan in plans):
         for stage in (stage for stage in plan.stages if stage.label in plan.wanted):
-            metrics = stage.task.metrics(stage.docs)
-            headline, _ = stage.task.headline(list(metrics))
+            metrics = stage.task.build_metrics(stage.docs)
+            headline, _ = stage.task.choose_headline(list(metrics))
             if not stage.task.is_scored or metrics[headline].higher_is_better is None:
                 raise InputError(
                     f"{stage.task.name} has no score by which one checkpoint could be better than "
@@ -87,7 +87,11 @@ class Race:
                 self._start_contests()  # whoever a failed checkpoint had beaten gets another chance
             else:
                 self._judge_round(outcomes.values())
-        self._progress.heading, self._progress.may_end_early, self._progress.work = "", False, {}
+        self._progress.heading, self._progress.may_end_early, self._progress.request_counts = (
+            "",
+            False,
+            {},
+        )
         return [self._limit_to_final_sample(entrant) for entrant in self._entrants], failures
 
     def _start_contests(self) -> None:
@@ -125,7 +129,7 @@ class Race:
         number = 1 + max(contest.next_round for contest in self._contests.values())
         progress.heading, progress.may_end_early = f"round {number} of {self._round_count}", True
         progress.checkpoints = list(dict.fromkeys(map(_get_name, running)))
-        progress.work = _count_requests(self.plan_round(self._round_count).values())
+        progress.request_counts = _count_requests(self.plan_round(self._round_count).values())
 
     def _work_ahead(
         self, running: Mapping[Evaluation, Evaluation], role: Role, outcomes: Sequence[Outcome]
@@ -140,7 +144,7 @@ class Race:
             return
         loads = dict.fromkeys(ROLES, 0.0)
         for stage in (stage for outcome in outcomes for stage in outcome.evaluation.stages):
-            pace = paces.get(stage.replies_name, Pace())
+            pace = paces.get(stage.cache_name, Pace())
             # A vLLM engine stays alive, so returning to a model does not cost another start.
             is_kept = runs_on_vllm(runner.get_model(stage).spec)
             seconds = pace.reload_seconds if is_kept else pace.load_seconds
@@ -228,7 +232,7 @@ def _is_cached(evaluation: Evaluation) -> bool:
     """Returns whether the reply cache has every reply of the evaluation."""
     runner, first = evaluation.runner, evaluation.stages[0]
     # Counting is quick, and settles most cases before any prompt is built.
-    if len(runner.cache.stored(first.replies_name)) < len(first.docs):
+    if len(runner.cache.read_replies(first.cache_name)) < len(first.docs):
         return False
     statuses = runner.inspect_cache(evaluation.stages)
     return all(status.known and not status.missing for status in statuses)

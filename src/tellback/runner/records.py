@@ -65,12 +65,12 @@ def _build_inputs(evaluation: Evaluation, stage: Stage) -> StageInputs:
     inputs = StageInputs(
         version=stage.task.version,
         model=model.spec.describe(),
-        options=stage.options.with_whole_paths(),
+        options=stage.options.dump_with_paths(),
         asked_generation_kwargs=stage.decoding,
         seed=model.seed,
         limit=stage.count,
         data_digest=stage.data_digest,
-        set_digest=None if stage.control_of else (stage.data or stage.documents).digest,
+        set_digest=None if stage.control_of else (stage.source_documents or stage.documents).digest,
     )
     return inputs.replace(race=stage.race[0]) if stage.race else inputs
 

@@ -156,7 +156,7 @@ def _build_summary_table(run: TaskRun) -> Table:
     columns, rows = ["metric"], []
     for filter_name in filters:
         columns += [filter_name if len(filters) > 1 else "value", "stderr"]
-    for name in run.benchmark.summary_of(scored):
+    for name in run.benchmark.list_summary_metrics(scored):
         keys = [f"{name}{suffix},{each}" for each in filters for suffix in ("", "_stderr")]
-        rows.append([name, *(scored.cell(name, run.record.metrics[key]) for key in keys)])
+        rows.append([name, *(scored.format_cell(name, run.record.metrics[key]) for key in keys)])
     return Table(title="Overall", columns=columns, rows=rows)

@@ -88,11 +88,11 @@ class SavedResults:
             return
         run = TaskRun(record, self.registry.find(record.benchmark or record.task))
         task = run.definition
-        decoding = task.decoding_of(asked.as_kwargs())
+        decoding = task.parse_decoding(asked.as_kwargs())
         decoding = decoding.with_changes(max_think_toks=asked.max_think_toks)
         settings = resolve_settings(spec, decoding, shows_images=task.shows_images)
         step = max(1, len(run.scored.docs) // _SAMPLED_DOCUMENTS)
-        requests = list(flatten(map(task.requests, run.scored.docs[::step])))
+        requests = list(flatten(map(task.build_requests, run.scored.docs[::step])))
         # A key matches only if the request has been rebuilt exactly.
         keys = build_reply_keys(spec, settings, record.seed, requests)
         by_key = dict(zip(keys, requests, strict=True))

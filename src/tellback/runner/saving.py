@@ -31,7 +31,7 @@ def compute_fingerprint(evaluation: Evaluation, planned: Mapping[str, TaskRecord
     data, the versions of the tasks and the packages, and the cached replies."""
     assert evaluation.destination
     folder = evaluation.destination.folder.path
-    caches = sorted({get_cache_path(folder, stage.replies_name) for stage in evaluation.stages})
+    caches = sorted({get_cache_path(folder, stage.cache_name) for stage in evaluation.stages})
     return digest(
         [
             [record.model_dump() for record in planned.values()],
@@ -75,7 +75,7 @@ def _is_reusable(evaluation: Evaluation, stage: Stage, record: TaskRecord) -> bo
         return False  # those requests may succeed now
     model, cache = (
         evaluation.runner.get_model(stage),
-        get_cache_path(record.folder, stage.replies_name),
+        get_cache_path(record.folder, stage.cache_name),
     )
     server = model.spec.server
     is_unreachable = server.unchecked_reason is not None  # which the result's notes say

@@ -41,7 +41,7 @@ class Selection:
         """The stages of every chain that has one of its tasks."""
         related = []
         for name in [*self.tasks, *self.benchmark.tasks]:
-            chain = self.benchmark.task(name).chain
+            chain = self.benchmark.get_task(name).chain
             if any(task.name in self.tasks for task in chain):
                 related += chain
         return related
@@ -52,7 +52,7 @@ class Selection:
 
     @property
     def data_set(self) -> DataSet:
-        options = Options.with_paths_from(Path(), self.get_options(self.tasks[0]))
+        options = Options.resolve_paths(Path(), self.get_options(self.tasks[0]))
         data_set = DataSet.from_options(options)
         return data_set.replace(name=self.set_name) if self.set_name else data_set
 
@@ -69,8 +69,8 @@ class Selection:
 
     def get_options(self, task: str) -> dict[str, Any]:
         """Returns the unparsed options of a task and of all the stages that it reads."""
-        benchmark, last = self.benchmark, self.benchmark.task(task)
-        unborrowed = [stage for stage in last.chain if not benchmark.borrows(stage.name)]
+        benchmark, last = self.benchmark, self.benchmark.get_task(task)
+        unborrowed = [stage for stage in last.chain if not benchmark.inherits_task(stage.name)]
         options = resolve_options(unborrowed or [last], [benchmark.name], self.given)
         return options | dict(self.overrides)
 
@@ -107,7 +107,7 @@ def select(registry: Registry, names: Sequence[str], tasks: Sequence[str]) -> li
         benchmark = registry.find(name)
         picked = [(benchmark, task) for task in tasks if task in benchmark.all_tasks]
         for variant in (other for other in registry.benchmarks if other.base is benchmark):
-            own_tasks = [task for task in variant.all_tasks if not variant.borrows(task)]
+            own_tasks = [task for task in variant.all_tasks if not variant.inherits_task(task)]
             picked += [(variant, task) for task in tasks if task in own_tasks]
         unused -= {task for _, task in picked}
         if name != benchmark.name and benchmark.base is None:

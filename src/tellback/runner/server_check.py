@@ -36,7 +36,7 @@ _TOLERATED_SHARE = 0.25  # of the replies, which may differ
 _MEAN_TOLERANCE = 0.05  # in points of the rating scale
 
 
-def note_shared_servers(specs: Sequence[ModelSpec]) -> None:
+def record_shared_servers(specs: Sequence[ModelSpec]) -> None:
     """Records, for each served model of a sweep, the names of the other models on its server."""
     served = [spec for spec in specs if spec.args.get("base_url")]
     for spec in served:
@@ -52,20 +52,22 @@ def check_folder(model: ModelHandle, *, is_needed: bool) -> None:
     Otherwise a server that gives no reply only causes a warning.
     """
     history = model.spec.server
-    if model.saved is None or not model.may_have_changed or history.is_folder_checked:
+    if model.saved_results is None or not model.may_have_changed or history.is_folder_checked:
         return
     if history.unchecked_reason is not None and not is_needed:
         return
     history.unchecked_reason = None
     # A reader's replies are short and say little each, and every row of a sweep depends on them.
-    first_sample = _MAX_SAMPLE if model.spec.is_reader and model.saved.is_sweep else _FIRST_SAMPLE
-    for task in model.saved.sample_tasks(model.spec):
+    first_sample = (
+        _MAX_SAMPLE if model.spec.is_reader and model.saved_results.is_sweep else _FIRST_SAMPLE
+    )
+    for task in model.saved_results.sample_tasks(model.spec):
         if _check_samples(model, task.name, task.samples, first_sample, is_needed=is_needed):
             history.checked_files |= task.files
     history.is_folder_checked = is_needed or history.unchecked_reason is None
 
 
-def check_stored(
+def check_cached_replies(
     stage: Stage,
     model: ModelHandle,
     cache: ReplyCache,
@@ -78,12 +80,12 @@ def check_stored(
     cached replies that no result covers, such as those of an interrupted run."""
     assert cache.folder
     check_folder(model, is_needed=is_needed)
-    history, path = model.spec.server, get_cache_path(cache.folder, stage.replies_name)
+    history, path = model.spec.server, get_cache_path(cache.folder, stage.cache_name)
     unverified = {key: reply for key, reply in cached.items() if key not in history.verified_keys}
     if not unverified or path in history.checked_files:
         return
-    sample = StoredRequests(model.settings(stage), model.seed, requests, unverified)
-    if _check_samples(model, stage.replies_name, [sample], _FIRST_SAMPLE, is_needed=is_needed):
+    sample = StoredRequests(model.get_settings(stage), model.seed, requests, unverified)
+    if _check_samples(model, stage.cache_name, [sample], _FIRST_SAMPLE, is_needed=is_needed):
         history.checked_files.add(path)
         history.verified_keys |= unverified.keys()
 
@@ -115,7 +117,7 @@ def _check_samples(
         return {key: answer for key, answer in answers if isinstance(answer, Reply)}
 
     try:
-        if _compare(spec, cached, resend, first_sample):
+        if verify_same_model(spec, cached, resend, first_sample):
             return True
         history.unchecked_reason = ""
     except RunError as error:
@@ -138,7 +140,7 @@ def _choose_replies(sample: StoredRequests) -> list[tuple[str, Reply]]:
     return [(key, usable[key]) for key in _pick_diverse_keys(usable)]
 
 
-def _compare(
+def verify_same_model(
     spec: ModelSpec, cached: Mapping[str, Reply], resend: Resend, first_sample: int = _FIRST_SAMPLE
 ) -> bool:
     """Resends a few cached requests, and more only if a reply differs. Raises if the model has

@@ -15,7 +15,7 @@ from more_itertools import always_iterable
 from tellback.models.spec import ModelArguments, ModelSpec
 from tellback.results.folder import find_config_path
 from tellback.runner import flag_kinds as kind
-from tellback.runner.checkpoints import Models
+from tellback.runner.checkpoints import ModelList
 from tellback.runner.flag_kinds import Flag
 from tellback.stage import check_limit
 from tellback.tasks.benchmark import CalibrationFlags
@@ -66,7 +66,7 @@ class RunSettings:
             "pattern such as 'pretrained=out/checkpoint-*', to compare checkpoints.",
         ),
     ] = None
-    models: Annotated[Models, Flag(kind.MODELS, "A YAML list of checkpoints to compare.")] = None
+    models: Annotated[ModelList, Flag(kind.MODELS, "A YAML list of checkpoints to compare.")] = None
     reader: Annotated[
         Any,
         Flag(
@@ -274,7 +274,7 @@ class RunSettings:
 
     @property
     def calibration(self) -> CalibrationFlags | None:
-        return CalibrationFlags.of(self.calibrate, self.alpha, self.covariate, self.calibrator)
+        return CalibrationFlags.parse(self.calibrate, self.alpha, self.covariate, self.calibrator)
 
     @property
     def folder(self) -> Path | None:

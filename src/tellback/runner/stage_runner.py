@@ -84,7 +84,7 @@ class StageRunner:
 
     def count_requests(self, stages: Iterable[Stage]) -> dict[Work, int]:
         """Counts the requests of each stage, as far as they can be known beforehand."""
-        return {self.get_model(stage).work(stage): stage.request_count for stage in stages}
+        return {self.get_model(stage).describe_work(stage): stage.request_count for stage in stages}
 
     def check_servers(self, roles: Container[str] = ROLES) -> None:
         """Raises if a server no longer has the model behind the folder's saved results."""
@@ -133,11 +133,11 @@ def build_runner(
             progress=shared.progress,
             checkpoint=checkpoint.name,
             agenda=shared.agenda,
-            saved=saved,
+            saved_results=saved,
         )
     for stage in stages:
         if stage.task.answered_by == "model":
-            models["model"].settings(stage)
+            models["model"].get_settings(stage)
 
     def probe_readers() -> None:
         for stage in first_by_role:
@@ -145,10 +145,10 @@ def build_runner(
                 probe_reader(models[stage.task.answered_by], stage)
 
     if "model" in models:
-        models["model"].before_spending = probe_readers
+        models["model"].before_first_request = probe_readers
     sweep = folder.parent if folder and checkpoint.name else None
     cache = ReplyCache(folder, sweep, _index_shared_media(plans, checkpoint, folder))
-    shared.progress.paces = merge_paces([shared.progress.paces, cache.paces()])
+    shared.progress.paces = merge_paces([shared.progress.paces, cache.read_paces()])
     return StageRunner(models, cache, checkpoint)
 
 
@@ -185,6 +185,6 @@ def _index_shared_media(
         for stage in plan.list_stages_for(checkpoint.spec):
             if stage.task.writes_captions:
                 for doc in stage.docs:
-                    media = [image.source.digest() for image in stage.task.images(doc)]
+                    media = [image.source.digest() for image in stage.task.load_images(doc)]
                     ids.setdefault(tuple(media), set()).add(doc["id"])
     return {media: names for media, names in ids.items() if media and len(names) > 1}

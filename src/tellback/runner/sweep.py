@@ -28,7 +28,7 @@ from tellback.runner.pipeline import describe_failure, raise_first_failure, run_
 from tellback.runner.plan import CommandPlan
 from tellback.runner.race import Race
 from tellback.runner.result import Result, Sweep, add_table, build_result, forget_files, list_files
-from tellback.runner.server_check import note_shared_servers
+from tellback.runner.server_check import record_shared_servers
 from tellback.runner.stage_runner import SharedResources, build_runner
 from tellback.runner.validation import validate_model
 from tellback.runner.wandb_log import WandbLog
@@ -156,7 +156,9 @@ def _prepare_sweep(
 ) -> list[Evaluation]:
     """Locks each checkpoint's folder until `stack` closes, and returns all the evaluations in
     running order. A checkpoint that cannot run is added to `failed` instead."""
-    note_shared_servers([checkpoint.spec for checkpoint in command.checkpoints if checkpoint.spec])
+    record_shared_servers(
+        [checkpoint.spec for checkpoint in command.checkpoints if checkpoint.spec]
+    )
     config = format_config(command.settings, command.checkpoints, root)
     by_name: dict[str, list[Evaluation]] = {}
     for checkpoint in command.checkpoints:

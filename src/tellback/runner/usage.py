@@ -82,11 +82,11 @@ def _list_model_notes(spec: ModelSpec) -> Iterator[Note]:
 def _list_reply_notes(stage: Stage, scored: Scored) -> Iterator[Note]:
     """Yields notes on replies that were cut off, filled the context, or lack a mean rating."""
     task, total, limit = stage.task.name, len(scored.docs), stage.decoding.max_gen_toks
-    yield from stage.notes_on_limit
+    yield from stage.limit_notes
     if scored.usage and scored.usage.asked_again:
         yield kinds.ASKED_AGAIN(scored.usage.asked_again, total=total, stage=task, tokens=limit)
     else:
-        yield from scored.notes_on_cut_off(limit)
+        yield from scored.warn_of_cut_off(limit)
     replies = [(doc_id, reply) for doc_id, each in scored.replies.items() for reply in each]
     if lengths := {doc_id: sum(r.tokens or ()) for doc_id, r in replies if r.filled_context}:
         yield kinds.FILLED_CONTEXT(lengths, total=total, stage=task, tokens=max(lengths.values()))

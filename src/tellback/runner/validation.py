@@ -63,7 +63,9 @@ def _validate_spec(spec: ModelSpec, role: Role, stages: Sequence[Stage]) -> None
     visual = [s for s in stages if s.task.answered_by == role and s.task.shows_images]
     check_spec(spec, shows_images=bool(visual))
     if visual:
-        check_images_fit(spec, (i for s in visual for doc in s.docs for i in s.task.images(doc)))
+        check_images_fit(
+            spec, (i for s in visual for doc in s.docs for i in s.task.load_images(doc))
+        )
 
 
 def validate_prompt_options(stages: Sequence[Stage]) -> None:
@@ -73,9 +75,11 @@ def validate_prompt_options(stages: Sequence[Stage]) -> None:
     for stage in stages:
         if not stage.task.reads or stage.reads:
             continue
-        given = stage.options.with_whole_paths()
+        given = stage.options.dump_with_paths()
         used = stage.task.default_options | (stage.earlier.options if stage.earlier else {})
-        unused = [name for name in stage.options.prompt_options() if given[name] != used.get(name)]
+        unused = [
+            name for name in stage.options.list_prompt_options() if given[name] != used.get(name)
+        ]
         if unused:
             raise InputError(
                 f"The option {unused[0]} says how to ask for captions, but --captions gives "
@@ -88,7 +92,7 @@ def validate_controls(wanted: Sequence[Stage], benchmark: Benchmark) -> None:
     first = wanted[0]
     asked = [name for name in CONTROL_OPTIONS if getattr(first.options, name, None)]
     named = [name for name in asked if name in CONTROLS]
-    offered = {name for task in benchmark.tasks for name in benchmark.task(task).controls}
+    offered = {name for task in benchmark.tasks for name in benchmark.get_task(task).controls}
     if lacking := [name for name in named if name not in offered]:
         raise InputError(
             f"{benchmark.name} has no control {lacking[0]}. Leave that option out, or add "
@@ -113,7 +117,7 @@ def validate_caption_media(stage: Stage) -> None:
     """Raises if a stage's given captions were written about other media with the same ids."""
     described = {get_caption_id(doc): doc["inputs"].get("described") for doc in stage.documents}
     written_on = stage.earlier.options.get("data") if stage.earlier else None
-    if written_on == stage.options.with_whole_paths()["data"] or not any(described.values()):
+    if written_on == stage.options.dump_with_paths()["data"] or not any(described.values()):
         return
     media = _digest_media(stage)
     if other := [name for name in media if described.get(name) not in (None, [], [media[name]])]:
@@ -152,7 +156,9 @@ def _digest_media(stage: Stage) -> dict[str, str]:
     given = given | options.model_dump(exclude_unset=True, exclude={"captions"})
     known = {name: given[name] for name in given.keys() & task.options.model_fields}
     try:
-        docs = task.documents(task.options.parse(known | {"data": options.data}), inputs=True)
-        return {d["id"]: digest([image.source.digest() for image in task.images(d)]) for d in docs}
+        docs = task.load_documents(task.options.parse(known | {"data": options.data}), inputs=True)
+        return {
+            d["id"]: digest([image.source.digest() for image in task.load_images(d)]) for d in docs
+        }
     except InputError:
         return {}

@@ -39,7 +39,7 @@ class Reader:
     def __init__(self, spec: ModelSpec, stage: Stage, filter_name: str | None) -> None:
         check_spec(spec, shows_images=False)
         self._model = ModelHandle(spec, LocalWorker(), progress=None)
-        self._model.settings(stage)  # raises now for an invalid setting
+        self._model.get_settings(stage)  # raises now for an invalid setting
         # A model in memory may be one that the trainer has sharded, and then needs its setting.
         is_loaded_here = not (spec.in_memory or backend_of(spec).is_server)
         self._isolate_from_trainer = hide_deepspeed if is_loaded_here else nullcontext

@@ -66,10 +66,10 @@ class CaptionScorer:
         chat_template: bool = True,
     ) -> None:
         registry = Registry()
-        resolved = registry.find(benchmark) if benchmark else registry.for_media("image")
+        resolved = registry.find(benchmark) if benchmark else registry.find_for_media("image")
         if not (resolved.question_documents or resolved.row_documents):
             raise InputError(f"{resolved.name} does not read captions, so it cannot score one.")
-        self._benchmark, self._task = resolved, resolved.task()
+        self._benchmark, self._task = resolved, resolved.get_task()
         self.columns = resolved.row_columns
         if filter not in (None, *self._task.filters):
             raise unknown_name_error("filter", filter, self._task.filters)
@@ -86,9 +86,11 @@ class CaptionScorer:
                 task,
                 options,
                 Documents([]),
-                task.decoding(options, select_gen_kwargs(task.name, settings, resolved.all_tasks)),
+                task.build_decoding(
+                    options, select_gen_kwargs(task.name, settings, resolved.all_tasks)
+                ),
             )
-            for task in map(resolved.task, resolved.all_tasks)
+            for task in map(resolved.get_task, resolved.all_tasks)
         }
         self._reader = Reader(spec, self._stages[self._task.name], filter)
         self._call_numbers = count()
@@ -161,7 +163,7 @@ class CaptionScorer:
         for doc, score in items:
             outcomes = [outcome for claim, outcome in by_item[doc["id"]] if claim["among"]]
             parsed = [outcome for outcome in outcomes if not outcome["unparsed"]]
-            is_unfinished = doc["id"] in lists.unfinished.found
+            is_unfinished = doc["id"] in lists.unfinished.by_id
             score["claims"] = None if is_unfinished else len(outcomes)
             for name in ("invented", "unverified"):
                 share = sum(outcome[name] for outcome in parsed) / max(1, len(parsed))
@@ -206,7 +208,7 @@ class CaptionScorer:
     def _check_unfinished(self, stage: Stage, scored: Scored, docs: Sequence[Doc]) -> None:
         """Raises a RunError if too many replies over all calls so far are unfinished. Counting over
         all calls keeps one odd caption from ending a training run."""
-        reasons = scored.unfinished.found
+        reasons = scored.unfinished.by_id
         ids = [doc["id"] for doc in docs if doc["id"] in reasons]
         with self._count_lock:
             self._replies, self._unfinished = self._replies + len(docs), self._unfinished + len(ids)

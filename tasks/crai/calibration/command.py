@@ -53,7 +53,7 @@ def calibrate(
     apply_paths = list(map(user_path, always_iterable(apply)))
     if bool(train_paths) == (calibrator is not None):
         raise InputError("Give either --train to fit a calibrator, or --calibrator to reuse one.")
-    CalibrationFlags.of(True, alpha, covariate, calibrator)
+    CalibrationFlags.parse(True, alpha, covariate, calibrator)
     if user_path(data).is_file():
         raise InputError(
             f"{data}: is a file, and this command takes the folder of CRAI's splits. For a table "

@@ -31,7 +31,7 @@ def load_judge(path: Path, split: str) -> CraiJudge:
     record = folder.find_result(name, split=split)
     if name != "crai":
         return _build_judge(record)
-    task = TaskDefinition.of(read_task_files(TASKS_FOLDER / f"crai/{record.task}.yaml"))
+    task = TaskDefinition.from_files(read_task_files(TASKS_FOLDER / f"crai/{record.task}.yaml"))
     return _build_judge(record, collect_judgements(Scored.from_samples(task, load_samples(record))))
 
 

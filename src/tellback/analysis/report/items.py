@@ -204,7 +204,7 @@ def format_question(run: TaskRun, doc: Doc) -> str:
         return f"{doc['question']}\n{', '.join(map(str, doc.get('options') or []))}".strip()
     if run.record.scored_from and "inputs" not in doc:  # its prompt may need the inputs
         return ""
-    return "\n".join(text for text, _ in run.scored.task.prompts(doc))
+    return "\n".join(text for text, _ in run.scored.task.build_prompts(doc))
 
 
 def _format_target(run: TaskRun, doc: Doc) -> str:
@@ -236,7 +236,7 @@ def _truncate(text: str, length: int) -> str:
 
 def _classify_outcome(run: TaskRun, doc: Doc, outcome: Outcome) -> str:
     """Returns the word that the browser shows for an outcome, such as "correct" or "unparsed"."""
-    if doc["id"] in run.scored.unfinished.found:
+    if doc["id"] in run.scored.unfinished.by_id:
         return "unfinished"
     if hook := run.benchmark.items.verdict:
         return hook(outcome)

@@ -79,7 +79,9 @@ def build_scores_table(section: Section, ranking: Ranking) -> Table:
     """Builds the table of a task's scores and baselines, with each run's gap to the leader."""
     first, unit = section.runs[0], ranking.unit
     metric = first.scored.metric
-    other_metrics = [n for n in first.benchmark.summary_of(first.scored) if n != metric.name]
+    other_metrics = [
+        n for n in first.benchmark.list_summary_metrics(first.scored) if n != metric.name
+    ]
     has_rivals = len(ranking.ranked) > 1
     has_lengths = any(run.caption_lengths for run in section.runs)
     columns = ["checkpoint", metric.axis_title, "95% interval"]
@@ -98,14 +100,14 @@ def build_scores_table(section: Section, ranking: Ranking) -> Table:
         run = row.run if row.kind == "checkpoint" else None
         for name in other_metrics:
             if run and name in run.scored.metrics:
-                cells.append(run.scored.cell(name, run.scored.value(name)))
+                cells.append(run.scored.format_cell(name, run.scored.value(name)))
             else:
                 cells.append("")
         if has_lengths:
             lengths = run.caption_lengths if run else None
             cells.append(number(lengths.estimate.value, Unit.AMOUNT) if lengths else "")
         rows.append([*cells, row.n or ""])
-    title = f"{first.title}: scores{first.scored.under_filter()}"
+    title = f"{first.title}: scores{first.scored.format_filter_suffix()}"
     return Table(title=title, columns=columns, rows=rows)
 
 

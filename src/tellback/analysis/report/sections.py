@@ -50,7 +50,7 @@ def build_section_keys(kinds: Sequence[Sequence[TaskRun]]) -> list[str]:
     runs are added."""
     keys: list[str] = []
     for number, (first, *_) in enumerate(kinds, 1):
-        words = [first.benchmark.label(first.task, first.split), first.set_name, first.level]
+        words = [first.benchmark.format_label(first.task, first.split), first.set_name, first.level]
         key = re.sub(r"\W+", "-", " ".join(filter(None, words))).strip("-")
         keys.append(f"{key}-{number}" if key in ("overview", "items", *keys) else key)
     return keys
