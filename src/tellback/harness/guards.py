@@ -86,7 +86,7 @@ class EvaluateCall:
         return stock.choose_video_mode(self.lm, requested)
 
     def list_warnings(self) -> list[str]:
-        """Returns warnings on the risks of this call that a task cannot prevent."""
+        """Returns warnings about unchecked images, `--use_cache`, API keys and temperature."""
         warnings = []
         if not self.tasks:
             warnings.append(
@@ -123,6 +123,7 @@ class StockModel:
         is_reader: bool,
         shows_images: bool,
     ) -> None:
+        """Resolves the decoding, chat template and reasoning budget for a harness model."""
         backend, templated = backend_of_model(lm), bool(harness_settings.get("apply_chat_template"))
         # With data_parallel_size, the harness's vLLM has no engine to ask.
         checkpoint = read_loaded_defaults(lm) if hasattr(lm, "model") else None
@@ -200,7 +201,7 @@ class StockModel:
 
     @property
     def remedy_decoding(self) -> Decoding:
-        """The decoding on which to base advice about unfinished replies."""
+        """The generation settings from which advice on raising token limits is computed."""
         decoding = self._dialogue.settings.decoding
         # The advice is to double the budget, and a model that got none should try the whole first.
         return (

@@ -33,7 +33,7 @@ class Logs(NamedTuple):
 def build_logs(
     stage: Stage, scored: Scored, model: ModelRecord, requests: dict[str, list[Request]]
 ) -> Logs:
-    """Returns the contents of the harness's two files. `requests` are by document id."""
+    """Builds lm-eval's results and samples for a scored task. `requests` are by document id."""
     task = ScoringTask(stage)
     task.config.generation_kwargs, task.config.num_fewshot = (
         sanitize_arguments(stage.decoding.as_kwargs()),

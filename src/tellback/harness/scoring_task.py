@@ -29,6 +29,7 @@ class _ParsedAnswer(str):
 
 class ScoringTask(ConfigurableTask):
     def __init__(self, stage: Stage) -> None:
+        """Builds the harness's task config and metric aggregations from the stage's task."""
         self.stage, task = stage, stage.task
         self._metrics = task.build_metrics(stage.docs)
         self.headline = ",".join(task.choose_headline(list(self._metrics)))
@@ -71,7 +72,7 @@ class ScoringTask(ConfigurableTask):
         raise NotImplementedError
 
     def check_reader(self, scored: Scored) -> Scored:
-        """Returns the result without the metrics for which its reader proves unfit."""
+        """Returns the scores without the metrics on which the judge model fails its checks."""
         raise NotImplementedError
 
     def download(self, *_: Any, **__: Any) -> None:
@@ -91,6 +92,7 @@ class ScoringTask(ConfigurableTask):
         return self.build_request_arguments(doc, settings)
 
     def construct_requests(self, doc: Doc, ctx: list[Any], metadata: Any, **_: Any) -> list[Any]:
+        """Returns a `generate_until` request for each tuple of arguments in `ctx`."""
         return [
             Instance("generate_until", doc, arguments, i, metadata)
             for i, arguments in enumerate(ctx)
@@ -161,5 +163,6 @@ def observe_metrics(metrics: Iterable[Metric], doc: Doc, outcome: Outcome) -> di
 
 
 def _aggregate_stderr(metric: Metric, clustered: Sequence[Any]) -> float | str:
+    """Returns a metric's clustered standard error, or "N/A" if it is undefined."""
     stderr = metric.stderr(clustered)
     return UNDEFINED_STDERR if stderr is None else stderr

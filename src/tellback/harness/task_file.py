@@ -100,7 +100,7 @@ def _import_hook_module(file: Path, module: str) -> Any:
 
 
 def adopt_package(folder: Path, name: str) -> None:
-    """Records that this folder is an installed package, so that it is not imported twice."""
+    """Records a task folder's installed package name, so that it is not imported twice."""
     _packages[folder] = name
 
 
@@ -130,7 +130,7 @@ def load_declared_benchmark(folder: Path) -> Any:
 
 
 def is_a_task(files: list[TaskFile]) -> bool:
-    """Returns False for a group, a config file or a plain harness task."""
+    """Returns whether YAML files define a tellback task, not a group or a plain harness task."""
     keys = {key for file in files for key in file.keys}
     is_ours = bool(keys & {"documents", "metrics", "headline", "reads"})
     return is_ours and "group" not in keys and "task" in keys

@@ -28,7 +28,7 @@ _SIZE_IN_NAME = re.compile(r"(?<![a-z0-9.])(\d+(?:\.\d+)?)([mb])(?![a-z0-9])", r
 
 
 def check_spec(spec: ModelSpec, *, shows_images: bool) -> None:
-    """Raises InputError if the spec cannot be run, or cannot take images that it would be shown."""
+    """Raises InputError if a model's arguments are invalid, or it cannot take needed images."""
     backend = backend_of(spec)
     if spec.in_memory and isinstance(backend, UnknownBackend):
         raise InputError(
@@ -96,6 +96,7 @@ def check_images_fit(spec: ModelSpec, images: Iterable[LazyImage]) -> None:
 
 
 def _is_extreme_shape(width: int, height: int) -> bool:
+    """Returns whether an image has a very short side, or an extreme aspect ratio."""
     shorter, longer = sorted([width, height])
     return shorter < _MIN_SIDE or longer > _MAX_ASPECT_RATIO * shorter
 

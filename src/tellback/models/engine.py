@@ -59,6 +59,7 @@ class Engine(ABC):
 
     @cached_property
     def detokenizer(self) -> Detokenizer:
+        """The decoder from tokens to replies, which keeps the tokens that mark reasoning."""
         return Detokenizer(self.tokenizer, self.end_marker)
 
     def add_template_args(self, decoding: Decoding, arguments: Mapping[str, Any]) -> Decoding:
@@ -95,6 +96,7 @@ class BatchedEngine(Engine):
     """Calls the model's `generate_until`, a batch at a time."""
 
     def __init__(self, lm: Any, batch_size: int) -> None:
+        """Stores the batch size, and turns off the model's progress bar if it has one."""
         super().__init__(lm)
         self.batch_size = batch_size
         has_progress_bar = "disable_tqdm" in inspect.signature(lm.generate_until).parameters
@@ -103,6 +105,7 @@ class BatchedEngine(Engine):
     def generate(
         self, requests: Sequence[RenderedRequest], settings: Decoding, seed: int
     ) -> Generator[Batch, None, None]:
+        """Yields replies batch by batch, and halves the batch size when memory runs out."""
         settings = settings.without_probabilities(f"this is {self.path}")
         upcoming = peekable(_prefetch_clips(self.sort_requests(requests), self.batch_size))
         while batch := take(self.batch_size, upcoming):
@@ -115,6 +118,7 @@ class BatchedEngine(Engine):
                 yield {request.key: reply for request, reply in zip(batch, replies, strict=True)}
 
     def sort_requests(self, requests: Sequence[RenderedRequest]) -> list[RenderedRequest]:
+        """Returns the requests in the order for batching, which by default is unchanged."""
         return list(requests)  # a caption's questions stay together, for prefix caches
 
     def try_generate_batch(
@@ -137,6 +141,7 @@ class BatchedEngine(Engine):
     def generate_batch(
         self, batch: list[RenderedRequest], settings: Decoding
     ) -> Sequence[Reply | Failure]:
+        """Calls the model's `generate_until`, and returns a reply or failure for each request."""
         from lm_eval.api.instance import Instance
 
         instances = [
@@ -161,6 +166,7 @@ class BatchedEngine(Engine):
     def build_reply(
         self, request: RenderedRequest, text: str, settings: Decoding
     ) -> Reply | Failure:
+        """Wraps generated text in a `Reply`. Subclasses add token counts or checks."""
         return Reply(text)
 
 

@@ -93,6 +93,7 @@ class Decoding(BaseModel):
 
     @property
     def extras(self) -> dict[str, Any]:
+        """The settings that have no field here, such as `top_p`."""
         return dict(self.model_extra or {})
 
     @property
@@ -111,7 +112,7 @@ class Decoding(BaseModel):
 
     @property
     def without_mean_rating(self) -> Self:
-        """The settings for an ordinary reply, in place of a rating's mean."""
+        """These settings without the request for a probability-weighted mean rating."""
         return self.with_changes(expected_over=None, may_reply_instead=False)
 
     def without_probabilities(self, why: str) -> Self:

@@ -41,6 +41,7 @@ class ModelSlot:
         return self._engine
 
     def release(self) -> None:
+        """Frees the loaded model, and restores the training mode of a caller's model."""
         self._cleanup.close()
         if self._engine is not None:
             self._engine.release()
@@ -66,6 +67,7 @@ def guard_loading(spec: ModelSpec) -> Iterator[None]:
     checkpoint's files change meanwhile."""
 
     def is_real_warning(record: logging.LogRecord) -> bool:
+        """Returns False for the harness's known spurious warnings, to filter them from the log."""
         return not record.getMessage().startswith(_SPURIOUS_WARNINGS)
 
     harness_logger = logging.getLogger("lm_eval.models.huggingface")
@@ -90,5 +92,6 @@ def guard_loading(spec: ModelSpec) -> Iterator[None]:
 
 
 def _check_files_unchanged(spec: ModelSpec) -> None:
+    """Raises if the checkpoint's files have changed since the run began."""
     if spec.has_files:
         backend_of(spec).open_checkpoint(spec).check_unchanged()

@@ -37,8 +37,8 @@ def list_tokens(
 
 
 def add_mean_rating(reply: Reply, tokens: Sequence[Token], ratings: Sequence[int]) -> Reply:
-    """Adds the mean at the token that the parser reads as the rating. Returns the reply unchanged
-    if it gives no rating whose probabilities are known."""
+    """Returns the reply with the probability-weighted mean of the ratings at its rating's
+    token, or unchanged if it gives no rating whose probabilities are known."""
     if (index := _find_rating_token(reply.split_off_reasoning(), tokens, ratings)) is None:
         return reply
     # The model may have written a space where it could have written its rating at once.

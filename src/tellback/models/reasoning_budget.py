@@ -25,6 +25,7 @@ class ReasoningBudget:
     """
 
     def __init__(self, engine: Engine, dialogue: Dialogue) -> None:
+        """Decides from the thinking settings whether to start with extra reasoning tokens."""
         self.engine, self.dialogue = engine, dialogue
         self._settings = settings = dialogue.settings
         self._template_args = dict(settings.template_args)

@@ -55,6 +55,7 @@ class Reply(str):
         path: str = "",
         **rest: Any,
     ) -> Self:
+        """Creates the string, and sets its metadata and any other keywords as attributes."""
         reply = super().__new__(cls, text)
         reply.cut_off, reply.path = cut_off, path
         reply.tokens = (tokens[0], tokens[1]) if tokens else None
@@ -69,6 +70,7 @@ class Reply(str):
 
     @property
     def text(self) -> str:
+        """The reply as a plain string, without its metadata."""
         return str(self)
 
     @property
@@ -146,6 +148,7 @@ class Detokenizer:
     """Decodes generated tokens into a reply, in the same way for every local back end."""
 
     def __init__(self, tokenizer: Any, end_marker: str | None) -> None:
+        """Finds the special tokens that mark reasoning, which decoding would otherwise drop."""
         self._tokenizer, vocabulary = tokenizer, tokenizer.get_vocab()
         candidates = (*markers.find_marker_tokens(vocabulary), end_marker)
         kept = {
@@ -183,6 +186,7 @@ class Detokenizer:
         return self._decoded[token]
 
     def _decode(self, tokens: list[int]) -> str:
+        """Decodes tokens, dropping all special tokens."""
         return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
 
 

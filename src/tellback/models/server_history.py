@@ -30,7 +30,7 @@ class Coverage:
     tokens_per_image: float = math.inf  # the lowest
 
     def add_count(self, tokens: int, images: int) -> None:
-        """Extends the range to a prompt with this many tokens and images."""
+        """Records that a prompt with this many tokens and images reached the model whole."""
         self.tokens = max(self.tokens, tokens + 1)
         if images:
             self.tokens_per_image = min(self.tokens_per_image, tokens / images)

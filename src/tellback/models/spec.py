@@ -46,6 +46,7 @@ class ModelSpec:
     stock: bool = False  # keep to the harness's own generation
 
     def __post_init__(self) -> None:
+        """Masks secrets in `args`, applies its device and batch size, and validates that size."""
         self.args = wrap_secrets(self.args)
         self.server = ServerHistory()
         # Filled in on first use, and kept because a trainer may later delete the checkpoint.
@@ -59,10 +60,12 @@ class ModelSpec:
 
     @property
     def in_memory(self) -> bool:
+        """Whether the model was passed as a Python object, and not by a back end's name."""
         return not isinstance(self.backend, str)
 
     @property
     def is_reader(self) -> bool:
+        """Whether this model judges captions (a reader or checker) and is not under test."""
         return self.role != "model"
 
     @property
@@ -83,10 +86,12 @@ class ModelSpec:
 
     @property
     def loads_processor(self) -> bool:
+        """Whether the model is a bare torch model, or on a local back end for vision models."""
         return self.network is not None or self.backend in _PROCESSOR_BACKENDS
 
     @property
     def name(self) -> str:
+        """The adapter's, model's or checkpoint's name in the arguments, or else the back end's."""
         return get_model_name(self.args) or self.backend_name
 
     @property
@@ -104,10 +109,12 @@ class ModelSpec:
 
     @cached_property
     def sources(self) -> Sources:
+        """The locations of the checkpoint's weights, adapter, processor and chat templates."""
         return self.finder.find_sources()
 
     @property
     def finder(self) -> SourceFinder:
+        """A `SourceFinder` that locates the checkpoint's files from this model's arguments."""
         return SourceFinder(self.args, self.flag, self.backend not in _TEXT_ONLY_BACKENDS)
 
     @cached_property

@@ -59,7 +59,7 @@ def list_warnings(lm: Any) -> list[str]:
 
 
 def choose_decoding(lm: Any, settings: RequestSettings, checkpoint: CheckpointDefaults) -> Decoding:
-    """Returns what the harness must be given for a local model to decode as `settings` say."""
+    """Returns the generation settings to pass to `lm_eval` so that it decodes as `settings`."""
     requested, wanted = settings.requested, drop_neutral_settings(settings.decoding.extras)
     if backend_of_model(lm).runtime == "vllm":
         # vLLM applies no defaults itself, and lacks the names of some settings that do nothing.

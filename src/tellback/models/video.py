@@ -48,6 +48,7 @@ class VideoFrames:
 
 
 def is_native(video: VideoFrames | None) -> bool:
+    """Returns whether a clip is sent as a video, and not as separate images."""
     return video is not None and video.mode == "native"
 
 

@@ -19,6 +19,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
+    """Imports `BenchmarkCallback` on first use, since it needs transformers' Trainer."""
     if name != "BenchmarkCallback":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from tellback.training.callback import BenchmarkCallback

@@ -49,6 +49,7 @@ class BenchmarkCallback(TrainerCallback):
         output_path: str | Path | None = None,
         **settings: Any,
     ) -> None:
+        """Checks the trainer's type and the settings' names, and chooses the output folder."""
         if not isinstance(trainer, Trainer):
             raise InputError(
                 "BenchmarkCallback takes the trainer first, so that it can use its loggers: "
@@ -160,9 +161,11 @@ class _DryRunWorker:
     validated."""
 
     def answer(self, job: Job) -> Generator[Batch, None, None]:
+        """Raises `_DryRunDoneError` instead of generating, which ends the dry run."""
         raise _DryRunDoneError
 
     def release(self) -> None:
+        """Does nothing, since no model was loaded."""
         pass
 
 

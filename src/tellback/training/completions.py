@@ -40,6 +40,7 @@ class Template:
 
     @cached_property
     def detokenizer(self) -> Detokenizer:
+        """The decoder from token ids to text, which keeps the tokens that mark reasoning."""
         return Detokenizer(self.chat.tokenizer, None)
 
     def render_prompt(self, messages: Sequence[Message] | None) -> str:

@@ -37,6 +37,7 @@ class Reader:
     callers, so it needs no background thread, and a lone caller is never delayed."""
 
     def __init__(self, spec: ModelSpec, stage: Stage, filter_name: str | None) -> None:
+        """Validates the judge model and its settings. The model is loaded at the first call."""
         check_spec(spec, shows_images=False)
         self._model = ModelHandle(spec, LocalWorker(), progress=None)
         self._model.get_settings(stage)  # raises now for an invalid setting
@@ -55,8 +56,8 @@ class Reader:
             self._model.spec = ModelSpec(self._model.spec.name)  # without a model in memory
 
     def ask(self, stage: Stage, docs: list[Doc]) -> Scored:
-        """Runs a stage on these documents, and returns the scored replies. The result may hold
-        other callers' documents too, so ids must be unique across calls."""
+        """Has the judge model answer these documents, and returns the scored replies. The result
+        may hold other callers' documents too, so ids must be unique across calls."""
         self._waiting.append(_Call(stage, docs, result := Future[Scored]()))
         with self._lock:
             if not result.done():
@@ -128,6 +129,7 @@ def _find_trainer_gpu() -> str | None:
 
 
 def _build_failure_error(doc: Doc, failure: Failure) -> RunError:
+    """Returns the error for a caption on which a request to the judge model failed."""
     advice = f" {failure.advice}" if failure.status else ""
     return RunError(
         f"The reader failed on captions[{doc['cluster']}] ({failure.reason}), so this call has no "

@@ -38,6 +38,7 @@ class Reward:
     unverified_penalty: float = 0.0
 
     def __post_init__(self) -> None:
+        """Raises InputError for a wrong scorer or metric, or a negative penalty or word count."""
         if not isinstance(self.scorer, CaptionScorer):
             raise InputError(
                 f"A reward needs a tellback.CaptionScorer, not {excerpt(self.scorer)}."

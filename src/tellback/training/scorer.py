@@ -65,6 +65,7 @@ class CaptionScorer:
         device: str | None = None,
         chat_template: bool = True,
     ) -> None:
+        """Finds the benchmark and validates the judge model's settings, without loading it."""
         registry = Registry()
         resolved = registry.find(benchmark) if benchmark else registry.find_for_media("image")
         if not (resolved.question_documents or resolved.row_documents):
@@ -250,6 +251,7 @@ def _validate_inputs(
 
 
 def _get_question_index(doc: Doc) -> int:
+    """Returns a question's position in its list, which is the last part of its id."""
     return int(doc["id"].rpartition("/")[2])
 
 

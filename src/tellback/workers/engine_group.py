@@ -21,6 +21,7 @@ class EngineGroup:
     """The constructor spawns the processes, and `start` builds an engine in each."""
 
     def __init__(self, spec: ModelSpec, assigned_gpus: Sequence[Sequence[str] | None]) -> None:
+        """Spawns one vLLM process for each set of GPUs, without loading the model yet."""
         self._processes = [VllmProcess(assigned) for assigned in assigned_gpus]
         self._team = Team(self._processes, split_one_shard_per_worker)
         self._identity: str | None = None  # of the checkpoint that is being served
@@ -35,6 +36,7 @@ class EngineGroup:
         return all(process.is_alive for process in self._processes)
 
     def start(self, spec: ModelSpec, features: EngineFeatures) -> None:
+        """Starts a vLLM engine on the checkpoint in every process."""
         self.features = self._call_all("start", spec, features)
         self.weight_bytes = len(self._processes) * spec.count_weight_bytes()
 
@@ -49,10 +51,12 @@ class EngineGroup:
             self._identity = spec.identity
 
     def sleep(self) -> None:
+        """Puts every vLLM engine to sleep, which moves its weights to main memory."""
         self._call_all("sleep")
         self.is_asleep = True
 
     def answer(self, job: Job) -> Generator[Batch, None, None]:
+        """Yields replies from all engines. Shuts them down on any error but an InputError."""
         try:
             yield from self._team.answer(job)
         except (GeneratorExit, InputError):
@@ -63,6 +67,7 @@ class EngineGroup:
             raise
 
     def release(self) -> None:
+        """Ends all the vLLM processes, in parallel."""
         with ThreadPoolExecutor(len(self._processes)) as pool:
             list(pool.map(VllmProcess.release, self._processes))
 

@@ -22,6 +22,7 @@ _MEMORY_MARGIN = 2  # weights are put into main memory only if this many times t
 
 class EnginePool:
     def __init__(self) -> None:
+        """Starts with no vLLM engines running."""
         self._running: dict[str, EngineGroup] = {}  # by engine key
         self._prepared: EngineGroup | None = None  # has done its imports, and waits for its turn
         self._may_keep_engines = True  # until one cannot start or wake up beside the others
@@ -50,8 +51,8 @@ class EnginePool:
         return group
 
     def make_room(self, job: Job) -> None:
-        """Frees memory for the job's model by shutting down the engines of other models. In a race
-        they stay alive, and only those whose memory is needed are put to sleep."""
+        """Frees memory for the job's model by shutting down other models' vLLM engines. If they
+        will be used again, only those whose memory is needed are put to sleep."""
         others = {k: group for k, group in self._running.items() if k != get_engine_key(job.spec)}
         if not (job.outlook.keeps_engines and self._may_keep_engines):
             for key in others:
@@ -72,6 +73,7 @@ class EnginePool:
             self._prepared = self._take_processes(spec)
 
     def release(self) -> None:
+        """Shuts down all running and prepared vLLM processes, and resets the pool."""
         for key in list(self._running):
             self._shut_down(key)
         if self._prepared is not None:
@@ -107,6 +109,7 @@ class EnginePool:
         return group
 
     def _start(self, spec: ModelSpec, features: EngineFeatures) -> EngineGroup:
+        """Starts and registers a model's vLLM engines, and shuts them down if that fails."""
         group = self._running[get_engine_key(spec)] = self._take_processes(spec)
         logger.info("Starting a vLLM engine for %s", spec.name)
         try:
@@ -150,5 +153,6 @@ class EnginePool:
         self._shut_down(key)
 
     def _shut_down(self, key: str) -> None:
+        """Ends the vLLM processes with this engine key, if any are running."""
         if group := self._running.pop(key, None):
             group.release()

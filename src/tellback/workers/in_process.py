@@ -20,19 +20,23 @@ from tellback.workers.job import Job
 
 
 class Slot(Protocol):
-    def engine(self, spec: ModelSpec) -> Engine: ...
+    def engine(self, spec: ModelSpec) -> Engine:
+        """Returns the generation engine for this model."""
 
-    def release(self) -> None: ...
+    def release(self) -> None:
+        """Frees the loaded model."""
 
 
 class InProcessWorker:
     def __init__(self, slot: Slot | None = None) -> None:
+        """Takes the holder of the model, by default one that loads each model on demand."""
         self._slot = slot or ModelSlot()
         # Kept for the next shard of the same stage, since it has learnt whether the model reasons.
         self._budget: ReasoningBudget | None = None
         self._budget_key: tuple[str, RequestSettings] | None = None
 
     def release(self) -> None:
+        """Frees the loaded model."""
         self._drop_budget()
         self._slot.release()
 
@@ -43,6 +47,7 @@ class InProcessWorker:
         self._budget = None
 
     def answer(self, job: Job) -> Generator[Batch, None, None]:
+        """Loads the model, yields an empty batch, and then yields the replies to the job."""
         spec, settings = job.spec, job.settings
         if self._budget_key != (spec.identity, settings):
             self._drop_budget()
@@ -82,6 +87,7 @@ def _format_prompt(request: RenderedRequest, settings: RequestSettings) -> str:
 
 
 def _build_reasoning_budget(engine: Engine, job: Job) -> ReasoningBudget:
+    """Wraps an engine with the job's chat template and its extra tokens for reasoning."""
     lm, template = engine.lm, None
     if job.spec.chat_template:
         template = find_chat_template(lm, job.settings.template_args)

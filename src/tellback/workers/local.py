@@ -16,16 +16,19 @@ logger = logging.getLogger(__name__)
 
 class LocalWorker:
     def __init__(self, device: str | None = None) -> None:
+        """Sets up an in-process worker and a pool of vLLM engines, with no model loaded."""
         self._device = device
         self._in_process, self._engines = InProcessWorker(), EnginePool()
         self._identity: str | None = None  # of the last job's model
 
     def release(self) -> None:
+        """Frees the model in this process, and shuts down all vLLM engines."""
         self._identity = None
         self._in_process.release()
         self._engines.release()
 
     def answer(self, job: Job) -> Generator[Batch, None, None]:
+        """Yields a job's replies from vLLM or this process, and prepares for the next model."""
         job = replace(job, spec=job.spec.on_device(self._device))
         if self._identity != job.spec.identity:
             self._in_process.release()

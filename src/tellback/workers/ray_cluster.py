@@ -22,6 +22,7 @@ _SECONDS_TO_START, _SECONDS_TO_RELEASE = 300, 30
 
 class _Actor:
     def __init__(self) -> None:
+        """Creates the Ray actor's local worker, on a GPU if the actor was given one."""
         # Its GPUs are numbered from 0, whatever --device says.
         self._worker = LocalWorker("cuda" if os.environ.get(gpus.VISIBLE_DEVICES) else None)
         self._batches: Iterator[Batch] = iter(())
@@ -43,19 +44,23 @@ class _Actor:
             return to_portable_error(error, "A worker")
 
     def release(self) -> None:
+        """Frees the actor's loaded model."""
         self._worker.release()
 
     def is_ready(self) -> bool:
+        """Returns True, so that a caller can wait until Ray has started the actor."""
         return True
 
 
 class _RayWorker:
     def __init__(self, ray: Any, actors: int) -> None:
+        """Takes the `ray` module and the team's size. The actor starts with the first job."""
         self._ray, self._actors = ray, actors
         self._resources: dict[str, float] = {}
         self._actor: Any = None
 
     def answer(self, job: Job) -> Generator[Batch, None, None]:
+        """Runs a job on a Ray actor with enough GPUs, and yields its batches of replies."""
         nodes = [node["Resources"] for node in self._ray.nodes() if node["Alive"]]
         wanted, current = (
             gpus.count_for_actor(job.spec, nodes, self._actors),
@@ -96,6 +101,7 @@ class _RayWorker:
         self._ray.get(self._actor.is_ready.remote(), timeout=_SECONDS_TO_START)
 
     def release(self) -> None:
+        """Frees the actor's model, and kills the actor."""
         if self._actor is not None:
             with suppress(self._ray.exceptions.RayError):  # so that its own children end first
                 self._ray.get(self._actor.release.remote(), timeout=_SECONDS_TO_RELEASE)

@@ -78,6 +78,7 @@ class RemoteWorker:
         self.is_busy = False
 
     def answer(self, job: Job) -> Generator[Batch, None, None]:
+        """Sends a job to the other process, and yields its replies or raises its error."""
         with self._exchange(self._dumps(job)):
             while isinstance(message := self._connection.recv(), dict):
                 yield message
@@ -98,10 +99,12 @@ class RemoteWorker:
             self._connection.send(_CANCEL)
 
     def release(self) -> None:
+        """Tells the other process to free its model, unless it is busy."""
         if not self.is_busy:
             self._connection.send(_RELEASE)
 
     def finish(self) -> None:
+        """Tells the other process to stop serving."""
         self._connection.send(_FINISH)
 
     @contextmanager

@@ -67,6 +67,7 @@ class Team:
         self._threads: list[threading.Thread] = []
 
     def release(self) -> None:
+        """Frees every worker's model."""
         for worker in self._workers:
             worker.release()
 
@@ -77,6 +78,7 @@ class Team:
         return not any(thread.is_alive() for thread in self._threads)
 
     def answer(self, job: Job) -> Generator[Batch, None, None]:
+        """Splits a job into shards, runs them on the workers in parallel, and yields replies."""
         if job.spec.in_memory or "tp_plan" in job.spec.args:
             raise InputError(
                 "Each worker loads its own copy of the model, so it cannot be a model in memory "

@@ -37,6 +37,7 @@ class VllmProcess:
     """Starts at once and imports vLLM, but uses no GPU until its engine is started."""
 
     def __init__(self, assigned_gpus: Sequence[str] | None) -> None:
+        """Spawns the child process on these GPUs, and connects to it through a pipe."""
         parent_end, child_end = Pipe()
         variables = {k: v for k, v in os.environ.items() if not k.startswith(_LAUNCHER_PREFIXES)}
         if assigned_gpus:
@@ -67,6 +68,7 @@ class VllmProcess:
         return self._remote.call(method, *arguments)
 
     def answer(self, job: Job) -> Generator[Batch, None, None]:
+        """Yields the child's replies to a job. Ends the child on any error but an InputError."""
         try:
             yield from self._remote.answer(job)
         except InputError:
@@ -76,6 +78,7 @@ class VllmProcess:
             raise
 
     def cancel(self) -> None:
+        """Asks the child to end its job after the next batch."""
         self._remote.cancel()
 
     def release(self) -> None:

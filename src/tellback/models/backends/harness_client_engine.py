@@ -38,6 +38,7 @@ class HarnessClientEngine(BatchedEngine):
     def __init__(
         self, lm: Any, batch_size: int, arguments: ServerArguments, history: ServerHistory
     ) -> None:
+        """Copies the client, hooks its response parser, and withholds a misdirected OpenAI key."""
         lm = copy(lm)  # it may be the caller's
         if misdirects_openai_key(lm):
             lm.header = {}
@@ -49,6 +50,7 @@ class HarnessClientEngine(BatchedEngine):
     def generate(
         self, requests: Sequence[RenderedRequest], settings: Decoding, seed: int
     ) -> Generator[Batch, None, None]:
+        """Yields batches of replies. Raises if the server truncates prompts or drops images."""
         by_key = {request.key: request for request in requests}
         prompt_check = PromptCheck(requests, self._history, partial(self._probe_prompt, settings))
         for batch in super().generate(requests, settings, seed):
@@ -63,6 +65,7 @@ class HarnessClientEngine(BatchedEngine):
     def generate_batch(
         self, batch: list[RenderedRequest], settings: Decoding
     ) -> Sequence[Reply | Failure]:
+        """Sends a batch, checks which model answered, and attaches the response's metadata."""
         answers = self._send(batch, settings)
         if not self._metadata:
             return answers
@@ -95,6 +98,7 @@ class HarnessClientEngine(BatchedEngine):
 
     @cached_property
     def _listing(self) -> Listing:
+        """The models that the server's `/models` endpoint lists, if it has one."""
         is_openai_like = "/completions" in str(self.lm.base_url)
         body = ChatClient(self.lm).list_models() if is_openai_like else None
         return Listing.parse(body or "")
@@ -125,6 +129,7 @@ class HarnessClientEngine(BatchedEngine):
         return Prober(send_probe).measure(ChatPrompt.from_messages(json.loads(context.prompt)))
 
     def build_arguments(self, request: RenderedRequest, settings: Decoding) -> tuple[Any, ...]:
+        """Returns the harness's request arguments, with timestamped frames inside the prompt."""
         if request.video and request.video.mode == "timed_frames":
             # The harness would put all the images first, away from their times.
             context = media.embed_images(request.context, request.images, request.video.labels)
@@ -134,6 +139,7 @@ class HarnessClientEngine(BatchedEngine):
     def build_reply(
         self, request: RenderedRequest, text: str, settings: Decoding
     ) -> Reply | Failure:
+        """Wraps the text in a `Reply`, or returns a `Failure` if it is blank."""
         if not text.strip():
             return Failure("an empty reply, or one that the server broke off", is_empty=True)
         return Reply(text)

@@ -36,6 +36,7 @@ class HfBackend(TransformersBackend):
         return load_hugging_face(spec, build_local_arguments(spec))
 
     def create_engine(self, spec: ModelSpec, lm: Any) -> Engine:
+        """Returns the prefix-sharing engine, or else one that calls transformers' `generate`."""
         from tellback.models.backends.hf_engine import UnpackedEngine
         from tellback.models.backends.hf_loading import RepairedHFLM
         from tellback.models.packed.engine import AutoBatch, PackedEngine

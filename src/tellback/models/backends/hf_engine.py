@@ -36,11 +36,13 @@ class _NonFiniteGuard:
     It works on the device alone, so it adds no synchronisation to `generate`."""
 
     def __init__(self, endings: frozenset[int]) -> None:
+        """Takes the ids of the end tokens, and starts with no row flagged."""
         self._endings = sorted(endings)
         self._end_only_scores: Tensor | None = None
         self.faulty = torch.zeros((), dtype=torch.bool)
 
     def __call__(self, _: Tensor, scores: Tensor) -> Tensor:
+        """Flags rows with NaN or infinite logits. After any, only end tokens are allowed."""
         if self._end_only_scores is None:
             self._end_only_scores = torch.full_like(scores[0], torch.finfo(scores.dtype).min / 1e4)
             self._end_only_scores[[token for token in self._endings if token < scores.shape[1]]] = 0
@@ -58,6 +60,7 @@ class TransformersEngine(BatchedEngine):
         return sorted(requests, key=lambda r: (-len(self.lm.tok_encode(r.context)), r.context))
 
     def build_reply(self, request: RenderedRequest, text: str, settings: Decoding) -> Reply:
+        """Wraps the text in a `Reply`, with token counts and whether it reached the limit."""
         # The harness returns only text, so the counts come from tokenizing it again.
         encode = partial(self.lm.tokenizer.encode, add_special_tokens=False)
         counts = (len(encode(request.context)), len(encode(text)))
@@ -78,6 +81,7 @@ class UnpackedEngine(TransformersEngine):
         return collect_end_tokens(self.lm.model.generation_config.eos_token_id, self.lm)
 
     def generate_batch(self, batch: list[RenderedRequest], settings: Decoding) -> Sequence[Reply]:
+        """Runs transformers' `generate` on a batch. Raises if any logits are not finite."""
         if is_native(batch[0].video) and not all_equal(len(request.images) for request in batch):
             # Most video processors can only stack clips that have the same number of frames.
             runs = groupby(batch, lambda request: len(request.images))
@@ -107,6 +111,7 @@ class UnpackedEngine(TransformersEngine):
 
 
 def _resize_images(lm: Any, request: RenderedRequest) -> list[Any]:
+    """Returns a request's images, resized to the harness model's size limits."""
     sizes = (lm.image_width, lm.image_height, lm.image_max_side)
     return [resize_image(image, *sizes) for image in request.images]
 

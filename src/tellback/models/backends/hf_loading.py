@@ -52,7 +52,7 @@ def load_hugging_face(spec: ModelSpec, args: dict[str, Any]) -> Any:
 
 
 def _isolate_weights(spec: ModelSpec, scratch: Path) -> Place:
-    """Returns a place with only the weights that are to load, linked into `scratch` if need be.
+    """Returns a folder or repository with only the weights to load, linked in `scratch` if needed.
     transformers would otherwise act on an adapter's config or on other weights beside them."""
     weights = spec.sources.weights
     preferred = layout.list_model_files(weights, dict(spec.args, ignore_weights=None))
@@ -93,6 +93,7 @@ class RepairedHFLM(HFLM):
     def __init__(
         self, pretrained: Any, processor: Any, load: Callable[..., Any] | None, **arguments: Any
     ) -> None:
+        """Builds the `HFLM` without tying weights, and replaces a pad token with no embedding."""
         self._processor, self._load = processor, load
         with ExitStack() as self._construction:
             if not isinstance(pretrained, str):
@@ -111,9 +112,11 @@ class RepairedHFLM(HFLM):
         self._construction.callback(vars(model).pop, "tie_weights")
 
     def _create_tokenizer(self, *_: Any, **__: Any) -> None:
+        """Uses the tokenizer that was passed in, instead of loading one."""
         self.tokenizer = self._processor
 
     def _create_model(self, *args: Any, **kwargs: Any) -> None:
+        """Runs the harness's model loading with `load` in place of `from_pretrained`."""
         assert self._load
         loader = self.AUTO_MODEL_CLASS  # type: ignore[has-type]
         self.AUTO_MODEL_CLASS = SimpleNamespace(from_pretrained=partial(self._load, loader))
@@ -122,6 +125,7 @@ class RepairedHFLM(HFLM):
         self._disable_weight_tying(self._model)
 
     def _get_accelerate_args(self, **settings: Any) -> dict[str, Any]:
+        """Returns the harness's device placement, with None for an empty `max_memory`."""
         placement: dict[str, Any] = super()._get_accelerate_args(**settings)
         # Without a GPU the harness gives an empty max_memory.
         return placement | {"max_memory": placement["max_memory"] or None}
@@ -129,4 +133,5 @@ class RepairedHFLM(HFLM):
 
 class RepairedMultimodalLM(RepairedHFLM, HFMultimodalLM):
     def _create_tokenizer(self, *_: Any, **__: Any) -> None:
+        """Uses the processor that was passed in and its tokenizer, instead of loading them."""
         self.processor, self.tokenizer = self._processor, self._processor.tokenizer

@@ -22,6 +22,7 @@ class LocalBackend(Backend, ABC):
     takes_template_arguments = True  # tellback applies the template itself
 
     def validate(self, spec: ModelSpec) -> None:
+        """Raises InputError for an invalid argument, dtype, checkpoint or set of weights."""
         super().validate(spec)
         if not spec.args.get("pretrained"):
             message = f"{spec.flag} names no checkpoint. Add pretrained=NAME_OR_FOLDER."

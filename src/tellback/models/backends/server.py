@@ -26,6 +26,7 @@ class ServerBackend(Backend):
     extra_arguments = Backend.extra_arguments | _TELLBACK_ARGUMENTS
 
     def validate(self, spec: ModelSpec) -> None:
+        """Raises InputError for a bad argument, API key variable, URL or chat setting."""
         super().validate(spec)
         read_api_key(spec.args, spec.flag)
         url = urlsplit(str(spec.args.get("base_url", "")))
@@ -39,6 +40,7 @@ class ServerBackend(Backend):
             raise InputError(f"{spec.backend} takes chat messages. Leave out --no_chat_template.")
 
     def load(self, spec: ModelSpec) -> Any:
+        """Constructs the harness's API client, with the API key as a bearer token."""
         args = build_model_arguments(spec)
         if environment_key := read_api_key(args, spec.flag):
             args["auth_token"] = environment_key  # which the harness also sends to a tokenizer
@@ -48,6 +50,7 @@ class ServerBackend(Backend):
         return find_model_class(spec).create_from_arg_obj(_DEFAULT_ARGUMENTS | args)
 
     def create_engine(self, spec: ModelSpec, lm: Any) -> Engine:
+        """Returns an engine that sends requests through the harness's own API client."""
         from tellback.models.backends.harness_client_engine import HarnessClientEngine
 
         batch_size = resolve_batch_size(spec, lm)
@@ -69,6 +72,7 @@ class LiteLLMBackend(ServerBackend):
     prompt_format = "messages"
 
     def validate(self, spec: ModelSpec) -> None:
+        """Validates the server's arguments, and rejects `api_key_env`."""
         if "api_key_env" in spec.args:
             raise InputError(
                 f"{spec.backend} reads each provider's usual variable, and cannot take "
@@ -82,6 +86,7 @@ class AnthropicBackend(ServerBackend):
     drops_images = True
 
     def load(self, spec: ModelSpec) -> Any:
+        """Constructs the harness's Anthropic client, and sets its API key if one is given."""
         # The harness's client builds its own header, and ignores the argument `header`.
         args = build_model_arguments(spec)
         key = read_api_key(args, spec.flag) or args.get("api_key")
@@ -99,10 +104,12 @@ class ChatServerBackend(ServerBackend):
     takes_template_arguments = True  # they are sent as `chat_template_kwargs`
 
     def validate(self, spec: ModelSpec) -> None:
+        """Raises InputError for an invalid server argument, such as a negative timeout."""
         super().validate(spec)
         _parse_server_arguments(spec)
 
     def create_engine(self, spec: ModelSpec, lm: Any) -> Engine:
+        """Returns an engine that sends concurrent requests with tellback's own HTTP client."""
         from tellback.models.backends.server_engine import ServedEngine
         from tellback.models.backends.server_requests import Server
 
@@ -113,6 +120,7 @@ class OpenAIBackend(ChatServerBackend):
     provider = "openai"
 
     def create_engine(self, spec: ModelSpec, lm: Any) -> Engine:
+        """Returns the chat server engine, fixed at temperature 1 for o-series and GPT-5."""
         if _TEMPERATURE_1_MODELS.match(str(lm.model)):  # saves a rejected request
             spec.server.dialect = replace(spec.server.dialect, at_temperature_1=True)
         return super().create_engine(spec, lm)
@@ -122,6 +130,7 @@ class AzureBackend(OpenAIBackend):
     """Always refused, because the harness's constructor drops arguments such as the API key."""
 
     def validate(self, spec: ModelSpec) -> None:
+        """Always raises an InputError, which says how to reach Azure with another back end."""
         raise InputError(
             f"lm-eval's {spec.backend} drops its arguments, so tellback does not use it. Write "
             f"--{spec.role} local-chat-completions {spec.flag} "

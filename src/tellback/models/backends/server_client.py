@@ -72,6 +72,7 @@ class _Session(requests.Session):
 
 class ChatClient:
     def __init__(self, lm: Any) -> None:
+        """Takes the URL credentials, headers and TLS settings from a harness API model."""
         self._lm = lm
         self._verify = lm.verify_certificate and (lm.ca_cert_path or True)
         self._threads, address = threading.local(), urlsplit(lm.base_url)
@@ -93,6 +94,7 @@ class ChatClient:
         """Posts a chat completion, with retries. Returns the reply or the last failure."""
 
         def post_once() -> Reply | Failure:
+            """Makes one attempt unless the run was stopped. An empty reply becomes a failure."""
             if stop.is_set():
                 return Failure("the run was stopped", is_retryable=False)
             answer = self._post(payload, timeout)
@@ -207,6 +209,7 @@ def _should_retry(answer: Reply | Failure) -> bool:
 
 
 def _get_last_result(state: RetryCallState) -> Any:
+    """Returns the result of the latest attempt, or None before the first."""
     return state.outcome.result() if state.outcome else None
 
 
@@ -249,6 +252,7 @@ def _extract_error_message(error: Any, depth: int = 0) -> str:
 
 
 def _parse_completion(parsed: Any) -> Reply | Failure:
+    """Parses a chat completion's JSON into a reply, a refusal, or a failure."""
     choice = parsed["choices"][0]
     message, reason = choice.get("message") or {}, str(choice.get("finish_reason"))
     text, thought = _split_message(message)

@@ -36,7 +36,7 @@ _LIMIT_REACHED = re.compile(
 
 
 def adapt_payload(dialect: Dialect, payload: Mapping[str, Any], budget: int) -> Payload:
-    """Returns the payload with the changes that the server's dialect requires.
+    """Returns a request body with the changes that this server needs to accept it.
 
     `budget` is the part of the payload's token limit that is for reasoning.
     """

@@ -24,6 +24,7 @@ class ServedEngine(Engine):
         self._server = server
 
     def add_template_args(self, decoding: Decoding, arguments: Mapping[str, Any]) -> Decoding:
+        """Returns the settings with the arguments merged into `chat_template_kwargs`."""
         if not arguments:
             return decoding
         user_kwargs = decoding.extras.get("chat_template_kwargs", {})
@@ -32,6 +33,7 @@ class ServedEngine(Engine):
     def generate(
         self, requests: Sequence[RenderedRequest], settings: Decoding, seed: int
     ) -> Generator[Batch, None, None]:
+        """Sends the requests from several threads, and yields each result as it arrives."""
         waiting: queue.SimpleQueue[RenderedRequest] = queue.SimpleQueue()
         finished: queue.SimpleQueue[Batch | Exception] = queue.SimpleQueue()
         stop, concurrent = threading.Event(), self.lm._concurrent

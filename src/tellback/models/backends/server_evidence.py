@@ -58,7 +58,7 @@ class PromptCheck:
         self._unchecked = requests
 
     def check_reply(self, request: RenderedRequest, reply: Reply) -> None:
-        """Probes the request if its count of prompt tokens is outside the verified range."""
+        """Tests for truncation if a reply's prompt token count is outside the verified range."""
         if not (reply.tokens and reply.tokens[0]):
             return
         self.check_largest()
@@ -71,7 +71,7 @@ class PromptCheck:
             coverage.add_count(count, images)
 
     def check_largest(self) -> None:
-        """Probes the job's largest requests, unless that has been done."""
+        """Tests once whether the server truncates the largest prompts or drops their images."""
         requests, self._unchecked = self._unchecked, ()
         if not requests:
             return
@@ -83,6 +83,7 @@ class PromptCheck:
                 self._probe(largest)
 
     def _get_coverage(self, request: RenderedRequest) -> Coverage:
+        """Returns the prompt sizes verified so far for this request's modality."""
         modality = "".join(list_modalities([request])) or "text"
         return self._history.coverage.setdefault(modality, Coverage())
 
@@ -133,6 +134,7 @@ def _count_images(request: RenderedRequest) -> int:
 
 
 def _count_bytes(request: RenderedRequest) -> int:
+    """Returns the length of a request's prompt in bytes, without its images."""
     return len(_encode_prompt(request))
 
 

@@ -42,6 +42,7 @@ class Listing:
             return cls()
 
     def is_owned_by(self, *owners: str) -> bool:
+        """Returns whether any listed model's `owned_by` is one of `owners`, such as "vllm"."""
         return any(model.owned_by in owners for model in self.models)
 
     def describe_weights(self, name: str) -> str:
@@ -77,6 +78,7 @@ class Listing:
         return answered in others or len(self.models) == 1
 
     def _find_model(self, name: str) -> ListedModel | None:
+        """Returns the listed model with this id or alias, or None."""
         by_id = (model for model in self.models if model.id in (name, f"{name}:latest"))
         by_alias = (model for model in self.models if name in (model.aliases or []))
         return next(by_id, None) or next(by_alias, None)

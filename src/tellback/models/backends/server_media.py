@@ -29,6 +29,7 @@ class EncodedImage:
     is_scaled: bool = False
 
     def to_message_part(self) -> dict[str, Any]:
+        """Returns the image as an OpenAI `image_url` content part with a base64 data URL."""
         url = f"data:image/{self.format};base64,{base64.b64encode(self.content).decode()}"
         return {"type": "image_url", "image_url": {"url": url, "detail": "auto"}}
 
@@ -67,10 +68,12 @@ def embed_images(context: Any, images: Sequence[Any], labels: Sequence[str]) -> 
 
 
 def build_image_part(image: Image.Image) -> dict[str, Any]:
+    """Encodes an image as an OpenAI `image_url` content part."""
     return _encode_image(image, IMAGE_BYTES).to_message_part()
 
 
 def read_image_size(part: Mapping[str, Any]) -> tuple[int, int]:
+    """Returns the width and height of the base64 image in a chat message's content part."""
     content = base64.b64decode(part["image_url"]["url"].partition(",")[2])
     return Image.open(io.BytesIO(content)).size
 

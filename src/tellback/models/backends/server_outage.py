@@ -16,11 +16,13 @@ class Outage:
     """Waits for a server through a restart or a rate limit, with one countdown for all requests."""
 
     def __init__(self) -> None:
+        """Starts with no outage in progress."""
         self._lock = threading.Lock()
         self._start_time: float | None = None
         self._last_logged: float | None = None
 
     def end(self) -> None:
+        """Resets the countdown, and logs that the server is back if the outage was logged."""
         with self._lock:
             if self._last_logged is not None:
                 logger.info("The server answers again.")

@@ -42,6 +42,7 @@ class ChatPrompt:
 
     @classmethod
     def from_messages(cls, messages: list[Payload]) -> Self:
+        """Splits OpenAI chat messages into the system text, user's text and media parts."""
         system = messages[0]["content"] if len(messages) > 1 else ""
         content = messages[-1]["content"]
         if isinstance(content, str):
@@ -59,7 +60,7 @@ class ChatPrompt:
         return replace(self, parts=tuple(parts))
 
     def add_nonce(self) -> Self:
-        """Adds a random prefix, because some servers do not count a cached one."""
+        """Returns the prompt with a random prefix, as some servers do not count a cached one."""
         nonce = f"{secrets.randbelow(10**6):06}\n"
         if self.system:
             return replace(self, system=nonce + self.system)
@@ -82,6 +83,7 @@ class Measurement:
 
     @property
     def has_loss(self) -> bool:
+        """Whether the server truncated the prompt or dropped any of its media."""
         return self.is_truncated or self.drops_media
 
 
@@ -92,7 +94,7 @@ class Prober:
         self._send = send
 
     def measure(self, prompt: ChatPrompt) -> Measurement:
-        """Probes for lost text or media. Reports a loss only if a second round confirms it."""
+        """Detects truncation or dropped media from token counts, confirmed by a second round."""
         first = self._measure_once(prompt)
         if not first.has_loss:
             return first
@@ -102,6 +104,7 @@ class Prober:
         return second
 
     def _measure_once(self, prompt: ChatPrompt) -> Measurement:
+        """Sends variants of a prompt, and infers truncation or dropped media from the counts."""
         whole = self._count_tokens(prompt)
         if whole is None:
             return Measurement()
@@ -222,6 +225,7 @@ class Prober:
 
 
 def _build_plain_image(colour: tuple[int, int, int], size: tuple[int, int]) -> Payload:
+    """Returns an image of one colour as a chat message's content part."""
     return build_image_part(Image.new("RGB", size, colour))
 
 

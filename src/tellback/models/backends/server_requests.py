@@ -67,6 +67,7 @@ class _SendOptions:
 
 class Server:
     def __init__(self, lm: Any, arguments: ServerArguments, history: ServerHistory) -> None:
+        """Sets up the HTTP client, the outage countdown and the limit on concurrent requests."""
         self._lm, self._arguments, self._history = lm, arguments, history
         self._client, self._outage, self._lock = ChatClient(lm), Outage(), threading.Lock()
         self._address = wrap_url(lm.base_url)
@@ -75,7 +76,7 @@ class Server:
     def send(
         self, request: RenderedRequest, settings: Decoding, seed: int, stop: threading.Event
     ) -> Reply | Failure:
-        """Sends a request, and adapts it to each rejection for as long as that is possible."""
+        """Sends a chat request, and resends it with adapted settings if the server rejects it."""
         payload, media_changes = self._build_request(request, settings, seed)
         budget = settings.max_think_toks or 0
         usual_timeout = _TIMEOUT_WITH_REASONING if budget else self._lm.timeout
@@ -124,9 +125,10 @@ class Server:
         seed: int,
         stop: threading.Event,
     ) -> PromptCheck | None:
-        """Returns the check that these prompts reach the model whole, unless it is disabled."""
+        """Returns a checker for truncated prompts and dropped images, or None if disabled."""
 
         def measure(request: RenderedRequest) -> Measurement:
+            """Tests whether the server truncates this request's prompt or drops its media."""
             payload, _ = self._build_request(request, settings.without_mean_rating, seed)
             sent = adapt_payload(self._history.dialect, payload, 0)
             prober = Prober(partial(self._send_probe, sent, stop))
@@ -321,9 +323,11 @@ class Server:
 
     @cached_property
     def _listing(self) -> Listing:
+        """The models that the server's `/models` endpoint lists."""
         return Listing.parse(self._client.list_models() or "")
 
     def _build_payload(self, messages: Any, settings: Decoding, seed: int) -> Payload:
+        """Builds the JSON body of a chat completion request."""
         # These servers would otherwise apply the checkpoint's defaults.
         has_defaults = settings.defaults and self._listing.is_owned_by("vllm", "sglang")
         defaults = settings.defaults if has_defaults else {}

@@ -17,6 +17,7 @@ class VllmBackend(LocalBackend):
     verifies_weights = True
 
     def create_engine(self, spec: ModelSpec, lm: Any) -> Engine:
+        """Returns a continuous-batching engine, or a batched one under data parallelism."""
         from tellback.models.backends.vllm_engine import VllmEngine
 
         if lm.data_parallel_size == 1:

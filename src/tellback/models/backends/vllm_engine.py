@@ -31,6 +31,7 @@ class _RequestLimit:
     """The most requests that are in flight, whether running or queued."""
 
     def __init__(self, max_num_seqs: int, images_each: int) -> None:
+        """Sets the limit to twice `max_num_seqs`, or lower for requests with many images."""
         self._limit = 2 * max_num_seqs  # so that there is always a queue
         self._step = _IMAGE_REQUESTS_PER_STEP if images_each else _TEXT_REQUESTS_PER_STEP
         # A request holds its pixels until it ends. They may take half of the free main memory.
@@ -62,6 +63,7 @@ class VllmEngine(Engine):
     def generate(
         self, requests: Sequence[RenderedRequest], settings: Decoding, seed: int
     ) -> Generator[Batch, None, None]:
+        """Keeps vLLM's queue filled, and yields the replies that each step finishes."""
         engine, arguments = self.lm.model.llm_engine, self._build_sampling_arguments(settings)
         max_num_seqs = engine.vllm_config.scheduler_config.max_num_seqs
         limit = _RequestLimit(max_num_seqs, max(len(request.images) for request in requests))
@@ -83,6 +85,7 @@ class VllmEngine(Engine):
             raise
 
     def _build_sampling_arguments(self, settings: Decoding) -> dict[str, Any]:
+        """Returns the arguments of SamplingParams, with end tokens and any log-probabilities."""
         arguments = build_sampling_arguments(settings)
         if settings.expected_over:
             arguments["logprobs"] = TOP_TOKENS
@@ -129,6 +132,7 @@ class VllmEngine(Engine):
                 yield {"prompt": request.context} | media
 
     def _decode_media(self, request: RenderedRequest) -> VllmPrompt:
+        """Decodes and resizes a request's images or clip into vLLM's `multi_modal_data`."""
         if not request.images:
             return {}
         lm = self.lm

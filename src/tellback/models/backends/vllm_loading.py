@@ -44,6 +44,7 @@ class VllmSlot:
     """Holds one engine, and the checkpoint that the engine is serving."""
 
     def __init__(self) -> None:
+        """Starts without an engine, and creates a temporary folder for checkpoint files."""
         self._lm: Any = None  # the harness's model, around a vllm.LLM
         self._scratch = TemporaryDirectory()
         self._tensor_names: set[str] = set()  # of all the weights that have been loaded
@@ -77,7 +78,7 @@ class VllmSlot:
         return features
 
     def switch(self, spec: ModelSpec) -> None:
-        """Makes the engine serve a checkpoint that has the engine's key.
+        """Loads a compatible checkpoint's weights and adapter into the running vLLM engine.
 
         After an InputError or a CheckpointChangedError, the engine can still serve another
         checkpoint. Any other error means that the engine is at fault.
@@ -103,18 +104,21 @@ class VllmSlot:
         self._serving = spec.identity, engine
 
     def engine(self, spec: ModelSpec) -> Engine:
+        """Returns the running engine. Raises RunError if it does not serve this checkpoint."""
         if self._serving is None or self._serving[0] != spec.identity:
             raise RunError(f"The engine does not hold {spec.name}. Run the command again.")
         return self._serving[1]
 
     def sleep(self) -> None:
-        """Frees the GPU. The weights wait in main memory."""
+        """Puts vLLM to sleep, which frees the GPU and moves the weights to main memory."""
         self._lm.model.sleep(level=1)
 
     def wake_up(self) -> None:
+        """Moves a sleeping engine's weights back to the GPU."""
         self._lm.model.wake_up()
 
     def release(self) -> None:
+        """Drops the engine, frees its device memory, and deletes the temporary folder."""
         if self._serving is not None:
             self._serving[1].release()
         self._lm = self._serving = None
@@ -122,6 +126,7 @@ class VllmSlot:
         self._scratch.cleanup()
 
     def _load_checkpoint(self, spec: ModelSpec) -> None:
+        """Swaps in a checkpoint's processor, weights and adapter, and clears vLLM's caches."""
         adapter = CheckpointFiles(spec).check_weights(on_vllm=True, downloads=True)
         _use_processor(self._lm, spec)
         with _wrap_engine_errors():
@@ -132,6 +137,7 @@ class VllmSlot:
             self._lm.lora_request = self._add_adapter(adapter, spec) if adapter else None
 
     def _reload_weights(self, spec: ModelSpec) -> None:
+        """Replaces the running engine's weights. Raises if the checkpoint lacks a tensor."""
         sources, names = spec.sources, _list_tensors(spec)
         # A reload only warns of a weight that it does not find, and keeps the old values.
         if missing := self._tensor_names - names:

@@ -35,6 +35,7 @@ class EngineFeatures:
     sleep_mode: bool = False
 
     def merge(self, other: "EngineFeatures") -> "EngineFeatures":
+        """Returns the union of both sets of features, with the higher LoRA rank."""
         return EngineFeatures(
             self.modalities | other.modalities,
             max(self.lora_rank, other.lora_rank),

@@ -46,6 +46,7 @@ class Adapter:
     """
 
     def __init__(self, place: Place, files: list[str], network: Any | None) -> None:
+        """Reads the adapter's config and tensors, and matches their names to the base model."""
         self._place = place
         self.config = _load_config(place)
         self._modules_to_save = list(getattr(self.config, "modules_to_save", None) or [])
@@ -205,7 +206,7 @@ class Adapter:
         return is_listed and not getattr(self.config, "ensure_weight_tying", False)
 
     def changes_nothing(self, base: Iterable[File]) -> bool:
-        """Returns whether the adapter ends the base model as it is, like an untrained LoRA."""
+        """Returns whether the adapter leaves the base model as it is, like an untrained LoRA."""
 
         def is_zero(name: str, tensor: Tensor) -> bool:
             """Returns whether this LoRA factor or its partner is all zeros."""
@@ -307,16 +308,19 @@ def _list_layers(network: Any) -> list[str]:
 
 
 def _find_targeted_layers(config: Any, layers: list[str]) -> set[str]:
+    """Returns the layers that a PEFT config's `target_modules` match."""
     if not getattr(config, "target_modules", None):
         return set()
     return {name for name in layers if check_target_module_exists(config, name)}
 
 
 def _mask_numbers(layer: str) -> str:
+    """Returns a layer's name with "#" in place of each number."""
     return re.sub(r"\d+", "#", layer)
 
 
 def _get_leaf(layer: str) -> str:
+    """Returns the last part of a dotted module name."""
     return layer.rpartition(".")[2]
 
 
@@ -326,4 +330,5 @@ def _swap_factor_letter(letter: re.Match[str]) -> str:
 
 
 def _format_names(names: Collection[str]) -> str:
+    """Joins the first few names in natural order, for an error message."""
     return join_few(sorted(names, key=natural_sort_key), 3)

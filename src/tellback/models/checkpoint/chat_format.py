@@ -66,12 +66,14 @@ class ChatFormat:
 
     @property
     def prints_the_date(self) -> bool:
+        """Whether the chat template puts the current date into the prompt."""
         return _CLOCK in (self.template or "")
 
     def list_differences(self, other: "ChatFormat") -> list[str]:
         """Names the parts that differ in `other`: image settings, tokenizer or chat template."""
 
         def list_parts(chat: ChatFormat) -> dict[str, object]:
+            """Returns a format's image settings, vocabulary and chat template, by name."""
             is_usable = not chat.is_vlm or chat.supports_images
             return {
                 "image settings": str(getattr(chat.processor, "image_processor", "")),
@@ -150,6 +152,7 @@ class ChatFormat:
 
     @property
     def supports_video(self) -> bool:
+        """Whether the processor has a video token, which any chat template also renders."""
         from jinja2 import TemplateError
 
         token = getattr(self.processor, "video_token", None)

@@ -84,6 +84,7 @@ def is_ignored(name: str, patterns: str) -> bool:
 
 
 def is_full_model_file(file: str) -> bool:
+    """Returns whether a file is named like a whole model's weights, or a shard of them."""
     return re.fullmatch(r"(?:pytorch_)?model(?:-\d+-of-\d+)?\.\w+", file) is not None
 
 
@@ -98,6 +99,7 @@ def list_unexplained_files(
     another checkpoint. `family` is the model's `model_type`."""
 
     def is_another_checkpoint(folder: str) -> bool:
+        """Returns whether a subfolder holds a separate model of this family, or an adapter."""
         # A vision tower in a folder of its own has a configuration too, but of another family.
         is_whole = place.read_json(f"{folder}/{CONFIG}").get("model_type", "") == family
         is_adapter = f"{folder}/{ADAPTER_CONFIG}" in place.files
@@ -118,7 +120,7 @@ def list_unexplained_files(
 
 
 def no_model_error(place: Place, named: str) -> InputError:
-    """Returns the error for a place without a model, which says what the place holds instead."""
+    """Returns the error for a folder without a model, which says what it holds instead."""
     files = list_weight_files(place)
     for pattern, advice in _SHARD_ADVICE.items():
         if shard := next((f for f in files if re.search(pattern, f) and f.count("/") < 2), None):

@@ -29,14 +29,14 @@ class Place:
 
     @classmethod
     def from_folder(cls, folder: Path) -> Self:
-        """Returns the place for a local folder, and lists its files."""
+        """Builds a `Place` for a local folder, with the list of its files."""
         return cls(str(folder), tuple(_walk_files(folder)))
 
     def __str__(self) -> str:
         return f"{self.name}/{self.subfolder}" if self.subfolder else self.name
 
     def descend(self, folder: str) -> Self:
-        """Returns the place for a subfolder."""
+        """Returns a `Place` for a subfolder of this folder or hub repository."""
         if not (folder := folder.strip("/")):
             return self
         if self.commit is None:
@@ -50,6 +50,7 @@ class Place:
         return [file for file in top_level if any(fnmatch(file, pattern) for pattern in patterns)]
 
     def get_files(self, names: Iterable[str]) -> "list[File]":
+        """Returns a `File` in this folder or repository for each name, without downloading."""
         return [File(self, name) for name in names]
 
     def path(self, file: str) -> Path:
@@ -66,6 +67,7 @@ class Place:
         return content if isinstance(content, dict) else {}
 
     def has_on_disk(self, file: str) -> bool:
+        """Returns whether a file needs no download: it is local, or in the hub's cache."""
         if self.commit is None:
             return True
         from huggingface_hub import try_to_load_from_cache
@@ -93,6 +95,7 @@ class File(NamedTuple):
 
     @property
     def path(self) -> Path:
+        """The file's local path. A file on the hub is downloaded first."""
         return self.place.path(self.name)
 
     def __str__(self) -> str:

@@ -139,7 +139,7 @@ class CheckpointFiles:
         return self._load_with_template(settings)[0]
 
     def load_chat_format(self, place: Place) -> ChatFormat:
-        """Loads the chat format that transformers by itself would load from a place."""
+        """Loads the processor and chat template that transformers finds in a folder or repo."""
         settings = place.arguments | self._pick_arguments("trust_remote_code", "gguf_file")
         return ChatFormat(load_processor(place.name, is_vlm=self.is_vlm, settings=settings))
 
@@ -220,6 +220,7 @@ class CheckpointFiles:
         return adapter is not None and adapter.changes_nothing(base)
 
     def _read_adapter(self, skeleton: Any | None) -> "Adapter | None":
+        """Reads the PEFT adapter, if there is one, with layer names matched to `skeleton`."""
         if (place := self.spec.sources.adapter) is None:
             return None
         from tellback.models.checkpoint.adapters import Adapter  # PEFT takes a second to import
@@ -305,6 +306,7 @@ class CheckpointFiles:
         return ChatFormat(processor).list_differences(self.read_defaults().chat)
 
     def load_config(self) -> Any:
+        """Loads the transformers config. Raises InputError if the checkpoint is not a model."""
         place = self.spec.sources.weights
         settings = place.arguments | self._pick_arguments("trust_remote_code", "gguf_file")
         try:
@@ -325,6 +327,7 @@ class CheckpointFiles:
 
 
 def _count_embeddings(network: Any | None) -> int:
+    """Returns the number of rows of the input embeddings, or 0 without a model."""
     return int(network.get_input_embeddings().weight.shape[0]) if network else 0
 
 

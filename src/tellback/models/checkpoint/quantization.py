@@ -108,6 +108,7 @@ def _find_skip_list(config: Any) -> str | None:
 
 
 def _skip_list_error(weights: Place, key: str, problem: str) -> InputError:
+    """Returns the error for a quantisation config that fails to list unquantised layers."""
     return InputError(
         f"{weights} is quantised, and its skip list misses layers that were left unquantised: "
         f"{problem}. Add their present names to quantization_config.{key} in its {CONFIG}, or "

@@ -101,6 +101,7 @@ class SourceFinder:
     is_vlm: bool  # it needs a processor, and not only a tokenizer
 
     def find_sources(self) -> Sources:
+        """Locates the checkpoint's weights, adapter, processor, tokenizer and chat templates."""
         weights = self._find_named_place("pretrained")
         adapter = self._find_named_place("peft", "lora_local_path")
         assert weights
@@ -137,7 +138,7 @@ class SourceFinder:
         )
 
     def check_named_places(self) -> None:
-        """Raises if the argument `processor` or `tokenizer` names a place that has neither."""
+        """Raises if the argument `processor` or `tokenizer` names a folder that has neither."""
         for key in ("processor", "tokenizer"):
             place = self._find_named_place(key)
             if place and not (_has_tokenizer(place) or _has_processor(place)):
@@ -149,7 +150,7 @@ class SourceFinder:
         return str(self.args.get("ignore_weights") or "")
 
     def _find_named_place(self, *keys: str) -> Place | None:
-        """Returns the place named by the first of these arguments that is set, or None."""
+        """Returns the folder or hub repository in the first of these arguments that is set."""
         if (key := next((key for key in keys if self.args.get(key)), None)) is None:
             return None
         revision = self.args.get("revision") if key != "processor" else None
@@ -263,6 +264,7 @@ def read_template(file: File) -> str | None:
 
 
 def _is_same_place(one: Place, other: Place) -> bool:
+    """Returns whether both are the same local folder, or the same hub repository and commit."""
     are_local = one.commit is None and other.commit is None
     return Path(one.name).samefile(other.name) if are_local else one == other
 

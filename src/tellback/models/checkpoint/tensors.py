@@ -70,6 +70,7 @@ class NameResolver:
     """Finds the current name of a module or a tensor that was saved under another name."""
 
     def __init__(self, present: Iterable[str]) -> None:
+        """Indexes the model's current names by their form without wrappers such as `module`."""
         self._by_plain_name = map_reduce(present, strip_wrappers)
 
     def find(self, saved: str) -> str | None:

@@ -65,6 +65,7 @@ class Architecture:
 
     @property
     def has_remote_code(self) -> bool:
+        """Whether the config's class comes from outside transformers' own models."""
         return not type(self.config).__module__.startswith("transformers.models.")
 
     def build_skeleton(self) -> Any:

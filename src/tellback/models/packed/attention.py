@@ -96,6 +96,7 @@ def _attend_by_matmul(
 def _attend_with_softcap_or_sinks(
     layer: Layer, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor
 ) -> Tensor:
+    """Computes attention without a fused kernel, with tanh soft-capping or attention sinks."""
     scores = queries @ keys.mT * (layer.scale or queries.shape[-1] ** -0.5)
     if layer.softcap is not None:
         scores = torch.tanh(scores / layer.softcap) * layer.softcap

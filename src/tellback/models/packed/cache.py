@@ -19,11 +19,13 @@ _EMPTY = -1
 
 
 def round_up_capacity(slots: int) -> int:
+    """Rounds a number of cache slots up to a power of two, at least `MIN_LANE_CAPACITY`."""
     return max(MIN_LANE_CAPACITY, 1 << (slots - 1).bit_length())
 
 
 class Bucket:
     def __init__(self, capacity: int, device: torch.device) -> None:
+        """Creates empty KV storage for lanes (prompt groups) of `capacity` tokens each."""
         self.capacity = capacity
         self.lanes: Ints = np.empty(0, dtype=np.int64)  # the lane at each place
         self.layers: dict[int, Entries] = {}
@@ -41,11 +43,12 @@ class Bucket:
         return self.layers[index]
 
     def repack(self, spare: int) -> None:
-        """Closes the gaps between lanes, and leaves `spare` empty places after them."""
+        """Compacts the KV tensors to the lanes (prompt groups) in use, plus `spare` empty ones."""
         occupied = np.flatnonzero(self.lanes != _EMPTY)
         self.lanes = np.append(self.lanes[occupied], np.full(spare, _EMPTY))
 
         def copy_occupied_rows(old: Tensor) -> Tensor:
+            """Returns a tensor with the rows in use first, followed by rows of zeros."""
             new = old.new_empty(len(self.lanes), *old.shape[1:])
             torch.index_select(old, 0, upload(occupied, old.device), out=new[: len(occupied)])
             new[len(occupied) :] = 0
@@ -60,12 +63,13 @@ class KVCache:
     """All lanes. Arrays are indexed by lane, so that a step is planned without a loop."""
 
     def __init__(self, lanes: int, device: torch.device) -> None:
+        """Creates an empty cache for at most `lanes` prompt groups at a time."""
         self.capacity, self.place, self.used = np.zeros((3, lanes), dtype=np.int64)
         self.buckets: dict[int, Bucket] = {}
         self.device = device
 
     def open_lane(self, visibility: Ints, room: int) -> int:
-        """Allocates and returns a lane for a tree's nodes, with `room` slots for reply tokens."""
+        """Allocates a prompt group's cache, with `room` reply tokens. Returns its lane number."""
         lane, nodes = int(np.flatnonzero(self.capacity == 0)[0]), visibility.shape[1]
         bucket = self._assign_bucket(lane, nodes + room)
         bucket.visibility[self.place[lane], :, :nodes] = upload(visibility, self.device)
@@ -94,6 +98,7 @@ class KVCache:
         np.subtract.at(self.used, lanes, slots)
 
     def close_lane(self, lane: int) -> None:
+        """Zeroes a finished prompt group's keys and values, and frees its lane for reuse."""
         self._clear_place(self.buckets[self.capacity[lane]], self.place[lane])
         self.capacity[lane] = self.used[lane] = 0
 
@@ -108,6 +113,7 @@ class KVCache:
                 self._repack(bucket, spare=1)
 
     def measure_bytes_per_slot(self) -> Counter[torch.device]:
+        """Returns the bytes of one token's keys and values over all layers, by device."""
         sizes: Counter[torch.device] = Counter()
         for entries in max((bucket.layers for bucket in self.buckets.values()), key=len).values():
             for entry in entries:
@@ -132,6 +138,7 @@ class KVCache:
         self.place[bucket.lanes[taken]] = taken
 
     def _clear_place(self, bucket: Bucket, place: int) -> None:
+        """Marks one lane's row in a bucket as free, and zeroes its keys and values."""
         bucket.lanes[place], bucket.visibility[place] = _EMPTY, 0
         for entries in bucket.layers.values():
             for entry in entries:

@@ -28,6 +28,7 @@ _LANE, _PROMPT, _TOKEN, _SEED, _RANK, _DEPTH, _POSITION, _SEEN_COUNT = _COLUMNS 
 
 class LogitsNotFiniteError(ArithmeticError):
     def __init__(self, lanes: list[int]) -> None:
+        """Records the lanes (prompt groups) whose logits are NaN or infinite."""
         super().__init__("its logits are not finite")
         self.lanes = lanes
 
@@ -95,6 +96,7 @@ class ActiveReplies:
     """The unfinished replies. Each is a row, and the rows of one lane are adjacent."""
 
     def __init__(self, rules: DecodeRules, cache: KVCache, max_draft_tokens: int) -> None:
+        """Creates empty arrays for the tokens, drafts and states of replies being decoded."""
         self._rules, self._cache, self._device = rules, cache, cache.device
         self._endings, lanes = np.array(sorted(rules.ending_tokens)), len(cache.used)
         # A penalty would have to follow each draft, and it keeps a reply from copying anyway.
@@ -149,6 +151,7 @@ class ActiveReplies:
         return list(map(len, distinct))
 
     def _widen_seen(self, width: int) -> None:
+        """Grows the repetition penalty's table of seen tokens to at least `width` columns."""
         if width > self._seen.shape[1]:
             padding = self._seen[:, :1].expand(-1, width + width // 4 - self._seen.shape[1])
             self._seen = torch.cat([self._seen, padding], dim=1)
@@ -238,6 +241,7 @@ class ActiveReplies:
         return [self._generated[lane, at, : lengths[at]].tolist() for at in range(prompts)]
 
     def _keep_rows(self, rows: Ints) -> None:
+        """Keeps only the replies at these indices, and drops the decoding state of the others."""
         self._columns, kept = self._columns[:, rows], upload(rows, self._device)
         if self._rules.repetition_penalty != 1:
             self._seen = self._seen[kept]
@@ -272,6 +276,7 @@ class DecodePart:
     """One more token for every reply under way, with any draft, as a part of a step."""
 
     def __init__(self, replies: ActiveReplies, cache: KVCache) -> None:
+        """Gathers a decode step's input tokens, and allocates their slots in the KV cache."""
         self._replies, columns = replies, replies.build_inputs()
         self._columns, lanes = upload(columns, cache.device), columns[_LANE]
         self.tokens, self.positions = self._columns[_TOKEN], self._columns[_POSITION, None]
@@ -312,6 +317,7 @@ class DecodePart:
             bucket.attend(layer, queries, new, output)
 
     def run_recurrent_layer(self, layer: Any, hidden: Tensor) -> Tensor:
+        """Advances a recurrent layer by one token for each reply, and stores the new states."""
         states, index = self._replies.states, layer.layer_idx
         output, states[index] = recurrent.advance(layer, hidden[:, None], states[index])
         return output[:, 0]

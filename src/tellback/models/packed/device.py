@@ -44,6 +44,7 @@ class MemoryBudget:
     are measured after the first step, which therefore holds one group."""
 
     def __init__(self, share: float | None) -> None:
+        """Takes the fraction of free memory that the KV cache may use, or None for no limit."""
         self._share = share
         self.knows_costs = share is None
         self._devices: list[tuple[int, int, float]] = []  # a slot, a state, and the bytes to spend
@@ -58,15 +59,18 @@ class MemoryBudget:
         ]
 
     def has_room_for(self, slots: int, states: int) -> bool:
+        """Returns whether this many more KV slots and recurrent states fit on every device."""
         slots, states = map(sum, zip((slots, states), *self._reserved.values(), strict=True))
         return self.knows_costs and all(
             slots * slot + states * state <= most for slot, state, most in self._devices
         )
 
     def reserve(self, lane: int, slots: int, states: int) -> None:
+        """Counts a prompt group's KV slots and recurrent states against the budget."""
         self._reserved[lane] = slots, states
 
     def release(self, lane: int) -> None:
+        """Returns a finished prompt group's reservation to the budget."""
         del self._reserved[lane]
 
 
@@ -102,6 +106,7 @@ def use_cpu_kernels(twin: nn.Module) -> None:
     has_mkl = _backends.mkl.is_available() and "Intel" in CPU_CAPABILITIES.get("cpu_name", "")
 
     def convert_layer(layer: Any) -> nn.Module | None:
+        """Returns an MKL or oneDNN version of a plain CPU linear layer, or None for others."""
         if not _is_plain_cpu_linear(layer):
             return None
         is_for_mkl = has_mkl and layer.weight.dtype == torch.float32
@@ -114,10 +119,12 @@ def use_cpu_kernels(twin: nn.Module) -> None:
 
 
 def _get_compute_dtype(weight: Tensor) -> torch.dtype:
+    """Returns float32 if the CPU only emulates the weight's 16-bit dtype, or else that dtype."""
     return torch.float32 if is_16_bit_emulated(weight) else weight.dtype
 
 
 def _is_plain_cpu_linear(layer: Any) -> bool:
+    """Returns whether a layer is an unquantised `nn.Linear` on the CPU, without hooks."""
     if type(layer) is not nn.Linear or type(layer.weight) is not nn.Parameter:
         return False
     is_float = layer.weight.dtype in (torch.float32, torch.bfloat16, torch.half)
@@ -126,6 +133,7 @@ def _is_plain_cpu_linear(layer: Any) -> bool:
 
 class MklLinear(nn.Module):
     def __init__(self, layer: nn.Linear) -> None:
+        """Prepacks a linear layer's weight for MKL's matrix product."""
         super().__init__()
         self.weight, self.bias = layer.weight, layer.bias
         self._packed = _mkl._mkl_reorder_linear_weight(layer.weight.detach(), _TYPICAL_ROWS)
@@ -140,6 +148,7 @@ class MklLinear(nn.Module):
 
 class OneDnnLinear(nn.Module):
     def __init__(self, layer: nn.Linear) -> None:
+        """Prepacks a linear layer's weight for oneDNN's matrix product."""
         super().__init__()
         self.weight, self.bias = layer.weight, layer.bias
         self._dtype = dtype = _get_compute_dtype(layer.weight)

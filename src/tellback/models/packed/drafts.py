@@ -13,20 +13,21 @@ class Drafter:
     """Holds the prompt and the reply so far of each lane that gets drafts."""
 
     def __init__(self, lanes: int, tokens_in_a_step: int) -> None:
+        """Creates empty token histories for prompt-lookup speculative decoding."""
         self._tokens_in_a_step = tokens_in_a_step
         # A text has padding on both sides, so that no match or draft needs a check of its bounds.
         self._texts = np.full((lanes, 0), NO_TOKEN, dtype=np.int32)
         self._ends = np.zeros(lanes, dtype=np.int64)  # 0 for a lane without drafts
 
     def begin(self, lane: int, prompt: list[int] | None) -> None:
-        """Resets a lane's text to the prompt. A lane without a prompt gets no drafts."""
+        """Resets a sequence's token history to its prompt. None turns its drafts off."""
         self._texts[lane], self._ends[lane] = NO_TOKEN, 0
         if prompt and self._tokens_in_a_step:
             self._ends[lane] = _LONGEST_MATCH
             self.extend(np.array([lane]), np.array([prompt]))
 
     def extend(self, lanes: Ints, tokens: Ints) -> None:
-        """Appends a row of tokens, which may end in padding, to each lane's text."""
+        """Appends a row of tokens, which may end in padding, to each sequence's history."""
         if not (is_drafted := self._ends[lanes] > 0).any():
             return
         lanes, tokens = lanes[is_drafted], tokens[is_drafted]
@@ -38,7 +39,7 @@ class Drafter:
         self._ends[lanes] += (tokens != NO_TOKEN).sum(axis=1)
 
     def propose(self, lanes: Ints, room: Ints) -> Ints:
-        """Returns a padded draft of at most `room` next tokens for each lane."""
+        """Returns up to `room` speculative tokens per sequence, copied from its earlier text."""
         if not len(rows := np.flatnonzero(self._ends[lanes])):
             return np.empty((len(lanes), 0), dtype=np.int64)
         lengths, starts = np.zeros((2, len(lanes)), dtype=np.int64)

@@ -54,6 +54,7 @@ class _PreparedGroup(NamedTuple):
 
 
 def _tokenize(lm: Any, requests: list[RenderedRequest]) -> _PreparedGroup:
+    """Tokenizes a group of text-only requests, without padding."""
     ids, real = lm.tok_batch_encode([request.context for request in requests])
     tokens = [row[mask.bool()].tolist() for row, mask in zip(ids, real, strict=True)]
     return _PreparedGroup(requests, tokens, [])
@@ -89,6 +90,7 @@ class PackedEngine(UnpackedEngine):
     """Here the batch size counts captions or images in flight, each with all its questions."""
 
     def __init__(self, lm: Any, batch_size: int, auto: AutoBatch | None = None) -> None:
+        """Chooses the batch sizes for the model's device. With `auto`, free memory limits them."""
         super().__init__(lm, batch_size)
         defaults = CPU_SIZES if lm.device.type == "cpu" else ACCELERATOR_SIZES
         if has_slow_fused_attention(next(lm.model.parameters())):
@@ -103,25 +105,29 @@ class PackedEngine(UnpackedEngine):
 
     @cached_property
     def network(self) -> Network:
+        """A wrapper that runs the loaded model on packed batches, and shares its weights."""
         return Network(self.lm.model)
 
     @cached_property
     def _tower(self) -> vision.VisionTower:
+        """The image encoder of the loaded model, with a cache of image features."""
         in_batches = self.sizes.images > 1
         return vision.VisionTower(self.network.model, self.lm.image_token_id, in_batches=in_batches)
 
     def release(self) -> None:
+        """Drops the references to the model and its wrappers, so that memory can be freed."""
         super().release()
         self._drop_network()
 
     def _drop_network(self) -> None:
+        """Discards the cached model wrapper and image encoder, which are rebuilt on next use."""
         vars(self).pop("_tower", None)
         vars(self).pop("network", None)
 
     def generate(
         self, requests: Sequence[RenderedRequest], settings: Decoding, seed: int
     ) -> Generator[Batch, None, None]:
-        """Yields batches of replies, from the stock path if packing is unsupported or fails."""
+        """Yields replies computed with shared prefixes, falling back to plain `generate`."""
         pending = {request.key: request for request in requests}
         reason = support.find_obstacle(self.lm, settings, has_video=is_native(requests[0].video))
         if reason:
@@ -228,6 +234,7 @@ class PackedEngine(UnpackedEngine):
     def _detokenize_replies(
         self, finished: list[FinishedGroup], detokenizer: Detokenizer, settings: Decoding
     ) -> Iterator[tuple[str, Reply]]:
+        """Yields each finished request's key and decoded reply, with any mean rating."""
         for done in finished:
             for index, request in enumerate(done.group.tag):
                 tokens, prompt_length = done.replies[index], len(done.group.tokens[index])
@@ -264,6 +271,7 @@ class PackedEngine(UnpackedEngine):
     def _build_prompt_group(
         self, prepared: _PreparedGroup, images: ImageFeatures | None, seed: int
     ) -> PromptGroup:
+        """Bundles a group's tokens, position ids, seeds and image features for the scheduler."""
         requests, tokens, pictures = prepared
         seeds = [request.derive_seed(seed) for request in requests]
         if images is None:
@@ -275,6 +283,7 @@ class PackedEngine(UnpackedEngine):
 
 
 def _build_decode_rules(settings: Decoding, endings: frozenset[int]) -> DecodeRules:
+    """Converts generation settings to the token limit, end tokens, penalty and sampler."""
     filters = {name: settings.extras.get(name) for name in ("top_k", "top_p", "min_p")}
     return DecodeRules(
         most_tokens=settings.max_gen_toks,

@@ -25,6 +25,7 @@ def fuse_layers(model: nn.Module, attend: Attend) -> None:
     """Replaces the model's known norm, feed-forward and attention layers with fused versions."""
 
     def build_fused_layer(module: Any) -> nn.Module | None:
+        """Returns the fused replacement for a known transformers layer, or None."""
         name = type(module).__name__
         if not (is_unpatched(module) and type(module).__module__.startswith("transformers.")):
             return None
@@ -42,11 +43,13 @@ def fuse_layers(model: nn.Module, attend: Attend) -> None:
 
 class _Norm(nn.Module):
     def __init__(self, original: Any) -> None:
+        """Shares the weight and epsilon of an RMSNorm layer."""
         super().__init__()
         self.weight: Tensor = original.weight
         self._epsilon = original.variance_epsilon
 
     def forward(self, hidden: Tensor) -> Tensor:
+        """Applies RMS normalisation."""
         if not hidden.is_cpu:  # where torch has one kernel for it
             return self.weight * rms_norm(hidden, hidden.shape[-1:], eps=self._epsilon)
         length = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True, dtype=torch.float32)
@@ -57,11 +60,13 @@ class _Norm(nn.Module):
 
 class _FeedForward(nn.Module):
     def __init__(self, original: Any) -> None:
+        """Shares the three projections of a SwiGLU feed-forward layer."""
         super().__init__()
         self.gate_proj, self.up_proj = original.gate_proj, original.up_proj
         self.down_proj = original.down_proj
 
     def forward(self, hidden: Tensor) -> Any:
+        """Computes SwiGLU: `down(silu(gate(hidden)) * up(hidden))`."""
         gate, up = self.gate_proj, self.up_proj
         if isinstance(gate, OneDnnLinear) and isinstance(up, OneDnnLinear):
             return self.down_proj(up.forward_gated(gate, hidden))
@@ -70,6 +75,7 @@ class _FeedForward(nn.Module):
 
 class _Attention(nn.Module):
     def __init__(self, original: Any, attend: Attend) -> None:
+        """Shares an attention layer's submodules, and takes `attend` as its kernel."""
         super().__init__()
         self._modules.update(original.named_children())
         self.layer_idx, self._scaling, self._attend = original.layer_idx, original.scaling, attend
@@ -78,6 +84,7 @@ class _Attention(nn.Module):
     def forward(
         self, hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor], **_: Any
     ) -> tuple[Tensor, None]:
+        """Computes Llama-style self-attention with rotary embeddings."""
         modules: dict[str, Any] = self._modules
         query, key, value = (
             modules[name](hidden_states).unflatten(-1, (-1, self._width))
@@ -95,6 +102,7 @@ class PatchWindows:
     """The windows or images, each of whose patches attend only to each other."""
 
     def __init__(self, bounds: Tensor, like: Tensor) -> None:
+        """Takes cumulative window lengths, and plans one padded batch if the windows are short."""
         ends = np.array(bounds.tolist())
         self._lengths = lengths = np.diff(ends)
         self._is_padded = len(lengths) > 1 and lengths.max() <= _LONGEST_PADDED
@@ -109,6 +117,7 @@ class PatchWindows:
         """Attends within each window, from patches × (query, key, value) × heads × width."""
 
         def attend_within(runs: Tensor, mask: Tensor | None) -> Tensor:
+            """Computes self-attention for a batch of windows, and returns one row per patch."""
             queries, keys, values = runs.permute(2, 0, 3, 1, 4)
             attended = scaled_dot_product_attention(queries, keys, values, mask, scale=scale)
             return attended.transpose(1, 2).flatten(0, 1)
@@ -128,6 +137,7 @@ class _PatchAttention(nn.Module):
     _runs: Any = WeakIdKeyDictionary()  # by the bounds, which all layers of one pass share
 
     def __init__(self, original: Any) -> None:
+        """Shares the projections of a Qwen vision attention layer."""
         super().__init__()
         self.qkv, self.proj = original.qkv, original.proj
         self._heads, self._scale = original.num_heads, original.scaling
@@ -139,6 +149,7 @@ class _PatchAttention(nn.Module):
         position_embeddings: tuple[Tensor, Tensor],
         **_: Any,
     ) -> Any:
+        """Computes self-attention with rotary embeddings within each window of image patches."""
         projected = self.qkv(hidden_states).unflatten(-1, (3, self._heads, -1))
         cos, sin = (part[:, None, None].float() for part in position_embeddings)
         projected[:, :2] = _apply_rotary(projected[:, :2], cos, sin)

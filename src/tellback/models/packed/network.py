@@ -26,6 +26,7 @@ class ForwardPass:
     """One step: the tokens of many sequences in one row, divided into parts."""
 
     def __init__(self, replies: DecodePart | None, prompts: list[PrefillPart]) -> None:
+        """Concatenates the decode and prefill tokens and positions into one input sequence."""
         self.replies, self.prompts = replies, prompts
         parts: list[DecodePart | PrefillPart] = [replies, *prompts] if replies else [*prompts]
         bounds = pairwise([0, *accumulate(len(part.tokens) for part in parts)])
@@ -58,12 +59,14 @@ class ForwardPass:
         return output
 
     def run_recurrent_layer(self, layer: Any, hidden: Tensor) -> Tensor:
+        """Runs a recurrent layer on each decode or prefill part, and joins the outputs."""
         outputs = [part.run_recurrent_layer(layer, hidden[rows]) for part, rows in self._parts]
         return torch.cat(outputs)
 
 
 class Network:
     def __init__(self, model: Any) -> None:
+        """Builds a weight-sharing copy of the model, with fused layers and packed attention."""
         self.model = build_twin(model.get_base_model() if hasattr(model, "peft_type") else model)
         self._decoder = self.model.get_decoder()
         self._has_vision = hasattr(self.model, "get_image_features")
@@ -118,7 +121,7 @@ class Network:
         )
 
     def logits(self, step: ForwardPass) -> Tensor:
-        """Runs the step, and returns the logits of its wanted rows."""
+        """Runs one forward pass, and returns the logits at the positions that need a next token."""
         self.step = step
         try:
             with disable_cudnn_attention(self.device):
@@ -132,6 +135,7 @@ class Network:
         return logits[: step.wanted_count].float()
 
     def _forward_with_images(self, step: ForwardPass) -> Tensor:
+        """Returns a vision model's logits, with image features in place of the image tokens."""
         tokens, extras = step.tokens, {}
         if images := step.collect_images():  # the image token may lie beyond the table
             rows, features = images
@@ -172,6 +176,7 @@ class _RecurrentProxy(nn.Module):
         self.layer, self._network = layer, network
 
     def forward(self, hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
+        """Runs the wrapped recurrent layer with each packed sequence's own state."""
         return self._network.step.run_recurrent_layer(self.layer, hidden_states[0])[None]
 
 
@@ -183,6 +188,7 @@ class _WantedRowsHead(nn.Module):
         self.head, self.weight, self._network = head, head.weight, network
 
     def forward(self, hidden: Tensor) -> Any:
+        """Computes logits only at the positions that need a next token."""
         return self.head(hidden.index_select(-2, self._network.step.wanted.to(hidden.device)))
 
 
@@ -194,6 +200,7 @@ class _WantedRowsOnly(nn.Module):
         self.inner, self._network = inner, network
 
     def forward(self, hidden: Tensor) -> Any:
+        """Runs the module only at the positions that need logits, with zeros elsewhere."""
         step = self._network.step
         if not step.prompts:
             return self.inner(hidden)

@@ -25,6 +25,7 @@ class PathCache:
     """
 
     def __init__(self) -> None:
+        """Creates an empty buffer for the keys and values of the current prompt prefix."""
         self.trunk: Ints = np.empty(0, dtype=np.int64)  # the last group's trunk comes first
         self._layers: dict[int, Entries] = {}
 
@@ -41,6 +42,7 @@ class Prefill:
     """A group on its way through the model, until all its prompts have been read."""
 
     def __init__(self, group: PromptGroup, *, is_recurrent: bool) -> None:
+        """Merges a group's prompts into a prefix tree, and finds where chunks of it may end."""
         self.group, self.is_recurrent = group, is_recurrent
         self.tree = tree = PrefixTree(group.tokens, forks_once=is_recurrent)
         self.nodes = Nodes(group, tree)
@@ -62,7 +64,7 @@ class Prefill:
         return self.progress == len(self.tree)
 
     def begin(self, lane: int, path: PathCache) -> None:
-        """Assigns the lane, and skips the prefix that the previous group left in `path`."""
+        """Assigns the KV cache lane, and skips the prefix shared with the previous group."""
         trunk = self.nodes.identities[: self.tree.trunk]
         # A recurrent state cannot be taken back to where two trunks part.
         shared = 0 if self.is_recurrent else common_prefix_length(path.trunk, trunk)
@@ -93,6 +95,7 @@ class PrefillPart:
     def __init__(
         self, prefill: Prefill, cache: KVCache, path: PathCache, rows: int, block: int, device: Any
     ) -> None:
+        """Takes about `rows` more tokens of a prefill, and splits them into attention blocks."""
         self.prefill, self._cache, self._path, self._device = prefill, cache, path, device
         start, stop = prefill.progress, prefill.find_block_end(prefill.progress, rows)
         self._nodes, prefill.progress = slice(start, stop), stop
@@ -122,6 +125,7 @@ class PrefillPart:
         return _Block(slice(start - first, stop - first), kept, added, least_depth, view)
 
     def _build_attention_view(self, nodes: Ints, visibility: Ints) -> AttentionView:
+        """Returns the data for the attention mask of these tokens, on the device."""
         rows = self._rows[:, nodes]
         return AttentionView(
             upload(rows[None], self._device), upload(visibility[None], self._device)
@@ -184,9 +188,11 @@ class PrefillPart:
 
     @property
     def _rows_in_trunk(self) -> int:
+        """The number of this part's tokens in the prefix that all the group's prompts share."""
         return max(0, min(self._nodes.stop, self.prefill.tree.trunk) - self._nodes.start)
 
     @cached_property
     def _branches(self) -> recurrent.Branches:
+        """The runs of tokens after the shared prefix, one per prompt, for recurrent layers."""
         lengths = np.diff(self.wanted + 1, prepend=self._rows_in_trunk)
         return recurrent.Branches(lengths, self._device)

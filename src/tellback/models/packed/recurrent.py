@@ -18,6 +18,7 @@ _LONGEST_CHUNK = 32
 
 
 def is_recurrent_layer(module: nn.Module) -> bool:
+    """Returns whether a module is a layer with a `Conv1d`, such as Mamba or a gated DeltaNet."""
     has_convolution = any(isinstance(child, nn.Conv1d) for child in module.children())
     return has_convolution and hasattr(module, "layer_idx")
 
@@ -50,6 +51,7 @@ def _choose_chunk_size(layer: Any, hidden: Tensor) -> dict[str, int]:
 
 
 def concat_states(first: State, second: State) -> State:
+    """Concatenates two recurrent states along the batch axis. The first may be empty."""
     return tuple(map(torch.cat, zip(first, second, strict=True))) if first else second
 
 
@@ -57,6 +59,7 @@ class Branches:
     """Runs of rows that all continue from one state."""
 
     def __init__(self, lengths: Ints, device: torch.device) -> None:
+        """Plans unpadded batches for sequences of these lengths that continue from one state."""
         self._count = len(lengths)
         self._rounds = [(upload(b, device), upload(r, device)) for b, r in _plan_rounds(lengths)]
 

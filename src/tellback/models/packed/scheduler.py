@@ -51,6 +51,7 @@ class Scheduler:
         rules: DecodeRules,
         device: torch.device,
     ) -> None:
+        """Sets up the KV cache, decoding state and memory budget for continuous batching."""
         self._waiting, self._sizes, self._rules, self._device = waiting, sizes, rules, device
         self._cache, self._path = KVCache(sizes.groups, device), PathCache()
         self._replies = ActiveReplies(rules, self._cache, sizes.drafts)
@@ -119,6 +120,7 @@ class Scheduler:
 
 
 def _measure_state_bytes(prefill: Prefill) -> Counter[torch.device]:
+    """Returns the bytes of one sequence's recurrent states over all layers, by device."""
     sizes: Counter[torch.device] = Counter()
     for state in (prefill.trunk_states or prefill.leaf_states).values():
         for part in state:
@@ -128,7 +130,7 @@ def _measure_state_bytes(prefill: Prefill) -> Counter[torch.device]:
 
 class StepRunner(Protocol):
     def logits(self, step: ForwardPass) -> Tensor:
-        """Runs the step, and returns the logits of its wanted rows."""
+        """Runs one forward pass, and returns the logits at the positions that need a next token."""
 
 
 @torch.inference_mode()

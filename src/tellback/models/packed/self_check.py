@@ -93,7 +93,7 @@ def _run_packed(
 
 @torch.no_grad()
 def _run_stock(lm: Any, inputs: Any, sequences: Sequence[Tensor]) -> Tensor:
-    """Returns the model's own logits at the last few positions of each sequence."""
+    """Returns a plain forward pass's logits at the last few positions of each sequence."""
     logits = lm.model(**inputs, use_cache=False).logits
     ends = (rows[len(s) - _STEPS : len(s)] for rows, s in zip(logits, sequences, strict=True))
     return torch.stack(list(ends)).float().cpu()

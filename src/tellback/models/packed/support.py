@@ -37,7 +37,7 @@ _HARMLESS_DEFAULTS = {
 
 
 def find_obstacle(lm: Any, settings: Decoding, *, has_video: bool = False) -> str | None:
-    """Returns the reason why this model with these settings cannot be packed, or None."""
+    """Returns why this model or these settings rule out prefix-sharing generation, or None."""
     if has_video and VISION_FAMILIES.get(lm.model.config.model_type) == "any resolution":
         return "its family pools a video's frames in its own way"
     model_obstacle = _find_architecture_obstacle(lm) or _find_loading_obstacle(lm)
@@ -45,6 +45,7 @@ def find_obstacle(lm: Any, settings: Decoding, *, has_video: bool = False) -> st
 
 
 def _find_architecture_obstacle(lm: Any) -> str | None:
+    """Returns why the model's architecture rules out prefix-sharing generation, or None."""
     family, text = lm.model.config.model_type, lm.model.config.get_text_config()
     if lm.backend != "causal":
         return "it is an encoder-decoder"
@@ -65,6 +66,7 @@ def _find_architecture_obstacle(lm: Any) -> str | None:
 
 
 def _find_loading_obstacle(lm: Any) -> str | None:
+    """Returns why offloading, an adapter or mixed precision rules out packing, or None."""
     places = set(map(str, (getattr(lm.model, "hf_device_map", None) or {}).values()))
     adapters = getattr(lm.model, "peft_config", {}).values()
     if "disk" in places or ("cpu" in places and len(places) > 1):
@@ -78,6 +80,7 @@ def _find_loading_obstacle(lm: Any) -> str | None:
 
 
 def _find_decoding_obstacle(lm: Any, settings: Decoding) -> str | None:
+    """Returns why the generation settings rule out prefix-sharing generation, or None."""
     if settings.do_sample and settings.expected_over:
         return "decoding is sampled"
     if settings.until:

@@ -23,6 +23,7 @@ class PrefixTree:
     prompts that hold a node are a run of ranks, from `first` up to but without `last`."""
 
     def __init__(self, prompts: Sequence[list[int]], *, forks_once: bool = False) -> None:
+        """Builds a trie of token lists as arrays. With `forks_once`, it branches only once."""
         self.order = sorted(range(len(prompts)), key=prompts.__getitem__)
         ranked = [np.array(prompts[index]) for index in self.order]
         self.lengths = np.array([len(prompt) for prompt in ranked])
@@ -38,6 +39,7 @@ class PrefixTree:
         self.last: Ints = np.concatenate(rank_ends)
 
     def __len__(self) -> int:
+        """Returns the number of nodes, each of which is one token."""
         return len(self.depth)
 
     def _find_rank_ends(self, rank: int, depths: Ints) -> Ints:
@@ -76,6 +78,7 @@ class PromptGroup:
 
     @classmethod
     def from_text(cls, tag: Any, tokens: list[list[int]], seeds: list[int]) -> "PromptGroup":
+        """Builds a group of text-only prompts, whose position ids count from 0."""
         return cls(tag, tokens, [np.arange(len(prompt))[None] for prompt in tokens], seeds)
 
 
@@ -90,6 +93,7 @@ class Nodes:
     """What the model needs to know of each node of a group's tree."""
 
     def __init__(self, group: PromptGroup, tree: PrefixTree) -> None:
+        """Gathers the token, position and image feature index of each prefix tree node."""
         prompts = [np.array(prompt) for prompt in group.tokens]
         self.tokens = tree.gather_per_node(prompts)
         self.positions = tree.gather_per_node(group.positions)

@@ -40,6 +40,7 @@ class _LockedTokenizer:
         self._tokenizer, self._lock = tokenizer, threading.Lock()
 
     def __getattr__(self, name: str) -> Any:
+        """Returns any other attribute of the wrapped tokenizer, without taking the lock."""
         return getattr(self._tokenizer, name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -69,6 +70,7 @@ def preprocess(
     token = lm.processor.video_token if is_native(requests[0].video) else lm.image_token
 
     def split_at_last_image(context: str) -> tuple[str, list[int]]:
+        """Returns the text before the last image or video token, and the token ids after it."""
         head, marker, tail = context.rpartition(token)
         tail_tokens = lm.tokenizer.encode(marker + tail, add_special_tokens=False)[1:]
         return head, tail_tokens
@@ -124,6 +126,7 @@ def _hash_tensors(*tensors: Tensor) -> str:
 
 class VisionTower:
     def __init__(self, model: Any, image_token: int, *, in_batches: bool) -> None:
+        """Sets up the batch size and the feature cache for a model's image encoder."""
         self._model, self._image_token = model, image_token
         self._kind = VISION_FAMILIES[model.config.model_type]
         # On a CPU one picture at a time stays in the cache; an accelerator wants them together.
@@ -150,6 +153,7 @@ class VisionTower:
     def _concat_features(
         self, pictures: Sequence[Picture], by_key: Mapping[str, Tensor]
     ) -> ImageFeatures:
+        """Concatenates the encoded features of a prompt's images, one row per image token."""
         features = [by_key[picture.key] for picture in pictures]
         identities = [-1 - int(picture.key[:15], 16) for picture in pictures]
         return ImageFeatures(
@@ -160,6 +164,7 @@ class VisionTower:
         )
 
     def _get_placeholder_token(self, pictures: Sequence[Picture]) -> int:
+        """Returns the id of the video token for a video, or else of the image token."""
         is_video = pictures[0].seconds is not None
         return int(self._model.config.video_token_id) if is_video else self._image_token
 
@@ -178,6 +183,7 @@ class VisionTower:
         ]
 
     def _build_tower_inputs(self, pictures: Sequence[Picture]) -> dict[str, Tensor]:
+        """Batches pictures into the arguments of this family's `get_image_features`."""
         pixels, layouts = [p.pixels for p in pictures], torch.stack([p.layout for p in pictures])
         if self._kind == "grid":
             return {"pixel_values": torch.cat(pixels), "image_grid_thw": layouts}
