@@ -111,6 +111,7 @@ class TaskRun:
 
     @cached_property
     def scored(self) -> Scored:
+        """The run's documents with their scored replies, loaded from its folder if not given."""
         task, record = self.definition, self.record
         scored = self.given_scored or read_items(task, record)
         return scored or Scored.from_samples(task, load_samples(record))
@@ -143,7 +144,7 @@ class TaskRun:
 
     @cached_property
     def own_notes(self) -> list[Note | str]:
-        """The notes on this stage alone, without those on its controls or on other runs."""
+        """The warnings and caveats on this run alone, not on its controls or on other runs."""
         scored, record, benchmark, task = self.scored, self.record, self.benchmark, self.definition
         notes: list[Note | str] = []
         # A run stops at too many unfinished replies, but replies from elsewhere may have them.
@@ -167,7 +168,7 @@ class TaskRun:
 
     @cached_property
     def findings(self) -> Findings:
-        """What the hook `findings` gives, or under another headline only its footnotes."""
+        """The benchmark's extra scores and notes. Under another headline, only footnotes."""
         if self.has_own_headline:
             return self.benchmark.findings(self)
         return Findings(footnotes=self.whole.findings.footnotes)
@@ -179,6 +180,7 @@ class TaskRun:
 
     @cached_property
     def _controls(self) -> tuple[list[Baseline], list[Note]]:
+        """The baseline scores from its control runs, and the notes on them."""
         return score_controls(self, self.control_runs)
 
     @cached_property
@@ -226,6 +228,7 @@ class TaskRun:
 
     @property
     def name_and_level(self) -> str:
+        """The checkpoint's name, with any `--vary` setting in brackets."""
         return f"{self.name} ({self.level})" if self.level else self.name
 
     @cached_property
@@ -291,10 +294,12 @@ class FollowUp:
 
 
 def build_group_tables(scored: Scored) -> list[Table]:
+    """Builds a table of the headline metric for each grouping, such as category."""
     return [scored.group_table(group, [scored.metric.name]) for group in scored.groups]
 
 
 def export_responses(run: TaskRun, _: ExportFlags) -> Submission:
+    """Exports each reply, with its id and parsed answer, as CSV and JSON Lines."""
     rows = [
         {"id": doc["id"], "response": reply, "picked": outcome.get("picked")}
         for doc, outcome in run.scored.marked()
@@ -381,6 +386,7 @@ class Benchmark:
         return control
 
     def _find_control(self, name: str) -> TaskDefinition | None:
+        """Returns the control task with a name such as `<task>_blind`, or None."""
         for task in (self.definitions[known] for known in self.all_tasks):
             control = name.removeprefix(f"{task.name}_") if task.reads else name
             if control != name and (control in task.controls or parse_word_limit(control)):
@@ -393,11 +399,12 @@ class Benchmark:
         return base is not None and (task in base.all_tasks or base._find_control(task) is not None)
 
     def format_label(self, task: str, split: str | None) -> str:
-        """Returns a task's name in a run folder."""
+        """Returns a task's key in a run folder: `task@variant@split`, where those apply."""
         variant = self.name if self.inherits_task(task) else None
         return "@".join(filter(None, [task, variant, split if self.keeps_splits_apart else None]))
 
     def qualified_name(self, scored: Scored) -> str:
+        """Returns the task's name, with any data qualifier and variant name in brackets."""
         return scored.task.qualified_name(scored.docs) + self.title_suffix(scored)
 
     def title_suffix(self, scored: Scored) -> str:

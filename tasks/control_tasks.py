@@ -19,6 +19,7 @@ def parse_word_limit(control: str | None) -> int | None:
 
 
 def list_requested_controls(task: TaskDefinition, options: Mapping[str, Any]) -> list[str]:
+    """Returns the names of the baselines that the options turn on, such as blind or 50_words."""
     is_offered = task.is_for_reader and task.captioning and not task.control
     limits = (options.get("word_limits") or []) if is_offered else []
     return [*filter(options.get, task.controls), *(f"{count}_words" for count in limits)]
@@ -26,7 +27,7 @@ def list_requested_controls(task: TaskDefinition, options: Mapping[str, Any]) ->
 
 @cache
 def derive_control_task(task: TaskDefinition, name: str) -> TaskDefinition:
-    """Returns the task of the control `name`, which changes the reader's first stage's input."""
+    """Builds a baseline variant of a task, whose captions are withheld, replaced or shortened."""
     earlier, keys = task.earlier, {"task": f"{task.name}_{name}", "control": name}
     assert earlier
     if earlier.is_for_reader and (parse_word_limit(name) or name in earlier.controls):

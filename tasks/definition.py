@@ -44,6 +44,7 @@ def reading(read: Callable[[str, Doc], Any]) -> Filter:
 
     @wraps(read)
     def apply(replies: Sequence[Sequence[str]], docs: Sequence[Doc]) -> list[Any]:
+        """Parses the first reply to each request."""
         # Only the first counts: padding between ranks repeats a request.
         return [read(repeats[0], doc) for repeats, doc in zip(replies, docs, strict=True)]
 
@@ -83,16 +84,20 @@ class TaskDefinition:
 
     @classmethod
     def from_files(cls, files: list[TaskFile]) -> Self:
+        """Builds a task from its YAML file and those it includes, with their keys merged."""
         return cls(merge_task_config(files), files)
 
     def error(self, problem: str) -> InputError:
+        """Builds an error that starts with the task's YAML file, or else with its name."""
         return InputError(f"{self._source}: {problem}")
 
     def _check_name(self, kind: str, name: str, known: Collection[str]) -> None:
+        """Raises unless `name` is in `known`, and suggests the closest match."""
         if name not in known:
             raise self.error(str(unknown_name_error(kind, name, known)))
 
     def _check_stage(self) -> None:
+        """Raises if `answered_by`, `reads` or `controls` is invalid or conflicts with a key."""
         self._check_name("`answered_by`:", self.answered_by, ROLES)
         if not isinstance(self.reads, str | None):
             raise self.error("`reads` must name one task.")
@@ -200,6 +205,7 @@ class TaskDefinition:
         return f"{custom} ({self.name})" if self.included_benchmarks else custom
 
     def is_own_set(self, docs: Sequence[Doc]) -> bool:
+        """Returns whether the documents are a user's own data, and not a public data set."""
         is_own = self.config.get("is_own_set")
         return bool(is_own(docs) if callable(is_own) else is_own)
 
@@ -283,6 +289,7 @@ class TaskDefinition:
                 raise self.error(f"`{key}` has {{{names[0]}}}. A template needs double braces.")
 
     def load_images(self, doc: Doc) -> list[LazyImage]:
+        """Returns the images that `doc_to_image` gives for a document, not yet decoded."""
         sources = always_iterable(self.config.get("doc_to_image"))
         values = [self._resolve_field(doc, source) for source in sources]
         # A template renders a list of paths as a Python literal.
@@ -320,6 +327,7 @@ class TaskDefinition:
         return [Request(name, group, prompt, images, video) for prompt in prompts]
 
     def build_metrics(self, docs: Sequence[Doc]) -> dict[str, Metric]:
+        """Returns the task's metrics by name. The default ones are word count and empty rate."""
         build_metrics = self.config.get("metrics") or build_text_metrics
         return {metric.name: metric for metric in build_metrics(docs)}
 
@@ -365,6 +373,7 @@ class TaskDefinition:
 
 @cache
 def _compile_template(source: str) -> Any:
+    """Compiles a Jinja prompt template, with the filters `quoted` and `without_loops`."""
     from lm_eval.utils import env
 
     environment = env.overlay()
@@ -376,6 +385,7 @@ def _compile_template(source: str) -> Any:
 
 
 def _build_filter_step(function: str, **settings: Any) -> Any:
+    """Returns the function for one step of `filter_list`: a custom one, or lm-eval's."""
     if function == "custom":
         return settings["filter_fn"]
     from lm_eval.filters import get_filter

@@ -43,7 +43,7 @@ class Documents(list[Doc]):
 
     @cached_property
     def order(self) -> list[str]:
-        """The ids of the images, clips or charts, so that every prefix is a stratified sample."""
+        """The ids of the images, clips or charts, shuffled so that any prefix is stratified."""
         labels = {get_unit_id(d): next(iter(d["groups"].values()), "") for d in reversed(self)}
         return shuffle_stratified({**labels, **self.domains}, self.seed)
 

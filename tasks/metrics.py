@@ -61,6 +61,7 @@ class Metric:
         return SHARE if is_share else self.estimator.bounds
 
     def value(self, observations: Iterable[Any]) -> float | None:
+        """Aggregates the per-document values into the metric, skipping None."""
         return self.estimator.value([x for x in observations if x is not None])
 
     def stderr(self, clustered: Iterable[Sequence[Any] | None]) -> float | None:
@@ -78,6 +79,7 @@ class Metric:
     def estimate(
         self, observations: Sequence[Any], clusters: Sequence[str], limits: tuple[float, float]
     ) -> intervals.Estimate:
+        """Returns the metric's value with its cluster-robust standard error and interval."""
         if self.is_amount:  # unlike equal scores, equal lengths need no widened interval
             limits = self.estimator.bounds
         return intervals.estimate_with_interval(self.estimator, observations, clusters, limits)
@@ -126,4 +128,5 @@ def score_text(_: Doc, readings: Sequence[object]) -> Outcome:
 
 
 def build_text_metrics(_: Sequence[Doc]) -> list[Metric]:
+    """Returns the metrics of an unscored text stage: mean word count and share of empty replies."""
     return [WORDS, share("empty", False)]

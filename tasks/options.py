@@ -76,6 +76,7 @@ class Options(BaseModel):
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
+        """Validates option values, and raises an `InputError` for an unknown or invalid one."""
         for name in values:
             if name not in cls.model_fields:
                 raise unknown_name_error("option", name, cls.model_fields)
@@ -139,6 +140,7 @@ class FrameOptions(Options):
 
     @property
     def sampling(self) -> Sampling:
+        """The frame count, frame rate and pixel limit with which to sample a video."""
         frames = self.frames or (_DEFAULT_CAP if self.fps else _DEFAULT_FRAMES)
         budget = _FRAME_PIXELS * _DEFAULT_CAP // max(frames, _DEFAULT_CAP)
         usual = None if self.video_input == "frames" else budget
@@ -188,6 +190,7 @@ def resolve_options(
     """
 
     def get_namespaced(layer: Mapping[str, Any], keys: Sequence[str]) -> list[Mapping[str, Any]]:
+        """Returns the options that a layer nests under these benchmark or task names."""
         namespaces = list_option_namespaces(layer, tasks[0].options)
         return [layer[key] for key in keys if key in namespaces]
 

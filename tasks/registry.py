@@ -39,6 +39,7 @@ IncludePath = str | Path | Sequence[str | Path] | None
 
 class Registry:
     def __init__(self, include_path: IncludePath = None) -> None:
+        """Loads the built-in benchmarks, and those in the folders of `include_path`."""
         self.benchmarks, self._has_loaded_installed = list(_load_built_in()), False
         self._broken: dict[str, InputError] = {}  # by the names of their folders and tasks
         roots = [user_path(folder).resolve() for folder in always_iterable(include_path)]
@@ -81,6 +82,7 @@ class Registry:
         return next(matching, None) or self.find_for_media("image")
 
     def _lookup(self, name: str) -> Benchmark | None:
+        """Returns the loaded benchmark with this name or with a task of this name, or None."""
         return next((b for b in self.benchmarks if name in (b.name, *b.all_tasks)), None)
 
     def _add_installed(self) -> None:
@@ -153,6 +155,7 @@ class Registry:
         base = self.find(included)
 
         def relink(stage: TaskDefinition) -> TaskDefinition:
+            """Rebuilds a chain of stages with the variant in place of the task it includes."""
             if stage.name == included:
                 return task
             if not stage.earlier:
@@ -172,6 +175,7 @@ class Registry:
         )
 
     def _register(self, benchmark: Benchmark, folder: Path) -> None:
+        """Adds a benchmark, and raises if its name or a task's name is taken."""
         names = [
             benchmark.name,
             *(t for t in benchmark.all_tasks if not benchmark.inherits_task(t)),
@@ -185,6 +189,7 @@ class Registry:
 
 @cache
 def _load_built_in() -> list[Benchmark]:
+    """Builds the benchmarks that ship with tellback from their YAML files."""
     return [
         _build_benchmark(folder, list(map(TaskDefinition.from_files, read_folder_tasks(folder))))
         for folder in (TASKS_FOLDER / name for name in BUILT_IN)

@@ -52,6 +52,7 @@ class _Headline(str):
 
 class TellbackTask(ScoringTask):
     def __init__(self, config: dict[str, Any]) -> None:
+        """Builds an lm-eval task from its config, loading its options and documents."""
         super().__init__(_build_stage(config))
         self._model: StockModel
         name = get_model_name(config["metadata"])  # into which the harness merges --model_args
@@ -62,6 +63,7 @@ class TellbackTask(ScoringTask):
         return self.stage.task.name
 
     def build_all_requests(self, **settings: Any) -> None:
+        """Validates lm-eval's settings, builds the requests, and checks images and lengths."""
         if self.config.num_fewshot:
             raise InputError(f"{self.task_name} is a zero-shot task. Leave out --num_fewshot.")
         if settings.get("samples"):
@@ -100,12 +102,14 @@ class TellbackTask(ScoringTask):
         self._model.release()  # a task must not keep a model in memory
 
     def _wrap_model(self, lm: Any, settings: Mapping[str, Any]) -> StockModel:
+        """Wraps lm-eval's model in the adapter that builds its prompts and parses its replies."""
         task, decoding = self.stage.task, self.stage.decoding
         return StockModel(
             lm, decoding, settings, is_reader=task.is_for_reader, shows_images=task.shows_images
         )
 
     def check_reader(self, scored: Scored) -> Scored:
+        """Sanity-tests the reader model, and withholds the metrics whose tests it fails."""
         checked = check_reader(self.stage, scored, self._ask_model)
         for logged, doc in zip(scored.docs, checked.docs, strict=True):
             logged["tellback"] = doc["tellback"]
@@ -132,6 +136,7 @@ class TellbackTask(ScoringTask):
         return super().doc_iterator(**settings | {"limit": len(self.stage.docs)})
 
     def _set_stage(self, stage: Stage) -> None:
+        """Switches to this stage, reloads its documents and records its options in the config."""
         self.stage = stage
         self.download()
         self.config.metadata[METADATA_KEY] = stage.options.dump_with_paths()
@@ -146,6 +151,7 @@ class TellbackTask(ScoringTask):
         return arguments
 
     def apply_filters(self) -> None:
+        """Parses and filters the replies, and raises or warns if some are unfinished."""
         for request in self.instances:
             context = request.args[0]
             request.resps = [self._model.parse_reply(text, context) for text in request.resps]

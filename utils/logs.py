@@ -87,6 +87,7 @@ def redirect_stdout_to_stderr() -> Iterator[None]:
 
 
 def _flush_stdout() -> None:
+    """Flushes Python's standard output, and the C library's buffers too."""
     sys.stdout.flush()
     if os.name == "posix":
         ctypes.CDLL(None).fflush(None)  # what compiled code has printed

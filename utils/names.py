@@ -69,6 +69,7 @@ def _keep_last_words(name: str) -> str:
 
 
 def _elide_prefix_and_middle(name: str, prefix: str) -> str:
+    """Shortens a name by replacing the prefix, and the middle of a long rest, with "…"."""
     rest = name.removeprefix(prefix)
     if len(rest) > 32:
         rest = f"{rest[:16]}…{rest[-14:]}"

@@ -114,15 +114,18 @@ class _NumberParser:
 
     @cached_property
     def _question_values(self) -> set[float | None]:
+        """The numbers that appear in the question."""
         return {number.value for number in find_numerals(self.question.text)}
 
     def is_bare(self, text: str) -> bool:
+        """Returns whether the text is one number and almost nothing else."""
         first = next(find_numerals(text), None) if len(text) < 200 else None
         return first is not None and bool(
             _AROUND_A_BARE_NUMBER.fullmatch(f"{text[: first.start]}0{text[first.end :]}")
         )
 
     def is_plausible(self, clause: str, value: float, *, is_alone: bool) -> bool:
+        """Returns whether the number is of the kind asked for, such as a whole count."""
         question = self.question
         if not question.words or question.asks_for_label:
             return True
@@ -139,6 +142,7 @@ class _NumberParser:
         return "numb" in question.words or not describes_the_chart
 
     def parse_clause(self, clause: str) -> Claim[float]:
+        """Returns the number that a clause answers with, UNCLEAR if several, or None."""
         clause = _A_SINGLE.sub("one", clause)
         runs = [run for run in _group_numbers(clause) if self._could_be_answer(clause, run)]
         runs = [run for run in runs if not _is_in_brackets(clause, run)] or runs
@@ -240,6 +244,7 @@ def find_numerals(text: str) -> Iterator[Numeral]:
 
 
 def _parse_digits(match: re.Match[str]) -> float | None:
+    """Returns the value of matched digits or a fraction, or None if a scale word follows."""
     value = float(match["digits"].replace(",", ""))
     if match["top"]:
         value += int(match["top"]) / int(match["bottom"])

@@ -74,6 +74,7 @@ class Secret(str):
 
 
 def is_secret_name(name: str) -> bool:
+    """Returns whether an argument's name says that it holds a credential, as `api_key` does."""
     return _SECRET_NAME.search(name) is not None
 
 
@@ -83,6 +84,7 @@ def wrap_secrets(arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _wrap_if_secret(name: str, value: Any) -> Any:
+    """Wraps an argument's value as a `Secret` if its name or URL suggests a credential."""
     if isinstance(value, Secret):
         return value
     if is_secret_name(name):

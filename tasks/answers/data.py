@@ -59,6 +59,7 @@ class AnswersOptions(MediaOptions):
 
     @classmethod
     def find_data_files(cls, folder: Path) -> list[Path]:
+        """Returns a folder's question file, or else its copies of the VDC benchmark's files."""
         places = (folder, folder / "post_eval")
         copies = ([p for name in VDC.blob_ids if (p := at / name).is_file()] for at in places)
         return super().find_data_files(folder) or next(filter(None, copies), [])
@@ -81,10 +82,12 @@ class OpenSet:
 
 
 def load_open_set(options: AnswersOptions) -> OpenSet:
+    """Returns the open-ended questions and their media, which are read only once."""
     return options.load_once("questions", lambda: _read_open_set(options))
 
 
 def _read_open_set(options: AnswersOptions) -> OpenSet:
+    """Reads open-ended questions from VDC or a user's file, skipping multiple-choice ones."""
     files = [DataFile(path, options=options) for path in options.fetch_data_files()]
     media = MediaSet()
     split = None if options.split == "all" else options.split
@@ -121,6 +124,7 @@ def _read_open_set(options: AnswersOptions) -> OpenSet:
 
 
 def read_open_question(row: Row, item: str, name: str) -> OpenQuestion:
+    """Parses a row into an open-ended question with its accepted answers and category."""
     advice = "Give the right answer, or a list of accepted ones."
     column = row.find_filled("answer") or row.columns.require("answers", "answer", advice=advice)
     if isinstance(truth := row.fields[column], bool):

@@ -31,7 +31,7 @@ _UNMATCHED = NoteKind(
 
 
 def choose_tasks(choice: TaskChoice) -> list[str]:
-    """Returns the named tasks, or else the one that the option `grading` and the set call for."""
+    """Returns the tasks to run, choosing between grading by rule and by the reader model."""
     options = choice.options
     if _GRADED in choice.named:
         if options.grading == "anls" and _BY_RULE not in choice.named:
@@ -47,10 +47,12 @@ def choose_tasks(choice: TaskChoice) -> list[str]:
 
 
 def build_caption_documents(options: AnswersOptions, inputs: bool) -> Documents:
+    """Builds a document for each image or clip to caption."""
     return data.load_open_set(options).media.build_caption_documents(options, inputs)
 
 
 def build_question_documents(options: AnswersOptions, inputs: bool) -> Documents:
+    """Builds a document for each open-ended question, with its accepted answers."""
     loaded, docs = data.load_open_set(options), []
     media, references = loaded.media, dict(loaded.media.references)
     for question in loaded.questions:
@@ -96,6 +98,7 @@ def build_row_documents(row: Row) -> Mapping[str, list[Doc]]:
 
 
 def score_by_rule(doc: Doc, answers: Sequence[str | None]) -> Outcome:
+    """Scores an answer by text or number matching, or by ANLS if the document asks for it."""
     if (answer := answers[0]) is None:
         return {"acc": 0, "cannot": 0, "unparsed": 1, "picked": None}
     mark = _mark_by_rule(doc, answer)
@@ -153,6 +156,7 @@ def score_by_grade(doc: Doc, grades: Sequence[str | None]) -> Outcome:
 
 
 def build_metrics(docs: Sequence[Doc]) -> list[Metric]:
+    """Builds accuracy, overall and by group, and the abstention and unparsed rates."""
     accuracy = share("acc")
     return [
         accuracy,
@@ -163,6 +167,7 @@ def build_metrics(docs: Sequence[Doc]) -> list[Metric]:
 
 
 def build_notes(scored: Scored) -> list[Note]:
+    """Returns notes on the protocol, and on answers that the rule could not match."""
     notes = media_sets.build_protocol_notes(scored)
     if unmatched := [doc["id"] for doc, outcome in scored.marked() if outcome.get("unmatched")]:
         notes.append(_UNMATCHED(unmatched, total=len(scored.docs)))
@@ -170,6 +175,7 @@ def build_notes(scored: Scored) -> list[Note]:
 
 
 def build_tables(scored: Scored) -> list[Table]:
+    """Builds a table of accuracy and abstention rate for each labelled group."""
     return [
         scored.group_table(group, ["acc", "cannot"])
         for group in media_sets.list_labelled_groups(scored)

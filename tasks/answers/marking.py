@@ -59,6 +59,7 @@ def parse_answer(reply: str, _: Doc) -> str | None:
 
 @reading
 def parse_grade(reply: str, _: Doc) -> str | None:
+    """Parses the grading model's reply as correct or incorrect, or returns None."""
     return _GRADES.read(reply)
 
 

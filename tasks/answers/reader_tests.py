@@ -16,7 +16,7 @@ _QUESTIONS = [
 
 
 def choose_grading_tests(scored: Scored) -> list[ReaderTest]:
-    """Returns a test for each grade that the reader never gave, perhaps for lack of occasion."""
+    """Returns a sanity test of the grading model for each grade that it never gave."""
     known = scored.task.find_known_replies(scored.docs)
     readings = zip(scored.docs, scored.readings(), strict=True)
     grades_given = {grades[0] for doc, grades in readings if doc["id"] not in known}
@@ -25,6 +25,7 @@ def choose_grading_tests(scored: Scored) -> list[ReaderTest]:
 
 
 def _build_grading_test(expected_grade: str) -> ReaderTest:
+    """Builds a sanity test of the grading model, from answers that plainly deserve this grade."""
     docs = [
         {
             "id": f"{expected_grade}{number}",

@@ -39,6 +39,7 @@ class CaptionQAOptions(CaptionOptions):
 
 
 def get_domain(item: MediaItem) -> str:
+    """Returns an image's CaptionQA domain, from its `domain` column or its id's prefix."""
     return item.first_row.label("domain", DOMAINS.get(item.id.split("_")[0], OTHER_DOMAIN))
 
 
@@ -62,6 +63,7 @@ def is_public_set(options: CaptionQAOptions, loaded: QuestionSet) -> bool:
 
 
 def is_own_set(docs: Sequence[Doc]) -> bool:
+    """Returns whether the documents are a user's own questions, and not CaptionQA's."""
     return bool(docs[0]["tellback"].get("own_set"))
 
 
@@ -91,6 +93,7 @@ def _read_with_needed_images(options: CaptionQAOptions, images: bool) -> Questio
 
 
 def _read_set(options: CaptionQAOptions, images: bool, skip: Sequence[str]) -> QuestionSet:
+    """Reads the multiple-choice questions. With `images`, an invalid image entry is an error."""
     rows, folder = _open_rows(options, skip)
 
     def locate_image(entry: object, row: Row) -> str:

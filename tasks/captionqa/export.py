@@ -74,6 +74,7 @@ def _collect_captions(run: TaskRun, options: data.CaptionQAOptions) -> dict[str,
 def _require_all_captions(
     captions: Mapping[str, str], ids: Sequence[str], source: object
 ) -> dict[str, str]:
+    """Returns the captions of these ids, and raises if any is missing or empty."""
     missing = [name for name in ids if name not in captions]
     empty = [name for name in ids if name in captions and not captions[name].strip()]
     by_kind = {"missing": missing, "empty": empty}.items()
@@ -84,6 +85,7 @@ def _require_all_captions(
 
 
 def _build_leaderboard_table(run: TaskRun) -> Table:
+    """Builds the table of scores overall, by domain and by category, with caveats in its title."""
     scored, record = run.scored, run.record
     is_own_set = data.is_own_set(scored.docs)
     caveats = [
@@ -175,6 +177,7 @@ def _is_same_question(row: Row, doc: Doc) -> bool:
 
 
 def _read_recorded_letter(row: Row, doc: Doc) -> str | None:
+    """Returns the letter of the option whose text is the row's `model_answer`, or None if null."""
     row.columns.require("model_answer", advice="Give the file as the authors' script wrote it.")
     if row.fields["model_answer"] is None:
         return None

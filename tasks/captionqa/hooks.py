@@ -33,6 +33,7 @@ _AUXILIARY_VERB = re.compile(
 
 
 def build_caption_documents(options: CaptionQAOptions, inputs: bool) -> Documents:
+    """Builds a document for each image of the split to caption."""
     prompt, docs = _build_prompt_inputs(options), Documents([])
     for item in data.select_split(data.load_question_set(options, images=inputs), options.split):
         groups = {"domain": data.get_domain(item)}
@@ -44,6 +45,7 @@ def build_caption_documents(options: CaptionQAOptions, inputs: bool) -> Document
 
 
 def build_question_documents(options: CaptionQAOptions, inputs: bool) -> Documents:
+    """Builds a document for each multiple-choice question of the split, with shuffled options."""
     loaded = data.load_question_set(options, images=False)
     is_public = data.is_public_set(options, loaded)
     by_item = map_reduce(
@@ -80,10 +82,12 @@ def choose_title(docs: Sequence[Doc]) -> str | None:
 
 @reading
 def parse_officially(reply: str, doc: Doc) -> str | None:
+    """Parses the chosen option's letter as the script of CaptionQA's authors does."""
     return scoring.parse_official_letter(reply, len(doc["options"]))
 
 
 def score_answer(doc: Doc, letters: Sequence[str | None]) -> Outcome:
+    """Scores a chosen letter: 1 if right, 0 if wrong, and chance plus a bonus for abstaining."""
     picked = mcqa.get_option_text(doc, letters[0])
     abstained = mcqa.is_cannot_answer(picked)
     correct = letters[0] == doc["target"] and not abstained
@@ -99,6 +103,7 @@ def score_answer(doc: Doc, letters: Sequence[str | None]) -> Outcome:
 
 
 def build_metrics(docs: Sequence[Doc]) -> list[Metric]:
+    """Builds the score (also by domain and category), accuracy, abstention and unparsed rates."""
     score = share("score")
     infixes = {"domain": "", "category": "category_"}
     # The questions of a CaptionScorer come without groups.
@@ -118,6 +123,7 @@ def build_tables(scored: Scored) -> list[Table]:
 
 
 def build_notes(scored: Scored) -> list[Note]:
+    """Returns any notes on the order of the options, for a user's own questions only."""
     return mcqa.build_order_notes(scored.docs) if data.is_own_set(scored.docs) else []
 
 

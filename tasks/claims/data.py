@@ -57,6 +57,7 @@ class ClaimsOptions(MediaOptions):
 
     @classmethod
     def find_data_files(cls, folder: Path) -> list[Path]:
+        """Returns a folder's file of claims, or else its general question file."""
         usual = [f"claims.{suffix}" for suffix in ("jsonl", "json", "csv", "tsv", "xlsx")]
         copies = [_CHECKLIST, f"data/{_CHECKLIST}", _EVENTS, f"data/annotations/{_EVENTS}"]
         paths = [path for name in [*usual, *copies] if (path := folder / name).is_file()]
@@ -79,6 +80,7 @@ class ClaimSet:
 
 
 def load_claim_set(options: ClaimsOptions) -> ClaimSet:
+    """Returns the set's true claims and their media, which are read only once."""
     return options.load_once("claims", lambda: _read_claim_set(options))
 
 
@@ -95,6 +97,7 @@ def has_claims(data: str) -> bool:
 
 
 def _read_claim_set(options: ClaimsOptions) -> ClaimSet:
+    """Reads the true claims about each image or clip, from CAPEval, DREAM-1K or own data."""
     files = options.fetch_data_files()
     rows, media = peekable(read_rows(files[0], _HEADER, options=options)), MediaSet()
     columns = rows.peek().columns
@@ -136,6 +139,7 @@ def read_claims(row: Row) -> Iterator[tuple[str, str]]:
 
 
 def build_claim_document(item: Doc, name: str, text: str, category: str) -> Doc:
+    """Builds the document that asks whether an item's caption supports one true claim."""
     doc = item | {
         "id": name,
         "groups": {"category": category, **item["groups"]},
@@ -146,6 +150,7 @@ def build_claim_document(item: Doc, name: str, text: str, category: str) -> Doc:
 
 
 def _convert_capeval_rows(rows: Iterator[Row], references: Path) -> Iterator[Row]:
+    """Converts CAPEval's checklists to rows with an image, claims and a reference caption."""
     captions = index_by_id(read_rows(references, ["id"])) if references.is_file() else {}
     for row in rows:
         name, image = row.label("id"), row.label("img_path")
@@ -162,6 +167,7 @@ def _convert_capeval_rows(rows: Iterator[Row], references: Path) -> Iterator[Row
 
 
 def _convert_dream_row(row: Row) -> Row:
+    """Converts a DREAM-1K row to one with a video, its events as claims, and a reference."""
     turns = [Row(row.where, turn) for turn in row.entries("messages")]
     parts = [Row(row.where, part) for turn in turns for part in turn.entries("content")]
     if not (references := [part.text("reference") for part in parts if part.has("reference")]):

@@ -56,10 +56,12 @@ def choose_tasks(choice: TaskChoice) -> list[str]:
 
 
 def build_caption_documents(options: ClaimsOptions, inputs: bool) -> Documents:
+    """Builds a document for each image or clip to caption."""
     return data.load_claim_set(options).media.build_caption_documents(options, inputs)
 
 
 def build_claim_documents(options: ClaimsOptions, inputs: bool) -> Documents:
+    """Builds a document for each of the set's true claims, and raises if there are none."""
     if not (loaded := data.load_claim_set(options)).claims:
         advice = "Add that column."
         if not loaded.media.references:
@@ -170,6 +172,7 @@ def score_given_claim(doc: Doc, verdicts: Sequence[str | None]) -> Outcome:
 
 
 def build_coverage_metrics(docs: Sequence[Doc]) -> list[Metric]:
+    """Builds the metrics of how many of the set's true claims the captions state."""
     overall = [
         *map(share, ("coverage", "factuality", "mentioned")),
         Metric("f1", RATIO, bounds=SHARE),
@@ -195,6 +198,7 @@ def score_listed_claim(doc: Doc, verdicts: Sequence[str | None]) -> Outcome:
 
 
 def build_precision_metrics(docs: Sequence[Doc]) -> list[Metric]:
+    """Builds the metrics of how many of the captions' own claims are supported."""
     precision = Metric("precision", RATIO, bounds=SHARE)
     invented, unverified, unparsed = (
         share(name, higher_is_better=False) for name in ("invented", "unverified", "unparsed")
@@ -210,6 +214,7 @@ def list_table_columns(scored: Scored) -> list[str]:
 
 
 def build_notes(scored: Scored) -> list[Note]:
+    """Returns notes on the protocol, and on captions that make no claim."""
     notes = media_sets.build_protocol_notes(scored)
     if silent := [get_caption_id(doc) for doc in scored.docs if doc.get("among") == 0]:
         notes.append(
@@ -219,6 +224,7 @@ def build_notes(scored: Scored) -> list[Note]:
 
 
 def build_tables(scored: Scored) -> list[Table]:
+    """Builds a table of the main metrics for each labelled group, such as category."""
     names = [name for name, metric in scored.metrics.items() if not metric.only]
     groups = media_sets.list_labelled_groups(scored)
     return [scored.group_table(group, names[:-1]) for group in groups]  # the last is `unparsed`

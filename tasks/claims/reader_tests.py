@@ -54,7 +54,7 @@ _NEED_LISTS = ("precision", "invented", "unverified", "claims")
 
 
 def list_audit_tests(options: ClaimsOptions, docs: Sequence[Doc]) -> list[ReaderTest]:
-    """Returns an audit's reader tests. `docs` are the set's claims, with true captions."""
+    """Returns all sanity tests of the reader model. `docs` are claims with true captions."""
     tests = [
         _build_verdict_test(right, as_questions=form)
         for form in _list_question_flags(docs)
@@ -120,6 +120,7 @@ def _list_question_flags(docs: Sequence[Doc]) -> list[bool]:
 
 
 def _find_rare_verdicts(scored: Scored) -> list[str]:
+    """Returns the verdicts that make up only a tiny share of those that the model gave."""
     verdicts = (CONTRADICTED, UNMENTIONED, SUPPORTED)
     counts = Counter(reading for reading in flatten(scored.readings()) if reading in verdicts)
     return [verdict for verdict in verdicts if counts[verdict] < _RARE_SHARE * counts.total()]
@@ -175,6 +176,7 @@ def _build_rejection_test(unsupported: Sequence[Doc]) -> ReaderTest:
 
 
 def _build_list_tests(docs: Sequence[Doc]) -> list[ReaderTest]:
+    """Builds tests that the claims listed for a caption are complete, faithful and split up."""
     return [
         ReaderTest(
             name, docs, passes, f"{{failed}} of its lists {fault}", "claims_list", _NEED_LISTS
@@ -192,6 +194,7 @@ def _build_list_tests(docs: Sequence[Doc]) -> list[ReaderTest]:
 
 
 def _contains_half_the_words(text: str, of: str) -> bool:
+    """Returns whether `text` has at least half of the distinct words of `of`."""
     return 2 * len(find_distinct_words(text) & find_distinct_words(of)) >= len(
         find_distinct_words(of)
     )

@@ -59,16 +59,19 @@ _LOOP_LINES, _LOOP_CHARACTERS = 5, 200  # repeated at the end of a list
 
 @reading
 def parse_verdict(reply: str, _: Doc) -> str | None:
+    """Parses a reply as supported, contradicted or unmentioned, or returns None."""
     return _STATEMENT_VERDICTS.read(reply)
 
 
 @reading
 def parse_checker_verdict(reply: str, _: Doc) -> str | None:
+    """Parses the verdict of the vision model that checked a claim against the image or clip."""
     return _CHECKER_VERDICTS.read(reply)
 
 
 @reading
 def parse_verdict_or_denial(reply: str, doc: Doc) -> str | None:
+    """Parses a verdict on a claim. A bare "no" that names no verdict gives `DENIED`."""
     words = _QUESTION_VERDICTS if doc.get("is_question") else _STATEMENT_VERDICTS
     return words.read(reply) or (DENIED if is_bare_denial(reply) else None)
 
@@ -108,6 +111,7 @@ def parse_claims(reply: str) -> list[str]:
 
 @reading
 def parse_finished_list(reply: str, _: Doc) -> str | None:
+    """Returns the text of a list of claims, or None if the reply was cut off."""
     return None if getattr(reply, "cut_off", False) else reply.strip()
 
 

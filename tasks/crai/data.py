@@ -21,6 +21,7 @@ class CraiOptions(Options):
     expected: bool = False
 
     def generation_kwargs(self, task_config: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the setting that asks for the probability-weighted rating, if `expected`."""
         if self.expected and task_config.get("requests_per_document", 1) == 1:
             raise InputError("The option `expected` belongs to crai_dimensions. Use that task.")
         return {"expected_over": list(range(TOP_RATING + 1))} if self.expected else {}
@@ -58,7 +59,7 @@ def find_split_folder(data: str | Path | None, split: str) -> Path:
 
 
 def load_triples(folder: Path, *, gold: bool = True, options: object = None) -> list[Triple]:
-    """Reads one split's triples. With `gold` off, no human score is read."""
+    """Reads a split's (photo, caption, generated image) items. `gold` adds the human scores."""
     rows = read_rows(folder / "captions.tsv", ["id", "image_id", "caption"], options=options)
     captions = index_by_id(rows)
     gold_path = folder / "gold_human.tsv"
@@ -82,11 +83,13 @@ def load_triples(folder: Path, *, gold: bool = True, options: object = None) -> 
 
 
 def _read_labels(row: Row) -> dict[str, str]:
+    """Returns a row's non-empty metadata: all columns but the id, the caption and the scores."""
     names = [n for n in row.fields if n not in ("id", "caption") and not n.startswith("crai_")]
     return {name: label for name in names if (label := row.label(name, ""))}
 
 
 def _read_gold_scores(row: Row) -> dict[str, float]:
+    """Returns a row's human scores by dimension, with the stated or computed composite."""
     scores = read_dimension_scores(row)
     stated = (
         row.number("crai_composite")
@@ -111,6 +114,7 @@ def find_image_pair(folder: Path, triple: Triple) -> list[str]:
 
 
 def find_image(folder: Path, kind: str, stem: str) -> Path | None:
+    """Returns `imgs/<kind>/<stem>` with an image suffix, in the folder or its parent, or None."""
     suffixes = [*_IMAGE_SUFFIXES, *map(str.upper, _IMAGE_SUFFIXES)]
     bases = (folder, folder.parent)
     paths = (base / "imgs" / kind / f"{stem}{suffix}" for base in bases for suffix in suffixes)

@@ -33,6 +33,7 @@ _MAX_PLOTTED_JUDGES = 3  # each takes two of the seven colours
 
 
 def build_documents(options: data.CraiOptions, inputs: bool) -> Documents:
+    """Builds a document for each generated image to judge, with any human scores as target."""
     folder = data.find_split_folder(options.data, options.split)
     rubric = prompts.load_rubric(options)
     docs = Documents([])
@@ -61,19 +62,23 @@ def parse_json_scores(reply: str, _: Doc) -> Scores | None:
 
 @reading
 def parse_dimension_rating(reply: str, doc: Doc) -> float | None:
+    """Parses one dimension's rating from 0 to 4 as a score from 0 to 1, or returns None."""
     return read_rating(reply, whole=not doc.get("expected"))
 
 
 def score_json_reply(doc: Doc, readings: Sequence[Scores | None]) -> Outcome:
+    """Compares the five scores of a judge's one JSON reply with the human scores."""
     return _score_against_gold(doc["target"], readings[0])
 
 
 def score_dimension_ratings(doc: Doc, ratings: Sequence[float | None]) -> Outcome:
+    """Compares a judge's ratings, one reply for each dimension, with the human scores."""
     scores = {name: x for name, x in zip(DIMENSIONS, ratings, strict=False) if x is not None}
     return _score_against_gold(doc["target"], scores if len(scores) == len(DIMENSIONS) else None)
 
 
 def _score_against_gold(gold: Scores | None, scores: Scores | None) -> Outcome:
+    """Returns an item's (judge, human) pairs and errors, for the composite and each dimension."""
     outcome: Outcome = {
         "picked": scores,
         "unparsed": int(scores is None),
@@ -88,6 +93,7 @@ def _score_against_gold(gold: Scores | None, scores: Scores | None) -> Outcome:
 
 
 def build_metrics(_: Sequence[Doc]) -> list[Metric]:
+    """Builds Spearman, MAE and bias, overall and by dimension, and counts of parsed replies."""
     metrics = [
         *build_agreement_metrics("", ["spearman"], LARGEST_ERROR),
         share("unparsed", higher_is_better=False),
@@ -100,6 +106,7 @@ def build_metrics(_: Sequence[Doc]) -> list[Metric]:
 
 
 def build_tables(scored: Scored) -> list[Table]:
+    """Builds the tables of agreement with the human scores, by dimension and by category."""
     if not scored.values["n_scored,flexible"]:
         return []
     statistics = ["spearman", "mae", "bias"]
@@ -114,6 +121,7 @@ def build_tables(scored: Scored) -> list[Table]:
 
 
 def build_notes(scored: Scored) -> list[Note]:
+    """Returns a note if the split has no human scores."""
     return [_NO_GOLD()] if scored.docs[0]["target"] is None else []
 
 
@@ -125,10 +133,12 @@ def read_scores_as_replies(path: Path, _: Documents) -> Replies | None:
 
 
 def build_output_files(scored: Scored) -> dict[str, str]:
+    """Returns the text of predictions.tsv, the judge's scores, under that file name."""
     return {"predictions.tsv": to_tsv(collect_judgements(scored))}
 
 
 def format_scores(scores: Scores) -> str:
+    """Formats the composite and each dimension's score as one line of text."""
     all_scores = {"composite": compute_composite(scores)} | scores
     return ", ".join(f"{NAMES.get(name, name)} {score:.2f}" for name, score in all_scores.items())
 

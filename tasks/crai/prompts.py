@@ -60,6 +60,7 @@ def load_rubric(options: CraiOptions) -> dict[str, str]:
 
 
 def _parse_rubric_json(value: object, where: str) -> dict[str, str]:
+    """Validates a user's JSON rubric, and returns its question for each dimension."""
     if not isinstance(value, dict) or not all(isinstance(t, str) and t for t in value.values()):
         raise InputError(f'{where}: not a rubric. Write it as {{"CEA": "what to rate", ...}}.')
     texts = {key.lower().removeprefix("crai_"): text for key, text in value.items()}
@@ -69,6 +70,7 @@ def _parse_rubric_json(value: object, where: str) -> dict[str, str]:
 
 
 def build_json_prompt(doc: Doc) -> str:
+    """Builds the one prompt that asks the judge for all five scores as JSON."""
     rubric, caption = doc["inputs"]["rubric"], doc["caption"]
     dimensions = rubric.get("all") or "\n".join(_format_dimension(rubric, k, 1) for k in DIMENSIONS)
     return f"{rubric['scene']}{caption}\n\n{dimensions}\n\n{_JSON_REQUEST}"

@@ -52,6 +52,7 @@ def read_scores(reply: str) -> Scores | None:
 
 
 def _put_names_before_scores(text: str) -> str:
+    """Rewrites a reply's tables and JSON so that each dimension's name precedes its score."""
 
     def transpose_table(table: re.Match[str]) -> str:
         """Turns a row of names over a row of scores into `name:score` lines."""

@@ -24,6 +24,7 @@ def read_dimension_scores(row: Row) -> Scores:
 
 
 def is_score_table(path: Path) -> bool:
+    """Returns whether a file has CRAI's score columns, and no column of model replies."""
     names = next(read_rows(path, ["id"])).fields
     return any(name.startswith("crai_") for name in names) and "response" not in names
 
@@ -44,6 +45,7 @@ def collect_judgements(scored: Scored) -> dict[str, Scores | None]:
 
 
 def to_tsv(judgements: Judgements) -> str:
+    """Formats scores as CRAI's submission table, with blank cells for an unparsed item."""
     text = io.StringIO()
     writer = csv.writer(text, delimiter="\t", lineterminator="\n")
     writer.writerow(COLUMNS)

@@ -79,6 +79,7 @@ def open_rows(source: str | None, options: object) -> tuple[Iterator[Row], Path]
 
 
 def _find_data_files(folder: Path) -> Sequence[Path]:
+    """Returns a folder's one Parquet file, or else its JSON files. Raises if it has neither."""
     for pattern in ("*.parquet", "synthetic_data/*.json", "*.json"):
         if files := sorted(folder.glob(pattern)):
             if len(files) > 1 and pattern == "*.parquet":
@@ -110,6 +111,7 @@ def _read_question(index: int, row: Row, folder: Path, images: bool) -> ChartQue
 
 
 def _read_true_answer(row: Row, answer_type: str, options: Sequence[str]) -> Answer:
+    """Returns a row's `true_label` as a number, an option or a sorted list of options."""
     if answer_type == "numeric":
         return row.number("true_label")
     if answer_type == "set" and "true_label" in row.fields:
@@ -128,6 +130,7 @@ def _read_true_answer(row: Row, answer_type: str, options: Sequence[str]) -> Ans
 
 
 def _read_task_details(row: Row) -> dict[str, Any]:
+    """Returns a row's `task_details` as a dictionary, which is empty if they are malformed."""
     details = row.fields.get("task_details") or {}
     try:
         details = json.loads(details) if isinstance(details, str) else details

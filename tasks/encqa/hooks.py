@@ -40,6 +40,7 @@ _DIFFICULTIES = ("marks", "min_difference", "size")
 
 
 def build_documents(options: Options, inputs: bool) -> Documents:
+    """Builds a document for each of EncQA's chart questions, with its image if `inputs`."""
     docs = Documents(map(_build_document, data.load_questions(options, images=inputs)))
     if describe_generated_data(docs):
         docs.notes.append(_GENERATED())
@@ -50,6 +51,7 @@ def build_documents(options: Options, inputs: bool) -> Documents:
 
 
 def build_blind_documents(options: Options, inputs: bool) -> Documents:
+    """Builds the question documents without their charts, for the no-image baseline."""
     return build_documents(options, inputs=False)
 
 
@@ -92,6 +94,7 @@ def parse_officially(reply: str, doc: Doc) -> data.Answer | None:
 
 @reading
 def parse_flexibly(reply: str, doc: Doc) -> data.Answer | None:
+    """Parses a free-form reply as a number, a set or an option, with tellback's own parsers."""
     if doc["answer_type"] == "numeric":
         return read_number(reply, doc["question"])
     if doc["answer_type"] == "set":
@@ -101,6 +104,7 @@ def parse_flexibly(reply: str, doc: Doc) -> data.Answer | None:
 
 
 def score_answer(doc: Doc, answers: Sequence[data.Answer | None]) -> Outcome:
+    """Scores an answer to a chart question: accuracy, exact match, sMAPE and Jaccard index."""
     mark = scoring.mark_answer(doc["target"], answers[0])
     return {
         "acc": int(mark.correct),
@@ -114,6 +118,7 @@ def score_answer(doc: Doc, answers: Sequence[data.Answer | None]) -> Outcome:
 
 
 def build_metrics(docs: Sequence[Doc]) -> list[Metric]:
+    """Builds EncQA's metrics, with the accuracy for each task and each visual encoding."""
     accuracy = share("acc")
     return [
         accuracy,
@@ -149,10 +154,12 @@ def _build_task_by_encoding_table(scored: Scored) -> Table:
 
 
 def _sort_known_first(present: dict[str, float | None], known: Sequence[str]) -> list[str]:
+    """Returns the keys of `present`: first those in `known`, in that order, then the rest."""
     return [name for name in dict.fromkeys([*known, *present]) if name in present]
 
 
 def build_tables(scored: Scored) -> list[Table]:
+    """Builds accuracy tables by task and encoding, by outlier type and by difficulty."""
     by_difficulty = [scored.group_table(name, ["acc"]) for name in _DIFFICULTIES]
     for table in by_difficulty:
         table["rows"].sort(key=lambda row: float(row[0]))
@@ -161,6 +168,7 @@ def build_tables(scored: Scored) -> list[Table]:
 
 
 def build_notes(scored: Scored) -> list[Note]:
+    """Returns notes if the charts are generated, or if some numeric replies are unparsed."""
     numeric = [result for doc, result in scored.marked() if doc["answer_type"] == "numeric"]
     parsed = sum(result["smape"] is not None for result in numeric)
     notes = [_GENERATED()] if describe_generated_data(scored.docs) else []

@@ -25,6 +25,7 @@ def parse(reply: str, answer_type: str) -> Answer | None:
 
 
 def _trim_to_answer(reply: str) -> str:
+    """Strips a reply's lead-in phrase and trailing text, as the authors' script does."""
     text = reply.strip(". ")
     if lead_in := _LEAD_IN.search(text.partition("\n")[0]):
         text = text[lead_in.end() :].lstrip()
@@ -37,6 +38,7 @@ def _trim_to_answer(reply: str) -> str:
 
 
 def _parse_number(text: str) -> float | None:
+    """Returns the text's first number word, or else its first decimal number, or None."""
     if word := _NUMBER_WORD.search(text.lower()):
         return float(_NUMBER_WORDS.split("|").index(word.group()))
     decimal = _DECIMAL.search(text)
@@ -48,6 +50,7 @@ def _parse_number(text: str) -> float | None:
 
 
 def _parse_set(text: str) -> list[str]:
+    """Parses a Python list or comma-separated words into lower-case members."""
     members = _parse_python_list(text)
     if members is None:
         words = _LEADING_WORDS.match(text)

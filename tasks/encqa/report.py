@@ -28,6 +28,7 @@ def compute_chance(scored: Scored) -> float | None:
 
 
 def build_figures(section: Section) -> list[plots.Plot]:
+    """Builds EncQA's plots, such as accuracy heat maps, sMAPE histograms and score by size."""
     spread, outliers, sizes = [], [], []
     for run in section.featured:
         name, scored = section.labels[run.name], run.scored
@@ -64,6 +65,7 @@ def build_figures(section: Section) -> list[plots.Plot]:
 
 
 def _plot_heat_map(run: TaskRun) -> list[plots.Plot]:
+    """Plots a run's accuracy for each pair of task and visual encoding."""
     cells = []
     for part in run.scored.by_group("cell").values():
         groups = {name: part[0][0]["groups"][name] for name in ("task", "encoding")}

@@ -17,6 +17,7 @@ class Mark:
 
 
 def mark_answer(truth: Answer, answer: Answer | None) -> Mark:
+    """Grades an answer: sets and text must match, and a number may be within the tolerance."""
     if isinstance(truth, list):
         overlap = compute_jaccard(truth, answer) if isinstance(answer, list) else 0.0
         return Mark(overlap == 1, overlap == 1, jaccard=overlap)

@@ -17,6 +17,7 @@ class ChartCaptionOptions(Options):
 
 
 def build_caption_documents(options: ChartCaptionOptions, inputs: bool) -> Documents:
+    """Builds a document for each distinct chart to caption."""
     questions = build_documents(options, inputs)
     docs = Documents(
         {"id": doc["cluster"], "cluster": doc["cluster"], "groups": {}, "target": ""}
@@ -28,4 +29,5 @@ def build_caption_documents(options: ChartCaptionOptions, inputs: bool) -> Docum
 
 
 def choose_title(docs: Sequence[Doc]) -> str:
+    """Returns the display name, such as "EncQA read through captions"."""
     return f"{describe_generated_data(docs) or 'EncQA'} read through captions"

@@ -77,7 +77,7 @@ class RatingsCalibrator(Calibrator):
 
 
 def plan_calibration(stage: Stage, flags: CalibrationFlags) -> FollowUp:
-    """Validates all that needs no score, before any judge is run, and plans the calibration."""
+    """Validates the calibration's inputs before judging, and returns the step that runs it."""
     check_alpha(flags.alpha)
     saved = RatingsCalibrator.load(flags.calibrator) if flags.calibrator else None
     if saved or flags.covariate:
@@ -200,6 +200,7 @@ def _get_rubrics_and_scale(doc: Doc) -> list[object]:
 
 
 def _identify_judge(run: TaskRun) -> Judge:
+    """Returns the name and setup of a run's judge, which is a model or a column of scores."""
     if run.record.model is None:
         return Judge(source=run.name, name=",".join(run.record.options["judge"]) or None)
     return Judge.from_record(run.name, run.record, _get_rubrics_and_scale(run.scored.docs[0]))

@@ -67,9 +67,11 @@ class RatingSetup:
         return None
 
     def row_to_scores(self, row: Sequence[float]) -> Scores:
+        """Returns a list of scores as a dictionary by dimension, or as a number if only one."""
         return dict(zip(self.dimensions, row, strict=True)) if len(row) > 1 else row[0]
 
     def scores_to_row(self, scores: Scores) -> list[float]:
+        """Returns a number, or a dictionary by dimension, as a list in the dimensions' order."""
         return [scores[n] for n in self.dimensions] if isinstance(scores, dict) else [scores]
 
 
@@ -120,6 +122,7 @@ def build_documents(options: RatingsOptions, inputs: bool) -> Documents:
 
 
 def _load_table(options: RatingsOptions) -> RatingsTable:
+    """Reads the table of human ratings, and checks that the columns in the options exist."""
     if options.data is None:
         raise InputError("ratings needs a table of human ratings. Give its file as --data.")
     if options.raters and (options.rater or options.human != ["human"]):
@@ -139,6 +142,7 @@ def _load_table(options: RatingsOptions) -> RatingsTable:
 
 
 def _build_setup(options: RatingsOptions, rubric_count: int, unit: str) -> RatingSetup:
+    """Builds the rated dimensions' names and the human and judge scales from the options."""
     count = rubric_count or max((len(judge.split("+")) for judge in options.judge), default=1)
     unnamed = [f"rating_{number}" for number in range(1, count + 1)] if count > 1 else ["rating"]
     return RatingSetup(
@@ -167,6 +171,7 @@ def _check_raters(name: str, rows: Sequence[Row], rater: str | None, table: Rati
 
 
 def _start_document(name: str, rows: Sequence[Row], options: RatingsOptions, cluster: str) -> Doc:
+    """Builds an item's document with its id, cluster, covariate and split, but no ratings yet."""
     doc: Doc = {"id": name, "cluster": cluster, "groups": {}, "target": None}
     if covariate := options.covariate:
         level = read_shared_label(name, rows, [covariate], "none")

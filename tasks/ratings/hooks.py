@@ -49,6 +49,7 @@ def count_dimensions(doc: Doc) -> int:
 
 @reading
 def parse_rating(reply: str, doc: Doc) -> float | None:
+    """Parses a judge's reply as a rating on its scale, or a precomputed score as a number."""
     if doc["tellback"]["is_given"]:
         return float(reply) if reply else None
     lowest, highest = doc["tellback"]["judge_scale"]
@@ -56,6 +57,7 @@ def parse_rating(reply: str, doc: Doc) -> float | None:
 
 
 def score_item(doc: Doc, ratings: Sequence[float | None]) -> Outcome:
+    """Pairs an item's judge and human ratings for the metrics, overall and by dimension."""
     setup, judged = RatingSetup.from_doc(doc), [x for x in ratings if x is not None]
     is_parsed, with_errors = len(judged) == len(ratings), setup.largest_error is not None
     is_scored = is_parsed and doc["target"] is not None and "is_train" not in doc
@@ -74,10 +76,12 @@ def score_item(doc: Doc, ratings: Sequence[float | None]) -> Outcome:
 
 
 def _list_dimension_suffixes(setup: RatingSetup) -> list[str]:
+    """Returns each dimension's suffix for metric names, or none if there is only one."""
     return [f"_{name}" for name in setup.dimensions] if len(setup.dimensions) > 1 else []
 
 
 def build_metrics(docs: Sequence[Doc]) -> list[Metric]:
+    """Builds the metrics of a judge's agreement with human ratings, overall and by dimension."""
     setup = RatingSetup.from_doc(docs[0])
     overall, *dimensions = (
         build_agreement_metrics(suffix, list(CORRELATIONS), setup.largest_error)
@@ -88,6 +92,7 @@ def build_metrics(docs: Sequence[Doc]) -> list[Metric]:
 
 
 def _list_statistics(scored: Scored) -> list[str]:
+    """Returns the names of the run's overall agreement metrics: correlations, MAE and bias."""
     return [name for name in (*CORRELATIONS, "mae", "bias") if name in scored.metrics]
 
 
@@ -98,6 +103,7 @@ def list_table_columns(scored: Scored) -> list[str]:
 
 
 def build_tables(scored: Scored) -> list[Table]:
+    """Builds the agreement tables: by dimension, by group, and against individual raters."""
     names = _list_statistics(scored)
     by_dimension = Table(
         title="By dimension",
@@ -114,6 +120,7 @@ def build_tables(scored: Scored) -> list[Table]:
 
 
 def build_notes(scored: Scored) -> list[Note]:
+    """Returns notes on how ratings were read, on scales, on dimensions and on unrated items."""
     setup, total, notes = RatingSetup.from_doc(scored.docs[0]), len(scored.docs), list[Note]()
     if not setup.is_given:
         from_text = [
@@ -152,12 +159,14 @@ def build_findings(run: TaskRun) -> Findings:
 
 
 def build_output_files(scored: Scored) -> dict[str, str]:
+    """Returns the text of predictions.csv, the judge's ratings, under that file name."""
     names = RatingSetup.from_doc(scored.docs[0]).dimensions
     rows = ([doc["id"], *row] for doc, row in zip(scored.docs, scored.readings(), strict=True))
     return {"predictions.csv": to_csv([["id", *(f"judge_{name}" for name in names)], *rows])}
 
 
 def split_options_by_judge(options: RatingsOptions) -> dict[str, dict[str, object]]:
+    """Returns, for each judge that the options name, the override that selects it alone."""
     return {name: {"judge": [name]} for name in options.judge}
 
 

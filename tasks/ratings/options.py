@@ -70,6 +70,7 @@ class RatingsOptions(Options):
 
     @property
     def is_rated(self) -> bool:
+        """Whether the data has human ratings, which `human=none` denies."""
         return self.human not in ([], ["none"])
 
     @property
@@ -84,10 +85,12 @@ class RatingsOptions(Options):
 
     @property
     def judge_columns(self) -> list[str]:
+        """The names of the columns that hold precomputed judge scores."""
         return [normalise_column(name.removeprefix("-")) for name in self.signed_judge_columns]
 
     @property
     def has_built_in_rubrics(self) -> bool:
+        """Whether the option `rubric` names only built-in rubrics, and no user's file."""
         return set(parse_name_list(self.rubric)) <= set(BUILT_IN_RUBRICS)
 
     @property

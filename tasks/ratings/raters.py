@@ -48,7 +48,7 @@ class RaterAgreement:
         return raters if raters.docs else None
 
     def observe(self, correlation: str = "spearman") -> tuple[Observed, Observed]:
-        """Returns the observations behind one rater's correlation and behind the judge's."""
+        """Returns one rater's and the judge's per-item data for correlating with other raters."""
         metric = Metric(correlation, CORRELATIONS[correlation])
         rater, judge = (
             Observed.of(metric, zip(self.docs, pairs, strict=True))
@@ -57,6 +57,7 @@ class RaterAgreement:
         return rater, judge
 
     def build_table(self) -> Table:
+        """Builds the table of how one rater and the judge each correlate with the other raters."""
         columns = [[side.estimate for side in self.observe(name)] for name in CORRELATIONS]
         return Table(
             title="Against the mean of an item's other raters",

@@ -66,6 +66,7 @@ def _resolve_rubric(name: str) -> str:
 
 
 def _parse_rubric_json(value: object, options: RatingsOptions) -> list[str]:
+    """Validates a JSON object of rubrics by column, and returns them in the dimensions' order."""
     if not (isinstance(value, dict) and all(isinstance(t, str) and t for t in value.values())):
         raise InputError(
             f'{options.rubric}: not a rubric. Write it as {{"COLUMN": "what to rate"}}.'
@@ -78,6 +79,7 @@ def _parse_rubric_json(value: object, options: RatingsOptions) -> list[str]:
 
 
 def build_prompts(doc: Doc) -> list[str]:
+    """Builds the judge's rating prompts for an image, one for each rubric."""
     opening = f"{_REFERENCE}\n\n" if len(doc["inputs"]["images"]) > 1 else ""
     return [opening + _build_rating_question(doc, rubric) for rubric in doc["inputs"]["rubrics"]]
 

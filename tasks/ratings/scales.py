@@ -20,6 +20,7 @@ _MIN_SHARE_ABOVE = 0.25  # so that one mistyped rating is not taken for a scale
 
 
 def check_rater_scales(table: RatingsTable, options: RatingsOptions) -> None:
+    """Raises if the human raters seem to have used different rating scales."""
     if options.raters:
         by_column = {column: _read_column_numbers(table.rows, column) for column in options.raters}
         _check_same_scale(by_column, table, options)

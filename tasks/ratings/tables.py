@@ -55,6 +55,7 @@ class RatingsTable:
 
 
 def join_labels(row: Row, columns: Sequence[str]) -> str:
+    """Returns a row's values in these columns joined by "/", as an item's id."""
     return "/".join(map(row.label, columns))
 
 

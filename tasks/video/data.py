@@ -31,6 +31,7 @@ class VideoOptions(ClipOptions):
 
     @classmethod
     def find_data_files(cls, folder: Path) -> list[Path]:
+        """Returns a folder's question file, or else those of a downloaded public video set."""
         return super().find_data_files(folder) or find_public_question_files(folder)
 
 
@@ -59,6 +60,7 @@ class ClipSet:
 
 
 def is_video_set(data: str) -> bool:
+    """Returns whether `data` names a public video set, or a file with a `video` column."""
     if VideoOptions.match_public_set(data):
         return True
     files = [file for file in VideoOptions.list_local_files(user_path(data)) if file.is_file()]
@@ -66,15 +68,18 @@ def is_video_set(data: str) -> bool:
 
 
 def load_clip_set(options: VideoOptions) -> ClipSet:
+    """Returns the video clips with their questions, which are read only once."""
     return options.load_once("clips", lambda: _read_clip_set(options))
 
 
 def _read_clip_set(options: VideoOptions) -> ClipSet:
+    """Reads the question files into clips with their multiple-choice questions."""
     files = options.fetch_data_files()
     converted = (read_converted_rows(file, [CLIP_COLUMNS], options) for file in files)
     layouts, rows = zip(*converted, strict=True)
 
     def find_file(name: str) -> Path | None:
+        """Returns the local video file of this name, or None for a public set."""
         return None if layouts[0] else options.find_file("videos", name)
 
     items = read_question_set(

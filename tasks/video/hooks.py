@@ -28,6 +28,7 @@ _UNKNOWN_SOURCE = NoteKind(
 
 
 def build_caption_documents(options: data.VideoOptions, inputs: bool) -> Documents:
+    """Builds a document for each clip to caption, with any reference caption as its target."""
     loaded = data.load_clip_set(options)
     docs = Documents(
         {
@@ -48,6 +49,7 @@ def build_caption_documents(options: data.VideoOptions, inputs: bool) -> Documen
 
 
 def _build_clip_questions(item: MediaItem, loaded: data.ClipSet, abstention: bool) -> Iterator[Doc]:
+    """Yields a document for each of a clip's usable multiple-choice questions."""
     usable = [question for question in item.questions if question.is_usable]
     for question in usable:
         # Seeded by its own place, a question keeps its order in any subset. The sets that letter
@@ -64,6 +66,7 @@ def _build_clip_questions(item: MediaItem, loaded: data.ClipSet, abstention: boo
 
 
 def build_question_documents(options: data.VideoOptions, inputs: bool) -> Documents:
+    """Builds a document for each multiple-choice question about the clips."""
     items = (loaded := data.load_clip_set(options)).items
     docs = [
         doc for item in items for doc in _build_clip_questions(item, loaded, options.abstention)
@@ -106,6 +109,7 @@ def _has_captions(docs: Sequence[Doc]) -> bool:
 
 
 def score_answer(doc: Doc, letters: Sequence[str | None]) -> Outcome:
+    """Scores a chosen option letter for fidelity (accuracy), abstention, factuality and F1."""
     picked = mcqa.get_option_text(doc, letters[0])
     correct, abstained = int(letters[0] == doc["target"]), mcqa.is_cannot_answer(picked)
     committed = picked is not None and not abstained
@@ -122,6 +126,7 @@ def score_answer(doc: Doc, letters: Sequence[str | None]) -> Outcome:
 
 
 def build_metrics(docs: Sequence[Doc]) -> list[Metric]:
+    """Builds fidelity (accuracy), plus abstention metrics, BLEU and chrF where they apply."""
     fidelity = share("fidelity")
     metrics = [fidelity, share("unparsed", higher_is_better=False)]
     if docs[0].get("abstention"):
@@ -161,12 +166,14 @@ def _build_disagreement_table(scored: Scored) -> Table:
 
 
 def build_tables(scored: Scored) -> list[Table]:
+    """Builds the scores by group, and the clips on which fidelity and chrF disagree most."""
     names = [name for name in ("fidelity", "factuality", "cannot") if name in scored.metrics]
     by_group = [scored.group_table(group, names) for group in scored.groups]
     return [*by_group, _build_disagreement_table(scored)]
 
 
 def build_notes(scored: Scored) -> list[Note]:
+    """Returns notes that this is not a public set's official score, and on the options' order."""
     public = public_sets.get_public_set(scored.docs)
     kind = _NOT_ITS_SCORE if _has_captions(scored.docs) else _UNKNOWN_SOURCE
     notes = [kind(set=public.title)] if public else []

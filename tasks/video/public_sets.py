@@ -73,6 +73,7 @@ def read_converted_rows(
 
 
 def _flatten_tempcompass_json(file: DataFile) -> Iterator[Row]:
+    """Yields a row for each question of TempCompass's JSON, which nests them by clip and aspect."""
     for clip, aspects in (file.mapping or {}).items():
         where = f"{file.path}, clip {clip}"
         Row(where, aspects)  # raises unless the clip's entry is an object
@@ -125,4 +126,5 @@ def is_nextqa(items: Sequence[MediaItem]) -> bool:
 
 
 def get_public_set(docs: Sequence[Doc]) -> PublicSet | None:
+    """Returns the public video benchmark that the documents come from, or None."""
     return PUBLIC_SETS.get(docs[0].get("tellback", {}).get("set"))

@@ -82,9 +82,11 @@ class ChoiceParser:
     question: QuestionCues
 
     def is_bare(self, text: str) -> bool:
+        """Returns whether the text names options and says almost nothing else."""
         return is_bare_mention(text)
 
     def is_plausible(self, clause: str, value: int, *, is_alone: bool) -> bool:
+        """Returns False if the question asks for a comparison and the clause only gives a value."""
         return compares_if_asked(self.question, clause)
 
     def parse_clause(self, clause: str) -> Claim[int]:
@@ -128,6 +130,7 @@ class SetParser:
     question: QuestionCues
 
     def is_plausible(self, clause: str, value: frozenset[int], *, is_alone: bool) -> bool:
+        """Returns False if the question asks for a comparison and the clause only gives a value."""
         return compares_if_asked(self.question, clause)
 
     def mask_and_join_lists(self, text: str) -> str:
@@ -172,6 +175,7 @@ class SetParser:
         return frozenset().union(*(claim for claim in claims if isinstance(claim, frozenset)))
 
     def is_bare(self, text: str) -> bool:
+        """Returns whether the text only names options, or only says "none"."""
         return is_bare_mention(text) or bool(_NOTHING.fullmatch(text))
 
     def parse_clause(self, clause: str) -> Claim[frozenset[int]]:

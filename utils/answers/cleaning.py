@@ -53,6 +53,7 @@ def clean_reply(reply: str) -> str:
 
 @lru_cache(maxsize=4096)  # a reader gives the same few replies again and again
 def _clean_reply_cached(reply: str, stored_box: str) -> str:
+    """Drops a reply's reasoning, invented follow-up questions and markup, and caps its length."""
     parts = reasoning.split_reasoning(reply)
     boxed = parts.boxed or stored_box
     text = _drop_invented_questions(parts.answer)

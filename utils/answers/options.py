@@ -99,12 +99,14 @@ class OptionMatcher:
     """Finds a question's options in a text. With `lettered`, they were shown as A, B, C…."""
 
     def __init__(self, options: Sequence[str], question: QuestionCues, *, lettered: bool) -> None:
+        """Stores the options, and maps each letter that can name one to its index."""
         self._options, self._question, self._lettered = options, question, lettered
         labels = ascii_uppercase[: len(options)] if lettered else options
         self.letters = {x.upper(): i for i, x in enumerate(labels) if len(x) == 1 and x.isalpha()}
 
     @cached_property
     def texts(self) -> list[str]:
+        """The options' texts in lower case, without markup or surrounding punctuation."""
         return [normalize_option(normalize_markup(option)) for option in self._options]
 
     def match_entire_text(self, text: str) -> int | None:
@@ -190,6 +192,7 @@ def _echoes_question(match: re.Match[str], question: str) -> bool:
 
 @lru_cache(maxsize=1024)
 def _compile_option_regex(option: str) -> re.Pattern[str]:
+    """Compiles a regex for an option's text in a reply, with an optional article or plural."""
     body = r"\s+".join(map(re.escape, _strip_article(option).split()))
     body = {"yes": "(?:yes|yep|yeah)", "no": "(?:nope|no)"}.get(option, body)
     ending = {

@@ -216,6 +216,7 @@ class _SelectionRules(Generic[T]):
         *,
         has_rivals: bool,
     ) -> None:
+        """Sorts a reply's candidate answers into the subsets from which the rules pick."""
         self._parser, self._main, self._first, self._last = parser, main, clauses[0], clauses[-1]
         self._on_topic = list(filter(self._is_on_topic, main))
         # Where values compete, a term of a sum must not pass for the sum.
@@ -249,6 +250,7 @@ class _SelectionRules(Generic[T]):
         yield self._pick_summary()
 
     def _is_on_topic(self, claim: _Candidate[T]) -> bool:
+        """Returns whether a candidate answer is about what the question asks, and plausible."""
         text = claim.statement.text
         if self._parser.question.is_off_target(text):
             return False

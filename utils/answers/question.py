@@ -61,6 +61,7 @@ class QuestionCues:
 
     @cached_property
     def text(self) -> str:
+        """The question as plain text, without LaTeX or Markdown other than bold."""
         return normalize_markup(self._raw_text)
 
     @cached_property
@@ -69,6 +70,7 @@ class QuestionCues:
 
     @cached_property
     def words(self) -> list[str]:
+        """The stems of the question's content words, in order."""
         return stem_content_words(self.text)
 
     @property
@@ -81,6 +83,7 @@ class QuestionCues:
 
     @property
     def asks_for_label(self) -> bool:
+        """Whether the question asks for a number that names something, such as a year."""
         return bool(_ASKS_FOR_A_LABEL.search(self._lower))
 
     def measure_overlap(self, statement: str) -> float:
@@ -110,4 +113,5 @@ class QuestionCues:
 
 
 def _find_letter_labels(words: list[str]) -> set[str]:
+    """Returns the words that are a single capital letter, like the B of "bar B"."""
     return {word for word in words if len(word) == 1 and word.isupper()}

@@ -60,6 +60,7 @@ def parse_rating_on_scale(reply: str, lowest: int, highest: int) -> float | None
 
 
 def _read_number_on_scale(text: str, lowest: int, highest: int) -> float | None:
+    """Parses a rating such as "4" or "4/5", or returns None if it is not on this scale."""
     text = re.sub(rf" ?(?:/|out of) ?{highest}\b(?!\.\d)", "", text)
     text = _compile_count_regex(highest).sub("some", text)
     rating = None if re.search(r"\d ?(?:/|out of) ?\d", text) else read_number(text)

@@ -136,6 +136,7 @@ def _split_clauses(sentence: str) -> list[str]:
 
 
 def _is_complete_clause(clause: str) -> bool:
+    """Returns whether a clause has a verb, and no "between" that still awaits its "and"."""
     return bool(_VERB.search(clause)) and not re.search(r"\bbetween\b(?!.* and )", clause)
 
 

@@ -15,6 +15,7 @@ class VerdictParser:
     as "yes", must open the reply, and gives way to any verdict in the same sentence."""
 
     def __init__(self, spellings: Mapping[str, str], alone: Mapping[str, str]) -> None:
+        """Compiles each verdict's regexes: its spellings, and words that count only alone."""
         self._spellings = {
             name: re.compile(rf"(?:\b|(?=n't))(?:{words})\b") for name, words in spellings.items()
         }

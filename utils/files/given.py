@@ -36,6 +36,7 @@ def save_rows_to_cache(rows: Rows) -> Path:
 
 
 def save_captions_to_cache(rows: Rows, name: str = "captions") -> Path:
+    """Saves in-memory captions as a JSON Lines file in the cache, and returns its path."""
     text = "".join(_serialize_row(row, "captions") + "\n" for row in rows)
     return _write_to_cache(f"{name}.jsonl", text)
 
@@ -64,6 +65,7 @@ def _unwrap_image_bytes(value: object) -> object:
 
 
 def _serialize_row(value: object, subject: str) -> str:
+    """Returns a row as JSON. An error names it as `subject`."""
     try:
         return json.dumps(value, default=_convert_for_json)
     except (TypeError, ValueError, OSError) as error:

@@ -33,6 +33,7 @@ class HubFile:
 
 
 def list_hub_files(repository: str) -> list[HubFile]:
+    """Lists the files of a Hugging Face data set, with their sizes and checksums."""
     from huggingface_hub import HfApi
 
     try:

@@ -24,6 +24,7 @@ class TextFile:
 
     @cached_property
     def is_large(self) -> bool:
+        """Whether the file is so large that it is read in blocks, and not held in memory."""
         with wrap_errors(self.path):
             return self.path.stat().st_size > _HELD_WHOLE
 

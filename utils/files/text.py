@@ -58,6 +58,7 @@ def wrap_errors(
 
 
 def check_file_size(path: Path) -> None:
+    """Raises if a text file is too large to be read whole."""
     with wrap_errors(path):
         size = path.stat().st_size
     if size > limits.TEXT_BYTES:

@@ -41,6 +41,7 @@ class Frame:
 
     @property
     def seconds(self) -> float:
+        """The frame's time from the start of its clip."""
         return self.clip.times.seconds[self.index]
 
     def decode(self) -> Image.Image:
@@ -58,6 +59,7 @@ class Frame:
 
 
 def sample_frames(path: str | Path, sampling: Sampling) -> list[LazyImage]:
+    """Returns evenly spaced frames of a video, as images that are decoded on first use."""
     clip = _choose_frames_cached(Path(path).absolute(), read_file_stamp(Path(path)), sampling)
     return [LazyImage(Frame(clip, index)) for index in range(len(clip.times.positions))]
 
@@ -92,6 +94,7 @@ def _validate_and_hash(clip: Clip) -> str:
 
 
 def decode(clip: Clip) -> list[Image.Image]:
+    """Decodes a clip's sampled frames to RGB images, and raises if any is missing."""
     frames = _decode_by_seeking(clip) or _decode_sequentially(clip)
     if len(frames) < len(clip.times.positions):
         raise InputError(f"{clip.path}: some of its frames cannot be decoded. Replace the file.")

@@ -69,6 +69,7 @@ class ImageFile:
     stamp: FileStamp
 
     def decode(self) -> Image.Image:
+        """Decodes the file to an RGB image, rotated as its EXIF data says."""
         with _open_image(self.path) as image:
             image.load()
             # Damaged EXIF must not spoil the image. In place, the turn is made before Pillow
@@ -81,14 +82,17 @@ class ImageFile:
         return upright
 
     def digest(self) -> str:
+        """Returns the file's SHA-256, and raises if it cannot be decoded."""
         return _read_size_and_digest(self)[1]
 
     @property
     def size(self) -> tuple[int, int]:
+        """The decoded image's width and height."""
         return _read_size_and_digest(self)[0]
 
     @property
     def name(self) -> str:
+        """The image's name in errors: its data row if it was embedded, or else its path."""
         return _describe_image(self.path)
 
 
@@ -181,6 +185,7 @@ class LazyImage(Image.Image):
     """
 
     def __init__(self, source: ImageSource) -> None:
+        """Sets up an RGB image whose pixels are decoded from `source` only when needed."""
         super().__init__()
         self.source = source
         self._mode = "RGB"
@@ -192,6 +197,7 @@ class LazyImage(Image.Image):
 
     @property
     def im(self) -> Any:
+        """Pillow's internal pixel buffer, decoded on demand."""
         return _decode_cached(self.source).im
 
     @im.setter
@@ -199,14 +205,17 @@ class LazyImage(Image.Image):
         raise TypeError("This image is read-only; change a copy() of it.")
 
     def load(self) -> Any:
+        """Decodes the image through the cache, and returns Pillow's pixel access object."""
         return _decode_cached(self.source).load()
 
     def __reduce_ex__(self, _: Any) -> tuple[Any, ...]:
+        """Pickles the image as an ordinary Pillow image, with its pixels."""
         # Another process may not share this one's disk, so a pickle carries the pixels.
         return Image.frombytes, (self.mode, self.size, self.tobytes())
 
 
 def open_lazily(path: str | Path) -> LazyImage:
+    """Returns an image file as a Pillow image that is decoded only on use."""
     return LazyImage(ImageFile(Path(path), read_file_stamp(Path(path))))
 
 

@@ -45,6 +45,7 @@ class Row:
         sheet: Sheet | None = None,
         options: ColumnOptions | None = None,
     ) -> None:
+        """Validates a record, normalises its field names, and applies the column options."""
         self.where, self.sheet, self.options = where, sheet, options or {}
         if not isinstance(fields, Mapping):
             raise self.error(f"expected an object with named fields, not {excerpt(fields)}.")
@@ -60,6 +61,7 @@ class Row:
 
     @property
     def columns(self) -> Columns:
+        """The row's field names, as an object that finds columns and reports missing ones."""
         return Columns(self.where, self.fields, self.options)
 
     def find_filled(self, *usual: str) -> str:
@@ -164,6 +166,7 @@ class DataFile:
 
     @cached_property
     def format(self) -> Literal["parquet", "workbook", "log", "json", "table"]:
+        """The format that the file's first bytes show. "log" is lm-eval's file of samples."""
         start = b""
         with suppress(OSError), self.path.open("rb") as stream:
             start = stream.read(16)
@@ -231,6 +234,7 @@ class DataFile:
                 yield line, value
 
     def _build_rows(self, records: Iterable[tuple[str, Any]]) -> Iterator[Row]:
+        """Yields a `Row` for each (location, fields) record, with any fields renamed."""
         for where, fields in records:
             if self._renamed and isinstance(fields, Mapping):
                 fields = {self._renamed.get(name, name): value for name, value in fields.items()}

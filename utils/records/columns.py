@@ -116,6 +116,7 @@ def build_header_error(candidates: Iterable[Columns], required: Required) -> Mis
 
 
 def format_required(required: Required) -> str:
+    """Returns the required columns' names, joined by commas, for an error message."""
     return ", ".join(column if isinstance(column, str) else column[0] for column in required)
 
 

@@ -36,6 +36,7 @@ def read_dataset_rows(
 
 
 def _load_splits(source: str) -> dict[str, Any]:
+    """Loads a Hugging Face data set from the hub or from disk, and returns its splits by name."""
     import datasets
 
     try:

@@ -61,6 +61,7 @@ class Sheet:
 
 
 def parse_header(path: Path, cells: Iterable[str], options: ColumnOptions) -> Columns:
+    """Returns a table line's cells as normalised column names."""
     return Columns(path, [normalise_column(cell[:200].strip(' "')) for cell in cells], options)
 
 

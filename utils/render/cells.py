@@ -20,10 +20,12 @@ class Unit(Enum):
 
     @classmethod
     def from_is_share(cls, is_share: bool) -> "Unit":
+        """Returns the unit that is shown as a percentage if `is_share`, and else the plain one."""
         return cls.SHARE if is_share else cls.PLAIN
 
     @property
     def scale(self) -> int:
+        """The factor by which values are multiplied for display: 100 for a share, else 1."""
         return 100 if self is Unit.SHARE else 1
 
     def format_digits(self, value: float | None, *, signed: bool = False) -> str:
@@ -71,6 +73,7 @@ class Delta(Number):
 class PValue(Number):
     @property
     def text(self) -> str:
+        """The p-value as "p = 0.03" or "p < 0.001", never rounded up to 0.05."""
         if self < 0.001:
             return "p < 0.001"
         # Rounding must not lift a significant value to 0.05.
@@ -94,6 +97,7 @@ class _TextCell(str):
     """A cell that JSON stores as text, and whose attributes the renderers read."""
 
     def __reduce__(self) -> tuple[object, ...]:
+        """Pickles the cell as its text and attributes, bypassing the subclass's `__new__`."""
         # By default, copy and pickle would pass the text to a constructor that takes numbers.
         return str.__new__, (type(self), str(self)), vars(self)
 
@@ -139,6 +143,7 @@ class Score(_TextCell):
         tied: bool = False,
         marks: Sequence[str] = (),
     ) -> Self:
+        """Builds the cell's text from the value, its error, any rank sign and footnote marks."""
         rank = (BEST if best else "") + (TIED if tied else "")
         text = format_with_stderr(value, stderr, unit) + rank + format_marks(marks)
         cell = super().__new__(cls, text)
@@ -152,6 +157,7 @@ class Score(_TextCell):
 
     @property
     def error_text(self) -> str:
+        """The formatted standard error, or "" if there is none."""
         return "" if self.stderr is None else self.unit.format_digits(self.stderr)
 
 
@@ -188,6 +194,7 @@ class Heading(_TextCell):
         is_headline: bool = False,
         filter: str | None = None,
     ) -> Self:
+        """Builds a column's heading, which ends in ↓ if lower is better."""
         cell = super().__new__(cls, f"{name} ↓" if lower_is_better else name)
         cell.block, cell.marks, cell.key = block, marks, key or f"{block} {name}".strip()
         cell.lower_is_better, cell.is_headline, cell.filter = lower_is_better, is_headline, filter
@@ -201,6 +208,7 @@ def format_with_stderr(value: float | None, stderr: float | None, unit: Unit) ->
 
 
 def format_marks(marks: Sequence[str]) -> str:
+    """Formats footnote marks as " [a,b]", or returns "" if there are none."""
     return f" [{','.join(marks)}]" if marks else ""
 
 

@@ -63,6 +63,7 @@ def escape(text: str) -> str:
 
 
 def format_row(cells: Iterable[str]) -> str:
+    """Joins escaped cells into one row of a LaTeX tabular."""
     return " & ".join(cells) + r" \\"
 
 
@@ -137,6 +138,7 @@ def _render_tabular(table: Table) -> str:
 
 
 def _render_cell(cell: object) -> str:
+    """Renders a cell as LaTeX. A score gets its error and marks, and is bold if best."""
     if not isinstance(cell, Score):
         return "--" if format_cell(cell) == ABSENT else escape(format_cell(cell))
     value = cell.value_text.replace("-", "$-$").replace(ABSENT, "--")
@@ -146,6 +148,7 @@ def _render_cell(cell: object) -> str:
 
 
 def _format_superscript(marks: Sequence[str], *, is_tied: bool = False) -> str:
+    """Returns footnote marks as a LaTeX superscript, with a dagger for a tie with the best."""
     signs = list(map(escape, marks))
     if is_tied:
         signs.insert(0, r"\dag")

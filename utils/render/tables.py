@@ -175,6 +175,7 @@ def table_to_csv(table: Table) -> str:
 
 
 def _scale_to_unit(value: float | None, unit: Unit) -> float | None:
+    """Returns a value in its display unit, so that a share becomes a percentage."""
     return None if value is None else round(unit.scale * value, 6)
 
 
@@ -201,6 +202,7 @@ def _score_to_csv_fields(cell: object) -> list[object]:
 
 
 def _join_row_footnotes(table: Table, row: Sequence[object]) -> str:
+    """Returns the texts of the footnotes that apply to a row, as one string."""
     if not has_blocks(table):
         return " ".join(table["footnotes"].values())
     texts = (

@@ -101,6 +101,7 @@ def _measure_columns(table: Table, columns: Sequence[Sequence[Text]]) -> list[in
 
 
 def _format_block_title_line(table: Table, widths: Sequence[int]) -> str:
+    """Returns the header line that puts each column group's title above its columns."""
     line = " " * widths[0]
     for block in group_into_blocks(table):
         title = collapse_whitespace(block.title) + format_marks(block.marks)

@@ -21,6 +21,7 @@ class Correlation:
     if_constant: float | None = None  # its value when either side is constant
 
     def __call__(self, pairs: ArrayLike) -> float | None:
+        """Returns the pairs' correlation, averaged over dimensions, or None if undefined."""
         values = [
             self.of_columns(*both) if _is_neither_constant(both) else self.if_constant
             for both in _split_into_columns(pairs)
@@ -45,6 +46,7 @@ def _split_into_columns(pairs: ArrayLike) -> Floats:
 
 
 def _is_neither_constant(sides: Floats) -> bool:
+    """Returns whether both variables vary, so that their correlation is defined."""
     return bool(sides.size and np.ptp(sides, axis=1).all())
 
 

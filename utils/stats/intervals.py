@@ -65,6 +65,7 @@ class Spread:
 
     @property
     def is_zero(self) -> bool:
+        """Whether the standard error is zero, as when all clusters agree."""
         return self.stderr < _EPSILON
 
     @property
@@ -106,6 +107,7 @@ class Estimate:
 
     @property
     def ci95(self) -> list[float] | None:
+        """The 95% t interval within the metric's bounds, widened if all clusters agree."""
         if self.value is None or self.spread is None:
             return None
         if self.spread.is_zero:
@@ -135,6 +137,7 @@ class Difference:
 
     @property
     def p(self) -> float | None:
+        """The Bonferroni-corrected p-value."""
         return None if self.p_uncorrected is None else min(1.0, self.p_uncorrected * self.tests)
 
     @property
@@ -251,6 +254,7 @@ def estimate_with_interval(
     clusters: Sequence[str],
     bounds: tuple[float, float] = _UNBOUNDED,
 ) -> Estimate:
+    """Computes a statistic with its cluster-robust standard error and 95% interval."""
     spread = _compute_spread(estimator, observed, clusters)
     return Estimate(estimator.value(observed), spread, len(observed), len(set(clusters)), bounds)
 

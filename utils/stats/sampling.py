@@ -12,6 +12,7 @@ def _hash_to_unit_interval(name: str, seed: int) -> float:
 
 
 def shuffle_by_hash(names: Iterable[str], seed: int) -> list[str]:
+    """Orders the names by a seeded hash, so that any subset keeps the same relative order."""
     return sorted(names, key=lambda name: (_hash_to_unit_interval(name, seed), name))
 
 

@@ -56,7 +56,7 @@ def compute_errors(pair: Pair) -> tuple[float, float]:
 def build_agreement_outcome(
     pair: Pair | None, suffix: str = "", *, with_errors: bool = True
 ) -> Outcome:
-    """Builds one item's outcome. Every correlation reads the pair from the key `spearman`."""
+    """Builds an item's metric values. Its (judge, human) pair is under the key `spearman`."""
     outcome: Outcome = {f"spearman{suffix}": pair}
     if with_errors:
         mae, bias = compute_errors(pair) if pair else (None, None)

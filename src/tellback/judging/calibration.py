@@ -52,7 +52,7 @@ def fit_calibrator(
     alpha: float | None,
     **format_fields: object,
 ) -> C:
-    """Fits the calibrated systems and the controls. `format_fields` are those that `kind` adds."""
+    """Fits ridge regressions from judge scores to human ratings, and baselines, as a `kind`."""
     items = train.items
     if (count := len(set(items.clusters[items.is_parsed]))) < kind.min_clusters:
         raise InputError(
@@ -150,7 +150,7 @@ def _start_summary(
 def build_findings(
     summary: Mapping[str, Any], covariate: str, observed: Mapping[str, Observed], verdict: str
 ) -> Findings:
-    """Builds a calibrated run's findings from its stored summary and its systems' observations."""
+    """Builds the calibrated score, baseline, notes and tables that a run's report shows."""
     labels = get_system_labels(covariate)
     return Findings(
         systems={labels[SYSTEM]: observed[SYSTEM]} if observed else {},

@@ -30,7 +30,7 @@ class Judge:
 
     @classmethod
     def from_record(cls, source: str, record: TaskRecord, rubric: object) -> Self:
-        """Describes the judge of a run, with the run's warnings and any note on its limit."""
+        """Builds a judge from a run's record: its name, digests of its setup, and warnings."""
         notes = [
             n for n in record.typed_caveats if n.level == "warning" or n.kind == kinds.LIMIT.name
         ]
@@ -72,6 +72,7 @@ class Calibrator(BaseModel):
 
     @model_validator(mode="after")
     def _check_systems(self) -> Self:
+        """Raises unless each regression is there, with the expected features and dimensions."""
         names = self.dimension_names
         for name, inputs in INPUTS.items():
             expected = list_feature_names(names, len(self.judges), self.levels, *inputs), set(names)
@@ -95,9 +96,11 @@ class Calibrator(BaseModel):
         return to_json(self.model_dump(), indent=1) + "\n"
 
     def _get_setup(self, index: int) -> Mapping[str, str]:
+        """Returns the digests of a judge's rubric, weights and decoding, or {} if unsaved."""
         return self.setups[index] if index < len(self.setups) else {}
 
     def matches_rubric(self, rubric: object) -> bool:
+        """Returns whether the first judge was fitted under this rubric, or an unknown one."""
         return self._get_setup(0).get(_RUBRIC) in (None, digest(rubric))
 
     def check_judges(self, judges: Sequence[Judge]) -> list[Note]:

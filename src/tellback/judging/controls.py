@@ -51,6 +51,7 @@ class JudgedSet:
 
     @property
     def is_rated(self) -> Mask:
+        """A mask of the items that have human scores."""
         return ~np.isnan(self.human[:, 0])
 
 
@@ -64,6 +65,7 @@ class Evaluation:
 
     @cached_property
     def overall_scores(self) -> dict[str, list[Rating | None]]:
+        """Each system's predicted rating of every item, with the dimensions combined."""
         combine = self.data.items.dimensions.combine
         return {system: combine(scores) for system, scores in self.predicted.items()}
 
@@ -80,6 +82,7 @@ class Evaluation:
     def _measure_agreement(
         self, system: str, judged: Sequence[Rating | None], human: Sequence[Rating]
     ) -> HumanAgreement:
+        """Returns Spearman, MAE and bias, but only Spearman for raw scores on another scale."""
         return measure_agreement(judged, human, with_errors=system != RAW or self.data.shares_scale)
 
     def measure_system(self, system: str) -> System:

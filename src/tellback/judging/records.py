@@ -118,6 +118,7 @@ def build_tables(
 
 
 def _build_score_cells(figures: Figures) -> list[object]:
+    """Returns the table cells for Spearman and MAE, each followed by its 95% interval."""
     spearman, mae = Interval(figures.get("spearman_ci95")), Interval(figures.get("mae_ci95"))
     return [figures["spearman"], spearman, figures["mae"], mae]
 

@@ -62,13 +62,16 @@ class JudgedItems:
 
     @property
     def is_parsed(self) -> Mask:
+        """A mask of the items that have a score from every judge on every dimension."""
         return np.asarray(~np.isnan(self.scores).any(axis=(1, 2)))
 
     @property
     def known_levels(self) -> list[str]:
+        """The covariate's distinct non-empty values, sorted."""
         return sorted(set(self.levels) - {""})
 
     def build_feature_matrix(self, features: Sequence[str]) -> Floats:
+        """Builds the regression's inputs: judge scores and one-hot covariate values."""
         names = list_feature_names(self.dimensions.names, self.scores.shape[1], [], True, False)
         judged = dict(zip(names, np.nan_to_num(self.scores.reshape(len(self), -1)).T, strict=True))
         columns = [
@@ -93,6 +96,7 @@ def list_feature_names(
     with_scores: bool,
     with_covariate: bool,
 ) -> list[str]:
+    """Returns the regression's feature names: `judgeN.dimension` and `level=value`."""
     names = [f"judge{n}.{name}" for n in range(1, judges + 1) for name in dimensions]
     level_names = [f"level={level}" for level in levels] if with_covariate else []
     return [*names, *level_names] if with_scores else level_names
@@ -108,12 +112,14 @@ class Linear(BaseModel):
 
     @model_validator(mode="after")
     def _check_shapes(self) -> Self:
+        """Raises unless each dimension has an intercept, and a weight for every feature."""
         complete = set(self.intercepts) == set(self.weights)
         if not complete or any(len(row) != len(self.features) for row in self.weights.values()):
             raise ValueError("each dimension needs an intercept and a weight for every feature")
         return self
 
     def predict(self, items: JudgedItems) -> Floats:
+        """Predicts each item's human ratings, clipped to the rating scale."""
         weights = np.array([self.weights[name] for name in items.dimensions.names])
         intercepts = np.array([self.intercepts[name] for name in items.dimensions.names])
         predicted = items.build_feature_matrix(self.features) @ weights.T + intercepts
@@ -132,6 +138,7 @@ def predict_all(systems: Mapping[str, Linear], items: JudgedItems) -> Prediction
 
 
 def check_alpha(alpha: float | None) -> None:
+    """Raises if the ridge penalty is given and is too small or not finite."""
     if alpha is not None and not _MIN_ALPHA <= alpha < inf:
         raise InputError(f"--alpha is {alpha}. Give a number of {_MIN_ALPHA:g} or more.")
 
@@ -144,10 +151,11 @@ class Ridge:
 
     @classmethod
     def with_alpha(cls, alpha: float | None, *, standardises: bool = False) -> Self:
+        """Returns a fitter with one penalty for all regressions. None cross-validates it."""
         return cls(dict.fromkeys(INPUTS, alpha), standardises)
 
     def fit(self, items: JudgedItems, human: Floats) -> dict[str, Linear]:
-        """Fits each system. Those that use the judges' scores leave out the unparsed items."""
+        """Fits each named regression to the ratings. Those on judge scores skip unparsed items."""
         systems, is_parsed, judges = {}, items.is_parsed, items.scores.shape[1]
         parsed, levels = items if is_parsed.all() else items[is_parsed], items.known_levels
         for name, inputs in INPUTS.items():
@@ -181,6 +189,7 @@ class Ridge:
     def _fit_system(
         self, items: JudgedItems, human: Floats, features: list[str], alpha: float | None
     ) -> Linear:
+        """Fits one ridge regression to the ratings. Without `alpha`, it cross-validates one."""
         from sklearn import linear_model
 
         names = items.dimensions.names

@@ -121,6 +121,7 @@ def plan_calibration(stage: Stage, flags: CalibrationFlags) -> FollowUp:
 
 
 def _load_split(stage: Stage) -> Split:
+    """Loads the stage's CRAI split, with only the items that the stage has."""
     split = Split.load(stage.options.data, stage.docs[0]["split"], stage.options)
     return split.select({doc["id"] for doc in stage.docs})
 

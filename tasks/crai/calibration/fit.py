@@ -54,6 +54,7 @@ class CraiCalibrator(Calibrator):
 
 
 def to_score_matrix(scores: Iterable[Scores]) -> Floats:
+    """Returns the scores as an array of items × dimensions."""
     return np.array([[row[name] for name in DIMENSIONS] for row in scores])
 
 
@@ -75,6 +76,7 @@ class Split:
         return cls(folder, data.load_triples(folder, options=options))
 
     def select(self, ids: Container[str]) -> "Split":
+        """Returns a copy of the split with only the items of these ids."""
         return Split(self.folder, [triple for triple in self.triples if triple.id in ids])
 
     def digest_photos(self) -> dict[str, str | None]:

@@ -48,6 +48,7 @@ class _NumericFlags(BaseModel):
 
     @classmethod
     def parse(cls, **values: object) -> Self:
+        """Validates the flags, and raises with the allowed range of the first bad one."""
         try:
             return cls.model_validate(values)
         except ValidationError as error:
@@ -127,6 +128,7 @@ def _select_cells(names: Sequence[str]) -> list[tuple[str, str]]:
 
 
 def _build_schema() -> Any:
+    """Builds the Arrow schema of EncQA's Parquet file."""
     import pyarrow as pa
 
     text = pa.string()
@@ -141,6 +143,7 @@ def _build_schema() -> Any:
 
 
 def build_row_without_image(design: Design) -> dict[str, Any]:
+    """Generates one chart question as a row in EncQA's schema, with its Vega-Lite spec."""
     is_nominal = design.encoding in NOMINAL
     generate = (counts if is_nominal else quantities).PUZZLES[design.task]
     puzzle = generate(design, design.seed_rng("data"))
@@ -166,12 +169,14 @@ def build_row_without_image(design: Design) -> dict[str, Any]:
 
 
 def _build_row_with_image(design: Design) -> dict[str, Any]:
+    """Generates one chart question as a row in EncQA's schema, with its chart as a PNG."""
     row = build_row_without_image(design)
     image = drawing.render_png(json.loads(row["chart_spec"]), design.difficulty.size)
     return row | {"image": {"bytes": image, "path": None}}
 
 
 def _generate_rows(designs: Sequence[Design], workers: int) -> Iterator[dict[str, Any]]:
+    """Yields a question with its rendered chart for each design, in parallel if there are many."""
     if (processes := min(workers, len(designs) // _MIN_CHARTS_PER_PROCESS)) < 2:
         yield from map(_build_row_with_image, designs)
         return

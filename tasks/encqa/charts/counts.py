@@ -51,10 +51,12 @@ def _scatter_marks(
 
 
 def _draw_counts(design: Design, rng: random.Random) -> dict[str, int]:
+    """Returns a random number of marks for each shape or colour."""
     return {kind: rng.randint(1, design.difficulty.marks) for kind in _list_kinds(design)}
 
 
 def ask_count(design: Design, rng: random.Random) -> Puzzle:
+    """Generates a chart and the question of how many marks have one shape or colour."""
     kind = rng.choice(_list_kinds(design))
     count = design.pick_balanced("answer", range(1, design.difficulty.marks + 3))
     rows = _scatter_marks(design, rng, _draw_counts(design, rng) | {kind: count})
@@ -63,6 +65,7 @@ def ask_count(design: Design, rng: random.Random) -> Puzzle:
 
 
 def ask_extreme_count(design: Design, rng: random.Random) -> Puzzle:
+    """Generates a chart and the question of which shape or colour is most or least frequent."""
     kind = design.pick_balanced("answer", _list_kinds(design))
     extremum = design.pick_balanced("extremum", ("maximum", "minimum"))
     counts = {other: count for other, count in _draw_counts(design, rng).items() if other != kind}
@@ -76,6 +79,7 @@ def ask_extreme_count(design: Design, rng: random.Random) -> Puzzle:
 
 
 def ask_outlier_count(design: Design, rng: random.Random) -> Puzzle:
+    """Generates a chart and the question of which shape or colour has an unusual count."""
     kind = design.pick_balanced("answer", _list_kinds(design))
     outlier = design.pick_balanced("outlier", ("small", "large"))
     few = rng.randint(1, design.difficulty.marks - 2)
@@ -88,6 +92,7 @@ def ask_outlier_count(design: Design, rng: random.Random) -> Puzzle:
 
 
 def ask_counts_above_threshold(design: Design, rng: random.Random) -> Puzzle:
+    """Generates a chart and the question of which shapes or colours appear more than N times."""
     kinds, gap = _list_kinds(design), _compute_gap(design)
     chosen = sorted(rng.sample(kinds, design.pick_balanced("count", range(1, len(kinds)))))
     threshold = rng.randint(2, design.difficulty.marks - 1)
@@ -103,6 +108,7 @@ def ask_counts_above_threshold(design: Design, rng: random.Random) -> Puzzle:
 
 
 def ask_mean_count(design: Design, rng: random.Random) -> Puzzle:
+    """Generates a chart and the question of the mean number of marks per shape or colour."""
     counts = dict(rng.sample(list(_draw_counts(design, rng).items()), rng.randint(2, 4)))
     question = f"What is the mean number of marks per {_name_channel(design)} shown?"
     mean = round(sum(counts.values()) / len(counts), 2)
@@ -110,6 +116,7 @@ def ask_mean_count(design: Design, rng: random.Random) -> Puzzle:
 
 
 def ask_panel_with_higher_mean(design: Design, rng: random.Random) -> Puzzle:
+    """Generates two panels and the question of which has more marks per shape or colour."""
     side = design.pick_balanced("answer", SIDES)
     lower, rows = rng.randint(2, design.difficulty.marks - 1), []
     for panel in SIDES:

@@ -34,7 +34,7 @@ class Design:
     difficulty: Difficulty
 
     def seed_rng(self, purpose: str, index: int | None = None) -> random.Random:
-        """Returns a generator that is seeded by this question alone, so nothing else affects it."""
+        """Returns a random number generator seeded by this question and `purpose` alone."""
         which = self.index if index is None else index
         level = self.difficulty
         cell = f"{self.task} {self.encoding} {level.marks} {level.min_difference}"

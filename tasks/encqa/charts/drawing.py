@@ -21,6 +21,7 @@ _CONFIG = {
 
 
 def build_spec(design: Design, rows: list[dict[str, Any]]) -> Spec:
+    """Builds the Vega-Lite specification of a chart of these rows."""
     if design.encoding in NOMINAL:
         view = _build_count_view(design)
     else:
@@ -42,6 +43,7 @@ def _build_value_axis(field: str, values: tuple[int, ...] = GRID_VALUES) -> Spec
 
 
 def _build_quantity_view(encoding: str, rows: list[dict[str, Any]]) -> Spec:
+    """Builds the Vega-Lite view that shows values by position, length, area or colour."""
     dot = {"type": "circle", "size": 130, "color": _INK, "opacity": 1}
     if "P" in rows[0]:
         x, y = _build_value_axis("P", LEGEND_VALUES), _build_value_axis("Q", LEGEND_VALUES)
@@ -87,6 +89,7 @@ def _build_quantity_view(encoding: str, rows: list[dict[str, Any]]) -> Spec:
 
 
 def _build_count_view(design: Design) -> Spec:
+    """Builds the Vega-Lite view of scattered marks whose colour or shape is to be counted."""
     channel, styles = (
         ("shape", counts.SHAPES) if design.encoding == "shape" else ("color", counts.COLORS)
     )

@@ -24,6 +24,7 @@ _WORDS = {
 
 
 def _list_labels(design: Design) -> list[str]:
+    """Returns the letters A, B, C… that label the chart's marks."""
     return list(ascii_uppercase[: design.difficulty.marks])
 
 
@@ -55,10 +56,12 @@ def _insert_answer(
 
 
 def _mirror_values(values: Sequence[float]) -> list[float]:
+    """Reflects values about the middle of the range, so that the largest becomes the smallest."""
     return [LOWEST + HIGHEST - value for value in values]
 
 
 def ask_value(design: Design, rng: random.Random) -> Puzzle:
+    """Generates a chart and the question of which value one labelled mark shows."""
     labels, values = _list_labels(design), _list_marked_values(design)
     label, value = rng.choice(labels), design.pick_balanced("answer", values)
     others: list[float] = [rng.choice(values) for _ in labels[1:]]
@@ -67,6 +70,7 @@ def ask_value(design: Design, rng: random.Random) -> Puzzle:
 
 
 def ask_extreme_value(design: Design, rng: random.Random) -> Puzzle:
+    """Generates a chart and the question of which mark has the largest or smallest value."""
     label = design.pick_balanced("answer", _list_labels(design))
     extremum = design.pick_balanced("extremum", ("maximum", "minimum"))
     top = rng.uniform(70, HIGHEST)
@@ -80,6 +84,7 @@ def ask_extreme_value(design: Design, rng: random.Random) -> Puzzle:
 
 
 def ask_outlier(design: Design, rng: random.Random) -> Puzzle:
+    """Generates a chart and the question of which mark differs from all the others."""
     label = design.pick_balanced("answer", _list_labels(design))
     kind = design.pick_balanced("outlier", ("small", "large"))
     distance, spread = 2 * _compute_gap(design), _compute_gap(design) / 4
@@ -93,6 +98,7 @@ def ask_outlier(design: Design, rng: random.Random) -> Puzzle:
 
 
 def ask_values_beyond_threshold(design: Design, rng: random.Random) -> Puzzle:
+    """Generates a chart and the question of which marks are above or below a value."""
     labels, gap = _list_labels(design), _compute_gap(design)
     candidates = [v for v in _list_marked_values(design) if LOWEST + gap <= v <= HIGHEST - gap]
     threshold = rng.choice(candidates)
@@ -108,6 +114,7 @@ def ask_values_beyond_threshold(design: Design, rng: random.Random) -> Puzzle:
 
 
 def ask_mean_value(design: Design, rng: random.Random) -> Puzzle:
+    """Generates a chart and the question of its marks' mean value."""
     # Leaning each chart one way keeps the mean from always being near the middle.
     lean = rng.uniform(-3, 3)
     weights = [2.0 ** (lean * (value / 50)) for value in _list_marked_values(design)]
@@ -117,6 +124,7 @@ def ask_mean_value(design: Design, rng: random.Random) -> Puzzle:
 
 
 def ask_panel_with_higher_mean(design: Design, rng: random.Random) -> Puzzle:
+    """Generates two panels and the question of which has the higher mean value."""
     side, gap, reach = design.pick_balanced("answer", SIDES), _compute_gap(design), 20
     lower = rng.uniform(LOWEST + reach, HIGHEST - reach - gap)
     rows = []
@@ -141,6 +149,7 @@ def _draw_correlated_pair(count: int, r: float, rng: random.Random) -> NDArray[n
 def _build_correlated_rows(
     design: Design, rng: random.Random, r: float, **shared: str
 ) -> list[dict[str, Any]]:
+    """Returns chart data for variables P and Q with correlation `r`, robust to any one point."""
     count = 2 * design.difficulty.marks
 
     def measure_fragility(pair: NDArray[np.float64]) -> float:
@@ -165,6 +174,7 @@ def _build_correlated_rows(
 
 
 def ask_if_correlated(design: Design, rng: random.Random) -> Puzzle:
+    """Generates a chart and the yes/no question of whether its two variables are correlated."""
     answer = design.pick_balanced("answer", ("yes", "no"))
     r = _STRONG_CORRELATION if answer == "yes" else 0.0
     question = "Do the values of P and Q rise and fall together?"
@@ -173,6 +183,7 @@ def ask_if_correlated(design: Design, rng: random.Random) -> Puzzle:
 
 
 def ask_more_correlated_panel(design: Design, rng: random.Random) -> Puzzle:
+    """Generates two panels and the question of which shows the stronger correlation."""
     side = design.pick_balanced("answer", SIDES)
     weaker = round(max(0.0, _STRONG_CORRELATION - 5 * design.difficulty.min_difference), 4)
     strengths = {panel: _STRONG_CORRELATION if panel == side else weaker for panel in SIDES}
