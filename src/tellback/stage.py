@@ -22,6 +22,7 @@ from tellback.utils.files import digest
 
 
 def check_limit(limit: float | None) -> None:
+    """Raises unless --limit is unset, a share between 0 and 1, or a positive whole number."""
     if limit is not None and not (0 < limit < 1 or (1 <= limit < math.inf and limit % 1 == 0)):
         raise InputError(
             f"--limit is {limit}. Give a count, or a share between 0 and 1. A count above the "
@@ -58,14 +59,17 @@ class Stage:
 
     @property
     def total(self) -> int:
+        """The number of images, clips or charts in the data set, before any limit."""
         return len(self.documents.order)
 
     @property
     def unit(self) -> str:
+        """The plural noun for what --limit counts, such as "images"."""
         return self.task.get_limit_unit(self.documents)
 
     @property
     def limit_notes(self) -> list[Note]:
+        """The note that --limit or a race kept only a sample of the data, if one did."""
         if not self.count:
             return []
         if self.race:
@@ -129,6 +133,7 @@ class Stage:
 
     @property
     def split(self) -> str | None:
+        """The data split, such as "dev", or None if the task has no splits."""
         return getattr(self.options, "split", None)
 
     @property

@@ -53,10 +53,12 @@ class Ranking:
 
     @property
     def is_share(self) -> bool:
+        """Whether all the scores are proportions between 0 and 1."""
         return all(observed.limits == SHARE for observed in self.observed.values())
 
     @property
     def unit(self) -> Unit:
+        """The unit in which tables show the scores."""
         is_amount = next(iter(self.observed.values())).metric.is_amount
         return Unit.AMOUNT if is_amount else Unit.from_is_share(self.is_share)
 
@@ -67,6 +69,7 @@ class Ranking:
 
     @property
     def _sign(self) -> int:
+        """-1 if lower scores are better, and otherwise 1."""
         return -1 if self.higher_is_better is False else 1
 
     @cached_property
@@ -206,6 +209,7 @@ def _parse_column_choices(wanted: Sequence[str], filters: set[str]) -> list[str]
 
 
 def _build_unknown_column_error(kinds: Sequence[Sequence[TaskRun]], choice: str) -> InputError:
+    """Builds the error for an unknown `--columns` entry, which lists the valid choices."""
     firsts, (name, _, label) = [runs[0] for runs in kinds], choice.partition("=")
     group = name.rpartition(".")[2]
     docs = (doc for runs in kinds for doc in runs[0].scored.docs)

@@ -126,8 +126,8 @@ def _select_metric(runs: Sequence[TaskRun], metric: str) -> list[TaskRun]:
 
 
 def _propagate_reader_failures(runs: Sequence[TaskRun]) -> list[TaskRun]:
-    """Returns the runs without the metrics for which any run found the same reader too lenient.
-    A reader is tested only in the runs whose replies call for the test."""
+    """Withholds a metric from all of a task's runs that share a reader model, if any of them found
+    that reader too lenient. A reader is tested only in the runs whose replies call for the test."""
     readers = [(run.task, run.record.reader_name, run.record.provenance.reader) for run in runs]
     failures: dict[object, dict[str, str]] = defaultdict(dict)
     for run, reader in zip(runs, readers, strict=True):
@@ -142,9 +142,8 @@ def _propagate_reader_failures(runs: Sequence[TaskRun]) -> list[TaskRun]:
 
 
 def _check_rows(runs: Sequence[TaskRun], *, allow_different: bool) -> dict[TaskRun, list[Note]]:
-    """Returns each run's notes on how it differs from other tasks of its checkpoint and benchmark,
-    with which a row suggests that it shares its captions, reader and answer key. Another answer key
-    raises an InputError unless `allow_different` is set."""
+    """Returns notes where one checkpoint's tasks on a benchmark differ in captions, reader or
+    answer key. Another answer key raises an InputError unless `allow_different` is set."""
     notes: dict[TaskRun, list[Note]] = {run: [] for run in runs}
     rows = map_reduce(runs, lambda run: (run.name, run.split, run.comparison_key))
     for run, other in flatten(permutations(row, 2) for row in rows.values()):

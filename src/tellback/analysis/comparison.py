@@ -200,6 +200,7 @@ def _build_subject(run: TaskRun, filter_name: str, system: str | None = None) ->
 
 
 def _build_pair(a: TaskRun, b: TaskRun, subject: Subject, difference: Difference) -> Pair:
+    """Builds the JSON record of two runs' paired difference, with its interval and p-value."""
     return Pair(
         a=a.name,
         b=b.name,
@@ -246,6 +247,7 @@ def _format_difference_cells(pair: Pair) -> list[object]:
 
 
 def _format_title(subject: Subject) -> str:
+    """Returns a table's title: the data set's title, followed by the metric's name."""
     return f"{subject['title']} {subject['measure']}"
 
 
@@ -271,6 +273,7 @@ def _build_pairs_table(pairs: Sequence[Pair], count: int) -> Table:
 
 
 def _build_scores_table(scores: Sequence[RunScore]) -> Table:
+    """Builds a table of each run's item count, score and 95% interval."""
     unit = Unit(scores[0]["unit"])
     return Table(
         title=_format_title(scores[0]) + describe_direction(scores[0]["higher_is_better"]),

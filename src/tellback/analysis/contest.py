@@ -31,6 +31,7 @@ class Contest:
 
     @property
     def tests(self) -> int:
+        """The number of significance tests to correct for: every pair in every round."""
         return max(1, math.comb(len(self.entrants), 2)) * len(self.sizes)
 
     def find_eliminator(self, name: str) -> str | None:
@@ -48,6 +49,7 @@ class Contest:
 
     @property
     def next_round(self) -> int:
+        """The zero-based index of the next elimination round."""
         return sum(size <= max(self.reached.values(), default=0) for size in self.sizes)
 
     def record_round(self, observed: Mapping[str, Mapping[str, Observed]]) -> None:

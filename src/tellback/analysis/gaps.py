@@ -74,6 +74,7 @@ class Losses:
 
     @cached_property
     def by_cause(self) -> dict[str, Observed]:
+        """Each question's lost score (zero or negative), by cause: left out, wrong or unparsed."""
         total, marked = self.total, self.run.scored.marked(self._filter)
         counted = (
             outcome for doc, outcome in marked if total.metric.observe(doc, outcome) is not None
@@ -132,6 +133,7 @@ def _find_main_categories(a: Losses, b: Losses, gap: float) -> list[CategoryGap]
     count = len(items_a.ids if shared is None else shared)
 
     def select_category_values(run: Observed, label: str) -> NDArray[np.float64]:
+        """Returns a run's scores on those questions of a category that both runs have."""
         places, items = run.items.by_label("category")[label]
         values: NDArray[np.float64] = run.values[places]
         return values if shared is None else values[[name in shared for name in items.ids]]
@@ -171,6 +173,7 @@ class GapLabel(str):
     category: str | None = None
 
     def with_filter(self, cause: str | None = None, category: str | None = None) -> Self:
+        """Stores the cause and category by which this row's link filters items. Returns self."""
         self.cause, self.category = cause, category
         return self
 
@@ -188,6 +191,7 @@ def build_gap_table(gap: Gap) -> Table:
         return make_delta_cell(value and sign * value, Unit.SHARE)
 
     def build_row(words: str, part: GapPart, cause: str | None = None) -> list[object]:
+        """Returns a row with the label, points and 95% interval of one part of the gap."""
         bounds = part["ci95"] and sorted(sign * end for end in part["ci95"])
         label = GapLabel(words).with_filter(cause)
         return [

@@ -174,8 +174,8 @@ FACTORS = {
 
 
 def assign_levels(runs: Sequence[list[TaskRun]], factor: str) -> list[list[TaskRun]]:
-    """Returns each run in a list of its own, and each caption run with its level of `factor`. Runs
-    with the same name, kind and replies are kept once."""
+    """Labels each caption run with its reader or prompt, whichever `factor` names. Returns each
+    run in a list of its own, once for each name, kind and set of replies."""
     if factor not in FACTORS:
         raise unknown_name_error("factor in --vary:", factor, FACTORS)
     name_level, find_mismatches = FACTORS[factor]
@@ -206,7 +206,7 @@ def assign_levels(runs: Sequence[list[TaskRun]], factor: str) -> list[list[TaskR
 
 
 def group_across_levels(runs: Sequence[TaskRun]) -> list[list[TaskRun]]:
-    """Groups the runs that have a `--vary` level by task and data set, so a group spans levels."""
+    """Groups runs by task and data set, across the readers or prompts that `--vary` compares."""
     with_level = (run for run in runs if run.level)
     return list(
         map_reduce(
@@ -216,7 +216,8 @@ def group_across_levels(runs: Sequence[TaskRun]) -> list[list[TaskRun]]:
 
 
 def compute_rank_agreements(runs: Sequence[TaskRun], factor: str) -> Iterator[RankAgreement]:
-    """Yields, for each task and pair of levels, how similarly the levels rank the checkpoints."""
+    """Yields Kendall's and Spearman's correlation of the checkpoints' scores under each pair of
+    readers or prompts, for each task."""
     from scipy.stats import kendalltau
 
     for task_runs in group_across_levels(runs):

@@ -105,6 +105,7 @@ def find_media(
 
 
 def _describe_affected_items(names: Sequence[str], total: int) -> str:
+    """Returns a warning's subject, such as "The media of 2 of 50 items (a, b)"."""
     return f"The media of {len(names):,} of {total:,} items ({join_few(names, 3)})"
 
 
@@ -160,6 +161,7 @@ def _label_images(images: Sequence[LazyImage], labels: Sequence[str]) -> Labelle
     """Returns an evenly spaced sample of an item's images, each with a label such as its time."""
 
     def build_label(index: int) -> str:
+        """Returns an image's given label, or else its time in the clip or its position."""
         source = images[index].source
         if index < len(labels):
             return labels[index]

@@ -226,6 +226,7 @@ def get_must_match_options(run: TaskRun) -> dict[str, Any] | None:
 
 
 def _known_and_different(first: object, second: object) -> bool:
+    """Returns whether both values are non-empty and unequal."""
     return bool(first and second and first != second)
 
 

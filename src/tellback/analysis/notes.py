@@ -28,6 +28,7 @@ class RunNote:
 
     @property
     def subject(self) -> str:
+        """The name under which the note is printed: a custom data set's title, or the task."""
         return self.own_title or self.task
 
 
@@ -138,4 +139,5 @@ def _merge_texts(notes: Sequence[Note]) -> str:
 
 
 def _format_range(values: Sequence[Any]) -> str:
+    """Returns "MIN to MAX", or the single value if all are equal."""
     return str(values[0]) if len(set(values)) == 1 else f"{min(values)} to {max(values)}"

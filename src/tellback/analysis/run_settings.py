@@ -45,6 +45,7 @@ def build_settings_notes(runs: Sequence[TaskRun]) -> Iterator[list[Note]]:
 
 
 def _format_value(value: object) -> str:
+    """Words a setting's value for a footnote, as in "at 0.7" or "unset"."""
     if value is None:
         return "unset"
     return f"at {value}" if isinstance(value, int | float) else f"at {excerpt(value, 40)}"

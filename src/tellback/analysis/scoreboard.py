@@ -249,6 +249,7 @@ def build_scoreboard_table(board: Scoreboard) -> Table:
 
 
 def _build_heading(column: ScoreboardColumn) -> Heading:
+    """Converts a scoreboard column to a table heading with its footnote marks."""
     return Heading(
         column["name"],
         column["title"],
@@ -261,6 +262,7 @@ def _build_heading(column: ScoreboardColumn) -> Heading:
 
 
 def _format_cell(column: ScoreboardColumn, cell: ScoreboardCell | None) -> str:
+    """Formats a score with its standard error and marks, or a placeholder if it is absent."""
     if cell is None:
         return ABSENT
     return Score(

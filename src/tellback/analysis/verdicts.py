@@ -31,6 +31,7 @@ class Verdict(TypedDict):
 
 
 def build_verdict(sentences: Sequence[Sentence]) -> Verdict:
+    """Returns a result's concluding sentences, both as one text and as records."""
     return Verdict(verdict="\n".join(format_sentences(sentences)), typed_verdict=list(sentences))
 
 
@@ -40,6 +41,7 @@ def add_sentences(result: Verdict, sentences: Sequence[Sentence]) -> None:
 
 
 def format_sentences(sentences: Sequence[Sentence]) -> list[str]:
+    """Formats each sentence as "subject: text"."""
     return [f"{sentence['subject']}: {sentence['text']}" for sentence in sentences]
 
 

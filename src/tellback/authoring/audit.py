@@ -103,6 +103,7 @@ class Answers:
 
     @classmethod
     def from_scored(cls, scored: Scored) -> Self:
+        """Extracts each question's parsed answer, pick and correctness, and the abstentions."""
         docs, parsed = scored.docs, [answer for (answer,) in scored.readings()]
         if not is_multiple_choice(docs[0]):
             outcomes = [outcome for _, outcome in scored.marked()]
@@ -121,6 +122,7 @@ class Answers:
 
 
 def _average(values: Sequence[float]) -> float:
+    """Returns the mean, or 0 if there are no values."""
     return stats.mean(values) or 0.0
 
 
@@ -266,6 +268,7 @@ def _list_faults(figures: ReaderFigures, gains: Sequence[float], work: ReaderWor
 
 
 def _format_verdict(figures: ReaderFigures, faults: Sequence[str]) -> str:
+    """Returns the sentence that calls a reader model fit or unfit, with the evidence."""
     reader, gain = figures["reader"], figures["gain"]["value"]
     if faults:
         return f"{reader} is unfit: {'; '.join(faults)}."

@@ -49,6 +49,7 @@ class Draft:
 
 
 def build_question_prompt(draft: Draft, noun: str, reference: str, round_number: int) -> str:
+    """Returns the prompt that asks a VLM to write a question and answer on the draft's aspect."""
     context = f"{reference}\n" if reference else ""
     another = (
         f" Ask about a less obvious detail (variation {round_number})." if round_number else ""
@@ -60,11 +61,13 @@ def build_question_prompt(draft: Draft, noun: str, reference: str, round_number:
 
 
 def build_answer_prompt(draft: Draft, reference: str) -> str:
+    """Returns the prompt that asks a VLM to answer the draft's question in a few words."""
     context = f"{reference}\n" if reference else ""
     return f"{context}{draft.question} Answer in one to three words."
 
 
 def build_distractor_prompt(draft: Draft) -> str:
+    """Returns the prompt that asks a VLM for three plausible wrong answers."""
     return (
         f"{draft.question} {draft.answer} is right. Name three other possible answers, which fit "
         "this scene but are wrong. Use a numbered list."
@@ -78,6 +81,7 @@ def build_top_up_prompt(draft: Draft) -> str:
 
 
 def build_truth_prompt(draft: Draft, distractor: str) -> str:
+    """Returns the yes/no prompt that asks a VLM whether a distractor is in fact true."""
     return f'{draft.question} Is "{distractor}" a true answer? Answer yes or no.'
 
 
@@ -92,6 +96,7 @@ def parse_question(reply: str) -> tuple[str, str]:
 
 
 def parse_answer(reply: str) -> str:
+    """Returns a reply's first line, without reasoning or markdown, as an option's text."""
     line = strip_reasoning_and_markdown(reply).partition("\n")[0]
     return _normalize_option(line.rstrip(". "))  # "3." is an answer here, not a list's label
 
@@ -124,6 +129,7 @@ def _tokenize(text: str) -> tuple[str, ...]:
 
 
 def _contains_phrase(text: str, part: str) -> bool:
+    """Returns whether `part`'s words occur in a row in `text`, ignoring case and stop words."""
     return f" {' '.join(_tokenize(part))} " in f" {' '.join(_tokenize(text))} "
 
 
@@ -190,6 +196,7 @@ class Collection:
 
     @property
     def noun(self) -> str:
+        """The word for one item in prompts: "video" or "image"."""
         return "video" if self.is_video else "image"
 
     def build_items(self, sampling: Sampling, mode: VideoInput) -> list[Doc]:

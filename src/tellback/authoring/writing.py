@@ -98,6 +98,7 @@ class QuestionWriter:
 
     @property
     def kept(self) -> list[Draft]:
+        """The draft questions that no check has rejected so far."""
         return [draft for draft in self.drafts if draft.rejection is None]
 
     def run(self) -> None:
@@ -149,6 +150,7 @@ class QuestionWriter:
         return scored
 
     def _build_reader_stage(self, selected: Sequence[Draft]) -> Stage:
+        """Builds the stage that puts these drafts to the reader as multiple-choice questions."""
         options, docs = self.task.options(), Documents(map(build_document, selected))
         return Stage(self.task, options, docs, self.task.build_decoding(options, {}))
 
@@ -232,4 +234,5 @@ class QuestionWriter:
 
 
 def _list_earlier_kept(draft: Draft, siblings: Sequence[Draft]) -> list[Draft]:
+    """Returns the siblings that come before this draft and have not been rejected."""
     return [other for other in siblings if other.index < draft.index and other.rejection is None]

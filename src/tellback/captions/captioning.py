@@ -40,11 +40,13 @@ class Aspect:
     examples: tuple[str, ...]
 
     def __str__(self) -> str:
+        """Returns the taxonomy path and its examples, as in "Attribute -> Color (e.g., red)"."""
         examples = f" (e.g., {', '.join(self.examples)})" if self.examples else ""
         return " -> ".join(self.levels) + examples
 
 
 def read_aspects(path: Path) -> list[Aspect]:
+    """Reads a JSON taxonomy of things to describe, and returns an aspect for each leaf."""
     taxonomy = parse_single_json_value(read_text(path), path)
     if not isinstance(taxonomy, dict) or not taxonomy:
         raise InputError(
@@ -54,6 +56,7 @@ def read_aspects(path: Path) -> list[Aspect]:
 
 
 def _walk_leaves(node: object, levels: tuple[str, ...]) -> Iterator[Aspect]:
+    """Yields each leaf of a nested taxonomy as an aspect, with its path and examples."""
     if isinstance(node, dict) and node:
         for name, child in node.items():
             yield from _walk_leaves(child, (*levels, name))

@@ -142,6 +142,7 @@ def score_placeholder_reply(stage: Stage) -> None:
 
 
 def require_documents(stage: Stage) -> Stage:
+    """Returns the stage, and raises if it has no documents to ask about."""
     if stage.docs:
         return stage
     if stage.count:
@@ -190,10 +191,12 @@ def _build_inputs(samples: Sequence[Sample], are_captions: bool) -> Doc:
 
 
 def _merge_inputs(doc: Doc, inputs: Doc) -> Doc:
+    """Returns the document's own `inputs`, overridden by these."""
     return doc["inputs"] | inputs if "inputs" in doc else inputs
 
 
 def _warn_of_blank_captions(inputs: Mapping[str, Doc], unfinished: Collection[str]) -> list[Note]:
+    """Returns notes on captions that are empty, unfinished or only a word such as "null"."""
     texts = {name: entry["caption"].strip() for name, entry in inputs.items()}
     blank, notes = [name for name, text in texts.items() if not text], []
     if empty := [name for name in blank if name not in unfinished]:

@@ -103,16 +103,19 @@ def parse_letter(reply: str, doc: Doc) -> str | None:
 
 
 def score_letter(doc: Doc, letters: Sequence[str | None]) -> Outcome:
+    """Scores the parsed option letter of a multiple-choice reply against the target."""
     picked = mcqa.get_option_text(doc, letters[0])
     is_right = letters[0] == doc["target"]
     return {"acc": int(is_right), "unparsed": int(picked is None), "picked": picked}
 
 
 def build_metrics(_: Sequence[Doc]) -> list[Metric]:
+    """Returns a multiple-choice control's metrics: accuracy and the share of unparsed replies."""
     return [share("acc"), share("unparsed", higher_is_better=False)]
 
 
 def refuse_controls(task: TaskDefinition, options: Options, command: str) -> None:
+    """Raises if the options ask for a control, such as `blind`, which `command` cannot run."""
     if names := list_requested_controls(task, dict(options)):
         option = names[0] if names[0] in CONTROLS else "word_limits"
         raise InputError(
@@ -122,7 +125,8 @@ def refuse_controls(task: TaskDefinition, options: Options, command: str) -> Non
 
 
 def build_control_stage(name: str, questions: Stage, captioning: Stage | None = None) -> Stage:
-    """Builds the stage of `blind` or of `direct`, which shows the media of `captioning`."""
+    """Builds a control that asks the questions without a caption (`blind`), or with the images
+    or clips of `captioning` in its place (`direct`)."""
     task, items = derive_control_task(questions.task, name), captioning.docs if captioning else []
     if build_documents := task.config.get("control_documents"):
         if questions.docs and not mcqa.is_multiple_choice(doc := questions.docs[0]):
@@ -171,6 +175,7 @@ def find_guessable(blind: Scored) -> dict[str, int]:
 
 
 def warn_of_unparsed_guesses(blind: Scored) -> list[Note]:
+    """Returns a note if over half of the reader's answers without a caption are unparsed."""
     unparsed = sum(outcome["unparsed"] for _, outcome in blind.marked())
     note = kinds.BLIND_UNREAD(count=unparsed, total=len(blind.docs))
     return [note] if 2 * unparsed > len(blind.docs) else []

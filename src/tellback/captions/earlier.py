@@ -47,6 +47,7 @@ class EarlierStage:
 
     @property
     def texts(self) -> dict[str, str]:
+        """The text of each reply, such as a caption, by its document's id."""
         return {sample.doc["id"]: sample.reply for sample in self.samples}
 
 
@@ -112,6 +113,7 @@ class _Verbatim(Sample):
 
     @property
     def reply(self) -> str:
+        """The first reply's text, with its surrounding whitespace kept."""
         return self.replies[0].text
 
 
@@ -133,6 +135,7 @@ def _load_run(record: TaskRecord, task: TaskDefinition | None) -> EarlierStage:
 
 
 def _wrote_captions(record: TaskRecord) -> bool:
+    """Returns whether a saved stage is a captioning stage."""
     first = read_first_document(DataFile(record.samples))
     migration.upgrade_stamps([first])
     return "captions" in record.files or bool(first["tellback"].get("captions"))

@@ -54,6 +54,7 @@ def read_logged_captions(path: Path) -> LoggedCaptions:
 
 
 def _read_captions(path: Path) -> dict[str, str]:
+    """Reads the captions in one lmms-eval samples file, by their item's id."""
     rows = []
     for row in DataFile(path).rows(["filtered_resps"]):
         # Current releases leave out the document, and there CaptionQA's target is the image's id.

@@ -48,10 +48,12 @@ class Question:
 
     @property
     def position(self) -> str:
+        """Its item's id and its index among that item's questions, as "ITEM/INDEX"."""
         return f"{self.item}/{self.index}"
 
     @property
     def answer_index(self) -> int | None:
+        """The index of the first choice whose text is the answer, or None."""
         trimmed = [choice.strip() for choice in self.choices]
         return trimmed.index(self.answer.strip()) if self.answer.strip() in trimmed else None
 
@@ -73,6 +75,7 @@ class Question:
 
     @property
     def has_duplicate_answer(self) -> bool:
+        """Whether the right answer appears more than once among the choices."""
         return [choice.strip() for choice in self.choices].count(self.answer.strip()) > 1
 
 
@@ -166,6 +169,7 @@ def is_cannot_answer(option: str | None) -> bool:
 
 @reading
 def parse_letter_flexibly(reply: str, doc: Doc) -> str | None:
+    """Returns the letter of the option that a free-form reply picks, or None."""
     return read_letter(reply, doc, doc["question"])
 
 

@@ -142,6 +142,7 @@ def _read_media_rows(
 
 
 def _extract_media(row: Row, columns: Sequence[str], locate: Locate) -> _MediaRow:
+    """Splits a data row into its images or clips and its remaining fields."""
     column = row.find_filled(*columns)
     entries = row.entries(column)
     typed = tuple(
@@ -175,6 +176,7 @@ def _name_images(first_rows: Mapping[str, _MediaRow], find_file: FindFile) -> di
     originals = find_originals({name: file for name in all_media if (file := find_file(name))})
 
     def identify_media(entry: _MediaRow) -> object:
+        """Returns a key that is equal for rows whose media files are copies of each other."""
         return tuple(originals.get(name, name) for name in entry.media) or entry.id
 
     groups = list(map_reduce(first_rows.values(), identify_media).values())

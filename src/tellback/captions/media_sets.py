@@ -38,6 +38,7 @@ class ClipOptions(CaptionOptions, FrameOptions):
 
     @classmethod
     def find_data_files(cls, folder: Path) -> list[Path]:
+        """Returns a list with the folder's questions file, or an empty list."""
         return [file] if (file := find_questions_file(folder)) else []
 
     @classmethod
@@ -75,6 +76,7 @@ class ClipOptions(CaptionOptions, FrameOptions):
         return path
 
     def fetch_data_files(self) -> list[Path]:
+        """Returns the local question files, after downloading them if the set is public."""
         if isinstance(source := self.source, PublicSet):
             return source.fetch_question_files()
         if not (files := self.list_local_files(source)):
@@ -100,17 +102,20 @@ class ClipOptions(CaptionOptions, FrameOptions):
         return resolve_path(name, folder) if folder else None
 
     def _find_local_folder(self, option: str) -> Path | None:
+        """Returns the folder of the user's own images or videos, or None for a public set."""
         if isinstance(self.source, PublicSet):
             return None
         value = getattr(self, option)
         return user_path(value) if value else self.resolve_media_folder(option)
 
     def build_clip_inputs(self, items: Sequence[MediaItem]) -> dict[str, Doc]:
+        """Returns each item's video path and frame-sampling settings, by the item's id."""
         settings = {"sampling": vars(self.sampling), "video_input": self.video_input}
         paths = _resolve_clip_paths(items, self.resolve_media_folder("videos"))
         return {name: {"video": path, **settings} for name, path in paths.items()}
 
     def build_video_input_notes(self) -> list[Note]:
+        """Returns a note on how clips reach the model, unless `video_input` is "auto"."""
         if self.video_input == "auto":
             return []
         return [kinds.VIDEO_INPUT(how=describe_video_input(self.video_input, self.sampling))]
@@ -164,6 +169,7 @@ class MediaSet:
         first_rows: dict[str, str] = {}  # the location of the first row of "images" and of "videos"
 
         def name_media(entry: object, row: Row) -> str:
+            """Returns a row's clip name or image path, and records which kind the row has."""
             first_rows.setdefault("videos" if row.has("video") else "images", row.where)
             if row.has("video"):
                 return row.label("video")
@@ -174,6 +180,7 @@ class MediaSet:
             )
 
         def find_file(name: str) -> Path | None:
+            """Returns the local path of an image or clip, or None for a public set."""
             if self.public:  # its items must be the same whether or not its media are here
                 return None
             return options.find_file("videos" if "videos" in first_rows else "images", name)

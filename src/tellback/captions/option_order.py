@@ -89,4 +89,5 @@ def _find_highest_index(option: str) -> int | None:
 
 
 def _label_to_index(label: str) -> int:
+    """Converts an option's letter or number, such as "B" or "2", to a zero-based index."""
     return int(label) - 1 if label.isdecimal() else ascii_uppercase.find(label.upper())

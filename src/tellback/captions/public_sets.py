@@ -41,22 +41,27 @@ class PublicSet:
 
     @property
     def unit(self) -> str:
+        """What the set consists of: "images" or "clips"."""
         return "images" if self.images else "clips"
 
     @property
     def media_option(self) -> str:
+        """The name of the task option that gives a local folder of the set's media."""
         return "images" if self.images else "videos"
 
     def fetch_question_files(self) -> list[Path]:
+        """Downloads any missing question files from GitHub or the hub, and returns their paths."""
         if self.github:
             address = f"https://raw.githubusercontent.com/{self.github}"
             return [download(f"{address}/{n}", blob, n) for n, blob in self.blob_ids.items()]
         return self._run_with_listing(self._fetch_questions)
 
     def fetch_media_folder(self) -> Path:
+        """Downloads any missing images or clips, and returns their folder."""
         return self._run_with_listing(self._fetch_media)
 
     def _fetch_questions(self, folder: Path, files: list[HubFile]) -> list[Path]:
+        """Downloads the question files among these hub files, and returns their paths."""
         return [download_hub_file(file, folder) for file in _match_files(files, self.questions)]
 
     def _fetch_media(self, folder: Path, files: list[HubFile]) -> Path:
@@ -136,15 +141,18 @@ class PublicSet:
         return [*questions, *media]
 
     def _select_media(self, files: Sequence[HubFile]) -> list[HubFile]:
+        """Returns the hub files that are the set's images or zip archives of clips."""
         return [f for f in _match_files(files, self.images or "*.zip") if "subtitle" not in f.name]
 
 
 def _store_listing(path: Path, files: list[HubFile]) -> list[HubFile]:
+    """Saves the list of a hub repository's files as JSON, and returns the list."""
     with open_atomically(path) as stream:
         stream.write(_LISTING.dump_json(files, indent=1))
     return files
 
 
 def _match_files(files: Sequence[HubFile], pattern: str) -> list[HubFile]:
+    """Returns the files whose names match a glob pattern, sorted by name."""
     matches = (file for file in files if pattern and PurePosixPath(file.name).match(pattern))
     return sorted(matches, key=lambda file: file.name)

@@ -29,6 +29,7 @@ class QuestionSet:
 def read_question_set(
     rows: Iterable[Row], media_columns: Sequence[str], locate: Locate, find_file: FindFile
 ) -> QuestionSet:
+    """Parses data rows into multiple-choice questions, grouped by their image or clip."""
     items, questions = dict[str, MediaItem](), list[Question]()
     for item, row_id, row in group_rows(rows, media_columns, locate, find_file, "questions"):
         items[item.id] = item
@@ -43,6 +44,7 @@ def read_question_set(
 
 
 def find_questions_file(folder: Path) -> Path | None:
+    """Returns the folder's questions.jsonl (or .json, .csv, .tsv, .xlsx), or None."""
     names = (f"questions.{suffix}" for suffix in ("jsonl", "json", "csv", "tsv", "xlsx"))
     return next((folder / name for name in names if (folder / name).is_file()), None)
 
@@ -75,6 +77,7 @@ def read_question_text(row: Row) -> str:
 
 
 def has_choices(row: Row) -> bool:
+    """Returns whether a data row has multiple-choice options, in a list or in columns."""
     columns = ("choices", "options", "a0", *(f"{prefix}a" for prefix in _PREFIXES))
     return any(row.has(name) and row.fields[name] != "[]" for name in columns)
 

@@ -34,6 +34,7 @@ class ReaderTest:
         return stats.mean([mark for mark in marks if mark is not None])
 
     def describe_fault(self, passed: float) -> str:
+        """Returns the test's failure message, given the share of documents that passed."""
         return self.fault.format(failed=f"{1 - passed:.0%}")
 
 

@@ -49,6 +49,7 @@ def call_and_print(call: Callable[[], T], show: Callable[[T], None], *, as_json:
 
 
 def _make_console() -> Console:
+    """Returns a plain Rich console, 200 columns wide if the output is not a terminal."""
     return Console(width=None if sys.stdout.isatty() else 200, highlight=False, markup=False)
 
 
@@ -65,6 +66,7 @@ def show_notes(notes: Iterable[PrintedNote]) -> None:
 
 
 def show_files(files: Mapping[str, str]) -> None:
+    """Prints "Wrote PATH" for each file."""
     for path in files.values():
         print_line(f"Wrote {path}", "dim")
 
@@ -81,10 +83,12 @@ def show_sections(result: Printable) -> None:
 
 
 def show_text(text: str) -> None:
+    """Prints text as it is, except for terminal control codes, and adds no newline."""
     print(replace_control_codes(text.replace("\r", "")), end="")
 
 
 def show_scoreboard(board: Scoreboard, *, with_notes: bool = True) -> None:
+    """Prints the table of checkpoints' scores, its verdict and optionally its brief notes."""
     print_table(build_scoreboard_table(board), _make_console())
     print_line()
     print_line(board["verdict"], "bold")
@@ -94,6 +98,7 @@ def show_scoreboard(board: Scoreboard, *, with_notes: bool = True) -> None:
 
 
 def show_comparison(comparison: Comparison, *, verbose: bool) -> None:
+    """Prints the scoreboard and the main paired differences, or all of them if `verbose`."""
     if comparison["table"]:
         show_scoreboard(comparison["table"], with_notes=not verbose)
     if verbose:
@@ -109,6 +114,7 @@ def show_comparison(comparison: Comparison, *, verbose: bool) -> None:
 
 
 def _show_sweep(sweep: Sweep, *, verbose: bool) -> None:
+    """Prints the scoreboard of a run on several checkpoints, and warns of those that failed."""
     if sweep["table"] is None:  # the sweep only wrote captions
         _show_details(sweep["runs"])
         show_notes(sweep["typed_notes"])
@@ -126,6 +132,7 @@ def _show_sweep(sweep: Sweep, *, verbose: bool) -> None:
 
 
 def show_summary(summary: Summary) -> None:
+    """Prints a calibration summary's title, tables and notes."""
     print_line(f"\n{summary['title']}", "bold")
     show_sections(summary)
 
@@ -143,6 +150,7 @@ def show_results(results: RunOutput, *, verbose: bool = False) -> None:
 
 
 def _show_run(results: Sequence[Result], *, verbose: bool) -> None:
+    """Prints one checkpoint's scoreboard and written files, or every detail if `verbose`."""
     if board := results[0].get("table"):
         show_scoreboard(board, with_notes=not verbose)
     if verbose or not board:

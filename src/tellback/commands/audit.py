@@ -105,6 +105,7 @@ def _plan_reader_work(
     options, kwargs = questions.options, parse_arguments(gen_kwargs, "--reader_gen_kwargs")
 
     def build_stage(task: TaskDefinition) -> Stage:
+        """Builds a task's stage with the reader's generation settings."""
         decoding = task.build_decoding(
             options, select_gen_kwargs(task.name, kwargs, registry.task_names)
         )

@@ -162,6 +162,7 @@ def _refuse_to_overwrite(folder: Path) -> None:
 
 
 def _summarize_usage(usage: Usage) -> dict[str, int | None]:
+    """Returns a stage's counts of calls, cached replies and tokens."""
     return {
         "calls": usage.requests,
         "reused": usage.requests - usage.sent,
@@ -219,6 +220,7 @@ def _build_question_rows(writer: QuestionWriter, folder: Path) -> Iterator[dict[
 
 
 def _build_summary_tables(result: WrittenQuestions) -> list[Table]:
+    """Builds the tables of drafts dropped by each check, and of each stage's calls and tokens."""
     steps = [["drafted", "", result["drafts"]], *(list(s.values()) for s in result["funnel"])]
     costs = [[stage, *cost.values()] for stage, cost in result["spent"].items() if cost["calls"]]
     columns = ["stage", "calls", "reused", "prompt tokens", "reply tokens"]

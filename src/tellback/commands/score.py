@@ -157,7 +157,8 @@ def _score_file(
 
 
 def _plan_calibration(run: TaskRun, flags: CalibrationFlags) -> FollowUp:
-    """Returns the benchmark's calibration of a run, and raises if it has none or needs a model."""
+    """Returns the step that calibrates a judge's scores. Raises if there is none, or if that step
+    needs a model."""
     if run.benchmark.follow_up is None:
         raise InputError(f"{run.benchmark.name} cannot be calibrated. Leave out --calibrate.")
     task, docs = run.definition, Documents(run.scored.docs)

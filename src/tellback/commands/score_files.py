@@ -40,9 +40,11 @@ def save_scores(path: Path, run: TaskRun, follow_up: FollowUp | None) -> tuple[T
     calibration = Calibration(follow_up) if follow_up else None
 
     def calibrate(staged: Records) -> Texts:
+        """Runs any calibration on the staged result, and returns its files' texts by name."""
         return calibration.finish(run.replace(record=staged[label]), []) if calibration else {}
 
     def describe(record: TaskRecord) -> Result:
+        """Returns what `--json` prints for the saved record, with its files' paths."""
         summary = calibration.summarise(record) if calibration else None
         result, paths = build_result(run.replace(record=record), summary), list_files(record)
         names = [_SCORES, _ITEMS, *outputs]
@@ -51,6 +53,7 @@ def save_scores(path: Path, run: TaskRun, follow_up: FollowUp | None) -> tuple[T
         return result
 
     def format_scores(staged: Records) -> Texts:
+        """Returns the staged result as the JSON text of the scores file, by the file's name."""
         return {_SCORES: to_json(describe(staged[label]), indent=1) + "\n"}
 
     items = "".join(to_json(row) + "\n" for row in _build_item_rows(run.scored))

@@ -28,6 +28,7 @@ class Scene:
 
     @property
     def caption(self) -> str:
+        """The scene's true caption, such as "Two red circles on a white background"."""
         number = ("One", "Two", "Three")[self.count - 1]
         plural = "s" if self.count > 1 else ""
         return f"{number} {self.color} {self.shape}{plural} on a {self.background} background."
@@ -57,10 +58,12 @@ SIDE = 384
 
 
 def _build_question(text: str, answer: str, choices: Any, category: str) -> dict[str, Any]:
+    """Returns a multiple-choice question as an entry of `questions.jsonl`."""
     return {"question": text, "choices": list(choices), "answer": answer, "category": category}
 
 
 def _build_scene_questions(scene: Scene) -> list[dict[str, Any]]:
+    """Returns multiple-choice questions on a scene's shape, colour and background."""
     backgrounds = ("white", "black", "purple")
     return [
         _build_question("What shape is shown?", scene.shape, SHAPES, "Object"),
@@ -72,6 +75,7 @@ def _build_scene_questions(scene: Scene) -> list[dict[str, Any]]:
 
 
 def write_captionqa(folder: Path) -> Path:
+    """Writes a demo CaptionQA set of photographs and drawn shapes, and returns its folder."""
     make_folder(folder)
     rows = []
     # Each entry is a question, its answer, then the distractors.
@@ -98,6 +102,7 @@ def write_captionqa(folder: Path) -> Path:
 
 
 def write_claims(folder: Path) -> Path:
+    """Writes a demo set of drawn shapes with true claims about each, and returns its folder."""
     make_folder(folder)
     rows = []
     for index, scene in enumerate(_SCENES):

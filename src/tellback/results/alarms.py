@@ -32,6 +32,7 @@ def warn_of_parsing(
 def _warn_of_unparsed(
     filter_name: str | None, outcomes: Outcomes, is_headline: bool, replies: Replies
 ) -> Note | None:
+    """Returns a note if many replies are unparsed or empty, or any is unparsed in the headline."""
     state = "unparsed" if any("unparsed" in outcome for outcome in outcomes.values()) else "empty"
     ids = [name for name, outcome in outcomes.items() if outcome.get(state)]
     is_many = len(ids) > _MAX_UNPARSED * len(replies)
@@ -49,6 +50,7 @@ def _warn_of_unparsed(
 
 
 def _warn_of_disagreement(official: Outcomes, flexible: Outcomes, replies: Replies) -> Note | None:
+    """Returns a note if the official and flexible parsers often extract different answers."""
     picks = {n: (_format_pick(official[n]), _format_pick(flexible[n])) for n in official}
     ids = [name for name, (first, second) in picks.items() if first.lower() != second.lower()]
     if len(ids) <= _MAX_DISAGREEING * len(replies):
@@ -66,6 +68,7 @@ def _format_pick(outcome: Outcome) -> str:
 
 
 def warn_of_withheld(metrics: Iterable[str], reasons: Mapping[str, str]) -> list[Note]:
+    """Returns a note for each reason why some of these metrics are not reported."""
     by_reason = map_reduce((name for name in metrics if name in reasons), reasons.__getitem__)
     return [kinds.WITHHELD(metrics=", ".join(names), why=why) for why, names in by_reason.items()]
 

@@ -149,7 +149,8 @@ class _Draft:
     """The folder into which a new result's files are written, under their final names."""
 
     def __init__(self, run_folder: Path, in_use: set[str], freed: set[str]) -> None:
-        """`in_use` names the files of stages that stay, and `freed` those of replaced stages."""
+        """Creates the temporary folder for a commit's files. `in_use` names the files of stages
+        that stay, and `freed` those of replaced stages."""
         self.path = make_folder(run_folder / f"{STAGING}.partial")
         self._run_folder, self._in_use, self._freed = run_folder, in_use, freed
 
@@ -176,6 +177,7 @@ class _Draft:
         return record
 
     def _add_text(self, record: TaskRecord, kind: str, name: str, text: str) -> TaskRecord:
+        """Writes one text file, and returns the record with its name and digest under `kind`."""
         existing = self._run_folder / name
         is_unlisted = name not in self._in_use and name not in self._freed and existing.is_file()
         if is_unlisted and existing.read_bytes() == text.encode(errors="replace"):
@@ -196,6 +198,7 @@ class _Draft:
         return self.path / chosen
 
     def _is_free(self, name: str) -> bool:
+        """Returns whether a file name can be used without overwriting a file that must stay."""
         if name in self._in_use:
             return False
         return name in self._freed or not (self._run_folder / name).exists()

@@ -33,11 +33,16 @@ class Baseline:
 
 class StageResult(Protocol):
     @property
-    def name(self) -> str: ...
+    def name(self) -> str:
+        """The name of the run's checkpoint."""
+
     @property
-    def record(self) -> TaskRecord: ...
+    def record(self) -> TaskRecord:
+        """The stage's entry in run.json."""
+
     @property
-    def scored(self) -> Scored: ...
+    def scored(self) -> Scored:
+        """The stage's replies and their scores."""
 
 
 def is_control_of(control: TaskRecord, record: TaskRecord) -> bool:
@@ -99,6 +104,7 @@ def average_by_question(control: Scored) -> dict[str, Any]:
 
 
 def _format_label(control: str) -> str:
+    """Returns a control's name for display, with spaces for underscores."""
     return control.replace("_", " ")
 
 

@@ -19,6 +19,7 @@ GUESSED_ENCODING = NoteKind(
 
 
 def build_encoding_notes(guesses: Iterable[EncodingGuess]) -> list[Note]:
+    """Returns a note for each input file whose text encoding had to be guessed."""
     return [
         GUESSED_ENCODING(file=guess.path.name, encoding=guess.encoding, examples=guess.quotes)
         for guess in guesses

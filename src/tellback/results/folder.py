@@ -41,6 +41,7 @@ class RunFolder:
 
     @property
     def records(self) -> list[TaskRecord]:
+        """The records of all stages: the finished ones, then the running or failed ones."""
         return [*self.tasks.values(), *self.attempts.values()]
 
     def find_results(
@@ -88,6 +89,7 @@ def is_selected(record: TaskRecord, task: str | None) -> bool:
 
 
 def build_incomplete_error(record: TaskRecord) -> InputError:
+    """Returns the error that tells the user to run an unfinished stage's command again."""
     return InputError(
         f"{record.folder}: {record.label} is incomplete. Run its command again to finish."
     )
@@ -104,7 +106,7 @@ def build_ambiguity_error(path: Path, records: Sequence[TaskRecord]) -> InputErr
 
 
 def read_folder(path: Path) -> RunFolder:
-    """Reads a run folder's index. A folder without an index has no results."""
+    """Reads a run folder's index, run.json. A folder without an index has no results."""
     staged = path / STAGING / STAGED_INDEX
     if staged.exists():  # its writer is still moving the files, or was killed
         with suppress(InputError):  # the writer has just moved it
@@ -124,7 +126,7 @@ def read_existing_folder(path: Path) -> RunFolder:
 
 
 def read_index(file: Path, folder: Path, staging: Path | None = None) -> RunFolder:
-    """Parses and validates an index of any format, whose records name files in `folder`."""
+    """Parses and validates a run.json of any format version, whose files are in `folder`."""
     try:
         index = read_json(file)
     except InputError:
@@ -170,6 +172,7 @@ def _avoid_users_file(path: Path, signature: str) -> Path:
     at the start of its own."""
 
     def is_free_or_ours(candidate: Path) -> bool:
+        """Returns whether the path is unused, or holds a file that tellback wrote."""
         with suppress(OSError), candidate.open("rb") as file:
             return signature.encode() in file.read(1000)
         return not candidate.exists()
@@ -212,6 +215,7 @@ def read_sweep_members(path: Path) -> dict[str, list[TaskRecord]]:
     folder, by the name of its subfolder."""
 
     def is_of_a_checkpoint(record: TaskRecord, folder_name: str) -> bool:
+        """Returns whether a sweep or a training loop wrote this record for a checkpoint."""
         if record.scored_from:
             return False
         is_in_training = record.model is not None and record.model.backend == IN_MEMORY

@@ -41,15 +41,16 @@ class LockedFolder:
         return self.index.path
 
     def assign_labels(self, record: TaskRecord) -> TaskRecord:
-        """Returns the record with the labels that it and its `control_of` have in this folder."""
+        """Returns the record with its key in run.json (`label`) and its parent stage's key
+        (`control_of`) set to those that this folder uses."""
         record = record.replace(folder=self.path, label=self._choose_label(record.label, record))
         if record.control_of:
             return record.replace(control_of=self._choose_label(record.control_of, record))
         return record
 
     def _choose_label(self, label: str, record: TaskRecord) -> str:
-        """Returns the label under which the record's result already has this stage. A new stage
-        gets `label`, followed by the name of its data set if another set has that label."""
+        """Returns a stage's key in run.json: its existing key, or else `label`, followed by the
+        name of its data set if another set has that key."""
         for stored in self.index.records:
             has_set = stored.label.startswith(_append_data_set(label, stored))
             if stored.is_of_result(record) and (stored.label == label or has_set):
@@ -136,6 +137,7 @@ def move_staged_files(path: Path) -> None:
 
 
 def list_file_names(records: Sequence[TaskRecord]) -> set[str]:
+    """Returns the names of all the files that these stages' records list."""
     return {Path(name).name for record in records for name in record.files.values()}
 
 

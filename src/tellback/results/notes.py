@@ -44,6 +44,7 @@ class NoteKind:
         footnote: str | None = None,  # other wording for under a table, which may use `items`
         is_of_a_sample: bool = False,  # it says that only some of the set was run
     ) -> None:
+        """Registers a note template in `KINDS`. A plugin's names get its folder as a prefix."""
         # An outside benchmark's kinds are named FOLDER.NAME, so that no two names can collide.
         declared_in = Path(sys._getframe(1).f_code.co_filename).resolve()
         is_ours = any(folder in declared_in.parents for folder in _OUR_FOLDERS)
@@ -102,6 +103,7 @@ class Note:
         return _OPTIONAL_PART.sub(lambda part: "" if values[part[2]] is None else part[1], wording)
 
     def _prefix_stage(self, text: str) -> str:
+        """Returns "STAGE: text", or the text alone if the note names no stage."""
         return f"{self.stage}: {text}" if self.stage else text
 
     @property

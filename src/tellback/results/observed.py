@@ -28,6 +28,7 @@ class Items:
 
     @cached_property
     def clusters(self) -> NDArray[np.intp]:
+        """Each document's cluster, such as its image, as an integer for clustered errors."""
         return stats.index_clusters([doc["cluster"] for doc in self.docs])
 
     def by_label(self, group: str) -> dict[str, tuple[NDArray[np.intp], "Items"]]:
@@ -53,7 +54,7 @@ class Observed:
 
     @classmethod
     def of(cls, metric: Metric, pairs: Iterable[tuple[Doc, Any]], varies: bool = False) -> Self:
-        """Builds the record from (document, value) pairs, and drops those whose value is None."""
+        """Collects a metric's per-item scores from (document, value) pairs, dropping each None."""
         counted = [pair for pair in pairs if pair[1] is not None]
         observations = [observation for _, observation in counted]
         items = Items([doc for doc, _ in counted])
@@ -66,10 +67,12 @@ class Observed:
 
     @cached_property
     def estimate(self) -> intervals.Estimate:
+        """The metric's value, with its clustered standard error and 95% interval."""
         clusters = [doc["cluster"] for doc in self.items.docs]
         return self.metric.estimate(self.observations, clusters, self.limits)
 
     def by_label(self, group: str) -> dict[str, "Observed"]:
+        """Splits the per-item scores by their label in a group, such as `category`."""
         observation = self.observations.__getitem__
         return {
             label: replace(self, items=items, observations=list(map(observation, indices.tolist())))
@@ -112,6 +115,7 @@ class Observed:
 
     @cached_property
     def _by_cluster(self) -> dict[str, list[Any]]:
+        """The per-item scores, grouped by their image or clip."""
         pairs = zip(self.items.docs, self.observations, strict=True)
         return map_reduce(pairs, lambda pair: pair[0]["cluster"], itemgetter(1))
 

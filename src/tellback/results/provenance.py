@@ -8,6 +8,7 @@ from tellback.utils.files import digest
 
 
 def compute_provenance(scored: Scored, record: TaskRecord) -> Provenance:
+    """Returns the digests of a stage's models, questions, media, captions, prompts and replies."""
     task = scored.task
     tested = record.captioner if task.is_for_reader else record.model
     reader = record.model if task.is_for_reader else None
@@ -31,10 +32,12 @@ def collect_captions(scored: Scored) -> dict[str, str]:
 
 
 def collect_reply_texts(scored: Scored) -> dict[str, str]:
+    """Returns each document's reply, by the document's id."""
     return {sample.doc["id"]: sample.reply for sample in scored.samples()}
 
 
 def _digest_prompts(scored: Scored) -> str | None:
+    """Returns a hash of the prompts with earlier replies blanked, or None if they are unknown."""
     task, docs = scored.task, sorted(scored.docs, key=lambda doc: doc["id"])
     if task.has_varying_items:  # its prompts hold a model's words, so only its templates count
         templates = (task.config.get(key) for key in ("doc_to_text", "description"))

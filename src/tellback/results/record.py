@@ -42,6 +42,7 @@ class Usage(Record):
     @field_validator("settings")
     @classmethod
     def _hide_api_keys(cls, settings: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Masks API keys in the recorded request settings."""
         return list(map(sanitize_arguments, settings))
 
     def add_retries(self, retries: "Usage") -> Self:
@@ -143,6 +144,7 @@ class StageInputs(Record):
     @field_validator("asked_generation_kwargs", "generation_kwargs", check_fields=False)
     @classmethod
     def _hide_api_keys(cls, decoding: Decoding | None) -> Decoding | None:
+        """Masks API keys in the extra generation settings."""
         return decoding and decoding.with_changes(**sanitize_arguments(decoding.extras))
 
 
@@ -210,6 +212,7 @@ class Storage(Record):
 
     @property
     def samples(self) -> Path:
+        """The path of the stage's samples file, which has its documents and replies."""
         path = self.file("samples")
         assert path
         return path
@@ -224,7 +227,7 @@ class TaskRecord(Storage, Scores, Generation, Lineage, Invocation, StageInputs, 
     """All the parts of a stage's entry. For the stock `lm_eval`, only some fields are known."""
 
     def with_parts(self, *parts: Record) -> Self:
-        """Returns a copy with the fields that were given to these smaller records."""
+        """Returns a copy updated with the explicitly set fields of these partial records."""
         changes = {name: getattr(part, name) for part in parts for name in part.model_fields_set}
         return self.replace(**changes)
 
@@ -259,7 +262,7 @@ class TaskRecord(Storage, Scores, Generation, Lineage, Invocation, StageInputs, 
 
 
 def build_lineage(earlier: TaskRecord | None) -> Lineage:
-    """Returns the lineage of a stage that reads the replies of `earlier`."""
+    """Returns the captioner and the earlier stages behind a stage that reads `earlier`."""
     if earlier is None:
         return Lineage()
     reader = None

@@ -25,6 +25,7 @@ def read_first_document(file: DataFile) -> Any:
 
 
 def read_samples(file: DataFile) -> list[Sample]:
+    """Reads each document and its replies from a harness samples file. Raises if it is partial."""
     if read_first_document(file) is None:
         raise InputError(
             f"{file.path}: is not a samples file. Pass a run folder, or a samples_*.jsonl file "
@@ -65,6 +66,7 @@ def read_samples(file: DataFile) -> list[Sample]:
 
 
 def check_item_count(path: Path, count: int, expected: int | None) -> None:
+    """Raises if a samples file has fewer items than its run wrote."""
     if count < (expected or 0):
         raise InputError(
             f"{path}: ends early, after {count} of its run's {expected} items. Copy it again, or "
@@ -73,9 +75,11 @@ def check_item_count(path: Path, count: int, expected: int | None) -> None:
 
 
 def write_samples(path: Path, samples: Iterable[Mapping[str, Any]], count: int) -> None:
-    """Writes the harness's layout. The harness's writer is not atomic, and swallows errors."""
+    """Atomically writes a JSONL samples file in lm-eval's layout. lm-eval's own writer is not
+    atomic, and swallows errors."""
 
     def build_row(sample: Mapping[str, Any]) -> dict[str, Any]:
+        """Converts a sample to a row of lm-eval's samples file, with the replies' details."""
         arguments = {
             f"gen_args_{i}": {f"arg_{j}": argument for j, argument in enumerate(request)}
             for i, request in enumerate(sample["arguments"])

@@ -41,6 +41,7 @@ class Scored:
         media: Mapping[str, Sequence[str]] | None = None,
         usage: Usage | None = None,
     ) -> None:
+        """Builds the task's metrics and picks the headline. Replies are scored on first use."""
         self.task, self.docs, self._replies, self._media = task, docs, replies, media or {}
         self.usage = usage  # only if the replies have just been generated
         self.metrics = task.build_metrics(docs)
@@ -53,12 +54,14 @@ class Scored:
 
     @classmethod
     def from_samples(cls, task: TaskDefinition, samples: Sequence[Sample]) -> "Scored":
+        """Builds the scored replies from the samples that were loaded from a samples file."""
         replies = {sample.doc["id"]: sample.replies for sample in samples}
         media = {sample.doc["id"]: sample.media for sample in samples}
         return cls(task, [sample.doc for sample in samples], replies, media)
 
     @cached_property
     def replies(self) -> dict[str, list[Reply]]:
+        """Each document's replies by its id, with any reasoning split off."""
         known = self.task.find_known_replies(self.docs)
         return {
             doc["id"]: known.get(doc["id"])
@@ -71,6 +74,7 @@ class Scored:
 
     @property
     def _stamp(self) -> Doc:
+        """The metadata that tellback adds to each document, such as the task and its version."""
         return dict(self.docs[0].get("tellback", {})) if self.docs else {}
 
     @property
@@ -123,6 +127,7 @@ class Scored:
         return answers
 
     def samples(self) -> list[Sample]:
+        """Returns each document with the replies that filters get, and its media's digests."""
         return [Sample(doc, self.answers[doc["id"]], self.media[doc["id"]]) for doc in self.docs]
 
     def readings(self, filter_name: str | None = None) -> list[list[Any]]:
@@ -136,13 +141,14 @@ class Scored:
         return self._readings[name]
 
     def marked(self, filter_name: str | None = None) -> list[Marked]:
-        """Returns each document with its outcome, by default under the headline filter."""
+        """Returns each document with its per-item scores, by default under the headline filter."""
         name = filter_name or self.headline[1]
         if name not in self._marked:
             self._marked[name] = list(zip(self.docs, self._compute_outcomes(name), strict=True))
         return self._marked[name]
 
     def _compute_outcomes(self, filter_name: str) -> list[Outcome]:
+        """Scores each document's parsed replies under a filter. Withheld metrics get None."""
         sources = {m.source or m.name: m for m in reversed(self.metrics.values())}
         blanks = dict.fromkeys(self.withheld.keys() & sources.keys())
         return [
@@ -163,6 +169,7 @@ class Scored:
         return outcome
 
     def _check_value(self, doc: Doc, key: str, metric: Metric, value: Any) -> None:
+        """Raises if a document's metric value has the wrong shape or is out of bounds."""
         is_pair, number = isinstance(value, tuple | list), value
         if is_pair != (metric.estimator is RATIO):
             advice = "Give a pair of a numerator and a denominator"
@@ -208,6 +215,7 @@ class Scored:
 
     @property
     def limits(self) -> tuple[float, float]:
+        """The lowest and highest value that the headline metric can take."""
         return self.observed().limits
 
     def score(self, filter_name: str | None = None) -> intervals.Estimate:
@@ -221,9 +229,11 @@ class Scored:
 
     @property
     def groups(self) -> list[str]:
+        """The names of the fields by which scores can be broken down, such as `category`."""
         return list(dict.fromkeys(group for doc in self.docs for group in doc["groups"]))
 
     def by_group(self, group: str) -> dict[str, list[Marked]]:
+        """Returns the (document, outcome) pairs for each label of a group, such as `category`."""
         return _split_by_label(self.marked(), group)
 
     def unit(self, name: str) -> Unit:
@@ -354,6 +364,7 @@ class _Subset(Scored):
     def __init__(
         self, whole: Scored, ids: Container[str], without: LeftOut, *, has_score: bool
     ) -> None:
+        """Builds a view of `whole` on these ids. `without` names ids to omit for each metric."""
         docs = [doc for doc in whole.docs if doc["id"] in ids]
         super().__init__(whole.task, docs, {})
         self._whole, self._ids, self._has_score = whole, ids, has_score
@@ -369,10 +380,12 @@ class _Subset(Scored):
         return {doc["id"]: self._whole.media[doc["id"]] for doc in self.docs}
 
     def _compute_outcomes(self, filter_name: str) -> list[Outcome]:
+        """Returns the whole run's outcomes for this subset's documents, without scoring again."""
         marked = self._whole.marked(filter_name)
         return [outcome for doc, outcome in marked if doc["id"] in self._ids]
 
     def observed(self, filter_name: str | None = None, name: str | None = None) -> Observed:
+        """Returns a metric's per-item values except the omitted, or none if there is no score."""
         observed = super().observed(filter_name, name)
         if omitted := self._omitted.get(observed.metric.name):
             pairs = zip(observed.items.docs, observed.observations, strict=True)
@@ -382,10 +395,12 @@ class _Subset(Scored):
         return replace(Observed.of(observed.metric, []), limits=observed.limits)
 
     def value(self, name: str) -> float | None:
+        """Returns one metric on this subset, or None if the task lacks that metric."""
         return self.observed(name=name).estimate.value if name in self.metrics else None
 
 
 def _split_by_label(marked: Sequence[Marked], group: str) -> dict[str, list[Marked]]:
+    """Groups (document, outcome) pairs by their label in a group, such as `category`."""
     labelled = [pair for pair in marked if group in pair[0]["groups"]]
     return dict(sorted(map_reduce(labelled, lambda pair: pair[0]["groups"][group]).items()))
 

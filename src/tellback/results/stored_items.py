@@ -27,6 +27,7 @@ from tellback.utils.files import digest, open_atomically, to_utf8_json, xxhash_f
 
 
 def write_items(path: Path, scored: Scored, samples: Path) -> None:
+    """Saves a stage's questions, replies and scores as gzipped columns, for fast reloading."""
     columns: dict[str, Iterable[object]] = {
         "question": map(get_question_fields, scored.docs),
         "inputs": (doc.get("inputs") for doc in scored.docs),
@@ -84,11 +85,13 @@ class _Column(NamedTuple):
 
     @classmethod
     def encode(cls, values: Iterable[object]) -> "_Column":
+        """Dictionary-encodes values as JSON: the distinct values, and each row's index."""
         known: dict[bytes, int] = {}
         indices = [known.setdefault(to_utf8_json(value), len(known)) for value in values]
         return cls(b"[%b]" % b",".join(known), to_utf8_json(indices))
 
     def decode(self, parse: Callable[[bytes], list[Any]] = json.loads) -> list[Any]:
+        """Expands the dictionary-encoded column to a value for each row."""
         return list(map(parse(self.distinct).__getitem__, json.loads(self.indices)))
 
 
@@ -103,6 +106,7 @@ class _StoredScored(Scored):
         columns: dict[str, _Column],
         header: Mapping[str, Any],
     ) -> None:
+        """Rebuilds the documents from a saved table. Its other columns are decoded on first use."""
         self._columns, self._header, stamp = columns, header, header["stamp"]
         docs = [
             question | ({"inputs": inputs, "tellback": stamp} if inputs else {"tellback": stamp})
@@ -111,30 +115,36 @@ class _StoredScored(Scored):
         super().__init__(task, docs, {})
 
     def _by_id(self, values: list[Any]) -> dict[str, Any]:
+        """Maps each document's id to its value in a column."""
         return {doc["id"]: value for doc, value in zip(self.docs, values, strict=True)}
 
     def _compute_outcomes(self, filter_name: str) -> list[Outcome]:
+        """Returns the saved per-item scores under a filter, without scoring again."""
         return self._columns[f"outcome,{filter_name}"].decode()
 
     @cached_property
     def replies(self) -> dict[str, list[Reply]]:
         def parse(text: bytes) -> list[list[Reply]]:
+            """Parses the JSON of the saved column of replies."""
             return [[Reply.from_stored(*reply) for reply in row] for row in json.loads(text)]
 
         return self._by_id(self._columns["replies"].decode(parse))
 
     @cached_property
     def media(self) -> dict[str, Sequence[str]]:
+        """The saved digests of each document's images, by its id."""
         return self._by_id(self._columns["media"].decode())
 
     @cached_property
     def unfinished(self) -> Unfinished:
+        """The replies that were cut off or refused, with their saved reasons."""
         reasons = self._header["unfinished"]
         found = {name: (why, self.replies[name][0]) for name, why in reasons.items()}
         return Unfinished(self.task, found, len(self.docs))
 
     @cached_property
     def alarms(self) -> list[Note]:
+        """The saved warnings about unfinished or unparsed replies."""
         return parse_notes(self._header)
 
     @cached_property

@@ -119,9 +119,11 @@ class Unfinished:
 
     @property
     def reasons(self) -> dict[str, str]:
+        """Why each unfinished reply is unfinished, such as "refused", by its document's id."""
         return {name: why for name, (why, _) in self.by_id.items()}
 
     def alarms(self) -> list[Note]:
+        """Returns a note that counts the unfinished replies by reason, if there are any."""
         kind = kinds.UNFINISHED_CAPTIONS if self.task.writes_captions else kinds.UNFINISHED
         note = kind(self.by_id, total=self.total, stage=self.task.name, reasons=self._summarise())
         return [note] if self.by_id else []
@@ -201,6 +203,7 @@ class UnfinishedMonitor:
     def __init__(
         self, task: TaskDefinition, docs: Sequence[Doc], decoding: Decoding, *, asks_again: bool
     ) -> None:
+        """Starts an empty tally. With `asks_again`, cut-off replies do not count as unfinished."""
         self._task, self._docs, self._decoding = task, docs, decoding
         self._ignored = _CUT_SHORT if asks_again else ()
         self._seen: set[str] = set()

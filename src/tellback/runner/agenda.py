@@ -21,7 +21,7 @@ class Agenda:
     _used: set[str] = field(default_factory=set)
 
     def add(self, spec: ModelSpec, stage: Stage) -> None:
-        """Appends a stage, and the model that answers the stage, to the running order."""
+        """Queues the vLLM engine that a stage needs, and records the features that it requires."""
         if not runs_on_vllm(spec):
             return
         key = get_engine_key(spec)
@@ -31,6 +31,7 @@ class Agenda:
             self._waiting.setdefault(key, spec)
 
     def has_used_engine_of(self, spec: ModelSpec) -> bool:
+        """Returns whether an earlier job has used the inference engine that this model needs."""
         return get_engine_key(spec) in self._used
 
     def begin_job(self, spec: ModelSpec) -> Outlook:

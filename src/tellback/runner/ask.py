@@ -204,6 +204,7 @@ def _send_job(
         pace = Pace(model=spec.name, identity=spec.identity)
 
     def time_batches(batches: Iterable[Batch]) -> Iterator[Batch]:
+        """Yields the batches, adding each one's time to the pace and advancing the progress."""
         since = time.perf_counter()
         for batch in batches:
             pace.add_batch(batch, time.perf_counter() - since)

@@ -50,8 +50,8 @@ _PACES = TypeAdapter(dict[str, Pace])
 
 
 def merge_paces(all_paces: Iterable[Mapping[str, Pace]]) -> dict[str, Pace]:
-    """Returns the last pace of each stage, with the stage's longest loading times. In a sweep,
-    only the first checkpoint starts an engine, and only the others reload its weights."""
+    """Returns each stage's latest throughput, with its longest loading times. In a sweep, only
+    the first checkpoint starts an engine, and only the others reload its weights."""
     merged: dict[str, Pace] = {}
     for paces in all_paces:
         for stage, pace in paces.items():
@@ -86,13 +86,14 @@ class ReplyCache:
             return {key: reply for line in lines for key, reply in _parse_line(line).items()}
 
     def read_paces(self) -> dict[str, Pace]:
-        """Reads each stage's pace. Paces only serve estimates, so an unreadable file is ignored."""
+        """Reads each stage's measured throughput, for estimates. An unreadable file is ignored."""
         if self.folder:
             with suppress(OSError, ValidationError):
                 return _PACES.validate_json((self.folder / _PACE_FILE).read_bytes())
         return {}
 
     def save_pace(self, stage: str, pace: Pace) -> None:
+        """Saves a stage's measured throughput for later time estimates, ignoring write errors."""
         if self.folder and pace.requests:
             path = self.folder / _PACE_FILE
             with suppress(OSError), open_atomically(path, durable=False) as stream:
@@ -120,6 +121,7 @@ class _MemoryFile:
     replies: dict[str, Reply]
 
     def add(self, replies: Mapping[str, Reply], _: Mapping[str, Request]) -> None:
+        """Adds replies, by cache key, to the in-memory cache."""
         self.replies.update(replies)
 
 
@@ -127,6 +129,7 @@ class ReplyFile:
     """An open cache file. Each line is one batch, so a torn write loses only that batch."""
 
     def __init__(self, path: Path) -> None:
+        """Opens or creates a cache file for appending, and loads the replies that it has."""
         self.replies: dict[str, Reply] = {}
         make_folder(path.parent)
         self._stream = path.open("a+b", buffering=0)
@@ -141,6 +144,7 @@ class ReplyFile:
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        """Closes the file, after syncing it to disk unless an error was raised."""
         with self._stream:
             if error_type is None:
                 os.fsync(self._stream.fileno())

@@ -32,6 +32,7 @@ class TextNameLoader(yaml.SafeLoader):
     """A YAML loader that keeps names as text. Otherwise 1.10 would become 1.1, and `no` false."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        """Builds a YAML mapping in which names stay strings, even if they look like numbers."""
         for key, value in node.value:
             if key.value in _TEXT_KEYS and isinstance(value, yaml.ScalarNode):
                 value.tag = self.DEFAULT_SCALAR_TAG

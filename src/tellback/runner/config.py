@@ -218,6 +218,7 @@ def _describe_checkpoint(checkpoint: Checkpoint) -> Keywords:
 
 
 def _drop_api_keys(arguments: Mapping[str, Any]) -> Keywords:
+    """Returns the arguments without those that hold an API key."""
     return {name: value for name, value in sanitize_arguments(arguments).items() if value != HIDDEN}
 
 

@@ -151,6 +151,7 @@ def _list_notes(evaluations: Sequence[Evaluation], paces: Sequence[Pace]) -> lis
 
 
 def _build_table(stages: Sequence[StageCost]) -> Table:
+    """Builds the dry run's table of each stage's requests, tokens and time."""
     columns = ["stage", "requests", "stored", "to send", "prompt tokens", "reply tokens"]
     if stages[0]["checkpoint"]:
         columns.insert(0, "checkpoint")

@@ -58,4 +58,5 @@ class Outcome:
 
     @property
     def has_all_replies(self) -> bool:
+        """Whether every stage of the evaluation has been answered."""
         return len(self.answered) == len(self.evaluation.stages)

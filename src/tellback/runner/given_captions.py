@@ -109,6 +109,7 @@ def save_captions_as_files(captions: Any, benchmarks: Collection[str]) -> Any:
 
 
 def _save_mapping(captions: Mapping[Any, str], name: str) -> Path:
+    """Writes an id-to-caption mapping to a file in the cache folder, and returns its path."""
     return save_captions_to_cache(
         ({"id": key, "caption": text} for key, text in captions.items()), name
     )

@@ -164,4 +164,5 @@ class CommandPlan:
 
     @property
     def is_scored(self) -> bool:
+        """Whether any planned stage has a score, which captioning alone has not."""
         return any(plan.is_scored for plans in self.plans.values() for plan in plans)

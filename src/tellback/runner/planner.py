@@ -48,6 +48,7 @@ def plan_command(settings: RunSettings, registry: Registry) -> CommandPlan:
     files = find_caption_files(settings.captions, selections)
 
     def plan_with(captions: Mapping[str, Path], gen_kwargs: Mapping[str, Any]) -> list[Plan]:
+        """Plans each benchmark with these caption files and a checkpoint's generation settings."""
         chosen = [
             selection.with_overrides(captions=captions[selection.title])
             if selection.title in captions
@@ -129,6 +130,7 @@ class _Planner:
         gen_kwargs: Mapping[str, Mapping[str, Any]],  # by role
         task_names: Collection[str],
     ) -> None:
+        """Starts an empty plan for one benchmark and data set."""
         self._selection, self._settings = selection, settings
         self._gen_kwargs, self._task_names = gen_kwargs, task_names
         self._plan = Plan(
@@ -141,6 +143,7 @@ class _Planner:
         self._parsed_options: dict[object, Options] = {}
 
     def build_plan(self) -> Plan:
+        """Returns the plan: the chosen tasks, the stages that they read, and any calibration."""
         selection, benchmark = self._selection, self._plan.benchmark
         task = benchmark.get_task(selection.tasks[0])
         options = self._parse_options(task, selection.get_options(task.name))

@@ -84,6 +84,7 @@ class Progress:
             return self._format_time_left(part, requests_left, is_loaded=bar is not None)
 
         def advance(count: int) -> None:
+            """Counts a batch of replies, and updates the progress bar and the time estimate."""
             nonlocal done, bar
             if pace.requests:
                 self.paces = merge_paces([self.paces, {part.stage: pace}])
@@ -95,6 +96,7 @@ class Progress:
                 bar.update(count)
 
         def format_line() -> str:
+            """Returns the log line with the replies so far and the time left."""
             parts = [f"{title}: {done:,} of {total:,} replies", format_time_left()]
             return ", ".join(filter(None, parts))
 
@@ -108,6 +110,7 @@ class Progress:
         self._answered[part] = max(requests, self._answered.get(part, 0))
 
     def _format_title(self, part: Work) -> str:
+        """Returns a progress line's title: any race round, the checkpoint and the stage."""
         name = part.checkpoint
         if name in self.checkpoints:
             name = f"{name} ({self.checkpoints.index(name) + 1} of {len(self.checkpoints)})"
@@ -153,6 +156,7 @@ class Progress:
 
 
 def _open_bar(title: str, total: int, done: int) -> "tqdm[Never]":
+    """Opens a tqdm progress bar, which is disabled if stderr is not a terminal."""
     layout = "{desc}: {n:,} of {total:,} |{bar}|{postfix}"
     return tqdm(
         desc=title, total=total, initial=done, bar_format=layout, disable=None, dynamic_ncols=True

@@ -55,6 +55,7 @@ def validate_race(command: CommandPlan) -> None:
 
 
 def _get_name(evaluation: Evaluation) -> str:
+    """Returns the name of the evaluation's checkpoint."""
     return str(evaluation.runner.checkpoint.name)
 
 
@@ -68,6 +69,7 @@ def _limit_evaluation(evaluation: Evaluation, limits: Mapping[str, int]) -> Eval
 
 class Race:
     def __init__(self, entrants: Sequence[Evaluation], progress: Progress) -> None:
+        """Sets up an elimination contest among the checkpoints for each benchmark and data set."""
         self._entrants, self._progress = list(entrants), progress
         self._start_contests()
 
@@ -121,6 +123,7 @@ class Race:
 
     @property
     def _round_count(self) -> int:
+        """The number of rounds in the longest contest."""
         return max(len(contest.sizes) for contest in self._contests.values())
 
     def _show_round(self, running: Iterable[Evaluation]) -> None:
@@ -222,6 +225,7 @@ class Race:
 
 
 def _count_requests(evaluations: Iterable[Evaluation]) -> dict[Work, int]:
+    """Counts the model requests of each stage of these evaluations."""
     counts: dict[Work, int] = {}
     for evaluation in evaluations:
         counts |= evaluation.runner.count_requests(evaluation.stages)

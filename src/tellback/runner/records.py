@@ -44,6 +44,7 @@ def plan_records(evaluation: Evaluation) -> dict[str, TaskRecord]:
 
 
 def _build_identity(evaluation: Evaluation, stage: Stage) -> StageIdentity:
+    """Returns the record fields that identify a stage: its task, data set, checkpoint and role."""
     plan, parent = evaluation.plan, stage.control_of
     identity = StageIdentity(
         task=stage.task.name,
@@ -61,6 +62,7 @@ def _build_identity(evaluation: Evaluation, stage: Stage) -> StageIdentity:
 
 
 def _build_inputs(evaluation: Evaluation, stage: Stage) -> StageInputs:
+    """Returns the record fields that a stage ran with: model, options, decoding, seed and data."""
     model = evaluation.runner.get_model(stage)
     inputs = StageInputs(
         version=stage.task.version,

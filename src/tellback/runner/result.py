@@ -52,7 +52,8 @@ class Calibration:
         self.follow_up = follow_up
 
     def finish(self, run: TaskRun, further: Sequence[TaskRun]) -> dict[str, str]:
-        """Calibrates the run with those of the follow-up's stages, and returns the files' texts."""
+        """Calibrates a judge's scores, given any `further` runs such as that on the train split.
+        Returns the texts of the files to save, by name."""
         summary, texts = self.follow_up.finish(run, further)
         if "typed_notes" not in dict(summary):  # a hook may give plain sentences
             summary.update(serialise_notes(summary["notes"]))  # type: ignore[typeddict-item]

@@ -51,6 +51,7 @@ class SavedResults:
 
     @property
     def is_sweep(self) -> bool:
+        """Whether the folder holds checkpoints' run folders."""
         return bool(read_sweep_members(self.root))
 
     def sample_tasks(self, spec: ModelSpec) -> Iterator[SavedTask]:

@@ -48,10 +48,12 @@ class Selection:
 
     @property
     def option_names(self) -> set[str]:
+        """The names of all the options that its tasks and their related stages accept."""
         return {name for task in self.related_tasks for name in task.options.model_fields}
 
     @property
     def data_set(self) -> DataSet:
+        """The name and path of the data set that its options give."""
         options = Options.resolve_paths(Path(), self.get_options(self.tasks[0]))
         data_set = DataSet.from_options(options)
         return data_set.replace(name=self.set_name) if self.set_name else data_set
@@ -84,6 +86,7 @@ class Selection:
         return {name: value for name, value in options.items() if name not in others}
 
     def parse_options(self, task: TaskDefinition) -> Options:
+        """Validates the options that the user gave for this task, and returns them typed."""
         return task.options.parse(self.drop_other_stages_options(task, self.get_options(task.name)))
 
     def is_called(self, name: str) -> bool:
@@ -169,6 +172,7 @@ def split_by_data_set(selections: Sequence[Selection]) -> list[Selection]:
 
 
 def _split_selection(selection: Selection) -> list[Selection]:
+    """Returns a copy of the selection for each distinct data set in its option `data`."""
     options = selection.get_options(selection.tasks[0])
     if not isinstance(options.get("data"), list | tuple):
         return [selection]

@@ -108,6 +108,7 @@ def _check_samples(
     settings, seed, worker = samples[0].settings, samples[0].seed, InProcessWorker()
 
     def resend(keys: Sequence[str]) -> dict[str, Reply]:
+        """Sends the requests with these cache keys again, and returns the successful replies."""
         if not keys:
             return {}
         requests = {key: all_requests[key] for key in keys}
@@ -153,6 +154,7 @@ def verify_same_model(
         return _truncate_replies(resend(keys), length)
 
     def list_changed_keys() -> list[str]:
+        """Returns the requests whose cached reply matches none of their fresh replies."""
         return [k for k in fresh if not any(_are_alike(cached[k], new) for new in fresh[k])]
 
     keys = _pick_diverse_keys(cached)
@@ -194,6 +196,7 @@ def _compare_model_names(spec: ModelSpec, cached: Sequence[Reply], fresh: Sequen
 
 
 def _collect_setting(replies: Iterable[Reply], name: str) -> set[str]:
+    """Returns the distinct values that the replies recorded for one setting."""
     return {reply.settings[name] for reply in replies if name in reply.settings}
 
 
@@ -220,6 +223,7 @@ def _truncate_replies(replies: Mapping[str, Reply], length: int) -> dict[str, Re
 
 
 def _quote_reply(reply: Reply) -> str:
+    """Returns a short excerpt of a reply's end, with any mean rating, for an error message."""
     mean = "" if reply.mean is None else f"(mean {reply.mean:.2f}) "
     return excerpt(mean + reply.text[-_PREFIX_LENGTH:], _PREFIX_LENGTH)
 
@@ -257,6 +261,7 @@ def _rank_outliers(replies: Sequence[Reply]) -> list[int]:
 
 
 def _build_error(spec: ModelSpec, evidence: str) -> InputError:
+    """Returns the error that the server's model is no longer the one behind the cached replies."""
     return InputError(
         f"The server's model {spec.name} is no longer the one whose replies are stored in this "
         f"folder: {evidence}. To score the new one, choose another --output_path, or give it a "

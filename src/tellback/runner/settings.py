@@ -259,6 +259,7 @@ class RunSettings:
     ] = None
 
     def __post_init__(self) -> None:
+        """Raises if no benchmark is named, --limit is invalid, or flags conflict."""
         if not self.benchmark:
             raise InputError(
                 "Name a benchmark, such as captionqa, or list `benchmarks` in --config."
@@ -274,10 +275,12 @@ class RunSettings:
 
     @property
     def calibration(self) -> CalibrationFlags | None:
+        """The settings for calibrating a judge's scores, or None if that was not asked for."""
         return CalibrationFlags.parse(self.calibrate, self.alpha, self.covariate, self.calibrator)
 
     @property
     def folder(self) -> Path | None:
+        """The output folder, or None if nothing is to be kept."""
         return user_path(self.output_path) if self.output_path else None
 
     @property
@@ -335,6 +338,7 @@ def format_command(command: str, keywords: Mapping[str, object]) -> str | None:
 
 
 def _as_list(value: object) -> list[object]:
+    """Returns a list or tuple as a list, None as [], and any other value as [value]."""
     if isinstance(value, list | tuple):
         return list(value)
     return [] if value is None else [value]

@@ -140,6 +140,7 @@ def build_runner(
             models["model"].get_settings(stage)
 
     def probe_readers() -> None:
+        """Raises if a reader or checker is misconfigured, before any captioning starts."""
         for stage in first_by_role:
             if stage.task.is_for_reader:
                 probe_reader(models[stage.task.answered_by], stage)

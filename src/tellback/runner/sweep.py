@@ -227,6 +227,7 @@ def _load_rows(
             notes.append(warning(f"{folder.name} is left out of the table. {error}"))
 
     def has_failed(run: TaskRun) -> bool:
+        """Returns whether this command failed on the run's checkpoint, benchmark and data set."""
         return any(
             evaluation.runner.checkpoint.name == run.record.folder.name
             and evaluation.plan.benchmark.name == run.benchmark.name

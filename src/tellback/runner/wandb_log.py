@@ -30,6 +30,7 @@ class WandbLog:
     with_samples: bool
 
     def __post_init__(self) -> None:
+        """Raises if wandb is not installed, or if --wandb_args has an unknown name."""
         if find_spec("wandb") is None:
             raise InputError("--wandb_args needs the package wandb. Install it.")
         import wandb
@@ -84,6 +85,7 @@ class WandbLog:
     def _log_checkpoint(
         self, runs: Sequence[TaskRun], args: Mapping[str, Any], prefix: str = ""
     ) -> None:
+        """Uploads a checkpoint's metrics, settings and any samples with lm-eval's W&B logger."""
         from lm_eval.loggers import WandbLogger
 
         results: dict[str, Any] = {key: {} for key in _BY_TASK}

@@ -28,6 +28,7 @@ class Renderer:
     """A child process that starts with the first figure, and is kept since starting is slow."""
 
     def __init__(self) -> None:
+        """Registers the cleanup at exit. The child process starts with the first figure."""
         self._process: subprocess.Popen[str] | None = None
         self._lock, self._has_failed = threading.Lock(), False
         atexit.register(self.close)
@@ -67,6 +68,7 @@ class Renderer:
         return render_svg
 
     def close(self) -> None:
+        """Kills the child process that renders figures, if it has started."""
         process, self._process = self._process, None
         if process is not None:
             process.kill()

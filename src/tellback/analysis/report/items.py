@@ -79,6 +79,7 @@ def _choose_image_side(sample: Sequence[Image.Image], count: int) -> int:
 
 
 def _encode_data_url(side: int, image: Image.Image) -> str:
+    """Returns the image as a base64 WebP data URL, shrunk to at most `side` pixels a side."""
     scaled = image.copy()
     scaled.thumbnail((side, side))
     scaled.save(content := io.BytesIO(), "WEBP", quality=70, method=2)
@@ -208,10 +209,12 @@ def format_question(run: TaskRun, doc: Doc) -> str:
 
 
 def _format_target(run: TaskRun, doc: Doc) -> str:
+    """Returns a document's gold answer as text for the report's item browser."""
     return hook(doc) if (hook := run.benchmark.items.truth) else _format_value(run, doc["target"])
 
 
 def _format_value(run: TaskRun, value: Any) -> str:
+    """Returns a gold or parsed answer as the benchmark displays it, or "" for None."""
     return "" if value is None else run.benchmark.items.spell(value)
 
 
@@ -229,6 +232,7 @@ def _build_answer(
 
 
 def _truncate(text: str, length: int) -> str:
+    """Cuts a text to `length` characters, and then points to the samples file for the rest."""
     return (
         text if len(text) <= length else f"{text[:length]}… (the run's samples file has the rest)"
     )

@@ -63,6 +63,7 @@ class Overview:
 
 
 def build_template_environment() -> "Environment":
+    """Builds the Jinja environment that renders the HTML report."""
     from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
     environment = Environment(
@@ -134,10 +135,12 @@ def _build_overview(board: Scoreboard, keys: Mapping[str, str]) -> Overview:
     table, columns = build_scoreboard_table(board), dict(enumerate(board["columns"], 1))
 
     def build_cell_url(column: ScoreboardColumn, run: str) -> str:
+        """Returns the item browser's URL for one run's cell in a scoreboard column."""
         groups = {column["group"]: column["name"]} if column["group"] else {}
         return build_items_url(keys[column["title"]], Link(run, groups))
 
     def build_html_table(indices: Sequence[int]) -> HtmlTable:
+        """Builds a table of these scoreboard columns, with each score linked to its items."""
         links = {
             (row_index, column_index): build_cell_url(columns[index], row["run"])
             for row_index, row in enumerate(board["rows"])

@@ -40,6 +40,7 @@ class _ScoreRow:
 
 
 def _build_baseline_row(baseline: Baseline) -> _ScoreRow:
+    """Returns a baseline's row of the scores table: its estimate, or else its fixed value."""
     if baseline.observed is None:
         return _ScoreRow(baseline.label, "control", baseline.fixed_value)
     estimate = baseline.observed.estimate

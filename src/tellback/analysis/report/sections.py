@@ -74,6 +74,7 @@ class Figure:
     def from_plot(
         cls, plot: Plot, subtitle: str, section: str, colour_order: Sequence[str]
     ) -> "Figure":
+        """Renders a plot as an inline SVG figure whose marks link to the section's items."""
         name = " ".join(filter(None, [section, plot.title, plot.run]))
         return cls(
             name,
@@ -101,6 +102,7 @@ class HtmlTable:
 
     @property
     def blocks(self) -> list[Block]:
+        """The table's column groups, such as one for each benchmark, or none if it is flat."""
         return group_into_blocks(self.table) if has_blocks(self.table) else []
 
     @property
@@ -117,6 +119,7 @@ class HtmlTable:
 
     @property
     def _table_to_copy(self) -> Table:
+        """The table with the title that its CSV and LaTeX copies get."""
         return self.table | {"title": self.copied_title or self.table["title"]}
 
 
@@ -130,6 +133,7 @@ class Prompting:
 
     @classmethod
     def from_record(cls, model: ModelRecord, prompt: WholePrompt | None) -> "Prompting":
+        """Collects where a model's weights, tokenizer and template came from, with a prompt."""
         origins = {}
         if loaded := model.loaded_from:
             template = f"{loaded.chat_template} (digest {loaded.chat_template_digest})"
@@ -224,6 +228,7 @@ def build_section(
             yield HtmlTable.with_label_links(add_footnotes(table, pair), links)
 
     def build_panel(run: TaskRun) -> Panel:
+        """Builds one checkpoint's panel of the report: its figures, tables and prompts."""
         rival = next((other for other in section.featured if other is not run), None)
         pair = [run, rival] if rival else []
         tables = [

@@ -151,6 +151,7 @@ def _compute_old_media_digest(source: ImageSource) -> str:
 
 @cache
 def _compute_old_clip_digest(clip: Clip) -> str:
+    """Returns a video's digest as format 2 of the reply cache computed it."""
     marked = whole = file_digest(clip.path)
     with open_video(clip.path) as (container, stream):
         packets = dropwhile(lambda packet: not packet.is_keyframe, container.demux(stream))
