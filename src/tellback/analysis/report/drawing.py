@@ -64,7 +64,7 @@ class Renderer:
         assert self._process.stdin
         assert self._process.stdout
         print(spec, file=self._process.stdin, flush=True)
-        render_svg: str | None = json.loads(self._process.stdout.readline())
+        svg: str | None = json.loads(self._process.stdout.readline())
         return render_svg
 
     def close(self) -> None:

@@ -268,7 +268,7 @@ def read_old_control_scores(record: TaskRecord) -> dict[str, dict[str, float]]:
 
 def read_old_blind_score(record: TaskRecord) -> dict[str, float]:
     """Returns the mean score of a reader without captions, from the audit in a format 2 folder.
-    The result is empty if there is no audit, or if it covers another number of questions."""
+    The result is empty if there is no audit, or if it is of other questions."""
     audit = record.folder / "audit_questions.json"
     if audit.is_file() and (audited := read_json(audit))["items"] == record.provenance.questions:
         return {"blind reader, made to guess": audited["scores"]["blind"]["value"]}
