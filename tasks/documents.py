@@ -32,6 +32,7 @@ class Documents(list[Doc]):
     """A task's documents, with any notes on the data."""
 
     def __init__(self, docs: Iterable[Doc], notes: Iterable[Note | str] = ()) -> None:
+        """Makes a list of the documents, with any notes on the data, and no facts on the set."""
         super().__init__(docs)
         self.notes = list(notes)
         self.stamp: dict[str, object] = {}  # facts about the set, copied to each `tellback`

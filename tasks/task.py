@@ -44,9 +44,11 @@ class _Headline(str):
     """A key that sorts first, since the harness's table lists metrics in their sorted order."""
 
     def __lt__(self, _: str) -> bool:
+        """Returns True, so that this key sorts before any other."""
         return True
 
     def __gt__(self, _: str) -> bool:
+        """Returns False, so that this key sorts before any other."""
         return False
 
 

@@ -84,6 +84,7 @@ def _flatten_tempcompass_json(file: DataFile) -> Iterator[Row]:
 
 
 def _convert_tempcompass_row(row: Row) -> Row:
+    """Turns a row of TempCompass into one of a question set, with its clip and parsed options."""
     text, *lines = _OPTION_LINE.split(row.require_text("question"))
     if len(lines) < 2:
         raise row.error(
@@ -94,6 +95,7 @@ def _convert_tempcompass_row(row: Row) -> Row:
 
 
 def _convert_videomme_row(row: Row) -> Row:
+    """Turns a row of Video-MME into one of a question set, with its clip, options and labels."""
     labels = {name: row.label(name, "") for name in ("duration", "domain")}
     clip = row.label("video", "") or row.label("video_id")
     text, lines = row.require_text("question"), row.texts("options")

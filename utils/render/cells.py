@@ -53,6 +53,7 @@ class Number(float):
     unit: Unit
 
     def __new__(cls, value: float, unit: Unit = Unit.PLAIN) -> Self:
+        """Makes a float that remembers the unit in which a table shows it."""
         cell = super().__new__(cls, value)
         cell.unit = unit
         return cell
@@ -111,6 +112,7 @@ class Interval(_TextCell):
     def __new__(
         cls, bounds: Sequence[float] | None, unit: Unit = Unit.PLAIN, *, signed: bool = False
     ) -> Self:
+        """Makes the table text of a confidence interval, which keeps its two ends."""
         text = (
             " to ".join(unit.format_digits(end, signed=signed) for end in bounds)
             if bounds
@@ -168,6 +170,7 @@ class RunName(_TextCell):
     step: int | None  # CSV gives it a column
 
     def __new__(cls, name: str, short: str | None = None, step: int | None = None) -> Self:
+        """Makes a checkpoint's name for a table, which keeps its short form and its step."""
         cell = super().__new__(cls, name)
         cell.short, cell.step = short or name, step
         return cell

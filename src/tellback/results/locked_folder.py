@@ -84,8 +84,8 @@ def _append_data_set(label: str, record: TaskRecord) -> str:
 
 @contextmanager
 def lock_folder(path: Path) -> Iterator[LockedFolder]:
-    """Opens a run folder for writing, and raises if another process has it open. The lock ends
-    with the process, even if that is killed."""
+    """Locks a run folder for writing, or raises if another process has it. It first cleans up after
+    any killed run, and on an exception it marks the running stages as failed."""
     lock = FileLock(make_folder(path) / ".lock")
     try:
         lock.acquire(blocking=False)

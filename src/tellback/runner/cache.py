@@ -22,6 +22,7 @@ _KEY = re.compile(rb'"key":"([^"]+)"')
 
 
 def get_cache_path(folder: Path, stage: str) -> Path:
+    """Returns the file in a run folder that caches a stage's replies."""
     return folder / "replies" / f"{stage}.jsonl"
 
 

@@ -95,7 +95,8 @@ class Split:
         return {triple.id: triple.labels[covariate] for triple in self.triples}
 
     def join_judges(self, judges: Sequence[CraiJudge], covariate: str) -> JudgedSet:
-        """Returns the split's items with each judge's scores. Raises if a judge lacks an item."""
+        """Returns the split's items with their human scores and each judge's. Raises if a judge
+        lacks an item."""
         triples, by_judge = self.triples, []
         for judge in judges:
             if missing := [triple.id for triple in triples if triple.id not in judge.scores]:

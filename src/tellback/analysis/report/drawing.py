@@ -65,7 +65,7 @@ class Renderer:
         assert self._process.stdout
         print(spec, file=self._process.stdin, flush=True)
         svg: str | None = json.loads(self._process.stdout.readline())
-        return render_svg
+        return svg
 
     def close(self) -> None:
         """Kills the child process that renders figures, if it has started."""

@@ -33,6 +33,7 @@ class Place:
         return cls(str(folder), tuple(_walk_files(folder)))
 
     def __str__(self) -> str:
+        """Returns the folder's path or the hub repository's name, for messages."""
         return f"{self.name}/{self.subfolder}" if self.subfolder else self.name
 
     def descend(self, folder: str) -> Self:
@@ -99,6 +100,7 @@ class File(NamedTuple):
         return self.place.path(self.name)
 
     def __str__(self) -> str:
+        """Returns FOLDER/NAME, or REPOSITORY/NAME for a file on the hub."""
         return f"{self.place}/{self.name}"
 
 

@@ -172,6 +172,7 @@ AttentionInterface.register(_ATTENTION_NAME, _attend)
 
 class _RecurrentProxy(nn.Module):
     def __init__(self, layer: nn.Module, network: Network) -> None:
+        """Keeps a model's recurrent layer, and the network that knows the current step."""
         super().__init__()
         self.layer, self._network = layer, network
 

@@ -169,7 +169,8 @@ def _compute_old_clip_digest(clip: Clip) -> str:
 
 
 def _find_departures(spec: "ModelSpec", settings: RequestSettings) -> dict[str, Any]:
-    """Returns the settings in which requests differ from format 1's, as format 2 hashed them."""
+    """Returns the request settings, such as template arguments, that the first release did not
+    send. The second release added these to the hash that keys a cached reply."""
     backend, template_args, asked = backend_of(spec), settings.template_args, settings.requested
     departures: dict[str, Any] = {}
     if settings.end_marker:
