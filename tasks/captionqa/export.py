@@ -14,7 +14,7 @@ from tellback.results.scored import Replies, Scored, estimate_metric
 from tellback.tasks.benchmark import ExportFlags, Submission, TaskRun
 from tellback.tasks.captionqa import data
 from tellback.tasks.captionqa.scoring import parse_official_letter
-from tellback.tasks.documents import Doc, Documents
+from tellback.tasks.documents import Doc, Documents, get_item_id
 from tellback.utils.errors import InputError, join_few
 from tellback.utils.files import to_json
 from tellback.utils.records import DataFile, Row
@@ -31,6 +31,11 @@ def export_run(run: TaskRun, flags: ExportFlags) -> Submission:
     )
     loaded = data.load_question_set(options, images=False)
     ids = [item.id for item in data.select_split(loaded, options.split)]
+    if flags.data and (foreign := sorted(set(map(get_item_id, run.scored.docs)) - set(ids))):
+        raise InputError(
+            f"{flags.data}: lacks images that the run has: {join_few(foreign)}. Give the data that "
+            "the run was made on."
+        )
     captions = _require_all_captions(_collect_captions(run, options), ids, run.record.folder)
     tables, files = [], {}
     if run.definition.reads:

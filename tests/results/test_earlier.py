@@ -235,8 +235,8 @@ def test_a_kill_at_any_step_leaves_the_old_result_or_the_new_one_whole(run, tmp_
         listed = {name for entry in index["tasks"].values() for name in entry["files"].values()}
         others = {".lock", "run.json", "config.yaml", "replies", "earlier"}
         assert {path.name for path in folder.iterdir()} == listed | others
-        kept = max((folder / "earlier").glob("*/run.json")).parent
-        assert tellback.table(kept)["rows"][0]["run"] == "old"
+        kept = [tellback.table(each)["rows"][0]["run"] for each in (folder / "earlier").iterdir()]
+        assert set(kept) == {"old"}
     switch = states.index(new)
     assert (old[0], switch > 10, len(states) - switch > 10) == ("old", True, True)
     assert states == [old] * switch + [new] * (len(states) - switch)

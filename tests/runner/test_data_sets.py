@@ -120,7 +120,7 @@ def test_sets_with_one_file_name_are_named_by_their_folders():
     Path("two/b.csv").rename("two/a.csv")
     results, _ = run(["one/a.csv", "two/a.csv", "./one/a.csv"])
     assert [result["data_set"] for result in results] == ["one/a.csv", "two/a.csv"]
-    run("two/a.csv")
+    run("two/a.csv"), run("one/a.csv")
     cells = tellback.table("run", columns="acc")["rows"][0]["cells"]
     assert [cell["value"] for cell in cells] == list(SCORES.values())
     with pytest.raises(InputError, match="name"):
@@ -144,9 +144,12 @@ def test_one_file_of_captions_is_refused_for_sets_whose_ids_clash():
 
 def test_score_and_export_never_choose_a_set_by_themselves():
     run(BOTH)
-    with pytest.raises(InputError, match="--data"):
+    with pytest.raises(InputError, match="captionqa@b"):
         tellback.score("captionqa", "run")
     assert tellback.score("captionqa", "run", data="two/b.csv")["n"] == 3
+    assert tellback.score("captionqa", "run", task="captionqa@a")["n"] == 2
+    with pytest.raises(InputError, match=r"2\.png"):
+        tellback.export("run", task="captionqa@a", data="two/b.csv")
     sets = [write_encqa(Path(f"{size}.parquet"), encqa_rows()[:size]) for size in (4, 6)]
     tellback.run("encqa", data=sets, model=ScriptedLM(), output_path="open", report=False)
     assert [each["n"] for each in tellback.export("open", output_path="both")] == [4, 6]
@@ -163,3 +166,33 @@ def test_each_set_has_a_race_of_its_own():
     assert [verdict["text"].split()[0] for verdict in raced["table"]["typed_verdict"]] == [
         "good"
     ] * 2
+
+
+def test_a_renamed_file_is_still_the_same_set():
+    run(BOTH)
+    Path("two/b.csv").rename("two/shops.csv")
+    assert run("two/shops.csv")[0]["data_set"] == "b"
+    assert len(read_table("run")["m"]) == 2
+
+
+@pytest.mark.parametrize("race", [False, True])
+def test_a_footnote_names_the_set_on_which_a_checkpoint_failed(race):
+    def fail_on_blue(seen):
+        return 1 / 0 if seen.colors == [BLUE] else name_colors(seen)
+
+    models = [ScriptedLM(name_colors), ScriptedLM(fail_on_blue)]
+    swept, _ = run(BOTH, model=models, model_args=["model=sound", "model=frail"], race=race)
+    assert list(swept["failed"]) == ["frail"]
+    assert read_table("run") == {"sound": SCORES, "frail": {"a": 1}}
+    board = tellback.table("run", columns="acc")
+    (mark,) = (m for m, text in board["footnotes"].items() if "frail on captionqa@b" in text)
+    assert [mark in column["footnotes"] for column in board["columns"]] == [False, True]
+
+
+def test_the_report_is_told_where_each_set_has_moved(cli):
+    run(BOTH)
+    Path("one").rename("first"), Path("two").rename("second")
+    assert "--data captionqa@b=PATH" in tellback.report("run", output_path="page.html").read_text()
+    moved = ["--data=captionqa@a=first/a.csv", "--data=captionqa@b=second/b.csv"]
+    assert cli("report", "run", *moved, "--output_path", "page.html").returncode == 0
+    assert "The media of" not in Path("page.html").read_text()

@@ -177,6 +177,7 @@ def test_a_benchmarks_own_kind_of_note_replaces_none_of_ours(outside):
     ("file", "text"),
     [
         ("checklist/hooks.py", "import nothing_of_that_name"),
+        ("checklist/hooks.py", "raise SystemExit('It needs a package.')"),
         ("checklist/checklist_claims.yaml", "task: [unclosed"),
         ("checklist/checklist_claims.yaml", "task: checklist_claims\nreads: nothing"),
     ],

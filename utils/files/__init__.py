@@ -131,13 +131,13 @@ def download(url: str, blob_id: str, name: str) -> Path:
     return path
 
 
-def make_earlier_folder(folder: Path, name: str) -> Path:
-    """Creates and returns the next folder `earlier/<number>-<name>`, for replaced results."""
+def choose_earlier_path(folder: Path, name: str) -> Path:
+    """Returns the next free path `earlier/<number>-<name>`, for a folder of replaced results."""
     parent = make_folder(folder / "earlier")
     numbers = (path.name.partition("-")[0] for path in parent.iterdir())
     number = 1 + max((int(text) for text in numbers if text.isdecimal()), default=0)
     safe_name = re.sub(r"[^\w.+-]+", "_", name.rstrip("/").rpartition("/")[2])[:80]
-    return make_folder(parent / f"{number}-{safe_name}")
+    return parent / f"{number}-{safe_name}"
 
 
 def write_with_backup(files: Mapping[Path, bytes | None], name: str) -> list[str]:
@@ -145,7 +145,7 @@ def write_with_backup(files: Mapping[Path, bytes | None], name: str) -> list[str
     old ones below earlier/, and returns a message that says so."""
     old, notes = [path for path in files if path.is_file()], []
     if any(path.read_bytes() != files[path] for path in old):
-        backup = make_earlier_folder(old[0].parent, name)
+        backup = make_folder(choose_earlier_path(old[0].parent, name))
         for path in old:
             path.rename(backup / path.name)
         notes.append(f"The files that were in {old[0].parent} are now in {backup}.")

@@ -70,7 +70,7 @@ class Spread:
 
     @property
     def _scales(self) -> list[tuple[float, float]]:
-        """Returns (error, degrees of freedom) for the scaled and pooled errors, unless zero."""
+        """The standard error and degrees of freedom of each of its two estimates that is not 0."""
         estimates = [(self.scale, self.degrees_of_freedom), (self.pooled, self.clusters - 1)]
         return [pair for pair in estimates if pair[0] >= _EPSILON]
 

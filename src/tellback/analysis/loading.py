@@ -86,10 +86,18 @@ def find_incomplete_runs(paths: Sequence[Path]) -> Iterator[RunNote]:
     folders = (folder for path in paths if path.is_dir() for folder in find_run_folders(path))
     for folder in map(read_folder, unique_everseen(folders)):
         for label, attempt in folder.attempts.items():
-            if not attempt.preparatory:
-                kind = kinds.NOT_REPLACED if label in folder.tasks else kinds.INCOMPLETE
-                name = folder.tasks.get(label, attempt).tested_model or folder.path.name
-                yield RunNote(kind(run=name), attempt.task)
+            if attempt.preparatory:
+                continue
+            kind = kinds.NOT_REPLACED if label in folder.tasks else kinds.INCOMPLETE
+            name = folder.tasks.get(label, attempt).tested_model or folder.path.name
+            others = [record for record in folder.records if not record.is_of_result(attempt)]
+            data_set = None
+            if any(record.benchmark == attempt.benchmark for record in others):
+                data_set = attempt.data_set.name or "default"
+                name += f" on {attempt.task}@{data_set}"
+            elif others:
+                name += f" on {attempt.task}"
+            yield RunNote(kind(run=name), attempt.task, data_set=data_set)
 
 
 def assign_unique_names(runs: Sequence[list[TaskRun]], vary: str | None = None) -> list[TaskRun]:

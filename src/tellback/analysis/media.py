@@ -23,15 +23,21 @@ LabelledImages = list[tuple[str, LazyImage]]
 MovedData = str | Path | Mapping[str, str | Path] | None
 
 
+def _get_data_key(run: TaskRun) -> str:
+    """Returns the name for a run's data in `--data`: BENCHMARK, or BENCHMARK@SET."""
+    is_named = run.other_set and run.other_set == run.record.data_set.name
+    return f"{run.benchmark.name}@{run.other_set}" if is_named else run.benchmark.name
+
+
 def parse_moved_data(data: MovedData, runs: Sequence[TaskRun]) -> dict[str, str]:
-    """Returns the new data path of each benchmark from `--data`. Raises an InputError for an
-    unknown benchmark, or for a bare path when the runs have several benchmarks."""
-    names = {run.benchmark.name for run in runs}
+    """Returns the new path of each benchmark's or set's data from `--data`. Raises an InputError
+    for an unknown name, or for a bare path when the runs have several benchmarks or sets."""
+    names = set(map(_get_data_key, runs))
     if not isinstance(data, Mapping):
         if data and len(names) > 1:
             raise InputError(
-                f"These runs are of {join_few(sorted(names))}. Name the benchmark whose data has "
-                "moved, as in --data BENCHMARK=PATH."
+                f"These runs are of {join_few(sorted(names))}. Name the one whose data has moved, "
+                "as in --data BENCHMARK=PATH."
             )
         data = dict.fromkeys(names, data) if data else {}
     if unknown_names := data.keys() - names:
@@ -39,12 +45,17 @@ def parse_moved_data(data: MovedData, runs: Sequence[TaskRun]) -> dict[str, str]
     return {name: str(path) for name, path in data.items()}
 
 
+def get_moved_path(moved: Mapping[str, str], run: TaskRun) -> str | None:
+    """Returns the new path of a run's data, if `--data` gave one."""
+    return moved.get(_get_data_key(run)) or moved.get(run.benchmark.name)
+
+
 def describe_missing_data(run: TaskRun) -> str | None:
     """Returns a message if the data is no longer where the run found it."""
     data = run.record.options.get("data")
     if not (data and Path(data).is_absolute()) or user_path(data).exists():
         return None
-    name = run.benchmark.name
+    name = _get_data_key(run)
     return f"The data of {name} is no longer at {data}. Say where it is: --data {name}=PATH."
 
 
@@ -92,7 +103,7 @@ def find_media(
     altered = [name for name in missing if name in changed]
     lost = [name for name in missing if name not in changed]
     if lost:
-        advice = f"To show them, run tellback report with --data {benchmark.name}=PATH."
+        advice = f"To show them, run tellback report with --data {_get_data_key(runs[0])}=PATH."
         missing_data = None if moved else describe_missing_data(runs[0])
         text = f"{_describe_affected_items(lost, total)} are missing. {missing_data or advice}"
         media.notes.append(

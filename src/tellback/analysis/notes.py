@@ -25,6 +25,7 @@ class RunNote:
     run: str | None = None
     run_count: int = 1  # how many runs are compared
     own_title: str | None = None  # replaces the task's name on a custom data set
+    data_set: str | None = None  # the one that it is about, if the task ran on several
 
     @property
     def subject(self) -> str:

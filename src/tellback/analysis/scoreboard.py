@@ -200,6 +200,8 @@ def _add_task_footnote(board: Scoreboard, entry: RunNote) -> None:
     """Adds a note as a footnote on its task's columns, or on all columns if the task has none."""
     mark = _add_footnote(board, str(entry.note.format_footnote(0)))
     task_columns = [column for column in board["columns"] if column["key"].split()[0] == entry.task]
+    if entry.data_set:
+        task_columns = [c for c in task_columns if f" {entry.data_set} " in c["key"]]
     for column in task_columns or board["columns"]:
         column["footnotes"] = list(dict.fromkeys([*column["footnotes"], mark]))
 

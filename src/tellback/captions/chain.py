@@ -117,7 +117,10 @@ def with_placeholder_replies(stage: Stage, earlier: Stage) -> Stage:
     """Returns the stage with placeholder replies, so that faults show before a model loads."""
     samples = [Sample(doc, [Reply(_PLACEHOLDER)]) for doc in earlier.docs]
     covered = {doc.get("made_from", doc["id"]) for doc in earlier.docs}
-    is_subset = len(covered) < len(earlier.source_documents or earlier.documents)
+    # A control's documents are already cut to the limit of the stage that it belongs to.
+    is_subset = bool(earlier.control_of) or len(covered) < len(
+        earlier.source_documents or earlier.documents
+    )
     source = f"The task {earlier.task.name}, which {stage.task.name} reads"
     return with_earlier_replies(stage, EarlierStage(source, samples), allow_missing=is_subset)
 

@@ -9,8 +9,13 @@ from more_itertools import all_unique
 from tellback.analysis.columns import rank_by_headline
 from tellback.analysis.comparability import align_runs
 from tellback.analysis.grouping import group_by_kind, name_data_sets
-from tellback.analysis.loading import assign_unique_names, build_task_runs
-from tellback.analysis.media import MovedData, describe_missing_data, parse_moved_data
+from tellback.analysis.loading import assign_unique_names, build_task_runs, find_incomplete_runs
+from tellback.analysis.media import (
+    MovedData,
+    describe_missing_data,
+    get_moved_path,
+    parse_moved_data,
+)
 from tellback.analysis.verdicts import describe_standing
 from tellback.results.encodings import add_encoding_notes
 from tellback.results.folder import (
@@ -132,8 +137,10 @@ def _choose_runs(runs: Sequence[TaskRun], name: str | None, path: Path) -> dict[
             )
         verdict = describe_standing(aligned, names, alignment.list_mismatches(aligned))["text"]
         leader = next(run for run in rivals if run.name == ranking.ranked[0])
+        failures = [str(entry.note) for entry in find_incomplete_runs([path])]
         chosen[leader] = [
-            f"This is the leader, {leader.name}; --checkpoint names another. {verdict}"
+            *failures,
+            f"This is the leader, {leader.name}; --checkpoint names another. {verdict}",
         ]
     return chosen
 
@@ -147,7 +154,7 @@ def _build_submissions(
     moved = parse_moved_data(data, list(chosen) if isinstance(data, Mapping) else exported)
     submissions: list[tuple[str, str | None, Submission]] = []
     for run in exported:
-        submission = _build_submission(run, replace(flags, data=moved.get(run.benchmark.name)))
+        submission = _build_submission(run, replace(flags, data=get_moved_path(moved, run)))
         submission = replace(submission, notes=[*chosen[run], *submission.notes])
         submissions.append((run.benchmark.name, run.name, submission))
     if not all_unique(name for *_, submission in submissions for name in submission.files):

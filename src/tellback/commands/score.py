@@ -67,10 +67,12 @@ def score(
     keywords = dict(locals())
     root = None if output_path is None else user_path(output_path)
     calibration = CalibrationFlags.parse(calibrate, alpha, covariate, calibrator)
-    (selection,) = select(Registry(include_path), [benchmark], [task] if task else [])
+    (selection,) = select(
+        Registry(include_path), [benchmark], [task.partition("@")[0]] if task else []
+    )
     assign_options([selection], options, data=data, split=split)
     task_name = selection.tasks[0] if task or benchmark in selection.benchmark.tasks[1:] else None
-    path = _find_predictions(selection, task_name, user_path(predictions))
+    path = _find_predictions(selection, task or task_name, user_path(predictions))
     first_task = selection.benchmark.get_task(selection.tasks[0])
     systems = selection.benchmark.systems_in(selection.parse_options(first_task))
     runs = [
@@ -120,10 +122,7 @@ def _find_predictions(selection: Selection, task_name: str | None, path: Path) -
         records = [r for r in records if r.data_set.matches(selection.data_set)] or records
     if len(records) == 1:
         return records[0].samples
-    if all(record.is_of_result(records[0]) for record in records):
-        raise build_ambiguity_error(path, records)
-    sets = join_few(dict.fromkeys(record.data_set.path for record in records))
-    raise InputError(f"{path}: holds results on several data sets. Choose one with --data: {sets}.")
+    raise build_ambiguity_error(path, records)
 
 
 def _score_file(

@@ -93,7 +93,7 @@ def _import_hook_module(file: Path, module: str) -> Any:
         module = f"{_register_package(file.parent)}.{local}"
     try:
         return import_module(module)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise InputError(
             f"{file}: could not import {module} ({type(error).__name__}: {error})."
         ) from error

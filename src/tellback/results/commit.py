@@ -36,8 +36,8 @@ from tellback.results.samples import write_samples
 from tellback.results.scored import Scored
 from tellback.results.stored_items import write_items
 from tellback.utils.files import (
+    choose_earlier_path,
     file_digest,
-    make_earlier_folder,
     make_folder,
     write_json,
     write_text,
@@ -227,22 +227,27 @@ def _copy_to_earlier(folder: LockedFolder, replaced: Sequence[TaskRecord]) -> No
     the results that one command replaces share that folder."""
     saved = folder.index.tasks.values()
     result = [record for record in saved if any(map(record.is_of_result, replaced))]
+    # A new folder is filled out of sight, so that a kill leaves no half of one below earlier/.
+    target = folder.earlier or make_folder(folder.path / ".earlier.partial" / "result")
     if folder.earlier is None:
-        scored = next((record for record in result if not record.preparatory), result[0])
-        folder.earlier = make_earlier_folder(folder.path, scored.tested_model or scored.task)
         if folder.previous_config:
-            (folder.earlier / CONFIG).write_bytes(folder.previous_config)
+            (target / CONFIG).write_bytes(folder.previous_config)
         if find_report_path(folder.path).exists():
-            shutil.copy2(find_report_path(folder.path), folder.earlier / REPORT)
-        logger.info("The results that this replaces are now in %s.", folder.earlier)
+            shutil.copy2(find_report_path(folder.path), target / REPORT)
     for name in list_file_names(result):
         with suppress(FileNotFoundError):
-            shutil.copy2(folder.path / name, folder.earlier / name)
-    earlier = read_folder(folder.earlier)
-    earlier = replace(
-        earlier,
-        tasks=earlier.tasks | {record.label: record for record in result},
+            shutil.copy2(folder.path / name, target / name)
+    index = read_folder(target)
+    index = replace(
+        index,
+        tasks=index.tasks | {record.label: record for record in result},
         command=result[-1].command,
-        packages=earlier.packages or folder.index.packages,
+        packages=index.packages or folder.index.packages,
     )
-    write_json(folder.earlier / INDEX, serialise_index(earlier))
+    write_json(target / INDEX, serialise_index(index))
+    if folder.earlier is None:
+        scored = next((record for record in result if not record.preparatory), result[0])
+        name = scored.tested_model or scored.task
+        folder.earlier = target.replace(choose_earlier_path(folder.path, name))
+        target.parent.rmdir()
+        logger.info("The results that this replaces are now in %s.", folder.earlier)

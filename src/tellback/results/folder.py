@@ -89,9 +89,10 @@ def is_selected(record: TaskRecord, task: str | None) -> bool:
 
 
 def build_incomplete_error(record: TaskRecord) -> InputError:
-    """Returns the error that tells the user to run an unfinished stage's command again."""
+    """Returns the error for a command that needs a result whose run failed or has not finished."""
+    on_set = f" on {record.data_set.name}" if record.data_set.name else ""
     return InputError(
-        f"{record.folder}: {record.label} is incomplete. Run its command again to finish."
+        f"{record.folder}: {record.label} is incomplete{on_set}. Run its command again to finish."
     )
 
 

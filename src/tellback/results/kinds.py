@@ -316,7 +316,7 @@ NOT_REPLACED = NoteKind(
     "warning",
 )
 OTHER_SET = NoteKind(
-    "other_set", "Runs on sets that share no item stand in separate columns, and are not compared."
+    "other_set", "Runs on different data sets have separate columns, and are not compared."
 )
 FEW_CLUSTERS = NoteKind(
     "few_clusters", "With only {count} {noun}, the errors and intervals are rough."

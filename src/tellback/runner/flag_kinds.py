@@ -81,7 +81,7 @@ def parse_value(kind: Kind, value: Any, name: str) -> Any:
 def _group_by_benchmark(values: list[str], flag: str) -> list[str] | dict[str, list[str]]:
     """Returns values written as BENCHMARK=VALUE in a list for each benchmark, and plain values as
     they are. A path that exists is plain, even if it has a =."""
-    named = [v for v in values if re.match(r"[\w-]+=", v) and not user_path(v).exists()]
+    named = [v for v in values if re.match(r"[\w-]+(@[^=]+)?=", v) and not user_path(v).exists()]
     if not named:
         return values
     if named != values:

@@ -1,12 +1,13 @@
 """Turns a run's settings into plans, and loads and validates their data before any model loads."""
 
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from more_itertools import unique_everseen
+from more_itertools import flatten, unique_everseen
 
 from tellback.captions.chain import (
     score_placeholder_reply,
@@ -14,7 +15,8 @@ from tellback.captions.chain import (
     with_placeholder_replies,
 )
 from tellback.models.spec import ModelSpec
-from tellback.results.folder import is_sweep_folder
+from tellback.results.folder import is_sweep_folder, read_folder, read_sweep_members
+from tellback.results.record import TaskRecord
 from tellback.runner.checkpoints import Checkpoint, assign_folder_names, read_checkpoints
 from tellback.runner.given_captions import find_caption_files, list_captioners
 from tellback.runner.plan import CommandPlan, Plan
@@ -47,6 +49,8 @@ def plan_command(settings: RunSettings, registry: Registry) -> CommandPlan:
     selections = split_by_data_set(selections)
     files = find_caption_files(settings.captions, selections)
 
+    saved = _read_saved_records(folder) if folder else []
+
     def plan_with(captions: Mapping[str, Path], gen_kwargs: Mapping[str, Any]) -> list[Plan]:
         """Plans each benchmark with these caption files and a checkpoint's generation settings."""
         chosen = [
@@ -56,7 +60,8 @@ def plan_command(settings: RunSettings, registry: Registry) -> CommandPlan:
             for selection in selections
             if selection.title in captions or selection.title not in files
         ]
-        return _plan_selections(settings, registry, chosen, readers, gen_kwargs)
+        plans = _plan_selections(settings, registry, chosen, readers, gen_kwargs)
+        return [_keep_saved_set_name(plan, saved) for plan in plans]
 
     checkpoints, is_sweep = read_checkpoints(
         settings.shared,
@@ -93,6 +98,30 @@ def plan_command(settings: RunSettings, registry: Registry) -> CommandPlan:
             )
     validate_readers(next(iter(plans.values())))
     return CommandPlan(settings, registry, plans)
+
+
+def _read_saved_records(folder: Path) -> list[TaskRecord]:
+    """Returns the records in a run folder, and in those of any sweep below it."""
+    records = list(flatten(read_sweep_members(folder).values()))
+    with suppress(InputError):  # locking the folder will say what is wrong with its index
+        records += read_folder(folder).records
+    return records
+
+
+def _keep_saved_set_name(plan: Plan, saved: Sequence[TaskRecord]) -> Plan:
+    """Returns the plan with the name under which the folder already has its data set. That is the
+    set at the same path, or one with the same questions whose file has been renamed."""
+    path, last = plan.data_set.path, plan.stages[-1]
+    if path is None or getattr(last.options, "name", None):
+        return plan
+    unnamed = [r for r in saved if r.benchmark == plan.benchmark.name and not r.options.get("name")]
+    same = [record for record in unnamed if record.data_set.path == path]
+    if not any(record.data_set.matches(plan.data_set) for record in unnamed):
+        gone = [r for r in unnamed if r.data_set.path and not Path(r.data_set.path).exists()]
+        same = [r for r in gone if r.set_digest == (last.source_documents or last.documents).digest]
+    if not same:
+        return plan
+    return replace(plan, data_set=plan.data_set.replace(name=same[0].data_set.name))
 
 
 def _plan_selections(

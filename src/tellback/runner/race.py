@@ -19,9 +19,10 @@ from tellback.results.observed import Observed
 from tellback.results.record import RaceEntry
 from tellback.runner.cache import Pace
 from tellback.runner.evaluation import Evaluation, Outcome
-from tellback.runner.pipeline import run_pipeline
+from tellback.runner.pipeline import describe_failure, run_pipeline
 from tellback.runner.plan import CommandPlan, Plan
 from tellback.runner.progress import Progress, Work, estimate_seconds
+from tellback.runner.saving import record_attempt
 from tellback.stage import Stage
 from tellback.tasks.definition import ROLES, Role
 from tellback.utils.errors import InputError, join_few
@@ -84,7 +85,10 @@ class Race:
                 zip(running, run_pipeline([*running.values()], work_ahead), strict=True)
             )
             if failed := [entrant for entrant, outcome in outcomes.items() if outcome.error]:
-                failures += [outcomes[entrant] for entrant in failed]
+                for entrant in failed:
+                    failures.append(outcome := outcomes[entrant])
+                    assert outcome.error
+                    record_attempt(entrant, error=describe_failure(outcome.error))
                 self._entrants = [entrant for entrant in self._entrants if entrant not in failed]
                 self._start_contests()  # whoever a failed checkpoint had beaten gets another chance
             else:

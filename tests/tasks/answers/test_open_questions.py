@@ -309,3 +309,11 @@ def test_encqa_is_read_through_one_caption_of_each_chart(encqa, captionqa):
         **models(lambda _: "A", lambda _: "A"),
     )
     assert ["controls" in result for result in results] == [True, False]
+
+
+def test_the_controls_run_on_a_sample(tmp_path):
+    given = {"data": write_questions(tmp_path), "options": {"blind": True, "direct": True}}
+    result = tellback.run("answers", limit=2, **given, **models())
+    # The blind reader always guesses the shape, and the model gives the colour and the shape.
+    scores = {name: control["value"] for name, control in result["controls"].items()}
+    assert (result["n"], scores) == (8, {"blind": 1 / 4, "direct": 2 / 4})

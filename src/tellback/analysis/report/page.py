@@ -13,6 +13,7 @@ from more_itertools import unique_everseen
 from tellback.analysis.columns import rank_by_headline
 from tellback.analysis.comparability import align_runs
 from tellback.analysis.grouping import group_by_kind
+from tellback.analysis.media import get_moved_path
 from tellback.analysis.report.items import Gallery, build_browser_data
 from tellback.analysis.report.sections import (
     HtmlTable,
@@ -105,7 +106,7 @@ def render_report(runs: Sequence[TaskRun], settings: ReportSettings) -> str:
         browser, picture_notes = build_browser_data(
             replace(section, runs=[run.whole for run in task_runs]),
             gallery,
-            settings.data.get(benchmark.name),
+            get_moved_path(settings.data, task_runs[0]),
         )
         for picture_note in picture_notes:
             if picture_note.level == "warning":
