@@ -26,6 +26,7 @@ INTERFACES = {
     name: json.loads((STORED.with_name(name) / "interface.json").read_text())
     for name in (STORED.name, LATEST)
 }
+WHOLE_RUNS = {name: given | {"limit": None} for name, given in release.RUNS.items()}
 # The arguments that made each release's folders.
 RUNS = {
     "release-0.1.0": release.RUNS
@@ -35,7 +36,8 @@ RUNS = {
     },
     "release-1973bf8": release.RUNS,
     "run-3": release.RUNS,
-    LATEST: {name: given | {"limit": None} for name, given in release.RUNS.items()},
+    LATEST: WHOLE_RUNS,
+    "run-4": WHOLE_RUNS,
 }
 # Of the record, what is gone. CHANGELOG.md gives the upgrade step for each.
 WITHDRAWN = ["include_crai_data", "controls.json", "departures", "seal", ".pending"]
@@ -214,13 +216,16 @@ def test_a_stored_sweep_resumes_without_a_request(enter, name):
 def test_a_stored_folder_gives_the_table_that_it_gave_then(enter, name):
     enter(name)
     for command, then in json.loads(Path("tables.json").read_text()).items():
-        if command == "table chain":  # its headline has changed, so it has a test of its own
+        if (name, command) == (
+            LATEST,
+            "table chain",
+        ):  # its headline has changed, so it has a test of its own
             continue
         now = tellback.table(command.removeprefix("table "))
         assert_same_figures(now, then)
         # The only news is that today's versions of the tasks have read the same replies again.
         again = [note["text"] for note in now["typed_notes"] if note["kind"] == "read_again"]
-        assert again or name in ("run-3", LATEST), command
+        assert again or name in ("run-3", LATEST, "run-4"), command
         assert sorted(now["notes"]) == sorted(then["notes"] + again), command
 
 
@@ -253,6 +258,13 @@ def test_a_stored_audit_resumes_and_keeps_its_blind_score(enter):
     assert_same_figures(tellback.table("audited"), then)
 
 
+def test_a_stored_folder_with_two_data_sets_resumes_without_a_request(enter):
+    enter("run-4")
+    then = json.loads(Path("tables.json").read_text())["table sets"]
+    assert [result["n"] for result in release.run_two_sets(never)] == [6, 4]
+    assert_same_figures(tellback.table("sets"), then)
+
+
 def test_a_stored_mark_of_an_unfinished_replacement_still_makes_a_footnote(enter):
     enter(LATEST)
     Path("captionqa/replies/captionqa.pending").touch()
@@ -281,7 +293,7 @@ def test_a_stored_calibration_is_kept_when_it_is_made_again(enter):
 def test_a_stored_folder_is_scored_compared_and_reported(enter, name, benchmark, task, headline):
     enter(name)
     result = tellback.score(benchmark, benchmark, task=task)
-    if (name, benchmark) == (LATEST, "encqa"):  # which has all six questions
+    if RUNS[name] is WHOLE_RUNS and benchmark == "encqa":  # which has all six questions
         headline = 3 / 6
     assert result["metrics"][result["headline"]] == pytest.approx(headline)
     is_other = is_first_items(name, benchmark)
@@ -299,7 +311,7 @@ def test_a_stored_folder_is_exported(enter, name):
     enter(name)
     assert tellback.export("captionqa", output_path="out")["n"] == 3
     assert tellback.export("encqa", task="encqa", output_path="out")["n"] == (
-        6 if name == LATEST else 4
+        6 if RUNS[name] is WHOLE_RUNS else 4
     )
 
 

@@ -19,7 +19,7 @@ from tellback.models.prompt import Prompt, Request
 from tellback.models.reply import Reply
 from tellback.models.spec import ModelSpec
 from tellback.models.video import VideoFrames
-from tellback.results import migration
+from tellback.results.migration.reply_keys import find_replies_under_old_keys
 from tellback.utils.files import digest
 
 SEED, SAMPLED, PENALTY = 7, Decoding.parse({"temperature": 0.7}), {"repetition_penalty": 1.3}
@@ -97,9 +97,9 @@ def test_a_released_key_is_found_only_for_the_very_same_request(name, tmp_path):
     stored = dict.fromkeys(RELEASED.values(), Reply("another")) | {
         RELEASED[name]: Reply("its reply")
     }
-    assert migration.find_replies_under_old_keys(
-        spec, settings, SEED, {"now": request}, stored
-    ) == {"now": "its reply"}
+    assert find_replies_under_old_keys(spec, settings, SEED, {"now": request}, stored) == {
+        "now": "its reply"
+    }
     common = digest([name, asked.as_kwargs(), SEED if asked.do_sample else None])
     of_first_release = digest([common, request.id, vars(request.prompt), images])
     assert (of_first_release == RELEASED[name]) == name.startswith("as in 0.1.0")

@@ -27,7 +27,7 @@ from tellback.models.generation import Decoding
 from tellback.models.prompt import Prompt, Request
 from tellback.models.reply import Reply
 from tellback.models.spec import ModelSpec
-from tellback.results import migration
+from tellback.results.migration.reply_keys import find_replies_under_old_keys
 from tellback.workers import gpus
 
 PENALTY = {"repetition_penalty": 0.5}  # below 1, so that a random model feels it
@@ -283,7 +283,7 @@ def test_the_keys_of_release_1973bf8_are_found(events, tmp_path):
         spec.identity = name
         request = Request("q1", "caption", Prompt("Which?", "Be brief."))
         settings = resolve_settings(spec, asked, shows_images=False)
-        return migration.find_replies_under_old_keys(spec, settings, 7, {"now": request}, stored)
+        return find_replies_under_old_keys(spec, settings, 7, {"now": request}, stored)
 
     stored = {
         "0ded7909cf37026e223d9a4272e64b55": Reply("A"),

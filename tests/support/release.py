@@ -18,7 +18,7 @@ import typer
 
 import tellback
 from support import REPOSITORY, claims, racing, rated, read_lines
-from support.data import answer_anything, write_suite
+from support.data import answer_anything, encqa_rows, write_encqa, write_suite
 from support.models import ScriptedLM
 from tellback import training
 from tellback.cli import app
@@ -103,6 +103,14 @@ def audit(script=answer_with_controls):
     given = {"data": "data/captionqa", "output_path": "audited", **reader}
     tellback.audit_questions(**given)
     return tellback.run("captionqa", captions="data/captionqa/captions.json", report=False, **given)
+
+
+def run_two_sets(script=answer_anything):
+    """One command runs a first data set, and a later one adds a second."""
+    given = {"output_path": "sets", "report": False, **scripted(script)}
+    return [
+        tellback.run("encqa", data=f"data/{name}.parquet", **given) for name in ("encqa", "few")
+    ]
 
 
 FURTHER_RUNS = {"race": race, "chain": chain, "ratings": calibrated_scores, "audited": audit}
@@ -258,13 +266,15 @@ def record(folder, *, with_interface):
     racing.write_set(folder / "data/race", 40)
     claims.write_claims(folder / "data/claims")
     rated.write_table(folder / "data/ratings.csv", rated.rated_rows())
-    folders = [*RUNS, *FURTHER_RUNS, "sweep", "scored"]
+    write_encqa(folder / "data/few.parquet", encqa_rows()[:4])
+    folders = [*RUNS, *FURTHER_RUNS, "sets", "sweep", "scored"]
     scratch = shutil.copytree(folder, folder / "scratch")
     os.environ["TELLBACK_CACHE"] = str(scratch / "cache")
     with chdir(scratch):
         made = outputs()
         for name, make in FURTHER_RUNS.items():
             made[f"run {name}"] = json.loads(json.dumps(make()))
+        run_two_sets()
         for name in folders:
             made[f"table {name}"] = tellback.table(name)
     for name in folders:
