@@ -151,7 +151,7 @@ class TaskRun:
         is_allowed = record.options.get("allow_unfinished") or record.control_of
         if not is_allowed and scored.no_score_reason:
             notes.append(scored.no_score_reason)
-        remarks = benchmark.remarks(scored) if scored.task.name in benchmark.tasks else []
+        remarks = scored.call_hook(benchmark.remarks) if scored.task.name in benchmark.tasks else []
         notes += [*scored.alarms, *remarks, *record.typed_caveats]
         split = record.options.get("split")
         is_a_part = task.options.split_is_a_part and not benchmark.keeps_splits_apart
@@ -270,7 +270,7 @@ class TaskRun:
     @cached_property
     def chance(self) -> float | None:
         """The headline score that guessing would get, if the benchmark gives one."""
-        return self.benchmark.chance(self.scored) if self.has_own_headline else None
+        return self.scored.call_hook(self.benchmark.chance) if self.has_own_headline else None
 
 
 @dataclass(frozen=True)

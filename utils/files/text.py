@@ -87,17 +87,22 @@ def parse_single_json_value(text: str, path: Path) -> Any:
     return values[0][1]
 
 
-def read_yaml(path: Path, loader: type[yaml.SafeLoader] = yaml.SafeLoader) -> Any:
-    """Reads a YAML file with PyYAML, as the harness does. ruamel.yaml would read `n` as false."""
-    return deepcopy(_parse_yaml_cached(read_text(path), path, loader))  # type: ignore[arg-type]
+def read_yaml(
+    path: Path, loader: type[yaml.SafeLoader] = yaml.SafeLoader, *, validate: bool = True
+) -> Any:
+    """Reads a YAML file with PyYAML, as the harness does. ruamel.yaml would read `n` as false.
+    `validate` checks its size and its keys, which takes twice as long as reading it."""
+    return deepcopy(_parse_yaml_cached(read_text(path), path, loader, validate))  # type: ignore[arg-type]
 
 
 @lru_cache(maxsize=64)  # many tasks include the same few files
-def _parse_yaml_cached(text: str, path: Path, loader: Any) -> Any:
+def _parse_yaml_cached(text: str, path: Path, loader: Any, validate: bool) -> Any:
     try:
-        _check_expanded_size(text, path)
+        if validate:
+            _check_expanded_size(text, path)
         value = yaml.load(text, loader)
-        _check_duplicate_keys(text, path)
+        if validate:
+            _check_duplicate_keys(text, path)
     except (yaml.YAMLError, RecursionError) as error:
         line = getattr(getattr(error, "problem_mark", None), "line", 0) + 1
         cause = getattr(error, "problem", None) or type(error).__name__

@@ -41,6 +41,14 @@ class Question:
     category: str
     where: str = field(default="", compare=False)  # in its file
     name: str = ""  # its id, where its row's id is not its item's
+    answer_index: int | None = field(init=False)  # of the first choice whose text is the answer
+
+    def __post_init__(self) -> None:
+        """Finds `answer_index` once, since loading a set asks for it many times."""
+        choices, answer = [choice.strip() for choice in self.choices], self.answer.strip()
+        object.__setattr__(
+            self, "answer_index", choices.index(answer) if answer in choices else None
+        )
 
     @property
     def id(self) -> str:
@@ -50,12 +58,6 @@ class Question:
     def position(self) -> str:
         """Its item's id and its index among that item's questions, as "ITEM/INDEX"."""
         return f"{self.item}/{self.index}"
-
-    @property
-    def answer_index(self) -> int | None:
-        """The index of the first choice whose text is the answer, or None."""
-        trimmed = [choice.strip() for choice in self.choices]
-        return trimmed.index(self.answer.strip()) if self.answer.strip() in trimmed else None
 
     @property
     def fault(self) -> str | None:

@@ -64,7 +64,7 @@ def depends_on_order(question: str, options: Sequence[str]) -> bool:
 
 def refers_by_label(options: Sequence[str]) -> bool:
     """Returns whether an option names another by its letter or number, so none may be dropped."""
-    return any(_find_highest_index(option) in range(len(options)) for option in options)
+    return not set(map(_find_highest_index, options)).isdisjoint(range(len(options)))
 
 
 @lru_cache(maxsize=4096)

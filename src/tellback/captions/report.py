@@ -7,7 +7,7 @@ from string import ascii_uppercase
 
 from more_itertools import map_reduce
 
-from tellback.captions.mcqa import format_lettered_options, get_option_text
+from tellback.captions.mcqa import format_lettered_options, get_option_text, is_cannot_answer
 from tellback.results.scored import Scored, estimate_metric
 from tellback.tasks.benchmark import ItemView, Section, TaskRun
 from tellback.tasks.documents import Doc, get_caption_id
@@ -40,13 +40,22 @@ def classify_outcome(outcome: Outcome, right: str) -> str:
 def compute_chance(scored: Scored) -> float | None:
     """Returns the expected score of a reader that picks an option at random."""
 
-    def expected_score(doc: Doc) -> float:
-        outcomes = (
-            scored.task.score_document(doc, [x]) for x in ascii_uppercase[: len(doc["options"])]
-        )
+    def compute_expected_score(doc: Doc) -> float:
+        """Returns the mean of a question's score over all its options."""
+        letters = ascii_uppercase[: len(doc["options"])]
+        outcomes = (scored.task.score_document(doc, [letter]) for letter in letters)
         return stats.mean([scored.metric.observe(doc, outcome) or 0 for outcome in outcomes]) or 0
 
-    return stats.mean(list(map(expected_score, scored.docs)))
+    if not scored.task.is_built_in:
+        return stats.mean(list(map(compute_expected_score, scored.docs)))
+    # The built-in scores depend only on a question's shape, of which a set has few.
+    shapes = [
+        (doc["target"], len(doc["choices"]), *map(is_cannot_answer, doc["options"]))
+        for doc in scored.docs
+    ]
+    examples = dict(zip(shapes, scored.docs, strict=True))
+    expected = {shape: compute_expected_score(doc) for shape, doc in examples.items()}
+    return stats.mean([expected[shape] for shape in shapes])
 
 
 def build_figures(section: Section, verdicts: Sequence[str] = plots.VERDICTS) -> list[plots.Plot]:

@@ -50,7 +50,7 @@ def read_task_files(path: Path, including: tuple[Path, ...] = ()) -> list[TaskFi
     if (path := path.resolve()) in including:
         raise InputError(f"{path}: includes itself. Remove that `include`.")
     with collect_encoding_guesses() as guesses:
-        keys = read_yaml(path, _Loader)
+        keys = read_yaml(path, _Loader, validate=TASKS_FOLDER not in path.parents)
     keys, files = keys if isinstance(keys, dict) else {}, []
     for name in map(str, always_iterable(keys.pop("include", None))):
         # A file that is not beside it may be a built-in one, such as ../defaults.yml.

@@ -25,7 +25,7 @@ class ModelSlot:
     def __init__(self) -> None:
         self._engine: Engine | None = None
         self._loaded_identity: str | None = None
-        self._cleanup = ExitStack()
+        self._cleanup, self._holds_weights = ExitStack(), False
 
     def engine(self, spec: ModelSpec) -> Engine:
         """Returns the engine for a spec, and loads the model unless it is already loaded."""
@@ -38,6 +38,7 @@ class ModelSlot:
                 is_loaded = spec.in_memory and spec.network is None
                 lm = spec.backend if is_loaded else backend.load(spec)
             self._engine, self._loaded_identity = backend.create_engine(spec, lm), spec.identity
+            self._holds_weights = backend.is_local or not (is_loaded or backend.is_server)
         return self._engine
 
     def release(self) -> None:
@@ -46,7 +47,8 @@ class ModelSlot:
         if self._engine is not None:
             self._engine.release()
             self._engine = self._loaded_identity = None
-            free_device_memory()
+            if self._holds_weights:  # collecting garbage is slow beside a large set
+                free_device_memory()
 
 
 @contextmanager

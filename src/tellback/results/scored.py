@@ -1,12 +1,12 @@
 """A stage's replies, parsed and scored, and the metrics and tables computed from them."""
 
 import math
-from collections.abc import Container, Mapping, Sequence, Set
+from collections.abc import Callable, Container, Mapping, Sequence, Set
 from copy import copy
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
-from typing import Any
+from typing import Any, TypeVar
 
 from more_itertools import flatten, map_reduce
 
@@ -26,6 +26,7 @@ from tellback.utils.render.tables import Table
 from tellback.utils.stats import MEAN, RATIO, intervals
 
 Replies = Mapping[str, Sequence[str]]  # by document id, one reply for each of its prompts
+T = TypeVar("T")
 Marked = tuple[Doc, Outcome]
 LeftOut = Mapping[str, Set[str]]  # the ids to omit, by metric
 
@@ -48,6 +49,7 @@ class Scored:
         self.headline = task.choose_headline(list(self.metrics))
         self.metric = self.metrics[self.headline[0]]
         self.title = task.title(docs)
+        self._hook_results: dict[object, Any] = {}
         self._readings: dict[str, list[list[Any]]] = {}
         self._marked: dict[str, list[Marked]] = {}
         self._observed: dict[tuple[str, str], Observed] = {}
@@ -342,9 +344,17 @@ class Scored:
         """Returns a view of only these documents. `without` names further ids for each metric."""
         return _Subset(self, ids, without or {}, has_score=has_score)
 
+    def call_hook(self, hook: Callable[["Scored"], T]) -> T:
+        """Returns what a benchmark's hook gives for these replies, calling each hook only once."""
+        if hook not in self._hook_results:
+            self._hook_results[hook] = hook(self)
+        result: T = self._hook_results[hook]
+        return result
+
     def with_headline(self, metric: str, filter_name: str) -> "Scored":
         """Returns the same replies and outcomes, with this metric and filter as the headline."""
         other = copy(self)
+        other._hook_results = {}
         other.headline, other.metric = (metric, filter_name), self.metrics[metric]
         return other
 

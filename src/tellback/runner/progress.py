@@ -87,7 +87,8 @@ class Progress:
             """Counts a batch of replies, and updates the progress bar and the time estimate."""
             nonlocal done, bar
             if pace.requests:
-                self.paces = merge_paces([self.paces, {part.stage: pace}])
+                earlier = {part.stage: self.paces.get(part.stage, pace)}
+                self.paces = self.paces | merge_paces([earlier, {part.stage: pace}])
             if bar is None:  # opened late, because loading a model draws its own bars
                 bar = stack.enter_context(_open_bar(title, total, done))
             done += count
