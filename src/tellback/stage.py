@@ -94,8 +94,9 @@ class Stage:
             if self.source_documents and self.task.has_varying_items
             else self.docs
         )
+        visual_docs = self.docs if self.task.shows_images else []
         images = [
-            image.source.digest() for doc in self.docs for image in self.task.load_images(doc)
+            image.source.digest() for doc in visual_docs for image in self.task.load_images(doc)
         ]
         return digest([list(map(get_question_fields, docs)), images])
 

@@ -62,16 +62,20 @@ class Columns:
 
     def list_candidates(self, *usual: str) -> Sequence[str]:
         """Returns the column that an option names in place of the usual names, or else those."""
+        if not self.options:
+            return usual
         chosen = [self.options[name].column for name in usual if name in self.options]
         return list(filter(None, chosen)) or usual
 
     def find(self, *usual: str) -> str | None:
         """Returns the first candidate that exists. Raises if an option names a missing column."""
         candidates = self.list_candidates(*usual)
-        column = next((name for name in candidates if name in self.names), None)
-        if column is None and candidates != usual:
+        for name in candidates:
+            if name in self.names:
+                return name
+        if candidates != usual:
             raise self.build_error(*usual)
-        return column
+        return None
 
     def require(self, *usual: str, advice: str = "") -> str:
         """Returns the first candidate that exists, and raises if there is none."""
