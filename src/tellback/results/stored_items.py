@@ -13,7 +13,7 @@ from itertools import starmap
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from more_itertools import chunked
+from more_itertools import chunked, intersperse
 
 from tellback.models.reply import Reply
 from tellback.results.notes import Note, parse_notes
@@ -48,8 +48,18 @@ def write_items(path: Path, scored: Scored, samples: Path) -> None:
     }
     with open_atomically(path) as stream, gzip.GzipFile("", "wb", 1, stream, mtime=0) as file:
         file.write(to_utf8_json(header) + b"\n")
-        for column in map(_Column.encode, columns.values()):
-            file.write(b"%b\n%b\n" % column)
+        for values in columns.values():
+            _write_column(file, values)
+
+
+def _write_column(file: gzip.GzipFile, values: Iterable[object]) -> None:
+    """Writes two JSON lines: the distinct values, and each row's index among them."""
+    known: dict[bytes, int] = {}
+    indices = [known.setdefault(to_utf8_json(value), len(known)) for value in values]
+    file.write(b"[")
+    for part in chunked(intersperse(b",", known), 1000):  # a line can be hundreds of megabytes
+        file.write(b"".join(part))
+    file.write(b"]\n%b\n" % to_utf8_json(indices))
 
 
 def read_items(
@@ -82,13 +92,6 @@ class _Column(NamedTuple):
 
     distinct: bytes  # a JSON list
     indices: bytes  # a JSON list, with the index of each row's value in `distinct`
-
-    @classmethod
-    def encode(cls, values: Iterable[object]) -> "_Column":
-        """Dictionary-encodes values as JSON: the distinct values, and each row's index."""
-        known: dict[bytes, int] = {}
-        indices = [known.setdefault(to_utf8_json(value), len(known)) for value in values]
-        return cls(b"[%b]" % b",".join(known), to_utf8_json(indices))
 
     def decode(self, parse: Callable[[bytes], list[Any]] = json.loads) -> list[Any]:
         """Expands the dictionary-encoded column to a value for each row."""
