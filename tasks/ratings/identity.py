@@ -147,6 +147,10 @@ def read_contents(items: Items, options: RatingsOptions) -> dict[str, Content]:
     """Returns each item's image names and prompt, against which a join by id is checked."""
     images = [options.image or "image", *MEDIA_COLUMNS, *FILE_COLUMNS]
     prompt = options.prompt or "prompt"
+    columns = {column for rows in items.values() for column in rows[0].fields}
+    images = [column for column in images if column in columns]
+    if not images and prompt not in columns:
+        return {}
     return {name: read_content(rows[0], images, [prompt]) for name, rows in items.items()}
 
 
