@@ -1,5 +1,6 @@
 """A user's table with a row for each item, or for each item and rater."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,10 @@ from tellback.utils.records.columns import ColumnOption, Columns, MissingColumnE
 
 _NO_VALUE = {"", "na", "n/a", "nan", "null", "none", "#n/a", "<na>"}  # as R, pandas and Excel write
 _COLUMN_OPTIONS = ("rater", "image", "prompt", "reference", "covariate", "split")
+_SUMMARY_LABEL = re.compile(
+    r"((grand )?totals?|sum|overall|average|avg|mean|median|sd|std|stdev|min|max|count)[.:]?",
+    re.IGNORECASE,
+)
 Scale = tuple[float, float]
 
 
@@ -33,6 +38,7 @@ class RatingsTable:
             rows = list(DataFile(path, options=options).rows([tuple(likely)]))
         except MissingColumnError:
             rows = list(DataFile(path, options=options).rows([]))
+        _refuse_summary_row(rows)
         names = dict.fromkeys(name for row in rows for name in row.fields)
         named = {name: ColumnOption(name, getattr(options, name)) for name in _COLUMN_OPTIONS}
         return cls(path, rows, Columns(path, names, named))
@@ -52,6 +58,22 @@ class RatingsTable:
         if not key:
             return {str(number): [row] for number, row in enumerate(self.rows, 1)}
         return dict(map_reduce(self.rows, lambda row: join_labels(row, key)))
+
+
+def _refuse_summary_row(rows: Sequence[Row]) -> None:
+    """Raises if a spreadsheet ends in a row of totals or means, which would count as an item."""
+    if not rows or not (last := rows[-1]).sheet:
+        return
+    column = next(filter(last.has, last.fields), "")
+    label = str(last.fields.get(column, "")).strip()
+    if not _SUMMARY_LABEL.fullmatch(label):
+        return
+    # A label that other rows share is a category, such as the quality "average".
+    if all(row.fields.get(column) != last.fields[column] for row in rows[:-1]):
+        raise last.error(
+            f"the row '{label}' looks like a summary of the other rows. Delete it. If it is an "
+            "item, move it so that it is not the last row."
+        )
 
 
 def join_labels(row: Row, columns: Sequence[str]) -> str:

@@ -180,6 +180,22 @@ def test_a_wrong_option_is_refused_with_its_cause(table, options, message):
         score(table, **options)
 
 
+@pytest.mark.parametrize("label", ["Total", "Average:", "mean"])
+def test_a_last_row_of_totals_is_refused(tmp_path, label):
+    rows = [{name: row[name] for name in ("id", "mos", "clip")} for row in rated_rows()]
+    summary = {"id": label, "mos": 3.1, "clip": 0.2}
+    with pytest.raises(InputError, match=rf"line {len(rows) + 2}.*summary"):
+        score(write_table(tmp_path / "summed.csv", [*rows, summary]))
+    moved = score(write_table(tmp_path / "moved.csv", [summary, *rows]))
+    assert moved["n"] == len(rows) + 1
+
+
+def test_a_category_named_average_is_not_a_summary(table, tmp_path):
+    rows = [{"quality": "average"} | row for row in rated_rows()]
+    graded = score(write_table(tmp_path / "graded.csv", rows))
+    assert metric(graded, "spearman") == metric(score(table), "spearman")
+
+
 def test_raters_may_have_a_column_each(tmp_path):
     rng = np.random.default_rng(0)
     wide = [
