@@ -290,7 +290,9 @@ class TaskDefinition:
 
     def load_images(self, doc: Doc) -> list[LazyImage]:
         """Returns the images that `doc_to_image` gives for a document, not yet decoded."""
-        sources = always_iterable(self.config.get("doc_to_image"))
+        if not self.shows_images:
+            return []
+        sources = always_iterable(self.config["doc_to_image"])
         values = [self._resolve_field(doc, source) for source in sources]
         # A template renders a list of paths as a Python literal.
         values = [literal_eval(x) if isinstance(x, str) and x[:2] == "['" else x for x in values]

@@ -86,6 +86,11 @@ class Stage:
         """The requests of each document, by its id."""
         return {doc["id"]: self.task.build_requests(doc) for doc in self.docs}
 
+    @property
+    def original_documents(self) -> Documents:
+        """All the documents as loaded from the data, without a limit or an earlier stage's text."""
+        return self.source_documents or self.documents
+
     @cached_property
     def data_digest(self) -> str:
         """A digest of the questions within the limit, and of their images or frames."""
@@ -94,9 +99,8 @@ class Stage:
             if self.source_documents and self.task.has_varying_items
             else self.docs
         )
-        visual_docs = self.docs if self.task.shows_images else []
         images = [
-            image.source.digest() for doc in visual_docs for image in self.task.load_images(doc)
+            image.source.digest() for doc in self.docs for image in self.task.load_images(doc)
         ]
         return digest([list(map(get_question_fields, docs)), images])
 

@@ -26,7 +26,7 @@ class EncodingGuess:
 
     @classmethod
     def from_text(cls, path: Path, encoding: str, text: str) -> Self:
-        """Records a guessed encoding, with a few non-ASCII words of the decoded text."""
+        """Returns the guess for a file, quoting a few non-ASCII words so a user can check it."""
         words = (match[0] for match in _WORD.finditer(text) if not match[0].isascii())
         quotes = (f'"{word}"' for word in islice(unique_everseen(words), _WORDS_QUOTED))
         return cls(path, encoding, tuple(quotes))

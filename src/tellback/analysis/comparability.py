@@ -157,10 +157,8 @@ def _check_rows(runs: Sequence[TaskRun], *, allow_different: bool) -> dict[TaskR
                 )
             parts.append("another answer key")
         if run.definition.captioning and other.definition.captioning:
-            captions, others = (
-                collect_input_captions(run.scored.docs),
-                collect_input_captions(other.scored.docs),
-            )
+            captions = collect_input_captions(run.scored.docs)
+            others = collect_input_captions(other.scored.docs)
             if any(others.get(item, text) != text for item, text in captions.items()):
                 parts.append("other captions")
             if len({run.record.reader_name, other.record.reader_name} - {None}) > 1:

@@ -200,7 +200,7 @@ class Collection:
         return "video" if self.is_video else "image"
 
     def build_items(self, sampling: Sampling, mode: VideoInput) -> list[Doc]:
-        """Returns a document for each file, with the inputs that show it to a model."""
+        """Returns a document for each image or clip, with its path and any frame settings."""
         if not self.is_video:
             return [{"id": n, "inputs": {"images": [str(path)]}} for n, path in self.files.items()]
         video = {"sampling": vars(sampling), "video_input": mode}

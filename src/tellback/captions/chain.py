@@ -39,7 +39,7 @@ def with_earlier_replies(
     stage: Stage, earlier: EarlierStage, *, allow_missing: bool = False
 ) -> Stage:
     """Returns the stage with documents that hold the earlier replies, or are derived from them."""
-    task, data = stage.task, stage.source_documents or stage.documents
+    task, data = stage.task, stage.original_documents
     assert task.earlier
     are_captions, ordered = task.earlier is task.captioning, _order_like_earlier(stage, earlier)
     sampled = replace(stage, documents=ordered)
@@ -86,7 +86,7 @@ def with_earlier_replies(
 
 def _order_like_earlier(stage: Stage, earlier: EarlierStage) -> Documents:
     """Returns the data, ordered so that a limit samples the items that the earlier stage did."""
-    data, options = stage.source_documents or stage.documents, stage.options
+    data, options = stage.original_documents, stage.options
     if not (earlier.record and earlier.record.limit):
         return data
     earlier_seed = earlier.record.options.get("sample_seed", 0)
@@ -106,7 +106,7 @@ def with_given_captions(stage: Stage, *, allow_missing: bool = False) -> Stage:
             "folder of that stage as the option `captions`. That is --option captions=FOLDER, or "
             """under lm_eval --metadata '{"tellback": {"captions": "FOLDER"}}'."""
         )
-    data = stage.source_documents or stage.documents
+    data = stage.original_documents
     contents = dict.fromkeys(map(get_caption_id, data), Content()) | dict(data.contents)
     data_set = DataSet.from_options(stage.options.dump_with_paths())
     earlier = load_earlier(user_path(path), stage.task.earlier, contents, data_set)
@@ -118,9 +118,7 @@ def with_placeholder_replies(stage: Stage, earlier: Stage) -> Stage:
     samples = [Sample(doc, [Reply(_PLACEHOLDER)]) for doc in earlier.docs]
     covered = {doc.get("made_from", doc["id"]) for doc in earlier.docs}
     # A control's documents are already cut to the limit of the stage that it belongs to.
-    is_subset = bool(earlier.control_of) or len(covered) < len(
-        earlier.source_documents or earlier.documents
-    )
+    is_subset = bool(earlier.control_of) or len(covered) < len(earlier.original_documents)
     source = f"The task {earlier.task.name}, which {stage.task.name} reads"
     return with_earlier_replies(stage, EarlierStage(source, samples), allow_missing=is_subset)
 

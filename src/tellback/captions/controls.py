@@ -150,7 +150,7 @@ def build_control_stage(name: str, questions: Stage, captioning: Stage | None = 
 def build_chained_control(name: str, stage: Stage, earlier: Stage | None) -> Stage:
     """Builds the stage of a control that reads `earlier`, or else the given captions. It shares the
     cache of `stage`, so a request that the control does not change is not sent again."""
-    task, data = derive_control_task(stage.task, name), stage.source_documents or stage.documents
+    task, data = derive_control_task(stage.task, name), stage.original_documents
     documents = task.validate_documents(data.with_docs(map(dict, data)))
     control = replace(
         stage, task=task, source_documents=documents, name=stage.cache_name, race=None

@@ -78,8 +78,9 @@ def group_rows(
     find_file: FindFile,
     list_column: str,
 ) -> Iterator[tuple[MediaItem, str, Row]]:
-    """Yields each row with its item and its own id. `columns` may hold the media.
+    """Yields (image or clip, row id, row) for each row of a data file.
 
+    `columns` names the columns in which to look for the image or clip.
     Rows about the same image or clip are one item, whatever their ids. A row with a list of
     questions in `list_column` stands alone as an item, but shares a cluster with the others.
     """

@@ -61,9 +61,7 @@ def _build_results(task: ScoringTask, model: ModelRecord) -> dict[str, Any]:
         "versions": {name: stage.task.version},
         "n-shot": {name: 0},
         "higher_is_better": {name: task.higher_is_better()},
-        "n-samples": {
-            name: {"original": len(stage.source_documents or stage.documents), "effective": count}
-        },
+        "n-samples": {name: {"original": len(stage.original_documents), "effective": count}},
         "config": {"model": model.backend, "model_args": model.args, "limit": stage.count},
         "model_source": model.backend,
         "model_name": model.name,

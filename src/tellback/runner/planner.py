@@ -118,7 +118,7 @@ def _keep_saved_set_name(plan: Plan, saved: Sequence[TaskRecord]) -> Plan:
     same = [record for record in unnamed if record.data_set.path == path]
     if not any(record.data_set.matches(plan.data_set) for record in unnamed):
         gone = [r for r in unnamed if r.data_set.path and not Path(r.data_set.path).exists()]
-        same = [r for r in gone if r.set_digest == (last.source_documents or last.documents).digest]
+        same = [r for r in gone if r.set_digest == last.original_documents.digest]
     if not same:
         return plan
     return replace(plan, data_set=plan.data_set.replace(name=same[0].data_set.name))

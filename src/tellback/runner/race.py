@@ -93,11 +93,9 @@ class Race:
                 self._start_contests()  # whoever a failed checkpoint had beaten gets another chance
             else:
                 self._judge_round(outcomes.values())
-        self._progress.heading, self._progress.may_end_early, self._progress.request_counts = (
-            "",
-            False,
-            {},
-        )
+        self._progress.heading = ""
+        self._progress.may_end_early = False
+        self._progress.request_counts = {}
         return [self._limit_to_final_sample(entrant) for entrant in self._entrants], failures
 
     def _start_contests(self) -> None:
@@ -200,15 +198,10 @@ class Race:
     def _record_standing(self, entrant: Evaluation, first: Stage) -> Stage:
         """Returns a first stage with the limit, the record and the note of how its race ended. A
         checkpoint whose replies to the final round are all cached is not cut short."""
-        contest, name = (
-            self._contests[ContestKey(entrant.plan.title, first.label)],
-            _get_name(entrant),
-        )
-        count, leader, final = (
-            contest.reached[name],
-            contest.find_eliminator(name),
-            contest.sizes[-1],
-        )
+        contest = self._contests[ContestKey(entrant.plan.title, first.label)]
+        name = _get_name(entrant)
+        count, final = contest.reached[name], contest.sizes[-1]
+        leader = contest.find_eliminator(name)
         is_short = count < final and not _is_cached(
             _limit_evaluation(entrant, {first.label: final})
         )

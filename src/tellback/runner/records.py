@@ -72,7 +72,7 @@ def _build_inputs(evaluation: Evaluation, stage: Stage) -> StageInputs:
         seed=model.seed,
         limit=stage.count,
         data_digest=stage.data_digest,
-        set_digest=None if stage.control_of else (stage.source_documents or stage.documents).digest,
+        set_digest=None if stage.control_of else stage.original_documents.digest,
     )
     return inputs.replace(race=stage.race[0]) if stage.race else inputs
 

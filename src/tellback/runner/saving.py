@@ -73,10 +73,8 @@ def _is_reusable(evaluation: Evaluation, stage: Stage, record: TaskRecord) -> bo
         return False
     if record.unfinished or any(n.kind == kinds.FILLED_CONTEXT.name for n in record.typed_caveats):
         return False  # those requests may succeed now
-    model, cache = (
-        evaluation.runner.get_model(stage),
-        get_cache_path(record.folder, stage.cache_name),
-    )
+    model = evaluation.runner.get_model(stage)
+    cache = get_cache_path(record.folder, stage.cache_name)
     server = model.spec.server
     is_unreachable = server.unchecked_reason is not None  # which the result's notes say
     if model.may_have_changed and not (cache in server.checked_files or is_unreachable):

@@ -60,10 +60,8 @@ class StageRunner:
     def run_stage(self, stage: Stage, earlier: AnsweredStage | None) -> AnsweredStage:
         """Puts the earlier stage's replies into the documents, generates the replies that the cache
         lacks, and scores them. Metrics are withheld if the reader fails a test for them."""
-        stage, model = (
-            require_documents(_with_earlier_replies(stage, earlier)),
-            self.get_model(stage),
-        )
+        model = self.get_model(stage)
+        stage = require_documents(_with_earlier_replies(stage, earlier))
         scored = ask(stage, model, self.cache)
         if not stage.tests_reader:
             scored = check_reader(stage, scored, partial(ask, model=model, cache=self.cache))

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from more_itertools import flatten
+from more_itertools import flatten, map_reduce
 
 from tellback.analysis.comparison import build_empty_comparison, compare
 from tellback.analysis.grouping import sort_by_checkpoint
@@ -66,7 +66,7 @@ def run_checkpoint(
         finished = [outcome for outcome in outcomes if not outcome.error]
         if not finished:
             raise_first_failure(outcomes)
-        runs = [run for outcome in finished for run in outcome.runs.values()]
+        runs = _list_runs(finished)
         results = list(flatten(map(_build_results, finished)))
         notes = log.send([runs]) if log else []
         wanted = [o.runs[label] for o in finished for label in o.evaluation.plan.wanted]
@@ -114,12 +114,8 @@ def run_sweep(command: CommandPlan, worker: Worker | None, log: WandbLog | None)
             if path and settings.report:
                 compared["files"] = _write_report(lambda: loaded, root)
         if log:
-            by_checkpoint: dict[object, list[TaskRun]] = {}
-            for outcome in finished:
-                by_checkpoint.setdefault(outcome.evaluation.runner, []).extend(
-                    outcome.runs.values()
-                )
-            notes += log.send(list(by_checkpoint.values()))
+            rows = map_reduce(finished, lambda outcome: outcome.evaluation.runner).values()
+            notes += log.send([_list_runs(row) for row in rows])
         add_notes(compared, notes)
         if compared["table"]:
             add_command_notes(compared["table"], notes)
@@ -181,14 +177,17 @@ def _prepare_sweep(
     return [evaluation for name in order for evaluation in by_name[name]]
 
 
+def _list_runs(outcomes: Sequence[Outcome]) -> list[TaskRun]:
+    """Returns the saved runs of every stage of these outcomes."""
+    return [run for outcome in outcomes for run in outcome.runs.values()]
+
+
 def _add_failures(outcomes: Sequence[Outcome], failed: dict[str, str]) -> None:
     """Adds the message of each failed evaluation to `failed`, under its checkpoint's name."""
     for outcome in outcomes:
         if outcome.error:
-            name, message = (
-                str(outcome.evaluation.runner.checkpoint.name),
-                describe_failure(outcome.error),
-            )
+            name = str(outcome.evaluation.runner.checkpoint.name)
+            message = describe_failure(outcome.error)
             if message not in failed.get(name, ""):
                 failed[name] = f"{failed.get(name, '')} {message}".strip()
 
@@ -213,7 +212,7 @@ def _load_rows(
 ) -> tuple[list[TaskRun], list[Note]]:
     """Loads every scored run in the sweep's folder, without the older results that this command
     failed to replace. An earlier run that cannot be read only draws a warning."""
-    fresh = [run for outcome in outcomes for run in outcome.runs.values()]
+    fresh = _list_runs(outcomes)
     folders = list(dict.fromkeys(run.record.folder for run in fresh))
     rows, notes = [], []
     for folder in find_run_folders(root):
