@@ -25,6 +25,7 @@ Statistic = Callable[[Sequence[Any]], float | None]
 Numbers = Sequence[float] | NDArray[np.float64]
 Clusters = Sequence[str] | NDArray[np.intp]  # names, or numbers from 0 up with none left out
 _UNBOUNDED = (-math.inf, math.inf)
+NO_DEVIATIONS = np.zeros(0)
 _MIN_CLUSTERS_TO_APPROXIMATE = 50
 _MOST_EXACT_WORK = 1_000_000  # clusters × observations
 
@@ -179,3 +180,14 @@ SPEARMAN, KENDALL, PEARSON = (
     jackknifed(each, (-1.0, 1.0)) for each in (spearman, kendall, pearson)
 )
 COUNT = Estimator(sum)
+
+
+def compute_cluster_deviations(
+    estimator: Estimator, observations: Sequence[Any], clusters: Sequence[str]
+) -> NDArray[np.float64]:
+    """Returns a number for each cluster that is proportional to how far it pulls the estimate."""
+    if estimator is MEAN:
+        values = np.array(observations, dtype=float)
+        return sum_by_cluster(values - values.mean(), clusters)
+    estimates = leave_each_cluster_out(estimator.value, observations, clusters)
+    return np.zeros(len(set(clusters))) if estimates is None else estimates.mean() - estimates

@@ -6,8 +6,8 @@ must also pass the exact test that flips the sign of each cluster's contribution
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +16,7 @@ from tellback.utils import stats
 
 SIGNIFICANCE_LEVEL = 0.05
 MIN_TRUSTED_CLUSTERS = 20
-_POWER, _EPSILON = 0.8, 1e-12
+_POWER, EPSILON = 0.8, 1e-12
 _UNBOUNDED = (-math.inf, math.inf)
 _NORMAL_MARGIN = 1.96  # standard errors on each side of a 95% interval
 _GRID = 4096
@@ -66,13 +66,13 @@ class Spread:
     @property
     def is_zero(self) -> bool:
         """Whether the standard error is zero, as when all clusters agree."""
-        return self.stderr < _EPSILON
+        return self.stderr < EPSILON
 
     @property
     def _scales(self) -> list[tuple[float, float]]:
         """The standard error and degrees of freedom of each of its two estimates that is not 0."""
         estimates = [(self.scale, self.degrees_of_freedom), (self.pooled, self.clusters - 1)]
-        return [pair for pair in estimates if pair[0] >= _EPSILON]
+        return [pair for pair in estimates if pair[0] >= EPSILON]
 
     def margin(self, level: float) -> float:
         """Returns half the width of the t interval at this significance level."""
@@ -122,6 +122,16 @@ class Estimate:
         return [max(lowest, low), min(highest, high)]
 
 
+class ClusterTerms(NamedTuple):
+    """Each cluster's part in a paired difference, in the order of the clusters' numbers."""
+
+    contributions: NDArray[np.float64]  # to the difference itself
+    deviations: NDArray[np.float64]  # proportional to its influence on the standard error
+
+
+NO_TERMS = ClusterTerms(np.zeros(0), np.zeros(0))
+
+
 @dataclass(frozen=True)
 class Difference:
     """A paired difference, tested with Bonferroni's correction for `tests` comparisons."""
@@ -134,6 +144,9 @@ class Difference:
     contributions: Sequence[float]  # of the clusters that differ
     tests: int
     p_uncorrected: float | None
+    # An average of differences needs these two, since its parts may share clusters.
+    terms: ClusterTerms = field(default=NO_TERMS, compare=False)
+    cluster_names: Sequence[str] = field(default=(), compare=False)
 
     @property
     def p(self) -> float | None:
@@ -156,7 +169,7 @@ class Difference:
         level, size = SIGNIFICANCE_LEVEL / self.tests, abs(self.value)
         if self.spread.is_zero:
             # The unseen clusters go as far the other way, which agrees with the exact test.
-            ends = (-size if size > _EPSILON else -self.metric_range, self.metric_range)
+            ends = (-size if size > EPSILON else -self.metric_range, self.metric_range)
             low, high = _move_towards_ends(size, ends, self.spread.max_unseen_share(level))
             return [low, high] if self.value >= 0 else [-high, -low]
         margin = self.spread.margin(level)
@@ -223,7 +236,7 @@ def _choose_reported_stderr(
         return spread.stderr
     low, high = interval
     # At an end of the scale, such as 100%, the whole interval lies on one side.
-    sides = 2 if low + _EPSILON < value < high - _EPSILON else 1
+    sides = 2 if low + EPSILON < value < high - EPSILON else 1
     return (high - low) / (sides * _NORMAL_MARGIN)
 
 
@@ -270,58 +283,73 @@ def compute_paired_difference(
     if estimator is stats.MEAN:
         gaps = np.array([second - first for first, second in pairs], dtype=float)
         return compute_mean_difference(gaps, stats.index_clusters(clusters), metric_range, tests)
-    value, stderr, parts = _jackknife_difference(estimator, pairs, clusters)
-    return _test_difference(
-        value, stderr, np.array(parts), stats.index_clusters(clusters), (), metric_range, tests
-    )
+    value, stderr, terms = _jackknife_difference(estimator, pairs, clusters)
+    numbers = stats.index_clusters(clusters)
+    spread = None if stderr is None else Spread.from_stderr(stderr, numbers)
+    return build_difference(value, spread, terms, _count_sample(numbers), metric_range, tests)
+
+
+def subtract_without_test(first: Estimate, second: Estimate, tests: int) -> Difference:
+    """Returns the first estimate minus the second, with no error, interval or p-value."""
+    value = None if first.value is None or second.value is None else first.value - second.value
+    return build_difference(value, None, NO_TERMS, (first.n, first.clusters), math.inf, tests)
 
 
 def compute_mean_difference(
     gaps: NDArray[np.float64], clusters: NDArray[np.intp], metric_range: float, tests: int
 ) -> Difference:
     """Estimates and tests a mean difference, given each item's difference and cluster index."""
-    parts = stats.sum_by_cluster(gaps, clusters) / max(1, len(gaps))
-    stderr = stats.mean_stderr(gaps, clusters)
-    return _test_difference(stats.mean(gaps), stderr, parts, clusters, gaps, metric_range, tests)
+    value, stderr = stats.mean(gaps), stats.mean_stderr(gaps, clusters)
+    terms = ClusterTerms(
+        contributions=stats.sum_by_cluster(gaps, clusters) / max(1, len(gaps)),
+        deviations=stats.sum_by_cluster(gaps - (value or 0.0), clusters),
+    )
+    spread = None if stderr is None else Spread.from_stderr(stderr, clusters, gaps)
+    return build_difference(value, spread, terms, _count_sample(clusters), metric_range, tests)
 
 
-def _test_difference(
+def _count_sample(clusters: NDArray[np.intp]) -> tuple[int, int]:
+    """Returns the number of items and the number of clusters."""
+    return len(clusters), int(clusters.max(initial=-1)) + 1
+
+
+def build_difference(
     value: float | None,
-    stderr: float | None,
-    contributions: NDArray[np.float64],
-    clusters: NDArray[np.intp],
-    averaged: stats.Numbers,
+    spread: Spread | None,
+    terms: ClusterTerms,
+    sample_size: tuple[int, int],
     metric_range: float,
     tests: int,
 ) -> Difference:
-    """Builds a `Difference` with the larger of the t-test's and the sign-flip test's p-values."""
-    differing = contributions[np.abs(contributions) > _EPSILON].tolist()
-    spread = None if stderr is None else Spread.from_stderr(stderr, clusters, averaged)
-    p, count = None, int(clusters.max(initial=-1)) + 1
+    """Builds a `Difference` with the larger of the t-test's and the sign-flip test's p-values.
+    `sample_size` has the numbers of items and of clusters."""
+    differing = terms.contributions[np.abs(terms.contributions) > EPSILON].tolist()
+    p = None
     if value is not None and spread is not None:
-        value = value if abs(value) > _EPSILON else 0.0
+        value = value if abs(value) > EPSILON else 0.0
         p = max(spread.p_value(value), sign_flip_p(differing)) if value else 1.0
-    return Difference(value, spread, len(clusters), count, metric_range, differing, tests, p)
+    return Difference(value, spread, *sample_size, metric_range, differing, tests, p, terms)
 
 
 def _jackknife_difference(
     estimator: stats.Estimator, pairs: Sequence[tuple[Any, Any]], clusters: Sequence[str]
-) -> tuple[float | None, float | None, list[float]]:
-    """Returns the difference in a statistic, its jackknife error, and each differing cluster's
-    part in it. That part is its jackknife pseudo-value, divided by the number of clusters."""
+) -> tuple[float | None, float | None, ClusterTerms]:
+    """Returns the difference in a statistic, its jackknife error, and the clusters' terms. A
+    differing cluster contributes its jackknife pseudo-value, divided by the number of clusters."""
     sides = [[pair[side] for pair in pairs] for side in (0, 1)]
     first, second = map(estimator.value, sides)
     if first is None or second is None:
-        return None, None, []
+        return None, None, NO_TERMS
     before, after = (
         stats.leave_each_cluster_out(estimator.value, side, clusters) for side in sides
     )
     if before is None or after is None:
-        return second - first, None, []
+        return second - first, None, NO_TERMS
     leave_one_out = after - before
     differs = stats.sum_by_cluster([a != b for a, b in pairs], clusters) > 0
-    parts = second - first - (1 - 1 / len(leave_one_out)) * leave_one_out[differs]
-    return second - first, stats.stderr_from_leave_one_out(leave_one_out.tolist()), parts.tolist()
+    parts = second - first - (1 - 1 / len(leave_one_out)) * leave_one_out
+    terms = ClusterTerms(np.where(differs, parts, 0.0), leave_one_out.mean() - leave_one_out)
+    return second - first, stats.stderr_from_leave_one_out(leave_one_out.tolist()), terms
 
 
 def sign_flip_p(values: Sequence[float]) -> float:

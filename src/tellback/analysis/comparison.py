@@ -6,11 +6,18 @@ from typing import TypedDict
 
 from more_itertools import flatten, map_reduce
 
+from tellback.analysis.average import TITLE, AverageColumn, choose_table_columns
 from tellback.analysis.baselines import find_submitted_system, get_ranked_scores
-from tellback.analysis.columns import count_race_tests
-from tellback.analysis.comparability import align_runs
+from tellback.analysis.columns import AVERAGE
+from tellback.analysis.comparability import Alignment, align_runs
 from tellback.analysis.gaps import Gap, Losses, build_gap_table, split_gap
-from tellback.analysis.notes import RunNote, list_footnotes
+from tellback.analysis.notes import (
+    UNTESTED_AVERAGE_FOOTNOTE,
+    UNTESTED_FOOTNOTE,
+    RunNote,
+    list_footnotes,
+)
+from tellback.analysis.ranking import count_race_tests
 from tellback.analysis.scoreboard import Scoreboard, tabulate
 from tellback.analysis.verdicts import (
     Sentence,
@@ -105,13 +112,17 @@ def compare(
     allow_different: bool,
     vary: str | None = None,
     metric: str | None = None,
+    columns: Sequence[str] = (),
     extra_notes: Sequence[RunNote] = (),
 ) -> Comparison:
     """Checks that the runs are comparable, and tests the difference in every pair of them. In each
     pair, a is the run that comes first in `runs`."""
     comparison, across_tasks, notes = build_empty_comparison(), [], list(extra_notes)
+    is_by_average = metric == AVERAGE
+    if is_by_average:
+        metric, columns = None, [*columns, AVERAGE]
     alignment = align_runs(
-        runs, allow_different=allow_different, vary=vary, metric=metric, paired=True
+        runs, allow_different=allow_different, vary=vary, metric=metric, paired=not is_by_average
     )
     for group in alignment.pairings:
         mismatches = alignment.list_mismatches(group)
@@ -120,7 +131,9 @@ def compare(
         if len({run.kind for run in group}) > 1:  # the scoreboard only covers one task at a time
             notes += [RunNote(note, group[0].task) for note in mismatches]
             across_tasks += sentences
-    board = tabulate(alignment, extra_notes=notes)
+    if columns and (average := choose_table_columns(alignment.runs, columns).average):
+        add_sentences(comparison, _add_average_pairs(comparison, average, alignment))
+    board = tabulate(alignment, columns, extra_notes=notes)
     add_sentences(board, across_tasks)
     comparison["table"] = board
     comparison["notes"], comparison["typed_notes"] = board["notes"][:], board["typed_notes"][:]
@@ -138,6 +151,9 @@ def _add_pairs(
     subjects = {run: _build_subject(run, filter_name, system) for run in runs}
     differences = {(a, b): observed[b].compute_difference(observed[a], tests) for a, b in pairs}
     footnotes = {run: list_footnotes(run, mismatches) for run in runs}
+    for run in runs:
+        if observed[run].is_untested:
+            footnotes[run].append(UNTESTED_FOOTNOTE)
     scores = [
         RunScore(
             run=run.name,
@@ -150,7 +166,9 @@ def _add_pairs(
         )
         for run, score in ((run, observed[run].estimate) for run in runs)
     ]
-    records = [_build_pair(a, b, subjects[a], diff) for (a, b), diff in differences.items()]
+    records = [
+        _build_pair(a.name, b.name, subjects[a], diff) for (a, b), diff in differences.items()
+    ]
     groups = list(compare_by_group(pairs, tests, filter_name))
     losses = [Losses(run, filter_name) for run in runs if Losses.can_split(run)]
     gaps = [split_gap(a, b, tests) for a, b in combinations(losses, 2)]
@@ -166,10 +184,75 @@ def _add_pairs(
     ]
     sentences = []
     for (a, b), difference in differences.items():
-        parts = [describe_pair(a, b, difference), describe_truncated_pair(a, b, tests)]
-        parts.append(describe_other_differences([a, b]))
+        parts = [
+            describe_pair(a.name, b.name, difference, observed[a], a.clusters_are),
+            describe_truncated_pair(a, b, tests),
+            describe_other_differences([a, b]),
+        ]
         sentences.append(Sentence(subject=subjects[a]["title"], text=" ".join(filter(None, parts))))
     return sentences
+
+
+def _add_average_pairs(
+    comparison: Comparison, average: AverageColumn, alignment: Alignment
+) -> list[Sentence]:
+    """Adds the averages and their paired differences to the comparison. Returns the verdict on each
+    pair. Raises an InputError unless two checkpoints have an average."""
+    ranking, averages = average.ranking, average.scores
+    names = [name for name in dict.fromkeys(r.name for r in alignment.runs) if name in averages]
+    if len(names) < 2:
+        raise InputError(
+            "Fewer than two checkpoints have a score in every averaged column. See `tellback "
+            "table` for the gaps. Choose fewer columns with --columns, or join rows with --rename."
+        )
+    subject = Subject(
+        benchmark=AVERAGE,
+        task=AVERAGE,
+        title=TITLE,
+        metric=AVERAGE,
+        higher_is_better=ranking.higher_is_better,
+        unit=ranking.unit.value,
+        measure=f"of {len(average.columns)} columns",
+    )
+    scores = []
+    for name in names:
+        estimate = averages[name].estimate
+        scores.append(
+            RunScore(
+                run=name,
+                **subject,
+                n=estimate.n,
+                value=estimate.value,
+                ci95=estimate.ci95,
+                footnotes=_list_average_footnotes(average, name, alignment),
+                stopped=name in ranking.stopped,
+            )
+        )
+    records, sentences = [], []
+    for a, b in combinations(names, 2):
+        difference = averages[b].compute_difference(averages[a], ranking.tests)
+        records.append(_build_pair(a, b, subject, difference))
+        parts = [
+            describe_pair(a, b, difference, averages[a], average.clusters_are),
+            describe_other_differences([run for run in average.runs if run.name in (a, b)]),
+        ]
+        sentences.append(Sentence(subject=TITLE, text=" ".join(filter(None, parts))))
+    comparison["scores"] += scores
+    comparison["pairs"] += records
+    comparison["tables"] += [_build_scores_table(scores), _build_pairs_table(records, len(records))]
+    return sentences
+
+
+def _list_average_footnotes(average: AverageColumn, name: str, alignment: Alignment) -> list[str]:
+    """Returns the footnotes on one checkpoint's average, including those on each of its parts."""
+    footnotes = [average.description]
+    if average.scores[name].is_untested:
+        footnotes.append(UNTESTED_AVERAGE_FOOTNOTE)
+    for column in average.columns:
+        run = next(run for run in column.runs if run.name == name)
+        texts = list_footnotes(run, alignment.list_mismatches(column.runs))
+        footnotes += (f"{run.title}: {text}" for text in texts)
+    return list(dict.fromkeys(footnotes))
 
 
 def _choose_common_filter(runs: Sequence[TaskRun]) -> str:
@@ -199,11 +282,11 @@ def _build_subject(run: TaskRun, filter_name: str, system: str | None = None) ->
     )
 
 
-def _build_pair(a: TaskRun, b: TaskRun, subject: Subject, difference: Difference) -> Pair:
+def _build_pair(a: str, b: str, subject: Subject, difference: Difference) -> Pair:
     """Builds the JSON record of two runs' paired difference, with its interval and p-value."""
     return Pair(
-        a=a.name,
-        b=b.name,
+        a=a,
+        b=b,
         **subject,
         n=difference.n,
         clusters=difference.clusters,
@@ -236,7 +319,8 @@ def compare_by_group(
             labels = [label for label in first if label in second]
             for label in labels if len(labels) > 1 else []:
                 difference = second[label].compute_difference(first[label], tests * len(labels))
-                yield GroupPair(**_build_pair(a, b, subject, difference), group=group, label=label)
+                pair = _build_pair(a.name, b.name, subject, difference)
+                yield GroupPair(**pair, group=group, label=label)
 
 
 def _format_difference_cells(pair: Pair) -> list[object]:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from tellback.analysis.columns import Ranking
+from tellback.analysis.ranking import Ranking
 from tellback.results.observed import Observed
 from tellback.utils.stats.intervals import MIN_TRUSTED_CLUSTERS
 

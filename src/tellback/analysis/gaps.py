@@ -55,7 +55,6 @@ class Losses:
     def can_split(run: TaskRun) -> bool:
         """Returns whether a run's score can be split by cause: a mean over fixed questions that a
         reader answered from captions."""
-        _, outcome = run.scored.marked()[0]
         reads_captions = run.definition.reads and not run.definition.has_varying_items
         return bool(
             reads_captions
@@ -64,7 +63,7 @@ class Losses:
             and run.scored.metric.estimator is MEAN  # only a mean splits into its questions' parts
             and run.scored.metric.higher_is_better
             and run.scored.limits == SHARE
-            and "cannot" in outcome
+            and "cannot" in run.scored.marked()[0][1]
         )
 
     @property

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tellback.analysis.columns import Ranking
+from tellback.analysis.ranking import Ranking
 from tellback.results.observed import Observed
 from tellback.tasks.benchmark import TaskRun
 from tellback.utils.stats.intervals import Difference

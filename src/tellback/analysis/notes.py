@@ -15,6 +15,12 @@ from tellback.utils.errors import join_few
 from tellback.utils.names import shorten_names
 from tellback.utils.stats.intervals import MIN_TRUSTED_CLUSTERS
 
+UNTESTED_FOOTNOTE = (
+    "Untested: this is the figure that the other tool reported for its whole run. It is not the "
+    "mean of the logged per-item values, so it has no error and no paired test."
+)
+UNTESTED_AVERAGE_FOOTNOTE = "Untested: this average includes an untested figure."
+
 
 @dataclass(frozen=True)
 class RunNote:

@@ -7,9 +7,10 @@ from collections.abc import Mapping, Sequence
 from string import ascii_lowercase
 from typing import TypedDict
 
-from more_itertools import first, map_reduce
+from more_itertools import first, flatten, map_reduce
 
-from tellback.analysis.columns import DOMAINS, HEADLINE, RankedColumn, choose_columns
+from tellback.analysis.average import TITLE, AverageColumn, choose_table_columns
+from tellback.analysis.columns import AVERAGE, DOMAINS, HEADLINE, RankedColumn
 from tellback.analysis.comparability import Alignment, align_runs
 from tellback.analysis.grouping import (
     RankAgreement,
@@ -19,17 +20,21 @@ from tellback.analysis.grouping import (
     sort_by_checkpoint,
 )
 from tellback.analysis.notes import (
+    UNTESTED_AVERAGE_FOOTNOTE,
+    UNTESTED_FOOTNOTE,
     RunNote,
     collect_notes,
     format_brief_notes,
     format_full_notes,
     list_footnotes,
 )
+from tellback.analysis.ranking import Rankable, Ranking
 from tellback.analysis.verdicts import (
     Sentence,
     Verdict,
     build_verdict,
     describe_agreement,
+    describe_average,
     describe_factor_effects,
     describe_standing,
 )
@@ -48,6 +53,7 @@ class ScoreboardColumn(TypedDict):
     benchmark: str
     title: str  # of its task's block
     name: str
+    heading: str  # the name, with the metric if a group's column does not show the headline
     metric: str
     group: str | None  # if set, `name` is a label of this group
     is_headline: bool
@@ -65,6 +71,7 @@ class ScoreboardCell(TypedDict):
     text: str
     best: bool
     tied: bool  # it cannot be told apart from the best
+    untested: bool  # it is another tool's figure, which its per-item values do not confirm
     footnotes: list[str]
 
 
@@ -107,11 +114,13 @@ def tabulate(
     steps = map_reduce(sort_by_checkpoint(runs), lambda run: run.name, lambda run: run.step, first)
     short_names = shorten_names(list(steps))
     rank_agreements = list(compute_rank_agreements(runs, vary)) if vary else []
-    wanted = columns or ([HEADLINE] if vary else [HEADLINE, DOMAINS])
-    tasks = zip(kinds, choose_columns(kinds, wanted), strict=True)
-    blocks = [(kind, chosen) for kind, chosen in tasks if chosen]
+    chosen = choose_table_columns(runs, columns or ([HEADLINE] if vary else [HEADLINE, DOMAINS]))
     factor_effects = list(describe_factor_effects(runs, short_names))
-    sentences = [describe_standing(kind, short_names, mismatches[kind[0]]) for kind, _ in blocks]
+    shown = [block[0].runs for block in chosen.blocks]
+    sentences = [describe_standing(kind, short_names, mismatches[kind[0]]) for kind in shown]
+    if chosen.average:
+        warnings = list(flatten(mismatches[run] for run in chosen.average.runs))
+        sentences.append(describe_average(chosen.average, short_names, warnings))
     sentences += [
         Sentence(subject=pair["benchmark"], text=describe_agreement(pair, short_names))
         for pair in rank_agreements
@@ -131,8 +140,10 @@ def tabulate(
         **collect_printed_notes(format_full_notes(notes, with_examples=with_examples)),
         files={},
     )
-    for kind, chosen in blocks:
-        _add_task_columns(board, kind, chosen, mismatches)
+    for block in chosen.blocks:
+        _add_task_columns(board, block, mismatches)
+    if chosen.average:
+        _add_average_column(board, chosen.average)
     for entry in extra_notes:
         is_mismatch = entry.note.kind == note_kinds.NOT_ALIKE.name  # already in the runs' footnotes
         if entry.note.effect != "information" and not entry.run and not is_mismatch:
@@ -152,12 +163,12 @@ def add_command_notes(board: Scoreboard, notes: Sequence[Note]) -> None:
 
 def _add_task_columns(
     board: Scoreboard,
-    runs: Sequence[TaskRun],
     columns: Sequence[RankedColumn],
     mismatches: Mapping[TaskRun, Sequence[Note]],
 ) -> None:
     """Adds one task's columns and cells to the board. A footnote that applies to every run marks
     the block's title, and any other footnote marks the first cell of its run's row."""
+    runs = columns[0].runs
     marks = {
         run.name: sorted(
             _add_footnote(board, text) for text in list_footnotes(run, mismatches[run])
@@ -171,15 +182,15 @@ def _add_task_columns(
     label_parts = [run.own_title or task, run.set_name, run.set_apart_as, run.split, run.level]
     has_filters = len(run.definition.filters) > 1
     for column in columns:
-        name = f"{column.group}={column.name}" if column.group else column.name
         board["columns"].append(
             ScoreboardColumn(
-                key=" ".join(filter(None, [*key_parts, name])),
-                label=" ".join(filter(None, [*label_parts, name])),
+                key=" ".join(filter(None, [*key_parts, column.key])),
+                label=" ".join(filter(None, [*label_parts, column.key])),
                 filter=(column.metric.partition(",")[2] or None) if has_filters else None,
                 benchmark=run.benchmark.name,
                 title=run.title,
                 name=column.name,
+                heading=column.heading,
                 metric=column.metric,
                 group=column.group,
                 is_headline=column.is_headline,
@@ -193,7 +204,38 @@ def _add_task_columns(
             first = next((c for c in columns if row["run"] in c.ranking.observed), None)
             row_marks = marks.get(row["run"], []) if column is first else []
             unshared = [mark for mark in row_marks if mark not in shared]
-            row["cells"].append(_build_cell(column, row["run"], unshared))
+            cell = _build_cell(column.ranking, column.whole_scores, row["run"], unshared)
+            if cell and cell["untested"]:
+                cell["footnotes"].append(_add_footnote(board, UNTESTED_FOOTNOTE))
+            row["cells"].append(cell)
+
+
+def _add_average_column(board: Scoreboard, average: AverageColumn) -> None:
+    """Adds the average's column and cells, with a footnote that lists the averaged columns."""
+    like = average.columns[0].ranking  # all the columns have one unit and direction
+    board["columns"].append(
+        ScoreboardColumn(
+            key=AVERAGE,
+            label=AVERAGE,
+            filter=None,
+            benchmark=AVERAGE,
+            title=TITLE,
+            name=AVERAGE,
+            heading=AVERAGE,
+            metric=AVERAGE,
+            group=None,
+            is_headline=True,
+            higher_is_better=like.higher_is_better,
+            is_share=like.is_share,
+            unit=like.unit.value,
+            footnotes=[_add_footnote(board, average.description)],
+        )
+    )
+    for row in board["rows"]:
+        cell = _build_cell(average.ranking, average.whole_scores, row["run"], [])
+        if cell and cell["untested"]:
+            cell["footnotes"].append(_add_footnote(board, UNTESTED_AVERAGE_FOOTNOTE))
+        row["cells"].append(cell)
 
 
 def _add_task_footnote(board: Scoreboard, entry: RunNote) -> None:
@@ -215,12 +257,13 @@ def _add_footnote(board: Scoreboard, text: str) -> str:
     return mark
 
 
-def _build_cell(column: RankedColumn, name: str, marks: list[str]) -> ScoreboardCell | None:
+def _build_cell(
+    ranking: Ranking, whole_scores: Mapping[str, Rankable], name: str, marks: list[str]
+) -> ScoreboardCell | None:
     """Returns a checkpoint's cell in a ranked column, or None if it has no result there."""
-    ranking = column.ranking
     if name not in ranking.observed:
         return None
-    estimate = column.whole_scores.get(name, ranking.observed[name]).estimate
+    estimate = whole_scores.get(name, ranking.observed[name]).estimate
     return ScoreboardCell(
         value=estimate.value,
         stderr=estimate.stderr,
@@ -229,6 +272,7 @@ def _build_cell(column: RankedColumn, name: str, marks: list[str]) -> Scoreboard
         text=format_with_stderr(estimate.value, estimate.stderr, ranking.unit),
         best=name in ranking.best,
         tied=name in ranking.tied,
+        untested=ranking.observed[name].is_untested,
         footnotes=marks,
     )
 
@@ -253,7 +297,7 @@ def build_scoreboard_table(board: Scoreboard) -> Table:
 def _build_heading(column: ScoreboardColumn) -> Heading:
     """Converts a scoreboard column to a table heading with its footnote marks."""
     return Heading(
-        column["name"],
+        column["heading"],
         column["title"],
         marks=column["footnotes"],
         key=column["label"],

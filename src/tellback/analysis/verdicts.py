@@ -5,10 +5,11 @@ from dataclasses import replace
 from itertools import combinations
 from typing import TypedDict
 
+from tellback.analysis.average import TITLE, AverageColumn
 from tellback.analysis.baselines import find_submitted_system
-from tellback.analysis.columns import Ranking, rank_by_headline
 from tellback.analysis.grouping import RankAgreement, group_across_levels
 from tellback.analysis.lengths import compute_truncated_leads, get_truncated_scores
+from tellback.analysis.ranking import Rankable, Ranking, rank_by_headline
 from tellback.results import kinds
 from tellback.results.notes import Note
 from tellback.tasks.benchmark import TaskRun
@@ -54,7 +55,7 @@ def describe_standing(
     if not ranking.ranked:
         parts = [f"There is no {leader.scored.metric.name} on these items."]
     elif len(ranking.ranked) == 1:
-        parts = [_describe_single_score(leader, ranking, short_names)]
+        parts = [_describe_single_score(ranking, short_names, leader.chance)]
     else:
         parts = [_describe_lead(ranking, short_names, leader.clusters_are)]
     parts.append(_describe_truncated_lead(runs, ranking, short_names))
@@ -72,6 +73,24 @@ def describe_standing(
     return Sentence(subject=leader.title, text=" ".join(filter(None, parts)))
 
 
+def describe_average(
+    average: AverageColumn, short_names: Mapping[str, str], mismatches: Sequence[Note]
+) -> Sentence:
+    """Returns the verdict on the average: which run leads, and which have no average."""
+    ranking, parts = average.ranking, []
+    if len(ranking.ranked) == 1:
+        parts.append(_describe_single_score(ranking, short_names))
+    elif ranking.ranked:
+        parts.append(_describe_lead(ranking, short_names, average.clusters_are))
+    if stopped := [name for name in average.scores if name in ranking.stopped]:
+        parts.append(f"The race stopped {_join_names(stopped, short_names, 'and')} earlier.")
+    if lacking := [name for name in short_names if name not in average.scores]:
+        names = _join_names(lacking, short_names, "and")
+        parts.append(f"There is no average for {names}, for lack of a score in some column.")
+    parts.append(describe_other_differences(average.runs, mismatches))
+    return Sentence(subject=TITLE, text=" ".join(filter(None, parts)))
+
+
 def describe_other_differences(runs: Sequence[TaskRun], mismatches: Sequence[Note] = ()) -> str:
     """Returns a sentence that names the settings or aspects in which the runs differ, or ""."""
     notes = (note for run in runs for note in run.beside_others)
@@ -81,15 +100,16 @@ def describe_other_differences(runs: Sequence[TaskRun], mismatches: Sequence[Not
     return f"The runs also differ in {text}." if aspects else ""
 
 
-def _describe_single_score(run: TaskRun, ranking: Ranking, short_names: Mapping[str, str]) -> str:
-    """Returns a sentence with one run's score, its interval and the score by chance."""
-    score, chance, unit = ranking.observed[run.name].estimate, run.chance, ranking.unit
+def _describe_single_score(
+    ranking: Ranking, short_names: Mapping[str, str], chance: float | None = None
+) -> str:
+    """Returns a sentence with the only ranked score, its interval and the score by chance."""
+    name, unit = ranking.ranked[0], ranking.unit
+    score = ranking.observed[name].estimate
     interval = f" (95% interval {Interval(score.ci95, unit)})" if score.ci95 else ""
     guessing = "" if chance is None else f", where guessing would get {unit.format_value(chance)}"
     end = " Lower is better." if ranking.higher_is_better is False else ""
-    return (
-        f"{short_names[run.name]} scores {unit.format_value(score.value)}{interval}{guessing}.{end}"
-    )
+    return f"{short_names[name]} scores {unit.format_value(score.value)}{interval}{guessing}.{end}"
 
 
 def _describe_lead(ranking: Ranking, short_names: Mapping[str, str], noun: str) -> str:
@@ -102,7 +122,8 @@ def _describe_lead(ranking: Ranking, short_names: Mapping[str, str], noun: str) 
         return (
             f"{short_names[first]} has the highest value, {score}; this metric has no better end."
         )
-    nearest = ties[0] if ties else second
+    untested = [name for name, lead in ranking.leads.items() if lead.p is None]
+    nearest = [*ties, *untested, second][0]
     lead = ranking.leads[nearest]
     direction = "" if ranking.higher_is_better else " (lower is better)"
     if len(ranking.best) > 1:
@@ -205,20 +226,19 @@ def describe_factor_effects(
                 )
 
 
-def describe_pair(a: TaskRun, b: TaskRun, difference: Difference) -> str:
-    """Returns a sentence on which of two runs is better. `difference` is b − a."""
-    higher_is_better = a.scored.metric.higher_is_better
+def describe_pair(a: str, b: str, difference: Difference, score: Rankable, noun: str) -> str:
+    """Returns a sentence on which of two checkpoints is better. `difference` is b − a, `score` is
+    either one's score, and `noun` names the clusters."""
+    higher_is_better = score.metric.higher_is_better
     if difference.p is None or difference.value is None:
-        return f"{a.name} and {b.name} cannot be tested on these items."
+        return f"{a} and {b} cannot be tested on these items."
     if difference.is_significant:
         b_wins = difference.value <= 0 if higher_is_better is False else difference.value > 0
         first, second = (b, a) if b_wins else (a, b)
         relation = "scores higher" if higher_is_better is None else "is better"
-        return f"{first.name} {relation} than {second.name} ({PValue(difference.p).text})."
-    power = _describe_power(
-        difference, Unit.from_is_share(a.scored.limits == SHARE), a.clusters_are
-    )
-    return f"no clear difference between {a.name} and {b.name}. {power}".strip()
+        return f"{first} {relation} than {second} ({PValue(difference.p).text})."
+    power = _describe_power(difference, Unit.from_is_share(score.limits == SHARE), noun)
+    return f"no clear difference between {a} and {b}. {power}".strip()
 
 
 def _format_test(difference: Difference, unit: Unit) -> str:

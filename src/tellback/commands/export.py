@@ -6,7 +6,6 @@ from pathlib import Path
 
 from more_itertools import all_unique
 
-from tellback.analysis.columns import rank_by_headline
 from tellback.analysis.comparability import align_runs
 from tellback.analysis.grouping import group_by_kind, name_data_sets
 from tellback.analysis.loading import assign_unique_names, build_task_runs, find_incomplete_runs
@@ -16,6 +15,7 @@ from tellback.analysis.media import (
     get_moved_path,
     parse_moved_data,
 )
+from tellback.analysis.ranking import rank_by_headline
 from tellback.analysis.verdicts import describe_standing
 from tellback.results.encodings import add_encoding_notes
 from tellback.results.folder import (

@@ -31,6 +31,11 @@ class Items:
         """Each document's cluster, such as its image, as an integer for clustered errors."""
         return stats.index_clusters([doc["cluster"] for doc in self.docs])
 
+    @cached_property
+    def cluster_names(self) -> list[str]:
+        """The clusters' names, in the order of their integers."""
+        return list(dict.fromkeys(doc["cluster"] for doc in self.docs))
+
     def by_label(self, group: str) -> dict[str, tuple[NDArray[np.intp], "Items"]]:
         """Returns the indices and the documents that have each label of a group."""
         if group not in self._by_label:
@@ -48,9 +53,11 @@ class Items:
 class Observed:
     metric: Metric
     items: Items
-    observations: Sequence[Any]  # one for each item
+    observations: Sequence[Any]  # one for each item, or none if only `untested_value` is known
     limits: tuple[float, float]
     has_varying_items: bool = False  # then the same id may be another item in another run
+    # Another tool's figure that is not the mean of these values. It has no error and no test.
+    untested_value: float | None = None
 
     @classmethod
     def of(cls, metric: Metric, pairs: Iterable[tuple[Doc, Any]], varies: bool = False) -> Self:
@@ -68,35 +75,50 @@ class Observed:
     @cached_property
     def estimate(self) -> intervals.Estimate:
         """The metric's value, with its clustered standard error and 95% interval."""
+        if self.untested_value is not None:
+            counts = len(self.items.ids), len(self.items.cluster_names)
+            return intervals.Estimate(self.untested_value, None, *counts, self.limits)
         clusters = [doc["cluster"] for doc in self.items.docs]
         return self.metric.estimate(self.observations, clusters, self.limits)
 
     def by_label(self, group: str) -> dict[str, "Observed"]:
         """Splits the per-item scores by their label in a group, such as `category`."""
-        observation = self.observations.__getitem__
-        return {
-            label: replace(self, items=items, observations=list(map(observation, indices.tolist())))
-            for label, (indices, items) in self.items.by_label(group).items()
-        }
+        if not self.observations:
+            return {}
+        parts = {}
+        for label, (indices, items) in self.items.by_label(group).items():
+            values = [self.observations[index] for index in indices.tolist()]
+            parts[label] = replace(self, items=items, observations=values, untested_value=None)
+        return parts
+
+    @property
+    def is_untested(self) -> bool:
+        return self.untested_value is not None
+
+    def has_same_items(self, other: "Observed") -> bool:
+        """Returns whether both scores cover the same items, or can be paired by their clusters."""
+        ids, other_ids = self.items.ids, other.items.ids
+        return self.has_varying_items or ids == other_ids or set(ids) == set(other_ids)
 
     def compute_difference(self, other: "Observed", tests: int = 1) -> intervals.Difference:
         """Returns the difference on the items that both have, corrected for `tests` comparisons."""
         width = max(high - low for low, high in (self.limits, other.limits))
+        if self.is_untested or other.is_untested:
+            return intervals.subtract_without_test(self.estimate, other.estimate, tests)
         if self.has_varying_items:
             return self._minus_by_cluster(other, width, tests)
         if self.metric.estimator is stats.MEAN and self.items.ids == other.items.ids:
             gaps = self.values - other.values  # with no need to pair them first
-            return intervals.compute_mean_difference(gaps, self.items.clusters, width, tests)
+            difference = intervals.compute_mean_difference(gaps, self.items.clusters, width, tests)
+            return replace(difference, cluster_names=self.items.cluster_names)
         indices = {name: i for i, name in enumerate(self.items.ids)}
         other_pairs = zip(other.items.ids, other.observations, strict=True)
         shared = [(indices[name], value) for name, value in other_pairs if name in indices]
-        return intervals.compute_paired_difference(
-            self.metric.estimator,
-            [(observation, self.observations[i]) for i, observation in shared],
-            [self.items.docs[i]["cluster"] for i, _ in shared],
-            width,
-            tests,
-        )
+        pairs = [(observation, self.observations[i]) for i, observation in shared]
+        clusters = [self.items.docs[i]["cluster"] for i, _ in shared]
+        estimator = self.metric.estimator
+        difference = intervals.compute_paired_difference(estimator, pairs, clusters, width, tests)
+        return replace(difference, cluster_names=list(dict.fromkeys(clusters)))
 
     def _minus_by_cluster(
         self, other: "Observed", width: float, tests: int
@@ -111,7 +133,8 @@ class Observed:
             pairs, pooled = [tuple((sum(x), len(x)) for x in pair) for pair in pairs], stats.RATIO
         elif estimator is stats.RATIO:
             pairs, pooled = [tuple(map(_add_fractions, pair)) for pair in pairs], stats.RATIO
-        return intervals.compute_paired_difference(pooled, pairs, clusters, width, tests)
+        difference = intervals.compute_paired_difference(pooled, pairs, clusters, width, tests)
+        return replace(difference, cluster_names=clusters)
 
     @cached_property
     def _by_cluster(self) -> dict[str, list[Any]]:

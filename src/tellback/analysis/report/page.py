@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING
 
 from more_itertools import unique_everseen
 
-from tellback.analysis.columns import rank_by_headline
+from tellback.analysis.columns import AVERAGE
 from tellback.analysis.comparability import align_runs
 from tellback.analysis.grouping import group_by_kind
 from tellback.analysis.media import get_moved_path
+from tellback.analysis.ranking import rank_by_headline
 from tellback.analysis.report.items import Gallery, build_browser_data
 from tellback.analysis.report.sections import (
     HtmlTable,
@@ -146,7 +147,7 @@ def _build_overview(board: Scoreboard, keys: Mapping[str, str]) -> Overview:
             (row_index, column_index): build_cell_url(columns[index], row["run"])
             for row_index, row in enumerate(board["rows"])
             for column_index, index in enumerate(indices, 1)
-            if row["cells"][index - 1]
+            if row["cells"][index - 1] and columns[index]["key"] != AVERAGE
         }
         return HtmlTable(select_columns(table, indices), links)
 

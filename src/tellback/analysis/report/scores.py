@@ -11,9 +11,9 @@ from tellback.analysis.baselines import (
     list_baselines,
     list_fixed_baselines,
 )
-from tellback.analysis.columns import Ranking
 from tellback.analysis.grouping import group_by_training_run
 from tellback.analysis.lengths import compute_mean_length, get_truncated_scores
+from tellback.analysis.ranking import Ranking
 from tellback.results.controls import Baseline
 from tellback.tasks.benchmark import Section, TaskRun
 from tellback.tasks.metrics import SHARE

@@ -13,7 +13,6 @@ from urllib.parse import urlencode
 from markupsafe import Markup
 from more_itertools import map_reduce
 
-from tellback.analysis.columns import Ranking
 from tellback.analysis.comparison import build_group_tables, compare_by_group
 from tellback.analysis.gaps import (
     GapLabel,
@@ -23,6 +22,7 @@ from tellback.analysis.gaps import (
     split_gap,
 )
 from tellback.analysis.notes import list_footnotes
+from tellback.analysis.ranking import Ranking
 from tellback.analysis.report import scores
 from tellback.analysis.report.items import Browser
 from tellback.analysis.report.svg import render_plot
