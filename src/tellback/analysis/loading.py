@@ -1,11 +1,9 @@
 """Loads the scored runs at a command's paths, and gives each run a unique name."""
 
-from collections.abc import Iterator, Sequence
-from itertools import product
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from more_itertools import (
-    all_unique,
     always_iterable,
     flatten,
     map_reduce,
@@ -13,9 +11,10 @@ from more_itertools import (
     unique_everseen,
 )
 
-from tellback.analysis.grouping import assign_levels, name_data_sets
-from tellback.analysis.mismatches import list_differing_revisions
+from tellback.analysis.external.files import find_external_results, is_external_file
+from tellback.analysis.external.runs import build_external_runs
 from tellback.analysis.notes import RunNote
+from tellback.analysis.rows import Row, assign_unique_names, rename_rows
 from tellback.results import kinds
 from tellback.results.controls import is_control_of
 from tellback.results.folder import find_run_folders, read_folder
@@ -67,18 +66,41 @@ def load_runs(
     fresh: Sequence[TaskRun] = (),
     *,
     vary: str | None = None,
+    rename: Mapping[str, str] | None = None,
 ) -> list[TaskRun]:
     """Loads the scored runs at these paths, in order and with unique names. A run that several
     paths reach counts once, unless the same path is repeated."""
-    numbered = (
-        (paths[:index].count(path), run)
-        for index, path in enumerate(paths)
-        for run in _load_path(path, registry, fresh)
-    )
-    runs = unique_everseen(
-        numbered, lambda pair: (pair[0], *(task.record.samples.resolve() for task in pair[1]))
-    )
-    return assign_unique_names([run for _, run in runs], vary)
+    rows, seen = [], set[tuple[int, Path]]()
+    for index, external in enumerate(_load_external_rows(paths)):
+        path = paths[index]
+        found = _load_own_rows(path, registry, fresh) + external
+        if not found:
+            raise _build_no_score_error(path)
+        repeat = paths[:index].count(path)
+        for row in found:
+            files = {(repeat, run.record.samples.resolve()): run for run in row}
+            if new := [run for key, run in files.items() if key not in seen]:
+                rows.append(new)
+            seen |= files.keys()
+    return name_runs(rows, vary, rename)
+
+
+def name_runs(
+    rows: Sequence[Row], vary: str | None = None, rename: Mapping[str, str] | None = None
+) -> list[TaskRun]:
+    """Returns the rows' runs under their final names, each linked to its separate controls."""
+    runs = assign_unique_names(rows, vary)
+    return _link_control_tasks(rename_rows(runs, rename) if rename else runs)
+
+
+def _load_external_rows(paths: Sequence[Path]) -> list[list[Row]]:
+    """Loads the results of other tools' tasks at each path, grouped by folder and checkpoint."""
+    results = list(map(find_external_results, paths))
+    runs = build_external_runs(list(flatten(results)))
+    return [
+        list(map_reduce(at_path, lambda run: (run.record.folder, run.name)).values())
+        for at_path in split_into(runs, map(len, results))
+    ]
 
 
 def find_incomplete_runs(paths: Sequence[Path]) -> Iterator[RunNote]:
@@ -98,34 +120,6 @@ def find_incomplete_runs(paths: Sequence[Path]) -> Iterator[RunNote]:
             elif others:
                 name += f" on {attempt.task}"
             yield RunNote(kind(run=name), attempt.task, data_set=data_set)
-
-
-def assign_unique_names(runs: Sequence[list[TaskRun]], vary: str | None = None) -> list[TaskRun]:
-    """Returns all the runs in one list, named after their folders where their names clash. Each
-    inner list holds one model's tasks. `vary` names a factor that differs on purpose."""
-    rows = list(split_into(name_data_sets(list(flatten(runs))), map(len, runs)))
-    if vary is not None:
-        rows = assign_levels(rows, vary)
-    for index in _find_name_clashes(rows):
-        rows[index] = [run.replace(given_name=_name_after_folder(run)) for run in rows[index]]
-    clashing = _find_name_clashes(rows)
-    firsts = [rows[index][0] for index in clashing]
-    paths = [f"{run.record.folder.resolve().parent.name}/{run.name}" for run in firsts]
-    for index, path in zip(clashing, paths, strict=True):
-        rows[index] = [
-            run.replace(given_name=path if all_unique(paths) else f"{run.name} ({index + 1})")
-            for run in rows[index]
-        ]
-    return _link_control_tasks(list(flatten(rows)))
-
-
-def _name_after_folder(run: TaskRun) -> str:
-    """Returns the name of the --output_path that holds a run."""
-    folder, model = run.record.folder.resolve(), run.record.model
-    # Below its --output_path, the harness makes a folder named after the model.
-    if model and not run.record.benchmark and folder.name == model.name.replace("/", "__"):
-        return folder.parent.name
-    return folder.name
 
 
 def _link_control_tasks(runs: Sequence[TaskRun]) -> list[TaskRun]:
@@ -162,43 +156,19 @@ def _group_scored_runs(
     return list(map_reduce(final, lambda run: run.name).values())
 
 
-def _load_path(path: Path, registry: Registry, fresh: Sequence[TaskRun]) -> list[list[TaskRun]]:
-    """Loads the scored runs at a path, grouped by model. Raises an InputError if there are none."""
-    runs = [
-        run
-        for records in find_saved_runs(path)
-        for run in _group_scored_runs(records, registry, fresh)
-    ]
-    if not runs:
-        records = read_folder(path).records if path.is_dir() else []
-        if error := next((record.error for record in records if record.error), None):
-            raise InputError(f"{path}: holds no complete score. Its run ended with this: {error}")
-        raise InputError(
-            f"{path}: holds no complete score. If its run stopped early, run that command again. "
-            "Under lm_eval, add --log_samples; captions also need a reader's run."
-        )
-    return runs
+def _load_own_rows(path: Path, registry: Registry, fresh: Sequence[TaskRun]) -> list[Row]:
+    """Loads the scored runs of tellback's tasks at a path, grouped by model."""
+    if is_external_file(path):
+        return []
+    saved = find_saved_runs(path)
+    return [row for records in saved for row in _group_scored_runs(records, registry, fresh)]
 
 
-def _find_name_clashes(runs: Sequence[list[TaskRun]]) -> list[int]:
-    """Returns the indices of the models whose runs clash with another model's by name."""
-    return [
-        index
-        for index, run in enumerate(runs)
-        if any(
-            _has_name_clash(a, b)
-            for other in runs
-            if other is not run
-            for a, b in product(run, other)
-        )
-    ]
-
-
-def _has_name_clash(a: TaskRun, b: TaskRun) -> bool:
-    """Returns whether two runs have one name but cannot share a row, because their weights differ
-    or they belong in the same column."""
-    if a.name != b.name:
-        return False
-    first, second = a.model, b.model
-    has_other_weights = bool(first and second and list_differing_revisions(first, second))
-    return has_other_weights or a.comparison_key == b.comparison_key
+def _build_no_score_error(path: Path) -> InputError:
+    records = read_folder(path).records if path.is_dir() else []
+    if error := next((record.error for record in records if record.error), None):
+        return InputError(f"{path}: holds no complete score. Its run ended with this: {error}")
+    return InputError(
+        f"{path}: holds no complete score. If its run stopped early, run that command again. "
+        "Under lm_eval or lmms_eval, add --log_samples; captions also need a reader's run."
+    )

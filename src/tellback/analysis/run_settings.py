@@ -19,6 +19,7 @@ Settings = dict[str, object]
 _MODEL_NAME_ARGUMENTS = {
     *("pretrained", "peft", "lora_local_path", "delta", "processor", "tokenizer", "model"),
     *("revision", "subfolder", "base_url", "gguf_file"),
+    *("model_version", "model_name", "model_id"),  # lmms-eval's
 }
 _ITEM_SELECTION_OPTIONS = {
     *("data", "name", "captions", "split", "allow_missing", "allow_unfinished"),

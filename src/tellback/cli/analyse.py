@@ -23,9 +23,11 @@ from tellback.commands.analyse import TERMINAL, format_comparison, format_scoreb
 from tellback.commands.export import Exported
 from tellback.commands.items import ItemRow, format_items_csv
 from tellback.runner.flag_kinds import per_benchmark
+from tellback.utils.errors import InputError
 
 _Runs = Annotated[
-    list[Path], Argument(metavar="RUN", help="Run folders, or outputs of lm_eval --log_samples.")
+    list[Path],
+    Argument(metavar="RUN", help="Run folders, or what lm_eval or lmms_eval --log_samples wrote."),
 ]
 _AllowDifferent = Annotated[
     bool,
@@ -50,8 +52,17 @@ _Columns = Annotated[
     list[str] | None,
     Option(
         metavar="[BENCHMARK.]NAME",
-        help="A column of the table: headline, domains, a metric or a group. May be repeated. "
+        help="A column of the table: headline, domains, a metric, a group, METRIC.GROUP, or "
+        "average for the mean of the others. May be repeated. "
         "[default: headline,domains; with --vary, headline]",
+    ),
+]
+_Rename = Annotated[
+    list[str] | None,
+    Option(
+        metavar="OLD=NEW",
+        help="Give a row, or the runs in a folder, a new name. Runs with the same name share a "
+        "row. May be repeated.",
     ),
 ]
 _PrivateData = Annotated[
@@ -68,6 +79,17 @@ _MovedData = Annotated[
         help="Where a benchmark's data is, if it has moved since the run. May be repeated.",
     ),
 ]
+
+
+def _parse_renames(pairs: list[str] | None) -> dict[str, str]:
+    """Parses each OLD=NEW of --rename. A path or a model's name may itself contain "="."""
+    names = {}
+    for pair in pairs or []:
+        old, _, new = pair.rpartition("=")
+        if not old:
+            raise InputError(f"--rename is '{pair}'. Write it as OLD=NEW.")
+        names[old] = new
+    return names
 
 
 def calibrate(
@@ -140,6 +162,7 @@ def table(
     context: Context,
     runs: _Runs,
     columns: _Columns = None,
+    rename: _Rename = None,
     vary: _Vary = None,
     allow_different: _AllowDifferent = False,
     format: _Format = None,
@@ -156,7 +179,7 @@ def table(
         else:
             show_text(format_scoreboard(board, str(format)))
 
-    run_command(tellback.table, context, show)
+    run_command(tellback.table, context, show, rename=_parse_renames(rename))
 
 
 def compare(
@@ -166,9 +189,12 @@ def compare(
         str | None,
         Option(
             metavar="NAME[,FILTER]",
-            help="Compare by this metric, such as acc or cannot,flexible. [default: the headline]",
+            help="Compare by this metric, such as acc or cannot,flexible, or by the average of "
+            "the columns. [default: the headline]",
         ),
     ] = None,
+    columns: _Columns = None,
+    rename: _Rename = None,
     allow_different: _AllowDifferent = False,
     vary: _Vary = None,
     format: _Format = None,
@@ -185,7 +211,7 @@ def compare(
         else:
             show_text(format_comparison(comparison, str(format)))
 
-    run_command(tellback.compare, context, show)
+    run_command(tellback.compare, context, show, rename=_parse_renames(rename))
 
 
 def report(
@@ -195,12 +221,14 @@ def report(
     include_private_data: _PrivateData = False,
     data: _MovedData = None,
     columns: _Columns = None,
+    rename: _Rename = None,
     vary: _Vary = None,
     include_path: flags.IncludePath = None,
     as_json: flags.Json = False,
 ) -> None:
     """Write an offline HTML report on one or more runs."""
-    run_command(tellback.report, context, print, data=per_benchmark(data, "--data"))
+    moved = per_benchmark(data, "--data")
+    run_command(tellback.report, context, print, data=moved, rename=_parse_renames(rename))
 
 
 def items(
@@ -213,6 +241,7 @@ def items(
             help="A .csv, .parquet or .jsonl file to write. [default: CSV on standard output]",
         ),
     ] = None,
+    rename: _Rename = None,
     include_private_data: _PrivateData = False,
     include_path: flags.IncludePath = None,
     as_json: flags.Json = False,
@@ -225,4 +254,4 @@ def items(
         else:
             show_text(format_items_csv(rows))
 
-    run_command(tellback.items, context, show)
+    run_command(tellback.items, context, show, rename=_parse_renames(rename))

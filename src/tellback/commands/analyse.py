@@ -76,15 +76,17 @@ class TextOutput:
 def table(
     *runs: Runs,
     columns: str | Sequence[str] | None = None,
+    rename: Mapping[str, str] | None = None,
     vary: str | None = None,
     allow_different: bool = False,
     format: str | None = None,
     output_path: str | Path | None = None,
     include_path: IncludePath = None,
 ) -> Scoreboard:
-    """Builds one table of run folders or `lm_eval` outputs, with a row for each checkpoint."""
+    """Builds one table of run folders and harness logs, with a row for each checkpoint."""
     output = TextOutput.from_flags(format, output_path)
-    loaded = load_runs(paths := flatten_paths(runs), Registry(include_path), vary=vary)
+    paths = flatten_paths(runs)
+    loaded = load_runs(paths, Registry(include_path), vary=vary, rename=rename)
     alignment = align_runs(loaded, allow_different=allow_different, vary=vary)
     incomplete = list(find_incomplete_runs(paths))
     board = tabulate(alignment, list(always_iterable(columns)), extra_notes=incomplete)
@@ -96,15 +98,17 @@ def table(
 def compare(
     *runs: Runs,
     metric: str | None = None,
+    columns: str | Sequence[str] | None = None,
+    rename: Mapping[str, str] | None = None,
     allow_different: bool = False,
     vary: str | None = None,
     format: str | None = None,
     output_path: str | Path | None = None,
     include_path: IncludePath = None,
 ) -> Comparison:
-    """Tests the paired differences between run folders or `lm_eval` outputs."""
+    """Tests the paired differences between the checkpoints in run folders and harness logs."""
     output, paths = TextOutput.from_flags(format, output_path), flatten_paths(runs)
-    loaded = load_runs(paths, Registry(include_path), vary=vary)
+    loaded = load_runs(paths, Registry(include_path), vary=vary, rename=rename)
     models = len({run.name for run in loaded})
     if not vary and len(paths) == models == 1:
         raise InputError(
@@ -121,6 +125,7 @@ def compare(
         allow_different=allow_different,
         vary=vary,
         metric=metric,
+        columns=list(always_iterable(columns)),
         extra_notes=list(find_incomplete_runs(paths)),
     )
     result["files"] = output.write(
@@ -137,6 +142,7 @@ def report(
     include_path: IncludePath = None,
     data: MovedData = None,
     columns: str | Sequence[str] | None = None,
+    rename: Mapping[str, str] | None = None,
     vary: str | None = None,
 ) -> Path:
     """Writes one HTML page that works offline, and returns its path."""
@@ -144,7 +150,7 @@ def report(
     path = find_report_path(path) if path.is_dir() else path
     if path.suffix not in (".html", ".htm"):
         raise InputError(f"{path}: a report is an HTML file. End --output_path in .html.")
-    loaded = load_runs(flatten_paths(runs), Registry(include_path), vary=vary)
+    loaded = load_runs(flatten_paths(runs), Registry(include_path), vary=vary, rename=rename)
     settings = ReportSettings(
         with_private_data=include_private_data,
         data=parse_moved_data(data, loaded),

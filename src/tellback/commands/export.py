@@ -8,7 +8,7 @@ from more_itertools import all_unique
 
 from tellback.analysis.comparability import align_runs
 from tellback.analysis.grouping import group_by_kind, name_data_sets
-from tellback.analysis.loading import assign_unique_names, build_task_runs, find_incomplete_runs
+from tellback.analysis.loading import build_task_runs, find_incomplete_runs, name_runs
 from tellback.analysis.media import (
     MovedData,
     describe_missing_data,
@@ -102,7 +102,7 @@ def _load_candidates(
         [r for r in runs if r.task in r.benchmark.tasks and not r.record.preparatory]
         for runs in matching
     ]
-    return assign_unique_names([runs for runs in (final if any(final) else matching) if runs])
+    return name_runs([runs for runs in (final if any(final) else matching) if runs])
 
 
 def _load_folder(

@@ -1,7 +1,7 @@
 """`tellback items`: one tidy table, with a row for each checkpoint and item."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from numbers import Integral, Real
 from operator import itemgetter
@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 
 Value = str | int | float | None
 ItemRow = dict[str, Value]
-_ID_COLUMNS = ("checkpoint", "benchmark", "stage", "id", "cluster")
+_ID_COLUMNS = ("checkpoint", "benchmark", "stage", "id", "cluster", "doc_id")
 _TEXT_COLUMNS = ("question", "options", "target", "caption", "earlier_reply", "reply", "picked")
 _PUBLIC_COLUMNS = (*_ID_COLUMNS, "picked", "unparsed")  # a reply may quote what is withheld
 
@@ -39,6 +39,7 @@ _PUBLIC_COLUMNS = (*_ID_COLUMNS, "picked", "unparsed")  # a reply may quote what
 def items(
     *runs: Runs,
     output_path: str | Path | None = None,
+    rename: Mapping[str, str] | None = None,
     include_private_data: bool = False,
     include_path: IncludePath = None,
 ) -> list[ItemRow]:
@@ -47,7 +48,8 @@ def items(
     path = None if output_path is None else user_path(output_path)
     if path and path.suffix.lower() not in _WRITERS:
         raise InputError(f"{path}: end --output_path in one of {', '.join(_WRITERS)}.")
-    loaded = sort_by_checkpoint(load_runs(flatten_paths(runs), Registry(include_path)))
+    loaded = load_runs(flatten_paths(runs), Registry(include_path), rename=rename)
+    loaded = sort_by_checkpoint(loaded)
     parts = []
     for run in loaded:
         is_withheld = run.benchmark.is_private and not include_private_data
@@ -83,6 +85,7 @@ def _build_columns(run: TaskRun, *, is_withheld: bool) -> Columns:
     id_values = [[run.name] * count, [run.benchmark.name] * count, [stage] * count]
     ids = [doc["id"] for doc in docs]
     id_values += [ids, [doc["cluster"] for doc in docs]]
+    id_values.append([doc.get("inputs", {}).get("doc_id") for doc in docs])
     texts = [
         [doc["question"] if "question" in doc else format_question(run, doc) for doc in docs],
         [doc.get("options") or None for doc in docs],
@@ -151,7 +154,7 @@ def _merge_into_rows(parts: Sequence[Columns]) -> list[ItemRow]:
     columns: dict[str, list[Value]] = {}
     for key in sorted(dict.fromkeys(flatten(parts)), key=itemgetter(0)):
         values = [x for part in parts for x in part.get(key) or [None] * len(part[0, "id"])]
-        is_optional = key[1] in ("options", "caption", "earlier_reply")
+        is_optional = key[1] in ("doc_id", "options", "caption", "earlier_reply")
         if not is_optional or any(x is not None for x in values):
             # One benchmark's group may have the name of another's metric.
             columns[f"metric_{key[1]}" if key[1] in columns else key[1]] = _coerce_to_one_type(

@@ -269,6 +269,24 @@ CONTROL_LOST = NoteKind(
     "warning",
 )
 
+# Other tools' logs
+SCORED_FAILURES = NoteKind(
+    "scored_failures",
+    "{count} of {total} requests failed, and {tool} scored their error messages as replies.",
+    "warning",
+)
+EMPTY_REPLIES = NoteKind(
+    "empty_replies",
+    "{count} of {total} replies are empty.[ Some back ends log a failed request that way.]",
+    effect="footnote",
+)
+UNKNOWN_CLUSTERS = NoteKind(
+    "unknown_clusters",
+    "The log does not say which items share an image. If some do, the errors and p-values are too "
+    "small.",
+    effect="footnote",
+)
+
 # Runs side by side
 NOT_ALIKE = NoteKind(
     "not_alike",

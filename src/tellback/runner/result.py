@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NotRequired, final
 
 from tellback.analysis.comparison import Comparison
-from tellback.analysis.loading import assign_unique_names
+from tellback.analysis.loading import name_runs
 from tellback.analysis.scoreboard import Scoreboard, add_command_notes, build_scoreboard
 from tellback.captions.controls import build_controls_table
 from tellback.results.notes import Note, Printable, add_notes, serialise_notes
@@ -138,7 +138,7 @@ def build_result(run: TaskRun, calibration: Summary | None = None) -> Result:
 def add_table(results: Sequence[Result], runs: Sequence[TaskRun], notes: Sequence[Note]) -> None:
     """Gives each result the table of all the scored runs, with these notes on the command."""
     if scored := [run for run in runs if run.task in run.benchmark.tasks]:
-        board = build_scoreboard(assign_unique_names([scored]), allow_different=True)
+        board = build_scoreboard(name_runs([scored]), allow_different=True)
         add_command_notes(board, notes)
         for result in results:
             result["table"] = board

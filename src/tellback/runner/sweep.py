@@ -12,7 +12,7 @@ from more_itertools import flatten, map_reduce
 
 from tellback.analysis.comparison import build_empty_comparison, compare
 from tellback.analysis.grouping import sort_by_checkpoint
-from tellback.analysis.loading import assign_unique_names, load_folder_runs, load_runs
+from tellback.analysis.loading import load_folder_runs, load_runs, name_runs
 from tellback.analysis.report.page import ReportSettings, render_report
 from tellback.analysis.scoreboard import add_command_notes
 from tellback.results.folder import INDEX, find_config_path, find_report_path, find_run_folders
@@ -237,7 +237,7 @@ def _load_rows(
     for folder in folders:
         for row in load_folder_runs(folder, command.registry, fresh):
             rows.append([run for run in row if not has_failed(run)])
-    return sort_by_checkpoint(assign_unique_names([row for row in rows if row])), notes
+    return sort_by_checkpoint(name_runs([row for row in rows if row])), notes
 
 
 @contextmanager

@@ -1,0 +1,1 @@
+"""The results of tasks that are not tellback's, from the logs of lm-eval and lmms-eval."""

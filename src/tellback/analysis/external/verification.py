@@ -1,0 +1,164 @@
+"""Decides which of another tool's figures are means of their logged per-item values.
+
+Only such a figure can get an error and paired tests, since the task's own code is never run.
+"""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from more_itertools import first
+from numpy.typing import NDArray
+
+from tellback.analysis.external.files import ExternalResult, MetricKey, TaskLog
+from tellback.analysis.external.samples import PLAIN_VALUE, MetricValues
+
+_PERCENT = 100
+_TOLERANCE = 1e-6  # relative; a tool may have added its values in single precision
+_NAME_OF_A_SHARE = re.compile(
+    r"(?:^|_)(?:acc|accuracy|f1|precision|recall|exact_match|anls)(?:_|$)", re.IGNORECASE
+)
+
+
+@dataclass(frozen=True)
+class ResultValues:
+    """A result with the per-item values of each of its logs."""
+
+    result: ExternalResult
+    values: Sequence[Mapping[MetricKey, MetricValues]]
+    sizes: Sequence[int]  # the number of items in each log
+
+    def count_items(self, key: MetricKey) -> int:
+        """Returns how many items have any value for this metric."""
+        return sum(values[key].count for values in self.values if key in values)
+
+    def list_fields(self, key: MetricKey) -> list[str]:
+        """Returns the numeric fields of a metric's values, with the usual ones first."""
+        found = {name for values in self.values if key in values for name in values[key].fields}
+        usual = [PLAIN_VALUE, self.result.logs[0].config.get("score_key", "score")]
+        return [name for name in dict.fromkeys([*usual, *sorted(found)]) if name in found]
+
+    def split_field(self, key: MetricKey, name: str) -> list[NDArray[np.float64]]:
+        """Returns one field of a metric's values, as an array for each log."""
+        return [
+            values[key].fields[name]
+            if key in values and name in values[key].fields
+            else np.full(size, np.nan)
+            for values, size in zip(self.values, self.sizes, strict=True)
+        ]
+
+    def join_field(self, key: MetricKey, name: str) -> NDArray[np.float64]:
+        return np.concatenate(self.split_field(key, name))
+
+
+@dataclass(frozen=True)
+class VerifiedScore:
+    """One checkpoint's score for one metric."""
+
+    values: NDArray[np.float64] | None  # for each item, or NaN; None if they could not be verified
+    untested_value: float | None  # the tool's figure, if that is not the mean of `values`
+    is_share: bool  # it lies between 0 and 1, and can be shown in percent
+
+
+class _Source(NamedTuple):
+    """Where a figure comes from: the mean of this field, times `scale`."""
+
+    field: str
+    scale: int
+
+
+def verify_scores(runs: Sequence[ResultValues]) -> list[dict[MetricKey, VerifiedScore]]:
+    """Returns the scores of each of one task's runs."""
+    scores: list[dict[MetricKey, VerifiedScore]] = [{} for _ in runs]
+    for key in dict.fromkeys(key for run in runs for key in run.result.figures):
+        having = [pair for pair in zip(runs, scores, strict=True) if key in pair[0].result.figures]
+        sources = _choose_sources(key, having)
+        for (run, of_run), source in zip(having, sources, strict=True):
+            if source is None:
+                of_run[key] = _build_untested_score(run, key)
+            else:
+                values = run.join_field(key, source.field)
+                of_run[key] = VerifiedScore(values, None, _lies_between_0_and_1(values))
+    return scores
+
+
+def _choose_sources(
+    key: MetricKey, runs: Sequence[tuple[ResultValues, Mapping[MetricKey, VerifiedScore]]]
+) -> list[_Source | None]:
+    """Returns the source of each run's figure, or None where it is no mean. Each run comes with its
+    scores for the earlier metrics."""
+    matching = [_list_matching_sources(run, key) for run, _ in runs]
+    if all(_get_aggregation(run.result.logs[0], key) == "mean" for run, _ in runs):
+        return [first(sources, None) for sources in matching]
+    # A task's own function can equal the mean by chance, as precision does for a model that always
+    # says yes. So it must do that in every run, and on values that no other function has averaged.
+    common = first((each for each in matching[0] if all(each in other for other in matching)), None)
+    if common and all(_repeats_earlier_metric(*run, key, common) for run in runs):
+        common = None
+    return [common] * len(runs)
+
+
+def _list_matching_sources(run: ResultValues, key: MetricKey) -> list[_Source]:
+    """Returns the fields whose mean is the run's figure, as it stands or in percent."""
+    figure, sources = run.result.figures[key], []
+    for name in run.list_fields(key):
+        values = run.join_field(key, name)
+        if _is_mean(figure, values):
+            sources.append(_Source(name, 1))
+        if _lies_between_0_and_1(values) and _is_mean(figure / _PERCENT, values):
+            sources.append(_Source(name, _PERCENT))
+    return sources
+
+
+def _is_mean(figure: float | None, values: NDArray[np.float64]) -> bool:
+    known = values[~np.isnan(values)]
+    if figure is None or not len(known):
+        return False
+    return math.isclose(float(known.mean()), figure, rel_tol=_TOLERANCE, abs_tol=1e-12)
+
+
+def _lies_between_0_and_1(values: NDArray[np.float64]) -> bool:
+    return not ((values < 0) | (values > 1)).any()
+
+
+def _get_aggregation(log: TaskLog, key: MetricKey) -> str:
+    """Returns the logged name or text of the function that aggregates a metric. A task that names
+    none, or lists its metric as a function, counts as using the mean."""
+    for entry in log.config.get("metric_list") or ():
+        if entry.get("metric") == key.metric:
+            return str(entry.get("aggregation") or "mean")
+    return "mean"
+
+
+def _repeats_earlier_metric(
+    run: ResultValues, earlier: Mapping[MetricKey, VerifiedScore], key: MetricKey, source: _Source
+) -> bool:
+    """Returns whether an earlier metric has the same values under another function of the task."""
+    log, values = run.result.logs[0], run.join_field(key, source.field)
+    return any(
+        score.values is not None
+        and _get_aggregation(log, other) not in ("mean", _get_aggregation(log, key))
+        and np.array_equal(score.values, values, equal_nan=True)
+        for other, score in earlier.items()
+    )
+
+
+def _build_untested_score(run: ResultValues, key: MetricKey) -> VerifiedScore:
+    """Returns the tool's figure. A group keeps its per-item values if each of its tasks' figures is
+    their mean, so that those tasks can still be tested."""
+    figure, fields = run.result.figures[key], run.list_fields(key)
+    if not fields:
+        is_share = bool(_NAME_OF_A_SHARE.search(key.metric))
+        return VerifiedScore(None, figure, is_share and 0 <= figure <= 1)
+    parts, values = run.split_field(key, fields[0]), run.join_field(key, fields[0])
+    pairs = zip(run.result.logs, parts, strict=True)
+    is_verified = run.result.is_group and all(
+        _is_mean(log.figures.get(key), part) for log, part in pairs if key in log.figures
+    )
+    # A figure of 0.8 may be a share, or 0.8%. The per-item values show which.
+    mean = float(np.nanmean(values)) if not np.isnan(values).all() else 0.0
+    is_share = _lies_between_0_and_1(values) and 0 <= figure <= min(1.0, 10 * mean)
+    return VerifiedScore(values if is_verified else None, figure, is_share)
