@@ -48,6 +48,8 @@ WordLimits = Annotated[
 ]
 _READER_FIELDS = {
     "captions": (PathOption, None),
+    "caption_column": (str | None, None),
+    "caption_id_column": (str | None, None),
     "questions_per_item": (QuestionsPerItem, None),
     "word_limits": (WordLimits, None),
 }

@@ -106,12 +106,12 @@ def _normalize_media_paths(contents: Mapping[str, Content]) -> dict[str, tuple[s
     }
     root = posixpath.commonpath(list(map(posixpath.dirname, flatten(paths.values()))) or [""])
     return {
-        name: tuple(_drop_suffix(path.removeprefix(f"{root}/")) for path in item_paths)
+        name: tuple(drop_suffix(path.removeprefix(f"{root}/")) for path in item_paths)
         for name, item_paths in paths.items()
     }
 
 
-def _drop_suffix(path: str) -> str:
+def drop_suffix(path: str) -> str:
     """Removes a file extension, but not a numeric ending such as the ".5" of "guidance_7.5"."""
     stem, suffix = posixpath.splitext(path)
     return stem if re.fullmatch(r"\.\d?[A-Za-z]\w{1,3}", suffix) else path

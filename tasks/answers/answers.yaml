@@ -24,8 +24,8 @@ filter_list:
   - name: flexible
     filter:
       - function: custom
-        filter_fn: !function tellback.tasks.answers.marking.parse_answer
-process_results: !function tellback.tasks.answers.hooks.score_by_rule
+        filter_fn: !function tellback.captions.marking.parse_answer
+process_results: !function tellback.captions.open_questions.score_by_rule
 metrics: !function tellback.tasks.answers.hooks.build_metrics
 headline: acc,flexible
 metadata:

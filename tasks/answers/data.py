@@ -4,18 +4,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 from more_itertools import flatten
-from pydantic import Field
 
 from tellback.captions.media_sets import MediaOptions, MediaSet
+from tellback.captions.open_questions import GradingOptions, OpenQuestion, read_open_question
 from tellback.captions.public_sets import PublicSet
 from tellback.captions.question_sets import (
     HEADER,
     has_choices,
     list_question_rows,
-    read_question_text,
 )
 from tellback.utils.errors import InputError, unknown_name_error
 from tellback.utils.records import DataFile, Row
@@ -47,10 +45,8 @@ VDC = PublicSet(
 )
 
 
-class AnswersOptions(MediaOptions):
+class AnswersOptions(MediaOptions, GradingOptions):
     split: str | None = None
-    grading: Literal["rule", "anls", "reader", "rule_then_reader"] | None = None
-    tolerance: float | None = Field(None, ge=0, lt=1)
     public_sets = (VDC,)
     no_data_message = (
         "The benchmark answers needs questions. Give the option `data` (--data): {names}, or your "
@@ -63,15 +59,6 @@ class AnswersOptions(MediaOptions):
         places = (folder, folder / "post_eval")
         copies = ([p for name in VDC.blob_ids if (p := at / name).is_file()] for at in places)
         return super().find_data_files(folder) or next(filter(None, copies), [])
-
-
-@dataclass(frozen=True, slots=True)
-class OpenQuestion:
-    item: str  # the id of the caption that it is about
-    id: str
-    text: str
-    accepted: tuple[str, ...]
-    category: str
 
 
 @dataclass(frozen=True)
@@ -121,23 +108,6 @@ def _read_open_set(options: AnswersOptions) -> OpenSet:
     asked_about = {question.item for question in loaded.questions}
     media.items = {name: item for name, item in media.items.items() if name in asked_about}
     return loaded
-
-
-def read_open_question(row: Row, item: str, name: str) -> OpenQuestion:
-    """Parses a row into an open-ended question with its accepted answers and category."""
-    advice = "Give the right answer, or a list of accepted ones."
-    column = row.find_filled("answer") or row.columns.require("answers", "answer", advice=advice)
-    if isinstance(truth := row.fields[column], bool):
-        accepted = ["yes" if truth else "no"]
-    elif isinstance(truth, str) and not truth.strip().startswith(("['", '["')):
-        accepted = [truth]  # such as the interval [0, 5]
-    else:
-        accepted = row.texts(column)
-    if not (accepted := [text.strip() for text in accepted if text.strip()]):
-        raise row.error("its answer is blank. Fill it in.")
-    category = next(iter(row.texts("category")), "").strip() or "none"
-    text = read_question_text(row)
-    return OpenQuestion(item, name, text, tuple(dict.fromkeys(accepted)), category)
 
 
 def _is_vdc_file(file: DataFile) -> bool:

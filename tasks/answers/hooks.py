@@ -3,15 +3,15 @@
 from collections.abc import Mapping, Sequence
 from functools import partial
 
-from tellback.captions import media_sets, report
+from tellback.captions import media_sets, open_questions, report
 from tellback.captions.question_sets import list_question_rows
 from tellback.results.notes import Note, NoteKind
 from tellback.results.scored import Scored
-from tellback.tasks.answers import data, marking
-from tellback.tasks.answers.data import AnswersOptions, OpenQuestion
+from tellback.tasks.answers import data
+from tellback.tasks.answers.data import AnswersOptions
 from tellback.tasks.benchmark import Benchmark, ItemView, TaskChoice
 from tellback.tasks.documents import Doc, Documents
-from tellback.tasks.metrics import Metric, Outcome, per_every_group, share
+from tellback.tasks.metrics import Metric, per_every_group, share
 from tellback.utils.errors import InputError
 from tellback.utils.records import Row
 from tellback.utils.render.tables import Table
@@ -22,11 +22,6 @@ _WITH_CHOICES = NoteKind(
     "{count} of {total} questions have choices and are left out[: {ids}]. The benchmark "
     "{benchmark} asks those.",
     effect="footnote",
-)
-_UNMATCHED = NoteKind(
-    "unmatched_answers",
-    "{count} of {total} text answers count as wrong because the rule does not match them, though "
-    "some may mean the same[: {ids}]. The task answers_graded has the reader grade them.",
 )
 
 
@@ -40,7 +35,7 @@ def choose_tasks(choice: TaskChoice) -> list[str]:
     if choice.named and _BY_RULE not in choice.named:
         return list(choice.named)
     if options.grading:
-        needs_reader = options.grading not in ("rule", "anls")
+        needs_reader = not options.marks_only_by_rule
     else:
         needs_reader = not choice.named or data.load_open_set(options).media.public is not None
     return [_GRADED if needs_reader else _BY_RULE]
@@ -57,7 +52,7 @@ def build_question_documents(options: AnswersOptions, inputs: bool) -> Documents
     media, references = loaded.media, dict(loaded.media.references)
     for question in loaded.questions:
         item = media.start_document(question.item, question.id)
-        docs.append(doc := _build_question_document(item, question, options))
+        docs.append(doc := open_questions.build_open_document(item, question, options))
         if reference := references.pop(question.item, ""):  # an audit takes it for a true caption
             doc["reference"] = reference
     notes = []
@@ -77,81 +72,17 @@ def build_grading_documents(options: AnswersOptions, inputs: bool) -> Documents:
     return docs
 
 
-def _build_question_document(item: Doc, question: OpenQuestion, options: AnswersOptions) -> Doc:
-    return item | {
-        "id": question.id,
-        "groups": {"category": question.category, **item["groups"]},
-        "question": question.text,
-        "target": question.accepted[0],
-        "accepted": list(question.accepted),
-        "tolerance": options.tolerance,
-        "grading": "anls" if options.grading == "anls" else "rule",
-    }
-
-
 def build_row_documents(row: Row) -> Mapping[str, list[Doc]]:
     """Builds the question documents for the one caption that a `CaptionScorer` scores."""
     entries = enumerate(list_question_rows(row))
-    questions = (data.read_open_question(entry, "", f"caption/{index}") for index, entry in entries)
+    questions = (
+        open_questions.read_open_question(entry, "", f"caption/{index}") for index, entry in entries
+    )
     options = AnswersOptions.parse({})
-    return {_BY_RULE: [_build_question_document({"groups": {}}, q, options) for q in questions]}
-
-
-def score_by_rule(doc: Doc, answers: Sequence[str | None]) -> Outcome:
-    """Scores an answer by text or number matching, or by ANLS if the document asks for it."""
-    if (answer := answers[0]) is None:
-        return {"acc": 0, "cannot": 0, "unparsed": 1, "picked": None}
-    mark = _mark_by_rule(doc, answer)
-    if mark is None and doc["grading"] == "anls":
-        mark = max(marking.compute_anls(answer, truth) for truth in doc["accepted"])
     return {
-        "acc": mark or 0,
-        "cannot": int(marking.is_abstention(answer, doc["accepted"])),
-        "unmatched": int(mark is None),
-        "unparsed": 0,
-        "picked": answer,
-    }
-
-
-def _mark_by_rule(doc: Doc, answer: str) -> float | None:
-    """Returns 1 or 0, or None for a text answer that may mean the same in other words."""
-    if not answer or marking.is_abstention(answer, doc["accepted"]):
-        return 0
-    matches = [
-        marking.match_answer(answer, truth, doc["question"], doc["tolerance"])
-        for truth in doc["accepted"]
-    ]
-    if any(matches):
-        return 1
-    return None if None in matches else 0
-
-
-def grade_without_reader(doc: Doc) -> str | None:
-    """Returns the grade if the rule can decide it, and None if the reader must be asked."""
-    reply = doc.get("inputs", {}).get("reply")
-    if doc["grading"] != "rule_then_reader" or reply is None:
-        return None
-    answer = marking.strip_answer_markup(reply)
-    is_in_doubt = any(marking.may_be_misread(answer, truth) for truth in doc["accepted"])
-    if is_in_doubt or (mark := _mark_by_rule(doc, answer)) is None:
-        return None
-    return marking.CORRECT if mark else marking.INCORRECT
-
-
-def score_by_grade(doc: Doc, grades: Sequence[str | None]) -> Outcome:
-    """Scores an answer by the reader's grade. An empty answer or "unknown" is always wrong, and any
-    other answer whose grade is unparsed is left out."""
-    reply, grade = doc.get("inputs", {}).get("reply"), grades[0]
-    # Saved grades come without the answer.
-    answer = None if reply is None else marking.strip_answer_markup(reply)
-    cannot = bool(answer and marking.is_abstention(answer, doc["accepted"]))
-    if cannot or answer == "":
-        grade = marking.INCORRECT
-    return {
-        "acc": int(grade == marking.CORRECT) if grade else None,
-        "cannot": int(cannot),
-        "unparsed": int(grade is None),
-        "picked": grade if answer is None else answer,
+        _BY_RULE: [
+            open_questions.build_open_document({"groups": {}}, q, options) for q in questions
+        ]
     }
 
 
@@ -168,10 +99,8 @@ def build_metrics(docs: Sequence[Doc]) -> list[Metric]:
 
 def build_notes(scored: Scored) -> list[Note]:
     """Returns notes on the protocol, and on answers that the rule could not match."""
-    notes = media_sets.build_protocol_notes(scored)
-    if unmatched := [doc["id"] for doc, outcome in scored.marked() if outcome.get("unmatched")]:
-        notes.append(_UNMATCHED(unmatched, total=len(scored.docs)))
-    return notes
+    unmatched = open_questions.note_unmatched_answers(scored, _GRADED)
+    return media_sets.build_protocol_notes(scored) + unmatched
 
 
 def build_tables(scored: Scored) -> list[Table]:

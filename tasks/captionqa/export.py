@@ -1,6 +1,7 @@
 """Writes and reads the files of CaptionQA's leaderboard and of its authors' script."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from string import ascii_uppercase
 
@@ -17,6 +18,7 @@ from tellback.tasks.captionqa.scoring import parse_official_letter
 from tellback.tasks.documents import Doc, Documents, get_item_id
 from tellback.utils.errors import InputError, join_few
 from tellback.utils.files import to_json
+from tellback.utils.identity import Content
 from tellback.utils.records import DataFile, Row
 from tellback.utils.render.tables import Table, to_markdown
 
@@ -71,8 +73,12 @@ def _collect_captions(run: TaskRun, options: data.CaptionQAOptions) -> dict[str,
             f"later captions with --task {later.record.label}."
         )
     if options.captions and Path(options.captions).exists():
-        from_file = load_earlier(Path(options.captions), run.definition.captioning).texts
-        return from_file if scored.items() <= from_file.items() else scored
+        # The file may also have captions for images without questions, which an export needs.
+        with suppress(InputError):
+            path, contents = Path(options.captions), dict.fromkeys(scored, Content())
+            from_file = load_earlier(path, run.definition.captioning, contents, options).texts
+            if scored.items() <= from_file.items():
+                return from_file
     return scored
 
 

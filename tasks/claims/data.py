@@ -49,6 +49,7 @@ _FALSE_ANSWERS = ("no", "false", "0", "contradicted")
 
 
 class ClaimsOptions(MediaOptions):
+    claim_column: str | None = None
     public_sets = (CAPEVAL, DREAM)
     no_data_message = (
         "The benchmark claims needs a set. Give the option `data` (--data): one of {names}, or "
@@ -116,13 +117,20 @@ def _read_claim_set(options: ClaimsOptions) -> ClaimSet:
     return ClaimSet(media, claims, columns)
 
 
+def _build_claim_row(row: Row, number: int, entry: object) -> Row:
+    """Returns one entry of a row's list of claims, which is a text or an object, as a row."""
+    where = f"{row.where}, claim {number}"
+    if isinstance(entry, str):
+        return Row(where, {"claim": entry})
+    return Row(where, entry, options=row.options)
+
+
 def read_claims(row: Row) -> Iterator[tuple[str, str]]:
     """Yields the text and the category of a row's one claim, or of each claim in its list."""
     row.columns.check_spelling("reference")
     row.columns.check_spelling("claim", "claims")
     entries = [
-        Row(f"{row.where}, claim {number}", {"claim": entry} if isinstance(entry, str) else entry)
-        for number, entry in enumerate(row.entries("claims"))
+        _build_claim_row(row, number, entry) for number, entry in enumerate(row.entries("claims"))
     ]
     # A row with a blank claim may give only its item's reference.
     has_claim = "claim" in row.fields and (row.label("claim", "") or not row.has("reference"))

@@ -27,6 +27,7 @@ TASKS = {
     "encqa_blind",
     *("encqa_caption", "encqa_from_caption", "answers_caption", "answers", "answers_graded"),
     *("claims_caption", "claims", "claims_list", "claims_made", "claims_checked"),
+    *("prism_caption", "prism", "prism_graded"),
     "ratings",
     "video_caption",
     "video_fidelity",

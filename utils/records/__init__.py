@@ -56,8 +56,8 @@ class Row:
                 f"two fields are both '{name}' apart from case or spacing. Remove one."
             )
         if self.options:  # a column that an option names can be read under its usual name too
-            chosen = {name: column for name, (_, column) in self.options.items() if column}
-            self.fields |= {name: self.fields.get(column) for name, column in chosen.items()}
+            chosen = self.options.items()
+            self.fields |= {name: self.fields.get(column) for name, (_, column) in chosen if column}
 
     @property
     def columns(self) -> Columns:
@@ -71,7 +71,10 @@ class Row:
 
     def check_options(self) -> None:
         """Raises if an option names a column that this row's file lacks."""
-        names = self.sheet.header if self.sheet else self.fields
+        names = list(self.sheet.header if self.sheet else self.fields)
+        for value in self.fields.values():  # such as a list of questions, with their own fields
+            if isinstance(value, list) and value and isinstance(value[0], Mapping):
+                names += (normalise_column(str(name)) for name in value[0])
         for name in self.options:
             Columns(self.where, names, self.options).find(name)
 
@@ -233,12 +236,29 @@ class DataFile:
                 check_counts(self.path, rows=len(value) if isinstance(value, list | dict) else 1)
                 yield line, value
 
+    def with_content(self, value: object) -> "DataFile":
+        """Returns the file as if this JSON value, which is a part of it, were all that it held."""
+        return _JsonPart(self, value)
+
+    def build_row(self, where: str, fields: object) -> Row:
+        """Builds a row with this file's column options."""
+        return Row(where, fields, options=self._options)
+
     def _build_rows(self, records: Iterable[tuple[str, Any]]) -> Iterator[Row]:
         """Yields a `Row` for each (location, fields) record, with any fields renamed."""
         for where, fields in records:
             if self._renamed and isinstance(fields, Mapping):
                 fields = {self._renamed.get(name, name): value for name, value in fields.items()}
-            yield Row(where, fields, options=self._options)
+            yield self.build_row(where, fields)
+
+
+class _JsonPart(DataFile):
+    def __init__(self, file: DataFile, value: object) -> None:
+        super().__init__(file.path, file._renamed, file._options)
+        self._value = value
+
+    def read_json_values(self) -> Iterator[tuple[int, Any]]:
+        yield 1, self._value
 
 
 def read_rows(

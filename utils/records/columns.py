@@ -44,10 +44,16 @@ def normalise_column(header: str) -> str:
 
 
 def collect_column_options(options: object) -> dict[str, ColumnOption]:
-    """Returns each of a task's options that is called `NAME_column`, by NAME."""
+    """Returns each of a task's options that is called `NAME_column`, by NAME. Options that have
+    been collected already pass through."""
+    if isinstance(options, Mapping):
+        return dict(options)
+    values = dict(getattr(options, "__dict__", {}))
+    if "captions" in values:  # these two are about that file, and not about the data
+        values |= dict.fromkeys(("caption_column", "caption_id_column"))
     return {
         name.removesuffix("_column"): ColumnOption(name, normalise_column(value) if value else None)
-        for name, value in getattr(options, "__dict__", {}).items()
+        for name, value in values.items()
         if name.endswith("_column") and isinstance(value, str | None)
     }
 

@@ -200,8 +200,8 @@ def _describe_direction(column: RankedColumn) -> str:
 
 
 def _identify_clusters(run: TaskRun) -> dict[str, str]:
-    """Returns a key for each of a run's clusters: its image's digest, or else its name. A name that
-    is only a number says nothing outside its own set."""
+    """Returns a key for each of a run's clusters: its image's digest, or else its name. Unrelated
+    clusters may have one name, but joining those does not bias the error."""
     keys: dict[str, str] = {}
     for doc in run.scored.docs:
         name = doc["cluster"]
@@ -211,5 +211,5 @@ def _identify_clusters(run: TaskRun) -> dict[str, str]:
             # A task that reads captions already has one digest of all that the captioner saw.
             keys[name] = media[0] if run.definition.reads else digest(media)
         else:
-            keys[name] = f"{run.comparison_key} {name}" if name.isdecimal() else name
+            keys[name] = name
     return keys

@@ -73,7 +73,8 @@ def _collect_settings(run: TaskRun) -> dict[str, Settings]:
     options = record.options | (record.caption_options or {})
     if not record.scored_from:
         for name in sorted(options.keys() - _ITEM_SELECTION_OPTIONS - set(CONTROL_OPTIONS)):
-            parts[_OPTION_PREFIX + name] = {name: options[name]}
+            if not name.endswith("_column"):  # what was read is compared, and not from where
+                parts[_OPTION_PREFIX + name] = {name: options[name]}
     return parts
 
 

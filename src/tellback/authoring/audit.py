@@ -105,7 +105,8 @@ class Answers:
     def from_scored(cls, scored: Scored) -> Self:
         """Extracts each question's parsed answer, pick and correctness, and the abstentions."""
         docs, parsed = scored.docs, [answer for (answer,) in scored.readings()]
-        if not is_multiple_choice(docs[0]):
+        has_grades = scored.task.earlier is not scored.task.captioning
+        if has_grades or not all(map(is_multiple_choice, docs)):
             outcomes = [outcome for _, outcome in scored.marked()]
             correct = [scored.metric.observe(*pair) or 0.0 for pair in scored.marked()]
             picked = [outcome["picked"] for outcome in outcomes]
@@ -113,7 +114,8 @@ class Answers:
                 None if outcome.get("partly_read") else answer
                 for outcome, answer in zip(outcomes, parsed, strict=True)
             ]
-            return cls(docs, fully_parsed, correct, picked, [bool(o["cannot"]) for o in outcomes])
+            abstained = [bool(outcome["cannot"]) for outcome in outcomes if "cannot" in outcome]
+            return cls(docs, fully_parsed, correct, picked, abstained)
         correct = [float(letter == doc["target"]) for doc, letter in zip(docs, parsed, strict=True)]
         picked = list(map(get_option_text, docs, parsed))
         may_abstain = (any(map(is_cannot_answer, doc["options"])) for doc in docs)
@@ -181,7 +183,7 @@ def _build_conditions(docs: Sequence[Doc]) -> dict[str, Sequence[Doc]]:
         "empty": attach_captions(docs, None),
         "swapped": attach_captions(docs, dict(zip(captions, texts[1:] + texts[:1], strict=True))),
     }
-    if is_multiple_choice(docs[0]):
+    if all(map(is_multiple_choice, docs)):
         for turn in range(1, SHUFFLES):
             conditions[f"shuffle{turn}"] = [reorder_options(doc, turn) for doc in docs]
         if not any(is_cannot_answer(option) for doc in docs for option in doc["options"]):
@@ -209,7 +211,7 @@ def audit_reader(work: ReaderWork, runner: StageRunner) -> tuple[ReaderFigures, 
     shuffles = [answers[name] for name in answers if name == "true" or name.startswith("shuffle")]
     better_control = max(answers["empty"].correct, answers["swapped"].correct, key=sum)
     gains = _subtract(answers["true"].correct, better_control)
-    has_options, usage = is_multiple_choice(docs[0]), scored["true"].usage
+    has_options, usage = all(map(is_multiple_choice, docs)), scored["true"].usage
     figures: ReaderFigures = {
         "reader": runner.models["reader"].spec.name,
         "accuracy": {name: _estimate_mean(answers[name].correct, docs) for name in _CAPTION_KINDS},

@@ -226,10 +226,9 @@ def load_collection(folder: Path, references: Path | None) -> Collection:
     files = {name: same[0].absolute() for name, same in by_id.items()}
     if references is None:
         return Collection(bool(clips), files, {}, [])
-    ids = [*files, *(path.name for path in files.values())]
-    texts = load_earlier(references, contents=dict.fromkeys(ids, Content())).texts
-    keys = {n: next((k for k in (n, path.name) if k in texts), None) for n, path in files.items()}
-    matched = {name: texts[key].strip() for name, key in keys.items() if key}
+    by_name = {name: Content((path.as_posix(),)) for name, path in files.items()}
+    texts = load_earlier(references, contents=by_name).texts
+    matched = {name: texts[name].strip() for name in files if name in texts}
     if not matched:
         raise InputError(
             f"{references}: no id is the name of a file in {folder}. Use the files' names as the "

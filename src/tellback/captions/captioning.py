@@ -27,6 +27,17 @@ class CaptionOptions(Options):
     word_limits: WordLimits = None
     blind: bool = False
     direct: bool = False
+    # Each of these names a column of the data, in place of its usual name.
+    id_column: str | None = None
+    image_column: str | None = None
+    video_column: str | None = None
+    question_column: str | None = None
+    answer_column: str | None = None
+    choices_column: str | None = None
+    category_column: str | None = None
+    # These two name columns of the file `captions`.
+    caption_column: str | None = None
+    caption_id_column: str | None = None
 
 
 @reading

@@ -11,7 +11,6 @@ from tellback.captions.row_captions import assign_row_captions
 from tellback.models.reply import Reply
 from tellback.results import kinds
 from tellback.results.notes import Note
-from tellback.results.record import DataSet
 from tellback.results.samples import check_coverage
 from tellback.results.scored import Scored
 from tellback.stage import Stage
@@ -108,8 +107,7 @@ def with_given_captions(stage: Stage, *, allow_missing: bool = False) -> Stage:
         )
     data = stage.original_documents
     contents = dict.fromkeys(map(get_caption_id, data), Content()) | dict(data.contents)
-    data_set = DataSet.from_options(stage.options.dump_with_paths())
-    earlier = load_earlier(user_path(path), stage.task.earlier, contents, data_set)
+    earlier = load_earlier(user_path(path), stage.task.earlier, contents, stage.options)
     return require_documents(with_earlier_replies(stage, earlier, allow_missing=allow_missing))
 
 

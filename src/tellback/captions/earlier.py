@@ -9,6 +9,7 @@ from typing import Self
 from more_itertools import map_reduce, unique_everseen
 
 from tellback.captions import lmms_eval
+from tellback.captions.caption_files import read_captions
 from tellback.models.record import ModelRecord
 from tellback.models.reply import Reply
 from tellback.results import kinds, migration
@@ -21,11 +22,11 @@ from tellback.results.samples import read_first_document
 from tellback.results.scored import Scored
 from tellback.tasks.definition import TaskDefinition
 from tellback.tasks.documents import Sample
+from tellback.tasks.options import Options
 from tellback.utils.errors import InputError, join_few
 from tellback.utils.files.guesses import collect_encoding_guesses
 from tellback.utils.identity import Content
 from tellback.utils.records import DataFile
-from tellback.utils.records.keyed_texts import read_texts
 
 
 @dataclass(frozen=True)
@@ -55,12 +56,13 @@ def load_earlier(
     path: Path,
     task: TaskDefinition | None = None,
     contents: Mapping[str, Content] | None = None,
-    data_set: DataSet | None = None,
+    options: Options | None = None,
 ) -> EarlierStage:
     """Loads the replies to `task`, or any captions, from a file or a run folder. `contents` helps
-    to find a table's column of ids, and `data_set` chooses among a folder's results."""
+    to find a table's column of ids. `options` name its columns, or a folder's data set."""
     if path.is_dir():
-        files = find_reply_files(path, task, data_set or DataSet())
+        data_set = DataSet.from_options(options.dump_with_paths()) if options else DataSet()
+        files = find_reply_files(path, task, data_set)
         if len(files) > 1:
             raise InputError(
                 f"{path}: holds the captions of several runs. Give one of these files: "
@@ -68,12 +70,22 @@ def load_earlier(
             )
         path = files[0]
     with collect_encoding_guesses() as guesses:
-        earlier = _load_file(path, task, contents or {})
+        earlier = _load_file(path, task, contents or {}, options)
     return replace(earlier, notes=[*earlier.notes, *build_encoding_notes(guesses)])
 
 
+def find_captioner_record(path: Path) -> TaskRecord | None:
+    """Returns the record of the run that wrote a file of captions, or None for a plain file."""
+    file = DataFile(path)
+    is_log = lmms_eval.is_samples_file(file) or read_first_document(file) is not None
+    return load_earlier(path).record if is_log or find_owning_record(path) else None
+
+
 def _load_file(
-    path: Path, task: TaskDefinition | None, contents: Mapping[str, Content]
+    path: Path,
+    task: TaskDefinition | None,
+    contents: Mapping[str, Content],
+    options: Options | None,
 ) -> EarlierStage:
     """Loads a samples file of tellback or lmms-eval, a run's captions file, or any other."""
     file = DataFile(path)
@@ -93,11 +105,11 @@ def _load_file(
     owner = find_owning_record(path)
     if owner and owner.is_edited("captions"):
         edited = kinds.EDITED_CAPTIONS(file=path.name, model=owner.tested_model)
-        texts = read_texts(file, "caption", contents=contents)
+        texts = read_captions(path, contents)
         return replace(_wrap_texts(path, texts, None), notes=[edited])
     if owner and owner.samples.exists():
         return replace(_load_run(owner, task), source=path)
-    return _wrap_texts(path, read_texts(file, "caption", contents=contents), owner)
+    return _wrap_texts(path, read_captions(path, contents, None if owner else options), owner)
 
 
 def _wrap_texts(path: Path, texts: Mapping[str, str], record: TaskRecord | None) -> EarlierStage:

@@ -151,7 +151,8 @@ def _extract_media(row: Row, columns: Sequence[str], locate: Locate) -> _MediaRo
     )
     media = tuple(locate(entry, row) for entry in entries)
     rest = copy(row)
-    rest.fields = {name: row.fields[name] for name in row.fields if name not in (*columns, column)}
+    # The names stay, since a message about a missing column lists them.
+    rest.fields = row.fields | dict.fromkeys(row.fields.keys() & {*columns, column})
     return _MediaRow(rest, typed, media)
 
 

@@ -61,7 +61,10 @@ class _NestedQuestion(Row):
 def list_question_rows(row: Row) -> list[Row]:
     """Returns a row for each question: those in the list `questions`, or else the row itself."""
     if nested := list(enumerate(row.entries("questions"))):
-        return [_NestedQuestion(f"{row.where}, question {at}", entry) for at, entry in nested]
+        return [
+            _NestedQuestion(f"{row.where}, question {at}", entry, options=row.options)
+            for at, entry in nested
+        ]
 
     advice = "Add the columns question and answer, and any choices."
     row.columns.require("question", "questions", advice=advice)

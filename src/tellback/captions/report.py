@@ -32,7 +32,7 @@ def classify_outcome(outcome: Outcome, right: str) -> str:
     is true for a correct answer."""
     if outcome["unparsed"]:
         return "unparsed"
-    if outcome["cannot"]:
+    if outcome.get("cannot"):
         return "cannot answer"
     return "correct" if outcome[right] else "wrong"
 

@@ -242,7 +242,7 @@ def audit_questions(
     that model's answers from the images or clips."""
     registry = Registry(include_path)
     chosen, questions = _load_questions(benchmark, registry, limit, options, data, captions)
-    if not is_multiple_choice(questions.docs[0]):
+    if not all(map(is_multiple_choice, questions.docs)):
         raise InputError(
             f"Only multiple-choice questions can be audited. For {chosen.name}, add --option "
             "blind=true or --option direct=true to `tellback run`."

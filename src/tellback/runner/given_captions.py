@@ -7,7 +7,11 @@ from typing import Any
 
 from more_itertools import always_iterable
 
-from tellback.captions.earlier import deduplicate_caption_files, find_reply_files, load_earlier
+from tellback.captions.earlier import (
+    deduplicate_caption_files,
+    find_captioner_record,
+    find_reply_files,
+)
 from tellback.runner.checkpoints import Checkpoint, expand_glob, identify_origin
 from tellback.runner.selection import Selection, find_selections
 from tellback.tasks.definition import TaskDefinition
@@ -75,7 +79,7 @@ def list_captioners(files: Mapping[str, Sequence[Path]]) -> list[Checkpoint]:
 
 def _identify_captioner(path: Path) -> Checkpoint:
     """Returns a checkpoint named after the model that wrote a file, or else after the file."""
-    record, absolute = load_earlier(path).record, path.absolute()
+    record, absolute = find_captioner_record(path), path.absolute()
     if record and record.model:
         start = Path(record.working_directory or "")
         origin = identify_origin(record.model.name, record.model.args, start)

@@ -144,7 +144,7 @@ def test_the_words_of_a_chinese_list_are_its_characters(tmp_path):
 
 def test_a_set_of_references_alone_is_told_what_it_lacks(tmp_path):
     (data := tmp_path / "set.csv").write_text("image,reference\n0.png,sky is blue.\n")
-    with pytest.raises(InputError, match=r"'claim'.*column\.$"):
+    with pytest.raises(InputError, match=r"'claim'.*claim_column=COLUMN\.$"):
         tellback.audit_reader("claims", data=data, reader=ScriptedLM(read))
 
 

@@ -76,9 +76,10 @@ def verify_scores(runs: Sequence[ResultValues]) -> list[dict[MetricKey, Verified
     for key in dict.fromkeys(key for run in runs for key in run.result.figures):
         having = [pair for pair in zip(runs, scores, strict=True) if key in pair[0].result.figures]
         sources = _choose_sources(key, having)
+        scale = _find_share_scale([run for run, _ in having], key) if None in sources else None
         for (run, of_run), source in zip(having, sources, strict=True):
             if source is None:
-                of_run[key] = _build_untested_score(run, key)
+                of_run[key] = _build_untested_score(run, key, scale)
             else:
                 values = run.join_field(key, source.field)
                 of_run[key] = VerifiedScore(values, None, _lies_between_0_and_1(values))
@@ -113,9 +114,9 @@ def _list_matching_sources(run: ResultValues, key: MetricKey) -> list[_Source]:
     return sources
 
 
-def _is_mean(figure: float | None, values: NDArray[np.float64]) -> bool:
+def _is_mean(figure: float, values: NDArray[np.float64]) -> bool:
     known = values[~np.isnan(values)]
-    if figure is None or not len(known):
+    if not len(known):
         return False
     return math.isclose(float(known.mean()), figure, rel_tol=_TOLERANCE, abs_tol=1e-12)
 
@@ -136,29 +137,41 @@ def _get_aggregation(log: TaskLog, key: MetricKey) -> str:
 def _repeats_earlier_metric(
     run: ResultValues, earlier: Mapping[MetricKey, VerifiedScore], key: MetricKey, source: _Source
 ) -> bool:
-    """Returns whether an earlier metric has the same values under another function of the task."""
+    """Returns whether an earlier metric has the same values and figure, from another function."""
     log, values = run.result.logs[0], run.join_field(key, source.field)
     return any(
         score.values is not None
+        and math.isclose(run.result.figures[other], run.result.figures[key])
         and _get_aggregation(log, other) not in ("mean", _get_aggregation(log, key))
         and np.array_equal(score.values, values, equal_nan=True)
         for other, score in earlier.items()
     )
 
 
-def _build_untested_score(run: ResultValues, key: MetricKey) -> VerifiedScore:
-    """Returns the tool's figure. A group keeps its per-item values if each of its tasks' figures is
-    their mean, so that those tasks can still be tested."""
-    figure, fields = run.result.figures[key], run.list_fields(key)
-    if not fields:
-        is_share = bool(_NAME_OF_A_SHARE.search(key.metric))
-        return VerifiedScore(None, figure, is_share and 0 <= figure <= 1)
-    parts, values = run.split_field(key, fields[0]), run.join_field(key, fields[0])
-    pairs = zip(run.result.logs, parts, strict=True)
-    is_verified = run.result.is_group and all(
-        _is_mean(log.figures.get(key), part) for log, part in pairs if key in log.figures
-    )
-    # A figure of 0.8 may be a share, or 0.8%. The per-item values show which.
-    mean = float(np.nanmean(values)) if not np.isnan(values).all() else 0.0
-    is_share = _lies_between_0_and_1(values) and 0 <= figure <= min(1.0, 10 * mean)
-    return VerifiedScore(values if is_verified else None, figure, is_share)
+def _find_share_scale(runs: Sequence[ResultValues], key: MetricKey) -> int | None:
+    """Returns 1 if the runs' figures are shares, 100 if they are percentages, and otherwise None.
+    The evidence is the size of the per-item values, or without those the metric's name."""
+    figures = [run.result.figures[key] for run in runs]
+    if min(figures) < 0 or max(figures) > _PERCENT:
+        return None
+    scale = _PERCENT if max(figures) > 1 else 1
+    if not all(run.list_fields(key) for run in runs):
+        return scale if _NAME_OF_A_SHARE.search(key.metric) else None
+    values = np.concatenate([run.join_field(key, run.list_fields(key)[0]) for run in runs])
+    if not _lies_between_0_and_1(values):
+        return None
+    share, mean = max(figures) / scale, float(np.nanmean(values))
+    if scale == 1:  # a figure of 0.8 beside a mean of 0.008 is a percentage after all
+        return scale if share <= 10 * mean else None
+    return scale if mean / 2 <= float(np.mean(figures)) / scale <= 2 * mean else None
+
+
+def _build_untested_score(run: ResultValues, key: MetricKey, scale: int | None) -> VerifiedScore:
+    """Returns the tool's figure, as a share if `scale` is given. A group keeps its per-item values
+    if each of its tasks' figures is their mean, so that those tasks can still be tested."""
+    values = None
+    if run.result.is_group and (fields := run.list_fields(key)):
+        pairs = zip(run.result.logs, run.split_field(key, fields[0]), strict=True)
+        if all(_is_mean(log.figures[key], part) for log, part in pairs if key in log.figures):
+            values = run.join_field(key, fields[0])
+    return VerifiedScore(values, run.result.figures[key] / (scale or 1), scale is not None)

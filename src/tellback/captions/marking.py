@@ -51,10 +51,14 @@ def strip_answer_markup(reply: str) -> str:
     return _LABEL.sub("", reply.strip()).strip("*` \n")
 
 
-@reading
-def parse_answer(reply: str, _: Doc) -> str | None:
+def extract_answer(reply: str) -> str | None:
     """Returns the bare answer, or None if the reply is empty or was cut off."""
     return None if getattr(reply, "cut_off", False) else strip_answer_markup(reply) or None
+
+
+@reading
+def parse_answer(reply: str, _: Doc) -> str | None:
+    return extract_answer(reply)
 
 
 @reading

@@ -1,8 +1,8 @@
 """Tests of a reader that grades all answers alike, which would hide every difference in them."""
 
+from tellback.captions.marking import CORRECT, INCORRECT
+from tellback.captions.reader_checks import ReaderTest
 from tellback.results.scored import Scored
-from tellback.tasks.answers.marking import CORRECT, INCORRECT
-from tellback.tasks.benchmark import ReaderTest
 
 # Each question with its right answer, that answer in a sentence, and a wrong one.
 _QUESTIONS = [

@@ -1,0 +1,1 @@
+"""Any visual question set, answered from captions alone."""
