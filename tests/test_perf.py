@@ -25,6 +25,7 @@ COMMANDS = {
     "host_time.py": r"28 layer\(s\).* the layers \d",
     "interruptions.py": r"same: True",
     "invention.py {data} {folder} {served}": r"padded claims \{",
+    "paper_table.py --repeats 1": r"(.*: \d+\.\d s, peak .*\n){7}prism .*loaded 1 and 1 time",
     "race.py --seeds 2 --runs 1": r"sent ([\d,]+), the simulation \1",
     "report_opening.py": r"MB, open in",
     "verdicts.py {data} {folder} {served}": r"statement: ",

@@ -79,7 +79,7 @@ def test_a_refusal_names_the_option_and_lists_the_columns(tmp_path, cli):
     ]
     data = write_lines(tmp_path / "pope.json", rows)
     captions = write_lines(
-        tmp_path / "c.json", [{"first": n, "second": 7, "output": "It is."} for n in (42, 43)]
+        tmp_path / "c.json", [{"first": n, "second": 85 - n, "output": "It is."} for n in (42, 43)]
     )
     options = {}
     for option, column, listed in [

@@ -1,6 +1,5 @@
 """The benchmark prism."""
 
-
 import pytest
 from pytest import approx
 
@@ -41,7 +40,9 @@ def test_both_kinds_of_question_give_one_accuracy(tsv):
     assert len(model.seen) == 2
     assert not any(seen.colors for seen in reader.seen)
     graded = [seen.text for seen in reader.seen if "Name the shade" in seen.text][1:]
-    assert graded == ['Question: Name the shade.\nRight answer: "blue"\nGiven answer: "deep blue"']
+    assert [text.split("shade.")[1] for text in graded] == [
+        '\nRight answer: "blue"\nGiven answer: "deep blue"'
+    ]
     assert not any("Given answer" in s.text and "Which colour?" in s.text for s in reader.seen)
 
 

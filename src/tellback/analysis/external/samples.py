@@ -119,7 +119,8 @@ def read_replies(log: TaskLog) -> dict[int, LoggedReply]:
         reply = replies.setdefault(sample["doc_id"], LoggedReply(_list_replies(sample), {}))
         filtered = _list_first_values(sample.get("filtered_resps"))
         if len(filtered) == 1:
-            reply.filtered[filter_name] = filtered[0]
+            # Most filters change nothing, and then one copy of the text is enough.
+            reply.filtered[filter_name] = (reply.texts if filtered == reply.texts else filtered)[0]
     return replies
 
 
