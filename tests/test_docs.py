@@ -14,7 +14,7 @@ import datasets
 import pytest
 
 import tellback
-from support import REPOSITORY, command_line, data, release, tiny, write_json
+from support import REPOSITORY, command_line, data, logs, mixed, release, tiny, write_json
 from support.models import ScriptedLM
 from support.stand_ins import replace_back_ends, run_lm_eval
 from tellback.tasks.encqa import data as encqa_data
@@ -116,6 +116,12 @@ def workspace(tmp_path, monkeypatch, offline_wandb):
     Path("capeval/claims.csv").write_text(claims)
     data.write_video(Path("vdc")).unlink()
     write_json(Path("vdc/camera.jsonl"), {"a": [{"question": "What?", "answer": "red"}]})
+    Path("LMUData").mkdir()
+    for name in ("MMStar", "RealWorldQA"):
+        mixed.write_tsv(Path(f"LMUData/{name}.tsv"))
+    question = {"image": "COCO_val2014_000000000042.jpg", "text": "Is it red?", "label": "yes"}
+    write_json(Path("coco_pope_random.json"), [question])
+    write_json(Path("llava_answers.json"), [{"image_id": 42, "prompt": "Say.", "text": "Red."}])
     Path("captions").mkdir()
     for step in (1, 2):
         shutil.copy("my-set/captions.json", f"captions/step-{step}.json")
@@ -139,7 +145,14 @@ def test_a_pages_commands_run_in_order(page, workspace, cli, monkeypatch, capsys
             Path("charts.parquet").unlink()  # this command writes it
         if arguments[0] == "questions":
             shutil.rmtree("my-questions")  # this command writes it
-        if program == "lm_eval":
+        if program == "lmms-eval":  # it is not installed, so a stored log stands in for its run
+            logs.copy_lmms_log_as(arguments[arguments.index("--model_args") + 1], Path("logs/lmms"))
+        elif program == "lm_eval" and "--include_path" not in arguments:
+            name = arguments[arguments.index("--tasks") + 1]  # of a task that would be downloaded
+            tasks = logs.write_task(Path("stand-ins").absolute(), name, logs.number_questions(4))
+            run_lm_eval(monkeypatch, *arguments, "--include_path", tasks)
+            assert seen
+        elif program == "lm_eval":
             run_lm_eval(monkeypatch, *arguments)
             assert seen
             assert "[headline: " in capsys.readouterr().out.replace("; headline", " [headline")
@@ -147,6 +160,10 @@ def test_a_pages_commands_run_in_order(page, workspace, cli, monkeypatch, capsys
             done = cli(*arguments)
             assert (program, done.returncode) == ("tellback", 0), (arguments, done.stderr)
             assert done.stdout
+    if page in ("docs/walkthrough.md", "docs/other-tools.md"):
+        assert re.search(
+            r"\(lm-eval\).*\(lmms-eval\).*Average", Path("table.tex").read_text(), re.S
+        )
     assert not re.search("No report was written|Logging to W&B failed", caplog.text)
 
 

@@ -18,6 +18,12 @@ def copy_lmms_logs(tmp_path):
     return shutil.copytree(LMMS_EVAL, tmp_path / "lmms")
 
 
+def copy_lmms_log_as(model_args, folder):
+    shutil.copytree(LMMS_EVAL / "org__says-yes", folder)
+    (results,) = folder.glob("*_results.json")
+    edit_json(results, lambda content: content["config"].update(model_args=model_args))
+
+
 def edit_json(path, change):
     content = json.loads(path.read_text())
     change(content)

@@ -222,3 +222,18 @@ def test_a_vlmevalkit_workbook_joins_by_index(tmp_path):
     captions[2] = "Failed to obtain answer via API."
     with pytest.raises(InputError, match="no caption for 1 of 2"):
         tellback.run("prism", data=data, captions=save(captions), reader=ScriptedLM(read))
+
+
+def test_one_file_of_captions_serves_several_sets_only_for_the_same_images(tmp_path):
+    def run(first, second, captions):
+        data = [
+            write_lines(tmp_path / f"set{n}.jsonl", [{"image": i, "question": "?", "answer": "x"}])
+            for n, i in enumerate([first, second])
+        ]
+        captions = write_json(tmp_path / "c.json", captions)
+        return tellback.run("prism", data=data, captions=captions, reader=ScriptedLM(lambda _: "x"))
+
+    assert len(run("a/1.png", "a/1.png", {"1": "One."})) == 2
+    assert len(run("a/1.png", "b/1.png", {"a/1.png": "One.", "b/1.png": "Another."})) == 2
+    with pytest.raises(InputError, match="would serve both"):
+        run("a/1.png", "b/1.png", {"1": "One."})

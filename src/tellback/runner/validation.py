@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import combinations
+from pathlib import PurePosixPath
 
 from more_itertools import map_reduce
 
@@ -13,9 +14,10 @@ from tellback.stage import Stage
 from tellback.tasks.benchmark import Benchmark
 from tellback.tasks.control_tasks import CONTROL_OPTIONS
 from tellback.tasks.definition import CONTROLS, Role
-from tellback.tasks.documents import get_caption_id
+from tellback.tasks.documents import collect_input_captions, get_caption_id
 from tellback.utils.errors import InputError, join_few
 from tellback.utils.files import digest
+from tellback.utils.identity import drop_suffix
 
 
 def validate_readers(plans: Sequence[Plan]) -> None:
@@ -136,9 +138,10 @@ def validate_shared_captions(plans: Sequence[Plan]) -> None:
             continue
         if captions != getattr(b.options, "captions", None):
             continue
-        shared = sorted(set(map(get_caption_id, a.docs)) & set(map(get_caption_id, b.docs)))
+        ids_a, ids_b = _index_captions(a), _index_captions(b)
+        shared = sorted((ids_a[key], ids_b[key]) for key in ids_a.keys() & ids_b.keys())
         media_a, media_b = (_digest_media(a), _digest_media(b)) if shared else ({}, {})
-        if other := [n for n in shared if n not in media_a or media_a[n] != media_b.get(n)]:
+        if other := [x for x, y in shared if x not in media_a or media_a[x] != media_b.get(y)]:
             raise InputError(
                 f"{captions} would serve both {first.data_set.name} and {second.data_set.name}, "
                 f"in which the same ids may mean different images or clips: {join_few(other)}. "
@@ -146,9 +149,17 @@ def validate_shared_captions(plans: Sequence[Plan]) -> None:
             )
 
 
+def _index_captions(stage: Stage) -> dict[tuple[str, str | None], str]:
+    """Returns the ids of a stage's images or clips, by their bare file name and their caption. Two
+    sets took the same entry of a file wherever both of those are equal."""
+    captions = collect_input_captions(stage.docs)
+    names = set(map(get_caption_id, stage.docs))
+    return {(drop_suffix(PurePosixPath(name).name), captions.get(name)): name for name in names}
+
+
 def _digest_media(stage: Stage) -> dict[str, str]:
-    """Returns a digest of each image or clip that a reader's stage asks about, by its id. It is
-    empty if the media are missing, since the reader does not need them."""
+    """Returns a digest of each image or clip that a reader's stage asks about, by its id. A file
+    that is missing, since the reader does not need it, is identified by its absolute path."""
     task, options = stage.task.captioning, stage.options
     if task is None:
         return {}
@@ -157,8 +168,13 @@ def _digest_media(stage: Stage) -> dict[str, str]:
     known = {name: given[name] for name in given.keys() & task.options.model_fields}
     try:
         docs = task.load_documents(task.options.parse(known | {"data": options.data}), inputs=True)
-        return {
-            d["id"]: digest([image.source.digest() for image in task.load_images(d)]) for d in docs
-        }
     except InputError:
         return {}
+    digests = {}
+    for doc in docs:
+        try:
+            digests[doc["id"]] = digest([image.source.digest() for image in task.load_images(doc)])
+        except InputError:
+            if paths := doc["inputs"].get("images") or doc["inputs"].get("video"):
+                digests[doc["id"]] = digest(paths)
+    return digests
