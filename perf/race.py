@@ -91,7 +91,7 @@ def one_race(case: Case, seed: int) -> tuple[float, bool]:
     contest = raced(drawn(case, seed))
     best = [str(n) for n, score in enumerate(case.scores) if score == max(case.scores)]
     saving = len(case.scores) * case.images / sum(contest.reached.values())
-    return saving, any(map(contest.find_eliminator, best))
+    return saving, any(map(contest.get_defeats, best))
 
 
 def covers(count: int, seed: int) -> bool:

@@ -41,6 +41,7 @@ from tellback.utils.files import to_json
 from tellback.utils.names import parse_training_step
 from tellback.utils.plots import Plot
 from tellback.utils.records import Row
+from tellback.utils.render.cells import Interval
 from tellback.utils.render.tables import Table, to_csv
 from tellback.utils.words import count_words
 
@@ -152,7 +153,7 @@ class TaskRun:
         if not is_allowed and scored.no_score_reason:
             notes.append(scored.no_score_reason)
         remarks = scored.call_hook(benchmark.remarks) if scored.task.name in benchmark.tasks else []
-        notes += [*scored.alarms, *remarks, *record.typed_caveats]
+        notes += [*scored.alarms, *remarks, *map(self._add_defeat, record.typed_caveats)]
         split = record.options.get("split")
         is_a_part = task.options.split_is_a_part and not benchmark.keeps_splits_apart
         if is_a_part and split not in (None, "all"):
@@ -165,6 +166,18 @@ class TaskRun:
             kind = kinds.READ_AGAIN if version in task.same_prompts else kinds.OTHER_PROMPTS
             notes.append(kind(task=self.task, then=str(version), now=str(task.version)))
         return notes
+
+    def _add_defeat(self, note: Note) -> Note:
+        """Adds this task's leader and test to a race's note, which a chain's tasks all inherit."""
+        defeat = self.record.race.defeats.get(self.task) if self.record.race else None
+        if defeat is None or note.kind != kinds.RACE_STOPPED.name:
+            return note
+        unit = self.scored.unit(self.scored.metric.name)
+        evidence = (
+            f"{unit.format_difference(defeat.difference, signed=True)} on {defeat.size:,} "
+            f"{note.facts['unit']}, 95% interval {Interval(defeat.ci95, unit, signed=True)}"
+        )
+        return replace(note, facts={**note.facts, "leader": defeat.leader, "evidence": evidence})
 
     @cached_property
     def findings(self) -> Findings:

@@ -10,10 +10,11 @@ from tellback.results.notes import Notes, Printable
 from tellback.results.observed import Observed
 from tellback.results.scored import Scored
 from tellback.tasks.documents import Doc
-from tellback.tasks.metrics import Outcome
+from tellback.tasks.metrics import SHARE, Outcome
 from tellback.tasks.options import user_path
 from tellback.utils.errors import InputError
 from tellback.utils.media.images import LazyImage
+from tellback.utils.plots import UNFINISHED
 from tellback.utils.render.tables import Table
 
 
@@ -32,6 +33,28 @@ class ItemView:
     pictures: Callable[[Doc], list[LazyImage]] | None = None  # by default the model's images
     picture_labels: Sequence[str] = ()  # by default a frame's time, or an image's number
     hidden_groups: Sequence[str] = ()
+
+    def classify_items(self, scored: Scored) -> dict[str, str]:
+        """Returns each item's verdict, such as "correct" or "unparsed", by the item's id."""
+        given = self.verdicts(scored) if self.verdicts else {}
+        return {
+            doc["id"]: given.get(doc["id"]) or self._classify_item(scored, doc, outcome)
+            for doc, outcome in scored.marked()
+        }
+
+    def _classify_item(self, scored: Scored, doc: Doc, outcome: Outcome) -> str:
+        """Returns one item's verdict, from the hook `verdict` or else from the headline metric."""
+        if doc["id"] in scored.unfinished.by_id:
+            return UNFINISHED
+        if self.verdict:
+            return self.verdict(outcome)
+        metric = scored.metric
+        is_pass_fail = scored.limits == SHARE and metric.higher_is_better is not None
+        if is_pass_fail and (observed := metric.observe(doc, outcome)) in (0, 1):
+            if observed == metric.higher_is_better:
+                return "correct"
+            return "unparsed" if outcome.get("unparsed") else "wrong"
+        return "unparsed" if outcome.get("unparsed") else "rated"
 
 
 @dataclass(frozen=True)

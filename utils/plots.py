@@ -4,12 +4,16 @@ none without rows. A row may have a `tip` (a tooltip) and a `link` to its items.
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 Rows = Sequence[Mapping[str, Any]]
 Spec = dict[str, Any]
 VERDICTS = ("correct", "cannot answer", "wrong", "unparsed")
-_VERDICT_COLORS = ("#0072B2", "#BBBBBB", "#D55E00", "#CC79A7", "#555555")
+PARTLY_CORRECT, UNFINISHED = "partly correct", "unfinished"
+# Verdicts have colours that no checkpoint has. page.css gives the items' marks the same ones.
+_VERDICT_COLORS = ("#007F73", "#BBBBBB", "#CC3311", "#882255")
+_FURTHER_VERDICT_COLORS = {PARTLY_CORRECT: "#99D8C9", UNFINISHED: "#3D2B1F"}
+_OTHER_VERDICT_COLOR = "#666666"
 _RUN = {"field": "run", "type": "nominal", "sort": None}
 _WIDTH = 280
 
@@ -22,8 +26,10 @@ class Link:
     groups: Mapping[str, str] = field(default_factory=dict)
     verdict: str | None = None
     item: str | None = None  # the item's id
-    rival: str | None = None  # a second run; selects the items on which the two verdicts differ
-    rival_verdict: str | None = None
+    score: str | None = None  # only the items behind this score; by default, the figure's own
+    rival: str | None = None  # a second run
+    comparison: Literal["shared", "scores"] | None = None  # both runs have the item, or differ
+    cause: str | None = None  # only items on which the runs lost different amounts for this cause
 
 
 @dataclass(frozen=True)
@@ -93,7 +99,8 @@ def intervals(title: str, rows: Rows, axis: str, bounds: tuple[float, float]) ->
 def curves(
     title: str, rows: Rows, axis: str, *, percent: bool, x: str = "training step"
 ) -> list[Plot]:
-    """Plots lines with error bands, from rows of run (the series), step, value, low and high."""
+    """Plots lines with error bands, from rows of run (the series), step, value, low and high. A
+    row's optional `note` is written above its point."""
     y = _encode_number("value", axis, percent=percent, scale={"zero": False})
     y["axis"] |= {"tickCount": 4}
     layers = [
@@ -104,6 +111,9 @@ def curves(
         {"mark": "line", "encoding": {"y": y}},
         {"mark": {"type": "circle", "size": 45, "opacity": 1}, "encoding": {"y": y}},
     ]
+    if any("note" in row for row in rows):
+        mark = {"type": "text", "dy": -9, "fontSize": 9}
+        layers.append({"mark": mark, "encoding": {"y": y, "text": {"field": "note"}}})
     step = _encode_number("step", x, scale={"zero": False, "nice": False, "padding": 8})
     whole_numbers_only = "datum.value % 1 ? '' : datum.label"
     step["axis"] |= {"tickCount": 4, "format": ",~f", "labelExpr": whole_numbers_only}
@@ -129,8 +139,12 @@ def plot_verdict_shares(
     title: str, rows: Rows, run: str | None = None, verdicts: Sequence[str] = VERDICTS
 ) -> list[Plot]:
     """Plots stacked bars of each verdict's share, from rows of label, verdict and count. `verdicts`
-    are a benchmark's words for the usual four, and may add a fifth."""
-    colors = {"domain": list(verdicts), "range": list(_VERDICT_COLORS[: len(verdicts)])}
+    are a benchmark's words for the usual four. Any other verdict is listed only if it occurs."""
+    by_verdict = dict(zip(verdicts, _VERDICT_COLORS, strict=True))
+    for verdict in sorted({row["verdict"] for row in rows} - by_verdict.keys()):
+        by_verdict[verdict] = _FURTHER_VERDICT_COLORS.get(verdict, _OTHER_VERDICT_COLOR)
+    verdicts = list(by_verdict)
+    colors = {"domain": verdicts, "range": list(by_verdict.values())}
     encoding = {
         "y": _encode_label("label"),
         "x": _encode_number("count", "share of items", percent=True, stack="normalize"),
@@ -175,9 +189,9 @@ def heat_map(
 ) -> list[Plot]:
     """Plots a heat map from rows of the labels named `x` and `y`, value (0 to 1) and n."""
     legend = {"title": measure, "format": "~%", "direction": "horizontal", "gradientLength": 160}
-    scale = {"domain": [0, 1], "scheme": "blues"}
+    scale = {"domain": [0, 1], "range": ["#F0FAF8", _VERDICT_COLORS[0]]}
     shade = {"field": "value", "type": "quantitative", "scale": scale, "legend": legend}
-    text_color = {"condition": {"test": "datum.value > 0.55", "value": "white"}, "value": "black"}
+    text_color = {"condition": {"test": "datum.value > 0.8", "value": "white"}, "value": "black"}
     layers = [
         {"mark": "rect", "encoding": {"color": shade}},
         *(
@@ -188,11 +202,12 @@ def heat_map(
             for name, shift, size in (("share", -5, 12), ("size", 7, 9))
         ),
     ]
-    x_axis = _encode_label(x, title=x, axis={"labelAngle": -30})
-    axes = {"x": x_axis, "y": _encode_label(y, title=y)}
+    gaps = {"paddingInner": 0.12}  # these leave room for the outline of the keyboard's focus
+    x_axis = _encode_label(x, title=x, axis={"labelAngle": -30}, scale=gaps)
+    axes = {"x": x_axis, "y": _encode_label(y, title=y, scale=gaps)}
     cells = [
         {**row, "share": f"{row['value']:.0%}", "size": f"n = {row['n']:,}"}
         for row in _drop_null_values(rows)
     ]
-    size = {"width": {"step": 50}, "height": {"step": 32}}
+    size = {"width": {"step": 54}, "height": {"step": 36}}
     return _make_plot(title, cells, size | {"encoding": axes, "layer": layers}, run=run)

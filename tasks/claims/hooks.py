@@ -1,14 +1,13 @@
 """The functions that the YAML files of `claims` name, and its `Benchmark`."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 from pathlib import Path
 
 from tellback.captions import media_sets, report
 from tellback.results import kinds
 from tellback.results.notes import Note, NoteKind
 from tellback.results.scored import Replies, Scored
-from tellback.tasks.benchmark import Benchmark, ItemView, TaskChoice
+from tellback.tasks.benchmark import Benchmark, ItemView, Section, TaskChoice
 from tellback.tasks.claims import data
 from tellback.tasks.claims.data import ClaimsOptions
 from tellback.tasks.claims.reader_tests import list_audit_tests
@@ -25,6 +24,7 @@ from tellback.tasks.documents import Doc, Documents, Sample, get_caption_id
 from tellback.tasks.metrics import AMOUNT, SHARE, Metric, Outcome, per_every_group, share
 from tellback.utils.errors import InputError, excerpt, join_few
 from tellback.utils.files import digest
+from tellback.utils.plots import Plot
 from tellback.utils.records import DataFile, Row
 from tellback.utils.records.keyed_texts import read_texts
 from tellback.utils.render.tables import Table
@@ -38,6 +38,7 @@ _WITHOUT_CLAIMS = NoteKind(
     "without_claims", "The set gives no claim for {count} of its {total} items[: {ids}]."
 )
 _NO_CLAIM = "no claim"
+_OWN_CLAIM_VERDICTS = {CONTRADICTED: "invented", UNMENTIONED: "unverified"}
 
 
 def choose_tasks(choice: TaskChoice) -> list[str]:
@@ -250,6 +251,26 @@ def read_verdicts(path: Path, docs: Documents) -> Replies:
     return {name: [text] for name, text in texts.items()}
 
 
+def format_claim(doc: Doc) -> str:
+    """Returns a claim for the report, and says whether the set or the caption makes it."""
+    if "among" not in doc:
+        return f"The set's claim: {doc['question']}"
+    return f"The caption's claim: {doc['question']}" if doc["among"] else "The caption is silent."
+
+
+def classify_claim(outcome: Outcome) -> str:
+    """Returns a claim's verdict for the report. A caption's own claim is named as in the table."""
+    verdict: str = outcome["picked"] or "unparsed"
+    return _OWN_CLAIM_VERDICTS.get(verdict, verdict) if "invented" in outcome else verdict
+
+
+def build_figures(section: Section) -> list[Plot]:
+    verdicts = [SUPPORTED, UNMENTIONED, CONTRADICTED, "unparsed"]
+    if section.runs[0].definition.has_varying_items:
+        verdicts = [_OWN_CLAIM_VERDICTS.get(verdict, verdict) for verdict in verdicts]
+    return report.build_figures(section, verdicts)
+
+
 BENCHMARK = Benchmark(
     name="claims",
     tasks=[_COVERAGE_TASK, _REFERENCE_TASK, _CHECKER_TASK],
@@ -260,14 +281,12 @@ BENCHMARK = Benchmark(
     remarks=build_notes,
     read_native=read_verdicts,
     export=None,  # it has no leaderboard
-    figures=partial(
-        report.build_figures, verdicts=(SUPPORTED, UNMENTIONED, CONTRADICTED, "unparsed", _NO_CLAIM)
-    ),
+    figures=build_figures,
     domains=["category"],
     items=ItemView(
         truth=lambda doc: doc["target"] if "among" in doc else "",
-        spell=lambda _: "",  # the verdict is the reading
-        verdict=lambda score_given_claim: score_given_claim["picked"] or "unparsed",
+        question=format_claim,
+        verdict=classify_claim,
     ),
     must_match=media_sets.MUST_MATCH,
     row_documents=build_row_documents,

@@ -42,7 +42,8 @@ class RaterAgreement:
             for index, row in enumerate(rows):
                 others = zip(*rows[:index], *rows[index + 1 :], strict=True)
                 mean = to_rating([fsum(column) / len(column) for column in others])
-                raters.docs.append({"id": f"{doc['id']}#{index}", "cluster": doc["cluster"]})
+                item = {"request_id": doc["id"], "cluster": doc["cluster"]}
+                raters.docs.append(item | {"id": f"{doc['id']}#{index}"})
                 raters.rater_pairs.append((to_rating(row), mean))
                 raters.judge_pairs.append((outcome["spearman"][0], mean))
         return raters if raters.docs else None

@@ -2,12 +2,11 @@
 
 import csv
 import io
-import shutil
 from xml.etree import ElementTree
 
 import pytest
 from PIL import Image
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 import tellback
 from support import rated, sweeps, write_lines
@@ -17,32 +16,6 @@ from support.models import ScriptedLM
 HOSTILE = "</script><script>window.ran = 1</script><img src=http://127.0.0.1:9/x onerror=ran=1>"
 WIDE, PHONE = {"width": 1280, "height": 800}, {"width": 375, "height": 740}
 LONG = "Qwen2.5-VL-7B-Instruct-sft-mix3-lr1e-5-bs256-checkpoint-"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    names = ["chromium", "chromium-browser", "google-chrome"]
-    program = next(filter(None, map(shutil.which, names)), None)
-    if program is None:
-        pytest.skip("no Chromium on PATH")
-    with (
-        sync_playwright() as playwright,
-        playwright.chromium.launch(executable_path=program) as launched,
-    ):
-        yield launched
-
-
-@pytest.fixture
-def page(browser):
-    """No test may cause a request or an error."""
-    requests, problems = [], []
-    with browser.new_context(viewport=WIDE, permissions=["clipboard-read"]) as context:
-        context.on("request", lambda request: requests.append(request.url))
-        context.on("console", lambda message: problems.append(message.text))
-        context.on("weberror", lambda error: problems.append(error.error))
-        yield context.new_page()
-    assert [url for url in requests if not url.startswith(("file:", "data:", "blob:"))] == []
-    assert problems == []
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ import pytest
 import tellback
 from support.data import answer_charts, judge, read_colors, write_crai
 from support.models import ScriptedLM
-from tellback.analysis.report.svg import render_plot
+from tellback.analysis.report.svg import Palette, render_plot
 from tellback.utils import plots
 
 
@@ -94,14 +94,16 @@ def test_a_measured_blind_score_is_a_control(captionqa, tmp_path):
 )
 def test_any_label_can_be_drawn(label):
     (plot,) = plots.bars("Title", [{"label": label, "run": label, "value": 1}], "score")
-    assert ElementTree.fromstring(render_plot(plot, label, str, [label])).tag.endswith("svg")
+    assert ElementTree.fromstring(render_plot(plot, label, str, Palette())).tag.endswith("svg")
 
 
 def test_a_checkpoint_has_one_colour_in_every_figure():
+    palette = Palette()
+
     def colours(*runs):
         rows = [{"label": "all", "run": run, "value": 1, "tip": run} for run in runs]
         root = ElementTree.fromstring(
-            render_plot(*plots.bars("Title", rows, "score"), "", str, "abc")
+            render_plot(*plots.bars("Title", rows, "score"), "", str, palette)
         )
         return {mark[0].text: mark.get("fill") for mark in root.iterfind(".//{*}title/..")}
 

@@ -79,7 +79,7 @@ def read(seen):
     if "true, false if" in seen.text:
         return _verdict(stated, field(seen, "Question"), "true", "false", "unknown")
     if "Claim: " not in seen.text:
-        return stated.get(re.search(r"(\w+)\?$", seen.text)[1], "unknown")
+        return stated.get(re.search(r"(\w+)\?$", seen.text, re.M)[1], "unknown")
     return _verdict(stated, field(seen, "Claim"), "supported", "contradicted", "unmentioned")
 
 

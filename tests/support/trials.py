@@ -75,7 +75,7 @@ def is_anyone_stopped(runs):
             for run in runs
         }
         contest.record_round({"task": {name: part.observed() for name, part in observed.items()}})
-    return any(map(contest.find_eliminator, names))
+    return any(map(contest.get_defeats, names))
 
 
 def draw_ratings(seed, signal, effects=(0, 0.8, 1.6, 1.6)):

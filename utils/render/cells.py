@@ -204,6 +204,14 @@ class Heading(_TextCell):
         return cell
 
 
+class Footnote(_TextCell):
+    """A footnote's text. The terminal merges footnotes that differ only in their counts."""
+
+    is_warning = False
+    counts = ""  # such as "3 of 40"
+    without_counts = ""  # the text with "some" in place of the counts
+
+
 def format_with_stderr(value: float | None, stderr: float | None, unit: Unit) -> str:
     return unit.format_digits(value) + (
         "" if stderr is None else f" ± {unit.format_digits(stderr)}"

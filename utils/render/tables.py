@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, NotRequired, TypedDict
 
-from more_itertools import map_reduce, padded
+from more_itertools import flatten, map_reduce, padded
 from tabulate import tabulate
 
 from tellback.utils.render.cells import (
@@ -116,9 +116,14 @@ def build_legend(table: Table, *, has_bold: bool = True) -> str:
 
 
 def list_footnotes(table: Table) -> list[tuple[str, str]]:
-    """Returns (mark, text) for each footnote. Marks are empty in a table without blocks."""
+    """Returns (mark, text) for each footnote whose mark is in the table. In a table without
+    blocks, all the footnotes hold and their marks are empty."""
     footnotes = table.get("footnotes", {})
-    return [(mark if has_blocks(table) else "", text) for mark, text in footnotes.items()]
+    if not has_blocks(table):
+        return [("", text) for text in footnotes.values()]
+    cells = [*list_headings(table), *flatten(table["rows"])]
+    used = {mark for cell in cells if isinstance(cell, Heading | Score) for mark in cell.marks}
+    return [(mark, text) for mark, text in footnotes.items() if mark in used]
 
 
 def list_legend_and_footnotes(table: Table, *, has_bold: bool = True) -> list[str]:

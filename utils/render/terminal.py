@@ -1,15 +1,20 @@
 """Prints a table in a terminal. Blocks of columns that do not fit the width continue below."""
 
+import textwrap
 from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import zip_longest
 
+from more_itertools import map_reduce
 from rich import box
-from rich.cells import cell_len
+from rich.cells import cell_len, chop_cells, set_cell_size
 from rich.console import Console, JustifyMethod
 from rich.table import Table as RichTable
 from rich.text import Text
 
 from tellback.utils.logs import replace_control_codes
 from tellback.utils.render.cells import (
+    Footnote,
     RunName,
     Score,
     collapse_whitespace,
@@ -18,20 +23,31 @@ from tellback.utils.render.cells import (
 )
 from tellback.utils.render.tables import (
     Table,
+    build_legend,
     get_column_cells,
     group_into_blocks,
     has_blocks,
+    list_footnotes,
     list_headings,
-    list_legend_and_footnotes,
     select_columns,
 )
 
 _GAP, _LONGEST_NAME = 2, 48
 
 
+def print_text(console: Console, text: str, style: str = "") -> None:
+    """Prints text, wrapped between words in a terminal. In a file, each line stays whole."""
+    if console.is_terminal:
+        wrap = partial(
+            textwrap.fill, width=console.width, break_long_words=False, break_on_hyphens=False
+        )
+        text = "\n".join(map(wrap, text.split("\n")))
+    console.print(Text(replace_control_codes(text), style), soft_wrap=True)
+
+
 def print_table(table: Table, console: Console) -> None:
     def print_line(text: str, style: str = "") -> None:
-        console.print(Text(replace_control_codes(text), style), soft_wrap=True)
+        print_text(console, text, style)
 
     if table["title"]:
         print_line(f"\n{table['title']}", "italic")
@@ -40,11 +56,34 @@ def print_table(table: Table, console: Console) -> None:
             print_line("")
         columns, widths = _format_columns(panel, console.width), []
         if has_blocks(table):
-            widths = _measure_columns(panel, columns)
-            print_line(_format_block_title_line(panel, widths), "bold")
+            widths = _fit_widths(_measure_columns(panel, columns), columns, console.width)
+            print_line("\n".join(_format_block_titles(panel, widths)), "bold")
         console.print(_build_rich_table(panel, columns, widths), crop=False)
-    if below := list_legend_and_footnotes(table, has_bold=False):
-        print_line("\n" + "\n".join(below), "dim")
+    legend, footnotes = build_legend(table, has_bold=False), list_footnotes(table)
+    if legend or footnotes:
+        print_line(f"\n{legend}".rstrip(), "dim")
+    for alike in map_reduce(footnotes, _build_merge_key).values():
+        if getattr(alike[0][1], "is_warning", False):
+            print_line(_merge_footnotes(alike, "WARNING: "), "bold red")
+        else:
+            print_line(_merge_footnotes(alike), "dim")
+
+
+def _build_merge_key(marked: tuple[str, str]) -> tuple[str, bool]:
+    """Returns a key that is equal for marked footnotes which differ only in their counts."""
+    mark, text = marked
+    if mark and isinstance(text, Footnote) and text.counts:
+        return text.without_counts, text.is_warning
+    return text, False
+
+
+def _merge_footnotes(alike: Sequence[tuple[str, str]], prefix: str = "") -> str:
+    """Returns one line for (mark, text) pairs that differ only in their counts."""
+    marks, text = format_marks([mark for mark, _ in alike if mark]), alike[0][1]
+    if len(alike) > 1 and isinstance(text, Footnote):
+        counts = (f"{mark}: {each.counts}" for mark, each in alike if isinstance(each, Footnote))
+        text = f"{text.without_counts.removesuffix('.')} ({'; '.join(counts)})."
+    return f"{marks} {prefix}{text}".strip()
 
 
 def _build_rich_table(table: Table, columns: list[list[Text]], widths: list[int]) -> RichTable:
@@ -56,9 +95,9 @@ def _build_rich_table(table: Table, columns: list[list[Text]], widths: list[int]
     grid.pad_edge = False
     for index, (heading, *_) in enumerate(columns):
         is_numeric = any(isinstance(cell, int | float) for cell in get_column_cells(table, index))
-        min_width = widths[index] - _GAP if widths else None
+        width = widths[index] - _GAP if widths else None
         side: JustifyMethod = "right" if is_numeric else "left"
-        grid.add_column(heading, justify=side, overflow="fold", min_width=min_width)
+        grid.add_column(heading, justify=side, overflow="fold", min_width=width, max_width=width)
     for row in zip(*(cells for _, *cells in columns), strict=True):
         grid.add_row(*row)
     return grid
@@ -100,13 +139,26 @@ def _measure_columns(table: Table, columns: Sequence[Sequence[Text]]) -> list[in
     return widths
 
 
-def _format_block_title_line(table: Table, widths: Sequence[int]) -> str:
-    """Returns the header line that puts each column group's title above its columns."""
-    line = " " * widths[0]
+def _fit_widths(widths: list[int], columns: Sequence[Sequence[Text]], width: int) -> list[int]:
+    """Narrows a panel that is too wide although it has only one column of scores. Its title,
+    heading and row names then fold onto further lines."""
+    if sum(widths) - _GAP <= width:
+        return widths
+    cells = max(text.cell_len for text in columns[-1][1:]) + _GAP
+    names = min(widths[0], max(width // 2, width + _GAP - widths[-1]), width + _GAP - cells)
+    return [max(names, 2 * _GAP), max(width + _GAP - names, 2 * _GAP)]
+
+
+def _format_block_titles(table: Table, widths: Sequence[int]) -> Iterator[str]:
+    """Yields the header lines that put each block's title above its columns."""
+    columns = []
     for block in group_into_blocks(table):
+        width = sum(widths[index] for index in block.columns)
         title = collapse_whitespace(block.title) + format_marks(block.marks)
-        line += title + " " * (sum(widths[index] for index in block.columns) - cell_len(title))
-    return line.rstrip()
+        columns.append((chop_cells(title, width - _GAP), width))
+    for line in zip_longest(*(lines for lines, _ in columns), fillvalue=""):
+        parts = (set_cell_size(text, width) for text, (_, width) in zip(line, columns, strict=True))
+        yield (" " * widths[0] + "".join(parts)).rstrip()
 
 
 def _split_into_panels(table: Table, width: int) -> list[Table]:

@@ -10,11 +10,13 @@ from more_itertools import flatten
 
 from tellback.analysis.columns import (
     AVERAGE,
+    DOMAINS,
     HEADLINE,
     RankedColumn,
     choose_columns,
     parse_column_choices,
 )
+from tellback.analysis.comparability import Alignment
 from tellback.analysis.grouping import group_by_kind
 from tellback.analysis.ranking import Ranking
 from tellback.results.observed import Observed
@@ -127,6 +129,12 @@ class AverageColumn:
 class ChosenColumns:
     blocks: list[list[RankedColumn]]  # the columns of each task that has any
     average: AverageColumn | None
+
+
+def choose_board_columns(alignment: Alignment, wanted: Sequence[str]) -> ChosenColumns:
+    """Returns the scoreboard's columns, which by default are the headlines and domains."""
+    default = [HEADLINE] if alignment.vary else [HEADLINE, DOMAINS]
+    return choose_table_columns(alignment.runs, wanted or default)
 
 
 def choose_table_columns(runs: Sequence[TaskRun], wanted: Sequence[str]) -> ChosenColumns:

@@ -32,6 +32,7 @@ class RankedColumn:
     label_count: int = 1  # how many labels that group has
     is_headline: bool = False
     is_control: bool = False
+    is_baseline: bool = False  # it shows a control or another system, by the headline metric
     is_extra: bool = False  # it only comes along with a headline, and so is not averaged
     # After a race, these are shown in place of the scores that are ranked.
     whole_scores: Mapping[str, Observed] = field(default_factory=dict)
@@ -43,12 +44,18 @@ class RankedColumn:
         )
 
     @property
+    def metric_key(self) -> tuple[str, str] | None:
+        """The task's metric and filter that it shows. A baseline and `words` have none."""
+        metric, _, filter_name = self.metric.partition(",")
+        return (metric, filter_name) if filter_name and not self.is_baseline else None
+
+    @property
     def _other_metric(self) -> str | None:
         """The metric of a group's column, unless it is the headline."""
         metric, _, filter_name = self.metric.partition(",")
         if self.group is None or (metric, filter_name) == self.runs[0].scored.headline:
             return None
-        return _format_metric(self.runs[0], metric, filter_name)
+        return format_metric(self.runs[0], metric, filter_name)
 
     @property
     def heading(self) -> str:
@@ -191,7 +198,7 @@ def _build_columns(runs: Sequence[TaskRun], choice: str) -> Iterator[RankedColum
                 yield column
 
 
-def _format_metric(run: TaskRun, metric: str, filter_name: str) -> str:
+def format_metric(run: TaskRun, metric: str, filter_name: str) -> str:
     """Returns a metric's name, with its filter in brackets unless that is the headline's."""
     return metric if filter_name == run.scored.headline[1] else f"{metric} ({filter_name})"
 
@@ -204,7 +211,7 @@ def _build_metric_column(
     if observed := {run.name: run.scored.observed(filter_name, metric) for run in with_metric}:
         yield RankedColumn(
             runs,
-            _format_metric(runs[0], metric, filter_name),
+            format_metric(runs[0], metric, filter_name),
             f"{metric},{filter_name}",
             observed,
             is_headline=(metric, filter_name) == runs[0].scored.headline,
@@ -227,7 +234,13 @@ def _build_headline_columns(runs: Sequence[TaskRun]) -> Iterator[RankedColumn]:
     for is_control, label in sorted(baselines, key=itemgetter(0)):  # the controls come last
         observed = baselines[is_control, label]
         yield RankedColumn(
-            runs, label, metric, observed, is_headline=label == system, is_control=is_control
+            runs,
+            label,
+            metric,
+            observed,
+            is_headline=label == system,
+            is_control=is_control,
+            is_baseline=True,
         )
     yield from _build_length_column(runs)
 

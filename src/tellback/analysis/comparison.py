@@ -184,12 +184,12 @@ def _add_pairs(
     ]
     sentences = []
     for (a, b), difference in differences.items():
-        parts = [
-            describe_pair(a.name, b.name, difference, observed[a], a.clusters_are),
+        caveat = describe_other_differences([a, b])
+        texts = [
+            describe_pair(a.name, b.name, difference, observed[a], a.clusters_are, caveat),
             describe_truncated_pair(a, b, tests),
-            describe_other_differences([a, b]),
         ]
-        sentences.append(Sentence(subject=subjects[a]["title"], text=" ".join(filter(None, parts))))
+        sentences += [Sentence(subject=subjects[a]["title"], text=text) for text in texts if text]
     return sentences
 
 
@@ -232,11 +232,9 @@ def _add_average_pairs(
     for a, b in combinations(names, 2):
         difference = averages[b].compute_difference(averages[a], ranking.tests)
         records.append(_build_pair(a, b, subject, difference))
-        parts = [
-            describe_pair(a, b, difference, averages[a], average.clusters_are),
-            describe_other_differences([run for run in average.runs if run.name in (a, b)]),
-        ]
-        sentences.append(Sentence(subject=TITLE, text=" ".join(filter(None, parts))))
+        caveat = describe_other_differences([run for run in average.runs if run.name in (a, b)])
+        text = describe_pair(a, b, difference, averages[a], average.clusters_are, caveat)
+        sentences.append(Sentence(subject=TITLE, text=text))
     comparison["scores"] += scores
     comparison["pairs"] += records
     comparison["tables"] += [_build_scores_table(scores), _build_pairs_table(records, len(records))]

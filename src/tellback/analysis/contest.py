@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from tellback.analysis.ranking import Ranking
 from tellback.results.observed import Observed
+from tellback.results.record import Defeat
 from tellback.utils.stats.intervals import MIN_TRUSTED_CLUSTERS
 
 _HALVINGS = 4
@@ -26,24 +27,24 @@ class Contest:
     entrants: Sequence[str]
     sizes: Sequence[int]
     reached: dict[str, int] = field(default_factory=dict)  # the size of each one's last round
-    # For each task on this set, the leader that each checkpoint was clearly behind.
-    _behind: dict[str, dict[str, str]] = field(default_factory=dict)
+    # For each task on this set, the defeat of each checkpoint that was clearly behind.
+    _behind: dict[str, dict[str, Defeat]] = field(default_factory=dict)
 
     @property
     def tests(self) -> int:
         """The number of significance tests to correct for: every pair in every round."""
         return max(1, math.comb(len(self.entrants), 2)) * len(self.sizes)
 
-    def find_eliminator(self, name: str) -> str | None:
-        """Returns the leader that eliminated this checkpoint, or None unless it lost every task."""
-        leaders = [leaders.get(name) for leaders in self._behind.values()]
-        return leaders[0] if leaders and all(leaders) else None
+    def get_defeats(self, name: str) -> dict[str, Defeat]:
+        """Returns the defeats that eliminated a checkpoint, by task. A checkpoint is eliminated
+        only once it has lost every task, so the result is empty until then."""
+        if all(name in defeats for defeats in self._behind.values()):
+            return {task: defeats[name] for task, defeats in self._behind.items()}
+        return {}
 
     def list_remaining(self, among: Sequence[str]) -> list[str]:
         """Returns those of these checkpoints that go on to another round."""
-        remaining = [
-            name for name in among if name in self.entrants and not self.find_eliminator(name)
-        ]
+        remaining = [name for name in among if name in self.entrants and not self.get_defeats(name)]
         is_over = self.sizes[-1] in self.reached.values() or (self.reached and len(remaining) < 2)
         return [] if is_over else remaining
 
@@ -62,4 +63,6 @@ class Contest:
             contenders = {name: scores for name, scores in by_name.items() if name not in behind}
             ranking = Ranking(contenders, min_tests=self.tests)
             for name in ranking.beaten:
-                behind[name] = ranking.ranked[0]
+                leader = ranking.ranked[0]
+                gap = contenders[name].compute_difference(contenders[leader], ranking.tests)
+                behind[name] = Defeat(leader=leader, size=size, difference=gap.value, ci95=gap.ci95)

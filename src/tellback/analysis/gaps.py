@@ -78,22 +78,14 @@ class Losses:
         counted = (
             outcome for doc, outcome in marked if total.metric.observe(doc, outcome) is not None
         )
-        causes, lost = np.array(list(map(_classify_loss, counted))), total.values - 1
+        causes, lost = np.array(list(map(classify_loss, counted))), total.values - 1
         return {
             cause: Observed(share(cause), total.items, (lost * (causes == cause)).tolist(), SHARE)
             for cause in CAUSES
         }
 
-    def find_example(self, cause: str | None) -> Outcome | None:
-        """Returns the outcome of a question lost for this cause, or for None, of a question won."""
-        for doc, outcome in self.run.scored.marked(self._filter):
-            earned = self.total.metric.observe(doc, outcome)
-            if earned is not None and cause == (None if earned == 1 else _classify_loss(outcome)):
-                return outcome
-        return None
 
-
-def _classify_loss(outcome: Outcome) -> str:
+def classify_loss(outcome: Outcome) -> str:
     """Returns the cause of a lost question, one of `CAUSES`."""
     if outcome["cannot"]:
         return "left_out"

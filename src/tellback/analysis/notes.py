@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from more_itertools import map_reduce, unique_everseen
+from more_itertools import flatten, map_reduce
 
 from tellback.results import kinds
 from tellback.results.notes import KINDS, Note, PrintedNote, deduplicate_notes
@@ -37,6 +37,17 @@ class RunNote:
     def subject(self) -> str:
         """The name under which the note is printed: a custom data set's title, or the task."""
         return self.own_title or self.task
+
+
+@dataclass(frozen=True)
+class _BriefNote:
+    """The merged note of one task's runs."""
+
+    note: Note
+    about: str  # the task, and the runs if it does not hold for all
+    text: str
+    task: str
+    runs: list[str]
 
 
 def _collect_run_notes(run: TaskRun) -> list[Note]:
@@ -100,11 +111,12 @@ def format_full_notes(notes: Iterable[RunNote], *, with_examples: bool = True) -
 
 def format_brief_notes(notes: Sequence[RunNote], *, is_single_run: bool) -> list[PrintedNote]:
     """Formats the notes for a summary: warnings first, and without those that a footnote gives.
-    Notes that differ only in their numbers are merged into one, with ranges."""
+    A task's notes that differ only in their numbers are merged into one, with ranges. Tasks with
+    the same note then share it."""
     notes = [n for n in notes if n.note.level == "warning" or n.note.effect == "information"]
     runs = map_reduce(notes, lambda entry: entry.task, reducefunc=_list_run_names)
     short = shorten_names([name for names in runs.values() for name in names])
-    printed = []
+    by_subject = []
     for similar in map_reduce(notes, _build_merge_key).values():
         first, task, names = similar[0].note, similar[0].task, _list_run_names(similar)
         applies_to_all = len(names) >= max(
@@ -114,11 +126,16 @@ def format_brief_notes(notes: Sequence[RunNote], *, is_single_run: bool) -> list
         subject = similar[0].subject
         about = f"{subject} ({run_names})" if run_names and not is_single_run else subject
         stage = f"{first.stage}: " if first.stage not in (None, subject) else ""
-        text = _merge_texts([entry.note for entry in similar])
-        printed.append(replace(first, ids=(), examples=()).serialise(f"{about}: {stage}{text}"))
-        printed[-1]["task"], printed[-1]["runs"] = task, names
-    distinct = unique_everseen(printed, lambda note: note["text"])
-    return sorted(distinct, key=lambda note: note["level"] != "warning")
+        text = stage + _merge_texts([entry.note for entry in similar])
+        by_subject.append(_BriefNote(first, about, text, task, names))
+    printed = []
+    for alike in map_reduce(by_subject, lambda b: (b.note.kind, b.note.level, b.text)).values():
+        about = ", ".join(dict.fromkeys(brief.about for brief in alike))
+        note = replace(alike[0].note, ids=(), examples=())
+        printed.append(note.serialise(f"{about}: {alike[0].text}"))
+        printed[-1]["task"] = alike[0].task
+        printed[-1]["runs"] = list(dict.fromkeys(flatten(brief.runs for brief in alike)))
+    return sorted(printed, key=lambda note: note["level"] != "warning")
 
 
 def _list_run_names(notes: Iterable[RunNote]) -> list[str]:

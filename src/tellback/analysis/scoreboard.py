@@ -9,8 +9,8 @@ from typing import TypedDict
 
 from more_itertools import first, flatten, map_reduce
 
-from tellback.analysis.average import TITLE, AverageColumn, choose_table_columns
-from tellback.analysis.columns import AVERAGE, DOMAINS, HEADLINE, RankedColumn
+from tellback.analysis.average import TITLE, AverageColumn, choose_board_columns
+from tellback.analysis.columns import AVERAGE, RankedColumn
 from tellback.analysis.comparability import Alignment, align_runs
 from tellback.analysis.grouping import (
     RankAgreement,
@@ -114,10 +114,12 @@ def tabulate(
     steps = map_reduce(sort_by_checkpoint(runs), lambda run: run.name, lambda run: run.step, first)
     short_names = shorten_names(list(steps))
     rank_agreements = list(compute_rank_agreements(runs, vary)) if vary else []
-    chosen = choose_table_columns(runs, columns or ([HEADLINE] if vary else [HEADLINE, DOMAINS]))
+    chosen = choose_board_columns(alignment, columns)
     factor_effects = list(describe_factor_effects(runs, short_names))
     shown = [block[0].runs for block in chosen.blocks]
-    sentences = [describe_standing(kind, short_names, mismatches[kind[0]]) for kind in shown]
+    sentences = list(
+        flatten(describe_standing(kind, short_names, mismatches[kind[0]]) for kind in shown)
+    )
     if chosen.average:
         warnings = list(flatten(mismatches[run] for run in chosen.average.runs))
         sentences.append(describe_average(chosen.average, short_names, warnings))
@@ -240,7 +242,9 @@ def _add_average_column(board: Scoreboard, average: AverageColumn) -> None:
 
 def _add_task_footnote(board: Scoreboard, entry: RunNote) -> None:
     """Adds a note as a footnote on its task's columns, or on all columns if the task has none."""
-    mark = _add_footnote(board, str(entry.note.format_footnote(0)))
+    footnote = entry.note.format_footnote(0)
+    assert footnote
+    mark = _add_footnote(board, footnote)
     task_columns = [column for column in board["columns"] if column["key"].split()[0] == entry.task]
     if entry.data_set:
         task_columns = [c for c in task_columns if f" {entry.data_set} " in c["key"]]

@@ -1,7 +1,10 @@
-"""Writes the sentences that say which checkpoint leads, and whether the lead is significant."""
+"""Writes the verdicts, which say which checkpoint leads and whether the lead is significant.
+
+A verdict is one short sentence, with its figures and caveats in brackets.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import TypedDict
 
@@ -13,7 +16,6 @@ from tellback.analysis.ranking import Rankable, Ranking, rank_by_headline
 from tellback.results import kinds
 from tellback.results.notes import Note
 from tellback.tasks.benchmark import TaskRun
-from tellback.tasks.metrics import SHARE
 from tellback.utils.errors import join_few
 from tellback.utils.render.cells import Interval, PValue, Unit
 from tellback.utils.stats.intervals import Difference
@@ -46,113 +48,126 @@ def format_sentences(sentences: Sequence[Sentence]) -> list[str]:
     return [f"{sentence['subject']}: {sentence['text']}" for sentence in sentences]
 
 
+@dataclass(frozen=True)
+class _Claim:
+    """A verdict before it is formatted."""
+
+    statement: str
+    details: Sequence[str] = ()  # the figures and caveats for the brackets
+
+    def format(self, *caveats: str) -> str:
+        details = "; ".join(filter(None, [*self.details, *caveats]))
+        return f"{self.statement} ({details})." if details else f"{self.statement}."
+
+
 def describe_standing(
     runs: Sequence[TaskRun], short_names: Mapping[str, str], mismatches: Sequence[Note]
-) -> Sentence:
-    """Returns the verdict on one task: which run leads, by how much, and with what caveats."""
+) -> Iterator[Sentence]:
+    """Yields the verdict on which of one task's runs leads, and then any verdicts on its lead with
+    shortened captions and on the benchmark's own findings."""
     ranking = rank_by_headline(runs)
     leader = next((run for run in runs if [run.name] == ranking.ranked[:1]), runs[0])
     if not ranking.ranked:
-        parts = [f"There is no {leader.scored.metric.name} on these items."]
+        claim = _Claim(f"There is no {leader.scored.metric.name} on these items")
     elif len(ranking.ranked) == 1:
-        parts = [_describe_single_score(ranking, short_names, leader.chance)]
+        claim = _describe_single_score(ranking, short_names, leader.chance)
     else:
-        parts = [_describe_lead(ranking, short_names, leader.clusters_are)]
-    parts.append(_describe_truncated_lead(runs, ranking, short_names))
-    if stopped := [run.name for run in runs if run.is_out_of_the_race]:
-        parts.append(f"The race stopped {_join_names(stopped, short_names, 'and')} earlier.")
+        claim = _describe_lead(ranking, short_names, leader.clusters_are)
+    caveats = [_describe_stopped(ranking, short_names)]
     if unscored := [run.name for run in runs if not run.has_score]:
-        verb = "have" if len(unscored) > 1 else "has"
-        parts.append(f"{_join_names(unscored, short_names, 'and')} {verb} no score.")
-    if system := find_submitted_system(runs):
-        parts.append(f"This goes by the system that `export` submits: {system}.")
-    parts += [
-        describe_other_differences(runs, mismatches),
-        leader.findings.verdict if leader.has_score else "",
-    ]
-    return Sentence(subject=leader.title, text=" ".join(filter(None, parts)))
+        caveats.append(f"no score for {_join_names(unscored, short_names, 'and')}")
+    caveats.append(describe_other_differences(runs, mismatches))
+    subject = ", ".join(filter(None, [leader.title, find_submitted_system(runs)]))
+    yield Sentence(subject=subject, text=claim.format(*caveats))
+    if truncated := _describe_truncated_lead(runs, ranking, short_names):
+        yield Sentence(subject=leader.title, text=truncated)
+    if leader.has_score and leader.findings.verdict:
+        yield Sentence(subject=leader.title, text=leader.findings.verdict)
 
 
 def describe_average(
     average: AverageColumn, short_names: Mapping[str, str], mismatches: Sequence[Note]
 ) -> Sentence:
     """Returns the verdict on the average: which run leads, and which have no average."""
-    ranking, parts = average.ranking, []
-    if len(ranking.ranked) == 1:
-        parts.append(_describe_single_score(ranking, short_names))
-    elif ranking.ranked:
-        parts.append(_describe_lead(ranking, short_names, average.clusters_are))
-    if stopped := [name for name in average.scores if name in ranking.stopped]:
-        parts.append(f"The race stopped {_join_names(stopped, short_names, 'and')} earlier.")
+    ranking = average.ranking
+    if not ranking.ranked:
+        claim = _Claim("No checkpoint can be ranked")
+    elif len(ranking.ranked) == 1:
+        claim = _describe_single_score(ranking, short_names)
+    else:
+        claim = _describe_lead(ranking, short_names, average.clusters_are)
+    caveats = [_describe_stopped(ranking, short_names)]
     if lacking := [name for name in short_names if name not in average.scores]:
-        names = _join_names(lacking, short_names, "and")
-        parts.append(f"There is no average for {names}, for lack of a score in some column.")
-    parts.append(describe_other_differences(average.runs, mismatches))
-    return Sentence(subject=TITLE, text=" ".join(filter(None, parts)))
+        caveats.append(f"a column is missing for {_join_names(lacking, short_names, 'and')}")
+    caveats.append(describe_other_differences(average.runs, mismatches))
+    return Sentence(subject=TITLE, text=claim.format(*caveats))
+
+
+def _describe_stopped(ranking: Ranking, short_names: Mapping[str, str]) -> str:
+    """Returns a clause that names the checkpoints that a race stopped, or ""."""
+    stopped = [name for name in ranking.observed if name in ranking.stopped]
+    return f"the race stopped {_join_names(stopped, short_names, 'and')}" if stopped else ""
 
 
 def describe_other_differences(runs: Sequence[TaskRun], mismatches: Sequence[Note] = ()) -> str:
-    """Returns a sentence that names the settings or aspects in which the runs differ, or ""."""
+    """Returns a clause that names the settings or aspects in which the runs differ, or ""."""
     notes = (note for run in runs for note in run.beside_others)
     aspects = [note.facts["names"] for note in notes if note.kind == kinds.OTHER_SETTINGS.name]
     aspects = aspects or [note.facts["aspects"] for note in mismatches]
     text = ", ".join(map(str, dict.fromkeys(aspects)))
-    return f"The runs also differ in {text}." if aspects else ""
+    return f"the runs also differ in {text}" if aspects else ""
 
 
 def _describe_single_score(
     ranking: Ranking, short_names: Mapping[str, str], chance: float | None = None
-) -> str:
-    """Returns a sentence with the only ranked score, its interval and the score by chance."""
+) -> _Claim:
+    """States the only ranked score, with its interval and the score by chance."""
     name, unit = ranking.ranked[0], ranking.unit
-    score = ranking.observed[name].estimate
-    interval = f" (95% interval {Interval(score.ci95, unit)})" if score.ci95 else ""
-    guessing = "" if chance is None else f", where guessing would get {unit.format_value(chance)}"
-    end = " Lower is better." if ranking.higher_is_better is False else ""
-    return f"{short_names[name]} scores {unit.format_value(score.value)}{interval}{guessing}.{end}"
+    score, details = ranking.observed[name].estimate, []
+    if score.ci95:
+        details.append(f"95% interval {Interval(score.ci95, unit)}")
+    if chance is not None:
+        details.append(f"chance {unit.format_value(chance)}")
+    if ranking.higher_is_better is False:
+        details.append("lower is better")
+    return _Claim(f"{short_names[name]} scores {unit.format_value(score.value)}", details)
 
 
-def _describe_lead(ranking: Ranking, short_names: Mapping[str, str], noun: str) -> str:
-    """Returns a sentence on the leader's score and on whether its lead is significant.
-    `noun` names the clusters, such as "images"."""
+def _describe_lead(ranking: Ranking, short_names: Mapping[str, str], noun: str) -> _Claim:
+    """States who leads, and whether the lead is significant. `noun` names the clusters, such as
+    "images"."""
     unit, (first, second, *_) = ranking.unit, ranking.ranked
-    score = unit.format_value(ranking.observed[first].estimate.value)
-    ties = [*ranking.best[1:], *ranking.tied]
+    leader, score = short_names[first], unit.format_value(ranking.observed[first].estimate.value)
     if ranking.higher_is_better is None:
-        return (
-            f"{short_names[first]} has the highest value, {score}; this metric has no better end."
-        )
+        return _Claim(f"{leader} has the highest value", [score, "neither end is better"])
+    if not ranking.higher_is_better:
+        score += ", lower is better"
     untested = [name for name, lead in ranking.leads.items() if lead.p is None]
-    nearest = [*ties, *untested, second][0]
+    nearest = [*ranking.best[1:], *ranking.tied, *untested, second][0]
     lead = ranking.leads[nearest]
-    direction = "" if ranking.higher_is_better else " (lower is better)"
+    tied = _join_names(ranking.tied, short_names, "or")
     if len(ranking.best) > 1:
-        leaders = _join_names(ranking.best, short_names, "and")
-        text = f"{leaders} share the lead with {score}{direction}"
-        if ranking.tied:
-            rivals = _join_names(ranking.tied, short_names, "or")
-            text += f", and cannot be told apart from {rivals}"
-        return f"{text}. {_describe_power(lead, unit, noun)}".strip()
-    text = f"{short_names[first]} leads with {score}{direction}"
+        statement = f"{_join_names(ranking.best, short_names, 'and')} share the lead"
+        if tied:
+            statement += f", and cannot be told apart from {tied}"
+        return _Claim(statement, [score, _describe_power(lead, noun)])
     if lead.value is None or lead.p is None or not ranking.best:
-        return f"{text}, but that cannot be tested on these items."
-    if ties:
-        evidence = _format_lead(lead, unit, short_names[nearest] if len(ties) > 1 else None)
-        rivals = _join_names(ties, short_names, "or")
-        text += f", but cannot be told apart from {rivals} {evidence}."
-        return f"{text} {_describe_power(lead, unit, noun)}".strip()
+        return _Claim(f"{leader} leads, but the lead cannot be tested", [score])
+    if tied:
+        evidence = _format_lead(lead, unit, short_names[nearest] if len(ranking.tied) > 1 else None)
+        details = [score, evidence, _describe_power(lead, noun)]
+        return _Claim(f"{leader} leads, but cannot be told apart from {tied}", details)
     if len(ranking.ranked) > 2 or ranking.stopped:
         evidence = _format_lead(lead, unit, short_names[nearest])
-        return f"{text}, clearly ahead of all the others {evidence}."
-    return f"{text}, clearly ahead of {short_names[nearest]} {_format_lead(lead, unit, None)}."
+        return _Claim(f"{leader} is clearly ahead of all the others", [score, evidence])
+    evidence = _format_lead(lead, unit, None)
+    return _Claim(f"{leader} is clearly ahead of {short_names[nearest]}", [score, evidence])
 
 
 def _format_lead(lead: Difference, unit: Unit, rival: str | None) -> str:
-    """Formats a lead in parentheses, with the rival if given, the interval and the p-value."""
+    """Formats a lead, with the rival if given, the interval and the p-value."""
     against = "" if rival is None else f" against {rival}"
-    return (
-        f"({unit.format_difference(lead.value, signed=True)}{against}, {_format_test(lead, unit)})"
-    )
+    return f"{unit.format_difference(lead.value, signed=True)}{against}, {_format_test(lead, unit)}"
 
 
 def describe_truncated_pair(a: TaskRun, b: TaskRun, tests: int) -> str:
@@ -173,16 +188,18 @@ def _describe_truncated_lead(
     gone = [lead for lead in lost if lead.is_gone]
     lead = (gone or lost or leads)[0]  # the worst case for the leader
     similar = [x for x in lost if (x.word_limit, x.is_gone) == (lead.word_limit, lead.is_gone)]
-    start = "At equal length, with" if lead.is_equal_length else "With"
-    opening = f"{start} each caption cut to {lead.word_limit} words"
     rival = short_names[lead.rival] if len(similar or leads) > 1 else None
-    evidence = _format_lead(lead.difference, ranking.unit, rival)
+    details = [
+        f"captions cut to {lead.word_limit} words",
+        _format_lead(lead.difference, ranking.unit, rival),
+    ]
+    opening = "At equal length" if lead.is_equal_length else "With shorter but unequal captions"
+    leader = short_names[ranking.ranked[0]]
     if not lost:
-        unequal = "" if lead.is_equal_length else " The captions still differ in length there."
-        return f"{opening}, it keeps its lead {evidence}.{unequal}"
+        return _Claim(f"{opening}, {leader} keeps its lead", details).format()
     rivals = _join_names([other.rival for other in similar], short_names, "and")
     state = "gone" if lead.is_gone else "no longer clear"
-    return f"{opening}, its lead over {rivals} is {state} {evidence}."
+    return _Claim(f"{opening}, the lead of {leader} over {rivals} is {state}", details).format()
 
 
 def _join_names(names: Sequence[str], short_names: Mapping[str, str], conjunction: str) -> str:
@@ -206,7 +223,8 @@ def describe_agreement(agreement: RankAgreement, short_names: Mapping[str, str])
     if not swapped:
         return f"{subject} swap none of the {count} checkpoints ({figures})."
     pairs = join_few((f"{short_names[a]} with {short_names[b]}" for a, b in swapped), 3)
-    return f"{subject} rank the {count} checkpoints differently ({figures}). They swap {pairs}."
+    details = f"{figures}; they swap {pairs}"
+    return f"{subject} rank the {count} checkpoints differently ({details})."
 
 
 def describe_factor_effects(
@@ -226,19 +244,22 @@ def describe_factor_effects(
                 )
 
 
-def describe_pair(a: str, b: str, difference: Difference, score: Rankable, noun: str) -> str:
+def describe_pair(
+    a: str, b: str, difference: Difference, score: Rankable, noun: str, caveat: str
+) -> str:
     """Returns a sentence on which of two checkpoints is better. `difference` is b − a, `score` is
     either one's score, and `noun` names the clusters."""
     higher_is_better = score.metric.higher_is_better
     if difference.p is None or difference.value is None:
-        return f"{a} and {b} cannot be tested on these items."
+        return _Claim(f"{a} and {b} cannot be tested on these items").format(caveat)
+    p_value = PValue(difference.p).text
     if difference.is_significant:
         b_wins = difference.value <= 0 if higher_is_better is False else difference.value > 0
         first, second = (b, a) if b_wins else (a, b)
         relation = "scores higher" if higher_is_better is None else "is better"
-        return f"{first} {relation} than {second} ({PValue(difference.p).text})."
-    power = _describe_power(difference, Unit.from_is_share(score.limits == SHARE), noun)
-    return f"no clear difference between {a} and {b}. {power}".strip()
+        return _Claim(f"{first} {relation} than {second}", [p_value]).format(caveat)
+    details = [p_value, _describe_power(difference, noun)]
+    return _Claim(f"no clear difference between {a} and {b}", details).format(caveat)
 
 
 def _format_test(difference: Difference, unit: Unit) -> str:
@@ -249,16 +270,11 @@ def _format_test(difference: Difference, unit: Unit) -> str:
     return f"95% interval {interval}, {PValue(difference.p).text}"
 
 
-def _describe_power(difference: Difference, unit: Unit, noun: str) -> str:
-    """Returns sentences on how large a difference the test could miss, and on how many clusters,
-    such as images, would settle the observed difference."""
-    count = f"{difference.clusters:,} {noun}"
-    text = ""
-    if difference.has_too_few_clusters:
-        text = f"With {count}, the set is too small to show any difference."
-    elif difference.detectable_difference is not None:
-        size = unit.format_difference(difference.detectable_difference)
-        text = f"With {count}, a difference under {size} could well be missed."
+def _describe_power(difference: Difference, noun: str) -> str:
+    """Returns a clause on how many clusters, such as images, would settle a difference that is not
+    significant, assuming that the observed difference is the true one."""
     if needed := difference.clusters_needed:
-        text += f" If the difference seen here is real, about {needed:,} {noun} would settle it."
-    return text.strip()
+        return f"about {needed:,} {noun} would settle it"
+    if difference.has_too_few_clusters:
+        return f"{difference.clusters:,} {noun} are too few to show any difference"
+    return ""

@@ -28,13 +28,15 @@ def build_item_view(right: str) -> ItemView:
 
 
 def classify_outcome(outcome: Outcome, right: str) -> str:
-    """Returns "unparsed", "cannot answer", "correct" or "wrong". `right` is the outcome's key that
-    is true for a correct answer."""
+    """Returns "unparsed", "cannot answer", "correct", "partly correct" or "wrong". `right` is the
+    outcome's key that is 1 for a correct answer."""
     if outcome["unparsed"]:
         return "unparsed"
     if outcome.get("cannot"):
         return "cannot answer"
-    return "correct" if outcome[right] else "wrong"
+    if not outcome[right]:
+        return "wrong"
+    return "correct" if outcome[right] == 1 else plots.PARTLY_CORRECT
 
 
 def compute_chance(scored: Scored) -> float | None:
@@ -73,8 +75,8 @@ def build_figures(section: Section, verdicts: Sequence[str] = plots.VERDICTS) ->
 
 def _plot_verdicts(run: TaskRun, verdicts: Sequence[str]) -> list[plots.Plot]:
     """Plots the share of each verdict in each category of one run's questions."""
-    verdict_of, parts = run.benchmark.items.verdict, run.scored.by_group("category")
-    assert verdict_of
+    verdict_of = run.benchmark.items.classify_items(run.scored)
+    parts = run.scored.by_group("category")
     rows = [
         {
             "label": label,
@@ -84,7 +86,7 @@ def _plot_verdicts(run: TaskRun, verdicts: Sequence[str]) -> list[plots.Plot]:
             "link": plots.Link(run.name, {"category": label} if parts else {}, kind),
         }
         for label, part in (parts or {"all": run.scored.marked()}).items()
-        for kind, count in Counter(verdict_of(outcome) for _, outcome in part).items()
+        for kind, count in Counter(verdict_of[doc["id"]] for doc, _ in part).items()
     ]
     title = "Verdicts by category" if parts else "Verdicts"
     return plots.plot_verdict_shares(title, rows, run.name, verdicts)

@@ -2,7 +2,7 @@
 
 import json
 import os
-import sys
+import shutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 
 from more_itertools import flatten, map_reduce
 from rich.console import Console
-from rich.text import Text
 from typer import Context
 
 from tellback.analysis.comparison import Comparison, build_main_tables
@@ -22,9 +21,10 @@ from tellback.runner.result import Result, Sweep
 from tellback.tasks.benchmark import Summary
 from tellback.utils.errors import join_few
 from tellback.utils.logs import redirect_stdout_to_stderr, replace_control_codes
-from tellback.utils.render.terminal import print_table
+from tellback.utils.render.terminal import print_table, print_text
 
 T = TypeVar("T")
+_WIDTH_IN_FILES = 120
 _MACHINE_READABLE = ("samples", "results", "items", "calibration")  # kinds of files
 
 
@@ -49,12 +49,13 @@ def call_and_print(call: Callable[[], T], show: Callable[[T], None], *, as_json:
 
 
 def _make_console() -> Console:
-    """Returns a plain Rich console, 200 columns wide if the output is not a terminal."""
-    return Console(width=None if sys.stdout.isatty() else 200, highlight=False, markup=False)
+    """Returns a plain Rich console, as wide as the terminal or as the variable COLUMNS says."""
+    width = shutil.get_terminal_size((_WIDTH_IN_FILES, 0)).columns
+    return Console(width=width, highlight=False, markup=False)
 
 
 def print_line(text: str = "", style: str = "") -> None:
-    _make_console().print(Text(replace_control_codes(text), style=style), soft_wrap=True)
+    print_text(_make_console(), text, style)
 
 
 def show_notes(notes: Iterable[PrintedNote]) -> None:
@@ -92,9 +93,11 @@ def show_scoreboard(board: Scoreboard, *, with_notes: bool = True) -> None:
     print_table(build_scoreboard_table(board), _make_console())
     print_line()
     print_line(board["verdict"], "bold")
-    if with_notes and board["brief_notes"]:
+    footnotes = tuple(board["footnotes"].values())  # a warning need not be printed twice
+    notes = [note for note in board["typed_brief_notes"] if not note["text"].endswith(footnotes)]
+    if with_notes and notes:
         print_line()
-        show_notes(board["typed_brief_notes"])
+        show_notes(notes)
 
 
 def show_comparison(comparison: Comparison, *, verbose: bool) -> None:

@@ -135,7 +135,9 @@ def _choose_runs(runs: Sequence[TaskRun], name: str | None, path: Path) -> dict[
                 f"{path}: {rivals[0].task} has no score by which to choose among "
                 f"{join_few(names)}. Name one with --checkpoint."
             )
-        verdict = describe_standing(aligned, names, alignment.list_mismatches(aligned))["text"]
+        verdict = next(describe_standing(aligned, names, alignment.list_mismatches(aligned)))[
+            "text"
+        ]
         leader = next(run for run in rivals if run.name == ranking.ranked[0])
         failures = [str(entry.note) for entry in find_incomplete_runs([path])]
         chosen[leader] = [

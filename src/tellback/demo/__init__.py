@@ -71,7 +71,7 @@ def run_demo(folder: Path, device: str | None = None) -> list[Result]:
     board = table(folder / "run", columns="headline")
     for result in results:
         result["table"] = board
-        add_notes(result, [kinds.DEMO(benchmark=result["benchmark"])], first=True)
+        add_notes(result, [kinds.DEMO()], first=True)
         result["files"] = {"report": str(page)}
     add_notes(results[-1]["calibration"], [_SYNTHETIC], first=True)
     return results
@@ -80,14 +80,10 @@ def run_demo(folder: Path, device: str | None = None) -> list[Result]:
 def _mark_as_demo(path: Path) -> None:
     """Commits each result in a run folder again, with the note that it is on a demo set."""
     with lock_folder(path) as folder:
-        for benchmark, records in map_reduce(
-            folder.index.tasks.values(), lambda r: r.benchmark
-        ).items():
+        for records in map_reduce(folder.index.tasks.values(), lambda r: r.benchmark).values():
             marked = []
             for record in records:
-                caveats = deduplicate_notes(
-                    [kinds.DEMO(benchmark=benchmark), *record.typed_caveats]
-                )
+                caveats = deduplicate_notes([kinds.DEMO(), *record.typed_caveats])
                 sentences = list(map(str, caveats))
                 notes = list(dict.fromkeys([sentences[0], *record.notes]))
                 marked.append(record.replace(typed_caveats=caveats, caveats=sentences, notes=notes))

@@ -150,18 +150,14 @@ class Evaluation:
     ) -> str:
         """Returns the sentence that says whether the calibrated judge beats the control."""
         lead, bounds = difference["spearman"], difference["spearman_ci95"]
-        outcome = "is better than" if difference["better"] else "is not better than"
+        outcome = "is better than" if difference["better"] else "is not clearly better than"
         evidence = f"too few {self.data.cluster_unit} for an interval"
         if bounds:
             evidence = f"95% interval {bounds[0]:+.3f} to {bounds[1]:+.3f}"
-        verdict = (
-            f"On this evidence the calibrated judge {' with '.join(judges)} {outcome} the control, "
-            f"which knows only the {covariate or 'mean rating'}: the difference in Spearman is "
-            f"{lead:+.3f} ({evidence})."
+        return (
+            f"The calibrated judge {' with '.join(judges)} {outcome} the control (Spearman "
+            f"{lead:+.3f} against the {covariate or 'mean rating'} alone, {evidence})."
         )
-        if not difference["better"] and (lead or 0) > 0:
-            verdict += f" With more {self.data.cluster_unit}, that lead might prove real."
-        return verdict
 
     def add_to_summary(self, summary: Calibration, judges: Sequence[str]) -> None:
         """Adds every figure that needs the human scores, and the verdict."""

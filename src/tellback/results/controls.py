@@ -29,6 +29,7 @@ class Baseline:
     is_ranked: bool = False  # a control that sees nothing is never marked best
     is_separate_task: bool = False  # then the table already has columns for it
     word_limit: int | None = None  # to which each caption was cut
+    scored: Scored | None = None  # for a word limit, the replies to the cut captions
 
 
 class StageResult(Protocol):
@@ -65,6 +66,7 @@ def score_controls(
     scored, notes, separate = run.scored, list[Note](), []
     by_question = migration.read_old_control_scores(run.record)
     observed: dict[str, Observed] = {}
+    with_cut_captions: dict[str, Scored] = {}
     for control in controls:
         with suppress(InputError):  # its files are lost, which a note below says
             name = str(control.scored.task.control)
@@ -76,6 +78,8 @@ def score_controls(
                 observed[name] = control.scored.observed()
             else:
                 by_question[name] = average_by_question(control.scored)
+            if parse_word_limit(name):
+                with_cut_captions[name] = control.scored
             notes += _list_gaps(control, _format_label(name))
     for name, values in by_question.items():
         pairs = ((doc, values.get(doc["id"])) for doc in scored.docs)
@@ -89,6 +93,7 @@ def score_controls(
             observed[name],
             is_ranked=name != "blind",
             word_limit=parse_word_limit(name),
+            scored=with_cut_captions.get(name),
         )
         for name in sorted(observed, key=lambda name: (parse_word_limit(name) or 0, name))
     ]

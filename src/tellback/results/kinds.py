@@ -1,6 +1,7 @@
 """Every kind of note that shared code makes, with its wording, its level and its effect."""
 
 from tellback.results.notes import NoteKind
+from tellback.utils.stats.intervals import MIN_TRUSTED_CLUSTERS
 
 NO_SCORE = NoteKind(
     "no_score",
@@ -26,8 +27,10 @@ FEWER_QUESTIONS = NoteKind(
 _RAN_ON = "It ran on {count:,} of the {total:,} {unit}"
 RACE_STOPPED = NoteKind(
     "race_stopped",
-    "The race stopped it after {count} of the {total} {unit}, as it was clearly behind {leader}.",
-    footnote=_RAN_ON + ": the race stopped it there, as it was clearly behind {leader}.",
+    "The race stopped it after {count} of the {total} {unit}, as it was clearly behind {leader}"
+    "< ({evidence})>.",
+    footnote=_RAN_ON
+    + ": the race stopped it there, as it was clearly behind {leader}< ({evidence})>.",
     is_of_a_sample=True,
 )
 RACE_WON = NoteKind(
@@ -86,7 +89,7 @@ OUR_PROTOCOL = NoteKind(
     effect="footnote",
 )
 VIDEO_INPUT = NoteKind("video_input", "The model got each clip as {how}.", effect="footnote")
-DEMO = NoteKind("demo", "This is a demo set, so this is no {benchmark} score.", effect="footnote")
+DEMO = NoteKind("demo", "This is a demo set, so this is not a benchmark score.", effect="footnote")
 READ_AGAIN = NoteKind(
     "read_again",
     "This ran as version {then} of {task}. The prompts are unchanged, so version {now} has read "
@@ -292,7 +295,7 @@ NOT_ALIKE = NoteKind(
     "not_alike",
     "{a} and {b} differ in {differences}. Their difference is not the models' alone.{hint}",
     "warning",
-    footnote="The runs in this column were not made alike: they differ in {aspects}.",
+    footnote="These runs were not made alike: they differ in {aspects}.",
 )
 OTHER_SETTINGS = NoteKind(
     "other_settings", "Unlike another run here, this one had {settings}.", effect="footnote"
@@ -323,6 +326,9 @@ SHARED_RAW_ITEMS = NoteKind(
     "The raw scores are on the {count} items that every run here has a raw score for.",
     effect="footnote",
 )
+PAIRED_ITEMS = NoteKind(
+    "paired_items", "These differences are on {count} items that both runs have.", effect="footnote"
+)
 INCOMPLETE = NoteKind(
     "incomplete",
     "{run} is left out, because its run failed or has not finished. Its run.json says why.",
@@ -337,7 +343,9 @@ OTHER_SET = NoteKind(
     "other_set", "Runs on different data sets have separate columns, and are not compared."
 )
 FEW_CLUSTERS = NoteKind(
-    "few_clusters", "With only {count} {noun}, the errors and intervals are rough."
+    "few_clusters",
+    f"The errors and intervals are rough, because they rest on under {MIN_TRUSTED_CLUSTERS} "
+    "independent items[ ({count} {noun})].",
 )
 UNEVEN_CLUSTERS = NoteKind(
     "uneven_clusters",

@@ -16,6 +16,7 @@ from pydantic import TypeAdapter
 import tellback.tasks
 from tellback.utils.errors import join_few
 from tellback.utils.files import digest
+from tellback.utils.render.cells import Footnote
 from tellback.utils.render.tables import Table
 
 Level = Literal["warning", "note"]
@@ -24,6 +25,7 @@ Fact = str | int | None
 KINDS: dict[str, "NoteKind"] = {}  # by name, in the order of a table's footnotes
 _DETAIL = re.compile(r"\[(.*?)\]")
 _OPTIONAL_PART = re.compile(r"<(.*?\{(\w+)\}.*?)>")
+_COUNTS = re.compile(r"\{count(:,)?\} of \{total(:,)?\}(?= [a-z])")
 _OUR_FOLDERS = [Path(__file__).resolve().parents[1], Path(tellback.tasks.__file__).resolve().parent]
 
 
@@ -100,7 +102,9 @@ class Note:
     def _drop_unknown_parts(self, wording: str) -> str:
         """Returns the wording without the parts in angle brackets whose fact is None."""
         values = self.values
-        return _OPTIONAL_PART.sub(lambda part: "" if values[part[2]] is None else part[1], wording)
+        return _OPTIONAL_PART.sub(
+            lambda part: "" if values.get(part[2]) is None else part[1], wording
+        )
 
     def _prefix_stage(self, text: str) -> str:
         """Returns "STAGE: text", or the text alone if the note names no stage."""
@@ -137,13 +141,22 @@ class Note:
         """Whether the note says that only a sample of the set was run."""
         return KINDS[self.kind].is_of_a_sample
 
-    def format_footnote(self, items: int) -> str | None:
+    def format_footnote(self, items: int) -> Footnote | None:
         """Returns the footnote for a run of so many items, or None if the note makes none."""
         if self.effect == "information":
             return None
+        values = {"items": items, **self.values}
         if wording := KINDS[self.kind].footnote:
-            return self._drop_unknown_parts(wording).format_map({"items": items, **self.values})
-        return self._prefix_stage(self.brief_wording.format_map(self.values))
+            wording, prefix = self._drop_unknown_parts(wording), ""
+        else:
+            wording, prefix = self.brief_wording, self._prefix_stage("")
+        footnote = Footnote(prefix + wording.format_map(values))
+        footnote.is_warning = self.level == "warning"
+        if counts := _COUNTS.search(wording):
+            some = "some" if counts.start() else "Some"
+            footnote.counts = counts[0].format_map(values)
+            footnote.without_counts = prefix + wording.replace(counts[0], some).format_map(values)
+        return footnote
 
     def with_stage(self, stage: str) -> "Note":
         """Returns a copy whose sentence begins with the name of this stage."""

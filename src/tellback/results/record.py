@@ -82,6 +82,16 @@ class StageCredit(Record):
     seed: int | None = None
 
 
+class Defeat(Record):
+    """The test that put a checkpoint out of the race on one task."""
+
+    leader: str
+    leader_model: str | None = None  # the leader's identity
+    size: int  # the number of images, clips or charts in that round
+    difference: float | None  # the checkpoint's score minus the leader's
+    ci95: list[float] | None
+
+
 class RaceEntry(Record):
     """How a checkpoint fared in a race."""
 
@@ -89,6 +99,13 @@ class RaceEntry(Record):
     is_short: bool  # it stopped before the race's final round
     behind: str | None = None  # the checkpoint that it was clearly behind
     behind_model: str | None = None  # that checkpoint's identity, where it is known
+    defeats: dict[str, Defeat] = Field(default_factory=dict)  # by task, since leaders may differ
+
+    def for_task(self, task: str) -> Self:
+        """Returns the entry with `behind` naming the leader of this task."""
+        if defeat := self.defeats.get(task):
+            return self.replace(behind=defeat.leader, behind_model=defeat.leader_model)
+        return self
 
 
 class WholePrompt(Record):

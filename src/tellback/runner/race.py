@@ -182,7 +182,7 @@ class Race:
             contest, names = self._contests[key], list(next(iter(by_task.values())))
             contest.record_round(by_task)
             news = f"none of the {len(names)} is clearly behind"
-            if stopped := [name for name in names if contest.find_eliminator(name)]:
+            if stopped := [name for name in names if contest.get_defeats(name)]:
                 left = len(names) - len(stopped)
                 news = f"{join_few(stopped)} fell clearly behind, which leaves {left} in the race"
             size = contest.reached[names[0]]
@@ -201,23 +201,22 @@ class Race:
         contest = self._contests[ContestKey(entrant.plan.title, first.label)]
         name = _get_name(entrant)
         count, final = contest.reached[name], contest.sizes[-1]
-        leader = contest.find_eliminator(name)
+        specs = {_get_name(other): other.runner.checkpoint.spec for other in self._entrants}
+        tasks = {stage.title: stage.task.name for stage in entrant.plan.stages}
+        defeats = {}
+        for title, defeat in contest.get_defeats(name).items():
+            rival = specs[defeat.leader]
+            defeats[tasks[title]] = defeat.replace(leader_model=rival.identity if rival else None)
         is_short = count < final and not _is_cached(
             _limit_evaluation(entrant, {first.label: final})
         )
         if is_short:
-            kind = kinds.RACE_STOPPED if leader else kinds.RACE_WON
+            kind = kinds.RACE_STOPPED if defeats else kinds.RACE_WON
         else:
             kind, count = kinds.RACE_FINISHED, final
-        specs = {_get_name(other): other.runner.checkpoint.spec for other in self._entrants}
-        rival = specs[leader] if leader else None
-        entry = RaceEntry(
-            tests=contest.tests,
-            is_short=is_short,
-            behind=leader,
-            behind_model=rival.identity if rival else None,
-        )
-        note = kind(count=count, total=first.total, unit=first.unit, leader=leader)
+        entry = RaceEntry(tests=contest.tests, is_short=is_short, defeats=defeats)
+        entry = entry.for_task(next(iter(defeats), first.task.name))
+        note = kind(count=count, total=first.total, unit=first.unit, leader=entry.behind)
         return replace(first, limit=count, race=(entry, note))
 
 

@@ -35,8 +35,8 @@ def plan_records(evaluation: Evaluation) -> dict[str, TaskRecord]:
             evaluation.destination.invocation,
             build_lineage(earlier) if earlier else Lineage(step=step),
         )
-        if stage.reads and records[stage.reads].race:
-            record = record.replace(race=records[stage.reads].race)
+        if stage.reads and (race := records[stage.reads].race):
+            record = record.replace(race=race.for_task(stage.task.name))
         if stage.control_of and stage.control_of.label not in records:
             record = record.replace(options={})  # an audit's control suits any run of its questions
         records[stage.label] = record

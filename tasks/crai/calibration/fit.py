@@ -34,7 +34,7 @@ _UNRATED = dict.fromkeys([*DIMENSIONS, "composite"], np.nan)
 _TRAIN_UNPARSED = NoteKind(
     "train_unparsed", "{count} train item(s) are unparsed and fit only the controls[: {ids}]."
 )
-_FEW_PHOTOS = NoteKind(
+FEW_PHOTOS = NoteKind(
     "few_reference_images",
     "{count} reference images are too few for an interval to be trusted; it takes about {total}.",
 )
@@ -167,6 +167,6 @@ def predict_split(
     )
     predicted, summary = apply_calibrator(calibrator, judged, judged.is_rated, labels, notes)
     if judged.is_rated.any() and (photos := len(set(judged.items.clusters))) < MIN_TRUSTED_CLUSTERS:
-        add_notes(summary, [_FEW_PHOTOS(count=photos, total=MIN_TRUSTED_CLUSTERS)])
+        add_notes(summary, [FEW_PHOTOS(count=photos, total=MIN_TRUSTED_CLUSTERS)])
     scores = (dict(zip(DIMENSIONS, row, strict=True)) for row in predicted[SYSTEM].tolist())
     return dict(zip(judged.items.ids, scores, strict=True)), summary

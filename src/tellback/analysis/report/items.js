@@ -1,7 +1,8 @@
 // The item browser.
 const PAGE_SIZE = 10;
 const GROUP = "group.";
-const FILTERS = ["search", "verdict", "verdict_b", "disagree", "item"];
+const FILTERS = ["search", "verdict", "verdict_b", "disagree", "cause", "item"];
+const CAUSES = { left_out: "omissions", wrong: "wrong statements", unparsed: "unparsed replies" };
 const form = document.querySelector("#items form");
 const parsed = new Map();
 let drawnItems, drawnTask;
@@ -26,16 +27,47 @@ function selectionOf(view) {
   const data = dataOf(document.getElementById(task).querySelector("script"));
   const a = among("a", data.runs, data.ranked[0]);
   const b = among("b", data.runs, data.ranked.find((run) => run !== a) ?? a);
+  const score = among("score", Object.keys(data.scores), "");
   const groups = [...view].filter(([name]) => name.startsWith(GROUP));
   return {
-    task, data, a, b, unknown,
+    task, data, a, b, score, unknown,
     groups: groups.map(([name, label]) => [name.slice(GROUP.length), label]),
     ...Object.fromEntries(FILTERS.map((name) => [name, view.get(name) ?? ""])),
   };
 }
 
-function matching({ data, a, b, groups, search, verdict, verdict_b, disagree, item: wanted }) {
-  const runs = [a, b].map((name) => data.runs.indexOf(name));
+// One run's answers and captions behind a score. An item that does not count has no answer.
+function resultsOf(data, name, score) {
+  const run = data.runs.indexOf(name);
+  const indices = data.scores[score][run];
+  const list = indices ? data.lists[indices.answers] : [];
+  data.places ??= new Map(data.items.map((item, place) => [item, place]));
+  return {
+    name: data.names[run],
+    captions: indices ? data.captions[indices.captions] : {},
+    count: list.filter((answer) => answer !== null).length,
+    answerTo(item) {
+      const answer = data.answers[list[data.places.get(item)]];
+      if (!answer) return undefined;
+      const [verdict, reading, reply, reasoning, cause, value] = answer;
+      return { verdict, reading, reply, reasoning, cause, value };
+    },
+  };
+}
+
+function meetsComparison(first, second, { data, disagree, cause }) {
+  // Where each run has its own items, such as its claims, one that B lacks is a different answer.
+  if (!second) return data.itemsVary && disagree === "answers";
+  if (disagree === "answers") return first.reading.toLowerCase() !== second.reading.toLowerCase();
+  if (disagree === "verdicts") return first.verdict !== second.verdict;
+  // Points that were lost for another cause count as earned.
+  const earned = (answer) => (!cause || answer.cause === cause ? answer.value : "1");
+  return disagree === "shared" || earned(first) !== earned(second);
+}
+
+function matching(selection) {
+  const { data, a, b, score, groups, search, verdict, verdict_b, disagree, item: wanted } = selection;
+  const results = [a, b].map((name) => resultsOf(data, name, score));
   const has = (labels, [group, label]) => labels.some((pair) => pair[0] === group && pair[1] === label);
   const inGroups = data.labels.map((labels) => groups.every((wanted) => has(labels, wanted)));
   const words = search.trim().toLowerCase();
@@ -44,29 +76,28 @@ function matching({ data, a, b, groups, search, verdict, verdict_b, disagree, it
   const searched = (pair) => (words.includes(":") ? pair.join(": ") : pair[1]);
   const inLabels = data.labels.map((labels) => labels.some((pair) => isNamed(searched(pair))));
   const captioned = new Set(
-    runs.flatMap((run) => Object.keys(data.captions[run]).filter((key) => holds(data.captions[run][key]))),
+    results.flatMap(({ captions }) => Object.keys(captions).filter((key) => holds(captions[key]))),
   );
 
   function isNamed(label) {
     return holds(label) || holds(label.replaceAll("_", " "));
   }
 
-  const order = data.orders[runs[0]];
+  const order = data.orders[data.runs.indexOf(a)];
   const items = order.length ? [...new Set([...order.map((at) => data.items[at]), ...data.items])] : data.items;
   return items.filter((item) => {
-    const [first, second] = runs.map((run) => data.answers[item.answers[run]]);
-    const differ = (part) => first && second && first[part].toLowerCase() !== second[part].toLowerCase();
+    const [first, second] = results.map((run) => run.answerTo(item));
     return (
-      (first || second) &&
+      first &&
       (!wanted || item.id === wanted) &&
       inGroups[item.groups] &&
-      (!verdict || first?.[0] === verdict) &&
-      (!verdict_b || second?.[0] === verdict_b) &&
-      (!disagree || differ(disagree === "verdicts" ? 0 : 1)) &&
+      (!verdict || first.verdict === verdict) &&
+      (!verdict_b || second?.verdict === verdict_b) &&
+      (!disagree || meetsComparison(first, second, selection)) &&
       (!words ||
         inLabels[item.groups] ||
         captioned.has(item.source) ||
-        [item.id, item.question, data.truths[item.truth], first?.[2], second?.[2]].some(holds))
+        [item.id, item.question, data.truths[item.truth], first.reply, second?.reply].some(holds))
     );
   });
 }
@@ -77,7 +108,8 @@ function offer(select, values) {
 }
 
 function offerFilters({ data }) {
-  const { a, b, verdict, verdict_b } = form.elements;
+  const { a, b, score, verdict, verdict_b } = form.elements;
+  offer(score, Object.keys(data.scores).filter(Boolean));
   for (const select of [a, b]) {
     select.replaceChildren(...data.runs.map((run, index) => new Option(data.names[index], run)));
   }
@@ -125,15 +157,24 @@ function drawPictures(article, item, pictures) {
   });
 }
 
-function drawItem(list, { data, a, b }, item) {
+function drawItem(list, selection, item) {
   const article = add(list, "article");
   article.dataset.id = item.id;
-  const pictures = lookUp(data.pictures, item.source);
+  const pictures = lookUp(selection.data.pictures, item.source);
   if (pictures) drawPictures(article, item, pictures);
-  drawTexts(article, { data, a, b }, item);
+  drawTexts(article, selection, item);
 }
 
-function drawTexts(article, { data, a, b }, item) {
+function drawAnswer(parent, { verdict, reading, reply, reasoning, value }, score) {
+  const line = add(parent, "p");
+  add(line, "span", verdict, "mark").dataset.verdict = verdict;
+  if (reading !== verdict) add(line, "span", reading);
+  if (value) add(parent, "p", `${score || "Score"}: ${value}`, "value");
+  if (reply) addText(parent, `Reply: ${reply}`);
+  if (reasoning) addText(parent, `Reasoning: ${reasoning}`, "quiet");
+}
+
+function drawTexts(article, { data, a, b, score }, item) {
   const question = add(article, "div");
   const labels = data.labels[item.groups].map((pair) => pair.join(": "));
   add(question, "p", [item.id, ...labels].join(" · "), "quiet");
@@ -141,21 +182,16 @@ function drawTexts(article, { data, a, b }, item) {
   const truth = data.truths[item.truth];
   if (truth.length > 200) addText(question, `Truth: ${truth}`);
   else if (truth) add(add(question, "p"), "b", `Truth: ${truth}`);
-  for (const run of new Set([a, b].map((name) => data.runs.indexOf(name)))) {
-    const answer = add(article, "div");
-    add(answer, "p", data.names[run], "quiet");
-    if (item.answers[run] === null) {
-      add(answer, "p", "This run lacks the item.");
-      continue;
-    }
-    const [verdict, reading, reply, reasoning] = data.answers[item.answers[run]];
-    const line = add(answer, "p");
-    add(line, "span", verdict, "mark").dataset.verdict = verdict;
-    add(line, "span", reading);
-    if (reply) addText(answer, `Reply: ${reply}`);
-    if (reasoning) addText(answer, `Reasoning: ${reasoning}`, "quiet");
-    const caption = lookUp(data.captions[run], item.source);
-    if (caption) addText(answer, `Caption: ${caption}`, "quiet");
+  for (const run of new Set([a, b])) {
+    const results = resultsOf(data, run, score);
+    const side = add(article, "div");
+    add(side, "p", results.name, "quiet");
+    const answer = results.answerTo(item);
+    const caption = lookUp(results.captions, item.source);
+    if (answer) drawAnswer(side, answer, score);
+    else if (data.itemsVary && caption !== undefined) add(side, "p", "This is not among the items from its caption.");
+    else add(side, "p", score ? `This run has no ${score} for the item.` : "This run lacks the item.");
+    if (caption) addText(side, `Caption: ${caption}`, "quiet");
   }
 }
 
@@ -171,11 +207,14 @@ function drawItems(view) {
   notes.replaceChildren();
   for (const name of selection.unknown) add(notes, "li", `The link names ${name}, which is not here.`);
   if (selection.item) add(notes, "li", `Only the item ${selection.item} is shown. Clear the filters for the others.`);
+  const cause = lookUp(CAUSES, selection.cause);
+  if (cause) add(notes, "li", `Only the items on which A and B lost different amounts to ${cause} are shown.`);
   for (const note of data.notes) add(notes, "li", note);
   const shown = matching(selection);
   const pages = Math.max(1, Math.ceil(shown.length / PAGE_SIZE));
   const page = Math.max(1, Math.min(parseInt(view.get("page")) || 1, pages));
-  const [count, total] = [shown, data.items].map((list) => list.length.toLocaleString("en"));
+  const counts = [shown.length, resultsOf(data, selection.a, data.itemsVary ? selection.score : "").count];
+  const [count, total] = counts.map((number) => number.toLocaleString("en"));
   document.querySelector("output").textContent = `${count} of ${total} items, page ${page} of ${pages}`;
   for (const button of document.querySelectorAll("[data-turn]")) {
     button.value = page + Number(button.dataset.turn);
@@ -188,13 +227,13 @@ function drawItems(view) {
 
 function withoutFilters() {
   const groups = [...currentView().keys()].filter((name) => name.startsWith(GROUP));
-  return Object.fromEntries([...FILTERS, ...groups, "page"].map((name) => [name, ""]));
+  return Object.fromEntries([...FILTERS, ...groups, "score", "page"].map((name) => [name, ""]));
 }
 
 // Another benchmark keeps the pair of checkpoints, and each filter that it can meet.
 function keptFor(task, { a, b }) {
   const data = dataOf(document.getElementById(task).querySelector("script"));
-  const kept = { item: "", a: data.runs.includes(a) ? a : "", b: data.runs.includes(b) ? b : "" };
+  const kept = { item: "", score: "", cause: "", a: data.runs.includes(a) ? a : "", b: data.runs.includes(b) ? b : "" };
   for (const [name, value] of currentView()) {
     const isLabel = (pair) => GROUP + pair[0] === name && pair[1] === value;
     if (name.startsWith(GROUP) && !data.labels.flat().some(isLabel)) kept[name] = "";
@@ -210,6 +249,7 @@ function listenToItems() {
     const { task, a, b, data, search } = selectionOf(currentView());
     // The checkpoints are named, so that the link stays true when another one takes the lead.
     const kept = target.name === "task" ? keptFor(target.value, { a, b }) : { task, a, b, item: "" };
+    if (["score", "disagree"].includes(target.name)) kept.cause = "";
     if (data.runs.length < 2) kept.a = kept.b = "";
     if (target.name === "a" && target.value === b) kept.b = a;
     // Typing on makes no further step for Back to undo.

@@ -1,89 +1,41 @@
-"""Builds the item browser's data. Repeated replies, labels and images are stored once."""
+"""Builds the item browser's data. Repeated replies, labels and lists are stored once."""
 
-import base64
-import io
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Generic, TypedDict, TypeVar
+from numbers import Real
+from typing import Any, Generic, NamedTuple, TypedDict, TypeVar
 
 from more_itertools import flatten, map_reduce
-from PIL import Image
 
+from tellback.analysis.gaps import Losses, classify_loss
 from tellback.analysis.media import FoundMedia, find_media
-from tellback.results.notes import Note, build_remark
+from tellback.analysis.report.gallery import Gallery, Pictures
+from tellback.analysis.report.links import ALL_ITEMS, ItemScores, ScoresByName
+from tellback.results.notes import Note
+from tellback.results.observed import Observed
+from tellback.results.scored import Scored
 from tellback.tasks.benchmark import Section, TaskRun
 from tellback.tasks.documents import Doc, collect_input_captions, get_caption_id
-from tellback.tasks.metrics import SHARE, Outcome
-from tellback.utils.media.images import ImageSource
+from tellback.tasks.metrics import SHARE
+from tellback.utils import plots, stats
 
-_SIDES = (1600, 1280, 1024, 768, 512, 384, 256)
-_MAX_BYTES = 20_000_000  # for each task
-_SAMPLE_SIZE, _READABLE_SIDE = 8, 1024
-Pictures = dict[str, list[tuple[str, int]]]  # by source: each picture's label and index
 T = TypeVar("T")
 _MAX_REPLY, _MAX_REASONING = 8000, 1000
 _PRIVATE = (
-    "This data is private, so its images, texts and labels are left out. To show them, run "
+    "This data is private, so its images, texts, labels and scores are left out. To show them, run "
     "tellback report with --include_private_data."
 )
-Answer = tuple[str, str, str, str]  # the verdict, the reading, the reply and any reasoning
 Labels = tuple[tuple[str, str], ...]  # each group, and the item's label in it
 
 
-class Gallery:
-    """The page's images as data URLs, each as large as the page's size limit allows."""
+class Answer(NamedTuple):
+    """What the browser shows of one run on one item."""
 
-    def __init__(self) -> None:
-        self.data_urls: list[str] = []
-        self._indices: dict[ImageSource, int] = {}
-
-    def add(self, media: FoundMedia) -> tuple[Pictures, list[Note]]:
-        """Encodes the images that are new. Returns each source's image indices, and any notes."""
-        images = {
-            image.source: image for labelled in media.images.values() for _, image in labelled
-        }
-        new = [image for source, image in images.items() if source not in self._indices]
-        sample = [image.copy() for image in new[:: max(1, len(new) // _SAMPLE_SIZE)]]
-        side = _choose_image_side(sample, len(new))
-        for image in new:
-            self._indices[image.source] = len(self._indices)
-        # A clip's frames are decoded together, so they stay with one thread.
-        by_clip = map_reduce(new, lambda image: getattr(image.source, "clip", image.source))
-        with ThreadPoolExecutor(max_workers=4) as pool:
-            encoded = pool.map(
-                lambda frames: {i.source: _encode_data_url(side, i) for i in frames},
-                by_clip.values(),
-            )
-            urls = {source: url for clip in encoded for source, url in clip.items()}
-        self.data_urls += [urls[image.source] for image in new]
-        pictures = {
-            name: [(label, self._indices[image.source]) for label, image in labelled]
-            for name, labelled in media.images.items()
-        }
-        if side < min(_READABLE_SIDE, max((max(i.size) for i in sample), default=0)):
-            note = build_remark(
-                f"To keep this page small, its images are scaled down to {side} pixels."
-            )
-            return pictures, [*media.notes, note]
-        return pictures, media.notes
-
-
-def _choose_image_side(sample: Sequence[Image.Image], count: int) -> int:
-    """Returns the largest side in pixels at which `count` images like these fit the size limit."""
-    for side in _SIDES:
-        if sum(len(_encode_data_url(side, image)) for image in sample) * count <= _MAX_BYTES * len(
-            sample
-        ):
-            return side
-    return _SIDES[-1]
-
-
-def _encode_data_url(side: int, image: Image.Image) -> str:
-    """Returns the image as a base64 WebP data URL, shrunk to at most `side` pixels a side."""
-    scaled = image.copy()
-    scaled.thumbnail((side, side))
-    scaled.save(content := io.BytesIO(), "WEBP", quality=70, method=2)
-    return "data:image/webp;base64," + base64.b64encode(content.getvalue()).decode()
+    verdict: str
+    reading: str = ""  # the answer that the filter found in the reply
+    reply: str = ""
+    reasoning: str = ""
+    cause: str = ""  # why the item lost points, as in the table on why a checkpoint loses
+    score: str = ""
 
 
 class BrowserItem(TypedDict):
@@ -92,7 +44,13 @@ class BrowserItem(TypedDict):
     groups: int  # an index into `labels`
     question: str
     truth: int  # an index into `truths`
-    answers: list[int | None]  # for each run, an index into `answers`
+
+
+class BrowserScore(TypedDict):
+    """One run's items behind one score."""
+
+    answers: int  # an index into `lists`
+    captions: int  # an index into `captions`
 
 
 class Browser(TypedDict):
@@ -100,10 +58,14 @@ class Browser(TypedDict):
     names: list[str]  # the same, shortened
     ranked: list[str]
     items: list[BrowserItem]
+    itemsVary: bool  # each run has its own items, such as the claims in its captions
     labels: list[Labels]
     truths: list[str]
     answers: list[Answer]
+    # For each item, an index into `answers`, or None if the item does not count.
+    lists: list[tuple[int | None, ...]]
     captions: list[dict[str, str]]
+    scores: dict[str, list[BrowserScore | None]]  # by the score's name, and then for each run
     pictures: Pictures
     notes: list[str]
     orders: list[list[int]]  # for each run, the items in its own order, if the benchmark has one
@@ -120,62 +82,125 @@ class _ValueIndex(Generic[T]):
         return self.indices.setdefault(value, len(self.indices))
 
 
+class _ScoreEncoder:
+    """Encodes the answers and captions behind each score as indices into shared lists."""
+
+    def __init__(self, ids: Sequence[str], *, shows_data: bool) -> None:
+        self._ids, self._known_ids, self._shows_data = ids, set(ids), shows_data
+        self.answers = _ValueIndex[Answer]()
+        self.lists = _ValueIndex[tuple[int | None, ...]]()
+        self.captions = _ValueIndex[tuple[tuple[str, str], ...]]()
+
+    def encode_run(self, run: TaskRun, scores: Mapping[str, ItemScores]) -> dict[str, BrowserScore]:
+        """Encodes each of a run's scores, by its name."""
+        replies: dict[Scored, dict[str, Answer]] = {}
+        encoded = {}
+        for name, score in scores.items():
+            captions: dict[str, str] = {}
+            if score.scored is None:
+                answers = self._classify_values(score.observed)
+            else:
+                if score.scored not in replies:
+                    replies[score.scored] = _build_answers(run, score.scored, self._shows_data)
+                answers = replies[score.scored]
+                if self._shows_data:
+                    captions = collect_input_captions(score.scored.docs)
+            values = self._format_values(score.observed)
+            counted = answers if name == ALL_ITEMS else values
+            indices = {
+                item: self.answers.index(Answer(*answers[item][:-1], values.get(item, "")))
+                for item in counted
+            }
+            encoded[name] = BrowserScore(
+                answers=self.lists.index(tuple(map(indices.get, self._ids))),
+                captions=self.captions.index(tuple(captions.items())),
+            )
+        return encoded
+
+    def _get_item_id(self, doc: Doc) -> str:
+        """Returns the id of the item that a value is about. An item may have several values."""
+        return str(doc["id"] if doc["id"] in self._known_ids else doc.get("request_id", doc["id"]))
+
+    def _format_values(self, observed: Observed) -> dict[str, str]:
+        """Returns the text of each counted item's values. The texts are empty for private data,
+        since the human labels could be worked out from them."""
+        ids = list(map(self._get_item_id, observed.items.docs))
+        if not (self._shows_data and observed.observations):
+            return dict.fromkeys(ids, "")
+        texts: dict[str, str] = {}
+        for item, value in zip(ids, observed.observations, strict=True):
+            text = _format_observation(value, observed.metric.estimator)
+            texts[item] = f"{texts[item]}; {text}" if item in texts else text
+        return texts
+
+    def _classify_values(self, observed: Observed) -> dict[str, Answer]:
+        """Returns a verdict for each item of a score that has no replies to show."""
+        is_share = observed.limits == SHARE and observed.metric.estimator is stats.MEAN
+        answers = {}
+        for doc, value in zip(observed.items.docs, observed.observations, strict=True):
+            verdict = "rated"
+            if is_share and observed.metric.higher_is_better:
+                verdict = {0: "wrong", 1: "correct"}.get(value, plots.PARTLY_CORRECT)
+            answers[self._get_item_id(doc)] = Answer(verdict)
+        return answers
+
+
 def build_browser_data(
-    section: Section, gallery: Gallery, moved: str | None
+    section: Section, scores: ScoresByName, gallery: Gallery, moved: str | None
 ) -> tuple[Browser, list[Note]]:
     """Returns the item browser's data for one task, and the notes on its pictures."""
-    runs, shows_data, view = section.runs, section.shows_data, section.runs[0].benchmark.items
-    marked = [{doc["id"]: (doc, outcome) for doc, outcome in run.scored.marked()} for run in runs]
-    docs = {doc["id"]: doc for run in reversed(runs) for doc in run.scored.docs}
-    sources, labels, answers = (
-        _map_media_sources(runs, docs),
-        _ValueIndex[Labels](),
-        _ValueIndex[Answer](),
-    )
-    truths = _ValueIndex[str]()
-    verdicts = [view.verdicts(run.scored) if view.verdicts else {} for run in runs]
-    if runs[0].definition.has_varying_items:  # those about one image stay together
-        docs = {
-            doc["id"]: doc for doc in flatten(map_reduce(docs.values(), get_caption_id).values())
-        }
-    items = [
-        BrowserItem(
-            id=name,
-            source=sources[name],
-            groups=labels.index(
-                tuple(
-                    (group, label)
-                    for group, label in doc["groups"].items()
-                    if shows_data and group not in view.hidden_groups
-                )
-            ),
-            question=format_question(runs[0], doc) if shows_data else "",
-            truth=truths.index(_format_target(runs[0], doc) if shows_data else ""),
-            answers=[
-                answers.index(_build_answer(run, *by_id[name], verdict_by_id.get(name), shows_data))
-                if name in by_id
-                else None
-                for run, by_id, verdict_by_id in zip(runs, marked, verdicts, strict=True)
-            ],
+    runs, shows_data = [run.whole for run in section.runs], section.shows_data
+    first, view = runs[0], runs[0].benchmark.items
+    docs = _collect_documents(runs, scores)
+    sources = _map_media_sources(runs, docs)
+    labels, truths = _ValueIndex[Labels](), _ValueIndex[str]()
+    items = []
+    for name, doc in docs.items():
+        groups = [pair for pair in doc["groups"].items() if pair[0] not in view.hidden_groups]
+        items.append(
+            BrowserItem(
+                id=name,
+                source=sources[name],
+                groups=labels.index(tuple(groups) if shows_data else ()),
+                question=format_question(first, doc) if shows_data else "",
+                truth=truths.index(_format_target(first, doc) if shows_data else ""),
+            )
         )
-        for name, doc in docs.items()
-    ]
+    encoder = _ScoreEncoder(list(docs), shows_data=shows_data)
+    encoded = [encoder.encode_run(run, scores[run.name]) for run in runs]
     pictures, notes = gallery.add(find_media(runs, sources, moved) if shows_data else FoundMedia())
     positions = {name: position for position, name in enumerate(docs)}
+    orders = [view.verdicts(run.scored) if view.verdicts else {} for run in runs]
     browser = Browser(
         runs=[run.name for run in runs],
         names=[section.labels[run.name] for run in runs],
         ranked=[run.name for run in section.featured],
         items=items,
+        itemsVary=first.definition.has_varying_items,
         labels=list(labels.indices),
         truths=list(truths.indices),
-        answers=list(answers.indices),
-        captions=[collect_input_captions(run.scored.docs) if shows_data else {} for run in runs],
+        answers=list(encoder.answers.indices),
+        lists=list(encoder.lists.indices),
+        captions=list(map(dict, encoder.captions.indices)),
+        scores={name: [of_run.get(name) for of_run in encoded] for name in flatten(encoded)},
         pictures=pictures,
         notes=[*map(str, notes), *filter(None, [view.order])] if shows_data else [_PRIVATE],
-        orders=[[positions[name] for name in verdict_by_id] for verdict_by_id in verdicts],
+        orders=[[positions[name] for name in order] for order in orders],
     )
     return browser, notes
+
+
+def _collect_documents(runs: Sequence[TaskRun], scores: ScoresByName) -> dict[str, Doc]:
+    """Returns the documents of all the runs, by id."""
+    docs = {doc["id"]: doc for run in reversed(runs) for doc in run.scored.docs}
+    if not runs[0].definition.has_varying_items:
+        return docs
+    # A caption that is cut to a word limit makes other claims than the whole caption.
+    for score in flatten(of_run.values() for of_run in scores.values()):
+        for doc in score.observed.items.docs:
+            docs.setdefault(doc["id"], doc)
+    by_image = map_reduce(docs.values(), get_caption_id)
+    return {doc["id"]: doc for doc in flatten(by_image.values())}
 
 
 def _map_media_sources(runs: Sequence[TaskRun], docs: Mapping[str, Doc]) -> dict[str, str]:
@@ -218,17 +243,41 @@ def _format_value(run: TaskRun, value: Any) -> str:
     return "" if value is None else run.benchmark.items.spell(value)
 
 
-def _build_answer(
-    run: TaskRun, doc: Doc, outcome: Outcome, verdict: str | None, shows_data: bool
-) -> Answer:
-    """Returns a run's verdict, parsed answer, reply and reasoning for one document. The last two
-    are empty unless `shows_data` is set, since they may quote private data."""
-    replies = run.scored.replies[doc["id"]] if shows_data else []
-    text = " | ".join(reply.refusal or reply for reply in replies)
-    reasoning = " | ".join(reply.reasoning for reply in replies if reply.reasoning)
-    parsed = _truncate(_format_value(run, outcome.get("picked")), _MAX_REPLY)
-    verdict = verdict or _classify_outcome(run, doc, outcome)
-    return verdict, parsed, _truncate(text, _MAX_REPLY), _truncate(reasoning, _MAX_REASONING)
+def _format_observation(value: Any, estimator: stats.Estimator) -> str:
+    """Returns one item's value of a metric as text, or "" if the value has an unknown shape."""
+    if isinstance(value, Real):
+        return f"{value:.6g}"
+    if not (isinstance(value, tuple | list) and len(value) == 2):
+        return ""
+    first, second = map(_format_numbers, value)
+    if estimator is stats.RATIO:
+        return f"{first} of {second}"
+    return f"{first} against {second}" if first and second else first
+
+
+def _format_numbers(value: Any) -> str:
+    """Returns a number, or a list of numbers, as text. Anything else gives ""."""
+    numbers = value if isinstance(value, tuple | list) else [value]
+    return ", ".join(f"{number:.6g}" for number in numbers if isinstance(number, Real))
+
+
+def _build_answers(run: TaskRun, scored: Scored, shows_data: bool) -> dict[str, Answer]:
+    """Returns the answer to each document, without its score. Replies and reasoning are left out
+    unless `shows_data` is set, since they may quote private data."""
+    verdicts, has_causes = run.benchmark.items.classify_items(scored), Losses.can_split(run)
+    answers = {}
+    for doc, outcome in scored.marked():
+        replies = scored.replies[doc["id"]] if shows_data else []
+        text = " | ".join(reply.refusal or reply for reply in replies)
+        reasoning = " | ".join(reply.reasoning for reply in replies if reply.reasoning)
+        answers[doc["id"]] = Answer(
+            verdict=verdicts[doc["id"]],
+            reading=_truncate(_format_value(run, outcome.get("picked")), _MAX_REPLY),
+            reply=_truncate(text, _MAX_REPLY),
+            reasoning=_truncate(reasoning, _MAX_REASONING),
+            cause=classify_loss(outcome) if has_causes else "",
+        )
+    return answers
 
 
 def _truncate(text: str, length: int) -> str:
@@ -236,18 +285,3 @@ def _truncate(text: str, length: int) -> str:
     return (
         text if len(text) <= length else f"{text[:length]}… (the run's samples file has the rest)"
     )
-
-
-def _classify_outcome(run: TaskRun, doc: Doc, outcome: Outcome) -> str:
-    """Returns the word that the browser shows for an outcome, such as "correct" or "unparsed"."""
-    if doc["id"] in run.scored.unfinished.by_id:
-        return "unfinished"
-    if hook := run.benchmark.items.verdict:
-        return hook(outcome)
-    metric = run.scored.metric
-    is_pass_fail = run.scored.limits == SHARE and metric.higher_is_better is not None
-    if is_pass_fail and (observed := metric.observe(doc, outcome)) in (0, 1):
-        if observed == metric.higher_is_better:
-            return "correct"
-        return "unparsed" if outcome.get("unparsed") else "wrong"
-    return "unparsed" if outcome.get("unparsed") else "rated"

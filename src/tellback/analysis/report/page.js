@@ -19,8 +19,8 @@ function drawBoard(view) {
     grids.all.classList.toggle("stacked", !fits() && grids.all.querySelectorAll("tbody tr").length < 7);
     shown = lookUp(grids, view.get("columns")) ?? (fits() ? grids.all : grids.headlines);
     for (const grid of Object.values(grids)) grid.hidden = grid !== shown;
-    for (const copies of document.querySelectorAll("[data-copies]")) {
-      copies.hidden = grids[copies.dataset.copies] !== shown;
+    for (const part of document.querySelectorAll("[data-belongs-to]")) {
+      part.hidden = grids[part.dataset.belongsTo] !== shown;
     }
     const button = document.getElementById("columns");
     button.value = shown === grids.all ? "headlines" : "all";

@@ -4,36 +4,30 @@ import base64
 import hashlib
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from more_itertools import unique_everseen
+from more_itertools import flatten, unique_everseen
 
-from tellback.analysis.columns import AVERAGE
+from tellback.analysis.average import choose_board_columns
+from tellback.analysis.columns import RankedColumn
 from tellback.analysis.comparability import align_runs
 from tellback.analysis.grouping import group_by_kind
 from tellback.analysis.media import get_moved_path
-from tellback.analysis.ranking import rank_by_headline
-from tellback.analysis.report.items import Gallery, build_browser_data
-from tellback.analysis.report.sections import (
-    HtmlTable,
-    build_items_url,
-    build_section,
-    build_section_keys,
-)
-from tellback.analysis.scoreboard import (
-    Scoreboard,
-    ScoreboardColumn,
-    build_scoreboard_table,
-    tabulate,
-)
+from tellback.analysis.ranking import Ranking, rank_by_headline
+from tellback.analysis.report.gallery import Gallery
+from tellback.analysis.report.html_table import HtmlTable
+from tellback.analysis.report.items import build_browser_data
+from tellback.analysis.report.links import build_items_url, collect_item_scores, link_cell
+from tellback.analysis.report.sections import SectionBuilder, build_section_keys
+from tellback.analysis.report.svg import Palette
+from tellback.analysis.scoreboard import Scoreboard, build_scoreboard_table, tabulate
 from tellback.analysis.verdicts import Sentence
 from tellback.results import kinds
 from tellback.tasks.benchmark import Section, TaskRun
 from tellback.utils.errors import join_few
 from tellback.utils.names import shorten_names
-from tellback.utils.plots import Link
 from tellback.utils.render.cells import RunName, Score, format_cell
 from tellback.utils.render.tables import select_columns
 
@@ -86,41 +80,41 @@ def render_report(runs: Sequence[TaskRun], settings: ReportSettings) -> str:
         run.benchmark.is_private for run in runs
     )
     alignment = align_runs(runs, allow_different=True, vary=settings.vary)
-    runs, board = (
-        alignment.runs,
-        tabulate(alignment, settings.columns, with_examples=not hides_private_data),
-    )
+    runs, chosen = alignment.runs, choose_board_columns(alignment, settings.columns)
+    board = tabulate(alignment, settings.columns, with_examples=not hides_private_data)
     groups, labels = group_by_kind(runs), shorten_names([row["run"] for row in board["rows"]])
     gallery, sections, brief = Gallery(), [], board["typed_brief_notes"]
     for note in brief:
         if note["kind"] == kinds.NOT_ALIKE.name:
             logger.warning("%s", note["text"])
     rankings = list(map(rank_by_headline, groups))
-    leading = (name for ranking in rankings for name in ranking.ranked[:_FEATURED])
-    colour_order = [labels[name] for name in unique_everseen([*leading, *labels])]
-    for key, task_runs, ranking in zip(build_section_keys(groups), groups, rankings, strict=True):
-        benchmark = task_runs[0].benchmark
-        by_name = {run.name: run for run in task_runs}
-        featured = [by_name[name] for name in unique_everseen([*ranking.ranked, *by_name])]
-        shows_data = settings.with_private_data or not benchmark.is_private
-        section = Section(task_runs, runs, shows_data, featured[:_FEATURED], labels)
+    featured_runs = list(map(_choose_featured_runs, groups, rankings))
+    palette = Palette(labels[run.name] for run in flatten(featured_runs))
+    cell_urls: list[dict[str, str]] = []  # for each column of the main table, by checkpoint
+    parts = zip(build_section_keys(groups), groups, rankings, featured_runs, strict=True)
+    for key, task_runs, ranking, featured in parts:
+        first = task_runs[0]
+        shows_data = settings.with_private_data or not first.benchmark.is_private
+        section = Section(task_runs, runs, shows_data, featured, labels)
+        columns = [column for column in flatten(chosen.blocks) if first in column.runs]
+        cell_urls += [_build_cell_urls(column, key, shows_data=shows_data) for column in columns]
         browser, picture_notes = build_browser_data(
-            replace(section, runs=[run.whole for run in task_runs]),
+            section,
+            collect_item_scores(task_runs, columns),
             gallery,
-            get_moved_path(settings.data, task_runs[0]),
+            get_moved_path(settings.data, first),
         )
         for picture_note in picture_notes:
             if picture_note.level == "warning":
-                problem = picture_note.with_stage(task_runs[0].own_title or task_runs[0].task)
+                problem = picture_note.with_stage(first.own_title or first.task)
                 brief.append(problem.serialise())
                 logger.warning("%s", problem.text)
-        mismatches = alignment.list_mismatches(task_runs)
-        sections.append(build_section(key, section, ranking, browser, colour_order, mismatches))
+        sections.append(SectionBuilder(key, section, ranking, alignment, palette).build(browser))
     script = "\n".join((_FOLDER / name).read_text(encoding="utf-8") for name in _SCRIPTS)
     template = build_template_environment().get_template("page.html")
     return template.render(
         title=join_few(labels.values(), 3),
-        overview=_build_overview(board, {shown.title: shown.key for shown in sections}),
+        overview=_build_overview(board, cell_urls),
         warnings=[note["text"] for note in brief if note["level"] == "warning"],
         notes=[note["text"] for note in brief if note["level"] != "warning"],
         full_notes=board["notes"],
@@ -131,23 +125,39 @@ def render_report(runs: Sequence[TaskRun], settings: ReportSettings) -> str:
     )
 
 
-def _build_overview(board: Scoreboard, keys: Mapping[str, str]) -> Overview:
-    """Builds the first screen, with each cell linked to its items. `keys` maps titles to
-    sections."""
-    table, columns = build_scoreboard_table(board), dict(enumerate(board["columns"], 1))
+def _choose_featured_runs(runs: Sequence[TaskRun], ranking: Ranking) -> list[TaskRun]:
+    """Returns the best few runs. Those that a race stopped follow the ranked ones, first by how far
+    they got and then by their score."""
+    by_name, sign = {run.name: run for run in runs}, -1 if ranking.higher_is_better is False else 1
 
-    def build_cell_url(column: ScoreboardColumn, run: str) -> str:
-        """Returns the item browser's URL for one run's cell in a scoreboard column."""
-        groups = {column["group"]: column["name"]} if column["group"] else {}
-        return build_items_url(keys[column["title"]], Link(run, groups))
+    def get_race_standing(run: TaskRun) -> tuple[int, float]:
+        score = ranking.observed[run.name].estimate
+        return score.clusters, sign * (score.value or 0)
+
+    stopped = (run for run in runs if run.is_out_of_the_race)
+    ordered = [by_name[name] for name in ranking.ranked]
+    ordered += sorted(stopped, key=get_race_standing, reverse=True)
+    return list(unique_everseen([*ordered, *runs]))[:_FEATURED]
+
+
+def _build_cell_urls(column: RankedColumn, section: str, *, shows_data: bool) -> dict[str, str]:
+    """Returns the URL of the items behind each of a column's cells that has one, by checkpoint."""
+    links = {name: link_cell(column, name, shows_data=shows_data) for name in column.observed}
+    return {name: build_items_url(section, link) for name, link in links.items() if link}
+
+
+def _build_overview(board: Scoreboard, cell_urls: Sequence[Mapping[str, str]]) -> Overview:
+    """Builds the first screen. The average has no links, since no single list is behind it."""
+    table, columns = build_scoreboard_table(board), dict(enumerate(board["columns"], 1))
+    urls = dict(enumerate(cell_urls, 1))
 
     def build_html_table(indices: Sequence[int]) -> HtmlTable:
         """Builds a table of these scoreboard columns, with each score linked to its items."""
         links = {
-            (row_index, column_index): build_cell_url(columns[index], row["run"])
+            (row_index, column_index): urls[index][row["run"]]
             for row_index, row in enumerate(board["rows"])
             for column_index, index in enumerate(indices, 1)
-            if row["cells"][index - 1] and columns[index]["key"] != AVERAGE
+            if row["run"] in urls.get(index, {})
         }
         return HtmlTable(select_columns(table, indices), links)
 

@@ -1,19 +1,21 @@
 """A task's scores and baselines in the report, as a table and as figures."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import inf
 
-from more_itertools import unique_everseen
+from more_itertools import all_equal, unique_everseen
 
 from tellback.analysis.baselines import (
     find_submitted_system,
+    get_ranked_scores,
     list_baselines,
     list_fixed_baselines,
 )
 from tellback.analysis.grouping import group_by_training_run
 from tellback.analysis.lengths import compute_mean_length, get_truncated_scores
 from tellback.analysis.ranking import Ranking
+from tellback.analysis.report.links import ALL_ITEMS, list_hidden_groups, name_headline
 from tellback.results.controls import Baseline
 from tellback.tasks.benchmark import Section, TaskRun
 from tellback.tasks.metrics import SHARE
@@ -37,14 +39,19 @@ class _ScoreRow:
     n: int | None = None
     run: TaskRun | None = None
     is_ranked: bool = False  # the run is ranked by this row
+    link: Link | None = None
 
 
-def _build_baseline_row(baseline: Baseline) -> _ScoreRow:
-    """Returns a baseline's row of the scores table: its estimate, or else its fixed value."""
+def _build_baseline_row(baseline: Baseline, run: TaskRun | None = None) -> _ScoreRow:
+    """Returns the row of a baseline, with its estimate or else its fixed value. `run` is the run
+    that the baseline belongs to."""
     if baseline.observed is None:
         return _ScoreRow(baseline.label, "control", baseline.fixed_value)
     estimate = baseline.observed.estimate
-    return _ScoreRow(baseline.label, "control", estimate.value, estimate.ci95, estimate.n)
+    link = Link(run.name, score=baseline.label) if run and not baseline.is_separate_task else None
+    return _ScoreRow(
+        baseline.label, "control", estimate.value, estimate.ci95, estimate.n, link=link
+    )
 
 
 def _list_score_rows(section: Section, names: Mapping[str, str]) -> list[_ScoreRow]:
@@ -53,13 +60,14 @@ def _list_score_rows(section: Section, names: Mapping[str, str]) -> list[_ScoreR
     rows, controls, system = [], [], find_submitted_system(section.runs)
     for run in section.runs:
         score, name = run.scored.score(), names.get(run.name, run.name)
+        link = Link(run.name, score=ALL_ITEMS if score.value is None else name_headline(run))
         rows.append(
-            _ScoreRow(name, "checkpoint", score.value, score.ci95, score.n, run, not system)
+            _ScoreRow(name, "checkpoint", score.value, score.ci95, score.n, run, not system, link)
         )
         for baseline in list_baselines(run):
             if baseline.word_limit:  # these have a separate figure and table
                 continue
-            row, label = _build_baseline_row(baseline), baseline.label
+            row, label = _build_baseline_row(baseline, run), baseline.label
             if baseline.is_ranked:
                 rows.append(
                     replace(
@@ -112,11 +120,16 @@ def build_scores_table(section: Section, ranking: Ranking) -> Table:
     return Table(title=title, columns=columns, rows=rows)
 
 
+def list_score_links(section: Section) -> list[Link | None]:
+    """Returns the link of each row of the scores table."""
+    return [row.link for row in _list_score_rows(section, {})]
+
+
 def plot_scores(section: Section) -> list[Plot]:
     """Plots the score and 95% interval of each run and baseline."""
     rows = [
         plots.interval_row(row.label, row.kind, row.value, row.ci95)
-        | ({"link": Link(row.run.name), "tip": row.run.name} if row.run else {})
+        | {"link": row.link, "tip": row.run.name if row.run else row.label}
         for row in _list_score_rows(section, section.labels)
     ]
     lows, highs = zip(*(run.scored.limits for run in section.runs), strict=True)
@@ -128,13 +141,15 @@ def plot_truncated_scores(section: Section, ranking: Ranking) -> list[Plot]:
     """Plots each featured run's score against its mean caption length under each word limit."""
     rows = []
     for run in (run for run in section.featured if get_truncated_scores(run)):
+        names: dict[float, str] = {c.word_limit: c.label for c in run.controls if c.word_limit}
         for limit, observed in [*get_truncated_scores(run).items(), (inf, run.scored.observed())]:
+            link = Link(run.name, score=names.get(limit))
             score = observed.estimate
             how = "whole" if limit == inf else f"cut to {limit} words"
             tip = f"{run.name}, {how}: {ranking.unit.format_value(score.value)}"
             rows.append(
                 plots.interval_row(run.name, section.labels[run.name], score.value, score.ci95)
-                | {"step": compute_mean_length(run, limit), "link": Link(run.name), "tip": tip}
+                | {"step": compute_mean_length(run, limit), "link": link, "tip": tip}
             )
     title, axis = "Score with shortened captions", section.runs[0].scored.metric.axis_title
     return plots.curves(title, rows, axis, percent=ranking.is_share, x="mean words in a caption")
@@ -145,29 +160,34 @@ def plot_scores_by_step(section: Section, ranking: Ranking) -> list[Plot]:
     curves = group_by_training_run(section.runs)
     if not any(len({run.step for run in runs}) > 1 for runs in curves.values()):
         return []
-    short_names = shorten_names(list(curves))
-    rows = [
-        plots.interval_row(run.name, short_names[name] or "others", score.value, score.ci95)
-        | {
-            "step": run.step,
-            "link": Link(run.name),
-            "tip": f"{run.name}: {ranking.unit.format_value(score.value)}",
-        }
-        for name, runs in curves.items()
-        for run, score in ((run, ranking.observed[run.name].estimate) for run in runs)
-    ]
+    short_names, system = shorten_names(list(curves)), find_submitted_system(section.runs)
+    has_samples, rows = have_different_sizes(section.runs), []
+    for name, runs in curves.items():
+        for run in runs:
+            score = get_ranked_scores(run, system).estimate
+            row = plots.interval_row(
+                run.name, short_names[name] or "others", score.value, score.ci95
+            )
+            row |= {"step": run.step, "link": Link(run.name, score=system)}
+            row["tip"] = f"{run.name}: {ranking.unit.format_value(score.value)}"
+            if has_samples:
+                row["note"] = f"n = {score.n:,}"
+            rows.append(row)
     axis = section.runs[0].scored.metric.axis_title
-    is_raced = any(run.is_out_of_the_race for run in section.runs)
-    title = "Score against step, " + (
-        "each on its own sample" if is_raced else "with 95% intervals"
-    )
-    return plots.curves(title, rows, axis, percent=ranking.is_share)
+    detail = "each on its own sample" if has_samples else "with 95% intervals"
+    return plots.curves(f"Score against step, {detail}", rows, axis, percent=ranking.is_share)
+
+
+def have_different_sizes(runs: Sequence[TaskRun]) -> bool:
+    """Returns whether the runs cover different numbers of images or other clusters."""
+    return not all_equal(len({doc["cluster"] for doc in run.scored.docs}) for run in runs)
 
 
 def plot_scores_by_group(section: Section) -> list[Plot]:
     """Plots a bar chart for each group, such as `category`. These are the default figures."""
     figures, first = [], section.runs[0]
-    for group in first.scored.groups if section.shows_data else []:
+    hidden = list_hidden_groups(first, shows_data=section.shows_data)
+    for group in (group for group in first.scored.groups if group not in hidden):
         rows = [
             {"label": label, "run": section.labels[run.name], "value": part.estimate.value}
             | {"link": Link(run.name, {group: label}), "tip": f"{label}: n = {part.estimate.n:,}"}

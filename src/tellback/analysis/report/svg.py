@@ -1,9 +1,8 @@
 """Renders a plot as standalone SVG with links, without a browser or network."""
 
 import textwrap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from html import escape
-from itertools import cycle
 from typing import Any
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
@@ -11,12 +10,12 @@ from xml.etree.ElementTree import Element, SubElement
 from tellback.analysis.report.drawing import RENDERER
 from tellback.utils.plots import Link, Plot
 
-# After Okabe and Ito, for people with colour blindness. Olive replaces black, for dark mode.
-# The others are from Paul Tol's schemes.
+# From Okabe and Ito's and Paul Tol's schemes for colour blindness, without the verdicts' colours.
 _COLORS = (
-    *("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#999933"),
-    *("#AA4499", "#44AA99", "#CC3311", "#6666CC", "#DDCC77", "#A6761D", "#888888"),
+    *("#0072B2", "#E69F00", "#AA4499", "#56B4E9", "#999933", "#6666CC", "#CC79A7", "#A6761D"),
+    *("#DDCC77", "#77AADD", "#FFAABB", "#BBCC33"),
 )
+_GOLDEN_RATIO = 0.618  # steps of this share of the colour wheel never repeat a hue
 _CONFIG = {
     "view": {"stroke": None},
     "padding": {"left": 20, "right": 20, "top": 5, "bottom": 5},  # room for a wider fallback font
@@ -32,18 +31,40 @@ _TITLE_WIDTH = 56
 UrlBuilder = Callable[[Link], str]
 
 
-def render_plot(
-    plot: Plot, subtitle: str, build_url: UrlBuilder, checkpoints: Sequence[str]
-) -> str:
-    """Renders a plot as SVG with tooltips and links. The labels in `checkpoints` get fixed
-    colours."""
+class Palette:
+    """Gives each series, such as a checkpoint or a control, one colour in the whole report."""
+
+    def __init__(self, first_series: Iterable[str] = ()) -> None:
+        """`first_series` get the colours that are easiest to tell apart."""
+        self._colours: dict[str, str] = {}
+        self._aliases: dict[str, str] = {}
+        for name in first_series:
+            self.get_colour(name)
+
+    def add_alias(self, alias: str, name: str) -> None:
+        self._aliases[alias] = name
+
+    def get_colour(self, name: str) -> str:
+        """Returns a series' colour. A new series gets a colour that no other has."""
+        name, count = self._aliases.get(name, name), len(self._colours)
+        if name in self._colours:
+            return self._colours[name]
+        if count < len(_COLORS):
+            self._colours[name] = _COLORS[count]
+        else:
+            self._colours[name] = f"hsl({count * _GOLDEN_RATIO % 1 * 360:.1f}, 45%, 60%)"
+        return self._colours[name]
+
+
+def render_plot(plot: Plot, subtitle: str, build_url: UrlBuilder, palette: Palette) -> str:
+    """Renders a plot as SVG with tooltips and links."""
     # Vega writes a mark's description into the SVG, which lets us find the mark's row.
     values = [
         {key: _sanitize(value) for key, value in row.items() if key not in ("link", "tip")}
         | {"origin": f"{_ROW_PREFIX}{index}"}
         for index, row in enumerate(plot.rows)
     ]
-    spec = _tag_marks(_assign_colours(plot, checkpoints)) | {
+    spec = _tag_marks(_assign_colours(plot, palette)) | {
         "data": {"values": values},
         "title": {"text": _wrap_title(plot.title), "subtitle": _wrap_title(subtitle)},
         "config": _CONFIG,
@@ -63,17 +84,15 @@ def render_plot(
     return ElementTree.tostring(root, encoding="unicode")
 
 
-def _assign_colours(plot: Plot, checkpoints: Sequence[str]) -> dict[str, Any]:
-    """Returns the plot's spec with a fixed colour for each checkpoint. Any other series, such as a
-    control, takes a colour from the far end of the palette."""
+def _assign_colours(plot: Plot, palette: Palette) -> dict[str, Any]:
+    """Returns the plot's spec with the palette's colour for each series."""
     colour = plot.spec.get("encoding", {}).get("color", {})
     if colour.get("field") != "run":
         return plot.spec
-    fixed, spare = dict(zip(checkpoints, cycle(_COLORS))), cycle(reversed(_COLORS))
     names = list(dict.fromkeys(row["run"] for row in plot.rows))
     scale = {
         "domain": list(map(_sanitize, names)),
-        "range": [fixed.get(n) or next(spare) for n in names],
+        "range": list(map(palette.get_colour, names)),
     }
     return plot.spec | {"encoding": plot.spec["encoding"] | {"color": colour | {"scale": scale}}}
 
