@@ -1,4 +1,4 @@
-"""Time a sweep as whole commands: `tellback run` on each back end, and a plain vLLM script.
+"""Time a sweep as whole commands: `tellback run` on each backend, and a plain vLLM script.
 
     python perf/gpu_check.py [--tiny] [--ways hf vllm plain] [--checkpoints 3] [--workload FOLDER]
 
@@ -31,7 +31,7 @@ from tabulate import tabulate
 
 HERE = Path(__file__).parent
 TITLES = {
-    "hf": "tellback run, default back end",
+    "hf": "tellback run, default backend",
     "vllm": "tellback run, vLLM",
     "plain": "Plain vLLM script",
 }

@@ -46,7 +46,8 @@ def test_the_demo_scores_every_benchmark_and_says_that_it_is_a_demo(cli, tmp_pat
     assert "synthetic" in results[-1]["calibration"]["notes"][0]
     page = (tmp_path / results[0]["files"]["report"]).read_text()
     first_screen = re.sub('data-copy="[^"]*"', "", page.partition("Every warning and note")[0])
-    assert first_screen.count("This is a demo set") == 5
+    assert first_screen.count("[a] This is a demo set") == first_screen.count("demo set") > 0
+    assert first_screen.count("intervals are rough") == 1
     assert "version only" in first_screen
 
 

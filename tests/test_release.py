@@ -71,6 +71,12 @@ def _is_zero(value):
     return value is not None and round(value, 9) == 0
 
 
+def list_verdict_facts(line):
+    """The subject, the leader and the figures of a verdict's first sentence."""
+    sentence = re.split(r"\. [A-Z]", line)[0]
+    return re.match(r".*?: [\w-]+", sentence)[0], re.findall(r"[+-]?\d+\.\d+", sentence)
+
+
 def questions_in(folder, entry):
     docs = [row["doc"] for row in read_lines(Path(folder, entry["files"]["samples"]))][::-1]
     return {d["id"]: {k: v for k, v in d.items() if k not in ("inputs", "tellback")} for d in docs}
@@ -209,7 +215,8 @@ def test_a_stored_sweep_resumes_without_a_request(enter, name):
     assert swept["failed"] == {}
     assert_same_figures(swept["table"], then)
     lines = (table["verdict"].split("\n") for table in (swept["table"], then))
-    assert all(now.startswith(old) for now, old in zip(*lines, strict=True))
+    for now, old in zip(*lines, strict=True):  # the words may change, but not who leads or by what
+        assert list_verdict_facts(now) == list_verdict_facts(old)
 
 
 @pytest.mark.parametrize("name", WITH_A_SWEEP)
@@ -234,6 +241,9 @@ def test_a_stored_race_resumes_without_a_request(enter):
     then = json.loads(Path("tables.json").read_text())["table race"]
     raced = release.race(never)
     assert raced["failed"] == {}
+    # Running the race again adds the test that stopped each row to its footnote.
+    for mark, text in raced["table"]["footnotes"].items():
+        raced["table"]["footnotes"][mark] = re.sub(r" \(.* 95% interval .*\)", "", text)
     assert_same_figures(raced["table"], then)
 
 
@@ -371,7 +381,7 @@ def test_each_hook_of_that_benchmark_is_served(enter):
     table = tellback.table("views", **outside)
     assert [column["name"] for column in table["columns"]] == ["error", "itself", "emb", "nat"]
     assert list(table["footnotes"].values()) == ["Counted twice."]
-    assert "guessing would get 1.500" in table["verdict"]
+    assert "chance 1.500" in table["verdict"]
     assert any(note.startswith("Aside.") for note in table["notes"])
     page = Path("views/report.html").read_text()
     assert all(words in page for words in ("a careful person", "Count nat_1", "First replies"))

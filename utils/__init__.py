@@ -1,1 +1,1 @@
-"""Helpers that depend on no benchmark and no back end."""
+"""Helpers that depend on no benchmark and no backend."""

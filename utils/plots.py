@@ -113,11 +113,13 @@ def curves(
     ]
     if any("note" in row for row in rows):
         mark = {"type": "text", "dy": -9, "fontSize": 9}
-        layers.append({"mark": mark, "encoding": {"y": y, "text": {"field": "note"}}})
+        text = {"y": y, "text": {"field": "note"}, "color": {"value": "#778"}}
+        layers.append({"mark": mark, "encoding": text})
     step = _encode_number("step", x, scale={"zero": False, "nice": False, "padding": 8})
     whole_numbers_only = "datum.value % 1 ? '' : datum.label"
     step["axis"] |= {"tickCount": 4, "format": ",~f", "labelExpr": whole_numbers_only}
-    color = _RUN | ({} if len({row["run"] for row in rows}) > 1 else {"legend": None})
+    legend = {"symbolOpacity": 1} if len({row["run"] for row in rows}) > 1 else None
+    color = _RUN | {"legend": legend}
     spec = {"width": 230, "height": 95, "encoding": {"x": step, "color": color}, "layer": layers}
     return _make_plot(title, _drop_null_values(rows), spec)
 

@@ -99,7 +99,7 @@ def test_a_row_without_one_of_the_columns_has_a_dash(tmp_path):
     runs = score(tmp_path, "first", [1, 1, 1, 1], "b")
     board = table(runs)
     assert get_values(board, "average") == {"a": 0.375, "b": None}
-    assert "no average for b" in board["typed_verdict"][-1]["text"]
+    assert "a column is missing for b" in board["typed_verdict"][-1]["text"]
     with pytest.raises(InputError, match="Fewer than two"):
         tellback.compare(runs, metric="average")
     assert get_values(table(runs, "answers@first,average"), "average") == {"a": 0.25, "b": 1}

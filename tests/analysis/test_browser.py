@@ -48,7 +48,7 @@ def expect_items(page, count):
 
 def test_the_first_screen_answers_and_the_navigation_stays(page, report):
     page.goto(report)
-    expect(page.locator(".sentences li").first).to_contain_text("step-1200 leads with")
+    expect(page.locator(".sentences li").first).to_contain_text("step-1200 leads, but")
     for part in (".sentences", ".board table:visible", ".steps figure"):
         expect(page.locator(part).first).to_be_in_viewport(ratio=1)
     assert page.locator(".board tbody th:visible").all_inner_texts() == [
@@ -136,7 +136,7 @@ def test_a_category_and_a_score_lead_to_their_items(page, report):
     expect_items(page, 4)
     page.locator("#captionqa .panel svg .role-axis a", has_text="Colour").click()
     expect_items(page, 24)
-    page.locator(".board tbody tr:visible").first.get_by_role("link").nth(2).click()
+    page.locator(".board tbody tr:visible").first.get_by_role("link").nth(1).click()
     filters, _, _ = view(page)
     assert (filters["a"], filters["group.domain"]) == ("step-80", "document")
     expect_items(page, 48)
@@ -234,8 +234,8 @@ def test_why_it_loses_leads_to_the_lost_questions(page, report):
     page.goto(f"{report}#details.captionqa=step-80")
     page.get_by_role("link", name="stated wrongly").press("Enter")
     filters, _, _ = view(page)
-    assert [filters[name] for name in ("a", "verdict", "b", "verdict_b")] == [
-        *("step-80", "wrong", "step-1200", "correct")
+    assert [filters[name] for name in ("a", "b", "disagree")] == [
+        *("step-80", "step-1200", "scores")
     ]
     expect_items(page, 16)  # Count, on the images from 4 to 19
     expect(page.locator("output")).to_be_focused()

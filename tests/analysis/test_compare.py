@@ -46,10 +46,7 @@ def test_a_pair_on_three_charts_is_too_small_to_test(charts):
     assert [pair["diff"], pair["p"]] == pytest.approx([1 / 3, 0.5])
     assert (pair["ci95"][0] < 0, pair["ci95"][1]) == (True, 1)
     assert (pair["detectable"], pair["too_small"]) == (None, True)
-    assert compared["verdict"].endswith(
-        "With 3 charts, the set is too small to show any difference. If the difference seen here "
-        "is real, about 12 charts would settle it."
-    )
+    assert compared["verdict"].endswith("(p = 0.5; about 12 charts would settle it).")
 
     three = tellback.compare([*runs, charts("same")])
     assert [pair["p_uncorrected"] for pair in three["pairs"]] == pytest.approx([0.5, 1, 0.5])
@@ -201,7 +198,7 @@ def test_repeated_arguments_name_several_checkpoints(encqa, serve, cli, tmp_path
         *("--model_args", serve(answer_charts).args, "--model_args", serve(better).args),
         *("--output_path", tmp_path / "runs"),
     )
-    assert "scripted-2 leads with 66.7%, but cannot be told apart from scripted-1" in done.stdout
+    assert "scripted-2 leads, but cannot be told apart from scripted-1 (66.7%" in done.stdout
 
 
 def test_a_file_that_is_no_run_is_refused(charts, tmp_path):
@@ -218,7 +215,7 @@ def test_another_metric_is_compared_in_place_of_the_headline(tmp_path, cli):
     (pair,) = compared["pairs"]  # EncQA has no such metric
     assert (pair["metric"], pair["a"]) == ("cannot,official", "strong")
     assert pair["diff"] == pytest.approx((20 - 4) / 96)
-    assert "strong leads with 4.2% (lower is better)" in compared["table"]["verdict"]
+    assert "strong is clearly ahead of weak (4.2%, lower is better;" in compared["table"]["verdict"]
     both = json.loads(
         cli("compare", tmp_path / "sweep", "--metric", "acc,flexible", "--json").stdout
     )

@@ -78,7 +78,12 @@ def test_every_kind_of_note_has_its_effect_in_every_format(encqa, tmp_path, cli)
     shown["json"] = " ".join(board["footnotes"].values())
     for where, text in shown.items():
         typeset = re.sub(r"(?m)^%.*|\\text[a-z]+", "", text) if "\\toprule" in text else text
-        assert [note for note in footnotes if letters(note) not in letters(typeset)] == [], where
+        missing = [note for note in footnotes if letters(note) not in letters(typeset)]
+        if where.endswith(" table"):  # the terminal merges footnotes that differ only in counts
+            merged = [note for note in missing if note.counts and note.counts in text]
+            assert all(letters(note.without_counts) in letters(text) for note in merged)
+            missing = [note for note in missing if note not in merged]
+        assert missing == [], where
     assert set(KINDS) <= {note["kind"] for note in board["typed_notes"]}
     assert [row["cells"][0]["value"] is None for row in board["rows"]] == [False, True]
 
@@ -186,7 +191,7 @@ def test_a_judge_gains_nothing_by_skipping_items(tmp_path):
     cells = [row["cells"][0] for row in board["rows"]]
     assert [cell["n"] for cell in cells] == [36, 36, 0]
     assert (cells[0]["value"], cells[2]["value"]) == (cells[1]["value"], None)
-    assert "half has no score" in board["verdict"]
+    assert "no score for half" in board["verdict"]
     unparsed = tellback.table(tmp_path / "all", tmp_path / "most", columns="unparsed")
     assert [row["cells"][0]["value"] for row in unparsed["rows"]] == [0, 4 / 40]
 
@@ -228,7 +233,7 @@ def test_a_calibrated_sweep_ranks_the_system_that_is_exported(tmp_path):
         (label, True),
     ]
     assert raw["value"] < 0 < calibrated["value"]
-    assert "reversed leads with" in board["verdict"]
+    assert "calibrated with version: reversed leads" in board["verdict"]
     assert swept["scores"][0]["value"] == calibrated["value"]
     detail = {row[0]: row[1] for row in swept["runs"][0]["calibration"]["tables"][0]["rows"]}
     assert detail[label] == pytest.approx(calibrated["value"])
@@ -280,3 +285,18 @@ def test_null_replies_can_be_counted_as_wrong(encqa, tmp_path):
     for option, accuracy in {"allow_unfinished": 0.5, "allow_missing": 1}.items():
         result = tellback.score(*given, data=encqa, options={option: True})
         assert result["metrics"]["acc,flexible"] == accuracy
+
+
+def test_the_terminal_merges_notes_that_several_benchmarks_share(captionqa, encqa, tmp_path, cli):
+    given = scripted(lambda seen: "" if seen.colors[0][0] else "A", "m")
+    given |= {"reader": ScriptedLM(lambda _: "A"), "reader_args": "model=r"}
+    data = {"captionqa": captionqa, "encqa": encqa}
+    tellback.run(list(data), data=data, output_path=tmp_path / "run", report=False, **given)
+    for number, task in enumerate(data, 1):
+        note = vars(KINDS["cut_off"](count=number, total=3 * number, tokens=96))
+        index = json.loads((tmp_path / "run/run.json").read_text())
+        index["tasks"][task]["typed_caveats"].append(note)
+        (tmp_path / "run/run.json").write_text(json.dumps(index))
+    printed = cli("table", tmp_path / "run").stdout
+    assert re.search(r"cut off replies for some items \(\w: 1 of 3; \w: 2 of 6\)\.", printed)
+    assert printed.count("cut off") == printed.count("intervals are rough") == 1

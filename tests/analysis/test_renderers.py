@@ -10,7 +10,7 @@ import pytest
 from rich.console import Console
 
 from tellback.analysis.report.page import build_template_environment
-from tellback.analysis.report.sections import HtmlTable
+from tellback.analysis.report.html_table import HtmlTable
 from tellback.utils.files import to_utf8_json
 from tellback.utils.render import latex
 from tellback.utils.render.cells import (
@@ -185,4 +185,16 @@ def test_a_hooks_uneven_rows_are_drawn():
 def test_a_column_wider_than_the_terminal_loses_no_text():
     name = "a_heading_that_is_wider_than_the_terminal"
     table = Table(title="", columns=["run", Heading(name, "set")], rows=[["step-9", 0.5]])
-    assert terminal_lines(table, 20)[1].split() == ["run", name]
+    lines = terminal_lines(table, 20)
+    assert max(map(len, lines)) <= 20
+    assert name in "".join(lines).replace("run", "").replace(" ", "")
+
+
+@pytest.mark.parametrize("width", [30, 60, 100])
+def test_long_titles_and_names_stay_within_the_terminal(width):
+    columns = [Heading("acc", f"{'a long name of a set ' * 4}{n}", marks=["a"]) for n in range(3)]
+    scores = [Score(0.5, 0.1, Unit.SHARE)] * 3
+    table = Table(title="", columns=["run", *columns], rows=[[RunName("x" * 90), *scores]])
+    lines = [line for line in terminal_lines(table, width) if "standard error" not in line]
+    assert max(map(len, lines)) <= width
+    assert sum("50.0 ± 10.0" in line for line in lines) == 3

@@ -63,7 +63,7 @@ def test_a_judge_stands_beside_its_control_or_is_said_to_lack_it(crai, tmp_path)
 
     result = tellback.run("crai", calibrate=True, output_path=tmp_path / "run", **given)
     page, board = (tmp_path / "run/report.html").read_text(), tellback.table(tmp_path / "run")
-    assert "the calibrated judge our-judge is not better than the control" in page
+    assert "The calibrated judge our-judge is not clearly better than the control" in page
     assert "control is missing" not in page
     cells = dict(zip((c["name"] for c in board["columns"]), board["rows"][0]["cells"], strict=True))
     systems = {
@@ -86,7 +86,7 @@ def test_a_measured_blind_score_is_a_control(captionqa, tmp_path):
     }
     tellback.audit_questions(reader=ScriptedLM(lambda _: "?"), **given)
     tellback.run("captionqa", reader=ScriptedLM(read_colors), **given)
-    assert ">blind</th><td>0.0%" in (tmp_path / "run/report.html").read_text()
+    assert ">blind</a></th><td>0.0%" in (tmp_path / "run/report.html").read_text()
 
 
 @pytest.mark.parametrize(

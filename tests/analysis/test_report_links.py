@@ -210,7 +210,7 @@ def test_every_link_of_every_benchmark(page, runs, marks, tmp_path):
     counts = check_links(page, path, marks)
     assert counts.keys() >= {
         *("overview", "scores", "group", "difference", "gap", "item", "Verdicts by category"),
-        *("Score with shortened captions", "Score against step, each on its own sample"),
+        *("Score with shortened captions", "Score against step, on unequal samples"),
         *("Accuracy by task × encoding", "Judge against human", "Scores with 95% intervals"),
     }
     linked = {dict(parse_qsl(link["url"])).get("score") for link in page.evaluate(READ_LINKS)}

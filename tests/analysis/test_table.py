@@ -56,7 +56,7 @@ def test_rows_are_checkpoints_and_columns_are_headlines_and_domains(folder):
         (True, False),
     ]
     assert (
-        "encqa: checkpoint-1200 leads with 83.3%, but cannot be told apart from checkpoint-900"
+        "encqa: checkpoint-1200 leads, but cannot be told apart from checkpoint-900 (83.3%"
         in board["verdict"]
     )
 
@@ -69,9 +69,7 @@ def test_a_lead_that_could_not_be_tested_does_not_pass_for_a_clear_one(folder, c
 
 def test_a_clear_lead_is_called_so(folder):
     verdict = tellback.table(folder / "checkpoint-80", folder / "checkpoint-900")["verdict"]
-    assert (
-        "checkpoint-900 leads with 75.0%, clearly ahead of checkpoint-80 (+58.3 points" in verdict
-    )
+    assert "checkpoint-900 is clearly ahead of checkpoint-80 (75.0%; +58.3 points" in verdict
 
 
 def test_a_number_has_one_interval_in_every_command(folder):
@@ -181,7 +179,7 @@ def test_a_gap_is_split_into_what_was_left_out_and_what_was_wrong(folder, cli):
     ]
     for order in (runs, runs[::-1]):
         text = " ".join(cli("compare", *order).stdout.split())
-        assert text.index("checkpoint-1200 leads") < text.index("paired differences")
+        assert text.index("checkpoint-1200 is clearly ahead") < text.index("paired differences")
         assert "why checkpoint-80 loses to checkpoint-1200" in text
         assert "left out (cannot answer) +11.7" in text
 

@@ -61,7 +61,7 @@ def test_captions_may_be_a_mapping_or_rows(captionqa, tmp_path):
         ({"data": [{"id": "a", "question": "Which?"}]}, r"line 1.*'answer'"),
         ({"data": {"id": "a", "questions": []}}, r"single row.*data=\[row\]"),
         ({"captions": {"nat_1": "red", "nat_2": None}}, "nat_2"),
-        ({"captions": {"nat_1.png": "red"}}, r"nat_1\.png"),
+        ({"captions": {"nat_9.png": "red"}}, r"nat_9\.png"),
     ],
 )
 def test_bad_values_are_named(captionqa, settings, message):

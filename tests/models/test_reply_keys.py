@@ -33,7 +33,7 @@ CHECKPOINTS = {
     "gemma": lambda folder: tiny.vision_model(folder, "gemma3"),
 }
 SERVED, GREEDY = "local-chat-completions", Decoding()
-# A back end, its arguments, a role, a decoding and a request.
+# A backend, its arguments, a role, a decoding and a request.
 CASES = {
     "as in 0.1.0": ("hf", {"pretrained": "plain"}, "reader", GREEDY, TEXT),
     "as in 0.1.0, sampled": ("hf", {"pretrained": "plain"}, "reader", SAMPLED, TEXT),

@@ -73,8 +73,8 @@ def test_each_checkpoint_stops_where_the_paired_test_says(field, tmp_path):
         right = [is_right(SKILLS[name], index) for index in order[: expected[name]]]
         assert (cell["n"], cell["best"], cell["tied"]) == (expected[name], name == "good", False)
         assert cell["value"] == pytest.approx(np.mean(right), abs=0.003)
-    assert "good leads with" in swept["table"]["verdict"]
-    assert "clearly ahead of all the others" in swept["table"]["verdict"]
+    assert "(95.0%; +20.0 points against close" in swept["table"]["verdict"]
+    assert "good is clearly ahead of all the others" in swept["table"]["verdict"]
     assert not list(field.folder.rglob("earlier"))
 
 
@@ -124,7 +124,7 @@ def test_equal_checkpoints_run_to_the_end(photos, tmp_path):
     swept = Field({"a": 0.6, "b": 0.6001, "c": 0.05}, photos, tmp_path).run(race=True)
     assert (counts(swept)["a"], counts(swept)["b"], counts(swept)["c"] < 200) == (400, 400, True)
     assert "cannot be told apart from" in swept["table"]["verdict"]
-    assert "The race stopped c earlier." in swept["table"]["verdict"]
+    assert "; the race stopped c)." in swept["table"]["verdict"]
 
 
 def test_a_checkpoint_goes_on_in_the_benchmark_where_it_could_win(photos, tmp_path):

@@ -31,33 +31,33 @@ def test_the_verdict_says_when_a_lead_is_only_length(tmp_path):
     verdict = swept(tmp_path, {"long": ALL, "short": "shape is square."}, "3,6,9")["table"][
         "verdict"
     ]
-    assert "long leads with 100.0%, clearly ahead of short" in verdict
+    assert "long is clearly ahead of short (100.0%" in verdict
     assert (
-        "At equal length, with each caption cut to 6 words, its lead over short is gone" in verdict
+        "At equal length, the lead of long over short is gone (captions cut to 6 words" in verdict
     )
     assert "Score with shortened captions" in (tmp_path / "run/report.html").read_text()
-    assert "its lead over short is gone" in tellback.compare(tmp_path / "run")["verdict"]
+    assert "the lead of long over short is gone" in tellback.compare(tmp_path / "run")["verdict"]
     assert {row["6 words"] for row in tellback.items(tmp_path / "run")} == {0, 1}
 
 
 def test_the_verdict_says_when_a_lead_holds(tmp_path):
     verdict = swept(tmp_path, {"full": ALL, "vague": "it looks nice " * 3}, "6")["verdict"]
-    assert "cut to 6 words, it keeps its lead (+25.0 points" in verdict
+    assert "full keeps its lead (captions cut to 6 words; +25.0 points" in verdict
 
 
 @pytest.mark.parametrize(
     ("limits", "expected"),
     [
-        ("6,9", "At equal length, with each caption cut to 6 words, its lead over long is gone"),
-        ("9", "The captions still differ in length there."),
+        ("6,9", "At equal length, the lead of short over long is gone (captions cut to 6 words"),
+        ("9", "With shorter but unequal captions, short keeps its lead"),
     ],
 )
 def test_shorter_captions_that_lead_are_not_called_equally_long(tmp_path, limits, expected):
     rests = {"short": "shape is square.", "long": "shape is square. size is huge. light is even."}
     verdict = swept(tmp_path, rests, limits, "claims_made")["table"]["verdict"]
-    assert "short leads with 100.0%" in verdict
+    assert "short is clearly ahead of long (100.0%" in verdict
     assert expected in verdict
-    assert "At equal length, with each caption cut to 9" not in verdict
+    assert ("At equal length" in verdict) != ("cut to 9" in verdict)
 
 
 def test_the_items_give_a_cut_captions_score_or_none_of_it(tmp_path, caplog):

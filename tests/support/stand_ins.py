@@ -1,4 +1,4 @@
-"""Scripted back ends under the names of the real ones, and the `lm_eval` command in-process."""
+"""Scripted backends under the names of the real ones, and the `lm_eval` command in-process."""
 
 import sys
 from pathlib import Path

@@ -136,7 +136,7 @@ def vision_parts(family, **settings):
 def vision_model(folder, family, generation=None, **settings):
     config, processor = vision_parts(family, **settings)
     model = _network(transformers.AutoModelForImageTextToText, config, generation)
-    # As trained ones, it does not write image markers, which back ends would spell differently.
+    # As trained ones, it does not write image markers, which backends would spell differently.
     markers = set(processor.tokenizer.added_tokens_decoder) - {processor.tokenizer.eos_token_id}
     model.get_output_embeddings().weight.data[sorted(markers)] = 0
     return _saved(folder, model, processor)

@@ -155,7 +155,7 @@ def try_equal_length(folder, seed, is_real):
     long = world.build_model(f"{seed} long", SKILL)
     short = world.build_model(f"{seed} short", LOW_SKILL if is_real else SKILL)
     scripts = {"long": long, "short": lambda seen: " ".join(short(seen).split()[:6])}
-    return "it keeps its lead" in world.run(scripts, options={"word_limits": 6})["table"]["verdict"]
+    return "keeps its lead" in world.run(scripts, options={"word_limits": 6})["table"]["verdict"]
 
 
 def try_audit(folder, seed, is_real):

@@ -58,7 +58,7 @@ def test_the_example_goes_through_every_command(cli, serve, tmp_path):
     assert cli("report", *runs, *mine, "--output_path", tmp_path / "page.html").returncode == 0
     page = (tmp_path / "page.html").read_text()
     assert all(part in page for part in ["45.750", "lower is better", "By thing", "image/webp"])
-    assert "scripted-near leads with" in page
+    assert "scripted-near is clearly ahead" in page
     assert "How many circles" in page
     assert "<th>chance" not in page
 
@@ -102,7 +102,9 @@ def test_a_benchmark_written_from_the_released_docs_is_compared_rightly(captionq
     assert [score["value"] for score in result["scores"]] == pytest.approx([0, 23 / 3])
     (pair,) = result["pairs"]
     assert (pair["diff"], pair["p"]) == pytest.approx((23 / 3, 2 / 2**3))  # three losses of three
-    assert result["table"]["verdict"].startswith("views: exact leads with 0.000 (lower is better)")
+    assert result["table"]["verdict"].startswith(
+        "views: exact leads, but cannot be told apart from wild (0.000, lower is better"
+    )
     assert any("An interval has no width" in note for note in result["notes"])
     assert "First replies" in (tmp_path / "runs/report.html").read_text()
 

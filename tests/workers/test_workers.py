@@ -87,7 +87,7 @@ def test_two_ranks_finish_what_one_began_with_the_same_replies(captionqa, tmp_pa
 
 
 def test_one_rank_raising_ends_them_all(captionqa, tmp_path, monkeypatch):
-    # Rank 1 cannot import the back end; rank 0 would wait on its server for minutes.
+    # Rank 1 cannot import the backend; rank 0 would wait on its server for minutes.
     (tmp_path / "sitecustomize.py").write_text(
         "import os, sys\n"
         "if os.environ.get('RANK') == '1':\n"

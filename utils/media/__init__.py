@@ -1,1 +1,1 @@
-"""Images and clips, decoded as every back end should see them."""
+"""Images and clips, decoded as every backend should see them."""

@@ -1,4 +1,4 @@
-"""Loads images for every back end: upright, RGB, and decoded only while in use."""
+"""Loads images for every backend: upright, RGB, and decoded only while in use."""
 
 import base64
 import hashlib
@@ -77,7 +77,7 @@ class ImageFile:
             with suppress(Exception):
                 ImageOps.exif_transpose(image, in_place=True)
             upright = _convert_to_rgb(image)
-        # A back end must not turn it again, or trip over its metadata.
+        # A backend must not turn it again, or trip over its metadata.
         upright.info = {}
         return upright
 

@@ -49,6 +49,11 @@ class _BriefNote:
     task: str
     runs: list[str]
 
+    @property
+    def merge_key(self) -> tuple[str, str]:
+        """The level, and the sentence that can stand for this note and others like it."""
+        return self.note.level, KINDS[self.note.kind].summary or self.text
+
 
 def _collect_run_notes(run: TaskRun) -> list[Note]:
     """Returns a run's notes. On a custom data set, stage names are replaced, since they would
@@ -129,10 +134,11 @@ def format_brief_notes(notes: Sequence[RunNote], *, is_single_run: bool) -> list
         text = stage + _merge_texts([entry.note for entry in similar])
         by_subject.append(_BriefNote(first, about, text, task, names))
     printed = []
-    for alike in map_reduce(by_subject, lambda b: (b.note.kind, b.note.level, b.text)).values():
+    for (_, shared), alike in map_reduce(by_subject, lambda brief: brief.merge_key).items():
+        text = shared if len(alike) > 1 else alike[0].text
         about = ", ".join(dict.fromkeys(brief.about for brief in alike))
         note = replace(alike[0].note, ids=(), examples=())
-        printed.append(note.serialise(f"{about}: {alike[0].text}"))
+        printed.append(note.serialise(f"{about}: {text}"))
         printed[-1]["task"] = alike[0].task
         printed[-1]["runs"] = list(dict.fromkeys(flatten(brief.runs for brief in alike)))
     return sorted(printed, key=lambda note: note["level"] != "warning")

@@ -107,16 +107,17 @@ def tabulate(
     """Builds the scoreboard of aligned runs: its cells, footnotes, verdicts and notes."""
     runs, vary = alignment.runs, alignment.vary
     kinds, notes, mismatches = group_by_kind(runs), list(extra_notes), dict[TaskRun, list[Note]]()
+    chosen = choose_board_columns(alignment, columns)
+    shown = [block[0].runs for block in chosen.blocks]
     for group in [*group_across_levels(runs), *(kind for kind in kinds if not kind[0].level)]:
         warnings = alignment.list_mismatches(group)
-        notes += collect_notes(group, warnings)
+        if not set(group).isdisjoint(flatten(shown)):
+            notes += collect_notes(group, warnings)
         mismatches |= dict.fromkeys(group, warnings)
     steps = map_reduce(sort_by_checkpoint(runs), lambda run: run.name, lambda run: run.step, first)
     short_names = shorten_names(list(steps))
     rank_agreements = list(compute_rank_agreements(runs, vary)) if vary else []
-    chosen = choose_board_columns(alignment, columns)
     factor_effects = list(describe_factor_effects(runs, short_names))
-    shown = [block[0].runs for block in chosen.blocks]
     sentences = list(
         flatten(describe_standing(kind, short_names, mismatches[kind[0]]) for kind in shown)
     )

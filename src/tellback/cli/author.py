@@ -75,7 +75,7 @@ def audit_reader(
     reader_args: flags.ReaderArgs = None,
     reader_gen_kwargs: flags.ReaderGenKwargs = None,
     second_reader: Annotated[
-        str | None, Option("--second_reader", help="The back end of a second reader to compare.")
+        str | None, Option("--second_reader", help="The backend of a second reader to compare.")
     ] = None,
     second_reader_args: Annotated[
         str | None, Option("--second_reader_args", help="The second reader's arguments.")

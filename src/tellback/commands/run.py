@@ -49,7 +49,7 @@ def _take_parameters_of(
 def run(*args: Any, **kwargs: Any) -> RunOutput:
     """Runs one or more benchmarks. Several results come as a list.
 
-    `model`, `reader` and `checker` are each a harness back end's name, a harness model, or a
+    `model`, `reader` and `checker` are each a harness backend's name, a harness model, or a
     transformers model in memory, which stays usable. `data` may be a list of rows or of several
     sets' paths, and `captions` a mapping from ids to captions. Without `output_path` nothing is
     kept. Several checkpoints, as lists, in the YAML file `models` or as several `captions`, give

@@ -71,18 +71,18 @@ class EvaluateCall:
     limit: float | None = None  # as it was typed, before the harness makes a share a count
 
     def check(self, *, templated: bool, shows_images: bool) -> None:
-        """Raises an InputError if this call's mix of tasks, or its back end, would lose inputs."""
+        """Raises an InputError if this call's mix of tasks, or its backend, would lose inputs."""
         generating = {n: t for n, t in self.tasks.items() if t.OUTPUT_TYPE == "generate_until"}
         with_images = [name for name, t in generating.items() if getattr(t, "MULTIMODAL", False)]
         if text_only := [name for name in generating if with_images and name not in with_images]:
             raise InputError(
                 f"Image tasks ({join_few(with_images)}) and text tasks ({join_few(text_only)}) "
-                "cannot share one call: the back end would drop the images. Run them separately."
+                "cannot share one call: the backend would drop the images. Run them separately."
             )
         stock.check_call(self.lm, templated=templated, shows_images=shows_images)
 
     def choose_video_mode(self, requested: VideoInput) -> VideoMode:
-        """Returns the mode in which this call's back end can receive a clip."""
+        """Returns the mode in which this call's backend can receive a clip."""
         return stock.choose_video_mode(self.lm, requested)
 
     def list_warnings(self) -> list[str]:
@@ -176,7 +176,7 @@ class StockModel:
         return [problem]
 
     def build_context(self, request: Request) -> Any:
-        """Returns a request's prompt in the form that the harness's back end takes."""
+        """Returns a request's prompt in the form that the harness's backend takes."""
         return self._dialogue.render_prompt(request)
 
     def check_lengths(self, contexts: Iterable[tuple[str, Any]]) -> None:

@@ -32,7 +32,7 @@ def check_spec(spec: ModelSpec, *, shows_images: bool) -> None:
     backend = backend_of(spec)
     if spec.in_memory and isinstance(backend, UnknownBackend):
         raise InputError(
-            f"The {spec.role} is a {spec.backend_name}. Give a back end's name, a harness model or "
+            f"The {spec.role} is a {spec.backend_name}. Give a backend's name, a harness model or "
             "a transformers model."
         )
     if shows_images and not takes_images(spec):
@@ -73,15 +73,15 @@ def get_loaded_from(spec: ModelSpec) -> LoadedFrom | None:
 
 
 def _check_no_weights_ignored(spec: ModelSpec) -> None:
-    """Raises if the checkpoint has weights that a back end with its own loader would ignore."""
+    """Raises if the checkpoint has weights that a backend with its own loader would ignore."""
     sources = spec.sources
-    # Such a back end loads the main file of an adapter that `peft` names, and no other.
+    # Such a backend loads the main file of an adapter that `peft` names, and no other.
     adapter = sources.adapter_files[1:] if sources.is_adapter_named else sources.adapter_files
     others = sources.unexplained if sources.weight_files else []
     if ignored := [*(f"{sources.adapter}/{name}" for name in adapter), *others]:
         raise InputError(
             f"--{spec.role} {spec.backend} would not load {join_few(ignored)}. Use the hf or "
-            f"vllm back ends, or name in ignore_weights=PATTERN what is no part of the model."
+            f"vllm backends, or name in ignore_weights=PATTERN what is no part of the model."
         )
 
 
@@ -129,7 +129,7 @@ def resolve_video_mode(spec: ModelSpec, requested: VideoInput) -> VideoMode:
     if requested == "native" and (reason := _explain_no_native_video(spec)):
         raise InputError(
             f"{spec.name} cannot take video_input=native, because {reason}. Use "
-            "video_input=timed_frames, which works on any image back end."
+            "video_input=timed_frames, which works on any image backend."
         )
     return requested
 
@@ -140,7 +140,7 @@ def _explain_no_native_video(spec: ModelSpec) -> str | None:
     is_vllm = backend.runtime == "vllm"
     is_data_parallel = is_vllm and getattr(spec.backend, "data_parallel_size", 1) != 1
     if not backend.takes_native_video or is_data_parallel:
-        return "its back end takes only images"
+        return "its backend takes only images"
     if (defaults := read_checkpoint_defaults(spec)) is None:
         return None
     chat = defaults.chat

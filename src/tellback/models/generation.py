@@ -1,4 +1,4 @@
-"""Generation settings, normalised so that every back end reads them in the same way."""
+"""Generation settings, normalised so that every backend reads them in the same way."""
 
 from collections.abc import Mapping
 from copy import deepcopy
@@ -13,7 +13,7 @@ from tellback.utils.secrets import HIDDEN, looks_like_api_key, wrap_secrets
 
 THINKING_BUDGET = 8192
 _LIMIT_ALIASES = ("max_tokens", "max_new_tokens", "max_completion_tokens")
-# Back ends drop or pass on a name that they do not know, so only a near miss can be refused.
+# Backends drop or pass on a name that they do not know, so only a near miss can be refused.
 _COMMON_NAMES = (
     *("until", "temperature", "max_gen_toks", "do_sample", *_LIMIT_ALIASES, "seed", "stop"),
     *("top_p", "top_k", "min_p", "typical_p", "num_beams", "min_tokens", "min_new_tokens"),
@@ -44,7 +44,7 @@ def parse_fields(model: type[Fields], values: Mapping[str, Any], where: str = ""
 
 
 class Decoding(BaseModel):
-    """Generation settings. Others, such as `top_p`, go to the back end unchanged."""
+    """Generation settings. Others, such as `top_p`, go to the backend unchanged."""
 
     model_config = ConfigDict(extra="allow", frozen=True)
 
@@ -116,7 +116,7 @@ class Decoding(BaseModel):
         return self.with_changes(expected_over=None, may_reply_instead=False)
 
     def without_probabilities(self, why: str) -> Self:
-        """Returns the settings for a back end that gives no token probabilities, for the reason
+        """Returns the settings for a backend that gives no token probabilities, for the reason
         `why`. Raises InputError if the mean of a rating is required."""
         if self.expected_over and not self.may_reply_instead:
             raise InputError(

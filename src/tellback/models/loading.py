@@ -1,4 +1,4 @@
-"""Loads a model through its back end, and holds one model in memory at a time."""
+"""Loads a model through its backend, and holds one model in memory at a time."""
 
 import logging
 from collections.abc import Iterator

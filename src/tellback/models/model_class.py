@@ -13,7 +13,7 @@ def find_model_class(spec: "ModelSpec") -> Any:
     """Returns the class of a model in memory, or the harness's class of the spec's name."""
     if spec.in_memory:
         return type(spec.backend)
-    import lm_eval.models  # which registers the built-in back ends
+    import lm_eval.models  # which registers the built-in backends
     from lm_eval.api.registry import get_model, model_registry
 
     name, role = spec.backend, spec.role
@@ -22,7 +22,7 @@ def find_model_class(spec: "ModelSpec") -> Any:
     if name not in model_registry:
         if "/" in name:
             raise InputError(
-                f"--{role} names a back end, such as hf or vllm. To name a checkpoint, write "
+                f"--{role} names a backend, such as hf or vllm. To name a checkpoint, write "
                 f"--{role}_args pretrained={name}."
             )
         raise unknown_name_error(f"--{role}", name, model_registry)

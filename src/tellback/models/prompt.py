@@ -57,7 +57,7 @@ def check_image_count(lm: object, needed: int) -> None:
     allowed = getattr(lm, "max_images", None)
     if isinstance(allowed, int) and allowed < needed:
         raise InputError(
-            f"A document has {needed} images, but this back end would send only {allowed}. "
+            f"A document has {needed} images, but this backend would send only {allowed}. "
             f"Add max_images={needed} to --model_args."
         )
 

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, field_validator
 from tellback.utils.errors import InputError
 from tellback.utils.secrets import sanitize_arguments, sanitize_value
 
-IN_MEMORY = "in memory"  # in place of a back end's name
+IN_MEMORY = "in memory"  # in place of a backend's name
 UNKNOWN_REVISION = "unknown "  # starts the revision of weights in memory that cannot be hashed
 SERVED = "served"  # in a reply's settings, what its server said that it serves
 ANSWERED_AS = "answered_as"  # in a reply's settings, the model that its response named

@@ -39,7 +39,7 @@ class Reply(str):
     in_reasoning: bool = False  # the reply ended inside its reasoning, so it has no answer
     refusal: str | None = None  # what a server said in place of an answer
     boxed: str = ""  # the part of its text that the model put between box tokens
-    repeats: bool = False  # one token over and over, from a back end that shows no logits
+    repeats: bool = False  # one token over and over, from a backend that shows no logits
     is_missing: bool = False  # a placeholder for a request that failed elsewhere
     mean: float | None = None  # of the rating in its text, under the model's probabilities
     filled_context: bool = False  # a server's context cut it off, before the token limit could
@@ -145,7 +145,7 @@ Batch = dict[str, Reply | Failure]  # by each request's key
 
 
 class Detokenizer:
-    """Decodes generated tokens into a reply, in the same way for every local back end."""
+    """Decodes generated tokens into a reply, in the same way for every local backend."""
 
     def __init__(self, tokenizer: Any, end_marker: str | None) -> None:
         """Finds the special tokens that mark reasoning, which decoding would otherwise drop."""

@@ -1,4 +1,4 @@
-"""Resolves the decoding and chat settings of a stage, so that all back ends apply the same ones."""
+"""Resolves the decoding and chat settings of a stage, so that all backends apply the same ones."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -131,5 +131,5 @@ def _read_end_marker(args: Mapping[str, Any], checkpoint: CheckpointDefaults | N
     if not str(marker).isdigit():
         return str(marker) if marker else None
     if checkpoint is None:
-        raise InputError("This back end returns no token ids. Give think_end_token as text.")
+        raise InputError("This backend returns no token ids. Give think_end_token as text.")
     return str(checkpoint.chat.tokenizer.decode([int(str(marker))]))

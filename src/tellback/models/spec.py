@@ -28,7 +28,7 @@ from tellback.utils.secrets import (
     wrap_secrets,
 )
 
-# The identity depends only on the back end's name, since importing its class takes seconds.
+# The identity depends only on the backend's name, since importing its class takes seconds.
 _CHECKPOINT_BACKENDS = ("hf", "huggingface", "vllm", "sglang")  # prefixes of their names
 _PROCESSOR_BACKENDS = ("hf-multimodal", "vllm-vlm")
 _TEXT_ONLY_BACKENDS = ("hf", "hf-auto", "huggingface", "vllm", "sglang")
@@ -60,7 +60,7 @@ class ModelSpec:
 
     @property
     def in_memory(self) -> bool:
-        """Whether the model was passed as a Python object, and not by a back end's name."""
+        """Whether the model was passed as a Python object, and not by a backend's name."""
         return not isinstance(self.backend, str)
 
     @property
@@ -86,17 +86,17 @@ class ModelSpec:
 
     @property
     def loads_processor(self) -> bool:
-        """Whether the model is a bare torch model, or on a local back end for vision models."""
+        """Whether the model is a bare torch model, or on a local backend for vision models."""
         return self.network is not None or self.backend in _PROCESSOR_BACKENDS
 
     @property
     def name(self) -> str:
-        """The adapter's, model's or checkpoint's name in the arguments, or else the back end's."""
+        """The adapter's, model's or checkpoint's name in the arguments, or else the backend's."""
         return get_model_name(self.args) or self.backend_name
 
     @property
     def has_files(self) -> bool:
-        """Whether the back end loads a checkpoint, which the argument `pretrained` names."""
+        """Whether the backend loads a checkpoint, which the argument `pretrained` names."""
         is_local = not self.in_memory and self.backend.startswith(_CHECKPOINT_BACKENDS)
         return is_local and bool(self.args.get("pretrained"))
 

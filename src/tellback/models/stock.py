@@ -1,4 +1,4 @@
-"""How each back end behaves under the stock `lm_eval`, where the harness sends the requests."""
+"""How each backend behaves under the stock `lm_eval`, where the harness sends the requests."""
 
 import os
 from typing import Any
@@ -17,10 +17,10 @@ def check_call(lm: Any, *, templated: bool, shows_images: bool) -> None:
     """Raises if the harness would lose the images or the chat format of each request."""
     backend = backend_of_model(lm)
     if shows_images and backend.drops_images:
-        raise InputError("This back end takes no images. Use local-chat-completions.")
+        raise InputError("This backend takes no images. Use local-chat-completions.")
     needs_messages = backend.prompt_format == "messages" or (backend.is_server and shows_images)
     if needs_messages and not templated:
-        raise InputError("This back end takes chat messages. Add --apply_chat_template.")
+        raise InputError("This backend takes chat messages. Add --apply_chat_template.")
 
 
 def choose_video_mode(lm: Any, requested: VideoInput) -> VideoMode:
@@ -35,7 +35,7 @@ def choose_video_mode(lm: Any, requested: VideoInput) -> VideoMode:
         return supported[0]
     if requested not in supported:
         raise InputError(
-            f"Under lm_eval, this back end cannot take video_input={requested}. Use `tellback run "
+            f"Under lm_eval, this backend cannot take video_input={requested}. Use `tellback run "
             f"video`, or set video_input to {' or '.join(supported)}."
         )
     return requested

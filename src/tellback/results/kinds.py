@@ -280,7 +280,7 @@ SCORED_FAILURES = NoteKind(
 )
 EMPTY_REPLIES = NoteKind(
     "empty_replies",
-    "{count} of {total} replies are empty.[ Some back ends log a failed request that way.]",
+    "{count} of {total} replies are empty.[ Some backends log a failed request that way.]",
     effect="footnote",
 )
 UNKNOWN_CLUSTERS = NoteKind(
@@ -344,8 +344,9 @@ OTHER_SET = NoteKind(
 )
 FEW_CLUSTERS = NoteKind(
     "few_clusters",
-    f"The errors and intervals are rough, because they rest on under {MIN_TRUSTED_CLUSTERS} "
-    "independent items[ ({count} {noun})].",
+    "With only {count} {noun}, the errors and intervals are rough.",
+    summary=f"With under {MIN_TRUSTED_CLUSTERS} independent items, the errors and intervals "
+    "are rough.",
 )
 UNEVEN_CLUSTERS = NoteKind(
     "uneven_clusters",

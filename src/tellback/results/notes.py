@@ -45,13 +45,14 @@ class NoteKind:
         effect: Effect = "information",
         footnote: str | None = None,  # other wording for under a table, which may use `items`
         is_of_a_sample: bool = False,  # it says that only some of the set was run
+        summary: str | None = None,  # one sentence that stands for several such notes
     ) -> None:
         """Registers a note template in `KINDS`. A plugin's names get its folder as a prefix."""
         # An outside benchmark's kinds are named FOLDER.NAME, so that no two names can collide.
         declared_in = Path(sys._getframe(1).f_code.co_filename).resolve()
         is_ours = any(folder in declared_in.parents for folder in _OUR_FOLDERS)
         self.name = name if is_ours else f"{declared_in.parent.name}.{name}"
-        self.wording, self.footnote = wording, footnote
+        self.wording, self.footnote, self.summary = wording, footnote, summary
         self.level, self.effect = level, effect
         self.is_of_a_sample = is_of_a_sample
         KINDS[self.name] = self

@@ -70,7 +70,7 @@ def merge_with_config(path: str | Path, flags: Keywords) -> Keywords:
 
 
 def _lift_shared_settings(settings: Keywords, flags: Keywords, path: str | Path) -> Keywords:
-    """Moves a back end or processor settings that all entries of `models` share to the top level,
+    """Moves a backend or processor settings that all entries of `models` share to the top level,
     where they apply to new checkpoints too, and where a flag can override them. Raises if flags
     name new checkpoints and the entries disagree on their processor settings."""
     entries = [dict(entry) for entry in settings["models"]]

@@ -55,7 +55,7 @@ class RunSettings:
         Any,
         Flag(
             kind.NAMES,
-            "The back end of the model under test, such as vllm-vlm. [default: hf-multimodal]",
+            "The backend of the model under test, such as vllm-vlm. [default: hf-multimodal]",
         ),
     ] = None
     model_args: Annotated[
@@ -71,7 +71,7 @@ class RunSettings:
         Any,
         Flag(
             kind.TEXT,
-            "The back end of the reader, a text-only model that answers from captions. "
+            "The backend of the reader, a text-only model that answers from captions. "
             "[default: hf]",
         ),
     ] = None
@@ -79,7 +79,7 @@ class RunSettings:
         Arguments, Flag(kind.ARGUMENTS, "The reader's arguments, such as pretrained=NAME.")
     ] = None
     checker: Annotated[
-        Any, Flag(kind.TEXT, "The back end of the checker. [default: hf-multimodal]")
+        Any, Flag(kind.TEXT, "The backend of the checker. [default: hf-multimodal]")
     ] = None
     checker_args: Annotated[
         Arguments,

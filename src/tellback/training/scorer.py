@@ -48,7 +48,7 @@ class CaptionScore(TypedDict):
 class CaptionScorer:
     """Holds one reader, and scores captions with a benchmark's own prompt, parser and score.
 
-    `reader` is a harness back end's name, a harness model, or a transformers model in memory. It is
+    `reader` is a harness backend's name, a harness model, or a transformers model in memory. It is
     loaded at the first call and freed by `close`. Any number of threads may call `score`.
     """
 

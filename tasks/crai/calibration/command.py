@@ -12,7 +12,7 @@ from tellback.judging.records import Calibration
 from tellback.judging.ridge import CONTROL, SYSTEM, JudgedItems
 from tellback.results import kinds, migration
 from tellback.results.encodings import add_encoding_notes
-from tellback.results.notes import Note, add_notes, deduplicate_notes, warning
+from tellback.results.notes import Note, add_notes, warning
 from tellback.results.observed import Observed
 from tellback.stage import Stage
 from tellback.tasks.benchmark import CalibrationFlags, Findings, FollowUp, TaskRun
@@ -163,9 +163,9 @@ def _evaluate_saved_scores(
     stored = migration.upgrade_calibration(read_json(summary))
     findings = build_findings(stored, fitted.covariate, observed, verdict)
     edited = [kinds.EDITED_SCORES(file=str(table))] if run.record.is_edited("calibrated") else []
-    # A table has its own note on too few clusters.
-    notes = [note for note in deduplicate_notes(findings.notes) if note.kind != fit.FEW_PHOTOS.name]
-    return replace(findings, submitted=next(iter(findings.systems)), notes=[*notes, *edited])
+    return replace(
+        findings, submitted=next(iter(findings.systems)), notes=[*findings.notes, *edited]
+    )
 
 
 def _read_levels(run: TaskRun, covariate: str) -> dict[str, str]:

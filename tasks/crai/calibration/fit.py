@@ -13,6 +13,7 @@ from tellback.judging.calibrator import Calibrator
 from tellback.judging.controls import JudgedSet
 from tellback.judging.records import Calibration
 from tellback.judging.ridge import SYSTEM, JudgedItems, check_alpha
+from tellback.results.kinds import FEW_CLUSTERS
 from tellback.results.notes import Note, NoteKind, add_notes
 from tellback.tasks.crai import data
 from tellback.tasks.crai.calibration.judges import CraiJudge
@@ -34,9 +35,10 @@ _UNRATED = dict.fromkeys([*DIMENSIONS, "composite"], np.nan)
 _TRAIN_UNPARSED = NoteKind(
     "train_unparsed", "{count} train item(s) are unparsed and fit only the controls[: {ids}]."
 )
-FEW_PHOTOS = NoteKind(
+_FEW_PHOTOS = NoteKind(
     "few_reference_images",
     "{count} reference images are too few for an interval to be trusted; it takes about {total}.",
+    summary=FEW_CLUSTERS.summary,
 )
 
 
@@ -167,6 +169,6 @@ def predict_split(
     )
     predicted, summary = apply_calibrator(calibrator, judged, judged.is_rated, labels, notes)
     if judged.is_rated.any() and (photos := len(set(judged.items.clusters))) < MIN_TRUSTED_CLUSTERS:
-        add_notes(summary, [FEW_PHOTOS(count=photos, total=MIN_TRUSTED_CLUSTERS)])
+        add_notes(summary, [_FEW_PHOTOS(count=photos, total=MIN_TRUSTED_CLUSTERS)])
     scores = (dict(zip(DIMENSIONS, row, strict=True)) for row in predicted[SYSTEM].tolist())
     return dict(zip(judged.items.ids, scores, strict=True)), summary

@@ -304,7 +304,10 @@ def test_another_judges_verdicts_get_the_table(claims, tmp_path, cli):
         (file := tmp_path / f"{name}.csv").write_text("\n".join(["id,verdict", *cells]))
         result = tellback.score("claims", file, data=claims, output_path=tmp_path / name)
     assert [values(result)[name] for name in ("coverage", "mentioned")] == [0, 0.5]
-    assert "a leads with 100.0%" in cli("compare", tmp_path / "a", tmp_path / "b").stdout
+    assert (
+        "a leads, but cannot be told apart from b (100.0%"
+        in cli("compare", tmp_path / "a", tmp_path / "b").stdout
+    )
 
 
 @pytest.mark.parametrize("denial", ["no", "No.", "not_supported", "false", "No, it does not."])
@@ -337,8 +340,8 @@ def test_a_race_goes_by_both_tasks_and_the_report_shows_each_verdict(tmp_path):
     )
     assert [result["n"] for result in swept["runs"]] == [80, 60, 80, 60]
     verdict = swept["table"]["verdict"]
-    assert "set (claims): true leads with 75.0%, clearly ahead" in verdict
-    assert "set (claims_made): true leads with 100.0%, clearly" in verdict
+    assert "set (claims): true is clearly ahead of liar (75.0%" in verdict
+    assert "set (claims_made): true is clearly ahead of liar (100.0%" in verdict
     page = (tmp_path / "run/report.html").read_text().partition('id="claims_made"')[2]
     data = json.loads(page.partition('type="application/json">')[2].partition("</script>")[0])
     shown = {

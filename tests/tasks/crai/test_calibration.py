@@ -128,7 +128,7 @@ def test_any_column_is_a_covariate_and_an_unseen_level_is_reported(ratings):
     edit(ratings / "dev/captions.tsv", "people", "camels")
     result = calibrate(ratings, covariate="Category")
     assert (result["unseen_levels"], list(result["within"])) == (["camels"], ["camels", "objects"])
-    assert "knows only the category" in result["verdict"]
+    assert "against the category alone" in result["verdict"]
     with pytest.raises(InputError, match=r"line 2: .*'style'"):
         calibrate(ratings, covariate="style")
 
@@ -175,7 +175,9 @@ def simulated_verdict(seed, signal):
 
 
 def test_the_verdict_tells_a_version_prior_from_real_signal():
-    blind = sum("is not better than the control" in simulated_verdict(s, 0) for s in range(60))
+    blind = sum(
+        "is not clearly better than the control" in simulated_verdict(s, 0) for s in range(60)
+    )
     seeing = sum("is better than the control" in simulated_verdict(s, 1) for s in range(30))
     print(f"not better: {blind} of 60; better: {seeing} of 30")
     assert blind >= 54

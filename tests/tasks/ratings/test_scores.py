@@ -90,7 +90,7 @@ def test_several_judges_give_a_row_each_and_a_paired_test(table, cli, tmp_path):
     other = write_table(tmp_path / "judges.csv", read_table(table)[::-1])
     line = ("score", "ratings", "--data", table, "--predictions", other, "--option", "human=MOS")
     line += ("--option", "judge=noise,clip", "--output_path", tmp_path / "out")
-    assert "clip leads with" in cli(*line).stdout
+    assert "clip is clearly ahead of noise" in cli(*line).stdout
     printed, rows = json.loads(cli(*line, "--json").stdout), read_table(table)
     noise, clip = (
         scipy_stats.spearmanr(column(rows, n), column(rows, "mos"))[0] for n in ("noise", "clip")

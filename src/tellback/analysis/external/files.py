@@ -295,7 +295,7 @@ def _build_model_record(content: _ResultsFile, file: _LogFile) -> ModelRecord:
     command = content.config
     try:
         args = parse_arguments_unchecked(command.model_args, "model_args")
-    except InputError:  # a value with a comma, which only some back ends accept
+    except InputError:  # a value with a comma, which only some backends accept
         args = {}
     # The tools name a LoRA adapter on vLLM after its base model, so the arguments go first.
     name = args.get("delta") or get_model_name(args) or content.model_name

@@ -1,5 +1,6 @@
 """A task's scores and baselines in the report, as a table and as figures."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import inf
@@ -81,7 +82,16 @@ def _list_score_rows(section: Section, names: Mapping[str, str]) -> list[_ScoreR
             else:
                 controls.append(row)
     controls += map(_build_baseline_row, list_fixed_baselines(section))
-    return rows + list(unique_everseen(controls, lambda row: (row.label, row.value)))
+    controls = list(unique_everseen(controls, lambda row: (row.label, row.value, row.n)))
+    # Runs on different items, as after a race, have different values of the same control.
+    repeats = Counter(row.label for row in controls)
+    for row in controls:
+        if repeats[row.label] > 1 and row.link and row.link.run:
+            name = names.get(row.link.run, row.link.run)
+            rows.append(replace(row, label=f"{row.label}, for {name}"))
+        else:
+            rows.append(row)
+    return rows
 
 
 def build_scores_table(section: Section, ranking: Ranking) -> Table:
@@ -174,7 +184,7 @@ def plot_scores_by_step(section: Section, ranking: Ranking) -> list[Plot]:
                 row["note"] = f"n = {score.n:,}"
             rows.append(row)
     axis = section.runs[0].scored.metric.axis_title
-    detail = "each on its own sample" if has_samples else "with 95% intervals"
+    detail = "on unequal samples" if has_samples else "with 95% intervals"
     return plots.curves(f"Score against step, {detail}", rows, axis, percent=ranking.is_share)
 
 

@@ -15,7 +15,9 @@ _COLORS = (
     *("#0072B2", "#E69F00", "#AA4499", "#56B4E9", "#999933", "#6666CC", "#CC79A7", "#A6761D"),
     *("#DDCC77", "#77AADD", "#FFAABB", "#BBCC33"),
 )
-_GOLDEN_RATIO = 0.618  # steps of this share of the colour wheel never repeat a hue
+_KIND_COLORS = {"checkpoint": "#4A5F8A", "control": "#8C8C8C"}
+# Further series get hues from blue to magenta. Steps of the golden ratio never repeat one.
+_FIRST_HUE, _HUE_RANGE, _GOLDEN_RATIO = 205, 115, 0.618
 _CONFIG = {
     "view": {"stroke": None},
     "padding": {"left": 20, "right": 20, "top": 5, "bottom": 5},  # room for a wider fallback font
@@ -47,12 +49,13 @@ class Palette:
     def get_colour(self, name: str) -> str:
         """Returns a series' colour. A new series gets a colour that no other has."""
         name, count = self._aliases.get(name, name), len(self._colours)
-        if name in self._colours:
-            return self._colours[name]
+        if colour := _KIND_COLORS.get(name) or self._colours.get(name):
+            return colour
         if count < len(_COLORS):
             self._colours[name] = _COLORS[count]
         else:
-            self._colours[name] = f"hsl({count * _GOLDEN_RATIO % 1 * 360:.1f}, 45%, 60%)"
+            hue = _FIRST_HUE + _HUE_RANGE * (count * _GOLDEN_RATIO % 1)
+            self._colours[name] = f"hsl({hue:.1f}, 55%, {45 + 10 * (count % 3)}%)"
         return self._colours[name]
 
 

@@ -1,4 +1,4 @@
-"""The interface of a back end, with defaults that work for any model of the harness."""
+"""The interface of a backend, with defaults that work for any model of the harness."""
 
 from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
@@ -20,7 +20,7 @@ _DEFAULT_BATCH_SIZE = 32
 class Backend:
     """Validates and loads one kind of harness model. Its engine then generates, and is released.
 
-    A back end holds no state. Shared code adapts to it by the values that it declares.
+    A backend holds no state. Shared code adapts to it by the values that it declares.
     """
 
     runtime: ClassVar[Literal["transformers", "vllm", "server", "other"]] = "other"
@@ -47,7 +47,7 @@ class Backend:
         return self.runtime in ("transformers", "vllm")
 
     def validate(self, spec: ModelSpec) -> None:
-        """Raises InputError if the spec's arguments are wrong for this back end."""
+        """Raises InputError if the spec's arguments are wrong for this backend."""
         parameters = list_constructor_parameters(find_model_class(spec))
         self._check_argument_names(spec, parameters)
         is_supported = self.takes_template_arguments or "enable_thinking" in parameters
@@ -59,7 +59,7 @@ class Backend:
 
     def load(self, spec: ModelSpec) -> Any:
         """Constructs and returns the harness's model."""
-        # Not every back end understands the batch size "auto".
+        # Not every backend understands the batch size "auto".
         placement = {"batch_size": spec.batch_size or 1, "device": spec.device}
         return find_model_class(spec).create_from_arg_obj(build_model_arguments(spec), placement)
 
@@ -75,7 +75,7 @@ class Backend:
 
     def _check_argument_names(self, spec: ModelSpec, parameters: set[str]) -> None:
         """Raises if an argument looks like a misspelling of a constructor parameter or an extra
-        argument. Other names are accepted, because most back ends pass them on."""
+        argument. Other names are accepted, because most backends pass them on."""
         known = parameters | self.extra_arguments
         for name in spec.args.keys() - known:
             if nearest := get_close_matches(name, known, n=1, cutoff=0.86):

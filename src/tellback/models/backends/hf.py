@@ -1,4 +1,4 @@
-"""The transformers back ends. Engines are imported only when needed, since that takes seconds."""
+"""The transformers backends. Engines are imported only when needed, since that takes seconds."""
 
 from typing import Any
 

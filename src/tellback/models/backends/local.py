@@ -1,4 +1,4 @@
-"""What the transformers and vLLM back ends share: both load a checkpoint on this machine."""
+"""What the transformers and vLLM backends share: both load a checkpoint on this machine."""
 
 from abc import ABC, abstractmethod
 from typing import Any
@@ -9,7 +9,7 @@ from tellback.models.spec import ModelSpec
 from tellback.utils.errors import InputError, unknown_name_error
 
 DTYPES = ["auto", "float32", "bfloat16", "float16"]
-# tellback acts on these itself, in the same way for every local back end.
+# tellback acts on these itself, in the same way for every local backend.
 _HANDLED_ARGUMENTS = (
     *THINKING_ARGUMENTS,
     *("processor", "tokenizer", "peft", "lora_local_path", "subfolder"),

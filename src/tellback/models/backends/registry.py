@@ -1,6 +1,6 @@
-"""Maps each of the harness's model classes to a back end.
+"""Maps each of the harness's model classes to a backend.
 
-To add a back end, write a subclass of `base.Backend` in this package and add a line to `_BACKENDS`.
+To add a backend, write a subclass of `base.Backend` in this package and add a line to `_BACKENDS`.
 """
 
 from functools import cache
@@ -33,19 +33,19 @@ _PLAIN_HF_CLASSES = ("HFLM", "HFMultimodalLM", "RepairedHFLM", "RepairedMultimod
 
 
 def backend_of(spec: "ModelSpec") -> "Backend":
-    """Returns the back end for a spec, without loading the model."""
+    """Returns the backend for a spec, without loading the model."""
     return _find_backend(find_model_class(spec))
 
 
 def backend_of_model(lm: object) -> "Backend":
-    """Returns the back end for a loaded harness model."""
+    """Returns the backend for a loaded harness model."""
     model_class: type = type(lm)
     return _find_backend(model_class)
 
 
 @cache
 def _find_backend(model_class: type) -> "Backend":
-    """Returns the back end that is registered for a class or for its nearest ancestor."""
+    """Returns the backend that is registered for a class or for its nearest ancestor."""
     if model_class.__name__ in _PLAIN_HF_CLASSES:
         name = "hf:HfBackend"
     else:

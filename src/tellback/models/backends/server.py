@@ -1,4 +1,4 @@
-"""The back ends that send requests to a server or a hosted API."""
+"""The backends that send requests to a server or a hosted API."""
 
 import re
 from dataclasses import replace
@@ -130,7 +130,7 @@ class AzureBackend(OpenAIBackend):
     """Always refused, because the harness's constructor drops arguments such as the API key."""
 
     def validate(self, spec: ModelSpec) -> None:
-        """Always raises an InputError, which says how to reach Azure with another back end."""
+        """Always raises an InputError, which says how to reach Azure with another backend."""
         raise InputError(
             f"lm-eval's {spec.backend} drops its arguments, so tellback does not use it. Write "
             f"--{spec.role} local-chat-completions {spec.flag} "

@@ -40,7 +40,7 @@ def read_api_key(args: Mapping[str, Any], flag: str) -> str | None:
 
 def misdirects_openai_key(lm: Any) -> bool:
     """Returns whether the harness would by default send OpenAI's key to another host. That does not
-    count for `openai-chat-completions`, since choosing that back end asks for the key."""
+    count for `openai-chat-completions`, since choosing that backend asks for the key."""
     from lm_eval.models.openai_completions import LocalCompletionsAPI, OpenAICompletionsAPI
 
     inherited = (LocalCompletionsAPI.api_key, OpenAICompletionsAPI.api_key)

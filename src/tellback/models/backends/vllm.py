@@ -1,4 +1,4 @@
-"""The vLLM back end. A model that is named, and not in memory, is loaded by `vllm_loading`."""
+"""The vLLM backend. A model that is named, and not in memory, is loaded by `vllm_loading`."""
 
 from difflib import get_close_matches
 from typing import Any

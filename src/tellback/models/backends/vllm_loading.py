@@ -183,7 +183,7 @@ class VllmSlot:
             raise InputError(
                 f"The adapter in {spec.sources.adapter} also changes "
                 f"{join_few(sorted(skipped), 3)}, which vLLM would ignore for this model. Use the "
-                "hf back ends, or merge the adapter first."
+                "hf backends, or merge the adapter first."
             )
         return request
 

@@ -21,7 +21,7 @@ def build_sampling_arguments(decoding: Decoding) -> dict[str, Any]:
         _VLLM_NAMES.get(name, name): v for name, v in drop_neutral_settings(decoding.extras).items()
     }
     if unsupported := extras.keys() - inspect.signature(SamplingParams).parameters.keys():
-        name, remedy = min(unsupported), "Use the hf back ends"
+        name, remedy = min(unsupported), "Use the hf backends"
         if name in _DISABLING_VALUES:
             remedy += f", or set {name}={_DISABLING_VALUES[name]} in the generation settings"
         raise InputError(

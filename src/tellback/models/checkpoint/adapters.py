@@ -229,12 +229,12 @@ class Adapter:
             what = _format_names(lost) if lost else f"its base model's weights, as {init} does"
             raise InputError(
                 f"The adapter in {self._place} also changes {what}, which vLLM would ignore. Use "
-                "the hf back ends, or merge the adapter first."
+                "the hf backends, or merge the adapter first."
             )
         if variants := [name for name in _VARIANTS if getattr(self.config, name, None)]:
             raise InputError(
                 f"The adapter in {self._place} sets {variants[0]}, a variant of LoRA that vLLM "
-                "lacks. Use the hf back ends."
+                "lacks. Use the hf backends."
             )
         in_tower = any(map(_VISION_MODULES.search, self.updates))
         if in_tower and not args.get("enable_tower_connector_lora"):
@@ -248,7 +248,7 @@ class Adapter:
         if has_patterns and getattr(self.config, "target_parameters", None):
             raise InputError(
                 f"The adapter in {self._place} has a rank_pattern or an alpha_pattern together "
-                "with target_parameters. Use the hf back ends, or merge the adapter first."
+                "with target_parameters. Use the hf backends, or merge the adapter first."
             )
 
     def remove_patterns(self) -> None:

@@ -1,4 +1,4 @@
-"""A checkpoint's chat template, applied in one way for every local back end.
+"""A checkpoint's chat template, applied in one way for every local backend.
 
 The harness passes no arguments to a vision model's template, and its `vllm` and `hf` pass
 different values of `enable_thinking`.

@@ -245,7 +245,7 @@ class CheckpointFiles:
             ) from None
 
     def _suggest_back_end(self, architecture: weights.Architecture) -> str:
-        """Returns advice on which back end to use for a model that transformers cannot build."""
+        """Returns advice on which backend to use for a model that transformers cannot build."""
         flag, config = f"--{self.spec.role}", architecture.config
         if not self.is_vlm and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
             return f"It is a vision model, so add {flag} hf-multimodal."

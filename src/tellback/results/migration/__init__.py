@@ -51,7 +51,7 @@ _SENTENCES = {
 }
 # These are now computed from the record and the replies each time that a run is opened.
 _RECOMPUTED = re.compile(r"^The reader is .*are official|^WARNING: MOST REPLIES|items are unparsed")
-_API_BACKEND = re.compile("completions|chat|litellm")  # in a back end's name
+_API_BACKEND = re.compile("completions|chat|litellm")  # in a backend's name
 _MEAN = re.compile(r"\d+\.\d{6}")  # a first-digit mean, stored in place of its reply's text
 _PATH_KEYS = (*PATH_ARGUMENTS, "base")
 _DOMAINS = ("nat", "doc", "ecom", "emb")  # the starts of CaptionQA's own ids
