@@ -254,7 +254,7 @@ def _list_faults(figures: ReaderFigures, gains: Sequence[float], work: ReaderWor
         spread = Spread.from_stderr(stats.mean_stderr(gains, clusters) or 0.0, clusters)
         margin = spread.margin(2 * SIGNIFICANCE_LEVEL)  # one-sided
     if (gain := figures["gain"]["value"]) < MIN_GAIN:
-        yield f"true captions gain only {gain:+.2f} in accuracy"
+        yield f"true captions gain only {100 * gain:.1f} points of accuracy"
     elif gain <= margin:
         yield f"on {items} item(s) its gain could be chance"
     if (agreement := figures["shuffle_agreement"]) is not None and agreement < MIN_AGREEMENT:
@@ -274,7 +274,7 @@ def _format_verdict(figures: ReaderFigures, faults: Sequence[str]) -> str:
     reader, gain = figures["reader"], figures["gain"]["value"]
     if faults:
         return f"{reader} is unfit: {'; '.join(faults)}."
-    verdict = f"{reader} is fit: true captions gain {gain:+.2f} over the better control"
+    verdict = f"{reader} is fit: true captions gain {100 * gain:.1f} points over the better control"
     if (agreement := figures["shuffle_agreement"]) is not None:
         verdict += f", and {agreement:.0%} of picks survive reshuffling"
     if (abstained := figures["cannot_answer_on_empty"]) < MIN_ABSTENTION:
