@@ -67,6 +67,7 @@ def test_a_reply_that_picks_no_option_is_wrong_and_counted(tsv):
     result = run(tsv, ScriptedLM(lambda s: "Hard to say." if "Hint" in s.text else read(s)))
     assert (result["n"], get_accuracy(result)) == (6, approx(3 / 6))
     assert result["metrics"]["unparsed,flexible"] == approx(1 / 6)
+    assert sum("1 of 6" in text for text in result["table"]["footnotes"].values()) == 1
 
 
 def test_each_split_has_its_own_score(tsv, tmp_path):

@@ -227,9 +227,13 @@ def format_sentence(level: Level, text: str) -> str:
 
 
 def deduplicate_notes(notes: Iterable[Note | str]) -> list[Note]:
-    """Returns each note once, by its kind and fields. A plain sentence becomes a remark."""
-    typed = (build_remark(note) if isinstance(note, str) else note for note in notes)
-    return list(dict.fromkeys(typed))
+    """Returns each note once, by its kind and fields. A plain sentence becomes a remark.
+    A note that only repeats an earlier stage's note on the same items is dropped."""
+    typed = dict.fromkeys(build_remark(note) if isinstance(note, str) else note for note in notes)
+    of_earlier_stages = {
+        replace(note, stage=None, examples=()) for note in typed if note.stage and note.ids
+    }
+    return [note for note in typed if replace(note, examples=()) not in of_earlier_stages]
 
 
 def serialise_notes(notes: Iterable[Note | str] = ()) -> Noted:
