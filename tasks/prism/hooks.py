@@ -1,4 +1,4 @@
-"""The functions that the YAML files of `prism` name, and its `Benchmark`."""
+"""The hooks of `prism`, in which a reader answers any question set from captions."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -16,7 +16,7 @@ _BY_RULE, _GRADED = "prism", "prism_graded"
 
 
 def choose_tasks(choice: TaskChoice) -> Sequence[str]:
-    """Returns the task that also has the reader grade, if any answer may need that."""
+    """Chooses `prism_graded` if the reader may have to grade open answers, or else `prism`."""
     options = choice.options
     if _GRADED in choice.named and options.marks_only_by_rule:
         raise InputError(f"{_GRADED} is graded by the reader. Leave out the option grading.")
@@ -40,7 +40,8 @@ def build_question_documents(options: PrismOptions, inputs: bool) -> Documents:
 
 
 def build_grading_documents(options: PrismOptions, inputs: bool) -> Documents:
-    """Builds the questions for grading. A rule decides what it can, unless `grading` is reader."""
+    """Builds the documents of the grading stage. By default, the reader grades only the open
+    answers that string and number matching cannot decide."""
     docs = build_question_documents(options, inputs)
     for doc in docs:
         if doc["options"]:  # the grading prompt is never sent for these, but is logged
@@ -66,7 +67,7 @@ def score_by_rule(doc: Doc, readings: Sequence[str | None]) -> Outcome:
 
 def grade_without_reader(doc: Doc) -> str | None:
     """Returns the grade of a choice, or of an open answer that the rule can decide."""
-    if not doc.get("options"):  # the reader's tests of grading have no such field
+    if not doc.get("options"):  # the documents that test the grader have no options
         return open_questions.grade_without_reader(doc)
     if "reply" not in doc.get("inputs", {}):
         return None

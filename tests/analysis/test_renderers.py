@@ -9,8 +9,8 @@ import subprocess
 import pytest
 from rich.console import Console
 
-from tellback.analysis.report.page import build_template_environment
 from tellback.analysis.report.html_table import HtmlTable
+from tellback.analysis.report.page import build_template_environment
 from tellback.utils.files import to_utf8_json
 from tellback.utils.render import latex
 from tellback.utils.render.cells import (

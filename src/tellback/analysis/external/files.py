@@ -87,7 +87,7 @@ class _Command(BaseModel):
 
 
 class _ResultsFile(BaseModel):
-    """The keys that tellback reads of either tool's results file. Most are by task."""
+    """The keys that tellback reads from a results file. The dictionaries are keyed by task name."""
 
     results: dict[str, dict[str, Any]]
     configs: dict[str, dict[str, Any]] = {}
@@ -109,14 +109,16 @@ class _LogFile(NamedTuple):
 
 
 def is_external_file(path: Path) -> bool:
-    """Returns whether this is a results or samples file, and not one of a tellback task."""
+    """Returns whether this is a results or samples file of a task from outside tellback."""
     file = _parse_file_name(path) if path.is_file() else None
     return file is not None and not _is_tellback_file(file)
 
 
 def find_external_results(path: Path) -> list[ExternalResult]:
-    """Returns the results in a samples file, in a results file, or anywhere below a folder. Of a
-    task that ran on one checkpoint more than once in a folder, it returns the latest."""
+    """Returns the results in a samples file, in a results file, or anywhere below a folder.
+
+    If a folder has several runs of the same task and checkpoint, only the latest is returned.
+    """
     if path.is_file():
         return _read_named_file(path)
     files = filter(None, map(_parse_file_name, sorted(path.rglob("*.json*"))))
@@ -258,8 +260,8 @@ def _list_members(content: _ResultsFile, name: str) -> list[str]:
 
 
 def _read_figures(content: _ResultsFile, task: str) -> dict[MetricKey, float]:
-    """Returns a task's reported metrics, without their errors and without those that are not
-    numbers, such as a submission's."""
+    """Returns a task's numeric metrics. It skips standard errors, and values such as the None that
+    a task reports when it only writes a submission file."""
     figures = {}
     for key, value in content.results[task].items():
         metric, comma, filter_name = key.rpartition(",")
@@ -291,13 +293,13 @@ def _build_task_log(content: _ResultsFile, name: str, samples: Path) -> TaskLog:
 
 
 def _build_model_record(content: _ResultsFile, file: _LogFile) -> ModelRecord:
-    """Returns the model of a call. Where the arguments name none, its folder names it."""
+    """Builds the model's record. If the log has no model name, the folder's name is used."""
     command = content.config
     try:
         args = parse_arguments_unchecked(command.model_args, "model_args")
     except InputError:  # a value with a comma, which only some backends accept
         args = {}
-    # The tools name a LoRA adapter on vLLM after its base model, so the arguments go first.
+    # For a LoRA adapter on vLLM, `model_name` is the base model, so prefer the arguments.
     name = args.get("delta") or get_model_name(args) or content.model_name
     return ModelRecord(
         name=str(name or file.path.resolve().parent.name),

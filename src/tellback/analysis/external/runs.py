@@ -28,7 +28,7 @@ from tellback.tasks.metrics import SHARE, Metric
 from tellback.utils.identity import choose_clusters
 from tellback.utils.secrets import sanitize_arguments
 
-SUBTASK = "subtask"  # the group that says which task of a group of tasks an item is from
+SUBTASK = "subtask"  # in a task group, each item gets this label with the name of its task
 _PROMPT_KEYS = ("description", "doc_to_text", "doc_to_choice", "gen_prefix")
 
 
@@ -105,7 +105,7 @@ def _get_version(result: ExternalResult) -> Version:
 def _build_notes(
     result: ExternalResult, logs: Sequence[LoggedItems], *, knows_media: bool
 ) -> list[Note]:
-    """Returns the notes on a subset, on missing replies, and on errors that ignore the images."""
+    """Returns footnotes for a partial run, failed or empty replies, and unidentified images."""
     notes, count = [], sum(len(log.items) for log in logs)
     if count < (total := sum(log.total or 0 for log in result.logs)):
         notes.append(kinds.LIMIT(count=count, total=total, unit="items"))
@@ -122,7 +122,7 @@ def _build_notes(
 def _build_metrics(
     results: Sequence[ExternalResult], scores: Sequence[Mapping[MetricKey, VerifiedScore]]
 ) -> list[Metric]:
-    """Builds each metric that any run has. It is a share only if it is one in every run."""
+    """Builds each metric that any run has. It is a proportion only if it is one in every run."""
     directions = {name: up for result in results for name, up in result.higher_is_better.items()}
     pairs = (pair for of_run in scores for pair in of_run.items())
     are_shares = map_reduce(pairs, lambda pair: pair[0].metric, lambda pair: pair[1].is_share, all)
@@ -133,7 +133,8 @@ def _build_metrics(
 
 
 def _choose_headline(keys: Sequence[MetricKey], loaded: Sequence[_LoadedResult]) -> MetricKey:
-    """Returns the first metric that covers every item, since some tasks list their parts first."""
+    """Returns the first metric that has a value for every item. Some tasks list sub-scores, which
+    cover only some items, before their overall score."""
     config = loaded[0].values.result.logs[0].config
     listed = [entry.get("metric") for entry in config.get("metric_list") or ()]
     ordered = sorted(

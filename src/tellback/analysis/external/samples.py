@@ -17,7 +17,8 @@ from tellback.analysis.external.files import MetricKey, TaskLog
 from tellback.utils.errors import InputError
 from tellback.utils.files import to_utf8_json
 
-PLAIN_VALUE = ""  # in place of a field's name, where an item's value is a number and no object
+# A logged value is a number or a dictionary of numbers. A bare number is stored under this key.
+PLAIN_VALUE = ""
 _ADDRESS = re.compile(rb" at 0x[0-9A-Fa-f]+")  # in the logged form of an image or a function
 _HASH_OF_NO_DOCUMENT = hashlib.sha256(b"null").hexdigest()
 _QUESTION_FIELDS = ("question", "query", "problem", "prompt", "input", "text", "ctx", "sentence")
@@ -170,10 +171,10 @@ def _list_first_values(requests: object) -> list[str]:
 
 
 def _build_item(log: TaskLog, sample: Sample) -> Item:
-    """Builds an item, whose hash is the same in every checkpoint's log.
+    """Builds an item with a content hash, by which it is paired across checkpoints.
 
-    The tools' own `doc_hash` is not. lm-eval's covers the memory address of each image, and
-    lmms-eval's is the same constant for every item.
+    The logged `doc_hash` cannot be used for pairing. In lm-eval it includes the memory address of
+    each image, and lmms-eval 0.7.3 logs the same constant for every item.
     """
     doc, target = sample.get("doc"), str(sample.get("target", ""))
     # lmms-eval logs no document, but its metrics' values often copy some of the fields.
@@ -190,7 +191,7 @@ def _build_item(log: TaskLog, sample: Sample) -> Item:
         question = _remove_model_prompts(log, str(sample.get("input", "")))
         if sample.get("doc_hash") not in (None, _HASH_OF_NO_DOCUMENT):
             content = [sample["doc_hash"], target]
-        else:  # without the image, only its position tells an item from others with the same text
+        else:  # items with equal text are told apart by their image, or else by their position
             content = [question, target, media or sample["doc_id"]]
     groups = {name: fields[name] for name in _GROUP_FIELDS if isinstance(fields.get(name), str)}
     media_hash = hash_content(media) if media else None

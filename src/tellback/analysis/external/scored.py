@@ -1,4 +1,4 @@
-"""Another tool's scores, behind the interface through which tables read tellback's own."""
+"""Adapts another tool's logged scores to the `Scored` interface, which tables and tests use."""
 
 import math
 from collections.abc import Callable, Container, Mapping, Sequence
@@ -20,7 +20,7 @@ from tellback.tasks.metrics import Outcome
 
 
 class ExternalScored(Scored):
-    """Takes each item's values from a log, where `Scored` computes them from the replies."""
+    """Reads each item's values from a log, instead of computing them from the replies."""
 
     def __init__(
         self,
@@ -96,7 +96,8 @@ class ExternalScored(Scored):
     def restrict(
         self, ids: Container[str], without: LeftOut | None = None, *, has_score: bool = True
     ) -> Scored:
-        """Returns the scores on only these items. An untested figure stays the whole run's."""
+        """Returns the scores on only these items. An untested score cannot be recomputed, so it
+        keeps the value of the whole run."""
         kept = [index for index, doc in enumerate(self.docs) if doc["id"] in ids]
         scores = {
             key: score if score.values is None else replace(score, values=score.values[kept])

@@ -1,6 +1,7 @@
-"""Decides which of another tool's figures are means of their logged per-item values.
+"""Checks whether each figure (a score in a results file) is the mean of its per-item values.
 
-Only such a figure can get an error and paired tests, since the task's own code is never run.
+Standard errors and paired tests need to recompute a score from its items. tellback never runs the
+task's aggregation code, so it can do that only for means. Any other score is called untested.
 """
 
 import math
@@ -58,9 +59,9 @@ class ResultValues:
 class VerifiedScore:
     """One checkpoint's score for one metric."""
 
-    values: NDArray[np.float64] | None  # for each item, or NaN; None if they could not be verified
+    values: NDArray[np.float64] | None  # per item, with NaN where missing; None if unverified
     untested_value: float | None  # the tool's figure, if that is not the mean of `values`
-    is_share: bool  # it lies between 0 and 1, and can be shown in percent
+    is_share: bool  # a proportion, which tables show as a percentage
 
 
 class _Source(NamedTuple):
@@ -74,10 +75,12 @@ def verify_scores(runs: Sequence[ResultValues]) -> list[dict[MetricKey, Verified
     """Returns the scores of each of one task's runs."""
     scores: list[dict[MetricKey, VerifiedScore]] = [{} for _ in runs]
     for key in dict.fromkeys(key for run in runs for key in run.result.figures):
-        having = [pair for pair in zip(runs, scores, strict=True) if key in pair[0].result.figures]
-        sources = _choose_sources(key, having)
-        scale = _find_share_scale([run for run, _ in having], key) if None in sources else None
-        for (run, of_run), source in zip(having, sources, strict=True):
+        reporting = [
+            pair for pair in zip(runs, scores, strict=True) if key in pair[0].result.figures
+        ]
+        sources = _choose_sources(key, reporting)
+        scale = _find_share_scale([run for run, _ in reporting], key) if None in sources else None
+        for (run, of_run), source in zip(reporting, sources, strict=True):
             if source is None:
                 of_run[key] = _build_untested_score(run, key, scale)
             else:
@@ -89,13 +92,16 @@ def verify_scores(runs: Sequence[ResultValues]) -> list[dict[MetricKey, Verified
 def _choose_sources(
     key: MetricKey, runs: Sequence[tuple[ResultValues, Mapping[MetricKey, VerifiedScore]]]
 ) -> list[_Source | None]:
-    """Returns the source of each run's figure, or None where it is no mean. Each run comes with its
-    scores for the earlier metrics."""
+    """Returns, for each run, the field whose mean is the reported figure, or None if there is none.
+
+    `runs` pairs each run with the scores that have already been verified for it.
+    """
     matching = [_list_matching_sources(run, key) for run, _ in runs]
     if all(_get_aggregation(run.result.logs[0], key) == "mean" for run, _ in runs):
         return [first(sources, None) for sources in matching]
-    # A task's own function can equal the mean by chance, as precision does for a model that always
-    # says yes. So it must do that in every run, and on values that no other function has averaged.
+    # A custom aggregation can equal the mean by chance: precision equals accuracy for a model that
+    # always says yes. So accept it only if it matches in every run, and is not a copy of an earlier
+    # metric that has a different aggregation.
     common = first((each for each in matching[0] if all(each in other for other in matching)), None)
     if common and all(_repeats_earlier_metric(*run, key, common) for run in runs):
         common = None
@@ -149,8 +155,10 @@ def _repeats_earlier_metric(
 
 
 def _find_share_scale(runs: Sequence[ResultValues], key: MetricKey) -> int | None:
-    """Returns 1 if the runs' figures are shares, 100 if they are percentages, and otherwise None.
-    The evidence is the size of the per-item values, or without those the metric's name."""
+    """Returns 1 if the figures are proportions, 100 if they are percentages, and None if unclear.
+
+    It compares the figures with the per-item values. If there are none, it uses the metric's name.
+    """
     figures = [run.result.figures[key] for run in runs]
     if min(figures) < 0 or max(figures) > _PERCENT:
         return None

@@ -31,10 +31,10 @@ class Answer(NamedTuple):
     """What the browser shows of one run on one item."""
 
     verdict: str
-    reading: str = ""  # the answer that the filter found in the reply
+    reading: str = ""  # the answer that the filter parsed from the reply
     reply: str = ""
     reasoning: str = ""
-    cause: str = ""  # why the item lost points, as in the table on why a checkpoint loses
+    cause: str = ""  # the kind of error, from `classify_loss`
     score: str = ""
 
 
@@ -54,21 +54,23 @@ class BrowserScore(TypedDict):
 
 
 class Browser(TypedDict):
-    runs: list[str]
-    names: list[str]  # the same, shortened
-    ranked: list[str]
+    """One task's data for the report's script. To save space, values refer to others by index."""
+
+    runs: list[str]  # full names
+    names: list[str]  # short names, in the same order
+    ranked: list[str]  # the runs that the section features
     items: list[BrowserItem]
     itemsVary: bool  # each run has its own items, such as the claims in its captions
     labels: list[Labels]
     truths: list[str]
     answers: list[Answer]
-    # For each item, an index into `answers`, or None if the item does not count.
+    # Each list has an entry per item: an index into `answers`, or None if the score omits the item.
     lists: list[tuple[int | None, ...]]
     captions: list[dict[str, str]]
     scores: dict[str, list[BrowserScore | None]]  # by the score's name, and then for each run
     pictures: Pictures
     notes: list[str]
-    orders: list[list[int]]  # for each run, the items in its own order, if the benchmark has one
+    orders: list[list[int]]  # for each run, indices into `items` in the benchmark's display order
 
 
 class _ValueIndex(Generic[T]):
@@ -118,7 +120,8 @@ class _ScoreEncoder:
         return encoded
 
     def _get_item_id(self, doc: Doc) -> str:
-        """Returns the id of the item that a value is about. An item may have several values."""
+        """Returns the id of the browser's row for a scored document. Several documents share a
+        row if they came from one request."""
         return str(doc["id"] if doc["id"] in self._known_ids else doc.get("request_id", doc["id"]))
 
     def _format_values(self, observed: Observed) -> dict[str, str]:
@@ -146,9 +149,10 @@ class _ScoreEncoder:
 
 
 def build_browser_data(
-    section: Section, scores: ScoresByName, gallery: Gallery, moved: str | None
+    section: Section, scores: ScoresByName, gallery: Gallery, data_path: str | None
 ) -> tuple[Browser, list[Note]]:
-    """Returns the item browser's data for one task, and the notes on its pictures."""
+    """Returns the item browser's data for one task, and the notes on its pictures. `data_path` is
+    the data set's new location, if it has moved since the run."""
     runs, shows_data = [run.whole for run in section.runs], section.shows_data
     first, view = runs[0], runs[0].benchmark.items
     docs = _collect_documents(runs, scores)
@@ -168,7 +172,8 @@ def build_browser_data(
         )
     encoder = _ScoreEncoder(list(docs), shows_data=shows_data)
     encoded = [encoder.encode_run(run, scores[run.name]) for run in runs]
-    pictures, notes = gallery.add(find_media(runs, sources, moved) if shows_data else FoundMedia())
+    media = find_media(runs, sources, data_path) if shows_data else FoundMedia()
+    pictures, notes = gallery.add(media)
     positions = {name: position for position, name in enumerate(docs)}
     orders = [view.verdicts(run.scored) if view.verdicts else {} for run in runs]
     browser = Browser(
@@ -195,7 +200,7 @@ def _collect_documents(runs: Sequence[TaskRun], scores: ScoresByName) -> dict[st
     docs = {doc["id"]: doc for run in reversed(runs) for doc in run.scored.docs}
     if not runs[0].definition.has_varying_items:
         return docs
-    # A caption that is cut to a word limit makes other claims than the whole caption.
+    # A truncated caption yields different claims, so scores at a word limit have extra documents.
     for score in flatten(of_run.values() for of_run in scores.values()):
         for doc in score.observed.items.docs:
             docs.setdefault(doc["id"], doc)
@@ -204,7 +209,7 @@ def _collect_documents(runs: Sequence[TaskRun], scores: ScoresByName) -> dict[st
 
 
 def _map_media_sources(runs: Sequence[TaskRun], docs: Mapping[str, Doc]) -> dict[str, str]:
-    """Maps each document's id to its media's key, which documents with the same images share."""
+    """Maps each document's id to a key for its images. Equal images get the same key."""
     visual_runs = [run for run in runs if run.scored.task.shows_images]
     media = {
         name: tuple(digests)
@@ -228,7 +233,8 @@ def format_question(run: TaskRun, doc: Doc) -> str:
         return hook(doc)
     if "question" in doc:
         return f"{doc['question']}\n{', '.join(map(str, doc.get('options') or []))}".strip()
-    if run.record.scored_from and "inputs" not in doc:  # its prompt may need the inputs
+    # The prompt cannot be rebuilt without the earlier stage's output.
+    if run.record.scored_from and "inputs" not in doc:
         return ""
     return "\n".join(text for text, _ in run.scored.task.build_prompts(doc))
 
@@ -262,8 +268,8 @@ def _format_numbers(value: Any) -> str:
 
 
 def _build_answers(run: TaskRun, scored: Scored, shows_data: bool) -> dict[str, Answer]:
-    """Returns the answer to each document, without its score. Replies and reasoning are left out
-    unless `shows_data` is set, since they may quote private data."""
+    """Returns an `Answer` for each document, with an empty `score`. Replies and reasoning may quote
+    private data, so they are included only if `shows_data` is set."""
     verdicts, has_causes = run.benchmark.items.classify_items(scored), Losses.can_split(run)
     answers = {}
     for doc, outcome in scored.marked():

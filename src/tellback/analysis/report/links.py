@@ -15,7 +15,8 @@ from tellback.results.scored import Scored
 from tellback.tasks.benchmark import TaskRun
 from tellback.utils.plots import Link
 
-ALL_ITEMS = ""  # the name of the list that has every item of a run, whether or not it counts
+# In place of a score's name, this selects all of a run's items, including unscored ones.
+ALL_ITEMS = ""
 
 
 @dataclass(frozen=True)
@@ -23,25 +24,30 @@ class ItemScores:
     """One run's per-item values of one score."""
 
     observed: Observed
-    scored: Scored | None  # the replies behind the values, if they answer the questions as shown
+    scored: Scored | None  # the replies; None if the browser should show only the values
 
 
 ScoresByName = Mapping[str, Mapping[str, ItemScores]]  # by run, and then by the score's name
 
 
 def get_displayed_run(run: TaskRun) -> TaskRun:
-    """Returns the run on the items of its displayed score. A run that was completed after a race
-    displays its score on all its items, although it is ranked on fewer."""
+    """Returns the run, limited to the items behind the score that the table displays.
+
+    Runs are ranked on the items that they share. A run that was completed after a race has more
+    items than those, and the table displays its score on all of them.
+    """
     return run.replace(given_scored=run.whole.scored) if run.shows_whole_score else run
 
 
-def name_headline(run: TaskRun) -> str:
-    """Returns the name of a run's displayed headline score. Another tool's untested figure is that
-    of the whole run."""
+def get_displayed_score_name(run: TaskRun) -> str:
+    """Returns the name of the score that a run's headline cell links to.
+
+    An untested score from another tool has no per-item values, so it links to all items.
+    """
     return ALL_ITEMS if run.scored.observed().is_untested else run.scored.metric.name
 
 
-def name_ranked_headline(runs: Sequence[TaskRun]) -> str:
+def get_ranked_score_name(runs: Sequence[TaskRun]) -> str:
     """Returns the name of the headline score on the items on which these runs are compared."""
     name = runs[0].scored.metric.name
     return f"{name} on the shared items" if any(run.shows_whole_score for run in runs) else name
@@ -53,7 +59,7 @@ def collect_item_scores(runs: Sequence[TaskRun], columns: Sequence[RankedColumn]
     scores = {run.name: _collect_run_scores(run, metrics) for run in runs}
     for run in runs:
         ranked = ItemScores(run.scored.observed(), run.whole.scored)
-        scores[run.name].setdefault(name_ranked_headline(runs), ranked)
+        scores[run.name].setdefault(get_ranked_score_name(runs), ranked)
     return scores
 
 

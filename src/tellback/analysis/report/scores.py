@@ -16,7 +16,7 @@ from tellback.analysis.baselines import (
 from tellback.analysis.grouping import group_by_training_run
 from tellback.analysis.lengths import compute_mean_length, get_truncated_scores
 from tellback.analysis.ranking import Ranking
-from tellback.analysis.report.links import ALL_ITEMS, list_hidden_groups, name_headline
+from tellback.analysis.report.links import ALL_ITEMS, get_displayed_score_name, list_hidden_groups
 from tellback.results.controls import Baseline
 from tellback.tasks.benchmark import Section, TaskRun
 from tellback.tasks.metrics import SHARE
@@ -61,7 +61,9 @@ def _list_score_rows(section: Section, names: Mapping[str, str]) -> list[_ScoreR
     rows, controls, system = [], [], find_submitted_system(section.runs)
     for run in section.runs:
         score, name = run.scored.score(), names.get(run.name, run.name)
-        link = Link(run.name, score=ALL_ITEMS if score.value is None else name_headline(run))
+        link = Link(
+            run.name, score=ALL_ITEMS if score.value is None else get_displayed_score_name(run)
+        )
         rows.append(
             _ScoreRow(name, "checkpoint", score.value, score.ci95, score.n, run, not system, link)
         )

@@ -83,7 +83,7 @@ class SectionBuilder:
         self._alignment, self._palette = alignment, palette
         self._first = section.runs[0]
         self._hidden_groups = links.list_hidden_groups(self._first, shows_data=section.shows_data)
-        self._paired_score = links.name_ranked_headline(section.runs)
+        self._paired_score = links.get_ranked_score_name(section.runs)
         self._losses = {run: Losses(run) for run in section.runs if Losses.can_split(run)}
 
     def build(self, browser: Browser) -> HtmlSection:
@@ -95,7 +95,9 @@ class SectionBuilder:
             own_plots = build_plots(self._replace_runs([run.whole for run in displayed.runs]))
         plots = scores.plot_scores(displayed) + scores.plot_truncated_scores(displayed, ranking)
         plots += [plot for plot in benchmark_plots if plot.run is None]
-        draw = partial(self._draw, subtitle=first.title, score=links.name_headline(first))
+        draw = partial(
+            self._draw, subtitle=first.title, score=links.get_displayed_score_name(first)
+        )
         return HtmlSection(
             key=self._key,
             title=first.title,
