@@ -92,7 +92,14 @@ def workspace(tmp_path, monkeypatch, offline_wandb):
         row | {"images": [str(questions / n) for n in row["images"]]}
         for row in data.captionqa_rows()
     ]
-    monkeypatch.setattr(datasets, "load_dataset", lambda _: datasets.Dataset.from_list(rows))
+    load_local_dataset = datasets.load_dataset
+
+    def load_dataset(path, **options):
+        if path == "json":
+            return load_local_dataset(path, **options)
+        return datasets.Dataset.from_list(rows)
+
+    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
     monkeypatch.setattr(encqa_data, "download", lambda *_: charts.absolute())
     for split, photos in {"train": [7, 8, 9], "dev": [1, 2, 3], "test": [4, 5]}.items():
         folder = data.write_crai(Path("CRAI-Bench"), split, photos) / split

@@ -1,5 +1,6 @@
 """Collects the notes on several runs, and formats them in full, in brief or as footnotes."""
 
+from collections import ChainMap
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -137,7 +138,8 @@ def format_brief_notes(notes: Sequence[RunNote], *, is_single_run: bool) -> list
     for (_, shared), alike in map_reduce(by_subject, lambda brief: brief.merge_key).items():
         text = shared if len(alike) > 1 else alike[0].text
         about = ", ".join(dict.fromkeys(brief.about for brief in alike))
-        note = replace(alike[0].note, ids=(), examples=())
+        facts = dict(ChainMap(*(dict(brief.note.facts) for brief in alike)))
+        note = replace(alike[0].note, ids=(), examples=(), facts=facts)
         printed.append(note.serialise(f"{about}: {text}"))
         printed[-1]["task"] = alike[0].task
         printed[-1]["runs"] = list(dict.fromkeys(flatten(brief.runs for brief in alike)))
