@@ -9,10 +9,12 @@ from tellback.captions.media_sets import MediaOptions, MediaSet
 from tellback.captions.open_questions import GradingOptions, build_open_document, read_open_question
 from tellback.results.notes import Note, NoteKind
 from tellback.tasks.documents import Doc
-from tellback.utils.errors import unknown_name_error
+from tellback.utils.errors import InputError, unknown_name_error
 from tellback.utils.records import Row, read_rows
 
-_POOLED = NoteKind("pooled_splits", "This pools the splits {splits}.", effect="footnote")
+_POOLED = NoteKind(
+    "pooled_splits", "The overall score pools the splits {splits}.", effect="footnote"
+)
 _UNANSWERED = NoteKind(
     "unanswered_split", "The split {split} has no answers, and is left out.", effect="footnote"
 )
@@ -80,13 +82,18 @@ def _read_set(options: PrismOptions) -> MixedSet:
 def _select_splits(entries: list[_Entry], options: PrismOptions) -> tuple[list[_Entry], list[Note]]:
     """Returns the questions of the chosen split, or else of every split that has answers."""
     counts = Counter(entry.split for entry in entries)
+    answered = {entry.split for entry in entries if entry.row.find_filled("answer", "answers")}
     if options.split not in (None, "all"):
         if list(counts) == [""]:
             raise entries[0].row.columns.build_error("split", advice="Leave out --split.")
         if options.split not in counts:
             raise unknown_name_error(f"split of {options.data}:", options.split, [*counts, "all"])
+        if answered and options.split not in answered:
+            raise InputError(
+                f"{options.data}: the split {options.split} has no answers, so it cannot be "
+                f"scored. These splits have answers: {', '.join(sorted(answered))}."
+            )
         return [entry for entry in entries if entry.split == options.split], []
-    answered = {entry.split for entry in entries if entry.row.find_filled("answer", "answers")}
     kept = [split for split in counts if split in answered or not answered]
     notes = [_UNANSWERED(split=split or "none") for split in counts if split not in kept]
     if len(kept) > 1:

@@ -126,6 +126,27 @@ def test_any_metric_splits_by_any_group_and_averages(tmp_path):
     assert [cell["value"] for cell in board["rows"][0]["cells"]] == approx([2 / 3, 3 / 4, 1 / 3])
 
 
+def test_a_total_is_not_averaged_with_its_own_parts(tmp_path):
+    runs = score(tmp_path, "set", [1, 0, 1, 0, 0, 1, 1], "a")
+    assert get_values(table(runs, "headline,category,average"), "average") == {"a": approx(4 / 7)}
+
+
+@pytest.mark.parametrize(
+    ("columns", "subject", "value"),
+    [
+        ("headline,cannot", "set (answers)", "57.1%"),
+        ("cannot", "set (answers), cannot", "42.9%"),
+        ("category=c0", "set (answers), c0", "75.0%"),
+        ("category", "set (answers), overall acc", "57.1%"),
+    ],
+)
+def test_a_verdict_is_about_a_shown_column_or_names_its_score(tmp_path, columns, subject, value):
+    runs = score(tmp_path, "set", [1, 0, 1, 0, 0, 1, 1], "a")
+    (sentence,) = table(runs, columns)["typed_verdict"]
+    assert sentence["subject"] == subject
+    assert sentence["text"].startswith(f"a scores {value}")
+
+
 def test_other_directions_and_units_are_refused(tmp_path):
     runs = score(tmp_path, "set", [1, 0], "a")
     with pytest.raises(InputError, match=r"higher is better.*lower is better"):

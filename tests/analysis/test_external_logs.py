@@ -270,6 +270,44 @@ def test_a_subset_is_refused_or_compared_on_the_shared_items(log):
     assert "20 of the 40" in list_footnotes(board, COUNT, "org/b")
 
 
+def test_untested_figures_on_different_items_are_not_ranked(log):
+    metric = {"metric": "exact_match", "aggregation": "median", "higher_is_better": True}
+    write_task(log.tasks, "count", number_questions(40), metric_list=[metric])
+    log("pretrained=org/a", answer_below(10))
+    logs = log("pretrained=org/b", answer_below(3), flags=("--limit", 20))
+    edit_json(
+        one_file(logs, "org__b/results_*"),
+        lambda content: content["results"]["count"].update({"exact_match,none": 1.0}),
+    )
+    board = tellback.table(logs, allow_different=True)
+    cells = get_cells(board, COUNT).values()
+    assert [(c["n"], c["untested"], c["best"]) for c in cells] == [
+        (40, True, False),
+        (20, True, False),
+    ]
+    assert "all of its own run's items" in list_footnotes(board, COUNT, "org/a")
+
+
+def test_an_error_between_0_and_1_keeps_its_scale(log):
+    metric = {"metric": "exact_match", "aggregation": "mean", "higher_is_better": False}
+    write_task(log.tasks, "count", number_questions(40), metric_list=[metric])
+    board = tellback.table(log("pretrained=org/a", answer_below(10)))
+    assert get_cells(board, COUNT)["org/a"]["text"].startswith("0.250 ±")
+
+
+def test_a_later_run_with_other_arguments_is_a_footnote(log):
+    log("pretrained=org/a", answer_below(4))
+    board = tellback.table(log("pretrained=org/a,load_in_4bit=True", answer_below(8)))
+    assert get_values(board, COUNT) == {"org/a": 0.2}
+    assert "differ in load_in_4bit" in list_footnotes(board, COUNT, "org/a")
+
+
+def test_an_item_without_a_question_field_shows_its_prompt(log):
+    write_task(log.tasks, "count", [{"q": "7", "answer": "right"}], doc_to_text="Is it {{q}}")
+    (item,) = tellback.items(log("pretrained=org/a", answer_below(10)))
+    assert item["question"] == "Is it 7"
+
+
 def test_another_prompt_is_refused(log):
     log("pretrained=org/a", answer_below(10))
     write_task(log.tasks, "count", number_questions(40), doc_to_text="Say it. {{question}}")

@@ -291,7 +291,7 @@ def test_the_terminal_merges_notes_that_several_benchmarks_share(captionqa, encq
     given = scripted(lambda seen: "" if seen.colors[0][0] else "A", "m")
     given |= {"reader": ScriptedLM(lambda _: "A"), "reader_args": "model=r"}
     data = {"captionqa": captionqa, "encqa": encqa}
-    tellback.run(list(data), data=data, output_path=tmp_path / "run", report=False, **given)
+    tellback.run(list(data), data=data, output_path=tmp_path / "run", **given)
     for number, task in enumerate(data, 1):
         note = vars(KINDS["cut_off"](count=number, total=3 * number, tokens=96))
         index = json.loads((tmp_path / "run/run.json").read_text())

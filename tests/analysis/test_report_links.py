@@ -1,5 +1,6 @@
 """Every link in a report leads to the items from which its number can be computed again."""
 
+import json
 import re
 from collections import Counter
 from html import unescape
@@ -242,6 +243,39 @@ def test_several_sets_other_tools_and_their_average(page, runs, marks, tmp_path)
     assert re.search(r"(?s)half.*lmms-eval.*Average", board.inner_text())
     assert "Average: " in page.locator(".sentences").inner_text()
     assert board.locator("td:last-child a").count() == 0
+
+
+def test_links_of_untested_scores_on_different_items(page, marks, tmp_path, monkeypatch):
+    filters = [
+        {"name": "plain", "filter": [{"function": "take_first"}]},
+        {"name": "lower", "filter": [{"function": "lowercase"}, {"function": "take_first"}]},
+    ]
+    tasks = tmp_path / "tasks"
+    logs.write_task(tasks, "long", logs.number_questions(30), filter_list=filters)
+    logs.write_task(tasks, "short", logs.number_questions(4, 8), filter_list=filters)
+    metric = {"metric": "exact_match", "weight_by_size": False, "filter_list": ["plain", "lower"]}
+    group = {"group": "both", "task": ["long", "short"], "aggregate_metric_list": [metric]}
+    (tasks / "both.yaml").write_text(json.dumps(group))
+
+    def answer(seen):
+        return "right" if int(seen.text) < 10 else "RIGHT" if int(seen.text) < 15 else "wrong"
+
+    for name, flags in {"a": (), "b": ("--limit", 20)}.items():
+        folder = logs.log_with_lm_eval(
+            monkeypatch, tasks, "both", f"pretrained={name}", answer, tmp_path / "logs", *flags
+        )
+    page.goto(write_report(tmp_path, folder, columns="headline,exact_match,lower").as_uri())
+    links = [link for link in page.evaluate(READ_LINKS) if link["row"] and not link["caption"]]
+    listed = page.evaluate(LIST_ITEMS, [link["url"] for link in links])
+    assert [link["title"] for link in links] == ["n = 34", "n = 34", "n = 24", "n = 24"]
+    assert [(len(items), sum(map(float, list_values(items)))) for items in listed] == [
+        (34, 12),
+        (34, 19),
+        (24, 12),
+        (24, 19),
+    ]
+    bars = list({url for url, _, plot in marks if plot.title == "By subtask"})
+    assert sorted(map(len, page.evaluate(LIST_ITEMS, bars))) == [4, 4, 20, 20]
 
 
 def test_each_task_of_a_race_names_its_own_leader(runs, tmp_path):

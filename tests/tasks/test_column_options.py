@@ -204,6 +204,30 @@ def test_ids_that_resemble_other_items_files_are_not_mixed_with_them(tmp_path):
         tellback.run("prism", data=data, captions=captions, reader=ScriptedLM())
 
 
+def test_a_questions_number_is_not_taken_for_an_images_name(tmp_path):
+    images = {"first": "1.jpg", "second": "1.jpg", "third": "2.jpg"}
+    rows = [
+        {"question_id": number, "image": image, "question": name, "answer": image}
+        for number, (name, image) in enumerate(images.items(), 1)
+    ]
+    data = write_lines(tmp_path / "pope.jsonl", rows)
+    answers = [{"question_id": r["question_id"], "prompt": "?", "text": r["image"]} for r in rows]
+    given = {"data": data, "captions": write_lines(tmp_path / "answers.jsonl", answers)}
+    reader = ScriptedLM(lambda seen: field(seen, "Caption"))
+    with pytest.raises(InputError, match="--option id_column=question_id"):
+        tellback.run("prism", reader=reader, **given)
+    options = {"id_column": "question_id", "grading": "rule"}
+    result = tellback.run("prism", reader=reader, options=options, **given)
+    assert result["metrics"]["acc,flexible"] == 1
+
+
+def test_captions_of_other_images_do_not_match_by_their_questions_numbers(tmp_path):
+    answers = [{"question_id": n, "image_id": 900 + n, "caption": "?"} for n in (1, 2)]
+    captions = write_lines(tmp_path / "answers.jsonl", answers)
+    with pytest.raises(InputError, match="no caption for 2 of 2"):
+        list_captions(tmp_path, captions, {"a": "1.jpg", "b": "2.jpg"})
+
+
 def test_a_vlmevalkit_workbook_joins_by_index(tmp_path):
     def save(predictions):
         workbook = openpyxl.Workbook()

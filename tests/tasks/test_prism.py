@@ -83,12 +83,19 @@ def test_each_split_has_its_own_score(tsv, tmp_path):
         run(tsv, split="test")
 
 
+def test_an_average_does_not_count_a_split_again(tsv, tmp_path):
+    run(tsv, output_path=tmp_path / "run")
+    run(tsv, output_path=tmp_path / "run", split="val")
+    board = tellback.table(tmp_path / "run", columns="acc,average")
+    assert [cell["value"] for cell in board["rows"][0]["cells"]] == approx([4 / 6, 3 / 4, 4 / 6])
+
+
 def test_a_split_without_answers_is_left_out(tsv):
     tsv.write_text(tsv.read_text() + "7\t1\tWhich?\t\tx\ty\t\t\tcolour\ttest\n")
     result = run(tsv)
     assert result["n"] == 6
     assert any("test has no answers" in note for note in result["notes"])
-    with pytest.raises(InputError, match=r"line 8.*blank"):
+    with pytest.raises(InputError, match=r"test has no answers.*dev, val"):
         run(tsv, split="test")
 
 

@@ -149,7 +149,8 @@ def choose_table_columns(runs: Sequence[TaskRun], wanted: Sequence[str]) -> Chos
 def _build_average(chosen: Sequence[RankedColumn]) -> AverageColumn:
     """Averages the chosen columns, without the controls and lengths that accompany a headline.
     Raises an InputError if they differ in unit or direction."""
-    columns = [column for column in chosen if not column.is_extra]
+    scored = [column for column in chosen if not column.is_extra]
+    columns = [part for part in scored if not any(_is_part_of(part, whole) for whole in scored)]
     _check_columns(columns)
     runs = {run for column in columns for run in column.runs}
     cluster_keys = {run: _identify_clusters(run.whole) for run in runs}
@@ -166,6 +167,18 @@ def _build_average(chosen: Sequence[RankedColumn]) -> AverageColumn:
         if any(name in column.whole_scores for column in columns):
             whole_scores[name] = AverageScore(shown)
     return AverageColumn(columns, scores, whole_scores)
+
+
+def _is_part_of(part: RankedColumn, whole: RankedColumn) -> bool:
+    """Returns whether `part` is the score in `whole` on one label or split of the same data set.
+    Averaging both would count those items twice."""
+    first, second = part.runs[0], whole.runs[0]
+    is_same_set = (first.task, first.set_name) == (second.task, second.set_name)
+    if part is whole or whole.group or not is_same_set or part.metric != whole.metric:
+        return False
+    if first is second:
+        return part.group is not None
+    return second.split in (None, "all") and first.split not in (None, "all")
 
 
 def _has_value(column: RankedColumn, name: str) -> bool:

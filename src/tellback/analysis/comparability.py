@@ -186,6 +186,8 @@ def _restrict_to_shared_items(runs: Sequence[TaskRun]) -> list[TaskRun]:
             notes.append(kinds.SHARED_RAW_ITEMS(count=len(counted)))
         elif eliminated:
             notes.append(kinds.SHARED_RANKED_ITEMS(count=len(counted)))
+        elif any(run.scored.has_untested_scores for run in ranked):
+            notes.append(kinds.SHARED_TESTED_ITEMS(count=len(counted)))
         else:
             notes.append(kinds.SHARED_ITEMS(count=len(counted)))
     if runs[0].other_set:

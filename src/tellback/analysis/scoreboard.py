@@ -35,8 +35,8 @@ from tellback.analysis.verdicts import (
     build_verdict,
     describe_agreement,
     describe_average,
+    describe_columns,
     describe_factor_effects,
-    describe_standing,
 )
 from tellback.results import kinds as note_kinds
 from tellback.results.notes import Note, Printable, PrintedNote, collect_printed_notes
@@ -118,9 +118,9 @@ def tabulate(
     short_names = shorten_names(list(steps))
     rank_agreements = list(compute_rank_agreements(runs, vary)) if vary else []
     factor_effects = list(describe_factor_effects(runs, short_names))
-    sentences = list(
-        flatten(describe_standing(kind, short_names, mismatches[kind[0]]) for kind in shown)
-    )
+    sentences = []
+    for block in chosen.blocks:
+        sentences += describe_columns(block, short_names, mismatches[block[0].runs[0]])
     if chosen.average:
         warnings = list(flatten(mismatches[run] for run in chosen.average.runs))
         sentences.append(describe_average(chosen.average, short_names, warnings))

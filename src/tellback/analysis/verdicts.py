@@ -3,6 +3,7 @@
 A verdict is one short sentence, with its figures and caveats in brackets.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
@@ -10,6 +11,7 @@ from typing import TypedDict
 
 from tellback.analysis.average import TITLE, AverageColumn
 from tellback.analysis.baselines import find_submitted_system
+from tellback.analysis.columns import RankedColumn
 from tellback.analysis.grouping import RankAgreement, group_across_levels
 from tellback.analysis.lengths import compute_truncated_leads, get_truncated_scores
 from tellback.analysis.ranking import Rankable, Ranking, rank_by_headline
@@ -60,6 +62,48 @@ class _Claim:
         return f"{self.statement} ({details})." if details else f"{self.statement}."
 
 
+def describe_columns(
+    columns: Sequence[RankedColumn], short_names: Mapping[str, str], mismatches: Sequence[Note]
+) -> list[Sentence]:
+    """Returns the verdicts under one task's columns. If the headline is not among the columns,
+    each verdict names the score that it is about."""
+    runs = columns[0].runs
+    if any(column.is_headline for column in columns):
+        return list(describe_standing(runs, short_names, mismatches))
+    # A verdict for each of a group's many labels would bury the table.
+    label_counts = Counter(column.group for column in columns)
+    sentences = [
+        _describe_column(column, short_names, mismatches)
+        for column in columns
+        if not column.is_control and (column.group is None or label_counts[column.group] == 1)
+    ]
+    if sentences:
+        return sentences
+    overall, *others = describe_standing(runs, short_names, mismatches)
+    overall["subject"] += f", overall {runs[0].scored.metric.name}"
+    return [overall, *others]
+
+
+def _describe_column(
+    column: RankedColumn, short_names: Mapping[str, str], mismatches: Sequence[Note]
+) -> Sentence:
+    """Returns the verdict on a column that is not its task's headline."""
+    first = column.runs[0]
+    claim = _describe_ranking(column.ranking, short_names, first.clusters_are)
+    stopped = _describe_stopped(column.ranking, short_names)
+    text = claim.format(stopped, describe_other_differences(column.runs, mismatches))
+    return Sentence(subject=f"{first.title}, {column.heading}", text=text)
+
+
+def _describe_ranking(ranking: Ranking, short_names: Mapping[str, str], noun: str) -> _Claim:
+    """States the only score in a column, or else who leads."""
+    if not ranking.ranked:
+        return _Claim("No checkpoint can be ranked")
+    if len(ranking.ranked) == 1:
+        return _describe_single_score(ranking, short_names)
+    return _describe_lead(ranking, short_names, noun)
+
+
 def describe_standing(
     runs: Sequence[TaskRun], short_names: Mapping[str, str], mismatches: Sequence[Note]
 ) -> Iterator[Sentence]:
@@ -90,12 +134,7 @@ def describe_average(
 ) -> Sentence:
     """Returns the verdict on the average: which run leads, and which have no average."""
     ranking = average.ranking
-    if not ranking.ranked:
-        claim = _Claim("No checkpoint can be ranked")
-    elif len(ranking.ranked) == 1:
-        claim = _describe_single_score(ranking, short_names)
-    else:
-        claim = _describe_lead(ranking, short_names, average.clusters_are)
+    claim = _describe_ranking(ranking, short_names, average.clusters_are)
     caveats = [_describe_stopped(ranking, short_names)]
     if lacking := [name for name in short_names if name not in average.scores]:
         caveats.append(f"a column is missing for {_join_names(lacking, short_names, 'and')}")

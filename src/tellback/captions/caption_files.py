@@ -1,16 +1,23 @@
 """Reads a file of captions, in tellback's layouts or in those that other tools write."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
 
+from tellback.utils.errors import InputError
 from tellback.utils.identity import Content
 from tellback.utils.media_names import MediaNames
 from tellback.utils.records import DataFile, Row
 from tellback.utils.records.columns import ColumnOption, normalise_column
-from tellback.utils.records.keyed_texts import join_texts, read_keyed_rows
+from tellback.utils.records.keyed_texts import (
+    FILE_COLUMNS,
+    MEDIA_COLUMNS,
+    join_texts,
+    read_keyed_rows,
+)
 
 _CONVERSATIONS = ("conversations", "messages")
 _TEXT_COLUMNS = ("caption", "prediction", "text", *_CONVERSATIONS)
+_ID_COLUMNS = ("id", "index", "image_id", "video_id", *MEDIA_COLUMNS, *FILE_COLUMNS)
 _ASSISTANTS = ("gpt", "assistant")
 _FAILED_REQUEST = "Failed to obtain answer via API"  # VLMEvalKit writes this in place of a reply
 
@@ -30,6 +37,8 @@ def read_captions(
         file = file.with_content(wrapped)
     rows = read_keyed_rows(file, _TEXT_COLUMNS, contents.keys())
     column = _choose_text_column(rows[0])
+    if not columns["id"].column:
+        _drop_question_numbers(rows, contents, path)
     for row in rows:
         if column in _CONVERSATIONS:
             row.fields[column] = _extract_assistant_turn(row, column)
@@ -41,6 +50,24 @@ def read_captions(
 def _get_column_option(options: object, name: str) -> ColumnOption:
     column = getattr(options, name, None)
     return ColumnOption(name, normalise_column(column) if column else None)
+
+
+def _drop_question_numbers(rows: Sequence[Row], ids: Container[str], path: Path) -> None:
+    """Removes a numeric `question_id` that is not the set's id, so that question 7 is never taken
+    for the image 7.jpg. Raises if no other column identifies the captions."""
+    if not all(row.has("question_id") for row in rows):
+        return
+    labels = [str(row.fields["question_id"]) for row in rows]
+    if not all(label.isdecimal() and label not in ids for label in labels):
+        return
+    if not any(name in rows[0].fields for name in _ID_COLUMNS):
+        raise InputError(
+            f"{path}: the numbers under 'question_id' are not ids of the set. If they are the "
+            "question_id of the rows in --data, add --option id_column=question_id. If they are "
+            "the images' file names, add --option caption_id_column=question_id."
+        )
+    for row in rows:
+        del row.fields["question_id"]
 
 
 def _choose_text_column(row: Row) -> str:

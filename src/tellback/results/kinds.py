@@ -283,6 +283,11 @@ EMPTY_REPLIES = NoteKind(
     "{count} of {total} replies are empty.[ Some backends log a failed request that way.]",
     effect="footnote",
 )
+LATEST_RUN = NoteKind(
+    "latest_run",
+    "This is the latest of several runs in its folder, whose model arguments differ in {names}.",
+    effect="footnote",
+)
 UNKNOWN_CLUSTERS = NoteKind(
     "unknown_clusters",
     "The log does not say which items share an image. If some do, the errors and p-values are too "
@@ -319,6 +324,12 @@ COMPARED_ON_SHARED_ITEMS = NoteKind(
 SHARED_RANKED_ITEMS = NoteKind(
     "shared_ranked_items",
     "The ranked scores are on the {count} items that each of their runs has a score for.",
+    effect="footnote",
+)
+SHARED_TESTED_ITEMS = NoteKind(
+    "shared_tested_items",
+    "Scores with a standard error are on the {count} items that every run here has. An untested "
+    "score is on all of its own run's items.",
     effect="footnote",
 )
 SHARED_RAW_ITEMS = NoteKind(

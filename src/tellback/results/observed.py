@@ -58,6 +58,7 @@ class Observed:
     has_varying_items: bool = False  # then the same id may be another item in another run
     # Another tool's figure that is not the mean of these values. It has no error and no test.
     untested_value: float | None = None
+    untested_items: Items | None = None  # those behind that figure, if `items` is only a subset
 
     @classmethod
     def of(cls, metric: Metric, pairs: Iterable[tuple[Doc, Any]], varies: bool = False) -> Self:
@@ -76,7 +77,7 @@ class Observed:
     def estimate(self) -> intervals.Estimate:
         """The metric's value, with its clustered standard error and 95% interval."""
         if self.untested_value is not None:
-            counts = len(self.items.ids), len(self.items.cluster_names)
+            counts = len(self._counted_items.ids), len(self._counted_items.cluster_names)
             return intervals.Estimate(self.untested_value, None, *counts, self.limits)
         clusters = [doc["cluster"] for doc in self.items.docs]
         return self.metric.estimate(self.observations, clusters, self.limits)
@@ -88,16 +89,21 @@ class Observed:
         parts = {}
         for label, (indices, items) in self.items.by_label(group).items():
             values = [self.observations[index] for index in indices.tolist()]
-            parts[label] = replace(self, items=items, observations=values, untested_value=None)
+            parts[label] = Observed(self.metric, items, values, self.limits, self.has_varying_items)
         return parts
 
     @property
     def is_untested(self) -> bool:
         return self.untested_value is not None
 
+    @property
+    def _counted_items(self) -> Items:
+        """The items that `estimate` covers."""
+        return self.untested_items or self.items
+
     def has_same_items(self, other: "Observed") -> bool:
         """Returns whether both scores cover the same items, or can be paired by their clusters."""
-        ids, other_ids = self.items.ids, other.items.ids
+        ids, other_ids = self._counted_items.ids, other._counted_items.ids
         return self.has_varying_items or ids == other_ids or set(ids) == set(other_ids)
 
     def compute_difference(self, other: "Observed", tests: int = 1) -> intervals.Difference:

@@ -307,6 +307,11 @@ class Scored:
         ]
 
     @property
+    def has_untested_scores(self) -> bool:
+        """Whether any score was reported by another tool, and cannot be recomputed from items."""
+        return False
+
+    @property
     def no_score_reason(self) -> Note | None:
         """The note that withholds the score, unless the user allows unfinished replies."""
         ids, total = self.unfinished.by_id, len(self.docs)

@@ -4,7 +4,7 @@ import logging
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -64,6 +64,8 @@ class ExternalResult:
     is_group: bool
     system_instruction: str | None
     fewshot_seed: int | None
+    # The model arguments that were different in earlier runs, which this one replaces.
+    changed_arguments: frozenset[str] = frozenset()
 
     @property
     def folder(self) -> Path:
@@ -130,8 +132,17 @@ def find_external_results(path: Path) -> list[ExternalResult]:
             if key in latest:
                 older = latest[key].logs[0].samples
                 logger.warning("%s is left out, because its folder has a later run of it.", older)
+                changed = _find_changed_arguments(latest[key], result)
+                result = replace(result, changed_arguments=changed)
             latest[key] = result
     return list(latest.values())
+
+
+def _find_changed_arguments(older: ExternalResult, newer: ExternalResult) -> frozenset[str]:
+    """Returns the model arguments in which a run differs from any of the runs that it replaces."""
+    old, new = older.model.args, newer.model.args
+    changed = {name for name in old.keys() | new.keys() if old.get(name) != new.get(name)}
+    return older.changed_arguments | changed
 
 
 def _parse_file_name(path: Path) -> _LogFile | None:

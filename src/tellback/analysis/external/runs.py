@@ -105,7 +105,7 @@ def _get_version(result: ExternalResult) -> Version:
 def _build_notes(
     result: ExternalResult, logs: Sequence[LoggedItems], *, knows_media: bool
 ) -> list[Note]:
-    """Returns footnotes for a partial run, failed or empty replies, and unidentified images."""
+    """Returns footnotes for a partial or repeated run, bad replies, and unidentified images."""
     notes, count = [], sum(len(log.items) for log in logs)
     if count < (total := sum(log.total or 0 for log in result.logs)):
         notes.append(kinds.LIMIT(count=count, total=total, unit="items"))
@@ -113,6 +113,8 @@ def _build_notes(
         notes.append(kinds.SCORED_FAILURES(count=failed, total=count, tool=result.tool))
     if empty := sum(log.empty_replies for log in logs):
         notes.append(kinds.EMPTY_REPLIES(count=empty, total=count))
+    if result.changed_arguments:
+        notes.append(kinds.LATEST_RUN(names=", ".join(sorted(result.changed_arguments))))
     shows_media = result.tool == LMMS_EVAL or result.logs[0].config.get("doc_to_image")
     if shows_media and not knows_media:
         notes.append(kinds.UNKNOWN_CLUSTERS())

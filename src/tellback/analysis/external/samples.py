@@ -186,7 +186,8 @@ def _build_item(log: TaskLog, sample: Sample) -> Item:
     media = _find_media(log, sample, fields)
     if isinstance(doc, dict):
         texts = (doc[name] for name in _QUESTION_FIELDS if isinstance(doc.get(name), str))
-        question, content = first(texts, ""), [dict(sorted(doc.items())), target]
+        question = first(texts, "") or str(_get_first_request(sample).get("arg_0", ""))
+        content = [dict(sorted(doc.items())), target]
     else:
         question = _remove_model_prompts(log, str(sample.get("input", "")))
         if sample.get("doc_hash") not in (None, _HASH_OF_NO_DOCUMENT):
@@ -203,10 +204,15 @@ def hash_content(content: object) -> str:
     return xxhash.xxh3_64_hexdigest(_ADDRESS.sub(b"", to_utf8_json(content)))
 
 
+def _get_first_request(sample: Sample) -> Mapping[str, Any]:
+    """Returns the arguments of a sample's first request in lm-eval's log. `arg_0` is the prompt."""
+    arguments = sample.get("arguments")
+    return arguments.get("gen_args_0", {}) if isinstance(arguments, dict) else {}
+
+
 def _find_media(log: TaskLog, sample: Sample, fields: Mapping[str, Any]) -> list[Any] | None:
     """Returns the hashes, paths or ids of an item's images or clip, if the log has any."""
-    arguments = sample.get("arguments")
-    extra = arguments.get("gen_args_0", {}).get("arg_2") if isinstance(arguments, dict) else None
+    extra = _get_first_request(sample).get("arg_2")
     candidates = [
         fields.get(log.config.get("cluster_key") or ""),
         extra.get("visual") if isinstance(extra, dict) else None,

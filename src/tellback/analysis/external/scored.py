@@ -28,9 +28,10 @@ class ExternalScored(Scored):
         docs: Sequence[Doc],
         scores: Mapping[MetricKey, VerifiedScore],
         read_replies: Callable[[], Mapping[str, LoggedReply]],
+        whole: "ExternalScored | None" = None,  # the run of which this is a subset
     ) -> None:
         super().__init__(task, docs, {})
-        self._scores, self._read_replies = scores, read_replies
+        self._scores, self._read_replies, self._whole = scores, read_replies, whole
 
     @cached_property
     def _logged_replies(self) -> Mapping[str, LoggedReply]:
@@ -62,8 +63,16 @@ class ExternalScored(Scored):
     def observed(self, filter_name: str | None = None, name: str | None = None) -> Observed:
         key = MetricKey(name or self.headline[0], filter_name or self.headline[1])
         if key not in self._observed:
-            self._observed[key] = self._build_observed(key)
+            observed = self._build_observed(key)
+            if observed.is_untested and self._whole:
+                items = self._whole.observed(key.filter, key.metric).items
+                observed = replace(observed, untested_items=items)
+            self._observed[key] = observed
         return self._observed[key]
+
+    @property
+    def has_untested_scores(self) -> bool:
+        return any(score.untested_value is not None for score in self._scores.values())
 
     def _build_observed(self, key: MetricKey) -> Observed:
         metric, score = self.metrics[key.metric], self._scores.get(key)
@@ -104,5 +113,7 @@ class ExternalScored(Scored):
             for key, score in self._scores.items()
         }
         docs = [self.docs[index] for index in kept]
-        subset = ExternalScored(self.task, docs, scores, lambda: self._logged_replies)
+        subset = ExternalScored(
+            self.task, docs, scores, lambda: self._logged_replies, self._whole or self
+        )
         return subset.with_headline(*self.headline)

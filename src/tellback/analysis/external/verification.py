@@ -85,8 +85,15 @@ def verify_scores(runs: Sequence[ResultValues]) -> list[dict[MetricKey, Verified
                 of_run[key] = _build_untested_score(run, key, scale)
             else:
                 values = run.join_field(key, source.field)
-                of_run[key] = VerifiedScore(values, None, _lies_between_0_and_1(values))
+                is_share = _lies_between_0_and_1(values) and _may_be_share(run, key, source.scale)
+                of_run[key] = VerifiedScore(values, None, is_share)
     return scores
+
+
+def _may_be_share(run: ResultValues, key: MetricKey, scale: int) -> bool:
+    """Returns False for an error or a loss, which is no proportion even if it lies between 0 and 1,
+    unless its own tool reported it as a percentage."""
+    return scale == _PERCENT or run.result.higher_is_better.get(key.metric) is not False
 
 
 def _choose_sources(
@@ -163,6 +170,8 @@ def _find_share_scale(runs: Sequence[ResultValues], key: MetricKey) -> int | Non
     if min(figures) < 0 or max(figures) > _PERCENT:
         return None
     scale = _PERCENT if max(figures) > 1 else 1
+    if not _may_be_share(runs[0], key, scale):
+        return None
     if not all(run.list_fields(key) for run in runs):
         return scale if _NAME_OF_A_SHARE.search(key.metric) else None
     values = np.concatenate([run.join_field(key, run.list_fields(key)[0]) for run in runs])

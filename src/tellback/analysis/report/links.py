@@ -40,11 +40,14 @@ def get_displayed_run(run: TaskRun) -> TaskRun:
 
 
 def get_displayed_score_name(run: TaskRun) -> str:
-    """Returns the name of the score that a run's headline cell links to.
+    """Returns the name of the score that a run's headline cell links to."""
+    name = run.scored.metric.name
+    return _format_whole_run_name(name) if run.scored.observed().is_untested else name
 
-    An untested score from another tool has no per-item values, so it links to all items.
-    """
-    return ALL_ITEMS if run.scored.observed().is_untested else run.scored.metric.name
+
+def _format_whole_run_name(name: str) -> str:
+    """Returns the name of an untested score, which is never restricted to the shared items."""
+    return f"{name} on the whole run"
 
 
 def get_ranked_score_name(runs: Sequence[TaskRun]) -> str:
@@ -73,7 +76,11 @@ def _collect_run_scores(run: TaskRun, metrics: Sequence[tuple[str, str]]) -> dic
             if filter_name != whole.headline[1]:
                 replies = whole.with_headline(whole.metric.name, filter_name)
             observed = displayed.scored.observed(filter_name, metric)
-            scores[format_metric(run, metric, filter_name)] = ItemScores(observed, replies)
+            name = format_metric(run, metric, filter_name)
+            scores[name] = ItemScores(observed, replies)
+            if observed.is_untested:
+                of_whole_run = whole.observed(filter_name, metric)
+                scores[_format_whole_run_name(name)] = ItemScores(of_whole_run, replies)
     for baseline in list_baselines(displayed):
         if baseline.observed and not baseline.is_separate_task:
             scores[baseline.label] = ItemScores(baseline.observed, baseline.scored)
@@ -94,10 +101,11 @@ def link_cell(column: RankedColumn, name: str, *, shows_data: bool) -> Link | No
     if column.group in list_hidden_groups(run, shows_data=shows_data):
         return None
     groups = {column.group: column.name} if column.group else {}
-    if observed.is_untested:
-        return Link(name, groups, score=ALL_ITEMS)
     if column.metric_key:
-        return Link(name, groups, score=format_metric(run, *column.metric_key))
+        score = format_metric(run, *column.metric_key)
+        return Link(
+            name, groups, score=_format_whole_run_name(score) if observed.is_untested else score
+        )
     return Link(name, groups, score=column.name) if column.is_baseline else None
 
 

@@ -180,7 +180,8 @@ def plot_scores_by_step(section: Section, ranking: Ranking) -> list[Plot]:
             row = plots.interval_row(
                 run.name, short_names[name] or "others", score.value, score.ci95
             )
-            row |= {"step": run.step, "link": Link(run.name, score=system)}
+            link = Link(run.name, score=system or get_displayed_score_name(run))
+            row |= {"step": run.step, "link": link}
             row["tip"] = f"{run.name}: {ranking.unit.format_value(score.value)}"
             if has_samples:
                 row["note"] = f"n = {score.n:,}"

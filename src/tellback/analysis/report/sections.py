@@ -95,9 +95,7 @@ class SectionBuilder:
             own_plots = build_plots(self._replace_runs([run.whole for run in displayed.runs]))
         plots = scores.plot_scores(displayed) + scores.plot_truncated_scores(displayed, ranking)
         plots += [plot for plot in benchmark_plots if plot.run is None]
-        draw = partial(
-            self._draw, subtitle=first.title, score=links.get_displayed_score_name(first)
-        )
+        draw = partial(self._draw, subtitle=first.title, score=first.scored.metric.name)
         return HtmlSection(
             key=self._key,
             title=first.title,

@@ -152,7 +152,7 @@ def _encode_mp4(frames: Sequence[Image.Image], times: FrameTimes, quality: int) 
         stream.time_base = encoder.time_base = _TICK
         packets = []
         for image, start in zip(frames, bounds, strict=False):
-            frame: Any = av.VideoFrame.from_image(image.resize(size))  # type: ignore[no-untyped-call]
+            frame: Any = av.VideoFrame.from_image(image.resize(size))
             frame.pts, frame.time_base = start, _TICK
             packets += stream.encode(frame)
         for packet in [*packets, *stream.encode()]:
