@@ -274,7 +274,7 @@ def test_links_of_untested_scores_on_different_items(page, marks, tmp_path, monk
         (24, 12),
         (24, 19),
     ]
-    bars = list({url for url, _, plot in marks if plot.title == "By subtask"})
+    bars = [url for url, row, plot in marks if plot.title == "By subtask" and "value" in row]
     assert sorted(map(len, page.evaluate(LIST_ITEMS, bars))) == [4, 4, 20, 20]
 
 
