@@ -212,3 +212,13 @@ def test_the_table_compiles(tmp_path, cli):
     assert done.returncode == 0
     command = ["pdflatex", "-halt-on-error", "-interaction=batchmode", "t.tex"]
     assert subprocess.run(command, cwd=tmp_path, capture_output=True).returncode == 0
+
+
+def test_separate_columns_are_noted_only_if_a_checkpoint_lacks_a_set(tmp_path):
+    def list_note_kinds(runs):
+        return [note["kind"] for note in table(runs, "headline")["typed_notes"]]
+
+    score(tmp_path, "first", [1, 0], "a")
+    score(tmp_path, "second", [1, 0], "a")
+    assert "other_set" in list_note_kinds(score(tmp_path, "first", [1, 1], "b"))
+    assert "other_set" not in list_note_kinds(score(tmp_path, "second", [1, 1], "b"))

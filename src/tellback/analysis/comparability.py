@@ -67,6 +67,8 @@ def align_runs(
     for same_kind in map_reduce(runs, lambda run: run.kind).values():
         restricted |= zip(same_kind, _restrict_to_shared_items(same_kind), strict=True)
     for run, notes in _check_rows(runs, allow_different=allow_different).items():
+        if _is_separated_from_a_rival(run, runs):
+            notes.append(kinds.OTHER_SET())
         if notes:
             view = restricted[run]
             restricted[run] = view.replace(beside_others=[*view.beside_others, *notes])
@@ -87,6 +89,14 @@ def align_runs(
         for group in pairings
     ]
     return Alignment(aligned, vary, pairings, mismatches)
+
+
+def _is_separated_from_a_rival(run: TaskRun, runs: Sequence[TaskRun]) -> bool:
+    """Returns whether another checkpoint ran this benchmark, but only on other data sets."""
+    if not run.other_set:
+        return False
+    rivals = {other.name for other in runs if other.benchmark.family == run.benchmark.family}
+    return bool(rivals - {other.name for other in runs if other.kind == run.kind})
 
 
 def _check_pair(a: TaskRun, b: TaskRun, vary: str | None, *, allow_different: bool) -> Note | None:
@@ -190,8 +200,6 @@ def _restrict_to_shared_items(runs: Sequence[TaskRun]) -> list[TaskRun]:
             notes.append(kinds.SHARED_TESTED_ITEMS(count=len(counted)))
         else:
             notes.append(kinds.SHARED_ITEMS(count=len(counted)))
-    if runs[0].other_set:
-        notes.append(kinds.OTHER_SET())
     views = []
     for run, settings_notes in zip(runs, build_settings_notes(runs), strict=True):
         if run in ranked:
