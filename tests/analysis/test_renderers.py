@@ -152,7 +152,7 @@ def test_html():
         *("–", "0.500", "7", "0.100 to 0.200", "–"),
     ]
     assert page.count('class="first headline best"') == 1
-    assert LEGEND.format("The best is bold") + " [a] A 5% subset. [b] Unofficial." in page
+    assert LEGEND.format("The best is bold") + "<br>[a] A 5% subset.<br>[b] Unofficial." in page
 
 
 def test_a_table_is_plain_json_and_draws_when_read_back():

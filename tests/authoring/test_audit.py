@@ -62,7 +62,7 @@ def test_a_careful_reader_is_fit(animals):
 @pytest.mark.parametrize(
     ("reply", "faults"),
     [
-        ("A", ["gain only +0.00", "it picks A", "survive reshuffling"]),
+        ("A", ["gain only 0.0 points", "it picks A", "survive reshuffling"]),
         ("Hm", ["100% of its replies are unparsed"]),
     ],
 )

@@ -344,12 +344,10 @@ def test_a_race_goes_by_both_tasks_and_the_report_shows_each_verdict(tmp_path):
     assert "set (claims_made): true is clearly ahead of liar (100.0%" in verdict
     page = (tmp_path / "run/report.html").read_text().partition('id="claims_made"')[2]
     data = json.loads(page.partition('type="application/json">')[2].partition("</script>")[0])
+    by_run = [data["lists"][score["answers"]] for score in data["scores"][""]]
     shown = {
-        (
-            item["question"],
-            *(at if at is None else data["answers"][at][0] for at in item["answers"]),
-        )
-        for item in data["items"]
+        (item["question"], *(at if at is None else data["answers"][at][0] for at in answers))
+        for item, *answers in zip(data["items"], *by_run, strict=True)
     }
     assert {("size is huge.", None, "contradicted"), ("size is small.", "supported", None)} < shown
 
