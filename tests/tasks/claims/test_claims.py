@@ -349,7 +349,8 @@ def test_a_race_goes_by_both_tasks_and_the_report_shows_each_verdict(tmp_path):
         (item["question"], *(at if at is None else data["answers"][at][0] for at in answers))
         for item, *answers in zip(data["items"], *by_run, strict=True)
     }
-    assert {("size is huge.", None, "contradicted"), ("size is small.", "supported", None)} < shown
+    assert ("The caption's claim: size is huge.", None, "invented") in shown
+    assert ("The caption's claim: size is small.", "supported", None) in shown
 
 
 def test_the_stock_command_runs_every_stage(claims, tmp_path, monkeypatch):
